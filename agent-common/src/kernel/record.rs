@@ -1,0 +1,210 @@
+//! The records that the probes put in the ring: a [`Header`], then parts, each a [`PartHeader`] and its bytes.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
+
+/// How much of a program's arguments is recorded.
+pub const ARGV_MAX: usize = 128 * 1024;
+/// Arguments travel in records of this size, ahead of their exec.
+pub const ARGV_CHUNK: usize = 16 * 1024;
+/// The longest path that is recorded whole.
+pub const PATH_MAX: usize = 4096;
+/// The most folders and mount points that one path may pass through.
+pub const PATH_STEPS: usize = 320;
+/// How much of a DNS message is recorded.
+pub const DNS_MAX: usize = 1500;
+/// How many sandboxes can have loss counters at once. A sandbox's are at its token modulo this.
+pub const SANDBOX_SLOTS: u32 = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
+#[repr(u8)]
+pub enum Kind {
+    Fork = 1,
+    Join,
+    Leave,
+    ArgvChunk,
+    Exec,
+    Exit,
+    /// A successful open, resolved from its descriptor.
+    Opened,
+    /// Any other system call that has returned. Its [`Act`] says which.
+    Call,
+    /// An io_uring request that names files. A `Completed` record gives its outcome.
+    Submitted,
+    Completed,
+    /// A TCP socket sent its SYN.
+    TcpOpening,
+    TcpEstablished,
+    TcpClosed,
+    /// The first datagram from an unconnected socket to some address.
+    Datagram,
+    DnsSent,
+    DnsReceived,
+}
+
+/// What happened, when, and to whom. `pid` is 0 where the kernel acted for a socket, outside any process.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Header {
+    /// Nanoseconds on `CLOCK_BOOTTIME`.
+    pub time: u64,
+    /// When the process started, on the same clock.
+    pub born: u64,
+    /// As the collector's PID namespace numbers it.
+    pub pid: u32,
+    pub uid: u32,
+    /// The token under which the collector enrolled the sandbox.
+    pub sandbox: u32,
+    pub errno: u16,
+    pub kind: u8,
+    /// The `opened` bits, where the record carries an open file.
+    pub opened: u8,
+}
+
+/// How a file was opened. The first two are the kernel's own `FMODE_` bits.
+pub mod opened {
+    pub const READ: u8 = 1;
+    pub const WRITE: u8 = 2;
+    pub const CREATED: u8 = 4;
+    /// `O_TRUNC` on a descriptor that cannot write, which Linux honours all the same.
+    pub const EMPTIED: u8 = 8;
+    /// `O_PATH`: a handle on a name, with no access to the content.
+    pub const PATH_ONLY: u8 = 16;
+}
+
+/// What a part holds. A *walk* is a path that the kernel resolved: its components leaf first, each ending in NUL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
+#[repr(u8)]
+pub enum Tag {
+    /// A walk: the file that was opened, the program being run, or the Unix socket that was reached.
+    Path = 1,
+    /// A name as the program spelled it.
+    Name,
+    /// A walk: the folder that `Name` starts from. Absent when that is the root.
+    Base,
+    ToName,
+    ToBase,
+    /// A walk: the working folder.
+    Cwd,
+    Root,
+    Act,
+    Lineage,
+    Program,
+    Exit,
+    /// Arguments, each ending in NUL.
+    Argv,
+    /// A `u64`: where an `Argv` chunk starts, or which io_uring request this is.
+    Number,
+    Socket,
+    /// A `sockaddr` as the program passed it.
+    Address,
+    /// The `sockaddr_un` that a Unix socket is bound to.
+    BoundAddress,
+    Traffic,
+    /// A DNS message. Always the last part.
+    Payload,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct PartHeader {
+    pub len: u16,
+    pub tag: u8,
+    pub flags: u8,
+}
+
+pub mod part {
+    /// There was more than fits.
+    pub const CUT: u8 = 1;
+    /// The program's memory or descriptor could not be read.
+    pub const UNREADABLE: u8 = 2;
+    /// The walk ended at an object that is in no folder: a pipe, a memfd.
+    pub const DETACHED: u8 = 4;
+    /// The walk never met the process's root.
+    pub const OUTSIDE_ROOT: u8 = 8;
+    /// The name starts with one of the process's own links in `/proc` or `/dev/fd`, and the base is that link's target.
+    pub const OWN_LINK: u8 = 16;
+}
+
+/// Which call this was, and its operands that are numbers.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Act {
+    pub flags: u32,
+    pub value: u32,
+    pub second_value: u32,
+    pub traits: u16,
+    pub op: u16,
+}
+
+/// Identifies a process's root folder, so that the collector knows whether it shares it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Root {
+    pub mount: u64,
+    pub inode: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Lineage {
+    pub parent_born: u64,
+    pub parent_pid: u32,
+    /// The pid in the process's own namespace.
+    pub inner_pid: u32,
+}
+
+/// A program that has just started, and what confines it.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Program {
+    /// The size of all its arguments, recorded or not.
+    pub argv_len: u64,
+    pub capabilities: u64,
+    pub euid: u32,
+    pub seccomp: u16,
+    pub no_new_privs: u16,
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Exit {
+    /// As `wait` would report it.
+    pub status: i32,
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Socket {
+    /// Ties together the records about one socket.
+    pub inode: u64,
+    /// An IPv4 address fills the first four bytes.
+    pub local: [u8; 16],
+    pub peer: [u8; 16],
+    pub local_port: u16,
+    pub peer_port: u16,
+    pub family: u16,
+    /// `SOCK_STREAM` and its like.
+    pub style: u16,
+    pub protocol: u16,
+    /// The kernel's `TCP_` state, which other sockets use too.
+    pub state: u16,
+    pub padding: u32,
+}
+
+/// Payload bytes of a TCP connection, without retransmissions.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Traffic {
+    pub sent: u64,
+    pub received: u64,
+}
+
+/// Why the probes could not record something. Each sandbox has a counter for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    RingFull,
+    /// No room to track another cgroup, process, socket or io_uring request.
+    TableFull,
+}
+
+pub type LossCounters = [u64; 2];

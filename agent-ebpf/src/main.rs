@@ -1,0 +1,39 @@
+//! sandtrail's probes: raw tracepoints and cgroup socket programs.
+//!
+//! Each checks the cgroup before it reads anything about a process. Kernel addresses are plain integers here, and are
+//! only ever read through helpers that cannot fault.
+//!
+//! A function marked `no_mangle` and `inline(never)` is a *global* function: the verifier checks it once, not at each
+//! call, which keeps loading quick. Such a function can take only integers and must return one.
+
+#![no_std]
+#![no_main]
+#![allow(internal_features)]
+#![feature(core_intrinsics)]
+
+mod draft;
+mod file;
+mod frame;
+mod memory;
+mod name;
+mod packet;
+mod process;
+mod ring;
+mod scope;
+mod socket;
+mod syscall;
+mod task;
+mod tcp;
+mod uring;
+mod walk;
+
+/// The kernel lends its memory-reading helpers only to programs under a GPL-compatible licence.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses an endless loop, so a program that could panic never loads.
+    loop {}
+}

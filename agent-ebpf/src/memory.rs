@@ -1,0 +1,104 @@
+//! Reading kernel and user memory without faulting.
+
+use core::mem::{MaybeUninit, size_of};
+
+use aya_ebpf::helpers::generated as helper;
+use sandtrail_common::kernel::{Member, Settings};
+
+/// Filled in by the collector before loading.
+#[unsafe(no_mangle)]
+static SETTINGS: Settings = Settings::UNSET;
+
+/// Reads a value that the compiler must not assume it knows.
+#[inline(always)]
+pub fn opaque<T: Copy>(value: &T) -> T {
+    // SAFETY: a reference is valid for reading.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+#[inline(always)]
+pub fn setting(pick: impl FnOnce(&Settings) -> &u32) -> u32 {
+    opaque(pick(&SETTINGS))
+}
+
+#[inline(always)]
+pub fn offset(member: Member) -> u64 {
+    u64::from(setting(|settings| &settings.offsets[member as usize]))
+}
+
+/// An integer or an array of them: any bit pattern is a value.
+pub trait Plain: Copy {}
+impl Plain for u8 {}
+impl Plain for u16 {}
+impl Plain for u32 {}
+impl Plain for i32 {}
+impl Plain for u64 {}
+impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Space {
+    Kernel,
+    User,
+}
+
+impl Space {
+    /// Fills `to`, with zeros if `from` cannot be read. Returns whether it could.
+    #[inline(always)]
+    pub fn copy(self, to: &mut [u8], from: u64) -> bool {
+        let (to, len) = (to.as_mut_ptr().cast(), to.len() as u32);
+        // SAFETY: the helpers write `len` bytes to `to`, and check `from` themselves.
+        let status = unsafe {
+            match self {
+                Space::Kernel => helper::bpf_probe_read_kernel(to, len, from as *const _),
+                Space::User => helper::bpf_probe_read_user(to, len, from as *const _),
+            }
+        };
+        status == 0
+    }
+
+    /// Copies a C string, and returns its length with the NUL, or a negative errno.
+    #[inline(always)]
+    pub fn copy_text(self, to: &mut [u8], from: u64) -> i64 {
+        let (to, len) = (to.as_mut_ptr().cast(), to.len() as u32);
+        // SAFETY: the helpers write at most `len` bytes to `to`, and check `from` themselves.
+        unsafe {
+            match self {
+                Space::Kernel => helper::bpf_probe_read_kernel_str(to, len, from as *const _),
+                Space::User => helper::bpf_probe_read_user_str(to, len, from as *const _),
+            }
+        }
+    }
+
+    /// The value at `from`, or zero if it cannot be read.
+    #[inline(always)]
+    pub fn read<T: Plain>(self, from: u64) -> T {
+        let mut value = MaybeUninit::<T>::uninit();
+        let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+        // SAFETY: the helpers fill the whole value, with zeros on failure, and any bit pattern is a `T`.
+        unsafe {
+            match self {
+                Space::Kernel => helper::bpf_probe_read_kernel(to, len, from as *const _),
+                Space::User => helper::bpf_probe_read_user(to, len, from as *const _),
+            };
+            value.assume_init()
+        }
+    }
+}
+
+/// A member of the kernel structure at `base`. A null `base` gives zero, so that reads can be chained.
+#[inline(always)]
+pub fn get<T: Plain>(base: u64, member: Member) -> T {
+    Space::Kernel.read(base.wrapping_add(offset(member)))
+}
+
+/// A member that is a pointer.
+#[inline(always)]
+pub fn follow(base: u64, member: Member) -> u64 {
+    get(base, member)
+}
+
+/// A pointer in the program's memory.
+#[inline(always)]
+pub fn user_pointer(from: u64, narrow: bool) -> u64 {
+    if narrow { u64::from(Space::User.read::<u32>(from)) } else { Space::User.read(from) }
+}

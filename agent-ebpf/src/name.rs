@@ -1,0 +1,119 @@
+//! A name that a program passed in, together with the folder that it starts from.
+
+use sandtrail_common::kernel::{PATH_MAX, Tag, part};
+
+use crate::draft::Draft;
+use crate::memory::{Space, opaque};
+use crate::task;
+use crate::walk::{AT_FDCWD, path_of_fd, push_walk};
+
+const NOT_A_LINK: i32 = -1;
+
+/// Options of [`push_name`].
+pub mod how {
+    pub const IN_KERNEL: u32 = 1;
+    /// The name is only text, and starts from no folder.
+    pub const TEXT_ONLY: u32 = 2;
+    /// Even an absolute name starts from the descriptor.
+    pub const IN_ROOT: u32 = 4;
+}
+
+/// Adds the C string at `text` under `tag`, and its base under the next tag.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u32) -> u32 {
+    let Some(draft) = Draft::of(slot) else { return 0 };
+    let space = if options & how::IN_KERNEL == 0 { Space::User } else { Space::Kernel };
+    draft.open_part();
+    let Some(room) = draft.room::<{ PATH_MAX + 1 }>() else { return 0 };
+    let copied = space.copy_text(room, text);
+    if copied <= 0 {
+        draft.close_part(tag as u8, part::UNREADABLE);
+        return 0;
+    }
+    let absolute = room[0] == b'/' && options & how::IN_ROOT == 0;
+    let linked = if absolute { own_link(slot) } else { NOT_A_LINK };
+    draft.advance(copied as u64 - 1);
+    draft.close_part(tag as u8, if copied as usize > PATH_MAX { part::CUT } else { 0 });
+    if options & how::TEXT_ONLY != 0 {
+        return 0;
+    }
+    const { assert!(Tag::Name as u8 + 1 == Tag::Base as u8 && Tag::ToName as u8 + 1 == Tag::ToBase as u8) };
+    if linked != NOT_A_LINK {
+        push_walk(slot, tag + 1, part::OWN_LINK.into(), task::current(), path_of_fd(linked));
+    } else if !absolute {
+        push_walk(slot, tag + 1, 0, task::current(), path_of_fd(fd));
+    }
+    0
+}
+
+/// The descriptor that the text just copied into the draft goes through, if it starts with `/dev/fd/N`,
+/// `/proc/self/fd/N` or `/proc/self/cwd`. By the time the collector looked, that descriptor would be closed.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn own_link(slot: u32) -> i32 {
+    let Some(text) = Draft::of(slot).and_then(|draft| draft.room::<128>()) else { return NOT_A_LINK };
+    if has(text, 0, b"/dev/fd/") {
+        return descriptor(text, 8);
+    }
+    if !has(text, 0, b"/proc/") {
+        return NOT_A_LINK;
+    }
+    let rest = if has(text, 6, b"self") {
+        10
+    } else if has(text, 6, b"thread-self") {
+        17
+    } else {
+        let (pid, end) = number(text, 6);
+        if pid != task::inner_pid(task::current()) {
+            return NOT_A_LINK;
+        }
+        end
+    };
+    if has(text, rest, b"/fd/") {
+        descriptor(text, rest + 4)
+    } else if has(text, rest, b"/cwd") && ends_component(text, rest + 4) {
+        AT_FDCWD
+    } else {
+        NOT_A_LINK
+    }
+}
+
+#[inline(always)]
+fn byte(text: &[u8; 128], at: usize) -> u8 {
+    text[opaque(&at) & 127]
+}
+
+#[inline(always)]
+fn has<const N: usize>(text: &[u8; 128], at: usize, word: &[u8; N]) -> bool {
+    let mut difference = 0;
+    for (index, expected) in word.iter().enumerate() {
+        difference |= byte(text, at + index) ^ expected;
+    }
+    opaque(&difference) == 0
+}
+
+#[inline(always)]
+fn ends_component(text: &[u8; 128], at: usize) -> bool {
+    matches!(byte(text, at), 0 | b'/')
+}
+
+/// The decimal number at `at`, and where it ends.
+#[inline(always)]
+fn number(text: &[u8; 128], at: usize) -> (u32, usize) {
+    let mut value = 0_u32;
+    for index in at..at + 8 {
+        let digit = byte(text, index).wrapping_sub(b'0');
+        if digit > 9 {
+            return (value, index);
+        }
+        value = value.wrapping_mul(10).wrapping_add(digit.into());
+    }
+    (value, at + 8)
+}
+
+#[inline(always)]
+fn descriptor(text: &[u8; 128], at: usize) -> i32 {
+    let (fd, end) = number(text, at);
+    if end > at && ends_component(text, end) { fd as i32 } else { NOT_A_LINK }
+}

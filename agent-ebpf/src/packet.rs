@@ -1,0 +1,173 @@
+//! Packets of the sandbox's own sockets: where datagrams really go, and DNS. Every packet is let through.
+
+use core::mem::size_of;
+
+use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::macros::cgroup_skb;
+use aya_ebpf::programs::SkBuffContext;
+use sandtrail_common::kernel::{DNS_MAX, Header, Kind, Loss, Member as M, PartHeader, Socket, Tag};
+
+use crate::memory::{Space, get, opaque};
+use crate::ring::{self, RECORDS, part_of};
+use crate::socket::{AF_INET, AF_INET6, Flow, describe, inode_of};
+use crate::tcp::{ESTABLISHED, IPPROTO_TCP};
+use crate::{scope, task};
+
+const ALLOW: i32 = 1;
+const IPPROTO_UDP: u16 = 17;
+const DNS_PORT: u16 = 53;
+
+/// The kernel may run these programs one inside another, so their records are built in the ring, not in a draft.
+#[repr(C)]
+struct Record<const PAYLOAD: usize> {
+    header: Header,
+    /// An empty part that brings `socket` to its alignment.
+    padding_part: PartHeader,
+    socket_part: PartHeader,
+    socket: Socket,
+    payload_part: PartHeader,
+    payload: [u8; PAYLOAD],
+}
+
+struct Packet {
+    family: u16,
+    protocol: u16,
+    source_port: u16,
+    destination_port: u16,
+    /// Where the transport's payload starts.
+    payload: u32,
+}
+
+#[cgroup_skb(egress)]
+pub fn packet_out(context: SkBuffContext) -> i32 {
+    on_egress(&context);
+    ALLOW
+}
+
+#[cgroup_skb(ingress)]
+pub fn packet_in(context: SkBuffContext) -> i32 {
+    on_ingress(&context);
+    ALLOW
+}
+
+#[inline(always)]
+fn on_egress(context: &SkBuffContext) -> Option<()> {
+    let packet = parse(context)?;
+    let is_tcp = packet.protocol == IPPROTO_TCP;
+    if is_tcp && packet.destination_port != DNS_PORT {
+        return None;
+    }
+    let (sandbox, sock) = owner(context)?;
+    // TCP may send from an interrupt; a datagram leaves on its sender's time.
+    let sender = task::current();
+    let header = if !is_tcp && scope::of_task(sender) == Some(sandbox) {
+        task::header_for(sender, sandbox, Kind::Datagram)
+    } else {
+        task::header_for_none(sandbox, Kind::Datagram)
+    };
+    if !is_tcp {
+        let address = if packet.family == AF_INET6 {
+            context.load::<[u64; 2]>(24).ok()?
+        } else {
+            [context.load::<u32>(16).ok()?.into(), 0]
+        };
+        let flow = Flow { inode: inode_of(sock), address, port: packet.destination_port.into(), errno: 0 };
+        if !is_connected_to(sock, &flow, packet.family) && flow.is_new() {
+            report::<4>(context, header, sock, &packet, Some(address));
+        }
+    }
+    if packet.destination_port == DNS_PORT && context.len() > packet.payload {
+        report::<DNS_MAX>(context, Header { kind: Kind::DnsSent as u8, ..header }, sock, &packet, None);
+    }
+    None
+}
+
+#[inline(always)]
+fn on_ingress(context: &SkBuffContext) -> Option<()> {
+    let packet = parse(context)?;
+    if packet.source_port == DNS_PORT && context.len() > packet.payload {
+        let (sandbox, sock) = owner(context)?;
+        report::<DNS_MAX>(context, task::header_for_none(sandbox, Kind::DnsReceived), sock, &packet, None);
+    }
+    None
+}
+
+/// The packet's sandbox and the address of its `struct sock`.
+#[inline(always)]
+fn owner(context: &SkBuffContext) -> Option<(u32, u64)> {
+    let skb = context.skb.skb;
+    // SAFETY: `skb` is the program's context.
+    let sandbox = scope::of_cgroup(unsafe { helper::bpf_skb_cgroup_id(skb) })?;
+    // SAFETY: the same, and the verifier checks the member.
+    let typed = unsafe { (*skb).__bindgen_anon_2.sk };
+    // The verifier forbids arithmetic on a socket pointer, so it is turned into a number by copying it.
+    Some((sandbox, Space::Kernel.read(&raw const typed as u64)))
+}
+
+/// Whether the socket's `connect` has already told of this destination.
+#[inline(always)]
+fn is_connected_to(sock: u64, flow: &Flow, family: u16) -> bool {
+    let peer = if family == AF_INET6 { get(sock, M::SockPeer6) } else { [get::<u32>(sock, M::SockPeer).into(), 0] };
+    u32::from(get::<u8>(sock, M::SockState)) == ESTABLISHED
+        && peer[0] == flow.address[0]
+        && peer[1] == flow.address[1]
+        && (flow.port == 0 || u32::from(u16::from_be(get(sock, M::SockPeerPort))) == flow.port)
+}
+
+#[inline(always)]
+fn parse(context: &SkBuffContext) -> Option<Packet> {
+    let start: [u8; 10] = context.load(0).ok()?;
+    let (family, protocol, transport) = if start[0] >> 4 == 6 {
+        (AF_INET6, u16::from(start[6]), 40)
+    } else {
+        (AF_INET, u16::from(start[9]), usize::from(start[0] & 0xf) * 4)
+    };
+    let header_len = match protocol {
+        IPPROTO_UDP => 8,
+        IPPROTO_TCP => usize::from(context.load::<u8>(transport + 12).ok()? >> 4) * 4,
+        _ => return Some(Packet { family, protocol, source_port: 0, destination_port: 0, payload: 0 }),
+    };
+    let [source, destination]: [u16; 2] = context.load(transport).ok()?;
+    Some(Packet {
+        family,
+        protocol,
+        source_port: u16::from_be(source),
+        destination_port: u16::from_be(destination),
+        payload: (transport + header_len) as u32,
+    })
+}
+
+/// Reports either a datagram's `destination`, or the payload.
+#[inline(always)]
+fn report<const PAYLOAD: usize>(
+    context: &SkBuffContext,
+    header: Header,
+    sock: u64,
+    packet: &Packet,
+    destination: Option<[u64; 2]>,
+) {
+    let entry = if ring::admits(header.kind) { RECORDS.reserve::<Record<PAYLOAD>>(0) } else { None };
+    let Some(mut entry) = entry else { return ring::count(header.sandbox, Loss::RingFull) };
+    // SAFETY: the record is all integers, so whatever the ring held there is a valid one.
+    let record = unsafe { entry.assume_init_mut() };
+    record.header = header;
+    record.padding_part = part_of::<()>(Tag::Number);
+    record.socket_part = part_of::<Socket>(Tag::Socket);
+    describe(sock, &mut record.socket);
+    record.payload_part = part_of::<()>(Tag::Payload);
+    if let Some(address) = destination {
+        record.socket.family = packet.family;
+        record.socket.peer_port = packet.destination_port;
+        record.socket.peer[..size_of::<u64>()].copy_from_slice(&address[0].to_ne_bytes());
+        record.socket.peer[size_of::<u64>()..].copy_from_slice(&address[1].to_ne_bytes());
+    } else {
+        // Written so that the verifier sees a length from 1 to `PAYLOAD`.
+        let last = opaque(&u64::from(context.len() - packet.payload - 1)).min(PAYLOAD as u64 - 1);
+        let (from, to) = (context.skb.skb.cast(), record.payload.as_mut_ptr().cast());
+        // SAFETY: at most `PAYLOAD` bytes are written to the payload.
+        if unsafe { helper::bpf_skb_load_bytes(from, packet.payload, to, last as u32 + 1) } == 0 {
+            record.payload_part.len = last as u16 + 1;
+        }
+    }
+    entry.submit(0);
+}

@@ -1,0 +1,220 @@
+//! Calls on sockets. The records say what the socket is and what was asked; the collector decides what that means.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::LruHashMap;
+use sandtrail_common::kernel::{Kind, Member as M, Op, Operand, Socket, Tag, traits};
+
+use crate::draft::Draft;
+use crate::frame::{Frame, op_at};
+use crate::memory::{Space, follow, get, offset, opaque, user_pointer};
+use crate::syscall::errno;
+use crate::walk::{AT_FDCWD, path_of_fd, push_root, push_walk};
+use crate::{task, tcp};
+
+const AF_UNIX: u16 = 1;
+pub const AF_INET: u16 = 2;
+pub const AF_INET6: u16 = 10;
+const EAGAIN: i32 = 11;
+const EEXIST: i32 = 17;
+const S_IFMT: u16 = 0o170_000;
+const S_IFSOCK: u16 = 0o140_000;
+const SOCKADDR_MAX: usize = 128;
+/// The most messages that one `sendmmsg` takes.
+const UIO_MAXIOV: u32 = 1024;
+
+/// A socket and an address that it has sent to. For a Unix address, `address` is a digest.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Flow {
+    pub inode: u64,
+    pub address: [u64; 2],
+    pub port: u32,
+    pub errno: u32,
+}
+
+/// Only the first datagram of a flow is reported. One that falls out of here is reported again.
+#[map]
+static FLOWS: LruHashMap<Flow, u8> = LruHashMap::with_max_entries(4096, 0);
+
+impl Flow {
+    #[inline(always)]
+    pub fn is_new(&self) -> bool {
+        FLOWS.get_ptr(self).is_none() && FLOWS.insert(self, 0, BPF_NOEXIST.into()) != Err(-EEXIST)
+    }
+}
+
+/// The `struct sock` behind a `struct file`, or 0.
+#[inline(always)]
+pub fn sock_of(file: u64) -> u64 {
+    let is_socket = get::<u16>(follow(file, M::FileInode), M::InodeMode) & S_IFMT == S_IFSOCK;
+    if is_socket { follow(follow(file, M::FilePrivate), M::SocketSock) } else { 0 }
+}
+
+#[inline(always)]
+pub fn inode_of(sock: u64) -> u64 {
+    get(follow(follow(follow(sock, M::SockSocket), M::SocketFile), M::FileInode), M::InodeNumber)
+}
+
+#[inline(always)]
+pub fn describe(sock: u64, socket: &mut Socket) {
+    socket.inode = inode_of(sock);
+    socket.family = get(sock, M::SockFamily);
+    socket.style = get(sock, M::SockStyle);
+    socket.protocol = get(sock, M::SockProtocol);
+    socket.state = get::<u8>(sock, M::SockState).into();
+    socket.local_port = get(sock, M::SockLocalPort);
+    socket.peer_port = u16::from_be(get(sock, M::SockPeerPort));
+    socket.padding = 0;
+    let (local, peer) = if socket.family == AF_INET6 {
+        (offset(M::SockLocal6), offset(M::SockPeer6))
+    } else {
+        (offset(M::SockLocal), offset(M::SockPeer))
+    };
+    Space::Kernel.copy(&mut socket.local, sock + local);
+    Space::Kernel.copy(&mut socket.peer, sock + peer);
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn on_socket_call(slot: u32, sandbox: u32, index: u64, base: u64, result: i32) -> u32 {
+    let Some(frame) = Frame::new(index, base) else { return 0 };
+    if op_at(index) == 0 || (frame.is(Op::Socket) && result >= 0) {
+        return 0;
+    }
+    let is_send = frame.is(Op::SendTo) || frame.is(Op::SendMsg) || frame.is(Op::SendMmsg);
+    // A full buffer or an empty queue is no refusal, and the program will try again.
+    if result == -EAGAIN && (is_send || frame.is(Op::Accept)) {
+        return 0;
+    }
+    let narrow = frame.has_trait(traits::NARROW);
+    let name = frame.pointer(Operand::Name);
+    let messages = if frame.is(Op::SendMmsg) { result.max(1) as u32 } else { 1 };
+    // Most sends go to a connected peer, and name none.
+    if is_send && messages == 1 && (name == 0 || (!frame.is(Op::SendTo) && user_pointer(name, narrow) == 0)) {
+        return 0;
+    }
+
+    let Some(draft) = Draft::begin(slot, task::header(sandbox, Kind::Call)) else { return 0 };
+    draft.header.errno = errno(result);
+    draft.push(Tag::Act, frame.act());
+    if frame.is(Op::Socket) {
+        draft.send();
+        return 0;
+    }
+    let accepted = frame.is(Op::Accept) && result >= 0;
+    let sock = sock_of(if accepted { task::file_at(result) } else { frame.file() });
+    if sock == 0 {
+        // A connection came in, but its descriptor is gone: the collector makes a gap of that.
+        if accepted {
+            draft.send();
+        }
+        return 0;
+    }
+    if !matches!(get(sock, M::SockFamily), AF_UNIX | AF_INET | AF_INET6) {
+        return 0;
+    }
+    if frame.is(Op::SendMsg) || frame.is(Op::SendMmsg) {
+        report_messages(slot, sock, name, messages, narrow.into());
+    } else if is_send {
+        report_destination(slot, sock, name, frame.number(Operand::Value));
+    } else {
+        report_socket(slot, sock, name, frame.number(Operand::Value));
+        if accepted {
+            tcp::track_accepted(sandbox, sock);
+        }
+    }
+    0
+}
+
+/// Reports where each `msghdr` of an array is addressed to.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn report_messages(slot: u32, sock: u64, first: u64, count: u32, narrow: u32) -> u32 {
+    let (pointer_size, message_size) = if narrow != 0 { (4, 32) } else { (8, 64) };
+    for index in 0..UIO_MAXIOV {
+        if index >= count {
+            break;
+        }
+        let message = first + u64::from(index) * message_size;
+        report_destination(slot, sock, user_pointer(message, narrow != 0), Space::User.read(message + pointer_size));
+    }
+    0
+}
+
+/// Reports a send to an address, unless this socket has already sent there with the same outcome.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn report_destination(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
+    let Some(draft) = Draft::of(slot) else { return 0 };
+    if address == 0 || len == 0 {
+        return 0;
+    }
+    let [family, port]: [u16; 2] = Space::User.read(address);
+    let mut flow = Flow {
+        inode: inode_of(sock),
+        address: [0; 2],
+        port: u16::from_be(port).into(),
+        errno: draft.header.errno.into(),
+    };
+    match family {
+        AF_INET6 => flow.address = unmapped(Space::User.read(address + 8)),
+        AF_UNIX => flow.address[0] = digest(slot, address, len),
+        _ => flow.address[0] = Space::User.read::<u32>(address + 4).into(),
+    }
+    if flow.is_new() {
+        report_socket(slot, sock, address, len);
+    }
+    0
+}
+
+/// An IPv4 address in IPv6 dress becomes what the packet will carry.
+#[inline(always)]
+fn unmapped(address: [u64; 2]) -> [u64; 2] {
+    if address[0] == 0 && address[1] as u32 == 0xffff_0000 { [address[1] >> 32, 0] } else { address }
+}
+
+/// A hash of a Unix address, worked out in the draft's free space.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn digest(slot: u32, address: u64, len: u32) -> u64 {
+    let Some(room) = Draft::of(slot).and_then(|draft| draft.room::<SOCKADDR_MAX>()) else { return 0 };
+    let len = opaque(&u64::from(len)).min(SOCKADDR_MAX as u64) as usize;
+    Space::User.copy(&mut room[..len], address);
+    room[..len]
+        .iter()
+        .fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+/// Sends the draft with a socket and an address added, then takes those off again.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
+    let Some(draft) = Draft::of(slot) else { return 0 };
+    let mark = draft.mark();
+    let mut socket = Socket::default();
+    describe(sock, &mut socket);
+    draft.push(Tag::Socket, socket);
+    if address != 0 {
+        draft.push_bytes::<SOCKADDR_MAX>(Tag::Address, Space::User, address, len.into());
+    }
+    if socket.family == AF_UNIX {
+        push_root(draft);
+        push_walk(slot, Tag::Base as u32, 0, task::current(), path_of_fd(AT_FDCWD));
+        // A connect is about the other end; listen and accept are about this one.
+        let named = if address != 0 { follow(sock, M::UnixPeer) } else { sock };
+        let named = if named == 0 { sock } else { named };
+        let bound = follow(named, M::UnixAddress);
+        if bound != 0 {
+            let len: u32 = get(bound, M::UnixAddressLen);
+            let name = bound + offset(M::UnixAddressName);
+            draft.push_bytes::<SOCKADDR_MAX>(Tag::BoundAddress, Space::Kernel, name, len.into());
+        }
+        if follow(named, M::UnixPath) != 0 {
+            push_walk(slot, Tag::Path as u32, 0, task::current(), named + offset(M::UnixPath));
+        }
+    }
+    draft.send();
+    draft.rewind(mark);
+    0
+}

@@ -1,0 +1,130 @@
+//! TCP connections, followed through the kernel's own state changes. These give the address really dialled and the
+//! real outcome, however the connection was asked for: blocking or not, by Fast Open, or through io_uring.
+
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::HashMap;
+use aya_ebpf::programs::RawTracePointContext;
+use sandtrail_common::kernel::{Header, Kind, Loss, Member as M, PartHeader, Socket, Tag, Traffic};
+
+use crate::memory::get;
+use crate::ring::{self, part_of};
+use crate::socket::{describe, inode_of};
+use crate::{scope, task};
+
+pub const IPPROTO_TCP: u16 = 6;
+pub const ESTABLISHED: u32 = 1;
+const SYN_SENT: u32 = 2;
+const CLOSE: u32 = 7;
+const LAST_ACK: u32 = 9;
+/// The socket's flag for having received a FIN.
+const SOCK_DONE: u64 = 1 << 1;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Tracked {
+    /// Kept here because a closed socket loses its inode before the connection ends.
+    inode: u64,
+    sandbox: u32,
+    /// Guards against an entry that outlived its socket, whose address another now has.
+    peer_port: u32,
+}
+
+/// State changes happen in interrupts, on no process's time, so the socket's address must tell whose they are.
+#[map]
+static CONNECTIONS: HashMap<u64, Tracked> = HashMap::with_max_entries(16 * 1024, 0);
+
+/// Built on the stack: an interrupt may arrive while the draft of this CPU is in use.
+#[repr(C, packed(4))]
+struct Record {
+    header: Header,
+    socket_part: PartHeader,
+    socket: Socket,
+    traffic_part: PartHeader,
+    traffic: Traffic,
+}
+
+#[raw_tracepoint]
+pub fn inet_sock_set_state(context: RawTracePointContext) -> u32 {
+    on_state(context.arg(0), context.arg::<u64>(1) as u32, context.arg::<u64>(2) as u32);
+    0
+}
+
+#[inline(always)]
+fn on_state(sock: u64, from: u32, to: u32) -> Option<()> {
+    if from == CLOSE && to == SYN_SENT {
+        let sandbox = scope::of_current()?;
+        if track(sandbox, sock) {
+            report_tcp(sandbox, Kind::TcpOpening as u32, sock, inode_of(sock));
+        }
+    } else if to == ESTABLISHED {
+        let tracked = tracked(sock)?;
+        report_tcp(tracked.sandbox, Kind::TcpEstablished as u32, sock, tracked.inode);
+    } else if to == CLOSE || to == LAST_ACK {
+        finish(sock);
+    }
+    None
+}
+
+#[inline(always)]
+fn peer_port(sock: u64) -> u32 {
+    get::<u16>(sock, M::SockPeerPort).into()
+}
+
+#[inline(always)]
+fn tracked(sock: u64) -> Option<Tracked> {
+    // SAFETY: the value is copied out at once.
+    let tracked = unsafe { CONNECTIONS.get(sock).copied() }?;
+    (tracked.peer_port == peer_port(sock)).then_some(tracked)
+}
+
+#[inline(always)]
+fn track(sandbox: u32, sock: u64) -> bool {
+    if get::<u16>(sock, M::SockProtocol) != IPPROTO_TCP {
+        return false;
+    }
+    let tracked = Tracked { inode: inode_of(sock), sandbox, peer_port: peer_port(sock) };
+    if CONNECTIONS.insert(sock, tracked, 0).is_err() {
+        ring::count(sandbox, Loss::TableFull);
+    }
+    true
+}
+
+#[inline(always)]
+fn finish(sock: u64) {
+    if let Some(tracked) = tracked(sock)
+        && CONNECTIONS.remove(sock).is_ok()
+    {
+        report_tcp(tracked.sandbox, Kind::TcpClosed as u32, sock, tracked.inode);
+    }
+}
+
+#[inline(always)]
+pub fn track_accepted(sandbox: u32, sock: u64) {
+    // The peer may have reset the connection while it waited to be accepted.
+    if track(sandbox, sock) && u32::from(get::<u8>(sock, M::SockState)) == CLOSE {
+        finish(sock);
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn report_tcp(sandbox: u32, kind: u32, sock: u64, inode: u64) -> u32 {
+    let mut header = if kind == Kind::TcpOpening as u32 {
+        task::header(sandbox, Kind::TcpOpening)
+    } else {
+        Header { kind: kind as u8, ..task::header_for_none(sandbox, Kind::TcpClosed) }
+    };
+    header.errno = get::<u32>(sock, M::SockError) as u16;
+    let mut socket = Socket::default();
+    describe(sock, &mut socket);
+    socket.inode = inode;
+    // The kernel counts a received FIN as a byte.
+    let fin = u64::from(get::<u64>(sock, M::SockFlags) & SOCK_DONE != 0);
+    let traffic = Traffic {
+        sent: get::<u64>(sock, M::TcpSent).saturating_sub(get(sock, M::TcpResent)),
+        received: get::<u64>(sock, M::TcpReceived).saturating_sub(fin),
+    };
+    let (socket_part, traffic_part) = (part_of::<Socket>(Tag::Socket), part_of::<Traffic>(Tag::Traffic));
+    ring::send(sandbox, kind as u8, &Record { header, socket_part, socket, traffic_part, traffic });
+    0
+}

@@ -1,0 +1,127 @@
+//! Work done through io_uring, which makes no system call of its own.
+//!
+//! A request's names are freed before it completes, so they are reported when it is submitted, and the collector pairs
+//! that record with the outcome. Requests on sockets still have all they need at completion.
+
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::LruHashMap;
+use aya_ebpf::programs::RawTracePointContext;
+use sandtrail_common::kernel::{Kind, Member as M, Op, Operand, Tag, section};
+
+use crate::draft::{Draft, slot};
+use crate::file::{how_opened, push_operands};
+use crate::frame::{Frame, op_at};
+use crate::memory::{Space, get, setting};
+use crate::socket::on_socket_call;
+use crate::syscall::errno;
+use crate::walk::{path_of_file, push_walk};
+use crate::{scope, task};
+
+const IOSQE_CQE_SKIP_SUCCESS: u32 = 1 << 6;
+
+/// A multishot accept completes many times, without its request. From ring and user data to the request.
+#[map]
+static ACCEPTS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(1024, 0);
+
+/// The table's row for a request, if it is one that we record.
+#[inline(always)]
+fn index_of(request: u64) -> Option<u64> {
+    let index = section::URING as u64 + u64::from(get::<u8>(request, M::RequestOpcode));
+    (op_at(index) != 0).then_some(index)
+}
+
+/// Whether the request's outcome is all in its completion, so that nothing need be said before.
+#[inline(always)]
+fn is_told_at_completion(frame: Frame) -> bool {
+    !frame.is_on_files() || frame.is(Op::Truncate)
+}
+
+#[raw_tracepoint]
+pub fn io_uring_submit_req(context: RawTracePointContext) -> u32 {
+    on_submit(context.arg(0));
+    0
+}
+
+#[inline(always)]
+fn on_submit(request: u64) -> Option<()> {
+    let sandbox = scope::of_current()?;
+    let index = index_of(request)?;
+    let frame = Frame::new(index, request)?;
+    if frame.is(Op::Accept) {
+        let _ = ACCEPTS.insert([get(request, M::RequestRing), get(request, M::RequestUserData)], request, 0);
+    }
+    let is_silent = get::<u32>(request, M::RequestFlags) & IOSQE_CQE_SKIP_SUCCESS != 0;
+    let is_noteworthy = !frame.is(Op::Socket) && !frame.is(Op::SendTo) && !frame.is(Op::SendMsg);
+    if is_told_at_completion(frame) && !(is_silent && is_noteworthy) {
+        return None;
+    }
+    let draft = Draft::begin(slot::SUBMIT, task::header(sandbox, Kind::Submitted))?;
+    draft.push(Tag::Number, request);
+    if is_told_at_completion(frame) {
+        // No completion will come, and the collector will make a gap of that.
+        draft.push(Tag::Act, frame.act());
+    } else {
+        push_operands(slot::SUBMIT, index, request);
+    }
+    draft.send();
+    None
+}
+
+#[raw_tracepoint]
+pub fn io_uring_complete(context: RawTracePointContext) -> u32 {
+    on_complete(&context);
+    0
+}
+
+#[inline(always)]
+fn on_complete(context: &RawTracePointContext) -> Option<()> {
+    let sandbox = scope::of_current()?;
+    let (ring, request, third): (u64, u64, u64) = (context.arg(0), context.arg(1), context.arg(2));
+    let (user_data, result) = if setting(|settings| &settings.completion_by_pointer) != 0 {
+        (Space::Kernel.read(third), Space::Kernel.read(third + 8))
+    } else {
+        (third, context.arg::<u64>(3) as i32)
+    };
+    let is_repeat = request == 0;
+    // SAFETY: the value is copied out at once.
+    let request = if is_repeat { unsafe { ACCEPTS.get([ring, user_data]).copied() }? } else { request };
+    let index = index_of(request)?;
+    let frame = Frame::new(index, request)?;
+    // A direct descriptor is a slot in the ring's own table, and the result is then no descriptor of the process.
+    let is_direct = frame.number(Operand::SecondValue) != 0;
+
+    if frame.is(Op::Accept) {
+        if !is_repeat {
+            let _ = ACCEPTS.remove([ring, user_data]);
+        }
+        on_socket_call(
+            slot::COMPLETE,
+            sandbox,
+            index,
+            request,
+            if is_direct && result >= 0 { i32::MAX } else { result },
+        );
+        return None;
+    } else if is_repeat {
+        return None;
+    } else if !frame.is_on_files() {
+        on_socket_call(slot::COMPLETE, sandbox, index, request, result);
+        return None;
+    }
+
+    let draft = Draft::begin(slot::COMPLETE, task::header(sandbox, Kind::Completed))?;
+    draft.header.errno = errno(result);
+    draft.push(Tag::Number, request);
+    if frame.is(Op::Truncate) {
+        draft.header.kind = Kind::Call as u8;
+        push_operands(slot::COMPLETE, index, request);
+    } else if frame.is(Op::Open) && result >= 0 && !is_direct {
+        let file = task::file_at(result);
+        if file != 0 {
+            draft.header.opened = how_opened(file);
+            push_walk(slot::COMPLETE, Tag::Path as u32, 0, task::current(), path_of_file(file));
+        }
+    }
+    draft.send();
+    None
+}

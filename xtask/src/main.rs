@@ -1,0 +1,69 @@
+//! `cargo xtask`: builds, loads, tests and measures sandtrail.
+
+mod demo;
+mod probes;
+mod test;
+mod toolchain;
+mod tools;
+mod workspace;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Builds, loads, tests and measures sandtrail")]
+enum Task {
+    /// Build target/release/sandtrail, and first the probes if their source has changed
+    Build,
+    /// Rebuild the committed probe object
+    Probes {
+        /// Change nothing, and fail if the object is stale
+        #[arg(long)]
+        check: bool,
+    },
+    /// Load every probe and report the verifier's answer
+    Load,
+    /// Record a short scripted MCP session, and show what each call did
+    Demo,
+    /// Record a command, and show what each of its tool calls did
+    Run {
+        #[arg(required = true, last = true)]
+        command: Vec<OsString>,
+    },
+    /// Check formatting and lints, then run the unit and end-to-end tests
+    Test {
+        /// Run the slow tests instead: those that need a toolchain or a virtual machine
+        #[arg(long)]
+        heavy: bool,
+        /// Run only the end-to-end tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Measure what recording costs, beside a bare run and strace
+    Bench,
+}
+
+fn main() -> Result<ExitCode> {
+    let task = Task::parse();
+    let shell = Shell::new()?;
+    shell.change_dir(workspace::root());
+    match task {
+        Task::Build => drop(workspace::build(&shell)?),
+        Task::Probes { check: true } => probes::check()?,
+        Task::Probes { check: false } => probes::rebuild(&shell)?,
+        Task::Load => {
+            let mut load = workspace::as_root(&workspace::build(&shell)?, &[]);
+            return Err(load.arg("load").exec().into());
+        }
+        Task::Demo => return demo::demo(&shell),
+        Task::Run { command } => return demo::record(&workspace::build(&shell)?, "xtask-run", &command),
+        Task::Test { heavy: false, filter } => test::ordinary(&shell, filter.as_deref())?,
+        Task::Test { heavy: true, filter } => test::heavy(&shell, filter.as_deref())?,
+        Task::Bench => test::end_to_end(&shell, &["benchmark"])?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,51 @@
+//! The outside programs that the demo, the tests and the benchmarks use.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::workspace;
+
+/// The official MCP library, and a real server built on it.
+pub const MCP: &[&str] = &["mcp==2.4.1", "mcp-server-git==2026.10.19"];
+/// An OpenTelemetry collector.
+pub const ROTEL: &[&str] = &["rotel==0.0.1a15"];
+pub const JSON_SCHEMA: &[&str] = &["jsonschema==4.25.1"];
+
+/// A Python environment that holds these packages. Returns its root.
+pub fn python(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
+    let environment = workspace::cache()?.join(packages.join("+").replace("==", "-"));
+    let finished = environment.join("installed");
+    if !finished.exists() {
+        if cmd!(shell, "python3 -c 'import ensurepip'").quiet().ignore_stderr().run().is_err() {
+            install(&["python3", "python3-venv"])?;
+        }
+        cmd!(shell, "python3 -m venv --clear {environment}").run()?;
+        cmd!(shell, "{environment}/bin/pip install --quiet --disable-pip-version-check {packages...}").run()?;
+        shell.write_file(finished, "")?;
+    }
+    Ok(environment)
+}
+
+/// Installs the Debian package of each program that is missing.
+pub fn require(programs_and_packages: &[(&str, &str)]) -> Result<()> {
+    let is_present =
+        |program: &str| workspace::find_program(program).is_some() || Path::new("/usr/sbin").join(program).exists();
+    let missing = programs_and_packages.iter().filter(|(program, _)| !is_present(program));
+    install(&missing.map(|(_, package)| *package).collect::<Vec<_>>())
+}
+
+fn install(packages: &[&str]) -> Result<()> {
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let names = packages.join(" ");
+    ensure!(workspace::find_program("apt-get").is_some(), "install what Debian calls {names}, then try again");
+    eprintln!("installing {names}");
+    let apt = || workspace::as_root(Path::new("apt-get"), &[("DEBIAN_FRONTEND", "noninteractive".into())]);
+    apt().args(["update", "-qq"]).status()?;
+    let installed = apt().args(["install", "-qq", "-y", "--no-install-recommends"]).args(packages).status()?;
+    ensure!(installed.success(), "apt-get could not install {names}");
+    Ok(())
+}

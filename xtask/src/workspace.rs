@@ -1,0 +1,58 @@
+//! Where things are, and how to build and run them.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::probes;
+
+pub fn root() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().unwrap_or(xtask)
+}
+
+pub fn target() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// Where downloaded tools are kept, for all checkouts.
+pub fn cache() -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let cache = base.context("there is no home folder to keep tools in; set XDG_CACHE_HOME")?.join("sandtrail-dev");
+    std::fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
+    Ok(cache)
+}
+
+/// Builds the release binary and returns its path.
+pub fn build(shell: &Shell) -> Result<PathBuf> {
+    if probes::check().is_err() {
+        probes::rebuild(shell)?;
+    }
+    cmd!(shell, "cargo build --release --locked").run()?;
+    Ok(target().join("release/sandtrail"))
+}
+
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+pub fn is_root() -> bool {
+    Command::new("id").arg("-u").output().is_ok_and(|id| id.stdout == b"0\n")
+}
+
+/// A command that runs as root, through sudo if need be, with these variables set.
+pub fn as_root(program: &Path, variables: &[(&str, OsString)]) -> Command {
+    let mut command = Command::new(if is_root() { "env" } else { "sudo" });
+    if !is_root() {
+        command.arg("env");
+    }
+    for (name, value) in variables {
+        command.arg([OsString::from(name), "=".into(), value.clone()].into_iter().collect::<OsString>());
+    }
+    command.arg(program);
+    command
+}
