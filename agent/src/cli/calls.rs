@@ -1,0 +1,38 @@
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use super::Global;
+use crate::view::calls::{gather, is_call};
+
+#[derive(Args)]
+pub struct Calls {
+    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    sandbox: Option<String>,
+    /// Only this call, with nothing left out
+    call: Option<String>,
+}
+
+impl Calls {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
+        let mut calls = gather(&mut reader)?;
+        let name = &reader.about.sandbox.name;
+        if let Some(wanted) = &self.call {
+            calls.retain(|call| is_call(&call.call, wanted));
+            ensure!(!calls.is_empty(), "{name} has no call {wanted:?}; leave it out to list them all");
+        } else if calls.is_empty() {
+            log::info!(
+                "{name} has no tool calls; to record a server's, have its client start `sandtrail mcp -- SERVER`"
+            );
+        }
+        for (index, call) in calls.iter().enumerate() {
+            if global.json {
+                printer.object(call)?;
+            } else {
+                let space = (index > 0).then(String::new);
+                printer.lines(space.into_iter().chain(call.lines(printer.width(), self.call.is_some())))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+use anyhow::Result;
+use serde::Serialize;
+
+use super::Global;
+use crate::collector::kernel::Kernel;
+use crate::event::Lack;
+use crate::sandbox::host;
+
+#[derive(Serialize)]
+struct Check {
+    check: &'static str,
+    ok: bool,
+    #[serde(flatten)]
+    lack: Option<Lack>,
+}
+
+pub fn execute(global: &Global) -> Result<()> {
+    let needs = host::needs(std::process::id());
+    let is_possible = needs.iter().all(|need| need.is_privilege || need.lack.is_none());
+    let mut results: Vec<_> = needs.into_iter().map(|need| (need.name, need.lack)).collect();
+    let mut has_kernel = results.iter().all(|(_, lack)| lack.is_none());
+    if has_kernel {
+        let lacks = Kernel::rehearse().unwrap_or_else(|error| {
+            has_kernel = false;
+            vec![host::no_kernel(format!("{error:#}"), Some("boot Linux 5.8 or later, with BPF allowed".into()))]
+        });
+        results.extend(lacks.is_empty().then_some(("every probe loads", None)));
+        results.extend(lacks.into_iter().map(|lack| ("every probe loads", Some(lack))));
+    }
+    let checks: Vec<_> = results.into_iter().map(|(check, lack)| Check { check, ok: lack.is_none(), lack }).collect();
+
+    let mut printer = global.printer();
+    if global.json {
+        return Ok(checks.iter().try_for_each(|check| printer.object(check))?);
+    }
+    for Check { check, lack, .. } in &checks {
+        printer.lines([format!("{} {check}", if lack.is_none() { "ok     " } else { "MISSING" })])?;
+        if let Some(Lack { what, reason, fix }) = lack {
+            printer.lines([format!("        not seen: {what}"), format!("        because:  {reason}")])?;
+            printer.lines(fix.iter().map(|fix| format!("        fix:      {fix}")))?;
+        }
+    }
+    let verdict = match (has_kernel, checks.iter().all(|check| check.ok)) {
+        (true, true) => "`sandtrail run` will record processes, files, connections and tool calls.",
+        (true, false) => "`sandtrail run` will record from the kernel, but for what is missing above.",
+        _ if is_possible && !nix::unistd::geteuid().is_root() => {
+            "`sandtrail run` will ask sudo for its collector; if refused, it records tool calls only."
+        }
+        _ => "`sandtrail run` will record tool calls only.",
+    };
+    let never =
+        "Never seen: the contents of files and connections, and whatever runs on a kernel of its own (gVisor, a VM).";
+    Ok(printer.lines(["", verdict, never].map(str::to_owned))?)
+}

@@ -1,0 +1,43 @@
+use anyhow::Result;
+
+use super::Global;
+
+/// Nothing is enrolled, so nothing is recorded.
+#[cfg(feature = "ebpf")]
+pub fn execute(global: &Global) -> Result<()> {
+    use crate::source::kernel::{Probes, SMALLEST_RING, Verdict};
+    use crate::view::table::table;
+    use crate::view::text::{inert, milliseconds, number};
+
+    /// The verifier's complaint is at the end of what it says.
+    const LOG_LINES: usize = 30;
+
+    let probes = Probes::load(SMALLEST_RING)
+        .map_err(|error| anyhow::anyhow!("{error:#}; `sandtrail doctor` says what is missing"))?;
+    let (verdicts, mut printer) = (&probes.verdicts, global.printer());
+    if global.json {
+        verdicts.iter().try_for_each(|verdict| printer.object(verdict))?;
+    } else {
+        let row = |verdict: &Verdict| {
+            [
+                verdict.probe.to_owned(),
+                verdict.verified_instructions.map(|count| number(count.into())).unwrap_or_default(),
+                milliseconds(verdict.duration_ms),
+                verdict.lack.as_ref().map_or("accepted".into(), |lack| lack.reason.clone()),
+            ]
+        };
+        printer.lines(table(["PROBE", "INSTRUCTIONS", "TOOK", "VERDICT"], verdicts.iter().map(row)))?;
+        for (probe, log) in verdicts.iter().filter_map(|verdict| Some((verdict.probe, verdict.verifier_log.as_ref()?)))
+        {
+            let end = log.lines().skip(log.lines().count().saturating_sub(LOG_LINES)).map(inert);
+            printer.lines([format!("\nThe verifier on {probe}:")].into_iter().chain(end))?;
+        }
+    }
+    anyhow::ensure!(verdicts.iter().all(|verdict| verdict.loaded), "some probes did not load");
+    Ok(())
+}
+
+#[cfg(not(feature = "ebpf"))]
+pub fn execute(_: &Global) -> Result<()> {
+    anyhow::bail!("this build has no probes; build it with the default features")
+}

@@ -1,0 +1,138 @@
+//! The command line: one file for each command.
+
+mod calls;
+mod collect;
+mod doctor;
+mod events;
+mod load;
+mod logging;
+mod mcp;
+mod run;
+mod sandboxes;
+mod watch;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::event::Entry;
+use crate::supervise::OWN_FAILURE;
+use crate::trail::Catalog;
+use crate::view::Printer;
+
+/// A flight recorder for AI-agent sandboxes: every process, file and connection, with the tool call that caused it.
+#[derive(Parser)]
+#[command(name = "sandtrail", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for every command")]
+struct Global {
+    /// Keep trails and sockets here, not in /var/lib/sandtrail or ~/.local/state/sandtrail
+    #[arg(long, global = true, env = "SANDTRAIL_DATA_DIR", value_name = "DIR", value_parser = absolute)]
+    data_dir: Option<PathBuf>,
+    /// Print one JSON object a line, and nothing else on stdout
+    #[arg(long, global = true)]
+    json: bool,
+    /// Print diagnostics on stderr, the probes' own included
+    #[arg(long, short, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Record a command
+    Run(run::Run),
+    /// Stand in front of a stdio MCP server, and report its tool calls
+    Mcp(mcp::Mcp),
+    /// Show events as they happen
+    Watch(watch::Watch),
+    /// Show stored events, with their latest causes
+    Events(events::Events),
+    /// Show tool calls, each with what it ran, changed, read and contacted
+    Calls(calls::Calls),
+    /// List what has been recorded
+    Sandboxes,
+    /// Say what this host can observe, and how to get the rest
+    Doctor,
+    /// Load every probe, and report the kernel's answer
+    Load,
+    /// Print the JSON Schema of events
+    Schema,
+    /// Print a completion script for a shell
+    Completions { shell: Shell },
+    #[command(hide = true)]
+    Collect(collect::Collect),
+}
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    let Cli { command, global } = Cli::parse();
+    if !matches!(command, Command::Collect(_)) {
+        logging::to_stderr(global.verbose);
+    }
+    let failure = if matches!(command, Command::Run(_) | Command::Mcp(_)) { OWN_FAILURE } else { 1 };
+    match execute(command, &global) {
+        Ok(code) => ExitCode::from(code),
+        // Whoever was reading has seen enough.
+        Err(error)
+            if failure == 1
+                && error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            logging::print(&format!("{error:#}"));
+            ExitCode::from(failure)
+        }
+    }
+}
+
+fn execute(command: Command, global: &Global) -> Result<u8> {
+    match command {
+        Command::Run(run) => return run.execute(global),
+        Command::Mcp(mcp) => return mcp.execute(global),
+        Command::Watch(watch) => watch.execute(global)?,
+        Command::Events(events) => events.execute(global)?,
+        Command::Calls(calls) => calls.execute(global)?,
+        Command::Sandboxes => sandboxes::execute(global)?,
+        Command::Doctor => doctor::execute(global)?,
+        Command::Load => load::execute(global)?,
+        Command::Schema => {
+            let generator = schemars::generate::SchemaSettings::default().into_generator();
+            let schema = generator.into_root_schema_for::<Entry>().to_value();
+            writeln!(io::stdout(), "{}", if global.json { schema.to_string() } else { format!("{schema:#}") })?;
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sandtrail", &mut script);
+            io::stdout().write_all(&script)?;
+        }
+        Command::Collect(collect) => collect.execute()?,
+    }
+    Ok(0)
+}
+
+impl Global {
+    fn catalog(&self) -> Catalog {
+        Catalog::new(self.data_dir.clone())
+    }
+
+    fn printer(&self) -> Printer {
+        Printer::to_stdout(self.json)
+    }
+}
+
+/// The collector has another working folder.
+fn absolute(path: &str) -> io::Result<PathBuf> {
+    std::path::absolute(path)
+}

@@ -1,0 +1,95 @@
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+
+use super::Global;
+use crate::collector::control::Plan;
+use crate::run::{self, Outputs};
+use crate::sandbox::{User, host};
+use crate::supervise::program_name;
+
+#[derive(Args)]
+pub struct Run {
+    /// What to call the sandbox [default: the program's name]
+    #[arg(long, value_parser = parse_name)]
+    name: Option<String>,
+    /// Print events on stderr as they happen
+    #[arg(long)]
+    follow: bool,
+    /// Write events to this file, as JSON lines
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Leave a copy of the trail in this file
+    #[arg(long, value_name = "FILE")]
+    trail: Option<PathBuf>,
+    /// Print, write and export routine events too
+    #[arg(long)]
+    all: bool,
+    /// Keep recording until the last descendant has ended
+    #[arg(long)]
+    wait: bool,
+    /// Exit with 125, before the command starts, if the probes cannot be loaded
+    #[arg(long)]
+    require_kernel: bool,
+    /// Whether to record from the kernel
+    #[arg(long, value_enum, default_value_t = Probes::Auto)]
+    probes: Probes,
+    /// The size of the kernel's buffer for events: a power of two, from 4K to 1G
+    #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = parse_ring_size)]
+    ring_size: u32,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Probes {
+    /// If it can be done, asking sudo if need be
+    Auto,
+    /// Record tool calls only
+    Off,
+}
+
+impl Run {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        let (program, arguments) = self.command.split_first().context("no command was given")?;
+        let plan = Plan {
+            name: self.name.unwrap_or_else(|| program_name(program)),
+            user: User::behind_sudo().unwrap_or_else(User::current),
+            data_folder: global.data_dir.clone(),
+            without_probes: (self.probes == Probes::Off)
+                .then(|| host::no_kernel("--probes off was given".into(), None)),
+            require_kernel: self.require_kernel,
+            ring_bytes: self.ring_size,
+            verbose: global.verbose,
+        };
+        let outputs = Outputs {
+            follow: self.follow,
+            all: self.all,
+            json: global.json,
+            lines: self.output,
+            copy: self.trail,
+            data_folder: global.data_dir.clone(),
+        };
+        Ok(run::run(plan, program, arguments, self.wait, outputs)?.code())
+    }
+}
+
+pub fn parse_name(name: &str) -> Result<String> {
+    ensure!(
+        (1..=128).contains(&name.len()) && !name.contains(char::is_control),
+        "a name is 1 to 128 bytes of plain text"
+    );
+    Ok(name.to_owned())
+}
+
+fn parse_ring_size(text: &str) -> Result<u32> {
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let shift = ["", "K", "M", "G"].iter().position(|unit| text[digits.len()..].eq_ignore_ascii_case(unit));
+    let bytes = digits.parse::<u32>().ok().zip(shift).and_then(|(number, shift)| number.checked_mul(1 << (10 * shift)));
+    bytes
+        .filter(|bytes| bytes.is_power_of_two() && (4096..=1 << 30).contains(bytes))
+        .context("give a power of two from 4K to 1G, such as 16M")
+}

@@ -1,0 +1,192 @@
+use std::collections::HashSet;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use clap::Args;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal};
+
+use super::Global;
+use crate::event::{Kind, Time};
+use crate::trail::{Catalog, POLL, Reader};
+use crate::view::{Filter, Printer};
+
+/// How often the data folder is looked at for new trails.
+const RESCAN: Duration = Duration::from_millis(100);
+/// To `--wait`, a sandbox that began this shortly before the watch counts as new: the two were started together.
+const TOGETHER: Duration = Duration::from_millis(500);
+
+static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+#[derive(Args)]
+pub struct Watch {
+    /// A name, an id or its start, or a trail file [default: all sandboxes]
+    sandbox: Option<String>,
+    /// Wait for a sandbox of this name to run, and show it from its start
+    #[arg(long, requires = "sandbox")]
+    wait: bool,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+/// What one look at a trail found.
+enum Progress {
+    More,
+    CaughtUp,
+    Stopped,
+    CutShort,
+}
+
+impl Watch {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        end_on_signal()?;
+        let (catalog, mut printer) = (global.catalog(), global.printer());
+        match &self.sandbox {
+            Some(name) if self.wait => match self.await_sandbox(&catalog, name) {
+                Some(reader) => self.one(reader, &mut printer),
+                None => Ok(()),
+            },
+            Some(name) => {
+                let mut reader = catalog.find(Some(name))?;
+                self.skip_the_past(&mut reader)?;
+                if reader.cursor > 0 && !reader.is_live() {
+                    log::info!(
+                        "{name} has ended; `sandtrail events` shows what it did, and --wait waits for its next run"
+                    );
+                }
+                self.one(reader, &mut printer)
+            }
+            None => self.all(&catalog, &mut printer),
+        }
+    }
+
+    fn await_sandbox(&self, catalog: &Catalog, name: &str) -> Option<Reader> {
+        let since = self.filter.since.unwrap_or(Time::MAX).min(Time::now() - TOGETHER);
+        let mut known = Vec::new();
+        loop {
+            let trails = catalog.trails();
+            if trails != known
+                && let Ok(reader) = catalog.find(Some(name))
+                && (reader.is_live() || Time(reader.about.started) >= since)
+            {
+                return Some(reader);
+            }
+            known = trails;
+            if !pause(RESCAN) {
+                return None;
+            }
+        }
+    }
+
+    fn one(&self, mut reader: Reader, printer: &mut Printer) -> Result<()> {
+        loop {
+            match self.advance(&mut reader, printer)? {
+                Progress::More if pause(Duration::ZERO) => {}
+                Progress::CaughtUp if pause(POLL) && !self.is_past_until() => {}
+                Progress::CutShort => bail!("{}", cut_short(&reader)),
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    fn all(&self, catalog: &Catalog, printer: &mut Printer) -> Result<()> {
+        printer.with_sandbox = true;
+        let (mut known, mut readers) = (HashSet::<PathBuf>::new(), Vec::new());
+        let mut scanned: Option<Instant> = None;
+        loop {
+            if scanned.is_none_or(|scanned| scanned.elapsed() >= RESCAN) {
+                for path in catalog.trails().into_iter().rev().filter(|path| known.insert(path.clone())) {
+                    let Ok(mut reader) = Reader::open(&path).inspect_err(|error| log::warn!("{error:#}")) else {
+                        continue;
+                    };
+                    match (scanned, self.filter.since) {
+                        (None, None) if !reader.is_live() => continue,
+                        (None, None) => self.skip_the_past(&mut reader)?,
+                        (None, Some(_)) if !reader.is_live() => {
+                            // One at a time, so that a long history needs few descriptors.
+                            while matches!(self.advance(&mut reader, printer)?, Progress::More) && pause(Duration::ZERO)
+                            {
+                            }
+                            continue;
+                        }
+                        _ => {}
+                    }
+                    readers.push(reader);
+                }
+                scanned = Some(Instant::now());
+            }
+            let mut wait = POLL;
+            for mut reader in std::mem::take(&mut readers) {
+                match self.advance(&mut reader, printer)? {
+                    Progress::More => wait = Duration::ZERO,
+                    Progress::CaughtUp => {}
+                    Progress::Stopped => continue,
+                    Progress::CutShort => {
+                        log::warn!("{}", cut_short(&reader));
+                        continue;
+                    }
+                }
+                readers.push(reader);
+            }
+            if !pause(wait) || (!wait.is_zero() && self.is_past_until()) {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Leaves the last event to be read if it is the stop, so that the watch sees it.
+    fn skip_the_past(&self, reader: &mut Reader) -> Result<()> {
+        if self.filter.since.is_none() {
+            let before_last = reader.last_seq()?.saturating_sub(1);
+            let has_stopped =
+                reader.landmarks(before_last)?.first().is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
+            reader.cursor = if has_stopped { before_last } else { before_last + 1 };
+        }
+        Ok(())
+    }
+
+    fn advance(&self, reader: &mut Reader, printer: &mut Printer) -> Result<Progress> {
+        reader.with_routine = self.filter.all;
+        let was_live = reader.is_live();
+        let Some(mut entries) = reader.read_up_to(u64::MAX)? else {
+            return Ok(if was_live { Progress::CaughtUp } else { Progress::CutShort });
+        };
+        let has_stopped = entries.last().is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
+        entries.retain(|entry| self.filter.admits(&entry.event));
+        printer.print(&entries)?;
+        Ok(if has_stopped { Progress::Stopped } else { Progress::More })
+    }
+
+    /// With a moment to spare for events that are still on their way.
+    fn is_past_until(&self) -> bool {
+        self.filter.until.is_some_and(|until| Time::now() > until + RESCAN)
+    }
+}
+
+fn cut_short(reader: &Reader) -> String {
+    format!("the trail of {} is cut short: its collector ended before the sandbox did", reader.about.sandbox.name)
+}
+
+/// Sleeps, and returns whether to go on: not after Ctrl-C, nor when nobody reads the output any more.
+fn pause(duration: Duration) -> bool {
+    let stdout = std::io::stdout();
+    let mut closed = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    poll(&mut closed, duration.try_into().unwrap_or(PollTimeout::ZERO)) != Ok(1)
+        && !IS_INTERRUPTED.load(Ordering::Relaxed)
+}
+
+/// Lets the line being written finish, unless the reader has stopped reading.
+fn end_on_signal() -> Result<()> {
+    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
+    signals.thread_block()?;
+    std::thread::spawn(move || {
+        let _ = signals.wait();
+        IS_INTERRUPTED.store(true, Ordering::Relaxed);
+        std::thread::sleep(Duration::from_secs(1));
+        std::process::exit(0);
+    });
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! The collector that a tap embeds when it finds no other: it keeps a trail of the calls alone.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::thread::{self, JoinHandle};
+
+use anyhow::Result;
+
+use super::Collector;
+use crate::clock::Clock;
+use crate::event::{Coverage, Mode, Time, Trust};
+use crate::sandbox::{User, host};
+use crate::source::ingest::Ingest;
+use crate::trail::{About, DataFolder, Writer};
+
+/// Returns the stream to report on, and the thread that seals the trail once that is closed.
+pub fn standalone(name: String, folder: Option<PathBuf>) -> Result<(UnixStream, JoinHandle<Result<()>>)> {
+    let (user, clock) = (User::current(), Clock::new());
+    let folder = folder.map_or_else(DataFolder::default_for_writing, |path| Ok(DataFolder(path)))?;
+    let about = About::new(name, Some(user.name()), clock.now());
+    let writer = Writer::create(&folder.prepare_trails(&user)?, &about)?;
+
+    let (tap, stream) = UnixStream::pair()?;
+    let mut ingest = Ingest::new(clock);
+    ingest.adopt(stream, None, Trust::Host);
+    let lack =
+        host::no_kernel("the tap is not inside a run".into(), Some("start its client with `sandtrail run`".into()));
+    let coverage = Coverage { mode: Mode::Logs, missing: vec![lack] };
+    let collect = move || {
+        let mut collector = Collector::start(clock, writer, None, ingest, coverage, Time(about.started));
+        while collector.ingest.has_senders() {
+            collector.turn(None, None);
+        }
+        collector.stop().seal()
+    };
+    Ok((tap, thread::spawn(collect)))
+}

@@ -1,0 +1,116 @@
+//! The paths and hosts that a call's arguments name.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::Value;
+use url::Url;
+
+use crate::event::{Event, Evidence};
+
+/// How many paths, and how many hosts, are taken from one call.
+const TARGETS_MAX: usize = 64;
+const TARGET_LEN_MAX: usize = 4096;
+
+/// What an event touched, under up to two names.
+#[derive(Clone, Debug)]
+pub enum Subject {
+    Nothing,
+    Paths(Arc<str>, Option<Arc<str>>),
+    Hosts(Arc<str>, Option<Arc<str>>),
+}
+
+impl Subject {
+    pub fn of(event: &Event) -> Subject {
+        let detail = event.detail();
+        if let Some(file) = &event.file {
+            Subject::Paths(file.path.clone(), file.to.clone())
+        } else if let Some(dns) = &detail.dns {
+            Subject::Hosts(dns.name.as_str().into(), None)
+        } else if let Some((net, address)) = detail.net.as_ref().and_then(|net| Some((net, net.address?))) {
+            let name = net.host.as_deref().or(address.is_loopback().then_some("localhost"));
+            Subject::Hosts(address.to_string().into(), name.map(Arc::from))
+        } else {
+            Subject::Nothing
+        }
+    }
+
+    pub fn evidence(&self) -> Evidence {
+        if matches!(self, Subject::Hosts(..)) { Evidence::Host } else { Evidence::Path }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Targets {
+    paths: Vec<String>,
+    hosts: Vec<String>,
+}
+
+impl Targets {
+    pub fn of(arguments: &Value) -> Targets {
+        let mut targets = Targets::default();
+        for_each_string(arguments, "", &mut |key, text| targets.add(&key.to_ascii_lowercase(), text));
+        targets
+    }
+
+    fn add(&mut self, key: &str, text: &str) {
+        if text.is_empty() || text.len() > TARGET_LEN_MAX || text.contains('\n') {
+            return;
+        }
+        let is_about = |words: &[&str]| words.iter().any(|word| key.contains(word));
+        let (list, target) = match Url::parse(text).ok().filter(|_| text.contains("://")) {
+            Some(url) if url.scheme() == "file" => {
+                (&mut self.paths, url.to_file_path().map(|path| path.display().to_string()).unwrap_or_default())
+            }
+            Some(url) => (&mut self.hosts, url.host_str().unwrap_or_default().trim_matches(['[', ']', '.']).to_owned()),
+            None if text.starts_with('/') || is_about(&["path", "file", "dir", "folder", "cwd"]) => {
+                (&mut self.paths, text.to_owned())
+            }
+            None if is_about(&["host", "domain", "address"]) => (&mut self.hosts, text.to_ascii_lowercase()),
+            None => return,
+        };
+        if list.len() < TARGETS_MAX && !target.is_empty() {
+            list.push(target);
+        }
+    }
+
+    pub fn name_exactly(&self, subject: &Subject, cwd: Option<&str>) -> bool {
+        match subject {
+            Subject::Hosts(first, second) => {
+                [first].into_iter().chain(second).any(|name| self.hosts.iter().any(|host| **host == **name))
+            }
+            _ => self.any_path(subject, cwd, |touched, named| touched == named),
+        }
+    }
+
+    /// Whether the subject is a named path, or inside a named folder.
+    pub fn contain(&self, subject: &Subject, cwd: Option<&str>) -> bool {
+        self.any_path(subject, cwd, |touched, named| touched.starts_with(named))
+    }
+
+    /// Whether the call says where it works. One that does not could touch anything.
+    pub fn have_absolute_path(&self) -> bool {
+        self.paths.iter().any(|path| path.starts_with('/'))
+    }
+
+    fn any_path(&self, subject: &Subject, cwd: Option<&str>, fits: impl Fn(&Path, &Path) -> bool) -> bool {
+        let Subject::Paths(first, second) = subject else { return false };
+        [first].into_iter().chain(second).map(|touched| Path::new(&**touched)).any(|touched| {
+            self.paths.iter().any(|named| match cwd {
+                _ if named.starts_with('/') => fits(touched, Path::new(named)),
+                Some(cwd) => fits(touched, &Path::new(cwd).join(named)),
+                None => false,
+            })
+        })
+    }
+}
+
+/// Visits each string with the key that it, or its list, is under.
+fn for_each_string(value: &Value, key: &str, visit: &mut impl FnMut(&str, &str)) {
+    match value {
+        Value::String(text) => visit(key, text),
+        Value::Array(items) => items.iter().for_each(|item| for_each_string(item, key, visit)),
+        Value::Object(members) => members.iter().for_each(|(key, member)| for_each_string(member, key, visit)),
+        _ => {}
+    }
+}

@@ -1,0 +1,73 @@
+//! Whole commands, as calls ask for them and as processes run them. Only digests are kept, since an argv can be large.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+const COMMAND_KEYS: &[&str] = &["command", "cmd", "script", "code", "argv"];
+const ARGUMENT_KEYS: &[&str] = &["args", "arguments"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Digest(u64);
+
+/// Keyed afresh by each collector, so that a sandbox cannot make two commands collide.
+static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+impl Digest {
+    fn of_script(script: &str) -> Digest {
+        Digest(KEYS.hash_one(script.trim()))
+    }
+
+    /// The program counts by its name, since launchers differ on whether `argv[0]` is its path.
+    fn of_words(words: &[String]) -> Option<Digest> {
+        let (program, arguments) = words.split_first()?;
+        Some(Digest(KEYS.hash_one((program.rsplit('/').next(), arguments))))
+    }
+}
+
+/// The ways in which a call's command could appear in an argv.
+pub fn asked_for(arguments: &Value) -> Vec<Digest> {
+    let more = ARGUMENT_KEYS.iter().find_map(|key| strings(arguments.get(key)?)).unwrap_or_default();
+    let mut digests = Vec::new();
+    for command in COMMAND_KEYS.iter().filter_map(|key| arguments.get(key)) {
+        let words = match command.as_str() {
+            Some(script) if more.is_empty() => {
+                digests.extend((!script.trim().is_empty()).then(|| Digest::of_script(script)));
+                shlex::split(script)
+            }
+            Some(program) => Some(vec![program.to_owned()]),
+            None => strings(command),
+        };
+        digests.extend(words.and_then(|words| Digest::of_words(&[words, more.clone()].concat())));
+    }
+    digests
+}
+
+/// The commands that an argv runs whole: itself, and a script given to an interpreter.
+pub fn run_by(argv: &[String]) -> Vec<Digest> {
+    let mut digests = Vec::from_iter(Digest::of_words(argv));
+    let mut after_flag = argv.iter().skip(1).skip_while(|argument| !is_script_flag(argument)).skip(1);
+    if let Some(script) = after_flag.find(|argument| *argument != "--")
+        && argv.first().is_some_and(|program| is_interpreter(program))
+    {
+        digests.push(Digest::of_script(script));
+    }
+    digests
+}
+
+/// `-c`, alone or last in a cluster such as `-lc`.
+fn is_script_flag(argument: &str) -> bool {
+    argument
+        .strip_prefix('-')
+        .is_some_and(|letters| letters.ends_with('c') && letters.chars().all(|c| c.is_ascii_alphabetic()))
+}
+
+fn is_interpreter(program: &str) -> bool {
+    let name = program.rsplit('/').next().unwrap_or_default();
+    matches!(name, "sh" | "ash" | "bash" | "dash" | "fish" | "ksh" | "zsh" | "busybox") || name.starts_with("python")
+}
+
+fn strings(list: &Value) -> Option<Vec<String>> {
+    list.as_array()?.iter().map(|item| item.as_str().map(str::to_owned)).collect()
+}

@@ -1,0 +1,190 @@
+//! Which call caused each event. No I/O and no clock: events in, causes out.
+//!
+//! Learning and explaining are separate steps, so that the collector can let the correlator look a little ahead. What
+//! is learned later still revises what was said before.
+
+mod arguments;
+mod calls;
+mod command;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::arguments::Subject;
+use self::calls::Calls;
+pub use self::calls::ServerId;
+use self::tree::{Role, Tree};
+use crate::event::{Cause, Event, Kind, ProcessId, Reason, Source, Time, Update};
+
+/// How long events, ended calls and ended processes are kept for evidence that comes late.
+const MEMORY: Duration = Duration::from_secs(30);
+/// How many events can still be revised one by one. Those of a process that is tied to a call always can.
+const HISTORY_MAX: usize = 32 * 1024;
+
+/// An event that has been given a cause.
+struct Explained {
+    seq: u64,
+    process: ProcessId,
+    time: Time,
+    /// The latest time of this and all earlier events, which are not quite in order.
+    horizon: Time,
+    subject: Subject,
+    is_housekeeping: bool,
+    cause: Arc<Cause>,
+}
+
+pub struct Correlator {
+    calls: Calls,
+    tree: Tree,
+    history: VecDeque<Explained>,
+    /// Causes given to events from this time on may no longer be right.
+    doubtful_since: Option<Time>,
+    harness: Arc<Cause>,
+    unexplained: Arc<Cause>,
+}
+
+impl Correlator {
+    pub fn new() -> Correlator {
+        Correlator {
+            calls: Calls::default(),
+            tree: Tree::default(),
+            history: VecDeque::new(),
+            doubtful_since: None,
+            harness: Arc::new(Cause::none(Reason::Harness)),
+            unexplained: Arc::new(Cause::none(Reason::Unexplained)),
+        }
+    }
+
+    /// `tap` stands in front of an MCP server: its child runs the calls that are reported for `server`.
+    pub fn learn_tap(&mut self, tap: ProcessId, server: ServerId) {
+        if let Some(born) = self.tree.add_tap(tap, server) {
+            self.reconsider(born);
+        }
+    }
+
+    /// Takes note of an event. For a call, `server` runs it; with none, the agent does.
+    pub fn learn(&mut self, event: &Event, server: Option<ServerId>) {
+        match (event.kind, &event.detail().tool, &event.process) {
+            (Kind::ToolStart, Some(tool), _) => {
+                self.calls.start(tool, server, event.time);
+                self.reconsider(event.time);
+            }
+            (Kind::ToolEnd, Some(tool), _) => {
+                self.calls.end(&tool.call, event.time);
+                self.reconsider(event.time);
+            }
+            (Kind::ProcessFork | Kind::ProcessJoin, _, Some(process)) => {
+                self.tree.add(process, event.time, &self.calls)
+            }
+            (Kind::ProcessExec, _, Some(process)) if event.error.is_none() => {
+                if let Some(since) = self.tree.exec(process, event.time, &self.calls) {
+                    self.doubt(since);
+                }
+            }
+            (Kind::ProcessExit | Kind::ProcessLeave, _, Some(process)) => self.tree.end(process.id, event.time),
+            _ => {}
+        }
+    }
+
+    /// Gives a kernel event its cause. `seq` is the number that it will have in the trail.
+    pub fn explain(&mut self, seq: u64, event: &mut Event) {
+        let Some(process) = event.process.as_ref().map(|process| process.id) else {
+            if event.source == Source::Kernel {
+                event.cause = Some(self.unexplained.clone());
+            }
+            return;
+        };
+        let (time, subject) = (event.time, Subject::of(event));
+        let is_housekeeping = event.routine || matches!(event.kind, Kind::ProcessExec | Kind::ProcessExit);
+        let cause = self.cause(process, time, &subject, is_housekeeping);
+        event.cause = Some(cause.clone());
+        self.tree.mark_explained(process);
+
+        if self.history.len() >= HISTORY_MAX {
+            self.history.pop_front();
+        }
+        let horizon = self.history.back().map_or(time, |last| last.horizon.max(time));
+        self.history.push_back(Explained { seq, process, time, horizon, subject, is_housekeeping, cause });
+    }
+
+    /// The events from `seq` on were never stored, and others will get their numbers.
+    pub fn retract(&mut self, seq: u64) {
+        self.history.retain(|event| event.seq < seq);
+    }
+
+    /// The `cause.update` events that bring what was said into line with what is now known.
+    pub fn revise(&mut self, now: Time) -> Vec<Event> {
+        let mut updates: Vec<(Update, Arc<Cause>)> = Vec::new();
+        if let Some(since) = self.doubtful_since.take() {
+            let retied = self.tree.take_retied(since);
+            let whole = |(process, cause): &(ProcessId, Arc<Cause>)| {
+                (Update { process: Some(*process), events: Vec::new() }, cause.clone())
+            };
+            updates.extend(retied.iter().map(whole));
+            let retied: foldhash::HashMap<_, _> = retied.into_iter().collect();
+
+            let first = self.history.partition_point(|event| event.horizon < since);
+            for index in first..self.history.len() {
+                let event = &self.history[index];
+                let cause = self.cause(event.process, event.time, &event.subject, event.is_housekeeping);
+                if *retied.get(&event.process).unwrap_or(&event.cause) != cause {
+                    match updates.iter_mut().rfind(|(update, new)| update.process.is_none() && *new == cause) {
+                        Some((update, _)) => update.events.push(event.seq),
+                        None => updates.push((Update { process: None, events: vec![event.seq] }, cause.clone())),
+                    }
+                }
+                self.history[index].cause = cause;
+            }
+        }
+        self.forget(now - MEMORY);
+        let event = |(update, cause): (Update, Arc<Cause>)| {
+            let event = Event { cause: Some(cause), ..Event::new(now, Kind::CauseUpdate, Source::Sandtrail) };
+            event.with(|detail| detail.update = Some(update))
+        };
+        updates.into_iter().map(event).collect()
+    }
+
+    fn cause(&self, process: ProcessId, time: Time, subject: &Subject, is_housekeeping: bool) -> Arc<Cause> {
+        let Some(node) = self.tree.get(process) else { return self.unexplained.clone() };
+        let cwd = node.cwd.as_deref();
+        if let Some(tie) = &node.tie {
+            return calls::named_among(&tie.rivals, subject, cwd).unwrap_or_else(|| tie.cause.clone());
+        }
+        match node.role {
+            Role::Tap(_) if is_housekeeping || matches!(subject, Subject::Nothing) => self.harness.clone(),
+            Role::Tap(_) => self.unexplained.clone(),
+            Role::Server(server) | Role::UnderServer(server) => {
+                let open = self.calls.open_at(Some(server), time);
+                let cause = calls::named_among(&open, subject, cwd).or_else(|| calls::by_time_alone(&open));
+                cause.unwrap_or_else(|| self.harness.clone())
+            }
+            // The agent is busy with its own affairs during every call, so here time alone is no evidence.
+            Role::Command | Role::Other => {
+                let mut open = self.calls.open_at(None, time);
+                open.retain(|call| node.born < call.start && call.targets.name_exactly(subject, cwd));
+                let otherwise =
+                    if node.role == Role::Command && is_housekeeping { &self.harness } else { &self.unexplained };
+                calls::one_of(&open, subject.evidence()).unwrap_or_else(|| otherwise.clone())
+            }
+        }
+    }
+
+    fn reconsider(&mut self, since: Time) {
+        self.tree.retie(since, &self.calls);
+        self.doubt(since);
+    }
+
+    fn doubt(&mut self, since: Time) {
+        self.doubtful_since = Some(self.doubtful_since.map_or(since, |earlier| earlier.min(since)));
+    }
+
+    fn forget(&mut self, before: Time) {
+        while self.history.pop_front_if(|event| event.horizon < before).is_some() {}
+        self.calls.forget(before);
+        self.tree.forget(before);
+    }
+}

@@ -1,0 +1,279 @@
+//! The process tree, and the call that each process is tied to.
+//!
+//! A tie is made when a process is forked or when it runs a call's command, and all that the process forks inherits
+//! it, through exec, re-parenting and the call's return.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::arguments::Subject;
+use super::calls::{self, Call, Calls, ServerId};
+use super::command::{self, Digest};
+use crate::event::{Cause, Certainty, Evidence, Process, ProcessId, Time};
+
+/// More processes than this means that exits were lost. Those beyond it are unexplained.
+const NODES_MAX: usize = 96 * 1024;
+const ENDED_MAX: usize = 16 * 1024;
+/// How many of one process's execs are kept for a call that is reported late.
+const EXECS_MAX: usize = 16;
+/// How many of an exec's arguments are looked at for paths, and how long each may be.
+const PLACES_MAX: usize = 8;
+const PLACE_LEN_MAX: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The first process: the agent, or its launcher.
+    Command,
+    Tap(ServerId),
+    Server(ServerId),
+    UnderServer(ServerId),
+    Other,
+}
+
+impl Role {
+    fn server(self) -> Option<ServerId> {
+        match self {
+            Role::Tap(server) | Role::Server(server) | Role::UnderServer(server) => Some(server),
+            Role::Command | Role::Other => None,
+        }
+    }
+
+    /// The rest serve many calls, and are never tied to one.
+    fn can_be_tied(self) -> bool {
+        matches!(self, Role::UnderServer(_) | Role::Other)
+    }
+}
+
+#[derive(Debug)]
+pub struct Tie {
+    pub cause: Arc<Cause>,
+    /// The calls that an ambiguous tie lies between.
+    pub rivals: Vec<Arc<Call>>,
+    /// The process ran a whole command, so nothing that it does later can move it to another call.
+    is_final: bool,
+}
+
+impl Tie {
+    fn new(calls: Vec<Arc<Call>>, evidence: Evidence) -> Option<Arc<Tie>> {
+        let cause = calls::one_of(&calls, evidence)?;
+        let rivals = if cause.certainty == Certainty::Ambiguous { calls } else { Vec::new() };
+        Some(Arc::new(Tie { cause, rivals, is_final: evidence == Evidence::Argv }))
+    }
+}
+
+struct Exec {
+    time: Time,
+    commands: Vec<Digest>,
+    /// Absolute paths among its arguments, and its working folder if it chose one.
+    places: Vec<Subject>,
+}
+
+pub struct Node {
+    pub born: Time,
+    pub role: Role,
+    pub tie: Option<Arc<Tie>>,
+    pub cwd: Option<Arc<str>>,
+    parent: Option<ProcessId>,
+    execs: Vec<Arc<Exec>>,
+    /// Once it has had an event: the tie that the trail knows of.
+    published: Option<Option<Arc<Cause>>>,
+}
+
+#[derive(Default)]
+pub struct Tree {
+    nodes: HashMap<ProcessId, Node>,
+    /// Parents come before their children here.
+    by_birth: BTreeSet<(Time, ProcessId)>,
+    ended: VecDeque<(Time, ProcessId)>,
+    taps: HashMap<ProcessId, ServerId>,
+    command: Option<ProcessId>,
+}
+
+impl Tree {
+    pub fn get(&self, id: ProcessId) -> Option<&Node> {
+        self.nodes.get(&id)
+    }
+
+    /// Returns when the tap was born, if it is in the tree already.
+    pub fn add_tap(&mut self, tap: ProcessId, server: ServerId) -> Option<Time> {
+        if self.taps.len() < NODES_MAX {
+            self.taps.insert(tap, server);
+        }
+        self.get(tap).map(|node| node.born)
+    }
+
+    pub fn add(&mut self, process: &Process, born: Time, calls: &Calls) {
+        if self.nodes.contains_key(&process.id) {
+            // It left and came back, or the news of its fork was late.
+            return self.ended.retain(|(_, id)| *id != process.id);
+        }
+        if self.nodes.len() >= NODES_MAX {
+            return;
+        }
+        self.command.get_or_insert(process.id);
+        // Only a known parent is linked to, so the links cannot form a loop.
+        let parent = process.parent.filter(|parent| self.nodes.contains_key(parent));
+        let cwd = parent.and_then(|parent| self.get(parent)?.cwd.clone());
+        let node = Node { born, role: Role::Other, tie: None, cwd, parent, execs: Vec::new(), published: None };
+        self.nodes.insert(process.id, node);
+        self.by_birth.insert((born, process.id));
+        self.place(process.id, calls);
+    }
+
+    /// Returns the time from which ties have changed, if any have.
+    pub fn exec(&mut self, process: &Process, time: Time, calls: &Calls) -> Option<Time> {
+        if !self.nodes.contains_key(&process.id) {
+            self.add(process, time, calls);
+        }
+        let node = self.nodes.get_mut(&process.id)?;
+        let argv = process.argv.as_deref().unwrap_or_default();
+        let chosen_cwd = process.cwd.iter().filter(|cwd| node.cwd.as_deref() != Some(cwd));
+        let paths = argv.iter().skip(1).filter(|argument| argument.starts_with('/') && argument.len() <= PLACE_LEN_MAX);
+        let places = chosen_cwd.chain(paths.take(PLACES_MAX)).map(|path| Subject::Paths(path.as_str().into(), None));
+        let commands = if process.truncated { Vec::new() } else { command::run_by(argv) };
+        let exec = Arc::new(Exec { time, commands, places: places.collect() });
+        node.cwd = process.cwd.as_deref().map(Arc::from);
+        if node.execs.len() < EXECS_MAX {
+            node.execs.push(exec.clone());
+        }
+        self.weigh(process.id, &exec, calls)
+    }
+
+    pub fn end(&mut self, id: ProcessId, time: Time) {
+        self.ended.push_back((time, id));
+    }
+
+    /// Works out again the ties of the processes born from `since` on. A call that starts or ends then cannot be the
+    /// root of anything older.
+    pub fn retie(&mut self, since: Time, calls: &Calls) {
+        let mut steps: Vec<(Time, ProcessId, Option<Arc<Exec>>)> = Vec::new();
+        for (id, node) in self.born_since(since) {
+            steps.push((node.born, id, None));
+            steps.extend(node.execs.iter().map(|exec| (exec.time, id, Some(exec.clone()))));
+        }
+        steps.sort_by_key(|(time, ..)| *time);
+        for (_, id, _) in &steps {
+            self.nodes.entry(*id).and_modify(|node| node.tie = None);
+        }
+        for (_, id, exec) in steps {
+            match exec {
+                None => self.place(id, calls),
+                Some(exec) => drop(self.weigh(id, &exec, calls)),
+            }
+        }
+    }
+
+    pub fn mark_explained(&mut self, id: ProcessId) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.published.get_or_insert_with(|| node.tie.as_ref().map(|tie| tie.cause.clone()));
+        }
+    }
+
+    /// The processes that have events in the trail and have since got another tie, with its cause.
+    pub fn take_retied(&mut self, since: Time) -> Vec<(ProcessId, Arc<Cause>)> {
+        let mut retied = Vec::new();
+        for (_, id) in self.by_birth.range((since, ProcessId::default())..) {
+            if let Some(Node { tie, published: Some(published), .. }) = self.nodes.get_mut(id) {
+                let cause = tie.as_ref().map(|tie| tie.cause.clone());
+                if *published != cause {
+                    retied.extend(cause.clone().map(|cause| (*id, cause)));
+                    *published = cause;
+                }
+            }
+        }
+        retied
+    }
+
+    pub fn forget(&mut self, before: Time) {
+        while let Some(&(end, id)) = self.ended.front()
+            && (end < before || self.ended.len() > ENDED_MAX)
+        {
+            self.ended.pop_front();
+            self.taps.remove(&id);
+            if let Some(node) = self.nodes.remove(&id) {
+                self.by_birth.remove(&(node.born, id));
+            }
+        }
+    }
+
+    fn born_since(&self, since: Time) -> impl Iterator<Item = (ProcessId, &Node)> {
+        self.by_birth.range((since, ProcessId::default())..).filter_map(|(_, id)| Some((*id, self.get(*id)?)))
+    }
+
+    /// The process, then its ancestors, as far as they can be tied to a call.
+    fn chain(&self, id: ProcessId) -> impl Iterator<Item = (ProcessId, &Node)> {
+        let step = |id: ProcessId| Some((id, self.get(id).filter(|node| node.role.can_be_tied())?));
+        std::iter::successors(step(id), move |(_, node)| step(node.parent?))
+    }
+
+    /// Gives a process the role and the tie that it is born with.
+    fn place(&mut self, id: ProcessId, calls: &Calls) {
+        let Some(node) = self.get(id) else { return };
+        let parent = node.parent.and_then(|parent| self.get(parent));
+        let inherited = parent.and_then(|parent| parent.tie.clone());
+        // Anyone can claim to be a tap, so that claim frees no process from its call.
+        let tapped = self.taps.get(&id).filter(|_| inherited.is_none());
+        let role = match (tapped, parent.map(|parent| parent.role)) {
+            (Some(server), _) => Role::Tap(*server),
+            (_, Some(Role::Tap(server))) => Role::Server(server),
+            (_, Some(Role::Server(server) | Role::UnderServer(server))) => Role::UnderServer(server),
+            _ if self.command == Some(id) => Role::Command,
+            _ => Role::Other,
+        };
+        let tie = match role {
+            Role::UnderServer(server) => {
+                inherited.or_else(|| Tie::new(calls.open_at(Some(server), node.born), Evidence::SoleCall))
+            }
+            Role::Other => inherited,
+            _ => None,
+        };
+        self.nodes.entry(id).and_modify(|node| (node.role, node.tie) = (role, tie));
+    }
+
+    /// Sees whether an exec tells which call its process belongs to.
+    fn weigh(&mut self, id: ProcessId, exec: &Exec, calls: &Calls) -> Option<Time> {
+        if self.get(id)?.tie.as_ref().is_some_and(|tie| tie.is_final) {
+            return None;
+        }
+        let (root, tie) = self.by_command(id, exec, calls).or_else(|| self.by_place(id, exec))?;
+        self.bind(root, tie)
+    }
+
+    /// The highest ancestor that was forked while a call for this very command was open: the root of its wrappers.
+    fn by_command(&self, id: ProcessId, exec: &Exec, calls: &Calls) -> Option<(ProcessId, Arc<Tie>)> {
+        let rooted = self.chain(id).filter_map(|(root, node)| {
+            let mut fitting = calls.open_at(node.role.server(), node.born);
+            fitting.retain(|call| call.commands.iter().any(|command| exec.commands.contains(command)));
+            Some((root, Tie::new(fitting, Evidence::Argv)?))
+        });
+        rooted.last()
+    }
+
+    /// Among overlapping calls, the only one that names where the program works.
+    fn by_place(&self, id: ProcessId, exec: &Exec) -> Option<(ProcessId, Arc<Tie>)> {
+        let tie = self.get(id)?.tie.as_ref().filter(|tie| !tie.rivals.is_empty())?;
+        let mut causes = exec.places.iter().filter_map(|place| calls::named_among(&tie.rivals, place, None));
+        let cause = causes.next().filter(|first| causes.all(|other| other == *first))?;
+        let shares_tie = |node: &Node| node.tie.as_ref().is_some_and(|other| Arc::ptr_eq(other, tie));
+        let (root, _) = self.chain(id).take_while(|(_, node)| shares_tie(node)).last()?;
+        Some((root, Arc::new(Tie { cause, rivals: Vec::new(), is_final: false })))
+    }
+
+    /// Ties a process and its descendants, but for those that have run a command of their own.
+    fn bind(&mut self, root: ProcessId, tie: Arc<Tie>) -> Option<Time> {
+        let born = self.get(root)?.born;
+        let mut family = HashSet::from_iter([root]);
+        for (id, node) in self.born_since(born) {
+            let is_free = node.role.can_be_tied() && !node.tie.as_ref().is_some_and(|tie| tie.is_final);
+            if is_free && node.parent.is_some_and(|parent| family.contains(&parent)) {
+                family.insert(id);
+            }
+        }
+        for id in family {
+            self.nodes.entry(id).and_modify(|node| node.tie = Some(tie.clone()));
+        }
+        Some(born)
+    }
+}

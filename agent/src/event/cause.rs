@@ -1,0 +1,70 @@
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_false;
+
+/// Which tool call caused an event, and how sure that is. On `cause.update`, the new cause.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Cause {
+    /// Equals a `tool.call`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool: Option<Arc<str>>,
+    pub certainty: Certainty,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<Evidence>,
+    /// The call had already ended.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub after_return: bool,
+    /// With `ambiguous`: every call that fits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<Arc<str>>,
+    /// With `none`: why no call is named.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+}
+
+impl Cause {
+    pub fn none(reason: Reason) -> Cause {
+        Cause { reason: Some(reason), ..Cause::default() }
+    }
+
+    /// The call, or the candidates.
+    pub fn calls(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.call.iter().chain(&self.candidates)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Certainty {
+    Exact,
+    Inferred,
+    Ambiguous,
+    #[default]
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Evidence {
+    /// The process, or an ancestor, ran the call's whole command.
+    Argv,
+    /// The call's arguments name the path.
+    Path,
+    /// The call's arguments name the host.
+    Host,
+    /// An MCP server acted while this call alone was open on it.
+    SoleCall,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// The agent's, a server's or sandtrail's own housekeeping.
+    Harness,
+    Unexplained,
+}

@@ -1,0 +1,204 @@
+//! The objects that only some types of event have.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ProcessId, is_false};
+
+macro_rules! detail {
+    ($($field:ident: $type:ty,)+) => {
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+        pub struct Detail {
+            $(#[serde(skip_serializing_if = "Option::is_none")] pub $field: Option<$type>,)+
+        }
+
+        impl Detail {
+            pub const NONE: Detail = Detail { $($field: None,)+ };
+        }
+    };
+}
+
+detail! {
+    exit: Exit,
+    net: Net,
+    dns: Dns,
+    tool: Tool,
+    coverage: Coverage,
+    gap: Gap,
+    update: Update,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Exit {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<i32>,
+    /// The name of the signal that ended the process, as `SIGKILL`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+    /// Since the fork.
+    pub duration_ms: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Net {
+    pub protocol: Protocol,
+    /// The other end; on `net.listen`, this one. An IPv4 address is never in its IPv6 form.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    /// The port on which a connection was accepted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_port: Option<u16>,
+    /// A Unix socket's path, or its abstract name after `@`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// The name for which the sandbox was last given this address by DNS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_sent: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_received: Option<u64>,
+    /// The path was cut at a limit.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub truncated: bool,
+    /// Some bytes were not UTF-8: in the strings here, `\xNN` and `\\` are escapes.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub escaped: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+    Unix,
+    Icmp,
+    /// A raw socket, or any other protocol over IP.
+    Ip,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Dns {
+    /// In lower case, without the final dot.
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// Addresses and names. Absent if no answer came.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answers: Option<Vec<String>>,
+    /// The server's verdict, as `NOERROR` or `NXDOMAIN`. Absent if no answer came.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rcode: Option<String>,
+    /// The answer was too long to read.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub truncated: bool,
+    /// Some bytes were not UTF-8: in the strings here, `\xNN` and `\\` are escapes.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub escaped: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Tool {
+    /// The id under which the call was first seen.
+    pub call: Arc<str>,
+    pub name: Arc<str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arguments: Option<serde_json::Value>,
+    pub trust: Trust,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<Status>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<f64>,
+    /// The arguments were cut at a limit.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub truncated: bool,
+}
+
+/// Where the call was seen. What is seen inside the sandbox, the sandbox could have forged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Trust {
+    Host,
+    #[default]
+    Sandbox,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Error,
+    Cancelled,
+    /// The call's end was not seen.
+    Lost,
+}
+
+/// What is and is not being observed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Coverage {
+    pub mode: Mode,
+    pub missing: Vec<Lack>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Kernel,
+    Logs,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Lack {
+    /// What cannot be seen.
+    pub what: String,
+    pub reason: String,
+    /// How to get it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+}
+
+/// Something happened that the trail does not hold.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Gap {
+    pub reason: GapReason,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum GapReason {
+    /// The kernel made records faster than the collector took them.
+    RingFull,
+    /// There were more cgroups, processes, connections or calls at once than can be tracked.
+    TableFull,
+    /// Work done through io_uring could not be resolved.
+    IoUring,
+    /// A name in a program's memory, or a descriptor, was gone before it could be read.
+    Unreadable,
+    /// A message from a tap was malformed or too long.
+    BadLine,
+    /// A tap could not report some messages.
+    TapDropped,
+    /// The trail could not be written for a time.
+    WriteFailed,
+}
+
+/// Which earlier events get the new `cause`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Update {
+    /// Every event so far of this process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<ProcessId>,
+    /// These events, by `seq`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<u64>,
+}

@@ -1,0 +1,52 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+macro_rules! kinds {
+    ($($variant:ident = $name:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+        pub enum Kind { $(#[serde(rename = $name)] $variant),+ }
+
+        impl Kind {
+            pub const ALL: &[Kind] = &[$(Kind::$variant),+];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Kind::$variant => $name),+ }
+            }
+        }
+    };
+}
+
+kinds! {
+    ProcessFork = "process.fork",
+    ProcessExec = "process.exec",
+    ProcessExit = "process.exit",
+    ProcessJoin = "process.join",
+    ProcessLeave = "process.leave",
+    FileOpen = "file.open",
+    FileDelete = "file.delete",
+    FileRename = "file.rename",
+    FileLink = "file.link",
+    FileMkdir = "file.mkdir",
+    FileMknod = "file.mknod",
+    FileTruncate = "file.truncate",
+    FileChmod = "file.chmod",
+    FileChown = "file.chown",
+    NetConnect = "net.connect",
+    NetListen = "net.listen",
+    NetAccept = "net.accept",
+    NetClose = "net.close",
+    DnsQuery = "dns.query",
+    ToolStart = "tool.start",
+    ToolEnd = "tool.end",
+    SandboxStart = "sandbox.start",
+    SandboxStop = "sandbox.stop",
+    Gap = "gap",
+    CauseUpdate = "cause.update",
+}
+
+impl Kind {
+    /// The part of the name before the dot.
+    pub fn family(self) -> &'static str {
+        self.name().split('.').next().unwrap_or_default()
+    }
+}

@@ -1,0 +1,117 @@
+//! The public model of events. The JSON Schema, descriptions included, is generated from these types.
+
+mod cause;
+mod detail;
+mod file;
+mod kind;
+mod process;
+pub mod text;
+mod time;
+
+use std::sync::Arc;
+
+pub use cause::*;
+pub use detail::*;
+pub use file::*;
+pub use kind::*;
+pub use process::*;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+pub use time::*;
+
+/// The version of the events' JSON.
+pub const VERSION: u32 = 1;
+
+/// One thing that happened in a sandbox. Absent fields are left out.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[schemars(title = "sandtrail event")]
+pub struct Entry {
+    /// The version of this format.
+    pub v: u32,
+    /// Counts from 1 in each sandbox, without holes. With `sandbox.id`, it identifies the event.
+    pub seq: u64,
+    pub host: Arc<str>,
+    pub sandbox: Arc<Sandbox>,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Sandbox {
+    pub id: String,
+    pub name: String,
+    /// Who the sandbox runs as. Only on `sandbox.start` and `sandbox.stop`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Event {
+    pub time: Time,
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    pub source: Source,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<Arc<Process>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<File>,
+    /// Boxed, because the bulk of events have none of it.
+    #[serde(flatten)]
+    pub detail: Option<Box<Detail>>,
+    /// The errno's name, if the operation failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Arc<str>>,
+    /// A fork, a read of a system or toolchain file, or a look-up of an unremarkable path that does not exist.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub routine: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Arc<Cause>>,
+}
+
+impl Event {
+    pub fn new(time: Time, kind: Kind, source: Source) -> Event {
+        Event { time, kind, source, process: None, file: None, detail: None, error: None, routine: false, cause: None }
+    }
+
+    pub fn gap(time: Time, source: Source, reason: GapReason, count: Option<u64>) -> Event {
+        Event::new(time, Kind::Gap, source).with(|detail| detail.gap = Some(Gap { reason, count }))
+    }
+
+    pub fn with(mut self, fill: impl FnOnce(&mut Detail)) -> Event {
+        fill(self.detail.get_or_insert_default());
+        self
+    }
+
+    pub fn detail(&self) -> &Detail {
+        static NONE: Detail = Detail::NONE;
+        self.detail.as_deref().unwrap_or(&NONE)
+    }
+
+    /// The calls that this event is, or may be, a part of.
+    pub fn calls(&self) -> impl Iterator<Item = &Arc<str>> {
+        let own = self.detail().tool.iter().map(|tool| &tool.call);
+        own.chain(self.cause.iter().flat_map(|cause| cause.calls()))
+    }
+}
+
+/// Who saw the event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Kernel,
+    Mcp,
+    /// sandtrail itself, about the recording.
+    Sandtrail,
+}
+
+fn is_false(flag: &bool) -> bool {
+    !flag
+}
+
+/// The name that a unit variant has in JSON.
+pub fn name_of(variant: &impl Serialize) -> String {
+    match serde_json::to_value(variant) {
+        Ok(serde_json::Value::String(name)) => name,
+        _ => String::new(),
+    }
+}

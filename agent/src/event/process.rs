@@ -1,0 +1,96 @@
+use std::fmt;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_false;
+
+/// A pid and the process's start in clock ticks since boot, as `4121-88213441`. It survives the reuse of pids.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(into = "String", try_from = "String")]
+pub struct ProcessId {
+    pub pid: u32,
+    pub start_ticks: u64,
+}
+
+impl fmt::Display for ProcessId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}-{}", self.pid, self.start_ticks)
+    }
+}
+
+impl From<ProcessId> for String {
+    fn from(id: ProcessId) -> String {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for ProcessId {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<ProcessId, String> {
+        let parts = text.split_once('-');
+        let id =
+            parts.and_then(|(pid, ticks)| Some(ProcessId { pid: pid.parse().ok()?, start_ticks: ticks.parse().ok()? }));
+        id.ok_or_else(|| format!("{text:?} is not a process id"))
+    }
+}
+
+/// The fields from `argv` to `capabilities` appear only on `process.exec`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Process {
+    pub id: ProcessId,
+    pub pid: u32,
+    /// The pid inside the process's own PID namespace, where that differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inner_pid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<ProcessId>,
+    /// The program that runs: for a script, its interpreter. On a refused exec, the one that was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exe: Option<Arc<str>>,
+    /// The program is a memfd, in no file system.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub in_memory: bool,
+    /// The real user id, as the host numbers it.
+    pub uid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub argv: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+    /// The `#!` script that `exe` interprets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub script: Option<String>,
+    /// The effective user id, where it differs from `uid`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub euid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_new_privs: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seccomp: Option<Seccomp>,
+    /// The effective set, in its own user namespace, in hexadecimal as `CapEff` in `/proc/PID/status`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capabilities: Option<String>,
+    /// A string here was cut at a limit.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub truncated: bool,
+    /// Some bytes were not UTF-8: in the strings here, `\xNN` and `\\` are escapes.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub escaped: bool,
+}
+
+impl Process {
+    /// The last component of `exe`.
+    pub fn name(&self) -> Option<&str> {
+        self.exe.as_deref()?.rsplit('/').next()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Seccomp {
+    Disabled,
+    Strict,
+    Filter,
+}

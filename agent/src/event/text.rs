@@ -1,0 +1,67 @@
+//! Bytes as text, without losing any.
+
+use std::fmt::Write;
+
+/// How the strings of one object are written. If any of them is not UTF-8, all are escaped, so that one flag on the
+/// object tells a reader how to get the bytes back.
+#[derive(Clone, Copy, Debug)]
+pub struct Encoding {
+    pub escaped: bool,
+}
+
+impl Encoding {
+    pub fn for_all<'a>(strings: impl IntoIterator<Item = &'a [u8]>) -> Encoding {
+        Encoding { escaped: strings.into_iter().any(|bytes| str::from_utf8(bytes).is_err()) }
+    }
+
+    pub fn text(self, bytes: &[u8]) -> String {
+        if !self.escaped {
+            return String::from_utf8_lossy(bytes).into_owned();
+        }
+        let mut text = String::with_capacity(bytes.len());
+        for chunk in bytes.utf8_chunks() {
+            text.push_str(&chunk.valid().replace('\\', r"\\"));
+            for byte in chunk.invalid() {
+                let _ = write!(text, "\\x{byte:02x}");
+            }
+        }
+        text
+    }
+}
+
+/// The longest start of `text` that fits in `max` bytes.
+pub fn head(text: &str, max: usize) -> &str {
+    &text[..text.floor_char_boundary(max)]
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn unescape(text: &str) -> Vec<u8> {
+        let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+        while let Some((&first, tail)) = rest.split_first() {
+            let (byte, used) = match (first, tail) {
+                (b'\\', [b'\\', ..]) => (b'\\', 2),
+                (b'\\', _) => (u8::from_str_radix(str::from_utf8(&tail[1..3]).unwrap(), 16).unwrap(), 4),
+                _ => (first, 1),
+            };
+            bytes.push(byte);
+            rest = &rest[used..];
+        }
+        bytes
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn the_bytes_can_be_recovered(bytes in prop::collection::vec(prop_oneof![Just(b'\\'), Just(b'x'), any::<u8>()], 0..24)) {
+            let encoding = Encoding::for_all([&bytes[..]]);
+            let text = encoding.text(&bytes);
+            prop_assert_eq!(if encoding.escaped { unescape(&text) } else { text.into_bytes() }, bytes);
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The loop that moves a cursor forward as a destination accepts events.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+
+use super::{Otlp, Outcome};
+use crate::event::Entry;
+use crate::trail::Follower;
+
+const BACKOFF_FIRST: Duration = Duration::from_millis(100);
+const BACKOFF_MAX: Duration = Duration::from_secs(30);
+/// The longest wait that a receiver can ask for.
+const RETRY_AFTER_MAX: Duration = Duration::from_secs(300);
+/// How often a request that makes the receiver fail is tried.
+const TRIES: u32 = 4;
+/// At the end of a run, how long a destination may accept nothing before it is given up on.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct Progress {
+    /// Every event up to here has been dealt with.
+    cursor: u64,
+    rejected: u64,
+    complaint: String,
+    /// The run has ended, so backing off for long would only waste its last chance.
+    is_urgent: bool,
+}
+
+#[derive(Clone, Default)]
+struct Shared(Arc<Mutex<Progress>>);
+
+impl Shared {
+    fn get(&self) -> MutexGuard<'_, Progress> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct Delivery {
+    destination: String,
+    progress: Shared,
+    thread: JoinHandle<Result<()>>,
+}
+
+impl Delivery {
+    pub fn start(otlp: Otlp, mut follower: Follower) -> Delivery {
+        let (destination, progress) = (otlp.to_string(), Shared::default());
+        let shared = progress.clone();
+        let thread = thread::spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let mut limit = usize::MAX;
+            while let Some(entries) = follower.next_batch()? {
+                runtime.block_on(deliver(&otlp, &entries, &mut limit, &shared));
+            }
+            Ok(())
+        });
+        Delivery { destination, progress, thread }
+    }
+
+    /// Waits for the rest to be sent, for as long as it keeps going.
+    pub fn finish(self) -> Result<()> {
+        self.progress.get().is_urgent = true;
+        let (mut cursor, mut moved) = (0, Instant::now());
+        while !self.thread.is_finished() && moved.elapsed() < PATIENCE {
+            thread::sleep(Duration::from_millis(2));
+            if std::mem::replace(&mut cursor, self.progress.get().cursor) != cursor {
+                moved = Instant::now();
+            }
+        }
+        let Progress { rejected, complaint, .. } = std::mem::take(&mut *self.progress.get());
+        if !self.thread.is_finished() {
+            let why = if complaint.is_empty() { "it does not answer" } else { &complaint };
+            bail!(
+                "events from seq {} on did not reach {}: {why}. They are still in the trail",
+                cursor + 1,
+                self.destination
+            );
+        }
+        self.thread.join().map_err(|_| anyhow!("the exporter failed"))??;
+        if rejected > 0 {
+            bail!("{} rejected {rejected} events: {complaint}. They are still in the trail", self.destination);
+        }
+        Ok(())
+    }
+}
+
+/// Returns once each event has been accepted or finally rejected. `limit` is the most that the receiver takes at once.
+async fn deliver(otlp: &Otlp, mut entries: &[Entry], limit: &mut usize, progress: &Shared) {
+    let (mut backoff, mut tries) = (BACKOFF_FIRST, 0);
+    while !entries.is_empty() {
+        let (count, outcome) = otlp.send(&entries[..entries.len().min(*limit)]).await;
+        tries += 1;
+        let (rejected, complaint) = match outcome {
+            Outcome::Accepted => (0, None),
+            Outcome::PartlyRejected(rejected, why) => (rejected, Some(why)),
+            Outcome::TooLarge if count > 1 => {
+                *limit = count / 2;
+                continue;
+            }
+            Outcome::TooLarge => (1, Some("one is too large".into())),
+            Outcome::Failed(why) if tries >= TRIES => (count as u64, Some(why)),
+            Outcome::Rejected(why) => (count as u64, Some(why)),
+            Outcome::Hold(Some(asked), why) => {
+                progress.get().complaint = why;
+                tokio::time::sleep(asked.clamp(BACKOFF_FIRST, RETRY_AFTER_MAX)).await;
+                continue;
+            }
+            Outcome::Hold(None, why) | Outcome::Failed(why) => {
+                progress.get().complaint = why;
+                back_off(backoff, progress).await;
+                backoff = (backoff * 2).min(BACKOFF_MAX);
+                continue;
+            }
+        };
+        // One large event must not keep the batches small for ever.
+        if count == *limit {
+            *limit += count.div_ceil(8);
+        }
+        let mut progress = progress.get();
+        progress.cursor = entries[count - 1].seq;
+        progress.rejected += rejected;
+        progress.complaint = complaint.unwrap_or_else(|| std::mem::take(&mut progress.complaint));
+        (entries, backoff, tries) = (&entries[count..], BACKOFF_FIRST, 0);
+    }
+}
+
+async fn back_off(wait: Duration, progress: &Shared) {
+    const WHEN_URGENT: Duration = Duration::from_millis(500);
+    let started = Instant::now();
+    while started.elapsed() < if progress.get().is_urgent { wait.min(WHEN_URGENT) } else { wait } {
+        tokio::time::sleep(BACKOFF_FIRST).await;
+    }
+}

@@ -1,0 +1,29 @@
+//! A flight recorder for AI-agent sandboxes.
+//!
+//! The stable interfaces are the command line and the events' JSON. `docs/architecture.md` maps this crate.
+
+// Without probes, the parts of the model that only the kernel fills are unused.
+#![cfg_attr(not(feature = "ebpf"), allow(dead_code))]
+
+mod cli;
+mod clock;
+mod collector;
+mod correlate;
+mod event;
+mod export;
+mod recent;
+mod run;
+mod sandbox;
+mod source;
+mod supervise;
+mod trail;
+mod view;
+
+pub use cli::main;
+
+/// Property tests take the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

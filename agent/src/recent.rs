@@ -1,0 +1,53 @@
+//! A cache with a bound.
+
+use std::borrow::Borrow;
+use std::hash::Hash;
+
+use foldhash::HashMap;
+
+/// Holds at least the `capacity` entries inserted last, and at most twice as many.
+#[derive(Debug)]
+pub struct Recent<K, V> {
+    young: HashMap<K, V>,
+    old: HashMap<K, V>,
+    capacity: usize,
+}
+
+impl<K: Eq + Hash, V> Recent<K, V> {
+    pub fn new(capacity: usize) -> Self {
+        Recent { young: HashMap::default(), old: HashMap::default(), capacity }
+    }
+
+    pub fn get<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> Option<&V>
+    where
+        K: Borrow<Q>,
+    {
+        self.young.get(key).or_else(|| self.old.get(key))
+    }
+
+    pub fn insert(&mut self, key: K, value: V) {
+        if self.young.len() >= self.capacity {
+            std::mem::swap(&mut self.young, &mut self.old);
+            self.young.clear();
+        }
+        self.young.insert(key, value);
+    }
+
+    pub fn clear(&mut self) {
+        self.young.clear();
+        self.old.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_the_latest_and_forgets_the_rest() {
+        let mut cache = Recent::new(10);
+        (0..1000).for_each(|n| cache.insert(n, n));
+        assert!((990..1000).all(|n| cache.get(&n) == Some(&n)));
+        assert!((0..980).all(|n| cache.get(&n).is_none()));
+    }
+}

@@ -1,0 +1,40 @@
+//! Holding a child between its fork and its exec, until it is being recorded.
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::thread;
+
+use anyhow::{Context, Result, anyhow};
+
+/// Forks `command`, calls `admit` with its pid, and lets it exec only if that succeeds. The inner result is the exec's.
+pub fn spawn<T>(mut command: Command, admit: impl FnOnce(u32) -> Result<T>) -> Result<(io::Result<Child>, T)> {
+    let (mut ours, theirs) = UnixStream::pair()?;
+    let inherited = ours.as_raw_fd();
+    #[expect(unsafe_code)]
+    // SAFETY: the child only closes, writes and reads, which are async-signal-safe and allocate nothing. The descriptor
+    // that it closes is its own copy of our end, which would otherwise keep it waiting if we died.
+    unsafe {
+        command.pre_exec(move || {
+            libc::close(inherited);
+            (&theirs).write_all(&std::process::id().to_ne_bytes())?;
+            (&theirs).read_exact(&mut [0]).map_err(|_| io::Error::from_raw_os_error(libc::ECANCELED))
+        });
+    }
+
+    thread::scope(|scope| {
+        // `spawn` returns only after the exec.
+        let spawning = scope.spawn(move || command.spawn());
+        let mut pid = [0; 4];
+        let admitted = ours.read_exact(&mut pid).context("cannot fork").and_then(|()| admit(u32::from_ne_bytes(pid)));
+        if admitted.is_ok() {
+            let _ = ours.write_all(&[1]);
+        }
+        let _ = ours.shutdown(Shutdown::Write);
+        let child = spawning.join().map_err(|_| anyhow!("cannot fork"))?;
+        Ok((child, admitted?))
+    })
+}

@@ -1,0 +1,80 @@
+//! Starting the collector, with the privileges that it needs if they can be had.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::OwnedFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::{geteuid, setsid};
+
+use crate::collector::control::Plan;
+use crate::sandbox::host;
+use crate::source::socket;
+use crate::trail::DataFolder;
+
+/// Returns the socket to a new collector: one that sudo started if this process lacks only privileges, else its own.
+pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
+    let unmet: Vec<_> = host::needs(std::process::id()).into_iter().filter(|need| need.lack.is_some()).collect();
+    let would_sudo_help = !geteuid().is_root() && !unmet.is_empty() && unmet.iter().all(|need| need.is_privilege);
+    if plan.without_probes.is_none() && would_sudo_help {
+        match through_sudo() {
+            Ok(control) => return Ok(control),
+            Err(error) => {
+                plan.without_probes = unmet.into_iter().find_map(|need| need.lack);
+                plan.without_probes.iter_mut().for_each(|lack| lack.reason += &format!(", and {error:#}"));
+            }
+        }
+    }
+    plan.data_folder =
+        Some(plan.data_folder.take().map_or_else(|| DataFolder::default_for_writing().map(|folder| folder.0), Ok)?);
+    let (control, theirs) = UnixStream::pair()?;
+    detach(theirs).context("cannot start the collector")?;
+    Ok(control)
+}
+
+/// sudo passes no descriptors, so the collector calls back; and sudo must be gone before the command starts, or the two
+/// would compete for the terminal.
+fn through_sudo() -> Result<UnixStream> {
+    let name = format!("sandtrail-control-{}", ulid::Ulid::generate());
+    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+    listener.set_nonblocking(true)?;
+
+    let mut sudo = Command::new("sudo");
+    if io::stdin().is_terminal() && io::stderr().is_terminal() {
+        sudo.args(["-p", "[sudo] password for %p, to load sandtrail's probes: "]);
+    } else {
+        sudo.arg("-n");
+    }
+    sudo.arg(std::env::current_exe()?).args(["collect", "--call-back", &name]);
+    let Ok(outcome) = sudo.stdin(Stdio::null()).output() else { bail!("there is no sudo") };
+
+    let mut callers = listener.incoming().map_while(Result::ok);
+    let control = callers.find(|caller| socket::peer(caller).is_ok_and(|peer| peer.uid() == 0));
+    let complaint = String::from_utf8_lossy(&outcome.stderr);
+    control.with_context(|| {
+        format!("sudo refused ({})", complaint.lines().last().unwrap_or("no reason").trim_start_matches("sudo: "))
+    })
+}
+
+/// What sudo runs: it calls `run` back, leaves a collector on that line, and ends.
+pub fn relaunch_detached(name: &str) -> Result<()> {
+    let control =
+        UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?).context("cannot reach `sandtrail run`")?;
+    Ok(detach(control)?)
+}
+
+/// In a session of its own, the collector gets none of the terminal's signals, and holds none of the caller's pipes.
+fn detach(control: UnixStream) -> io::Result<()> {
+    let mut collector = Command::new(std::env::current_exe()?);
+    collector.arg("collect").current_dir("/");
+    collector.stdin(OwnedFd::from(control)).stdout(Stdio::null()).stderr(Stdio::null());
+    #[expect(unsafe_code)]
+    // SAFETY: `setsid` is async-signal-safe.
+    unsafe {
+        collector.pre_exec(|| Ok(setsid().map(drop)?));
+    }
+    collector.spawn().map(drop)
+}

@@ -1,0 +1,117 @@
+//! The unprivileged side of `run`: it has a collector started, starts the command, and reads the trail as it grows.
+
+mod gate;
+mod launch;
+mod link;
+mod outputs;
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use nix::sys::signal::Signal;
+use sandtrail_common::ingest::SOCKET_VARIABLE;
+
+pub use self::launch::relaunch_detached;
+use self::link::Link;
+pub use self::outputs::Outputs;
+use crate::collector::control::{Plan, Reply, Request};
+use crate::event::{Coverage, Mode};
+use crate::sandbox::process::Survivor;
+use crate::sandbox::{Cgroup, User, host};
+use crate::supervise::{self, Ending, Signals, Witness};
+
+const SUDO_VARIABLES: [&str; 6] = ["SUDO_COMMAND", "SUDO_GID", "SUDO_HOME", "SUDO_TTY", "SUDO_UID", "SUDO_USER"];
+
+/// Records `argv`, and returns how it ended. An error means that it never started.
+pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: bool, outputs: Outputs) -> Result<Ending> {
+    let wants_probes = plan.without_probes.is_none();
+    let control = launch::collector(&mut plan)?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    if let Some(user) = User::behind_sudo() {
+        user.assume()?;
+        SUDO_VARIABLES.iter().fold(command.envs(user.variables()), |command, name| command.env_remove(name));
+    }
+    host::keep_capabilities_from_children();
+    let outputs = outputs.open()?;
+
+    let signals = Signals::hold()?;
+    let link = Link::new(control)?;
+    let Reply::Prepared { socket } = link.ask(&Request::Prepare(plan))? else {
+        bail!("the collector spoke out of turn")
+    };
+    command.env(SOCKET_VARIABLE, socket);
+    signals.prepare(&mut command);
+
+    let witness = Witness::start();
+    let (child, trail) = gate::spawn(command, |pid| {
+        let Reply::Recording { trail, coverage } = link.ask(&Request::Admit(pid))? else {
+            bail!("the collector spoke out of turn")
+        };
+        if wants_probes {
+            warn_of_lacks(&coverage);
+        }
+        // Without a cgroup, only being their parent tells when the last descendant has ended.
+        if wait && coverage.mode == Mode::Logs {
+            nix::sys::prctl::set_child_subreaper(true)?;
+        }
+        outputs.announce();
+        Ok(trail)
+    })?;
+    let started = Instant::now();
+    let readers = outputs.start(&trail);
+    let ending = match &child {
+        Ok(child) => signals.wait_for(child.id(), witness),
+        Err(error) => {
+            drop(witness);
+            Ending::of_failed_start(program, error)
+        }
+    };
+
+    let survivors = finish(&link, &signals, wait);
+    signals.release();
+    readers.finish(child.is_ok().then_some((ending, started.elapsed())), &survivors);
+    Ok(ending)
+}
+
+fn warn_of_lacks(coverage: &Coverage) {
+    let Some(first) = coverage.missing.first() else { return };
+    let what: Vec<&str> = coverage.missing.iter().map(|lack| &*lack.what).collect();
+    let lead = if coverage.mode == Mode::Logs { "recording tool calls only, not" } else { "not recording" };
+    let fix = first.fix.as_ref().map(|fix| format!(". To get them: {fix}")).unwrap_or_default();
+    log::warn!("{lead} {}: {}{fix}", what.join("; "), first.reason);
+}
+
+/// Waits for the collector to store the last event. While it waits for descendants, a signal ends that wait.
+fn finish(link: &Link, signals: &Signals, wait: bool) -> Vec<Survivor> {
+    /// After this long, a second signal gives up on the collector.
+    const STUCK: Duration = Duration::from_secs(1);
+    let mut interrupted = None;
+    link.tell(&Request::Finish { wait });
+    loop {
+        match link.poll() {
+            Ok(Some(Reply::Stopped { survivors })) => return survivors,
+            Ok(_) => {}
+            Err(error) => {
+                log::error!("{error:#}; the trail is cut short");
+                if let Ok(own) = Cgroup::folder_of(std::process::id()) {
+                    Cgroup::clear_abandoned(&own);
+                }
+                return Vec::new();
+            }
+        }
+        match signals.next() {
+            Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT => {
+                let since = *interrupted.get_or_insert_with(Instant::now);
+                if since.elapsed() > STUCK {
+                    log::error!("the collector does not answer; it will finish the trail if it recovers");
+                    return Vec::new();
+                }
+                link.tell(&Request::Finish { wait: false });
+            }
+            _ => while supervise::reap().is_some() {},
+        }
+    }
+}

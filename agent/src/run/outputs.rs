@@ -1,0 +1,106 @@
+//! What `run` makes of the trail: the live lines, the files, the export and the summary.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::export::{Delivery, Otlp, SETTLE};
+use crate::sandbox::process::Survivor;
+use crate::supervise::Ending;
+use crate::trail::{Follower, Reader};
+use crate::view::{Printer, Summary};
+
+pub struct Outputs {
+    pub follow: bool,
+    /// Whether to print and export routine events too.
+    pub all: bool,
+    pub json: bool,
+    pub lines: Option<PathBuf>,
+    pub copy: Option<PathBuf>,
+    /// How to name the data folder in advice, if it is not a default one.
+    pub data_folder: Option<PathBuf>,
+}
+
+/// Outputs that have been checked, so that a wrong path or endpoint is known before the command starts.
+pub struct Opened {
+    wanted: Outputs,
+    lines: Option<File>,
+    otlp: Option<Otlp>,
+}
+
+pub struct Readers {
+    wanted: Outputs,
+    trail: PathBuf,
+    is_complete: Arc<AtomicBool>,
+    printers: Vec<JoinHandle<Result<()>>>,
+    delivery: Option<Delivery>,
+}
+
+impl Outputs {
+    pub fn open(self) -> Result<Opened> {
+        let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
+        let otlp = Otlp::from_environment().inspect_err(|error| log::warn!("events will not be exported: {error:#}"));
+        self.copy.as_ref().map(create).transpose()?;
+        Ok(Opened { lines: self.lines.as_ref().map(create).transpose()?, otlp: otlp.unwrap_or_default(), wanted: self })
+    }
+}
+
+impl Opened {
+    pub fn announce(&self) {
+        if let Some(otlp) = &self.otlp {
+            log::info!("sending events to {otlp}");
+        }
+    }
+
+    pub fn start(self, trail: &Path) -> Readers {
+        let Opened { wanted, lines, otlp } = self;
+        let is_complete = Arc::new(AtomicBool::new(false));
+        let follower = |settle: Duration| {
+            let mut reader = Reader::open(trail).inspect_err(|error| log::warn!("{error:#}")).ok()?;
+            reader.with_routine = wanted.all;
+            Some(Follower::new(reader, settle, is_complete.clone()))
+        };
+
+        let mut printers = Vec::new();
+        if let Some(follower) = wanted.follow.then(|| follower(Duration::ZERO)).flatten() {
+            let json = wanted.json;
+            printers.push(thread::spawn(move || print(follower, Printer::to_stderr(json))));
+        }
+        if let Some((file, follower)) = lines.and_then(|file| Some((file, follower(SETTLE)?))) {
+            let to_file = || Printer::json_to(Box::new(file));
+            printers.push(thread::spawn(|| print(follower, to_file()).context("cannot write the --output file")));
+        }
+        let delivery = otlp.and_then(|otlp| Some(Delivery::start(otlp, follower(SETTLE)?)));
+        Readers { wanted, trail: trail.to_owned(), is_complete, printers, delivery }
+    }
+}
+
+impl Readers {
+    /// Lets each reader reach the end of the trail. With no `outcome`, the command never started.
+    pub fn finish(self, outcome: Option<(Ending, Duration)>, survivors: &[Survivor]) {
+        let warn = |result: Result<()>| result.unwrap_or_else(|error| log::warn!("{error:#}"));
+        self.is_complete.store(true, Ordering::Release);
+        self.printers.into_iter().flat_map(JoinHandle::join).for_each(warn);
+        self.delivery.map(Delivery::finish).into_iter().for_each(warn);
+        if let Some(copy) = &self.wanted.copy {
+            let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
+            warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));
+        }
+        if let Some((ending, took)) = outcome {
+            let summary = Reader::open(&self.trail).and_then(Summary::of);
+            warn(summary.map(|summary| summary.print(ending, took, survivors, self.wanted.data_folder.as_deref())));
+        }
+    }
+}
+
+fn print(mut follower: Follower, mut printer: Printer) -> Result<()> {
+    while let Some(entries) = follower.next_batch()? {
+        printer.print(&entries)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,99 @@
+//! What recording from the kernel needs, and whether this host and this process have it.
+
+use std::path::Path;
+
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::{AccessFlags, faccessat};
+use rustix::thread::{CapabilitySet, capabilities, configure_capability_in_ambient_set};
+
+use super::Cgroup;
+use crate::event::Lack;
+
+pub const BTF: &str = "/sys/kernel/btf/vmlinux";
+/// What is not seen in logs-only mode.
+pub const KERNEL_EVENTS: &str = "processes, files and connections";
+
+const TRACING: CapabilitySet = CapabilitySet::BPF.union(CapabilitySet::PERFMON);
+
+pub struct Need {
+    pub name: &'static str,
+    /// Whether running as root would meet it.
+    pub is_privilege: bool,
+    pub lack: Option<Lack>,
+}
+
+/// In the order in which they are worth mending. `cgroup_of` is the process beneath whose cgroup the run would be.
+pub fn needs(cgroup_of: u32) -> Vec<Need> {
+    let need = |name: &'static str, is_privilege: bool, is_met: bool, reason: &str, fix: String| Need {
+        name,
+        is_privilege,
+        lack: (!is_met).then(|| no_kernel(reason.to_owned(), Some(fix))),
+    };
+    let cgroup = Cgroup::folder_of(cgroup_of);
+    let is_writable = |folder: &Path| faccessat(AT_FDCWD, folder, AccessFlags::W_OK, AtFlags::AT_EACCESS).is_ok();
+    let is_root = nix::unistd::geteuid().is_root();
+    vec![
+        need(
+            "probes in this build",
+            false,
+            cfg!(feature = "ebpf"),
+            "this build has no probes",
+            "build it with the default features: `cargo build --release`".into(),
+        ),
+        need(
+            "kernel type information (BTF)",
+            false,
+            std::fs::metadata(BTF).is_ok_and(|btf| btf.len() > 0),
+            "the kernel has no BTF",
+            "boot a kernel built with CONFIG_DEBUG_INFO_BTF, such as Debian's: `sudo apt install linux-image-amd64`"
+                .into(),
+        ),
+        need(
+            "cgroup v2",
+            false,
+            cgroup.is_ok(),
+            "cgroup v2 is not mounted",
+            "`sudo mkdir -p /run/cgroup2 && sudo mount -t cgroup2 none /run/cgroup2`".into(),
+        ),
+        need("CAP_BPF and CAP_PERFMON", true, has(TRACING), "CAP_BPF or CAP_PERFMON is missing", capability_fix()),
+        need(
+            "a writable cgroup",
+            true,
+            cgroup.as_ref().map_or(true, |folder| is_writable(folder)),
+            "the caller's cgroup is not writable",
+            if is_root {
+                format!("`mount -o remount,rw {}`", cgroup.as_deref().unwrap_or(Path::new("")).display())
+            } else {
+                "`sudo sandtrail run …`, or `systemd-run --user --scope sandtrail run …`".into()
+            },
+        ),
+    ]
+}
+
+pub fn no_kernel(reason: String, fix: Option<String>) -> Lack {
+    Lack { what: KERNEL_EVENTS.into(), reason, fix }
+}
+
+pub fn may_watch_packets() -> bool {
+    has(CapabilitySet::NET_ADMIN)
+}
+
+pub fn capability_fix() -> String {
+    if nix::unistd::geteuid().is_root() {
+        return "grant them to this container or service: `--cap-add BPF --cap-add PERFMON --cap-add NET_ADMIN`".into();
+    }
+    let program = std::env::current_exe().unwrap_or_else(|_| "sandtrail".into());
+    format!("`sudo sandtrail run …`, or `sudo setcap cap_bpf,cap_perfmon,cap_net_admin+ep {}`", program.display())
+}
+
+/// Capabilities that were lent for recording are not the command's to inherit.
+pub fn keep_capabilities_from_children() {
+    for capability in [CapabilitySet::BPF, CapabilitySet::PERFMON, CapabilitySet::NET_ADMIN] {
+        let _ = configure_capability_in_ambient_set(capability, false);
+    }
+}
+
+fn has(wanted: CapabilitySet) -> bool {
+    capabilities(None)
+        .is_ok_and(|held| held.effective.contains(wanted) || held.effective.contains(CapabilitySet::SYS_ADMIN))
+}

@@ -1,0 +1,289 @@
+//! Taking reports from taps. Nothing is ever written to them, and nothing that they send is trusted.
+
+use std::io::{ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use sandtrail_common::ingest::{LINE_MAX, Message, Outcome, PROTOCOL};
+
+use super::{arguments, socket};
+use crate::clock::Clock;
+use crate::event::text::head;
+use crate::event::{Event, GapReason, Kind, ProcessId, Source, Status, Time, Tool, Trust, milliseconds};
+use crate::recent::Recent;
+use crate::sandbox::{Cgroup, process};
+
+const CONNECTIONS_MAX: usize = 128;
+/// For one tap.
+const OPEN_CALLS_MAX: usize = 256;
+/// Of a tool, a server or a call.
+const NAME_MAX: usize = 128;
+/// How much is read from one tap before the kernel's ring gets its turn.
+const READ_MAX: usize = 256 * 1024;
+
+/// Each names the tap that it came from, by a number of its own.
+pub enum Report {
+    Tap(u64, ProcessId),
+    Event(u64, Event),
+}
+
+/// Who may report, besides root.
+#[derive(Default)]
+pub struct Senders {
+    pub uid: u32,
+    /// Any process in here, whatever user it has become.
+    pub cgroup: Option<PathBuf>,
+}
+
+pub struct Ingest {
+    pub senders: Senders,
+    listeners: Vec<UnixListener>,
+    connections: Vec<Connection>,
+    connected: u64,
+    names: CallNames,
+    clock: Clock,
+    started: Time,
+}
+
+struct Connection {
+    number: u64,
+    stream: UnixStream,
+    process: Option<ProcessId>,
+    trust: Trust,
+    line: Vec<u8>,
+    open: HashMap<u64, (Time, Tool)>,
+}
+
+/// Gives each call an id that no other in the sandbox has.
+struct CallNames {
+    made: u64,
+    claimed: Recent<Arc<str>, ()>,
+}
+
+impl Ingest {
+    pub fn new(clock: Clock) -> Ingest {
+        let names = CallNames { made: 0, claimed: Recent::new(16 * 1024) };
+        let (listeners, connections) = (Vec::new(), Vec::new());
+        Ingest { senders: Senders::default(), listeners, connections, connected: 0, names, clock, started: clock.now() }
+    }
+
+    pub fn listen(&mut self, listener: UnixListener) -> std::io::Result<()> {
+        listener.set_nonblocking(true)?;
+        self.listeners.push(listener);
+        Ok(())
+    }
+
+    pub fn adopt(&mut self, stream: UnixStream, process: Option<ProcessId>, trust: Trust) {
+        if stream.set_nonblocking(true).is_ok() {
+            self.connected += 1;
+            let (line, open) = (Vec::new(), HashMap::default());
+            self.connections.push(Connection { number: self.connected, stream, process, trust, line, open });
+        }
+    }
+
+    pub fn has_senders(&self) -> bool {
+        !self.connections.is_empty()
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.listeners
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(self.connections.iter().map(|connection| connection.stream.as_fd()))
+    }
+
+    /// Takes what has arrived, without waiting.
+    pub fn read(&mut self, out: &mut Vec<Report>) {
+        let waiting =
+            self.listeners.iter().flat_map(|listener| listener.incoming().map_while(Result::ok).take(CONNECTIONS_MAX));
+        for stream in waiting.collect::<Vec<_>>() {
+            self.accept(stream, out);
+        }
+        let mut connections = std::mem::take(&mut self.connections);
+        connections.retain_mut(|connection| {
+            let is_open = self.read_from(connection, out);
+            if !is_open {
+                connection.close(self.clock.now(), out);
+            }
+            is_open
+        });
+        self.connections = connections;
+    }
+
+    /// Ends the calls that are still open.
+    pub fn close(&mut self, out: &mut Vec<Report>) {
+        self.connections.drain(..).for_each(|mut connection| connection.close(self.clock.now(), out));
+    }
+
+    fn accept(&mut self, stream: UnixStream, out: &mut Vec<Report>) {
+        let Ok(peer) = socket::peer(&stream) else { return };
+        let pid = peer.pid() as u32;
+        let is_inside = |cgroup: &PathBuf| Cgroup::folder_of(pid).is_ok_and(|folder| folder.starts_with(cgroup));
+        if ![0, self.senders.uid].contains(&peer.uid()) && !self.senders.cgroup.as_ref().is_some_and(is_inside) {
+            log::debug!("refused a report from process {pid}, which is not the sandbox's");
+        } else if self.connections.len() >= CONNECTIONS_MAX {
+            out.push(Report::Event(0, Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None)));
+        } else {
+            self.adopt(stream, process::id(pid), Trust::Sandbox);
+        }
+    }
+
+    /// Returns whether the connection is still open.
+    fn read_from(&mut self, connection: &mut Connection, out: &mut Vec<Report>) -> bool {
+        let mut bytes = Vec::new();
+        let is_open = match (&connection.stream).take(READ_MAX as u64).read_to_end(&mut bytes) {
+            Ok(len) => len == READ_MAX,
+            Err(error) => error.kind() == ErrorKind::WouldBlock,
+        };
+        let mut bad_lines = 0;
+        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            let room = (LINE_MAX + 1).saturating_sub(connection.line.len());
+            connection.line.extend(&piece[..piece.len().min(room)]);
+            if !piece.ends_with(b"\n") {
+                continue;
+            }
+            let line = std::mem::take(&mut connection.line);
+            match serde_json::from_slice(&line) {
+                Ok(Message::Hello { protocol }) if protocol != PROTOCOL => {
+                    log::warn!(
+                        "a tap speaks protocol {protocol}, not {PROTOCOL}; use the same sandtrail for `mcp` and `run`"
+                    );
+                    connection.line = line;
+                    return false;
+                }
+                Ok(message) if line.len() <= LINE_MAX => self.take(connection, message, out),
+                _ => bad_lines += u64::from(!line.trim_ascii().is_empty()),
+            }
+        }
+        if bad_lines > 0 {
+            out.push(connection.gap(self.clock.now(), GapReason::BadLine, bad_lines));
+        }
+        is_open
+    }
+
+    fn take(&mut self, connection: &mut Connection, message: Message, out: &mut Vec<Report>) {
+        // A sender can lie about the time, or live in a time namespace.
+        let date = |time: u64| self.clock.date(time).min(self.clock.now()).max(self.started);
+        match message {
+            Message::Hello { .. } => {
+                out.extend(connection.process.take().map(|tap| Report::Tap(connection.number, tap)))
+            }
+            Message::CallStart { time, .. } if connection.open.len() >= OPEN_CALLS_MAX => {
+                out.push(connection.gap(date(time), GapReason::TableFull, 1));
+            }
+            Message::CallStart { time, key, id, server, name, mut arguments, truncated } => {
+                let time = date(time);
+                connection.end(key, time, Status::Lost, out);
+                let tool = Tool {
+                    call: self.names.name(id),
+                    name: head(&name, NAME_MAX).into(),
+                    server: Some(head(&server, NAME_MAX).into()),
+                    trust: connection.trust,
+                    ..Tool::default()
+                };
+                connection.open.insert(key, (time, tool.clone()));
+                let truncated = arguments::fit(&mut arguments) || truncated || name.len().max(server.len()) > NAME_MAX;
+                out.push(connection.event(time, Kind::ToolStart, Tool { arguments, truncated, ..tool }));
+            }
+            Message::CallEnd { time, key, outcome } => {
+                let status = match outcome {
+                    Outcome::Ok => Status::Ok,
+                    Outcome::Error => Status::Error,
+                    Outcome::Cancelled => Status::Cancelled,
+                    Outcome::Lost => Status::Lost,
+                };
+                connection.end(key, date(time), status, out);
+            }
+            Message::Dropped { time, count } => out.push(connection.gap(date(time), GapReason::TapDropped, count)),
+        }
+    }
+}
+
+impl Connection {
+    fn end(&mut self, key: u64, time: Time, status: Status, out: &mut Vec<Report>) {
+        if let Some((start, tool)) = self.open.remove(&key) {
+            let tool = Tool { status: Some(status), duration_ms: Some(milliseconds(time.since(start))), ..tool };
+            out.push(self.event(time.max(start), Kind::ToolEnd, tool));
+        }
+    }
+
+    fn close(&mut self, now: Time, out: &mut Vec<Report>) {
+        if !self.line.is_empty() {
+            out.push(self.gap(now, GapReason::BadLine, 1));
+        }
+        for key in self.open.keys().copied().collect::<Vec<_>>() {
+            self.end(key, now, Status::Lost, out);
+        }
+    }
+
+    fn event(&self, time: Time, kind: Kind, tool: Tool) -> Report {
+        Report::Event(self.number, Event::new(time, kind, Source::Mcp).with(|detail| detail.tool = Some(tool)))
+    }
+
+    fn gap(&self, time: Time, reason: GapReason, count: u64) -> Report {
+        Report::Event(self.number, Event::gap(time, Source::Mcp, reason, Some(count)))
+    }
+}
+
+impl CallNames {
+    const PREFIX: &str = "mcp-";
+
+    /// The client's own id, if it is a plain one that is not taken.
+    fn name(&mut self, claimed: Option<String>) -> Arc<str> {
+        self.made += 1;
+        let is_plain = |id: &str| (1..=NAME_MAX).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
+        let is_free = |id: &str| !id.starts_with(CallNames::PREFIX) && self.claimed.get(id).is_none();
+        match claimed.filter(|id| is_plain(id) && is_free(id)).map(Arc::<str>::from) {
+            Some(id) => {
+                self.claimed.insert(id.clone(), ());
+                id
+            }
+            None => format!("{}{}", CallNames::PREFIX, self.made).into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    fn events_from(bytes: Vec<u8>) -> Vec<String> {
+        let (mut sender, stream) = UnixStream::pair().unwrap();
+        std::thread::spawn(move || sender.write_all(&bytes));
+        let (mut ingest, mut reports) = (Ingest::new(Clock::new()), Vec::new());
+        ingest.adopt(stream, None, Trust::Sandbox);
+        while ingest.has_senders() {
+            ingest.read(&mut reports);
+        }
+        let describe = |report: Report| match report {
+            Report::Event(_, event) => match event.detail() {
+                crate::event::Detail { tool: Some(tool), .. } => format!("{} {:?}", tool.call, tool.status),
+                other => format!("{:?}", other.gap.as_ref().unwrap().reason),
+            },
+            Report::Tap(..) => unreachable!(),
+        };
+        reports.into_iter().map(describe).collect()
+    }
+
+    fn start(key: u64, id: &str) -> String {
+        format!(r#"{{"type":"call_start","time":1,"key":{key},"id":"{id}","server":"s","name":"n"}}{}"#, "\r\n")
+    }
+
+    #[test]
+    fn a_bad_line_is_a_gap_and_the_rest_is_read() {
+        let mut events = events_from([&"x".repeat(3 * LINE_MAX), "\n\n", &start(1, "a")].concat().into());
+        events.sort();
+        assert_eq!(events, ["BadLine", "a None", "a Some(Lost)"]);
+    }
+
+    #[test]
+    fn an_id_cannot_be_taken_twice() {
+        let events = events_from([start(1, "a"), start(2, "a"), start(3, "mcp-2")].concat().into());
+        assert_eq!(events[..3], ["a None", "mcp-2 None", "mcp-3 None"]);
+    }
+}

@@ -1,0 +1,193 @@
+//! DNS questions, paired with their answers, and the names that they give to addresses.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use simple_dns::rdata::RData;
+use simple_dns::{Name, Packet, QTYPE, TYPE};
+
+use crate::event::text::Encoding;
+use crate::event::{Dns, Event, Kind, Time};
+use crate::recent::Recent;
+
+/// How long a question waits for its answer before it is recorded without one.
+const PATIENCE: Duration = Duration::from_secs(5);
+const WAITING_MAX: usize = 4096;
+const HEADER_LEN: usize = 12;
+const RCODES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+
+/// The socket, the message's id, the name and the type.
+type Question = (u64, u16, String, String);
+
+pub struct Lookups {
+    waiting: HashMap<Question, Event>,
+    names: Recent<IpAddr, String>,
+}
+
+impl Lookups {
+    pub fn new() -> Lookups {
+        Lookups { waiting: HashMap::default(), names: Recent::new(4096) }
+    }
+
+    pub fn name_of(&self, address: IpAddr) -> Option<String> {
+        self.names.get(&address).cloned()
+    }
+
+    /// Takes what a socket sent to or got from port 53. `blank` has the time and the socket's process.
+    pub fn observe(&mut self, socket: u64, payload: &[u8], is_stream: bool, blank: &Event, out: &mut Vec<Event>) {
+        for (id, dns) in messages(payload, is_stream).into_iter().filter_map(read) {
+            let question = (socket, id, dns.name.clone(), dns.kind.clone());
+            let event =
+                |asked: Event| Event { kind: Kind::DnsQuery, ..asked }.with(|detail| detail.dns = Some(dns.clone()));
+            if dns.rcode.is_some() {
+                let addresses = dns.answers.iter().flatten().filter_map(|answer| answer.parse::<IpAddr>().ok());
+                for address in addresses.filter(|_| !dns.escaped) {
+                    self.names.insert(address.to_canonical(), dns.name.clone());
+                }
+                // With no question, the query was redirected to another port on its way out, as Docker does.
+                out.push(event(self.waiting.remove(&question).unwrap_or_else(|| blank.clone())));
+            } else if self.waiting.len() >= WAITING_MAX {
+                out.push(event(blank.clone()));
+            } else {
+                self.waiting.entry(question).or_insert_with(|| event(blank.clone()));
+            }
+        }
+    }
+
+    pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {
+        out.extend(self.waiting.extract_if(|_, asked| asked.time + PATIENCE <= now).map(|(_, asked)| asked));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+}
+
+/// Over TCP each message has its length in front, which is sometimes sent in a segment of its own.
+fn messages(payload: &[u8], is_stream: bool) -> Vec<&[u8]> {
+    let (mut found, mut rest) = (Vec::new(), payload);
+    while is_stream
+        && let Some((len, after)) = rest.split_first_chunk()
+        && let (message, after) = after.split_at(after.len().min(u16::from_be_bytes(*len).into()))
+        && has_one_question(message)
+    {
+        found.push(message);
+        rest = after;
+    }
+    if found.is_empty() { vec![payload] } else { found }
+}
+
+fn has_one_question(message: &[u8]) -> bool {
+    message.len() > HEADER_LEN && message[4..6] == [0, 1]
+}
+
+fn read(message: &[u8]) -> Option<(u16, Dns)> {
+    if !has_one_question(message) {
+        return None;
+    }
+    // The question is worth having even when the records after it are cut short.
+    let mut question_only = message.to_vec();
+    question_only[6..HEADER_LEN].fill(0);
+    let whole = Packet::parse(message);
+    let truncated = whole.is_err();
+    let packet = whole.or_else(|_| Packet::parse(&question_only)).ok()?;
+    let question = packet.questions.first()?;
+
+    let name = dotted(&question.qname);
+    let answers: Vec<Vec<u8>> = packet.answers.iter().filter_map(|record| answer(&record.rdata)).collect();
+    let encoding = Encoding::for_all(answers.iter().chain([&name]).map(Vec::as_slice));
+    let (is_answer, rcode) = (message[2] & 0x80 != 0, usize::from(message[3] & 0xf));
+    let dns = Dns {
+        name: encoding.text(&name),
+        kind: match question.qtype {
+            QTYPE::TYPE(TYPE::Unknown(number)) => format!("TYPE{number}"),
+            QTYPE::TYPE(known) => format!("{known:?}"),
+            other => format!("{other:?}"),
+        },
+        answers: is_answer.then(|| answers.iter().map(|answer| encoding.text(answer)).collect()),
+        rcode: is_answer.then(|| RCODES.get(rcode).map_or_else(|| format!("RCODE{rcode}"), |name| (*name).to_owned())),
+        truncated: truncated && is_answer,
+        escaped: encoding.escaped,
+    };
+    Some((packet.id(), dns))
+}
+
+fn answer(data: &RData) -> Option<Vec<u8>> {
+    Some(match data {
+        RData::A(record) => Ipv4Addr::from(record.address).to_string().into(),
+        RData::AAAA(record) => Ipv6Addr::from(record.address).to_string().into(),
+        RData::CNAME(record) => dotted(record),
+        RData::NS(record) => dotted(record),
+        RData::PTR(record) => dotted(record),
+        RData::MX(record) => dotted(&record.exchange),
+        RData::SRV(record) => dotted(&record.target),
+        _ => return None,
+    })
+}
+
+fn dotted(name: &Name) -> Vec<u8> {
+    name.as_bytes().collect::<Vec<_>>().join(&b'.').to_ascii_lowercase()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::event::Source;
+
+    const QUESTION: &[u8] = b"\x00\x07\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00\x03API\x04test\x00\x00\x01\x00\x01";
+
+    fn reply() -> Vec<u8> {
+        let mut reply = [QUESTION, b"\xc0\x0c\x00\x01\x00\x01\x00\x00\x00\x3c\x00\x04\x7f\x00\x00\x09"].concat();
+        (reply[2], reply[7]) = (0x81, 1);
+        reply
+    }
+
+    fn observe(payloads: &[&[u8]], is_stream: bool) -> (Lookups, Vec<Dns>) {
+        let (mut lookups, mut out) = (Lookups::new(), Vec::new());
+        for payload in payloads {
+            lookups.observe(1, payload, is_stream, &Event::new(Time(0), Kind::DnsQuery, Source::Kernel), &mut out);
+        }
+        lookups.expire(Time::MAX, &mut out);
+        (lookups, out.iter().map(|event| event.detail().dns.clone().unwrap()).collect())
+    }
+
+    #[test]
+    fn a_repeated_question_and_its_answer_are_one_event() {
+        let (lookups, found) = observe(&[QUESTION, QUESTION, &reply()], false);
+        assert_eq!(found.len(), 1);
+        assert_eq!((&*found[0].name, &*found[0].kind), ("api.test", "A"));
+        assert_eq!(found[0].answers, Some(vec!["127.0.0.9".into()]));
+        assert_eq!(lookups.name_of([127, 0, 0, 9].into()).as_deref(), Some("api.test"));
+    }
+
+    #[test]
+    fn a_stream_is_read_with_or_without_its_lengths() {
+        let framed = [&[0, QUESTION.len() as u8], QUESTION].concat();
+        let (_, found) = observe(&[&framed, &[0, reply().len() as u8], &reply()], true);
+        assert_eq!((found.len(), found[0].rcode.as_deref()), (1, Some("NOERROR")));
+    }
+
+    #[test]
+    fn a_cut_answer_keeps_its_question() {
+        let (_, found) = observe(&[QUESTION, &reply()[..QUESTION.len() + 5]], false);
+        assert_eq!((found.len(), &*found[0].name, found[0].truncated), (1, "api.test", true));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(4000))]
+
+        #[test]
+        fn a_damaged_message_gives_at_most_one_event(
+            damage in prop::collection::vec((0..reply().len(), any::<u8>()), 1..4),
+            len in 0..=reply().len(),
+            is_stream: bool,
+        ) {
+            let mut message = reply();
+            damage.into_iter().for_each(|(at, byte)| message[at] = byte);
+            prop_assert!(observe(&[&message[..len]], is_stream).1.len() <= 1);
+        }
+    }
+}

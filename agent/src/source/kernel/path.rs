@@ -1,0 +1,136 @@
+//! Absolute paths, from the kernel's walks and from the names that programs pass.
+
+use sandtrail_common::kernel::{Tag, part};
+
+use super::record::{Part, Record};
+
+/// Stands for the folders that a path too deep to record has lost.
+const ELLIPSIS: &[u8] = "/…".as_bytes();
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RawPath {
+    pub bytes: Vec<u8>,
+    pub cut: bool,
+}
+
+impl RawPath {
+    pub fn from_walk(walk: Part) -> RawPath {
+        let mut components = walk.bytes.split(|byte| *byte == 0).rev().skip(1).peekable();
+        let mut path = RawPath { bytes: Vec::with_capacity(walk.bytes.len() + 1), cut: walk.has(part::CUT) };
+        if walk.has(part::DETACHED) {
+            match components.peek() {
+                Some([]) => path.bytes.extend(b"/pipe:"),
+                // The kernel knows the object, but none of its names.
+                Some([b'/']) => path.cut = true,
+                _ => {}
+            }
+            components.next_if(|name| matches!(name, [] | [b'/']));
+        }
+        if path.cut {
+            path.bytes.extend(ELLIPSIS);
+        }
+        components.for_each(|component| path.push(component));
+        path.or_root()
+    }
+
+    pub fn push(&mut self, component: &[u8]) {
+        if self.bytes != b"/" {
+            self.bytes.push(b'/');
+        }
+        self.bytes.extend(component);
+    }
+
+    pub fn pop(&mut self) {
+        self.bytes.truncate(self.bytes.iter().rposition(|byte| *byte == b'/').unwrap_or(0).max(1));
+    }
+
+    pub fn or_root(mut self) -> RawPath {
+        if self.bytes.is_empty() {
+            self.bytes.push(b'/');
+        }
+        self
+    }
+
+    /// Follows `name` from here as if nothing on the way were a symbolic link.
+    pub fn join(mut self, name: &[u8]) -> RawPath {
+        if name.starts_with(b"/") {
+            self = RawPath::default().or_root();
+        }
+        for component in components(name) {
+            if component == b".." { self.pop() } else { self.push(component) }
+        }
+        self
+    }
+}
+
+pub fn components(name: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    name.split(|byte| *byte == b'/').filter(|component| !matches!(component, [] | [b'.']))
+}
+
+/// A name as a program gave it: a folder that the kernel resolved, and the components that remain.
+pub struct Spelled<'a> {
+    pub base: RawPath,
+    pub rest: Vec<&'a [u8]>,
+}
+
+impl<'a> Spelled<'a> {
+    /// `None` if the probe could not read a piece of it.
+    pub fn from_record(record: &Record<'a>, name: Tag, base: Tag) -> Option<Spelled<'a>> {
+        let (name, base) = (record.part(name), record.part(base));
+        name.or(base)?;
+        let mut rest: Vec<&[u8]> = match name {
+            Some(name) => components(name.readable()?.bytes).collect(),
+            None => Vec::new(),
+        };
+        let mut start = RawPath::default().or_root();
+        match base {
+            // The link led nowhere, so its own name is the best there is.
+            Some(base) if base.has(part::OWN_LINK) && base.has(part::UNREADABLE) => {}
+            Some(base) => {
+                start = RawPath::from_walk(base.readable()?);
+                if base.has(part::OWN_LINK) {
+                    let link_len =
+                        if rest.starts_with(&[b"proc"]) && rest.get(2).is_some_and(|c| c == b"fd") { 4 } else { 3 };
+                    rest.drain(..link_len.min(rest.len()));
+                }
+            }
+            None => {}
+        }
+        start.cut |= name.is_some_and(|name| name.has(part::CUT));
+        Some(Spelled { base: start, rest })
+    }
+
+    pub fn lexical(&self) -> RawPath {
+        self.rest.iter().fold(self.base.clone(), |path, component| path.join(component))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn walked(bytes: &[u8], flags: u8) -> (String, bool) {
+        let path = RawPath::from_walk(Part { bytes, flags });
+        (String::from_utf8(path.bytes).unwrap(), path.cut)
+    }
+
+    #[test]
+    fn walks_are_reversed() {
+        assert_eq!(walked(b"c\0b\0a\0", 0), ("/a/b/c".into(), false));
+        assert_eq!(walked(b"", 0), ("/".into(), false));
+        assert_eq!(walked(b"c\0b\0", part::CUT), ("/…/b/c".into(), true));
+        assert_eq!(walked(b"memfd:x\0", part::DETACHED), ("/memfd:x".into(), false));
+        assert_eq!(walked(b"\0", part::DETACHED), ("/pipe:".into(), false));
+        assert_eq!(walked(b"c\0/\0", part::DETACHED), ("/…/c".into(), true));
+    }
+
+    #[test]
+    fn joining_gives_one_form() {
+        let join =
+            |name: &str| String::from_utf8(RawPath::default().join(b"/a/b").join(name.as_bytes()).bytes).unwrap();
+        assert_eq!(
+            [join("./c//d/"), join("../c"), join("../../../.."), join("/x/./y")],
+            ["/a/b/c/d", "/a/c", "/", "/x/y"]
+        );
+    }
+}

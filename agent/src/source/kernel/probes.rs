@@ -1,0 +1,222 @@
+//! Loading the probes, and the maps through which the collector talks to them.
+
+use std::error::Error;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use aya::maps::{Array, HashMap, MapData, RingBuf};
+use aya::programs::{CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, ProgramError, RawTracePoint};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use sandtrail_common::kernel::{LossCounters, SANDBOX_SLOTS};
+use serde::Serialize;
+use zerocopy::IntoBytes;
+
+use super::btf::Btf;
+use super::syscalls::Architecture;
+use super::{calls, settings};
+use crate::event::Lack;
+use crate::sandbox::{Cgroup, host};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
+
+/// One page.
+pub const SMALLEST_RING: u32 = 4096;
+
+/// Names a probe to leave out, so that its loss can be tested.
+const SKIP_VARIABLE: &str = "SANDTRAIL_SKIP_PROBE";
+
+#[derive(Clone, Copy)]
+enum Hook {
+    /// Raw tracepoints: the first of these names that the kernel has.
+    Tracepoint(&'static [&'static str]),
+    Packets(CgroupSkbAttachType),
+}
+
+/// Each program, where it attaches, and what is not seen without it.
+const PROGRAMS: &[(&str, Hook, &str)] = &[
+    ("sched_process_fork", Hook::Tracepoint(&["sched_process_fork"]), "new processes"),
+    ("sched_process_exec", Hook::Tracepoint(&["sched_process_exec"]), "programs being run"),
+    ("sched_process_exit", Hook::Tracepoint(&["sched_process_exit"]), "processes ending"),
+    ("cgroup_attach_task", Hook::Tracepoint(&["cgroup_attach_task"]), "processes moving in and out"),
+    ("cgroup_mkdir", Hook::Tracepoint(&["cgroup_mkdir"]), "cgroups made inside the sandbox"),
+    ("cgroup_rmdir", Hook::Tracepoint(&["cgroup_rmdir"]), "cgroups beyond the first 16,384"),
+    ("sys_exit", Hook::Tracepoint(&["sys_exit"]), "files, listening and Unix sockets, and refused attempts"),
+    ("inet_sock_set_state", Hook::Tracepoint(&["inet_sock_set_state"]), "outcomes and sizes of TCP connections"),
+    ("io_uring_submit_req", Hook::Tracepoint(&["io_uring_submit_req", "io_uring_submit_sqe"]), "io_uring requests"),
+    ("io_uring_complete", Hook::Tracepoint(&["io_uring_complete"]), "io_uring results"),
+    ("packet_out", Hook::Packets(CgroupSkbAttachType::Egress), "DNS questions, and datagrams sent through io_uring"),
+    ("packet_in", Hook::Packets(CgroupSkbAttachType::Ingress), "DNS answers, and host names on connections"),
+];
+
+/// The kernel's answer to one program.
+#[derive(Debug, Serialize)]
+pub struct Verdict {
+    pub probe: &'static str,
+    pub loaded: bool,
+    /// How many instructions the verifier went through, where the kernel tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verified_instructions: Option<u32>,
+    pub duration_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lack: Option<Lack>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verifier_log: Option<String>,
+}
+
+pub struct Probes {
+    ebpf: Ebpf,
+    ring: RingBuf<MapData>,
+    scope: HashMap<MapData, u64, u32>,
+    losses: Array<MapData, LossCounters>,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    pub verdicts: Vec<Verdict>,
+}
+
+impl Probes {
+    /// Loads and attaches what the kernel will take. Until a cgroup is enrolled, nothing is recorded.
+    pub fn load(ring_bytes: u32) -> Result<Probes> {
+        let ring_bytes = ring_bytes.max(procfs::page_size() as u32);
+        let architecture = Architecture::of_this_machine().context("the probes run only on x86-64 and arm64")?;
+        let description = std::fs::read(host::BTF).with_context(|| format!("cannot read {}", host::BTF))?;
+        let btf = Btf::parse(&description).with_context(|| format!("cannot use {}", host::BTF))?;
+        let follows_io_uring = settings::can_follow_io_uring(&btf);
+        let settings = settings::settings(&btf, architecture, ring_bytes)?;
+        let calls = calls::table(&btf, architecture, follows_io_uring)?;
+        let verbose = log::log_enabled!(log::Level::Debug);
+
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("SETTINGS", settings.as_bytes(), true)
+            .override_global("CALLS", calls.as_bytes(), true)
+            .override_global("AYA_LOG_LEVEL", if verbose { &u8::MAX } else { &0 }, true)
+            .map_max_entries("RECORDS", ring_bytes)
+            .load(OBJECT)
+            .map_err(|error| anyhow!("the kernel refused the probes' maps: {}", root_cause(&error)))?;
+
+        let has_io_uring = btf.offset("io_kiocb").is_some();
+        let mut verdicts = Vec::new();
+        for &(name, hook, what) in PROGRAMS {
+            let is_for_io_uring = name.starts_with("io_uring");
+            if is_for_io_uring && !has_io_uring {
+                continue;
+            }
+            let started = Instant::now();
+            let outcome = if std::env::var_os(SKIP_VARIABLE).is_some_and(|skipped| skipped == name) {
+                Err(anyhow!("{SKIP_VARIABLE} names it"))
+            } else if is_for_io_uring && !follows_io_uring {
+                Err(anyhow!("it needs Linux 6.0"))
+            } else {
+                start(&mut ebpf, name, hook)
+            };
+            verdicts.push(verdict(name, hook, what, outcome, started.elapsed()));
+        }
+        if let [Verdict { lack: Some(lack), .. }, ..] = &verdicts[..]
+            && verdicts.iter().all(|verdict| !verdict.loaded)
+        {
+            return Err(anyhow!("{}", lack.reason));
+        }
+
+        let logger = verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
+        let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        let (ring, scope, losses) =
+            (take("RECORDS")?.try_into()?, take("SCOPE")?.try_into()?, take("LOSSES")?.try_into()?);
+        Ok(Probes { ebpf, ring, scope, losses, logger, verdicts })
+    }
+
+    /// Starts recording a cgroup under `token`, and returns what will not be seen of it.
+    pub fn enrol(&mut self, cgroup: &Cgroup, token: u32) -> Result<Vec<Lack>> {
+        self.scope.insert(cgroup.id(), token, 0)?;
+        let mut lacks: Vec<Lack> = self.verdicts.iter().filter_map(|verdict| verdict.lack.clone()).collect();
+        for &(name, hook, what) in PROGRAMS {
+            let is_loaded = self.verdicts.iter().any(|verdict| verdict.probe == name && verdict.loaded);
+            if let (Hook::Packets(direction), true) = (hook, is_loaded) {
+                let program: &mut CgroupSkb = self.ebpf.program_mut(name).context("no such program")?.try_into()?;
+                // A link always lets other programs attach beside it, and the kernel refuses the flag that says so.
+                if let Err(error) = program.attach(cgroup, direction, CgroupAttachMode::Single) {
+                    lacks.push(lack(name, hook, what, &error.into()));
+                }
+            }
+        }
+        Ok(lacks)
+    }
+
+    /// Hands over at most `limit` records, and says how many there were.
+    pub fn drain(&mut self, limit: usize, mut take: impl FnMut(&[u8])) -> usize {
+        if let Some(logger) = &mut self.logger {
+            logger.flush();
+        }
+        let mut count = 0;
+        while count < limit
+            && let Some(record) = self.ring.next()
+        {
+            take(&record);
+            count += 1;
+        }
+        count
+    }
+
+    /// Everything that a sandbox has lost so far.
+    pub fn losses(&self, token: u32) -> Option<LossCounters> {
+        self.losses.get(&(token % SANDBOX_SLOTS), 0).ok()
+    }
+}
+
+/// Readable when the ring holds records.
+impl AsFd for Probes {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+}
+
+/// Loads a program and, unless it waits for a cgroup, attaches it.
+fn start(ebpf: &mut Ebpf, name: &str, hook: Hook) -> Result<Option<u32>> {
+    let program = ebpf.program_mut(name).context("the probe object lacks it")?;
+    match hook {
+        Hook::Packets(_) => <&mut CgroupSkb>::try_from(&mut *program)?.load()?,
+        Hook::Tracepoint(names) => {
+            let tracepoint = <&mut RawTracePoint>::try_from(&mut *program)?;
+            tracepoint.load()?;
+            let mut attempts = names.iter().map(|name| tracepoint.attach(name));
+            if let Some(Err(error)) = attempts.next()
+                && !attempts.any(|attempt| attempt.is_ok())
+            {
+                return Err(error.into());
+            }
+        }
+    }
+    Ok(program.info().ok().and_then(|info| info.verified_instruction_count()))
+}
+
+fn verdict(probe: &'static str, hook: Hook, what: &str, outcome: Result<Option<u32>>, took: Duration) -> Verdict {
+    let error = outcome.as_ref().err();
+    let verifier_log = error.and_then(|error| match error.downcast_ref() {
+        Some(ProgramError::LoadError { verifier_log, .. }) => Some(verifier_log.to_string()),
+        _ => None,
+    });
+    Verdict {
+        probe,
+        loaded: outcome.is_ok(),
+        lack: error.map(|error| lack(probe, hook, what, error)),
+        verifier_log: verifier_log.filter(|log| !log.is_empty()),
+        verified_instructions: outcome.ok().flatten(),
+        duration_ms: crate::event::milliseconds(took),
+    }
+}
+
+fn lack(probe: &str, hook: Hook, what: &str, error: &anyhow::Error) -> Lack {
+    if matches!(hook, Hook::Packets(_)) && !host::may_watch_packets() {
+        return Lack {
+            what: what.into(),
+            reason: "CAP_NET_ADMIN is missing".into(),
+            fix: Some(host::capability_fix()),
+        };
+    }
+    let reason = format!("the probe {probe} did not start: {}", error.root_cause());
+    Lack { what: what.into(), reason, fix: Some("`sudo sandtrail load` shows the kernel's whole answer".into()) }
+}
+
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    error.source().map_or(error, root_cause)
+}

@@ -1,0 +1,160 @@
+//! Process events, and the identity of the process behind every other event.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use nix::sys::signal::Signal;
+use sandtrail_common::kernel::{self as wire, Lineage, Program, Tag, part};
+
+use super::path::RawPath;
+use super::record::{Part, Record, process_id};
+use crate::event::text::Encoding;
+use crate::event::{Exit, Process, ProcessId, Seccomp, milliseconds};
+use crate::recent::Recent;
+
+/// Twice as many processes as the probes can track. More than this means that exits were lost.
+const LIVE_MAX: usize = 64 * 1024;
+/// Execs whose arguments have arrived but not they themselves: one for each CPU, unless some were lost.
+const ASSEMBLING_MAX: usize = 1024;
+
+pub struct Processes {
+    live: HashMap<ProcessId, Arc<Process>>,
+    /// A socket can outlive its process by a moment, and two threads can both report its exit.
+    ended: Recent<ProcessId, Arc<Process>>,
+    arguments: HashMap<ProcessId, Vec<u8>>,
+}
+
+impl Processes {
+    pub fn new() -> Processes {
+        Processes { live: HashMap::default(), ended: Recent::new(256), arguments: HashMap::default() }
+    }
+
+    /// The process that made a record.
+    pub fn behind(&mut self, record: &Record) -> Arc<Process> {
+        let (id, uid) = (record.process_id(), record.header.uid);
+        match self.live.get(&id) {
+            Some(known) if known.uid == uid => known.clone(),
+            Some(known) => self.remember(Process { uid, ..Process::clone(known) }),
+            None => self.ended.get(&id).cloned().unwrap_or_else(|| self.remember(identity(record))),
+        }
+    }
+
+    /// A process that has just been forked or moved in.
+    pub fn arrive(&mut self, record: &Record) -> Arc<Process> {
+        self.remember(identity(record))
+    }
+
+    /// A process that has exited or moved out; `None` if that is old news.
+    pub fn depart(&mut self, record: &Record) -> Option<Arc<Process>> {
+        let id = record.process_id();
+        let process = match self.live.remove(&id) {
+            Some(process) => process,
+            None if self.ended.get(&id).is_some() => return None,
+            None => Arc::new(identity(record)),
+        };
+        self.ended.insert(id, process.clone());
+        Some(process)
+    }
+
+    pub fn add_arguments(&mut self, record: &Record) -> Option<()> {
+        let (start, chunk) = (record.value::<u64>(Tag::Number)?, record.part(Tag::Argv)?);
+        if self.arguments.len() >= ASSEMBLING_MAX {
+            self.arguments.clear();
+        }
+        let arguments = self.arguments.entry(record.process_id()).or_default();
+        if start == 0 {
+            arguments.clear();
+        }
+        // After a lost chunk, the rest would be joined to the wrong bytes.
+        if arguments.len() as u64 == start {
+            arguments.extend(chunk.bytes);
+        }
+        Some(())
+    }
+
+    pub fn exec(&mut self, record: &Record, script: Option<RawPath>) -> Option<Process> {
+        let program: Program = record.value(Tag::Program)?;
+        let arguments = self.arguments.remove(&record.process_id()).unwrap_or_default();
+        let mut process = identity(record);
+        // The process that forked it, which by now may have left it to another.
+        process.parent = self.live.get(&process.id).and_then(|known| known.parent).or(process.parent);
+        self.remember(process.clone());
+
+        let (exe, cwd) = (walk(record, Tag::Path), walk(record, Tag::Cwd));
+        describe(&mut process, exe, cwd, script, Some(&arguments));
+        process.truncated |= (arguments.len() as u64) < program.argv_len;
+        process.euid = (program.euid != process.uid).then_some(program.euid);
+        process.no_new_privs = Some(program.no_new_privs != 0);
+        process.seccomp =
+            Some([Seccomp::Disabled, Seccomp::Strict, Seccomp::Filter][usize::from(program.seccomp.min(2))]);
+        process.capabilities = Some(format!("{:016x}", program.capabilities));
+        Some(process)
+    }
+
+    pub fn refused_exec(&mut self, record: &Record, wanted: RawPath) -> Process {
+        let mut process = Process { in_memory: false, ..Process::clone(&self.behind(record)) };
+        let arguments = record.part(Tag::Argv);
+        describe(&mut process, Some(wanted), None, None, arguments.map(|arguments| arguments.bytes));
+        process.truncated |= arguments.is_some_and(|arguments| arguments.has(part::CUT));
+        process
+    }
+
+    fn remember(&mut self, process: Process) -> Arc<Process> {
+        let process = Arc::new(process);
+        if self.live.len() < LIVE_MAX || self.live.contains_key(&process.id) {
+            self.live.insert(process.id, process.clone());
+        }
+        process
+    }
+}
+
+pub fn exit(record: &Record) -> Option<Exit> {
+    let status = record.value::<wire::Exit>(Tag::Exit)?.status;
+    let signal = status & 0x7f;
+    let name = || Signal::try_from(signal).map_or_else(|_| format!("SIG{signal}"), |known| known.as_str().to_owned());
+    Some(Exit {
+        code: (signal == 0).then_some(status >> 8 & 0xff),
+        signal: (signal != 0).then(name),
+        duration_ms: milliseconds(Duration::from_nanos(record.header.time.saturating_sub(record.header.born))),
+    })
+}
+
+/// What the record alone says of its process.
+fn identity(record: &Record) -> Process {
+    let mut process =
+        Process { id: record.process_id(), pid: record.header.pid, uid: record.header.uid, ..Process::default() };
+    if let Some(lineage) = record.value::<Lineage>(Tag::Lineage) {
+        process.parent = Some(process_id(lineage.parent_pid, lineage.parent_born));
+        process.inner_pid = (lineage.inner_pid != process.pid).then_some(lineage.inner_pid);
+        process.in_memory =
+            record.part(Tag::Path).is_some_and(|exe| exe.has(part::DETACHED) && exe.bytes.starts_with(b"memfd:"));
+        describe(&mut process, walk(record, Tag::Path), None, None, None);
+    }
+    process
+}
+
+fn walk(record: &Record, tag: Tag) -> Option<RawPath> {
+    record.part(tag).and_then(Part::readable).map(RawPath::from_walk)
+}
+
+/// Sets all of a process's strings at once, since they share one encoding.
+fn describe(
+    process: &mut Process,
+    exe: Option<RawPath>,
+    cwd: Option<RawPath>,
+    script: Option<RawPath>,
+    argv: Option<&[u8]>,
+) {
+    let paths = || [&exe, &cwd, &script].into_iter().flatten();
+    let encoding = Encoding::for_all(paths().map(|path| &path.bytes[..]).chain(argv));
+    process.escaped = encoding.escaped;
+    process.truncated = paths().any(|path| path.cut);
+    process.exe = exe.map(|path| encoding.text(&path.bytes).into());
+    process.cwd = cwd.map(|path| encoding.text(&path.bytes));
+    process.script = script.map(|path| encoding.text(&path.bytes));
+    process.argv = argv.map(|argv| {
+        let arguments = argv.split_inclusive(|byte| *byte == 0);
+        arguments.map(|argument| encoding.text(argument.strip_suffix(&[0]).unwrap_or(argument))).collect()
+    });
+}

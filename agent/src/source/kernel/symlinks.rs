@@ -1,0 +1,114 @@
+//! Following the symbolic links in a name that the kernel did not resolve for us.
+//!
+//! This happens a moment after the act, in the process's own root. A link made since then is not followed, and only
+//! what the kernel has cached is looked at, so a sandbox cannot hang the collector on a file system of its own.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use procfs::process::Process;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, open, openat2, readlinkat, statx};
+use rustix::io::Errno;
+use sandtrail_common::kernel::Root;
+
+use super::path::{RawPath, Spelled, components};
+use crate::event::Time;
+
+/// The kernel's own limit for one look-up.
+const LINKS_MAX: usize = 40;
+const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+pub struct Symlinks {
+    own_root: Option<(Root, OwnedFd)>,
+}
+
+/// Whose view to resolve a name in, and as of when.
+#[derive(Clone, Copy)]
+pub struct Viewpoint {
+    pub pid: u32,
+    pub root: Option<Root>,
+    pub time: Time,
+}
+
+impl Symlinks {
+    pub fn new() -> Symlinks {
+        let root = open("/", FOLDER, Mode::empty()).ok();
+        Symlinks { own_root: root.and_then(|root| Some((identify(root.as_fd())?, root))) }
+    }
+
+    pub fn resolve(&self, name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {
+        let followed = if follow_last { name.rest.len() } else { name.rest.len().saturating_sub(1) };
+        if followed == 0 || name.base.cut {
+            return name.lexical();
+        }
+        let foreign_root;
+        let root = match &self.own_root {
+            Some((own, root)) if Some(*own) == viewpoint.root => root.as_fd(),
+            _ => {
+                foreign_root = open(format!("/proc/{}/root", viewpoint.pid), FOLDER, Mode::empty()).ok();
+                match foreign_root.as_ref().map(AsFd::as_fd).filter(|root| identify(*root) == viewpoint.root) {
+                    Some(root) => root,
+                    None => return name.lexical(),
+                }
+            }
+        };
+        // Nearly always there is no link, and one look-up tells.
+        let whole = [&[&name.base.bytes[..]], &name.rest[..followed]].concat().join(&b'/');
+        if !matches!(look_up(root, &whole, OFlags::empty()), Err(Errno::LOOP | Errno::AGAIN)) {
+            return name.lexical();
+        }
+        follow(root, name, follow_last, viewpoint)
+    }
+}
+
+fn follow(root: BorrowedFd, name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {
+    let mut path = name.base.clone();
+    let mut ahead: Vec<Vec<u8>> = name.rest.iter().rev().map(|component| component.to_vec()).collect();
+    let mut links = 0;
+    while let Some(component) = ahead.pop() {
+        path = path.join(&component);
+        // Links in /proc would be read as the collector's own.
+        let may_follow = (follow_last || !ahead.is_empty()) && links < LINKS_MAX && !path.bytes.starts_with(b"/proc/");
+        if may_follow && let Some(target) = link_target(root, &path.bytes, viewpoint) {
+            links += 1;
+            path.pop();
+            if target.starts_with(b"/") {
+                path = path.join(b"/");
+            }
+            ahead.extend(components(&target).rev().map(<[u8]>::to_vec));
+        }
+    }
+    path
+}
+
+fn link_target(root: BorrowedFd, path: &[u8], viewpoint: Viewpoint) -> Option<Vec<u8>> {
+    let link = look_up(root, path, OFlags::NOFOLLOW).ok()?;
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let status = statx(&link, "", flags, StatxFlags::TYPE | StatxFlags::MTIME | StatxFlags::MNT_ID).ok()?;
+    let made =
+        Time(status.stx_mtime.tv_sec.saturating_mul(1_000_000_000).saturating_add(status.stx_mtime.tv_nsec.into()));
+    let is_link = FileType::from_raw_mode(status.stx_mode.into()) == FileType::Symlink;
+    if !is_link || made > viewpoint.time || is_on_fuse(status.stx_mnt_id, viewpoint.pid) {
+        return None;
+    }
+    Some(readlinkat(&link, "", Vec::new()).ok()?.into_bytes())
+}
+
+/// Reading a link on FUSE waits for the program behind it, which may be the sandbox's own.
+fn is_on_fuse(mount: u64, pid: u32) -> bool {
+    let mounts = Process::new(pid as i32).and_then(|process| process.mountinfo());
+    let mounts = mounts.or_else(|_| Process::myself()?.mountinfo());
+    mounts.is_ok_and(|mounts| {
+        mounts.iter().any(|entry| entry.mnt_id as u64 == mount && entry.fs_type.starts_with("fuse"))
+    })
+}
+
+fn look_up(root: BorrowedFd, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED;
+    openat2(root, path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)
+}
+
+fn identify(file: BorrowedFd) -> Option<Root> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let status = statx(file, "", flags, StatxFlags::MNT_ID | StatxFlags::INO).ok()?;
+    Some(Root { mount: status.stx_mnt_id, inode: status.stx_ino })
+}

@@ -1,0 +1,120 @@
+//! The life of each TCP connection. One attempt is one `net.connect`, with its real outcome, though the kernel tells of
+//! it in pieces: the SYN, the return of the call, and the answer.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use sandtrail_common::kernel::Traffic;
+
+use super::translate::error_name;
+use crate::event::{Event, Kind, ProcessId, Time};
+use crate::recent::Recent;
+
+/// How long an attempt waits for its outcome before it is recorded as still in progress.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How long an attempt that ended with no error waits for its system call to name one.
+const GRACE: Duration = Duration::from_millis(5);
+/// Twice what the probes can track. More than this means that closes were lost.
+const TRACKED_MAX: usize = 32 * 1024;
+
+struct Opening {
+    event: Event,
+    due: Time,
+    is_over: bool,
+}
+
+/// Sockets are known by their inode.
+pub struct Connections {
+    opening: HashMap<u64, Opening>,
+    /// The event that told of each connection, to be told again when it closes.
+    open: HashMap<u64, Event>,
+    /// Who dialled what on each socket, and whether their system call has returned.
+    attempts: Recent<u64, (Option<ProcessId>, SocketAddr, bool)>,
+}
+
+impl Connections {
+    pub fn new() -> Connections {
+        Connections { opening: HashMap::default(), open: HashMap::default(), attempts: Recent::new(8192) }
+    }
+
+    pub fn dial(&mut self, socket: u64, peer: SocketAddr, event: Event, out: &mut Vec<Event>) {
+        self.attempts.insert(socket, (process_of(&event), peer, false));
+        let event = Event { error: error_name(libc::EINPROGRESS), ..event };
+        if self.opening.len() >= TRACKED_MAX {
+            return out.push(event);
+        }
+        let earlier = self.opening.insert(socket, Opening { due: event.time + PATIENCE, event, is_over: false });
+        out.extend(earlier.map(|earlier| earlier.event));
+    }
+
+    pub fn establish(&mut self, socket: u64, out: &mut Vec<Event>) {
+        if let Some(Opening { event, .. }) = self.opening.remove(&socket) {
+            self.begin(socket, Event { error: None, ..event }, out);
+        }
+    }
+
+    /// Tells of a connection that is now open.
+    pub fn begin(&mut self, socket: u64, event: Event, out: &mut Vec<Event>) {
+        if self.open.len() < TRACKED_MAX {
+            self.open.insert(socket, event.clone());
+        }
+        out.push(event);
+    }
+
+    /// Takes a system call that may have started an attempt. Returns whether the kernel's own news covers it; if not,
+    /// it was refused before any SYN, or another process made it on this one's behalf.
+    pub fn covers(
+        &mut self,
+        socket: u64,
+        asked: Option<SocketAddr>,
+        errno: i32,
+        call: &Event,
+        out: &mut Vec<Event>,
+    ) -> bool {
+        // Programs call connect again to learn how the first call went.
+        if matches!(errno, libc::EALREADY | libc::EISCONN) {
+            return true;
+        }
+        let Some(&(process, peer, returned)) = self.attempts.get(&socket) else { return false };
+        if process != process_of(call) || (returned && asked != Some(peer)) {
+            return false;
+        }
+        self.attempts.insert(socket, (process, peer, true));
+        if !matches!(errno, 0 | libc::EINPROGRESS | libc::EINTR)
+            && let Some(Opening { event, .. }) = self.opening.remove(&socket)
+        {
+            out.push(Event { error: error_name(errno), ..event });
+        }
+        true
+    }
+
+    pub fn close(&mut self, socket: u64, errno: i32, traffic: Traffic, time: Time, out: &mut Vec<Event>) {
+        if let Some(opening) = self.opening.get_mut(&socket) {
+            opening.event.error = error_name(if errno == 0 { libc::ECANCELED } else { errno });
+            (opening.due, opening.is_over) = (time + GRACE, true);
+        } else if let Some(opened) = self.open.remove(&socket) {
+            out.push(Event { kind: Kind::NetClose, time, error: error_name(errno), ..opened }.with(|detail| {
+                if let Some(net) = &mut detail.net {
+                    (net.bytes_sent, net.bytes_received) = (Some(traffic.sent), Some(traffic.received));
+                }
+            }));
+        }
+    }
+
+    pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {
+        let due: Vec<_> = self.opening.extract_if(|_, opening| opening.due <= now).collect();
+        for (socket, Opening { event, is_over, .. }) in due {
+            // One that is still in progress will have its outcome on its `net.close`.
+            if is_over { out.push(event) } else { self.begin(socket, event, out) }
+        }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.opening.is_empty()
+    }
+}
+
+fn process_of(event: &Event) -> Option<ProcessId> {
+    event.process.as_ref().map(|process| process.id)
+}

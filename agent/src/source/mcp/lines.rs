@@ -1,0 +1,65 @@
+//! Putting lines back together from a stream's chunks, in bounded memory.
+
+/// The longest message that is parsed. Longer ones are passed on all the same.
+pub const MESSAGE_MAX: usize = 16 << 20;
+/// How much of each end of a longer message is kept, to find its id in.
+const END_LEN: usize = 512;
+
+#[derive(Debug, PartialEq)]
+pub enum Line<'a> {
+    Whole(&'a [u8]),
+    TooLong { head: &'a [u8], tail: &'a [u8] },
+}
+
+#[derive(Default)]
+pub struct Lines {
+    pending: Vec<u8>,
+    is_too_long: bool,
+}
+
+impl Lines {
+    /// Hands over each line that `chunk` completes.
+    pub fn feed(&mut self, chunk: &[u8], mut take: impl FnMut(Line)) {
+        for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
+            self.pending.extend(piece);
+            if self.pending.len() > MESSAGE_MAX {
+                self.pending.drain(END_LEN..self.pending.len() - END_LEN);
+                self.is_too_long = true;
+            }
+            if piece.ends_with(b"\n") {
+                self.finish(&mut take);
+            }
+        }
+    }
+
+    /// Hands over what is left, as at the end of the stream.
+    pub fn finish(&mut self, mut take: impl FnMut(Line)) {
+        let line = std::mem::take(&mut self.pending);
+        if std::mem::take(&mut self.is_too_long) {
+            take(Line::TooLong { head: &line[..END_LEN], tail: &line[line.len() - END_LEN..] });
+        } else if !line.is_empty() {
+            take(Line::Whole(&line));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn lines_do_not_depend_on_the_chunks(text in "[ab\r\n]{0,40}", size in 1..10_usize) {
+            let (mut lines, mut found) = (Lines::default(), Vec::new());
+            let mut take = |line: Line| found.push(format!("{line:?}"));
+            text.as_bytes().chunks(size).for_each(|chunk| lines.feed(chunk, &mut take));
+            lines.finish(&mut take);
+            let expected: Vec<_> = text.split_inclusive('\n').map(|line| format!("{:?}", Line::Whole(line.as_bytes()))).collect();
+            prop_assert_eq!(found, expected);
+        }
+    }
+}

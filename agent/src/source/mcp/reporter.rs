@@ -1,0 +1,82 @@
+//! Sending reports to the collector, without ever letting it hold up the session.
+
+use std::io::{ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use sandtrail_common::ingest::{Message, PROTOCOL};
+
+use crate::clock;
+
+/// How long one message may wait for a collector that has kept up until now.
+const PATIENCE: Duration = Duration::from_millis(50);
+const PATIENCE_AT_EXIT: Duration = Duration::from_secs(2);
+const BACKLOG_MAX: usize = 4 << 20;
+
+pub struct Reporter {
+    /// `None` once recording has failed.
+    stream: Option<UnixStream>,
+    backlog: Vec<u8>,
+    dropped: u64,
+}
+
+impl Reporter {
+    pub fn new(stream: Option<UnixStream>) -> Reporter {
+        let stream = stream.filter(|stream| stream.set_nonblocking(true).is_ok());
+        let mut reporter = Reporter { stream, backlog: Vec::new(), dropped: 0 };
+        reporter.send(vec![Message::Hello { protocol: PROTOCOL }]);
+        reporter
+    }
+
+    pub fn send(&mut self, messages: Vec<Message>) {
+        let patience = if self.backlog.is_empty() { PATIENCE } else { Duration::ZERO };
+        for message in messages {
+            // Ends are small, and a call left open would take the blame for all that follows.
+            let limit = if matches!(message, Message::CallEnd { .. }) { 2 * BACKLOG_MAX } else { BACKLOG_MAX };
+            if self.backlog.len() < limit { self.queue(&message) } else { self.dropped += 1 }
+        }
+        self.flush(patience);
+    }
+
+    pub fn finish(&mut self) {
+        self.flush(PATIENCE_AT_EXIT);
+        self.stream = None;
+    }
+
+    fn queue(&mut self, message: &Message) {
+        if self.stream.is_some() && serde_json::to_writer(&mut self.backlog, message).is_ok() {
+            self.backlog.push(b'\n');
+        }
+    }
+
+    fn flush(&mut self, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        while let Some(mut stream) = self.stream.as_ref() {
+            if self.backlog.is_empty() {
+                match std::mem::take(&mut self.dropped) {
+                    0 => return,
+                    count => self.queue(&Message::Dropped { time: clock::since_boot(), count }),
+                }
+                continue;
+            }
+            match stream.write(&self.backlog) {
+                Ok(written) => drop(self.backlog.drain(..written)),
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                    let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
+                    let mut writable = [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)];
+                    if poll(&mut writable, left.unwrap_or(PollTimeout::ZERO)) != Ok(1) {
+                        return;
+                    }
+                }
+                Err(error) => {
+                    log::warn!(
+                        "calls are no longer recorded, because the collector has gone ({error}); the session goes on"
+                    );
+                    (self.stream, self.backlog) = (None, Vec::new());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Finding the calls in a JSON-RPC conversation.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use regex::bytes::Regex;
+use sandtrail_common::ingest::{Message, Outcome};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::lines::Line;
+use crate::event::text::head;
+use crate::source::arguments;
+
+/// Where clients put their own id for a call, in `_meta`.
+const CLIENT_IDS: [&str; 2] = ["claudecode/toolUseId", "callId"];
+/// When there are this many unanswered calls, the oldest is given up as lost.
+const OPEN_MAX: usize = 256;
+const NAME_MAX: usize = 1024;
+
+/// The id of an answer, at the start or at the end of a message too long to parse.
+static ID_AT_AN_END: LazyLock<[Option<Regex>; 2]> = LazyLock::new(|| {
+    let (version, id) = (r#""jsonrpc"\s*:\s*"2\.0""#, r#""id"\s*:\s*(-?[0-9]+|"[^"\\]*")"#);
+    let first = format!(r#"(?-u)^\s*\{{\s*(?:{version}\s*,\s*)?{id}\s*,\s*(?:{version}\s*,\s*)?"(?:result|error)""#);
+    [first, format!(r"(?-u){id}\s*(?:,\s*{version}\s*)?\}}\s*$")].map(|pattern| Regex::new(&pattern).ok())
+});
+
+/// An object whose members are parsed only when asked for, since results can be large. Of two with one name, the last
+/// counts, as it does for nearly every server.
+#[derive(Default)]
+struct Object<'a>(BTreeMap<String, &'a RawValue>);
+
+impl<'a> Object<'a> {
+    fn parse(json: &'a str) -> Option<Object<'a>> {
+        serde_json::from_str(json).ok().map(Object)
+    }
+
+    fn object(&self, key: &str) -> Object<'a> {
+        self.0.get(key).and_then(|member| Object::parse(member.get())).unwrap_or_default()
+    }
+
+    fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.0.get(key)?.get()).ok()
+    }
+}
+
+pub struct Session {
+    server: String,
+    /// The user gave the name, so the server's own does not replace it.
+    is_named: bool,
+    /// JSON-RPC ids, where 1 is not "1", with the keys that the collector knows them by.
+    open: Vec<(Value, u64)>,
+    calls: u64,
+}
+
+impl Session {
+    pub fn new(name: Option<String>, program: String) -> Session {
+        Session { is_named: name.is_some(), server: name.unwrap_or(program), open: Vec::new(), calls: 0 }
+    }
+
+    pub fn client_said(&mut self, line: Line, time: u64) -> Vec<Message> {
+        let Line::Whole(bytes) = line else { return vec![Message::Dropped { time, count: 1 }] };
+        let mut reports = Vec::new();
+        for message in messages(&String::from_utf8_lossy(bytes)) {
+            match message.get::<String>("method").as_deref() {
+                Some("tools/call") => self.start(&message, time, &mut reports),
+                Some("notifications/cancelled") => {
+                    reports.extend(self.end(message.object("params").get("requestId"), time, Outcome::Cancelled));
+                }
+                _ => {}
+            }
+        }
+        reports
+    }
+
+    pub fn server_said(&mut self, line: Line, time: u64) -> Vec<Message> {
+        let bytes = match line {
+            Line::Whole(bytes) => bytes,
+            Line::TooLong { head, tail } => {
+                let find = |(pattern, end): (&Option<Regex>, &[u8])| {
+                    serde_json::from_slice(&pattern.as_ref()?.captures(end)?[1]).ok()
+                };
+                let id = ID_AT_AN_END.iter().zip([head, tail]).find_map(find);
+                return vec![self.end(id, time, Outcome::Ok).unwrap_or(Message::Dropped { time, count: 1 })];
+            }
+        };
+        let mut reports = Vec::new();
+        // The server numbers its own requests, and may use an id that the client has open.
+        for answer in
+            messages(&String::from_utf8_lossy(bytes)).iter().filter(|message| !message.0.contains_key("method"))
+        {
+            let result = answer.object("result");
+            let about =
+                [result.object("serverInfo"), result.object("_meta").object("io.modelcontextprotocol/serverInfo")];
+            if let Some(name) = about.iter().find_map(|about| about.get::<String>("name")).filter(|_| !self.is_named) {
+                self.server = head(&name, NAME_MAX).to_owned();
+            }
+            let has_error = answer.0.get("error").is_some_and(|error| error.get() != "null");
+            let outcome = if has_error || result.get("isError") == Some(true) { Outcome::Error } else { Outcome::Ok };
+            reports.extend(self.end(answer.get("id"), time, outcome));
+        }
+        reports
+    }
+
+    /// The server has gone, and will answer nothing more.
+    pub fn close(&mut self, time: u64) -> Vec<Message> {
+        self.open.drain(..).map(|(_, key)| Message::CallEnd { time, key, outcome: Outcome::Lost }).collect()
+    }
+
+    fn start(&mut self, request: &Object, time: u64, reports: &mut Vec<Message>) {
+        let id: Option<Value> = request.get("id");
+        let oldest = (self.open.len() >= OPEN_MAX).then(|| self.open[0].0.clone());
+        reports.extend([id.clone(), oldest].into_iter().filter_map(|id| self.end(id, time, Outcome::Lost)));
+
+        let params = request.object("params");
+        // JSON that only a laxer parser takes, such as half a surrogate pair, is kept as its text.
+        let text = params.0.get("arguments").map(|arguments| arguments.get());
+        let mut arguments = text.map(|text| serde_json::from_str(text).unwrap_or_else(|_| text.into()));
+        let truncated = arguments::fit(&mut arguments);
+        let short = |text: String| head(&text, NAME_MAX).to_owned();
+        let meta = params.object("_meta");
+        self.calls += 1;
+        reports.push(Message::CallStart {
+            time,
+            key: self.calls,
+            id: CLIENT_IDS.iter().find_map(|key| meta.get(key)).map(short),
+            server: self.server.clone(),
+            name: params.get("name").map(short).unwrap_or_default(),
+            arguments,
+            truncated,
+        });
+        match id {
+            Some(id) => self.open.push((id, self.calls)),
+            // A notification gets no answer.
+            None => reports.push(Message::CallEnd { time, key: self.calls, outcome: Outcome::Lost }),
+        }
+    }
+
+    fn end(&mut self, id: Option<Value>, time: u64, outcome: Outcome) -> Option<Message> {
+        let index = self.open.iter().position(|(open, _)| Some(open) == id.as_ref())?;
+        Some(Message::CallEnd { time, key: self.open.remove(index).1, outcome })
+    }
+}
+
+/// The messages on a line: one, a batch, or none if it is not JSON.
+fn messages(line: &str) -> Vec<Object<'_>> {
+    let line = line.trim_start_matches('\u{feff}').trim_start();
+    if line.starts_with('[') {
+        let batch: Vec<&RawValue> = serde_json::from_str(line).unwrap_or_default();
+        batch.into_iter().filter_map(|message| Object::parse(message.get())).collect()
+    } else {
+        Vec::from_iter(Object::parse(line))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Lines that start with `>` are the client's, and with `<` the server's.
+    fn reports(lines: &[&str]) -> Vec<String> {
+        let mut session = Session::new(None, "program".into());
+        let mut reports = Vec::new();
+        for line in lines {
+            let said = Line::Whole(&line.as_bytes()[1..]);
+            reports.extend(if line.starts_with('>') {
+                session.client_said(said, 0)
+            } else {
+                session.server_said(said, 0)
+            });
+        }
+        reports.extend(session.close(0));
+        let describe = |report: Message| match report {
+            Message::CallStart { key, id, server, name, .. } => {
+                format!("{key} {server} {name} {}", id.unwrap_or_default())
+            }
+            Message::CallEnd { key, outcome, .. } => format!("{key} {outcome:?}"),
+            other => format!("{other:?}"),
+        };
+        reports.into_iter().map(|report| describe(report).trim().to_owned()).collect()
+    }
+
+    #[test]
+    fn answers_are_paired_by_typed_id_and_direction() {
+        let found = reports(&[
+            r#"<{"id":0,"result":{"serverInfo":{"name":"notes"}}}"#,
+            r#">{"id":1,"method":"tools/call","params":{"name":"a","_meta":{"claudecode/toolUseId":"toolu_1"}}}"#,
+            "> \u{feff}not json",
+            ">\u{feff}[{\"id\":\"1\",\"method\":\"tools\\/call\",\"params\":{\"name\":\"b\"}}]\r\n",
+            r#"<{"id":1,"method":"roots/list"}"#,
+            r#">{"id":1,"result":{}}"#,
+            r#"<{"id":"1","result":{"isError":true}}"#,
+            r#"<{"id":1,"result":{},"error":null}"#,
+        ]);
+        assert_eq!(found, ["1 notes a toolu_1", "2 notes b", "2 Error", "1 Ok"]);
+    }
+
+    #[test]
+    fn every_way_of_ending_is_told() {
+        let call = |id: u8| {
+            format!(r#">{{"id":0,"id":{id},"method":"tools/call","params":{{"name":"a","arguments":"\ud800"}}}}"#)
+        };
+        let cancel = r#">{"method":"notifications/cancelled","params":{"requestId":1}}"#;
+        let found = reports(&[
+            &call(1),
+            &call(2),
+            &call(3),
+            cancel,
+            r#"<{"id":2,"error":{"code":1}}"#,
+            r#"<{"id":1,"result":{}}"#,
+        ]);
+        assert_eq!(found[3..], ["1 Cancelled", "2 Error", "3 Lost"]);
+    }
+
+    #[test]
+    fn an_answer_too_long_to_parse_still_ends_its_call() {
+        let ends: [(&[u8], &[u8]); 2] = [
+            (br#"{"jsonrpc":"2.0","id":7,"result":{"#, b"}}\n"),
+            (br#"{"result":{"#, b"},\"jsonrpc\":\"2.0\",\"id\":7}\n"),
+        ];
+        for (head, tail) in ends {
+            let mut session = Session::new(None, "program".into());
+            session.client_said(Line::Whole(br#"{"id":7,"method":"tools/call"}"#), 0);
+            assert_eq!(
+                session.server_said(Line::TooLong { head, tail }, 0),
+                [Message::CallEnd { time: 0, key: 1, outcome: Outcome::Ok }]
+            );
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+
+        #[test]
+        fn every_call_ends_once(lines in prop::collection::vec(
+            r#"[<>]\[?\{("id":(1|2|"1"|null),)?("method":"(tools/call|notifications/cancelled)",)?"(params|result)":\{("requestId":1)?\}\}\]?"#,
+            0..30,
+        )) {
+            let found = reports(&lines.iter().map(String::as_str).collect::<Vec<_>>());
+            let keys = |is_start: bool| {
+                let reports = found.iter().filter(|report| report.contains("program") == is_start);
+                let mut keys: Vec<_> = reports.map(|report| report.split(' ').next()).collect();
+                keys.sort();
+                keys
+            };
+            prop_assert_eq!(keys(true), keys(false));
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Standing between a command and whoever started it, so that neither can tell: signals, job control, exit status.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::Signal::{self, *};
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, kill, raise, signal};
+use nix::unistd::{Pid, getpgid, getpgrp};
+
+pub const OWN_FAILURE: u8 = 125;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+const FORWARDED: [Signal; 12] =
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU];
+
+#[derive(Clone, Copy, Debug)]
+pub enum Ending {
+    Exited(u8),
+    Killed(i32),
+}
+
+impl Ending {
+    /// What a shell would report.
+    pub fn code(self) -> u8 {
+        match self {
+            Ending::Exited(code) => code,
+            Ending::Killed(signal) => 128 + signal as u8,
+        }
+    }
+
+    /// Says why a command did not start, and gives the shell's code for it.
+    pub fn of_failed_start(program: &OsStr, error: &io::Error) -> Ending {
+        let is_absent = error.kind() == io::ErrorKind::NotFound;
+        let fix =
+            if is_absent { "check its name, PATH and any #! line" } else { "check that it is an executable file" };
+        log::error!("cannot run {}: {error}; {fix}", program.display());
+        Ending::Exited(if is_absent { NOT_FOUND } else { CANNOT_EXECUTE })
+    }
+}
+
+pub fn program_name(program: &OsStr) -> String {
+    Path::new(program).file_name().unwrap_or(program).to_string_lossy().into_owned()
+}
+
+/// Signals are blocked and waited for, never handled, so the command inherits exactly the dispositions that we did.
+pub struct Signals {
+    held: SigSet,
+    original_mask: SigSet,
+    original_sigchld: SigHandler,
+}
+
+impl Signals {
+    /// Must come before any thread is started.
+    pub fn hold() -> nix::Result<Signals> {
+        let held: SigSet = FORWARDED.into_iter().chain([SIGCHLD]).collect();
+        let original_mask = held.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        #[expect(unsafe_code)]
+        // SAFETY: the default action runs no code of ours. If SIGCHLD stayed ignored, there would be no status to wait for.
+        let original_sigchld = unsafe { signal(SIGCHLD, SigHandler::SigDfl) }?;
+        Ok(Signals { held, original_mask, original_sigchld })
+    }
+
+    /// Makes `command` start with the signals as they were.
+    pub fn prepare(&self, command: &mut Command) {
+        let (mask, sigchld) = (self.original_mask, self.original_sigchld);
+        #[expect(unsafe_code)]
+        // SAFETY: both calls are async-signal-safe, and an inherited disposition is never a handler.
+        unsafe {
+            command.pre_exec(move || Ok(signal(SIGCHLD, sigchld).and_then(|_| mask.thread_set_mask())?));
+        }
+    }
+
+    /// From now on a signal ends this process as it would any other.
+    pub fn release(&self) {
+        let _ = self.original_mask.thread_set_mask();
+    }
+
+    /// The next signal. A child that ends gives `SIGCHLD`.
+    pub fn next(&self) -> Signal {
+        self.held.wait().unwrap_or(SIGCHLD)
+    }
+
+    /// Passes signals on to `child` until it ends.
+    pub fn wait_for(&self, child: u32, mut witness: Option<Witness>) -> Ending {
+        let child = Pid::from_raw(child as i32);
+        loop {
+            while let Some((pid, status)) = reap() {
+                if pid != child {
+                } else if libc::WIFSTOPPED(status) {
+                    stop_as(libc::WSTOPSIG(status));
+                } else if libc::WIFSIGNALED(status) {
+                    return Ending::Killed(libc::WTERMSIG(status));
+                } else {
+                    return Ending::Exited(libc::WEXITSTATUS(status) as u8);
+                }
+            }
+            let signal = self.next();
+            let went_to_group = signal != SIGCHLD && witness.as_mut().is_some_and(|witness| witness.saw(signal));
+            if signal != SIGCHLD && !(went_to_group && getpgid(Some(child)) == Ok(getpgrp())) {
+                let _ = kill(child, signal);
+            }
+        }
+    }
+}
+
+/// Any child that has ended or stopped. The raw status is used because `nix` cannot name real-time signals.
+pub fn reap() -> Option<(Pid, i32)> {
+    let mut status = 0;
+    #[expect(unsafe_code)]
+    // SAFETY: the kernel writes one integer to `status`.
+    let pid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::WUNTRACED) };
+    (pid > 0).then(|| (Pid::from_raw(pid), status))
+}
+
+/// Stops as the command did, so that the shell sees its job stop.
+fn stop_as(number: i32) {
+    let Ok(signal) = Signal::try_from(number) else { return };
+    // With no shell to continue the job, whoever stopped the command will continue only the command.
+    let is_foreground =
+        || std::fs::File::open("/dev/tty").is_ok_and(|tty| nix::unistd::tcgetpgrp(tty) == Ok(getpgrp()));
+    if signal != SIGSTOP || is_foreground() {
+        let only = SigSet::from(signal);
+        let _ = raise(signal).and_then(|()| only.thread_unblock()).and_then(|()| only.thread_block());
+    }
+}
+
+/// Tells a signal sent to the whole process group, which has reached the command already, from one sent to us alone.
+///
+/// The kernel does not say which it was, so an idle process stands in the group with those signals blocked: what is
+/// pending there went to the group. It is `cat`, so that `pkill sandtrail` passes it by.
+pub struct Witness {
+    process: Child,
+    /// Signals that an earlier witness saw, and that we have yet to take.
+    unclaimed: u64,
+}
+
+impl Witness {
+    /// Inherits the mask of [`Signals::hold`].
+    pub fn start() -> Option<Witness> {
+        let mut cat = Command::new("cat");
+        cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
+        Some(Witness { process: cat.spawn().ok()?, unclaimed: 0 })
+    }
+
+    fn saw(&mut self, signal: Signal) -> bool {
+        let status = procfs::process::Process::new(self.process.id() as i32).and_then(|process| process.status());
+        let pending = status.map_or(0, |status| status.shdpnd);
+        let seen = self.unclaimed | pending;
+        // Only a new process has nothing pending.
+        if pending != 0
+            && let Some(fresh) = Witness::start()
+        {
+            *self = fresh;
+        }
+        let bit = 1 << (signal as u32 - 1);
+        self.unclaimed = seen & !bit;
+        seen & bit != 0
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        // Closing its input ends it. It is not killed by pid, which `reap` may have freed.
+        let _ = self.process.wait();
+    }
+}

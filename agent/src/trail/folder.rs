@@ -1,0 +1,115 @@
+//! Where trails and sockets live, and who owns them.
+//!
+//! A data folder holds `trails/UID/ID.db` and `sockets/ID.sock`. The folder of each user's trails decides who can read
+//! them, since SQLite makes files of its own beside each trail.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use anyhow::{Context, Result};
+use nix::unistd::geteuid;
+
+use crate::sandbox::User;
+
+const SYSTEM: &str = "/var/lib/sandtrail";
+
+#[derive(Clone, Debug)]
+pub struct DataFolder(pub PathBuf);
+
+impl DataFolder {
+    /// Where a privileged collector writes.
+    pub fn system() -> DataFolder {
+        DataFolder(SYSTEM.into())
+    }
+
+    /// Where any other does.
+    pub fn of_user() -> Option<DataFolder> {
+        let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        Some(DataFolder(state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("sandtrail")))
+    }
+
+    /// Where this process writes unless told otherwise.
+    pub fn default_for_writing() -> Result<DataFolder> {
+        let folder = if geteuid().is_root() { Some(DataFolder::system()) } else { DataFolder::of_user() };
+        folder.context("there is no home folder to keep the trail in; pass --data-dir")
+    }
+
+    /// Whether only root can have decided what this path leads to. Root must not write through any other, or a user
+    /// could aim it with a symbolic link.
+    pub fn is_roots_alone(&self) -> bool {
+        const STICKY: u32 = 0o1000;
+        let path = self.0.join("trails");
+        let mut existing =
+            path.ancestors().filter_map(|path| Some((path, fs::symlink_metadata(path).ok()?))).enumerate();
+        existing.all(|(index, (path, status))| {
+            // In a sticky folder, nobody else can replace an entry that is root's; but they can add one that is missing.
+            let is_safe =
+                |status: &fs::Metadata| status.mode() & 0o022 == 0 || (index > 0 && status.mode() & STICKY != 0);
+            match status.is_symlink() {
+                true => {
+                    status.uid() == 0 && path.canonicalize().is_ok_and(|target| DataFolder(target).is_roots_alone())
+                }
+                false => status.uid() == 0 && is_safe(&status),
+            }
+        })
+    }
+
+    /// Makes the folder for `user`'s trails, which only that user and the writer can enter.
+    pub fn prepare_trails(&self, user: &User) -> Result<PathBuf> {
+        let folder = self.prepare("trails")?.join(user.uid.to_string());
+        let made = DirBuilder::new()
+            .mode(0o700)
+            .recursive(true)
+            .create(&folder)
+            .and_then(|()| if fs::metadata(&folder)?.uid() == user.uid { Ok(()) } else { let_read(&folder, user) });
+        made.with_context(|| advice(&folder))?;
+        Ok(folder)
+    }
+
+    pub fn prepare_sockets(&self) -> Result<PathBuf> {
+        self.prepare("sockets")
+    }
+
+    fn prepare(&self, name: &str) -> Result<PathBuf> {
+        let folder = self.0.join(name);
+        let missing: Vec<&Path> = folder.ancestors().take_while(|path| !path.exists()).collect();
+        fs::create_dir_all(&folder).with_context(|| advice(&self.0))?;
+        // A strict umask must not shut a user out of the trail that root keeps for them.
+        for made in missing.into_iter().filter(|path| path.starts_with(&self.0)) {
+            fs::set_permissions(made, Permissions::from_mode(0o755)).with_context(|| advice(made))?;
+        }
+        Ok(folder)
+    }
+
+    /// Every trail here that the caller may see.
+    pub fn trails(&self) -> Vec<PathBuf> {
+        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let files = entries(self.0.join("trails")).flat_map(entries);
+        files.filter(|path| path.extension().is_some_and(|extension| extension == "db")).collect()
+    }
+}
+
+fn advice(folder: &Path) -> String {
+    format!("cannot write to {} (choose another folder with --data-dir)", folder.display())
+}
+
+/// By an access control list; where the file system has none, by the user's group.
+fn let_read(folder: &Path, user: &User) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    {
+        const NOBODY_IN_PARTICULAR: u32 = u32::MAX;
+        // Tags and permissions: the owner, this user, the group, the mask, and others.
+        let entries = [(1_u16, 7_u16), (2, 5), (4, 0), (16, 5), (32, 0)].map(|(tag, permissions)| {
+            let id = if tag == 2 { user.uid } else { NOBODY_IN_PARTICULAR };
+            [&tag.to_le_bytes()[..], &permissions.to_le_bytes(), &id.to_le_bytes()].concat()
+        });
+        let list = [2_u32.to_le_bytes().to_vec(), entries.concat()].concat();
+        if rustix::fs::setxattr(folder, "system.posix_acl_access", &list, rustix::fs::XattrFlags::empty()).is_ok() {
+            return Ok(());
+        }
+    }
+    std::os::unix::fs::chown(folder, None, Some(user.gid))?;
+    fs::set_permissions(folder, Permissions::from_mode(0o750))
+}

@@ -1,0 +1,49 @@
+//! Reading a trail as it grows.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::Reader;
+use crate::event::Entry;
+
+/// How often a reader that has caught up looks again.
+pub const POLL: Duration = Duration::from_millis(10);
+
+pub struct Follower {
+    reader: Reader,
+    /// How long an event is left in the trail before it is read, so that its cause has had time to be revised.
+    settle: Duration,
+    is_complete: Arc<AtomicBool>,
+    /// Every event up to here has settled.
+    settled: u64,
+    /// The newest event at some moment. It and all before it will have settled `settle` later.
+    settling: Option<(u64, Instant)>,
+}
+
+impl Follower {
+    /// `is_complete` is set once the last event is in the trail.
+    pub fn new(reader: Reader, settle: Duration, is_complete: Arc<AtomicBool>) -> Follower {
+        Follower { reader, settle, is_complete, settled: 0, settling: None }
+    }
+
+    /// Waits for more events. `None` at the end of the trail.
+    pub fn next_batch(&mut self) -> Result<Option<Vec<Entry>>> {
+        loop {
+            let is_complete = self.is_complete.load(Ordering::Acquire);
+            if is_complete || self.settle.is_zero() {
+                self.settled = u64::MAX;
+            } else if self.settling.is_none_or(|(_, seen)| seen.elapsed() >= self.settle) {
+                self.settled = self.settling.map_or(0, |(seq, _)| seq);
+                self.settling = Some((self.reader.last_seq()?, Instant::now()));
+            }
+            let batch = if self.reader.cursor < self.settled { self.reader.read_up_to(self.settled)? } else { None };
+            if batch.is_some() || is_complete {
+                return Ok(batch);
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+}

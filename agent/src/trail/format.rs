@@ -1,0 +1,76 @@
+//! The tables of a trail, and its versions.
+
+use std::sync::Arc;
+
+use rusqlite_migration::{M, Migrations};
+use serde::{Deserialize, Serialize};
+
+use crate::event::{File, Kind, Sandbox, Source, Time};
+
+/// "sand", so that other SQLite files can be told apart.
+pub const APPLICATION_ID: i32 = 0x7361_6e64;
+
+/// One step for each released version. A step never changes once it is released.
+///
+/// An event is a row of small integers, since most differ only in their time and path. There is no index on `events`:
+/// one would cost ten times the insert, and a scan reads millions of rows a second.
+const STEPS: &[M] = &[M::up(
+    "CREATE TABLE about (json TEXT NOT NULL);
+     CREATE TABLE shapes (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
+     CREATE TABLE processes (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
+     CREATE TABLE causes (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
+     CREATE TABLE paths (id INTEGER PRIMARY KEY, text TEXT NOT NULL);
+     CREATE TABLE events (
+         seq INTEGER PRIMARY KEY,
+         time INTEGER NOT NULL, -- nanoseconds since about.started
+         shape INTEGER NOT NULL,
+         process INTEGER,
+         cause INTEGER,
+         path INTEGER,
+         to_path INTEGER,
+         detail TEXT
+     );
+     -- The few events that readers need before the rest: calls, gaps, revisions, the start and the stop.
+     CREATE TABLE landmarks (seq INTEGER PRIMARY KEY);",
+)];
+
+pub const VERSION: usize = STEPS.len();
+pub const MIGRATIONS: Migrations = Migrations::from_slice(STEPS);
+
+pub fn is_landmark(kind: Kind) -> bool {
+    matches!(
+        kind,
+        Kind::ToolStart | Kind::ToolEnd | Kind::CauseUpdate | Kind::Gap | Kind::SandboxStart | Kind::SandboxStop
+    )
+}
+
+/// What is true of the whole trail.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct About {
+    pub sandbox: Sandbox,
+    pub host: Arc<str>,
+    /// Nanoseconds since 1970.
+    pub started: i64,
+}
+
+impl About {
+    pub fn new(name: String, user: Option<String>, started: Time) -> About {
+        // The time, then 30 random bits: ids sort by age.
+        let id = ulid::Ulid::generate().to_string()[..16].to_owned();
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
+        About { sandbox: Sandbox { id, name, user }, host, started: started.0 }
+    }
+}
+
+/// All that many events have in common. Its `file` has empty paths.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shape {
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    pub source: Source,
+    pub routine: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<File>,
+}

@@ -1,0 +1,220 @@
+//! Reading a trail from a cursor, with the latest cause of each event.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use foldhash::HashMap;
+use rusqlite::{Connection, OpenFlags, Row};
+use serde::de::DeserializeOwned;
+
+use super::format::{self, About, Shape};
+use super::writer::lock_path;
+use crate::event::{self, Cause, Entry, Event, Kind, Process, ProcessId, Sandbox, Time};
+use crate::recent::Recent;
+
+/// The most rows that one read goes through. A reader holds nothing between reads, however slow it is.
+const ROWS_AT_ONCE: i64 = 2048;
+const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
+
+pub struct Reader {
+    path: PathBuf,
+    connection: Connection,
+    pub about: About,
+    /// Every event up to this one has been read.
+    pub cursor: u64,
+    /// Whether routine events are read, or passed over without the cost of building them.
+    pub with_routine: bool,
+    parts: Parts,
+    hindsight: Hindsight,
+}
+
+/// The values that rows refer to.
+struct Parts {
+    sandbox: Arc<Sandbox>,
+    shapes: Recent<i64, Arc<Shape>>,
+    processes: Recent<i64, Arc<Process>>,
+    causes: Recent<i64, Arc<Cause>>,
+    paths: Recent<i64, Arc<str>>,
+}
+
+/// What later events say of earlier ones.
+#[derive(Default)]
+struct Hindsight {
+    read_up_to: u64,
+    /// Each with the `seq` of its `cause.update`.
+    by_process: HashMap<ProcessId, (u64, Arc<Cause>)>,
+    by_event: HashMap<u64, (u64, Arc<Cause>)>,
+    returned: HashMap<Arc<str>, Time>,
+}
+
+impl Reader {
+    pub fn open(path: &Path) -> Result<Reader> {
+        Reader::connect(path).with_context(|| format!("cannot read the trail {}", path.display()))
+    }
+
+    fn connect(path: &Path) -> Result<Reader> {
+        let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        connection.busy_timeout(Duration::from_secs(5))?;
+        let number = |pragma: &str| connection.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
+        ensure!(number("application_id")? == format::APPLICATION_ID, "it is not a sandtrail trail");
+        let version = number("user_version")?;
+        ensure!(
+            version as usize <= format::VERSION,
+            "it has format {version}, and this release reads up to {}; upgrade sandtrail",
+            format::VERSION
+        );
+        let about: String = connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
+        let about: About = serde_json::from_str(&about)?;
+        let parts = Parts {
+            sandbox: Arc::new(Sandbox { user: None, ..about.sandbox.clone() }),
+            shapes: Recent::new(1024),
+            processes: Recent::new(256),
+            causes: Recent::new(1024),
+            paths: Recent::new(8192),
+        };
+        let (path, hindsight) = (path.to_owned(), Hindsight::default());
+        Ok(Reader { path, connection, about, cursor: 0, with_routine: true, parts, hindsight })
+    }
+
+    /// The `seq` of the newest event, or 0.
+    pub fn last_seq(&self) -> Result<u64> {
+        let mut statement = self.connection.prepare_cached("SELECT ifnull(max(seq), 0) FROM events")?;
+        Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
+    }
+
+    /// Whether a collector is still writing. Once this is false, one more pass reads all that there will ever be.
+    pub fn is_live(&self) -> bool {
+        File::open(lock_path(&self.path)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+    }
+
+    /// The next events after the cursor, as far as `last`; `None` if there are none for now.
+    pub fn read_up_to(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
+        self.read_rows(last).with_context(|| format!("cannot read the trail {}", self.path.display()))
+    }
+
+    /// Reads to the end of what is there now.
+    pub fn for_each(&mut self, mut visit: impl FnMut(Entry) -> Result<()>) -> Result<()> {
+        let last = self.last_seq()?;
+        while let Some(entries) = self.read_up_to(last)? {
+            entries.into_iter().try_for_each(&mut visit)?;
+        }
+        Ok(())
+    }
+
+    /// The calls, gaps, revisions, start and stop after `seq`, found without a scan.
+    pub fn landmarks(&mut self, after: u64) -> Result<Vec<Entry>> {
+        let query = format!("SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) WHERE seq > ? ORDER BY seq");
+        let mut statement = self.connection.prepare_cached(&query)?;
+        let entries =
+            statement.query_and_then([after as i64], |row| self.parts.entry(&self.connection, &self.about, row))?;
+        entries.collect()
+    }
+
+    /// Writes a copy that is one file.
+    pub fn copy_to(&self, path: &Path) -> Result<()> {
+        self.connection.backup(rusqlite::MAIN_DB, path, None::<fn(_)>)?;
+        Ok(Connection::open(path)?.execute_batch("PRAGMA journal_mode = DELETE")?)
+    }
+
+    fn read_rows(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
+        let (mut entries, mut cursor) = (Vec::new(), self.cursor);
+        {
+            let query =
+                format!("SELECT {COLUMNS} FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {ROWS_AT_ONCE}");
+            let mut statement = self.connection.prepare_cached(&query)?;
+            let mut rows = statement.query([self.cursor as i64, last.try_into().unwrap_or(i64::MAX)])?;
+            while let Some(row) = rows.next()? {
+                cursor = row.get::<_, i64>(0)? as u64;
+                if self.with_routine || !self.parts.shape(&self.connection, row)?.routine {
+                    entries.push(self.parts.entry(&self.connection, &self.about, row)?);
+                }
+            }
+        }
+        if cursor == self.cursor {
+            return Ok(None);
+        }
+        for landmark in self.landmarks(self.hindsight.read_up_to)? {
+            self.hindsight.learn(&landmark);
+        }
+        entries.iter_mut().for_each(|entry| self.hindsight.apply(entry));
+        self.cursor = cursor;
+        Ok(Some(entries))
+    }
+}
+
+impl Parts {
+    fn shape(&mut self, connection: &Connection, row: &Row) -> Result<Arc<Shape>> {
+        look_up(connection, &mut self.shapes, "SELECT json FROM shapes WHERE id = ?", row.get(2)?, parse)
+    }
+
+    fn entry(&mut self, connection: &Connection, about: &About, row: &Row) -> Result<Entry> {
+        let shape = self.shape(connection, row)?;
+        let id = |column: usize| row.get::<_, Option<i64>>(column);
+        let process =
+            |id| look_up(connection, &mut self.processes, "SELECT json FROM processes WHERE id = ?", id, parse);
+        let cause = |id| look_up(connection, &mut self.causes, "SELECT json FROM causes WHERE id = ?", id, parse);
+        let mut path = |id| {
+            look_up(connection, &mut self.paths, "SELECT text FROM paths WHERE id = ?", id, |text| Ok(text.into()))
+        };
+        let (from, to) = (id(5)?.map(&mut path).transpose()?, id(6)?.map(path).transpose()?);
+        let event = Event {
+            time: Time(about.started.saturating_add(row.get(1)?)),
+            kind: shape.kind,
+            source: shape.source,
+            process: id(3)?.map(process).transpose()?,
+            file: shape.file.clone().zip(from).map(|(file, path)| event::File { path, to, ..file }),
+            detail: row.get_ref(7)?.as_str_or_null()?.map(serde_json::from_str).transpose()?,
+            error: shape.error.clone(),
+            routine: shape.routine,
+            cause: id(4)?.map(cause).transpose()?,
+        };
+        let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop);
+        let sandbox = if is_about_sandbox { Arc::new(about.sandbox.clone()) } else { self.sandbox.clone() };
+        Ok(Entry { v: event::VERSION, seq: row.get::<_, i64>(0)? as u64, host: about.host.clone(), sandbox, event })
+    }
+}
+
+impl Hindsight {
+    fn learn(&mut self, Entry { seq, event, .. }: &Entry) {
+        self.read_up_to = *seq;
+        if let (Kind::ToolEnd, Some(tool)) = (event.kind, &event.detail().tool) {
+            self.returned.insert(tool.call.clone(), event.time);
+        } else if let (Some(update), Some(cause)) = (&event.detail().update, &event.cause) {
+            self.by_process.extend(update.process.map(|process| (process, (*seq, cause.clone()))));
+            self.by_event.extend(update.events.iter().map(|revised| (*revised, (*seq, cause.clone()))));
+        }
+    }
+
+    fn apply(&self, Entry { seq, event, .. }: &mut Entry) {
+        let (Some(cause), Some(process)) = (&mut event.cause, &event.process) else { return };
+        let revisions = self.by_process.get(&process.id).into_iter().chain(self.by_event.get(seq));
+        if let Some((_, revised)) = revisions.filter(|(at, _)| at > seq).max_by_key(|(at, _)| *at) {
+            *cause = revised.clone();
+        }
+        if cause.call.as_ref().and_then(|call| self.returned.get(call)).is_some_and(|end| *end < event.time) {
+            Arc::make_mut(cause).after_return = true;
+        }
+    }
+}
+
+fn parse<T: DeserializeOwned>(json: &str) -> Result<Arc<T>> {
+    Ok(Arc::new(serde_json::from_str(json)?))
+}
+
+fn look_up<T: Clone>(
+    connection: &Connection,
+    known: &mut Recent<i64, T>,
+    query: &str,
+    id: i64,
+    build: impl FnOnce(&str) -> Result<T>,
+) -> Result<T> {
+    if let Some(value) = known.get(&id) {
+        return Ok(value.clone());
+    }
+    let value = build(&connection.prepare_cached(query)?.query_row([id], |row| row.get::<_, String>(0))?)?;
+    known.insert(id, value.clone());
+    Ok(value)
+}

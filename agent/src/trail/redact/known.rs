@@ -1,0 +1,49 @@
+//! Finding a known secret again, however it has been quoted since.
+
+use std::ops::Range;
+
+use aho_corasick::AhoCorasick;
+
+#[derive(Default)]
+pub struct Known(Option<AhoCorasick>);
+
+impl Known {
+    pub fn of(secrets: &[String]) -> Known {
+        let skeletons = secrets.iter().map(|secret| skeleton(secret).map(|(byte, _)| byte).collect::<Vec<u8>>());
+        let skeletons = skeletons.filter(|skeleton| skeleton.len() >= super::LEARNED_LEN_MIN);
+        Known(AhoCorasick::builder().kind(Some(aho_corasick::AhoCorasickKind::ContiguousNFA)).build(skeletons).ok())
+    }
+
+    pub fn find(&self, text: &str) -> Vec<Range<usize>> {
+        let Some(secrets) = &self.0 else { return Vec::new() };
+        let (bytes, origins): (Vec<u8>, Vec<Range<usize>>) = skeleton(text).unzip();
+        let original = |found: aho_corasick::Match| {
+            text.floor_char_boundary(origins[found.start()].start)
+                ..text.ceil_char_boundary(origins[found.end() - 1].end)
+        };
+        secrets.find_overlapping_iter(&bytes).map(original).collect()
+    }
+}
+
+/// The bytes that quoting for a shell, for JSON or for a URL leaves as they are, each with its place in `text`.
+fn skeleton(text: &str) -> impl Iterator<Item = (u8, Range<usize>)> {
+    let mut at = 0;
+    let decoded = std::iter::from_fn(move || {
+        let first = *text.as_bytes().get(at)?;
+        let digits = text.get(at + 1..at + 3).filter(|digits| first == b'%' && !digits.starts_with('+'));
+        let (byte, len) =
+            digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()).map_or((first, 1), |byte| (byte, 3));
+        at += len;
+        Some((byte, at - len..at))
+    });
+    decoded.filter_map(|(byte, origin)| match byte {
+        b'\'' | b'"' | b'\\' | b'$' => None,
+        // What is left of `\n` and its like without the backslash.
+        b'\n' => Some((b'n', origin)),
+        b'\r' => Some((b'r', origin)),
+        b'\t' => Some((b't', origin)),
+        b'+' => Some((b' ', origin)),
+        // DNS names lose their case.
+        _ => Some((byte.to_ascii_lowercase(), origin)),
+    })
+}

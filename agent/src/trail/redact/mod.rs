@@ -1,0 +1,194 @@
+//! Masking secrets on their way into the trail.
+
+mod known;
+mod patterns;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use self::known::Known;
+use crate::event::{Detail, Event, Process};
+use crate::recent::Recent;
+
+const MASK: &str = "[redacted]";
+/// A secret this long is unlikely to be anything else, and is masked in the whole sandbox. A shorter one may be a
+/// common word, and is masked only in what its own call does.
+const DISTINCTIVE_LEN: usize = 12;
+/// A value shorter than this is masked where it is found, and not looked for elsewhere.
+const LEARNED_LEN_MIN: usize = 4;
+const LEARNED_LEN_MAX: usize = 8192;
+/// How many secrets are remembered for the sandbox, and for each call.
+const LEARNED_MAX: usize = 256;
+
+pub struct Redactor {
+    distinctive: VecDeque<String>,
+    everywhere: Known,
+    by_call: Recent<Arc<str>, Known>,
+}
+
+/// The secrets to mask in one event.
+pub struct Scope<'a> {
+    everywhere: &'a Known,
+    of_calls: Vec<&'a Known>,
+}
+
+impl Redactor {
+    pub fn new() -> Redactor {
+        Redactor { distinctive: VecDeque::new(), everywhere: Known::default(), by_call: Recent::new(256) }
+    }
+
+    /// Remembers the secrets in a call's arguments or in an argv. Returns whether the whole sandbox has new ones.
+    pub fn learn(&mut self, event: &Event) -> bool {
+        let mut found: Vec<String> = Vec::new();
+        let mut keep = |text: &str, ranges: Vec<Range<usize>>| {
+            found.extend(ranges.into_iter().map(|range| text[range].to_owned()))
+        };
+        let tool = event.detail().tool.as_ref();
+        if let Some(arguments) = tool.and_then(|tool| tool.arguments.as_ref()) {
+            scan_json(&mut arguments.clone(), false, &mut |text, ranges| keep(text, ranges));
+        } else if let Some(argv) = event.process.as_ref().and_then(|process| process.argv.as_deref()) {
+            (0..argv.len()).for_each(|index| keep(&argv[index], patterns::in_argument(argv, index)));
+        } else {
+            return false;
+        }
+        // If paths were learned, a call could hide one from the trail by calling it a password.
+        found.retain(|secret| {
+            (LEARNED_LEN_MIN..=LEARNED_LEN_MAX).contains(&secret.len()) && !secret.starts_with(['/', '~', '.'])
+        });
+        found.truncate(LEARNED_MAX);
+        let (distinctive, short): (Vec<_>, Vec<_>) =
+            found.into_iter().partition(|secret| secret.len() >= DISTINCTIVE_LEN);
+        if let Some(tool) = tool.filter(|_| !short.is_empty()) {
+            self.by_call.insert(tool.call.clone(), Known::of(&short));
+        }
+
+        let mut has_news = false;
+        for secret in distinctive {
+            if !self.distinctive.contains(&secret) {
+                self.distinctive.push_front(secret);
+                has_news = true;
+            }
+        }
+        if has_news {
+            self.distinctive.truncate(LEARNED_MAX);
+            self.everywhere = Known::of(self.distinctive.make_contiguous());
+        }
+        has_news
+    }
+
+    pub fn scope(&self, event: &Event) -> Scope<'_> {
+        Scope {
+            everywhere: &self.everywhere,
+            of_calls: event.calls().filter_map(|call| self.by_call.get(call)).collect(),
+        }
+    }
+}
+
+impl Scope<'_> {
+    /// A path or a host name with the secrets of the event's own call masked. This part cannot be cached by name.
+    pub fn name_for_this_call(&self, name: &Arc<str>) -> Arc<str> {
+        match mask(name, self.of_calls.iter().flat_map(|known| known.find(name)).collect()) {
+            Cow::Borrowed(_) => name.clone(),
+            Cow::Owned(masked) => masked.into(),
+        }
+    }
+
+    /// A path or a host name with the sandbox's secrets masked.
+    pub fn name<'a>(&self, name: &'a str) -> Cow<'a, str> {
+        mask(name, [patterns::tokens(name), self.everywhere.find(name)].concat())
+    }
+
+    pub fn process(&self, process: &Process) -> Process {
+        let mut masked = process.clone();
+        masked.exe = process.exe.as_deref().map(|exe| self.name(exe).into());
+        [&mut masked.cwd, &mut masked.script].into_iter().flatten().for_each(|path| self.mask_name(path));
+        if let (Some(argv), Some(masked)) = (&process.argv, &mut masked.argv) {
+            for (index, argument) in masked.iter_mut().enumerate() {
+                self.mask_text(argument, patterns::in_argument(argv, index));
+            }
+        }
+        masked
+    }
+
+    pub fn detail(&self, detail: &Detail) -> Detail {
+        let mut masked = detail.clone();
+        if let Some(arguments) = masked.tool.as_mut().and_then(|tool| tool.arguments.as_mut()) {
+            scan_json(arguments, false, &mut |text, ranges| self.mask_text(text, ranges));
+        }
+        let of_net = masked.net.iter_mut().flat_map(|net| net.host.iter_mut().chain(&mut net.path));
+        let of_dns = masked.dns.iter_mut().flat_map(|dns| dns.answers.iter_mut().flatten().chain([&mut dns.name]));
+        of_net.chain(of_dns).for_each(|name| self.mask_name(name));
+        masked
+    }
+
+    fn mask_name(&self, name: &mut String) {
+        self.mask_text(name, patterns::tokens(name));
+    }
+
+    fn mask_text(&self, text: &mut String, mut ranges: Vec<Range<usize>>) {
+        ranges.extend(self.of_calls.iter().chain([&self.everywhere]).flat_map(|known| known.find(text)));
+        if let Cow::Owned(masked) = mask(text, ranges) {
+            *text = masked;
+        }
+    }
+}
+
+/// Visits each string, keys included, with the secrets that the patterns or its key show it to hold.
+fn scan_json(value: &mut Value, is_secret: bool, visit: &mut impl FnMut(&mut String, Vec<Range<usize>>)) {
+    match value {
+        Value::Number(number) if is_secret => {
+            *value = Value::String(number.to_string());
+            scan_json(value, true, visit);
+        }
+        Value::String(text) if is_secret => visit(text, patterns::in_secret_value(text)),
+        Value::String(text) => visit(text, patterns::in_text(text)),
+        Value::Array(items) => {
+            // A list of strings may be an argv, where a flag marks the next item.
+            let argv: Option<Vec<String>> = items.iter().map(|item| item.as_str().map(str::to_owned)).collect();
+            for (index, item) in items.iter_mut().enumerate() {
+                match (item, &argv) {
+                    (Value::String(text), Some(argv)) if !is_secret => visit(text, patterns::in_argument(argv, index)),
+                    (item, _) => scan_json(item, is_secret, visit),
+                }
+            }
+        }
+        Value::Object(members) => {
+            // Headers and variables are often listed as `{"name": …, "value": …}`.
+            let label = ["name", "key"].iter().find_map(|key| members.get(*key)?.as_str());
+            let is_labelled_secret = label.is_some_and(patterns::is_secret_name);
+            for (mut key, mut member) in std::mem::take(members) {
+                let is_secret = patterns::is_secret_name(&key) || (key == "value" && (is_secret || is_labelled_secret));
+                scan_json(&mut member, is_secret, visit);
+                let tokens = patterns::tokens(&key);
+                if !tokens.is_empty() {
+                    visit(&mut key, tokens);
+                }
+                members.insert(key, member);
+            }
+        }
+        _ => {}
+    }
+}
+
+fn mask(text: &str, mut ranges: Vec<Range<usize>>) -> Cow<'_, str> {
+    ranges.retain(|range| !range.is_empty());
+    if ranges.is_empty() {
+        return Cow::Borrowed(text);
+    }
+    ranges.sort_by_key(|range| range.start);
+    let (mut masked, mut copied) = (String::new(), 0);
+    for range in ranges {
+        if range.start >= copied {
+            masked.push_str(&text[copied..range.start]);
+            masked.push_str(MASK);
+        }
+        copied = copied.max(range.end);
+    }
+    Cow::Owned(masked + &text[copied..])
+}

@@ -1,0 +1,158 @@
+//! What a secret looks like, and where one is announced by a name. Each function gives the ranges to mask.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+/// Tokens that their issuers made recognisable.
+const TOKEN_SHAPES: &[&str] = &[
+    r"A[KS]IA[0-9A-Z]{16}",
+    r"gh[pousr]_[A-Za-z0-9]{20,}",
+    r"github_pat_[A-Za-z0-9_]{20,}",
+    r"gl(?:pat|rt|dt)-[A-Za-z0-9_.-]{20,}",
+    r"sk-(?:ant|proj|or|svcacct|admin)-[A-Za-z0-9_-]{16,}",
+    r"sk-[A-Za-z0-9]{20,}[A-Za-z0-9_-]*",
+    r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
+    r"x(?:ox[abeprs]|app)-[A-Za-z0-9-]{10,}",
+    r"AIza[A-Za-z0-9_-]{30,}",
+    r"ya29\.[A-Za-z0-9_.-]{20,}",
+    r"(?:hf|npm|gsk|dop_v1)_[A-Za-z0-9]{30,}",
+    r"(?:pypi|nvapi|xai)-[A-Za-z0-9_-]{40,}",
+    r"whsec_[A-Za-z0-9+/=]{24,}",
+    r"SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",
+    r"AGE-SECRET-KEY-1[A-Z0-9]{50,}",
+    r"eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*",
+];
+
+/// In each, the group is the secret.
+const SETTINGS: &[&str] = &[
+    r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(.+?)(?:-----END|$)",
+    r#"://[^/ \t\n:@'"]*:([^/ \t\n]+)@"#,
+    r"://([A-Za-z0-9_-]{16,})@",
+    r"(?i-u:bearer) +([A-Za-z0-9._~+/=-]{16,})",
+    r#"(?i-u:authorization)\\*["']? *[:=] *\\*["']?(?:[A-Za-z][A-Za-z0-9-]* +)?([^ \t\n'"\\$][^ \t\n'"\\]*)"#,
+    r#"(?i-u:cookie): *([^\n'"]+)"#,
+    r#"curl [^\n|;&]*?(?:-u|--user|--proxy-user)[ =]*["']?[^ :'"]+:([^ \t\n'"]+)"#,
+    r"hooks\.slack\.com/services/([A-Za-z0-9/]{20,})",
+];
+
+/// A name that ends in one of these holds a secret.
+const SECRET_ENDINGS: &[&str] = &[
+    "password",
+    "passwords",
+    "passwd",
+    "passphrase",
+    "secret",
+    "secrets",
+    "token",
+    "apikey",
+    "accesskey",
+    "secretkey",
+    "privatekey",
+    "authkey",
+    "masterkey",
+    "signingkey",
+    "encryptionkey",
+    "accountkey",
+    "licensekey",
+    "credential",
+    "credentials",
+    "authorization",
+    "cookie",
+    "keybase",
+];
+/// So does a name whose last word is one of these.
+const SECRET_WORDS: &[&str] = &["auth", "pass", "pat", "pwd", "sig", "signature"];
+
+fn compile(pattern: &str) -> Regex {
+    Regex::new(pattern).unwrap_or_else(|error| unreachable!("the patterns are constant, and tested: {error}"))
+}
+
+/// A token may follow a letter only as the end of an escape, as in `\nsk-…` or `%3Dsk-…`.
+static TOKEN: LazyLock<Regex> =
+    LazyLock::new(|| compile(&format!(r"(?:^|[^A-Za-z0-9]|\\[nrt]|%[0-9A-Fa-f]{{2}})({})", TOKEN_SHAPES.join("|"))));
+static SETTING: LazyLock<Vec<Regex>> = LazyLock::new(|| SETTINGS.iter().map(|pattern| compile(pattern)).collect());
+/// `NAME=`, `"name": ` and `--name `.
+static LABEL: LazyLock<Regex> = LazyLock::new(|| {
+    compile(r#"--[A-Za-z][A-Za-z0-9_-]*[ \t]+|[A-Za-z_][A-Za-z0-9_.-]*\\*["']?(?:[ \t]*=[ \t]*|:[ \t]*)"#)
+});
+/// A quoted word of the shell or of JSON, one whose quotes are escaped, or a bare one.
+static VALUE: LazyLock<Regex> = LazyLock::new(|| {
+    compile(
+        r#"(?s)^(?:'((?:[^']|'\\''|'"'"')*)(?:'|$)|"((?:\\.|[^"\\])*)(?:"|$)|\\+["']([^\\]*)|((?:\\[^"'nrt]|[^ \t\r\n'"\\&;|<>`])+))"#,
+    )
+});
+
+pub fn tokens(text: &str) -> Vec<Range<usize>> {
+    groups(&TOKEN, text).collect()
+}
+
+/// Secrets anywhere in a script, a document or a header.
+pub fn in_text(text: &str) -> Vec<Range<usize>> {
+    let mut found = tokens(text);
+    found.extend(SETTING.iter().flat_map(|pattern| groups(pattern, text)));
+    for label in LABEL.find_iter(text) {
+        let name = label.as_str().trim_end_matches([' ', '\t', '=', ':', '"', '\'', '\\']);
+        let rest = &text[label.end()..];
+        // The scheme of an authorization header stays, and its own pattern finds the rest.
+        let is_header = name.to_ascii_lowercase().ends_with("authorization") && !name.starts_with("--");
+        let is_next_flag = label.as_str().ends_with([' ', '\t']) && rest.starts_with('-');
+        if is_secret_name(name) && !is_header && !is_next_flag && !rest.starts_with([':', '=']) && !is_reference(rest) {
+            found.extend(groups(&VALUE, rest).take(1).map(|value| label.end() + value.start..label.end() + value.end));
+        }
+    }
+    found
+}
+
+/// Secrets in one item of an argv, whose bounds are known and whose neighbour may announce it.
+pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
+    let argument = &argv[index];
+    let previous = index.checked_sub(1).map_or("", |previous| &argv[previous]);
+    let program = argv[0].rsplit('/').next().unwrap_or_default();
+    let is_flag_for_secret = previous.starts_with('-') && !previous.contains(['=', ' ']) && is_secret_name(previous);
+    if (is_flag_for_secret && !argument.starts_with('-')) || (program, previous, index) == ("sshpass", "-p", 2) {
+        return in_secret_value(argument);
+    }
+    let mut found = in_text(argument);
+    let after = |separator: char| argument.find(separator).map(|at| at + 1..argument.len());
+    let is_script = previous.starts_with('-') && previous.ends_with('c');
+    let name = argument.split('=').next().unwrap_or_default();
+    if program == "curl" && matches!(previous, "-u" | "--user" | "--proxy-user") {
+        found.extend(after(':'));
+    } else if !is_script && is_secret_name(name) && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+    {
+        found.extend(after('='));
+    }
+    found
+}
+
+/// All of a value that is known to be secret; and, to be learned on its own, what follows a scheme such as `Basic`.
+pub fn in_secret_value(value: &str) -> Vec<Range<usize>> {
+    let scheme =
+        value.split_once(' ').filter(|(scheme, _)| ["bearer", "basic", "token"].contains(&&*scheme.to_lowercase()));
+    Vec::from_iter(Some(scheme.map_or(0, |(scheme, _)| scheme.len() + 1)..value.len()))
+}
+
+pub fn is_secret_name(name: &str) -> bool {
+    let letters: String = name.chars().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
+    let last_word = name.rsplit(['_', '-', '.']).next().unwrap_or_default();
+    let is_working_folder = name == "PWD";
+    let is_switch = name.starts_with("--no-") || name.starts_with("--with-") || name.starts_with("--ask-");
+    let looks_secret = SECRET_ENDINGS.iter().any(|ending| letters.ends_with(ending))
+        || SECRET_WORDS.contains(&&*last_word.to_ascii_lowercase())
+        || name.ends_with("_KEY");
+    looks_secret && !is_working_folder && !is_switch
+}
+
+/// `$NAME`, `${…}` and `$(…)` say where a secret comes from, which is worth keeping; `{` and `[` start a structure.
+fn is_reference(value: &str) -> bool {
+    let after_dollar = value.trim_start_matches(['"', '\\']).strip_prefix('$');
+    value.starts_with(['{', '['])
+        || after_dollar.is_some_and(|name| name.starts_with(|c: char| c.is_ascii_uppercase() || "_{(".contains(c)))
+}
+
+/// The range of whichever group took part in each match.
+fn groups<'a>(pattern: &'a Regex, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+    pattern.captures_iter(text).filter_map(|groups| groups.iter().skip(1).flatten().next().map(|group| group.range()))
+}

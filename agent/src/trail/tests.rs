@@ -1,0 +1,86 @@
+use std::sync::Arc;
+
+use super::*;
+use crate::event::{
+    Access, Cause, Certainty, Entry, Event, File, Kind, Process, ProcessId, Reason, Source, Time, Tool, Update,
+};
+
+fn writer(folder: &tempfile::TempDir) -> Writer {
+    Writer::create(folder.path(), &About::new("test".into(), None, Time(1000))).unwrap()
+}
+
+fn read_all(path: &std::path::Path) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    let collect = |entry| {
+        entries.push(entry);
+        Ok(())
+    };
+    Reader::open(path).unwrap().for_each(collect).unwrap();
+    entries
+}
+
+fn open(time: i64, pid: u32) -> Event {
+    Event {
+        process: Some(Arc::new(Process { id: ProcessId { pid, start_ticks: 1 }, pid, ..Process::default() })),
+        file: Some(File { path: format!("/file-{}", time % 7).into(), access: Some(Access::Read), ..File::default() }),
+        cause: Some(Arc::new(Cause::none(Reason::Unexplained))),
+        ..Event::new(Time(time), Kind::FileOpen, Source::Kernel)
+    }
+}
+
+#[test]
+fn events_come_back_as_they_went_in() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut writer = writer(&folder);
+    let events: Vec<Event> = (0..5000).map(|time| open(time, time as u32 % 3)).collect();
+    events.chunks(70).for_each(|batch| writer.append(batch).unwrap());
+    let path = writer.path().to_owned();
+    assert!(Reader::open(&path).unwrap().is_live());
+    writer.seal().unwrap();
+
+    assert!(!Reader::open(&path).unwrap().is_live());
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1);
+    let entries = read_all(&path);
+    assert!(entries.iter().map(|entry| entry.seq).eq(1..=5000));
+    assert!(entries.iter().map(|entry| &entry.event).eq(&events));
+}
+
+#[test]
+fn readers_see_the_latest_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut writer = writer(&folder);
+    let revise = |update: Update, call: &str| {
+        let cause = Some(Arc::new(Cause { call: Some(call.into()), certainty: Certainty::Exact, ..Cause::default() }));
+        Event { cause, ..Event::new(Time(9), Kind::CauseUpdate, Source::Sandtrail) }
+            .with(|detail| detail.update = Some(update))
+    };
+    let end = Event::new(Time(2), Kind::ToolEnd, Source::Mcp)
+        .with(|detail| detail.tool = Some(Tool { call: "a".into(), ..Tool::default() }));
+    let of_process = Update { process: Some(ProcessId { pid: 7, start_ticks: 1 }), events: Vec::new() };
+    let of_event = Update { process: None, events: vec![2] };
+    let events = [
+        open(1, 7),
+        open(1, 7),
+        open(3, 7),
+        open(3, 8),
+        end,
+        revise(of_process, "a"),
+        revise(of_event, "b"),
+        open(9, 7),
+    ];
+    writer.append(&events).unwrap();
+
+    let opens = read_all(writer.path()).into_iter().filter(|entry| entry.event.kind == Kind::FileOpen);
+    let causes: Vec<_> = opens.map(|entry| entry.event.cause.unwrap()).collect();
+    let found: Vec<_> = causes.iter().map(|cause| (cause.call.as_deref(), cause.after_return)).collect();
+    assert_eq!(found, [(Some("a"), false), (Some("b"), false), (Some("a"), true), (None, false), (None, false)]);
+}
+
+#[test]
+fn a_newer_format_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let writer = writer(&folder);
+    rusqlite::Connection::open(writer.path()).unwrap().pragma_update(None, "user_version", 99).unwrap();
+    let error = format!("{:#}", Reader::open(writer.path()).err().unwrap());
+    assert!(error.contains("format 99") && error.contains("upgrade sandtrail"), "{error}");
+}

@@ -1,0 +1,146 @@
+//! An event in words.
+
+use std::net::SocketAddr;
+
+use anstyle::Style;
+
+use super::style::{CALL, CHANGE, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, TROUBLE};
+use super::text::{self, command_line, count, inert};
+use crate::event::{Access, Coverage, Dns, Event, Exit, File, Kind, Mode, Net, Protocol, Status, Tool, name_of};
+
+pub struct Description {
+    pub verb: &'static str,
+    pub style: Style,
+    /// Raw text from the sandbox.
+    pub object: String,
+}
+
+pub fn describe(event: &Event) -> Description {
+    let (detail, process) = (event.detail(), event.process.as_deref());
+    let file = event.file.as_ref();
+    let (verb, style) = match event.kind {
+        Kind::ProcessFork => ("fork", QUIET),
+        Kind::ProcessExec => ("exec", PROGRAM),
+        Kind::ProcessExit => ("exit", QUIET),
+        Kind::ProcessJoin => ("join", STRONG),
+        Kind::ProcessLeave => ("leave", STRONG),
+        Kind::FileOpen if file.is_some_and(|file| file.created) => ("create", CHANGE),
+        Kind::FileOpen if file.is_some_and(|file| file.access == Some(Access::Read)) => ("read", PLAIN),
+        Kind::FileOpen => ("write", CHANGE),
+        Kind::FileLink if file.is_some_and(|file| file.symbolic == Some(true)) => ("symlink", CHANGE),
+        Kind::DnsQuery => ("dns", NETWORK),
+        Kind::ToolStart => ("call", CALL.bold()),
+        Kind::ToolEnd => ("return", CALL),
+        Kind::Gap => ("gap", TROUBLE.bold()),
+        Kind::CauseUpdate => ("revised", QUIET),
+        // The rest go by the second half of their names.
+        kind => {
+            let style = match kind.family() {
+                "file" => CHANGE,
+                "net" => NETWORK,
+                _ => STRONG,
+            };
+            (kind.name().rsplit('.').next().unwrap_or_default(), style)
+        }
+    };
+
+    let of_process = || match (event.kind, process?) {
+        (Kind::ProcessExec, process) if event.error.is_none() => process.argv.as_deref().map(command_line),
+        (Kind::ProcessFork, process) => process.parent.map(|parent| format!("from {}", parent.pid)),
+        (_, process) => process.exe.as_deref().map(str::to_owned),
+    };
+    let gap = detail.gap.as_ref().map(|gap| {
+        let lost = gap.count.map_or("events".into(), |lost| count(lost, "event"));
+        let about = file.map(|file| format!(", about {}", file.path)).unwrap_or_default();
+        format!("{lost} not recorded: {}{about}", name_of(&gap.reason))
+    });
+    let update = detail.update.as_ref().map(|update| match update.process {
+        Some(process) => format!("the cause of what process {} has done", process.pid),
+        None => format!("the cause of {}", count(update.events.len() as u64, "earlier event")),
+    });
+    let object = gap
+        .or(update)
+        .or_else(|| file.map(of_file))
+        .or_else(|| detail.net.as_ref().map(of_net))
+        .or_else(|| detail.dns.as_ref().map(of_dns))
+        .or_else(|| detail.exit.as_ref().map(of_exit))
+        .or_else(|| detail.tool.as_ref().map(of_tool))
+        .or_else(|| detail.coverage.as_ref().filter(|_| event.kind == Kind::SandboxStart).map(of_coverage))
+        .or_else(of_process);
+    Description { verb, style, object: object.unwrap_or_default() }
+}
+
+/// One inert line, such as `write /etc/hosts (EACCES)`.
+pub fn sentence(event: &Event) -> String {
+    let Description { verb, object, .. } = describe(event);
+    let error = event.error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
+    inert(format!("{verb} {object}{error}").trim_end())
+}
+
+/// The other end of a connection, by name if it has one.
+pub fn endpoint(net: &Net) -> String {
+    match (&net.path, &net.host, net.address, net.port) {
+        (Some(path), ..) => path.clone(),
+        (_, Some(host), _, Some(port)) => format!("{host}:{port}"),
+        (_, _, Some(address), Some(port)) => SocketAddr::new(address, port).to_string(),
+        (_, _, Some(address), None) => net.host.clone().unwrap_or_else(|| address.to_string()),
+        _ => "a socket".into(),
+    }
+}
+
+fn of_file(file: &File) -> String {
+    let id = |id: Option<u32>| id.map(|id| id.to_string()).unwrap_or_default();
+    match (&file.to, &file.mode, file.owner) {
+        (Some(to), ..) if file.symbolic.is_some() => format!("{to} → {}", file.path),
+        (Some(to), ..) => format!("{} {} {to}", file.path, if file.exchanged { '↔' } else { '→' }),
+        (_, Some(mode), _) => format!("{} {mode}", file.path),
+        (_, _, Some(owner)) => format!("{} {}:{}", file.path, id(owner.uid), id(owner.gid)),
+        _ => file.path.to_string(),
+    }
+}
+
+fn of_net(net: &Net) -> String {
+    let mut words = endpoint(net);
+    if let Some(address) = net.address.filter(|_| net.host.is_some()) {
+        words += &format!(" ({address})");
+    }
+    if net.protocol != Protocol::Tcp {
+        words += &format!(" {}", name_of(&net.protocol));
+    }
+    if let Some((sent, received)) = net.bytes_sent.zip(net.bytes_received) {
+        words += &format!(", {} sent, {} received", count(sent, "byte"), text::number(received));
+    }
+    words
+}
+
+fn of_dns(dns: &Dns) -> String {
+    let answer = match (&dns.answers, dns.rcode.as_deref()) {
+        (Some(answers), _) if !answers.is_empty() => answers.join(", "),
+        (_, Some("NOERROR")) => "nothing".into(),
+        (_, rcode) => rcode.unwrap_or("no answer").into(),
+    };
+    format!("{} {} → {answer}", dns.name, dns.kind)
+}
+
+fn of_exit(exit: &Exit) -> String {
+    let how = exit.signal.clone().or(exit.code.map(|code| code.to_string())).unwrap_or_default();
+    format!("{how} after {}", text::milliseconds(exit.duration_ms))
+}
+
+fn of_tool(tool: &Tool) -> String {
+    match tool.status {
+        Some(status) => outcome(status, tool.duration_ms),
+        None => tool.arguments.as_ref().map(ToString::to_string).unwrap_or_default(),
+    }
+}
+
+/// As in "ok after 12 ms".
+pub fn outcome(status: Status, duration_ms: Option<f64>) -> String {
+    name_of(&status)
+        + &duration_ms.map(|duration| format!(" after {}", text::milliseconds(duration))).unwrap_or_default()
+}
+
+fn of_coverage(coverage: &Coverage) -> String {
+    let lead = if coverage.mode == Mode::Kernel { "recording from the kernel" } else { "recording tool calls only" };
+    coverage.missing.iter().fold(lead.into(), |words, lack| format!("{words}; not {}: {}", lack.what, lack.reason))
+}

@@ -1,0 +1,97 @@
+//! Which events to show.
+
+use anyhow::{Result, anyhow};
+use clap::Args;
+use globset::{Glob, GlobMatcher};
+use jiff::{Span, Timestamp, ZonedDateTime, civil};
+
+use crate::event::{Event, Kind, Time};
+
+#[derive(Args, Clone)]
+pub struct Filter {
+    /// Only these types or families, as in `file,net.connect`
+    #[arg(long = "type", value_name = "TYPE", value_delimiter = ',', value_parser = parse_type)]
+    types: Vec<&'static str>,
+    /// Only this call, and what it caused or may have
+    #[arg(long, value_name = "ID")]
+    call: Option<String>,
+    /// Only events about files or programs whose path matches, as in `*/.ssh/*`
+    #[arg(long, value_name = "GLOB", value_parser = parse_glob)]
+    path: Option<GlobMatcher>,
+    /// From this long ago (`10m`) or this time (`14:30`, `2026-03-22T10:15:00Z`)
+    #[arg(long, value_name = "WHEN", value_parser = parse_time)]
+    pub since: Option<Time>,
+    /// Up to this long ago, or this time
+    #[arg(long, value_name = "WHEN", value_parser = parse_time)]
+    pub until: Option<Time>,
+    /// Routine events too: forks, reads of system files, look-ups of files that do not exist
+    #[arg(long)]
+    pub all: bool,
+}
+
+impl Filter {
+    /// Routine events are left to the reader, which can skip them cheaply.
+    pub fn admits(&self, event: &Event) -> bool {
+        let is_of_type = |wanted: &&str| [event.kind.name(), event.kind.family()].contains(wanted);
+        (self.types.is_empty() || self.types.iter().any(is_of_type))
+            && self.since.is_none_or(|since| event.time >= since)
+            && self.until.is_none_or(|until| event.time <= until)
+            && self.call.as_deref().is_none_or(|wanted| event.calls().any(|call| is_call(call, wanted)))
+            && self.path.as_ref().is_none_or(|glob| paths(event).any(|path| glob.is_match(path)))
+    }
+}
+
+/// By its id, or by the last eight characters of it, which is what lines show.
+pub fn is_call(id: &str, wanted: &str) -> bool {
+    id == wanted || (wanted.len() >= 8 && id.ends_with(wanted))
+}
+
+fn paths(event: &Event) -> impl Iterator<Item = &str> {
+    let files = event.file.iter().flat_map(|file| [Some(&*file.path), file.to.as_deref()]);
+    let executed = event.process.iter().filter(|_| event.kind == Kind::ProcessExec);
+    let programs = executed.flat_map(|process| [process.exe.as_deref(), process.script.as_deref()]);
+    files.chain(programs).chain(event.detail().net.iter().map(|net| net.path.as_deref())).flatten()
+}
+
+fn parse_type(wanted: &str) -> Result<&'static str> {
+    let mut names: Vec<_> = Kind::ALL.iter().flat_map(|kind| [kind.family(), kind.name()]).collect();
+    names.sort_unstable();
+    names.dedup();
+    names
+        .iter()
+        .copied()
+        .find(|name| *name == wanted.trim())
+        .ok_or_else(|| anyhow!("the types are {}", names.join(", ")))
+}
+
+/// Paths are absolute, so a glob that is not matches at any depth.
+fn parse_glob(glob: &str) -> Result<GlobMatcher> {
+    let anchored = if glob.starts_with(['/', '*']) { glob.to_owned() } else { format!("**/{glob}") };
+    Ok(Glob::new(&anchored)?.compile_matcher())
+}
+
+fn parse_time(text: &str) -> Result<Time> {
+    let now = ZonedDateTime::now();
+    let local = |time: civil::DateTime| time.to_zoned_datetime(now.time_zone().clone());
+    let zoned = (text.parse::<civil::DateTime>().and_then(local))
+        .or_else(|_| text.parse::<civil::Time>().and_then(|time| local(now.date().to_datetime(time))))
+        .or_else(|_| text.parse::<Span>().and_then(|span| now.checked_sub(span.abs())));
+    let is_bare_number = text.bytes().all(|byte| byte.is_ascii_digit());
+    let timestamp = text.parse::<Timestamp>().or(zoned.map(|zoned| zoned.timestamp())).ok().filter(|_| !is_bare_number);
+    timestamp
+        .map(Time::from)
+        .ok_or_else(|| anyhow!("give a span such as 10m or 2h, or a time such as 14:30 or 2026-03-22T10:15:00Z"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_spans_or_moments() {
+        assert_eq!(parse_time("1970-01-01T01:00:01+01:00").unwrap(), Time(1_000_000_000));
+        assert_eq!(Time::now().since(parse_time("90m").unwrap()).as_secs().div_ceil(60).min(90), 90);
+        assert!(parse_time("14:30").is_ok() && parse_time("2026-03-22").is_ok() && parse_time("2d").is_ok());
+        assert!(parse_time("10").is_err() && parse_time("soon").is_err());
+    }
+}

@@ -1,0 +1,131 @@
+//! Events as lines: aligned for people, or as JSON.
+
+use std::io::{self, Write};
+
+use jiff::tz::TimeZone;
+use serde::Serialize;
+use terminal_size::{Width, terminal_size_of};
+
+use super::describe::{Description, describe};
+use super::style::{CALL, CHANGE, QUIET, TROUBLE, paint};
+use super::text::{cell, clip, clip_middle, inert, is_treacherous};
+use crate::event::{Certainty, Entry, Event, Kind, name_of};
+
+const SANDBOX_WIDTH: usize = 14;
+const CALL_WIDTH: usize = 22;
+const PROCESS_WIDTH: usize = 18;
+const VERB_WIDTH: usize = 8;
+/// The time, the other columns, and the spaces between them.
+const COLUMNS_WIDTH: usize = 12 + CALL_WIDTH + PROCESS_WIDTH + VERB_WIDTH + 4;
+/// However narrow the terminal, this much of what happened is shown.
+const OBJECT_WIDTH_MIN: usize = 60;
+
+pub struct Printer {
+    out: Box<dyn Write>,
+    pub json: bool,
+    /// Whether lines say which sandbox they are from.
+    pub with_sandbox: bool,
+    /// The terminal's width just now, if the output is one.
+    measure: fn() -> Option<usize>,
+    zone: TimeZone,
+}
+
+fn columns(size: Option<(Width, terminal_size::Height)>) -> Option<usize> {
+    size.map(|(Width(width), _)| width.into())
+}
+
+impl Printer {
+    pub fn to_stdout(json: bool) -> Printer {
+        Printer::new(Box::new(anstream::stdout()), json, || columns(terminal_size_of(io::stdout())))
+    }
+
+    pub fn to_stderr(json: bool) -> Printer {
+        Printer::new(Box::new(anstream::stderr()), json, || columns(terminal_size_of(io::stderr())))
+    }
+
+    pub fn json_to(out: Box<dyn Write>) -> Printer {
+        Printer::new(out, true, || None)
+    }
+
+    fn new(out: Box<dyn Write>, json: bool, measure: fn() -> Option<usize>) -> Printer {
+        Printer { out, json, with_sandbox: false, measure, zone: TimeZone::system() }
+    }
+
+    /// How many columns a line may fill.
+    pub fn width(&self) -> usize {
+        (self.measure)().unwrap_or(usize::MAX / 4)
+    }
+
+    pub fn print(&mut self, entries: &[Entry]) -> io::Result<()> {
+        let width = self.width();
+        let lines = entries.iter().map(|entry| if self.json { json(entry) } else { Ok(self.line(entry, width)) });
+        self.lines(lines.collect::<io::Result<Vec<_>>>()?)
+    }
+
+    pub fn object(&mut self, value: &impl Serialize) -> io::Result<()> {
+        self.lines([json(value)?])
+    }
+
+    pub fn lines(&mut self, lines: impl IntoIterator<Item = String>) -> io::Result<()> {
+        let text: String = lines.into_iter().map(|line| line + "\n").collect();
+        self.out.write_all(text.as_bytes())?;
+        self.out.flush()
+    }
+
+    fn line(&self, entry: &Entry, width: usize) -> String {
+        let event = &entry.event;
+        let time = self.zone.to_datetime(event.time.timestamp());
+        let mut line = paint(QUIET, time.strftime("%H:%M:%S%.3f "));
+        if self.with_sandbox {
+            line += &(cell(&inert(&entry.sandbox.name), SANDBOX_WIDTH) + " ");
+        }
+        let Description { verb, style, object } = describe(event);
+        let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop);
+        let who = match (&event.process, &event.detail().tool) {
+            (Some(process), _) => format!("{} {}", process.pid, process.name().unwrap_or("?")),
+            (_, Some(tool)) => tool.server.clone().unwrap_or_default(),
+            _ if is_about_sandbox => entry.sandbox.name.clone(),
+            _ => String::new(),
+        };
+        line +=
+            &format!("{} {} {}", call(event), cell(&inert(&who), PROCESS_WIDTH), paint(style, cell(verb, VERB_WIDTH)));
+
+        let error = event.error.as_deref().map(|error| format!(" {}", inert(error))).unwrap_or_default();
+        let late = if event.cause.as_ref().is_some_and(|cause| cause.after_return) { " (after return)" } else { "" };
+        let taken = COLUMNS_WIDTH + if self.with_sandbox { SANDBOX_WIDTH + 1 } else { 0 } + error.len() + late.len();
+        let room = width.saturating_sub(taken).max(OBJECT_WIDTH_MIN);
+        let object =
+            if event.file.is_some() { clip_middle(&inert(&object), room) } else { clip(&inert(&object), room) };
+        format!("{line} {object}{}{}", paint(TROUBLE, error), paint(CHANGE, late))
+    }
+}
+
+/// The call's column: `=` exact, `~` inferred, `?` ambiguous.
+fn call(event: &Event) -> String {
+    // Clients' ids are long, and differ at their ends.
+    let named = |id: &str, tool: &str| format!("{} {tool}", &id[id.ceil_char_boundary(id.len().saturating_sub(8))..]);
+    let (style, text) = match (&event.detail().tool, &event.cause) {
+        (Some(tool), _) => (CALL.bold(), format!("  {}", named(&tool.call, &tool.name))),
+        (_, Some(cause)) => {
+            let call = named(cause.call.as_deref().unwrap_or_default(), cause.tool.as_deref().unwrap_or_default());
+            match cause.certainty {
+                Certainty::Exact => (CALL, format!("= {call}")),
+                Certainty::Inferred => (CALL, format!("~ {call}")),
+                Certainty::Ambiguous => (CHANGE, format!("? {}", cause.candidates.join(" "))),
+                Certainty::None => (QUIET, format!("  {}", cause.reason.as_ref().map(name_of).unwrap_or_default())),
+            }
+        }
+        _ => (QUIET, String::new()),
+    };
+    paint(style, cell(&inert(&text), CALL_WIDTH))
+}
+
+/// JSON escapes only ASCII's controls, and people read it on terminals too.
+fn json(value: &impl Serialize) -> io::Result<String> {
+    let json = serde_json::to_string(value)?;
+    if !json.contains(is_treacherous) {
+        return Ok(json);
+    }
+    let escaped = |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
+    Ok(json.chars().map(|c| if is_treacherous(c) { escaped(c) } else { c.to_string() }).collect())
+}

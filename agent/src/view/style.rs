@@ -1,0 +1,18 @@
+//! The colours. They reach only a terminal, and never under `NO_COLOR`.
+
+use std::fmt::Display;
+
+use anstyle::{AnsiColor, Style};
+
+pub const PLAIN: Style = Style::new();
+pub const QUIET: Style = Style::new().dimmed();
+pub const STRONG: Style = Style::new().bold();
+pub const CALL: Style = AnsiColor::Cyan.on_default();
+pub const PROGRAM: Style = AnsiColor::Green.on_default();
+pub const CHANGE: Style = AnsiColor::Yellow.on_default();
+pub const NETWORK: Style = AnsiColor::Magenta.on_default();
+pub const TROUBLE: Style = AnsiColor::Red.on_default();
+
+pub fn paint(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}

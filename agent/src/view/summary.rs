@@ -1,0 +1,98 @@
+//! The few lines at the end of a run.
+
+use std::io::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::effects::Effects;
+use super::style::{CHANGE, QUIET, STRONG, TROUBLE, paint};
+use super::text::{self, command_line, count, inert};
+use crate::event::{Kind, Mode, Sandbox};
+use crate::sandbox::process::Survivor;
+use crate::supervise::Ending;
+use crate::trail::Reader;
+
+const SURVIVORS_SHOWN: usize = 5;
+
+#[derive(Default)]
+pub struct Summary {
+    sandbox: Option<Sandbox>,
+    mode: Option<Mode>,
+    events: u64,
+    calls: u64,
+    programs: u64,
+    gaps: u64,
+    lost: u64,
+    effects: Effects,
+}
+
+impl Summary {
+    pub fn of(mut reader: Reader) -> Result<Summary> {
+        let mut summary =
+            Summary { sandbox: Some(reader.about.sandbox.clone()), events: reader.last_seq()?, ..Summary::default() };
+        reader.with_routine = false;
+        reader.for_each(|entry| {
+            let (event, detail) = (&entry.event, entry.event.detail());
+            summary.mode = summary.mode.or(detail.coverage.as_ref().map(|coverage| coverage.mode));
+            summary.calls += u64::from(event.kind == Kind::ToolStart);
+            if let Some(gap) = &detail.gap {
+                summary.gaps += 1;
+                summary.lost = summary.lost.saturating_add(gap.count.unwrap_or(1));
+            } else if event.kind == Kind::ProcessExec && event.error.is_none() {
+                summary.programs += 1;
+            } else {
+                summary.effects.add(event);
+            }
+            Ok(())
+        })?;
+        Ok(summary)
+    }
+
+    pub fn print(&self, ending: Ending, took: Duration, survivors: &[Survivor], data_folder: Option<&Path>) {
+        let Some(Sandbox { id, name, .. }) = &self.sandbox else { return };
+        let how = match ending {
+            Ending::Exited(code) => format!("exited with {code}"),
+            Ending::Killed(signal) => format!("was killed by signal {signal}"),
+        };
+        let mut lines = vec![format!("sandtrail: {} {how} after {}", paint(STRONG, inert(name)), text::duration(took))];
+
+        let Effects { wrote, deleted, contacted, refused, truncated, .. } = &self.effects;
+        let changed: foldhash::HashSet<_> = wrote.list.iter().chain(&deleted.list).collect();
+        lines.push(match self.mode {
+            Some(Mode::Kernel) => format!(
+                "  {}, {} run, {}{} changed, {} contacted, {} refused",
+                count(self.calls, "tool call"),
+                count(self.programs, "program"),
+                if *truncated { "at least " } else { "" },
+                count(changed.len() as u64, "file"),
+                count(contacted.list.len() as u64, "address"),
+                count(refused.list.len() as u64, "attempt"),
+            ),
+            _ => format!("  {}; processes, files and connections were not observed", count(self.calls, "tool call")),
+        });
+        let lost = format!("{} lost in {}", text::number(self.lost), count(self.gaps, "gap"));
+        lines.push(format!(
+            "  {}, {}",
+            count(self.events, "event"),
+            if self.gaps == 0 { "none lost".into() } else { paint(TROUBLE, lost) }
+        ));
+
+        if !survivors.is_empty() {
+            let named = survivors
+                .iter()
+                .take(SURVIVORS_SHOWN)
+                .map(|process| format!("{} {}", process.pid, inert(&process.name)));
+            let named: Vec<_> = named.chain((survivors.len() > SURVIVORS_SHOWN).then(|| "…".into())).collect();
+            let lead =
+                format!("{} still running, no longer recorded (see --wait):", count(survivors.len() as u64, "process"));
+            lines.push(format!("  {} {}", paint(CHANGE, lead), named.join(", ")));
+        }
+        let mut next: Vec<String> =
+            ["sandtrail", if self.calls > 0 { "calls" } else { "events" }, id].map(str::to_owned).into();
+        next.extend(data_folder.into_iter().flat_map(|folder| ["--data-dir".into(), folder.display().to_string()]));
+        lines.push(paint(QUIET, format!("  more: {}", inert(&command_line(&next)))));
+        let _ = writeln!(anstream::stderr(), "{}", lines.join("\n"));
+    }
+}
