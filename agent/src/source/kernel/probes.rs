@@ -107,6 +107,9 @@ impl Probes {
                 Err(anyhow!("{SKIP_VARIABLE} names it"))
             } else if is_for_io_uring && !follows_io_uring {
                 Err(anyhow!("it needs Linux 6.0"))
+            } else if matches!(hook, Hook::Packets(_)) && !host::may_watch_packets() {
+                // It would load, and then be refused its cgroup.
+                Err(anyhow!("it needs CAP_NET_ADMIN"))
             } else {
                 start(&mut ebpf, name, hook)
             };

@@ -83,9 +83,11 @@ fn follow(root: BorrowedFd, name: &Spelled, follow_last: bool, viewpoint: Viewpo
 fn link_target(root: BorrowedFd, path: &[u8], viewpoint: Viewpoint) -> Option<Vec<u8>> {
     let link = look_up(root, path, OFlags::NOFOLLOW).ok()?;
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    let status = statx(&link, "", flags, StatxFlags::TYPE | StatxFlags::MTIME | StatxFlags::MNT_ID).ok()?;
-    let made =
-        Time(status.stx_mtime.tv_sec.saturating_mul(1_000_000_000).saturating_add(status.stx_mtime.tv_nsec.into()));
+    let status =
+        statx(&link, "", flags, StatxFlags::TYPE | StatxFlags::BTIME | StatxFlags::CTIME | StatxFlags::MNT_ID).ok()?;
+    // Unlike the time of modification, neither of these can be set.
+    let made = if status.stx_mask & StatxFlags::BTIME.bits() != 0 { status.stx_btime } else { status.stx_ctime };
+    let made = Time(made.tv_sec.saturating_mul(1_000_000_000).saturating_add(made.tv_nsec.into()));
     let is_link = FileType::from_raw_mode(status.stx_mode.into()) == FileType::Symlink;
     if !is_link || made > viewpoint.time || is_on_fuse(status.stx_mnt_id, viewpoint.pid) {
         return None;
