@@ -1,6 +1,8 @@
 //! Recording a command and showing its calls.
 
 use std::ffi::OsString;
+use std::io::{Read, Write};
+use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
@@ -11,12 +13,26 @@ use crate::{tools, workspace};
 
 pub fn demo(shell: &Shell) -> Result<ExitCode> {
     let sandtrail = workspace::build(shell)?;
-    tools::require(&[("git", "git"), ("curl", "curl")])?;
+    tools::require(&[("curl", "curl")])?;
     let python = tools::python(shell, tools::MCP)?.join("bin/python");
     let project = tempfile::Builder::new().prefix("demo-").tempdir()?;
     let client = workspace::root().join("xtask/demo/client.py");
-    let command = [python.into(), client.into(), sandtrail.clone().into(), project.path().into()];
+    let command = [python.into(), client.into(), sandtrail.clone().into(), project.path().into(), serve_http()?.into()];
     record(&sandtrail, "demo", &command)
+}
+
+/// Something on loopback for the calls to contact, which agrees to everything. Returns its URL.
+fn serve_http() -> Result<String> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let url = format!("http://{}", listener.local_addr()?);
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let _ = client.read(&mut [0; 4096]);
+            let _ = client.write_all(b"HTTP/1.0 200 OK\r\nContent-Length: 2\r\n\r\nok");
+            let _ = std::io::copy(&mut client, &mut std::io::sink());
+        }
+    });
+    Ok(url)
 }
 
 /// Runs `command` under sandtrail, which asks sudo for its collector alone, then lists the calls.
