@@ -1,1 +1,41 @@
-fn main() {}
+//! End-to-end tests: each does the real thing under the real binary, then looks for it in the trail.
+//!
+//! `cargo xtask test` builds this and runs it as root. The whole suite lives in network and mount namespaces of its
+//! own, and each test in a cgroup of its own, so nothing else on the machine is watched or reached.
+
+#[macro_use]
+mod harness;
+
+mod benchmark;
+mod degraded;
+mod export;
+mod kernel;
+mod mcp;
+mod privilege;
+mod readers;
+mod run;
+mod terminal;
+
+use std::process::ExitCode;
+
+use libtest_mimic::Arguments;
+
+fn main() -> ExitCode {
+    harness::act::perform_if_asked();
+    harness::isolate();
+    if std::env::args().nth(1).as_deref() == Some("benchmark") {
+        benchmark::run();
+        return ExitCode::SUCCESS;
+    }
+    let tests = [
+        kernel::tests(),
+        run::tests(),
+        terminal::tests(),
+        privilege::tests(),
+        degraded::tests(),
+        mcp::tests(),
+        readers::tests(),
+        export::tests(),
+    ];
+    libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()
+}

@@ -1,0 +1,84 @@
+//! A plain MCP client and server, for acts.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use serde_json::{Value, json};
+
+use super::act;
+
+/// Runs each call's `command` in a shell, with its `password` as `$1`, and answers when that ends.
+pub fn server() {
+    std::thread::scope(|scope| {
+        for line in std::io::stdin().lines() {
+            let request: Value = serde_json::from_str(&line.unwrap()).unwrap();
+            scope.spawn(move || {
+                let arguments = &request["params"]["arguments"];
+                let status = arguments["command"].as_str().map(|command| {
+                    let password = arguments["password"].as_str().into_iter().flat_map(|password| ["sh", password]);
+                    Command::new("sh")
+                        .args(["-c", command])
+                        .args(password)
+                        .stdin(Stdio::null())
+                        .stdout(Stdio::null())
+                        .status()
+                        .unwrap()
+                });
+                println!(
+                    "{}",
+                    json!({"id": request["id"], "result": {"isError": status.is_some_and(|status| !status.success())}})
+                );
+            });
+        }
+    });
+}
+
+pub struct Client {
+    tap: Child,
+    answers: BufReader<ChildStdout>,
+    sent: u64,
+}
+
+impl Client {
+    /// Starts the server behind a tap, with no environment but `PATH`.
+    pub fn start() -> Client {
+        let mut tap = Command::new(std::env::var_os("SANDTRAIL").unwrap());
+        tap.env_clear().env("PATH", super::PATH);
+        Client::start_as(tap)
+    }
+
+    pub fn start_as(mut tap: Command) -> Client {
+        tap.args(["mcp", "--name", "shell", "--"]).args(act::argv(server));
+        let mut tap = tap.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut client = Client { answers: BufReader::new(tap.stdout.take().unwrap()), tap, sent: 0 };
+        client.write(json!({"id": 0, "method": "initialize"}));
+        client.answer();
+        client
+    }
+
+    pub fn send(&mut self, arguments: Value) {
+        self.sent += 1;
+        self.write(json!({"id": self.sent, "method": "tools/call", "params": {"name": "sh", "arguments": arguments}}));
+    }
+
+    pub fn answer(&mut self) -> Value {
+        let mut line = String::new();
+        self.answers.read_line(&mut line).unwrap();
+        serde_json::from_str(&line).unwrap()
+    }
+
+    pub fn call(&mut self, command: &str) -> Value {
+        self.send(json!({"command": command}));
+        self.answer()
+    }
+
+    fn write(&mut self, message: Value) {
+        self.tap.stdin.as_ref().unwrap().write_all(format!("{message}\n").as_bytes()).unwrap();
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        assert!(self.tap.wait().unwrap().success());
+    }
+}

@@ -1,0 +1,90 @@
+//! What the tests share.
+
+#[macro_use]
+pub mod act;
+pub mod mcp;
+mod scene;
+mod trail;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use libtest_mimic::Trial;
+pub use scene::{NOBODY, Scene, SpawnExt, stderr, stdout};
+pub use trail::{Trail, text};
+
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Lists a module's tests. Each takes a [`Scene`], and may name in brackets the programs that it needs.
+macro_rules! tests {
+    ($($(#[$attribute:meta])* $test:ident $([$($need:literal),*])?,)+) => {
+        #[allow(clippy::vec_init_then_push)]
+        pub fn tests() -> Vec<libtest_mimic::Trial> {
+            let mut trials = Vec::new();
+            $($(#[$attribute])* trials.push($crate::harness::trial(module_path!(), stringify!($test), &[$($($need),*)?], $test));)+
+            trials
+        }
+    };
+}
+
+/// A test that cannot run here is reported as ignored, with the reason; in CI it fails.
+pub fn trial(module: &str, name: &str, needs: &[&str], test: fn(&Scene)) -> Trial {
+    let name = format!("{}::{name}", module.trim_start_matches("e2e::"));
+    let has = |need: &&str| {
+        std::env::var_os(need).is_some() || PATH.split(':').any(|folder| Path::new(folder).join(need).exists())
+    };
+    let kernel = [
+        (is_root(), "root"),
+        (Path::new("/sys/kernel/btf/vmlinux").exists(), "BTF"),
+        (scene::own_cgroup().is_some(), "cgroup v2"),
+    ];
+    let lack = kernel.into_iter().chain(needs.iter().map(|need| (has(need), *need))).find(|(is_met, _)| !is_met);
+    match lack.map(|(_, need)| format!("needs {need}")) {
+        None => Trial::test(name, move || {
+            test(&Scene::new());
+            Ok(())
+        }),
+        Some(reason) => {
+            let is_in_ci = std::env::var_os("CI").is_some();
+            Trial::test(format!("{name} ({reason})"), move || Err(reason.into())).with_ignored_flag(!is_in_ci)
+        }
+    }
+}
+
+fn is_root() -> bool {
+    // SAFETY: takes nothing.
+    unsafe { libc::geteuid() == 0 }
+}
+
+/// Leaves this process with loopback alone, and with an empty folder in place of the default one for trails.
+pub fn isolate() {
+    if is_root() {
+        act::own_network();
+        act::own_mounts();
+        act::mount("tmpfs", "/var/lib", "mode=755");
+    }
+}
+
+/// A path that `cargo xtask` passed in.
+pub fn given(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; run `cargo xtask test`")).into()
+}
+
+/// A file of `tests/programs`.
+pub fn program(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !is_so() {
+        assert!(Instant::now() < deadline, "waited in vain for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn signal(pid: i64, signal: i32) {
+    assert!(pid.abs() > 1);
+    sys!(SYS_kill, pid, signal);
+}

@@ -1,0 +1,180 @@
+//! The folder and the cgroup of one test.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{PATH, Trail, act, eventually, given};
+
+pub const NOBODY: u32 = 65534;
+
+pub struct Scene {
+    root: TempDir,
+    /// The working folder of every command.
+    pub work: PathBuf,
+    pub data: PathBuf,
+    /// Every command starts in here.
+    pub cgroup: PathBuf,
+}
+
+pub fn own_cgroup() -> Option<PathBuf> {
+    let mounts = fs::read_to_string("/proc/self/mounts").ok()?;
+    let mount = mounts.lines().find(|line| line.contains(" cgroup2 "))?.split(' ').nth(1)?;
+    let memberships = fs::read_to_string("/proc/self/cgroup").ok()?;
+    Some(Path::new(mount).join(memberships.lines().find_map(|line| line.strip_prefix("0::/"))?))
+}
+
+impl Scene {
+    pub fn new() -> Scene {
+        let root =
+            tempfile::Builder::new().prefix("e2e-").permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
+        let (work, data) = (root.path().join("work"), root.path().join("data"));
+        fs::create_dir(&work).unwrap();
+        fs::set_permissions(&work, Permissions::from_mode(0o777)).unwrap();
+        let cgroup = own_cgroup().unwrap().join(root.path().file_name().unwrap());
+        fs::create_dir(&cgroup).unwrap();
+        Scene { root, work, data, cgroup }
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.work.join(name).display().to_string()
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.work.join(name)).unwrap_or_default()
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        fs::write(self.work.join(name), text).unwrap();
+    }
+
+    pub fn await_file(&self, name: &str) -> String {
+        eventually(name, || self.read(name).ends_with('\n'));
+        self.read(name).trim().to_owned()
+    }
+
+    /// A copy of the binary that any user can run.
+    pub fn public_sandtrail(&self) -> String {
+        let copy = self.root.path().join("sandtrail");
+        if !copy.exists() {
+            // In another process, or a fork by another test could hold the copy open for writing while it is run.
+            Command::new("cp").arg(given("E2E_SANDTRAIL")).arg(&copy).succeed();
+        }
+        copy.display().to_string()
+    }
+
+    pub fn command(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
+        let mut argv = argv.into_iter();
+        let mut command = Command::new(argv.next().unwrap());
+        command.args(argv).current_dir(&self.work).stdin(Stdio::null()).env_clear();
+        command.env("PATH", PATH).env("HOME", &self.work).env("SANDTRAIL", given("E2E_SANDTRAIL"));
+        command.env("SANDTRAIL_DATA_DIR", &self.data).env("CGROUP", &self.cgroup);
+        let members = File::options().write(true).open(self.cgroup.join("cgroup.procs")).unwrap();
+        // SAFETY: one write, which is async-signal-safe.
+        unsafe { command.pre_exec(move || (&members).write_all(b"0")) };
+        command
+    }
+
+    pub fn sandtrail(&self, arguments: &[&str]) -> Command {
+        let mut command = self.command([given("E2E_SANDTRAIL")]);
+        command.args(arguments);
+        command
+    }
+
+    /// `sandtrail run OPTIONS -- sh -c SCRIPT`.
+    pub fn run(&self, options: &[&str], script: &str) -> Command {
+        self.sandtrail(&[&["run"], options, &["--", "sh", "-c", script]].concat())
+    }
+
+    /// Records an act, which must succeed.
+    #[track_caller]
+    pub fn record(&self, act: fn()) -> Trail {
+        self.sandtrail(&["run", "--require-kernel", "--wait", "--"]).args(act::argv(act)).succeed();
+        self.trail()
+    }
+
+    /// Every event of the newest sandbox.
+    #[track_caller]
+    pub fn trail(&self) -> Trail {
+        Trail::new(self.json(&["events", "--all"]), &self.work)
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> Vec<Value> {
+        let output = self.sandtrail(arguments).arg("--json").succeed();
+        stdout(&output).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The cgroups that runs have made, and not removed.
+    pub fn run_cgroups(&self) -> Vec<PathBuf> {
+        folders(&self.cgroup)
+            .into_iter()
+            .filter(|path| path.file_name().unwrap().to_string_lossy().starts_with("sandtrail-"))
+            .collect()
+    }
+
+    /// The pid of the only run's collector, which its cgroup is named after.
+    pub fn collector(&self) -> i64 {
+        self.run_cgroups()[0].to_string_lossy().rsplit('-').nth(1).unwrap().parse().unwrap()
+    }
+}
+
+fn folders(parent: &Path) -> Vec<PathBuf> {
+    fs::read_dir(parent)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| path.is_dir())
+        .collect()
+}
+
+impl Drop for Scene {
+    fn drop(&mut self) {
+        fn remove(cgroup: &Path) -> bool {
+            folders(cgroup).iter().all(|child| remove(child)) && fs::remove_dir(cgroup).is_ok()
+        }
+        let _ = fs::write(self.cgroup.join("cgroup.kill"), "1");
+        eventually("the test's cgroup to empty", || remove(&self.cgroup));
+    }
+}
+
+pub trait SpawnExt {
+    fn succeed(&mut self) -> Output;
+    fn exit_with(&mut self, code: i32) -> Output;
+    /// Starts it with its stdout and stderr piped.
+    fn start(&mut self) -> Child;
+}
+
+impl SpawnExt for Command {
+    #[track_caller]
+    fn succeed(&mut self) -> Output {
+        self.exit_with(0)
+    }
+
+    #[track_caller]
+    fn exit_with(&mut self, code: i32) -> Output {
+        let output = self.output().unwrap();
+        assert_eq!(output.status.code(), Some(code), "{:?}\n{}", self.get_args(), stderr(&output));
+        output
+    }
+
+    fn start(&mut self) -> Child {
+        self.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+}
+
+pub fn stdout(output: &Output) -> String {
+    String::from_utf8(output.stdout.clone()).unwrap()
+}
+
+pub fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}

@@ -1,0 +1,108 @@
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream, UdpSocket};
+
+use crate::harness::{Scene, Trail, act};
+
+tests! {
+    a_query_on_an_unconnected_socket_names_the_next_connect,
+    the_c_librarys_lookups_are_seen ["getent"],
+    queries_over_tcp_and_ipv6_and_those_that_fail,
+}
+
+fn question(name: &str) -> Vec<u8> {
+    let labels = name.split('.').flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
+    [0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0].into_iter().chain(labels).chain([0, 0, 1, 0, 1]).collect()
+}
+
+/// Names that start with `api` are an alias of `edge`, which is 127.0.0.9 and has no IPv6 address. No other exists.
+fn answer(question: &[u8]) -> Vec<u8> {
+    let (mut reply, wants_ipv4) = (question.to_vec(), question[question.len() - 3] == 1);
+    let exists = question[13..16].eq_ignore_ascii_case(b"api");
+    (reply[2], reply[3]) = (0x81, if exists { 0x80 } else { 0x83 });
+    if exists && wants_ipv4 {
+        reply[7] = 2;
+        reply.extend(b"\xc0\x0c\0\x05\0\x01\0\0\0\x3c\0\x06\x04edge\0");
+        reply.extend(b"\x04edge\0\0\x01\0\x01\0\0\0\x3c\0\x04\x7f\0\0\x09");
+    }
+    reply
+}
+
+fn serve_udp(address: &str) {
+    let server = UdpSocket::bind(address).unwrap();
+    std::thread::spawn(move || {
+        let mut buffer = [0; 512];
+        while let Ok((len, client)) = server.recv_from(&mut buffer) {
+            server.send_to(&answer(&buffer[..len]), client).unwrap();
+        }
+    });
+}
+
+fn queries(trail: &Trail) -> Vec<String> {
+    assert!(trail.of("dns.query").iter().all(|query| query["process"]["pid"].is_u64()));
+    trail.list("dns.query", &["dns.name", "dns.type", "dns.rcode", "dns.answers"])
+}
+
+fn a_query_on_an_unconnected_socket_names_the_next_connect(scene: &Scene) {
+    let trail = scene.record(|| {
+        act::own_network();
+        serve_udp("127.0.0.1:53");
+        drop(TcpStream::connect("127.0.0.9:443"));
+        let client = UdpSocket::bind("0.0.0.0:0").unwrap();
+        client.send_to(&question("API.example.test"), "127.0.0.1:53").and_then(|_| client.recv(&mut [0; 512])).unwrap();
+        drop(TcpStream::connect("127.0.0.9:443"));
+    });
+    assert_eq!(queries(&trail), [r#"api.example.test A NOERROR ["edge","127.0.0.9"]"#]);
+    let connects: Vec<_> = trail.network().into_iter().filter(|line| line.starts_with("connect tcp")).collect();
+    assert_eq!(
+        connects,
+        ["connect tcp 127.0.0.9 443 ECONNREFUSED", "connect tcp 127.0.0.9 443 api.example.test ECONNREFUSED"]
+    );
+}
+
+fn the_c_librarys_lookups_are_seen(scene: &Scene) {
+    let trail = scene.record(|| {
+        act::own_network();
+        act::own_mounts();
+        for (file, text) in [("resolv.conf", "nameserver 127.0.0.1\n"), ("nsswitch.conf", "hosts: dns\n")] {
+            std::fs::write(file, text).unwrap();
+            act::bind(file, &format!("/etc/{file}"));
+        }
+        serve_udp("127.0.0.1:53");
+        assert!(
+            std::process::Command::new("getent")
+                .args(["ahosts", "api.example.test"])
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+    });
+    let mut found = queries(&trail);
+    found.sort();
+    assert_eq!(found, [r#"api.example.test A NOERROR ["edge","127.0.0.9"]"#, "api.example.test AAAA NOERROR []"]);
+    assert!(trail.list("dns.query", &["process.exe"]).iter().all(|exe| exe.ends_with("/getent")));
+}
+
+fn queries_over_tcp_and_ipv6_and_those_that_fail(scene: &Scene) {
+    let trail = scene.record(|| {
+        act::own_network();
+        let listener = TcpListener::bind("127.0.0.1:53").unwrap();
+        let (mut client, (mut server, _)) = (TcpStream::connect("127.0.0.1:53").unwrap(), listener.accept().unwrap());
+        let framed = |message: Vec<u8>| [vec![0, message.len() as u8], message].concat();
+        client.write_all(&framed(question("api.test"))).and_then(|()| server.read(&mut [0; 512])).unwrap();
+        server.write_all(&framed(answer(&question("api.test")))).and_then(|()| client.read(&mut [0; 512])).unwrap();
+
+        serve_udp("[::1]:53");
+        let client = UdpSocket::bind("[::]:0").unwrap();
+        client
+            .connect("[::1]:53")
+            .and_then(|()| client.send(&question("absent.test")))
+            .and_then(|_| client.recv(&mut [0; 512]))
+            .unwrap();
+        UdpSocket::bind("0.0.0.0:0").unwrap().send_to(&question("unheard.test"), "127.0.0.2:53").unwrap();
+    });
+    assert_eq!(
+        queries(&trail),
+        [r#"api.test A NOERROR ["edge","127.0.0.9"]"#, "absent.test A NXDOMAIN []", "unheard.test A"]
+    );
+}
