@@ -22,7 +22,8 @@ pub mod slot {
     pub const MOVE: u32 = 4;
     pub const SUBMIT: u32 = 5;
     pub const COMPLETE: u32 = 6;
-    pub const COUNT: u32 = 7;
+    pub const MKDIR: u32 = 7;
+    pub const COUNT: u32 = 8;
 }
 
 #[map]
@@ -132,6 +133,6 @@ impl Draft {
         let len = opaque(&self.end).min(CAPACITY as u64) as usize + size_of::<Header>();
         // SAFETY: `bytes` directly follows `header`, and `len` covers no more than the two.
         let record = unsafe { core::slice::from_raw_parts((&raw const self.header).cast::<u8>(), len) };
-        ring::send(self.header.sandbox, self.header.kind, record);
+        ring::send(&self.header, record);
     }
 }

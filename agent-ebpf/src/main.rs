@@ -11,6 +11,7 @@
 #![allow(internal_features)]
 #![feature(core_intrinsics)]
 
+mod discover;
 mod draft;
 mod file;
 mod frame;

@@ -146,7 +146,8 @@ fn report<const PAYLOAD: usize>(
     packet: &Packet,
     destination: Option<[u64; 2]>,
 ) {
-    let entry = if ring::admits(header.kind) { RECORDS.reserve::<Record<PAYLOAD>>(0) } else { None };
+    let entry =
+        if ring::admits(&header, size_of::<Record<PAYLOAD>>()) { RECORDS.reserve::<Record<PAYLOAD>>(0) } else { None };
     let Some(mut entry) = entry else { return ring::count(header.sandbox, Loss::RingFull) };
     // SAFETY: the record is all integers, so whatever the ring held there is a valid one.
     let record = unsafe { entry.assume_init_mut() };

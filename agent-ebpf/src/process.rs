@@ -143,8 +143,13 @@ pub fn sched_process_exit(_context: RawTracePointContext) -> u32 {
 /// Runs for each thread. Two that end together can both find themselves last; the collector keeps the first.
 #[inline(always)]
 fn on_exit() -> Option<()> {
-    let sandbox = scope::of_current()?;
     let thread = task::current();
+    let Some(sandbox) = scope::of_current() else {
+        // It may have been in a cgroup that the collector has since let go.
+        // SAFETY: the helper takes nothing and returns a number.
+        scope::remove_member(unsafe { aya_ebpf::helpers::generated::bpf_get_current_pid_tgid() } as u32);
+        return None;
+    };
     let signal = follow(thread, M::TaskSignal);
     if get::<u32>(signal, M::SignalLive) != 0 {
         return None;

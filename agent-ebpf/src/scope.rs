@@ -5,10 +5,10 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::debug;
-use sandtrail_common::kernel::{Loss, Member as M};
+use sandtrail_common::kernel::{Account, Kind, Loss, Member as M, token};
 
 use crate::memory::{follow, get};
-use crate::ring;
+use crate::{discover, ring, task};
 
 /// From cgroup id to the sandbox's token.
 #[map]
@@ -54,7 +54,7 @@ pub fn remove_member(tgid: u32) {
 }
 
 #[inline(always)]
-fn id_of(cgroup: u64) -> u64 {
+pub fn id_of(cgroup: u64) -> u64 {
     get(follow(cgroup, M::CgroupNode), M::KernfsId)
 }
 
@@ -64,17 +64,24 @@ fn is_unified(cgroup: u64) -> bool {
     get::<u32>(follow(cgroup, M::CgroupRoot), M::CgroupRootHierarchy) == 0
 }
 
-/// Enrols a cgroup made beneath a watched one, before anything can run in it.
+/// Enrols a cgroup made beneath a watched one, or one that may be a new sandbox, before anything can run in it.
 #[raw_tracepoint]
 pub fn cgroup_mkdir(context: RawTracePointContext) -> u32 {
     let cgroup: u64 = context.arg(0);
-    if is_unified(cgroup)
-        && let Some(sandbox) = of_cgroup(id_of(follow(cgroup, M::CgroupParent)))
-    {
-        let id = id_of(cgroup);
+    if !is_unified(cgroup) {
+        return 0;
+    }
+    let id = id_of(cgroup);
+    if let Some(sandbox) = of_cgroup(id_of(follow(cgroup, M::CgroupParent))) {
         debug!(&context, "cgroup {} is new in sandbox {}", id, sandbox);
         if SCOPE.insert(id, sandbox, 0).is_err() {
             ring::count(sandbox, Loss::TableFull);
+        }
+    } else if let Some(depth) = discover::depth_if_wanted(cgroup) {
+        if ring::ACCOUNTS.insert(token(id), Account::default(), 0).is_ok() && SCOPE.insert(id, token(id), 0).is_ok() {
+            discover::announce_cgroup(token(id), depth, context.arg(1));
+        } else {
+            ring::count(token(id), Loss::TableFull);
         }
     }
     0
@@ -84,7 +91,12 @@ pub fn cgroup_mkdir(context: RawTracePointContext) -> u32 {
 pub fn cgroup_rmdir(context: RawTracePointContext) -> u32 {
     let cgroup: u64 = context.arg(0);
     if is_unified(cgroup) {
-        let _ = SCOPE.remove(id_of(cgroup));
+        let id = id_of(cgroup);
+        if of_cgroup(id) == Some(token(id)) {
+            let header = task::header_for_none(token(id), Kind::CgroupRemoved);
+            ring::send(&header, &header);
+        }
+        let _ = SCOPE.remove(id);
     }
     0
 }

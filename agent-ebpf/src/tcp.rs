@@ -125,6 +125,6 @@ pub extern "C" fn report_tcp(sandbox: u32, kind: u32, sock: u64, inode: u64) -> 
         received: get::<u64>(sock, M::TcpReceived).saturating_sub(fin),
     };
     let (socket_part, traffic_part) = (part_of::<Socket>(Tag::Socket), part_of::<Traffic>(Tag::Traffic));
-    ring::send(sandbox, kind as u8, &Record { header, socket_part, socket, traffic_part, traffic });
+    ring::send(&header, &Record { header, socket_part, socket, traffic_part, traffic });
     0
 }

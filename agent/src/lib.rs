@@ -8,7 +8,10 @@
 mod cli;
 mod clock;
 mod collector;
+mod config;
 mod correlate;
+#[cfg(feature = "ebpf")]
+mod daemon;
 mod event;
 mod export;
 mod recent;

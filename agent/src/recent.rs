@@ -25,6 +25,11 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         self.young.get(key).or_else(|| self.old.get(key))
     }
 
+    pub fn take(&mut self, key: &K) -> Option<V> {
+        let old = self.old.remove(key);
+        self.young.remove(key).or(old)
+    }
+
     pub fn insert(&mut self, key: K, value: V) {
         if self.young.len() >= self.capacity {
             std::mem::swap(&mut self.young, &mut self.old);

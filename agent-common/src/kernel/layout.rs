@@ -59,6 +59,7 @@ members! {
     CgroupParent = "cgroup.self.parent",
     CgroupRoot = "cgroup.root",
     CgroupRootHierarchy = "cgroup_root.hierarchy_id",
+    KernfsName = "kernfs_node.name",
     KernfsId = "kernfs_node.id",
     FsRoot = "fs_struct.root",
     FsCwd = "fs_struct.pwd",
@@ -119,8 +120,10 @@ pub struct Settings {
     pub compat_bit: u32,
     /// The inode of the collector's PID namespace, or 0 if that is the initial one.
     pub pid_namespace: u32,
-    /// Once the ring holds this many bytes, only process records may enter.
-    pub ring_high_water: u32,
+    /// By [`Worth`](super::Worth): once the ring holds this many bytes, only a sandbox that has taken little may add more.
+    pub high_water: [u32; 3],
+    /// The ring's size is 2 to this power.
+    pub ring_order: u32,
     /// Whether `io_uring_complete` passes a pointer to the completion, not its fields.
     pub completion_by_pointer: u32,
 }
@@ -131,7 +134,8 @@ impl Settings {
         offsets: [Settings::ABSENT; Member::ALL.len()],
         compat_bit: 0,
         pid_namespace: 0,
-        ring_high_water: 0,
+        high_water: [0; 3],
+        ring_order: 0,
         completion_by_pointer: 0,
     };
 }

@@ -3,7 +3,9 @@
 mod calls;
 mod layout;
 mod record;
+mod scope;
 
 pub use calls::*;
 pub use layout::*;
 pub use record::*;
+pub use scope::*;

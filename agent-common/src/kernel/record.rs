@@ -12,13 +12,15 @@ pub const PATH_MAX: usize = 4096;
 pub const PATH_STEPS: usize = 320;
 /// How much of a DNS message is recorded.
 pub const DNS_MAX: usize = 1500;
-/// How many sandboxes can have loss counters at once. A sandbox's are at its token modulo this.
-pub const SANDBOX_SLOTS: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
 #[repr(u8)]
 pub enum Kind {
-    Fork = 1,
+    /// A cgroup that may be a sandbox was made, and has been enrolled.
+    CgroupMade = 1,
+    /// An enrolled cgroup was removed: it has no more records to come.
+    CgroupRemoved,
+    Fork,
     Join,
     Leave,
     ArgvChunk,
@@ -52,7 +54,7 @@ pub struct Header {
     /// As the collector's PID namespace numbers it.
     pub pid: u32,
     pub uid: u32,
-    /// The token under which the collector enrolled the sandbox.
+    /// The [`token`](super::token) of the sandbox's topmost cgroup.
     pub sandbox: u32,
     pub errno: u16,
     pub kind: u8,
@@ -92,7 +94,7 @@ pub enum Tag {
     Exit,
     /// Arguments, each ending in NUL.
     Argv,
-    /// A `u64`: where an `Argv` chunk starts, or which io_uring request this is.
+    /// A `u64`: where an `Argv` chunk starts, which io_uring request this is, or how deep a cgroup is.
     Number,
     Socket,
     /// A `sockaddr` as the program passed it.
@@ -198,13 +200,3 @@ pub struct Traffic {
     pub sent: u64,
     pub received: u64,
 }
-
-/// Why the probes could not record something. Each sandbox has a counter for each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
-    RingFull,
-    /// No room to track another cgroup, process, socket or io_uring request.
-    TableFull,
-}
-
-pub type LossCounters = [u64; 2];

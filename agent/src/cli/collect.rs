@@ -24,7 +24,7 @@ impl Collect {
             return run::relaunch_detached(&name);
         }
         // It ends when its sandbox does. A signal meant for everything, as at shutdown, must not cut the trail short.
-        SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
+        SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGXFSZ]).thread_block()?;
         let control = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
         let Some(Request::Prepare(plan)) = control::receive(&control) else {
             bail!("this command is for `sandtrail run` to start")

@@ -5,14 +5,14 @@ use super::Global;
 /// Nothing is enrolled, so nothing is recorded.
 #[cfg(feature = "ebpf")]
 pub fn execute(global: &Global) -> Result<()> {
-    use crate::source::kernel::{Probes, SMALLEST_RING, Verdict};
+    use crate::source::kernel::{Probes, Ring, Verdict};
     use crate::view::table::table;
     use crate::view::text::{inert, milliseconds, number};
 
     /// The verifier's complaint is at the end of what it says.
     const LOG_LINES: usize = 30;
 
-    let probes = Probes::load(SMALLEST_RING)
+    let probes = Probes::load(Ring::SMALLEST)
         .map_err(|error| anyhow::anyhow!("{error:#}; `sandtrail doctor` says what is missing"))?;
     let (verdicts, mut printer) = (&probes.verdicts, global.printer());
     if global.json {

@@ -1,13 +1,15 @@
 use std::ffi::OsString;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use clap::Args;
 
 use super::Global;
-use crate::collector;
+use crate::collector::{self, control};
 use crate::source::mcp::{Reporter, tap};
-use crate::source::socket;
+use crate::source::socket::{self, DaemonPaths};
 use crate::supervise::{Ending, Signals, program_name};
 
 #[derive(Args)]
@@ -23,8 +25,10 @@ pub struct Mcp {
 impl Mcp {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let (program, arguments) = self.server.split_first().context("no server was given")?;
+        let data_folder = global.data_dir.clone();
+        let find = move || socket::find_run().or_else(|| find_daemon(data_folder.as_deref()));
         let signals = Signals::hold()?;
-        let (stream, own_collector) = match socket::find_collector() {
+        let (stream, own_collector) = match find() {
             Some(stream) => (Some(stream), None),
             None => {
                 let name = self.name.clone().unwrap_or_else(|| program_name(program));
@@ -34,10 +38,24 @@ impl Mcp {
         };
         let mut server = Command::new(program);
         server.args(arguments);
-        let ending = tap(server, self.name, Reporter::new(stream), &signals);
+        let ending = tap(
+            server,
+            self.name,
+            Reporter::new(stream, own_collector.is_none().then(|| Box::new(find) as _)),
+            &signals,
+        );
         if let Some(Ok(Err(error))) = own_collector.map(|collector| collector.join()) {
             log::warn!("{error:#}");
         }
         Ok(ending.unwrap_or_else(|error| Ending::of_failed_start(program, &error)).code())
     }
+}
+
+/// The daemon, if it records the sandbox that this is in. A container has only the ingest socket, and cannot ask.
+fn find_daemon(data_folder: Option<&Path>) -> Option<UnixStream> {
+    let DaemonPaths { control, ingest, .. } = DaemonPaths::of(data_folder);
+    let is_recorded = || {
+        matches!(control::call_daemon(&control, &control::Request::AmIRecorded), Ok((_, control::Reply::Answer(true))))
+    };
+    (ingest.exists() && (!control.exists() || is_recorded())).then(|| socket::connect_to(&ingest).ok())?
 }

@@ -2,6 +2,7 @@
 
 mod calls;
 mod collect;
+mod daemon;
 mod doctor;
 mod events;
 mod load;
@@ -9,6 +10,7 @@ mod logging;
 mod mcp;
 mod run;
 mod sandboxes;
+mod status;
 mod watch;
 
 use std::io::{self, Write};
@@ -19,6 +21,7 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
+use crate::config::Config;
 use crate::event::Entry;
 use crate::supervise::OWN_FAILURE;
 use crate::trail::Catalog;
@@ -40,6 +43,9 @@ struct Global {
     /// Keep trails and sockets here, not in /var/lib/sandtrail or ~/.local/state/sandtrail
     #[arg(long, global = true, env = "SANDTRAIL_DATA_DIR", value_name = "DIR", value_parser = absolute)]
     data_dir: Option<PathBuf>,
+    /// Read this config, not /etc/sandtrail/config.toml
+    #[arg(long, global = true, env = "SANDTRAIL_CONFIG", value_name = "FILE", value_parser = absolute)]
+    config: Option<PathBuf>,
     /// Print one JSON object a line, and nothing else on stdout
     #[arg(long, global = true)]
     json: bool,
@@ -52,6 +58,8 @@ struct Global {
 enum Command {
     /// Record a command
     Run(run::Run),
+    /// Record many sandboxes: containers, pods or cgroups
+    Daemon(daemon::Daemon),
     /// Stand in front of a stdio MCP server, and report its tool calls
     Mcp(mcp::Mcp),
     /// Show events as they happen
@@ -62,6 +70,8 @@ enum Command {
     Calls(calls::Calls),
     /// List what has been recorded
     Sandboxes,
+    /// Say whether the daemon is ready, and how it is doing
+    Status,
     /// Say what this host can observe, and how to get the rest
     Doctor,
     /// Load every probe, and report the kernel's answer
@@ -81,7 +91,7 @@ pub fn main() -> ExitCode {
         logging::to_stderr(global.verbose);
     }
     let failure = if matches!(command, Command::Run(_) | Command::Mcp(_)) { OWN_FAILURE } else { 1 };
-    match execute(command, &global) {
+    match execute(command, global) {
         Ok(code) => ExitCode::from(code),
         // Whoever was reading has seen enough.
         Err(error)
@@ -97,8 +107,20 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn execute(command: Command, global: &Global) -> Result<u8> {
+fn execute(command: Command, mut global: Global) -> Result<u8> {
+    // The daemon reads its own config, and again on SIGHUP.
+    if !matches!(command, Command::Daemon(_) | Command::Collect(_)) {
+        match Config::load(global.config.as_deref()) {
+            Ok(config) => global.data_dir = global.data_dir.or(config.data_dir),
+            // A tap must not cost its session.
+            Err(error) if matches!(command, Command::Mcp(_)) => log::warn!("{error:#}"),
+            Err(error) => return Err(error),
+        }
+    }
+    let global = &global;
     match command {
+        Command::Status => return status::execute(global),
+        Command::Daemon(daemon) => daemon.execute(global)?,
         Command::Run(run) => return run.execute(global),
         Command::Mcp(mcp) => return mcp.execute(global),
         Command::Watch(watch) => watch.execute(global)?,

@@ -6,6 +6,7 @@ use clap::{Args, ValueEnum};
 
 use super::Global;
 use crate::collector::control::Plan;
+use crate::config::parse_ring_size;
 use crate::run::{self, Outputs};
 use crate::sandbox::{User, host};
 use crate::supervise::program_name;
@@ -36,7 +37,7 @@ pub struct Run {
     /// Whether to record from the kernel
     #[arg(long, value_enum, default_value_t = Probes::Auto)]
     probes: Probes,
-    /// The size of the kernel's buffer for events: a power of two, from 4K to 1G
+    /// The size of the kernel's buffer for events: a power of two from 4K to 1G. A daemon uses its own
     #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = parse_ring_size)]
     ring_size: u32,
     /// The command and its arguments
@@ -83,13 +84,4 @@ pub fn parse_name(name: &str) -> Result<String> {
         "a name is 1 to 128 bytes of plain text"
     );
     Ok(name.to_owned())
-}
-
-fn parse_ring_size(text: &str) -> Result<u32> {
-    let digits = text.trim_end_matches(char::is_alphabetic);
-    let shift = ["", "K", "M", "G"].iter().position(|unit| text[digits.len()..].eq_ignore_ascii_case(unit));
-    let bytes = digits.parse::<u32>().ok().zip(shift).and_then(|(number, shift)| number.checked_mul(1 << (10 * shift)));
-    bytes
-        .filter(|bytes| bytes.is_power_of_two() && (4096..=1 << 30).contains(bytes))
-        .context("give a power of two from 4K to 1G, such as 16M")
 }

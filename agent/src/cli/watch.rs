@@ -43,6 +43,8 @@ enum Progress {
 impl Watch {
     pub fn execute(self, global: &Global) -> Result<()> {
         end_on_signal()?;
+        // Each live trail takes three descriptors.
+        crate::sandbox::host::raise_descriptor_limit();
         let (catalog, mut printer) = (global.catalog(), global.printer());
         match &self.sandbox {
             Some(name) if self.wait => match self.await_sandbox(&catalog, name) {
@@ -52,7 +54,7 @@ impl Watch {
             Some(name) => {
                 let mut reader = catalog.find(Some(name))?;
                 self.skip_the_past(&mut reader)?;
-                if reader.cursor > 0 && !reader.is_live() {
+                if reader.cursor > 0 && !reader.is_unfinished() {
                     log::info!(
                         "{name} has ended; `sandtrail events` shows what it did, and --wait waits for its next run"
                     );
@@ -103,9 +105,10 @@ impl Watch {
                         continue;
                     };
                     match (scanned, self.filter.since) {
-                        (None, None) if !reader.is_live() => continue,
+                        (None, None) if !reader.is_unfinished() => continue,
+                        (None, None) if !reader.is_live() && reader.about.identity.is_none() => continue,
                         (None, None) => self.skip_the_past(&mut reader)?,
-                        (None, Some(_)) if !reader.is_live() => {
+                        (None, Some(_)) if !reader.is_unfinished() => {
                             // One at a time, so that a long history needs few descriptors.
                             while matches!(self.advance(&mut reader, printer)?, Progress::More) && pause(Duration::ZERO)
                             {
@@ -152,7 +155,9 @@ impl Watch {
         reader.with_routine = self.filter.all;
         let was_live = reader.is_live();
         let Some(mut entries) = reader.read_up_to(u64::MAX)? else {
-            return Ok(if was_live { Progress::CaughtUp } else { Progress::CutShort });
+            // The daemon goes on with its trails when it comes back.
+            let will_resume = reader.about.identity.is_some() && reader.is_unfinished();
+            return Ok(if was_live || will_resume { Progress::CaughtUp } else { Progress::CutShort });
         };
         let has_stopped = entries.last().is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
         entries.retain(|entry| self.filter.admits(&entry.event));

@@ -1,17 +1,22 @@
-//! What `run` and its collector say to each other: one JSON object a line. Both ends are the same binary.
+//! What commands and collectors say to each other: one JSON value a line.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Coverage, Lack};
+use crate::event::{Coverage, Health, Lack};
 use crate::sandbox::User;
 use crate::sandbox::process::Survivor;
+use crate::source::socket;
 
-const LINE_MAX: usize = 1 << 20;
+/// Raised when `run` and a daemon of another release would misunderstand each other.
+pub const PROTOCOL: u32 = 1;
+const LINE_MAX: usize = 256 * 1024;
+const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -26,9 +31,16 @@ pub struct Plan {
     pub verbose: bool,
 }
 
-/// From `run`, in this order. Closing the socket then lets the collector seal the trail.
+/// The last three come from `run`, in order. Closing the socket then lets the collector seal the trail.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
+    Status,
+    /// Whether the caller is in one of the daemon's sandboxes.
+    AmIRecorded,
+    /// Whether the daemon will record a run.
+    Offer {
+        protocol: u32,
+    },
     Prepare(Plan),
     /// This child of `run` is about to become the command.
     Admit(u32),
@@ -40,6 +52,8 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
+    Status(Box<Status>),
+    Answer(bool),
     Prepared {
         socket: PathBuf,
     },
@@ -53,6 +67,45 @@ pub enum Reply {
     Failed(String),
     /// For the user's terminal, which the collector does not have.
     Log(String),
+}
+
+/// What `sandtrail status` prints.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// Every source of sandboxes is working, and trails can be written.
+    pub ready: bool,
+    pub version: String,
+    pub pid: u32,
+    pub uptime_s: u64,
+    pub sandboxes: u64,
+    /// Stored, and lost, since the daemon started.
+    pub events: u64,
+    pub lost: u64,
+    pub parts: Vec<Health>,
+    pub missing: Vec<Lack>,
+    /// Stored events that the exporter has yet to deal with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exporter_lag: Option<u64>,
+    pub disk: Disk,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Disk {
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_bytes: Option<u64>,
+}
+
+/// Makes one request of the daemon. The line stays open for more.
+pub fn call_daemon(socket: &Path, request: &Request) -> io::Result<(UnixStream, Reply)> {
+    let stream = socket::connect_to(socket)?;
+    stream.set_read_timeout(Some(DAEMON_PATIENCE))?;
+    // A daemon that turns us away says why, and may have closed already.
+    let _ = send(&stream, request);
+    let reply = receive(&stream).ok_or(io::ErrorKind::TimedOut)?;
+    stream.set_read_timeout(None)?;
+    Ok((stream, reply))
 }
 
 pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {

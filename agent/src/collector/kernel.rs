@@ -1,76 +1,224 @@
-//! The probes, as one sandbox's source.
+//! The probes as a source: which sandbox each of their records goes to.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use foldhash::HashMap;
+use sandtrail_common::kernel::{Loss, LossCounters};
 
+use super::{Batch, Key, Notice};
 use crate::clock::Clock;
-use crate::event::{Event, Kind, Lack, Source, Time};
-use crate::sandbox::Cgroup;
-use crate::source::kernel::{Probes, SMALLEST_RING, Translator};
+use crate::event::{Event, GapReason, Kind, Lack, Source, Time};
+use crate::sandbox::cgroups;
+use crate::source::kernel::{PacketLinks, Probes, Ring, Routing, Scope, Translator, routing};
 
-/// A run has one sandbox.
-const TOKEN: u32 = 1;
 const RECORDS_AT_ONCE: usize = 4096;
+/// How many bytes of records are held for one cgroup that is not yet known to be wanted, and for all of them.
+const HELD_MAX: usize = 4 << 20;
+const HELD_IN_ALL_MAX: usize = 48 << 20;
 
 pub struct Kernel {
     probes: Probes,
+    clock: Clock,
+    /// By token.
+    routes: HashMap<u32, Route>,
+    sandboxes: HashMap<Key, Sandbox>,
+    held_in_all: usize,
+    lost_in_all: u64,
+    /// Events made between turns.
+    ready: HashMap<Key, Vec<Event>>,
+}
+
+#[derive(Default)]
+struct Route {
+    /// `None` while the records are held.
+    sandbox: Option<Key>,
+    folder: PathBuf,
+    held: Vec<Box<[u8]>>,
+    held_bytes: usize,
+    /// Records that there was no room to hold.
+    dropped: u64,
+    reported: LossCounters,
+    /// Processes that were there before the cgroup was enrolled, and when that was.
+    residents: Option<(Time, Vec<u32>)>,
+}
+
+struct Sandbox {
     translator: Translator,
     /// From this time on, processes leave because the run has ended, not by their own act.
     released: Time,
+    packets: Vec<PacketLinks>,
 }
 
 impl Kernel {
-    /// Starts recording `cgroup`, and says what will not be seen of it.
-    pub fn start(cgroup: &Cgroup, ring_bytes: u32, clock: Clock) -> Result<(Kernel, Vec<Lack>)> {
-        let mut probes = Probes::load(ring_bytes)?;
+    /// Until a cgroup is enrolled, nothing is recorded.
+    pub fn start(ring_bytes: u32, is_shared: bool, clock: Clock) -> Result<Kernel> {
+        let probes = Probes::load(Ring { bytes: ring_bytes, is_shared })?;
         for verdict in probes.verdicts.iter().filter(|verdict| verdict.loaded) {
             log::debug!("the probe {} loaded in {} ms", verdict.probe, verdict.duration_ms);
         }
-        let lacks = probes.enrol(cgroup, TOKEN)?;
-        Ok((Kernel { probes, translator: Translator::new(clock), released: Time::MAX }, lacks))
+        // A busy sandbox must not starve its own recorder.
+        let _ = rustix::process::nice(-10);
+        let (routes, sandboxes, ready) = Default::default();
+        Ok(Kernel { probes, clock, routes, sandboxes, held_in_all: 0, lost_in_all: 0, ready })
     }
 
     /// Loads the probes without recording anything, and says what they would not see.
     pub fn rehearse() -> Result<Vec<Lack>> {
-        Ok(Probes::load(SMALLEST_RING)?.verdicts.into_iter().filter_map(|verdict| verdict.lack).collect())
+        Ok(Probes::load(Ring::SMALLEST)?.lacks())
     }
 
-    pub fn expect_command(&mut self, pid: u32) {
-        self.translator.newborn = Some(pid);
+    pub fn lacks(&self) -> Vec<Lack> {
+        self.probes.lacks()
     }
 
-    pub fn expect_release(&mut self, now: Time) {
-        self.released = now;
+    pub fn scope(&mut self) -> &mut Scope {
+        &mut self.probes.scope
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn watch_packets(&mut self, folder: &Path) -> Result<PacketLinks, Lack> {
+        self.probes.watch_packets(folder)
+    }
+
+    /// Starts recording a cgroup that exists. Its events are held until it is kept or discarded.
+    pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
+        let (now, token) = (self.clock.now(), self.probes.scope.enrol(folder)?);
+        let pids = cgroups::members(folder);
+        pids.iter().for_each(|pid| self.probes.scope.add_member(*pid, token));
+        self.routes
+            .insert(token, Route { folder: folder.to_owned(), residents: Some((now, pids)), ..Route::default() });
+        Ok(token)
+    }
+
+    /// Sends a cgroup's events, those held so far included, to a sandbox.
+    pub fn keep(&mut self, token: u32, key: Key, packets: Option<PacketLinks>) {
+        let Some(route) = self.routes.get_mut(&token) else { return };
+        let new = || Sandbox { translator: Translator::new(self.clock), released: Time::MAX, packets: Vec::new() };
+        let (sandbox, out) = (self.sandboxes.entry(key).or_insert_with(new), self.ready.entry(key).or_default());
+        sandbox.packets.extend(packets);
+        if let Some((time, pids)) = route.residents.take() {
+            sandbox.translator.adopt(&pids, time, out);
+        }
+        std::mem::take(&mut route.held).iter().for_each(|record| sandbox.translator.translate(record, out));
+        if route.dropped > 0 {
+            out.push(Event::gap(self.clock.now(), Source::Kernel, GapReason::TableFull, Some(route.dropped)));
+        }
+        self.held_in_all -= std::mem::take(&mut route.held_bytes);
+        route.sandbox = Some(key);
+        self.report_losses(token);
+    }
+
+    /// Stops recording a cgroup, and drops whatever is held of it.
+    pub fn discard(&mut self, token: u32) {
+        self.report_losses(token);
+        let route = self.routes.remove(&token).unwrap_or_default();
+        self.held_in_all -= route.held_bytes;
+        self.probes.scope.forget(token, Some(&*route.folder).filter(|folder| folder.is_absolute()));
+    }
+
+    /// Says where a cgroup that the probes enrolled is.
+    pub fn locate(&mut self, token: u32, folder: &Path) {
+        self.routes.entry(token).or_default().folder = folder.to_owned();
+    }
+
+    pub fn knows(&self, token: u32) -> bool {
+        self.routes.contains_key(&token)
+    }
+
+    /// The sandbox's first process is new, though it is moved in.
+    pub fn expect_command(&mut self, key: Key, pid: u32) {
+        self.sandboxes.entry(key).and_modify(|sandbox| sandbox.translator.newborn = Some(pid));
+    }
+
+    pub fn expect_release(&mut self, key: Key) {
+        self.sandboxes.entry(key).and_modify(|sandbox| sandbox.released = self.clock.now());
+    }
+
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         self.probes.as_fd()
     }
 
-    /// Takes a batch of events. Returns whether more are waiting.
-    pub fn drain(&mut self, now: Time, out: &mut Vec<Event>) -> bool {
-        let count = self.probes.drain(RECORDS_AT_ONCE, |record| self.translator.translate(record, out));
-        for event in out.iter_mut().filter(|event| event.kind == Kind::ProcessLeave && event.time >= self.released) {
+    pub(super) fn drain(&mut self, now: Time) -> Batch {
+        let Kernel { probes, routes, sandboxes, held_in_all, ready, clock, .. } = self;
+        let (mut notices, mut latest) = (Vec::new(), 0);
+        let count = probes.drain(RECORDS_AT_ONCE, |record| {
+            let Some((token, time, routing)) = routing(record) else { return };
+            latest = time;
+            match (routing, routes.get_mut(&token)) {
+                (Routing::CgroupMade(path), None) => {
+                    routes.insert(token, Route::default());
+                    notices.push(Notice::Appeared(token, path, clock.date(time)));
+                }
+                (Routing::CgroupRemoved, Some(_)) => notices.push(Notice::Removed(token)),
+                (Routing::Events, Some(route)) => {
+                    match route.sandbox.and_then(|key| Some((key, sandboxes.get_mut(&key)?))) {
+                        Some((key, sandbox)) => sandbox.translate(record, ready.entry(key).or_default()),
+                        None if route.held_bytes < HELD_MAX && *held_in_all < HELD_IN_ALL_MAX => {
+                            route.held.push(record.into());
+                            route.held_bytes += record.len();
+                            *held_in_all += record.len();
+                        }
+                        None => route.dropped += 1,
+                    }
+                }
+                // Of a cgroup that has been discarded, or that was enrolled by hand before this news of it.
+                _ => {}
+            }
+        });
+        let stopped_at = (count == RECORDS_AT_ONCE).then(|| self.clock.date(latest));
+        // An outcome that seems overdue may be waiting in the ring, so the time is that of the last record.
+        for (key, sandbox) in self.sandboxes.iter_mut().filter(|(_, sandbox)| sandbox.translator.is_waiting()) {
+            sandbox.translator.expire(stopped_at.unwrap_or(now), self.ready.entry(*key).or_default());
+        }
+        if std::mem::replace(&mut self.lost_in_all, self.probes.scope.lost_in_all()) != self.lost_in_all {
+            self.routes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|token| self.report_losses(token));
+            notices.push(Notice::Lost);
+        }
+        Batch { events: std::mem::take(&mut self.ready), notices, stopped_at }
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.sandboxes.values().any(|sandbox| sandbox.translator.is_waiting())
+    }
+
+    /// Stops recording a sandbox, and gives up on the outcomes that are still unknown.
+    pub(super) fn finish(&mut self, key: Key) -> Vec<Event> {
+        let tokens = self.routes.iter().filter(|(_, route)| route.sandbox == Some(key)).map(|(token, _)| *token);
+        tokens.collect::<Vec<_>>().into_iter().for_each(|token| self.discard(token));
+        let mut events = self.ready.remove(&key).unwrap_or_default();
+        if let Some(mut sandbox) = self.sandboxes.remove(&key) {
+            sandbox.translator.expire(Time::MAX, &mut events);
+        }
+        events
+    }
+
+    /// Makes a gap of what the kernel has lost since the last time.
+    fn report_losses(&mut self, token: u32) {
+        let Some(Route { sandbox: Some(key), reported, .. }) = self.routes.get_mut(&token) else { return };
+        let Some(losses) = self.probes.scope.losses(token) else { return };
+        for (loss, reason) in [(Loss::RingFull, GapReason::RingFull), (Loss::TableFull, GapReason::TableFull)] {
+            let count = losses[loss as usize].saturating_sub(reported[loss as usize]);
+            if count > 0 {
+                self.ready.entry(*key).or_default().push(Event::gap(
+                    self.clock.now(),
+                    Source::Kernel,
+                    reason,
+                    Some(count),
+                ));
+            }
+        }
+        *reported = losses;
+    }
+}
+
+impl Sandbox {
+    fn translate(&mut self, record: &[u8], out: &mut Vec<Event>) {
+        self.translator.translate(record, out);
+        if let Some(event) =
+            out.last_mut().filter(|event| event.kind == Kind::ProcessLeave && event.time >= self.released)
+        {
             event.source = Source::Sandtrail;
         }
-        let is_behind = count == RECORDS_AT_ONCE;
-        // An outcome that seems overdue may be waiting in the ring.
-        if !is_behind {
-            self.translator.expire(now, out);
-        }
-        if let Some(losses) = self.probes.losses(TOKEN) {
-            self.translator.report_losses(losses, out);
-        }
-        is_behind
-    }
-
-    pub fn is_waiting(&self) -> bool {
-        self.translator.is_waiting()
-    }
-
-    /// Gives up on the outcomes that are still unknown.
-    pub fn finish(&mut self, out: &mut Vec<Event>) {
-        self.translator.expire(Time::MAX, out);
     }
 }

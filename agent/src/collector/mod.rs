@@ -1,24 +1,27 @@
-//! The collector: the one loop in which a sandbox's sources are read and its trail is written.
+//! The collector: the one loop in which sandboxes' sources are read and their trails are written. `run` has one for its
+//! sandbox, and the daemon one for all of its.
 
 pub mod control;
+pub mod finish;
 #[cfg_attr(not(feature = "ebpf"), path = "no_kernel.rs")]
 pub mod kernel;
 mod recording;
 mod serve;
 mod standalone;
 
+use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use self::kernel::Kernel;
-use self::recording::Recording;
+pub use self::recording::Recording;
 pub use self::serve::serve;
 pub use self::standalone::standalone;
 use crate::clock::Clock;
-use crate::event::{Coverage, Event, Kind, Source, Time};
-use crate::source::ingest::Ingest;
+use crate::event::{Event, Time};
 use crate::trail::Writer;
 
 /// The pause between batches. Waking for each record would cost the sandbox more than all the rest.
@@ -26,90 +29,158 @@ const TICK: Duration = Duration::from_millis(10);
 /// How far behind events are stored, so that they go in by time and a fork can be seen with its exec.
 const LAG: Duration = Duration::from_millis(8);
 
-struct Collector {
-    clock: Clock,
-    kernel: Option<Kernel>,
-    ingest: Ingest,
-    recording: Recording,
-    coverage: Coverage,
+/// Which of a collector's sandboxes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(u64);
+
+/// What a turn of the loop has to tell its owner. A token stands for one cgroup and all beneath it.
+pub enum Notice {
+    /// The probes have enrolled a new cgroup, whose events are held until it is kept or discarded.
+    Appeared(u32, PathBuf, Time),
+    Removed(u32),
+    /// Records were lost, and news of cgroups may have been among them.
+    Lost,
+    /// The sandbox's last event is stored. The trail is yet to be sealed.
+    Closed(Key, Box<Writer>),
+}
+
+/// What the kernel has told of since the last turn.
+#[derive(Default)]
+struct Batch {
+    events: foldhash::HashMap<Key, Vec<Event>>,
+    notices: Vec<Notice>,
+    /// If more is waiting, the time of the last record taken.
+    stopped_at: Option<Time>,
+}
+
+pub struct Collector {
+    pub clock: Clock,
+    pub kernel: Option<Kernel>,
+    pub recordings: BTreeMap<Key, Recording>,
+    /// How many trails may have their files open at once.
+    pub open_max: usize,
+    /// All that the kernel saw up to this time has been taken.
+    pub seen_up_to: Time,
+    /// How many events the recordings that have ended stored, and lost.
+    pub closed: (u64, u64),
+    opened: u64,
     /// `None` when nothing is under way, and the loop can sleep until something happens.
     pause: Option<Duration>,
 }
 
 impl Collector {
-    fn start(
-        clock: Clock,
-        writer: Writer,
-        kernel: Option<Kernel>,
-        ingest: Ingest,
-        coverage: Coverage,
-        started: Time,
-    ) -> Collector {
-        let mut collector =
-            Collector { clock, kernel, ingest, recording: Recording::new(writer), coverage, pause: Some(TICK) };
-        collector.mark(Kind::SandboxStart, started);
-        collector
+    pub fn new(clock: Clock, kernel: Option<Kernel>) -> Collector {
+        let (recordings, seen_up_to) = (BTreeMap::new(), clock.now());
+        Collector {
+            clock,
+            kernel,
+            recordings,
+            open_max: usize::MAX,
+            seen_up_to,
+            closed: (0, 0),
+            opened: 0,
+            pause: Some(TICK),
+        }
     }
 
-    /// Waits for something to do, for at most `limit`, and does it. Returns whether `other` is readable.
-    fn turn(&mut self, other: Option<BorrowedFd>, limit: Option<Duration>) -> bool {
+    pub fn open(&mut self, recording: Recording) -> Key {
+        self.opened += 1;
+        self.recordings.insert(Key(self.opened), recording);
+        self.park_some(Key(self.opened));
+        self.pause = Some(Duration::ZERO);
+        Key(self.opened)
+    }
+
+    /// Ends a recording once all that has happened in it until now is stored. [`Notice::Closed`] follows.
+    pub fn close(&mut self, key: Key) {
+        if let Some(recording) = self.recordings.get_mut(&key) {
+            recording.closing.get_or_insert(self.clock.now());
+            self.pause = Some(Duration::ZERO);
+        }
+    }
+
+    /// Adds an event of the collector's own to a trail.
+    pub fn note(&mut self, key: Key, event: Event) {
+        if let Some(recording) = self.recordings.get_mut(&key) {
+            recording.learn(Vec::new(), vec![event]);
+            self.pause = Some(Duration::ZERO);
+        }
+    }
+
+    /// Waits until a source or one of `others` is readable, for at most `limit`. Returns whether one of `others` is.
+    pub fn wait(&self, others: &[BorrowedFd], limit: Option<Duration>) -> bool {
         let ring = self.kernel.as_ref().filter(|_| self.pause.is_none()).map(Kernel::descriptor);
-        let descriptors = other.into_iter().chain(self.ingest.descriptors()).chain(ring);
+        let taps = self.recordings.values().flat_map(|recording| recording.ingest.descriptors());
+        let descriptors = others.iter().copied().chain(taps).chain(ring);
         let mut watched: Vec<_> = descriptors.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN)).collect();
         let timeout = self.pause.into_iter().chain(limit).min().and_then(|timeout| timeout.try_into().ok());
         let _ = poll(&mut watched, timeout.unwrap_or(PollTimeout::NONE));
-        let is_other_readable = other.is_some() && watched[0].any() == Some(true);
-        self.collect();
-        is_other_readable
+        watched[..others.len()].iter().any(|other| other.any() == Some(true))
     }
 
-    fn collect(&mut self) {
+    /// Takes a batch from every source, and stores what is due.
+    pub fn collect(&mut self) -> Vec<Notice> {
         let now = self.clock.now();
-        let (mut observed, mut reports) = (Vec::new(), Vec::new());
         // The ring first: a tap reports a call before the server gets it, so every call behind these is then waiting.
-        let is_behind = self.kernel.as_mut().is_some_and(|kernel| kernel.drain(now, &mut observed));
-        self.ingest.read(&mut reports);
-        let is_active = !observed.is_empty() || self.kernel.as_ref().is_some_and(Kernel::is_waiting);
-        let seen_up_to = observed.iter().map(|event| event.time).max().filter(|_| is_behind).unwrap_or(now);
+        let Batch { mut events, mut notices, stopped_at } =
+            self.kernel.as_mut().map(|kernel| kernel.drain(now)).unwrap_or_default();
+        self.seen_up_to = stopped_at.unwrap_or(now);
+        let mut is_active = !events.is_empty() || self.kernel.as_ref().is_some_and(Kernel::is_waiting);
 
-        self.recording.learn(reports, observed);
-        self.recording.store(seen_up_to - LAG, now);
-        self.pause =
-            if is_behind { Some(Duration::ZERO) } else { (is_active || self.recording.has_pending()).then_some(TICK) };
-    }
-
-    /// Stores all that is left, and the `sandbox.stop`. The trail stays open for its readers to finish.
-    fn stop(mut self) -> Writer {
-        self.catch_up();
-        let (mut observed, mut reports) = (Vec::new(), Vec::new());
-        if let Some(kernel) = &mut self.kernel {
-            kernel.finish(&mut observed);
-        }
-        self.ingest.close(&mut reports);
-        self.recording.learn(reports, observed);
-        self.recording.store(Time::MAX, self.clock.now());
-        self.mark(Kind::SandboxStop, self.clock.now());
-        self.recording.into_writer()
-    }
-
-    /// Reads what is waiting now, though not for ever if more keeps coming.
-    fn catch_up(&mut self) {
-        let deadline = self.clock.now() + Duration::from_secs(5);
-        loop {
-            self.collect();
-            let mut senders: Vec<_> =
-                self.ingest.descriptors().map(|sender| PollFd::new(sender, PollFlags::POLLIN)).collect();
-            let has_more = self.pause == Some(Duration::ZERO) || poll(&mut senders, PollTimeout::ZERO) != Ok(0);
-            if !has_more || self.clock.now() > deadline {
-                return;
+        for key in self.recordings.keys().copied().collect::<Vec<_>>() {
+            let Some(recording) = self.recordings.get_mut(&key) else { continue };
+            let mut reports = Vec::new();
+            recording.ingest.read(&mut reports);
+            let (was_open, has_reports) = (recording.writer.is_open(), !reports.is_empty());
+            recording.learn(reports, events.remove(&key).unwrap_or_default());
+            if recording.is_over(self.seen_up_to, has_reports) {
+                notices.extend(self.finish(key, Recording::stop).map(|writer| Notice::Closed(key, Box::new(writer))));
+                continue;
+            }
+            recording.store(self.seen_up_to - LAG, now);
+            is_active |= recording.is_busy();
+            if !was_open && recording.writer.is_open() {
+                self.park_some(key);
             }
         }
+        self.pause = if stopped_at.is_some() { Some(Duration::ZERO) } else { is_active.then_some(TICK) };
+        notices
     }
 
-    fn mark(&mut self, kind: Kind, time: Time) {
-        let event =
-            Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(self.coverage.clone()));
-        self.recording.learn(Vec::new(), vec![event]);
-        self.recording.store(Time::MAX, time);
+    /// Closes the only recording, and waits until that is done.
+    pub fn stop(&mut self, key: Key) -> Option<Writer> {
+        self.close(key);
+        while self.recordings.contains_key(&key) {
+            self.wait(&[], None);
+            if let Some(Notice::Closed(_, writer)) = self.collect().pop() {
+                return Some(*writer);
+            }
+        }
+        None
+    }
+
+    /// Takes a recording away, and has `end` store what is left of it.
+    pub fn finish(&mut self, key: Key, end: impl FnOnce(Recording, Time) -> Writer) -> Option<Writer> {
+        let mut recording = self.recordings.remove(&key)?;
+        let (mut reports, observed) = (Vec::new(), self.kernel.as_mut().map(|kernel| kernel.finish(key)));
+        recording.ingest.close(&mut reports);
+        recording.learn(reports, observed.unwrap_or_default());
+        let (stored, first) = (recording.stored, recording.writer.next_seq());
+        self.closed.1 = self.closed.1.saturating_add(recording.lost);
+        let mut writer = end(recording, self.clock.now());
+        self.closed.0 += stored + writer.next_seq() - first;
+        writer.park();
+        Some(writer)
+    }
+
+    /// Closes the files of the trail that has been quiet for longest, if too many are open.
+    pub fn park_some(&mut self, except: Key) {
+        let mut open: Vec<_> =
+            self.recordings.iter_mut().filter(|(key, other)| **key != except && other.writer.is_open()).collect();
+        if open.len() >= self.open_max
+            && let Some((_, quietest)) = open.iter_mut().min_by_key(|(_, recording)| recording.last_written)
+        {
+            quietest.writer.park();
+        }
     }
 }

@@ -1,17 +1,20 @@
 //! Stands in for `kernel.rs` in a build without probes, where there can be no such source.
 
 use std::os::fd::BorrowedFd;
+use std::path::Path;
 
 use anyhow::{Result, bail};
 
+use super::{Batch, Key};
 use crate::clock::Clock;
 use crate::event::{Event, Lack, Time};
-use crate::sandbox::Cgroup;
 
 pub enum Kernel {}
 
+pub struct PacketLinks;
+
 impl Kernel {
-    pub fn start(_: &Cgroup, _ring_bytes: u32, _: Clock) -> Result<(Kernel, Vec<Lack>)> {
+    pub fn start(_ring_bytes: u32, _is_shared: bool, _: Clock) -> Result<Kernel> {
         bail!("this build has no probes")
     }
 
@@ -19,21 +22,37 @@ impl Kernel {
         bail!("this build has no probes")
     }
 
-    pub fn expect_command(&mut self, _pid: u32) {}
-
-    pub fn expect_release(&mut self, _: Time) {}
-
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    pub fn lacks(&self) -> Vec<Lack> {
         match *self {}
     }
 
-    pub fn drain(&mut self, _: Time, _: &mut Vec<Event>) -> bool {
+    pub fn watch_packets(&mut self, _: &Path) -> Result<PacketLinks, Lack> {
         match *self {}
     }
 
-    pub fn is_waiting(&self) -> bool {
+    pub fn enrol(&mut self, _: &Path) -> Result<u32> {
         match *self {}
     }
 
-    pub fn finish(&mut self, _: &mut Vec<Event>) {}
+    pub fn keep(&mut self, _token: u32, _: Key, _: Option<PacketLinks>) {}
+
+    pub fn expect_command(&mut self, _: Key, _pid: u32) {}
+
+    pub fn expect_release(&mut self, _: Key) {}
+
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        match *self {}
+    }
+
+    pub(super) fn drain(&mut self, _: Time) -> Batch {
+        match *self {}
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        match *self {}
+    }
+
+    pub(super) fn finish(&mut self, _: Key) -> Vec<Event> {
+        match *self {}
+    }
 }

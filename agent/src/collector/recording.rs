@@ -1,21 +1,73 @@
 //! One sandbox's events on their way from the sources to its trail: in order, with their causes.
 
+use std::time::Duration;
+
 use crate::correlate::{Correlator, ServerId};
-use crate::event::{Event, GapReason, Source, Time};
-use crate::source::ingest::Report;
+use crate::event::{Coverage, Event, GapReason, Kind, Lack, Source, Time};
+use crate::source::ingest::{Ingest, Report};
 use crate::trail::Writer;
 
+/// How long taps that keep talking can hold up the end of their sandbox.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// A trail that had to give up its descriptors is opened again no more often than this, unless much is waiting.
+const PARKED_PAUSE: Duration = Duration::from_millis(250);
+const PARKED_PENDING_MAX: usize = 512;
+
 pub struct Recording {
-    writer: Writer,
+    pub writer: Writer,
+    pub ingest: Ingest,
+    pub coverage: Coverage,
+    pub last_written: Time,
+    pub stored: u64,
+    /// How many events the gaps so far stand for.
+    pub lost: u64,
+    /// When the sandbox ended.
+    pub(super) closing: Option<Time>,
     correlator: Correlator,
     pending: Vec<Event>,
     /// Events that the trail refused, and no gap yet tells of.
-    unwritten: u64,
+    pub unwritten: u64,
 }
 
 impl Recording {
-    pub fn new(writer: Writer) -> Recording {
-        Recording { writer, correlator: Correlator::new(), pending: Vec::new(), unwritten: 0 }
+    /// Goes on with a trail that has begun.
+    pub fn resume(writer: Writer, ingest: Ingest, coverage: Coverage) -> Recording {
+        let (correlator, pending, last_written) = (Correlator::new(), Vec::new(), Time::default());
+        Recording {
+            writer,
+            ingest,
+            coverage,
+            last_written,
+            stored: 0,
+            lost: 0,
+            closing: None,
+            correlator,
+            pending,
+            unwritten: 0,
+        }
+    }
+
+    pub fn start(writer: Writer, ingest: Ingest, coverage: Coverage, started: Time) -> Recording {
+        let mut recording = Recording::resume(writer, ingest, coverage);
+        recording.mark(Kind::SandboxStart, started);
+        recording
+    }
+
+    /// Stores all that is left, and the `sandbox.stop`.
+    pub fn stop(mut self, now: Time) -> Writer {
+        self.store(Time::MAX, now);
+        self.mark(Kind::SandboxStop, now);
+        self.writer
+    }
+
+    /// Stores all that is left, for a later daemon to go on from.
+    pub fn interrupt(mut self, now: Time) -> Writer {
+        if self.closing.is_some() {
+            return self.stop(now);
+        }
+        self.pending.push(Event::health(now, "daemon", Some("it has stopped".into())));
+        self.store(Time::MAX, now);
+        self.writer
     }
 
     pub fn learn(&mut self, reports: Vec<Report>, observed: Vec<Event>) {
@@ -30,6 +82,11 @@ impl Recording {
 
     /// Stores the events that happened up to `until`.
     pub fn store(&mut self, until: Time, now: Time) {
+        let can_wait =
+            until != Time::MAX && now < self.last_written + PARKED_PAUSE && self.pending.len() < PARKED_PENDING_MAX;
+        if can_wait && !self.writer.is_open() {
+            return;
+        }
         let revisions = self.correlator.revise(now);
         self.pending.sort_by_key(|event| event.time);
         let due = self.pending.partition_point(|event| event.time <= until);
@@ -43,29 +100,64 @@ impl Recording {
         let first = self.writer.next_seq();
         batch.iter_mut().zip(first..).for_each(|(event, seq)| self.correlator.explain(seq, event));
 
+        self.last_written = now;
         match self.writer.append(&batch) {
-            Ok(()) => self.unwritten = 0,
+            Ok(()) => (self.stored, self.unwritten) = (self.stored + batch.len() as u64, 0),
             Err(error) => {
                 if self.unwritten == 0 {
                     log::warn!("{error:#}; events are counted as lost until there is room");
                 }
                 self.correlator.retract(first);
                 self.unwritten += new;
+                self.lost = self.lost.saturating_add(new);
             }
         }
     }
 
-    pub fn has_pending(&self) -> bool {
-        !self.pending.is_empty()
+    /// Gives back the trail's descriptors and, if the sandbox has gone quiet, the memory that it does not need.
+    pub fn rest(&mut self, is_quiet: bool) {
+        self.writer.park();
+        if is_quiet {
+            self.writer.shed();
+            self.correlator.shrink();
+            self.pending.shrink_to_fit();
+        }
     }
 
-    pub fn into_writer(self) -> Writer {
-        self.writer
+    pub(super) fn is_busy(&self) -> bool {
+        !self.pending.is_empty() || self.closing.is_some() || self.ingest.is_throttled()
+    }
+
+    /// Whether the sandbox has ended, and its sources have nothing more.
+    pub(super) fn is_over(&self, seen_up_to: Time, has_reports: bool) -> bool {
+        let has_more = || has_reports || self.ingest.is_throttled() || self.ingest.is_readable();
+        self.closing.is_some_and(|ended| seen_up_to >= if has_more() { ended + LAST_WORDS } else { ended })
+    }
+
+    fn mark(&mut self, kind: Kind, time: Time) {
+        self.pending.push(
+            Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(self.coverage.clone())),
+        );
+        self.store(Time::MAX, time);
     }
 
     fn hold(&mut self, event: Event, server: Option<ServerId>) {
         self.writer.foresee(&event);
         self.correlator.learn(&event, server);
+        if let Some(gap) = &event.detail().gap {
+            self.lost = self.lost.saturating_add(gap.count.unwrap_or(1));
+        }
+        let guest =
+            Lack::shown_by(&event).filter(|lack| !self.coverage.missing.iter().any(|known| known.what == lack.what));
+        let time = event.time;
         self.pending.push(event);
+        if let Some(lack) = guest {
+            self.pending.push(Event::health(
+                time,
+                "coverage",
+                Some(format!("not recording {}: {}", lack.what, lack.reason)),
+            ));
+            self.coverage.missing.push(lack);
+        }
     }
 }

@@ -5,28 +5,21 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
-use super::Collector;
 use super::control::{self, Plan, Reply, Request};
+use super::finish::{CHECK_EVERY, Finishing};
 use super::kernel::Kernel;
+use super::{Collector, Recording};
 use crate::clock::Clock;
 use crate::event::{Coverage, Lack, Mode, Time};
 use crate::sandbox::process::{self, Survivor};
-use crate::sandbox::{Cgroup, User, host};
+use crate::sandbox::{Cgroup, User, cgroups, host};
 use crate::source::ingest::{Ingest, Senders};
 use crate::source::socket;
 use crate::trail::{About, DataFolder, Writer};
-
-/// A command's children often end just after it does, and are not worth reporting as left behind.
-const GRACE: Duration = Duration::from_millis(200);
-/// How often a finishing run is looked at.
-const CHECK_EVERY: Duration = Duration::from_millis(20);
-/// How many survivors are named to `run`.
-const SURVIVORS_MAX: usize = 4096;
 
 /// Records the run at the other end of `control`.
 pub fn serve(control: &UnixStream, plan: &Plan) {
@@ -60,7 +53,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         run.files_as = Some(user);
     }
     let about = About::new(plan.name.clone(), Some(user.name()), clock.now());
-    let trails = folder.prepare_trails(&user)?;
+    let trails = folder.prepare_trails(&user, None)?;
     let socket = folder.prepare_sockets()?.join(format!("{}.sock", about.sandbox.id));
     let mut ingest = run.listen(socket.clone(), user, clock)?;
     control::send(control, &Reply::Prepared { socket })?;
@@ -69,28 +62,36 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     ensure!(process::parent(command) == Some(run.caller), "a run can record only its own child");
     let probes = probes.and_then(|probes| run.admit(command).map(|()| probes));
     refuse_without_kernel(plan, &probes)?;
-    let (kernel, coverage) = match probes {
-        Ok((mut kernel, missing)) => {
-            kernel.expect_command(command);
-            (Some(kernel), Coverage { mode: Mode::Kernel, missing })
+    let (mut collector, writer) = (Collector::new(clock, None), Writer::create(&trails, &about, None)?);
+    let (trail, started) = (writer.path().to_owned(), Time(about.started));
+    let key = match probes {
+        Ok((mut kernel, token)) => {
+            let packets = run.cgroup.as_ref().map(|cgroup| kernel.watch_packets(cgroup.path())).transpose();
+            let missing = kernel.lacks().into_iter().chain(packets.as_ref().err().cloned()).collect();
+            let key =
+                collector.open(Recording::start(writer, ingest, Coverage { mode: Mode::Kernel, missing }, started));
+            kernel.keep(token, key, packets.unwrap_or_default());
+            kernel.expect_command(key, command);
+            collector.kernel = Some(kernel);
+            key
         }
         Err(lack) => {
             run.release();
             ingest.senders.cgroup = None;
-            (None, Coverage { mode: Mode::Logs, missing: vec![lack] })
+            collector.open(Recording::start(
+                writer,
+                ingest,
+                Coverage { mode: Mode::Logs, missing: vec![lack] },
+                started,
+            ))
         }
     };
-    let writer = Writer::create(&trails, &about)?;
-    let trail = writer.path().to_owned();
-    let mut collector = Collector::start(clock, writer, kernel, ingest, coverage.clone(), Time(about.started));
-    let _ = control::send(control, &Reply::Recording { trail, coverage });
+    let _ = control::send(control, &Reply::Recording { trail, coverage: collector.recordings[&key].coverage.clone() });
 
     let survivors = run.follow(&mut collector, control);
-    if let Some(kernel) = &mut collector.kernel {
-        kernel.expect_release(clock.now());
-    }
+    collector.kernel.iter_mut().for_each(|kernel| kernel.expect_release(key));
     run.release();
-    let writer = collector.stop();
+    let writer = collector.stop(key).context("the recording has vanished")?;
     drop(run.socket.take().map(fs::remove_file));
     let _ = control::send(control, &Reply::Stopped { survivors });
     while control::receive::<Request>(control).is_some() {}
@@ -108,18 +109,18 @@ fn refuse_without_kernel<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<()>
 }
 
 impl Run {
-    fn start_probes(&mut self, plan: &Plan, clock: Clock) -> Result<(Kernel, Vec<Lack>), Lack> {
+    fn start_probes(&mut self, plan: &Plan, clock: Clock) -> Result<(Kernel, u32), Lack> {
         if let Some(lack) =
             plan.without_probes.clone().or_else(|| host::needs(self.caller).into_iter().find_map(|need| need.lack))
         {
             return Err(lack);
         }
-        let started = Cgroup::folder_of(self.caller).and_then(|parent| {
+        let started = cgroups::folder_of(self.caller).and_then(|parent| {
             Cgroup::clear_abandoned(&parent);
-            Kernel::start(self.cgroup.insert(Cgroup::create_in(&parent)?), plan.ring_bytes, clock)
+            let cgroup = self.cgroup.insert(Cgroup::create_in(&parent, std::process::id())?);
+            let mut kernel = Kernel::start(plan.ring_bytes, false, clock)?;
+            kernel.enrol(cgroup.path()).map(|token| (kernel, token))
         });
-        // A busy sandbox must not starve its own recorder.
-        let _ = rustix::process::nice(-10);
         started.map_err(unforeseen)
     }
 
@@ -127,7 +128,7 @@ impl Run {
         let listener = socket::listen_at(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
         // Senders are told apart by who they are, not by the socket's mode.
         fs::set_permissions(self.socket.insert(path), fs::Permissions::from_mode(0o666))?;
-        let mut ingest = Ingest::new(clock);
+        let mut ingest = Ingest::new(clock, clock.now());
         ingest.senders = Senders { uid: user.uid, cgroup: self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()) };
         ingest.listen(listener)?;
         if let Err(error) = socket::listen_for_descendants(self.caller).and_then(|beacon| ingest.listen(beacon)) {
@@ -142,33 +143,28 @@ impl Run {
 
     /// Records until the run is over, and returns what it leaves running.
     fn follow(&self, collector: &mut Collector, control: &UnixStream) -> Vec<Survivor> {
-        while !collector.turn(Some(control.as_fd()), None) {}
-        let (mut control, mut deadline) = (Some(control), None);
-        let (mut has_request, mut next_check) = (true, Instant::now());
+        let (mut control, mut finishing) = (Some(control), None::<Finishing>);
+        let members = || {
+            self.cgroup
+                .as_ref()
+                .map_or_else(|| process::descendants(self.caller), |cgroup| cgroups::members(cgroup.path()))
+        };
         loop {
+            let has_request =
+                collector.wait(control.map(AsFd::as_fd).as_slice(), finishing.is_some().then_some(CHECK_EVERY));
+            collector.collect();
             if has_request {
+                let finishing = finishing.get_or_insert_default();
                 match control.and_then(control::receive) {
-                    Some(Request::Finish { wait: false }) => deadline = Some(Instant::now() + GRACE),
+                    Some(Request::Finish { wait: false }) => finishing.stop_waiting(),
                     Some(_) => {}
-                    // The sandbox can kill `run`, its own parent. That must not end the recording.
                     None => control = None,
                 }
             }
-            if Instant::now() >= next_check {
-                let survivors = self.survivors();
-                if survivors.is_empty() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                    return survivors;
-                }
-                next_check = Instant::now() + CHECK_EVERY;
+            if let Some(survivors) = finishing.as_mut().and_then(|finishing| finishing.check(members)) {
+                return survivors;
             }
-            has_request = collector.turn(control.map(AsFd::as_fd), Some(CHECK_EVERY));
         }
-    }
-
-    fn survivors(&self) -> Vec<Survivor> {
-        let pids = self.cgroup.as_ref().map_or_else(|| process::descendants(self.caller), Cgroup::members);
-        let others = pids.into_iter().filter(|pid| *pid != std::process::id());
-        others.filter_map(process::survivor).take(SURVIVORS_MAX).collect()
     }
 
     /// Sends what is left in the cgroup back to the caller's, and removes it.

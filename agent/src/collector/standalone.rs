@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
 
-use super::Collector;
+use super::{Collector, Recording};
 use crate::clock::Clock;
 use crate::event::{Coverage, Mode, Time, Trust};
 use crate::sandbox::{User, host};
@@ -18,20 +18,22 @@ pub fn standalone(name: String, folder: Option<PathBuf>) -> Result<(UnixStream, 
     let (user, clock) = (User::current(), Clock::new());
     let folder = folder.map_or_else(DataFolder::default_for_writing, |path| Ok(DataFolder(path)))?;
     let about = About::new(name, Some(user.name()), clock.now());
-    let writer = Writer::create(&folder.prepare_trails(&user)?, &about)?;
+    let writer = Writer::create(&folder.prepare_trails(&user, None)?, &about, None)?;
 
     let (tap, stream) = UnixStream::pair()?;
-    let mut ingest = Ingest::new(clock);
+    let mut ingest = Ingest::new(clock, Time(about.started));
     ingest.adopt(stream, None, Trust::Host);
     let lack =
         host::no_kernel("the tap is not inside a run".into(), Some("start its client with `sandtrail run`".into()));
     let coverage = Coverage { mode: Mode::Logs, missing: vec![lack] };
     let collect = move || {
-        let mut collector = Collector::start(clock, writer, None, ingest, coverage, Time(about.started));
-        while collector.ingest.has_senders() {
-            collector.turn(None, None);
+        let mut collector = Collector::new(clock, None);
+        let key = collector.open(Recording::start(writer, ingest, coverage, Time(about.started)));
+        while collector.recordings.values().any(|recording| recording.ingest.connections() > 0) {
+            collector.wait(&[], None);
+            collector.collect();
         }
-        collector.stop().seal()
+        collector.stop(key).map_or(Ok(()), Writer::seal)
     };
     Ok((tap, thread::spawn(collect)))
 }

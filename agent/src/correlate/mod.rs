@@ -148,6 +148,11 @@ impl Correlator {
         updates.into_iter().map(event).collect()
     }
 
+    /// Gives back the memory that forgotten events took.
+    pub fn shrink(&mut self) {
+        self.history.shrink_to_fit();
+    }
+
     fn cause(&self, process: ProcessId, time: Time, subject: &Subject, is_housekeeping: bool) -> Arc<Cause> {
         let Some(node) = self.tree.get(process) else { return self.unexplained.clone() };
         let cwd = node.cwd.as_deref();

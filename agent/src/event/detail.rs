@@ -6,7 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ProcessId, is_false};
+use super::{ProcessId, Time, is_false};
 
 macro_rules! detail {
     ($($field:ident: $type:ty,)+) => {
@@ -28,6 +28,7 @@ detail! {
     tool: Tool,
     coverage: Coverage,
     gap: Gap,
+    health: Health,
     update: Update,
 }
 
@@ -171,6 +172,9 @@ pub struct Gap {
     pub reason: GapReason,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<u64>,
+    /// With `restart`: the time of the last event before it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -190,6 +194,33 @@ pub enum GapReason {
     TapDropped,
     /// The trail could not be written for a time.
     WriteFailed,
+    /// The daemon was not running, from `gap.since` until now.
+    Restart,
+    /// The oldest events were removed, to keep within the limits of age and size.
+    Retention,
+}
+
+/// A part of the recording changed its state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Health {
+    pub part: String,
+    pub state: Condition,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+impl Health {
+    /// With a `complaint`, the part is degraded; with none, it is well.
+    pub fn new(part: String, complaint: Option<String>) -> Health {
+        Health { part, state: if complaint.is_some() { Condition::Degraded } else { Condition::Ok }, reason: complaint }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Condition {
+    Ok,
+    Degraded,
 }
 
 /// Which earlier events get the new `cause`.

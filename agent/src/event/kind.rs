@@ -41,6 +41,7 @@ kinds! {
     SandboxStart = "sandbox.start",
     SandboxStop = "sandbox.stop",
     Gap = "gap",
+    Health = "health",
     CauseUpdate = "cause.update",
 }
 

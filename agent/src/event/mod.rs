@@ -8,6 +8,7 @@ mod process;
 pub mod text;
 mod time;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use cause::*;
@@ -36,13 +37,18 @@ pub struct Entry {
     pub event: Event,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// All but `id` and `name` appear only on `sandbox.start` and `sandbox.stop`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sandbox {
     pub id: String,
     pub name: String,
-    /// Who the sandbox runs as. Only on `sandbox.start` and `sandbox.stop`.
+    /// Whose sandbox it is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
@@ -74,7 +80,12 @@ impl Event {
     }
 
     pub fn gap(time: Time, source: Source, reason: GapReason, count: Option<u64>) -> Event {
-        Event::new(time, Kind::Gap, source).with(|detail| detail.gap = Some(Gap { reason, count }))
+        Event::new(time, Kind::Gap, source).with(|detail| detail.gap = Some(Gap { reason, count, since: None }))
+    }
+
+    pub fn health(time: Time, part: &str, complaint: Option<String>) -> Event {
+        let health = Health::new(part.to_owned(), complaint);
+        Event::new(time, Kind::Health, Source::Sandtrail).with(|detail| detail.health = Some(health))
     }
 
     pub fn with(mut self, fill: impl FnOnce(&mut Detail)) -> Event {

@@ -37,7 +37,8 @@ impl TryFrom<String> for ProcessId {
     }
 }
 
-/// The fields from `argv` to `capabilities` appear only on `process.exec`.
+/// The fields from `argv` to `capabilities` appear only on `process.exec`; `argv` and `cwd` also on the
+/// `process.join` of one that was running before its sandbox was found.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Process {
     pub id: ProcessId,

@@ -8,14 +8,13 @@ use anyhow::{Result, anyhow, bail};
 
 use super::{Otlp, Outcome};
 use crate::event::Entry;
-use crate::trail::Follower;
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(100);
 const BACKOFF_MAX: Duration = Duration::from_secs(30);
 /// The longest wait that a receiver can ask for.
 const RETRY_AFTER_MAX: Duration = Duration::from_secs(300);
-/// How often a request that makes the receiver fail is tried.
-const TRIES: u32 = 4;
+/// How often a request that makes the receiver fail is tried: for about a minute.
+const TRIES: u32 = 10;
 /// At the end of a run, how long a destination may accept nothing before it is given up on.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -25,6 +24,7 @@ struct Progress {
     cursor: u64,
     rejected: u64,
     complaint: String,
+    is_held: bool,
     /// The run has ended, so backing off for long would only waste its last chance.
     is_urgent: bool,
 }
@@ -33,30 +33,45 @@ struct Progress {
 struct Shared(Arc<Mutex<Progress>>);
 
 impl Shared {
+    fn hold(&self, otlp: &Otlp, why: String) {
+        let mut progress = self.get();
+        if !std::mem::replace(&mut progress.is_held, true) {
+            log::warn!("cannot send to {otlp}: {why}; trying again");
+        }
+        progress.complaint = why;
+    }
+
     fn get(&self) -> MutexGuard<'_, Progress> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 pub struct Delivery {
-    destination: String,
+    pub destination: String,
     progress: Shared,
     thread: JoinHandle<Result<()>>,
 }
 
 impl Delivery {
-    pub fn start(otlp: Otlp, mut follower: Follower) -> Delivery {
+    /// `feed` waits for more events, and gives `None` when there will be no more.
+    pub fn start(otlp: Otlp, mut feed: impl FnMut() -> Result<Option<Vec<Entry>>> + Send + 'static) -> Delivery {
         let (destination, progress) = (otlp.to_string(), Shared::default());
         let shared = progress.clone();
         let thread = thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let mut limit = usize::MAX;
-            while let Some(entries) = follower.next_batch()? {
+            while let Some(entries) = feed()? {
                 runtime.block_on(deliver(&otlp, &entries, &mut limit, &shared));
             }
             Ok(())
         });
         Delivery { destination, progress, thread }
+    }
+
+    /// Why events are being held just now.
+    pub fn complaint(&self) -> Option<String> {
+        let progress = self.progress.get();
+        progress.is_held.then(|| progress.complaint.clone())
     }
 
     /// Waits for the rest to be sent, for as long as it keeps going.
@@ -103,12 +118,12 @@ async fn deliver(otlp: &Otlp, mut entries: &[Entry], limit: &mut usize, progress
             Outcome::Failed(why) if tries >= TRIES => (count as u64, Some(why)),
             Outcome::Rejected(why) => (count as u64, Some(why)),
             Outcome::Hold(Some(asked), why) => {
-                progress.get().complaint = why;
+                progress.hold(otlp, why);
                 tokio::time::sleep(asked.clamp(BACKOFF_FIRST, RETRY_AFTER_MAX)).await;
                 continue;
             }
             Outcome::Hold(None, why) | Outcome::Failed(why) => {
-                progress.get().complaint = why;
+                progress.hold(otlp, why);
                 back_off(backoff, progress).await;
                 backoff = (backoff * 2).min(BACKOFF_MAX);
                 continue;
@@ -121,6 +136,7 @@ async fn deliver(otlp: &Otlp, mut entries: &[Entry], limit: &mut usize, progress
         let mut progress = progress.get();
         progress.cursor = entries[count - 1].seq;
         progress.rejected += rejected;
+        progress.is_held = false;
         progress.complaint = complaint.unwrap_or_else(|| std::mem::take(&mut progress.complaint));
         (entries, backoff, tries) = (&entries[count..], BACKOFF_FIRST, 0);
     }

@@ -1,15 +1,26 @@
 //! Sending a trail elsewhere. An exporter is a reader with a cursor, so a dead destination never costs an event.
 
+#[cfg(feature = "ebpf")]
+mod backlog;
 mod delivery;
 mod otlp;
 
 use std::time::Duration;
 
+#[cfg(feature = "ebpf")]
+pub use backlog::Backlog;
 pub use delivery::Delivery;
 pub use otlp::Otlp;
 
 /// How long an event waits, at the least, for its cause to be revised before it is exported.
 pub const SETTLE: Duration = Duration::from_millis(500);
+
+/// The start of every HTTP client.
+pub fn http_client() -> reqwest::ClientBuilder {
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build and cross-build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().user_agent(concat!("sandtrail/", env!("CARGO_PKG_VERSION")))
+}
 
 /// What became of one request.
 enum Outcome {

@@ -10,13 +10,25 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 use nix::unistd::{geteuid, setsid};
 
-use crate::collector::control::Plan;
+use crate::collector::control::{self, Plan, Reply, Request};
 use crate::sandbox::host;
 use crate::source::socket;
 use crate::trail::DataFolder;
 
-/// Returns the socket to a new collector: one that sudo started if this process lacks only privileges, else its own.
+/// Returns the socket to a collector: the daemon; else one that sudo started, if this process lacks only privileges;
+/// else its own.
 pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
+    if plan.without_probes.is_none() {
+        let daemon = socket::DaemonPaths::of(plan.data_folder.as_deref()).control;
+        match control::call_daemon(&daemon, &Request::Offer { protocol: control::PROTOCOL }) {
+            Ok((control, Reply::Answer(true))) => return Ok(control),
+            Ok((_, Reply::Failed(reason))) => log::warn!("not using the daemon: {reason}"),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                log::warn!("not using the daemon: it does not answer")
+            }
+            _ => {}
+        }
+    }
     let unmet: Vec<_> = host::needs(std::process::id()).into_iter().filter(|need| need.lack.is_some()).collect();
     let would_sudo_help = !geteuid().is_root() && !unmet.is_empty() && unmet.iter().all(|need| need.is_privilege);
     if plan.without_probes.is_none() && would_sudo_help {

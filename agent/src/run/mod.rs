@@ -19,7 +19,7 @@ pub use self::outputs::Outputs;
 use crate::collector::control::{Plan, Reply, Request};
 use crate::event::{Coverage, Mode};
 use crate::sandbox::process::Survivor;
-use crate::sandbox::{Cgroup, User, host};
+use crate::sandbox::{Cgroup, User, cgroups, host};
 use crate::supervise::{self, Ending, Signals, Witness};
 
 const SUDO_VARIABLES: [&str; 6] = ["SUDO_COMMAND", "SUDO_GID", "SUDO_HOME", "SUDO_TTY", "SUDO_UID", "SUDO_USER"];
@@ -96,7 +96,7 @@ fn finish(link: &Link, signals: &Signals, wait: bool) -> Vec<Survivor> {
             Ok(_) => {}
             Err(error) => {
                 log::error!("{error:#}; the trail is cut short");
-                if let Ok(own) = Cgroup::folder_of(std::process::id()) {
+                if let Ok(own) = cgroups::folder_of(std::process::id()) {
                     Cgroup::clear_abandoned(&own);
                 }
                 return Vec::new();

@@ -75,7 +75,8 @@ impl Opened {
             let to_file = || Printer::json_to(Box::new(file));
             printers.push(thread::spawn(|| print(follower, to_file()).context("cannot write the --output file")));
         }
-        let delivery = otlp.and_then(|otlp| Some(Delivery::start(otlp, follower(SETTLE)?)));
+        let delivery = otlp
+            .and_then(|otlp| follower(SETTLE).map(|mut follower| Delivery::start(otlp, move || follower.next_batch())));
         Readers { wanted, trail: trail.to_owned(), is_complete, printers, delivery }
     }
 }

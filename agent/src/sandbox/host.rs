@@ -4,14 +4,17 @@ use std::path::Path;
 
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, faccessat};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, configure_capability_in_ambient_set};
 
-use super::Cgroup;
+use super::cgroups;
 use crate::event::Lack;
 
 pub const BTF: &str = "/sys/kernel/btf/vmlinux";
 /// What is not seen in logs-only mode.
 pub const KERNEL_EVENTS: &str = "processes, files and connections";
+
+pub const WRITABLE_CGROUP: &str = "a writable cgroup";
 
 const TRACING: CapabilitySet = CapabilitySet::BPF.union(CapabilitySet::PERFMON);
 
@@ -29,7 +32,7 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
         is_privilege,
         lack: (!is_met).then(|| no_kernel(reason.to_owned(), Some(fix))),
     };
-    let cgroup = Cgroup::folder_of(cgroup_of);
+    let cgroup = cgroups::folder_of(cgroup_of);
     let is_writable = |folder: &Path| faccessat(AT_FDCWD, folder, AccessFlags::W_OK, AtFlags::AT_EACCESS).is_ok();
     let is_root = nix::unistd::geteuid().is_root();
     vec![
@@ -57,7 +60,7 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
         ),
         need("CAP_BPF and CAP_PERFMON", true, has(TRACING), "CAP_BPF or CAP_PERFMON is missing", capability_fix()),
         need(
-            "a writable cgroup",
+            WRITABLE_CGROUP,
             true,
             cgroup.as_ref().map_or(true, |folder| is_writable(folder)),
             "the caller's cgroup is not writable",
@@ -91,6 +94,13 @@ pub fn keep_capabilities_from_children() {
     for capability in [CapabilitySet::BPF, CapabilitySet::PERFMON, CapabilitySet::NET_ADMIN] {
         let _ = configure_capability_in_ambient_set(capability, false);
     }
+}
+
+/// Takes all the descriptors that this process is allowed, and says how many that is.
+pub fn raise_descriptor_limit() -> u64 {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 fn has(wanted: CapabilitySet) -> bool {

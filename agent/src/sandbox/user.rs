@@ -20,6 +20,12 @@ impl User {
         User { uid: unistd::getuid().as_raw(), gid: unistd::getgid().as_raw() }
     }
 
+    /// With the user's primary group, or else the group of the same number.
+    pub fn with_uid(uid: u32) -> User {
+        let user = User { uid, gid: uid };
+        user.entry().map_or(user, |entry| User { uid, gid: entry.gid.as_raw() })
+    }
+
     /// The user who typed `sudo sandtrail`.
     pub fn behind_sudo() -> Option<User> {
         let id = |name: &str| std::env::var(name).ok()?.parse().ok();

@@ -5,8 +5,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sandtrail_common::ingest::{LINE_MAX, Message, Outcome, PROTOCOL};
 
 use super::{arguments, socket};
@@ -14,7 +16,7 @@ use crate::clock::Clock;
 use crate::event::text::head;
 use crate::event::{Event, GapReason, Kind, ProcessId, Source, Status, Time, Tool, Trust, milliseconds};
 use crate::recent::Recent;
-use crate::sandbox::{Cgroup, process};
+use crate::sandbox::{cgroups, process};
 
 const CONNECTIONS_MAX: usize = 128;
 /// For one tap.
@@ -23,6 +25,12 @@ const OPEN_CALLS_MAX: usize = 256;
 const NAME_MAX: usize = 128;
 /// How much is read from one tap before the kernel's ring gets its turn.
 const READ_MAX: usize = 256 * 1024;
+/// How many bytes a second one sandbox may send, and how many at once. Beyond that it is not read for a while, and its
+/// taps count what they have to drop.
+const RATE_MAX: f64 = 8e6;
+const BURST_MAX: f64 = 16e6;
+/// Each line counts as this many bytes more.
+const LINE_COST: f64 = 1000.0;
 
 /// Each names the tap that it came from, by a number of its own.
 pub enum Report {
@@ -46,6 +54,8 @@ pub struct Ingest {
     names: CallNames,
     clock: Clock,
     started: Time,
+    /// When the sandbox will have paid off all that it has sent.
+    paid_until: Time,
 }
 
 struct Connection {
@@ -64,10 +74,19 @@ struct CallNames {
 }
 
 impl Ingest {
-    pub fn new(clock: Clock) -> Ingest {
+    pub fn new(clock: Clock, started: Time) -> Ingest {
         let names = CallNames { made: 0, claimed: Recent::new(16 * 1024) };
         let (listeners, connections) = (Vec::new(), Vec::new());
-        Ingest { senders: Senders::default(), listeners, connections, connected: 0, names, clock, started: clock.now() }
+        Ingest {
+            senders: Senders::default(),
+            listeners,
+            connections,
+            connected: 0,
+            names,
+            clock,
+            started,
+            paid_until: clock.now(),
+        }
     }
 
     pub fn listen(&mut self, listener: UnixListener) -> std::io::Result<()> {
@@ -84,15 +103,50 @@ impl Ingest {
         }
     }
 
-    pub fn has_senders(&self) -> bool {
-        !self.connections.is_empty()
+    /// Takes a sender that is known to be inside the sandbox.
+    pub fn admit(&mut self, stream: UnixStream, pid: u32, out: &mut Vec<Report>) {
+        if self.connections.len() >= CONNECTIONS_MAX {
+            out.push(Report::Event(0, Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None)));
+        } else {
+            self.adopt(stream, process::id(pid), Trust::Sandbox);
+        }
+    }
+
+    /// Goes on from the events of an earlier collector, so that ids stay unique. Returns ends for the calls it left open.
+    pub fn continue_after(&mut self, earlier: impl Iterator<Item = Event>, now: Time) -> Vec<Event> {
+        let mut open = HashMap::default();
+        for tool in earlier.filter_map(|event| event.detail?.tool) {
+            let number = tool.call.strip_prefix(CallNames::PREFIX).and_then(|number| number.parse().ok());
+            self.names.made = self.names.made.max(number.unwrap_or(0));
+            self.names.claimed.insert(tool.call.clone(), ());
+            match tool.status {
+                None => open.insert(tool.call.clone(), Tool { arguments: None, status: Some(Status::Lost), ..tool }),
+                Some(_) => open.remove(&tool.call),
+            };
+        }
+        open.into_values()
+            .map(|tool| Event::new(now, Kind::ToolEnd, Source::Mcp).with(|detail| detail.tool = Some(tool)))
+            .collect()
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.len()
+    }
+
+    /// Whether the sandbox has sent too much, and is not being read for now.
+    pub fn is_throttled(&self) -> bool {
+        !self.connections.is_empty() && self.paid_until.since(self.clock.now()).as_secs_f64() > BURST_MAX / RATE_MAX
+    }
+
+    /// Whether anything is waiting to be read.
+    pub fn is_readable(&self) -> bool {
+        let mut senders: Vec<_> = self.descriptors().map(|sender| PollFd::new(sender, PollFlags::POLLIN)).collect();
+        !senders.is_empty() && poll(&mut senders, PollTimeout::ZERO) != Ok(0)
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.listeners
-            .iter()
-            .map(AsFd::as_fd)
-            .chain(self.connections.iter().map(|connection| connection.stream.as_fd()))
+        let connections = if self.is_throttled() { &[] } else { &self.connections[..] };
+        self.listeners.iter().map(AsFd::as_fd).chain(connections.iter().map(|connection| connection.stream.as_fd()))
     }
 
     /// Takes what has arrived, without waiting.
@@ -101,6 +155,9 @@ impl Ingest {
             self.listeners.iter().flat_map(|listener| listener.incoming().map_while(Result::ok).take(CONNECTIONS_MAX));
         for stream in waiting.collect::<Vec<_>>() {
             self.accept(stream, out);
+        }
+        if self.is_throttled() {
+            return;
         }
         let mut connections = std::mem::take(&mut self.connections);
         connections.retain_mut(|connection| {
@@ -121,13 +178,11 @@ impl Ingest {
     fn accept(&mut self, stream: UnixStream, out: &mut Vec<Report>) {
         let Ok(peer) = socket::peer(&stream) else { return };
         let pid = peer.pid() as u32;
-        let is_inside = |cgroup: &PathBuf| Cgroup::folder_of(pid).is_ok_and(|folder| folder.starts_with(cgroup));
+        let is_inside = |cgroup: &PathBuf| cgroups::folder_of(pid).is_ok_and(|folder| folder.starts_with(cgroup));
         if ![0, self.senders.uid].contains(&peer.uid()) && !self.senders.cgroup.as_ref().is_some_and(is_inside) {
             log::debug!("refused a report from process {pid}, which is not the sandbox's");
-        } else if self.connections.len() >= CONNECTIONS_MAX {
-            out.push(Report::Event(0, Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None)));
         } else {
-            self.adopt(stream, process::id(pid), Trust::Sandbox);
+            self.admit(stream, pid, out);
         }
     }
 
@@ -138,6 +193,8 @@ impl Ingest {
             Ok(len) => len == READ_MAX,
             Err(error) => error.kind() == ErrorKind::WouldBlock,
         };
+        let cost = bytes.len() as f64 + bytes.iter().filter(|byte| **byte == b'\n').count() as f64 * LINE_COST;
+        self.paid_until = self.paid_until.max(self.clock.now()) + Duration::from_secs_f64((cost / RATE_MAX).min(1.0));
         let mut bad_lines = 0;
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             let room = (LINE_MAX + 1).saturating_sub(connection.line.len());
@@ -148,9 +205,11 @@ impl Ingest {
             let line = std::mem::take(&mut connection.line);
             match serde_json::from_slice(&line) {
                 Ok(Message::Hello { protocol }) if protocol != PROTOCOL => {
-                    log::warn!(
-                        "a tap speaks protocol {protocol}, not {PROTOCOL}; use the same sandtrail for `mcp` and `run`"
+                    let reason = format!(
+                        "a tap speaks protocol {protocol}, and this collector {PROTOCOL}; use one release of sandtrail for both"
                     );
+                    log::warn!("{reason}");
+                    out.push(Report::Event(connection.number, Event::health(self.clock.now(), "ingest", Some(reason))));
                     connection.line = line;
                     return false;
                 }
@@ -213,6 +272,8 @@ impl Connection {
     fn close(&mut self, now: Time, out: &mut Vec<Report>) {
         if !self.line.is_empty() {
             out.push(self.gap(now, GapReason::BadLine, 1));
+        } else if (&self.stream).read(&mut [0]).is_ok_and(|unread| unread > 0) {
+            out.push(Report::Event(self.number, Event::gap(now, Source::Mcp, GapReason::TapDropped, None)));
         }
         for key in self.open.keys().copied().collect::<Vec<_>>() {
             self.end(key, now, Status::Lost, out);
@@ -255,9 +316,9 @@ mod tests {
     fn events_from(bytes: Vec<u8>) -> Vec<String> {
         let (mut sender, stream) = UnixStream::pair().unwrap();
         std::thread::spawn(move || sender.write_all(&bytes));
-        let (mut ingest, mut reports) = (Ingest::new(Clock::new()), Vec::new());
+        let (mut ingest, mut reports) = (Ingest::new(Clock::new(), Time(0)), Vec::new());
         ingest.adopt(stream, None, Trust::Sandbox);
-        while ingest.has_senders() {
+        while ingest.connections() > 0 {
             ingest.read(&mut reports);
         }
         let describe = |report: Report| match report {

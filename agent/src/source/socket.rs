@@ -14,6 +14,7 @@ use crate::sandbox::{User, process};
 
 /// The longest path that a socket address holds.
 const PATH_MAX: usize = 107;
+pub const BEACON: &str = "sandtrail-run-";
 
 pub fn listen_at(path: &Path) -> io::Result<UnixListener> {
     through_short_path(path, |path| UnixListener::bind(path))
@@ -24,9 +25,29 @@ pub fn listen_for_descendants(of: u32) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&beacon(of)?)
 }
 
+pub fn connect_to(path: &Path) -> io::Result<UnixStream> {
+    through_short_path(path, |path| UnixStream::connect(path))
+}
+
+/// Where a daemon listens. The ingest socket is alone in its folder, so that the folder can be mounted into containers.
+pub struct DaemonPaths {
+    /// The topmost folder that is sandtrail's own.
+    pub top: PathBuf,
+    pub control: PathBuf,
+    pub ingest: PathBuf,
+}
+
+impl DaemonPaths {
+    pub fn of(data_folder: Option<&Path>) -> DaemonPaths {
+        let top = data_folder.unwrap_or(Path::new("/run/sandtrail")).to_owned();
+        let folder = if data_folder.is_some() { top.join("sockets") } else { top.clone() };
+        DaemonPaths { top, control: folder.join("control.sock"), ingest: folder.join("ingest/ingest.sock") }
+    }
+}
+
 /// The collector of the run that this process is in, if there is one.
-pub fn find_collector() -> Option<UnixStream> {
-    let at_path = |path: PathBuf| through_short_path(&path, |path| UnixStream::connect(path)).ok();
+pub fn find_run() -> Option<UnixStream> {
+    let at_path = |path: PathBuf| connect_to(&path).ok();
     let by_beacon = |ancestor: u32| {
         let stream = UnixStream::connect_addr(&beacon(ancestor).ok()?).ok()?;
         // Anyone can take an abstract name, and calls hold secrets.
@@ -38,9 +59,14 @@ pub fn find_collector() -> Option<UnixStream> {
         at_path(variables.remove(std::ffi::OsStr::new(SOCKET_VARIABLE))?.into())
     };
     let ancestors = || process::ancestors(std::process::id());
+    // Looking first keeps failed tries out of the trail.
+    let sockets = std::cell::LazyCell::new(|| {
+        String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap_or_default()).into_owned()
+    });
+    let is_listed = |ancestor: &u32| sockets.contains(&format!("@{BEACON}{ancestor}-"));
     std::env::var_os(SOCKET_VARIABLE)
         .and_then(|path| at_path(path.into()))
-        .or_else(|| ancestors().find_map(by_beacon))
+        .or_else(|| ancestors().filter(is_listed).find_map(by_beacon))
         .or_else(|| ancestors().find_map(by_environment))
 }
 
@@ -49,7 +75,7 @@ pub fn peer(stream: &UnixStream) -> io::Result<UnixCredentials> {
 }
 
 fn beacon(pid: u32) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("sandtrail-run-{}", process::id(pid).ok_or(io::ErrorKind::NotFound)?))
+    SocketAddr::from_abstract_name(format!("{BEACON}{}", process::id(pid).ok_or(io::ErrorKind::NotFound)?))
 }
 
 /// A path too long for a socket address is reached through a descriptor of its folder.

@@ -19,6 +19,8 @@ pub enum State {
     Stopped,
     /// The collector died before the sandbox ended.
     CutShort,
+    /// The daemon is not running, and will go on with this trail when it is.
+    Paused,
 }
 
 /// One line of `sandtrail sandboxes`.
@@ -96,9 +98,10 @@ impl Listing {
             state: match stopped {
                 Some(_) => State::Stopped,
                 None if is_live => State::Running,
+                None if reader.about.identity.is_some() => State::Paused,
                 None => State::CutShort,
             },
-            mode: of_kind(Kind::SandboxStart).find_map(|start| Some(start.detail().coverage.as_ref()?.mode)),
+            mode: landmarks.iter().find_map(|entry| Some(entry.event.detail().coverage.as_ref()?.mode)),
             started: Time(reader.about.started),
             stopped,
             events: reader.last_seq()?,

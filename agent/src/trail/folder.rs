@@ -4,12 +4,12 @@
 //! them, since SQLite makes files of its own beside each trail.
 
 use std::fs::{self, DirBuilder, Permissions};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Context, Result};
-use nix::unistd::geteuid;
+use nix::unistd::{getegid, geteuid};
 
 use crate::sandbox::User;
 
@@ -56,23 +56,37 @@ impl DataFolder {
         })
     }
 
-    /// Makes the folder for `user`'s trails, which only that user and the writer can enter.
-    pub fn prepare_trails(&self, user: &User) -> Result<PathBuf> {
+    /// Makes the folder for `user`'s trails, which only that user, the writer and the group `readers` can enter.
+    pub fn prepare_trails(&self, user: &User, readers: Option<u32>) -> Result<PathBuf> {
         let folder = self.prepare("trails")?.join(user.uid.to_string());
-        let made = DirBuilder::new()
-            .mode(0o700)
-            .recursive(true)
-            .create(&folder)
-            .and_then(|()| if fs::metadata(&folder)?.uid() == user.uid { Ok(()) } else { let_read(&folder, user) });
+        let made = DirBuilder::new().mode(0o700).recursive(true).create(&folder).and_then(|()| {
+            chown(&folder, None, readers)?;
+            let status = fs::metadata(&folder)?;
+            let has_readers = status.gid() != getegid().as_raw() && status.uid() == geteuid().as_raw();
+            match status.uid() == user.uid {
+                true if readers.is_some() => {
+                    fs::set_permissions(&folder, Permissions::from_mode(if has_readers { 0o750 } else { 0o700 }))
+                }
+                true => Ok(()),
+                false => let_read(&folder, user, has_readers),
+            }
+        });
         made.with_context(|| advice(&folder))?;
         Ok(folder)
+    }
+
+    /// The users that have trails here.
+    pub fn users(&self) -> Vec<User> {
+        let entries = fs::read_dir(self.0.join("trails")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(User::with_uid).collect()
     }
 
     pub fn prepare_sockets(&self) -> Result<PathBuf> {
         self.prepare("sockets")
     }
 
-    fn prepare(&self, name: &str) -> Result<PathBuf> {
+    /// Makes a folder in here that anyone may enter.
+    pub fn prepare(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
         let folder = self.0.join(name);
         let missing: Vec<&Path> = folder.ancestors().take_while(|path| !path.exists()).collect();
         fs::create_dir_all(&folder).with_context(|| advice(&self.0))?;
@@ -96,20 +110,22 @@ fn advice(folder: &Path) -> String {
 }
 
 /// By an access control list; where the file system has none, by the user's group.
-fn let_read(folder: &Path, user: &User) -> io::Result<()> {
+fn let_read(folder: &Path, user: &User, has_readers: bool) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     {
         const NOBODY_IN_PARTICULAR: u32 = u32::MAX;
         // Tags and permissions: the owner, this user, the group, the mask, and others.
-        let entries = [(1_u16, 7_u16), (2, 5), (4, 0), (16, 5), (32, 0)].map(|(tag, permissions)| {
-            let id = if tag == 2 { user.uid } else { NOBODY_IN_PARTICULAR };
-            [&tag.to_le_bytes()[..], &permissions.to_le_bytes(), &id.to_le_bytes()].concat()
-        });
+        let entries = [(1_u16, 7_u16), (2, 5), (4, if has_readers { 5 } else { 0 }), (16, 5), (32, 0)].map(
+            |(tag, permissions)| {
+                let id = if tag == 2 { user.uid } else { NOBODY_IN_PARTICULAR };
+                [&tag.to_le_bytes()[..], &permissions.to_le_bytes(), &id.to_le_bytes()].concat()
+            },
+        );
         let list = [2_u32.to_le_bytes().to_vec(), entries.concat()].concat();
         if rustix::fs::setxattr(folder, "system.posix_acl_access", &list, rustix::fs::XattrFlags::empty()).is_ok() {
             return Ok(());
         }
     }
-    std::os::unix::fs::chown(folder, None, Some(user.gid))?;
+    chown(folder, None, Some(user.gid))?;
     fs::set_permissions(folder, Permissions::from_mode(0o750))
 }

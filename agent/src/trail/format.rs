@@ -31,7 +31,9 @@ const STEPS: &[M] = &[M::up(
          detail TEXT
      );
      -- The few events that readers need before the rest: calls, gaps, revisions, the start and the stop.
-     CREATE TABLE landmarks (seq INTEGER PRIMARY KEY);",
+     CREATE TABLE landmarks (seq INTEGER PRIMARY KEY);
+     -- Where the front can be cut off: no later event refers to a row with one of these ids or a lower one.
+     CREATE TABLE segments (seq INTEGER PRIMARY KEY, time INTEGER, shapes INTEGER, processes INTEGER, causes INTEGER, paths INTEGER);",
 )];
 
 pub const VERSION: usize = STEPS.len();
@@ -51,6 +53,9 @@ pub struct About {
     pub host: Arc<str>,
     /// Nanoseconds since 1970.
     pub started: i64,
+    /// What the daemon knows the sandbox by, so that it can resume the trail after a restart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<String>,
 }
 
 impl About {
@@ -58,7 +63,7 @@ impl About {
         // The time, then 30 random bits: ids sort by age.
         let id = ulid::Ulid::generate().to_string()[..16].to_owned();
         let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
-        About { sandbox: Sandbox { id, name, user }, host, started: started.0 }
+        About { sandbox: Sandbox { id, name, user, ..Sandbox::default() }, host, started: started.0, identity: None }
     }
 }
 

@@ -4,10 +4,12 @@ mod catalog;
 mod folder;
 mod follower;
 mod format;
+pub mod lock;
 mod reader;
 mod redact;
 #[cfg(test)]
 mod tests;
+mod trim;
 mod writer;
 
 pub use catalog::{Catalog, Listing};
@@ -15,4 +17,5 @@ pub use folder::DataFolder;
 pub use follower::{Follower, POLL};
 pub use format::About;
 pub use reader::Reader;
+pub use trim::{delete, size_on_disk};
 pub use writer::Writer;

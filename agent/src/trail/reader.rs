@@ -1,6 +1,5 @@
 //! Reading a trail from a cursor, with the latest cause of each event.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +10,7 @@ use rusqlite::{Connection, OpenFlags, Row};
 use serde::de::DeserializeOwned;
 
 use super::format::{self, About, Shape};
-use super::writer::lock_path;
+use super::lock;
 use crate::event::{self, Cause, Entry, Event, Kind, Process, ProcessId, Sandbox, Time};
 use crate::recent::Recent;
 
@@ -69,7 +68,11 @@ impl Reader {
         let about: String = connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
         let about: About = serde_json::from_str(&about)?;
         let parts = Parts {
-            sandbox: Arc::new(Sandbox { user: None, ..about.sandbox.clone() }),
+            sandbox: Arc::new(Sandbox {
+                id: about.sandbox.id.clone(),
+                name: about.sandbox.name.clone(),
+                ..Sandbox::default()
+            }),
             shapes: Recent::new(1024),
             processes: Recent::new(256),
             causes: Recent::new(1024),
@@ -85,9 +88,21 @@ impl Reader {
         Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
     }
 
+    /// The newest event.
+    pub fn last(&mut self) -> Result<Option<Entry>> {
+        let mut statement =
+            self.connection.prepare(&format!("SELECT {COLUMNS} FROM events ORDER BY seq DESC LIMIT 1"))?;
+        statement.query_and_then([], |row| self.parts.entry(&self.connection, &self.about, row))?.next().transpose()
+    }
+
     /// Whether a collector is still writing. Once this is false, one more pass reads all that there will ever be.
     pub fn is_live(&self) -> bool {
-        File::open(lock_path(&self.path)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+        lock::is_held(&self.path)
+    }
+
+    /// Whether the trail is being written, or its writer died.
+    pub fn is_unfinished(&self) -> bool {
+        lock::exists(&self.path)
     }
 
     /// The next events after the cursor, as far as `last`; `None` if there are none for now.

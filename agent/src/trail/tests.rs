@@ -6,7 +6,7 @@ use crate::event::{
 };
 
 fn writer(folder: &tempfile::TempDir) -> Writer {
-    Writer::create(folder.path(), &About::new("test".into(), None, Time(1000))).unwrap()
+    Writer::create(folder.path(), &About::new("test".into(), None, Time(1000)), None).unwrap()
 }
 
 fn read_all(path: &std::path::Path) -> Vec<Entry> {

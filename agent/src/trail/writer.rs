@@ -8,12 +8,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rusqlite::{Connection, params};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags, params};
 use serde::Serialize;
 
 use super::format::{self, About, Shape};
-use super::redact::Redactor;
-use crate::event::{Cause, Event, Process};
+use super::lock::{self, Lock};
+use super::redact::{self, Redactor};
+use super::trim;
+use crate::event::{Cause, Event, GapReason, Process, Source, Time};
 use crate::recent::Recent;
 
 const COLUMNS: usize = 8;
@@ -24,9 +27,8 @@ const SEAL_PATIENCE: Duration = Duration::from_millis(300);
 
 pub struct Writer {
     path: PathBuf,
-    connection: Connection,
-    /// Held while the trail is being written, so that readers can tell a quiet trail from an abandoned one.
-    _lock: File,
+    connection: Option<Connection>,
+    _lock: Option<Lock>,
     started: i64,
     next_seq: u64,
     redactor: Redactor,
@@ -61,38 +63,101 @@ struct Row {
 }
 
 impl Writer {
-    pub fn create(folder: &Path, about: &About) -> Result<Writer> {
+    /// With no `shared` lock, the trail takes one of its own.
+    pub fn create(folder: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
         let path = folder.join(format!("{}.db", about.sandbox.id));
-        Writer::create_at(&path, about).with_context(|| format!("cannot create a trail in {}", folder.display()))
+        let created = Writer::create_at(&path, about, shared).inspect_err(|_| trim::delete(&path));
+        created.with_context(|| format!("cannot create a trail in {}", folder.display()))
     }
 
-    fn create_at(path: &Path, about: &About) -> Result<Writer> {
-        // The folder decides who may read.
-        let create = |path: &Path| {
-            let file = File::create_new(path)?;
-            file.set_permissions(fs::Permissions::from_mode(0o644)).map(|()| file)
+    fn create_at(path: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
+        let lock = match shared {
+            Some(shared) => shared.extend_to(path).map(|()| None)?,
+            None => Some(Lock::take(lock::path_for(path))?),
         };
-        let lock = create(&lock_path(path))?;
-        lock.lock()?;
-
-        // Readers never see a trail without its tables.
+        // Readers never see a trail without its tables. The folder decides who may read.
         let unfinished = path.with_extension("new");
-        create(&unfinished)?;
+        File::create_new(&unfinished)?.set_permissions(fs::Permissions::from_mode(0o644))?;
         let mut connection = Connection::open(&unfinished)?;
-        connection.execute_batch("PRAGMA synchronous = OFF")?;
+        connection
+            .execute_batch("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = INCREMENTAL")?;
         connection.pragma_update(None, "application_id", format::APPLICATION_ID)?;
         format::MIGRATIONS.to_latest(&mut connection)?;
-        connection.execute("INSERT INTO about VALUES (?)", [serde_json::to_string(about)?])?;
+        let about = About { sandbox: redact::sandbox(&about.sandbox), ..about.clone() };
+        connection.execute("INSERT INTO about VALUES (?)", [serde_json::to_string(&about)?])?;
+        connection.execute_batch("PRAGMA journal_mode = WAL")?;
         drop(connection);
         fs::rename(unfinished, path)?;
+        Writer::open(path, lock, about.started)
+    }
 
-        let connection = Connection::open(path)?;
-        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
-        // This makes the log's files, which a reader who cannot write here needs to find.
-        connection.query_row("SELECT count(*) FROM about", [], |_| Ok(()))?;
+    /// Goes on with a trail that another process began.
+    pub fn resume(path: &Path, about: &About, shared: &Lock) -> Result<Writer> {
+        shared.extend_to(path)?;
+        Writer::open(path, None, about.started).with_context(|| format!("cannot resume {}", path.display()))
+    }
 
-        let (path, started, redactor) = (path.to_owned(), about.started, Redactor::new());
-        Ok(Writer { path, connection, _lock: lock, started, next_seq: 1, redactor, known: Known::new() })
+    fn open(path: &Path, lock: Option<Lock>, started: i64) -> Result<Writer> {
+        let connection = connect(path)?;
+        let next_seq =
+            connection.query_row("SELECT ifnull(max(seq), 0) + 1 FROM events", [], |row| row.get::<_, i64>(0))?;
+        Ok(Writer {
+            path: path.to_owned(),
+            connection: Some(connection),
+            _lock: lock,
+            started,
+            next_seq: next_seq as u64,
+            redactor: Redactor::new(),
+            known: Known::new(),
+        })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.connection.is_some()
+    }
+
+    /// Gives back the trail's descriptors and memory, until it is next written to.
+    pub fn park(&mut self) {
+        self.connection = None;
+    }
+
+    /// Forgets which rows recent values have.
+    pub fn shed(&mut self) {
+        self.known = Known::new();
+    }
+
+    fn with_connection<T>(&mut self, work: impl FnOnce(&mut Writer, &Connection) -> Result<T>) -> Result<T> {
+        let connection = self.connection.take().map_or_else(|| connect(&self.path), Ok)?;
+        let outcome = work(self, &connection);
+        if outcome.is_err() {
+            let _ = connection.execute_batch("ROLLBACK");
+            self.shed();
+        }
+        self.connection = Some(connection);
+        outcome
+    }
+
+    /// The bytes that the trail's rows take.
+    pub fn size(&mut self) -> Result<u64> {
+        self.with_connection(|_, connection| trim::size(connection))
+    }
+
+    /// Marks a place where the front can later be cut off.
+    pub fn end_segment(&mut self, now: Time) -> Result<()> {
+        self.shed();
+        self.with_connection(|writer, connection| trim::end_segment(connection, writer.next_seq - 1, now))
+    }
+
+    /// Removes the oldest segment if it ended before `before`, and stores a gap that says so. Returns whether it did.
+    pub fn trim(&mut self, before: Time, now: Time) -> Result<bool> {
+        self.with_connection(|writer, connection| {
+            connection.execute_batch("BEGIN")?;
+            let Some(count) = trim::remove_oldest_segment(connection, before)? else {
+                return Ok(connection.execute_batch("ROLLBACK").map(|()| false)?);
+            };
+            writer.store(connection, &[Event::gap(now, Source::Sandtrail, GapReason::Retention, Some(count))])?;
+            Ok(true)
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -112,34 +177,31 @@ impl Writer {
 
     /// Stores all of the events or, on an error, none.
     pub fn append(&mut self, events: &[Event]) -> Result<()> {
-        let stored = self.transact(events);
-        match stored {
-            Ok(()) => self.next_seq += events.len() as u64,
-            Err(_) => {
-                let _ = self.connection.execute_batch("ROLLBACK");
-                self.known = Known::new();
-            }
-        }
+        let stored = self.with_connection(|writer, connection| {
+            connection.prepare_cached("BEGIN")?.execute([])?;
+            writer.store(connection, events)
+        });
         stored.with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
-    fn transact(&mut self, events: &[Event]) -> Result<()> {
-        self.connection.prepare_cached("BEGIN")?.execute([])?;
+    /// Adds events to the open transaction, and commits it.
+    fn store(&mut self, connection: &Connection, events: &[Event]) -> Result<()> {
         let mut rows = Vec::with_capacity(ROWS_AT_ONCE);
         for (event, seq) in events.iter().zip(self.next_seq as i64..) {
-            rows.push(self.row(event, seq)?);
+            rows.push(self.row(connection, event, seq)?);
             if rows.len() == ROWS_AT_ONCE {
-                self.insert(&rows)?;
+                insert(connection, &rows)?;
                 rows.clear();
             }
         }
-        rows.chunks(1).try_for_each(|row| self.insert(row))?;
-        self.connection.prepare_cached("COMMIT")?.execute([])?;
+        rows.chunks(1).try_for_each(|row| insert(connection, row))?;
+        connection.prepare_cached("COMMIT")?.execute([])?;
+        self.next_seq += events.len() as u64;
         Ok(())
     }
 
-    fn row(&mut self, event: &Event, seq: i64) -> Result<Row> {
-        let Writer { connection, redactor, known, .. } = self;
+    fn row(&mut self, connection: &Connection, event: &Event, seq: i64) -> Result<Row> {
+        let Writer { redactor, known, .. } = self;
         let scope = redactor.scope(event);
         if format::is_landmark(event.kind) {
             connection.prepare_cached("INSERT INTO landmarks VALUES (?)")?.execute([seq])?;
@@ -183,40 +245,46 @@ impl Writer {
         })
     }
 
-    fn insert(&self, rows: &[Row]) -> Result<()> {
-        let values = vec!["(?,?,?,?,?,?,?,?)"; rows.len()].join(",");
-        let mut statement = self.connection.prepare_cached(&format!("INSERT INTO events VALUES {values}"))?;
-        for (row, first) in rows.iter().zip((1..).step_by(COLUMNS)) {
-            let [shape, process, cause, path, to] = row.references;
-            for (value, index) in
-                params![row.seq, row.time, shape, process, cause, path, to, row.detail].iter().zip(first..)
-            {
-                statement.raw_bind_parameter::<usize, _>(index, value)?;
-            }
-        }
-        statement.raw_execute()?;
-        Ok(())
-    }
-
     /// Folds the log into the trail, which then is one file that can be copied, and read without write access.
-    pub fn seal(self) -> Result<()> {
-        self.connection.busy_timeout(Duration::ZERO)?;
+    pub fn seal(mut self) -> Result<()> {
+        let connection = self.connection.take().map_or_else(|| connect(&self.path), Ok)?;
+        connection.busy_timeout(Duration::ZERO)?;
         let deadline = Instant::now() + SEAL_PATIENCE;
-        while self.connection.execute_batch("PRAGMA journal_mode = DELETE").is_err() && Instant::now() < deadline {
+        while connection.execute_batch("PRAGMA journal_mode = DELETE").is_err() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(10));
         }
-        if self.connection.query_row("PRAGMA journal_mode", [], |row| row.get::<_, String>(0))? == "wal" {
+        if connection.query_row("PRAGMA journal_mode", [], |row| row.get::<_, String>(0))? == "wal" {
             // A watcher still has it open. The trail is made whole, and keeps its empty log for readers to find.
-            self.connection.busy_timeout(SEAL_PATIENCE)?;
-            self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
-            self.connection.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+            connection.busy_timeout(SEAL_PATIENCE)?;
+            connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
         }
-        Ok(fs::remove_file(lock_path(&self.path))?)
+        lock::remove(&self.path);
+        Ok(())
     }
 }
 
-pub fn lock_path(trail: &Path) -> PathBuf {
-    trail.with_extension("lock")
+fn connect(path: &Path) -> Result<Connection> {
+    let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    // A reader who cannot write here needs the log's files: this keeps them, and the query makes them.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA cache_size = 48")?;
+    connection.query_row("SELECT count(*) FROM about", [], |_| Ok(()))?;
+    Ok(connection)
+}
+
+fn insert(connection: &Connection, rows: &[Row]) -> Result<()> {
+    let values = vec!["(?,?,?,?,?,?,?,?)"; rows.len()].join(",");
+    let mut statement = connection.prepare_cached(&format!("INSERT INTO events VALUES {values}"))?;
+    for (row, first) in rows.iter().zip((1..).step_by(COLUMNS)) {
+        let [shape, process, cause, path, to] = row.references;
+        for (value, index) in
+            params![row.seq, row.time, shape, process, cause, path, to, row.detail].iter().zip(first..)
+        {
+            statement.raw_bind_parameter::<usize, _>(index, value)?;
+        }
+    }
+    statement.raw_execute()?;
+    Ok(())
 }
 
 fn json(value: &impl Serialize) -> Result<String> {

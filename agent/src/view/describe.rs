@@ -6,7 +6,9 @@ use anstyle::Style;
 
 use super::style::{CALL, CHANGE, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, TROUBLE};
 use super::text::{self, command_line, count, inert};
-use crate::event::{Access, Coverage, Dns, Event, Exit, File, Kind, Mode, Net, Protocol, Status, Tool, name_of};
+use crate::event::{
+    Access, Coverage, Dns, Event, Exit, File, GapReason, Kind, Mode, Net, Protocol, Status, Tool, name_of,
+};
 
 pub struct Description {
     pub verb: &'static str,
@@ -45,20 +47,28 @@ pub fn describe(event: &Event) -> Description {
     };
 
     let of_process = || match (event.kind, process?) {
-        (Kind::ProcessExec, process) if event.error.is_none() => process.argv.as_deref().map(command_line),
+        (_, process) if process.argv.is_some() && event.error.is_none() => process.argv.as_deref().map(command_line),
         (Kind::ProcessFork, process) => process.parent.map(|parent| format!("from {}", parent.pid)),
         (_, process) => process.exe.as_deref().map(str::to_owned),
     };
     let gap = detail.gap.as_ref().map(|gap| {
         let lost = gap.count.map_or("events".into(), |lost| count(lost, "event"));
         let about = file.map(|file| format!(", about {}", file.path)).unwrap_or_default();
-        format!("{lost} not recorded: {}{about}", name_of(&gap.reason))
+        let since =
+            gap.since.map(|since| format!(" for {}", text::duration(event.time.since(since)))).unwrap_or_default();
+        let fate = if gap.reason == GapReason::Retention { "removed" } else { "not recorded" };
+        format!("{lost} {fate}{since}: {}{about}", name_of(&gap.reason))
     });
     let update = detail.update.as_ref().map(|update| match update.process {
         Some(process) => format!("the cause of what process {} has done", process.pid),
         None => format!("the cause of {}", count(update.events.len() as u64, "earlier event")),
     });
+    let health = detail
+        .health
+        .as_ref()
+        .map(|health| format!("{}: {}", health.part, health.reason.clone().unwrap_or_else(|| name_of(&health.state))));
     let object = gap
+        .or(health)
         .or(update)
         .or_else(|| file.map(of_file))
         .or_else(|| detail.net.as_ref().map(of_net))

@@ -91,6 +91,11 @@ pub fn number(value: u64) -> String {
     }
 }
 
+pub fn bytes(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).clamp(1, 4);
+    format!("{:.1} {}", bytes as f64 / 1024_f64.powi(power as i32), ["KiB", "MiB", "GiB", "TiB"][power as usize - 1])
+}
+
 /// As in "1 file" and "2 files".
 pub fn count(value: u64, noun: &str) -> String {
     let ending = if noun.ends_with('s') { "es" } else { "s" };

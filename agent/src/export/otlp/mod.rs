@@ -30,13 +30,7 @@ impl Otlp {
     /// `None` unless the standard variables name an endpoint.
     pub fn from_environment() -> Result<Option<Otlp>> {
         let Some(settings) = Settings::read(|name| std::env::var(name).ok())? else { return Ok(None) };
-        #[expect(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but is far quicker to build and cross-build"
-        )]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut client = Client::builder()
-            .user_agent(concat!("sandtrail/", env!("CARGO_PKG_VERSION")))
+        let mut client = super::http_client()
             .default_headers(settings.headers.clone())
             .redirect(redirect::Policy::none())
             .timeout(settings.timeout);

@@ -7,7 +7,7 @@ use sandtrail_common::kernel::{Act, Op, Tag, opened, traits};
 use super::path::{RawPath, Spelled};
 use super::record::{Part, Record};
 use super::routine::Interest;
-use super::symlinks::{Symlinks, Viewpoint};
+use super::symlinks::{self, Viewpoint};
 use crate::event::text::Encoding;
 use crate::event::{Access, Event, File, Kind, Owner};
 use crate::recent::Recent;
@@ -16,7 +16,6 @@ use crate::recent::Recent;
 pub struct Unreadable;
 
 pub struct Files {
-    symlinks: Symlinks,
     /// From a walk, with its flags in front, to the file: most opens are of a path seen before.
     walked: Recent<Box<[u8]>, (File, Interest)>,
     key: Vec<u8>,
@@ -24,7 +23,7 @@ pub struct Files {
 
 impl Files {
     pub fn new() -> Files {
-        Files { symlinks: Symlinks::new(), walked: Recent::new(4096), key: Vec::new() }
+        Files { walked: Recent::new(4096), key: Vec::new() }
     }
 
     /// An open that the kernel resolved. `blank` has the event's time and process.
@@ -110,7 +109,7 @@ impl Files {
             return name.lexical();
         }
         let viewpoint = Viewpoint { pid: record.header.pid, root: record.value(Tag::Root), time: event.time };
-        self.symlinks.resolve(name, follow_last, viewpoint)
+        symlinks::resolve(name, follow_last, viewpoint)
     }
 }
 

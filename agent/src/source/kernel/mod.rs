@@ -11,6 +11,7 @@ mod probes;
 mod processes;
 mod record;
 mod routine;
+mod scope;
 mod settings;
 mod symlinks;
 mod syscalls;
@@ -18,5 +19,8 @@ mod tcp;
 mod translate;
 mod uring;
 
-pub use probes::{Probes, SMALLEST_RING, Verdict};
+pub use probes::{PacketLinks, Probes, Verdict};
+pub use record::{Routing, routing};
+pub use scope::Scope;
+pub use settings::Ring;
 pub use translate::Translator;

@@ -2,27 +2,27 @@
 
 use std::error::Error;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use aya::maps::{Array, HashMap, MapData, RingBuf};
+use aya::maps::{MapData, RingBuf};
+use aya::programs::cgroup_skb::CgroupSkbLink;
 use aya::programs::{CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
-use sandtrail_common::kernel::{LossCounters, SANDBOX_SLOTS};
 use serde::Serialize;
 use zerocopy::IntoBytes;
 
 use super::btf::Btf;
+use super::scope::Scope;
+use super::settings::Ring;
 use super::syscalls::Architecture;
 use super::{calls, settings};
 use crate::event::Lack;
-use crate::sandbox::{Cgroup, host};
+use crate::sandbox::host;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
-
-/// One page.
-pub const SMALLEST_RING: u32 = 4096;
 
 /// Names a probe to leave out, so that its loss can be tested.
 const SKIP_VARIABLE: &str = "SANDTRAIL_SKIP_PROBE";
@@ -65,24 +65,27 @@ pub struct Verdict {
     pub verifier_log: Option<String>,
 }
 
+pub struct PacketLinks {
+    _links: Vec<CgroupSkbLink>,
+}
+
 pub struct Probes {
     ebpf: Ebpf,
     ring: RingBuf<MapData>,
-    scope: HashMap<MapData, u64, u32>,
-    losses: Array<MapData, LossCounters>,
+    pub scope: Scope,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
     pub verdicts: Vec<Verdict>,
 }
 
 impl Probes {
     /// Loads and attaches what the kernel will take. Until a cgroup is enrolled, nothing is recorded.
-    pub fn load(ring_bytes: u32) -> Result<Probes> {
-        let ring_bytes = ring_bytes.max(procfs::page_size() as u32);
+    pub fn load(mut ring: Ring) -> Result<Probes> {
+        ring.bytes = ring.bytes.max(procfs::page_size() as u32);
         let architecture = Architecture::of_this_machine().context("the probes run only on x86-64 and arm64")?;
         let description = std::fs::read(host::BTF).with_context(|| format!("cannot read {}", host::BTF))?;
         let btf = Btf::parse(&description).with_context(|| format!("cannot use {}", host::BTF))?;
         let follows_io_uring = settings::can_follow_io_uring(&btf);
-        let settings = settings::settings(&btf, architecture, ring_bytes)?;
+        let settings = settings::settings(&btf, architecture, ring)?;
         let calls = calls::table(&btf, architecture, follows_io_uring)?;
         let verbose = log::log_enabled!(log::Level::Debug);
 
@@ -91,7 +94,7 @@ impl Probes {
             .override_global("SETTINGS", settings.as_bytes(), true)
             .override_global("CALLS", calls.as_bytes(), true)
             .override_global("AYA_LOG_LEVEL", if verbose { &u8::MAX } else { &0 }, true)
-            .map_max_entries("RECORDS", ring_bytes)
+            .map_max_entries("RECORDS", ring.bytes)
             .load(OBJECT)
             .map_err(|error| anyhow!("the kernel refused the probes' maps: {}", root_cause(&error)))?;
 
@@ -122,27 +125,33 @@ impl Probes {
         }
 
         let logger = verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
-        let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
-        let (ring, scope, losses) =
-            (take("RECORDS")?.try_into()?, take("SCOPE")?.try_into()?, take("LOSSES")?.try_into()?);
-        Ok(Probes { ebpf, ring, scope, losses, logger, verdicts })
+        let ring = ebpf.take_map("RECORDS").context("the probes have no ring")?.try_into()?;
+        let scope = Scope::take_from(&mut ebpf, settings.pid_namespace == 0)?;
+        Ok(Probes { ebpf, ring, scope, logger, verdicts })
     }
 
-    /// Starts recording a cgroup under `token`, and returns what will not be seen of it.
-    pub fn enrol(&mut self, cgroup: &Cgroup, token: u32) -> Result<Vec<Lack>> {
-        self.scope.insert(cgroup.id(), token, 0)?;
-        let mut lacks: Vec<Lack> = self.verdicts.iter().filter_map(|verdict| verdict.lack.clone()).collect();
+    /// What the probes that did not load would have seen.
+    pub fn lacks(&self) -> Vec<Lack> {
+        self.verdicts.iter().filter_map(|verdict| verdict.lack.clone()).collect()
+    }
+
+    /// Attaches the packet programs to a cgroup, for the sandboxes in it or beneath it, until the links are dropped.
+    pub fn watch_packets(&mut self, cgroup: &Path) -> Result<PacketLinks, Lack> {
+        let mut links = Vec::new();
         for &(name, hook, what) in PROGRAMS {
             let is_loaded = self.verdicts.iter().any(|verdict| verdict.probe == name && verdict.loaded);
             if let (Hook::Packets(direction), true) = (hook, is_loaded) {
-                let program: &mut CgroupSkb = self.ebpf.program_mut(name).context("no such program")?.try_into()?;
-                // A link always lets other programs attach beside it, and the kernel refuses the flag that says so.
-                if let Err(error) = program.attach(cgroup, direction, CgroupAttachMode::Single) {
-                    lacks.push(lack(name, hook, what, &error.into()));
-                }
+                links.push(self.attach(name, direction, cgroup).map_err(|error| lack(name, hook, what, &error))?);
             }
         }
-        Ok(lacks)
+        Ok(PacketLinks { _links: links })
+    }
+
+    fn attach(&mut self, name: &str, direction: CgroupSkbAttachType, cgroup: &Path) -> Result<CgroupSkbLink> {
+        let program: &mut CgroupSkb = self.ebpf.program_mut(name).context("no such program")?.try_into()?;
+        // A link always lets other programs attach beside it, and the kernel refuses the flag that says so.
+        let link = program.attach(std::fs::File::open(cgroup)?, direction, CgroupAttachMode::Single)?;
+        Ok(program.take_link(link)?)
     }
 
     /// Hands over at most `limit` records, and says how many there were.
@@ -158,11 +167,6 @@ impl Probes {
             count += 1;
         }
         count
-    }
-
-    /// Everything that a sandbox has lost so far.
-    pub fn losses(&self, token: u32) -> Option<LossCounters> {
-        self.losses.get(&(token % SANDBOX_SLOTS), 0).ok()
     }
 }
 

@@ -1,17 +1,21 @@
 //! Process events, and the identity of the process behind every other event.
 
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use nix::sys::signal::Signal;
-use sandtrail_common::kernel::{self as wire, Lineage, Program, Tag, part};
+use sandtrail_common::kernel::{self as wire, ARGV_MAX, Lineage, Program, Tag, part};
 
 use super::path::RawPath;
 use super::record::{Part, Record, process_id};
 use crate::event::text::Encoding;
 use crate::event::{Exit, Process, ProcessId, Seccomp, milliseconds};
 use crate::recent::Recent;
+use crate::sandbox::process;
 
 /// Twice as many processes as the probes can track. More than this means that exits were lost.
 const LIVE_MAX: usize = 64 * 1024;
@@ -43,6 +47,16 @@ impl Processes {
     /// A process that has just been forked or moved in.
     pub fn arrive(&mut self, record: &Record) -> Arc<Process> {
         self.remember(identity(record))
+    }
+
+    /// Those of these processes that are not known yet, as procfs has them, parents first.
+    pub fn adopt(&mut self, pids: &[u32]) -> Vec<Process> {
+        let mut found: Vec<_> = pids.iter().filter_map(|pid| from_procfs(*pid)).collect();
+        found.retain(|(known, _)| !self.live.contains_key(&known.id));
+        found.sort_by_key(|(known, _)| (known.id.start_ticks, known.pid));
+        let (known, described): (Vec<_>, Vec<_>) = found.into_iter().unzip();
+        known.into_iter().for_each(|process| drop(self.remember(process)));
+        described
     }
 
     /// A process that has exited or moved out; `None` if that is old news.
@@ -132,6 +146,31 @@ fn identity(record: &Record) -> Process {
         describe(&mut process, walk(record, Tag::Path), None, None, None);
     }
     process
+}
+
+/// A running process, as its later events will name it, and with its argv and working folder too.
+fn from_procfs(pid: u32) -> Option<(Process, Process)> {
+    let entry = procfs::process::Process::new(pid as i32).ok()?;
+    let status = entry.status().ok()?;
+    let path = |link: procfs::ProcResult<PathBuf>| {
+        link.ok().map(|path| RawPath { bytes: path.into_os_string().into_vec(), cut: false })
+    };
+    let mut known = Process {
+        id: process::id(pid)?,
+        pid,
+        inner_pid: status.nspid.and_then(|pids| Some(*pids.last()? as u32)).filter(|inner| *inner != pid),
+        parent: process::parent(pid).and_then(process::id),
+        uid: status.ruid,
+        ..Process::default()
+    };
+    describe(&mut known, path(entry.exe()), None, None, None);
+
+    let mut argv = Vec::new();
+    let _ = entry.open_relative("cmdline").map(|file| file.take(ARGV_MAX as u64 + 1).read_to_end(&mut argv));
+    let mut described = known.clone();
+    describe(&mut described, path(entry.exe()), path(entry.cwd()), None, Some(&argv[..argv.len().min(ARGV_MAX)]));
+    described.truncated |= argv.len() > ARGV_MAX;
+    Some((known, described))
 }
 
 fn walk(record: &Record, tag: Tag) -> Option<RawPath> {

@@ -1,5 +1,9 @@
 //! Taking a probe's record apart.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
 use sandtrail_common::kernel::{Act, Header, Kind, Op, PartHeader, Tag, part};
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
@@ -70,6 +74,29 @@ impl<'a> Record<'a> {
     pub fn errno(&self) -> i32 {
         self.header.errno.into()
     }
+}
+
+/// What a record means before it is known whose it is.
+pub enum Routing {
+    Events,
+    /// With the cgroup's path from the root that discovery was given.
+    CgroupMade(PathBuf),
+    CgroupRemoved,
+}
+
+/// The token of a record's sandbox, its time since boot, and what to do with it.
+pub fn routing(bytes: &[u8]) -> Option<(u32, u64, Routing)> {
+    let record = Record::parse(bytes)?;
+    let routing = match record.kind {
+        Kind::CgroupMade => {
+            let components: Vec<_> = Path::new(OsStr::from_bytes(record.part(Tag::Name)?.bytes)).iter().collect();
+            let above = components.len().checked_sub(record.value::<u64>(Tag::Number)? as usize)?;
+            Routing::CgroupMade(components[above..].iter().collect())
+        }
+        Kind::CgroupRemoved => Routing::CgroupRemoved,
+        _ => Routing::Events,
+    };
+    Some((record.header.sandbox, record.header.time, routing))
 }
 
 pub fn process_id(pid: u32, born: u64) -> ProcessId {

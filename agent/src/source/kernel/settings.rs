@@ -11,7 +11,19 @@ use super::syscalls::Architecture;
 /// The inode that Linux gives its initial PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-pub fn settings(btf: &Btf, architecture: &Architecture, ring_bytes: u32) -> Result<Settings> {
+#[derive(Clone, Copy)]
+pub struct Ring {
+    /// A power of two.
+    pub bytes: u32,
+    /// Whether several sandboxes write to it.
+    pub is_shared: bool,
+}
+
+impl Ring {
+    pub const SMALLEST: Ring = Ring { bytes: 4096, is_shared: false };
+}
+
+pub fn settings(btf: &Btf, architecture: &Architecture, ring: Ring) -> Result<Settings> {
     let mut settings = Settings::UNSET;
     let mut missing = Vec::new();
     for member in Member::ALL {
@@ -26,7 +38,9 @@ pub fn settings(btf: &Btf, architecture: &Architecture, ring_bytes: u32) -> Resu
     let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(INITIAL_PID_NAMESPACE, |link| link.ino());
     settings.pid_namespace = if namespace == INITIAL_PID_NAMESPACE { 0 } else { namespace as u32 };
     settings.compat_bit = architecture.compat_bit;
-    settings.ring_high_water = ring_bytes - ring_bytes / 8;
+    // A shared ring keeps its last quarter for the sandboxes that are not flooding it.
+    settings.high_water = if ring.is_shared { [4, 5, 6] } else { [6, 7, 8] }.map(|eighths| ring.bytes / 8 * eighths);
+    settings.ring_order = ring.bytes.ilog2();
     settings.completion_by_pointer = (btf.tracepoint_arguments("io_uring_complete") == Some(3)).into();
     Ok(settings)
 }

@@ -4,6 +4,7 @@
 //! what the kernel has cached is looked at, so a sandbox cannot hang the collector on a file system of its own.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
 
 use procfs::process::Process;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, open, openat2, readlinkat, statx};
@@ -17,9 +18,10 @@ use crate::event::Time;
 const LINKS_MAX: usize = 40;
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-pub struct Symlinks {
-    own_root: Option<(Root, OwnedFd)>,
-}
+static OWN_ROOT: LazyLock<Option<(Root, OwnedFd)>> = LazyLock::new(|| {
+    let root = open("/", FOLDER, Mode::empty()).ok()?;
+    Some((identify(root.as_fd())?, root))
+});
 
 /// Whose view to resolve a name in, and as of when.
 #[derive(Clone, Copy)]
@@ -29,35 +31,28 @@ pub struct Viewpoint {
     pub time: Time,
 }
 
-impl Symlinks {
-    pub fn new() -> Symlinks {
-        let root = open("/", FOLDER, Mode::empty()).ok();
-        Symlinks { own_root: root.and_then(|root| Some((identify(root.as_fd())?, root))) }
+pub fn resolve(name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {
+    let followed = if follow_last { name.rest.len() } else { name.rest.len().saturating_sub(1) };
+    if followed == 0 || name.base.cut {
+        return name.lexical();
     }
-
-    pub fn resolve(&self, name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {
-        let followed = if follow_last { name.rest.len() } else { name.rest.len().saturating_sub(1) };
-        if followed == 0 || name.base.cut {
-            return name.lexical();
-        }
-        let foreign_root;
-        let root = match &self.own_root {
-            Some((own, root)) if Some(*own) == viewpoint.root => root.as_fd(),
-            _ => {
-                foreign_root = open(format!("/proc/{}/root", viewpoint.pid), FOLDER, Mode::empty()).ok();
-                match foreign_root.as_ref().map(AsFd::as_fd).filter(|root| identify(*root) == viewpoint.root) {
-                    Some(root) => root,
-                    None => return name.lexical(),
-                }
+    let foreign_root;
+    let root = match &*OWN_ROOT {
+        Some((own, root)) if Some(*own) == viewpoint.root => root.as_fd(),
+        _ => {
+            foreign_root = open(format!("/proc/{}/root", viewpoint.pid), FOLDER, Mode::empty()).ok();
+            match foreign_root.as_ref().map(AsFd::as_fd).filter(|root| identify(*root) == viewpoint.root) {
+                Some(root) => root,
+                None => return name.lexical(),
             }
-        };
-        // Nearly always there is no link, and one look-up tells.
-        let whole = [&[&name.base.bytes[..]], &name.rest[..followed]].concat().join(&b'/');
-        if !matches!(look_up(root, &whole, OFlags::empty()), Err(Errno::LOOP | Errno::AGAIN)) {
-            return name.lexical();
         }
-        follow(root, name, follow_last, viewpoint)
+    };
+    // Nearly always there is no link, and one look-up tells.
+    let whole = [&[&name.base.bytes[..]], &name.rest[..followed]].concat().join(&b'/');
+    if !matches!(look_up(root, &whole, OFlags::empty()), Err(Errno::LOOP | Errno::AGAIN)) {
+        return name.lexical();
     }
+    follow(root, name, follow_last, viewpoint)
 }
 
 fn follow(root: BorrowedFd, name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {

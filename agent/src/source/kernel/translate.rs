@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use nix::errno::Errno;
-use sandtrail_common::kernel::{self as wire, Loss, LossCounters, Op, Tag, opened, traits};
+use sandtrail_common::kernel::{self as wire, Op, Tag, opened, traits};
 
 use super::files::{Files, Unreadable, how_asked};
 use super::network::Network;
@@ -20,7 +20,6 @@ pub struct Translator {
     files: Files,
     network: Network,
     requests: Requests,
-    reported_losses: LossCounters,
     /// A process that was forked in order to be moved in, so that its arrival is a birth.
     pub newborn: Option<u32>,
 }
@@ -33,7 +32,6 @@ impl Translator {
             files: Files::new(),
             network: Network::new(),
             requests: Requests::default(),
-            reported_losses: LossCounters::default(),
             newborn: None,
         }
     }
@@ -44,15 +42,11 @@ impl Translator {
         }
     }
 
-    /// Makes a gap of what the kernel has lost since the last time.
-    pub fn report_losses(&mut self, losses: LossCounters, out: &mut Vec<Event>) {
-        for (loss, reason) in [(Loss::RingFull, GapReason::RingFull), (Loss::TableFull, GapReason::TableFull)] {
-            let count = losses[loss as usize].saturating_sub(self.reported_losses[loss as usize]);
-            if count > 0 {
-                out.push(Event::gap(self.clock.now(), Source::Kernel, reason, Some(count)));
-            }
-        }
-        self.reported_losses = losses;
+    /// Tells of processes that were running before their sandbox was being recorded.
+    pub fn adopt(&mut self, pids: &[u32], time: Time, out: &mut Vec<Event>) {
+        let joined =
+            |process| Event { process: Some(Arc::new(process)), ..Event::new(time, Kind::ProcessJoin, Source::Kernel) };
+        out.extend(self.processes.adopt(pids).into_iter().map(joined));
     }
 
     /// Gives up on outcomes that are overdue at `now`.
@@ -86,6 +80,7 @@ impl Translator {
                     None => Event { kind: Kind::ProcessLeave, ..event },
                 });
             }
+            Wire::CgroupMade | Wire::CgroupRemoved => {}
             Wire::ArgvChunk => self.processes.add_arguments(record)?,
             Wire::Exec => {
                 let script = self.files.resolve(record, &event, Tag::Name, true).ok();
@@ -213,7 +208,7 @@ mod tests {
 
         #[test]
         fn any_records_give_absolute_paths_and_leave_nothing_waiting(
-            records in prop::collection::vec((0..18_u8, 0..3_u16, any::<u8>(), prop::collection::vec(part(), 0..8)), 1..8),
+            records in prop::collection::vec((0..20_u8, 0..3_u16, any::<u8>(), prop::collection::vec(part(), 0..8)), 1..8),
         ) {
             let (mut translator, mut events) = (Translator::new(Clock::new()), Vec::new());
             for (kind, errno, opened, parts) in records {

@@ -15,34 +15,69 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(2);
 const BACKLOG_MAX: usize = 4 << 20;
 
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// Looks for the collector again, which may be a daemon that has restarted.
+pub type Finder = Box<dyn Fn() -> Option<UnixStream> + Send>;
+
 pub struct Reporter {
-    /// `None` once recording has failed.
+    find: Option<Finder>,
+    tried: Option<Instant>,
+    /// `None` while recording is failing.
     stream: Option<UnixStream>,
     backlog: Vec<u8>,
     dropped: u64,
 }
 
 impl Reporter {
-    pub fn new(stream: Option<UnixStream>) -> Reporter {
-        let stream = stream.filter(|stream| stream.set_nonblocking(true).is_ok());
-        let mut reporter = Reporter { stream, backlog: Vec::new(), dropped: 0 };
-        reporter.send(vec![Message::Hello { protocol: PROTOCOL }]);
+    pub fn new(stream: Option<UnixStream>, find: Option<Finder>) -> Reporter {
+        let mut reporter = Reporter { find, tried: None, stream: None, backlog: Vec::new(), dropped: 0 };
+        reporter.connect(stream);
         reporter
     }
 
     pub fn send(&mut self, messages: Vec<Message>) {
+        self.reconnect_if_gone();
         let patience = if self.backlog.is_empty() { PATIENCE } else { Duration::ZERO };
         for message in messages {
             // Ends are small, and a call left open would take the blame for all that follows.
             let limit = if matches!(message, Message::CallEnd { .. }) { 2 * BACKLOG_MAX } else { BACKLOG_MAX };
-            if self.backlog.len() < limit { self.queue(&message) } else { self.dropped += 1 }
+            if self.stream.is_some() && self.backlog.len() < limit { self.queue(&message) } else { self.dropped += 1 }
         }
         self.flush(patience);
     }
 
+    fn connect(&mut self, stream: Option<UnixStream>) {
+        self.stream = stream.filter(|stream| stream.set_nonblocking(true).is_ok());
+        self.queue(&Message::Hello { protocol: PROTOCOL });
+        self.flush(PATIENCE);
+    }
+
+    fn reconnect_if_gone(&mut self) {
+        // Nothing is ever sent back, so the socket is readable only when it has been closed.
+        let is_closed = |stream: &UnixStream| {
+            poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+        };
+        if self.stream.as_ref().is_some_and(is_closed) {
+            self.disconnect();
+        }
+        if self.stream.is_none() && self.tried.is_none_or(|tried| tried.elapsed() >= RETRY_PAUSE) {
+            self.tried = Some(Instant::now());
+            self.connect(self.find.as_ref().and_then(|find| find()));
+        }
+    }
+
+    fn disconnect(&mut self) {
+        if self.tried.is_none() {
+            log::warn!("the collector has gone, or does not record this sandbox; the session goes on");
+        }
+        self.dropped += self.backlog.iter().filter(|byte| **byte == b'\n').count() as u64;
+        (self.stream, self.backlog) = (None, Vec::new());
+    }
+
     pub fn finish(&mut self) {
         self.flush(PATIENCE_AT_EXIT);
-        self.stream = None;
+        (self.stream, self.find) = (None, None);
     }
 
     fn queue(&mut self, message: &Message) {
@@ -70,12 +105,7 @@ impl Reporter {
                         return;
                     }
                 }
-                Err(error) => {
-                    log::warn!(
-                        "calls are no longer recorded, because the collector has gone ({error}); the session goes on"
-                    );
-                    (self.stream, self.backlog) = (None, Vec::new());
-                }
+                Err(_) => self.disconnect(),
             }
         }
     }

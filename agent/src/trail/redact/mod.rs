@@ -13,7 +13,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use self::known::Known;
-use crate::event::{Detail, Event, Process};
+use crate::event::{Detail, Event, Process, Sandbox};
 use crate::recent::Recent;
 
 const MASK: &str = "[redacted]";
@@ -137,6 +137,17 @@ impl Scope<'_> {
             *text = masked;
         }
     }
+}
+
+/// A sandbox's description, with the secrets in its labels masked.
+pub fn sandbox(sandbox: &Sandbox) -> Sandbox {
+    let mut masked = sandbox.clone();
+    for (name, value) in &mut masked.labels {
+        let secrets =
+            if patterns::is_secret_name(name) { patterns::in_secret_value(value) } else { patterns::in_text(value) };
+        *value = mask(value, secrets).into_owned();
+    }
+    masked
 }
 
 /// Visits each string, keys included, with the secrets that the patterns or its key show it to hold.

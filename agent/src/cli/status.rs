@@ -1,0 +1,60 @@
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use serde_json::json;
+
+use super::Global;
+use crate::collector::control::{self, Reply, Request, Status};
+use crate::source::socket::DaemonPaths;
+use crate::view::table::table;
+use crate::view::text::{bytes, count, duration, inert, number};
+
+/// Exits with 1 unless the daemon is ready, which is more than being alive.
+pub fn execute(global: &Global) -> Result<u8> {
+    let (socket, mut printer) = (DaemonPaths::of(global.data_dir.as_deref()).control, global.printer());
+    let status = match control::call_daemon(&socket, &Request::Status) {
+        Ok((_, Reply::Status(status))) => status,
+        other => {
+            let reason = match other {
+                Ok((_, Reply::Failed(reason))) => reason,
+                Err(error) if error.kind() != std::io::ErrorKind::TimedOut => {
+                    format!("no daemon is listening at {}; start one with `sudo sandtrail daemon`", socket.display())
+                }
+                _ => format!("the daemon at {} does not answer", socket.display()),
+            };
+            if global.json {
+                printer.object(&json!({"ready": false, "reason": reason}))?;
+            }
+            bail!(reason)
+        }
+    };
+    if global.json {
+        printer.object(&status)?
+    } else {
+        printer.lines(describe(&status))?
+    }
+    Ok((!status.ready).into())
+}
+
+fn describe(status: &Status) -> Vec<String> {
+    let Status { version, pid, disk, .. } = status;
+    let lead = if status.ready { "ready" } else { "NOT READY" };
+    let mut lines = vec![
+        format!("{lead}: sandtrail {version}, pid {pid}, up {}", duration(Duration::from_secs(status.uptime_s))),
+        format!("  sandboxes  {}", number(status.sandboxes)),
+        format!("  events     {} stored, {} lost", number(status.events), number(status.lost)),
+        format!(
+            "  disk       {} of {} used, {} free",
+            bytes(disk.used_bytes),
+            bytes(disk.limit_bytes),
+            bytes(disk.free_bytes.unwrap_or(0))
+        ),
+    ];
+    lines.extend(status.exporter_lag.map(|lag| format!("  export     {} behind", count(lag, "event"))));
+    lines.extend(status.missing.is_empty().then(|| "  coverage   every probe is loaded".into()));
+    lines.extend(status.missing.iter().map(|lack| inert(&format!("  coverage   not {}: {}", lack.what, lack.reason))));
+    lines.push(String::new());
+    let row = |part: &crate::event::Health| [part.part.clone(), part.reason.clone().unwrap_or_else(|| "ok".into())];
+    lines.extend(table(["PART", "STATE"], status.parts.iter().map(row)));
+    lines
+}

@@ -1,0 +1,49 @@
+//! When a run is over.
+
+use std::time::{Duration, Instant};
+
+use crate::sandbox::process::{self, Survivor};
+
+/// A command's children often end just after it does, and are not worth reporting as left behind.
+const GRACE: Duration = Duration::from_millis(200);
+/// How often a finishing run is looked at.
+pub const CHECK_EVERY: Duration = Duration::from_millis(20);
+/// How many survivors are named to `run`.
+const SURVIVORS_MAX: usize = 1024;
+
+/// A run whose command has ended, or whose `run` has gone: the sandbox can kill that, its own parent, and must not
+/// end the recording by doing so.
+#[derive(Default)]
+pub struct Finishing {
+    /// `None` waits for the last process.
+    deadline: Option<Instant>,
+    checked: Option<Instant>,
+}
+
+impl Finishing {
+    /// A run whose cgroup is being removed. If that has not worked by the deadline, it never will.
+    pub fn released() -> Finishing {
+        Finishing { deadline: Some(Instant::now() + Duration::from_secs(3)), checked: None }
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    pub fn stop_waiting(&mut self) {
+        self.deadline.get_or_insert(Instant::now() + GRACE);
+    }
+
+    /// Once the run is over, what it leaves running.
+    pub fn check(&mut self, members: impl FnOnce() -> Vec<u32>) -> Option<Vec<Survivor>> {
+        if self.checked.is_some_and(|checked| checked.elapsed() < CHECK_EVERY) {
+            return None;
+        }
+        self.checked = Some(Instant::now());
+        let is_due = self.is_due();
+        let others = members().into_iter().filter(|pid| *pid != std::process::id());
+        let survivors: Vec<_> =
+            others.filter_map(process::survivor).take(if is_due { SURVIVORS_MAX } else { 1 }).collect();
+        (survivors.is_empty() || is_due).then_some(survivors)
+    }
+}

@@ -1,0 +1,190 @@
+//! The config file.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Deserializer, de};
+
+const DEFAULT_PATH: &str = "/etc/sandtrail/config.toml";
+const VERSION: i64 = 1;
+const FILE_MAX: u64 = 1 << 20;
+
+/// Every key, to tell a misspelt one from the rest.
+const KEYS: &[&str] = &[
+    "version",
+    "data_dir",
+    "daemon.cgroups",
+    "daemon.runtime_sockets",
+    "daemon.labels",
+    "daemon.kubernetes_logs",
+    "daemon.readers",
+    "daemon.ring_size",
+    "retention.max_age",
+    "retention.max_sandbox_size",
+    "retention.max_total_size",
+];
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub data_dir: Option<PathBuf>,
+    pub daemon: Daemon,
+    pub retention: Retention,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
+pub struct Daemon {
+    pub cgroups: Vec<String>,
+    pub runtime_sockets: Vec<PathBuf>,
+    pub labels: Vec<String>,
+    pub kubernetes_logs: Option<PathBuf>,
+    /// The group whose members may read every trail.
+    pub readers: Option<String>,
+    #[serde(deserialize_with = "ring_size")]
+    pub ring_size: u32,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default)]
+pub struct Retention {
+    #[serde(deserialize_with = "age")]
+    pub max_age: Duration,
+    #[serde(deserialize_with = "size")]
+    pub max_sandbox_size: u64,
+    #[serde(deserialize_with = "size")]
+    pub max_total_size: u64,
+}
+
+impl Default for Daemon {
+    fn default() -> Daemon {
+        let (cgroups, runtime_sockets, labels) = Default::default();
+        Daemon { cgroups, runtime_sockets, labels, kubernetes_logs: None, readers: None, ring_size: 16 << 20 }
+    }
+}
+
+impl Default for Retention {
+    fn default() -> Retention {
+        Retention { max_age: Duration::from_hours(30 * 24), max_sandbox_size: 1 << 30, max_total_size: 10 << 30 }
+    }
+}
+
+impl Config {
+    /// Reads the file that was named, or else the default one if it is there.
+    pub fn load(named: Option<&Path>) -> Result<Config> {
+        let Some(path) = named.or(Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists())) else {
+            return Ok(Config::default());
+        };
+        let read = || {
+            ensure!(std::fs::metadata(path)?.len() <= FILE_MAX, "it is over 1 MiB");
+            let text = String::from_utf8(std::fs::read(path)?).ok().context("it is not UTF-8; save it as that")?;
+            let (config, warnings) = Config::parse(&text)?;
+            warnings.iter().for_each(|warning| log::warn!("{}: {warning}", path.display()));
+            Ok(config)
+        };
+        read().with_context(|| format!("cannot use the config {}", path.display()))
+    }
+
+    fn parse(text: &str) -> Result<(Config, Vec<String>)> {
+        let text = text.trim_start_matches('\u{feff}');
+        let locate = |error: toml::de::Error| {
+            let line =
+                error.span().and_then(|span| text.get(..span.start)).map_or(0, |before| before.matches('\n').count());
+            anyhow::anyhow!("line {}: {}", line + 1, error.message().trim())
+        };
+        let table: toml::Table = toml::from_str(text).map_err(locate)?;
+        match table.get("version") {
+            Some(toml::Value::Integer(VERSION)) => {}
+            Some(toml::Value::Integer(other)) => {
+                bail!("it has version {other}, and this release reads only {VERSION}; upgrade sandtrail")
+            }
+            _ => bail!("it must start with `version = {VERSION}`"),
+        }
+        let keys = table.iter().flat_map(|(key, value)| match value.as_table() {
+            Some(section) => section.keys().map(|inner| format!("{key}.{inner}")).collect(),
+            None => vec![key.clone()],
+        });
+        let warn = |key: String| {
+            let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
+            let nearest = KEYS
+                .iter()
+                .min_by_key(|known| (strsim::levenshtein(&leaf(&key), &leaf(known)), strsim::levenshtein(&key, known)));
+            format!("the key {key} is unknown, and is ignored; did you mean {}?", nearest.unwrap_or(&""))
+        };
+        let warnings = keys.filter(|key| !KEYS.contains(&key.as_str())).map(warn).collect();
+        let config: Config = toml::from_str(text).map_err(locate)?;
+        ensure!(config.data_dir.as_ref().is_none_or(|path| path.is_absolute()), "data_dir must be an absolute path");
+        Ok((config, warnings))
+    }
+}
+
+/// A number of bytes such as `16M`, `16 MB` or `16MiB`, which all mean the same.
+fn parse_size(text: &str) -> Option<u64> {
+    let digits = text.trim_end_matches(|c: char| !c.is_ascii_digit());
+    let unit = text[digits.len()..].trim().to_ascii_uppercase();
+    let power =
+        ["", "K", "M", "G", "T"].iter().position(|known| *known == unit.trim_end_matches('B').trim_end_matches('I'))?;
+    digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+}
+
+pub fn parse_ring_size(text: &str) -> Result<u32> {
+    let bytes = parse_size(text).filter(|bytes| bytes.is_power_of_two() && (4096..=1 << 30).contains(bytes));
+    Ok(bytes.context("give a power of two from 4K to 1G, such as 16M")? as u32)
+}
+
+fn ring_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    parse_ring_size(&String::deserialize(deserializer)?).map_err(de::Error::custom)
+}
+
+fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    let bytes = parse_size(&String::deserialize(deserializer)?).filter(|bytes| *bytes >= 1 << 20);
+    bytes.ok_or_else(|| de::Error::custom("give a size of at least 1M, such as \"500M\" or \"10G\""))
+}
+
+fn age<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let span = String::deserialize(deserializer)?.parse::<jiff::Span>().ok();
+    let duration =
+        span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok());
+    let duration = duration.filter(|duration| *duration >= Duration::from_secs(1));
+    duration.ok_or_else(|| de::Error::custom("give an age from seconds to weeks, such as \"12h\" or \"30d\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example_names_every_key_and_gives_the_defaults() {
+        let example = include_str!("../../deploy/config.toml");
+        let uncommented: String = example
+            .lines()
+            .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line).to_owned() + "\n")
+            .collect();
+        let (config, warnings) = Config::parse(&uncommented).unwrap();
+        assert!(
+            warnings.is_empty()
+                && KEYS.iter().all(|key| uncommented.contains(&format!("\n{} =", key.rsplit('.').next().unwrap())))
+        );
+        assert_eq!(format!("{:?}", config.retention), format!("{:?}", Retention::default()));
+        assert_eq!(config.daemon.ring_size, Daemon::default().ring_size);
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_like_any_other() {
+        let (config, _) =
+            Config::parse("\u{feff}version = 1\r\n\r\n[retention]\r\nmax_total_size = '2 GiB'\r\nmax_age = '1w'")
+                .unwrap();
+        assert_eq!((config.retention.max_total_size, config.retention.max_age.as_secs()), (2 << 30, 7 * 86_400));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        let (_, warnings) = Config::parse("version = 1\nlabels = []\n[daemon]\ncgroup = []").unwrap();
+        assert!(warnings.iter().any(|warning| warning.ends_with("did you mean daemon.cgroups?")));
+        assert!(warnings.iter().any(|warning| warning.ends_with("did you mean daemon.labels?")));
+        let error = |text: &str| Config::parse(text).unwrap_err().to_string();
+        assert!(error("version = 2").contains("upgrade sandtrail") && error("").contains("version = 1"));
+        assert!(error("version = 1\n[retention]\nmax_age = 'long'").starts_with("line 3: give an age"));
+    }
+}

@@ -1,0 +1,67 @@
+//! Callers of the control socket. Any user may be one, so each is read on a thread of its own and cannot stall the loop.
+
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use super::inbox::{Message, Post};
+use crate::collector::control::{self, Reply, Request};
+use crate::sandbox::User;
+use crate::source::socket;
+
+const CLIENTS_MAX: usize = 96;
+const CLIENTS_OF_ONE_USER_MAX: usize = 48;
+/// A run makes four or five requests.
+const REQUESTS_MAX: usize = 32;
+const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(5);
+const REPLY_PATIENCE: Duration = Duration::from_millis(20);
+
+/// Who it is comes from the kernel, not from anything that it says.
+#[derive(Clone)]
+pub struct Client {
+    pub number: u64,
+    pub pid: u32,
+    pub user: User,
+    stream: Arc<UnixStream>,
+}
+
+impl Client {
+    pub fn reply(&self, reply: &Reply) {
+        if control::send(&self.stream, reply).is_err() {
+            let _ = self.stream.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+pub fn serve(listener: UnixListener, post: Post) {
+    let mut connected: Vec<(u32, Weak<UnixStream>)> = Vec::new();
+    for (number, stream) in (1..).zip(listener.incoming()) {
+        let Ok((peer, stream)) = stream.and_then(|stream| Ok((socket::peer(&stream)?, Arc::new(stream)))) else {
+            // Probably out of descriptors.
+            thread::sleep(Duration::from_millis(100));
+            continue;
+        };
+        let _ = (stream.set_write_timeout(Some(REPLY_PATIENCE)), stream.set_read_timeout(Some(FIRST_REQUEST_PATIENCE)));
+        let client = Client { number, pid: peer.pid() as u32, user: User { uid: peer.uid(), gid: peer.gid() }, stream };
+        connected.retain(|(_, stream)| stream.strong_count() > 0);
+        let of_this_user = connected.iter().filter(|(uid, _)| *uid == peer.uid()).count();
+        // Root can always ask how things are.
+        if (connected.len() >= CLIENTS_MAX && peer.uid() != 0) || of_this_user >= CLIENTS_OF_ONE_USER_MAX {
+            client.reply(&Reply::Failed("the daemon has as many callers as it takes".into()));
+            continue;
+        }
+        connected.push((peer.uid(), Arc::downgrade(&client.stream)));
+        let post = post.clone();
+        let _ = thread::Builder::new().spawn(move || relay(client, &post));
+    }
+}
+
+fn relay(client: Client, post: &Post) {
+    for request in std::iter::from_fn(|| control::receive::<Request>(&client.stream)).take(REQUESTS_MAX) {
+        let _ = client.stream.set_read_timeout(None);
+        post.send(Message::Client(client.clone(), Some(request)));
+    }
+    post.send(Message::Client(client, None));
+}

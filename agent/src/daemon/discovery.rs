@@ -1,0 +1,374 @@
+//! Finding sandboxes. The probes enrol a likely cgroup as it is made; here it is named and kept, or else discarded.
+//! A scan finds those that were there before, and makes up for any news that was lost.
+
+use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use foldhash::{HashMap, HashSet};
+use sandtrail_common::kernel::token;
+
+use super::inbox::Inbox;
+use super::kubernetes::{self, Log};
+use super::registry::{Found, Registry};
+use super::runtime::{self, Container, Follower, News};
+use super::selectors::{self, Selectors};
+use crate::collector::Collector;
+use crate::event::{Event, Health, Lack, Time};
+use crate::recent::Recent;
+use crate::sandbox::cgroups;
+
+/// How long a container's events are held for its name. A runtime that is away gets longer than its longest backoff.
+const NAME_PATIENCE: Duration = Duration::from_secs(30);
+const NAME_PATIENCE_WHEN_AWAY: Duration = Duration::from_secs(120);
+const SCAN_PAUSE_MIN: Duration = Duration::from_millis(500);
+const SCAN_PAUSE_MAX: Duration = Duration::from_secs(60);
+const LOGS_PAUSE: Duration = Duration::from_millis(200);
+const HELD_TAPS_MAX: usize = 4;
+
+/// A cgroup that is being recorded, but only into memory.
+struct Candidate {
+    folder: PathBuf,
+    made: Time,
+    is_removed: bool,
+    taps: Vec<(UnixStream, u32)>,
+}
+
+enum Decision {
+    Keep(Box<Found>),
+    Discard,
+    Wait,
+}
+
+struct Runtime {
+    _follower: Follower,
+    /// `None` until the first attempt has ended.
+    state: Option<Result<(), String>>,
+}
+
+pub struct Discovery {
+    selectors: Selectors,
+    runtimes: BTreeMap<PathBuf, Runtime>,
+    containers: Recent<String, Container>,
+    logs: Result<Vec<Log>, String>,
+    candidates: HashMap<u32, Candidate>,
+    /// Tokens that the probes had at the last scan and we had not heard of.
+    strays: HashSet<u32>,
+    started: Time,
+    scanned: Instant,
+    logs_read: Instant,
+    wants_scan: bool,
+}
+
+impl Discovery {
+    pub fn new(started: Time) -> Discovery {
+        let (selectors, runtimes, candidates, strays) = Default::default();
+        let (containers, logs, now) = (Recent::new(2048), Ok(Vec::new()), Instant::now());
+        Discovery {
+            selectors,
+            runtimes,
+            containers,
+            logs,
+            candidates,
+            strays,
+            started,
+            scanned: now,
+            logs_read: now,
+            wants_scan: false,
+        }
+    }
+
+    /// Sandboxes that are being recorded go on being so, whether or not they are still selected.
+    pub fn configure(
+        &mut self,
+        selectors: Selectors,
+        inbox: &Inbox,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) -> Result<()> {
+        for socket in
+            selectors.sockets.iter().filter(|socket| !self.runtimes.contains_key(*socket)).cloned().collect::<Vec<_>>()
+        {
+            let follower = runtime::follow(&socket, collector.clock.now(), inbox.post())?;
+            self.runtimes.insert(socket, Runtime { _follower: follower, state: None });
+        }
+        self.runtimes.retain(|socket, _| selectors.sockets.contains(socket));
+        let scope = collector.kernel.as_mut().context("there are no probes")?.scope();
+        scope.discover(&registry.root, selectors.wants_containers(), &selectors.outlines())?;
+        for parent in selectors
+            .fixed_parents()
+            .map(|parent| registry.root.join(parent))
+            .filter(|parent| parent.exists())
+            .collect::<Vec<_>>()
+        {
+            registry.watch_packets_in(&parent, collector);
+        }
+        selectors.describe().iter().for_each(|what| log::info!("recording {what}"));
+        self.selectors = selectors;
+        self.scan(registry, collector);
+        Ok(())
+    }
+
+    pub fn appeared(
+        &mut self,
+        token: u32,
+        path: &Path,
+        made: Time,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) {
+        let folder = registry.root.join(path);
+        collector.kernel.iter_mut().for_each(|kernel| kernel.locate(token, &folder));
+        self.candidates.insert(token, Candidate { folder: folder.clone(), made, is_removed: false, taps: Vec::new() });
+        self.review(token, registry, collector);
+        if self.candidates.contains_key(&token) {
+            registry.watch_packets_of(&folder, collector);
+        }
+    }
+
+    pub fn removed(&mut self, token: u32, registry: &mut Registry, collector: &mut Collector) {
+        match self.candidates.get_mut(&token) {
+            Some(candidate) => candidate.is_removed = true,
+            None => registry.remove_cgroup(token, collector),
+        }
+    }
+
+    pub fn hear(&mut self, socket: &Path, news: News, registry: &mut Registry, collector: &mut Collector) {
+        let Some(runtime) = self.runtimes.get_mut(socket) else { return };
+        let state = match news {
+            News::Container(container) => return self.learn(*container, registry, collector),
+            News::Connected => Ok(()),
+            News::Disconnected(reason) => Err(reason),
+        };
+        let earlier = runtime.state.replace(state.clone());
+        let is_absent = earlier.is_none() && self.selectors.are_sockets_guessed && !socket.exists();
+        if earlier.as_ref().is_none_or(|earlier| earlier.is_ok() != state.is_ok()) && !is_absent {
+            let (part, complaint) = (runtime_part(socket), state.err());
+            log::info!(
+                "{part}: {}",
+                complaint.as_ref().map_or("connected".into(), |why| format!("{why}; trying again, for ever"))
+            );
+            if earlier.is_some() || complaint.is_some() {
+                registry.tell_all(&Event::health(collector.clock.now(), &part, complaint), collector);
+            }
+        }
+        if self.wants_scan {
+            self.scan(registry, collector);
+        }
+    }
+
+    pub fn place_tap(
+        &mut self,
+        token: u32,
+        stream: UnixStream,
+        pid: u32,
+        registry: &Registry,
+        collector: &mut Collector,
+    ) {
+        match self.candidates.get_mut(&token) {
+            Some(candidate) => candidate.taps.extend((candidate.taps.len() < HELD_TAPS_MAX).then_some((stream, pid))),
+            None => registry.admit_tap(token, stream, pid, collector),
+        }
+    }
+
+    pub fn scan_soon(&mut self) {
+        self.wants_scan = true;
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.wants_scan || !self.candidates.is_empty()
+    }
+
+    /// Whether every sandbox that was running at the start has been found, or has had its chance.
+    pub fn has_settled(&self) -> bool {
+        let is_heard = |(socket, runtime): (&PathBuf, &Runtime)| {
+            matches!(runtime.state, Some(Ok(()))) || self.is_absent(socket, runtime)
+        };
+        (!self.wants_scan && self.runtimes.iter().all(is_heard)) || Time::now() > self.started + NAME_PATIENCE_WHEN_AWAY
+    }
+
+    pub fn tend(&mut self, registry: &mut Registry, collector: &mut Collector) {
+        if self.scanned.elapsed() >= if self.wants_scan { SCAN_PAUSE_MIN } else { SCAN_PAUSE_MAX } {
+            self.scan(registry, collector);
+        }
+        if !self.candidates.is_empty() && self.logs_read.elapsed() >= LOGS_PAUSE {
+            self.read_logs();
+            self.candidates
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|token| self.review(token, registry, collector));
+        }
+    }
+
+    /// Each source of sandboxes, and what is wrong with it.
+    pub fn parts(&self) -> Vec<Health> {
+        let mut parts: Vec<_> =
+            self.selectors.globs().map(|glob| Health::new(format!("cgroups {glob}"), None)).collect();
+        let logs = self.selectors.kubernetes_logs.iter();
+        parts.extend(
+            logs.map(|logs| Health::new(format!("pods {}", logs.display()), self.logs.as_ref().err().cloned())),
+        );
+        for (socket, runtime) in self.runtimes.iter().filter(|(socket, runtime)| !self.is_absent(socket, runtime)) {
+            parts.push(Health::new(
+                runtime_part(socket),
+                runtime.state.clone().unwrap_or(Err("connecting".into())).err(),
+            ));
+        }
+        if parts.is_empty() {
+            let complaint = "there is no Docker or Podman socket; start one, or give --runtime-socket or --cgroup";
+            parts.push(Health::new("runtime".into(), Some(complaint.into())));
+        }
+        parts
+    }
+
+    fn is_absent(&self, socket: &Path, runtime: &Runtime) -> bool {
+        self.selectors.are_sockets_guessed && matches!(runtime.state, Some(Err(_))) && !socket.exists()
+    }
+
+    fn learn(&mut self, container: Container, registry: &mut Registry, collector: &mut Collector) {
+        let is_its = |folder: &Path| selectors::container_id(folder) == Some(&container.id);
+        let candidates: Vec<u32> =
+            self.candidates.iter().filter(|(_, held)| is_its(&held.folder)).map(|(token, _)| *token).collect();
+        let recorded =
+            registry.cgroups().find(|(_, folder)| is_its(folder)).map(|(token, folder)| (token, folder.to_owned()));
+        let was_running = self.containers.get(&container.id).is_some_and(|known| known.is_running);
+        match recorded {
+            // A runtime can leave the cgroup of a dead container behind.
+            Some((token, folder)) if was_running && !container.is_running && cgroups::members(&folder).is_empty() => {
+                registry.end_cgroup(token, collector);
+            }
+            None if container.is_running && candidates.is_empty() => {
+                self.wants_scan |= self.selectors.matches_labels(&container.labels)
+            }
+            _ => {}
+        }
+        self.containers.insert(container.id.clone(), container);
+        candidates.into_iter().for_each(|token| self.review(token, registry, collector));
+    }
+
+    fn review(&mut self, token: u32, registry: &mut Registry, collector: &mut Collector) {
+        let Some(candidate) = self.candidates.get(&token) else { return };
+        let is_any_away = self
+            .runtimes
+            .iter()
+            .any(|(socket, runtime)| runtime.state != Some(Ok(())) && !self.is_absent(socket, runtime));
+        let is_overdue =
+            collector.clock.now() > candidate.made + if is_any_away { NAME_PATIENCE_WHEN_AWAY } else { NAME_PATIENCE };
+        let decision = self.decide(&candidate.folder, token, registry);
+        if matches!(decision, Decision::Wait) && !is_overdue {
+            return;
+        }
+        let Some(Candidate { folder, made, is_removed, taps }) = self.candidates.remove(&token) else { return };
+        if let Decision::Keep(found) = decision {
+            registry.record(token, &folder, *found, made, collector);
+            taps.into_iter().for_each(|(stream, pid)| registry.admit_tap(token, stream, pid, collector));
+            if is_removed {
+                registry.remove_cgroup(token, collector);
+            }
+        } else {
+            collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
+            // A sandbox may have been made beneath it meanwhile.
+            self.wants_scan |= !is_removed && cgroups::subtree(&folder).len() > 1;
+        }
+    }
+
+    fn decide(&self, folder: &Path, token: u32, registry: &Registry) -> Decision {
+        let path = folder.strip_prefix(&registry.root).unwrap_or(folder);
+        let id = selectors::container_id(path);
+        let unnamed =
+            Found::new(registry.identify(token), path.file_name().unwrap_or_default().to_string_lossy().into());
+        let container = id.and_then(|id| self.containers.get(id));
+        let pod = selectors::pod_uid(path).filter(|_| self.selectors.kubernetes_logs.is_some());
+
+        let found = if self.selectors.matches_cgroup(path) {
+            unnamed
+        } else if let Some(container) = container.filter(|container| self.selectors.matches_labels(&container.labels)) {
+            let openshell = selectors::openshell(&container.labels);
+            Found {
+                name: openshell.and_then(|(_, name)| name).unwrap_or(&container.name).to_owned(),
+                identity: openshell.map_or(unnamed.identity, |(id, _)| format!("openshell:{id}")),
+                image: Some(container.image.clone()),
+                labels: container.labels.clone(),
+                lack: Lack::under(&container.runtime),
+                user: None,
+            }
+        } else if let Some((id, uid)) = id.zip(pod) {
+            let Some(log) = self.logs.iter().flatten().find(|log| log.is_of(id)) else { return Decision::Wait };
+            let labels = [("k8s.namespace.name", &log.namespace), ("k8s.pod.name", &log.pod), ("k8s.pod.uid", &uid)];
+            let labels = labels.into_iter().map(|(key, value)| (key.to_owned(), value.clone())).collect();
+            Found { labels, ..Found::new(format!("pod:{uid}"), log.pod.clone()) }
+        } else {
+            return if id.is_some() && container.is_none() && !self.runtimes.is_empty() {
+                Decision::Wait
+            } else {
+                Decision::Discard
+            };
+        };
+        Decision::Keep(Box::new(found))
+    }
+
+    fn read_logs(&mut self) {
+        let logs = self.selectors.kubernetes_logs.as_deref().map_or(Ok(Vec::new()), kubernetes::logs);
+        (self.logs, self.logs_read) = (logs.map_err(|error| error.to_string()), Instant::now());
+    }
+
+    fn scan(&mut self, registry: &mut Registry, collector: &mut Collector) {
+        self.read_logs();
+        let is_current = collector.seen_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
+        let Some(kernel) = &mut collector.kernel else { return };
+        let unheard_of: HashSet<u32> =
+            kernel.scope().sandboxes().into_iter().filter(|token| !kernel.knows(*token)).collect();
+        let own = cgroups::folder_of(std::process::id()).unwrap_or_default();
+
+        let (mut wanted, mut present) = (Vec::new(), HashSet::default());
+        cgroups::walk(&registry.root, |folder, id| {
+            let token = token(id);
+            present.insert(token);
+            // The news of a new one may still be in the ring. By the next scan it has come, or it was lost.
+            if kernel.knows(token) || (unheard_of.contains(&token) && !self.strays.contains(&token)) {
+                return false;
+            }
+            let has_stopped = || {
+                selectors::container_id(folder).and_then(|id| self.containers.get(id)).is_some_and(|it| !it.is_running)
+            };
+            match self.decide(folder, token, registry) {
+                // Recording itself, the daemon would never be done.
+                Decision::Keep(found) if !own.starts_with(folder) && !has_stopped() => {
+                    wanted.push((folder.to_owned(), *found))
+                }
+                _ => return true,
+            }
+            false
+        });
+
+        for stray in unheard_of.intersection(&self.strays) {
+            if !wanted.iter().any(|(folder, _)| cgroups::id(folder).map(token) == Some(*stray)) {
+                kernel.discard(*stray);
+            }
+        }
+        for (folder, found) in wanted {
+            let now = collector.clock.now();
+            match collector.kernel.as_mut().map(|kernel| kernel.enrol(&folder)) {
+                Some(Ok(token)) => drop(registry.record(token, &folder, found, now, collector)),
+                Some(Err(error)) if folder.exists() => log::warn!("cannot record {}: {error:#}", folder.display()),
+                _ => {}
+            }
+        }
+        let vanished =
+            registry.cgroups().filter(|(token, folder)| is_current && !present.contains(token) && !folder.exists());
+        vanished
+            .map(|(token, _)| token)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|token| registry.end_cgroup(token, collector));
+        (self.wants_scan, self.strays, self.scanned) = (!unheard_of.is_empty(), unheard_of, Instant::now());
+    }
+}
+
+fn runtime_part(socket: &Path) -> String {
+    format!("runtime {}", socket.display())
+}

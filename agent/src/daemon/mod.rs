@@ -1,0 +1,264 @@
+//! The daemon: one collector for every sandbox on the host that it is told to record.
+
+mod clients;
+mod discovery;
+mod inbox;
+mod kubernetes;
+mod registry;
+mod retention;
+mod runs;
+mod runtime;
+mod selectors;
+mod sockets;
+mod status;
+mod systemd;
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{SigSet, Signal};
+
+use self::discovery::Discovery;
+use self::inbox::{Inbox, Message};
+use self::registry::Registry;
+use self::retention::Keeper;
+use self::runs::Runs;
+use self::selectors::Selectors;
+use self::sockets::Sockets;
+use crate::clock::Clock;
+use crate::collector::control::{self, Reply, Request};
+use crate::collector::kernel::Kernel;
+use crate::collector::{Collector, Notice};
+use crate::config::Config;
+use crate::event::Event;
+use crate::export::{Backlog, Otlp};
+use crate::sandbox::{cgroups, host};
+use crate::trail::DataFolder;
+
+/// How often the daemon looks up when it has something to wait for, and when it has not.
+const BUSY_PAUSE: Duration = Duration::from_millis(50);
+const IDLE_PAUSE: Duration = Duration::from_secs(10);
+/// Of the five seconds that stopping may take: for reading the ring, and for sealing finished trails.
+const DRAIN_MAX: Duration = Duration::from_millis(1500);
+const SEAL_MAX: Duration = Duration::from_millis(1000);
+
+struct Daemon {
+    collector: Collector,
+    registry: Registry,
+    discovery: Discovery,
+    runs: Runs,
+    keeper: Keeper,
+    sockets: Sockets,
+    backlog: Option<Backlog>,
+    config: Config,
+    /// Why the config on disk is not the one in force.
+    config_complaint: Option<String>,
+    started: Instant,
+}
+
+/// Runs until it is told to stop. `configure` reads the config, with the command line's options added.
+pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
+    let signals = SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGXFSZ]);
+    signals.thread_block()?;
+    let inbox = Inbox::new()?;
+    let mut daemon = Daemon::start(configure()?, &inbox)?;
+    let post = inbox.post();
+    std::thread::spawn(move || while signals.wait().is_ok_and(|signal| post.send(Message::Signal(signal))) {});
+    systemd::notify("READY=1");
+
+    loop {
+        let is_busy = daemon.discovery.is_busy()
+            || daemon.runs.is_busy()
+            || daemon.backlog.as_ref().is_some_and(Backlog::is_settling);
+        let pause = if is_busy { BUSY_PAUSE } else { IDLE_PAUSE.min(daemon.keeper.interval()) };
+        let is_called = daemon.collector.wait(&[inbox.as_fd(), daemon.sockets.ingest.as_fd()], Some(pause));
+        daemon.collect();
+        if is_called {
+            daemon.accept_taps();
+            for message in inbox.take() {
+                match message {
+                    Message::Signal(Signal::SIGHUP) => daemon.reload(configure(), &inbox),
+                    Message::Signal(Signal::SIGXFSZ) => {}
+                    Message::Signal(_) => return daemon.stop(),
+                    Message::Runtime(socket, news) => {
+                        daemon.discovery.hear(&socket, news, &mut daemon.registry, &mut daemon.collector)
+                    }
+                    Message::Client(client, request) => daemon.answer(client, request),
+                }
+            }
+        }
+        daemon.tend();
+    }
+}
+
+impl Daemon {
+    fn start(config: Config, inbox: &Inbox) -> Result<Daemon> {
+        let (selectors, readers) = (Selectors::new(&config.daemon)?, readers(&config)?);
+        // Only a run needs a cgroup made for it.
+        if let Some(lack) = host::needs(std::process::id())
+            .into_iter()
+            .filter(|need| need.name != host::WRITABLE_CGROUP)
+            .find_map(|need| need.lack)
+        {
+            bail!("the daemon needs the kernel's probes, but {}; `sandtrail doctor` says how to get them", lack.reason);
+        }
+        let folder =
+            config.data_dir.clone().map_or_else(DataFolder::default_for_writing, |path| Ok(DataFolder(path)))?;
+        let sockets = Sockets::open(config.data_dir.as_deref(), inbox.post())?;
+        let clock = Clock::new();
+        let kernel = Kernel::start(config.daemon.ring_size, true, clock).context("cannot load the probes")?;
+        kernel.lacks().iter().for_each(|lack| log::warn!("not recording {}: {}", lack.what, lack.reason));
+
+        let mut collector = Collector::new(clock, Some(kernel));
+        // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
+        collector.open_max = (host::raise_descriptor_limit() as usize / 7).clamp(8, 160);
+        let backlog = Otlp::from_environment()?.map(|otlp| Backlog::start(otlp, &folder)).transpose()?;
+        let mut registry = Registry::new(folder.clone(), cgroups::root()?, readers)?;
+        let runs = Runs::resume(&mut registry, &mut collector);
+        let mut discovery = Discovery::new(clock.now());
+        discovery.configure(selectors, inbox, &mut registry, &mut collector)?;
+        log::info!("keeping trails in {}", folder.0.display());
+        let keeper = Keeper::new(folder, config.retention);
+        Ok(Daemon {
+            collector,
+            registry,
+            discovery,
+            runs,
+            keeper,
+            sockets,
+            backlog,
+            config,
+            config_complaint: None,
+            started: Instant::now(),
+        })
+    }
+
+    fn collect(&mut self) {
+        let Daemon { collector, registry, discovery, runs, .. } = self;
+        for notice in collector.collect() {
+            match notice {
+                Notice::Appeared(token, path, time) => discovery.appeared(token, &path, time, registry, collector),
+                Notice::Removed(token) => discovery.removed(token, registry, collector),
+                Notice::Lost => discovery.scan_soon(),
+                Notice::Closed(key, writer) => {
+                    registry.forget(key);
+                    self.keeper.forget(key);
+                    self.backlog.iter().for_each(|backlog| backlog.finish(writer.path(), writer.next_seq() - 1));
+                    runs.closed(key, *writer, registry);
+                }
+            }
+        }
+    }
+
+    fn tend(&mut self) {
+        let Daemon { collector, registry, discovery, runs, keeper, backlog, .. } = self;
+        discovery.tend(registry, collector);
+        runs.tend(collector);
+        if discovery.has_settled() {
+            for (trail, last) in registry.close_orphans(collector) {
+                backlog.iter().for_each(|backlog| backlog.finish(&trail, last));
+            }
+        }
+        keeper.tend(collector, registry);
+        if let Some(backlog) = backlog {
+            backlog.grow(
+                collector
+                    .recordings
+                    .values()
+                    .map(|recording| (recording.writer.path(), recording.writer.next_seq() - 1)),
+            );
+        }
+    }
+
+    /// A sender belongs to the sandbox that its process is in, whatever it says.
+    fn accept_taps(&mut self) {
+        let connected: usize = self.collector.recordings.values().map(|recording| recording.ingest.connections()).sum();
+        for (index, (stream, pid)) in self.sockets.accept_taps().into_iter().enumerate() {
+            match self.sandbox_of(pid) {
+                Some(token) if connected + index < self.collector.open_max * 2 => {
+                    self.discovery.place_tap(token, stream, pid, &self.registry, &mut self.collector);
+                }
+                Some(token) => self.registry.refuse_tap(token, &mut self.collector),
+                None => log::debug!("refused a report from process {pid}, which is in no sandbox"),
+            }
+        }
+    }
+
+    fn sandbox_of(&mut self, pid: u32) -> Option<u32> {
+        let cgroup = cgroups::id(&cgroups::folder_of(pid).ok()?)?;
+        self.collector.kernel.as_mut()?.scope().sandbox_of(cgroup)
+    }
+
+    /// `None` means that the client has gone.
+    fn answer(&mut self, client: clients::Client, request: Option<Request>) {
+        let reply = match request {
+            Some(Request::Status) => Ok(Some(Reply::Status(Box::new(self.status())))),
+            Some(Request::AmIRecorded) => Ok(Some(Reply::Answer(self.sandbox_of(client.pid).is_some()))),
+            // Moving its command would take it out of the trail of the sandbox that it is in.
+            Some(Request::Offer { .. } | Request::Prepare(_)) if self.sandbox_of(client.pid).is_some() => {
+                Ok(Some(Reply::Answer(false)))
+            }
+            Some(Request::Offer { protocol }) if protocol == control::PROTOCOL => Ok(Some(Reply::Answer(true))),
+            Some(Request::Offer { protocol }) => Ok(Some(Reply::Failed(format!(
+                "the daemon speaks protocol {}, and this sandtrail {protocol}; restart the daemon after an upgrade",
+                control::PROTOCOL
+            )))),
+            request => {
+                self.runs.handle(&client, request, &self.sockets.ingest_path, &mut self.registry, &mut self.collector)
+            }
+        };
+        if let Some(reply) = reply.unwrap_or_else(|error| Some(Reply::Failed(format!("{error:#}")))) {
+            client.reply(&reply);
+        }
+    }
+
+    fn reload(&mut self, config: Result<Config>, inbox: &Inbox) {
+        let applied = config.and_then(|config| {
+            let (selectors, readers) = (Selectors::new(&config.daemon)?, readers(&config)?);
+            ensure!(
+                (&config.data_dir, config.daemon.ring_size) == (&self.config.data_dir, self.config.daemon.ring_size),
+                "a new data_dir or ring_size needs a restart"
+            );
+            self.discovery.configure(selectors, inbox, &mut self.registry, &mut self.collector)?;
+            self.registry.set_readers(readers);
+            self.keeper.configure(config.retention);
+            self.config = config;
+            Ok(())
+        });
+        let complaint = applied.err().map(|error| format!("{error:#}; the old config stays in force"));
+        log::info!("{}", complaint.as_deref().unwrap_or("reloaded the config"));
+        if complaint.is_some() || self.config_complaint.is_some() {
+            let event = Event::health(self.collector.clock.now(), "config", complaint.clone());
+            self.registry.tell_all(&event, &mut self.collector);
+        }
+        self.config_complaint = complaint;
+    }
+
+    /// Stores what the kernel has seen, and leaves the trails of running sandboxes for the next daemon.
+    fn stop(mut self) -> Result<()> {
+        systemd::notify("STOPPING=1");
+        let (asked, began) = (self.collector.clock.now(), Instant::now());
+        while self.collector.seen_up_to < asked && began.elapsed() < DRAIN_MAX {
+            self.collect();
+        }
+        self.collect();
+        self.runs.leave(&self.registry);
+        for key in self.collector.recordings.keys().copied().collect::<Vec<_>>() {
+            self.collector.finish(key, crate::collector::Recording::interrupt);
+        }
+        self.registry.await_sealing(SEAL_MAX);
+        log::info!("stopped");
+        Ok(())
+    }
+}
+
+/// The readers' group. With none, it is the daemon's own, which lets nobody else in.
+fn readers(config: &Config) -> Result<u32> {
+    let Some(name) = &config.daemon.readers else { return Ok(nix::unistd::getegid().as_raw()) };
+    let by_name = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());
+    name.parse()
+        .ok()
+        .or_else(by_name)
+        .with_context(|| format!("there is no group {name}; make it with `groupadd --system {name}`"))
+}

@@ -1,0 +1,295 @@
+//! The sandboxes that are being recorded: their cgroups, and the beginning, resuming and ending of their trails.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use foldhash::HashMap;
+
+use crate::collector::{Collector, Key, Recording};
+use crate::event::text::head;
+use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time};
+use crate::sandbox::{User, cgroups};
+use crate::source::ingest::Ingest;
+use crate::source::kernel::PacketLinks;
+use crate::trail::lock::{self, Lock};
+use crate::trail::{About, DataFolder, Reader, Writer};
+
+const NAME_MAX: usize = 253;
+
+/// What is known of a sandbox when it is found.
+pub struct Found {
+    /// Cgroups with one identity are one sandbox, also across a restart.
+    pub identity: String,
+    pub name: String,
+    /// With none, it is whoever owns the cgroup.
+    pub user: Option<User>,
+    pub image: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub lack: Option<Lack>,
+}
+
+impl Found {
+    pub fn new(identity: String, name: String) -> Found {
+        Found { identity, name, user: None, image: None, labels: BTreeMap::new(), lack: None }
+    }
+}
+
+struct Member {
+    key: Key,
+    folder: PathBuf,
+    has_ended: bool,
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub struct Registry {
+    /// The folder of the root cgroup.
+    pub root: PathBuf,
+    /// Why the last trail could not be begun.
+    pub complaint: Option<String>,
+    folder: DataFolder,
+    readers: u32,
+    lock: Lock,
+    boot: String,
+    /// By token.
+    members: HashMap<u32, Member>,
+    identities: HashMap<String, Key>,
+    /// The unfinished trails of an earlier daemon, by identity.
+    orphans: HashMap<String, PathBuf>,
+    /// Where the packet programs are attached, with that cgroup's id. None is beneath another, or it would see packets twice.
+    packets: BTreeMap<PathBuf, (Option<u64>, PacketLinks)>,
+    /// Sealing waits for the disk and for watchers, so another thread does it.
+    sealer: Sender<Job>,
+}
+
+impl Registry {
+    pub fn new(folder: DataFolder, root: PathBuf, readers: u32) -> Result<Registry> {
+        let lock = Lock::take(folder.prepare("trails")?.join("daemon.lock")).context("cannot lock the data folder")?;
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
+        let (sealer, jobs) = mpsc::channel::<Job>();
+        std::thread::spawn(move || jobs.into_iter().for_each(|job| job()));
+        let (members, identities, orphans, packets) = Default::default();
+        let mut registry = Registry {
+            root,
+            complaint: None,
+            folder,
+            readers,
+            lock,
+            boot,
+            members,
+            identities,
+            orphans,
+            packets,
+            sealer,
+        };
+        registry.set_readers(readers);
+
+        for trail in registry.folder.trails().into_iter().filter(|trail| lock::exists(trail) && !lock::is_held(trail)) {
+            let Ok(mut reader) = Reader::open(&trail) else { continue };
+            let has_stopped = reader.last().ok().flatten().is_some_and(|last| last.event.kind == Kind::SandboxStop);
+            // One that only lacks its seal must not be resumed.
+            let identity =
+                reader.about.identity.map(|identity| if has_stopped { reader.about.sandbox.id } else { identity });
+            registry.orphans.extend(identity.map(|identity| (identity, trail)));
+        }
+        Ok(registry)
+    }
+
+    pub fn set_readers(&mut self, readers: u32) {
+        self.readers = readers;
+        for user in self.folder.users() {
+            let _ = self.folder.prepare_trails(&user, Some(readers)).inspect_err(|error| log::warn!("{error:#}"));
+        }
+    }
+
+    /// The identity of a sandbox that is one cgroup.
+    pub fn identify(&self, token: u32) -> String {
+        format!("cgroup:{}:{token}", self.boot)
+    }
+
+    pub fn cgroups(&self) -> impl Iterator<Item = (u32, &Path)> {
+        self.members.iter().filter(|(_, member)| !member.has_ended).map(|(token, member)| (*token, &*member.folder))
+    }
+
+    pub fn orphans(&self) -> impl Iterator<Item = (&str, &Path)> {
+        self.orphans.iter().map(|(identity, trail)| (&**identity, &**trail))
+    }
+
+    /// Records an enrolled cgroup, as a new sandbox or as part of one. If no trail can be had, it is let go.
+    pub fn record(
+        &mut self,
+        token: u32,
+        folder: &Path,
+        found: Found,
+        since: Time,
+        collector: &mut Collector,
+    ) -> Option<Key> {
+        let packets = self.watch_packets_of(folder, collector);
+        let key = match self.identities.get(&found.identity) {
+            Some(key) => Ok(*key),
+            None => self.begin(folder, &found, packets, since, collector),
+        };
+        self.complaint = key.as_ref().err().map(|error| format!("cannot record {}: {error:#}", found.name));
+        let (Ok(key), Some(kernel)) = (key, &mut collector.kernel) else {
+            self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
+            collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
+            return None;
+        };
+        kernel.keep(token, key, None);
+        self.identities.insert(found.identity, key);
+        self.members.insert(token, Member { key, folder: folder.to_owned(), has_ended: false });
+        Some(key)
+    }
+
+    /// The cgroup has been removed, and all its records taken.
+    pub fn remove_cgroup(&mut self, token: u32, collector: &mut Collector) {
+        self.end_cgroup(token, collector);
+        self.members.remove(&token);
+        collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
+    }
+
+    /// Nothing more will run in the cgroup. The sandbox ends with its last.
+    pub fn end_cgroup(&mut self, token: u32, collector: &mut Collector) {
+        let Some(member) = self.members.get_mut(&token) else { return };
+        member.has_ended = true;
+        let key = member.key;
+        if self.members.values().all(|member| member.key != key || member.has_ended) {
+            self.identities.retain(|_, other| *other != key);
+            collector.close(key);
+        }
+    }
+
+    /// The sandbox's trail has been closed.
+    pub fn forget(&mut self, key: Key) {
+        self.members.retain(|_, member| member.key != key);
+        self.identities.retain(|_, other| *other != key);
+        self.packets.retain(|folder, (id, _)| cgroups::id(folder) == *id);
+    }
+
+    /// `kept` is dropped once that is done.
+    pub fn seal(&self, writer: Writer, kept: impl Send + 'static) {
+        let _ = self.sealer.send(Box::new(move || {
+            let _ = writer.seal().inspect_err(|error| log::warn!("cannot seal a trail: {error:#}"));
+            drop(kept);
+        }));
+    }
+
+    pub fn await_sealing(&self, patience: Duration) {
+        let (done, sealed) = mpsc::channel::<()>();
+        let _ = self.sealer.send(Box::new(move || drop(done)));
+        let _ = sealed.recv_timeout(patience);
+    }
+
+    /// Ends the trails whose sandboxes went while no daemon was running. Returns each with its last `seq`.
+    pub fn close_orphans(&mut self, collector: &Collector) -> Vec<(PathBuf, u64)> {
+        let mut closed = Vec::new();
+        for trail in std::mem::take(&mut self.orphans).into_values() {
+            match self.resume(&trail, Vec::new(), collector.clock.now(), collector) {
+                Ok((recording, has_stopped)) => {
+                    let mut writer = if has_stopped { recording.writer } else { recording.stop(collector.clock.now()) };
+                    closed.push((trail, writer.next_seq() - 1));
+                    writer.park();
+                    self.seal(writer, ());
+                }
+                Err(error) => log::warn!("{error:#}"),
+            }
+        }
+        closed
+    }
+
+    pub fn tell_all(&self, event: &Event, collector: &mut Collector) {
+        self.identities.values().for_each(|key| collector.note(*key, event.clone()));
+    }
+
+    pub fn admit_tap(&self, token: u32, stream: UnixStream, pid: u32, collector: &mut Collector) {
+        if let Some(recording) = self.members.get(&token).and_then(|member| collector.recordings.get_mut(&member.key)) {
+            let mut reports = Vec::new();
+            recording.ingest.admit(stream, pid, &mut reports);
+            recording.learn(reports, Vec::new());
+        }
+    }
+
+    pub fn refuse_tap(&self, token: u32, collector: &mut Collector) {
+        if let Some(member) = self.members.get(&token) {
+            collector.note(member.key, Event::gap(collector.clock.now(), Source::Mcp, GapReason::TableFull, None));
+        }
+    }
+
+    /// Attaches at the parent, so that one pair of links serves all its sandboxes and is there before the next one;
+    /// but never at the root.
+    pub fn watch_packets_of(&mut self, sandbox: &Path, collector: &mut Collector) -> Option<Lack> {
+        self.watch_packets_in(sandbox.parent().filter(|parent| *parent != self.root).unwrap_or(sandbox), collector)
+    }
+
+    /// Returns what is lacking if it cannot be done.
+    pub fn watch_packets_in(&mut self, folder: &Path, collector: &mut Collector) -> Option<Lack> {
+        let is_watched = |folder: &Path| self.packets.get(folder).is_some_and(|(id, _)| cgroups::id(folder) == *id);
+        if folder.ancestors().any(is_watched) {
+            return None;
+        }
+        match collector.kernel.as_mut()?.watch_packets(folder) {
+            Ok(links) => {
+                self.packets.retain(|other, _| !other.starts_with(folder));
+                self.packets.insert(folder.to_owned(), (cgroups::id(folder), links));
+                None
+            }
+            Err(lack) => Some(lack),
+        }
+    }
+
+    fn begin(
+        &mut self,
+        cgroup: &Path,
+        found: &Found,
+        packets: Option<Lack>,
+        since: Time,
+        collector: &mut Collector,
+    ) -> Result<Key> {
+        let lacks: Vec<_> = found.lack.iter().cloned().chain(packets).collect();
+        if let Some(trail) = self.orphans.remove(&found.identity) {
+            match self.resume(&trail, lacks.clone(), since, collector) {
+                Ok((recording, _)) => return Ok(collector.open(recording)),
+                Err(error) => log::warn!("{error:#}; beginning a new trail"),
+            }
+        }
+        // A sandbox that lived for a moment has left only its parent to ask.
+        let owner =
+            || cgroup.ancestors().find_map(|folder| std::fs::metadata(folder).ok()).map_or(0, |folder| folder.uid());
+        let user = found.user.unwrap_or_else(|| User::with_uid(owner()));
+        let mut about = About::new(head(&found.name, NAME_MAX).to_owned(), Some(user.name()), since);
+        (about.sandbox.image, about.sandbox.labels) = (found.image.clone(), found.labels.clone());
+        about.identity = Some(found.identity.clone());
+        let writer = Writer::create(&self.folder.prepare_trails(&user, Some(self.readers))?, &about, Some(&self.lock))?;
+        log::debug!("recording {} as {}", about.sandbox.name, about.sandbox.id);
+        let recording =
+            Recording::start(writer, Ingest::new(collector.clock, since), coverage(lacks, collector), since);
+        Ok(collector.open(recording))
+    }
+
+    /// Also says whether the trail has its `sandbox.stop` already.
+    fn resume(&self, trail: &Path, lacks: Vec<Lack>, now: Time, collector: &Collector) -> Result<(Recording, bool)> {
+        let mut reader = Reader::open(trail)?;
+        let (last, landmarks) = (reader.last()?.map(|last| last.event), reader.landmarks(0)?);
+        let mut ingest = Ingest::new(collector.clock, now);
+        let gap = Event::gap(now, Source::Sandtrail, GapReason::Restart, None)
+            .with(|detail| detail.gap.iter_mut().for_each(|gap| gap.since = last.as_ref().map(|last| last.time)));
+        let mut events = ingest.continue_after(landmarks.into_iter().map(|entry| entry.event), now);
+        events.extend([gap, Event::health(now, "daemon", None)]);
+        let mut recording =
+            Recording::resume(Writer::resume(trail, &reader.about, &self.lock)?, ingest, coverage(lacks, collector));
+        recording.learn(Vec::new(), events);
+        Ok((recording, last.is_some_and(|last| last.kind == Kind::SandboxStop)))
+    }
+}
+
+fn coverage(lacks: Vec<Lack>, collector: &Collector) -> Coverage {
+    Coverage {
+        mode: Mode::Kernel,
+        missing: collector.kernel.iter().flat_map(|kernel| kernel.lacks()).chain(lacks).collect(),
+    }
+}

@@ -1,0 +1,186 @@
+//! Keeping trails within their limits of age and size. What is oldest goes, and recording goes on.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use foldhash::{HashMap, HashSet};
+
+use super::registry::Registry;
+use crate::collector::{Collector, Key};
+use crate::config::Retention;
+use crate::event::Time;
+use crate::trail::{self, DataFolder, Writer, lock};
+
+/// A trail is measured after this many events, or after a second if it has had any.
+const EVENTS_BETWEEN_CHECKS: u64 = 2000;
+/// Removing a segment holds up the loop, so none is larger than this.
+const SEGMENT_MAX: u64 = 2 << 20;
+/// A trail within its limits has about this many segments.
+const SEGMENTS: u32 = 16;
+const QUIET: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+struct Growth {
+    /// The trail's next `seq`, the time and its size, when it was last measured.
+    seq: u64,
+    time: Time,
+    size: u64,
+    /// How much it has grown since its last segment ended, and when that was.
+    in_segment: u64,
+    segment_began: Option<Time>,
+    /// When the oldest segment is next worth looking at.
+    aged_at: Time,
+}
+
+pub struct Keeper {
+    folder: DataFolder,
+    pub limits: Retention,
+    /// The bytes of all trails, at the last sweep.
+    pub used: u64,
+    growth: HashMap<Key, Growth>,
+    grown_since_sweep: u64,
+    swept: Option<Instant>,
+}
+
+impl Keeper {
+    pub fn new(folder: DataFolder, limits: Retention) -> Keeper {
+        Keeper { folder, limits, used: 0, growth: HashMap::default(), grown_since_sweep: 0, swept: None }
+    }
+
+    pub fn configure(&mut self, limits: Retention) {
+        (self.limits, self.swept) = (limits, None);
+        self.growth.values_mut().for_each(|growth| (growth.seq, growth.aged_at) = (0, Time::default()));
+    }
+
+    pub fn forget(&mut self, key: Key) {
+        self.growth.remove(&key);
+    }
+
+    pub fn interval(&self) -> Duration {
+        (self.limits.max_age / 4).min(QUIET)
+    }
+
+    pub fn free_bytes(&self) -> Option<u64> {
+        rustix::fs::statvfs(&self.folder.0).ok().map(|disk| disk.f_bavail * disk.f_frsize)
+    }
+
+    pub fn tend(&mut self, collector: &mut Collector, registry: &Registry) {
+        let now = collector.clock.now();
+        for (key, recording) in collector.recordings.iter_mut().filter(|(_, recording)| recording.writer.is_open()) {
+            let growth = self.growth.entry(*key).or_default();
+            let new = recording.writer.next_seq() - growth.seq;
+            if new >= EVENTS_BETWEEN_CHECKS || (new > 0 && now > growth.time + Duration::from_secs(1)) {
+                self.grown_since_sweep +=
+                    growth.measure(&mut recording.writer, &self.limits, now).unwrap_or_else(complain);
+            }
+        }
+        let is_due = self.swept.is_none_or(|swept| swept.elapsed() >= self.interval());
+        if is_due || self.grown_since_sweep >= self.limits.max_total_size / u64::from(SEGMENTS) {
+            (self.swept, self.grown_since_sweep) = (Some(Instant::now()), 0);
+            self.sweep(collector, registry, now);
+        }
+    }
+
+    fn sweep(&mut self, collector: &mut Collector, registry: &Registry, now: Time) {
+        let cutoff = now - self.limits.max_age;
+        for (key, recording) in &mut collector.recordings {
+            let (growth, was_open) = (self.growth.entry(*key).or_default(), recording.writer.is_open());
+            if now >= growth.aged_at {
+                growth.aged_at = now + self.limits.max_age / SEGMENTS;
+                let _ = growth.age(&mut recording.writer, cutoff, now).map_err(complain);
+            }
+            if !was_open || now > recording.last_written + QUIET {
+                recording.rest(now > recording.last_written + QUIET);
+            }
+        }
+
+        let ours: HashSet<_> = collector
+            .recordings
+            .values()
+            .map(|recording| recording.writer.path())
+            .chain(registry.orphans().map(|(_, trail)| trail))
+            .collect();
+        let others = self.folder.trails().into_iter().filter(|path| !ours.contains(&**path));
+        let (live, mut finished): (Vec<PathBuf>, Vec<PathBuf>) = others.partition(|path| lock::is_held(path));
+        let changed = |path: &PathBuf| {
+            std::fs::metadata(path).map_or(now, |status| {
+                Time(std::os::unix::fs::MetadataExt::mtime(&status).saturating_mul(1_000_000_000))
+            })
+        };
+        finished.sort_by_cached_key(|path| (changed(path), path.file_name().map(ToOwned::to_owned)));
+        self.used = self
+            .growth
+            .values()
+            .map(|growth| growth.size)
+            .chain(live.iter().chain(&finished).map(|path| trail::size_on_disk(path)))
+            .sum();
+
+        for path in &finished {
+            let is_old = changed(path) + Duration::from_secs(1) < cutoff;
+            if is_old || self.used > self.limits.max_total_size {
+                self.used = self.used.saturating_sub(trail::size_on_disk(path));
+                trail::delete(path);
+                log::info!(
+                    "deleted the trail {}, to keep within {}",
+                    path.display(),
+                    if is_old { "max_age" } else { "max_total_size" }
+                );
+            }
+        }
+        // Then the largest gives way, so that one sandbox's flood costs only its own past.
+        while self.used > self.limits.max_total_size
+            && let Some((key, growth)) = self.growth.iter_mut().max_by_key(|(_, growth)| growth.size)
+            && let Some(recording) = collector.recordings.get_mut(key)
+            && let Ok(freed @ 1..) = growth.cut(&mut recording.writer, now)
+        {
+            self.used -= freed;
+        }
+    }
+}
+
+impl Growth {
+    /// Returns how much the trail has grown.
+    fn measure(&mut self, writer: &mut Writer, limits: &Retention, now: Time) -> Result<u64> {
+        let size = writer.size()?;
+        let grown = size.saturating_sub(std::mem::replace(&mut self.size, size));
+        (self.time, self.in_segment) = (now, self.in_segment + grown);
+        if self.in_segment
+            >= (limits.max_sandbox_size.min(limits.max_total_size) / u64::from(SEGMENTS)).min(SEGMENT_MAX)
+        {
+            self.end_segment(writer, now)?;
+        }
+        while self.size > limits.max_sandbox_size && self.cut(writer, now)? > 0 {}
+        self.seq = writer.next_seq();
+        Ok(grown)
+    }
+
+    fn age(&mut self, writer: &mut Writer, cutoff: Time, now: Time) -> Result<()> {
+        // A trail that is younger than the limit has nothing to lose yet, but needs its segments.
+        if self.segment_began.replace(now).is_some() {
+            self.end_segment(writer, now)?;
+        }
+        while writer.trim(cutoff, now)? {}
+        self.size = writer.size()?;
+        Ok(())
+    }
+
+    fn end_segment(&mut self, writer: &mut Writer, now: Time) -> Result<()> {
+        self.in_segment = 0;
+        writer.end_segment(now)
+    }
+
+    /// Removes segments until that has freed something, and returns how many bytes.
+    fn cut(&mut self, writer: &mut Writer, now: Time) -> Result<u64> {
+        let before = self.size;
+        while self.size >= before && writer.trim(Time::MAX, now)? {
+            self.size = writer.size()?;
+        }
+        Ok(before.saturating_sub(self.size))
+    }
+}
+
+fn complain(error: anyhow::Error) -> u64 {
+    log::debug!("cannot trim a trail: {error:#}");
+    0
+}

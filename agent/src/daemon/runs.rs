@@ -1,0 +1,180 @@
+//! Recording for `sandtrail run`, so that it needs no sudo. A caller can have only its own child recorded.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use foldhash::HashMap;
+
+use super::clients::Client;
+use super::registry::{Found, Registry};
+use crate::collector::control::{Plan, Reply, Request};
+use crate::collector::finish::Finishing;
+use crate::collector::{Collector, Key};
+use crate::sandbox::process::{self, Survivor};
+use crate::sandbox::{Cgroup, cgroups};
+use crate::source::socket;
+use crate::trail::Writer;
+
+/// A run's identity is this and the path of its cgroup.
+const IDENTITY: &str = "run:";
+
+struct Run {
+    /// `None` once it has gone.
+    client: Option<Client>,
+    cgroup: Option<Cgroup>,
+    finishing: Option<Finishing>,
+    survivors: Vec<Survivor>,
+}
+
+#[derive(Default)]
+pub struct Runs {
+    /// By client, as is `unsealed`.
+    planned: HashMap<u64, Plan>,
+    running: HashMap<Key, Run>,
+    /// Trails that `run` is still reading.
+    unsealed: HashMap<u64, Writer>,
+}
+
+impl Runs {
+    /// Takes up the runs that an earlier daemon left. Each ends when its cgroup is empty.
+    pub fn resume(registry: &mut Registry, collector: &mut Collector) -> Runs {
+        let mut runs = Runs::default();
+        let folders = registry.orphans().filter_map(|(identity, _)| identity.strip_prefix(IDENTITY)).map(PathBuf::from);
+        for folder in folders.filter(|folder| Cgroup::is_of_a_run(folder)).collect::<Vec<_>>() {
+            let found = Found::new(format!("{IDENTITY}{}", folder.display()), "run".into());
+            if let Ok(key) = record(&folder, found, registry, collector) {
+                let (cgroup, finishing) = (Some(Cgroup::reclaim(folder)), Some(Finishing::default()));
+                runs.running.insert(key, Run { client: None, cgroup, finishing, survivors: Vec::new() });
+            }
+        }
+        runs
+    }
+
+    /// With no request, the client has gone.
+    pub fn handle(
+        &mut self,
+        client: &Client,
+        request: Option<Request>,
+        ingest: &Path,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) -> Result<Option<Reply>> {
+        let run =
+            self.running.values_mut().find(|run| run.client.as_ref().is_some_and(|its| its.number == client.number));
+        match (request, run) {
+            (Some(Request::Prepare(plan)), None) if !self.unsealed.contains_key(&client.number) => {
+                self.planned.insert(client.number, plan);
+                return Ok(Some(Reply::Prepared { socket: ingest.to_owned() }));
+            }
+            (Some(Request::Admit(command)), None) => return self.admit(client, command, registry, collector).map(Some),
+            (Some(Request::Finish { wait }), Some(run)) => {
+                let finishing = run.finishing.get_or_insert_default();
+                if !wait {
+                    finishing.stop_waiting();
+                }
+            }
+            (Some(Request::Finish { .. }), None) => {}
+            (None, Some(run)) => {
+                run.client = None;
+                run.finishing.get_or_insert_default();
+            }
+            (None, None) => {
+                self.planned.remove(&client.number);
+                self.unsealed
+                    .remove(&client.number)
+                    .into_iter()
+                    .for_each(|writer| registry.seal(writer, client.clone()));
+            }
+            _ => bail!("that request is out of turn"),
+        }
+        Ok(None)
+    }
+
+    fn admit(
+        &mut self,
+        client: &Client,
+        command: u32,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) -> Result<Reply> {
+        let plan = self.planned.remove(&client.number).context("that request is out of turn")?;
+        let parent = cgroups::folder_of(client.pid)?;
+        let is_own = process::parent(command) == Some(client.pid)
+            && cgroups::folder_of(command).is_ok_and(|folder| folder == parent);
+        ensure!(is_own, "a run can record only its own child");
+        let kernel = collector.kernel.as_mut().context("there are no probes")?;
+        ensure!(
+            cgroups::id(&parent).and_then(|id| kernel.scope().sandbox_of(id)).is_none(),
+            "the caller is being recorded already"
+        );
+
+        let cgroup = Cgroup::create_in(&parent, client.pid)?;
+        let user = Some(if client.user.uid == 0 { plan.user } else { client.user });
+        let found = Found { user, ..Found::new(format!("{IDENTITY}{}", cgroup.path().display()), plan.name) };
+        let key = record(cgroup.path(), found, registry, collector)?;
+        collector.kernel.iter_mut().for_each(|kernel| kernel.expect_command(key, command));
+        // If this fails, removing the cgroup ends the trail.
+        cgroup.admit(command)?;
+
+        let recording = collector.recordings.get_mut(&key).context("the recording has vanished")?;
+        recording.ingest.senders.cgroup = Some(cgroup.path().to_owned());
+        let _ = socket::listen_for_descendants(client.pid).and_then(|beacon| recording.ingest.listen(beacon));
+        self.running.insert(
+            key,
+            Run { client: Some(client.clone()), cgroup: Some(cgroup), finishing: None, survivors: Vec::new() },
+        );
+        Ok(Reply::Recording { trail: recording.writer.path().to_owned(), coverage: recording.coverage.clone() })
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.running.values().any(|run| run.finishing.is_some())
+    }
+
+    /// Releases the runs that are over.
+    pub fn tend(&mut self, collector: &mut Collector) {
+        for (key, run) in &mut self.running {
+            let Run { cgroup: Some(cgroup), finishing: Some(finishing), .. } = run else { continue };
+            if let Some(survivors) = finishing.check(|| cgroups::members(cgroup.path())) {
+                collector.kernel.iter_mut().for_each(|kernel| kernel.expect_release(*key));
+                // The removal of the cgroup ends the trail. It can take seconds, which the loop cannot spare.
+                let cgroup = run.cgroup.take();
+                std::thread::spawn(move || drop(cgroup));
+                (run.survivors, run.finishing) = (survivors, Some(Finishing::released()));
+            }
+        }
+        let overdue = self
+            .running
+            .iter()
+            .filter(|(_, run)| run.cgroup.is_none() && run.finishing.as_ref().is_some_and(Finishing::is_due));
+        overdue.for_each(|(key, _)| collector.close(*key));
+    }
+
+    /// Takes any closed trail, and has it sealed once no `run` is reading it.
+    pub fn closed(&mut self, key: Key, writer: Writer, registry: &Registry) {
+        match self.running.remove(&key) {
+            Some(Run { client: Some(client), survivors, .. }) => {
+                client.reply(&Reply::Stopped { survivors });
+                self.unsealed.insert(client.number, writer);
+            }
+            _ => registry.seal(writer, ()),
+        }
+    }
+
+    /// Leaves the cgroups as they are, for the next daemon.
+    pub fn leave(self, registry: &Registry) {
+        self.unsealed.into_values().for_each(|writer| registry.seal(writer, ()));
+        for run in self.running.into_values() {
+            run.client.iter().for_each(|client| {
+                client.reply(&Reply::Log("the daemon is stopping; recording resumes when it is back".into()))
+            });
+            std::mem::forget(run.cgroup);
+        }
+    }
+}
+
+fn record(folder: &Path, found: Found, registry: &mut Registry, collector: &mut Collector) -> Result<Key> {
+    let now = collector.clock.now();
+    let token = collector.kernel.as_mut().context("there are no probes")?.enrol(folder)?;
+    let key = registry.record(token, folder, found, now, collector);
+    key.with_context(|| registry.complaint.clone().unwrap_or_default())
+}

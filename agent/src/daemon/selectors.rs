@@ -1,0 +1,201 @@
+//! What the daemon has been told to record, and how runtimes' cgroups and labels are recognised.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use globset::{GlobBuilder, GlobMatcher};
+use sandtrail_common::kernel::{GLOB_DEPTH_MAX, GLOBS_MAX};
+
+use crate::config;
+
+const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
+const USUAL_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
+
+/// Labels under their names in today's OpenShell and DarkShell, and in early ones.
+const OPENSHELL_ID: [&str; 2] = ["openshell.ai/sandbox-id", "openshell.sandbox-id"];
+const OPENSHELL_NAME: [&str; 2] = ["openshell.ai/sandbox-name", "openshell.sandbox-name"];
+const RECORD_ME: &str = "sandtrail.record=true";
+
+#[derive(Default)]
+pub struct Selectors {
+    globs: Vec<(String, GlobMatcher)>,
+    labels: Vec<String>,
+    pub sockets: Vec<PathBuf>,
+    /// Nobody named the sockets, so one that is not there is no fault.
+    pub are_sockets_guessed: bool,
+    pub kubernetes_logs: Option<PathBuf>,
+}
+
+impl Selectors {
+    pub fn new(config: &config::Daemon) -> Result<Selectors> {
+        ensure!(
+            config.cgroups.len() <= GLOBS_MAX,
+            "at most {GLOBS_MAX} cgroup globs can be given; join some with {{a,b}}"
+        );
+        ensure!(
+            config.labels.iter().all(|label| !label.is_empty() && !label.starts_with('=')),
+            "a label is KEY or KEY=VALUE"
+        );
+        let wants_containers =
+            !config.labels.is_empty() || (config.cgroups.is_empty() && config.kubernetes_logs.is_none());
+        let are_sockets_guessed = config.runtime_sockets.is_empty() && wants_containers;
+        let docker_host =
+            std::env::var("DOCKER_HOST").ok().and_then(|host| Some(PathBuf::from(host.strip_prefix("unix://")?)));
+        let mut sockets = match are_sockets_guessed {
+            true => USUAL_SOCKETS.iter().map(PathBuf::from).chain(docker_host).collect(),
+            false => config.runtime_sockets.clone(),
+        };
+        sockets.sort();
+        sockets.dedup();
+        let globs = config.cgroups.iter().map(|glob| compile(glob)).collect::<Result<_>>()?;
+        Ok(Selectors {
+            globs,
+            labels: config.labels.clone(),
+            sockets,
+            are_sockets_guessed,
+            kubernetes_logs: config.kubernetes_logs.clone(),
+        })
+    }
+
+    pub fn globs(&self) -> impl Iterator<Item = &str> {
+        self.globs.iter().map(|(text, _)| text.as_str())
+    }
+
+    /// For each glob, the part of each component that comes before any wildcard.
+    pub fn outlines(&self) -> Vec<Vec<&str>> {
+        self.globs()
+            .map(|glob| glob.split('/').map(|part| part.split(WILDCARDS).next().unwrap_or_default()).collect())
+            .collect()
+    }
+
+    /// The parents of the globs' matches, where no wildcard is in them.
+    pub fn fixed_parents(&self) -> impl Iterator<Item = &str> {
+        self.globs().filter_map(|glob| Some(glob.rsplit_once('/')?.0)).filter(|parent| !parent.contains(WILDCARDS))
+    }
+
+    /// `path` is from the cgroup root.
+    pub fn matches_cgroup(&self, path: &Path) -> bool {
+        self.globs.iter().any(|(_, glob)| glob.is_match(path))
+    }
+
+    pub fn wants_containers(&self) -> bool {
+        !self.sockets.is_empty() || self.kubernetes_logs.is_some()
+    }
+
+    pub fn matches_labels(&self, labels: &BTreeMap<String, String>) -> bool {
+        let fits = |selector: &str| match selector.split_once('=') {
+            Some((key, value)) => labels.get(key).is_some_and(|found| found == value),
+            None => labels.contains_key(selector),
+        };
+        if self.labels.is_empty() {
+            fits(RECORD_ME) || openshell(labels).is_some()
+        } else {
+            self.labels.iter().any(|label| fits(label))
+        }
+    }
+
+    /// What will be recorded, in words.
+    pub fn describe(&self) -> Vec<String> {
+        let mut lines: Vec<_> = self.globs().map(|glob| format!("cgroups that match {glob}")).collect();
+        lines.extend(
+            self.kubernetes_logs.iter().map(|logs| format!("Kubernetes pods that have logs in {}", logs.display())),
+        );
+        if !self.sockets.is_empty() {
+            lines.push(match self.labels.is_empty() {
+                true => format!("containers labelled as OpenShell sandboxes or {RECORD_ME}, since no label was given"),
+                false => format!("containers labelled {}", self.labels.join(" or ")),
+            });
+        }
+        lines
+    }
+}
+
+fn compile(glob: &str) -> Result<(String, GlobMatcher)> {
+    let parts: Vec<&str> = glob.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    let names_something = parts.iter().any(|part| part.contains(|c: char| !"*?.".contains(c)));
+    ensure!(
+        names_something,
+        "the cgroup glob {glob:?} would record the whole host; name a part of it, as in 'agents/*'"
+    );
+    ensure!(
+        !glob.contains("**") && !parts.contains(&".."),
+        "a cgroup glob cannot have ** or ..; give one for each depth"
+    );
+    ensure!(
+        !glob.starts_with("/sys/fs/cgroup"),
+        "a cgroup glob starts from the cgroup root: leave out where that is mounted"
+    );
+    ensure!(parts.len() <= GLOB_DEPTH_MAX, "a cgroup glob can be at most {GLOB_DEPTH_MAX} levels deep");
+    parts.iter().try_for_each(|part| globset::Glob::new(part).map(drop))?;
+    let text = parts.join("/");
+    let matcher = GlobBuilder::new(&text).literal_separator(true).build()?.compile_matcher();
+    Ok((text, matcher))
+}
+
+/// The id that an OpenShell workload shares with its supervisor, and the sandbox's name.
+pub fn openshell(labels: &BTreeMap<String, String>) -> Option<(&str, Option<&str>)> {
+    let first = |keys: [&str; 2]| {
+        keys.iter().find_map(|key| labels.get(*key)).map(String::as_str).filter(|value| !value.is_empty())
+    };
+    Some((first(OPENSHELL_ID)?, first(OPENSHELL_NAME)))
+}
+
+/// The container whose cgroup this is, under any runtime's way of naming them. A monitor's cgroup has the id too.
+pub fn container_id(cgroup: &Path) -> Option<&str> {
+    let name = cgroup.file_name()?.to_str().filter(|name| !name.contains("conmon") && !name.contains("libpod_pod_"))?;
+    name.rsplit(|c: char| !matches!(c, '0'..='9' | 'a'..='f')).find(|word| word.len() == 64)
+}
+
+/// The uid of the pod that a container's cgroup is in.
+pub fn pod_uid(cgroup: &Path) -> Option<String> {
+    let path = cgroup.to_str().filter(|path| path.contains("kubepods"))?;
+    let uid = |rest: &str| {
+        rest.split(|c: char| !c.is_ascii_hexdigit() && c != '-' && c != '_').next().map(|uid| uid.replace('_', "-"))
+    };
+    path.split("pod").filter_map(uid).filter(|uid| uid.len() >= 32).last()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_runtimes_cgroups_are_recognised() {
+        let id = "0123456789abcdef".repeat(4);
+        let pod = "1b2c3d4e-0000-4000-8000-a1b2c3d4e5f6";
+        let cases = [
+            ("system.slice/docker-ID.scope", true, false),
+            ("docker/ID", true, false),
+            ("machine.slice/libpod-ID.scope", true, false),
+            ("libpod_parent/libpod-ID", true, false),
+            ("user.slice/x.service/libpod-payload-ID", true, false),
+            ("machine.slice/libpod-conmon-ID.scope", false, false),
+            ("machine.slice/machine-libpod_pod_ID.slice", false, false),
+            ("machine.slice/libpod-ID.scope/container", false, false),
+            ("kubepods/burstable/podUID/ID", true, true),
+            (
+                "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-podU_D.slice/cri-containerd-ID.scope",
+                true,
+                true,
+            ),
+            ("kubepods.slice/kubepods-podU_D.slice/crio-ID.scope", true, true),
+            ("system.slice/containerd.service/kubepods-burstable-podU_D.slice:cri-containerd:ID", true, true),
+        ];
+        for (shape, is_container, is_in_pod) in cases {
+            let path =
+                PathBuf::from(shape.replace("UID", pod).replace("U_D", &pod.replace('-', "_")).replace("ID", &id));
+            assert_eq!(container_id(&path), is_container.then_some(&*id), "{shape}");
+            assert_eq!(pod_uid(&path).as_deref(), is_in_pod.then_some(pod), "{shape}");
+        }
+    }
+
+    #[test]
+    fn no_glob_takes_the_whole_host() {
+        for glob in ["", "/", ".", "*", "*/*", "?*", "*.*", "a/**", "a/../*", "/sys/fs/cgroup/a"] {
+            assert!(compile(glob).is_err(), "{glob}");
+        }
+        let (_, glob) = compile("/agents//box-*/").unwrap();
+        assert!(glob.is_match("agents/box-1") && !glob.is_match("agents/box-1/inner"));
+    }
+}

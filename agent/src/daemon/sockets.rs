@@ -1,0 +1,53 @@
+//! The daemon's two sockets: one for commands, and a write-only one for taps.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::clients;
+use super::inbox::Post;
+use crate::source::socket::{self, DaemonPaths};
+use crate::trail::DataFolder;
+
+/// How many taps are taken before the sandboxes get their turn.
+const ACCEPTS_AT_ONCE: usize = 32;
+
+pub struct Sockets {
+    pub ingest: UnixListener,
+    pub ingest_path: PathBuf,
+    control_path: PathBuf,
+}
+
+impl Sockets {
+    pub fn open(data_folder: Option<&Path>, post: Post) -> Result<Sockets> {
+        let DaemonPaths { top, control, ingest } = DaemonPaths::of(data_folder);
+        ensure!(socket::connect_to(&control).is_err(), "another daemon is already listening at {}", control.display());
+        let listen = |path: &Path| -> Result<UnixListener> {
+            DataFolder(top.clone()).prepare(path.parent().unwrap_or(path))?;
+            let _ = fs::remove_file(path);
+            let listener = socket::listen_at(path).with_context(|| format!("cannot listen at {}", path.display()))?;
+            // Callers are told apart by who they are, not by the socket's mode.
+            fs::set_permissions(path, Permissions::from_mode(0o666))?;
+            Ok(listener)
+        };
+        let (callers, taps) = (listen(&control)?, listen(&ingest)?);
+        taps.set_nonblocking(true)?;
+        std::thread::spawn(move || clients::serve(callers, post));
+        Ok(Sockets { ingest: taps, ingest_path: ingest, control_path: control })
+    }
+
+    /// The taps that are waiting, with their pids.
+    pub fn accept_taps(&self) -> Vec<(UnixStream, u32)> {
+        let waiting = self.ingest.incoming().map_while(Result::ok).take(ACCEPTS_AT_ONCE);
+        waiting.filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer.pid() as u32))).collect()
+    }
+}
+
+impl Drop for Sockets {
+    fn drop(&mut self) {
+        let _ = (fs::remove_file(&self.control_path), fs::remove_file(&self.ingest_path));
+    }
+}

@@ -1,0 +1,46 @@
+//! How the daemon is. Anyone may ask, so this names no sandbox.
+
+use super::Daemon;
+use crate::collector::control::{Disk, Status};
+use crate::event::Health;
+use crate::export::Backlog;
+
+/// With less free than this, the next writes may fail.
+const FREE_MIN: u64 = 16 << 20;
+
+impl Daemon {
+    pub(super) fn status(&self) -> Status {
+        let recordings = || self.collector.recordings.values();
+        let free_bytes = self.keeper.free_bytes();
+        let disk = if recordings().any(|recording| recording.unwritten > 0) {
+            Some("trails cannot be written".into())
+        } else if free_bytes.is_none_or(|free| free < FREE_MIN) {
+            Some("the data folder is full or gone".into())
+        } else {
+            self.registry.complaint.clone()
+        };
+        let mut parts = self.discovery.parts();
+        parts.push(Health::new("disk".into(), disk));
+        // The rest can be wrong while every event is still being stored.
+        let ready = parts.iter().all(|part| part.reason.is_none());
+        parts.push(Health::new("config".into(), self.config_complaint.clone()));
+        parts.extend(
+            self.backlog
+                .iter()
+                .map(|backlog| Health::new(format!("export {}", backlog.destination()), backlog.complaint())),
+        );
+        Status {
+            ready,
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_s: self.started.elapsed().as_secs(),
+            sandboxes: recordings().count() as u64,
+            events: self.collector.closed.0 + recordings().map(|recording| recording.stored).sum::<u64>(),
+            lost: recordings().fold(self.collector.closed.1, |lost, recording| lost.saturating_add(recording.lost)),
+            parts,
+            missing: self.collector.kernel.iter().flat_map(|kernel| kernel.lacks()).collect(),
+            exporter_lag: self.backlog.as_ref().map(Backlog::lag),
+            disk: Disk { used_bytes: self.keeper.used, limit_bytes: self.keeper.limits.max_total_size, free_bytes },
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Guests that have a kernel of their own, and are opaque to the host's probes.
+
+use crate::event::{Event, Kind, Lack};
+
+/// Parts of the names of such runtimes, and of the programs that they run.
+const SIGNS: &[&str] =
+    &["cloud-hypervisor", "firecracker", "gvisor", "kata-", ".kata", "krun", "qemu-kvm", "qemu-system", "runsc"];
+
+impl Lack {
+    /// What is not seen of a sandbox that `runtime` runs.
+    pub fn under(runtime: &str) -> Option<Lack> {
+        (runtime == "kata" || SIGNS.iter().any(|sign| runtime.contains(sign))).then(|| opaque(runtime))
+    }
+
+    /// What is not seen of a sandbox in which this happens.
+    pub fn shown_by(event: &Event) -> Option<Lack> {
+        let is_kvm = || event.file.as_ref().is_some_and(|file| &*file.path == "/dev/kvm" && event.error.is_none());
+        match event.kind {
+            Kind::ProcessExec | Kind::ProcessJoin if event.error.is_none() => {
+                Lack::under(event.process.as_ref()?.name()?)
+            }
+            Kind::FileOpen if is_kvm() => Some(opaque("KVM")),
+            _ => None,
+        }
+    }
+}
+
+fn opaque(runtime: &str) -> Lack {
+    Lack {
+        what: "what happens inside its guest".into(),
+        reason: format!("it is opaque: {runtime} gives it a kernel of its own"),
+        fix: Some("run sandtrail inside the guest".into()),
+    }
+}

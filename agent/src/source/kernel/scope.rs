@@ -1,0 +1,107 @@
+//! The maps that say which cgroups are recorded, and what each sandbox has lost.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::{Array, HashMap, MapData};
+use sandtrail_common::kernel::{Account, Discovery, LossCounters, token};
+use zerocopy::{FromZeros, IntoBytes, transmute};
+
+use crate::sandbox::cgroups;
+
+const ONLY_IF_ABSENT: u64 = 1;
+
+pub struct Scope {
+    cgroups: HashMap<MapData, u64, u32>,
+    members: HashMap<MapData, u32, u32>,
+    accounts: HashMap<MapData, u32, [u8; size_of::<Account>()]>,
+    lost: Array<MapData, u64>,
+    discovery: Array<MapData, [u8; size_of::<Discovery>()]>,
+    /// Whether our pids are the ones that the kernel uses.
+    has_kernels_pids: bool,
+}
+
+impl Scope {
+    pub(super) fn take_from(ebpf: &mut Ebpf, has_kernels_pids: bool) -> Result<Scope> {
+        let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        Ok(Scope {
+            cgroups: take("SCOPE")?.try_into()?,
+            members: take("MEMBERS")?.try_into()?,
+            accounts: take("ACCOUNTS")?.try_into()?,
+            lost: take("LOST")?.try_into()?,
+            discovery: take("DISCOVERY")?.try_into()?,
+            has_kernels_pids,
+        })
+    }
+
+    /// Starts recording a cgroup and all beneath it, but for other sandboxes. Returns its token.
+    pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
+        let sandbox = token(std::fs::metadata(folder)?.ino());
+        let _ = self.accounts.insert(sandbox, [0; size_of::<Account>()], ONLY_IF_ABSENT);
+        self.losses(sandbox).context("more sandboxes are running than the probes can keep apart")?;
+        // Each is enrolled before its children are listed, so the probes catch those that the listing misses.
+        cgroups::walk(folder, |_, id| {
+            let _ = self.cgroups.insert(id, sandbox, ONLY_IF_ABSENT);
+            self.sandbox_of(id) == Some(sandbox)
+        });
+        Ok(sandbox)
+    }
+
+    /// Stops recording a sandbox. Those of its cgroups that have been removed are forgotten already.
+    pub fn forget(&mut self, sandbox: u32, folder: Option<&Path>) {
+        if let Some(folder) = folder {
+            cgroups::walk(folder, |_, id| self.sandbox_of(id) == Some(sandbox) && self.cgroups.remove(&id).is_ok());
+        } else {
+            let ids: Vec<u64> =
+                self.cgroups.iter().flatten().filter(|(_, of)| *of == sandbox).map(|(id, _)| id).collect();
+            ids.iter().for_each(|id| drop(self.cgroups.remove(id)));
+        }
+        let _ = self.accounts.remove(&sandbox);
+    }
+
+    pub fn sandbox_of(&self, cgroup_id: u64) -> Option<u32> {
+        self.cgroups.get(&cgroup_id, 0).ok()
+    }
+
+    /// Every sandbox that has an account.
+    pub fn sandboxes(&self) -> Vec<u32> {
+        self.accounts.keys().flatten().collect()
+    }
+
+    /// Tells the probes of a process that was there before them, so that they notice if it leaves.
+    pub fn add_member(&mut self, pid: u32, sandbox: u32) {
+        if self.has_kernels_pids {
+            let _ = self.members.insert(pid, sandbox, 0);
+        }
+    }
+
+    /// Everything that a sandbox has lost so far.
+    pub fn losses(&self, sandbox: u32) -> Option<LossCounters> {
+        let account: Account = transmute!(self.accounts.get(&sandbox, 0).ok()?);
+        Some(account.losses)
+    }
+
+    /// The losses of all sandboxes that there have ever been.
+    pub fn lost_in_all(&self) -> u64 {
+        self.lost.get(&0, 0).unwrap_or_default()
+    }
+
+    /// Has the probes enrol new cgroups beneath `root`: containers', and those whose components start as one of
+    /// `outlines` says.
+    pub fn discover(&mut self, root: &Path, containers: bool, outlines: &[Vec<&str>]) -> Result<()> {
+        let mut discovery = Discovery::new_zeroed();
+        (discovery.root, discovery.containers) = (std::fs::metadata(root)?.ino(), containers.into());
+        for (outline, starts) in discovery.globs.iter_mut().zip(outlines) {
+            outline.depth = starts.len() as u64;
+            for (start, text) in outline.starts.iter_mut().zip(starts.iter().rev()) {
+                let len = text.len().min(size_of_val(&start.bytes));
+                start.bytes.as_mut_bytes()[..len].copy_from_slice(&text.as_bytes()[..len]);
+                start.mask.as_mut_bytes()[..len].fill(u8::MAX);
+            }
+        }
+        let bytes: [u8; size_of::<Discovery>()] = transmute!(discovery);
+        Ok(self.discovery.set(0, bytes, 0)?)
+    }
+}

@@ -1,0 +1,45 @@
+//! The lock beside a trail, by which readers tell a quiet trail from an abandoned one.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+/// Held for as long as this process lives. Each trail's lock is a hard link to it, so many cost one descriptor.
+pub struct Lock {
+    path: PathBuf,
+    _file: File,
+}
+
+impl Lock {
+    /// Always a new file, since a reader could be holding the old one.
+    pub fn take(path: PathBuf) -> io::Result<Lock> {
+        let _ = fs::remove_file(&path);
+        let file = File::create_new(&path)?;
+        file.lock()?;
+        file.set_permissions(Permissions::from_mode(0o644))?;
+        Ok(Lock { path, _file: file })
+    }
+
+    pub fn extend_to(&self, trail: &Path) -> io::Result<()> {
+        remove(trail);
+        fs::hard_link(&self.path, path_for(trail))
+    }
+}
+
+pub fn path_for(trail: &Path) -> PathBuf {
+    trail.with_extension("lock")
+}
+
+pub fn is_held(trail: &Path) -> bool {
+    File::open(path_for(trail)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+}
+
+/// Whether the trail was never finished: it is being written, or its writer died.
+pub fn exists(trail: &Path) -> bool {
+    path_for(trail).exists()
+}
+
+pub fn remove(trail: &Path) {
+    let _ = fs::remove_file(path_for(trail));
+}
