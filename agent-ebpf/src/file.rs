@@ -37,7 +37,7 @@ pub fn on_return(sandbox: u32, frame: Frame, index: u64, registers: u64, result:
         if draft.header.opened & opened::PATH_ONLY != 0 {
             return None;
         }
-        if draft.header.opened & opened::WRITE == 0 && frame.flags() & O_TRUNC != 0 {
+        if frame.flags() & O_TRUNC != 0 || frame.has_trait(traits::CREAT) {
             draft.header.opened |= opened::EMPTIED;
         }
         push_walk(slot::SYSCALL, Tag::Path as u32, 0, task::current(), path_of_file(file));

@@ -47,7 +47,7 @@ pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u3
     0
 }
 
-/// The descriptor that the text just copied into the draft goes through, if it starts with `/dev/fd/N`,
+/// The descriptor that the text just copied into the draft goes through, if it starts with `/dev/stdin`, `/dev/fd/N`,
 /// `/proc/self/fd/N` or `/proc/self/cwd`. By the time the collector looked, that descriptor would be closed.
 #[unsafe(no_mangle)]
 #[inline(never)]
@@ -55,6 +55,14 @@ pub extern "C" fn own_link(slot: u32) -> i32 {
     let Some(text) = Draft::of(slot).and_then(|draft| draft.room::<128>()) else { return NOT_A_LINK };
     if has(text, 0, b"/dev/fd/") {
         return descriptor(text, 8);
+    }
+    for (fd, is_it) in [has(text, 0, b"/dev/stdin\0"), has(text, 0, b"/dev/stdout\0"), has(text, 0, b"/dev/stderr\0")]
+        .into_iter()
+        .enumerate()
+    {
+        if is_it {
+            return fd as i32;
+        }
     }
     if !has(text, 0, b"/proc/") {
         return NOT_A_LINK;

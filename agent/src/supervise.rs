@@ -1,10 +1,12 @@
 //! Standing between a command and whoever started it, so that neither can tell: signals, job control, exit status.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, kill, raise, signal};
@@ -43,7 +45,7 @@ impl Ending {
 }
 
 pub fn program_name(program: &OsStr) -> String {
-    Path::new(program).file_name().unwrap_or(program).to_string_lossy().into_owned()
+    Path::new(program).file_name().map_or("unnamed".into(), |name| name.to_string_lossy().into_owned())
 }
 
 /// Signals are blocked and waited for, never handled, so the command inherits exactly the dispositions that we did.
@@ -51,7 +53,24 @@ pub struct Signals {
     held: SigSet,
     original_mask: SigSet,
     original_sigchld: SigHandler,
+    /// Ctrl-C reached the whole process group.
+    was_interrupted: Cell<bool>,
 }
+
+/// Rust's runtime ignores SIGPIPE before `main`, so what we inherited is noted earlier still.
+static INHERITS_IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
+
+#[expect(unsafe_code)]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: no handler is installed, and the runtime is about to ignore the signal in any case.
+        let inherited = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        INHERITS_IGNORED_SIGPIPE.store(inherited == libc::SIG_IGN, Ordering::Relaxed);
+    }
+    note
+};
 
 impl Signals {
     /// Must come before any thread is started.
@@ -61,22 +80,35 @@ impl Signals {
         #[expect(unsafe_code)]
         // SAFETY: the default action runs no code of ours. If SIGCHLD stayed ignored, there would be no status to wait for.
         let original_sigchld = unsafe { signal(SIGCHLD, SigHandler::SigDfl) }?;
-        Ok(Signals { held, original_mask, original_sigchld })
+        Ok(Signals { held, original_mask, original_sigchld, was_interrupted: Cell::new(false) })
     }
 
     /// Makes `command` start with the signals as they were.
     pub fn prepare(&self, command: &mut Command) {
         let (mask, sigchld) = (self.original_mask, self.original_sigchld);
+        let sigpipe =
+            if INHERITS_IGNORED_SIGPIPE.load(Ordering::Relaxed) { SigHandler::SigIgn } else { SigHandler::SigDfl };
         #[expect(unsafe_code)]
-        // SAFETY: both calls are async-signal-safe, and an inherited disposition is never a handler.
+        // SAFETY: these calls are async-signal-safe, and an inherited disposition is never a handler.
         unsafe {
-            command.pre_exec(move || Ok(signal(SIGCHLD, sigchld).and_then(|_| mask.thread_set_mask())?));
+            command.pre_exec(move || {
+                Ok(signal(SIGCHLD, sigchld).and(signal(SIGPIPE, sigpipe)).and_then(|_| mask.thread_set_mask())?)
+            });
         }
     }
 
     /// From now on a signal ends this process as it would any other.
     pub fn release(&self) {
         let _ = self.original_mask.thread_set_mask();
+    }
+
+    /// A script that Ctrl-C reached too goes on with its next command unless this one dies of it. Anyone else gets
+    /// the exit status.
+    pub fn die_if_interrupted(&self, ending: Ending) {
+        let is_in_a_script = getpgid(Some(nix::unistd::getppid())) == Ok(getpgrp());
+        if matches!(ending, Ending::Killed(libc::SIGINT)) && self.was_interrupted.get() && is_in_a_script {
+            let _ = raise(SIGINT);
+        }
     }
 
     /// The next signal. A child that ends gives `SIGCHLD`.
@@ -93,6 +125,9 @@ impl Signals {
                 } else if libc::WIFSTOPPED(status) {
                     stop_as(libc::WSTOPSIG(status));
                 } else if libc::WIFSIGNALED(status) {
+                    // The command can be gone before we have taken our own copy of the signal.
+                    self.was_interrupted
+                        .set(self.was_interrupted.get() || witness.is_some_and(|mut witness| witness.saw(SIGINT)));
                     return Ending::Killed(libc::WTERMSIG(status));
                 } else {
                     return Ending::Exited(libc::WEXITSTATUS(status) as u8);
@@ -100,6 +135,7 @@ impl Signals {
             }
             let signal = self.next();
             let went_to_group = signal != SIGCHLD && witness.as_mut().is_some_and(|witness| witness.saw(signal));
+            self.was_interrupted.set(self.was_interrupted.get() || (went_to_group && signal == SIGINT));
             if signal != SIGCHLD && !(went_to_group && getpgid(Some(child)) == Ok(getpgrp())) {
                 let _ = kill(child, signal);
             }

@@ -67,7 +67,7 @@ pub mod opened {
     pub const READ: u8 = 1;
     pub const WRITE: u8 = 2;
     pub const CREATED: u8 = 4;
-    /// `O_TRUNC` on a descriptor that cannot write, which Linux honours all the same.
+    /// `O_TRUNC`, which Linux honours even on a descriptor that cannot write.
     pub const EMPTIED: u8 = 8;
     /// `O_PATH`: a handle on a name, with no access to the content.
     pub const PATH_ONLY: u8 = 16;

@@ -2,6 +2,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::Global;
+use crate::trail::Reader;
 use crate::view::calls::{gather, is_call};
 
 #[derive(Args)]
@@ -13,8 +14,19 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn execute(self, global: &Global) -> Result<()> {
-        let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
+    pub fn execute(mut self, global: &Global) -> Result<()> {
+        let (catalog, mut printer) = (global.catalog(), global.printer());
+        let mut reader = match catalog.find(self.sandbox.as_deref()) {
+            // A lone argument may be a call of the newest sandbox.
+            Err(error) if self.call.is_none() => {
+                self.call = self.sandbox.take();
+                let has_it = |newest: &mut Reader| {
+                    newest.has_call(|call| self.call.as_ref().is_some_and(|wanted| is_call(call, wanted)))
+                };
+                catalog.find(None).ok().take_if(has_it).ok_or(error)?
+            }
+            found => found?,
+        };
         let mut calls = gather(&mut reader)?;
         let name = &reader.about.sandbox.name;
         if let Some(wanted) = &self.call {

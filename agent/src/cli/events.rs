@@ -1,8 +1,9 @@
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::Global;
 use crate::view::Filter;
+use crate::view::calls::is_call;
 
 #[derive(Args)]
 pub struct Events {
@@ -15,6 +16,12 @@ pub struct Events {
 impl Events {
     pub fn execute(self, global: &Global) -> Result<()> {
         let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
+        if let Some(wanted) = &self.filter.call {
+            ensure!(
+                reader.has_call(|call| is_call(call, wanted)),
+                "there is no call {wanted:?}; `sandtrail calls` lists them"
+            );
+        }
         reader.with_routine = self.filter.all;
         let last = reader.last_seq()?;
         while let Some(mut entries) = reader.read_up_to(last)? {

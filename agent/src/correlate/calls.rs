@@ -6,11 +6,12 @@ use std::sync::Arc;
 use super::arguments::{Subject, Targets};
 use super::command::{self, Digest};
 use crate::event::{Cause, Certainty, Evidence, Time, Tool};
+use crate::recent::Recent;
 
 const ENDED_MAX: usize = 8192;
 
 /// One MCP server, as one tap sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ServerId(pub u64);
 
 #[derive(Debug)]
@@ -24,14 +25,23 @@ pub struct Call {
 }
 
 /// The sources bound how many calls are open, and end every call that they start.
-#[derive(Default)]
 pub struct Calls {
+    /// When each server first ended a call.
+    first_answers: Recent<ServerId, Time>,
     open: Vec<Arc<Call>>,
     /// In the order of their ends.
     ended: VecDeque<(Time, Arc<Call>)>,
 }
 
 impl Calls {
+    pub fn new() -> Calls {
+        Calls { first_answers: Recent::new(1024), open: Vec::new(), ended: VecDeque::new() }
+    }
+
+    pub fn has_answered(&self, server: ServerId, by: Time) -> bool {
+        self.first_answers.get(&server).is_some_and(|first| *first <= by)
+    }
+
     pub fn start(&mut self, tool: &Tool, server: Option<ServerId>, start: Time) {
         let arguments = tool.arguments.as_ref().unwrap_or_default();
         let (commands, targets) = (command::asked_for(arguments), Targets::of(arguments));
@@ -47,6 +57,9 @@ impl Calls {
 
     pub fn end(&mut self, id: &str, time: Time) {
         if let Some(index) = self.open.iter().position(|call| *call.id == *id) {
+            if let Some(server) = self.open[index].server.filter(|server| !self.has_answered(*server, time)) {
+                self.first_answers.insert(server, time);
+            }
             let place = self.ended.partition_point(|(end, _)| *end <= time);
             self.ended.insert(place, (time, self.open.remove(index)));
         }

@@ -56,6 +56,18 @@ pub fn run_by(argv: &[String]) -> Vec<Digest> {
     digests
 }
 
+/// Whether a program is of the sort that starts a server, and is not one.
+pub fn is_launcher(argv: &[String]) -> bool {
+    let is_known = |word: &String| {
+        matches!(
+            word.rsplit('/').next(),
+            Some("sh" | "bash" | "dash" | "zsh" | "npx" | "npm" | "bunx" | "pnpm" | "uv" | "uvx" | "pipx")
+        )
+    };
+    // A script's interpreter comes first.
+    argv.iter().take(2).any(is_known)
+}
+
 /// `-c`, alone or last in a cluster such as `-lc`.
 fn is_script_flag(argument: &str) -> bool {
     argument

@@ -18,10 +18,12 @@ use self::arguments::Subject;
 use self::calls::Calls;
 pub use self::calls::ServerId;
 use self::tree::{Role, Tree};
-use crate::event::{Cause, Event, Kind, ProcessId, Reason, Source, Time, Update};
+use crate::event::{Cause, Event, Kind, ProcessId, Reason, Source, Status, Time, Update};
 
 /// How long events, ended calls and ended processes are kept for evidence that comes late.
 const MEMORY: Duration = Duration::from_secs(30);
+/// A server need not heed a cancellation, so the call stays a candidate for this long.
+const AFTER_CANCELLING: Duration = Duration::from_secs(5);
 /// How many events can still be revised one by one. Those of a process that is tied to a call always can.
 const HISTORY_MAX: usize = 32 * 1024;
 
@@ -50,7 +52,7 @@ pub struct Correlator {
 impl Correlator {
     pub fn new() -> Correlator {
         Correlator {
-            calls: Calls::default(),
+            calls: Calls::new(),
             tree: Tree::default(),
             history: VecDeque::new(),
             doubtful_since: None,
@@ -74,7 +76,8 @@ impl Correlator {
                 self.reconsider(event.time);
             }
             (Kind::ToolEnd, Some(tool), _) => {
-                self.calls.end(&tool.call, event.time);
+                let grace = if tool.status == Some(Status::Cancelled) { AFTER_CANCELLING } else { Duration::ZERO };
+                self.calls.end(&tool.call, event.time + grace);
                 self.reconsider(event.time);
             }
             (Kind::ProcessFork | Kind::ProcessJoin, _, Some(process)) => {
@@ -157,7 +160,16 @@ impl Correlator {
         let Some(node) = self.tree.get(process) else { return self.unexplained.clone() };
         let cwd = node.cwd.as_deref();
         if let Some(tie) = &node.tie {
-            return calls::named_among(&tie.rivals, subject, cwd).unwrap_or_else(|| tie.cause.clone());
+            // A worker that was started in one call may serve later ones, but only a later call's very words show that.
+            let for_a_later_call = || {
+                let mut open = if tie.is_final { Vec::new() } else { self.calls.open_at(node.role.server(), time) };
+                let is_own_over = !open.iter().any(|call| call.start <= node.born);
+                open.retain(|call| is_own_over && call.targets.name_exactly(subject, cwd));
+                calls::one_of(&open, subject.evidence())
+            };
+            return for_a_later_call()
+                .or_else(|| calls::named_among(&tie.rivals, subject, cwd))
+                .unwrap_or_else(|| tie.cause.clone());
         }
         match node.role {
             Role::Tap(_) if is_housekeeping || matches!(subject, Subject::Nothing) => self.harness.clone(),

@@ -27,11 +27,17 @@ fn step(index: usize, line: &str) -> Step {
     let mut server = None;
     match word(0) {
         "tap" => return Step::Tap(id(word(1))),
-        "call" | "agent-call" | "end" => {
+        "call" | "agent-call" | "end" | "cancel" => {
             let arguments = words.get(2).map(|json| serde_json::from_str(json).unwrap());
-            let tool = Tool { call: word(1).into(), name: "tool".into(), arguments, ..Tool::default() };
+            let tool = Tool {
+                call: word(1).into(),
+                name: "tool".into(),
+                arguments,
+                status: (word(0) == "cancel").then_some(Status::Cancelled),
+                ..Tool::default()
+            };
             server = (word(0) == "call").then_some(ServerId(1));
-            event.kind = if word(0) == "end" { Kind::ToolEnd } else { Kind::ToolStart };
+            event.kind = if word(0).ends_with("call") { Kind::ToolStart } else { Kind::ToolEnd };
             event.source = Source::Mcp;
             event = event.with(|detail| detail.tool = Some(tool));
         }
@@ -221,6 +227,42 @@ fn a_shell_kept_from_an_earlier_call_runs_later_commands() {
         exec 11 /srv ls -l => exact b argv
         open 10 /history   => inferred a sole_call"#,
     );
+}
+
+#[test]
+fn a_worker_from_an_earlier_call_serves_the_call_that_names_its_file() {
+    check(
+        r#"call a '{"command":"ls"}'
+        fork 10 3
+        fork 11 10
+        exec 11 /srv ls  => exact a argv
+        end a
+        call b '{"path":"/b","command":"pwd"}'
+        open 10 /b       => inferred b path
+        fork 12 10
+        exec 12 /srv pwd => exact b argv
+        open 11 /b       => exact a argv"#,
+    );
+}
+
+#[test]
+fn a_server_that_its_launcher_starts_during_a_call_is_not_tied_to_it() {
+    check(
+        r#"exec 3 /srv sh start.sh
+        call a '{"command":"ls"}'
+        fork 4 3
+        exec 4 /srv python server.py
+        fork 10 4
+        exec 10 /srv ls => exact a argv
+        end a
+        call b '{}'
+        open 4 /file    => inferred b sole_call"#,
+    );
+}
+
+#[test]
+fn a_cancelled_call_may_still_be_at_work() {
+    check("call a '{}'\ncancel a\ncall b '{}'\nopen 3 /file => ambiguous a,b");
 }
 
 #[test]

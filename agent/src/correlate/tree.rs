@@ -33,7 +33,7 @@ pub enum Role {
 }
 
 impl Role {
-    fn server(self) -> Option<ServerId> {
+    pub fn server(self) -> Option<ServerId> {
         match self {
             Role::Tap(server) | Role::Server(server) | Role::UnderServer(server) => Some(server),
             Role::Command | Role::Other => None,
@@ -52,7 +52,7 @@ pub struct Tie {
     /// The calls that an ambiguous tie lies between.
     pub rivals: Vec<Arc<Call>>,
     /// The process ran a whole command, so nothing that it does later can move it to another call.
-    is_final: bool,
+    pub is_final: bool,
 }
 
 impl Tie {
@@ -66,6 +66,7 @@ impl Tie {
 struct Exec {
     time: Time,
     commands: Vec<Digest>,
+    is_launcher: bool,
     /// Absolute paths among its arguments, and its working folder if it chose one.
     places: Vec<Subject>,
 }
@@ -133,7 +134,7 @@ impl Tree {
         let paths = argv.iter().skip(1).filter(|argument| argument.starts_with('/') && argument.len() <= PLACE_LEN_MAX);
         let places = chosen_cwd.chain(paths.take(PLACES_MAX)).map(|path| Subject::Paths(path.as_str().into(), None));
         let commands = if process.truncated { Vec::new() } else { command::run_by(argv) };
-        let exec = Arc::new(Exec { time, commands, places: places.collect() });
+        let exec = Arc::new(Exec { time, commands, is_launcher: command::is_launcher(argv), places: places.collect() });
         node.cwd = process.cwd.as_deref().map(Arc::from);
         if node.execs.len() < EXECS_MAX {
             node.execs.push(exec.clone());
@@ -212,12 +213,21 @@ impl Tree {
     fn place(&mut self, id: ProcessId, calls: &Calls) {
         let Some(node) = self.get(id) else { return };
         let parent = node.parent.and_then(|parent| self.get(parent));
+        let is_launching = |parent: &Node| {
+            parent.execs.iter().rfind(|exec| exec.time <= node.born).is_some_and(|exec| exec.is_launcher)
+        };
         let inherited = parent.and_then(|parent| parent.tie.clone());
         // Anyone can claim to be a tap, so that claim frees no process from its call.
         let tapped = self.taps.get(&id).filter(|_| inherited.is_none());
         let role = match (tapped, parent.map(|parent| parent.role)) {
             (Some(server), _) => Role::Tap(*server),
             (_, Some(Role::Tap(server))) => Role::Server(server),
+            // A client may call before a launcher has started the real server, which must not be tied to that call.
+            (_, Some(Role::Server(server)))
+                if parent.is_some_and(is_launching) && !calls.has_answered(server, node.born) =>
+            {
+                Role::Server(server)
+            }
             (_, Some(Role::Server(server) | Role::UnderServer(server))) => Role::UnderServer(server),
             _ if self.command == Some(id) => Role::Command,
             _ => Role::Other,
@@ -238,7 +248,13 @@ impl Tree {
             return None;
         }
         let (root, tie) = self.by_command(id, exec, calls).or_else(|| self.by_place(id, exec))?;
-        self.bind(root, tie)
+        // What looks like a wrapper may be a worker that goes on to run other calls' commands.
+        let born =
+            self.bind(root, Arc::new(Tie { cause: tie.cause.clone(), rivals: tie.rivals.clone(), is_final: false }));
+        if tie.is_final {
+            self.bind(id, tie);
+        }
+        born
     }
 
     /// The highest ancestor that was forked while a call for this very command was open: the root of its wrappers.

@@ -16,6 +16,9 @@ pub struct File {
     pub access: Option<Access>,
     #[serde(default, skip_serializing_if = "is_false")]
     pub created: bool,
+    /// On `file.open`: it had `O_TRUNC`, and the file was there already.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub emptied: bool,
     /// On `file.link`: whether it is a symbolic link.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub symbolic: Option<bool>,

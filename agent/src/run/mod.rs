@@ -1,6 +1,7 @@
 //! The unprivileged side of `run`: it has a collector started, starts the command, and reads the trail as it grows.
 
 mod gate;
+mod inherited;
 mod launch;
 mod link;
 mod outputs;
@@ -13,6 +14,7 @@ use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
 use sandtrail_common::ingest::SOCKET_VARIABLE;
 
+use self::inherited::Inherited;
 pub use self::launch::relaunch_detached;
 use self::link::Link;
 pub use self::outputs::Outputs;
@@ -26,6 +28,7 @@ const SUDO_VARIABLES: [&str; 6] = ["SUDO_COMMAND", "SUDO_GID", "SUDO_HOME", "SUD
 
 /// Records `argv`, and returns how it ended. An error means that it never started.
 pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: bool, outputs: Outputs) -> Result<Ending> {
+    let inherited = Inherited::take();
     let wants_probes = plan.without_probes.is_none();
     let control = launch::collector(&mut plan)?;
     let mut command = Command::new(program);
@@ -44,6 +47,7 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
     };
     command.env(SOCKET_VARIABLE, socket);
     signals.prepare(&mut command);
+    inherited.pass_to(&mut command);
 
     let witness = Witness::start();
     let (child, trail) = gate::spawn(command, |pid| {
@@ -60,6 +64,7 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
         outputs.announce();
         Ok(trail)
     })?;
+    inherited.let_go();
     let started = Instant::now();
     let readers = outputs.start(&trail);
     let ending = match &child {
@@ -73,6 +78,8 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
     let survivors = finish(&link, &signals, wait);
     signals.release();
     readers.finish(child.is_ok().then_some((ending, started.elapsed())), &survivors);
+    drop(link);
+    signals.die_if_interrupted(ending);
     Ok(ending)
 }
 

@@ -14,7 +14,7 @@ use crate::sandbox::{User, process};
 
 /// The longest path that a socket address holds.
 const PATH_MAX: usize = 107;
-pub const BEACON: &str = "sandtrail-run-";
+const BEACON: &str = "sandtrail-run-";
 
 pub fn listen_at(path: &Path) -> io::Result<UnixListener> {
     through_short_path(path, |path| UnixListener::bind(path))
@@ -68,6 +68,13 @@ pub fn find_run() -> Option<UnixStream> {
         .and_then(|path| at_path(path.into()))
         .or_else(|| ancestors().filter(is_listed).find_map(by_beacon))
         .or_else(|| ancestors().find_map(by_environment))
+}
+
+/// Whether a socket's name is of the sort that a collector listens at.
+pub fn is_a_collectors(path: &str) -> bool {
+    let is_of_a_run =
+        path.rsplit_once("/sockets/").is_some_and(|(_, name)| name.starts_with("01") && name.ends_with(".sock"));
+    is_of_a_run || path.starts_with(&format!("@{BEACON}")) || path.ends_with("/ingest/ingest.sock")
 }
 
 pub fn peer(stream: &UnixStream) -> io::Result<UnixCredentials> {

@@ -128,6 +128,11 @@ impl Reader {
         entries.collect()
     }
 
+    pub fn has_call(&mut self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        self.landmarks(0)
+            .is_ok_and(|landmarks| landmarks.iter().flat_map(|entry| entry.event.calls()).any(|call| is_wanted(call)))
+    }
+
     /// Writes a copy that is one file.
     pub fn copy_to(&self, path: &Path) -> Result<()> {
         self.connection.backup(rusqlite::MAIN_DB, path, None::<fn(_)>)?;

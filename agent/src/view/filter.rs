@@ -14,7 +14,7 @@ pub struct Filter {
     types: Vec<&'static str>,
     /// Only this call, and what it caused or may have
     #[arg(long, value_name = "ID")]
-    call: Option<String>,
+    pub call: Option<String>,
     /// Only events about files or programs whose path matches, as in `*/.ssh/*`
     #[arg(long, value_name = "GLOB", value_parser = parse_glob)]
     path: Option<GlobMatcher>,

@@ -20,6 +20,7 @@ const SURVIVORS_SHOWN: usize = 5;
 pub struct Summary {
     sandbox: Option<Sandbox>,
     mode: Option<Mode>,
+    has_stopped: bool,
     events: u64,
     calls: u64,
     programs: u64,
@@ -36,6 +37,7 @@ impl Summary {
         reader.for_each(|entry| {
             let (event, detail) = (&entry.event, entry.event.detail());
             summary.mode = summary.mode.or(detail.coverage.as_ref().map(|coverage| coverage.mode));
+            summary.has_stopped |= event.kind == Kind::SandboxStop;
             summary.calls += u64::from(event.kind == Kind::ToolStart);
             if let Some(gap) = &detail.gap {
                 summary.gaps += 1;
@@ -62,7 +64,7 @@ impl Summary {
         let changed: foldhash::HashSet<_> = wrote.list.iter().chain(&deleted.list).collect();
         lines.push(match self.mode {
             Some(Mode::Kernel) => format!(
-                "  {}, {} run, {}{} changed, {} contacted, {} refused",
+                "  {}, {} run, {}{} changed, {} contacted, {} failed",
                 count(self.calls, "tool call"),
                 count(self.programs, "program"),
                 if *truncated { "at least " } else { "" },
@@ -76,7 +78,11 @@ impl Summary {
         lines.push(format!(
             "  {}, {}",
             count(self.events, "event"),
-            if self.gaps == 0 { "none lost".into() } else { paint(TROUBLE, lost) }
+            match (self.has_stopped, self.gaps) {
+                (false, _) => paint(TROUBLE, "but the trail has no end, so all these counts may be too low"),
+                (true, 0) => "none lost".into(),
+                (true, _) => paint(TROUBLE, lost),
+            }
         ));
 
         if !survivors.is_empty() {

@@ -14,6 +14,8 @@ use crate::recent::Recent;
 /// How long a question waits for its answer before it is recorded without one.
 const PATIENCE: Duration = Duration::from_secs(5);
 const WAITING_MAX: usize = 4096;
+/// Servers take one question to a message. Far more than that is not DNS.
+const QUESTIONS_MAX: u8 = 16;
 const HEADER_LEN: usize = 12;
 const RCODES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
 
@@ -36,7 +38,7 @@ impl Lookups {
 
     /// Takes what a socket sent to or got from port 53. `blank` has the time and the socket's process.
     pub fn observe(&mut self, socket: u64, payload: &[u8], is_stream: bool, blank: &Event, out: &mut Vec<Event>) {
-        for (id, dns) in messages(payload, is_stream).into_iter().filter_map(read) {
+        for (id, dns) in messages(payload, is_stream).into_iter().filter_map(read).flatten() {
             let question = (socket, id, dns.name.clone(), dns.kind.clone());
             let event =
                 |asked: Event| Event { kind: Kind::DnsQuery, ..asked }.with(|detail| detail.dns = Some(dns.clone()));
@@ -70,7 +72,7 @@ fn messages(payload: &[u8], is_stream: bool) -> Vec<&[u8]> {
     while is_stream
         && let Some((len, after)) = rest.split_first_chunk()
         && let (message, after) = after.split_at(after.len().min(u16::from_be_bytes(*len).into()))
-        && has_one_question(message)
+        && has_questions(message)
     {
         found.push(message);
         rest = after;
@@ -78,12 +80,12 @@ fn messages(payload: &[u8], is_stream: bool) -> Vec<&[u8]> {
     if found.is_empty() { vec![payload] } else { found }
 }
 
-fn has_one_question(message: &[u8]) -> bool {
-    message.len() > HEADER_LEN && message[4..6] == [0, 1]
+fn has_questions(message: &[u8]) -> bool {
+    message.len() > HEADER_LEN && message[4] == 0 && (1..=QUESTIONS_MAX).contains(&message[5])
 }
 
-fn read(message: &[u8]) -> Option<(u16, Dns)> {
-    if !has_one_question(message) {
+fn read(message: &[u8]) -> Option<Vec<(u16, Dns)>> {
+    if !has_questions(message) {
         return None;
     }
     // The question is worth having even when the records after it are cut short.
@@ -92,13 +94,21 @@ fn read(message: &[u8]) -> Option<(u16, Dns)> {
     let whole = Packet::parse(message);
     let truncated = whole.is_err();
     let packet = whole.or_else(|_| Packet::parse(&question_only)).ok()?;
-    let question = packet.questions.first()?;
+    Some(
+        packet
+            .questions
+            .iter()
+            .map(|question| (packet.id(), describe(question, &packet, message, truncated)))
+            .collect(),
+    )
+}
 
+fn describe(question: &simple_dns::Question, packet: &Packet, message: &[u8], truncated: bool) -> Dns {
     let name = dotted(&question.qname);
     let answers: Vec<Vec<u8>> = packet.answers.iter().filter_map(|record| answer(&record.rdata)).collect();
     let encoding = Encoding::for_all(answers.iter().chain([&name]).map(Vec::as_slice));
     let (is_answer, rcode) = (message[2] & 0x80 != 0, usize::from(message[3] & 0xf));
-    let dns = Dns {
+    Dns {
         name: encoding.text(&name),
         kind: match question.qtype {
             QTYPE::TYPE(TYPE::Unknown(number)) => format!("TYPE{number}"),
@@ -109,8 +119,7 @@ fn read(message: &[u8]) -> Option<(u16, Dns)> {
         rcode: is_answer.then(|| RCODES.get(rcode).map_or_else(|| format!("RCODE{rcode}"), |name| (*name).to_owned())),
         truncated: truncated && is_answer,
         escaped: encoding.escaped,
-    };
-    Some((packet.id(), dns))
+    }
 }
 
 fn answer(data: &RData) -> Option<Vec<u8>> {
@@ -171,6 +180,13 @@ mod tests {
     }
 
     #[test]
+    fn a_second_question_is_not_hidden() {
+        let mut both = [QUESTION, b"\x01b\x00\x00\x10\x00\x01"].concat();
+        both[5] = 2;
+        assert_eq!(observe(&[&both], false).1.len(), 2);
+    }
+
+    #[test]
     fn a_cut_answer_keeps_its_question() {
         let (_, found) = observe(&[QUESTION, &reply()[..QUESTION.len() + 5]], false);
         assert_eq!((found.len(), &*found[0].name, found[0].truncated), (1, "api.test", true));
@@ -180,14 +196,14 @@ mod tests {
         #![proptest_config(crate::seeded(4000))]
 
         #[test]
-        fn a_damaged_message_gives_at_most_one_event(
+        fn a_damaged_message_gives_at_most_its_questions(
             damage in prop::collection::vec((0..reply().len(), any::<u8>()), 1..4),
             len in 0..=reply().len(),
             is_stream: bool,
         ) {
             let mut message = reply();
             damage.into_iter().for_each(|(at, byte)| message[at] = byte);
-            prop_assert!(observe(&[&message[..len]], is_stream).1.len() <= 1);
+            prop_assert!(observe(&[&message[..len]], is_stream).1.len() <= usize::from(QUESTIONS_MAX));
         }
     }
 }

@@ -7,7 +7,7 @@ use sandtrail_common::kernel::{Act, Op, Tag, opened, traits};
 use super::path::{RawPath, Spelled};
 use super::record::{Part, Record};
 use super::routine::Interest;
-use super::symlinks::{self, Viewpoint};
+use super::symlinks::{self, Links, Viewpoint};
 use crate::event::text::Encoding;
 use crate::event::{Access, Event, File, Kind, Owner};
 use crate::recent::Recent;
@@ -19,11 +19,12 @@ pub struct Files {
     /// From a walk, with its flags in front, to the file: most opens are of a path seen before.
     walked: Recent<Box<[u8]>, (File, Interest)>,
     key: Vec<u8>,
+    links: Links,
 }
 
 impl Files {
     pub fn new() -> Files {
-        Files { walked: Recent::new(4096), key: Vec::new() }
+        Files { walked: Recent::new(4096), key: Vec::new(), links: Links::new(256) }
     }
 
     /// An open that the kernel resolved. `blank` has the event's time and process.
@@ -42,7 +43,7 @@ impl Files {
 
     /// A call that named its files. `blank` has the event's time, process and error.
     pub fn called(
-        &self,
+        &mut self,
         record: &Record,
         op: Op,
         act: Act,
@@ -89,6 +90,13 @@ impl Files {
             }
             _ => return Ok(()),
         };
+        match (op, record.errno(), &file.to) {
+            (Op::Symlink, 0, Some(link)) => self.links.insert(link.as_bytes().into(), text(record, Tag::Name)?.into()),
+            (Op::Delete, 0, _) => drop(self.links.take(&file.path.as_bytes().into())),
+            // It may have been a folder with links in it.
+            (Op::Rename, 0, _) => self.links.clear(),
+            _ => {}
+        }
         // Programs clear the way and make folders without looking first.
         let changed_nothing = matches!((op, record.errno()), (Op::Mkdir, libc::EEXIST) | (Op::Delete, libc::ENOENT));
         let routine = changed_nothing && Interest::of(&file.path) != Interest::Sensitive;
@@ -108,7 +116,8 @@ impl Files {
         if record.errno() == libc::ENOENT {
             return name.lexical();
         }
-        let viewpoint = Viewpoint { pid: record.header.pid, root: record.value(Tag::Root), time: event.time };
+        let viewpoint =
+            Viewpoint { pid: record.header.pid, root: record.value(Tag::Root), time: event.time, links: &self.links };
         symlinks::resolve(name, follow_last, viewpoint)
     }
 }
@@ -120,7 +129,9 @@ fn open(file: File, interest: Interest, how: u8, errno: i32, blank: Event, out: 
         _ => Access::ReadWrite,
     };
     let created = how & opened::CREATED != 0;
-    let emptied = (how & opened::EMPTIED != 0).then(|| Event {
+    let emptied = how & opened::EMPTIED != 0 && !created && interest != Interest::Sink;
+    // Nobody would look for a change among the reads.
+    let truncation = (emptied && access == Access::Read).then(|| Event {
         kind: Kind::FileTruncate,
         file: Some(file.clone()),
         ..blank.clone()
@@ -128,20 +139,21 @@ fn open(file: File, interest: Interest, how: u8, errno: i32, blank: Event, out: 
     let routine = interest.is_routine(access != Access::Read || created, errno);
     out.push(Event {
         kind: Kind::FileOpen,
-        file: Some(File { access: Some(access), created, ..file }),
+        file: Some(File { access: Some(access), created, emptied, ..file }),
         routine,
         ..blank
     });
-    out.extend(emptied);
+    out.extend(truncation);
 }
 
 /// The `opened` bits that can be told from the flags alone.
 pub fn how_asked(flags: i32, errno: i32) -> u8 {
     let must_create = libc::O_CREAT | libc::O_EXCL;
     let created = if errno == 0 && flags & must_create == must_create { opened::CREATED } else { 0 };
+    let emptied = if errno == 0 && flags & libc::O_TRUNC != 0 { opened::EMPTIED } else { 0 };
     created
+        | emptied
         | match flags & libc::O_ACCMODE {
-            libc::O_RDONLY if errno == 0 && flags & libc::O_TRUNC != 0 => opened::READ | opened::EMPTIED,
             libc::O_RDONLY => opened::READ,
             libc::O_WRONLY => opened::WRITE,
             _ => opened::READ | opened::WRITE,

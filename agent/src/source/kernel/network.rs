@@ -9,6 +9,7 @@ use super::address::{self, inet};
 use super::dns::Lookups;
 use super::files::{Files, Unreadable};
 use super::record::Record;
+use super::routine;
 use super::tcp::Connections;
 use crate::event::{Event, Kind, Net, Process, Protocol, Time};
 use crate::recent::Recent;
@@ -149,9 +150,7 @@ impl Network {
             self.owners.insert(socket, process.clone());
         }
         net.host = net.address.and_then(|address| self.lookups.name_of(address));
-        // The C library tries its cache daemon's socket before each look-up, and few systems run one.
-        let routine = blank.error.as_deref() == Some("ENOENT")
-            && net.path.as_ref().is_some_and(|path| path.ends_with("/nscd/socket"));
+        let routine = net.path.as_deref().is_some_and(|path| routine::is_routine_socket(path, &blank));
         Event { routine, ..event(Kind::NetConnect, net, blank) }
     }
 }

@@ -89,6 +89,7 @@ impl<'a> Spelled<'a> {
             Some(base) => {
                 start = RawPath::from_walk(base.readable()?);
                 if base.has(part::OWN_LINK) {
+                    // `/proc/self/fd/N` has one component more than the others, and `/dev/stdin` one fewer.
                     let link_len =
                         if rest.starts_with(&[b"proc"]) && rest.get(2).is_some_and(|c| c == b"fd") { 4 } else { 3 };
                     rest.drain(..link_len.min(rest.len()));

@@ -1,4 +1,7 @@
-//! Which file events are too ordinary to show unless asked for. They are stored all the same.
+//! Which events are too ordinary to show unless asked for. They are stored all the same.
+
+use crate::event::Event;
+use crate::source::socket;
 
 /// Where systems keep their programs, libraries and settings.
 const SYSTEM_FOLDERS: &[&str] = &[
@@ -108,6 +111,13 @@ impl Interest {
             Interest::Sensitive => false,
         }
     }
+}
+
+pub fn is_routine_socket(path: &str, connect: &Event) -> bool {
+    // The C library tries its cache daemon before each look-up, and few systems run one.
+    let is_absent_cache = connect.error.as_deref() == Some("ENOENT") && path.ends_with("/nscd/socket");
+    let is_by_a_tap = connect.process.as_ref().is_some_and(|process| process.name() == Some("sandtrail"));
+    is_absent_cache || (is_by_a_tap && socket::is_a_collectors(path))
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ use sandtrail_common::kernel::Root;
 
 use super::path::{RawPath, Spelled, components};
 use crate::event::Time;
+use crate::recent::Recent;
 
 /// The kernel's own limit for one look-up.
 const LINKS_MAX: usize = 40;
@@ -23,9 +24,13 @@ static OWN_ROOT: LazyLock<Option<(Root, OwnedFd)>> = LazyLock::new(|| {
     Some((identify(root.as_fd())?, root))
 });
 
+/// The links that the sandbox has made and not yet removed, as of the record in hand: they may be gone by now.
+pub type Links = Recent<Box<[u8]>, Box<[u8]>>;
+
 /// Whose view to resolve a name in, and as of when.
 #[derive(Clone, Copy)]
-pub struct Viewpoint {
+pub struct Viewpoint<'a> {
+    pub links: &'a Links,
     pub pid: u32,
     pub root: Option<Root>,
     pub time: Time,
@@ -49,7 +54,7 @@ pub fn resolve(name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPa
     };
     // Nearly always there is no link, and one look-up tells.
     let whole = [&[&name.base.bytes[..]], &name.rest[..followed]].concat().join(&b'/');
-    if !matches!(look_up(root, &whole, OFlags::empty()), Err(Errno::LOOP | Errno::AGAIN)) {
+    if look_up(root, &whole, OFlags::empty()).is_ok() {
         return name.lexical();
     }
     follow(root, name, follow_last, viewpoint)
@@ -63,7 +68,8 @@ fn follow(root: BorrowedFd, name: &Spelled, follow_last: bool, viewpoint: Viewpo
         path = path.join(&component);
         // Links in /proc would be read as the collector's own.
         let may_follow = (follow_last || !ahead.is_empty()) && links < LINKS_MAX && !path.bytes.starts_with(b"/proc/");
-        if may_follow && let Some(target) = link_target(root, &path.bytes, viewpoint) {
+        let remembered = || viewpoint.links.get(&path.bytes[..]).map(|target| target.to_vec());
+        if may_follow && let Some(target) = remembered().or_else(|| link_target(root, &path.bytes, viewpoint)) {
             links += 1;
             path.pop();
             if target.starts_with(b"/") {

@@ -157,11 +157,13 @@ impl Translator {
     }
 
     /// Makes a gap of a request with no known outcome, naming the file that it asked for.
-    fn abandon(&self, request: Submitted, out: &mut Vec<Event>) {
+    fn abandon(&mut self, request: Submitted, out: &mut Vec<Event>) {
         let mut asked = Vec::new();
-        if let Some(record) = Record::parse(&request.record)
+        if let Some(mut record) = Record::parse(&request.record)
             && let Some((op, act)) = record.act()
         {
+            // It must not be taken to have worked.
+            record.header.errno = libc::EINPROGRESS as u16;
             let _ = self.files.called(&record, op, act, request.blank.clone(), &mut asked);
         }
         let file = asked.into_iter().next().and_then(|event| event.file);

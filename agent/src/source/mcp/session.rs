@@ -1,5 +1,6 @@
 //! Finding the calls in a JSON-RPC conversation.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
@@ -62,7 +63,13 @@ impl Session {
     pub fn client_said(&mut self, line: Line, time: u64) -> Vec<Message> {
         let Line::Whole(bytes) = line else { return vec![Message::Dropped { time, count: 1 }] };
         let mut reports = Vec::new();
-        for message in messages(&String::from_utf8_lossy(bytes)) {
+        let text = strict(String::from_utf8_lossy(bytes));
+        let messages = messages(&text);
+        // A laxer server may find a call in it.
+        if messages.is_empty() && text.contains("tools") {
+            reports.push(Message::Dropped { time, count: 1 });
+        }
+        for message in messages {
             match message.get::<String>("method").as_deref() {
                 Some("tools/call") => self.start(&message, time, &mut reports),
                 Some("notifications/cancelled") => {
@@ -88,7 +95,7 @@ impl Session {
         let mut reports = Vec::new();
         // The server numbers its own requests, and may use an id that the client has open.
         for answer in
-            messages(&String::from_utf8_lossy(bytes)).iter().filter(|message| !message.0.contains_key("method"))
+            messages(&strict(String::from_utf8_lossy(bytes))).iter().filter(|message| !message.0.contains_key("method"))
         {
             let result = answer.object("result");
             let about =
@@ -114,7 +121,7 @@ impl Session {
         reports.extend([id.clone(), oldest].into_iter().filter_map(|id| self.end(id, time, Outcome::Lost)));
 
         let params = request.object("params");
-        // JSON that only a laxer parser takes, such as half a surrogate pair, is kept as its text.
+        // What is nested too deep to parse is kept as its text.
         let text = params.0.get("arguments").map(|arguments| arguments.get());
         let mut arguments = text.map(|text| serde_json::from_str(text).unwrap_or_else(|_| text.into()));
         let truncated = arguments::fit(&mut arguments);
@@ -141,6 +148,27 @@ impl Session {
         let index = self.open.iter().position(|(open, _)| Some(open) == id.as_ref())?;
         Some(Message::CallEnd { time, key: self.open.remove(index).1, outcome })
     }
+}
+
+/// Replaces what Python and JavaScript write, and strict JSON forbids: `NaN`, `Infinity` and half a surrogate pair.
+fn strict(line: Cow<str>) -> Cow<str> {
+    const PAIR: &str = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}";
+    static LAX: LazyLock<Option<regex::Regex>> = LazyLock::new(|| {
+        regex::Regex::new(&format!(r#"{PAIR}|\\u[dD][89a-fA-F][0-9a-fA-F]{{2}}|\\.|"|NaN|-?Infinity"#)).ok()
+    });
+    let is_suspect = ["NaN", "Infinity", r"\ud", r"\uD"].iter().any(|sign| line.contains(sign));
+    let Some(lax) = is_suspect.then(|| LAX.as_ref()).flatten() else { return line };
+    let mut is_in_string = false;
+    let mend = |found: &regex::Captures| match &found[0] {
+        "\"" => {
+            is_in_string = !is_in_string;
+            "\"".to_owned()
+        }
+        half if half.starts_with(r"\u") && half.len() == 6 => r"\ufffd".to_owned(),
+        _ if !is_in_string => "null".to_owned(),
+        other => other.to_owned(),
+    };
+    Cow::Owned(lax.replace_all(&line, mend).into_owned())
 }
 
 /// The messages on a line: one, a batch, or none if it is not JSON.
@@ -199,6 +227,17 @@ mod tests {
     }
 
     #[test]
+    fn lax_json_is_read_and_the_unreadable_is_counted() {
+        let lax = r#"{"a":[NaN,-Infinity],"b":"NaN \" \ud800 \ud83d\ude00 \\ud800"}"#;
+        assert_eq!(strict(lax.into()), r#"{"a":[null,null],"b":"NaN \" \ufffd \ud83d\ude00 \\ud800"}"#);
+        let found = reports(&[
+            r#">{"id":1,"method":"tools/call","params":{"name":"a","arguments":{"x":NaN}}}"#,
+            r#">{"method":"tools/call","#,
+        ]);
+        assert_eq!(found, ["1 program a", "Dropped { time: 0, count: 1 }", "1 Lost"]);
+    }
+
+    #[test]
     fn every_way_of_ending_is_told() {
         let call = |id: u8| {
             format!(r#">{{"id":0,"id":{id},"method":"tools/call","params":{{"name":"a","arguments":"\ud800"}}}}"#)
@@ -241,7 +280,7 @@ mod tests {
         )) {
             let found = reports(&lines.iter().map(String::as_str).collect::<Vec<_>>());
             let keys = |is_start: bool| {
-                let reports = found.iter().filter(|report| report.contains("program") == is_start);
+                let reports = found.iter().filter(|report| report.contains("program") == is_start && !report.starts_with("Dropped"));
                 let mut keys: Vec<_> = reports.map(|report| report.split(' ').next()).collect();
                 keys.sort();
                 keys

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
@@ -26,6 +27,11 @@ pub fn tap(mut server: Command, name: Option<String>, reporter: Reporter, signal
     let (has_ended, announce_end) = io::pipe()?;
 
     signals.prepare(&mut server);
+    #[expect(unsafe_code)]
+    // SAFETY: `prctl` is async-signal-safe. A client that kills the tap means to kill the server.
+    unsafe {
+        server.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?));
+    }
     let mut child = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let pipes = child.stdin.take().map(OwnedFd::from).zip(child.stdout.take().map(OwnedFd::from));
     let (server_in, server_out) = pipes.ok_or(ErrorKind::BrokenPipe)?;

@@ -2,27 +2,48 @@
 
 use std::ops::Range;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+
+use super::patterns::is_opaque;
 
 #[derive(Default)]
-pub struct Known(Option<AhoCorasick>);
+pub struct Known {
+    all: Option<AhoCorasick>,
+    /// Those that cannot be an ordinary word. Only these are looked for in paths and host names.
+    opaque: Option<AhoCorasick>,
+}
 
 impl Known {
     pub fn of(secrets: &[String]) -> Known {
-        let skeletons = secrets.iter().map(|secret| skeleton(secret).map(|(byte, _)| byte).collect::<Vec<u8>>());
-        let skeletons = skeletons.filter(|skeleton| skeleton.len() >= super::LEARNED_LEN_MIN);
-        Known(AhoCorasick::builder().kind(Some(aho_corasick::AhoCorasickKind::ContiguousNFA)).build(skeletons).ok())
+        let search = |secrets: &mut dyn Iterator<Item = &String>| {
+            let skeletons = secrets.map(|secret| skeleton(secret).map(|(byte, _)| byte).collect::<Vec<u8>>());
+            let skeletons: Vec<_> = skeletons.filter(|skeleton| skeleton.len() >= super::LEARNED_LEN_MIN).collect();
+            let mut builder = AhoCorasick::builder();
+            builder.kind(Some(AhoCorasickKind::ContiguousNFA)).match_kind(MatchKind::LeftmostLongest);
+            builder.build(&skeletons).ok().filter(|_| !skeletons.is_empty())
+        };
+        Known {
+            all: search(&mut secrets.iter()),
+            opaque: search(&mut secrets.iter().filter(|secret| is_opaque(secret))),
+        }
     }
 
-    pub fn find(&self, text: &str) -> Vec<Range<usize>> {
-        let Some(secrets) = &self.0 else { return Vec::new() };
-        let (bytes, origins): (Vec<u8>, Vec<Range<usize>>) = skeleton(text).unzip();
-        let original = |found: aho_corasick::Match| {
-            text.floor_char_boundary(origins[found.start()].start)
-                ..text.ceil_char_boundary(origins[found.end() - 1].end)
-        };
-        secrets.find_overlapping_iter(&bytes).map(original).collect()
+    pub fn in_text(&self, text: &str) -> Vec<Range<usize>> {
+        find(self.all.as_ref(), text)
     }
+
+    pub fn in_name(&self, name: &str) -> Vec<Range<usize>> {
+        find(self.opaque.as_ref(), name)
+    }
+}
+
+fn find(secrets: Option<&AhoCorasick>, text: &str) -> Vec<Range<usize>> {
+    let Some(secrets) = secrets else { return Vec::new() };
+    let (bytes, origins): (Vec<u8>, Vec<Range<usize>>) = skeleton(text).unzip();
+    let original = |found: aho_corasick::Match| {
+        text.floor_char_boundary(origins[found.start()].start)..text.ceil_char_boundary(origins[found.end() - 1].end)
+    };
+    secrets.find_iter(&bytes).map(original).collect()
 }
 
 /// The bytes that quoting for a shell, for JSON or for a URL leaves as they are, each with its place in `text`.

@@ -25,6 +25,7 @@ const LEARNED_LEN_MIN: usize = 4;
 const LEARNED_LEN_MAX: usize = 8192;
 /// How many secrets are remembered for the sandbox, and for each call.
 const LEARNED_MAX: usize = 256;
+const LEARNED_BYTES_MAX: usize = 32 * 1024;
 
 pub struct Redactor {
     distinctive: VecDeque<String>,
@@ -47,7 +48,8 @@ impl Redactor {
     pub fn learn(&mut self, event: &Event) -> bool {
         let mut found: Vec<String> = Vec::new();
         let mut keep = |text: &str, ranges: Vec<Range<usize>>| {
-            found.extend(ranges.into_iter().map(|range| text[range].to_owned()))
+            let worthy = ranges.into_iter().filter(|range| is_worth_following(text, range));
+            found.extend(worthy.take(LEARNED_MAX.saturating_sub(found.len())).map(|range| text[range].to_owned()));
         };
         let tool = event.detail().tool.as_ref();
         if let Some(arguments) = tool.and_then(|tool| tool.arguments.as_ref()) {
@@ -57,11 +59,6 @@ impl Redactor {
         } else {
             return false;
         }
-        // If paths were learned, a call could hide one from the trail by calling it a password.
-        found.retain(|secret| {
-            (LEARNED_LEN_MIN..=LEARNED_LEN_MAX).contains(&secret.len()) && !secret.starts_with(['/', '~', '.'])
-        });
-        found.truncate(LEARNED_MAX);
         let (distinctive, short): (Vec<_>, Vec<_>) =
             found.into_iter().partition(|secret| secret.len() >= DISTINCTIVE_LEN);
         if let Some(tool) = tool.filter(|_| !short.is_empty()) {
@@ -76,7 +73,10 @@ impl Redactor {
             }
         }
         if has_news {
-            self.distinctive.truncate(LEARNED_MAX);
+            let mut room = LEARNED_BYTES_MAX;
+            let fitting =
+                self.distinctive.iter().map_while(|secret| room.checked_sub(secret.len()).map(|left| room = left));
+            self.distinctive.truncate(fitting.take(LEARNED_MAX).count());
             self.everywhere = Known::of(self.distinctive.make_contiguous());
         }
         has_news
@@ -93,7 +93,7 @@ impl Redactor {
 impl Scope<'_> {
     /// A path or a host name with the secrets of the event's own call masked. This part cannot be cached by name.
     pub fn name_for_this_call(&self, name: &Arc<str>) -> Arc<str> {
-        match mask(name, self.of_calls.iter().flat_map(|known| known.find(name)).collect()) {
+        match mask(name, self.of_calls.iter().flat_map(|known| known.in_name(name)).collect()) {
             Cow::Borrowed(_) => name.clone(),
             Cow::Owned(masked) => masked.into(),
         }
@@ -101,12 +101,12 @@ impl Scope<'_> {
 
     /// A path or a host name with the sandbox's secrets masked.
     pub fn name<'a>(&self, name: &'a str) -> Cow<'a, str> {
-        mask(name, [patterns::tokens(name), self.everywhere.find(name)].concat())
+        mask(name, [patterns::tokens(name), self.everywhere.in_name(name)].concat())
     }
 
     pub fn process(&self, process: &Process) -> Process {
         let mut masked = process.clone();
-        masked.exe = process.exe.as_deref().map(|exe| self.name(exe).into());
+        masked.exe = process.exe.as_ref().map(|exe| self.name(&self.name_for_this_call(exe)).into());
         [&mut masked.cwd, &mut masked.script].into_iter().flatten().for_each(|path| self.mask_name(path));
         if let (Some(argv), Some(masked)) = (&process.argv, &mut masked.argv) {
             for (index, argument) in masked.iter_mut().enumerate() {
@@ -128,15 +128,28 @@ impl Scope<'_> {
     }
 
     fn mask_name(&self, name: &mut String) {
-        self.mask_text(name, patterns::tokens(name));
+        let learned = self.of_calls.iter().chain([&self.everywhere]).flat_map(|known| known.in_name(name));
+        *name = mask(name, learned.chain(patterns::tokens(name)).collect()).into_owned();
     }
 
     fn mask_text(&self, text: &mut String, mut ranges: Vec<Range<usize>>) {
-        ranges.extend(self.of_calls.iter().chain([&self.everywhere]).flat_map(|known| known.find(text)));
+        ranges.extend(self.of_calls.iter().chain([&self.everywhere]).flat_map(|known| known.in_text(text)));
         if let Cow::Owned(masked) = mask(text, ranges) {
             *text = masked;
         }
     }
+}
+
+/// Whether a masked value should be looked for elsewhere too.
+fn is_worth_following(text: &str, range: &Range<usize>) -> bool {
+    let (value, before) = (&text[range.clone()], text[..range.start].trim_end_matches(['"', '\'', '\\']));
+    // Prose and source code are full of `name: word` and `name = word`.
+    let is_loosely_labelled = before.ends_with(": ") || before.ends_with("= ");
+    // If paths were followed, a call could hide one from the trail by calling it a password.
+    (LEARNED_LEN_MIN..=LEARNED_LEN_MAX).contains(&value.len())
+        && !value.starts_with(['/', '~', '.'])
+        && !patterns::is_keyword(value)
+        && (patterns::is_opaque(value) || !is_loosely_labelled)
 }
 
 /// A sandbox's description, with the secrets in its labels masked.
@@ -174,12 +187,12 @@ fn scan_json(value: &mut Value, is_secret: bool, visit: &mut impl FnMut(&mut Str
             let label = ["name", "key"].iter().find_map(|key| members.get(*key)?.as_str());
             let is_labelled_secret = label.is_some_and(patterns::is_secret_name);
             for (mut key, mut member) in std::mem::take(members) {
-                let is_secret = patterns::is_secret_name(&key) || (key == "value" && (is_secret || is_labelled_secret));
+                let is_secret = patterns::is_secret_name(&key)
+                    || (is_secret && !patterns::is_about_a_secret(&key))
+                    || (key == "value" && is_labelled_secret);
                 scan_json(&mut member, is_secret, visit);
                 let tokens = patterns::tokens(&key);
-                if !tokens.is_empty() {
-                    visit(&mut key, tokens);
-                }
+                visit(&mut key, tokens);
                 members.insert(key, member);
             }
         }

@@ -34,6 +34,10 @@ const SETTINGS: &[&str] = &[
     r#"(?i-u:authorization)\\*["']? *[:=] *\\*["']?(?:[A-Za-z][A-Za-z0-9-]* +)?([^ \t\n'"\\$][^ \t\n'"\\]*)"#,
     r#"(?i-u:cookie): *([^\n'"]+)"#,
     r#"curl [^\n|;&]*?(?:-u|--user|--proxy-user)[ =]*["']?[^ :'"]+:([^ \t\n'"]+)"#,
+    r#"(?:mysql|mariadb)[a-z-]* (?:[^\n|;&]*? )?-p["']?([^ \t\n'"]+)"#,
+    r#"(?:(?:docker|podman) login (?:[^\n|;&]*? )?-p|redis-cli (?:[^\n|;&]*? )?-a|sshpass -p) +["']?([^ \t\n'"$][^ \t\n'"]*)"#,
+    r#"(?:aws_secret_access_key|aws_session_token|login [^ \n]+ password) +["']?([^ \t\n'"=$][^ \t\n'"]*)"#,
+    r"[?&]key=([A-Za-z0-9_%-]{12,})",
     r"hooks\.slack\.com/services/([A-Za-z0-9/]{20,})",
 ];
 
@@ -92,17 +96,58 @@ pub fn tokens(text: &str) -> Vec<Range<usize>> {
 pub fn in_text(text: &str) -> Vec<Range<usize>> {
     let mut found = tokens(text);
     found.extend(SETTING.iter().flat_map(|pattern| groups(pattern, text)));
-    for label in LABEL.find_iter(text) {
-        let name = label.as_str().trim_end_matches([' ', '\t', '=', ':', '"', '\'', '\\']);
-        let rest = &text[label.end()..];
-        // The scheme of an authorization header stays, and its own pattern finds the rest.
-        let is_header = name.to_ascii_lowercase().ends_with("authorization") && !name.starts_with("--");
-        let is_next_flag = label.as_str().ends_with([' ', '\t']) && rest.starts_with('-');
-        if is_secret_name(name) && !is_header && !is_next_flag && !rest.starts_with([':', '=']) && !is_reference(rest) {
-            found.extend(groups(&VALUE, rest).take(1).map(|value| label.end() + value.start..label.end() + value.end));
+    // Going on from the end of each value keeps this linear.
+    let mut at = 0;
+    while let Some(label) = LABEL.find_at(text, at) {
+        at = label.end();
+        if let Some(value) = labelled_value(label.as_str(), &text[at..]) {
+            found.push(at + value.start..at + value.end);
+            at += value.end;
         }
     }
     found
+}
+
+/// The secret at the start of `rest`, if `label` announces one.
+fn labelled_value(label: &str, rest: &str) -> Option<Range<usize>> {
+    let name = label.trim_end_matches([' ', '\t', '=', ':', '"', '\'', '\\']);
+    // The scheme of an authorization header stays, and its own pattern finds the rest.
+    let is_header = name.to_ascii_lowercase().ends_with("authorization") && !name.starts_with("--");
+    let is_spaced = label.ends_with([' ', '\t']);
+    if !is_secret_name(name)
+        || is_header
+        || (is_spaced && rest.starts_with('-'))
+        || rest.starts_with([':', '='])
+        || is_reference(rest)
+    {
+        return None;
+    }
+    let range = groups(&VALUE, rest).next()?;
+    let (value, after) = (&rest[range.clone()], &rest[range.end..]);
+    // In `auth: handle expired sessions` and `token = fetch()`, the bare word is prose or code.
+    let is_loose = is_spaced && range.start == 0 && !name.starts_with("--");
+    let ends_its_line = after.is_empty() || after.starts_with(['\r', '\n', '\'', '"', '\\']);
+    let is_prose_or_code = is_loose && (value.contains(['(', ')', '[', ',']) || !(is_opaque(value) || ends_its_line));
+    (!is_keyword(value) && !is_prose_or_code).then_some(range)
+}
+
+/// Whether a value mixes letters and digits as words and file names seldom do.
+pub fn is_opaque(value: &str) -> bool {
+    let has_extension = value.rsplit_once('.').is_some_and(|(_, end)| (1..=4).contains(&end.len()));
+    value.contains(|c: char| c.is_ascii_digit()) && value.contains(char::is_alphabetic) && !has_extension
+}
+
+pub fn is_keyword(value: &str) -> bool {
+    ["true", "false", "none", "null", "str", "string"].iter().any(|keyword| value.eq_ignore_ascii_case(keyword))
+}
+
+/// Whether a name, or its last word, says something of a secret and does not hold it.
+pub fn is_about_a_secret(name: &str) -> bool {
+    const WORDS: &[&str] = &[
+        "command", "count", "dir", "env", "expiry", "fd", "file", "id", "length", "limit", "name", "path", "stdin",
+        "ttl", "type", "url", "user", "username",
+    ];
+    WORDS.contains(&&*name.rsplit(['_', '-', '.']).next().unwrap_or_default().to_ascii_lowercase())
 }
 
 /// Secrets in one item of an argv, whose bounds are known and whose neighbour may announce it.
@@ -111,7 +156,13 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
     let previous = index.checked_sub(1).map_or("", |previous| &argv[previous]);
     let program = argv[0].rsplit('/').next().unwrap_or_default();
     let is_flag_for_secret = previous.starts_with('-') && !previous.contains(['=', ' ']) && is_secret_name(previous);
-    if (is_flag_for_secret && !argument.starts_with('-')) || (program, previous, index) == ("sshpass", "-p", 2) {
+    let is_announced = match (program, previous) {
+        ("sshpass", "-p") => index == 2,
+        ("docker" | "podman", "-p") => argv[1] == "login",
+        ("redis-cli", "-a") | ("aws", "aws_secret_access_key" | "aws_session_token") => true,
+        _ => is_flag_for_secret && (!argument.starts_with('-') || is_opaque(argument)),
+    };
+    if is_announced && !is_keyword(argument) {
         return in_secret_value(argument);
     }
     let mut found = in_text(argument);
@@ -120,9 +171,11 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
     let name = argument.split('=').next().unwrap_or_default();
     if program == "curl" && matches!(previous, "-u" | "--user" | "--proxy-user") {
         found.extend(after(':'));
+    } else if (program.starts_with("mysql") || program.starts_with("mariadb")) && argument.starts_with("-p") {
+        found.push(2..argument.len());
     } else if !is_script && is_secret_name(name) && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
     {
-        found.extend(after('='));
+        found.extend(after('=').filter(|value| !is_keyword(&argument[value.clone()])));
     }
     found
 }
@@ -137,11 +190,18 @@ pub fn in_secret_value(value: &str) -> Vec<Range<usize>> {
 pub fn is_secret_name(name: &str) -> bool {
     let letters: String = name.chars().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
     let last_word = name.rsplit(['_', '-', '.']).next().unwrap_or_default();
+    let is_telling = |word: &str| {
+        word == "TOKEN" || ["password", "passwd", "secret"].iter().any(|telling| word.eq_ignore_ascii_case(telling))
+    };
     let is_working_folder = name == "PWD";
     let is_switch = name.starts_with("--no-") || name.starts_with("--with-") || name.starts_with("--ask-");
     let looks_secret = SECRET_ENDINGS.iter().any(|ending| letters.ends_with(ending))
         || SECRET_WORDS.contains(&&*last_word.to_ascii_lowercase())
-        || name.ends_with("_KEY");
+        || (name.ends_with("_KEY")
+            && !["PRIMARY_KEY", "FOREIGN_KEY", "SORT_KEY", "CACHE_KEY", "PUBLIC_KEY"]
+                .iter()
+                .any(|plain| name.ends_with(plain)))
+        || (name.split(['_', '-', '.']).any(is_telling) && !is_about_a_secret(name));
     looks_secret && !is_working_folder && !is_switch
 }
 

@@ -31,6 +31,10 @@ fn secrets_in_text_are_masked_and_the_rest_stays() {
         r#"curl -d "{\"password\":\"<abc>\"}""#,
         "-----BEGIN OPENSSH PRIVATE KEY-----<\nb3BlbnNzaC1rZXk\n>-----END OPENSSH PRIVATE KEY-----",
         "-----BEGIN RSA PRIVATE KEY-----<\ncut short>",
+        "DB_PASSWORD_PROD=<a> TOKEN_GITHUB=<b> mysql -u root -p<c> db; docker login -u me -p <d> host; redis-cli -a <e>",
+        "aws configure set aws_secret_access_key <f>\nmachine h login me password <g>\npassword: <yaml>\n",
+        "git commit -m 'fix auth: handle expired sessions'; AUTH=true docker run -p 80:80 x; TOKEN_FILE=t",
+        "def f(password: str, auth: Optional[str]):\n  token = get_access_token()\n  PRIMARY_KEY = \"orders\"",
         "git show 3f2a9c1d5e7b8a6f4c0d2e1b9a8c7d6e5f4a3b2c 123e4567-e89b-12d3-a456-426614174000",
         "PWD=/work login --password-stdin --token-file /run/t --token \"$TOKEN\" --no-auth next task-force-of-twenty-letters",
         "ssh://git@example.org:22/x http://example.org:8080/a@b Token::new() if token == other",
@@ -52,11 +56,11 @@ fn a_flag_marks_its_whole_argument() {
 #[test]
 fn json_keys_mark_their_values() {
     let event = call(json!({
-        "env": {"GH_TOKEN": "abc", "PATH": "/bin"}, "pin_secret": 1234, "max_tokens": 5, "args": ["--token", "t"],
+        "env": {"GH_TOKEN": "abc", "PATH": "/bin"}, "secrets": {"db": "x", "name": "n"}, "pin_secret": 1234, "max_tokens": 5, "args": ["--token", "t"],
         "headers": [{"name": "Authorization", "value": "Bearer abc"}],
     }));
     let expected = json!({
-        "env": {"GH_TOKEN": MASK, "PATH": "/bin"}, "pin_secret": MASK, "max_tokens": 5, "args": ["--token", MASK],
+        "env": {"GH_TOKEN": MASK, "PATH": "/bin"}, "secrets": {"db": MASK, "name": "n"}, "pin_secret": MASK, "max_tokens": 5, "args": ["--token", MASK],
         "headers": [{"name": "Authorization", "value": "Bearer [redacted]"}],
     });
     assert_eq!(Redactor::new().scope(&event).detail(event.detail()).tool.unwrap().arguments, Some(expected));
@@ -71,6 +75,21 @@ fn a_short_secret_is_masked_in_its_own_call_alone() {
         ["login", MASK, "/etc/passwd-file"]
     );
     assert_eq!(masked_argv(&redactor, "c2", &["login", "postgres"]), ["login", "postgres"]);
+}
+
+#[test]
+fn ordinary_words_never_vanish_from_paths() {
+    let mut redactor = Redactor::new();
+    let event = call(json!({"command": "TOKEN=exfiltrate.sh PASSWORD=customer_orders SECRET=a1b2c3d4 x"}));
+    redactor.learn(&event);
+    let scope = redactor.scope(&event);
+    let masked = |path: &str| scope.name(&scope.name_for_this_call(&path.into())).into_owned();
+    assert_eq!(masked("/exfiltrate.sh/customer_orders/a1b2c3d4"), "/exfiltrate.sh/customer_orders/[redacted]");
+}
+
+#[test]
+fn labels_inside_a_value_are_not_looked_at_again() {
+    assert_eq!(patterns::in_text(&"token=".repeat(20_000)).len(), 1);
 }
 
 proptest! {
