@@ -61,7 +61,7 @@ impl Rotel {
 }
 
 /// Answers each request as `answer` says for its number and size, and keeps the heads and bodies that it accepts.
-fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<String>>) {
+pub fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (url, accepted) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(String::new())));
     let kept = accepted.clone();
@@ -99,7 +99,8 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
     let output =
         run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &url).env("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=a%20b").succeed();
     assert!(
-        stderr(&output).starts_with(&format!("sandtrail: sending events to {url}/v1/logs\nsandtrail: sh exited")),
+        stderr(&output).starts_with(&format!("sandtrail: sending events to {url}/v1/logs\nsandtrail: cannot send"))
+            && !stderr(&output).contains("still in the trail"),
         "{}",
         stderr(&output)
     );

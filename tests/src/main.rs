@@ -7,6 +7,7 @@
 mod harness;
 
 mod benchmark;
+mod daemon;
 mod degraded;
 mod export;
 mod kernel;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         mcp::tests(),
         readers::tests(),
         export::tests(),
+        daemon::tests(),
     ];
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()
 }

@@ -110,6 +110,8 @@ fn overlapping_commands_are_told_apart(scene: &Scene) {
         (&call["effects"]["wrote"], &call["status"], &call["tool"]),
         (&json!([scene.path("3")]), &json!("ok"), &json!("sh"))
     );
+    assert_eq!(&scene.json(&["calls", "mcp-3"])[0], call);
+    assert!(scene.json(&["events", "--type", "net"]).is_empty(), "the tap's own connection is routine");
     assert_eq!(scene.json(&["events", "--call", "mcp-3", "--path", "*/work/?"]).len(), 1);
 }
 
@@ -219,7 +221,7 @@ fn the_session_goes_on_when_recording_fails(scene: &Scene) {
     scene.write("killed", "");
     let output = run.wait_with_output().unwrap();
     assert!(
-        output.status.success() && scene.read("after") == "\n" && stderr(&output).contains("the trail is cut short")
+        output.status.success() && scene.read("after") == "\n" && stderr(&output).contains("counts may be too low")
     );
     assert!(scene.run_cgroups().is_empty());
 }

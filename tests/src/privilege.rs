@@ -42,7 +42,7 @@ fn sudo_run_drops_to_the_invoking_user(scene: &Scene) {
         for trail in $SANDTRAIL_DATA_DIR/trails/*/*.db; do echo x >> $trail; done";
     let output = behind_sudo(scene.run(&["--trail", "copy.db"], script)).output().unwrap();
     assert_eq!(stdout(&output), "65534\n65534\nnobody\nCapEff:\t0000000000000000\n");
-    assert!(stderr(&output).contains("1 attempt refused"), "{}", stderr(&output));
+    assert!(stderr(&output).contains("1 attempt failed"), "{}", stderr(&output));
     assert_eq!(fs::metadata(scene.path("copy.db")).unwrap().uid(), NOBODY);
     assert_eq!(scene.trail().events[0]["sandbox"]["user"], "nobody");
 }

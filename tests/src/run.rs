@@ -12,6 +12,8 @@ tests! {
     leaves_streams_environment_and_descriptors_alone,
     keeps_inherited_signal_dispositions,
     delivers_each_signal_once,
+    an_interrupt_ends_the_script_that_called_it ["bash"],
+    holds_none_of_the_commands_pipes,
     nests_its_cgroup_and_removes_it,
     returns_survivors_to_the_callers_cgroup,
     waits_for_descendants_when_asked,
@@ -83,6 +85,26 @@ fn delivers_each_signal_once(scene: &Scene) {
     }
     assert_eq!(run.wait().unwrap().code(), Some(9));
     assert_eq!(scene.read("log"), "ready\n2\n2\n10\n15\n");
+}
+
+fn an_interrupt_ends_the_script_that_called_it(scene: &Scene) {
+    let script = "$SANDTRAIL run -- sh -c 'echo > ready; exec sleep 600'; echo went on";
+    let shell = scene.command(["bash", "-c", script]).process_group(0).start();
+    scene.await_file("ready");
+    signal(-i64::from(shell.id()), libc::SIGINT);
+    let output = shell.wait_with_output().unwrap();
+    assert!(stdout(&output).is_empty() && stderr(&output).contains("killed by signal 2"));
+}
+
+fn holds_none_of_the_commands_pipes(scene: &Scene) {
+    let command = "echo passed >&3; grep SigIgn /proc/self/status; exec >&- 3>&-; exec sleep 600";
+    let mut run =
+        scene.command(["sh", "-c", &format!("trap '' PIPE; exec $SANDTRAIL run -- sh -c '{command}' 3>&1")]).start();
+    let said = std::io::read_to_string(run.stdout.take().unwrap()).unwrap();
+    let ignored = u64::from_str_radix(said.strip_prefix("passed\nSigIgn:").unwrap().trim(), 16).unwrap();
+    assert!(run.try_wait().unwrap().is_none() && ignored >> (libc::SIGPIPE - 1) & 1 == 1);
+    signal(run.id().into(), libc::SIGTERM);
+    run.wait().unwrap();
 }
 
 fn cgroup_name(scene: &Scene) -> String {

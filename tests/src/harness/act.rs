@@ -55,6 +55,11 @@ pub fn argv(act: fn()) -> Vec<OsString> {
     vec![std::env::current_exe().unwrap().into(), "act".into(), distance.to_string().into()]
 }
 
+/// The same, for a shell.
+pub fn script(act: fn()) -> String {
+    argv(act).iter().map(|word| format!("'{}'", word.display())).collect::<Vec<_>>().join(" ")
+}
+
 pub fn perform_if_asked() {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     if arguments.get(1).is_some_and(|first| first == "act") {

@@ -2,6 +2,7 @@
 
 #[macro_use]
 pub mod act;
+pub mod daemon;
 pub mod mcp;
 mod scene;
 mod trail;

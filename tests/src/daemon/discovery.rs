@@ -1,0 +1,157 @@
+//! Finding sandboxes by their cgroups.
+
+use std::fs;
+
+use crate::harness::{Scene, SpawnExt, act, eventually, stderr, text};
+
+tests! {
+    a_hundred_sandboxes_that_come_and_go_at_once,
+    a_sandbox_is_recorded_whole_while_the_daemon_is_not_looking,
+    a_sandbox_that_was_running_before,
+    cgroups_further_down_are_the_sandboxs,
+    nothing_else_is_recorded,
+    the_containers_of_a_pod_are_one_sandbox_named_from_its_logs,
+    a_guest_with_its_own_kernel_is_marked_opaque,
+    dns_is_seen_once,
+}
+
+/// In an act: runs a shell in a new cgroup, and removes that.
+pub fn come_and_go(name: &str, script: &str) {
+    let cgroup = std::path::PathBuf::from(std::env::var_os("CGROUP").unwrap()).join(name);
+    fs::create_dir_all(&cgroup).unwrap();
+    act::wait(act::fork(|| {
+        use std::os::unix::process::CommandExt;
+        fs::write(cgroup.join("cgroup.procs"), "0").unwrap();
+        panic!("{}", std::process::Command::new("/bin/sh").args(["-c", script]).exec());
+    }));
+    eventually("the cgroup to empty", || fs::remove_dir(&cgroup).is_ok());
+}
+
+fn a_hundred_sandboxes_that_come_and_go_at_once(scene: &Scene) {
+    let daemon = scene.daemon(&[]);
+    let idle = daemon.descriptors();
+    let all_at_once = || {
+        let children: Vec<_> =
+            (0..100).map(|n| act::fork(|| come_and_go(&format!("boxes/box-{n}"), &format!("echo > {n}")))).collect();
+        children.into_iter().for_each(act::wait);
+    };
+    scene.command(act::argv(all_at_once)).succeed();
+    eventually("all to stop", || {
+        scene.json(&["sandboxes"]).iter().filter(|sandbox| sandbox["state"] == "stopped").count() == 100
+    });
+    for n in 0..100 {
+        let trail = crate::harness::Trail::new(scene.json(&["events", "--all", &format!("box-{n}")]), &scene.work);
+        assert_eq!(trail.list("process.", &["type"]), ["process.join", "process.exec", "process.exit"]);
+        assert_eq!(trail.files(), [format!("open {n} write created")]);
+    }
+    // Two more watch the packets of `boxes`.
+    eventually("everything to be released", || daemon.descriptors() <= idle + 2 && daemon.status()["sandboxes"] == 0);
+    eventually("every trail to be sealed", || {
+        fs::read_dir(scene.data.join("trails/0"))
+            .unwrap()
+            .all(|file| file.unwrap().path().extension().unwrap() != "lock")
+    });
+}
+
+fn a_sandbox_is_recorded_whole_while_the_daemon_is_not_looking(scene: &Scene) {
+    let daemon = scene.daemon(&[]);
+    daemon.signal(libc::SIGSTOP);
+    scene.command(act::argv(|| come_and_go("boxes/brief", "echo > made"))).succeed();
+    daemon.signal(libc::SIGCONT);
+    let trail = scene.finished("brief");
+    assert_eq!((trail.files(), trail.of("process.exec").len()), (vec!["open made write created".into()], 1));
+    assert!(text(&trail.events[0], "time") < text(&trail.events[1], "time"));
+}
+
+fn a_sandbox_that_was_running_before(scene: &Scene) {
+    let mut shell = scene
+        .boxed("early", "sh -c 'echo $$ > pid; read line; echo > late'; true")
+        .stdin(std::process::Stdio::piped())
+        .start();
+    let pid = scene.await_file("pid");
+    let _daemon = scene.daemon(&[]);
+    shell.wait().unwrap();
+    scene.remove_box("early");
+    let trail = scene.finished("early");
+    let joined = trail.of("process.join");
+    assert_eq!(trail.list("process.join", &["process.pid"]), [shell.id().to_string(), pid]);
+    assert_eq!(
+        (&joined[1]["process"]["parent"], text(joined[1], "process.cwd") + "/"),
+        (&joined[0]["process"]["id"], scene.path(""))
+    );
+    assert_eq!(joined[1]["process"]["argv"][2], "echo $$ > pid; read line; echo > late");
+    assert_eq!(trail.files(), ["open late write created"]);
+    assert_eq!(
+        (&trail.in_work()[0]["process"]["id"], trail.of("process.exit").len()),
+        (&joined[1]["process"]["id"], 2)
+    );
+}
+
+fn cgroups_further_down_are_the_sandboxs(scene: &Scene) {
+    let _daemon = scene.daemon(&[]);
+    scene
+        .boxed("deep", "mkdir -p $CGROUP/boxes/deep/a/b; echo 0 > $CGROUP/boxes/deep/a/b/cgroup.procs; echo > made")
+        .succeed();
+    ["deep/a/b", "deep/a", "deep"].iter().for_each(|name| scene.remove_box(name));
+    assert_eq!(scene.finished("deep").files(), ["open made write created"]);
+    assert_eq!(scene.names(), ["deep"]);
+}
+
+fn nothing_else_is_recorded(scene: &Scene) {
+    assert!(stderr(&scene.daemon_command(&["--cgroup", "*"]).exit_with(1)).contains("would record the whole host"));
+    let _daemon = scene.daemon(&["--cgroup", "boxes/agent-*.scope"]);
+    let three = || {
+        ["boxes/agent-1.other", "elsewhere/agent-2.scope", "boxes/agent-3.scope"]
+            .iter()
+            .for_each(|name| come_and_go(name, "echo > made"))
+    };
+    scene.command(act::argv(three)).succeed();
+    assert_eq!(scene.finished("agent-3.scope").files(), ["open made write"]);
+    assert_eq!(scene.names(), ["agent-3.scope"]);
+    assert!(stderr(&scene.daemon_command(&[]).exit_with(1)).contains("another daemon is already listening"));
+}
+
+fn the_containers_of_a_pod_are_one_sandbox_named_from_its_logs(scene: &Scene) {
+    const POD: &str = "kubepods.slice/kubepods-pod1b2c3d4e_0000_4000_8000_a1b2c3d4e5f6.slice";
+    fs::create_dir(scene.path("logs")).unwrap();
+    let _daemon = scene.daemon(&["--kubernetes-logs", "logs"]);
+    let cgroup = |digit: &str| format!("../{POD}/cri-containerd-{}.scope", digit.repeat(64));
+    fs::create_dir(scene.cgroup.join("boxes")).unwrap();
+    // The third is the pause container, which has no log. The links come after the containers have run.
+    for digit in ["a", "b", "c"] {
+        scene.boxed(&cgroup(digit), &format!("echo > {digit}")).succeed();
+    }
+    scene.write(&format!("logs/web-1_team_main-{}.log", "a".repeat(64)), "");
+    scene.write(&format!("logs/web-1_team_side-{}.log", "b".repeat(20)), "");
+    eventually("both to be named", || {
+        !scene.names().is_empty() && scene.json(&["events", "--path", "*/work/?"]).len() == 2
+    });
+    ["a", "b", "c"].iter().for_each(|digit| scene.remove_box(&cgroup(digit)));
+    let trail = scene.finished("web-1");
+    let mut files = trail.files();
+    files.sort();
+    assert_eq!((files, scene.names().len()), (vec!["open a write created".into(), "open b write created".into()], 1));
+    assert_eq!(trail.events[0]["sandbox"]["labels"]["k8s.namespace.name"], "team");
+}
+
+fn a_guest_with_its_own_kernel_is_marked_opaque(scene: &Scene) {
+    let _daemon = scene.daemon(&[]);
+    scene.boxed("guest", "cp /bin/true firecracker; ./firecracker; ./firecracker").succeed();
+    scene.remove_box("guest");
+    let trail = scene.finished("guest");
+    assert_eq!(trail.list("health", &["health.part", "health.state"]), ["coverage degraded"]);
+    assert!(text(trail.events.last().unwrap(), "coverage.missing").contains("opaque: firecracker"));
+}
+
+fn dns_is_seen_once(scene: &Scene) {
+    let _daemon = scene.daemon(&["--cgroup", "boxes/*", "--cgroup", "boxes/plain/*"]);
+    let ask = || {
+        let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        socket.send_to(b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x01a\x04test\0\0\x01\0\x01", "127.0.0.1:53").unwrap();
+    };
+    scene.boxed("asker", "true").succeed();
+    scene.await_state("asker", "running");
+    scene.boxed("asker", &act::script(ask)).succeed();
+    scene.remove_box("asker");
+    assert_eq!(scene.finished("asker").list("dns.query", &["dns.name"]), ["a.test"]);
+}

@@ -1,0 +1,12 @@
+mod access;
+mod containers;
+mod discovery;
+mod lifecycle;
+mod limits;
+
+pub fn tests() -> Vec<libtest_mimic::Trial> {
+    [discovery::tests(), lifecycle::tests(), limits::tests(), access::tests(), containers::tests()]
+        .into_iter()
+        .flatten()
+        .collect()
+}

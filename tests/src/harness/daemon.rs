@@ -1,0 +1,124 @@
+//! A daemon that can see nothing but the test's own cgroup.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::process::{Child, Command};
+
+use serde_json::Value;
+
+use super::{Scene, Trail, act, eventually, given, signal, stdout};
+
+/// Makes the cgroup that it is started in the root of a private hierarchy at `/sys/fs/cgroup`. A container runtime
+/// started from the real root would move every process on the machine.
+fn enter() {
+    act::own_mounts();
+    sys!(SYS_unshare, libc::CLONE_NEWCGROUP);
+    sys!(SYS_umount2, "/sys/fs/cgroup", libc::MNT_DETACH);
+    act::mount("cgroup2", "/sys/fs/cgroup", "");
+    act::mount("tmpfs", "/dev/shm", "");
+    if let Ok(limit) = std::env::var("DESCRIPTORS") {
+        sys!(SYS_prlimit64, 0, libc::RLIMIT_NOFILE, [limit.parse::<u64>().unwrap(); 2].as_ptr(), 0);
+    }
+    act::exec_rest();
+}
+
+pub struct Daemon<'a> {
+    scene: &'a Scene,
+    pub process: Child,
+}
+
+impl Scene {
+    /// A command to which the test's cgroup is the root, and the only one.
+    pub fn confined(&self, argv: impl IntoIterator<Item = impl Into<OsString>>) -> Command {
+        self.command(act::argv(enter).into_iter().chain(argv.into_iter().map(Into::into)))
+    }
+
+    /// Selects the cgroups in `boxes`, unless the arguments select something.
+    pub fn daemon_command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.confined([given("E2E_SANDTRAIL")]);
+        command.arg("daemon").args(if arguments.is_empty() { &["--cgroup", "boxes/*"] } else { arguments });
+        command
+    }
+
+    pub fn daemon(&self, arguments: &[&str]) -> Daemon<'_> {
+        Daemon::start(self, self.daemon_command(arguments))
+    }
+
+    /// A shell in the cgroup `boxes/NAME`, which is made for it.
+    pub fn boxed(&self, name: &str, script: &str) -> Command {
+        let cgroup = self.cgroup.join("boxes").join(name);
+        fs::create_dir_all(&cgroup).unwrap();
+        self.command(["sh", "-c", &format!("echo 0 > {}/cgroup.procs; exec sh -c \"$0\"", cgroup.display()), script])
+    }
+
+    pub fn remove_box(&self, name: &str) {
+        let cgroup = self.cgroup.join("boxes").join(name);
+        fs::write(cgroup.join("cgroup.kill"), "1").unwrap();
+        eventually("the cgroup to empty", || fs::remove_dir(&cgroup).is_ok());
+    }
+
+    #[track_caller]
+    pub fn await_state(&self, name: &str, state: &str) {
+        let is_it = |sandbox: &Value| sandbox["name"] == name && sandbox["state"] == state;
+        eventually(&format!("{name} to be {state}"), || self.json(&["sandboxes"]).iter().any(is_it));
+    }
+
+    /// Every event of a sandbox, once it has stopped.
+    #[track_caller]
+    pub fn finished(&self, name: &str) -> Trail {
+        self.await_state(name, "stopped");
+        Trail::new(self.json(&["events", "--all", name]), &self.work)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.json(&["sandboxes"]).iter().map(|sandbox| super::text(sandbox, "name")).collect();
+        names.sort();
+        names
+    }
+}
+
+impl<'a> Daemon<'a> {
+    /// Returns once it answers, ready or not.
+    pub fn start(scene: &'a Scene, mut command: Command) -> Daemon<'a> {
+        let log = File::options().create(true).append(true).open(scene.work.with_file_name("daemon.log")).unwrap();
+        let mut daemon = Daemon { scene, process: command.stderr(log).spawn().unwrap() };
+        eventually("the daemon to answer", || {
+            assert_eq!(daemon.process.try_wait().unwrap(), None);
+            daemon.status()["pid"].is_u64()
+        });
+        daemon
+    }
+
+    pub fn status(&self) -> Value {
+        let output = self.scene.sandtrail(&["status", "--json"]).output().unwrap();
+        let status: Value = serde_json::from_str(&stdout(&output)).unwrap();
+        assert_eq!(status["ready"], output.status.success());
+        status
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.scene.work.with_file_name("daemon.log")).unwrap()
+    }
+
+    pub fn signal(&self, number: i32) {
+        signal(self.process.id().into(), number);
+    }
+
+    pub fn stop(mut self) {
+        self.signal(libc::SIGTERM);
+        assert!(self.process.wait().unwrap().success());
+    }
+
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.process.id())).unwrap().count()
+    }
+}
+
+impl Drop for Daemon<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the daemon said:\n{}", self.log());
+        }
+        let _ = (self.process.kill(), self.process.wait());
+    }
+}
