@@ -10,6 +10,9 @@ use sandtrail_common::kernel::{Member, Settings};
 static SETTINGS: Settings = Settings::UNSET;
 
 /// Reads a value that the compiler must not assume it knows.
+///
+/// A loop needs a constant bound, with any earlier end read through this. Otherwise the compiler merges the two into one
+/// test for inequality, from which the verifier of Linux 6.1 cannot tell that the loop ends.
 #[inline(always)]
 pub fn opaque<T: Copy>(value: &T) -> T {
     // SAFETY: a reference is valid for reading.

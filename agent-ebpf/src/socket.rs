@@ -133,7 +133,7 @@ pub extern "C" fn on_socket_call(slot: u32, sandbox: u32, index: u64, base: u64,
 pub extern "C" fn report_messages(slot: u32, sock: u64, first: u64, count: u32, narrow: u32) -> u32 {
     let (pointer_size, message_size) = if narrow != 0 { (4, 32) } else { (8, 64) };
     for index in 0..UIO_MAXIOV {
-        if index >= count {
+        if index >= opaque(&count) {
             break;
         }
         let message = first + u64::from(index) * message_size;
@@ -146,6 +146,17 @@ pub extern "C" fn report_messages(slot: u32, sock: u64, first: u64, count: u32, 
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn report_destination(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
+    if is_new_flow(slot, sock, address, len) != 0 {
+        report_socket(slot, sock, address, len);
+    }
+    0
+}
+
+/// Apart from its caller, so that its frame is gone before the deepest calls. A chain of calls gets 512 bytes of stack,
+/// and older kernels round each frame up to 32.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn is_new_flow(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
     let Some(draft) = Draft::of(slot) else { return 0 };
     if address == 0 || len == 0 {
         return 0;
@@ -162,10 +173,7 @@ pub extern "C" fn report_destination(slot: u32, sock: u64, address: u64, len: u3
         AF_UNIX => flow.address[0] = digest(slot, address, len),
         _ => flow.address[0] = Space::User.read::<u32>(address + 4).into(),
     }
-    if flow.is_new() {
-        report_socket(slot, sock, address, len);
-    }
-    0
+    flow.is_new().into()
 }
 
 /// An IPv4 address in IPv6 dress becomes what the packet will carry.
@@ -181,9 +189,25 @@ pub extern "C" fn digest(slot: u32, address: u64, len: u32) -> u64 {
     let Some(room) = Draft::of(slot).and_then(|draft| draft.room::<SOCKADDR_MAX>()) else { return 0 };
     let len = opaque(&u64::from(len)).min(SOCKADDR_MAX as u64) as usize;
     Space::User.copy(&mut room[..len], address);
-    room[..len]
-        .iter()
-        .fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3))
+    let mut hash = 0xcbf2_9ce4_8422_2325_u64;
+    for (index, byte) in room.iter().enumerate() {
+        if index >= opaque(&len) {
+            break;
+        }
+        hash = (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    }
+    hash
+}
+
+/// Adds a socket's description, and returns its family. Apart from its caller for the same reason as [`is_new_flow`].
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn push_socket(slot: u32, sock: u64) -> u32 {
+    let Some(draft) = Draft::of(slot) else { return 0 };
+    let mut socket = Socket::default();
+    describe(sock, &mut socket);
+    draft.push(Tag::Socket, socket);
+    socket.family.into()
 }
 
 /// Sends the draft with a socket and an address added, then takes those off again.
@@ -192,13 +216,11 @@ pub extern "C" fn digest(slot: u32, address: u64, len: u32) -> u64 {
 pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
     let Some(draft) = Draft::of(slot) else { return 0 };
     let mark = draft.mark();
-    let mut socket = Socket::default();
-    describe(sock, &mut socket);
-    draft.push(Tag::Socket, socket);
+    let family = push_socket(slot, sock);
     if address != 0 {
         draft.push_bytes::<SOCKADDR_MAX>(Tag::Address, Space::User, address, len.into());
     }
-    if socket.family == AF_UNIX {
+    if family == u32::from(AF_UNIX) {
         push_root(draft);
         push_walk(slot, Tag::Base as u32, 0, task::current(), path_of_fd(AT_FDCWD));
         // A connect is about the other end; listen and accept are about this one.

@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::generated as helper;
 use sandtrail_common::kernel::{Header, Kind, Lineage, Member as M};
 
-use crate::memory::{Space, follow, get, offset, setting};
+use crate::memory::{Space, follow, get, offset, opaque, setting};
 
 /// PID namespaces nest at most this deep.
 const PID_LEVELS: u64 = 33;
@@ -73,7 +73,7 @@ pub extern "C" fn pid_in_our_namespace(leader: u64) -> u32 {
     let pid = follow(leader, M::TaskPid);
     let deepest = u64::from(get::<u32>(pid, M::PidLevel));
     for level in 1..PID_LEVELS {
-        if level > deepest {
+        if level > opaque(&deepest) {
             break;
         }
         let namespace: u32 = get(follow(numbers(pid, level), M::UpidNamespace), M::PidNamespaceInode);
