@@ -11,8 +11,8 @@ static SETTINGS: Settings = Settings::UNSET;
 
 /// Reads a value that the compiler must not assume it knows.
 ///
-/// A loop needs a constant bound, with any earlier end read through this. Otherwise the compiler merges the two into one
-/// test for inequality, from which the verifier of Linux 6.1 cannot tell that the loop ends.
+/// A loop needs a constant bound, with any earlier end read through this. Otherwise the compiler merges the two into
+/// one test for inequality, from which the verifier of Linux 6.1 cannot tell that the loop ends.
 #[inline(always)]
 pub fn opaque<T: Copy>(value: &T) -> T {
     // SAFETY: a reference is valid for reading.
@@ -64,12 +64,14 @@ impl Space {
     pub fn copy_text(self, to: &mut [u8], from: u64) -> i64 {
         let (to, len) = (to.as_mut_ptr().cast(), to.len() as u32);
         // SAFETY: the helpers write at most `len` bytes to `to`, and check `from` themselves.
-        unsafe {
+        let copied = unsafe {
             match self {
                 Space::Kernel => helper::bpf_probe_read_kernel_str(to, len, from as *const _),
                 Space::User => helper::bpf_probe_read_user_str(to, len, from as *const _),
             }
-        }
+        };
+        // Older kernels, 6.12 among them, do not count the NUL of an empty string in user memory.
+        if copied == 0 { 1 } else { copied }
     }
 
     /// The value at `from`, or zero if it cannot be read.
