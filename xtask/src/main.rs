@@ -5,6 +5,7 @@ mod probes;
 mod test;
 mod toolchain;
 mod tools;
+mod vm;
 mod workspace;
 
 use std::ffi::OsString;
@@ -43,6 +44,14 @@ enum Task {
         /// Run only the end-to-end tests whose names contain this
         filter: Option<String>,
     },
+    /// Run the kernel's end-to-end tests on Debian's kernels, in QEMU
+    Vm {
+        /// Boot only this kernel; can be repeated
+        #[arg(long = "kernel", value_name = "KERNEL")]
+        kernels: Vec<vm::Kernel>,
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
     /// Measure what recording costs, beside a bare run and strace
     Bench,
 }
@@ -63,6 +72,7 @@ fn main() -> Result<ExitCode> {
         Task::Run { command } => return demo::record(&workspace::build(&shell)?, "xtask-run", &command),
         Task::Test { heavy: false, filter } => test::ordinary(&shell, filter.as_deref())?,
         Task::Test { heavy: true, filter } => test::heavy(&shell, filter.as_deref())?,
+        Task::Vm { kernels, filter } => vm::run(&shell, &kernels, filter.as_deref())?,
         Task::Bench => test::end_to_end(&shell, &["benchmark"])?,
     }
     Ok(ExitCode::SUCCESS)

@@ -2,12 +2,12 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{probes, tools, workspace};
+use crate::{probes, tools, vm, workspace};
 
 pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
@@ -23,14 +23,21 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
     end_to_end(shell, filter.as_slice())
 }
 
-pub fn heavy(shell: &Shell, _filter: Option<&str>) -> Result<()> {
-    probes::lint(shell)
+pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
+    probes::lint(shell)?;
+    vm::run(shell, &[], filter)
+}
+
+/// Builds the release binary and `tests/`, and returns the folder that holds `sandtrail` and `e2e`.
+pub fn build_suite(shell: &Shell) -> Result<PathBuf> {
+    workspace::build(shell)?;
+    cmd!(shell, "cargo build --release --locked --package sandtrail-tests").run()?;
+    Ok(workspace::target().join("release"))
 }
 
 /// Runs `tests/` against the release binary, as root.
 pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
-    let sandtrail = workspace::build(shell)?;
-    cmd!(shell, "cargo build --release --locked --package sandtrail-tests").run()?;
+    let programs = build_suite(shell)?;
     tools::require(&[
         ("cc", "gcc"),
         ("git", "git"),
@@ -41,14 +48,13 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("tmux", "tmux"),
     ])?;
     let mut variables: Vec<(&str, OsString)> = vec![
-        ("E2E_SANDTRAIL", sandtrail.into()),
+        ("E2E_SANDTRAIL", programs.join("sandtrail").into()),
         ("E2E_MCP", tools::python(shell, tools::MCP)?.into()),
         ("E2E_ROTEL", tools::python(shell, tools::ROTEL)?.into()),
         ("E2E_JSON_SCHEMA", tools::python(shell, tools::JSON_SCHEMA)?.into()),
     ];
     variables.extend(env::var_os("CI").map(|value| ("CI", value)));
-    let suite = workspace::target().join("release/e2e");
-    let status = workspace::as_root(Path::new(&suite), &variables).args(arguments).status()?;
+    let status = workspace::as_root(&programs.join("e2e"), &variables).args(arguments).status()?;
     ensure!(status.success(), "the end-to-end tests failed");
     Ok(())
 }

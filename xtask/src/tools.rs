@@ -28,7 +28,7 @@ pub fn python(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
     Ok(environment)
 }
 
-/// Installs the Debian package of each program that is missing.
+/// Installs the Debian package of each program that is missing. A file that is no program is named by its path.
 pub fn require(programs_and_packages: &[(&str, &str)]) -> Result<()> {
     let is_present =
         |program: &str| workspace::find_program(program).is_some() || Path::new("/usr/sbin").join(program).exists();

@@ -1,0 +1,30 @@
+//! The binary and the suite, built for arm64.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{toolchain, tools, workspace};
+
+const TARGET: &str = "aarch64-unknown-linux-gnu";
+const COMPILER: &str = "aarch64-linux-gnu-gcc";
+
+/// Returns the folder that holds `sandtrail` and `e2e`.
+pub fn build_for_arm64(shell: &Shell) -> Result<PathBuf> {
+    tools::require(&[
+        (COMPILER, "gcc-aarch64-linux-gnu"),
+        ("/usr/aarch64-linux-gnu/lib/libc.so", "libc6-dev-arm64-cross"),
+    ])?;
+    let folder = workspace::target().join("cross");
+    // The standard library is built from the source that the probes need anyway, so no other download must be had.
+    cmd!(shell, "cargo build --release --locked -Zbuild-std --target {TARGET} --target-dir {folder}")
+        .args(["--package", "sandtrail", "--package", "sandtrail-tests"])
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", toolchain::library_source(shell)?)
+        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER)
+        // More would cost more time to build than it saves under emulation.
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")
+        .run()?;
+    Ok(folder.join(TARGET).join("release"))
+}
