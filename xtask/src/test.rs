@@ -39,13 +39,13 @@ pub fn build_suite(shell: &Shell) -> Result<PathBuf> {
 pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
     let programs = build_suite(shell)?;
     tools::require(&[
-        ("cc", "gcc"),
+        ("busybox", "busybox-static"), ("cc", "gcc"),
         ("git", "git"),
         ("make", "make"),
-        ("setpriv", "util-linux"),
+        ("podman", "podman"), ("runc", "runc"), ("setpriv", "util-linux"),
         ("strace", "strace"),
         ("sudo", "sudo"),
-        ("tmux", "tmux"),
+        ("systemd-analyze", "systemd"), ("tmux", "tmux"),
     ])?;
     let mut variables: Vec<(&str, OsString)> = vec![
         ("E2E_SANDTRAIL", programs.join("sandtrail").into()),
