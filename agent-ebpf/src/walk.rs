@@ -45,13 +45,17 @@ fn walk(draft: &mut Draft, task: u64, path: u64) -> u8 {
             return part::CUT;
         }
         let Some(room) = draft.room::<{ NAME_MAX + 1 }>() else { return part::CUT };
-        // A `qstr` is a hash, a length and a pointer.
-        let [hash_and_len, text]: [u64; 2] = get(dentry, M::DentryName);
+        // A name is a hash, a length and a pointer. It nearly always follows the parent, and one read is cheaper than two.
+        let [parent, hash_and_len, text]: [u64; 3] = if offset(M::DentryName) == offset(M::DentryParent) + 8 {
+            get(dentry, M::DentryParent)
+        } else {
+            let [hash_and_len, text] = get(dentry, M::DentryName);
+            [follow(dentry, M::DentryParent), hash_and_len, text]
+        };
         let len = (hash_and_len >> 32) as usize & NAME_MAX;
         Space::Kernel.copy(&mut room[..len], text);
         room[len] = 0;
         draft.advance(len as u64 + 1);
-        let parent = follow(dentry, M::DentryParent);
         if parent == dentry {
             return part::DETACHED;
         }

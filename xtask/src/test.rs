@@ -39,13 +39,17 @@ pub fn build_suite(shell: &Shell) -> Result<PathBuf> {
 pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
     let programs = build_suite(shell)?;
     tools::require(&[
-        ("busybox", "busybox-static"), ("cc", "gcc"),
+        ("busybox", "busybox-static"),
+        ("cc", "gcc"),
         ("git", "git"),
         ("make", "make"),
-        ("podman", "podman"), ("runc", "runc"), ("setpriv", "util-linux"),
+        ("podman", "podman"),
+        ("runc", "runc"),
+        ("setpriv", "util-linux"),
         ("strace", "strace"),
         ("sudo", "sudo"),
-        ("systemd-analyze", "systemd"), ("tmux", "tmux"),
+        ("systemd-analyze", "systemd"),
+        ("tmux", "tmux"),
     ])?;
     let mut variables: Vec<(&str, OsString)> = vec![
         ("E2E_SANDTRAIL", programs.join("sandtrail").into()),

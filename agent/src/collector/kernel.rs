@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -13,6 +14,7 @@ use crate::event::{Event, GapReason, Kind, Lack, Source, Time};
 use crate::sandbox::cgroups;
 use crate::source::kernel::{PacketLinks, Probes, Ring, Routing, Scope, Translator, routing};
 
+const SKIPS_PAUSE: Duration = Duration::from_secs(5);
 const RECORDS_AT_ONCE: usize = 4096;
 /// How many bytes of records are held for one cgroup that is not yet known to be wanted, and for all of them.
 const HELD_MAX: usize = 4 << 20;
@@ -26,6 +28,8 @@ pub struct Kernel {
     sandboxes: HashMap<Key, Sandbox>,
     held_in_all: usize,
     lost_in_all: u64,
+    /// How often the kernel had skipped a probe, and when that was looked at.
+    skipped: (u64, Time),
     /// Events made between turns.
     ready: HashMap<Key, Vec<Event>>,
 }
@@ -61,7 +65,16 @@ impl Kernel {
         // A busy sandbox must not starve its own recorder.
         let _ = rustix::process::nice(-10);
         let (routes, sandboxes, ready) = Default::default();
-        Ok(Kernel { probes, clock, routes, sandboxes, held_in_all: 0, lost_in_all: 0, ready })
+        Ok(Kernel {
+            probes,
+            clock,
+            routes,
+            sandboxes,
+            held_in_all: 0,
+            lost_in_all: 0,
+            skipped: (0, clock.now()),
+            ready,
+        })
     }
 
     /// Loads the probes without recording anything, and says what they would not see.
@@ -175,6 +188,9 @@ impl Kernel {
             self.routes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|token| self.report_losses(token));
             notices.push(Notice::Lost);
         }
+        if now > self.skipped.1 + SKIPS_PAUSE {
+            self.report_skips(now);
+        }
         Batch { events: std::mem::take(&mut self.ready), notices, stopped_at }
     }
 
@@ -186,11 +202,22 @@ impl Kernel {
     pub(super) fn finish(&mut self, key: Key) -> Vec<Event> {
         let tokens = self.routes.iter().filter(|(_, route)| route.sandbox == Some(key)).map(|(token, _)| *token);
         tokens.collect::<Vec<_>>().into_iter().for_each(|token| self.discard(token));
+        // A short run may end before the first look.
+        if self.sandboxes.len() == 1 {
+            self.report_skips(self.clock.now());
+        }
         let mut events = self.ready.remove(&key).unwrap_or_default();
         if let Some(mut sandbox) = self.sandboxes.remove(&key) {
             sandbox.translator.expire(Time::MAX, &mut events);
         }
         events
+    }
+
+    fn report_skips(&mut self, now: Time) {
+        let (before, _) = std::mem::replace(&mut self.skipped, (self.probes.times_skipped(), now));
+        for key in self.sandboxes.keys().filter(|_| self.skipped.0 > before) {
+            self.ready.entry(*key).or_default().push(Event::gap(now, Source::Kernel, GapReason::ProbeSkipped, None));
+        }
     }
 
     /// Makes a gap of what the kernel has lost since the last time.

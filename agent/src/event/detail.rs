@@ -184,6 +184,8 @@ pub enum GapReason {
     RingFull,
     /// There were more cgroups, processes, connections or calls at once than can be tracked.
     TableFull,
+    /// The kernel skipped a probe in the last few seconds, perhaps for an event of this sandbox.
+    ProbeSkipped,
     /// Work done through io_uring could not be resolved.
     IoUring,
     /// A name in a program's memory, or a descriptor, was gone before it could be read.

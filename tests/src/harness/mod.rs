@@ -57,12 +57,16 @@ fn is_root() -> bool {
     unsafe { libc::geteuid() == 0 }
 }
 
-/// Leaves this process with loopback alone, and with an empty folder in place of the default one for trails.
+/// Leaves this process with loopback alone, and with empty folders in place of the default ones.
 pub fn isolate() {
     if is_root() {
         act::own_network();
         act::own_mounts();
-        act::mount("tmpfs", "/var/lib", "mode=755");
+        for folder in
+            ["/var/lib", "/run/sandtrail", "/etc/sandtrail"].into_iter().filter(|folder| Path::new(folder).exists())
+        {
+            act::mount("tmpfs", folder, "mode=755");
+        }
     }
 }
 

@@ -73,6 +73,16 @@ fn opens_say_how_and_whether_they_worked(scene: &Scene) {
     ];
     assert_eq!(trail.files(), expected);
     assert_eq!(trail.in_work().iter().map(|event| text(event, "routine")).filter(|flag| flag == "true").count(), 1);
+    assert_eq!(
+        trail
+            .in_work()
+            .iter()
+            .map(|event| text(event, "file.emptied"))
+            .collect::<Vec<_>>()
+            .iter()
+            .position(|flag| flag == "true"),
+        Some(5)
+    );
     assert_eq!(trail.in_work().last().unwrap()["process"]["uid"], 4242);
 }
 
@@ -199,7 +209,9 @@ fn changes_are_resolved_through_links_and_descriptors(scene: &Scene) {
         sys!(SYS_truncate, "last", 0);
         sys!(SYS_fchownat, HERE, "last", 1, 1, AT_SYMLINK_NOFOLLOW);
         fs::create_dir("/proc/self/cwd/link/sub").unwrap();
-        fs::remove_file("link/../a").unwrap();
+        sys!(SYS_dup3, file, 0, 0);
+        sys!(SYS_fchmodat, HERE, "/dev/stdin", 0o640);
+        fs::remove_file("link/../a").and_then(|()| fs::remove_file("link")).unwrap();
     });
     let expected = [
         "rename real/a.tmp real/a",
@@ -209,7 +221,9 @@ fn changes_are_resolved_through_links_and_descriptors(scene: &Scene) {
         "truncate real/a",
         "chown last 1 1",
         "mkdir real/deep/sub 0777",
+        "chmod real/a 0640",
         "delete real/a",
+        "delete link",
     ];
     assert_eq!(trail.files(), expected);
 }

@@ -10,6 +10,7 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t tmpfs -o mode=1777 tmpfs /tmp
+mkdir /dev/shm
 ln -s /proc/self/fd /dev/fd
 touch /etc/resolv.conf /etc/nsswitch.conf
 if [ -e /overlay.ko.xz ]; then unxz /overlay.ko.xz; fi

@@ -6,7 +6,12 @@ use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 /// The tests whose outcome depends on the kernel.
-const WANTED: [&str; 2] = ["kernel::", "privilege::three_capabilities_suffice"];
+const WANTED: [&str; 4] = [
+    "kernel::",
+    "privilege::three_capabilities_suffice",
+    "daemon::discovery::a_sandbox_",
+    "daemon::discovery::the_containers_of_a_pod",
+];
 /// Those among them that need a compiler, git, Python or strace.
 const LEFT_OUT: [&str; 2] = ["kernel::differential::", "kernel::compat::a_32_bit_program_gives_the_same_events"];
 

@@ -1,7 +1,7 @@
 //! Loading the probes, and the maps through which the collector talks to them.
 
 use std::error::Error;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -133,6 +133,19 @@ impl Probes {
     /// What the probes that did not load would have seen.
     pub fn lacks(&self) -> Vec<Lack> {
         self.verdicts.iter().filter_map(|verdict| verdict.lack.clone()).collect()
+    }
+
+    /// How often the kernel has passed over a probe because it was already running on that CPU, as a preemptible kernel
+    /// may. Whose event that was is not known. TCP's probe is left out: interrupts do this to it on any busy host, and
+    /// a connect that it misses is told of by its system call.
+    pub fn times_skipped(&self) -> u64 {
+        let skipped = |(_, program): (&str, &aya::programs::Program)| {
+            let facts =
+                std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.fd().ok()?.as_fd().as_raw_fd()))
+                    .ok()?;
+            facts.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
+        };
+        self.ebpf.programs().filter(|(name, _)| *name != "inet_sock_set_state").filter_map(skipped).sum()
     }
 
     /// Attaches the packet programs to a cgroup, for the sandboxes in it or beneath it, until the links are dropped.
