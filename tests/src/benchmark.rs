@@ -132,6 +132,7 @@ fn many_sandboxes(scene: &Scene) {
     let mut command = scene.daemon_command(&[]);
     command.env("DESCRIPTORS", "1024");
     let daemon = Daemon::start(scene, command);
+    let empty = idle_share(&daemon);
     let work = format!("for n in $(seq {TURNS}); do cat file > copy; sleep 1; done");
     let start = |n| scene.boxed(&format!("box-{n}"), &work).spawn().unwrap();
     let mut shells: Vec<_> = (0..SANDBOXES).map(start).collect();
@@ -149,7 +150,7 @@ fn many_sandboxes(scene: &Scene) {
     );
     println!("  {} events stored, {} lost", status["events"], status["lost"]);
     println!("  at most {:.0} MB resident and {descriptors} descriptors", usage(&daemon).1);
-    println!("  {idle:.3}% of a core once they are idle");
+    println!("  {idle:.3}% of a core once they are idle, and {empty:.3}% before there were any");
     let stopping = Instant::now();
     daemon.stop();
     println!("  {:.2} s to stop", stopping.elapsed().as_secs_f64());

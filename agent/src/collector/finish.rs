@@ -7,23 +7,38 @@ use crate::sandbox::process::{self, Survivor};
 /// A command's children often end just after it does, and are not worth reporting as left behind.
 const GRACE: Duration = Duration::from_millis(200);
 /// How often a finishing run is looked at.
-pub const CHECK_EVERY: Duration = Duration::from_millis(20);
+const CHECK_EVERY: Duration = Duration::from_millis(20);
 /// How many survivors are named to `run`.
 const SURVIVORS_MAX: usize = 1024;
 
 /// A run whose command has ended, or whose `run` has gone: the sandbox can kill that, its own parent, and must not
 /// end the recording by doing so.
-#[derive(Default)]
 pub struct Finishing {
+    began: Instant,
     /// `None` waits for the last process.
     deadline: Option<Instant>,
     checked: Option<Instant>,
 }
 
+impl Default for Finishing {
+    fn default() -> Finishing {
+        Finishing { began: Instant::now(), deadline: None, checked: None }
+    }
+}
+
 impl Finishing {
+    /// How long until it is next worth a look. A run that has been waited for long can wait a little longer.
+    pub fn pause(&self) -> Duration {
+        if self.deadline.is_some() {
+            CHECK_EVERY
+        } else {
+            (self.began.elapsed() / 20).clamp(CHECK_EVERY, Duration::from_secs(1))
+        }
+    }
+
     /// A run whose cgroup is being removed. If that has not worked by the deadline, it never will.
     pub fn released() -> Finishing {
-        Finishing { deadline: Some(Instant::now() + Duration::from_secs(3)), checked: None }
+        Finishing { deadline: Some(Instant::now() + Duration::from_secs(3)), ..Finishing::default() }
     }
 
     pub fn is_due(&self) -> bool {

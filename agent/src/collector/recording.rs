@@ -12,6 +12,9 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 /// A trail that had to give up its descriptors is opened again no more often than this, unless much is waiting.
 const PARKED_PAUSE: Duration = Duration::from_millis(250);
 const PARKED_PENDING_MAX: usize = 512;
+/// How many events wait for a locked trail, before they are counted as lost.
+const BLOCKED_MAX: usize = 32 * 1024;
+const LAST_TRIES: usize = 4;
 
 pub struct Recording {
     pub writer: Writer,
@@ -25,6 +28,8 @@ pub struct Recording {
     pub(super) closing: Option<Time>,
     correlator: Correlator,
     pending: Vec<Event>,
+    /// Events that have their causes, and wait for a reader to let go of the trail.
+    blocked: Vec<Event>,
     /// Events that the trail refused, and no gap yet tells of.
     pub unwritten: u64,
 }
@@ -43,6 +48,7 @@ impl Recording {
             closing: None,
             correlator,
             pending,
+            blocked: Vec::new(),
             unwritten: 0,
         }
     }
@@ -57,17 +63,18 @@ impl Recording {
     pub fn stop(mut self, now: Time) -> Writer {
         self.store(Time::MAX, now);
         self.mark(Kind::SandboxStop, now);
-        self.writer
+        self.into_writer(now)
     }
 
-    /// Stores all that is left, for a later daemon to go on from.
-    pub fn interrupt(mut self, now: Time) -> Writer {
+    /// Stores all that is left, for a later daemon to go on from. Its gap will start at `seen_up_to`.
+    pub fn interrupt(mut self, seen_up_to: Time, now: Time) -> Writer {
         if self.closing.is_some() {
             return self.stop(now);
         }
-        self.pending.push(Event::health(now, "daemon", Some("it has stopped".into())));
         self.store(Time::MAX, now);
-        self.writer
+        self.pending.push(Event::health(seen_up_to, "daemon", Some("it has stopped".into())));
+        self.store(Time::MAX, now);
+        self.into_writer(now)
     }
 
     pub fn learn(&mut self, reports: Vec<Report>, observed: Vec<Event>) {
@@ -90,28 +97,50 @@ impl Recording {
         let revisions = self.correlator.revise(now);
         self.pending.sort_by_key(|event| event.time);
         let due = self.pending.partition_point(|event| event.time <= until);
-        if due == 0 && revisions.is_empty() {
+        if due == 0 && revisions.is_empty() && self.blocked.is_empty() {
             return;
         }
-        let gap = (self.unwritten > 0)
-            .then(|| Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(self.unwritten)));
-        let new = (revisions.len() + due) as u64;
-        let mut batch: Vec<Event> = gap.into_iter().chain(revisions).chain(self.pending.drain(..due)).collect();
-        let first = self.writer.next_seq();
-        batch.iter_mut().zip(first..).for_each(|(event, seq)| self.correlator.explain(seq, event));
+        let (first, explained) = (self.writer.next_seq(), self.blocked.len());
+        let mut batch = std::mem::take(&mut self.blocked);
+        if self.unwritten > 0 && explained == 0 {
+            batch.push(Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(self.unwritten)));
+        }
+        batch.extend(revisions.into_iter().chain(self.pending.drain(..due)));
+        batch.iter_mut().zip(first..).skip(explained).for_each(|(event, seq)| self.correlator.explain(seq, event));
 
         self.last_written = now;
         match self.writer.append(&batch) {
             Ok(()) => (self.stored, self.unwritten) = (self.stored + batch.len() as u64, 0),
+            Err(error) if Writer::is_locked_out(&error) && batch.len() < BLOCKED_MAX => self.blocked = batch,
             Err(error) => {
+                // The gap for earlier failures is among them, and will be made again.
+                let lost = batch.len() as u64 - u64::from(self.unwritten > 0);
                 if self.unwritten == 0 {
-                    log::warn!("{error:#}; events are counted as lost until there is room");
+                    log::warn!("{error:#}; events are counted as lost until it can be written");
                 }
                 self.correlator.retract(first);
-                self.unwritten += new;
-                self.lost = self.lost.saturating_add(new);
+                self.unwritten += lost;
+                self.lost = self.lost.saturating_add(lost);
             }
         }
+    }
+
+    /// Tries a little longer to store the last events.
+    fn into_writer(mut self, now: Time) -> Writer {
+        for _ in 0..LAST_TRIES {
+            if !self.blocked.is_empty() {
+                std::thread::sleep(Duration::from_millis(5));
+                self.store(Time::MAX, now);
+            }
+        }
+        if !self.blocked.is_empty() {
+            log::warn!(
+                "a reader has {} locked, so its last {} events are lost",
+                self.writer.path().display(),
+                self.blocked.len()
+            );
+        }
+        self.writer
     }
 
     /// Gives back the trail's descriptors and, if the sandbox has gone quiet, the memory that it does not need.
@@ -125,12 +154,13 @@ impl Recording {
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        !self.pending.is_empty() || self.closing.is_some() || self.ingest.is_throttled()
+        !self.pending.is_empty() || !self.blocked.is_empty() || self.closing.is_some() || self.ingest.is_throttled()
     }
 
     /// Whether the sandbox has ended, and its sources have nothing more.
     pub(super) fn is_over(&self, seen_up_to: Time, has_reports: bool) -> bool {
-        let has_more = || has_reports || self.ingest.is_throttled() || self.ingest.is_readable();
+        let has_more =
+            || has_reports || !self.blocked.is_empty() || self.ingest.is_throttled() || self.ingest.is_readable();
         self.closing.is_some_and(|ended| seen_up_to >= if has_more() { ended + LAST_WORDS } else { ended })
     }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
 use super::control::{self, Plan, Reply, Request};
-use super::finish::{CHECK_EVERY, Finishing};
+use super::finish::Finishing;
 use super::kernel::Kernel;
 use super::{Collector, Recording};
 use crate::clock::Clock;
@@ -151,7 +151,7 @@ impl Run {
         };
         loop {
             let has_request =
-                collector.wait(control.map(AsFd::as_fd).as_slice(), finishing.is_some().then_some(CHECK_EVERY));
+                collector.wait(control.map(AsFd::as_fd).as_slice(), finishing.as_ref().map(Finishing::pause));
             collector.collect();
             if has_request {
                 let finishing = finishing.get_or_insert_default();

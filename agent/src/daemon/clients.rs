@@ -12,7 +12,7 @@ use crate::sandbox::User;
 use crate::source::socket;
 
 const CLIENTS_MAX: usize = 96;
-const CLIENTS_OF_ONE_USER_MAX: usize = 48;
+const CLIENTS_OF_ONE_USER_MAX: usize = 32;
 /// A run makes four or five requests.
 const REQUESTS_MAX: usize = 32;
 const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(5);
@@ -47,8 +47,8 @@ pub fn serve(listener: UnixListener, post: Post) {
         let client = Client { number, pid: peer.pid() as u32, user: User { uid: peer.uid(), gid: peer.gid() }, stream };
         connected.retain(|(_, stream)| stream.strong_count() > 0);
         let of_this_user = connected.iter().filter(|(uid, _)| *uid == peer.uid()).count();
-        // Root can always ask how things are.
-        if (connected.len() >= CLIENTS_MAX && peer.uid() != 0) || of_this_user >= CLIENTS_OF_ONE_USER_MAX {
+        // The host is trusted, and root must always be able to ask how things are.
+        if peer.uid() != 0 && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_OF_ONE_USER_MAX) {
             client.reply(&Reply::Failed("the daemon has as many callers as it takes".into()));
             continue;
         }

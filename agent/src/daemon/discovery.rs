@@ -16,7 +16,7 @@ use super::registry::{Found, Registry};
 use super::runtime::{self, Container, Follower, News};
 use super::selectors::{self, Selectors};
 use crate::collector::Collector;
-use crate::event::{Event, Health, Lack, Time};
+use crate::event::{Event, GapReason, Health, Lack, Source, Time};
 use crate::recent::Recent;
 use crate::sandbox::cgroups;
 
@@ -56,6 +56,8 @@ pub struct Discovery {
     candidates: HashMap<u32, Candidate>,
     /// Tokens that the probes had at the last scan and we had not heard of.
     strays: HashSet<u32>,
+    /// Cgroups that were made under our eyes and not recorded. If one is wanted after all, its trail has a gap.
+    missed: Recent<u32, ()>,
     started: Time,
     scanned: Instant,
     logs_read: Instant,
@@ -73,6 +75,7 @@ impl Discovery {
             logs,
             candidates,
             strays,
+            missed: Recent::new(1024),
             started,
             scanned: now,
             logs_read: now,
@@ -195,12 +198,7 @@ impl Discovery {
         }
         if !self.candidates.is_empty() && self.logs_read.elapsed() >= LOGS_PAUSE {
             self.read_logs();
-            self.candidates
-                .keys()
-                .copied()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|token| self.review(token, registry, collector));
+            self.review_all(registry, collector);
         }
     }
 
@@ -240,6 +238,7 @@ impl Discovery {
             // A runtime can leave the cgroup of a dead container behind.
             Some((token, folder)) if was_running && !container.is_running && cgroups::members(&folder).is_empty() => {
                 registry.end_cgroup(token, collector);
+                self.missed.insert(token, ());
             }
             None if container.is_running && candidates.is_empty() => {
                 self.wants_scan |= self.selectors.matches_labels(&container.labels)
@@ -248,6 +247,15 @@ impl Discovery {
         }
         self.containers.insert(container.id.clone(), container);
         candidates.into_iter().for_each(|token| self.review(token, registry, collector));
+    }
+
+    fn review_all(&mut self, registry: &mut Registry, collector: &mut Collector) {
+        self.candidates
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|token| self.review(token, registry, collector));
     }
 
     fn review(&mut self, token: u32, registry: &mut Registry, collector: &mut Collector) {
@@ -264,13 +272,22 @@ impl Discovery {
         }
         let Some(Candidate { folder, made, is_removed, taps }) = self.candidates.remove(&token) else { return };
         if let Decision::Keep(found) = decision {
+            let is_a_new_pod = found.identity.starts_with("pod:") && !registry.has(&found.identity);
             registry.record(token, &folder, *found, made, collector);
+            if is_a_new_pod {
+                self.review_all(registry, collector);
+                self.wants_scan = true;
+            }
             taps.into_iter().for_each(|(stream, pid)| registry.admit_tap(token, stream, pid, collector));
             if is_removed {
                 registry.remove_cgroup(token, collector);
             }
         } else {
             collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
+            registry.prune_packets();
+            if matches!(decision, Decision::Wait) {
+                self.missed.insert(token, ());
+            }
             // A sandbox may have been made beneath it meanwhile.
             self.wants_scan |= !is_removed && cgroups::subtree(&folder).len() > 1;
         }
@@ -278,29 +295,42 @@ impl Discovery {
 
     fn decide(&self, folder: &Path, token: u32, registry: &Registry) -> Decision {
         let path = folder.strip_prefix(&registry.root).unwrap_or(folder);
-        let id = selectors::container_id(path);
+        // Anyone who has a cgroup of their own can name a child after someone else's container.
+        let maker = std::cell::LazyCell::new(|| cgroups::maker(folder));
+        let is_a_runtimes = || *maker == 0 || self.runtimes.keys().any(|socket| runtime::owner(socket) == *maker);
+        let id = selectors::container_id(path).filter(|_| is_a_runtimes());
         let unnamed =
             Found::new(registry.identify(token), path.file_name().unwrap_or_default().to_string_lossy().into());
         let container = id.and_then(|id| self.containers.get(id));
-        let pod = selectors::pod_uid(path).filter(|_| self.selectors.kubernetes_logs.is_some());
+        let pod = selectors::pod_uid(path).filter(|_| self.selectors.kubernetes_logs.is_some() && *maker == 0);
 
         let found = if self.selectors.matches_cgroup(path) {
             unnamed
-        } else if let Some(container) = container.filter(|container| self.selectors.matches_labels(&container.labels)) {
+        } else if let Some(container) = container.filter(|container| {
+            [0, container.owner].contains(&maker) && self.selectors.matches_labels(&container.labels)
+        }) {
             let openshell = selectors::openshell(&container.labels);
             Found {
                 name: openshell.and_then(|(_, name)| name).unwrap_or(&container.name).to_owned(),
-                identity: openshell.map_or(unnamed.identity, |(id, _)| format!("openshell:{id}")),
+                identity: openshell.map_or(unnamed.identity, |(id, _)| format!("openshell:{}:{id}", container.owner)),
                 image: Some(container.image.clone()),
                 labels: container.labels.clone(),
                 lack: Lack::under(&container.runtime),
                 user: None,
             }
         } else if let Some((id, uid)) = id.zip(pod) {
-            let Some(log) = self.logs.iter().flatten().find(|log| log.is_of(id)) else { return Decision::Wait };
+            let identity = format!("pod:{uid}");
+            let Some(log) = self.logs.iter().flatten().find(|log| log.is_of(id)) else {
+                // The pause container has no log. It lasts as long as the pod, and so holds the trail open between the others.
+                return if registry.has(&identity) {
+                    Decision::Keep(Box::new(Found { identity, ..unnamed }))
+                } else {
+                    Decision::Wait
+                };
+            };
             let labels = [("k8s.namespace.name", &log.namespace), ("k8s.pod.name", &log.pod), ("k8s.pod.uid", &uid)];
             let labels = labels.into_iter().map(|(key, value)| (key.to_owned(), value.clone())).collect();
-            Found { labels, ..Found::new(format!("pod:{uid}"), log.pod.clone()) }
+            Found { labels, ..Found::new(identity, log.pod.clone()) }
         } else {
             return if id.is_some() && container.is_none() && !self.runtimes.is_empty() {
                 Decision::Wait
@@ -318,6 +348,7 @@ impl Discovery {
 
     fn scan(&mut self, registry: &mut Registry, collector: &mut Collector) {
         self.read_logs();
+        registry.prune_packets();
         let is_current = collector.seen_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
         let Some(kernel) = &mut collector.kernel else { return };
         let unheard_of: HashSet<u32> =
@@ -353,8 +384,17 @@ impl Discovery {
         for (folder, found) in wanted {
             let now = collector.clock.now();
             match collector.kernel.as_mut().map(|kernel| kernel.enrol(&folder)) {
-                Some(Ok(token)) => drop(registry.record(token, &folder, found, now, collector)),
-                Some(Err(error)) if folder.exists() => log::warn!("cannot record {}: {error:#}", folder.display()),
+                Some(Ok(token)) => {
+                    let is_late = self.missed.take(&token).is_some() || self.strays.contains(&token);
+                    if let Some(key) = registry.record(token, &folder, found, now, collector).filter(|_| is_late) {
+                        collector.note(key, Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None));
+                    }
+                }
+                Some(Err(error)) if folder.exists() => {
+                    log::warn!("cannot record {}: {error:#}", folder.display());
+                    registry.complaint = Some(format!("a sandbox could not be recorded: {error:#}"));
+                    cgroups::id(&folder).into_iter().for_each(|id| self.missed.insert(token(id), ()));
+                }
                 _ => {}
             }
         }

@@ -54,6 +54,7 @@ struct Daemon {
     config: Config,
     /// Why the config on disk is not the one in force.
     config_complaint: Option<String>,
+    taps_max: usize,
     started: Instant,
 }
 
@@ -69,10 +70,13 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
 
     loop {
         let is_busy = daemon.discovery.is_busy()
-            || daemon.runs.is_busy()
+            || daemon.sockets.is_resting()
             || daemon.backlog.as_ref().is_some_and(Backlog::is_settling);
         let pause = if is_busy { BUSY_PAUSE } else { IDLE_PAUSE.min(daemon.keeper.interval()) };
-        let is_called = daemon.collector.wait(&[inbox.as_fd(), daemon.sockets.ingest.as_fd()], Some(pause));
+        let taps = (!daemon.sockets.is_resting()).then(|| daemon.sockets.ingest.as_fd());
+        let callers: Vec<_> = [inbox.as_fd()].into_iter().chain(taps).collect();
+        let is_called =
+            daemon.collector.wait(&callers, Some(daemon.runs.pause().map_or(pause, |soon| soon.min(pause))));
         daemon.collect();
         if is_called {
             daemon.accept_taps();
@@ -112,7 +116,8 @@ impl Daemon {
 
         let mut collector = Collector::new(clock, Some(kernel));
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
-        collector.open_max = (host::raise_descriptor_limit() as usize / 7).clamp(8, 160);
+        let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
+        collector.open_max = (descriptors / 7).clamp(8, 160);
         let backlog = Otlp::from_environment()?.map(|otlp| Backlog::start(otlp, &folder)).transpose()?;
         let mut registry = Registry::new(folder.clone(), cgroups::root()?, readers)?;
         let runs = Runs::resume(&mut registry, &mut collector);
@@ -130,6 +135,7 @@ impl Daemon {
             backlog,
             config,
             config_complaint: None,
+            taps_max: descriptors / 3,
             started: Instant::now(),
         })
     }
@@ -176,7 +182,7 @@ impl Daemon {
         let connected: usize = self.collector.recordings.values().map(|recording| recording.ingest.connections()).sum();
         for (index, (stream, pid)) in self.sockets.accept_taps().into_iter().enumerate() {
             match self.sandbox_of(pid) {
-                Some(token) if connected + index < self.collector.open_max * 2 => {
+                Some(token) if connected + index < self.taps_max => {
                     self.discovery.place_tap(token, stream, pid, &self.registry, &mut self.collector);
                 }
                 Some(token) => self.registry.refuse_tap(token, &mut self.collector),
@@ -197,7 +203,7 @@ impl Daemon {
             Some(Request::AmIRecorded) => Ok(Some(Reply::Answer(self.sandbox_of(client.pid).is_some()))),
             // Moving its command would take it out of the trail of the sandbox that it is in.
             Some(Request::Offer { .. } | Request::Prepare(_)) if self.sandbox_of(client.pid).is_some() => {
-                Ok(Some(Reply::Answer(false)))
+                Err(anyhow::anyhow!("this run is inside a sandbox that it records already"))
             }
             Some(Request::Offer { protocol }) if protocol == control::PROTOCOL => Ok(Some(Reply::Answer(true))),
             Some(Request::Offer { protocol }) => Ok(Some(Reply::Failed(format!(
@@ -245,7 +251,8 @@ impl Daemon {
         self.collect();
         self.runs.leave(&self.registry);
         for key in self.collector.recordings.keys().copied().collect::<Vec<_>>() {
-            self.collector.finish(key, crate::collector::Recording::interrupt);
+            let seen_up_to = self.collector.seen_up_to;
+            self.collector.finish(key, |recording, now| recording.interrupt(seen_up_to, now));
         }
         self.registry.await_sealing(SEAL_MAX);
         log::info!("stopped");

@@ -112,6 +112,10 @@ impl Registry {
         format!("cgroup:{}:{token}", self.boot)
     }
 
+    pub fn has(&self, identity: &str) -> bool {
+        self.identities.contains_key(identity)
+    }
+
     pub fn cgroups(&self) -> impl Iterator<Item = (u32, &Path)> {
         self.members.iter().filter(|(_, member)| !member.has_ended).map(|(token, member)| (*token, &*member.folder))
     }
@@ -134,7 +138,7 @@ impl Registry {
             Some(key) => Ok(*key),
             None => self.begin(folder, &found, packets, since, collector),
         };
-        self.complaint = key.as_ref().err().map(|error| format!("cannot record {}: {error:#}", found.name));
+        self.complaint = key.as_ref().err().map(|error| format!("a sandbox could not be recorded: {error:#}"));
         let (Ok(key), Some(kernel)) = (key, &mut collector.kernel) else {
             self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
             collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
@@ -168,6 +172,11 @@ impl Registry {
     pub fn forget(&mut self, key: Key) {
         self.members.retain(|_, member| member.key != key);
         self.identities.retain(|_, other| *other != key);
+        self.prune_packets();
+    }
+
+    /// Drops the links to cgroups that have been removed.
+    pub fn prune_packets(&mut self) {
         self.packets.retain(|folder, (id, _)| cgroups::id(folder) == *id);
     }
 
@@ -232,6 +241,7 @@ impl Registry {
         if folder.ancestors().any(is_watched) {
             return None;
         }
+        self.prune_packets();
         match collector.kernel.as_mut()?.watch_packets(folder) {
             Ok(links) => {
                 self.packets.retain(|other, _| !other.starts_with(folder));

@@ -1,6 +1,6 @@
 //! Keeping trails within their limits of age and size. What is oldest goes, and recording goes on.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -26,18 +26,17 @@ struct Growth {
     seq: u64,
     time: Time,
     size: u64,
-    /// How much it has grown since its last segment ended, and when that was.
+    /// How much it has grown since its last segment ended.
     in_segment: u64,
-    segment_began: Option<Time>,
-    /// When the oldest segment is next worth looking at.
-    aged_at: Time,
+    /// When its segments were last looked at for their age; at first, when it began.
+    aged: Option<Time>,
 }
 
 pub struct Keeper {
     folder: DataFolder,
     pub limits: Retention,
-    /// The bytes of all trails, at the last sweep.
-    pub used: u64,
+    /// The bytes of all trails and their logs, and when they were counted.
+    used: Option<(u64, Instant)>,
     growth: HashMap<Key, Growth>,
     grown_since_sweep: u64,
     swept: Option<Instant>,
@@ -45,12 +44,12 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn new(folder: DataFolder, limits: Retention) -> Keeper {
-        Keeper { folder, limits, used: 0, growth: HashMap::default(), grown_since_sweep: 0, swept: None }
+        Keeper { folder, limits, used: None, growth: HashMap::default(), grown_since_sweep: 0, swept: None }
     }
 
     pub fn configure(&mut self, limits: Retention) {
         (self.limits, self.swept) = (limits, None);
-        self.growth.values_mut().for_each(|growth| (growth.seq, growth.aged_at) = (0, Time::default()));
+        self.growth.values_mut().for_each(|growth| growth.seq = 0);
     }
 
     pub fn forget(&mut self, key: Key) {
@@ -59,6 +58,15 @@ impl Keeper {
 
     pub fn interval(&self) -> Duration {
         (self.limits.max_age / 4).min(QUIET)
+    }
+
+    pub fn used_bytes(&mut self) -> u64 {
+        self.used.take_if(|(_, counted)| counted.elapsed() > Duration::from_secs(1));
+        self.used
+            .get_or_insert_with(|| {
+                (self.folder.trails().iter().map(|path| trail::size_on_disk(path)).sum(), Instant::now())
+            })
+            .0
     }
 
     pub fn free_bytes(&self) -> Option<u64> {
@@ -86,8 +94,8 @@ impl Keeper {
         let cutoff = now - self.limits.max_age;
         for (key, recording) in &mut collector.recordings {
             let (growth, was_open) = (self.growth.entry(*key).or_default(), recording.writer.is_open());
-            if now >= growth.aged_at {
-                growth.aged_at = now + self.limits.max_age / SEGMENTS;
+            if now >= *growth.aged.get_or_insert(recording.writer.started()) + self.limits.max_age / SEGMENTS {
+                growth.aged = Some(now);
                 let _ = growth.age(&mut recording.writer, cutoff, now).map_err(complain);
             }
             if !was_open || now > recording.last_written + QUIET {
@@ -109,34 +117,45 @@ impl Keeper {
             })
         };
         finished.sort_by_cached_key(|path| (changed(path), path.file_name().map(ToOwned::to_owned)));
-        self.used = self
-            .growth
-            .values()
-            .map(|growth| growth.size)
-            .chain(live.iter().chain(&finished).map(|path| trail::size_on_disk(path)))
-            .sum();
+        let is_old = |path: &mut PathBuf| changed(path) + Duration::from_secs(1) < cutoff;
+        finished.extract_if(.., is_old).for_each(|path| delete(&path, "max_age"));
 
-        for path in &finished {
-            let is_old = changed(path) + Duration::from_secs(1) < cutoff;
-            if is_old || self.used > self.limits.max_total_size {
-                self.used = self.used.saturating_sub(trail::size_on_disk(path));
-                trail::delete(path);
-                log::info!(
-                    "deleted the trail {}, to keep within {}",
-                    path.display(),
-                    if is_old { "max_age" } else { "max_total_size" }
-                );
-            }
-        }
-        // Then the largest gives way, so that one sandbox's flood costs only its own past.
-        while self.used > self.limits.max_total_size
-            && let Some((key, growth)) = self.growth.iter_mut().max_by_key(|(_, growth)| growth.size)
-            && let Some(recording) = collector.recordings.get_mut(key)
-            && let Ok(freed @ 1..) = growth.cut(&mut recording.writer, now)
+        // Each user's trails are in one folder.
+        let mut by_user: HashMap<PathBuf, u64> = HashMap::default();
+        let growing =
+            collector.recordings.iter().filter_map(|(key, it)| Some((it.writer.path(), self.growth.get(key)?.size)));
+        for (path, size) in growing.chain(live.iter().chain(&finished).map(|path| (&**path, trail::size_on_disk(path))))
         {
-            self.used -= freed;
+            *by_user.entry(path.with_file_name("")).or_default() += size;
+        }
+        // Whoever uses most gives way, so that a flood costs no other user's past.
+        while by_user.values().sum::<u64>() > self.limits.max_total_size
+            && let Some((folder, used)) = by_user.iter_mut().max_by_key(|(_, used)| **used)
+            && let freed @ 1.. = self.make_room(folder, &mut finished, collector, now)
+        {
+            *used = used.saturating_sub(freed);
         }
     }
+
+    /// Deletes the oldest finished trail in `folder`, or else trims the largest live one. Returns the bytes freed.
+    fn make_room(&mut self, folder: &Path, finished: &mut Vec<PathBuf>, collector: &mut Collector, now: Time) -> u64 {
+        if let Some(oldest) = finished.extract_if(.., |path| path.starts_with(folder)).next() {
+            let size = trail::size_on_disk(&oldest);
+            delete(&oldest, "max_total_size");
+            return size.max(1);
+        }
+        let theirs =
+            collector.recordings.iter_mut().filter(|(_, recording)| recording.writer.path().starts_with(folder));
+        let largest = theirs.max_by_key(|(key, _)| self.growth.get(key).map(|growth| growth.size));
+        largest.map_or(0, |(key, it)| {
+            self.growth.entry(*key).or_default().cut(&mut it.writer, now).unwrap_or_else(complain)
+        })
+    }
+}
+
+fn delete(path: &Path, limit: &str) {
+    trail::delete(path);
+    log::info!("deleted the trail {}, to keep within {limit}", path.display());
 }
 
 impl Growth {
@@ -156,10 +175,7 @@ impl Growth {
     }
 
     fn age(&mut self, writer: &mut Writer, cutoff: Time, now: Time) -> Result<()> {
-        // A trail that is younger than the limit has nothing to lose yet, but needs its segments.
-        if self.segment_began.replace(now).is_some() {
-            self.end_segment(writer, now)?;
-        }
+        self.end_segment(writer, now)?;
         while writer.trim(cutoff, now)? {}
         self.size = writer.size()?;
         Ok(())

@@ -1,6 +1,7 @@
 //! Recording for `sandtrail run`, so that it needs no sudo. A caller can have only its own child recorded.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
@@ -126,8 +127,9 @@ impl Runs {
         Ok(Reply::Recording { trail: recording.writer.path().to_owned(), coverage: recording.coverage.clone() })
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.running.values().any(|run| run.finishing.is_some())
+    /// How soon [`Runs::tend`] is needed again.
+    pub fn pause(&self) -> Option<Duration> {
+        self.running.values().filter_map(|run| run.finishing.as_ref()).map(Finishing::pause).min()
     }
 
     /// Releases the runs that are over.

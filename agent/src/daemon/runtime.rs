@@ -36,6 +36,8 @@ pub struct Container {
     /// What runs it: runc, runsc, kata.
     pub runtime: String,
     pub is_running: bool,
+    /// Whose runtime it is: root, or the user of a rootless one.
+    pub owner: u32,
 }
 
 /// Dropping it lets the thread end.
@@ -110,6 +112,7 @@ impl Connection {
     }
 
     fn tell_of(&self, mut container: Container) -> Result<()> {
+        container.owner = owner(&self.socket);
         container.name = container.name.trim_start_matches('/').to_owned();
         self.tell(News::Container(Box::new(container)))
     }
@@ -123,6 +126,10 @@ impl Connection {
     }
 }
 
+pub fn owner(socket: &Path) -> u32 {
+    std::fs::metadata(socket).map_or(0, |socket| std::os::unix::fs::MetadataExt::uid(&socket))
+}
+
 /// An event tells enough to name a container that has already been removed.
 fn from_event(event: &Value) -> Option<Container> {
     let action = event["Action"].as_str().filter(|action| matches!(*action, "create" | "start" | "die" | "died"))?;
@@ -130,7 +137,7 @@ fn from_event(event: &Value) -> Option<Container> {
     let mut labels = labels(attributes);
     labels.retain(|key, _| !NOT_LABELS.contains(&key.as_str()));
     let (id, name, image) = (text(&event["Actor"]["ID"]), text(&attributes["name"]), text(&attributes["image"]));
-    Some(Container { id, name, image, labels, runtime: String::new(), is_running: action == "start" })
+    Some(Container { id, name, image, labels, runtime: String::new(), is_running: action == "start", owner: 0 })
 }
 
 /// The reply also holds the container's environment, and none of that is kept.

@@ -113,7 +113,12 @@ impl Selectors {
 
 fn compile(glob: &str) -> Result<(String, GlobMatcher)> {
     let parts: Vec<&str> = glob.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
-    let names_something = parts.iter().any(|part| part.contains(|c: char| !"*?.".contains(c)));
+    // A level names nothing if it takes both halves of a host, under systemd's names for them.
+    let is_vague = |part: &str| {
+        let takes = |name: &str| globset::Glob::new(part).is_ok_and(|glob| glob.compile_matcher().is_match(name));
+        takes("system.slice") && takes("user.slice")
+    };
+    let names_something = !parts.iter().all(|part| is_vague(part));
     ensure!(
         names_something,
         "the cgroup glob {glob:?} would record the whole host; name a part of it, as in 'agents/*'"
@@ -192,7 +197,9 @@ mod tests {
 
     #[test]
     fn no_glob_takes_the_whole_host() {
-        for glob in ["", "/", ".", "*", "*/*", "?*", "*.*", "a/**", "a/../*", "/sys/fs/cgroup/a"] {
+        for glob in
+            ["", "/", ".", "*", "*/*", "?*", "*.*", "*.slice", "[a-z]*", "{*}", "a/**", "a/../*", "/sys/fs/cgroup/a"]
+        {
             assert!(compile(glob).is_err(), "{glob}");
         }
         let (_, glob) = compile("/agents//box-*/").unwrap();

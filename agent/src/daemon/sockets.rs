@@ -4,6 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,13 +13,16 @@ use super::inbox::Post;
 use crate::source::socket::{self, DaemonPaths};
 use crate::trail::DataFolder;
 
-/// How many taps are taken before the sandboxes get their turn.
-const ACCEPTS_AT_ONCE: usize = 32;
+/// Placing a tap takes several reads of procfs, so no more than this many are taken in each window.
+const ACCEPTS_MAX: usize = 32;
+const WINDOW: Duration = Duration::from_millis(50);
 
 pub struct Sockets {
     pub ingest: UnixListener,
     pub ingest_path: PathBuf,
     control_path: PathBuf,
+    /// When the window began, and how many have been taken in it.
+    window: (Instant, usize),
 }
 
 impl Sockets {
@@ -36,12 +40,24 @@ impl Sockets {
         let (callers, taps) = (listen(&control)?, listen(&ingest)?);
         taps.set_nonblocking(true)?;
         std::thread::spawn(move || clients::serve(callers, post));
-        Ok(Sockets { ingest: taps, ingest_path: ingest, control_path: control })
+        Ok(Sockets { ingest: taps, ingest_path: ingest, control_path: control, window: (Instant::now(), 0) })
+    }
+
+    pub fn is_resting(&self) -> bool {
+        self.window.1 == ACCEPTS_MAX && self.window.0.elapsed() < WINDOW
     }
 
     /// The taps that are waiting, with their pids.
-    pub fn accept_taps(&self) -> Vec<(UnixStream, u32)> {
-        let waiting = self.ingest.incoming().map_while(Result::ok).take(ACCEPTS_AT_ONCE);
+    pub fn accept_taps(&mut self) -> Vec<(UnixStream, u32)> {
+        if self.window.0.elapsed() >= WINDOW {
+            self.window = (Instant::now(), 0);
+        }
+        let waiting = self
+            .ingest
+            .incoming()
+            .map_while(Result::ok)
+            .take(ACCEPTS_MAX - self.window.1)
+            .inspect(|_| self.window.1 += 1);
         waiting.filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer.pid() as u32))).collect()
     }
 }

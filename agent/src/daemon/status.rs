@@ -9,7 +9,8 @@ use crate::export::Backlog;
 const FREE_MIN: u64 = 16 << 20;
 
 impl Daemon {
-    pub(super) fn status(&self) -> Status {
+    pub(super) fn status(&mut self) -> Status {
+        let used_bytes = self.keeper.used_bytes();
         let recordings = || self.collector.recordings.values();
         let free_bytes = self.keeper.free_bytes();
         let disk = if recordings().any(|recording| recording.unwritten > 0) {
@@ -40,7 +41,7 @@ impl Daemon {
             parts,
             missing: self.collector.kernel.iter().flat_map(|kernel| kernel.lacks()).collect(),
             exporter_lag: self.backlog.as_ref().map(Backlog::lag),
-            disk: Disk { used_bytes: self.keeper.used, limit_bytes: self.keeper.limits.max_total_size, free_bytes },
+            disk: Disk { used_bytes, limit_bytes: self.keeper.limits.max_total_size, free_bytes },
         }
     }
 }

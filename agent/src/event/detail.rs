@@ -198,6 +198,8 @@ pub enum GapReason {
     WriteFailed,
     /// The daemon was not running, from `gap.since` until now.
     Restart,
+    /// The sandbox had been running for a while when the daemon learned that it was wanted.
+    FoundLate,
     /// The oldest events were removed, to keep within the limits of age and size.
     Retention,
 }

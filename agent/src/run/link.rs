@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 
 use crate::collector::control::{self, Reply, Request};
 
-const GONE: &str = "the collector has ended unexpectedly";
+const GONE: &str = "the collector has ended before the run did";
 /// How long `run` stays to see its trail sealed.
 const SEAL_PATIENCE: Duration = Duration::from_secs(10);
 

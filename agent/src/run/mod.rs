@@ -102,7 +102,7 @@ fn finish(link: &Link, signals: &Signals, wait: bool) -> Vec<Survivor> {
             Ok(Some(Reply::Stopped { survivors })) => return survivors,
             Ok(_) => {}
             Err(error) => {
-                log::error!("{error:#}; the trail is cut short");
+                log::error!("{error:#}");
                 if let Ok(own) = cgroups::folder_of(std::process::id()) {
                     Cgroup::clear_abandoned(&own);
                 }

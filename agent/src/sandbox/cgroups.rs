@@ -37,6 +37,11 @@ pub fn id(folder: &Path) -> Option<u64> {
     fs::metadata(folder).ok().map(|status| status.ino())
 }
 
+/// Who could have made a cgroup: its parent's owner, or that of the nearest ancestor that is still there.
+pub fn maker(folder: &Path) -> u32 {
+    folder.ancestors().skip(1).find_map(|above| fs::metadata(above).ok()).map_or(0, |above| above.uid())
+}
+
 /// Visits a cgroup with its id and, if `visit` says so, then its children in the same way.
 pub fn walk(top: &Path, mut visit: impl FnMut(&Path, u64) -> bool) {
     let mut ahead = vec![top.to_owned()];

@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{FcntlArg, fcntl};
+
 /// Held for as long as this process lives. Each trail's lock is a hard link to it, so many cost one descriptor.
 pub struct Lock {
     path: PathBuf,
@@ -16,7 +18,7 @@ impl Lock {
     pub fn take(path: PathBuf) -> io::Result<Lock> {
         let _ = fs::remove_file(&path);
         let file = File::create_new(&path)?;
-        file.lock()?;
+        fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK)))?;
         file.set_permissions(Permissions::from_mode(0o644))?;
         Ok(Lock { path, _file: file })
     }
@@ -27,12 +29,20 @@ impl Lock {
     }
 }
 
+/// Unlike `flock`, a write lock needs write access, so a reader cannot pose as the writer.
+fn whole_file(kind: i32) -> libc::flock {
+    libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 }
+}
+
 pub fn path_for(trail: &Path) -> PathBuf {
     trail.with_extension("lock")
 }
 
 pub fn is_held(trail: &Path) -> bool {
-    File::open(path_for(trail)).is_ok_and(|lock| lock.try_lock_shared().is_err())
+    let mut obstacle = whole_file(libc::F_RDLCK);
+    let asked =
+        File::open(path_for(trail)).is_ok_and(|lock| fcntl(&lock, FcntlArg::F_OFD_GETLK(&mut obstacle)).is_ok());
+    asked && i32::from(obstacle.l_type) == libc::F_WRLCK
 }
 
 /// Whether the trail was never finished: it is being written, or its writer died.

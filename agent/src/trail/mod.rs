@@ -17,5 +17,6 @@ pub use folder::DataFolder;
 pub use follower::{Follower, POLL};
 pub use format::About;
 pub use reader::Reader;
+#[cfg(feature = "ebpf")]
 pub use trim::{delete, size_on_disk};
 pub use writer::Writer;

@@ -76,6 +76,18 @@ fn readers_see_the_latest_cause() {
     assert_eq!(found, [(Some("a"), false), (Some("b"), false), (Some("a"), true), (None, false), (None, false)]);
 }
 
+/// The fixture is never made again: it stands for the trails that users already have.
+#[test]
+fn a_trail_of_format_1_opens_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("old.db");
+    rusqlite::Connection::open(&path).unwrap().execute_batch(include_str!("fixtures/format-1.sql")).unwrap();
+    let entries = read_all(&path);
+    let expected: Vec<serde_json::Value> =
+        include_str!("fixtures/format-1.jsonl").lines().map(|line| line.parse().unwrap()).collect();
+    assert_eq!(serde_json::to_value(entries).unwrap(), serde_json::Value::Array(expected));
+}
+
 #[test]
 fn a_newer_format_is_refused() {
     let folder = tempfile::tempdir().unwrap();

@@ -112,6 +112,11 @@ impl Writer {
         })
     }
 
+    /// Whether an error means only that a reader has the trail locked for now.
+    pub fn is_locked_out(error: &anyhow::Error) -> bool {
+        error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) == Some(rusqlite::ErrorCode::DatabaseBusy)
+    }
+
     pub fn is_open(&self) -> bool {
         self.connection.is_some()
     }
@@ -162,6 +167,10 @@ impl Writer {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn started(&self) -> Time {
+        Time(self.started)
     }
 
     pub fn next_seq(&self) -> u64 {
@@ -248,7 +257,6 @@ impl Writer {
     /// Folds the log into the trail, which then is one file that can be copied, and read without write access.
     pub fn seal(mut self) -> Result<()> {
         let connection = self.connection.take().map_or_else(|| connect(&self.path), Ok)?;
-        connection.busy_timeout(Duration::ZERO)?;
         let deadline = Instant::now() + SEAL_PATIENCE;
         while connection.execute_batch("PRAGMA journal_mode = DELETE").is_err() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(10));
@@ -267,7 +275,10 @@ fn connect(path: &Path) -> Result<Connection> {
     let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     // A reader who cannot write here needs the log's files: this keeps them, and the query makes them.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA cache_size = 48")?;
+    // Any reader can hold a lock for as long as it likes, and the collector has other sandboxes to attend to.
+    connection.busy_timeout(Duration::ZERO)?;
+    connection
+        .execute_batch("PRAGMA synchronous = NORMAL; PRAGMA cache_size = 48; PRAGMA journal_size_limit = 4194304")?;
     connection.query_row("SELECT count(*) FROM about", [], |_| Ok(()))?;
     Ok(connection)
 }

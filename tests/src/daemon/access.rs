@@ -15,6 +15,7 @@ tests! {
     a_run_and_its_tap_outlive_a_restart,
     the_ingest_socket_is_write_only_versioned_and_limited,
     a_tap_outside_any_sandbox_keeps_its_own_trail,
+    a_reader_that_locks_a_trail_stalls_nothing_and_loses_nothing,
 }
 
 fn as_user(scene: &Scene, uid: u32, groups: &str) -> std::process::Command {
@@ -164,4 +165,26 @@ fn a_tap_outside_any_sandbox_keeps_its_own_trail(scene: &Scene) {
     scene.boxed("other", "true").succeed();
     Client::start_as(scene.sandtrail(&[])).call("true");
     assert_eq!((scene.finished("shell").of("tool.").len(), scene.json(&["calls", "other"]).len()), (2, 0));
+}
+
+fn a_reader_that_locks_a_trail_stalls_nothing_and_loses_nothing(scene: &Scene) {
+    use std::os::fd::AsRawFd;
+    let _daemon = scene.daemon(&[]);
+    scene.boxed("locked", "true").succeed();
+    eventually("its first events", || {
+        !scene.names().is_empty() && !scene.json(&["events", "--type", "process.exit"]).is_empty()
+    });
+    // The byte that SQLite's writer locks. Read access is enough to be in its way.
+    let index = std::fs::File::open(text(&scene.json(&["sandboxes"])[0], "trail") + "-shm").unwrap();
+    let lock = libc::flock { l_type: libc::F_RDLCK as i16, l_whence: 0, l_start: 120, l_len: 1, l_pid: 0 };
+    eventually("the lock", || try_sys!(SYS_fcntl, index.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) == 0);
+
+    scene.boxed("locked", "echo > held").succeed();
+    scene.boxed("other", "echo > made").succeed();
+    scene.remove_box("other");
+    assert_eq!(scene.finished("other").files(), ["open made write created"]);
+    assert!(scene.json(&["events", "locked", "--path", "held"]).is_empty());
+    drop(index);
+    scene.remove_box("locked");
+    assert_eq!(scene.finished("locked").files(), ["open held write created"]);
 }

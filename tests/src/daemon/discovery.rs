@@ -124,13 +124,24 @@ fn the_containers_of_a_pod_are_one_sandbox_named_from_its_logs(scene: &Scene) {
     scene.write(&format!("logs/web-1_team_main-{}.log", "a".repeat(64)), "");
     scene.write(&format!("logs/web-1_team_side-{}.log", "b".repeat(20)), "");
     eventually("both to be named", || {
-        !scene.names().is_empty() && scene.json(&["events", "--path", "*/work/?"]).len() == 2
+        !scene.names().is_empty() && scene.json(&["events", "--path", "*/work/?"]).len() == 3
     });
-    ["a", "b", "c"].iter().for_each(|digit| scene.remove_box(&cgroup(digit)));
+    ["a", "b"].iter().for_each(|digit| scene.remove_box(&cgroup(digit)));
+    // A user who has a cgroup cannot add to the pod by giving a child its shape.
+    let delegated = scene.cgroup.join("boxes/user");
+    fs::create_dir(&delegated).and_then(|()| std::os::unix::fs::chown(&delegated, Some(4242), None)).unwrap();
+    let imitation =
+        format!("user/kubepods-pod1b2c3d4e_0000_4000_8000_a1b2c3d4e5f6.slice:cri-containerd:{}", "a".repeat(64));
+    scene.boxed(&imitation, "echo > f").succeed();
+    assert_eq!(scene.json(&["sandboxes"])[0]["state"], "running");
+    scene.remove_box(&cgroup("c"));
     let trail = scene.finished("web-1");
     let mut files = trail.files();
     files.sort();
-    assert_eq!((files, scene.names().len()), (vec!["open a write created".into(), "open b write created".into()], 1));
+    assert_eq!(
+        (files, scene.names().len()),
+        (vec!["open a write created".into(), "open b write created".into(), "open c write created".into()], 1)
+    );
     assert_eq!(trail.events[0]["sandbox"]["labels"]["k8s.namespace.name"], "team");
 }
 

@@ -94,7 +94,9 @@ impl Files {
             (Op::Symlink, 0, Some(link)) => self.links.insert(link.as_bytes().into(), text(record, Tag::Name)?.into()),
             (Op::Delete, 0, _) => drop(self.links.take(&file.path.as_bytes().into())),
             // It may have been a folder with links in it.
-            (Op::Rename, 0, _) => self.links.clear(),
+            (Op::Rename, 0, Some(to)) => {
+                self.links.retain(|link| !link.starts_with(file.path.as_bytes()) && !link.starts_with(to.as_bytes()));
+            }
             _ => {}
         }
         // Programs clear the way and make folders without looking first.
