@@ -261,6 +261,13 @@ fn a_server_that_its_launcher_starts_during_a_call_is_not_tied_to_it() {
 }
 
 #[test]
+fn a_server_that_is_a_shell_script_is_not_taken_for_a_launcher() {
+    check(
+        "exec 3 /srv sh server.sh\ncall a '{\"command\":\"ls\"}'\nfork 10 3 => exact a argv\nexec 10 /srv ls => exact a argv",
+    );
+}
+
+#[test]
 fn a_cancelled_call_may_still_be_at_work() {
     check("call a '{}'\ncancel a\ncall b '{}'\nopen 3 /file => ambiguous a,b");
 }

@@ -71,6 +71,12 @@ struct Exec {
     places: Vec<Subject>,
 }
 
+impl Exec {
+    fn runs(&self, call: &Call) -> bool {
+        call.commands.iter().any(|command| self.commands.contains(command))
+    }
+}
+
 pub struct Node {
     pub born: Time,
     pub role: Role,
@@ -244,6 +250,7 @@ impl Tree {
 
     /// Sees whether an exec tells which call its process belongs to.
     fn weigh(&mut self, id: ProcessId, exec: &Exec, calls: &Calls) -> Option<Time> {
+        self.unmask(id, exec, calls);
         if self.get(id)?.tie.as_ref().is_some_and(|tie| tie.is_final) {
             return None;
         }
@@ -257,11 +264,20 @@ impl Tree {
         born
     }
 
+    /// What a launcher started is no server after all if it runs a call's command: the launcher was the server.
+    fn unmask(&mut self, id: ProcessId, exec: &Exec, calls: &Calls) -> Option<()> {
+        let node = self.get(id)?;
+        let (Role::Server(server), Role::Server(_)) = (node.role, self.get(node.parent?)?.role) else { return None };
+        calls.open_at(Some(server), node.born).iter().find(|call| exec.runs(call))?;
+        self.nodes.get_mut(&id)?.role = Role::UnderServer(server);
+        Some(())
+    }
+
     /// The highest ancestor that was forked while a call for this very command was open: the root of its wrappers.
     fn by_command(&self, id: ProcessId, exec: &Exec, calls: &Calls) -> Option<(ProcessId, Arc<Tie>)> {
         let rooted = self.chain(id).filter_map(|(root, node)| {
             let mut fitting = calls.open_at(node.role.server(), node.born);
-            fitting.retain(|call| call.commands.iter().any(|command| exec.commands.contains(command)));
+            fitting.retain(|call| exec.runs(call));
             Some((root, Tie::new(fitting, Evidence::Argv)?))
         });
         rooted.last()
