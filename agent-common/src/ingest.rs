@@ -15,7 +15,7 @@ pub const SOCKET_VARIABLE: &str = "SANDTRAIL_SOCKET";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
-    /// The first message. The sender is an MCP tap, and its child is the server that runs its calls.
+    /// The first message. The sender is a part of sandtrail; if it is an MCP tap, its child is the server that runs its calls.
     Hello {
         protocol: u32,
     },
@@ -36,6 +36,12 @@ pub enum Message {
         time: u64,
         key: u64,
         outcome: Outcome,
+    },
+    /// An event of a call or of a model request, as `sandtrail schema` describes it. The collector sets its time and its
+    /// trust. Unlike a tap's call, such a call outlives the connection.
+    Event {
+        time: u64,
+        event: Value,
     },
     /// The sender could not report this many messages.
     Dropped {

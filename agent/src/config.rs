@@ -6,6 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
 
+use crate::source::logs::LogSpec;
+
 const DEFAULT_PATH: &str = "/etc/sandtrail/config.toml";
 const VERSION: i64 = 1;
 const FILE_MAX: u64 = 1 << 20;
@@ -18,6 +20,9 @@ const KEYS: &[&str] = &[
     "daemon.runtime_sockets",
     "daemon.labels",
     "daemon.kubernetes_logs",
+    "daemon.logs",
+    "daemon.probes",
+    "daemon.require_kernel",
     "daemon.readers",
     "daemon.ring_size",
     "retention.max_age",
@@ -40,10 +45,23 @@ pub struct Daemon {
     pub runtime_sockets: Vec<PathBuf>,
     pub labels: Vec<String>,
     pub kubernetes_logs: Option<PathBuf>,
+    pub logs: Vec<LogSpec>,
+    pub probes: Probes,
+    pub require_kernel: bool,
     /// The group whose members may read every trail.
     pub readers: Option<String>,
     #[serde(deserialize_with = "ring_size")]
     pub ring_size: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Probes {
+    /// If it can be done
+    #[default]
+    Auto,
+    /// Record logs and tool calls only
+    Off,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -59,8 +77,19 @@ pub struct Retention {
 
 impl Default for Daemon {
     fn default() -> Daemon {
-        let (cgroups, runtime_sockets, labels) = Default::default();
-        Daemon { cgroups, runtime_sockets, labels, kubernetes_logs: None, readers: None, ring_size: 16 << 20 }
+        let (cgroups, runtime_sockets, labels, kubernetes_logs, logs, probes, require_kernel, readers) =
+            Default::default();
+        Daemon {
+            cgroups,
+            runtime_sockets,
+            labels,
+            kubernetes_logs,
+            logs,
+            probes,
+            require_kernel,
+            readers,
+            ring_size: 16 << 20,
+        }
     }
 }
 

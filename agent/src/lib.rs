@@ -5,15 +5,16 @@
 // Without probes, the parts of the model that only the kernel fills are unused.
 #![cfg_attr(not(feature = "ebpf"), allow(dead_code))]
 
+mod bell;
 mod cli;
 mod clock;
 mod collector;
 mod config;
 mod correlate;
-#[cfg(feature = "ebpf")]
 mod daemon;
 mod event;
 mod export;
+mod import;
 mod recent;
 mod run;
 mod sandbox;

@@ -2,6 +2,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::Global;
+use crate::event::Mode;
 use crate::trail::Reader;
 use crate::view::calls::{gather, is_call};
 
@@ -21,16 +22,20 @@ impl Calls {
             Err(error) if self.call.is_none() => {
                 self.call = self.sandbox.take();
                 let has_it = |newest: &mut Reader| {
-                    newest.has_call(|call| self.call.as_ref().is_some_and(|wanted| is_call(call, wanted)))
+                    let is_wanted = |call: &str| self.call.as_ref().is_some_and(|wanted| is_call(call, wanted));
+                    newest.has_call(is_wanted) || newest.call_behind(is_wanted).is_some()
                 };
                 catalog.find(None).ok().take_if(has_it).ok_or(error)?
             }
             found => found?,
         };
         let mut calls = gather(&mut reader)?;
+        if reader.mode() == Some(Mode::Logs) && !calls.is_empty() {
+            log::info!("these are the calls as logs and taps tell of them; what they did was not observed");
+        }
         let name = &reader.about.sandbox.name;
         if let Some(wanted) = &self.call {
-            calls.retain(|call| is_call(&call.call, wanted));
+            calls.retain(|call| call.is(wanted));
             ensure!(!calls.is_empty(), "{name} has no call {wanted:?}; leave it out to list them all");
         } else if calls.is_empty() {
             log::info!(

@@ -4,7 +4,8 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Global;
-use crate::config::Config;
+use crate::config::{Config, Probes};
+use crate::source::logs::LogSpec;
 
 /// These add to what the config selects.
 #[derive(Args)]
@@ -21,19 +22,20 @@ pub struct Daemon {
     /// Record Kubernetes pods, named from the node's log folder
     #[arg(long, value_name = "DIR", num_args = 0..=1, default_missing_value = "/var/log/containers", value_parser = super::absolute)]
     kubernetes_logs: Option<PathBuf>,
+    /// Follow these logs, and give each record to the sandbox that it names
+    #[arg(long = "log", value_name = "FORMAT:GLOB")]
+    logs: Vec<LogSpec>,
+    /// Whether to record from the kernel [default: auto]
+    #[arg(long, value_enum)]
+    probes: Option<Probes>,
+    /// Refuse to start if the probes cannot be loaded
+    #[arg(long)]
+    require_kernel: bool,
 }
 
 impl Daemon {
-    #[cfg(feature = "ebpf")]
     pub fn execute(self, global: &Global) -> Result<()> {
         crate::daemon::serve(|| self.configure(global))
-    }
-
-    #[cfg(not(feature = "ebpf"))]
-    pub fn execute(self, _: &Global) -> Result<()> {
-        anyhow::bail!(
-            "the daemon needs the kernel's probes, and this build has none; build it with the default features"
-        )
     }
 
     fn configure(&self, global: &Global) -> Result<Config> {
@@ -43,6 +45,9 @@ impl Daemon {
         config.daemon.runtime_sockets.extend(self.runtime_sockets.clone());
         config.daemon.labels.extend(self.labels.clone());
         config.daemon.kubernetes_logs = self.kubernetes_logs.clone().or(config.daemon.kubernetes_logs);
+        config.daemon.logs.extend(self.logs.clone());
+        config.daemon.probes = self.probes.unwrap_or(config.daemon.probes);
+        config.daemon.require_kernel |= self.require_kernel;
         Ok(config)
     }
 }

@@ -44,9 +44,9 @@ pub fn execute(global: &Global) -> Result<()> {
         (true, true) => "`sandtrail run` will record processes, files, connections and tool calls.",
         (true, false) => "`sandtrail run` will record from the kernel, but for what is missing above.",
         _ if is_possible && !nix::unistd::geteuid().is_root() => {
-            "`sandtrail run` will ask sudo for its collector; if refused, it records tool calls only."
+            "`sandtrail run` will ask sudo for its collector; if refused, it records logs and tool calls only."
         }
-        _ => "`sandtrail run` will record tool calls only.",
+        _ => "`sandtrail run` will record logs and tool calls only.",
     };
     let never =
         "Never seen: the contents of files and connections, and whatever runs on a kernel of its own (gVisor, a VM).";

@@ -16,7 +16,8 @@ pub struct Events {
 impl Events {
     pub fn execute(self, global: &Global) -> Result<()> {
         let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
-        if let Some(wanted) = &self.filter.call {
+        let filter = self.filter.for_trail(&mut reader);
+        if let Some(wanted) = &filter.call {
             ensure!(
                 reader.has_call(|call| is_call(call, wanted)),
                 "there is no call {wanted:?}; `sandtrail calls` lists them"
@@ -25,7 +26,7 @@ impl Events {
         reader.with_routine = self.filter.all;
         let last = reader.last_seq()?;
         while let Some(mut entries) = reader.read_up_to(last)? {
-            entries.retain(|entry| self.filter.admits(&entry.event));
+            entries.retain(|entry| filter.admits(&entry.event));
             printer.print(&entries)?;
         }
         Ok(())

@@ -1,6 +1,4 @@
 use std::ffi::OsString;
-use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -9,7 +7,6 @@ use clap::Args;
 use super::Global;
 use crate::collector::{self, control};
 use crate::source::mcp::{Reporter, tap};
-use crate::source::socket::{self, DaemonPaths};
 use crate::supervise::{Ending, Signals, program_name};
 
 #[derive(Args)]
@@ -26,7 +23,7 @@ impl Mcp {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let (program, arguments) = self.server.split_first().context("no server was given")?;
         let data_folder = global.data_dir.clone();
-        let find = move || socket::find_run().or_else(|| find_daemon(data_folder.as_deref()));
+        let find = move || control::find_collector(data_folder.as_deref());
         let signals = Signals::hold()?;
         let (stream, own_collector) = match find() {
             Some(stream) => (Some(stream), None),
@@ -49,13 +46,4 @@ impl Mcp {
         }
         Ok(ending.unwrap_or_else(|error| Ending::of_failed_start(program, &error)).code())
     }
-}
-
-/// The daemon, if it records the sandbox that this is in. A container has only the ingest socket, and cannot ask.
-fn find_daemon(data_folder: Option<&Path>) -> Option<UnixStream> {
-    let DaemonPaths { control, ingest, .. } = DaemonPaths::of(data_folder);
-    let is_recorded = || {
-        matches!(control::call_daemon(&control, &control::Request::AmIRecorded), Ok((_, control::Reply::Answer(true))))
-    };
-    (ingest.exists() && (!control.exists() || is_recorded())).then(|| socket::connect_to(&ingest).ok())?
 }

@@ -5,6 +5,8 @@ mod collect;
 mod daemon;
 mod doctor;
 mod events;
+mod hook;
+mod import;
 mod load;
 mod logging;
 mod mcp;
@@ -13,7 +15,7 @@ mod sandboxes;
 mod status;
 mod watch;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -62,6 +64,10 @@ enum Command {
     Daemon(daemon::Daemon),
     /// Stand in front of a stdio MCP server, and report its tool calls
     Mcp(mcp::Mcp),
+    /// Take one tool call from an agent's hook, on stdin
+    Hook(hook::Hook),
+    /// Make a trail from existing logs
+    Import(import::Import),
     /// Show events as they happen
     Watch(watch::Watch),
     /// Show stored events, with their latest causes
@@ -86,8 +92,14 @@ enum Command {
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
-    let Cli { command, global } = Cli::parse();
-    if !matches!(command, Command::Collect(_)) {
+    let Cli { command, global } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // To an agent, a hook's status 2 means that it must not run the tool.
+        Err(error) if error.use_stderr() && is_a_hook_at_work() => return ExitCode::SUCCESS,
+        Err(error) => error.exit(),
+    };
+    let is_silent = matches!(&command, Command::Hook(hook) if !hook.print_settings && !io::stdin().is_terminal());
+    if !matches!(command, Command::Collect(_)) && (global.verbose || !is_silent) {
         logging::to_stderr(global.verbose);
     }
     let failure = if matches!(command, Command::Run(_) | Command::Mcp(_)) { OWN_FAILURE } else { 1 };
@@ -107,13 +119,18 @@ pub fn main() -> ExitCode {
     }
 }
 
+fn is_a_hook_at_work() -> bool {
+    let matches = Cli::command().ignore_errors(true).try_get_matches();
+    matches.is_ok_and(|matches| matches.subcommand_name() == Some("hook")) && !io::stdin().is_terminal()
+}
+
 fn execute(command: Command, mut global: Global) -> Result<u8> {
     // The daemon reads its own config, and again on SIGHUP.
     if !matches!(command, Command::Daemon(_) | Command::Collect(_)) {
         match Config::load(global.config.as_deref()) {
             Ok(config) => global.data_dir = global.data_dir.or(config.data_dir),
-            // A tap must not cost its session.
-            Err(error) if matches!(command, Command::Mcp(_)) => log::warn!("{error:#}"),
+            // A tap or a hook must not cost its session.
+            Err(error) if matches!(command, Command::Mcp(_) | Command::Hook(_)) => log::warn!("{error:#}"),
             Err(error) => return Err(error),
         }
     }
@@ -123,6 +140,8 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
         Command::Daemon(daemon) => daemon.execute(global)?,
         Command::Run(run) => return run.execute(global),
         Command::Mcp(mcp) => return mcp.execute(global),
+        Command::Hook(hook) => hook.execute(global)?,
+        Command::Import(import) => return import.execute(global),
         Command::Watch(watch) => watch.execute(global)?,
         Command::Events(events) => events.execute(global)?,
         Command::Calls(calls) => calls.execute(global)?,

@@ -2,13 +2,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::Args;
 
 use super::Global;
 use crate::collector::control::Plan;
-use crate::config::parse_ring_size;
+use crate::config::{Probes, parse_ring_size};
 use crate::run::{self, Outputs};
 use crate::sandbox::{User, host};
+use crate::source::logs::{Guess, LogSpec};
 use crate::supervise::program_name;
 
 #[derive(Args)]
@@ -34,7 +35,10 @@ pub struct Run {
     /// Exit with 125, before the command starts, if the probes cannot be loaded
     #[arg(long)]
     require_kernel: bool,
-    /// Whether to record from the kernel
+    /// Read what is added to these logs during the run; can be repeated
+    #[arg(long = "log", value_name = "FORMAT:GLOB")]
+    logs: Vec<LogSpec>,
+    /// Whether to record from the kernel, asking sudo if need be
     #[arg(long, value_enum, default_value_t = Probes::Auto)]
     probes: Probes,
     /// The size of the kernel's buffer for events: a power of two from 4K to 1G. A daemon uses its own
@@ -45,26 +49,24 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Probes {
-    /// If it can be done, asking sudo if need be
-    Auto,
-    /// Record tool calls only
-    Off,
-}
-
 impl Run {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let (program, arguments) = self.command.split_first().context("no command was given")?;
+        let sudoer = User::behind_sudo();
+        let home = sudoer.map_or_else(std::env::home_dir, User::home);
         let plan = Plan {
             name: self.name.unwrap_or_else(|| program_name(program)),
-            user: User::behind_sudo().unwrap_or_else(User::current),
+            user: sudoer.unwrap_or_else(User::current),
             data_folder: global.data_dir.clone(),
             without_probes: (self.probes == Probes::Off)
                 .then(|| host::no_kernel("--probes off was given".into(), None)),
             require_kernel: self.require_kernel,
             ring_bytes: self.ring_size,
             verbose: global.verbose,
+            // Whoever names the agent's log knows better.
+            guess: Guess::for_command(&self.command, home)
+                .filter(|guess| self.logs.iter().all(|it| it.format.name != guess.format)),
+            logs: self.logs,
         };
         let outputs = Outputs {
             follow: self.follow,

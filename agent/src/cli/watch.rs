@@ -160,7 +160,8 @@ impl Watch {
             return Ok(if was_live || will_resume { Progress::CaughtUp } else { Progress::CutShort });
         };
         let has_stopped = entries.last().is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
-        entries.retain(|entry| self.filter.admits(&entry.event));
+        let filter = self.filter.for_trail(reader);
+        entries.retain(|entry| filter.admits(&entry.event));
         printer.print(&entries)?;
         Ok(if has_stopped { Progress::Stopped } else { Progress::More })
     }

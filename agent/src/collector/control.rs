@@ -8,10 +8,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Coverage, Health, Lack};
+use crate::event::{Coverage, Health, Lack, Mode};
 use crate::sandbox::User;
 use crate::sandbox::process::Survivor;
-use crate::source::socket;
+use crate::source::logs::tailer::Task;
+use crate::source::logs::{Guess, LogSpec};
+use crate::source::socket::{self, DaemonPaths};
 
 /// Raised when `run` and a daemon of another release would misunderstand each other.
 pub const PROTOCOL: u32 = 1;
@@ -29,6 +31,17 @@ pub struct Plan {
     pub require_kernel: bool,
     pub ring_bytes: u32,
     pub verbose: bool,
+    pub logs: Vec<LogSpec>,
+    /// Where the agent's transcript is likely to be, for when there are no probes to tell.
+    pub guess: Option<Guess>,
+}
+
+impl Plan {
+    /// The logs are read with the rights of the run's user, whoever the collector is.
+    pub fn logs_for(&self, user: User, mode: Mode) -> Task {
+        let guess = self.guess.clone().filter(|_| mode == Mode::Logs);
+        Task { owner: "run:", specs: self.logs.clone(), guess, user: Some(user), from_now: true, ..Task::default() }
+    }
 }
 
 /// The last three come from `run`, in order. Closing the socket then lets the collector seal the trail.
@@ -41,7 +54,7 @@ pub enum Request {
     Offer {
         protocol: u32,
     },
-    Prepare(Plan),
+    Prepare(Box<Plan>),
     /// This child of `run` is about to become the command.
     Admit(u32),
     /// The command has ended. May come again, to stop waiting.
@@ -95,6 +108,16 @@ pub struct Disk {
     pub limit_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub free_bytes: Option<u64>,
+}
+
+/// The run that this process is in, or else the daemon if it records this sandbox. A container has only the daemon's
+/// ingest socket, and cannot ask.
+pub fn find_collector(data_folder: Option<&Path>) -> Option<UnixStream> {
+    let DaemonPaths { control, ingest, .. } = DaemonPaths::of(data_folder);
+    let is_recorded = || matches!(call_daemon(&control, &Request::AmIRecorded), Ok((_, Reply::Answer(true))));
+    let daemon =
+        || (ingest.exists() && (!control.exists() || is_recorded())).then(|| socket::connect_to(&ingest).ok())?;
+    socket::find_run().or_else(daemon)
 }
 
 /// Makes one request of the daemon. The line stays open for more.

@@ -12,7 +12,8 @@ use super::{Batch, Key, Notice};
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Kind, Lack, Source, Time};
 use crate::sandbox::cgroups;
-use crate::source::kernel::{PacketLinks, Probes, Ring, Routing, Scope, Translator, routing};
+pub use crate::source::kernel::PacketLinks;
+use crate::source::kernel::{Probes, Ring, Routing, Scope, Translator, routing};
 
 const SKIPS_PAUSE: Duration = Duration::from_secs(5);
 const RECORDS_AT_ONCE: usize = 4096;

@@ -5,12 +5,14 @@ pub mod control;
 pub mod finish;
 #[cfg_attr(not(feature = "ebpf"), path = "no_kernel.rs")]
 pub mod kernel;
+mod logs;
 mod recording;
 mod serve;
 mod standalone;
 
 use std::collections::BTreeMap;
-use std::os::fd::BorrowedFd;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -20,6 +22,7 @@ use self::kernel::Kernel;
 pub use self::recording::Recording;
 pub use self::serve::serve;
 pub use self::standalone::standalone;
+use crate::bell::{Bell, Rope};
 use crate::clock::Clock;
 use crate::event::{Event, Time};
 use crate::trail::Writer;
@@ -63,24 +66,44 @@ pub struct Collector {
     pub seen_up_to: Time,
     /// How many events the recordings that have ended stored, and lost.
     pub closed: (u64, u64),
+    /// How long a recording goes on after its sandbox, for the host's logs to catch up.
+    pub linger: Duration,
+    bell: Bell,
     opened: u64,
     /// `None` when nothing is under way, and the loop can sleep until something happens.
     pause: Option<Duration>,
 }
 
 impl Collector {
-    pub fn new(clock: Clock, kernel: Option<Kernel>) -> Collector {
+    pub fn new(clock: Clock, kernel: Option<Kernel>) -> io::Result<Collector> {
         let (recordings, seen_up_to) = (BTreeMap::new(), clock.now());
-        Collector {
+        Ok(Collector {
             clock,
             kernel,
             recordings,
             open_max: usize::MAX,
             seen_up_to,
             closed: (0, 0),
+            linger: Duration::ZERO,
+            bell: Bell::new()?,
             opened: 0,
             pause: Some(TICK),
+        })
+    }
+
+    /// For a thread that has something for the loop.
+    pub fn rope(&self) -> Rope {
+        self.bell.rope.clone()
+    }
+
+    /// Stores a batch of a log that is not the sandbox's own, if that can be done at once.
+    pub fn deliver(&mut self, key: Key, batch: crate::source::logs::Batch) {
+        if let Some(recording) = self.recordings.get_mut(&key) {
+            recording.take_logged(batch, self.clock.now());
+            recording.store(self.seen_up_to - LAG, self.clock.now());
+            self.park_some(key);
         }
+        self.pause = Some(Duration::ZERO);
     }
 
     pub fn open(&mut self, recording: Recording) -> Key {
@@ -94,7 +117,7 @@ impl Collector {
     /// Ends a recording once all that has happened in it until now is stored. [`Notice::Closed`] follows.
     pub fn close(&mut self, key: Key) {
         if let Some(recording) = self.recordings.get_mut(&key) {
-            recording.closing.get_or_insert(self.clock.now());
+            recording.closing.get_or_insert(self.clock.now() + self.linger);
             self.pause = Some(Duration::ZERO);
         }
     }
@@ -111,7 +134,7 @@ impl Collector {
     pub fn wait(&self, others: &[BorrowedFd], limit: Option<Duration>) -> bool {
         let ring = self.kernel.as_ref().filter(|_| self.pause.is_none()).map(Kernel::descriptor);
         let taps = self.recordings.values().flat_map(|recording| recording.ingest.descriptors());
-        let descriptors = others.iter().copied().chain(taps).chain(ring);
+        let descriptors = others.iter().copied().chain(taps).chain(ring).chain([self.bell.as_fd()]);
         let mut watched: Vec<_> = descriptors.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN)).collect();
         let timeout = self.pause.into_iter().chain(limit).min().and_then(|timeout| timeout.try_into().ok());
         let _ = poll(&mut watched, timeout.unwrap_or(PollTimeout::NONE));
@@ -125,6 +148,8 @@ impl Collector {
         let Batch { mut events, mut notices, stopped_at } =
             self.kernel.as_mut().map(|kernel| kernel.drain(now)).unwrap_or_default();
         self.seen_up_to = stopped_at.unwrap_or(now);
+        self.bell.silence();
+        let mut has_more = stopped_at.is_some();
         let mut is_active = !events.is_empty() || self.kernel.as_ref().is_some_and(Kernel::is_waiting);
 
         for key in self.recordings.keys().copied().collect::<Vec<_>>() {
@@ -133,6 +158,7 @@ impl Collector {
             recording.ingest.read(&mut reports);
             let (was_open, has_reports) = (recording.writer.is_open(), !reports.is_empty());
             recording.learn(reports, events.remove(&key).unwrap_or_default());
+            has_more |= recording.read_logs(self.clock.now());
             if recording.is_over(self.seen_up_to, has_reports) {
                 notices.extend(self.finish(key, Recording::stop).map(|writer| Notice::Closed(key, Box::new(writer))));
                 continue;
@@ -143,7 +169,7 @@ impl Collector {
                 self.park_some(key);
             }
         }
-        self.pause = if stopped_at.is_some() { Some(Duration::ZERO) } else { is_active.then_some(TICK) };
+        self.pause = if has_more { Some(Duration::ZERO) } else { is_active.then_some(TICK) };
         notices
     }
 

@@ -13,6 +13,22 @@ pub enum Kernel {}
 
 pub struct PacketLinks;
 
+pub enum Scope {}
+
+impl Scope {
+    pub fn sandbox_of(&self, _cgroup_id: u64) -> Option<u32> {
+        match *self {}
+    }
+
+    pub fn sandboxes(&self) -> Vec<u32> {
+        match *self {}
+    }
+
+    pub fn discover(&mut self, _root: &Path, _containers: bool, _outlines: &[Vec<&str>]) -> Result<()> {
+        match *self {}
+    }
+}
+
 impl Kernel {
     pub fn start(_ring_bytes: u32, _is_shared: bool, _: Clock) -> Result<Kernel> {
         bail!("this build has no probes")
@@ -35,6 +51,18 @@ impl Kernel {
     }
 
     pub fn keep(&mut self, _token: u32, _: Key, _: Option<PacketLinks>) {}
+
+    pub fn scope(&mut self) -> &mut Scope {
+        match *self {}
+    }
+
+    pub fn discard(&mut self, _token: u32) {}
+
+    pub fn locate(&mut self, _token: u32, _: &Path) {}
+
+    pub fn knows(&self, _token: u32) -> bool {
+        match *self {}
+    }
 
     pub fn expect_command(&mut self, _: Key, _pid: u32) {}
 

@@ -1,14 +1,25 @@
 //! One sandbox's events on their way from the sources to its trail: in order, with their causes.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::correlate::{Correlator, ServerId};
-use crate::event::{Coverage, Event, GapReason, Kind, Lack, Source, Time};
+use super::logs::Logs;
+use crate::bell::Rope;
+use crate::correlate::{Correlator, Ledger, Verdicts};
+use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time};
 use crate::source::ingest::{Ingest, Report};
-use crate::trail::Writer;
+use crate::source::logs::{Batch, Checkpoint};
+use crate::source::{Claim, Seat};
+use crate::trail::{Reader, Writer};
 
-/// How long taps that keep talking can hold up the end of their sandbox.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long taps that keep talking, and logs that are not read to their ends, can hold up the end of their sandbox.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+/// How long a verdict waits for the connect that it is about, which can end after it.
+const VERDICT_PATIENCE: Duration = Duration::from_secs(1);
+/// No more is taken from logs while this many of their events wait.
+const LOGGED_MAX: usize = 4096;
+/// After a restart, two logs of the same events may be at most this far apart.
+const RECALLED: u64 = 4096;
 /// A trail that had to give up its descriptors is opened again no more often than this, unless much is waiting.
 const PARKED_PAUSE: Duration = Duration::from_millis(250);
 const PARKED_PENDING_MAX: usize = 512;
@@ -19,6 +30,7 @@ const LAST_TRIES: usize = 4;
 pub struct Recording {
     pub writer: Writer,
     pub ingest: Ingest,
+    pub logs: Logs,
     pub coverage: Coverage,
     pub last_written: Time,
     pub stored: u64,
@@ -27,40 +39,79 @@ pub struct Recording {
     /// When the sandbox ended.
     pub(super) closing: Option<Time>,
     correlator: Correlator,
+    ledger: Ledger,
+    verdicts: Verdicts,
     pending: Vec<Event>,
+    /// Batches from logs. Each is stored whole, with its checkpoint.
+    logged: VecDeque<(Vec<Event>, Option<Checkpoint>)>,
     /// Events that have their causes, and wait for a reader to let go of the trail.
     blocked: Vec<Event>,
+    checkpoints: Vec<Checkpoint>,
     /// Events that the trail refused, and no gap yet tells of.
     pub unwritten: u64,
 }
 
 impl Recording {
-    /// Goes on with a trail that has begun.
-    pub fn resume(writer: Writer, ingest: Ingest, coverage: Coverage) -> Recording {
-        let (correlator, pending, last_written) = (Correlator::new(), Vec::new(), Time::default());
+    fn new(writer: Writer, ingest: Ingest, logs: Logs, coverage: Coverage) -> Recording {
+        let (ledger, pending, logged, blocked, checkpoints) = Default::default();
         Recording {
             writer,
             ingest,
+            logs,
             coverage,
-            last_written,
+            last_written: Time::default(),
             stored: 0,
             lost: 0,
             closing: None,
-            correlator,
+            correlator: Correlator::new(),
+            ledger,
+            verdicts: Verdicts::new(),
             pending,
-            blocked: Vec::new(),
+            logged,
+            blocked,
+            checkpoints,
             unwritten: 0,
         }
     }
 
-    pub fn start(writer: Writer, ingest: Ingest, coverage: Coverage, started: Time) -> Recording {
-        let mut recording = Recording::resume(writer, ingest, coverage);
+    pub fn start(writer: Writer, ingest: Ingest, coverage: Coverage, rope: Rope) -> Recording {
+        let started = writer.started();
+        let mut recording = Recording::new(writer, ingest, Logs::new(rope, started, Vec::new()), coverage);
         recording.mark(Kind::SandboxStart, started);
         recording
     }
 
+    /// Goes on with a trail that has begun. The calls that taps had open are lost.
+    pub fn resume(
+        writer: Writer,
+        ingest: Ingest,
+        coverage: Coverage,
+        rope: Rope,
+        mut past: Reader,
+        now: Time,
+    ) -> anyhow::Result<Recording> {
+        let logs = Logs::new(rope, writer.started(), past.checkpoints()?);
+        let mut recording = Recording::new(writer, ingest, logs, coverage);
+        past.cursor = past.last_seq()?.saturating_sub(RECALLED);
+        for entry in past.landmarks(0)? {
+            recording.ingest.recall(&entry.event);
+            recording.ledger.recall(entry.event);
+        }
+        past.with_routine = false;
+        past.for_each(|entry| {
+            recording.ledger.recall(entry.event);
+            Ok(())
+        })?;
+        recording.pending = recording.ledger.abandon(Some(Source::Mcp), now);
+        Ok(recording)
+    }
+
     /// Stores all that is left, and the `sandbox.stop`.
     pub fn stop(mut self, now: Time) -> Writer {
+        if !self.logs.finish() {
+            self.pending.push(Event::gap(now, Source::Sandtrail, GapReason::LogUnread, None));
+        }
+        self.pending.extend(self.ledger.abandon(None, now));
         self.store(Time::MAX, now);
         self.mark(Kind::SandboxStop, now);
         self.into_writer(now)
@@ -80,24 +131,70 @@ impl Recording {
     pub fn learn(&mut self, reports: Vec<Report>, observed: Vec<Event>) {
         for report in reports {
             match report {
-                Report::Tap(server, process) => self.correlator.learn_tap(process, ServerId(server)),
-                Report::Event(server, event) => self.hold(event, Some(ServerId(server))),
+                Report::Tap(server, process) => self.correlator.learn_tap(process, server),
+                Report::Claim(claim) => {
+                    let event = self.enter(*claim);
+                    self.pending.extend(event);
+                }
             }
         }
-        observed.into_iter().for_each(|event| self.hold(event, None));
+        observed.into_iter().for_each(|event| self.observe(event));
+    }
+
+    /// Returns whether the logs had anything.
+    pub(super) fn read_logs(&mut self, now: Time) -> bool {
+        let has_room = self.logged.iter().map(|(events, _)| events.len() + 1).sum::<usize>() < LOGGED_MAX;
+        let batches = if has_room && self.blocked.is_empty() { self.logs.take() } else { Vec::new() };
+        let has_any = !batches.is_empty();
+        batches.into_iter().for_each(|batch| self.take_logged(batch, now));
+        has_any
+    }
+
+    pub fn take_logged(&mut self, Batch { claims, checkpoint }: Batch, now: Time) {
+        let enter = |mut claim: Claim| {
+            // A log can say what it likes of the time, and of the process that a verdict is about.
+            claim.event.time = claim.event.time.min(now);
+            claim.event.process.take_if(|_| claim.event.kind == Kind::PolicyDecision);
+            self.enter(claim)
+        };
+        let events = claims.into_iter().filter_map(enter).collect();
+        self.logged.push_back((events, checkpoint));
+    }
+
+    /// Whether all that it has been given of logs is in the trail.
+    pub fn has_stored_logs(&self) -> bool {
+        self.logged.is_empty() && self.checkpoints.is_empty()
+    }
+
+    /// Adds the batches that need wait no longer to what is due.
+    fn release_logged(&mut self, until: Time, due: &mut Vec<Event>) {
+        let is_joinable = self.coverage.mode == Mode::Kernel;
+        let mut is_ready = |(events, _): &mut (Vec<Event>, _)| {
+            let waiting =
+                events.iter_mut().filter_map(|it| (is_joinable && !self.verdicts.join(it)).then_some(it.time));
+            waiting.max().is_none_or(|time| time + VERDICT_PATIENCE <= until)
+        };
+        while let Some((events, checkpoint)) = self.logged.pop_front_if(&mut is_ready) {
+            due.extend(events);
+            self.checkpoints.extend(checkpoint);
+        }
+        due.sort_by_key(|event| event.time);
     }
 
     /// Stores the events that happened up to `until`.
     pub fn store(&mut self, until: Time, now: Time) {
         let can_wait =
             until != Time::MAX && now < self.last_written + PARKED_PAUSE && self.pending.len() < PARKED_PENDING_MAX;
-        if can_wait && !self.writer.is_open() {
+        if can_wait && !self.writer.is_open() && self.logged.is_empty() {
             return;
         }
         let revisions = self.correlator.revise(now);
         self.pending.sort_by_key(|event| event.time);
-        let due = self.pending.partition_point(|event| event.time <= until);
-        if due == 0 && revisions.is_empty() && self.blocked.is_empty() {
+        let mut due: Vec<_> = self.pending.drain(..self.pending.partition_point(|event| event.time <= until)).collect();
+        if !self.logged.is_empty() {
+            self.release_logged(until, &mut due);
+        }
+        if due.is_empty() && revisions.is_empty() && self.blocked.is_empty() && self.checkpoints.is_empty() {
             return;
         }
         let (first, explained) = (self.writer.next_seq(), self.blocked.len());
@@ -105,13 +202,16 @@ impl Recording {
         if self.unwritten > 0 && explained == 0 {
             batch.push(Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(self.unwritten)));
         }
-        batch.extend(revisions.into_iter().chain(self.pending.drain(..due)));
+        batch.extend(revisions.into_iter().chain(due));
         batch.iter_mut().zip(first..).skip(explained).for_each(|(event, seq)| self.correlator.explain(seq, event));
 
         self.last_written = now;
-        match self.writer.append(&batch) {
+        let checkpoints = std::mem::take(&mut self.checkpoints);
+        match self.writer.append_with(&batch, &checkpoints) {
             Ok(()) => (self.stored, self.unwritten) = (self.stored + batch.len() as u64, 0),
-            Err(error) if Writer::is_locked_out(&error) && batch.len() < BLOCKED_MAX => self.blocked = batch,
+            Err(error) if Writer::is_locked_out(&error) && batch.len() < BLOCKED_MAX => {
+                (self.blocked, self.checkpoints) = (batch, checkpoints)
+            }
             Err(error) => {
                 // The gap for earlier failures is among them, and will be made again.
                 let lost = batch.len() as u64 - u64::from(self.unwritten > 0);
@@ -154,14 +254,18 @@ impl Recording {
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        !self.pending.is_empty() || !self.blocked.is_empty() || self.closing.is_some() || self.ingest.is_throttled()
+        !self.pending.is_empty()
+            || !self.blocked.is_empty()
+            || !self.has_stored_logs()
+            || self.closing.is_some()
+            || self.ingest.is_throttled()
     }
 
     /// Whether the sandbox has ended, and its sources have nothing more.
-    pub(super) fn is_over(&self, seen_up_to: Time, has_reports: bool) -> bool {
-        let has_more =
-            || has_reports || !self.blocked.is_empty() || self.ingest.is_throttled() || self.ingest.is_readable();
-        self.closing.is_some_and(|ended| seen_up_to >= if has_more() { ended + LAST_WORDS } else { ended })
+    pub(super) fn is_over(&mut self, seen_up_to: Time, has_reports: bool) -> bool {
+        let Some(ended) = self.closing.filter(|ended| seen_up_to >= *ended) else { return false };
+        let is_tap_busy = has_reports || self.ingest.is_throttled() || self.ingest.is_readable();
+        (self.logs.finish() && self.blocked.is_empty() && !is_tap_busy) || seen_up_to >= ended + LAST_WORDS
     }
 
     fn mark(&mut self, kind: Kind, time: Time) {
@@ -171,12 +275,25 @@ impl Recording {
         self.store(Time::MAX, time);
     }
 
-    fn hold(&mut self, event: Event, server: Option<ServerId>) {
-        self.writer.foresee(&event);
-        self.correlator.learn(&event, server);
+    fn enter(&mut self, claim: Claim) -> Option<Event> {
+        self.writer.foresee(&claim.event);
+        let mut event = self.ledger.enter(claim, |event, seat| self.correlator.learn(event, seat))?;
+        self.take_note(&mut event);
+        Some(event)
+    }
+
+    fn take_note(&mut self, event: &mut Event) {
+        self.verdicts.learn(event);
         if let Some(gap) = &event.detail().gap {
             self.lost = self.lost.saturating_add(gap.count.unwrap_or(1));
         }
+    }
+
+    fn observe(&mut self, mut event: Event) {
+        self.writer.foresee(&event);
+        self.correlator.learn(&event, Seat::Agent);
+        self.logs.notice(&event);
+        self.take_note(&mut event);
         let guest =
             Lack::shown_by(&event).filter(|lack| !self.coverage.missing.iter().any(|known| known.what == lack.what));
         let time = event.time;

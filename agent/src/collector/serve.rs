@@ -14,7 +14,7 @@ use super::finish::Finishing;
 use super::kernel::Kernel;
 use super::{Collector, Recording};
 use crate::clock::Clock;
-use crate::event::{Coverage, Lack, Mode, Time};
+use crate::event::{Coverage, Lack, Mode};
 use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, User, cgroups, host};
 use crate::source::ingest::{Ingest, Senders};
@@ -40,13 +40,13 @@ struct Run {
 
 fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let peer = socket::peer(control)?;
-    let user = if peer.uid() == 0 { plan.user } else { User { uid: peer.uid(), gid: peer.gid() } };
-    let mut run = Run { caller: peer.pid() as u32, cgroup: None, socket: None, files_as: None };
+    let user = if peer.uid == 0 { plan.user } else { User { uid: peer.uid, gid: peer.gid } };
+    let mut run = Run { caller: peer.pid, cgroup: None, socket: None, files_as: None };
     let clock = Clock::new();
     let probes = run.start_probes(plan, clock);
     refuse_without_kernel(plan, &probes)?;
 
-    let folder = plan.data_folder.clone().map_or_else(DataFolder::default_for_writing, |path| Ok(DataFolder(path)))?;
+    let folder = DataFolder::chosen_or_default(plan.data_folder.clone())?;
     if geteuid().is_root() && user.uid != 0 && !folder.is_roots_alone() {
         user.join_groups()?;
         user.own_files();
@@ -62,14 +62,13 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     ensure!(process::parent(command) == Some(run.caller), "a run can record only its own child");
     let probes = probes.and_then(|probes| run.admit(command).map(|()| probes));
     refuse_without_kernel(plan, &probes)?;
-    let (mut collector, writer) = (Collector::new(clock, None), Writer::create(&trails, &about, None)?);
-    let (trail, started) = (writer.path().to_owned(), Time(about.started));
+    let (mut collector, writer) = (Collector::new(clock, None)?, Writer::create(&trails, &about, None)?);
+    let (trail, rope) = (writer.path().to_owned(), collector.rope());
     let key = match probes {
         Ok((mut kernel, token)) => {
             let packets = run.cgroup.as_ref().map(|cgroup| kernel.watch_packets(cgroup.path())).transpose();
             let missing = kernel.lacks().into_iter().chain(packets.as_ref().err().cloned()).collect();
-            let key =
-                collector.open(Recording::start(writer, ingest, Coverage { mode: Mode::Kernel, missing }, started));
+            let key = collector.open(Recording::start(writer, ingest, Coverage { mode: Mode::Kernel, missing }, rope));
             kernel.keep(token, key, packets.unwrap_or_default());
             kernel.expect_command(key, command);
             collector.kernel = Some(kernel);
@@ -78,15 +77,12 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         Err(lack) => {
             run.release();
             ingest.senders.cgroup = None;
-            collector.open(Recording::start(
-                writer,
-                ingest,
-                Coverage { mode: Mode::Logs, missing: vec![lack] },
-                started,
-            ))
+            collector.open(Recording::start(writer, ingest, Coverage { mode: Mode::Logs, missing: vec![lack] }, rope))
         }
     };
-    let _ = control::send(control, &Reply::Recording { trail, coverage: collector.recordings[&key].coverage.clone() });
+    let recording = collector.recordings.get_mut(&key).context("the recording has vanished")?;
+    recording.logs.follow(plan.logs_for(user, recording.coverage.mode));
+    let _ = control::send(control, &Reply::Recording { trail, coverage: recording.coverage.clone() });
 
     let survivors = run.follow(&mut collector, control);
     collector.kernel.iter_mut().for_each(|kernel| kernel.expect_release(key));

@@ -16,7 +16,7 @@ use crate::trail::{About, DataFolder, Writer};
 /// Returns the stream to report on, and the thread that seals the trail once that is closed.
 pub fn standalone(name: String, folder: Option<PathBuf>) -> Result<(UnixStream, JoinHandle<Result<()>>)> {
     let (user, clock) = (User::current(), Clock::new());
-    let folder = folder.map_or_else(DataFolder::default_for_writing, |path| Ok(DataFolder(path)))?;
+    let folder = DataFolder::chosen_or_default(folder)?;
     let about = About::new(name, Some(user.name()), clock.now());
     let writer = Writer::create(&folder.prepare_trails(&user, None)?, &about, None)?;
 
@@ -27,8 +27,8 @@ pub fn standalone(name: String, folder: Option<PathBuf>) -> Result<(UnixStream, 
         host::no_kernel("the tap is not inside a run".into(), Some("start its client with `sandtrail run`".into()));
     let coverage = Coverage { mode: Mode::Logs, missing: vec![lack] };
     let collect = move || {
-        let mut collector = Collector::new(clock, None);
-        let key = collector.open(Recording::start(writer, ingest, coverage, Time(about.started)));
+        let mut collector = Collector::new(clock, None)?;
+        let key = collector.open(Recording::start(writer, ingest, coverage, collector.rope()));
         while collector.recordings.values().any(|recording| recording.ingest.connections() > 0) {
             collector.wait(&[], None);
             collector.collect();

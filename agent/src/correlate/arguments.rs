@@ -6,11 +6,12 @@ use std::sync::Arc;
 use serde_json::Value;
 use url::Url;
 
-use crate::event::{Event, Evidence};
+use crate::event::{Event, Evidence, Kind, Net};
 
 /// How many paths, and how many hosts, are taken from one call.
 const TARGETS_MAX: usize = 64;
 const TARGET_LEN_MAX: usize = 4096;
+const BRIDGE_PORTS: std::ops::Range<u16> = 9100..9200;
 
 /// What an event touched, under up to two names.
 #[derive(Clone, Debug)]
@@ -18,6 +19,8 @@ pub enum Subject {
     Nothing,
     Paths(Arc<str>, Option<Arc<str>>),
     Hosts(Arc<str>, Option<Arc<str>>),
+    /// A connect to where DarkShell's MCP bridges listen.
+    Bridge,
 }
 
 impl Subject {
@@ -27,6 +30,8 @@ impl Subject {
             Subject::Paths(file.path.clone(), file.to.clone())
         } else if let Some(dns) = &detail.dns {
             Subject::Hosts(dns.name.as_str().into(), None)
+        } else if event.kind == Kind::NetConnect && detail.net.as_ref().is_some_and(is_to_a_bridge) {
+            Subject::Bridge
         } else if let Some((net, address)) = detail.net.as_ref().and_then(|net| Some((net, net.address?))) {
             let name = net.host.as_deref().or(address.is_loopback().then_some("localhost"));
             Subject::Hosts(address.to_string().into(), name.map(Arc::from))
@@ -36,11 +41,17 @@ impl Subject {
     }
 
     pub fn evidence(&self) -> Evidence {
-        if matches!(self, Subject::Hosts(..)) { Evidence::Host } else { Evidence::Path }
+        if matches!(self, Subject::Hosts(..) | Subject::Bridge) { Evidence::Host } else { Evidence::Path }
     }
 }
 
-#[derive(Debug, Default)]
+fn is_to_a_bridge(net: &Net) -> bool {
+    let is_the_host = net.address.is_some_and(|address| address.is_loopback())
+        || net.host.as_ref().is_some_and(|name| name.starts_with("host.") && name.ends_with(".internal"));
+    is_the_host && net.port.is_some_and(|port| BRIDGE_PORTS.contains(&port))
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Targets {
     paths: Vec<String>,
     hosts: Vec<String>,
@@ -51,6 +62,15 @@ impl Targets {
         let mut targets = Targets::default();
         for_each_string(arguments, "", &mut |key, text| targets.add(&key.to_ascii_lowercase(), text));
         targets
+    }
+
+    pub fn add_all(&mut self, other: Targets) {
+        for (own, more) in [(&mut self.paths, other.paths), (&mut self.hosts, other.hosts)] {
+            own.extend(more);
+            own.sort();
+            own.dedup();
+            own.truncate(2 * TARGETS_MAX);
+        }
     }
 
     fn add(&mut self, key: &str, text: &str) {
@@ -79,6 +99,7 @@ impl Targets {
             Subject::Hosts(first, second) => {
                 [first].into_iter().chain(second).any(|name| self.hosts.iter().any(|host| **host == **name))
             }
+            Subject::Bridge => self.hosts.iter().any(|host| matches!(&**host, "localhost" | "127.0.0.1" | "::1")),
             _ => self.any_path(subject, cwd, |touched, named| touched == named),
         }
     }

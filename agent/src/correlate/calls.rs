@@ -2,29 +2,30 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::arguments::{Subject, Targets};
 use super::command::{self, Digest};
 use crate::event::{Cause, Certainty, Evidence, Time, Tool};
 use crate::recent::Recent;
+use crate::source::{Seat, ServerId};
 
 const ENDED_MAX: usize = 8192;
+const OPEN_MAX: usize = 4096;
+/// A bridge takes up a call this soon after its client has connected.
+const AFTER_CONNECTING: Duration = Duration::from_millis(250);
 
-/// One MCP server, as one tap sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ServerId(pub u64);
-
-#[derive(Debug)]
+/// A call as it is seen from one seat. What several sources say from the same seat is merged.
+#[derive(Clone, Debug)]
 pub struct Call {
     id: Arc<str>,
     tool: Arc<str>,
-    server: Option<ServerId>,
+    pub seat: Seat,
     pub start: Time,
     pub commands: Vec<Digest>,
     pub targets: Targets,
 }
 
-/// The sources bound how many calls are open, and end every call that they start.
 pub struct Calls {
     /// When each server first ended a call.
     first_answers: Recent<ServerId, Time>,
@@ -42,36 +43,78 @@ impl Calls {
         self.first_answers.get(&server).is_some_and(|first| *first <= by)
     }
 
-    pub fn start(&mut self, tool: &Tool, server: Option<ServerId>, start: Time) {
+    /// Every source's start is before the real one, and its end after it. The earliest of each is taken.
+    pub fn start(&mut self, tool: &Tool, seat: Seat, start: Time) {
         let arguments = tool.arguments.as_ref().unwrap_or_default();
         let (commands, targets) = (command::asked_for(arguments), Targets::of(arguments));
-        self.open.push(Arc::new(Call {
-            id: tool.call.clone(),
-            tool: tool.name.clone(),
-            server,
-            start,
-            commands,
-            targets,
-        }));
-    }
-
-    pub fn end(&mut self, id: &str, time: Time) {
-        if let Some(index) = self.open.iter().position(|call| *call.id == *id) {
-            if let Some(server) = self.open[index].server.filter(|server| !self.has_answered(*server, time)) {
-                self.first_answers.insert(server, time);
+        let ended =
+            self.ended.iter_mut().rev().take_while(|(end, _)| *end >= start).map(|(end, call)| (Some(*end), call));
+        let sightings =
+            self.open.iter_mut().map(|call| (None, call)).chain(ended).filter(|(_, call)| call.id == tool.call);
+        let (mut name, mut end) = (tool.name.clone(), None);
+        for (its_end, known) in sightings {
+            if known.seat == seat {
+                let known = Arc::make_mut(known);
+                known.start = known.start.min(start);
+                known.commands.extend(commands.iter().filter(|new| !known.commands.contains(new)).collect::<Vec<_>>());
+                return known.targets.add_all(targets);
             }
-            let place = self.ended.partition_point(|(end, _)| *end <= time);
-            self.ended.insert(place, (time, self.open.remove(index)));
+            (name, end) = (known.tool.clone(), end.or(its_end));
+        }
+        if self.open.len() >= OPEN_MAX {
+            self.open.remove(0);
+        }
+        self.open.push(Arc::new(Call { id: tool.call.clone(), tool: name, seat, start, commands, targets }));
+        if let Some(end) = end.filter(|_| seat == Seat::Agent) {
+            self.end(&tool.call, seat, end);
         }
     }
 
-    /// The calls that `server` was running at `time`, oldest first.
+    /// When its server has answered, a call is over for the agent too.
+    pub fn end(&mut self, id: &str, seat: Seat, time: Time) {
+        let is_it = |call: &Call| *call.id == *id && (call.seat == seat || call.seat == Seat::Agent);
+        let mut calls: Vec<_> = self.open.extract_if(.., |call| is_it(call)).collect();
+        while let Some(index) =
+            self.ended.iter().rev().take_while(|(end, _)| *end > time).position(|(_, call)| is_it(call))
+        {
+            calls.extend(self.ended.remove(self.ended.len() - 1 - index).map(|(_, call)| call));
+        }
+        for call in calls {
+            if let Some(server) = call.server().filter(|server| !self.has_answered(*server, time)) {
+                self.first_answers.insert(server, time);
+            }
+            self.ended.insert(self.ended.partition_point(|(end, _)| *end <= time), (time, call));
+        }
+    }
+
+    /// The calls that `server`, or with none the agent, was running at `time`, oldest first.
     pub fn open_at(&self, server: Option<ServerId>, time: Time) -> Vec<Arc<Call>> {
-        let ended_since = self.ended.iter().rev().take_while(|(end, _)| *end >= time).map(|(_, call)| call);
-        let candidates = self.open.iter().chain(ended_since);
-        let mut open: Vec<_> = candidates.filter(|call| call.server == server && call.start <= time).cloned().collect();
-        open.sort_by(|a, b| (a.start, &a.id).cmp(&(b.start, &b.id)));
-        open
+        in_order(
+            self.not_ended_by(time).map(|(_, call)| call).filter(|call| call.server() == server && call.start <= time),
+        )
+    }
+
+    /// The calls that a connection to a bridge at `time` may have carried: the next, and any that overlap with it.
+    pub fn carried_at(&self, time: Time) -> Vec<Arc<Call>> {
+        let near = || {
+            self.not_ended_by(time)
+                .filter(|(_, call)| call.seat == Seat::Bridge && call.start <= time + AFTER_CONNECTING)
+        };
+        // One that was under way for long had a connection of its own.
+        let is_fresh = |(_, call): &(Time, &Arc<Call>)| call.start >= time - AFTER_CONNECTING;
+        let Some((end, _)) =
+            near().filter(is_fresh).min_by_key(|(_, call)| call.start).or(near().max_by_key(|(end, _)| *end))
+        else {
+            return Vec::new();
+        };
+        let has_fresh = near().any(|call| is_fresh(&call));
+        in_order(near().filter(|near| near.1.start <= end && (is_fresh(near) || !has_fresh)).map(|(_, call)| call))
+    }
+
+    fn not_ended_by(&self, time: Time) -> impl Iterator<Item = (Time, &Arc<Call>)> {
+        let ended_since =
+            self.ended.iter().rev().take_while(move |(end, _)| *end >= time).map(|(end, call)| (*end, call));
+        self.open.iter().map(|call| (Time::MAX, call)).chain(ended_since)
     }
 
     pub fn forget(&mut self, before: Time) {
@@ -79,6 +122,26 @@ impl Calls {
             self.ended.pop_front();
         }
     }
+}
+
+impl Call {
+    fn server(&self) -> Option<ServerId> {
+        if let Seat::Server(server) = self.seat { Some(server) } else { None }
+    }
+}
+
+/// Each call once, though it is seen from two seats.
+fn in_order<'a>(calls: impl Iterator<Item = &'a Arc<Call>>) -> Vec<Arc<Call>> {
+    let mut calls: Vec<_> = calls.cloned().collect();
+    calls.sort_by(|a, b| (&a.id, a.seat == Seat::Agent).cmp(&(&b.id, b.seat == Seat::Agent)));
+    calls.dedup_by(|a, b| a.id == b.id);
+    calls.sort_by_key(|call| call.start);
+    calls
+}
+
+/// How long before a call's start its seat can have acted for it.
+pub fn lead(seat: Seat) -> Duration {
+    if seat == Seat::Bridge { AFTER_CONNECTING } else { Duration::ZERO }
 }
 
 /// The call, if only one fits; or all of them, as candidates.

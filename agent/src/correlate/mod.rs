@@ -6,9 +6,11 @@
 mod arguments;
 mod calls;
 mod command;
+mod ledger;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod verdicts;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,12 +18,15 @@ use std::time::Duration;
 
 use self::arguments::Subject;
 use self::calls::Calls;
-pub use self::calls::ServerId;
+pub use self::ledger::{Ledger, Memory};
 use self::tree::{Role, Tree};
-use crate::event::{Cause, Event, Kind, ProcessId, Reason, Source, Status, Time, Update};
+pub use self::verdicts::Verdicts;
+use crate::event::{Cause, Event, Evidence, Kind, ProcessId, Reason, Source, Status, Time, Update};
+use crate::source::{Seat, ServerId};
 
-/// How long events, ended calls and ended processes are kept for evidence that comes late.
-const MEMORY: Duration = Duration::from_secs(30);
+/// How long events, ended calls and ended processes are kept for evidence that comes late. A bridge waits a
+/// minute for its server, and only then writes its record.
+const MEMORY: Duration = Duration::from_secs(75);
 /// A server need not heed a cancellation, so the call stays a candidate for this long.
 const AFTER_CANCELLING: Duration = Duration::from_secs(5);
 /// How many events can still be revised one by one. Those of a process that is tied to a call always can.
@@ -68,17 +73,19 @@ impl Correlator {
         }
     }
 
-    /// Takes note of an event. For a call, `server` runs it; with none, the agent does.
-    pub fn learn(&mut self, event: &Event, server: Option<ServerId>) {
+    /// Takes note of a kernel event, or of the start or the end of a call, which `seat` runs.
+    pub fn learn(&mut self, event: &Event, seat: Seat) {
         match (event.kind, &event.detail().tool, &event.process) {
             (Kind::ToolStart, Some(tool), _) => {
-                self.calls.start(tool, server, event.time);
-                self.reconsider(event.time);
+                // A bridge counts whole milliseconds.
+                let start = event.time - Duration::from_millis(u64::from(seat == Seat::Bridge));
+                self.calls.start(tool, seat, start);
+                self.reconsider(start - calls::lead(seat));
             }
             (Kind::ToolEnd, Some(tool), _) => {
                 let grace = if tool.status == Some(Status::Cancelled) { AFTER_CANCELLING } else { Duration::ZERO };
-                self.calls.end(&tool.call, event.time + grace);
-                self.reconsider(event.time);
+                self.calls.end(&tool.call, seat, event.time + grace);
+                self.reconsider(event.time - calls::lead(seat));
             }
             (Kind::ProcessFork | Kind::ProcessJoin, _, Some(process)) => {
                 self.tree.add(process, event.time, &self.calls)
@@ -93,9 +100,11 @@ impl Correlator {
         }
     }
 
-    /// Gives a kernel event its cause. `seq` is the number that it will have in the trail.
+    /// Gives a kernel event, or a verdict on one, its cause. `seq` is the number that it will have in the trail.
     pub fn explain(&mut self, seq: u64, event: &mut Event) {
-        let Some(process) = event.process.as_ref().map(|process| process.id) else {
+        let is_observed =
+            matches!(event.source, Source::Kernel | Source::Sandtrail) || event.kind == Kind::PolicyDecision;
+        let Some(process) = event.process.as_ref().map(|process| process.id).filter(|_| is_observed) else {
             if event.source == Source::Kernel {
                 event.cause = Some(self.unexplained.clone());
             }
@@ -182,10 +191,16 @@ impl Correlator {
             // The agent is busy with its own affairs during every call, so here time alone is no evidence.
             Role::Command | Role::Other => {
                 let mut open = self.calls.open_at(None, time);
-                open.retain(|call| node.born < call.start && call.targets.name_exactly(subject, cwd));
+                open.retain(|call| {
+                    (node.born < call.start || call.seat == Seat::Bridge) && call.targets.name_exactly(subject, cwd)
+                });
+                let carried =
+                    matches!(subject, Subject::Bridge).then(|| self.calls.carried_at(time)).unwrap_or_default();
                 let otherwise =
                     if node.role == Role::Command && is_housekeeping { &self.harness } else { &self.unexplained };
-                calls::one_of(&open, subject.evidence()).unwrap_or_else(|| otherwise.clone())
+                let cause =
+                    calls::one_of(&carried, Evidence::Bridge).or_else(|| calls::one_of(&open, subject.evidence()));
+                cause.unwrap_or_else(|| otherwise.clone())
             }
         }
     }

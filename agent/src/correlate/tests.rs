@@ -10,9 +10,12 @@ use crate::event::{File, Net, Process, Tool, name_of};
 /// The agent is process 1. It has started a tap, 2, which has started a server, 3.
 const PROLOGUE: &str = "fork 1 0\nexec 1 / agent\nfork 2 1\ntap 2\nfork 3 2\nexec 3 /srv server\n";
 
+/// The nanoseconds from one step to the next.
+const STEP: i64 = 10_000_000;
+
 enum Step {
     Tap(ProcessId),
-    Event(Event, Option<ServerId>),
+    Event(Event, Seat),
 }
 
 fn id(pid: &str) -> ProcessId {
@@ -22,12 +25,12 @@ fn id(pid: &str) -> ProcessId {
 fn step(index: usize, line: &str) -> Step {
     let words = shlex::split(line).unwrap();
     let word = |at: usize| words[at].as_str();
-    let mut event = Event::new(Time(index as i64), Kind::Gap, Source::Kernel);
+    let mut event = Event::new(Time(index as i64 * STEP), Kind::Gap, Source::Kernel);
     let mut process = Process::default();
-    let mut server = None;
+    let mut seat = Seat::Agent;
     match word(0) {
         "tap" => return Step::Tap(id(word(1))),
-        "call" | "agent-call" | "end" | "cancel" => {
+        "call" | "agent-call" | "bridge-call" | "end" | "bridge-end" | "cancel" => {
             let arguments = words.get(2).map(|json| serde_json::from_str(json).unwrap());
             let tool = Tool {
                 call: word(1).into(),
@@ -36,7 +39,11 @@ fn step(index: usize, line: &str) -> Step {
                 status: (word(0) == "cancel").then_some(Status::Cancelled),
                 ..Tool::default()
             };
-            server = (word(0) == "call").then_some(ServerId(1));
+            seat = match word(0).split_once('-') {
+                Some(("agent", _)) => Seat::Agent,
+                Some(_) => Seat::Bridge,
+                None => Seat::Server(ServerId(1)),
+            };
             event.kind = if word(0).ends_with("call") { Kind::ToolStart } else { Kind::ToolEnd };
             event.source = Source::Mcp;
             event = event.with(|detail| detail.tool = Some(tool));
@@ -51,12 +58,16 @@ fn step(index: usize, line: &str) -> Step {
             let net = Net { address: "10.0.0.1".parse().ok(), host: Some(word(2).into()), ..Net::default() };
             event = Event { kind: Kind::NetConnect, ..event }.with(|detail| detail.net = Some(net));
         }
+        "dial" => {
+            event =
+                Event { kind: Kind::NetConnect, ..event }.with(|detail| detail.net = Some(Net::to_endpoint(word(2))));
+        }
         other => panic!("no such step: {other}"),
     }
     if event.source == Source::Kernel {
         event.process = Some(Arc::new(Process { id: id(word(1)), ..process }));
     }
-    Step::Event(event, server)
+    Step::Event(event, seat)
 }
 
 fn describe(cause: &Cause) -> String {
@@ -81,13 +92,13 @@ fn causes(lines: &[&str], delay: usize) -> BTreeMap<usize, String> {
     for (index, step) in steps {
         match step {
             Step::Tap(tap) => correlator.learn_tap(tap, ServerId(1)),
-            Step::Event(mut event, server) => {
-                correlator.learn(&event, server);
+            Step::Event(mut event, seat) => {
+                correlator.learn(&event, seat);
                 correlator.explain(index as u64, &mut event);
                 trail.insert(index, event);
             }
         }
-        for revision in correlator.revise(Time(index as i64)) {
+        for revision in correlator.revise(Time(index as i64 * STEP)) {
             let update = revision.detail().update.clone().unwrap();
             for (seq, event) in &mut trail {
                 let process = event.process.as_ref().map(|process| process.id);
@@ -268,6 +279,35 @@ fn a_server_that_is_a_shell_script_is_not_taken_for_a_launcher() {
 }
 
 #[test]
+fn a_connection_to_a_bridge_is_for_the_call_that_follows() {
+    check(
+        r#"dial 1 127.0.0.1:9100 => inferred a bridge
+        bridge-call a '{}'
+        dial 1 127.0.0.1:8080    => none unexplained
+        bridge-end a
+        dial 1 127.0.0.1:9100    => ambiguous b,c
+        bridge-call b '{}'
+        bridge-call c '{}'
+        bridge-end b
+        bridge-end c
+        dial 1 127.0.0.1:9100    => none unexplained"#,
+    );
+}
+
+#[test]
+fn a_call_that_the_agent_and_a_tap_both_see_is_one() {
+    check(
+        r#"agent-call a '{"path":"/a"}'
+        agent-call a '{"path":"/b"}'
+        call a '{"path":"/a"}'
+        open 3 /c => inferred a sole_call
+        open 1 /b => inferred a path
+        end a
+        open 1 /b => none unexplained"#,
+    );
+}
+
+#[test]
 fn a_cancelled_call_may_still_be_at_work() {
     check("call a '{}'\ncancel a\ncall b '{}'\nopen 3 /file => ambiguous a,b");
 }
@@ -278,11 +318,11 @@ fn ended_processes_are_forgotten() {
     for pid in 1..1000 {
         for line in [format!("fork {pid} {}", pid - 1), format!("exit {}", pid - 1)] {
             let Step::Event(mut event, _) = step(pid, &line) else { unreachable!() };
-            correlator.learn(&event, None);
+            correlator.learn(&event, Seat::Agent);
             correlator.explain(0, &mut event);
         }
     }
-    correlator.revise(Time(1000) + MEMORY);
+    correlator.revise(Time(1000 * STEP) + MEMORY);
     assert_eq!((1..1000).filter(|pid| correlator.tree.get(id(&pid.to_string())).is_some()).count(), 1);
     assert!(correlator.history.is_empty());
 }

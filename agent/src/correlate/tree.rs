@@ -9,9 +9,10 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::arguments::Subject;
-use super::calls::{self, Call, Calls, ServerId};
+use super::calls::{self, Call, Calls};
 use super::command::{self, Digest};
 use crate::event::{Cause, Certainty, Evidence, Process, ProcessId, Time};
+use crate::source::ServerId;
 
 /// More processes than this means that exits were lost. Those beyond it are unexplained.
 const NODES_MAX: usize = 96 * 1024;

@@ -44,15 +44,15 @@ pub fn serve(listener: UnixListener, post: Post) {
             continue;
         };
         let _ = (stream.set_write_timeout(Some(REPLY_PATIENCE)), stream.set_read_timeout(Some(FIRST_REQUEST_PATIENCE)));
-        let client = Client { number, pid: peer.pid() as u32, user: User { uid: peer.uid(), gid: peer.gid() }, stream };
+        let client = Client { number, pid: peer.pid, user: User { uid: peer.uid, gid: peer.gid }, stream };
         connected.retain(|(_, stream)| stream.strong_count() > 0);
-        let of_this_user = connected.iter().filter(|(uid, _)| *uid == peer.uid()).count();
+        let of_this_user = connected.iter().filter(|(uid, _)| *uid == peer.uid).count();
         // The host is trusted, and root must always be able to ask how things are.
-        if peer.uid() != 0 && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_OF_ONE_USER_MAX) {
+        if peer.uid != 0 && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_OF_ONE_USER_MAX) {
             client.reply(&Reply::Failed("the daemon has as many callers as it takes".into()));
             continue;
         }
-        connected.push((peer.uid(), Arc::downgrade(&client.stream)));
+        connected.push((peer.uid, Arc::downgrade(&client.stream)));
         let post = post.clone();
         let _ = thread::Builder::new().spawn(move || relay(client, &post));
     }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use sandtrail_common::kernel::token;
 
@@ -19,6 +19,7 @@ use crate::collector::Collector;
 use crate::event::{Event, GapReason, Health, Lack, Source, Time};
 use crate::recent::Recent;
 use crate::sandbox::cgroups;
+use crate::source::logs::container::Stream;
 
 /// How long a container's events are held for its name. A runtime that is away gets longer than its longest backoff.
 const NAME_PATIENCE: Duration = Duration::from_secs(30);
@@ -62,10 +63,11 @@ pub struct Discovery {
     scanned: Instant,
     logs_read: Instant,
     wants_scan: bool,
+    has_probes: bool,
 }
 
 impl Discovery {
-    pub fn new(started: Time) -> Discovery {
+    pub fn new(started: Time, has_probes: bool) -> Discovery {
         let (selectors, runtimes, candidates, strays) = Default::default();
         let (containers, logs, now) = (Recent::new(2048), Ok(Vec::new()), Instant::now());
         Discovery {
@@ -80,6 +82,7 @@ impl Discovery {
             scanned: now,
             logs_read: now,
             wants_scan: false,
+            has_probes,
         }
     }
 
@@ -98,8 +101,9 @@ impl Discovery {
             self.runtimes.insert(socket, Runtime { _follower: follower, state: None });
         }
         self.runtimes.retain(|socket, _| selectors.sockets.contains(socket));
-        let scope = collector.kernel.as_mut().context("there are no probes")?.scope();
-        scope.discover(&registry.root, selectors.wants_containers(), &selectors.outlines())?;
+        if let Some(kernel) = &mut collector.kernel {
+            kernel.scope().discover(&registry.root, selectors.wants_containers(), &selectors.outlines())?;
+        }
         for parent in selectors
             .fixed_parents()
             .map(|parent| registry.root.join(parent))
@@ -204,21 +208,18 @@ impl Discovery {
 
     /// Each source of sandboxes, and what is wrong with it.
     pub fn parts(&self) -> Vec<Health> {
+        let blind = || (!self.has_probes).then(|| "there are no probes to record them with".to_owned());
         let mut parts: Vec<_> =
-            self.selectors.globs().map(|glob| Health::new(format!("cgroups {glob}"), None)).collect();
+            self.selectors.globs().map(|glob| Health::new(format!("cgroups {glob}"), blind())).collect();
         let logs = self.selectors.kubernetes_logs.iter();
-        parts.extend(
-            logs.map(|logs| Health::new(format!("pods {}", logs.display()), self.logs.as_ref().err().cloned())),
-        );
+        parts.extend(logs.map(|logs| {
+            Health::new(format!("pods {}", logs.display()), blind().or(self.logs.as_ref().err().cloned()))
+        }));
         for (socket, runtime) in self.runtimes.iter().filter(|(socket, runtime)| !self.is_absent(socket, runtime)) {
             parts.push(Health::new(
                 runtime_part(socket),
                 runtime.state.clone().unwrap_or(Err("connecting".into())).err(),
             ));
-        }
-        if parts.is_empty() {
-            let complaint = "there is no Docker or Podman socket; start one, or give --runtime-socket or --cgroup";
-            parts.push(Health::new("runtime".into(), Some(complaint.into())));
         }
         parts
     }
@@ -228,6 +229,16 @@ impl Discovery {
     }
 
     fn learn(&mut self, container: Container, registry: &mut Registry, collector: &mut Collector) {
+        if !self.has_probes {
+            if let Some(since) = container.started.filter(|_| self.selectors.matches_labels(&container.labels)) {
+                let found = found_as(&container, format!("container:{}", container.id), false);
+                registry.record_container(&container.id, found, since, collector);
+            }
+            if !container.is_running {
+                registry.end_container(&container.id, collector);
+            }
+            return;
+        }
         let is_its = |folder: &Path| selectors::container_id(folder) == Some(&container.id);
         let candidates: Vec<u32> =
             self.candidates.iter().filter(|(_, held)| is_its(&held.folder)).map(|(token, _)| *token).collect();
@@ -309,15 +320,7 @@ impl Discovery {
         } else if let Some(container) = container.filter(|container| {
             [0, container.owner].contains(&maker) && self.selectors.matches_labels(&container.labels)
         }) {
-            let openshell = selectors::openshell(&container.labels);
-            Found {
-                name: openshell.and_then(|(_, name)| name).unwrap_or(&container.name).to_owned(),
-                identity: openshell.map_or(unnamed.identity, |(id, _)| format!("openshell:{}:{id}", container.owner)),
-                image: Some(container.image.clone()),
-                labels: container.labels.clone(),
-                lack: Lack::under(&container.runtime),
-                user: None,
-            }
+            found_as(container, unnamed.identity, true)
         } else if let Some((id, uid)) = id.zip(pod) {
             let identity = format!("pod:{uid}");
             let Some(log) = self.logs.iter().flatten().find(|log| log.is_of(id)) else {
@@ -406,6 +409,27 @@ impl Discovery {
             .into_iter()
             .for_each(|token| registry.end_cgroup(token, collector));
         (self.wants_scan, self.strays, self.scanned) = (!unheard_of.is_empty(), unheard_of, Instant::now());
+    }
+}
+
+/// `identity` is for a container that is a sandbox by itself.
+fn found_as(container: &Container, identity: String, has_probes: bool) -> Found {
+    let openshell = selectors::openshell(&container.labels);
+    let stream = |format| Stream {
+        socket: container.socket.clone(),
+        id: container.id.clone(),
+        format,
+        has_terminal: container.has_terminal,
+        since: Time::default(),
+    };
+    Found {
+        name: openshell.and_then(|(_, name)| name).unwrap_or(&container.name).to_owned(),
+        identity: openshell.map_or(identity, |(id, _)| format!("openshell:{}:{id}", container.owner)),
+        image: Some(container.image.clone()),
+        labels: container.labels.clone(),
+        lack: Lack::under(&container.runtime),
+        user: None,
+        output: selectors::output_format(&container.labels, has_probes).map(stream),
     }
 }
 

@@ -4,6 +4,7 @@ mod clients;
 mod discovery;
 mod inbox;
 mod kubernetes;
+mod logs;
 mod registry;
 mod retention;
 mod runs;
@@ -14,6 +15,7 @@ mod status;
 mod systemd;
 
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,6 +23,7 @@ use nix::sys::signal::{SigSet, Signal};
 
 use self::discovery::Discovery;
 use self::inbox::{Inbox, Message};
+use self::logs::HostLogs;
 use self::registry::Registry;
 use self::retention::Keeper;
 use self::runs::Runs;
@@ -30,8 +33,8 @@ use crate::clock::Clock;
 use crate::collector::control::{self, Reply, Request};
 use crate::collector::kernel::Kernel;
 use crate::collector::{Collector, Notice};
-use crate::config::Config;
-use crate::event::Event;
+use crate::config::{Config, Probes};
+use crate::event::{Event, Lack};
 use crate::export::{Backlog, Otlp};
 use crate::sandbox::{cgroups, host};
 use crate::trail::DataFolder;
@@ -39,6 +42,8 @@ use crate::trail::DataFolder;
 /// How often the daemon looks up when it has something to wait for, and when it has not.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const IDLE_PAUSE: Duration = Duration::from_secs(10);
+/// How long the host's logs wait at the start for the sandboxes that they may name to be found.
+const DISCOVERY_PATIENCE: Duration = Duration::from_secs(3);
 /// Of the five seconds that stopping may take: for reading the ring, and for sealing finished trails.
 const DRAIN_MAX: Duration = Duration::from_millis(1500);
 const SEAL_MAX: Duration = Duration::from_millis(1000);
@@ -48,6 +53,7 @@ struct Daemon {
     registry: Registry,
     discovery: Discovery,
     runs: Runs,
+    logs: HostLogs,
     keeper: Keeper,
     sockets: Sockets,
     backlog: Option<Backlog>,
@@ -70,6 +76,7 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
 
     loop {
         let is_busy = daemon.discovery.is_busy()
+            || (!daemon.discovery.has_settled() && daemon.started.elapsed() <= DISCOVERY_PATIENCE)
             || daemon.sockets.is_resting()
             || daemon.backlog.as_ref().is_some_and(Backlog::is_settling);
         let pause = if is_busy { BUSY_PAUSE } else { IDLE_PAUSE.min(daemon.keeper.interval()) };
@@ -99,29 +106,31 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
 impl Daemon {
     fn start(config: Config, inbox: &Inbox) -> Result<Daemon> {
         let (selectors, readers) = (Selectors::new(&config.daemon)?, readers(&config)?);
-        // Only a run needs a cgroup made for it.
-        if let Some(lack) = host::needs(std::process::id())
-            .into_iter()
-            .filter(|need| need.name != host::WRITABLE_CGROUP)
-            .find_map(|need| need.lack)
-        {
-            bail!("the daemon needs the kernel's probes, but {}; `sandtrail doctor` says how to get them", lack.reason);
-        }
-        let folder =
-            config.data_dir.clone().map_or_else(DataFolder::default_for_writing, |path| Ok(DataFolder(path)))?;
-        let sockets = Sockets::open(config.data_dir.as_deref(), inbox.post())?;
+        let folder = DataFolder::chosen_or_default(config.data_dir.clone())?;
         let clock = Clock::new();
-        let kernel = Kernel::start(config.daemon.ring_size, true, clock).context("cannot load the probes")?;
-        kernel.lacks().iter().for_each(|lack| log::warn!("not recording {}: {}", lack.what, lack.reason));
+        let (kernel, no_probes) = match start_probes(&config, clock) {
+            Ok(kernel) => (Some(kernel), None),
+            Err(Lack { reason, .. }) if config.daemon.require_kernel => {
+                bail!("the kernel's probes are required, but {reason}; `sandtrail doctor` says how to get them")
+            }
+            Err(lack) => (None, Some(lack)),
+        };
+        let sockets = Sockets::open(config.data_dir.as_deref(), inbox.post())?;
+        for Lack { what, reason, .. } in kernel.iter().flat_map(Kernel::lacks).chain(no_probes.clone()) {
+            log::warn!("not recording {what}: {reason}");
+        }
 
-        let mut collector = Collector::new(clock, Some(kernel));
+        let root = if kernel.is_some() { cgroups::root()? } else { PathBuf::new() };
+        let mut collector = Collector::new(clock, kernel)?;
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
         collector.open_max = (descriptors / 7).clamp(8, 160);
         let backlog = Otlp::from_environment()?.map(|otlp| Backlog::start(otlp, &folder)).transpose()?;
-        let mut registry = Registry::new(folder.clone(), cgroups::root()?, readers)?;
+        let mut registry = Registry::new(folder.clone(), root, readers, no_probes)?;
+        let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
+        logs.configure(&config.daemon.logs, &mut collector)?;
         let runs = Runs::resume(&mut registry, &mut collector);
-        let mut discovery = Discovery::new(clock.now());
+        let mut discovery = Discovery::new(clock.now(), collector.kernel.is_some());
         discovery.configure(selectors, inbox, &mut registry, &mut collector)?;
         log::info!("keeping trails in {}", folder.0.display());
         let keeper = Keeper::new(folder, config.retention);
@@ -130,6 +139,7 @@ impl Daemon {
             registry,
             discovery,
             runs,
+            logs,
             keeper,
             sockets,
             backlog,
@@ -148,7 +158,7 @@ impl Daemon {
                 Notice::Removed(token) => discovery.removed(token, registry, collector),
                 Notice::Lost => discovery.scan_soon(),
                 Notice::Closed(key, writer) => {
-                    registry.forget(key);
+                    self.logs.closed(key, registry.forget(key), collector);
                     self.keeper.forget(key);
                     self.backlog.iter().for_each(|backlog| backlog.finish(writer.path(), writer.next_seq() - 1));
                     runs.closed(key, *writer, registry);
@@ -158,8 +168,11 @@ impl Daemon {
     }
 
     fn tend(&mut self) {
-        let Daemon { collector, registry, discovery, runs, keeper, backlog, .. } = self;
+        let Daemon { collector, registry, discovery, runs, logs, keeper, backlog, .. } = self;
         discovery.tend(registry, collector);
+        if discovery.has_settled() || self.started.elapsed() > DISCOVERY_PATIENCE {
+            logs.tend(registry, collector);
+        }
         runs.tend(collector);
         if discovery.has_settled() {
             for (trail, last) in registry.close_orphans(collector) {
@@ -201,6 +214,8 @@ impl Daemon {
         let reply = match request {
             Some(Request::Status) => Ok(Some(Reply::Status(Box::new(self.status())))),
             Some(Request::AmIRecorded) => Ok(Some(Reply::Answer(self.sandbox_of(client.pid).is_some()))),
+            // With no probes to offer, the daemon can do nothing for a run that its own collector cannot.
+            Some(Request::Offer { .. }) if self.collector.kernel.is_none() => Ok(Some(Reply::Answer(false))),
             // Moving its command would take it out of the trail of the sandbox that it is in.
             Some(Request::Offer { .. } | Request::Prepare(_)) if self.sandbox_of(client.pid).is_some() => {
                 Err(anyhow::anyhow!("this run is inside a sandbox that it records already"))
@@ -220,13 +235,12 @@ impl Daemon {
     }
 
     fn reload(&mut self, config: Result<Config>, inbox: &Inbox) {
+        let fixed = |config: &Config| (config.data_dir.clone(), config.daemon.probes, config.daemon.ring_size);
         let applied = config.and_then(|config| {
             let (selectors, readers) = (Selectors::new(&config.daemon)?, readers(&config)?);
-            ensure!(
-                (&config.data_dir, config.daemon.ring_size) == (&self.config.data_dir, self.config.daemon.ring_size),
-                "a new data_dir or ring_size needs a restart"
-            );
+            ensure!(fixed(&config) == fixed(&self.config), "a change to data_dir, probes or ring_size needs a restart");
             self.discovery.configure(selectors, inbox, &mut self.registry, &mut self.collector)?;
+            self.logs.configure(&config.daemon.logs, &mut self.collector)?;
             self.registry.set_readers(readers);
             self.keeper.configure(config.retention);
             self.config = config;
@@ -254,10 +268,23 @@ impl Daemon {
             let seen_up_to = self.collector.seen_up_to;
             self.collector.finish(key, |recording, now| recording.interrupt(seen_up_to, now));
         }
+        self.logs.save_all(&self.collector);
         self.registry.await_sealing(SEAL_MAX);
         log::info!("stopped");
         Ok(())
     }
+}
+
+fn start_probes(config: &Config, clock: Clock) -> Result<Kernel, Lack> {
+    if config.daemon.probes == Probes::Off {
+        return Err(host::no_kernel("the probes are turned off".into(), None));
+    }
+    // Only a run needs a cgroup made for it.
+    let mut needs = host::needs(std::process::id()).into_iter().filter(|need| need.name != host::WRITABLE_CGROUP);
+    let unforeseen = |error: anyhow::Error| host::no_kernel(format!("the probes cannot be loaded: {error:#}"), None);
+    needs
+        .find_map(|need| need.lack)
+        .map_or_else(|| Kernel::start(config.daemon.ring_size, true, clock).map_err(unforeseen), Err)
 }
 
 /// The readers' group. With none, it is the daemon's own, which lets nobody else in.

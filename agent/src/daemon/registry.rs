@@ -10,16 +10,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
+use crate::collector::kernel::PacketLinks;
 use crate::collector::{Collector, Key, Recording};
 use crate::event::text::head;
 use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time};
-use crate::sandbox::{User, cgroups};
+use crate::sandbox::{User, cgroups, host};
 use crate::source::ingest::Ingest;
-use crate::source::kernel::PacketLinks;
+use crate::source::logs::container::Stream;
 use crate::trail::lock::{self, Lock};
 use crate::trail::{About, DataFolder, Reader, Writer};
 
 const NAME_MAX: usize = 253;
+/// The start of the identity of a sandbox that is only a name in a log.
+pub const LOGGED: &str = "log:";
 
 /// What is known of a sandbox when it is found.
 pub struct Found {
@@ -31,11 +34,13 @@ pub struct Found {
     pub image: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub lack: Option<Lack>,
+    /// Its output, if that is a log.
+    pub output: Option<Stream>,
 }
 
 impl Found {
     pub fn new(identity: String, name: String) -> Found {
-        Found { identity, name, user: None, image: None, labels: BTreeMap::new(), lack: None }
+        Found { identity, name, user: None, image: None, labels: BTreeMap::new(), lack: None, output: None }
     }
 }
 
@@ -59,6 +64,11 @@ pub struct Registry {
     /// By token.
     members: HashMap<u32, Member>,
     identities: HashMap<String, Key>,
+    names: HashMap<Key, String>,
+    /// Without probes: the containers that are being recorded, by id.
+    containers: HashMap<String, Key>,
+    /// Why there are no probes.
+    pub no_probes: Option<Lack>,
     /// The unfinished trails of an earlier daemon, by identity.
     orphans: HashMap<String, PathBuf>,
     /// Where the packet programs are attached, with that cgroup's id. None is beneath another, or it would see packets twice.
@@ -68,12 +78,12 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(folder: DataFolder, root: PathBuf, readers: u32) -> Result<Registry> {
+    pub fn new(folder: DataFolder, root: PathBuf, readers: u32, no_probes: Option<Lack>) -> Result<Registry> {
         let lock = Lock::take(folder.prepare("trails")?.join("daemon.lock")).context("cannot lock the data folder")?;
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
         let (sealer, jobs) = mpsc::channel::<Job>();
         std::thread::spawn(move || jobs.into_iter().for_each(|job| job()));
-        let (members, identities, orphans, packets) = Default::default();
+        let (members, identities, names, containers, orphans, packets) = Default::default();
         let mut registry = Registry {
             root,
             complaint: None,
@@ -83,6 +93,9 @@ impl Registry {
             boot,
             members,
             identities,
+            names,
+            containers,
+            no_probes,
             orphans,
             packets,
             sealer,
@@ -134,20 +147,59 @@ impl Registry {
         collector: &mut Collector,
     ) -> Option<Key> {
         let packets = self.watch_packets_of(folder, collector);
-        let key = match self.identities.get(&found.identity) {
-            Some(key) => Ok(*key),
-            None => self.begin(folder, &found, packets, since, collector),
-        };
-        self.complaint = key.as_ref().err().map(|error| format!("a sandbox could not be recorded: {error:#}"));
-        let (Ok(key), Some(kernel)) = (key, &mut collector.kernel) else {
-            self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
+        // A sandbox that lived for a moment has left only its parent to ask.
+        let owner = || folder.ancestors().find_map(|folder| std::fs::metadata(folder).ok()).map_or(0, |it| it.uid());
+        let user = Some(found.user.unwrap_or_else(|| User::with_uid(owner())));
+        let (Some(key), Some(kernel)) =
+            (self.open(Found { user, ..found }, packets, since, collector), &mut collector.kernel)
+        else {
             collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
             return None;
         };
         kernel.keep(token, key, None);
-        self.identities.insert(found.identity, key);
         self.members.insert(token, Member { key, folder: folder.to_owned(), has_ended: false });
         Some(key)
+    }
+
+    /// The recording of a sandbox, which is begun if need be.
+    pub fn open(&mut self, found: Found, packets: Option<Lack>, since: Time, collector: &mut Collector) -> Option<Key> {
+        let key = match self.identities.get(&found.identity) {
+            Some(key) => Ok(*key),
+            None => self.begin(&found, packets, since, collector),
+        };
+        self.complaint = key.as_ref().err().map(|error| format!("a sandbox could not be recorded: {error:#}"));
+        self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
+        let (key, logs) = key.ok().and_then(|key| Some((key, &mut collector.recordings.get_mut(&key)?.logs)))?;
+        logs.is_on_host &= found.image.is_none() && found.labels.is_empty();
+        found.output.into_iter().for_each(|stream| logs.follow_container(Stream { since, ..stream }));
+        self.identities.insert(found.identity, key);
+        self.names.insert(key, found.name);
+        Some(key)
+    }
+
+    pub fn close(&mut self, key: Key, collector: &mut Collector) {
+        self.identities.retain(|_, other| *other != key);
+        collector.close(key);
+    }
+
+    /// The newest of that name, though it may be closing.
+    pub fn named(&self, name: &str) -> Option<Key> {
+        self.names.iter().filter(|(_, its)| *its == name).map(|(key, _)| *key).max()
+    }
+
+    /// Without probes, a container is a sandbox from when its runtime says that it runs.
+    pub fn record_container(&mut self, id: &str, found: Found, since: Time, collector: &mut Collector) {
+        if !self.containers.contains_key(id) {
+            let key = self.open(found, None, since, collector);
+            self.containers.extend(key.map(|key| (id.to_owned(), key)));
+        }
+    }
+
+    pub fn end_container(&mut self, id: &str, collector: &mut Collector) {
+        if let Some(key) = self.containers.remove(id).filter(|key| !self.containers.values().any(|other| other == key))
+        {
+            self.close(key, collector);
+        }
     }
 
     /// The cgroup has been removed, and all its records taken.
@@ -163,16 +215,16 @@ impl Registry {
         member.has_ended = true;
         let key = member.key;
         if self.members.values().all(|member| member.key != key || member.has_ended) {
-            self.identities.retain(|_, other| *other != key);
-            collector.close(key);
+            self.close(key, collector);
         }
     }
 
-    /// The sandbox's trail has been closed.
-    pub fn forget(&mut self, key: Key) {
+    /// The sandbox's trail has been closed. Returns its name.
+    pub fn forget(&mut self, key: Key) -> Option<String> {
         self.members.retain(|_, member| member.key != key);
         self.identities.retain(|_, other| *other != key);
         self.prune_packets();
+        self.names.remove(&key)
     }
 
     /// Drops the links to cgroups that have been removed.
@@ -197,8 +249,9 @@ impl Registry {
     /// Ends the trails whose sandboxes went while no daemon was running. Returns each with its last `seq`.
     pub fn close_orphans(&mut self, collector: &Collector) -> Vec<(PathBuf, u64)> {
         let mut closed = Vec::new();
-        for trail in std::mem::take(&mut self.orphans).into_values() {
-            match self.resume(&trail, Vec::new(), collector.clock.now(), collector) {
+        for (identity, trail) in std::mem::take(&mut self.orphans) {
+            match self.resume(&trail, self.coverage(&identity, Vec::new(), collector), collector.clock.now(), collector)
+            {
                 Ok((recording, has_stopped)) => {
                     let mut writer = if has_stopped { recording.writer } else { recording.stop(collector.clock.now()) };
                     closed.push((trail, writer.next_seq() - 1));
@@ -252,54 +305,49 @@ impl Registry {
         }
     }
 
-    fn begin(
-        &mut self,
-        cgroup: &Path,
-        found: &Found,
-        packets: Option<Lack>,
-        since: Time,
-        collector: &mut Collector,
-    ) -> Result<Key> {
-        let lacks: Vec<_> = found.lack.iter().cloned().chain(packets).collect();
+    fn begin(&mut self, found: &Found, packets: Option<Lack>, since: Time, collector: &mut Collector) -> Result<Key> {
+        let coverage = self.coverage(&found.identity, found.lack.iter().cloned().chain(packets).collect(), collector);
         if let Some(trail) = self.orphans.remove(&found.identity) {
-            match self.resume(&trail, lacks.clone(), since, collector) {
+            match self.resume(&trail, coverage.clone(), since, collector) {
                 Ok((recording, _)) => return Ok(collector.open(recording)),
                 Err(error) => log::warn!("{error:#}; beginning a new trail"),
             }
         }
-        // A sandbox that lived for a moment has left only its parent to ask.
-        let owner =
-            || cgroup.ancestors().find_map(|folder| std::fs::metadata(folder).ok()).map_or(0, |folder| folder.uid());
-        let user = found.user.unwrap_or_else(|| User::with_uid(owner()));
+        let user = found.user.unwrap_or_else(User::current);
         let mut about = About::new(head(&found.name, NAME_MAX).to_owned(), Some(user.name()), since);
         (about.sandbox.image, about.sandbox.labels) = (found.image.clone(), found.labels.clone());
         about.identity = Some(found.identity.clone());
         let writer = Writer::create(&self.folder.prepare_trails(&user, Some(self.readers))?, &about, Some(&self.lock))?;
         log::debug!("recording {} as {}", about.sandbox.name, about.sandbox.id);
-        let recording =
-            Recording::start(writer, Ingest::new(collector.clock, since), coverage(lacks, collector), since);
-        Ok(collector.open(recording))
+        Ok(collector.open(Recording::start(writer, Ingest::new(collector.clock, since), coverage, collector.rope())))
     }
 
     /// Also says whether the trail has its `sandbox.stop` already.
-    fn resume(&self, trail: &Path, lacks: Vec<Lack>, now: Time, collector: &Collector) -> Result<(Recording, bool)> {
+    fn resume(&self, trail: &Path, coverage: Coverage, now: Time, collector: &Collector) -> Result<(Recording, bool)> {
         let mut reader = Reader::open(trail)?;
-        let (last, landmarks) = (reader.last()?.map(|last| last.event), reader.landmarks(0)?);
-        let mut ingest = Ingest::new(collector.clock, now);
+        let last = reader.last()?.map(|last| last.event);
+        // A log has kept what was written meanwhile.
+        let has_missed = !reader.about.identity.as_ref().is_some_and(|identity| identity.starts_with(LOGGED));
         let gap = Event::gap(now, Source::Sandtrail, GapReason::Restart, None)
             .with(|detail| detail.gap.iter_mut().for_each(|gap| gap.since = last.as_ref().map(|last| last.time)));
-        let mut events = ingest.continue_after(landmarks.into_iter().map(|entry| entry.event), now);
-        events.extend([gap, Event::health(now, "daemon", None)]);
-        let mut recording =
-            Recording::resume(Writer::resume(trail, &reader.about, &self.lock)?, ingest, coverage(lacks, collector));
-        recording.learn(Vec::new(), events);
+        let (writer, ingest) =
+            (Writer::resume(trail, &reader.about, Some(&self.lock))?, Ingest::new(collector.clock, now));
+        let mut recording = Recording::resume(writer, ingest, coverage, collector.rope(), reader, now)?;
+        recording.learn(
+            Vec::new(),
+            has_missed.then_some(gap).into_iter().chain([Event::health(now, "daemon", None)]).collect(),
+        );
         Ok((recording, last.is_some_and(|last| last.kind == Kind::SandboxStop)))
     }
-}
 
-fn coverage(lacks: Vec<Lack>, collector: &Collector) -> Coverage {
-    Coverage {
-        mode: Mode::Kernel,
-        missing: collector.kernel.iter().flat_map(|kernel| kernel.lacks()).chain(lacks).collect(),
+    fn coverage(&self, identity: &str, lacks: Vec<Lack>, collector: &Collector) -> Coverage {
+        match collector.kernel.as_ref().filter(|_| !identity.starts_with(LOGGED)) {
+            Some(kernel) => Coverage { mode: Mode::Kernel, missing: kernel.lacks().into_iter().chain(lacks).collect() },
+            None => {
+                let fix = Some("select its container or its cgroup too".into());
+                let unselected = || host::no_kernel("only a log tells of this sandbox".into(), fix);
+                Coverage { mode: Mode::Logs, missing: vec![self.no_probes.clone().unwrap_or_else(unselected)] }
+            }
+        }
     }
 }

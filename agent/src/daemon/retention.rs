@@ -120,6 +120,10 @@ impl Keeper {
         let is_old = |path: &mut PathBuf| changed(path) + Duration::from_secs(1) < cutoff;
         finished.extract_if(.., is_old).for_each(|path| delete(&path, "max_age"));
 
+        let hook_logs =
+            std::fs::read_dir(self.folder.hooks()).into_iter().flatten().flatten().map(|entry| entry.path());
+        hook_logs.filter(|log| changed(log) < cutoff - QUIET).for_each(|log| drop(std::fs::remove_file(log)));
+
         // Each user's trails are in one folder.
         let mut by_user: HashMap<PathBuf, u64> = HashMap::default();
         let growing =

@@ -11,6 +11,7 @@ use super::registry::{Found, Registry};
 use crate::collector::control::{Plan, Reply, Request};
 use crate::collector::finish::Finishing;
 use crate::collector::{Collector, Key};
+use crate::event::Mode;
 use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, cgroups};
 use crate::source::socket;
@@ -64,7 +65,7 @@ impl Runs {
             self.running.values_mut().find(|run| run.client.as_ref().is_some_and(|its| its.number == client.number));
         match (request, run) {
             (Some(Request::Prepare(plan)), None) if !self.unsealed.contains_key(&client.number) => {
-                self.planned.insert(client.number, plan);
+                self.planned.insert(client.number, *plan);
                 return Ok(Some(Reply::Prepared { socket: ingest.to_owned() }));
             }
             (Some(Request::Admit(command)), None) => return self.admit(client, command, registry, collector).map(Some),
@@ -110,14 +111,17 @@ impl Runs {
         );
 
         let cgroup = Cgroup::create_in(&parent, client.pid)?;
-        let user = Some(if client.user.uid == 0 { plan.user } else { client.user });
-        let found = Found { user, ..Found::new(format!("{IDENTITY}{}", cgroup.path().display()), plan.name) };
+        let user = if client.user.uid == 0 { plan.user } else { client.user };
+        let logs = plan.logs_for(user, Mode::Kernel);
+        let found =
+            Found { user: Some(user), ..Found::new(format!("{IDENTITY}{}", cgroup.path().display()), plan.name) };
         let key = record(cgroup.path(), found, registry, collector)?;
         collector.kernel.iter_mut().for_each(|kernel| kernel.expect_command(key, command));
         // If this fails, removing the cgroup ends the trail.
         cgroup.admit(command)?;
 
         let recording = collector.recordings.get_mut(&key).context("the recording has vanished")?;
+        recording.logs.follow(logs);
         recording.ingest.senders.cgroup = Some(cgroup.path().to_owned());
         let _ = socket::listen_for_descendants(client.pid).and_then(|beacon| recording.ingest.listen(beacon));
         self.running.insert(

@@ -36,6 +36,10 @@ pub struct Container {
     /// What runs it: runc, runsc, kata.
     pub runtime: String,
     pub is_running: bool,
+    /// With news of its start, when that was; of one that was running already, now.
+    pub started: Option<Time>,
+    pub has_terminal: bool,
+    pub socket: PathBuf,
     /// Whose runtime it is: root, or the user of a rootless one.
     pub owner: u32,
 }
@@ -86,7 +90,9 @@ impl Connection {
                 labels: labels(&listed["Labels"]),
                 ..Container::default()
             };
-            self.tell_of(inspected(client, Container { is_running: true, ..basics }).await)?;
+            self.tell_of(
+                inspected(client, Container { is_running: true, started: Some(Time::now()), ..basics }).await,
+            )?;
         }
         let since = self.since.timestamp().as_second() - 1;
         let url = format!("http://runtime/events?since={since}&filters=%7B%22type%22%3A%5B%22container%22%5D%7D");
@@ -112,7 +118,7 @@ impl Connection {
     }
 
     fn tell_of(&self, mut container: Container) -> Result<()> {
-        container.owner = owner(&self.socket);
+        (container.owner, container.socket) = (owner(&self.socket), self.socket.clone());
         container.name = container.name.trim_start_matches('/').to_owned();
         self.tell(News::Container(Box::new(container)))
     }
@@ -137,7 +143,10 @@ fn from_event(event: &Value) -> Option<Container> {
     let mut labels = labels(attributes);
     labels.retain(|key, _| !NOT_LABELS.contains(&key.as_str()));
     let (id, name, image) = (text(&event["Actor"]["ID"]), text(&attributes["name"]), text(&attributes["image"]));
-    Some(Container { id, name, image, labels, runtime: String::new(), is_running: action == "start", owner: 0 })
+    // A runtime tells of a start once the container has run for a moment.
+    let started =
+        (action == "start").then(|| event["timeNano"].as_i64().map_or_else(Time::now, Time) - Duration::from_secs(2));
+    Some(Container { id, name, image, labels, is_running: started.is_some(), started, ..Container::default() })
 }
 
 /// The reply also holds the container's environment, and none of that is kept.
@@ -147,6 +156,7 @@ async fn inspected(client: &Client, known: Container) -> Container {
         Ok(found) => Container {
             labels: labels(&found["Config"]["Labels"]),
             runtime: text(&found["HostConfig"]["Runtime"]),
+            has_terminal: found["Config"]["Tty"] == true,
             is_running: found["State"]["Running"].as_bool().unwrap_or(known.is_running),
             ..known
         },

@@ -8,6 +8,7 @@ use globset::{GlobBuilder, GlobMatcher};
 use sandtrail_common::kernel::{GLOB_DEPTH_MAX, GLOBS_MAX};
 
 use crate::config;
+use crate::source::logs::Format;
 
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 const USUAL_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
@@ -15,6 +16,8 @@ const USUAL_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.so
 /// Labels under their names in today's OpenShell and DarkShell, and in early ones.
 const OPENSHELL_ID: [&str; 2] = ["openshell.ai/sandbox-id", "openshell.sandbox-id"];
 const OPENSHELL_NAME: [&str; 2] = ["openshell.ai/sandbox-name", "openshell.sandbox-name"];
+const OPENSHELL_ROLE: &str = "openshell.ai/isolation-role";
+const LOG_LABEL: &str = "sandtrail.log";
 const RECORD_ME: &str = "sandtrail.record=true";
 
 #[derive(Default)]
@@ -37,8 +40,8 @@ impl Selectors {
             config.labels.iter().all(|label| !label.is_empty() && !label.starts_with('=')),
             "a label is KEY or KEY=VALUE"
         );
-        let wants_containers =
-            !config.labels.is_empty() || (config.cgroups.is_empty() && config.kubernetes_logs.is_none());
+        let wants_containers = !config.labels.is_empty()
+            || (config.cgroups.is_empty() && config.kubernetes_logs.is_none() && config.logs.is_empty());
         let are_sockets_guessed = config.runtime_sockets.is_empty() && wants_containers;
         let docker_host =
             std::env::var("DOCKER_HOST").ok().and_then(|host| Some(PathBuf::from(host.strip_prefix("unix://")?)));
@@ -144,6 +147,16 @@ pub fn openshell(labels: &BTreeMap<String, String>) -> Option<(&str, Option<&str
         keys.iter().find_map(|key| labels.get(*key)).map(String::as_str).filter(|value| !value.is_empty())
     };
     Some((first(OPENSHELL_ID)?, first(OPENSHELL_NAME)))
+}
+
+/// The format of a container's output, if that is a log. An OpenShell supervisor's is. Where the supervisor shares its
+/// container with the agent, the probes find its files, which are the better source.
+pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Option<Format> {
+    if let Some(name) = labels.get(LOG_LABEL) {
+        return Format::named(name).inspect_err(|error| log::warn!("the label {LOG_LABEL} is ignored: {error}")).ok();
+    }
+    let is_supervisor = labels.get(OPENSHELL_ROLE).map_or(!has_probes, |role| role == "supervisor");
+    Format::named("openshell").ok().filter(|_| is_supervisor && openshell(labels).is_some())
 }
 
 /// The container whose cgroup this is, under any runtime's way of naming them. A monitor's cgroup has the id too.

@@ -58,7 +58,7 @@ impl Sockets {
             .map_while(Result::ok)
             .take(ACCEPTS_MAX - self.window.1)
             .inspect(|_| self.window.1 += 1);
-        waiting.filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer.pid() as u32))).collect()
+        waiting.filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer.pid))).collect()
     }
 }
 

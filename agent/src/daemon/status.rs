@@ -21,9 +21,15 @@ impl Daemon {
             self.registry.complaint.clone()
         };
         let mut parts = self.discovery.parts();
+        // Without probes, the hooks' log is a source by itself.
+        if parts.is_empty() && self.config.daemon.logs.is_empty() && self.collector.kernel.is_some() {
+            let complaint = "there is no Docker or Podman socket; start one, or give --runtime-socket or --cgroup";
+            parts.push(Health::new("runtime".into(), Some(complaint.into())));
+        }
         parts.push(Health::new("disk".into(), disk));
         // The rest can be wrong while every event is still being stored.
         let ready = parts.iter().all(|part| part.reason.is_none());
+        parts.extend(self.logs.parts());
         parts.push(Health::new("config".into(), self.config_complaint.clone()));
         parts.extend(
             self.backlog
@@ -39,7 +45,13 @@ impl Daemon {
             events: self.collector.closed.0 + recordings().map(|recording| recording.stored).sum::<u64>(),
             lost: recordings().fold(self.collector.closed.1, |lost, recording| lost.saturating_add(recording.lost)),
             parts,
-            missing: self.collector.kernel.iter().flat_map(|kernel| kernel.lacks()).collect(),
+            missing: self
+                .collector
+                .kernel
+                .iter()
+                .flat_map(|kernel| kernel.lacks())
+                .chain(self.registry.no_probes.clone())
+                .collect(),
             exporter_lag: self.backlog.as_ref().map(Backlog::lag),
             disk: Disk { used_bytes, limit_bytes: self.keeper.limits.max_total_size, free_bytes },
         }

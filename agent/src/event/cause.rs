@@ -59,6 +59,8 @@ pub enum Evidence {
     Host,
     /// An MCP server acted while this call alone was open on it.
     SoleCall,
+    /// It is a connection to an MCP bridge, made as the bridge took up the call.
+    Bridge,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]

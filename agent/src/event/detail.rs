@@ -1,12 +1,11 @@
 //! The objects that only some types of event have.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ProcessId, Time, is_false};
+use super::{Inference, Log, Policy, ProcessId, Time, Tool, is_false};
 
 macro_rules! detail {
     ($($field:ident: $type:ty,)+) => {
@@ -26,6 +25,9 @@ detail! {
     net: Net,
     dns: Dns,
     tool: Tool,
+    inference: Inference,
+    policy: Policy,
+    log: Log,
     coverage: Coverage,
     gap: Gap,
     health: Health,
@@ -72,6 +74,23 @@ pub struct Net {
     pub escaped: bool,
 }
 
+impl Net {
+    /// A destination as a log gives it, by name or by address.
+    pub fn to(host: &str, port: Option<u16>) -> Net {
+        let host = host.trim_matches(['[', ']']).trim_end_matches('.');
+        let address = host.parse::<IpAddr>().ok().map(|address| address.to_canonical());
+        Net { address, port, host: address.is_none().then(|| host.to_ascii_lowercase()), ..Net::default() }
+    }
+
+    /// `HOST:PORT` or `HOST`. An IPv6 address need not be in brackets: its last part is the port if it can be.
+    pub fn to_endpoint(endpoint: &str) -> Net {
+        let is_host = |host: &str| !host.contains(':') || Net::to(host, None).address.is_some();
+        let split = endpoint.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) = split.filter(|(host, _)| is_host(host)).unzip();
+        Net::to(host.unwrap_or(endpoint), port)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Protocol {
@@ -102,44 +121,6 @@ pub struct Dns {
     /// Some bytes were not UTF-8: in the strings here, `\xNN` and `\\` are escapes.
     #[serde(default, skip_serializing_if = "is_false")]
     pub escaped: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Tool {
-    /// The id under which the call was first seen.
-    pub call: Arc<str>,
-    pub name: Arc<str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub server: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub arguments: Option<serde_json::Value>,
-    pub trust: Trust,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub status: Option<Status>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub duration_ms: Option<f64>,
-    /// The arguments were cut at a limit.
-    #[serde(default, skip_serializing_if = "is_false")]
-    pub truncated: bool,
-}
-
-/// Where the call was seen. What is seen inside the sandbox, the sandbox could have forged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Trust {
-    Host,
-    #[default]
-    Sandbox,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Status {
-    Ok,
-    Error,
-    Cancelled,
-    /// The call's end was not seen.
-    Lost,
 }
 
 /// What is and is not being observed.
@@ -175,6 +156,15 @@ pub struct Gap {
     /// With `restart`: the time of the last event before it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Time>,
+    /// The log that could not be read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
+    /// Where in that log, in bytes of its text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
+    /// What is wrong there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -190,8 +180,10 @@ pub enum GapReason {
     IoUring,
     /// A name in a program's memory, or a descriptor, was gone before it could be read.
     Unreadable,
-    /// A message from a tap was malformed or too long.
+    /// A line of a log, or a message from a tap, was malformed or too long.
     BadLine,
+    /// A log, or the rest of one, could not be read.
+    LogUnread,
     /// A tap could not report some messages.
     TapDropped,
     /// The trail could not be written for a time.

@@ -1,5 +1,6 @@
 //! The public model of events. The JSON Schema, descriptions included, is generated from these types.
 
+mod agent;
 mod cause;
 mod detail;
 mod file;
@@ -11,6 +12,7 @@ mod time;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use agent::*;
 pub use cause::*;
 pub use detail::*;
 pub use file::*;
@@ -51,7 +53,7 @@ pub struct Sandbox {
     pub labels: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Event {
     pub time: Time,
     #[serde(rename = "type")]
@@ -80,7 +82,8 @@ impl Event {
     }
 
     pub fn gap(time: Time, source: Source, reason: GapReason, count: Option<u64>) -> Event {
-        Event::new(time, Kind::Gap, source).with(|detail| detail.gap = Some(Gap { reason, count, since: None }))
+        let gap = Gap { reason, count, since: None, log: None, offset: None, problem: None };
+        Event::new(time, Kind::Gap, source).with(|detail| detail.gap = Some(gap))
     }
 
     pub fn health(time: Time, part: &str, complaint: Option<String>) -> Event {
@@ -98,6 +101,11 @@ impl Event {
         self.detail.as_deref().unwrap_or(&NONE)
     }
 
+    /// The call, if this is an event of the given type.
+    pub fn tool_of(&self, kind: Kind) -> Option<&Tool> {
+        self.detail().tool.as_ref().filter(|_| self.kind == kind)
+    }
+
     /// The calls that this event is, or may be, a part of.
     pub fn calls(&self) -> impl Iterator<Item = &Arc<str>> {
         let own = self.detail().tool.iter().map(|tool| &tool.call);
@@ -105,12 +113,20 @@ impl Event {
     }
 }
 
-/// Who saw the event.
+/// Who saw the event. Only the kernel observes; the others report what they were told, or what they decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "kebab-case")]
 pub enum Source {
     Kernel,
     Mcp,
+    /// An agent's hook.
+    Hook,
+    ClaudeCode,
+    Codex,
+    Openshell,
+    Darkshell,
+    /// A followed log of sandtrail's own lines, which named a source that it cannot vouch for.
+    Log,
     /// sandtrail itself, about the recording.
     Sandtrail,
 }

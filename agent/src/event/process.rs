@@ -38,10 +38,13 @@ impl TryFrom<String> for ProcessId {
 }
 
 /// The fields from `argv` to `capabilities` appear only on `process.exec`; `argv` and `cwd` also on the
-/// `process.join` of one that was running before its sandbox was found.
+/// `process.join` of one that was running before its sandbox was found. `id`, `pid` and `uid` are absent only where
+/// another monitor's log tells of a process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Process {
+    #[serde(default, skip_serializing_if = "is_unknown")]
     pub id: ProcessId,
+    #[serde(default, skip_serializing_if = "is_unknown")]
     pub pid: u32,
     /// The pid inside the process's own PID namespace, where that differs.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -55,7 +58,8 @@ pub struct Process {
     #[serde(default, skip_serializing_if = "is_false")]
     pub in_memory: bool,
     /// The real user id, as the host numbers it.
-    pub uid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uid: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub argv: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -79,6 +83,10 @@ pub struct Process {
     /// Some bytes were not UTF-8: in the strings here, `\xNN` and `\\` are escapes.
     #[serde(default, skip_serializing_if = "is_false")]
     pub escaped: bool,
+}
+
+fn is_unknown<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Process {

@@ -1,13 +1,11 @@
 //! Sending a trail elsewhere. An exporter is a reader with a cursor, so a dead destination never costs an event.
 
-#[cfg(feature = "ebpf")]
 mod backlog;
 mod delivery;
 mod otlp;
 
 use std::time::Duration;
 
-#[cfg(feature = "ebpf")]
 pub use backlog::Backlog;
 pub use delivery::Delivery;
 pub use otlp::Otlp;

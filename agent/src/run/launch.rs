@@ -40,8 +40,7 @@ pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
             }
         }
     }
-    plan.data_folder =
-        Some(plan.data_folder.take().map_or_else(|| DataFolder::default_for_writing().map(|folder| folder.0), Ok)?);
+    plan.data_folder = Some(DataFolder::chosen_or_default(plan.data_folder.take())?.0);
     let (control, theirs) = UnixStream::pair()?;
     detach(theirs).context("cannot start the collector")?;
     Ok(control)
@@ -64,7 +63,7 @@ fn through_sudo() -> Result<UnixStream> {
     let Ok(outcome) = sudo.stdin(Stdio::null()).output() else { bail!("there is no sudo") };
 
     let mut callers = listener.incoming().map_while(Result::ok);
-    let control = callers.find(|caller| socket::peer(caller).is_ok_and(|peer| peer.uid() == 0));
+    let control = callers.find(|caller| socket::peer(caller).is_ok_and(|peer| peer.uid == 0));
     let complaint = String::from_utf8_lossy(&outcome.stderr);
     control.with_context(|| {
         format!("sudo refused ({})", complaint.lines().last().unwrap_or("no reason").trim_start_matches("sudo: "))

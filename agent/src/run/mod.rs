@@ -42,7 +42,7 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
 
     let signals = Signals::hold()?;
     let link = Link::new(control)?;
-    let Reply::Prepared { socket } = link.ask(&Request::Prepare(plan))? else {
+    let Reply::Prepared { socket } = link.ask(&Request::Prepare(Box::new(plan)))? else {
         bail!("the collector spoke out of turn")
     };
     command.env(SOCKET_VARIABLE, socket);
@@ -86,7 +86,7 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
 fn warn_of_lacks(coverage: &Coverage) {
     let Some(first) = coverage.missing.first() else { return };
     let what: Vec<&str> = coverage.missing.iter().map(|lack| &*lack.what).collect();
-    let lead = if coverage.mode == Mode::Logs { "recording tool calls only, not" } else { "not recording" };
+    let lead = if coverage.mode == Mode::Logs { "recording logs and tool calls only, not" } else { "not recording" };
     let fix = first.fix.as_ref().map(|fix| format!(". To get them: {fix}")).unwrap_or_default();
     log::warn!("{lead} {}: {}{fix}", what.join("; "), first.reason);
 }

@@ -1,5 +1,7 @@
 //! What procfs says of a process.
 
+use std::path::PathBuf;
+
 use procfs::process::{Process, Stat, all_processes};
 use serde::{Deserialize, Serialize};
 
@@ -7,6 +9,7 @@ use crate::event::ProcessId;
 
 /// No real chain of parents is longer; a changing one must not be followed for ever.
 const ANCESTORS_MAX: usize = 256;
+const DESCRIPTORS_MAX: usize = 256;
 
 /// A process that is still there when its run ends.
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,4 +43,12 @@ pub fn descendants(ancestor: u32) -> Vec<u32> {
 /// `None` if it has ended, whether or not it has been waited for.
 pub fn survivor(pid: u32) -> Option<Survivor> {
     stat(pid).filter(|stat| stat.state != 'Z' || stat.num_threads > 1).map(|stat| Survivor { pid, name: stat.comm })
+}
+
+/// As the process sees them.
+pub fn files_being_written(pid: u32) -> Vec<PathBuf> {
+    let descriptors =
+        std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(DESCRIPTORS_MAX);
+    let written = descriptors.filter(|link| link.metadata().is_ok_and(|link| !link.permissions().readonly()));
+    written.filter_map(|link| std::fs::read_link(link.path()).ok()).collect()
 }

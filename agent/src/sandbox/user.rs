@@ -41,6 +41,10 @@ impl User {
         self.entry().map_or_else(|| self.uid.to_string(), |entry| entry.name)
     }
 
+    pub fn home(self) -> Option<PathBuf> {
+        self.entry().map(|entry| entry.dir)
+    }
+
     /// The variables that sudo set to root's, as this user has them.
     pub fn variables(self) -> Vec<(&'static str, PathBuf)> {
         let Some(entry) = self.entry() else { return Vec::new() };
@@ -67,6 +71,32 @@ impl User {
             Some(name) => unistd::initgroups(&name, gid),
             None => unistd::setgroups(&[gid]),
         }
+    }
+
+    /// Leaves this thread, for good, with no rights to files but this user's. It stays the collector's, so that the user
+    /// cannot signal it.
+    #[cfg(target_os = "linux")]
+    pub fn lend_thread(self) -> Result<()> {
+        use rustix::thread::{CapabilitySet, CapabilitySets, Gid as Group, set_capabilities, set_thread_groups};
+        if self.uid != unistd::geteuid().as_raw() {
+            let name = self.entry().and_then(|entry| CString::new(entry.name).ok());
+            let groups = name.and_then(|name| unistd::getgrouplist(&name, self.gid.into()).ok()).unwrap_or_default();
+            set_thread_groups(&groups.into_iter().map(|group| Group::from_raw(group.as_raw())).collect::<Vec<_>>())?;
+            self.own_files();
+            anyhow::ensure!(unistd::setfsuid(self.uid.into()).as_raw() == self.uid, "CAP_SETUID is missing");
+        }
+        let none = CapabilitySet::empty();
+        if self.uid != 0 {
+            set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+        }
+        Ok(())
+    }
+
+    /// Only Linux has a privileged collector.
+    #[cfg(not(target_os = "linux"))]
+    pub fn lend_thread(self) -> Result<()> {
+        anyhow::ensure!(self.uid == unistd::geteuid().as_raw(), "run sandtrail without sudo");
+        Ok(())
     }
 
     /// From now on this thread has this user's rights to files, and makes them as this user.

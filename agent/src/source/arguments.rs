@@ -16,12 +16,22 @@ pub fn fit(arguments: &mut Option<Value>) -> bool {
     let mut is_cut = false;
     for limit in STRING_LIMITS {
         is_cut |= cut(value, limit, DEPTH_MAX);
-        if value.to_string().len() <= TOTAL_MAX {
+        if rough_size(value) * 6 <= TOTAL_MAX || value.to_string().len() <= TOTAL_MAX {
             return is_cut;
         }
     }
     *arguments = None;
     true
+}
+
+/// As JSON, it is at most six times this.
+fn rough_size(value: &Value) -> usize {
+    4 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(rough_size).sum(),
+        Value::Object(members) => members.iter().map(|(name, member)| name.len() + rough_size(member)).sum(),
+        _ => 0,
+    }
 }
 
 fn cut(value: &mut Value, limit: usize, depth: usize) -> bool {

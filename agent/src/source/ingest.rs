@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sandtrail_common::ingest::{LINE_MAX, Message, Outcome, PROTOCOL};
 
-use super::{arguments, socket};
+use super::{Claim, Seat, ServerId, arguments, socket};
 use crate::clock::Clock;
 use crate::event::text::head;
 use crate::event::{Event, GapReason, Kind, ProcessId, Source, Status, Time, Tool, Trust, milliseconds};
@@ -32,10 +32,16 @@ const BURST_MAX: f64 = 16e6;
 /// Each line counts as this many bytes more.
 const LINE_COST: f64 = 1000.0;
 
-/// Each names the tap that it came from, by a number of its own.
 pub enum Report {
-    Tap(u64, ProcessId),
-    Event(u64, Event),
+    /// This process is a part of sandtrail.
+    Tap(ServerId, ProcessId),
+    Claim(Box<Claim>),
+}
+
+impl From<Event> for Report {
+    fn from(event: Event) -> Report {
+        Report::Claim(Box::new(Claim::new(event)))
+    }
 }
 
 /// Who may report, besides root.
@@ -106,27 +112,20 @@ impl Ingest {
     /// Takes a sender that is known to be inside the sandbox.
     pub fn admit(&mut self, stream: UnixStream, pid: u32, out: &mut Vec<Report>) {
         if self.connections.len() >= CONNECTIONS_MAX {
-            out.push(Report::Event(0, Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None)));
+            out.push(Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None).into());
         } else {
             self.adopt(stream, process::id(pid), Trust::Sandbox);
         }
     }
 
-    /// Goes on from the events of an earlier collector, so that ids stay unique. Returns ends for the calls it left open.
-    pub fn continue_after(&mut self, earlier: impl Iterator<Item = Event>, now: Time) -> Vec<Event> {
-        let mut open = HashMap::default();
-        for tool in earlier.filter_map(|event| event.detail?.tool) {
-            let number = tool.call.strip_prefix(CallNames::PREFIX).and_then(|number| number.parse().ok());
-            self.names.made = self.names.made.max(number.unwrap_or(0));
-            self.names.claimed.insert(tool.call.clone(), ());
-            match tool.status {
-                None => open.insert(tool.call.clone(), Tool { arguments: None, status: Some(Status::Lost), ..tool }),
-                Some(_) => open.remove(&tool.call),
-            };
+    /// Takes note of an earlier collector's event, so that ids stay unique.
+    pub fn recall(&mut self, event: &Event) {
+        if let Some(tool) = event.detail().tool.as_ref().filter(|_| event.source == Source::Mcp) {
+            let id = tool.alias.as_ref().unwrap_or(&tool.call);
+            let number = id.strip_prefix(CallNames::PREFIX).and_then(|number| number.parse::<u32>().ok());
+            self.names.made = self.names.made.max(number.unwrap_or(0).into());
+            self.names.claimed.insert(id.clone(), ());
         }
-        open.into_values()
-            .map(|tool| Event::new(now, Kind::ToolEnd, Source::Mcp).with(|detail| detail.tool = Some(tool)))
-            .collect()
     }
 
     pub fn connections(&self) -> usize {
@@ -177,9 +176,9 @@ impl Ingest {
 
     fn accept(&mut self, stream: UnixStream, out: &mut Vec<Report>) {
         let Ok(peer) = socket::peer(&stream) else { return };
-        let pid = peer.pid() as u32;
+        let pid = peer.pid;
         let is_inside = |cgroup: &PathBuf| cgroups::folder_of(pid).is_ok_and(|folder| folder.starts_with(cgroup));
-        if ![0, self.senders.uid].contains(&peer.uid()) && !self.senders.cgroup.as_ref().is_some_and(is_inside) {
+        if ![0, self.senders.uid].contains(&peer.uid) && !self.senders.cgroup.as_ref().is_some_and(is_inside) {
             log::debug!("refused a report from process {pid}, which is not the sandbox's");
         } else {
             self.admit(stream, pid, out);
@@ -209,7 +208,7 @@ impl Ingest {
                         "a tap speaks protocol {protocol}, and this collector {PROTOCOL}; use one release of sandtrail for both"
                     );
                     log::warn!("{reason}");
-                    out.push(Report::Event(connection.number, Event::health(self.clock.now(), "ingest", Some(reason))));
+                    out.push(Event::health(self.clock.now(), "ingest", Some(reason)).into());
                     connection.line = line;
                     return false;
                 }
@@ -228,7 +227,7 @@ impl Ingest {
         let date = |time: u64| self.clock.date(time).min(self.clock.now()).max(self.started);
         match message {
             Message::Hello { .. } => {
-                out.extend(connection.process.take().map(|tap| Report::Tap(connection.number, tap)))
+                out.extend(connection.process.take().map(|tap| Report::Tap(ServerId(connection.number), tap)))
             }
             Message::CallStart { time, .. } if connection.open.len() >= OPEN_CALLS_MAX => {
                 out.push(connection.gap(date(time), GapReason::TableFull, 1));
@@ -256,6 +255,13 @@ impl Ingest {
                 };
                 connection.end(key, date(time), status, out);
             }
+            Message::Event { time, event } => {
+                let claim = serde_json::from_value(event).ok().and_then(|event| connection.vet(event, date(time)));
+                out.push(claim.map_or_else(
+                    || connection.gap(date(time), GapReason::BadLine, 1),
+                    |it| Report::Claim(Box::new(it)),
+                ));
+            }
             Message::Dropped { time, count } => out.push(connection.gap(date(time), GapReason::TapDropped, count)),
         }
     }
@@ -269,11 +275,24 @@ impl Connection {
         }
     }
 
+    /// Takes only what such a sender can know.
+    fn vet(&self, event: Event, time: Time) -> Option<Claim> {
+        let (kind, source, detail) = (event.kind, event.source, event.detail?);
+        let mut claim = match (source, kind) {
+            (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => {
+                Claim::tool(time, kind, source, Tool { trust: self.trust, alias: None, ..detail.tool? })
+            }
+            _ => return None,
+        };
+        claim.fit();
+        Some(claim)
+    }
+
     fn close(&mut self, now: Time, out: &mut Vec<Report>) {
         if !self.line.is_empty() {
             out.push(self.gap(now, GapReason::BadLine, 1));
         } else if (&self.stream).read(&mut [0]).is_ok_and(|unread| unread > 0) {
-            out.push(Report::Event(self.number, Event::gap(now, Source::Mcp, GapReason::TapDropped, None)));
+            out.push(Event::gap(now, Source::Mcp, GapReason::TapDropped, None).into());
         }
         for key in self.open.keys().copied().collect::<Vec<_>>() {
             self.end(key, now, Status::Lost, out);
@@ -281,11 +300,13 @@ impl Connection {
     }
 
     fn event(&self, time: Time, kind: Kind, tool: Tool) -> Report {
-        Report::Event(self.number, Event::new(time, kind, Source::Mcp).with(|detail| detail.tool = Some(tool)))
+        let (seat, numbering) =
+            (Seat::Server(ServerId(self.number)), tool.call.starts_with(CallNames::PREFIX).then_some(0));
+        Report::Claim(Box::new(Claim { seat, numbering, ..Claim::tool(time, kind, Source::Mcp, tool) }))
     }
 
     fn gap(&self, time: Time, reason: GapReason, count: u64) -> Report {
-        Report::Event(self.number, Event::gap(time, Source::Mcp, reason, Some(count)))
+        Event::gap(time, Source::Mcp, reason, Some(count)).into()
     }
 }
 
@@ -322,7 +343,7 @@ mod tests {
             ingest.read(&mut reports);
         }
         let describe = |report: Report| match report {
-            Report::Event(_, event) => match event.detail() {
+            Report::Claim(claim) => match claim.event.detail() {
                 crate::event::Detail { tool: Some(tool), .. } => format!("{} {:?}", tool.call, tool.status),
                 other => format!("{:?}", other.gap.as_ref().unwrap().reason),
             },

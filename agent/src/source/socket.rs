@@ -7,7 +7,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use nix::sys::socket::{UnixCredentials, getsockopt, sockopt};
+use nix::sys::socket::{getsockopt, sockopt};
 use sandtrail_common::ingest::SOCKET_VARIABLE;
 
 use crate::sandbox::{User, process};
@@ -51,7 +51,7 @@ pub fn find_run() -> Option<UnixStream> {
     let by_beacon = |ancestor: u32| {
         let stream = UnixStream::connect_addr(&beacon(ancestor).ok()?).ok()?;
         // Anyone can take an abstract name, and calls hold secrets.
-        [0, User::current().uid].contains(&peer(&stream).ok()?.uid()).then_some(stream)
+        [0, User::current().uid].contains(&peer(&stream).ok()?.uid).then_some(stream)
     };
     // Abstract names do not cross network namespaces, but paths do.
     let by_environment = |ancestor: u32| {
@@ -77,8 +77,22 @@ pub fn is_a_collectors(path: &str) -> bool {
     is_of_a_run || path.starts_with(&format!("@{BEACON}")) || path.ends_with("/ingest/ingest.sock")
 }
 
-pub fn peer(stream: &UnixStream) -> io::Result<UnixCredentials> {
-    Ok(getsockopt(stream, sockopt::PeerCredentials)?)
+pub struct Peer {
+    pub pid: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+#[cfg(target_os = "linux")]
+pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
+    let peer = getsockopt(stream, sockopt::PeerCredentials)?;
+    Ok(Peer { pid: peer.pid() as u32, uid: peer.uid(), gid: peer.gid() })
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
+    let (uid, gid) = nix::unistd::getpeereid(stream)?;
+    Ok(Peer { pid: getsockopt(stream, sockopt::LocalPeerPid)? as u32, uid: uid.as_raw(), gid: gid.as_raw() })
 }
 
 fn beacon(pid: u32) -> io::Result<SocketAddr> {

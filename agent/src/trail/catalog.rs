@@ -93,7 +93,9 @@ impl Listing {
         let is_live = reader.is_live();
         let landmarks = reader.landmarks(0)?;
         let of_kind = |kind: Kind| landmarks.iter().map(|entry| &entry.event).filter(move |event| event.kind == kind);
-        let stopped = of_kind(Kind::SandboxStop).next().map(|stop| stop.time);
+        // A second import into a trail starts it again.
+        let last = landmarks.iter().map(|entry| &entry.event).rfind(|event| event.kind.family() == "sandbox");
+        let stopped = last.filter(|last| last.kind == Kind::SandboxStop).map(|stop| stop.time);
         Ok(Listing {
             state: match stopped {
                 Some(_) => State::Stopped,

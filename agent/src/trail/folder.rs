@@ -30,10 +30,10 @@ impl DataFolder {
         Some(DataFolder(state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("sandtrail")))
     }
 
-    /// Where this process writes unless told otherwise.
-    pub fn default_for_writing() -> Result<DataFolder> {
-        let folder = if geteuid().is_root() { Some(DataFolder::system()) } else { DataFolder::of_user() };
-        folder.context("there is no home folder to keep the trail in; pass --data-dir")
+    /// Where this process writes.
+    pub fn chosen_or_default(chosen: Option<PathBuf>) -> Result<DataFolder> {
+        let default = || if geteuid().is_root() { Some(DataFolder::system()) } else { DataFolder::of_user() };
+        chosen.map(DataFolder).or_else(default).context("there is no home folder to keep the trail in; pass --data-dir")
     }
 
     /// Whether only root can have decided what this path leads to. Root must not write through any other, or a user
@@ -83,6 +83,11 @@ impl DataFolder {
 
     pub fn prepare_sockets(&self) -> Result<PathBuf> {
         self.prepare("sockets")
+    }
+
+    /// Where `hook` keeps its log when it finds no collector.
+    pub fn hooks(&self) -> PathBuf {
+        self.0.join("hooks")
     }
 
     /// Makes a folder in here that anyone may enter.

@@ -30,10 +30,12 @@ const STEPS: &[M] = &[M::up(
          to_path INTEGER,
          detail TEXT
      );
-     -- The few events that readers need before the rest: calls, gaps, revisions, the start and the stop.
+     -- The few events that readers need before the rest: calls, replies, gaps, revisions, the start and the stop.
      CREATE TABLE landmarks (seq INTEGER PRIMARY KEY);
      -- Where the front can be cut off: no later event refers to a row with one of these ids or a lower one.
-     CREATE TABLE segments (seq INTEGER PRIMARY KEY, time INTEGER, shapes INTEGER, processes INTEGER, causes INTEGER, paths INTEGER);",
+     CREATE TABLE segments (seq INTEGER PRIMARY KEY, time INTEGER, shapes INTEGER, processes INTEGER, causes INTEGER, paths INTEGER);
+     -- How far each followed log has been read.
+     CREATE TABLE checkpoints (key TEXT PRIMARY KEY, json TEXT NOT NULL);",
 )];
 
 pub const VERSION: usize = STEPS.len();
@@ -42,7 +44,14 @@ pub const MIGRATIONS: Migrations = Migrations::from_slice(STEPS);
 pub fn is_landmark(kind: Kind) -> bool {
     matches!(
         kind,
-        Kind::ToolStart | Kind::ToolEnd | Kind::CauseUpdate | Kind::Gap | Kind::SandboxStart | Kind::SandboxStop
+        Kind::ToolStart
+            | Kind::ToolEnd
+            | Kind::ToolSeen
+            | Kind::InferenceEnd
+            | Kind::CauseUpdate
+            | Kind::Gap
+            | Kind::SandboxStart
+            | Kind::SandboxStop
     )
 }
 

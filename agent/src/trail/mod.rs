@@ -17,6 +17,6 @@ pub use folder::DataFolder;
 pub use follower::{Follower, POLL};
 pub use format::About;
 pub use reader::Reader;
-#[cfg(feature = "ebpf")]
+pub use redact::redacted;
 pub use trim::{delete, size_on_disk};
 pub use writer::Writer;

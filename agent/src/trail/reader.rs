@@ -11,8 +11,9 @@ use serde::de::DeserializeOwned;
 
 use super::format::{self, About, Shape};
 use super::lock;
-use crate::event::{self, Cause, Entry, Event, Kind, Process, ProcessId, Sandbox, Time};
+use crate::event::{self, Cause, Entry, Event, Kind, Mode, Process, ProcessId, Sandbox, Time};
 use crate::recent::Recent;
+use crate::source::logs::Checkpoint;
 
 /// The most rows that one read goes through. A reader holds nothing between reads, however slow it is.
 const ROWS_AT_ONCE: i64 = 2048;
@@ -119,13 +120,40 @@ impl Reader {
         Ok(())
     }
 
-    /// The calls, gaps, revisions, start and stop after `seq`, found without a scan.
+    /// Every event as it went in, without what was learned later, and so in memory that does not grow.
+    pub fn for_each_as_stored(&mut self, mut visit: impl FnMut(Entry)) -> Result<()> {
+        let mut statement = self.connection.prepare(&format!("SELECT {COLUMNS} FROM events ORDER BY seq"))?;
+        let mut entries = statement.query_and_then([], |row| self.parts.entry(&self.connection, &self.about, row))?;
+        entries.try_for_each(|entry| entry.map(&mut visit))
+    }
+
+    /// The calls, replies, gaps, revisions, start and stop after `seq`, found without a scan.
     pub fn landmarks(&mut self, after: u64) -> Result<Vec<Entry>> {
         let query = format!("SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) WHERE seq > ? ORDER BY seq");
         let mut statement = self.connection.prepare_cached(&query)?;
         let entries =
             statement.query_and_then([after as i64], |row| self.parts.entry(&self.connection, &self.about, row))?;
         entries.collect()
+    }
+
+    pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
+        let mut statement = self.connection.prepare("SELECT json FROM checkpoints")?;
+        let rows = statement.query_map([], |row| row.get::<_, String>(0))?;
+        Ok(rows.flatten().filter_map(|json| serde_json::from_str(&json).ok()).collect())
+    }
+
+    /// The id under which the trail has a call that is known by another.
+    pub fn call_behind(&mut self, is_wanted: impl Fn(&str) -> bool) -> Option<Arc<str>> {
+        let mut tools = self.landmarks(0).ok()?.into_iter().filter_map(|entry| entry.event.detail?.tool);
+        tools.find(|tool| tool.alias.as_deref().is_some_and(&is_wanted)).map(|tool| tool.call)
+    }
+
+    /// As the sandbox's start tells it.
+    pub fn mode(&mut self) -> Option<Mode> {
+        let query = format!("SELECT {COLUMNS} FROM events ORDER BY seq LIMIT 1");
+        let first =
+            self.connection.query_row_and_then(&query, [], |row| self.parts.entry(&self.connection, &self.about, row));
+        Some(first.ok()?.event.detail?.coverage?.mode)
     }
 
     pub fn has_call(&mut self, is_wanted: impl Fn(&str) -> bool) -> bool {

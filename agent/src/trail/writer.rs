@@ -18,6 +18,7 @@ use super::redact::{self, Redactor};
 use super::trim;
 use crate::event::{Cause, Event, GapReason, Process, Source, Time};
 use crate::recent::Recent;
+use crate::source::logs::Checkpoint;
 
 const COLUMNS: usize = 8;
 /// Rows to a statement: more than twice as fast as one.
@@ -71,10 +72,7 @@ impl Writer {
     }
 
     fn create_at(path: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
-        let lock = match shared {
-            Some(shared) => shared.extend_to(path).map(|()| None)?,
-            None => Some(Lock::take(lock::path_for(path))?),
-        };
+        let lock = take_lock(path, shared)?;
         // Readers never see a trail without its tables. The folder decides who may read.
         let unfinished = path.with_extension("new");
         File::create_new(&unfinished)?.set_permissions(fs::Permissions::from_mode(0o644))?;
@@ -92,9 +90,16 @@ impl Writer {
     }
 
     /// Goes on with a trail that another process began.
-    pub fn resume(path: &Path, about: &About, shared: &Lock) -> Result<Writer> {
-        shared.extend_to(path)?;
-        Writer::open(path, None, about.started).with_context(|| format!("cannot resume {}", path.display()))
+    pub fn resume(path: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
+        let resume = || {
+            let (lock, mut connection) = (take_lock(path, shared)?, connect(path)?);
+            // It has another journal if it was sealed.
+            connection.busy_timeout(SEAL_PATIENCE)?;
+            connection.execute_batch("PRAGMA journal_mode = WAL")?;
+            format::MIGRATIONS.to_latest(&mut connection)?;
+            Writer::open(path, lock, about.started)
+        };
+        resume().with_context(|| format!("cannot resume {}", path.display()))
     }
 
     fn open(path: &Path, lock: Option<Lock>, started: i64) -> Result<Writer> {
@@ -186,8 +191,17 @@ impl Writer {
 
     /// Stores all of the events or, on an error, none.
     pub fn append(&mut self, events: &[Event]) -> Result<()> {
+        self.append_with(events, &[])
+    }
+
+    /// The same, with how far the logs that they came from have been read.
+    pub fn append_with(&mut self, events: &[Event], checkpoints: &[Checkpoint]) -> Result<()> {
         let stored = self.with_connection(|writer, connection| {
             connection.prepare_cached("BEGIN")?.execute([])?;
+            for checkpoint in checkpoints {
+                let mut replace = connection.prepare_cached("REPLACE INTO checkpoints VALUES (?, ?)")?;
+                replace.execute([&checkpoint.key, &json(checkpoint)?])?;
+            }
             writer.store(connection, events)
         });
         stored.with_context(|| format!("cannot write to {}", self.path.display()))
@@ -268,6 +282,13 @@ impl Writer {
         }
         lock::remove(&self.path);
         Ok(())
+    }
+}
+
+fn take_lock(path: &Path, shared: Option<&Lock>) -> std::io::Result<Option<Lock>> {
+    match shared {
+        Some(shared) => shared.extend_to(path).map(|()| None),
+        None => Lock::take(lock::path_for(path)).map(Some),
     }
 }
 

@@ -11,18 +11,22 @@ use super::effects::Effects;
 pub use super::filter::is_call;
 use super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, TROUBLE, paint};
 use super::text::{cell, clip, clip_middle, inert, number};
-use crate::event::{Certainty, Kind, Status, Time, Trust, name_of};
+use crate::event::{Certainty, Event, Source, Status, Time, Tool, Trust, name_of};
 use crate::trail::Reader;
 
 /// How many things of each sort an overview shows for a call.
 const SHOWN: usize = 4;
 const LABEL_WIDTH: usize = 10;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Call {
     pub call: Arc<str>,
     /// Its ids in other sources.
-    aliases: Vec<String>,
+    aliases: Vec<Arc<str>>,
+    /// Who has told of it.
+    sources: Vec<Source>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<Arc<str>>,
     tool: Arc<str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     server: Option<String>,
@@ -45,26 +49,16 @@ pub fn gather(reader: &mut Reader) -> Result<Vec<Call>> {
     let (mut calls, mut places) = (Vec::<Call>::new(), HashMap::default());
     let is_live = reader.is_live();
     for entry in reader.landmarks(0)? {
-        let Some(tool) = entry.event.detail.and_then(|detail| detail.tool) else { continue };
-        if entry.event.kind == Kind::ToolStart {
-            places.insert(tool.call.clone(), calls.len());
-            calls.push(Call {
-                call: tool.call,
-                aliases: Vec::new(),
-                tool: tool.name,
-                server: tool.server,
-                trust: tool.trust,
-                time: entry.event.time,
-                arguments: tool.arguments,
-                status: (!is_live).then_some(Status::Lost),
-                duration_ms: None,
-                effects: Effects::default(),
-                possible_effects: Effects::default(),
-            });
-        } else if let Some(place) = places.get(&tool.call) {
-            (calls[*place].status, calls[*place].duration_ms) = (tool.status, tool.duration_ms);
+        let Event { time, source, detail, .. } = entry.event;
+        let Some(tool) = detail.and_then(|detail| detail.tool) else { continue };
+        // Either half of a call can be missing from a log.
+        let place = *places.entry(tool.call.clone()).or_insert(calls.len());
+        if place == calls.len() {
+            calls.push(Call { call: tool.call.clone(), time, trust: tool.trust, ..Call::default() });
         }
+        calls[place].learn(tool, source, time);
     }
+    calls.iter_mut().filter(|_| !is_live).for_each(|call| _ = call.status.get_or_insert(Status::Lost));
     reader.with_routine = false;
     reader.for_each(|entry| {
         let Some(cause) = &entry.event.cause else { return Ok(()) };
@@ -79,6 +73,32 @@ pub fn gather(reader: &mut Reader) -> Result<Vec<Call>> {
 }
 
 impl Call {
+    pub fn is(&self, wanted: &str) -> bool {
+        self.aliases.iter().chain([&self.call]).any(|id| is_call(id, wanted))
+    }
+
+    /// The host's word outranks the sandbox's, and a source that knows of a failure knows more than one that does not.
+    fn learn(&mut self, tool: Tool, source: Source, time: Time) {
+        let outranks = (self.trust, tool.trust) == (Trust::Sandbox, Trust::Host);
+        if self.tool.is_empty() {
+            self.tool = tool.name;
+        }
+        if tool.arguments.is_some() && (self.arguments.is_none() || outranks) {
+            self.arguments = tool.arguments;
+        }
+        if outranks {
+            self.trust = Trust::Host;
+        }
+        if tool.status.is_some() && matches!(self.status, None | Some(Status::Ok | Status::Lost)) {
+            self.status = tool.status;
+        }
+        self.time = self.time.min(time);
+        self.duration_ms = self.duration_ms.or(tool.duration_ms);
+        (self.server, self.parent) = (self.server.take().or(tool.server), self.parent.take().or(tool.parent));
+        self.aliases.extend(tool.alias.filter(|alias| !self.aliases.contains(alias)));
+        self.sources.extend((!self.sources.contains(&source)).then_some(source));
+    }
+
     /// With `in_full`, nothing is left out or cut.
     pub fn lines(&self, width: usize, in_full: bool) -> Vec<String> {
         let (width, shown) = if in_full { (usize::MAX / 4, usize::MAX) } else { (width.clamp(60, 400), SHOWN) };
@@ -86,7 +106,7 @@ impl Call {
         let mut lines = vec![format!(
             "{} {} {}",
             paint(CALL, inert(&self.call)),
-            paint(STRONG, inert(&self.tool)),
+            paint(STRONG, inert(if self.tool.is_empty() { "?" } else { &self.tool })),
             paint(if self.status == Some(Status::Ok) { QUIET } else { TROUBLE }, format!("({status})")),
         )];
         let room = width - LABEL_WIDTH - 3;
@@ -94,12 +114,13 @@ impl Call {
             lines.push(format!("  {} {}", paint(QUIET, cell(label, LABEL_WIDTH)), paint(style, text)));
         };
         if in_full {
-            add(
-                "server",
-                PLAIN,
-                format!("{}, as seen in the {}", inert(self.server.as_deref().unwrap_or("none")), name_of(&self.trust)),
-            );
+            self.server.iter().for_each(|server| add("server", PLAIN, inert(server)));
+            let sources: Vec<_> = self.sources.iter().map(name_of).collect();
+            let word = if self.trust == Trust::Host { "on the host" } else { "which the sandbox could have written" };
+            add("seen by", PLAIN, format!("{}, {word}", sources.join(", ")));
+            self.aliases.iter().for_each(|alias| add("alias", PLAIN, inert(alias)));
         }
+        self.parent.iter().for_each(|parent| add("part of", PLAIN, inert(parent)));
         if let Some(arguments) = &self.arguments {
             add("arguments", PLAIN, clip(&inert(&arguments.to_string()), room));
         }

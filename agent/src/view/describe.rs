@@ -7,7 +7,8 @@ use anstyle::Style;
 use super::style::{CALL, CHANGE, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, TROUBLE};
 use super::text::{self, command_line, count, inert};
 use crate::event::{
-    Access, Coverage, Dns, Event, Exit, File, GapReason, Kind, Mode, Net, Protocol, Status, Tool, name_of,
+    Access, Action, Coverage, Detail, Dns, Event, Exit, File, GapReason, Inference, Kind, Log, Mode, Net, Policy,
+    Protocol, Status, Tool, name_of,
 };
 
 pub struct Description {
@@ -33,6 +34,14 @@ pub fn describe(event: &Event) -> Description {
         Kind::DnsQuery => ("dns", NETWORK),
         Kind::ToolStart => ("call", CALL.bold()),
         Kind::ToolEnd => ("return", CALL),
+        Kind::ToolSeen => ("seen", QUIET),
+        Kind::InferenceStart => ("ask", STRONG),
+        Kind::InferenceEnd => ("reply", STRONG),
+        Kind::PolicyDecision if detail.policy.as_ref().is_some_and(|it| it.action == Action::Allow) => {
+            ("allow", NETWORK)
+        }
+        Kind::PolicyDecision => ("deny", TROUBLE),
+        Kind::LogEntry => ("log", QUIET),
         Kind::Gap => ("gap", TROUBLE.bold()),
         Kind::CauseUpdate => ("revised", QUIET),
         // The rest go by the second half of their names.
@@ -53,7 +62,10 @@ pub fn describe(event: &Event) -> Description {
     };
     let gap = detail.gap.as_ref().map(|gap| {
         let lost = gap.count.map_or("events".into(), |lost| count(lost, "event"));
-        let about = file.map(|file| format!(", about {}", file.path)).unwrap_or_default();
+        let offset = gap.offset.map(|offset| format!(" at byte {offset}")).unwrap_or_default();
+        let of_log =
+            gap.log.as_ref().zip(gap.problem.as_ref()).map(|(log, problem)| format!(", {log}{offset}: {problem}"));
+        let about = of_log.or(file.map(|file| format!(", about {}", file.path))).unwrap_or_default();
         let since =
             gap.since.map(|since| format!(" for {}", text::duration(event.time.since(since)))).unwrap_or_default();
         let fate = if gap.reason == GapReason::Retention { "removed" } else { "not recorded" };
@@ -70,6 +82,10 @@ pub fn describe(event: &Event) -> Description {
     let object = gap
         .or(health)
         .or(update)
+        .or_else(|| detail.policy.as_ref().map(|policy| of_policy(policy, detail)))
+        .or_else(|| detail.inference.as_ref().map(of_inference))
+        .or_else(|| detail.log.as_ref().filter(|_| event.kind == Kind::LogEntry).map(of_log))
+        .or_else(|| of_process().filter(|_| event.kind == Kind::ProcessExec))
         .or_else(|| file.map(of_file))
         .or_else(|| detail.net.as_ref().map(of_net))
         .or_else(|| detail.dns.as_ref().map(of_dns))
@@ -137,6 +153,33 @@ fn of_exit(exit: &Exit) -> String {
     format!("{how} after {}", text::milliseconds(exit.duration_ms))
 }
 
+fn of_policy(policy: &Policy, detail: &Detail) -> String {
+    let request = policy.method.as_ref().zip(policy.url.as_ref()).map(|(method, url)| format!("{method} {url}"));
+    let tool = detail.tool.as_ref().map(|tool| tool.name.to_string());
+    let subject = request.or(detail.net.as_ref().map(endpoint)).or(tool).unwrap_or_default();
+    let part =
+        |lead: &str, text: &Option<String>| text.as_ref().map(|text| format!("{lead}{text}")).unwrap_or_default();
+    format!("{subject}{}{}{}", part(" for ", &policy.program), part(", by ", &policy.rule), part(": ", &policy.reason))
+}
+
+fn of_inference(inference: &Inference) -> String {
+    let parts = [
+        inference.model.clone(),
+        inference
+            .status
+            .filter(|status| *status != Status::Ok || inference.duration_ms.is_some())
+            .map(|it| outcome(it, inference.duration_ms)),
+        inference.input_tokens.map(|tokens| format!("{} in", count(tokens, "token"))),
+        inference.output_tokens.map(|tokens| format!("{} out", text::number(tokens))),
+        (!inference.calls.is_empty()).then(|| count(inference.calls.len() as u64, "call")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn of_log(log: &Log) -> String {
+    [&log.class, &log.message].into_iter().flatten().cloned().collect::<Vec<_>>().join(" ")
+}
+
 fn of_tool(tool: &Tool) -> String {
     match tool.status {
         Some(status) => outcome(status, tool.duration_ms),
@@ -151,6 +194,7 @@ pub fn outcome(status: Status, duration_ms: Option<f64>) -> String {
 }
 
 fn of_coverage(coverage: &Coverage) -> String {
-    let lead = if coverage.mode == Mode::Kernel { "recording from the kernel" } else { "recording tool calls only" };
+    let lead =
+        if coverage.mode == Mode::Kernel { "recording from the kernel" } else { "recording logs and tool calls only" };
     coverage.missing.iter().fold(lead.into(), |words, lack| format!("{words}; not {}: {}", lack.what, lack.reason))
 }

@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 
 use super::describe::{endpoint, sentence};
 use super::text::{clip, command_line};
-use crate::event::{Access, Event, Kind};
+use crate::event::{Access, Action, Event, Kind, Source};
 
 /// How many distinct things of one sort are kept, and how long each may be.
 const ITEMS_MAX: usize = 100_000;
@@ -53,6 +53,11 @@ impl Effects {
         };
         let argv = event.process.as_ref().and_then(|process| process.argv.as_deref());
         match (event.kind, &event.file, &event.detail().net, argv) {
+            _ if event.detail().policy.as_ref().is_some_and(|policy| policy.action == Action::Deny) => {
+                note(&mut self.refused, &sentence(event))
+            }
+            // What a log says of files and programs was not observed.
+            _ if event.source != Source::Kernel => {}
             (Kind::Gap | Kind::NetClose, ..) => {}
             _ if event.error.is_some() => note(&mut self.refused, &sentence(event)),
             (Kind::ProcessExec, _, _, Some(argv)) => note(&mut self.ran, &command_line(argv)),

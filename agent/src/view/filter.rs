@@ -6,6 +6,7 @@ use globset::{Glob, GlobMatcher};
 use jiff::{Span, Timestamp, ZonedDateTime, civil};
 
 use crate::event::{Event, Kind, Time};
+use crate::trail::Reader;
 
 #[derive(Args, Clone)]
 pub struct Filter {
@@ -30,6 +31,12 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// With `--call` given as the id under which this trail has that call.
+    pub fn for_trail(&self, reader: &mut Reader) -> Filter {
+        let behind = self.call.as_ref().and_then(|wanted| reader.call_behind(|alias| is_call(alias, wanted)));
+        Filter { call: behind.map(|call| call.to_string()).or(self.call.clone()), ..self.clone() }
+    }
+
     /// Routine events are left to the reader, which can skip them cheaply.
     pub fn admits(&self, event: &Event) -> bool {
         let is_of_type = |wanted: &&str| [event.kind.name(), event.kind.family()].contains(wanted);

@@ -6,7 +6,7 @@ mod effects;
 mod filter;
 mod printer;
 mod style;
-mod summary;
+pub mod summary;
 pub mod table;
 pub mod text;
 

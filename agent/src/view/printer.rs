@@ -9,7 +9,7 @@ use terminal_size::{Width, terminal_size_of};
 use super::describe::{Description, describe};
 use super::style::{CALL, CHANGE, QUIET, TROUBLE, paint};
 use super::text::{cell, clip, clip_middle, inert, is_treacherous};
-use crate::event::{Certainty, Entry, Event, Kind, name_of};
+use crate::event::{Certainty, Entry, Event, Kind, Source, Tool, name_of};
 
 const SANDBOX_WIDTH: usize = 14;
 const CALL_WIDTH: usize = 22;
@@ -82,10 +82,11 @@ impl Printer {
         let Description { verb, style, object } = describe(event);
         let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop);
         let who = match (&event.process, &event.detail().tool) {
-            (Some(process), _) => format!("{} {}", process.pid, process.name().unwrap_or("?")),
-            (_, Some(tool)) => tool.server.clone().unwrap_or_default(),
+            (Some(process), _) if event.cause.is_some() => format!("{} {}", process.pid, process.name().unwrap_or("?")),
+            (_, Some(Tool { server: Some(server), .. })) if event.source == Source::Mcp => server.clone(),
             _ if is_about_sandbox => entry.sandbox.name.clone(),
-            _ => String::new(),
+            _ if matches!(event.source, Source::Kernel | Source::Sandtrail) || event.kind == Kind::Gap => String::new(),
+            _ => format!("{} says", name_of(&event.source)),
         };
         line +=
             &format!("{} {} {}", call(event), cell(&inert(&who), PROCESS_WIDTH), paint(style, cell(verb, VERB_WIDTH)));

@@ -6,15 +6,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::describe::sentence;
 use super::effects::Effects;
 use super::style::{CHANGE, QUIET, STRONG, TROUBLE, paint};
 use super::text::{self, command_line, count, inert};
-use crate::event::{Kind, Mode, Sandbox};
+use crate::event::{GapReason, Kind, Mode, Sandbox, Source};
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
 use crate::trail::Reader;
 
 const SURVIVORS_SHOWN: usize = 5;
+const COMPLAINTS_SHOWN: usize = 5;
 
 #[derive(Default)]
 pub struct Summary {
@@ -27,6 +29,11 @@ pub struct Summary {
     gaps: u64,
     lost: u64,
     effects: Effects,
+    requests: u64,
+    /// In, and out.
+    tokens: [u64; 2],
+    /// What was wrong with logs.
+    complaints: Vec<String>,
 }
 
 impl Summary {
@@ -39,10 +46,20 @@ impl Summary {
             summary.mode = summary.mode.or(detail.coverage.as_ref().map(|coverage| coverage.mode));
             summary.has_stopped |= event.kind == Kind::SandboxStop;
             summary.calls += u64::from(event.kind == Kind::ToolStart);
+            if let Some(inference) = detail.inference.as_ref().filter(|_| event.kind == Kind::InferenceEnd) {
+                summary.requests += 1;
+                for (sum, tokens) in summary.tokens.iter_mut().zip([inference.input_tokens, inference.output_tokens]) {
+                    *sum = sum.saturating_add(tokens.unwrap_or(0));
+                }
+            }
+            let of_logs =
+                detail.health.iter().filter(|health| health.part == "logs").filter_map(|it| it.reason.clone());
+            let unread = detail.gap.iter().filter(|gap| gap.reason == GapReason::LogUnread).map(|_| sentence(event));
+            summary.complaints.extend(of_logs.chain(unread).take(COMPLAINTS_SHOWN - summary.complaints.len()));
             if let Some(gap) = &detail.gap {
                 summary.gaps += 1;
                 summary.lost = summary.lost.saturating_add(gap.count.unwrap_or(1));
-            } else if event.kind == Kind::ProcessExec && event.error.is_none() {
+            } else if event.kind == Kind::ProcessExec && event.error.is_none() && event.source == Source::Kernel {
                 summary.programs += 1;
             } else {
                 summary.effects.add(event);
@@ -74,6 +91,11 @@ impl Summary {
             ),
             _ => format!("  {}; processes, files and connections were not observed", count(self.calls, "tool call")),
         });
+        let [input, output] = self.tokens.map(text::number);
+        lines.extend(
+            (self.requests > 0)
+                .then(|| format!("  {}, {input} tokens in, {output} out", count(self.requests, "model request"))),
+        );
         let lost = format!("{} lost in {}", text::number(self.lost), count(self.gaps, "gap"));
         lines.push(format!(
             "  {}, {}",
@@ -95,10 +117,15 @@ impl Summary {
                 format!("{} still running, no longer recorded (see --wait):", count(survivors.len() as u64, "process"));
             lines.push(format!("  {} {}", paint(CHANGE, lead), named.join(", ")));
         }
-        let mut next: Vec<String> =
-            ["sandtrail", if self.calls > 0 { "calls" } else { "events" }, id].map(str::to_owned).into();
-        next.extend(data_folder.into_iter().flat_map(|folder| ["--data-dir".into(), folder.display().to_string()]));
-        lines.push(paint(QUIET, format!("  more: {}", inert(&command_line(&next)))));
+        lines.extend(self.complaints.iter().map(|complaint| format!("  {}", paint(CHANGE, inert(complaint)))));
+        lines.push(paint(QUIET, format!("  more: {}", next_command(id, self.calls > 0, data_folder))));
         let _ = writeln!(anstream::stderr(), "{}", lines.join("\n"));
     }
+}
+
+/// What to type to see a trail.
+pub fn next_command(id: &str, has_calls: bool, data_folder: Option<&Path>) -> String {
+    let mut next: Vec<String> = ["sandtrail", if has_calls { "calls" } else { "events" }, id].map(str::to_owned).into();
+    next.extend(data_folder.into_iter().flat_map(|folder| ["--data-dir".into(), folder.display().to_string()]));
+    inert(&command_line(&next))
 }

@@ -59,6 +59,11 @@ fn is_root() -> bool {
 
 /// Leaves this process with loopback alone, and with empty folders in place of the default ones.
 pub fn isolate() {
+    // A suite that was started in the background inherits these as ignored.
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     if is_root() {
         act::own_network();
         act::own_mounts();

@@ -36,7 +36,7 @@ impl Processes {
 
     /// The process that made a record.
     pub fn behind(&mut self, record: &Record) -> Arc<Process> {
-        let (id, uid) = (record.process_id(), record.header.uid);
+        let (id, uid) = (record.process_id(), Some(record.header.uid));
         match self.live.get(&id) {
             Some(known) if known.uid == uid => known.clone(),
             Some(known) => self.remember(Process { uid, ..Process::clone(known) }),
@@ -98,7 +98,7 @@ impl Processes {
         let (exe, cwd) = (walk(record, Tag::Path), walk(record, Tag::Cwd));
         describe(&mut process, exe, cwd, script, Some(&arguments));
         process.truncated |= (arguments.len() as u64) < program.argv_len;
-        process.euid = (program.euid != process.uid).then_some(program.euid);
+        process.euid = (Some(program.euid) != process.uid).then_some(program.euid);
         process.no_new_privs = Some(program.no_new_privs != 0);
         process.seccomp =
             Some([Seccomp::Disabled, Seccomp::Strict, Seccomp::Filter][usize::from(program.seccomp.min(2))]);
@@ -137,7 +137,7 @@ pub fn exit(record: &Record) -> Option<Exit> {
 /// What the record alone says of its process.
 fn identity(record: &Record) -> Process {
     let mut process =
-        Process { id: record.process_id(), pid: record.header.pid, uid: record.header.uid, ..Process::default() };
+        Process { id: record.process_id(), pid: record.header.pid, uid: Some(record.header.uid), ..Process::default() };
     if let Some(lineage) = record.value::<Lineage>(Tag::Lineage) {
         process.parent = Some(process_id(lineage.parent_pid, lineage.parent_born));
         process.inner_pid = (lineage.inner_pid != process.pid).then_some(lineage.inner_pid);
@@ -160,7 +160,7 @@ fn from_procfs(pid: u32) -> Option<(Process, Process)> {
         pid,
         inner_pid: status.nspid.and_then(|pids| Some(*pids.last()? as u32)).filter(|inner| *inner != pid),
         parent: process::parent(pid).and_then(process::id),
-        uid: status.ruid,
+        uid: Some(status.ruid),
         ..Process::default()
     };
     describe(&mut known, path(entry.exe()), None, None, None);

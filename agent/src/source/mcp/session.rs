@@ -1,18 +1,16 @@
 //! Finding the calls in a JSON-RPC conversation.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 use sandtrail_common::ingest::{Message, Outcome};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::lines::Line;
 use crate::event::text::head;
 use crate::source::arguments;
+use crate::source::json::{Object, strict};
 
 /// Where clients put their own id for a call, in `_meta`.
 const CLIENT_IDS: [&str; 2] = ["claudecode/toolUseId", "callId"];
@@ -26,25 +24,6 @@ static ID_AT_AN_END: LazyLock<[Option<Regex>; 2]> = LazyLock::new(|| {
     let first = format!(r#"(?-u)^\s*\{{\s*(?:{version}\s*,\s*)?{id}\s*,\s*(?:{version}\s*,\s*)?"(?:result|error)""#);
     [first, format!(r"(?-u){id}\s*(?:,\s*{version}\s*)?\}}\s*$")].map(|pattern| Regex::new(&pattern).ok())
 });
-
-/// An object whose members are parsed only when asked for, since results can be large. Of two with one name, the last
-/// counts, as it does for nearly every server.
-#[derive(Default)]
-struct Object<'a>(BTreeMap<String, &'a RawValue>);
-
-impl<'a> Object<'a> {
-    fn parse(json: &'a str) -> Option<Object<'a>> {
-        serde_json::from_str(json).ok().map(Object)
-    }
-
-    fn object(&self, key: &str) -> Object<'a> {
-        self.0.get(key).and_then(|member| Object::parse(member.get())).unwrap_or_default()
-    }
-
-    fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
-        serde_json::from_str(self.0.get(key)?.get()).ok()
-    }
-}
 
 pub struct Session {
     server: String,
@@ -95,7 +74,7 @@ impl Session {
         let mut reports = Vec::new();
         // The server numbers its own requests, and may use an id that the client has open.
         for answer in
-            messages(&strict(String::from_utf8_lossy(bytes))).iter().filter(|message| !message.0.contains_key("method"))
+            messages(&strict(String::from_utf8_lossy(bytes))).iter().filter(|message| message.raw("method").is_none())
         {
             let result = answer.object("result");
             let about =
@@ -103,7 +82,7 @@ impl Session {
             if let Some(name) = about.iter().find_map(|about| about.get::<String>("name")).filter(|_| !self.is_named) {
                 self.server = head(&name, NAME_MAX).to_owned();
             }
-            let has_error = answer.0.get("error").is_some_and(|error| error.get() != "null");
+            let has_error = answer.raw("error").is_some_and(|error| error != "null");
             let outcome = if has_error || result.get("isError") == Some(true) { Outcome::Error } else { Outcome::Ok };
             reports.extend(self.end(answer.get("id"), time, outcome));
         }
@@ -121,9 +100,7 @@ impl Session {
         reports.extend([id.clone(), oldest].into_iter().filter_map(|id| self.end(id, time, Outcome::Lost)));
 
         let params = request.object("params");
-        // What is nested too deep to parse is kept as its text.
-        let text = params.0.get("arguments").map(|arguments| arguments.get());
-        let mut arguments = text.map(|text| serde_json::from_str(text).unwrap_or_else(|_| text.into()));
+        let mut arguments = params.value("arguments");
         let truncated = arguments::fit(&mut arguments);
         let short = |text: String| head(&text, NAME_MAX).to_owned();
         let meta = params.object("_meta");
@@ -148,27 +125,6 @@ impl Session {
         let index = self.open.iter().position(|(open, _)| Some(open) == id.as_ref())?;
         Some(Message::CallEnd { time, key: self.open.remove(index).1, outcome })
     }
-}
-
-/// Replaces what Python and JavaScript write, and strict JSON forbids: `NaN`, `Infinity` and half a surrogate pair.
-fn strict(line: Cow<str>) -> Cow<str> {
-    const PAIR: &str = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}";
-    static LAX: LazyLock<Option<regex::Regex>> = LazyLock::new(|| {
-        regex::Regex::new(&format!(r#"{PAIR}|\\u[dD][89a-fA-F][0-9a-fA-F]{{2}}|\\.|"|NaN|-?Infinity"#)).ok()
-    });
-    let is_suspect = ["NaN", "Infinity", r"\ud", r"\uD"].iter().any(|sign| line.contains(sign));
-    let Some(lax) = is_suspect.then(|| LAX.as_ref()).flatten() else { return line };
-    let mut is_in_string = false;
-    let mend = |found: &regex::Captures| match &found[0] {
-        "\"" => {
-            is_in_string = !is_in_string;
-            "\"".to_owned()
-        }
-        half if half.starts_with(r"\u") && half.len() == 6 => r"\ufffd".to_owned(),
-        _ if !is_in_string => "null".to_owned(),
-        other => other.to_owned(),
-    };
-    Cow::Owned(lax.replace_all(&line, mend).into_owned())
 }
 
 /// The messages on a line: one, a batch, or none if it is not JSON.

@@ -123,7 +123,18 @@ impl Scope<'_> {
         }
         let of_net = masked.net.iter_mut().flat_map(|net| net.host.iter_mut().chain(&mut net.path));
         let of_dns = masked.dns.iter_mut().flat_map(|dns| dns.answers.iter_mut().flatten().chain([&mut dns.name]));
-        of_net.chain(of_dns).for_each(|name| self.mask_name(name));
+        let of_gap = masked.gap.iter_mut().flat_map(|gap| &mut gap.log);
+        of_net.chain(of_dns).chain(of_gap).for_each(|name| self.mask_name(name));
+        let of_policy =
+            masked.policy.iter_mut().flat_map(|it| [&mut it.reason, &mut it.url, &mut it.program]).flatten();
+        let of_log = masked.log.iter_mut().flat_map(|log| &mut log.message);
+        let of_health = masked.health.iter_mut().flat_map(|health| &mut health.reason);
+        // A provider may be a URL.
+        let of_inference =
+            masked.inference.iter_mut().flat_map(|it| &mut it.provider).filter(|name| name.contains(':'));
+        for text in of_policy.chain(of_log).chain(of_health).chain(of_inference) {
+            self.mask_text(text, patterns::in_text(text));
+        }
         masked
     }
 
@@ -150,6 +161,11 @@ fn is_worth_following(text: &str, range: &Range<usize>) -> bool {
         && !value.starts_with(['/', '~', '.'])
         && !patterns::is_keyword(value)
         && (patterns::is_opaque(value) || !is_loosely_labelled)
+}
+
+/// A call's event with its secrets masked, for a file that is no trail.
+pub fn redacted(event: Event) -> Event {
+    Event { detail: Some(Box::new(Redactor::new().scope(&event).detail(event.detail()))), ..event }
 }
 
 /// A sandbox's description, with the secrets in its labels masked.

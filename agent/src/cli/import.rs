@@ -1,0 +1,116 @@
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use super::Global;
+use crate::event::Mode;
+use crate::import::{self, Destination, Inputs, Outcome, Totals};
+use crate::source::logs::Format;
+use crate::trail::DataFolder;
+use crate::view::summary::next_command;
+use crate::view::text::{bytes, count, inert, number};
+
+#[derive(Args)]
+pub struct Import {
+    /// Put everything into the trail of this name [default: the sandbox that each record names, else the first file's name]
+    #[arg(long, value_parser = super::run::parse_name)]
+    name: Option<String>,
+    /// claude-code, codex, openshell, darkshell or sandtrail [default: detected]
+    #[arg(long, value_parser = Format::named)]
+    format: Option<Format>,
+    /// Logs, or folders to look for them in; - is stdin, as is giving none
+    #[arg(value_name = "FILE")]
+    paths: Vec<PathBuf>,
+}
+
+/// One for each trail.
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    added: &'a Outcome,
+    /// Of the whole import.
+    read: &'a Totals,
+}
+
+impl Import {
+    pub fn execute(mut self, global: &Global) -> Result<u8> {
+        if self.paths.is_empty() {
+            ensure!(
+                !io::stdin().is_terminal(),
+                "name the logs, as in `sandtrail import ~/.claude/projects`, or pipe one in"
+            );
+            self.paths.push("-".into());
+        }
+        // Each trail takes five descriptors.
+        crate::sandbox::host::raise_descriptor_limit();
+        let inputs = Inputs::find(&self.paths, self.format)?;
+        let origin =
+            self.paths.first().filter(|path| *path != Path::new("-")).and_then(|path| path.canonicalize().ok());
+        let origin = origin.filter(|path| path.is_file() || path.is_dir());
+        let destination =
+            Destination { folder: DataFolder::chosen_or_default(global.data_dir.clone())?, name: self.name, origin };
+
+        let (bar, template) = match inputs.size {
+            Some(size) => (ProgressBar::new(size), "importing {wide_bar} {bytes} of {total_bytes}, {eta} left"),
+            None => (ProgressBar::no_length(), "importing: {bytes} read"),
+        };
+        let bar = bar.with_style(ProgressStyle::with_template(template)?);
+        let imported = import::import(inputs, &destination, &bar);
+        bar.finish_and_clear();
+        let (outcomes, totals) = imported?;
+
+        let mut printer = global.printer();
+        if global.json {
+            outcomes.iter().try_for_each(|added| printer.object(&Report { added, read: &totals }))?;
+        } else {
+            printer.lines(describe_reading(&totals))?;
+            printer.lines(outcomes.iter().flat_map(|outcome| describe(outcome, global.data_dir.as_deref())))?;
+        }
+        if outcomes.is_empty() {
+            log::info!("the logs tell of no call, request or decision, so no trail was made");
+        }
+        totals.failures.iter().for_each(|failure| log::error!("cannot read {failure}"));
+        Ok((!totals.failures.is_empty()).into())
+    }
+}
+
+fn describe_reading(totals: &Totals) -> Vec<String> {
+    let Totals { tally, passed_over, .. } = totals;
+    let logs: Vec<_> = totals.formats.iter().map(|(format, logs)| count(*logs, &format!("{format} log"))).collect();
+    let notes = [
+        tally.unknown_in_words(),
+        (*passed_over > 0).then(|| format!("files that are no such logs were passed over: {}", number(*passed_over))),
+        (tally.broken > 0).then(|| format!("lines that could not be read, each now a gap: {}", number(tally.broken))),
+        (tally.cut_short > 0).then(|| "a half-written last line was left for the next import".into()),
+    ];
+    let lead = format!("read {}: {}, {}", logs.join(" and "), count(tally.lines, "line"), bytes(totals.bytes));
+    [lead].into_iter().chain(notes.into_iter().flatten().map(|note| inert(&format!("  {note}")))).collect()
+}
+
+fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
+    let mut parts = vec![count(outcome.calls, "tool call")];
+    if outcome.requests > 0 {
+        let (input, output) = (number(outcome.input_tokens), number(outcome.output_tokens));
+        parts.push(format!("{} ({input} tokens in, {output} out)", count(outcome.requests, "model request")));
+    }
+    parts.extend((outcome.decisions > 0).then(|| count(outcome.decisions, "policy decision")));
+    parts.extend((outcome.gaps > 0).then(|| count(outcome.gaps, "gap")));
+    let repeats = (outcome.repeats > 0).then(|| format!("; it had {} already", number(outcome.repeats)));
+    let lines = [
+        Some(format!(
+            "{}: {} added{}",
+            inert(&outcome.name),
+            count(outcome.events, "event"),
+            repeats.unwrap_or_default()
+        )),
+        (outcome.events > 0).then(|| format!("  {}", parts.join(", "))),
+        (outcome.mode == Some(Mode::Logs))
+            .then(|| "  this is what the logs claim; processes, files and connections were not observed".into()),
+        Some(format!("  more: {}", next_command(&outcome.id, outcome.calls > 0, data_folder))),
+    ];
+    lines.into_iter().flatten().collect()
+}

@@ -1,0 +1,100 @@
+//! The logs that are followed for one sandbox.
+
+use std::collections::VecDeque;
+use std::path::Path;
+
+use crate::bell::Rope;
+use crate::event::{Event, Kind, Time};
+use crate::source::logs::found::Found;
+use crate::source::logs::tailer::{self, Task};
+use crate::source::logs::{Batch, Checkpoint, Feed, Format, container};
+
+/// The start of the keys of found logs' checkpoints.
+const FOUND: &str = "found:";
+const WAITING_MAX: usize = 256;
+/// After a restart, this many of the latest logs are looked for in each of this many processes.
+const RESUMED_MAX: usize = 8;
+
+pub struct Logs {
+    /// The sandbox has no root of its own, as far as is known.
+    pub is_on_host: bool,
+    /// Those of an earlier collector.
+    checkpoints: Vec<Checkpoint>,
+    floor: Time,
+    rope: Rope,
+    named: Vec<Feed>,
+    /// Started when the first is found.
+    found: Option<Feed>,
+    /// Found logs that their follower has had no room for yet.
+    waiting: VecDeque<Found>,
+    residents_asked: usize,
+}
+
+impl Logs {
+    pub fn new(rope: Rope, started: Time, mut checkpoints: Vec<Checkpoint>) -> Logs {
+        checkpoints.sort_by_key(|checkpoint| std::cmp::Reverse(checkpoint.made));
+        // Logs count whole milliseconds.
+        let floor = Time(started.0 - started.0 % 1_000_000);
+        Logs {
+            is_on_host: true,
+            checkpoints,
+            floor,
+            rope,
+            named: Vec::new(),
+            found: None,
+            waiting: VecDeque::new(),
+            residents_asked: 0,
+        }
+    }
+
+    pub fn follow(&mut self, task: Task) {
+        if !task.specs.is_empty() || task.guess.is_some() {
+            self.named.push(tailer::start(Task { floor: self.floor, ..task }, self.rope.clone()));
+        }
+    }
+
+    pub fn follow_container(&mut self, stream: container::Stream) {
+        self.named.push(container::follow(stream, &self.checkpoints, self.rope.clone()));
+    }
+
+    /// Looks for a log in what the kernel has seen.
+    pub fn notice(&mut self, event: &Event) {
+        let mut logs = Found::shown_by(event);
+        if let Some(resident) =
+            event.process.as_ref().filter(|_| event.kind == Kind::ProcessJoin && self.residents_asked < RESUMED_MAX)
+        {
+            self.residents_asked += 1;
+            let hunch =
+                |at: &Checkpoint| Some(Found::hunch(Path::new(&at.path), Format::named(&at.format).ok()?, resident));
+            logs.extend(
+                self.checkpoints.iter().filter(|at| at.key.starts_with(FOUND)).take(RESUMED_MAX).filter_map(hunch),
+            );
+        }
+        for mut log in logs {
+            log.is_on_host = self.is_on_host;
+            self.waiting.retain(|earlier| earlier.path != log.path || log.is_a_hunch);
+            self.waiting.extend((self.waiting.len() < WAITING_MAX).then_some(log));
+        }
+    }
+
+    /// At most one batch from each follower.
+    pub fn take(&mut self) -> Vec<Batch> {
+        while let Some(log) = self.waiting.pop_front() {
+            let task =
+                || Task { owner: FOUND, floor: self.floor, checkpoints: self.checkpoints.clone(), ..Task::default() };
+            let feed = self.found.get_or_insert_with(|| tailer::start(task(), self.rope.clone()));
+            if let Some(log) = feed.offer(log) {
+                self.waiting.push_front(log);
+                break;
+            }
+        }
+        self.named.iter_mut().chain(&mut self.found).filter_map(Feed::take).collect()
+    }
+
+    /// Has every follower read what is left. Returns whether they all have.
+    pub fn finish(&mut self) -> bool {
+        let is_ready = self.waiting.is_empty();
+        self.named.iter_mut().chain(self.found.iter_mut().filter(|_| is_ready)).for_each(Feed::finish);
+        is_ready && self.named.iter().chain(&self.found).all(|feed| feed.has_ended)
+    }
+}

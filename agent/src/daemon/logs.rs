@@ -1,0 +1,208 @@
+//! The host's logs, whose records go to the sandboxes that they name.
+//!
+//! One log can feed many trails. Its batches are stored in order, each with its checkpoint, so the latest checkpoint in
+//! any trail is exactly where to go on from. A file keeps those of trails that have been closed.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use foldhash::{HashMap, HashSet};
+
+use super::registry::{Found, LOGGED, Registry};
+use crate::collector::{Collector, Key};
+use crate::event::{Event, Health};
+use crate::recent::Recent;
+use crate::source::logs::tailer::{self, Task};
+use crate::source::logs::{Batch, Checkpoint, Feed, LogSpec};
+use crate::trail::{DataFolder, Reader};
+use crate::view::sentence;
+
+const OWNER: &str = "host:";
+const BATCHES_AT_ONCE: usize = 32;
+const SAVE_EVERY: Duration = Duration::from_secs(5);
+/// Longer than a quiet tailer's pause.
+const LINGER: Duration = Duration::from_millis(600);
+/// A sandbox that is only a name has ended when its logs have been quiet for this long, or when there are too many.
+const QUIET: Duration = Duration::from_secs(3600);
+const SANDBOXES_MAX: usize = 256;
+
+pub struct HostLogs {
+    folder: DataFolder,
+    specs: Vec<LogSpec>,
+    feed: Option<Feed>,
+    checkpoints: HashMap<String, Checkpoint>,
+    /// The checkpoint of the last batch, until its trail has stored it.
+    unstored: Option<(Key, Checkpoint)>,
+    changed: Option<Instant>,
+    /// The sandboxes that are only names, with when each last had a record.
+    sandboxes: HashMap<Key, Instant>,
+    closing: HashSet<Key>,
+    /// The names of other sandboxes that have ended.
+    ended: Recent<String, ()>,
+    complaint: Option<String>,
+}
+
+impl HostLogs {
+    pub fn resume(folder: DataFolder, registry: &mut Registry, collector: &mut Collector) -> HostLogs {
+        let saved = fs::read(file(&folder)).ok().and_then(|json| serde_json::from_slice::<Vec<Checkpoint>>(&json).ok());
+        let stored = registry.orphans().filter_map(|(_, trail)| Reader::open(trail).ok()?.checkpoints().ok());
+        let mut all: Vec<_> =
+            saved.into_iter().chain(stored).flatten().filter(|at| at.key.starts_with(OWNER)).collect();
+        all.sort_by_key(|at| at.made);
+        let checkpoints: HashMap<_, _> = all.into_iter().map(|at| (at.key.clone(), at)).collect();
+        let (specs, feed, unstored, sandboxes, closing, complaint) = Default::default();
+        let (changed, ended) = ((!checkpoints.is_empty()).then(Instant::now), Recent::new(1024));
+        let mut logs =
+            HostLogs { folder, specs, feed, checkpoints, unstored, changed, sandboxes, closing, ended, complaint };
+        logs.save();
+        let names: Vec<_> =
+            registry.orphans().filter_map(|(identity, _)| Some(identity.strip_prefix(LOGGED)?.to_owned())).collect();
+        names.into_iter().for_each(|name| _ = logs.open(name, registry, collector));
+        logs
+    }
+
+    pub fn configure(&mut self, specs: &[LogSpec], collector: &mut Collector) -> Result<()> {
+        let hooks = LogSpec::in_folder("sandtrail", &self.folder.hooks(), ".jsonl")?;
+        self.checkpoints.extend(self.unstored.take().map(|(_, at)| (at.key.clone(), at)));
+        let checkpoints = self.checkpoints.values().cloned().collect();
+        let task = Task {
+            owner: OWNER,
+            specs: specs.iter().cloned().chain([hooks]).collect(),
+            checkpoints,
+            ..Task::default()
+        };
+        (self.specs, self.feed, self.complaint) = (specs.to_vec(), Some(tailer::start(task, collector.rope())), None);
+        collector.linger = if specs.is_empty() { Duration::ZERO } else { LINGER };
+        specs.iter().for_each(|spec| log::info!("reading {} as {}", spec.glob, spec.format.name));
+        Ok(())
+    }
+
+    pub fn tend(&mut self, registry: &mut Registry, collector: &mut Collector) {
+        // Whatever is left after these has no ring of its own.
+        for turn in 1..=BATCHES_AT_ONCE {
+            let Some(batch) = self.settle(collector).then(|| self.feed.as_mut()?.take()).flatten() else { break };
+            self.deliver(batch, registry, collector);
+            if turn == BATCHES_AT_ONCE {
+                collector.rope().ring();
+            }
+        }
+        let quiet: Vec<_> =
+            self.sandboxes.iter().filter(|(_, heard)| heard.elapsed() > QUIET).map(|(key, _)| *key).collect();
+        quiet.into_iter().for_each(|key| self.close(key, registry, collector));
+        if self.changed.is_some_and(|changed| changed.elapsed() > SAVE_EVERY) {
+            self.save();
+        }
+    }
+
+    /// A trail has been closed, and the next daemon will not look into it.
+    pub fn closed(&mut self, key: Key, name: Option<String>, collector: &Collector) {
+        let was_only_a_name = self.closing.remove(&key);
+        name.filter(|_| !was_only_a_name).into_iter().for_each(|name| self.ended.insert(name, ()));
+        self.save_all(collector);
+    }
+
+    pub fn save_all(&mut self, collector: &Collector) {
+        self.settle(collector);
+        self.save();
+    }
+
+    pub fn parts(&self) -> Vec<Health> {
+        let of_spec = |spec: &LogSpec| Health::new(format!("logs {}", spec.glob), None);
+        self.specs
+            .iter()
+            .map(of_spec)
+            .chain(self.complaint.clone().map(|why| Health::new("logs".into(), Some(why))))
+            .collect()
+    }
+
+    /// Returns whether the last batch has been stored.
+    fn settle(&mut self, collector: &Collector) -> bool {
+        let is_stored = |(key, _): &mut (Key, _)| collector.recordings.get(key).is_none_or(|it| it.has_stored_logs());
+        if let Some((_, at)) = self.unstored.take_if(is_stored) {
+            self.advance(at);
+        }
+        self.unstored.is_none()
+    }
+
+    fn advance(&mut self, at: Checkpoint) {
+        self.checkpoints.insert(at.key.clone(), at);
+        self.changed.get_or_insert_with(Instant::now);
+    }
+
+    fn deliver(&mut self, batch: Batch, registry: &mut Registry, collector: &mut Collector) {
+        let (at, address) = match (batch.checkpoint.clone(), batch.claims.first()) {
+            (Some(at), Some(first)) => (at, &first.address),
+            (Some(at), None) => return self.advance(at),
+            // It is about a log as a whole, and so about no one sandbox.
+            (None, first) => {
+                self.complaint = first.map(|claim| sentence(&claim.event));
+                return self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
+            }
+        };
+        let of_file = || Path::new(&at.path).file_prefix().unwrap_or_default().to_string_lossy().into_owned();
+        let name = address.sandbox.as_deref().or(address.session.as_deref()).map_or_else(of_file, str::to_owned);
+        // A name leads to its newest trail, which must not be one that has only the last records.
+        let name =
+            if registry.named(&name).is_none() && self.ended.get(&name).is_some() { name + ".late" } else { name };
+        let Some(key) = registry.named(&name).or_else(|| self.open(name, registry, collector)) else { return };
+        self.sandboxes.entry(key).and_modify(|heard| *heard = Instant::now());
+        let is_deleted = batch.claims.last().is_some_and(|last| is_deletion(&last.event));
+        collector.deliver(key, batch);
+        self.unstored = Some((key, at));
+        if is_deleted {
+            self.close(key, registry, collector);
+        }
+    }
+
+    /// Only a sandbox that is only a name is ended by its logs.
+    fn close(&mut self, key: Key, registry: &mut Registry, collector: &mut Collector) {
+        if self.sandboxes.remove(&key).is_some() {
+            self.closing.insert(key);
+            registry.close(key, collector);
+        }
+    }
+
+    fn open(&mut self, name: String, registry: &mut Registry, collector: &mut Collector) -> Option<Key> {
+        let quietest = self.sandboxes.iter().min_by_key(|(_, heard)| **heard).map(|(key, _)| *key);
+        if let Some(key) = quietest.filter(|_| self.sandboxes.len() >= SANDBOXES_MAX) {
+            self.close(key, registry, collector);
+        }
+        let key = registry.open(Found::new(format!("{LOGGED}{name}"), name), None, collector.clock.now(), collector)?;
+        self.sandboxes.insert(key, Instant::now());
+        Some(key)
+    }
+
+    fn save(&mut self) {
+        let (file, all): (_, Vec<_>) = (file(&self.folder), self.checkpoints.values().collect());
+        let write = || -> Result<()> {
+            self.folder.prepare("cursors")?;
+            let unfinished = file.with_extension("new");
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&unfinished)?
+                .write_all(&serde_json::to_vec(&all)?)?;
+            Ok(fs::rename(unfinished, &file)?)
+        };
+        if let Some(Err(error)) = self.changed.take().map(|_| write()) {
+            log::warn!("cannot write {}: {error:#}; after a restart, logs may be read twice", file.display());
+        }
+    }
+}
+
+fn file(folder: &DataFolder) -> PathBuf {
+    folder.0.join("cursors/logs.json")
+}
+
+fn is_deletion(event: &Event) -> bool {
+    let log = event.detail().log.as_ref();
+    log.is_some_and(|log| {
+        (log.class.as_deref(), log.message.as_deref()) == (Some("sandbox_state_change"), Some("deleted"))
+    })
+}

@@ -1,0 +1,33 @@
+//! What an import has entered, on disk, so that a repeat is known however far from the first it comes.
+
+use anyhow::Result;
+use rusqlite::Connection;
+
+use crate::correlate::Memory;
+
+pub struct Facts(Connection);
+
+impl Facts {
+    pub fn new() -> Result<Facts> {
+        // With no name, SQLite makes a temporary file once its cache is full, and removes it.
+        let connection = Connection::open("")?;
+        connection.execute_batch(
+            "PRAGMA journal_mode = OFF; PRAGMA cache_size = -2048;
+             CREATE TABLE facts (fact TEXT PRIMARY KEY) WITHOUT ROWID; BEGIN",
+        )?;
+        Ok(Facts(connection))
+    }
+}
+
+/// If the file fails, a fact counts as new: a repeat is better than a loss.
+impl Memory for Facts {
+    fn has(&self, fact: &str) -> bool {
+        self.0.prepare_cached("SELECT 1 FROM facts WHERE fact = ?").and_then(|mut query| query.exists([fact]))
+            == Ok(true)
+    }
+
+    fn add(&mut self, fact: &str) -> bool {
+        self.0.prepare_cached("INSERT OR IGNORE INTO facts VALUES (?)").and_then(|mut insert| insert.execute([fact]))
+            != Ok(0)
+    }
+}

@@ -1,0 +1,84 @@
+//! Making trails from logs that exist. One thread reads and another writes, in memory that does not grow.
+
+mod facts;
+mod input;
+mod target;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::mpsc;
+
+use anyhow::{Result, anyhow, ensure};
+use indicatif::ProgressBar;
+
+pub use self::input::{Inputs, Totals};
+pub use self::target::Outcome;
+use self::target::Target;
+use crate::source::Claim;
+use crate::trail::DataFolder;
+
+const TRAILS_MAX: usize = 200;
+
+pub struct Destination {
+    pub folder: DataFolder,
+    /// Everything goes to the one trail of this name.
+    pub name: Option<String>,
+    /// The first path that was given, which names the trail of records that name no sandbox. Stdin has none.
+    pub origin: Option<PathBuf>,
+}
+
+pub fn import(inputs: Inputs, destination: &Destination, bar: &ProgressBar) -> Result<(Vec<Outcome>, Totals)> {
+    let (sender, batches) = mpsc::sync_channel::<Vec<Claim>>(1);
+    let mut targets: BTreeMap<String, Target> = BTreeMap::new();
+    let bar = bar.clone();
+    let reader = std::thread::spawn(move || inputs.read(&bar, |batch| sender.send(batch).is_ok()));
+    let mut write = |claims: Vec<Claim>| -> Result<()> {
+        let mut last: Option<(_, String)> = None;
+        for claim in claims {
+            if last.as_ref().is_none_or(|(address, _)| *address != claim.address) {
+                let (identity, name) = destination.of(&claim);
+                if !targets.contains_key(&identity) {
+                    ensure!(
+                        targets.len() < TRAILS_MAX,
+                        "the logs name over {TRAILS_MAX} sandboxes; import fewer at once, or all into one with --name"
+                    );
+                    targets.insert(identity.clone(), Target::open(&destination.folder, &identity, name, &claim.event)?);
+                }
+                last = Some((claim.address.clone(), identity));
+            }
+            if let Some(target) = last.as_ref().and_then(|(_, identity)| targets.get_mut(identity)) {
+                target.take(claim);
+            }
+        }
+        targets.values_mut().try_for_each(Target::store)
+    };
+    // What has been stored is sealed in any case, and importing again adds the rest.
+    let written = batches.into_iter().try_for_each(&mut write);
+    let outcomes: Result<Vec<_>> = targets.into_values().map(Target::close).collect();
+    written?;
+    Ok((outcomes?, reader.join().map_err(|_| anyhow!("reading the logs failed"))?))
+}
+
+impl Destination {
+    /// What a later import finds a claim's trail by, and the trail's name.
+    fn of(&self, claim: &Claim) -> (String, String) {
+        let address = &claim.address;
+        match (&self.name, &address.sandbox, &self.origin) {
+            (Some(name), ..) => (format!("import:name:{name}"), name.clone()),
+            (_, Some(name), _) => match &address.sandbox_id {
+                Some(id) => (format!("import:id:{id}"), name.to_string()),
+                None => (format!("import:name:{name}"), name.to_string()),
+            },
+            (_, _, Some(path)) => {
+                let name = path
+                    .file_prefix()
+                    .map_or("logs".into(), |name| name.to_string_lossy().replace(char::is_control, "?"));
+                (format!("import:path:{}", path.display()), name)
+            }
+            _ => {
+                let name = address.session.as_deref().unwrap_or("stdin");
+                (format!("import:stdin:{name}"), name.to_owned())
+            }
+        }
+    }
+}

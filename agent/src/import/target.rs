@@ -1,0 +1,147 @@
+//! The trail that an import writes to: a new one, or that of an earlier import of the same logs.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::facts::Facts;
+use crate::correlate::Ledger;
+use crate::event::{Coverage, Event, Kind, Mode, Source, Time};
+use crate::recent::Recent;
+use crate::sandbox::{User, host};
+use crate::source::Claim;
+use crate::trail::{About, DataFolder, Reader, Writer};
+
+/// What an import added to a trail.
+#[derive(Debug, Default, Serialize)]
+pub struct Outcome {
+    pub id: String,
+    pub name: String,
+    pub trail: PathBuf,
+    pub events: u64,
+    pub calls: u64,
+    pub requests: u64,
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub decisions: u64,
+    pub gaps: u64,
+    /// Events that the trail had already, from these logs or from others.
+    pub repeats: u64,
+    pub mode: Option<Mode>,
+}
+
+pub struct Target {
+    writer: Writer,
+    ledger: Ledger,
+    coverage: Coverage,
+    pending: Vec<Event>,
+    /// The time of the latest event, once this import has added any.
+    latest: Option<Time>,
+    /// The `seq` that each of sandtrail's own events has now, by its `log.id`.
+    renumbered: Recent<String, u64>,
+    outcome: Outcome,
+}
+
+impl Target {
+    pub fn open(folder: &DataFolder, identity: &str, name: String, first: &Event) -> Result<Target> {
+        let user = User::behind_sudo().filter(|_| folder.is_roots_alone()).unwrap_or_else(User::current);
+        let (trails, mut ledger) = (folder.prepare_trails(&user, None)?, Ledger::new(Box::new(Facts::new()?)));
+        let own = folder.trails().into_iter().filter(|trail| trail.starts_with(&trails));
+        let earlier = own.filter_map(|trail| Some((Reader::open(&trail).ok()?, trail)));
+        let (writer, about) = match earlier.into_iter().find(|(it, _)| it.about.identity.as_deref() == Some(identity)) {
+            Some((mut reader, trail)) => {
+                ensure!(!reader.is_live(), "another import is writing to {name}; wait for it, or give another --name");
+                let about = reader.about.clone();
+                reader.for_each_as_stored(|entry| ledger.recall(entry.event))?;
+                drop(reader);
+                (Writer::resume(&trail, &about, None)?, about)
+            }
+            None => {
+                let about =
+                    About { identity: Some(identity.to_owned()), ..About::new(name, Some(user.name()), first.time) };
+                (Writer::create(&trails, &about, None)?, about)
+            }
+        };
+        let lack =
+            host::no_kernel("this trail was imported from logs".into(), Some("record with `sandtrail run`".into()));
+        let outcome = Outcome {
+            id: about.sandbox.id,
+            name: about.sandbox.name,
+            trail: writer.path().into(),
+            ..Outcome::default()
+        };
+        let (coverage, renumbered) = (Coverage { mode: Mode::Logs, missing: vec![lack] }, Recent::new(32 * 1024));
+        Ok(Target { writer, ledger, coverage, pending: Vec::new(), latest: None, renumbered, outcome })
+    }
+
+    pub fn take(&mut self, claim: Claim) {
+        if claim.event.kind.family() == "sandbox" {
+            // sandtrail's own lines say what was observed when they were recorded.
+            let stated = claim.event.detail.and_then(|detail| detail.coverage);
+            return self.coverage = stated.unwrap_or(self.coverage.clone());
+        }
+        self.writer.foresee(&claim.event);
+        let Some(mut event) = self.ledger.enter(claim, |_, _| {}) else { return self.outcome.repeats += 1 };
+        if self.latest.is_none() {
+            self.mark(Kind::SandboxStart, event.time);
+        }
+        self.latest = self.latest.max(Some(event.time));
+        self.renumber(&mut event);
+        self.outcome.count(&event);
+        self.pending.push(event);
+    }
+
+    pub fn store(&mut self) -> Result<()> {
+        if self.pending.is_empty() { Ok(()) } else { self.writer.append(&std::mem::take(&mut self.pending)) }
+    }
+
+    pub fn close(mut self) -> Result<Outcome> {
+        if let Some(time) = self.latest.or((self.writer.next_seq() == 1).then(|| self.writer.started())) {
+            self.mark(Kind::SandboxStop, time);
+        }
+        self.store()?;
+        self.writer.seal()?;
+        Ok(Outcome { mode: Some(self.coverage.mode), ..self.outcome })
+    }
+
+    fn mark(&mut self, kind: Kind, time: Time) {
+        self.pending.push(
+            Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(self.coverage.clone())),
+        );
+    }
+
+    /// A revision names events by their numbers in the trail that it came from.
+    fn renumber(&mut self, event: &mut Event) {
+        let Some(detail) = event.detail.as_mut().filter(|_| event.cause.is_some()) else { return };
+        let Some((id, sandbox)) = detail.log.as_ref().and_then(|log| Some((&log.id, log.id.rsplit_once('-')?.0)))
+        else {
+            return;
+        };
+        self.renumbered.insert(id.clone(), self.writer.next_seq() + self.pending.len() as u64);
+        if let Some(update) = &mut detail.update {
+            update.events = update
+                .events
+                .iter()
+                .filter_map(|seq| self.renumbered.get(&format!("{sandbox}-{seq}")).copied())
+                .collect();
+        }
+    }
+}
+
+impl Outcome {
+    fn count(&mut self, event: &Event) {
+        self.events += 1;
+        match (event.kind, &event.detail().inference) {
+            (Kind::ToolStart, _) => self.calls += 1,
+            (Kind::PolicyDecision, _) => self.decisions += 1,
+            (Kind::Gap, _) => self.gaps += 1,
+            (Kind::InferenceEnd, Some(inference)) => {
+                self.requests += 1;
+                self.input_tokens = self.input_tokens.saturating_add(inference.input_tokens.unwrap_or(0));
+                self.output_tokens = self.output_tokens.saturating_add(inference.output_tokens.unwrap_or(0));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! An agent's hook: one JSON object about one tool call, from a process that the agent waits for.
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use sandtrail_common::ingest::{Message, PROTOCOL};
+
+use super::Claim;
+use super::json::Object;
+use super::logs::server_of;
+use crate::clock;
+use crate::event::{Event, GapReason, Kind, Source, Status, Time, Tool};
+
+/// The names under which Claude Code and Codex call a hook before a tool, after it, and after it has failed.
+pub const EVENTS: [&str; 3] = ["PreToolUse", "PostToolUse", "PostToolUseFailure"];
+const INPUT_MAX: u64 = 64 << 20;
+/// The longest that a collector can hold the agent up.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// `None` for a hook that is about no call.
+pub fn read(mut input: impl Read) -> Option<Claim> {
+    let mut bytes = Vec::new();
+    let _ = input.by_ref().take(INPUT_MAX).read_to_end(&mut bytes);
+    // The agent would take a closed pipe for a failure.
+    let _ = io::copy(&mut input, &mut io::sink());
+    let (text, now) = (String::from_utf8_lossy(&bytes), Time::now());
+    let text = text.trim_start_matches('\u{feff}').trim();
+    let Some(hook) = Object::parse(text) else {
+        return (!text.is_empty()).then(|| Claim::new(Event::gap(now, Source::Hook, GapReason::BadLine, Some(1))));
+    };
+    let (call, name) = (hook.text("tool_use_id")?, hook.text("tool_name")?);
+    let tool = Tool { call: call.into(), server: server_of(&name), name: name.into(), ..Tool::default() };
+    let ended = |status: Status| Tool { status: Some(status), duration_ms: hook.get("duration_ms"), ..tool.clone() };
+    let (kind, tool) = match EVENTS.iter().position(|name| hook.is("hook_event_name", name))? {
+        0 => (Kind::ToolStart, Tool { arguments: hook.value("tool_input"), ..tool }),
+        1 => (Kind::ToolEnd, ended(Status::Ok)),
+        _ => (
+            Kind::ToolEnd,
+            ended(if hook.get("is_interrupt") == Some(true) { Status::Cancelled } else { Status::Error }),
+        ),
+    };
+    let mut claim = Claim::tool(now, kind, Source::Hook, tool);
+    claim.address.session = hook.text("session_id").map(Into::into);
+    claim.fit();
+    Some(claim)
+}
+
+pub fn report(event: &Event, mut collector: UnixStream) -> io::Result<()> {
+    let time = clock::since_boot();
+    let message = match event.kind {
+        Kind::Gap => Message::Dropped { time, count: 1 },
+        _ => Message::Event { time, event: serde_json::to_value(event)? },
+    };
+    let lines = format!(
+        "{}\n{}\n",
+        serde_json::to_string(&Message::Hello { protocol: PROTOCOL })?,
+        serde_json::to_string(&message)?
+    );
+    collector.set_write_timeout(Some(PATIENCE))?;
+    collector.set_read_timeout(Some(PATIENCE))?;
+    collector.write_all(lines.as_bytes())?;
+    collector.shutdown(Shutdown::Write)?;
+    // The collector places a sender by its process, which must be there until the collector has closed the line.
+    match collector.read(&mut [0]) {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Err(error),
+        _ => Ok(()),
+    }
+}

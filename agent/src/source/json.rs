@@ -1,0 +1,102 @@
+//! JSON as other programs write it.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::LazyLock;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+/// An object whose members are parsed only when asked for, since most of their bytes are of no interest, and a member
+/// of a new shape must not spoil the rest. Of two with one name, the last counts, as it does for nearly every reader.
+#[derive(Default)]
+pub struct Object<'a>(Vec<(Name<'a>, &'a RawValue)>);
+
+#[derive(serde::Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'a> Object<'a> {
+    pub fn parse(json: &'a str) -> Option<Object<'a>> {
+        serde_json::from_str(json).ok()
+    }
+
+    pub fn raw(&self, key: &str) -> Option<&'a str> {
+        self.0.iter().rfind(|(name, _)| name.0 == key).map(|(_, member)| member.get())
+    }
+
+    pub fn get<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
+        serde_json::from_str(self.raw(key)?).ok()
+    }
+
+    pub fn text(&self, key: &str) -> Option<String> {
+        self.get(key)
+    }
+
+    /// Whether a member is this plain string.
+    pub fn is(&self, key: &str, value: &str) -> bool {
+        self.get::<&str>(key) == Some(value)
+    }
+
+    /// Empty if it is absent, or no object.
+    pub fn object(&self, key: &str) -> Object<'a> {
+        self.get(key).unwrap_or_default()
+    }
+
+    /// The objects in a list.
+    pub fn objects(&self, key: &str) -> Vec<Object<'a>> {
+        let mixed = || Some(self.get::<Vec<&RawValue>>(key)?.iter().filter_map(|it| Object::parse(it.get())).collect());
+        self.get(key).or_else(mixed).unwrap_or_default()
+    }
+
+    /// What is nested too deep to parse is kept as its text.
+    pub fn value(&self, key: &str) -> Option<serde_json::Value> {
+        self.raw(key).map(value_or_text)
+    }
+}
+
+pub fn value_or_text(json: &str) -> serde_json::Value {
+    serde_json::from_str(json).or_else(|_| serde_json::from_str(&strict(json.into()))).unwrap_or_else(|_| json.into())
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Object<'a>, D::Error> {
+        struct Members;
+        impl<'de> Visitor<'de> for Members {
+            type Value = Object<'de>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Object<'de>, A::Error> {
+                let mut members = Vec::with_capacity(16);
+                while let Some(member) = map.next_entry()? {
+                    members.push(member);
+                }
+                Ok(Object(members))
+            }
+        }
+        deserializer.deserialize_map(Members)
+    }
+}
+
+/// Replaces what Python and JavaScript write, and strict JSON forbids: `NaN`, `Infinity` and half a surrogate pair.
+pub fn strict(line: Cow<str>) -> Cow<str> {
+    const PAIR: &str = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}";
+    static LAX: LazyLock<Option<regex::Regex>> = LazyLock::new(|| {
+        regex::Regex::new(&format!(r#"{PAIR}|\\u[dD][89a-fA-F][0-9a-fA-F]{{2}}|\\.|"|NaN|-?Infinity"#)).ok()
+    });
+    let is_suspect = ["NaN", "Infinity", r"\ud", r"\uD"].iter().any(|sign| line.contains(sign));
+    let Some(lax) = is_suspect.then(|| LAX.as_ref()).flatten() else { return line };
+    let mut is_in_string = false;
+    let mend = |found: &regex::Captures| match &found[0] {
+        "\"" => {
+            is_in_string = !is_in_string;
+            "\"".to_owned()
+        }
+        half if half.starts_with(r"\u") && half.len() == 6 => r"\ufffd".to_owned(),
+        _ if !is_in_string => "null".to_owned(),
+        other => other.to_owned(),
+    };
+    Cow::Owned(lax.replace_all(&line, mend).into_owned())
+}

@@ -1,0 +1,182 @@
+//! The rollouts of the Codex CLI.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Line, NOT_JSON, Output, Parser, server_of};
+use crate::event::text::head;
+use crate::event::{Inference, Kind, Source, Status, Time, Tool};
+use crate::source::json::{Object, value_or_text};
+use crate::source::{Claim, fingerprint};
+
+const ENVELOPES: &[&str] =
+    &["compacted", "event_msg", "response_item", "session_meta", "token_usage_record", "turn_context", "world_state"];
+/// Items that tell of no call that runs here.
+const PASSED_OVER: &[&str] = &["compaction", "ghost_snapshot", "message", "reasoning", "web_search_call"];
+const EXIT_LINES: [&str; 2] = ["Exit code: ", "Process exited with code "];
+const FAILURES: [&str; 4] = ["Script failed", "apply_patch verification failed", "execution error", "unsupported call"];
+const REFUSALS: [&str; 2] = ["rejected by user", "rejected by configuration"];
+/// How much of an output is looked at for its status.
+const HEADER_MAX: usize = 512;
+const CALLS_MAX: usize = 256;
+const NAME_MAX: usize = 256;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Codex {
+    session: Option<String>,
+    provider: Option<String>,
+    model: Option<String>,
+    /// A fingerprint of the running total. It is often written twice, and a request is what changes it.
+    total: Option<u64>,
+    /// Newer versions name each reply, ahead of the total.
+    reply: Option<String>,
+    calls: Vec<Arc<str>>,
+}
+
+impl Parser for Codex {
+    fn recognises(line: &str) -> bool {
+        Object::parse(line).is_some_and(|record| match record.raw("payload") {
+            Some(_) => ENVELOPES.iter().any(|kind| record.is("type", kind)),
+            None => {
+                record.raw("record_type").is_some()
+                    || (record.is("type", "function_call") && record.raw("call_id").is_some())
+            }
+        })
+    }
+
+    fn parse(&mut self, line: &str, out: &mut Output) -> Line {
+        let Some(record) = Object::parse(line) else { return NOT_JSON };
+        let (first, time) = (out.claims.len(), out.time_of(record.get("timestamp")));
+        let (kind, payload) = (record.text("type").unwrap_or_default(), record.object("payload"));
+        let name = |key: &str| payload.text(key).map(|name| head(&name, NAME_MAX).to_owned());
+        let mut outcome = Line::Record;
+        match &*kind {
+            // A fork repeats its parent's, after its own.
+            "session_meta" if self.session.is_none() => {
+                (self.session, self.provider) = (name("id"), name("model_provider"))
+            }
+            "turn_context" => self.model = name("model"),
+            "token_usage_record" => self.reply = name("response_id"),
+            "event_msg" if payload.is("type", "token_count") => self.usage(&payload.object("info"), time, out),
+            "response_item" => outcome = self.item(&payload, time, out),
+            known if ENVELOPES.contains(&known) => {}
+            // The first versions wrote items bare, after a header with no type.
+            "" if record.raw("record_type").or(record.raw("instructions")).is_some() => {}
+            _ if record.raw("payload").is_none() => outcome = self.item(&record, time, out),
+            _ => outcome = Line::Unknown(kind),
+        }
+        out.claims[first..]
+            .iter_mut()
+            .for_each(|claim| claim.address.session = self.session.as_deref().map(Into::into));
+        outcome
+    }
+}
+
+impl Codex {
+    fn item(&mut self, item: &Object, time: Time, out: &mut Output) -> Line {
+        let kind = item.text("type").unwrap_or_default();
+        let arguments = match &*kind {
+            "function_call" => item.text("arguments").map(|json| value_or_text(&json)),
+            "custom_tool_call" => Some(json!({"input": item.value("input")})),
+            "local_shell_call" => item.value("action"),
+            "function_call_output" | "custom_tool_call_output" => None,
+            known if PASSED_OVER.contains(&known) => return Line::Record,
+            _ => return Line::Unknown(kind),
+        };
+        let Some(call) = item.text("call_id").map(Arc::<str>::from) else { return Line::Broken("it has no call_id") };
+        let (kind, tool) = if kind.ends_with("_output") {
+            (Kind::ToolEnd, Tool { call, status: Some(status(item)), ..Tool::default() })
+        } else {
+            if self.calls.len() < CALLS_MAX {
+                self.calls.push(head(&call, NAME_MAX).into());
+            }
+            let name = item.text("name").unwrap_or("shell".into());
+            let server = item.text("namespace").as_deref().and_then(server_of).or_else(|| server_of(&name));
+            (Kind::ToolStart, Tool { call, name: name.into(), server, arguments, ..Tool::default() })
+        };
+        out.claims.push(Claim::tool(time, kind, Source::Codex, tool));
+        Line::Record
+    }
+
+    fn usage(&mut self, info: &Object, time: Time, out: &mut Output) {
+        let counts = |usage: &Object| {
+            ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens"]
+                .map(|key| usage.get::<u64>(key))
+        };
+        let Some(total) = info.get::<Object>("total_token_usage") else { return };
+        let print = |counts: [Option<u64>; 4]| counts.map(|count| count.unwrap_or(0).to_le_bytes()).concat();
+        let (total, last) = (fingerprint(&[&print(counts(&total))]), counts(&info.object("last_token_usage")));
+        if self.total.replace(total) == Some(total) {
+            return;
+        }
+        let session = self.session.as_deref().unwrap_or_default();
+        let [input_tokens, output_tokens, cache_read_tokens, cache_write_tokens] = last;
+        let made_up = || format!("codex-{:016x}", fingerprint(&[session.as_bytes(), &total.to_le_bytes()]));
+        let inference = Inference {
+            id: self.reply.take().unwrap_or_else(made_up),
+            provider: self.provider.clone(),
+            model: self.model.clone(),
+            status: Some(Status::Ok),
+            input_tokens,
+            output_tokens,
+            cache_read_tokens,
+            cache_write_tokens,
+            calls: std::mem::take(&mut self.calls),
+            ..Inference::default()
+        };
+        out.claims.push(Claim::inference(time, Kind::InferenceEnd, Source::Codex, inference));
+    }
+}
+
+/// An output has no flag for failure: each tool says it in its own way, ahead of what the command printed.
+fn status(item: &Object) -> Status {
+    let output = item.text("output").or_else(|| item.objects("output").first()?.text("text")).unwrap_or_default();
+    let header = head(&output, HEADER_MAX).split("Output:").next().unwrap_or_default();
+    let stated = |line: &str| EXIT_LINES.iter().find_map(|lead| line.strip_prefix(lead)?.trim().parse::<i64>().ok());
+    let code = header.lines().find_map(stated).or_else(|| Object::parse(&output)?.object("metadata").get("exit_code"));
+    match code {
+        Some(0) => Status::Ok,
+        Some(_) => Status::Error,
+        None if REFUSALS.iter().any(|sign| header.contains(sign)) => Status::Denied,
+        None if header.starts_with("aborted") || header.contains("aborted by user") => Status::Cancelled,
+        None if FAILURES.iter().any(|sign| header.starts_with(sign)) => Status::Error,
+        None => Status::Ok,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::read;
+
+    #[test]
+    fn a_request_is_a_change_of_the_total() {
+        let count = |total: u8, last: u8| {
+            format!(
+                r#"{{"type":"event_msg","payload":{{"type":"token_count","info":{{"total_token_usage":{{"input_tokens":{total}}},"last_token_usage":{{"input_tokens":{last}}}}}}}}}"#
+            )
+        };
+        let context = r#"{"type":"turn_context","payload":{"model":"m"}}"#.to_owned();
+        let empty = r#"{"type":"event_msg","payload":{"type":"token_count","info":null}}"#.to_owned();
+        let log = [context, empty, count(5, 5), count(5, 5), count(12, 7)].join("\n");
+        let fields = ["inference.model", "inference.input_tokens", "inference.output_tokens"];
+        assert_eq!(read("codex", &log, &fields), ["inference.end m 5", "inference.end m 7"]);
+    }
+
+    #[test]
+    fn each_tool_tells_of_failure_in_its_own_way() {
+        let cases = [
+            (r#""Exit code: 2\nOutput:\n""#, "error"),
+            (r#""Chunk ID: 1\nProcess exited with code 0\nOutput:\nExit code: 1""#, "ok"),
+            (r#""Process running with session ID 3\nOutput:\nExit code: 1""#, "ok"),
+            (r#""{\"output\":\"\",\"metadata\":{\"exit_code\":1}}""#, "error"),
+            (r#"[{"type":"input_text","text":"Script failed"}]"#, "error"),
+            (r#""exec command rejected by user""#, "denied"),
+        ];
+        for (output, status) in cases {
+            let log = format!(r#"{{"type":"function_call_output","call_id":"a","output":{output}}}"#);
+            assert_eq!(read("codex", &log, &["tool.status"]), [format!("tool.end {status}")], "{output}");
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! The formats of logs. Each has a file here, and a line in [`FORMATS`].
+
+mod claude_code;
+mod codex;
+mod darkshell;
+mod openshell;
+mod sandtrail;
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::event::{Log, Time, Trust};
+use crate::recent::Recent;
+use crate::source::{Claim, RecordId, fingerprint};
+
+pub const FORMATS: &[Format] = &[
+    Format::of::<claude_code::ClaudeCode>("claude-code"),
+    Format::of::<codex::Codex>("codex"),
+    Format::of::<openshell::OpenShell>("openshell"),
+    Format::of::<darkshell::DarkShell>("darkshell"),
+    Format::of::<sandtrail::Sandtrail>("sandtrail"),
+];
+
+/// Reads one log. Its fields are all that it remembers from line to line, and are stored in checkpoints: no secrets.
+pub trait Parser: Remembers + Send {
+    /// Whether a line could only be from a log of this format.
+    fn recognises(line: &str) -> bool
+    where
+        Self: Sized;
+
+    fn parse(&mut self, line: &str, out: &mut Output) -> Line;
+
+    /// The log has been quiet for a while, or with `is_over` has ended: gives up what was held back for more lines.
+    fn flush(&mut self, _is_over: bool, _out: &mut Output) {}
+}
+
+pub trait Remembers {
+    fn memory(&self) -> Value;
+}
+
+impl<T: Serialize> Remembers for T {
+    fn memory(&self) -> Value {
+        serde_json::to_value(self).unwrap_or_default()
+    }
+}
+
+/// What a line turned out to be.
+#[derive(Debug, PartialEq)]
+pub enum Line {
+    /// A record of a known type, whether or not it gave an event.
+    Record,
+    /// A record of this unknown type.
+    Unknown(String),
+    /// Text of the sort that this format has between its records.
+    Chatter,
+    Broken(&'static str),
+}
+
+pub const NOT_JSON: Line = Line::Broken("it is not a JSON object");
+
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub name: &'static str,
+    pub recognises: fn(&str) -> bool,
+    /// Takes what an earlier parser remembered, or null.
+    pub parser: fn(Value) -> Box<dyn Parser>,
+}
+
+impl Format {
+    const fn of<P: Parser + Default + DeserializeOwned + 'static>(name: &'static str) -> Format {
+        let parser = |memory: Value| Box::new(serde_json::from_value::<P>(memory).unwrap_or_default()) as _;
+        Format { name, recognises: P::recognises, parser }
+    }
+
+    pub fn named(name: &str) -> Result<Format> {
+        let found = FORMATS.iter().find(|format| format.name == name);
+        found.copied().with_context(|| format!("there is no format {name:?}; the formats are {}", Format::names()))
+    }
+
+    pub fn names() -> String {
+        FORMATS.iter().map(|format| format.name).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl fmt::Debug for Format {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name)
+    }
+}
+
+/// Where a parser puts its claims, and what it may need to know of the log.
+pub struct Output {
+    pub claims: Vec<Claim>,
+    /// Of a log that is not, by its nature, the agent's own.
+    pub trust: Trust,
+    /// The log is being followed, and not imported.
+    pub is_live: bool,
+    /// For a record that has none: the last one's, or when the log was written.
+    pub time: Time,
+    /// The record is in the second of two forms in which its writer logs each event.
+    pub is_second_form: bool,
+    /// How often each id has come lately.
+    repeats: Recent<RecordId, u64>,
+}
+
+impl Output {
+    pub fn new(trust: Trust, is_live: bool, time: Time) -> Output {
+        Output { claims: Vec::new(), trust, is_live, time, is_second_form: false, repeats: Recent::new(4096) }
+    }
+
+    pub fn time_of(&mut self, stated: Option<Time>) -> Time {
+        self.time = stated.unwrap_or(self.time);
+        self.time
+    }
+
+    /// An id for a record that has none, from its time and what it is about. Two that are alike in one log are two.
+    pub fn id(&mut self, stated: Option<Time>, about: &[&str]) -> String {
+        let milliseconds = stated.or(self.is_live.then_some(self.time)).map_or(0, |time| time.0 / 1_000_000);
+        let add = |hash: u64, part: &&str| fingerprint(&[&hash.to_le_bytes(), part.as_bytes()]);
+        let id = RecordId { milliseconds, content: about.iter().fold(0, add), is_second_form: self.is_second_form };
+        let earlier = self.repeats.get(&id).copied().unwrap_or(0);
+        self.repeats.insert(id, earlier + 1);
+        RecordId { content: id.content.wrapping_add(earlier), ..id }.to_string()
+    }
+
+    pub fn record(&mut self, stated: Option<Time>, class: String, about: &[&str]) -> Log {
+        Log { id: self.id(stated, &[&[class.as_str()], about].concat()), class: Some(class), ..Log::default() }
+    }
+}
+
+/// `mcp__notes__find` is a tool of the server `notes`.
+pub fn server_of(tool: &str) -> Option<String> {
+    let rest = tool.strip_prefix("mcp__")?;
+    Some(rest.split_once("__").map_or(rest, |(server, _)| server).to_owned())
+}
+
+#[cfg(test)]
+pub mod testing {
+    use super::*;
+    use crate::event::name_of;
+
+    /// These fields of each event that a log gives, and what was wrong with any line.
+    pub fn read(format: &str, log: &str, fields: &[&str]) -> Vec<String> {
+        let format = Format::named(format).unwrap();
+        let (mut parser, mut out) = ((format.parser)(Value::Null), Output::new(Trust::Host, false, Time(0)));
+        let mut complaints = Vec::new();
+        for line in log.lines().map(str::trim).filter(|line| !line.is_empty()) {
+            match parser.parse(line, &mut out) {
+                Line::Record | Line::Chatter => {}
+                other => complaints.push(format!("{other:?}")),
+            }
+            // A restart can come after any line.
+            parser = (format.parser)(parser.memory());
+        }
+        parser.flush(true, &mut out);
+        let brief = |claim: &Claim| {
+            let json = serde_json::to_value(&claim.event).unwrap();
+            let values = fields.iter().map(|field| field.split('.').fold(&json, |value, name| &value[name]));
+            let words =
+                values.filter(|it| !it.is_null()).map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned));
+            [name_of(&claim.event.kind)].into_iter().chain(words).collect::<Vec<_>>().join(" ")
+        };
+        out.claims.iter().map(brief).chain(complaints).collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! sandtrail's own JSON lines: what `--json` and `--output` write, and the log of `hook`.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Line, NOT_JSON, Output, Parser};
+use crate::event::{Event, Kind, Log, Source, Trust, VERSION};
+use crate::source::json::Object;
+use crate::source::{Address, Claim};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Sandtrail {}
+
+impl Parser for Sandtrail {
+    fn recognises(line: &str) -> bool {
+        Object::parse(line)
+            .is_some_and(|entry| ["v", "time", "type", "source"].iter().all(|key| entry.raw(key).is_some()))
+    }
+
+    fn parse(&mut self, line: &str, out: &mut Output) -> Line {
+        let Some(entry) = Object::parse(line) else { return NOT_JSON };
+        if entry.get::<u32>("v").is_some_and(|version| version > VERSION) {
+            return Line::Broken("it is from a newer release; upgrade sandtrail");
+        }
+        if entry.get::<Kind>("type").is_none() {
+            return Line::Unknown(entry.text("type").unwrap_or_default());
+        }
+        let Ok(mut event) = serde_json::from_str::<Event>(line) else { return Line::Broken("it is not a whole event") };
+        let sandbox = entry.object("sandbox");
+        let id = match sandbox.text("id").zip(entry.get::<u64>("seq")) {
+            Some((sandbox, seq)) => format!("{sandbox}-{seq}"),
+            None => out.id(Some(event.time), &[line]),
+        };
+        out.time = event.time;
+        if out.is_live {
+            // Whoever can write the log could otherwise put words in the kernel's mouth, or revise its events.
+            if matches!(event.kind, Kind::CauseUpdate | Kind::SandboxStart | Kind::SandboxStop) {
+                return Line::Record;
+            }
+            if matches!(event.source, Source::Kernel | Source::Sandtrail) {
+                event.source = Source::Log;
+            }
+            event.cause = None;
+            let trust = out.trust;
+            event = event.with(|detail| {
+                (detail.update, detail.coverage) = (None, None);
+                detail.tool.iter_mut().filter(|_| trust == Trust::Sandbox).for_each(|tool| tool.trust = trust);
+            });
+        }
+        // A tap numbers its calls afresh in each sandbox, so its ids name nothing beyond it.
+        let has_own_id = match event.kind {
+            Kind::ToolStart | Kind::ToolEnd => {
+                event.detail().tool.as_ref().is_some_and(|tool| !tool.call.starts_with("mcp-"))
+            }
+            Kind::InferenceStart | Kind::InferenceEnd => event.detail().inference.is_some(),
+            _ => event.detail().log.is_some(),
+        };
+        if !has_own_id {
+            event = event.with(|detail| detail.log = Some(Log { id, ..Log::default() }));
+        }
+        let address = Address { sandbox_id: sandbox.text("id").map(Into::into), ..Address::of(sandbox.text("name")) };
+        out.claims.push(Claim { address, ..Claim::new(event) });
+        Line::Record
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::Time;
+
+    #[test]
+    fn a_followed_log_cannot_speak_for_the_kernel() {
+        let line = r#"{"v":1,"time":"2026-01-01T00:00:00Z","type":"file.open","source":"kernel","file":{"path":"/a"},"cause":{"certainty":"exact"}}"#;
+        let mut out = Output::new(Trust::Sandbox, true, Time(0));
+        Sandtrail {}.parse(line, &mut out);
+        Sandtrail {}.parse(&line.replace("file.open", "cause.update"), &mut out);
+        let found: Vec<_> = out.claims.iter().map(|claim| (claim.event.source, claim.event.cause.is_some())).collect();
+        assert_eq!(found, [(Source::Log, false)]);
+    }
+}

@@ -1,0 +1,373 @@
+//! Following files: those that match a glob, now or later, and those that a sandbox was seen to write.
+//!
+//! It polls. That works on every system and file system, and one look at a file's size costs little.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+
+use super::feed::{Checkpoint, Feed, Gone, Order, Outlet};
+use super::followed::{Followed, Inode, Likeness, Outcome, Stamp, inode, stamp, start_of};
+use super::found::Found;
+use super::{Format, Guess, LogSpec};
+use crate::bell::Rope;
+use crate::event::{Event, GapReason, Kind, Log, Source, Time, Trust};
+use crate::recent::Recent;
+use crate::sandbox::User;
+
+const PAUSE: Duration = Duration::from_millis(50);
+const PAUSE_WHEN_QUIET: Duration = Duration::from_millis(400);
+const QUIET: Duration = Duration::from_secs(2);
+const LONG_QUIET: Duration = Duration::from_secs(60);
+/// Looking for new files takes no more than one part in this many of the time.
+const SCAN_SHARE: u32 = 50;
+const OPEN_MAX: usize = 32;
+const LOGS_MAX: usize = 4096;
+const NEIGHBOURS_MAX: usize = 64;
+/// How long the start of a run, and with it the collector, waits to learn what its logs held before.
+const FIRST_SCAN_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Task {
+    /// The start of its checkpoints' keys.
+    pub owner: &'static str,
+    pub specs: Vec<LogSpec>,
+    pub guess: Option<Guess>,
+    /// Whose rights to read with.
+    pub user: Option<User>,
+    /// What the named logs hold already is not wanted.
+    pub from_now: bool,
+    /// Of a log that was found or guessed, records from before this time are not wanted.
+    pub floor: Time,
+    pub checkpoints: Vec<Checkpoint>,
+}
+
+/// A file that may hold a log.
+struct Candidate {
+    path: PathBuf,
+    format: Format,
+    /// The user named it.
+    is_named: bool,
+}
+
+struct Tailer {
+    task: Task,
+    outlet: Outlet,
+    logs: Vec<Followed>,
+    /// The files that matched at the last scan.
+    listed: HashSet<Inode>,
+    /// Files that could not be read, as they were then.
+    refused: Recent<PathBuf, Option<Stamp>>,
+    /// Which of the globs have matched a file.
+    matched: HashSet<usize>,
+    next_scan: Instant,
+}
+
+pub fn start(task: Task, rope: Rope) -> Feed {
+    let (has_looked, first_look) = mpsc::channel::<()>();
+    let must_wait = task.from_now;
+    let feed = Feed::start(rope, move |outlet| {
+        let (listed, matched) = Default::default();
+        let refused = Recent::new(1024);
+        Tailer { task, outlet, logs: Vec::new(), listed, refused, matched, next_scan: Instant::now() }
+            .follow(has_looked)
+    });
+    if must_wait {
+        let _ = first_look.recv_timeout(FIRST_SCAN_PATIENCE);
+    }
+    feed
+}
+
+impl Tailer {
+    fn follow(mut self, has_looked: mpsc::Sender<()>) -> Result<(), Gone> {
+        if let Some(Err(error)) = self.task.user.map(User::lend_thread) {
+            drop(has_looked);
+            return self.complain(format!("cannot read them as the run's user: {error}"));
+        }
+        let checkpoints = std::mem::take(&mut self.task.checkpoints);
+        let resume = |at: Checkpoint| Some(Followed::new(at.clone(), Format::named(&at.format).ok()?, self.trust()));
+        self.logs =
+            checkpoints.into_iter().filter(|at| at.key.starts_with(self.task.owner)).filter_map(resume).collect();
+        if self.task.from_now {
+            self.pass_over_the_past();
+        }
+        drop(has_looked);
+
+        loop {
+            let has_more = self.turn()?;
+            let is_quiet = self.logs.iter().all(|log| log.changed.elapsed() > QUIET) && !self.task.from_now;
+            match self.outlet.wait(if has_more {
+                Duration::ZERO
+            } else if is_quiet {
+                PAUSE_WHEN_QUIET
+            } else {
+                PAUSE
+            }) {
+                Order::Follow(found) => self.open_found(&found)?,
+                Order::GoOn => {}
+                Order::Finish => return self.finish(),
+            }
+        }
+    }
+
+    fn trust(&self) -> Trust {
+        if self.task.specs.is_empty() { Trust::Sandbox } else { Trust::Host }
+    }
+
+    /// Returns whether there is more to read.
+    fn turn(&mut self) -> Result<bool, Gone> {
+        let mut has_more = false;
+        for index in 0..self.logs.len() {
+            has_more |= self.read(index)?;
+        }
+        // What was rotated away is read to its end before what took its place.
+        if !has_more && Instant::now() >= self.next_scan {
+            has_more = self.scan()?;
+        }
+        for log in self.logs.iter_mut().filter(|log| log.changed.elapsed() > QUIET) {
+            let is_unlinked = |file: &File| file.metadata().is_ok_and(|status| status.nlink() == 0);
+            let is_unlisted =
+                !self.task.specs.is_empty() && log.at.inode.is_some_and(|inode| !self.listed.contains(&inode));
+            // Its writer may go on with a file for some time after it has lost its name.
+            if log.changed.elapsed() > LONG_QUIET
+                && log.file.as_ref().is_some_and(|file| is_unlisted || is_unlinked(file))
+            {
+                log.read(&self.outlet, true)?;
+                log.flush(&self.outlet, true)?;
+                (log.file, log.at.inode) = (None, None);
+            } else if log.is_unflushed {
+                log.flush(&self.outlet, false)?;
+            }
+        }
+        Ok(has_more)
+    }
+
+    fn read(&mut self, index: usize) -> Result<bool, Gone> {
+        let log = &mut self.logs[index];
+        match log.read(&self.outlet, false)? {
+            Outcome::CaughtUp => Ok(false),
+            Outcome::HasMore => Ok(true),
+            Outcome::Replaced => {
+                let (file, path, format) = (log.file.take(), log.path(), log.format);
+                self.find_elsewhere(index)?;
+                let candidate = Candidate { path, format, is_named: !self.task.specs.is_empty() };
+                Ok(file.and_then(|file| self.adopt(&candidate, file)).is_some())
+            }
+        }
+    }
+
+    fn finish(mut self) -> Result<(), Gone> {
+        self.next_scan = Instant::now();
+        while self.turn()? {
+            self.next_scan = Instant::now();
+        }
+        for log in &mut self.logs {
+            while matches!(log.read(&self.outlet, true)?, Outcome::HasMore) {}
+            log.flush(&self.outlet, true)?;
+            if let Some(message) = log.unknown_in_words() {
+                let (id, message) = (format!("{}-unknown", log.at.key), Some(format!("{}: {message}", log.at.path)));
+                let note = Log { id, class: Some("unknown".into()), message, truncated: false };
+                self.outlet
+                    .tell(Event::new(Time::now(), Kind::LogEntry, Source::Sandtrail).with(|it| it.log = Some(note)))?;
+            }
+        }
+        let unmatched = self.task.specs.iter().enumerate().filter(|(index, _)| !self.matched.contains(index));
+        let complaints = unmatched.map(|(_, spec)| format!("no file that could be read matched {}", spec.glob));
+        complaints
+            .chain(self.task.guess.as_ref().and_then(Guess::regret))
+            .try_for_each(|complaint| self.complain(complaint))
+    }
+
+    /// Oldest first.
+    fn list(&mut self) -> Vec<(Candidate, Metadata)> {
+        let mut listed = Vec::new();
+        for (index, spec) in self.task.specs.iter().enumerate() {
+            let before = listed.len();
+            let files =
+                spec.paths().filter_map(|path| Some((fs::metadata(&path).ok().filter(|it| !it.is_dir())?, path)));
+            listed
+                .extend(files.map(|(status, path)| (Candidate { path, format: spec.format, is_named: true }, status)));
+            self.matched.extend((listed.len() > before).then_some(index));
+        }
+        for (path, format) in self.task.guess.iter_mut().flat_map(Guess::paths) {
+            listed.extend(fs::metadata(&path).map(|status| (Candidate { path, format, is_named: false }, status)));
+        }
+        listed.sort_by_key(|(_, status)| (status.mtime(), status.mtime_nsec()));
+        listed
+    }
+
+    fn pass_over_the_past(&mut self) {
+        for (candidate, _) in self.list().into_iter().filter(|(candidate, _)| candidate.is_named) {
+            let index = open(&candidate.path).ok().and_then(|file| self.adopt(&candidate, file));
+            if let Some(log) = index.map(|index| &mut self.logs[index])
+                && let Some(file) = log.file.take()
+            {
+                let _ = log.skip_to_end(&file);
+                log.file = Some(file);
+            }
+        }
+    }
+
+    /// Returns whether it has opened anything.
+    fn scan(&mut self) -> Result<bool, Gone> {
+        let began = Instant::now();
+        let listed = self.list();
+        self.next_scan = began + began.elapsed() * SCAN_SHARE;
+        if let Some(doubt) = self.task.guess.as_mut().and_then(Guess::take_doubt) {
+            self.complain(doubt)?;
+        }
+        if self.task.specs.is_empty() && self.task.guess.is_none() {
+            return Ok(false);
+        }
+        self.listed = listed.iter().map(|(_, status)| inode(status)).collect();
+        for index in 0..self.logs.len() {
+            if self.logs[index].file.is_none() && self.logs[index].at.inode.is_some_and(|it| !self.listed.contains(&it))
+            {
+                self.find_elsewhere(index)?;
+            }
+        }
+
+        let settled = |log: &Followed| Some((log.at.inode?, (log.file.is_some(), log.stamp)));
+        let (known, mut has_opened): (HashMap<_, _>, _) = (self.logs.iter().filter_map(settled).collect(), false);
+        for (candidate, status) in listed {
+            let is_current = |(is_open, read): &(bool, Option<Stamp>)| *is_open || *read == Some(stamp(&status));
+            if known.get(&inode(&status)).is_some_and(is_current)
+                || self.refused.get(&candidate.path) == Some(&Some(stamp(&status)))
+            {
+                continue;
+            }
+            let opened = open(&candidate.path).map(|file| self.adopt(&candidate, file));
+            match opened
+                .and_then(|index| index.ok_or_else(|| io::Error::other(format!("{LOGS_MAX} are followed already"))))
+            {
+                Ok(index) => {
+                    has_opened = true;
+                    while self.read(index)? {}
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => self.refuse(candidate.path, Some(stamp(&status)), &error)?,
+            }
+        }
+        Ok(has_opened)
+    }
+
+    fn open_found(&mut self, found: &Found) -> Result<(), Gone> {
+        let candidate = Candidate { path: found.path.clone(), format: found.format, is_named: false };
+        match found.open() {
+            Ok(file) => self.adopt(&candidate, file).map_or(Ok(false), |index| self.read(index)).map(drop),
+            Err(_) if found.is_a_hunch => Ok(()),
+            // Its writer has gone, and the file is open already.
+            Err(_) if self.logs.iter().any(|log| log.file.is_some() && log.path() == found.path) => Ok(()),
+            Err(error) => self.refuse(candidate.path, None, &error),
+        }
+    }
+
+    /// Gives a file to the log that it holds, which may be a new one.
+    fn adopt(&mut self, candidate: &Candidate, file: File) -> Option<usize> {
+        let (inode, path) = (inode(&file.metadata().ok()?), candidate.path.to_string_lossy().into_owned());
+        let index = match self.logs.iter().position(|log| log.at.inode == Some(inode)) {
+            Some(index) => index,
+            None => self.place(candidate, &file)?,
+        };
+        let log = &mut self.logs[index];
+        (log.at.inode, log.at.path, log.file, log.stamp, log.changed) =
+            (Some(inode), path, Some(file), None, Instant::now());
+        let open = self.logs.iter_mut().filter(|log| log.file.is_some());
+        let mut open: Vec<_> = open.collect();
+        if open.len() > OPEN_MAX {
+            open.iter_mut().min_by_key(|log| log.changed)?.file = None;
+        }
+        Some(index)
+    }
+
+    fn place(&mut self, candidate: &Candidate, file: &File) -> Option<usize> {
+        let start = start_of(file);
+        let alike = self.logs.iter().enumerate().filter(|(_, log)| log.format.name == candidate.format.name);
+        let best = alike.map(|(index, log)| (log.likeness(&start, file), log.at.progress.offset, index)).max();
+        let floor = if candidate.is_named { Time(i64::MIN) } else { self.task.floor };
+        let fresh = Checkpoint { format: candidate.format.name.into(), floor, ..Checkpoint::default() };
+        let at = match best {
+            Some((Likeness::Same, _, index)) if self.logs[index].at.inode.is_none() => return Some(index),
+            Some((Likeness::Same, _, index)) => self.logs[index].at.clone(),
+            Some((Likeness::EarlierCopy, _, index)) => {
+                Checkpoint { floor: Time(self.logs[index].at.latest.0.saturating_add(1)), ..fresh }
+            }
+            _ => fresh,
+        };
+        // The key of a log that is gone is used again, so that a trail's checkpoints are bounded too.
+        let gone = || {
+            self.logs.iter().enumerate().filter(|(_, log)| log.at.inode.is_none()).min_by_key(|(_, log)| log.changed)
+        };
+        let index = if self.logs.len() < LOGS_MAX { self.logs.len() } else { gone()?.0 };
+        let key = self
+            .logs
+            .get(index)
+            .map_or_else(|| format!("{}{}", self.task.owner, ulid::Ulid::generate()), |log| log.at.key.clone());
+        let log = Followed::new(Checkpoint { key, ..at }, candidate.format, self.trust());
+        self.logs.splice(index..self.logs.len().min(index + 1), [log]);
+        Some(index)
+    }
+
+    /// A log has left its file. Its last lines may be in one beside it, under a name that no glob matches.
+    fn find_elsewhere(&mut self, index: usize) -> Result<(), Gone> {
+        let (path, taken): (_, HashSet<_>) =
+            (self.logs[index].path(), self.logs.iter().filter_map(|log| log.at.inode).collect());
+        let log = &mut self.logs[index];
+        let was = log.at.inode.take();
+        let stem = path.file_prefix().unwrap_or_default().as_encoded_bytes();
+        // The path of a found log is the sandbox's, and means nothing here.
+        let folder = path.parent().filter(|_| !self.task.specs.is_empty());
+        let entries = folder.into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let mut neighbours: Vec<_> = entries.filter_map(|entry| Some((entry.metadata().ok()?, entry))).collect();
+        neighbours.retain(|(status, entry)| {
+            Some(inode(status)) == was
+                || (entry.file_name().as_encoded_bytes().starts_with(stem) && !taken.contains(&inode(status)))
+        });
+        neighbours.sort_by_key(|(status, _)| std::cmp::Reverse((status.mtime(), status.mtime_nsec())));
+        for (status, entry) in neighbours.into_iter().take(NEIGHBOURS_MAX) {
+            if let Some(file) =
+                open(&entry.path()).ok().filter(|file| log.likeness(&start_of(file), file) == Likeness::Same)
+            {
+                (log.at.inode, log.file, log.stamp, log.changed) =
+                    (Some(inode(&status)), Some(file), None, Instant::now());
+                while matches!(log.read(&self.outlet, false)?, Outcome::HasMore) {}
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Says so once for each path.
+    fn refuse(&mut self, path: PathBuf, stamp: Option<Stamp>, error: &io::Error) -> Result<(), Gone> {
+        let is_news = self.refused.get(&path).is_none();
+        self.refused.insert(path.clone(), stamp);
+        if !is_news {
+            return Ok(());
+        }
+        self.outlet.tell(Event::gap(Time::now(), Source::Sandtrail, GapReason::LogUnread, None).with(|detail| {
+            if let Some(gap) = &mut detail.gap {
+                (gap.log, gap.problem) = (Some(path.to_string_lossy().into()), Some(error.to_string()));
+            }
+        }))
+    }
+
+    fn complain(&self, complaint: String) -> Result<(), Gone> {
+        self.outlet.tell(Event::health(Time::now(), "logs", Some(complaint)))
+    }
+}
+
+/// Opening a FIFO would wait for ever, and opening a device could do anything.
+pub fn open(path: &Path) -> io::Result<File> {
+    ensure_regular(&fs::metadata(path)?)?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    ensure_regular(&file.metadata()?).map(|()| file)
+}
+
+pub fn ensure_regular(status: &Metadata) -> io::Result<()> {
+    status.is_file().then_some(()).ok_or_else(|| io::Error::other("it is not a regular file"))
+}
