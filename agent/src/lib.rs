@@ -3,7 +3,7 @@
 //! The stable interfaces are the command line and the events' JSON. `docs/architecture.md` maps this crate.
 
 // Without probes, the parts of the model that only the kernel fills are unused.
-#![cfg_attr(not(feature = "ebpf"), allow(dead_code))]
+#![cfg_attr(not(probes), allow(dead_code))]
 
 mod bell;
 mod cli;

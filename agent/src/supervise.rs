@@ -12,6 +12,8 @@ use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, kill, raise, signal};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
+use crate::sandbox::process;
+
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -62,7 +64,8 @@ static INHERITS_IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
 
 #[expect(unsafe_code)]
 #[used]
-#[unsafe(link_section = ".init_array")]
+#[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
+#[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
 static NOTE_SIGPIPE: extern "C" fn() = {
     extern "C" fn note() {
         // SAFETY: no handler is installed, and the runtime is about to ignore the signal in any case.
@@ -80,6 +83,13 @@ impl Signals {
         #[expect(unsafe_code)]
         // SAFETY: the default action runs no code of ours. If SIGCHLD stayed ignored, there would be no status to wait for.
         let original_sigchld = unsafe { signal(SIGCHLD, SigHandler::SigDfl) }?;
+        #[cfg(target_os = "macos")]
+        for ignored_by_default in [SIGCHLD, SIGCONT, SIGWINCH] {
+            extern "C" fn do_nothing(_: i32) {}
+            #[expect(unsafe_code)]
+            // SAFETY: the handler does nothing. Without one, macOS drops these signals even while they are blocked.
+            unsafe { signal(ignored_by_default, SigHandler::Handler(do_nothing)) }?;
+        }
         Ok(Signals { held, original_mask, original_sigchld, was_interrupted: Cell::new(false) })
     }
 
@@ -156,12 +166,14 @@ pub fn reap() -> Option<(Pid, i32)> {
 fn stop_as(number: i32) {
     let Ok(signal) = Signal::try_from(number) else { return };
     // With no shell to continue the job, whoever stopped the command will continue only the command.
-    let is_foreground =
-        || std::fs::File::open("/dev/tty").is_ok_and(|tty| nix::unistd::tcgetpgrp(tty) == Ok(getpgrp()));
     if signal != SIGSTOP || is_foreground() {
         let only = SigSet::from(signal);
         let _ = raise(signal).and_then(|()| only.thread_unblock()).and_then(|()| only.thread_block());
     }
+}
+
+fn is_foreground() -> bool {
+    std::fs::File::open("/dev/tty").is_ok_and(|tty| nix::unistd::tcgetpgrp(tty) == Ok(getpgrp()))
 }
 
 /// Tells a signal sent to the whole process group, which has reached the command already, from one sent to us alone.
@@ -183,8 +195,10 @@ impl Witness {
     }
 
     fn saw(&mut self, signal: Signal) -> bool {
-        let status = procfs::process::Process::new(self.process.id() as i32).and_then(|process| process.status());
-        let pending = status.map_or(0, |status| status.shdpnd);
+        let Some(pending) = process::pending_signals(self.process.id()) else {
+            // These are the ones that a terminal sends to its whole foreground group.
+            return matches!(signal, SIGINT | SIGQUIT | SIGTSTP | SIGWINCH) && is_foreground();
+        };
         let seen = self.unclaimed | pending;
         // Only a new process has nothing pending.
         if pending != 0

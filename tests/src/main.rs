@@ -6,11 +6,13 @@
 #[macro_use]
 mod harness;
 
+mod agents;
 mod benchmark;
 mod daemon;
 mod degraded;
 mod export;
 mod kernel;
+mod logs;
 mod mcp;
 mod privilege;
 mod readers;
@@ -25,7 +27,7 @@ fn main() -> ExitCode {
     harness::act::perform_if_asked();
     harness::isolate();
     if std::env::args().nth(1).as_deref() == Some("benchmark") {
-        benchmark::run();
+        benchmark::run(&std::env::args().nth(2).unwrap_or_default());
         return ExitCode::SUCCESS;
     }
     let tests = [
@@ -38,6 +40,8 @@ fn main() -> ExitCode {
         readers::tests(),
         export::tests(),
         daemon::tests(),
+        logs::tests(),
+        agents::tests(),
     ];
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()
 }

@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, loads, tests and measures sandtrail.
 
+mod apple;
 mod demo;
 mod probes;
 mod test;
@@ -52,8 +53,13 @@ enum Task {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
-    /// Measure what recording costs, beside a bare run and strace
-    Bench,
+    /// Type-check everything for macOS
+    Apple,
+    /// Measure what recording costs, beside a bare run and peers
+    Bench {
+        /// Run only the benchmark of this name
+        name: Option<String>,
+    },
 }
 
 fn main() -> Result<ExitCode> {
@@ -73,7 +79,8 @@ fn main() -> Result<ExitCode> {
         Task::Test { heavy: false, filter } => test::ordinary(&shell, filter.as_deref())?,
         Task::Test { heavy: true, filter } => test::heavy(&shell, filter.as_deref())?,
         Task::Vm { kernels, filter } => vm::run(&shell, &kernels, filter.as_deref())?,
-        Task::Bench => test::end_to_end(&shell, &["benchmark"])?,
+        Task::Apple => apple::check(&shell)?,
+        Task::Bench { name } => test::end_to_end(&shell, &["benchmark", name.as_deref().unwrap_or_default()])?,
     }
     Ok(ExitCode::SUCCESS)
 }

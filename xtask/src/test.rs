@@ -7,7 +7,10 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{probes, tools, vm, workspace};
+use crate::{apple, probes, tools, vm, workspace};
+
+/// The end-to-end tests that install real agents.
+const AGENTS: &str = "agents::";
 
 pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
@@ -20,12 +23,19 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
         ensure!(!without_probes.lines().any(|line| line.starts_with("aya")), "--no-default-features pulls in aya");
         cmd!(shell, "cargo test --locked").run()?;
     }
-    end_to_end(shell, filter.as_slice())
+    end_to_end(shell, &[&["--skip", AGENTS], filter.as_slice()].concat())
 }
 
 pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
-    probes::lint(shell)?;
-    vm::run(shell, &[], filter)
+    if filter.is_none() {
+        probes::lint(shell)?;
+        apple::check(shell)?;
+    }
+    match filter {
+        Some(filter) if filter.starts_with(AGENTS) => end_to_end(shell, &[filter]),
+        Some(_) => vm::run(shell, &[], filter),
+        None => end_to_end(shell, &[AGENTS]).and_then(|()| vm::run(shell, &[], None)),
+    }
 }
 
 /// Builds the release binary and `tests/`, and returns the folder that holds `sandtrail` and `e2e`.
@@ -42,13 +52,16 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("busybox", "busybox-static"),
         ("cc", "gcc"),
         ("git", "git"),
+        ("jq", "jq"),
         ("make", "make"),
         ("podman", "podman"),
         ("runc", "runc"),
+        ("script", "bsdutils"),
         ("setpriv", "util-linux"),
         ("strace", "strace"),
         ("sudo", "sudo"),
         ("systemd-analyze", "systemd"),
+        ("time", "time"),
         ("tmux", "tmux"),
     ])?;
     let mut variables: Vec<(&str, OsString)> = vec![
@@ -57,7 +70,11 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("E2E_ROTEL", tools::python(shell, tools::ROTEL)?.into()),
         ("E2E_JSON_SCHEMA", tools::python(shell, tools::JSON_SCHEMA)?.into()),
     ];
-    variables.extend(env::var_os("CI").map(|value| ("CI", value)));
+    if arguments.first().is_some_and(|first| first.starts_with(AGENTS)) {
+        variables.push(("E2E_AGENTS", tools::npm(shell, tools::AGENTS)?.into()));
+        variables.extend(workspace::find_program("node").map(|node| ("E2E_NODE", node.into())));
+    }
+    variables.extend(["CI", "SANDTRAIL_SAMPLES"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     let status = workspace::as_root(&programs.join("e2e"), &variables).args(arguments).status()?;
     ensure!(status.success(), "the end-to-end tests failed");
     Ok(())

@@ -11,6 +11,8 @@ use crate::workspace;
 pub const MCP: &[&str] = &["mcp==2.4.1", "mcp-server-git==2026.10.19"];
 /// An OpenTelemetry collector.
 pub const ROTEL: &[&str] = &["rotel==0.0.1a15"];
+pub const ZIG: &[&str] = &["ziglang==0.17.1"];
+pub const AGENTS: &[&str] = &["@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3"];
 pub const JSON_SCHEMA: &[&str] = &["jsonschema==4.25.1"];
 
 /// A Python environment that holds these packages. Returns its root.
@@ -26,6 +28,36 @@ pub fn python(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
         shell.write_file(finished, "")?;
     }
     Ok(environment)
+}
+
+/// The same for npm's packages.
+pub fn npm(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
+    let folder = workspace::cache()?.join(packages.join("+").replace(['/', '@'], "-").trim_start_matches('-'));
+    let finished = folder.join("installed");
+    require(&[("npm", "npm")])?;
+    if !finished.exists() {
+        // An install script may start its program, which must not touch the user's own settings.
+        let scratch = shell.create_dir(folder.join("scratch"))?;
+        let places = ["TMPDIR", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME"];
+        cmd!(shell, "npm install --prefix {folder} --save-exact --no-audit --no-fund --loglevel=error {packages...}")
+            .envs(places.map(|name| (name, &scratch)))
+            .run()?;
+        shell.write_file(finished, "")?;
+    }
+    Ok(folder)
+}
+
+/// The same for packages of conda-forge; `None` if there is no micromamba.
+pub fn conda(shell: &Shell, packages: &[&str]) -> Result<Option<PathBuf>> {
+    let environment = workspace::cache()?.join(packages.join("+").replace('=', "-"));
+    let finished = environment.join("installed");
+    if !finished.exists() {
+        let Some(micromamba) = workspace::find_program("micromamba") else { return Ok(None) };
+        cmd!(shell, "{micromamba} create --yes --quiet --prefix {environment} --channel conda-forge {packages...}")
+            .run()?;
+        shell.write_file(finished, "")?;
+    }
+    Ok(Some(environment))
 }
 
 /// Installs the Debian package of each program that is missing. A file that is no program is named by its path.

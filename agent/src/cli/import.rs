@@ -11,7 +11,7 @@ use crate::event::Mode;
 use crate::import::{self, Destination, Inputs, Outcome, Totals};
 use crate::source::logs::Format;
 use crate::trail::DataFolder;
-use crate::view::summary::next_command;
+use crate::view::summary::{next_command, requests};
 use crate::view::text::{bytes, count, inert, number};
 
 #[derive(Args)]
@@ -94,8 +94,7 @@ fn describe_reading(totals: &Totals) -> Vec<String> {
 fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
     let mut parts = vec![count(outcome.calls, "tool call")];
     if outcome.requests > 0 {
-        let (input, output) = (number(outcome.input_tokens), number(outcome.output_tokens));
-        parts.push(format!("{} ({input} tokens in, {output} out)", count(outcome.requests, "model request")));
+        parts.push(requests(outcome.requests, [outcome.input_tokens, outcome.output_tokens]));
     }
     parts.extend((outcome.decisions > 0).then(|| count(outcome.decisions, "policy decision")));
     parts.extend((outcome.gaps > 0).then(|| count(outcome.gaps, "gap")));

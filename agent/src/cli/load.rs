@@ -3,7 +3,7 @@ use anyhow::Result;
 use super::Global;
 
 /// Nothing is enrolled, so nothing is recorded.
-#[cfg(feature = "ebpf")]
+#[cfg(probes)]
 pub fn execute(global: &Global) -> Result<()> {
     use crate::source::kernel::{Probes, Ring, Verdict};
     use crate::view::table::table;
@@ -37,7 +37,7 @@ pub fn execute(global: &Global) -> Result<()> {
     Ok(())
 }
 
-#[cfg(not(feature = "ebpf"))]
+#[cfg(not(probes))]
 pub fn execute(_: &Global) -> Result<()> {
     anyhow::bail!("this build has no probes; build it with the default features")
 }

@@ -3,7 +3,7 @@
 
 pub mod control;
 pub mod finish;
-#[cfg_attr(not(feature = "ebpf"), path = "no_kernel.rs")]
+#[cfg_attr(not(probes), path = "no_kernel.rs")]
 pub mod kernel;
 mod logs;
 mod recording;

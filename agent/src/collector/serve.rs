@@ -127,7 +127,8 @@ impl Run {
         let mut ingest = Ingest::new(clock, clock.now());
         ingest.senders = Senders { uid: user.uid, cgroup: self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()) };
         ingest.listen(listener)?;
-        if let Err(error) = socket::listen_for_descendants(self.caller).and_then(|beacon| ingest.listen(beacon)) {
+        let beacon = socket::listen_for_descendants(self.caller).and_then(|beacon| ingest.listen(beacon));
+        if let Some(error) = beacon.err().filter(|error| error.kind() != std::io::ErrorKind::Unsupported) {
             log::warn!("a tap that is given no environment may not find this run: {error}");
         }
         Ok(ingest)

@@ -27,7 +27,7 @@ pub struct Sockets {
 
 impl Sockets {
     pub fn open(data_folder: Option<&Path>, post: Post) -> Result<Sockets> {
-        let DaemonPaths { top, control, ingest } = DaemonPaths::of(data_folder);
+        let DaemonPaths { top, control, ingest } = DaemonPaths::to_listen(data_folder);
         ensure!(socket::connect_to(&control).is_err(), "another daemon is already listening at {}", control.display());
         let listen = |path: &Path| -> Result<UnixListener> {
             DataFolder(top.clone()).prepare(path.parent().unwrap_or(path))?;

@@ -2,8 +2,7 @@
 
 use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -50,7 +49,7 @@ pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
 /// would compete for the terminal.
 fn through_sudo() -> Result<UnixStream> {
     let name = format!("sandtrail-control-{}", ulid::Ulid::generate());
-    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+    let listener = UnixListener::bind_addr(&socket::abstract_address(name.as_bytes())?)?;
     listener.set_nonblocking(true)?;
 
     let mut sudo = Command::new("sudo");
@@ -72,8 +71,8 @@ fn through_sudo() -> Result<UnixStream> {
 
 /// What sudo runs: it calls `run` back, leaves a collector on that line, and ends.
 pub fn relaunch_detached(name: &str) -> Result<()> {
-    let control =
-        UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?).context("cannot reach `sandtrail run`")?;
+    let control = UnixStream::connect_addr(&socket::abstract_address(name.as_bytes())?)
+        .context("cannot reach `sandtrail run`")?;
     Ok(detach(control)?)
 }
 

@@ -20,8 +20,8 @@ use self::link::Link;
 pub use self::outputs::Outputs;
 use crate::collector::control::{Plan, Reply, Request};
 use crate::event::{Coverage, Mode};
-use crate::sandbox::process::Survivor;
-use crate::sandbox::{Cgroup, User, cgroups, host};
+use crate::sandbox::process::{self, Survivor};
+use crate::sandbox::{Cgroup, User, capabilities, cgroups};
 use crate::supervise::{self, Ending, Signals, Witness};
 
 const SUDO_VARIABLES: [&str; 6] = ["SUDO_COMMAND", "SUDO_GID", "SUDO_HOME", "SUDO_TTY", "SUDO_UID", "SUDO_USER"];
@@ -37,7 +37,7 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
         user.assume()?;
         SUDO_VARIABLES.iter().fold(command.envs(user.variables()), |command, name| command.env_remove(name));
     }
-    host::keep_capabilities_from_children();
+    capabilities::keep_from_children();
     let outputs = outputs.open()?;
 
     let signals = Signals::hold()?;
@@ -59,7 +59,7 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
         }
         // Without a cgroup, only being their parent tells when the last descendant has ended.
         if wait && coverage.mode == Mode::Logs {
-            nix::sys::prctl::set_child_subreaper(true)?;
+            process::adopt_orphans()?;
         }
         outputs.announce();
         Ok(trail)

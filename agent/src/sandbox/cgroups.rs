@@ -5,16 +5,35 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+#[cfg(target_os = "linux")]
 use procfs::process::Process;
 
 const NOT_MOUNTED: &str = "cgroup v2 is not mounted";
 
 /// Each mount's folder, and the cgroup that it shows. A mount can be hidden under another.
+#[cfg(target_os = "linux")]
 fn mounts() -> Result<Vec<(PathBuf, String)>> {
     let mounts = Process::myself()?.mountinfo()?.into_iter().rev();
     let usable =
         mounts.filter(|mount| mount.fs_type == "cgroup2" && mount.mount_point.join("cgroup.controllers").exists());
     Ok(usable.map(|mount| (mount.mount_point, mount.root)).collect())
+}
+
+/// The path of a process's cgroup.
+#[cfg(target_os = "linux")]
+fn membership(pid: u32) -> Result<PathBuf> {
+    let unified = Process::new(pid as i32)?.cgroups()?.0.into_iter().find(|membership| membership.hierarchy == 0);
+    Ok(unified.context(NOT_MOUNTED)?.pathname.into())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn mounts() -> Result<Vec<(PathBuf, String)>> {
+    Ok(Vec::new())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn membership(_pid: u32) -> Result<PathBuf> {
+    anyhow::bail!(NOT_MOUNTED)
 }
 
 /// The folder of the topmost cgroup that this process can see.
@@ -24,9 +43,7 @@ pub fn root() -> Result<PathBuf> {
 
 /// The folder of a process's cgroup.
 pub fn folder_of(pid: u32) -> Result<PathBuf> {
-    let memberships = Process::new(pid as i32)?.cgroups()?.0;
-    let unified = memberships.into_iter().find(|membership| membership.hierarchy == 0);
-    let path = PathBuf::from(unified.context(NOT_MOUNTED)?.pathname);
+    let path = membership(pid)?;
     let folders =
         mounts()?.into_iter().filter_map(|(folder, cgroup)| Some(folder.join(path.strip_prefix(cgroup).ok()?)));
     folders.into_iter().find(|folder| folder.exists()).context(NOT_MOUNTED)

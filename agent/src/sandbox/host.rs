@@ -5,9 +5,8 @@ use std::path::Path;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, faccessat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, configure_capability_in_ambient_set};
 
-use super::cgroups;
+use super::{capabilities, cgroups};
 use crate::event::Lack;
 
 pub const BTF: &str = "/sys/kernel/btf/vmlinux";
@@ -15,8 +14,6 @@ pub const BTF: &str = "/sys/kernel/btf/vmlinux";
 pub const KERNEL_EVENTS: &str = "processes, files and connections";
 
 pub const WRITABLE_CGROUP: &str = "a writable cgroup";
-
-const TRACING: CapabilitySet = CapabilitySet::BPF.union(CapabilitySet::PERFMON);
 
 pub struct Need {
     pub name: &'static str,
@@ -32,6 +29,10 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
         is_privilege,
         lack: (!is_met).then(|| no_kernel(reason.to_owned(), Some(fix))),
     };
+    if cfg!(not(target_os = "linux")) {
+        let fix = "run the agent in a Linux container or VM, with sandtrail there".into();
+        return vec![need("Linux", false, false, "the probes are for Linux only", fix)];
+    }
     let cgroup = cgroups::folder_of(cgroup_of);
     let is_writable = |folder: &Path| faccessat(AT_FDCWD, folder, AccessFlags::W_OK, AtFlags::AT_EACCESS).is_ok();
     let is_root = nix::unistd::geteuid().is_root();
@@ -39,7 +40,7 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
         need(
             "probes in this build",
             false,
-            cfg!(feature = "ebpf"),
+            cfg!(probes),
             "this build has no probes",
             "build it with the default features: `cargo build --release`".into(),
         ),
@@ -58,7 +59,13 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
             "cgroup v2 is not mounted",
             "`sudo mkdir -p /run/cgroup2 && sudo mount -t cgroup2 none /run/cgroup2`".into(),
         ),
-        need("CAP_BPF and CAP_PERFMON", true, has(TRACING), "CAP_BPF or CAP_PERFMON is missing", capability_fix()),
+        need(
+            "CAP_BPF and CAP_PERFMON",
+            true,
+            capabilities::may_trace(),
+            "CAP_BPF or CAP_PERFMON is missing",
+            capability_fix(),
+        ),
         need(
             WRITABLE_CGROUP,
             true,
@@ -77,10 +84,6 @@ pub fn no_kernel(reason: String, fix: Option<String>) -> Lack {
     Lack { what: KERNEL_EVENTS.into(), reason, fix }
 }
 
-pub fn may_watch_packets() -> bool {
-    has(CapabilitySet::NET_ADMIN)
-}
-
 pub fn capability_fix() -> String {
     if nix::unistd::geteuid().is_root() {
         return "grant them to this container or service: `--cap-add BPF --cap-add PERFMON --cap-add NET_ADMIN`".into();
@@ -89,21 +92,11 @@ pub fn capability_fix() -> String {
     format!("`sudo sandtrail run …`, or `sudo setcap cap_bpf,cap_perfmon,cap_net_admin+ep {}`", program.display())
 }
 
-/// Capabilities that were lent for recording are not the command's to inherit.
-pub fn keep_capabilities_from_children() {
-    for capability in [CapabilitySet::BPF, CapabilitySet::PERFMON, CapabilitySet::NET_ADMIN] {
-        let _ = configure_capability_in_ambient_set(capability, false);
-    }
-}
-
 /// Takes all the descriptors that this process is allowed, and says how many that is.
 pub fn raise_descriptor_limit() -> u64 {
     let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    // macOS has no hard limit, and refuses a soft one above this.
+    let most = if cfg!(target_os = "macos") { Some(10_240) } else { limit.maximum };
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, ..limit });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
-}
-
-fn has(wanted: CapabilitySet) -> bool {
-    capabilities(None)
-        .is_ok_and(|held| held.effective.contains(wanted) || held.effective.contains(CapabilitySet::SYS_ADMIN))
 }

@@ -1,5 +1,15 @@
 //! What a sandbox is made of, and what this host allows.
 
+#[cfg(target_os = "linux")]
+pub mod capabilities;
+#[cfg(not(target_os = "linux"))]
+pub mod capabilities {
+    pub fn may_trace() -> bool {
+        false
+    }
+
+    pub fn keep_from_children() {}
+}
 mod cgroup;
 pub mod cgroups;
 mod guest;

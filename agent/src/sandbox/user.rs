@@ -1,10 +1,11 @@
 //! The user whose sandbox it is.
 
+#[cfg(target_os = "linux")]
 use std::ffi::CString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use nix::unistd::{self, Gid, Uid};
+use nix::unistd::{self, Uid};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -62,11 +63,17 @@ impl User {
             .join_groups()
             .and_then(|()| unistd::setgid(self.gid.into()))
             .and_then(|()| unistd::setuid(self.uid.into()));
-        changed.with_context(|| format!("cannot become the user {}", self.name()))
+        changed.with_context(|| format!("cannot become the user {}; run sandtrail without sudo", self.name()))
     }
 
+    #[cfg(not(target_os = "linux"))]
     pub fn join_groups(self) -> nix::Result<()> {
-        let gid = Gid::from_raw(self.gid);
+        Err(nix::Error::ENOTSUP)
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn join_groups(self) -> nix::Result<()> {
+        let gid = self.gid.into();
         match self.entry().and_then(|entry| CString::new(entry.name).ok()) {
             Some(name) => unistd::initgroups(&name, gid),
             None => unistd::setgroups(&[gid]),
@@ -101,7 +108,7 @@ impl User {
 
     /// From now on this thread has this user's rights to files, and makes them as this user.
     pub fn own_files(self) {
-        unistd::setfsgid(self.gid.into());
-        unistd::setfsuid(self.uid.into());
+        #[cfg(target_os = "linux")]
+        let _ = (unistd::setfsgid(self.gid.into()), unistd::setfsuid(self.uid.into()));
     }
 }

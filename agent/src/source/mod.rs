@@ -5,7 +5,7 @@ mod claim;
 pub mod hook;
 pub mod ingest;
 mod json;
-#[cfg(feature = "ebpf")]
+#[cfg(probes)]
 pub mod kernel;
 pub mod logs;
 pub mod mcp;

@@ -3,17 +3,19 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::{AccessFlags, access, geteuid};
 use sandtrail_common::ingest::SOCKET_VARIABLE;
 
 use crate::sandbox::{User, process};
+use crate::trail::DataFolder;
 
 /// The longest path that a socket address holds.
 const PATH_MAX: usize = 107;
+const SYSTEM: &str = "/run/sandtrail";
 const BEACON: &str = "sandtrail-run-";
 
 pub fn listen_at(path: &Path) -> io::Result<UnixListener> {
@@ -38,8 +40,22 @@ pub struct DaemonPaths {
 }
 
 impl DaemonPaths {
+    /// For a daemon that is about to listen. One that cannot have the system's place has one in its user's state folder.
+    pub fn to_listen(data_folder: Option<&Path>) -> DaemonPaths {
+        let may_use_system =
+            cfg!(target_os = "linux") && (geteuid().is_root() || access(SYSTEM, AccessFlags::W_OK).is_ok());
+        let own = DataFolder::chosen_or_default(None).ok().filter(|_| !may_use_system).map(|folder| folder.0);
+        DaemonPaths::in_folder(data_folder.or(own.as_deref()))
+    }
+
+    /// For a caller: the system's daemon if there is one, else the user's own.
     pub fn of(data_folder: Option<&Path>) -> DaemonPaths {
-        let top = data_folder.unwrap_or(Path::new("/run/sandtrail")).to_owned();
+        let usual = DaemonPaths::in_folder(data_folder);
+        if usual.ingest.exists() { usual } else { DaemonPaths::to_listen(data_folder) }
+    }
+
+    fn in_folder(data_folder: Option<&Path>) -> DaemonPaths {
+        let top = data_folder.unwrap_or(Path::new(SYSTEM)).to_owned();
         let folder = if data_folder.is_some() { top.join("sockets") } else { top.clone() };
         DaemonPaths { top, control: folder.join("control.sock"), ingest: folder.join("ingest/ingest.sock") }
     }
@@ -54,10 +70,7 @@ pub fn find_run() -> Option<UnixStream> {
         [0, User::current().uid].contains(&peer(&stream).ok()?.uid).then_some(stream)
     };
     // Abstract names do not cross network namespaces, but paths do.
-    let by_environment = |ancestor: u32| {
-        let mut variables = procfs::process::Process::new(ancestor as i32).ok()?.environ().ok()?;
-        at_path(variables.remove(std::ffi::OsStr::new(SOCKET_VARIABLE))?.into())
-    };
+    let by_environment = |ancestor: u32| at_path(process::variable(ancestor, SOCKET_VARIABLE)?.into());
     let ancestors = || process::ancestors(std::process::id());
     // Looking first keeps failed tries out of the trail.
     let sockets = std::cell::LazyCell::new(|| {
@@ -96,13 +109,24 @@ pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
 }
 
 fn beacon(pid: u32) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("{BEACON}{}", process::id(pid).ok_or(io::ErrorKind::NotFound)?))
+    abstract_address(format!("{BEACON}{}", process::id(pid).ok_or(io::ErrorKind::NotFound)?).as_bytes())
+}
+
+#[cfg(target_os = "linux")]
+pub fn abstract_address(name: &[u8]) -> io::Result<SocketAddr> {
+    use std::os::linux::net::SocketAddrExt;
+    SocketAddr::from_abstract_name(name)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn abstract_address(_name: &[u8]) -> io::Result<SocketAddr> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// A path too long for a socket address is reached through a descriptor of its folder.
 fn through_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     match (path.parent(), path.file_name()) {
-        (Some(folder), Some(name)) if path.as_os_str().len() > PATH_MAX => {
+        (Some(folder), Some(name)) if cfg!(target_os = "linux") && path.as_os_str().len() > PATH_MAX => {
             let folder = File::open(folder)?;
             act(&Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
         }

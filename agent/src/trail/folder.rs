@@ -115,6 +115,7 @@ fn advice(folder: &Path) -> String {
 }
 
 /// By an access control list; where the file system has none, by the user's group.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 fn let_read(folder: &Path, user: &User, has_readers: bool) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     {

@@ -5,8 +5,6 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{FcntlArg, fcntl};
-
 /// Held for as long as this process lives. Each trail's lock is a hard link to it, so many cost one descriptor.
 pub struct Lock {
     path: PathBuf,
@@ -18,7 +16,7 @@ impl Lock {
     pub fn take(path: PathBuf) -> io::Result<Lock> {
         let _ = fs::remove_file(&path);
         let file = File::create_new(&path)?;
-        fcntl(&file, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK)))?;
+        system::lock(&file)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
         Ok(Lock { path, _file: file })
     }
@@ -29,20 +27,12 @@ impl Lock {
     }
 }
 
-/// Unlike `flock`, a write lock needs write access, so a reader cannot pose as the writer.
-fn whole_file(kind: i32) -> libc::flock {
-    libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 }
-}
-
 pub fn path_for(trail: &Path) -> PathBuf {
     trail.with_extension("lock")
 }
 
 pub fn is_held(trail: &Path) -> bool {
-    let mut obstacle = whole_file(libc::F_RDLCK);
-    let asked =
-        File::open(path_for(trail)).is_ok_and(|lock| fcntl(&lock, FcntlArg::F_OFD_GETLK(&mut obstacle)).is_ok());
-    asked && i32::from(obstacle.l_type) == libc::F_WRLCK
+    File::open(path_for(trail)).is_ok_and(|lock| system::is_locked(&lock))
 }
 
 /// Whether the trail was never finished: it is being written, or its writer died.
@@ -52,4 +42,38 @@ pub fn exists(trail: &Path) -> bool {
 
 pub fn remove(trail: &Path) {
     let _ = fs::remove_file(path_for(trail));
+}
+
+/// Unlike `flock`, a write lock of this sort needs write access, so a reader cannot pose as the writer.
+#[cfg(target_os = "linux")]
+mod system {
+    use std::fs::File;
+
+    use nix::fcntl::{FcntlArg, fcntl};
+
+    pub fn lock(file: &File) -> nix::Result<()> {
+        fcntl(file, FcntlArg::F_OFD_SETLK(&whole_file(libc::F_WRLCK))).map(drop)
+    }
+
+    pub fn is_locked(file: &File) -> bool {
+        let mut obstacle = whole_file(libc::F_RDLCK);
+        fcntl(file, FcntlArg::F_OFD_GETLK(&mut obstacle)).is_ok() && i32::from(obstacle.l_type) == libc::F_WRLCK
+    }
+
+    fn whole_file(kind: i32) -> libc::flock {
+        libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use std::fs::{File, TryLockError};
+
+    pub fn lock(file: &File) -> std::io::Result<()> {
+        file.lock()
+    }
+
+    pub fn is_locked(file: &File) -> bool {
+        matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
+    }
 }

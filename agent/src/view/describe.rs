@@ -109,7 +109,8 @@ pub fn endpoint(net: &Net) -> String {
         (Some(path), ..) => path.clone(),
         (_, Some(host), _, Some(port)) => format!("{host}:{port}"),
         (_, _, Some(address), Some(port)) => SocketAddr::new(address, port).to_string(),
-        (_, _, Some(address), None) => net.host.clone().unwrap_or_else(|| address.to_string()),
+        (_, Some(host), ..) => host.clone(),
+        (_, _, Some(address), None) => address.to_string(),
         _ => "a socket".into(),
     }
 }

@@ -91,11 +91,7 @@ impl Summary {
             ),
             _ => format!("  {}; processes, files and connections were not observed", count(self.calls, "tool call")),
         });
-        let [input, output] = self.tokens.map(text::number);
-        lines.extend(
-            (self.requests > 0)
-                .then(|| format!("  {}, {input} tokens in, {output} out", count(self.requests, "model request"))),
-        );
+        lines.extend((self.requests > 0).then(|| format!("  {}", requests(self.requests, self.tokens))));
         let lost = format!("{} lost in {}", text::number(self.lost), count(self.gaps, "gap"));
         lines.push(format!(
             "  {}, {}",
@@ -128,4 +124,11 @@ pub fn next_command(id: &str, has_calls: bool, data_folder: Option<&Path>) -> St
     let mut next: Vec<String> = ["sandtrail", if has_calls { "calls" } else { "events" }, id].map(str::to_owned).into();
     next.extend(data_folder.into_iter().flat_map(|folder| ["--data-dir".into(), folder.display().to_string()]));
     inert(&command_line(&next))
+}
+
+/// As in "2 model requests (80 tokens in, 15 out)".
+pub fn requests(requests: u64, tokens: [u64; 2]) -> String {
+    let [input, output] = tokens.map(text::number);
+    let known = (tokens != [0, 0]).then(|| format!(" ({input} tokens in, {output} out)"));
+    count(requests, "model request") + &known.unwrap_or_default()
 }

@@ -12,6 +12,8 @@ tests! {
     an_openshell_workload_and_its_supervisor_are_one_sandbox ["podman", "runc", "busybox"],
     a_runtime_that_restarts_is_found_again ["podman", "runc", "busybox"],
     a_tap_in_a_container_reports_through_the_mounted_folder ["podman", "runc", "busybox", "ldd"],
+    logs_are_found_inside_a_container_and_in_a_supervisors_output ["podman", "runc", "busybox"],
+    without_probes_a_containers_output_is_read_once_across_a_restart ["podman", "runc", "busybox"],
 }
 
 const RECORD: &str = "--label=sandtrail.record=true";
@@ -220,4 +222,64 @@ fn a_tap_in_a_container_reports_through_the_mounted_folder(scene: &Scene) {
     let trail = scene.finished("tapped");
     let saved = trail.of("file.open").into_iter().find(|event| text(event, "file.path") == "/saved").unwrap();
     assert_eq!(trail.brief(saved, &["cause.call", "cause.tool", "cause.evidence"]), "mcp-1 save path");
+}
+
+fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) {
+    let podman = Podman::start(scene);
+    let _daemon = podman.daemon(&[]);
+    let labels =
+        |role: &'static str| ["--label=openshell.ai/sandbox-id=7f3a", "--label=openshell.ai/sandbox-name=dune", role];
+    let verdict = |host: &str| format!("echo '2099-01-01T00:00:00Z OCSF NET:OPEN [MED] DENIED {host}:443'");
+    let script = format!(
+        "mkdir -p /var/log; ({0}; {1}) > /var/log/openshell.2099-01-01.log; ({1}; {2}) >&2; {3}",
+        verdict("file"),
+        verdict("both"),
+        verdict("stream"),
+        until("go")
+    );
+    let mut supervisor =
+        podman.run("supervisor", &labels("--label=openshell.ai/isolation-role=supervisor"), &script).start();
+    scene.await_state("dune", "running");
+    scene.write("transcript", &crate::logs::transcript("inside", "ls", "2099-01-01T00:00:00Z"));
+    let folder = "/home/agent/.claude/projects/-w";
+    let script = format!(
+        "{}; mkdir -p {folder}; cat /work/transcript > {folder}/agent-1.jsonl; {}",
+        verdict("forged"),
+        until("go")
+    );
+    let mut workload = podman.run("workload", &labels("--label=openshell.ai/isolation-role=sandbox"), &script).start();
+    eventually("the logs", || scene.json(&["events", "dune", "--type", "tool.end,policy"]).len() >= 4);
+    scene.write("go", "");
+    assert!(supervisor.wait().unwrap().success() && workload.wait().unwrap().success());
+    let trail = scene.finished("dune");
+    let mut hosts = trail.list("policy.decision", &["net.host"]);
+    hosts.sort();
+    assert_eq!(
+        (hosts, trail.list("tool.start", &["tool.call"])),
+        (["both", "file", "stream"].map(String::from).into(), vec!["inside".into()])
+    );
+    assert_eq!(trail.list("gap", &["gap"]), [""; 0]);
+}
+
+fn without_probes_a_containers_output_is_read_once_across_a_restart(scene: &Scene) {
+    let podman = Podman::start(scene);
+    let daemon = podman.daemon(&["--probes", "off"]);
+    let say = |word: &str| format!("echo starting; echo 'OCSF EVENT [INFO] {word}'; echo > /work/{word}");
+    let script = [say("one"), until("away"), say("two"), until("back"), say("three"), until("go")].join("; ");
+    let mut container = podman.run("dune", &[RECORD, "--label=sandtrail.log=openshell"], &script).start();
+    let await_lines =
+        |count: usize| eventually("a line", || scene.json(&["events", "dune", "--type", "log"]).len() >= count);
+    scene.await_state("dune", "running");
+    await_lines(1);
+    daemon.stop();
+    scene.write("away", "");
+    scene.await_file("two");
+    let _daemon = podman.daemon(&["--probes", "off"]);
+    scene.write("back", "");
+    await_lines(3);
+    scene.write("go", "");
+    container.wait().unwrap();
+    let trail = scene.finished("dune");
+    assert_eq!(trail.list("log", &["log.message"]), ["one", "two", "three"]);
+    assert_eq!(trail.brief(&trail.events[0], &["coverage.mode", "sandbox.image"]), "logs localhost/tools:latest");
 }

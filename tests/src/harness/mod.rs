@@ -2,6 +2,7 @@
 
 #[macro_use]
 pub mod act;
+pub mod agent;
 pub mod daemon;
 pub mod mcp;
 mod scene;
@@ -15,6 +16,9 @@ pub use scene::{NOBODY, Scene, SpawnExt, stderr, stdout};
 pub use trail::{Trail, text};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// The variable that names a folder of other projects' real logs, which cannot be committed here.
+pub const SAMPLES: &str = "SANDTRAIL_SAMPLES";
 
 /// Lists a module's tests. Each takes a [`Scene`], and may name in brackets the programs that it needs.
 macro_rules! tests {
@@ -46,8 +50,8 @@ pub fn trial(module: &str, name: &str, needs: &[&str], test: fn(&Scene)) -> Tria
             Ok(())
         }),
         Some(reason) => {
-            let is_in_ci = std::env::var_os("CI").is_some();
-            Trial::test(format!("{name} ({reason})"), move || Err(reason.into())).with_ignored_flag(!is_in_ci)
+            let is_required = std::env::var_os("CI").is_some() && !reason.ends_with(SAMPLES);
+            Trial::test(format!("{name} ({reason})"), move || Err(reason.into())).with_ignored_flag(!is_required)
         }
     }
 }

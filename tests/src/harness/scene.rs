@@ -55,6 +55,16 @@ impl Scene {
         fs::write(self.work.join(name), text).unwrap();
     }
 
+    pub fn append(&self, name: &str, text: &str) {
+        File::options()
+            .create(true)
+            .append(true)
+            .open(self.work.join(name))
+            .unwrap()
+            .write_all(text.as_bytes())
+            .unwrap();
+    }
+
     pub fn await_file(&self, name: &str) -> String {
         eventually(name, || self.read(name).ends_with('\n'));
         self.read(name).trim().to_owned()
@@ -151,6 +161,8 @@ pub trait SpawnExt {
     fn exit_with(&mut self, code: i32) -> Output;
     /// Starts it with its stdout and stderr piped.
     fn start(&mut self) -> Child;
+    /// Runs it with this on its stdin.
+    fn feed(&mut self, input: &[u8]) -> Output;
 }
 
 impl SpawnExt for Command {
@@ -164,6 +176,12 @@ impl SpawnExt for Command {
         let output = self.output().unwrap();
         assert_eq!(output.status.code(), Some(code), "{:?}\n{}", self.get_args(), stderr(&output));
         output
+    }
+
+    fn feed(&mut self, input: &[u8]) -> Output {
+        let mut child = self.stdin(Stdio::piped()).start();
+        let _ = child.stdin.take().unwrap().write_all(input);
+        child.wait_with_output().unwrap()
     }
 
     fn start(&mut self) -> Child {

@@ -12,6 +12,7 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t tmpfs -o mode=1777 tmpfs /tmp
 mkdir /dev/shm
 ln -s /proc/self/fd /dev/fd
+ln -s /proc/self/fd/0 /dev/stdin
 touch /etc/resolv.conf /etc/nsswitch.conf
 if [ -e /overlay.ko.xz ]; then unxz /overlay.ko.xz; fi
 insmod /overlay.ko

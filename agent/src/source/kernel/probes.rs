@@ -20,7 +20,7 @@ use super::settings::Ring;
 use super::syscalls::Architecture;
 use super::{calls, settings};
 use crate::event::Lack;
-use crate::sandbox::host;
+use crate::sandbox::{capabilities, host};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
 
@@ -110,7 +110,7 @@ impl Probes {
                 Err(anyhow!("{SKIP_VARIABLE} names it"))
             } else if is_for_io_uring && !follows_io_uring {
                 Err(anyhow!("it needs Linux 6.0"))
-            } else if matches!(hook, Hook::Packets(_)) && !host::may_watch_packets() {
+            } else if matches!(hook, Hook::Packets(_)) && !capabilities::may_watch_packets() {
                 // It would load, and then be refused its cgroup.
                 Err(anyhow!("it needs CAP_NET_ADMIN"))
             } else {
@@ -226,7 +226,7 @@ fn verdict(probe: &'static str, hook: Hook, what: &str, outcome: Result<Option<u
 }
 
 fn lack(probe: &str, hook: Hook, what: &str, error: &anyhow::Error) -> Lack {
-    if matches!(hook, Hook::Packets(_)) && !host::may_watch_packets() {
+    if matches!(hook, Hook::Packets(_)) && !capabilities::may_watch_packets() {
         return Lack {
             what: what.into(),
             reason: "CAP_NET_ADMIN is missing".into(),

@@ -1,1 +1,244 @@
+use std::fs::{self, File};
+use std::io::{BufReader, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
+use proptest::prelude::*;
+
+use super::formats::FORMATS;
+use super::reading::LINE_MAX;
+use super::tailer::{self, Task};
+use super::*;
+use crate::bell::Bell;
+use crate::event::{Time, Trust};
+use crate::source::Claim;
+
+fn line(number: usize) -> String {
+    format!("2026-01-01T00:00:{number:02}Z OCSF EVENT [INFO] {number}\n")
+}
+
+fn brief(claim: &Claim) -> String {
+    match (&claim.event.detail().gap, &claim.event.detail().log) {
+        (Some(gap), _) => format!("gap@{}", gap.offset.unwrap_or_default()),
+        (_, Some(log)) => log.message.clone().unwrap_or_default(),
+        _ => claim.event.kind.name().into(),
+    }
+}
+
+fn read_whole(bytes: &[u8], buffer: usize) -> Vec<String> {
+    let mut text = BufReader::with_capacity(buffer, content::text(bytes).unwrap());
+    let mut reading = Reading::new("log".into(), None, Trust::Host, false, Time(0));
+    while reading.read_line(&mut text, true).unwrap() {}
+    reading.take().iter().map(brief).collect()
+}
+
+#[test]
+fn a_file_as_people_save_it_reads_like_a_clean_one() {
+    let clean = line(1) + &line(2);
+    let wide: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    gzip.write_all(&wide).unwrap();
+    let variants = [
+        format!("\u{feff}{}", clean.replace('\n', "\r\n\r\n")).into_bytes(),
+        format!("Exported on Monday\n====\n{}", clean.trim_end()).into_bytes(),
+        format!("{clean}{{\"class_uid\":40").into_bytes(),
+        zstd::encode_all(clean.as_bytes(), 1).unwrap(),
+        gzip.finish().unwrap(),
+        wide,
+    ];
+    for variant in variants {
+        assert_eq!(read_whole(&variant, 7), ["1", "2"], "{}", String::from_utf8_lossy(&variant));
+    }
+}
+
+#[test]
+fn a_line_that_cannot_be_read_is_a_gap_at_its_offset() {
+    let parts = [
+        line(1).into_bytes(),
+        b"{broken\n".into(),
+        [vec![b'x'; LINE_MAX + 9], b"\n".into()].concat(),
+        b"caf\xe9\n".into(),
+    ];
+    let offset = |part: usize| format!("gap@{}", parts[..part].concat().len());
+    let found = read_whole(&[parts.concat(), line(2).into()].concat(), 4096);
+    assert_eq!(found, ["1".into(), offset(1), offset(2), offset(3), "2".into()]);
+}
+
+/// A folder of logs, and a tailer that can be stopped and started again.
+struct Bench {
+    folder: tempfile::TempDir,
+    glob: &'static str,
+    feed: Option<Feed>,
+    checkpoints: Vec<Checkpoint>,
+    seen: Vec<String>,
+    written: usize,
+}
+
+impl Bench {
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write_to(&mut self, mut file: &File) {
+        self.written += 1;
+        file.write_all(line(self.written).as_bytes()).unwrap();
+    }
+
+    fn write(&mut self, name: &str) {
+        self.write_to(&File::options().create(true).append(true).open(self.path(name)).unwrap());
+    }
+
+    fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).unwrap();
+    }
+
+    fn start(&mut self) {
+        let specs = vec![format!("openshell:{}", self.path(self.glob).display()).parse().unwrap()];
+        let task = Task { specs, checkpoints: self.checkpoints.clone(), ..Task::default() };
+        self.feed = Some(tailer::start(task, Bell::new().unwrap().rope));
+    }
+
+    fn take_until(&mut self, is_done: impl Fn(&Bench) -> bool) {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while !is_done(self) {
+            assert!(Instant::now() < deadline, "only {:?} came", self.seen);
+            let Some(Batch { claims, checkpoint }) = self.feed.as_mut().unwrap().take() else {
+                std::thread::sleep(Duration::from_millis(2));
+                continue;
+            };
+            self.seen.extend(claims.iter().map(brief));
+            self.checkpoints.retain(|earlier| Some(&earlier.key) != checkpoint.as_ref().map(|new| &new.key));
+            self.checkpoints.extend(checkpoint);
+        }
+    }
+}
+
+/// Every line must come once, whether the tailer is running during the rotation or is started after it.
+#[track_caller]
+fn check(globs: &[&'static str], rotate: fn(&mut Bench)) {
+    for (glob, is_running) in globs.iter().flat_map(|glob| [(*glob, true), (*glob, false)]) {
+        let folder = tempfile::tempdir().unwrap();
+        let mut bench = Bench { folder, glob, feed: None, checkpoints: Vec::new(), seen: Vec::new(), written: 0 };
+        bench.write("a.log");
+        bench.start();
+        bench.take_until(|bench| bench.seen.len() == 1);
+        bench.feed.take_if(|_| !is_running);
+        rotate(&mut bench);
+        if !is_running {
+            bench.start();
+        }
+        bench.feed.as_mut().unwrap().finish();
+        bench.take_until(|bench| bench.feed.as_ref().unwrap().has_ended);
+        bench.seen.sort();
+        let expected: Vec<_> = (1..=bench.written).map(|number| number.to_string()).collect();
+        assert_eq!(bench.seen, expected, "{glob}, running: {is_running}");
+    }
+}
+
+const NARROW_AND_WIDE: &[&str] = &["a.log", "*"];
+
+#[test]
+fn rotation_by_renaming() {
+    check(NARROW_AND_WIDE, |bench| {
+        let writer = File::options().append(true).open(bench.path("a.log")).unwrap();
+        bench.rename("a.log", "a.log.1");
+        bench.write("a.log");
+        bench.write_to(&writer);
+    });
+}
+
+#[test]
+fn rotation_by_copying_and_emptying() {
+    check(NARROW_AND_WIDE, |bench| {
+        let mut writer = File::options().write(true).open(bench.path("a.log")).unwrap();
+        std::io::Seek::seek(&mut writer, std::io::SeekFrom::End(0)).unwrap();
+        bench.write_to(&writer);
+        fs::copy(bench.path("a.log"), bench.path("a.log.1")).unwrap();
+        writer.set_len(0).unwrap();
+        // This writer keeps its place, and so leaves a hole.
+        bench.write_to(&writer);
+        bench.write("a.log");
+    });
+}
+
+#[test]
+fn rotation_by_emptying_and_growing_past_the_old_end() {
+    check(&["a.log"], |bench| {
+        File::create(bench.path("a.log")).unwrap();
+        (0..3).for_each(|_| bench.write("a.log"));
+    });
+}
+
+#[test]
+fn rotation_by_compressing() {
+    check(NARROW_AND_WIDE, |bench| {
+        bench.write("a.log");
+        fs::write(bench.path("a.log.zst"), zstd::encode_all(File::open(bench.path("a.log")).unwrap(), 1).unwrap())
+            .unwrap();
+        fs::remove_file(bench.path("a.log")).unwrap();
+        bench.write("a.log");
+    });
+}
+
+#[test]
+fn rotation_by_replacing_with_a_longer_copy() {
+    check(&["a.log"], |bench| {
+        fs::copy(bench.path("a.log"), bench.path("new")).unwrap();
+        bench.write("new");
+        bench.rename("new", "a.log");
+    });
+}
+
+#[test]
+fn rotation_by_moving_a_link() {
+    check(&["a.log"], |bench| {
+        bench.write("a.log");
+        bench.rename("a.log", "a.monday");
+        bench.write("tuesday");
+        std::os::unix::fs::symlink("tuesday", bench.path("a.log")).unwrap();
+    });
+}
+
+#[test]
+fn files_that_appear_later_and_a_line_written_in_halves() {
+    check(&["**/*.log"], |bench| {
+        fs::create_dir(bench.path("deep")).unwrap();
+        bench.write("deep/b.log");
+        bench.written += 1;
+        let (line, mut file) = (line(bench.written), File::options().append(true).open(bench.path("a.log")).unwrap());
+        for half in [&line[..line.len() - 2], &line[line.len() - 2..]] {
+            file.write_all(half.as_bytes()).unwrap();
+            std::thread::sleep(Duration::from_millis(120));
+        }
+    });
+}
+
+/// One record of each sort, to be damaged.
+const RECORDS: &[&str] = &[
+    r#"{"type":"assistant","sessionId":"s","agentId":"a","timestamp":"2026-01-01T00:00:00Z","message":{"id":"m","content":[{"type":"tool_use","id":"t","name":"Agent","input":{"prompt":"é"}}],"usage":{"input_tokens":18446744073709551615,"cache_read_input_tokens":9}}}"#,
+    r#"{"type":"response_item","payload":{"type":"function_call_output","call_id":"c","output":"Exit code: 1\nOutput:é"}}"#,
+    r#"{"request_id":"r","server_name":"s","tool_name":"t","arguments":"{\"é\":1}","duration_ms":1e300,"timestamp":"9999-01-01T00:00:00Z"}"#,
+    r#"2026-01-01T00:00:00Z WARN x: MCP tool call failed tool=é error_message=Some("a \" b") duration_ms=1"#,
+    r"[1e99] [sandbox] [OCSF ] [ocsf] HTTP:GET [MED] DENIED /bin/é(1) -> GET http://u@[::1]:80/é [policy:p engine:e] [reason:é] [msg:m]",
+    r"OCSF CONFIG:PUBLISHED [INFO] Policy DNS mapped é.example resolved=1.1.1.1 synthetic=198.18.0.1",
+    r#"{"v":1,"seq":1,"sandbox":{"id":"i","name":"é"},"time":"2026-01-01T00:00:00Z","type":"tool.start","source":"hook","tool":{"call":"c","name":"n","trust":"host"}}"#,
+];
+
+proptest! {
+    #![proptest_config(crate::seeded(600))]
+
+    #[test]
+    fn a_damaged_line_costs_no_other(record in prop::sample::select(RECORDS), at: usize, cut in 0..12_usize, put in "[\\]\\[{}\":() é\\\\-]{0,3}", buffer in 1..64_usize) {
+        let mut chars: Vec<char> = record.chars().collect();
+        let at = at % chars.len();
+        chars.splice(at..chars.len().min(at + cut), put.chars());
+        let log = format!("{}\n{record}\n", String::from_iter(chars));
+        for format in FORMATS {
+            let mut reading = Reading::new("log".into(), Some(*format), Trust::Host, true, Time(0));
+            let mut text = BufReader::with_capacity(buffer, log.as_bytes());
+            while reading.read_line(&mut text, false).unwrap() {}
+            prop_assert_eq!((reading.progress.offset, reading.progress.tally.lines), (log.len() as u64, 2));
+            prop_assert!(!(format.recognises)(record) || reading.progress.tally.records > 0);
+        }
+    }
+}

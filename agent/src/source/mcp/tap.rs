@@ -28,9 +28,9 @@ pub fn tap(mut server: Command, name: Option<String>, reporter: Reporter, signal
 
     signals.prepare(&mut server);
     #[expect(unsafe_code)]
-    // SAFETY: `prctl` is async-signal-safe. A client that kills the tap means to kill the server.
+    // SAFETY: it is async-signal-safe. A client that kills the tap means to kill the server.
     unsafe {
-        server.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?));
+        server.pre_exec(|| Ok(crate::sandbox::process::end_with_parent()?));
     }
     let mut child = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let pipes = child.stdin.take().map(OwnedFd::from).zip(child.stdout.take().map(OwnedFd::from));

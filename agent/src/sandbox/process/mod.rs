@@ -1,10 +1,14 @@
-//! What procfs says of a process.
+//! What the system says of a process.
+
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "macos.rs")]
+mod system;
 
 use std::path::PathBuf;
 
-use procfs::process::{Process, Stat, all_processes};
 use serde::{Deserialize, Serialize};
 
+pub use self::system::{adopt_orphans, end_with_parent, pending_signals, variable};
 use crate::event::ProcessId;
 
 /// No real chain of parents is longer; a changing one must not be followed for ever.
@@ -18,16 +22,20 @@ pub struct Survivor {
     pub name: String,
 }
 
-fn stat(pid: u32) -> Option<Stat> {
-    Process::new(pid.try_into().ok()?).ok()?.stat().ok()
+struct Facts {
+    parent: u32,
+    /// In clock ticks.
+    start: u64,
+    is_alive: bool,
+    name: String,
 }
 
 pub fn id(pid: u32) -> Option<ProcessId> {
-    Some(ProcessId { pid, start_ticks: stat(pid)?.starttime })
+    Some(ProcessId { pid, start_ticks: system::facts(pid)?.start })
 }
 
 pub fn parent(pid: u32) -> Option<u32> {
-    u32::try_from(stat(pid)?.ppid).ok().filter(|parent| *parent != 0)
+    Some(system::facts(pid)?.parent).filter(|parent| *parent != 0)
 }
 
 /// Nearest first.
@@ -36,13 +44,12 @@ pub fn ancestors(pid: u32) -> impl Iterator<Item = u32> {
 }
 
 pub fn descendants(ancestor: u32) -> Vec<u32> {
-    let pids = all_processes().into_iter().flatten().flatten().map(|process| process.pid as u32);
-    pids.filter(|pid| ancestors(*pid).any(|above| above == ancestor)).collect()
+    system::all().into_iter().filter(|pid| ancestors(*pid).any(|above| above == ancestor)).collect()
 }
 
 /// `None` if it has ended, whether or not it has been waited for.
 pub fn survivor(pid: u32) -> Option<Survivor> {
-    stat(pid).filter(|stat| stat.state != 'Z' || stat.num_threads > 1).map(|stat| Survivor { pid, name: stat.comm })
+    system::facts(pid).filter(|facts| facts.is_alive).map(|facts| Survivor { pid, name: facts.name })
 }
 
 /// As the process sees them.

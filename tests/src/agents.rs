@@ -1,0 +1,61 @@
+//! Real agents. Only `cargo xtask test --heavy` runs these.
+
+use serde_json::json;
+
+use crate::harness::agent::turn;
+use crate::harness::{Scene, SpawnExt, stderr, stdout, text};
+
+tests! {
+    claude_code_needs_no_set_up ["E2E_AGENTS", "python3"],
+    codex_needs_no_set_up ["E2E_AGENTS", "python3"],
+    claude_codes_hook_and_its_transcript_give_one_call ["E2E_AGENTS", "python3"],
+}
+
+fn calls(scene: &Scene, fields: &[&str]) -> Vec<String> {
+    let trail = scene.trail();
+    let mut calls: Vec<_> = scene.json(&["calls"]).iter().map(|call| trail.brief(call, fields)).collect();
+    calls.sort();
+    calls
+}
+
+fn claude_code_needs_no_set_up(scene: &Scene) {
+    let task = json!({"description": "d", "prompt": "SUBAGENT go", "subagent_type": "general-purpose", "run_in_background": false});
+    let turns = json!({
+        "main": [turn(&[("Bash", json!({"command": "false"}))]), turn(&[("Agent", task)])],
+        "SUBAGENT": [turn(&[("Bash", json!({"command": "true"}))])],
+    });
+    let model = scene.model(&turns);
+    // Each run finds the transcripts of the earlier ones in its folder.
+    for probes in ["auto", "off", "auto"] {
+        let said = stderr(&scene.run_agent(&["--probes", probes], "claude", &model).succeed());
+        assert!(
+            said.contains("3 tool calls") && said.contains("model requests") && said.contains("none lost"),
+            "{said}"
+        );
+        let expected =
+            ["toolu_mock0x0x0 Bash error", "toolu_mock0x1x0 Agent ok", "toolu_mock1x0x0 Bash ok toolu_mock0x1x0"];
+        assert_eq!(calls(scene, &["call", "tool", "status", "parent"]), expected);
+    }
+}
+
+fn codex_needs_no_set_up(scene: &Scene) {
+    let model = scene.model(&json!([turn(&[
+        ("exec_command", json!({"cmd": "echo > made"})),
+        ("exec_command", json!({"cmd": "exit 3"}))
+    ])]));
+    for probes in ["off", "auto"] {
+        let said = stderr(&scene.run_agent(&["--probes", probes], "codex", &model).succeed());
+        assert!(said.contains("2 model requests (20 tokens in, 10 out)"), "{said}");
+        assert_eq!(calls(scene, &["call", "status"]), ["call_mock0x0x0 ok", "call_mock0x0x1 error"]);
+    }
+    let write = &scene.json(&["events", "--path", &scene.path("made")])[0];
+    assert_eq!([text(write, "cause.call"), text(write, "cause.certainty")], ["call_mock0x0x0", "exact"]);
+}
+
+fn claude_codes_hook_and_its_transcript_give_one_call(scene: &Scene) {
+    scene.write_settings("claude", "settings.json", &stdout(&scene.sandtrail(&["hook", "--print-settings"]).succeed()));
+    let model = scene.model(&json!([turn(&[("Bash", json!({"command": "true"}))])]));
+    scene.run_agent(&[], "claude", &model).succeed();
+    let calls = calls(scene, &["status", "sources"]);
+    assert!(calls.len() == 1 && ["ok", "hook", "claude-code"].iter().all(|word| calls[0].contains(word)), "{calls:?}");
+}

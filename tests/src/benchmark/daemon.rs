@@ -1,0 +1,55 @@
+//! What many sandboxes cost the daemon.
+
+use std::time::{Duration, Instant};
+
+use crate::harness::Scene;
+use crate::harness::daemon::Daemon;
+
+/// The daemon's nanoseconds on a CPU so far, and its peak resident megabytes.
+fn usage(daemon: &Daemon) -> (f64, f64) {
+    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let folder = std::path::PathBuf::from(format!("/proc/{}", daemon.process.id()));
+    let first_number = |text: &str| text.split_whitespace().next().map_or(0.0, |number| number.parse::<f64>().unwrap());
+    let threads = std::fs::read_dir(folder.join("task")).unwrap().flatten();
+    let cpu = threads.map(|thread| first_number(&read(thread.path().join("schedstat")))).sum();
+    (cpu, first_number(read(folder.join("status")).split("VmHWM:").nth(1).unwrap()) / 1024.0)
+}
+
+/// The percentage of a core that the daemon uses while nothing happens, over one whole round of its housekeeping.
+fn idle_share(daemon: &Daemon) -> f64 {
+    const SPAN: Duration = Duration::from_secs(60);
+    let (before, _) = usage(daemon);
+    std::thread::sleep(SPAN);
+    (usage(daemon).0 - before) / SPAN.as_nanos() as f64 * 100.0
+}
+
+pub fn run(scene: &Scene) {
+    const SANDBOXES: usize = 500;
+    const TURNS: usize = 10;
+    scene.write("file", "");
+    let mut command = scene.daemon_command(&[]);
+    command.env("DESCRIPTORS", "1024");
+    let daemon = Daemon::start(scene, command);
+    let empty = idle_share(&daemon);
+    let work = format!("for n in $(seq {TURNS}); do cat file > copy; sleep 1; done");
+    let start = |n| scene.boxed(&format!("box-{n}"), &work).spawn().unwrap();
+    let mut shells: Vec<_> = (0..SANDBOXES).map(start).collect();
+    let mut descriptors = 0;
+    while shells.iter_mut().any(|shell| shell.try_wait().unwrap().is_none()) {
+        descriptors = descriptors.max(daemon.descriptors());
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    std::thread::sleep(Duration::from_secs(2));
+    let (idle, status) = (idle_share(&daemon), daemon.status());
+    let writes = |n| scene.json(&["events", &format!("box-{n}"), "--path", "copy"]).len();
+    assert!(status["sandboxes"] == SANDBOXES && (0..SANDBOXES).step_by(10).all(|n| writes(n) == TURNS), "{status}");
+    println!(
+        "\n{SANDBOXES} sandboxes under one daemon, each running two programs a second, with 1,024 descriptors allowed"
+    );
+    println!("  {} events stored, {} lost", status["events"], status["lost"]);
+    println!("  at most {:.0} MB resident and {descriptors} descriptors", usage(&daemon).1);
+    println!("  {idle:.3}% of a core once they are idle, and {empty:.3}% before there were any");
+    let stopping = Instant::now();
+    daemon.stop();
+    println!("  {:.2} s to stop", stopping.elapsed().as_secs_f64());
+}

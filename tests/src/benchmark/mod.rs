@@ -1,0 +1,38 @@
+//! What sandtrail costs, as ratios within one run. The machine's speed drifts, so the contenders take turns.
+
+mod daemon;
+mod logs;
+mod probes;
+
+use crate::harness::Scene;
+
+const ROUNDS: usize = 11;
+
+type Benchmark = (&'static str, fn(&Scene));
+
+const BENCHMARKS: &[Benchmark] =
+    &[("probes", probes::run), ("daemon", daemon::run), ("import", logs::import), ("hook", logs::hook)];
+
+/// With an empty name, all of them.
+pub fn run(wanted: &str) {
+    let names: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
+    assert!(wanted.is_empty() || names.contains(&wanted), "the benchmarks are {}", names.join(", "));
+    BENCHMARKS.iter().filter(|(name, _)| wanted.is_empty() || *name == wanted).for_each(|(_, run)| run(&Scene::new()));
+}
+
+/// The median, the least and the most.
+fn spread(mut values: Vec<f64>) -> (f64, f64, f64) {
+    values.sort_by(f64::total_cmp);
+    (values[values.len() / 2], values[0], values[values.len() - 1])
+}
+
+/// The first contender is the bare one.
+fn compare(title: &str, contenders: &[(&str, &dyn Fn() -> f64)]) {
+    let rounds: Vec<Vec<f64>> = (0..ROUNDS).map(|_| contenders.iter().map(|(_, run)| run()).collect()).collect();
+    println!("\n{title}: medians of {ROUNDS} rounds");
+    for (index, (name, _)) in contenders.iter().enumerate() {
+        let (nanoseconds, ..) = spread(rounds.iter().map(|round| round[index]).collect());
+        let (ratio, least, most) = spread(rounds.iter().map(|round| round[index] / round[0]).collect());
+        println!("  {name:<26} {nanoseconds:>9.0} ns  {ratio:>6.2}x  ({least:.2} to {most:.2})");
+    }
+}

@@ -1,0 +1,88 @@
+//! What the probes cost.
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::time::Instant;
+
+use super::{ROUNDS, compare, spread};
+use crate::harness::{Scene, SpawnExt, act, stdout};
+
+const OPENS: u32 = 100_000;
+
+/// Prints the nanoseconds that one turn of `work` takes.
+fn time(turns: u32, work: impl Fn()) {
+    let started = Instant::now();
+    (0..turns).for_each(|_| work());
+    println!("{}", started.elapsed().as_nanos() as f64 / f64::from(turns));
+}
+
+fn open_and_close() {
+    let path =
+        std::ffi::CString::new(std::env::current_dir().unwrap().join("file").into_os_string().into_encoded_bytes())
+            .unwrap();
+    // strace is too slow for the full count.
+    let turns = if std::env::var_os("FEWER").is_some() { OPENS / 20 } else { OPENS };
+    time(turns, || {
+        let file = sys!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_RDONLY);
+        sys!(SYS_close, file);
+    });
+}
+
+fn idle_call() {
+    time(1_000_000, || {
+        sys!(SYS_getppid);
+    });
+}
+
+fn measure(mut command: Command) -> f64 {
+    stdout(&command.succeed()).trim().parse().unwrap()
+}
+
+pub fn run(scene: &Scene) {
+    scene.write("file", "");
+    let under = |prefix: &[&str], work: fn()| scene.command(prefix.iter().map(OsString::from).chain(act::argv(work)));
+    let sandtrail = scene.public_sandtrail();
+
+    let recorded = || {
+        let nanoseconds = measure(under(&[&sandtrail, "run", "--require-kernel", "--"], open_and_close));
+        let sandbox = &scene.json(&["sandboxes"])[0];
+        assert!(
+            sandbox["gaps"] == 0 && sandbox["events"].as_u64() > Some(OPENS.into()),
+            "not every event was stored: {sandbox}"
+        );
+        nanoseconds
+    };
+    let traced = || {
+        let mut strace =
+            under(&["strace", "-f", "--seccomp-bpf", "-e", "trace=openat", "-o", "strace.log"], open_and_close);
+        strace.env("FEWER", "1");
+        measure(strace)
+    };
+    let bare = || measure(under(&[], open_and_close));
+    compare(
+        "open + close in a sandbox",
+        &[("bare", &bare), ("bare again", &bare), ("sandtrail", &recorded), ("strace -f --seccomp-bpf", &traced)],
+    );
+
+    let beside_a_run = || {
+        let mut run =
+            scene.run(&["--require-kernel"], "echo > ready; read line").stdin(std::process::Stdio::piped()).start();
+        scene.await_file("ready");
+        let nanoseconds = measure(under(&[], idle_call));
+        scene.write("ready", "");
+        run.wait().unwrap();
+        nanoseconds
+    };
+    compare(
+        "getppid outside any sandbox",
+        &[("bare", &|| measure(under(&[], idle_call))), ("beside sandtrail", &beside_a_run)],
+    );
+
+    let start = |_| {
+        let started = Instant::now();
+        scene.sandtrail(&["run", "--require-kernel", "--", "true"]).succeed();
+        started.elapsed().as_secs_f64()
+    };
+    let (median, least, most) = spread((0..ROUNDS).map(start).collect());
+    println!("\n`sandtrail run -- true`: {median:.2} s ({least:.2} to {most:.2})");
+}
