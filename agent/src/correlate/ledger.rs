@@ -133,8 +133,8 @@ impl Ledger {
 
     /// Returns whether this source says anything of the call that it had not said.
     fn sight(&mut self, id: &str, source: Source, has_arguments: bool) -> bool {
-        let is_first = self.memory.add(&format!("{id} by {source:?}"));
-        (has_arguments && self.memory.add(&format!("{id} by {source:?} in full"))) || is_first
+        let (in_full, in_part) = (format!("{id} by {source:?}"), format!("{id} by {source:?} in part"));
+        if has_arguments { self.memory.add(&in_full) } else { !self.memory.has(&in_full) && self.memory.add(&in_part) }
     }
 
     fn start(&mut self, claim: Claim, learn: impl FnOnce(&Event, Seat)) -> Option<Event> {
@@ -186,8 +186,8 @@ impl Ledger {
         let (time, source) = (event.time, event.source);
         let tool = event.detail.as_mut()?.tool.as_mut()?;
         let call = self.aliases.get(&tool.call).unwrap_or(&tool.call).clone();
-        let is_a_forgotten_alias =
-            || self.memory.has(&format!("{call} by {source:?}")) && !self.memory.has(&format!("{call} started"));
+        let was_sighted = || ["", " in part"].iter().any(|how| self.memory.has(&format!("{call} by {source:?}{how}")));
+        let is_a_forgotten_alias = || was_sighted() && !self.memory.has(&format!("{call} started"));
         if !self.open.contains_key(&call) && is_a_forgotten_alias() {
             return None;
         }

@@ -17,7 +17,7 @@ use crate::source::logs::{BANNER_MAX, Format, Reading, Tally};
 
 /// Logs whose times overlap are read side by side, up to this many.
 const OPEN_MAX: usize = 64;
-const BATCH_CLAIMS: usize = 1024;
+const BATCH_CLAIMS: usize = 512;
 const BATCH_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, Default, Serialize)]

@@ -1,4 +1,4 @@
-//! Making trails from logs that exist. One thread reads and another writes, in memory that does not grow.
+//! Making trails from logs that exist. Reading, merging and writing each have a thread, and memory does not grow.
 
 mod facts;
 mod input;
@@ -50,13 +50,17 @@ pub fn import(inputs: Inputs, destination: &Destination, bar: &ProgressBar) -> R
                 target.take(claim);
             }
         }
-        targets.values_mut().try_for_each(Target::store)
+        ensure!(targets.values_mut().all(Target::store), "a trail could not be written");
+        Ok(())
     };
     // What has been stored is sealed in any case, and importing again adds the rest.
     let written = batches.into_iter().try_for_each(&mut write);
-    let outcomes: Result<Vec<_>> = targets.into_values().map(Target::close).collect();
-    written?;
-    Ok((outcomes?, reader.join().map_err(|_| anyhow!("reading the logs failed"))?))
+    let outcomes: Vec<_> = targets.into_values().map(Target::close).collect();
+    let outcomes: Result<Vec<_>> = outcomes.into_iter().collect();
+    Ok((
+        outcomes.and_then(|outcomes| written.map(|()| outcomes))?,
+        reader.join().map_err(|_| anyhow!("reading the logs failed"))?,
+    ))
 }
 
 impl Destination {

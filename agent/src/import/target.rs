@@ -1,8 +1,10 @@
 //! The trail that an import writes to: a new one, or that of an earlier import of the same logs.
 
 use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread::{self, JoinHandle};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
 use super::facts::Facts;
@@ -32,7 +34,11 @@ pub struct Outcome {
 }
 
 pub struct Target {
-    writer: Writer,
+    /// To a thread of its own, since storing is half of the work.
+    batches: SyncSender<Vec<Event>>,
+    writer: JoinHandle<Result<()>>,
+    started: Time,
+    next_seq: u64,
     ledger: Ledger,
     coverage: Coverage,
     pending: Vec<Event>,
@@ -49,7 +55,10 @@ impl Target {
         let (trails, mut ledger) = (folder.prepare_trails(&user, None)?, Ledger::new(Box::new(Facts::new()?)));
         let own = folder.trails().into_iter().filter(|trail| trail.starts_with(&trails));
         let earlier = own.filter_map(|trail| Some((Reader::open(&trail).ok()?, trail)));
-        let (writer, about) = match earlier.into_iter().find(|(it, _)| it.about.identity.as_deref() == Some(identity)) {
+        let (mut writer, about) = match earlier
+            .into_iter()
+            .find(|(it, _)| it.about.identity.as_deref() == Some(identity))
+        {
             Some((mut reader, trail)) => {
                 ensure!(!reader.is_live(), "another import is writing to {name}; wait for it, or give another --name");
                 let about = reader.about.clone();
@@ -63,6 +72,7 @@ impl Target {
                 (Writer::create(&trails, &about, None)?, about)
             }
         };
+        writer.expect_bulk()?;
         let lack =
             host::no_kernel("this trail was imported from logs".into(), Some("record with `sandtrail run`".into()));
         let outcome = Outcome {
@@ -72,19 +82,32 @@ impl Target {
             ..Outcome::default()
         };
         let (coverage, renumbered) = (Coverage { mode: Mode::Logs, missing: vec![lack] }, Recent::new(32 * 1024));
-        Ok(Target { writer, ledger, coverage, pending: Vec::new(), latest: None, renumbered, outcome })
+        let (started, next_seq, (batches, to_store)) = (writer.started(), writer.next_seq(), mpsc::sync_channel(1));
+        let writer = thread::Builder::new().spawn(move || write(writer, &to_store))?;
+        Ok(Target {
+            batches,
+            writer,
+            started,
+            next_seq,
+            ledger,
+            coverage,
+            pending: Vec::new(),
+            latest: None,
+            renumbered,
+            outcome,
+        })
     }
 
     pub fn take(&mut self, claim: Claim) {
         if claim.event.kind.family() == "sandbox" {
-            // sandtrail's own lines say what was observed when they were recorded.
+            // sandtrail's own lines say when they were recorded, and what was observed then.
+            self.latest = self.latest.map(|latest| latest.max(claim.event.time));
             let stated = claim.event.detail.and_then(|detail| detail.coverage);
             return self.coverage = stated.unwrap_or(self.coverage.clone());
         }
-        self.writer.foresee(&claim.event);
         let Some(mut event) = self.ledger.enter(claim, |_, _| {}) else { return self.outcome.repeats += 1 };
         if self.latest.is_none() {
-            self.mark(Kind::SandboxStart, event.time);
+            self.mark(Kind::SandboxStart, if self.next_seq == 1 { self.started } else { event.time });
         }
         self.latest = self.latest.max(Some(event.time));
         self.renumber(&mut event);
@@ -92,16 +115,19 @@ impl Target {
         self.pending.push(event);
     }
 
-    pub fn store(&mut self) -> Result<()> {
-        if self.pending.is_empty() { Ok(()) } else { self.writer.append(&std::mem::take(&mut self.pending)) }
+    /// Returns whether the trail is still being written. If not, [`Target::close`] says why.
+    pub fn store(&mut self) -> bool {
+        self.next_seq += self.pending.len() as u64;
+        self.pending.is_empty() || self.batches.send(std::mem::take(&mut self.pending)).is_ok()
     }
 
     pub fn close(mut self) -> Result<Outcome> {
-        if let Some(time) = self.latest.or((self.writer.next_seq() == 1).then(|| self.writer.started())) {
+        if let Some(time) = self.latest.or((self.next_seq == 1).then_some(self.started)) {
             self.mark(Kind::SandboxStop, time);
         }
-        self.store()?;
-        self.writer.seal()?;
+        self.store();
+        drop(self.batches);
+        self.writer.join().map_err(|_| anyhow!("writing the trail failed"))??;
         Ok(Outcome { mode: Some(self.coverage.mode), ..self.outcome })
     }
 
@@ -118,7 +144,7 @@ impl Target {
         else {
             return;
         };
-        self.renumbered.insert(id.clone(), self.writer.next_seq() + self.pending.len() as u64);
+        self.renumbered.insert(id.clone(), self.next_seq + self.pending.len() as u64);
         if let Some(update) = &mut detail.update {
             update.events = update
                 .events
@@ -127,6 +153,14 @@ impl Target {
                 .collect();
         }
     }
+}
+
+fn write(mut writer: Writer, batches: &Receiver<Vec<Event>>) -> Result<()> {
+    for batch in batches {
+        batch.iter().for_each(|event| writer.foresee(event));
+        writer.append(&batch)?;
+    }
+    writer.seal()
 }
 
 impl Outcome {

@@ -131,6 +131,12 @@ impl Writer {
         self.connection = None;
     }
 
+    /// Waits for the disk less often, for a writer that nothing else waits for.
+    pub fn expect_bulk(&mut self) -> Result<()> {
+        let settings = "PRAGMA wal_autocheckpoint = 16384; PRAGMA journal_size_limit = -1";
+        self.with_connection(|_, connection| Ok(connection.execute_batch(settings)?))
+    }
+
     /// Forgets which rows recent values have.
     pub fn shed(&mut self) {
         self.known = Known::new();

@@ -117,8 +117,8 @@ fn our_own_lines_come_back_whole(scene: &Scene) {
     let fields = ["time", "type", "source", "process", "file", "cause", "tool", "coverage"];
     let sorted =
         |trail: &crate::harness::Trail| trail.list("", &fields).into_iter().collect::<std::collections::BTreeSet<_>>();
-    let (copy, but_the_stop) = (scene.trail(), |line: &&String| !line.contains("sandbox.stop"));
-    assert!(sorted(&copy).iter().filter(but_the_stop).eq(sorted(&original).iter().filter(but_the_stop)));
+    let copy = scene.trail();
+    assert_eq!(sorted(&copy).symmetric_difference(&sorted(&original)).next(), None);
     assert_eq!((copy.events.len(), scene.names().len()), (original.events.len(), 2));
 }
 

@@ -214,5 +214,11 @@ fn is_reference(value: &str) -> bool {
 
 /// The range of whichever group took part in each match.
 fn groups<'a>(pattern: &'a Regex, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
-    pattern.captures_iter(text).filter_map(|groups| groups.iter().skip(1).flatten().next().map(|group| group.range()))
+    // Nearly all text has no secret, and asking that is far cheaper than asking where.
+    pattern
+        .is_match(text)
+        .then(|| pattern.captures_iter(text))
+        .into_iter()
+        .flatten()
+        .filter_map(|groups| groups.iter().skip(1).flatten().next().map(|group| group.range()))
 }
