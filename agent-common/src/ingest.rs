@@ -9,6 +9,7 @@ pub const PROTOCOL: u32 = 1;
 pub const LINE_MAX: usize = 1 << 20;
 /// The variable that tells a sandbox's processes where their collector listens.
 pub const SOCKET_VARIABLE: &str = "SANDTRAIL_SOCKET";
+pub const DAEMON_SOCKET: &str = "/run/sandtrail/ingest/ingest.sock";
 
 /// Times are nanoseconds on `CLOCK_BOOTTIME`, the clock of the kernel's events. `key` pairs a start with its end, and
 /// is unique on one connection.
@@ -18,6 +19,31 @@ pub enum Message {
     /// The first message. The sender is a part of sandtrail; if it is an MCP tap, its child is the server that runs its calls.
     Hello {
         protocol: u32,
+        /// The id of the sandbox that a sender on the host speaks for.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        sandbox: Option<String>,
+    },
+    /// The first message of the inference hook. All that follows is its frames.
+    Inference {
+        protocol: u32,
+        capture: Capture,
+    },
+    /// From a bridge on the host: this child of its own is about to become its server, and is to be recorded.
+    Server {
+        pid: u32,
+    },
+    /// A policy refused this call, which has started.
+    CallDenied {
+        time: u64,
+        key: u64,
+        rule: String,
+        reason: String,
+    },
+    /// With a `complaint`, the server is not working.
+    Health {
+        time: u64,
+        server: String,
+        complaint: Option<String>,
     },
     CallStart {
         time: u64,
@@ -37,7 +63,7 @@ pub enum Message {
         key: u64,
         outcome: Outcome,
     },
-    /// An event of a call or of a model request, as `sandtrail schema` describes it. The collector sets its time and its
+    /// An event of a call, as `sandtrail schema` describes it. The collector sets its time and its
     /// trust. Unlike a tap's call, such a call outlives the connection.
     Event {
         time: u64,
@@ -58,4 +84,14 @@ pub enum Outcome {
     Cancelled,
     /// No answer was seen.
     Lost,
+}
+
+/// What is kept of prompts and replies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Capture {
+    #[default]
+    Nothing,
+    Hashes,
+    Text,
 }

@@ -1,11 +1,13 @@
 //! What sandtrail shares with whatever feeds it.
 //!
-//! Nothing here is a stable Rust API: these types change together with the probes and the collector.
+//! Only [`inference`] is a stable API. The rest changes together with the probes and the collector.
 
 #![cfg_attr(not(feature = "std"), no_std)]
 
+pub mod inference;
 #[cfg(feature = "std")]
 #[doc(hidden)]
 pub mod ingest;
+#[cfg(feature = "kernel")]
 #[doc(hidden)]
 pub mod kernel;

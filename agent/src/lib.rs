@@ -2,8 +2,8 @@
 //!
 //! The stable interfaces are the command line and the events' JSON. `docs/architecture.md` maps this crate.
 
-// Without probes, the parts of the model that only the kernel fills are unused.
-#![cfg_attr(not(probes), allow(dead_code))]
+// Without probes or the proxy, the parts that only they use are unused.
+#![cfg_attr(not(all(probes, feature = "inference")), allow(dead_code))]
 
 mod bell;
 mod cli;
@@ -14,7 +14,10 @@ mod correlate;
 mod daemon;
 mod event;
 mod export;
+mod http;
 mod import;
+#[cfg(feature = "inference")]
+mod proxy;
 mod recent;
 mod run;
 mod sandbox;

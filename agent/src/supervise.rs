@@ -218,3 +218,23 @@ impl Drop for Witness {
         let _ = self.process.wait();
     }
 }
+
+/// For a server of our own, which ends in order when it is asked to.
+pub struct Termination(SigSet);
+
+impl Termination {
+    /// Must come before any thread is started.
+    pub fn hold() -> nix::Result<Termination> {
+        let signals = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
+        signals.thread_block().map(|()| Termination(signals))
+    }
+
+    pub fn wait(&self) {
+        let _ = self.0.wait();
+    }
+
+    /// Ends the wait, from another thread.
+    pub fn ask() {
+        let _ = kill(Pid::this(), SIGTERM);
+    }
+}

@@ -1,14 +1,17 @@
-//! Real agents. Only `cargo xtask test --heavy` runs these.
+//! Real agents, and the MCP conformance suite. Only `cargo xtask test --heavy` runs these.
 
 use serde_json::json;
 
 use crate::harness::agent::turn;
-use crate::harness::{Scene, SpawnExt, stderr, stdout, text};
+use crate::harness::http::Listener;
+use crate::harness::{Scene, SpawnExt, eventually, given, stderr, stdout, text};
 
 tests! {
     claude_code_needs_no_set_up ["E2E_AGENTS", "python3"],
     codex_needs_no_set_up ["E2E_AGENTS", "python3"],
     claude_codes_hook_and_its_transcript_give_one_call ["E2E_AGENTS", "python3"],
+    the_proxy_and_a_transcript_give_one_call_and_one_request ["E2E_AGENTS", "python3"],
+    the_conformance_suite_scores_the_same_through_the_bridge ["E2E_AGENTS", "E2E_NODE"],
 }
 
 fn calls(scene: &Scene, fields: &[&str]) -> Vec<String> {
@@ -58,4 +61,50 @@ fn claude_codes_hook_and_its_transcript_give_one_call(scene: &Scene) {
     scene.run_agent(&[], "claude", &model).succeed();
     let calls = calls(scene, &["status", "sources"]);
     assert!(calls.len() == 1 && ["ok", "hook", "claude-code"].iter().all(|word| calls[0].contains(word)), "{calls:?}");
+}
+
+fn the_proxy_and_a_transcript_give_one_call_and_one_request(scene: &Scene) {
+    let model = scene.model(&json!([turn(&[("Bash", json!({"command": "false"}))])]));
+    let said = stderr(&scene.run_agent(&["--inference"], "claude", &model).succeed());
+    assert!(said.contains("2 model requests (20 tokens in, 10 out)"), "{said}");
+    assert_eq!(calls(scene, &["status", "trust", "sources"]), [r#"error host ["proxy","claude-code"]"#]);
+
+    let mut model = scene.model(&json!([turn(&[("exec_command", json!({"cmd": "exit 3"}))])]));
+    let upstream = std::mem::replace(&mut model.url, "http://127.0.0.1:9277".into());
+    let said = stderr(&scene.run_agent(&["--listen", "9277", "--upstream", &upstream], "codex", &model).succeed());
+    assert!(said.contains("2 model requests (20 tokens in, 10 out)"), "{said}");
+    assert_eq!(calls(scene, &["status", "trust"]), ["error host"]);
+}
+
+fn the_conformance_suite_scores_the_same_through_the_bridge(scene: &Scene) {
+    let (node, programs) = (given("E2E_NODE"), given("E2E_AGENTS").join("node_modules/.bin"));
+    let score = |url: &str| {
+        let output =
+            scene.command([&node, &programs.join("conformance")]).args(["server", "--url", url]).output().unwrap();
+        let lines: Vec<_> =
+            stdout(&output).lines().filter(|line| line.starts_with(['✓', '✗'])).map(str::to_owned).collect();
+        assert!(lines.len() > 20, "{}", stderr(&output));
+        lines
+    };
+    let server = [node.clone(), programs.join("mcp-server-everything")];
+    let mut direct = scene
+        .command(&server)
+        .arg("streamableHttp")
+        .env("PORT", "3001")
+        .stdout(std::process::Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually("the server", || std::net::TcpStream::connect("127.0.0.1:3001").is_ok());
+    let directly = score("http://127.0.0.1:3001/mcp");
+    direct.kill().and_then(|()| direct.wait()).unwrap();
+
+    let bridge =
+        Listener::start(scene.sandtrail(&["mcp", "--listen", "0", "--allow", "*", "--"]).args(&server).arg("stdio"));
+    let differences: Vec<_> =
+        directly.iter().zip(score(&bridge.url)).filter(|(a, b)| *a != b).map(|(a, b)| format!("{a} → {b}")).collect();
+    // The server itself lets any Host in.
+    assert_eq!(
+        differences,
+        ["✗ dns-rebinding-protection: 1 passed, 1 failed → ✓ dns-rebinding-protection: 2 passed, 0 failed"]
+    );
 }

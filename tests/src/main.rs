@@ -8,6 +8,7 @@ mod harness;
 
 mod agents;
 mod benchmark;
+mod bridge;
 mod daemon;
 mod degraded;
 mod export;
@@ -15,6 +16,7 @@ mod kernel;
 mod logs;
 mod mcp;
 mod privilege;
+mod proxy;
 mod readers;
 mod run;
 mod terminal;
@@ -41,6 +43,8 @@ fn main() -> ExitCode {
         export::tests(),
         daemon::tests(),
         logs::tests(),
+        proxy::tests(),
+        bridge::tests(),
         agents::tests(),
     ];
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()

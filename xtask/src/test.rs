@@ -12,6 +12,8 @@ use crate::{apple, probes, tools, vm, workspace};
 /// The end-to-end tests that install real agents.
 const AGENTS: &str = "agents::";
 
+const WITH_HOOK: &[&str] = &["--features", "inference-hook"];
+
 pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         cmd!(shell, "cargo fmt --all --check").run()?;
@@ -21,9 +23,33 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
         cmd!(shell, "cargo clippy --locked --no-default-features --all-targets -- -D warnings").run()?;
         let without_probes = cmd!(shell, "cargo tree --locked --no-default-features --prefix none").read()?;
         ensure!(!without_probes.lines().any(|line| line.starts_with("aya")), "--no-default-features pulls in aya");
-        cmd!(shell, "cargo test --locked").run()?;
+        check_hook_off(shell)?;
+        cmd!(shell, "cargo test --locked --package sandtrail --package sandtrail-common").run()?;
     }
     end_to_end(shell, &[&["--skip", AGENTS], filter.as_slice()].concat())
+}
+
+/// Without its feature, the inference hook must bring no dependency, and leave no code in a proxy that calls it.
+fn check_hook_off(shell: &Shell) -> Result<()> {
+    let crates =
+        cmd!(shell, "cargo tree --locked --package sandtrail-common --edges normal,build --prefix none").read()?;
+    ensure!(crates.lines().count() == 1, "with no feature, sandtrail-common depends on more:\n{crates}");
+    cmd!(shell, "cargo clippy --locked --package sandtrail-common --all-targets -- -D warnings").run()?;
+    let has_hook = |features: &[&str]| -> Result<bool> {
+        let program = std::fs::read(build_example(shell, features)?)?;
+        Ok(program.windows("sandtrail_common".len()).any(|symbol| symbol == b"sandtrail_common"))
+    };
+    ensure!(
+        !has_hook(&[])? && has_hook(WITH_HOOK)?,
+        "the hook's code must be in the example with its feature, and only then"
+    );
+    Ok(())
+}
+
+fn build_example(shell: &Shell, features: &[&str]) -> Result<PathBuf> {
+    cmd!(shell, "cargo build --release --locked --package sandtrail-common --example embedded_proxy {features...}")
+        .run()?;
+    Ok(workspace::target().join("release/examples/embedded_proxy"))
 }
 
 pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
@@ -54,6 +80,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("git", "git"),
         ("jq", "jq"),
         ("make", "make"),
+        ("openssl", "openssl"),
         ("podman", "podman"),
         ("runc", "runc"),
         ("script", "bsdutils"),
@@ -67,12 +94,17 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
     let mut variables: Vec<(&str, OsString)> = vec![
         ("E2E_SANDTRAIL", programs.join("sandtrail").into()),
         ("E2E_MCP", tools::python(shell, tools::MCP)?.into()),
+        ("E2E_EMBEDDED_PROXY", build_example(shell, WITH_HOOK)?.into()),
+        ("E2E_MODEL_CLIENTS", tools::python(shell, tools::MODEL_CLIENTS)?.into()),
         ("E2E_ROTEL", tools::python(shell, tools::ROTEL)?.into()),
         ("E2E_JSON_SCHEMA", tools::python(shell, tools::JSON_SCHEMA)?.into()),
     ];
     if arguments.first().is_some_and(|first| first.starts_with(AGENTS)) {
         variables.push(("E2E_AGENTS", tools::npm(shell, tools::AGENTS)?.into()));
-        variables.extend(workspace::find_program("node").map(|node| ("E2E_NODE", node.into())));
+        // The conformance suite needs Node.js 22.
+        let node =
+            tools::conda(shell, &["nodejs=22"])?.map(|root| root.join("bin/node")).or(workspace::find_program("node"));
+        variables.extend(node.map(|node| ("E2E_NODE", node.into())));
     }
     variables.extend(["CI", "SANDTRAIL_SAMPLES"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     let status = workspace::as_root(&programs.join("e2e"), &variables).args(arguments).status()?;

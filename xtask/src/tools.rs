@@ -12,7 +12,13 @@ pub const MCP: &[&str] = &["mcp==2.4.1", "mcp-server-git==2026.10.19"];
 /// An OpenTelemetry collector.
 pub const ROTEL: &[&str] = &["rotel==0.0.1a15"];
 pub const ZIG: &[&str] = &["ziglang==0.17.1"];
-pub const AGENTS: &[&str] = &["@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3"];
+pub const AGENTS: &[&str] = &[
+    "@anthropic-ai/claude-code@2.1.358",
+    "@openai/codex@0.177.3",
+    "@modelcontextprotocol/conformance@0.1.16",
+    "@modelcontextprotocol/server-everything@2026.8.31",
+];
+pub const MODEL_CLIENTS: &[&str] = &["anthropic==2.25.0", "openai==3.76.1"];
 pub const JSON_SCHEMA: &[&str] = &["jsonschema==4.25.1"];
 
 /// A Python environment that holds these packages. Returns its root.

@@ -48,11 +48,11 @@ impl Import {
         // Each trail takes five descriptors.
         crate::sandbox::host::raise_descriptor_limit();
         let inputs = Inputs::find(&self.paths, self.format)?;
-        let origin =
-            self.paths.first().filter(|path| *path != Path::new("-")).and_then(|path| path.canonicalize().ok());
-        let origin = origin.filter(|path| path.is_file() || path.is_dir());
+        let named =
+            self.paths.iter().filter(|path| *path != Path::new("-")).filter_map(|path| path.canonicalize().ok());
+        let origins = named.filter(|path| path.is_file() || path.is_dir()).collect();
         let destination =
-            Destination { folder: DataFolder::chosen_or_default(global.data_dir.clone())?, name: self.name, origin };
+            Destination { folder: DataFolder::chosen_or_default(global.data_dir.clone())?, name: self.name, origins };
 
         let (bar, template) = match inputs.size {
             Some(size) => (ProgressBar::new(size), "importing {wide_bar} {bytes} of {total_bytes}, {eta} left"),

@@ -1,4 +1,5 @@
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -6,7 +7,9 @@ use clap::Args;
 
 use super::Global;
 use crate::collector::{self, control};
-use crate::source::mcp::{Reporter, tap};
+use crate::http::{self, Guard, GuardOptions};
+use crate::source::mcp::bridge::{Bridge, Placement};
+use crate::source::mcp::{Policy, Reporter, tap};
 use crate::supervise::{Ending, Signals, program_name};
 
 #[derive(Args)]
@@ -14,6 +17,20 @@ pub struct Mcp {
     /// What to call the server [default: what it calls itself]
     #[arg(long, value_parser = super::run::parse_name)]
     name: Option<String>,
+    /// Serve it over HTTP at /mcp, in place of stdio [default: the first free port from 9100, on loopback]
+    #[arg(long, value_name = "ADDR", value_parser = http::parse_address)]
+    listen: Option<Option<SocketAddr>>,
+    /// With --listen: file its calls and its processes under this sandbox, and end when that does
+    #[arg(long, requires = "listen", value_parser = super::run::parse_name)]
+    sandbox: Option<String>,
+    /// Allow the tools that match, and no others; can be repeated. With --listen, none is allowed otherwise
+    #[arg(long, value_name = "GLOB")]
+    allow: Vec<String>,
+    /// Deny the tools that match, whatever --allow says; can be repeated
+    #[arg(long, value_name = "GLOB")]
+    deny: Vec<String>,
+    #[command(flatten)]
+    guard: GuardOptions,
     /// The server's command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "SERVER")]
     server: Vec<OsString>,
@@ -21,6 +38,27 @@ pub struct Mcp {
 
 impl Mcp {
     pub fn execute(self, global: &Global) -> Result<u8> {
+        let policy = Policy::new(&self.allow, &self.deny, self.listen.is_none())?;
+        let has_rules = !self.allow.is_empty() || !self.deny.is_empty();
+        match self.listen {
+            Some(address) => self.bridge(address, policy, global),
+            None => self.tap(has_rules.then_some(policy), global),
+        }
+    }
+
+    fn bridge(self, address: Option<SocketAddr>, policy: Policy, global: &Global) -> Result<u8> {
+        let guard = Guard::new(&self.guard)?;
+        let listener = guard.bind_or_first_free(address, 9100)?;
+        let url = format!("http://{}/mcp", listener.local_addr()?);
+        let advice = if self.allow.is_empty() { "; every tool is denied, since no --allow was given" } else { "" };
+        let placement = Placement { sandbox: self.sandbox, data_folder: global.data_dir.clone() };
+        let bridge = Bridge { command: self.server, name: self.name, policy, placement };
+        Ok(bridge
+            .serve(listener, guard, || Ok(super::announce(&url, &format!("listening at {url}{advice}"), global)?))?
+            .code())
+    }
+
+    fn tap(self, policy: Option<Policy>, global: &Global) -> Result<u8> {
         let (program, arguments) = self.server.split_first().context("no server was given")?;
         let data_folder = global.data_dir.clone();
         let find = move || control::find_collector(data_folder.as_deref());
@@ -38,7 +76,8 @@ impl Mcp {
         let ending = tap(
             server,
             self.name,
-            Reporter::new(stream, own_collector.is_none().then(|| Box::new(find) as _)),
+            policy,
+            Reporter::new(stream, own_collector.is_none().then(|| Box::new(find) as _), None),
             &signals,
         );
         if let Some(Ok(Err(error))) = own_collector.map(|collector| collector.join()) {

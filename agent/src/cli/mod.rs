@@ -10,6 +10,7 @@ mod import;
 mod load;
 mod logging;
 mod mcp;
+mod proxy;
 mod run;
 mod sandboxes;
 mod status;
@@ -62,8 +63,10 @@ enum Command {
     Run(run::Run),
     /// Record many sandboxes: containers, pods or cgroups
     Daemon(daemon::Daemon),
-    /// Stand in front of a stdio MCP server, and report its tool calls
+    /// Stand in front of a stdio MCP server, or serve it over HTTP, and report its tool calls
     Mcp(mcp::Mcp),
+    /// Stand in front of a model API, and report its requests and tool calls
+    Proxy(proxy::Proxy),
     /// Take one tool call from an agent's hook, on stdin
     Hook(hook::Hook),
     /// Make a trail from existing logs
@@ -140,6 +143,7 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
         Command::Daemon(daemon) => daemon.execute(global)?,
         Command::Run(run) => return run.execute(global),
         Command::Mcp(mcp) => return mcp.execute(global),
+        Command::Proxy(proxy) => proxy.execute(global)?,
         Command::Hook(hook) => hook.execute(global)?,
         Command::Import(import) => return import.execute(global),
         Command::Watch(watch) => watch.execute(global)?,
@@ -170,6 +174,17 @@ impl Global {
 
     fn printer(&self) -> Printer {
         Printer::to_stdout(self.json)
+    }
+}
+
+/// Says where a listener is: to a person on stderr, and to a script on stdout.
+fn announce(url: &str, words: &str, global: &Global) -> io::Result<()> {
+    log::info!("{words}");
+    let mut printer = global.printer();
+    if global.json {
+        printer.object(&serde_json::json!({"url": url}))
+    } else {
+        printer.lines((!io::stdout().is_terminal()).then(|| url.to_owned()))
     }
 }
 

@@ -3,11 +3,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use sandtrail_common::ingest::Capture;
 
 use super::Global;
+use super::proxy::CaptureOption;
 use crate::collector::control::Plan;
 use crate::config::{Probes, parse_ring_size};
-use crate::run::{self, Outputs};
+use crate::run::{self, Inference, Outputs};
 use crate::sandbox::{User, host};
 use crate::source::logs::{Guess, LogSpec};
 use crate::supervise::program_name;
@@ -38,6 +40,17 @@ pub struct Run {
     /// Read what is added to these logs during the run; can be repeated
     #[arg(long = "log", value_name = "FORMAT:GLOB")]
     logs: Vec<LogSpec>,
+    /// Route model requests through a proxy, to record them and the tool calls in their replies
+    #[arg(long)]
+    inference: bool,
+    /// Where that proxy sends them [default: where the agent's variables say]
+    #[arg(long, value_name = "URL", value_parser = crate::http::parse_upstream)]
+    upstream: Option<url::Url>,
+    /// Where it listens, for an agent whose base URL is in a config file
+    #[arg(long, value_name = "ADDR", requires = "upstream", value_parser = crate::http::parse_address)]
+    listen: Option<std::net::SocketAddr>,
+    #[command(flatten)]
+    capture: CaptureOption,
     /// Whether to record from the kernel, asking sudo if need be
     #[arg(long, value_enum, default_value_t = Probes::Auto)]
     probes: Probes,
@@ -76,7 +89,10 @@ impl Run {
             copy: self.trail,
             data_folder: global.data_dir.clone(),
         };
-        Ok(run::run(plan, program, arguments, self.wait, outputs)?.code())
+        let capture = self.capture.wanted();
+        let wants_proxy = self.inference || self.upstream.is_some() || capture != Capture::Nothing;
+        let inference = wants_proxy.then_some(Inference { upstream: self.upstream, listen: self.listen, capture });
+        Ok(run::run(plan, program, arguments, self.wait, inference, outputs)?.code())
     }
 }
 

@@ -31,6 +31,7 @@ pub struct Plan {
     pub require_kernel: bool,
     pub ring_bytes: u32,
     pub verbose: bool,
+    #[serde(default)]
     pub logs: Vec<LogSpec>,
     /// Where the agent's transcript is likely to be, for when there are no probes to tell.
     pub guess: Option<Guess>,

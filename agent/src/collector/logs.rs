@@ -1,16 +1,20 @@
-//! The logs that are followed for one sandbox.
+//! The logs that are followed for one sandbox, and the proxies that are listened to.
 
 use std::collections::VecDeque;
 use std::path::Path;
 
 use crate::bell::Rope;
+use crate::clock::Clock;
 use crate::event::{Event, Kind, Time};
+use crate::source::ingest::Handover;
+use crate::source::listen_to_proxy;
 use crate::source::logs::found::Found;
 use crate::source::logs::tailer::{self, Task};
 use crate::source::logs::{Batch, Checkpoint, Feed, Format, container};
 
 /// The start of the keys of found logs' checkpoints.
 const FOUND: &str = "found:";
+const FEEDS_MAX: usize = 16;
 const WAITING_MAX: usize = 256;
 /// After a restart, this many of the latest logs are looked for in each of this many processes.
 const RESUMED_MAX: usize = 8;
@@ -55,6 +59,17 @@ impl Logs {
 
     pub fn follow_container(&mut self, stream: container::Stream) {
         self.named.push(container::follow(stream, &self.checkpoints, self.rope.clone()));
+    }
+
+    /// Returns whether there was room for it.
+    pub fn listen_to_proxy(&mut self, line: Handover, clock: Clock) -> bool {
+        self.named.retain(|feed| !feed.has_ended);
+        let feed = (self.named.len() < FEEDS_MAX).then(|| listen_to_proxy(line, clock, self.rope.clone())).flatten();
+        feed.map(|feed| self.named.push(feed)).is_some()
+    }
+
+    pub fn is_following(&self) -> bool {
+        self.named.iter().any(|feed| !feed.has_ended)
     }
 
     /// Looks for a log in what the kernel has seen.

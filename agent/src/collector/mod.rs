@@ -6,13 +6,16 @@ pub mod finish;
 #[cfg_attr(not(probes), path = "no_kernel.rs")]
 pub mod kernel;
 mod logs;
+pub mod reach;
 mod recording;
 mod serve;
+mod servers;
 mod standalone;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -24,7 +27,7 @@ pub use self::serve::serve;
 pub use self::standalone::standalone;
 use crate::bell::{Bell, Rope};
 use crate::clock::Clock;
-use crate::event::{Event, Time};
+use crate::event::{Event, Kind, Time, Trust};
 use crate::trail::Writer;
 
 /// The pause between batches. Waking for each record would cost the sandbox more than all the rest.
@@ -43,6 +46,10 @@ pub enum Notice {
     Removed(u32),
     /// Records were lost, and news of cgroups may have been among them.
     Lost,
+    /// A bridge on the host, by its pid, has a child that waits to be recorded as its server.
+    Server(Key, u32, u32),
+    /// A TCP connection was made, from this port to that.
+    Connected(Key, u16, u16),
     /// The sandbox's last event is stored. The trail is yet to be sealed.
     Closed(Key, Box<Writer>),
 }
@@ -69,6 +76,7 @@ pub struct Collector {
     /// How long a recording goes on after its sandbox, for the host's logs to catch up.
     pub linger: Duration,
     bell: Bell,
+    servers: Vec<servers::Server>,
     opened: u64,
     /// `None` when nothing is under way, and the loop can sleep until something happens.
     pause: Option<Duration>,
@@ -86,6 +94,7 @@ impl Collector {
             closed: (0, 0),
             linger: Duration::ZERO,
             bell: Bell::new()?,
+            servers: Vec::new(),
             opened: 0,
             pause: Some(TICK),
         })
@@ -119,6 +128,14 @@ impl Collector {
         if let Some(recording) = self.recordings.get_mut(&key) {
             recording.closing.get_or_insert(self.clock.now() + self.linger);
             self.pause = Some(Duration::ZERO);
+        }
+    }
+
+    pub fn admit_tap(&mut self, key: Key, stream: UnixStream, pid: u32, trust: Trust) {
+        if let Some(recording) = self.recordings.get_mut(&key) {
+            let mut reports = Vec::new();
+            recording.ingest.admit(stream, pid, trust, &mut reports);
+            recording.learn(reports, Vec::new());
         }
     }
 
@@ -157,7 +174,12 @@ impl Collector {
             let mut reports = Vec::new();
             recording.ingest.read(&mut reports);
             let (was_open, has_reports) = (recording.writer.is_open(), !reports.is_empty());
-            recording.learn(reports, events.remove(&key).unwrap_or_default());
+            let observed = events.remove(&key).unwrap_or_default();
+            let connections =
+                observed.iter().filter(|it| it.kind == Kind::NetConnect).filter_map(|it| it.detail().net.as_ref());
+            notices.extend(connections.filter_map(|net| Some(Notice::Connected(key, net.local_port?, net.port?))));
+            recording.learn(reports, observed);
+            notices.extend(recording.servers.drain(..).map(|(bridge, pid)| Notice::Server(key, bridge, pid)));
             has_more |= recording.read_logs(self.clock.now());
             if recording.is_over(self.seen_up_to, has_reports) {
                 notices.extend(self.finish(key, Recording::stop).map(|writer| Notice::Closed(key, Box::new(writer))));

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::logs::Logs;
 use crate::bell::Rope;
-use crate::correlate::{Correlator, Ledger, Verdicts};
+use crate::correlate::{Correlator, Ledger, Pairing, Verdicts};
 use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time};
+use crate::sandbox::process;
 use crate::source::ingest::{Ingest, Report};
 use crate::source::logs::{Batch, Checkpoint};
 use crate::source::{Claim, Seat};
@@ -38,7 +39,10 @@ pub struct Recording {
     pub lost: u64,
     /// When the sandbox ended.
     pub(super) closing: Option<Time>,
+    /// The pids of bridges on the host, each with that of a server that waits to be recorded.
+    pub(super) servers: Vec<(u32, u32)>,
     correlator: Correlator,
+    pairing: Pairing,
     ledger: Ledger,
     verdicts: Verdicts,
     pending: Vec<Event>,
@@ -53,7 +57,7 @@ pub struct Recording {
 
 impl Recording {
     fn new(writer: Writer, ingest: Ingest, logs: Logs, coverage: Coverage) -> Recording {
-        let (ledger, pending, logged, blocked, checkpoints) = Default::default();
+        let (servers, pairing, ledger, pending, logged, blocked, checkpoints) = Default::default();
         Recording {
             writer,
             ingest,
@@ -64,6 +68,8 @@ impl Recording {
             lost: 0,
             closing: None,
             correlator: Correlator::new(),
+            servers,
+            pairing,
             ledger,
             verdicts: Verdicts::new(),
             pending,
@@ -132,6 +138,21 @@ impl Recording {
         for report in reports {
             match report {
                 Report::Tap(server, process) => self.correlator.learn_tap(process, server),
+                Report::Server(server, bridge, pid) => {
+                    let own_child = process::id(pid).filter(|_| process::parent(pid) == Some(bridge));
+                    own_child.into_iter().for_each(|id| self.correlator.learn_server(id, server));
+                    self.servers.extend(own_child.map(|_| (bridge, pid)));
+                }
+                Report::Inference(line) => {
+                    if !self.logs.listen_to_proxy(line, self.ingest.clock) {
+                        self.pending.push(Event::gap(
+                            self.ingest.clock.now(),
+                            Source::Proxy,
+                            GapReason::TableFull,
+                            None,
+                        ));
+                    }
+                }
                 Report::Claim(claim) => {
                     let event = self.enter(*claim);
                     self.pending.extend(event);
@@ -155,9 +176,11 @@ impl Recording {
             // A log can say what it likes of the time, and of the process that a verdict is about.
             claim.event.time = claim.event.time.min(now);
             claim.event.process.take_if(|_| claim.event.kind == Kind::PolicyDecision);
-            self.enter(claim)
+            (claim.event.source != Source::Proxy || checkpoint.is_some() || self.pairing.pair(&mut claim.event))
+                .then(|| self.enter(claim))?
         };
-        let events = claims.into_iter().filter_map(enter).collect();
+        let mut events: Vec<_> = claims.into_iter().filter_map(enter).collect();
+        events.append(&mut self.ledger.adoptions);
         self.logged.push_back((events, checkpoint));
     }
 

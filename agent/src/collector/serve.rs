@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 use super::control::{self, Plan, Reply, Request};
 use super::finish::Finishing;
 use super::kernel::Kernel;
-use super::{Collector, Recording};
+use super::{Collector, Notice, Recording};
 use crate::clock::Clock;
 use crate::event::{Coverage, Lack, Mode};
 use crate::sandbox::process::{self, Survivor};
@@ -87,6 +87,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let survivors = run.follow(&mut collector, control);
     collector.kernel.iter_mut().for_each(|kernel| kernel.expect_release(key));
     run.release();
+    run.as_root(|_| drop(collector.release_servers(key)));
     let writer = collector.stop(key).context("the recording has vanished")?;
     drop(run.socket.take().map(fs::remove_file));
     let _ = control::send(control, &Reply::Stopped { survivors });
@@ -125,7 +126,11 @@ impl Run {
         // Senders are told apart by who they are, not by the socket's mode.
         fs::set_permissions(self.socket.insert(path), fs::Permissions::from_mode(0o666))?;
         let mut ingest = Ingest::new(clock, clock.now());
-        ingest.senders = Senders { uid: user.uid, cgroup: self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()) };
+        ingest.senders = Senders {
+            uid: user.uid,
+            caller: Some(self.caller),
+            cgroup: self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()),
+        };
         ingest.listen(listener)?;
         let beacon = socket::listen_for_descendants(self.caller).and_then(|beacon| ingest.listen(beacon));
         if let Some(error) = beacon.err().filter(|error| error.kind() != std::io::ErrorKind::Unsupported) {
@@ -139,17 +144,20 @@ impl Run {
     }
 
     /// Records until the run is over, and returns what it leaves running.
-    fn follow(&self, collector: &mut Collector, control: &UnixStream) -> Vec<Survivor> {
+    fn follow(&mut self, collector: &mut Collector, control: &UnixStream) -> Vec<Survivor> {
         let (mut control, mut finishing) = (Some(control), None::<Finishing>);
-        let members = || {
-            self.cgroup
-                .as_ref()
-                .map_or_else(|| process::descendants(self.caller), |cgroup| cgroups::members(cgroup.path()))
-        };
+        let (cgroup, caller) = (self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()), self.caller);
+        let members = || cgroup.as_deref().map_or_else(|| process::descendants(caller), cgroups::members);
         loop {
             let has_request =
                 collector.wait(control.map(AsFd::as_fd).as_slice(), finishing.as_ref().map(Finishing::pause));
-            collector.collect();
+            for notice in collector.collect() {
+                if let Notice::Server(key, bridge, pid) = notice {
+                    self.as_root(|_| {
+                        collector.record_server(key, bridge, pid, |kernel, folder| kernel.watch_packets(folder).ok())
+                    });
+                }
+            }
             if has_request {
                 let finishing = finishing.get_or_insert_default();
                 match control.and_then(control::receive) {

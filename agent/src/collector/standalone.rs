@@ -1,4 +1,4 @@
-//! The collector that a tap embeds when it finds no other: it keeps a trail of the calls alone.
+//! The collector that a tap or a proxy embeds when it finds no other: it keeps a trail of the calls alone.
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -23,13 +23,19 @@ pub fn standalone(name: String, folder: Option<PathBuf>) -> Result<(UnixStream, 
     let (tap, stream) = UnixStream::pair()?;
     let mut ingest = Ingest::new(clock, Time(about.started));
     ingest.adopt(stream, None, Trust::Host);
-    let lack =
-        host::no_kernel("the tap is not inside a run".into(), Some("start its client with `sandtrail run`".into()));
+    let lack = host::no_kernel(
+        "no run and no daemon records its client".into(),
+        Some("start that with `sandtrail run`".into()),
+    );
     let coverage = Coverage { mode: Mode::Logs, missing: vec![lack] };
     let collect = move || {
         let mut collector = Collector::new(clock, None)?;
         let key = collector.open(Recording::start(writer, ingest, coverage, collector.rope()));
-        while collector.recordings.values().any(|recording| recording.ingest.connections() > 0) {
+        while collector
+            .recordings
+            .values()
+            .any(|recording| recording.ingest.connections() > 0 || recording.logs.is_following())
+        {
             collector.wait(&[], None);
             collector.collect();
         }

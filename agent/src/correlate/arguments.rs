@@ -19,7 +19,7 @@ pub enum Subject {
     Nothing,
     Paths(Arc<str>, Option<Arc<str>>),
     Hosts(Arc<str>, Option<Arc<str>>),
-    /// A connect to where DarkShell's MCP bridges listen.
+    /// A connect to where MCP bridges listen: ours unless told otherwise, and DarkShell's.
     Bridge,
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::arguments::{Subject, Targets};
 use super::command::{self, Digest};
-use crate::event::{Cause, Certainty, Evidence, Time, Tool};
+use crate::event::{Cause, Certainty, Evidence, Time, Tool, Trust};
 use crate::recent::Recent;
 use crate::source::{Seat, ServerId};
 
@@ -21,6 +21,7 @@ pub struct Call {
     id: Arc<str>,
     tool: Arc<str>,
     pub seat: Seat,
+    is_bridged: bool,
     pub start: Time,
     pub commands: Vec<Digest>,
     pub targets: Targets,
@@ -64,7 +65,15 @@ impl Calls {
         if self.open.len() >= OPEN_MAX {
             self.open.remove(0);
         }
-        self.open.push(Arc::new(Call { id: tool.call.clone(), tool: name, seat, start, commands, targets }));
+        self.open.push(Arc::new(Call {
+            id: tool.call.clone(),
+            tool: name,
+            seat,
+            is_bridged: is_bridged(tool, seat),
+            start,
+            commands,
+            targets,
+        }));
         if let Some(end) = end.filter(|_| seat == Seat::Agent) {
             self.end(&tool.call, seat, end);
         }
@@ -96,10 +105,8 @@ impl Calls {
 
     /// The calls that a connection to a bridge at `time` may have carried: the next, and any that overlap with it.
     pub fn carried_at(&self, time: Time) -> Vec<Arc<Call>> {
-        let near = || {
-            self.not_ended_by(time)
-                .filter(|(_, call)| call.seat == Seat::Bridge && call.start <= time + AFTER_CONNECTING)
-        };
+        let near =
+            || self.not_ended_by(time).filter(|(_, call)| call.is_bridged && call.start <= time + AFTER_CONNECTING);
         // One that was under way for long had a connection of its own.
         let is_fresh = |(_, call): &(Time, &Arc<Call>)| call.start >= time - AFTER_CONNECTING;
         let Some((end, _)) =
@@ -140,8 +147,13 @@ fn in_order<'a>(calls: impl Iterator<Item = &'a Arc<Call>>) -> Vec<Arc<Call>> {
 }
 
 /// How long before a call's start its seat can have acted for it.
-pub fn lead(seat: Seat) -> Duration {
-    if seat == Seat::Bridge { AFTER_CONNECTING } else { Duration::ZERO }
+pub fn lead(tool: &Tool, seat: Seat) -> Duration {
+    if is_bridged(tool, seat) { AFTER_CONNECTING } else { Duration::ZERO }
+}
+
+/// A tap on the host is sandtrail's own bridge.
+fn is_bridged(tool: &Tool, seat: Seat) -> bool {
+    seat == Seat::Bridge || (seat != Seat::Agent && tool.trust == Trust::Host)
 }
 
 /// The call, if only one fits; or all of them, as candidates.

@@ -64,6 +64,10 @@ pub struct Ledger {
     aliases: Recent<Arc<str>, Arc<str>>,
     /// The call that started each subagent; `None` if two could have.
     starters: Recent<u64, Option<Arc<str>>>,
+    /// Calls of subagents whose starters have yet to come, since each has a log of its own.
+    orphans: VecDeque<([Option<u64>; 2], Event)>,
+    /// For those whose starters have now come: `tool.seen` events that say so.
+    pub adoptions: Vec<Event>,
     /// Which of the two forms of OpenShell's records have come.
     has_forms: [bool; 2],
 }
@@ -76,8 +80,17 @@ impl Default for Ledger {
 
 impl Ledger {
     pub fn new(memory: Box<dyn Memory>) -> Ledger {
-        let (open, served) = Default::default();
-        Ledger { memory, open, served, aliases: Recent::new(1024), starters: Recent::new(1024), has_forms: [false; 2] }
+        let (open, served, orphans, adoptions) = Default::default();
+        Ledger {
+            memory,
+            open,
+            served,
+            orphans,
+            adoptions,
+            aliases: Recent::new(1024),
+            starters: Recent::new(1024),
+            has_forms: [false; 2],
+        }
     }
 
     /// Returns what there is to store of a claim. `learn` gets each start and end that is news, under its call's id.
@@ -89,20 +102,25 @@ impl Ledger {
                 return is_new.then_some(claim.event);
             }
             (Kind::InferenceStart, _, Some(inference)) => format!("{} asked", inference.id),
-            (Kind::InferenceEnd, _, Some(inference)) => format!("{} answered", inference.id),
+            (Kind::InferenceEnd, _, Some(inference)) => {
+                // A transcript knows a reply by the server's id, and comes later than a proxy.
+                inference.response_id.iter().for_each(|id| _ = self.memory.add(&format!("{id} answered")));
+                format!("{} answered", inference.id)
+            }
             (_, Some(log), _) => log.id.clone(),
             (Kind::ToolStart, ..) => return self.start(claim, learn),
             (Kind::ToolEnd, ..) => return self.end(claim, learn),
-            _ => return Some(claim.event),
+            _ => return Some(self.under_its_first_id(claim.event)),
         };
-        self.memory.add(&fact).then_some(claim.event)
+        self.memory.add(&fact).then(|| self.under_its_first_id(claim.event))
     }
 
     /// Takes note of an event that is in the trail already.
     pub fn recall(&mut self, event: Event) {
         let Some(tool) = event.tool_of(Kind::ToolSeen).filter(|_| event.detail().log.is_none()) else {
             let is_numbered = |tool: &Tool| event.source == Source::Darkshell || tool.call.starts_with("mcp-");
-            let numbering = event.detail().tool.as_ref().is_some_and(is_numbered).then_some(0);
+            let numbered = event.detail().tool.as_ref().filter(|tool| is_numbered(tool));
+            let numbering = numbered.map(|tool| tool.call.starts_with("watch-").into());
             return drop(self.enter(Claim { numbering, ..Claim::new(event) }, |_, _| {}));
         };
         let own = tool.alias.as_ref().unwrap_or(&tool.call);
@@ -122,6 +140,14 @@ impl Ledger {
                 .with(|detail| detail.tool = Some(Tool { status: Some(Status::Lost), ..tool }))
         };
         open.into_iter().map(end).collect()
+    }
+
+    /// For an event that is only about a call.
+    fn under_its_first_id(&self, mut event: Event) -> Event {
+        if let Some(tool) = event.detail.as_mut().and_then(|detail| detail.tool.as_mut()) {
+            tool.call = self.aliases.get(&tool.call).unwrap_or(&tool.call).clone();
+        }
+        event
     }
 
     fn is_known_in_other_form(&mut self, id: &str) -> bool {
@@ -154,6 +180,13 @@ impl Ledger {
         let starter = made_by.iter().flatten().find_map(|subagent| self.starters.get(subagent)?.clone());
         tool.parent = tool.parent.take().or(starter);
         starts.into_iter().for_each(|subagent| self.note_starter(subagent, &tool.call));
+        if tool.parent.is_none() && made_by != [None; 2] {
+            let tool = Tool { call: tool.call.clone(), name: tool.name.clone(), ..Tool::default() };
+            let seen = Event { routine: true, ..Event::new(time, Kind::ToolSeen, source) }
+                .with(|detail| detail.tool = Some(tool));
+            self.orphans.drain(..self.orphans.len().saturating_sub(SERVED_MAX));
+            self.orphans.push_back((made_by, seen));
+        }
 
         let (call, is_first) = (tool.call.clone(), self.memory.add(&format!("{} started", tool.call)));
         if is_first && !self.memory.has(&format!("{call} ended")) {
@@ -214,6 +247,13 @@ impl Ledger {
         let is_contested = |other: &Arc<str>| other != call && self.open.contains_key(other);
         let is_clear = self.starters.get(&subagent).is_none_or(|other| !other.as_ref().is_some_and(is_contested));
         self.starters.insert(subagent, is_clear.then(|| call.clone()));
+        let is_its = |(made_by, _): &([Option<u64>; 2], Event)| is_clear && made_by.contains(&Some(subagent));
+        let (its, others): (VecDeque<_>, _) = std::mem::take(&mut self.orphans).into_iter().partition(is_its);
+        self.orphans = others;
+        let adopt = |(_, seen): (_, Event)| {
+            seen.with(|it| it.tool.iter_mut().for_each(|tool| tool.parent = Some(call.clone())))
+        };
+        self.adoptions.extend(its.into_iter().map(adopt));
     }
 
     /// The call that another source has seen under another id: the same tool and arguments, at the same time.
@@ -291,7 +331,7 @@ mod tests {
             (Source::Hook, "toolu_", "mcp__notes__find", None),
             (Source::ClaudeCode, "toolu_", "mcp__notes__find", None),
             (Source::Darkshell, "request-", "find", Some(0)),
-            (Source::Darkshell, "bridge-", "find", Some(1)),
+            (Source::Darkshell, "watch-", "find", Some(1)),
         ];
         let told = |(source, prefix, name, numbering): (Source, &str, &str, Option<u8>)| {
             let call = |n: i64| {

@@ -7,6 +7,7 @@ mod arguments;
 mod calls;
 mod command;
 mod ledger;
+mod pairing;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use self::arguments::Subject;
 use self::calls::Calls;
 pub use self::ledger::{Ledger, Memory};
+pub use self::pairing::Pairing;
 use self::tree::{Role, Tree};
 pub use self::verdicts::Verdicts;
 use crate::event::{Cause, Event, Evidence, Kind, ProcessId, Reason, Source, Status, Time, Update};
@@ -68,9 +70,12 @@ impl Correlator {
 
     /// `tap` stands in front of an MCP server: its child runs the calls that are reported for `server`.
     pub fn learn_tap(&mut self, tap: ProcessId, server: ServerId) {
-        if let Some(born) = self.tree.add_tap(tap, server) {
-            self.reconsider(born);
-        }
+        self.tree.add_tap(tap, Role::Tap(server)).into_iter().for_each(|born| self.reconsider(born));
+    }
+
+    /// A process behind a bridge on the host runs the calls that are reported for `server`.
+    pub fn learn_server(&mut self, process: ProcessId, server: ServerId) {
+        self.tree.add_tap(process, Role::Server(server)).into_iter().for_each(|born| self.reconsider(born));
     }
 
     /// Takes note of a kernel event, or of the start or the end of a call, which `seat` runs.
@@ -80,12 +85,12 @@ impl Correlator {
                 // A bridge counts whole milliseconds.
                 let start = event.time - Duration::from_millis(u64::from(seat == Seat::Bridge));
                 self.calls.start(tool, seat, start);
-                self.reconsider(start - calls::lead(seat));
+                self.reconsider(start - calls::lead(tool, seat));
             }
             (Kind::ToolEnd, Some(tool), _) => {
                 let grace = if tool.status == Some(Status::Cancelled) { AFTER_CANCELLING } else { Duration::ZERO };
                 self.calls.end(&tool.call, seat, event.time + grace);
-                self.reconsider(event.time - calls::lead(seat));
+                self.reconsider(event.time - calls::lead(tool, seat));
             }
             (Kind::ProcessFork | Kind::ProcessJoin, _, Some(process)) => {
                 self.tree.add(process, event.time, &self.calls)

@@ -95,7 +95,8 @@ pub struct Tree {
     /// Parents come before their children here.
     by_birth: BTreeSet<(Time, ProcessId)>,
     ended: VecDeque<(Time, ProcessId)>,
-    taps: HashMap<ProcessId, ServerId>,
+    /// The processes that are known to be taps, or the servers of bridges.
+    taps: HashMap<ProcessId, Role>,
     command: Option<ProcessId>,
 }
 
@@ -105,9 +106,9 @@ impl Tree {
     }
 
     /// Returns when the tap was born, if it is in the tree already.
-    pub fn add_tap(&mut self, tap: ProcessId, server: ServerId) -> Option<Time> {
+    pub fn add_tap(&mut self, tap: ProcessId, role: Role) -> Option<Time> {
         if self.taps.len() < NODES_MAX {
-            self.taps.insert(tap, server);
+            self.taps.insert(tap, role);
         }
         self.get(tap).map(|node| node.born)
     }
@@ -120,7 +121,9 @@ impl Tree {
         if self.nodes.len() >= NODES_MAX {
             return;
         }
-        self.command.get_or_insert(process.id);
+        if !self.taps.contains_key(&process.id) {
+            self.command.get_or_insert(process.id);
+        }
         // Only a known parent is linked to, so the links cannot form a loop.
         let parent = process.parent.filter(|parent| self.nodes.contains_key(parent));
         let cwd = parent.and_then(|parent| self.get(parent)?.cwd.clone());
@@ -227,7 +230,7 @@ impl Tree {
         // Anyone can claim to be a tap, so that claim frees no process from its call.
         let tapped = self.taps.get(&id).filter(|_| inherited.is_none());
         let role = match (tapped, parent.map(|parent| parent.role)) {
-            (Some(server), _) => Role::Tap(*server),
+            (Some(role), _) => *role,
             (_, Some(Role::Tap(server))) => Role::Server(server),
             // A client may call before a launcher has started the real server, which must not be tied to that call.
             (_, Some(Role::Server(server)))

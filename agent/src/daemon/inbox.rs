@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 use super::clients::Client;
 use super::runtime::News;
 use crate::collector::control::Request;
+use crate::source::socket::Peer;
 
 /// A thread that has more to say than this waits.
 const MESSAGES_MAX: usize = 64;
@@ -21,6 +22,8 @@ pub enum Message {
     Runtime(PathBuf, News),
     /// With no request, the client has gone.
     Client(Client, Option<Request>),
+    /// A sender that is in no sandbox, with its first message.
+    Outsider(UnixStream, Peer, sandtrail_common::ingest::Message),
 }
 
 pub struct Inbox {

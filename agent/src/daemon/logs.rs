@@ -16,6 +16,7 @@ use super::registry::{Found, LOGGED, Registry};
 use crate::collector::{Collector, Key};
 use crate::event::{Event, Health};
 use crate::recent::Recent;
+use crate::sandbox::User;
 use crate::source::logs::tailer::{self, Task};
 use crate::source::logs::{Batch, Checkpoint, Feed, LogSpec};
 use crate::trail::{DataFolder, Reader};
@@ -26,6 +27,7 @@ const BATCHES_AT_ONCE: usize = 32;
 const SAVE_EVERY: Duration = Duration::from_secs(5);
 /// Longer than a quiet tailer's pause.
 const LINGER: Duration = Duration::from_millis(600);
+const LINGER_FOR_PROXIES: Duration = Duration::from_millis(30);
 /// A sandbox that is only a name has ended when its logs have been quiet for this long, or when there are too many.
 const QUIET: Duration = Duration::from_secs(3600);
 const SANDBOXES_MAX: usize = 256;
@@ -59,9 +61,13 @@ impl HostLogs {
         let mut logs =
             HostLogs { folder, specs, feed, checkpoints, unstored, changed, sandboxes, closing, ended, complaint };
         logs.save();
-        let names: Vec<_> =
-            registry.orphans().filter_map(|(identity, _)| Some(identity.strip_prefix(LOGGED)?.to_owned())).collect();
-        names.into_iter().for_each(|name| _ = logs.open(name, registry, collector));
+        let observed = registry.orphans().filter(|(identity, _)| !identity.starts_with(LOGGED));
+        observed
+            .flat_map(|(_, trail)| Reader::open(trail))
+            .for_each(|trail| logs.ended.insert(trail.about.sandbox.name, ()));
+        let parts = registry.orphans().filter_map(|(identity, _)| identity.strip_prefix(LOGGED)?.split_once(':'));
+        let names: Vec<_> = parts.filter_map(|(uid, name)| Some((name.to_owned(), uid.parse().ok()?))).collect();
+        names.into_iter().for_each(|(name, uid)| _ = logs.open(name, uid, registry, collector));
         logs
     }
 
@@ -76,8 +82,11 @@ impl HostLogs {
             ..Task::default()
         };
         (self.specs, self.feed, self.complaint) = (specs.to_vec(), Some(tailer::start(task, collector.rope())), None);
-        collector.linger = if specs.is_empty() { Duration::ZERO } else { LINGER };
-        specs.iter().for_each(|spec| log::info!("reading {} as {}", spec.glob, spec.format.name));
+        collector.linger = if specs.is_empty() { LINGER_FOR_PROXIES } else { LINGER };
+        for spec in specs {
+            let so_far = if spec.paths().next().is_some() { "" } else { "; no file matches yet" };
+            log::info!("reading {} as {}{so_far}", spec.glob, spec.format.name);
+        }
         Ok(())
     }
 
@@ -143,19 +152,40 @@ impl HostLogs {
                 return self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
             }
         };
-        let of_file = || Path::new(&at.path).file_prefix().unwrap_or_default().to_string_lossy().into_owned();
+        let (path, hooks) = (Path::new(&at.path), self.folder.hooks());
+        let folder = path.parent().filter(|folder| *folder != hooks).and_then(Path::file_name);
+        let of_file = || {
+            folder
+                .into_iter()
+                .chain(path.file_prefix())
+                .map(|part| part.to_string_lossy())
+                .collect::<Vec<_>>()
+                .join("-")
+        };
         let name = address.sandbox.as_deref().or(address.session.as_deref()).map_or_else(of_file, str::to_owned);
-        // A name leads to its newest trail, which must not be one that has only the last records.
-        let name =
-            if registry.named(&name).is_none() && self.ended.get(&name).is_some() { name + ".late" } else { name };
-        let Some(key) = registry.named(&name).or_else(|| self.open(name, registry, collector)) else { return };
-        self.sandboxes.entry(key).and_modify(|heard| *heard = Instant::now());
+        let Some(key) = self.sandbox_named(&name, User::current().uid, registry, collector) else { return };
         let is_deleted = batch.claims.last().is_some_and(|last| is_deletion(&last.event));
         collector.deliver(key, batch);
         self.unstored = Some((key, at));
         if is_deleted {
             self.close(key, registry, collector);
         }
+    }
+
+    /// The sandbox that a user's record names, or else a logs-only one of that user's.
+    pub fn sandbox_named(
+        &mut self,
+        name: &str,
+        uid: u32,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) -> Option<Key> {
+        // A name leads to its newest trail, which must not be one that has only the last records.
+        let has_ended = registry.named(name, uid).is_none() && self.ended.get(name).is_some();
+        let name = if has_ended { format!("{name}.late") } else { name.to_owned() };
+        let key = registry.named(&name, uid).or_else(|| self.open(name, uid, registry, collector))?;
+        self.sandboxes.entry(key).and_modify(|heard| *heard = Instant::now());
+        Some(key)
     }
 
     /// Only a sandbox that is only a name is ended by its logs.
@@ -166,12 +196,13 @@ impl HostLogs {
         }
     }
 
-    fn open(&mut self, name: String, registry: &mut Registry, collector: &mut Collector) -> Option<Key> {
+    fn open(&mut self, name: String, uid: u32, registry: &mut Registry, collector: &mut Collector) -> Option<Key> {
         let quietest = self.sandboxes.iter().min_by_key(|(_, heard)| **heard).map(|(key, _)| *key);
         if let Some(key) = quietest.filter(|_| self.sandboxes.len() >= SANDBOXES_MAX) {
             self.close(key, registry, collector);
         }
-        let key = registry.open(Found::new(format!("{LOGGED}{name}"), name), None, collector.clock.now(), collector)?;
+        let found = Found { user: Some(User::with_uid(uid)), ..Found::new(format!("{LOGGED}{uid}:{name}"), name) };
+        let key = registry.open(found, None, collector.clock.now(), collector)?;
         self.sandboxes.insert(key, Instant::now());
         Some(key)
     }

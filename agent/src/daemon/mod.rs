@@ -5,6 +5,7 @@ mod discovery;
 mod inbox;
 mod kubernetes;
 mod logs;
+mod outsiders;
 mod registry;
 mod retention;
 mod runs;
@@ -24,6 +25,7 @@ use nix::sys::signal::{SigSet, Signal};
 use self::discovery::Discovery;
 use self::inbox::{Inbox, Message};
 use self::logs::HostLogs;
+use self::outsiders::Outsiders;
 use self::registry::Registry;
 use self::retention::Keeper;
 use self::runs::Runs;
@@ -36,7 +38,7 @@ use crate::collector::{Collector, Notice};
 use crate::config::{Config, Probes};
 use crate::event::{Event, Lack};
 use crate::export::{Backlog, Otlp};
-use crate::sandbox::{cgroups, host};
+use crate::sandbox::{cgroups, host, process};
 use crate::trail::DataFolder;
 
 /// How often the daemon looks up when it has something to wait for, and when it has not.
@@ -54,6 +56,7 @@ struct Daemon {
     discovery: Discovery,
     runs: Runs,
     logs: HostLogs,
+    outsiders: Outsiders,
     keeper: Keeper,
     sockets: Sockets,
     backlog: Option<Backlog>,
@@ -86,7 +89,7 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
             daemon.collector.wait(&callers, Some(daemon.runs.pause().map_or(pause, |soon| soon.min(pause))));
         daemon.collect();
         if is_called {
-            daemon.accept_taps();
+            daemon.accept_taps(&inbox);
             for message in inbox.take() {
                 match message {
                     Message::Signal(Signal::SIGHUP) => daemon.reload(configure(), &inbox),
@@ -96,6 +99,9 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
                         daemon.discovery.hear(&socket, news, &mut daemon.registry, &mut daemon.collector)
                     }
                     Message::Client(client, request) => daemon.answer(client, request),
+                    Message::Outsider(stream, peer, greeting) => {
+                        daemon.outsiders.greet(stream, peer, greeting, &daemon.registry, &mut daemon.collector)
+                    }
                 }
             }
         }
@@ -140,6 +146,7 @@ impl Daemon {
             discovery,
             runs,
             logs,
+            outsiders: Outsiders::default(),
             keeper,
             sockets,
             backlog,
@@ -157,7 +164,15 @@ impl Daemon {
                 Notice::Appeared(token, path, time) => discovery.appeared(token, &path, time, registry, collector),
                 Notice::Removed(token) => discovery.removed(token, registry, collector),
                 Notice::Lost => discovery.scan_soon(),
+                Notice::Connected(key, from, to) => self.outsiders.connected(key, from, to),
+                Notice::Server(key, bridge, pid) => collector.record_server(key, bridge, pid, |kernel, folder| {
+                    (!registry.watches_packets_of(folder)).then(|| kernel.watch_packets(folder).ok())?
+                }),
                 Notice::Closed(key, writer) => {
+                    self.outsiders.forget(key);
+                    for cgroup in collector.release_servers(key) {
+                        std::thread::spawn(move || drop(cgroup));
+                    }
                     self.logs.closed(key, registry.forget(key), collector);
                     self.keeper.forget(key);
                     self.backlog.iter().for_each(|backlog| backlog.finish(writer.path(), writer.next_seq() - 1));
@@ -168,10 +183,11 @@ impl Daemon {
     }
 
     fn tend(&mut self) {
-        let Daemon { collector, registry, discovery, runs, logs, keeper, backlog, .. } = self;
+        let Daemon { collector, registry, discovery, runs, logs, outsiders, keeper, backlog, .. } = self;
         discovery.tend(registry, collector);
         if discovery.has_settled() || self.started.elapsed() > DISCOVERY_PATIENCE {
             logs.tend(registry, collector);
+            outsiders.tend(logs, registry, collector);
         }
         runs.tend(collector);
         if discovery.has_settled() {
@@ -191,15 +207,18 @@ impl Daemon {
     }
 
     /// A sender belongs to the sandbox that its process is in, whatever it says.
-    fn accept_taps(&mut self) {
+    fn accept_taps(&mut self, inbox: &Inbox) {
         let connected: usize = self.collector.recordings.values().map(|recording| recording.ingest.connections()).sum();
-        for (index, (stream, pid)) in self.sockets.accept_taps().into_iter().enumerate() {
+        for (index, (stream, peer)) in self.sockets.accept_taps().into_iter().enumerate() {
+            let pid = peer.pid;
             match self.sandbox_of(pid) {
                 Some(token) if connected + index < self.taps_max => {
                     self.discovery.place_tap(token, stream, pid, &self.registry, &mut self.collector);
                 }
                 Some(token) => self.registry.refuse_tap(token, &mut self.collector),
-                None => log::debug!("refused a report from process {pid}, which is in no sandbox"),
+                // One that has ended may have been in a sandbox.
+                None if process::survivor(pid).is_some() => self.outsiders.await_greeting(stream, peer, inbox.post()),
+                None => {}
             }
         }
     }

@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use crate::collector::kernel::PacketLinks;
 use crate::collector::{Collector, Key, Recording};
 use crate::event::text::head;
-use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time};
+use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time, Trust};
 use crate::sandbox::{User, cgroups, host};
 use crate::source::ingest::Ingest;
 use crate::source::logs::container::Stream;
@@ -50,6 +50,12 @@ struct Member {
     has_ended: bool,
 }
 
+struct Named {
+    name: String,
+    id: String,
+    owner: u32,
+}
+
 type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Registry {
@@ -64,7 +70,7 @@ pub struct Registry {
     /// By token.
     members: HashMap<u32, Member>,
     identities: HashMap<String, Key>,
-    names: HashMap<Key, String>,
+    names: HashMap<Key, Named>,
     /// Without probes: the containers that are being recorded, by id.
     containers: HashMap<String, Key>,
     /// Why there are no probes.
@@ -169,11 +175,16 @@ impl Registry {
         };
         self.complaint = key.as_ref().err().map(|error| format!("a sandbox could not be recorded: {error:#}"));
         self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
-        let (key, logs) = key.ok().and_then(|key| Some((key, &mut collector.recordings.get_mut(&key)?.logs)))?;
+        let (key, Recording { logs, writer, .. }) =
+            key.ok().and_then(|key| Some((key, collector.recordings.get_mut(&key)?)))?;
+        // A trail is `UID/ID.db`.
+        let part =
+            |path: Option<&Path>| path.and_then(Path::file_stem).unwrap_or_default().to_string_lossy().into_owned();
+        let (id, owner) = (part(Some(writer.path())), part(writer.path().parent()).parse().unwrap_or(0));
         logs.is_on_host &= found.image.is_none() && found.labels.is_empty();
         found.output.into_iter().for_each(|stream| logs.follow_container(Stream { since, ..stream }));
         self.identities.insert(found.identity, key);
-        self.names.insert(key, found.name);
+        self.names.insert(key, Named { name: found.name, id, owner });
         Some(key)
     }
 
@@ -182,9 +193,19 @@ impl Registry {
         collector.close(key);
     }
 
-    /// The newest of that name, though it may be closing.
-    pub fn named(&self, name: &str) -> Option<Key> {
-        self.names.iter().filter(|(_, its)| *its == name).map(|(key, _)| *key).max()
+    /// The newest of that name or id that a user may speak for, though it may be closing.
+    pub fn named(&self, name: &str, uid: u32) -> Option<Key> {
+        let fitting = self.names.iter().filter(|(_, its)| its.name == name || its.id == name).map(|(key, _)| *key);
+        fitting.filter(|key| self.is_open_to(*key, uid)).max()
+    }
+
+    pub fn is_open_to(&self, key: Key, uid: u32) -> bool {
+        self.names.get(&key).is_some_and(|its| [0, User::current().uid, its.owner].contains(&uid))
+    }
+
+    /// Whether the packet probes see a cgroup already.
+    pub fn watches_packets_of(&self, folder: &Path) -> bool {
+        folder.ancestors().any(|above| self.packets.get(above).is_some_and(|(id, _)| cgroups::id(above) == *id))
     }
 
     /// Without probes, a container is a sandbox from when its runtime says that it runs.
@@ -224,7 +245,7 @@ impl Registry {
         self.members.retain(|_, member| member.key != key);
         self.identities.retain(|_, other| *other != key);
         self.prune_packets();
-        self.names.remove(&key)
+        self.names.remove(&key).map(|its| its.name)
     }
 
     /// Drops the links to cgroups that have been removed.
@@ -269,10 +290,8 @@ impl Registry {
     }
 
     pub fn admit_tap(&self, token: u32, stream: UnixStream, pid: u32, collector: &mut Collector) {
-        if let Some(recording) = self.members.get(&token).and_then(|member| collector.recordings.get_mut(&member.key)) {
-            let mut reports = Vec::new();
-            recording.ingest.admit(stream, pid, &mut reports);
-            recording.learn(reports, Vec::new());
+        if let Some(member) = self.members.get(&token) {
+            collector.admit_tap(member.key, stream, pid, Trust::Sandbox);
         }
     }
 
@@ -290,8 +309,7 @@ impl Registry {
 
     /// Returns what is lacking if it cannot be done.
     pub fn watch_packets_in(&mut self, folder: &Path, collector: &mut Collector) -> Option<Lack> {
-        let is_watched = |folder: &Path| self.packets.get(folder).is_some_and(|(id, _)| cgroups::id(folder) == *id);
-        if folder.ancestors().any(is_watched) {
+        if self.watches_packets_of(folder) {
             return None;
         }
         self.prune_packets();

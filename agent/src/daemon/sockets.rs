@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::clients;
 use super::inbox::Post;
-use crate::source::socket::{self, DaemonPaths};
+use crate::source::socket::{self, DaemonPaths, Peer};
 use crate::trail::DataFolder;
 
 /// Placing a tap takes several reads of procfs, so no more than this many are taken in each window.
@@ -47,8 +47,8 @@ impl Sockets {
         self.window.1 == ACCEPTS_MAX && self.window.0.elapsed() < WINDOW
     }
 
-    /// The taps that are waiting, with their pids.
-    pub fn accept_taps(&mut self) -> Vec<(UnixStream, u32)> {
+    /// The taps that are waiting, with who they are.
+    pub fn accept_taps(&mut self) -> Vec<(UnixStream, Peer)> {
         if self.window.0.elapsed() >= WINDOW {
             self.window = (Instant::now(), 0);
         }
@@ -58,7 +58,7 @@ impl Sockets {
             .map_while(Result::ok)
             .take(ACCEPTS_MAX - self.window.1)
             .inspect(|_| self.window.1 += 1);
-        waiting.filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer.pid))).collect()
+        waiting.filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer))).collect()
     }
 }
 

@@ -60,6 +60,12 @@ pub enum Status {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Inference {
     pub id: String,
+    /// From a proxy: the server's own id for its reply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub response_id: Option<String>,
+    /// From a proxy: the server.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub provider: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -82,6 +88,23 @@ pub struct Inference {
     /// The tool calls that the reply asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub calls: Vec<Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub http_status: Option<u16>,
+    /// The type or code of the server's error; or `broken_off`. Never its message, which can quote a key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// Only with `--capture`: the end of the conversation's text, or `sha256:` and the hash of the request's body.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<String>,
+    /// Only with `--capture`: the start of the reply's text, or the hash of all of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply: Option<String>,
+    /// Its log ended before it said that the reply was whole. A later import brings the counts up to date.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub provisional: bool,
+    /// The prompt or the reply was cut at a limit.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub truncated: bool,
 }
 
 /// A verdict on the event's `net` or `tool`.

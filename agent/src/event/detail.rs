@@ -53,7 +53,7 @@ pub struct Net {
     pub address: Option<IpAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
-    /// The port on which a connection was accepted.
+    /// This end's port, of a connection that was accepted, or made over TCP.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub local_port: Option<u16>,
     /// A Unix socket's path, or its abstract name after `@`.
@@ -84,6 +84,9 @@ impl Net {
 
     /// `HOST:PORT` or `HOST`. An IPv6 address need not be in brackets: its last part is the port if it can be.
     pub fn to_endpoint(endpoint: &str) -> Net {
+        // Of a URL, the rest may hold secrets.
+        let authority = endpoint.split_once("://").map_or(endpoint, |(_, rest)| rest).split(['/', '?', '#']).next();
+        let endpoint = authority.and_then(|authority| authority.rsplit('@').next()).unwrap_or_default();
         let is_host = |host: &str| !host.contains(':') || Net::to(host, None).address.is_some();
         let split = endpoint.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) = split.filter(|(host, _)| is_host(host)).unzip();

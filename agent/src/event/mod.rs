@@ -119,6 +119,8 @@ impl Event {
 pub enum Source {
     Kernel,
     Mcp,
+    /// The inference hook, in `sandtrail proxy` or in another.
+    Proxy,
     /// An agent's hook.
     Hook,
     ClaudeCode,

@@ -13,11 +13,15 @@ pub use otlp::Otlp;
 /// How long an event waits, at the least, for its cause to be revised before it is exported.
 pub const SETTLE: Duration = Duration::from_millis(500);
 
-/// The start of every HTTP client.
+/// The start of every HTTP client that speaks for sandtrail.
 pub fn http_client() -> reqwest::ClientBuilder {
+    bare_http_client().user_agent(concat!("sandtrail/", env!("CARGO_PKG_VERSION")))
+}
+
+pub fn bare_http_client() -> reqwest::ClientBuilder {
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build and cross-build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    reqwest::Client::builder().user_agent(concat!("sandtrail/", env!("CARGO_PKG_VERSION")))
+    reqwest::Client::builder()
 }
 
 /// What became of one request.

@@ -70,6 +70,10 @@ impl Inputs {
         Ok(inputs)
     }
 
+    pub fn len(&self) -> usize {
+        self.waiting.len()
+    }
+
     fn add_path(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
         let status = path.metadata()?;
         if status.is_file() {

@@ -23,14 +23,14 @@ pub struct Destination {
     pub folder: DataFolder,
     /// Everything goes to the one trail of this name.
     pub name: Option<String>,
-    /// The first path that was given, which names the trail of records that name no sandbox. Stdin has none.
-    pub origin: Option<PathBuf>,
+    /// The files and folders that were given. The first names the trail of records that name no sandbox.
+    pub origins: Vec<PathBuf>,
 }
 
 pub fn import(inputs: Inputs, destination: &Destination, bar: &ProgressBar) -> Result<(Vec<Outcome>, Totals)> {
     let (sender, batches) = mpsc::sync_channel::<Vec<Claim>>(1);
     let mut targets: BTreeMap<String, Target> = BTreeMap::new();
-    let bar = bar.clone();
+    let (bar, is_a_copy) = (bar.clone(), destination.name.is_none() || inputs.len() == 1);
     let reader = std::thread::spawn(move || inputs.read(&bar, |batch| sender.send(batch).is_ok()));
     let mut write = |claims: Vec<Claim>| -> Result<()> {
         let mut last: Option<(_, String)> = None;
@@ -42,7 +42,10 @@ pub fn import(inputs: Inputs, destination: &Destination, bar: &ProgressBar) -> R
                         targets.len() < TRAILS_MAX,
                         "the logs name over {TRAILS_MAX} sandboxes; import fewer at once, or all into one with --name"
                     );
-                    targets.insert(identity.clone(), Target::open(&destination.folder, &identity, name, &claim.event)?);
+                    targets.insert(
+                        identity.clone(),
+                        Target::open(&destination.folder, &identity, name, &claim.event, is_a_copy)?,
+                    );
                 }
                 last = Some((claim.address.clone(), identity));
             }
@@ -67,7 +70,7 @@ impl Destination {
     /// What a later import finds a claim's trail by, and the trail's name.
     fn of(&self, claim: &Claim) -> (String, String) {
         let address = &claim.address;
-        match (&self.name, &address.sandbox, &self.origin) {
+        match (&self.name, &address.sandbox, self.origins.first()) {
             (Some(name), ..) => (format!("import:name:{name}"), name.clone()),
             (_, Some(name), _) => match &address.sandbox_id {
                 Some(id) => (format!("import:id:{id}"), name.to_string()),
@@ -77,7 +80,7 @@ impl Destination {
                 let name = path
                     .file_prefix()
                     .map_or("logs".into(), |name| name.to_string_lossy().replace(char::is_control, "?"));
-                (format!("import:path:{}", path.display()), name)
+                (format!("import:path:{}", self.origins.iter().min().unwrap_or(path).display()), name)
             }
             _ => {
                 let name = address.session.as_deref().unwrap_or("stdin");

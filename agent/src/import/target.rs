@@ -5,6 +5,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow, ensure};
+use foldhash::HashMap;
 use serde::Serialize;
 
 use super::facts::Facts;
@@ -33,15 +34,28 @@ pub struct Outcome {
     pub mode: Option<Mode>,
 }
 
+struct Batch {
+    events: Vec<Event>,
+    /// By `seq`.
+    amendments: Vec<(u64, Event)>,
+}
+
+/// The `seq` and the output tokens of each reply that was stored as provisional, by its id.
+type Provisional = HashMap<String, (u64, Option<u64>)>;
+
 pub struct Target {
     /// To a thread of its own, since storing is half of the work.
-    batches: SyncSender<Vec<Event>>,
+    batches: SyncSender<Batch>,
     writer: JoinHandle<Result<()>>,
     started: Time,
     next_seq: u64,
     ledger: Ledger,
     coverage: Coverage,
     pending: Vec<Event>,
+    amendments: Vec<(u64, Event)>,
+    provisional: Provisional,
+    /// Whether what sandtrail's own lines say was observed holds for the whole trail.
+    is_a_copy: bool,
     /// The time of the latest event, once this import has added any.
     latest: Option<Time>,
     /// The `seq` that each of sandtrail's own events has now, by its `log.id`.
@@ -50,7 +64,8 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn open(folder: &DataFolder, identity: &str, name: String, first: &Event) -> Result<Target> {
+    pub fn open(folder: &DataFolder, identity: &str, name: String, first: &Event, is_a_copy: bool) -> Result<Target> {
+        let mut provisional = Provisional::default();
         let user = User::behind_sudo().filter(|_| folder.is_roots_alone()).unwrap_or_else(User::current);
         let (trails, mut ledger) = (folder.prepare_trails(&user, None)?, Ledger::new(Box::new(Facts::new()?)));
         let own = folder.trails().into_iter().filter(|trail| trail.starts_with(&trails));
@@ -62,7 +77,10 @@ impl Target {
             Some((mut reader, trail)) => {
                 ensure!(!reader.is_live(), "another import is writing to {name}; wait for it, or give another --name");
                 let about = reader.about.clone();
-                reader.for_each_as_stored(|entry| ledger.recall(entry.event))?;
+                reader.for_each_as_stored(|entry| {
+                    note_if_provisional(&mut provisional, entry.seq, &entry.event);
+                    ledger.recall(entry.event)
+                })?;
                 drop(reader);
                 (Writer::resume(&trail, &about, None)?, about)
             }
@@ -92,6 +110,9 @@ impl Target {
             ledger,
             coverage,
             pending: Vec::new(),
+            amendments: Vec::new(),
+            provisional,
+            is_a_copy,
             latest: None,
             renumbered,
             outcome,
@@ -102,8 +123,16 @@ impl Target {
         if claim.event.kind.family() == "sandbox" {
             // sandtrail's own lines say when they were recorded, and what was observed then.
             self.latest = self.latest.map(|latest| latest.max(claim.event.time));
-            let stated = claim.event.detail.and_then(|detail| detail.coverage);
+            let stated = claim.event.detail.and_then(|detail| detail.coverage).filter(|_| self.is_a_copy);
             return self.coverage = stated.unwrap_or(self.coverage.clone());
+        }
+        let reply = claim.event.detail().inference.as_ref().filter(|_| claim.event.kind == Kind::InferenceEnd);
+        if let Some((reply, (seq, tokens))) = reply.and_then(|it| Some((it, *self.provisional.get(&it.id)?)))
+            && reply.output_tokens >= tokens
+        {
+            self.provisional.remove(&reply.id);
+            note_if_provisional(&mut self.provisional, seq, &claim.event);
+            self.amendments.push((seq, claim.event.clone()));
         }
         let Some(mut event) = self.ledger.enter(claim, |_, _| {}) else { return self.outcome.repeats += 1 };
         if self.latest.is_none() {
@@ -112,13 +141,17 @@ impl Target {
         self.latest = self.latest.max(Some(event.time));
         self.renumber(&mut event);
         self.outcome.count(&event);
+        note_if_provisional(&mut self.provisional, self.next_seq + self.pending.len() as u64, &event);
         self.pending.push(event);
+        self.pending.append(&mut self.ledger.adoptions);
     }
 
     /// Returns whether the trail is still being written. If not, [`Target::close`] says why.
     pub fn store(&mut self) -> bool {
         self.next_seq += self.pending.len() as u64;
-        self.pending.is_empty() || self.batches.send(std::mem::take(&mut self.pending)).is_ok()
+        let batch =
+            Batch { events: std::mem::take(&mut self.pending), amendments: std::mem::take(&mut self.amendments) };
+        (batch.events.is_empty() && batch.amendments.is_empty()) || self.batches.send(batch).is_ok()
     }
 
     pub fn close(mut self) -> Result<Outcome> {
@@ -155,10 +188,16 @@ impl Target {
     }
 }
 
-fn write(mut writer: Writer, batches: &Receiver<Vec<Event>>) -> Result<()> {
-    for batch in batches {
-        batch.iter().for_each(|event| writer.foresee(event));
-        writer.append(&batch)?;
+fn note_if_provisional(provisional: &mut Provisional, seq: u64, event: &Event) {
+    let reply = event.detail().inference.as_ref().filter(|reply| reply.provisional);
+    provisional.extend(reply.map(|reply| (reply.id.clone(), (seq, reply.output_tokens))));
+}
+
+fn write(mut writer: Writer, batches: &Receiver<Batch>) -> Result<()> {
+    for Batch { events, amendments } in batches {
+        events.iter().for_each(|event| writer.foresee(event));
+        writer.append(&events)?;
+        amendments.iter().try_for_each(|(seq, event)| writer.amend(*seq, event))?;
     }
     writer.seal()
 }

@@ -1,9 +1,11 @@
 //! The unprivileged side of `run`: it has a collector started, starts the command, and reads the trail as it grows.
 
-mod gate;
+pub mod gate;
 mod inherited;
 mod launch;
 mod link;
+#[cfg(not(feature = "inference"))]
+mod no_redirect;
 mod outputs;
 
 use std::ffi::OsString;
@@ -12,22 +14,41 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
-use sandtrail_common::ingest::SOCKET_VARIABLE;
+use sandtrail_common::ingest::{Capture, SOCKET_VARIABLE};
 
 use self::inherited::Inherited;
 pub use self::launch::relaunch_detached;
 use self::link::Link;
+#[cfg(not(feature = "inference"))]
+use self::no_redirect::Redirect;
 pub use self::outputs::Outputs;
 use crate::collector::control::{Plan, Reply, Request};
 use crate::event::{Coverage, Mode};
+#[cfg(feature = "inference")]
+use crate::proxy::redirect::Redirect;
 use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, User, capabilities, cgroups};
 use crate::supervise::{self, Ending, Signals, Witness};
 
 const SUDO_VARIABLES: [&str; 6] = ["SUDO_COMMAND", "SUDO_GID", "SUDO_HOME", "SUDO_TTY", "SUDO_UID", "SUDO_USER"];
 
+/// How model requests are to go through the proxy.
+pub struct Inference {
+    /// Where all of them go, in place of where the usual variables say.
+    pub upstream: Option<url::Url>,
+    pub listen: Option<std::net::SocketAddr>,
+    pub capture: Capture,
+}
+
 /// Records `argv`, and returns how it ended. An error means that it never started.
-pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: bool, outputs: Outputs) -> Result<Ending> {
+pub fn run(
+    mut plan: Plan,
+    program: &OsString,
+    arguments: &[OsString],
+    wait: bool,
+    inference: Option<Inference>,
+    outputs: Outputs,
+) -> Result<Ending> {
     let inherited = Inherited::take();
     let wants_probes = plan.without_probes.is_none();
     let control = launch::collector(&mut plan)?;
@@ -40,12 +61,15 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
     capabilities::keep_from_children();
     let outputs = outputs.open()?;
 
+    let mut redirect = inference.map(|wanted| Redirect::prepare(wanted, &mut command)).transpose()?;
+
     let signals = Signals::hold()?;
+    redirect.as_mut().map(Redirect::serve).transpose()?;
     let link = Link::new(control)?;
     let Reply::Prepared { socket } = link.ask(&Request::Prepare(Box::new(plan)))? else {
         bail!("the collector spoke out of turn")
     };
-    command.env(SOCKET_VARIABLE, socket);
+    command.env(SOCKET_VARIABLE, &socket);
     signals.prepare(&mut command);
     inherited.pass_to(&mut command);
 
@@ -62,6 +86,8 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
             process::adopt_orphans()?;
         }
         outputs.announce();
+        let id = trail.file_stem().unwrap_or_default().to_string_lossy();
+        redirect.iter().for_each(|redirect| redirect.report_to(socket.clone(), id.to_string()));
         Ok(trail)
     })?;
     inherited.let_go();
@@ -75,9 +101,15 @@ pub fn run(mut plan: Plan, program: &OsString, arguments: &[OsString], wait: boo
         }
     };
 
+    redirect.iter().for_each(Redirect::flush);
     let survivors = finish(&link, &signals, wait);
     signals.release();
     readers.finish(child.is_ok().then_some((ending, started.elapsed())), &survivors);
+    redirect
+        .iter()
+        .filter(|_| child.is_ok())
+        .filter_map(Redirect::complaint)
+        .for_each(|complaint| log::warn!("{complaint}"));
     drop(link);
     signals.die_if_interrupted(ending);
     Ok(ending)

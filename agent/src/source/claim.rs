@@ -1,6 +1,7 @@
 //! What every source but the kernel gives: an event on somebody's word.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::arguments;
@@ -34,6 +35,8 @@ pub struct Address {
     pub sandbox_id: Option<Arc<str>>,
     /// The id of the agent's conversation.
     pub session: Option<Arc<str>>,
+    /// The client's and the proxy's end of the connection that a request came over.
+    pub connection: Option<(SocketAddr, SocketAddr)>,
 }
 
 impl Address {
@@ -116,8 +119,14 @@ impl Claim {
             text.truncate(head(text, limit).len());
         };
         if let Some(inference) = &mut detail.inference {
-            let names = inference.model.iter_mut().chain(&mut inference.provider).chain([&mut inference.id]);
-            names.for_each(|name| cut(name, NAME_MAX));
+            let names = [
+                &mut inference.model,
+                &mut inference.provider,
+                &mut inference.response_id,
+                &mut inference.host,
+                &mut inference.error,
+            ];
+            names.into_iter().flatten().chain([&mut inference.id]).for_each(|name| cut(name, NAME_MAX));
             inference.calls.truncate(CALLS_MAX);
             inference.calls.iter_mut().for_each(|call| _ = shorten(call));
         }

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sandtrail_common::ingest::{LINE_MAX, Message, Outcome, PROTOCOL};
+use sandtrail_common::ingest::{Capture, LINE_MAX, Message, Outcome, PROTOCOL};
 
 use super::{Claim, Seat, ServerId, arguments, socket};
 use crate::clock::Clock;
 use crate::event::text::head;
-use crate::event::{Event, GapReason, Kind, ProcessId, Source, Status, Time, Tool, Trust, milliseconds};
+use crate::event::{Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, Trust, milliseconds};
 use crate::recent::Recent;
 use crate::sandbox::{cgroups, process};
 
@@ -36,6 +36,18 @@ pub enum Report {
     /// This process is a part of sandtrail.
     Tap(ServerId, ProcessId),
     Claim(Box<Claim>),
+    /// A bridge on the host, by its pid, has a child that is about to become its server.
+    Server(ServerId, u32, u32),
+    Inference(Handover),
+}
+
+/// The line of an inference hook, after its greeting.
+pub struct Handover {
+    pub stream: UnixStream,
+    /// What has been read of it already.
+    pub unread: Vec<u8>,
+    pub capture: Capture,
+    pub trust: Trust,
 }
 
 impl From<Event> for Report {
@@ -50,6 +62,8 @@ pub struct Senders {
     pub uid: u32,
     /// Any process in here, whatever user it has become.
     pub cgroup: Option<PathBuf>,
+    /// The `run` process, which is outside the sandbox even where that has no cgroup.
+    pub caller: Option<u32>,
 }
 
 pub struct Ingest {
@@ -58,7 +72,7 @@ pub struct Ingest {
     connections: Vec<Connection>,
     connected: u64,
     names: CallNames,
-    clock: Clock,
+    pub clock: Clock,
     started: Time,
     /// When the sandbox will have paid off all that it has sent.
     paid_until: Time,
@@ -71,6 +85,7 @@ struct Connection {
     trust: Trust,
     line: Vec<u8>,
     open: HashMap<u64, (Time, Tool)>,
+    is_handed_over: bool,
 }
 
 /// Gives each call an id that no other in the sandbox has.
@@ -105,16 +120,24 @@ impl Ingest {
         if stream.set_nonblocking(true).is_ok() {
             self.connected += 1;
             let (line, open) = (Vec::new(), HashMap::default());
-            self.connections.push(Connection { number: self.connected, stream, process, trust, line, open });
+            self.connections.push(Connection {
+                number: self.connected,
+                stream,
+                process,
+                trust,
+                line,
+                open,
+                is_handed_over: false,
+            });
         }
     }
 
-    /// Takes a sender that is known to be inside the sandbox.
-    pub fn admit(&mut self, stream: UnixStream, pid: u32, out: &mut Vec<Report>) {
+    /// Takes a sender that is known to have the right.
+    pub fn admit(&mut self, stream: UnixStream, pid: u32, trust: Trust, out: &mut Vec<Report>) {
         if self.connections.len() >= CONNECTIONS_MAX {
             out.push(Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None).into());
         } else {
-            self.adopt(stream, process::id(pid), Trust::Sandbox);
+            self.adopt(stream, process::id(pid), trust);
         }
     }
 
@@ -161,7 +184,7 @@ impl Ingest {
         let mut connections = std::mem::take(&mut self.connections);
         connections.retain_mut(|connection| {
             let is_open = self.read_from(connection, out);
-            if !is_open {
+            if !is_open && !connection.is_handed_over {
                 connection.close(self.clock.now(), out);
             }
             is_open
@@ -177,12 +200,13 @@ impl Ingest {
     fn accept(&mut self, stream: UnixStream, out: &mut Vec<Report>) {
         let Ok(peer) = socket::peer(&stream) else { return };
         let pid = peer.pid;
-        let is_inside = |cgroup: &PathBuf| cgroups::folder_of(pid).is_ok_and(|folder| folder.starts_with(cgroup));
-        if ![0, self.senders.uid].contains(&peer.uid) && !self.senders.cgroup.as_ref().is_some_and(is_inside) {
-            log::debug!("refused a report from process {pid}, which is not the sandbox's");
-        } else {
-            self.admit(stream, pid, out);
+        let is_inside =
+            self.senders.cgroup.as_ref().and_then(|cgroup| Some(cgroups::folder_of(pid).ok()?.starts_with(cgroup)));
+        if ![0, self.senders.uid].contains(&peer.uid) && is_inside != Some(true) {
+            return log::debug!("refused a report from process {pid}, which is not the sandbox's");
         }
+        let is_on_host = is_inside == Some(false) || self.senders.caller == Some(pid);
+        self.admit(stream, pid, if is_on_host { Trust::Host } else { Trust::Sandbox }, out);
     }
 
     /// Returns whether the connection is still open.
@@ -195,7 +219,9 @@ impl Ingest {
         let cost = bytes.len() as f64 + bytes.iter().filter(|byte| **byte == b'\n').count() as f64 * LINE_COST;
         self.paid_until = self.paid_until.max(self.clock.now()) + Duration::from_secs_f64((cost / RATE_MAX).min(1.0));
         let mut bad_lines = 0;
+        let mut used = 0;
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            used += piece.len();
             let room = (LINE_MAX + 1).saturating_sub(connection.line.len());
             connection.line.extend(&piece[..piece.len().min(room)]);
             if !piece.ends_with(b"\n") {
@@ -203,13 +229,24 @@ impl Ingest {
             }
             let line = std::mem::take(&mut connection.line);
             match serde_json::from_slice(&line) {
-                Ok(Message::Hello { protocol }) if protocol != PROTOCOL => {
+                Ok(Message::Hello { protocol, .. } | Message::Inference { protocol, .. }) if protocol != PROTOCOL => {
                     let reason = format!(
                         "a tap speaks protocol {protocol}, and this collector {PROTOCOL}; use one release of sandtrail for both"
                     );
                     log::warn!("{reason}");
                     out.push(Event::health(self.clock.now(), "ingest", Some(reason)).into());
                     connection.line = line;
+                    return false;
+                }
+                Ok(Message::Inference { capture, .. }) => {
+                    let (unread, trust) = (bytes[used..].to_vec(), connection.trust);
+                    out.extend(
+                        connection
+                            .stream
+                            .try_clone()
+                            .map(|stream| Report::Inference(Handover { stream, unread, capture, trust })),
+                    );
+                    connection.is_handed_over = true;
                     return false;
                 }
                 Ok(message) if line.len() <= LINE_MAX => self.take(connection, message, out),
@@ -226,8 +263,26 @@ impl Ingest {
         // A sender can lie about the time, or live in a time namespace.
         let date = |time: u64| self.clock.date(time).min(self.clock.now()).max(self.started);
         match message {
-            Message::Hello { .. } => {
+            Message::Hello { .. } if connection.trust == Trust::Sandbox => {
                 out.extend(connection.process.take().map(|tap| Report::Tap(ServerId(connection.number), tap)))
+            }
+            Message::Server { pid } if connection.trust == Trust::Host => out
+                .extend(connection.process.map(|bridge| Report::Server(ServerId(connection.number), bridge.pid, pid))),
+            Message::Hello { .. } | Message::Server { .. } | Message::Inference { .. } => {}
+            Message::CallDenied { time, key, rule, reason } => {
+                let (rule, reason) = (Some(head(&rule, NAME_MAX).into()), Some(head(&reason, 8 * NAME_MAX).into()));
+                let (policy, tool) = (
+                    Policy { rule, reason, ..Policy::default() },
+                    connection.open.get(&key).map(|(_, tool)| tool.clone()),
+                );
+                let decision = Event::new(date(time), Kind::PolicyDecision, Source::Mcp);
+                out.push(decision.with(|detail| (detail.policy, detail.tool) = (Some(policy), tool)).into());
+                connection.end(key, date(time), Status::Denied, out);
+            }
+            Message::Health { time, server, complaint } => {
+                let (part, complaint) =
+                    (format!("server {}", head(&server, NAME_MAX)), complaint.map(|it| head(&it, 8 * NAME_MAX).into()));
+                out.push(Event { source: Source::Mcp, ..Event::health(date(time), &part, complaint) }.into());
             }
             Message::CallStart { time, .. } if connection.open.len() >= OPEN_CALLS_MAX => {
                 out.push(connection.gap(date(time), GapReason::TableFull, 1));
@@ -347,7 +402,7 @@ mod tests {
                 crate::event::Detail { tool: Some(tool), .. } => format!("{} {:?}", tool.call, tool.status),
                 other => format!("{:?}", other.gap.as_ref().unwrap().reason),
             },
-            Report::Tap(..) => unreachable!(),
+            _ => unreachable!(),
         };
         reports.into_iter().map(describe).collect()
     }

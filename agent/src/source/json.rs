@@ -7,6 +7,9 @@ use std::sync::LazyLock;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+const MEMBERS_MAX: usize = 8192;
+const VALUES_MAX: usize = 64 * 1024;
+
 /// An object whose members are parsed only when asked for, since most of their bytes are of no interest, and a member
 /// of a new shape must not spoil the rest. Of two with one name, the last counts, as it does for nearly every reader.
 #[derive(Default)]
@@ -22,6 +25,25 @@ impl<'a> Object<'a> {
 
     pub fn raw(&self, key: &str) -> Option<&'a str> {
         self.0.iter().rfind(|(name, _)| name.0 == key).map(|(_, member)| member.get())
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &*name.0)
+    }
+
+    /// As JSON, with the member at the end of a path replaced by other JSON. All the rest stays as it was written.
+    pub fn with(&self, path: &[&str], json: &str) -> String {
+        let member = |(name, value): &(Name, &RawValue)| {
+            let value = match path {
+                [last] if name.0 == *last => json.to_owned(),
+                [first, rest @ ..] if name.0 == *first => {
+                    Object::parse(value.get()).unwrap_or_default().with(rest, json)
+                }
+                _ => value.get().to_owned(),
+            };
+            format!("{}:{value}", serde_json::Value::from(&*name.0))
+        };
+        format!("{{{}}}", self.0.iter().map(member).collect::<Vec<_>>().join(","))
     }
 
     pub fn get<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
@@ -42,19 +64,42 @@ impl<'a> Object<'a> {
         self.get(key).unwrap_or_default()
     }
 
-    /// The objects in a list.
+    /// The objects in a list; of a very long one, the last.
     pub fn objects(&self, key: &str) -> Vec<Object<'a>> {
-        let mixed = || Some(self.get::<Vec<&RawValue>>(key)?.iter().filter_map(|it| Object::parse(it.get())).collect());
-        self.get(key).or_else(mixed).unwrap_or_default()
+        let one_by_one = || {
+            let items: Vec<&RawValue> = self.get(key)?;
+            Some(
+                items[items.len().saturating_sub(MEMBERS_MAX)..]
+                    .iter()
+                    .filter_map(|it| Object::parse(it.get()))
+                    .collect(),
+            )
+        };
+        let is_short = self.raw(key).is_some_and(|json| json.len() <= VALUES_MAX);
+        is_short.then(|| self.get(key)).flatten().or_else(one_by_one).unwrap_or_default()
     }
 
-    /// What is nested too deep to parse is kept as its text.
+    /// What is too deep or too crowded to parse is kept as its text.
     pub fn value(&self, key: &str) -> Option<serde_json::Value> {
         self.raw(key).map(value_or_text)
     }
 }
 
+/// Whether a text has so many values that, parsed, it would take a hundred times its size.
+pub fn is_crowded(json: &str) -> bool {
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    let starts_a_value = |byte: &u8| {
+        is_in_string ^= *byte == b'"' && !is_escaped;
+        is_escaped = *byte == b'\\' && !is_escaped;
+        !is_in_string && matches!(byte, b',' | b'[' | b'{')
+    };
+    json.len() > VALUES_MAX && json.bytes().filter(starts_a_value).nth(VALUES_MAX).is_some()
+}
+
 pub fn value_or_text(json: &str) -> serde_json::Value {
+    if is_crowded(json) {
+        return json.into();
+    }
     serde_json::from_str(json).or_else(|_| serde_json::from_str(&strict(json.into()))).unwrap_or_else(|_| json.into())
 }
 
@@ -69,8 +114,11 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Object<'de>, A::Error> {
-                let mut members = Vec::with_capacity(16);
+                let mut members = Vec::new();
                 while let Some(member) = map.next_entry()? {
+                    if members.len() >= MEMBERS_MAX {
+                        return Err(serde::de::Error::custom("too many members"));
+                    }
                     members.push(member);
                 }
                 Ok(Object(members))

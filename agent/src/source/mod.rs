@@ -2,7 +2,10 @@
 
 mod arguments;
 mod claim;
+pub mod feed;
 pub mod hook;
+#[cfg(feature = "inference")]
+pub mod inference;
 pub mod ingest;
 mod json;
 #[cfg(probes)]
@@ -12,3 +15,16 @@ pub mod mcp;
 pub mod socket;
 
 pub use claim::{Address, Claim, RecordId, Seat, ServerId, fingerprint};
+
+/// `None` in a build without the feature `inference`.
+#[cfg_attr(not(feature = "inference"), expect(unused_variables))]
+pub fn listen_to_proxy(
+    line: ingest::Handover,
+    clock: crate::clock::Clock,
+    rope: crate::bell::Rope,
+) -> Option<feed::Feed> {
+    #[cfg(feature = "inference")]
+    return Some(inference::listen(line, clock, rope));
+    #[cfg(not(feature = "inference"))]
+    None
+}

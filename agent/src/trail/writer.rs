@@ -213,6 +213,16 @@ impl Writer {
         stored.with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
+    /// Replaces the detail of a stored event. Only for a trail that is not being watched.
+    pub fn amend(&mut self, seq: u64, event: &Event) -> Result<()> {
+        let detail = json(&self.redactor.scope(event).detail(event.detail()))?;
+        self.with_connection(|_, connection| {
+            Ok(connection
+                .execute("UPDATE events SET detail = ? WHERE seq = ?", params![detail, seq as i64])
+                .map(drop)?)
+        })
+    }
+
     /// Adds events to the open transaction, and commits it.
     fn store(&mut self, connection: &Connection, events: &[Event]) -> Result<()> {
         let mut rows = Vec::with_capacity(ROWS_AT_ONCE);

@@ -63,8 +63,10 @@ pub fn describe(event: &Event) -> Description {
     let gap = detail.gap.as_ref().map(|gap| {
         let lost = gap.count.map_or("events".into(), |lost| count(lost, "event"));
         let offset = gap.offset.map(|offset| format!(" at byte {offset}")).unwrap_or_default();
-        let of_log =
-            gap.log.as_ref().zip(gap.problem.as_ref()).map(|(log, problem)| format!(", {log}{offset}: {problem}"));
+        let of_log = gap.problem.as_ref().map(|problem| match &gap.log {
+            Some(log) => format!(", {log}{offset}: {problem}"),
+            None => format!(", {problem}"),
+        });
         let about = of_log.or(file.map(|file| format!(", about {}", file.path))).unwrap_or_default();
         let since =
             gap.since.map(|since| format!(" for {}", text::duration(event.time.since(since)))).unwrap_or_default();
@@ -170,6 +172,7 @@ fn of_inference(inference: &Inference) -> String {
             .status
             .filter(|status| *status != Status::Ok || inference.duration_ms.is_some())
             .map(|it| outcome(it, inference.duration_ms)),
+        inference.error.clone(),
         inference.input_tokens.map(|tokens| format!("{} in", count(tokens, "token"))),
         inference.output_tokens.map(|tokens| format!("{} out", text::number(tokens))),
         (!inference.calls.is_empty()).then(|| count(inference.calls.len() as u64, "call")),

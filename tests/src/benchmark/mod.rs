@@ -1,6 +1,7 @@
 //! What sandtrail costs, as ratios within one run. The machine's speed drifts, so the contenders take turns.
 
 mod daemon;
+mod latency;
 mod logs;
 mod probes;
 
@@ -10,8 +11,13 @@ const ROUNDS: usize = 11;
 
 type Benchmark = (&'static str, fn(&Scene));
 
-const BENCHMARKS: &[Benchmark] =
-    &[("probes", probes::run), ("daemon", daemon::run), ("import", logs::import), ("hook", logs::hook)];
+const BENCHMARKS: &[Benchmark] = &[
+    ("probes", probes::run),
+    ("daemon", daemon::run),
+    ("import", logs::import),
+    ("hook", logs::hook),
+    ("latency", latency::run),
+];
 
 /// With an empty name, all of them.
 pub fn run(wanted: &str) {
@@ -33,6 +39,7 @@ fn compare(title: &str, contenders: &[(&str, &dyn Fn() -> f64)]) {
     for (index, (name, _)) in contenders.iter().enumerate() {
         let (nanoseconds, ..) = spread(rounds.iter().map(|round| round[index]).collect());
         let (ratio, least, most) = spread(rounds.iter().map(|round| round[index] / round[0]).collect());
-        println!("  {name:<26} {nanoseconds:>9.0} ns  {ratio:>6.2}x  ({least:.2} to {most:.2})");
+        let (added, ..) = spread(rounds.iter().map(|round| round[index] - round[0]).collect());
+        println!("  {name:<26} {nanoseconds:>9.0} ns  {added:>+9.0}  {ratio:>6.2}x  ({least:.2} to {most:.2})");
     }
 }

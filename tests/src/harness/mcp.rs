@@ -12,6 +12,9 @@ pub fn server() {
     std::thread::scope(|scope| {
         for line in std::io::stdin().lines() {
             let request: Value = serde_json::from_str(&line.unwrap()).unwrap();
+            if request["id"].is_null() {
+                continue;
+            }
             scope.spawn(move || {
                 let arguments = &request["params"]["arguments"];
                 let status = arguments["command"].as_str().map(|command| {

@@ -4,6 +4,7 @@
 pub mod act;
 pub mod agent;
 pub mod daemon;
+pub mod http;
 pub mod mcp;
 mod scene;
 mod trail;

@@ -11,6 +11,7 @@ use crate::harness::{Scene, SpawnExt, act, stderr, stdout, text};
 tests! {
     twice_or_from_overlapping_logs_counts_nothing_twice,
     a_log_that_has_grown_adds_only_its_new_part,
+    a_reply_that_was_imported_half_written_gets_its_last_usage,
     a_broken_line_is_a_gap_and_an_unknown_type_is_counted,
     what_is_no_log_is_refused_before_anything_is_written,
     each_record_goes_to_the_sandbox_that_it_names,
@@ -40,7 +41,7 @@ fn twice_or_from_overlapping_logs_counts_nothing_twice(scene: &Scene) {
     assert_eq!(scene.json(&["calls", "b"])[0]["sources"], json!(["claude-code", "hook"]));
 
     let short = "2026-06-01T10:00:03.251Z OCSF NET:OPEN [MED] DENIED /bin/nc(7) -> a.example:443\n";
-    let long = json!({"class_uid": 4001, "activity_name": "Open", "time": 1780308003250_u64, "action_id": 2, "dst_endpoint": {"domain": "a.example", "port": 443}});
+    let long = json!({"class_uid": 4001, "activity_name": "Open", "time": 1780308003250_u64, "action_id": 2, "actor": {"process": {"name": "/bin/nc", "pid": 7}}, "dst_endpoint": {"domain": "a.example", "port": 443}});
     scene.write("short.log", &short.repeat(2));
     scene.write("long.jsonl", &long.to_string());
     for files in [["short.log", "long.jsonl"], ["long.jsonl", "short.log"]] {
@@ -141,4 +142,16 @@ fn a_terminal_gets_a_progress_bar(scene: &Scene) {
     let on_a_terminal = scene.command(["script", "-qec", &pipeline, "/dev/null"]).env("TERM", "xterm").succeed();
     assert!(stdout(&on_a_terminal).contains("importing"));
     assert_eq!(stderr(&scene.command(["sh", "-c", &pipeline]).succeed()), "");
+}
+
+fn a_reply_that_was_imported_half_written_gets_its_last_usage(scene: &Scene) {
+    for (id, tokens) in [("a", 1), ("a", 15), ("b", 2), ("b", 7)] {
+        scene.append(
+            "log",
+            &format!("{}\n", json!({"type": "assistant", "message": {"id": id, "usage": {"output_tokens": tokens}}})),
+        );
+        scene.sandtrail(&["import", "log"]).succeed();
+    }
+    let fields = ["inference.id", "inference.output_tokens", "inference.provisional"];
+    assert_eq!(scene.trail().list("inference.end", &fields), ["a 15", "b 7 provisional"]);
 }

@@ -18,6 +18,7 @@ use crate::privilege::AS_NOBODY;
 tests! {
     kernel_events_take_their_cause_from_a_bridge_record_that_comes_later,
     a_verdict_with_pid_0_is_joined_to_its_connect,
+    what_a_log_held_before_gives_context_and_no_events,
     the_runs_own_opens_give_its_transcript_away,
     a_found_log_cannot_lead_elsewhere_or_hang_the_run,
     without_probes_a_transcript_is_known_by_folder_and_time,
@@ -200,4 +201,24 @@ fn a_root_collector_reads_only_what_the_user_may(scene: &Scene) {
     let said = stderr(&run.wait_with_output().unwrap());
     assert!(said.contains("roots.log: Permission denied"), "{said}");
     assert_eq!(scene.trail().list("tool.start", &["tool.call"]), ["public.log"]);
+}
+
+fn what_a_log_held_before_gives_context_and_no_events(scene: &Scene) {
+    let count = |total: u8| json!({"type": "event_msg", "payload": {"type": "token_count", "info": {"total_token_usage": {"input_tokens": total}}}});
+    scene.write("log", &format!("{}\n{}\n", json!({"type": "turn_context", "payload": {"model": "m"}}), count(1)));
+    let script = format!("echo garbage >> log; echo '{}' >> log; echo 'OCSF EVENT [INFO] x' > other", count(2));
+    let said = stderr(
+        &scene
+            .run(&["--probes", "off", "--log", "codex:log", "--log", "codex:other", "--log", "codex:none"], &script)
+            .succeed(),
+    );
+    assert!(
+        said.contains("other is read as codex, but looks like a log of openshell") && said.contains("matched"),
+        "{said}"
+    );
+    let trail = scene.trail();
+    assert_eq!(
+        [trail.list("inference", &["inference.model"]), trail.list("gap", &["gap.reason"])],
+        [["m"], ["bad_line"]]
+    );
 }

@@ -45,7 +45,7 @@ impl Network {
                 let event = self.connect(socket.inode, inet(protocol, Some(peer)), blank);
                 self.connections.dial(socket.inode, peer, event, out);
             }
-            wire::Kind::TcpEstablished => self.connections.establish(socket.inode, out),
+            wire::Kind::TcpEstablished => self.connections.establish(socket.inode, socket.local_port, out),
             wire::Kind::TcpClosed => {
                 self.connections.close(socket.inode, record.errno(), record.value(Tag::Traffic)?, blank.time, out);
             }

@@ -48,8 +48,9 @@ impl Connections {
         out.extend(earlier.map(|earlier| earlier.event));
     }
 
-    pub fn establish(&mut self, socket: u64, out: &mut Vec<Event>) {
+    pub fn establish(&mut self, socket: u64, local_port: u16, out: &mut Vec<Event>) {
         if let Some(Opening { event, .. }) = self.opening.remove(&socket) {
+            let event = event.with(|detail| detail.net.iter_mut().for_each(|net| net.local_port = Some(local_port)));
             self.begin(socket, Event { error: None, ..event }, out);
         }
     }

@@ -75,7 +75,7 @@ impl Follower {
                 let status = error.downcast_ref::<reqwest::Error>().and_then(reqwest::Error::status);
                 let is_final = was_finishing || status.is_some_and(|status| status != StatusCode::SERVICE_UNAVAILABLE);
                 // A container that removes itself is gone for the last look, but its stream had ended in order.
-                if is_final && !(has_heard && status.is_some()) {
+                if is_final && !(has_heard && status == Some(StatusCode::NOT_FOUND)) {
                     self.reading.give_up(error.root_cause().to_string());
                 }
                 if is_final {

@@ -57,13 +57,25 @@ pub struct Followed {
     /// The parser may be holding something back.
     pub is_unflushed: bool,
     reading: Reading,
+    has_skipped: bool,
+    has_doubted: bool,
 }
 
 impl Followed {
     pub fn new(at: Checkpoint, format: Format, trust: Trust) -> Followed {
         let mut reading = Reading::new(at.path.clone(), Some(format), trust, true, Time::now());
         reading.resume(at.progress.clone(), at.memory.clone());
-        Followed { at, format, file: None, stamp: None, changed: Instant::now(), is_unflushed: true, reading }
+        Followed {
+            at,
+            format,
+            file: None,
+            stamp: None,
+            changed: Instant::now(),
+            is_unflushed: true,
+            reading,
+            has_skipped: false,
+            has_doubted: false,
+        }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -87,21 +99,36 @@ impl Followed {
         }
     }
 
-    /// Passes over the whole lines that the file has now.
-    pub fn skip_to_end(&mut self, file: &File) -> io::Result<()> {
-        let offset = if content::is_plain(file) {
-            let from = file.metadata()?.len().saturating_sub(LAST_LINE_MAX);
-            let mut last = vec![0; LAST_LINE_MAX as usize];
-            let len = file.read_at(&mut last, from)?;
-            from + memchr::memrchr(b'\n', &last[..len]).map_or(0, |at| at as u64 + 1)
-        } else {
-            io::copy(&mut content::text_from(file, 0)?, &mut io::sink())?
-        };
-        let mut start = start_of(file);
+    /// Passes over the whole lines among the first `size` bytes of a plain file.
+    pub fn skip_to(&mut self, size: u64) -> io::Result<()> {
+        let (file, from) = (self.file.as_ref().ok_or(io::ErrorKind::NotFound)?, size.saturating_sub(LAST_LINE_MAX));
+        let mut last = vec![0; (size - from) as usize];
+        file.read_exact_at(&mut last, from)?;
+        let (offset, mut start) = (from + memchr::memrchr(b'\n', &last).map_or(0, |at| at as u64 + 1), start_of(file));
         start.truncate(offset.min(HEAD_LEN as u64) as usize);
         (self.at.progress.offset, self.at.ends) = (offset, (print(&start), print(&tail_before(file, offset)?.0)));
-        self.reading.progress.offset = offset;
+        (self.reading.progress.offset, self.has_skipped) = (offset, offset > 0);
         Ok(())
+    }
+
+    /// Lets the parser learn from the last of what was passed over, such as which model is in use.
+    fn catch_up(&mut self, file: &File) -> io::Result<()> {
+        let (offset, from) = (self.at.progress.offset, self.at.progress.offset.saturating_sub(BATCH_BYTES));
+        let mut text = content::text_from(file, from)?.take(offset - from);
+        while self.reading.read_line(&mut text, false)? {}
+        self.reading.flush(true);
+        self.reading.take();
+        let mut progress = self.at.progress.clone();
+        progress.tally.records = self.reading.progress.tally.records;
+        self.reading.progress = progress;
+        Ok(())
+    }
+
+    /// Once, if it has had no record of its format, but one of another.
+    pub fn take_doubt(&mut self) -> Option<String> {
+        let other = self.reading.likelier.filter(|_| self.reading.progress.tally.records == 0 && !self.has_doubted)?;
+        self.has_doubted = true;
+        Some(format!("{} is read as {}, but looks like a log of {}", self.at.path, self.format.name, other.name))
     }
 
     /// Sends what is new. With `is_complete`, nothing more will be written.
@@ -128,6 +155,9 @@ impl Followed {
         let Ok((tail, mut text)) = tail_before(file, first) else { return Ok(Outcome::CaughtUp) };
         if first > 0 && (print(&start), print(&tail)) != self.at.ends {
             return Ok(Outcome::Replaced);
+        }
+        if text.fill_buf().is_ok_and(|new| !new.is_empty()) && std::mem::take(&mut self.has_skipped) {
+            let _ = self.catch_up(file);
         }
         (self.reading.head, self.reading.tail) = (start, tail);
         self.reading.name.clone_from(&self.at.path);

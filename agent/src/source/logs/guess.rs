@@ -15,6 +15,10 @@ const START_MAX: u64 = 1 << 20;
 /// Claude Code cuts the name of a project's folder here, and adds a hash.
 const SLUG_MAX: usize = 200;
 const ID_LEN: usize = 36;
+const LAUNCHERS: &[&str] = &[
+    "bash", "bunx", "command", "dlx", "env", "exec", "nice", "node", "nohup", "npx", "setpriv", "setsid", "sh", "sudo",
+    "time", "timeout", "zsh",
+];
 const RESUMING: [&str; 5] = ["--continue", "--resume", "-c", "-r", "resume"];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,8 +28,8 @@ pub struct Guess {
     folder: PathBuf,
     /// The command may go on with an earlier conversation.
     may_resume: bool,
-    /// The words of the command that could be a conversation's id.
-    ids: Vec<String>,
+    /// The conversation's id, if the command gives it.
+    id: Option<String>,
     #[serde(skip)]
     state: State,
 }
@@ -52,9 +56,15 @@ impl Guess {
         let words: Vec<String> = words.iter().enumerate().flat_map(split).collect();
         let name =
             |word: &str| word.rsplit('/').next().and_then(|name| name.split('@').next()).unwrap_or_default().to_owned();
-        let at = words
-            .iter()
-            .position(|word| !word.contains('=') && matches!(&*name(word), "claude" | "claude-code" | "codex"))?;
+        let is_a_command = |at: &usize| {
+            let is_filler =
+                |word: &&String| word.starts_with(|c: char| c == '-' || c.is_ascii_digit()) || word.contains('=');
+            let before = words[..*at].iter().rfind(|word| !is_filler(word));
+            before.is_none_or(|word| word.ends_with([';', '&', '|']) || LAUNCHERS.contains(&&*name(word)))
+        };
+        let is_an_agent =
+            |at: &usize| !words[*at].contains('=') && matches!(&*name(&words[*at]), "claude" | "claude-code" | "codex");
+        let at = (0..words.len()).filter(is_an_agent).find(is_a_command)?;
         let (launch, arguments) = words.split_at(at);
 
         let assigned = |name: &str| {
@@ -82,9 +92,12 @@ impl Guess {
         let resumes = |word: &String| {
             RESUMING.contains(&word.split('=').next().unwrap_or_default()) && is_codex == (word == "resume")
         };
-        let ids = arguments.iter().filter_map(|word| word.rsplit('=').next()).filter(|word| word.len() == ID_LEN);
-        let (may_resume, ids) = (arguments.iter().any(resumes), ids.map(str::to_owned).collect());
-        Some(Guess { format: format.into(), glob, folder, may_resume, ids, state: State::default() })
+        let pieces: Vec<&str> = arguments.iter().flat_map(|word| word.splitn(2, '=')).collect();
+        let named = pieces.windows(2).filter(|pair| pair[1].len() == ID_LEN && !pair[1].contains(' '));
+        let is_forked = pieces.contains(&"--fork-session");
+        let mut own = named.filter(|pair| pair[0] == "--session-id" || (RESUMING.contains(&pair[0]) && !is_forked));
+        let (may_resume, id) = (arguments.iter().any(resumes), own.next().map(|pair| pair[1].to_owned()));
+        Some(Guess { format: format.into(), glob, folder, may_resume, id, state: State::default() })
     }
 
     /// The transcripts that are the run's. The first look only learns what was there before.
@@ -121,14 +134,13 @@ impl Guess {
 
     fn choose(&mut self, fitting: Vec<PathBuf>) {
         let state = &mut self.state;
-        let named = fitting.iter().find(|path| self.ids.contains(&id_of(path)));
-        let only = fitting.first().filter(|_| fitting.len() == 1 && !state.has_doubted);
-        if state.chosen.is_none() {
-            state.chosen = named.or(only).cloned();
-        }
-        let is_sure = state.chosen.as_ref().is_some_and(|chosen| self.ids.contains(&id_of(chosen)));
+        let own = match &self.id {
+            Some(id) => fitting.iter().find(|path| id_of(path) == *id),
+            None => fitting.first().filter(|_| fitting.len() == 1 && !state.has_doubted),
+        };
+        state.chosen = state.chosen.take().or(own.cloned());
         let others: Vec<_> = fitting.iter().filter(|path| Some(*path) != state.chosen.as_ref()).collect();
-        if !others.is_empty() && !is_sure {
+        if !others.is_empty() && self.id.is_none() {
             let names: Vec<_> = state.chosen.iter().chain(others).map(|path| path.display().to_string()).collect();
             let taken = if state.chosen.is_some() {
                 "only the first is read, and it may be the wrong one"

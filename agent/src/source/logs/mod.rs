@@ -2,7 +2,6 @@
 
 pub mod container;
 pub mod content;
-mod feed;
 mod followed;
 mod formats;
 pub mod found;
@@ -13,8 +12,10 @@ pub mod tailer;
 #[cfg(test)]
 mod tests;
 
-pub use feed::{Batch, Checkpoint, Feed};
 pub use formats::{Format, server_of};
 pub use guess::Guess;
-pub use reading::{BANNER_MAX, Reading, Tally};
+pub use reading::{BANNER_MAX, Progress, Reading, Tally};
 pub use spec::LogSpec;
+
+use super::feed;
+pub use super::feed::{Batch, Checkpoint, Feed};

@@ -71,6 +71,8 @@ pub struct Reading {
     pub is_lenient: bool,
     /// Some line was in another encoding.
     pub has_foreign_bytes: bool,
+    /// Another format, which recognised a line that came before any record.
+    pub likelier: Option<Format>,
     /// Some line gave its format away.
     pub has_known_line: bool,
     pub head: Vec<u8>,
@@ -90,6 +92,7 @@ impl Reading {
             format,
             is_lenient: false,
             has_foreign_bytes: false,
+            likelier: None,
             has_known_line: false,
             head: Vec::new(),
             tail: Vec::new(),
@@ -185,6 +188,9 @@ impl Reading {
         let trimmed = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
         let outcome = match str::from_utf8(trimmed) {
             Ok("") => Line::Chatter,
+            Ok(line) if !is_ended && !self.format_of(line).is_none_or(|format| (format.looks_whole)(line)) => {
+                Line::Broken("it is cut short")
+            }
             Ok(line) => self.parse(line),
             Err(_) => Line::Broken("it is not UTF-8; convert the log to that, as with iconv"),
         };
@@ -197,7 +203,7 @@ impl Reading {
             Line::Record => tally.records += 1,
             Line::Unknown(kind) => tally.count_unknown(&kind, 1),
             Line::Chatter => {}
-            Line::Broken(_) if (is_banner || self.is_lenient) && !trimmed.starts_with(b"{") => {}
+            Line::Broken(_) if (is_banner || self.is_lenient) && is_ended && !trimmed.starts_with(b"{") => {}
             // It may be being written. An import can be made again, but nobody will come back to a followed log.
             Line::Broken(_) if !is_ended && !self.out.is_live => tally.cut_short += 1,
             Line::Broken(problem) => self.complain(problem, trimmed),
@@ -205,9 +211,18 @@ impl Reading {
         self.pass(bytes);
     }
 
+    fn format_of(&self, line: &str) -> Option<Format> {
+        self.format.or_else(|| FORMATS.iter().copied().find(|format| (format.recognises)(line)))
+    }
+
     fn parse(&mut self, line: &str) -> Line {
+        if self.progress.tally.records == 0 && self.progress.tally.lines < BANNER_MAX && self.out.is_live {
+            let is_another =
+                |other: &&Format| self.format.is_some_and(|own| own.name != other.name) && (other.recognises)(line);
+            self.likelier = self.likelier.or_else(|| FORMATS.iter().find(is_another).copied());
+        }
         if self.parser.is_none() {
-            self.format = FORMATS.iter().copied().find(|format| (format.recognises)(line));
+            self.format = self.format_of(line);
             self.parser = self.format.map(|format| (format.parser)(Value::Null));
             self.has_known_line = self.format.is_some();
         }

@@ -4,7 +4,7 @@
 
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirEntryExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use foldhash::{HashMap, HashSet};
 use super::feed::{Checkpoint, Feed, Gone, Order, Outlet};
 use super::followed::{Followed, Inode, Likeness, Outcome, Stamp, inode, stamp, start_of};
 use super::found::Found;
-use super::{Format, Guess, LogSpec};
+use super::{Format, Guess, LogSpec, content};
 use crate::bell::Rope;
 use crate::event::{Event, GapReason, Kind, Log, Source, Time, Trust};
 use crate::recent::Recent;
@@ -94,9 +94,9 @@ impl Tailer {
         self.logs =
             checkpoints.into_iter().filter(|at| at.key.starts_with(self.task.owner)).filter_map(resume).collect();
         if self.task.from_now {
-            self.pass_over_the_past();
+            let listed = self.list();
+            self.pass_over_the_past(listed, has_looked.send(()).is_ok());
         }
-        drop(has_looked);
 
         loop {
             let has_more = self.turn()?;
@@ -149,12 +149,13 @@ impl Tailer {
 
     fn read(&mut self, index: usize) -> Result<bool, Gone> {
         let log = &mut self.logs[index];
+        let was_open = log.stamp.is_some();
         match log.read(&self.outlet, false)? {
-            Outcome::CaughtUp => Ok(false),
+            Outcome::CaughtUp => log.take_doubt().map_or(Ok(()), |doubt| self.complain(doubt)).map(|()| false),
             Outcome::HasMore => Ok(true),
             Outcome::Replaced => {
                 let (file, path, format) = (log.file.take(), log.path(), log.format);
-                self.find_elsewhere(index)?;
+                self.find_elsewhere(index, was_open)?;
                 let candidate = Candidate { path, format, is_named: !self.task.specs.is_empty() };
                 Ok(file.and_then(|file| self.adopt(&candidate, file)).is_some())
             }
@@ -201,14 +202,16 @@ impl Tailer {
         listed
     }
 
-    fn pass_over_the_past(&mut self) {
-        for (candidate, _) in self.list().into_iter().filter(|(candidate, _)| candidate.is_named) {
-            let index = open(&candidate.path).ok().and_then(|file| self.adopt(&candidate, file));
-            if let Some(log) = index.map(|index| &mut self.logs[index])
-                && let Some(file) = log.file.take()
-            {
-                let _ = log.skip_to_end(&file);
-                log.file = Some(file);
+    fn pass_over_the_past(&mut self, listed: Vec<(Candidate, Metadata)>, is_in_time: bool) {
+        for (candidate, status) in listed.into_iter().filter(|(candidate, _)| candidate.is_named) {
+            let Ok(file) = open(&candidate.path) else { continue };
+            if !content::is_plain(&file) {
+                self.refused.insert(candidate.path, Some(stamp(&status)));
+            } else if let Some(log) = self.adopt(&candidate, file).map(|index| &mut self.logs[index]) {
+                // If the command has not waited for the sizes, only its records' times tell what is new.
+                if !is_in_time || log.skip_to(status.len()).is_err() {
+                    log.at.floor = self.task.floor;
+                }
             }
         }
     }
@@ -226,9 +229,10 @@ impl Tailer {
         }
         self.listed = listed.iter().map(|(_, status)| inode(status)).collect();
         for index in 0..self.logs.len() {
-            if self.logs[index].file.is_none() && self.logs[index].at.inode.is_some_and(|it| !self.listed.contains(&it))
-            {
-                self.find_elsewhere(index)?;
+            match &self.logs[index] {
+                log if log.at.inode.is_none_or(|inode| self.listed.contains(&inode)) => {}
+                Followed { file: None, .. } => self.find_elsewhere(index, false)?,
+                _ => self.read_later_rotations(index)?,
             }
         }
 
@@ -314,32 +318,61 @@ impl Tailer {
     }
 
     /// A log has left its file. Its last lines may be in one beside it, under a name that no glob matches.
-    fn find_elsewhere(&mut self, index: usize) -> Result<(), Gone> {
-        let (path, taken): (_, HashSet<_>) =
-            (self.logs[index].path(), self.logs.iter().filter_map(|log| log.at.inode).collect());
+    fn find_elsewhere(&mut self, index: usize, was_open: bool) -> Result<(), Gone> {
+        let neighbours = self.neighbours(index);
         let log = &mut self.logs[index];
-        let was = log.at.inode.take();
-        let stem = path.file_prefix().unwrap_or_default().as_encoded_bytes();
-        // The path of a found log is the sandbox's, and means nothing here.
-        let folder = path.parent().filter(|_| !self.task.specs.is_empty());
-        let entries = folder.into_iter().flat_map(fs::read_dir).flatten().flatten();
-        let mut neighbours: Vec<_> = entries.filter_map(|entry| Some((entry.metadata().ok()?, entry))).collect();
-        neighbours.retain(|(status, entry)| {
-            Some(inode(status)) == was
-                || (entry.file_name().as_encoded_bytes().starts_with(stem) && !taken.contains(&inode(status)))
-        });
-        neighbours.sort_by_key(|(status, _)| std::cmp::Reverse((status.mtime(), status.mtime_nsec())));
-        for (status, entry) in neighbours.into_iter().take(NEIGHBOURS_MAX) {
-            if let Some(file) =
-                open(&entry.path()).ok().filter(|file| log.likeness(&start_of(file), file) == Likeness::Same)
-            {
-                (log.at.inode, log.file, log.stamp, log.changed) =
-                    (Some(inode(&status)), Some(file), None, Instant::now());
-                while matches!(log.read(&self.outlet, false)?, Outcome::HasMore) {}
-                break;
+        let holds_it = |(inode, path): &(Inode, PathBuf)| {
+            Some((*inode, open(path).ok().filter(|file| log.likeness(&start_of(file), file) == Likeness::Same)?))
+        };
+        (log.at.inode, log.file) = neighbours.iter().find_map(holds_it).unzip();
+        if log.file.is_none() {
+            let (path, has_begun) = (log.path(), log.at.progress.offset > 0);
+            let error = io::Error::other("it was rotated away, so any lines after the last that were read are lost");
+            let is_lost = !was_open && has_begun && !self.task.specs.is_empty() && path.exists();
+            return if is_lost { self.refuse(path, None, &error) } else { Ok(()) };
+        }
+        (log.stamp, log.changed) = (None, Instant::now());
+        while matches!(log.read(&self.outlet, false)?, Outcome::HasMore) {}
+        self.read_later_rotations(index)
+    }
+
+    /// A log can be rotated more than once between two looks.
+    fn read_later_rotations(&mut self, index: usize) -> Result<(), Gone> {
+        let (neighbours, log) = (self.neighbours(index), &self.logs[index]);
+        let Some(at) = neighbours.iter().position(|(inode, _)| Some(*inode) == log.at.inode) else { return Ok(()) };
+        let (candidate, series) =
+            (Candidate { path: log.path(), format: log.format, is_named: true }, series_of(&neighbours[at].1));
+        for (_, path) in
+            neighbours[..at].iter().rev().filter(|(_, path)| series_of(path) == series && *path != candidate.path)
+        {
+            if let Some(index) = open(path).ok().and_then(|file| self.adopt(&candidate, file)) {
+                while matches!(self.logs[index].read(&self.outlet, false)?, Outcome::HasMore) {}
             }
         }
         Ok(())
+    }
+
+    /// A log's own file, and those beside it that are named alike and hold no other log. Newest first.
+    fn neighbours(&self, index: usize) -> Vec<(Inode, PathBuf)> {
+        let (path, own) = (self.logs[index].path(), self.logs[index].at.inode);
+        let (stem, taken): (_, HashSet<_>) =
+            (path.file_prefix().unwrap_or_default(), self.logs.iter().filter_map(|log| log.at.inode).collect());
+        // The path of a found log is the sandbox's, and means nothing here.
+        let entries = path
+            .parent()
+            .filter(|_| !self.task.specs.is_empty())
+            .into_iter()
+            .flat_map(fs::read_dir)
+            .flatten()
+            .flatten();
+        let alike = entries.filter(|it| {
+            it.file_name().as_encoded_bytes().starts_with(stem.as_encoded_bytes())
+                || own.is_some_and(|own| own.1 == it.ino())
+        });
+        let mut files: Vec<_> = alike.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
+        files.retain(|(status, _)| Some(inode(status)) == own || !taken.contains(&inode(status)));
+        files.sort_by_key(|(status, _)| std::cmp::Reverse((status.mtime(), status.mtime_nsec())));
+        files.into_iter().take(NEIGHBOURS_MAX).map(|(status, path)| (inode(&status), path)).collect()
     }
 
     /// Says so once for each path.
@@ -359,6 +392,11 @@ impl Tailer {
     fn complain(&self, complaint: String) -> Result<(), Gone> {
         self.outlet.tell(Event::health(Time::now(), "logs", Some(complaint)))
     }
+}
+
+/// What the names of a log's rotations have in common.
+fn series_of(path: &Path) -> String {
+    path.to_string_lossy().trim_end_matches(".gz").trim_end_matches(".zst").replace(|c: char| c.is_ascii_digit(), "")
 }
 
 /// Opening a FIFO would wait for ever, and opening a device could do anything.

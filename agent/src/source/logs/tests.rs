@@ -72,6 +72,7 @@ struct Bench {
     checkpoints: Vec<Checkpoint>,
     seen: Vec<String>,
     written: usize,
+    leaves_no_copy: bool,
 }
 
 impl Bench {
@@ -118,7 +119,15 @@ impl Bench {
 fn check(globs: &[&'static str], rotate: fn(&mut Bench)) {
     for (glob, is_running) in globs.iter().flat_map(|glob| [(*glob, true), (*glob, false)]) {
         let folder = tempfile::tempdir().unwrap();
-        let mut bench = Bench { folder, glob, feed: None, checkpoints: Vec::new(), seen: Vec::new(), written: 0 };
+        let mut bench = Bench {
+            folder,
+            glob,
+            feed: None,
+            checkpoints: Vec::new(),
+            seen: Vec::new(),
+            written: 0,
+            leaves_no_copy: false,
+        };
         bench.write("a.log");
         bench.start();
         bench.take_until(|bench| bench.seen.len() == 1);
@@ -129,6 +138,8 @@ fn check(globs: &[&'static str], rotate: fn(&mut Bench)) {
         }
         bench.feed.as_mut().unwrap().finish();
         bench.take_until(|bench| bench.feed.as_ref().unwrap().has_ended);
+        let has_gap = bench.seen.extract_if(.., |seen| seen.starts_with("gap")).count() > 0;
+        assert_eq!(has_gap, bench.leaves_no_copy && !is_running);
         bench.seen.sort();
         let expected: Vec<_> = (1..=bench.written).map(|number| number.to_string()).collect();
         assert_eq!(bench.seen, expected, "{glob}, running: {is_running}");
@@ -165,6 +176,7 @@ fn rotation_by_copying_and_emptying() {
 fn rotation_by_emptying_and_growing_past_the_old_end() {
     check(&["a.log"], |bench| {
         File::create(bench.path("a.log")).unwrap();
+        bench.leaves_no_copy = true;
         (0..3).for_each(|_| bench.write("a.log"));
     });
 }
@@ -241,4 +253,49 @@ proptest! {
             prop_assert!(!(format.recognises)(record) || reading.progress.tally.records > 0);
         }
     }
+}
+
+#[test]
+fn rotation_twice_between_two_looks() {
+    check(NARROW_AND_WIDE, |bench| {
+        for older in ["a.log.2", "a.log.1"] {
+            bench.write("a.log");
+            bench.rename("a.log", older);
+            // Files are dated by the kernel's tick.
+            std::thread::sleep(Duration::from_millis(12));
+        }
+        bench.write("a.log");
+    });
+}
+
+#[test]
+fn a_verdict_that_is_cut_short_is_left_for_later() {
+    let cut = line(1) + "OCSF NET:OPEN [INFO] ALLOWED /bin/git(7) -> code.example";
+    assert_eq!(read_whole(cut.as_bytes(), 64), ["1"]);
+    assert_eq!(read_whole((cut + ".evil:443 [policy:p]").as_bytes(), 64).len(), 2);
+}
+
+#[test]
+fn a_crowd_of_small_values_is_kept_as_text() {
+    use crate::source::json::{Object, value_or_text};
+    let crowd = format!("[{}0]", r#"{"a":0},"#.repeat(100_000));
+    assert!(value_or_text(&crowd).is_string() && value_or_text(&format!("[{crowd:?}]")).is_array());
+    assert!(Object::parse(&format!(r#"{{"x":{crowd}}}"#)).unwrap().objects("x").len() < 10_000);
+}
+
+#[test]
+fn only_a_command_that_starts_an_agent_has_a_transcript() {
+    let is_an_agents = |command: &str| {
+        let argv: Vec<_> = shlex::split(command).unwrap().into_iter().map(Into::into).collect();
+        Guess::for_command(&argv, Some("/home".into())).is_some()
+    };
+    let agents = [
+        "claude",
+        "env -i HOME=/h /opt/codex exec",
+        "npx -y @openai/codex@1",
+        "timeout 5 claude",
+        "sh -c 'cd x && claude'",
+    ];
+    assert!(agents.into_iter().all(is_an_agents));
+    assert!(!["sh -c 'echo claude'", "make codex", "grep -r claude ."].into_iter().any(is_an_agents));
 }

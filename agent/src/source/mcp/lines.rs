@@ -11,18 +11,22 @@ pub enum Line<'a> {
     TooLong { head: &'a [u8], tail: &'a [u8] },
 }
 
-#[derive(Default)]
 pub struct Lines {
+    limit: usize,
     pending: Vec<u8>,
     is_too_long: bool,
 }
 
 impl Lines {
+    pub fn up_to(limit: usize) -> Lines {
+        Lines { limit, pending: Vec::new(), is_too_long: false }
+    }
+
     /// Hands over each line that `chunk` completes.
     pub fn feed(&mut self, chunk: &[u8], mut take: impl FnMut(Line)) {
         for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
             self.pending.extend(piece);
-            if self.pending.len() > MESSAGE_MAX {
+            if self.pending.len() > self.limit {
                 self.pending.drain(END_LEN..self.pending.len() - END_LEN);
                 self.is_too_long = true;
             }
@@ -54,7 +58,7 @@ mod tests {
 
         #[test]
         fn lines_do_not_depend_on_the_chunks(text in "[ab\r\n]{0,40}", size in 1..10_usize) {
-            let (mut lines, mut found) = (Lines::default(), Vec::new());
+            let (mut lines, mut found) = (Lines::up_to(MESSAGE_MAX), Vec::new());
             let mut take = |line: Line| found.push(format!("{line:?}"));
             text.as_bytes().chunks(size).for_each(|chunk| lines.feed(chunk, &mut take));
             lines.finish(&mut take);

@@ -21,6 +21,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 pub type Finder = Box<dyn Fn() -> Option<UnixStream> + Send>;
 
 pub struct Reporter {
+    sandbox: Option<String>,
     find: Option<Finder>,
     tried: Option<Instant>,
     /// `None` while recording is failing.
@@ -30,8 +31,9 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(stream: Option<UnixStream>, find: Option<Finder>) -> Reporter {
-        let mut reporter = Reporter { find, tried: None, stream: None, backlog: Vec::new(), dropped: 0 };
+    /// A sender on the host gives the id of the `sandbox` that it speaks for.
+    pub fn new(stream: Option<UnixStream>, find: Option<Finder>, sandbox: Option<String>) -> Reporter {
+        let mut reporter = Reporter { sandbox, find, tried: None, stream: None, backlog: Vec::new(), dropped: 0 };
         reporter.connect(stream);
         reporter
     }
@@ -41,7 +43,11 @@ impl Reporter {
         let patience = if self.backlog.is_empty() { PATIENCE } else { Duration::ZERO };
         for message in messages {
             // Ends are small, and a call left open would take the blame for all that follows.
-            let limit = if matches!(message, Message::CallEnd { .. }) { 2 * BACKLOG_MAX } else { BACKLOG_MAX };
+            let limit = if matches!(message, Message::CallEnd { .. } | Message::CallDenied { .. }) {
+                2 * BACKLOG_MAX
+            } else {
+                BACKLOG_MAX
+            };
             if self.stream.is_some() && self.backlog.len() < limit { self.queue(&message) } else { self.dropped += 1 }
         }
         self.flush(patience);
@@ -49,7 +55,7 @@ impl Reporter {
 
     fn connect(&mut self, stream: Option<UnixStream>) {
         self.stream = stream.filter(|stream| stream.set_nonblocking(true).is_ok());
-        self.queue(&Message::Hello { protocol: PROTOCOL });
+        self.queue(&Message::Hello { protocol: PROTOCOL, sandbox: self.sandbox.clone() });
         self.flush(PATIENCE);
     }
 

@@ -8,6 +8,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::lines::Line;
+use super::policy::Denial;
 use crate::event::text::head;
 use crate::source::arguments;
 use crate::source::json::{Object, strict};
@@ -64,10 +65,7 @@ impl Session {
         let bytes = match line {
             Line::Whole(bytes) => bytes,
             Line::TooLong { head, tail } => {
-                let find = |(pattern, end): (&Option<Regex>, &[u8])| {
-                    serde_json::from_slice(&pattern.as_ref()?.captures(end)?[1]).ok()
-                };
-                let id = ID_AT_AN_END.iter().zip([head, tail]).find_map(find);
+                let id = id_at_an_end(head, tail);
                 return vec![self.end(id, time, Outcome::Ok).unwrap_or(Message::Dropped { time, count: 1 })];
             }
         };
@@ -89,6 +87,21 @@ impl Session {
         reports
     }
 
+    /// Reports a client's message that was not passed on.
+    pub fn denied(&mut self, message: &str, denial: &Denial, time: u64) -> Vec<Message> {
+        let mut reports = Vec::new();
+        let request = Object::parse(message).filter(|_| denial.tool.is_some());
+        // Under a key of its own, since its id may be that of a call that is open.
+        reports.extend(request.map(|request| self.describe(&request, time)));
+        let key = if reports.is_empty() { 0 } else { self.calls };
+        reports.push(Message::CallDenied { time, key, rule: denial.rule.clone(), reason: denial.reason.clone() });
+        reports
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
     /// The server has gone, and will answer nothing more.
     pub fn close(&mut self, time: u64) -> Vec<Message> {
         self.open.drain(..).map(|(_, key)| Message::CallEnd { time, key, outcome: Outcome::Lost }).collect()
@@ -99,21 +112,7 @@ impl Session {
         let oldest = (self.open.len() >= OPEN_MAX).then(|| self.open[0].0.clone());
         reports.extend([id.clone(), oldest].into_iter().filter_map(|id| self.end(id, time, Outcome::Lost)));
 
-        let params = request.object("params");
-        let mut arguments = params.value("arguments");
-        let truncated = arguments::fit(&mut arguments);
-        let short = |text: String| head(&text, NAME_MAX).to_owned();
-        let meta = params.object("_meta");
-        self.calls += 1;
-        reports.push(Message::CallStart {
-            time,
-            key: self.calls,
-            id: CLIENT_IDS.iter().find_map(|key| meta.get(key)).map(short),
-            server: self.server.clone(),
-            name: params.get("name").map(short).unwrap_or_default(),
-            arguments,
-            truncated,
-        });
+        reports.push(self.describe(request, time));
         match id {
             Some(id) => self.open.push((id, self.calls)),
             // A notification gets no answer.
@@ -121,10 +120,34 @@ impl Session {
         }
     }
 
+    fn describe(&mut self, request: &Object, time: u64) -> Message {
+        let params = request.object("params");
+        let mut arguments = params.value("arguments");
+        let truncated = arguments::fit(&mut arguments);
+        let short = |text: String| head(&text, NAME_MAX).to_owned();
+        let meta = params.object("_meta");
+        self.calls += 1;
+        Message::CallStart {
+            time,
+            key: self.calls,
+            id: CLIENT_IDS.iter().find_map(|key| meta.get(key)).map(short),
+            server: self.server.clone(),
+            name: params.get("name").map(short).unwrap_or_default(),
+            arguments,
+            truncated,
+        }
+    }
+
     fn end(&mut self, id: Option<Value>, time: u64, outcome: Outcome) -> Option<Message> {
         let index = self.open.iter().position(|(open, _)| Some(open) == id.as_ref())?;
         Some(Message::CallEnd { time, key: self.open.remove(index).1, outcome })
     }
+}
+
+pub fn id_at_an_end(head: &[u8], tail: &[u8]) -> Option<Value> {
+    let find =
+        |(pattern, end): (&Option<Regex>, &[u8])| serde_json::from_slice(&pattern.as_ref()?.captures(end)?[1]).ok();
+    ID_AT_AN_END.iter().zip([head, tail]).find_map(find)
 }
 
 /// The messages on a line: one, a batch, or none if it is not JSON.

@@ -11,16 +11,23 @@ use std::thread;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sandtrail_common::ingest::Message;
 
-use super::Reporter;
-use super::lines::{Line, Lines};
+use super::enforce::Enforcer;
+use super::lines::{Line, Lines, MESSAGE_MAX};
 use super::session::Session;
+use super::{Policy, Reporter};
 use crate::clock;
 use crate::supervise::{Ending, Signals, program_name};
 
-type Shared = Arc<Mutex<(Session, Reporter)>>;
+pub(super) type Shared = Arc<Mutex<(Session, Reporter)>>;
 
 /// Runs `server` with this process's stdin and stdout relayed to it, until it ends.
-pub fn tap(mut server: Command, name: Option<String>, reporter: Reporter, signals: &Signals) -> io::Result<Ending> {
+pub fn tap(
+    mut server: Command,
+    name: Option<String>,
+    policy: Option<Policy>,
+    reporter: Reporter,
+    signals: &Signals,
+) -> io::Result<Ending> {
     let shared: Shared = Arc::new(Mutex::new((Session::new(name, program_name(server.get_program())), reporter)));
     let client_out = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let client_in = File::from(io::stdout().as_fd().try_clone_to_owned()?);
@@ -36,11 +43,36 @@ pub fn tap(mut server: Command, name: Option<String>, reporter: Reporter, signal
     let pipes = child.stdin.take().map(OwnedFd::from).zip(child.stdout.take().map(OwnedFd::from));
     let (server_in, server_out) = pipes.ok_or(ErrorKind::BrokenPipe)?;
 
-    let (requests, answers) = (shared.clone(), shared.clone());
-    thread::spawn(move || relay(client_out, server_in.into(), None, &requests, Session::client_said));
-    let answering = thread::spawn(move || {
-        relay(server_out.into(), client_in, Some(has_ended.as_fd()), &answers, Session::server_said)
-    });
+    let (requests, answers, mut server_in) = (shared.clone(), shared.clone(), File::from(server_in));
+    let lines = || Lines::up_to(MESSAGE_MAX);
+    let answering = match policy {
+        Some(policy) => {
+            let enforcer = Arc::new(Enforcer { policy, to_client: Mutex::new(client_in) });
+            let judge = enforcer.clone();
+            thread::spawn(move || {
+                relay(client_out, lines(), None, None, |line| judge.client_said(line, &mut server_in, &requests))
+            });
+            thread::spawn(move || {
+                relay(server_out.into(), lines(), None, Some(has_ended.as_fd()), |line| {
+                    enforcer.server_said(line, &answers)
+                })
+            })
+        }
+        None => {
+            let note = |shared: &Shared, line: Line, parse: fn(&mut Session, Line, u64) -> Vec<Message>| {
+                report(shared, |session, time| parse(session, line, time));
+                Ok(())
+            };
+            thread::spawn(move || {
+                relay(client_out, lines(), Some(server_in), None, |line| note(&requests, line, Session::client_said))
+            });
+            thread::spawn(move || {
+                relay(server_out.into(), lines(), Some(client_in), Some(has_ended.as_fd()), |line| {
+                    note(&answers, line, Session::server_said)
+                })
+            })
+        }
+    };
 
     let ending = signals.wait_for(child.id(), None);
     drop(announce_end);
@@ -52,20 +84,21 @@ pub fn tap(mut server: Command, name: Option<String>, reporter: Reporter, signal
     Ok(ending)
 }
 
-/// Copies until either side closes, or until `stop` is readable and there is nothing more to copy: the server's
-/// children may hold its output open for long after it has gone.
-fn relay(
+pub(super) fn report(shared: &Shared, parse: impl FnOnce(&mut Session, u64) -> Vec<Message>) {
+    let (session, reporter) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
+    reporter.send(parse(session, clock::since_boot()));
+}
+
+/// Hands over each line, and copies every byte `to` a file if there is one. It goes on until either side closes, or until
+/// `stop` is readable and there is nothing more: the server's children may hold its output open for long after it has gone.
+pub(super) fn relay(
     mut from: File,
-    mut to: File,
+    mut lines: Lines,
+    mut to: Option<File>,
     stop: Option<BorrowedFd>,
-    shared: &Shared,
-    parse: fn(&mut Session, Line, u64) -> Vec<Message>,
+    mut take: impl FnMut(Line) -> io::Result<()>,
 ) -> io::Result<()> {
-    let (mut lines, mut buffer) = (Lines::default(), vec![0; 64 * 1024]);
-    let report = |line: Line| {
-        let (session, reporter) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
-        reporter.send(parse(session, line, clock::since_boot()));
-    };
+    let mut buffer = vec![0; 64 * 1024];
     while is_ready(from.as_fd(), PollFlags::POLLIN, stop) {
         let chunk = match from.read(&mut buffer) {
             Ok(0) => break,
@@ -74,15 +107,16 @@ fn relay(
             Err(error) => return Err(error),
         };
         // A call is reported before its last bytes go on, so the collector knows it before any of its effects.
-        lines.feed(chunk, report);
-        write_all(&mut to, chunk)?;
+        let mut taken = Ok(());
+        lines.feed(chunk, |line| taken = std::mem::replace(&mut taken, Ok(())).and_then(|()| take(line)));
+        taken.and_then(|()| to.as_mut().map_or(Ok(()), |to| write_all(to, chunk)))?;
     }
-    lines.finish(report);
+    lines.finish(|line| drop(take(line)));
     Ok(())
 }
 
 /// The client may have made its end of the pipe non-blocking.
-fn write_all(to: &mut File, mut bytes: &[u8]) -> io::Result<()> {
+pub(super) fn write_all(to: &mut File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match to.write(bytes) {
             Ok(written) => bytes = &bytes[written..],

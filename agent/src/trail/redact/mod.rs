@@ -130,8 +130,14 @@ impl Scope<'_> {
         let of_log = masked.log.iter_mut().flat_map(|log| &mut log.message);
         let of_health = masked.health.iter_mut().flat_map(|health| &mut health.reason);
         // A provider may be a URL.
-        let of_inference =
-            masked.inference.iter_mut().flat_map(|it| &mut it.provider).filter(|name| name.contains(':'));
+        let of_inference = masked.inference.iter_mut().flat_map(|it| {
+            it.provider
+                .iter_mut()
+                .filter(|name| name.contains(':'))
+                .chain(&mut it.prompt)
+                .chain(&mut it.reply)
+                .chain(&mut it.error)
+        });
         for text in of_policy.chain(of_log).chain(of_health).chain(of_inference) {
             self.mask_text(text, patterns::in_text(text));
         }

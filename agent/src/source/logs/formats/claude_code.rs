@@ -86,6 +86,7 @@ impl Parser for ClaudeCode {
 
     fn flush(&mut self, is_over: bool, out: &mut Output) {
         let first = out.claims.len();
+        self.replies.iter_mut().for_each(|reply| reply.inference.provisional = is_over && !reply.has_stopped);
         out.claims.extend(self.replies.extract_if(.., |reply| is_over || reply.has_stopped).map(Reply::into_claim));
         self.sign(&mut out.claims[first..]);
     }

@@ -26,6 +26,8 @@ const NAME_MAX: usize = 256;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Codex {
     session: Option<String>,
+    /// The session in which the totals began.
+    origin: Option<String>,
     provider: Option<String>,
     model: Option<String>,
     /// A fingerprint of the running total. It is often written twice, and a request is what changes it.
@@ -53,9 +55,10 @@ impl Parser for Codex {
         let name = |key: &str| payload.text(key).map(|name| head(&name, NAME_MAX).to_owned());
         let mut outcome = Line::Record;
         match &*kind {
-            // A fork repeats its parent's, after its own.
-            "session_meta" if self.session.is_none() => {
-                (self.session, self.provider) = (name("id"), name("model_provider"))
+            // A fork repeats its parent's, and its parent's history, after its own.
+            "session_meta" => {
+                (self.origin, self.provider) = (name("id"), name("model_provider"));
+                self.session = self.session.take().or(self.origin.clone());
             }
             "turn_context" => self.model = name("model"),
             "token_usage_record" => self.reply = name("response_id"),
@@ -111,7 +114,7 @@ impl Codex {
         if self.total.replace(total) == Some(total) {
             return;
         }
-        let session = self.session.as_deref().unwrap_or_default();
+        let session = self.origin.as_deref().unwrap_or_default();
         let [input_tokens, output_tokens, cache_read_tokens, cache_write_tokens] = last;
         let made_up = || format!("codex-{:016x}", fingerprint(&[session.as_bytes(), &total.to_le_bytes()]));
         let inference = Inference {

@@ -20,6 +20,7 @@ const DENIED: &str = "denied MCP tool call by policy";
 const LEVELS: [&str; 5] = ["TRACE", "DEBUG", "INFO", "WARN", "ERROR"];
 /// The bridge cuts arguments at this length, and ends them with `...`.
 const ARGUMENTS_MAX: usize = 1024;
+const FIELDS_MAX: usize = 64;
 const TEXT_MAX: usize = 128 * 1024;
 
 /// The bridge and `watch` tell of the same calls, and share no id.
@@ -43,6 +44,13 @@ impl Parser for DarkShell {
             Some(record) if record.raw("fields").is_none() => shapes.iter().any(|keys| has(&record, keys)),
             _ => [COMPLETED, FAILED, DENIED, " darkshell_"].iter().any(|sign| line.contains(sign)),
         }
+    }
+
+    fn looks_whole(line: &str) -> bool {
+        line.starts_with('{')
+            || !line.contains("MCP tool call")
+            || line.contains(" request_id=")
+            || line.contains(" reason=")
     }
 
     fn parse(&mut self, line: &str, out: &mut Output) -> Line {
@@ -117,9 +125,13 @@ impl<'a> Record<'a> {
     fn call(&mut self, numbering: u8, denial: Option<Policy>) -> Line {
         let Some(name) = self.text(&["tool_name", "tool"]) else { return Line::Broken("it names no tool") };
         let (server, sandbox) = (self.text(&["server_name", "server"]), self.text(&["sandbox"]).unwrap_or_default());
-        let id = self
-            .text(&["request_id"])
-            .unwrap_or_else(|| format!("bridge-{}", self.out.id(self.stated, &[&name, &sandbox])));
+        let id = self.text(&["request_id"]).unwrap_or_else(|| {
+            format!(
+                "{}-{}",
+                if numbering == BY_WATCH { "watch" } else { "bridge" },
+                self.out.id(self.stated, &[&name, &sandbox])
+            )
+        });
         let took = self.duration("duration_ms");
         // A result that says it failed is logged as a success.
         let says_error = self.text(&["response_summary"]).and_then(|summary| Object::parse(&summary)?.get("isError"));
@@ -216,7 +228,7 @@ impl<'a> Record<'a> {
     }
 
     fn verdict(&mut self, class: &str) -> Line {
-        let result = self.text(&["policy_result", "result"]).unwrap_or_default();
+        let Some(result) = self.text(&["policy_result", "result"]) else { return Line::Broken("it has no result") };
         let policy = Policy {
             action: if result.starts_with("allow") { Action::Allow } else { Action::Deny },
             rule: self.text(&["rule_matched"]),
@@ -249,7 +261,7 @@ fn tracing_fields(line: &str) -> Option<Map<String, Value>> {
     let found = [COMPLETED, FAILED, DENIED].into_iter().filter_map(|message| Some((line.find(message)?, message)));
     let Some((at, message)) = found.min() else { return Some(fields) };
     let rest = &line[at + message.len()..];
-    let mut found = FIELD.as_ref()?.captures_iter(rest).peekable();
+    let mut found = FIELD.as_ref()?.captures_iter(rest).take(FIELDS_MAX).peekable();
     while let Some(field) = found.next() {
         let end = found.peek().map_or(rest.len(), |next| next.get_match().start());
         let value = match (field.get(2), rest[field.get_match().end()..end].trim()) {

@@ -32,6 +32,14 @@ pub trait Parser: Remembers + Send {
     where
         Self: Sized;
 
+    /// Whether a last line that has no end can be trusted. JSON shows that by itself.
+    fn looks_whole(_line: &str) -> bool
+    where
+        Self: Sized,
+    {
+        true
+    }
+
     fn parse(&mut self, line: &str, out: &mut Output) -> Line;
 
     /// The log has been quiet for a while, or with `is_over` has ended: gives up what was held back for more lines.
@@ -66,6 +74,7 @@ pub const NOT_JSON: Line = Line::Broken("it is not a JSON object");
 pub struct Format {
     pub name: &'static str,
     pub recognises: fn(&str) -> bool,
+    pub looks_whole: fn(&str) -> bool,
     /// Takes what an earlier parser remembered, or null.
     pub parser: fn(Value) -> Box<dyn Parser>,
 }
@@ -73,7 +82,7 @@ pub struct Format {
 impl Format {
     const fn of<P: Parser + Default + DeserializeOwned + 'static>(name: &'static str) -> Format {
         let parser = |memory: Value| Box::new(serde_json::from_value::<P>(memory).unwrap_or_default()) as _;
-        Format { name, recognises: P::recognises, parser }
+        Format { name, recognises: P::recognises, looks_whole: P::looks_whole, parser }
     }
 
     pub fn named(name: &str) -> Result<Format> {

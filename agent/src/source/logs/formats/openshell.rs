@@ -50,6 +50,11 @@ impl Parser for OpenShell {
         Record::of(line).is_ok() || is_its_tracing()
     }
 
+    /// A verdict that is cut short could be on another host.
+    fn looks_whole(line: &str) -> bool {
+        line.ends_with([']', '}']) || !(line.contains("] ALLOWED") || line.contains("] DENIED"))
+    }
+
     fn parse(&mut self, line: &str, out: &mut Output) -> Line {
         let Record { time: stated, is_json, class, activity, message, sandbox, policy, mut net, inference } =
             match Record::of(line) {
@@ -63,12 +68,20 @@ impl Parser for OpenShell {
         }
         // The two forms word one event differently, so its id comes from what they agree on.
         let about = match (&policy, &net) {
+            _ if stated.is_none() => line.to_owned(),
             (Some(policy), Some(net)) => {
+                let path =
+                    policy.url.as_ref().map(|url| url.splitn(4, '/').nth(3).unwrap_or_default().split('?').next());
+                let asker = format!("{} {}", policy.program.as_deref().unwrap_or_default(), policy.pid.unwrap_or(0));
                 let place = net.host.clone().or(net.address.map(|address| address.to_string())).unwrap_or_default();
-                format!("{} {place} {}", policy.action == Action::Allow, net.port.unwrap_or(0))
+                format!(
+                    "{} {place} {} {}",
+                    policy.action == Action::Allow,
+                    net.port.unwrap_or(0),
+                    path.flatten().unwrap_or(&asker)
+                )
             }
-            _ if stated.is_some() => String::new(),
-            _ => message.clone(),
+            _ => String::new(),
         };
         out.is_second_form = is_json;
         let mut log = out.record(stated, class, &[&about]);
@@ -275,8 +288,7 @@ fn verdict(detail: &str, is_http: bool) -> Option<(Option<Policy>, Option<Net>)>
         Some((method, url)) => {
             (policy.method, policy.url) = (Some(method.to_owned()), Some(url.to_owned()));
             url.split_once("://").map(|(scheme, rest)| {
-                let authority = rest.split(['/', '?']).next().unwrap_or_default();
-                let net = Net::to_endpoint(authority.rsplit('@').next().unwrap_or_default());
+                let net = Net::to_endpoint(rest);
                 Net { port: net.port.or(Some(if scheme == "https" { 443 } else { 80 })), ..net }
             })
         }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Line, NOT_JSON, Output, Parser};
 use crate::event::{Event, Kind, Log, Source, Trust, VERSION};
-use crate::source::json::Object;
+use crate::source::json::{Object, is_crowded};
 use crate::source::{Address, Claim};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -23,6 +23,9 @@ impl Parser for Sandtrail {
         }
         if entry.get::<Kind>("type").is_none() {
             return Line::Unknown(entry.text("type").unwrap_or_default());
+        }
+        if is_crowded(line) {
+            return Line::Broken("it has too many values");
         }
         let Ok(mut event) = serde_json::from_str::<Event>(line) else { return Line::Broken("it is not a whole event") };
         let sandbox = entry.object("sandbox");

@@ -1,4 +1,4 @@
-//! The line between a thread that follows logs and the collector. A log can be slow to read, and the collector cannot wait.
+//! The line between the collector and a thread that follows logs or a proxy. Those can be slow, and it cannot wait.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TryRecvError, TrySendError};
 use std::thread;
@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::found::Found;
-use super::reading::Progress;
+use super::logs::Progress;
+use super::logs::found::Found;
 use crate::bell::Rope;
 use crate::event::{Event, Time};
 use crate::source::Claim;
@@ -74,8 +74,8 @@ impl Feed {
     pub fn start(rope: Rope, follow: impl FnOnce(Outlet) -> Result<(), Gone> + Send + 'static) -> Feed {
         let ((found, orders), (sender, batches)) = (mpsc::sync_channel(FOUND_MAX), mpsc::sync_channel(BATCHES_MAX));
         let outlet = Outlet { found: orders, batches: sender, rope: Parting(rope) };
-        if let Err(error) = thread::Builder::new().name("logs".into()).spawn(move || drop(follow(outlet))) {
-            log::warn!("cannot follow logs: {error}");
+        if let Err(error) = thread::Builder::new().name("feed".into()).spawn(move || drop(follow(outlet))) {
+            log::warn!("cannot start a thread for a source: {error}");
         }
         Feed { found: Some(found), batches, has_ended: false }
     }

@@ -1,0 +1,214 @@
+//! Lets a proxy that holds the plaintext of model traffic show it to sandtrail.
+//!
+//! The hook is read-only. No call here blocks, fails or changes a byte: each puts a note in a bounded queue, and a thread
+//! takes that to the collector. What cannot be passed on is counted, and becomes a `gap` in the trail. The hook is never
+//! given a header or a query, and so no key.
+//!
+//! Without the feature `inference-hook`, all of this is empty and compiles to nothing.
+//!
+//! ```
+//! use sandtrail_common::inference::{Hook, Request};
+//!
+//! let hook = Hook::at("/nonexistent/ingest.sock"); // or `Hook::new()`
+//! let mut exchange = hook.request(Request::new("/v1/messages").host("api.anthropic.com"));
+//! exchange.request_body(r#"{"model":"m","messages":[]}"#);
+//! exchange.response(200, None);
+//! exchange.chunk("event: ping\n\n"); // before the bytes go on to the client
+//! exchange.end();
+//! ```
+
+#[cfg(feature = "inference-hook")]
+mod queue;
+#[cfg(feature = "inference-hook")]
+#[doc(hidden)]
+pub mod wire;
+
+use core::net::SocketAddr;
+use core::time::Duration;
+
+/// The line to a collector. Clones share it.
+#[derive(Clone)]
+pub struct Hook {
+    #[cfg(feature = "inference-hook")]
+    queue: queue::Handle,
+}
+
+/// What is known of a request before its body.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "inference-hook"), expect(dead_code))]
+pub struct Request<'a> {
+    path: &'a str,
+    host: Option<&'a str>,
+    encoding: Option<&'a str>,
+    sandbox: Option<&'a str>,
+    connection: Option<(SocketAddr, SocketAddr)>,
+}
+
+/// One request and its response. Dropping it without [`Exchange::end`] or [`Exchange::fail`] means that the client gave up.
+#[must_use = "dropping it records the request as cancelled"]
+pub struct Exchange {
+    #[cfg(feature = "inference-hook")]
+    open: Option<queue::Open>,
+}
+
+/// Bytes that the hook can keep for a moment. A slice is copied; a `bytes::Bytes` is only cloned.
+pub trait Piece: AsRef<[u8]> + sealed::Keep {}
+
+impl<T: AsRef<[u8]> + sealed::Keep + ?Sized> Piece for T {}
+
+mod sealed {
+    pub trait Keep {
+        #[cfg(feature = "inference-hook")]
+        fn keep(&self) -> super::queue::Payload;
+    }
+
+    #[cfg(feature = "inference-hook")]
+    impl<T: ToOwned<Owned: AsRef<[u8]> + Send + 'static> + ?Sized> Keep for T {
+        fn keep(&self) -> super::queue::Payload {
+            Box::new(self.to_owned())
+        }
+    }
+
+    #[cfg(not(feature = "inference-hook"))]
+    impl<T: ?Sized> Keep for T {}
+}
+
+impl<'a> Request<'a> {
+    /// A `POST` to this path, or a message on a WebSocket that was opened at it. A query is dropped. If the path is that of
+    /// no model API, the exchange does nothing.
+    #[inline]
+    pub fn new(path: &'a str) -> Self {
+        Request { path, host: None, encoding: None, sandbox: None, connection: None }
+    }
+
+    /// The server that it goes to.
+    #[inline]
+    pub fn host(self, host: &'a str) -> Self {
+        Request { host: Some(host), ..self }
+    }
+
+    /// Its `Content-Encoding`, if the body is given still encoded.
+    #[inline]
+    pub fn encoding(self, encoding: Option<&'a str>) -> Self {
+        Request { encoding, ..self }
+    }
+
+    /// The name or id of the sandbox that made it. A proxy that runs inside a sandbox cannot name another.
+    #[inline]
+    pub fn sandbox(self, sandbox: Option<&'a str>) -> Self {
+        Request { sandbox, ..self }
+    }
+
+    /// The two ends of the client's connection, by which the daemon can tell its sandbox.
+    #[inline]
+    pub fn connection(self, client: SocketAddr, proxy: SocketAddr) -> Self {
+        Request { connection: Some((client, proxy)), ..self }
+    }
+}
+
+#[cfg_attr(not(feature = "inference-hook"), expect(unused_variables))]
+impl Hook {
+    /// Reports to the socket in `SANDTRAIL_SOCKET`, or else to the daemon's, which need not be there yet.
+    #[inline]
+    #[expect(clippy::new_without_default, reason = "it starts a thread")]
+    pub fn new() -> Hook {
+        Hook {
+            #[cfg(feature = "inference-hook")]
+            queue: queue::Handle::to_path(queue::usual_socket()),
+        }
+    }
+
+    /// Reports to this ingest socket.
+    #[inline]
+    pub fn at(socket: &str) -> Hook {
+        Hook {
+            #[cfg(feature = "inference-hook")]
+            queue: queue::Handle::to_path(socket.into()),
+        }
+    }
+
+    #[cfg(feature = "inference-hook")]
+    #[doc(hidden)]
+    pub fn through(
+        connect: impl FnMut() -> Option<std::os::unix::net::UnixStream> + Send + 'static,
+        capture: crate::ingest::Capture,
+    ) -> Hook {
+        Hook { queue: queue::Handle::start(Box::new(connect), capture) }
+    }
+
+    #[inline]
+    pub fn request(&self, request: Request<'_>) -> Exchange {
+        Exchange {
+            #[cfg(feature = "inference-hook")]
+            open: self.queue.open(request),
+        }
+    }
+
+    /// How many exchanges have not been passed on whole.
+    #[inline]
+    pub fn dropped(&self) -> u64 {
+        #[cfg(feature = "inference-hook")]
+        return self.queue.dropped();
+        #[cfg(not(feature = "inference-hook"))]
+        0
+    }
+
+    /// For the end of a process: waits, for at most `patience`, until all has been passed on.
+    #[inline]
+    pub fn flush(&self, patience: Duration) {
+        #[cfg(feature = "inference-hook")]
+        self.queue.flush(patience);
+    }
+}
+
+#[cfg_attr(not(feature = "inference-hook"), expect(unused_variables))]
+impl Exchange {
+    /// The request's body, or its next part.
+    #[inline]
+    pub fn request_body(&mut self, bytes: &(impl Piece + ?Sized)) {
+        #[cfg(feature = "inference-hook")]
+        self.note(wire::Kind::RequestBody, || bytes.keep());
+    }
+
+    /// The response's status, and its `Content-Encoding` if its chunks are given still encoded.
+    #[inline]
+    pub fn response(&mut self, status: u16, encoding: Option<&str>) {
+        #[cfg(feature = "inference-hook")]
+        self.note(wire::Kind::Response, || {
+            Box::new([&status.to_le_bytes(), encoding.unwrap_or_default().as_bytes()].concat())
+        });
+    }
+
+    /// The next bytes of the response's body, cut anywhere. Call this before they go on: it takes the time, and an agent
+    /// starts a tool as soon as it has read the call.
+    #[inline]
+    pub fn chunk(&mut self, bytes: &(impl Piece + ?Sized)) {
+        #[cfg(feature = "inference-hook")]
+        self.note(wire::Kind::Chunk, || bytes.keep());
+    }
+
+    /// The response has ended.
+    #[inline]
+    pub fn end(self) {
+        #[cfg(feature = "inference-hook")]
+        self.open.into_iter().for_each(|open| open.close(wire::Kind::End));
+    }
+
+    /// The server could not be reached, or broke off.
+    #[inline]
+    pub fn fail(self) {
+        #[cfg(feature = "inference-hook")]
+        self.open.into_iter().for_each(|open| open.close(wire::Kind::Failed));
+    }
+
+    #[cfg(feature = "inference-hook")]
+    fn note(&mut self, kind: wire::Kind, payload: impl FnOnce() -> queue::Payload) {
+        if let Some(open) = self.open.take_if(|open| !open.note(kind, payload())) {
+            open.close(wire::Kind::Lost);
+        }
+    }
+}
+
+#[cfg(not(feature = "inference-hook"))]
+const _: () =
+    assert!(size_of::<Hook>() == 0 && size_of::<Exchange>() == 0 && !core::mem::needs_drop::<(Hook, Exchange)>());

@@ -1,0 +1,72 @@
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use sandtrail_common::ingest::Capture;
+use url::Url;
+
+use super::Global;
+use crate::http::{self, GuardOptions};
+
+#[derive(Args)]
+pub struct Proxy {
+    /// The model API's base URL
+    #[arg(long, value_name = "URL", value_parser = http::parse_upstream)]
+    upstream: Url,
+    /// Where to listen [default: the first free port from 9200, on loopback]
+    #[arg(long, value_name = "ADDR", value_parser = http::parse_address)]
+    listen: Option<SocketAddr>,
+    /// File every request under this sandbox [default: the one that the kernel saw connect, or the NAME in a path that starts with /sandbox/NAME]
+    #[arg(long, value_parser = super::run::parse_name)]
+    sandbox: Option<String>,
+    #[command(flatten)]
+    capture: CaptureOption,
+    #[command(flatten)]
+    guard: GuardOptions,
+}
+
+#[derive(Args)]
+pub struct CaptureOption {
+    /// Store prompts and replies, which are otherwise left out
+    #[arg(long, value_enum, value_name = "WHAT", num_args = 0..=1, default_missing_value = "text")]
+    capture: Option<What>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum What {
+    /// With secrets masked, and up to 64 KiB of each
+    #[value(alias = "full")]
+    Text,
+    /// Only their SHA-256
+    #[value(alias = "hash")]
+    Hashes,
+}
+
+impl CaptureOption {
+    pub fn wanted(&self) -> Capture {
+        self.capture
+            .map_or(Capture::Nothing, |what| if matches!(what, What::Text) { Capture::Text } else { Capture::Hashes })
+    }
+}
+
+impl Proxy {
+    #[cfg(feature = "inference")]
+    pub fn execute(self, global: &Global) -> Result<()> {
+        use crate::proxy::{self, shared::Reporters};
+
+        let (guard, ending) = (http::Guard::new(&self.guard)?, crate::supervise::Termination::hold()?);
+        let listener = guard.bind_or_first_free(self.listen, 9200)?;
+        let url = format!("http://{}", listener.local_addr()?);
+        let reporters = Reporters::new(self.sandbox, self.capture.wanted(), global.data_dir.clone());
+        proxy::serve(listener, guard, self.upstream.clone(), proxy::client()?, reporters.hooks())?;
+        super::announce(&url, &format!("listening at {url}, for {}", proxy::shown(&self.upstream)), global)?;
+        ending.wait();
+        reporters.finish();
+        Ok(())
+    }
+
+    #[cfg(not(feature = "inference"))]
+    pub fn execute(self, _: &Global) -> Result<()> {
+        anyhow::bail!("this build has no proxy; build it with the default features")
+    }
+}

@@ -1,0 +1,62 @@
+//! Recording a server that runs on the host, behind a bridge, as a part of the sandbox that it serves.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::kernel::{Kernel, PacketLinks};
+use super::{Collector, Key};
+use crate::event::Event;
+use crate::sandbox::{Cgroup, cgroups};
+
+const SERVERS_MAX: usize = 64;
+
+/// The cgroup of one bridge's server, through all its restarts.
+pub struct Server {
+    pub(super) key: Key,
+    bridge: u32,
+    pub(super) cgroup: Cgroup,
+}
+
+impl Collector {
+    /// `packets` attaches the packet probes to a new cgroup, unless they see it already.
+    pub fn record_server(
+        &mut self,
+        key: Key,
+        bridge: u32,
+        pid: u32,
+        packets: impl FnOnce(&mut Kernel, &Path) -> Option<PacketLinks>,
+    ) {
+        if let Some(Err(error)) = self.kernel.is_some().then(|| self.admit_server(key, bridge, pid, packets)) {
+            let complaint = format!("not recording the processes of a bridge's server: {error:#}");
+            self.note(key, Event::health(self.clock.now(), "coverage", Some(complaint)));
+        }
+    }
+
+    fn admit_server(
+        &mut self,
+        key: Key,
+        bridge: u32,
+        pid: u32,
+        packets: impl FnOnce(&mut Kernel, &Path) -> Option<PacketLinks>,
+    ) -> Result<()> {
+        let (kernel, parent) = (self.kernel.as_mut().context("there are no probes")?, cgroups::folder_of(bridge)?);
+        let is_unrecorded = cgroups::id(&parent).and_then(|id| kernel.scope().sandbox_of(id)).is_none();
+        ensure!(is_unrecorded && cgroups::folder_of(pid)? == parent, "it is in another sandbox or cgroup");
+        let is_its = |server: &&Server| (server.key, server.bridge) == (key, bridge);
+        if !self.servers.iter().any(|server| is_its(&server)) {
+            ensure!(self.servers.iter().filter(|server| server.key == key).count() < SERVERS_MAX, "there are too many");
+            let cgroup = Cgroup::create_in(&parent, bridge)?;
+            let (token, links) = (kernel.enrol(cgroup.path())?, packets(kernel, cgroup.path()));
+            kernel.keep(token, key, links);
+            self.servers.push(Server { key, bridge, cgroup });
+        }
+        kernel.expect_command(key, pid);
+        self.servers.iter().find(is_its).map_or(Ok(()), |server| server.cgroup.admit(pid))
+    }
+
+    /// The cgroups of a sandbox that has ended. Dropping one can take seconds.
+    pub fn release_servers(&mut self, key: Key) -> Vec<Cgroup> {
+        self.servers.extract_if(.., |server| server.key == key).map(|server| server.cgroup).collect()
+    }
+}

@@ -1,0 +1,116 @@
+//! Bodies that are shown to the hook as they pass.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::StatusCode;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use sandtrail_common::inference::Exchange;
+use tokio::time::{Instant, Sleep};
+
+use super::Shared;
+use crate::http::{BODY_MAX, BODY_PATIENCE, PATIENCE};
+
+type Next = Poll<Option<io::Result<Frame<Bytes>>>>;
+
+pub struct Upload {
+    /// What the client did wrong, if it did.
+    pub fault: Arc<OnceLock<(StatusCode, &'static str)>>,
+    body: Incoming,
+    exchange: Shared,
+    len: usize,
+    began: Instant,
+    /// While the client is being waited for.
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+pub struct Download {
+    body: reqwest::Body,
+    exchange: Shared,
+}
+
+impl Upload {
+    pub fn new(body: Incoming, exchange: Shared) -> Upload {
+        Upload { fault: Arc::default(), body, exchange, len: 0, began: Instant::now(), timer: None }
+    }
+
+    fn refuse(&self, status: StatusCode, reason: &'static str) -> Next {
+        let _ = self.fault.set((status, reason));
+        Poll::Ready(Some(Err(io::Error::other(reason))))
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Next {
+        let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(context) else {
+            let deadline = (Instant::now() + PATIENCE).min(self.began + BODY_PATIENCE);
+            ready!(
+                self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline))).as_mut().poll(context)
+            );
+            return self.refuse(StatusCode::REQUEST_TIMEOUT, "the request came too slowly");
+        };
+        self.timer = None;
+        let Ok(frame) = frame.transpose() else { return self.refuse(StatusCode::BAD_REQUEST, "the request broke off") };
+        if let Some(bytes) = frame.as_ref().and_then(Frame::data_ref) {
+            self.len += bytes.len();
+            if self.len > BODY_MAX {
+                return self.refuse(StatusCode::PAYLOAD_TOO_LARGE, "the request is over 64 MiB");
+            }
+            self.exchange.with(|exchange| exchange.request_body(bytes));
+        }
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Download {
+    pub fn new(body: reqwest::Body, exchange: Shared) -> Download {
+        Download { body, exchange }
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Next {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        match &frame {
+            // A copy, or each small chunk would hold on to the whole buffer that it was read into.
+            Some(Ok(frame)) => {
+                frame.data_ref().into_iter().for_each(|bytes| self.exchange.with(|it| it.chunk(&bytes[..])))
+            }
+            Some(Err(_)) => self.exchange.take().into_iter().for_each(Exchange::fail),
+            None => self.exchange.take().into_iter().for_each(Exchange::end),
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(io::Error::other)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// A body whose length is known is not asked for more once it is whole.
+impl Drop for Download {
+    fn drop(&mut self) {
+        self.exchange.take().filter(|_| self.body.is_end_stream()).into_iter().for_each(Exchange::end);
+    }
+}

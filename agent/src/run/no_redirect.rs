@@ -1,0 +1,28 @@
+//! Stands in for `proxy/redirect.rs` in a build without the proxy.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, bail};
+
+use super::Inference;
+
+pub enum Redirect {}
+
+impl Redirect {
+    pub fn prepare(_: Inference, _: &mut Command) -> Result<Redirect> {
+        bail!("this build has no proxy; build it with the default features")
+    }
+
+    pub fn serve(&mut self) -> Result<()> {
+        match *self {}
+    }
+
+    pub fn report_to(&self, _socket: PathBuf, _sandbox_id: String) {}
+
+    pub fn flush(&self) {}
+
+    pub fn complaint(&self) -> Option<String> {
+        match *self {}
+    }
+}

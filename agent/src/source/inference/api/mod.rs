@@ -1,0 +1,189 @@
+//! The model APIs. Each reads the results in a request, and adds each object of a response to a [`Reply`].
+
+mod chat;
+mod gemini;
+mod messages;
+mod ollama;
+mod responses;
+
+use std::collections::BTreeMap;
+
+use ring::digest::{Context, SHA256};
+use sandtrail_common::inference::wire::Api;
+use sandtrail_common::ingest::Capture;
+use serde_json::Value;
+
+use super::framing::Nesting;
+use crate::event::text::head;
+use crate::event::{Inference, Status};
+use crate::source::json::{Object, value_or_text};
+
+pub const CAPTURE_MAX: usize = 64 * 1024;
+const CALLS_MAX: usize = 256;
+
+pub struct Dialect {
+    pub provider: &'static str,
+    /// The results that a request gives for the calls of the reply before it.
+    pub results: fn(&Object) -> Vec<Outcome>,
+    pub read: fn(&Object, &mut Reply),
+}
+
+pub fn dialect(api: Api) -> Dialect {
+    match api {
+        Api::Chat => Dialect { provider: "openai", results: chat::results, read: chat::read },
+        Api::Responses => Dialect { provider: "openai", results: responses::results, read: responses::read },
+        Api::Messages => Dialect { provider: "anthropic", results: messages::results, read: messages::read },
+        Api::Gemini => Dialect { provider: "gemini", results: gemini::results, read: gemini::read },
+        Api::Ollama => Dialect { provider: "ollama", results: chat::results, read: ollama::read },
+    }
+}
+
+/// Some APIs give a call no id, and know its result by the tool's name.
+pub struct Outcome {
+    pub id: Option<String>,
+    pub name: Option<String>,
+    pub is_error: bool,
+}
+
+#[derive(Default)]
+pub struct Call {
+    pub id: Option<String>,
+    pub name: String,
+    pub namespace: Option<String>,
+    pub arguments: Option<Value>,
+}
+
+/// A call whose arguments come in pieces.
+#[derive(Default)]
+struct Partial {
+    /// `None` once it has been given up.
+    call: Option<Call>,
+    id: Option<String>,
+    text: String,
+    nesting: Nesting,
+}
+
+pub struct Reply {
+    pub inference: Inference,
+    /// Some token has come.
+    pub has_output: bool,
+    /// The model has finished, though usage may yet follow.
+    pub has_finished: bool,
+    /// Nothing more will come.
+    pub is_over: bool,
+    /// Calls whose arguments are whole.
+    pub ready: Vec<Call>,
+    partial: BTreeMap<u64, Partial>,
+    capture: Capture,
+    hash: Context,
+}
+
+impl Reply {
+    pub fn new(inference: Inference, capture: Capture) -> Reply {
+        let (has_output, has_finished, is_over, ready, partial) = Default::default();
+        Reply { inference, has_output, has_finished, is_over, ready, partial, capture, hash: Context::new(&SHA256) }
+    }
+
+    /// The bytes that wait for more.
+    pub fn len(&self) -> usize {
+        self.partial.values().map(|partial| partial.text.len()).sum()
+    }
+
+    pub fn take_inference(&mut self) -> Inference {
+        if self.capture == Capture::Hashes {
+            self.inference.reply = Some(hexadecimal(self.hash.clone()));
+        }
+        std::mem::take(&mut self.inference)
+    }
+
+    /// Errors have much the same shape everywhere. Returns whether this is one.
+    pub fn read_error(&mut self, object: &Object) -> bool {
+        let is_error = object.is("type", "error") || object.raw("error").is_some_and(|error| error != "null");
+        if is_error {
+            let error = object.get::<Object>("error");
+            let sort =
+                ["code", "type", "status"].into_iter().find_map(|key| error.as_ref().unwrap_or(object).text(key));
+            (self.inference.status, self.inference.error, self.is_over) = (Some(Status::Error), sort, true);
+        }
+        is_error
+    }
+
+    fn name(&mut self, id: Option<String>, model: Option<String>) {
+        let is_given = |name: &String| !name.is_empty();
+        self.inference.response_id = id.filter(is_given).or(self.inference.response_id.take());
+        self.inference.model = model.filter(is_given).or(self.inference.model.take());
+    }
+
+    fn say(&mut self, text: Option<String>) {
+        let Some(text) = text.filter(|text| !text.is_empty()) else { return };
+        self.has_output = true;
+        match self.capture {
+            Capture::Nothing => {}
+            Capture::Hashes => self.hash.update(text.as_bytes()),
+            Capture::Text => {
+                let kept = self.inference.reply.get_or_insert_default();
+                let fitting = head(&text, CAPTURE_MAX - kept.len());
+                self.inference.truncated |= fitting.len() < text.len();
+                kept.push_str(fitting);
+            }
+        }
+    }
+
+    fn ask(&mut self, call: Call) {
+        self.has_output = true;
+        if self.inference.calls.len() + self.ready.len() < CALLS_MAX {
+            self.ready.push(call);
+        }
+    }
+
+    /// Some servers repeat a call's id with every piece, and some give every call the same index.
+    fn begin(&mut self, index: u64, call: Call) {
+        self.has_output = true;
+        let is_new = self.partial.get(&index).is_none_or(|known| call.id.is_some() && call.id != known.id);
+        if is_new && self.partial.len() < CALLS_MAX {
+            self.close(index);
+            self.partial.insert(index, Partial { id: call.id.clone(), call: Some(call), ..Partial::default() });
+        } else if let Some(known) =
+            self.partial.get_mut(&index).and_then(|it| it.call.as_mut()).filter(|it| it.name.is_empty())
+        {
+            known.name = call.name;
+        }
+    }
+
+    fn extend(&mut self, index: u64, piece: Option<String>) {
+        let Some((partial, piece)) = self.partial.get_mut(&index).filter(|it| it.call.is_some()).zip(piece) else {
+            return;
+        };
+        partial.text.push_str(&piece);
+        if partial.nesting.feed(piece.as_bytes()).is_some()
+            && partial.call.as_ref().is_some_and(|it| !it.name.is_empty())
+        {
+            self.close(index);
+        }
+    }
+
+    /// Returns whether there was such a call.
+    fn close(&mut self, index: u64) -> bool {
+        let Some(partial) = self.partial.get_mut(&index) else { return false };
+        if let Some(call) = partial.call.take() {
+            let text = std::mem::take(&mut partial.text);
+            let arguments = if text.trim().is_empty() { call.arguments } else { Some(value_or_text(&text)) };
+            self.ask(Call { arguments, ..call });
+        }
+        true
+    }
+
+    pub fn finish(&mut self) {
+        self.partial.keys().copied().collect::<Vec<_>>().into_iter().for_each(|index| _ = self.close(index));
+        self.has_finished = true;
+    }
+}
+
+pub fn hexadecimal(hash: Context) -> String {
+    hash.finish().as_ref().iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+}
+
+/// Those after the model's last.
+fn latest<'a>(mut messages: Vec<Object<'a>>, models_role: &str) -> Vec<Object<'a>> {
+    messages.split_off(messages.iter().rposition(|message| message.is("role", models_role)).map_or(0, |last| last + 1))
+}

@@ -1,0 +1,187 @@
+use std::io::Write;
+
+use proptest::prelude::*;
+use sandtrail_common::inference::wire::{Api, Kind as Frame, Opening};
+use sandtrail_common::ingest::Capture;
+
+use super::exchange::Exchange;
+use crate::event::{Time, Trust};
+
+const FIELDS: [&str; 11] = [
+    "/tool/call",
+    "/tool/name",
+    "/tool/arguments",
+    "/tool/status",
+    "/inference/model",
+    "/inference/status",
+    "/inference/error",
+    "/inference/input_tokens",
+    "/inference/output_tokens",
+    "/inference/cache_read_tokens",
+    "/gap/reason",
+];
+
+fn open(api: Api, request: &str, status: u16, encoding: &str) -> Exchange {
+    let opening = Opening { api, model: None, host: None, encoding: None, sandbox: None, connection: None };
+    let mut exchange = Exchange::new(opening, Time(0), Trust::Host, Capture::Nothing);
+    exchange.request_body(request.as_bytes());
+    exchange.response(status, encoding, Time(0));
+    exchange
+}
+
+fn briefs(exchange: &Exchange) -> String {
+    let brief = |claim: &crate::source::Claim| {
+        let json = serde_json::to_value(&claim.event).unwrap();
+        let values =
+            ["/type"].iter().chain(&FIELDS).filter_map(|field| json.pointer(field)).filter(|value| *value != "");
+        values
+            .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    exchange.claims.iter().map(brief).collect::<Vec<_>>().join("; ")
+}
+
+fn events(lines: &str) -> String {
+    lines.lines().map(|line| format!(": note\r\nevent: e\r\ndata: {}\r\n\r\n", line.trim())).collect()
+}
+
+/// The API, a request, its response, and what they must give.
+fn cases() -> Vec<(Api, &'static str, String, &'static str)> {
+    vec![
+        (
+            Api::Chat,
+            r#"{"model":"m","messages":[{"role":"tool","tool_call_id":"old"},{"role":"assistant"},{"role":"tool","tool_call_id":"a"}]}"#,
+            events(
+                r#"{"model":"m1","choices":[{"delta":{"tool_calls":[{"index":0,"id":"b","function":{"name":"sh","arguments":"{\"c\":\"}é"}}]}}]}
+                {"choices":[{"delta":{"tool_calls":[{"index":0,"id":"b","function":{"name":"sh","arguments":"\"}"}}]}}]}
+                {"choices":[{"delta":{"tool_calls":[{"index":0,"id":"c","function":{"name":"ls","arguments":null}}]}}]}
+                {"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":2,"prompt_tokens_details":{"cached_tokens":4}}}
+                [DONE]"#,
+            ),
+            r#"tool.end a ok; inference.start m; tool.start b sh {"c":"}é"}; tool.start c ls; inference.end m1 ok 9 2 4"#,
+        ),
+        (Api::Chat, "{}", r#"{"choices":[{"message":{"content":"hi"},"finish_reason":"stop"}]}"#.into(), "inference.start; inference.end ok"),
+        (
+            Api::Responses,
+            r#"{"input":[{"type":"function_call","call_id":"a"},{"type":"function_call_output","call_id":"a"}]}"#,
+            events(
+                r#"{"type":"response.output_item.added","output_index":1,"item":{"type":"function_call","id":"fc","call_id":"b","name":"sh","arguments":""}}
+                {"type":"response.function_call_arguments.delta","output_index":1,"delta":"{}"}
+                {"type":"response.output_item.done","output_index":1,"item":{"type":"function_call","call_id":"b","name":"sh","arguments":"{}"}}
+                {"type":"response.output_item.done","output_index":2,"item":{"type":"custom_tool_call","call_id":"c","name":"patch","input":"p"}}
+                {"type":"response.completed","response":{"error":null,"output":[{"type":"custom_tool_call","call_id":"c"},{"type":"web_search_call"}],"usage":{"input_tokens":5,"output_tokens":1}}}"#,
+            ),
+            r#"tool.end a ok; inference.start; tool.start b sh {}; tool.start c patch {"input":"p"}; inference.end ok 5 1"#,
+        ),
+        (
+            Api::Messages,
+            r#"{"messages":[{"role":"assistant"},{"role":"user","content":[{"type":"tool_result","tool_use_id":"a","is_error":true}]},{"role":"system"}]}"#,
+            events(
+                r#"{"type":"message_start","message":{"usage":{"input_tokens":2,"cache_read_input_tokens":30,"cache_creation_input_tokens":400,"output_tokens":1}}}
+                {"type":"content_block_start","index":0,"content_block":{"type":"server_tool_use","id":"s","name":"search"}}
+                {"type":"content_block_start","index":1,"content_block":{"type":"tool_use","id":"b","name":"now","input":{}}}
+                {"type":"content_block_stop","index":1}
+                {"type":"message_delta","delta":{"stop_reason":"tool_use"},"usage":{"input_tokens":null,"output_tokens":15}}
+                {"type":"message_stop"}"#,
+            ),
+            "tool.end a error; inference.start; tool.start b now {}; inference.end ok 432 15 30",
+        ),
+        (
+            Api::Messages,
+            "{}",
+            events(
+                r#"{"type":"message_start","message":{"usage":{"input_tokens":2,"output_tokens":1}}}
+                {"type":"error","error":{"type":"overloaded_error","message":"key sk-1"}}"#,
+            ),
+            "inference.start; inference.end error overloaded_error 2",
+        ),
+        (
+            Api::Gemini,
+            r#"{"contents":[{"role":"model"},{"parts":[{"function_response":{"name":"ls","response":{"error":"no"}}}]}]}"#,
+            r#"[{"candidates":[{"content":{"parts":[{"functionCall":{"name":"sh","args":{"c":"\"{"}}}]}}]}
+            ,
+            {"candidates":[{"finishReason":"STOP"}],"usageMetadata":{"promptTokenCount":6,"candidatesTokenCount":1,"thoughtsTokenCount":3}}]"#.into(),
+            r#"tool.end ls error; inference.start; tool.start sh {"c":"\"{"}; inference.end ok 6 4"#,
+        ),
+        (
+            Api::Ollama,
+            "{}",
+            "{\"message\":{\"tool_calls\":[{\"function\":{\"name\":\"ls\",\"arguments\":{}}}]}}\n{\"done\":true,\"eval_count\":3}\n".into(),
+            "inference.start; tool.start ls {}; inference.end ok 3",
+        ),
+    ]
+}
+
+/// Brotli's simplest form: one block that is not compressed, and an empty last one.
+fn brotli(bytes: &[u8]) -> Vec<u8> {
+    [&((bytes.len() as u32 - 1) << 4 | 1 << 20).to_le_bytes()[..3], bytes, &[3]].concat()
+}
+
+#[test]
+fn a_response_gives_the_same_wherever_it_is_split_and_however_it_is_encoded() {
+    for (api, request, response, expected) in cases() {
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        gzip.write_all(response.as_bytes()).unwrap();
+        let (zstd, brotli) = (zstd::encode_all(response.as_bytes(), 1).unwrap(), brotli(response.as_bytes()));
+        for (encoding, body) in
+            [("", response.into_bytes()), ("gzip", gzip.finish().unwrap()), ("zstd", zstd), ("br", brotli)]
+        {
+            for at in (0..body.len()).step_by(if encoding.is_empty() { 1 } else { 7 }) {
+                let mut exchange = open(api, request, 200, encoding);
+                [&body[..at], &body[at..]].iter().for_each(|chunk| exchange.chunk(chunk, Time(1)));
+                exchange.end(Frame::End, Time(2));
+                assert_eq!(briefs(&exchange), expected, "{encoding}, split at {at}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_call_is_stamped_with_the_chunk_that_completes_its_arguments() {
+    let (api, _, response, _) = cases().swap_remove(0);
+    let mut exchange = open(api, "{}", 200, "");
+    (1..)
+        .zip(response.split_inclusive("\r\n\r\n"))
+        .for_each(|(ms, event)| exchange.chunk(event.as_bytes(), Time(ms * 1_000_000)));
+    let end = exchange.claims[3].event.detail().inference.clone().unwrap();
+    assert_eq!(
+        (exchange.claims[1].event.time, end.first_token_ms, end.duration_ms),
+        (Time(2_000_000), Some(1.0), Some(5.0))
+    );
+}
+
+#[test]
+fn each_way_of_ending_has_its_status() {
+    let half =
+        events(r#"{"choices":[{"delta":{"tool_calls":[{"id":"a","function":{"name":"sh","arguments":"{"}}]}}]}"#);
+    let cases = [
+        (200, "", &*half, Frame::Cancelled, "inference.end cancelled"),
+        (200, "", &half, Frame::Failed, "inference.end error broken_off"),
+        (200, "", &half, Frame::Lost, "gap tap_dropped; inference.end lost"),
+        (200, "gzip", "not gzip at all", Frame::End, "gap bad_line; inference.end lost"),
+        (429, "", r#"{"error":{"type":"requests","code":"rate_limit"}}"#, Frame::End, "inference.end error rate_limit"),
+        (502, "", "<html>", Frame::End, "inference.end error"),
+    ];
+    for (status, encoding, body, how, expected) in cases {
+        let mut exchange = open(Api::Chat, "{}", status, encoding);
+        exchange.chunk(body.as_bytes(), Time(1));
+        exchange.end(how, Time(2));
+        assert_eq!(briefs(&exchange), format!("inference.start; {expected}"));
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(500))]
+
+    #[test]
+    fn a_damaged_response_still_has_one_start_and_one_end(case in 0..7_usize, at: usize, cut in 0..20_usize, put: Vec<u8>) {
+        let (api, request, response, _) = cases().swap_remove(case);
+        let (mut body, mut exchange) = (response.into_bytes(), open(api, request, 200, ""));
+        let at = at % body.len();
+        body.splice(at..body.len().min(at + cut), put);
+        exchange.chunk(&body, Time(1));
+        exchange.end(Frame::End, Time(2));
+        prop_assert_eq!(exchange.claims.iter().filter(|claim| claim.event.detail().inference.is_some()).count(), 2);
+    }
+}

@@ -1,0 +1,209 @@
+//! Keeping the bridge's server running, and recorded.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::Pid;
+use sandtrail_common::ingest::Message;
+
+use super::super::Reporter;
+use super::super::lines::Lines;
+use super::super::tap::relay;
+use super::Shared;
+use crate::collector::reach::Running;
+use crate::collector::{self, control};
+use crate::http::{BODY_MAX, TOKEN_VARIABLE};
+use crate::run::gate;
+use crate::sandbox::cgroups;
+use crate::supervise::{Ending, program_name};
+
+const BACKOFF_FIRST: Duration = Duration::from_millis(250);
+const BACKOFF_MAX: Duration = Duration::from_secs(60);
+/// A server that has run for this long works; one that has run for as long as the longest backoff starts afresh.
+const SETTLED: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(20);
+const SANDBOX_TICK: Duration = Duration::from_millis(250);
+/// How long a server waits to be recorded, and at the end, to be asked more firmly.
+const PATIENCE: Duration = Duration::from_secs(1);
+const QUEUED_MAX: usize = 1024;
+
+pub struct Placement {
+    pub sandbox: Option<String>,
+    pub data_folder: Option<PathBuf>,
+}
+
+struct Supervisor<'a> {
+    shared: &'a Shared,
+    sandbox: Option<Running>,
+    looked: Instant,
+}
+
+/// Returns when the bridge is to end.
+pub fn supervise(command: &[OsString], name: Option<String>, placement: &Placement, shared: &Shared) -> Ending {
+    let Some((program, arguments)) = command.split_first() else { return Ending::Exited(0) };
+    let mut supervisor = Supervisor { shared, sandbox: None, looked: Instant::now() };
+    let own_collector = supervisor.place(name.unwrap_or_else(|| program_name(program)), placement);
+    let (mut backoff, mut ending, mut has_run) = (BACKOFF_FIRST, Ending::Exited(0), false);
+    while !supervisor.is_over() {
+        let began = Instant::now();
+        let complaint = match supervisor.start(program, arguments) {
+            Ok(child) => supervisor.attend(child).map(|status| match status.signal() {
+                Some(signal) => format!("was killed by signal {signal}"),
+                None => format!("exited with {}", status.code().unwrap_or_default()),
+            }),
+            Err(error) if has_run => Some(format!("cannot be started: {error}")),
+            Err(error) => {
+                ending = Ending::of_failed_start(program, &error);
+                break;
+            }
+        };
+        has_run = true;
+        shared.lock().server_ended(complaint.clone());
+        let Some(complaint) = complaint else { break };
+        backoff = if began.elapsed() > BACKOFF_MAX { BACKOFF_FIRST } else { backoff };
+        log::warn!("the server {complaint}; starting it again in {}", crate::view::text::duration(backoff));
+        let due = Instant::now() + backoff;
+        while Instant::now() < due && !supervisor.is_over() {
+            thread::sleep(TICK);
+        }
+        backoff = (backoff * 2).min(BACKOFF_MAX);
+    }
+    shared.lock().reporter.take().iter_mut().for_each(Reporter::finish);
+    if let Some(Ok(Err(error))) = own_collector.map(JoinHandle::join) {
+        log::warn!("{error:#}");
+    }
+    ending
+}
+
+impl Supervisor<'_> {
+    /// Finds the collector to report to. Returns that which it has had to start, if any.
+    fn place(&mut self, name: String, placement: &Placement) -> Option<JoinHandle<Result<()>>> {
+        let folder = placement.data_folder.clone();
+        if let Some(stream) = control::find_collector(folder.as_deref()) {
+            let find = move || control::find_collector(folder.as_deref());
+            self.shared.lock().reporter = Some(Reporter::new(Some(stream), Some(Box::new(find)), None));
+            return None;
+        }
+        // The bridge is often started first, since the sandbox must be told its port.
+        while let Some(wanted) = placement.sandbox.as_ref().filter(|_| !self.shared.lock().is_closing) {
+            let is_last_look = self.shared.lock().is_wanted;
+            if let Some(sandbox) = Running::find(wanted, folder.as_deref()) {
+                let (again, id) = (sandbox.clone(), Some(sandbox.id.clone()));
+                self.shared.lock().reporter =
+                    Some(Reporter::new(sandbox.connect(), Some(Box::new(move || again.connect())), id));
+                self.sandbox = Some(sandbox);
+                return None;
+            }
+            if is_last_look {
+                log::warn!(
+                    "a client has come, but no sandbox called {wanted:?} is being recorded; keeping a trail of its calls alone"
+                );
+                break;
+            }
+            thread::sleep(5 * TICK);
+        }
+        let started = (!self.shared.lock().is_closing)
+            .then(|| collector::standalone(placement.sandbox.clone().unwrap_or(name), folder))?;
+        let (stream, collector) =
+            started.inspect_err(|error| log::warn!("calls will not be recorded: {error:#}")).ok()?;
+        self.shared.lock().reporter = Some(Reporter::new(Some(stream), None, None));
+        Some(collector)
+    }
+
+    fn is_over(&mut self) -> bool {
+        if self.looked.elapsed() > SANDBOX_TICK {
+            self.looked = Instant::now();
+            if self.sandbox.take_if(|sandbox| sandbox.has_ended()).is_some() {
+                log::info!("the sandbox has ended, and with it the bridge");
+                self.shared.lock().is_closing = true;
+            }
+        }
+        self.shared.lock().is_closing
+    }
+
+    fn start(&self, program: &OsString, arguments: &[OsString]) -> io::Result<Child> {
+        let mut server = Command::new(program);
+        // In a group of its own, so that Ctrl-C is not taken for a crash, and so that all of it can be ended.
+        server.args(arguments).env_remove(TOKEN_VARIABLE).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
+        #[expect(unsafe_code)]
+        // SAFETY: setting the signal mask is async-signal-safe.
+        unsafe {
+            server.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?));
+        }
+        let have_recorded = |pid: u32| {
+            if self.sandbox.as_ref().is_some_and(Running::is_observed) {
+                let (before, began) = (cgroups::folder_of(pid).ok(), Instant::now());
+                self.shared
+                    .lock()
+                    .reporter
+                    .iter_mut()
+                    .for_each(|reporter| reporter.send(vec![Message::Server { pid }]));
+                // The collector never answers, but moves it.
+                while cgroups::folder_of(pid).ok() == before && began.elapsed() < PATIENCE {
+                    thread::sleep(Duration::from_millis(1));
+                }
+            }
+            Ok(())
+        };
+        gate::spawn(server, have_recorded).map_err(io::Error::other)?.0
+    }
+
+    /// Returns how the server ended, unless it was stopped.
+    fn attend(&mut self, mut child: Child) -> Option<ExitStatus> {
+        let (mut to_server, from_server) = (child.stdin.take()?, File::from(OwnedFd::from(child.stdout.take()?)));
+        let ((sender, lines), (has_ended, announce_end)) = (mpsc::sync_channel::<String>(QUEUED_MAX), io::pipe().ok()?);
+        thread::spawn(move || lines.iter().try_for_each(|line| to_server.write_all((line + "\n").as_bytes())));
+        let shared = self.shared.clone();
+        let reader = thread::spawn(move || {
+            relay(from_server, Lines::up_to(BODY_MAX), None, Some(has_ended.as_fd()), |line| {
+                shared.lock().server_said(line);
+                Ok(())
+            })
+        });
+        self.shared.lock().server_started(sender);
+
+        let (began, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
+        let status = loop {
+            // Its answers are all that it is good for.
+            let is_mute = reader.is_finished() && began.elapsed() > SETTLED;
+            match child.try_wait() {
+                Ok(Some(status)) => break Some(status),
+                _ if self.is_over() => {
+                    self.shared.lock().server_ended(None);
+                    stop(&mut child, &[None, Some(Signal::SIGTERM), Some(Signal::SIGKILL)]);
+                    break None;
+                }
+                _ if is_mute => break stop(&mut child, &[Some(Signal::SIGTERM), Some(Signal::SIGKILL)]),
+                _ if began.elapsed() > SETTLED => self.shared.lock().server_works(),
+                _ => {}
+            }
+            thread::sleep(TICK);
+        };
+        // What it has left running in its group would otherwise pile up with each restart.
+        let _ = killpg(group, Signal::SIGKILL);
+        drop(announce_end);
+        let _ = reader.join();
+        status
+    }
+}
+
+/// Sends each signal in turn, until the server has ended. With none, it has only had its input closed.
+fn stop(child: &mut Child, signals: &[Option<Signal>]) -> Option<ExitStatus> {
+    signals.iter().find_map(|signal| {
+        let (_, began) = (killpg(Pid::from_raw(child.id() as i32), *signal), Instant::now());
+        while matches!(child.try_wait(), Ok(None)) && began.elapsed() < PATIENCE {
+            thread::sleep(TICK);
+        }
+        child.try_wait().ok().flatten()
+    })
+}

@@ -1,0 +1,57 @@
+//! What the stateless revision of MCP asks of an HTTP server.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hyper::{HeaderMap, StatusCode};
+
+use super::super::rpc;
+use crate::http::header;
+use crate::source::json::Object;
+
+const FIRST_REVISION: &str = "2026-07-28";
+const VERSION: &str = "io.modelcontextprotocol/protocolVersion";
+
+pub fn is_stateless(headers: &HeaderMap, message: &Object) -> bool {
+    let in_body = message.object("params").object("_meta").text(VERSION);
+    header(headers, "mcp-protocol-version").or(in_body.as_deref()) >= Some(FIRST_REVISION)
+}
+
+/// A gateway in front of us may have judged the request by its headers alone, so they must say what its body does.
+pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
+    let (method, params) = (message.text("method").filter(|_| message.raw("id").is_some())?, message.object("params"));
+    let name = match &*method {
+        "tools/call" | "prompts/get" => params.text("name"),
+        "resources/read" => params.text("uri"),
+        _ => None,
+    };
+    let said = [
+        ("MCP-Protocol-Version", params.object("_meta").text(VERSION)),
+        ("Mcp-Method", Some(method)),
+        ("Mcp-Name", name),
+    ];
+    let differs = |(name, in_body): &(&str, Option<String>)| {
+        in_body.is_some() && header(headers, name).and_then(decode) != *in_body
+    };
+    let (name, _) = said.into_iter().find(differs)?;
+    Some(rpc::error(
+        message.raw("id"),
+        rpc::HEADER_MISMATCH,
+        &format!("the header {name} is missing, or differs from the body"),
+        ().into(),
+    ))
+}
+
+pub fn status_of(answer: &str) -> StatusCode {
+    match Object::parse(answer).and_then(|answer| answer.object("error").get("code")) {
+        Some(rpc::NO_SUCH_METHOD) => StatusCode::NOT_FOUND,
+        Some(-32022..=rpc::HEADER_MISMATCH) => StatusCode::BAD_REQUEST,
+        _ => StatusCode::OK,
+    }
+}
+
+fn decode(value: &str) -> Option<String> {
+    match value.strip_prefix("=?base64?").and_then(|rest| rest.strip_suffix("?=")) {
+        Some(encoded) => String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok(),
+        None => Some(value.to_owned()),
+    }
+}

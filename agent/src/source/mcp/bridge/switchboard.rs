@@ -1,0 +1,341 @@
+//! Which client each of the server's messages is for. Clients share one server, so their ids and progress tokens are
+//! replaced on the way in, and restored on the way out. No I/O but for reports.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::SyncSender;
+use std::time::Instant;
+
+use foldhash::HashMap;
+use sandtrail_common::ingest::Message;
+use serde_json::{Value, json};
+use tokio::sync::mpsc::Sender;
+
+use super::super::lines::Line;
+use super::super::policy::Denial;
+use super::super::session::{Session, id_at_an_end};
+use super::super::{Policy, Reporter, rpc};
+use crate::clock;
+use crate::source::json::Object;
+
+const REQUESTS_MAX: usize = 1024;
+const SESSIONS_MAX: usize = 256;
+const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
+const INITIALIZED: &str = "notifications/initialized";
+/// Notifications that are about the server, and not about one request.
+const FOR_ALL: [&str; 2] = ["/list_changed", "/updated"];
+/// The key of a handshake that is repeated after a restart, and whose answer is for nobody.
+const REPLAY: u64 = 0;
+
+pub enum Outbound {
+    /// A notification, or a request of the server's.
+    Interim(String),
+    Answer(String),
+    /// The request was cancelled, and gets no answer.
+    Nothing,
+}
+
+/// Who a message is from, and where its answer goes.
+#[derive(Clone)]
+pub struct Caller {
+    pub session: Option<String>,
+    pub outbox: Sender<Outbound>,
+    pub takes_events: bool,
+}
+
+struct Request {
+    caller: Caller,
+    /// These two as the client wrote them.
+    id: String,
+    token: Option<String>,
+    method: String,
+}
+
+struct Client {
+    stream: Option<Sender<Outbound>>,
+    heard: Instant,
+}
+
+struct Handshake {
+    request: String,
+    /// Its protocol version and capabilities.
+    terms: [Option<Value>; 2],
+    answer: Option<String>,
+    is_complete: bool,
+}
+
+pub struct Switchboard {
+    pub is_closing: bool,
+    /// A client is waiting for the server's first start.
+    pub is_wanted: bool,
+    pub reporter: Option<Reporter>,
+    /// `None` while the server is not running.
+    to_server: Option<SyncSender<String>>,
+    has_crashed: bool,
+    session: Session,
+    policy: Policy,
+    requests: BTreeMap<u64, Request>,
+    last_key: u64,
+    clients: HashMap<String, Client>,
+    handshake: Option<Handshake>,
+    /// While the handshake is being repeated: where the server will be reached after that.
+    replaying: Option<SyncSender<String>>,
+}
+
+impl Switchboard {
+    pub fn new(session: Session, policy: Policy) -> Switchboard {
+        let (is_closing, is_wanted, reporter, to_server, has_crashed, requests, clients, handshake, replaying) =
+            Default::default();
+        Switchboard {
+            is_closing,
+            is_wanted,
+            reporter,
+            to_server,
+            has_crashed,
+            session,
+            policy,
+            requests,
+            last_key: REPLAY,
+            clients,
+            handshake,
+            replaying,
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.to_server.is_some()
+    }
+
+    pub fn open_session(&mut self) -> String {
+        let quietest = self.clients.iter().min_by_key(|(_, client)| client.heard).map(|(id, _)| id.clone());
+        quietest.filter(|_| self.clients.len() >= SESSIONS_MAX).inspect(|id| self.close_session(id));
+        let id =
+            [ulid::Ulid::generate(), ulid::Ulid::generate()].map(|part| part.to_string()[10..].to_owned()).concat();
+        self.clients.insert(id.clone(), Client { stream: None, heard: Instant::now() });
+        id
+    }
+
+    pub fn has_session(&mut self, id: &str) -> bool {
+        self.clients.get_mut(id).map(|client| client.heard = Instant::now()).is_some()
+    }
+
+    pub fn close_session(&mut self, id: &str) {
+        self.clients.remove(id);
+        let its = self.requests.iter().filter(|(_, request)| request.caller.session.as_deref() == Some(id));
+        its.map(|(key, _)| *key).collect::<Vec<_>>().into_iter().for_each(|key| self.cancel(key));
+    }
+
+    /// A session's stream for what the server says of its own accord. A new one ends the old.
+    pub fn listen(&mut self, session: &str, stream: Sender<Outbound>) {
+        self.clients.entry(session.to_owned()).and_modify(|client| client.stream = Some(stream));
+    }
+
+    pub fn refuse_unreadable(&mut self, reason: &str) {
+        self.report(|session, time| session.denied("", &Denial::unreadable(reason), time));
+    }
+
+    /// Returns the request's key if the server has it, or the answer if it needs no server or may not reach it.
+    pub fn client_said(&mut self, text: &str, caller: &Caller) -> Option<Result<u64, String>> {
+        let message = Object::parse(text)?;
+        let (id, params) = (message.raw("id"), message.object("params"));
+        if let Some(denial) = self.policy.judge(&message) {
+            self.report(|session, time| session.denied(text, &denial, time));
+            return id.map(|id| Err(denial.answer(Some(id))));
+        }
+        match (message.text("method"), id) {
+            (Some(method), Some(id)) => return Some(self.request(&message, method, id, caller)),
+            (Some(method), None) if method == "notifications/cancelled" => {
+                let is_it = |request: &Request| {
+                    request.caller.session == caller.session && Some(&*request.id) == params.raw("requestId")
+                };
+                self.requests
+                    .iter()
+                    .rfind(|(_, it)| is_it(it))
+                    .map(|(key, _)| *key)
+                    .into_iter()
+                    .for_each(|key| self.cancel(key));
+            }
+            (Some(method), None) if method == INITIALIZED => {
+                if self.handshake.as_mut().is_none_or(|it| !std::mem::replace(&mut it.is_complete, true)) {
+                    self.send(text.to_owned());
+                }
+            }
+            // A notification, or the answer to a request of the server's, which has the server's own id.
+            _ => _ = self.send(text.to_owned()),
+        }
+        None
+    }
+
+    pub fn cancel(&mut self, key: u64) {
+        if let Some(request) = self.requests.remove(&key) {
+            let _ = request.caller.outbox.try_send(Outbound::Nothing);
+            self.send(
+                json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": key}})
+                    .to_string(),
+            );
+        }
+    }
+
+    pub fn server_said(&mut self, line: Line) {
+        let (head, tail) = match line {
+            Line::Whole(bytes) => {
+                let text = crate::source::json::strict(String::from_utf8_lossy(bytes));
+                let (messages, _) = rpc::split(text.as_bytes()).unwrap_or_default();
+                return messages.into_iter().for_each(|message| self.route(message));
+            }
+            Line::TooLong { head, tail } => (head, tail),
+        };
+        if let Some(id) = id_at_an_end(head, tail) {
+            self.route(rpc::error(
+                Some(&id.to_string()),
+                rpc::INTERNAL_ERROR,
+                "the server's answer is over 64 MiB",
+                json!(null),
+            ));
+        }
+    }
+
+    /// Clients that have had their handshake know nothing of a restart, so it is repeated for them.
+    pub fn server_started(&mut self, to_server: SyncSender<String>) {
+        match self.handshake.as_ref().filter(|it| it.answer.is_some()).and_then(|it| Object::parse(&it.request)) {
+            Some(request) => {
+                let _ = to_server.try_send(request.with(&["id"], &REPLAY.to_string()));
+                self.replaying = Some(to_server);
+            }
+            None => self.to_server = Some(to_server),
+        }
+    }
+
+    /// With no `complaint`, it was meant to.
+    pub fn server_ended(&mut self, complaint: Option<String>) {
+        (self.to_server, self.replaying) = (None, None);
+        let reason = format!("the server {}", complaint.as_deref().unwrap_or("has been stopped"));
+        for key in self.requests.keys().copied().collect::<Vec<_>>() {
+            self.route(rpc::error(Some(&key.to_string()), rpc::INTERNAL_ERROR, &reason, json!(null)));
+        }
+        if complaint.is_some() && !std::mem::replace(&mut self.has_crashed, true) {
+            self.report_health(Some(format!("it {}", complaint.unwrap_or_default())));
+        }
+    }
+
+    fn request(&mut self, message: &Object, method: String, id: &str, caller: &Caller) -> Result<u64, String> {
+        let (params, key) = (message.object("params"), self.last_key + 1);
+        let terms = ["protocolVersion", "capabilities"].map(|name| params.value(name));
+        // Some servers refuse a second handshake, or refuse other clients' calls during one.
+        let known = self.handshake.as_ref().filter(|it| method == "initialize" && it.terms == terms);
+        if let Some(answer) = known.and_then(|it| Object::parse(it.answer.as_ref()?)) {
+            return Err(answer.with(&["id"], id));
+        }
+        let mut text = message.with(&["id"], &key.to_string());
+        let token = params.object("_meta").raw("progressToken").map(str::to_owned);
+        if token.is_some() {
+            text =
+                Object::parse(&text).unwrap_or_default().with(&["params", "_meta", "progressToken"], &key.to_string());
+        }
+        if method == "initialize" {
+            let answer = self.handshake.take().and_then(|earlier| earlier.answer);
+            self.handshake = Some(Handshake { request: text.clone(), terms, answer, is_complete: false });
+        }
+        self.last_key = key;
+        self.requests.insert(key, Request { caller: caller.clone(), id: id.to_owned(), token, method });
+        let is_crowded = self.requests.len() > REQUESTS_MAX;
+        if is_crowded || !self.send(text) {
+            let reason = if self.is_up() {
+                "the server has too many requests waiting"
+            } else {
+                "the server is not running; it is being restarted"
+            };
+            let error = rpc::error(Some(&key.to_string()), rpc::INTERNAL_ERROR, reason, json!(null));
+            self.report(|session, time| session.server_said(Line::Whole(error.as_bytes()), time));
+            self.requests.remove(&key);
+            return Err(rpc::error(Some(id), rpc::INTERNAL_ERROR, reason, json!(null)));
+        }
+        Ok(key)
+    }
+
+    fn send(&mut self, text: String) -> bool {
+        self.report(|session, time| session.client_said(Line::Whole(text.as_bytes()), time));
+        self.to_server.as_ref().is_some_and(|server| server.try_send(text).is_ok())
+    }
+
+    fn route(&mut self, text: String) {
+        let Some(message) = Object::parse(&text) else { return };
+        let Some(method) = message.text("method") else { return self.route_answer(&message, &text) };
+        let params = message.object("params");
+        let about = |key: Option<u64>| self.requests.get(&key?);
+        let (request, restored) = if method == "notifications/progress" {
+            let Some((request, token)) =
+                about(params.get("progressToken")).and_then(|it| Some((it, it.token.as_ref()?)))
+            else {
+                return;
+            };
+            (Some(request), message.with(&["params", "progressToken"], token))
+        } else if let Some(request) = about(params.object("_meta").get(SUBSCRIPTION)) {
+            (Some(request), message.with(&["params", "_meta", SUBSCRIPTION], &request.id))
+        } else {
+            // Over stdio, nothing says which request it is about. The newest is the likeliest.
+            let is_for_all = FOR_ALL.iter().any(|ending| method.ends_with(ending));
+            let mut candidates =
+                self.requests.values().filter(|it| it.caller.takes_events && it.method != "subscriptions/listen");
+            (candidates.next_back().filter(|_| !is_for_all), text.clone())
+        };
+        // The last places in an outbox are kept for answers.
+        let deliver = |outbox: &Sender<Outbound>| {
+            outbox.capacity() > outbox.max_capacity() / 2
+                && outbox.try_send(Outbound::Interim(restored.clone())).is_ok()
+        };
+        let mut streams: Vec<_> =
+            self.clients.values().filter_map(|client| Some((client.heard, client.stream.as_ref()?))).collect();
+        streams.sort_by_key(|(heard, _)| std::cmp::Reverse(*heard));
+        match (request, message.raw("id")) {
+            (Some(request), None) => _ = request.caller.takes_events && deliver(&request.caller.outbox),
+            (None, None) => streams.iter().for_each(|(_, stream)| _ = deliver(stream)),
+            (request, Some(id)) => {
+                let mut outboxes =
+                    request.map(|it| &it.caller.outbox).into_iter().chain(streams.iter().map(|(_, stream)| *stream));
+                if method == "ping" {
+                    self.send(format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{{}}}}"#));
+                } else if !outboxes.any(deliver) {
+                    self.send(rpc::error(Some(id), rpc::INTERNAL_ERROR, "no client is listening", json!(null)));
+                }
+            }
+        }
+    }
+
+    fn route_answer(&mut self, answer: &Object, text: &str) {
+        let (key, is_result) = (answer.get::<u64>("id"), answer.raw("result").is_some());
+        self.report(|session, time| session.server_said(Line::Whole(text.as_bytes()), time));
+        if let Some(to_server) = self.replaying.take_if(|_| key == Some(REPLAY)) {
+            let _ = to_server.try_send(json!({"jsonrpc": "2.0", "method": INITIALIZED}).to_string());
+            self.to_server = Some(to_server);
+        }
+        self.server_works();
+        let Some(request) = key.and_then(|key| self.requests.remove(&key)) else { return };
+        let mut text = self.policy.filter_list(answer).unwrap_or_else(|| text.to_owned());
+        if let Some(handshake) = self.handshake.as_mut().filter(|_| request.method == "initialize") {
+            text = handshake.answer.clone().filter(|_| !is_result).unwrap_or(text);
+            handshake.answer = is_result.then(|| text.clone()).or(handshake.answer.take());
+        }
+        let _ = request
+            .caller
+            .outbox
+            .try_send(Outbound::Answer(Object::parse(&text).unwrap_or_default().with(&["id"], &request.id)));
+    }
+
+    /// It has answered, or has run for a while.
+    pub fn server_works(&mut self) {
+        if self.is_up() && std::mem::take(&mut self.has_crashed) {
+            self.report_health(None);
+        }
+    }
+
+    fn report_health(&mut self, complaint: Option<String>) {
+        self.report(|session, time| vec![Message::Health { time, server: session.server().to_owned(), complaint }]);
+    }
+
+    fn report(&mut self, parse: impl FnOnce(&mut Session, u64) -> Vec<Message>) {
+        let reports = parse(&mut self.session, clock::since_boot());
+        if let Some(reporter) = self.reporter.as_mut().filter(|_| !reports.is_empty()) {
+            reporter.send(reports);
+        }
+    }
+}

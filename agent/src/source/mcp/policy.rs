@@ -1,0 +1,139 @@
+//! Which tools may be called.
+
+use anyhow::{Context, Result};
+use globset::{Glob, GlobMatcher};
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use super::rpc;
+use crate::source::json::Object;
+
+/// The members that decide what a message does.
+const DECISIVE: [&str; 4] = ["id", "method", "name", "params"];
+
+pub struct Policy {
+    allow: Vec<GlobMatcher>,
+    deny: Vec<GlobMatcher>,
+    /// Whether a tool that no rule matches is denied.
+    is_closed: bool,
+}
+
+#[derive(Debug)]
+pub struct Denial {
+    pub tool: Option<String>,
+    pub rule: String,
+    pub reason: String,
+}
+
+impl Policy {
+    /// Where nothing is allowed `by_default`, or something is by name, all the rest is denied.
+    pub fn new(allow: &[String], deny: &[String], by_default: bool) -> Result<Policy> {
+        let compile = |globs: &[String]| -> Result<Vec<_>> {
+            globs
+                .iter()
+                .map(|glob| Ok(Glob::new(glob).with_context(|| format!("{glob} is no glob"))?.compile_matcher()))
+                .collect()
+        };
+        Ok(Policy { allow: compile(allow)?, deny: compile(deny)?, is_closed: !by_default || !allow.is_empty() })
+    }
+
+    /// Why a client's message must not reach the server, if it must not.
+    pub fn judge(&self, message: &Object) -> Option<Denial> {
+        let (params, method) = (message.object("params"), message.text("method"));
+        if is_ambiguous(message) || is_ambiguous(&params) || (message.raw("method").is_some() && method.is_none()) {
+            return Some(Denial::unreadable("the message can be read in two ways"));
+        }
+        // No server should be so lax, but one may be.
+        method.filter(|method| method.trim().eq_ignore_ascii_case("tools/call"))?;
+        params.text("name").map_or(Some(Denial::unreadable("the call names no tool")), |tool| self.judge_tool(tool))
+    }
+
+    /// A server's answer without the tools that are denied, if it lists any.
+    pub fn filter_list(&self, answer: &Object) -> Option<String> {
+        let tools: Vec<&RawValue> = answer.object("result").get("tools")?;
+        let is_allowed = |tool: &&str| {
+            Object::parse(tool).and_then(|it| it.text("name")).is_some_and(|it| self.judge_tool(it).is_none())
+        };
+        let allowed: Vec<&str> = tools.iter().map(|tool| tool.get()).filter(is_allowed).collect();
+        (allowed.len() < tools.len()).then(|| answer.with(&["result", "tools"], &format!("[{}]", allowed.join(","))))
+    }
+
+    fn judge_tool(&self, tool: String) -> Option<Denial> {
+        let (rule, reason) = match self.deny.iter().find(|glob| glob.is_match(&tool)) {
+            Some(glob) => (format!("--deny {}", glob.glob()), "a --deny rule matches it"),
+            None if tool.contains(char::is_control) || tool.trim() != tool => {
+                ("unreadable".into(), "its name is not plain")
+            }
+            None if self.is_closed && !self.allow.iter().any(|glob| glob.is_match(&tool)) => {
+                ("default".into(), "no --allow rule matches it")
+            }
+            None => return None,
+        };
+        Some(Denial { tool: Some(tool), rule, reason: reason.into() })
+    }
+}
+
+impl Denial {
+    pub fn unreadable(reason: &str) -> Denial {
+        Denial { tool: None, rule: "unreadable".into(), reason: reason.into() }
+    }
+
+    pub fn answer(&self, id: Option<&str>) -> String {
+        match &self.tool {
+            Some(tool) => {
+                let message = format!("sandtrail denies the tool {tool:?}: {}", self.reason);
+                rpc::error(id, rpc::DENIED, &message, json!({"tool": tool, "reason": self.reason}))
+            }
+            None => {
+                rpc::error(id, rpc::INVALID_REQUEST, &format!("sandtrail refuses this: {}", self.reason), json!(null))
+            }
+        }
+    }
+}
+
+/// Parsers differ on which of two members with one name counts, and Go's ignores case, even that of `ſ`.
+fn is_ambiguous(object: &Object) -> bool {
+    DECISIVE.iter().any(|name| {
+        let alike: Vec<_> = object.keys().filter(|key| key.to_uppercase() == name.to_uppercase()).collect();
+        alike.len() > 1 || alike.iter().any(|key| key != name)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn deny_wins_and_what_could_be_misread_does_not_pass() {
+        let policy = Policy::new(&["git_*".into()], &["*_push".into()], true).unwrap();
+        let cases = [
+            (r#"{"method":"tools/call","params":{"name":"git_log"}}"#, ""),
+            (r#"{"method":"tools/list"}"#, ""),
+            (r#"{"id":1,"result":{}}"#, ""),
+            (r#"{"method":"tools/call","params":{"name":"git\u005fpush"}}"#, "--deny *_push"),
+            (r#"{"method":"tools\/call","params":{"name":"rm"}}"#, "default"),
+            (r#"{"method":"tools/call","params":{"name":"rm","name":"git_log"}}"#, "unreadable"),
+            (r#"{"method":"tools/call","params":{"name":"git_log","Name":"rm"}}"#, "unreadable"),
+            (r#"{"method":"tools/call","params":{"name":"git_log"},"paramſ":{"name":"rm"}}"#, "unreadable"),
+            (r#"{"Method":"tools/call","params":{"name":"rm"}}"#, "unreadable"),
+            (r#"{"method":["tools/call"],"params":{"name":"rm"}}"#, "unreadable"),
+            (r#"{"method":"tools/call","params":["rm"]}"#, "unreadable"),
+            (r#"{"method":"tools/call","params":{"name":"git_push\u0000"}}"#, "unreadable"),
+        ];
+        for (message, rule) in cases {
+            assert_eq!(
+                policy.judge(&Object::parse(message).unwrap()).map(|denial| denial.rule).unwrap_or_default(),
+                rule,
+                "{message}"
+            );
+        }
+        let list = Object::parse(
+            r#"{"id":1,"result":{"tools":[{"name":"rm"},{"name":"git_log","n":1e999}],"nextCursor":"c"}}"#,
+        )
+        .unwrap();
+        assert_eq!(
+            policy.filter_list(&list).unwrap(),
+            r#"{"id":1,"result":{"tools":[{"name":"git_log","n":1e999}],"nextCursor":"c"}}"#
+        );
+    }
+}
