@@ -102,9 +102,11 @@ fn the_conformance_suite_scores_the_same_through_the_bridge(scene: &Scene) {
         Listener::start(scene.sandtrail(&["mcp", "--listen", "0", "--allow", "*", "--"]).args(&server).arg("stdio"));
     let differences: Vec<_> =
         directly.iter().zip(score(&bridge.url)).filter(|(a, b)| *a != b).map(|(a, b)| format!("{a} → {b}")).collect();
-    // The server itself lets any Host in.
-    assert_eq!(
-        differences,
-        ["✗ dns-rebinding-protection: 1 passed, 1 failed → ✓ dns-rebinding-protection: 2 passed, 0 failed"]
-    );
+    let explained = [
+        // A quick answer comes as JSON, so there is no stream for the second check to look at.
+        "✓ server-sse-multiple-streams: 2 passed, 0 failed → ✓ server-sse-multiple-streams: 1 passed, 0 failed",
+        // The server itself lets any Host in.
+        "✗ dns-rebinding-protection: 1 passed, 1 failed → ✓ dns-rebinding-protection: 2 passed, 0 failed",
+    ];
+    assert_eq!(differences, explained);
 }
