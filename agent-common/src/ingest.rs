@@ -51,6 +51,8 @@ pub enum Message {
         /// The id under which the client knows this call, if it said.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         id: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        traceparent: Option<String>,
         server: String,
         name: String,
         #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -13,6 +13,7 @@
 
 mod discover;
 mod draft;
+mod environment;
 mod file;
 mod frame;
 mod memory;

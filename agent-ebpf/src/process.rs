@@ -9,7 +9,7 @@ use crate::draft::{Draft, slot};
 use crate::memory::{Space, follow, get};
 use crate::name::{how, push_name};
 use crate::walk::{AT_FDCWD, path_of_fd, path_of_file, push_root, push_walk};
-use crate::{scope, task};
+use crate::{environment, scope, task};
 
 const SIGNAL_GROUP_EXIT: u32 = 4;
 const PFA_NO_NEW_PRIVS: u64 = 1;
@@ -122,6 +122,7 @@ fn on_exec(context: &RawTracePointContext) -> Option<()> {
     };
     draft.push(Tag::Program, program);
     draft.push(Tag::Lineage, task::lineage(process, follow(process, M::TaskParent)));
+    environment::push_call_variables(draft, mm);
     push_exe(slot::EXEC, process);
     push_walk(slot::EXEC, Tag::Cwd as u32, 0, process, path_of_fd(AT_FDCWD));
     let asked_for = follow(binprm, M::BinprmFilename);

@@ -11,14 +11,15 @@ generateContent, streaming or not. The script is a JSON list of turns:
 
 turn: text, calls, hold (seconds of silence after each call, before the stream goes on).
 call: name, and args (an object) or input (raw text: a Responses custom tool);
-      namespace is passed on for Responses.
+      namespace is passed on for Responses. "SESSION" stands for the number of Codex's terminal.
 For subagents use {"main": [turns], "MARKER": [turns]}: a conversation that holds
 MARKER and none of main's call ids plays that list.
 
 The turn is chosen from the call ids in the request, so a retry gets the same
 answer. A request that offers no tools (titles, summaries) gets plain text.
 Standard output is JSON lines with "t" (Unix time) and "event": listening, request,
-call (id, name, args; logged just before it is sent), end, result.
+call (id, name, args; logged just before it is sent), end, result, and made (id, file)
+for a result that says `made FILE`.
 """
 
 from __future__ import annotations
@@ -44,6 +45,18 @@ SERIAL = itertools.count(1)
 def log(event: str, **fields: Any) -> None:
     with LOCK:
         print(json.dumps({"t": round(time.time(), 6), "event": event, **fields}), flush=True)
+
+
+def note_files_made(value: Any) -> None:
+    """Only its result tells which of two identical commands a call was."""
+    members = value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list) else {}
+    ids = [members.get(key) for key in ("tool_use_id", "tool_call_id", "call_id", "id")]
+    if call := next((found for each in ids if (found := CALL_ID.search(str(each)))), None):
+        for file in re.findall(r"made (same\w+)", json.dumps(value)):
+            log("made", id=call[0], file=file)
+    else:
+        for member in members.values():
+            note_files_made(member)
 
 
 class Whole(dict[str, Any]):
@@ -211,6 +224,7 @@ class Handler(BaseHTTPRequestHandler):
             if match[0] not in self.answered:
                 self.answered.add(match[0])
                 log("result", id=match[0])
+        note_files_made(body)
         names = list(self.script)
         marked = next((i for i, name in enumerate(names) if i and name in text), 0)
         conversation = min((int(m[1]) for m in ids), default=marked)
@@ -218,6 +232,8 @@ class Handler(BaseHTTPRequestHandler):
         turns = self.script[names[conversation]]
         has_tools = '"tools"' in text and body.get("tools") != []  # Codex may nest them in "input"
         turn = turns[step] if has_tools and step < len(turns) else {}
+        if terminal := re.search(r"running with session ID (\d+)", text):
+            turn = json.loads(json.dumps(turn).replace('"SESSION"', terminal[1]))
         calls = [{"id": f"{prefix}_mock{conversation}x{step}x{i}", **c} for i, c in enumerate(turn.get("calls", []))]
         words = turn.get("text", "" if calls else "done")
         return Reply(f"mock{serial}", body.get("model", "mock"), words, calls, turn.get("hold", 0))

@@ -11,6 +11,14 @@ tests! {
     codex_needs_no_set_up ["E2E_AGENTS", "python3"],
     claude_codes_hook_and_its_transcript_give_one_call ["E2E_AGENTS", "python3"],
     the_proxy_and_a_transcript_give_one_call_and_one_request ["E2E_AGENTS", "python3"],
+    causes_are_right_for_claude_code_by_its_transcript ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_claude_code_by_its_hook ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_codex_in_its_sandbox ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_codex_in_code_mode ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_opencode_through_the_proxy ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_gemini_through_the_proxy ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_mini_through_the_proxy ["E2E_AGENTS", "git", "python3"],
+    what_is_typed_into_codexs_terminal_is_the_typists ["E2E_AGENTS", "python3"],
     the_conformance_suite_scores_the_same_through_the_bridge ["E2E_AGENTS", "E2E_NODE"],
 }
 
@@ -109,4 +117,49 @@ fn the_conformance_suite_scores_the_same_through_the_bridge(scene: &Scene) {
         "✗ dns-rebinding-protection: 1 passed, 1 failed → ✓ dns-rebinding-protection: 2 passed, 0 failed",
     ];
     assert_eq!(differences, explained);
+}
+
+fn causes_are_right_for_claude_code_by_its_transcript(scene: &Scene) {
+    crate::attribution::check(scene, "claude");
+}
+
+fn causes_are_right_for_claude_code_by_its_hook(scene: &Scene) {
+    crate::attribution::check(scene, "claude hook");
+}
+
+fn causes_are_right_for_codex_in_its_sandbox(scene: &Scene) {
+    crate::attribution::check(scene, "codex");
+}
+
+fn causes_are_right_for_codex_in_code_mode(scene: &Scene) {
+    crate::attribution::check(scene, "codex code-mode");
+}
+
+fn causes_are_right_for_opencode_through_the_proxy(scene: &Scene) {
+    crate::attribution::check(scene, "opencode proxy");
+}
+
+fn causes_are_right_for_gemini_through_the_proxy(scene: &Scene) {
+    crate::attribution::check(scene, "gemini proxy");
+}
+
+fn causes_are_right_for_mini_through_the_proxy(scene: &Scene) {
+    crate::attribution::check(scene, "mini proxy");
+}
+
+fn what_is_typed_into_codexs_terminal_is_the_typists(scene: &Scene) {
+    let typing =
+        |chars: &str| turn(&[("write_stdin", json!({"session_id": "SESSION", "chars": chars, "yield_time_ms": 300}))]);
+    let opening =
+        turn(&[("exec_command", json!({"cmd": "echo > a; bash --norc", "tty": true, "yield_time_ms": 1000}))]);
+    let model = scene.model(&json!([opening, typing("echo > b\n"), typing("touch c\n")]));
+    scene.run_agent(&[], "codex", &model).succeed();
+    let cause = |file: &str| {
+        let event = &scene.json(&["why", file])[0];
+        ["call.call", "event.cause.evidence"].map(|field| text(event, field)).join(" ")
+    };
+    assert_eq!(
+        ["./a", "./b", "./c"].map(cause),
+        ["call_mock0x0x0 id", "call_mock0x1x0 terminal", "call_mock0x2x0 terminal"]
+    );
 }

@@ -7,8 +7,10 @@
 mod harness;
 
 mod agents;
+mod attribution;
 mod benchmark;
 mod bridge;
+mod causes;
 mod daemon;
 mod degraded;
 mod export;
@@ -45,6 +47,7 @@ fn main() -> ExitCode {
         logs::tests(),
         proxy::tests(),
         bridge::tests(),
+        causes::tests(),
         agents::tests(),
     ];
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()

@@ -79,6 +79,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("cc", "gcc"),
         ("git", "git"),
         ("jq", "jq"),
+        ("git", "git"),
         ("make", "make"),
         ("openssl", "openssl"),
         ("podman", "podman"),
@@ -99,7 +100,10 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("E2E_ROTEL", tools::python(shell, tools::ROTEL)?.into()),
         ("E2E_JSON_SCHEMA", tools::python(shell, tools::JSON_SCHEMA)?.into()),
     ];
-    if arguments.first().is_some_and(|first| first.starts_with(AGENTS)) {
+    if arguments.first().is_some_and(|first| first.starts_with(AGENTS))
+        || matches!(arguments, ["benchmark", "" | "attribution" | "recordings"])
+    {
+        variables.push(("E2E_MINI", tools::python(shell, tools::MINI)?.into()));
         variables.push(("E2E_AGENTS", tools::npm(shell, tools::AGENTS)?.into()));
         // The conformance suite needs Node.js 22.
         let node =

@@ -14,10 +14,13 @@ pub const ROTEL: &[&str] = &["rotel==0.0.1a15"];
 pub const ZIG: &[&str] = &["ziglang==0.17.1"];
 pub const AGENTS: &[&str] = &[
     "@anthropic-ai/claude-code@2.1.358",
+    "@google/gemini-cli@0.72.0",
     "@openai/codex@0.177.3",
+    "opencode-ai@1.19.5",
     "@modelcontextprotocol/conformance@0.1.16",
     "@modelcontextprotocol/server-everything@2026.8.31",
 ];
+pub const MINI: &[&str] = &["mini-swe-agent==2.4.6"];
 pub const MODEL_CLIENTS: &[&str] = &["anthropic==2.25.0", "openai==3.76.1"];
 pub const JSON_SCHEMA: &[&str] = &["jsonschema==4.25.1"];
 

@@ -51,6 +51,7 @@ members! {
     SignalExitCode = "signal_struct.group_exit_code",
     MmArgStart = "mm_struct.arg_start",
     MmArgEnd = "mm_struct.arg_end",
+    MmEnvEnd = "mm_struct.env_end",
     MmExe = "mm_struct.exe_file",
     BinprmFilename = "linux_binprm.filename",
     BinprmInterpreter = "linux_binprm.interp",

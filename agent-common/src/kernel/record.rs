@@ -102,6 +102,8 @@ pub enum Tag {
     /// The `sockaddr_un` that a Unix socket is bound to.
     BoundAddress,
     Traffic,
+    /// Those of [`CALL_VARIABLES`] that are set, each as `NAME=value` and a NUL.
+    Variables,
     /// A DNS message. Always the last part.
     Payload,
 }
@@ -200,3 +202,6 @@ pub struct Traffic {
     pub sent: u64,
     pub received: u64,
 }
+
+/// The only variables of an environment that leave the kernel. They name the tool call that a program runs for.
+pub const CALL_VARIABLES: [&str; 3] = ["CODEX_TOOL_CALL_ID=", "SANDTRAIL_CALL=", "TRACEPARENT="];

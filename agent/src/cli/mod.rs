@@ -15,6 +15,7 @@ mod run;
 mod sandboxes;
 mod status;
 mod watch;
+mod why;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
@@ -77,6 +78,8 @@ enum Command {
     Events(events::Events),
     /// Show tool calls, each with what it ran, changed, read and contacted
     Calls(calls::Calls),
+    /// Say which call touched a file, contacted a host or started a process, and how sure that is
+    Why(why::Why),
     /// List what has been recorded
     Sandboxes,
     /// Say whether the daemon is ready, and how it is doing
@@ -147,6 +150,7 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
         Command::Hook(hook) => hook.execute(global)?,
         Command::Import(import) => return import.execute(global),
         Command::Watch(watch) => watch.execute(global)?,
+        Command::Why(why) => why.execute(global)?,
         Command::Events(events) => events.execute(global)?,
         Command::Calls(calls) => calls.execute(global)?,
         Command::Sandboxes => sandboxes::execute(global)?,

@@ -6,28 +6,41 @@ use std::time::Duration;
 
 use super::arguments::{Subject, Targets};
 use super::command::{self, Digest};
-use crate::event::{Cause, Certainty, Evidence, Time, Tool, Trust};
+use super::duty::Deed;
+use super::terminals::Terminals;
+use crate::event::{Cause, Certainty, Evidence, Status, Time, Tool, Trust};
 use crate::recent::Recent;
 use crate::source::{Seat, ServerId};
 
 const ENDED_MAX: usize = 8192;
 const OPEN_MAX: usize = 4096;
+/// How the names of tools that change nothing begin.
+const READING_TOOLS: [&str; 5] = ["read", "view", "list", "grep", "glob"];
 /// A bridge takes up a call this soon after its client has connected.
 const AFTER_CONNECTING: Duration = Duration::from_millis(250);
 
 /// A call as it is seen from one seat. What several sources say from the same seat is merged.
 #[derive(Clone, Debug)]
 pub struct Call {
-    id: Arc<str>,
+    pub id: Arc<str>,
     tool: Arc<str>,
     pub seat: Seat,
     is_bridged: bool,
     pub start: Time,
     pub commands: Vec<Digest>,
     pub targets: Targets,
+    /// Its ids, and its trace context.
+    pub names: Vec<Digest>,
+    pub pattern: Option<Digest>,
+    /// It is a program that calls other tools.
+    pub is_script: bool,
+    /// These two are known once it has ended.
+    pub pid: Option<u32>,
+    pub is_refused: bool,
 }
 
 pub struct Calls {
+    pub terminals: Terminals,
     /// When each server first ended a call.
     first_answers: Recent<ServerId, Time>,
     open: Vec<Arc<Call>>,
@@ -37,15 +50,27 @@ pub struct Calls {
 
 impl Calls {
     pub fn new() -> Calls {
-        Calls { first_answers: Recent::new(1024), open: Vec::new(), ended: VecDeque::new() }
+        Calls {
+            terminals: Terminals::new(),
+            first_answers: Recent::new(1024),
+            open: Vec::new(),
+            ended: VecDeque::new(),
+        }
     }
 
     pub fn has_answered(&self, server: ServerId, by: Time) -> bool {
         self.first_answers.get(&server).is_some_and(|first| *first <= by)
     }
 
-    /// Every source's start is before the real one, and its end after it. The earliest of each is taken.
-    pub fn start(&mut self, tool: &Tool, seat: Seat, start: Time) {
+    /// Every source's start is before the real one, and its end after it. The earliest of each is taken. Returns
+    /// the start: the command of a script counts from the script's own, since no source knows better.
+    pub fn start(&mut self, tool: &Tool, seat: Seat, start: Time) -> Time {
+        let script = tool.parent.as_ref().and_then(|parent| {
+            self.not_ended_by(Time::default()).find(|(_, call)| call.is_script && call.id == *parent)
+        });
+        let start = script.map_or(start, |(_, script)| script.start.min(start));
+        let names = [Some(&*tool.call), tool.alias.as_deref(), tool.traceparent.as_deref()];
+        let names: Vec<_> = names.into_iter().flatten().map(Digest::of_word).collect();
         let arguments = tool.arguments.as_ref().unwrap_or_default();
         let (commands, targets) = (command::asked_for(arguments), Targets::of(arguments));
         let ended =
@@ -58,14 +83,17 @@ impl Calls {
                 let known = Arc::make_mut(known);
                 known.start = known.start.min(start);
                 known.commands.extend(commands.iter().filter(|new| !known.commands.contains(new)).collect::<Vec<_>>());
-                return known.targets.add_all(targets);
+                known.names.extend(names.iter().filter(|new| !known.names.contains(new)).collect::<Vec<_>>());
+                known.pattern = known.pattern.or(command::pattern(arguments));
+                known.targets.add_all(targets);
+                return start;
             }
             (name, end) = (known.tool.clone(), end.or(its_end));
         }
         if self.open.len() >= OPEN_MAX {
             self.open.remove(0);
         }
-        self.open.push(Arc::new(Call {
+        let call = Arc::new(Call {
             id: tool.call.clone(),
             tool: name,
             seat,
@@ -73,10 +101,28 @@ impl Calls {
             start,
             commands,
             targets,
-        }));
+            names,
+            pattern: command::pattern(arguments),
+            is_script: &*tool.name == "exec" && arguments.get("input").is_some(),
+            pid: None,
+            is_refused: false,
+        });
+        self.terminals.note_call(&call, arguments);
+        self.open.push(call);
         if let Some(end) = end.filter(|_| seat == Seat::Agent) {
             self.end(&tool.call, seat, end);
         }
+        start
+    }
+
+    /// Takes note of what the result of an ended call says. Returns its start, if its processes may be others now.
+    pub fn conclude(&mut self, tool: &Tool) -> Option<Time> {
+        self.terminals.note_result(tool);
+        let is_refused = tool.status == Some(Status::Denied);
+        let mut calls = self.ended.iter_mut().rev().take_while(|_| is_refused || tool.pid.is_some());
+        let call = Arc::make_mut(&mut calls.find(|(_, call)| call.id == tool.call)?.1);
+        (call.pid, call.is_refused) = (call.pid.or(tool.pid), call.is_refused || is_refused);
+        Some(call.start)
     }
 
     /// When its server has answered, a call is over for the agent too.
@@ -132,6 +178,21 @@ impl Calls {
 }
 
 impl Call {
+    /// Whether its arguments name what a process did without running its command.
+    pub fn asks_for(&self, deed: Deed, subject: &Subject, cwd: Option<&str>) -> bool {
+        let only_reads = || {
+            READING_TOOLS.iter().any(|verb| self.tool.get(..verb.len()).is_some_and(|it| it.eq_ignore_ascii_case(verb)))
+        };
+        let may_be_in_process = self.commands.is_empty() || self.targets.has_patch || self.seat == Seat::Bridge;
+        may_be_in_process
+            && !self.is_refused
+            && match deed {
+                Deed::MakeFolder => self.targets.lie_below(subject, cwd) && !only_reads(),
+                Deed::Change => self.targets.name_exactly(subject, cwd) && !only_reads(),
+                _ => self.targets.name_exactly(subject, cwd),
+            }
+    }
+
     fn server(&self) -> Option<ServerId> {
         if let Seat::Server(server) = self.seat { Some(server) } else { None }
     }
@@ -163,7 +224,11 @@ pub fn one_of(calls: &[Arc<Call>], evidence: Evidence) -> Option<Arc<Cause>> {
         [call] => Cause {
             call: Some(call.id.clone()),
             tool: Some(call.tool.clone()),
-            certainty: if evidence == Evidence::Argv { Certainty::Exact } else { Certainty::Inferred },
+            certainty: if matches!(evidence, Evidence::Id | Evidence::Pid | Evidence::Argv) {
+                Certainty::Exact
+            } else {
+                Certainty::Inferred
+            },
             evidence: Some(evidence),
             ..Cause::default()
         },
@@ -173,6 +238,13 @@ pub fn one_of(calls: &[Arc<Call>], evidence: Evidence) -> Option<Arc<Cause>> {
             ..Cause::default()
         },
     }))
+}
+
+/// Keeps the calls that fit, unless none does.
+pub fn prefer(calls: &mut Vec<Arc<Call>>, fits: impl Fn(&Call) -> bool) {
+    if calls.iter().any(|call| fits(call)) {
+        calls.retain(|call| fits(call));
+    }
 }
 
 pub fn by_time_alone(open: &[Arc<Call>]) -> Option<Arc<Cause>> {

@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
+use super::profiles;
+
 const COMMAND_KEYS: &[&str] = &["command", "cmd", "script", "code", "argv"];
+const SEARCH_WORDS_MAX: usize = 128;
 const ARGUMENT_KEYS: &[&str] = &["args", "arguments"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +18,14 @@ pub struct Digest(u64);
 static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 impl Digest {
+    pub fn of_word(word: &str) -> Digest {
+        Digest(KEYS.hash_one(word))
+    }
+
+    fn of_script_in(folder: &str, script: &str) -> Digest {
+        Digest(KEYS.hash_one((folder.trim_end_matches('/'), script.trim())))
+    }
+
     fn of_script(script: &str) -> Digest {
         Digest(KEYS.hash_one(script.trim()))
     }
@@ -34,6 +45,7 @@ pub fn asked_for(arguments: &Value) -> Vec<Digest> {
         let words = match command.as_str() {
             Some(script) if more.is_empty() => {
                 digests.extend((!script.trim().is_empty()).then(|| Digest::of_script(script)));
+                digests.extend(after_cd(script));
                 shlex::split(script)
             }
             Some(program) => Some(vec![program.to_owned()]),
@@ -44,14 +56,39 @@ pub fn asked_for(arguments: &Value) -> Vec<Digest> {
     digests
 }
 
+/// An agent may drop a leading `cd` to the folder that it is in.
+fn after_cd(script: &str) -> Option<Digest> {
+    let (folder, rest) = script.trim_start().strip_prefix("cd ")?.split_once("&&")?;
+    let [folder] = <[String; 1]>::try_from(shlex::split(folder)?).ok()?;
+    Some(Digest::of_script_in(&folder, rest))
+}
+
+/// What a search tool is asked to look for.
+pub fn pattern(arguments: &Value) -> Option<Digest> {
+    arguments.get("pattern")?.as_str().map(Digest::of_word)
+}
+
+/// What a search program may have been given to look for.
+pub fn searched_by(argv: &[String]) -> Vec<Digest> {
+    let name = argv.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
+    let is_search =
+        matches!(name, "rg" | "grep" | "ugrep") || (name == "git" && argv.iter().any(|word| word == "grep"));
+    let words = argv.iter().skip(1).take(if is_search { SEARCH_WORDS_MAX } else { 0 });
+    words.map(|word| Digest::of_word(word.strip_prefix("--glob=").unwrap_or(word))).collect()
+}
+
 /// The commands that an argv runs whole: itself, and a script given to an interpreter.
-pub fn run_by(argv: &[String]) -> Vec<Digest> {
+pub fn run_by(argv: &[String], cwd: Option<&str>) -> Vec<Digest> {
     let mut digests = Vec::from_iter(Digest::of_words(argv));
     let mut after_flag = argv.iter().skip(1).skip_while(|argument| !is_script_flag(argument)).skip(1);
     if let Some(script) = after_flag.find(|argument| *argument != "--")
         && argv.first().is_some_and(|program| is_interpreter(program))
     {
-        digests.push(Digest::of_script(script));
+        let command = profiles::unwrap(script);
+        for script in command.iter().chain([script]) {
+            digests.push(Digest::of_script(script));
+            digests.extend(cwd.map(|cwd| Digest::of_script_in(cwd, script)));
+        }
     }
     digests
 }

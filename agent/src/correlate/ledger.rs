@@ -264,7 +264,8 @@ impl Ledger {
         start: Time,
         witness: (Source, Option<u8>),
     ) -> Option<Arc<str>> {
-        if tool.server.is_none() && witness.1.is_none() && !tool.name.contains('_') {
+        // Transcripts put a server's name before its tool's. A model may be given the bare one.
+        if tool.server.is_none() && witness.1.is_none() && !tool.name.contains('_') && witness.0 != Source::Proxy {
             return None;
         }
         let fits = |served: &&mut Served| {

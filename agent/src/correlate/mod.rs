@@ -6,8 +6,12 @@
 mod arguments;
 mod calls;
 mod command;
+mod duty;
+mod exec;
 mod ledger;
 mod pairing;
+pub mod profiles;
+mod terminals;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -19,11 +23,12 @@ use std::time::Duration;
 
 use self::arguments::Subject;
 use self::calls::Calls;
+use self::duty::{Deed, Duty};
 pub use self::ledger::{Ledger, Memory};
 pub use self::pairing::Pairing;
 use self::tree::{Role, Tree};
 pub use self::verdicts::Verdicts;
-use crate::event::{Cause, Event, Evidence, Kind, ProcessId, Reason, Source, Status, Time, Update};
+use crate::event::{Cause, Event, Evidence, Kind, ProcessId, Source, Status, Time, Update};
 use crate::source::{Seat, ServerId};
 
 /// How long events, ended calls and ended processes are kept for evidence that comes late. A bridge waits a
@@ -42,7 +47,7 @@ struct Explained {
     /// The latest time of this and all earlier events, which are not quite in order.
     horizon: Time,
     subject: Subject,
-    is_housekeeping: bool,
+    deed: Deed,
     cause: Arc<Cause>,
 }
 
@@ -52,20 +57,11 @@ pub struct Correlator {
     history: VecDeque<Explained>,
     /// Causes given to events from this time on may no longer be right.
     doubtful_since: Option<Time>,
-    harness: Arc<Cause>,
-    unexplained: Arc<Cause>,
 }
 
 impl Correlator {
     pub fn new() -> Correlator {
-        Correlator {
-            calls: Calls::new(),
-            tree: Tree::default(),
-            history: VecDeque::new(),
-            doubtful_since: None,
-            harness: Arc::new(Cause::none(Reason::Harness)),
-            unexplained: Arc::new(Cause::none(Reason::Unexplained)),
-        }
+        Correlator { calls: Calls::new(), tree: Tree::default(), history: VecDeque::new(), doubtful_since: None }
     }
 
     /// `tap` stands in front of an MCP server: its child runs the calls that are reported for `server`.
@@ -84,13 +80,14 @@ impl Correlator {
             (Kind::ToolStart, Some(tool), _) => {
                 // A bridge counts whole milliseconds.
                 let start = event.time - Duration::from_millis(u64::from(seat == Seat::Bridge));
-                self.calls.start(tool, seat, start);
+                let start = self.calls.start(tool, seat, start);
                 self.reconsider(start - calls::lead(tool, seat));
             }
             (Kind::ToolEnd, Some(tool), _) => {
                 let grace = if tool.status == Some(Status::Cancelled) { AFTER_CANCELLING } else { Duration::ZERO };
                 self.calls.end(&tool.call, seat, event.time + grace);
-                self.reconsider(event.time - calls::lead(tool, seat));
+                let since = self.calls.conclude(tool).map_or(event.time, |start| start.min(event.time));
+                self.reconsider(since - calls::lead(tool, seat));
             }
             (Kind::ProcessFork | Kind::ProcessJoin, _, Some(process)) => {
                 self.tree.add(process, event.time, &self.calls)
@@ -111,13 +108,13 @@ impl Correlator {
             matches!(event.source, Source::Kernel | Source::Sandtrail) || event.kind == Kind::PolicyDecision;
         let Some(process) = event.process.as_ref().map(|process| process.id).filter(|_| is_observed) else {
             if event.source == Source::Kernel {
-                event.cause = Some(self.unexplained.clone());
+                event.cause = Some(duty::unexplained());
             }
             return;
         };
         let (time, subject) = (event.time, Subject::of(event));
-        let is_housekeeping = event.routine || matches!(event.kind, Kind::ProcessExec | Kind::ProcessExit);
-        let cause = self.cause(process, time, &subject, is_housekeeping);
+        let deed = Deed::of(event);
+        let cause = self.cause(process, time, &subject, deed);
         event.cause = Some(cause.clone());
         self.tree.mark_explained(process);
 
@@ -125,7 +122,7 @@ impl Correlator {
             self.history.pop_front();
         }
         let horizon = self.history.back().map_or(time, |last| last.horizon.max(time));
-        self.history.push_back(Explained { seq, process, time, horizon, subject, is_housekeeping, cause });
+        self.history.push_back(Explained { seq, process, time, horizon, subject, deed, cause });
     }
 
     /// The events from `seq` on were never stored, and others will get their numbers.
@@ -147,7 +144,7 @@ impl Correlator {
             let first = self.history.partition_point(|event| event.horizon < since);
             for index in first..self.history.len() {
                 let event = &self.history[index];
-                let cause = self.cause(event.process, event.time, &event.subject, event.is_housekeeping);
+                let cause = self.cause(event.process, event.time, &event.subject, event.deed);
                 if *retied.get(&event.process).unwrap_or(&event.cause) != cause {
                     match updates.iter_mut().rfind(|(update, new)| update.process.is_none() && *new == cause) {
                         Some((update, _)) => update.events.push(event.seq),
@@ -170,8 +167,8 @@ impl Correlator {
         self.history.shrink_to_fit();
     }
 
-    fn cause(&self, process: ProcessId, time: Time, subject: &Subject, is_housekeeping: bool) -> Arc<Cause> {
-        let Some(node) = self.tree.get(process) else { return self.unexplained.clone() };
+    fn cause(&self, process: ProcessId, time: Time, subject: &Subject, deed: Deed) -> Arc<Cause> {
+        let Some(node) = self.tree.get(process) else { return duty::unexplained() };
         let cwd = node.cwd.as_deref();
         if let Some(tie) = &node.tie {
             // A worker that was started in one call may serve later ones, but only a later call's very words show that.
@@ -181,31 +178,37 @@ impl Correlator {
                 open.retain(|call| is_own_over && call.targets.name_exactly(subject, cwd));
                 calls::one_of(&open, subject.evidence())
             };
-            return for_a_later_call()
+            let typist = self.calls.terminals.typist(tie.cause.call.as_deref(), time);
+            return calls::one_of(typist.as_slice(), Evidence::Terminal)
+                .or_else(for_a_later_call)
                 .or_else(|| calls::named_among(&tie.rivals, subject, cwd))
                 .unwrap_or_else(|| tie.cause.clone());
         }
         match node.role {
-            Role::Tap(_) if is_housekeeping || matches!(subject, Subject::Nothing) => self.harness.clone(),
-            Role::Tap(_) => self.unexplained.clone(),
+            Role::Tap(_) if deed == Deed::Upkeep || matches!(subject, Subject::Nothing) => duty::ours(),
+            Role::Tap(_) => duty::unexplained(),
             Role::Server(server) | Role::UnderServer(server) => {
                 let open = self.calls.open_at(Some(server), time);
                 let cause = calls::named_among(&open, subject, cwd).or_else(|| calls::by_time_alone(&open));
-                cause.unwrap_or_else(|| self.harness.clone())
+                cause.unwrap_or_else(duty::harness)
             }
             // The agent is busy with its own affairs during every call, so here time alone is no evidence.
             Role::Command | Role::Other => {
                 let mut open = self.calls.open_at(None, time);
-                open.retain(|call| {
-                    (node.born < call.start || call.seat == Seat::Bridge) && call.targets.name_exactly(subject, cwd)
-                });
+                let can_serve = |call: &calls::Call| match node.duty {
+                    Duty::FileHelper(_) => true,
+                    Duty::Chore(_) | Duty::OwnHook => false,
+                    _ => node.born < call.start || call.seat == Seat::Bridge,
+                };
+                open.retain(|call| can_serve(call) && call.asks_for(deed, subject, cwd));
+                calls::prefer(&mut open, |call| !call.is_script);
                 let carried =
                     matches!(subject, Subject::Bridge).then(|| self.calls.carried_at(time)).unwrap_or_default();
-                let otherwise =
-                    if node.role == Role::Command && is_housekeeping { &self.harness } else { &self.unexplained };
-                let cause =
-                    calls::one_of(&carried, Evidence::Bridge).or_else(|| calls::one_of(&open, subject.evidence()));
-                cause.unwrap_or_else(|| otherwise.clone())
+                let is_upkeep = node.role == Role::Command && deed == Deed::Upkeep;
+                calls::one_of(&carried, Evidence::Bridge)
+                    .or_else(|| calls::one_of(&open, subject.evidence()))
+                    .or_else(|| node.duty.account_for(deed, subject))
+                    .unwrap_or_else(if is_upkeep { duty::harness } else { duty::unexplained })
             }
         }
     }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::arguments::Subject;
 use super::calls::{self, Call, Calls};
-use super::command::{self, Digest};
+use super::command::Digest;
+use super::duty::Duty;
+use super::exec::Exec;
 use crate::event::{Cause, Certainty, Evidence, Process, ProcessId, Time};
 use crate::source::ServerId;
 
@@ -19,9 +20,6 @@ const NODES_MAX: usize = 96 * 1024;
 const ENDED_MAX: usize = 16 * 1024;
 /// How many of one process's execs are kept for a call that is reported late.
 const EXECS_MAX: usize = 16;
-/// How many of an exec's arguments are looked at for paths, and how long each may be.
-const PLACES_MAX: usize = 8;
-const PLACE_LEN_MAX: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -52,7 +50,7 @@ pub struct Tie {
     pub cause: Arc<Cause>,
     /// The calls that an ambiguous tie lies between.
     pub rivals: Vec<Arc<Call>>,
-    /// The process ran a whole command, so nothing that it does later can move it to another call.
+    /// The process had an id or ran a whole command, so nothing that it does later can move it to another call.
     pub is_final: bool,
 }
 
@@ -60,31 +58,20 @@ impl Tie {
     fn new(calls: Vec<Arc<Call>>, evidence: Evidence) -> Option<Arc<Tie>> {
         let cause = calls::one_of(&calls, evidence)?;
         let rivals = if cause.certainty == Certainty::Ambiguous { calls } else { Vec::new() };
-        Some(Arc::new(Tie { cause, rivals, is_final: evidence == Evidence::Argv }))
-    }
-}
-
-struct Exec {
-    time: Time,
-    commands: Vec<Digest>,
-    is_launcher: bool,
-    /// Absolute paths among its arguments, and its working folder if it chose one.
-    places: Vec<Subject>,
-}
-
-impl Exec {
-    fn runs(&self, call: &Call) -> bool {
-        call.commands.iter().any(|command| self.commands.contains(command))
+        Some(Arc::new(Tie { cause, rivals, is_final: evidence != Evidence::SoleCall }))
     }
 }
 
 pub struct Node {
     pub born: Time,
     pub role: Role,
+    pub duty: Duty,
     pub tie: Option<Arc<Tie>>,
     pub cwd: Option<Arc<str>>,
     parent: Option<ProcessId>,
     execs: Vec<Arc<Exec>>,
+    /// The ids in its environment.
+    ids: Vec<Digest>,
     /// Once it has had an event: the tie that the trail knows of.
     published: Option<Option<Arc<Cause>>>,
 }
@@ -126,8 +113,15 @@ impl Tree {
         }
         // Only a known parent is linked to, so the links cannot form a loop.
         let parent = process.parent.filter(|parent| self.nodes.contains_key(parent));
-        let cwd = parent.and_then(|parent| self.get(parent)?.cwd.clone());
-        let node = Node { born, role: Role::Other, tie: None, cwd, parent, execs: Vec::new(), published: None };
+        let (cwd, duty, ids) = parent
+            .and_then(|parent| self.get(parent))
+            .map(|it| (it.cwd.clone(), it.duty, it.ids.clone()))
+            .unwrap_or_default();
+        // One that was running before its sandbox was found comes with its argv.
+        let duty = process.argv.as_deref().map_or(duty, |argv| duty.after_exec(argv));
+        let cwd = process.cwd.as_deref().map(Arc::from).or(cwd);
+        let node =
+            Node { born, role: Role::Other, duty, tie: None, cwd, parent, execs: Vec::new(), ids, published: None };
         self.nodes.insert(process.id, node);
         self.by_birth.insert((born, process.id));
         self.place(process.id, calls);
@@ -139,17 +133,16 @@ impl Tree {
             self.add(process, time, calls);
         }
         let node = self.nodes.get_mut(&process.id)?;
-        let argv = process.argv.as_deref().unwrap_or_default();
-        let chosen_cwd = process.cwd.iter().filter(|cwd| node.cwd.as_deref() != Some(cwd));
-        let paths = argv.iter().skip(1).filter(|argument| argument.starts_with('/') && argument.len() <= PLACE_LEN_MAX);
-        let places = chosen_cwd.chain(paths.take(PLACES_MAX)).map(|path| Subject::Paths(path.as_str().into(), None));
-        let commands = if process.truncated { Vec::new() } else { command::run_by(argv) };
-        let exec = Arc::new(Exec { time, commands, is_launcher: command::is_launcher(argv), places: places.collect() });
+        let before = std::mem::discriminant(&node.duty);
+        node.duty = node.duty.after_exec(process.argv.as_deref().unwrap_or_default());
+        let changed_duty = (std::mem::discriminant(&node.duty) != before).then_some(node.born);
+        let exec = Arc::new(Exec::new(process, time, node.cwd.as_deref(), &node.ids, node.duty));
+        node.ids = process.env.values().map(|id| Digest::of_word(id)).collect();
         node.cwd = process.cwd.as_deref().map(Arc::from);
         if node.execs.len() < EXECS_MAX {
             node.execs.push(exec.clone());
         }
-        self.weigh(process.id, &exec, calls)
+        self.weigh(process.id, &exec, calls).or(changed_duty)
     }
 
     pub fn end(&mut self, id: ProcessId, time: Time) {
@@ -227,6 +220,8 @@ impl Tree {
             parent.execs.iter().rfind(|exec| exec.time <= node.born).is_some_and(|exec| exec.is_launcher)
         };
         let inherited = parent.and_then(|parent| parent.tie.clone());
+        let typist = inherited.as_ref().and_then(|tie| calls.terminals.typist(tie.cause.call.as_deref(), node.born));
+        let inherited = typist.and_then(|call| Tie::new(vec![call], Evidence::Terminal)).or(inherited);
         // Anyone can claim to be a tap, so that claim frees no process from its call.
         let tapped = self.taps.get(&id).filter(|_| inherited.is_none());
         let role = match (tapped, parent.map(|parent| parent.role)) {
@@ -258,7 +253,8 @@ impl Tree {
         if self.get(id)?.tie.as_ref().is_some_and(|tie| tie.is_final) {
             return None;
         }
-        let (root, tie) = self.by_command(id, exec, calls).or_else(|| self.by_place(id, exec))?;
+        let by_evidence = exec.evidence().find_map(|evidence| self.by_evidence(id, exec, evidence, calls));
+        let (root, tie) = by_evidence.or_else(|| self.by_place(id, exec))?;
         // What looks like a wrapper may be a worker that goes on to run other calls' commands.
         let born =
             self.bind(root, Arc::new(Tie { cause: tie.cause.clone(), rivals: tie.rivals.clone(), is_final: false }));
@@ -277,12 +273,20 @@ impl Tree {
         Some(())
     }
 
-    /// The highest ancestor that was forked while a call for this very command was open: the root of its wrappers.
-    fn by_command(&self, id: ProcessId, exec: &Exec, calls: &Calls) -> Option<(ProcessId, Arc<Tie>)> {
-        let rooted = self.chain(id).filter_map(|(root, node)| {
+    /// The highest ancestor that was forked while a call that fits was open: the root of its wrappers.
+    fn by_evidence(
+        &self,
+        id: ProcessId,
+        exec: &Exec,
+        evidence: Evidence,
+        calls: &Calls,
+    ) -> Option<(ProcessId, Arc<Tie>)> {
+        // An agent starts a search program directly. In a shell it is part of a command.
+        let depth = if evidence == Evidence::Pattern { 1 } else { usize::MAX };
+        let rooted = self.chain(id).take(depth).filter_map(|(root, node)| {
             let mut fitting = calls.open_at(node.role.server(), node.born);
-            fitting.retain(|call| exec.runs(call));
-            Some((root, Tie::new(fitting, Evidence::Argv)?))
+            let evidence = exec.choose(&mut fitting, evidence);
+            Some((root, Tie::new(fitting, evidence)?))
         });
         rooted.last()
     }

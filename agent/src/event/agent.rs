@@ -30,6 +30,15 @@ pub struct Tool {
     pub status: Option<Status>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<f64>,
+    /// The W3C trace context that the client sent with it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
+    /// The process that its result says it ran in, as the agent numbers it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    /// The number of the terminal that its result says it has left open.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<u32>,
     /// The arguments were cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
     pub truncated: bool,

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -25,11 +26,18 @@ pub struct Cause {
     /// With `none`: why no call is named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
+    /// With `harness`, where it is known: whose housekeeping it is. An agent's name, or `sandtrail`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Arc<str>>,
 }
 
 impl Cause {
     pub fn none(reason: Reason) -> Cause {
         Cause { reason: Some(reason), ..Cause::default() }
+    }
+
+    pub fn harness_of(owner: &str) -> Cause {
+        Cause { owner: Some(owner.into()), ..Cause::none(Reason::Harness) }
     }
 
     /// The call, or the candidates.
@@ -51,8 +59,18 @@ pub enum Certainty {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Evidence {
+    /// The process, or an ancestor, was started with the call's id or trace context in its environment.
+    Id,
+    /// The call's result names the process, or an ancestor, which ran its command.
+    Pid,
     /// The process, or an ancestor, ran the call's whole command.
     Argv,
+    /// The process is a search program that was given the call's pattern.
+    Pattern,
+    /// The process is a command of the script that the call ran.
+    Script,
+    /// The call was the last to type into the process's terminal.
+    Terminal,
     /// The call's arguments name the path.
     Path,
     /// The call's arguments name the host.
@@ -68,5 +86,12 @@ pub enum Evidence {
 pub enum Reason {
     /// The agent's, a server's or sandtrail's own housekeeping.
     Harness,
+    /// A transcript may yet explain it. If no update comes within 15 s, it is unexplained.
+    Pending,
     Unexplained,
+}
+
+impl Reason {
+    /// How long a cause can be `pending`.
+    pub const PENDING_MAX: Duration = Duration::from_secs(15);
 }

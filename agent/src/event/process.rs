@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -64,6 +65,9 @@ pub struct Process {
     pub argv: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
+    /// Those of `CODEX_TOOL_CALL_ID`, `SANDTRAIL_CALL` and `TRACEPARENT` that are set. No other variable is recorded.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
     /// The `#!` script that `exe` interprets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub script: Option<String>,

@@ -130,11 +130,13 @@ impl Proxy {
         response
     }
 
-    /// A client may or may not repeat the upstream's own path, such as `/v1`.
+    /// A client may or may not repeat the upstream's own path or its end, such as `/v1`.
     fn locate(&self, path: &str, query: Option<&str>) -> Url {
         let (mut url, base) = (self.upstream.clone(), self.upstream.path().trim_end_matches('/'));
-        let is_repeated = path.strip_prefix(base).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
-        url.set_path(&if is_repeated { path.to_owned() } else { format!("{base}{path}") });
+        let after = |(at, _): (usize, &str)| {
+            path.strip_prefix(&base[at..]).filter(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        url.set_path(&format!("{base}{}", base.match_indices('/').find_map(after).unwrap_or(path)));
         let queries: Vec<&str> = self.upstream.query().into_iter().chain(query).collect();
         url.set_query(Some(&*queries.join("&")).filter(|_| !queries.is_empty()));
         url

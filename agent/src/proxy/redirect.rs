@@ -125,11 +125,12 @@ impl Redirect {
 
 /// Ollama takes a bare host, with or without its port.
 fn with_scheme(name: &str, value: &str) -> String {
-    match (name == "OLLAMA_HOST" && !value.contains("://"), value.rsplit_once(':')) {
+    let (authority, path) = value.split_at(value.find('/').unwrap_or(value.len()));
+    match (name == "OLLAMA_HOST" && !value.contains("://"), authority.rsplit_once(':')) {
         (true, Some((host, port))) if !port.ends_with(']') => {
-            format!("http://{}:{port}", if host.is_empty() { "127.0.0.1" } else { host })
+            format!("http://{}:{port}{path}", if host.is_empty() { "127.0.0.1" } else { host })
         }
-        (true, _) => format!("http://{value}:11434"),
+        (true, _) => format!("http://{authority}:11434{path}"),
         (false, _) => value.trim().to_owned(),
     }
 }

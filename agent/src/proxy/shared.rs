@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -21,6 +21,8 @@ use crate::source::socket::{self, DaemonPaths};
 
 /// Requests under further names share the hook of those that name none.
 const NAMES_MAX: usize = 24;
+/// How often a request makes the proxy look for a better collector than its own.
+const LOOK_PAUSE: Duration = Duration::from_millis(100);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Reporters {
@@ -30,7 +32,15 @@ pub struct Reporters {
     /// One for each name, since each may have a collector of its own.
     hooks: Mutex<HashMap<Option<String>, Hook>>,
     has_had_daemon: AtomicBool,
-    embedded: Mutex<Vec<(UnixStream, JoinHandle<Result<()>>)>>,
+    embedded: Mutex<Vec<Embedded>>,
+}
+
+/// A collector of the proxy's own, for requests that have nowhere better to go.
+struct Embedded {
+    name: Option<String>,
+    line: UnixStream,
+    collector: JoinHandle<Result<()>>,
+    looked: Instant,
 }
 
 impl Reporters {
@@ -52,6 +62,10 @@ impl Reporters {
                 Address::of(this.sandbox.as_deref().or(named).map(str::to_owned)).sandbox.map(|name| name.to_string());
             let mut hooks = lock(&this.hooks);
             let name = sandbox.clone().filter(|_| hooks.len() < NAMES_MAX || hooks.contains_key(&sandbox));
+            if this.has_better_collector(name.as_deref()) {
+                // The earlier trail is sealed when the requests that still use its hook are over.
+                hooks.remove(&name);
+            }
             let (reporters, capture) = (this.clone(), this.capture);
             let hook = hooks
                 .entry(name.clone())
@@ -64,7 +78,7 @@ impl Reporters {
     pub fn finish(&self) {
         let hooks: Vec<_> = lock(&self.hooks).values().cloned().collect();
         hooks.iter().for_each(|hook| hook.flush(FLUSH_PATIENCE));
-        for (line, collector) in std::mem::take(&mut *lock(&self.embedded)) {
+        for Embedded { line, collector, .. } in std::mem::take(&mut *lock(&self.embedded)) {
             let _ = line.shutdown(Shutdown::Both);
             if let Ok(Err(error)) = collector.join() {
                 log::warn!("{error:#}");
@@ -72,12 +86,24 @@ impl Reporters {
         }
     }
 
-    /// The sandbox that the proxy is in; else the named one's collector; else the daemon; else one of its own.
-    fn connect(&self, name: Option<&str>) -> Option<UnixStream> {
+    fn has_better_collector(&self, name: Option<&str>) -> bool {
+        let is_outdone = |own: &mut Embedded| {
+            let is_due = own.name.as_deref() == name && own.looked.elapsed() > LOOK_PAUSE;
+            own.looked = if is_due { Instant::now() } else { own.looked };
+            is_due && self.find(name).is_some()
+        };
+        lock(&self.embedded).extract_if(.., is_outdone).count() > 0
+    }
+
+    /// The sandbox that the proxy is in; else the named one's collector; else the daemon.
+    fn find(&self, name: Option<&str>) -> Option<UnixStream> {
         let folder = self.data_folder.as_deref();
-        let daemon = DaemonPaths::of(folder).ingest;
         let found = control::find_collector(folder).or_else(|| Running::find(name?, folder)?.connect());
-        let found = found.or_else(|| socket::connect_to(&daemon).ok());
+        found.or_else(|| socket::connect_to(&DaemonPaths::of(folder).ingest).ok())
+    }
+
+    fn connect(&self, name: Option<&str>) -> Option<UnixStream> {
+        let (found, daemon) = (self.find(name), DaemonPaths::of(self.data_folder.as_deref()).ingest);
         // A daemon that has been there is restarting, and will be told what it has missed.
         if found.is_some() || (self.has_had_daemon.load(Ordering::Relaxed) && daemon.parent().is_some_and(Path::exists))
         {
@@ -86,7 +112,12 @@ impl Reporters {
         }
         let started = collector::standalone(name.unwrap_or("proxy").to_owned(), self.data_folder.clone());
         let (line, collector) = started.inspect_err(|error| log::warn!("requests are not recorded: {error:#}")).ok()?;
-        lock(&self.embedded).push((line.try_clone().ok()?, collector));
+        lock(&self.embedded).push(Embedded {
+            name: name.map(str::to_owned),
+            line: line.try_clone().ok()?,
+            collector,
+            looked: Instant::now(),
+        });
         Some(line)
     }
 }

@@ -11,7 +11,10 @@ use std::thread;
 use anyhow::{Context, Result, anyhow};
 
 /// Forks `command`, calls `admit` with its pid, and lets it exec only if that succeeds. The inner result is the exec's.
-pub fn spawn<T>(mut command: Command, admit: impl FnOnce(u32) -> Result<T>) -> Result<(io::Result<Child>, T)> {
+pub fn spawn<T: Send>(
+    mut command: Command,
+    admit: impl FnOnce(u32) -> Result<T> + Send,
+) -> Result<(io::Result<Child>, T)> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let inherited = ours.as_raw_fd();
     #[expect(unsafe_code)]
@@ -26,15 +29,19 @@ pub fn spawn<T>(mut command: Command, admit: impl FnOnce(u32) -> Result<T>) -> R
     }
 
     thread::scope(|scope| {
-        // `spawn` returns only after the exec.
-        let spawning = scope.spawn(move || command.spawn());
-        let mut pid = [0; 4];
-        let admitted = ours.read_exact(&mut pid).context("cannot fork").and_then(|()| admit(u32::from_ne_bytes(pid)));
-        if admitted.is_ok() {
-            let _ = ours.write_all(&[1]);
-        }
-        let _ = ours.shutdown(Shutdown::Write);
-        let child = spawning.join().map_err(|_| anyhow!("cannot fork"))?;
-        Ok((child, admitted?))
+        let admitting = scope.spawn(move || {
+            let mut pid = [0; 4];
+            let admitted =
+                ours.read_exact(&mut pid).context("cannot fork").and_then(|()| admit(u32::from_ne_bytes(pid)));
+            if admitted.is_ok() {
+                let _ = ours.write_all(&[1]);
+            }
+            let _ = ours.shutdown(Shutdown::Write);
+            (admitted, ours)
+        });
+        // It returns only after the exec. It is on this thread, since a child may have asked to end with its parent's.
+        let child = command.spawn();
+        drop(command);
+        Ok((child, admitting.join().map_err(|_| anyhow!("cannot fork"))?.0?))
     })
 }

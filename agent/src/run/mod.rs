@@ -65,7 +65,7 @@ pub fn run(
 
     let signals = Signals::hold()?;
     redirect.as_mut().map(Redirect::serve).transpose()?;
-    let link = Link::new(control)?;
+    let mut link = Link::new(control)?;
     let Reply::Prepared { socket } = link.ask(&Request::Prepare(Box::new(plan)))? else {
         bail!("the collector spoke out of turn")
     };
@@ -75,6 +75,8 @@ pub fn run(
 
     let witness = Witness::start();
     let (child, trail) = gate::spawn(command, |pid| {
+        // It may go to another thread, but not be shared with one.
+        let link = &mut link;
         let Reply::Recording { trail, coverage } = link.ask(&Request::Admit(pid))? else {
             bail!("the collector spoke out of turn")
         };

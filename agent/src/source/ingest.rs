@@ -21,6 +21,7 @@ use crate::sandbox::{cgroups, process};
 const CONNECTIONS_MAX: usize = 128;
 /// For one tap.
 const OPEN_CALLS_MAX: usize = 256;
+const TRACEPARENT_LEN: usize = 55;
 /// Of a tool, a server or a call.
 const NAME_MAX: usize = 128;
 /// How much is read from one tap before the kernel's ring gets its turn.
@@ -287,7 +288,7 @@ impl Ingest {
             Message::CallStart { time, .. } if connection.open.len() >= OPEN_CALLS_MAX => {
                 out.push(connection.gap(date(time), GapReason::TableFull, 1));
             }
-            Message::CallStart { time, key, id, server, name, mut arguments, truncated } => {
+            Message::CallStart { time, key, id, traceparent, server, name, mut arguments, truncated } => {
                 let time = date(time);
                 connection.end(key, time, Status::Lost, out);
                 let tool = Tool {
@@ -299,7 +300,10 @@ impl Ingest {
                 };
                 connection.open.insert(key, (time, tool.clone()));
                 let truncated = arguments::fit(&mut arguments) || truncated || name.len().max(server.len()) > NAME_MAX;
-                out.push(connection.event(time, Kind::ToolStart, Tool { arguments, truncated, ..tool }));
+                let traceparent = traceparent.filter(|it| {
+                    it.len() == TRACEPARENT_LEN && it.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+                });
+                out.push(connection.event(time, Kind::ToolStart, Tool { arguments, truncated, traceparent, ..tool }));
             }
             Message::CallEnd { time, key, outcome } => {
                 let status = match outcome {

@@ -12,6 +12,7 @@ mod json;
 pub mod kernel;
 pub mod logs;
 pub mod mcp;
+mod result;
 pub mod socket;
 
 pub use claim::{Address, Claim, RecordId, Seat, ServerId, fingerprint};

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::format::{self, About, Shape};
 use super::lock;
-use crate::event::{self, Cause, Entry, Event, Kind, Mode, Process, ProcessId, Sandbox, Time};
+use crate::event::{self, Cause, Entry, Event, Kind, Mode, Process, ProcessId, Reason, Sandbox, Time};
 use crate::recent::Recent;
 use crate::source::logs::Checkpoint;
 
@@ -48,6 +48,7 @@ struct Hindsight {
     by_process: HashMap<ProcessId, (u64, Arc<Cause>)>,
     by_event: HashMap<u64, (u64, Arc<Cause>)>,
     returned: HashMap<Arc<str>, Time>,
+    has_stopped: bool,
 }
 
 impl Reader {
@@ -228,6 +229,7 @@ impl Parts {
 impl Hindsight {
     fn learn(&mut self, Entry { seq, event, .. }: &Entry) {
         self.read_up_to = *seq;
+        self.has_stopped |= event.kind == Kind::SandboxStop;
         if let (Kind::ToolEnd, Some(tool)) = (event.kind, &event.detail().tool) {
             self.returned.insert(tool.call.clone(), event.time);
         } else if let (Some(update), Some(cause)) = (&event.detail().update, &event.cause) {
@@ -241,6 +243,10 @@ impl Hindsight {
         let revisions = self.by_process.get(&process.id).into_iter().chain(self.by_event.get(seq));
         if let Some((_, revised)) = revisions.filter(|(at, _)| at > seq).max_by_key(|(at, _)| *at) {
             *cause = revised.clone();
+        }
+        if cause.reason == Some(Reason::Pending) && (self.has_stopped || event.time + Reason::PENDING_MAX < Time::now())
+        {
+            *cause = Arc::new(Cause::none(Reason::Unexplained));
         }
         if cause.call.as_ref().and_then(|call| self.returned.get(call)).is_some_and(|end| *end < event.time) {
             Arc::make_mut(cause).after_return = true;

@@ -24,6 +24,7 @@ const COLUMNS: usize = 8;
 /// Rows to a statement: more than twice as fast as one.
 const ROWS_AT_ONCE: usize = 32;
 /// How long closing waits for watchers to let go.
+const SEAL_TRIES: usize = 10;
 const SEAL_PATIENCE: Duration = Duration::from_millis(300);
 
 pub struct Writer {
@@ -286,6 +287,18 @@ impl Writer {
 
     /// Folds the log into the trail, which then is one file that can be copied, and read without write access.
     pub fn seal(mut self) -> Result<()> {
+        let mut outcome = self.fold_log();
+        // A reader that opens a parked trail has it locked for a moment, while it recovers the log.
+        for _ in 0..SEAL_TRIES {
+            if outcome.as_ref().is_err_and(Writer::is_locked_out) {
+                std::thread::sleep(Duration::from_millis(20));
+                outcome = self.fold_log();
+            }
+        }
+        outcome.map(|()| lock::remove(&self.path))
+    }
+
+    fn fold_log(&mut self) -> Result<()> {
         let connection = self.connection.take().map_or_else(|| connect(&self.path), Ok)?;
         let deadline = Instant::now() + SEAL_PATIENCE;
         while connection.execute_batch("PRAGMA journal_mode = DELETE").is_err() && Instant::now() < deadline {
@@ -296,7 +309,6 @@ impl Writer {
             connection.busy_timeout(SEAL_PATIENCE)?;
             connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
         }
-        lock::remove(&self.path);
         Ok(())
     }
 }

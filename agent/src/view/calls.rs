@@ -11,7 +11,7 @@ use super::effects::Effects;
 pub use super::filter::is_call;
 use super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, TROUBLE, paint};
 use super::text::{cell, clip, clip_middle, inert, number};
-use crate::event::{Certainty, Event, Source, Status, Time, Tool, Trust, name_of};
+use crate::event::{Certainty, Entry, Event, Kind, ProcessId, Source, Status, Time, Tool, Trust, name_of};
 use crate::trail::Reader;
 
 /// How many things of each sort an overview shows for a call.
@@ -24,16 +24,19 @@ pub struct Call {
     /// Its ids in other sources.
     aliases: Vec<Arc<str>>,
     /// Who has told of it.
-    sources: Vec<Source>,
+    pub sources: Vec<Source>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    parent: Option<Arc<str>>,
-    tool: Arc<str>,
+    pub parent: Option<Arc<str>>,
+    pub tool: Arc<str>,
+    /// The `inference.id` of the reply that asked for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inference: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     server: Option<String>,
-    trust: Trust,
+    pub trust: Trust,
     time: Time,
     #[serde(skip_serializing_if = "Option::is_none")]
-    arguments: Option<serde_json::Value>,
+    pub arguments: Option<serde_json::Value>,
     /// Absent while the call is open.
     #[serde(skip_serializing_if = "Option::is_none")]
     status: Option<Status>,
@@ -45,7 +48,8 @@ pub struct Call {
     possible_effects: Effects,
 }
 
-pub fn gather(reader: &mut Reader) -> Result<Vec<Call>> {
+/// The calls alone, without their effects.
+pub fn list(reader: &mut Reader) -> Result<Vec<Call>> {
     let (mut calls, mut places) = (Vec::<Call>::new(), HashMap::default());
     let is_live = reader.is_live();
     for entry in reader.landmarks(0)? {
@@ -59,13 +63,31 @@ pub fn gather(reader: &mut Reader) -> Result<Vec<Call>> {
         calls[place].learn(tool, source, time);
     }
     calls.iter_mut().filter(|_| !is_live).for_each(|call| _ = call.status.get_or_insert(Status::Lost));
+    Ok(calls)
+}
+
+pub fn gather(reader: &mut Reader) -> Result<Vec<Call>> {
+    let mut calls = list(reader)?;
+    let places: HashMap<_, _> = calls.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
+    // The calls for which each living process has run a program.
+    let mut living: HashMap<ProcessId, Vec<usize>> = HashMap::default();
     reader.with_routine = false;
-    reader.for_each(|entry| {
-        let Some(cause) = &entry.event.cause else { return Ok(()) };
+    reader.for_each(|Entry { event, .. }| {
+        let (Some(cause), process) = (&event.cause, event.process.as_ref().map(|it| it.id).unwrap_or_default()) else {
+            return Ok(());
+        };
+        let ended = (event.kind == Kind::ProcessExit).then(|| living.remove(&process));
+        for place in ended.flatten().unwrap_or_default() {
+            calls[place].effects.note_exit(process);
+            calls[place].possible_effects.note_exit(process);
+        }
         for place in cause.calls().filter_map(|call| places.get(call)) {
             let call = &mut calls[*place];
             if cause.certainty == Certainty::Ambiguous { &mut call.possible_effects } else { &mut call.effects }
-                .add(&entry.event);
+                .add(&event);
+            if event.kind == Kind::ProcessExec {
+                living.entry(process).or_default().push(*place);
+            }
         }
         Ok(())
     })?;
@@ -93,10 +115,18 @@ impl Call {
             self.status = tool.status;
         }
         self.time = self.time.min(time);
+        self.inference = self.inference.take().or(tool.inference);
         self.duration_ms = self.duration_ms.or(tool.duration_ms);
         (self.server, self.parent) = (self.server.take().or(tool.server), self.parent.take().or(tool.parent));
         self.aliases.extend(tool.alias.filter(|alias| !self.aliases.contains(alias)));
         self.sources.extend((!self.sources.contains(&source)).then_some(source));
+    }
+
+    /// As `calls --json` has it, less its effects.
+    pub fn heading(&self) -> serde_json::Value {
+        let mut json = serde_json::to_value(self).unwrap_or_default();
+        json.as_object_mut().map(|members| members.remove("effects"));
+        json
     }
 
     /// With `in_full`, nothing is left out or cut.
@@ -127,7 +157,11 @@ impl Call {
         for (effects, style, mark) in [(&self.effects, PLAIN, ""), (&self.possible_effects, CHANGE, "?")] {
             for (label, items) in effects.labelled() {
                 for (index, item) in items.iter().take(shown).enumerate() {
-                    let text = if label == "ran" { clip(&inert(item), room) } else { clip_middle(&inert(item), room) };
+                    let text = if matches!(label, "ran" | "running") {
+                        clip(&inert(item), room)
+                    } else {
+                        clip_middle(&inert(item), room)
+                    };
                     add(&if index == 0 { format!("{label}{mark}") } else { String::new() }, style, text);
                 }
                 if items.len() > shown {

@@ -1,11 +1,16 @@
 //! What a number of events add up to.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashSet;
+use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
+use super::changes::{Changes, Fate};
 use super::describe::{endpoint, sentence};
 use super::text::{clip, command_line};
-use crate::event::{Access, Action, Event, Kind, Source};
+use crate::correlate::profiles;
+use crate::event::{Access, Action, Event, Kind, Process, ProcessId, Source};
 
 /// How many distinct things of one sort are kept, and how long each may be.
 const ITEMS_MAX: usize = 100_000;
@@ -18,79 +23,101 @@ pub struct Items {
     seen: HashSet<String>,
 }
 
-impl Serialize for Items {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.list.serialize(serializer)
-    }
-}
-
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default)]
 pub struct Effects {
     pub ran: Items,
-    /// Files opened for writing, made, or changed in any other way.
-    pub wrote: Items,
-    /// Files deleted, or renamed to something else.
-    pub deleted: Items,
+    pub changes: Changes,
     pub read: Items,
     pub contacted: Items,
     /// Attempts that failed.
     pub refused: Items,
+    /// The programs that have not been seen to end.
+    running: BTreeMap<ProcessId, String>,
     /// A list was cut at its limit.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub truncated: bool,
 }
 
-impl Effects {
-    pub fn add(&mut self, event: &Event) {
-        let mut is_cut = false;
-        let mut note = |items: &mut Items, item: &str| {
-            let item = clip(item, ITEM_WIDTH_MAX);
-            if items.list.len() >= ITEMS_MAX {
-                is_cut = true;
-            } else if items.seen.insert(item.clone()) {
-                items.list.push(item);
-            }
-        };
-        let argv = event.process.as_ref().and_then(|process| process.argv.as_deref());
-        match (event.kind, &event.file, &event.detail().net, argv) {
-            _ if event.detail().policy.as_ref().is_some_and(|policy| policy.action == Action::Deny) => {
-                note(&mut self.refused, &sentence(event))
-            }
-            // What a log says of files and programs was not observed.
-            _ if event.source != Source::Kernel => {}
-            (Kind::Gap | Kind::NetClose, ..) => {}
-            _ if event.error.is_some() => note(&mut self.refused, &sentence(event)),
-            (Kind::ProcessExec, _, _, Some(argv)) => note(&mut self.ran, &command_line(argv)),
-            (Kind::NetConnect, _, Some(net), _) => note(&mut self.contacted, &endpoint(net)),
-            (_, Some(file), ..) if file.access == Some(Access::Read) && !file.created => {
-                note(&mut self.read, &file.path)
-            }
-            (Kind::FileDelete, Some(file), ..) => note(&mut self.deleted, &file.path),
-            (kind, Some(file), ..) => {
-                if kind == Kind::FileRename {
-                    note(if file.exchanged { &mut self.wrote } else { &mut self.deleted }, &file.path);
-                }
-                note(&mut self.wrote, file.to.as_ref().unwrap_or(&file.path));
-            }
-            _ => {}
+impl Items {
+    /// Returns whether it had to be left out.
+    fn add(&mut self, item: &str) -> bool {
+        let (item, is_full) = (clip(item, ITEM_WIDTH_MAX), self.list.len() >= ITEMS_MAX);
+        if !is_full && self.seen.insert(item.clone()) {
+            self.list.push(item);
         }
-        self.truncated |= is_cut;
+        is_full
+    }
+}
+
+impl Effects {
+    /// The wrappers that an agent puts round a command, and their files, are left out.
+    pub fn add(&mut self, event: &Event) {
+        let is_denial = event.detail().policy.as_ref().is_some_and(|policy| policy.action == Action::Deny);
+        // What a log says of files and programs was not observed.
+        let observed = event.process.as_deref().filter(|_| event.source == Source::Kernel);
+        let is_scaffolding =
+            |path: &str| profiles::is_scaffolding(observed.and_then(Process::name).unwrap_or_default(), path);
+        self.truncated |= match (event.kind, observed, &event.file, &event.detail().net) {
+            _ if is_denial => self.refused.add(&sentence(event)),
+            (_, None, ..) | (Kind::Gap | Kind::NetClose, ..) => false,
+            (_, _, Some(file), _) if is_scaffolding(file.to.as_ref().unwrap_or(&file.path)) => false,
+            // Making a path from its end up fails on the way.
+            (Kind::FileMkdir, ..) if event.error.as_deref() == Some("ENOENT") => false,
+            _ if event.error.is_some() => self.refused.add(&sentence(event)),
+            (Kind::ProcessExec, Some(process), ..) => self.run(process),
+            (Kind::NetConnect, _, _, Some(net)) => self.contacted.add(&endpoint(net)),
+            (_, _, Some(file), _) if file.access == Some(Access::Read) && !file.created => self.read.add(&file.path),
+            (kind, _, Some(file), _) if self.changes.len() < ITEMS_MAX => {
+                self.changes.add(kind, file, |path| self.read.seen.contains(path));
+                false
+            }
+            (_, _, file, _) => file.is_some(),
+        };
     }
 
-    pub fn labelled(&self) -> [(&'static str, &[String]); 6] {
-        let Effects { ran, wrote, deleted, read, contacted, refused, .. } = self;
+    /// Whoever the exit is credited to.
+    pub fn note_exit(&mut self, process: ProcessId) {
+        self.running.remove(&process);
+    }
+
+    fn run(&mut self, process: &Process) -> bool {
+        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else { return false };
+        let line = clip(&command_line(&argv), ITEM_WIDTH_MAX);
+        self.running.insert(process.id, format!("{} {line}", process.pid));
+        self.ran.add(&line)
+    }
+
+    pub fn labelled(&self) -> [(&'static str, Vec<String>); 9] {
+        let files = |fate: Fate| self.changes.with_fate(&[fate]);
         [
-            ("ran", ran),
-            ("wrote", wrote),
-            ("deleted", deleted),
-            ("read", read),
-            ("contacted", contacted),
-            ("refused", refused),
+            ("ran", self.ran.list.clone()),
+            ("created", files(Fate::Created)),
+            ("changed", files(Fate::Changed)),
+            ("wrote", files(Fate::Placed)),
+            ("deleted", files(Fate::Deleted)),
+            ("read", self.read.list.clone()),
+            ("contacted", self.contacted.list.clone()),
+            ("refused", self.refused.list.clone()),
+            ("running", self.running.values().cloned().collect()),
         ]
-        .map(|(label, items)| (label, &items.list[..]))
     }
 
     pub fn is_empty(&self) -> bool {
         self.labelled().iter().all(|(_, items)| items.is_empty())
+    }
+}
+
+/// For programs, `wrote` takes in `created` and `changed` too.
+impl Serialize for Effects {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        for (label, items) in self.labelled() {
+            let written =
+                (label == "wrote").then(|| self.changes.with_fate(&[Fate::Created, Fate::Changed, Fate::Placed]));
+            map.serialize_entry(label, &written.unwrap_or(items))?;
+        }
+        if self.truncated {
+            map.serialize_entry("truncated", &true)?;
+        }
+        map.end()
     }
 }

@@ -1,6 +1,7 @@
 //! What people read. Text from a sandbox passes through [`text::inert`] before it reaches a terminal.
 
 pub mod calls;
+mod changes;
 mod describe;
 mod effects;
 mod filter;
@@ -9,6 +10,7 @@ mod style;
 pub mod summary;
 pub mod table;
 pub mod text;
+pub mod why;
 
 pub use describe::sentence;
 pub use filter::Filter;

@@ -6,15 +6,19 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::changes::Fate;
 use super::describe::sentence;
 use super::effects::Effects;
 use super::style::{CHANGE, QUIET, STRONG, TROUBLE, paint};
 use super::text::{self, command_line, count, inert};
-use crate::event::{GapReason, Kind, Mode, Sandbox, Source};
+use crate::correlate::profiles;
+use crate::event::{GapReason, Kind, Mode, Reason, Sandbox, Source};
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
 use crate::trail::Reader;
 
+const NAMES_SHOWN: usize = 3;
+const NAME_WIDTH: usize = 32;
 const SURVIVORS_SHOWN: usize = 5;
 const COMPLAINTS_SHOWN: usize = 5;
 
@@ -26,6 +30,8 @@ pub struct Summary {
     events: u64,
     calls: u64,
     programs: u64,
+    /// Of the kernel's events that are not routine: those of calls, the housekeeping, and the rest.
+    explained: [u64; 3],
     gaps: u64,
     lost: u64,
     effects: Effects,
@@ -59,14 +65,48 @@ impl Summary {
             if let Some(gap) = &detail.gap {
                 summary.gaps += 1;
                 summary.lost = summary.lost.saturating_add(gap.count.unwrap_or(1));
-            } else if event.kind == Kind::ProcessExec && event.error.is_none() && event.source == Source::Kernel {
-                summary.programs += 1;
+                return Ok(());
+            }
+            let reason = event.cause.as_ref().and_then(|cause| cause.reason);
+            if event.source == Source::Kernel {
+                summary.explained[reason.map_or(0, |reason| if reason == Reason::Harness { 1 } else { 2 })] += 1;
+            }
+            // Only a known agent's housekeeping is sure to be of no interest.
+            if event.cause.as_ref().is_some_and(|cause| cause.owner.is_some()) {
+                return Ok(());
+            }
+            if event.kind == Kind::ProcessExec && event.error.is_none() && event.source == Source::Kernel {
+                let argv = event.process.as_ref().and_then(|process| process.argv.as_deref());
+                summary.programs += u64::from(argv.and_then(profiles::without_wrapper).is_some());
             } else {
                 summary.effects.add(event);
             }
             Ok(())
         })?;
         Ok(summary)
+    }
+
+    /// The first few of each sort of thing that the run left changed or contacted.
+    fn net_effect(&self) -> impl Iterator<Item = String> {
+        let here = std::env::current_dir().unwrap_or_default();
+        let short = move |item: &String| {
+            let inside =
+                Path::new(item).strip_prefix(&here).ok().and_then(Path::to_str).filter(|rest| !rest.is_empty());
+            text::clip_middle(&inert(inside.unwrap_or(item)), NAME_WIDTH)
+        };
+        let files = |fates: &[Fate]| self.effects.changes.with_fate(fates);
+        let sorts = [
+            ("created", files(&[Fate::Created])),
+            ("wrote", files(&[Fate::Changed, Fate::Placed])),
+            ("deleted", files(&[Fate::Deleted])),
+            ("contacted", self.effects.contacted.list.clone()),
+        ];
+        sorts.into_iter().filter(|(_, items)| !items.is_empty()).map(move |(label, items)| {
+            let named: Vec<_> = items.iter().take(NAMES_SHOWN).map(&short).collect();
+            let more = (items.len() > NAMES_SHOWN)
+                .then(|| format!(" and {} more", text::number((items.len() - NAMES_SHOWN) as u64)));
+            format!("    {} {}{}", paint(QUIET, text::cell(label, 9)), named.join(", "), more.unwrap_or_default())
+        })
     }
 
     pub fn print(&self, ending: Ending, took: Duration, survivors: &[Survivor], data_folder: Option<&Path>) {
@@ -77,20 +117,20 @@ impl Summary {
         };
         let mut lines = vec![format!("sandtrail: {} {how} after {}", paint(STRONG, inert(name)), text::duration(took))];
 
-        let Effects { wrote, deleted, contacted, refused, truncated, .. } = &self.effects;
-        let changed: foldhash::HashSet<_> = wrote.list.iter().chain(&deleted.list).collect();
+        let Effects { changes, contacted, refused, truncated, .. } = &self.effects;
         lines.push(match self.mode {
             Some(Mode::Kernel) => format!(
                 "  {}, {} run, {}{} changed, {} contacted, {} failed",
                 count(self.calls, "tool call"),
                 count(self.programs, "program"),
                 if *truncated { "at least " } else { "" },
-                count(changed.len() as u64, "file"),
+                count(changes.len() as u64, "file"),
                 count(contacted.list.len() as u64, "address"),
                 count(refused.list.len() as u64, "attempt"),
             ),
             _ => format!("  {}; processes, files and connections were not observed", count(self.calls, "tool call")),
         });
+        lines.extend(self.net_effect());
         lines.extend((self.requests > 0).then(|| format!("  {}", requests(self.requests, self.tokens))));
         let lost = format!("{} lost in {}", text::number(self.lost), count(self.gaps, "gap"));
         lines.push(format!(
@@ -102,6 +142,15 @@ impl Summary {
                 (true, _) => paint(TROUBLE, lost),
             }
         ));
+
+        let [by_calls, housekeeping, rest] = self.explained;
+        if self.calls > 0 && by_calls + housekeeping + rest > 0 {
+            // Rounded down, so that 100% means all.
+            let share = (by_calls + housekeeping) * 100 / (by_calls + housekeeping + rest);
+            let [by_calls, housekeeping, rest] = self.explained.map(text::number);
+            lines
+                .push(format!("  {share}% explained: {by_calls} by calls, {housekeeping} as housekeeping, {rest} not"));
+        }
 
         if !survivors.is_empty() {
             let named = survivors

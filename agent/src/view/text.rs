@@ -98,7 +98,7 @@ pub fn bytes(bytes: u64) -> String {
 
 /// As in "1 file" and "2 files".
 pub fn count(value: u64, noun: &str) -> String {
-    let ending = if noun.ends_with('s') { "es" } else { "s" };
+    let ending = if noun.ends_with(['s', 'x']) { "es" } else { "s" };
     format!("{} {noun}{}", number(value), if value == 1 { "" } else { ending })
 }
 

@@ -17,6 +17,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("import", logs::import),
     ("hook", logs::hook),
     ("latency", latency::run),
+    ("attribution", crate::attribution::benchmark),
+    ("recordings", crate::attribution::record),
 ];
 
 /// With an empty name, all of them.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command};
+use std::thread::JoinHandle;
 
 use serde_json::{Value, json};
 
@@ -11,6 +12,7 @@ use super::{PATH, Scene, SpawnExt, given, program};
 pub struct Model {
     process: Child,
     pub url: String,
+    log: Option<JoinHandle<Vec<Value>>>,
 }
 
 impl Scene {
@@ -22,16 +24,22 @@ impl Scene {
             self.command(["python3"]).arg(program("scripted_model.py")).arg("0").arg(script.path()).start();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         let port = lines.next().unwrap().unwrap().parse::<Value>().unwrap()["port"].clone();
-        std::thread::spawn(move || lines.count());
-        Model { process, url: format!("http://127.0.0.1:{port}") }
+        let log = Some(std::thread::spawn(move || lines.filter_map(|line| line.ok()?.parse().ok()).collect()));
+        Model { process, log, url: format!("http://127.0.0.1:{port}") }
     }
 
     /// `sandtrail run OPTIONS -- AGENT`, in the working folder.
     pub fn run_agent(&self, options: &[&str], agent: &str, model: &Model) -> Command {
+        if agent == "plain" {
+            let mut run = self.sandtrail(&[&["run"], options, &["--", "python3"]].concat());
+            run.arg(program("plain_agent.py")).arg(&model.url);
+            return run;
+        }
         let (home, url) = (self.work.with_file_name(format!("home-of-{agent}")), &model.url);
         let (settings, programs) = (home.join(format!(".{agent}")), given("E2E_AGENTS").join("node_modules/.bin"));
         fs::create_dir_all(&settings).and_then(|()| fs::create_dir_all(home.join("tmp"))).unwrap();
         let mut run = self.sandtrail(&[&["run"], options, &["--"]].concat());
+        let programs = if agent == "mini" { given("E2E_MINI").join("bin") } else { programs };
         run.arg(programs.join(agent)).env("HOME", &home).env("TMPDIR", home.join("tmp")).env("SHELL", "/bin/bash");
         run.env("PATH", format!("{}:{PATH}", given("E2E_NODE").parent().unwrap().display()));
         match agent {
@@ -49,7 +57,7 @@ impl Scene {
                     "--permission-mode",
                     "acceptEdits",
                     "--allowedTools",
-                    "Bash,Read,Write,Edit,Agent",
+                    "Bash,Read,Write,Edit,Grep,Agent",
                 ]);
             }
             "codex" => {
@@ -61,6 +69,41 @@ impl Scene {
                 );
                 fs::write(settings.join("config.toml"), config).unwrap();
                 run.env("DUMMY_KEY", "dummy-key").args(["exec", "--skip-git-repo-check", "Do the task."]);
+            }
+            "opencode" => {
+                let options = json!({"baseURL": format!("{url}/v1"), "apiKey": "dummy-key"});
+                let provider = json!({"npm": "@ai-sdk/openai-compatible", "models": {"m": {}}, "options": options});
+                let config = json!({"model": "scripted/m", "provider": {"scripted": provider}, "permission": "allow", "share": "disabled"});
+                let folder = home.join(".config/opencode");
+                fs::create_dir_all(&folder)
+                    .and_then(|()| fs::write(folder.join("opencode.json"), config.to_string()))
+                    .unwrap();
+                run.envs(
+                    ["AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD"]
+                        .map(|what| (format!("OPENCODE_DISABLE_{what}"), "1")),
+                );
+                run.args(["run", "Do the task."]);
+            }
+            "gemini" => {
+                let config = json!({
+                    "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false},
+                    "privacy": {"usageStatisticsEnabled": false},
+                    "security": {"auth": {"selectedType": "gemini-api-key"}},
+                });
+                fs::write(settings.join("settings.json"), config.to_string()).unwrap();
+                run.env("GOOGLE_GEMINI_BASE_URL", url)
+                    .env("GEMINI_API_KEY", "dummy-key")
+                    .env("GEMINI_CLI_TRUST_WORKSPACE", "true");
+                run.args(["--yolo", "-m", "gemini-2.5-pro", "-p", "Do the task."]);
+            }
+            "mini" => {
+                run.env("OPENAI_API_BASE", format!("{url}/v1")).env("OPENAI_API_KEY", "dummy-key");
+                run.envs([
+                    ("MSWEA_CONFIGURED", "true"),
+                    ("MSWEA_COST_TRACKING", "ignore_errors"),
+                    ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
+                ]);
+                run.args(["--yolo", "--exit-immediately", "-m", "openai/m", "-t", "Do the task."]);
             }
             other => panic!("there is no agent {other}"),
         }
@@ -76,6 +119,15 @@ impl Scene {
 /// A turn in which the model asks for these tools.
 pub fn turn(calls: &[(&str, Value)]) -> Value {
     json!({"calls": calls.iter().map(|(name, arguments)| json!({"name": name, "args": arguments})).collect::<Vec<_>>()})
+}
+
+impl Model {
+    /// Ends it, and returns what it has said and heard.
+    pub fn into_log(mut self) -> Vec<Value> {
+        let log = self.log.take().unwrap();
+        drop(self);
+        log.join().unwrap()
+    }
 }
 
 impl Drop for Model {

@@ -89,7 +89,15 @@ impl Exchange {
                 self.began,
                 Kind::ToolEnd,
                 Source::Proxy,
-                Tool { call, name, status, trust: self.trust, ..Tool::default() },
+                Tool {
+                    call,
+                    name,
+                    status,
+                    pid: outcome.pid,
+                    terminal: outcome.terminal,
+                    trust: self.trust,
+                    ..Tool::default()
+                },
             ));
         }
         self.reply.inference.model = parsed.text("model").or(self.reply.inference.model.take());
@@ -248,7 +256,10 @@ fn prompt(body: &[u8], capture: Capture) -> Option<(Option<String>, bool)> {
             let Some(excess) = text.len().checked_sub(CAPTURE_MAX + 1) else { return Some((Some(text), false)) };
             // From a line's start, so that no secret loses the name that gives it away.
             let rest = &text[text.ceil_char_boundary(excess)..];
-            let start = rest.split_once('\n').or_else(|| rest.split_once(' ')).map_or("", |(_, start)| start);
+            let start = rest
+                .split_once('\n')
+                .or_else(|| rest.split_once(' '))
+                .map_or_else(|| rest.trim_start_matches(|c: char| c.is_ascii()), |(_, start)| start);
             Some((Some(start.to_owned()), true))
         }
     }

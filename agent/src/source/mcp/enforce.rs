@@ -61,7 +61,10 @@ impl Enforcer {
         };
         report(shared, |session, time| session.server_said(Line::Whole(bytes), time));
         let may_list_tools = memchr::memmem::find(bytes, b"\"tools\"").is_some();
-        let Some((messages, is_batch)) = may_list_tools.then(|| rpc::split(bytes)).flatten() else {
+        let Some((messages, is_batch)) = may_list_tools
+            .then(|| rpc::split(crate::source::json::strict(String::from_utf8_lossy(bytes)).as_bytes()))
+            .flatten()
+        else {
             return self.tell_client(bytes);
         };
         let filter =

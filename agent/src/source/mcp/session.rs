@@ -131,6 +131,7 @@ impl Session {
             time,
             key: self.calls,
             id: CLIENT_IDS.iter().find_map(|key| meta.get(key)).map(short),
+            traceparent: meta.text("traceparent").map(short),
             server: self.server.clone(),
             name: params.get("name").map(short).unwrap_or_default(),
             arguments,

@@ -10,7 +10,7 @@ pub fn results(request: &Object) -> Vec<Outcome> {
         .map(|it| Outcome {
             id: it.text("tool_call_id"),
             name: it.text("tool_name").or(it.text("name")),
-            is_error: false,
+            ..Outcome::default()
         })
         .collect()
 }
@@ -19,12 +19,12 @@ pub fn read(chunk: &Object, reply: &mut Reply) {
     reply.name(chunk.text("id"), chunk.text("model"));
     for choice in chunk.objects("choices") {
         let message = choice.get("delta").unwrap_or_else(|| choice.object("message"));
+        let first = u64::from(choice.get::<u32>("index").unwrap_or(0)) << 32;
         reply.say(message.text("content").or(choice.text("text")));
         reply.has_output |=
             ["reasoning", "reasoning_content"].iter().any(|key| message.text(key).is_some_and(|it| !it.is_empty()));
         for (position, call) in (0..).zip(message.objects("tool_calls")) {
-            let index = u64::from(choice.get::<u32>("index").unwrap_or(0)) << 32
-                | u64::from(call.get::<u32>("index").unwrap_or(position));
+            let index = first | u64::from(call.get::<u32>("index").unwrap_or(position));
             let (function, custom) = (call.object("function"), call.object("custom"));
             let name = function.text("name").or(custom.text("name")).unwrap_or_default();
             // Some servers send the arguments whole, as an object.
@@ -36,7 +36,7 @@ pub fn read(chunk: &Object, reply: &mut Reply) {
             reply.extend(index, function.text("arguments"));
         }
         if choice.text("finish_reason").is_some_and(|reason| !reason.is_empty()) {
-            reply.finish();
+            reply.finish_calls(first..=first | u64::from(u32::MAX));
         }
     }
     if let Some(usage) = chunk.get::<Object>("usage") {

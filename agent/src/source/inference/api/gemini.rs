@@ -15,6 +15,8 @@ pub fn results(request: &Object) -> Vec<Outcome> {
             id: it.text("id"),
             name: it.text("name"),
             is_error: it.object("response").raw("error").is_some(),
+            pid: it.object("response").raw("output").and_then(crate::source::result::pid),
+            terminal: None,
         })
         .collect()
 }

@@ -10,6 +10,7 @@ pub fn results(request: &Object) -> Vec<Outcome> {
         id: block.text("tool_use_id"),
         name: None,
         is_error: block.get("is_error") == Some(true),
+        ..Outcome::default()
     };
     blocks.filter(|block| block.is("type", "tool_result")).map(result).collect()
 }

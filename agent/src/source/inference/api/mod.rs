@@ -39,10 +39,13 @@ pub fn dialect(api: Api) -> Dialect {
 }
 
 /// Some APIs give a call no id, and know its result by the tool's name.
+#[derive(Default)]
 pub struct Outcome {
     pub id: Option<String>,
     pub name: Option<String>,
     pub is_error: bool,
+    pub pid: Option<u32>,
+    pub terminal: Option<u32>,
 }
 
 #[derive(Default)]
@@ -168,13 +171,27 @@ impl Reply {
         if let Some(call) = partial.call.take() {
             let text = std::mem::take(&mut partial.text);
             let arguments = if text.trim().is_empty() { call.arguments } else { Some(value_or_text(&text)) };
-            self.ask(Call { arguments, ..call });
+            // A reply that hit its limit ends in half a call, which no agent can run.
+            let is_cut_off = text.trim_start().starts_with("{\"")
+                && serde_json::from_str::<serde::de::IgnoredAny>(&text).is_err_and(|it| it.is_eof());
+            if !is_cut_off {
+                self.ask(Call { arguments, ..call });
+            }
         }
         true
     }
 
     pub fn finish(&mut self) {
-        self.partial.keys().copied().collect::<Vec<_>>().into_iter().for_each(|index| _ = self.close(index));
+        self.finish_calls(0..=u64::MAX);
+    }
+
+    fn finish_calls(&mut self, indices: std::ops::RangeInclusive<u64>) {
+        self.partial
+            .range(indices)
+            .map(|(index, _)| *index)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|index| _ = self.close(index));
         self.has_finished = true;
     }
 }

@@ -13,7 +13,12 @@ pub fn results(request: &Object) -> Vec<Outcome> {
     let is_output = |item: &Object| item.text("type").is_some_and(|kind| kind.ends_with("_call_output"));
     let mut outputs: Vec<_> = request.objects("input").into_iter().filter(is_output).collect();
     let latest = outputs.split_off(outputs.len().saturating_sub(RESULTS_MAX));
-    latest.iter().map(|item| Outcome { id: item.text("call_id"), name: None, is_error: false }).collect()
+    let outcome = |item: &Object| Outcome {
+        id: item.text("call_id"),
+        terminal: item.raw("output").and_then(crate::source::result::terminal),
+        ..Outcome::default()
+    };
+    latest.iter().map(outcome).collect()
 }
 
 pub fn read(event: &Object, reply: &mut Reply) {

@@ -9,7 +9,7 @@ use super::{Line, NOT_JSON, Output, Parser, server_of};
 use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::source::json::{Object, value_or_text};
-use crate::source::{Claim, fingerprint};
+use crate::source::{Claim, fingerprint, result};
 
 const ENVELOPES: &[&str] =
     &["compacted", "event_msg", "response_item", "session_meta", "token_usage_record", "turn_context", "world_state"];
@@ -35,6 +35,8 @@ pub struct Codex {
     /// Newer versions name each reply, ahead of the total.
     reply: Option<String>,
     calls: Vec<Arc<str>>,
+    /// In code mode, the latest call that ran a script.
+    script: Option<Arc<str>>,
 }
 
 impl Parser for Codex {
@@ -63,6 +65,7 @@ impl Parser for Codex {
             "turn_context" => self.model = name("model"),
             "token_usage_record" => self.reply = name("response_id"),
             "event_msg" if payload.is("type", "token_count") => self.usage(&payload.object("info"), time, out),
+            "event_msg" if payload.is("type", "item_completed") => _ = self.inner_command(&payload, time, out),
             "response_item" => outcome = self.item(&payload, time, out),
             known if ENVELOPES.contains(&known) => {}
             // The first versions wrote items bare, after a header with no type.
@@ -90,17 +93,39 @@ impl Codex {
         };
         let Some(call) = item.text("call_id").map(Arc::<str>::from) else { return Line::Broken("it has no call_id") };
         let (kind, tool) = if kind.ends_with("_output") {
-            (Kind::ToolEnd, Tool { call, status: Some(status(item)), ..Tool::default() })
+            let terminal = item.raw("output").and_then(result::terminal);
+            (Kind::ToolEnd, Tool { call, status: Some(status(item)), terminal, ..Tool::default() })
         } else {
             if self.calls.len() < CALLS_MAX {
                 self.calls.push(head(&call, NAME_MAX).into());
             }
             let name = item.text("name").unwrap_or("shell".into());
+            self.script = (name == "exec").then(|| head(&call, NAME_MAX).into()).or(self.script.take());
             let server = item.text("namespace").as_deref().and_then(server_of).or_else(|| server_of(&name));
             (Kind::ToolStart, Tool { call, name: name.into(), server, arguments, ..Tool::default() })
         };
         out.claims.push(Claim::tool(time, kind, Source::Codex, tool));
         Line::Record
+    }
+
+    /// A command of a script has an id that the model never sees, and is told of only once it is over.
+    fn inner_command(&self, completion: &Object, time: Time, out: &mut Output) -> Option<()> {
+        let item = completion.get::<Object>("item").filter(|item| item.is("type", "CommandExecution"))?;
+        let call = item.text("id").filter(|id| id.starts_with("exec-"))?;
+        let tool = Tool { call: call.into(), name: "exec_command".into(), ..Tool::default() };
+        let arguments = item.get::<Vec<String>>("command").map(|argv| json!({"cmd": argv.last()}));
+        let started = completion.get::<i64>("started_at_ms").and_then(|it| it.checked_mul(1_000_000)).map(Time);
+        let start = Tool { parent: self.script.clone(), arguments, ..tool.clone() };
+        out.claims.push(Claim::tool(started.unwrap_or(time).min(time), Kind::ToolStart, Source::Codex, start));
+        let status = if item.is("status", "declined") {
+            Status::Denied
+        } else if item.get("exit_code") == Some(0) {
+            Status::Ok
+        } else {
+            Status::Error
+        };
+        out.claims.push(Claim::tool(time, Kind::ToolEnd, Source::Codex, Tool { status: Some(status), ..tool }));
+        Some(())
     }
 
     fn usage(&mut self, info: &Object, time: Time, out: &mut Output) {

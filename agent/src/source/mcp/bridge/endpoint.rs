@@ -72,6 +72,9 @@ async fn post(shared: Shared, request: Request<Incoming>, mut session: Option<St
         Err(status) => return refusal(status, "the request is over 64 MiB, came too slowly, or broke off"),
     };
     await_server(&shared).await;
+    if shared.lock().is_backed_up() {
+        return refusal(StatusCode::SERVICE_UNAVAILABLE, "the server has 64 MiB of messages that it has not read");
+    }
     let Some((messages, is_batch)) = rpc::split(&body).filter(|(messages, _)| messages.len() <= BATCH_MAX) else {
         let reason = "the body is no JSON-RPC message, and no batch of up to 128";
         shared.lock().refuse_unreadable(reason);

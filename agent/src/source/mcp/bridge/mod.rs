@@ -1,6 +1,7 @@
 //! The bridge: one stdio server on the host, served to any number of clients over Streamable HTTP.
 
 mod endpoint;
+mod queue;
 mod server;
 mod stateless;
 mod switchboard;

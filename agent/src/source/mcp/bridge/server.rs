@@ -2,12 +2,11 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -20,6 +19,7 @@ use super::super::Reporter;
 use super::super::lines::Lines;
 use super::super::tap::relay;
 use super::Shared;
+use super::queue::Queue;
 use crate::collector::reach::Running;
 use crate::collector::{self, control};
 use crate::http::{BODY_MAX, TOKEN_VARIABLE};
@@ -35,7 +35,8 @@ const TICK: Duration = Duration::from_millis(20);
 const SANDBOX_TICK: Duration = Duration::from_millis(250);
 /// How long a server waits to be recorded, and at the end, to be asked more firmly.
 const PATIENCE: Duration = Duration::from_secs(1);
-const QUEUED_MAX: usize = 1024;
+/// How long a restarted server has to answer the handshake that is repeated for it.
+const REPLAY_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Placement {
     pub sandbox: Option<String>,
@@ -44,15 +45,18 @@ pub struct Placement {
 
 struct Supervisor<'a> {
     shared: &'a Shared,
+    placement: &'a Placement,
     sandbox: Option<Running>,
+    /// A client came before the sandbox did.
+    awaits_sandbox: bool,
     looked: Instant,
 }
 
 /// Returns when the bridge is to end.
 pub fn supervise(command: &[OsString], name: Option<String>, placement: &Placement, shared: &Shared) -> Ending {
     let Some((program, arguments)) = command.split_first() else { return Ending::Exited(0) };
-    let mut supervisor = Supervisor { shared, sandbox: None, looked: Instant::now() };
-    let own_collector = supervisor.place(name.unwrap_or_else(|| program_name(program)), placement);
+    let mut supervisor = Supervisor { shared, placement, sandbox: None, awaits_sandbox: false, looked: Instant::now() };
+    let own_collector = supervisor.place(name.unwrap_or_else(|| program_name(program)));
     let (mut backoff, mut ending, mut has_run) = (BACKOFF_FIRST, Ending::Exited(0), false);
     while !supervisor.is_over() {
         let began = Instant::now();
@@ -87,8 +91,8 @@ pub fn supervise(command: &[OsString], name: Option<String>, placement: &Placeme
 
 impl Supervisor<'_> {
     /// Finds the collector to report to. Returns that which it has had to start, if any.
-    fn place(&mut self, name: String, placement: &Placement) -> Option<JoinHandle<Result<()>>> {
-        let folder = placement.data_folder.clone();
+    fn place(&mut self, name: String) -> Option<JoinHandle<Result<()>>> {
+        let (placement, folder) = (self.placement, self.placement.data_folder.clone());
         if let Some(stream) = control::find_collector(folder.as_deref()) {
             let find = move || control::find_collector(folder.as_deref());
             self.shared.lock().reporter = Some(Reporter::new(Some(stream), Some(Box::new(find)), None));
@@ -97,17 +101,14 @@ impl Supervisor<'_> {
         // The bridge is often started first, since the sandbox must be told its port.
         while let Some(wanted) = placement.sandbox.as_ref().filter(|_| !self.shared.lock().is_closing) {
             let is_last_look = self.shared.lock().is_wanted;
-            if let Some(sandbox) = Running::find(wanted, folder.as_deref()) {
-                let (again, id) = (sandbox.clone(), Some(sandbox.id.clone()));
-                self.shared.lock().reporter =
-                    Some(Reporter::new(sandbox.connect(), Some(Box::new(move || again.connect())), id));
-                self.sandbox = Some(sandbox);
+            if self.join_sandbox().is_some() {
                 return None;
             }
             if is_last_look {
                 log::warn!(
-                    "a client has come, but no sandbox called {wanted:?} is being recorded; keeping a trail of its calls alone"
+                    "a client has come, but no sandbox called {wanted:?} is being recorded; until it is, calls go to a trail of their own"
                 );
+                self.awaits_sandbox = true;
                 break;
             }
             thread::sleep(5 * TICK);
@@ -120,9 +121,20 @@ impl Supervisor<'_> {
         Some(collector)
     }
 
+    fn join_sandbox(&mut self) -> Option<()> {
+        let sandbox = Running::find(self.placement.sandbox.as_ref()?, self.placement.data_folder.as_deref())?;
+        let (stream, again, id) = (sandbox.connect()?, sandbox.clone(), Some(sandbox.id.clone()));
+        let reporter = Reporter::new(Some(stream), Some(Box::new(move || again.connect())), id);
+        let earlier = self.shared.lock().reporter.replace(reporter);
+        earlier.into_iter().for_each(|mut earlier| earlier.finish());
+        self.sandbox = Some(sandbox);
+        Some(())
+    }
+
     fn is_over(&mut self) -> bool {
         if self.looked.elapsed() > SANDBOX_TICK {
             self.looked = Instant::now();
+            self.awaits_sandbox = self.awaits_sandbox && self.join_sandbox().is_none();
             if self.sandbox.take_if(|sandbox| sandbox.has_ended()).is_some() {
                 log::info!("the sandbox has ended, and with it the bridge");
                 self.shared.lock().is_closing = true;
@@ -136,9 +148,11 @@ impl Supervisor<'_> {
         // In a group of its own, so that Ctrl-C is not taken for a crash, and so that all of it can be ended.
         server.args(arguments).env_remove(TOKEN_VARIABLE).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
         #[expect(unsafe_code)]
-        // SAFETY: setting the signal mask is async-signal-safe.
+        // SAFETY: both calls are async-signal-safe.
         unsafe {
-            server.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?));
+            server.pre_exec(|| {
+                Ok(SigSet::empty().thread_set_mask().and_then(|()| crate::sandbox::process::end_with_parent())?)
+            });
         }
         let have_recorded = |pid: u32| {
             if self.sandbox.as_ref().is_some_and(Running::is_observed) {
@@ -160,9 +174,8 @@ impl Supervisor<'_> {
 
     /// Returns how the server ended, unless it was stopped.
     fn attend(&mut self, mut child: Child) -> Option<ExitStatus> {
-        let (mut to_server, from_server) = (child.stdin.take()?, File::from(OwnedFd::from(child.stdout.take()?)));
-        let ((sender, lines), (has_ended, announce_end)) = (mpsc::sync_channel::<String>(QUEUED_MAX), io::pipe().ok()?);
-        thread::spawn(move || lines.iter().try_for_each(|line| to_server.write_all((line + "\n").as_bytes())));
+        let (to_server, from_server) = (child.stdin.take()?, File::from(OwnedFd::from(child.stdout.take()?)));
+        let (has_ended, announce_end) = io::pipe().ok()?;
         let shared = self.shared.clone();
         let reader = thread::spawn(move || {
             relay(from_server, Lines::up_to(BODY_MAX), None, Some(has_ended.as_fd()), |line| {
@@ -170,12 +183,13 @@ impl Supervisor<'_> {
                 Ok(())
             })
         });
-        self.shared.lock().server_started(sender);
+        self.shared.lock().server_started(Queue::to(to_server));
 
         let (began, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
         let status = loop {
             // Its answers are all that it is good for.
-            let is_mute = reader.is_finished() && began.elapsed() > SETTLED;
+            let is_stuck = began.elapsed() > REPLAY_PATIENCE && !self.shared.lock().is_up();
+            let is_mute = is_stuck || (reader.is_finished() && began.elapsed() > SETTLED);
             match child.try_wait() {
                 Ok(Some(status)) => break Some(status),
                 _ if self.is_over() => {

@@ -2,7 +2,6 @@
 //! replaced on the way in, and restored on the way out. No I/O but for reports.
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::SyncSender;
 use std::time::Instant;
 
 use foldhash::HashMap;
@@ -14,6 +13,7 @@ use super::super::lines::Line;
 use super::super::policy::Denial;
 use super::super::session::{Session, id_at_an_end};
 use super::super::{Policy, Reporter, rpc};
+use super::queue::Queue;
 use crate::clock;
 use crate::source::json::Object;
 
@@ -42,6 +42,12 @@ pub struct Caller {
     pub takes_events: bool,
 }
 
+impl Caller {
+    fn is_same_client(&self, other: &Caller) -> bool {
+        (self.session.is_some() && self.session == other.session) || self.outbox.same_channel(&other.outbox)
+    }
+}
+
 struct Request {
     caller: Caller,
     /// These two as the client wrote them.
@@ -53,6 +59,7 @@ struct Request {
 struct Client {
     stream: Option<Sender<Outbound>>,
     heard: Instant,
+    capabilities: Value,
 }
 
 struct Handshake {
@@ -69,7 +76,7 @@ pub struct Switchboard {
     pub is_wanted: bool,
     pub reporter: Option<Reporter>,
     /// `None` while the server is not running.
-    to_server: Option<SyncSender<String>>,
+    to_server: Option<Queue>,
     has_crashed: bool,
     session: Session,
     policy: Policy,
@@ -78,7 +85,7 @@ pub struct Switchboard {
     clients: HashMap<String, Client>,
     handshake: Option<Handshake>,
     /// While the handshake is being repeated: where the server will be reached after that.
-    replaying: Option<SyncSender<String>>,
+    replaying: Option<Queue>,
 }
 
 impl Switchboard {
@@ -105,12 +112,16 @@ impl Switchboard {
         self.to_server.is_some()
     }
 
+    pub fn is_backed_up(&self) -> bool {
+        self.to_server.as_ref().is_some_and(Queue::is_full)
+    }
+
     pub fn open_session(&mut self) -> String {
         let quietest = self.clients.iter().min_by_key(|(_, client)| client.heard).map(|(id, _)| id.clone());
         quietest.filter(|_| self.clients.len() >= SESSIONS_MAX).inspect(|id| self.close_session(id));
         let id =
             [ulid::Ulid::generate(), ulid::Ulid::generate()].map(|part| part.to_string()[10..].to_owned()).concat();
-        self.clients.insert(id.clone(), Client { stream: None, heard: Instant::now() });
+        self.clients.insert(id.clone(), Client { stream: None, heard: Instant::now(), capabilities: Value::Null });
         id
     }
 
@@ -144,8 +155,11 @@ impl Switchboard {
         match (message.text("method"), id) {
             (Some(method), Some(id)) => return Some(self.request(&message, method, id, caller)),
             (Some(method), None) if method == "notifications/cancelled" => {
+                // Without a session, nothing says whose id it is.
                 let is_it = |request: &Request| {
-                    request.caller.session == caller.session && Some(&*request.id) == params.raw("requestId")
+                    caller.session.is_some()
+                        && request.caller.session == caller.session
+                        && Some(&*request.id) == params.raw("requestId")
                 };
                 self.requests
                     .iter()
@@ -195,10 +209,10 @@ impl Switchboard {
     }
 
     /// Clients that have had their handshake know nothing of a restart, so it is repeated for them.
-    pub fn server_started(&mut self, to_server: SyncSender<String>) {
+    pub fn server_started(&mut self, to_server: Queue) {
         match self.handshake.as_ref().filter(|it| it.answer.is_some()).and_then(|it| Object::parse(&it.request)) {
             Some(request) => {
-                let _ = to_server.try_send(request.with(&["id"], &REPLAY.to_string()));
+                to_server.push(request.with(&["id"], &REPLAY.to_string()));
                 self.replaying = Some(to_server);
             }
             None => self.to_server = Some(to_server),
@@ -219,7 +233,10 @@ impl Switchboard {
 
     fn request(&mut self, message: &Object, method: String, id: &str, caller: &Caller) -> Result<u64, String> {
         let (params, key) = (message.object("params"), self.last_key + 1);
-        let terms = ["protocolVersion", "capabilities"].map(|name| params.value(name));
+        let mut terms = ["protocolVersion", "capabilities"].map(|name| params.value(name));
+        if method == "initialize" {
+            self.join_capabilities(&mut terms[1], caller);
+        }
         // Some servers refuse a second handshake, or refuse other clients' calls during one.
         let known = self.handshake.as_ref().filter(|it| method == "initialize" && it.terms == terms);
         if let Some(answer) = known.and_then(|it| Object::parse(it.answer.as_ref()?)) {
@@ -232,11 +249,18 @@ impl Switchboard {
                 Object::parse(&text).unwrap_or_default().with(&["params", "_meta", "progressToken"], &key.to_string());
         }
         if method == "initialize" {
+            if let Some((request, all)) = Object::parse(&text).zip(terms[1].as_ref()) {
+                text = request.with(&["params", "capabilities"], &all.to_string());
+            }
             let answer = self.handshake.take().and_then(|earlier| earlier.answer);
             self.handshake = Some(Handshake { request: text.clone(), terms, answer, is_complete: false });
         }
         self.last_key = key;
         self.requests.insert(key, Request { caller: caller.clone(), id: id.to_owned(), token, method });
+        if self.requests.len() > REQUESTS_MAX {
+            let abandoned = self.requests.iter().find(|(_, it)| it.caller.outbox.is_closed()).map(|(key, _)| *key);
+            abandoned.into_iter().for_each(|key| self.cancel(key));
+        }
         let is_crowded = self.requests.len() > REQUESTS_MAX;
         if is_crowded || !self.send(text) {
             let reason = if self.is_up() {
@@ -252,9 +276,34 @@ impl Switchboard {
         Ok(key)
     }
 
+    /// The server has one view of its clients, so it is told what any of them can do.
+    fn join_capabilities(&mut self, declared: &mut Option<Value>, caller: &Caller) {
+        if let Some(client) = caller.session.as_ref().and_then(|id| self.clients.get_mut(id)) {
+            client.capabilities = declared.clone().unwrap_or_default();
+        }
+        if let Some(all) = declared.as_mut().and_then(Value::as_object_mut) {
+            for (name, detail) in self.clients.values().filter_map(|client| client.capabilities.as_object()).flatten() {
+                all.entry(name).or_insert_with(|| detail.clone());
+            }
+        }
+    }
+
+    /// Whether a session has declared what it takes to answer the server's request.
+    fn can_take(&self, session: Option<&String>, method: &str) -> bool {
+        let needed = method.split('/').next().filter(|name| ["elicitation", "roots", "sampling"].contains(name));
+        needed
+            .zip(session.and_then(|id| self.clients.get(id)))
+            .is_none_or(|(name, client)| client.capabilities.get(name).is_some())
+    }
+
     fn send(&mut self, text: String) -> bool {
         self.report(|session, time| session.client_said(Line::Whole(text.as_bytes()), time));
-        self.to_server.as_ref().is_some_and(|server| server.try_send(text).is_ok())
+        // A server may ask something before it answers a repeated handshake.
+        let is_answer = || Object::parse(&text).is_some_and(|message| message.raw("method").is_none());
+        self.to_server
+            .as_ref()
+            .or(self.replaying.as_ref().filter(|_| is_answer()))
+            .is_some_and(|server| server.push(text))
     }
 
     fn route(&mut self, text: String) {
@@ -272,19 +321,33 @@ impl Switchboard {
         } else if let Some(request) = about(params.object("_meta").get(SUBSCRIPTION)) {
             (Some(request), message.with(&["params", "_meta", SUBSCRIPTION], &request.id))
         } else {
-            // Over stdio, nothing says which request it is about. The newest is the likeliest.
+            // Over stdio, nothing says which request it is about, so it is passed on only if one client is waiting.
             let is_for_all = FOR_ALL.iter().any(|ending| method.ends_with(ending));
-            let mut candidates =
-                self.requests.values().filter(|it| it.caller.takes_events && it.method != "subscriptions/listen");
-            (candidates.next_back().filter(|_| !is_for_all), text.clone())
+            let is_waiting =
+                |it: &&Request| !is_for_all && !it.caller.outbox.is_closed() && it.method != "subscriptions/listen";
+            let mut waiting: Vec<_> = self.requests.values().filter(is_waiting).collect();
+            if waiting.iter().any(|it| self.can_take(it.caller.session.as_ref(), &method)) {
+                waiting.retain(|it| self.can_take(it.caller.session.as_ref(), &method));
+            }
+            if method != "ping" && waiting.windows(2).any(|two| !two[0].caller.is_same_client(&two[1].caller)) {
+                let reason = "several clients have calls open, and the bridge cannot tell whose this is";
+                let refusal =
+                    message.raw("id").map(|id| rpc::error(Some(id), rpc::INTERNAL_ERROR, reason, json!(null)));
+                return refusal.into_iter().for_each(|refusal| _ = self.send(refusal));
+            }
+            (waiting.into_iter().rfind(|it| it.caller.takes_events), text.clone())
         };
         // The last places in an outbox are kept for answers.
         let deliver = |outbox: &Sender<Outbound>| {
             outbox.capacity() > outbox.max_capacity() / 2
                 && outbox.try_send(Outbound::Interim(restored.clone())).is_ok()
         };
-        let mut streams: Vec<_> =
-            self.clients.values().filter_map(|client| Some((client.heard, client.stream.as_ref()?))).collect();
+        let mut streams: Vec<_> = self
+            .clients
+            .iter()
+            .filter(|(id, _)| self.can_take(Some(id), &method))
+            .filter_map(|(_, client)| Some((client.heard, client.stream.as_ref()?)))
+            .collect();
         streams.sort_by_key(|(heard, _)| std::cmp::Reverse(*heard));
         match (request, message.raw("id")) {
             (Some(request), None) => _ = request.caller.takes_events && deliver(&request.caller.outbox),
@@ -305,7 +368,7 @@ impl Switchboard {
         let (key, is_result) = (answer.get::<u64>("id"), answer.raw("result").is_some());
         self.report(|session, time| session.server_said(Line::Whole(text.as_bytes()), time));
         if let Some(to_server) = self.replaying.take_if(|_| key == Some(REPLAY)) {
-            let _ = to_server.try_send(json!({"jsonrpc": "2.0", "method": INITIALIZED}).to_string());
+            to_server.push(json!({"jsonrpc": "2.0", "method": INITIALIZED}).to_string());
             self.to_server = Some(to_server);
         }
         self.server_works();

@@ -1,0 +1,68 @@
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+
+use super::Global;
+use crate::event::Mode;
+use crate::trail::Reader;
+use crate::view::text::{count, number};
+use crate::view::why::{Answer, MATCHES_MAX, Wanted};
+
+const STORIES_SHOWN: usize = 5;
+
+#[derive(Args)]
+pub struct Why {
+    /// A file or program (a relative path fits at any depth), a host or address with or without its port, or a pid
+    #[arg(value_name = "PATH|HOST|PID", value_parser = NonEmptyStringValueParser::new())]
+    wanted: String,
+    /// Look only in this sandbox [default: all of them]
+    #[arg(long, value_name = "S")]
+    sandbox: Option<String>,
+    /// Tell every story, not only the latest five
+    #[arg(long)]
+    all: bool,
+}
+
+impl Why {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let (catalog, mut printer, wanted) = (global.catalog(), global.printer(), Wanted::parse(&self.wanted));
+        let answers = match &self.sandbox {
+            Some(sandbox) => vec![Answer::find(&mut catalog.find(Some(sandbox))?, &wanted)?],
+            None => {
+                let trails = catalog.trails();
+                ensure!(!trails.is_empty(), "{}", catalog.nothing_recorded());
+                let answers = trails.iter().rev().map(|path| Answer::find(&mut Reader::open(path)?, &wanted));
+                answers.filter_map(|answer| answer.inspect_err(|error| log::warn!("{error:#}")).ok()).collect()
+            }
+        };
+        if answers.iter().all(|answer| answer.matches.is_empty()) {
+            let blind = answers.iter().filter(|answer| answer.mode != Some(Mode::Kernel) || answer.gaps > 0).count();
+            let doubt = (blind > 0).then(|| format!("; {blind} had gaps or no probes, so it may have gone unseen"));
+            bail!(
+                "no event in {} is about {:?}{}",
+                count(answers.len() as u64, "sandbox"),
+                self.wanted,
+                doubt.unwrap_or_default()
+            );
+        }
+        if answers.iter().any(|answer| answer.dropped > 0) {
+            log::warn!("only the latest {} events of each sandbox are told of", number(MATCHES_MAX as u64));
+        }
+        if global.json {
+            let mut objects = answers.iter().flat_map(|answer| answer.matches.iter().map(|found| answer.json(found)));
+            return Ok(objects.try_for_each(|object| printer.object(&object))?);
+        }
+        let mut stories: Vec<_> =
+            answers.iter().flat_map(|answer| answer.stories().into_iter().map(move |story| (answer, story))).collect();
+        stories.sort_by_key(|(_, story)| story.last().map(|last| last.entry.event.time));
+        let hidden = if self.all { 0 } else { stories.len().saturating_sub(STORIES_SHOWN) };
+        for (index, (answer, story)) in stories.iter().skip(hidden).enumerate() {
+            let space = (index > 0).then(String::new);
+            printer.lines(space.into_iter().chain(answer.tell(story, printer.width())))?;
+        }
+        if hidden > 0 {
+            log::info!("{} left out; --all shows them", count(hidden as u64, "earlier one"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! What `why` is asked about.
+
+use std::path::{Path, PathBuf};
+
+use crate::event::{Event, Kind, Net};
+
+/// A word such as `example.com` may be a file or a host, so it is looked for as both.
+pub struct Wanted {
+    pid: Option<u32>,
+    host: Option<Net>,
+    /// As given, and with its links resolved.
+    paths: Vec<PathBuf>,
+    /// A relative path fits at any depth, since the sandbox's working folder need not be ours.
+    ending: Option<PathBuf>,
+}
+
+impl Wanted {
+    pub fn parse(word: &str) -> Wanted {
+        let (pid, path) = (word.parse().ok(), Path::new(word));
+        let may_be_host = pid.is_none() && (word.contains("://") || !word.contains('/'));
+        let forms = [std::path::absolute(path).ok(), path.canonicalize().ok()];
+        Wanted {
+            pid,
+            host: may_be_host.then(|| Net::to_endpoint(word)),
+            paths: forms.into_iter().flatten().collect(),
+            ending: (pid.is_none() && path.is_relative() && !word.starts_with("./")).then(|| path.into()),
+        }
+    }
+
+    pub fn fits(&self, event: &Event) -> bool {
+        let (detail, process) = (event.detail(), event.process.as_deref());
+        let starts = matches!(event.kind, Kind::ProcessExec | Kind::ProcessFork | Kind::ProcessJoin);
+        let files = event.file.iter().flat_map(|file| [Some(&*file.path), file.to.as_deref()]);
+        let programs = process
+            .filter(|_| event.kind == Kind::ProcessExec)
+            .into_iter()
+            .flat_map(|it| [it.exe.as_deref(), it.script.as_deref()]);
+        let sockets = detail.net.iter().map(|net| net.path.as_deref());
+        let is_asked = |host: &Net| detail.dns.as_ref().is_some_and(|dns| Some(&dns.name) == host.host.as_ref());
+        event.kind != Kind::NetClose
+            && ((starts && process.is_some_and(|process| Some(process.pid) == self.pid))
+                || files.chain(programs).chain(sockets).flatten().any(|path| self.is_path(Path::new(path)))
+                || self
+                    .host
+                    .as_ref()
+                    .is_some_and(|host| is_asked(host) || detail.net.as_ref().is_some_and(|net| is_at(net, host))))
+    }
+
+    fn is_path(&self, path: &Path) -> bool {
+        self.paths.iter().any(|wanted| wanted == path)
+            || self.ending.as_ref().is_some_and(|ending| path.ends_with(ending))
+    }
+}
+
+fn is_at(net: &Net, wanted: &Net) -> bool {
+    let is_host = match wanted.host.as_deref() {
+        Some("localhost") => net.address.is_some_and(|address| address.is_loopback()),
+        Some(name) => net.host.as_deref() == Some(name),
+        None => net.address == wanted.address,
+    };
+    is_host && wanted.port.is_none_or(|port| net.port == Some(port))
+}
