@@ -16,6 +16,10 @@ tests! {
     a_crashed_server_is_restarted_and_its_open_calls_fail,
     its_calls_and_processes_are_filed_under_its_sandbox,
     it_takes_the_first_free_port_and_names_a_server_that_is_not_there,
+    a_servers_question_goes_to_no_client_but_its_own,
+    a_sandbox_that_comes_after_a_client_is_still_joined,
+    the_server_does_not_outlive_a_killed_bridge,
+    a_server_that_does_not_read_costs_bounded_memory,
     its_guards_hold,
 }
 
@@ -237,4 +241,51 @@ fn it_takes_the_first_free_port_and_names_a_server_that_is_not_there(scene: &Sce
 
 fn its_guards_hold(scene: &Scene) {
     crate::proxy::check_guards(&|options| command(scene, options, mcp::server), "/mcp");
+}
+
+fn a_servers_question_goes_to_no_client_but_its_own(scene: &Scene) {
+    let server = r#"read a; echo > one; read b; echo '{"id":9,"method":"elicitation/create"}'; cat > heard"#;
+    let bridge =
+        Listener::start(&mut scene.sandtrail(&["mcp", "--listen", "0", "--allow", "*", "--", "sh", "-c", server]));
+    let mut clients = [bridge.connect(), bridge.connect()];
+    for client in &mut clients {
+        client.send("POST", "", &["Accept: text/event-stream"], call(1, "a", "").to_string().as_bytes());
+        scene.await_file("one");
+    }
+    assert!(scene.await_file("heard").contains("cannot tell whose"));
+    let cancel = br#"{"method":"notifications/cancelled","params":{"requestId":1}}"#;
+    bridge.connect().post("", &[], cancel);
+    bridge.connect().post("", &[], br#"{"method":"last"}"#);
+    eventually("the last message", || scene.read("heard").contains("last"));
+    assert!(!scene.read("heard").contains("cancelled"));
+}
+
+fn a_sandbox_that_comes_after_a_client_is_still_joined(scene: &Scene) {
+    let bridge = bridge(scene, &["--sandbox", "dune"], noting_server);
+    ask(&bridge, &json!({"id": 1, "method": "ping"}));
+    scene.run(&["--name", "dune"], "sleep 2").succeed();
+    assert!(stderr(&bridge.process.wait_with_output().unwrap()).contains("the sandbox has ended"));
+}
+
+fn the_server_does_not_outlive_a_killed_bridge(scene: &Scene) {
+    let mut bridge = Listener::start(&mut scene.sandtrail(&[
+        "mcp",
+        "--listen",
+        "0",
+        "--",
+        "sh",
+        "-c",
+        "echo $$ > pid; exec sleep 100",
+    ]));
+    let program = format!("/proc/{}/exe", scene.await_file("pid"));
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    assert!(std::fs::exists(&program).unwrap());
+    bridge.process.kill().and_then(|()| bridge.process.wait()).unwrap();
+    eventually("the server to end", || std::fs::read_link(&program).is_err());
+}
+
+fn a_server_that_does_not_read_costs_bounded_memory(scene: &Scene) {
+    let bridge = Listener::start(&mut scene.sandtrail(&["mcp", "--listen", "0", "--", "sleep", "100"]));
+    let large = json!({"method": "note", "params": {"text": "x".repeat(33 << 20)}}).to_string();
+    assert_eq!([(); 3].map(|()| bridge.connect().post("", &[], large.as_bytes()).status()), [202, 202, 503]);
 }

@@ -23,6 +23,7 @@ tests! {
     it_honours_the_usual_proxy_variables,
     it_trusts_the_usual_certificates ["openssl", "python3"],
     one_proxy_serves_many_sandboxes,
+    a_sandbox_that_comes_after_a_request_gets_its_own,
     a_proxy_that_embeds_the_hook_goes_on_without_a_collector,
     its_guards_hold,
 }
@@ -401,4 +402,14 @@ pub fn check_guards(command: &dyn Fn(&[&str]) -> Command, path: &str) {
     ];
     assert_eq!(cases.map(|(prefix, header, _)| (prefix, header, status(&guarded, prefix, &[header]))), cases);
     assert_eq!([Message::read(&mut slow.line).status(), Message::read(&mut silent.line).status() % 408], [408, 0]);
+}
+
+fn a_sandbox_that_comes_after_a_request_gets_its_own(scene: &Scene) {
+    let proxy = proxy(scene, &model(), &["--sandbox", "dune"]);
+    proxy.connect().post("/v1/messages", &[], ASK);
+    eventually("its own trail", || !scene.names().is_empty());
+    let script = format!("sleep 0.2; {}; sleep 0.5", act::script(agent));
+    scene.run(&["--name", "dune"], &script).env("ANTHROPIC_BASE_URL", &proxy.url).succeed();
+    assert_eq!(text(&scene.json(&["events", "dune", "--path", "made"])[0], "cause.call"), "toolu_0001");
+    eventually("both trails to end", || scene.json(&["sandboxes"]).iter().all(|it| it["state"] == "stopped"));
 }

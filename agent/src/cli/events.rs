@@ -26,7 +26,7 @@ impl Events {
         reader.with_routine = self.filter.all;
         let last = reader.last_seq()?;
         while let Some(mut entries) = reader.read_up_to(last)? {
-            entries.retain(|entry| filter.admits(&entry.event));
+            entries.retain(|entry| filter.admits(&entry.event, !printer.json));
             printer.print(&entries)?;
         }
         Ok(())

@@ -161,7 +161,7 @@ impl Watch {
         };
         let has_stopped = entries.last().is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
         let filter = self.filter.for_trail(reader);
-        entries.retain(|entry| filter.admits(&entry.event));
+        entries.retain(|entry| filter.admits(&entry.event, !printer.json));
         printer.print(&entries)?;
         Ok(if has_stopped { Progress::Stopped } else { Progress::More })
     }

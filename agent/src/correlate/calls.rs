@@ -63,12 +63,11 @@ impl Calls {
     }
 
     /// Every source's start is before the real one, and its end after it. The earliest of each is taken. Returns
-    /// the start: the command of a script counts from the script's own, since no source knows better.
+    /// the start: one that may be the command of a script counts from the script's, since no source knows better.
     pub fn start(&mut self, tool: &Tool, seat: Seat, start: Time) -> Time {
-        let script = tool.parent.as_ref().and_then(|parent| {
-            self.not_ended_by(Time::default()).find(|(_, call)| call.is_script && call.id == *parent)
-        });
-        let start = script.map_or(start, |(_, script)| script.start.min(start));
+        let scripts =
+            self.not_ended_by(start).filter(|(_, call)| call.is_script && seat == Seat::Agent && !is_script(tool));
+        let start = scripts.fold(start, |start, (_, script)| start.min(script.start));
         let names = [Some(&*tool.call), tool.alias.as_deref(), tool.traceparent.as_deref()];
         let names: Vec<_> = names.into_iter().flatten().map(Digest::of_word).collect();
         let arguments = tool.arguments.as_ref().unwrap_or_default();
@@ -103,7 +102,7 @@ impl Calls {
             targets,
             names,
             pattern: command::pattern(arguments),
-            is_script: &*tool.name == "exec" && arguments.get("input").is_some(),
+            is_script: is_script(tool),
             pid: None,
             is_refused: false,
         });
@@ -210,6 +209,10 @@ fn in_order<'a>(calls: impl Iterator<Item = &'a Arc<Call>>) -> Vec<Arc<Call>> {
 /// How long before a call's start its seat can have acted for it.
 pub fn lead(tool: &Tool, seat: Seat) -> Duration {
     if is_bridged(tool, seat) { AFTER_CONNECTING } else { Duration::ZERO }
+}
+
+fn is_script(tool: &Tool) -> bool {
+    &*tool.name == "exec" && tool.arguments.as_ref().is_some_and(|arguments| arguments.get("input").is_some())
 }
 
 /// A tap on the host is sandtrail's own bridge.

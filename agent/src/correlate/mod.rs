@@ -3,6 +3,8 @@
 //! Learning and explaining are separate steps, so that the collector can let the correlator look a little ahead. What
 //! is learned later still revises what was said before.
 
+#[cfg(test)]
+mod agent_tests;
 mod arguments;
 mod calls;
 mod command;

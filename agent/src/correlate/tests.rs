@@ -30,7 +30,7 @@ fn step(index: usize, line: &str) -> Step {
     let mut seat = Seat::Agent;
     match word(0) {
         "tap" => return Step::Tap(id(word(1))),
-        "call" | "agent-call" | "bridge-call" | "end" | "bridge-end" | "cancel" => {
+        "call" | "agent-call" | "bridge-call" | "end" | "bridge-end" | "cancel" | "agent-end" => {
             let arguments = words.get(2).map(|json| serde_json::from_str(json).unwrap());
             let tool = Tool {
                 call: word(1).into(),
@@ -39,6 +39,12 @@ fn step(index: usize, line: &str) -> Step {
                 status: (word(0) == "cancel").then_some(Status::Cancelled),
                 ..Tool::default()
             };
+            // More fields can follow the arguments.
+            let mut json = serde_json::to_value(tool).unwrap();
+            json.as_object_mut().unwrap().extend(
+                words.get(3).into_iter().flat_map(|more| serde_json::from_str::<serde_json::Map<_, _>>(more).unwrap()),
+            );
+            let tool = serde_json::from_value(json).unwrap();
             seat = match word(0).split_once('-') {
                 Some(("agent", _)) => Seat::Agent,
                 Some(_) => Seat::Bridge,
@@ -50,7 +56,10 @@ fn step(index: usize, line: &str) -> Step {
         }
         "fork" => (event.kind, process.parent) = (Kind::ProcessFork, Some(id(word(2)))),
         "exec" => {
-            (event.kind, process.cwd, process.argv) = (Kind::ProcessExec, Some(word(2).into()), Some(words[3..].into()))
+            let variables = words[3..].iter().map_while(|word| word.split_once('='));
+            process.env = variables.map(|(name, value)| (name.into(), value.into())).collect();
+            let argv = words[3 + process.env.len()..].into();
+            (event.kind, process.cwd, process.argv) = (Kind::ProcessExec, Some(word(2).into()), Some(argv))
         }
         "exit" => event.kind = Kind::ProcessExit,
         "open" => (event.kind, event.file) = (Kind::FileOpen, Some(File { path: word(2).into(), ..File::default() })),
@@ -65,7 +74,7 @@ fn step(index: usize, line: &str) -> Step {
         other => panic!("no such step: {other}"),
     }
     if event.source == Source::Kernel {
-        event.process = Some(Arc::new(Process { id: id(word(1)), ..process }));
+        event.process = Some(Arc::new(Process { id: id(word(1)), pid: id(word(1)).pid, ..process }));
     }
     Step::Event(event, seat)
 }
@@ -113,7 +122,7 @@ fn causes(lines: &[&str], delay: usize) -> BTreeMap<usize, String> {
 
 /// The story must come out the same whether its calls are reported on time or late.
 #[track_caller]
-fn check(story: &str) {
+pub(super) fn check(story: &str) {
     let story = format!("{PROLOGUE}{}", story.trim());
     let (lines, expected): (Vec<_>, Vec<_>) =
         story.lines().map(|line| line.split_once("=>").unwrap_or((line, ""))).unzip();

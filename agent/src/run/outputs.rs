@@ -100,7 +100,8 @@ impl Readers {
 }
 
 fn print(mut follower: Follower, mut printer: Printer) -> Result<()> {
-    while let Some(entries) = follower.next_batch()? {
+    while let Some(mut entries) = follower.next_batch()? {
+        entries.retain(|entry| printer.json || !crate::view::is_folded(&entry.event));
         printer.print(&entries)?;
     }
     Ok(())

@@ -25,7 +25,7 @@ pub struct Filter {
     /// Up to this long ago, or this time
     #[arg(long, value_name = "WHEN", value_parser = parse_time)]
     pub until: Option<Time>,
-    /// Routine events too: forks, reads of system files, look-ups of files that do not exist
+    /// Routine events too: forks, reads of system files, look-ups of files that do not exist; and a known agent's housekeeping
     #[arg(long)]
     pub all: bool,
 }
@@ -38,14 +38,22 @@ impl Filter {
     }
 
     /// Routine events are left to the reader, which can skip them cheaply.
-    pub fn admits(&self, event: &Event) -> bool {
+    pub fn admits(&self, event: &Event, is_for_people: bool) -> bool {
+        let is_asked_for = self.all || !is_for_people || self.path.is_some() || !self.types.is_empty();
         let is_of_type = |wanted: &&str| [event.kind.name(), event.kind.family()].contains(wanted);
-        (self.types.is_empty() || self.types.iter().any(is_of_type))
+        (is_asked_for || !is_folded(event))
+            && (self.types.is_empty() || self.types.iter().any(is_of_type))
             && self.since.is_none_or(|since| event.time >= since)
             && self.until.is_none_or(|until| event.time <= until)
             && self.call.as_deref().is_none_or(|wanted| event.calls().any(|call| is_call(call, wanted)))
             && self.path.as_ref().is_none_or(|glob| paths(event).any(|path| glob.is_match(path)))
     }
+}
+
+/// A known agent's housekeeping is the bulk of a trail. Where it connects is still of interest.
+pub fn is_folded(event: &Event) -> bool {
+    event.cause.as_ref().is_some_and(|cause| cause.owner.is_some())
+        && !matches!(event.kind, Kind::NetConnect | Kind::DnsQuery | Kind::Gap)
 }
 
 /// By its id, or by the last eight characters of it, which is what lines show.

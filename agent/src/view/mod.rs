@@ -13,6 +13,6 @@ pub mod text;
 pub mod why;
 
 pub use describe::sentence;
-pub use filter::Filter;
+pub use filter::{Filter, is_folded};
 pub use printer::Printer;
 pub use summary::Summary;

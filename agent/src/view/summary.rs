@@ -9,6 +9,7 @@ use anyhow::Result;
 use super::changes::Fate;
 use super::describe::sentence;
 use super::effects::Effects;
+use super::filter::is_folded;
 use super::style::{CHANGE, QUIET, STRONG, TROUBLE, paint};
 use super::text::{self, command_line, count, inert};
 use crate::correlate::profiles;
@@ -71,8 +72,7 @@ impl Summary {
             if event.source == Source::Kernel {
                 summary.explained[reason.map_or(0, |reason| if reason == Reason::Harness { 1 } else { 2 })] += 1;
             }
-            // Only a known agent's housekeeping is sure to be of no interest.
-            if event.cause.as_ref().is_some_and(|cause| cause.owner.is_some()) {
+            if is_folded(event) {
                 return Ok(());
             }
             if event.kind == Kind::ProcessExec && event.error.is_none() && event.source == Source::Kernel {

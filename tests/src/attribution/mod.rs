@@ -61,7 +61,7 @@ pub fn check(scene: &Scene, setup: &'static str) {
     let (record, events) = run(scene, setup, 6, 5);
     let score = Score::new(&record, &events);
     let is_tidy = setup.starts_with("plain") || !score.unexplained.is_at_least(0.02);
-    assert!(score.is_good() && is_tidy, "{score}\n{}", score.faults.join("\n"));
+    assert!(score.is_good() && is_tidy, "{score}\n{}", score.faults[..score.faults.len().min(20)].join("\n"));
 }
 
 pub fn benchmark(_: &Scene) {
@@ -84,7 +84,7 @@ pub fn record(_: &Scene) {
         let (record, events) = run(&scene, setup, 4, 4);
         let root = scene.work.parent().unwrap().display().to_string();
         let installs = ["E2E_AGENTS", "E2E_MINI"].map(|name| (given(name).display().to_string(), "/opt/agents"));
-        let node = (given("E2E_NODE").parent().unwrap().display().to_string(), "/usr/bin");
+        let node = (given("E2E_NODE").ancestors().nth(2).unwrap().display().to_string(), "/opt/node");
         let places = [&[(root.replace('/', "-"), "-tmp"), (root, "/tmp"), node], &installs[..]].concat();
         let path = given("E2E_SANDTRAIL").with_file_name(format!("{}.jsonl", setup.replace(' ', "-")));
         std::fs::write(&path, recording::lines(&record, &events, &places)).unwrap();

@@ -53,11 +53,18 @@ pub struct Score {
 impl Score {
     pub fn new(record: &Record, events: &[Value]) -> Score {
         let mut score = Score { calls: record.sent.len(), ..Score::default() };
-        // The command of a script counts as its script.
-        let tools = events.iter().filter(|event| event["type"] == "tool.start" && !event["tool"]["parent"].is_null());
-        let parents: HashMap<_, _> =
-            tools.map(|event| (text(event, "tool.call"), text(event, "tool.parent"))).collect();
-        let outer = |id: &Value| id.as_str().map(|id| parents.get(id).map_or(id, |parent| parent).to_owned());
+        // The command of a script counts as its parent or, with none, as any script that spells it out.
+        let scripts = |tool: &Value| -> Vec<String> {
+            let spelling =
+                record.sent.iter().filter(|call| call.arguments.contains(&tool["arguments"]["cmd"].to_string()));
+            tool["parent"].as_str().map_or_else(|| spelling.map(|call| call.id.clone()).collect(), |id| vec![id.into()])
+        };
+        let inner = events
+            .iter()
+            .filter(|event| event["type"] == "tool.start" && text(event, "tool.call").starts_with("exec-"));
+        let inner: HashMap<_, _> = inner.map(|event| (text(event, "tool.call"), scripts(&event["tool"]))).collect();
+        let outer =
+            |id: &Value| id.as_str().map(|id| inner.get(id).cloned().unwrap_or(vec![id.into()])).unwrap_or_default();
         let latest = |time: f64| record.sent[..record.sent.partition_point(|call| call.time <= time)].last();
         let first_call = record.sent[0].time;
 
@@ -69,15 +76,10 @@ impl Score {
                 Truth::Effect { call, .. } | Truth::Within(call) | Truth::Glance(call) => Some(call.clone()),
                 Truth::Housekeeping => None,
             };
-            let named: Vec<_> = cause["candidates"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .chain([&cause["call"]])
-                .filter_map(outer)
-                .collect();
+            let named: Vec<_> =
+                cause["candidates"].as_array().into_iter().flatten().chain([&cause["call"]]).flat_map(outer).collect();
             let is_listed = true_call.as_ref().is_some_and(|call| named.contains(call));
-            let is_named = is_listed && cause["certainty"] != "ambiguous";
+            let is_named = is_listed && named.len() == 1;
             match cause["certainty"].as_str() {
                 Some("exact") => score.exact.count(is_listed),
                 Some("inferred") => score.inferred.count(is_listed),
@@ -105,9 +107,7 @@ impl Score {
                 }
                 _ => {}
             }
-            let what = ["type", "process.pid", "process.exe", "process.argv", "file.path"]
-                .map(|field| text(event, field))
-                .join(" ");
+            let what = ["type", "process.pid", "file.path", "process.argv"].map(|field| text(event, field)).join(" ");
             score.faults.extend(is_fault.then(|| format!("{what:.260}: {truth:?}, not {cause}")));
         }
         score

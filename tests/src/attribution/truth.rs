@@ -24,7 +24,7 @@ pub enum Truth {
 pub struct Sent {
     pub id: String,
     pub time: f64,
-    arguments: String,
+    pub arguments: String,
     only_reads: bool,
 }
 
@@ -54,7 +54,7 @@ impl Record {
         let call = |line: &Value| Sent {
             id: text(line, "id"),
             time: line["t"].as_f64().unwrap(),
-            arguments: format!("{}{}", line["args"], line["input"]),
+            arguments: format!("{}{}", line["args"], text(line, "input")),
             only_reads: ["read", "Read", "Grep"].iter().any(|name| text(line, "name").starts_with(name)),
         };
         let fork = |event: &Value| (text(event, "process.id"), (text(event, "process.parent"), seconds(event)));
@@ -76,7 +76,7 @@ impl Record {
                 || (is_read
                     && !(is_asked_for()
                         && !text(event, "process.exe").ends_with("/git")
-                        && have_read.insert(call.id.clone())))
+                        && have_read.insert((call.id.clone(), process.clone()))))
             {
                 return Some(Truth::Glance(call.id.clone()));
             }

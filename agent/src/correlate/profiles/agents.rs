@@ -20,15 +20,18 @@ const CLAUDE_CODE: Description = Description {
     name: "claude-code",
     program: r"^(node (-\S+ )*(\S*/)?)?(claude|claude\.exe|claude-code/cli\.js)( |$)",
     chores: &[
-        "^git ",
+        "^(git|gsettings get) ",
         r"^rg --no-config (--version$|.*--files )",
         r"^\w*sh -c -l[[:space:]]+\\builtin echo '--- claude-code-snapshot-started",
         r"(?s)^\w*sh -c (\{ 'eval' .* && )?env$",
     ],
-    own_files: &[r"/\.claude(/|$|\.json)", r"/(claude-[\w-]+|cc-socks)(/|$)"],
+    own_files: &[r"/\.claude(/|$|\.json)", r"/(claude-[\w-]+|cc-socks|\.cache/dconf)(/|$)"],
     unwrap: claudes_command,
     wrappers: &[r"^sh \S+/rm-guard/\w+/rm -f$"],
-    scaffolding: &[r"^\w*sh \S+/(claude-\w+-cwd|\.claude/shell-snapshots/[\w.-]+|\.claude/rm-guard/\w+/rm)$"],
+    scaffolding: &[
+        r"^\w*sh \S+/(claude-\w+-cwd|\.claude/shell-snapshots/[\w.-]+|\.claude/rm-guard/\w+/rm)$",
+        r" /proc/\d+/coredump_filter$",
+    ],
     has_transcript: true,
     ..PLAIN
 };
@@ -38,8 +41,9 @@ const CODEX: Description = Description {
     program: r"^(node (-\S+ )*(\S*/)?)?codex(\.js|-\w+-unknown-linux-\w+)?( |$)",
     chores: &[
         "^(git|getconf|codex-code-mode-host)( |$)",
-        r"^(sh \S*)?lsb_release ",
+        r"^((sh \S*)?lsb_release|ps -p|sh -c if command -v flock) ",
         r"(?s)^\w*sh -l?c if .*__codex_snapshot_export_name",
+        r#"^\w*sh -c set -e; \. "\S+/shell_snapshots/[\w.-]+"$"#,
         r"^bwrap (--help|--version|.* (/usr)?/bin/true)$",
     ],
     file_helpers: &[r"^(codex-linux-sandbox .* -- \S+|codex) --codex-run-as-fs-helper$"],
@@ -54,7 +58,7 @@ const CODEX: Description = Description {
     ],
     scaffolding: &[
         r"^bwrap ",
-        r"^codex \S*(/codex-(bwrap|daemon)-|/\.(git|codex|agents|aws)$)|^codex /(proc|dev)/",
+        r"^codex \S*(/codex-(bwrap|daemon)-|/\.(git|codex|agents|aws)$)|^codex (/(proc|dev)/|\S+/codex-package\.json$)",
         r"^\w*sh \S+/\.codex/shell_snapshots/[\w.-]+$",
     ],
     has_transcript: true,
@@ -66,7 +70,7 @@ const OPENCODE: Description = Description {
     program: r"^(node (-\S+ )*(\S*/)?)?\.?opencode(\.exe)?( |$)",
     chores: &["^git ", "^rg .*--files"],
     own_files: &[
-        r"/(\.(cache|config|git)|share|state|tmp)/opencode(/|$)",
+        r"/((\.(cache|config|git)|share|state|tmp)/|\.)opencode(/|$)",
         r"/\.(bun-\d+-\w+|[0-9a-f]{16}-\d+)\.(so|node)$",
     ],
     ..PLAIN

@@ -61,6 +61,17 @@ fn cases() -> Vec<(Api, &'static str, String, &'static str)> {
             ),
             r#"tool.end a ok; inference.start m; tool.start b sh {"c":"}é"}; tool.start c ls; inference.end m1 ok 9 2 4"#,
         ),
+        (
+            Api::Chat,
+            "{}",
+            events(
+                r#"{"choices":[{"index":0,"delta":{"tool_calls":[{"id":"a","function":{"name":"sh","arguments":"{\"c\":\"rm /"}}]}}]}
+                {"choices":[{"index":1,"delta":{"tool_calls":[{"id":"b","function":{"name":"sh","arguments":"{\"c\":"}}]}}]}
+                {"choices":[{"index":0,"finish_reason":"length"}]}
+                {"choices":[{"index":1,"delta":{"tool_calls":[{"function":{"arguments":"1}"}}]},"finish_reason":"tool_calls"}]}"#,
+            ),
+            r#"inference.start; tool.start b sh {"c":1}; inference.end ok"#,
+        ),
         (Api::Chat, "{}", r#"{"choices":[{"message":{"content":"hi"},"finish_reason":"stop"}]}"#.into(), "inference.start; inference.end ok"),
         (
             Api::Responses,

@@ -21,6 +21,7 @@ const REFUSALS: [&str; 2] = ["rejected by user", "rejected by configuration"];
 /// How much of an output is looked at for its status.
 const HEADER_MAX: usize = 512;
 const CALLS_MAX: usize = 256;
+const SCRIPTS_MAX: usize = 32;
 const NAME_MAX: usize = 256;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -35,8 +36,8 @@ pub struct Codex {
     /// Newer versions name each reply, ahead of the total.
     reply: Option<String>,
     calls: Vec<Arc<str>>,
-    /// In code mode, the latest call that ran a script.
-    script: Option<Arc<str>>,
+    /// In code mode: the open calls that run a script, each with fingerprints of the commands that it spells out.
+    scripts: Vec<(Arc<str>, Vec<u64>)>,
 }
 
 impl Parser for Codex {
@@ -93,6 +94,7 @@ impl Codex {
         };
         let Some(call) = item.text("call_id").map(Arc::<str>::from) else { return Line::Broken("it has no call_id") };
         let (kind, tool) = if kind.ends_with("_output") {
+            self.scripts.retain(|(script, _)| **script != *head(&call, NAME_MAX));
             let terminal = item.raw("output").and_then(result::terminal);
             (Kind::ToolEnd, Tool { call, status: Some(status(item)), terminal, ..Tool::default() })
         } else {
@@ -100,7 +102,9 @@ impl Codex {
                 self.calls.push(head(&call, NAME_MAX).into());
             }
             let name = item.text("name").unwrap_or("shell".into());
-            self.script = (name == "exec").then(|| head(&call, NAME_MAX).into()).or(self.script.take());
+            if let Some(script) = item.text("input").filter(|_| name == "exec" && self.scripts.len() < SCRIPTS_MAX) {
+                self.scripts.push((head(&call, NAME_MAX).into(), commands_in(&script)));
+            }
             let server = item.text("namespace").as_deref().and_then(server_of).or_else(|| server_of(&name));
             (Kind::ToolStart, Tool { call, name: name.into(), server, arguments, ..Tool::default() })
         };
@@ -113,9 +117,13 @@ impl Codex {
         let item = completion.get::<Object>("item").filter(|item| item.is("type", "CommandExecution"))?;
         let call = item.text("id").filter(|id| id.starts_with("exec-"))?;
         let tool = Tool { call: call.into(), name: "exec_command".into(), ..Tool::default() };
-        let arguments = item.get::<Vec<String>>("command").map(|argv| json!({"cmd": argv.last()}));
+        let command = item.get::<Vec<String>>("command").and_then(|mut argv| argv.pop()).unwrap_or_default();
+        let print = fingerprint(&[command.as_bytes()]);
+        let mut scripts: Vec<_> = self.scripts.iter().collect();
+        scripts.retain(|(_, commands)| self.scripts.len() == 1 || commands.contains(&print));
+        let parent = if let [(only, _)] = &scripts[..] { Some(only.clone()) } else { None };
         let started = completion.get::<i64>("started_at_ms").and_then(|it| it.checked_mul(1_000_000)).map(Time);
-        let start = Tool { parent: self.script.clone(), arguments, ..tool.clone() };
+        let start = Tool { parent, arguments: Some(json!({"cmd": command})), ..tool.clone() };
         out.claims.push(Claim::tool(started.unwrap_or(time).min(time), Kind::ToolStart, Source::Codex, start));
         let status = if item.is("status", "declined") {
             Status::Denied
@@ -158,6 +166,19 @@ impl Codex {
     }
 }
 
+/// The string after each `cmd:`. One that is computed is not found.
+fn commands_in(script: &str) -> Vec<u64> {
+    let literal = |(at, key): (usize, &str)| {
+        let rest = head(script[at + key.len()..].trim_start_matches('"').strip_prefix(':')?.trim_start(), 64 * 1024);
+        let text = match rest.chars().next()? {
+            quote @ ('\'' | '`') => rest[1..].split(quote).next()?.to_owned(),
+            _ => serde_json::Deserializer::from_str(rest).into_iter::<String>().next()?.ok()?,
+        };
+        Some(fingerprint(&[text.as_bytes()]))
+    };
+    script.match_indices("cmd").take(SCRIPTS_MAX).filter_map(literal).collect()
+}
+
 /// An output has no flag for failure: each tool says it in its own way, ahead of what the command printed.
 fn status(item: &Object) -> Status {
     let output = item.text("output").or_else(|| item.objects("output").first()?.text("text")).unwrap_or_default();
@@ -190,6 +211,28 @@ mod tests {
         let log = [context, empty, count(5, 5), count(5, 5), count(12, 7)].join("\n");
         let fields = ["inference.model", "inference.input_tokens", "inference.output_tokens"];
         assert_eq!(read("codex", &log, &fields), ["inference.end m 5", "inference.end m 7"]);
+    }
+
+    #[test]
+    fn a_scripts_command_has_a_parent_only_if_that_is_clear() {
+        let script = |id: &str, input: &str| {
+            serde_json::json!({"type": "custom_tool_call", "call_id": id, "name": "exec", "input": input}).to_string()
+        };
+        let command = |id: &str, text: &str| {
+            let item = serde_json::json!({"type": "CommandExecution", "id": id, "command": ["sh", "-c", text]});
+            serde_json::json!({"type": "event_msg", "payload": {"type": "item_completed", "item": item}}).to_string()
+        };
+        let log = [
+            script("a", "run({cmd: 'ls'})"),
+            command("exec-1", "x"),
+            script("b", r#"run({"cmd":"a\nb"})"#),
+            command("exec-2", "ls"),
+            command("exec-3", "a\nb"),
+            command("exec-4", "x"),
+        ];
+        let mut starts = read("codex", &log.join("\n"), &["tool.call", "tool.parent"]);
+        starts.retain(|line| line.starts_with("tool.start exec"));
+        assert_eq!(starts, ["exec-1 a", "exec-2 a", "exec-3 b", "exec-4"].map(|it| format!("tool.start {it}")));
     }
 
     #[test]
