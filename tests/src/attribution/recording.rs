@@ -15,7 +15,8 @@ const END_LEN: usize = 300;
 const ALIKE_MAX: usize = 2;
 
 pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> String {
-    let kept: HashSet<_> = KEPT.iter().flat_map(|source| source.split(|c: char| !c.is_ascii_alphabetic())).collect();
+    let sources = KEPT.map(|source| source.replace("\\n", " "));
+    let kept: HashSet<_> = sources.iter().flat_map(|source| source.split(|c: char| !c.is_ascii_alphabetic())).collect();
     let (mut counts, mut lines) = (HashMap::<_, usize>::new(), String::new());
     for (event, truth) in events.iter().zip(&record.truths) {
         let kind = text(event, "type");
