@@ -21,6 +21,29 @@ fn an_id_tells_identical_commands_apart_and_cannot_be_changed() {
 }
 
 #[test]
+fn a_shell_that_serves_several_calls_is_no_wrapper_of_one() {
+    check(
+        r#"agent-call a '{"command":"ls"}'
+        agent-call b '{"command":"id"}'
+        fork 4 1
+        exec 4 / bash   => ambiguous a,b
+        fork 5 4
+        exec 5 / ls     => exact a argv
+        fork 6 4
+        exec 6 / id     => exact b argv"#,
+    );
+    check(
+        r#"agent-call a '{"command":"ls"}'
+        fork 4 1
+        fork 5 4
+        exec 5 / ls   => exact a argv
+        agent-end a
+        agent-call b '{"command":"echo > f"}'
+        open 4 /f     => ambiguous a,b"#,
+    );
+}
+
+#[test]
 fn a_trace_context_counts_only_where_it_first_appears() {
     check(
         r#"exec 3 / TRACEPARENT=t1 server

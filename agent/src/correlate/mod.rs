@@ -180,9 +180,18 @@ impl Correlator {
                 open.retain(|call| is_own_over && call.targets.name_exactly(subject, cwd));
                 calls::one_of(&open, subject.evidence())
             };
+            // What seemed to be a wrapper and outlives its call may be a shell that is kept for the next ones.
+            let in_doubt = || {
+                let open =
+                    (!tie.is_final && !tie.wraps.is_empty()).then(|| self.calls.open_at(node.role.server(), time))?;
+                let is_over = !open.iter().any(|call| tie.wraps.iter().any(|own| own.id == call.id));
+                (is_over && !open.is_empty())
+                    .then(|| calls::one_of(&[&tie.wraps[..], &open].concat(), Evidence::Argv))?
+            };
             let typist = self.calls.terminals.typist(tie.cause.call.as_deref(), time);
             return calls::one_of(typist.as_slice(), Evidence::Terminal)
                 .or_else(for_a_later_call)
+                .or_else(in_doubt)
                 .or_else(|| calls::named_among(&tie.rivals, subject, cwd))
                 .unwrap_or_else(|| tie.cause.clone());
         }

@@ -52,13 +52,16 @@ pub struct Tie {
     pub rivals: Vec<Arc<Call>>,
     /// The process had an id or ran a whole command, so nothing that it does later can move it to another call.
     pub is_final: bool,
+    /// The calls whose commands it has run or, if it is not final, that have been run below it.
+    pub wraps: Vec<Arc<Call>>,
 }
 
 impl Tie {
     fn new(calls: Vec<Arc<Call>>, evidence: Evidence) -> Option<Arc<Tie>> {
         let cause = calls::one_of(&calls, evidence)?;
-        let rivals = if cause.certainty == Certainty::Ambiguous { calls } else { Vec::new() };
-        Some(Arc::new(Tie { cause, rivals, is_final: evidence != Evidence::SoleCall }))
+        let rivals = if cause.certainty == Certainty::Ambiguous { calls.clone() } else { Vec::new() };
+        let is_final = evidence != Evidence::SoleCall;
+        Some(Arc::new(Tie { cause, rivals, is_final, wraps: if is_final { calls } else { Vec::new() } }))
     }
 }
 
@@ -256,8 +259,15 @@ impl Tree {
         let by_evidence = exec.evidence().find_map(|evidence| self.by_evidence(id, exec, evidence, calls));
         let (root, tie) = by_evidence.or_else(|| self.by_place(id, exec))?;
         // What looks like a wrapper may be a worker that goes on to run other calls' commands.
-        let born =
-            self.bind(root, Arc::new(Tie { cause: tie.cause.clone(), rivals: tie.rivals.clone(), is_final: false }));
+        let mut wraps = self.get(root)?.tie.iter().flat_map(|earlier| earlier.wraps.clone()).collect::<Vec<_>>();
+        wraps.retain(|earlier| root != id && tie.is_final && tie.wraps.iter().all(|call| call.id != earlier.id));
+        let is_shared = !wraps.is_empty();
+        wraps.extend(tie.wraps.clone());
+        let like = Tie::new(wraps.clone(), Evidence::Argv).filter(|_| is_shared).unwrap_or(tie.clone());
+        let born = self.bind(
+            root,
+            Arc::new(Tie { cause: like.cause.clone(), rivals: like.rivals.clone(), is_final: false, wraps }),
+        );
         if tie.is_final {
             self.bind(id, tie);
         }
@@ -298,7 +308,7 @@ impl Tree {
         let cause = causes.next().filter(|first| causes.all(|other| other == *first))?;
         let shares_tie = |node: &Node| node.tie.as_ref().is_some_and(|other| Arc::ptr_eq(other, tie));
         let (root, _) = self.chain(id).take_while(|(_, node)| shares_tie(node)).last()?;
-        Some((root, Arc::new(Tie { cause, rivals: Vec::new(), is_final: false })))
+        Some((root, Arc::new(Tie { cause, rivals: Vec::new(), is_final: false, wraps: Vec::new() })))
     }
 
     /// Ties a process and its descendants, but for those that have run a command of their own.

@@ -15,16 +15,26 @@ pub enum Fate {
 }
 
 #[derive(Debug, Default)]
-pub struct Changes(BTreeMap<Arc<str>, Fate>);
+pub struct Changes {
+    fates: BTreeMap<Arc<str>, Fate>,
+    /// The last temporary file to go, which may still be open.
+    last_folded: Option<Arc<str>>,
+}
 
 impl Changes {
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.fates.len()
     }
 
     /// `has_read` says whether a path is known to have been there.
     pub fn add(&mut self, kind: Kind, file: &File, has_read: impl Fn(&str) -> bool) {
+        // The kernel calls a file that has no name by its inode's number.
+        let is_nameless = file.path.rsplit_once("/#").is_some_and(|(_, inode)| inode.parse::<u64>().is_ok())
+            && kind != Kind::FileDelete;
         match (kind, &file.to) {
+            (_, None) if is_nameless => {}
+            (Kind::FileChmod | Kind::FileChown | Kind::FileTruncate, _)
+                if self.last_folded.as_ref() == Some(&file.path) && !self.fates.contains_key(&file.path) => {}
             (Kind::FileOpen, _) if file.created => self.arrive(&file.path, Fate::Created),
             (Kind::FileOpen, _) if file.access == Some(Access::Read) => {}
             (Kind::FileMkdir, _) => self.arrive(&file.path, Fate::Created),
@@ -39,21 +49,26 @@ impl Changes {
         }
     }
 
+    pub fn has_created(&self, path: &str) -> bool {
+        self.fates.get(path) == Some(&Fate::Created)
+    }
+
     pub fn with_fate(&self, fates: &[Fate]) -> Vec<String> {
-        self.0.iter().filter(|(_, fate)| fates.contains(fate)).map(|(path, _)| path.to_string()).collect()
+        self.fates.iter().filter(|(_, fate)| fates.contains(fate)).map(|(path, _)| path.to_string()).collect()
     }
 
     fn arrive(&mut self, path: &Arc<str>, fate: Fate) {
-        let known = self.0.entry(path.clone()).or_insert(fate);
+        let known = self.fates.entry(path.clone()).or_insert(fate);
         if *known == Fate::Deleted {
             *known = Fate::Changed;
         }
     }
 
     fn depart(&mut self, path: &Arc<str>) {
-        // A name that was only passed through is taken to have been free.
-        if !matches!(self.0.remove(path), Some(Fate::Created | Fate::Placed)) {
-            self.0.insert(path.clone(), Fate::Deleted);
+        if self.fates.remove(path) == Some(Fate::Created) {
+            self.last_folded = Some(path.clone());
+        } else {
+            self.fates.insert(path.clone(), Fate::Deleted);
         }
     }
 
@@ -61,8 +76,8 @@ impl Changes {
     fn move_contents(&mut self, from: &str, to: &str) {
         // `0` is the character after `/`.
         let inside = Arc::<str>::from(format!("{from}/"))..Arc::from(format!("{from}0"));
-        let moved: Vec<_> = self.0.extract_if(inside, |_, fate| *fate != Fate::Deleted).collect();
-        self.0.extend(moved.into_iter().map(|(path, fate)| (format!("{to}{}", &path[from.len()..]).into(), fate)));
+        let moved: Vec<_> = self.fates.extract_if(inside, |_, fate| *fate != Fate::Deleted).collect();
+        self.fates.extend(moved.into_iter().map(|(path, fate)| (format!("{to}{}", &path[from.len()..]).into(), fate)));
     }
 }
 
@@ -83,7 +98,7 @@ mod tests {
             let (path, to) = (words[1].into(), words.get(2).map(|to| (*to).into()));
             changes.add(kind, &File { path, to, created: words[0] == "create", ..File::default() }, |it| it == "read");
         }
-        changes.0.iter().map(|(path, fate)| format!("{fate:?} {path}")).collect::<Vec<_>>().join(", ")
+        changes.fates.iter().map(|(path, fate)| format!("{fate:?} {path}")).collect::<Vec<_>>().join(", ")
     }
 
     #[test]
@@ -91,7 +106,8 @@ mod tests {
         assert_eq!(net("create a, write a, delete a"), "");
         assert_eq!(net("create t, rename t a"), "Placed a");
         assert_eq!(net("create t, rename t read"), "Changed read");
-        assert_eq!(net("rename a a~, create a, delete a~"), "Changed a");
+        assert_eq!(net("create t, rename t a, delete a"), "Deleted a");
+        assert_eq!(net("delete a, create a, create /t/#12"), "Changed a");
         assert_eq!(net("write a, delete a, create b, write b"), "Deleted a, Created b");
         assert_eq!(net("mkdir t, create t/a, create t2, rename t d"), "Placed d, Created d/a, Created t2");
     }

@@ -53,7 +53,8 @@ impl Effects {
     pub fn add(&mut self, event: &Event) {
         let is_denial = event.detail().policy.as_ref().is_some_and(|policy| policy.action == Action::Deny);
         // What a log says of files and programs was not observed.
-        let observed = event.process.as_deref().filter(|_| event.source == Source::Kernel);
+        let observed =
+            event.process.as_deref().filter(|_| event.source == Source::Kernel || event.kind == Kind::ProcessLeave);
         let is_scaffolding =
             |path: &str| profiles::is_scaffolding(observed.and_then(Process::name).unwrap_or_default(), path);
         self.truncated |= match (event.kind, observed, &event.file, &event.detail().net) {
@@ -62,10 +63,21 @@ impl Effects {
             (_, _, Some(file), _) if is_scaffolding(file.to.as_ref().unwrap_or(&file.path)) => false,
             // Making a path from its end up fails on the way.
             (Kind::FileMkdir, ..) if event.error.as_deref() == Some("ENOENT") => false,
+            // `mv` first tries not to replace.
+            (Kind::FileRename, ..) if event.error.as_deref() == Some("EEXIST") => false,
             _ if event.error.is_some() => self.refused.add(&sentence(event)),
             (Kind::ProcessExec, Some(process), ..) => self.run(process),
+            // A subshell has had no exec.
+            (Kind::ProcessLeave, Some(process), ..) => {
+                self.running
+                    .entry(process.id)
+                    .or_insert_with(|| format!("{} {}", process.pid, process.name().unwrap_or("?")));
+                false
+            }
             (Kind::NetConnect, _, _, Some(net)) => self.contacted.add(&endpoint(net)),
-            (_, _, Some(file), _) if file.access == Some(Access::Read) && !file.created => self.read.add(&file.path),
+            (_, _, Some(file), _) if file.access == Some(Access::Read) && !file.created => {
+                !self.changes.has_created(&file.path) && self.read.add(&file.path)
+            }
             (kind, _, Some(file), _) if self.changes.len() < ITEMS_MAX => {
                 self.changes.add(kind, file, |path| self.read.seen.contains(path));
                 false
@@ -81,7 +93,9 @@ impl Effects {
 
     fn run(&mut self, process: &Process) -> bool {
         let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else { return false };
-        let line = clip(&command_line(&argv), ITEM_WIDTH_MAX);
+        // What the command itself starts is shown as it is, however much it looks like a wrapper.
+        let is_within = process.parent.into_iter().chain([process.id]).any(|id| self.running.contains_key(&id));
+        let line = clip(&command_line(process.argv.as_ref().filter(|_| is_within).unwrap_or(&argv)), ITEM_WIDTH_MAX);
         self.running.insert(process.id, format!("{} {line}", process.pid));
         self.ran.add(&line)
     }

@@ -57,7 +57,7 @@ const CODEX: Description = Description {
         r"^(exe --codex-run-as-|codex --codex-run-as-|codex-linux-sandbox |bwrap --as-pid-1 |\w*sh -c __CODEX_SNAPSHOT_)",
     ],
     scaffolding: &[
-        r"^bwrap ",
+        r"^bwrap (/|/tmp|(/tmp)?/(new|old)root(/.*)?|/(proc|dev)/.*|/bindfile\w+)$",
         r"^codex \S*(/codex-(bwrap|daemon)-|/\.(git|codex|agents|aws)$)|^codex (/(proc|dev)/|\S+/codex-package\.json$)",
         r"^\w*sh \S+/\.codex/shell_snapshots/[\w.-]+$",
     ],

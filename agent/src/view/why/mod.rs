@@ -60,10 +60,16 @@ impl Family {
             return;
         };
         if matches!(event.kind, Kind::ProcessFork | Kind::ProcessJoin | Kind::ProcessExec) && event.error.is_none() {
-            let (_, link) = self.0.entry(process.id).or_insert((process.parent, None));
+            self.0.entry(process.id).or_insert((process.parent, None));
             if let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) {
+                // Only an agent's own child has a wrapper to be taken off.
+                let is_agents = || {
+                    self.chain(Some(process.id)).last().is_some_and(|link| profiles::Profile::of(&link.argv).is_some())
+                };
+                let argv = process.argv.as_ref().filter(|whole| **whole != argv && !is_agents()).unwrap_or(&argv);
                 let argv = argv.iter().take(WORDS_MAX).map(|word| clip(word, WORD_WIDTH_MAX)).collect();
-                *link = Some(Arc::new(Link { id: process.id, pid: process.pid, argv }));
+                self.0.entry(process.id).or_default().1 =
+                    Some(Arc::new(Link { id: process.id, pid: process.pid, argv }));
             }
         }
     }

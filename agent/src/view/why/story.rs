@@ -84,9 +84,11 @@ impl Answer {
         const NOTHING: &str = "no setting helps: one long-lived process does this for every call";
         let owner = inert(cause.owner.as_deref().unwrap_or("the agent or a server"));
         let (grounds, remedy) = match (cause.evidence, cause.reason) {
-            (Some(Evidence::Id), _) => ("the process, or an ancestor, was started with the call's id", ""),
+            (Some(Evidence::Id), _) => ("the process, an ancestor or a program that it started had the call's id", ""),
             (Some(Evidence::Pid), _) => ("the call's result names the process, which ran its command", ""),
-            (Some(Evidence::Argv), _) => ("the process, or an ancestor, ran the call's whole command", ""),
+            (Some(Evidence::Argv), _) => {
+                ("the process, an ancestor or a program that it started ran the call's whole command", "")
+            }
             (Some(Evidence::Pattern), _) => {
                 ("a search program was given the call's pattern while it was open", NAME_IT)
             }

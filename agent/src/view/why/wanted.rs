@@ -18,7 +18,9 @@ impl Wanted {
     pub fn parse(word: &str) -> Wanted {
         let (pid, path) = (word.parse().ok(), Path::new(word));
         let may_be_host = pid.is_none() && (word.contains("://") || !word.contains('/'));
-        let forms = [std::path::absolute(path).ok(), path.canonicalize().ok()];
+        // The file itself may be gone.
+        let in_folder = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        let forms = [std::path::absolute(path).ok(), path.canonicalize().ok(), in_folder()];
         Wanted {
             pid,
             host: may_be_host.then(|| Net::to_endpoint(word)),
@@ -37,8 +39,10 @@ impl Wanted {
             .flat_map(|it| [it.exe.as_deref(), it.script.as_deref()]);
         let sockets = detail.net.iter().map(|net| net.path.as_deref());
         let is_asked = |host: &Net| detail.dns.as_ref().is_some_and(|dns| Some(&dns.name) == host.host.as_ref());
+        let moved = event.file.as_ref().filter(|_| event.kind == Kind::FileRename).and_then(|file| file.to.as_deref());
         event.kind != Kind::NetClose
-            && ((starts && process.is_some_and(|process| Some(process.pid) == self.pid))
+            && (moved.is_some_and(|folder| self.paths.iter().any(|wanted| wanted.starts_with(folder)))
+                || (starts && process.is_some_and(|process| Some(process.pid) == self.pid))
                 || files.chain(programs).chain(sockets).flatten().any(|path| self.is_path(Path::new(path)))
                 || self
                     .host
