@@ -21,6 +21,7 @@ const KEYS: &[&str] = &[
     "daemon.labels",
     "daemon.kubernetes_logs",
     "daemon.logs",
+    "daemon.exports",
     "daemon.probes",
     "daemon.require_kernel",
     "daemon.readers",
@@ -46,6 +47,7 @@ pub struct Daemon {
     pub labels: Vec<String>,
     pub kubernetes_logs: Option<PathBuf>,
     pub logs: Vec<LogSpec>,
+    pub exports: Vec<crate::export::Target>,
     pub probes: Probes,
     pub require_kernel: bool,
     /// The group whose members may read every trail.
@@ -85,6 +87,7 @@ impl Default for Daemon {
             labels,
             kubernetes_logs,
             logs,
+            exports: Vec::new(),
             probes,
             require_kernel,
             readers,

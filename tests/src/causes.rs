@@ -33,7 +33,7 @@ fn only_the_listed_variables_are_recorded(scene: &Scene) {
     ]);
     run.envs((0..300).map(|index| (format!("B{index}"), "Zq1"))).env("SANDTRAIL_CALL", "call_1").succeed();
     let trail = scene.trail();
-    assert_eq!(trail.of("process.exec")[0]["process"]["env"], json!({"SANDTRAIL_CALL": "call_1"}));
+    assert_eq!(trail.of("process.exec").last().unwrap()["process"]["env"], json!({"SANDTRAIL_CALL": "call_1"}));
 }
 
 fn why_and_calls_tell_what_a_call_did(scene: &Scene) {

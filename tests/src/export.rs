@@ -16,7 +16,7 @@ tests! {
     a_wrong_setting_is_named_and_the_command_runs,
 }
 
-fn free_address() -> String {
+pub fn free_address() -> String {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
 

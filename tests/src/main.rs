@@ -21,6 +21,7 @@ mod privilege;
 mod proxy;
 mod readers;
 mod run;
+mod siem;
 mod terminal;
 
 use std::process::ExitCode;
@@ -43,6 +44,7 @@ fn main() -> ExitCode {
         mcp::tests(),
         readers::tests(),
         export::tests(),
+        siem::tests(),
         daemon::tests(),
         logs::tests(),
         proxy::tests(),

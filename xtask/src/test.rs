@@ -83,6 +83,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("make", "make"),
         ("openssl", "openssl"),
         ("podman", "podman"),
+        ("rsyslogd", "rsyslog-openssl"),
         ("runc", "runc"),
         ("script", "bsdutils"),
         ("setpriv", "util-linux"),
@@ -97,6 +98,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("E2E_MCP", tools::python(shell, tools::MCP)?.into()),
         ("E2E_EMBEDDED_PROXY", build_example(shell, WITH_HOOK)?.into()),
         ("E2E_MODEL_CLIENTS", tools::python(shell, tools::MODEL_CLIENTS)?.into()),
+        ("E2E_SIEM", tools::python(shell, tools::SIEM)?.into()),
         ("E2E_ROTEL", tools::python(shell, tools::ROTEL)?.into()),
         ("E2E_JSON_SCHEMA", tools::python(shell, tools::JSON_SCHEMA)?.into()),
     ];

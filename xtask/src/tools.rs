@@ -22,6 +22,7 @@ pub const AGENTS: &[&str] = &[
 ];
 pub const MINI: &[&str] = &["mini-swe-agent==2.4.6"];
 pub const MODEL_CLIENTS: &[&str] = &["anthropic==2.25.0", "openai==3.76.1"];
+pub const SIEM: &[&str] = &["jsonschema==4.25.1", "ocsf-json-schema==1.2.0", "standardwebhooks==1.4.2"];
 pub const JSON_SCHEMA: &[&str] = &["jsonschema==4.25.1"];
 
 /// A Python environment that holds these packages. Returns its root.

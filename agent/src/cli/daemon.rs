@@ -25,6 +25,9 @@ pub struct Daemon {
     /// Follow these logs, and give each record to the sandbox that it names
     #[arg(long = "log", value_name = "FORMAT:GLOB")]
     logs: Vec<LogSpec>,
+    /// Send events there as they settle; see `export --help`. Can be repeated
+    #[arg(long = "export", value_name = "KIND=TARGET")]
+    exports: Vec<crate::export::Target>,
     /// Whether to record from the kernel [default: auto]
     #[arg(long, value_enum)]
     probes: Option<Probes>,
@@ -46,6 +49,7 @@ impl Daemon {
         config.daemon.labels.extend(self.labels.clone());
         config.daemon.kubernetes_logs = self.kubernetes_logs.clone().or(config.daemon.kubernetes_logs);
         config.daemon.logs.extend(self.logs.clone());
+        config.daemon.exports.extend(self.exports.clone());
         config.daemon.probes = self.probes.unwrap_or(config.daemon.probes);
         config.daemon.require_kernel |= self.require_kernel;
         Ok(config)

@@ -5,6 +5,7 @@ mod collect;
 mod daemon;
 mod doctor;
 mod events;
+mod export;
 mod hook;
 mod import;
 mod load;
@@ -80,6 +81,8 @@ enum Command {
     Calls(calls::Calls),
     /// Say which call touched a file, contacted a host or started a process, and how sure that is
     Why(why::Why),
+    /// Send a stored trail to an OpenTelemetry receiver, a SIEM, a webhook or a file
+    Export(export::Export),
     /// List what has been recorded
     Sandboxes,
     /// Say whether the daemon is ready, and how it is doing
@@ -151,6 +154,7 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
         Command::Import(import) => return import.execute(global),
         Command::Watch(watch) => watch.execute(global)?,
         Command::Why(why) => why.execute(global)?,
+        Command::Export(export) => export.execute(global)?,
         Command::Events(events) => events.execute(global)?,
         Command::Calls(calls) => calls.execute(global)?,
         Command::Sandboxes => sandboxes::execute(global)?,

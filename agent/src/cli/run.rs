@@ -28,6 +28,9 @@ pub struct Run {
     /// Leave a copy of the trail in this file
     #[arg(long, value_name = "FILE")]
     trail: Option<PathBuf>,
+    /// Send events there as they settle; see `export --help`. Can be repeated
+    #[arg(long = "export", value_name = "KIND=TARGET")]
+    exports: Vec<crate::export::Target>,
     /// Print, write and export routine events too
     #[arg(long)]
     all: bool,
@@ -87,6 +90,7 @@ impl Run {
             json: global.json,
             lines: self.output,
             copy: self.trail,
+            exports: self.exports,
             data_folder: global.data_dir.clone(),
         };
         let capture = self.capture.wanted();

@@ -37,7 +37,7 @@ use crate::collector::kernel::Kernel;
 use crate::collector::{Collector, Notice};
 use crate::config::{Config, Probes};
 use crate::event::{Event, Lack};
-use crate::export::{Backlog, Otlp};
+use crate::export::{Backlog, Destination};
 use crate::sandbox::{cgroups, host, process};
 use crate::trail::DataFolder;
 
@@ -59,7 +59,7 @@ struct Daemon {
     outsiders: Outsiders,
     keeper: Keeper,
     sockets: Sockets,
-    backlog: Option<Backlog>,
+    backlogs: Vec<Backlog>,
     config: Config,
     /// Why the config on disk is not the one in force.
     config_complaint: Option<String>,
@@ -81,7 +81,7 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
         let is_busy = daemon.discovery.is_busy()
             || (!daemon.discovery.has_settled() && daemon.started.elapsed() <= DISCOVERY_PATIENCE)
             || daemon.sockets.is_resting()
-            || daemon.backlog.as_ref().is_some_and(Backlog::is_settling);
+            || daemon.backlogs.iter().any(Backlog::is_settling);
         let pause = if is_busy { BUSY_PAUSE } else { IDLE_PAUSE.min(daemon.keeper.interval()) };
         let taps = (!daemon.sockets.is_resting()).then(|| daemon.sockets.ingest.as_fd());
         let callers: Vec<_> = [inbox.as_fd()].into_iter().chain(taps).collect();
@@ -131,7 +131,12 @@ impl Daemon {
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
         collector.open_max = (descriptors / 7).clamp(8, 160);
-        let backlog = Otlp::from_environment()?.map(|otlp| Backlog::start(otlp, &folder)).transpose()?;
+        let destinations =
+            config.daemon.exports.iter().map(Destination::open).chain(Destination::from_environment().transpose());
+        let destinations = destinations.collect::<Result<Vec<_>>>()?;
+        let keys: foldhash::HashSet<_> = destinations.iter().map(|destination| &destination.key).collect();
+        anyhow::ensure!(keys.len() == destinations.len(), "two exports have one target; join their filters with +");
+        let backlogs = destinations.into_iter().map(|it| Backlog::start(it, &folder)).collect::<Result<_>>()?;
         let mut registry = Registry::new(folder.clone(), root, readers, no_probes)?;
         let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
         logs.configure(&config.daemon.logs, &mut collector)?;
@@ -149,7 +154,7 @@ impl Daemon {
             outsiders: Outsiders::default(),
             keeper,
             sockets,
-            backlog,
+            backlogs,
             config,
             config_complaint: None,
             taps_max: descriptors / 3,
@@ -175,7 +180,7 @@ impl Daemon {
                     }
                     self.logs.closed(key, registry.forget(key), collector);
                     self.keeper.forget(key);
-                    self.backlog.iter().for_each(|backlog| backlog.finish(writer.path(), writer.next_seq() - 1));
+                    self.backlogs.iter().for_each(|backlog| backlog.finish(writer.path(), writer.next_seq() - 1));
                     runs.closed(key, *writer, registry);
                 }
             }
@@ -183,7 +188,7 @@ impl Daemon {
     }
 
     fn tend(&mut self) {
-        let Daemon { collector, registry, discovery, runs, logs, outsiders, keeper, backlog, .. } = self;
+        let Daemon { collector, registry, discovery, runs, logs, outsiders, keeper, backlogs, .. } = self;
         discovery.tend(registry, collector);
         if discovery.has_settled() || self.started.elapsed() > DISCOVERY_PATIENCE {
             logs.tend(registry, collector);
@@ -192,11 +197,11 @@ impl Daemon {
         runs.tend(collector);
         if discovery.has_settled() {
             for (trail, last) in registry.close_orphans(collector) {
-                backlog.iter().for_each(|backlog| backlog.finish(&trail, last));
+                backlogs.iter().for_each(|backlog| backlog.finish(&trail, last));
             }
         }
         keeper.tend(collector, registry);
-        if let Some(backlog) = backlog {
+        for backlog in backlogs {
             backlog.grow(
                 collector
                     .recordings
@@ -254,10 +259,16 @@ impl Daemon {
     }
 
     fn reload(&mut self, config: Result<Config>, inbox: &Inbox) {
-        let fixed = |config: &Config| (config.data_dir.clone(), config.daemon.probes, config.daemon.ring_size);
+        let fixed = |Config { data_dir, daemon, .. }: &Config| {
+            let exports: Vec<_> = daemon.exports.iter().map(|target| target.written.clone()).collect();
+            (data_dir.clone(), daemon.probes, daemon.ring_size, exports)
+        };
         let applied = config.and_then(|config| {
             let (selectors, readers) = (Selectors::new(&config.daemon)?, readers(&config)?);
-            ensure!(fixed(&config) == fixed(&self.config), "a change to data_dir, probes or ring_size needs a restart");
+            ensure!(
+                fixed(&config) == fixed(&self.config),
+                "a change to data_dir, exports, probes or ring_size needs a restart"
+            );
             self.discovery.configure(selectors, inbox, &mut self.registry, &mut self.collector)?;
             self.logs.configure(&config.daemon.logs, &mut self.collector)?;
             self.registry.set_readers(readers);

@@ -32,7 +32,7 @@ impl Daemon {
         parts.extend(self.logs.parts());
         parts.push(Health::new("config".into(), self.config_complaint.clone()));
         parts.extend(
-            self.backlog
+            self.backlogs
                 .iter()
                 .map(|backlog| Health::new(format!("export {}", backlog.destination()), backlog.complaint())),
         );
@@ -52,7 +52,7 @@ impl Daemon {
                 .flat_map(|kernel| kernel.lacks())
                 .chain(self.registry.no_probes.clone())
                 .collect(),
-            exporter_lag: self.backlog.as_ref().map(Backlog::lag),
+            exporter_lag: self.backlogs.iter().map(Backlog::lag).max(),
             disk: Disk { used_bytes, limit_bytes: self.keeper.limits.max_total_size, free_bytes },
         }
     }

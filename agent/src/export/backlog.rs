@@ -1,14 +1,13 @@
 //! Exporting many trails as they grow, each from a cursor that is kept on disk.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::Result;
 
-use super::{Delivery, Otlp, SETTLE};
+use super::{Cursors, Delivery, Destination, SETTLE};
 use crate::event::Entry;
 use crate::recent::Recent;
 use crate::trail::{DataFolder, Reader};
@@ -42,30 +41,11 @@ pub struct Backlog {
     is_settling: bool,
 }
 
-/// One small file for each trail that has not been sent whole.
-#[derive(Clone)]
-struct Cursors(PathBuf);
-
-impl Cursors {
-    fn file_for(&self, trail: &Path) -> PathBuf {
-        self.0.join(trail.file_stem().unwrap_or_default())
-    }
-
-    fn save(&self, trail: &Path, sent: u64) {
-        let (file, draft) = (self.file_for(trail), self.file_for(trail).with_extension("new"));
-        // A cursor that could not be moved only causes duplicates.
-        let _ = fs::write(&draft, sent.to_string()).and_then(|()| fs::rename(draft, file));
-    }
-
-    fn load(&self, trail: &Path) -> Option<u64> {
-        fs::read_to_string(self.file_for(trail)).ok().map(|sent| sent.parse().unwrap_or(0))
-    }
-}
-
 impl Backlog {
-    pub fn start(otlp: Otlp, folder: &DataFolder) -> Result<Backlog> {
-        log::info!("sending events to {otlp}");
-        let (shared, cursors) = (Arc::new(Shared::default()), Cursors(folder.prepare("cursors/otlp")?));
+    pub fn start(destination: Destination, folder: &DataFolder) -> Result<Backlog> {
+        log::info!("sending events to {}", destination.name);
+        let (shared, cursors) =
+            (Arc::new(Shared::default()), Cursors::new(folder.prepare(format!("cursors/{}", destination.key))?));
         for trail in folder.trails() {
             if let Some((sent, reader)) = cursors.load(&trail).and_then(|sent| Some((sent, Reader::open(&trail).ok()?)))
             {
@@ -75,8 +55,14 @@ impl Backlog {
                     .insert(trail, Progress { sent, settled: written, written, is_complete: !reader.is_unfinished() });
             }
         }
-        let mut feed = Feed { shared: shared.clone(), cursors: cursors.clone(), readers: Recent::new(8), last: None };
-        let delivery = Delivery::start(otlp, move || Ok(Some(feed.next())));
+        let mut feed = Feed {
+            shared: shared.clone(),
+            cursors: cursors.clone(),
+            readers: Recent::new(8),
+            last: None,
+            with_routine: destination.with_routine,
+        };
+        let delivery = Delivery::start(destination, move || Ok(Some(feed.next())));
         Ok(Backlog { shared, cursors, delivery, grown: Instant::now(), is_settling: false })
     }
 
@@ -133,6 +119,7 @@ struct Feed {
     shared: Arc<Shared>,
     cursors: Cursors,
     readers: Recent<PathBuf, Reader>,
+    with_routine: bool,
     /// The trail of the last batch, and how far that went.
     last: Option<(PathBuf, u64)>,
 }
@@ -150,7 +137,7 @@ impl Feed {
             for (trail, _) in
                 trails.extract_if(.., |_, progress| progress.is_complete && progress.sent >= progress.written)
             {
-                let _ = fs::remove_file(self.cursors.file_for(&trail));
+                self.cursors.remove(&trail);
             }
             let (later, earlier) = (trails.iter().filter(|(trail, _)| **trail > previous), trails.iter());
             if let Some((trail, progress)) = later.chain(earlier).find(|(_, progress)| progress.sent < progress.settled)
@@ -162,7 +149,7 @@ impl Feed {
         drop(trails);
 
         let read = self.readers.take(&trail).map_or_else(|| Reader::open(&trail), Ok).and_then(|mut reader| {
-            (reader.cursor, reader.with_routine) = (progress.sent, false);
+            (reader.cursor, reader.with_routine, reader.awaits_pending) = (progress.sent, self.with_routine, true);
             let batch = reader.read_up_to(progress.settled)?.map(|entries| (entries, reader.cursor));
             if !progress.is_complete {
                 self.readers.insert(trail.clone(), reader);

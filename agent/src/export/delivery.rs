@@ -1,13 +1,15 @@
 //! The loop that moves a cursor forward as a destination accepts events.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
-use super::{Otlp, Outcome};
+use super::{Cursors, Destination, Outcome};
 use crate::event::Entry;
+use crate::trail::Follower;
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(100);
 const BACKOFF_MAX: Duration = Duration::from_secs(30);
@@ -33,10 +35,10 @@ struct Progress {
 struct Shared(Arc<Mutex<Progress>>);
 
 impl Shared {
-    fn hold(&self, otlp: &Otlp, why: String) {
+    fn hold(&self, destination: &Destination, why: String) {
         let mut progress = self.get();
         if !std::mem::replace(&mut progress.is_held, true) {
-            log::warn!("cannot send to {otlp}: {why}; trying again");
+            log::warn!("cannot send to {}: {why}; trying again", destination.name);
         }
         progress.complaint = why;
     }
@@ -54,18 +56,42 @@ pub struct Delivery {
 
 impl Delivery {
     /// `feed` waits for more events, and gives `None` when there will be no more.
-    pub fn start(otlp: Otlp, mut feed: impl FnMut() -> Result<Option<Vec<Entry>>> + Send + 'static) -> Delivery {
-        let (destination, progress) = (otlp.to_string(), Shared::default());
+    pub fn start(
+        mut destination: Destination,
+        mut feed: impl FnMut() -> Result<Option<Vec<Entry>>> + Send + 'static,
+    ) -> Delivery {
+        let (name, progress) = (destination.name.clone(), Shared::default());
         let shared = progress.clone();
         let thread = thread::spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let mut limit = usize::MAX;
-            while let Some(entries) = feed()? {
-                runtime.block_on(deliver(&otlp, &entries, &mut limit, &shared));
+            while let Some(mut entries) = feed()? {
+                let last = entries.last().map(|entry| entry.seq);
+                entries.retain(|entry| destination.takes(&entry.event));
+                deliver(&mut destination, &entries, &mut limit, &shared);
+                last.into_iter().for_each(|last| shared.get().cursor = last);
             }
             Ok(())
         });
-        Delivery { destination, progress, thread }
+        Delivery { destination: name, progress, thread }
+    }
+
+    /// Delivers one trail, and notes in `cursors` how far it has got. `show` is told of that too.
+    pub fn of_trail(
+        destination: Destination,
+        mut follower: Follower,
+        cursors: Cursors,
+        show: impl Fn(u64) + Send + 'static,
+    ) -> Delivery {
+        let (trail, mut saved) = (PathBuf::from(&follower.reader.about.sandbox.id), follower.reader.cursor);
+        follower.reader.with_routine = destination.with_routine;
+        Delivery::start(destination, move || {
+            // Being asked for more means that the last batch has been dealt with.
+            if std::mem::replace(&mut saved, follower.reader.cursor) != saved {
+                cursors.save(&trail, saved);
+                show(saved);
+            }
+            follower.next_batch()
+        })
     }
 
     /// Why events are being held just now.
@@ -102,10 +128,10 @@ impl Delivery {
 }
 
 /// Returns once each event has been accepted or finally rejected. `limit` is the most that the receiver takes at once.
-async fn deliver(otlp: &Otlp, mut entries: &[Entry], limit: &mut usize, progress: &Shared) {
+fn deliver(destination: &mut Destination, mut entries: &[Entry], limit: &mut usize, progress: &Shared) {
     let (mut backoff, mut tries) = (BACKOFF_FIRST, 0);
     while !entries.is_empty() {
-        let (count, outcome) = otlp.send(&entries[..entries.len().min(*limit)]).await;
+        let (count, outcome) = destination.sink.send(&entries[..entries.len().min(*limit)]);
         tries += 1;
         let (rejected, complaint) = match outcome {
             Outcome::Accepted => (0, None),
@@ -118,13 +144,13 @@ async fn deliver(otlp: &Otlp, mut entries: &[Entry], limit: &mut usize, progress
             Outcome::Failed(why) if tries >= TRIES => (count as u64, Some(why)),
             Outcome::Rejected(why) => (count as u64, Some(why)),
             Outcome::Hold(Some(asked), why) => {
-                progress.hold(otlp, why);
-                tokio::time::sleep(asked.clamp(BACKOFF_FIRST, RETRY_AFTER_MAX)).await;
+                progress.hold(destination, why);
+                thread::sleep(asked.clamp(BACKOFF_FIRST, RETRY_AFTER_MAX));
                 continue;
             }
             Outcome::Hold(None, why) | Outcome::Failed(why) => {
-                progress.hold(otlp, why);
-                back_off(backoff, progress).await;
+                progress.hold(destination, why);
+                back_off(backoff, progress);
                 backoff = (backoff * 2).min(BACKOFF_MAX);
                 continue;
             }
@@ -142,10 +168,10 @@ async fn deliver(otlp: &Otlp, mut entries: &[Entry], limit: &mut usize, progress
     }
 }
 
-async fn back_off(wait: Duration, progress: &Shared) {
+fn back_off(wait: Duration, progress: &Shared) {
     const WHEN_URGENT: Duration = Duration::from_millis(500);
     let started = Instant::now();
     while started.elapsed() < if progress.get().is_urgent { wait.min(WHEN_URGENT) } else { wait } {
-        tokio::time::sleep(BACKOFF_FIRST).await;
+        thread::sleep(BACKOFF_FIRST);
     }
 }

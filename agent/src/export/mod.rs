@@ -1,14 +1,28 @@
 //! Sending a trail elsewhere. An exporter is a reader with a cursor, so a dead destination never costs an event.
 
 mod backlog;
+mod cursors;
 mod delivery;
+mod destination;
+mod file;
+mod hec;
+mod http;
+mod ocsf;
 mod otlp;
+mod severity;
+mod syslog;
+mod target;
+mod webhook;
 
 use std::time::Duration;
 
 pub use backlog::Backlog;
+pub use cursors::Cursors;
 pub use delivery::Delivery;
-pub use otlp::Otlp;
+pub use destination::Destination;
+pub use target::Target;
+
+use crate::event::Entry;
 
 /// How long an event waits, at the least, for its cause to be revised before it is exported.
 pub const SETTLE: Duration = Duration::from_millis(500);
@@ -19,9 +33,29 @@ pub fn http_client() -> reqwest::ClientBuilder {
 }
 
 pub fn bare_http_client() -> reqwest::ClientBuilder {
+    choose_cryptography();
+    reqwest::Client::builder()
+}
+
+fn choose_cryptography() {
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build and cross-build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    reqwest::Client::builder()
+}
+
+/// One kind of destination.
+trait Sink: Send + Sync {
+    /// Sends as many of the entries as fit in one request, and says how many that was.
+    fn send(&mut self, entries: &[Entry]) -> (usize, Outcome);
+}
+
+/// The first items, up to `max` in size, and always one.
+fn fill_batch<T>(items: impl Iterator<Item = T>, size_of: impl Fn(&T) -> usize, max: usize) -> Vec<T> {
+    let mut size = 0;
+    let fits = |(index, item): &(usize, T)| {
+        size += size_of(item);
+        size <= max || *index == 0
+    };
+    items.enumerate().take_while(fits).map(|(_, item)| item).collect()
 }
 
 /// What became of one request.

@@ -59,6 +59,8 @@ pub fn run(
         SUDO_VARIABLES.iter().fold(command.envs(user.variables()), |command, name| command.env_remove(name));
     }
     capabilities::keep_from_children();
+    // What is being recorded must not be able to write to its own record.
+    outputs.exports.iter().flat_map(|target| &target.secret_variable).for_each(|name| _ = command.env_remove(name));
     let outputs = outputs.open()?;
 
     let mut redirect = inference.map(|wanted| Redirect::prepare(wanted, &mut command)).transpose()?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::export::{Delivery, Otlp, SETTLE};
+use crate::export::{Cursors, Delivery, Destination, SETTLE, Target};
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
 use crate::trail::{Follower, Reader};
@@ -22,6 +22,7 @@ pub struct Outputs {
     pub json: bool,
     pub lines: Option<PathBuf>,
     pub copy: Option<PathBuf>,
+    pub exports: Vec<Target>,
     /// How to name the data folder in advice, if it is not a default one.
     pub data_folder: Option<PathBuf>,
 }
@@ -30,7 +31,7 @@ pub struct Outputs {
 pub struct Opened {
     wanted: Outputs,
     lines: Option<File>,
-    otlp: Option<Otlp>,
+    destinations: Vec<Destination>,
 }
 
 pub struct Readers {
@@ -38,27 +39,30 @@ pub struct Readers {
     trail: PathBuf,
     is_complete: Arc<AtomicBool>,
     printers: Vec<JoinHandle<Result<()>>>,
-    delivery: Option<Delivery>,
+    /// Each with its kind.
+    deliveries: Vec<(&'static str, Delivery)>,
 }
 
 impl Outputs {
     pub fn open(self) -> Result<Opened> {
         let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
-        let otlp = Otlp::from_environment().inspect_err(|error| log::warn!("events will not be exported: {error:#}"));
+        let otlp =
+            Destination::from_environment().inspect_err(|error| log::warn!("events will not be exported: {error:#}"));
+        let mut destinations = self.exports.iter().map(Destination::open).collect::<Result<Vec<_>>>()?;
+        destinations.extend(otlp.unwrap_or_default());
+        destinations.iter_mut().for_each(|destination| destination.with_routine |= self.all);
         self.copy.as_ref().map(create).transpose()?;
-        Ok(Opened { lines: self.lines.as_ref().map(create).transpose()?, otlp: otlp.unwrap_or_default(), wanted: self })
+        Ok(Opened { lines: self.lines.as_ref().map(create).transpose()?, destinations, wanted: self })
     }
 }
 
 impl Opened {
     pub fn announce(&self) {
-        if let Some(otlp) = &self.otlp {
-            log::info!("sending events to {otlp}");
-        }
+        self.destinations.iter().for_each(|destination| log::info!("sending events to {}", destination.name));
     }
 
     pub fn start(self, trail: &Path) -> Readers {
-        let Opened { wanted, lines, otlp } = self;
+        let Opened { wanted, lines, destinations } = self;
         let is_complete = Arc::new(AtomicBool::new(false));
         let follower = |settle: Duration| {
             let mut reader = Reader::open(trail).inspect_err(|error| log::warn!("{error:#}")).ok()?;
@@ -75,9 +79,12 @@ impl Opened {
             let to_file = || Printer::json_to(Box::new(file));
             printers.push(thread::spawn(|| print(follower, to_file()).context("cannot write the --output file")));
         }
-        let delivery = otlp
-            .and_then(|otlp| follower(SETTLE).map(|mut follower| Delivery::start(otlp, move || follower.next_batch())));
-        Readers { wanted, trail: trail.to_owned(), is_complete, printers, delivery }
+        let deliver = |destination: Destination| {
+            let cursors = Cursors::of_user(&destination.key, wanted.data_folder.as_deref());
+            Some((destination.kind, Delivery::of_trail(destination, follower(SETTLE)?, cursors, drop)))
+        };
+        let deliveries = destinations.into_iter().filter_map(deliver).collect();
+        Readers { wanted, trail: trail.to_owned(), is_complete, printers, deliveries }
     }
 }
 
@@ -87,7 +94,13 @@ impl Readers {
         let warn = |result: Result<()>| result.unwrap_or_else(|error| log::warn!("{error:#}"));
         self.is_complete.store(true, Ordering::Release);
         self.printers.into_iter().flat_map(JoinHandle::join).for_each(warn);
-        self.delivery.map(Delivery::finish).into_iter().for_each(warn);
+        let id = self.trail.file_stem().unwrap_or_default().to_string_lossy();
+        thread::scope(|scope| {
+            for (kind, delivery) in self.deliveries {
+                let advice = format!("`sandtrail export {id} --resume --to {kind}=…` sends what it has not had");
+                scope.spawn(move || delivery.finish().unwrap_or_else(|error| log::warn!("{error:#}; {advice}")));
+            }
+        });
         if let Some(copy) = &self.wanted.copy {
             let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));

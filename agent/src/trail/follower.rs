@@ -13,7 +13,7 @@ use crate::event::Entry;
 pub const POLL: Duration = Duration::from_millis(10);
 
 pub struct Follower {
-    reader: Reader,
+    pub reader: Reader,
     /// How long an event is left in the trail before it is read, so that its cause has had time to be revised.
     settle: Duration,
     is_complete: Arc<AtomicBool>,
@@ -25,7 +25,8 @@ pub struct Follower {
 
 impl Follower {
     /// `is_complete` is set once the last event is in the trail.
-    pub fn new(reader: Reader, settle: Duration, is_complete: Arc<AtomicBool>) -> Follower {
+    pub fn new(mut reader: Reader, settle: Duration, is_complete: Arc<AtomicBool>) -> Follower {
+        reader.awaits_pending = !settle.is_zero();
         Follower { reader, settle, is_complete, settled: 0, settling: None }
     }
 

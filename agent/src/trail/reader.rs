@@ -17,6 +17,7 @@ use crate::source::logs::Checkpoint;
 
 /// The most rows that one read goes through. A reader holds nothing between reads, however slow it is.
 const ROWS_AT_ONCE: i64 = 2048;
+const PENDING_PAUSE: Duration = Duration::from_millis(50);
 const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
 
 pub struct Reader {
@@ -27,6 +28,8 @@ pub struct Reader {
     pub cursor: u64,
     /// Whether routine events are read, or passed over without the cost of building them.
     pub with_routine: bool,
+    /// Whether reading stops short of an event whose cause is `pending`, until that has settled.
+    pub awaits_pending: bool,
     parts: Parts,
     hindsight: Hindsight,
 }
@@ -81,7 +84,7 @@ impl Reader {
             paths: Recent::new(8192),
         };
         let (path, hindsight) = (path.to_owned(), Hindsight::default());
-        Ok(Reader { path, connection, about, cursor: 0, with_routine: true, parts, hindsight })
+        Ok(Reader { path, connection, about, cursor: 0, with_routine: true, awaits_pending: false, parts, hindsight })
     }
 
     /// The `seq` of the newest event, or 0.
@@ -189,6 +192,13 @@ impl Reader {
             self.hindsight.learn(&landmark);
         }
         entries.iter_mut().for_each(|entry| self.hindsight.apply(entry));
+        let is_pending =
+            |entry: &Entry| entry.event.cause.as_ref().is_some_and(|it| it.reason == Some(Reason::Pending));
+        if let Some(first) = entries.iter().position(is_pending).filter(|_| self.awaits_pending && self.is_live()) {
+            cursor = entries[first].seq - 1;
+            entries.truncate(first);
+            std::thread::sleep(PENDING_PAUSE);
+        }
         self.cursor = cursor;
         Ok(Some(entries))
     }

@@ -68,7 +68,7 @@ fn paths(event: &Event) -> impl Iterator<Item = &str> {
     files.chain(programs).chain(event.detail().net.iter().map(|net| net.path.as_deref())).flatten()
 }
 
-fn parse_type(wanted: &str) -> Result<&'static str> {
+pub fn parse_type(wanted: &str) -> Result<&'static str> {
     let mut names: Vec<_> = Kind::ALL.iter().flat_map(|kind| [kind.family(), kind.name()]).collect();
     names.sort_unstable();
     names.dedup();

@@ -13,6 +13,6 @@ pub mod text;
 pub mod why;
 
 pub use describe::sentence;
-pub use filter::{Filter, is_folded};
-pub use printer::Printer;
+pub use filter::{Filter, is_folded, parse_type};
+pub use printer::{Printer, without_treachery};
 pub use summary::Summary;

@@ -123,10 +123,15 @@ fn call(event: &Event) -> String {
 
 /// JSON escapes only ASCII's controls, and people read it on terminals too.
 fn json(value: &impl Serialize) -> io::Result<String> {
-    let json = serde_json::to_string(value)?;
+    Ok(without_treachery(serde_json::to_string(value)?))
+}
+
+/// The same lines of JSON, with nothing in them that a terminal would act on.
+pub fn without_treachery(json: String) -> String {
+    let is_treacherous = |c: char| c != '\n' && is_treacherous(c);
     if !json.contains(is_treacherous) {
-        return Ok(json);
+        return json;
     }
     let escaped = |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
-    Ok(json.chars().map(|c| if is_treacherous(c) { escaped(c) } else { c.to_string() }).collect())
+    json.chars().map(|c| if is_treacherous(c) { escaped(c) } else { c.to_string() }).collect()
 }

@@ -1,5 +1,6 @@
 //! The standard `OTEL_*` variables.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +12,10 @@ pub struct Settings {
     pub url: Url,
     pub headers: HeaderMap,
     pub timeout: Duration,
+    pub is_gzipped: bool,
+    pub ca_file: Option<PathBuf>,
+    /// The client's certificate and key.
+    pub identity: Option<[PathBuf; 2]>,
     pub resource: Vec<(String, String)>,
 }
 
@@ -52,7 +57,16 @@ impl Settings {
         let mut resource =
             pairs(get("OTEL_RESOURCE_ATTRIBUTES")).context("OTEL_RESOURCE_ATTRIBUTES must be key=value,key=value")?;
         resource.extend(get("OTEL_SERVICE_NAME").map(|name| ("service.name".to_owned(), name)));
-        Ok(Some(Settings { url, headers, timeout, resource }))
+        let compression = option("COMPRESSION").unwrap_or("none".into());
+        ensure!(["gzip", "none"].contains(&&*compression), "OTEL_EXPORTER_OTLP_COMPRESSION must be gzip or none");
+        let [ca_file, certificate, key] =
+            ["CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"].map(|name| option(name).map(PathBuf::from));
+        ensure!(
+            certificate.is_some() == key.is_some(),
+            "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must be set together"
+        );
+        let identity = certificate.zip(key).map(Into::into);
+        Ok(Some(Settings { url, headers, timeout, is_gzipped: compression == "gzip", ca_file, identity, resource }))
     }
 }
 

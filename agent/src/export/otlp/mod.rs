@@ -3,54 +3,60 @@
 mod environment;
 mod record;
 
-use std::fmt;
-use std::time::Duration;
+use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use flate2::write::GzEncoder;
 use opentelemetry_proto::tonic::collector::logs::v1::{ExportLogsServiceRequest, ExportLogsServiceResponse};
 use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
 use opentelemetry_proto::tonic::logs::v1::{ResourceLogs, ScopeLogs};
 use prost::Message;
-use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
-use reqwest::{Client, Response, redirect};
+use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use self::environment::Settings;
-use super::Outcome;
-use crate::event::{Entry, Time};
+use super::http::{self, Poster};
+use super::{Outcome, Sink, Target, fill_batch};
+use crate::event::Entry;
 
 const REQUEST_MAX: usize = 1 << 20;
-const RESPONSE_MAX: usize = 64 * 1024;
 
-pub struct Otlp {
+struct Otlp {
     settings: Settings,
-    client: Client,
+    poster: Poster,
 }
 
-impl Otlp {
-    /// `None` unless the standard variables name an endpoint.
-    pub fn from_environment() -> Result<Option<Otlp>> {
-        let Some(settings) = Settings::read(|name| std::env::var(name).ok())? else { return Ok(None) };
-        let mut client = super::http_client()
-            .default_headers(settings.headers.clone())
-            .redirect(redirect::Policy::none())
-            .timeout(settings.timeout);
-        // Plain HTTP must work on a host that has no certificates at all.
-        if settings.url.scheme() == "http" {
-            client = client.tls_certs_only([]);
-        }
-        Ok(Some(Otlp { client: client.build()?, settings }))
-    }
+/// With the endpoint, less any credentials that it holds.
+pub fn from_environment() -> Result<Option<(String, Box<dyn Sink>)>> {
+    let Some(settings) = Settings::read(|name| std::env::var(name).ok())? else { return Ok(None) };
+    Ok(Some((format!("{}{}", settings.url.origin().ascii_serialization(), settings.url.path()), connect(settings)?)))
+}
 
-    /// Sends as many of the entries as fit in one request, and says how many that was.
-    pub(super) async fn send(&self, entries: &[Entry]) -> (usize, Outcome) {
-        let (mut log_records, mut size) = (Vec::new(), 0);
-        for record in entries.iter().map(record::log_record) {
-            size += record.encoded_len();
-            if size > REQUEST_MAX && !log_records.is_empty() {
-                break;
-            }
-            log_records.push(record);
-        }
+/// The target takes the place of the variables that say whether to send, and where. The rest hold.
+pub fn open(target: &Target) -> Result<Box<dyn Sink>> {
+    let base = target.url(["https", "http"])?;
+    let settings = Settings::read(|name| match name {
+        "OTEL_EXPORTER_OTLP_ENDPOINT" => Some(base.as_str().trim_end_matches("/v1/logs").to_owned()),
+        "OTEL_EXPORTER_OTLP_LOGS_ENDPOINT" | "OTEL_SDK_DISABLED" | "OTEL_LOGS_EXPORTER" => None,
+        _ => std::env::var(name).ok(),
+    });
+    let settings = settings?.context("it has no endpoint")?;
+    connect(Settings { ca_file: target.ca_file.clone().or(settings.ca_file.clone()), ..settings })
+}
+
+fn connect(settings: Settings) -> Result<Box<dyn Sink>> {
+    let pem = settings.identity.iter().flatten().map(|path| http::read(path)).collect::<Result<Vec<_>>>()?.join(&b'\n');
+    let identity = settings.identity.as_ref().map(|_| reqwest::Identity::from_pem(&pem)).transpose();
+    let identity = identity.context("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must name PEM files")?;
+    let poster = Poster::new(settings.url.clone(), settings.ca_file.as_deref(), |client| {
+        let client = client.default_headers(settings.headers.clone()).timeout(settings.timeout);
+        identity.into_iter().fold(client, |client, identity| client.identity(identity))
+    })?;
+    Ok(Box::new(Otlp { settings, poster }))
+}
+
+impl Sink for Otlp {
+    fn send(&mut self, entries: &[Entry]) -> (usize, Outcome) {
+        let log_records = fill_batch(entries.iter().map(record::log_record), Message::encoded_len, REQUEST_MAX);
         let count = log_records.len();
         let scope = InstrumentationScope {
             name: "sandtrail".into(),
@@ -63,50 +69,23 @@ impl Otlp {
             ..Default::default()
         };
         let body = ExportLogsServiceRequest { resource_logs: vec![logs] }.encode_to_vec();
-        let request =
-            self.client.post(self.settings.url.clone()).header(CONTENT_TYPE, "application/x-protobuf").body(body);
-        let outcome = match request.send().await {
-            Ok(response) => judge(response).await,
-            Err(error) => Outcome::Hold(None, anyhow::Error::from(error.without_url()).root_cause().to_string()),
-        };
-        (count, outcome)
-    }
-}
-
-/// The endpoint, without any credentials that it holds.
-impl fmt::Display for Otlp {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}{}", self.settings.url.origin().ascii_serialization(), self.settings.url.path())
-    }
-}
-
-async fn judge(mut response: Response) -> Outcome {
-    let answer = format!("it answered {}", response.status());
-    match response.status().as_u16() {
-        200..=299 => {
-            let mut body = Vec::new();
-            while body.len() < RESPONSE_MAX
-                && let Ok(Some(chunk)) = response.chunk().await
-            {
-                body.extend(chunk);
+        let (outcome, reply) = self.poster.post(|request| {
+            let request = request.header(CONTENT_TYPE, "application/x-protobuf");
+            match self.settings.is_gzipped.then(|| gzip(&body)).flatten() {
+                Some(packed) => request.header(CONTENT_ENCODING, "gzip").body(packed),
+                None => request.body(body),
             }
-            match ExportLogsServiceResponse::decode(&body[..]).ok().and_then(|reply| reply.partial_success) {
-                Some(partial) if partial.rejected_log_records > 0 => {
-                    Outcome::PartlyRejected(partial.rejected_log_records as u64, partial.error_message)
-                }
-                _ => Outcome::Accepted,
+        });
+        match (outcome, ExportLogsServiceResponse::decode(&reply[..]).ok().and_then(|reply| reply.partial_success)) {
+            (Outcome::Accepted, Some(partial)) if partial.rejected_log_records > 0 => {
+                (count, Outcome::PartlyRejected(partial.rejected_log_records as u64, partial.error_message))
             }
+            (outcome, _) => (count, outcome),
         }
-        400 | 422 => Outcome::Rejected(answer),
-        413 => Outcome::TooLarge,
-        300..=499 | 502..=504 => Outcome::Hold(retry_after(&response), answer),
-        _ => Outcome::Failed(answer),
     }
 }
 
-/// Seconds, or a date.
-fn retry_after(response: &Response) -> Option<Duration> {
-    let value = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
-    let until = |date: jiff::ZonedDateTime| Time::from(date.timestamp()).since(Time::now());
-    value.parse().map(Duration::from_secs).ok().or_else(|| jiff::fmt::rfc2822::parse(value).map(until).ok())
+fn gzip(body: &[u8]) -> Option<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(body).and_then(|()| encoder.finish()).ok()
 }

@@ -1,0 +1,40 @@
+//! How far one destination has got: a small file for each trail.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone)]
+pub struct Cursors(PathBuf);
+
+impl Cursors {
+    pub(super) fn new(folder: PathBuf) -> Cursors {
+        Cursors(folder)
+    }
+
+    /// Those of `run` and `export`. They are the user's, who may not be able to write beside the trail.
+    pub fn of_user(key: &str, data_folder: Option<&Path>) -> Cursors {
+        let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let own =
+            state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|state| state.join("sandtrail"));
+        Cursors(data_folder.map(Path::to_owned).or(own).unwrap_or_default().join("sent").join(key))
+    }
+
+    fn file_for(&self, trail: &Path) -> PathBuf {
+        self.0.join(trail.file_stem().unwrap_or_default())
+    }
+
+    pub fn save(&self, trail: &Path, sent: u64) {
+        let (file, draft) = (self.file_for(trail), self.file_for(trail).with_extension("new"));
+        // A cursor that could not be moved only causes duplicates.
+        let written = fs::create_dir_all(&self.0).and_then(|()| fs::write(&draft, sent.to_string()));
+        let _ = written.and_then(|()| fs::rename(draft, file));
+    }
+
+    pub fn load(&self, trail: &Path) -> Option<u64> {
+        fs::read_to_string(self.file_for(trail)).ok().map(|sent| sent.parse().unwrap_or(0))
+    }
+
+    pub(super) fn remove(&self, trail: &Path) {
+        let _ = fs::remove_file(self.file_for(trail));
+    }
+}

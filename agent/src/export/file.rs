@@ -1,0 +1,57 @@
+//! OCSF as lines of JSON, on stdout or in a file that is rotated.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{Outcome, Sink, Target, fill_batch, ocsf};
+use crate::event::Entry;
+
+const FILE_MAX: u64 = 128 << 20;
+/// How many full files are kept, as `NAME.1` and so on.
+const KEPT: usize = 4;
+const LINE_MAX: usize = 256 * 1024;
+const WRITE_MAX: usize = 1 << 20;
+
+/// With no path, stdout.
+struct Lines(Option<PathBuf>);
+
+pub fn open(target: &Target) -> Result<Box<dyn Sink>> {
+    let path = (target.place != "-").then(|| std::path::absolute(&target.place)).transpose()?;
+    path.as_deref().map(append_to).transpose().with_context(|| format!("cannot write {}", target.place))?;
+    Ok(Box::new(Lines(path)))
+}
+
+fn append_to(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).mode(0o640).open(path)
+}
+
+/// The file is opened each time, so that others can rotate it too.
+fn append(path: &Path, text: &str) -> io::Result<()> {
+    if fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() >= FILE_MAX) {
+        let numbered = |number: usize| path.with_added_extension(number.to_string());
+        (1..KEPT).rev().for_each(|number| _ = fs::rename(numbered(number), numbered(number + 1)));
+        fs::rename(path, numbered(1))?;
+    }
+    let mut file = append_to(path)?;
+    let before = file.metadata()?.len();
+    // Half a line would spoil the first of the next try.
+    file.write_all(text.as_bytes()).inspect_err(|_| _ = file.set_len(before))
+}
+
+impl Sink for Lines {
+    fn send(&mut self, entries: &[Entry]) -> (usize, Outcome) {
+        let lines = fill_batch(entries.iter().map(|entry| ocsf::line(entry, LINE_MAX) + "\n"), String::len, WRITE_MAX);
+        let outcome = match &self.0 {
+            Some(path) => append(path, &lines.concat()).map_err(|error| Outcome::Hold(None, error.to_string())),
+            None => {
+                let text = crate::view::without_treachery(lines.concat());
+                io::stdout().write_all(text.as_bytes()).map_err(|error| Outcome::Rejected(error.to_string()))
+            }
+        };
+        (lines.len(), outcome.err().unwrap_or(Outcome::Accepted))
+    }
+}

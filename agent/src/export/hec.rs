@@ -1,0 +1,55 @@
+//! OCSF to Splunk's HTTP Event Collector.
+
+use anyhow::{Context, Result};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
+use serde_json::{Value, json};
+
+use super::http::Poster;
+use super::{Outcome, Sink, Target, fill_batch, ocsf};
+use crate::event::Entry;
+
+const REQUEST_MAX: usize = 800_000;
+const EVENT_MAX: usize = 64 * 1024;
+/// With a 400, these codes blame the events. The rest blame the token or the index.
+const BAD_DATA: [u64; 5] = [5, 6, 12, 13, 15];
+
+struct Hec {
+    poster: Poster,
+    token: HeaderValue,
+}
+
+pub fn open(target: &Target) -> Result<Box<dyn Sink>> {
+    let mut url = target.url(["https", "http"])?;
+    if url.path() == "/" {
+        url.set_path("/services/collector/event");
+    }
+    let token = HeaderValue::try_from(format!("Splunk {}", target.secret()?));
+    let mut token = token.context("its token holds a character that no header can")?;
+    token.set_sensitive(true);
+    Ok(Box::new(Hec { poster: Poster::new(url, target.ca_file.as_deref(), |client| client)?, token }))
+}
+
+impl Sink for Hec {
+    fn send(&mut self, entries: &[Entry]) -> (usize, Outcome) {
+        let envelope = |entry: &Entry| {
+            let (time, host, event) =
+                (entry.event.time.0 as f64 / 1e9, json!(entry.host), ocsf::line(entry, EVENT_MAX));
+            format!(r#"{{"time":{time:.3},"host":{host},"source":"sandtrail","sourcetype":"ocsf","event":{event}}}"#)
+        };
+        let events = fill_batch(entries.iter().map(envelope), String::len, REQUEST_MAX);
+        let (outcome, reply) = self.poster.post(|request| {
+            request.header(AUTHORIZATION, &self.token).header(CONTENT_TYPE, "application/json").body(events.join("\n"))
+        });
+        let code = serde_json::from_slice::<Value>(&reply).ok().and_then(|reply| reply["code"].as_u64());
+        let outcome = match (outcome, code) {
+            // Halving finds the one event that is at fault.
+            (Outcome::Rejected(_), Some(code)) if BAD_DATA.contains(&code) && events.len() > 1 => Outcome::TooLarge,
+            (Outcome::Rejected(why), Some(code)) if BAD_DATA.contains(&code) => Outcome::Rejected(why),
+            (Outcome::Rejected(why) | Outcome::Failed(why), code) => {
+                Outcome::Hold(None, why + &code.map(|code| format!(", code {code}")).unwrap_or_default())
+            }
+            (outcome, _) => outcome,
+        };
+        (events.len(), outcome)
+    }
+}

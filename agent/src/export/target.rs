@@ -1,0 +1,112 @@
+//! A destination as it is written on a command line or in the config: `KIND=TARGET,option=value`.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Deserialize;
+use url::Url;
+
+use super::Sink;
+use super::severity::Severity;
+
+type Opener = fn(&Target) -> Result<Box<dyn Sink>>;
+
+/// Each with the variable that holds its secret, unless it is told of another.
+const KINDS: &[(&str, Opener, Option<&str>)] = &[
+    ("otlp", super::otlp::open, None),
+    ("ocsf", super::file::open, None),
+    ("hec", super::hec::open, Some("SANDTRAIL_HEC_TOKEN")),
+    ("syslog", super::syslog::open, None),
+    ("webhook", super::webhook::open, Some("SANDTRAIL_WEBHOOK_SECRET")),
+];
+
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub kind: &'static str,
+    pub written: String,
+    pub place: String,
+    pub(super) open: Opener,
+    pub(super) types: Vec<&'static str>,
+    pub(super) severity: Severity,
+    pub(super) all: bool,
+    pub(super) ca_file: Option<PathBuf>,
+    secret_file: Option<PathBuf>,
+    pub secret_variable: Option<String>,
+}
+
+impl FromStr for Target {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Target> {
+        let mut parts = text.split(',');
+        let (name, place) = parts.next().and_then(|first| first.split_once('=')).unwrap_or_default();
+        let names = || KINDS.iter().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
+        let (kind, open, variable) = *KINDS
+            .iter()
+            .find(|(kind, ..)| *kind == name && !place.is_empty())
+            .ok_or_else(|| anyhow!("write KIND=TARGET, where the kinds are {}", names()))?;
+        let (types, severity, all, ca_file, secret_file) = Default::default();
+        let (place, secret_variable) = (place.to_owned(), variable.map(str::to_owned));
+        let mut target = Target {
+            kind,
+            written: text.to_owned(),
+            place,
+            open,
+            types,
+            severity,
+            all,
+            ca_file,
+            secret_file,
+            secret_variable,
+        };
+        for option in parts {
+            match option.split_once('=').unwrap_or((option, "")) {
+                ("all", "") => target.all = true,
+                ("types", list) => {
+                    target.types = list.split('+').map(crate::view::parse_type).collect::<Result<_>>()?
+                }
+                ("severity", least) => target.severity = least.parse()?,
+                ("ca_file", path) => target.ca_file = Some(path.into()),
+                ("secret_file", path) => target.secret_file = Some(path.into()),
+                ("secret_env", name) => target.secret_variable = Some(name.into()),
+                (other, _) => {
+                    bail!("{other:?} is no option; they are types, severity, all, ca_file, secret_file and secret_env")
+                }
+            }
+        }
+        Ok(target)
+    }
+}
+
+impl<'de> Deserialize<'de> for Target {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Target, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+impl Target {
+    pub(super) fn url(&self, schemes: [&str; 2]) -> Result<Url> {
+        let url = Url::parse(&self.place).ok().filter(|url| schemes.contains(&url.scheme()) && url.has_host());
+        url.with_context(|| format!("its target must start with {}:// or {}://", schemes[0], schemes[1]))
+    }
+
+    pub(super) fn secret(&self) -> Result<String> {
+        let variable = self.secret_variable.as_deref().unwrap_or_default();
+        let secret = match &self.secret_file {
+            Some(path) => std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?,
+            None => std::env::var(variable).unwrap_or_default(),
+        };
+        let secret = secret.trim_start_matches('\u{feff}').trim();
+        ensure!(!secret.is_empty(), "it has no secret; set {variable}, or add ,secret_file=PATH");
+        Ok(secret.to_owned())
+    }
+
+    /// Without the credentials that a URL can hold, in its path too if it is a webhook's.
+    pub(super) fn name(&self) -> String {
+        let url = Url::parse(&self.place).ok().filter(Url::has_host);
+        let origin =
+            url.map(|url| format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPort]));
+        format!("{} at {}", self.kind, origin.as_ref().unwrap_or(&self.place))
+    }
+}
