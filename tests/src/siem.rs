@@ -155,7 +155,7 @@ fn rsyslog_gets_whole_messages_over_tcp_and_tls(scene: &Scene) {
 
 fn nothing_is_missing_after_an_outage_and_a_kill(scene: &Scene) {
     let address = free_address();
-    let options = ["--export", &format!("syslog=tcp://{address}")];
+    let options = ["--cgroup", "boxes/*", "--export", &format!("syslog=tcp://{address}")];
     let (server, mut daemon) = (rsyslog(scene, &address, false), scene.daemon(&options));
     scene.boxed("dune", "echo > a").succeed();
     eventually("the first events", || has_all(scene) && received(scene).len() > 3);
