@@ -23,6 +23,7 @@ tests! {
     it_honours_the_usual_proxy_variables,
     it_trusts_the_usual_certificates ["openssl", "python3"],
     one_proxy_serves_many_sandboxes,
+    the_end_of_the_upstreams_path_is_not_doubled,
     a_sandbox_that_comes_after_a_request_gets_its_own,
     a_proxy_that_embeds_the_hook_goes_on_without_a_collector,
     its_guards_hold,
@@ -412,4 +413,18 @@ fn a_sandbox_that_comes_after_a_request_gets_its_own(scene: &Scene) {
     scene.run(&["--name", "dune"], &script).env("ANTHROPIC_BASE_URL", &proxy.url).succeed();
     assert_eq!(text(&scene.json(&["events", "dune", "--path", "made"])[0], "cause.call"), "toolu_0001");
     eventually("both trails to end", || scene.json(&["sandboxes"]).iter().all(|it| it["state"] == "stopped"));
+}
+
+fn the_end_of_the_upstreams_path_is_not_doubled(scene: &Scene) {
+    let (sender, heads) = mpsc::channel();
+    let upstream = http::serve(move |request, client| {
+        sender.send(format!("{request:?}")).unwrap();
+        client.write_all(b"HTTP/1.1 204 No Content\r\nconnection: close\r\n\r\n").unwrap()
+    });
+    let proxy = proxy(scene, &format!("{upstream}/api/v1"), &[]);
+    for path in ["/a", "/v1/a", "/api/v1/a"] {
+        let mut client = proxy.connect();
+        client.send("GET", path, &[], b"");
+        assert!(heads.recv().unwrap().contains("GET /api/v1/a "), "{path}");
+    }
 }

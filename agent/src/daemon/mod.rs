@@ -131,8 +131,8 @@ impl Daemon {
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
         collector.open_max = (descriptors / 7).clamp(8, 160);
-        let destinations =
-            config.daemon.exports.iter().map(Destination::open).chain(Destination::from_environment().transpose());
+        let by_variables = Destination::from_environment()?.map(Destination::wherever_it_moves);
+        let destinations = config.daemon.exports.iter().map(Destination::open).chain(by_variables.map(Ok));
         let destinations = destinations.collect::<Result<Vec<_>>>()?;
         let keys: foldhash::HashSet<_> = destinations.iter().map(|destination| &destination.key).collect();
         anyhow::ensure!(keys.len() == destinations.len(), "two exports have one target; join their filters with +");

@@ -36,6 +36,11 @@ impl Destination {
         }))
     }
 
+    /// With cursors that are kept by its kind alone, so that correcting its address sends what was held.
+    pub fn wherever_it_moves(self) -> Destination {
+        Destination { key: self.kind.into(), ..self }
+    }
+
     pub(super) fn takes(&self, event: &Event) -> bool {
         let is_of_type = |wanted: &&str| [event.kind.name(), event.kind.family()].contains(wanted);
         (self.types.is_empty() || self.types.iter().any(is_of_type)) && Severity::of(event) >= self.severity

@@ -55,3 +55,21 @@ impl Sink for Lines {
         (lines.len(), outcome.err().unwrap_or(Outcome::Accepted))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_file_is_rotated_and_the_oldest_goes() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("a.json");
+        for round in 0..6 {
+            append_to(&path).unwrap().set_len(FILE_MAX + round).unwrap();
+            append(&path, "line\n").unwrap();
+        }
+        let excess = |name: &str| fs::metadata(folder.path().join(name)).map(|found| found.len() - FILE_MAX).ok();
+        assert_eq!(["a.json.1", "a.json.4", "a.json.5"].map(excess), [Some(5), Some(2), None]);
+        assert_eq!(fs::read_to_string(&path).unwrap(), "line\n");
+    }
+}

@@ -96,3 +96,18 @@ fn a_newer_format_is_refused() {
     let error = format!("{:#}", Reader::open(writer.path()).err().unwrap());
     assert!(error.contains("format 99") && error.contains("upgrade sandtrail"), "{error}");
 }
+
+#[test]
+fn a_pending_cause_is_awaited_until_the_sandbox_stops() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut writer = writer(&folder);
+    let pending = Event { cause: Some(Arc::new(Cause::none(Reason::Pending))), ..open(Time::now().0, 1) };
+    writer.append(&[open(1, 1), pending]).unwrap();
+    let mut reader = Reader::open(writer.path()).unwrap();
+    reader.awaits_pending = true;
+    assert_eq!([(); 2].map(|()| reader.read_up_to(u64::MAX).unwrap().unwrap().len()), [1, 0]);
+
+    writer.append(&[Event::new(Time::now(), Kind::SandboxStop, Source::Sandtrail)]).unwrap();
+    let rest = reader.read_up_to(u64::MAX).unwrap().unwrap();
+    assert_eq!(rest[0].event.cause.as_ref().unwrap().reason, Some(Reason::Unexplained));
+}
