@@ -25,6 +25,7 @@ use crate::source::logs::container::Stream;
 const NAME_PATIENCE: Duration = Duration::from_secs(30);
 const NAME_PATIENCE_WHEN_AWAY: Duration = Duration::from_secs(120);
 const SCAN_PAUSE_MIN: Duration = Duration::from_millis(500);
+const SWEEP_PAUSE: Duration = Duration::from_secs(1);
 const SCAN_PAUSE_MAX: Duration = Duration::from_secs(60);
 const LOGS_PAUSE: Duration = Duration::from_millis(200);
 const HELD_TAPS_MAX: usize = 4;
@@ -62,6 +63,9 @@ pub struct Discovery {
     started: Time,
     scanned: Instant,
     logs_read: Instant,
+    swept: Instant,
+    /// The cgroups of stopped containers that were empty at the last sweep.
+    deserted: Vec<u32>,
     wants_scan: bool,
     has_probes: bool,
 }
@@ -81,6 +85,8 @@ impl Discovery {
             started,
             scanned: now,
             logs_read: now,
+            swept: now,
+            deserted: Vec::new(),
             wants_scan: false,
             has_probes,
         }
@@ -204,6 +210,25 @@ impl Discovery {
             self.read_logs();
             self.review_all(registry, collector);
         }
+        if self.swept.elapsed() >= SWEEP_PAUSE {
+            self.sweep(registry, collector);
+        }
+    }
+
+    /// Ends the cgroups that a runtime has left behind, of containers that were over before it said that they ran.
+    /// One that is about to start is empty too, but not twice.
+    fn sweep(&mut self, registry: &mut Registry, collector: &mut Collector) {
+        let is_deserted = |folder: &Path| {
+            let container = selectors::container_id(folder).and_then(|id| self.containers.get(id));
+            container.is_some_and(|container| !container.is_running) && cgroups::members(folder).is_empty()
+        };
+        let deserted: Vec<_> =
+            registry.cgroups().filter(|(_, folder)| is_deserted(folder)).map(|(token, _)| token).collect();
+        for token in deserted.iter().filter(|token| self.deserted.contains(token)) {
+            registry.end_cgroup(*token, collector);
+            self.missed.insert(*token, ());
+        }
+        (self.swept, self.deserted) = (Instant::now(), deserted);
     }
 
     /// Each source of sandboxes, and what is wrong with it.
