@@ -1,0 +1,4 @@
+rule_files: [alerts.yml]
+
+storage:
+  tsdb: {out_of_order_time_window: 30m}
