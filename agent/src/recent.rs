@@ -31,11 +31,28 @@ impl<K: Eq + Hash, V> Recent<K, V> {
     }
 
     pub fn insert(&mut self, key: K, value: V) {
+        self.make_room();
+        self.young.insert(key, value);
+    }
+
+    /// The value for a key, made if need be, which now counts as inserted last.
+    pub fn refresh(&mut self, key: &K, make: impl FnOnce() -> V) -> &mut V
+    where
+        K: Clone,
+    {
+        let is_young = self.young.contains_key(key);
+        let earlier = if is_young { None } else { self.old.remove(key) };
+        if !is_young {
+            self.make_room();
+        }
+        self.young.entry(key.clone()).or_insert_with(|| earlier.unwrap_or_else(make))
+    }
+
+    fn make_room(&mut self) {
         if self.young.len() >= self.capacity {
             std::mem::swap(&mut self.young, &mut self.old);
             self.young.clear();
         }
-        self.young.insert(key, value);
     }
 
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) {

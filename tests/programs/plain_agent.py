@@ -1,7 +1,7 @@
 """An agent that sandtrail has no profile for: plain_agent.py URL [ids]
 
 It runs all the calls of a reply at once, through assorted wrappers, and keeps house meanwhile.
-With `ids`, it sets SANDTRAIL_CALL for each command.
+With `ids`, it sets SANDTRAIL_CALL for each command. Its first request carries FIRST_TRACE as its traceparent.
 """
 
 import json
@@ -19,7 +19,10 @@ WRAPPERS = [[], ["env"], ["timeout", "20"], ["nice", "timeout", "20"], ["setsid"
 
 def ask(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     body = json.dumps({"model": "m", "tools": [{}], "messages": messages}).encode()
-    request = urllib.request.Request(f"{sys.argv[1]}/v1/chat/completions", body, {"Content-Type": "application/json"})
+    headers = {"Content-Type": "application/json"}
+    if not messages and "FIRST_TRACE" in os.environ:
+        headers["traceparent"] = os.environ["FIRST_TRACE"]
+    request = urllib.request.Request(f"{sys.argv[1]}/v1/chat/completions", body, headers)
     with urllib.request.urlopen(request) as reply:
         return json.load(reply)["choices"][0]["message"].get("tool_calls") or []
 

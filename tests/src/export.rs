@@ -1,63 +1,22 @@
-//! OTLP delivery when the receiver misbehaves. The test with Rotel is in `mcp.rs`.
+//! OTLP delivery when the receiver misbehaves.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
-use std::process::Child;
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::harness::{Scene, SpawnExt, eventually, given, stderr, text};
+use crate::harness::http::{Listener, free_address, serve};
+use crate::harness::{Scene, SpawnExt, act, eventually, given, program, stderr, text};
 
 tests! {
     every_event_arrives_despite_refusals_and_a_size_limit,
+    grpc_goes_over_mutual_tls_and_heeds_its_receiver ["E2E_SIEM", "openssl"],
+    a_receiver_that_stalls_is_in_the_trail_as_degraded_and_then_well,
+    a_partial_success_is_counted_and_not_sent_again,
+    events_that_retention_takes_first_are_a_gap,
     a_dead_receiver_delays_the_exit_only_briefly,
     a_wrong_setting_is_named_and_the_command_runs,
-}
-
-pub fn free_address() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
-}
-
-pub struct Rotel {
-    pub url: String,
-    log: PathBuf,
-    _process: Child,
-}
-
-impl Rotel {
-    pub fn start(scene: &Scene) -> Rotel {
-        let python = fs::read_dir(given("E2E_ROTEL").join("lib")).unwrap().next().unwrap().unwrap().path();
-        let (address, log) = (free_address(), scene.work.join("rotel.log"));
-        let mut rotel = scene.command([python.join("site-packages/rotel/rotel-agent")]);
-        rotel.args([
-            "start",
-            "--otlp-http-endpoint",
-            &address,
-            "--otlp-grpc-endpoint",
-            &free_address(),
-            "--exporter",
-            "blackhole",
-        ]);
-        rotel.args(["--debug-log", "logs", "--debug-log-verbosity", "detailed"]);
-        let file = File::create(&log).unwrap();
-        let process = rotel.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
-        eventually("Rotel to listen", || TcpStream::connect(&address).is_ok());
-        Rotel { url: format!("http://{address}"), log, _process: process }
-    }
-
-    /// What Rotel printed of each record, of which there must be exactly `count`.
-    pub fn records(&self, count: usize) -> Vec<String> {
-        let read = || {
-            fs::read_to_string(&self.log).unwrap().split("LogRecord #").skip(1).map(str::to_owned).collect::<Vec<_>>()
-        };
-        eventually("Rotel to print the records", || {
-            read().iter().filter(|record| record.contains("log.record.uid")).count() >= count
-        });
-        assert_eq!(read().len(), count);
-        read()
-    }
 }
 
 /// Answers each request as `answer` says for its number and size, and keeps the heads and bodies that it accepts.
@@ -96,6 +55,7 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
     });
     let mut run =
         scene.run(&["--all"], "i=0; while [ $i -lt 2000 ]; do echo > f; i=$((i+1)); done; /bin/true --token Zq1flag");
+    run.env("OTEL_METRICS_EXPORTER", "none");
     let output =
         run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &url).env("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=a%20b").succeed();
     assert!(
@@ -128,4 +88,77 @@ fn a_wrong_setting_is_named_and_the_command_runs(scene: &Scene) {
         output.starts_with("sandtrail: events will not be exported: OTEL_EXPORTER_OTLP_ENDPOINT must be a URL"),
         "{output}"
     );
+}
+
+const ACCEPTED: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
+
+fn grpc_goes_over_mutual_tls_and_heeds_its_receiver(scene: &Scene) {
+    crate::siem::make_certificate(scene);
+    let receiver =
+        Listener::start(&mut scene.command([given("E2E_SIEM").join("bin/python"), program("grpc_receiver.py")]));
+    scene.run(&[], "i=0; while [ $i -lt 500 ]; do echo > f; i=$((i+1)); done").succeed();
+    let mut export =
+        scene.sandtrail(&["export", "--to", &format!("otlp={},protocol=grpc,ca_file=own.pem", receiver.url)]);
+    let settings = [("CLIENT_CERTIFICATE", "own.pem"), ("CLIENT_KEY", "own.key"), ("COMPRESSION", "gzip")];
+    let said =
+        stderr(&export.envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value))).succeed());
+    assert!(said.contains("gRPC status 8 slow down"), "{said}");
+    let ids: Vec<_> =
+        scene.json(&["events"]).iter().map(|it| format!("{}-{}", text(it, "sandbox.id"), it["seq"])).collect();
+    assert_eq!(Vec::from_iter(scene.read("received").lines()), ids);
+}
+
+fn a_receiver_that_stalls_is_in_the_trail_as_degraded_and_then_well(scene: &Scene) {
+    let awake = scene.work.join("awake");
+    let url = serve(move |_, client| drop(awake.exists().then(|| client.write_all(ACCEPTED))));
+    let until = |state: &str| {
+        format!("until $SANDTRAIL events --type health --json | grep -q '\"{state}\"'; do sleep 0.2; done")
+    };
+    let mut run = scene.run(
+        &["--export", &format!("otlp={url},signals=logs")],
+        &format!("{}; echo > awake; {}", until("degraded"), until("ok")),
+    );
+    assert!(!stderr(&run.env("OTEL_EXPORTER_OTLP_TIMEOUT", "500").succeed()).contains("did not reach"));
+    let told = scene.trail().list("health", &["health.part", "health.state"]);
+    assert_eq!(told[..2], ["degraded", "ok"].map(|state| format!("export otlp at {url} {state}")));
+}
+
+fn a_partial_success_is_counted_and_not_sent_again(scene: &Scene) {
+    let is_second = AtomicBool::new(false);
+    let url = serve(move |_, client| {
+        let reply: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\n\x0a\x08\x08\x02\x12\x04old\x1b";
+        client.write_all(if is_second.swap(true, Ordering::SeqCst) { b"nonsense" } else { reply }).unwrap();
+    });
+    scene.run(&[], "true").succeed();
+    let export = || scene.sandtrail(&["export", "--resume", "--to", &format!("otlp={url}")]);
+    assert!(stderr(&export().exit_with(1)).contains(r"rejected 2 events: old\x1b."));
+    assert!(stderr(&export().succeed()).contains("all of it already"));
+}
+
+fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
+    let (awake, received) = (scene.work.join("awake"), Arc::new(Mutex::new(Vec::new())));
+    let kept = received.clone();
+    let url = serve(move |request, client| {
+        if !awake.exists() {
+            return drop(client.write_all(b"HTTP/1.1 503 Busy\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n"));
+        }
+        let events = serde_json::Deserializer::from_slice(&request.body).into_iter::<serde_json::Value>();
+        kept.lock().unwrap().extend(events.map(|it| it.unwrap()["event"]["unmapped"]["sandtrail"].take()));
+        client.write_all(ACCEPTED).unwrap();
+    });
+    scene.write("token", "token");
+    let config = format!(
+        "version = 1\ndaemon.cgroups = ['boxes/*']\ndaemon.exports = ['hec={url},all,secret_file=token']\nretention.max_sandbox_size = '1M'"
+    );
+    scene.write("config.toml", &config);
+    let _daemon = scene.daemon(&["--config", "config.toml"]);
+    scene.boxed("big", &act::script(crate::daemon::many_paths)).succeed();
+    scene.remove_box("big");
+    scene.await_state("big", "stopped");
+    scene.write("awake", "");
+    eventually("the end", || received.lock().unwrap().last().is_some_and(|last| last["type"] == "sandbox.stop"));
+    let received = received.lock().unwrap();
+    let stands_for = |it: &serde_json::Value| it["gap"]["count"].as_u64().filter(|_| it["gap"]["problem"].is_string());
+    assert!(received.iter().any(|it| stands_for(it) > Some(1000)));
+    assert_eq!(received.last().unwrap()["seq"], received.iter().map(|it| stands_for(it).unwrap_or(1)).sum::<u64>());
 }

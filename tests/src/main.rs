@@ -17,12 +17,14 @@ mod export;
 mod kernel;
 mod logs;
 mod mcp;
+mod otlp;
 mod privilege;
 mod proxy;
 mod readers;
 mod run;
 mod siem;
 mod terminal;
+mod viewers;
 
 use std::process::ExitCode;
 
@@ -44,6 +46,7 @@ fn main() -> ExitCode {
         mcp::tests(),
         readers::tests(),
         export::tests(),
+        otlp::tests(),
         siem::tests(),
         daemon::tests(),
         logs::tests(),
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         bridge::tests(),
         causes::tests(),
         agents::tests(),
+        viewers::tests(),
     ];
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()
 }

@@ -27,7 +27,7 @@ fn a_real_client_and_server_give_each_git_its_call(scene: &Scene) {
     let tools = given("E2E_MCP").join("bin");
     let mut run = scene.sandtrail(&["run", "--require-kernel", "--"]);
     run.args([tools.join("python"), program("git_client.py"), given("E2E_SANDTRAIL"), tools.join("mcp-server-git")]);
-    let rotel = crate::export::Rotel::start(scene);
+    let rotel = crate::harness::rotel::Rotel::start(scene);
     run.args([scene.path("one"), scene.path("two")]).env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url).succeed();
     outsider.kill().and_then(|()| outsider.wait()).unwrap();
 
@@ -80,12 +80,11 @@ fn a_real_client_and_server_give_each_git_its_call(scene: &Scene) {
     let shown = scene.json(&["events"]);
     let records = rotel.records(shown.len());
     for event in shown {
-        let uid = format!("log.record.uid: Str({}-{})", text(&event, "sandbox.id"), event["seq"]);
-        let record =
-            records.iter().find(|record| record.contains(&uid)).unwrap_or_else(|| panic!("Rotel lacks {event}"));
-        assert!(record.contains(&format!("EventName: sandtrail.{}", text(&event, "type"))));
+        let uid = format!("{}-{}", text(&event, "sandbox.id"), event["seq"]);
+        let record = records.iter().find(|record| record["log.record.uid"] == uid).unwrap();
+        assert_eq!(record["EventName"], format!("sandtrail.{}", text(&event, "type")));
         let call = text(&event, "cause.call") + &text(&event, "tool.call");
-        assert_eq!(record.contains(&format!("gen_ai.tool.call.id: Str({call})")), !call.is_empty(), "{record}");
+        assert_eq!(record.get("gen_ai.tool.call.id").cloned().unwrap_or_default(), call);
     }
 }
 

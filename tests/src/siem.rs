@@ -6,9 +6,8 @@ use std::process::{Child, Command};
 
 use serde_json::{Value, json};
 
-use crate::export::free_address;
 use crate::harness::agent::turn;
-use crate::harness::http::Listener;
+use crate::harness::http::{Listener, free_address};
 use crate::harness::{Scene, SpawnExt, eventually, given, program, stderr, stdout, text};
 
 tests! {
@@ -43,7 +42,7 @@ fn has_all(scene: &Scene) -> bool {
     numbers(&received(scene), "metadata.sequence") == numbers(&scene.json(&["events"]), "seq")
 }
 
-fn make_certificate(scene: &Scene) {
+pub fn make_certificate(scene: &Scene) {
     let make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=own -keyout own.key -out own.pem \
         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
     scene.command(["sh", "-c", make]).succeed();

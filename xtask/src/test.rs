@@ -9,8 +9,9 @@ use xshell::{Shell, cmd};
 
 use crate::{apple, probes, tools, vm, workspace};
 
-/// The end-to-end tests that install real agents.
+/// The end-to-end tests that install real agents, and those that install a back end or a browser.
 const AGENTS: &str = "agents::";
+const VIEWERS: &str = "viewers::";
 
 const WITH_HOOK: &[&str] = &["--features", "inference-hook"];
 
@@ -26,7 +27,7 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
         check_hook_off(shell)?;
         cmd!(shell, "cargo test --locked --package sandtrail --package sandtrail-common").run()?;
     }
-    end_to_end(shell, &[&["--skip", AGENTS], filter.as_slice()].concat())
+    end_to_end(shell, &[&["--skip", AGENTS, "--skip", VIEWERS], filter.as_slice()].concat())
 }
 
 /// Without its feature, the inference hook must bring no dependency, and leave no code in a proxy that calls it.
@@ -58,9 +59,13 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
         apple::check(shell)?;
     }
     match filter {
-        Some(filter) if filter.starts_with(AGENTS) => end_to_end(shell, &[filter]),
+        Some(filter) if filter.starts_with(AGENTS) || filter.starts_with(VIEWERS) => end_to_end(shell, &[filter]),
         Some(_) => vm::run(shell, &[], filter),
-        None => end_to_end(shell, &[AGENTS]).and_then(|()| vm::run(shell, &[], None)),
+        None => {
+            end_to_end(shell, &[AGENTS])?;
+            end_to_end(shell, &[VIEWERS])?;
+            vm::run(shell, &[], None)
+        }
     }
 }
 
@@ -79,7 +84,6 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("cc", "gcc"),
         ("git", "git"),
         ("jq", "jq"),
-        ("git", "git"),
         ("make", "make"),
         ("openssl", "openssl"),
         ("podman", "podman"),
@@ -111,6 +115,12 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         let node =
             tools::conda(shell, &["nodejs=22"])?.map(|root| root.join("bin/node")).or(workspace::find_program("node"));
         variables.extend(node.map(|node| ("E2E_NODE", node.into())));
+    }
+    if arguments.first().is_some_and(|first| first.starts_with(VIEWERS)) {
+        variables.push(("E2E_GRAMMARS", tools::npm(shell, tools::GRAMMARS)?.into()));
+        variables.extend(workspace::find_program("node").map(|node| ("E2E_NODE", node.into())));
+        let victoria = vm::Archive::of_trixie(shell, "victoria-metrics")?;
+        variables.push(("E2E_VICTORIA", victoria.join("usr/bin/victoria-metrics").into()));
     }
     variables.extend(["CI", "SANDTRAIL_SAMPLES"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     let status = workspace::as_root(&programs.join("e2e"), &variables).args(arguments).status()?;

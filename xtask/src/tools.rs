@@ -20,9 +20,18 @@ pub const AGENTS: &[&str] = &[
     "@modelcontextprotocol/conformance@0.1.16",
     "@modelcontextprotocol/server-everything@2026.8.31",
 ];
+/// The real grammars of the dashboards' queries.
+pub const GRAMMARS: &[&str] = &[
+    "@grafana/lezer-logql@0.4.2",
+    "@grafana/lezer-traceql@1.0.0",
+    "@lezer/lr@1.4.10",
+    "@prometheus-io/lezer-promql@0.315.0",
+    "yaml@2.9.1",
+];
 pub const MINI: &[&str] = &["mini-swe-agent==2.4.6"];
 pub const MODEL_CLIENTS: &[&str] = &["anthropic==2.25.0", "openai==3.76.1"];
-pub const SIEM: &[&str] = &["jsonschema==4.25.1", "ocsf-json-schema==1.2.0", "standardwebhooks==1.4.2"];
+pub const SIEM: &[&str] =
+    &["grpcio==1.86.1", "jsonschema==4.25.1", "ocsf-json-schema==1.2.0", "standardwebhooks==1.4.2"];
 pub const JSON_SCHEMA: &[&str] = &["jsonschema==4.25.1"];
 
 /// A Python environment that holds these packages. Returns its root.

@@ -41,6 +41,7 @@ pub struct Request<'a> {
     host: Option<&'a str>,
     encoding: Option<&'a str>,
     sandbox: Option<&'a str>,
+    traceparent: Option<&'a str>,
     connection: Option<(SocketAddr, SocketAddr)>,
 }
 
@@ -78,7 +79,7 @@ impl<'a> Request<'a> {
     /// no model API, the exchange does nothing.
     #[inline]
     pub fn new(path: &'a str) -> Self {
-        Request { path, host: None, encoding: None, sandbox: None, connection: None }
+        Request { path, host: None, encoding: None, sandbox: None, traceparent: None, connection: None }
     }
 
     /// The server that it goes to.
@@ -97,6 +98,12 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn sandbox(self, sandbox: Option<&'a str>) -> Self {
         Request { sandbox, ..self }
+    }
+
+    /// Its `traceparent` header, so that exported spans continue the agent's trace.
+    #[inline]
+    pub fn traceparent(self, traceparent: Option<&'a str>) -> Self {
+        Request { traceparent, ..self }
     }
 
     /// The two ends of the client's connection, by which the daemon can tell its sandbox.

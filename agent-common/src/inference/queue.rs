@@ -79,9 +79,16 @@ impl Handle {
         let (api, model) = Api::at(request.path)?;
         let [model, host, encoding, sandbox] =
             [model, request.host, request.encoding, request.sandbox].map(|it| it.map(str::to_owned));
-        let opening =
-            serde_json::to_vec(&Opening { api, model, host, encoding, sandbox, connection: request.connection })
-                .ok()?;
+        let opening = serde_json::to_vec(&Opening {
+            api,
+            model,
+            host,
+            encoding,
+            sandbox,
+            traceparent: request.traceparent.map(str::to_owned),
+            connection: request.connection,
+        })
+        .ok()?;
         let key = self.counts.opened.fetch_add(1, Relaxed);
         if !(self.has_room(opening.len()) && self.send(Kind::Request, key, Box::new(opening))) {
             self.counts.drop_untold(1);

@@ -43,6 +43,7 @@ pub struct Opening {
     pub host: Option<String>,
     pub encoding: Option<String>,
     pub sandbox: Option<String>,
+    pub traceparent: Option<String>,
     pub connection: Option<(SocketAddr, SocketAddr)>,
 }
 

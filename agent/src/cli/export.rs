@@ -7,15 +7,16 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Global;
-use crate::export::{Cursors, Delivery, Destination, Target};
-use crate::trail::Follower;
+use crate::export::{Cursors, Delivery, Destination, Signal, Target};
+use crate::trail::{Follower, Reader};
 
 #[derive(Args)]
 pub struct Export {
     /// A name, an id or its start, or a trail file [default: the newest sandbox]
     sandbox: Option<String>,
     /// otlp=URL, ocsf=FILE (or -), hec=URL, syslog=tcp://HOST:PORT (or tls://) or webhook=URL. Options follow commas:
-    /// types=file+net.connect, severity=low, all, ca_file=PATH, secret_file=PATH, secret_env=NAME
+    /// types=file+net.connect, severity=low, all, ca_file=PATH, secret_file=PATH, secret_env=NAME; and for otlp,
+    /// protocol=grpc and signals=logs+traces+metrics
     #[arg(long, value_name = "KIND=TARGET")]
     to: Target,
     /// Go on from where an earlier export or run to the same target stopped
@@ -28,22 +29,29 @@ pub struct Export {
 
 impl Export {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let (mut reader, mut destination) =
-            (global.catalog().find(self.sandbox.as_deref())?, Destination::open(&self.to)?);
-        destination.with_routine |= self.all;
-        let cursors = Cursors::of_user(&destination.key, global.data_dir.as_deref());
-        reader.cursor = cursors.load(Path::new(&reader.about.sandbox.id)).filter(|_| self.resume).unwrap_or(0);
-        let (first, last, name) = (reader.cursor + 1, reader.last_seq()?, destination.name.clone());
+        let trail = global.catalog().find(self.sandbox.as_deref())?;
+        let (mut target, last) = (self.to, trail.last_seq()?);
+        target.signals.retain(|signal| *signal != Signal::Metrics);
         let bar = ProgressBar::new(last)
             .with_style(ProgressStyle::with_template("exporting {wide_bar} {percent}%, {eta} left")?);
-        let (follower, shown) = (Follower::new(reader, Duration::ZERO, Arc::new(true.into())), bar.clone());
-        let outcome = Delivery::of_trail(destination, follower, cursors, move |sent| shown.set_position(sent)).finish();
+        let (mut deliveries, mut first) = (Vec::new(), last + 1);
+        for mut destination in Destination::open(&target)? {
+            destination.with_routine |= self.all;
+            let cursors = Cursors::of_user(&destination.key, global.data_dir.as_deref());
+            let mut reader = Reader::open(trail.path())?;
+            reader.cursor = cursors.load(Path::new(&trail.about.sandbox.id)).filter(|_| self.resume).unwrap_or(0);
+            first = first.min(reader.cursor + 1);
+            let shown = if destination.is_first { bar.clone() } else { ProgressBar::hidden() };
+            let follower = Follower::new(reader, Duration::ZERO, Arc::new(true.into()));
+            deliveries.push(Delivery::of_trail(destination, follower, cursors, move |sent| shown.set_position(sent)));
+        }
+        let outcome = Delivery::finish_all(deliveries).into_iter().collect::<Result<()>>();
         bar.finish_and_clear();
         outcome.map_err(|error| anyhow::anyhow!("{error:#}; --resume sends what it has not had"))?;
         if first > last {
-            log::info!("{name} has had all of it already")
+            log::info!("{} has had all of it already", target.name())
         } else {
-            log::info!("sent seq {first} to {last} to {name}")
+            log::info!("sent seq {first} to {last} to {}", target.name())
         }
         Ok(())
     }

@@ -16,7 +16,7 @@ use crate::source::logs::{Guess, LogSpec};
 use crate::source::socket::{self, DaemonPaths};
 
 /// Raised when `run` and a daemon of another release would misunderstand each other.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 const LINE_MAX: usize = 256 * 1024;
 const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -45,7 +45,7 @@ impl Plan {
     }
 }
 
-/// The last three come from `run`, in order. Closing the socket then lets the collector seal the trail.
+/// The last four come from `run`, in order. Closing the socket then lets the collector seal the trail.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Status,
@@ -58,6 +58,8 @@ pub enum Request {
     Prepare(Box<Plan>),
     /// This child of `run` is about to become the command.
     Admit(u32),
+    /// One of the run's exporters has changed its state.
+    Health(Health),
     /// The command has ended. May come again, to stop waiting.
     Finish {
         wait: bool,

@@ -27,7 +27,8 @@ pub use self::serve::serve;
 pub use self::standalone::standalone;
 use crate::bell::{Bell, Rope};
 use crate::clock::Clock;
-use crate::event::{Event, Kind, Time, Trust};
+use crate::event::text::head;
+use crate::event::{Event, Health, Kind, Time, Trust};
 use crate::trail::Writer;
 
 /// The pause between batches. Waking for each record would cost the sandbox more than all the rest.
@@ -145,6 +146,13 @@ impl Collector {
             recording.learn(Vec::new(), vec![event]);
             self.pause = Some(Duration::ZERO);
         }
+    }
+
+    /// The same for what a run says of one of its exporters.
+    pub fn note_exporter(&mut self, key: Key, Health { part, reason, .. }: Health) {
+        const TEXT_MAX: usize = 1024;
+        let part = format!("export {}", head(part.trim_start_matches("export "), TEXT_MAX));
+        self.note(key, Event::health(self.clock.now(), &part, reason.map(|reason| head(&reason, TEXT_MAX).into())));
     }
 
     /// Waits until a source or one of `others` is readable, for at most `limit`. Returns whether one of `others` is.

@@ -12,7 +12,7 @@ use nix::unistd::geteuid;
 use super::control::{self, Plan, Reply, Request};
 use super::finish::Finishing;
 use super::kernel::Kernel;
-use super::{Collector, Notice, Recording};
+use super::{Collector, Key, Notice, Recording};
 use crate::clock::Clock;
 use crate::event::{Coverage, Lack, Mode};
 use crate::sandbox::process::{self, Survivor};
@@ -84,7 +84,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     recording.logs.follow(plan.logs_for(user, recording.coverage.mode));
     let _ = control::send(control, &Reply::Recording { trail, coverage: recording.coverage.clone() });
 
-    let survivors = run.follow(&mut collector, control);
+    let survivors = run.follow(&mut collector, key, control);
     collector.kernel.iter_mut().for_each(|kernel| kernel.expect_release(key));
     run.release();
     run.as_root(|_| drop(collector.release_servers(key)));
@@ -144,7 +144,7 @@ impl Run {
     }
 
     /// Records until the run is over, and returns what it leaves running.
-    fn follow(&mut self, collector: &mut Collector, control: &UnixStream) -> Vec<Survivor> {
+    fn follow(&mut self, collector: &mut Collector, key: Key, control: &UnixStream) -> Vec<Survivor> {
         let (mut control, mut finishing) = (Some(control), None::<Finishing>);
         let (cgroup, caller) = (self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()), self.caller);
         let members = || cgroup.as_deref().map_or_else(|| process::descendants(caller), cgroups::members);
@@ -159,11 +159,13 @@ impl Run {
                 }
             }
             if has_request {
-                let finishing = finishing.get_or_insert_default();
                 match control.and_then(control::receive) {
-                    Some(Request::Finish { wait: false }) => finishing.stop_waiting(),
-                    Some(_) => {}
-                    None => control = None,
+                    Some(Request::Health(health)) => collector.note_exporter(key, health),
+                    Some(Request::Finish { wait: false }) => finishing.get_or_insert_default().stop_waiting(),
+                    request => {
+                        finishing.get_or_insert_default();
+                        control = control.filter(|_| request.is_some());
+                    }
                 }
             }
             if let Some(survivors) = finishing.as_mut().and_then(|finishing| finishing.check(members)) {

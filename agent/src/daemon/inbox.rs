@@ -20,6 +20,7 @@ const MESSAGES_MAX: usize = 64;
 pub enum Message {
     Signal(Signal),
     Runtime(PathBuf, News),
+    Exporter(crate::event::Health),
     /// With no request, the client has gone.
     Client(Client, Option<Request>),
     /// A sender that is in no sandbox, with its first message.

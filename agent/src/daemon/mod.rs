@@ -36,7 +36,7 @@ use crate::collector::control::{self, Reply, Request};
 use crate::collector::kernel::Kernel;
 use crate::collector::{Collector, Notice};
 use crate::config::{Config, Probes};
-use crate::event::{Event, Lack};
+use crate::event::{Event, Health, Lack};
 use crate::export::{Backlog, Destination};
 use crate::sandbox::{cgroups, host, process};
 use crate::trail::DataFolder;
@@ -98,6 +98,10 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
                     Message::Runtime(socket, news) => {
                         daemon.discovery.hear(&socket, news, &mut daemon.registry, &mut daemon.collector)
                     }
+                    Message::Exporter(Health { part, reason, .. }) => {
+                        let event = Event::health(daemon.collector.clock.now(), &part, reason);
+                        daemon.registry.tell_all(&event, &mut daemon.collector)
+                    }
                     Message::Client(client, request) => daemon.answer(client, request),
                     Message::Outsider(stream, peer, greeting) => {
                         daemon.outsiders.greet(stream, peer, greeting, &daemon.registry, &mut daemon.collector)
@@ -131,12 +135,7 @@ impl Daemon {
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
         collector.open_max = (descriptors / 7).clamp(8, 160);
-        let by_variables = Destination::from_environment()?.map(Destination::wherever_it_moves);
-        let destinations = config.daemon.exports.iter().map(Destination::open).chain(by_variables.map(Ok));
-        let destinations = destinations.collect::<Result<Vec<_>>>()?;
-        let keys: foldhash::HashSet<_> = destinations.iter().map(|destination| &destination.key).collect();
-        anyhow::ensure!(keys.len() == destinations.len(), "two exports have one target; join their filters with +");
-        let backlogs = destinations.into_iter().map(|it| Backlog::start(it, &folder)).collect::<Result<_>>()?;
+        let backlogs = start_exports(&config, &folder, inbox)?;
         let mut registry = Registry::new(folder.clone(), root, readers, no_probes)?;
         let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
         logs.configure(&config.daemon.logs, &mut collector)?;
@@ -303,6 +302,21 @@ impl Daemon {
         log::info!("stopped");
         Ok(())
     }
+}
+
+fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<Vec<Backlog>> {
+    let by_variables = Destination::from_environment()?.into_iter().map(Destination::wherever_it_moves);
+    let named = config.daemon.exports.iter().map(Destination::open).collect::<Result<Vec<_>>>()?;
+    let mut destinations: Vec<_> = named.into_iter().flatten().chain(by_variables).collect();
+    let keys: foldhash::HashSet<_> = destinations.iter().map(|destination| &destination.key).collect();
+    ensure!(keys.len() == destinations.len(), "two exports have one target; join their filters with +");
+    Destination::introduce(&mut destinations);
+    let start = |destination: Destination| {
+        let post = inbox.post();
+        destination.standing.report_to(move |health| _ = post.send(Message::Exporter(health)));
+        Backlog::start(destination, folder)
+    };
+    destinations.into_iter().map(start).collect()
 }
 
 fn start_probes(config: &Config, clock: Clock) -> Result<Kernel, Lack> {

@@ -61,8 +61,8 @@ impl Runs {
         registry: &mut Registry,
         collector: &mut Collector,
     ) -> Result<Option<Reply>> {
-        let run =
-            self.running.values_mut().find(|run| run.client.as_ref().is_some_and(|its| its.number == client.number));
+        let is_its = |run: &Run| run.client.as_ref().is_some_and(|its| its.number == client.number);
+        let (key, run) = self.running.iter_mut().find(|(_, run)| is_its(run)).unzip();
         match (request, run) {
             (Some(Request::Prepare(plan)), None) if !self.unsealed.contains_key(&client.number) => {
                 self.planned.insert(client.number, *plan);
@@ -76,6 +76,9 @@ impl Runs {
                 }
             }
             (Some(Request::Finish { .. }), None) => {}
+            (Some(Request::Health(health)), _) => {
+                key.into_iter().for_each(|key| collector.note_exporter(*key, health.clone()))
+            }
             (None, Some(run)) => {
                 run.client = None;
                 run.finishing.get_or_insert_default();

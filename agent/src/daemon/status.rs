@@ -3,7 +3,6 @@
 use super::Daemon;
 use crate::collector::control::{Disk, Status};
 use crate::event::Health;
-use crate::export::Backlog;
 
 /// With less free than this, the next writes may fail.
 const FREE_MIN: u64 = 16 << 20;
@@ -31,11 +30,7 @@ impl Daemon {
         let ready = parts.iter().all(|part| part.reason.is_none());
         parts.extend(self.logs.parts());
         parts.push(Health::new("config".into(), self.config_complaint.clone()));
-        parts.extend(
-            self.backlogs
-                .iter()
-                .map(|backlog| Health::new(format!("export {}", backlog.destination()), backlog.complaint())),
-        );
+        parts.extend(self.backlogs.iter().map(|backlog| backlog.standing.health()));
         Status {
             ready,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -52,7 +47,7 @@ impl Daemon {
                 .flat_map(|kernel| kernel.lacks())
                 .chain(self.registry.no_probes.clone())
                 .collect(),
-            exporter_lag: self.backlogs.iter().map(Backlog::lag).max(),
+            exporter_lag: self.backlogs.iter().map(|backlog| backlog.standing.lag()).max(),
             disk: Disk { used_bytes, limit_bytes: self.keeper.limits.max_total_size, free_bytes },
         }
     }

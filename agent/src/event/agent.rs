@@ -99,6 +99,9 @@ pub struct Inference {
     pub calls: Vec<Arc<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub http_status: Option<u16>,
+    /// From a proxy: the W3C trace context that the request carried.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
     /// The type or code of the server's error; or `broken_off`. Never its message, which can quote a key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,

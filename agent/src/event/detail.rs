@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Inference, Log, Policy, ProcessId, Time, Tool, is_false};
+use super::{Finding, Inference, Log, Policy, ProcessId, Time, Tool, is_false};
 
 macro_rules! detail {
     ($($field:ident: $type:ty,)+) => {
@@ -29,6 +29,7 @@ detail! {
     policy: Policy,
     log: Log,
     coverage: Coverage,
+    finding: Finding,
     gap: Gap,
     health: Health,
     update: Update,
@@ -197,6 +198,26 @@ pub enum GapReason {
     FoundLate,
     /// The oldest events were removed, to keep within the limits of age and size.
     Retention,
+}
+
+impl GapReason {
+    pub const ALL: [GapReason; 12] = {
+        use GapReason::*;
+        [
+            RingFull,
+            TableFull,
+            ProbeSkipped,
+            IoUring,
+            Unreadable,
+            BadLine,
+            LogUnread,
+            TapDropped,
+            WriteFailed,
+            Restart,
+            FoundLate,
+            Retention,
+        ]
+    };
 }
 
 /// A part of the recording changed its state.

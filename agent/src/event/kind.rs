@@ -45,12 +45,18 @@ kinds! {
     LogEntry = "log.entry",
     SandboxStart = "sandbox.start",
     SandboxStop = "sandbox.stop",
+    Finding = "finding",
     Gap = "gap",
     Health = "health",
     CauseUpdate = "cause.update",
 }
 
 impl Kind {
+    /// Whether it is among some types and families, as every type is if none is given.
+    pub fn is_among(self, wanted: &[&str]) -> bool {
+        wanted.is_empty() || wanted.iter().any(|wanted| [self.name(), self.family()].contains(wanted))
+    }
+
     /// The part of the name before the dot.
     pub fn family(self) -> &'static str {
         self.name().split('.').next().unwrap_or_default()

@@ -4,10 +4,12 @@ mod agent;
 mod cause;
 mod detail;
 mod file;
+mod finding;
 mod kind;
 mod process;
 pub mod text;
 mod time;
+mod trace_parent;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,11 +18,13 @@ pub use agent::*;
 pub use cause::*;
 pub use detail::*;
 pub use file::*;
+pub use finding::*;
 pub use kind::*;
 pub use process::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use time::*;
+pub use trace_parent::*;
 
 /// The version of the events' JSON.
 pub const VERSION: u32 = 1;
@@ -39,7 +43,14 @@ pub struct Entry {
     pub event: Event,
 }
 
-/// All but `id` and `name` appear only on `sandbox.start` and `sandbox.stop`.
+impl Entry {
+    /// The same at every sending.
+    pub fn id(&self) -> String {
+        format!("{}-{}", self.sandbox.id, self.seq)
+    }
+}
+
+/// All but `id` and `name` appear only on `sandbox.start`, `sandbox.stop` and `finding`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sandbox {
     pub id: String,
@@ -104,6 +115,12 @@ impl Event {
     /// The call, if this is an event of the given type.
     pub fn tool_of(&self, kind: Kind) -> Option<&Tool> {
         self.detail().tool.as_ref().filter(|_| self.kind == kind)
+    }
+
+    /// The call that this event surely is, or is a part of.
+    pub fn call(&self) -> Option<&Arc<str>> {
+        let own = self.detail().tool.as_ref().map(|tool| &tool.call).filter(|call| !call.is_empty());
+        own.or_else(|| self.cause.as_ref()?.call.as_ref())
     }
 
     /// The calls that this event is, or may be, a part of.

@@ -7,10 +7,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::{Cursors, Delivery, Destination, SETTLE};
-use crate::event::Entry;
+use super::parcel::pack;
+use super::trace::Tracer;
+use super::{Cursors, Delivery, Destination, Parcel, SETTLE, Standing};
+use crate::event::Time;
 use crate::recent::Recent;
-use crate::trail::{DataFolder, Reader};
+use crate::trail::{About, DataFolder, Reader};
 
 /// All in `seq`.
 #[derive(Clone, Copy, Default)]
@@ -36,14 +38,16 @@ impl Shared {
 pub struct Backlog {
     shared: Arc<Shared>,
     cursors: Cursors,
-    delivery: Delivery,
+    pub standing: Standing,
     grown: Instant,
     is_settling: bool,
 }
 
 impl Backlog {
     pub fn start(destination: Destination, folder: &DataFolder) -> Result<Backlog> {
-        log::info!("sending events to {}", destination.name);
+        if destination.is_first {
+            log::info!("sending events to {}", destination.name);
+        }
         let (shared, cursors) =
             (Arc::new(Shared::default()), Cursors::new(folder.prepare(format!("cursors/{}", destination.key))?));
         for trail in folder.trails() {
@@ -60,10 +64,13 @@ impl Backlog {
             cursors: cursors.clone(),
             readers: Recent::new(8),
             last: None,
+            tracers: destination.needs_traces().then(BTreeMap::new),
             with_routine: destination.with_routine,
         };
-        let delivery = Delivery::start(destination, move || Ok(Some(feed.next())));
-        Ok(Backlog { shared, cursors, delivery, grown: Instant::now(), is_settling: false })
+        let Delivery { standing, .. } = Delivery::start(destination, move || Ok(Some(feed.next())));
+        let measured = shared.clone();
+        standing.measure_lag_by(move |_| measured.trails().values().map(|it| it.written.saturating_sub(it.sent)).sum());
+        Ok(Backlog { shared, cursors, standing, grown: Instant::now(), is_settling: false })
     }
 
     /// Takes the last `seq` of each live trail. What was there the time before has now settled.
@@ -94,19 +101,6 @@ impl Backlog {
         self.is_settling
     }
 
-    /// How many stored events have not been dealt with, routine ones included.
-    pub fn lag(&self) -> u64 {
-        self.shared.trails().values().map(|progress| progress.written.saturating_sub(progress.sent)).sum()
-    }
-
-    pub fn destination(&self) -> &str {
-        &self.delivery.destination
-    }
-
-    pub fn complaint(&self) -> Option<String> {
-        self.delivery.complaint()
-    }
-
     fn entry<'a>(&self, trails: &'a mut BTreeMap<PathBuf, Progress>, trail: &Path) -> &'a mut Progress {
         trails.entry(trail.to_owned()).or_insert_with(|| {
             self.cursors.save(trail, 0);
@@ -120,13 +114,14 @@ struct Feed {
     cursors: Cursors,
     readers: Recent<PathBuf, Reader>,
     with_routine: bool,
+    tracers: Option<BTreeMap<PathBuf, Tracer>>,
     /// The trail of the last batch, and how far that went.
     last: Option<(PathBuf, u64)>,
 }
 
 impl Feed {
     /// Being asked for more means that the last batch has been dealt with. The trails take turns.
-    fn next(&mut self) -> Vec<Entry> {
+    fn next(&mut self) -> Vec<Parcel> {
         let mut trails = self.shared.trails();
         let (previous, sent) = self.last.take().unwrap_or_default();
         if let Some(progress) = trails.get_mut(&previous) {
@@ -138,6 +133,7 @@ impl Feed {
                 trails.extract_if(.., |_, progress| progress.is_complete && progress.sent >= progress.written)
             {
                 self.cursors.remove(&trail);
+                self.tracers.iter_mut().for_each(|tracers| _ = tracers.remove(&trail));
             }
             let (later, earlier) = (trails.iter().filter(|(trail, _)| **trail > previous), trails.iter());
             if let Some((trail, progress)) = later.chain(earlier).find(|(_, progress)| progress.sent < progress.settled)
@@ -148,18 +144,32 @@ impl Feed {
         };
         drop(trails);
 
-        let read = self.readers.take(&trail).map_or_else(|| Reader::open(&trail), Ok).and_then(|mut reader| {
-            (reader.cursor, reader.with_routine, reader.awaits_pending) = (progress.sent, self.with_routine, true);
-            let batch = reader.read_up_to(progress.settled)?.map(|entries| (entries, reader.cursor));
-            if !progress.is_complete {
-                self.readers.insert(trail.clone(), reader);
-            }
-            Ok(batch)
+        let (parcels, cursor) = self.read(&trail, progress).unwrap_or_else(|error| {
+            log::warn!("{error:#}; its events up to seq {} are not exported", progress.settled);
+            // Its id is all that is left of it.
+            let id = trail.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+            let mut about = About::new(id.clone(), None, Time::now());
+            about.sandbox.id = id;
+            (vec![Parcel::overtaken(&about, progress.sent, progress.settled)], progress.settled)
         });
-        let read = read
-            .inspect_err(|error| log::warn!("{error:#}; its events up to seq {} are not exported", progress.settled));
-        let (entries, cursor) = read.unwrap_or_default().unwrap_or((Vec::new(), progress.settled));
         self.last = Some((trail, cursor));
-        entries
+        parcels
+    }
+
+    /// Also returns how far they go.
+    fn read(&mut self, trail: &PathBuf, progress: Progress) -> Result<(Vec<Parcel>, u64)> {
+        let mut reader = self.readers.take(trail).map_or_else(|| Reader::open(trail), Ok)?;
+        (reader.cursor, reader.with_routine, reader.awaits_pending) = (progress.sent, self.with_routine, true);
+        let entries = reader.read_up_to(progress.settled)?.unwrap_or_else(|| {
+            reader.cursor = progress.settled;
+            Vec::new()
+        });
+        let begin = || Tracer::new(reader.about.sandbox.id.clone());
+        let tracer = self.tracers.as_mut().map(|tracers| tracers.entry(trail.clone()).or_insert_with(begin));
+        let (parcels, cursor) = (pack(entries, progress.sent, &mut reader, tracer)?, reader.cursor);
+        if !progress.is_complete {
+            self.readers.insert(trail.clone(), reader);
+        }
+        Ok((parcels, cursor))
     }
 }

@@ -1,15 +1,15 @@
 //! The loop that moves a cursor forward as a destination accepts events.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
-use super::{Cursors, Destination, Outcome};
-use crate::event::Entry;
-use crate::trail::Follower;
+use super::parcel::pack;
+use super::trace::Tracer;
+use super::{Cursors, Destination, Outcome, Parcel, Standing};
+use crate::trail::{Follower, Reader};
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(100);
 const BACKOFF_MAX: Duration = Duration::from_secs(30);
@@ -20,59 +20,31 @@ const TRIES: u32 = 10;
 /// At the end of a run, how long a destination may accept nothing before it is given up on.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-struct Progress {
-    /// Every event up to here has been dealt with.
-    cursor: u64,
-    rejected: u64,
-    complaint: String,
-    is_held: bool,
-    /// The run has ended, so backing off for long would only waste its last chance.
-    is_urgent: bool,
-}
-
-#[derive(Clone, Default)]
-struct Shared(Arc<Mutex<Progress>>);
-
-impl Shared {
-    fn hold(&self, destination: &Destination, why: String) {
-        let mut progress = self.get();
-        if !std::mem::replace(&mut progress.is_held, true) {
-            log::warn!("cannot send to {}: {why}; trying again", destination.name);
-        }
-        progress.complaint = why;
-    }
-
-    fn get(&self) -> MutexGuard<'_, Progress> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 pub struct Delivery {
-    pub destination: String,
-    progress: Shared,
+    pub standing: Standing,
+    /// Metrics are never sent later, so there is no advice to give about them.
+    can_resume: bool,
     thread: JoinHandle<Result<()>>,
 }
 
 impl Delivery {
     /// `feed` waits for more events, and gives `None` when there will be no more.
-    pub fn start(
+    pub(super) fn start(
         mut destination: Destination,
-        mut feed: impl FnMut() -> Result<Option<Vec<Entry>>> + Send + 'static,
+        mut feed: impl FnMut() -> Result<Option<Vec<Parcel>>> + Send + 'static,
     ) -> Delivery {
-        let (name, progress) = (destination.name.clone(), Shared::default());
-        let shared = progress.clone();
+        let (standing, can_resume) = (destination.standing.clone(), !destination.is_of_metrics());
         let thread = thread::spawn(move || {
             let mut limit = usize::MAX;
-            while let Some(mut entries) = feed()? {
-                let last = entries.last().map(|entry| entry.seq);
-                entries.retain(|entry| destination.takes(&entry.event));
-                deliver(&mut destination, &entries, &mut limit, &shared);
-                last.into_iter().for_each(|last| shared.get().cursor = last);
+            while let Some(mut parcels) = feed()? {
+                let last = parcels.last().map(|parcel| parcel.seq);
+                parcels.retain(|parcel| destination.takes(parcel));
+                deliver(&mut destination, &parcels, &mut limit);
+                last.into_iter().for_each(|last| destination.standing.get().cursor = last);
             }
             Ok(())
         });
-        Delivery { destination: name, progress, thread }
+        Delivery { standing, can_resume, thread }
     }
 
     /// Delivers one trail, and notes in `cursors` how far it has got. `show` is told of that too.
@@ -82,75 +54,88 @@ impl Delivery {
         cursors: Cursors,
         show: impl Fn(u64) + Send + 'static,
     ) -> Delivery {
-        let (trail, mut saved) = (PathBuf::from(&follower.reader.about.sandbox.id), follower.reader.cursor);
+        let (id, path) = (follower.reader.about.sandbox.id.clone(), follower.reader.path().to_owned());
+        let (trail, mut saved) = (PathBuf::from(&id), follower.reader.cursor);
+        let (standing, cursors) =
+            (destination.standing.clone(), Some(cursors).filter(|_| !destination.is_of_metrics()));
+        let mut tracer = destination.needs_traces().then(|| Tracer::new(id));
         follower.reader.with_routine = destination.with_routine;
+        standing.get().cursor = saved;
+        standing.measure_lag_by(move |cursor| {
+            Reader::open(&path).and_then(|reader| reader.last_seq()).map_or(0, |last| last.saturating_sub(cursor))
+        });
         Delivery::start(destination, move || {
             // Being asked for more means that the last batch has been dealt with.
             if std::mem::replace(&mut saved, follower.reader.cursor) != saved {
-                cursors.save(&trail, saved);
+                cursors.iter().for_each(|cursors| cursors.save(&trail, saved));
+                standing.get().cursor = saved;
                 show(saved);
             }
-            follower.next_batch()
+            follower
+                .next_batch()?
+                .map(|entries| pack(entries, saved, &mut follower.reader, tracer.as_mut()))
+                .transpose()
         })
-    }
-
-    /// Why events are being held just now.
-    pub fn complaint(&self) -> Option<String> {
-        let progress = self.progress.get();
-        progress.is_held.then(|| progress.complaint.clone())
     }
 
     /// Waits for the rest to be sent, for as long as it keeps going.
     pub fn finish(self) -> Result<()> {
-        self.progress.get().is_urgent = true;
+        let Delivery { standing, can_resume, thread } = self;
+        standing.get().is_urgent = true;
         let (mut cursor, mut moved) = (0, Instant::now());
-        while !self.thread.is_finished() && moved.elapsed() < PATIENCE {
+        while !thread.is_finished() && moved.elapsed() < PATIENCE {
             thread::sleep(Duration::from_millis(2));
-            if std::mem::replace(&mut cursor, self.progress.get().cursor) != cursor {
+            if std::mem::replace(&mut cursor, standing.get().cursor) != cursor {
                 moved = Instant::now();
             }
         }
-        let Progress { rejected, complaint, .. } = std::mem::take(&mut *self.progress.get());
-        if !self.thread.is_finished() {
-            let why = if complaint.is_empty() { "it does not answer" } else { &complaint };
-            bail!(
-                "events from seq {} on did not reach {}: {why}. They are still in the trail",
-                cursor + 1,
-                self.destination
-            );
+        let (name, rejected) = (standing.name(), standing.get().rejected);
+        let complaint = standing.get().complaint.clone();
+        if !thread.is_finished() {
+            if !can_resume {
+                return Ok(());
+            }
+            let why = if standing.is_held() { &complaint } else { "it does not answer" };
+            bail!("events from seq {} on did not reach {name}: {why}. They are still in the trail", cursor + 1);
         }
-        self.thread.join().map_err(|_| anyhow!("the exporter failed"))??;
+        thread.join().map_err(|_| anyhow!("the exporter failed"))??;
         if rejected > 0 {
-            bail!("{} rejected {rejected} events: {complaint}. They are still in the trail", self.destination);
+            bail!("{name} rejected {rejected} events: {complaint}. They are still in the trail");
         }
         Ok(())
+    }
+
+    /// Finishes several at once, so that a dead one delays no other.
+    pub fn finish_all(deliveries: Vec<Delivery>) -> Vec<Result<()>> {
+        let waiting: Vec<_> = deliveries.into_iter().map(|delivery| thread::spawn(|| delivery.finish())).collect();
+        waiting.into_iter().flat_map(JoinHandle::join).collect()
     }
 }
 
 /// Returns once each event has been accepted or finally rejected. `limit` is the most that the receiver takes at once.
-fn deliver(destination: &mut Destination, mut entries: &[Entry], limit: &mut usize, progress: &Shared) {
-    let (mut backoff, mut tries) = (BACKOFF_FIRST, 0);
-    while !entries.is_empty() {
-        let (count, outcome) = destination.sink.send(&entries[..entries.len().min(*limit)]);
-        tries += 1;
-        let (rejected, complaint) = match outcome {
-            Outcome::Accepted => (0, None),
-            Outcome::PartlyRejected(rejected, why) => (rejected, Some(why)),
+fn deliver(Destination { sink, standing, .. }: &mut Destination, mut parcels: &[Parcel], limit: &mut usize) {
+    let (mut backoff, mut failures) = (BACKOFF_FIRST, 0);
+    while !parcels.is_empty() {
+        let (count, outcome) = sink.send(&parcels[..parcels.len().min(*limit)]);
+        failures += u32::from(matches!(outcome, Outcome::Failed(_)));
+        let rejection = match outcome {
+            Outcome::Accepted => None,
+            Outcome::PartlyRejected(rejected, why) => Some((rejected, why)),
             Outcome::TooLarge if count > 1 => {
                 *limit = count / 2;
                 continue;
             }
-            Outcome::TooLarge => (1, Some("one is too large".into())),
-            Outcome::Failed(why) if tries >= TRIES => (count as u64, Some(why)),
-            Outcome::Rejected(why) => (count as u64, Some(why)),
+            Outcome::TooLarge => Some((1, "one is too large".into())),
+            Outcome::Failed(why) if failures >= TRIES => Some((count as u64, why)),
+            Outcome::Rejected(why) => Some((count as u64, why)),
             Outcome::Hold(Some(asked), why) => {
-                progress.hold(destination, why);
+                standing.hold(why);
                 thread::sleep(asked.clamp(BACKOFF_FIRST, RETRY_AFTER_MAX));
                 continue;
             }
             Outcome::Hold(None, why) | Outcome::Failed(why) => {
-                progress.hold(destination, why);
-                back_off(backoff, progress);
+                standing.hold(why);
+                back_off(backoff, standing);
                 backoff = (backoff * 2).min(BACKOFF_MAX);
                 continue;
             }
@@ -159,19 +144,17 @@ fn deliver(destination: &mut Destination, mut entries: &[Entry], limit: &mut usi
         if count == *limit {
             *limit += count.div_ceil(8);
         }
-        let mut progress = progress.get();
-        progress.cursor = entries[count - 1].seq;
-        progress.rejected += rejected;
-        progress.is_held = false;
-        progress.complaint = complaint.unwrap_or_else(|| std::mem::take(&mut progress.complaint));
-        (entries, backoff, tries) = (&entries[count..], BACKOFF_FIRST, 0);
+        standing.advance(parcels[count - 1].seq, rejection);
+        (parcels, backoff, failures) = (&parcels[count..], BACKOFF_FIRST, 0);
     }
 }
 
-fn back_off(wait: Duration, progress: &Shared) {
+/// Waits for between three quarters of `wait` and all of it, so that a fleet does not come back in step.
+fn back_off(wait: Duration, standing: &Standing) {
     const WHEN_URGENT: Duration = Duration::from_millis(500);
+    let wait = wait - wait / 4 * (ulid::Ulid::generate().random() % 100) as u32 / 100;
     let started = Instant::now();
-    while started.elapsed() < if progress.get().is_urgent { wait.min(WHEN_URGENT) } else { wait } {
+    while started.elapsed() < if standing.get().is_urgent { wait.min(WHEN_URGENT) } else { wait } {
         thread::sleep(BACKOFF_FIRST);
     }
 }

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::severity::Severity;
-use super::{Sink, Target, otlp};
-use crate::event::Event;
+use super::{Parcel, Signal, Sink, Standing, Target, otlp, severity};
+use crate::event::Severity;
 use crate::source::fingerprint;
 
 pub struct Destination {
@@ -14,39 +13,82 @@ pub struct Destination {
     /// What its cursors are kept under. A change of filter or secret leaves it the same.
     pub key: String,
     pub with_routine: bool,
+    /// A target that opens several destinations is spoken of once, under the first.
+    pub is_first: bool,
+    pub standing: Standing,
     types: Vec<&'static str>,
-    severity: Severity,
+    severity: Option<Severity>,
     pub(super) sink: Box<dyn Sink>,
 }
 
 impl Destination {
-    pub fn open(target: &Target) -> Result<Destination> {
-        let sink = (target.open)(target).with_context(|| format!("cannot export to {}", target.kind))?;
-        let Target { kind, types, severity, all, .. } = target.clone();
-        let key = key(kind, target.place.trim_end_matches('/'));
-        Ok(Destination { name: target.name(), kind, key, with_routine: all, types, severity, sink })
+    pub fn open(target: &Target) -> Result<Vec<Destination>> {
+        let sinks = (target.open)(target).with_context(|| format!("cannot export to {}", target.kind))?;
+        let open = |(index, sink): (usize, Box<dyn Sink>)| {
+            let name = target.name() + &beside_logs(&*sink, " ");
+            let plain = Destination::new(name, target.kind, target.place.trim_end_matches('/'), index, sink);
+            let with_routine = plain.with_routine || target.all;
+            Destination { with_routine, types: target.types.clone(), severity: target.severity, ..plain }
+        };
+        Ok(sinks.into_iter().enumerate().map(open).collect())
     }
 
-    /// `None` unless the standard variables name an endpoint.
-    pub fn from_environment() -> Result<Option<Destination>> {
-        Ok(otlp::from_environment()?.map(|(name, sink)| {
-            let key = key("otlp", name.trim_end_matches("/v1/logs"));
-            let (with_routine, types, severity) = Default::default();
-            Destination { name, kind: "otlp", key, with_routine, types, severity, sink }
-        }))
+    /// None unless the standard variables name an endpoint.
+    pub fn from_environment() -> Result<Vec<Destination>> {
+        let open = |(index, (name, sink)): (usize, (String, Box<dyn Sink>))| {
+            let base = Signal::base_of(&name).to_owned();
+            let is_apart = base == name;
+            let name = if is_apart { name + &beside_logs(&*sink, " ") } else { name };
+            Destination::new(name, "otlp", &base, index, sink)
+        };
+        Ok(otlp::from_environment()?.into_iter().enumerate().map(open).collect())
+    }
+
+    fn new(name: String, kind: &'static str, place: &str, index: usize, sink: Box<dyn Sink>) -> Destination {
+        Destination {
+            key: format!("{kind}-{:016x}{}", fingerprint(&[place.as_bytes()]), beside_logs(&*sink, "-")),
+            standing: Standing::new(name.clone()),
+            with_routine: sink.signal() == Some(Signal::Metrics),
+            is_first: index == 0,
+            types: Vec::new(),
+            severity: None,
+            name,
+            kind,
+            sink,
+        }
     }
 
     /// With cursors that are kept by its kind alone, so that correcting its address sends what was held.
     pub fn wherever_it_moves(self) -> Destination {
-        Destination { key: self.kind.into(), ..self }
+        Destination { key: format!("{}{}", self.kind, beside_logs(&*self.sink, "-")), ..self }
     }
 
-    pub(super) fn takes(&self, event: &Event) -> bool {
-        let is_of_type = |wanted: &&str| [event.kind.name(), event.kind.family()].contains(wanted);
-        (self.types.is_empty() || self.types.iter().any(is_of_type)) && Severity::of(event) >= self.severity
+    /// Has those that send metrics report on the others.
+    pub fn introduce(all: &mut [Destination]) {
+        let others = all.iter().filter(|destination| !destination.is_of_metrics());
+        let standings: Vec<_> = others.map(|destination| destination.standing.clone()).collect();
+        all.iter_mut().for_each(|destination| destination.sink.observe(&standings));
+    }
+
+    pub fn is_of_metrics(&self) -> bool {
+        self.sink.signal() == Some(Signal::Metrics)
+    }
+
+    pub(super) fn needs_traces(&self) -> bool {
+        matches!(self.sink.signal(), Some(Signal::Logs | Signal::Traces))
+    }
+
+    pub(super) fn takes(&self, parcel: &Parcel) -> bool {
+        match self.sink.signal() {
+            Some(Signal::Traces) => !parcel.spans.is_empty(),
+            Some(Signal::Metrics) => true,
+            _ => parcel.event.kind.is_among(&self.types) && severity::of(&parcel.event) >= self.severity,
+        }
     }
 }
 
-fn key(kind: &str, place: &str) -> String {
-    format!("{kind}-{:016x}", fingerprint(&[place.as_bytes()]))
+/// What tells a target's traces and metrics from its logs.
+fn beside_logs(sink: &dyn Sink, joint: &str) -> String {
+    let signal = sink.signal().filter(|signal| *signal != Signal::Logs);
+    signal.map(|signal| format!("{joint}{}", signal.name())).unwrap_or_default()
 }

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{Outcome, Sink, Target, fill_batch, ocsf};
-use crate::event::Entry;
+use super::{Outcome, Parcel, Sink, Sinks, Target, fill_batch, ocsf};
 
 const FILE_MAX: u64 = 128 << 20;
 /// How many full files are kept, as `NAME.1` and so on.
@@ -19,10 +18,10 @@ const WRITE_MAX: usize = 1 << 20;
 /// With no path, stdout.
 struct Lines(Option<PathBuf>);
 
-pub fn open(target: &Target) -> Result<Box<dyn Sink>> {
+pub fn open(target: &Target) -> Result<Sinks> {
     let path = (target.place != "-").then(|| std::path::absolute(&target.place)).transpose()?;
     path.as_deref().map(append_to).transpose().with_context(|| format!("cannot write {}", target.place))?;
-    Ok(Box::new(Lines(path)))
+    Ok(vec![Box::new(Lines(path))])
 }
 
 fn append_to(path: &Path) -> io::Result<File> {
@@ -43,7 +42,7 @@ fn append(path: &Path, text: &str) -> io::Result<()> {
 }
 
 impl Sink for Lines {
-    fn send(&mut self, entries: &[Entry]) -> (usize, Outcome) {
+    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
         let lines = fill_batch(entries.iter().map(|entry| ocsf::line(entry, LINE_MAX) + "\n"), String::len, WRITE_MAX);
         let outcome = match &self.0 {
             Some(path) => append(path, &lines.concat()).map_err(|error| Outcome::Hold(None, error.to_string())),

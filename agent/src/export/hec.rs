@@ -5,8 +5,7 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use serde_json::{Value, json};
 
 use super::http::Poster;
-use super::{Outcome, Sink, Target, fill_batch, ocsf};
-use crate::event::Entry;
+use super::{Outcome, Parcel, Sink, Sinks, Target, fill_batch, ocsf};
 
 const REQUEST_MAX: usize = 800_000;
 const EVENT_MAX: usize = 64 * 1024;
@@ -18,7 +17,7 @@ struct Hec {
     token: HeaderValue,
 }
 
-pub fn open(target: &Target) -> Result<Box<dyn Sink>> {
+pub fn open(target: &Target) -> Result<Sinks> {
     let mut url = target.url(["https", "http"])?;
     if url.path() == "/" {
         url.set_path("/services/collector/event");
@@ -26,12 +25,12 @@ pub fn open(target: &Target) -> Result<Box<dyn Sink>> {
     let token = HeaderValue::try_from(format!("Splunk {}", target.secret()?));
     let mut token = token.context("its token holds a character that no header can")?;
     token.set_sensitive(true);
-    Ok(Box::new(Hec { poster: Poster::new(url, target.ca_file.as_deref(), |client| client)?, token }))
+    Ok(vec![Box::new(Hec { poster: Poster::new(url, target.ca_file.as_deref(), |client| client)?, token })])
 }
 
 impl Sink for Hec {
-    fn send(&mut self, entries: &[Entry]) -> (usize, Outcome) {
-        let envelope = |entry: &Entry| {
+    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
+        let envelope = |entry: &Parcel| {
             let (time, host, event) =
                 (entry.event.time.0 as f64 / 1e9, json!(entry.host), ocsf::line(entry, EVENT_MAX));
             format!(r#"{{"time":{time:.3},"host":{host},"source":"sandtrail","sourcetype":"ocsf","event":{event}}}"#)

@@ -4,8 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use reqwest::header::RETRY_AFTER;
-use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, Response, redirect};
+use http_body_util::BodyExt;
+use reqwest::header::HeaderMap;
+use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, StatusCode, redirect};
 use tokio::runtime::Runtime;
 use url::Url;
 
@@ -41,26 +42,26 @@ impl Poster {
         Ok(Poster { url, client: adjust(client).build()?, runtime })
     }
 
+    /// An error says why no answer came.
+    pub fn exchange(&self, fill: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Result<Answer, String> {
+        self.runtime.block_on(async {
+            let sent = fill(self.client.post(self.url.clone())).send().await;
+            let response = sent.map_err(|error| anyhow::Error::from(error.without_url()).root_cause().to_string())?;
+            let (head, mut rest) = hyper::Response::from(response).into_parts();
+            let mut answer = Answer { status: head.status, headers: head.headers, body: Vec::new() };
+            while answer.body.len() < RESPONSE_MAX
+                && let Some(Ok(frame)) = rest.frame().await
+            {
+                answer.body.extend(frame.data_ref().into_iter().flatten());
+                answer.headers.extend(frame.into_trailers().unwrap_or_default());
+            }
+            Ok(answer)
+        })
+    }
+
     /// Returns what the status alone means, and the answer's body.
     pub fn post(&self, fill: impl FnOnce(RequestBuilder) -> RequestBuilder) -> (Outcome, Vec<u8>) {
-        self.runtime.block_on(async {
-            let mut response = match fill(self.client.post(self.url.clone())).send().await {
-                Ok(response) => response,
-                Err(error) => {
-                    return (
-                        Outcome::Hold(None, anyhow::Error::from(error.without_url()).root_cause().to_string()),
-                        Vec::new(),
-                    );
-                }
-            };
-            let mut body = Vec::new();
-            while body.len() < RESPONSE_MAX
-                && let Ok(Some(chunk)) = response.chunk().await
-            {
-                body.extend(chunk);
-            }
-            (judge(&response), body)
-        })
+        self.exchange(fill).map_or_else(|why| (Outcome::Hold(None, why), Vec::new()), |it| (it.judge(), it.body))
     }
 }
 
@@ -68,20 +69,33 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn judge(response: &Response) -> Outcome {
-    let answer = format!("it answered {}", response.status());
-    match response.status().as_u16() {
-        200..=299 => Outcome::Accepted,
-        400 | 422 => Outcome::Rejected(answer),
-        413 => Outcome::TooLarge,
-        300..=499 | 502..=504 => Outcome::Hold(retry_after(response), answer),
-        _ => Outcome::Failed(answer),
-    }
+pub struct Answer {
+    pub status: StatusCode,
+    /// With the trailers.
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
 }
 
-/// Seconds, or a date.
-fn retry_after(response: &Response) -> Option<Duration> {
-    let value = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
-    let until = |date: jiff::ZonedDateTime| Time::from(date.timestamp()).since(Time::now());
-    value.parse().map(Duration::from_secs).ok().or_else(|| jiff::fmt::rfc2822::parse(value).map(until).ok())
+impl Answer {
+    pub fn judge(&self) -> Outcome {
+        let answer = format!("it answered {}", self.status);
+        match self.status.as_u16() {
+            200..=299 => Outcome::Accepted,
+            400 | 422 => Outcome::Rejected(answer),
+            413 => Outcome::TooLarge,
+            300..=499 | 502..=504 => Outcome::Hold(self.retry_after(), answer),
+            _ => Outcome::Failed(answer),
+        }
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    /// Seconds, or a date.
+    fn retry_after(&self) -> Option<Duration> {
+        let value = self.header("retry-after")?;
+        let until = |date: jiff::ZonedDateTime| Time::from(date.timestamp()).since(Time::now());
+        value.parse().map(Duration::from_secs).ok().or_else(|| jiff::fmt::rfc2822::parse(value).map(until).ok())
+    }
 }

@@ -9,9 +9,12 @@ mod hec;
 mod http;
 mod ocsf;
 mod otlp;
+mod parcel;
 mod severity;
+mod standing;
 mod syslog;
 mod target;
+mod trace;
 mod webhook;
 
 use std::time::Duration;
@@ -20,9 +23,11 @@ pub use backlog::Backlog;
 pub use cursors::Cursors;
 pub use delivery::Delivery;
 pub use destination::Destination;
+pub use otlp::Signal;
 pub use target::Target;
 
-use crate::event::Entry;
+use self::parcel::Parcel;
+use self::standing::Standing;
 
 /// How long an event waits, at the least, for its cause to be revised before it is exported.
 pub const SETTLE: Duration = Duration::from_millis(500);
@@ -34,7 +39,7 @@ pub fn http_client() -> reqwest::ClientBuilder {
 
 pub fn bare_http_client() -> reqwest::ClientBuilder {
     choose_cryptography();
-    reqwest::Client::builder()
+    reqwest::Client::builder().http1_only()
 }
 
 fn choose_cryptography() {
@@ -42,10 +47,21 @@ fn choose_cryptography() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
+/// What a target opens: one, but for OTLP, which has one for each signal.
+type Sinks = Vec<Box<dyn Sink>>;
+
 /// One kind of destination.
 trait Sink: Send + Sync {
     /// Sends as many of the entries as fit in one request, and says how many that was.
-    fn send(&mut self, entries: &[Entry]) -> (usize, Outcome);
+    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome);
+
+    /// Which of OTLP's signals it sends, if any.
+    fn signal(&self) -> Option<Signal> {
+        None
+    }
+
+    /// Tells it of all the destinations, for one that reports on them.
+    fn observe(&mut self, _destinations: &[Standing]) {}
 }
 
 /// The first items, up to `max` in size, and always one.

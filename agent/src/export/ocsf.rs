@@ -1,79 +1,164 @@
 //! An event in OCSF 1.8. What has no place there, its cause above all, is under `unmapped.sandtrail`.
 
+use std::cell::Cell;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use super::severity::Severity;
+use super::severity;
 use crate::event::text::head;
-use crate::event::{Access, Entry, Event, Kind, Net, Process, name_of};
+use crate::event::{Access, Entry, Event, Kind, Net, Process, Severity, Status, name_of};
 use crate::view::{self, text::command_line};
 
 const BASE: u32 = 0;
 const FILE: u32 = 1001;
 const PROCESS: u32 = 1007;
+const FINDING: u32 = 2004;
 const NETWORK: u32 = 4001;
 const DNS: u32 = 4003;
 const API: u32 = 6003;
 const OTHER: u32 = 99;
 
-/// The same at every sending.
-pub fn id(entry: &Entry) -> String {
-    format!("{}-{}", entry.sandbox.id, entry.seq)
+/// The parts that every event has are structs, since building them as JSON values would halve the rate.
+#[derive(Serialize)]
+struct Ocsf<'a> {
+    class_uid: u32,
+    category_uid: u32,
+    activity_id: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    activity_name: Option<&'a str>,
+    type_uid: u32,
+    time: i64,
+    severity_id: u8,
+    status_id: u8,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    status_code: Option<&'a str>,
+    message: String,
+    metadata: Metadata<'a>,
+    device: Device<'a>,
+    actor: Actor<'a>,
+    /// What its class adds.
+    #[serde(flatten)]
+    more: Value,
+    unmapped: Unmapped<'a>,
+}
+
+#[derive(Serialize)]
+struct Metadata<'a> {
+    version: &'a str,
+    product: Product,
+    profiles: [&'a str; 1],
+    uid: String,
+    sequence: u64,
+    event_code: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    correlation_uid: Option<&'a Arc<str>>,
+}
+
+#[derive(Serialize)]
+struct Product {
+    name: &'static str,
+    vendor_name: &'static str,
+    version: &'static str,
+}
+
+#[derive(Serialize)]
+struct Device<'a> {
+    type_id: u8,
+    hostname: &'a str,
+}
+
+#[derive(Serialize)]
+struct Actor<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    process: Option<Arc<RawValue>>,
+    app_name: &'a str,
+    app_uid: &'a str,
+}
+
+#[derive(Serialize)]
+struct Unmapped<'a> {
+    sandtrail: &'a Entry,
+}
+
+thread_local! {
+    /// The process of the last event, which is most often that of the next.
+    static LAST_ACTOR: Cell<Option<(Arc<Process>, Arc<RawValue>)>> = const { Cell::new(None) };
 }
 
 /// One line of JSON, whose strings and lists are cut until it has at most `max` bytes.
 pub fn line(entry: &Entry, max: usize) -> String {
-    let mut json = convert(entry);
+    let whole = serde_json::to_string(&convert(entry)).unwrap_or_default();
+    if whole.len() <= max {
+        return whole;
+    }
+    let mut json = serde_json::to_value(convert(entry)).unwrap_or_default();
+    json["metadata"]["is_truncated"] = true.into();
     for limit in [4096, 1024, 256, 64] {
+        shorten(&mut json, limit);
         let line = json.to_string();
         if line.len() <= max {
             return line;
         }
-        shorten(&mut json, limit);
-        json["metadata"]["is_truncated"] = true.into();
     }
-    if json.to_string().len() > max {
-        json["unmapped"] = json!({"sandtrail": {"type": entry.event.kind.name(), "seq": entry.seq}});
-    }
+    json["unmapped"] = json!({"sandtrail": {"type": entry.event.kind.name(), "seq": entry.seq}});
     json.to_string()
 }
 
-fn convert(entry: &Entry) -> Value {
-    let (event, detail) = (&entry.event, entry.event.detail());
+fn convert(entry: &Entry) -> Ocsf<'_> {
+    let (event, detail, sandbox) = (&entry.event, entry.event.detail(), &entry.sandbox);
     let (class, activity) = classify(event);
-    let product = json!({"name": "sandtrail", "vendor_name": "sandtrail", "version": env!("CARGO_PKG_VERSION")});
-    let has_failed = event.error.is_some()
-        || Severity::of(event) > Severity::Info
-        || detail
-            .tool
-            .as_ref()
-            .and_then(|it| it.status)
-            .or(detail.inference.as_ref().and_then(|it| it.status))
-            .is_some_and(|it| it != crate::event::Status::Ok);
-    let process = event.process.as_deref().filter(|it| it.pid != 0).map(|it| of_process(it, &entry.sandbox.name));
-    let mut json = json!({
-        "class_uid": class,
-        "category_uid": class / 1000,
-        "activity_id": activity,
-        "activity_name": (activity == OTHER).then(|| event.kind.name()),
-        "type_uid": class * 100 + activity,
-        "time": event.time.0 / 1_000_000,
-        "severity_id": Severity::of(event) as u8,
-        "status_id": if has_failed { 2 } else { 1 },
-        "status_code": event.error,
-        "message": head(&view::sentence(event), 1024),
-        "metadata": {
-            "version": "1.8.0", "product": product, "profiles": ["host"], "uid": id(entry), "sequence": entry.seq,
-            "event_code": event.kind.name(), "correlation_uid": event.calls().next().filter(|_| event.calls().count() == 1),
-        },
-        "device": {"type_id": 0, "hostname": entry.host},
-        "actor": {"process": process, "app_name": entry.sandbox.name, "app_uid": entry.sandbox.id},
+    let status = detail.tool.as_ref().and_then(|it| it.status).or(detail.inference.as_ref().and_then(|it| it.status));
+    let has_failed =
+        event.error.is_some() || severity::of(event).is_some() || status.is_some_and(|it| it != Status::Ok);
+    let actor = event.process.as_ref().filter(|it| it.pid != 0).and_then(|process| {
+        let known = LAST_ACTOR.take().filter(|(last, _)| Arc::ptr_eq(last, process)).map(|(_, json)| json);
+        let json = known.or_else(|| Some(to_raw_value(&of_process(process, &sandbox.name)).ok()?.into()))?;
+        LAST_ACTOR.set(Some((process.clone(), json.clone())));
+        Some(json)
     });
-    let here = json!({"hostname": entry.host});
-    let more = match (class, &event.file, &detail.net, &detail.dns) {
-        (FILE, Some(file), ..) => json!({"file": of_file(&file.path), "file_result": file.to.as_deref().map(of_file)}),
+    Ocsf {
+        class_uid: class,
+        category_uid: class / 1000,
+        activity_id: activity,
+        activity_name: (activity == OTHER).then(|| event.kind.name()),
+        type_uid: class * 100 + activity,
+        time: event.time.0 / 1_000_000,
+        severity_id: severity::of(event).map_or(1, |severity| severity as u8 + 2),
+        // For a finding, 1 means new.
+        status_id: if has_failed && class != FINDING { 2 } else { 1 },
+        status_code: event.error.as_deref().filter(|_| class != FINDING),
+        message: head(&view::sentence(event), 1024).to_owned(),
+        metadata: Metadata {
+            version: "1.8.0",
+            product: Product { name: "sandtrail", vendor_name: "sandtrail", version: env!("CARGO_PKG_VERSION") },
+            profiles: ["host"],
+            uid: entry.id(),
+            sequence: entry.seq,
+            event_code: event.kind.name(),
+            correlation_uid: event.call(),
+        },
+        device: Device { type_id: 0, hostname: &entry.host },
+        more: of_class(class, entry, actor.as_deref()),
+        actor: Actor { process: actor, app_name: &sandbox.name, app_uid: &sandbox.id },
+        unmapped: Unmapped { sandtrail: entry },
+    }
+}
+
+fn of_class(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
+    let (event, detail) = (&entry.event, entry.event.detail());
+    let here = || json!({"hostname": entry.host});
+    let mut more = match (class, &event.file, &detail.net, &detail.dns) {
+        (FINDING, ..) => of_finding(entry, process),
+        (FILE, Some(file), ..) => {
+            let files = [("file", Some(&file.path)), ("file_result", file.to.as_ref())];
+            files.into_iter().filter_map(|(name, path)| Some((name, of_file(path?)))).collect()
+        }
         (PROCESS, ..) => json!({"process": process, "exit_code": detail.exit.as_ref().and_then(|exit| exit.code)}),
         (NETWORK, _, Some(net), _) => {
-            let (is_inbound, there) = (event.kind == Kind::NetAccept, of_net(net));
+            let (is_inbound, here, there) = (event.kind == Kind::NetAccept, here(), of_net(net));
             let (from, to) = if is_inbound { (&there, &here) } else { (&here, &there) };
             let direction = match event.kind {
                 Kind::NetAccept => 1,
@@ -88,22 +173,18 @@ fn convert(entry: &Entry) -> Value {
         }
         (DNS, _, _, Some(dns)) => {
             let answers = dns.answers.as_ref().map(|all| all.iter().map(|it| json!({"rdata": it})).collect::<Vec<_>>());
-            json!({"src_endpoint": here, "query": {"hostname": dns.name, "type": dns.kind}, "answers": answers})
+            json!({"src_endpoint": here(), "query": {"hostname": dns.name, "type": dns.kind}, "answers": answers})
         }
         (API, ..) => {
             let (tool, reply) = (detail.tool.as_ref(), detail.inference.as_ref());
             let service = tool.and_then(|it| it.server.as_ref()).or(reply.and_then(|it| it.model.as_ref()));
             let api = json!({"operation": tool.map_or("chat", |it| &it.name), "service": service.map(|name| json!({"name": name}))});
-            json!({"api": api, "src_endpoint": here})
+            json!({"api": api, "src_endpoint": here()})
         }
         _ => json!({}),
     };
-    if let (Value::Object(members), Value::Object(more)) = (&mut json, more) {
-        members.extend(more);
-    }
-    drop_nulls(&mut json);
-    json["unmapped"] = json!({"sandtrail": entry});
-    json
+    drop_nulls(&mut more);
+    more
 }
 
 /// The class, and its activity.
@@ -111,6 +192,7 @@ fn classify(event: &Event) -> (u32, u32) {
     let (detail, has_process) = (event.detail(), event.process.as_ref().is_some_and(|process| process.pid != 0));
     match (event.kind, &event.file, &detail.net) {
         (Kind::Gap | Kind::LogEntry | Kind::CauseUpdate, ..) => (BASE, OTHER),
+        (Kind::Finding, ..) => (FINDING, 1),
         (Kind::FileOpen, Some(file), _) if file.created => (FILE, 1),
         (Kind::FileOpen, Some(file), _) => (FILE, if file.access == Some(Access::Read) { 2 } else { 3 }),
         (Kind::FileTruncate, Some(_), _) => (FILE, 3),
@@ -123,7 +205,7 @@ fn classify(event: &Event) -> (u32, u32) {
         (Kind::ProcessJoin | Kind::ProcessLeave, ..) if has_process => (PROCESS, OTHER),
         (Kind::DnsQuery, ..) if detail.dns.is_some() => (DNS, 6),
         (_, _, Some(_)) if event.error.is_some() => (NETWORK, 4),
-        (_, _, Some(_)) if Severity::of(event) == Severity::Medium => (NETWORK, 5),
+        (_, _, Some(_)) if severity::of(event) == Some(Severity::Medium) => (NETWORK, 5),
         (Kind::NetClose, _, Some(_)) => (NETWORK, 2),
         (Kind::NetListen, _, Some(_)) => (NETWORK, 7),
         (_, _, Some(_)) => (NETWORK, 1),
@@ -132,13 +214,39 @@ fn classify(event: &Event) -> (u32, u32) {
     }
 }
 
-fn of_process(process: &Process, sandbox: &str) -> Value {
+/// It stands on its own, since a SIEM may be sent nothing else.
+fn of_finding(entry: &Entry, process: Option<&RawValue>) -> Value {
+    let (event, detail, sandbox) = (&entry.event, entry.event.detail(), &entry.sandbox);
+    let Some(finding) = &detail.finding else { return json!({}) };
+    let user = sandbox.user.as_ref().map(|name| json!({"name": name}));
+    let tool = detail.tool.as_ref().map(|tool| &tool.name).or(event.cause.as_ref().and_then(|it| it.tool.as_ref()));
+    let related: Vec<_> = finding.events.iter().map(|seq| json!({"uid": format!("{}-{seq}", sandbox.id)})).collect();
+    let mut evidence = json!({
+        "actor": {"process": process, "user": user, "app_name": sandbox.name},
+        "container": sandbox.image.as_ref().map(|image| json!({"name": sandbox.name, "image": {"name": image, "uid": image}})),
+        "file": event.file.as_ref().map(|file| of_file(file.to.as_ref().unwrap_or(&file.path))),
+        "dst_endpoint": detail.net.as_ref().map(of_net),
+        "api": tool.map(|tool| json!({"operation": tool, "request": event.call().map(|call| json!({"uid": call}))})),
+    });
+    drop_nulls(&mut evidence);
     json!({
+        "is_alert": finding.severity >= Severity::Medium, "evidences": [evidence],
+        "finding_info": {
+            "uid": entry.id(), "title": finding.rule, "desc": finding.summary, "related_events": related,
+            "analytic": {"name": finding.rule, "type_id": 1},
+        },
+    })
+}
+
+fn of_process(process: &Process, sandbox: &str) -> Value {
+    let mut json = json!({
         "pid": process.pid, "uid": process.id, "name": process.name(), "path": process.exe, "sandbox": sandbox,
         "cmd_line": process.argv.as_deref().map(command_line), "working_directory": process.cwd,
         "user": process.uid.map(|uid| json!({"uid": uid.to_string()})),
         "parent_process": process.parent.map(|parent| json!({"pid": parent.pid, "uid": parent})),
-    })
+    });
+    drop_nulls(&mut json);
+    json
 }
 
 fn of_file(path: &str) -> Value {

@@ -13,9 +13,8 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use rustls_platform_verifier::ConfigVerifierExt;
 use url::Url;
 
-use super::severity::Severity;
-use super::{Outcome, Sink, Target, fill_batch, http, ocsf};
-use crate::event::Entry;
+use super::{Outcome, Parcel, Sink, Sinks, Target, fill_batch, http, ocsf, severity};
+use crate::event::{Entry, Severity};
 
 /// With its header, this is within rsyslog's 8,096 bytes. It would take the excess for a message of its own.
 const EVENT_MAX: usize = 7600;
@@ -35,7 +34,7 @@ struct Syslog {
     recent: VecDeque<String>,
 }
 
-pub fn open(target: &Target) -> Result<Box<dyn Sink>> {
+pub fn open(target: &Target) -> Result<Sinks> {
     let url = target.url(["tls", "tcp"])?;
     super::choose_cryptography();
     let tls = match &target.ca_file {
@@ -54,7 +53,7 @@ pub fn open(target: &Target) -> Result<Box<dyn Sink>> {
             )
         }
     };
-    Ok(Box::new(Syslog { url, tls: tls.map(Arc::new), line: None, recent: VecDeque::new() }))
+    Ok(vec![Box::new(Syslog { url, tls: tls.map(Arc::new), line: None, recent: VecDeque::new() })])
 }
 
 impl Syslog {
@@ -107,10 +106,11 @@ fn is_open((socket, stream): &mut (TcpStream, Box<dyn Stream>)) -> bool {
 }
 
 fn frame(entry: &Entry) -> String {
-    let level = match Severity::of(&entry.event) {
-        Severity::Info => 6,
-        Severity::Low => 5,
-        Severity::Medium => 4,
+    let level = match severity::of(&entry.event) {
+        None => 6,
+        Some(Severity::Low) => 5,
+        Some(Severity::Medium) => 4,
+        Some(Severity::High) => 3,
     };
     let host: String = entry.host.chars().filter(char::is_ascii_graphic).take(255).collect();
     let (time, kind, host) =
@@ -121,8 +121,8 @@ fn frame(entry: &Entry) -> String {
 }
 
 impl Sink for Syslog {
-    fn send(&mut self, entries: &[Entry]) -> (usize, Outcome) {
-        let frames = fill_batch(entries.iter().map(frame), String::len, WRITE_MAX);
+    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
+        let frames = fill_batch(entries.iter().map(|entry| frame(entry)), String::len, WRITE_MAX);
         let written = self.write(frames.concat());
         (
             frames.len(),

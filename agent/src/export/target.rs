@@ -7,10 +7,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use url::Url;
 
-use super::Sink;
-use super::severity::Severity;
+use super::{Signal, Sinks, severity};
+use crate::event::Severity;
 
-type Opener = fn(&Target) -> Result<Box<dyn Sink>>;
+type Opener = fn(&Target) -> Result<Sinks>;
 
 /// Each with the variable that holds its secret, unless it is told of another.
 const KINDS: &[(&str, Opener, Option<&str>)] = &[
@@ -28,7 +28,9 @@ pub struct Target {
     pub place: String,
     pub(super) open: Opener,
     pub(super) types: Vec<&'static str>,
-    pub(super) severity: Severity,
+    pub(super) severity: Option<Severity>,
+    pub signals: Vec<Signal>,
+    pub(super) protocol: Option<String>,
     pub(super) all: bool,
     pub(super) ca_file: Option<PathBuf>,
     secret_file: Option<PathBuf>,
@@ -55,6 +57,8 @@ impl FromStr for Target {
             open,
             types,
             severity,
+            signals: Signal::ALL.into(),
+            protocol: None,
             all,
             ca_file,
             secret_file,
@@ -66,12 +70,18 @@ impl FromStr for Target {
                 ("types", list) => {
                     target.types = list.split('+').map(crate::view::parse_type).collect::<Result<_>>()?
                 }
-                ("severity", least) => target.severity = least.parse()?,
+                ("severity", least) => target.severity = severity::parse(least)?,
+                ("signals", list) if kind == "otlp" => {
+                    target.signals = list.split('+').map(Signal::parse).collect::<Result<_>>()?
+                }
+                ("protocol", name) if kind == "otlp" => target.protocol = Some(name.into()),
                 ("ca_file", path) => target.ca_file = Some(path.into()),
                 ("secret_file", path) => target.secret_file = Some(path.into()),
                 ("secret_env", name) => target.secret_variable = Some(name.into()),
                 (other, _) => {
-                    bail!("{other:?} is no option; they are types, severity, all, ca_file, secret_file and secret_env")
+                    bail!(
+                        "{other:?} is no option; they are types, severity, all, ca_file, secret_file, secret_env and, for otlp, signals and protocol"
+                    )
                 }
             }
         }
@@ -103,7 +113,7 @@ impl Target {
     }
 
     /// Without the credentials that a URL can hold, in its path too if it is a webhook's.
-    pub(super) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         let url = Url::parse(&self.place).ok().filter(Url::has_host);
         let origin =
             url.map(|url| format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPort]));

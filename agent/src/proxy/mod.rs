@@ -90,7 +90,7 @@ impl Proxy {
         let is_websocket = header(request.headers(), "upgrade").is_some_and(|to| to.eq_ignore_ascii_case("websocket"));
         let upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
-        let exchange = (head.method == Method::POST).then(|| route.open(header(&head.headers, "content-encoding")));
+        let exchange = (head.method == Method::POST).then(|| route.open(&head.headers));
         let exchange = Shared(Arc::new(Mutex::new(exchange)));
         keep_end_to_end(&mut head.headers, is_websocket);
         // Compressed frames could not be read.
@@ -144,10 +144,11 @@ impl Proxy {
 }
 
 impl Route {
-    fn open(&self, encoding: Option<&str>) -> Exchange {
+    fn open(&self, headers: &hyper::HeaderMap) -> Exchange {
         let Placing { hook, sandbox, is_open } = &self.placing;
         let request = Request::new(self.url.path()).host(self.url.host_str().unwrap_or_default());
-        let request = request.encoding(encoding).sandbox(sandbox.as_deref());
+        let request = request.encoding(header(headers, "content-encoding")).traceparent(header(headers, "traceparent"));
+        let request = request.sandbox(sandbox.as_deref());
         hook.request(if *is_open { request.connection(self.ends.0, self.ends.1) } else { request })
     }
 }

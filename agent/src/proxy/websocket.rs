@@ -32,7 +32,7 @@ pub async fn relay(client: OnUpgrade, server: reqwest::Response, route: Route) -
         let show = |starts: bool, payload: &[u8]| {
             if starts {
                 was_answered.store(false, order);
-                drop(asking.replace(Some(route.open(None))));
+                drop(asking.replace(Some(route.open(&hyper::HeaderMap::new()))));
             }
             asking.with(|exchange| exchange.request_body(payload));
         };

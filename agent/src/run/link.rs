@@ -11,6 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::collector::control::{self, Reply, Request};
+use crate::event::Health;
 
 const GONE: &str = "the collector has ended before the run did";
 /// How long `run` stays to see its trail sealed.
@@ -43,6 +44,12 @@ impl Link {
     pub fn tell(&self, request: &Request) {
         // If the collector has gone, waiting for its reply says so.
         let _ = control::send(&self.stream, request);
+    }
+
+    /// For other threads.
+    pub fn health_teller(&self) -> impl Fn(Health) + Clone + use<> {
+        let stream = std::sync::Arc::new(self.stream.try_clone());
+        move |health| stream.iter().for_each(|stream| drop(control::send(stream, &Request::Health(health.clone()))))
     }
 
     pub fn ask(&self, request: &Request) -> Result<Reply> {

@@ -96,7 +96,7 @@ pub fn run(
     })?;
     inherited.let_go();
     let started = Instant::now();
-    let readers = outputs.start(&trail);
+    let readers = outputs.start(&trail, link.health_teller());
     let ending = match &child {
         Ok(child) => signals.wait_for(child.id(), witness),
         Err(error) => {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use crate::event::Health;
 use crate::export::{Cursors, Delivery, Destination, SETTLE, Target};
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
@@ -48,8 +49,9 @@ impl Outputs {
         let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
         let otlp =
             Destination::from_environment().inspect_err(|error| log::warn!("events will not be exported: {error:#}"));
-        let mut destinations = self.exports.iter().map(Destination::open).collect::<Result<Vec<_>>>()?;
-        destinations.extend(otlp.unwrap_or_default());
+        let named = self.exports.iter().map(Destination::open).collect::<Result<Vec<_>>>()?;
+        let mut destinations: Vec<_> = named.into_iter().chain(otlp).flatten().collect();
+        Destination::introduce(&mut destinations);
         destinations.iter_mut().for_each(|destination| destination.with_routine |= self.all);
         self.copy.as_ref().map(create).transpose()?;
         Ok(Opened { lines: self.lines.as_ref().map(create).transpose()?, destinations, wanted: self })
@@ -58,10 +60,12 @@ impl Outputs {
 
 impl Opened {
     pub fn announce(&self) {
-        self.destinations.iter().for_each(|destination| log::info!("sending events to {}", destination.name));
+        let firsts = self.destinations.iter().filter(|destination| destination.is_first);
+        firsts.for_each(|destination| log::info!("sending events to {}", destination.name));
     }
 
-    pub fn start(self, trail: &Path) -> Readers {
+    /// `tell` puts a change in a destination's health in the trail.
+    pub fn start(self, trail: &Path, tell: impl Fn(Health) + Clone + Send + Sync + 'static) -> Readers {
         let Opened { wanted, lines, destinations } = self;
         let is_complete = Arc::new(AtomicBool::new(false));
         let follower = |settle: Duration| {
@@ -80,6 +84,7 @@ impl Opened {
             printers.push(thread::spawn(|| print(follower, to_file()).context("cannot write the --output file")));
         }
         let deliver = |destination: Destination| {
+            destination.standing.report_to(tell.clone());
             let cursors = Cursors::of_user(&destination.key, wanted.data_folder.as_deref());
             Some((destination.kind, Delivery::of_trail(destination, follower(SETTLE)?, cursors, drop)))
         };
@@ -95,12 +100,11 @@ impl Readers {
         self.is_complete.store(true, Ordering::Release);
         self.printers.into_iter().flat_map(JoinHandle::join).for_each(warn);
         let id = self.trail.file_stem().unwrap_or_default().to_string_lossy();
-        thread::scope(|scope| {
-            for (kind, delivery) in self.deliveries {
-                let advice = format!("`sandtrail export {id} --resume --to {kind}=…` sends what it has not had");
-                scope.spawn(move || delivery.finish().unwrap_or_else(|error| log::warn!("{error:#}; {advice}")));
-            }
-        });
+        let (kinds, deliveries): (Vec<_>, _) = self.deliveries.into_iter().unzip();
+        for (kind, outcome) in kinds.into_iter().zip(Delivery::finish_all(deliveries)) {
+            let advice = format!("`sandtrail export {id} --resume --to {kind}=…` sends what it has not had");
+            outcome.unwrap_or_else(|error| log::warn!("{error:#}; {advice}"));
+        }
         if let Some(copy) = &self.wanted.copy {
             let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::arguments;
 use crate::event::text::head;
-use crate::event::{Event, Inference, Kind, Source, Time, Tool};
+use crate::event::{Event, Inference, Kind, Source, Time, Tool, TraceParent};
 
 /// Of an id, a tool, a server, a model or a rule.
 const NAME_MAX: usize = 128;
@@ -127,6 +127,7 @@ impl Claim {
                 &mut inference.error,
             ];
             names.into_iter().flatten().chain([&mut inference.id]).for_each(|name| cut(name, NAME_MAX));
+            inference.traceparent.take_if(|it| TraceParent::parse(it).is_none());
             inference.calls.truncate(CALLS_MAX);
             inference.calls.iter_mut().for_each(|call| _ = shorten(call));
         }
@@ -159,6 +160,7 @@ impl Claim {
             for name in [&mut tool.call, &mut tool.name].into_iter().chain(&mut tool.parent).chain(&mut tool.alias) {
                 tool.truncated |= shorten(name);
             }
+            tool.traceparent.take_if(|it| TraceParent::parse(it).is_none());
             tool.truncated |= arguments::fit(&mut tool.arguments);
         }
     }

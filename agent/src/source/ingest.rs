@@ -14,14 +14,15 @@ use sandtrail_common::ingest::{Capture, LINE_MAX, Message, Outcome, PROTOCOL};
 use super::{Claim, Seat, ServerId, arguments, socket};
 use crate::clock::Clock;
 use crate::event::text::head;
-use crate::event::{Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, Trust, milliseconds};
+use crate::event::{
+    Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, TraceParent, Trust, milliseconds,
+};
 use crate::recent::Recent;
 use crate::sandbox::{cgroups, process};
 
 const CONNECTIONS_MAX: usize = 128;
 /// For one tap.
 const OPEN_CALLS_MAX: usize = 256;
-const TRACEPARENT_LEN: usize = 55;
 /// Of a tool, a server or a call.
 const NAME_MAX: usize = 128;
 /// How much is read from one tap before the kernel's ring gets its turn.
@@ -300,9 +301,7 @@ impl Ingest {
                 };
                 connection.open.insert(key, (time, tool.clone()));
                 let truncated = arguments::fit(&mut arguments) || truncated || name.len().max(server.len()) > NAME_MAX;
-                let traceparent = traceparent.filter(|it| {
-                    it.len() == TRACEPARENT_LEN && it.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
-                });
+                let traceparent = traceparent.filter(|it| TraceParent::parse(it).is_some());
                 out.push(connection.event(time, Kind::ToolStart, Tool { arguments, truncated, traceparent, ..tool }));
             }
             Message::CallEnd { time, key, outcome } => {

@@ -17,6 +17,7 @@ use crate::source::logs::Checkpoint;
 
 /// The most rows that one read goes through. A reader holds nothing between reads, however slow it is.
 const ROWS_AT_ONCE: i64 = 2048;
+const LANDMARKS_AT_ONCE: u32 = 256;
 const PENDING_PAUSE: Duration = Duration::from_millis(50);
 const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
 
@@ -93,6 +94,16 @@ impl Reader {
         Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
     }
 
+    /// The `seq` of the oldest event that retention has left, or 0.
+    pub fn first_seq(&self) -> Result<u64> {
+        let mut statement = self.connection.prepare_cached("SELECT ifnull(min(seq), 0) FROM events")?;
+        Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The newest event.
     pub fn last(&mut self) -> Result<Option<Entry>> {
         let mut statement =
@@ -133,11 +144,24 @@ impl Reader {
 
     /// The calls, replies, gaps, revisions, start and stop after `seq`, found without a scan.
     pub fn landmarks(&mut self, after: u64) -> Result<Vec<Entry>> {
-        let query = format!("SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) WHERE seq > ? ORDER BY seq");
+        self.some_landmarks(after, u32::MAX)
+    }
+
+    pub fn some_landmarks(&mut self, after: u64, most: u32) -> Result<Vec<Entry>> {
+        let query =
+            format!("SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) WHERE seq > ? ORDER BY seq LIMIT ?");
         let mut statement = self.connection.prepare_cached(&query)?;
-        let entries =
-            statement.query_and_then([after as i64], |row| self.parts.entry(&self.connection, &self.about, row))?;
+        let entries = statement
+            .query_and_then([after as i64, most.into()], |row| self.parts.entry(&self.connection, &self.about, row))?;
         entries.collect()
+    }
+
+    /// One event, as it was stored.
+    pub fn at(&mut self, seq: u64) -> Result<Option<Entry>> {
+        let mut statement = self.connection.prepare_cached(&format!("SELECT {COLUMNS} FROM events WHERE seq = ?"))?;
+        let mut found =
+            statement.query_and_then([seq as i64], |row| self.parts.entry(&self.connection, &self.about, row))?;
+        found.next().transpose()
     }
 
     pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
@@ -188,8 +212,8 @@ impl Reader {
         if cursor == self.cursor {
             return Ok(None);
         }
-        for landmark in self.landmarks(self.hindsight.read_up_to)? {
-            self.hindsight.learn(&landmark);
+        while let landmarks @ [_, ..] = &self.some_landmarks(self.hindsight.read_up_to, LANDMARKS_AT_ONCE)?[..] {
+            landmarks.iter().for_each(|landmark| self.hindsight.learn(landmark));
         }
         entries.iter_mut().for_each(|entry| self.hindsight.apply(entry));
         let is_pending =
@@ -230,7 +254,7 @@ impl Parts {
             routine: shape.routine,
             cause: id(4)?.map(cause).transpose()?,
         };
-        let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop);
+        let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop | Kind::Finding);
         let sandbox = if is_about_sandbox { Arc::new(about.sandbox.clone()) } else { self.sandbox.clone() };
         Ok(Entry { v: event::VERSION, seq: row.get::<_, i64>(0)? as u64, host: about.host.clone(), sandbox, event })
     }

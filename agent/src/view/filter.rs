@@ -40,9 +40,9 @@ impl Filter {
     /// Routine events are left to the reader, which can skip them cheaply.
     pub fn admits(&self, event: &Event, is_for_people: bool) -> bool {
         let is_asked_for = self.all || !is_for_people || self.path.is_some() || !self.types.is_empty();
-        let is_of_type = |wanted: &&str| [event.kind.name(), event.kind.family()].contains(wanted);
+
         (is_asked_for || !is_folded(event))
-            && (self.types.is_empty() || self.types.iter().any(is_of_type))
+            && event.kind.is_among(&self.types)
             && self.since.is_none_or(|since| event.time >= since)
             && self.until.is_none_or(|until| event.time <= until)
             && self.call.as_deref().is_none_or(|wanted| event.calls().any(|call| is_call(call, wanted)))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::{compare, spread};
+use super::{compare, measure, spread};
 use crate::harness::{Scene, SpawnExt, act, stdout};
 use crate::logs::{SESSION, stamp};
 
@@ -92,13 +92,6 @@ fn openshell(step: u64, time: &str) -> Vec<Value> {
         step % 97
     );
     vec![format!("{time} OCSF NET:OPEN [INFO] {verdict}").into()]
-}
-
-/// The seconds that a command takes, and its most resident megabytes. A small shell forks it, or it would count ours.
-fn measure(scene: &Scene, command: &str) -> (f64, f64) {
-    let began = Instant::now();
-    let output = scene.command(["/usr/bin/time", "-f", "%M", "sh", "-c", &format!("exec {command} > out")]).succeed();
-    (began.elapsed().as_secs_f64(), crate::harness::stderr(&output).trim().parse::<f64>().unwrap() / 1000.0)
 }
 
 pub fn import(scene: &Scene) {

@@ -1,11 +1,12 @@
 //! What sandtrail costs, as ratios within one run. The machine's speed drifts, so the contenders take turns.
 
 mod daemon;
+pub mod export;
 mod latency;
 mod logs;
 mod probes;
 
-use crate::harness::Scene;
+use crate::harness::{Scene, SpawnExt, stderr};
 
 const ROUNDS: usize = 11;
 
@@ -15,6 +16,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("probes", probes::run),
     ("daemon", daemon::run),
     ("import", logs::import),
+    ("export", export::run),
     ("hook", logs::hook),
     ("latency", latency::run),
     ("attribution", crate::attribution::benchmark),
@@ -44,4 +46,11 @@ fn compare(title: &str, contenders: &[(&str, &dyn Fn() -> f64)]) {
         let (added, ..) = spread(rounds.iter().map(|round| round[index] - round[0]).collect());
         println!("  {name:<26} {nanoseconds:>9.0} ns  {added:>+9.0}  {ratio:>6.2}x  ({least:.2} to {most:.2})");
     }
+}
+
+/// The seconds that a command takes, and its most resident megabytes. A small shell forks it, or it would count ours.
+fn measure(scene: &Scene, command: &str) -> (f64, f64) {
+    let began = std::time::Instant::now();
+    let output = scene.command(["/usr/bin/time", "-f", "%M", "sh", "-c", &format!("exec {command} > out")]).succeed();
+    (began.elapsed().as_secs_f64(), stderr(&output).lines().last().unwrap().parse::<f64>().unwrap() / 1000.0)
 }

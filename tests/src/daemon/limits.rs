@@ -43,7 +43,7 @@ fn with_retention<'a>(scene: &'a Scene, limits: &str) -> crate::harness::daemon:
     scene.daemon(&["--config", "config.toml"])
 }
 
-fn many_paths() {
+pub fn many_paths() {
     for n in 0..40_000 {
         drop(File::open(format!("absent-{n}")));
         if n % 1000 == 0 {

@@ -8,6 +8,10 @@ use serde_json::Value;
 
 use super::{SpawnExt, signal};
 
+pub fn free_address() -> String {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}
+
 /// A request or a response.
 #[derive(Debug, Default)]
 pub struct Message {

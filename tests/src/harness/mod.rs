@@ -6,6 +6,7 @@ pub mod agent;
 pub mod daemon;
 pub mod http;
 pub mod mcp;
+pub mod rotel;
 mod scene;
 mod trail;
 

@@ -25,11 +25,19 @@ pub struct Archive<'a> {
     shell: &'a Shell,
     /// A private apt configuration and its package lists, made when something is first missing from the cache.
     apt: Option<TempDir>,
+    /// A later release to take packages from instead.
+    suite: Option<&'a str>,
 }
 
 impl<'a> Archive<'a> {
     pub fn new(shell: &'a Shell) -> Archive<'a> {
-        Archive { shell, apt: None }
+        Archive { shell, apt: None, suite: None }
+    }
+
+    /// The files of a package of Debian 13 that runs on Debian 12 too.
+    pub fn of_trixie(shell: &'a Shell, name: &str) -> Result<PathBuf> {
+        let architecture = if cfg!(target_arch = "aarch64") { Architecture::Arm64 } else { Architecture::Amd64 };
+        Archive { shell, apt: None, suite: Some("trixie") }.unpack(architecture, Wanted::Only(&[name]))
     }
 
     /// Returns a folder that holds the packages' files.
@@ -76,7 +84,7 @@ impl<'a> Archive<'a> {
     fn config(&mut self) -> Result<PathBuf> {
         let apt = match self.apt.take() {
             Some(apt) => apt,
-            None => private_apt(self.shell)?,
+            None => private_apt(self.shell, self.suite)?,
         };
         Ok(config_in(self.apt.insert(apt).path()))
     }
@@ -86,10 +94,10 @@ fn config_in(folder: &Path) -> PathBuf {
     folder.join("apt.conf")
 }
 
-fn private_apt(shell: &Shell) -> Result<TempDir> {
+fn private_apt(shell: &Shell, suite: Option<&str>) -> Result<TempDir> {
     let apt = tempfile::tempdir()?;
     let (folder, config) = (apt.path().display(), config_in(apt.path()));
-    shell.write_file(apt.path().join("sources.list"), sources(shell)?)?;
+    shell.write_file(apt.path().join("sources.list"), sources(shell, suite)?)?;
     shell.write_file(apt.path().join("status"), "")?;
     shell.create_dir(apt.path().join("lists/partial"))?;
     // The hooks are cleared because they act on the system's own folders.
@@ -115,8 +123,8 @@ fn private_apt(shell: &Shell) -> Result<TempDir> {
 }
 
 /// The system's own sources of Debian 12.
-fn sources(shell: &Shell) -> Result<String> {
-    const NEED: &str = "the virtual machines need a host that runs Debian 12, such as a container of it";
+fn sources(shell: &Shell, instead: Option<&str>) -> Result<String> {
+    const NEED: &str = "the heavy tests need a host that runs Debian 12, such as a container of it";
     let format = "$(REPO_URI) $(RELEASE)";
     let all = cmd!(shell, "apt-get indextargets --no-release-info --format {format} 'Component: main'")
         .read()
@@ -124,6 +132,9 @@ fn sources(shell: &Shell) -> Result<String> {
     let lines: BTreeSet<_> = all
         .lines()
         .filter(|source| source.split_once(' ').is_some_and(|(_, suite)| SUITES.contains(&suite)))
+        .filter_map(|source| {
+            instead.map_or(Some(source.into()), |suite| Some(format!("{} {suite}", source.strip_suffix(" bookworm")?)))
+        })
         .map(|source| format!("deb [signed-by={KEYRING} target=Packages] {source} main\n"))
         .collect();
     ensure!(!lines.is_empty(), NEED);

@@ -17,7 +17,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use xshell::Shell;
 
-use self::debian::Archive;
+pub use self::debian::Archive;
 use self::image::Image;
 use self::kernel::Architecture;
 pub use self::kernel::Kernel;

@@ -3,13 +3,19 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use percent_encoding::percent_decode_str;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
+use super::Signal;
+
 pub struct Settings {
+    pub signal: Signal,
     pub url: Url,
+    pub is_grpc: bool,
+    /// It goes wherever the logs do, and that may be a store of logs alone.
+    pub is_optional: bool,
     pub headers: HeaderMap,
     pub timeout: Duration,
     pub is_gzipped: bool,
@@ -20,25 +26,33 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Settings>> {
+    /// `None` if the signal is not to be sent.
+    pub fn read(signal: Signal, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Settings>> {
         let get = |name: &str| variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-        let for_logs = |name: &str| get(&format!("OTEL_EXPORTER_OTLP_LOGS_{name}"));
+        let capitals = signal.name().to_ascii_uppercase();
+        let own = |name: &str| get(&format!("OTEL_EXPORTER_OTLP_{capitals}_{name}"));
         let for_all = |name: &str| get(&format!("OTEL_EXPORTER_OTLP_{name}"));
-        let option = |name: &str| for_logs(name).or_else(|| for_all(name));
+        let option = |name: &str| own(name).or_else(|| for_all(name));
 
         let is = |name: &str, value: &str| get(name).is_some_and(|found| found.eq_ignore_ascii_case(value));
-        let base = || for_all("ENDPOINT").map(|base| format!("{}/v1/logs", base.trim_end_matches('/')));
-        let endpoint = for_logs("ENDPOINT").or_else(base);
-        let Some(endpoint) = endpoint.filter(|_| !is("OTEL_SDK_DISABLED", "true") && !is("OTEL_LOGS_EXPORTER", "none"))
-        else {
-            return Ok(None);
+        let is_off = is("OTEL_SDK_DISABLED", "true") || is(&format!("OTEL_{capitals}_EXPORTER"), "none");
+        let Some(endpoint) = option("ENDPOINT").filter(|_| !is_off) else { return Ok(None) };
+        let is_grpc = match option("PROTOCOL").as_deref() {
+            None | Some("http/protobuf") => false,
+            Some("grpc") => true,
+            Some(_) => bail!("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf (usually on port 4318) or grpc (4317)"),
+        };
+        let is_insecure = option("INSECURE").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
+        let endpoint = match (is_grpc, own("ENDPOINT")) {
+            (true, _) if !endpoint.contains("://") => {
+                format!("http{}://{endpoint}", if is_insecure { "" } else { "s" })
+            }
+            (false, None) => format!("{}/v1/{}", endpoint.trim_end_matches('/'), signal.name()),
+            _ => endpoint,
         };
         let url = Url::parse(&endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.context("OTEL_EXPORTER_OTLP_ENDPOINT must be a URL such as http://localhost:4318")?;
-        ensure!(
-            option("PROTOCOL").is_none_or(|protocol| protocol == "http/protobuf"),
-            "OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, which receivers usually take on port 4318"
-        );
+        let is_optional = signal != Signal::Logs && own("ENDPOINT").is_none() && !is("OTEL_LOGS_EXPORTER", "none");
 
         let mut headers = HeaderMap::new();
         for (name, value) in
@@ -66,7 +80,23 @@ impl Settings {
             "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must be set together"
         );
         let identity = certificate.zip(key).map(Into::into);
-        Ok(Some(Settings { url, headers, timeout, is_gzipped: compression == "gzip", ca_file, identity, resource }))
+        Ok(Some(Settings {
+            signal,
+            url,
+            is_grpc,
+            is_optional,
+            headers,
+            timeout,
+            is_gzipped: compression == "gzip",
+            ca_file,
+            identity,
+            resource,
+        }))
+    }
+
+    /// The endpoint, less any credentials that it holds.
+    pub fn shown(&self) -> String {
+        format!("{}{}", self.url.origin().ascii_serialization(), self.url.path().trim_end_matches('/'))
     }
 }
 
@@ -82,7 +112,7 @@ mod tests {
 
     fn read(variables: &[(&str, &str)]) -> Result<Option<Settings>> {
         let find = |name: &str| variables.iter().find(|(suffix, _)| name == format!("OTEL_{suffix}"));
-        Settings::read(|name| find(name).map(|(_, value)| value.to_string()))
+        Settings::read(Signal::Logs, |name| find(name).map(|(_, value)| value.to_string()))
     }
 
     #[test]
@@ -94,6 +124,9 @@ mod tests {
         assert_eq!(url(&[general, ("LOGS_EXPORTER", "none")]), None);
         assert_eq!(url(&[("EXPORTER_OTLP_ENDPOINT", "")]), None);
         assert!(read(&[("EXPORTER_OTLP_ENDPOINT", "host:4318")]).is_err());
+        let (bare, grpc) = (("EXPORTER_OTLP_ENDPOINT", "host:4317"), ("EXPORTER_OTLP_PROTOCOL", "grpc"));
+        assert_eq!(url(&[bare, grpc]).unwrap(), "https://host:4317/");
+        assert_eq!(url(&[bare, grpc, ("EXPORTER_OTLP_INSECURE", "true")]).unwrap(), "http://host:4317/");
     }
 
     #[test]

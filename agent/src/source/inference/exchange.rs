@@ -40,7 +40,14 @@ impl Exchange {
         let provider = Some(dialect.provider.to_owned());
         Exchange {
             reply: Reply::new(
-                Inference { id, provider, host: opening.host, model: opening.model, ..Inference::default() },
+                Inference {
+                    id,
+                    provider,
+                    host: opening.host,
+                    model: opening.model,
+                    traceparent: opening.traceparent,
+                    ..Inference::default()
+                },
                 capture,
             ),
             dialect,

@@ -22,7 +22,8 @@ const FIELDS: [&str; 11] = [
 ];
 
 fn open(api: Api, request: &str, status: u16, encoding: &str) -> Exchange {
-    let opening = Opening { api, model: None, host: None, encoding: None, sandbox: None, connection: None };
+    let opening =
+        Opening { api, model: None, host: None, encoding: None, sandbox: None, traceparent: None, connection: None };
     let mut exchange = Exchange::new(opening, Time(0), Trust::Host, Capture::Nothing);
     exchange.request_body(request.as_bytes());
     exchange.response(status, encoding, Time(0));

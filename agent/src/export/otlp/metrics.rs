@@ -1,0 +1,234 @@
+//! Metrics of the events that pass, kept and sent by the OpenTelemetry SDK.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use foldhash::{HashMap, HashSet};
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{Counter, Gauge, Histogram, Meter, MeterProvider};
+use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
+use opentelemetry_otlp::{MetricExporter, Protocol, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::metrics::SdkMeterProvider;
+
+use super::channel::Channel;
+use super::{Signal, attributes};
+use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
+use crate::export::{Outcome, Parcel, Sink, Standing};
+
+/// A sandbox chooses the names of tools and models. Those beyond this many are all `other`.
+const NAMES_MAX: usize = 64;
+
+pub struct Metrics {
+    /// Dropping it sends the last values.
+    _provider: SdkMeterProvider,
+    meter: Meter,
+    /// On every point, since Prometheus keeps a resource's attributes apart.
+    host: KeyValue,
+    counters: HashMap<&'static str, Counter<u64>>,
+    histograms: HashMap<&'static str, Histogram<f64>>,
+    sandboxes: Gauge<u64>,
+    running: HashSet<String>,
+    names: BTreeMap<&'static str, HashSet<String>>,
+}
+
+type Labels<'a> = &'a [(&'static str, &'a str)];
+
+impl Metrics {
+    pub fn new(channel: Channel) -> Result<Metrics> {
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        // Runs count side by side on one host, and their series must not be taken for one.
+        let instance = format!("{host}-{}", std::process::id());
+        let resource = attributes::resource(&host, &instance, &channel.settings.resource);
+        let resource = resource.into_iter().map(|(key, value)| KeyValue::new(key, value));
+        let builder = MetricExporter::builder().with_http().with_protocol(Protocol::HttpBinary);
+        let builder = builder.with_endpoint(channel.settings.shown());
+        let exporter = builder.with_http_client(Carrier { channel, is_failing: false.into() }).build()?;
+        let provider = SdkMeterProvider::builder()
+            .with_resource(Resource::builder_empty().with_attributes(resource).build())
+            .with_periodic_exporter(exporter)
+            .build();
+        let meter = provider.meter("sandtrail");
+        let (counters, histograms, running, names) = Default::default();
+        let (sandboxes, host) = (meter.u64_gauge("sandtrail.sandboxes").build(), KeyValue::new("host.name", host));
+        let mut metrics = Metrics { _provider: provider, meter, host, counters, histograms, sandboxes, running, names };
+        metrics.start_at_zero();
+        Ok(metrics)
+    }
+
+    /// An alert on an increase would miss a series that is born with its first count.
+    fn start_at_zero(&mut self) {
+        self.sandboxes.record(0, &self.labels(&[]));
+        for cause in ["exact", "inferred", "ambiguous", "harness", "unexplained"] {
+            self.count("sandtrail.causes", 0, &[("sandtrail.cause", cause)]);
+        }
+        for action in ["allow", "deny"] {
+            self.count("sandtrail.verdicts", 0, &[("sandtrail.action", action)]);
+        }
+        GapReason::ALL.iter().for_each(|reason| self.count_gaps(*reason, 0, 0));
+    }
+
+    fn labels(&self, labels: Labels) -> Vec<KeyValue> {
+        labels.iter().map(|(key, value)| KeyValue::new(*key, value.to_string())).chain([self.host.clone()]).collect()
+    }
+
+    fn count(&mut self, name: &'static str, count: u64, labels: Labels) {
+        let labels = self.labels(labels);
+        self.counters.entry(name).or_insert_with(|| self.meter.u64_counter(name).build()).add(count, &labels);
+    }
+
+    fn count_gaps(&mut self, reason: GapReason, gaps: u64, lost: u64) {
+        let reason = name_of(&reason);
+        self.count("sandtrail.gaps", gaps, &[("sandtrail.reason", &reason)]);
+        self.count("sandtrail.lost_events", lost, &[("sandtrail.reason", &reason)]);
+    }
+
+    /// The buckets are the conventions': fourteen, each `step` times the last.
+    fn measure(
+        &mut self,
+        name: &'static str,
+        (unit, least, step): (&'static str, f64, f64),
+        value: f64,
+        labels: Labels,
+    ) {
+        let labels = self.labels(labels);
+        let bounds = || (0..14).map(|power| least * step.powi(power)).collect();
+        let build = || self.meter.f64_histogram(name).with_unit(unit).with_boundaries(bounds()).build();
+        self.histograms.entry(name).or_insert_with(build).record(value, &labels);
+    }
+
+    fn time(&mut self, name: &'static str, milliseconds: Option<f64>, labels: Labels) {
+        milliseconds.into_iter().for_each(|time| self.measure(name, ("s", 0.01, 2.0), time / 1000.0, labels));
+    }
+
+    fn named<'a>(&mut self, key: &'static str, name: Option<&'a str>) -> (&'static str, &'a str) {
+        let (known, name) = (self.names.entry(key).or_default(), name.filter(|it| !it.is_empty()).unwrap_or("unknown"));
+        (
+            key,
+            if known.contains(name) || (known.len() < NAMES_MAX && known.insert(name.into())) { name } else { "other" },
+        )
+    }
+
+    fn note_request(&mut self, request: &Inference) {
+        let provider = self.named("gen_ai.provider.name", request.provider.as_deref());
+        let model = self.named("gen_ai.request.model", request.model.as_deref());
+        let (chat, status) =
+            (("gen_ai.operation.name", "chat"), name_of(&request.status.unwrap_or(crate::event::Status::Ok)));
+        self.count("sandtrail.requests", 1, &[provider, model, ("sandtrail.status", &status)]);
+        self.time("gen_ai.client.operation.duration", request.duration_ms, &[provider, model, chat]);
+        self.time("gen_ai.client.operation.time_to_first_chunk", request.first_token_ms, &[provider, model, chat]);
+        for (sort, tokens) in [("input", request.input_tokens), ("output", request.output_tokens)] {
+            let (labels, scale) = ([provider, model, chat, ("gen_ai.token.type", sort)], ("{token}", 1.0, 4.0));
+            tokens
+                .into_iter()
+                .for_each(|tokens| self.measure("gen_ai.client.token.usage", scale, tokens as f64, &labels));
+        }
+    }
+
+    fn note(&mut self, event: &Event) {
+        let detail = event.detail();
+        match (event.kind, &detail.tool, &detail.inference) {
+            (Kind::ToolEnd, Some(tool), _) => {
+                let name = self.named("gen_ai.tool.name", Some(&tool.name));
+                self.count("sandtrail.calls", 1, &[name, ("sandtrail.status", &name_of(&tool.status))]);
+                self.time("gen_ai.execute_tool.duration", tool.duration_ms, &[name]);
+            }
+            (Kind::InferenceEnd, _, Some(request)) => self.note_request(request),
+            _ => {}
+        }
+        if let Some(policy) = detail.policy.as_ref().filter(|_| event.kind == Kind::PolicyDecision) {
+            self.count("sandtrail.verdicts", 1, &[("sandtrail.action", &name_of(&policy.action))]);
+        }
+        if let Some(finding) = &detail.finding {
+            let rule = self.named("sandtrail.rule", Some(&finding.rule));
+            self.count("sandtrail.findings", 1, &[rule, ("sandtrail.severity", &name_of(&finding.severity))]);
+        }
+        detail.gap.iter().for_each(|gap| self.count_gaps(gap.reason, 1, gap.count.unwrap_or(1)));
+    }
+}
+
+impl Sink for Metrics {
+    fn send(&mut self, parcels: &[Parcel]) -> (usize, Outcome) {
+        let (mut events, mut causes) = (HashMap::<_, u64>::default(), HashMap::<_, u64>::default());
+        for Event { kind, source, routine, cause, .. } in parcels.iter().map(|parcel| &parcel.event) {
+            *events.entry((*kind, *source)).or_default() += 1;
+            if let Some(cause) = cause.as_ref().filter(|_| *source == Source::Kernel && !routine) {
+                *causes.entry((cause.certainty, cause.reason == Some(Reason::Harness))).or_default() += 1;
+            }
+        }
+        for ((kind, source), count) in events {
+            self.count(
+                "sandtrail.events",
+                count,
+                &[("sandtrail.type", kind.name()), ("sandtrail.source", &name_of(&source))],
+            );
+        }
+        for (sort, count) in causes {
+            let cause = match sort {
+                (Certainty::None, true) => "harness".into(),
+                (Certainty::None, false) => "unexplained".into(),
+                (certainty, _) => name_of(&certainty),
+            };
+            self.count("sandtrail.causes", count, &[("sandtrail.cause", &cause)]);
+        }
+        parcels.iter().filter(|parcel| parcel.event.detail.is_some()).for_each(|parcel| self.note(&parcel.event));
+        // A batch is of one sandbox.
+        match parcels.last() {
+            Some(last) if last.event.kind == Kind::SandboxStop => _ = self.running.remove(&last.sandbox.id),
+            last => self.running.extend(last.map(|last| last.sandbox.id.clone())),
+        }
+        self.sandboxes.record(self.running.len() as u64, &self.labels(&[]));
+        (parcels.len(), Outcome::Accepted)
+    }
+
+    fn signal(&self) -> Option<Signal> {
+        Some(Signal::Metrics)
+    }
+
+    fn observe(&mut self, destinations: &[Standing]) {
+        let label = |it: &Standing| (it.clone(), self.labels(&[("sandtrail.exporter", it.name())]));
+        let all: Vec<_> = destinations.iter().map(label).collect();
+        let each = |measure: fn(&Standing) -> u64| {
+            let all = all.clone();
+            move |observer: &dyn opentelemetry::metrics::AsyncInstrument<u64>| {
+                all.iter().for_each(|(standing, labels)| observer.observe(measure(standing), labels))
+            }
+        };
+        let meter = &self.meter;
+        meter.u64_observable_gauge("sandtrail.exporter.lag").with_callback(each(Standing::lag)).build();
+        meter.u64_observable_gauge("sandtrail.exporter.up").with_callback(each(|it| (!it.is_held()).into())).build();
+        meter.u64_observable_counter("sandtrail.exporter.rejected").with_callback(each(|it| it.get().rejected)).build();
+    }
+}
+
+/// Takes the SDK's requests over our own line, which knows gRPC and the TLS settings. Nothing is sent twice, since the
+/// next request holds the same counts.
+struct Carrier {
+    channel: Channel,
+    is_failing: AtomicBool,
+}
+
+impl fmt::Debug for Carrier {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.channel.settings.shown())
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpClient for Carrier {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        let is_gzipped = request.headers().contains_key("content-encoding");
+        let complaint = match self.channel.send(request.into_body().into(), is_gzipped) {
+            Outcome::Accepted => None,
+            Outcome::TooLarge => Some("they are too large".into()),
+            Outcome::PartlyRejected(_, why) | Outcome::Hold(_, why) | Outcome::Failed(why) | Outcome::Rejected(why) => {
+                Some(why)
+            }
+        };
+        let was_failing = self.is_failing.swap(complaint.is_some(), Ordering::Relaxed);
+        complaint.iter().filter(|_| !was_failing).for_each(|why| log::warn!("cannot send metrics to {self:?}: {why}"));
+        Ok(Response::new(Bytes::new()))
+    }
+}

@@ -1,0 +1,220 @@
+//! A trail as traces, one for each turn: a model request, the calls that it asked for, and their commands.
+//!
+//! Ids are made from the trail's own, so that logs and spans agree and a span that is sent again is the same.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::correlate::profiles;
+use crate::event::{Entry, Exit, Inference, Kind, Process, ProcessId, Source, Status, Time, Tool, TraceParent};
+use crate::recent::Recent;
+use crate::trail::Reader;
+
+/// Tempo refuses a trace of over 5 MB, and a build starts thousands of programs.
+const COMMANDS_OF_A_CALL_MAX: usize = 256;
+const RUNNING_MAX: usize = 4096;
+const CALLS_KEPT: usize = 4096;
+const NESTING_MAX: usize = 8;
+/// Another source may tell of a call later, so between one and two times this many landmarks are read ahead.
+const READ_AHEAD: u32 = 512;
+/// How many events before the cursor are read again after a restart, for the commands that were running.
+const RECALLED: u64 = 32 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub trace: u128,
+    pub span: u64,
+    pub parent: Option<u64>,
+}
+
+/// It ends at the time of the event that it comes with.
+pub struct Span {
+    pub place: Place,
+    pub start: Time,
+    pub work: Work,
+}
+
+pub enum Work {
+    Request(Inference),
+    Call(Tool),
+    Command { process: Process, exit: Option<Exit>, call: Arc<str> },
+}
+
+/// What all sources have said of a call.
+#[derive(Default)]
+struct Call {
+    start: Option<Time>,
+    /// Without its arguments, which can be large.
+    tool: Tool,
+    arguments_at: Option<u64>,
+    /// It never changes once it has been given out.
+    place: Option<Place>,
+    commands: usize,
+}
+
+pub struct Tracer {
+    sandbox: String,
+    calls: Recent<Arc<str>, Call>,
+    /// The trace contexts that model requests carried.
+    requests: Recent<String, TraceParent>,
+    running: HashMap<ProcessId, Span>,
+    /// The first and the last `seq` of the landmarks that were read last.
+    learned: (u64, u64),
+    has_begun: bool,
+}
+
+impl Tracer {
+    pub fn new(sandbox: String) -> Tracer {
+        let (calls, requests) = (Recent::new(CALLS_KEPT), Recent::new(CALLS_KEPT));
+        Tracer { sandbox, calls, requests, running: HashMap::default(), learned: (0, 0), has_begun: false }
+    }
+
+    /// Before each batch, which goes from `sent` to the reader's cursor.
+    pub fn prepare(&mut self, reader: &mut Reader, sent: u64) -> Result<()> {
+        if !std::mem::replace(&mut self.has_begun, true) && sent > 0 {
+            let mut past = Reader::open(reader.path())?;
+            (past.cursor, past.with_routine) = (sent.saturating_sub(RECALLED), false);
+            while let Some(entries) = past.read_up_to(sent)? {
+                self.read_ahead(&mut past)?;
+                entries.iter().try_for_each(|entry| self.follow(entry, &mut past).map(drop))?;
+            }
+        }
+        self.read_ahead(reader)
+    }
+
+    /// Returns the place of the event's cause, and the spans that it ends.
+    pub fn follow(&mut self, Entry { event, .. }: &Entry, reader: &mut Reader) -> Result<(Option<Place>, Vec<Span>)> {
+        let (detail, mut spans) = (event.detail(), Vec::new());
+        let before = |duration_ms: Option<f64>| {
+            event.time - Duration::try_from_secs_f64(duration_ms.unwrap_or(0.0) / 1000.0).unwrap_or_default()
+        };
+        if let Some(request) = &detail.inference {
+            self.learn_request(request);
+            let place = self.place_of_request(&request.id);
+            let span = || Span { place, start: before(request.duration_ms), work: Work::Request(request.clone()) };
+            return Ok((Some(place), (event.kind == Kind::InferenceEnd).then(span).into_iter().collect()));
+        }
+        let caused = event.call().map(|call| (call, self.place_of_call(call, NESTING_MAX)));
+        match (event.kind, caused, &event.process, &detail.tool) {
+            (Kind::ToolEnd, Some((id, place)), _, Some(end)) => {
+                let call = self.calls.get(id);
+                let told = call.and_then(|call| call.arguments_at).map(|seq| reader.at(seq)).transpose()?.flatten();
+                let arguments = told.and_then(|entry| entry.event.detail?.tool?.arguments);
+                let tool = Tool { arguments, ..call.map_or(end, |call| &call.tool).clone() };
+                let start = call.and_then(|call| call.start).unwrap_or(before(end.duration_ms));
+                spans.push(Span { place, start, work: Work::Call(tool) });
+            }
+            (Kind::ProcessExec, Some((call, place)), Some(process), _) if event.error.is_none() => {
+                self.run(process, call, place, event.time)
+            }
+            (Kind::ProcessExit | Kind::ProcessLeave, _, Some(process), _) => {
+                spans.extend(self.running.remove(&process.id));
+                if let Some(Span { work: Work::Command { exit, .. }, .. }) = spans.last_mut() {
+                    exit.clone_from(&detail.exit);
+                }
+            }
+            (Kind::SandboxStop, ..) => spans.extend(self.running.drain().map(|(_, span)| span)),
+            _ => {}
+        }
+        Ok((caused.map(|(_, place)| place), spans))
+    }
+
+    fn read_ahead(&mut self, reader: &mut Reader) -> Result<()> {
+        while self.learned.0 <= reader.cursor {
+            let landmarks = reader.some_landmarks(self.learned.1, READ_AHEAD)?;
+            let (Some(first), Some(last)) = (landmarks.first(), landmarks.last()) else { break };
+            let is_full = landmarks.len() == READ_AHEAD as usize;
+            self.learned = (if is_full { first.seq } else { self.learned.0 }, last.seq);
+            landmarks.into_iter().for_each(|landmark| self.learn(landmark));
+        }
+        Ok(())
+    }
+
+    fn learn(&mut self, Entry { seq, event, .. }: Entry) {
+        let Some(detail) = event.detail.filter(|_| event.kind != Kind::Finding) else { return };
+        if let Some(request) = &detail.inference {
+            self.learn_request(request);
+            request.calls.iter().for_each(|id| _ = self.call(id).tool.inference.get_or_insert(request.id.clone()));
+        }
+        let Some(told) = detail.tool else { return };
+        let Call { start, tool, arguments_at, .. } = self.call(&told.call);
+        if told.status.is_none() {
+            *start = Some(start.map_or(event.time, |start| start.min(event.time)));
+        }
+        // A server knows its tool by the bare name.
+        if tool.name.is_empty() || (event.source == Source::Mcp && !told.name.is_empty()) {
+            tool.name = told.name;
+        }
+        if told.status.is_some() && matches!(tool.status, None | Some(Status::Ok | Status::Lost)) {
+            tool.status = told.status;
+        }
+        *arguments_at = arguments_at.or(told.arguments.map(|_| seq));
+        tool.server = tool.server.take().or(told.server);
+        tool.parent = tool.parent.take().or(told.parent);
+        tool.inference = tool.inference.take().or(told.inference);
+        tool.traceparent = tool.traceparent.take().or(told.traceparent);
+    }
+
+    fn learn_request(&mut self, request: &Inference) {
+        if let Some(context) = request.traceparent.as_deref().and_then(TraceParent::parse) {
+            self.requests.insert(request.id.clone(), context);
+        }
+    }
+
+    fn call(&mut self, id: &Arc<str>) -> &mut Call {
+        self.calls.refresh(id, || Call { tool: Tool { call: id.clone(), ..Tool::default() }, ..Call::default() })
+    }
+
+    /// The place of a span beneath `parent`, or else of the root of a trace.
+    fn place(&self, sort: &str, id: &str, parent: Option<TraceParent>) -> Place {
+        // Zero is no id.
+        let own = xxh3_128(format!("{} {sort} {id}", self.sandbox).as_bytes()) | 1;
+        Place { trace: parent.map_or(own, |it| it.trace), span: own as u64, parent: parent.map(|it| it.span) }
+    }
+
+    fn place_of_request(&self, id: &str) -> Place {
+        self.place("request", id, self.requests.get(id).copied())
+    }
+
+    fn place_of_call(&mut self, id: &Arc<str>, depth: usize) -> Place {
+        let call = self.call(id);
+        if let Some(place) = call.place {
+            return place;
+        }
+        let Tool { traceparent, inference, parent, .. } = call.tool.clone();
+        // A subagent's calls have turns of their own, and a script's have not.
+        let is_nested = |parent: &Arc<str>| inference.is_none() || self.call(parent).tool.inference == inference;
+        let outer = parent.filter(is_nested).filter(|_| depth > 0);
+        let above = outer.map(|outer| self.place_of_call(&outer, depth - 1));
+        let above = above.or_else(|| Some(self.place_of_request(inference.as_ref()?))).map(Place::as_parent);
+        let place = self.place("call", id, traceparent.as_deref().and_then(TraceParent::parse).or(above));
+        *self.call(id).place.get_or_insert(place)
+    }
+
+    /// A process that runs one program after another has one span, named for the last.
+    fn run(&mut self, process: &Process, call: &Arc<str>, of_call: Place, time: Time) {
+        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else { return };
+        let work =
+            Work::Command { process: Process { argv: Some(argv), ..process.clone() }, exit: None, call: call.clone() };
+        if let Some(span) = self.running.get_mut(&process.id) {
+            span.work = work;
+        } else if self.running.len() < RUNNING_MAX && self.call(call).commands < COMMANDS_OF_A_CALL_MAX {
+            self.call(call).commands += 1;
+            let is_of_this_call = |span: &&Span| matches!(&span.work, Work::Command { call: its, .. } if its == call);
+            let parent = process.parent.and_then(|parent| self.running.get(&parent)).filter(is_of_this_call);
+            let parent = parent.map_or(of_call, |span| span.place).as_parent();
+            let place = self.place("process", &process.id.to_string(), Some(parent));
+            self.running.insert(process.id, Span { place, start: time, work });
+        }
+    }
+}
+
+impl Place {
+    fn as_parent(self) -> TraceParent {
+        TraceParent { trace: self.trace, span: self.span }
+    }
+}
