@@ -17,6 +17,9 @@ tests! {
     events_that_retention_takes_first_are_a_gap,
     a_dead_receiver_delays_the_exit_only_briefly,
     a_wrong_setting_is_named_and_the_command_runs,
+    a_receiver_that_fails_for_seconds_costs_no_event,
+    headers_go_only_to_the_receiver_that_they_are_for,
+    the_daemon_sends_its_metrics_when_it_stops,
 }
 
 /// Answers each request as `answer` says for its number and size, and keeps the heads and bodies that it accepts.
@@ -161,4 +164,27 @@ fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
     let stands_for = |it: &serde_json::Value| it["gap"]["count"].as_u64().filter(|_| it["gap"]["problem"].is_string());
     assert!(received.iter().any(|it| stands_for(it) > Some(1000)));
     assert_eq!(received.last().unwrap()["seq"], received.iter().map(|it| stands_for(it).unwrap_or(1)).sum::<u64>());
+}
+
+fn a_receiver_that_fails_for_seconds_costs_no_event(scene: &Scene) {
+    let (url, accepted) = receiver(|number, _| if number < 16 { "500 Oops" } else { "200 OK" });
+    scene.run(&[], "true").succeed();
+    scene.sandtrail(&["export", "--to", &format!("otlp={url}")]).succeed();
+    assert!(accepted.lock().unwrap().contains("sandtrail.sandbox.start"));
+}
+
+fn headers_go_only_to_the_receiver_that_they_are_for(scene: &Scene) {
+    let [(usual, of_usual), (other, of_other), (own, of_own)] = [(); 3].map(|()| receiver(|_, _| "200 OK"));
+    scene.write("headers", "x-key=own\n");
+    let exports = ["--export", &format!("otlp={other}"), "--export", &format!("otlp={own},secret_file=headers")];
+    let variables = [("OTEL_EXPORTER_OTLP_ENDPOINT", &*usual), ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=usual")];
+    scene.run(&exports, "true").envs(variables).succeed();
+    let key = |accepted: Arc<Mutex<String>>| ["usual", "own"].map(|key| accepted.lock().unwrap().contains(&format!("x-key: {key}")));
+    assert_eq!([of_usual, of_other, of_own].map(key), [[true, false], [false, false], [false, true]]);
+}
+
+fn the_daemon_sends_its_metrics_when_it_stops(scene: &Scene) {
+    let (url, accepted) = receiver(|_, _| "200 OK");
+    scene.daemon(&["--cgroup", "boxes/*", "--export", &format!("otlp={url},signals=metrics")]).stop();
+    assert!(accepted.lock().unwrap().contains("sandtrail.sandboxes"));
 }

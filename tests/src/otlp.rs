@@ -109,4 +109,8 @@ fn a_store_of_logs_alone_is_no_failure(scene: &Scene) {
     let said = stderr(&scene.sandtrail(&["export", "--to", &format!("otlp={url}")]).succeed());
     assert_eq!(said.matches("takes no traces").count(), 1, "{said}");
     scene.sandtrail(&["export", "--to", &format!("otlp={url},signals=traces")]).exit_with(1);
+
+    let nowhere = http::serve(|_, client| write!(client, "HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n").unwrap());
+    let said = stderr(&scene.sandtrail(&["export", "--to", &format!("otlp={nowhere}")]).exit_with(1));
+    assert!(!said.contains("left out"), "{said}");
 }

@@ -7,7 +7,7 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Global;
-use crate::export::{Cursors, Delivery, Destination, Signal, Target};
+use crate::export::{Cursors, Delivery, Destination, Patience, Signal, Target};
 use crate::trail::{Follower, Reader};
 
 #[derive(Args)]
@@ -45,9 +45,9 @@ impl Export {
             let follower = Follower::new(reader, Duration::ZERO, Arc::new(true.into()));
             deliveries.push(Delivery::of_trail(destination, follower, cursors, move |sent| shown.set_position(sent)));
         }
-        let outcome = Delivery::finish_all(deliveries).into_iter().collect::<Result<()>>();
+        let outcome = Delivery::finish_all(deliveries, Patience::Long, &trail.about.sandbox.id).into_iter().collect::<Result<()>>();
         bar.finish_and_clear();
-        outcome.map_err(|error| anyhow::anyhow!("{error:#}; --resume sends what it has not had"))?;
+        outcome?;
         if first > last {
             log::info!("{} has had all of it already", target.name())
         } else {

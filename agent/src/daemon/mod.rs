@@ -46,9 +46,10 @@ const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const IDLE_PAUSE: Duration = Duration::from_secs(10);
 /// How long the host's logs wait at the start for the sandboxes that they may name to be found.
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(3);
-/// Of the five seconds that stopping may take: for reading the ring, and for sealing finished trails.
+/// Of the five seconds that stopping may take: for reading the ring, for sealing finished trails, and for metrics.
 const DRAIN_MAX: Duration = Duration::from_millis(1500);
 const SEAL_MAX: Duration = Duration::from_millis(1000);
+const FLUSH_MAX: Duration = Duration::from_millis(1000);
 
 struct Daemon {
     collector: Collector,
@@ -189,10 +190,11 @@ impl Daemon {
     fn tend(&mut self) {
         let Daemon { collector, registry, discovery, runs, logs, outsiders, keeper, backlogs, .. } = self;
         discovery.tend(registry, collector);
-        if discovery.has_settled() || self.started.elapsed() > DISCOVERY_PATIENCE {
+        let knows_all_names = discovery.has_settled() || self.started.elapsed() > DISCOVERY_PATIENCE;
+        if knows_all_names {
             logs.tend(registry, collector);
-            outsiders.tend(logs, registry, collector);
         }
+        outsiders.tend(knows_all_names, logs, registry, collector);
         runs.tend(collector);
         if discovery.has_settled() {
             for (trail, last) in registry.close_orphans(collector) {
@@ -299,6 +301,7 @@ impl Daemon {
         }
         self.logs.save_all(&self.collector);
         self.registry.await_sealing(SEAL_MAX);
+        Backlog::flush_all(self.backlogs, FLUSH_MAX);
         log::info!("stopped");
         Ok(())
     }

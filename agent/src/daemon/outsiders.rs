@@ -102,7 +102,8 @@ impl Outsiders {
         self.connections.retain(|connection| connection.key != key);
     }
 
-    pub fn tend(&mut self, logs: &mut HostLogs, registry: &mut Registry, collector: &mut Collector) {
+    /// Until the daemon `knows_all_names`, a request that would begin a trail of its own waits.
+    pub fn tend(&mut self, knows_all_names: bool, logs: &mut HostLogs, registry: &mut Registry, collector: &mut Collector) {
         let mut proxies = std::mem::take(&mut self.proxies);
         for proxy in &mut proxies {
             for _ in 0..BATCHES_AT_ONCE {
@@ -117,17 +118,20 @@ impl Outsiders {
                     .filter(|key| registry.is_open_to(*key, proxy.uid));
                 let last =
                     proxy.last.filter(|key| address == Address::default() && collector.recordings.contains_key(key));
-                let by_name = || {
-                    logs.sandbox_named(address.sandbox.as_deref().unwrap_or(UNPLACED), proxy.uid, registry, collector)
-                };
+                let name = address.sandbox.as_deref().unwrap_or(UNPLACED);
+                if !knows_all_names && seen.or(last).or_else(|| registry.named(name, proxy.uid)).is_none() {
+                    proxy.next = Some(batch);
+                    break;
+                }
+                let by_name = || logs.sandbox_named(name, proxy.uid, registry, collector);
                 proxy.last = seen.or(last).or_else(by_name);
                 proxy.last.into_iter().zip([batch]).for_each(|(key, batch)| collector.deliver(key, batch));
             }
-            if proxy.next.is_some() {
+            if proxy.next.is_some() && knows_all_names {
                 collector.rope().ring();
             }
         }
-        proxies.retain(|proxy| !proxy.feed.has_ended);
+        proxies.retain(|proxy| !proxy.feed.has_ended || proxy.next.is_some());
         self.proxies = proxies;
     }
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::parcel::pack;
 use super::trace::Tracer;
-use super::{Cursors, Delivery, Destination, Parcel, SETTLE, Standing};
+use super::{Cursors, Delivery, Destination, Flusher, Parcel, SETTLE, Standing};
 use crate::event::Time;
 use crate::recent::Recent;
 use crate::trail::{About, DataFolder, Reader};
@@ -41,6 +41,7 @@ pub struct Backlog {
     pub standing: Standing,
     grown: Instant,
     is_settling: bool,
+    flusher: Option<Flusher>,
 }
 
 impl Backlog {
@@ -67,10 +68,11 @@ impl Backlog {
             tracers: destination.needs_traces().then(BTreeMap::new),
             with_routine: destination.with_routine,
         };
+        let flusher = destination.sink.flusher();
         let Delivery { standing, .. } = Delivery::start(destination, move || Ok(Some(feed.next())));
         let measured = shared.clone();
         standing.measure_lag_by(move |_| measured.trails().values().map(|it| it.written.saturating_sub(it.sent)).sum());
-        Ok(Backlog { shared, cursors, standing, grown: Instant::now(), is_settling: false })
+        Ok(Backlog { shared, cursors, standing, grown: Instant::now(), is_settling: false, flusher })
     }
 
     /// Takes the last `seq` of each live trail. What was there the time before has now settled.
@@ -94,6 +96,16 @@ impl Backlog {
         let progress = self.entry(&mut trails, trail);
         *progress = Progress { settled: last, written: last, is_complete: true, ..*progress };
         self.shared.has_grown.notify_one();
+    }
+
+    /// Sends the last metrics. Events need no farewell, since their cursors are kept.
+    pub fn flush_all(backlogs: Vec<Backlog>, patience: Duration) {
+        let (busy, done) = std::sync::mpsc::channel::<()>();
+        for (flush, busy) in backlogs.into_iter().filter_map(|backlog| Some((backlog.flusher?, busy.clone()))) {
+            std::thread::spawn(move || (flush(), drop(busy)));
+        }
+        drop(busy);
+        let _ = done.recv_timeout(patience);
     }
 
     /// Whether [`Backlog::grow`] needs to be called again soon.

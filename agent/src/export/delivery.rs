@@ -15,15 +15,25 @@ const BACKOFF_FIRST: Duration = Duration::from_millis(100);
 const BACKOFF_MAX: Duration = Duration::from_secs(30);
 /// The longest wait that a receiver can ask for.
 const RETRY_AFTER_MAX: Duration = Duration::from_secs(300);
-/// How often a request that makes the receiver fail is tried: for about a minute.
-const TRIES: u32 = 10;
+/// How long a request that makes the receiver fail is tried.
+const FAILING_MAX: Duration = Duration::from_secs(60);
 /// At the end of a run, how long a destination may accept nothing before it is given up on.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// How long the last events are waited for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Patience {
+    /// Someone is waiting for a command to end.
+    Short,
+    /// Sending is the job, so a receiver that is slow, or asks for time, gets it.
+    Long,
+}
 
 pub struct Delivery {
     pub standing: Standing,
     /// Metrics are never sent later, so there is no advice to give about them.
     can_resume: bool,
+    kind: &'static str,
     thread: JoinHandle<Result<()>>,
 }
 
@@ -33,7 +43,7 @@ impl Delivery {
         mut destination: Destination,
         mut feed: impl FnMut() -> Result<Option<Vec<Parcel>>> + Send + 'static,
     ) -> Delivery {
-        let (standing, can_resume) = (destination.standing.clone(), !destination.is_of_metrics());
+        let (standing, can_resume, kind) = (destination.standing.clone(), !destination.is_of_metrics(), destination.kind);
         let thread = thread::spawn(move || {
             let mut limit = usize::MAX;
             while let Some(mut parcels) = feed()? {
@@ -44,7 +54,7 @@ impl Delivery {
             }
             Ok(())
         });
-        Delivery { standing, can_resume, thread }
+        Delivery { standing, can_resume, kind, thread }
     }
 
     /// Delivers one trail, and notes in `cursors` how far it has got. `show` is told of that too.
@@ -78,12 +88,13 @@ impl Delivery {
         })
     }
 
-    /// Waits for the rest to be sent, for as long as it keeps going.
-    pub fn finish(self) -> Result<()> {
-        let Delivery { standing, can_resume, thread } = self;
+    /// Waits for the rest to be sent, for as long as it keeps going. `export` is the command to advise.
+    fn finish(self, patience: Patience, export: &str) -> Result<()> {
+        let Delivery { standing, can_resume, thread, .. } = self;
         standing.get().is_urgent = true;
         let (mut cursor, mut moved) = (0, Instant::now());
-        while !thread.is_finished() && moved.elapsed() < PATIENCE {
+        let allowed = || if patience == Patience::Long && !standing.get().is_hopeless { RETRY_AFTER_MAX } else { PATIENCE };
+        while !thread.is_finished() && moved.elapsed() < allowed() {
             thread::sleep(Duration::from_millis(2));
             if std::mem::replace(&mut cursor, standing.get().cursor) != cursor {
                 moved = Instant::now();
@@ -96,28 +107,33 @@ impl Delivery {
                 return Ok(());
             }
             let why = if standing.is_held() { &complaint } else { "it does not answer" };
-            bail!("events from seq {} on did not reach {name}: {why}. They are still in the trail", cursor + 1);
+            let first = cursor + 1;
+            bail!("events from seq {first} on did not reach {name}: {why}. They are still in the trail; `{export} --resume` sends them");
         }
         thread.join().map_err(|_| anyhow!("the exporter failed"))??;
         if rejected > 0 {
-            bail!("{name} rejected {rejected} events: {complaint}. They are still in the trail");
+            bail!("{name} rejected {rejected} events: {complaint}. They are still in the trail; `{export}` sends it all again");
         }
         Ok(())
     }
 
     /// Finishes several at once, so that a dead one delays no other.
-    pub fn finish_all(deliveries: Vec<Delivery>) -> Vec<Result<()>> {
-        let waiting: Vec<_> = deliveries.into_iter().map(|delivery| thread::spawn(|| delivery.finish())).collect();
+    pub fn finish_all(deliveries: Vec<Delivery>, patience: Patience, id: &str) -> Vec<Result<()>> {
+        let finish = |delivery: Delivery| {
+            let export = format!("sandtrail export {id} --to {}=…", delivery.kind);
+            thread::spawn(move || delivery.finish(patience, &export))
+        };
+        let waiting: Vec<_> = deliveries.into_iter().map(finish).collect();
         waiting.into_iter().flat_map(JoinHandle::join).collect()
     }
 }
 
 /// Returns once each event has been accepted or finally rejected. `limit` is the most that the receiver takes at once.
 fn deliver(Destination { sink, standing, .. }: &mut Destination, mut parcels: &[Parcel], limit: &mut usize) {
-    let (mut backoff, mut failures) = (BACKOFF_FIRST, 0);
+    let (mut backoff, mut failing_since) = (BACKOFF_FIRST, None);
     while !parcels.is_empty() {
         let (count, outcome) = sink.send(&parcels[..parcels.len().min(*limit)]);
-        failures += u32::from(matches!(outcome, Outcome::Failed(_)));
+        standing.get().is_hopeless = matches!(outcome, Outcome::Hold(None, _));
         let rejection = match outcome {
             Outcome::Accepted => None,
             Outcome::PartlyRejected(rejected, why) => Some((rejected, why)),
@@ -126,7 +142,7 @@ fn deliver(Destination { sink, standing, .. }: &mut Destination, mut parcels: &[
                 continue;
             }
             Outcome::TooLarge => Some((1, "one is too large".into())),
-            Outcome::Failed(why) if failures >= TRIES => Some((count as u64, why)),
+            Outcome::Failed(why) if failing_since.get_or_insert_with(Instant::now).elapsed() >= FAILING_MAX => Some((count as u64, why)),
             Outcome::Rejected(why) => Some((count as u64, why)),
             Outcome::Hold(Some(asked), why) => {
                 standing.hold(why);
@@ -145,7 +161,7 @@ fn deliver(Destination { sink, standing, .. }: &mut Destination, mut parcels: &[
             *limit += count.div_ceil(8);
         }
         standing.advance(parcels[count - 1].seq, rejection);
-        (parcels, backoff, failures) = (&parcels[count..], BACKOFF_FIRST, 0);
+        (parcels, backoff, failing_since) = (&parcels[count..], BACKOFF_FIRST, None);
     }
 }
 

@@ -63,8 +63,17 @@ impl Destination {
         Destination { key: format!("{}{}", self.kind, beside_logs(&*self.sink, "-")), ..self }
     }
 
-    /// Has those that send metrics report on the others.
+    /// Numbers those that have one name, and has those that send metrics report on the others.
     pub fn introduce(all: &mut [Destination]) {
+        let mut namesakes = foldhash::HashMap::<String, u32>::default();
+        for destination in all.iter_mut() {
+            let count = namesakes.entry(destination.name.clone()).or_default();
+            *count += 1;
+            if *count > 1 {
+                destination.name += &format!(" ({count})");
+                destination.standing = Standing::new(destination.name.clone());
+            }
+        }
         let others = all.iter().filter(|destination| !destination.is_of_metrics());
         let standings: Vec<_> = others.map(|destination| destination.standing.clone()).collect();
         all.iter_mut().for_each(|destination| destination.sink.observe(&standings));

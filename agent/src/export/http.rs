@@ -44,8 +44,12 @@ impl Poster {
 
     /// An error says why no answer came.
     pub fn exchange(&self, fill: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Result<Answer, String> {
+        self.exchange_at(self.url.clone(), fill)
+    }
+
+    pub fn exchange_at(&self, url: Url, fill: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Result<Answer, String> {
         self.runtime.block_on(async {
-            let sent = fill(self.client.post(self.url.clone())).send().await;
+            let sent = fill(self.client.post(url)).send().await;
             let response = sent.map_err(|error| anyhow::Error::from(error.without_url()).root_cause().to_string())?;
             let (head, mut rest) = hyper::Response::from(response).into_parts();
             let mut answer = Answer { status: head.status, headers: head.headers, body: Vec::new() };

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 pub use backlog::Backlog;
 pub use cursors::Cursors;
-pub use delivery::Delivery;
+pub use delivery::{Delivery, Patience};
 pub use destination::Destination;
 pub use otlp::Signal;
 pub use target::Target;
@@ -50,6 +50,8 @@ fn choose_cryptography() {
 /// What a target opens: one, but for OTLP, which has one for each signal.
 type Sinks = Vec<Box<dyn Sink>>;
 
+type Flusher = Box<dyn FnOnce() + Send>;
+
 /// One kind of destination.
 trait Sink: Send + Sync {
     /// Sends as many of the entries as fit in one request, and says how many that was.
@@ -62,6 +64,11 @@ trait Sink: Send + Sync {
 
     /// Tells it of all the destinations, for one that reports on them.
     fn observe(&mut self, _destinations: &[Standing]) {}
+
+    /// For one that sends from time to time: what makes it send now.
+    fn flusher(&self) -> Option<Flusher> {
+        None
+    }
 }
 
 /// The first items, up to `max` in size, and always one.

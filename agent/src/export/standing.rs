@@ -18,6 +18,8 @@ pub(super) struct Progress {
     pub complaint: String,
     /// The run has ended, so backing off for long would only waste its last chance.
     pub is_urgent: bool,
+    /// Its last answer gave no reason to think that waiting will help.
+    pub is_hopeless: bool,
     held_since: Option<Instant>,
     last_rejection: Option<Instant>,
     is_degraded: bool,

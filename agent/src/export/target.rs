@@ -101,6 +101,10 @@ impl Target {
         url.with_context(|| format!("its target must start with {}:// or {}://", schemes[0], schemes[1]))
     }
 
+    pub(super) fn has_secret(&self) -> bool {
+        self.secret_file.is_some() || self.secret_variable.is_some()
+    }
+
     pub(super) fn secret(&self) -> Result<String> {
         let variable = self.secret_variable.as_deref().unwrap_or_default();
         let secret = match &self.secret_file {

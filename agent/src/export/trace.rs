@@ -2,6 +2,7 @@
 //!
 //! Ids are made from the trail's own, so that logs and spans agree and a span that is sent again is the same.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -62,6 +63,7 @@ pub struct Tracer {
     /// The trace contexts that model requests carried.
     requests: Recent<String, TraceParent>,
     running: HashMap<ProcessId, Span>,
+    open: BTreeSet<Arc<str>>,
     /// The first and the last `seq` of the landmarks that were read last.
     learned: (u64, u64),
     has_begun: bool,
@@ -70,7 +72,8 @@ pub struct Tracer {
 impl Tracer {
     pub fn new(sandbox: String) -> Tracer {
         let (calls, requests) = (Recent::new(CALLS_KEPT), Recent::new(CALLS_KEPT));
-        Tracer { sandbox, calls, requests, running: HashMap::default(), learned: (0, 0), has_begun: false }
+        let (running, open) = Default::default();
+        Tracer { sandbox, calls, requests, running, open, learned: (0, 0), has_begun: false }
     }
 
     /// Before each batch, which goes from `sent` to the reader's cursor.
@@ -100,13 +103,10 @@ impl Tracer {
         }
         let caused = event.call().map(|call| (call, self.place_of_call(call, NESTING_MAX)));
         match (event.kind, caused, &event.process, &detail.tool) {
-            (Kind::ToolEnd, Some((id, place)), _, Some(end)) => {
-                let call = self.calls.get(id);
-                let told = call.and_then(|call| call.arguments_at).map(|seq| reader.at(seq)).transpose()?.flatten();
-                let arguments = told.and_then(|entry| entry.event.detail?.tool?.arguments);
-                let tool = Tool { arguments, ..call.map_or(end, |call| &call.tool).clone() };
-                let start = call.and_then(|call| call.start).unwrap_or(before(end.duration_ms));
-                spans.push(Span { place, start, work: Work::Call(tool) });
+            (Kind::ToolStart, Some((id, _)), ..) if self.open.len() < RUNNING_MAX => _ = self.open.insert(id.clone()),
+            (Kind::ToolEnd, Some((id, _)), _, Some(end)) => {
+                self.open.remove(id);
+                spans.push(self.span_of_call(end, before(end.duration_ms), reader)?);
             }
             (Kind::ProcessExec, Some((call, place)), Some(process), _) if event.error.is_none() => {
                 self.run(process, call, place, event.time)
@@ -117,10 +117,25 @@ impl Tracer {
                     exit.clone_from(&detail.exit);
                 }
             }
-            (Kind::SandboxStop, ..) => spans.extend(self.running.drain().map(|(_, span)| span)),
+            (Kind::SandboxStop, ..) => {
+                spans.extend(self.running.drain().map(|(_, span)| span));
+                // An imported log can end in the middle of a call.
+                for call in std::mem::take(&mut self.open) {
+                    spans.push(self.span_of_call(&Tool { call, ..Tool::default() }, event.time, reader)?);
+                }
+            }
             _ => {}
         }
         Ok((caused.map(|(_, place)| place), spans))
+    }
+
+    /// `end` and `start` serve if nothing more is known of the call.
+    fn span_of_call(&mut self, end: &Tool, start: Time, reader: &mut Reader) -> Result<Span> {
+        let (place, call) = (self.place_of_call(&end.call, NESTING_MAX), self.calls.get(&end.call));
+        let told = call.and_then(|call| call.arguments_at).map(|seq| reader.at(seq)).transpose()?.flatten();
+        let arguments = told.and_then(|entry| entry.event.detail?.tool?.arguments);
+        let tool = Tool { arguments, ..call.map_or(end, |call| &call.tool).clone() };
+        Ok(Span { place, start: call.and_then(|call| call.start).unwrap_or(start), work: Work::Call(tool) })
     }
 
     fn read_ahead(&mut self, reader: &mut Reader) -> Result<()> {

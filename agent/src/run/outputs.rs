@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::event::Health;
-use crate::export::{Cursors, Delivery, Destination, SETTLE, Target};
+use crate::export::{Cursors, Delivery, Destination, Patience, SETTLE, Target};
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
 use crate::trail::{Follower, Reader};
@@ -40,8 +40,7 @@ pub struct Readers {
     trail: PathBuf,
     is_complete: Arc<AtomicBool>,
     printers: Vec<JoinHandle<Result<()>>>,
-    /// Each with its kind.
-    deliveries: Vec<(&'static str, Delivery)>,
+    deliveries: Vec<Delivery>,
 }
 
 impl Outputs {
@@ -86,7 +85,7 @@ impl Opened {
         let deliver = |destination: Destination| {
             destination.standing.report_to(tell.clone());
             let cursors = Cursors::of_user(&destination.key, wanted.data_folder.as_deref());
-            Some((destination.kind, Delivery::of_trail(destination, follower(SETTLE)?, cursors, drop)))
+            Some(Delivery::of_trail(destination, follower(SETTLE)?, cursors, drop))
         };
         let deliveries = destinations.into_iter().filter_map(deliver).collect();
         Readers { wanted, trail: trail.to_owned(), is_complete, printers, deliveries }
@@ -100,11 +99,7 @@ impl Readers {
         self.is_complete.store(true, Ordering::Release);
         self.printers.into_iter().flat_map(JoinHandle::join).for_each(warn);
         let id = self.trail.file_stem().unwrap_or_default().to_string_lossy();
-        let (kinds, deliveries): (Vec<_>, _) = self.deliveries.into_iter().unzip();
-        for (kind, outcome) in kinds.into_iter().zip(Delivery::finish_all(deliveries)) {
-            let advice = format!("`sandtrail export {id} --resume --to {kind}=…` sends what it has not had");
-            outcome.unwrap_or_else(|error| log::warn!("{error:#}; {advice}"));
-        }
+        Delivery::finish_all(self.deliveries, Patience::Short, &id).into_iter().for_each(warn);
         if let Some(copy) = &self.wanted.copy {
             let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));

@@ -10,14 +10,15 @@ use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use prost::Message;
 use prost::encoding::{bytes, message};
+use reqwest::RequestBuilder;
 use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use super::attributes::{self, attribute};
 use super::environment::Settings;
-use super::grpc;
+use super::{Signal, grpc};
 use crate::event::text::head;
 use crate::export::Outcome;
-use crate::export::http::{self, Poster};
+use crate::export::http::{self, Answer, Poster};
 
 pub const REQUEST_MAX: usize = 1 << 20;
 const REASON_MAX: usize = 256;
@@ -61,23 +62,16 @@ impl Channel {
 
     pub fn send(&self, request: Vec<u8>, is_gzipped: bool) -> Outcome {
         let Settings { signal, is_grpc, is_optional, .. } = self.settings;
-        let answer = self.poster.exchange(|builder| match (is_grpc, is_gzipped) {
-            (true, _) => grpc::ask(builder, &request, is_gzipped),
-            (false, true) => {
-                builder.header(CONTENT_TYPE, "application/x-protobuf").header(CONTENT_ENCODING, "gzip").body(request)
-            }
-            (false, false) => builder.header(CONTENT_TYPE, "application/x-protobuf").body(request),
-        });
-        let answer = match answer {
+        let answer = match self.poster.exchange(|builder| self.fill(builder, request, is_gzipped)) {
             Ok(answer) => answer,
             Err(why) => return Outcome::Hold(None, why),
         };
-        if matches!(answer.status.as_u16(), 404 | 405) || grpc::is_unimplemented(&answer) {
+        if is_absent(&answer) {
             let (name, capitals) = (signal.name(), signal.name().to_ascii_uppercase());
             let why = format!(
                 "it takes no {name} there; correct its address, or set OTEL_{capitals}_EXPORTER=none or signals="
             );
-            if !is_optional {
+            if !is_optional || !(self.absence.is_completed() || self.takes_logs()) {
                 return Outcome::Hold(None, why);
             }
             self.absence.call_once(|| log::warn!("{} takes no {name}, so they are left out", self.settings.shown()));
@@ -92,6 +86,26 @@ impl Channel {
             (outcome, _) => outcome,
         }
     }
+
+    /// Asks with an empty request, to tell a store of logs alone from a wrong address.
+    fn takes_logs(&self) -> bool {
+        let Settings { url, is_grpc, .. } = &self.settings;
+        let Ok(url) = url.join(if *is_grpc { grpc::path(Signal::Logs) } else { "logs" }) else { return false };
+        let answer = self.poster.exchange_at(url, |builder| self.fill(builder, Vec::new(), false));
+        answer.is_ok_and(|answer| !is_absent(&answer))
+    }
+
+    fn fill(&self, builder: RequestBuilder, request: Vec<u8>, is_gzipped: bool) -> RequestBuilder {
+        if self.settings.is_grpc {
+            return grpc::ask(builder, &request, is_gzipped);
+        }
+        let builder = builder.header(CONTENT_TYPE, "application/x-protobuf").body(request);
+        if is_gzipped { builder.header(CONTENT_ENCODING, "gzip") } else { builder }
+    }
+}
+
+fn is_absent(answer: &Answer) -> bool {
+    matches!(answer.status.as_u16(), 404 | 405) || grpc::is_unimplemented(answer)
 }
 
 /// A receiver's words, made fit for a terminal and a trail.

@@ -16,14 +16,14 @@ use opentelemetry_sdk::metrics::SdkMeterProvider;
 use super::channel::Channel;
 use super::{Signal, attributes};
 use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
-use crate::export::{Outcome, Parcel, Sink, Standing};
+use crate::export::{Flusher, Outcome, Parcel, Sink, Standing};
 
 /// A sandbox chooses the names of tools and models. Those beyond this many are all `other`.
 const NAMES_MAX: usize = 64;
 
 pub struct Metrics {
     /// Dropping it sends the last values.
-    _provider: SdkMeterProvider,
+    provider: SdkMeterProvider,
     meter: Meter,
     /// On every point, since Prometheus keeps a resource's attributes apart.
     host: KeyValue,
@@ -53,7 +53,7 @@ impl Metrics {
         let meter = provider.meter("sandtrail");
         let (counters, histograms, running, names) = Default::default();
         let (sandboxes, host) = (meter.u64_gauge("sandtrail.sandboxes").build(), KeyValue::new("host.name", host));
-        let mut metrics = Metrics { _provider: provider, meter, host, counters, histograms, sandboxes, running, names };
+        let mut metrics = Metrics { provider, meter, host, counters, histograms, sandboxes, running, names };
         metrics.start_at_zero();
         Ok(metrics)
     }
@@ -185,6 +185,11 @@ impl Sink for Metrics {
 
     fn signal(&self) -> Option<Signal> {
         Some(Signal::Metrics)
+    }
+
+    fn flusher(&self) -> Option<Flusher> {
+        let provider = self.provider.clone();
+        Some(Box::new(move || drop(provider.force_flush())))
     }
 
     fn observe(&mut self, destinations: &[Standing]) {

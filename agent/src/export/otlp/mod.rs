@@ -8,7 +8,10 @@ mod logs;
 mod metrics;
 mod spans;
 
+use std::ffi::OsString;
+
 use anyhow::{Context, Result, ensure};
+use url::Url;
 
 use self::channel::Channel;
 use self::environment::Settings;
@@ -50,7 +53,16 @@ pub fn from_environment() -> Result<Vec<(String, Box<dyn Sink>)>> {
 pub fn open(target: &Target) -> Result<Sinks> {
     let url = target.url(["https", "http"])?;
     ensure!(!target.signals.is_empty(), "metrics are sent only by `run` and `daemon`");
+    let own_headers = target.has_secret().then(|| target.secret()).transpose()?;
+    // Headers that are meant for one receiver must not go to another.
+    let is_elsewhere = |(name, value): (OsString, OsString)| {
+        let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
+        let is_endpoint = name.starts_with("OTEL_EXPORTER_OTLP_") && name.ends_with("_ENDPOINT") && !value.is_empty();
+        is_endpoint && Url::parse(&value).ok().is_none_or(|other| other.origin() != url.origin())
+    };
+    let inherits_headers = own_headers.is_none() && !std::env::vars_os().any(is_elsewhere);
     let variable = |name: &str| match name {
+        _ if name.ends_with("_HEADERS") && !inherits_headers => own_headers.clone(),
         "OTEL_EXPORTER_OTLP_ENDPOINT" => Some(Signal::base_of(url.as_str()).to_owned()),
         "OTEL_LOGS_EXPORTER" if !target.signals.contains(&Signal::Logs) => Some("none".into()),
         _ if name.ends_with("_ENDPOINT") || name.ends_with("_EXPORTER") || name == "OTEL_SDK_DISABLED" => None,

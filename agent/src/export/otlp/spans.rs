@@ -8,12 +8,14 @@ use prost::Message;
 use super::Signal;
 use super::attributes::Attributes;
 use super::channel::{Channel, REQUEST_MAX};
+use crate::event::text::head;
 use crate::event::{Entry, Exit, Inference, Process, Status, Tool, name_of};
 use crate::export::trace::{Span, Work};
 use crate::export::{Outcome, Parcel, Sink, fill_batch};
 
 /// Where Tempo would cut it anyway.
 const ATTRIBUTE_MAX: usize = 2048;
+const NAME_MAX: usize = 128;
 
 pub struct Spans(pub Channel);
 
@@ -89,10 +91,12 @@ fn of_call(tool: &Tool, attributes: &mut Attributes) -> Heading {
 }
 
 fn of_command(process: &Process, exit: Option<&Exit>, call: &str, attributes: &mut Attributes) -> Heading {
-    attributes.put("gen_ai.tool.call.id", call);
+    // Under the convention's name, viewers would take the command for a call.
+    attributes.put("sandtrail.cause.call", call);
     attributes.add_process(process);
     attributes.add("exit", &exit);
     let error =
         exit.and_then(|exit| exit.signal.clone().or(exit.code.filter(|code| *code != 0).map(|it| it.to_string())));
-    (process.name().unwrap_or("process").to_owned(), SpanKind::Internal, error)
+    let called = process.argv.iter().flatten().next().and_then(|program| program.rsplit('/').next());
+    (head(called.or(process.name()).unwrap_or("process"), NAME_MAX).to_owned(), SpanKind::Internal, error)
 }
