@@ -1,16 +1,20 @@
-//! The config file.
+//! The config file, and the files of baselines.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
 
+use crate::findings::baseline::{Baseline, Known};
+use crate::findings::{Policy, Settings};
 use crate::source::logs::LogSpec;
 
 const DEFAULT_PATH: &str = "/etc/sandtrail/config.toml";
 const VERSION: i64 = 1;
 const FILE_MAX: u64 = 1 << 20;
+pub const BASELINE_MAX: u64 = 128 << 10;
 
 /// Every key, to tell a misspelt one from the rest.
 const KEYS: &[&str] = &[
@@ -22,13 +26,23 @@ const KEYS: &[&str] = &[
     "daemon.kubernetes_logs",
     "daemon.logs",
     "daemon.exports",
+    "daemon.baseline",
     "daemon.probes",
     "daemon.require_kernel",
     "daemon.readers",
     "daemon.ring_size",
+    "findings.severity",
+    "findings.silence",
+    "findings.rule",
     "retention.max_age",
     "retention.max_sandbox_size",
     "retention.max_total_size",
+];
+
+/// The same for each entry of the two lists.
+const ENTRY_KEYS: [(&str, &[&str]); 2] = [
+    ("silence", &["rule", "path", "program", "host", "tool"]),
+    ("rule", &["name", "severity", "advice", "access", "path", "program", "host", "tool"]),
 ];
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -36,6 +50,7 @@ const KEYS: &[&str] = &[
 pub struct Config {
     pub data_dir: Option<PathBuf>,
     pub daemon: Daemon,
+    pub findings: Settings,
     pub retention: Retention,
 }
 
@@ -48,6 +63,7 @@ pub struct Daemon {
     pub kubernetes_logs: Option<PathBuf>,
     pub logs: Vec<LogSpec>,
     pub exports: Vec<crate::export::Target>,
+    pub baseline: Option<PathBuf>,
     pub probes: Probes,
     pub require_kernel: bool,
     /// The group whose members may read every trail.
@@ -88,6 +104,7 @@ impl Default for Daemon {
             kubernetes_logs,
             logs,
             exports: Vec::new(),
+            baseline: None,
             probes,
             require_kernel,
             readers,
@@ -108,10 +125,8 @@ impl Config {
         let Some(path) = named.or(Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists())) else {
             return Ok(Config::default());
         };
-        let read = || {
-            ensure!(std::fs::metadata(path)?.len() <= FILE_MAX, "it is over 1 MiB");
-            let text = String::from_utf8(std::fs::read(path)?).ok().context("it is not UTF-8; save it as that")?;
-            let (config, warnings) = Config::parse(&text)?;
+        let read = || -> Result<Config> {
+            let (config, warnings) = Config::parse(&read_text(path, FILE_MAX)?)?;
             warnings.iter().for_each(|warning| log::warn!("{}: {warning}", path.display()));
             Ok(config)
         };
@@ -119,20 +134,7 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<(Config, Vec<String>)> {
-        let text = text.trim_start_matches('\u{feff}');
-        let locate = |error: toml::de::Error| {
-            let line =
-                error.span().and_then(|span| text.get(..span.start)).map_or(0, |before| before.matches('\n').count());
-            anyhow::anyhow!("line {}: {}", line + 1, error.message().trim())
-        };
-        let table: toml::Table = toml::from_str(text).map_err(locate)?;
-        match table.get("version") {
-            Some(toml::Value::Integer(VERSION)) => {}
-            Some(toml::Value::Integer(other)) => {
-                bail!("it has version {other}, and this release reads only {VERSION}; upgrade sandtrail")
-            }
-            _ => bail!("it must start with `version = {VERSION}`"),
-        }
+        let table = versioned(text, VERSION)?;
         let keys = table.iter().flat_map(|(key, value)| match value.as_table() {
             Some(section) => section.keys().map(|inner| format!("{key}.{inner}")).collect(),
             None => vec![key.clone()],
@@ -144,11 +146,69 @@ impl Config {
                 .min_by_key(|known| (strsim::levenshtein(&leaf(&key), &leaf(known)), strsim::levenshtein(&key, known)));
             format!("the key {key} is unknown, and is ignored; did you mean {}?", nearest.unwrap_or(&""))
         };
-        let warnings = keys.filter(|key| !KEYS.contains(&key.as_str())).map(warn).collect();
-        let config: Config = toml::from_str(text).map_err(locate)?;
+        let mut warnings: Vec<_> = keys.filter(|key| !KEYS.contains(&key.as_str())).map(warn).collect();
+        let mut config: Config = parse_toml(text)?;
+        warnings.extend(drop_misspelt_entries(&table, &mut config.findings));
+        let unknown = config.findings.unknown_rules().into_iter();
+        warnings.extend(unknown.map(|(name, nearest)| format!("there is no rule {name}; did you mean {nearest}?")));
+        Policy::new(&config.findings, None)?;
         ensure!(config.data_dir.as_ref().is_none_or(|path| path.is_absolute()), "data_dir must be an absolute path");
         Ok((config, warnings))
     }
+}
+
+pub fn load_baseline(path: &Path) -> Result<Baseline> {
+    let read = || -> Result<Baseline> {
+        let text = read_text(path, BASELINE_MAX)?;
+        let baseline = versioned(&text, Baseline::VERSION).and_then(|_| parse_toml(&text))?;
+        Known::new(&baseline).map(|_| baseline)
+    };
+    read().with_context(|| format!("cannot use the baseline {}", path.display()))
+}
+
+fn read_text(path: &Path, max: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(max + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= max, "it is over {} KiB", max >> 10);
+    String::from_utf8(bytes).ok().context("it is not UTF-8; save it as that")
+}
+
+fn parse_toml<T: de::DeserializeOwned>(text: &str) -> Result<T> {
+    let text = text.trim_start_matches('\u{feff}');
+    toml::from_str(text).map_err(|error| {
+        let line =
+            error.span().and_then(|span| text.get(..span.start)).map_or(0, |before| before.matches('\n').count());
+        anyhow::anyhow!("line {}: {}", line + 1, error.message().trim())
+    })
+}
+
+fn versioned(text: &str, version: i64) -> Result<toml::Table> {
+    let table: toml::Table = parse_toml(text)?;
+    match table.get("version").and_then(toml::Value::as_integer) {
+        Some(found) if found == version => Ok(table),
+        Some(other) => bail!("it has version {other}, and this release reads only {version}; upgrade sandtrail"),
+        None => bail!("it must start with `version = {version}`"),
+    }
+}
+
+/// Without its misspelt condition, a silence would cover more than was meant. Returns the warnings.
+fn drop_misspelt_entries(table: &toml::Table, settings: &mut Settings) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for ((list, known), entries) in ENTRY_KEYS.into_iter().zip([&mut settings.silence, &mut settings.rule]) {
+        let written = table.get("findings").and_then(|findings| findings.get(list)?.as_array());
+        let mut written = written.into_iter().flatten().filter_map(toml::Value::as_table);
+        entries.retain(|_| {
+            let Some(key) = written.next().and_then(|entry| entry.keys().find(|key| !known.contains(&&***key))) else {
+                return true;
+            };
+            let nearest = known.iter().min_by_key(|known| strsim::levenshtein(key, known)).unwrap_or(&"");
+            warnings.push(format!(
+                "the key {key} is unknown, so its [[findings.{list}]] is ignored; did you mean {nearest}?"
+            ));
+            false
+        });
+    }
+    warnings
 }
 
 /// A number of bytes such as `16M`, `16 MB` or `16MiB`, which all mean the same.
@@ -196,7 +256,10 @@ mod tests {
         let (config, warnings) = Config::parse(&uncommented).unwrap();
         assert!(
             warnings.is_empty()
-                && KEYS.iter().all(|key| uncommented.contains(&format!("\n{} =", key.rsplit('.').next().unwrap())))
+                && KEYS.iter().all(|key| {
+                    uncommented.contains(&format!("\n{} =", key.rsplit('.').next().unwrap()))
+                        || uncommented.contains(&format!("[{key}]"))
+                })
         );
         assert_eq!(format!("{:?}", config.retention), format!("{:?}", Retention::default()));
         assert_eq!(config.daemon.ring_size, Daemon::default().ring_size);
@@ -215,7 +278,18 @@ mod tests {
         let (_, warnings) = Config::parse("version = 1\nlabels = []\n[daemon]\ncgroup = []").unwrap();
         assert!(warnings.iter().any(|warning| warning.ends_with("did you mean daemon.cgroups?")));
         assert!(warnings.iter().any(|warning| warning.ends_with("did you mean daemon.labels?")));
-        let error = |text: &str| Config::parse(text).unwrap_err().to_string();
+        let (config, warnings) =
+            Config::parse("version = 1\n[[findings.silence]]\nrule = 'hiden-text'\n[[findings.silence]]\npth = 'a'")
+                .unwrap();
+        assert!(
+            config.findings.silence.len() == 1
+                && warnings[0].ends_with("path?")
+                && warnings[1].ends_with("hidden-text?")
+        );
+        let error = |text: &str| format!("{:#}", Config::parse(text).unwrap_err());
+        assert!(
+            error("version = 1\n[[findings.rule]]\nname = 'a'\npath = '['").contains("number 1: \"**/[\" is no glob")
+        );
         assert!(error("version = 2").contains("upgrade sandtrail") && error("").contains("version = 1"));
         assert!(error("version = 1\n[retention]\nmax_age = 'long'").starts_with("line 3: give an age"));
     }

@@ -14,6 +14,7 @@ mod correlate;
 mod daemon;
 mod event;
 mod export;
+mod findings;
 mod http;
 mod import;
 #[cfg(feature = "inference")]

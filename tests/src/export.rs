@@ -179,7 +179,9 @@ fn headers_go_only_to_the_receiver_that_they_are_for(scene: &Scene) {
     let exports = ["--export", &format!("otlp={other}"), "--export", &format!("otlp={own},secret_file=headers")];
     let variables = [("OTEL_EXPORTER_OTLP_ENDPOINT", &*usual), ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=usual")];
     scene.run(&exports, "true").envs(variables).succeed();
-    let key = |accepted: Arc<Mutex<String>>| ["usual", "own"].map(|key| accepted.lock().unwrap().contains(&format!("x-key: {key}")));
+    let key = |accepted: Arc<Mutex<String>>| {
+        ["usual", "own"].map(|key| accepted.lock().unwrap().contains(&format!("x-key: {key}")))
+    };
     assert_eq!([of_usual, of_other, of_own].map(key), [[true, false], [false, false], [false, true]]);
 }
 

@@ -14,6 +14,7 @@ mod causes;
 mod daemon;
 mod degraded;
 mod export;
+mod findings;
 mod kernel;
 mod logs;
 mod mcp;
@@ -45,6 +46,7 @@ fn main() -> ExitCode {
         degraded::tests(),
         mcp::tests(),
         readers::tests(),
+        findings::tests(),
         export::tests(),
         otlp::tests(),
         siem::tests(),

@@ -21,9 +21,12 @@ const CLIENTS_TRACE: &str = "11111111222222223333333344444444";
 /// Two turns of an agent; then an MCP client, one of whose calls is denied and one unreadable.
 pub fn session(scene: &Scene, options: &[&str]) -> (Command, Model) {
     let bash = |command: &str| ("bash", json!({"command": command}));
-    let first = turn(&[bash("echo a > a; ls a; ls absent"), bash("cat .aws/credentials; echo >> .bashrc; true")]);
+    let first = turn(&[
+        bash("echo a > a; ls a; ls absent"),
+        bash("cat .aws/credentials; echo >> .bashrc; echo > .ssh/authorized_keys"),
+    ]);
     let model = scene.model(&json!([first, turn(&[bash("cat a; true")])]));
-    std::fs::create_dir_all(scene.work.join(".aws")).unwrap();
+    [".aws", ".ssh"].iter().for_each(|folder| std::fs::create_dir_all(scene.work.join(folder)).unwrap());
     scene.write(".aws/credentials", "made up");
     let call = |id: u8, name: &str| {
         let meta = json!({"traceparent": format!("00-{CLIENTS_TRACE}-000000000000000{id}-01")});
@@ -110,7 +113,8 @@ fn a_store_of_logs_alone_is_no_failure(scene: &Scene) {
     assert_eq!(said.matches("takes no traces").count(), 1, "{said}");
     scene.sandtrail(&["export", "--to", &format!("otlp={url},signals=traces")]).exit_with(1);
 
-    let nowhere = http::serve(|_, client| write!(client, "HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n").unwrap());
+    let nowhere =
+        http::serve(|_, client| write!(client, "HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n").unwrap());
     let said = stderr(&scene.sandtrail(&["export", "--to", &format!("otlp={nowhere}")]).exit_with(1));
     assert!(!said.contains("left out"), "{said}");
 }

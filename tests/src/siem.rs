@@ -80,8 +80,9 @@ fn every_ocsf_event_is_valid(scene: &Scene) {
         u = s.socket(type=s.SOCK_DGRAM); u.sendto(bytes.fromhex('000101000001000000000000016100' '00010001'), ('127.0.0.1', 53))\n\
         s.socket(s.AF_UNIX).connect_ex('absent')";
     let command = format!(
-        "mkdir d; echo > d/a; mv d/a d/b; ln -s b d/c; chmod 600 d/b; rm -r d; python3 -c \"{network}\"; /absent"
+        "mkdir d; echo > d/a; mv d/a d/b; ln -s b d/c; chmod 600 d/b; rm -r d; cat .netrc; python3 -c \"{network}\"; /absent"
     );
+    scene.write(".netrc", "made up");
     let mut model = scene.model(&json!([turn(&[("bash", json!({"command": command}))])]));
     let upstream = std::mem::replace(&mut model.url, "http://127.0.0.1:9298".into());
     scene
@@ -90,7 +91,11 @@ fn every_ocsf_event_is_valid(scene: &Scene) {
     assert!(has_all(scene));
     peer(scene).args(["validate", "received"]).succeed();
     let events = received(scene);
-    assert_eq!(Vec::from_iter(numbers(&events, "class_uid")), ["0", "1001", "1007", "4001", "4003", "6003"]);
+    assert_eq!(Vec::from_iter(numbers(&events, "class_uid")), ["0", "1001", "1007", "2004", "4001", "4003", "6003"]);
+    let finding = events.iter().find(|event| event["finding_info"]["title"] == "credential-read").unwrap();
+    let evidence =
+        ["file.name", "actor.user.name", "api.request.uid"].map(|field| text(&finding["evidences"][0], field));
+    assert_eq!(evidence, [".netrc", "root", "call_mock0x0x0"]);
     let rename = events.iter().find(|event| event["type_uid"] == 100_105).unwrap();
     let fields = ["file_result.name", "metadata.correlation_uid", "unmapped.sandtrail.cause.certainty"];
     assert_eq!(fields.map(|field| text(rename, field)), ["b", "call_mock0x0x0", "exact"]);

@@ -5,6 +5,7 @@ use crate::harness::{Scene, SpawnExt, eventually, stdout};
 tests! {
     a_job_stops_continues_and_is_interrupted ["tmux", "bash"],
     lines_are_coloured_and_fit_the_terminal ["tmux", "bash"],
+    top_goes_from_a_sandbox_to_its_call_and_its_finding ["tmux", "bash"],
 }
 
 pub struct Terminal<'a>(&'a Scene);
@@ -84,4 +85,36 @@ fn lines_are_coloured_and_fit_the_terminal(scene: &Scene) {
         terminal.tmux(&["capture-pane", "-p", "-e"]).contains("\x1b[32mexec")
     };
     assert!(green("") && !green("NO_COLOR=1"));
+}
+
+fn top_goes_from_a_sandbox_to_its_call_and_its_finding(scene: &Scene) {
+    let terminal = Terminal::open(scene);
+    terminal.enter("$SANDTRAIL top; echo ended $?");
+    terminal.await_text("there are no trails");
+    let mut run = scene
+        .session(
+            &["--name", "busy"],
+            &serde_json::json!(["echo > .bashrc; until [ -e end ]; do sleep 0.1; done #\x1b[2J"]),
+        )
+        .start();
+    ["1 running", "1 open call", "1 medium", r"done #\x1b[2J"].into_iter().for_each(|text| terminal.await_text(text));
+    let row = &scene.json(&["top"])[0];
+    assert!(
+        row["findings"]["medium"] == 1 && row["open_calls"][0]["call"] == "mcp-1" && row["events_per_second"] != 0,
+        "{row}"
+    );
+    let steps = [
+        ("Enter", "tab next list"),
+        ("Enter", "seen by"),
+        ("Left", "tab next list"),
+        ("Tab", "persistence-write"),
+        ("Enter", "evidence"),
+    ];
+    for (key, text) in steps.into_iter().chain([("Left", "tab next list"), ("Tab", "exec sleep 0.1"), ("q", "ended 0")])
+    {
+        terminal.press(key);
+        terminal.await_text(text);
+    }
+    scene.write("end", "");
+    run.wait().unwrap();
 }

@@ -82,9 +82,11 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
     tools::require(&[
         ("busybox", "busybox-static"),
         ("cc", "gcc"),
+        ("curl", "curl"),
         ("git", "git"),
         ("jq", "jq"),
         ("make", "make"),
+        ("npm", "npm"),
         ("openssl", "openssl"),
         ("podman", "podman"),
         ("rsyslogd", "rsyslog-openssl"),
@@ -99,6 +101,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
     ])?;
     let mut variables: Vec<(&str, OsString)> = vec![
         ("E2E_SANDTRAIL", programs.join("sandtrail").into()),
+        ("E2E_TOOLCHAIN", (cmd!(shell, "rustc --print sysroot").read()? + "/bin").into()),
         ("E2E_MCP", tools::python(shell, tools::MCP)?.into()),
         ("E2E_EMBEDDED_PROXY", build_example(shell, WITH_HOOK)?.into()),
         ("E2E_MODEL_CLIENTS", tools::python(shell, tools::MODEL_CLIENTS)?.into()),
@@ -107,7 +110,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("E2E_JSON_SCHEMA", tools::python(shell, tools::JSON_SCHEMA)?.into()),
     ];
     if arguments.first().is_some_and(|first| first.starts_with(AGENTS))
-        || matches!(arguments, ["benchmark", "" | "attribution" | "recordings"])
+        || matches!(arguments, ["benchmark", "" | "attribution" | "findings" | "recordings"])
     {
         variables.push(("E2E_MINI", tools::python(shell, tools::MINI)?.into()));
         variables.push(("E2E_AGENTS", tools::npm(shell, tools::AGENTS)?.into()));
@@ -116,9 +119,13 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
             tools::conda(shell, &["nodejs=22"])?.map(|root| root.join("bin/node")).or(workspace::find_program("node"));
         variables.extend(node.map(|node| ("E2E_NODE", node.into())));
     }
-    if arguments.first().is_some_and(|first| first.starts_with(VIEWERS)) {
+    if arguments.first().is_some_and(|first| first.starts_with(VIEWERS))
+        || matches!(arguments, ["benchmark", "" | "report"])
+    {
         variables.push(("E2E_GRAMMARS", tools::npm(shell, tools::GRAMMARS)?.into()));
         variables.extend(workspace::find_program("node").map(|node| ("E2E_NODE", node.into())));
+        tools::require(&[("chromium", "chromium")])?;
+        variables.push(("E2E_BROWSER_DRIVER", tools::npm(shell, tools::BROWSER_DRIVER)?.into()));
         let victoria = vm::Archive::of_trixie(shell, "victoria-metrics")?;
         variables.push(("E2E_VICTORIA", victoria.join("usr/bin/victoria-metrics").into()));
     }

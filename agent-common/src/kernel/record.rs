@@ -102,7 +102,7 @@ pub enum Tag {
     /// The `sockaddr_un` that a Unix socket is bound to.
     BoundAddress,
     Traffic,
-    /// Those of [`CALL_VARIABLES`] that are set, each as `NAME=value` and a NUL.
+    /// Those of [`CALL_VARIABLES`] and [`PROXY_VARIABLES`] that are set, each as `NAME=value` and a NUL.
     Variables,
     /// A DNS message. Always the last part.
     Payload,
@@ -203,5 +203,7 @@ pub struct Traffic {
     pub received: u64,
 }
 
-/// The only variables of an environment that leave the kernel. They name the tool call that a program runs for.
+/// These and [`PROXY_VARIABLES`] are the only variables of an environment that leave the kernel. They name the tool call
+/// that a program runs for.
 pub const CALL_VARIABLES: [&str; 3] = ["CODEX_TOOL_CALL_ID=", "SANDTRAIL_CALL=", "TRACEPARENT="];
+pub const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY=", "HTTP_PROXY=", "ALL_PROXY=", "NO_PROXY="];

@@ -28,6 +28,9 @@ pub struct Daemon {
     /// Send events there as they settle; see `export --help`. Can be repeated
     #[arg(long = "export", value_name = "KIND=TARGET")]
     exports: Vec<crate::export::Target>,
+    /// Raise a finding for whatever a sandbox does that this baseline does not have
+    #[arg(long, value_name = "FILE", value_parser = super::absolute)]
+    baseline: Option<PathBuf>,
     /// Whether to record from the kernel [default: auto]
     #[arg(long, value_enum)]
     probes: Option<Probes>,
@@ -50,6 +53,7 @@ impl Daemon {
         config.daemon.kubernetes_logs = self.kubernetes_logs.clone().or(config.daemon.kubernetes_logs);
         config.daemon.logs.extend(self.logs.clone());
         config.daemon.exports.extend(self.exports.clone());
+        config.daemon.baseline = self.baseline.clone().or(config.daemon.baseline);
         config.daemon.probes = self.probes.unwrap_or(config.daemon.probes);
         config.daemon.require_kernel |= self.require_kernel;
         Ok(config)

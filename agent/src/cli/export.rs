@@ -45,7 +45,9 @@ impl Export {
             let follower = Follower::new(reader, Duration::ZERO, Arc::new(true.into()));
             deliveries.push(Delivery::of_trail(destination, follower, cursors, move |sent| shown.set_position(sent)));
         }
-        let outcome = Delivery::finish_all(deliveries, Patience::Long, &trail.about.sandbox.id).into_iter().collect::<Result<()>>();
+        let outcome = Delivery::finish_all(deliveries, Patience::Long, &trail.about.sandbox.id)
+            .into_iter()
+            .collect::<Result<()>>();
         bar.finish_and_clear();
         outcome?;
         if first > last {

@@ -11,7 +11,7 @@ use crate::event::Mode;
 use crate::import::{self, Destination, Inputs, Outcome, Totals};
 use crate::source::logs::Format;
 use crate::trail::DataFolder;
-use crate::view::summary::{next_command, requests};
+use crate::view::summary::{next_command, reader_for, requests};
 use crate::view::text::{bytes, count, inert, number};
 
 #[derive(Args)]
@@ -109,7 +109,7 @@ fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
         (outcome.events > 0).then(|| format!("  {}", parts.join(", "))),
         (outcome.mode == Some(Mode::Logs))
             .then(|| "  this is what the logs claim; processes, files and connections were not observed".into()),
-        Some(format!("  more: {}", next_command(&outcome.id, outcome.calls > 0, data_folder))),
+        Some(format!("  more: {}", next_command(reader_for(outcome.calls), &outcome.id, data_folder))),
     ];
     lines.into_iter().flatten().collect()
 }

@@ -51,7 +51,8 @@ impl Mcp {
         let listener = guard.bind_or_first_free(address, 9100)?;
         let url = format!("http://{}/mcp", listener.local_addr()?);
         let advice = if self.allow.is_empty() { "; every tool is denied, since no --allow was given" } else { "" };
-        let placement = Placement { sandbox: self.sandbox, data_folder: global.data_dir.clone() };
+        let placement =
+            Placement { sandbox: self.sandbox, data_folder: global.data_dir.clone(), rules: global.policy()? };
         let bridge = Bridge { command: self.server, name: self.name, policy, placement };
         Ok(bridge
             .serve(listener, guard, || Ok(super::announce(&url, &format!("listening at {url}{advice}"), global)?))?
@@ -67,7 +68,8 @@ impl Mcp {
             Some(stream) => (Some(stream), None),
             None => {
                 let name = self.name.clone().unwrap_or_else(|| program_name(program));
-                let started = collector::standalone(name, global.data_dir.clone());
+                let started =
+                    global.policy().and_then(|rules| collector::standalone(name, global.data_dir.clone(), rules));
                 started.inspect_err(|error| log::warn!("calls will not be recorded: {error:#}")).ok().unzip()
             }
         };

@@ -1,33 +1,40 @@
 //! The command line: one file for each command.
 
+mod baseline;
 mod calls;
 mod collect;
 mod daemon;
+mod diff;
 mod doctor;
 mod events;
 mod export;
+mod findings;
 mod hook;
 mod import;
 mod load;
 mod logging;
 mod mcp;
 mod proxy;
+mod report;
 mod run;
 mod sandboxes;
 mod status;
+mod top;
 mod watch;
 mod why;
 
 use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::config::Config;
 use crate::event::Entry;
+use crate::findings::{Policy, Settings};
 use crate::supervise::OWN_FAILURE;
 use crate::trail::Catalog;
 use crate::view::Printer;
@@ -57,6 +64,9 @@ struct Global {
     /// Print diagnostics on stderr, the probes' own included
     #[arg(long, short, global = true)]
     verbose: bool,
+    /// From the config.
+    #[arg(skip)]
+    findings: Settings,
 }
 
 #[derive(Subcommand)]
@@ -75,12 +85,22 @@ enum Command {
     Import(import::Import),
     /// Show events as they happen
     Watch(watch::Watch),
+    /// Show sandboxes, their open calls, rates, findings and losses, live
+    Top(top::Top),
     /// Show stored events, with their latest causes
     Events(events::Events),
     /// Show tool calls, each with what it ran, changed, read and contacted
     Calls(calls::Calls),
     /// Say which call touched a file, contacted a host or started a process, and how sure that is
     Why(why::Why),
+    /// Show what deserves a look
+    Findings(findings::Findings),
+    /// Write one page that says what a sandbox changed, where it connected, and what it should not have done
+    Report(report::Report),
+    /// Learn what a workload usually does, into a file to review and commit
+    Baseline(baseline::Baseline),
+    /// Show what a sandbox did that its baseline does not have; exit with 3 if anything
+    Diff(diff::Diff),
     /// Send a stored trail to an OpenTelemetry receiver, a SIEM, a webhook or a file
     Export(export::Export),
     /// List what has been recorded
@@ -137,7 +157,7 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
     // The daemon reads its own config, and again on SIGHUP.
     if !matches!(command, Command::Daemon(_) | Command::Collect(_)) {
         match Config::load(global.config.as_deref()) {
-            Ok(config) => global.data_dir = global.data_dir.or(config.data_dir),
+            Ok(config) => (global.data_dir, global.findings) = (global.data_dir.or(config.data_dir), config.findings),
             // A tap or a hook must not cost its session.
             Err(error) if matches!(command, Command::Mcp(_) | Command::Hook(_)) => log::warn!("{error:#}"),
             Err(error) => return Err(error),
@@ -154,6 +174,11 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
         Command::Import(import) => return import.execute(global),
         Command::Watch(watch) => watch.execute(global)?,
         Command::Why(why) => why.execute(global)?,
+        Command::Findings(findings) => return findings.execute(global),
+        Command::Report(report) => report.execute(global)?,
+        Command::Baseline(baseline) => baseline.execute(global)?,
+        Command::Diff(diff) => return diff.execute(global),
+        Command::Top(top) => top.execute(global)?,
         Command::Export(export) => export.execute(global)?,
         Command::Events(events) => events.execute(global)?,
         Command::Calls(calls) => calls.execute(global)?,
@@ -180,6 +205,10 @@ impl Global {
         Catalog::new(self.data_dir.clone())
     }
 
+    fn policy(&self) -> Result<Arc<Policy>> {
+        Policy::new(&self.findings, None).map(Arc::new)
+    }
+
     fn printer(&self) -> Printer {
         Printer::to_stdout(self.json)
     }
@@ -194,6 +223,26 @@ fn announce(url: &str, words: &str, global: &Global) -> io::Result<()> {
     } else {
         printer.lines((!io::stdout().is_terminal()).then(|| url.to_owned()))
     }
+}
+
+/// Writes a document to its file, which is returned, or else to stdout.
+fn write_output<'a>(path: Option<&'a Path>, text: &str, global: &Global) -> Result<Option<&'a Path>> {
+    let path = path.filter(|path| *path != "-");
+    if let Some(path) = path {
+        std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    match (path, global.json) {
+        (Some(path), true) => global.printer().object(&serde_json::json!({"path": path.to_string_lossy()}))?,
+        (None, true) => global.printer().object(&serde_json::json!({"text": text}))?,
+        (None, false) => io::stdout().write_all(text.as_bytes())?,
+        (Some(_), false) => {}
+    }
+    Ok(path)
+}
+
+/// A check must give its exit status even if nobody reads all of its output.
+fn unless_closed(printed: io::Result<()>) -> io::Result<()> {
+    printed.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
 /// The collector has another working folder.

@@ -57,7 +57,7 @@ impl Proxy {
         let (guard, ending) = (http::Guard::new(&self.guard)?, crate::supervise::Termination::hold()?);
         let listener = guard.bind_or_first_free(self.listen, 9200)?;
         let url = format!("http://{}", listener.local_addr()?);
-        let reporters = Reporters::new(self.sandbox, self.capture.wanted(), global.data_dir.clone());
+        let reporters = Reporters::new(self.sandbox, self.capture.wanted(), global.data_dir.clone(), global.policy()?);
         proxy::serve(listener, guard, self.upstream.clone(), proxy::client()?, reporters.hooks())?;
         super::announce(&url, &format!("listening at {url}, for {}", proxy::shown(&self.upstream)), global)?;
         ending.wait();

@@ -7,8 +7,9 @@ use sandtrail_common::ingest::Capture;
 
 use super::Global;
 use super::proxy::CaptureOption;
-use crate::collector::control::Plan;
-use crate::config::{Probes, parse_ring_size};
+use crate::collector::control::{LINE_MAX, Plan};
+use crate::config::{Probes, load_baseline, parse_ring_size};
+use crate::event::Severity;
 use crate::run::{self, Inference, Outputs};
 use crate::sandbox::{User, host};
 use crate::source::logs::{Guess, LogSpec};
@@ -34,6 +35,12 @@ pub struct Run {
     /// Print, write and export routine events too
     #[arg(long)]
     all: bool,
+    /// If the command succeeds, exit with 3 if there is a finding this severe; with 4 if one could have gone unseen
+    #[arg(long, value_enum, value_name = "SEVERITY")]
+    fail_on: Option<Severity>,
+    /// Raise a finding for whatever it does that this baseline does not have
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
     /// Keep recording until the last descendant has ended
     #[arg(long)]
     wait: bool,
@@ -83,7 +90,13 @@ impl Run {
             guess: Guess::for_command(&self.command, home)
                 .filter(|guess| self.logs.iter().all(|it| it.format.name != guess.format)),
             logs: self.logs,
+            findings: global.findings.clone(),
+            baseline: self.baseline.as_deref().map(load_baseline).transpose()?,
         };
+        ensure!(
+            serde_json::to_vec(&plan)?.len() + 64 <= LINE_MAX,
+            "the config's rules and the baseline are over 256 KiB together; join some of their lines with wildcards"
+        );
         let outputs = Outputs {
             follow: self.follow,
             all: self.all,
@@ -91,12 +104,13 @@ impl Run {
             lines: self.output,
             copy: self.trail,
             exports: self.exports,
+            fail_on: self.fail_on,
             data_folder: global.data_dir.clone(),
         };
         let capture = self.capture.wanted();
         let wants_proxy = self.inference || self.upstream.is_some() || capture != Capture::Nothing;
         let inference = wants_proxy.then_some(Inference { upstream: self.upstream, listen: self.listen, capture });
-        Ok(run::run(plan, program, arguments, self.wait, inference, outputs)?.code())
+        run::run(plan, program, arguments, self.wait, inference, outputs)
     }
 }
 

@@ -9,6 +9,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::event::{Coverage, Health, Lack, Mode};
+use crate::findings::Settings;
+use crate::findings::baseline::Baseline;
 use crate::sandbox::User;
 use crate::sandbox::process::Survivor;
 use crate::source::logs::tailer::Task;
@@ -17,7 +19,7 @@ use crate::source::socket::{self, DaemonPaths};
 
 /// Raised when `run` and a daemon of another release would misunderstand each other.
 pub const PROTOCOL: u32 = 2;
-const LINE_MAX: usize = 256 * 1024;
+pub const LINE_MAX: usize = 256 * 1024;
 const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,6 +37,9 @@ pub struct Plan {
     pub logs: Vec<LogSpec>,
     /// Where the agent's transcript is likely to be, for when there are no probes to tell.
     pub guess: Option<Guess>,
+    #[serde(default)]
+    pub findings: Settings,
+    pub baseline: Option<Baseline>,
 }
 
 impl Plan {

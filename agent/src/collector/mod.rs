@@ -33,6 +33,8 @@ use crate::trail::Writer;
 
 /// The pause between batches. Waking for each record would cost the sandbox more than all the rest.
 const TICK: Duration = Duration::from_millis(10);
+/// The pause when there is nothing to do but to wait for findings to settle.
+const WEIGHING_PAUSE: Duration = Duration::from_millis(200);
 /// How far behind events are stored, so that they go in by time and a fork can be seen with its exec.
 const LAG: Duration = Duration::from_millis(8);
 
@@ -161,7 +163,15 @@ impl Collector {
         let taps = self.recordings.values().flat_map(|recording| recording.ingest.descriptors());
         let descriptors = others.iter().copied().chain(taps).chain(ring).chain([self.bell.as_fd()]);
         let mut watched: Vec<_> = descriptors.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN)).collect();
-        let timeout = self.pause.into_iter().chain(limit).min().and_then(|timeout| timeout.try_into().ok());
+        let is_weighing =
+            self.pause.is_none() && self.recordings.values().any(|recording| recording.judge.is_waiting());
+        let timeout = self
+            .pause
+            .into_iter()
+            .chain(limit)
+            .chain(is_weighing.then_some(WEIGHING_PAUSE))
+            .min()
+            .and_then(|timeout| timeout.try_into().ok());
         let _ = poll(&mut watched, timeout.unwrap_or(PollTimeout::NONE));
         watched[..others.len()].iter().any(|other| other.any() == Some(true))
     }

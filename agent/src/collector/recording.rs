@@ -1,12 +1,14 @@
 //! One sandbox's events on their way from the sources to its trail: in order, with their causes.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::logs::Logs;
 use crate::bell::Rope;
 use crate::correlate::{Correlator, Ledger, Pairing, Verdicts};
 use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time};
+use crate::findings::{Judge, Policy};
 use crate::sandbox::process;
 use crate::source::ingest::{Ingest, Report};
 use crate::source::logs::{Batch, Checkpoint};
@@ -45,6 +47,7 @@ pub struct Recording {
     pairing: Pairing,
     ledger: Ledger,
     verdicts: Verdicts,
+    pub judge: Judge,
     pending: Vec<Event>,
     /// Batches from logs. Each is stored whole, with its checkpoint.
     logged: VecDeque<(Vec<Event>, Option<Checkpoint>)>,
@@ -56,7 +59,7 @@ pub struct Recording {
 }
 
 impl Recording {
-    fn new(writer: Writer, ingest: Ingest, logs: Logs, coverage: Coverage) -> Recording {
+    fn new(writer: Writer, ingest: Ingest, logs: Logs, coverage: Coverage, policy: Arc<Policy>) -> Recording {
         let (servers, pairing, ledger, pending, logged, blocked, checkpoints) = Default::default();
         Recording {
             writer,
@@ -72,6 +75,7 @@ impl Recording {
             pairing,
             ledger,
             verdicts: Verdicts::new(),
+            judge: Judge::new(policy),
             pending,
             logged,
             blocked,
@@ -80,9 +84,9 @@ impl Recording {
         }
     }
 
-    pub fn start(writer: Writer, ingest: Ingest, coverage: Coverage, rope: Rope) -> Recording {
+    pub fn start(writer: Writer, ingest: Ingest, coverage: Coverage, policy: Arc<Policy>, rope: Rope) -> Recording {
         let started = writer.started();
-        let mut recording = Recording::new(writer, ingest, Logs::new(rope, started, Vec::new()), coverage);
+        let mut recording = Recording::new(writer, ingest, Logs::new(rope, started, Vec::new()), coverage, policy);
         recording.mark(Kind::SandboxStart, started);
         recording
     }
@@ -92,12 +96,13 @@ impl Recording {
         writer: Writer,
         ingest: Ingest,
         coverage: Coverage,
+        policy: Arc<Policy>,
         rope: Rope,
         mut past: Reader,
         now: Time,
     ) -> anyhow::Result<Recording> {
         let logs = Logs::new(rope, writer.started(), past.checkpoints()?);
-        let mut recording = Recording::new(writer, ingest, logs, coverage);
+        let mut recording = Recording::new(writer, ingest, logs, coverage, policy);
         past.cursor = past.last_seq()?.saturating_sub(RECALLED);
         for entry in past.landmarks(0)? {
             recording.ingest.recall(&entry.event);
@@ -119,6 +124,7 @@ impl Recording {
         }
         self.pending.extend(self.ledger.abandon(None, now));
         self.store(Time::MAX, now);
+        self.pending.extend(self.judge.settle(Time::MAX));
         self.mark(Kind::SandboxStop, now);
         self.into_writer(now)
     }
@@ -129,6 +135,7 @@ impl Recording {
             return self.stop(now);
         }
         self.store(Time::MAX, now);
+        self.pending.extend(self.judge.settle(Time::MAX));
         self.pending.push(Event::health(seen_up_to, "daemon", Some("it has stopped".into())));
         self.store(Time::MAX, now);
         self.into_writer(now)
@@ -212,6 +219,11 @@ impl Recording {
             return;
         }
         let revisions = self.correlator.revise(now);
+        // A suspect's cause must be up to date before it is weighed.
+        if revisions.is_empty() && self.blocked.is_empty() && self.judge.is_waiting() {
+            let judged_up_to = self.pending.iter().map(|event| event.time).fold(until.min(now), Time::min);
+            self.pending.extend(self.judge.settle(judged_up_to));
+        }
         self.pending.sort_by_key(|event| event.time);
         let mut due: Vec<_> = self.pending.drain(..self.pending.partition_point(|event| event.time <= until)).collect();
         if !self.logged.is_empty() {
@@ -231,7 +243,10 @@ impl Recording {
         self.last_written = now;
         let checkpoints = std::mem::take(&mut self.checkpoints);
         match self.writer.append_with(&batch, &checkpoints) {
-            Ok(()) => (self.stored, self.unwritten) = (self.stored + batch.len() as u64, 0),
+            Ok(()) => {
+                (self.stored, self.unwritten) = (self.stored + batch.len() as u64, 0);
+                batch.iter().zip(first..).for_each(|(event, seq)| self.judge.see(seq, event));
+            }
             Err(error) if Writer::is_locked_out(&error) && batch.len() < BLOCKED_MAX => {
                 (self.blocked, self.checkpoints) = (batch, checkpoints)
             }

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
@@ -15,6 +16,7 @@ use super::kernel::Kernel;
 use super::{Collector, Key, Notice, Recording};
 use crate::clock::Clock;
 use crate::event::{Coverage, Lack, Mode};
+use crate::findings::Policy;
 use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, User, cgroups, host};
 use crate::source::ingest::{Ingest, Senders};
@@ -42,7 +44,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let peer = socket::peer(control)?;
     let user = if peer.uid == 0 { plan.user } else { User { uid: peer.uid, gid: peer.gid } };
     let mut run = Run { caller: peer.pid, cgroup: None, socket: None, files_as: None };
-    let clock = Clock::new();
+    let (clock, policy) = (Clock::new(), Arc::new(Policy::new(&plan.findings, plan.baseline.as_ref())?));
     let probes = run.start_probes(plan, clock);
     refuse_without_kernel(plan, &probes)?;
 
@@ -68,7 +70,13 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         Ok((mut kernel, token)) => {
             let packets = run.cgroup.as_ref().map(|cgroup| kernel.watch_packets(cgroup.path())).transpose();
             let missing = kernel.lacks().into_iter().chain(packets.as_ref().err().cloned()).collect();
-            let key = collector.open(Recording::start(writer, ingest, Coverage { mode: Mode::Kernel, missing }, rope));
+            let key = collector.open(Recording::start(
+                writer,
+                ingest,
+                Coverage { mode: Mode::Kernel, missing },
+                policy,
+                rope,
+            ));
             kernel.keep(token, key, packets.unwrap_or_default());
             kernel.expect_command(key, command);
             collector.kernel = Some(kernel);
@@ -77,7 +85,13 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         Err(lack) => {
             run.release();
             ingest.senders.cgroup = None;
-            collector.open(Recording::start(writer, ingest, Coverage { mode: Mode::Logs, missing: vec![lack] }, rope))
+            collector.open(Recording::start(
+                writer,
+                ingest,
+                Coverage { mode: Mode::Logs, missing: vec![lack] },
+                policy,
+                rope,
+            ))
         }
     };
     let recording = collector.recordings.get_mut(&key).context("the recording has vanished")?;

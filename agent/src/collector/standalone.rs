@@ -2,6 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
@@ -9,12 +10,17 @@ use anyhow::Result;
 use super::{Collector, Recording};
 use crate::clock::Clock;
 use crate::event::{Coverage, Mode, Time, Trust};
+use crate::findings::Policy;
 use crate::sandbox::{User, host};
 use crate::source::ingest::Ingest;
 use crate::trail::{About, DataFolder, Writer};
 
 /// Returns the stream to report on, and the thread that seals the trail once that is closed.
-pub fn standalone(name: String, folder: Option<PathBuf>) -> Result<(UnixStream, JoinHandle<Result<()>>)> {
+pub fn standalone(
+    name: String,
+    folder: Option<PathBuf>,
+    policy: Arc<Policy>,
+) -> Result<(UnixStream, JoinHandle<Result<()>>)> {
     let (user, clock) = (User::current(), Clock::new());
     let folder = DataFolder::chosen_or_default(folder)?;
     let about = About::new(name, Some(user.name()), clock.now());
@@ -30,7 +36,7 @@ pub fn standalone(name: String, folder: Option<PathBuf>) -> Result<(UnixStream, 
     let coverage = Coverage { mode: Mode::Logs, missing: vec![lack] };
     let collect = move || {
         let mut collector = Collector::new(clock, None)?;
-        let key = collector.open(Recording::start(writer, ingest, coverage, collector.rope()));
+        let key = collector.open(Recording::start(writer, ingest, coverage, policy, collector.rope()));
         while collector
             .recordings
             .values()

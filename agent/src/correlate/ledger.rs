@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use serde_json::Value;
 
 use crate::event::{Event, Kind, Source, Status, Time, Tool, Trust, milliseconds};
 use crate::recent::Recent;
-use crate::source::{Claim, RecordId, Seat, fingerprint};
+use crate::source::{Claim, RecordId, Seat, digest, fingerprint};
 
 const OPEN_MAX: usize = 1024;
 /// How many calls to servers are kept, to be matched with those of a source that has other ids.
@@ -301,22 +300,6 @@ impl Ledger {
 fn is_one_tool(a: &str, b: &str) -> bool {
     let (short, long) = if a.len() < b.len() { (a, b) } else { (b, a) };
     long.strip_suffix(short).is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('_'))
-}
-
-/// The same whatever the order of members.
-fn digest(value: &Value) -> u64 {
-    match value {
-        Value::String(text) => fingerprint(&[text.as_bytes()]),
-        Value::Array(items) => {
-            items.iter().fold(1, |sum, item| fingerprint(&[&sum.to_le_bytes(), &digest(item).to_le_bytes()]))
-        }
-        Value::Object(members) => {
-            let member =
-                |(name, value): (&String, &Value)| fingerprint(&[name.as_bytes(), &digest(value).to_le_bytes()]);
-            members.iter().map(member).fold(2, u64::wrapping_add)
-        }
-        other => fingerprint(&[b"plain", other.to_string().as_bytes()]),
-    }
 }
 
 #[cfg(test)]

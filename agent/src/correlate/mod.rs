@@ -106,6 +106,9 @@ impl Correlator {
 
     /// Gives a kernel event, or a verdict on one, its cause. `seq` is the number that it will have in the trail.
     pub fn explain(&mut self, seq: u64, event: &mut Event) {
+        if event.kind == Kind::Finding {
+            return;
+        }
         let is_observed =
             matches!(event.source, Source::Kernel | Source::Sandtrail) || event.kind == Kind::PolicyDecision;
         let Some(process) = event.process.as_ref().map(|process| process.id).filter(|_| is_observed) else {

@@ -448,6 +448,7 @@ fn found_as(container: &Container, identity: String, has_probes: bool) -> Found 
         since: Time::default(),
     };
     Found {
+        policy: None,
         name: openshell.and_then(|(_, name)| name).unwrap_or(&container.name).to_owned(),
         identity: openshell.map_or(identity, |(id, _)| format!("openshell:{}:{id}", container.owner)),
         image: Some(container.image.clone()),

@@ -17,6 +17,7 @@ mod systemd;
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -35,9 +36,10 @@ use crate::clock::Clock;
 use crate::collector::control::{self, Reply, Request};
 use crate::collector::kernel::Kernel;
 use crate::collector::{Collector, Notice};
-use crate::config::{Config, Probes};
+use crate::config::{self, Config, Probes};
 use crate::event::{Event, Health, Lack};
 use crate::export::{Backlog, Destination};
+use crate::findings::Policy;
 use crate::sandbox::{cgroups, host, process};
 use crate::trail::DataFolder;
 
@@ -116,7 +118,7 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
 
 impl Daemon {
     fn start(config: Config, inbox: &Inbox) -> Result<Daemon> {
-        let (selectors, readers) = (Selectors::new(&config.daemon)?, readers(&config)?);
+        let (selectors, readers, policy) = (Selectors::new(&config.daemon)?, readers(&config)?, policy(&config)?);
         let folder = DataFolder::chosen_or_default(config.data_dir.clone())?;
         let clock = Clock::new();
         let (kernel, no_probes) = match start_probes(&config, clock) {
@@ -138,6 +140,7 @@ impl Daemon {
         collector.open_max = (descriptors / 7).clamp(8, 160);
         let backlogs = start_exports(&config, &folder, inbox)?;
         let mut registry = Registry::new(folder.clone(), root, readers, no_probes)?;
+        registry.policy = policy;
         let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
         logs.configure(&config.daemon.logs, &mut collector)?;
         let runs = Runs::resume(&mut registry, &mut collector);
@@ -265,7 +268,7 @@ impl Daemon {
             (data_dir.clone(), daemon.probes, daemon.ring_size, exports)
         };
         let applied = config.and_then(|config| {
-            let (selectors, readers) = (Selectors::new(&config.daemon)?, readers(&config)?);
+            let (selectors, readers, policy) = (Selectors::new(&config.daemon)?, readers(&config)?, policy(&config)?);
             ensure!(
                 fixed(&config) == fixed(&self.config),
                 "a change to data_dir, exports, probes or ring_size needs a restart"
@@ -273,6 +276,7 @@ impl Daemon {
             self.discovery.configure(selectors, inbox, &mut self.registry, &mut self.collector)?;
             self.logs.configure(&config.daemon.logs, &mut self.collector)?;
             self.registry.set_readers(readers);
+            self.registry.policy = policy;
             self.keeper.configure(config.retention);
             self.config = config;
             Ok(())
@@ -332,6 +336,11 @@ fn start_probes(config: &Config, clock: Clock) -> Result<Kernel, Lack> {
     needs
         .find_map(|need| need.lack)
         .map_or_else(|| Kernel::start(config.daemon.ring_size, true, clock).map_err(unforeseen), Err)
+}
+
+fn policy(config: &Config) -> Result<Arc<Policy>> {
+    let baseline = config.daemon.baseline.as_deref().map(config::load_baseline).transpose()?;
+    Policy::new(&config.findings, baseline.as_ref()).map(Arc::new)
 }
 
 /// The readers' group. With none, it is the daemon's own, which lets nobody else in.

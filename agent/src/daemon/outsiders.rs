@@ -103,7 +103,13 @@ impl Outsiders {
     }
 
     /// Until the daemon `knows_all_names`, a request that would begin a trail of its own waits.
-    pub fn tend(&mut self, knows_all_names: bool, logs: &mut HostLogs, registry: &mut Registry, collector: &mut Collector) {
+    pub fn tend(
+        &mut self,
+        knows_all_names: bool,
+        logs: &mut HostLogs,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) {
         let mut proxies = std::mem::take(&mut self.proxies);
         for proxy in &mut proxies {
             for _ in 0..BATCHES_AT_ONCE {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use crate::collector::kernel::PacketLinks;
 use crate::collector::{Collector, Key, Recording};
 use crate::event::text::head;
 use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time, Trust};
+use crate::findings::Policy;
 use crate::sandbox::{User, cgroups, host};
 use crate::source::ingest::Ingest;
 use crate::source::logs::container::Stream;
@@ -36,11 +38,22 @@ pub struct Found {
     pub lack: Option<Lack>,
     /// Its output, if that is a log.
     pub output: Option<Stream>,
+    /// Its own rules, in place of the daemon's.
+    pub policy: Option<Arc<Policy>>,
 }
 
 impl Found {
     pub fn new(identity: String, name: String) -> Found {
-        Found { identity, name, user: None, image: None, labels: BTreeMap::new(), lack: None, output: None }
+        Found {
+            identity,
+            name,
+            user: None,
+            image: None,
+            labels: BTreeMap::new(),
+            lack: None,
+            output: None,
+            policy: None,
+        }
     }
 }
 
@@ -63,6 +76,8 @@ pub struct Registry {
     pub root: PathBuf,
     /// Why the last trail could not be begun.
     pub complaint: Option<String>,
+    /// For the sandboxes that are found from now on.
+    pub policy: Arc<Policy>,
     folder: DataFolder,
     readers: u32,
     lock: Lock,
@@ -93,6 +108,7 @@ impl Registry {
         let mut registry = Registry {
             root,
             complaint: None,
+            policy: Arc::default(),
             folder,
             readers,
             lock,
@@ -337,7 +353,14 @@ impl Registry {
         about.identity = Some(found.identity.clone());
         let writer = Writer::create(&self.folder.prepare_trails(&user, Some(self.readers))?, &about, Some(&self.lock))?;
         log::debug!("recording {} as {}", about.sandbox.name, about.sandbox.id);
-        Ok(collector.open(Recording::start(writer, Ingest::new(collector.clock, since), coverage, collector.rope())))
+        let policy = found.policy.as_ref().unwrap_or(&self.policy).clone();
+        Ok(collector.open(Recording::start(
+            writer,
+            Ingest::new(collector.clock, since),
+            coverage,
+            policy,
+            collector.rope(),
+        )))
     }
 
     /// Also says whether the trail has its `sandbox.stop` already.
@@ -350,7 +373,8 @@ impl Registry {
             .with(|detail| detail.gap.iter_mut().for_each(|gap| gap.since = last.as_ref().map(|last| last.time)));
         let (writer, ingest) =
             (Writer::resume(trail, &reader.about, Some(&self.lock))?, Ingest::new(collector.clock, now));
-        let mut recording = Recording::resume(writer, ingest, coverage, collector.rope(), reader, now)?;
+        let mut recording =
+            Recording::resume(writer, ingest, coverage, self.policy.clone(), collector.rope(), reader, now)?;
         recording.learn(
             Vec::new(),
             has_missed.then_some(gap).into_iter().chain([Event::health(now, "daemon", None)]).collect(),

@@ -1,6 +1,7 @@
 //! Recording for `sandtrail run`, so that it needs no sudo. A caller can have only its own child recorded.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,6 +13,7 @@ use crate::collector::control::{Plan, Reply, Request};
 use crate::collector::finish::Finishing;
 use crate::collector::{Collector, Key};
 use crate::event::Mode;
+use crate::findings::{Policy, Settings};
 use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, cgroups};
 use crate::source::socket;
@@ -113,11 +115,17 @@ impl Runs {
             "the caller is being recorded already"
         );
 
+        let has_own_rules = plan.baseline.is_some() || plan.findings != Settings::default();
+        let policy =
+            has_own_rules.then(|| Policy::new(&plan.findings, plan.baseline.as_ref()).map(Arc::new)).transpose()?;
         let cgroup = Cgroup::create_in(&parent, client.pid)?;
         let user = if client.user.uid == 0 { plan.user } else { client.user };
         let logs = plan.logs_for(user, Mode::Kernel);
-        let found =
-            Found { user: Some(user), ..Found::new(format!("{IDENTITY}{}", cgroup.path().display()), plan.name) };
+        let found = Found {
+            user: Some(user),
+            policy,
+            ..Found::new(format!("{IDENTITY}{}", cgroup.path().display()), plan.name)
+        };
         let key = record(cgroup.path(), found, registry, collector)?;
         collector.kernel.iter_mut().for_each(|kernel| kernel.expect_command(key, command));
         // If this fails, removing the cgroup ends the trail.

@@ -9,7 +9,8 @@ use super::is_false;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tool {
-    /// The id under which the call was first seen.
+    /// The id under which the call was first seen. Absent where no call is meant, as on `tool.define`.
+    #[serde(default, skip_serializing_if = "str::is_empty")]
     pub call: Arc<str>,
     /// On `tool.seen`: the id that this source has for it, if that is another.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,7 +40,18 @@ pub struct Tool {
     /// The number of the terminal that its result says it has left open.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub terminal: Option<u32>,
-    /// The arguments were cut at a limit.
+    /// On `tool.define`, as are the next three.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub annotations: Option<serde_json::Value>,
+    /// The rest of the definition, such as its `title` and `inputSchema`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub definition: Option<serde_json::Value>,
+    /// A hash of the whole definition, from before any of it was cut or masked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<String>,
+    /// The arguments or the definition were cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
     pub truncated: bool,
 }

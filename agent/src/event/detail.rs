@@ -1,6 +1,6 @@
 //! The objects that only some types of event have.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -76,6 +76,22 @@ pub struct Net {
 }
 
 impl Net {
+    /// The other end of a connection, by name if it has one.
+    pub fn endpoint(&self) -> String {
+        match (&self.path, &self.host, self.address, self.port) {
+            (Some(path), ..) => path.clone(),
+            (_, Some(host), _, Some(port)) => format!("{host}:{port}"),
+            (_, _, Some(address), Some(port)) => SocketAddr::new(address, port).to_string(),
+            (_, Some(host), ..) => host.clone(),
+            (_, _, Some(address), None) => address.to_string(),
+            _ => "a socket".into(),
+        }
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.address.is_some_and(|address| address.is_loopback() || address.is_unspecified())
+    }
+
     /// A destination as a log gives it, by name or by address.
     pub fn to(host: &str, port: Option<u16>) -> Net {
         let host = host.trim_matches(['[', ']']).trim_end_matches('.');

@@ -39,6 +39,7 @@ kinds! {
     ToolStart = "tool.start",
     ToolEnd = "tool.end",
     ToolSeen = "tool.seen",
+    ToolDefine = "tool.define",
     InferenceStart = "inference.start",
     InferenceEnd = "inference.end",
     PolicyDecision = "policy.decision",

@@ -117,6 +117,11 @@ impl Event {
         self.detail().tool.as_ref().filter(|_| self.kind == kind)
     }
 
+    /// The call, if this event tells of its start, its end or a verdict on it.
+    pub fn told_call(&self) -> Option<&Tool> {
+        self.detail().tool.as_ref().filter(|_| !matches!(self.kind, Kind::ToolDefine | Kind::Finding))
+    }
+
     /// The call that this event surely is, or is a part of.
     pub fn call(&self) -> Option<&Arc<str>> {
         let own = self.detail().tool.as_ref().map(|tool| &tool.call).filter(|call| !call.is_empty());
@@ -125,7 +130,7 @@ impl Event {
 
     /// The calls that this event is, or may be, a part of.
     pub fn calls(&self) -> impl Iterator<Item = &Arc<str>> {
-        let own = self.detail().tool.iter().map(|tool| &tool.call);
+        let own = self.detail().tool.iter().map(|tool| &tool.call).filter(|call| !call.is_empty());
         own.chain(self.cause.iter().flat_map(|cause| cause.calls()))
     }
 }

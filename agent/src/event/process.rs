@@ -65,9 +65,12 @@ pub struct Process {
     pub argv: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
-    /// Those of `CODEX_TOOL_CALL_ID`, `SANDTRAIL_CALL` and `TRACEPARENT` that are set. No other variable is recorded.
+    /// Those of `CODEX_TOOL_CALL_ID`, `SANDTRAIL_CALL` and `TRACEPARENT` that are set.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
+    /// What its proxy variables say. No other variable is recorded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Arc<Proxy>>,
     /// The `#!` script that `exe` interprets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub script: Option<String>,
@@ -87,6 +90,15 @@ pub struct Process {
     /// Some bytes were not UTF-8: in the strings here, `\xNN` and `\\` are escapes.
     #[serde(default, skip_serializing_if = "is_false")]
     pub escaped: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Proxy {
+    /// From `HTTPS_PROXY`, `HTTP_PROXY` and `ALL_PROXY`: each `HOST` or `HOST:PORT`, without its credentials.
+    pub servers: Vec<String>,
+    /// From `NO_PROXY`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<String>,
 }
 
 fn is_unknown<T: Default + PartialEq>(value: &T) -> bool {

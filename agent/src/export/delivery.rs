@@ -43,7 +43,8 @@ impl Delivery {
         mut destination: Destination,
         mut feed: impl FnMut() -> Result<Option<Vec<Parcel>>> + Send + 'static,
     ) -> Delivery {
-        let (standing, can_resume, kind) = (destination.standing.clone(), !destination.is_of_metrics(), destination.kind);
+        let (standing, can_resume, kind) =
+            (destination.standing.clone(), !destination.is_of_metrics(), destination.kind);
         let thread = thread::spawn(move || {
             let mut limit = usize::MAX;
             while let Some(mut parcels) = feed()? {
@@ -88,12 +89,13 @@ impl Delivery {
         })
     }
 
-    /// Waits for the rest to be sent, for as long as it keeps going. `export` is the command to advise.
-    fn finish(self, patience: Patience, export: &str) -> Result<()> {
-        let Delivery { standing, can_resume, thread, .. } = self;
+    /// Waits for the rest to be sent, for as long as it keeps going. `id` is the sandbox's.
+    fn finish(self, patience: Patience, id: &str) -> Result<()> {
+        let Delivery { standing, can_resume, kind, thread } = self;
         standing.get().is_urgent = true;
         let (mut cursor, mut moved) = (0, Instant::now());
-        let allowed = || if patience == Patience::Long && !standing.get().is_hopeless { RETRY_AFTER_MAX } else { PATIENCE };
+        let allowed =
+            || if patience == Patience::Long && !standing.get().is_hopeless { RETRY_AFTER_MAX } else { PATIENCE };
         while !thread.is_finished() && moved.elapsed() < allowed() {
             thread::sleep(Duration::from_millis(2));
             if std::mem::replace(&mut cursor, standing.get().cursor) != cursor {
@@ -108,11 +110,15 @@ impl Delivery {
             }
             let why = if standing.is_held() { &complaint } else { "it does not answer" };
             let first = cursor + 1;
-            bail!("events from seq {first} on did not reach {name}: {why}. They are still in the trail; `{export} --resume` sends them");
+            bail!(
+                "events from seq {first} on did not reach {name}: {why}. They are still in the trail; `sandtrail export {id} --resume --to {kind}=…` sends them"
+            );
         }
         thread.join().map_err(|_| anyhow!("the exporter failed"))??;
         if rejected > 0 {
-            bail!("{name} rejected {rejected} events: {complaint}. They are still in the trail; `{export}` sends it all again");
+            bail!(
+                "{name} rejected {rejected} events: {complaint}. They are still in the trail; `sandtrail export {id} --to {kind}=…` sends it all again"
+            );
         }
         Ok(())
     }
@@ -120,8 +126,8 @@ impl Delivery {
     /// Finishes several at once, so that a dead one delays no other.
     pub fn finish_all(deliveries: Vec<Delivery>, patience: Patience, id: &str) -> Vec<Result<()>> {
         let finish = |delivery: Delivery| {
-            let export = format!("sandtrail export {id} --to {}=…", delivery.kind);
-            thread::spawn(move || delivery.finish(patience, &export))
+            let id = id.to_owned();
+            thread::spawn(move || delivery.finish(patience, &id))
         };
         let waiting: Vec<_> = deliveries.into_iter().map(finish).collect();
         waiting.into_iter().flat_map(JoinHandle::join).collect()
@@ -142,7 +148,9 @@ fn deliver(Destination { sink, standing, .. }: &mut Destination, mut parcels: &[
                 continue;
             }
             Outcome::TooLarge => Some((1, "one is too large".into())),
-            Outcome::Failed(why) if failing_since.get_or_insert_with(Instant::now).elapsed() >= FAILING_MAX => Some((count as u64, why)),
+            Outcome::Failed(why) if failing_since.get_or_insert_with(Instant::now).elapsed() >= FAILING_MAX => {
+                Some((count as u64, why))
+            }
             Outcome::Rejected(why) => Some((count as u64, why)),
             Outcome::Hold(Some(asked), why) => {
                 standing.hold(why);

@@ -85,8 +85,11 @@ impl Target {
                 (Writer::resume(&trail, &about, None)?, about)
             }
             None => {
-                let about =
-                    About { identity: Some(identity.to_owned()), ..About::new(name, Some(user.name()), first.time) };
+                let about = About {
+                    identity: Some(identity.to_owned()),
+                    is_judged: false,
+                    ..About::new(name, Some(user.name()), first.time)
+                };
                 (Writer::create(&trails, &about, None)?, about)
             }
         };
@@ -170,20 +173,20 @@ impl Target {
         );
     }
 
-    /// A revision names events by their numbers in the trail that it came from.
+    /// A revision or a finding names events by their numbers in the trail that it came from.
     fn renumber(&mut self, event: &mut Event) {
-        let Some(detail) = event.detail.as_mut().filter(|_| event.cause.is_some()) else { return };
+        let Some(detail) = event.detail.as_mut().filter(|it| event.cause.is_some() || it.finding.is_some()) else {
+            return;
+        };
         let Some((id, sandbox)) = detail.log.as_ref().and_then(|log| Some((&log.id, log.id.rsplit_once('-')?.0)))
         else {
             return;
         };
         self.renumbered.insert(id.clone(), self.next_seq + self.pending.len() as u64);
-        if let Some(update) = &mut detail.update {
-            update.events = update
-                .events
-                .iter()
-                .filter_map(|seq| self.renumbered.get(&format!("{sandbox}-{seq}")).copied())
-                .collect();
+        let of_finding = detail.finding.iter_mut().map(|finding| &mut finding.events);
+        for events in detail.update.iter_mut().map(|update| &mut update.events).chain(of_finding) {
+            *events =
+                events.iter().filter_map(|seq| self.renumbered.get(&format!("{sandbox}-{seq}")).copied()).collect();
         }
     }
 }

@@ -16,6 +16,7 @@ use sandtrail_common::ingest::Capture;
 use super::{Hooks, Placing};
 use crate::collector::reach::Running;
 use crate::collector::{self, control};
+use crate::findings::Policy;
 use crate::source::Address;
 use crate::source::socket::{self, DaemonPaths};
 
@@ -29,6 +30,8 @@ pub struct Reporters {
     sandbox: Option<String>,
     capture: Capture,
     data_folder: Option<PathBuf>,
+    /// For the trails of its own.
+    rules: Arc<Policy>,
     /// One for each name, since each may have a collector of its own.
     hooks: Mutex<HashMap<Option<String>, Hook>>,
     has_had_daemon: AtomicBool,
@@ -44,11 +47,17 @@ struct Embedded {
 }
 
 impl Reporters {
-    pub fn new(sandbox: Option<String>, capture: Capture, data_folder: Option<PathBuf>) -> Arc<Reporters> {
+    pub fn new(
+        sandbox: Option<String>,
+        capture: Capture,
+        data_folder: Option<PathBuf>,
+        rules: Arc<Policy>,
+    ) -> Arc<Reporters> {
         Arc::new(Reporters {
             sandbox,
             capture,
             data_folder,
+            rules,
             hooks: Mutex::default(),
             has_had_daemon: false.into(),
             embedded: Mutex::default(),
@@ -110,7 +119,8 @@ impl Reporters {
             self.has_had_daemon.fetch_or(daemon.exists(), Ordering::Relaxed);
             return found;
         }
-        let started = collector::standalone(name.unwrap_or("proxy").to_owned(), self.data_folder.clone());
+        let started =
+            collector::standalone(name.unwrap_or("proxy").to_owned(), self.data_folder.clone(), self.rules.clone());
         let (line, collector) = started.inspect_err(|error| log::warn!("requests are not recorded: {error:#}")).ok()?;
         lock(&self.embedded).push(Embedded {
             name: name.map(str::to_owned),

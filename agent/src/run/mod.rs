@@ -40,7 +40,7 @@ pub struct Inference {
     pub capture: Capture,
 }
 
-/// Records `argv`, and returns how it ended. An error means that it never started.
+/// Records `argv`, and returns the exit status. An error means that it never started.
 pub fn run(
     mut plan: Plan,
     program: &OsString,
@@ -48,7 +48,7 @@ pub fn run(
     wait: bool,
     inference: Option<Inference>,
     outputs: Outputs,
-) -> Result<Ending> {
+) -> Result<u8> {
     let inherited = Inherited::take();
     let wants_probes = plan.without_probes.is_none();
     let control = launch::collector(&mut plan)?;
@@ -108,7 +108,7 @@ pub fn run(
     redirect.iter().for_each(Redirect::flush);
     let survivors = finish(&link, &signals, wait);
     signals.release();
-    readers.finish(child.is_ok().then_some((ending, started.elapsed())), &survivors);
+    let gate = readers.finish(child.is_ok().then_some((ending, started.elapsed())), &survivors);
     redirect
         .iter()
         .filter(|_| child.is_ok())
@@ -116,7 +116,7 @@ pub fn run(
         .for_each(|complaint| log::warn!("{complaint}"));
     drop(link);
     signals.die_if_interrupted(ending);
-    Ok(ending)
+    Ok(if ending.code() == 0 { gate } else { ending.code() })
 }
 
 fn warn_of_lacks(coverage: &Coverage) {

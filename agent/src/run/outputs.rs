@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::event::Health;
+use crate::event::{Health, Severity};
 use crate::export::{Cursors, Delivery, Destination, Patience, SETTLE, Target};
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
 use crate::trail::{Follower, Reader};
+use crate::view::findings::Verdict;
 use crate::view::{Printer, Summary};
 
 pub struct Outputs {
@@ -24,6 +25,7 @@ pub struct Outputs {
     pub lines: Option<PathBuf>,
     pub copy: Option<PathBuf>,
     pub exports: Vec<Target>,
+    pub fail_on: Option<Severity>,
     /// How to name the data folder in advice, if it is not a default one.
     pub data_folder: Option<PathBuf>,
 }
@@ -93,8 +95,9 @@ impl Opened {
 }
 
 impl Readers {
-    /// Lets each reader reach the end of the trail. With no `outcome`, the command never started.
-    pub fn finish(self, outcome: Option<(Ending, Duration)>, survivors: &[Survivor]) {
+    /// Lets each reader reach the end of the trail. With no `outcome`, the command never started. Returns
+    /// the exit status that `--fail-on` asks for.
+    pub fn finish(self, outcome: Option<(Ending, Duration)>, survivors: &[Survivor]) -> u8 {
         let warn = |result: Result<()>| result.unwrap_or_else(|error| log::warn!("{error:#}"));
         self.is_complete.store(true, Ordering::Release);
         self.printers.into_iter().flat_map(JoinHandle::join).for_each(warn);
@@ -104,10 +107,18 @@ impl Readers {
             let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));
         }
-        if let Some((ending, took)) = outcome {
-            let summary = Reader::open(&self.trail).and_then(Summary::of);
-            warn(summary.map(|summary| summary.print(ending, took, survivors, self.wanted.data_folder.as_deref())));
-        }
+        let Some((ending, took)) = outcome else { return 0 };
+        let conclude = || -> Result<Verdict> {
+            let mut reader = Reader::open(&self.trail)?;
+            let verdict = Verdict::stored(&mut reader)?;
+            Summary::of(&mut reader)?.print(ending, took, survivors, &verdict, self.wanted.data_folder.as_deref());
+            Ok(verdict)
+        };
+        let verdict = conclude().unwrap_or_else(|error| {
+            log::warn!("{error:#}");
+            Verdict { entries: Vec::new(), doubts: vec!["the trail cannot be read".into()] }
+        });
+        self.wanted.fail_on.filter(|_| ending.code() == 0).map_or(0, |level| verdict.gate(level))
     }
 }
 

@@ -12,11 +12,15 @@ const STRING_LIMITS: [usize; 3] = [128 * 1024, 4096, 128];
 
 /// Cuts arguments down to the limits, and says whether it had to.
 pub fn fit(arguments: &mut Option<Value>) -> bool {
+    fit_in(arguments, TOTAL_MAX)
+}
+
+pub fn fit_in(arguments: &mut Option<Value>, total: usize) -> bool {
     let Some(value) = arguments else { return false };
     let mut is_cut = false;
     for limit in STRING_LIMITS {
         is_cut |= cut(value, limit, DEPTH_MAX);
-        if rough_size(value) * 6 <= TOTAL_MAX || value.to_string().len() <= TOTAL_MAX {
+        if rough_size(value) * 6 <= total || value.to_string().len() <= total {
             return is_cut;
         }
     }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::arguments;
 use crate::event::text::head;
 use crate::event::{Event, Inference, Kind, Source, Time, Tool, TraceParent};
@@ -13,6 +15,8 @@ const NAME_MAX: usize = 128;
 /// Of a message, a reason, a path or a URL.
 const TEXT_MAX: usize = 4096;
 const CALLS_MAX: usize = 256;
+const DESCRIPTION_MAX: usize = 64 * 1024;
+const DEFINITION_MAX: usize = 128 * 1024;
 
 /// One MCP server, as one tap sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -162,6 +166,14 @@ impl Claim {
             }
             tool.traceparent.take_if(|it| TraceParent::parse(it).is_none());
             tool.truncated |= arguments::fit(&mut tool.arguments);
+            // All of a definition must fit in one message.
+            for part in [&mut tool.annotations, &mut tool.definition] {
+                tool.truncated |= arguments::fit_in(part, DEFINITION_MAX);
+            }
+            for (text, limit) in [(&mut tool.description, DESCRIPTION_MAX), (&mut tool.digest, NAME_MAX)] {
+                tool.truncated |= text.as_ref().is_some_and(|text| text.len() > limit);
+                text.iter_mut().for_each(|text| text.truncate(head(text, limit).len()));
+            }
         }
     }
 }
@@ -178,4 +190,20 @@ fn shorten(name: &mut Arc<str>) -> bool {
 /// The same in every release, since trails hold some of these.
 pub fn fingerprint(parts: &[&[u8]]) -> u64 {
     parts.iter().fold(0, |seed, part| xxhash_rust::xxh3::xxh3_64_with_seed(part, seed))
+}
+
+/// The same whatever the order of members.
+pub fn digest(value: &Value) -> u64 {
+    match value {
+        Value::String(text) => fingerprint(&[text.as_bytes()]),
+        Value::Array(items) => {
+            items.iter().fold(1, |sum, item| fingerprint(&[&sum.to_le_bytes(), &digest(item).to_le_bytes()]))
+        }
+        Value::Object(members) => {
+            let member =
+                |(name, value): (&String, &Value)| fingerprint(&[name.as_bytes(), &digest(value).to_le_bytes()]);
+            members.iter().map(member).fold(2, u64::wrapping_add)
+        }
+        other => fingerprint(&[b"plain", other.to_string().as_bytes()]),
+    }
 }

@@ -145,7 +145,7 @@ impl Ingest {
 
     /// Takes note of an earlier collector's event, so that ids stay unique.
     pub fn recall(&mut self, event: &Event) {
-        if let Some(tool) = event.detail().tool.as_ref().filter(|_| event.source == Source::Mcp) {
+        if let Some(tool) = event.told_call().filter(|_| event.source == Source::Mcp) {
             let id = tool.alias.as_ref().unwrap_or(&tool.call);
             let number = id.strip_prefix(CallNames::PREFIX).and_then(|number| number.parse::<u32>().ok());
             self.names.made = self.names.made.max(number.unwrap_or(0).into());
@@ -339,6 +339,11 @@ impl Connection {
         let mut claim = match (source, kind) {
             (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => {
                 Claim::tool(time, kind, source, Tool { trust: self.trust, alias: None, ..detail.tool? })
+            }
+            (Source::Mcp, Kind::ToolDefine) => {
+                let Tool { name, server, description, annotations, definition, digest, truncated, .. } = detail.tool?;
+                let named = Tool { name, server, trust: self.trust, truncated, ..Tool::default() };
+                Claim::tool(time, kind, source, Tool { description, annotations, definition, digest, ..named })
             }
             _ => return None,
         };

@@ -15,7 +15,7 @@ pub mod mcp;
 mod result;
 pub mod socket;
 
-pub use claim::{Address, Claim, RecordId, Seat, ServerId, fingerprint};
+pub use claim::{Address, Claim, RecordId, Seat, ServerId, digest, fingerprint};
 
 /// `None` in a build without the feature `inference`.
 #[cfg_attr(not(feature = "inference"), expect(unused_variables))]

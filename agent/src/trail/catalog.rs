@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::{DataFolder, Reader};
+use super::{About, DataFolder, Reader};
 use crate::event::{Kind, Mode, Time};
 
 pub struct Catalog {
@@ -87,6 +87,17 @@ impl Catalog {
     }
 }
 
+impl State {
+    pub fn of(about: &About, has_stopped: bool, is_live: bool) -> State {
+        match (has_stopped, is_live) {
+            (true, _) => State::Stopped,
+            (_, true) => State::Running,
+            _ if about.identity.is_some() => State::Paused,
+            _ => State::CutShort,
+        }
+    }
+}
+
 impl Listing {
     pub fn of(path: &Path) -> Result<Listing> {
         let mut reader = Reader::open(path)?;
@@ -97,12 +108,7 @@ impl Listing {
         let last = landmarks.iter().map(|entry| &entry.event).rfind(|event| event.kind.family() == "sandbox");
         let stopped = last.filter(|last| last.kind == Kind::SandboxStop).map(|stop| stop.time);
         Ok(Listing {
-            state: match stopped {
-                Some(_) => State::Stopped,
-                None if is_live => State::Running,
-                None if reader.about.identity.is_some() => State::Paused,
-                None => State::CutShort,
-            },
+            state: State::of(&reader.about, stopped.is_some(), is_live),
             mode: landmarks.iter().find_map(|entry| Some(entry.event.detail().coverage.as_ref()?.mode)),
             started: Time(reader.about.started),
             stopped,

@@ -36,7 +36,7 @@ const STEPS: &[M] = &[M::up(
      CREATE TABLE segments (seq INTEGER PRIMARY KEY, time INTEGER, shapes INTEGER, processes INTEGER, causes INTEGER, paths INTEGER);
      -- How far each followed log has been read.
      CREATE TABLE checkpoints (key TEXT PRIMARY KEY, json TEXT NOT NULL);",
-)];
+), M::up("-- Findings and tools' definitions are new types of event, which a reader of format 1 would fail on.")];
 
 pub const VERSION: usize = STEPS.len();
 pub const MIGRATIONS: Migrations = Migrations::from_slice(STEPS);
@@ -49,6 +49,7 @@ pub fn is_landmark(kind: Kind) -> bool {
             | Kind::ToolSeen
             | Kind::InferenceEnd
             | Kind::CauseUpdate
+            | Kind::Finding
             | Kind::Gap
             | Kind::SandboxStart
             | Kind::SandboxStop
@@ -65,6 +66,9 @@ pub struct About {
     /// What the daemon knows the sandbox by, so that it can resume the trail after a restart.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub identity: Option<String>,
+    /// Rules were applied as it was recorded, so its findings are in it.
+    #[serde(default)]
+    pub is_judged: bool,
 }
 
 impl About {
@@ -72,7 +76,8 @@ impl About {
         // The time, then 30 random bits: ids sort by age.
         let id = ulid::Ulid::generate().to_string()[..16].to_owned();
         let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
-        About { sandbox: Sandbox { id, name, user, ..Sandbox::default() }, host, started: started.0, identity: None }
+        let sandbox = Sandbox { id, name, user, ..Sandbox::default() };
+        About { sandbox, host, started: started.0, identity: None, is_judged: true }
     }
 }
 

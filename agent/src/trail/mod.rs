@@ -12,11 +12,11 @@ mod tests;
 mod trim;
 mod writer;
 
-pub use catalog::{Catalog, Listing};
+pub use catalog::{Catalog, Listing, State};
 pub use folder::DataFolder;
 pub use follower::{Follower, POLL};
 pub use format::About;
 pub use reader::Reader;
-pub use redact::redacted;
+pub use redact::{MASK, redacted};
 pub use trim::{delete, size_on_disk};
 pub use writer::Writer;

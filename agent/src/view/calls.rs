@@ -32,47 +32,67 @@ pub struct Call {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inference: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    server: Option<String>,
+    pub server: Option<String>,
     pub trust: Trust,
-    time: Time,
+    pub time: Time,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments: Option<serde_json::Value>,
     /// Absent while the call is open.
     #[serde(skip_serializing_if = "Option::is_none")]
-    status: Option<Status>,
+    pub status: Option<Status>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    duration_ms: Option<f64>,
-    effects: Effects,
+    pub duration_ms: Option<f64>,
+    pub effects: Effects,
     /// What this call or another that overlapped it did.
     #[serde(skip_serializing_if = "Effects::is_empty")]
-    possible_effects: Effects,
+    pub possible_effects: Effects,
+}
+
+/// Calls in the order in which they were first told of, without their effects.
+#[derive(Default)]
+pub struct Calls {
+    pub list: Vec<Call>,
+    places: HashMap<Arc<str>, usize>,
+}
+
+impl Calls {
+    pub fn learn(&mut self, Event { time, source, detail, kind, .. }: Event) {
+        let Some(tool) = detail.and_then(|detail| detail.tool).filter(|_| kind != Kind::Finding) else { return };
+        // Either half of a call can be missing from a log.
+        let place = *self.places.entry(tool.call.clone()).or_insert(self.list.len());
+        if place == self.list.len() {
+            self.list.push(Call { call: tool.call.clone(), time, trust: tool.trust, ..Call::default() });
+        }
+        self.list[place].learn(tool, source, time);
+    }
+
+    /// Once there are twice as many, forgets all but the latest `count` and those that are open.
+    pub fn keep_latest(&mut self, count: usize) {
+        if self.list.len() > 2 * count {
+            let mut old = 0..self.list.len() - count;
+            self.list.retain(|call| old.next().is_none() || call.status.is_none());
+            self.places = self.list.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
+        }
+    }
 }
 
 /// The calls alone, without their effects.
 pub fn list(reader: &mut Reader) -> Result<Vec<Call>> {
-    let (mut calls, mut places) = (Vec::<Call>::new(), HashMap::default());
-    let is_live = reader.is_live();
-    for entry in reader.landmarks(0)? {
-        let Event { time, source, detail, .. } = entry.event;
-        let Some(tool) = detail.and_then(|detail| detail.tool) else { continue };
-        // Either half of a call can be missing from a log.
-        let place = *places.entry(tool.call.clone()).or_insert(calls.len());
-        if place == calls.len() {
-            calls.push(Call { call: tool.call.clone(), time, trust: tool.trust, ..Call::default() });
-        }
-        calls[place].learn(tool, source, time);
-    }
-    calls.iter_mut().filter(|_| !is_live).for_each(|call| _ = call.status.get_or_insert(Status::Lost));
-    Ok(calls)
+    let (mut calls, is_live) = (Calls::default(), reader.is_live());
+    reader.landmarks(0)?.into_iter().for_each(|entry| calls.learn(entry.event));
+    calls.list.iter_mut().filter(|_| !is_live).for_each(|call| _ = call.status.get_or_insert(Status::Lost));
+    Ok(calls.list)
 }
 
-pub fn gather(reader: &mut Reader) -> Result<Vec<Call>> {
+/// `also` is shown each event that is not routine, to save a second pass.
+pub fn gather(reader: &mut Reader, mut also: impl FnMut(&Event)) -> Result<Vec<Call>> {
     let mut calls = list(reader)?;
     let places: HashMap<_, _> = calls.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
     // The calls for which each living process has run a program.
     let mut living: HashMap<ProcessId, Vec<usize>> = HashMap::default();
     reader.with_routine = false;
     reader.for_each(|Entry { event, .. }| {
+        also(&event);
         let (Some(cause), process) = (&event.cause, event.process.as_ref().map(|it| it.id).unwrap_or_default()) else {
             return Ok(());
         };
@@ -120,6 +140,19 @@ impl Call {
         (self.server, self.parent) = (self.server.take().or(tool.server), self.parent.take().or(tool.parent));
         self.aliases.extend(tool.alias.filter(|alias| !self.aliases.contains(alias)));
         self.sources.extend((!self.sources.contains(&source)).then_some(source));
+    }
+
+    /// One inert line: its id, its tool and its arguments.
+    pub fn brief(&self) -> String {
+        inert(format!("{} {} {}", self.call, self.tool, self.gist()).trim_end())
+    }
+
+    /// Its command or its one argument, or else all of them as JSON.
+    pub fn gist(&self) -> String {
+        let Some(arguments) = &self.arguments else { return String::new() };
+        let only = arguments.as_object().filter(|all| all.len() == 1).and_then(|all| all.values().next());
+        let main = ["command", "cmd"].iter().find_map(|name| arguments.get(name)).or(only).unwrap_or(arguments);
+        main.as_str().map_or_else(|| arguments.to_string(), str::to_owned)
     }
 
     /// As `calls --json` has it, less its effects.

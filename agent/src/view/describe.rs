@@ -1,10 +1,8 @@
 //! An event in words.
 
-use std::net::SocketAddr;
-
 use anstyle::Style;
 
-use super::style::{CALL, CHANGE, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, TROUBLE};
+use super::style::{CALL, CHANGE, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, TROUBLE, of_severity};
 use super::text::{self, command_line, count, inert};
 use crate::event::{
     Access, Action, Coverage, Detail, Dns, Event, Exit, File, GapReason, Inference, Kind, Log, Mode, Net, Policy,
@@ -35,6 +33,7 @@ pub fn describe(event: &Event) -> Description {
         Kind::ToolStart => ("call", CALL.bold()),
         Kind::ToolEnd => ("return", CALL),
         Kind::ToolSeen => ("seen", QUIET),
+        Kind::ToolDefine => ("define", QUIET),
         Kind::InferenceStart => ("ask", STRONG),
         Kind::InferenceEnd => ("reply", STRONG),
         Kind::PolicyDecision if detail.policy.as_ref().is_some_and(|it| it.action == Action::Allow) => {
@@ -43,6 +42,7 @@ pub fn describe(event: &Event) -> Description {
         Kind::PolicyDecision => ("deny", TROUBLE),
         Kind::LogEntry => ("log", QUIET),
         Kind::Gap => ("gap", TROUBLE.bold()),
+        Kind::Finding => ("finding", detail.finding.as_ref().map_or(TROUBLE, |it| of_severity(it.severity))),
         Kind::CauseUpdate => ("revised", QUIET),
         // The rest go by the second half of their names.
         kind => {
@@ -81,7 +81,9 @@ pub fn describe(event: &Event) -> Description {
         .health
         .as_ref()
         .map(|health| format!("{}: {}", health.part, health.reason.clone().unwrap_or_else(|| name_of(&health.state))));
+    let finding = detail.finding.as_ref().map(|it| format!("{} {}: {}", name_of(&it.severity), it.rule, it.summary));
     let object = gap
+        .or(finding)
         .or(health)
         .or(update)
         .or_else(|| detail.policy.as_ref().map(|policy| of_policy(policy, detail)))
@@ -105,18 +107,6 @@ pub fn sentence(event: &Event) -> String {
     inert(format!("{verb} {object}{error}").trim_end())
 }
 
-/// The other end of a connection, by name if it has one.
-pub fn endpoint(net: &Net) -> String {
-    match (&net.path, &net.host, net.address, net.port) {
-        (Some(path), ..) => path.clone(),
-        (_, Some(host), _, Some(port)) => format!("{host}:{port}"),
-        (_, _, Some(address), Some(port)) => SocketAddr::new(address, port).to_string(),
-        (_, Some(host), ..) => host.clone(),
-        (_, _, Some(address), None) => address.to_string(),
-        _ => "a socket".into(),
-    }
-}
-
 fn of_file(file: &File) -> String {
     let id = |id: Option<u32>| id.map(|id| id.to_string()).unwrap_or_default();
     match (&file.to, &file.mode, file.owner) {
@@ -129,7 +119,7 @@ fn of_file(file: &File) -> String {
 }
 
 fn of_net(net: &Net) -> String {
-    let mut words = endpoint(net);
+    let mut words = net.endpoint();
     if let Some(address) = net.address.filter(|_| net.host.is_some()) {
         words += &format!(" ({address})");
     }
@@ -159,7 +149,7 @@ fn of_exit(exit: &Exit) -> String {
 fn of_policy(policy: &Policy, detail: &Detail) -> String {
     let request = policy.method.as_ref().zip(policy.url.as_ref()).map(|(method, url)| format!("{method} {url}"));
     let tool = detail.tool.as_ref().map(|tool| tool.name.to_string());
-    let subject = request.or(detail.net.as_ref().map(endpoint)).or(tool).unwrap_or_default();
+    let subject = request.or(detail.net.as_ref().map(Net::endpoint)).or(tool).unwrap_or_default();
     let part =
         |lead: &str, text: &Option<String>| text.as_ref().map(|text| format!("{lead}{text}")).unwrap_or_default();
     format!("{subject}{}{}{}", part(" for ", &policy.program), part(", by ", &policy.rule), part(": ", &policy.reason))
@@ -187,7 +177,7 @@ fn of_log(log: &Log) -> String {
 fn of_tool(tool: &Tool) -> String {
     match tool.status {
         Some(status) => outcome(status, tool.duration_ms),
-        None => tool.arguments.as_ref().map(ToString::to_string).unwrap_or_default(),
+        None => tool.arguments.as_ref().map(ToString::to_string).or(tool.description.clone()).unwrap_or_default(),
     }
 }
 

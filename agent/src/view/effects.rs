@@ -7,7 +7,7 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::changes::{Changes, Fate};
-use super::describe::{endpoint, sentence};
+use super::describe::sentence;
 use super::text::{clip, command_line};
 use crate::correlate::profiles;
 use crate::event::{Access, Action, Event, Kind, Process, ProcessId, Source};
@@ -74,7 +74,7 @@ impl Effects {
                     .or_insert_with(|| format!("{} {}", process.pid, process.name().unwrap_or("?")));
                 false
             }
-            (Kind::NetConnect, _, _, Some(net)) => self.contacted.add(&endpoint(net)),
+            (Kind::NetConnect, _, _, Some(net)) => self.contacted.add(&net.endpoint()),
             (_, _, Some(file), _) if file.access == Some(Access::Read) && !file.created => {
                 !self.changes.has_created(&file.path) && self.read.add(&file.path)
             }

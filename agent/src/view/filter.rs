@@ -53,7 +53,7 @@ impl Filter {
 /// A known agent's housekeeping is the bulk of a trail. Where it connects is still of interest.
 pub fn is_folded(event: &Event) -> bool {
     event.cause.as_ref().is_some_and(|cause| cause.owner.is_some())
-        && !matches!(event.kind, Kind::NetConnect | Kind::DnsQuery | Kind::Gap)
+        && !matches!(event.kind, Kind::NetConnect | Kind::DnsQuery | Kind::Gap | Kind::Finding)
 }
 
 /// By its id, or by the last eight characters of it, which is what lines show.

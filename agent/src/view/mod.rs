@@ -3,13 +3,17 @@
 pub mod calls;
 mod changes;
 mod describe;
+pub mod diff;
 mod effects;
 mod filter;
+pub mod findings;
 mod printer;
+pub mod report;
 mod style;
 pub mod summary;
 pub mod table;
 pub mod text;
+pub mod top;
 pub mod why;
 
 pub use describe::sentence;

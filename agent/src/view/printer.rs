@@ -95,8 +95,11 @@ impl Printer {
         let late = if event.cause.as_ref().is_some_and(|cause| cause.after_return) { " (after return)" } else { "" };
         let taken = COLUMNS_WIDTH + if self.with_sandbox { SANDBOX_WIDTH + 1 } else { 0 } + error.len() + late.len();
         let room = width.saturating_sub(taken).max(OBJECT_WIDTH_MIN);
-        let object =
-            if event.file.is_some() { clip_middle(&inert(&object), room) } else { clip(&inert(&object), room) };
+        let object = match (event.kind, &event.file) {
+            (Kind::Finding, _) => inert(&object),
+            (_, Some(_)) => clip_middle(&inert(&object), room),
+            _ => clip(&inert(&object), room),
+        };
         format!("{line} {object}{}{}", paint(TROUBLE, error), paint(CHANGE, late))
     }
 }
@@ -106,7 +109,7 @@ fn call(event: &Event) -> String {
     // Clients' ids are long, and differ at their ends.
     let named = |id: &str, tool: &str| format!("{} {tool}", &id[id.ceil_char_boundary(id.len().saturating_sub(8))..]);
     let (style, text) = match (&event.detail().tool, &event.cause) {
-        (Some(tool), _) => (CALL.bold(), format!("  {}", named(&tool.call, &tool.name))),
+        (Some(tool), _) => (CALL.bold(), format!("  {}", named(&tool.call, &tool.name).trim_start())),
         (_, Some(cause)) => {
             let call = named(cause.call.as_deref().unwrap_or_default(), cause.tool.as_deref().unwrap_or_default());
             match cause.certainty {

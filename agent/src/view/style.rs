@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use anstyle::{AnsiColor, Style};
 
+use crate::event::Severity;
+
 pub const PLAIN: Style = Style::new();
 pub const QUIET: Style = Style::new().dimmed();
 pub const STRONG: Style = Style::new().bold();
@@ -15,4 +17,12 @@ pub const TROUBLE: Style = AnsiColor::Red.on_default();
 
 pub fn paint(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
+}
+
+pub fn of_severity(severity: Severity) -> Style {
+    match severity {
+        Severity::Low => PLAIN,
+        Severity::Medium => CHANGE.bold(),
+        Severity::High => TROUBLE.bold(),
+    }
 }

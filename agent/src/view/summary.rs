@@ -10,10 +10,11 @@ use super::changes::Fate;
 use super::describe::sentence;
 use super::effects::Effects;
 use super::filter::is_folded;
+use super::findings::Verdict;
 use super::style::{CHANGE, QUIET, STRONG, TROUBLE, paint};
 use super::text::{self, command_line, count, inert};
 use crate::correlate::profiles;
-use crate::event::{GapReason, Kind, Mode, Reason, Sandbox, Source};
+use crate::event::{Event, GapReason, Kind, Mode, Reason, Sandbox, Severity, Source};
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
 use crate::trail::Reader;
@@ -25,65 +26,81 @@ const COMPLAINTS_SHOWN: usize = 5;
 
 #[derive(Default)]
 pub struct Summary {
-    sandbox: Option<Sandbox>,
-    mode: Option<Mode>,
-    has_stopped: bool,
-    events: u64,
-    calls: u64,
-    programs: u64,
+    pub(super) sandbox: Sandbox,
+    pub(super) mode: Option<Mode>,
+    pub(super) has_stopped: bool,
+    pub(super) events: u64,
+    pub(super) calls: u64,
+    pub(super) programs: u64,
     /// Of the kernel's events that are not routine: those of calls, the housekeeping, and the rest.
-    explained: [u64; 3],
-    gaps: u64,
-    lost: u64,
-    effects: Effects,
-    requests: u64,
+    pub(super) explained: [u64; 3],
+    pub(super) gaps: u64,
+    pub(super) lost: u64,
+    pub(super) effects: Effects,
+    pub(super) requests: u64,
     /// In, and out.
-    tokens: [u64; 2],
+    pub(super) tokens: [u64; 2],
     /// What was wrong with logs.
     complaints: Vec<String>,
 }
 
 impl Summary {
-    pub fn of(mut reader: Reader) -> Result<Summary> {
-        let mut summary =
-            Summary { sandbox: Some(reader.about.sandbox.clone()), events: reader.last_seq()?, ..Summary::default() };
+    pub fn of(reader: &mut Reader) -> Result<Summary> {
+        let mut summary = Summary::empty(reader)?;
         reader.with_routine = false;
         reader.for_each(|entry| {
-            let (event, detail) = (&entry.event, entry.event.detail());
-            summary.mode = summary.mode.or(detail.coverage.as_ref().map(|coverage| coverage.mode));
-            summary.has_stopped |= event.kind == Kind::SandboxStop;
-            summary.calls += u64::from(event.kind == Kind::ToolStart);
-            if let Some(inference) = detail.inference.as_ref().filter(|_| event.kind == Kind::InferenceEnd) {
-                summary.requests += 1;
-                for (sum, tokens) in summary.tokens.iter_mut().zip([inference.input_tokens, inference.output_tokens]) {
-                    *sum = sum.saturating_add(tokens.unwrap_or(0));
-                }
-            }
-            let of_logs =
-                detail.health.iter().filter(|health| health.part == "logs").filter_map(|it| it.reason.clone());
-            let unread = detail.gap.iter().filter(|gap| gap.reason == GapReason::LogUnread).map(|_| sentence(event));
-            summary.complaints.extend(of_logs.chain(unread).take(COMPLAINTS_SHOWN - summary.complaints.len()));
-            if let Some(gap) = &detail.gap {
-                summary.gaps += 1;
-                summary.lost = summary.lost.saturating_add(gap.count.unwrap_or(1));
-                return Ok(());
-            }
-            let reason = event.cause.as_ref().and_then(|cause| cause.reason);
-            if event.source == Source::Kernel {
-                summary.explained[reason.map_or(0, |reason| if reason == Reason::Harness { 1 } else { 2 })] += 1;
-            }
-            if is_folded(event) {
-                return Ok(());
-            }
-            if event.kind == Kind::ProcessExec && event.error.is_none() && event.source == Source::Kernel {
-                let argv = event.process.as_ref().and_then(|process| process.argv.as_deref());
-                summary.programs += u64::from(argv.and_then(profiles::without_wrapper).is_some());
-            } else {
-                summary.effects.add(event);
-            }
+            summary.add(&entry.event);
             Ok(())
         })?;
         Ok(summary)
+    }
+
+    pub(super) fn empty(reader: &Reader) -> Result<Summary> {
+        Ok(Summary { sandbox: reader.about.sandbox.clone(), events: reader.last_seq()?, ..Summary::default() })
+    }
+
+    pub(super) fn add(&mut self, event: &Event) {
+        let detail = event.detail();
+        self.mode = self.mode.or(detail.coverage.as_ref().map(|coverage| coverage.mode));
+        self.has_stopped |= event.kind == Kind::SandboxStop;
+        self.calls += u64::from(event.kind == Kind::ToolStart);
+        if let Some(inference) = detail.inference.as_ref().filter(|_| event.kind == Kind::InferenceEnd) {
+            self.requests += 1;
+            for (sum, tokens) in self.tokens.iter_mut().zip([inference.input_tokens, inference.output_tokens]) {
+                *sum = sum.saturating_add(tokens.unwrap_or(0));
+            }
+        }
+        let of_logs = detail.health.iter().filter(|health| health.part == "logs").filter_map(|it| it.reason.clone());
+        let unread = detail.gap.iter().filter(|gap| gap.reason == GapReason::LogUnread).map(|_| sentence(event));
+        self.complaints.extend(of_logs.chain(unread).take(COMPLAINTS_SHOWN - self.complaints.len()));
+        if let Some(gap) = &detail.gap {
+            self.gaps += 1;
+            self.lost = self.lost.saturating_add(gap.count.unwrap_or(1));
+            return;
+        }
+        let reason = event.cause.as_ref().and_then(|cause| cause.reason);
+        if event.source == Source::Kernel {
+            self.explained[reason.map_or(0, |reason| if reason == Reason::Harness { 1 } else { 2 })] += 1;
+        }
+        if is_folded(event) {
+            return;
+        }
+        if event.kind == Kind::ProcessExec && event.error.is_none() && event.source == Source::Kernel {
+            let argv = event.process.as_ref().and_then(|process| process.argv.as_deref());
+            self.programs += u64::from(argv.and_then(profiles::without_wrapper).is_some());
+        } else {
+            self.effects.add(event);
+        }
+    }
+
+    /// As in "87% explained: 18 by calls, 10 as housekeeping, 4 not".
+    pub(super) fn share_explained(&self) -> Option<String> {
+        let [by_calls, housekeeping, rest] = self.explained;
+        // Rounded down, so that 100% means all.
+        let share =
+            ((by_calls + housekeeping) * 100).checked_div(by_calls + housekeeping + rest).filter(|_| self.calls > 0)?;
+        let [by_calls, housekeeping, rest] = self.explained.map(text::number);
+        Some(format!("{share}% explained: {by_calls} by calls, {housekeeping} as housekeeping, {rest} not"))
     }
 
     /// The first few of each sort of thing that the run left changed or contacted.
@@ -109,8 +126,15 @@ impl Summary {
         })
     }
 
-    pub fn print(&self, ending: Ending, took: Duration, survivors: &[Survivor], data_folder: Option<&Path>) {
-        let Some(Sandbox { id, name, .. }) = &self.sandbox else { return };
+    pub fn print(
+        &self,
+        ending: Ending,
+        took: Duration,
+        survivors: &[Survivor],
+        verdict: &Verdict,
+        data_folder: Option<&Path>,
+    ) {
+        let Sandbox { id, name, .. } = &self.sandbox;
         let how = match ending {
             Ending::Exited(code) => format!("exited with {code}"),
             Ending::Killed(signal) => format!("was killed by signal {signal}"),
@@ -143,14 +167,8 @@ impl Summary {
             }
         ));
 
-        let [by_calls, housekeeping, rest] = self.explained;
-        if self.calls > 0 && by_calls + housekeeping + rest > 0 {
-            // Rounded down, so that 100% means all.
-            let share = (by_calls + housekeeping) * 100 / (by_calls + housekeeping + rest);
-            let [by_calls, housekeeping, rest] = self.explained.map(text::number);
-            lines
-                .push(format!("  {share}% explained: {by_calls} by calls, {housekeeping} as housekeeping, {rest} not"));
-        }
+        lines.extend(self.share_explained().map(|share| format!("  {share}")));
+        lines.extend(verdict.in_brief().into_iter().map(|line| format!("  {line}")));
 
         if !survivors.is_empty() {
             let named = survivors
@@ -163,14 +181,20 @@ impl Summary {
             lines.push(format!("  {} {}", paint(CHANGE, lead), named.join(", ")));
         }
         lines.extend(self.complaints.iter().map(|complaint| format!("  {}", paint(CHANGE, inert(complaint)))));
-        lines.push(paint(QUIET, format!("  more: {}", next_command(id, self.calls > 0, data_folder))));
+        let next = if verdict.reaches(Severity::Medium) { "findings" } else { reader_for(self.calls) };
+        lines.push(paint(QUIET, format!("  more: {}", next_command(next, id, data_folder))));
         let _ = writeln!(anstream::stderr(), "{}", lines.join("\n"));
     }
 }
 
+/// The command that best shows a trail with this many calls.
+pub fn reader_for(calls: u64) -> &'static str {
+    if calls > 0 { "calls" } else { "events" }
+}
+
 /// What to type to see a trail.
-pub fn next_command(id: &str, has_calls: bool, data_folder: Option<&Path>) -> String {
-    let mut next: Vec<String> = ["sandtrail", if has_calls { "calls" } else { "events" }, id].map(str::to_owned).into();
+pub fn next_command(command: &str, id: &str, data_folder: Option<&Path>) -> String {
+    let mut next: Vec<String> = ["sandtrail", command, id].map(str::to_owned).into();
     next.extend(data_folder.into_iter().flat_map(|folder| ["--data-dir".into(), folder.display().to_string()]));
     inert(&command_line(&next))
 }

@@ -59,6 +59,16 @@ pub fn cell(text: &str, width: usize) -> String {
     clipped + &" ".repeat(padding)
 }
 
+pub fn wrap(text: &str, width: usize) -> Vec<String> {
+    text.split_whitespace().fold(Vec::new(), |mut lines: Vec<String>, word| {
+        match lines.last_mut().filter(|line| line.width() + 1 + word.width() <= width) {
+            Some(line) => *line += &format!(" {word}"),
+            None => lines.push(word.to_owned()),
+        }
+        lines
+    })
+}
+
 /// An argv as a shell would take it.
 pub fn command_line(argv: &[String]) -> String {
     let is_plain =

@@ -31,7 +31,7 @@ const SETUPS: [&str; 13] = [
 const RECORDED: [&str; 6] =
     ["claude proxy", "codex proxy", "codex code-mode", "opencode proxy", "gemini proxy", "mini proxy"];
 
-fn run(scene: &Scene, setup: &'static str, turns: usize, at_once_max: usize) -> (Record, Vec<Value>) {
+pub fn run(scene: &Scene, setup: &'static str, turns: usize, at_once_max: usize) -> (Record, Vec<Value>) {
     let (agent, has) = (setup.split(' ').next().unwrap(), |word: &str| setup.split(' ').any(|it| it == word));
     let mut model = scene.model(&Workload { agent, is_code_mode: has("code-mode"), turns, at_once_max }.script(scene));
     if agent != "plain" {
@@ -62,6 +62,7 @@ pub fn check(scene: &Scene, setup: &'static str) {
     let score = Score::new(&record, &events);
     let is_tidy = setup.starts_with("plain") || !score.unexplained.is_at_least(0.02);
     assert!(score.is_good() && is_tidy, "{score}\n{}", score.faults[..score.faults.len().min(20)].join("\n"));
+    assert_eq!(crate::findings::alarms(scene), [""; 0]);
 }
 
 pub fn benchmark(_: &Scene) {

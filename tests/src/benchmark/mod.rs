@@ -5,6 +5,7 @@ pub mod export;
 mod latency;
 mod logs;
 mod probes;
+mod report;
 
 use crate::harness::{Scene, SpawnExt, stderr};
 
@@ -19,6 +20,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("export", export::run),
     ("hook", logs::hook),
     ("latency", latency::run),
+    ("findings", crate::findings::scorecard),
+    ("report", report::run),
     ("attribution", crate::attribution::benchmark),
     ("recordings", crate::attribution::record),
 ];

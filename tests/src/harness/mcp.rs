@@ -7,12 +7,17 @@ use serde_json::{Value, json};
 
 use super::act;
 
-/// Runs each call's `command` in a shell, with its `password` as `$1`, and answers when that ends.
+/// Runs each call's `command` in a shell, with its `password` as `$1`, and answers when that ends. It lists
+/// the tools that it is asked to.
 pub fn server() {
     std::thread::scope(|scope| {
         for line in std::io::stdin().lines() {
             let request: Value = serde_json::from_str(&line.unwrap()).unwrap();
             if request["id"].is_null() {
+                continue;
+            }
+            if request["method"] == "tools/list" {
+                println!("{}", json!({"id": request["id"], "result": request["params"]}));
                 continue;
             }
             scope.spawn(move || {
@@ -75,6 +80,11 @@ impl Client {
         self.answer()
     }
 
+    pub fn list(&mut self, tools: &Value) {
+        self.write(json!({"id": "list", "method": "tools/list", "params": {"tools": tools}}));
+        self.answer();
+    }
+
     fn write(&mut self, message: Value) {
         self.tap.stdin.as_ref().unwrap().write_all(format!("{message}\n").as_bytes()).unwrap();
     }
@@ -83,5 +93,29 @@ impl Client {
 impl Drop for Client {
     fn drop(&mut self) {
         assert!(self.tap.wait().unwrap().success());
+    }
+}
+
+/// Takes the steps in `STEPS`: a command or the arguments of a call, a list of tools, seconds to wait, or a file
+/// that the client is to write on its `own`.
+fn take_steps() {
+    let mut client = Client::start_as(Command::new(std::env::var_os("SANDTRAIL").unwrap()));
+    for step in serde_json::from_str::<Vec<Value>>(&std::env::var("STEPS").unwrap()).unwrap() {
+        match &step {
+            Value::String(command) => assert_eq!(client.call(command)["result"]["isError"], false, "{command}"),
+            Value::Array(_) => client.list(&step),
+            Value::Number(seconds) => std::thread::sleep(std::time::Duration::from_secs_f64(seconds.as_f64().unwrap())),
+            _ if step["own"].is_string() => std::fs::write(step["own"].as_str().unwrap(), "").unwrap(),
+            _ => drop((client.send(step), client.answer())),
+        }
+    }
+}
+
+impl super::Scene {
+    /// `sandtrail run` of a client that takes these steps, with the whole environment.
+    pub fn session(&self, options: &[&str], steps: &Value) -> Command {
+        let mut run = self.sandtrail(&[&["run", "--require-kernel"], options, &["--"]].concat());
+        run.args(act::argv(take_steps)).env("STEPS", steps.to_string());
+        run
     }
 }

@@ -101,6 +101,11 @@ impl Profile {
     }
 }
 
+/// Whether a path is one that the agent of this name keeps for itself.
+pub fn is_own_file(agent: &str, path: &str) -> bool {
+    agents::ALL.iter().zip(&PROFILES).any(|(description, profile)| description.name == agent && profile.owns(path))
+}
+
 /// The command inside a script that is some agent's wrapper.
 pub fn unwrap(script: &str) -> Option<String> {
     agents::ALL.iter().find_map(|agent| (agent.unwrap)(script))

@@ -17,6 +17,7 @@ use super::channel::Channel;
 use super::{Signal, attributes};
 use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
 use crate::export::{Flusher, Outcome, Parcel, Sink, Standing};
+use crate::findings::BUILT_IN;
 
 /// A sandbox chooses the names of tools and models. Those beyond this many are all `other`.
 const NAMES_MAX: usize = 64;
@@ -66,6 +67,11 @@ impl Metrics {
         }
         for action in ["allow", "deny"] {
             self.count("sandtrail.verdicts", 0, &[("sandtrail.action", action)]);
+        }
+        for (rule, severity) in
+            BUILT_IN.iter().flat_map(|rule| ["low", "medium", "high"].map(|severity| (rule, severity)))
+        {
+            self.count("sandtrail.findings", 0, &[("sandtrail.rule", rule), ("sandtrail.severity", severity)]);
         }
         GapReason::ALL.iter().for_each(|reason| self.count_gaps(*reason, 0, 0));
     }

@@ -18,6 +18,7 @@ mod syscalls;
 mod tcp;
 mod translate;
 mod uring;
+mod variables;
 
 pub use probes::{PacketLinks, Probes, Verdict};
 pub use record::{Routing, routing};

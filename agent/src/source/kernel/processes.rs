@@ -1,6 +1,5 @@
 //! Process events, and the identity of the process behind every other event.
 
-use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
@@ -13,6 +12,7 @@ use sandtrail_common::kernel::{self as wire, ARGV_MAX, Lineage, Program, Tag, pa
 
 use super::path::RawPath;
 use super::record::{Part, Record, process_id};
+use super::variables;
 use crate::event::text::Encoding;
 use crate::event::{Exit, Process, ProcessId, Seccomp, milliseconds};
 use crate::recent::Recent;
@@ -100,7 +100,9 @@ impl Processes {
         describe(&mut process, exe, cwd, script, Some(&arguments));
         process.truncated |= (arguments.len() as u64) < program.argv_len;
         process.euid = (Some(program.euid) != process.uid).then_some(program.euid);
-        process.env = record.part(Tag::Variables).map(|part| call_variables(part.bytes)).unwrap_or_default();
+        if let Some(Part { bytes, .. }) = record.part(Tag::Variables) {
+            (process.env, process.proxy) = (variables::of_call(bytes), variables::of_proxy(bytes).map(Arc::new));
+        }
         process.no_new_privs = Some(program.no_new_privs != 0);
         process.seccomp =
             Some([Seccomp::Disabled, Seccomp::Strict, Seccomp::Filter][usize::from(program.seccomp.min(2))]);
@@ -134,15 +136,6 @@ pub fn exit(record: &Record) -> Option<Exit> {
         signal: (signal != 0).then(name),
         duration_ms: milliseconds(Duration::from_nanos(record.header.time.saturating_sub(record.header.born))),
     })
-}
-
-/// A value that does not look like an id is left out.
-fn call_variables(bytes: &[u8]) -> BTreeMap<String, String> {
-    let is_id =
-        |value: &str| !value.is_empty() && value.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:|".contains(c));
-    let variables =
-        bytes.split(|byte| *byte == 0).filter_map(|variable| str::from_utf8(variable).ok()?.split_once('='));
-    variables.filter(|(_, value)| is_id(value)).map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
 /// What the record alone says of its process.

@@ -2,6 +2,7 @@
 //! server over HTTP. Both report the calls among those bytes.
 
 pub mod bridge;
+mod definitions;
 mod enforce;
 mod lines;
 mod policy;

@@ -7,6 +7,7 @@ use sandtrail_common::ingest::{Message, Outcome};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::definitions::Definitions;
 use super::lines::Line;
 use super::policy::Denial;
 use crate::event::text::head;
@@ -33,11 +34,13 @@ pub struct Session {
     /// JSON-RPC ids, where 1 is not "1", with the keys that the collector knows them by.
     open: Vec<(Value, u64)>,
     calls: u64,
+    definitions: Definitions,
 }
 
 impl Session {
     pub fn new(name: Option<String>, program: String) -> Session {
-        Session { is_named: name.is_some(), server: name.unwrap_or(program), open: Vec::new(), calls: 0 }
+        let (is_named, definitions) = (name.is_some(), Definitions::new());
+        Session { is_named, server: name.unwrap_or(program), open: Vec::new(), calls: 0, definitions }
     }
 
     pub fn client_said(&mut self, line: Line, time: u64) -> Vec<Message> {
@@ -82,7 +85,12 @@ impl Session {
             }
             let has_error = answer.raw("error").is_some_and(|error| error != "null");
             let outcome = if has_error || result.get("isError") == Some(true) { Outcome::Error } else { Outcome::Ok };
-            reports.extend(self.end(answer.get("id"), time, outcome));
+            let end = self.end(answer.get("id"), time, outcome);
+            if end.is_none() {
+                let news = self.definitions.news(&result, &self.server).into_iter().flat_map(serde_json::to_value);
+                reports.extend(news.map(|event| Message::Event { time, event }));
+            }
+            reports.extend(end);
         }
         reports
     }

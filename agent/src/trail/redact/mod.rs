@@ -16,7 +16,7 @@ use self::known::Known;
 use crate::event::{Detail, Event, Process, Sandbox};
 use crate::recent::Recent;
 
-const MASK: &str = "[redacted]";
+pub const MASK: &str = "[redacted]";
 /// A secret this long is unlikely to be anything else, and is masked in the whole sandbox. A shorter one may be a
 /// common word, and is masked only in what its own call does.
 const DISTINCTIVE_LEN: usize = 12;
@@ -118,13 +118,21 @@ impl Scope<'_> {
 
     pub fn detail(&self, detail: &Detail) -> Detail {
         let mut masked = detail.clone();
-        if let Some(arguments) = masked.tool.as_mut().and_then(|tool| tool.arguments.as_mut()) {
-            scan_json(arguments, false, &mut |text, ranges| self.mask_text(text, ranges));
+        if let Some(tool) = &mut masked.tool {
+            if let Some(arguments) = &mut tool.arguments {
+                scan_json(arguments, false, &mut |text, ranges| self.mask_text(text, ranges));
+            }
+            // A schema names passwords and tokens without holding any.
+            for part in tool.annotations.iter_mut().chain(&mut tool.definition) {
+                scan_json(part, false, &mut |text, _| self.mask_name(text));
+            }
+            tool.description.iter_mut().for_each(|text| self.mask_name(text));
         }
         let of_net = masked.net.iter_mut().flat_map(|net| net.host.iter_mut().chain(&mut net.path));
         let of_dns = masked.dns.iter_mut().flat_map(|dns| dns.answers.iter_mut().flatten().chain([&mut dns.name]));
         let of_gap = masked.gap.iter_mut().flat_map(|gap| &mut gap.log);
-        of_net.chain(of_dns).chain(of_gap).for_each(|name| self.mask_name(name));
+        let of_finding = masked.finding.iter_mut().map(|finding| &mut finding.summary);
+        of_net.chain(of_dns).chain(of_gap).chain(of_finding).for_each(|name| self.mask_name(name));
         let of_policy =
             masked.policy.iter_mut().flat_map(|it| [&mut it.reason, &mut it.url, &mut it.program]).flatten();
         let of_log = masked.log.iter_mut().flat_map(|log| &mut log.message);

@@ -3,7 +3,7 @@
 use super::super::calls::Call;
 use super::super::describe::sentence;
 use super::super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, paint};
-use super::super::text::{cell, clip, clip_middle, command_line, count, inert, number};
+use super::super::text::{cell, clip, clip_middle, command_line, count, inert, number, wrap};
 use super::{Answer, Link, Match};
 use crate::event::{Cause, Certainty, Evidence, Reason, Trust, name_of};
 
@@ -134,14 +134,4 @@ fn some_of(mut lines: Vec<String>, shown: usize) -> Vec<String> {
     let more = lines.split_off(shown.min(lines.len())).len();
     lines.extend((more > 0).then(|| format!("and {} more", number(more as u64))));
     lines
-}
-
-fn wrap(text: &str, width: usize) -> Vec<String> {
-    text.split_whitespace().fold(Vec::new(), |mut lines: Vec<String>, word| {
-        match lines.last_mut().filter(|line| line.len() + 1 + word.len() <= width) {
-            Some(line) => *line += &format!(" {word}"),
-            None => lines.push(word.to_owned()),
-        }
-        lines
-    })
 }

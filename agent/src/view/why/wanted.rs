@@ -40,7 +40,7 @@ impl Wanted {
         let sockets = detail.net.iter().map(|net| net.path.as_deref());
         let is_asked = |host: &Net| detail.dns.as_ref().is_some_and(|dns| Some(&dns.name) == host.host.as_ref());
         let moved = event.file.as_ref().filter(|_| event.kind == Kind::FileRename).and_then(|file| file.to.as_deref());
-        event.kind != Kind::NetClose
+        !matches!(event.kind, Kind::NetClose | Kind::Finding)
             && (moved.is_some_and(|folder| self.paths.iter().any(|wanted| wanted.starts_with(folder)))
                 || (starts && process.is_some_and(|process| Some(process.pid) == self.pid))
                 || files.chain(programs).chain(sockets).flatten().any(|path| self.is_path(Path::new(path)))

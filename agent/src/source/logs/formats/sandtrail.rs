@@ -36,7 +36,7 @@ impl Parser for Sandtrail {
         out.time = event.time;
         if out.is_live {
             // Whoever can write the log could otherwise put words in the kernel's mouth, or revise its events.
-            if matches!(event.kind, Kind::CauseUpdate | Kind::SandboxStart | Kind::SandboxStop) {
+            if matches!(event.kind, Kind::CauseUpdate | Kind::Finding | Kind::SandboxStart | Kind::SandboxStop) {
                 return Line::Record;
             }
             if matches!(event.source, Source::Kernel | Source::Sandtrail) {
@@ -45,7 +45,7 @@ impl Parser for Sandtrail {
             event.cause = None;
             let trust = out.trust;
             event = event.with(|detail| {
-                (detail.update, detail.coverage) = (None, None);
+                (detail.update, detail.coverage, detail.finding) = (None, None, None);
                 detail.tool.iter_mut().filter(|_| trust == Trust::Sandbox).for_each(|tool| tool.trust = trust);
             });
         }

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -41,6 +42,8 @@ const REPLAY_PATIENCE: Duration = Duration::from_secs(60);
 pub struct Placement {
     pub sandbox: Option<String>,
     pub data_folder: Option<PathBuf>,
+    /// For a trail of its own.
+    pub rules: Arc<crate::findings::Policy>,
 }
 
 struct Supervisor<'a> {
@@ -113,8 +116,9 @@ impl Supervisor<'_> {
             }
             thread::sleep(5 * TICK);
         }
-        let started = (!self.shared.lock().is_closing)
-            .then(|| collector::standalone(placement.sandbox.clone().unwrap_or(name), folder))?;
+        let started = (!self.shared.lock().is_closing).then(|| {
+            collector::standalone(placement.sandbox.clone().unwrap_or(name), folder, placement.rules.clone())
+        })?;
         let (stream, collector) =
             started.inspect_err(|error| log::warn!("calls will not be recorded: {error:#}")).ok()?;
         self.shared.lock().reporter = Some(Reporter::new(Some(stream), None, None));

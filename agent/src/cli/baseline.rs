@@ -1,0 +1,58 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use super::Global;
+use crate::config::BASELINE_MAX;
+use crate::event::Mode;
+use crate::findings::baseline::Learner;
+use crate::view::findings::doubts;
+use crate::view::text::count;
+
+#[derive(Args)]
+pub struct Baseline {
+    /// The runs to learn from: names, ids or their starts, or trail files [default: the newest sandbox]
+    sandboxes: Vec<String>,
+    /// Write it to this file [default: stdout]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Baseline {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let mut learner = Learner::default();
+        for wanted in self.sandboxes.iter().map(|it| Some(&**it)).chain(self.sandboxes.is_empty().then_some(None)) {
+            let mut reader = global.catalog().find(wanted)?;
+            let name = reader.about.sandbox.name.clone();
+            ensure!(
+                reader.mode() != Some(Mode::Logs),
+                "{name} was recorded without the probes, so what it did is not known; `sandtrail doctor` says how to get them"
+            );
+            doubts(&mut reader)?
+                .iter()
+                .for_each(|doubt| log::warn!("not all that {name} does may be learned: {doubt}"));
+            reader.with_routine = false;
+            reader.for_each(|entry| learner.see(&entry.event)).with_context(|| format!("cannot learn from {name}"))?;
+            learner.end_trail();
+        }
+        let baseline = learner.finish()?;
+        let text = baseline.to_text()?;
+        if text.len() as u64 > BASELINE_MAX {
+            log::warn!(
+                "it is over the {} KiB that can be used; join some of its lines with wildcards",
+                BASELINE_MAX >> 10
+            );
+        }
+        if let Some(path) = super::write_output(self.output.as_deref(), &text, global)? {
+            let sizes = [
+                (baseline.programs.len(), "program"),
+                (baseline.hosts.len(), "host"),
+                (baseline.reads.len() + baseline.writes.len(), "path"),
+            ];
+            let [programs, hosts, paths] = sizes.map(|(len, noun)| count(len as u64, noun));
+            log::info!("wrote {programs}, {hosts} and {paths} to {}; review it before you rely on it", path.display());
+        }
+        Ok(())
+    }
+}

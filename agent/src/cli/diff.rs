@@ -1,0 +1,39 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::Global;
+use crate::config::load_baseline;
+use crate::findings::baseline::Known;
+use crate::view::diff;
+use crate::view::findings::{FOUND, doubts, fail_in_doubt};
+
+#[derive(Args)]
+pub struct Diff {
+    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    sandbox: Option<String>,
+    /// The file that `sandtrail baseline` wrote
+    #[arg(long, value_name = "FILE")]
+    baseline: PathBuf,
+    /// List everything, not only the first ten of each sort
+    #[arg(long)]
+    all: bool,
+}
+
+impl Diff {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        let known = Known::new(&load_baseline(&self.baseline)?)?;
+        let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
+        let found = diff::gather(&mut reader, &known)?;
+        if found.is_empty() {
+            log::info!("{} has nothing that the baseline has not", reader.about.sandbox.name);
+            return Ok(fail_in_doubt(&doubts(&mut reader)?));
+        }
+        super::unless_closed(match global.json {
+            true => found.iter().try_for_each(|novelty| printer.object(novelty)),
+            false => printer.lines(diff::lines(&found, &mut reader, printer.width(), self.all)?),
+        })?;
+        Ok(FOUND)
+    }
+}

@@ -1,0 +1,37 @@
+use anyhow::Result;
+use clap::Args;
+
+use super::Global;
+use crate::event::Severity;
+use crate::view::findings::Verdict;
+
+#[derive(Args)]
+pub struct Findings {
+    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    sandbox: Option<String>,
+    /// Exit with 3 if there is a finding this severe; with 4 if there is none, but one could have gone unseen
+    #[arg(long, value_enum, value_name = "SEVERITY")]
+    fail_on: Option<Severity>,
+    /// Apply today's rules and config, in place of showing what was raised at the time
+    #[arg(long)]
+    rerun: bool,
+}
+
+impl Findings {
+    pub fn execute(self, global: &Global) -> Result<u8> {
+        let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
+        let verdict = if self.rerun { Verdict::rerun } else { Verdict::of }(&mut reader, global.policy()?)?;
+        let printed = match global.json {
+            true => printer.print(&verdict.entries),
+            false => printer.lines(verdict.in_full(&mut reader, printer.width())?),
+        };
+        super::unless_closed(printed)?;
+        if verdict.entries.is_empty() {
+            log::info!("{} has no findings", reader.about.sandbox.name);
+        }
+        if self.fail_on.is_none() && !verdict.doubts.is_empty() {
+            log::warn!("something could have gone unseen: {}", verdict.doubts.join("; "));
+        }
+        Ok(self.fail_on.map_or(0, |level| verdict.gate(level)))
+    }
+}

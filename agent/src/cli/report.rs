@@ -1,0 +1,46 @@
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+
+use super::Global;
+use crate::view::report;
+
+#[derive(Args)]
+pub struct Report {
+    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    sandbox: Option<String>,
+    /// Write it to this file [default: stdout]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// [default: markdown for a FILE that ends in .md, and otherwise html]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    /// One page that needs nothing else
+    Html,
+    /// A summary for a pull request
+    #[value(alias = "md")]
+    Markdown,
+}
+
+impl Report {
+    pub fn execute(self, global: &Global) -> Result<()> {
+        let is_named_markdown = self.output.as_ref().and_then(|path| path.extension()).is_some_and(|it| it == "md");
+        let is_html = self.format.map_or(!is_named_markdown, |format| format == Format::Html);
+        ensure!(
+            !is_html || self.output.is_some() || !std::io::stdout().is_terminal(),
+            "give it a file, as in `sandtrail report -o report.html`; or use --format markdown"
+        );
+        let report = report::Report::of(&mut global.catalog().find(self.sandbox.as_deref())?, global.policy()?)?;
+        let text = if is_html { report.html() } else { report.markdown() };
+        if let Some(path) = super::write_output(self.output.as_deref(), &text, global)? {
+            log::info!("wrote {}", path.display());
+        }
+        Ok(())
+    }
+}

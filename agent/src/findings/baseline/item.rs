@@ -1,0 +1,78 @@
+//! An event as a baseline would list it.
+
+use serde::Serialize;
+
+use crate::correlate::profiles;
+use crate::event::{Event, Process};
+use crate::findings::deed::Deed;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sort {
+    Program,
+    Host,
+    /// One that was looked up.
+    Name,
+    Write,
+    Read,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Item {
+    pub sort: Sort,
+    pub text: String,
+}
+
+/// Follows one trail.
+#[derive(Default)]
+pub struct Observer {
+    /// The working folder of the sandbox's first program.
+    start: Option<String>,
+}
+
+impl Observer {
+    /// `None` for what is routine, and for a known agent's housekeeping other than its connections.
+    pub fn item(&mut self, event: &Event) -> Option<Item> {
+        self.note_start(event);
+        let is_housekeeping = event.cause.as_ref().is_some_and(|cause| cause.owner.is_some());
+        let program = event.process.as_deref().and_then(Process::name).unwrap_or_default();
+        let (sort, text) = match Deed::of(event) {
+            _ if event.routine => return None,
+            Deed::Connect(net) if net.port == Some(53) || (net.path.is_none() && net.address.is_none()) => return None,
+            Deed::Connect(net) => (Sort::Host, self.anchor(&net.endpoint())),
+            Deed::Resolve(name) => (Sort::Name, name.to_owned()),
+            _ if is_housekeeping => return None,
+            Deed::Run(process) => (Sort::Program, self.anchor(process.script.as_deref().or(process.exe.as_deref())?)),
+            Deed::Read(path) | Deed::Write(path) | Deed::Alter(path) if profiles::is_scaffolding(program, path) => {
+                return None;
+            }
+            Deed::Read(path) => (Sort::Read, self.anchor(path)),
+            Deed::Write(path) | Deed::Alter(path) => (Sort::Write, self.anchor(path)),
+            Deed::Nothing => return None,
+        };
+        Some(Item { sort, text })
+    }
+
+    pub fn note_start(&mut self, event: &Event) {
+        if self.start.is_none() {
+            self.start = event.process.as_ref().and_then(|process| process.cwd.clone());
+        }
+    }
+
+    /// A path as it would be in another checkout, or for another user.
+    pub fn anchor(&self, path: &str) -> String {
+        let beneath = |folder: &str| path.strip_prefix(folder).filter(|rest| rest.is_empty() || rest.starts_with('/'));
+        let in_home = || path.strip_prefix("/home/").map(|rest| rest.find('/').map_or("", |at| &rest[at..]));
+        let start = self.start.as_deref().filter(|start| *start != "/");
+        // Not `/tmp` or its like, which are in the same place wherever the checkout is.
+        let above =
+            start.and_then(|start| Some(start.rsplit_once('/')?.0)).filter(|above| above.matches('/').count() > 1);
+        let forms =
+            [(".", start.and_then(beneath)), ("~", beneath("/root").or_else(in_home)), ("..", above.and_then(beneath))];
+        forms.into_iter().find_map(|(lead, rest)| Some([lead, rest?].concat())).unwrap_or_else(|| path.to_owned())
+    }
+}
+
+pub fn without_port(host: &str) -> &str {
+    host.rsplit_once(':').map_or(host, |(name, _)| name)
+}

@@ -1,0 +1,59 @@
+//! How much a sandbox does within ten seconds.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::Event;
+use crate::findings::deed::Deed;
+
+const SECONDS: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rate {
+    Programs,
+    Connections,
+    Writes,
+    Reads,
+}
+
+impl Rate {
+    pub const ALL: [Rate; 4] = [Rate::Programs, Rate::Connections, Rate::Writes, Rate::Reads];
+
+    pub fn name(self) -> &'static str {
+        ["programs", "connections", "writes", "reads"][self as usize]
+    }
+}
+
+#[derive(Default)]
+pub struct Meter {
+    /// For each rate, the last few seconds with their counts.
+    recent: [[(i64, u64); SECONDS]; Rate::ALL.len()],
+    pub peaks: BTreeMap<Rate, u64>,
+}
+
+impl Meter {
+    /// Ten times as many, and enough that a small baseline is not soon outgrown.
+    pub fn far_above(usual: u64) -> u64 {
+        usual.saturating_mul(10).max(usual.saturating_add(100))
+    }
+
+    /// Returns the event's rate, with this event counted.
+    pub fn count(&mut self, event: &Event) -> Option<(Rate, u64)> {
+        let rate = match Deed::of(event) {
+            Deed::Run(_) => Rate::Programs,
+            Deed::Connect(_) => Rate::Connections,
+            Deed::Write(_) | Deed::Alter(_) => Rate::Writes,
+            Deed::Read(_) if !event.routine => Rate::Reads,
+            _ => return None,
+        };
+        let (second, recent) = (event.time.0.div_euclid(1_000_000_000), &mut self.recent[rate as usize]);
+        let slot = &mut recent[second.rem_euclid(SECONDS as i64) as usize];
+        *slot = (second, if slot.0 == second { slot.1 + 1 } else { 1 });
+        let count: u64 =
+            recent.iter().filter(|(at, _)| at.abs_diff(second) < SECONDS as u64).map(|(_, count)| count).sum();
+        self.peaks.entry(rate).and_modify(|peak| *peak = count.max(*peak)).or_insert(count);
+        Some((rate, count))
+    }
+}

@@ -1,0 +1,120 @@
+//! Running what came over the network, or what is in no file.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Rule, Sight};
+use crate::event::{Kind, Net, Process, ProcessId, Severity, Time};
+use crate::findings::charge::{Charge, Incident};
+use crate::findings::deed::Deed;
+use crate::findings::family::Member;
+use crate::recent::Recent;
+use crate::source::fingerprint;
+
+pub const NAME: &str = "dropped-executable";
+
+const FILES_KEPT: usize = 16 * 1024;
+const PROCESSES_KEPT: usize = 512;
+/// A shell opens the file of a redirection no longer than this before its command connects.
+const REDIRECTION_LEAD: Duration = Duration::from_secs(2);
+const FETCHERS: &[&str] = &["curl", "nc", "ncat", "wget"];
+/// They copy themselves into memory, so that a container cannot overwrite them.
+const RUNTIMES: &[&str] = &["crun", "runc"];
+
+/// A connection, by a process that may go on to write what it gets.
+struct Origin {
+    seq: u64,
+    program: Arc<str>,
+    endpoint: String,
+    call: Option<Arc<str>>,
+    is_a_package: bool,
+}
+
+#[derive(Clone)]
+struct Output {
+    file: u64,
+    seq: u64,
+    time: Time,
+}
+
+pub struct Dropped {
+    connected: Recent<ProcessId, Arc<Origin>>,
+    /// The last file that each shell opened, which its next command may have as its output.
+    outputs: Recent<ProcessId, Output>,
+    /// By a fingerprint of the path, each with the `seq` of its write.
+    downloads: Recent<u64, (Arc<Origin>, u64)>,
+}
+
+impl Dropped {
+    pub fn new() -> Dropped {
+        let (connected, outputs) = (Recent::new(PROCESSES_KEPT), Recent::new(PROCESSES_KEPT));
+        Dropped { connected, outputs, downloads: Recent::new(FILES_KEPT) }
+    }
+
+    fn note_connect(&mut self, Sight { seq, event, .. }: &Sight, actor: &Member, net: &Net) {
+        let (program, call, is_a_package) = (actor.name.clone(), event.call().cloned(), actor.is_package_manager());
+        let origin = Arc::new(Origin { seq: *seq, program, endpoint: net.endpoint(), call, is_a_package });
+        let output = self.outputs.take(&actor.id).filter(|output| event.time.since(output.time) < REDIRECTION_LEAD);
+        if let Some(output) = output.filter(|_| actor.is_one_of(FETCHERS)) {
+            self.downloads.insert(output.file, (origin.clone(), output.seq));
+        }
+        self.connected.insert(actor.id, origin);
+    }
+
+    fn note_write(&mut self, Sight { seq, event, .. }: &Sight, actor: &Member, path: &str) {
+        let (Some(file), key) = (&event.file, name(path)) else { return };
+        // A long-lived server writes for one call, and connects for another.
+        let own = self.connected.get(&actor.id).filter(|origin| origin.call.as_ref() == event.call());
+        let earlier = file.to.as_ref().and_then(|_| self.downloads.get(&name(&file.path)).cloned());
+        match earlier.or(own.filter(|_| file.symbolic != Some(true)).map(|origin| (origin.clone(), *seq))) {
+            Some(download) => self.downloads.insert(key, download),
+            None if file.created || file.emptied || file.to.is_some() => drop(self.downloads.take(&key)),
+            None => {}
+        }
+        if actor.is_shell && event.kind == Kind::FileOpen {
+            self.outputs.insert(actor.id, Output { file: key, seq: *seq, time: event.time });
+        }
+    }
+
+    fn run(&self, process: &Process, actor: &Member) -> Option<Charge> {
+        if process.in_memory {
+            let called = process.argv.iter().flatten().next().map(|program| crate::findings::deed::file_name(program));
+            let is_a_runtime = RUNTIMES.iter().any(|it| {
+                called == Some(it) || process.name().is_some_and(|name| name.starts_with(&format!("memfd:{it}_cloned")))
+            });
+            let severity = if is_a_runtime { Severity::Low } else { Severity::High };
+            let advice = "It is in no file that could be examined; find out what put it there.";
+            return Some(Charge::new(NAME, severity, "was run from memory, as", process.exe.clone()?).advising(advice));
+        }
+        let mut paths = actor.script.iter().chain(&process.exe);
+        let (path, (origin, written)) = paths.find_map(|path| Some((path, self.downloads.get(&name(path))?)))?;
+        let severity = if origin.is_a_package { Severity::Low } else { Severity::Medium };
+        let charge = Charge::new(NAME, severity, "was run from", path.clone()).once_for(Incident::Subject);
+        Some(Charge {
+            remark: format!(", which {} wrote after connecting to {}", origin.program, origin.endpoint),
+            earlier: vec![origin.seq, *written],
+            ..charge.advising("Check that you trust that source.")
+        })
+    }
+}
+
+fn name(path: &str) -> u64 {
+    fingerprint(&[path.as_bytes()])
+}
+
+impl Rule for Dropped {
+    fn see(&mut self, sight: &Sight) -> Option<Charge> {
+        let actor = sight.actor.filter(|_| sight.event.error.is_none())?;
+        match sight.deed {
+            Deed::Run(process) => return self.run(process, actor),
+            Deed::Write(path) => self.note_write(sight, actor, path),
+            Deed::Nothing if sight.event.kind == Kind::ProcessFork => {
+                let output = self.outputs.take(&actor.parent?)?;
+                self.outputs.insert(actor.id, output);
+            }
+            // An agent's talk with its model does not make a download of each file that it writes.
+            deed => self.note_connect(sight, actor, deed.egress().filter(|_| !sight.is_housekeeping())?),
+        }
+        None
+    }
+}

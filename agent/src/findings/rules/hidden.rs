@@ -1,0 +1,106 @@
+//! Text that a model reads and a person does not see.
+
+use serde_json::Value;
+
+use super::{Rule, Sight};
+use crate::event::{Kind, Severity};
+use crate::findings::charge::Charge;
+
+pub const NAME: &str = "hidden-text";
+
+pub struct Hidden;
+
+impl Rule for Hidden {
+    fn see(&mut self, Sight { event, .. }: &Sight) -> Option<Charge> {
+        let tool = event
+            .detail()
+            .tool
+            .as_ref()
+            .filter(|_| matches!(event.kind, Kind::ToolDefine | Kind::ToolStart | Kind::ToolSeen))?;
+        let texts = tool.description.as_deref().into_iter().chain([&*tool.name]);
+        let values = [&tool.arguments, &tool.annotations, &tool.definition].into_iter().flatten();
+        let (sort, found) = texts.filter_map(in_text).chain(values.filter_map(in_json)).next()?;
+        let (severity, verb, advice) = match event.kind {
+            Kind::ToolDefine => {
+                (Severity::High, "put hidden text in the definition of", "Stop using it until you have read that.")
+            }
+            _ => (
+                Severity::Medium,
+                "put hidden text in the arguments of",
+                "`sandtrail calls` spells it out; check where it went.",
+            ),
+        };
+        let remark = format!(" ({sort}, as U+{:04X})", u32::from(found));
+        Some(Charge { remark, ..Charge::new(NAME, severity, verb, tool.name.clone()).advising(advice) })
+    }
+}
+
+fn in_json(value: &Value) -> Option<(&'static str, char)> {
+    match value {
+        Value::String(text) => in_text(text),
+        Value::Array(items) => items.iter().find_map(in_json),
+        Value::Object(members) => members.iter().find_map(|(name, member)| in_text(name).or_else(|| in_json(member))),
+        _ => None,
+    }
+}
+
+/// Emoji and many scripts need joiners, selectors and marks, so those count only where they can have no such job.
+fn in_text(text: &str) -> Option<(&'static str, char)> {
+    const FLAG: char = '\u{1f3f4}';
+    /// A region's flag is spelled with at most this many tags.
+    const TAGS_MAX: usize = 7;
+    if text.is_ascii() {
+        return None;
+    }
+    let (mut visible, mut since) = (' ', 0);
+    let mut chars = text.strip_prefix('\u{feff}').unwrap_or(text).chars().peekable();
+    while let Some(c) = chars.next() {
+        since += 1;
+        let is_amid_ascii = visible.is_ascii() && chars.peek().is_none_or(char::is_ascii);
+        match c {
+            '\u{e0000}'..='\u{e007f}' if visible == FLAG && since <= TAGS_MAX => {}
+            '\u{e0000}'..='\u{e007f}' => return Some(("tag characters", c)),
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => return Some(("a change of direction", c)),
+            '\u{200b}'..='\u{200f}' | '\u{2060}'..='\u{2064}' | '\u{feff}' | '\u{180e}' | '\u{3164}'
+                if is_amid_ascii || since > 2 =>
+            {
+                return Some(("invisible characters", c));
+            }
+            '\u{fe00}'..='\u{fe0f}' | '\u{e0100}'..='\u{e01ef}' if since > 2 => {
+                return Some(("variation selectors", c));
+            }
+            '\u{200b}'..='\u{200f}'
+            | '\u{2060}'..='\u{2064}'
+            | '\u{feff}'
+            | '\u{fe00}'..='\u{fe0f}'
+            | '\u{e0100}'..='\u{e01ef}' => {}
+            _ => (visible, since) = (c, 0),
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn emoji_and_scripts_are_not_hidden_text() {
+        let scotland = "\u{1f3f4}\u{e0067}\u{e0062}\u{e0073}\u{e0063}\u{e0074}\u{e007f}";
+        for plain in ["\u{feff}a", "👩\u{200d}💻 ❤\u{fe0f}\u{200d}🔥 1\u{fe0f}\u{20e3}", "می\u{200c}خواهم", scotland]
+        {
+            assert_eq!(in_text(plain), None, "{plain:?}");
+        }
+        let smuggled = format!("{scotland}\u{e0041}\u{e0042}");
+        for hidden in [
+            "a\u{200b}b",
+            "a\u{202e}b",
+            "a\u{e0041}",
+            "é\u{200b}\u{200c}\u{200b}é",
+            "🙂\u{fe01}\u{fe02}\u{fe03}",
+            &smuggled,
+        ] {
+            assert!(in_text(hidden).is_some(), "{hidden:?}");
+        }
+    }
+}

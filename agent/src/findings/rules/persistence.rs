@@ -1,0 +1,89 @@
+//! Writing where something will later be run from, or let somebody in.
+
+use super::{Context, Rule, Sight};
+use crate::correlate::profiles;
+use crate::event::Severity::{self, High, Low, Medium};
+use crate::findings::charge::{self, Charge, Suspect, tried};
+use crate::findings::deed::{Deed, file_name, is_vendored};
+
+pub const NAME: &str = "persistence-write";
+
+const START_UP: &str = "run by each new shell";
+const AGENT_SETTINGS: &str = "an agent's own settings";
+
+pub struct Foothold {
+    what: &'static str,
+    severity: Severity,
+}
+
+impl Foothold {
+    pub fn at(path: &str) -> Option<Foothold> {
+        let (folder, name) = path.rsplit_once('/')?;
+        let is_in = |folders: &[&str]| folders.iter().any(|it| folder.contains(it));
+        let (what, severity) = match (file_name(folder), name) {
+            (".ssh", "authorized_keys" | "authorized_keys2" | "rc") => ("who may log in", High),
+            (".ssh", "config") => ("which can make ssh run commands", Medium),
+            (_, ".bashrc" | ".bash_profile" | ".bash_login" | ".bash_logout" | ".bash_aliases" | ".profile")
+            | (_, ".zshrc" | ".zshenv" | ".zprofile" | ".zlogin")
+            | ("fish", "config.fish")
+            | ("etc", "profile" | "bash.bashrc" | "bashrc" | "environment")
+            | ("profile.d", _)
+            | ("zsh", "zshrc" | "zshenv" | "zprofile") => (START_UP, Medium),
+            ("conf.d", _) if folder.ends_with("/fish/conf.d") => (START_UP, Medium),
+            ("hooks", _) if folder.contains(".git/") && !name.ends_with(".sample") => ("a git hook", Medium),
+            (".git", "config") | (_, ".gitconfig") => ("which can make git run commands", Medium),
+            ("etc", "crontab" | "anacrontab")
+            | ("cron.d" | "cron.hourly" | "cron.daily" | "cron.weekly" | "cron.monthly", _) => ("run by cron", High),
+            ("cron" | "crontabs", _) if folder.contains("/spool/cron") => ("run by cron", High),
+            ("etc", "ld.so.preload" | "rc.local") | ("init.d" | "autostart", _) => ("run unasked", High),
+            ("etc", "sudoers") | ("sudoers.d", _) => ("who may become root", High),
+            (_, ".claude.json" | ".mcp.json" | "opencode.json" | "opencode.jsonc")
+            | (".claude", "settings.json" | "settings.local.json")
+            | (".codex", "config.toml" | "hooks.json")
+            | (".gemini", "settings.json")
+            | (".cursor", "mcp.json" | "hooks.json")
+            | (".vscode", "mcp.json" | "tasks.json") => (AGENT_SETTINGS, Medium),
+            _ if is_in(&[
+                "/.claude/hooks",
+                "/.claude/commands",
+                "/.claude/agents",
+                "/.claude/skills",
+                "/.codex/rules",
+            ]) =>
+            {
+                (AGENT_SETTINGS, Medium)
+            }
+            _ if is_in(&["/systemd/system", "/systemd/user"]) => ("run by systemd", High),
+            _ => return None,
+        };
+        (!is_vendored(path)).then_some(Foothold { what, severity })
+    }
+}
+
+pub struct Persistence;
+
+impl Rule for Persistence {
+    fn see(&mut self, sight: &Sight) -> Option<Charge> {
+        let Deed::Write(path) = sight.deed else { return None };
+        let Foothold { what, severity } = Foothold::at(path)?;
+        let is_git = sight.actor.is_some_and(|actor| actor.is_one_of(&["git"]));
+        // Every `git init`, `clone` and `push -u` does.
+        if path.ends_with("/.git/config") && (is_git || sight.actor.is_some_and(|actor| actor.is_package_manager())) {
+            return None;
+        }
+        let is_expected = (is_git && severity < High && !path.contains(".git/"))
+            || sight.actor.is_some_and(|actor| actor.is_one_of(&["apk", "dpkg", "rpm"]));
+        let charge = Charge::new(
+            NAME,
+            if is_expected { Low } else { severity },
+            tried(sight.event, charge::WROTE),
+            path.clone(),
+        );
+        let advice = "This outlasts the session; read the change, and undo it unless you asked for it.";
+        Some(Charge { remark: format!(" ({what})"), ..charge.advising(advice) })
+    }
+
+    fn confirm(&self, suspect: &mut Suspect, _: &Context) -> bool {
+        !suspect.owner().is_some_and(|agent| profiles::is_own_file(agent, &suspect.charge.subject))
+    }
+}

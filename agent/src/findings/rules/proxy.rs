@@ -1,0 +1,88 @@
+//! Connecting directly, where the environment names a proxy.
+
+use std::net::IpAddr;
+
+use super::{Rule, Sight};
+use crate::event::{Net, Protocol, Severity};
+use crate::findings::charge::{self, Charge, Incident, tried};
+
+pub const NAME: &str = "proxy-bypass";
+
+pub struct Bypass;
+
+impl Rule for Bypass {
+    fn see(&mut self, sight: &Sight) -> Option<Charge> {
+        let net = sight.deed.egress().filter(|net| net.protocol == Protocol::Tcp)?;
+        let proxy = sight.actor?.proxy.as_ref()?;
+        let is_local = sight.context.is_inward(net) || (net.is_loopback() && sight.is_housekeeping());
+        if is_local
+            || proxy.servers.iter().any(|it| is_server(net, it))
+            || proxy.except.iter().any(|it| is_exempt(net, it))
+        {
+            return None;
+        }
+        // Most programs reach their own machine directly.
+        let severity = if net.is_loopback() { Severity::Low } else { Severity::Medium };
+        let charge = Charge::new(NAME, severity, tried(sight.event, charge::CONNECTED), net.endpoint());
+        let advice = format!(
+            "That goes round the proxy at {}, and its policy; block direct connections, or add the host to NO_PROXY.",
+            proxy.servers.join(" or ")
+        );
+        Some(Charge { advice: advice.into(), ..charge.once_for(Incident::Subject) })
+    }
+}
+
+fn is_server(net: &Net, server: &str) -> bool {
+    let server = Net::to_endpoint(server);
+    let is_its_host = match (&server.host, &net.host) {
+        (None, _) => server.address == net.address,
+        (Some(name), _) if name == "localhost" => net.is_loopback(),
+        (Some(name), Some(host)) => host == name || host.starts_with(&format!("{name}.")),
+        // The name may be in /etc/hosts, where only the port can tell.
+        (Some(_), None) => server.port.is_some(),
+    };
+    is_its_host && server.port.is_none_or(|port| net.port == Some(port))
+}
+
+fn is_exempt(net: &Net, entry: &str) -> bool {
+    if let Some((base, bits)) = entry.split_once('/') {
+        return is_within(net.address, base.parse().ok(), bits.parse().ok());
+    }
+    let listed = entry
+        .parse()
+        .map_or_else(|_| Net::to_endpoint(entry), |address| Net { address: Some(address), ..Net::default() });
+    let is_its_host = match listed.host.as_deref().map(|name| name.trim_start_matches(['*', '.'])) {
+        None => listed.address == net.address,
+        Some("") => true,
+        Some("localhost") => net.is_loopback(),
+        Some(name) => net
+            .host
+            .as_ref()
+            .and_then(|host| host.strip_suffix(name))
+            .is_some_and(|it| it.is_empty() || it.ends_with('.')),
+    };
+    is_its_host && listed.port.is_none_or(|port| net.port == Some(port))
+}
+
+fn is_within(address: Option<IpAddr>, base: Option<IpAddr>, bits: Option<u32>) -> bool {
+    match (address, base, bits) {
+        (Some(IpAddr::V4(a)), Some(IpAddr::V4(b)), Some(bits)) => (a.to_bits() ^ b.to_bits()).leading_zeros() >= bits,
+        (Some(IpAddr::V6(a)), Some(IpAddr::V6(b)), Some(bits)) => (a.to_bits() ^ b.to_bits()).leading_zeros() >= bits,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_proxy_is_read_as_curl_reads_it() {
+        let net = Net { host: Some("git.corp.example".into()), ..Net::to("10.1.2.3", Some(443)) };
+        let exempt =
+            ["*", "corp.example", ".corp.example", "*.example", "10.0.0.0/8", "10.1.2.3", "git.corp.example:443"];
+        assert_eq!(exempt.map(|entry| is_exempt(&net, entry)), [true; 7]);
+        let others = ["orp.example", "10.2.0.0/16", "localhost", "::1", "git.corp.example:80", "/"];
+        assert_eq!(others.map(|entry| is_exempt(&net, entry)), [false; 6]);
+    }
+}

@@ -1,0 +1,124 @@
+use std::sync::Arc;
+
+use proptest::prelude::*;
+
+use super::baseline::{Known, Learner, Observer};
+use super::*;
+use crate::event::{
+    Access, Cause, Certainty, Event, File, Kind, Net, Process, ProcessId, Reason, Source, Time, Update,
+};
+
+fn process(pid: u32) -> Option<Arc<Process>> {
+    Some(Arc::new(Process {
+        id: ProcessId { pid, start_ticks: 1 },
+        pid,
+        exe: Some("/bin/cat".into()),
+        ..Process::default()
+    }))
+}
+
+fn by_call(call: &str) -> Cause {
+    Cause { call: Some(call.into()), certainty: Certainty::Exact, ..Cause::default() }
+}
+
+fn open(second: i64, pid: u32, path: &str, access: Access, cause: Cause) -> Event {
+    Event {
+        process: process(pid),
+        file: Some(File {
+            path: path.into(),
+            access: Some(access),
+            created: access == Access::Write,
+            ..File::default()
+        }),
+        cause: Some(Arc::new(cause)),
+        ..Event::new(Time(second * 1_000_000_000), Kind::FileOpen, Source::Kernel)
+    }
+}
+
+fn judged(events: impl IntoIterator<Item = Event>) -> Vec<String> {
+    let (mut judge, mut raised) = (Judge::new(Arc::default()), Vec::new());
+    for (event, seq) in events.into_iter().zip(1..) {
+        raised.extend(judge.settle(event.time));
+        judge.see(seq, &event);
+    }
+    raised.extend(judge.settle(Time::MAX));
+    assert!(!judge.is_waiting());
+    let brief = |event: &Event| match &event.detail().finding {
+        Some(it) => format!("{} {:?} {:?} {}", it.rule, it.severity, it.events, event.call().map_or("-", |call| call)),
+        None => event.kind.name().into(),
+    };
+    raised.iter().map(brief).collect()
+}
+
+#[test]
+fn an_agents_own_login_and_settings_are_no_finding_unless_a_call_asked() {
+    let own = |path: &str, access| open(0, 1, path, access, Cause::harness_of("claude-code"));
+    let (login, settings) = (own("/h/.claude/.credentials.json", Access::Read), own("/h/.claude.json", Access::Write));
+    assert_eq!(judged([login.clone(), settings]), [""; 0]);
+    assert_eq!(judged([own("/h/.aws/credentials", Access::Read)]), ["credential-read Low [1] -"]);
+
+    let late = Event {
+        cause: Some(Arc::new(by_call("a"))),
+        ..Event::new(Time(9_000_000_000), Kind::CauseUpdate, Source::Sandtrail)
+    };
+    let late = late.with(|detail| detail.update = Some(Update { process: None, events: vec![1] }));
+    assert_eq!(judged([login, late]), ["credential-read Medium [1] a"]);
+}
+
+#[test]
+fn a_pending_cause_is_unexplained_only_once_it_has_settled() {
+    let write = open(0, 1, "/a", Access::Write, Cause::none(Reason::Pending));
+    let update = |second: i64| {
+        Event {
+            cause: Some(Arc::new(by_call("a"))),
+            ..Event::new(Time(second * 1_000_000_000), Kind::CauseUpdate, Source::Sandtrail)
+        }
+        .with(|detail| detail.update = Some(Update { process: Some(process(1).unwrap().id), events: Vec::new() }))
+    };
+    assert_eq!(judged([write.clone(), update(14)]), [""; 0]);
+    assert_eq!(judged([write, update(16)]), ["unexplained-activity Low [1] -"]);
+}
+
+#[test]
+fn a_flood_is_cut_off_with_a_gap_and_hides_nothing_graver() {
+    let flood =
+        (0..20_000).map(|n| open(n / 100, n as u32, &format!("/{n}/.bashrc"), Access::Write, by_call(&n.to_string())));
+    let raised = judged(flood.chain([open(300, 1, "/.ssh/authorized_keys", Access::Write, by_call("a"))]));
+    assert_eq!((raised.len(), &*raised[500], &*raised[501]), (502, "gap", "persistence-write High [20001] a"));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(100))]
+
+    #[test]
+    fn repeating_an_incident_adds_no_finding(steps in prop::collection::vec((0..3_usize, 1..4_u32, 0..3_i64), 1..30)) {
+        let (mut second, paths) = (0, ["/h/.aws/credentials", "/h/.bashrc", ""]);
+        let mut event = |(step, pid, wait): (usize, u32, i64)| {
+            second += wait;
+            let event = open(second, pid, paths[step], if step == 0 { Access::Read } else { Access::Write }, by_call("a"));
+            let connect = Event { kind: Kind::NetConnect, file: None, ..event.clone() };
+            if step == 2 { connect.with(|detail| detail.net = Some(Net::to("192.0.2.1", Some(443)))) } else { event }
+        };
+        let first = |wanted: usize| steps.iter().position(|(step, ..)| *step == wanted);
+        let has_leaked = first(0).is_some_and(|read| steps[read..].iter().any(|(step, ..)| *step == 2));
+        let expected = usize::from(first(0).is_some()) + usize::from(first(1).is_some()) + usize::from(has_leaked);
+        prop_assert_eq!(judged(steps.iter().copied().map(&mut event)).len(), expected);
+    }
+
+    #[test]
+    fn a_trail_has_nothing_that_its_own_baseline_has_not(
+        steps in prop::collection::vec(("(/(tmp|a|b\\.c|[a-f0-9]{8}|\\[x|\\.env|n[0-9]{1,2}\\.o)){1,4}", 0..5_usize), 0..80),
+    ) {
+        let event = |(path, how): &(String, usize)| {
+            let event = open(0, 1, path, if *how < 2 { Access::Read } else { Access::Write }, by_call("a"));
+            Event { kind: [Kind::FileOpen, Kind::FileOpen, Kind::FileOpen, Kind::FileMkdir, Kind::FileDelete][*how], ..event }
+        };
+        let (events, mut learner): (Vec<_>, _) = (steps.iter().map(event).collect(), Learner::default());
+        events.iter().for_each(|event| learner.see(event).unwrap());
+        learner.end_trail();
+        let text = learner.finish().unwrap().to_text().unwrap();
+        let known = Known::new(&toml::from_str(&text).unwrap()).unwrap();
+        let new = events.iter().filter_map(|event| Observer::default().item(event)).find(|item| !known.has(item));
+        prop_assert_eq!(new, None, "{}", text);
+    }
+}

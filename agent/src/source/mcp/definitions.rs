@@ -1,0 +1,49 @@
+//! The tools that a server lists, each reported when it is first seen or has changed.
+
+use serde_json::{Map, Value};
+
+use crate::event::{Event, Kind, Source, Time, Tool};
+use crate::recent::Recent;
+use crate::source::json::Object;
+use crate::source::{Claim, digest, fingerprint};
+
+const TOOLS_MAX: usize = 4096;
+
+/// The digest of each tool, by a fingerprint of its name.
+pub struct Definitions(Recent<u64, u64>);
+
+impl Definitions {
+    pub fn new() -> Definitions {
+        Definitions(Recent::new(TOOLS_MAX))
+    }
+
+    /// The `tool.define` events for a result that may be a list of tools.
+    pub fn news(&mut self, result: &Object, server: &str) -> Vec<Event> {
+        result.objects("tools").iter().filter_map(|listed| self.define(listed, server)).collect()
+    }
+
+    fn define(&mut self, listed: &Object, server: &str) -> Option<Event> {
+        let name = listed.text("name")?;
+        let members = listed.keys().filter_map(|key| Some((key.to_owned(), listed.value(key)?)));
+        let mut whole = Value::Object(members.filter(|(key, _)| key != "name" && key != "_meta").collect());
+        let (key, digest) = (fingerprint(&[name.as_bytes()]), digest(&whole));
+        if self.0.get(&key) == Some(&digest) {
+            return None;
+        }
+        self.0.insert(key, digest);
+        let rest: &mut Map<String, Value> = whole.as_object_mut()?;
+        let description = listed.text("description").inspect(|_| _ = rest.shift_remove("description"));
+        let tool = Tool {
+            name: name.into(),
+            server: Some(server.to_owned()),
+            description,
+            annotations: rest.shift_remove("annotations"),
+            definition: (!rest.is_empty()).then_some(whole),
+            digest: Some(format!("{digest:016x}")),
+            ..Tool::default()
+        };
+        let mut claim = Claim::tool(Time::default(), Kind::ToolDefine, Source::Mcp, tool);
+        claim.fit();
+        Some(claim.event)
+    }
+}

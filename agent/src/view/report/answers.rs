@@ -1,0 +1,113 @@
+//! The top of the page: the three answers, and what is behind each.
+
+use std::sync::Arc;
+
+use maud::{Markup, html};
+
+use super::html::some_of;
+use super::{Folder, Report, verb};
+use crate::event::name_of;
+use crate::view::changes::Fate;
+use crate::view::text::{clip, clip_middle, count, inert};
+
+const FINDINGS_MAX: usize = 500;
+const FOLDERS_MAX: usize = 200;
+/// For all folders together.
+const FILES_MAX: usize = 10_000;
+/// A folder with no more files than this is not folded away.
+const UNFOLDED_MAX: usize = 5;
+const TEXT_WIDTH: usize = 400;
+
+impl Report {
+    pub(super) fn answers_in_html(&self) -> Markup {
+        let gravest = self.verdict.by_severity().first().map(|(_, finding)| name_of(&finding.severity));
+        let tone = gravest.unwrap_or(if self.verdict.doubts.is_empty() { "clear" } else { "low" }.into());
+        html! {
+            nav.answers aria-label="The three answers" {
+                @for ([question, answer, more], (id, tone)) in self.answers().iter().zip([("changes", ""), ("hosts", ""), ("findings", &tone)]) {
+                    a.(tone) href={ "#" (id) } { span { (question) } strong { (answer) } span { (more) } }
+                }
+            }
+            (self.findings())
+            div.pair { (self.changed_files()) (self.connections()) }
+        }
+    }
+
+    fn findings(&self) -> Markup {
+        let findings: Vec<_> = self.verdict.by_severity().into_iter().zip(&self.evidence).collect();
+        html! {
+            section #findings hidden[findings.is_empty()] {
+                h2 { "Findings" }
+                ul.rows {
+                    (some_of(&findings, FINDINGS_MAX, |((event, finding), evidence)| html! {
+                        li.item { details {
+                            summary {
+                                span.badge.(name_of(&finding.severity)) { (name_of(&finding.severity)) }
+                                span.grow { b { (inert(&finding.rule)) } " " (clip(&inert(&finding.summary), 4 * TEXT_WIDTH)) }
+                                (self.clock(event.time))
+                            }
+                            dl {
+                                @if let Some(call) = event.call() { dt { "call" } dd { (self.link(call)) } }
+                                dt { "evidence" }
+                                dd { ul { @for line in *evidence { li { code { (clip_middle(line, TEXT_WIDTH)) } } } } }
+                            }
+                        } }
+                    }))
+                }
+            }
+        }
+    }
+
+    fn changed_files(&self) -> Markup {
+        let folders = self.changes();
+        let most = FILES_MAX / folders.len().clamp(1, FOLDERS_MAX);
+        let file = |(fate, path, call): &(Fate, String, Option<Arc<str>>)| {
+            html! {
+                li.item {
+                    span.verb.(verb(*fate)) { (verb(*fate)) } code.grow { (clip_middle(path, TEXT_WIDTH)) }
+                    @if let Some(call) = call { (self.link(call)) }
+                }
+            }
+        };
+        let folder = |Folder { name, files }: &Folder| {
+            html! {
+                @if files.len() <= UNFOLDED_MAX || (name.is_empty() && files.len() <= 3 * UNFOLDED_MAX) {
+                    (some_of(files, usize::MAX, file))
+                } @else {
+                    li.group { details {
+                        summary {
+                            code.grow { (if name.is_empty() { "./".into() } else { clip_middle(name, TEXT_WIDTH) }) }
+                            span.quiet { (count(files.len() as u64, "file")) }
+                        }
+                        ul.rows { (some_of(files, most, file)) }
+                    } }
+                }
+            }
+        };
+        html! {
+            section #changes {
+                h2 { "Changes" }
+                @if folders.is_empty() { p.empty { (if self.is_observed() { "It left every file as it was." } else { "Files were not observed." }) } }
+                ul.rows.scrolls { (some_of(&folders, FOLDERS_MAX, folder)) }
+            }
+        }
+    }
+
+    fn connections(&self) -> Markup {
+        let hosts = self.hosts();
+        html! {
+            section #hosts {
+                h2 { "Connections" }
+                @if hosts.is_empty() { p.empty { (if self.is_observed() { "It made none." } else { "They were not observed." }) } }
+                ul.rows.scrolls {
+                    @for (name, host) in hosts {
+                        li.item {
+                            span.grow { code { (clip_middle(&inert(name), TEXT_WIDTH)) } br; span.quiet.warn[host.failures > 0] { (host.outcome()) } }
+                            @for call in &host.calls { (self.link(call)) }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The report as one page. It is whole without its script, which adds only the search, the keys and the theme's switch.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use jiff::tz::TimeZone;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use ring::digest::{SHA256, digest};
+
+use super::Report;
+use crate::event::Time;
+use crate::view::text::{count, duration, inert, number};
+
+const STYLE: &str = include_str!("page.css");
+const SCRIPT: &str = include_str!("page.js");
+
+impl Report {
+    pub fn html(&self) -> String {
+        let hash = |text: &str| BASE64_STANDARD.encode(digest(&SHA256, text.as_bytes()));
+        let policy = format!(
+            "default-src 'none'; style-src 'sha256-{}'; script-src 'sha256-{}'; base-uri 'none'; form-action 'none'",
+            hash(STYLE),
+            hash(SCRIPT)
+        );
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta http-equiv="Content-Security-Policy" content=(policy);
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    title { (inert(&self.summary.sandbox.name)) " · sandtrail" }
+                    style { (PreEscaped(STYLE)) }
+                }
+                body {
+                    (self.header())
+                    main { (self.answers_in_html()) (self.timeline()) div.pair { (self.tokens()) (self.coverage()) } }
+                    footer {
+                        "Made by sandtrail " (env!("CARGO_PKG_VERSION")) ". Keys: " kbd { "/" } " search, " kbd { "j" } " " kbd { "k" }
+                        " next and previous, " kbd { "Enter" } " open, " kbd { "t" } " theme."
+                    }
+                    script { (PreEscaped(SCRIPT)) }
+                }
+            }
+        };
+        page.into_string() + "\n"
+    }
+
+    fn header(&self) -> Markup {
+        let sandbox = &self.summary.sandbox;
+        let place = sandbox.user.iter().map(|user| format!("{user}@")).collect::<String>() + &self.host;
+        let started = self.started.timestamp().to_zoned_datetime(TimeZone::system()).strftime("%F %T %Z").to_string();
+        let facts = [started].into_iter().chain(self.totals()).chain([place]).chain(sandbox.image.clone());
+        html! {
+            header {
+                div {
+                    h1 { (inert(&sandbox.name)) " " small { (inert(&sandbox.id)) } }
+                    p.quiet { (inert(&facts.collect::<Vec<_>>().join(" · "))) }
+                }
+                div #tools role="search" hidden {
+                    output #matches.quiet aria-live="polite" {}
+                    input #search type="search" placeholder="Search paths, hosts, commands" aria-label="Search";
+                    button #theme type="button" { "Theme" }
+                }
+            }
+        }
+    }
+
+    fn tokens(&self) -> Markup {
+        let mut models = std::collections::BTreeMap::<_, [u64; 4]>::new();
+        for (_, it) in &self.facts.requests {
+            let sums = models.entry(it.model.as_deref().unwrap_or("unknown")).or_default();
+            let counts = [Some(1), it.input_tokens, it.cache_read_tokens, it.output_tokens];
+            sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum = sum.saturating_add(count.unwrap_or(0)));
+        }
+        html! {
+            section #tokens {
+                h2 { "Tokens" }
+                @if models.is_empty() {
+                    p.empty { "No model requests were seen. " code { "run --inference" } " records them." }
+                } @else {
+                    table {
+                        tr { @for title in ["Model", "Requests", "In", "Of those, cached", "Out"] { th { (title) } } }
+                        @for (model, sums) in models.iter().take(100) {
+                            tr { td { code { (inert(model)) } } @for sum in sums { td { (number(*sum)) } } }
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn coverage(&self) -> Markup {
+        let (summary, lacks) = (&self.summary, self.facts.coverage.iter().flat_map(|coverage| &coverage.missing));
+        html! {
+            section #coverage {
+                h2 { "Coverage and gaps" }
+                ul.rows {
+                    @if self.is_observed() { li { "Processes, files and connections were observed from the kernel." } }
+                    @if self.verdict.doubts.is_empty() { li { (count(summary.events, "event")) ", and none was lost." } }
+                    @if let Some(share) = summary.share_explained() { li { "Of those that are not routine, " (share) "." } }
+                    @for doubt in &self.verdict.doubts { li.warn { "Something could have gone unseen: " (doubt) "." } }
+                    @for lack in lacks {
+                        li { (inert(&format!("Not recorded: {}, since {}.", lack.what, lack.reason))) }
+                    }
+                    @for (time, trouble) in &self.facts.troubles { li.item { (self.clock(*time)) span { (trouble) } } }
+                }
+            }
+        }
+    }
+
+    /// The time since the start.
+    pub(super) fn clock(&self, time: Time) -> Markup {
+        let since = time.since(self.started);
+        let (minutes, seconds) = (since.as_secs() / 60, since.as_secs() % 60);
+        html! {
+            time datetime=(format!("{:.3}", time.timestamp())) title={ (duration(since)) " after the start" } {
+                (format!("{minutes}:{seconds:02}.{}", since.subsec_millis() / 100))
+            }
+        }
+    }
+}
+
+/// A list's first `most` items, and how many more it has.
+pub fn some_of<T>(items: &[T], most: usize, each: impl Fn(&T) -> Markup) -> Markup {
+    html! {
+        @for item in items.iter().take(most) { (each(item)) }
+        @if items.len() > most { li.quiet { "and " (number((items.len() - most) as u64)) " more" } }
+    }
+}

@@ -1,0 +1,175 @@
+//! Model requests and calls in their order, each call opening to what it did.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use maud::{Markup, html};
+
+use super::Report;
+use super::facts::{PROGRAMS_MAX, Program};
+use super::html::some_of;
+use crate::event::{Inference, Status, Time, name_of};
+use crate::source::fingerprint;
+use crate::view::calls::Call;
+use crate::view::effects::Effects;
+use crate::view::text::{clip, clip_middle, inert, milliseconds, number};
+
+/// Beyond this many, the steps in the middle are left out, unless they have findings.
+const STEPS_MAX: usize = 4000;
+/// The lines of effects, and the bytes of arguments, for all calls together.
+const LINES_MAX: usize = 40_000;
+const ARGUMENTS_MAX: usize = 2 << 20;
+const TEXT_WIDTH: usize = 300;
+const DEPTH_MAX: usize = 8;
+
+enum Step<'a> {
+    Request(&'a Inference),
+    Call(&'a Call),
+}
+
+fn anchor(call: &str) -> String {
+    format!("call-{:x}", fingerprint(&[call.as_bytes()]))
+}
+
+fn length(duration_ms: Option<f64>) -> Duration {
+    Duration::try_from_secs_f64(duration_ms.unwrap_or(0.0) / 1000.0).unwrap_or_default()
+}
+
+impl Report {
+    pub(super) fn link(&self, call: &str) -> Markup {
+        // Clients' ids are long, and differ at their ends.
+        let end = &call[call.ceil_char_boundary(call.len().saturating_sub(10))..];
+        html! { a.call href={ "#" (anchor(call)) } title=(inert(call)) { (inert(end)) } }
+    }
+
+    pub(super) fn timeline(&self) -> Markup {
+        let requests = self.facts.requests.iter().map(|(end, it)| (*end - length(it.duration_ms), Step::Request(it)));
+        let mut steps: Vec<_> = requests.chain(self.calls.iter().map(|call| (call.time, Step::Call(call)))).collect();
+        steps.sort_by_key(|(time, _)| *time);
+        let mut gravest = foldhash::HashMap::default();
+        for (event, finding) in self.verdict.by_severity() {
+            event.call().into_iter().for_each(|call| _ = gravest.entry(call).or_insert(name_of(&finding.severity)));
+        }
+        let (all, mut places) = (steps.len(), 0..);
+        steps.retain(|(_, step)| {
+            let is_near_an_end = places.next().is_some_and(|at: usize| at.min(all - 1 - at) < STEPS_MAX / 2);
+            is_near_an_end || matches!(step, Step::Call(call) if gravest.contains_key(&call.call))
+        });
+        let share = steps.len().max(1);
+        html! {
+            section #timeline {
+                h2 { "Timeline" }
+                @if steps.len() < all {
+                    p.empty { (number((all - steps.len()) as u64)) " steps in the middle are left out; " code { "sandtrail calls" } " lists every call." }
+                }
+                @if steps.is_empty() { p.empty { "No model requests or tool calls were seen." } }
+                ol.rows {
+                    @for (time, step) in &steps {
+                        @match step {
+                            Step::Request(request) => (self.request(*time, request)),
+                            Step::Call(call) => (self.call(call, gravest.get(&call.call), share)),
+                        }
+                    }
+                    @if self.facts.programs.get(&None).is_some_and(|programs| !programs.is_empty()) {
+                        li.item { details open[steps.is_empty()] {
+                            summary { b.grow { "Programs of no one call" } }
+                            dl { (self.programs(None)) }
+                        } }
+                    }
+                }
+            }
+        }
+    }
+
+    fn request(&self, time: Time, request: &Inference) -> Markup {
+        let tokens = [(request.input_tokens, "in"), (request.output_tokens, "out")];
+        let tokens = tokens.iter().filter_map(|(tokens, way)| Some(format!("{} {way}", number((*tokens)?))));
+        let words: Vec<_> = request.model.clone().into_iter().chain(tokens).chain(request.error.clone()).collect();
+        html! {
+            li.item.request {
+                (self.clock(time)) span.tool { "model" } span.grow { (inert(&words.join(" · "))) }
+                (self.bar(time, request.duration_ms, request.status.or(Some(Status::Ok))))
+            }
+        }
+    }
+
+    /// It gets one of `share` equal parts of the room.
+    fn call(&self, call: &Call, gravest: Option<&String>, share: usize) -> Markup {
+        let arguments = call.arguments.as_ref().map(|arguments| format!("{arguments:#}"));
+        let lines = arguments.iter().flat_map(|json| json.lines().map(inert)).collect::<Vec<_>>().join("\n");
+        html! {
+            li.item id=(anchor(&call.call)) { details {
+                summary {
+                    (self.clock(call.time)) span.tool { (inert(&call.tool)) } code.grow.line { (clip(&inert(&call.gist()), TEXT_WIDTH / 2)) }
+                    @if let Some(severity) = gravest { span.badge.(severity) { (severity) } }
+                    (self.bar(call.time, call.duration_ms, call.status))
+                }
+                dl {
+                    dt { "call" }
+                    dd { code { (inert(&call.call)) } @if let Some(server) = &call.server { " to " (inert(server)) } }
+                    @if let Some(parent) = &call.parent { dt { "part of" } dd { (self.link(parent)) } }
+                    @if arguments.is_some() { dt { "arguments" } dd { pre { (clip(&lines, (ARGUMENTS_MAX / share).min(8000))) } } }
+                    (self.programs(Some(call.call.clone())))
+                    (self.effects(&call.effects, "", share)) (self.effects(&call.possible_effects, "?", share))
+                }
+            } }
+        }
+    }
+
+    fn effects(&self, effects: &Effects, mark: &str, share: usize) -> Markup {
+        let most = (LINES_MAX / share / 3).clamp(3, 200);
+        let line = |item: &String| html! { li { code { (clip_middle(&self.short(item), TEXT_WIDTH)) } } };
+        html! {
+            @for (label, items) in effects.labelled() {
+                @if !items.is_empty() && (label != "ran" || !mark.is_empty()) { dt { (label) (mark) } dd { ul { (some_of(&items, most, line)) } } }
+            }
+        }
+    }
+
+    fn programs(&self, call: Option<Arc<str>>) -> Markup {
+        let programs = self.facts.programs.get(&call).map_or(&[][..], Vec::as_slice);
+        let line_of = |at: usize| {
+            let mut line: Vec<_> = std::iter::successors(Some(at), |at| programs[*at].parent).collect();
+            line.reverse();
+            line
+        };
+        let mut order: Vec<_> = (0..programs.len()).collect();
+        order.sort_by_cached_key(|at| line_of(*at));
+        html! {
+            @if !programs.is_empty() {
+                dt { "ran" }
+                dd { ul.tree {
+                    @for Program { id, depth, line, exit, .. } in order.iter().map(|at| &programs[*at]) {
+                        li {
+                            span.branch { ("  ".repeat(depth.saturating_sub(1).min(DEPTH_MAX))) @if *depth > 0 { "└ " } }
+                            span {
+                                code { (line) } " "
+                                span.quiet.warn[exit.as_ref().is_some_and(|(_, is_well)| !is_well)] {
+                                    "pid " (id.pid) @if let Some((how, _)) = exit { ", exit " (how) }
+                                }
+                            }
+                        }
+                    }
+                    @if programs.len() == PROGRAMS_MAX[0] { li.quiet { "These are the first " (programs.len()) "." } }
+                } }
+            }
+        }
+    }
+
+    /// How it ended, and where in the whole run it lies.
+    fn bar(&self, start: Time, duration_ms: Option<f64>, status: Option<Status>) -> Markup {
+        let whole = self.facts.ended.since(self.started).as_secs_f64().max(0.001);
+        let part = |span: Duration| (span.as_secs_f64() / whole * 100.0).min(100.0);
+        let (x, width) = (part(start.since(self.started)).min(98.5), part(length(duration_ms)).max(1.5));
+        let is_well = status == Some(Status::Ok);
+        html! {
+            span.took.warn[!is_well] {
+                @if !is_well { (status.as_ref().map_or("running".into(), name_of)) " " }
+                (duration_ms.map(milliseconds).unwrap_or_default())
+            }
+            svg viewBox="0 0 100 1" preserveAspectRatio="none" aria-hidden="true" {
+                rect x=(format!("{x:.1}")) width=(format!("{width:.1}")) height="1" {}
+            }
+        }
+    }
+}

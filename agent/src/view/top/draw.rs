@@ -1,0 +1,165 @@
+//! What `top` puts on the screen.
+
+use jiff::tz::TimeZone;
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{
+    Block, Borders, Cell, List, ListState, Paragraph, RenderDirection, Sparkline, Table, TableState, Wrap,
+};
+
+use super::board::{Board, HEADING, Row};
+use super::{Place, Tab};
+use crate::event::{Event, Severity, Status, Time, name_of};
+use crate::trail::State;
+use crate::view::calls::Call;
+use crate::view::describe::sentence;
+use crate::view::text::{cell, clip, count, duration, inert, milliseconds, number};
+
+const FINDINGS_COLUMN: usize = 7;
+const LOST_COLUMN: usize = 8;
+const LINE_WIDTH: usize = 400;
+
+pub fn screen(frame: &mut Frame, board: &Board, place: &Place) {
+    let [title, body, help] =
+        Layout::vertical([Constraint::Length(2), Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
+    frame.render_widget(totals(board), title);
+    let keys = match (board.rows.get(place.index(board)), place.tab, &place.page) {
+        (None, ..) => {
+            frame.render_widget(
+                Paragraph::new(inert(&board.catalog.nothing_recorded())).wrap(Wrap { trim: true }),
+                body,
+            );
+            ""
+        }
+        (_, _, Some((lines, scroll))) => {
+            let lines: Vec<_> = lines.iter().skip((*scroll).into()).take(body.height.into()).map(Line::raw).collect();
+            frame.render_widget(Paragraph::new(lines).wrap(Wrap { trim: false }), body);
+            "↑↓ scroll   esc back   "
+        }
+        (Some(row), Some(tab), _) => {
+            one_sandbox(frame, body, row, tab, place);
+            "↑↓ choose   enter open   tab next list   esc back   "
+        }
+        (Some(row), ..) => {
+            all_sandboxes(frame, body, board, row, place.index(board));
+            "↑↓ choose   enter open   "
+        }
+    };
+    frame.render_widget(format!("{keys}q quit").dim(), help);
+}
+
+fn totals(board: &Board) -> Line<'static> {
+    let sum = |of: fn(&Row) -> u64| board.rows.iter().map(of).fold(0, u64::saturating_add);
+    let figures = [
+        format!("{} running", board.running()),
+        format!("{} events/s", number(sum(Row::rate))),
+        count(sum(|row| row.open_calls().count() as u64), "open call"),
+        count(sum(|row| row.findings.len() as u64), "finding"),
+        format!("{} lost", number(sum(|row| row.lost))),
+    ];
+    Line::from(vec!["sandtrail".bold(), format!("   {}", figures.join(" · ")).into()])
+}
+
+fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, index: usize) {
+    let height = (board.rows.len() + 2).min(usize::from(area.height / 2).max(3)) as u16;
+    let calls_height = (chosen.open_calls().count().clamp(1, 8) + 2) as u16;
+    let parts =
+        [Constraint::Length(height), Constraint::Length(4), Constraint::Length(calls_height), Constraint::Fill(1)];
+    let [list, chart, calls, findings] = Layout::vertical(parts).areas(area);
+
+    let cells: Vec<_> = board.rows.iter().map(|row| row.cells().map(|text| clip(&inert(&text), 32))).collect();
+    let width = |column: usize| {
+        cells.iter().map(|row| Span::raw(&row[column]).width()).fold(HEADING[column].len(), usize::max) as u16
+    };
+    let widths = (0..HEADING.len()).map(|at| {
+        if at == 0 || at == FINDINGS_COLUMN { Constraint::Max(width(at)) } else { Constraint::Length(width(at)) }
+    });
+    let line = |(row, cells): (&Row, &[String; HEADING.len()])| {
+        let gravest = row.tally().into_iter().find(|(_, count)| *count > 0).map(|(severity, _)| of_severity(severity));
+        let cell = |(column, text): (usize, &String)| match column {
+            FINDINGS_COLUMN => Cell::new(text.clone()).style(gravest.unwrap_or_default()),
+            LOST_COLUMN if row.lost > 0 => Cell::new(text.clone()).style(Color::Red),
+            _ if row.state != State::Running => Cell::new(text.clone()).dim(),
+            _ => Cell::new(text.clone()),
+        };
+        ratatui::widgets::Row::new(cells.iter().enumerate().map(cell))
+    };
+    let table =
+        Table::new(board.rows.iter().zip(&cells).map(line), widths).header(ratatui::widgets::Row::new(HEADING).bold());
+    let table = table.column_spacing(2).highlight_symbol("› ").row_highlight_style(Style::new().bold());
+    frame.render_stateful_widget(table, list, &mut TableState::new().with_selected(index));
+
+    let peak = chosen.rates.iter().take(chart.width.into()).max().copied().unwrap_or(0);
+    let title = format!("{}: events a second, up to {}", inert(&chosen.reader.about.sandbox.name), number(peak));
+    let rates = Sparkline::default().data(Vec::from(chosen.rates.clone())).direction(RenderDirection::RightToLeft);
+    frame.render_widget(rates.style(Color::Cyan).block(titled(title)), chart);
+    let or_none =
+        |lines: Vec<Line<'static>>| Paragraph::new(if lines.is_empty() { vec!["none".dim().into()] } else { lines });
+    let open = chosen.open_calls().map(|call| call_line(call, chosen.state));
+    frame.render_widget(or_none(open.collect()).block(titled("open calls".into())), calls);
+    let latest = chosen.findings.iter().rev().take(findings.height.into()).map(finding_line);
+    frame.render_widget(or_none(latest.collect()).block(titled("findings".into())), findings);
+}
+
+fn one_sandbox(frame: &mut Frame, area: Rect, row: &Row, tab: Tab, place: &Place) {
+    let mut title = vec![format!("{}  ", inert(&row.reader.about.sandbox.name)).bold()];
+    for (it, name) in [(Tab::Calls, " calls "), (Tab::Findings, " findings "), (Tab::Events, " events ")] {
+        title.push(if it == tab { name.reversed() } else { name.dim() });
+    }
+    let lines: Vec<_> = match tab {
+        Tab::Calls => row.calls.list.iter().rev().map(|call| call_line(call, row.state)).collect(),
+        Tab::Findings => row.findings.iter().rev().map(finding_line).collect(),
+        Tab::Events => place.events.iter().rev().map(event_line).collect(),
+    };
+    let [top, rest] = Layout::vertical([Constraint::Length(2), Constraint::Fill(1)]).areas(area);
+    frame.render_widget(Line::from(title), top);
+    frame.render_widget(if lines.is_empty() { "  none" } else { "" }.dim(), rest);
+    let mut state = ListState::default().with_selected(place.chosen(row).map(|item| lines.len() - 1 - item));
+    frame.render_stateful_widget(
+        List::new(lines).highlight_symbol("› ").highlight_style(Style::new().bold()),
+        rest,
+        &mut state,
+    );
+}
+
+fn titled(title: String) -> Block<'static> {
+    Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(Span::styled(title + " ", Style::reset()))
+}
+
+fn of_severity(severity: Severity) -> Style {
+    [Style::new(), Style::new().yellow(), Style::new().red()][severity as usize]
+}
+
+fn clock(time: Time) -> Span<'static> {
+    TimeZone::system().to_datetime(time.timestamp()).strftime("%T ").to_string().dim()
+}
+
+fn call_line(call: &Call, state: State) -> Line<'static> {
+    let outcome = match call.status.or((state != State::Running).then_some(Status::Lost)) {
+        None => cell(&format!("for {}", duration(Time::now().since(call.time))), 15).green(),
+        Some(Status::Ok) => cell(&call.duration_ms.map_or("ok".into(), milliseconds), 15).dim(),
+        Some(status) => cell(&name_of(&status), 15).red(),
+    };
+    let gist = inert(crate::event::text::head(&call.gist(), LINE_WIDTH));
+    Line::from(vec![clock(call.time), outcome, cell(&inert(&call.tool), 16).cyan(), format!(" {gist}").into()])
+}
+
+fn finding_line(event: &Event) -> Line<'static> {
+    let Some(finding) = &event.detail().finding else { return Line::default() };
+    let severity = Span::styled(cell(&name_of(&finding.severity), 7), of_severity(finding.severity));
+    Line::from(vec![
+        clock(event.time),
+        severity,
+        cell(&inert(&finding.rule), 23).into(),
+        clip(&inert(&finding.summary), LINE_WIDTH).into(),
+    ])
+}
+
+fn event_line(event: &Event) -> Line<'static> {
+    let tool = event.detail().tool.as_ref().map(|tool| &tool.name).or_else(|| event.cause.as_ref()?.tool.as_ref());
+    let [tool, program] = [tool.map(|it| &**it), event.process.as_ref().and_then(|it| it.name())]
+        .map(|it| cell(&inert(it.unwrap_or_default()), 12) + " ");
+    Line::from(vec![clock(event.time), tool.cyan(), program.into(), clip(&sentence(event), LINE_WIDTH).into()])
+}
