@@ -147,11 +147,15 @@ impl Call {
         inert(format!("{} {} {}", self.call, self.tool, self.gist()).trim_end())
     }
 
-    /// Its command or its one argument, or else all of them as JSON.
+    /// Its command, its subject or its one argument, or else all of them as JSON.
     pub fn gist(&self) -> String {
         let Some(arguments) = &self.arguments else { return String::new() };
         let only = arguments.as_object().filter(|all| all.len() == 1).and_then(|all| all.values().next());
-        let main = ["command", "cmd"].iter().find_map(|name| arguments.get(name)).or(only).unwrap_or(arguments);
+        let main = ["command", "cmd", "pattern", "url", "file_path", "filePath", "path"]
+            .iter()
+            .find_map(|name| arguments.get(name))
+            .or(only)
+            .unwrap_or(arguments);
         main.as_str().map_or_else(|| arguments.to_string(), str::to_owned)
     }
 

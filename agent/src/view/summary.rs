@@ -111,7 +111,12 @@ impl Summary {
                 Path::new(item).strip_prefix(&here).ok().and_then(Path::to_str).filter(|rest| !rest.is_empty());
             text::clip_middle(&inert(inside.unwrap_or(item)), NAME_WIDTH)
         };
-        let files = |fates: &[Fate]| self.effects.changes.with_fate(fates);
+        let files = |fates: &[Fate]| {
+            let mut files = self.effects.changes.with_fate(fates);
+            // A commit changes dozens of files that nobody wants named.
+            files.sort_by_key(|path| path.contains("/.git/"));
+            files
+        };
         let sorts = [
             ("created", files(&[Fate::Created])),
             ("wrote", files(&[Fate::Changed, Fate::Placed])),

@@ -88,10 +88,14 @@ impl Learner {
         let reached: HashSet<String> = hosts.iter().map(|host| without_port(host).to_owned()).collect();
         hosts.extend(names.into_iter().filter(|name| !reached.contains(name)));
         let writable = patterns::compile(&writes, true)?;
+        let is_in_written_folder = |read: &str| {
+            let mut ends = read.match_indices('/').map(|(at, _)| at).chain([read.len()]);
+            ends.any(|end| writes.contains(&format!("{}/**", &read[..end])))
+        };
         reads.retain(|read| {
             !writes.contains(read)
                 && (read.contains(['*', '?', '[']) || !writable.is_match(read))
-                && !writes.contains(&format!("{read}/**"))
+                && !is_in_written_folder(read)
         });
         let with_sensitive = |mut globs: BTreeSet<String>, wanted: Sort| {
             globs.extend(self.sensitive.iter().filter(|(sort, _)| *sort == wanted).map(|(_, glob)| glob.clone()));
@@ -117,13 +121,16 @@ impl Trail {
         };
         let Some((folder, name)) = path[..end].rsplit_once('/') else { return names::generalise(path) };
         let is_temporary = made.is_gone || matches!(file_name(folder), "tmp" | "shm");
-        let name = if is_temporary { names::of_temporary(name) } else { names::generalise(name) };
+        let top = match is_temporary {
+            true => format!("{}/{}", names::generalise(folder), names::of_temporary(name)),
+            false => names::generalise(&path[..end]),
+        };
         let rest = match (made.is_folder || end < path.len(), sort) {
             (true, Sort::Program) => format!("/**/{}", names::generalise(file_name(path))),
             (true, _) => "/**".into(),
             (false, _) => String::new(),
         };
-        format!("{}/{name}{rest}", names::generalise(folder))
+        top + &rest
     }
 }
 

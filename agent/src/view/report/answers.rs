@@ -103,6 +103,7 @@ impl Report {
                     @for (name, host) in hosts {
                         li.item {
                             span.grow { code { (clip_middle(&inert(name), TEXT_WIDTH)) } br; span.quiet.warn[host.failures > 0] { (host.outcome()) } }
+                            @if let Some(owner) = &host.owner { span.quiet { (inert(owner)) " itself" } }
                             @for call in &host.calls { (self.link(call)) }
                         }
                     }

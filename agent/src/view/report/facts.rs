@@ -45,6 +45,8 @@ pub struct Host {
     pub bytes: [u64; 2],
     /// The first few.
     pub calls: Vec<Arc<str>>,
+    /// The agent that went there for its own purposes.
+    pub owner: Option<Arc<str>>,
 }
 
 pub struct Program {
@@ -115,6 +117,7 @@ impl Facts {
             (_, Some(error)) => (host.failures, host.last_error) = (host.failures + 1, Some(error)),
             (_, None) => host.connections += 1,
         }
+        host.owner = host.owner.take().or_else(|| event.cause.as_ref()?.owner.clone());
         host.calls.extend(event.call().filter(|call| host.calls.len() < 3 && !host.calls.contains(call)).cloned());
     }
 

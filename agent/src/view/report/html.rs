@@ -58,7 +58,7 @@ impl Report {
                 }
                 div #tools role="search" hidden {
                     output #matches.quiet aria-live="polite" {}
-                    input #search type="search" placeholder="Search paths, hosts, commands" aria-label="Search";
+                    input #search type="search" placeholder="Search" aria-label="Search";
                     button #theme type="button" { "Theme" }
                 }
             }

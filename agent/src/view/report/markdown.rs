@@ -64,7 +64,8 @@ fn prose(text: &str) -> String {
         let core = word.trim_end_matches([',', '.', ';', ':', ')']);
         let (core, end) = (core.trim_start_matches('('), &word[core.len()..]);
         let start = &word[..word.len() - core.len() - end.len()];
-        let is_plain = core.chars().all(|c| c.is_alphanumeric() || "-'".contains(c));
+        let is_plain = core.chars().all(|c| c.is_alphanumeric() || "-'".contains(c))
+            || core.chars().all(|c| c.is_ascii_digit() || ".,".contains(c));
         if is_plain { word.to_owned() } else { format!("{start}{}{end}", code(core)) }
     };
     clip(&inert(&text.replace('`', "")), 4 * TEXT_WIDTH).split(' ').map(word).collect::<Vec<_>>().join(" ")

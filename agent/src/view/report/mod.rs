@@ -30,6 +30,8 @@ pub struct Report {
     /// For each finding, by severity.
     evidence: Vec<Vec<String>>,
     calls: Vec<Call>,
+    /// Where each is among those.
+    places: foldhash::HashMap<Arc<str>, usize>,
     facts: Facts,
 }
 
@@ -49,7 +51,17 @@ impl Report {
         })?;
         let evidence = verdict.by_severity().into_iter().map(|(_, it)| findings::evidence(it, reader, EVIDENCE_SHOWN));
         let (evidence, about) = (evidence.collect::<Result<_>>()?, &reader.about);
-        Ok(Report { host: about.host.clone(), started: Time(about.started), summary, verdict, evidence, calls, facts })
+        let places = calls.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
+        Ok(Report {
+            places,
+            host: about.host.clone(),
+            started: Time(about.started),
+            summary,
+            verdict,
+            evidence,
+            calls,
+            facts,
+        })
     }
 
     fn is_observed(&self) -> bool {

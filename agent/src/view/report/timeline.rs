@@ -37,9 +37,12 @@ fn length(duration_ms: Option<f64>) -> Duration {
 
 impl Report {
     pub(super) fn link(&self, call: &str) -> Markup {
-        // Clients' ids are long, and differ at their ends.
-        let end = &call[call.ceil_char_boundary(call.len().saturating_sub(10))..];
-        html! { a.call href={ "#" (anchor(call)) } title=(inert(call)) { (inert(end)) } }
+        let known = self.places.get(call).and_then(|at| self.calls.get(*at));
+        html! {
+            a.call href={ "#" (anchor(call)) } title=(inert(call)) {
+                @if let Some(it) = known { (clip(&inert(&it.tool), 16)) " " (self.clock(it.time)) } @else { (clip(&inert(call), 24)) }
+            }
+        }
     }
 
     pub(super) fn timeline(&self) -> Markup {
