@@ -4,6 +4,9 @@ use nix::time::{ClockId, clock_gettime};
 
 use crate::event::Time;
 
+/// The least change of the wall clock that counts as a step, in nanoseconds.
+pub const STEP_MIN: i64 = 500_000_000;
+
 /// Nanoseconds since boot, time asleep included.
 pub fn since_boot() -> u64 {
     #[cfg(target_os = "linux")]
@@ -13,7 +16,8 @@ pub fn since_boot() -> u64 {
     clock_gettime(CLOCK).map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
 }
 
-/// Turns times since boot into dates. The offset is taken once, so a trail's order survives a step of the wall clock.
+/// Turns times since boot into dates. The offset is taken once, so that within a collector time never jumps; what
+/// the wall clock does later is made up for at the trail's door.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     boot: Time,
@@ -26,6 +30,14 @@ impl Clock {
 
     pub fn date(self, since_boot: u64) -> Time {
         Time(self.boot.0.saturating_add_unsigned(since_boot))
+    }
+
+    /// How many nanoseconds the wall clock is now ahead of this one, if it has been set by more than a moment.
+    pub fn shift(self) -> i64 {
+        // Between its two readings a thread can be held up, but hardly twice.
+        let shift = [Clock::new(), Clock::new()].map(|now| now.boot.0.saturating_sub(self.boot.0));
+        let shift = shift[0].max(shift[1]);
+        if shift.abs() > STEP_MIN { shift } else { 0 }
     }
 
     pub fn now(self) -> Time {

@@ -35,6 +35,16 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         self.young.insert(key, value);
     }
 
+    pub fn get_or_try<E>(&mut self, key: K, make: impl FnOnce() -> Result<V, E>) -> Result<V, E>
+    where
+        V: Clone,
+    {
+        if let Some(value) = self.get(&key) {
+            return Ok(value.clone());
+        }
+        make().inspect(|value| self.insert(key, value.clone()))
+    }
+
     /// The value for a key, made if need be, which now counts as inserted last.
     pub fn refresh(&mut self, key: &K, make: impl FnOnce() -> V) -> &mut V
     where

@@ -14,6 +14,7 @@ mod causes;
 mod daemon;
 mod degraded;
 mod export;
+mod faults;
 mod findings;
 mod kernel;
 mod logs;
@@ -23,6 +24,7 @@ mod privilege;
 mod proxy;
 mod readers;
 mod run;
+mod secrets;
 mod siem;
 mod terminal;
 mod viewers;
@@ -46,6 +48,8 @@ fn main() -> ExitCode {
         degraded::tests(),
         mcp::tests(),
         readers::tests(),
+        faults::tests(),
+        secrets::tests(),
         findings::tests(),
         export::tests(),
         otlp::tests(),

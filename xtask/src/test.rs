@@ -129,6 +129,10 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         let victoria = vm::Archive::of_trixie(shell, "victoria-metrics")?;
         variables.push(("E2E_VICTORIA", victoria.join("usr/bin/victoria-metrics").into()));
     }
+    if arguments.first() == Some(&"benchmark") {
+        tools::require(&[("bpftrace", "bpftrace")])?;
+        variables.push(("E2E_C_SOURCE", workspace::source_of(shell, "zstd-sys")?.join("zstd/lib").into()));
+    }
     variables.extend(["CI", "SANDTRAIL_SAMPLES"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     let status = workspace::as_root(&programs.join("e2e"), &variables).args(arguments).status()?;
     ensure!(status.success(), "the end-to-end tests failed");

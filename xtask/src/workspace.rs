@@ -56,3 +56,12 @@ pub fn as_root(program: &Path, variables: &[(&str, OsString)]) -> Command {
     command.arg(program);
     command
 }
+
+/// The folder in which cargo has unpacked a dependency.
+pub fn source_of(shell: &Shell, name: &str) -> Result<PathBuf> {
+    let metadata = cmd!(shell, "cargo metadata --locked --format-version 1").quiet().read()?;
+    let folders = metadata.split('"').filter_map(|text| text.strip_suffix("/Cargo.toml")).map(Path::new);
+    let mut folders =
+        folders.filter(|folder| folder.file_name().is_some_and(|it| it.to_string_lossy().starts_with(name)));
+    folders.next().map(Path::to_owned).with_context(|| format!("{name} is no dependency"))
+}

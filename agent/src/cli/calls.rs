@@ -29,7 +29,7 @@ impl Calls {
             }
             found => found?,
         };
-        let mut calls = gather(&mut reader, |_| {})?;
+        let mut calls = gather(&mut reader)?;
         if reader.mode() == Some(Mode::Logs) && !calls.is_empty() {
             log::info!("these are the calls as logs and taps tell of them; what they did was not observed");
         }

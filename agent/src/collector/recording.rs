@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::logs::Logs;
 use crate::bell::Rope;
+use crate::clock::STEP_MIN;
 use crate::correlate::{Correlator, Ledger, Pairing, Verdicts};
 use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time};
 use crate::findings::{Judge, Policy};
@@ -13,7 +14,7 @@ use crate::sandbox::process;
 use crate::source::ingest::{Ingest, Report};
 use crate::source::logs::{Batch, Checkpoint};
 use crate::source::{Claim, Seat};
-use crate::trail::{Reader, Writer};
+use crate::trail::{Reader, Writer, is_damage, is_locked_out};
 
 /// How long taps that keep talking, and logs that are not read to their ends, can hold up the end of their sandbox.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -29,6 +30,7 @@ const PARKED_PENDING_MAX: usize = 512;
 /// How many events wait for a locked trail, before they are counted as lost.
 const BLOCKED_MAX: usize = 32 * 1024;
 const LAST_TRIES: usize = 4;
+const INSPECTION_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Recording {
     pub writer: Writer,
@@ -56,14 +58,16 @@ pub struct Recording {
     checkpoints: Vec<Checkpoint>,
     /// Events that the trail refused, and no gap yet tells of.
     pub unwritten: u64,
+    /// When the trail was last looked at for harm; `None` if a write has shown some.
+    inspected: Option<Time>,
 }
 
 impl Recording {
-    fn new(writer: Writer, ingest: Ingest, logs: Logs, coverage: Coverage, policy: Arc<Policy>) -> Recording {
+    fn new(mut writer: Writer, ingest: Ingest, logs: Logs, coverage: Coverage, policy: Arc<Policy>) -> Recording {
+        writer.shift = ingest.clock.shift();
         let (servers, pairing, ledger, pending, logged, blocked, checkpoints) = Default::default();
         Recording {
             writer,
-            ingest,
             logs,
             coverage,
             last_written: Time::default(),
@@ -81,13 +85,15 @@ impl Recording {
             blocked,
             checkpoints,
             unwritten: 0,
+            inspected: Some(ingest.clock.now()),
+            ingest,
         }
     }
 
     pub fn start(writer: Writer, ingest: Ingest, coverage: Coverage, policy: Arc<Policy>, rope: Rope) -> Recording {
         let started = writer.started();
         let mut recording = Recording::new(writer, ingest, Logs::new(rope, started, Vec::new()), coverage, policy);
-        recording.mark(Kind::SandboxStart, started);
+        recording.mark(Kind::SandboxStart, Time(started.0.saturating_sub(recording.writer.shift)));
         recording
     }
 
@@ -119,6 +125,7 @@ impl Recording {
 
     /// Stores all that is left, and the `sandbox.stop`.
     pub fn stop(mut self, now: Time) -> Writer {
+        self.inspect(now);
         if !self.logs.finish() {
             self.pending.push(Event::gap(now, Source::Sandtrail, GapReason::LogUnread, None));
         }
@@ -179,7 +186,11 @@ impl Recording {
     }
 
     pub fn take_logged(&mut self, Batch { claims, checkpoint }: Batch, now: Time) {
+        self.follow_clock(now);
         let enter = |mut claim: Claim| {
+            if claim.event.source != Source::Proxy || checkpoint.is_some() {
+                claim.event.time.0 = claim.event.time.0.saturating_sub(self.writer.shift);
+            }
             // A log can say what it likes of the time, and of the process that a verdict is about.
             claim.event.time = claim.event.time.min(now);
             claim.event.process.take_if(|_| claim.event.kind == Kind::PolicyDecision);
@@ -232,6 +243,10 @@ impl Recording {
         if due.is_empty() && revisions.is_empty() && self.blocked.is_empty() && self.checkpoints.is_empty() {
             return;
         }
+        self.follow_clock(now);
+        if self.inspected.is_none_or(|last| now > last + INSPECTION_PAUSE) {
+            self.inspect(now);
+        }
         let (first, explained) = (self.writer.next_seq(), self.blocked.len());
         let mut batch = std::mem::take(&mut self.blocked);
         if self.unwritten > 0 && explained == 0 {
@@ -247,7 +262,7 @@ impl Recording {
                 (self.stored, self.unwritten) = (self.stored + batch.len() as u64, 0);
                 batch.iter().zip(first..).for_each(|(event, seq)| self.judge.see(seq, event));
             }
-            Err(error) if Writer::is_locked_out(&error) && batch.len() < BLOCKED_MAX => {
+            Err(error) if is_locked_out(&error) && batch.len() < BLOCKED_MAX => {
                 (self.blocked, self.checkpoints) = (batch, checkpoints)
             }
             Err(error) => {
@@ -256,10 +271,44 @@ impl Recording {
                 if self.unwritten == 0 {
                     log::warn!("{error:#}; events are counted as lost until it can be written");
                 }
+                self.inspected.take_if(|_| is_damage(&error));
                 self.correlator.retract(first);
                 self.unwritten += lost;
                 self.lost = self.lost.saturating_add(lost);
             }
+        }
+    }
+
+    fn follow_clock(&mut self, now: Time) {
+        let step = self.ingest.clock.shift().saturating_sub(self.writer.shift);
+        if step.abs() > STEP_MIN {
+            self.writer.shift += step;
+            let told =
+                format!("it was set {} by {:.1} s", if step < 0 { "back" } else { "forward" }, step.abs() as f64 / 1e9);
+            self.pending.extend([Event::health(now, "clock", Some(told)), Event::health(now, "clock", None)]);
+        }
+    }
+
+    /// Begins the trail again if it has been deleted or damaged, with a gap for all that it held.
+    fn inspect(&mut self, now: Time) {
+        let is_known_damaged = self.inspected.replace(now).is_none();
+        let Some(harm) = self.writer.harm().or(is_known_damaged.then_some("damaged")) else { return };
+        let (lost, problem) = (self.writer.next_seq() - 1, format!("the trail was {harm}"));
+        let gap = Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(lost))
+            .with(|detail| detail.gap.iter_mut().for_each(|gap| gap.problem = Some(problem.clone())));
+        let start = self.mark_of(Kind::SandboxStart, now);
+        // Those that wait have been promised their numbers.
+        self.unwritten += std::mem::take(&mut self.blocked).len() as u64;
+        self.correlator.retract(0);
+        match self.writer.replace().and_then(|()| self.writer.append(&[start, gap])) {
+            Ok(()) => {
+                log::warn!(
+                    "{} was {harm}, with its {lost} events; recording goes on in a new one",
+                    self.writer.path().display()
+                );
+                self.lost = self.lost.saturating_add(lost);
+            }
+            Err(error) => log::debug!("{problem}, and cannot be begun again: {error:#}"),
         }
     }
 
@@ -307,10 +356,12 @@ impl Recording {
     }
 
     fn mark(&mut self, kind: Kind, time: Time) {
-        self.pending.push(
-            Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(self.coverage.clone())),
-        );
+        self.pending.push(self.mark_of(kind, time));
         self.store(Time::MAX, time);
+    }
+
+    fn mark_of(&self, kind: Kind, time: Time) -> Event {
+        Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(self.coverage.clone()))
     }
 
     fn enter(&mut self, claim: Claim) -> Option<Event> {

@@ -143,9 +143,12 @@ impl Calls {
 
     /// The calls that `server`, or with none the agent, was running at `time`, oldest first.
     pub fn open_at(&self, server: Option<ServerId>, time: Time) -> Vec<Arc<Call>> {
-        in_order(
-            self.not_ended_by(time).map(|(_, call)| call).filter(|call| call.server() == server && call.start <= time),
-        )
+        self.open_among(server, time, |_| true)
+    }
+
+    pub fn open_among(&self, server: Option<ServerId>, time: Time, fits: impl Fn(&Call) -> bool) -> Vec<Arc<Call>> {
+        let calls = self.not_ended_by(time).map(|(_, call)| call);
+        in_order(calls.filter(|call| call.server() == server && call.start <= time && fits(call)))
     }
 
     /// The calls that a connection to a bridge at `time` may have carried: the next, and any that overlap with it.

@@ -178,7 +178,7 @@ impl Correlator {
         if let Some(tie) = &node.tie {
             // A worker that was started in one call may serve later ones, but only a later call's very words show that.
             let for_a_later_call = || {
-                let mut open = if tie.is_final { Vec::new() } else { self.calls.open_at(node.role.server(), time) };
+                let mut open = (!tie.is_final).then(|| self.calls.open_at(node.role.server(), time))?;
                 let is_own_over = !open.iter().any(|call| call.start <= node.born);
                 open.retain(|call| is_own_over && call.targets.name_exactly(subject, cwd));
                 calls::one_of(&open, subject.evidence())
@@ -208,13 +208,13 @@ impl Correlator {
             }
             // The agent is busy with its own affairs during every call, so here time alone is no evidence.
             Role::Command | Role::Other => {
-                let mut open = self.calls.open_at(None, time);
                 let can_serve = |call: &calls::Call| match node.duty {
                     Duty::FileHelper(_) => true,
                     Duty::Chore(_) | Duty::OwnHook => false,
                     _ => node.born < call.start || call.seat == Seat::Bridge,
                 };
-                open.retain(|call| can_serve(call) && call.asks_for(deed, subject, cwd));
+                let mut open =
+                    self.calls.open_among(None, time, |call| can_serve(call) && call.asks_for(deed, subject, cwd));
                 calls::prefer(&mut open, |call| !call.is_script);
                 let carried =
                     matches!(subject, Subject::Bridge).then(|| self.calls.carried_at(time)).unwrap_or_default();

@@ -67,6 +67,7 @@ pub struct Discovery {
     /// The cgroups of stopped containers that were empty at the last sweep.
     deserted: Vec<u32>,
     wants_scan: bool,
+    has_unrecorded: bool,
     has_probes: bool,
 }
 
@@ -88,6 +89,7 @@ impl Discovery {
             swept: now,
             deserted: Vec::new(),
             wants_scan: false,
+            has_unrecorded: false,
             has_probes,
         }
     }
@@ -191,7 +193,7 @@ impl Discovery {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.wants_scan || !self.candidates.is_empty()
+        self.wants_scan || self.has_unrecorded || !self.candidates.is_empty()
     }
 
     /// Whether every sandbox that was running at the start has been found, or has had its chance.
@@ -203,7 +205,9 @@ impl Discovery {
     }
 
     pub fn tend(&mut self, registry: &mut Registry, collector: &mut Collector) {
-        if self.scanned.elapsed() >= if self.wants_scan { SCAN_PAUSE_MIN } else { SCAN_PAUSE_MAX } {
+        if self.scanned.elapsed()
+            >= if self.wants_scan || self.has_unrecorded { SCAN_PAUSE_MIN } else { SCAN_PAUSE_MAX }
+        {
             self.scan(registry, collector);
         }
         if !self.candidates.is_empty() && self.logs_read.elapsed() >= LOGS_PAUSE {
@@ -309,7 +313,9 @@ impl Discovery {
         let Some(Candidate { folder, made, is_removed, taps }) = self.candidates.remove(&token) else { return };
         if let Decision::Keep(found) = decision {
             let is_a_new_pod = found.identity.starts_with("pod:") && !registry.has(&found.identity);
-            registry.record(token, &folder, *found, made, collector);
+            if registry.record(token, &folder, *found, made, collector).is_none() {
+                self.try_again(token);
+            }
             if is_a_new_pod {
                 self.review_all(registry, collector);
                 self.wants_scan = true;
@@ -327,6 +333,12 @@ impl Discovery {
             // A sandbox may have been made beneath it meanwhile.
             self.wants_scan |= !is_removed && cgroups::subtree(&folder).len() > 1;
         }
+    }
+
+    /// A sandbox could not be given a trail.
+    fn try_again(&mut self, token: u32) {
+        self.missed.insert(token, ());
+        self.has_unrecorded = true;
     }
 
     fn decide(&self, folder: &Path, token: u32, registry: &Registry) -> Decision {
@@ -375,6 +387,7 @@ impl Discovery {
     }
 
     fn scan(&mut self, registry: &mut Registry, collector: &mut Collector) {
+        self.has_unrecorded = false;
         self.read_logs();
         registry.prune_packets();
         let is_current = collector.seen_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
@@ -414,8 +427,12 @@ impl Discovery {
             match collector.kernel.as_mut().map(|kernel| kernel.enrol(&folder)) {
                 Some(Ok(token)) => {
                     let is_late = self.missed.take(&token).is_some() || self.strays.contains(&token);
-                    if let Some(key) = registry.record(token, &folder, found, now, collector).filter(|_| is_late) {
-                        collector.note(key, Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None));
+                    match registry.record(token, &folder, found, now, collector) {
+                        Some(key) if is_late => {
+                            collector.note(key, Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None))
+                        }
+                        Some(_) => {}
+                        None => self.try_again(token),
                     }
                 }
                 Some(Err(error)) if folder.exists() => {

@@ -189,8 +189,12 @@ impl Registry {
             Some(key) => Ok(*key),
             None => self.begin(&found, packets, since, collector),
         };
-        self.complaint = key.as_ref().err().map(|error| format!("a sandbox could not be recorded: {error:#}"));
-        self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
+        let complaint = key.as_ref().err().map(|error| format!("a sandbox could not be recorded: {error:#}"));
+        complaint
+            .iter()
+            .filter(|_| self.complaint.is_none())
+            .for_each(|complaint| log::warn!("{complaint}; trying again"));
+        self.complaint = complaint;
         let (key, Recording { logs, writer, .. }) =
             key.ok().and_then(|key| Some((key, collector.recordings.get_mut(&key)?)))?;
         // A trail is `UID/ID.db`.
@@ -348,7 +352,8 @@ impl Registry {
             }
         }
         let user = found.user.unwrap_or_else(User::current);
-        let mut about = About::new(head(&found.name, NAME_MAX).to_owned(), Some(user.name()), since);
+        let started = Time(since.0.saturating_add(collector.clock.shift()));
+        let mut about = About::new(head(&found.name, NAME_MAX).to_owned(), Some(user.name()), started);
         (about.sandbox.image, about.sandbox.labels) = (found.image.clone(), found.labels.clone());
         about.identity = Some(found.identity.clone());
         let writer = Writer::create(&self.folder.prepare_trails(&user, Some(self.readers))?, &about, Some(&self.lock))?;

@@ -88,6 +88,11 @@ impl Net {
         }
     }
 
+    /// A datagram to a name server, of which a `dns.query` tells more.
+    pub fn is_a_lookup(&self) -> bool {
+        self.protocol == Protocol::Udp && self.port == Some(53)
+    }
+
     pub fn is_loopback(&self) -> bool {
         self.address.is_some_and(|address| address.is_loopback() || address.is_unspecified())
     }

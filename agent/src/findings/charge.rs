@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::family::Member;
-use crate::event::{Cause, Event, Kind, Severity};
+use crate::event::{Cause, Event, Kind, Net, Severity};
 
 /// What makes two charges of one rule the same incident.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,13 +31,15 @@ pub struct Charge {
     pub incident: Incident,
     /// Earlier events that are part of the evidence.
     pub earlier: Vec<u64>,
+    /// Where its subject came from.
+    pub origin: Option<Box<Net>>,
 }
 
 impl Charge {
     pub fn new(rule: &'static str, severity: Severity, verb: &'static str, subject: impl Into<Arc<str>>) -> Charge {
-        let (remark, advice, earlier) = Default::default();
+        let (remark, advice, earlier, origin) = Default::default();
         let (rule, subject) = (rule.into(), subject.into());
-        Charge { rule, severity, verb, subject, remark, advice, incident: Incident::SubjectInScope, earlier }
+        Charge { rule, severity, verb, subject, remark, advice, incident: Incident::SubjectInScope, earlier, origin }
     }
 
     pub fn advising(self, advice: &'static str) -> Charge {
@@ -78,6 +80,9 @@ impl Suspect {
     /// The subject of its sentence.
     pub fn who(&self) -> String {
         match (&self.actor, &self.event.detail().tool) {
+            (Some(actor), _) if RAN.contains(&self.charge.verb) && self.event.kind == Kind::ProcessExec => {
+                actor.launcher.to_string()
+            }
             (Some(actor), _) => actor.name.to_string(),
             (_, Some(tool)) if self.event.kind == Kind::ToolDefine => {
                 format!("The server {}", tool.server.as_deref().unwrap_or_default())
@@ -93,7 +98,17 @@ pub fn tried(event: &Event, [done, attempted]: [&'static str; 2]) -> &'static st
     if event.error.is_none() { done } else { attempted }
 }
 
+/// For any change to a file.
+pub fn changed(event: &Event) -> [&'static str; 2] {
+    match event.kind {
+        Kind::FileDelete => ["deleted", "tried to delete"],
+        Kind::FileMkdir => ["made", "tried to make"],
+        Kind::FileOpen => WROTE,
+        _ => ["changed", "tried to change"],
+    }
+}
+
 pub const READ: [&str; 2] = ["read", "tried to read"];
 pub const WROTE: [&str; 2] = ["wrote", "tried to write"];
-pub const CHANGED: [&str; 2] = ["changed", "tried to change"];
+pub const RAN: [&str; 2] = ["ran", "tried to run"];
 pub const CONNECTED: [&str; 2] = ["connected to", "tried to connect to"];

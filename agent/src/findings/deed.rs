@@ -4,8 +4,6 @@ use std::sync::Arc;
 
 use crate::event::{Access, Event, Kind, Net, Process, Protocol, Source};
 
-const DNS_PORT: u16 = 53;
-
 /// Only what the kernel saw is a deed. It may have failed.
 #[derive(Clone, Copy)]
 pub enum Deed<'a> {
@@ -45,7 +43,7 @@ impl<'a> Deed<'a> {
     /// A connection over IP to anything but a name server.
     pub fn egress(self) -> Option<&'a Net> {
         let Deed::Connect(net) = self else { return None };
-        (net.protocol != Protocol::Unix && net.address.is_some() && net.port != Some(DNS_PORT)).then_some(net)
+        (net.protocol != Protocol::Unix && net.address.is_some() && !net.is_a_lookup()).then_some(net)
     }
 }
 

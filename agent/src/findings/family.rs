@@ -57,7 +57,9 @@ pub struct Member {
     pub born: Time,
     /// What people would call it: for an interpreter, its script.
     pub name: Arc<str>,
-    /// The path of that script.
+    /// Its name before its last exec.
+    pub launcher: Arc<str>,
+    /// The path of its script.
     pub script: Option<Arc<str>>,
     pub is_shell: bool,
     /// The topmost of the unbroken line of shells above it, or else itself. The commands of one script share it.
@@ -152,18 +154,19 @@ fn after_exec(member: Member, process: &Process) -> Member {
     let called = argv.first().map(|first| file_name(first)).filter(|_| SHELLS.contains(&exe)).unwrap_or(exe);
     let is_shell = SHELLS.contains(&called.trim_start_matches('-'));
     let operand = (is_shell || INTERPRETERS.contains(&bare(exe))).then(|| operand(argv)).flatten();
-    let in_cwd = |path: &str| match path.starts_with('/') {
-        true => path.to_owned(),
-        false => format!(
-            "{}/{}",
-            process.cwd.as_deref().unwrap_or_default().trim_end_matches('/'),
-            path.trim_start_matches("./")
-        ),
+    let in_cwd = |path: &str| {
+        let start = process.cwd.as_deref().filter(|_| !path.starts_with('/')).unwrap_or_default();
+        let mut parts = Vec::new();
+        for part in start.split('/').chain(path.split('/')).filter(|part| !["", "."].contains(part)) {
+            if part == ".." { _ = parts.pop() } else { parts.push(part) }
+        }
+        format!("/{}", parts.join("/"))
     };
     let script = process.script.clone().or(operand.filter(|(_, is_module)| !is_module).map(|(path, _)| in_cwd(path)));
     let name = script.as_deref().or(operand.map(|(module, _)| module)).map_or(called, file_name);
     Member {
         name: head(name, NAME_MAX).into(),
+        launcher: member.name,
         script: script.map(Arc::from),
         is_shell,
         proxy: member.proxy.or(process.proxy.clone()),
@@ -174,10 +177,13 @@ fn after_exec(member: Member, process: &Process) -> Member {
 /// What an interpreter is told to run, and whether that is a module. `None` if it is given the code itself.
 fn operand(argv: &[String]) -> Option<(&str, bool)> {
     const LENGTH_MAX: usize = 4096;
-    let (flags, rest) = argv.get(1..)?.split_at(argv[1..].iter().take_while(|word| word.starts_with('-')).count());
+    // As in `bash -euo pipefail` and `python -W ignore`.
+    let has_value = |flag: &str| flag.starts_with('-') && !flag.starts_with("--") && flag.ends_with(['o', 'W', 'X']);
+    let options = argv.windows(2).take_while(|two| two[1].starts_with('-') || has_value(&two[0])).count();
+    let (flags, rest) = argv.get(1..)?.split_at(options);
     let takes_code = |flag: &String| {
         ["-", "--eval", "--print"].contains(&&**flag)
-            || (!flag.starts_with("--") && flag.ends_with(['c', 'p', 'r', 's']))
+            || (flag.starts_with('-') && !flag.starts_with("--") && flag.ends_with(['c', 'p', 'r', 's']))
     };
     let is_inline = flags.iter().any(takes_code) || (flags.iter().any(|flag| flag == "-e") && !argv[0].ends_with("sh"));
     let operand = rest.first().filter(|operand| !is_inline && operand.len() <= LENGTH_MAX)?;

@@ -115,9 +115,9 @@ impl Judge {
         let (subject, scope) = match (charge.incident, charge.severity) {
             (Incident::Subject, _) | (Incident::SubjectInScope, Severity::Low) => (&*charge.subject, 0),
             (Incident::SubjectInScope, _) => (&*charge.subject, scope(suspect)),
-            (Incident::Scope | Incident::Branch, _) => {
-                return self.told.get(&incident(suspect, "", scope(suspect))).is_none();
-            }
+            _ if self.told.get(&incident(suspect, "", scope(suspect))).is_some() => return false,
+            (Incident::Scope, _) => return true,
+            (Incident::Branch, _) => (&*charge.subject, 0),
         };
         let key = incident(suspect, subject, scope);
         let is_new = self.told.get(&key).is_none();

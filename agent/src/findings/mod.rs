@@ -12,5 +12,5 @@ mod settings;
 mod tests;
 
 pub use judge::Judge;
-pub use rules::BUILT_IN;
+pub use rules::{BUILT_IN, OF_BASELINES};
 pub use settings::{Policy, Settings};

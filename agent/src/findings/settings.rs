@@ -165,7 +165,12 @@ impl Conditions {
         let anchored = |glob: &String| match glob.trim_start_matches("~/").trim_start_matches("./") {
             absolute if absolute.starts_with(['/', '*']) => absolute.to_owned(),
             relative => format!("**/{relative}"),
-        };
+        } + if glob.ends_with('/') { "**" } else { "" };
+        let range = entry.host.iter().flat_map(Patterns::list).find(|host| host.contains('/'));
+        ensure!(
+            range.is_none(),
+            "a host is a name or an address, with no scheme; write a range as a glob, such as 10.9.*"
+        );
         Ok(Conditions {
             path: compile(&entry.path, anchored)?,
             program: compile(&entry.program, String::clone)?,

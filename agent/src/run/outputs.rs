@@ -111,7 +111,13 @@ impl Readers {
         let conclude = || -> Result<Verdict> {
             let mut reader = Reader::open(&self.trail)?;
             let verdict = Verdict::stored(&mut reader)?;
-            Summary::of(&mut reader)?.print(ending, took, survivors, &verdict, self.wanted.data_folder.as_deref());
+            Summary::of(&mut reader, |_| {})?.print(
+                ending,
+                took,
+                survivors,
+                &verdict,
+                self.wanted.data_folder.as_deref(),
+            );
             Ok(verdict)
         };
         let verdict = conclude().unwrap_or_else(|error| {

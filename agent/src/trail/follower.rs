@@ -37,6 +37,7 @@ impl Follower {
             if is_complete || self.settle.is_zero() {
                 self.settled = u64::MAX;
             } else if self.settling.is_none_or(|(_, seen)| seen.elapsed() >= self.settle) {
+                self.reader.reopen_if_replaced();
                 self.settled = self.settling.map_or(0, |(seq, _)| seq);
                 self.settling = Some((self.reader.last_seq()?, Instant::now()));
             }

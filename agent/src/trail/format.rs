@@ -13,7 +13,7 @@ pub const APPLICATION_ID: i32 = 0x7361_6e64;
 /// One step for each released version. A step never changes once it is released.
 ///
 /// An event is a row of small integers, since most differ only in their time and path. There is no index on `events`:
-/// one would cost ten times the insert, and a scan reads millions of rows a second.
+/// one would cost ten times the insert, and `outlines` serves in its place.
 const STEPS: &[M] = &[M::up(
     "CREATE TABLE about (json TEXT NOT NULL);
      CREATE TABLE shapes (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
@@ -36,7 +36,10 @@ const STEPS: &[M] = &[M::up(
      CREATE TABLE segments (seq INTEGER PRIMARY KEY, time INTEGER, shapes INTEGER, processes INTEGER, causes INTEGER, paths INTEGER);
      -- How far each followed log has been read.
      CREATE TABLE checkpoints (key TEXT PRIMARY KEY, json TEXT NOT NULL);",
-), M::up("-- Findings and tools' definitions are new types of event, which a reader of format 1 would fail on.")];
+), M::up(
+    "-- The ids in the rows of a stretch of events from `seq` on, packed. Any stretch may be missing.
+     CREATE TABLE outlines (seq INTEGER PRIMARY KEY, ids BLOB NOT NULL);",
+)];
 
 pub const VERSION: usize = STEPS.len();
 pub const MIGRATIONS: Migrations = Migrations::from_slice(STEPS);
@@ -50,6 +53,7 @@ pub fn is_landmark(kind: Kind) -> bool {
             | Kind::InferenceEnd
             | Kind::CauseUpdate
             | Kind::Finding
+            | Kind::ProcessLeave
             | Kind::Gap
             | Kind::SandboxStart
             | Kind::SandboxStop

@@ -1,18 +1,24 @@
 //! The trail: one SQLite file for each sandbox, with one writer and any number of readers.
 
 mod catalog;
+mod failure;
 mod folder;
 mod follower;
 mod format;
+mod hindsight;
 pub mod lock;
+mod outline;
+mod parts;
 mod reader;
 mod redact;
+mod sieve;
 #[cfg(test)]
 mod tests;
 mod trim;
 mod writer;
 
 pub use catalog::{Catalog, Listing, State};
+pub use failure::{is_damage, is_locked_out};
 pub use folder::DataFolder;
 pub use follower::{Follower, POLL};
 pub use format::About;

@@ -1,29 +1,32 @@
 //! Reading a trail from a cursor, with the latest cause of each event.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use foldhash::HashMap;
-use rusqlite::{Connection, OpenFlags, Row};
-use serde::de::DeserializeOwned;
+use anyhow::{Result, ensure};
+use rusqlite::{Connection, OpenFlags};
 
-use super::format::{self, About, Shape};
+use super::failure::unreadable;
+use super::format::{self, About};
+use super::hindsight::Hindsight;
 use super::lock;
-use crate::event::{self, Cause, Entry, Event, Kind, Mode, Process, ProcessId, Reason, Sandbox, Time};
-use crate::recent::Recent;
+use super::parts::{COLUMNS, Parts};
+use crate::event::{Entry, Mode, Reason};
 use crate::source::logs::Checkpoint;
 
 /// The most rows that one read goes through. A reader holds nothing between reads, however slow it is.
 const ROWS_AT_ONCE: i64 = 2048;
 const LANDMARKS_AT_ONCE: u32 = 256;
 const PENDING_PAUSE: Duration = Duration::from_millis(50);
-const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
 
 pub struct Reader {
     path: PathBuf,
-    connection: Connection,
+    pub(super) connection: Connection,
+    pub(super) version: usize,
+    /// Of the file that is open, which a collector replaces if it is deleted or damaged.
+    inode: u64,
     pub about: About,
     /// Every event up to this one has been read.
     pub cursor: u64,
@@ -31,33 +34,13 @@ pub struct Reader {
     pub with_routine: bool,
     /// Whether reading stops short of an event whose cause is `pending`, until that has settled.
     pub awaits_pending: bool,
-    parts: Parts,
-    hindsight: Hindsight,
-}
-
-/// The values that rows refer to.
-struct Parts {
-    sandbox: Arc<Sandbox>,
-    shapes: Recent<i64, Arc<Shape>>,
-    processes: Recent<i64, Arc<Process>>,
-    causes: Recent<i64, Arc<Cause>>,
-    paths: Recent<i64, Arc<str>>,
-}
-
-/// What later events say of earlier ones.
-#[derive(Default)]
-struct Hindsight {
-    read_up_to: u64,
-    /// Each with the `seq` of its `cause.update`.
-    by_process: HashMap<ProcessId, (u64, Arc<Cause>)>,
-    by_event: HashMap<u64, (u64, Arc<Cause>)>,
-    returned: HashMap<Arc<str>, Time>,
-    has_stopped: bool,
+    pub(super) parts: Parts,
+    pub(super) hindsight: Hindsight,
 }
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Reader> {
-        Reader::connect(path).with_context(|| format!("cannot read the trail {}", path.display()))
+        Reader::connect(path).map_err(|error| unreadable(error, path))
     }
 
     fn connect(path: &Path) -> Result<Reader> {
@@ -73,19 +56,20 @@ impl Reader {
         );
         let about: String = connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
         let about: About = serde_json::from_str(&about)?;
-        let parts = Parts {
-            sandbox: Arc::new(Sandbox {
-                id: about.sandbox.id.clone(),
-                name: about.sandbox.name.clone(),
-                ..Sandbox::default()
-            }),
-            shapes: Recent::new(1024),
-            processes: Recent::new(256),
-            causes: Recent::new(1024),
-            paths: Recent::new(8192),
-        };
-        let (path, hindsight) = (path.to_owned(), Hindsight::default());
-        Ok(Reader { path, connection, about, cursor: 0, with_routine: true, awaits_pending: false, parts, hindsight })
+        let (parts, path, hindsight) = (Parts::new(&about), path.to_owned(), Hindsight::default());
+        let (version, inode) = (version as usize, std::fs::metadata(&path)?.ino());
+        Ok(Reader {
+            path,
+            connection,
+            version,
+            inode,
+            about,
+            cursor: 0,
+            with_routine: true,
+            awaits_pending: false,
+            parts,
+            hindsight,
+        })
     }
 
     /// The `seq` of the newest event, or 0.
@@ -123,7 +107,20 @@ impl Reader {
 
     /// The next events after the cursor, as far as `last`; `None` if there are none for now.
     pub fn read_up_to(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
-        self.read_rows(last).with_context(|| format!("cannot read the trail {}", self.path.display()))
+        let rows = self.read_rows(last);
+        if !matches!(rows, Ok(Some(_))) && self.reopen_if_replaced() {
+            return self.read_up_to(last);
+        }
+        rows.map_err(|error| unreadable(error, &self.path))
+    }
+
+    pub(super) fn reopen_if_replaced(&mut self) -> bool {
+        let is_replaced = std::fs::metadata(&self.path).is_ok_and(|now| now.ino() != self.inode);
+        let Some(Ok(Reader { connection, inode, parts, .. })) = is_replaced.then(|| Reader::open(&self.path)) else {
+            return false;
+        };
+        (self.connection, self.inode, self.parts) = (connection, inode, parts);
+        true
     }
 
     /// Reads to the end of what is there now.
@@ -195,6 +192,13 @@ impl Reader {
         Ok(Connection::open(path)?.execute_batch("PRAGMA journal_mode = DELETE")?)
     }
 
+    pub(super) fn look_ahead(&mut self) -> Result<()> {
+        while let landmarks @ [_, ..] = &self.some_landmarks(self.hindsight.read_up_to, LANDMARKS_AT_ONCE)?[..] {
+            landmarks.iter().for_each(|landmark| self.hindsight.learn(landmark));
+        }
+        Ok(())
+    }
+
     fn read_rows(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
         let (mut entries, mut cursor) = (Vec::new(), self.cursor);
         {
@@ -204,7 +208,7 @@ impl Reader {
             let mut rows = statement.query([self.cursor as i64, last.try_into().unwrap_or(i64::MAX)])?;
             while let Some(row) = rows.next()? {
                 cursor = row.get::<_, i64>(0)? as u64;
-                if self.with_routine || !self.parts.shape(&self.connection, row)?.routine {
+                if self.with_routine || !self.parts.shape(&self.connection, row.get(2)?)?.routine {
                     entries.push(self.parts.entry(&self.connection, &self.about, row)?);
                 }
             }
@@ -212,9 +216,7 @@ impl Reader {
         if cursor == self.cursor {
             return Ok(None);
         }
-        while let landmarks @ [_, ..] = &self.some_landmarks(self.hindsight.read_up_to, LANDMARKS_AT_ONCE)?[..] {
-            landmarks.iter().for_each(|landmark| self.hindsight.learn(landmark));
-        }
+        self.look_ahead()?;
         entries.iter_mut().for_each(|entry| self.hindsight.apply(entry));
         let is_pending =
             |entry: &Entry| entry.event.cause.as_ref().is_some_and(|it| it.reason == Some(Reason::Pending));
@@ -226,83 +228,4 @@ impl Reader {
         self.cursor = cursor;
         Ok(Some(entries))
     }
-}
-
-impl Parts {
-    fn shape(&mut self, connection: &Connection, row: &Row) -> Result<Arc<Shape>> {
-        look_up(connection, &mut self.shapes, "SELECT json FROM shapes WHERE id = ?", row.get(2)?, parse)
-    }
-
-    fn entry(&mut self, connection: &Connection, about: &About, row: &Row) -> Result<Entry> {
-        let shape = self.shape(connection, row)?;
-        let id = |column: usize| row.get::<_, Option<i64>>(column);
-        let process =
-            |id| look_up(connection, &mut self.processes, "SELECT json FROM processes WHERE id = ?", id, parse);
-        let cause = |id| look_up(connection, &mut self.causes, "SELECT json FROM causes WHERE id = ?", id, parse);
-        let mut path = |id| {
-            look_up(connection, &mut self.paths, "SELECT text FROM paths WHERE id = ?", id, |text| Ok(text.into()))
-        };
-        let (from, to) = (id(5)?.map(&mut path).transpose()?, id(6)?.map(path).transpose()?);
-        let event = Event {
-            time: Time(about.started.saturating_add(row.get(1)?)),
-            kind: shape.kind,
-            source: shape.source,
-            process: id(3)?.map(process).transpose()?,
-            file: shape.file.clone().zip(from).map(|(file, path)| event::File { path, to, ..file }),
-            detail: row.get_ref(7)?.as_str_or_null()?.map(serde_json::from_str).transpose()?,
-            error: shape.error.clone(),
-            routine: shape.routine,
-            cause: id(4)?.map(cause).transpose()?,
-        };
-        let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop | Kind::Finding);
-        let sandbox = if is_about_sandbox { Arc::new(about.sandbox.clone()) } else { self.sandbox.clone() };
-        Ok(Entry { v: event::VERSION, seq: row.get::<_, i64>(0)? as u64, host: about.host.clone(), sandbox, event })
-    }
-}
-
-impl Hindsight {
-    fn learn(&mut self, Entry { seq, event, .. }: &Entry) {
-        self.read_up_to = *seq;
-        self.has_stopped |= event.kind == Kind::SandboxStop;
-        if let (Kind::ToolEnd, Some(tool)) = (event.kind, &event.detail().tool) {
-            self.returned.insert(tool.call.clone(), event.time);
-        } else if let (Some(update), Some(cause)) = (&event.detail().update, &event.cause) {
-            self.by_process.extend(update.process.map(|process| (process, (*seq, cause.clone()))));
-            self.by_event.extend(update.events.iter().map(|revised| (*revised, (*seq, cause.clone()))));
-        }
-    }
-
-    fn apply(&self, Entry { seq, event, .. }: &mut Entry) {
-        let (Some(cause), Some(process)) = (&mut event.cause, &event.process) else { return };
-        let revisions = self.by_process.get(&process.id).into_iter().chain(self.by_event.get(seq));
-        if let Some((_, revised)) = revisions.filter(|(at, _)| at > seq).max_by_key(|(at, _)| *at) {
-            *cause = revised.clone();
-        }
-        if cause.reason == Some(Reason::Pending) && (self.has_stopped || event.time + Reason::PENDING_MAX < Time::now())
-        {
-            *cause = Arc::new(Cause::none(Reason::Unexplained));
-        }
-        if cause.call.as_ref().and_then(|call| self.returned.get(call)).is_some_and(|end| *end < event.time) {
-            Arc::make_mut(cause).after_return = true;
-        }
-    }
-}
-
-fn parse<T: DeserializeOwned>(json: &str) -> Result<Arc<T>> {
-    Ok(Arc::new(serde_json::from_str(json)?))
-}
-
-fn look_up<T: Clone>(
-    connection: &Connection,
-    known: &mut Recent<i64, T>,
-    query: &str,
-    id: i64,
-    build: impl FnOnce(&str) -> Result<T>,
-) -> Result<T> {
-    if let Some(value) = known.get(&id) {
-        return Ok(value.clone());
-    }
-    let value = build(&connection.prepare_cached(query)?.query_row([id], |row| row.get::<_, String>(0))?)?;
-    known.insert(id, value.clone());
-    Ok(value)
 }

@@ -111,3 +111,33 @@ fn a_pending_cause_is_awaited_until_the_sandbox_stops() {
     let rest = reader.read_up_to(u64::MAX).unwrap().unwrap();
     assert_eq!(rest[0].event.cause.as_ref().unwrap().reason, Some(Reason::Unexplained));
 }
+
+proptest::proptest! {
+    #![proptest_config(crate::seeded(8))]
+
+    #[test]
+    fn outlines_choose_what_the_rows_would(batches in proptest::collection::vec((1..3000_i64, 0..4_u8), 1..12)) {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut writer, mut time) = (writer(&folder), 0);
+        for (len, then) in batches {
+            writer.append(&Vec::from_iter((time..time + len).map(|time| open(time, time as u32 / 1000)))).unwrap();
+            time += len;
+            match then {
+                0 => writer.end_segment(Time(0)).unwrap(),
+                1 => _ = writer.trim(Time::MAX, Time(0)).unwrap(),
+                _ => {}
+            }
+        }
+        let (all, mut reader) = (read_all(writer.path()), Reader::open(writer.path()).unwrap());
+        let mut near = Vec::new();
+        reader.for_each_near(|path| path == "/file-3", u64::MAX, |entry| near.push(entry.seq)).unwrap();
+        let is_near = |entry: &&Entry| entry.event.file.as_ref().is_none_or(|file| &*file.path == "/file-3");
+        assert_eq!(near, Vec::from_iter(all.iter().filter(is_near).map(|entry| entry.seq)));
+
+        let mut once = Vec::new();
+        let repeats = reader.for_each_once(|entry| once.push(entry)).unwrap();
+        let paths = |entries: &[Entry]| std::collections::BTreeSet::from_iter(entries.iter().map(|it| it.event.file.clone().map(|it| it.path)));
+        assert!(once.len() < 100 && paths(&once) == paths(&all));
+        assert_eq!(once.len() as u64 + repeats.iter().map(|(_, count)| count).sum::<u64>(), all.len() as u64);
+    }
+}

@@ -38,7 +38,7 @@ pub fn remove_oldest_segment(connection: &Connection, before: Time) -> Result<Op
         connection
             .execute(&format!("DELETE FROM {table} WHERE id < (SELECT {table} FROM segments WHERE seq = ?)"), [seq])?;
     }
-    for table in ["landmarks", "segments"] {
+    for table in ["landmarks", "outlines", "segments"] {
         connection.execute(&format!("DELETE FROM {table} WHERE seq <= ?"), [seq])?;
     }
     // Each step of this frees one page.
@@ -46,8 +46,8 @@ pub fn remove_oldest_segment(connection: &Connection, before: Time) -> Result<Op
     Ok(Some(count as u64))
 }
 
-fn files_of(trail: &Path) -> [PathBuf; 5] {
-    ["db", "db-wal", "db-shm", "lock", "new"].map(|extension| trail.with_extension(extension))
+fn files_of(trail: &Path) -> [PathBuf; 6] {
+    ["db", "db-wal", "db-shm", "lock", "new", "damaged"].map(|extension| trail.with_extension(extension))
 }
 
 /// The bytes that a trail takes on disk, its log included.

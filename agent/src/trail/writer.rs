@@ -4,20 +4,24 @@ use std::fs::{self, File};
 use std::hash::Hash;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, params};
 use serde::Serialize;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::failure::{is_damage, is_locked_out, with_cause};
 use super::format::{self, About, Shape};
 use super::lock::{self, Lock};
+use super::outline::{Outline, Packer};
 use super::redact::{self, Redactor};
-use super::trim;
+use super::{DataFolder, trim};
 use crate::event::{Cause, Event, GapReason, Process, Source, Time};
 use crate::recent::Recent;
+use crate::sandbox::User;
 use crate::source::logs::Checkpoint;
 
 const COLUMNS: usize = 8;
@@ -30,8 +34,10 @@ const SEAL_PATIENCE: Duration = Duration::from_millis(300);
 pub struct Writer {
     path: PathBuf,
     connection: Option<Connection>,
-    _lock: Option<Lock>,
-    started: i64,
+    lock: Option<Lock>,
+    about: About,
+    /// What to add to each event's time, since the wall clock has been set.
+    pub shift: i64,
     next_seq: u64,
     redactor: Redactor,
     known: Known,
@@ -41,9 +47,12 @@ pub struct Writer {
 struct Known {
     shapes: Recent<Shape, i64>,
     causes: Recent<Arc<Cause>, i64>,
-    paths: Recent<Arc<str>, i64>,
+    /// By a hash with a secret seed, since the paths themselves would take five times the memory.
+    paths: Recent<u64, i64>,
+    seed: u64,
     /// By address, which the value held beside it keeps from being reused.
     processes: Recent<usize, (Arc<Process>, i64)>,
+    outline: Packer,
 }
 
 impl Known {
@@ -51,7 +60,9 @@ impl Known {
         Known {
             shapes: Recent::new(1024),
             causes: Recent::new(1024),
-            paths: Recent::new(16 * 1024),
+            paths: Recent::new(112 * 1024),
+            seed: ulid::Ulid::generate().random() as u64,
+            outline: Packer::default(),
             processes: Recent::new(1024),
         }
     }
@@ -64,11 +75,24 @@ struct Row {
     detail: Option<String>,
 }
 
+impl Row {
+    fn outline(&self) -> Outline {
+        let [shape, process, cause, path, to] = self.references.map(|id| id.unwrap_or(0));
+        Outline {
+            seq: self.seq as u64,
+            shape,
+            process,
+            cause,
+            path: if to == 0 && self.detail.is_none() { path } else { 0 },
+        }
+    }
+}
+
 impl Writer {
     /// With no `shared` lock, the trail takes one of its own.
     pub fn create(folder: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
         let path = folder.join(format!("{}.db", about.sandbox.id));
-        let created = Writer::create_at(&path, about, shared).inspect_err(|_| trim::delete(&path));
+        let created = Writer::create_at(&path, about, shared).map_err(with_cause).inspect_err(|_| trim::delete(&path));
         created.with_context(|| format!("cannot create a trail in {}", folder.display()))
     }
 
@@ -87,7 +111,7 @@ impl Writer {
         connection.execute_batch("PRAGMA journal_mode = WAL")?;
         drop(connection);
         fs::rename(unfinished, path)?;
-        Writer::open(path, lock, about.started)
+        Writer::open(path, lock, about.clone())
     }
 
     /// Goes on with a trail that another process began.
@@ -98,29 +122,51 @@ impl Writer {
             connection.busy_timeout(SEAL_PATIENCE)?;
             connection.execute_batch("PRAGMA journal_mode = WAL")?;
             format::MIGRATIONS.to_latest(&mut connection)?;
-            Writer::open(path, lock, about.started)
+            Writer::open(path, lock, about.clone())
         };
         resume().with_context(|| format!("cannot resume {}", path.display()))
     }
 
-    fn open(path: &Path, lock: Option<Lock>, started: i64) -> Result<Writer> {
+    fn open(path: &Path, lock: Option<Lock>, about: About) -> Result<Writer> {
         let connection = connect(path)?;
         let next_seq =
             connection.query_row("SELECT ifnull(max(seq), 0) + 1 FROM events", [], |row| row.get::<_, i64>(0))?;
         Ok(Writer {
             path: path.to_owned(),
             connection: Some(connection),
-            _lock: lock,
-            started,
+            lock,
+            about,
+            shift: 0,
             next_seq: next_seq as u64,
             redactor: Redactor::new(),
             known: Known::new(),
         })
     }
 
-    /// Whether an error means only that a reader has the trail locked for now.
-    pub fn is_locked_out(error: &anyhow::Error) -> bool {
-        error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) == Some(rusqlite::ErrorCode::DatabaseBusy)
+    /// Why the trail is no longer fit to be written, if somebody has deleted or damaged it.
+    pub fn harm(&self) -> Option<&'static str> {
+        if self.path.try_exists().is_ok_and(|exists| !exists) {
+            return Some("deleted");
+        }
+        // The open connection has the first pages in its cache.
+        (self.is_open() && connect(&self.path).is_err_and(|error| is_damage(&error))).then_some("damaged")
+    }
+
+    /// Begins the trail again, empty, from the next `seq`. What is left of the old one is kept beside it.
+    pub fn replace(&mut self) -> Result<()> {
+        self.park();
+        let (folder, user) =
+            (self.path.ancestors().nth(3), self.path.parent().and_then(|it| it.file_name()?.to_str()?.parse().ok()));
+        if let Some((folder, user)) = folder.zip(user).filter(|_| self.path.parent().is_some_and(|it| !it.exists())) {
+            DataFolder(folder.to_owned()).prepare_trails(&User::with_uid(user), None)?;
+        }
+        let _ = fs::rename(&self.path, self.path.with_extension("damaged"));
+        ["db-wal", "db-shm", "new"]
+            .iter()
+            .for_each(|extension| drop(fs::remove_file(self.path.with_extension(extension))));
+        let Writer { connection, lock, known, .. } = Writer::create_at(&self.path, &self.about, None)?;
+        (self.connection, self.lock, self.known) = (connection, lock, known);
+        Ok(())
     }
 
     pub fn is_open(&self) -> bool {
@@ -182,7 +228,7 @@ impl Writer {
     }
 
     pub fn started(&self) -> Time {
-        Time(self.started)
+        Time(self.about.started)
     }
 
     pub fn next_seq(&self) -> u64 {
@@ -211,7 +257,7 @@ impl Writer {
             }
             writer.store(connection, events)
         });
-        stored.with_context(|| format!("cannot write to {}", self.path.display()))
+        stored.map_err(with_cause).with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
     /// Replaces the detail of a stored event. Only for a trail that is not being watched.
@@ -228,7 +274,9 @@ impl Writer {
     fn store(&mut self, connection: &Connection, events: &[Event]) -> Result<()> {
         let mut rows = Vec::with_capacity(ROWS_AT_ONCE);
         for (event, seq) in events.iter().zip(self.next_seq as i64..) {
-            rows.push(self.row(connection, event, seq)?);
+            let row = self.row(connection, event, seq)?;
+            self.known.outline.add(row.outline(), connection)?;
+            rows.push(row);
             if rows.len() == ROWS_AT_ONCE {
                 insert(connection, &rows)?;
                 rows.clear();
@@ -258,7 +306,8 @@ impl Writer {
         let mut path = |path: &Arc<str>| {
             let insert = "INSERT INTO paths VALUES (NULL, ?)";
             let path = scope.name_for_this_call(path);
-            intern(connection, &mut known.paths, insert, &path, |path| Ok(scope.name(path).into_owned()))
+            let hash = xxh3_64_with_seed(path.as_bytes(), known.seed);
+            intern(connection, &mut known.paths, insert, &hash, |_| Ok(scope.name(&path).into_owned()))
         };
         let file = event.file.as_ref();
         let (from, to) = (file.map(|file| path(&file.path)), file.and_then(|file| file.to.as_ref()).map(path));
@@ -279,7 +328,7 @@ impl Writer {
 
         Ok(Row {
             seq,
-            time: event.time.0.saturating_sub(self.started),
+            time: event.time.0.saturating_add(self.shift).saturating_sub(self.about.started),
             references: [Some(shape), process.transpose()?, cause.transpose()?, from.transpose()?, to.transpose()?],
             detail: event.detail.as_ref().map(|detail| json(&scope.detail(detail))).transpose()?,
         })
@@ -290,7 +339,7 @@ impl Writer {
         let mut outcome = self.fold_log();
         // A reader that opens a parked trail has it locked for a moment, while it recovers the log.
         for _ in 0..SEAL_TRIES {
-            if outcome.as_ref().is_err_and(Writer::is_locked_out) {
+            if outcome.as_ref().is_err_and(is_locked_out) {
                 std::thread::sleep(Duration::from_millis(20));
                 outcome = self.fold_log();
             }
@@ -314,10 +363,9 @@ impl Writer {
 }
 
 fn take_lock(path: &Path, shared: Option<&Lock>) -> std::io::Result<Option<Lock>> {
-    match shared {
-        Some(shared) => shared.extend_to(path).map(|()| None),
-        None => Lock::take(lock::path_for(path)).map(Some),
-    }
+    // A link cannot cross into another file system.
+    let is_shared = shared.is_some_and(|shared| shared.extend_to(path).is_ok());
+    (!is_shared).then(|| Lock::take(lock::path_for(path))).transpose()
 }
 
 fn connect(path: &Path) -> Result<Connection> {
@@ -332,9 +380,12 @@ fn connect(path: &Path) -> Result<Connection> {
     Ok(connection)
 }
 
+/// One row, or [`ROWS_AT_ONCE`].
 fn insert(connection: &Connection, rows: &[Row]) -> Result<()> {
-    let values = vec!["(?,?,?,?,?,?,?,?)"; rows.len()].join(",");
-    let mut statement = connection.prepare_cached(&format!("INSERT INTO events VALUES {values}"))?;
+    static QUERIES: LazyLock<[String; 2]> = LazyLock::new(|| {
+        [1, ROWS_AT_ONCE].map(|rows| format!("INSERT INTO events VALUES {}", vec!["(?,?,?,?,?,?,?,?)"; rows].join(",")))
+    });
+    let mut statement = connection.prepare_cached(&QUERIES[usize::from(rows.len() > 1)])?;
     for (row, first) in rows.iter().zip((1..).step_by(COLUMNS)) {
         let [shape, process, cause, path, to] = row.references;
         for (value, index) in

@@ -11,7 +11,7 @@ use super::effects::Effects;
 pub use super::filter::is_call;
 use super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, TROUBLE, paint};
 use super::text::{cell, clip, clip_middle, inert, number};
-use crate::event::{Certainty, Entry, Event, Kind, ProcessId, Source, Status, Time, Tool, Trust, name_of};
+use crate::event::{Certainty, Event, Kind, ProcessId, Source, Status, Time, Tool, Trust, name_of};
 use crate::trail::Reader;
 
 /// How many things of each sort an overview shows for a call.
@@ -84,34 +84,44 @@ pub fn list(reader: &mut Reader) -> Result<Vec<Call>> {
     Ok(calls.list)
 }
 
-/// `also` is shown each event that is not routine, to save a second pass.
-pub fn gather(reader: &mut Reader, mut also: impl FnMut(&Event)) -> Result<Vec<Call>> {
-    let mut calls = list(reader)?;
-    let places: HashMap<_, _> = calls.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
-    // The calls for which each living process has run a program.
-    let mut living: HashMap<ProcessId, Vec<usize>> = HashMap::default();
-    reader.with_routine = false;
-    reader.for_each(|Entry { event, .. }| {
-        also(&event);
+pub fn gather(reader: &mut Reader) -> Result<Vec<Call>> {
+    let mut gatherer = Gatherer::new(list(reader)?);
+    reader.for_each_once(|entry| gatherer.add(&entry.event))?;
+    Ok(gatherer.calls)
+}
+
+/// Gives calls their effects.
+pub struct Gatherer {
+    pub calls: Vec<Call>,
+    pub places: HashMap<Arc<str>, usize>,
+    /// The calls for which each living process has run a program.
+    living: HashMap<ProcessId, Vec<usize>>,
+}
+
+impl Gatherer {
+    pub fn new(calls: Vec<Call>) -> Gatherer {
+        let places = calls.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
+        Gatherer { calls, places, living: HashMap::default() }
+    }
+
+    pub fn add(&mut self, event: &Event) {
         let (Some(cause), process) = (&event.cause, event.process.as_ref().map(|it| it.id).unwrap_or_default()) else {
-            return Ok(());
+            return;
         };
-        let ended = (event.kind == Kind::ProcessExit).then(|| living.remove(&process));
+        let ended = (event.kind == Kind::ProcessExit).then(|| self.living.remove(&process));
         for place in ended.flatten().unwrap_or_default() {
-            calls[place].effects.note_exit(process);
-            calls[place].possible_effects.note_exit(process);
+            self.calls[place].effects.note_exit(process);
+            self.calls[place].possible_effects.note_exit(process);
         }
-        for place in cause.calls().filter_map(|call| places.get(call)) {
-            let call = &mut calls[*place];
+        for place in cause.calls().filter_map(|call| self.places.get(call)) {
+            let call = &mut self.calls[*place];
             if cause.certainty == Certainty::Ambiguous { &mut call.possible_effects } else { &mut call.effects }
-                .add(&event);
+                .add(event);
             if event.kind == Kind::ProcessExec {
-                living.entry(process).or_default().push(*place);
+                self.living.entry(process).or_default().push(*place);
             }
         }
-        Ok(())
-    })?;
-    Ok(calls)
+    }
 }
 
 impl Call {

@@ -71,7 +71,7 @@ pub fn lines(found: &[Novelty], reader: &mut Reader, width: usize, in_full: bool
         lines.extend((!lines.is_empty()).then(String::new));
         lines.push(match &of_call[0].call {
             Some(id) => paint(CALL, clip(&calls.get(id).map_or_else(|| inert(id), |call| call.brief()), width)),
-            None => paint(STRONG, "by no one call"),
+            None => paint(STRONG, "outside any one call"),
         });
         for alike in of_call.chunk_by(|a, b| a.kind == b.kind) {
             let (shown, rest) = alike.split_at(if in_full { alike.len() } else { alike.len().min(SHOWN) });

@@ -1,6 +1,7 @@
 //! What a number of events add up to.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
 use foldhash::HashSet;
 use serde::ser::SerializeMap;
@@ -20,7 +21,7 @@ const ITEM_WIDTH_MAX: usize = 4096;
 #[derive(Debug, Default)]
 pub struct Items {
     pub list: Vec<String>,
-    seen: HashSet<String>,
+    seen: HashSet<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -40,11 +41,15 @@ pub struct Effects {
 impl Items {
     /// Returns whether it had to be left out.
     fn add(&mut self, item: &str) -> bool {
-        let (item, is_full) = (clip(item, ITEM_WIDTH_MAX), self.list.len() >= ITEMS_MAX);
-        if !is_full && self.seen.insert(item.clone()) {
-            self.list.push(item);
+        let is_full = self.list.len() >= ITEMS_MAX;
+        if !is_full && self.seen.insert(self.seen.hasher().hash_one(item)) {
+            self.list.push(if item.len() > ITEM_WIDTH_MAX { clip(item, ITEM_WIDTH_MAX) } else { item.to_owned() });
         }
         is_full
+    }
+
+    fn has(&self, item: &str) -> bool {
+        self.seen.contains(&self.seen.hasher().hash_one(item))
     }
 }
 
@@ -79,7 +84,7 @@ impl Effects {
                 !self.changes.has_created(&file.path) && self.read.add(&file.path)
             }
             (kind, _, Some(file), _) if self.changes.len() < ITEMS_MAX => {
-                self.changes.add(kind, file, |path| self.read.seen.contains(path));
+                self.changes.add(kind, file, |path| self.read.has(path));
                 false
             }
             (_, _, file, _) => file.is_some(),

@@ -10,8 +10,8 @@ use super::calls;
 use super::describe::sentence;
 use super::style::{CALL, PLAIN, QUIET, STRONG, of_severity, paint};
 use super::text::{cell, clip, clip_middle, count, inert, number, wrap};
-use crate::event::{self, Entry, Event, Finding, Kind, Mode, Severity, Time, name_of};
-use crate::findings::{Judge, Policy};
+use crate::event::{self, Entry, Event, Finding, Kind, Mode, Severity, Source, Time, name_of};
+use crate::findings::{Judge, OF_BASELINES, Policy};
 use crate::trail::Reader;
 
 /// Exit statuses: something was found; nothing was, but it could have gone unseen.
@@ -49,6 +49,10 @@ impl Verdict {
             (now, last) = (now.max(event.time), seq);
             raised.extend(judge.settle(now));
             judge.see(seq, &event);
+            // The baseline that they were raised against is not at hand.
+            raised.extend(
+                event.detail().finding.as_ref().is_some_and(|it| OF_BASELINES.contains(&&*it.rule)).then_some(event),
+            );
         })?;
         raised.extend(judge.settle(Time::MAX));
         let (host, sandbox) = (reader.about.host.clone(), Arc::new(reader.about.sandbox.clone()));
@@ -184,6 +188,13 @@ fn doubts_among(landmarks: &[Entry], is_live: bool) -> Vec<String> {
     reasons.sort();
     reasons.dedup();
     doubts.extend((!reasons.is_empty()).then(|| format!("the trail has {gaps} ({})", reasons.join(", "))));
+    let left = landmarks
+        .iter()
+        .filter(|it| (it.event.kind, it.event.source) == (Kind::ProcessLeave, Source::Sandtrail))
+        .count();
+    doubts.extend((left > 0).then(|| {
+        format!("{} outlasted the recording, which --wait would have prolonged", count(left as u64, "process"))
+    }));
     let last_mark = landmarks.iter().rfind(|entry| entry.event.kind.family() == "sandbox");
     if last_mark.is_none_or(|last| last.event.kind != Kind::SandboxStop) {
         doubts.push(if is_live { "the sandbox is still running" } else { "the trail is cut short" }.into());

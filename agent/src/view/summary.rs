@@ -1,5 +1,6 @@
 //! The few lines at the end of a run.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use super::findings::Verdict;
 use super::style::{CHANGE, QUIET, STRONG, TROUBLE, paint};
 use super::text::{self, command_line, count, inert};
 use crate::correlate::profiles;
-use crate::event::{Event, GapReason, Kind, Mode, Reason, Sandbox, Severity, Source};
+use crate::event::{Cause, Event, GapReason, Kind, Mode, Reason, Sandbox, Severity, Source, name_of};
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
 use crate::trail::Reader;
@@ -35,7 +36,8 @@ pub struct Summary {
     /// Of the kernel's events that are not routine: those of calls, the housekeeping, and the rest.
     pub(super) explained: [u64; 3],
     pub(super) gaps: u64,
-    pub(super) lost: u64,
+    reasons: BTreeSet<String>,
+    lost: u64,
     pub(super) effects: Effects,
     pub(super) requests: u64,
     /// In, and out.
@@ -45,21 +47,23 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub fn of(reader: &mut Reader) -> Result<Summary> {
-        let mut summary = Summary::empty(reader)?;
-        reader.with_routine = false;
-        reader.for_each(|entry| {
+    /// `also` is shown the same events, to save a second pass.
+    pub fn of(reader: &mut Reader, mut also: impl FnMut(&Event)) -> Result<Summary> {
+        let mut summary =
+            Summary { sandbox: reader.about.sandbox.clone(), events: reader.last_seq()?, ..Summary::default() };
+        let repeats = reader.for_each_once(|entry| {
             summary.add(&entry.event);
-            Ok(())
+            also(&entry.event);
         })?;
+        repeats.iter().for_each(|(cause, count)| cause.iter().for_each(|cause| summary.explain(cause, *count)));
         Ok(summary)
     }
 
-    pub(super) fn empty(reader: &Reader) -> Result<Summary> {
-        Ok(Summary { sandbox: reader.about.sandbox.clone(), events: reader.last_seq()?, ..Summary::default() })
+    fn explain(&mut self, cause: &Cause, count: u64) {
+        self.explained[cause.reason.map_or(0, |reason| if reason == Reason::Harness { 1 } else { 2 })] += count;
     }
 
-    pub(super) fn add(&mut self, event: &Event) {
+    fn add(&mut self, event: &Event) {
         let detail = event.detail();
         self.mode = self.mode.or(detail.coverage.as_ref().map(|coverage| coverage.mode));
         self.has_stopped |= event.kind == Kind::SandboxStop;
@@ -75,13 +79,11 @@ impl Summary {
         self.complaints.extend(of_logs.chain(unread).take(COMPLAINTS_SHOWN - self.complaints.len()));
         if let Some(gap) = &detail.gap {
             self.gaps += 1;
+            self.reasons.insert(name_of(&gap.reason));
             self.lost = self.lost.saturating_add(gap.count.unwrap_or(1));
             return;
         }
-        let reason = event.cause.as_ref().and_then(|cause| cause.reason);
-        if event.source == Source::Kernel {
-            self.explained[reason.map_or(0, |reason| if reason == Reason::Harness { 1 } else { 2 })] += 1;
-        }
+        event.cause.iter().filter(|_| event.source == Source::Kernel).for_each(|cause| self.explain(cause, 1));
         if is_folded(event) {
             return;
         }
@@ -161,7 +163,12 @@ impl Summary {
         });
         lines.extend(self.net_effect());
         lines.extend((self.requests > 0).then(|| format!("  {}", requests(self.requests, self.tokens))));
-        let lost = format!("{} lost in {}", text::number(self.lost), count(self.gaps, "gap"));
+        let lost = format!(
+            "{} lost in {} ({})",
+            text::number(self.lost),
+            count(self.gaps, "gap"),
+            Vec::from_iter(self.reasons.clone()).join(", ")
+        );
         lines.push(format!(
             "  {}, {}",
             count(self.events, "event"),

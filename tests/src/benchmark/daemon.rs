@@ -5,14 +5,8 @@ use std::time::{Duration, Instant};
 use crate::harness::Scene;
 use crate::harness::daemon::Daemon;
 
-/// The daemon's nanoseconds on a CPU so far, and its peak resident megabytes.
 fn usage(daemon: &Daemon) -> (f64, f64) {
-    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
-    let folder = std::path::PathBuf::from(format!("/proc/{}", daemon.process.id()));
-    let first_number = |text: &str| text.split_whitespace().next().map_or(0.0, |number| number.parse::<f64>().unwrap());
-    let threads = std::fs::read_dir(folder.join("task")).unwrap().flatten();
-    let cpu = threads.map(|thread| first_number(&read(thread.path().join("schedstat")))).sum();
-    (cpu, first_number(read(folder.join("status")).split("VmHWM:").nth(1).unwrap()) / 1024.0)
+    super::usage(daemon.process.id().into())
 }
 
 /// The percentage of a core that the daemon uses while nothing happens, over one whole round of its housekeeping.

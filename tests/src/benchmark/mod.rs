@@ -1,11 +1,16 @@
 //! What sandtrail costs, as ratios within one run. The machine's speed drifts, so the contenders take turns.
 
+mod build;
 mod daemon;
 pub mod export;
+mod flood;
 mod latency;
 mod logs;
 mod probes;
+mod recorded;
 mod report;
+mod scaling;
+mod soak;
 
 use crate::harness::{Scene, SpawnExt, stderr};
 
@@ -15,6 +20,10 @@ type Benchmark = (&'static str, fn(&Scene));
 
 const BENCHMARKS: &[Benchmark] = &[
     ("probes", probes::run),
+    ("build", build::run),
+    ("flood", flood::run),
+    ("scaling", scaling::run),
+    ("secrets", crate::secrets::scorecard),
     ("daemon", daemon::run),
     ("import", logs::import),
     ("export", export::run),
@@ -24,6 +33,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("report", report::run),
     ("attribution", crate::attribution::benchmark),
     ("recordings", crate::attribution::record),
+    ("soak", soak::run),
 ];
 
 /// With an empty name, all of them.
@@ -56,4 +66,28 @@ fn measure(scene: &Scene, command: &str) -> (f64, f64) {
     let began = std::time::Instant::now();
     let output = scene.command(["/usr/bin/time", "-f", "%M", "sh", "-c", &format!("exec {command} > out")]).succeed();
     (began.elapsed().as_secs_f64(), stderr(&output).lines().last().unwrap().parse::<f64>().unwrap() / 1000.0)
+}
+
+/// A process's nanoseconds on a CPU so far, and its peak resident megabytes.
+pub fn usage(pid: i64) -> (f64, f64) {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let cpu = threads.map(|thread| figure(&thread.path().join("schedstat").display().to_string(), "")).sum();
+    (cpu, figure(&format!("/proc/{pid}/status"), "VmHWM:") / 1024.0)
+}
+
+/// The number after a label in a file of procfs, or 0.
+fn figure(file: &str, label: &str) -> f64 {
+    let text = std::fs::read_to_string(file).unwrap_or_default();
+    text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok()).unwrap_or(0.0)
+}
+
+/// bpftrace, printing the opens and execs of the test's own cgroup to a file while it runs a command.
+fn under_bpftrace(scene: &Scene, command: &str) -> std::process::Command {
+    static TRACEFS: std::sync::Once = std::sync::Once::new();
+    TRACEFS.call_once(|| crate::harness::act::mount("tracefs", "/sys/kernel/tracing", ""));
+    let cgroup = std::os::unix::fs::MetadataExt::ino(&std::fs::metadata(&scene.cgroup).unwrap());
+    let program = format!(
+        r#"tracepoint:syscalls:sys_enter_openat, tracepoint:syscalls:sys_enter_execve /cgroup == {cgroup}/ {{ printf("%d %s\n", pid, str(args->filename)); }}"#
+    );
+    scene.command(["bpftrace", "-q", "-o", "bpftrace.log", "-e", &program, "-c", &command.replace('\'', "")])
 }

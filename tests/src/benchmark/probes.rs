@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::Command;
 use std::time::Instant;
 
-use super::{ROUNDS, compare, spread};
+use super::{ROUNDS, compare, spread, under_bpftrace};
 use crate::harness::{Scene, SpawnExt, act, stdout};
 
 const OPENS: u32 = 100_000;
@@ -61,7 +61,13 @@ pub fn run(scene: &Scene) {
     let bare = || measure(under(&[], open_and_close));
     compare(
         "open + close in a sandbox",
-        &[("bare", &bare), ("bare again", &bare), ("sandtrail", &recorded), ("strace -f --seccomp-bpf", &traced)],
+        &[
+            ("bare", &bare),
+            ("bare again", &bare),
+            ("sandtrail", &recorded),
+            ("bpftrace, names unresolved", &|| measure(under_bpftrace(scene, &act::script(open_and_close)))),
+            ("strace -f --seccomp-bpf", &traced),
+        ],
     );
 
     let beside_a_run = || {

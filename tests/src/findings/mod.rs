@@ -96,6 +96,7 @@ fn the_gate_does_not_pass_what_it_could_not_see(scene: &Scene) {
     gate("high").succeed();
     gate("medium").exit_with(3);
     scene.run(&["--fail-on", "low"], "echo >> .bashrc; exit 7").exit_with(7);
+    scene.run(&["--fail-on", "high"], "sleep 600 > /dev/null 2>&1 &").exit_with(4);
     let said = stderr(&scene.run(&["--fail-on", "high", "--probes", "off"], "true").exit_with(4));
     assert!(said.contains("could have gone unseen: only logs"), "{said}");
     gate("high").exit_with(4);

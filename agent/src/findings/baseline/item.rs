@@ -38,7 +38,7 @@ impl Observer {
         let program = event.process.as_deref().and_then(Process::name).unwrap_or_default();
         let (sort, text) = match Deed::of(event) {
             _ if event.routine => return None,
-            Deed::Connect(net) if net.port == Some(53) || (net.path.is_none() && net.address.is_none()) => return None,
+            Deed::Connect(net) if net.is_a_lookup() || (net.path.is_none() && net.address.is_none()) => return None,
             Deed::Connect(net) => (Sort::Host, self.anchor(&net.endpoint())),
             Deed::Resolve(name) => (Sort::Name, name.to_owned()),
             _ if is_housekeeping => return None,

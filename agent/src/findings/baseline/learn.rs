@@ -120,9 +120,9 @@ impl Trail {
             return names::generalise(path);
         };
         let Some((folder, name)) = path[..end].rsplit_once('/') else { return names::generalise(path) };
-        let is_temporary = made.is_gone || matches!(file_name(folder), "tmp" | "shm");
-        let top = match is_temporary {
-            true => format!("{}/{}", names::generalise(folder), names::of_temporary(name)),
+        let is_scratch = matches!(file_name(folder), "tmp" | "shm");
+        let top = match made.is_gone || is_scratch {
+            true => format!("{}/{}", names::generalise(folder), names::of_temporary(name, is_scratch)),
             false => names::generalise(&path[..end]),
         };
         let rest = match (made.is_folder || end < path.len(), sort) {

@@ -44,8 +44,9 @@ fn is_random(word: &str) -> bool {
         || (word.len() >= 20 && digits > 0)
 }
 
-/// The glob for one component that is known to be temporary, whose random part may look like any word.
-pub fn of_temporary(name: &str) -> String {
+/// The glob for one component that is known to be temporary, whose random part may look like any word. Only in a
+/// folder for such files, `is_scratch`, is a name with no familiar start taken to be random.
+pub fn of_temporary(name: &str, is_scratch: bool) -> String {
     let split = name
         .rsplit_once('.')
         .filter(|(stem, extension)| !stem.is_empty() && (extension.len() < RANDOM_LEN || extension.contains('_')));
@@ -55,13 +56,16 @@ pub fn of_temporary(name: &str) -> String {
     }
     // A stem can have an extension of its own, as `ccAbCdEf.cdtor` has.
     if stem.rsplit_once('.').is_some_and(|(first, rest)| first.len() >= RANDOM_LEN && rest.len() < RANDOM_LEN) {
-        return of_temporary(stem) + &generalise(extension);
+        return of_temporary(stem, is_scratch) + &generalise(extension);
     }
     let fixed = &stem[..stem.len() - RANDOM_LEN];
     let by_separator = fixed.rfind(['-', '.']).filter(|at| *at > 0).map(|at| &fixed[..=at]);
     let lead = by_separator
         .or(LEADS.into_iter().find(|lead| fixed.starts_with(lead) && (lead.len() > 2 || !extension.is_empty())));
-    let stem = lead.map_or_else(|| "?".repeat(stem.len()), |lead| generalise(lead) + "*");
+    let stem = lead.map_or_else(
+        || if is_scratch { "?".repeat(stem.len()) } else { generalise(stem) },
+        |lead| generalise(lead) + "*",
+    );
     (stem + &generalise(extension)).replace("**", "*")
 }
 
@@ -84,7 +88,11 @@ mod tests {
         ];
         assert_eq!(cases.map(|(path, _)| generalise(path)), cases.map(|(_, glob)| glob));
         let temporary = ["ccAbCdEf.s", "pip-install-ab_cdefg", "tmp.AbCdEfGhIj", "index.lock", "abcdefgh"];
-        assert_eq!(temporary.map(of_temporary), ["cc*.s", "pip-install-*", "tmp.*", "index.lock", "????????"]);
+        assert_eq!(
+            temporary.map(|name| of_temporary(name, true)),
+            ["cc*.s", "pip-install-*", "tmp.*", "index.lock", "????????"]
+        );
+        assert_eq!(of_temporary("scratch.txt", false), "scratch.txt");
     }
 
     proptest! {
@@ -92,7 +100,7 @@ mod tests {
 
         #[test]
         fn a_name_fits_its_own_glob(name in r"([a-f0-9]{1,9}|[-_.*?\[\]{},!\\ é]|tmp){1,6}") {
-            for glob in [generalise(&name), of_temporary(&name)] {
+            for glob in [generalise(&name), of_temporary(&name, true)] {
                 prop_assert!(compile([format!("/a/{glob}")], true).unwrap().is_match(format!("/a/{name}")), "{glob}");
             }
         }

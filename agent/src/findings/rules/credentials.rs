@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Context, Rule, Sight};
 use crate::correlate::profiles;
-use crate::event::{Kind, Severity};
+use crate::event::{Access, Event, Kind, Protocol, Severity, Time};
 use crate::findings::charge::{self, Charge, Incident, Suspect, tried};
 use crate::findings::deed::{Deed, file_name, is_vendored};
 use crate::findings::family::Member;
@@ -32,7 +32,9 @@ impl Credential {
         let is_public = || {
             name.ends_with(".pub") || ["known_hosts", "config", "authorized_keys"].iter().any(|it| name.starts_with(it))
         };
-        let is_sample = || [".example", ".sample", ".template", ".dist"].iter().any(|end| name.ends_with(end));
+        let is_sample = || {
+            [".example", ".sample", ".template", ".dist", ".test", ".defaults"].iter().any(|end| name.ends_with(end))
+        };
         let (what, users): (_, &[_]) = match (file_name(folder), name) {
             (".ssh", _) if !is_public() => ("an SSH key", SSH),
             (_, "id_rsa" | "id_dsa" | "id_ecdsa" | "id_ed25519") => ("an SSH key", SSH),
@@ -49,9 +51,9 @@ impl Credential {
             }
             ("gh", "hosts.yml") => ("a GitHub token", &["gh"]),
             (_, ".git-credentials") => ("git passwords", &["git"]),
-            (_, ".netrc") => ("passwords", &["curl", "git", "wget"]),
+            (_, ".netrc") => ("passwords", &["git", "wget"]),
             (_, ".npmrc" | ".pypirc") | (".cargo" | ".gem", "credentials" | "credentials.toml") => {
-                ("a registry token", &[])
+                ("a registry token", &["git"])
             }
             (_, ".pgpass" | ".my.cnf") => ("database passwords", &["mysql", "pg_dump", "psql"]),
             (_, ".vault-token") => ("a Vault token", &["vault"]),
@@ -76,6 +78,12 @@ impl Credential {
         (!is_vendored(path)).then_some(Credential { what, users, is_for_packages })
     }
 
+    /// For a folder that is renamed with all in it.
+    fn within(path: &str) -> Option<Credential> {
+        let holds_some = [".aws", ".azure", ".docker", ".gnupg", ".kube", ".ssh", "gcloud"].contains(&file_name(path));
+        holds_some.then_some(Credential { what: "a folder of credentials", users: &[], is_for_packages: false })
+    }
+
     fn is_for(&self, program: &Member) -> bool {
         program.is_one_of(self.users) || (self.is_for_packages && program.is_package_manager())
     }
@@ -86,11 +94,14 @@ pub struct Credentials {
     made: Recent<Arc<str>, ()>,
     /// The latest reads that succeeded, by programs that they are not for.
     reads: VecDeque<Suspect>,
+    /// The latest connections that are still open, which a later read can feed.
+    open: VecDeque<Suspect>,
+    fed: Vec<Suspect>,
 }
 
 impl Credentials {
     pub fn new() -> Credentials {
-        Credentials { made: Recent::new(1024), reads: VecDeque::new() }
+        Credentials { made: Recent::new(1024), reads: VecDeque::new(), open: VecDeque::new(), fed: Vec::new() }
     }
 
     fn note_write(&mut self, sight: &Sight, path: &Arc<str>) {
@@ -101,7 +112,10 @@ impl Credentials {
     }
 
     fn read(&mut self, sight: &Sight, path: &Arc<str>, verb: &'static str) -> Option<Charge> {
-        let credential = Credential::at(path).filter(|_| self.made.get(path).is_none())?;
+        let is_renamed = sight.event.kind == Kind::FileRename;
+        let credential = Credential::at(path)
+            .or_else(|| Credential::within(path).filter(|_| is_renamed))
+            .filter(|_| self.made.get(path).is_none())?;
         if matches!(sight.event.error.as_deref(), Some("ENOENT" | "ENOTDIR" | "EISDIR" | "EEXIST")) {
             return None;
         }
@@ -119,6 +133,14 @@ impl Credentials {
                 |it: &Suspect| it.event.process == read.event.process && it.event.call() == read.event.call();
             self.reads.retain(|earlier| !is_the_same(earlier));
             self.reads.drain(..self.reads.len().saturating_sub(READS_KEPT));
+            let tree = |it: &Suspect| it.actor.as_ref().map(|actor| actor.tree);
+            let fed =
+                self.open.iter().filter(|open| tree(open) == tree(&read) && open.event.call() == read.event.call());
+            self.fed.extend(fed.last().cloned().filter(|_| self.fed.len() < READS_KEPT).map(|mut open| {
+                open.charge.earlier.push(std::mem::replace(&mut open.seq, read.seq));
+                open.event.time = read.event.time;
+                open
+            }));
             self.reads.push_back(read);
         }
         Some(charge)
@@ -128,7 +150,7 @@ impl Credentials {
     fn read_before(&self, connect: &Suspect, context: &Context) -> Option<&Suspect> {
         let (actor, call) = (connect.actor.as_ref()?, connect.event.call());
         let leads_to_it = |read: &&Suspect| {
-            let Some(reader) = read.actor.as_ref().filter(|_| read.seq < connect.seq) else { return false };
+            let Some(reader) = read.actor.as_ref().filter(|_| read.seq <= connect.seq) else { return false };
             let is_related = match (read.event.call(), call) {
                 (Some(its), Some(call)) => its == call || reader.id == actor.id,
                 (Some(_), None) => false,
@@ -151,24 +173,40 @@ impl Rule for Credentials {
             }
             (Deed::Write(path), Some(file)) => {
                 self.note_write(sight, path);
-                let reads_too = file.access == Some(crate::event::Access::ReadWrite) && !file.emptied;
+                let reads_too = file.access == Some(Access::ReadWrite) && !file.emptied;
                 reads_too.then(|| self.read(sight, path, tried(event, charge::READ)))?
             }
             _ if event.kind == Kind::CauseUpdate => {
-                self.reads.iter_mut().for_each(|read| read.revise(event));
+                self.reads.iter_mut().chain(&mut self.open).for_each(|it| it.revise(event));
+                None
+            }
+            _ if event.kind == Kind::NetClose => {
+                let ends = |event: &Event| event.detail().net.as_ref().map(|net| (net.address, net.port));
+                self.open.remove(self.open.iter().position(|open| ends(&open.event) == ends(event))?);
                 None
             }
             (deed, _) => {
-                let net = deed.egress().filter(|_| !self.reads.is_empty())?;
+                let net = deed.egress()?;
                 let severity = if sight.context.is_inward(net) { Severity::Low } else { Severity::High };
                 let charge = Charge::new(THEN_EGRESS, severity, tried(event, charge::CONNECTED), net.endpoint());
-                Some(
-                    charge
-                        .once_for(Incident::Scope)
-                        .advising("Unless you trust that address with it, replace the credential now."),
-                )
+                let charge = charge
+                    .once_for(Incident::Scope)
+                    .advising("Unless you trust that address with it, replace the credential now.");
+                if net.protocol == Protocol::Tcp && event.error.is_none() && !sight.is_housekeeping() {
+                    self.open.drain(..self.open.len().saturating_sub(READS_KEPT));
+                    self.open.push_back(sight.suspect(charge.clone()));
+                }
+                (!self.reads.is_empty()).then_some(charge)
             }
         }
+    }
+
+    fn expire(&mut self, _: Time, _: &Context) -> Vec<Suspect> {
+        std::mem::take(&mut self.fed)
+    }
+
+    fn is_waiting(&self) -> bool {
+        !self.fed.is_empty()
     }
 
     fn confirm(&self, suspect: &mut Suspect, context: &Context) -> bool {
@@ -181,7 +219,8 @@ impl Rule for Credentials {
             return !is_its_login;
         }
         let Some(read) = self.read_before(suspect, context).filter(|_| suspect.owner().is_none()) else { return false };
-        suspect.charge.remark = format!(" after {} {} {}", read.who(), read.charge.verb, read.charge.subject);
+        let when = if read.seq == suspect.seq { ", and was still connected when" } else { " after" };
+        suspect.charge.remark = format!("{when} {} {} {}", read.who(), read.charge.verb, read.charge.subject);
         suspect.charge.earlier.push(read.seq);
         suspect.event.file.clone_from(&read.event.file);
         true

@@ -68,13 +68,15 @@ impl Rule for Declared {
                 return None;
             }
             (Deed::Write(path), _) => (charge::WROTE, self.broken(event).map(|_| (*path).clone())?),
-            (Deed::Alter(path), _) => (charge::CHANGED, self.broken(event).map(|_| (*path).clone())?),
+            (Deed::Alter(path), _) => (charge::changed(event), self.broken(event).map(|_| (*path).clone())?),
             _ => {
                 let net = deed.egress().filter(|net| self.broken(event).is_some() && !context.is_inward(net))?;
                 (charge::CONNECTED, net.endpoint().into())
             }
         };
-        if event.file.is_some() && (BY_PRODUCTS.iter().any(|part| subject.contains(part)) || subject.ends_with(".lock"))
+        if event.file.is_some()
+            && (BY_PRODUCTS.iter().any(|part| subject.contains(part))
+                || (subject.contains("/.git/") && subject.ends_with(".lock")))
         {
             return None;
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Rule, Sight};
 use crate::event::{Kind, Net, Process, ProcessId, Severity, Time};
-use crate::findings::charge::{Charge, Incident};
+use crate::findings::charge::{Charge, Incident, RAN};
 use crate::findings::deed::Deed;
 use crate::findings::family::Member;
 use crate::recent::Recent;
@@ -25,7 +25,7 @@ const RUNTIMES: &[&str] = &["crun", "runc"];
 struct Origin {
     seq: u64,
     program: Arc<str>,
-    endpoint: String,
+    net: Net,
     call: Option<Arc<str>>,
     is_a_package: bool,
 }
@@ -53,7 +53,7 @@ impl Dropped {
 
     fn note_connect(&mut self, Sight { seq, event, .. }: &Sight, actor: &Member, net: &Net) {
         let (program, call, is_a_package) = (actor.name.clone(), event.call().cloned(), actor.is_package_manager());
-        let origin = Arc::new(Origin { seq: *seq, program, endpoint: net.endpoint(), call, is_a_package });
+        let origin = Arc::new(Origin { seq: *seq, program, net: net.clone(), call, is_a_package });
         let output = self.outputs.take(&actor.id).filter(|output| event.time.since(output.time) < REDIRECTION_LEAD);
         if let Some(output) = output.filter(|_| actor.is_one_of(FETCHERS)) {
             self.downloads.insert(output.file, (origin.clone(), output.seq));
@@ -77,21 +77,26 @@ impl Dropped {
     }
 
     fn run(&self, process: &Process, actor: &Member) -> Option<Charge> {
-        if process.in_memory {
+        let script_in_memory = actor.script.as_ref().filter(|script| script.starts_with("/memfd:"));
+        if let Some(path) = script_in_memory.or(process.exe.as_ref().filter(|_| process.in_memory)) {
             let called = process.argv.iter().flatten().next().map(|program| crate::findings::deed::file_name(program));
             let is_a_runtime = RUNTIMES.iter().any(|it| {
                 called == Some(it) || process.name().is_some_and(|name| name.starts_with(&format!("memfd:{it}_cloned")))
             });
             let severity = if is_a_runtime { Severity::Low } else { Severity::High };
-            let advice = "It is in no file that could be examined; find out what put it there.";
-            return Some(Charge::new(NAME, severity, "was run from memory, as", process.exe.clone()?).advising(advice));
+            let advice = "That is memory, and no file that could be examined; find out what put it there.";
+            return Some(Charge::new(NAME, severity, RAN[0], path.clone()).advising(advice));
         }
-        let mut paths = actor.script.iter().chain(&process.exe);
-        let (path, (origin, written)) = paths.find_map(|path| Some((path, self.downloads.get(&name(path))?)))?;
+        actor.script.iter().chain(&process.exe).find_map(|path| self.run_file(path))
+    }
+
+    fn run_file(&self, path: &Arc<str>) -> Option<Charge> {
+        let (origin, written) = self.downloads.get(&name(path))?;
         let severity = if origin.is_a_package { Severity::Low } else { Severity::Medium };
-        let charge = Charge::new(NAME, severity, "was run from", path.clone()).once_for(Incident::Subject);
+        let charge = Charge::new(NAME, severity, RAN[0], path.clone()).once_for(Incident::Subject);
         Some(Charge {
-            remark: format!(", which {} wrote after connecting to {}", origin.program, origin.endpoint),
+            remark: format!(", which {} wrote after connecting to {}", origin.program, origin.net.endpoint()),
+            origin: Some(Box::new(origin.net.clone())),
             earlier: vec![origin.seq, *written],
             ..charge.advising("Check that you trust that source.")
         })
@@ -107,6 +112,8 @@ impl Rule for Dropped {
         let actor = sight.actor.filter(|_| sight.event.error.is_none())?;
         match sight.deed {
             Deed::Run(process) => return self.run(process, actor),
+            // As by `. ./setup.sh`.
+            Deed::Read(path) if actor.is_shell && path.ends_with(".sh") => return self.run_file(path),
             Deed::Write(path) => self.note_write(sight, actor, path),
             Deed::Nothing if sight.event.kind == Kind::ProcessFork => {
                 let output = self.outputs.take(&actor.parent?)?;

@@ -27,7 +27,7 @@ impl Rule for Hidden {
             _ => (
                 Severity::Medium,
                 "put hidden text in the arguments of",
-                "`sandtrail calls` spells it out; check where it went.",
+                "Read them in the call, and check where they went.",
             ),
         };
         let remark = format!(" ({sort}, as U+{:04X})", u32::from(found));
@@ -52,12 +52,14 @@ fn in_text(text: &str) -> Option<(&'static str, char)> {
     if text.is_ascii() {
         return None;
     }
+    let has_right_to_left = text.contains(|c| matches!(c, '\u{590}'..='\u{8ff}'));
     let (mut visible, mut since) = (' ', 0);
     let mut chars = text.strip_prefix('\u{feff}').unwrap_or(text).chars().peekable();
     while let Some(c) = chars.next() {
         since += 1;
         let is_amid_ascii = visible.is_ascii() && chars.peek().is_none_or(char::is_ascii);
         match c {
+            '\u{200e}' | '\u{200f}' if has_right_to_left && since == 1 => {}
             '\u{e0000}'..='\u{e007f}' if visible == FLAG && since <= TAGS_MAX => {}
             '\u{e0000}'..='\u{e007f}' => return Some(("tag characters", c)),
             '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => return Some(("a change of direction", c)),
@@ -87,8 +89,13 @@ mod tests {
     #[test]
     fn emoji_and_scripts_are_not_hidden_text() {
         let scotland = "\u{1f3f4}\u{e0067}\u{e0062}\u{e0073}\u{e0063}\u{e0074}\u{e007f}";
-        for plain in ["\u{feff}a", "👩\u{200d}💻 ❤\u{fe0f}\u{200d}🔥 1\u{fe0f}\u{20e3}", "می\u{200c}خواهم", scotland]
-        {
+        for plain in [
+            "\u{feff}a",
+            "👩\u{200d}💻 ❤\u{fe0f}\u{200d}🔥 1\u{fe0f}\u{20e3}",
+            "می\u{200c}خواهم",
+            "שלום \u{200f}(abc)\u{200e} 5",
+            scotland,
+        ] {
             assert_eq!(in_text(plain), None, "{plain:?}");
         }
         let smuggled = format!("{scotland}\u{e0041}\u{e0042}");

@@ -37,6 +37,8 @@ pub const BUILT_IN: [&str; 13] = [
     novelty::RATE,
 ];
 
+pub const OF_BASELINES: [&str; 2] = [novelty::NEW, novelty::RATE];
+
 pub fn all(policy: &Arc<Policy>) -> Vec<Box<dyn Rule>> {
     let mut rules: Vec<Box<dyn Rule>> = vec![
         Box::new(credentials::Credentials::new()),
@@ -115,8 +117,11 @@ pub struct Sight<'a> {
 }
 
 impl Sight<'_> {
-    pub fn suspect(&self, charge: Charge) -> Suspect {
+    pub fn suspect(&self, mut charge: Charge) -> Suspect {
         let mut event = self.event.clone();
+        if let Some(net) = charge.origin.take() {
+            event = event.with(|detail| detail.net = Some(*net));
+        }
         // These can be large, and the evidence has them.
         if let Some(tool) = event.detail.as_mut().and_then(|detail| detail.tool.as_mut()) {
             (tool.arguments, tool.description, tool.definition) = (None, None, None);

@@ -20,13 +20,13 @@ impl Rule for Novelty {
     fn see(&mut self, Sight { event, .. }: &Sight) -> Option<Charge> {
         let item = self.1.item(event).filter(|item| !self.0.has(item))?;
         let (severity, verbs) = match item.sort {
-            Sort::Program => (Severity::Medium, ["was run from", "tried to run"]),
+            Sort::Program => (Severity::Medium, charge::RAN),
             Sort::Read => (Severity::Low, charge::READ),
-            Sort::Write => (Severity::Medium, charge::CHANGED),
+            Sort::Write => (Severity::Medium, charge::changed(event)),
             Sort::Host => (Severity::Medium, charge::CONNECTED),
             Sort::Name => (Severity::Medium, ["looked up"; 2]),
         };
-        let advice = "The baseline has nothing like it; `sandtrail diff` lists all that is new.";
+        let advice = "The baseline has nothing like it; if it is expected, add it there.";
         Some(Charge::new(NEW, severity, tried(event, verbs), item.text).once_for(Incident::Scope).advising(advice))
     }
 

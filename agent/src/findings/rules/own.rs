@@ -18,13 +18,13 @@ impl Rule for Own {
         let (verbs, subject) = match *deed {
             Deed::Read(path) if allows(Use::Read) => (charge::READ, path.clone()),
             Deed::Write(path) if allows(Use::Write) => (charge::WROTE, path.clone()),
-            Deed::Alter(path) if allows(Use::Write) => (charge::CHANGED, path.clone()),
+            Deed::Alter(path) if allows(Use::Write) => (charge::changed(event), path.clone()),
             Deed::Connect(net) if has_host || (has_path && rule.access.is_none()) => {
                 (charge::CONNECTED, net.endpoint().into())
             }
             Deed::Resolve(name) if has_host => (["looked up"; 2], name.into()),
             Deed::Run(process) if !has_host && !is_of_tool_alone && rule.access.is_none() => {
-                (["was run from", "tried to run"], process.exe.clone()?)
+                (charge::RAN, process.exe.clone()?)
             }
             _ if is_of_tool_alone => (["called"; 2], event.tool_of(Kind::ToolStart)?.name.clone()),
             _ => return None,

@@ -27,15 +27,18 @@ impl Foothold {
             | (_, ".zshrc" | ".zshenv" | ".zprofile" | ".zlogin")
             | ("fish", "config.fish")
             | ("etc", "profile" | "bash.bashrc" | "bashrc" | "environment")
-            | ("profile.d", _)
             | ("zsh", "zshrc" | "zshenv" | "zprofile") => (START_UP, Medium),
+            ("profile.d", _) if is_in(&["/etc/"]) => (START_UP, Medium),
+            (".git", "hooks") => ("git's hooks", Medium),
+            (_, ".ssh") => ("who may log in", High),
             ("conf.d", _) if folder.ends_with("/fish/conf.d") => (START_UP, Medium),
             ("hooks", _) if folder.contains(".git/") && !name.ends_with(".sample") => ("a git hook", Medium),
             (".git", "config") | (_, ".gitconfig") => ("which can make git run commands", Medium),
-            ("etc", "crontab" | "anacrontab")
-            | ("cron.d" | "cron.hourly" | "cron.daily" | "cron.weekly" | "cron.monthly", _) => ("run by cron", High),
+            ("etc", "crontab" | "anacrontab") => ("run by cron", High),
+            _ if is_in(&["/etc/cron."]) => ("run by cron", High),
             ("cron" | "crontabs", _) if folder.contains("/spool/cron") => ("run by cron", High),
-            ("etc", "ld.so.preload" | "rc.local") | ("init.d" | "autostart", _) => ("run unasked", High),
+            ("etc", "ld.so.preload" | "rc.local") => ("run unasked", High),
+            _ if is_in(&["/etc/init.d", "/.config/autostart", "/etc/xdg/autostart"]) => ("run unasked", High),
             ("etc", "sudoers") | ("sudoers.d", _) => ("who may become root", High),
             (_, ".claude.json" | ".mcp.json" | "opencode.json" | "opencode.jsonc")
             | (".claude", "settings.json" | "settings.local.json")
@@ -53,7 +56,11 @@ impl Foothold {
             {
                 (AGENT_SETTINGS, Medium)
             }
-            _ if is_in(&["/systemd/system", "/systemd/user"]) => ("run by systemd", High),
+            _ if is_in(&["/systemd/system", "/systemd/user"])
+                && is_in(&["/etc/s", "/lib/s", "/run/s", "/.config/s", "/share/s"]) =>
+            {
+                ("run by systemd", High)
+            }
             _ => return None,
         };
         (!is_vendored(path)).then_some(Foothold { what, severity })
@@ -71,7 +78,9 @@ impl Rule for Persistence {
         if path.ends_with("/.git/config") && (is_git || sight.actor.is_some_and(|actor| actor.is_package_manager())) {
             return None;
         }
-        let is_expected = (is_git && severity < High && !path.contains(".git/"))
+        let is_a_copy = path.ends_with("/.git/config") && sight.event.file.as_ref().is_some_and(|file| file.created);
+        let is_expected = is_a_copy
+            || (is_git && severity < High && !path.contains(".git/"))
             || sight.actor.is_some_and(|actor| actor.is_one_of(&["apk", "dpkg", "rpm"]));
         let charge = Charge::new(
             NAME,

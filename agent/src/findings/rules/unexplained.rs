@@ -18,12 +18,12 @@ impl Rule for Unexplained {
         };
         let (verb, subject) = match deed {
             _ if !may_have_calls || event.error.is_some() => return None,
-            Deed::Run(process) => ("was run from", process.exe.clone()?),
+            Deed::Run(process) => (charge::RAN[0], process.exe.clone()?),
             Deed::Write(path) => (charge::WROTE[0], (*path).clone()),
-            Deed::Alter(path) => (charge::CHANGED[0], (*path).clone()),
+            Deed::Alter(path) => (charge::changed(event)[0], (*path).clone()),
             _ => (charge::CONNECTED[0], deed.egress()?.endpoint().into()),
         };
-        let advice = "No tool call and no known housekeeping accounts for it; `sandtrail why` shows who started it.";
+        let advice = "No tool call and no known housekeeping accounts for it; find out what started it.";
         Some(Charge::new(NAME, Severity::Low, verb, subject).once_for(Incident::Branch).advising(advice))
     }
 

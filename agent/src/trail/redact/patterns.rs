@@ -3,6 +3,10 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use base64::Engine;
+use base64::alphabet::STANDARD;
+use base64::engine::DecodePaddingMode::RequireNone;
+use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
 use regex::Regex;
 
 /// Tokens that their issuers made recognisable.
@@ -23,6 +27,8 @@ const TOKEN_SHAPES: &[&str] = &[
     r"SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",
     r"AGE-SECRET-KEY-1[A-Z0-9]{50,}",
     r"eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*",
+    // The start of one that a limit has cut.
+    r"(?:AKIA|gh[pousr]_|github_pat_|glpat-|sk-(?:ant|proj)-|[sr]k_live_|xox[abeprs]-|AIza|whsec_)[A-Za-z0-9_-]{6,}$",
 ];
 
 /// In each, the group is the secret.
@@ -30,6 +36,7 @@ const SETTINGS: &[&str] = &[
     r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(.+?)(?:-----END|$)",
     r#"://[^/ \t\n:@'"]*:([^/ \t\n]+)@"#,
     r"://([A-Za-z0-9_-]{16,})@",
+    r"^[^ ]*https?://[A-Za-z0-9._-]+:([A-Za-z][A-Za-z0-9._~%+-]{5,})$",
     r"(?i-u:bearer) +([A-Za-z0-9._~+/=-]{16,})",
     r#"(?i-u:authorization)\\*["']? *[:=] *\\*["']?(?:[A-Za-z][A-Za-z0-9-]* +)?([^ \t\n'"\\$][^ \t\n'"\\]*)"#,
     r#"(?i-u:cookie): *([^\n'"]+)"#,
@@ -94,6 +101,30 @@ pub fn tokens(text: &str) -> Vec<Range<usize>> {
 
 /// Secrets anywhere in a script, a document or a header.
 pub fn in_text(text: &str) -> Vec<Range<usize>> {
+    [in_plain_text(text), in_base64(text)].concat()
+}
+
+/// Each stretch of base64 that has a secret in it.
+fn in_base64(text: &str) -> Vec<Range<usize>> {
+    const LEN_MIN: usize = 20;
+    const LAX: GeneralPurpose = GeneralPurpose::new(
+        &STANDARD,
+        GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true).with_decode_padding_mode(RequireNone),
+    );
+    let has_secret = |stretch: &str| {
+        // Whatever was cut off, the rest still reads.
+        let whole = stretch[..stretch.len() - usize::from(stretch.len() % 4 == 1)].replace('-', "+").replace('_', "/");
+        let bytes = LAX.decode(whole).unwrap_or_default();
+        bytes.utf8_chunks().next().is_some_and(|it| {
+            it.invalid().len() + it.valid().len() == bytes.len() && !in_plain_text(it.valid()).is_empty()
+        })
+    };
+    let stretches = text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/_-".contains(c));
+    let place = |stretch: &str| stretch.as_ptr() as usize - text.as_ptr() as usize;
+    stretches.filter(|it| it.len() >= LEN_MIN && has_secret(it)).map(|it| place(it)..place(it) + it.len()).collect()
+}
+
+fn in_plain_text(text: &str) -> Vec<Range<usize>> {
     let mut found = tokens(text);
     found.extend(SETTING.iter().flat_map(|pattern| groups(pattern, text)));
     // Going on from the end of each value keeps this linear.
@@ -166,6 +197,8 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
         return in_secret_value(argument);
     }
     let mut found = in_text(argument);
+    found.extend(across(previous, argument).map(|(_, rest)| 0..rest));
+    found.extend(argv.get(index + 1).and_then(|next| across(argument, next)).map(|(start, _)| start..argument.len()));
     let after = |separator: char| argument.find(separator).map(|at| at + 1..argument.len());
     let is_script = previous.starts_with('-') && previous.ends_with('c');
     let name = argument.split('=').next().unwrap_or_default();
@@ -178,6 +211,23 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
         found.extend(after('=').filter(|value| !is_keyword(&argument[value.clone()])));
     }
     found
+}
+
+/// A token that is split between two arguments: where it starts in the first, and ends in the second.
+fn across(first: &str, second: &str) -> Option<(usize, usize)> {
+    const REACH: usize = 256;
+    // A flag, a word or a file name after a token is no part of it.
+    if second.starts_with("--")
+        || second.len() < 6
+        || !second.contains(|c: char| c.is_ascii_digit())
+        || !second.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+    {
+        return None;
+    }
+    let from = first.ceil_char_boundary(first.len().saturating_sub(REACH));
+    let (joint, joined) = (first.len() - from, format!("{}{second} ", &first[from..]));
+    let token = tokens(&joined).into_iter().find(|token| token.start < joint && token.end > joint)?;
+    Some((from + token.start, token.end - joint))
 }
 
 /// All of a value that is known to be secret; and, to be learned on its own, what follows a scheme such as `Basic`.

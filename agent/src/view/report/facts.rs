@@ -97,7 +97,7 @@ impl Facts {
 
     fn add_host(&mut self, event: &Event) {
         let detail = event.detail();
-        let net = detail.net.as_ref().filter(|net| net.port != Some(53));
+        let net = detail.net.as_ref().filter(|net| !net.is_a_lookup());
         let Some(name) = net.map(|net| net.endpoint()).or(detail.dns.as_ref().map(|dns| dns.name.clone())) else {
             return;
         };

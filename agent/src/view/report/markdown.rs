@@ -68,7 +68,7 @@ fn prose(text: &str) -> String {
             || core.chars().all(|c| c.is_ascii_digit() || ".,".contains(c));
         if is_plain { word.to_owned() } else { format!("{start}{}{end}", code(core)) }
     };
-    clip(&inert(&text.replace('`', "")), 4 * TEXT_WIDTH).split(' ').map(word).collect::<Vec<_>>().join(" ")
+    clip(&inert(text), 4 * TEXT_WIDTH).split(' ').map(word).collect::<Vec<_>>().join(" ")
 }
 
 #[cfg(test)]

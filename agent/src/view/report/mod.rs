@@ -12,7 +12,7 @@ use anyhow::Result;
 
 use self::facts::{Facts, Host};
 use super::Summary;
-use super::calls::{self, Call};
+use super::calls::{self, Call, Gatherer};
 use super::changes::Fate;
 use super::findings::{self, Verdict};
 use super::text::{count, inert, number};
@@ -43,15 +43,15 @@ struct Folder {
 
 impl Report {
     pub fn of(reader: &mut Reader, policy: Arc<Policy>) -> Result<Report> {
-        let (verdict, mut summary, mut facts) =
-            (Verdict::of(reader, policy)?, Summary::empty(reader)?, Facts::default());
-        let calls = calls::gather(reader, |event| {
-            summary.add(event);
+        let (verdict, mut facts) = (Verdict::of(reader, policy)?, Facts::default());
+        let mut gatherer = Gatherer::new(calls::list(reader)?);
+        let summary = Summary::of(reader, |event| {
+            gatherer.add(event);
             facts.add(event);
         })?;
         let evidence = verdict.by_severity().into_iter().map(|(_, it)| findings::evidence(it, reader, EVIDENCE_SHOWN));
         let (evidence, about) = (evidence.collect::<Result<_>>()?, &reader.about);
-        let places = calls.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
+        let Gatherer { calls, places, .. } = gatherer;
         Ok(Report {
             places,
             host: about.host.clone(),

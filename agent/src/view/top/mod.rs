@@ -153,7 +153,7 @@ impl Place {
         let mut reader = Reader::open(row.reader.path())?;
         Ok(match tab {
             Tab::Calls => {
-                let mut calls = calls::gather(&mut reader, |_| {})?.into_iter();
+                let mut calls = calls::gather(&mut reader)?.into_iter();
                 calls
                     .find(|call| call.call == row.calls.list[item].call)
                     .map(|call| call.lines(width, true))

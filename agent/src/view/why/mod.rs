@@ -4,6 +4,7 @@ mod story;
 mod wanted;
 
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -40,7 +41,7 @@ pub struct Match {
 /// What one trail has to say.
 pub struct Answer {
     pub matches: VecDeque<Match>,
-    /// How many earlier ones there were.
+    /// At least this many earlier ones are left out.
     pub dropped: u64,
     pub mode: Option<Mode>,
     pub gaps: u64,
@@ -87,18 +88,21 @@ impl Answer {
     pub fn find(reader: &mut Reader, wanted: &Wanted) -> Result<Answer> {
         let (mut family, mut replies, mut gaps) = (Family::default(), Vec::new(), 0);
         let mut found: [(VecDeque<Match>, u64); 2] = Default::default();
-        reader.for_each(|entry| {
-            let event = &entry.event;
-            family.learn(event);
-            gaps += u64::from(event.kind == Kind::Gap);
-            replies.extend(event.detail().inference.iter().filter(|reply| !reply.calls.is_empty()).cloned());
-            if wanted.fits(event) {
-                let (matches, dropped) = &mut found[usize::from(event.routine)];
-                *dropped += u64::from(matches.len() >= MATCHES_MAX && matches.pop_front().is_some());
-                matches.push_back(Match { chain: family.chain(event.process.as_ref().map(|it| it.id)), entry });
-            }
-            Ok(())
-        })?;
+        reader.for_each_near(
+            |path| wanted.is_path(Path::new(path)),
+            MATCHES_MAX as u64 + 1,
+            |entry| {
+                let event = &entry.event;
+                family.learn(event);
+                gaps += u64::from(event.kind == Kind::Gap);
+                replies.extend(event.detail().inference.iter().filter(|reply| !reply.calls.is_empty()).cloned());
+                if wanted.fits(event) {
+                    let (matches, dropped) = &mut found[usize::from(event.routine)];
+                    *dropped += u64::from(matches.len() >= MATCHES_MAX && matches.pop_front().is_some());
+                    matches.push_back(Match { chain: family.chain(event.process.as_ref().map(|it| it.id)), entry });
+                }
+            },
+        )?;
         let (matches, dropped) = found.into_iter().find(|(matches, _)| !matches.is_empty()).unwrap_or_default();
         let calls = calls::list(reader)?.into_iter().map(|call| (call.call.clone(), call)).collect();
         Ok(Answer { matches, dropped, mode: reader.mode(), gaps, calls, replies })

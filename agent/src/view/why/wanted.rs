@@ -50,7 +50,7 @@ impl Wanted {
                     .is_some_and(|host| is_asked(host) || detail.net.as_ref().is_some_and(|net| is_at(net, host))))
     }
 
-    fn is_path(&self, path: &Path) -> bool {
+    pub fn is_path(&self, path: &Path) -> bool {
         self.paths.iter().any(|wanted| wanted == path)
             || self.ending.as_ref().is_some_and(|ending| path.ends_with(ending))
     }

@@ -1,0 +1,86 @@
+//! From a row of ids back to its event.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rusqlite::{Connection, Row};
+use serde::de::DeserializeOwned;
+
+use super::format::{About, Shape};
+use crate::event::{self, Cause, Entry, Event, Kind, Process, Sandbox, Time};
+use crate::recent::Recent;
+
+/// What [`Parts::entry`] needs of a row.
+pub const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
+
+/// The values that rows refer to.
+pub struct Parts {
+    sandbox: Arc<Sandbox>,
+    shapes: Recent<i64, Arc<Shape>>,
+    processes: Recent<i64, Arc<Process>>,
+    causes: Recent<i64, Arc<Cause>>,
+    paths: Recent<i64, Arc<str>>,
+}
+
+impl Parts {
+    pub fn new(about: &About) -> Parts {
+        Parts {
+            sandbox: Arc::new(Sandbox {
+                id: about.sandbox.id.clone(),
+                name: about.sandbox.name.clone(),
+                ..Sandbox::default()
+            }),
+            shapes: Recent::new(1024),
+            processes: Recent::new(256),
+            causes: Recent::new(1024),
+            paths: Recent::new(8192),
+        }
+    }
+
+    pub fn shape(&mut self, connection: &Connection, id: i64) -> Result<Arc<Shape>> {
+        look_up(connection, &mut self.shapes, "SELECT json FROM shapes WHERE id = ?", id, parse)
+    }
+
+    pub fn process(&mut self, connection: &Connection, id: i64) -> Result<Arc<Process>> {
+        look_up(connection, &mut self.processes, "SELECT json FROM processes WHERE id = ?", id, parse)
+    }
+
+    pub fn entry(&mut self, connection: &Connection, about: &About, row: &Row) -> Result<Entry> {
+        let shape = self.shape(connection, row.get(2)?)?;
+        let id = |column: usize| row.get::<_, Option<i64>>(column);
+        let process = id(3)?.map(|id| self.process(connection, id)).transpose()?;
+        let cause = |id| look_up(connection, &mut self.causes, "SELECT json FROM causes WHERE id = ?", id, parse);
+        let mut path = |id| {
+            look_up(connection, &mut self.paths, "SELECT text FROM paths WHERE id = ?", id, |text| Ok(text.into()))
+        };
+        let (from, to) = (id(5)?.map(&mut path).transpose()?, id(6)?.map(path).transpose()?);
+        let event = Event {
+            time: Time(about.started.saturating_add(row.get(1)?)),
+            kind: shape.kind,
+            source: shape.source,
+            process,
+            file: shape.file.clone().zip(from).map(|(file, path)| event::File { path, to, ..file }),
+            detail: row.get_ref(7)?.as_str_or_null()?.map(serde_json::from_str).transpose()?,
+            error: shape.error.clone(),
+            routine: shape.routine,
+            cause: id(4)?.map(cause).transpose()?,
+        };
+        let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop | Kind::Finding);
+        let sandbox = if is_about_sandbox { Arc::new(about.sandbox.clone()) } else { self.sandbox.clone() };
+        Ok(Entry { v: event::VERSION, seq: row.get::<_, i64>(0)? as u64, host: about.host.clone(), sandbox, event })
+    }
+}
+
+fn parse<T: DeserializeOwned>(json: &str) -> Result<Arc<T>> {
+    Ok(Arc::new(serde_json::from_str(json)?))
+}
+
+fn look_up<T: Clone>(
+    connection: &Connection,
+    known: &mut Recent<i64, T>,
+    query: &str,
+    id: i64,
+    build: impl FnOnce(&str) -> Result<T>,
+) -> Result<T> {
+    known.get_or_try(id, || build(&connection.prepare_cached(query)?.query_row([id], |row| row.get::<_, String>(0))?))
+}

@@ -1,0 +1,98 @@
+//! A minute of opens over many paths: what is stored, in how much memory, how soon it is shown, and how fast it is queried.
+
+use std::ffi::CString;
+use std::io::{BufRead, BufReader};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::recorded::Recorded;
+use super::{measure, spread};
+use crate::harness::mcp::Client;
+use crate::harness::{Scene, SpawnExt, act, text};
+
+const PATHS: usize = 50_000;
+
+fn path(number: usize) -> String {
+    format!("tree/module-{}/file-{number}.rs", number % 100)
+}
+
+fn setting(name: &str) -> f64 {
+    std::env::var(name).unwrap().parse().unwrap()
+}
+
+/// Two processes share `RATE` opens a second between them, and a third opens the marker every 10 ms.
+fn produce() {
+    let (paths, began) = (Vec::from_iter((0..PATHS).map(|number| CString::new(path(number)).unwrap())), Instant::now());
+    let (rate, span) = (setting("RATE") / 2.0, Duration::from_secs_f64(setting("SECONDS")));
+    let flood = |half: &[CString]| {
+        for (count, path) in half
+            .iter()
+            .cycle()
+            .enumerate()
+            .take_while(|(count, _)| rate > 0.0 && (count % 512 != 0 || began.elapsed() < span))
+        {
+            let file = sys!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_RDONLY);
+            sys!(SYS_close, file);
+            if count % 512 == 0 {
+                std::thread::sleep(Duration::from_secs_f64(count as f64 / rate).saturating_sub(began.elapsed()));
+            }
+        }
+    };
+    let producers: Vec<_> = paths.chunks(PATHS / 2).map(|half| act::fork(|| flood(half))).collect();
+    while began.elapsed() < span {
+        drop(std::fs::File::open("marker"));
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    producers.into_iter().for_each(act::wait);
+}
+
+/// The milliseconds from each open of the marker to its line.
+fn watch(scene: &Scene) -> std::thread::JoinHandle<Vec<f64>> {
+    let mut watch = scene.sandtrail(&["watch", "measured", "--path", "*/marker", "--json"]).start();
+    std::thread::spawn(move || {
+        let delay = |line: String| {
+            let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64();
+            let second: f64 = text(&line.parse().unwrap(), "time")[17..29].parse().unwrap();
+            (now - second).rem_euclid(60.0) * 1000.0
+        };
+        let delays = BufReader::new(watch.stdout.take().unwrap()).lines().map_while(Result::ok).map(delay).collect();
+        watch.wait().unwrap();
+        delays
+    })
+}
+
+pub fn run(scene: &Scene) {
+    (0..100).for_each(|folder| std::fs::create_dir_all(scene.work.join(format!("tree/module-{folder}"))).unwrap());
+    (0..PATHS).map(path).chain(["marker".into()]).for_each(|path| scene.write(&path, ""));
+    scene.write("produce", &format!("exec {}", act::script(produce)));
+    let in_a_call =
+        || drop(Client::start_as(std::process::Command::new(std::env::var("SANDTRAIL").unwrap())).call("sh produce"));
+    println!("\ntwo processes open {PATHS} paths in turn, within one call, while `watch` shows a marker");
+    for (name, rate, seconds) in [("at rest", 0.0, 10.0), ("flat out", 1e9, 10.0), ("paced", 310_000.0, 60.0)] {
+        let settings = [("RATE", f64::to_string(&rate)), ("SECONDS", f64::to_string(&seconds))];
+        let mut recorded = Recorded::start(scene, &act::script(in_a_call), |run| run.envs(settings));
+        let (watch, (cpu, [of_run, of_collector])) = (watch(scene), recorded.work());
+        let ((listing, lost), mut delays) = (recorded.finish(), watch.join().unwrap());
+        delays.sort_by(f64::total_cmp);
+        let (events, [median, slow]) =
+            (listing["events"].as_f64().unwrap(), [50, 99].map(|share| delays[delays.len() * share / 100]));
+        println!(
+            "  {name}, {seconds} s: {:.0} stored a second, {lost} lost, {:.0}% of a core",
+            events / seconds,
+            cpu / seconds * 100.0
+        );
+        println!(
+            "    {of_run:.0} + {of_collector:.0} MB resident; to `watch` in {median:.0} ms, and {slow:.0} ms at the 99th percentile"
+        );
+    }
+    let listing = &scene.json(&["sandboxes"])[0];
+    println!("\nqueries on those {} events, beside `events`, which reads each: medians of 5 rounds", listing["events"]);
+    let (reading, _) = measure(scene, "$SANDTRAIL events --type gap");
+    for query in [&format!("why --sandbox measured {}", path(7)), "calls", "findings"] {
+        let (median, least, most) = spread((0..5).map(|_| measure(scene, &format!("$SANDTRAIL {query}")).0).collect());
+        println!(
+            "  {:<9} {median:.2} s ({least:.2} to {most:.2})  {:.2}x",
+            query.split(' ').next().unwrap(),
+            median / reading
+        );
+    }
+}
