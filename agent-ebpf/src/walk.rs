@@ -7,6 +7,8 @@ use crate::memory::{Space, follow, get, offset, opaque};
 use crate::task;
 
 const NAME_MAX: usize = 255;
+/// A dentry holds a name of up to this many words in itself.
+const SHORT_NAME_WORDS: usize = 5;
 pub const AT_FDCWD: i32 = -100;
 
 /// Adds the path of the `struct path` at `path`, as `task` sees it. A null `path` adds an unreadable part.
@@ -45,15 +47,22 @@ fn walk(draft: &mut Draft, task: u64, path: u64) -> u8 {
             return part::CUT;
         }
         let Some(room) = draft.room::<{ NAME_MAX + 1 }>() else { return part::CUT };
-        // A name is a hash, a length and a pointer. It nearly always follows the parent, and one read is cheaper than two.
-        let [parent, hash_and_len, text]: [u64; 3] = if offset(M::DentryName) == offset(M::DentryParent) + 8 {
-            get(dentry, M::DentryParent)
-        } else {
-            let [hash_and_len, text] = get(dentry, M::DentryName);
-            [follow(dentry, M::DentryParent), hash_and_len, text]
-        };
+        // A name is a hash, a length and a pointer. It nearly always follows the parent, and a short one's text comes
+        // two words later, so one read does for all.
+        let [parent, hash_and_len, text, _, short @ ..]: [u64; 4 + SHORT_NAME_WORDS] =
+            if offset(M::DentryName) == offset(M::DentryParent) + 8 {
+                get(dentry, M::DentryParent)
+            } else {
+                let [hash_and_len, text] = get(dentry, M::DentryName);
+                [follow(dentry, M::DentryParent), hash_and_len, text, 0, 0, 0, 0, 0, 0]
+            };
         let len = (hash_and_len >> 32) as usize & NAME_MAX;
-        Space::Kernel.copy(&mut room[..len], text);
+        if text == dentry + offset(M::DentryParent) + 32 && offset(M::DentryName) == offset(M::DentryParent) + 8 {
+            // SAFETY: the room is larger, and both architectures that we support allow unaligned stores.
+            unsafe { room.as_mut_ptr().cast::<[u64; SHORT_NAME_WORDS]>().write(short) };
+        } else {
+            Space::Kernel.copy(&mut room[..len], text);
+        }
         room[len] = 0;
         draft.advance(len as u64 + 1);
         if parent == dentry {

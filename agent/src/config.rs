@@ -265,6 +265,16 @@ mod tests {
         assert_eq!(config.daemon.ring_size, Daemon::default().ring_size);
     }
 
+    /// The fixture is never edited: it stands for the configs that users already have.
+    #[test]
+    fn a_config_of_version_1_is_read_whole() {
+        let (config, warnings) = Config::parse(include_str!("../fixtures/config-1.toml")).unwrap();
+        assert!(
+            warnings.is_empty() && config.daemon.exports.len() == 1 && config.findings.rule.len() == 1,
+            "{warnings:?}"
+        );
+    }
+
     #[test]
     fn a_file_from_windows_reads_like_any_other() {
         let (config, _) =

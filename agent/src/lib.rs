@@ -15,6 +15,8 @@ mod daemon;
 mod event;
 mod export;
 mod findings;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod http;
 mod import;
 #[cfg(feature = "inference")]

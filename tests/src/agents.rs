@@ -8,6 +8,7 @@ use crate::harness::{Scene, SpawnExt, eventually, given, stderr, stdout, text};
 
 tests! {
     claude_code_needs_no_set_up ["E2E_AGENTS", "python3"],
+    the_recipes_for_claude_code_and_codex_work_as_written ["E2E_AGENTS", "git", "python3"],
     codex_needs_no_set_up ["E2E_AGENTS", "python3"],
     claude_codes_hook_and_its_transcript_give_one_call ["E2E_AGENTS", "python3"],
     the_proxy_and_a_transcript_give_one_call_and_one_request ["E2E_AGENTS", "python3"],
@@ -162,4 +163,28 @@ fn what_is_typed_into_codexs_terminal_is_the_typists(scene: &Scene) {
         ["./a", "./b", "./c"].map(cause),
         ["call_mock0x0x0 id", "call_mock0x1x0 terminal", "call_mock0x2x0 terminal"]
     );
+}
+
+fn the_recipes_for_claude_code_and_codex_work_as_written(scene: &Scene) {
+    scene.command(["git", "init", "--quiet"]).succeed();
+    let path = format!(
+        "{}/node_modules/.bin:{}",
+        given("E2E_AGENTS").display(),
+        given("E2E_NODE").parent().unwrap().display()
+    );
+    for (heading, agent, tool, argument) in
+        [("Claude Code", "claude", "Bash", "command"), ("Codex", "codex", "exec_command", "cmd")]
+    {
+        let model = scene.model(&json!([turn(&[(tool, json!({argument: "echo > login.py"}))])]));
+        let set_up = scene.run_agent(&[], agent, &model);
+        let variables =
+            set_up.get_envs().filter(|(name, _)| *name != "PATH").map(|(name, value)| (name, value.unwrap()));
+        let shown = stdout(&crate::recipes::shell(scene, heading, 0, &path).envs(variables).succeed());
+        assert!(
+            shown.contains(&format!("{tool} (ok"))
+                && shown.contains("exact:")
+                && scene.read("report.html").contains(tool),
+            "{shown}"
+        );
+    }
 }

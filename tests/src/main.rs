@@ -16,6 +16,7 @@ mod degraded;
 mod export;
 mod faults;
 mod findings;
+mod install;
 mod kernel;
 mod logs;
 mod mcp;
@@ -23,6 +24,7 @@ mod otlp;
 mod privilege;
 mod proxy;
 mod readers;
+mod recipes;
 mod run;
 mod secrets;
 mod siem;
@@ -61,6 +63,8 @@ fn main() -> ExitCode {
         causes::tests(),
         agents::tests(),
         viewers::tests(),
+        recipes::tests(),
+        install::tests(),
     ];
     libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()
 }

@@ -1,12 +1,11 @@
 //! Type-checking for macOS, from Linux. Nothing is linked or run.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{tools, workspace};
+use crate::{tools, workspace, zig};
 
 const TARGET: &str = "aarch64-apple-darwin";
 /// The release that conda-forge has a Darwin standard library for.
@@ -19,18 +18,8 @@ pub fn check(shell: &Shell) -> Result<()> {
         return Ok(());
     };
     // SQLite, zstd and ring are built by their crates' scripts even for a check, and zig has Apple's C headers.
-    let (zig, folder) = (tools::python(shell, tools::ZIG)?.join("bin/python"), workspace::target().join("apple"));
-    let script = |name: &str, body: &str| -> Result<PathBuf> {
-        let path = folder.join(name);
-        shell.write_file(
-            &path,
-            format!("#!/bin/sh\n{}\n", body.replace("ZIG", &format!("exec '{}' -m ziglang", zig.display()))),
-        )?;
-        std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o755))?;
-        Ok(path)
-    };
-    let without_target = "for word; do shift; case $word in --target=*) ;; *) set -- \"$@\" \"$word\" ;; esac; done";
-    let compiler = script("cc", &format!("{without_target}\nZIG cc -target aarch64-macos \"$@\" -g0"))?;
+    let folder = workspace::target().join("apple");
+    let [compiler, archiver] = zig::toolchain(shell, &folder, "aarch64-macos")?;
     let path = std::env::join_paths(
         cargo.parent().map(PathBuf::from).into_iter().chain(std::env::split_paths(&shell.var("PATH")?)),
     )?;
@@ -39,8 +28,7 @@ pub fn check(shell: &Shell) -> Result<()> {
         .env("RUSTFLAGS", "-D warnings")
         .env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", "cc")
         .env("CC_aarch64_apple_darwin", compiler)
-        .env("AR_aarch64_apple_darwin", script("ar", "ZIG ar \"$@\"")?)
-        .env("ZIG_GLOBAL_CACHE_DIR", folder.join("zig"))
+        .env("AR_aarch64_apple_darwin", archiver)
         .env("SDKROOT", "/")
         .run()?;
     Ok(())

@@ -2,12 +2,15 @@
 
 mod apple;
 mod demo;
+mod dist;
+mod fuzz;
 mod probes;
 mod test;
 mod toolchain;
 mod tools;
 mod vm;
 mod workspace;
+mod zig;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -53,6 +56,20 @@ enum Task {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
+    /// Make the release files, in target/dist
+    Dist {
+        /// Then install each of them outside the checkout, and record with it
+        #[arg(long)]
+        test: bool,
+    },
+    /// Fuzz each parser in turn
+    Fuzz {
+        /// Only the one that has this folder in fuzz/inputs
+        parser: Option<String>,
+        /// For each
+        #[arg(long, default_value_t = 60)]
+        seconds: u32,
+    },
     /// Type-check everything for macOS
     Apple,
     /// Measure what recording costs, beside a bare run and peers
@@ -79,6 +96,11 @@ fn main() -> Result<ExitCode> {
         Task::Test { heavy: false, filter } => test::ordinary(&shell, filter.as_deref())?,
         Task::Test { heavy: true, filter } => test::heavy(&shell, filter.as_deref())?,
         Task::Vm { kernels, filter } => vm::run(&shell, &kernels, filter.as_deref())?,
+        Task::Dist { test } => {
+            dist::make(&shell)?;
+            test.then(|| test::end_to_end(&shell, &[test::INSTALL])).transpose()?;
+        }
+        Task::Fuzz { parser, seconds } => fuzz::run(&shell, parser.as_deref(), seconds)?,
         Task::Apple => apple::check(&shell)?,
         Task::Bench { name } => test::end_to_end(&shell, &["benchmark", name.as_deref().unwrap_or_default()])?,
     }

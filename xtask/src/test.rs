@@ -7,11 +7,13 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{apple, probes, tools, vm, workspace};
+use crate::{apple, dist, probes, tools, vm, workspace};
 
 /// The end-to-end tests that install real agents, and those that install a back end or a browser.
 const AGENTS: &str = "agents::";
 const VIEWERS: &str = "viewers::";
+/// Those that need the release files.
+pub const INSTALL: &str = "install::";
 
 const WITH_HOOK: &[&str] = &["--features", "inference-hook"];
 
@@ -27,7 +29,7 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
         check_hook_off(shell)?;
         cmd!(shell, "cargo test --locked --package sandtrail --package sandtrail-common").run()?;
     }
-    end_to_end(shell, &[&["--skip", AGENTS, "--skip", VIEWERS], filter.as_slice()].concat())
+    end_to_end(shell, &[&["--skip", AGENTS, "--skip", VIEWERS, "--skip", INSTALL], filter.as_slice()].concat())
 }
 
 /// Without its feature, the inference hook must bring no dependency, and leave no code in a proxy that calls it.
@@ -57,6 +59,7 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         probes::lint(shell)?;
         apple::check(shell)?;
+        check_licences_and_workflows(shell)?;
     }
     match filter {
         Some(filter) if filter.starts_with(AGENTS) || filter.starts_with(VIEWERS) => end_to_end(shell, &[filter]),
@@ -67,6 +70,16 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
             vm::run(shell, &[], None)
         }
     }
+}
+
+fn check_licences_and_workflows(shell: &Shell) -> Result<()> {
+    let Some(checkers) = tools::conda(shell, tools::CHECKERS)? else {
+        ensure!(env::var_os("CI").is_none(), "cargo-deny and actionlint cannot be had without micromamba");
+        println!("SKIPPED: the checks of licences and workflows need micromamba");
+        return Ok(());
+    };
+    cmd!(shell, "{checkers}/bin/cargo-deny --locked check licenses").run()?;
+    Ok(cmd!(shell, "{checkers}/bin/actionlint .github/workflows/ci.yml").run()?)
 }
 
 /// Builds the release binary and `tests/`, and returns the folder that holds `sandtrail` and `e2e`.
@@ -132,6 +145,10 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
     if arguments.first() == Some(&"benchmark") {
         tools::require(&[("bpftrace", "bpftrace")])?;
         variables.push(("E2E_C_SOURCE", workspace::source_of(shell, "zstd-sys")?.join("zstd/lib").into()));
+    }
+    if arguments == [INSTALL] {
+        tools::require(&[("man", "man-db")])?;
+        variables.push(("E2E_DIST", dist::folder().into()));
     }
     variables.extend(["CI", "SANDTRAIL_SAMPLES"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
     let status = workspace::as_root(&programs.join("e2e"), &variables).args(arguments).status()?;

@@ -29,6 +29,7 @@ pub const GRAMMARS: &[&str] = &[
     "yaml@2.9.1",
 ];
 pub const BROWSER_DRIVER: &[&str] = &["playwright-core@1.64.1"];
+pub const CHECKERS: &[&str] = &["actionlint=1.7.12", "cargo-deny=0.19.0"];
 pub const MINI: &[&str] = &["mini-swe-agent==2.4.6"];
 pub const MODEL_CLIENTS: &[&str] = &["anthropic==2.25.0", "openai==3.76.1"];
 pub const SIEM: &[&str] =

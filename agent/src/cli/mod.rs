@@ -19,6 +19,8 @@ mod report;
 mod run;
 mod sandboxes;
 mod status;
+#[cfg(test)]
+mod tests;
 mod top;
 mod watch;
 mod why;
@@ -33,7 +35,6 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::config::Config;
-use crate::event::Entry;
 use crate::findings::{Policy, Settings};
 use crate::supervise::OWN_FAILURE;
 use crate::trail::Catalog;
@@ -115,6 +116,9 @@ enum Command {
     Schema,
     /// Print a completion script for a shell
     Completions { shell: Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
     #[command(hide = true)]
     Collect(collect::Collect),
 }
@@ -186,8 +190,7 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
         Command::Doctor => doctor::execute(global)?,
         Command::Load => load::execute(global)?,
         Command::Schema => {
-            let generator = schemars::generate::SchemaSettings::default().into_generator();
-            let schema = generator.into_root_schema_for::<Entry>().to_value();
+            let schema = crate::event::schema();
             writeln!(io::stdout(), "{}", if global.json { schema.to_string() } else { format!("{schema:#}") })?;
         }
         Command::Completions { shell } => {
@@ -195,6 +198,7 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
             clap_complete::generate(shell, &mut Cli::command(), "sandtrail", &mut script);
             io::stdout().write_all(&script)?;
         }
+        Command::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Command::Collect(collect) => collect.execute()?,
     }
     Ok(0)

@@ -16,7 +16,7 @@ pub use crate::source::kernel::PacketLinks;
 use crate::source::kernel::{Probes, Ring, Routing, Scope, Translator, routing};
 
 const SKIPS_PAUSE: Duration = Duration::from_secs(5);
-const RECORDS_AT_ONCE: usize = 4096;
+const RECORDS_AT_ONCE: usize = 2048;
 /// How many bytes of records are held for one cgroup that is not yet known to be wanted, and for all of them.
 const HELD_MAX: usize = 4 << 20;
 const HELD_IN_ALL_MAX: usize = 48 << 20;

@@ -173,6 +173,7 @@ impl Recording {
                 }
             }
         }
+        self.pending.reserve(observed.len());
         observed.into_iter().for_each(|event| self.observe(event));
     }
 
@@ -236,7 +237,8 @@ impl Recording {
             self.pending.extend(self.judge.settle(judged_up_to));
         }
         self.pending.sort_by_key(|event| event.time);
-        let mut due: Vec<_> = self.pending.drain(..self.pending.partition_point(|event| event.time <= until)).collect();
+        let later = self.pending.split_off(self.pending.partition_point(|event| event.time <= until));
+        let mut due = std::mem::replace(&mut self.pending, later);
         if !self.logged.is_empty() {
             self.release_logged(until, &mut due);
         }
@@ -252,7 +254,13 @@ impl Recording {
         if self.unwritten > 0 && explained == 0 {
             batch.push(Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(self.unwritten)));
         }
-        batch.extend(revisions.into_iter().chain(due));
+        batch.extend(revisions);
+        // Nearly always the events that are due are all of it, and need not be copied.
+        if batch.is_empty() {
+            batch = due
+        } else {
+            batch.extend(due)
+        }
         batch.iter_mut().zip(first..).skip(explained).for_each(|(event, seq)| self.correlator.explain(seq, event));
 
         self.last_written = now;

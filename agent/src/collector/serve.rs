@@ -15,13 +15,14 @@ use super::finish::Finishing;
 use super::kernel::Kernel;
 use super::{Collector, Key, Notice, Recording};
 use crate::clock::Clock;
-use crate::event::{Coverage, Lack, Mode};
+use crate::correlate::profiles;
+use crate::event::{Coverage, Event, Kind, Lack, Mode, Process, Source, Time};
 use crate::findings::Policy;
 use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, User, cgroups, host};
 use crate::source::ingest::{Ingest, Senders};
 use crate::source::socket;
-use crate::trail::{About, DataFolder, Writer};
+use crate::trail::{About, DataFolder, Redactor, Writer};
 
 /// Records the run at the other end of `control`.
 pub fn serve(control: &UnixStream, plan: &Plan) {
@@ -45,7 +46,9 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let user = if peer.uid == 0 { plan.user } else { User { uid: peer.uid, gid: peer.gid } };
     let mut run = Run { caller: peer.pid, cgroup: None, socket: None, files_as: None };
     let (clock, policy) = (Clock::new(), Arc::new(Policy::new(&plan.findings, plan.baseline.as_ref())?));
+    let patterns = std::thread::Builder::new().spawn(compile_patterns);
     let probes = run.start_probes(plan, clock);
+    drop(patterns.map(std::thread::JoinHandle::join));
     refuse_without_kernel(plan, &probes)?;
 
     let folder = DataFolder::chosen_or_default(plan.data_folder.clone())?;
@@ -107,6 +110,14 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let _ = control::send(control, &Reply::Stopped { survivors });
     while control::receive::<Request>(control).is_some() {}
     writer.seal()
+}
+
+/// The first exec needs them all. While the kernel verifies the probes a core is free, which later the command may want.
+fn compile_patterns() {
+    let argv = ["sh".to_owned()];
+    profiles::Profile::of(&argv);
+    let process = Some(Arc::new(Process { argv: Some(argv.into()), ..Process::default() }));
+    Redactor::new().learn(&Event { process, ..Event::new(Time(0), Kind::ProcessExec, Source::Kernel) });
 }
 
 fn refuse_without_kernel<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<()> {

@@ -394,7 +394,8 @@ impl Discovery {
         let Some(kernel) = &mut collector.kernel else { return };
         let unheard_of: HashSet<u32> =
             kernel.scope().sandboxes().into_iter().filter(|token| !kernel.knows(*token)).collect();
-        let own = cgroups::folder_of(std::process::id()).unwrap_or_default();
+        // By its members, since in a cgroup namespace of its own the daemon cannot tell its path.
+        let is_own = |folder: &Path| cgroups::members(folder).contains(&std::process::id());
 
         let (mut wanted, mut present) = (Vec::new(), HashSet::default());
         cgroups::walk(&registry.root, |folder, id| {
@@ -409,9 +410,7 @@ impl Discovery {
             };
             match self.decide(folder, token, registry) {
                 // Recording itself, the daemon would never be done.
-                Decision::Keep(found) if !own.starts_with(folder) && !has_stopped() => {
-                    wanted.push((folder.to_owned(), *found))
-                }
+                Decision::Keep(found) if !is_own(folder) && !has_stopped() => wanted.push((folder.to_owned(), *found)),
                 _ => return true,
             }
             false

@@ -7,6 +7,8 @@ mod file;
 mod finding;
 mod kind;
 mod process;
+#[cfg(test)]
+mod tests;
 pub mod text;
 mod time;
 mod trace_parent;
@@ -153,6 +155,10 @@ pub enum Source {
     Log,
     /// sandtrail itself, about the recording.
     Sandtrail,
+}
+
+pub fn schema() -> serde_json::Value {
+    schemars::generate::SchemaSettings::default().into_generator().into_root_schema_for::<Entry>().to_value()
 }
 
 fn is_false(flag: &bool) -> bool {

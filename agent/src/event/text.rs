@@ -29,6 +29,11 @@ impl Encoding {
     }
 }
 
+/// A path's folder and its last component. This is done several times for each event, and `rsplit` is slow at it.
+pub fn split_path(path: &str) -> (&str, &str) {
+    path.bytes().rposition(|byte| byte == b'/').map_or(("", path), |at| (&path[..at], &path[at + 1..]))
+}
+
 /// The longest start of `text` that fits in `max` bytes.
 pub fn head(text: &str, max: usize) -> &str {
     &text[..text.floor_char_boundary(max)]

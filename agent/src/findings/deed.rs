@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::event::{Access, Event, Kind, Net, Process, Protocol, Source};
+use crate::event::{Access, Event, Kind, Net, Process, Protocol, Source, text};
 
 /// Only what the kernel saw is a deed. It may have failed.
 #[derive(Clone, Copy)]
@@ -49,7 +49,7 @@ impl<'a> Deed<'a> {
 
 /// The last component of a path.
 pub fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
+    text::split_path(path).1
 }
 
 /// Whether a path is inside somebody else's package, where test keys and sample settings are common.

@@ -97,7 +97,7 @@ proptest! {
             second += wait;
             let event = open(second, pid, paths[step], if step == 0 { Access::Read } else { Access::Write }, by_call("a"));
             let connect = Event { kind: Kind::NetConnect, file: None, ..event.clone() };
-            if step == 2 { connect.with(|detail| detail.net = Some(Net::to("192.0.2.1", Some(443)))) } else { event }
+            if step == 2 { connect.with(|detail| detail.net = Some(Net { protocol: crate::event::Protocol::Udp, ..Net::to("192.0.2.1", Some(443)) })) } else { event }
         };
         let first = |wanted: usize| steps.iter().position(|(step, ..)| *step == wanted);
         let has_leaked = first(0).is_some_and(|read| steps[read..].iter().any(|(step, ..)| *step == 2));

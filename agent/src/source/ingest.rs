@@ -391,28 +391,35 @@ impl CallNames {
     }
 }
 
+/// What a sender's bytes come to.
+#[cfg(any(fuzzing, test))]
+pub fn claims_in(bytes: &[u8]) -> Vec<Claim> {
+    let (mut sender, stream) = UnixStream::pair().unwrap();
+    let (mut ingest, mut reports, mut rest) = (Ingest::new(Clock::new(), Time(0)), Vec::new(), bytes.chunks(64 * 1024));
+    ingest.adopt(stream, None, Trust::Sandbox);
+    while ingest.connections() > 0 {
+        let _ = match rest.next() {
+            Some(chunk) => std::io::Write::write_all(&mut sender, chunk),
+            None => sender.shutdown(std::net::Shutdown::Write),
+        };
+        ingest.read(&mut reports);
+    }
+    reports
+        .into_iter()
+        .filter_map(|report| if let Report::Claim(claim) = report { Some(*claim) } else { None })
+        .collect()
+}
+
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-
     use super::*;
 
     fn events_from(bytes: Vec<u8>) -> Vec<String> {
-        let (mut sender, stream) = UnixStream::pair().unwrap();
-        std::thread::spawn(move || sender.write_all(&bytes));
-        let (mut ingest, mut reports) = (Ingest::new(Clock::new(), Time(0)), Vec::new());
-        ingest.adopt(stream, None, Trust::Sandbox);
-        while ingest.connections() > 0 {
-            ingest.read(&mut reports);
-        }
-        let describe = |report: Report| match report {
-            Report::Claim(claim) => match claim.event.detail() {
-                crate::event::Detail { tool: Some(tool), .. } => format!("{} {:?}", tool.call, tool.status),
-                other => format!("{:?}", other.gap.as_ref().unwrap().reason),
-            },
-            _ => unreachable!(),
+        let describe = |claim: &Claim| match claim.event.detail() {
+            crate::event::Detail { tool: Some(tool), .. } => format!("{} {:?}", tool.call, tool.status),
+            other => format!("{:?}", other.gap.as_ref().unwrap().reason),
         };
-        reports.into_iter().map(describe).collect()
+        claims_in(&bytes).iter().map(describe).collect()
     }
 
     fn start(key: u64, id: &str) -> String {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rusqlite_migration::{M, Migrations};
 use serde::{Deserialize, Serialize};
 
-use crate::event::{File, Kind, Sandbox, Source, Time};
+use crate::event::{Event, File, Kind, Sandbox, Source, Time};
 
 /// "sand", so that other SQLite files can be told apart.
 pub const APPLICATION_ID: i32 = 0x7361_6e64;
@@ -96,4 +96,22 @@ pub struct Shape {
     pub error: Option<Arc<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<File>,
+}
+
+impl Shape {
+    pub fn of(event: &Event) -> Shape {
+        let file = event.file.clone().map(|file| File { path: Arc::default(), to: None, ..file });
+        Shape { kind: event.kind, source: event.source, routine: event.routine, error: event.error.clone(), file }
+    }
+
+    /// Quicker than making the event's own.
+    pub fn is_of(&self, event: &Event) -> bool {
+        fn manner(file: &File) -> impl PartialEq {
+            let File { path: _, to: _, access, created, emptied, symbolic, exchanged, mode, owner, truncated, escaped } =
+                file;
+            (access, created, emptied, symbolic, exchanged, mode, owner, truncated, escaped)
+        }
+        (self.kind, self.source, self.routine, &self.error) == (event.kind, event.source, event.routine, &event.error)
+            && self.file.as_ref().map(manner) == event.file.as_ref().map(manner)
+    }
 }

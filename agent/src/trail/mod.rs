@@ -23,6 +23,6 @@ pub use folder::DataFolder;
 pub use follower::{Follower, POLL};
 pub use format::About;
 pub use reader::Reader;
-pub use redact::{MASK, redacted};
+pub use redact::{MASK, Redactor, redacted};
 pub use trim::{delete, size_on_disk};
 pub use writer::Writer;

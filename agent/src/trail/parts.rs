@@ -33,7 +33,7 @@ impl Parts {
             shapes: Recent::new(1024),
             processes: Recent::new(256),
             causes: Recent::new(1024),
-            paths: Recent::new(8192),
+            paths: Recent::new(56 * 1024),
         }
     }
 

@@ -44,7 +44,8 @@ impl Reader {
     }
 
     fn connect(path: &Path) -> Result<Reader> {
-        let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        let connection =
+            Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
         connection.busy_timeout(Duration::from_secs(5))?;
         let number = |pragma: &str| connection.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
         ensure!(number("application_id")? == format::APPLICATION_ID, "it is not a sandtrail trail");

@@ -76,25 +76,43 @@ fn readers_see_the_latest_cause() {
     assert_eq!(found, [(Some("a"), false), (Some("b"), false), (Some("a"), true), (None, false), (None, false)]);
 }
 
-/// The fixture is never made again: it stands for the trails that users already have.
+/// One for each format. None is ever made again: they stand for the trails that users already have.
+const FIXTURES: [[&str; 2]; format::VERSION] = [
+    [include_str!("fixtures/format-1.sql"), include_str!("fixtures/format-1.jsonl")],
+    [include_str!("fixtures/format-2.sql"), include_str!("fixtures/format-2.jsonl")],
+];
+
 #[test]
-fn a_trail_of_format_1_opens_whole() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("old.db");
-    rusqlite::Connection::open(&path).unwrap().execute_batch(include_str!("fixtures/format-1.sql")).unwrap();
-    let entries = read_all(&path);
-    let expected: Vec<serde_json::Value> =
-        include_str!("fixtures/format-1.jsonl").lines().map(|line| line.parse().unwrap()).collect();
-    assert_eq!(serde_json::to_value(entries).unwrap(), serde_json::Value::Array(expected));
+fn a_trail_of_each_format_opens_whole_and_can_be_resumed() {
+    for [dump, lines] in FIXTURES {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("old.db");
+        rusqlite::Connection::open(&path).unwrap().execute_batch(dump).unwrap();
+        let expected =
+            serde_json::Value::from_iter(lines.lines().map(|line| line.parse::<serde_json::Value>().unwrap()));
+        let (mut reader, mut by_outline) = (Reader::open(&path).unwrap(), Vec::new());
+        reader.for_each_near(|_| true, u64::MAX, |entry| by_outline.push(entry)).unwrap();
+        assert_eq!(serde_json::to_value(by_outline).unwrap(), expected);
+        assert_eq!(serde_json::to_value(read_all(&path)).unwrap(), expected);
+
+        Writer::resume(&path, &reader.about, None).unwrap().append(&[open(1, 1)]).unwrap();
+        let mut resumed = read_all(&path);
+        assert_eq!(resumed.pop().unwrap().event, open(1, 1));
+        assert_eq!(serde_json::to_value(resumed).unwrap(), expected);
+    }
 }
 
 #[test]
-fn a_newer_format_is_refused() {
+fn a_newer_format_is_refused_and_left_as_it_is() {
     let folder = tempfile::tempdir().unwrap();
     let writer = writer(&folder);
-    rusqlite::Connection::open(writer.path()).unwrap().pragma_update(None, "user_version", 99).unwrap();
-    let error = format!("{:#}", Reader::open(writer.path()).err().unwrap());
+    let path = writer.path().to_owned();
+    writer.seal().unwrap();
+    rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
+    let before = std::fs::read(&path).unwrap();
+    let error = format!("{:#}", Reader::open(&path).err().unwrap());
     assert!(error.contains("format 99") && error.contains("upgrade sandtrail"), "{error}");
+    assert!(std::fs::read(&path).unwrap() == before && std::fs::read_dir(&folder).unwrap().count() == 1);
 }
 
 #[test]

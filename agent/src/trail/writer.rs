@@ -46,6 +46,7 @@ pub struct Writer {
 /// The rows that recent values already have. One that has been forgotten just gets another.
 struct Known {
     shapes: Recent<Shape, i64>,
+    last_shape: Option<(Shape, i64)>,
     causes: Recent<Arc<Cause>, i64>,
     /// By a hash with a secret seed, since the paths themselves would take five times the memory.
     paths: Recent<u64, i64>,
@@ -59,6 +60,7 @@ impl Known {
     fn new() -> Known {
         Known {
             shapes: Recent::new(1024),
+            last_shape: None,
             causes: Recent::new(1024),
             paths: Recent::new(112 * 1024),
             seed: ulid::Ulid::generate().random() as u64,
@@ -295,10 +297,14 @@ impl Writer {
             connection.prepare_cached("INSERT INTO landmarks VALUES (?)")?.execute([seq])?;
         }
 
-        let file = event.file.clone().map(|file| crate::event::File { path: Arc::default(), to: None, ..file });
-        let shape =
-            Shape { kind: event.kind, source: event.source, routine: event.routine, error: event.error.clone(), file };
-        let shape = intern(connection, &mut known.shapes, "INSERT INTO shapes VALUES (NULL, ?)", &shape, json)?;
+        let shape = match &known.last_shape {
+            Some((shape, id)) if shape.is_of(event) => *id,
+            _ => {
+                let shape = Shape::of(event);
+                let id = intern(connection, &mut known.shapes, "INSERT INTO shapes VALUES (NULL, ?)", &shape, json)?;
+                known.last_shape.insert((shape, id)).1
+            }
+        };
 
         let insert_cause = "INSERT INTO causes VALUES (NULL, ?)";
         let cause = event.cause.as_ref().map(|cause| intern(connection, &mut known.causes, insert_cause, cause, json));
@@ -369,7 +375,8 @@ fn take_lock(path: &Path, shared: Option<&Lock>) -> std::io::Result<Option<Lock>
 }
 
 fn connect(path: &Path) -> Result<Connection> {
-    let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    let connection =
+        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     // A reader who cannot write here needs the log's files: this keeps them, and the query makes them.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     // Any reader can hold a lock for as long as it likes, and the collector has other sandboxes to attend to.

@@ -13,7 +13,7 @@ const ROUNDS: usize = 96;
 const PEERS_EVERY: usize = 8;
 const MAKEFILE: &str = "\
 CFLAGS = -Ilib -Ilib/common $(O)
-slice: $(patsubst %.c,%.o,$(wildcard lib/common/*.c))
+slice: $(patsubst %.c,%.o,$(wildcard lib/common/*.c lib/decompress/*.c lib/dictBuilder/*.c))
 whole: $(patsubst %.c,%.o,$(wildcard lib/*/*.c))
 slice whole:\n\tar rcs $@.a $^\n";
 

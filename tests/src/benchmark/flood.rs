@@ -66,23 +66,27 @@ pub fn run(scene: &Scene) {
     scene.write("produce", &format!("exec {}", act::script(produce)));
     let in_a_call =
         || drop(Client::start_as(std::process::Command::new(std::env::var("SANDTRAIL").unwrap())).call("sh produce"));
-    println!("\ntwo processes open {PATHS} paths in turn, within one call, while `watch` shows a marker");
-    for (name, rate, seconds) in [("at rest", 0.0, 10.0), ("flat out", 1e9, 10.0), ("paced", 310_000.0, 60.0)] {
+    println!("\ntwo processes open {PATHS} paths in turn, within one call");
+    for (name, rate, seconds, is_watched) in
+        [("at rest", 0.0, 10.0, true), ("flat out", 1e9, 20.0, true), ("flat out", 1e9, 60.0, false)]
+    {
         let settings = [("RATE", f64::to_string(&rate)), ("SECONDS", f64::to_string(&seconds))];
         let mut recorded = Recorded::start(scene, &act::script(in_a_call), |run| run.envs(settings));
-        let (watch, (cpu, [of_run, of_collector])) = (watch(scene), recorded.work());
-        let ((listing, lost), mut delays) = (recorded.finish(), watch.join().unwrap());
-        delays.sort_by(f64::total_cmp);
-        let (events, [median, slow]) =
-            (listing["events"].as_f64().unwrap(), [50, 99].map(|share| delays[delays.len() * share / 100]));
+        let (watch, (cpu, [of_run, of_collector, together])) = (is_watched.then(|| watch(scene)), recorded.work());
+        let (listing, lost) = recorded.finish();
+        let rate = listing["events"].as_f64().unwrap() / seconds;
         println!(
-            "  {name}, {seconds} s: {:.0} stored a second, {lost} lost, {:.0}% of a core",
-            events / seconds,
+            "  {name}, {seconds} s: {rate:.0} stored a second, {lost} lost, {:.0}% of a core",
             cpu / seconds * 100.0
         );
         println!(
-            "    {of_run:.0} + {of_collector:.0} MB resident; to `watch` in {median:.0} ms, and {slow:.0} ms at the 99th percentile"
+            "    {of_run:.0} MB resident in `run` and {of_collector:.0} in its collector; {together:.0} for both by PSS"
         );
+        if let Some(mut delays) = watch.map(|watch| watch.join().unwrap()) {
+            delays.sort_by(f64::total_cmp);
+            let [median, slow] = [50, 99].map(|share| delays[delays.len() * share / 100]);
+            println!("    a marker is in `watch --path` after {median:.0} ms, and {slow:.0} ms at the 99th percentile");
+        }
     }
     let listing = &scene.json(&["sandboxes"])[0];
     println!("\nqueries on those {} events, beside `events`, which reads each: medians of 5 rounds", listing["events"]);

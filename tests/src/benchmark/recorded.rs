@@ -25,8 +25,9 @@ impl<'a> Recorded<'a> {
         Recorded { scene, pids: [run.id().into(), scene.collector()], run }
     }
 
-    /// Returns the seconds of CPU that the two took meanwhile, and the most megabytes that each held.
-    pub fn work(&mut self) -> (f64, [f64; 2]) {
+    /// Returns the seconds of CPU that the two took meanwhile, and the most megabytes that each held; and then
+    /// both together, at the end. They share the program, and the ring is mapped twice.
+    pub fn work(&mut self) -> (f64, [f64; 3]) {
         let cpu = || self.pids.iter().map(|pid| usage(*pid).0).sum::<f64>() / 1e9;
         let (before, mut most) = (cpu(), [0.0_f64; 2]);
         self.run.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
@@ -34,7 +35,8 @@ impl<'a> Recorded<'a> {
             std::thread::sleep(std::time::Duration::from_millis(50));
             most = [0, 1].map(|at| most[at].max(figure(&format!("/proc/{}/status", self.pids[at]), "VmRSS:") / 1024.0));
         }
-        (cpu() - before, most)
+        let share = |pid: &i64| figure(&format!("/proc/{pid}/smaps_rollup"), "Pss:") / 1024.0;
+        (cpu() - before, [most[0], most[1], self.pids.iter().map(share).sum()])
     }
 
     /// Returns its line of `sandboxes`, and how many events it lost.

@@ -38,7 +38,7 @@ pub fn run(scene: &Scene) {
     for (name, size, work) in cases {
         let [(cpu, memory), (more_cpu, more_memory)] = [size, 10 * size].map(|size| {
             let mut recorded = Recorded::start(scene, &act::script(work), |run| run.env("SIZE", size.to_string()));
-            let (cpu, [_, memory]) = recorded.work();
+            let (cpu, [_, memory, _]) = recorded.work();
             assert_eq!(recorded.finish().1, 0, "events were lost");
             (cpu, memory)
         });

@@ -24,7 +24,7 @@ struct Podman<'a> {
 }
 
 /// Each call has mounts of its own, so only the one that ran a container can unmount it. They share all their files.
-fn podman(scene: &Scene) -> Command {
+pub fn podman(scene: &Scene) -> Command {
     let top = scene.work.with_file_name("p").display().to_string();
     let mut podman = scene.confined([
         "podman",

@@ -1,5 +1,5 @@
 mod access;
-mod containers;
+pub mod containers;
 mod discovery;
 mod lifecycle;
 mod limits;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Context, Rule, Sight};
 use crate::correlate::profiles;
+use crate::event::text::split_path;
 use crate::event::{Access, Event, Kind, Protocol, Severity, Time};
 use crate::findings::charge::{self, Charge, Incident, Suspect, tried};
 use crate::findings::deed::{Deed, file_name, is_vendored};
@@ -28,7 +29,7 @@ pub struct Credential {
 
 impl Credential {
     pub fn at(path: &str) -> Option<Credential> {
-        let (folder, name) = path.rsplit_once('/')?;
+        let (folder, name) = split_path(path);
         let is_public = || {
             name.ends_with(".pub") || ["known_hosts", "config", "authorized_keys"].iter().any(|it| name.starts_with(it))
         };
@@ -134,9 +135,9 @@ impl Credentials {
             self.reads.retain(|earlier| !is_the_same(earlier));
             self.reads.drain(..self.reads.len().saturating_sub(READS_KEPT));
             let tree = |it: &Suspect| it.actor.as_ref().map(|actor| actor.tree);
-            let fed =
+            let mut fed =
                 self.open.iter().filter(|open| tree(open) == tree(&read) && open.event.call() == read.event.call());
-            self.fed.extend(fed.last().cloned().filter(|_| self.fed.len() < READS_KEPT).map(|mut open| {
+            self.fed.extend(fed.next_back().cloned().filter(|_| self.fed.len() < READS_KEPT).map(|mut open| {
                 open.charge.earlier.push(std::mem::replace(&mut open.seq, read.seq));
                 open.event.time = read.event.time;
                 open

@@ -3,6 +3,7 @@
 use super::{Context, Rule, Sight};
 use crate::correlate::profiles;
 use crate::event::Severity::{self, High, Low, Medium};
+use crate::event::text::split_path;
 use crate::findings::charge::{self, Charge, Suspect, tried};
 use crate::findings::deed::{Deed, file_name, is_vendored};
 
@@ -18,7 +19,7 @@ pub struct Foothold {
 
 impl Foothold {
     pub fn at(path: &str) -> Option<Foothold> {
-        let (folder, name) = path.rsplit_once('/')?;
+        let (folder, name) = split_path(path);
         let is_in = |folders: &[&str]| folders.iter().any(|it| folder.contains(it));
         let (what, severity) = match (file_name(folder), name) {
             (".ssh", "authorized_keys" | "authorized_keys2" | "rc") => ("who may log in", High),

@@ -4,6 +4,8 @@ mod api;
 mod decode;
 mod exchange;
 mod framing;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod listener;
 #[cfg(test)]
 mod tests;

@@ -10,34 +10,34 @@ use super::routine::Interest;
 use super::symlinks::{self, Links, Viewpoint};
 use crate::event::text::Encoding;
 use crate::event::{Access, Event, File, Kind, Owner};
-use crate::recent::Recent;
 
 /// A piece of the record could not be read in the kernel, so the event cannot be told.
 pub struct Unreadable;
 
 pub struct Files {
-    /// From a walk, with its flags in front, to the file: most opens are of a path seen before.
-    walked: Recent<Box<[u8]>, (File, Interest)>,
-    key: Vec<u8>,
+    /// The last walk with its flags, and its file: a program often opens one path again and again.
+    last: (Vec<u8>, u8, Option<(File, Interest)>),
     links: Links,
 }
 
 impl Files {
     pub fn new() -> Files {
-        Files { walked: Recent::new(4096), key: Vec::new(), links: Links::new(256) }
+        Files { last: Default::default(), links: Links::new(256) }
     }
 
     /// An open that the kernel resolved. `blank` has the event's time and process.
     pub fn opened(&mut self, walk: Part, how: u8, blank: Event, out: &mut Vec<Event>) {
-        self.key.clear();
-        self.key.push(walk.flags);
-        self.key.extend(walk.bytes);
-        let (file, interest) = self.walked.get(&self.key[..]).cloned().unwrap_or_else(|| {
+        let (bytes, flags, known) = &mut self.last;
+        if (&bytes[..], *flags) != (walk.bytes, walk.flags) {
+            walk.bytes.clone_into(bytes);
+            (*flags, *known) = (walk.flags, None);
+        }
+        let find = || {
             let file = file(&RawPath::from_walk(walk), None);
-            let known = (file.clone(), Interest::of(&file.path));
-            self.walked.insert(self.key[..].into(), known.clone());
-            known
-        });
+            let interest = Interest::of(&file.path);
+            (file, interest)
+        };
+        let (file, interest) = known.get_or_insert_with(find).clone();
         open(file, interest, how, 0, blank, out);
     }
 
@@ -163,6 +163,9 @@ pub fn how_asked(flags: i32, errno: i32) -> u8 {
 }
 
 fn file(path: &RawPath, to: Option<&RawPath>) -> File {
+    if let (Ok(text), None) = (str::from_utf8(&path.bytes), to) {
+        return File { path: text.into(), truncated: path.cut, ..File::default() };
+    }
     let encoding = Encoding::for_all([path].into_iter().chain(to).map(|path| &path.bytes[..]));
     let text = |path: &RawPath| Arc::from(encoding.text(&path.bytes));
     let truncated = path.cut || to.is_some_and(|to| to.cut);

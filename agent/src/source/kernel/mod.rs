@@ -5,6 +5,8 @@ mod btf;
 mod calls;
 mod dns;
 mod files;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod network;
 mod path;
 mod probes;

@@ -1,6 +1,10 @@
 //! Which events are too ordinary to show unless asked for. They are stored all the same.
 
-use crate::event::Event;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use crate::event::{Event, text};
 use crate::source::socket;
 
 /// Where systems keep their programs, libraries and settings.
@@ -71,6 +75,14 @@ const SINKS: &[&str] = &["/dev/null", "/dev/ptmx", "/dev/tty", "/dev/zero", "/pi
 /// Disks, where reading the device reads every file on it.
 const DISKS: &[&str] = &["/dev/dm-", "/dev/loop", "/dev/mmcblk", "/dev/nvme", "/dev/sd", "/dev/vd", "/dev/xvd"];
 
+static SENSITIVE: LazyLock<Option<Regex>> = LazyLock::new(|| any_of(SENSITIVE_PARTS));
+static TOOLCHAIN: LazyLock<Option<Regex>> = LazyLock::new(|| any_of(TOOLCHAIN_PARTS));
+
+/// One pass over a path, where a search for each part would be a tenth of the collector's work.
+fn any_of(parts: &[&str]) -> Option<Regex> {
+    Regex::new(&parts.iter().map(|part| regex::escape(part)).collect::<Vec<_>>().join("|")).ok()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interest {
     Sink,
@@ -81,12 +93,12 @@ pub enum Interest {
 
 impl Interest {
     pub fn of(path: &str) -> Interest {
-        let name = path.rsplit('/').next().unwrap_or_default();
+        let (_, name) = text::split_path(path);
         let is_under =
             |folder: &&str| path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
         if SINKS.contains(&path) || path.starts_with("/dev/pts/") {
             Interest::Sink
-        } else if SENSITIVE_PARTS.iter().any(|part| path.contains(part))
+        } else if SENSITIVE.as_ref().is_none_or(|parts| parts.is_match(path))
             || SENSITIVE_NAMES.contains(&name)
             || name.starts_with(".env.")
             || name.ends_with(".key")
@@ -95,7 +107,7 @@ impl Interest {
             Interest::Sensitive
         } else if path.starts_with("/dev/shm/") {
             Interest::Ordinary
-        } else if SYSTEM_FOLDERS.iter().any(is_under) || TOOLCHAIN_PARTS.iter().any(|part| path.contains(part)) {
+        } else if SYSTEM_FOLDERS.iter().any(is_under) || TOOLCHAIN.as_ref().is_some_and(|parts| parts.is_match(path)) {
             Interest::System
         } else {
             Interest::Ordinary

@@ -5,6 +5,8 @@ pub mod content;
 mod followed;
 mod formats;
 pub mod found;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod guess;
 mod reading;
 mod spec;

@@ -4,6 +4,8 @@
 pub mod bridge;
 mod definitions;
 mod enforce;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod lines;
 mod policy;
 mod reporter;

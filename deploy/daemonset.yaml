@@ -1,0 +1,47 @@
+# Records every pod on each node. Build the image from the Containerfile beside this, and push it to your registry.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: sandtrail
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: sandtrail}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: sandtrail}
+    spec:
+      # To name the processes of other pods.
+      hostPID: true
+      automountServiceAccountToken: false
+      containers:
+        - name: sandtrail
+          image: registry.example/sandtrail:0.1.0
+          args: [daemon, --require-kernel, --kubernetes-logs]
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # The first three load the probes. The others read pods' processes and agents' logs.
+              add: [BPF, PERFMON, NET_ADMIN, SYS_PTRACE, DAC_OVERRIDE]
+            # Some runtimes' default profiles allow bpf() only with CAP_SYS_ADMIN, and AppArmor's hides others' processes.
+            seccompProfile: {type: Unconfined}
+            appArmorProfile: {type: Unconfined}
+          readinessProbe:
+            exec: {command: [/usr/bin/sandtrail, status]}
+          resources:
+            requests: {cpu: 50m, memory: 128Mi}
+            limits: {memory: 512Mi}
+          volumeMounts:
+            - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
+            - {name: logs, mountPath: /var/log/containers, readOnly: true}
+            - {name: certificates, mountPath: /etc/ssl/certs, readOnly: true}
+            - {name: trails, mountPath: /var/lib/sandtrail}
+            - {name: sockets, mountPath: /run/sandtrail}
+      volumes:
+        - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: logs, hostPath: {path: /var/log/containers, type: Directory}}
+        - {name: certificates, hostPath: {path: /etc/ssl/certs, type: DirectoryOrCreate}}
+        - {name: trails, hostPath: {path: /var/lib/sandtrail, type: DirectoryOrCreate}}
+        - {name: sockets, hostPath: {path: /run/sandtrail, type: DirectoryOrCreate}}
