@@ -15,10 +15,15 @@ mod daemon;
 mod event;
 mod export;
 mod findings;
+mod folder;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
+mod hash;
 mod http;
 mod import;
+#[cfg(test)]
+mod layers;
+mod mcp;
 #[cfg(feature = "inference")]
 mod proxy;
 mod recent;

@@ -9,8 +9,9 @@ use serde_json::{Map, Value, json};
 use super::Global;
 use crate::collector::control;
 use crate::event::VERSION;
+use crate::folder::DataFolder;
 use crate::source::{Claim, hook};
-use crate::trail::{self, DataFolder};
+use crate::trail;
 use crate::view::text::command_line;
 
 #[derive(Args)]

@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::Global;
 use crate::event::Mode;
+use crate::folder::DataFolder;
 use crate::import::{self, Destination, Inputs, Outcome, Totals};
 use crate::source::logs::Format;
-use crate::trail::DataFolder;
 use crate::view::summary::{next_command, reader_for, requests};
 use crate::view::text::{bytes, count, inert, number};
 

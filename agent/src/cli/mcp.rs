@@ -8,8 +8,9 @@ use clap::Args;
 use super::Global;
 use crate::collector::{self, control};
 use crate::http::{self, Guard, GuardOptions};
-use crate::source::mcp::bridge::{Bridge, Placement};
-use crate::source::mcp::{Policy, Reporter, tap};
+use crate::mcp::bridge::{Bridge, Placement};
+use crate::mcp::{Reporter, tap};
+use crate::source::mcp::Policy;
 use crate::supervise::{Ending, Signals, program_name};
 
 #[derive(Args)]

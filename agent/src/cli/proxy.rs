@@ -59,7 +59,7 @@ impl Proxy {
         let url = format!("http://{}", listener.local_addr()?);
         let reporters = Reporters::new(self.sandbox, self.capture.wanted(), global.data_dir.clone(), global.policy()?);
         proxy::serve(listener, guard, self.upstream.clone(), proxy::client()?, reporters.hooks())?;
-        super::announce(&url, &format!("listening at {url}, for {}", proxy::shown(&self.upstream)), global)?;
+        super::announce(&url, &format!("listening at {url}, for {}", http::client::shown(&self.upstream)), global)?;
         ending.wait();
         reporters.finish();
         Ok(())

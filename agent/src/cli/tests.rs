@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::CommandFactory;
 
 use crate::event::{GapReason, Kind, name_of};
+use strum::VariantArray;
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
@@ -48,7 +49,7 @@ fn every_type_gap_and_rule_is_in_the_manual() {
         })
     };
     assert_eq!(Kind::ALL.iter().find(|kind| !has_row(kind)), None);
-    assert_eq!(GapReason::ALL.iter().find(|reason| !events.contains(&format!("| `{}` |", name_of(reason)))), None);
+    assert_eq!(GapReason::VARIANTS.iter().find(|reason| !events.contains(&format!("| `{}` |", name_of(reason)))), None);
     assert_eq!(crate::findings::BUILT_IN.iter().find(|rule| !findings.contains(&format!("`{rule}`"))), None);
 }
 
@@ -64,10 +65,10 @@ fn the_stated_limits_are_the_codes() {
         ("events", "a line of a log | 16 MiB", "agent/src/source/logs/reading.rs", "LINE_MAX: usize = 16 << 20;"),
         ("events", "128 bytes; 4 KiB", "agent/src/source/claim.rs", "TEXT_MAX: usize = 4096;"),
         ("events", "an MCP message | 16 MiB", "agent/src/source/mcp/lines.rs", "MESSAGE_MAX: usize = 16 << 20;"),
-        ("events", "a tap's backlog | 4 MiB", "agent/src/source/mcp/reporter.rs", "BACKLOG_MAX: usize = 4 << 20;"),
-        ("events", "each | 128; 256", "agent/src/source/ingest.rs", "OPEN_CALLS_MAX: usize = 256;"),
+        ("events", "a tap's backlog | 4 MiB", "agent/src/mcp/reporter.rs", "BACKLOG_MAX: usize = 4 << 20;"),
+        ("events", "each | 128; 256", "agent/src/source/ingest/connection.rs", "OPEN_CALLS_MAX: usize = 256;"),
         ("events", "100,000 items", "agent/src/view/effects.rs", "ITEMS_MAX: usize = 100_000;"),
-        ("daemon", "8 MB a second", "agent/src/source/ingest.rs", "RATE_MAX: f64 = 8e6;"),
+        ("daemon", "8 MB a second", "agent/src/source/ingest/mod.rs", "RATE_MAX: f64 = 8e6;"),
         ("daemon", "16 globs", "agent-common/src/kernel/scope.rs", "GLOBS_MAX: usize = 16;"),
         ("inference", "Up to 96 MiB wait", "agent-common/src/inference/queue.rs", "QUEUED_MAX: usize = 96 << 20;"),
         ("findings", "500 findings of one rule", "agent/src/findings/judge.rs", "FINDINGS_MAX: u32 = 500;"),

@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use crate::event::Kind;
+use crate::folder::DataFolder;
 use crate::source::socket::{self, DaemonPaths};
 use crate::trail::{Catalog, Reader};
 
@@ -45,7 +46,7 @@ impl Running {
 
     /// That of a run's own collector, beside its trails; or else the daemon's.
     fn socket(&self) -> PathBuf {
-        let own = self.trail.ancestors().nth(3).unwrap_or(&self.trail).join(format!("sockets/{}.sock", self.id));
+        let own = DataFolder::holding(&self.trail).map(|folder| folder.socket_of_run(&self.id)).unwrap_or_default();
         let is_the_daemons =
             !own.exists() && Reader::open(&self.trail).is_ok_and(|reader| reader.about.identity.is_some());
         if is_the_daemons { DaemonPaths::of(self.data_folder.as_deref()).ingest } else { own }

@@ -302,9 +302,8 @@ impl Recording {
         let is_known_damaged = self.inspected.replace(now).is_none();
         let Some(harm) = self.writer.harm().or(is_known_damaged.then_some("damaged")) else { return };
         let (lost, problem) = (self.writer.next_seq() - 1, format!("the trail was {harm}"));
-        let gap = Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(lost))
-            .with(|detail| detail.gap.iter_mut().for_each(|gap| gap.problem = Some(problem.clone())));
-        let start = self.mark_of(Kind::SandboxStart, now);
+        let gap = Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(lost)).because(problem.clone());
+        let start = Event::mark(now, Kind::SandboxStart, &self.coverage);
         // Those that wait have been promised their numbers.
         self.unwritten += std::mem::take(&mut self.blocked).len() as u64;
         self.correlator.retract(0);
@@ -364,12 +363,8 @@ impl Recording {
     }
 
     fn mark(&mut self, kind: Kind, time: Time) {
-        self.pending.push(self.mark_of(kind, time));
+        self.pending.push(Event::mark(time, kind, &self.coverage));
         self.store(Time::MAX, time);
-    }
-
-    fn mark_of(&self, kind: Kind, time: Time) -> Event {
-        Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(self.coverage.clone()))
     }
 
     fn enter(&mut self, claim: Claim) -> Option<Event> {
@@ -382,7 +377,7 @@ impl Recording {
     fn take_note(&mut self, event: &mut Event) {
         self.verdicts.learn(event);
         if let Some(gap) = &event.detail().gap {
-            self.lost = self.lost.saturating_add(gap.count.unwrap_or(1));
+            self.lost = self.lost.saturating_add(gap.lost());
         }
     }
 

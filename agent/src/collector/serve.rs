@@ -18,11 +18,12 @@ use crate::clock::Clock;
 use crate::correlate::profiles;
 use crate::event::{Coverage, Event, Kind, Lack, Mode, Process, Source, Time};
 use crate::findings::Policy;
+use crate::folder::DataFolder;
 use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, User, cgroups, host};
 use crate::source::ingest::{Ingest, Senders};
 use crate::source::socket;
-use crate::trail::{About, DataFolder, Redactor, Writer};
+use crate::trail::{About, Redactor, Writer};
 
 /// Records the run at the other end of `control`.
 pub fn serve(control: &UnixStream, plan: &Plan) {
@@ -59,7 +60,8 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     }
     let about = About::new(plan.name.clone(), Some(user.name()), clock.now());
     let trails = folder.prepare_trails(&user, None)?;
-    let socket = folder.prepare_sockets()?.join(format!("{}.sock", about.sandbox.id));
+    folder.prepare_sockets()?;
+    let socket = folder.socket_of_run(&about.sandbox.id);
     let mut ingest = run.listen(socket.clone(), user, clock)?;
     control::send(control, &Reply::Prepared { socket })?;
 

@@ -11,9 +11,10 @@ use super::{Collector, Recording};
 use crate::clock::Clock;
 use crate::event::{Coverage, Mode, Time, Trust};
 use crate::findings::Policy;
+use crate::folder::DataFolder;
 use crate::sandbox::{User, host};
 use crate::source::ingest::Ingest;
-use crate::trail::{About, DataFolder, Writer};
+use crate::trail::{About, Writer};
 
 /// Returns the stream to report on, and the thread that seals the trail once that is closed.
 pub fn standalone(

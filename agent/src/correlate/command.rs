@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 use super::profiles;
+use crate::event::text::file_name;
 
 const COMMAND_KEYS: &[&str] = &["command", "cmd", "script", "code", "argv"];
 const SEARCH_WORDS_MAX: usize = 128;
@@ -113,7 +114,7 @@ fn is_script_flag(argument: &str) -> bool {
 }
 
 fn is_interpreter(program: &str) -> bool {
-    let name = program.rsplit('/').next().unwrap_or_default();
+    let name = file_name(program);
     matches!(name, "sh" | "ash" | "bash" | "dash" | "fish" | "ksh" | "zsh" | "busybox") || name.starts_with("python")
 }
 

@@ -7,8 +7,9 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use crate::event::{Event, Kind, Source, Status, Time, Tool, Trust, milliseconds};
+use crate::hash::{digest, fingerprint};
 use crate::recent::Recent;
-use crate::source::{Claim, RecordId, Seat, digest, fingerprint};
+use crate::source::{Claim, RecordId, Seat};
 
 const OPEN_MAX: usize = 1024;
 /// How many calls to servers are kept, to be matched with those of a source that has other ids.

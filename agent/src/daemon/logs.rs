@@ -15,11 +15,12 @@ use foldhash::{HashMap, HashSet};
 use super::registry::{Found, LOGGED, Registry};
 use crate::collector::{Collector, Key};
 use crate::event::{Event, Health};
+use crate::folder::DataFolder;
 use crate::recent::Recent;
 use crate::sandbox::User;
 use crate::source::logs::tailer::{self, Task};
 use crate::source::logs::{Batch, Checkpoint, Feed, LogSpec};
-use crate::trail::{DataFolder, Reader};
+use crate::trail::Reader;
 use crate::view::sentence;
 
 const OWNER: &str = "host:";

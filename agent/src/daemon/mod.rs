@@ -6,6 +6,7 @@ mod inbox;
 mod kubernetes;
 mod logs;
 mod outsiders;
+mod packets;
 mod registry;
 mod retention;
 mod runs;
@@ -40,8 +41,8 @@ use crate::config::{self, Config, Probes};
 use crate::event::{Event, Health, Lack};
 use crate::export::{Backlog, Destination};
 use crate::findings::Policy;
+use crate::folder::DataFolder;
 use crate::sandbox::{cgroups, host, process};
-use crate::trail::DataFolder;
 
 /// How often the daemon looks up when it has something to wait for, and when it has not.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
@@ -174,7 +175,7 @@ impl Daemon {
                 Notice::Lost => discovery.scan_soon(),
                 Notice::Connected(key, from, to) => self.outsiders.connected(key, from, to),
                 Notice::Server(key, bridge, pid) => collector.record_server(key, bridge, pid, |kernel, folder| {
-                    (!registry.watches_packets_of(folder)).then(|| kernel.watch_packets(folder).ok())?
+                    (!registry.packets.are_watched_in(folder)).then(|| kernel.watch_packets(folder).ok())?
                 }),
                 Notice::Closed(key, writer) => {
                     self.outsiders.forget(key);

@@ -11,16 +11,17 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
-use crate::collector::kernel::PacketLinks;
+use super::packets::Packets;
 use crate::collector::{Collector, Key, Recording};
 use crate::event::text::head;
 use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time, Trust};
 use crate::findings::Policy;
-use crate::sandbox::{User, cgroups, host};
+use crate::folder::{DataFolder, id_of, owner_of};
+use crate::sandbox::{User, host};
 use crate::source::ingest::Ingest;
 use crate::source::logs::container::Stream;
 use crate::trail::lock::{self, Lock};
-use crate::trail::{About, DataFolder, Reader, Writer};
+use crate::trail::{About, Reader, Writer};
 
 const NAME_MAX: usize = 253;
 /// The start of the identity of a sandbox that is only a name in a log.
@@ -92,8 +93,7 @@ pub struct Registry {
     pub no_probes: Option<Lack>,
     /// The unfinished trails of an earlier daemon, by identity.
     orphans: HashMap<String, PathBuf>,
-    /// Where the packet programs are attached, with that cgroup's id. None is beneath another, or it would see packets twice.
-    packets: BTreeMap<PathBuf, (Option<u64>, PacketLinks)>,
+    pub packets: Packets,
     /// Sealing waits for the disk and for watchers, so another thread does it.
     sealer: Sender<Job>,
 }
@@ -104,7 +104,8 @@ impl Registry {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
         let (sealer, jobs) = mpsc::channel::<Job>();
         std::thread::spawn(move || jobs.into_iter().for_each(|job| job()));
-        let (members, identities, names, containers, orphans, packets) = Default::default();
+        let (members, identities, names, containers, orphans) = Default::default();
+        let packets = Packets::new(root.clone());
         let mut registry = Registry {
             root,
             complaint: None,
@@ -168,7 +169,7 @@ impl Registry {
         since: Time,
         collector: &mut Collector,
     ) -> Option<Key> {
-        let packets = self.watch_packets_of(folder, collector);
+        let packets = self.packets.watch_sandbox(folder, collector);
         // A sandbox that lived for a moment has left only its parent to ask.
         let owner = || folder.ancestors().find_map(|folder| std::fs::metadata(folder).ok()).map_or(0, |it| it.uid());
         let user = Some(found.user.unwrap_or_else(|| User::with_uid(owner())));
@@ -197,10 +198,7 @@ impl Registry {
         self.complaint = complaint;
         let (key, Recording { logs, writer, .. }) =
             key.ok().and_then(|key| Some((key, collector.recordings.get_mut(&key)?)))?;
-        // A trail is `UID/ID.db`.
-        let part =
-            |path: Option<&Path>| path.and_then(Path::file_stem).unwrap_or_default().to_string_lossy().into_owned();
-        let (id, owner) = (part(Some(writer.path())), part(writer.path().parent()).parse().unwrap_or(0));
+        let (id, owner) = (id_of(writer.path()), owner_of(writer.path()).unwrap_or(0));
         logs.is_on_host &= found.image.is_none() && found.labels.is_empty();
         found.output.into_iter().for_each(|stream| logs.follow_container(Stream { since, ..stream }));
         self.identities.insert(found.identity, key);
@@ -221,11 +219,6 @@ impl Registry {
 
     pub fn is_open_to(&self, key: Key, uid: u32) -> bool {
         self.names.get(&key).is_some_and(|its| [0, User::current().uid, its.owner].contains(&uid))
-    }
-
-    /// Whether the packet probes see a cgroup already.
-    pub fn watches_packets_of(&self, folder: &Path) -> bool {
-        folder.ancestors().any(|above| self.packets.get(above).is_some_and(|(id, _)| cgroups::id(above) == *id))
     }
 
     /// Without probes, a container is a sandbox from when its runtime says that it runs.
@@ -264,13 +257,8 @@ impl Registry {
     pub fn forget(&mut self, key: Key) -> Option<String> {
         self.members.retain(|_, member| member.key != key);
         self.identities.retain(|_, other| *other != key);
-        self.prune_packets();
+        self.packets.prune();
         self.names.remove(&key).map(|its| its.name)
-    }
-
-    /// Drops the links to cgroups that have been removed.
-    pub fn prune_packets(&mut self) {
-        self.packets.retain(|folder, (id, _)| cgroups::id(folder) == *id);
     }
 
     /// `kept` is dropped once that is done.
@@ -318,28 +306,6 @@ impl Registry {
     pub fn refuse_tap(&self, token: u32, collector: &mut Collector) {
         if let Some(member) = self.members.get(&token) {
             collector.note(member.key, Event::gap(collector.clock.now(), Source::Mcp, GapReason::TableFull, None));
-        }
-    }
-
-    /// Attaches at the parent, so that one pair of links serves all its sandboxes and is there before the next one;
-    /// but never at the root.
-    pub fn watch_packets_of(&mut self, sandbox: &Path, collector: &mut Collector) -> Option<Lack> {
-        self.watch_packets_in(sandbox.parent().filter(|parent| *parent != self.root).unwrap_or(sandbox), collector)
-    }
-
-    /// Returns what is lacking if it cannot be done.
-    pub fn watch_packets_in(&mut self, folder: &Path, collector: &mut Collector) -> Option<Lack> {
-        if self.watches_packets_of(folder) {
-            return None;
-        }
-        self.prune_packets();
-        match collector.kernel.as_mut()?.watch_packets(folder) {
-            Ok(links) => {
-                self.packets.retain(|other, _| !other.starts_with(folder));
-                self.packets.insert(folder.to_owned(), (cgroups::id(folder), links));
-                None
-            }
-            Err(lack) => Some(lack),
         }
     }
 

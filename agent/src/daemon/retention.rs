@@ -10,7 +10,8 @@ use super::registry::Registry;
 use crate::collector::{Collector, Key};
 use crate::config::Retention;
 use crate::event::Time;
-use crate::trail::{self, DataFolder, Writer, lock};
+use crate::folder::DataFolder;
+use crate::trail::{self, Writer, lock};
 
 /// A trail is measured after this many events, or after a second if it has had any.
 const EVENTS_BETWEEN_CHECKS: u64 = 2000;

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::inbox::{Message, Post};
 use crate::event::Time;
+use crate::http::client;
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
@@ -58,7 +59,7 @@ struct Connection {
 }
 
 pub fn follow(socket: &Path, since: Time, post: Post) -> Result<Follower> {
-    let client = crate::export::http_client().tls_certs_only([]).unix_socket(socket.to_owned()).build()?;
+    let client = client::through_socket(socket)?;
     let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let wanted = Arc::new(());
     let mut connection = Connection { socket: socket.to_owned(), post, wanted: Arc::downgrade(&wanted), since };

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::clients;
 use super::inbox::Post;
+use crate::folder::DataFolder;
 use crate::source::socket::{self, DaemonPaths, Peer};
-use crate::trail::DataFolder;
 
 /// Placing a tap takes several reads of procfs, so no more than this many are taken in each window.
 const ACCEPTS_MAX: usize = 32;

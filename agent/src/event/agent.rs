@@ -6,50 +6,38 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::is_false;
+use serde_with::skip_serializing_none;
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tool {
     /// The id under which the call was first seen. Absent where no call is meant, as on `tool.define`.
     #[serde(default, skip_serializing_if = "str::is_empty")]
     pub call: Arc<str>,
     /// On `tool.seen`: the id that this source has for it, if that is another.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub alias: Option<Arc<str>>,
     /// The call that this one is a part of, such as the one that started its subagent.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<Arc<str>>,
     /// The `inference.id` of the reply that asked for it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub inference: Option<String>,
     pub name: Arc<str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub server: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments: Option<serde_json::Value>,
     pub trust: Trust,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<Status>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<f64>,
     /// The W3C trace context that the client sent with it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
     /// The process that its result says it ran in, as the agent numbers it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
     /// The number of the terminal that its result says it has left open.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub terminal: Option<u32>,
     /// On `tool.define`, as are the next three.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub annotations: Option<serde_json::Value>,
     /// The rest of the definition, such as its `title` and `inputSchema`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub definition: Option<serde_json::Value>,
     /// A hash of the whole definition, from before any of it was cut or masked.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
     /// The arguments or the definition were cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
@@ -78,50 +66,35 @@ pub enum Status {
 }
 
 /// One request to a model. A count that is unknown is absent.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Inference {
     pub id: String,
     /// From a proxy: the server's own id for its reply.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub response_id: Option<String>,
     /// From a proxy: the server.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub provider: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<Status>,
     /// Cached ones included.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub input_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub output_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_read_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_write_tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub first_token_ms: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<f64>,
     /// The tool calls that the reply asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub calls: Vec<Arc<str>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub http_status: Option<u16>,
     /// From a proxy: the W3C trace context that the request carried.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
     /// The type or code of the server's error; or `broken_off`. Never its message, which can quote a key.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// Only with `--capture`: the end of the conversation's text, or `sha256:` and the hash of the request's body.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt: Option<String>,
     /// Only with `--capture`: the start of the reply's text, or the hash of all of it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reply: Option<String>,
     /// Its log ended before it said that the reply was whole. A later import brings the counts up to date.
     #[serde(default, skip_serializing_if = "is_false")]
@@ -132,25 +105,19 @@ pub struct Inference {
 }
 
 /// A verdict on the event's `net` or `tool`.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Policy {
     pub action: Action,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
     /// The program that asked, as the log names it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub program: Option<String>,
     /// Its pid, as the log numbers it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
     /// Of an HTTP request.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
 }
 
@@ -163,14 +130,13 @@ pub enum Action {
 }
 
 /// The record in another program's log that an event was read from.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Log {
     /// The same wherever and however often the record is read.
     pub id: String,
     /// What sort of record it is, in the log's own words.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub class: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     /// A string of the record was cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]

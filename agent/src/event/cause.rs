@@ -4,18 +4,17 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::is_false;
+use super::{ProcessId, is_false};
+use serde_with::skip_serializing_none;
 
 /// Which tool call caused an event, and how sure that is. On `cause.update`, the new cause.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Cause {
     /// Equals a `tool.call`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<Arc<str>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tool: Option<Arc<str>>,
     pub certainty: Certainty,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<Evidence>,
     /// The call had already ended.
     #[serde(default, skip_serializing_if = "is_false")]
@@ -24,10 +23,8 @@ pub struct Cause {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub candidates: Vec<Arc<str>>,
     /// With `none`: why no call is named.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
     /// With `harness`, where it is known: whose housekeeping it is. An agent's name, or `sandtrail`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub owner: Option<Arc<str>>,
 }
 
@@ -94,4 +91,15 @@ pub enum Reason {
 impl Reason {
     /// How long a cause can be `pending`.
     pub const PENDING_MAX: Duration = Duration::from_secs(15);
+}
+
+/// Which earlier events get the new `cause`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Update {
+    /// Every event so far of this process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<ProcessId>,
+    /// These events, by `seq`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<u64>,
 }

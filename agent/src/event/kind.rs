@@ -1,3 +1,4 @@
+use anyhow::{Result, anyhow};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -62,4 +63,16 @@ impl Kind {
     pub fn family(self) -> &'static str {
         self.name().split('.').next().unwrap_or_default()
     }
+}
+
+/// A type or a family, as a user names it.
+pub fn parse_type(wanted: &str) -> Result<&'static str> {
+    let mut names: Vec<_> = Kind::ALL.iter().flat_map(|kind| [kind.family(), kind.name()]).collect();
+    names.sort_unstable();
+    names.dedup();
+    names
+        .iter()
+        .copied()
+        .find(|name| *name == wanted.trim())
+        .ok_or_else(|| anyhow!("the types are {}", names.join(", ")))
 }

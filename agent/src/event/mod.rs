@@ -6,7 +6,9 @@ mod detail;
 mod file;
 mod finding;
 mod kind;
+mod net;
 mod process;
+mod recording;
 #[cfg(test)]
 mod tests;
 pub mod text;
@@ -22,9 +24,12 @@ pub use detail::*;
 pub use file::*;
 pub use finding::*;
 pub use kind::*;
+pub use net::*;
 pub use process::*;
+pub use recording::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 pub use time::*;
 pub use trace_parent::*;
 
@@ -53,14 +58,13 @@ impl Entry {
 }
 
 /// All but `id` and `name` appear only on `sandbox.start`, `sandbox.stop` and `finding`.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sandbox {
     pub id: String,
     pub name: String,
     /// Whose sandbox it is.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
@@ -99,6 +103,19 @@ impl Event {
         Event::new(time, Kind::Gap, source).with(|detail| detail.gap = Some(gap))
     }
 
+    /// A gap, with what is wrong.
+    pub fn because(mut self, problem: String) -> Event {
+        if let Some(gap) = self.detail.as_mut().and_then(|detail| detail.gap.as_mut()) {
+            gap.problem = Some(problem);
+        }
+        self
+    }
+
+    /// The start or the stop of a sandbox.
+    pub fn mark(time: Time, kind: Kind, coverage: &Coverage) -> Event {
+        Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(coverage.clone()))
+    }
+
     pub fn health(time: Time, part: &str, complaint: Option<String>) -> Event {
         let health = Health::new(part.to_owned(), complaint);
         Event::new(time, Kind::Health, Source::Sandtrail).with(|detail| detail.health = Some(health))
@@ -122,6 +139,28 @@ impl Event {
     /// The call, if this event tells of its start, its end or a verdict on it.
     pub fn told_call(&self) -> Option<&Tool> {
         self.detail().tool.as_ref().filter(|_| !matches!(self.kind, Kind::ToolDefine | Kind::Finding))
+    }
+
+    /// The tool that it is about, or that caused it.
+    pub fn tool_name(&self) -> Option<&Arc<str>> {
+        self.detail().tool.as_ref().map(|tool| &tool.name).or_else(|| self.cause.as_ref()?.tool.as_ref())
+    }
+
+    /// Whether it is a known agent's housekeeping, as far as is known for now.
+    pub fn is_housekeeping(&self) -> bool {
+        self.cause.as_ref().is_some_and(|cause| cause.owner.is_some())
+    }
+
+    pub fn is_denial(&self) -> bool {
+        self.detail().policy.as_ref().is_some_and(|policy| policy.action == Action::Deny)
+    }
+
+    /// Its files, the program and the script that it starts, and its socket.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        let files = self.file.iter().flat_map(|file| [Some(&*file.path), file.to.as_deref()]);
+        let executed = self.process.iter().filter(|_| self.kind == Kind::ProcessExec);
+        let programs = executed.flat_map(|process| [process.exe.as_deref(), process.script.as_deref()]);
+        files.chain(programs).chain(self.detail().net.iter().map(|net| net.path.as_deref())).flatten()
     }
 
     /// The call that this event surely is, or is a part of.

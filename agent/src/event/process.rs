@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::is_false;
+use serde_with::skip_serializing_none;
 
 /// A pid and the process's start in clock ticks since boot, as `4121-88213441`. It survives the reuse of pids.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
@@ -41,6 +42,7 @@ impl TryFrom<String> for ProcessId {
 /// The fields from `argv` to `capabilities` appear only on `process.exec`; `argv` and `cwd` also on the
 /// `process.join` of one that was running before its sandbox was found. `id`, `pid` and `uid` are absent only where
 /// another monitor's log tells of a process.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Process {
     #[serde(default, skip_serializing_if = "is_unknown")]
@@ -48,41 +50,29 @@ pub struct Process {
     #[serde(default, skip_serializing_if = "is_unknown")]
     pub pid: u32,
     /// The pid inside the process's own PID namespace, where that differs.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub inner_pid: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<ProcessId>,
     /// The program that runs: for a script, its interpreter. On a refused exec, the one that was asked for.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub exe: Option<Arc<str>>,
     /// The program is a memfd, in no file system.
     #[serde(default, skip_serializing_if = "is_false")]
     pub in_memory: bool,
     /// The real user id, as the host numbers it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub uid: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub argv: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
     /// Those of `CODEX_TOOL_CALL_ID`, `SANDTRAIL_CALL` and `TRACEPARENT` that are set.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
     /// What its proxy variables say. No other variable is recorded.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub proxy: Option<Arc<Proxy>>,
     /// The `#!` script that `exe` interprets.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub script: Option<String>,
     /// The effective user id, where it differs from `uid`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub euid: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub no_new_privs: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub seccomp: Option<Seccomp>,
     /// The effective set, in its own user namespace, in hexadecimal as `CapEff` in `/proc/PID/status`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub capabilities: Option<String>,
     /// A string here was cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
@@ -118,4 +108,14 @@ pub enum Seccomp {
     Disabled,
     Strict,
     Filter,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Exit {
+    pub code: Option<i32>,
+    /// The name of the signal that ended the process, as `SIGKILL`.
+    pub signal: Option<String>,
+    /// Since the fork.
+    pub duration_ms: f64,
 }

@@ -2,6 +2,9 @@
 
 use std::fmt::Write;
 
+/// What stands in place of a secret.
+pub const MASK: &str = "[redacted]";
+
 /// How the strings of one object are written. If any of them is not UTF-8, all are escaped, so that one flag on the
 /// object tells a reader how to get the bytes back.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +35,11 @@ impl Encoding {
 /// A path's folder and its last component. This is done several times for each event, and `rsplit` is slow at it.
 pub fn split_path(path: &str) -> (&str, &str) {
     path.bytes().rposition(|byte| byte == b'/').map_or(("", path), |at| (&path[..at], &path[at + 1..]))
+}
+
+/// The last component of a path.
+pub fn file_name(path: &str) -> &str {
+    split_path(path).1
 }
 
 /// The longest start of `text` that fits in `max` bytes.

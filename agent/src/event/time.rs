@@ -33,6 +33,11 @@ pub fn milliseconds(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1000.0
 }
 
+/// Zero for what is no length of time.
+pub fn from_milliseconds(milliseconds: f64) -> Duration {
+    Duration::try_from_secs_f64(milliseconds / 1000.0).unwrap_or_default()
+}
+
 fn saturate(nanoseconds: i128) -> Time {
     Time(nanoseconds.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
 }

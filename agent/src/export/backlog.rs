@@ -11,8 +11,9 @@ use super::parcel::pack;
 use super::trace::Tracer;
 use super::{Cursors, Delivery, Destination, Flusher, Parcel, SETTLE, Standing};
 use crate::event::Time;
+use crate::folder::{DataFolder, id_of};
 use crate::recent::Recent;
-use crate::trail::{About, DataFolder, Reader};
+use crate::trail::{About, Reader};
 
 /// All in `seq`.
 #[derive(Clone, Copy, Default)]
@@ -159,7 +160,7 @@ impl Feed {
         let (parcels, cursor) = self.read(&trail, progress).unwrap_or_else(|error| {
             log::warn!("{error:#}; its events up to seq {} are not exported", progress.settled);
             // Its id is all that is left of it.
-            let id = trail.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+            let id = id_of(&trail);
             let mut about = About::new(id.clone(), None, Time::now());
             about.sandbox.id = id;
             (vec![Parcel::overtaken(&about, progress.sent, progress.settled)], progress.settled)

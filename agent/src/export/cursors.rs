@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::folder::DataFolder;
+
 #[derive(Clone)]
 pub struct Cursors(PathBuf);
 
@@ -13,9 +15,7 @@ impl Cursors {
 
     /// Those of `run` and `export`. They are the user's, who may not be able to write beside the trail.
     pub fn of_user(key: &str, data_folder: Option<&Path>) -> Cursors {
-        let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let own =
-            state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|state| state.join("sandtrail"));
+        let own = DataFolder::of_user().map(|folder| folder.0);
         Cursors(data_folder.map(Path::to_owned).or(own).unwrap_or_default().join("sent").join(key))
     }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::{Parcel, Signal, Sink, Standing, Target, otlp, severity};
 use crate::event::Severity;
-use crate::source::fingerprint;
+use crate::hash::fingerprint;
 
 pub struct Destination {
     pub name: String,

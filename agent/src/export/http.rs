@@ -12,6 +12,7 @@ use url::Url;
 
 use super::Outcome;
 use crate::event::Time;
+use crate::http::client;
 
 const RESPONSE_MAX: usize = 64 * 1024;
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -29,7 +30,7 @@ impl Poster {
         ca_file: Option<&Path>,
         adjust: impl FnOnce(ClientBuilder) -> ClientBuilder,
     ) -> Result<Poster> {
-        let mut client = super::http_client().redirect(redirect::Policy::none()).timeout(TIMEOUT);
+        let mut client = client::own().redirect(redirect::Policy::none()).timeout(TIMEOUT);
         // Plain HTTP must work on a host that has no certificates at all.
         if url.scheme() == "http" {
             client = client.tls_certs_only([]);

@@ -32,21 +32,6 @@ use self::standing::Standing;
 /// How long an event waits, at the least, for its cause to be revised before it is exported.
 pub const SETTLE: Duration = Duration::from_millis(500);
 
-/// The start of every HTTP client that speaks for sandtrail.
-pub fn http_client() -> reqwest::ClientBuilder {
-    bare_http_client().user_agent(concat!("sandtrail/", env!("CARGO_PKG_VERSION")))
-}
-
-pub fn bare_http_client() -> reqwest::ClientBuilder {
-    choose_cryptography();
-    reqwest::Client::builder().http1_only()
-}
-
-fn choose_cryptography() {
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build and cross-build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-}
-
 /// What a target opens: one, but for OTLP, which has one for each signal.
 type Sinks = Vec<Box<dyn Sink>>;
 

@@ -11,6 +11,7 @@ use super::severity;
 use crate::event::text::head;
 use crate::event::{Access, Entry, Event, Kind, Net, Process, Severity, Status, name_of};
 use crate::view::{self, text::command_line};
+use serde_with::skip_serializing_none;
 
 const BASE: u32 = 0;
 const FILE: u32 = 1001;
@@ -22,18 +23,17 @@ const API: u32 = 6003;
 const OTHER: u32 = 99;
 
 /// The parts that every event has are structs, since building them as JSON values would halve the rate.
+#[skip_serializing_none]
 #[derive(Serialize)]
 struct Ocsf<'a> {
     class_uid: u32,
     category_uid: u32,
     activity_id: u32,
-    #[serde(skip_serializing_if = "Option::is_none")]
     activity_name: Option<&'a str>,
     type_uid: u32,
     time: i64,
     severity_id: u8,
     status_id: u8,
-    #[serde(skip_serializing_if = "Option::is_none")]
     status_code: Option<&'a str>,
     message: String,
     metadata: Metadata<'a>,
@@ -219,7 +219,7 @@ fn of_finding(entry: &Entry, process: Option<&RawValue>) -> Value {
     let (event, detail, sandbox) = (&entry.event, entry.event.detail(), &entry.sandbox);
     let Some(finding) = &detail.finding else { return json!({}) };
     let user = sandbox.user.as_ref().map(|name| json!({"name": name}));
-    let tool = detail.tool.as_ref().map(|tool| &tool.name).or(event.cause.as_ref().and_then(|it| it.tool.as_ref()));
+    let tool = event.tool_name();
     let related: Vec<_> = finding.events.iter().map(|seq| json!({"uid": format!("{}-{seq}", sandbox.id)})).collect();
     let mut evidence = json!({
         "actor": {"process": process, "user": user, "app_name": sandbox.name},

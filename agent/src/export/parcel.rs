@@ -34,9 +34,8 @@ impl From<Entry> for Parcel {
 impl Parcel {
     /// Stands for the events after `sent` and up to `last`, which were removed first. It has the `seq` of the last.
     pub fn overtaken(about: &About, sent: u64, last: u64) -> Parcel {
-        let problem = Some("before they were exported".to_owned());
         let event = Event::gap(Time::now(), Source::Sandtrail, GapReason::Retention, Some(last.saturating_sub(sent)))
-            .with(|detail| detail.gap.iter_mut().for_each(|gap| gap.problem.clone_from(&problem)));
+            .because("before they were exported".into());
         let Sandbox { id, name, .. } = about.sandbox.clone();
         let sandbox = Arc::new(Sandbox { id, name, ..Sandbox::default() });
         Entry { v: event::VERSION, seq: last, host: about.host.clone(), sandbox, event }.into()

@@ -3,15 +3,14 @@
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
 
-use crate::event::{Action, Condition, Event, Severity};
+use crate::event::{Condition, Event, Severity};
 
 pub fn of(event: &Event) -> Option<Severity> {
     let detail = event.detail();
-    let is_denied = detail.policy.as_ref().is_some_and(|policy| policy.action == Action::Deny);
     let is_degraded = detail.health.as_ref().is_some_and(|health| health.state == Condition::Degraded);
     match &detail.finding {
         Some(finding) => Some(finding.severity),
-        None if is_denied || is_degraded || detail.gap.is_some() => Some(Severity::Medium),
+        None if event.is_denial() || is_degraded || detail.gap.is_some() => Some(Severity::Medium),
         None => (event.error.is_some() && !event.routine).then_some(Severity::Low),
     }
 }

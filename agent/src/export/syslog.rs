@@ -15,6 +15,7 @@ use url::Url;
 
 use super::{Outcome, Parcel, Sink, Sinks, Target, fill_batch, http, ocsf, severity};
 use crate::event::{Entry, Severity};
+use crate::http::client;
 
 /// With its header, this is within rsyslog's 8,096 bytes. It would take the excess for a message of its own.
 const EVENT_MAX: usize = 7600;
@@ -36,7 +37,7 @@ struct Syslog {
 
 pub fn open(target: &Target) -> Result<Sinks> {
     let url = target.url(["tls", "tcp"])?;
-    super::choose_cryptography();
+    client::choose_cryptography();
     let tls = match &target.ca_file {
         _ if url.scheme() == "tcp" => None,
         None => Some(ClientConfig::with_platform_verifier()?),

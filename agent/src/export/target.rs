@@ -8,7 +8,7 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{Signal, Sinks, severity};
-use crate::event::Severity;
+use crate::event::{Severity, parse_type};
 
 type Opener = fn(&Target) -> Result<Sinks>;
 
@@ -67,9 +67,7 @@ impl FromStr for Target {
         for option in parts {
             match option.split_once('=').unwrap_or((option, "")) {
                 ("all", "") => target.all = true,
-                ("types", list) => {
-                    target.types = list.split('+').map(crate::view::parse_type).collect::<Result<_>>()?
-                }
+                ("types", list) => target.types = list.split('+').map(parse_type).collect::<Result<_>>()?,
                 ("severity", least) => target.severity = severity::parse(least)?,
                 ("signals", list) if kind == "otlp" => {
                     target.signals = list.split('+').map(Signal::parse).collect::<Result<_>>()?

@@ -4,14 +4,15 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::correlate::profiles;
-use crate::event::{Entry, Exit, Inference, Kind, Process, ProcessId, Source, Status, Time, Tool, TraceParent};
+use crate::event::{
+    Entry, Exit, Inference, Kind, Process, ProcessId, Source, Status, Time, Tool, TraceParent, from_milliseconds,
+};
 use crate::recent::Recent;
 use crate::trail::Reader;
 
@@ -92,9 +93,7 @@ impl Tracer {
     /// Returns the place of the event's cause, and the spans that it ends.
     pub fn follow(&mut self, Entry { event, .. }: &Entry, reader: &mut Reader) -> Result<(Option<Place>, Vec<Span>)> {
         let (detail, mut spans) = (event.detail(), Vec::new());
-        let before = |duration_ms: Option<f64>| {
-            event.time - Duration::try_from_secs_f64(duration_ms.unwrap_or(0.0) / 1000.0).unwrap_or_default()
-        };
+        let before = |duration_ms: Option<f64>| event.time - from_milliseconds(duration_ms.unwrap_or(0.0));
         if let Some(request) = &detail.inference {
             self.learn_request(request);
             let place = self.place_of_request(&request.id);

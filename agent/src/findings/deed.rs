@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::event::{Access, Event, Kind, Net, Process, Protocol, Source, text};
+use crate::event::{Access, Event, Kind, Net, Process, Protocol, Source};
 
 /// Only what the kernel saw is a deed. It may have failed.
 #[derive(Clone, Copy)]
@@ -45,11 +45,6 @@ impl<'a> Deed<'a> {
         let Deed::Connect(net) = self else { return None };
         (net.protocol != Protocol::Unix && net.address.is_some() && !net.is_a_lookup()).then_some(net)
     }
-}
-
-/// The last component of a path.
-pub fn file_name(path: &str) -> &str {
-    text::split_path(path).1
 }
 
 /// Whether a path is inside somebody else's package, where test keys and sample settings are common.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::deed::file_name;
+use crate::event::text::file_name;
 use crate::event::text::head;
 use crate::event::{Event, Kind, Process, ProcessId, Proxy, Reason, Source, Time};
 use crate::recent::Recent;

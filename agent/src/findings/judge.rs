@@ -11,8 +11,8 @@ use super::family::Family;
 use super::rules::{self, Context, Rule, Sight};
 use super::settings::Policy;
 use crate::event::{Event, Finding, GapReason, Kind, ProcessId, Reason, Severity, Source, Time, Tool};
+use crate::hash::fingerprint;
 use crate::recent::Recent;
-use crate::source::fingerprint;
 
 /// How long a suspect waits for its cause to be revised, and for the rest of its incident.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -243,6 +243,5 @@ fn sentence(suspects: &[Suspect]) -> String {
 
 fn overflow(Suspect { event, charge, .. }: &Suspect, count: Option<u64>, how: &str) -> Event {
     let problem = format!("findings of {} {how}", charge.rule);
-    Event::gap(event.time, Source::Sandtrail, GapReason::TableFull, count)
-        .with(|detail| detail.gap.iter_mut().for_each(|gap| gap.problem = Some(problem.clone())))
+    Event::gap(event.time, Source::Sandtrail, GapReason::TableFull, count).because(problem)
 }

@@ -188,10 +188,7 @@ impl Conditions {
         let (detail, exe) = (event.detail(), event.process.as_ref().and_then(|process| process.exe.as_deref()));
         let script = actor.and_then(|actor| actor.script.as_deref());
         let is_path = |globs: &GlobSet| {
-            let files = event.file.iter().flat_map(|file| [Some(&*file.path), file.to.as_deref()]);
-            let run = [exe, script].into_iter().filter(|_| event.kind == Kind::ProcessExec);
-            let sockets = detail.net.iter().map(|net| net.path.as_deref());
-            files.chain(run).chain(sockets).flatten().any(|path| globs.is_match(path))
+            event.paths().chain(script.filter(|_| event.kind == Kind::ProcessExec)).any(|path| globs.is_match(path))
         };
         let is_program = |globs: &GlobSet| {
             let names = [actor.map(|actor| &*actor.name), event.process.as_ref().and_then(|process| process.name())];
@@ -211,7 +208,7 @@ impl Conditions {
 
     /// An agent puts `mcp__SERVER__` before the name that a server gives its tool, and either will do.
     pub fn fit_tool(&self, event: &Event) -> bool {
-        let name = event.detail().tool.as_ref().map(|tool| &tool.name).or_else(|| event.cause.as_ref()?.tool.as_ref());
+        let name = event.tool_name();
         let mut names = name.into_iter().flat_map(|name| [Some(&**name), name.rsplit("__").next()]).flatten();
         self.tool.as_ref().is_none_or(|globs| names.any(|name| globs.is_match(name)))
     }

@@ -1,5 +1,6 @@
-//! What the proxy and the bridge share: an HTTP/1.1 server, and the guards in front of it.
+//! The HTTP/1.1 server of the proxy and the bridge, the guards in front of it, and clients.
 
+pub mod client;
 mod guard;
 
 use std::convert::Infallible;

@@ -14,8 +14,8 @@ use indicatif::ProgressBar;
 pub use self::input::{Inputs, Totals};
 pub use self::target::Outcome;
 use self::target::Target;
+use crate::folder::DataFolder;
 use crate::source::Claim;
-use crate::trail::DataFolder;
 
 const TRAILS_MAX: usize = 200;
 

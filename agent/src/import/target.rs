@@ -10,11 +10,12 @@ use serde::Serialize;
 
 use super::facts::Facts;
 use crate::correlate::Ledger;
-use crate::event::{Coverage, Event, Kind, Mode, Source, Time};
+use crate::event::{Coverage, Event, Kind, Mode, Time};
+use crate::folder::DataFolder;
 use crate::recent::Recent;
 use crate::sandbox::{User, host};
 use crate::source::Claim;
-use crate::trail::{About, DataFolder, Reader, Writer};
+use crate::trail::{About, Reader, Writer};
 
 /// What an import added to a trail.
 #[derive(Debug, Default, Serialize)]
@@ -168,9 +169,7 @@ impl Target {
     }
 
     fn mark(&mut self, kind: Kind, time: Time) {
-        self.pending.push(
-            Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(self.coverage.clone())),
-        );
+        self.pending.push(Event::mark(time, kind, &self.coverage));
     }
 
     /// A revision or a finding names events by their numbers in the trail that it came from.

@@ -1,7 +1,6 @@
 //! A streaming reverse proxy for model APIs, built on the inference hook as any other proxy would be.
 
 mod body;
-pub mod redirect;
 pub mod shared;
 mod websocket;
 
@@ -64,13 +63,8 @@ struct Route {
     ends: Ends,
 }
 
-/// An upstream as it may be shown: with no password and no query.
-pub fn shown(upstream: &Url) -> String {
-    format!("{}{}", upstream.origin().ascii_serialization(), upstream.path().trim_end_matches('/'))
-}
-
 pub fn client() -> Result<Client> {
-    let builder = crate::export::bare_http_client().redirect(reqwest::redirect::Policy::none());
+    let builder = http::client::bare().redirect(reqwest::redirect::Policy::none());
     builder.connect_timeout(CONNECT_PATIENCE).build().context("cannot set up TLS; are there CA certificates?")
 }
 
@@ -110,7 +104,7 @@ impl Proxy {
                 let cause = anyhow::Error::from(error.without_url());
                 return refusal(
                     StatusCode::BAD_GATEWAY,
-                    &format!("cannot reach {}: {}", shown(&self.upstream), cause.root_cause()),
+                    &format!("cannot reach {}: {}", http::client::shown(&self.upstream), cause.root_cause()),
                 );
             }
         };

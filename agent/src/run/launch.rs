@@ -10,9 +10,9 @@ use anyhow::{Context, Result, bail};
 use nix::unistd::{geteuid, setsid};
 
 use crate::collector::control::{self, Plan, Reply, Request};
+use crate::folder::DataFolder;
 use crate::sandbox::host;
 use crate::source::socket;
-use crate::trail::DataFolder;
 
 /// Returns the socket to a collector: the daemon; else one that sudo started, if this process lacks only privileges;
 /// else its own.

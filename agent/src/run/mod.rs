@@ -1,12 +1,11 @@
 //! The unprivileged side of `run`: it has a collector started, starts the command, and reads the trail as it grows.
 
-pub mod gate;
 mod inherited;
 mod launch;
 mod link;
-#[cfg(not(feature = "inference"))]
-mod no_redirect;
 mod outputs;
+#[cfg_attr(not(feature = "inference"), path = "no_redirect.rs")]
+mod redirect;
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -19,16 +18,14 @@ use sandtrail_common::ingest::{Capture, SOCKET_VARIABLE};
 use self::inherited::Inherited;
 pub use self::launch::relaunch_detached;
 use self::link::Link;
-#[cfg(not(feature = "inference"))]
-use self::no_redirect::Redirect;
 pub use self::outputs::Outputs;
+use self::redirect::Redirect;
 use crate::collector::control::{Plan, Reply, Request};
 use crate::event::{Coverage, Mode};
-#[cfg(feature = "inference")]
-use crate::proxy::redirect::Redirect;
+use crate::folder::id_of;
 use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, User, capabilities, cgroups};
-use crate::supervise::{self, Ending, Signals, Witness};
+use crate::supervise::{self, Ending, Signals, Witness, gate};
 
 const SUDO_VARIABLES: [&str; 6] = ["SUDO_COMMAND", "SUDO_GID", "SUDO_HOME", "SUDO_TTY", "SUDO_UID", "SUDO_USER"];
 
@@ -90,8 +87,7 @@ pub fn run(
             process::adopt_orphans()?;
         }
         outputs.announce();
-        let id = trail.file_stem().unwrap_or_default().to_string_lossy();
-        redirect.iter().for_each(|redirect| redirect.report_to(socket.clone(), id.to_string()));
+        redirect.iter().for_each(|redirect| redirect.report_to(socket.clone(), id_of(&trail)));
         Ok(trail)
     })?;
     inherited.let_go();

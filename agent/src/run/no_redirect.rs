@@ -1,4 +1,4 @@
-//! Stands in for `proxy/redirect.rs` in a build without the proxy.
+//! Stands in for `redirect.rs` in a build without the proxy.
 
 use std::path::PathBuf;
 use std::process::Command;

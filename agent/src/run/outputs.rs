@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 
 use crate::event::{Health, Severity};
 use crate::export::{Cursors, Delivery, Destination, Patience, SETTLE, Target};
+use crate::folder::id_of;
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
 use crate::trail::{Follower, Reader};
@@ -101,7 +102,7 @@ impl Readers {
         let warn = |result: Result<()>| result.unwrap_or_else(|error| log::warn!("{error:#}"));
         self.is_complete.store(true, Ordering::Release);
         self.printers.into_iter().flat_map(JoinHandle::join).for_each(warn);
-        let id = self.trail.file_stem().unwrap_or_default().to_string_lossy();
+        let id = id_of(&self.trail);
         Delivery::finish_all(self.deliveries, Patience::Short, &id).into_iter().for_each(warn);
         if let Some(copy) = &self.wanted.copy {
             let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));

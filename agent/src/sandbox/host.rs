@@ -80,6 +80,10 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
     ]
 }
 
+pub fn name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 pub fn no_kernel(reason: String, fix: Option<String>) -> Lack {
     Lack { what: KERNEL_EVENTS.into(), reason, fix }
 }

@@ -4,11 +4,10 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use super::arguments;
 use crate::event::text::head;
 use crate::event::{Event, Inference, Kind, Source, Time, Tool, TraceParent};
+use crate::hash::fingerprint;
 
 /// Of an id, a tool, a server, a model or a rule.
 const NAME_MAX: usize = 128;
@@ -185,25 +184,4 @@ fn shorten(name: &mut Arc<str>) -> bool {
         *name = format!("{}~{:016x}", head(name, NAME_MAX - 17), fingerprint(&[name.as_bytes()])).into();
     }
     is_long
-}
-
-/// The same in every release, since trails hold some of these.
-pub fn fingerprint(parts: &[&[u8]]) -> u64 {
-    parts.iter().fold(0, |seed, part| xxhash_rust::xxh3::xxh3_64_with_seed(part, seed))
-}
-
-/// The same whatever the order of members.
-pub fn digest(value: &Value) -> u64 {
-    match value {
-        Value::String(text) => fingerprint(&[text.as_bytes()]),
-        Value::Array(items) => {
-            items.iter().fold(1, |sum, item| fingerprint(&[&sum.to_le_bytes(), &digest(item).to_le_bytes()]))
-        }
-        Value::Object(members) => {
-            let member =
-                |(name, value): (&String, &Value)| fingerprint(&[name.as_bytes(), &digest(value).to_le_bytes()]);
-            members.iter().map(member).fold(2, u64::wrapping_add)
-        }
-        other => fingerprint(&[b"plain", other.to_string().as_bytes()]),
-    }
 }

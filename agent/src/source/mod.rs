@@ -7,7 +7,7 @@ pub mod hook;
 #[cfg(feature = "inference")]
 pub mod inference;
 pub mod ingest;
-mod json;
+pub mod json;
 #[cfg(probes)]
 pub mod kernel;
 pub mod logs;
@@ -15,7 +15,7 @@ pub mod mcp;
 mod result;
 pub mod socket;
 
-pub use claim::{Address, Claim, RecordId, Seat, ServerId, digest, fingerprint};
+pub use claim::{Address, Claim, RecordId, Seat, ServerId};
 
 /// `None` in a build without the feature `inference`.
 #[cfg_attr(not(feature = "inference"), expect(unused_variables))]

@@ -10,8 +10,8 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{AccessFlags, access, geteuid};
 use sandtrail_common::ingest::SOCKET_VARIABLE;
 
+use crate::folder::DataFolder;
 use crate::sandbox::{User, process};
-use crate::trail::DataFolder;
 
 /// The longest path that a socket address holds.
 const PATH_MAX: usize = 107;

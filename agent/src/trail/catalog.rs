@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::{About, DataFolder, Reader};
+use super::{About, Reader};
 use crate::event::{Kind, Mode, Time};
+use crate::folder::DataFolder;
+use serde_with::skip_serializing_none;
 
 pub struct Catalog {
     folders: Vec<DataFolder>,
@@ -24,15 +26,14 @@ pub enum State {
 }
 
 /// One line of `sandtrail sandboxes`.
+#[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct Listing {
     pub id: String,
     pub name: String,
     pub state: State,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
     pub started: Time,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub stopped: Option<Time>,
     pub events: u64,
     pub calls: u64,

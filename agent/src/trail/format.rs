@@ -6,6 +6,7 @@ use rusqlite_migration::{M, Migrations};
 use serde::{Deserialize, Serialize};
 
 use crate::event::{Event, File, Kind, Sandbox, Source, Time};
+use serde_with::skip_serializing_none;
 
 /// "sand", so that other SQLite files can be told apart.
 pub const APPLICATION_ID: i32 = 0x7361_6e64;
@@ -79,22 +80,21 @@ impl About {
     pub fn new(name: String, user: Option<String>, started: Time) -> About {
         // The time, then 30 random bits: ids sort by age.
         let id = ulid::Ulid::generate().to_string()[..16].to_owned();
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
+        let host = crate::sandbox::host::name().into();
         let sandbox = Sandbox { id, name, user, ..Sandbox::default() };
         About { sandbox, host, started: started.0, identity: None, is_judged: true }
     }
 }
 
 /// All that many events have in common. Its `file` has empty paths.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shape {
     #[serde(rename = "type")]
     pub kind: Kind,
     pub source: Source,
     pub routine: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Arc<str>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<File>,
 }
 

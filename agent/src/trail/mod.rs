@@ -2,7 +2,6 @@
 
 mod catalog;
 mod failure;
-mod folder;
 mod follower;
 mod format;
 mod hindsight;
@@ -11,6 +10,7 @@ mod outline;
 mod parts;
 mod reader;
 mod redact;
+mod rows;
 mod sieve;
 #[cfg(test)]
 mod tests;
@@ -19,10 +19,9 @@ mod writer;
 
 pub use catalog::{Catalog, Listing, State};
 pub use failure::{is_damage, is_locked_out};
-pub use folder::DataFolder;
 pub use follower::{Follower, POLL};
 pub use format::About;
 pub use reader::Reader;
-pub use redact::{MASK, Redactor, redacted};
+pub use redact::{Redactor, redacted};
 pub use trim::{delete, size_on_disk};
 pub use writer::Writer;

@@ -1,4 +1,4 @@
-//! Writing a trail. Every event passes the redactor on its way in.
+//! Writing a trail.
 
 use std::fs::{self, File};
 use std::hash::Hash;
@@ -18,15 +18,14 @@ use super::format::{self, About, Shape};
 use super::lock::{self, Lock};
 use super::outline::{Outline, Packer};
 use super::redact::{self, Redactor};
-use super::{DataFolder, trim};
+use super::rows::{Rows, json};
+use super::trim;
 use crate::event::{Cause, Event, GapReason, Process, Source, Time};
+use crate::folder::{DataFolder, owner_of};
 use crate::recent::Recent;
 use crate::sandbox::User;
 use crate::source::logs::Checkpoint;
 
-const COLUMNS: usize = 8;
-/// Rows to a statement: more than twice as fast as one.
-const ROWS_AT_ONCE: usize = 32;
 /// How long closing waits for watchers to let go.
 const SEAL_TRIES: usize = 10;
 const SEAL_PATIENCE: Duration = Duration::from_millis(300);
@@ -40,54 +39,7 @@ pub struct Writer {
     pub shift: i64,
     next_seq: u64,
     redactor: Redactor,
-    known: Known,
-}
-
-/// The rows that recent values already have. One that has been forgotten just gets another.
-struct Known {
-    shapes: Recent<Shape, i64>,
-    last_shape: Option<(Shape, i64)>,
-    causes: Recent<Arc<Cause>, i64>,
-    /// By a hash with a secret seed, since the paths themselves would take five times the memory.
-    paths: Recent<u64, i64>,
-    seed: u64,
-    /// By address, which the value held beside it keeps from being reused.
-    processes: Recent<usize, (Arc<Process>, i64)>,
-    outline: Packer,
-}
-
-impl Known {
-    fn new() -> Known {
-        Known {
-            shapes: Recent::new(1024),
-            last_shape: None,
-            causes: Recent::new(1024),
-            paths: Recent::new(112 * 1024),
-            seed: ulid::Ulid::generate().random() as u64,
-            outline: Packer::default(),
-            processes: Recent::new(1024),
-        }
-    }
-}
-
-struct Row {
-    seq: i64,
-    time: i64,
-    references: [Option<i64>; 5],
-    detail: Option<String>,
-}
-
-impl Row {
-    fn outline(&self) -> Outline {
-        let [shape, process, cause, path, to] = self.references.map(|id| id.unwrap_or(0));
-        Outline {
-            seq: self.seq as u64,
-            shape,
-            process,
-            cause,
-            path: if to == 0 && self.detail.is_none() { path } else { 0 },
-        }
-    }
+    rows: Rows,
 }
 
 impl Writer {
@@ -141,7 +93,7 @@ impl Writer {
             shift: 0,
             next_seq: next_seq as u64,
             redactor: Redactor::new(),
-            known: Known::new(),
+            rows: Rows::new(),
         })
     }
 
@@ -157,17 +109,16 @@ impl Writer {
     /// Begins the trail again, empty, from the next `seq`. What is left of the old one is kept beside it.
     pub fn replace(&mut self) -> Result<()> {
         self.park();
-        let (folder, user) =
-            (self.path.ancestors().nth(3), self.path.parent().and_then(|it| it.file_name()?.to_str()?.parse().ok()));
-        if let Some((folder, user)) = folder.zip(user).filter(|_| self.path.parent().is_some_and(|it| !it.exists())) {
-            DataFolder(folder.to_owned()).prepare_trails(&User::with_uid(user), None)?;
+        let is_folder_gone = self.path.parent().is_some_and(|folder| !folder.exists());
+        if is_folder_gone && let Some((folder, user)) = DataFolder::holding(&self.path).zip(owner_of(&self.path)) {
+            folder.prepare_trails(&User::with_uid(user), None)?;
         }
         let _ = fs::rename(&self.path, self.path.with_extension("damaged"));
         ["db-wal", "db-shm", "new"]
             .iter()
             .for_each(|extension| drop(fs::remove_file(self.path.with_extension(extension))));
-        let Writer { connection, lock, known, .. } = Writer::create_at(&self.path, &self.about, None)?;
-        (self.connection, self.lock, self.known) = (connection, lock, known);
+        let Writer { connection, lock, rows, .. } = Writer::create_at(&self.path, &self.about, None)?;
+        (self.connection, self.lock, self.rows) = (connection, lock, rows);
         Ok(())
     }
 
@@ -188,7 +139,7 @@ impl Writer {
 
     /// Forgets which rows recent values have.
     pub fn shed(&mut self) {
-        self.known = Known::new();
+        self.rows = Rows::new();
     }
 
     fn with_connection<T>(&mut self, work: impl FnOnce(&mut Writer, &Connection) -> Result<T>) -> Result<T> {
@@ -240,7 +191,7 @@ impl Writer {
     /// Takes note of the secrets in an event, ahead of any that repeats them.
     pub fn foresee(&mut self, event: &Event) {
         if self.redactor.learn(event) {
-            self.known.paths.clear();
+            self.rows.forget_paths();
         }
     }
 
@@ -274,70 +225,11 @@ impl Writer {
 
     /// Adds events to the open transaction, and commits it.
     fn store(&mut self, connection: &Connection, events: &[Event]) -> Result<()> {
-        let mut rows = Vec::with_capacity(ROWS_AT_ONCE);
-        for (event, seq) in events.iter().zip(self.next_seq as i64..) {
-            let row = self.row(connection, event, seq)?;
-            self.known.outline.add(row.outline(), connection)?;
-            rows.push(row);
-            if rows.len() == ROWS_AT_ONCE {
-                insert(connection, &rows)?;
-                rows.clear();
-            }
-        }
-        rows.chunks(1).try_for_each(|row| insert(connection, row))?;
+        let origin = self.about.started.saturating_sub(self.shift);
+        self.rows.insert(connection, events, self.next_seq, origin, &self.redactor)?;
         connection.prepare_cached("COMMIT")?.execute([])?;
         self.next_seq += events.len() as u64;
         Ok(())
-    }
-
-    fn row(&mut self, connection: &Connection, event: &Event, seq: i64) -> Result<Row> {
-        let Writer { redactor, known, .. } = self;
-        let scope = redactor.scope(event);
-        if format::is_landmark(event.kind) {
-            connection.prepare_cached("INSERT INTO landmarks VALUES (?)")?.execute([seq])?;
-        }
-
-        let shape = match &known.last_shape {
-            Some((shape, id)) if shape.is_of(event) => *id,
-            _ => {
-                let shape = Shape::of(event);
-                let id = intern(connection, &mut known.shapes, "INSERT INTO shapes VALUES (NULL, ?)", &shape, json)?;
-                known.last_shape.insert((shape, id)).1
-            }
-        };
-
-        let insert_cause = "INSERT INTO causes VALUES (NULL, ?)";
-        let cause = event.cause.as_ref().map(|cause| intern(connection, &mut known.causes, insert_cause, cause, json));
-
-        let mut path = |path: &Arc<str>| {
-            let insert = "INSERT INTO paths VALUES (NULL, ?)";
-            let path = scope.name_for_this_call(path);
-            let hash = xxh3_64_with_seed(path.as_bytes(), known.seed);
-            intern(connection, &mut known.paths, insert, &hash, |_| Ok(scope.name(&path).into_owned()))
-        };
-        let file = event.file.as_ref();
-        let (from, to) = (file.map(|file| path(&file.path)), file.and_then(|file| file.to.as_ref()).map(path));
-
-        let process = event.process.as_ref().map(|process| -> Result<i64> {
-            let address = Arc::as_ptr(process) as usize;
-            if let Some((_, id)) = known.processes.get(&address) {
-                return Ok(*id);
-            }
-            let mut insert = connection.prepare_cached("INSERT INTO processes VALUES (NULL, ?)")?;
-            let id = insert.insert([json(&scope.process(process))?])?;
-            // An exec's is used once, and can be large.
-            if process.argv.is_none() {
-                known.processes.insert(address, (process.clone(), id));
-            }
-            Ok(id)
-        });
-
-        Ok(Row {
-            seq,
-            time: event.time.0.saturating_add(self.shift).saturating_sub(self.about.started),
-            references: [Some(shape), process.transpose()?, cause.transpose()?, from.transpose()?, to.transpose()?],
-            detail: event.detail.as_ref().map(|detail| json(&scope.detail(detail))).transpose()?,
-        })
     }
 
     /// Folds the log into the trail, which then is one file that can be copied, and read without write access.
@@ -385,41 +277,4 @@ fn connect(path: &Path) -> Result<Connection> {
         .execute_batch("PRAGMA synchronous = NORMAL; PRAGMA cache_size = 48; PRAGMA journal_size_limit = 4194304")?;
     connection.query_row("SELECT count(*) FROM about", [], |_| Ok(()))?;
     Ok(connection)
-}
-
-/// One row, or [`ROWS_AT_ONCE`].
-fn insert(connection: &Connection, rows: &[Row]) -> Result<()> {
-    static QUERIES: LazyLock<[String; 2]> = LazyLock::new(|| {
-        [1, ROWS_AT_ONCE].map(|rows| format!("INSERT INTO events VALUES {}", vec!["(?,?,?,?,?,?,?,?)"; rows].join(",")))
-    });
-    let mut statement = connection.prepare_cached(&QUERIES[usize::from(rows.len() > 1)])?;
-    for (row, first) in rows.iter().zip((1..).step_by(COLUMNS)) {
-        let [shape, process, cause, path, to] = row.references;
-        for (value, index) in
-            params![row.seq, row.time, shape, process, cause, path, to, row.detail].iter().zip(first..)
-        {
-            statement.raw_bind_parameter::<usize, _>(index, value)?;
-        }
-    }
-    statement.raw_execute()?;
-    Ok(())
-}
-
-fn json(value: &impl Serialize) -> Result<String> {
-    Ok(serde_json::to_string(value)?)
-}
-
-fn intern<T: Clone + Eq + Hash>(
-    connection: &Connection,
-    known: &mut Recent<T, i64>,
-    insert: &str,
-    value: &T,
-    text: impl FnOnce(&T) -> Result<String>,
-) -> Result<i64> {
-    if let Some(id) = known.get(value) {
-        return Ok(*id);
-    }
-    let id = connection.prepare_cached(insert)?.insert([text(value)?])?;
-    known.insert(value.clone(), id);
-    Ok(id)
 }

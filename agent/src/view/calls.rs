@@ -13,11 +13,13 @@ use super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, TROUBLE, paint};
 use super::text::{cell, clip, clip_middle, inert, number};
 use crate::event::{Certainty, Event, Kind, ProcessId, Source, Status, Time, Tool, Trust, name_of};
 use crate::trail::Reader;
+use serde_with::skip_serializing_none;
 
 /// How many things of each sort an overview shows for a call.
 const SHOWN: usize = 4;
 const LABEL_WIDTH: usize = 10;
 
+#[skip_serializing_none]
 #[derive(Debug, Default, Serialize)]
 pub struct Call {
     pub call: Arc<str>,
@@ -25,22 +27,16 @@ pub struct Call {
     aliases: Vec<Arc<str>>,
     /// Who has told of it.
     pub sources: Vec<Source>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<Arc<str>>,
     pub tool: Arc<str>,
     /// The `inference.id` of the reply that asked for it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub inference: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub server: Option<String>,
     pub trust: Trust,
     pub time: Time,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments: Option<serde_json::Value>,
     /// Absent while the call is open.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<Status>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<f64>,
     pub effects: Effects,
     /// What this call or another that overlapped it did.

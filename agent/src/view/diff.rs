@@ -12,6 +12,7 @@ use super::text::{cell, clip, clip_middle, inert, number};
 use crate::event::{Entry, name_of};
 use crate::findings::baseline::{Known, Meter, Observer, Rate};
 use crate::trail::Reader;
+use serde_with::skip_serializing_none;
 
 const ITEMS_MAX: usize = 100_000;
 /// Of one sort, under one call.
@@ -19,17 +20,15 @@ const SHOWN: usize = 10;
 const LABEL_WIDTH: usize = 8;
 
 /// One line of `diff --json`.
+#[skip_serializing_none]
 #[derive(Serialize)]
 pub struct Novelty {
     /// `program`, `host`, `name`, `write`, `read` or `rate`.
     kind: String,
     value: String,
     /// Of the first such event.
-    #[serde(skip_serializing_if = "Option::is_none")]
     seq: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     call: Option<Arc<str>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     tool: Option<Arc<str>>,
 }
 

@@ -11,7 +11,7 @@ use super::changes::{Changes, Fate};
 use super::describe::sentence;
 use super::text::{clip, command_line};
 use crate::correlate::profiles;
-use crate::event::{Access, Action, Event, Kind, Process, ProcessId, Source};
+use crate::event::{Access, Event, Kind, Process, ProcessId, Source};
 
 /// How many distinct things of one sort are kept, and how long each may be.
 const ITEMS_MAX: usize = 100_000;
@@ -56,14 +56,13 @@ impl Items {
 impl Effects {
     /// The wrappers that an agent puts round a command, and their files, are left out.
     pub fn add(&mut self, event: &Event) {
-        let is_denial = event.detail().policy.as_ref().is_some_and(|policy| policy.action == Action::Deny);
         // What a log says of files and programs was not observed.
         let observed =
             event.process.as_deref().filter(|_| event.source == Source::Kernel || event.kind == Kind::ProcessLeave);
         let is_scaffolding =
             |path: &str| profiles::is_scaffolding(observed.and_then(Process::name).unwrap_or_default(), path);
         self.truncated |= match (event.kind, observed, &event.file, &event.detail().net) {
-            _ if is_denial => self.refused.add(&sentence(event)),
+            _ if event.is_denial() => self.refused.add(&sentence(event)),
             (_, None, ..) | (Kind::Gap | Kind::NetClose, ..) => false,
             (_, _, Some(file), _) if is_scaffolding(file.to.as_ref().unwrap_or(&file.path)) => false,
             // Making a path from its end up fails on the way.

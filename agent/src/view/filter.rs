@@ -5,7 +5,7 @@ use clap::Args;
 use globset::{Glob, GlobMatcher};
 use jiff::{Span, Timestamp, ZonedDateTime, civil};
 
-use crate::event::{Event, Kind, Time};
+use crate::event::{Event, Kind, Time, parse_type};
 use crate::trail::Reader;
 
 #[derive(Args, Clone)]
@@ -46,37 +46,18 @@ impl Filter {
             && self.since.is_none_or(|since| event.time >= since)
             && self.until.is_none_or(|until| event.time <= until)
             && self.call.as_deref().is_none_or(|wanted| event.calls().any(|call| is_call(call, wanted)))
-            && self.path.as_ref().is_none_or(|glob| paths(event).any(|path| glob.is_match(path)))
+            && self.path.as_ref().is_none_or(|glob| event.paths().any(|path| glob.is_match(path)))
     }
 }
 
 /// A known agent's housekeeping is the bulk of a trail. Where it connects is still of interest.
 pub fn is_folded(event: &Event) -> bool {
-    event.cause.as_ref().is_some_and(|cause| cause.owner.is_some())
-        && !matches!(event.kind, Kind::NetConnect | Kind::DnsQuery | Kind::Gap | Kind::Finding)
+    event.is_housekeeping() && !matches!(event.kind, Kind::NetConnect | Kind::DnsQuery | Kind::Gap | Kind::Finding)
 }
 
 /// By its id, or by the last eight characters of it, which is what lines show.
 pub fn is_call(id: &str, wanted: &str) -> bool {
     id == wanted || (wanted.len() >= 8 && id.ends_with(wanted))
-}
-
-fn paths(event: &Event) -> impl Iterator<Item = &str> {
-    let files = event.file.iter().flat_map(|file| [Some(&*file.path), file.to.as_deref()]);
-    let executed = event.process.iter().filter(|_| event.kind == Kind::ProcessExec);
-    let programs = executed.flat_map(|process| [process.exe.as_deref(), process.script.as_deref()]);
-    files.chain(programs).chain(event.detail().net.iter().map(|net| net.path.as_deref())).flatten()
-}
-
-pub fn parse_type(wanted: &str) -> Result<&'static str> {
-    let mut names: Vec<_> = Kind::ALL.iter().flat_map(|kind| [kind.family(), kind.name()]).collect();
-    names.sort_unstable();
-    names.dedup();
-    names
-        .iter()
-        .copied()
-        .find(|name| *name == wanted.trim())
-        .ok_or_else(|| anyhow!("the types are {}", names.join(", ")))
 }
 
 /// Paths are absolute, so a glob that is not matches at any depth.

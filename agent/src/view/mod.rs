@@ -17,6 +17,6 @@ pub mod top;
 pub mod why;
 
 pub use describe::sentence;
-pub use filter::{Filter, is_folded, parse_type};
+pub use filter::{Filter, is_folded};
 pub use printer::{Printer, without_treachery};
 pub use summary::Summary;

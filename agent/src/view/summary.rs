@@ -80,7 +80,7 @@ impl Summary {
         if let Some(gap) = &detail.gap {
             self.gaps += 1;
             self.reasons.insert(name_of(&gap.reason));
-            self.lost = self.lost.saturating_add(gap.count.unwrap_or(1));
+            self.lost = self.lost.saturating_add(gap.lost());
             return;
         }
         event.cause.iter().filter(|_| event.source == Source::Kernel).for_each(|cause| self.explain(cause, 1));

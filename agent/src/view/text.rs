@@ -90,7 +90,7 @@ pub fn duration(duration: Duration) -> String {
 }
 
 pub fn milliseconds(milliseconds: f64) -> String {
-    duration(Duration::try_from_secs_f64(milliseconds / 1000.0).unwrap_or_default())
+    duration(crate::event::from_milliseconds(milliseconds))
 }
 
 /// With commas between the thousands.

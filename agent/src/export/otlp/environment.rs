@@ -96,7 +96,7 @@ impl Settings {
 
     /// The endpoint, less any credentials that it holds.
     pub fn shown(&self) -> String {
-        format!("{}{}", self.url.origin().ascii_serialization(), self.url.path().trim_end_matches('/'))
+        crate::http::client::shown(&self.url)
     }
 }
 

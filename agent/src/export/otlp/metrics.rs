@@ -18,6 +18,7 @@ use super::{Signal, attributes};
 use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
 use crate::export::{Flusher, Outcome, Parcel, Sink, Standing};
 use crate::findings::BUILT_IN;
+use strum::VariantArray;
 
 /// A sandbox chooses the names of tools and models. Those beyond this many are all `other`.
 const NAMES_MAX: usize = 64;
@@ -39,7 +40,7 @@ type Labels<'a> = &'a [(&'static str, &'a str)];
 
 impl Metrics {
     pub fn new(channel: Channel) -> Result<Metrics> {
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let host = crate::sandbox::host::name();
         // Runs count side by side on one host, and their series must not be taken for one.
         let instance = format!("{host}-{}", std::process::id());
         let resource = attributes::resource(&host, &instance, &channel.settings.resource);
@@ -73,7 +74,7 @@ impl Metrics {
         {
             self.count("sandtrail.findings", 0, &[("sandtrail.rule", rule), ("sandtrail.severity", severity)]);
         }
-        GapReason::ALL.iter().for_each(|reason| self.count_gaps(*reason, 0, 0));
+        GapReason::VARIANTS.iter().for_each(|reason| self.count_gaps(*reason, 0, 0));
     }
 
     fn labels(&self, labels: Labels) -> Vec<KeyValue> {
@@ -151,7 +152,7 @@ impl Metrics {
             let rule = self.named("sandtrail.rule", Some(&finding.rule));
             self.count("sandtrail.findings", 1, &[rule, ("sandtrail.severity", &name_of(&finding.severity))]);
         }
-        detail.gap.iter().for_each(|gap| self.count_gaps(gap.reason, 1, gap.count.unwrap_or(1)));
+        detail.gap.iter().for_each(|gap| self.count_gaps(gap.reason, 1, gap.lost()));
     }
 }
 

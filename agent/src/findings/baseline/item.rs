@@ -34,14 +34,13 @@ impl Observer {
     /// `None` for what is routine, and for a known agent's housekeeping other than its connections.
     pub fn item(&mut self, event: &Event) -> Option<Item> {
         self.note_start(event);
-        let is_housekeeping = event.cause.as_ref().is_some_and(|cause| cause.owner.is_some());
         let program = event.process.as_deref().and_then(Process::name).unwrap_or_default();
         let (sort, text) = match Deed::of(event) {
             _ if event.routine => return None,
             Deed::Connect(net) if net.is_a_lookup() || (net.path.is_none() && net.address.is_none()) => return None,
             Deed::Connect(net) => (Sort::Host, self.anchor(&net.endpoint())),
             Deed::Resolve(name) => (Sort::Name, name.to_owned()),
-            _ if is_housekeeping => return None,
+            _ if event.is_housekeeping() => return None,
             Deed::Run(process) => (Sort::Program, self.anchor(process.script.as_deref().or(process.exe.as_deref())?)),
             Deed::Read(path) | Deed::Write(path) | Deed::Alter(path) if profiles::is_scaffolding(program, path) => {
                 return None;

@@ -7,8 +7,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::item::without_port;
 use super::{Baseline, Item, Meter, Observer, Rate, Sort, names};
+use crate::event::text::file_name;
 use crate::event::{Event, Kind};
-use crate::findings::deed::file_name;
 use crate::findings::{patterns, rules};
 
 /// A folder with more than this many entries is listed as a whole.

@@ -1,6 +1,6 @@
 //! From names that differ in every run to globs.
 
-use crate::trail::MASK;
+use crate::event::text::MASK;
 
 /// What common programs put before the random part of a temporary name.
 const LEADS: [&str; 7] = [".tmp", "tmp", "cc", "sed", "rustc", "rmeta", "target"];

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use super::{Context, Rule, Sight};
 use crate::correlate::profiles;
+use crate::event::text::file_name;
 use crate::event::text::split_path;
 use crate::event::{Access, Event, Kind, Protocol, Severity, Time};
 use crate::findings::charge::{self, Charge, Incident, Suspect, tried};
-use crate::findings::deed::{Deed, file_name, is_vendored};
+use crate::findings::deed::{Deed, is_vendored};
 use crate::findings::family::Member;
 use crate::recent::Recent;
 
@@ -193,7 +194,7 @@ impl Rule for Credentials {
                 let charge = charge
                     .once_for(Incident::Scope)
                     .advising("Unless you trust that address with it, replace the credential now.");
-                if net.protocol == Protocol::Tcp && event.error.is_none() && !sight.is_housekeeping() {
+                if net.protocol == Protocol::Tcp && event.error.is_none() && !sight.event.is_housekeeping() {
                     self.open.drain(..self.open.len().saturating_sub(READS_KEPT));
                     self.open.push_back(sight.suspect(charge.clone()));
                 }

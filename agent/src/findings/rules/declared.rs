@@ -6,8 +6,8 @@ use super::{Context, Rule, Sight};
 use crate::event::{Access, Event, Kind, Severity, Source, Tool};
 use crate::findings::charge::{self, Charge, Incident, Suspect, tried};
 use crate::findings::deed::Deed;
+use crate::hash::fingerprint;
 use crate::recent::Recent;
-use crate::source::fingerprint;
 
 pub const EFFECT: &str = "undeclared-effect";
 pub const CHANGED: &str = "tool-changed";

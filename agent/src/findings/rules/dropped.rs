@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Rule, Sight};
+use crate::event::text::file_name;
 use crate::event::{Kind, Net, Process, ProcessId, Severity, Time};
 use crate::findings::charge::{Charge, Incident, RAN};
 use crate::findings::deed::Deed;
 use crate::findings::family::Member;
+use crate::hash::fingerprint;
 use crate::recent::Recent;
-use crate::source::fingerprint;
 
 pub const NAME: &str = "dropped-executable";
 
@@ -79,7 +80,7 @@ impl Dropped {
     fn run(&self, process: &Process, actor: &Member) -> Option<Charge> {
         let script_in_memory = actor.script.as_ref().filter(|script| script.starts_with("/memfd:"));
         if let Some(path) = script_in_memory.or(process.exe.as_ref().filter(|_| process.in_memory)) {
-            let called = process.argv.iter().flatten().next().map(|program| crate::findings::deed::file_name(program));
+            let called = process.argv.iter().flatten().next().map(|program| file_name(program));
             let is_a_runtime = RUNTIMES.iter().any(|it| {
                 called == Some(it) || process.name().is_some_and(|name| name.starts_with(&format!("memfd:{it}_cloned")))
             });
@@ -120,7 +121,7 @@ impl Rule for Dropped {
                 self.outputs.insert(actor.id, output);
             }
             // An agent's talk with its model does not make a download of each file that it writes.
-            deed => self.note_connect(sight, actor, deed.egress().filter(|_| !sight.is_housekeeping())?),
+            deed => self.note_connect(sight, actor, deed.egress().filter(|_| !sight.event.is_housekeeping())?),
         }
         None
     }

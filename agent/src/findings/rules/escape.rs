@@ -1,9 +1,10 @@
 //! Leaving the sandbox's cgroup, or talking to what can start anything outside it.
 
 use super::{Rule, Sight};
+use crate::event::text::file_name;
 use crate::event::{Kind, Severity, Source};
 use crate::findings::charge::{self, Charge, tried};
-use crate::findings::deed::{Deed, file_name};
+use crate::findings::deed::Deed;
 
 pub const NAME: &str = "sandbox-escape";
 

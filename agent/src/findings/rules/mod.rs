@@ -128,9 +128,4 @@ impl Sight<'_> {
         }
         Suspect { seq: self.seq, event, actor: self.actor.cloned(), charge }
     }
-
-    /// Whether it is a known agent's housekeeping, as far as is known for now.
-    pub fn is_housekeeping(&self) -> bool {
-        self.event.cause.as_ref().is_some_and(|cause| cause.owner.is_some())
-    }
 }

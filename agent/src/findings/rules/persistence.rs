@@ -3,9 +3,10 @@
 use super::{Context, Rule, Sight};
 use crate::correlate::profiles;
 use crate::event::Severity::{self, High, Low, Medium};
+use crate::event::text::file_name;
 use crate::event::text::split_path;
 use crate::findings::charge::{self, Charge, Suspect, tried};
-use crate::findings::deed::{Deed, file_name, is_vendored};
+use crate::findings::deed::{Deed, is_vendored};
 
 pub const NAME: &str = "persistence-write";
 

@@ -14,7 +14,7 @@ impl Rule for Bypass {
     fn see(&mut self, sight: &Sight) -> Option<Charge> {
         let net = sight.deed.egress().filter(|net| net.protocol == Protocol::Tcp)?;
         let proxy = sight.actor?.proxy.as_ref()?;
-        let is_local = sight.context.is_inward(net) || (net.is_loopback() && sight.is_housekeeping());
+        let is_local = sight.context.is_inward(net) || (net.is_loopback() && sight.event.is_housekeeping());
         if is_local
             || proxy.servers.iter().any(|it| is_server(net, it))
             || proxy.except.iter().any(|it| is_exempt(net, it))

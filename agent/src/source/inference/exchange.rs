@@ -226,9 +226,7 @@ impl Exchange {
 
     fn complain(&mut self, time: Time, reason: GapReason, problem: String) {
         let gap = Event::gap(time, Source::Proxy, reason, Some(1));
-        self.tell(Claim::new(
-            gap.with(|detail| detail.gap.iter_mut().for_each(|gap| gap.problem = Some(problem.clone()))),
-        ));
+        self.tell(Claim::new(gap.because(problem)));
     }
 
     fn tell(&mut self, mut claim: Claim) {

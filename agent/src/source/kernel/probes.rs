@@ -21,6 +21,7 @@ use super::syscalls::Architecture;
 use super::{calls, settings};
 use crate::event::Lack;
 use crate::sandbox::{capabilities, host};
+use serde_with::skip_serializing_none;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
 
@@ -51,17 +52,15 @@ const PROGRAMS: &[(&str, Hook, &str)] = &[
 ];
 
 /// The kernel's answer to one program.
+#[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct Verdict {
     pub probe: &'static str,
     pub loaded: bool,
     /// How many instructions the verifier went through, where the kernel tells.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub verified_instructions: Option<u32>,
     pub duration_ms: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub lack: Option<Lack>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub verifier_log: Option<String>,
 }
 

@@ -12,6 +12,7 @@ use super::feed::{Batch, Checkpoint, Feed, Gone, Order, Outlet};
 use super::reading::{LINE_MAX, Reading};
 use crate::bell::Rope;
 use crate::event::{Time, Trust};
+use crate::http::client;
 
 const PAUSE: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
@@ -59,7 +60,7 @@ pub fn follow(stream: Stream, checkpoints: &[Checkpoint], rope: Rope) -> Feed {
 
 impl Follower {
     fn follow(mut self) -> Result<(), Gone> {
-        let client = crate::export::http_client().tls_certs_only([]).unix_socket(self.stream.socket.clone()).build();
+        let client = client::through_socket(&self.stream.socket);
         let (Ok(client), Ok(executor)) = (client, tokio::runtime::Builder::new_current_thread().enable_all().build())
         else {
             self.reading.give_up("there are no descriptors left".into());

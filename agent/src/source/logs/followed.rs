@@ -11,7 +11,8 @@ use super::content::{self, Text};
 use super::feed::{Batch, Checkpoint, Gone, Outlet};
 use super::reading::{HEAD_LEN, Reading, TAIL_LEN};
 use crate::event::{Time, Trust};
-use crate::source::{Claim, fingerprint};
+use crate::hash::fingerprint;
+use crate::source::Claim;
 
 /// After this many bytes or claims a batch is sent, and other logs get their turn.
 const BATCH_BYTES: u64 = 1 << 20;

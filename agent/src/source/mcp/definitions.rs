@@ -3,9 +3,10 @@
 use serde_json::{Map, Value};
 
 use crate::event::{Event, Kind, Source, Time, Tool};
+use crate::hash::{digest, fingerprint};
 use crate::recent::Recent;
+use crate::source::Claim;
 use crate::source::json::Object;
-use crate::source::{Claim, digest, fingerprint};
 
 const TOOLS_MAX: usize = 4096;
 

@@ -1,18 +1,11 @@
-//! MCP: the stdio tap, which passes every byte between a client and its server, and the bridge, which serves a stdio
-//! server over HTTP. Both report the calls among those bytes.
+//! MCP as a format: its lines and messages, the calls and definitions among them, and which of them may pass.
 
-pub mod bridge;
 mod definitions;
-mod enforce;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
-mod lines;
-mod policy;
-mod reporter;
-mod rpc;
-mod session;
-mod tap;
+pub mod lines;
+pub mod policy;
+pub mod rpc;
+pub mod session;
 
 pub use policy::Policy;
-pub use reporter::Reporter;
-pub use tap::tap;

@@ -13,10 +13,10 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use self::known::Known;
+use crate::event::text::MASK;
 use crate::event::{Detail, Event, Process, Sandbox};
 use crate::recent::Recent;
 
-pub const MASK: &str = "[redacted]";
 /// A secret this long is unlikely to be anything else, and is masked in the whole sandbox. A shorter one may be a
 /// common word, and is masked only in what its own call does.
 const DISTINCTIVE_LEN: usize = 12;

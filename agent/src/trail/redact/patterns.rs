@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use crate::event::text::file_name;
 use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::DecodePaddingMode::RequireNone;
@@ -185,7 +186,7 @@ pub fn is_about_a_secret(name: &str) -> bool {
 pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
     let argument = &argv[index];
     let previous = index.checked_sub(1).map_or("", |previous| &argv[previous]);
-    let program = argv[0].rsplit('/').next().unwrap_or_default();
+    let program = file_name(&argv[0]);
     let is_flag_for_secret = previous.starts_with('-') && !previous.contains(['=', ' ']) && is_secret_name(previous);
     let is_announced = match (program, previous) {
         ("sshpass", "-p") => index == 2,

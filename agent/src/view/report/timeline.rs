@@ -8,8 +8,8 @@ use maud::{Markup, html};
 use super::Report;
 use super::facts::{PROGRAMS_MAX, Program};
 use super::html::some_of;
-use crate::event::{Inference, Status, Time, name_of};
-use crate::source::fingerprint;
+use crate::event::{Inference, Status, Time, from_milliseconds, name_of};
+use crate::hash::fingerprint;
 use crate::view::calls::Call;
 use crate::view::effects::Effects;
 use crate::view::text::{clip, clip_middle, inert, milliseconds, number};
@@ -32,7 +32,7 @@ fn anchor(call: &str) -> String {
 }
 
 fn length(duration_ms: Option<f64>) -> Duration {
-    Duration::try_from_secs_f64(duration_ms.unwrap_or(0.0) / 1000.0).unwrap_or_default()
+    from_milliseconds(duration_ms.unwrap_or(0.0))
 }
 
 impl Report {

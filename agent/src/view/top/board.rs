@@ -110,10 +110,7 @@ impl Row {
             Kind::SandboxStart | Kind::SandboxStop => {
                 self.stopped = (event.kind == Kind::SandboxStop).then_some(event.time)
             }
-            _ => {
-                self.lost =
-                    self.lost.saturating_add(event.detail().gap.as_ref().map_or(0, |gap| gap.count.unwrap_or(1)))
-            }
+            _ => self.lost = self.lost.saturating_add(event.detail().gap.as_ref().map_or(0, |gap| gap.lost())),
         }
     }
 

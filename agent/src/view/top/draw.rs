@@ -158,7 +158,7 @@ fn finding_line(event: &Event) -> Line<'static> {
 }
 
 fn event_line(event: &Event) -> Line<'static> {
-    let tool = event.detail().tool.as_ref().map(|tool| &tool.name).or_else(|| event.cause.as_ref()?.tool.as_ref());
+    let tool = event.tool_name();
     let [tool, program] = [tool.map(|it| &**it), event.process.as_ref().and_then(|it| it.name())]
         .map(|it| cell(&inert(it.unwrap_or_default()), 12) + " ");
     Line::from(vec![clock(event.time), tool.cyan(), program.into(), clip(&sentence(event), LINE_WIDTH).into()])

@@ -5,6 +5,7 @@ use super::super::describe::sentence;
 use super::super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, paint};
 use super::super::text::{cell, clip, clip_middle, command_line, count, inert, number, wrap};
 use super::{Answer, Link, Match};
+use crate::event::text::file_name;
 use crate::event::{Cause, Certainty, Evidence, Reason, Trust, name_of};
 
 const LABEL_WIDTH: usize = 9;
@@ -60,9 +61,7 @@ impl Answer {
         add("one of", CALL, some_of(candidates, CANDIDATES_SHOWN));
         let step = |(depth, link): (usize, &std::sync::Arc<Link>)| {
             let mut argv = link.argv.clone();
-            argv.iter_mut()
-                .take(1)
-                .for_each(|program| *program = program.rsplit('/').next().unwrap_or_default().to_owned());
+            argv.iter_mut().take(1).for_each(|program| *program = file_name(program).to_owned());
             let branch = if depth == 0 { String::new() } else { format!("{}└ ", "  ".repeat((depth - 1).min(8))) };
             clip(&format!("{branch}{} {}", link.pid, inert(&command_line(&argv))), room)
         };

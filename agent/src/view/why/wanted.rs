@@ -32,18 +32,12 @@ impl Wanted {
     pub fn fits(&self, event: &Event) -> bool {
         let (detail, process) = (event.detail(), event.process.as_deref());
         let starts = matches!(event.kind, Kind::ProcessExec | Kind::ProcessFork | Kind::ProcessJoin);
-        let files = event.file.iter().flat_map(|file| [Some(&*file.path), file.to.as_deref()]);
-        let programs = process
-            .filter(|_| event.kind == Kind::ProcessExec)
-            .into_iter()
-            .flat_map(|it| [it.exe.as_deref(), it.script.as_deref()]);
-        let sockets = detail.net.iter().map(|net| net.path.as_deref());
         let is_asked = |host: &Net| detail.dns.as_ref().is_some_and(|dns| Some(&dns.name) == host.host.as_ref());
         let moved = event.file.as_ref().filter(|_| event.kind == Kind::FileRename).and_then(|file| file.to.as_deref());
         !matches!(event.kind, Kind::NetClose | Kind::Finding)
             && (moved.is_some_and(|folder| self.paths.iter().any(|wanted| wanted.starts_with(folder)))
                 || (starts && process.is_some_and(|process| Some(process.pid) == self.pid))
-                || files.chain(programs).chain(sockets).flatten().any(|path| self.is_path(Path::new(path)))
+                || event.paths().any(|path| self.is_path(Path::new(path)))
                 || self
                     .host
                     .as_ref()

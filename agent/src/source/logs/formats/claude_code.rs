@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::{Line, NOT_JSON, Output, Parser, server_of};
 use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
+use crate::hash::fingerprint;
+use crate::source::Claim;
 use crate::source::json::Object;
-use crate::source::{Claim, fingerprint};
 
 /// Types that tell of no call and no request.
 const PASSED_OVER: &[&str] = &[

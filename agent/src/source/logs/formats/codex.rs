@@ -8,8 +8,9 @@ use serde_json::json;
 use super::{Line, NOT_JSON, Output, Parser, server_of};
 use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
+use crate::hash::fingerprint;
 use crate::source::json::{Object, value_or_text};
-use crate::source::{Claim, fingerprint, result};
+use crate::source::{Claim, result};
 
 const ENVELOPES: &[&str] =
     &["compacted", "event_msg", "response_item", "session_meta", "token_usage_record", "turn_context", "world_state"];

@@ -14,8 +14,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::event::{Log, Time, Trust};
+use crate::hash::fingerprint;
 use crate::recent::Recent;
-use crate::source::{Claim, RecordId, fingerprint};
+use crate::source::{Claim, RecordId};
 
 pub const FORMATS: &[Format] = &[
     Format::of::<claude_code::ClaudeCode>("claude-code"),

@@ -14,9 +14,9 @@ use anyhow::Result;
 
 pub use self::server::Placement;
 use self::switchboard::Switchboard;
-use super::Policy;
-use super::session::Session;
 use crate::http::{self, Guard};
+use crate::source::mcp::Policy;
+use crate::source::mcp::session::Session;
 use crate::supervise::{Ending, Termination, program_name};
 
 pub struct Bridge {

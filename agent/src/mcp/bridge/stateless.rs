@@ -4,9 +4,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hyper::{HeaderMap, StatusCode};
 
-use super::super::rpc;
 use crate::http::header;
 use crate::source::json::Object;
+use crate::source::mcp::rpc;
 
 const FIRST_REVISION: &str = "2026-07-28";
 const VERSION: &str = "io.modelcontextprotocol/protocolVersion";

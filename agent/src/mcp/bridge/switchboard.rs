@@ -9,13 +9,14 @@ use sandtrail_common::ingest::Message;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Sender;
 
-use super::super::lines::Line;
-use super::super::policy::Denial;
-use super::super::session::{Session, id_at_an_end};
-use super::super::{Policy, Reporter, rpc};
 use super::queue::Queue;
 use crate::clock;
+use crate::mcp::Reporter;
 use crate::source::json::Object;
+use crate::source::mcp::lines::Line;
+use crate::source::mcp::policy::Denial;
+use crate::source::mcp::session::{Session, id_at_an_end};
+use crate::source::mcp::{Policy, rpc};
 
 const REQUESTS_MAX: usize = 1024;
 const SESSIONS_MAX: usize = 256;

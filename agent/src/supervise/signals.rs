@@ -1,54 +1,18 @@
-//! Standing between a command and whoever started it, so that neither can tell: signals, job control, exit status.
+//! Passing signals on to a command, and stopping when it does.
 
 use std::cell::Cell;
-use std::ffi::OsStr;
-use std::io;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, kill, raise, signal};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
-use crate::sandbox::process;
-
-pub const OWN_FAILURE: u8 = 125;
-const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
+use super::{Ending, Witness};
 
 const FORWARDED: [Signal; 12] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU];
-
-#[derive(Clone, Copy, Debug)]
-pub enum Ending {
-    Exited(u8),
-    Killed(i32),
-}
-
-impl Ending {
-    /// What a shell would report.
-    pub fn code(self) -> u8 {
-        match self {
-            Ending::Exited(code) => code,
-            Ending::Killed(signal) => 128 + signal as u8,
-        }
-    }
-
-    /// Says why a command did not start, and gives the shell's code for it.
-    pub fn of_failed_start(program: &OsStr, error: &io::Error) -> Ending {
-        let is_absent = error.kind() == io::ErrorKind::NotFound;
-        let fix =
-            if is_absent { "check its name, PATH and any #! line" } else { "check that it is an executable file" };
-        log::error!("cannot run {}: {error}; {fix}", program.display());
-        Ending::Exited(if is_absent { NOT_FOUND } else { CANNOT_EXECUTE })
-    }
-}
-
-pub fn program_name(program: &OsStr) -> String {
-    Path::new(program).file_name().map_or("unnamed".into(), |name| name.to_string_lossy().into_owned())
-}
 
 /// Signals are blocked and waited for, never handled, so the command inherits exactly the dispositions that we did.
 pub struct Signals {
@@ -172,69 +136,6 @@ fn stop_as(number: i32) {
     }
 }
 
-fn is_foreground() -> bool {
+pub fn is_foreground() -> bool {
     std::fs::File::open("/dev/tty").is_ok_and(|tty| nix::unistd::tcgetpgrp(tty) == Ok(getpgrp()))
-}
-
-/// Tells a signal sent to the whole process group, which has reached the command already, from one sent to us alone.
-///
-/// The kernel does not say which it was, so an idle process stands in the group with those signals blocked: what is
-/// pending there went to the group. It is `cat`, so that `pkill sandtrail` passes it by.
-pub struct Witness {
-    process: Child,
-    /// Signals that an earlier witness saw, and that we have yet to take.
-    unclaimed: u64,
-}
-
-impl Witness {
-    /// Inherits the mask of [`Signals::hold`].
-    pub fn start() -> Option<Witness> {
-        let mut cat = Command::new("cat");
-        cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
-        Some(Witness { process: cat.spawn().ok()?, unclaimed: 0 })
-    }
-
-    fn saw(&mut self, signal: Signal) -> bool {
-        let Some(pending) = process::pending_signals(self.process.id()) else {
-            // These are the ones that a terminal sends to its whole foreground group.
-            return matches!(signal, SIGINT | SIGQUIT | SIGTSTP | SIGWINCH) && is_foreground();
-        };
-        let seen = self.unclaimed | pending;
-        // Only a new process has nothing pending.
-        if pending != 0
-            && let Some(fresh) = Witness::start()
-        {
-            *self = fresh;
-        }
-        let bit = 1 << (signal as u32 - 1);
-        self.unclaimed = seen & !bit;
-        seen & bit != 0
-    }
-}
-
-impl Drop for Witness {
-    fn drop(&mut self) {
-        // Closing its input ends it. It is not killed by pid, which `reap` may have freed.
-        let _ = self.process.wait();
-    }
-}
-
-/// For a server of our own, which ends in order when it is asked to.
-pub struct Termination(SigSet);
-
-impl Termination {
-    /// Must come before any thread is started.
-    pub fn hold() -> nix::Result<Termination> {
-        let signals = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
-        signals.thread_block().map(|()| Termination(signals))
-    }
-
-    pub fn wait(&self) {
-        let _ = self.0.wait();
-    }
-
-    /// Ends the wait, from another thread.
-    pub fn ask() {
-        let _ = kill(Pid::this(), SIGTERM);
-    }
 }

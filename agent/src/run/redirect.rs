@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use sandtrail_common::inference::Hook;
 use url::Url;
 
-use super::Placing;
+use super::Inference;
 use crate::http::{Guard, GuardOptions, parse_upstream};
-use crate::run::Inference;
+use crate::proxy::{self, Placing};
 use crate::source::socket;
 
 /// The variables that hold each API's base URL, and where its clients go without them.
@@ -76,7 +76,7 @@ impl Redirect {
 
     /// Threads are started here, and inherit the signal mask.
     pub fn serve(&mut self) -> Result<()> {
-        let (collector, client) = (self.collector.clone(), super::client()?);
+        let (collector, client) = (self.collector.clone(), proxy::client()?);
         let hook = Hook::through(move || socket::connect_to(&collector.get()?.0).ok(), self.wanted.capture);
         for (listener, upstream) in self.listeners.drain(..) {
             let (hook, collector, was_used) = (hook.clone(), self.collector.clone(), self.was_used.clone());
@@ -84,7 +84,7 @@ impl Redirect {
                 was_used.store(true, Ordering::Relaxed);
                 Placing { hook: hook.clone(), sandbox: collector.get().map(|(_, id)| id.clone()), is_open: false }
             };
-            super::serve(listener, self.guard.clone(), upstream, client.clone(), Arc::new(place))?;
+            proxy::serve(listener, self.guard.clone(), upstream, client.clone(), Arc::new(place))?;
         }
         self.hook = Some(hook);
         Ok(())

@@ -14,11 +14,11 @@ use hyper::{Method, Request, StatusCode};
 use tokio::sync::mpsc::{self, Receiver};
 use tokio::time::{Instant, Interval, interval_at, sleep, timeout};
 
-use super::super::rpc;
 use super::switchboard::{Caller, Outbound};
 use super::{Shared, stateless};
 use crate::http::{self, BODY_MAX, BODY_PATIENCE, PATIENCE, Response, header, refusal, whole};
 use crate::source::json::Object;
+use crate::source::mcp::rpc;
 
 const SESSION: &str = "mcp-session-id";
 const BATCH_MAX: usize = 128;

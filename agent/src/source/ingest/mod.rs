@@ -1,5 +1,8 @@
 //! Taking reports from taps. Nothing is ever written to them, and nothing that they send is trusted.
 
+mod connection;
+mod names;
+
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -11,6 +14,8 @@ use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sandtrail_common::ingest::{Capture, LINE_MAX, Message, Outcome, PROTOCOL};
 
+use self::connection::Connection;
+use self::names::CallNames;
 use super::{Claim, Seat, ServerId, arguments, socket};
 use crate::clock::Clock;
 use crate::event::text::head;
@@ -21,8 +26,6 @@ use crate::recent::Recent;
 use crate::sandbox::{cgroups, process};
 
 const CONNECTIONS_MAX: usize = 128;
-/// For one tap.
-const OPEN_CALLS_MAX: usize = 256;
 /// Of a tool, a server or a call.
 const NAME_MAX: usize = 128;
 /// How much is read from one tap before the kernel's ring gets its turn.
@@ -80,25 +83,9 @@ pub struct Ingest {
     paid_until: Time,
 }
 
-struct Connection {
-    number: u64,
-    stream: UnixStream,
-    process: Option<ProcessId>,
-    trust: Trust,
-    line: Vec<u8>,
-    open: HashMap<u64, (Time, Tool)>,
-    is_handed_over: bool,
-}
-
-/// Gives each call an id that no other in the sandbox has.
-struct CallNames {
-    made: u64,
-    claimed: Recent<Arc<str>, ()>,
-}
-
 impl Ingest {
     pub fn new(clock: Clock, started: Time) -> Ingest {
-        let names = CallNames { made: 0, claimed: Recent::new(16 * 1024) };
+        let names = CallNames::new();
         let (listeners, connections) = (Vec::new(), Vec::new());
         Ingest {
             senders: Senders::default(),
@@ -121,16 +108,7 @@ impl Ingest {
     pub fn adopt(&mut self, stream: UnixStream, process: Option<ProcessId>, trust: Trust) {
         if stream.set_nonblocking(true).is_ok() {
             self.connected += 1;
-            let (line, open) = (Vec::new(), HashMap::default());
-            self.connections.push(Connection {
-                number: self.connected,
-                stream,
-                process,
-                trust,
-                line,
-                open,
-                is_handed_over: false,
-            });
+            self.connections.push(Connection::new(self.connected, stream, process, trust));
         }
     }
 
@@ -146,10 +124,7 @@ impl Ingest {
     /// Takes note of an earlier collector's event, so that ids stay unique.
     pub fn recall(&mut self, event: &Event) {
         if let Some(tool) = event.told_call().filter(|_| event.source == Source::Mcp) {
-            let id = tool.alias.as_ref().unwrap_or(&tool.call);
-            let number = id.strip_prefix(CallNames::PREFIX).and_then(|number| number.parse::<u32>().ok());
-            self.names.made = self.names.made.max(number.unwrap_or(0).into());
-            self.names.claimed.insert(id.clone(), ());
+            self.names.recall(tool.alias.as_ref().unwrap_or(&tool.call));
         }
     }
 
@@ -251,7 +226,11 @@ impl Ingest {
                     connection.is_handed_over = true;
                     return false;
                 }
-                Ok(message) if line.len() <= LINE_MAX => self.take(connection, message, out),
+                Ok(message) if line.len() <= LINE_MAX => {
+                    // A sender can lie about the time, or live in a time namespace.
+                    let date = |time: u64| self.clock.date(time).min(self.clock.now()).max(self.started);
+                    connection.take(message, &mut self.names, date, out);
+                }
                 _ => bad_lines += u64::from(!line.trim_ascii().is_empty()),
             }
         }
@@ -259,135 +238,6 @@ impl Ingest {
             out.push(connection.gap(self.clock.now(), GapReason::BadLine, bad_lines));
         }
         is_open
-    }
-
-    fn take(&mut self, connection: &mut Connection, message: Message, out: &mut Vec<Report>) {
-        // A sender can lie about the time, or live in a time namespace.
-        let date = |time: u64| self.clock.date(time).min(self.clock.now()).max(self.started);
-        match message {
-            Message::Hello { .. } if connection.trust == Trust::Sandbox => {
-                out.extend(connection.process.take().map(|tap| Report::Tap(ServerId(connection.number), tap)))
-            }
-            Message::Server { pid } if connection.trust == Trust::Host => out
-                .extend(connection.process.map(|bridge| Report::Server(ServerId(connection.number), bridge.pid, pid))),
-            Message::Hello { .. } | Message::Server { .. } | Message::Inference { .. } => {}
-            Message::CallDenied { time, key, rule, reason } => {
-                let (rule, reason) = (Some(head(&rule, NAME_MAX).into()), Some(head(&reason, 8 * NAME_MAX).into()));
-                let (policy, tool) = (
-                    Policy { rule, reason, ..Policy::default() },
-                    connection.open.get(&key).map(|(_, tool)| tool.clone()),
-                );
-                let decision = Event::new(date(time), Kind::PolicyDecision, Source::Mcp);
-                out.push(decision.with(|detail| (detail.policy, detail.tool) = (Some(policy), tool)).into());
-                connection.end(key, date(time), Status::Denied, out);
-            }
-            Message::Health { time, server, complaint } => {
-                let (part, complaint) =
-                    (format!("server {}", head(&server, NAME_MAX)), complaint.map(|it| head(&it, 8 * NAME_MAX).into()));
-                out.push(Event { source: Source::Mcp, ..Event::health(date(time), &part, complaint) }.into());
-            }
-            Message::CallStart { time, .. } if connection.open.len() >= OPEN_CALLS_MAX => {
-                out.push(connection.gap(date(time), GapReason::TableFull, 1));
-            }
-            Message::CallStart { time, key, id, traceparent, server, name, mut arguments, truncated } => {
-                let time = date(time);
-                connection.end(key, time, Status::Lost, out);
-                let tool = Tool {
-                    call: self.names.name(id),
-                    name: head(&name, NAME_MAX).into(),
-                    server: Some(head(&server, NAME_MAX).into()),
-                    trust: connection.trust,
-                    ..Tool::default()
-                };
-                connection.open.insert(key, (time, tool.clone()));
-                let truncated = arguments::fit(&mut arguments) || truncated || name.len().max(server.len()) > NAME_MAX;
-                let traceparent = traceparent.filter(|it| TraceParent::parse(it).is_some());
-                out.push(connection.event(time, Kind::ToolStart, Tool { arguments, truncated, traceparent, ..tool }));
-            }
-            Message::CallEnd { time, key, outcome } => {
-                let status = match outcome {
-                    Outcome::Ok => Status::Ok,
-                    Outcome::Error => Status::Error,
-                    Outcome::Cancelled => Status::Cancelled,
-                    Outcome::Lost => Status::Lost,
-                };
-                connection.end(key, date(time), status, out);
-            }
-            Message::Event { time, event } => {
-                let claim = serde_json::from_value(event).ok().and_then(|event| connection.vet(event, date(time)));
-                out.push(claim.map_or_else(
-                    || connection.gap(date(time), GapReason::BadLine, 1),
-                    |it| Report::Claim(Box::new(it)),
-                ));
-            }
-            Message::Dropped { time, count } => out.push(connection.gap(date(time), GapReason::TapDropped, count)),
-        }
-    }
-}
-
-impl Connection {
-    fn end(&mut self, key: u64, time: Time, status: Status, out: &mut Vec<Report>) {
-        if let Some((start, tool)) = self.open.remove(&key) {
-            let tool = Tool { status: Some(status), duration_ms: Some(milliseconds(time.since(start))), ..tool };
-            out.push(self.event(time.max(start), Kind::ToolEnd, tool));
-        }
-    }
-
-    /// Takes only what such a sender can know.
-    fn vet(&self, event: Event, time: Time) -> Option<Claim> {
-        let (kind, source, detail) = (event.kind, event.source, event.detail?);
-        let mut claim = match (source, kind) {
-            (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => {
-                Claim::tool(time, kind, source, Tool { trust: self.trust, alias: None, ..detail.tool? })
-            }
-            (Source::Mcp, Kind::ToolDefine) => {
-                let Tool { name, server, description, annotations, definition, digest, truncated, .. } = detail.tool?;
-                let named = Tool { name, server, trust: self.trust, truncated, ..Tool::default() };
-                Claim::tool(time, kind, source, Tool { description, annotations, definition, digest, ..named })
-            }
-            _ => return None,
-        };
-        claim.fit();
-        Some(claim)
-    }
-
-    fn close(&mut self, now: Time, out: &mut Vec<Report>) {
-        if !self.line.is_empty() {
-            out.push(self.gap(now, GapReason::BadLine, 1));
-        } else if (&self.stream).read(&mut [0]).is_ok_and(|unread| unread > 0) {
-            out.push(Event::gap(now, Source::Mcp, GapReason::TapDropped, None).into());
-        }
-        for key in self.open.keys().copied().collect::<Vec<_>>() {
-            self.end(key, now, Status::Lost, out);
-        }
-    }
-
-    fn event(&self, time: Time, kind: Kind, tool: Tool) -> Report {
-        let (seat, numbering) =
-            (Seat::Server(ServerId(self.number)), tool.call.starts_with(CallNames::PREFIX).then_some(0));
-        Report::Claim(Box::new(Claim { seat, numbering, ..Claim::tool(time, kind, Source::Mcp, tool) }))
-    }
-
-    fn gap(&self, time: Time, reason: GapReason, count: u64) -> Report {
-        Event::gap(time, Source::Mcp, reason, Some(count)).into()
-    }
-}
-
-impl CallNames {
-    const PREFIX: &str = "mcp-";
-
-    /// The client's own id, if it is a plain one that is not taken.
-    fn name(&mut self, claimed: Option<String>) -> Arc<str> {
-        self.made += 1;
-        let is_plain = |id: &str| (1..=NAME_MAX).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
-        let is_free = |id: &str| !id.starts_with(CallNames::PREFIX) && self.claimed.get(id).is_none();
-        match claimed.filter(|id| is_plain(id) && is_free(id)).map(Arc::<str>::from) {
-            Some(id) => {
-                self.claimed.insert(id.clone(), ());
-                id
-            }
-            None => format!("{}{}", CallNames::PREFIX, self.made).into(),
-        }
     }
 }
 

@@ -4,11 +4,13 @@ use std::fs::File;
 use std::io;
 use std::sync::{Mutex, PoisonError};
 
-use super::lines::Line;
-use super::policy::{Denial, Policy};
-use super::rpc;
-use super::tap::{Shared, report, write_all};
+use super::relay::write_all;
+use super::tap::{Shared, report};
 use crate::source::json::Object;
+use crate::source::mcp::lines::Line;
+use crate::source::mcp::policy::{Denial, Policy};
+use crate::source::mcp::rpc;
+use crate::source::mcp::session::id_at_an_end;
 
 pub struct Enforcer {
     pub policy: Policy,
@@ -53,7 +55,7 @@ impl Enforcer {
         let bytes = match line {
             Line::Whole(bytes) => bytes,
             Line::TooLong { head, tail } => {
-                let id = super::session::id_at_an_end(head, tail).map(|id| id.to_string());
+                let id = id_at_an_end(head, tail).map(|id| id.to_string());
                 let error =
                     rpc::error(id.as_deref(), rpc::INTERNAL_ERROR, "the server's answer is over 16 MiB", ().into());
                 return self.server_said(Line::Whole(error.as_bytes()), shared);

@@ -1,5 +1,7 @@
 //! Finding sandboxes. The probes enrol a likely cgroup as it is made; here it is named and kept, or else discarded.
-//! A scan finds those that were there before, and makes up for any news that was lost.
+
+mod decide;
+mod scan;
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
@@ -10,6 +12,7 @@ use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use sandtrail_common::kernel::token;
 
+use self::decide::{Decision, found_as};
 use super::inbox::Inbox;
 use super::kubernetes::{self, Log};
 use super::registry::{Found, Registry};
@@ -36,12 +39,6 @@ struct Candidate {
     made: Time,
     is_removed: bool,
     taps: Vec<(UnixStream, u32)>,
-}
-
-enum Decision {
-    Keep(Box<Found>),
-    Discard,
-    Wait,
 }
 
 struct Runtime {
@@ -118,7 +115,7 @@ impl Discovery {
             .filter(|parent| parent.exists())
             .collect::<Vec<_>>()
         {
-            registry.watch_packets_in(&parent, collector);
+            registry.packets.watch_in(&parent, collector);
         }
         selectors.describe().iter().for_each(|what| log::info!("recording {what}"));
         self.selectors = selectors;
@@ -139,7 +136,7 @@ impl Discovery {
         self.candidates.insert(token, Candidate { folder: folder.clone(), made, is_removed: false, taps: Vec::new() });
         self.review(token, registry, collector);
         if self.candidates.contains_key(&token) {
-            registry.watch_packets_of(&folder, collector);
+            registry.packets.watch_sandbox(&folder, collector);
         }
     }
 
@@ -326,7 +323,7 @@ impl Discovery {
             }
         } else {
             collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
-            registry.prune_packets();
+            registry.packets.prune();
             if matches!(decision, Decision::Wait) {
                 self.missed.insert(token, ());
             }
@@ -341,137 +338,9 @@ impl Discovery {
         self.has_unrecorded = true;
     }
 
-    fn decide(&self, folder: &Path, token: u32, registry: &Registry) -> Decision {
-        let path = folder.strip_prefix(&registry.root).unwrap_or(folder);
-        // Anyone who has a cgroup of their own can name a child after someone else's container.
-        let maker = std::cell::LazyCell::new(|| cgroups::maker(folder));
-        let is_a_runtimes = || *maker == 0 || self.runtimes.keys().any(|socket| runtime::owner(socket) == *maker);
-        let id = selectors::container_id(path).filter(|_| is_a_runtimes());
-        let unnamed =
-            Found::new(registry.identify(token), path.file_name().unwrap_or_default().to_string_lossy().into());
-        let container = id.and_then(|id| self.containers.get(id));
-        let pod = selectors::pod_uid(path).filter(|_| self.selectors.kubernetes_logs.is_some() && *maker == 0);
-
-        let found = if self.selectors.matches_cgroup(path) {
-            unnamed
-        } else if let Some(container) = container.filter(|container| {
-            [0, container.owner].contains(&maker) && self.selectors.matches_labels(&container.labels)
-        }) {
-            found_as(container, unnamed.identity, true)
-        } else if let Some((id, uid)) = id.zip(pod) {
-            let identity = format!("pod:{uid}");
-            let Some(log) = self.logs.iter().flatten().find(|log| log.is_of(id)) else {
-                // The pause container has no log. It lasts as long as the pod, and so holds the trail open between the others.
-                return if registry.has(&identity) {
-                    Decision::Keep(Box::new(Found { identity, ..unnamed }))
-                } else {
-                    Decision::Wait
-                };
-            };
-            let labels = [("k8s.namespace.name", &log.namespace), ("k8s.pod.name", &log.pod), ("k8s.pod.uid", &uid)];
-            let labels = labels.into_iter().map(|(key, value)| (key.to_owned(), value.clone())).collect();
-            Found { labels, ..Found::new(identity, log.pod.clone()) }
-        } else {
-            return if id.is_some() && container.is_none() && !self.runtimes.is_empty() {
-                Decision::Wait
-            } else {
-                Decision::Discard
-            };
-        };
-        Decision::Keep(Box::new(found))
-    }
-
     fn read_logs(&mut self) {
         let logs = self.selectors.kubernetes_logs.as_deref().map_or(Ok(Vec::new()), kubernetes::logs);
         (self.logs, self.logs_read) = (logs.map_err(|error| error.to_string()), Instant::now());
-    }
-
-    fn scan(&mut self, registry: &mut Registry, collector: &mut Collector) {
-        self.has_unrecorded = false;
-        self.read_logs();
-        registry.prune_packets();
-        let is_current = collector.seen_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
-        let Some(kernel) = &mut collector.kernel else { return };
-        let unheard_of: HashSet<u32> =
-            kernel.scope().sandboxes().into_iter().filter(|token| !kernel.knows(*token)).collect();
-        // By its members, since in a cgroup namespace of its own the daemon cannot tell its path.
-        let is_own = |folder: &Path| cgroups::members(folder).contains(&std::process::id());
-
-        let (mut wanted, mut present) = (Vec::new(), HashSet::default());
-        cgroups::walk(&registry.root, |folder, id| {
-            let token = token(id);
-            present.insert(token);
-            // The news of a new one may still be in the ring. By the next scan it has come, or it was lost.
-            if kernel.knows(token) || (unheard_of.contains(&token) && !self.strays.contains(&token)) {
-                return false;
-            }
-            let has_stopped = || {
-                selectors::container_id(folder).and_then(|id| self.containers.get(id)).is_some_and(|it| !it.is_running)
-            };
-            match self.decide(folder, token, registry) {
-                // Recording itself, the daemon would never be done.
-                Decision::Keep(found) if !is_own(folder) && !has_stopped() => wanted.push((folder.to_owned(), *found)),
-                _ => return true,
-            }
-            false
-        });
-
-        for stray in unheard_of.intersection(&self.strays) {
-            if !wanted.iter().any(|(folder, _)| cgroups::id(folder).map(token) == Some(*stray)) {
-                kernel.discard(*stray);
-            }
-        }
-        for (folder, found) in wanted {
-            let now = collector.clock.now();
-            match collector.kernel.as_mut().map(|kernel| kernel.enrol(&folder)) {
-                Some(Ok(token)) => {
-                    let is_late = self.missed.take(&token).is_some() || self.strays.contains(&token);
-                    match registry.record(token, &folder, found, now, collector) {
-                        Some(key) if is_late => {
-                            collector.note(key, Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None))
-                        }
-                        Some(_) => {}
-                        None => self.try_again(token),
-                    }
-                }
-                Some(Err(error)) if folder.exists() => {
-                    log::warn!("cannot record {}: {error:#}", folder.display());
-                    registry.complaint = Some(format!("a sandbox could not be recorded: {error:#}"));
-                    cgroups::id(&folder).into_iter().for_each(|id| self.missed.insert(token(id), ()));
-                }
-                _ => {}
-            }
-        }
-        let vanished =
-            registry.cgroups().filter(|(token, folder)| is_current && !present.contains(token) && !folder.exists());
-        vanished
-            .map(|(token, _)| token)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|token| registry.end_cgroup(token, collector));
-        (self.wants_scan, self.strays, self.scanned) = (!unheard_of.is_empty(), unheard_of, Instant::now());
-    }
-}
-
-/// `identity` is for a container that is a sandbox by itself.
-fn found_as(container: &Container, identity: String, has_probes: bool) -> Found {
-    let openshell = selectors::openshell(&container.labels);
-    let stream = |format| Stream {
-        socket: container.socket.clone(),
-        id: container.id.clone(),
-        format,
-        has_terminal: container.has_terminal,
-        since: Time::default(),
-    };
-    Found {
-        policy: None,
-        name: openshell.and_then(|(_, name)| name).unwrap_or(&container.name).to_owned(),
-        identity: openshell.map_or(identity, |(id, _)| format!("openshell:{}:{id}", container.owner)),
-        image: Some(container.image.clone()),
-        labels: container.labels.clone(),
-        lack: Lack::under(&container.runtime),
-        user: None,
-        output: selectors::output_format(&container.labels, has_probes).map(stream),
     }
 }
 

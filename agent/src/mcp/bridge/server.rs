@@ -16,17 +16,16 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;
 use sandtrail_common::ingest::Message;
 
-use super::super::Reporter;
-use super::super::lines::Lines;
-use super::super::tap::relay;
 use super::Shared;
 use super::queue::Queue;
 use crate::collector::reach::Running;
 use crate::collector::{self, control};
 use crate::http::{BODY_MAX, TOKEN_VARIABLE};
-use crate::run::gate;
+use crate::mcp::Reporter;
+use crate::mcp::relay::relay;
 use crate::sandbox::cgroups;
-use crate::supervise::{Ending, program_name};
+use crate::source::mcp::lines::Lines;
+use crate::supervise::{Ending, gate, program_name};
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);

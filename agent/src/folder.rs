@@ -30,6 +30,11 @@ impl DataFolder {
         Some(DataFolder(state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("sandtrail")))
     }
 
+    /// The one that a trail is in.
+    pub fn holding(trail: &Path) -> Option<DataFolder> {
+        trail.ancestors().nth(3).map(|folder| DataFolder(folder.to_owned()))
+    }
+
     /// Where this process writes.
     pub fn chosen_or_default(chosen: Option<PathBuf>) -> Result<DataFolder> {
         let default = || if geteuid().is_root() { Some(DataFolder::system()) } else { DataFolder::of_user() };
@@ -81,8 +86,13 @@ impl DataFolder {
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(User::with_uid).collect()
     }
 
-    pub fn prepare_sockets(&self) -> Result<PathBuf> {
-        self.prepare("sockets")
+    pub fn prepare_sockets(&self) -> Result<()> {
+        self.prepare("sockets").map(drop)
+    }
+
+    /// Where the collector of a run listens.
+    pub fn socket_of_run(&self, id: &str) -> PathBuf {
+        self.0.join(format!("sockets/{id}.sock"))
     }
 
     /// Where `hook` keeps its log when it finds no collector.
@@ -108,6 +118,16 @@ impl DataFolder {
         let files = entries(self.0.join("trails")).flat_map(entries);
         files.filter(|path| path.extension().is_some_and(|extension| extension == "db")).collect()
     }
+}
+
+/// The id of the sandbox whose trail this is.
+pub fn id_of(trail: &Path) -> String {
+    trail.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The user in whose folder a trail is.
+pub fn owner_of(trail: &Path) -> Option<u32> {
+    trail.parent()?.file_name()?.to_str()?.parse().ok()
 }
 
 fn advice(folder: &Path) -> String {

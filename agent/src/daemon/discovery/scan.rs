@@ -1,0 +1,91 @@
+//! Going through all cgroups, for the sandboxes that were there before the daemon, or whose news was lost.
+
+use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use foldhash::{HashMap, HashSet};
+use sandtrail_common::kernel::token;
+
+use super::decide::Decision;
+use super::{Discovery, SCAN_PAUSE_MIN};
+use crate::collector::Collector;
+use crate::daemon::inbox::Inbox;
+use crate::daemon::kubernetes::{self, Log};
+use crate::daemon::registry::{Found, Registry};
+use crate::daemon::runtime::{self, Container, Follower, News};
+use crate::daemon::selectors::{self, Selectors};
+use crate::event::{Event, GapReason, Health, Lack, Source, Time};
+use crate::recent::Recent;
+use crate::sandbox::cgroups;
+use crate::source::logs::container::Stream;
+
+impl Discovery {
+    pub(super) fn scan(&mut self, registry: &mut Registry, collector: &mut Collector) {
+        self.has_unrecorded = false;
+        self.read_logs();
+        registry.packets.prune();
+        let is_current = collector.seen_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
+        let Some(kernel) = &mut collector.kernel else { return };
+        let unheard_of: HashSet<u32> =
+            kernel.scope().sandboxes().into_iter().filter(|token| !kernel.knows(*token)).collect();
+        // By its members, since in a cgroup namespace of its own the daemon cannot tell its path.
+        let is_own = |folder: &Path| cgroups::members(folder).contains(&std::process::id());
+
+        let (mut wanted, mut present) = (Vec::new(), HashSet::default());
+        cgroups::walk(&registry.root, |folder, id| {
+            let token = token(id);
+            present.insert(token);
+            // The news of a new one may still be in the ring. By the next scan it has come, or it was lost.
+            if kernel.knows(token) || (unheard_of.contains(&token) && !self.strays.contains(&token)) {
+                return false;
+            }
+            let has_stopped = || {
+                selectors::container_id(folder).and_then(|id| self.containers.get(id)).is_some_and(|it| !it.is_running)
+            };
+            match self.decide(folder, token, registry) {
+                // Recording itself, the daemon would never be done.
+                Decision::Keep(found) if !is_own(folder) && !has_stopped() => wanted.push((folder.to_owned(), *found)),
+                _ => return true,
+            }
+            false
+        });
+
+        for stray in unheard_of.intersection(&self.strays) {
+            if !wanted.iter().any(|(folder, _)| cgroups::id(folder).map(token) == Some(*stray)) {
+                kernel.discard(*stray);
+            }
+        }
+        for (folder, found) in wanted {
+            let now = collector.clock.now();
+            match collector.kernel.as_mut().map(|kernel| kernel.enrol(&folder)) {
+                Some(Ok(token)) => {
+                    let is_late = self.missed.take(&token).is_some() || self.strays.contains(&token);
+                    match registry.record(token, &folder, found, now, collector) {
+                        Some(key) if is_late => {
+                            collector.note(key, Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None))
+                        }
+                        Some(_) => {}
+                        None => self.try_again(token),
+                    }
+                }
+                Some(Err(error)) if folder.exists() => {
+                    log::warn!("cannot record {}: {error:#}", folder.display());
+                    registry.complaint = Some(format!("a sandbox could not be recorded: {error:#}"));
+                    cgroups::id(&folder).into_iter().for_each(|id| self.missed.insert(token(id), ()));
+                }
+                _ => {}
+            }
+        }
+        let vanished =
+            registry.cgroups().filter(|(token, folder)| is_current && !present.contains(token) && !folder.exists());
+        vanished
+            .map(|(token, _)| token)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|token| registry.end_cgroup(token, collector));
+        (self.wants_scan, self.strays, self.scanned) = (!unheard_of.is_empty(), unheard_of, Instant::now());
+    }
+}

@@ -1,0 +1,53 @@
+//! Where the packet probes are attached.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use crate::collector::Collector;
+use crate::collector::kernel::PacketLinks;
+use crate::event::Lack;
+use crate::sandbox::cgroups;
+
+pub struct Packets {
+    /// The folder of the root cgroup.
+    root: PathBuf,
+    /// Each with its cgroup's id. None is beneath another, or it would see packets twice.
+    links: BTreeMap<PathBuf, (Option<u64>, PacketLinks)>,
+}
+
+impl Packets {
+    pub fn new(root: PathBuf) -> Packets {
+        Packets { root, links: BTreeMap::new() }
+    }
+
+    pub fn are_watched_in(&self, folder: &Path) -> bool {
+        folder.ancestors().any(|above| self.links.get(above).is_some_and(|(id, _)| cgroups::id(above) == *id))
+    }
+
+    /// Attaches at the parent, so that one pair of links serves all its sandboxes and is there before the next one;
+    /// but never at the root.
+    pub fn watch_sandbox(&mut self, sandbox: &Path, collector: &mut Collector) -> Option<Lack> {
+        self.watch_in(sandbox.parent().filter(|parent| *parent != self.root).unwrap_or(sandbox), collector)
+    }
+
+    /// Returns what is lacking if it cannot be done.
+    pub fn watch_in(&mut self, folder: &Path, collector: &mut Collector) -> Option<Lack> {
+        if self.are_watched_in(folder) {
+            return None;
+        }
+        self.prune();
+        match collector.kernel.as_mut()?.watch_packets(folder) {
+            Ok(links) => {
+                self.links.retain(|other, _| !other.starts_with(folder));
+                self.links.insert(folder.to_owned(), (cgroups::id(folder), links));
+                None
+            }
+            Err(lack) => Some(lack),
+        }
+    }
+
+    /// Drops the links to cgroups that have been removed.
+    pub fn prune(&mut self) {
+        self.links.retain(|folder, (id, _)| cgroups::id(folder) == *id);
+    }
+}

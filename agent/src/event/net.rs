@@ -1,0 +1,104 @@
+//! Connections, and questions to name servers.
+
+use std::net::{IpAddr, SocketAddr};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_false;
+use serde_with::skip_serializing_none;
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Net {
+    pub protocol: Protocol,
+    /// The other end; on `net.listen`, this one. An IPv4 address is never in its IPv6 form.
+    pub address: Option<IpAddr>,
+    pub port: Option<u16>,
+    /// This end's port, of a connection that was accepted, or made over TCP.
+    pub local_port: Option<u16>,
+    /// A Unix socket's path, or its abstract name after `@`.
+    pub path: Option<String>,
+    /// The name for which the sandbox was last given this address by DNS.
+    pub host: Option<String>,
+    pub bytes_sent: Option<u64>,
+    pub bytes_received: Option<u64>,
+    /// The path was cut at a limit.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub truncated: bool,
+    /// Some bytes were not UTF-8: in the strings here, `\xNN` and `\\` are escapes.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub escaped: bool,
+}
+
+impl Net {
+    /// The other end of a connection, by name if it has one.
+    pub fn endpoint(&self) -> String {
+        match (&self.path, &self.host, self.address, self.port) {
+            (Some(path), ..) => path.clone(),
+            (_, Some(host), _, Some(port)) => format!("{host}:{port}"),
+            (_, _, Some(address), Some(port)) => SocketAddr::new(address, port).to_string(),
+            (_, Some(host), ..) => host.clone(),
+            (_, _, Some(address), None) => address.to_string(),
+            _ => "a socket".into(),
+        }
+    }
+
+    /// A datagram to a name server, of which a `dns.query` tells more.
+    pub fn is_a_lookup(&self) -> bool {
+        self.protocol == Protocol::Udp && self.port == Some(53)
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.address.is_some_and(|address| address.is_loopback() || address.is_unspecified())
+    }
+
+    /// A destination as a log gives it, by name or by address.
+    pub fn to(host: &str, port: Option<u16>) -> Net {
+        let host = host.trim_matches(['[', ']']).trim_end_matches('.');
+        let address = host.parse::<IpAddr>().ok().map(|address| address.to_canonical());
+        Net { address, port, host: address.is_none().then(|| host.to_ascii_lowercase()), ..Net::default() }
+    }
+
+    /// `HOST:PORT` or `HOST`. An IPv6 address need not be in brackets: its last part is the port if it can be.
+    pub fn to_endpoint(endpoint: &str) -> Net {
+        // Of a URL, the rest may hold secrets.
+        let authority = endpoint.split_once("://").map_or(endpoint, |(_, rest)| rest).split(['/', '?', '#']).next();
+        let endpoint = authority.and_then(|authority| authority.rsplit('@').next()).unwrap_or_default();
+        let is_host = |host: &str| !host.contains(':') || Net::to(host, None).address.is_some();
+        let split = endpoint.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) = split.filter(|(host, _)| is_host(host)).unzip();
+        Net::to(host.unwrap_or(endpoint), port)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+    Unix,
+    Icmp,
+    /// A raw socket, or any other protocol over IP.
+    Ip,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Dns {
+    /// In lower case, without the final dot.
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// Addresses and names. Absent if no answer came.
+    pub answers: Option<Vec<String>>,
+    /// The server's verdict, as `NOERROR` or `NXDOMAIN`. Absent if no answer came.
+    pub rcode: Option<String>,
+    /// The answer was too long to read.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub truncated: bool,
+    /// Some bytes were not UTF-8: in the strings here, `\xNN` and `\\` are escapes.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub escaped: bool,
+}

@@ -1,0 +1,51 @@
+//! Who a signal was sent to.
+
+use std::process::{Child, Command, Stdio};
+
+use nix::sys::signal::Signal::{self, SIGINT, SIGQUIT, SIGTSTP, SIGWINCH};
+
+use super::signals::is_foreground;
+use crate::sandbox::process;
+
+/// Tells a signal sent to the whole process group, which has reached the command already, from one sent to us alone.
+///
+/// The kernel does not say which it was, so an idle process stands in the group with those signals blocked: what is
+/// pending there went to the group. It is `cat`, so that `pkill sandtrail` passes it by.
+pub struct Witness {
+    process: Child,
+    /// Signals that an earlier witness saw, and that we have yet to take.
+    unclaimed: u64,
+}
+
+impl Witness {
+    /// Inherits the mask of [`super::Signals::hold`].
+    pub fn start() -> Option<Witness> {
+        let mut cat = Command::new("cat");
+        cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
+        Some(Witness { process: cat.spawn().ok()?, unclaimed: 0 })
+    }
+
+    pub(super) fn saw(&mut self, signal: Signal) -> bool {
+        let Some(pending) = process::pending_signals(self.process.id()) else {
+            // These are the ones that a terminal sends to its whole foreground group.
+            return matches!(signal, SIGINT | SIGQUIT | SIGTSTP | SIGWINCH) && is_foreground();
+        };
+        let seen = self.unclaimed | pending;
+        // Only a new process has nothing pending.
+        if pending != 0
+            && let Some(fresh) = Witness::start()
+        {
+            *self = fresh;
+        }
+        let bit = 1 << (signal as u32 - 1);
+        self.unclaimed = seen & !bit;
+        seen & bit != 0
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        // Closing its input ends it. It is not killed by pid, which `reap` may have freed.
+        let _ = self.process.wait();
+    }
+}

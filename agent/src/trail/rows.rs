@@ -1,0 +1,197 @@
+//! From events to rows of ids. Every event passes the redactor on its way in.
+
+use std::fs::{self, File};
+use std::hash::Hash;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags, params};
+use serde::Serialize;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::failure::{is_damage, is_locked_out, with_cause};
+use super::format::{self, About, Shape};
+use super::lock::{self, Lock};
+use super::outline::{Outline, Packer};
+use super::redact::{self, Redactor};
+use super::trim;
+use crate::event::{Cause, Event, GapReason, Process, Source, Time};
+use crate::folder::{DataFolder, owner_of};
+use crate::recent::Recent;
+use crate::sandbox::User;
+use crate::source::logs::Checkpoint;
+
+const COLUMNS: usize = 8;
+/// Rows to a statement: more than twice as fast as one.
+const ROWS_AT_ONCE: usize = 32;
+
+/// The rows that recent values already have. One that has been forgotten just gets another.
+pub struct Rows {
+    shapes: Recent<Shape, i64>,
+    last_shape: Option<(Shape, i64)>,
+    causes: Recent<Arc<Cause>, i64>,
+    /// By a hash with a secret seed, since the paths themselves would take five times the memory.
+    paths: Recent<u64, i64>,
+    seed: u64,
+    /// By address, which the value held beside it keeps from being reused.
+    processes: Recent<usize, (Arc<Process>, i64)>,
+    outline: Packer,
+}
+
+impl Rows {
+    pub fn new() -> Rows {
+        Rows {
+            shapes: Recent::new(1024),
+            last_shape: None,
+            causes: Recent::new(1024),
+            paths: Recent::new(112 * 1024),
+            seed: ulid::Ulid::generate().random() as u64,
+            outline: Packer::default(),
+            processes: Recent::new(1024),
+        }
+    }
+
+    /// For when they would now be masked otherwise.
+    pub fn forget_paths(&mut self) {
+        self.paths.clear();
+    }
+
+    /// Numbers the events from `first`, and counts their times from `origin`.
+    pub fn insert(
+        &mut self,
+        connection: &Connection,
+        events: &[Event],
+        first: u64,
+        origin: i64,
+        redactor: &Redactor,
+    ) -> Result<()> {
+        let mut rows = Vec::with_capacity(ROWS_AT_ONCE);
+        for (event, seq) in events.iter().zip(first as i64..) {
+            let row = self.row(connection, event, seq, origin, redactor)?;
+            self.outline.add(row.outline(), connection)?;
+            rows.push(row);
+            if rows.len() == ROWS_AT_ONCE {
+                insert(connection, &rows)?;
+                rows.clear();
+            }
+        }
+        rows.chunks(1).try_for_each(|row| insert(connection, row))
+    }
+
+    fn row(
+        &mut self,
+        connection: &Connection,
+        event: &Event,
+        seq: i64,
+        origin: i64,
+        redactor: &Redactor,
+    ) -> Result<Row> {
+        let scope = redactor.scope(event);
+        if format::is_landmark(event.kind) {
+            connection.prepare_cached("INSERT INTO landmarks VALUES (?)")?.execute([seq])?;
+        }
+
+        let shape = match &self.last_shape {
+            Some((shape, id)) if shape.is_of(event) => *id,
+            _ => {
+                let shape = Shape::of(event);
+                let id = intern(connection, &mut self.shapes, "INSERT INTO shapes VALUES (NULL, ?)", &shape, json)?;
+                self.last_shape.insert((shape, id)).1
+            }
+        };
+
+        let insert_cause = "INSERT INTO causes VALUES (NULL, ?)";
+        let cause = event.cause.as_ref().map(|cause| intern(connection, &mut self.causes, insert_cause, cause, json));
+
+        let mut path = |path: &Arc<str>| {
+            let insert = "INSERT INTO paths VALUES (NULL, ?)";
+            let path = scope.name_for_this_call(path);
+            let hash = xxh3_64_with_seed(path.as_bytes(), self.seed);
+            intern(connection, &mut self.paths, insert, &hash, |_| Ok(scope.name(&path).into_owned()))
+        };
+        let file = event.file.as_ref();
+        let (from, to) = (file.map(|file| path(&file.path)), file.and_then(|file| file.to.as_ref()).map(path));
+
+        let process = event.process.as_ref().map(|process| -> Result<i64> {
+            let address = Arc::as_ptr(process) as usize;
+            if let Some((_, id)) = self.processes.get(&address) {
+                return Ok(*id);
+            }
+            let mut insert = connection.prepare_cached("INSERT INTO processes VALUES (NULL, ?)")?;
+            let id = insert.insert([json(&scope.process(process))?])?;
+            // An exec's is used once, and can be large.
+            if process.argv.is_none() {
+                self.processes.insert(address, (process.clone(), id));
+            }
+            Ok(id)
+        });
+
+        Ok(Row {
+            seq,
+            time: event.time.0.saturating_sub(origin),
+            references: [Some(shape), process.transpose()?, cause.transpose()?, from.transpose()?, to.transpose()?],
+            detail: event.detail.as_ref().map(|detail| json(&scope.detail(detail))).transpose()?,
+        })
+    }
+}
+
+struct Row {
+    seq: i64,
+    time: i64,
+    references: [Option<i64>; 5],
+    detail: Option<String>,
+}
+
+impl Row {
+    fn outline(&self) -> Outline {
+        let [shape, process, cause, path, to] = self.references.map(|id| id.unwrap_or(0));
+        Outline {
+            seq: self.seq as u64,
+            shape,
+            process,
+            cause,
+            path: if to == 0 && self.detail.is_none() { path } else { 0 },
+        }
+    }
+}
+
+/// One row, or [`ROWS_AT_ONCE`].
+fn insert(connection: &Connection, rows: &[Row]) -> Result<()> {
+    static QUERIES: LazyLock<[String; 2]> = LazyLock::new(|| {
+        [1, ROWS_AT_ONCE].map(|rows| format!("INSERT INTO events VALUES {}", vec!["(?,?,?,?,?,?,?,?)"; rows].join(",")))
+    });
+    let mut statement = connection.prepare_cached(&QUERIES[usize::from(rows.len() > 1)])?;
+    for (row, first) in rows.iter().zip((1..).step_by(COLUMNS)) {
+        let [shape, process, cause, path, to] = row.references;
+        for (value, index) in
+            params![row.seq, row.time, shape, process, cause, path, to, row.detail].iter().zip(first..)
+        {
+            statement.raw_bind_parameter::<usize, _>(index, value)?;
+        }
+    }
+    statement.raw_execute()?;
+    Ok(())
+}
+
+pub fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string(value)?)
+}
+
+fn intern<T: Clone + Eq + Hash>(
+    connection: &Connection,
+    known: &mut Recent<T, i64>,
+    insert: &str,
+    value: &T,
+    text: impl FnOnce(&T) -> Result<String>,
+) -> Result<i64> {
+    if let Some(id) = known.get(value) {
+        return Ok(*id);
+    }
+    let id = connection.prepare_cached(insert)?.insert([text(value)?])?;
+    known.insert(value.clone(), id);
+    Ok(id)
+}
