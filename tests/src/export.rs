@@ -20,6 +20,7 @@ tests! {
     a_receiver_that_fails_for_seconds_costs_no_event,
     headers_go_only_to_the_receiver_that_they_are_for,
     the_daemon_sends_its_metrics_when_it_stops,
+    what_a_removed_export_has_not_had_is_told,
 }
 
 /// Answers each request as `answer` says for its number and size, and keeps the heads and bodies that it accepts.
@@ -189,4 +190,15 @@ fn the_daemon_sends_its_metrics_when_it_stops(scene: &Scene) {
     let (url, accepted) = receiver(|_, _| "200 OK");
     scene.daemon(&["--cgroup", "boxes/*", "--export", &format!("otlp={url},signals=metrics")]).stop();
     assert!(accepted.lock().unwrap().contains("sandtrail.sandboxes"));
+}
+
+fn what_a_removed_export_has_not_had_is_told(scene: &Scene) {
+    let dead = format!("otlp=http://{},signals=logs", free_address());
+    let daemon = scene.daemon(&["--cgroup", "boxes/*", "--export", &dead]);
+    scene.boxed("owed", "true").succeed();
+    scene.remove_box("owed");
+    scene.await_state("owed", "stopped");
+    daemon.stop();
+    let said = scene.daemon(&["--cgroup", "boxes/*"]).log();
+    assert!(said.contains("no longer configured has not had all of 1 trail,"), "{said}");
 }

@@ -18,6 +18,7 @@ tests! {
     too_few_descriptors_are_named,
     a_stopped_collector_holds_nothing_up_and_counts_what_it_missed,
     a_step_of_the_clock_is_followed_and_told ["cc"],
+    a_sleep_in_the_middle_of_a_call_costs_nothing,
     a_reused_pid_is_another_process ["unshare"],
     endless_paths_processes_and_calls_are_stored_or_counted,
     a_forger_speaks_only_for_itself,
@@ -161,6 +162,21 @@ fn a_step_of_the_clock_is_followed_and_told(scene: &Scene) {
     assert!(time("after") < time("before"));
     assert_eq!(trail.list("health", &["health.part", "health.reason"]), ["clock it was set back by 3600.0 s", "clock"]);
     assert_eq!(text(&scene.json(&["why", "after"])[0], "event.cause.call"), "mcp-3");
+}
+
+/// To processes, a host's sleep is the freezer.
+fn a_sleep_in_the_middle_of_a_call_costs_nothing(scene: &Scene) {
+    let calls = json!(["echo > before; until [ -e awake ]; do sleep 0.05; done; echo > after", "echo > next"]);
+    let run = scene.session(&[], &calls).start();
+    scene.await_file("before");
+    fs::write(scene.cgroup.join("cgroup.freeze"), "1").unwrap();
+    std::thread::sleep(Duration::from_secs(6));
+    scene.write("awake", "");
+    fs::write(scene.cgroup.join("cgroup.freeze"), "0").unwrap();
+    assert!(go_on(run).contains("none lost"));
+    let call = |file: &str| text(&scene.json(&["why", file])[0], "event.cause.call");
+    assert_eq!(["before", "after", "next"].map(call), ["mcp-1", "mcp-1", "mcp-2"]);
+    assert!(["gap", "health", "finding"].iter().all(|kind| scene.trail().of(kind).is_empty()));
 }
 
 fn a_reused_pid_is_another_process(scene: &Scene) {

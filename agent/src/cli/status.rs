@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::Global;
 use crate::collector::control::{self, Reply, Request, Status};
+use crate::sandbox::host;
 use crate::source::socket::DaemonPaths;
 use crate::view::table::table;
 use crate::view::text::{bytes, count, duration, inert, number};
@@ -18,7 +19,11 @@ pub fn execute(global: &Global) -> Result<u8> {
             let reason = match other {
                 Ok((_, Reply::Failed(reason))) => reason,
                 Err(error) if error.kind() != std::io::ErrorKind::TimedOut => {
-                    format!("no daemon is listening at {}; start one with `sudo sandtrail daemon`", socket.display())
+                    format!(
+                        "no daemon is listening at {}; start one with {}",
+                        socket.display(),
+                        host::with_sudo("daemon")
+                    )
                 }
                 _ => format!("the daemon at {} does not answer", socket.display()),
             };

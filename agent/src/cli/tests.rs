@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use clap::CommandFactory;
+use strum::VariantArray;
 
 use crate::event::{GapReason, Kind, name_of};
-use strum::VariantArray;
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")

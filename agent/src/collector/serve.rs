@@ -223,5 +223,5 @@ impl Drop for Run {
 }
 
 fn unforeseen(error: anyhow::Error) -> Lack {
-    host::no_kernel(format!("{error:#}"), Some("`sudo sandtrail doctor` says more".into()))
+    host::no_kernel(format!("{error:#}"), Some(format!("{} says more", host::with_sudo("doctor"))))
 }

@@ -319,6 +319,7 @@ fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<
     let keys: foldhash::HashSet<_> = destinations.iter().map(|destination| &destination.key).collect();
     ensure!(keys.len() == destinations.len(), "two exports have one target; join their filters with +");
     Destination::introduce(&mut destinations);
+    Backlog::warn_of_abandoned(&destinations, folder);
     let start = |destination: Destination| {
         let post = inbox.post();
         destination.standing.report_to(move |health| _ = post.send(Message::Exporter(health)));

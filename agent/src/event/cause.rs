@@ -3,9 +3,9 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::{ProcessId, is_false};
-use serde_with::skip_serializing_none;
 
 /// Which tool call caused an event, and how sure that is. On `cause.update`, the new cause.
 #[skip_serializing_none]

@@ -2,9 +2,9 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::Time;
-use serde_with::skip_serializing_none;
 
 /// What is and is not being observed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

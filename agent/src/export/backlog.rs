@@ -14,6 +14,9 @@ use crate::event::Time;
 use crate::folder::{DataFolder, id_of};
 use crate::recent::Recent;
 use crate::trail::{About, Reader};
+use crate::view::text::count;
+
+const CURSORS: &str = "cursors";
 
 /// All in `seq`.
 #[derive(Clone, Copy, Default)]
@@ -51,7 +54,7 @@ impl Backlog {
             log::info!("sending events to {}", destination.name);
         }
         let (shared, cursors) =
-            (Arc::new(Shared::default()), Cursors::new(folder.prepare(format!("cursors/{}", destination.key))?));
+            (Arc::new(Shared::default()), Cursors::new(folder.prepare(format!("{CURSORS}/{}", destination.key))?));
         for trail in folder.trails() {
             if let Some((sent, reader)) = cursors.load(&trail).and_then(|sent| Some((sent, Reader::open(&trail).ok()?)))
             {
@@ -74,6 +77,27 @@ impl Backlog {
         let measured = shared.clone();
         standing.measure_lag_by(move |_| measured.trails().values().map(|it| it.written.saturating_sub(it.sent)).sum());
         Ok(Backlog { shared, cursors, standing, grown: Instant::now(), is_settling: false, flusher })
+    }
+
+    /// Warns of what is still owed to destinations that are not among these.
+    pub fn warn_of_abandoned(destinations: &[Destination], folder: &DataFolder) {
+        let all = std::fs::read_dir(folder.0.join(CURSORS)).into_iter().flatten().flatten();
+        for old in all.filter(|old| destinations.iter().all(|destination| old.file_name() != *destination.key)) {
+            let cursors = Cursors::new(old.path());
+            let is_owed = |trail: &PathBuf| {
+                let last = || Reader::open(trail).and_then(|reader| reader.last_seq()).unwrap_or(0);
+                cursors.load(trail).is_some_and(|sent| sent < last())
+            };
+            let owed: Vec<_> = folder.trails().into_iter().filter(is_owed).map(|trail| id_of(&trail)).collect();
+            if let Some(first) = owed.first() {
+                log::warn!(
+                    "an export that is no longer configured has not had all of {}, such as {first}; configure it \
+                     again, or send them with `sandtrail export` and remove {}",
+                    count(owed.len() as u64, "trail"),
+                    old.path().display()
+                );
+            }
+        }
     }
 
     /// Takes the last `seq` of each live trail. What was there the time before has now settled.

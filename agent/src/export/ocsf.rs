@@ -6,12 +6,12 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
+use serde_with::skip_serializing_none;
 
 use super::severity;
 use crate::event::text::head;
 use crate::event::{Access, Entry, Event, Kind, Net, Process, Severity, Status, name_of};
 use crate::view::{self, text::command_line};
-use serde_with::skip_serializing_none;
 
 const BASE: u32 = 0;
 const FILE: u32 = 1001;

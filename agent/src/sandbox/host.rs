@@ -1,6 +1,6 @@
 //! What recording from the kernel needs, and whether this host and this process have it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::{AccessFlags, faccessat};
@@ -74,7 +74,7 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
             if is_root {
                 format!("`mount -o remount,rw {}`", cgroup.as_deref().unwrap_or(Path::new("")).display())
             } else {
-                "`sudo sandtrail run …`, or `systemd-run --user --scope sandtrail run …`".into()
+                format!("{}, or `systemd-run --user --scope sandtrail run …`", with_sudo("run …"))
             },
         ),
     ]
@@ -93,7 +93,15 @@ pub fn capability_fix() -> String {
         return "grant them to this container or service: `--cap-add BPF --cap-add PERFMON --cap-add NET_ADMIN`".into();
     }
     let program = std::env::current_exe().unwrap_or_else(|_| "sandtrail".into());
-    format!("`sudo sandtrail run …`, or `sudo setcap cap_bpf,cap_perfmon,cap_net_admin+ep {}`", program.display())
+    format!("{}, or `sudo setcap cap_bpf,cap_perfmon,cap_net_admin+ep {}`", with_sudo("run …"), program.display())
+}
+
+/// A command to suggest. sudo has a PATH of its own, which lacks the folder that cargo installs to.
+pub fn with_sudo(arguments: &str) -> String {
+    let is_off_its_path =
+        |program: &PathBuf| !program.starts_with("/usr/bin") && !program.starts_with("/usr/local/bin");
+    let program = std::env::current_exe().ok().filter(is_off_its_path).unwrap_or_else(|| "sandtrail".into());
+    format!("`sudo {} {arguments}`", program.display())
 }
 
 /// Takes all the descriptors that this process is allowed, and says how many that is.

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 
 use super::{About, Reader};
 use crate::event::{Kind, Mode, Time};
 use crate::folder::DataFolder;
-use serde_with::skip_serializing_none;
 
 pub struct Catalog {
     folders: Vec<DataFolder>,

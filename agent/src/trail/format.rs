@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use rusqlite_migration::{M, Migrations};
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use crate::event::{Event, File, Kind, Sandbox, Source, Time};
-use serde_with::skip_serializing_none;
 
 /// "sand", so that other SQLite files can be told apart.
 pub const APPLICATION_ID: i32 = 0x7361_6e64;

@@ -1,29 +1,18 @@
 //! From events to rows of ids. Every event passes the redactor on its way in.
 
-use std::fs::{self, File};
 use std::hash::Hash;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use rusqlite::config::DbConfig;
-use rusqlite::{Connection, OpenFlags, params};
+use anyhow::Result;
+use rusqlite::{Connection, params};
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::failure::{is_damage, is_locked_out, with_cause};
-use super::format::{self, About, Shape};
-use super::lock::{self, Lock};
+use super::format::{self, Shape};
 use super::outline::{Outline, Packer};
-use super::redact::{self, Redactor};
-use super::trim;
-use crate::event::{Cause, Event, GapReason, Process, Source, Time};
-use crate::folder::{DataFolder, owner_of};
+use super::redact::Redactor;
+use crate::event::{Cause, Event, Process};
 use crate::recent::Recent;
-use crate::sandbox::User;
-use crate::source::logs::Checkpoint;
 
 const COLUMNS: usize = 8;
 /// Rows to a statement: more than twice as fast as one.

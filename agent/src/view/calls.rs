@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 
 use super::describe::outcome;
 use super::effects::Effects;
@@ -13,7 +14,6 @@ use super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, TROUBLE, paint};
 use super::text::{cell, clip, clip_middle, inert, number};
 use crate::event::{Certainty, Event, Kind, ProcessId, Source, Status, Time, Tool, Trust, name_of};
 use crate::trail::Reader;
-use serde_with::skip_serializing_none;
 
 /// How many things of each sort an overview shows for a call.
 const SHOWN: usize = 4;

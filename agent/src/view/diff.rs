@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 
 use super::calls;
 use super::style::{CALL, QUIET, STRONG, paint};
@@ -12,7 +13,6 @@ use super::text::{cell, clip, clip_middle, inert, number};
 use crate::event::{Entry, name_of};
 use crate::findings::baseline::{Known, Meter, Observer, Rate};
 use crate::trail::Reader;
-use serde_with::skip_serializing_none;
 
 const ITEMS_MAX: usize = 100_000;
 /// Of one sort, under one call.

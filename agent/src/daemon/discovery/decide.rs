@@ -1,23 +1,12 @@
 //! Whether a cgroup is a sandbox, and what it is called.
 
-use std::collections::BTreeMap;
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
-
-use anyhow::Result;
-use foldhash::{HashMap, HashSet};
-use sandtrail_common::kernel::token;
+use std::path::Path;
 
 use super::Discovery;
-use crate::collector::Collector;
-use crate::daemon::inbox::Inbox;
-use crate::daemon::kubernetes::{self, Log};
 use crate::daemon::registry::{Found, Registry};
-use crate::daemon::runtime::{self, Container, Follower, News};
-use crate::daemon::selectors::{self, Selectors};
-use crate::event::{Event, GapReason, Health, Lack, Source, Time};
-use crate::recent::Recent;
+use crate::daemon::runtime::{self, Container};
+use crate::daemon::selectors::{self};
+use crate::event::{Lack, Time};
 use crate::sandbox::cgroups;
 use crate::source::logs::container::Stream;
 

@@ -10,19 +10,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
-use sandtrail_common::kernel::token;
 
 use self::decide::{Decision, found_as};
 use super::inbox::Inbox;
 use super::kubernetes::{self, Log};
-use super::registry::{Found, Registry};
+use super::registry::Registry;
 use super::runtime::{self, Container, Follower, News};
 use super::selectors::{self, Selectors};
 use crate::collector::Collector;
-use crate::event::{Event, GapReason, Health, Lack, Source, Time};
+use crate::event::{Event, Health, Time};
 use crate::recent::Recent;
 use crate::sandbox::cgroups;
-use crate::source::logs::container::Stream;
 
 /// How long a container's events are held for its name. A runtime that is away gets longer than its longest backoff.
 const NAME_PATIENCE: Duration = Duration::from_secs(30);

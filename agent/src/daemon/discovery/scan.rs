@@ -1,26 +1,18 @@
 //! Going through all cgroups, for the sandboxes that were there before the daemon, or whose news was lost.
 
-use std::collections::BTreeMap;
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::time::Instant;
 
-use anyhow::Result;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use sandtrail_common::kernel::token;
 
 use super::decide::Decision;
 use super::{Discovery, SCAN_PAUSE_MIN};
 use crate::collector::Collector;
-use crate::daemon::inbox::Inbox;
-use crate::daemon::kubernetes::{self, Log};
-use crate::daemon::registry::{Found, Registry};
-use crate::daemon::runtime::{self, Container, Follower, News};
-use crate::daemon::selectors::{self, Selectors};
-use crate::event::{Event, GapReason, Health, Lack, Source, Time};
-use crate::recent::Recent;
+use crate::daemon::registry::Registry;
+use crate::daemon::selectors::{self};
+use crate::event::{Event, GapReason, Source};
 use crate::sandbox::cgroups;
-use crate::source::logs::container::Stream;
 
 impl Discovery {
     pub(super) fn scan(&mut self, registry: &mut Registry, collector: &mut Collector) {

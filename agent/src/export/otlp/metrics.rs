@@ -12,13 +12,13 @@ use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
 use opentelemetry_otlp::{MetricExporter, Protocol, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
+use strum::VariantArray;
 
 use super::channel::Channel;
 use super::{Signal, attributes};
 use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
 use crate::export::{Flusher, Outcome, Parcel, Sink, Standing};
 use crate::findings::BUILT_IN;
-use strum::VariantArray;
 
 /// A sandbox chooses the names of tools and models. Those beyond this many are all `other`.
 const NAMES_MAX: usize = 64;

@@ -1,25 +1,17 @@
 //! What the messages of one tap come to.
 
-use std::io::{ErrorKind, Read};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Duration;
+use std::io::Read;
+use std::os::unix::net::UnixStream;
 
 use foldhash::HashMap;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sandtrail_common::ingest::{Capture, LINE_MAX, Message, Outcome, PROTOCOL};
+use sandtrail_common::ingest::{Message, Outcome};
 
 use super::names::CallNames;
 use super::{NAME_MAX, Report};
-use crate::clock::Clock;
 use crate::event::text::head;
 use crate::event::{
     Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, TraceParent, Trust, milliseconds,
 };
-use crate::recent::Recent;
-use crate::sandbox::{cgroups, process};
 use crate::source::{Claim, Seat, ServerId, arguments};
 
 const OPEN_CALLS_MAX: usize = 256;

@@ -7,22 +7,16 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sandtrail_common::ingest::{Capture, LINE_MAX, Message, Outcome, PROTOCOL};
+use sandtrail_common::ingest::{Capture, LINE_MAX, Message, PROTOCOL};
 
 use self::connection::Connection;
 use self::names::CallNames;
-use super::{Claim, Seat, ServerId, arguments, socket};
+use super::{Claim, ServerId, socket};
 use crate::clock::Clock;
-use crate::event::text::head;
-use crate::event::{
-    Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, TraceParent, Trust, milliseconds,
-};
-use crate::recent::Recent;
+use crate::event::{Event, GapReason, ProcessId, Source, Time, Trust};
 use crate::sandbox::{cgroups, process};
 
 const CONNECTIONS_MAX: usize = 128;

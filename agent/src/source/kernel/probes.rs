@@ -12,6 +12,7 @@ use aya::programs::{CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, ProgramErr
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use serde::Serialize;
+use serde_with::skip_serializing_none;
 use zerocopy::IntoBytes;
 
 use super::btf::Btf;
@@ -21,7 +22,6 @@ use super::syscalls::Architecture;
 use super::{calls, settings};
 use crate::event::Lack;
 use crate::sandbox::{capabilities, host};
-use serde_with::skip_serializing_none;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
 
@@ -233,7 +233,11 @@ fn lack(probe: &str, hook: Hook, what: &str, error: &anyhow::Error) -> Lack {
         };
     }
     let reason = format!("the probe {probe} did not start: {}", error.root_cause());
-    Lack { what: what.into(), reason, fix: Some("`sudo sandtrail load` shows the kernel's whole answer".into()) }
+    Lack {
+        what: what.into(),
+        reason,
+        fix: Some(format!("{} shows the kernel's whole answer", host::with_sudo("load"))),
+    }
 }
 
 fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {

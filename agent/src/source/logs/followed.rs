@@ -58,6 +58,7 @@ pub struct Followed {
     /// The parser may be holding something back.
     pub is_unflushed: bool,
     reading: Reading,
+    was_empty: bool,
     has_skipped: bool,
     has_doubted: bool,
 }
@@ -74,6 +75,7 @@ impl Followed {
             changed: Instant::now(),
             is_unflushed: true,
             reading,
+            was_empty: false,
             has_skipped: false,
             has_doubted: false,
         }
@@ -151,6 +153,10 @@ impl Followed {
     fn read_file(&mut self, file: &File, outlet: &Outlet, is_complete: bool) -> Result<Outcome, Gone> {
         let (first, is_plain) = (self.at.progress.offset, content::is_plain(file));
         let mut start = start_of(file);
+        // Only its first text shows whether a file is a new log or the copy of one.
+        if first == 0 && std::mem::replace(&mut self.was_empty, start.is_empty()) && !start.is_empty() {
+            return Ok(Outcome::Replaced);
+        }
         start.truncate(first.min(HEAD_LEN as u64) as usize);
         // A compressed file that is still being written ends in an error, and is read again when it has grown.
         let Ok((tail, mut text)) = tail_before(file, first) else { return Ok(Outcome::CaughtUp) };

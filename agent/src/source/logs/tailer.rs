@@ -245,6 +245,10 @@ impl Tailer {
             {
                 continue;
             }
+            // This may be a copy, which is read from as far as its original has been.
+            for index in (0..self.logs.len()).filter(|_| !has_opened) {
+                while self.read(index)? {}
+            }
             let opened = open(&candidate.path).map(|file| self.adopt(&candidate, file));
             match opened
                 .and_then(|index| index.ok_or_else(|| io::Error::other(format!("{LOGS_MAX} are followed already"))))
@@ -326,6 +330,12 @@ impl Tailer {
         };
         (log.at.inode, log.file) = neighbours.iter().find_map(holds_it).unzip();
         if log.file.is_none() {
+            let log = &self.logs[index];
+            let mut open_files = self.logs.iter().filter_map(|other| other.file.as_ref());
+            // A glob may have matched its copy first.
+            if open_files.any(|file| log.likeness(&start_of(file), file) == Likeness::Same) {
+                return Ok(());
+            }
             let (path, has_begun) = (log.path(), log.at.progress.offset > 0);
             let error = io::Error::other("it was rotated away, so any lines after the last that were read are lost");
             let is_lost = !was_open && has_begun && !self.task.specs.is_empty() && path.exists();

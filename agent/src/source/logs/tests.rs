@@ -193,6 +193,20 @@ fn rotation_by_compressing() {
 }
 
 #[test]
+fn rotation_by_compressing_slowly() {
+    check(NARROW_AND_WIDE, |bench| {
+        let pause = || std::thread::sleep(Duration::from_millis(120));
+        bench.write("a.log");
+        let copy = File::create(bench.path("a.log.zst")).unwrap();
+        pause();
+        zstd::stream::copy_encode(File::open(bench.path("a.log")).unwrap(), copy, 1).unwrap();
+        pause();
+        fs::remove_file(bench.path("a.log")).unwrap();
+        bench.write("a.log");
+    });
+}
+
+#[test]
 fn rotation_by_replacing_with_a_longer_copy() {
     check(&["a.log"], |bench| {
         fs::copy(bench.path("a.log"), bench.path("new")).unwrap();
