@@ -127,7 +127,9 @@ impl Config {
         };
         let read = || -> Result<Config> {
             let (config, warnings) = Config::parse(&read_text(path, FILE_MAX)?)?;
-            warnings.iter().for_each(|warning| log::warn!("{}: {warning}", path.display()));
+            for warning in &warnings {
+                log::warn!("{}: {warning}", path.display());
+            }
             Ok(config)
         };
         read().with_context(|| format!("cannot use the config {}", path.display()))

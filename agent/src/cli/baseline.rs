@@ -29,9 +29,9 @@ impl Baseline {
                 reader.mode() != Some(Mode::Logs),
                 "{name} was recorded without the probes, so what it did is not known; `sandtrail doctor` says how to get them"
             );
-            doubts(&mut reader)?
-                .iter()
-                .for_each(|doubt| log::warn!("not all that {name} does may be learned: {doubt}"));
+            for doubt in &doubts(&mut reader)? {
+                log::warn!("not all that {name} does may be learned: {doubt}");
+            }
             reader.with_routine = false;
             reader.for_each(|entry| learner.see(&entry.event)).with_context(|| format!("cannot learn from {name}"))?;
             learner.end_trail();

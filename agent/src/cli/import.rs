@@ -73,7 +73,9 @@ impl Import {
         if outcomes.is_empty() {
             log::info!("the logs tell of no call, request or decision, so no trail was made");
         }
-        totals.failures.iter().for_each(|failure| log::error!("cannot read {failure}"));
+        for failure in &totals.failures {
+            log::error!("cannot read {failure}");
+        }
         Ok((!totals.failures.is_empty()).into())
     }
 }

@@ -99,7 +99,9 @@ impl Kernel {
     pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
         let (now, token) = (self.clock.now(), self.probes.scope.enrol(folder)?);
         let pids = cgroups::members(folder);
-        pids.iter().for_each(|pid| self.probes.scope.add_member(*pid, token));
+        for pid in &pids {
+            self.probes.scope.add_member(*pid, token);
+        }
         self.routes
             .insert(token, Route { folder: folder.to_owned(), residents: Some((now, pids)), ..Route::default() });
         Ok(token)
@@ -114,7 +116,9 @@ impl Kernel {
         if let Some((time, pids)) = route.residents.take() {
             sandbox.translator.adopt(&pids, time, out);
         }
-        std::mem::take(&mut route.held).iter().for_each(|record| sandbox.translator.translate(record, out));
+        for record in &std::mem::take(&mut route.held) {
+            sandbox.translator.translate(record, out);
+        }
         if route.dropped > 0 {
             out.push(Event::gap(self.clock.now(), Source::Kernel, GapReason::TableFull, Some(route.dropped)));
         }
@@ -186,7 +190,9 @@ impl Kernel {
             sandbox.translator.expire(stopped_at.unwrap_or(now), self.ready.entry(*key).or_default());
         }
         if std::mem::replace(&mut self.lost_in_all, self.probes.scope.lost_in_all()) != self.lost_in_all {
-            self.routes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|token| self.report_losses(token));
+            for token in self.routes.keys().copied().collect::<Vec<_>>() {
+                self.report_losses(token);
+            }
             notices.push(Notice::Lost);
         }
         if now > self.skipped.1 + SKIPS_PAUSE {
@@ -202,7 +208,9 @@ impl Kernel {
     /// Stops recording a sandbox, and gives up on the outcomes that are still unknown.
     pub(super) fn finish(&mut self, key: Key) -> Vec<Event> {
         let tokens = self.routes.iter().filter(|(_, route)| route.sandbox == Some(key)).map(|(token, _)| *token);
-        tokens.collect::<Vec<_>>().into_iter().for_each(|token| self.discard(token));
+        for token in tokens.collect::<Vec<_>>() {
+            self.discard(token);
+        }
         // A short run may end before the first look.
         if self.sandboxes.len() == 1 {
             self.report_skips(self.clock.now());

@@ -154,7 +154,9 @@ impl Recording {
                 Report::Tap(server, process) => self.correlator.learn_tap(process, server),
                 Report::Server(server, bridge, pid) => {
                     let own_child = process::id(pid).filter(|_| process::parent(pid) == Some(bridge));
-                    own_child.into_iter().for_each(|id| self.correlator.learn_server(id, server));
+                    if let Some(id) = own_child {
+                        self.correlator.learn_server(id, server);
+                    }
                     self.servers.extend(own_child.map(|_| (bridge, pid)));
                 }
                 Report::Inference(line) => {
@@ -174,7 +176,9 @@ impl Recording {
             }
         }
         self.pending.reserve(observed.len());
-        observed.into_iter().for_each(|event| self.observe(event));
+        for event in observed {
+            self.observe(event);
+        }
     }
 
     /// Returns whether the logs had anything.
@@ -182,7 +186,9 @@ impl Recording {
         let has_room = self.logged.iter().map(|(events, _)| events.len() + 1).sum::<usize>() < LOGGED_MAX;
         let batches = if has_room && self.blocked.is_empty() { self.logs.take() } else { Vec::new() };
         let has_any = !batches.is_empty();
-        batches.into_iter().for_each(|batch| self.take_logged(batch, now));
+        for batch in batches {
+            self.take_logged(batch, now);
+        }
         has_any
     }
 

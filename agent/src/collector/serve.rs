@@ -104,7 +104,9 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let _ = control::send(control, &Reply::Recording { trail, coverage: recording.coverage.clone() });
 
     let survivors = run.follow(&mut collector, key, control);
-    collector.kernel.iter_mut().for_each(|kernel| kernel.expect_release(key));
+    if let Some(kernel) = &mut collector.kernel {
+        kernel.expect_release(key);
+    }
     run.release();
     run.as_root(|_| drop(collector.release_servers(key)));
     let writer = collector.stop(key).context("the recording has vanished")?;

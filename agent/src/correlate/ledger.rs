@@ -104,7 +104,9 @@ impl Ledger {
             (Kind::InferenceStart, _, Some(inference)) => format!("{} asked", inference.id),
             (Kind::InferenceEnd, _, Some(inference)) => {
                 // A transcript knows a reply by the server's id, and comes later than a proxy.
-                inference.response_id.iter().for_each(|id| _ = self.memory.add(&format!("{id} answered")));
+                if let Some(id) = &inference.response_id {
+                    self.memory.add(&format!("{id} answered"));
+                }
                 format!("{} answered", inference.id)
             }
             (_, Some(log), _) => log.id.clone(),
@@ -179,7 +181,9 @@ impl Ledger {
         }
         let starter = made_by.iter().flatten().find_map(|subagent| self.starters.get(subagent)?.clone());
         tool.parent = tool.parent.take().or(starter);
-        starts.into_iter().for_each(|subagent| self.note_starter(subagent, &tool.call));
+        if let Some(subagent) = starts {
+            self.note_starter(subagent, &tool.call);
+        }
         if tool.parent.is_none() && made_by != [None; 2] {
             let tool = Tool { call: tool.call.clone(), name: tool.name.clone(), ..Tool::default() };
             let seen = Event { routine: true, ..Event::new(time, Kind::ToolSeen, source) }
@@ -225,7 +229,9 @@ impl Ledger {
             return None;
         }
         tool.call = call.clone();
-        starts.into_iter().for_each(|subagent| self.note_starter(subagent, &call));
+        if let Some(subagent) = starts {
+            self.note_starter(subagent, &call);
+        }
         if let Some(open) = self.open.remove(&call) {
             (tool.name, tool.server) = (open.tool.name, open.tool.server);
             tool.duration_ms.get_or_insert(milliseconds(time.since(open.start)));
@@ -347,7 +353,7 @@ mod tests {
                prop_assert_eq!([Kind::ToolStart, Kind::ToolEnd, Kind::ToolSeen].map(count), [2, 2, 6]);
 
                let mut restarted = Ledger::default();
-               stored.into_iter().for_each(|event| restarted.recall(event));
+               for event in stored { restarted.recall(event); }
                let again: Vec<_> = claims.into_iter().filter_map(|claim| restarted.enter(claim, |_, _| {})).collect();
     prop_assert_eq!(again, []);
            }

@@ -68,12 +68,16 @@ impl Correlator {
 
     /// `tap` stands in front of an MCP server: its child runs the calls that are reported for `server`.
     pub fn learn_tap(&mut self, tap: ProcessId, server: ServerId) {
-        self.tree.add_tap(tap, Role::Tap(server)).into_iter().for_each(|born| self.reconsider(born));
+        if let Some(born) = self.tree.add_tap(tap, Role::Tap(server)) {
+            self.reconsider(born);
+        }
     }
 
     /// A process behind a bridge on the host runs the calls that are reported for `server`.
     pub fn learn_server(&mut self, process: ProcessId, server: ServerId) {
-        self.tree.add_tap(process, Role::Server(server)).into_iter().for_each(|born| self.reconsider(born));
+        if let Some(born) = self.tree.add_tap(process, Role::Server(server)) {
+            self.reconsider(born);
+        }
     }
 
     /// Takes note of a kernel event, or of the start or the end of a call, which `seat` runs.

@@ -68,7 +68,9 @@ impl HostLogs {
             .for_each(|trail| logs.ended.insert(trail.about.sandbox.name, ()));
         let parts = registry.orphans().filter_map(|(identity, _)| identity.strip_prefix(LOGGED)?.split_once(':'));
         let names: Vec<_> = parts.filter_map(|(uid, name)| Some((name.to_owned(), uid.parse().ok()?))).collect();
-        names.into_iter().for_each(|(name, uid)| _ = logs.open(name, uid, registry, collector));
+        for (name, uid) in names {
+            logs.open(name, uid, registry, collector);
+        }
         logs
     }
 
@@ -102,7 +104,9 @@ impl HostLogs {
         }
         let quiet: Vec<_> =
             self.sandboxes.iter().filter(|(_, heard)| heard.elapsed() > QUIET).map(|(key, _)| *key).collect();
-        quiet.into_iter().for_each(|key| self.close(key, registry, collector));
+        for key in quiet {
+            self.close(key, registry, collector);
+        }
         if self.changed.is_some_and(|changed| changed.elapsed() > SAVE_EVERY) {
             self.save();
         }

@@ -184,7 +184,9 @@ impl Daemon {
                     }
                     self.logs.closed(key, registry.forget(key), collector);
                     self.keeper.forget(key);
-                    self.backlogs.iter().for_each(|backlog| backlog.finish(writer.path(), writer.next_seq() - 1));
+                    for backlog in &self.backlogs {
+                        backlog.finish(writer.path(), writer.next_seq() - 1);
+                    }
                     runs.closed(key, *writer, registry);
                 }
             }
@@ -202,7 +204,9 @@ impl Daemon {
         runs.tend(collector);
         if discovery.has_settled() {
             for (trail, last) in registry.close_orphans(collector) {
-                backlogs.iter().for_each(|backlog| backlog.finish(&trail, last));
+                for backlog in &*backlogs {
+                    backlog.finish(&trail, last);
+                }
             }
         }
         keeper.tend(collector, registry);

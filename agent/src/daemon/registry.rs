@@ -176,7 +176,9 @@ impl Registry {
         let (Some(key), Some(kernel)) =
             (self.open(Found { user, ..found }, packets, since, collector), &mut collector.kernel)
         else {
-            collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
+            if let Some(kernel) = &mut collector.kernel {
+                kernel.discard(token);
+            }
             return None;
         };
         kernel.keep(token, key, None);
@@ -200,7 +202,9 @@ impl Registry {
             key.ok().and_then(|key| Some((key, collector.recordings.get_mut(&key)?)))?;
         let (id, owner) = (id_of(writer.path()), owner_of(writer.path()).unwrap_or(0));
         logs.is_on_host &= found.image.is_none() && found.labels.is_empty();
-        found.output.into_iter().for_each(|stream| logs.follow_container(Stream { since, ..stream }));
+        if let Some(stream) = found.output {
+            logs.follow_container(Stream { since, ..stream });
+        }
         self.identities.insert(found.identity, key);
         self.names.insert(key, Named { name: found.name, id, owner });
         Some(key)
@@ -240,7 +244,9 @@ impl Registry {
     pub fn remove_cgroup(&mut self, token: u32, collector: &mut Collector) {
         self.end_cgroup(token, collector);
         self.members.remove(&token);
-        collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
+        if let Some(kernel) = &mut collector.kernel {
+            kernel.discard(token);
+        }
     }
 
     /// Nothing more will run in the cgroup. The sandbox ends with its last.

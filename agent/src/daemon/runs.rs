@@ -127,7 +127,9 @@ impl Runs {
             ..Found::new(format!("{IDENTITY}{}", cgroup.path().display()), plan.name)
         };
         let key = record(cgroup.path(), found, registry, collector)?;
-        collector.kernel.iter_mut().for_each(|kernel| kernel.expect_command(key, command));
+        if let Some(kernel) = &mut collector.kernel {
+            kernel.expect_command(key, command);
+        }
         // If this fails, removing the cgroup ends the trail.
         cgroup.admit(command)?;
 
@@ -152,7 +154,9 @@ impl Runs {
         for (key, run) in &mut self.running {
             let Run { cgroup: Some(cgroup), finishing: Some(finishing), .. } = run else { continue };
             if let Some(survivors) = finishing.check(|| cgroups::members(cgroup.path())) {
-                collector.kernel.iter_mut().for_each(|kernel| kernel.expect_release(*key));
+                if let Some(kernel) = &mut collector.kernel {
+                    kernel.expect_release(*key);
+                }
                 // The removal of the cgroup ends the trail. It can take seconds, which the loop cannot spare.
                 let cgroup = run.cgroup.take();
                 std::thread::spawn(move || drop(cgroup));
@@ -181,9 +185,9 @@ impl Runs {
     pub fn leave(self, registry: &Registry) {
         self.unsealed.into_values().for_each(|writer| registry.seal(writer, ()));
         for run in self.running.into_values() {
-            run.client.iter().for_each(|client| {
-                client.reply(&Reply::Log("the daemon is stopping; recording resumes when it is back".into()))
-            });
+            if let Some(client) = &run.client {
+                client.reply(&Reply::Log("the daemon is stopping; recording resumes when it is back".into()));
+            }
             std::mem::forget(run.cgroup);
         }
     }

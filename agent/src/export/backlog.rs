@@ -170,7 +170,9 @@ impl Feed {
                 trails.extract_if(.., |_, progress| progress.is_complete && progress.sent >= progress.written)
             {
                 self.cursors.remove(&trail);
-                self.tracers.iter_mut().for_each(|tracers| _ = tracers.remove(&trail));
+                if let Some(tracers) = &mut self.tracers {
+                    tracers.remove(&trail);
+                }
             }
             let (later, earlier) = (trails.iter().filter(|(trail, _)| **trail > previous), trails.iter());
             if let Some((trail, progress)) = later.chain(earlier).find(|(_, progress)| progress.sent < progress.settled)

@@ -51,7 +51,9 @@ impl Delivery {
                 let last = parcels.last().map(|parcel| parcel.seq);
                 parcels.retain(|parcel| destination.takes(parcel));
                 deliver(&mut destination, &parcels, &mut limit);
-                last.into_iter().for_each(|last| destination.standing.get().cursor = last);
+                if let Some(last) = last {
+                    destination.standing.get().cursor = last;
+                }
             }
             Ok(())
         });
@@ -78,7 +80,9 @@ impl Delivery {
         Delivery::start(destination, move || {
             // Being asked for more means that the last batch has been dealt with.
             if std::mem::replace(&mut saved, follower.reader.cursor) != saved {
-                cursors.iter().for_each(|cursors| cursors.save(&trail, saved));
+                if let Some(cursors) = &cursors {
+                    cursors.save(&trail, saved);
+                }
                 standing.get().cursor = saved;
                 show(saved);
             }

@@ -76,7 +76,9 @@ impl Destination {
         }
         let others = all.iter().filter(|destination| !destination.is_of_metrics());
         let standings: Vec<_> = others.map(|destination| destination.standing.clone()).collect();
-        all.iter_mut().for_each(|destination| destination.sink.observe(&standings));
+        for destination in all {
+            destination.sink.observe(&standings);
+        }
     }
 
     pub fn is_of_metrics(&self) -> bool {

@@ -270,7 +270,9 @@ fn shorten(json: &mut Value, limit: usize) {
         Value::String(text) => text.truncate(head(text, limit).len()),
         Value::Array(items) => {
             items.truncate(limit / 16);
-            items.iter_mut().for_each(|item| shorten(item, limit));
+            for item in items {
+                shorten(item, limit);
+            }
         }
         Value::Object(members) => members.values_mut().for_each(|member| shorten(member, limit)),
         _ => {}

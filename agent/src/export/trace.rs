@@ -143,7 +143,9 @@ impl Tracer {
             let (Some(first), Some(last)) = (landmarks.first(), landmarks.last()) else { break };
             let is_full = landmarks.len() == READ_AHEAD as usize;
             self.learned = (if is_full { first.seq } else { self.learned.0 }, last.seq);
-            landmarks.into_iter().for_each(|landmark| self.learn(landmark));
+            for landmark in landmarks {
+                self.learn(landmark);
+            }
         }
         Ok(())
     }
@@ -152,7 +154,9 @@ impl Tracer {
         let Some(detail) = event.detail.filter(|_| event.kind != Kind::Finding) else { return };
         if let Some(request) = &detail.inference {
             self.learn_request(request);
-            request.calls.iter().for_each(|id| _ = self.call(id).tool.inference.get_or_insert(request.id.clone()));
+            for id in &request.calls {
+                self.call(id).tool.inference.get_or_insert(request.id.clone());
+            }
         }
         let Some(told) = detail.tool else { return };
         let Call { start, tool, arguments_at, .. } = self.call(&told.call);

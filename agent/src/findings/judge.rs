@@ -67,7 +67,9 @@ impl Judge {
         let sight = Sight { seq, event, deed, actor: actor.as_ref(), context: &self.context };
         for bench in &mut self.benches {
             if event.kind == Kind::CauseUpdate {
-                bench.waiting.iter_mut().for_each(|suspect| suspect.revise(event));
+                for suspect in &mut bench.waiting {
+                    suspect.revise(event);
+                }
             }
             // What the config silences must not crowd out the rest.
             let suspect = bench.rule.see(&sight).map(|charge| sight.suspect(charge));
@@ -89,7 +91,9 @@ impl Judge {
         let mut raised = Vec::new();
         for index in 0..self.benches.len() {
             let bench = &mut self.benches[index];
-            bench.rule.expire(now, &self.context).into_iter().for_each(|suspect| bench.admit(suspect));
+            for suspect in bench.rule.expire(now, &self.context) {
+                bench.admit(suspect);
+            }
             let mut due = bench.take_due(now);
             due.retain_mut(|suspect| bench.rule.confirm(suspect, &self.context) && self.policy.upholds(suspect));
             if let Some(last) = due.last().filter(|_| bench.turned_away > 0 && !bench.rule.is_a_sample()) {
@@ -127,7 +131,9 @@ impl Judge {
 
     fn raise(&mut self, mut suspects: Vec<Suspect>) -> Option<Event> {
         suspects.sort_by_key(|suspect| (std::cmp::Reverse(suspect.charge.severity), suspect.seq));
-        suspects.iter().for_each(|suspect| self.told.insert(incident(suspect, "", scope(suspect)), ()));
+        for suspect in &suspects {
+            self.told.insert(incident(suspect, "", scope(suspect)), ());
+        }
         let first @ Suspect { event, charge, .. } = suspects.first()?;
         let count = self.raised.entry((charge.rule.to_string(), charge.severity)).or_default();
         *count += 1;
@@ -188,7 +194,9 @@ impl Bench {
             Arc::make_mut(cause).reason = Some(Reason::Unexplained);
         }
         self.crowds.clear();
-        self.waiting.iter().for_each(|it| self.crowds.entry(crowd(it)).or_default().push(it.charge.subject.clone()));
+        for it in &self.waiting {
+            self.crowds.entry(crowd(it)).or_default().push(it.charge.subject.clone());
+        }
         due
     }
 }

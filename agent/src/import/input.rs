@@ -166,7 +166,9 @@ impl Inputs {
 
 impl Totals {
     fn add(&mut self, input: Input) {
-        input.reading.format.iter().for_each(|format| *self.formats.entry(format.name).or_default() += 1);
+        if let Some(format) = &input.reading.format {
+            *self.formats.entry(format.name).or_default() += 1;
+        }
         self.bytes += input.reading.progress.offset;
         self.tally.add(&input.reading.progress.tally);
         self.failures.extend(input.failure);

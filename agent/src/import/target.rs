@@ -197,7 +197,9 @@ fn note_if_provisional(provisional: &mut Provisional, seq: u64, event: &Event) {
 
 fn write(mut writer: Writer, batches: &Receiver<Batch>) -> Result<()> {
     for Batch { events, amendments } in batches {
-        events.iter().for_each(|event| writer.foresee(event));
+        for event in &events {
+            writer.foresee(event);
+        }
         writer.append(&events)?;
         amendments.iter().try_for_each(|(seq, event)| writer.amend(*seq, event))?;
     }

@@ -86,7 +86,9 @@ impl Reporters {
     /// Passes on what is queued, and seals the trails that it keeps itself.
     pub fn finish(&self) {
         let hooks: Vec<_> = lock(&self.hooks).values().cloned().collect();
-        hooks.iter().for_each(|hook| hook.flush(FLUSH_PATIENCE));
+        for hook in &hooks {
+            hook.flush(FLUSH_PATIENCE);
+        }
         for Embedded { line, collector, .. } in std::mem::take(&mut *lock(&self.embedded)) {
             let _ = line.shutdown(Shutdown::Both);
             if let Ok(Err(error)) = collector.join() {

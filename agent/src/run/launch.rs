@@ -35,7 +35,9 @@ pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
             Ok(control) => return Ok(control),
             Err(error) => {
                 plan.without_probes = unmet.into_iter().find_map(|need| need.lack);
-                plan.without_probes.iter_mut().for_each(|lack| lack.reason += &format!(", and {error:#}"));
+                if let Some(lack) = &mut plan.without_probes {
+                    lack.reason += &format!(", and {error:#}");
+                }
             }
         }
     }

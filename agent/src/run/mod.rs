@@ -87,7 +87,9 @@ pub fn run(
             process::adopt_orphans()?;
         }
         outputs.announce();
-        redirect.iter().for_each(|redirect| redirect.report_to(socket.clone(), id_of(&trail)));
+        if let Some(redirect) = &redirect {
+            redirect.report_to(socket.clone(), id_of(&trail));
+        }
         Ok(trail)
     })?;
     inherited.let_go();

@@ -54,7 +54,9 @@ impl Outputs {
         let named = self.exports.iter().map(Destination::open).collect::<Result<Vec<_>>>()?;
         let mut destinations: Vec<_> = named.into_iter().chain(otlp).flatten().collect();
         Destination::introduce(&mut destinations);
-        destinations.iter_mut().for_each(|destination| destination.with_routine |= self.all);
+        for destination in &mut destinations {
+            destination.with_routine |= self.all;
+        }
         self.copy.as_ref().map(create).transpose()?;
         Ok(Opened { lines: self.lines.as_ref().map(create).transpose()?, destinations, wanted: self })
     }

@@ -95,7 +95,9 @@ impl Redirect {
     }
 
     pub fn flush(&self) {
-        self.hook.iter().for_each(|hook| hook.flush(FLUSH_PATIENCE));
+        if let Some(hook) = &self.hook {
+            hook.flush(FLUSH_PATIENCE);
+        }
     }
 
     /// What the user should know at the end.

@@ -132,7 +132,9 @@ impl Claim {
             names.into_iter().flatten().chain([&mut inference.id]).for_each(|name| cut(name, NAME_MAX));
             inference.traceparent.take_if(|it| TraceParent::parse(it).is_none());
             inference.calls.truncate(CALLS_MAX);
-            inference.calls.iter_mut().for_each(|call| _ = shorten(call));
+            for call in &mut inference.calls {
+                shorten(call);
+            }
         }
         if let Some(policy) = &mut detail.policy {
             [&mut policy.rule, &mut policy.engine, &mut policy.method]
@@ -152,7 +154,9 @@ impl Claim {
             .for_each(|it| cut(it, TEXT_MAX));
         if let Some(log) = &mut detail.log {
             log.class.iter_mut().chain([&mut log.id]).for_each(|name| cut(name, NAME_MAX));
-            log.message.iter_mut().for_each(|message| cut(message, TEXT_MAX));
+            if let Some(message) = &mut log.message {
+                cut(message, TEXT_MAX);
+            }
             log.truncated |= is_cut;
         }
         if let Some(tool) = &mut detail.tool {
@@ -171,7 +175,9 @@ impl Claim {
             }
             for (text, limit) in [(&mut tool.description, DESCRIPTION_MAX), (&mut tool.digest, NAME_MAX)] {
                 tool.truncated |= text.as_ref().is_some_and(|text| text.len() > limit);
-                text.iter_mut().for_each(|text| text.truncate(head(text, limit).len()));
+                if let Some(text) = text {
+                    text.truncate(head(text, limit).len());
+                }
             }
         }
     }

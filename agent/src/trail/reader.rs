@@ -195,7 +195,9 @@ impl Reader {
 
     pub(super) fn look_ahead(&mut self) -> Result<()> {
         while let landmarks @ [_, ..] = &self.some_landmarks(self.hindsight.read_up_to, LANDMARKS_AT_ONCE)?[..] {
-            landmarks.iter().for_each(|landmark| self.hindsight.learn(landmark));
+            for landmark in landmarks {
+                self.hindsight.learn(landmark);
+            }
         }
         Ok(())
     }
@@ -218,7 +220,9 @@ impl Reader {
             return Ok(None);
         }
         self.look_ahead()?;
-        entries.iter_mut().for_each(|entry| self.hindsight.apply(entry));
+        for entry in &mut entries {
+            self.hindsight.apply(entry);
+        }
         let is_pending =
             |entry: &Entry| entry.event.cause.as_ref().is_some_and(|it| it.reason == Some(Reason::Pending));
         if let Some(first) = entries.iter().position(is_pending).filter(|_| self.awaits_pending && self.is_live()) {

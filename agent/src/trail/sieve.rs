@@ -64,7 +64,9 @@ impl Reader {
         self.sift(self.last_seq()?, choose, visit)?;
         let cause = |(seq, count): (u64, u64)| {
             let mut example = self.at(seq)?;
-            example.iter_mut().for_each(|entry| self.hindsight.apply(entry));
+            if let Some(entry) = &mut example {
+                self.hindsight.apply(entry);
+            }
             Ok((example.and_then(|entry| entry.event.cause), count))
         };
         repeats.into_values().map(cause).collect()

@@ -56,5 +56,7 @@ pub fn size_on_disk(trail: &Path) -> u64 {
 }
 
 pub fn delete(trail: &Path) {
-    files_of(trail).iter().for_each(|file| drop(fs::remove_file(file)));
+    for file in files_of(trail) {
+        let _ = fs::remove_file(file);
+    }
 }

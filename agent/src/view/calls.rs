@@ -75,7 +75,9 @@ impl Calls {
 /// The calls alone, without their effects.
 pub fn list(reader: &mut Reader) -> Result<Vec<Call>> {
     let (mut calls, is_live) = (Calls::default(), reader.is_live());
-    reader.landmarks(0)?.into_iter().for_each(|entry| calls.learn(entry.event));
+    for entry in reader.landmarks(0)? {
+        calls.learn(entry.event);
+    }
     calls.list.iter_mut().filter(|_| !is_live).for_each(|call| _ = call.status.get_or_insert(Status::Lost));
     Ok(calls.list)
 }
@@ -187,13 +189,19 @@ impl Call {
             lines.push(format!("  {} {}", paint(QUIET, cell(label, LABEL_WIDTH)), paint(style, text)));
         };
         if in_full {
-            self.server.iter().for_each(|server| add("server", PLAIN, inert(server)));
+            if let Some(server) = &self.server {
+                add("server", PLAIN, inert(server));
+            }
             let sources: Vec<_> = self.sources.iter().map(name_of).collect();
             let word = if self.trust == Trust::Host { "on the host" } else { "which the sandbox could have written" };
             add("seen by", PLAIN, format!("{}, {word}", sources.join(", ")));
-            self.aliases.iter().for_each(|alias| add("alias", PLAIN, inert(alias)));
+            for alias in &self.aliases {
+                add("alias", PLAIN, inert(alias));
+            }
         }
-        self.parent.iter().for_each(|parent| add("part of", PLAIN, inert(parent)));
+        if let Some(parent) = &self.parent {
+            add("part of", PLAIN, inert(parent));
+        }
         if let Some(arguments) = &self.arguments {
             add("arguments", PLAIN, clip(&inert(&arguments.to_string()), room));
         }

@@ -52,7 +52,9 @@ pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<Novelty>> {
         log::warn!("only the first {} new things are listed", number(ITEMS_MAX as u64));
     }
     let mut firsts = HashMap::default();
-    found.iter().for_each(|(_, novelty)| _ = firsts.entry(novelty.call.clone()).or_insert(novelty.seq));
+    for (_, novelty) in &found {
+        firsts.entry(novelty.call.clone()).or_insert(novelty.seq);
+    }
     found.sort_by_key(|(sort, novelty)| (novelty.call.is_none(), firsts.get(&novelty.call).copied(), *sort));
     let surge = |(rate, peak): (&Rate, &u64)| {
         let usual = known.usual(*rate).filter(|usual| *peak >= Meter::far_above(*usual))?;

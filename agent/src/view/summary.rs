@@ -55,7 +55,9 @@ impl Summary {
             summary.add(&entry.event);
             also(&entry.event);
         })?;
-        repeats.iter().for_each(|(cause, count)| cause.iter().for_each(|cause| summary.explain(cause, *count)));
+        for (cause, count) in &repeats {
+            cause.iter().for_each(|cause| summary.explain(cause, *count));
+        }
         Ok(summary)
     }
 

@@ -115,7 +115,9 @@ impl Discovery {
         {
             registry.packets.watch_in(&parent, collector);
         }
-        selectors.describe().iter().for_each(|what| log::info!("recording {what}"));
+        for what in &selectors.describe() {
+            log::info!("recording {what}");
+        }
         self.selectors = selectors;
         self.scan(registry, collector);
         Ok(())
@@ -130,7 +132,9 @@ impl Discovery {
         collector: &mut Collector,
     ) {
         let folder = registry.root.join(path);
-        collector.kernel.iter_mut().for_each(|kernel| kernel.locate(token, &folder));
+        if let Some(kernel) = &mut collector.kernel {
+            kernel.locate(token, &folder);
+        }
         self.candidates.insert(token, Candidate { folder: folder.clone(), made, is_removed: false, taps: Vec::new() });
         self.review(token, registry, collector);
         if self.candidates.contains_key(&token) {
@@ -281,7 +285,9 @@ impl Discovery {
             _ => {}
         }
         self.containers.insert(container.id.clone(), container);
-        candidates.into_iter().for_each(|token| self.review(token, registry, collector));
+        for token in candidates {
+            self.review(token, registry, collector);
+        }
     }
 
     fn review_all(&mut self, registry: &mut Registry, collector: &mut Collector) {
@@ -315,12 +321,16 @@ impl Discovery {
                 self.review_all(registry, collector);
                 self.wants_scan = true;
             }
-            taps.into_iter().for_each(|(stream, pid)| registry.admit_tap(token, stream, pid, collector));
+            for (stream, pid) in taps {
+                registry.admit_tap(token, stream, pid, collector);
+            }
             if is_removed {
                 registry.remove_cgroup(token, collector);
             }
         } else {
-            collector.kernel.iter_mut().for_each(|kernel| kernel.discard(token));
+            if let Some(kernel) = &mut collector.kernel {
+                kernel.discard(token);
+            }
             registry.packets.prune();
             if matches!(decision, Decision::Wait) {
                 self.missed.insert(token, ());

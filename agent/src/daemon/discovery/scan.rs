@@ -66,7 +66,9 @@ impl Discovery {
                 Some(Err(error)) if folder.exists() => {
                     log::warn!("cannot record {}: {error:#}", folder.display());
                     registry.complaint = Some(format!("a sandbox could not be recorded: {error:#}"));
-                    cgroups::id(&folder).into_iter().for_each(|id| self.missed.insert(token(id), ()));
+                    if let Some(id) = cgroups::id(&folder) {
+                        self.missed.insert(token(id), ());
+                    }
                 }
                 _ => {}
             }

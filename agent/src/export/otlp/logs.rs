@@ -74,7 +74,9 @@ impl Logs {
         own.put("log.record.uid", parcel.id());
         own.put("sandtrail.truncated", own.is_cut.then_some(true));
         if event.kind == Kind::NetListen {
-            own.list.iter_mut().for_each(|attribute| attribute.key = attribute.key.replace(".peer.", ".local."));
+            for attribute in &mut own.list {
+                attribute.key = attribute.key.replace(".peer.", ".local.");
+            }
         }
 
         let (severity, severity_text) = level(event);

@@ -74,7 +74,9 @@ impl Metrics {
         {
             self.count("sandtrail.findings", 0, &[("sandtrail.rule", rule), ("sandtrail.severity", severity)]);
         }
-        GapReason::VARIANTS.iter().for_each(|reason| self.count_gaps(*reason, 0, 0));
+        for reason in GapReason::VARIANTS {
+            self.count_gaps(*reason, 0, 0);
+        }
     }
 
     fn labels(&self, labels: Labels) -> Vec<KeyValue> {
@@ -107,7 +109,9 @@ impl Metrics {
     }
 
     fn time(&mut self, name: &'static str, milliseconds: Option<f64>, labels: Labels) {
-        milliseconds.into_iter().for_each(|time| self.measure(name, ("s", 0.01, 2.0), time / 1000.0, labels));
+        if let Some(time) = milliseconds {
+            self.measure(name, ("s", 0.01, 2.0), time / 1000.0, labels);
+        }
     }
 
     fn named<'a>(&mut self, key: &'static str, name: Option<&'a str>) -> (&'static str, &'a str) {
@@ -128,9 +132,9 @@ impl Metrics {
         self.time("gen_ai.client.operation.time_to_first_chunk", request.first_token_ms, &[provider, model, chat]);
         for (sort, tokens) in [("input", request.input_tokens), ("output", request.output_tokens)] {
             let (labels, scale) = ([provider, model, chat, ("gen_ai.token.type", sort)], ("{token}", 1.0, 4.0));
-            tokens
-                .into_iter()
-                .for_each(|tokens| self.measure("gen_ai.client.token.usage", scale, tokens as f64, &labels));
+            if let Some(tokens) = tokens {
+                self.measure("gen_ai.client.token.usage", scale, tokens as f64, &labels);
+            }
         }
     }
 
@@ -152,7 +156,9 @@ impl Metrics {
             let rule = self.named("sandtrail.rule", Some(&finding.rule));
             self.count("sandtrail.findings", 1, &[rule, ("sandtrail.severity", &name_of(&finding.severity))]);
         }
-        detail.gap.iter().for_each(|gap| self.count_gaps(gap.reason, 1, gap.lost()));
+        if let Some(gap) = &detail.gap {
+            self.count_gaps(gap.reason, 1, gap.lost());
+        }
     }
 }
 

@@ -149,9 +149,9 @@ fn fold(mut globs: BTreeSet<String>) -> BTreeSet<String> {
     for level in (1..globs.iter().map(|glob| depth(glob)).max().unwrap_or(0)).rev() {
         let folder_of = |glob: &str| glob.match_indices('/').nth(level).map(|(at, _)| glob[..at].to_owned());
         let mut crowds = BTreeMap::<String, Vec<String>>::new();
-        globs.iter().for_each(|glob| {
-            folder_of(glob).into_iter().for_each(|it| crowds.entry(it).or_default().push(glob.clone()))
-        });
+        for glob in &globs {
+            folder_of(glob).into_iter().for_each(|it| crowds.entry(it).or_default().push(glob.clone()));
+        }
         for (folder, inside) in crowds {
             let whole = format!("{folder}/**");
             if inside.contains(&whole) || (inside.len() > CROWD && (level > 1 || !folder.starts_with('/'))) {

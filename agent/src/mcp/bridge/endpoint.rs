@@ -203,6 +203,8 @@ impl Body for Answers {
 
 impl Drop for Answers {
     fn drop(&mut self) {
-        self.keys.iter().for_each(|key| self.shared.lock().cancel(*key));
+        for key in &self.keys {
+            self.shared.lock().cancel(*key);
+        }
     }
 }

@@ -129,7 +129,9 @@ impl Supervisor<'_> {
         let (stream, again, id) = (sandbox.connect()?, sandbox.clone(), Some(sandbox.id.clone()));
         let reporter = Reporter::new(Some(stream), Some(Box::new(move || again.connect())), id);
         let earlier = self.shared.lock().reporter.replace(reporter);
-        earlier.into_iter().for_each(|mut earlier| earlier.finish());
+        if let Some(mut earlier) = earlier {
+            earlier.finish();
+        }
         self.sandbox = Some(sandbox);
         Some(())
     }

@@ -260,7 +260,9 @@ impl Switchboard {
         self.requests.insert(key, Request { caller: caller.clone(), id: id.to_owned(), token, method });
         if self.requests.len() > REQUESTS_MAX {
             let abandoned = self.requests.iter().find(|(_, it)| it.caller.outbox.is_closed()).map(|(key, _)| *key);
-            abandoned.into_iter().for_each(|key| self.cancel(key));
+            if let Some(key) = abandoned {
+                self.cancel(key);
+            }
         }
         let is_crowded = self.requests.len() > REQUESTS_MAX;
         if is_crowded || !self.send(text) {

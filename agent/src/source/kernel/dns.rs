@@ -202,7 +202,7 @@ mod tests {
             is_stream: bool,
         ) {
             let mut message = reply();
-            damage.into_iter().for_each(|(at, byte)| message[at] = byte);
+            for (at, byte) in damage { message[at] = byte; }
             prop_assert!(observe(&[&message[..len]], is_stream).1.len() <= usize::from(QUESTIONS_MAX));
         }
     }

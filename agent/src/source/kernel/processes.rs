@@ -56,7 +56,9 @@ impl Processes {
         found.retain(|(known, _)| !self.live.contains_key(&known.id));
         found.sort_by_key(|(known, _)| (known.id.start_ticks, known.pid));
         let (known, described): (Vec<_>, Vec<_>) = found.into_iter().unzip();
-        known.into_iter().for_each(|process| drop(self.remember(process)));
+        for process in known {
+            self.remember(process);
+        }
         described
     }
 

@@ -56,7 +56,9 @@ impl Scope {
         } else {
             let ids: Vec<u64> =
                 self.cgroups.iter().flatten().filter(|(_, of)| *of == sandbox).map(|(id, _)| id).collect();
-            ids.iter().for_each(|id| drop(self.cgroups.remove(id)));
+            for id in &ids {
+                let _ = self.cgroups.remove(id);
+            }
         }
         let _ = self.accounts.remove(&sandbox);
     }

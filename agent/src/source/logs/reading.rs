@@ -37,7 +37,9 @@ impl Tally {
         self.records += other.records;
         self.broken += other.broken;
         self.cut_short += other.cut_short;
-        other.unknown.iter().for_each(|(kind, count)| self.count_unknown(kind, *count));
+        for (kind, count) in &other.unknown {
+            self.count_unknown(kind, *count);
+        }
     }
 
     fn count_unknown(&mut self, kind: &str, count: u64) {
@@ -128,7 +130,9 @@ impl Reading {
     }
 
     pub fn flush(&mut self, is_over: bool) {
-        self.parser.iter_mut().for_each(|parser| parser.flush(is_over, &mut self.out));
+        if let Some(parser) = &mut self.parser {
+            parser.flush(is_over, &mut self.out);
+        }
     }
 
     /// Reads a line, and says whether there was one. Unless the log `is_complete`, a last line with no end is left.

@@ -18,7 +18,9 @@ pub fn conversation(bytes: &[u8]) -> Vec<u8> {
         for text in rpc::split(line).unwrap_or_default().0 {
             let message = Object::parse(&text).unwrap();
             reports.extend(policy.judge(&message).into_iter().flat_map(|denial| session.denied(&text, &denial, turn)));
-            policy.filter_list(&message).iter().for_each(|answer| assert!(Object::parse(answer).is_some()));
+            if let Some(answer) = &policy.filter_list(&message) {
+                assert!(Object::parse(answer).is_some());
+            }
         }
     }
     reports.iter().flat_map(|report| (serde_json::to_string(report).unwrap() + "\n").into_bytes()).collect()

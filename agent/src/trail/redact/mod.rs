@@ -126,7 +126,9 @@ impl Scope<'_> {
             for part in tool.annotations.iter_mut().chain(&mut tool.definition) {
                 scan_json(part, false, &mut |text, _| self.mask_name(text));
             }
-            tool.description.iter_mut().for_each(|text| self.mask_name(text));
+            if let Some(text) = &mut tool.description {
+                self.mask_name(text);
+            }
         }
         let of_net = masked.net.iter_mut().flat_map(|net| net.host.iter_mut().chain(&mut net.path));
         let of_dns = masked.dns.iter_mut().flat_map(|dns| dns.answers.iter_mut().flatten().chain([&mut dns.name]));

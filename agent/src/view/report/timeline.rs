@@ -51,7 +51,9 @@ impl Report {
         steps.sort_by_key(|(time, _)| *time);
         let mut gravest = foldhash::HashMap::default();
         for (event, finding) in self.verdict.by_severity() {
-            event.call().into_iter().for_each(|call| _ = gravest.entry(call).or_insert(name_of(&finding.severity)));
+            if let Some(call) = event.call() {
+                gravest.entry(call).or_insert(name_of(&finding.severity));
+            }
         }
         let (all, mut places) = (steps.len(), 0..);
         steps.retain(|(_, step)| {

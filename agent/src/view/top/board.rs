@@ -89,7 +89,9 @@ impl Row {
     fn refresh(&mut self) -> Result<()> {
         let (is_live, events) = (self.reader.is_live(), self.reader.last_seq()?);
         while let landmarks @ [_, ..] = &self.reader.some_landmarks(self.last_landmark, LANDMARKS_AT_ONCE)?[..] {
-            landmarks.iter().for_each(|landmark| self.learn(landmark));
+            for landmark in landmarks {
+                self.learn(landmark);
+            }
             self.calls.keep_latest(CALLS_KEPT);
         }
         if let Some(measured) = self.measured.replace(Instant::now()) {

@@ -68,7 +68,9 @@ fn item(item: &Object, index: u64, reply: &mut Reply) {
     let known = reply.partial.iter_mut().find(|(_, partial)| partial.id == call.id);
     let index = known.map_or(index, |(index, partial)| {
         partial.text.clear();
-        partial.call.iter_mut().for_each(|known| known.arguments = call.arguments.clone());
+        if let Some(known) = &mut partial.call {
+            known.arguments = call.arguments.clone();
+        }
         *index
     });
     reply.begin(index, call);

@@ -87,7 +87,9 @@ impl Parser for ClaudeCode {
 
     fn flush(&mut self, is_over: bool, out: &mut Output) {
         let first = out.claims.len();
-        self.replies.iter_mut().for_each(|reply| reply.inference.provisional = is_over && !reply.has_stopped);
+        for reply in &mut self.replies {
+            reply.inference.provisional = is_over && !reply.has_stopped;
+        }
         out.claims.extend(self.replies.extract_if(.., |reply| is_over || reply.has_stopped).map(Reply::into_claim));
         self.sign(&mut out.claims[first..]);
     }
@@ -95,7 +97,9 @@ impl Parser for ClaudeCode {
 
 impl ClaudeCode {
     fn sign(&self, claims: &mut [Claim]) {
-        claims.iter_mut().for_each(|claim| claim.address.session = self.session.as_deref().map(Into::into));
+        for claim in claims {
+            claim.address.session = self.session.as_deref().map(Into::into);
+        }
     }
 
     fn reply(&mut self, record: &Object, time: Time, out: &mut Output) {

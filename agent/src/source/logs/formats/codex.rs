@@ -75,9 +75,9 @@ impl Parser for Codex {
             _ if record.raw("payload").is_none() => outcome = self.item(&record, time, out),
             _ => outcome = Line::Unknown(kind),
         }
-        out.claims[first..]
-            .iter_mut()
-            .for_each(|claim| claim.address.session = self.session.as_deref().map(Into::into));
+        for claim in &mut out.claims[first..] {
+            claim.address.session = self.session.as_deref().map(Into::into);
+        }
         outcome
     }
 }

@@ -85,7 +85,9 @@ impl Parser for OpenShell {
         };
         out.is_second_form = is_json;
         let mut log = out.record(stated, class, &[&about]);
-        net.iter_mut().for_each(|net| self.complete(net));
+        if let Some(net) = &mut net {
+            self.complete(net);
+        }
         let inference = inference.map(|inference| Inference { id: format!("openshell-{}", log.id), ..inference });
         let kind = match (&policy, &inference) {
             (Some(_), _) => Kind::PolicyDecision,
