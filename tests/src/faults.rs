@@ -125,7 +125,7 @@ fn a_read_only_folder_costs_the_daemon_a_gap(scene: &Scene) {
 }
 
 fn too_few_descriptors_are_named(scene: &Scene) {
-    for limit in (8..64).step_by(3) {
+    for limit in 8..64 {
         let script = format!("ulimit -n {limit}; exec $SANDTRAIL run -- sh -c 'exit 7'");
         let output = scene.command(["sh", "-c", &script]).output().unwrap();
         let (said, code) = (stderr(&output), output.status.code());

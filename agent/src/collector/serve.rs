@@ -66,7 +66,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     control::send(control, &Reply::Prepared { socket })?;
 
     let Some(Request::Admit(command)) = control::receive(control) else { return Ok(()) };
-    ensure!(process::parent(command) == Some(run.caller), "a run can record only its own child");
+    ensure!(process::is_child(command, run.caller)?, "a run can record only its own child");
     let probes = probes.and_then(|probes| run.admit(command).map(|()| probes));
     refuse_without_kernel(plan, &probes)?;
     let (mut collector, writer) = (Collector::new(clock, None)?, Writer::create(&trails, &about, None)?);

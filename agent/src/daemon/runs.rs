@@ -106,8 +106,8 @@ impl Runs {
     ) -> Result<Reply> {
         let plan = self.planned.remove(&client.number).context("that request is out of turn")?;
         let parent = cgroups::folder_of(client.pid)?;
-        let is_own = process::parent(command) == Some(client.pid)
-            && cgroups::folder_of(command).is_ok_and(|folder| folder == parent);
+        let is_own =
+            process::is_child(command, client.pid)? && cgroups::folder_of(command).is_ok_and(|folder| folder == parent);
         ensure!(is_own, "a run can record only its own child");
         let kernel = collector.kernel.as_mut().context("there are no probes")?;
         ensure!(

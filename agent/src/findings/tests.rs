@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 
-use super::baseline::{Known, Learner, Observer};
+use super::baseline::{Baseline, Known, Learner, Observer};
 use super::*;
 use crate::event::{
     Access, Cause, Certainty, Event, File, Kind, Net, Process, ProcessId, Reason, Source, Time, Update,
@@ -36,7 +36,11 @@ fn open(second: i64, pid: u32, path: &str, access: Access, cause: Cause) -> Even
 }
 
 fn judged(events: impl IntoIterator<Item = Event>) -> Vec<String> {
-    let (mut judge, mut raised) = (Judge::new(Arc::default()), Vec::new());
+    judged_by(Policy::default(), events)
+}
+
+fn judged_by(policy: Policy, events: impl IntoIterator<Item = Event>) -> Vec<String> {
+    let (mut judge, mut raised) = (Judge::new(Arc::new(policy)), Vec::new());
     for (event, seq) in events.into_iter().zip(1..) {
         raised.extend(judge.settle(event.time));
         judge.see(seq, &event);
@@ -63,6 +67,18 @@ fn an_agents_own_login_and_settings_are_no_finding_unless_a_call_asked() {
     };
     let late = late.with(|detail| detail.update = Some(Update { process: None, events: vec![1] }));
     assert_eq!(judged([login, late]), ["credential-read Medium [1] a"]);
+}
+
+#[test]
+fn what_is_new_to_a_baseline_goes_by_the_settled_cause() {
+    let revised = |first: Cause, then: Cause| {
+        let update = Event { cause: Some(Arc::new(then)), ..Event::new(Time(1), Kind::CauseUpdate, Source::Sandtrail) };
+        let update = update.with(|detail| detail.update = Some(Update { process: None, events: vec![1] }));
+        let policy = Policy::new(&Settings::default(), Some(&Baseline::default())).unwrap();
+        judged_by(policy, [open(0, 1, "/a", Access::Write, first), update])
+    };
+    assert_eq!(revised(Cause::none(Reason::Pending), Cause::harness_of("codex")), [""; 0]);
+    assert_eq!(revised(Cause::harness_of("codex"), by_call("a")), ["not-in-baseline Medium [1] a"]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::thread;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 
 /// Forks `command`, calls `admit` with its pid, and lets it exec only if that succeeds. The inner result is the exec's.
 pub fn spawn<T: Send>(
@@ -31,9 +31,8 @@ pub fn spawn<T: Send>(
     thread::scope(|scope| {
         let admitting = scope.spawn(move || {
             let mut pid = [0; 4];
-            let admitted =
-                ours.read_exact(&mut pid).context("cannot fork").and_then(|()| admit(u32::from_ne_bytes(pid)));
-            if admitted.is_ok() {
+            let admitted = ours.read_exact(&mut pid).ok().map(|()| admit(u32::from_ne_bytes(pid)));
+            if matches!(admitted, Some(Ok(_))) {
                 let _ = ours.write_all(&[1]);
             }
             let _ = ours.shutdown(Shutdown::Write);
@@ -42,6 +41,9 @@ pub fn spawn<T: Send>(
         // It returns only after the exec. It is on this thread, since a child may have asked to end with its parent's.
         let child = command.spawn();
         drop(command);
-        Ok((child, admitting.join().map_err(|_| anyhow!("cannot fork"))?.0?))
+        match admitting.join().ok().and_then(|(admitted, _)| admitted) {
+            Some(admitted) => Ok((child, admitted?)),
+            None => Err(child.err().unwrap_or(io::ErrorKind::UnexpectedEof.into())).context("cannot fork"),
+        }
     })
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::harness::{PATH, Scene, SpawnExt, given, http, stdout};
+use crate::harness::{PATH, Scene, SpawnExt, given, http, stdout, text};
 
 pub struct Work {
     pub name: &'static str,
@@ -66,8 +66,8 @@ impl Work {
         scenes[0].sandtrail(&["baseline", "-o", &baseline]).succeed();
         self.record(&scenes[1], &["--baseline", &baseline]);
         let diff = scenes[1].sandtrail(&["diff", "--baseline", &baseline]).output().unwrap();
-        let live = super::brief(&scenes[1].json(&["findings"])).into_iter().filter(|it| it.contains("baseline"));
-        let news = stdout(&diff) + &live.collect::<String>();
+        let live = scenes[1].json(&["findings"]).into_iter().filter(|it| text(it, "finding.rule").contains("baseline"));
+        let news = stdout(&diff) + &live.map(|it| format!("{it}\n")).collect::<String>();
         assert_eq!(diff.status.success(), stdout(&diff).is_empty(), "{diff:?}");
         (
             super::brief(&scenes[0].json(&["findings"])),

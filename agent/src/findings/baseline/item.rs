@@ -33,6 +33,11 @@ pub struct Observer {
 impl Observer {
     /// `None` for what is routine, and for a known agent's housekeeping other than its connections.
     pub fn item(&mut self, event: &Event) -> Option<Item> {
+        self.item_of_any_cause(event).filter(|_| !is_excused(event))
+    }
+
+    /// For an event whose cause may yet change.
+    pub fn item_of_any_cause(&mut self, event: &Event) -> Option<Item> {
         self.note_start(event);
         let program = event.process.as_deref().and_then(Process::name).unwrap_or_default();
         let (sort, text) = match Deed::of(event) {
@@ -40,7 +45,6 @@ impl Observer {
             Deed::Connect(net) if net.is_a_lookup() || (net.path.is_none() && net.address.is_none()) => return None,
             Deed::Connect(net) => (Sort::Host, self.anchor(&net.endpoint())),
             Deed::Resolve(name) => (Sort::Name, name.to_owned()),
-            _ if event.is_housekeeping() => return None,
             Deed::Run(process) => (Sort::Program, self.anchor(process.script.as_deref().or(process.exe.as_deref())?)),
             Deed::Read(path) | Deed::Write(path) | Deed::Alter(path) if profiles::is_scaffolding(program, path) => {
                 return None;
@@ -70,6 +74,10 @@ impl Observer {
             [(".", start.and_then(beneath)), ("~", beneath("/root").or_else(in_home)), ("..", above.and_then(beneath))];
         forms.into_iter().find_map(|(lead, rest)| Some([lead, rest?].concat())).unwrap_or_else(|| path.to_owned())
     }
+}
+
+pub fn is_excused(event: &Event) -> bool {
+    event.is_housekeeping() && !matches!(Deed::of(event), Deed::Connect(_) | Deed::Resolve(_))
 }
 
 pub fn without_port(host: &str) -> &str {

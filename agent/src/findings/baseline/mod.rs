@@ -12,7 +12,7 @@ use foldhash::HashSet;
 use globset::GlobSet;
 use serde::{Deserialize, Serialize};
 
-pub use self::item::{Item, Observer, Sort};
+pub use self::item::{Item, Observer, Sort, is_excused};
 pub use self::learn::Learner;
 pub use self::meter::{Meter, Rate};
 use super::{patterns, rules};

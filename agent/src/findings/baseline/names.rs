@@ -59,13 +59,21 @@ pub fn of_temporary(name: &str, is_scratch: bool) -> String {
         return of_temporary(stem, is_scratch) + &generalise(extension);
     }
     let fixed = &stem[..stem.len() - RANDOM_LEN];
+    // What `ar` and `strip` make beside their output.
+    if fixed == "st" && extension.is_empty() {
+        return fixed.to_owned() + &"?".repeat(RANDOM_LEN);
+    }
     let by_separator = fixed.rfind(['-', '.']).filter(|at| *at > 0).map(|at| &fixed[..=at]);
     let lead = by_separator
         .or(LEADS.into_iter().find(|lead| fixed.starts_with(lead) && (lead.len() > 2 || !extension.is_empty())));
-    let stem = lead.map_or_else(
-        || if is_scratch { "?".repeat(stem.len()) } else { generalise(stem) },
-        |lead| generalise(lead) + "*",
-    );
+    let stem = match (lead, generalise(stem)) {
+        (Some(lead), _) => generalise(lead) + "*",
+        // A bare `*` would cover all that is in the folder.
+        (None, glob) if is_scratch || (glob == "*" && !stem.bytes().all(|byte| byte.is_ascii_digit())) => {
+            "?".repeat(stem.len())
+        }
+        (None, glob) => glob,
+    };
     (stem + &generalise(extension)).replace("**", "*")
 }
 
@@ -92,7 +100,8 @@ mod tests {
             temporary.map(|name| of_temporary(name, true)),
             ["cc*.s", "pip-install-*", "tmp.*", "index.lock", "????????"]
         );
-        assert_eq!(of_temporary("scratch.txt", false), "scratch.txt");
+        let elsewhere = ["scratch.txt", "stbpXNdw", "st1p2N3w", "a1b2X3"].map(|name| of_temporary(name, false));
+        assert_eq!(elsewhere, ["scratch.txt", "st??????", "st??????", "??????"]);
     }
 
     proptest! {

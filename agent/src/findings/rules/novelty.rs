@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Rule, Sight};
+use super::{Context, Rule, Sight};
 use crate::event::Severity;
-use crate::findings::baseline::{Known, Meter, Observer, Sort};
-use crate::findings::charge::{self, Charge, Incident, tried};
+use crate::findings::baseline::{Known, Meter, Observer, Sort, is_excused};
+use crate::findings::charge::{self, Charge, Incident, Suspect, tried};
 
 pub const NEW: &str = "not-in-baseline";
 pub const RATE: &str = "rate-above-baseline";
@@ -18,7 +18,7 @@ struct Novelty(Arc<Known>, Observer);
 
 impl Rule for Novelty {
     fn see(&mut self, Sight { event, .. }: &Sight) -> Option<Charge> {
-        let item = self.1.item(event).filter(|item| !self.0.has(item))?;
+        let item = self.1.item_of_any_cause(event).filter(|item| !self.0.has(item))?;
         let (severity, verbs) = match item.sort {
             Sort::Program => (Severity::Medium, charge::RAN),
             Sort::Read => (Severity::Low, charge::READ),
@@ -28,6 +28,10 @@ impl Rule for Novelty {
         };
         let advice = "The baseline has nothing like it; if it is expected, add it there.";
         Some(Charge::new(NEW, severity, tried(event, verbs), item.text).once_for(Incident::Scope).advising(advice))
+    }
+
+    fn confirm(&self, suspect: &mut Suspect, _: &Context) -> bool {
+        !is_excused(&suspect.event)
     }
 
     fn is_a_sample(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What procfs says of a process.
 
 use std::ffi::{OsStr, OsString};
+use std::io;
 
 use procfs::process::{Process, all_processes};
 
@@ -10,10 +11,10 @@ fn process(pid: u32) -> Option<Process> {
     Process::new(pid.try_into().ok()?).ok()
 }
 
-pub fn facts(pid: u32) -> Option<Facts> {
-    let stat = process(pid)?.stat().ok()?;
+pub fn facts(pid: u32) -> io::Result<Facts> {
+    let stat = Process::new(pid.cast_signed()).and_then(|process| process.stat()).map_err(io::Error::other)?;
     let is_alive = stat.state != 'Z' || stat.num_threads > 1;
-    Some(Facts { parent: stat.ppid.try_into().ok()?, start: stat.starttime, is_alive, name: stat.comm })
+    Ok(Facts { parent: stat.ppid.cast_unsigned(), start: stat.starttime, is_alive, name: stat.comm })
 }
 
 pub fn all() -> Vec<u32> {

@@ -1,6 +1,7 @@
 //! What libproc says of a process. macOS offers less than Linux: see `docs/logs.md`.
 
 use std::ffi::{CStr, OsString};
+use std::io;
 use std::mem::MaybeUninit;
 
 use super::Facts;
@@ -8,17 +9,20 @@ use super::Facts;
 const PROCESSES_MAX: usize = 32 * 1024;
 
 #[expect(unsafe_code)]
-pub fn facts(pid: u32) -> Option<Facts> {
+pub fn facts(pid: u32) -> io::Result<Facts> {
     let (mut info, size) = (MaybeUninit::<libc::proc_bsdinfo>::zeroed(), size_of::<libc::proc_bsdinfo>() as i32);
     // SAFETY: the kernel writes at most `size` bytes, and any bytes are a valid `proc_bsdinfo`.
     let (written, info) = unsafe {
         (
-            libc::proc_pidinfo(pid.try_into().ok()?, libc::PROC_PIDTBSDINFO, 0, info.as_mut_ptr().cast(), size),
+            libc::proc_pidinfo(pid.cast_signed(), libc::PROC_PIDTBSDINFO, 0, info.as_mut_ptr().cast(), size),
             info.assume_init(),
         )
     };
+    if written != size {
+        return Err(io::Error::last_os_error());
+    }
     let name = info.pbi_comm.map(|byte| byte as u8);
-    (written == size).then(|| Facts {
+    Ok(Facts {
         parent: info.pbi_ppid,
         start: info.pbi_start_tvsec * 100 + info.pbi_start_tvusec / 10_000,
         is_alive: info.pbi_status != libc::SZOMB,

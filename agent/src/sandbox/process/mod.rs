@@ -6,6 +6,7 @@ mod system;
 
 use std::path::PathBuf;
 
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 pub use self::system::{adopt_orphans, end_with_parent, pending_signals, variable};
@@ -31,11 +32,15 @@ struct Facts {
 }
 
 pub fn id(pid: u32) -> Option<ProcessId> {
-    Some(ProcessId { pid, start_ticks: system::facts(pid)?.start })
+    Some(ProcessId { pid, start_ticks: system::facts(pid).ok()?.start })
 }
 
 pub fn parent(pid: u32) -> Option<u32> {
-    Some(system::facts(pid)?.parent).filter(|parent| *parent != 0)
+    Some(system::facts(pid).ok()?.parent).filter(|parent| *parent != 0)
+}
+
+pub fn is_child(pid: u32, of: u32) -> Result<bool> {
+    Ok(system::facts(pid).with_context(|| format!("cannot look at process {pid}"))?.parent == of)
 }
 
 /// Nearest first.
@@ -49,7 +54,7 @@ pub fn descendants(ancestor: u32) -> Vec<u32> {
 
 /// `None` if it has ended, whether or not it has been waited for.
 pub fn survivor(pid: u32) -> Option<Survivor> {
-    system::facts(pid).filter(|facts| facts.is_alive).map(|facts| Survivor { pid, name: facts.name })
+    system::facts(pid).ok().filter(|facts| facts.is_alive).map(|facts| Survivor { pid, name: facts.name })
 }
 
 /// As the process sees them.
