@@ -13,8 +13,10 @@ const KEPT_LEN_MAX: u64 = 160;
 const PROXY_LEN_MAX: u64 = 2048;
 const KEPT_TOTAL_MAX: u64 = 6144;
 
-#[inline(always)]
-pub fn push_call_variables(draft: &mut Draft, mm: u64) {
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn push_call_variables(mm: u64) -> u32 {
+    let Some(draft) = Draft::of(slot::EXEC) else { return 0 };
     let (mut at, end) = (follow(mm, M::MmArgEnd), follow(mm, M::MmEnvEnd));
     draft.open_part();
     for _ in 0..PIECES_MAX {
@@ -24,6 +26,7 @@ pub fn push_call_variables(draft: &mut Draft, mm: u64) {
         at = at.wrapping_add(u64::from(consider_variable(at)));
     }
     draft.close_part(Tag::Variables as u8, 0);
+    0
 }
 
 /// Returns how far on the next piece starts.

@@ -122,7 +122,7 @@ fn on_exec(context: &RawTracePointContext) -> Option<()> {
     };
     draft.push(Tag::Program, program);
     draft.push(Tag::Lineage, task::lineage(process, follow(process, M::TaskParent)));
-    environment::push_call_variables(draft, mm);
+    environment::push_call_variables(mm);
     push_exe(slot::EXEC, process);
     push_walk(slot::EXEC, Tag::Cwd as u32, 0, process, path_of_fd(AT_FDCWD));
     let asked_for = follow(binprm, M::BinprmFilename);

@@ -9,6 +9,7 @@ use crate::task;
 const NAME_MAX: usize = 255;
 /// A dentry holds a name of up to this many words in itself.
 const SHORT_NAME_WORDS: usize = 5;
+const SHORT_NAME_AT: usize = 4;
 pub const AT_FDCWD: i32 = -100;
 
 /// Adds the path of the `struct path` at `path`, as `task` sees it. A null `path` adds an unreadable part.
@@ -17,13 +18,13 @@ pub const AT_FDCWD: i32 = -100;
 pub extern "C" fn push_walk(slot: u32, tag: u32, flags: u32, task: u64, path: u64) -> u32 {
     let Some(draft) = Draft::of(slot) else { return 0 };
     draft.open_part();
-    let outcome = if path == 0 { part::UNREADABLE } else { walk(draft, task, path) };
+    let outcome = if path == 0 { part::UNREADABLE } else { walk(slot, task, path) };
     draft.close_part(tag as u8, flags as u8 | outcome);
     0
 }
 
 #[inline(always)]
-fn walk(draft: &mut Draft, task: u64, path: u64) -> u8 {
+fn walk(slot: u32, task: u64, path: u64) -> u8 {
     let [root_vfs, root_dentry]: [u64; 2] = get(follow(task, M::TaskFs), M::FsRoot);
     let [mut vfs, mut dentry]: [u64; 2] = Space::Kernel.read(path);
     let mut top = follow(vfs, M::VfsRoot);
@@ -43,34 +44,49 @@ fn walk(draft: &mut Draft, task: u64, path: u64) -> u8 {
             top = follow(vfs, M::VfsRoot);
             continue;
         }
-        if draft.part_len() >= PATH_MAX as u64 {
+        let parent = push_step(slot, dentry);
+        if parent == 0 {
             return part::CUT;
         }
-        let Some(room) = draft.room::<{ NAME_MAX + 1 }>() else { return part::CUT };
-        // A name is a hash, a length and a pointer. It nearly always follows the parent, and a short one's text comes
-        // two words later, so one read does for all.
-        let [parent, hash_and_len, text, _, short @ ..]: [u64; 4 + SHORT_NAME_WORDS] =
-            if offset(M::DentryName) == offset(M::DentryParent) + 8 {
-                get(dentry, M::DentryParent)
-            } else {
-                let [hash_and_len, text] = get(dentry, M::DentryName);
-                [follow(dentry, M::DentryParent), hash_and_len, text, 0, 0, 0, 0, 0, 0]
-            };
-        let len = (hash_and_len >> 32) as usize & NAME_MAX;
-        if text == dentry + offset(M::DentryParent) + 32 && offset(M::DentryName) == offset(M::DentryParent) + 8 {
-            // SAFETY: the room is larger, and both architectures that we support allow unaligned stores.
-            unsafe { room.as_mut_ptr().cast::<[u64; SHORT_NAME_WORDS]>().write(short) };
-        } else {
-            Space::Kernel.copy(&mut room[..len], text);
-        }
-        room[len] = 0;
-        draft.advance(len as u64 + 1);
         if parent == dentry {
             return part::DETACHED;
         }
         dentry = parent;
     }
     part::CUT
+}
+
+/// Adds a dentry's name and returns its parent, or 0 if the path is too long. As a function of its own it is verified
+/// once, and not at each step of a walk, which is more than older verifiers will do.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn push_step(slot: u32, dentry: u64) -> u64 {
+    let Some(draft) = Draft::of(slot) else { return 0 };
+    if draft.part_len() >= PATH_MAX as u64 {
+        return 0;
+    }
+    let Some(room) = draft.room::<{ NAME_MAX + 1 }>() else { return 0 };
+    // A name is a hash, a length and a pointer. It nearly always follows the parent, and a short one's text comes two
+    // words later, so one read does for all. It goes to the room, since older kernels leave no stack for it.
+    let is_adjacent = offset(M::DentryName) == offset(M::DentryParent) + 8;
+    let start = dentry.wrapping_add(offset(M::DentryName) - 8);
+    Space::Kernel.copy(&mut room[..(SHORT_NAME_AT + SHORT_NAME_WORDS) * 8], start);
+    let words = room.as_mut_ptr().cast::<u64>();
+    // SAFETY: the room holds these words, and both architectures that we support allow unaligned access.
+    let word = |index: usize| unsafe { words.add(index).read_volatile() };
+    let parent = if is_adjacent { word(0) } else { follow(dentry, M::DentryParent) };
+    let (len, text) = ((word(1) >> 32) as usize & NAME_MAX, word(2));
+    if text == start + SHORT_NAME_AT as u64 * 8 && len <= SHORT_NAME_WORDS * 8 {
+        for index in 0..SHORT_NAME_WORDS {
+            // SAFETY: as above.
+            unsafe { words.add(index).write_volatile(word(SHORT_NAME_AT + index)) };
+        }
+    } else {
+        Space::Kernel.copy(&mut room[..len], text);
+    }
+    room[len] = 0;
+    draft.advance(len as u64 + 1);
+    parent
 }
 
 /// Where a `struct file` keeps its path, or 0 for no file.

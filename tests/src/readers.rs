@@ -10,6 +10,8 @@ use crate::harness::mcp::Client;
 use crate::harness::{Scene, SpawnExt, act, given, signal, stderr, stdout, text};
 
 tests! {
+    a_trail_is_never_written_over_or_mistaken,
+    export_says_how_many_it_sent,
     watchers_fast_and_slow_get_every_event,
     a_watch_ends_cleanly_on_interrupt_or_a_closed_pipe,
     a_watch_of_all_sandboxes_picks_up_new_ones,
@@ -140,4 +142,30 @@ assert not validator.is_valid({**events[0], 'type': 'other'}) and not validator.
 print(len({event['type'] for event in events}))";
     let kinds = stdout(&scene.command([given("E2E_JSON_SCHEMA").join("bin/python")]).args(["-c", check]).succeed());
     assert!(kinds.trim().parse::<u32>().unwrap() >= 17, "{kinds}");
+}
+
+fn a_trail_is_never_written_over_or_mistaken(scene: &Scene) {
+    scene.run(&["--trail", "copy.db", "--output", "lines"], "true").succeed();
+    let cases: [(&[&str], i32, &str); 7] = [
+        (&["report", "-o", "copy.db"], 1, "is a trail"),
+        (&["baseline", "-o", "copy.db"], 1, "is a trail"),
+        (&["export", "--to", "ocsf=copy.db"], 1, "is a trail"),
+        (&["run", "--output", "copy.db", "--", "true"], 125, "is a trail"),
+        (&["import", "copy.db"], 1, "is a trail already"),
+        (&["events", "lines"], 1, "is not a trail"),
+        (&["events", "--type", "exec"], 2, "did you mean process.exec?"),
+    ];
+    for (arguments, status, words) in cases {
+        let said = stderr(&scene.sandtrail(arguments).exit_with(status));
+        assert!(said.contains(words), "{said}");
+    }
+    assert_eq!(scene.json(&["events", "copy.db"]), scene.json(&["events"]));
+}
+
+fn export_says_how_many_it_sent(scene: &Scene) {
+    scene.run(&[], "for n in $(seq 300); do echo > $n; done").succeed();
+    let said = stderr(&scene.sandtrail(&["export", "--to", "ocsf=out,types=sandbox"]).succeed());
+    assert!(said.contains("sent 2 of ") && scene.read("out").lines().count() == 2, "{said}");
+    let cut_off = scene.command(["sh", "-c", "$SANDTRAIL export --to ocsf=- | head -c 1"]).succeed();
+    assert_eq!(stderr(&cut_off), "");
 }

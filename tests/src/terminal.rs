@@ -3,6 +3,7 @@
 use crate::harness::{Scene, SpawnExt, eventually, stdout};
 
 tests! {
+    top_ends_with_its_terminal ["tmux", "bash"],
     a_job_stops_continues_and_is_interrupted ["tmux", "bash"],
     lines_are_coloured_and_fit_the_terminal ["tmux", "bash"],
     top_goes_from_a_sandbox_to_its_call_and_its_finding ["tmux", "bash"],
@@ -117,4 +118,14 @@ fn top_goes_from_a_sandbox_to_its_call_and_its_finding(scene: &Scene) {
     }
     scene.write("end", "");
     run.wait().unwrap();
+}
+
+fn top_ends_with_its_terminal(scene: &Scene) {
+    scene.run(&["--name", "listed"], "true").succeed();
+    let terminal = Terminal::open(scene);
+    terminal.enter("echo $$ > pid; exec $SANDTRAIL top");
+    terminal.await_text("listed");
+    terminal.tmux(&["kill-server"]);
+    let stat = format!("/proc/{}/stat", scene.read("pid").trim());
+    eventually("its end", || std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z")));
 }

@@ -5,9 +5,9 @@ use clap::Args;
 
 use super::Global;
 use crate::config::BASELINE_MAX;
-use crate::event::Mode;
+use crate::event::{Mode, Severity};
 use crate::findings::baseline::Learner;
-use crate::view::findings::doubts;
+use crate::view::findings::Verdict;
 use crate::view::text::count;
 
 #[derive(Args)]
@@ -29,7 +29,11 @@ impl Baseline {
                 reader.mode() != Some(Mode::Logs),
                 "{name} was recorded without the probes, so what it did is not known; `sandtrail doctor` says how to get them"
             );
-            for doubt in &doubts(&mut reader)? {
+            let verdict = Verdict::stored(&mut reader)?;
+            if verdict.reaches(Severity::Medium) {
+                log::warn!("{name} has findings ({}), and what they are about is learned too", verdict.tally());
+            }
+            for doubt in &verdict.doubts {
                 log::warn!("not all that {name} does may be learned: {doubt}");
             }
             reader.with_routine = false;

@@ -39,7 +39,7 @@ impl Calls {
             ensure!(!calls.is_empty(), "{name} has no call {wanted:?}; leave it out to list them all");
         } else if calls.is_empty() {
             log::info!(
-                "{name} has no tool calls; to record a server's, have its client start `sandtrail mcp -- SERVER`"
+                "{name} has no tool calls; record them with `run --inference`, or have an MCP client start `sandtrail mcp -- SERVER`"
             );
         }
         for (index, call) in calls.iter().enumerate() {

@@ -19,6 +19,7 @@ pub fn execute(global: &Global) -> Result<()> {
     let is_possible = needs.iter().all(|need| need.is_privilege || need.lack.is_none());
     let mut results: Vec<_> = needs.into_iter().map(|need| (need.name, need.lack)).collect();
     let mut has_kernel = results.iter().all(|(_, lack)| lack.is_none());
+    let will_ask_sudo = !has_kernel && is_possible && !nix::unistd::geteuid().is_root();
     if has_kernel {
         let lacks = Kernel::rehearse().unwrap_or_else(|error| {
             has_kernel = false;
@@ -34,18 +35,26 @@ pub fn execute(global: &Global) -> Result<()> {
         return Ok(checks.iter().try_for_each(|check| printer.object(check))?);
     }
     for Check { check, lack, .. } in &checks {
-        printer.lines([format!("{} {check}", if lack.is_none() { "ok     " } else { "MISSING" })])?;
-        if let Some(Lack { what, reason, fix }) = lack {
-            printer.lines([format!("        not seen: {what}"), format!("        because:  {reason}")])?;
-            printer.lines(fix.iter().map(|fix| format!("        fix:      {fix}")))?;
+        match lack {
+            None => printer.lines([format!("ok      {check}")])?,
+            Some(_) if will_ask_sudo => printer.lines([format!("by sudo {check}")])?,
+            Some(Lack { what, reason, fix }) => {
+                printer.lines([
+                    format!("MISSING {check}"),
+                    format!("        not seen: {what}"),
+                    format!("        because:  {reason}"),
+                ])?;
+                printer.lines(fix.iter().map(|fix| format!("        fix:      {fix}")))?;
+            }
         }
     }
     let verdict = match (has_kernel, checks.iter().all(|check| check.ok)) {
         (true, true) => "`sandtrail run` will record processes, files, connections and tool calls.",
         (true, false) => "`sandtrail run` will record from the kernel, but for what is missing above.",
-        _ if is_possible && !nix::unistd::geteuid().is_root() => {
-            "`sandtrail run` will ask sudo for its collector; if refused, it records logs and tool calls only."
-        }
+        _ if will_ask_sudo => &format!(
+            "`sandtrail run` will ask sudo for its collector; if refused, it records logs and tool calls only.\n{} tries the probes too.",
+            host::with_sudo("doctor")
+        ),
         _ => "`sandtrail run` will record logs and tool calls only.",
     };
     let never =

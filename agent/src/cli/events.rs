@@ -1,9 +1,12 @@
+use std::io::IsTerminal;
+
 use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::Global;
 use crate::view::Filter;
 use crate::view::calls::is_call;
+use crate::view::text::{count, number};
 
 #[derive(Args)]
 pub struct Events {
@@ -24,10 +27,15 @@ impl Events {
             );
         }
         reader.with_routine = self.filter.all;
-        let last = reader.last_seq()?;
+        let (last, mut shown) = (reader.last_seq()?, 0);
         while let Some(mut entries) = reader.read_up_to(last)? {
             entries.retain(|entry| filter.admits(&entry.event, !printer.json));
             printer.print(&entries)?;
+            shown += entries.len() as u64;
+        }
+        if shown < last && std::io::stdout().is_terminal() {
+            let hint = if self.filter.all { "" } else { "; --all adds the routine ones" };
+            log::info!("that is {} of {}{hint}", number(shown), count(last, "event"));
         }
         Ok(())
     }

@@ -9,12 +9,13 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::Global;
 use crate::export::{Cursors, Delivery, Destination, Patience, Signal, Target};
 use crate::trail::{Follower, Reader};
+use crate::view::text::{count, number};
 
 #[derive(Args)]
 pub struct Export {
     /// A name, an id or its start, or a trail file [default: the newest sandbox]
     sandbox: Option<String>,
-    /// otlp=URL, ocsf=FILE (or -), hec=URL, syslog=tcp://HOST:PORT (or tls://) or webhook=URL. Options follow commas:
+    /// otlp=URL, ocsf=FILE (added to; or -), hec=URL, syslog=tcp://HOST:PORT (or tls://) or webhook=URL. Options follow commas:
     /// types=file+net.connect, severity=low, all, ca_file=PATH, secret_file=PATH, secret_env=NAME; and for otlp,
     /// protocol=grpc and signals=logs+traces+metrics
     #[arg(long, value_name = "KIND=TARGET")]
@@ -45,15 +46,21 @@ impl Export {
             let follower = Follower::new(reader, Duration::ZERO, Arc::new(true.into()));
             deliveries.push(Delivery::of_trail(destination, follower, cursors, move |sent| shown.set_position(sent)));
         }
+        let standings: Vec<_> = deliveries.iter().map(|delivery| delivery.standing.clone()).collect();
         let outcome = Delivery::finish_all(deliveries, Patience::Long, &trail.about.sandbox.id)
             .into_iter()
             .collect::<Result<()>>();
         bar.finish_and_clear();
+        if super::is_stdout_closed(Duration::ZERO) && target.is_stdout() {
+            return Ok(());
+        }
         outcome?;
         if first > last {
             log::info!("{} has had all of it already", target.name())
         } else {
-            log::info!("sent seq {first} to {last} to {}", target.name())
+            let sent = standings.iter().map(|it| it.offered()).max().unwrap_or(0);
+            let rest = if sent <= last - first { "; the rest are routine, or filtered out" } else { "" };
+            log::info!("sent {} of {} to {}{rest}", number(sent), count(last - first + 1, "event"), target.name())
         }
         Ok(())
     }

@@ -26,18 +26,21 @@ mod watch;
 mod why;
 
 use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::config::Config;
 use crate::findings::{Policy, Settings};
 use crate::supervise::OWN_FAILURE;
-use crate::trail::Catalog;
+use crate::trail::{Catalog, ensure_no_trail};
 use crate::view::Printer;
 
 /// A flight recorder for AI-agent sandboxes: every process, file and connection, with the tool call that caused it.
@@ -73,10 +76,14 @@ struct Global {
 #[derive(Subcommand)]
 enum Command {
     /// Record a command
+    #[command(override_usage = "sandtrail run [OPTIONS] -- <COMMAND>...")]
+    #[command(after_help = "Example:\n  sandtrail run --name fix-login -- claude")]
     Run(run::Run),
     /// Record many sandboxes: containers, pods or cgroups
     Daemon(daemon::Daemon),
     /// Stand in front of a stdio MCP server, or serve it over HTTP, and report its tool calls
+    #[command(override_usage = "sandtrail mcp [OPTIONS] -- <SERVER>...")]
+    #[command(after_help = "Example, as the command in a client's config:\n  sandtrail mcp -- mcp-server-git")]
     Mcp(mcp::Mcp),
     /// Stand in front of a model API, and report its requests and tool calls
     Proxy(proxy::Proxy),
@@ -103,8 +110,10 @@ enum Command {
     /// Show what a sandbox did that its baseline does not have; exit with 3 if anything
     Diff(diff::Diff),
     /// Send a stored trail to an OpenTelemetry receiver, a SIEM, a webhook or a file
+    #[command(after_help = "Example:\n  sandtrail export fix-login --to otlp=http://127.0.0.1:4318")]
     Export(export::Export),
     /// List what has been recorded
+    #[command(aliases = ["list", "ls"])]
     Sandboxes,
     /// Say whether the daemon is ready, and how it is doing
     Status,
@@ -233,6 +242,7 @@ fn announce(url: &str, words: &str, global: &Global) -> io::Result<()> {
 fn write_output<'a>(path: Option<&'a Path>, text: &str, global: &Global) -> Result<Option<&'a Path>> {
     let path = path.filter(|path| *path != "-");
     if let Some(path) = path {
+        ensure_no_trail(path)?;
         std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     }
     match (path, global.json) {
@@ -242,6 +252,13 @@ fn write_output<'a>(path: Option<&'a Path>, text: &str, global: &Global) -> Resu
         (Some(_), false) => {}
     }
     Ok(path)
+}
+
+/// Whether nobody reads the output any more, or stops within this time.
+fn is_stdout_closed(within: Duration) -> bool {
+    let stdout = io::stdout();
+    let mut closed = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    poll(&mut closed, within.try_into().unwrap_or(PollTimeout::ZERO)) == Ok(1)
 }
 
 /// A check must give its exit status even if nobody reads all of its output.

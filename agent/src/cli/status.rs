@@ -22,7 +22,12 @@ pub fn execute(global: &Global) -> Result<u8> {
                     format!(
                         "no daemon is listening at {}; start one with {}",
                         socket.display(),
-                        host::with_sudo("daemon")
+                        host::with_sudo(
+                            &global
+                                .data_dir
+                                .as_ref()
+                                .map_or("daemon".into(), |it| format!("daemon --data-dir {}", it.display()))
+                        )
                     )
                 }
                 _ => format!("the daemon at {} does not answer", socket.display()),

@@ -1,12 +1,11 @@
 use std::collections::HashSet;
-use std::os::fd::AsFd;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use clap::Args;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::Global;
@@ -119,6 +118,9 @@ impl Watch {
                     }
                     readers.push(reader);
                 }
+                if scanned.is_none() && readers.is_empty() && std::io::stdout().is_terminal() {
+                    log::info!("no sandbox is running; waiting for one");
+                }
                 scanned = Some(Instant::now());
             }
             let mut wait = POLL;
@@ -178,10 +180,7 @@ fn cut_short(reader: &Reader) -> String {
 
 /// Sleeps, and returns whether to go on: not after Ctrl-C, nor when nobody reads the output any more.
 fn pause(duration: Duration) -> bool {
-    let stdout = std::io::stdout();
-    let mut closed = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
-    poll(&mut closed, duration.try_into().unwrap_or(PollTimeout::ZERO)) != Ok(1)
-        && !IS_INTERRUPTED.load(Ordering::Relaxed)
+    !super::is_stdout_closed(duration) && !IS_INTERRUPTED.load(Ordering::Relaxed)
 }
 
 /// Lets the line being written finish, unless the reader has stopped reading.

@@ -70,9 +70,13 @@ pub fn parse_type(wanted: &str) -> Result<&'static str> {
     let mut names: Vec<_> = Kind::ALL.iter().flat_map(|kind| [kind.family(), kind.name()]).collect();
     names.sort_unstable();
     names.dedup();
-    names
-        .iter()
-        .copied()
-        .find(|name| *name == wanted.trim())
-        .ok_or_else(|| anyhow!("the types are {}", names.join(", ")))
+    let wanted = wanted.trim();
+    names.iter().copied().find(|name| *name == wanted).ok_or_else(|| {
+        let last = wanted.rsplit('.').next().unwrap_or_default();
+        match names.iter().find(|name| name.rsplit('.').next() == Some(last)) {
+            _ if ["read", "write", "create"].contains(&last) => anyhow!("reads and writes are of the type file.open"),
+            Some(name) => anyhow!("did you mean {name}?"),
+            None => anyhow!("the types are {}", names.join(", ")),
+        }
+    })
 }

@@ -51,6 +51,7 @@ impl Delivery {
                 let last = parcels.last().map(|parcel| parcel.seq);
                 parcels.retain(|parcel| destination.takes(parcel));
                 deliver(&mut destination, &parcels, &mut limit);
+                destination.standing.get().offered += parcels.len() as u64;
                 if let Some(last) = last {
                     destination.standing.get().cursor = last;
                 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{Outcome, Parcel, Sink, Sinks, Target, fill_batch, ocsf};
+use crate::trail::ensure_no_trail;
 
 const FILE_MAX: u64 = 128 << 20;
 /// How many full files are kept, as `NAME.1` and so on.
@@ -19,7 +20,8 @@ const WRITE_MAX: usize = 1 << 20;
 struct Lines(Option<PathBuf>);
 
 pub fn open(target: &Target) -> Result<Sinks> {
-    let path = (target.place != "-").then(|| std::path::absolute(&target.place)).transpose()?;
+    let path = (!target.is_stdout()).then(|| std::path::absolute(&target.place)).transpose()?;
+    path.as_deref().map(ensure_no_trail).transpose()?;
     path.as_deref().map(append_to).transpose().with_context(|| format!("cannot write {}", target.place))?;
     Ok(vec![Box::new(Lines(path))])
 }

@@ -14,6 +14,8 @@ const REJECTION_MEMORY: Duration = Duration::from_secs(60);
 pub(super) struct Progress {
     /// Every event up to here has been dealt with.
     pub cursor: u64,
+    /// How many events have passed its filter.
+    pub offered: u64,
     pub rejected: u64,
     pub complaint: String,
     /// The run has ended, so backing off for long would only waste its last chance.
@@ -99,6 +101,10 @@ impl Standing {
                 (progress.complaint, progress.last_rejection) = (why, Some(Instant::now()));
             }
         });
+    }
+
+    pub fn offered(&self) -> u64 {
+        self.get().offered
     }
 
     pub(super) fn get(&self) -> MutexGuard<'_, Progress> {

@@ -94,6 +94,10 @@ impl<'de> Deserialize<'de> for Target {
 }
 
 impl Target {
+    pub fn is_stdout(&self) -> bool {
+        self.place == "-"
+    }
+
     pub(super) fn url(&self, schemes: [&str; 2]) -> Result<Url> {
         let url = Url::parse(&self.place).ok().filter(|url| schemes.contains(&url.scheme()) && url.has_host());
         url.with_context(|| format!("its target must start with {}:// or {}://", schemes[0], schemes[1]))

@@ -14,6 +14,7 @@ use crate::event::{Time, Trust};
 use crate::source::Claim;
 use crate::source::logs::content::{self, Text};
 use crate::source::logs::{BANNER_MAX, Format, Reading, Tally};
+use crate::trail::is_trail;
 
 /// Logs whose times overlap are read side by side, up to this many.
 const OPEN_MAX: usize = 64;
@@ -206,6 +207,9 @@ impl Input {
             (Some(found), _) if progress.tally.records > 0 || *has_known_line => Ok(*found),
             _ if self.failure.is_some() => bail!(io::Error::other(self.failure.clone().unwrap_or_default())),
             _ if progress.tally.lines == 0 => bail!("it is empty"),
+            _ if is_trail(Path::new(&self.reading.name)) => {
+                bail!("it is a trail already, which `sandtrail events` can show")
+            }
             _ if *has_foreign_bytes => {
                 bail!(
                     "it is not text in UTF-8, or in UTF-16 with a byte-order mark; if it is a log, convert it with iconv. The formats are {}",

@@ -14,7 +14,7 @@ use crate::export::{Cursors, Delivery, Destination, Patience, SETTLE, Target};
 use crate::folder::id_of;
 use crate::sandbox::process::Survivor;
 use crate::supervise::Ending;
-use crate::trail::{Follower, Reader};
+use crate::trail::{Follower, Reader, ensure_no_trail};
 use crate::view::findings::Verdict;
 use crate::view::{Printer, Summary};
 
@@ -57,6 +57,7 @@ impl Outputs {
         for destination in &mut destinations {
             destination.with_routine |= self.all;
         }
+        self.lines.as_deref().map(ensure_no_trail).transpose()?;
         self.copy.as_ref().map(create).transpose()?;
         Ok(Opened { lines: self.lines.as_ref().map(create).transpose()?, destinations, wanted: self })
     }

@@ -35,7 +35,8 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
     }
     let cgroup = cgroups::folder_of(cgroup_of);
     let is_writable = |folder: &Path| faccessat(AT_FDCWD, folder, AccessFlags::W_OK, AtFlags::AT_EACCESS).is_ok();
-    let is_root = nix::unistd::geteuid().is_root();
+    let (is_root, has_cgroup) =
+        (nix::unistd::geteuid().is_root(), cgroup.as_ref().map_or(true, |folder| is_writable(folder)));
     vec![
         need(
             "probes in this build",
@@ -64,12 +65,13 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
             true,
             capabilities::may_trace(),
             "CAP_BPF or CAP_PERFMON is missing",
-            capability_fix(),
+            capability_fix()
+                + if has_cgroup || is_root { "" } else { " and then `systemd-run --user --scope sandtrail run …`" },
         ),
         need(
             WRITABLE_CGROUP,
             true,
-            cgroup.as_ref().map_or(true, |folder| is_writable(folder)),
+            has_cgroup,
             "the caller's cgroup is not writable",
             if is_root {
                 format!("`mount -o remount,rw {}`", cgroup.as_deref().unwrap_or(Path::new("")).display())

@@ -76,6 +76,9 @@ impl Catalog {
         match trails.iter().filter(has_id).collect::<Vec<_>>()[..] {
             [only] => Reader::open(only),
             _ if Path::new(wanted).is_file() => Reader::open(Path::new(wanted)),
+            [] if wanted.contains('/') || wanted.ends_with(".db") => {
+                bail!("there is no file or sandbox called {wanted:?}")
+            }
             [] if names.is_empty() => bail!("no sandbox is called {wanted:?}: {}", self.nothing_recorded()),
             [] => bail!("no sandbox is called {wanted:?}; the nearest names are: {}", nearest(wanted, names)),
             ref several => bail!("{} ids start with {wanted:?}; give more of the id", several.len()),

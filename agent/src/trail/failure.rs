@@ -3,7 +3,10 @@
 use std::fs::File;
 use std::path::Path;
 
+use anyhow::anyhow;
 use rusqlite::ErrorCode;
+
+use super::format::is_trail;
 
 fn code(error: &anyhow::Error) -> Option<ErrorCode> {
     error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code)
@@ -22,12 +25,18 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
 pub fn with_cause(error: anyhow::Error) -> anyhow::Error {
     let shortage = || (0..4).map(|_| File::open("/dev/null")).collect::<Result<Vec<_>, _>>().err();
     match (code(&error) == Some(ErrorCode::CannotOpen)).then(shortage).flatten() {
-        Some(shortage) => anyhow::anyhow!("{shortage}; raise the limit with `ulimit -n`"),
+        Some(shortage) => anyhow!("{shortage}; raise the limit with `ulimit -n`"),
         None => error,
     }
 }
 
 pub fn unreadable(error: anyhow::Error, path: &Path) -> anyhow::Error {
+    if is_damage(&error) && !is_trail(path) && path.extension().is_none_or(|it| it != "db") {
+        return anyhow!(
+            "{} is not a trail; give a sandbox's name, or make a trail of a log with `sandtrail import`",
+            path.display()
+        );
+    }
     let advice = if is_damage(&error) {
         ", which is damaged or is no trail (`sqlite3 FILE .recover` may save some of it)"
     } else {

@@ -1,5 +1,7 @@
 //! The tables of a trail, and its versions.
 
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use rusqlite_migration::{M, Migrations};
@@ -114,4 +116,23 @@ impl Shape {
         (self.kind, self.source, self.routine, &self.error) == (event.kind, event.source, event.routine, &event.error)
             && self.file.as_ref().map(manner) == event.file.as_ref().map(manner)
     }
+}
+
+/// By its header alone, so that it holds for a damaged one too.
+pub fn is_trail(path: &Path) -> bool {
+    const APPLICATION_ID_AT: u64 = 68;
+    let mut id = [0; 4];
+    path.is_file()
+        && std::fs::File::open(path).and_then(|file| file.read_exact_at(&mut id, APPLICATION_ID_AT)).is_ok()
+        && i32::from_be_bytes(id) == APPLICATION_ID
+}
+
+/// For a file that is about to be written.
+pub fn ensure_no_trail(path: &Path) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        !is_trail(path),
+        "{} is a trail, which writing there would destroy; name another file",
+        path.display()
+    );
+    Ok(())
 }

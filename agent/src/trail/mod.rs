@@ -20,7 +20,7 @@ mod writer;
 pub use catalog::{Catalog, Listing, State};
 pub use failure::{is_damage, is_locked_out};
 pub use follower::{Follower, POLL};
-pub use format::About;
+pub use format::{About, ensure_no_trail, is_trail};
 pub use reader::Reader;
 pub use redact::{Redactor, redacted};
 pub use trim::{delete, size_on_disk};

@@ -104,9 +104,10 @@ impl Verdict {
         let line = |(_, it): &(&Event, &Finding)| {
             let what = it.summary.rsplit_once(". ").map_or(&*it.summary, |(what, _advice)| what);
             format!(
-                "  {} {}",
+                "  {} {} {}",
                 paint(of_severity(it.severity), cell(&name_of(&it.severity), LABEL_WIDTH)),
-                clip(&inert(what), 200)
+                clip(&inert(what), 200),
+                paint(QUIET, format!("({})", inert(&it.rule)))
             )
         };
         [heading].into_iter().chain(grave.map(line)).collect()

@@ -11,14 +11,20 @@ use super::style::{CALL, CHANGE, QUIET, TROUBLE, paint};
 use super::text::{cell, clip, clip_middle, inert, is_treacherous};
 use crate::event::{Certainty, Entry, Event, Kind, Source, Tool, name_of};
 
-const SANDBOX_WIDTH: usize = 14;
-const CALL_WIDTH: usize = 22;
-const PROCESS_WIDTH: usize = 18;
 const VERB_WIDTH: usize = 8;
-/// The time, the other columns, and the spaces between them.
-const COLUMNS_WIDTH: usize = 12 + CALL_WIDTH + PROCESS_WIDTH + VERB_WIDTH + 4;
-/// However narrow the terminal, this much of what happened is shown.
-const OBJECT_WIDTH_MIN: usize = 60;
+
+/// How a line is laid out: the widths of its columns, and the least that is shown of what happened.
+struct Layout {
+    time: &'static str,
+    sandbox: usize,
+    call: usize,
+    process: usize,
+    object_min: usize,
+}
+
+const WIDE: Layout = Layout { time: "%H:%M:%S%.3f ", sandbox: 14, call: 22, process: 18, object_min: 40 };
+const NARROW: Layout = Layout { time: "%H:%M:%S ", sandbox: 8, call: 12, process: 12, object_min: 20 };
+const WIDE_FROM: usize = 120;
 
 pub struct Printer {
     out: Box<dyn Write>,
@@ -75,9 +81,11 @@ impl Printer {
     fn line(&self, entry: &Entry, width: usize) -> String {
         let event = &entry.event;
         let time = self.zone.to_datetime(event.time.timestamp());
-        let mut line = paint(QUIET, time.strftime("%H:%M:%S%.3f "));
+        let layout = if width < WIDE_FROM { NARROW } else { WIDE };
+        let time = time.strftime(layout.time).to_string();
+        let mut line = paint(QUIET, &time);
         if self.with_sandbox {
-            line += &(cell(&inert(&entry.sandbox.name), SANDBOX_WIDTH) + " ");
+            line += &(cell(&inert(&entry.sandbox.name), layout.sandbox) + " ");
         }
         let Description { verb, style, object } = describe(event);
         let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop);
@@ -88,13 +96,18 @@ impl Printer {
             _ if matches!(event.source, Source::Kernel | Source::Sandtrail) || event.kind == Kind::Gap => String::new(),
             _ => format!("{} says", name_of(&event.source)),
         };
-        line +=
-            &format!("{} {} {}", call(event), cell(&inert(&who), PROCESS_WIDTH), paint(style, cell(verb, VERB_WIDTH)));
+        line += &format!(
+            "{} {} {}",
+            call(event, layout.call),
+            cell(&inert(&who), layout.process),
+            paint(style, cell(verb, VERB_WIDTH))
+        );
 
         let error = event.error.as_deref().map(|error| format!(" {}", inert(error))).unwrap_or_default();
         let late = if event.cause.as_ref().is_some_and(|cause| cause.after_return) { " (after return)" } else { "" };
-        let taken = COLUMNS_WIDTH + if self.with_sandbox { SANDBOX_WIDTH + 1 } else { 0 } + error.len() + late.len();
-        let room = width.saturating_sub(taken).max(OBJECT_WIDTH_MIN);
+        let columns = time.len() + layout.call + layout.process + VERB_WIDTH + 3;
+        let taken = columns + if self.with_sandbox { layout.sandbox + 1 } else { 0 } + error.len() + late.len();
+        let room = width.saturating_sub(taken).max(layout.object_min);
         let object = match (event.kind, &event.file) {
             (Kind::Finding, _) => inert(&object),
             (_, Some(_)) => clip_middle(&inert(&object), room),
@@ -105,7 +118,7 @@ impl Printer {
 }
 
 /// The call's column: `=` exact, `~` inferred, `?` ambiguous.
-fn call(event: &Event) -> String {
+fn call(event: &Event, width: usize) -> String {
     // Clients' ids are long, and differ at their ends.
     let named = |id: &str, tool: &str| format!("{} {tool}", &id[id.ceil_char_boundary(id.len().saturating_sub(8))..]);
     let (style, text) = match (&event.detail().tool, &event.cause) {
@@ -121,7 +134,7 @@ fn call(event: &Event) -> String {
         }
         _ => (QUIET, String::new()),
     };
-    paint(style, cell(&inert(&text), CALL_WIDTH))
+    paint(style, cell(&inert(&text), width))
 }
 
 /// JSON escapes only ASCII's controls, and people read it on terminals too.

@@ -123,7 +123,7 @@ impl Summary {
         };
         let sorts = [
             ("created", files(&[Fate::Created])),
-            ("wrote", files(&[Fate::Changed, Fate::Placed])),
+            ("changed", files(&[Fate::Changed, Fate::Placed])),
             ("deleted", files(&[Fate::Deleted])),
             ("contacted", self.effects.contacted.list.clone()),
         ];
@@ -181,7 +181,7 @@ impl Summary {
             }
         ));
 
-        lines.extend(self.share_explained().map(|share| format!("  {share}")));
+        lines.extend(self.share_explained().map(|share| format!("  routine ones aside, {share}")));
         lines.extend(verdict.in_brief().into_iter().map(|line| format!("  {line}")));
 
         if !survivors.is_empty() {

@@ -2,12 +2,22 @@
 
 use std::fs::File;
 
-use crate::harness::{Scene, SpawnExt, act, signal, stderr, text};
+use crate::harness::{Scene, SpawnExt, act, signal, stderr, stdout, text};
 
 tests! {
+    every_probe_loads_with_room_to_spare,
     a_hundred_thousand_opens_are_all_stored,
     with_a_tiny_ring_stored_plus_counted_equals_made,
     a_full_disk_costs_a_counted_gap,
+}
+
+/// A verifier gives up at a million instructions, and older ones get there far sooner.
+fn every_probe_loads_with_room_to_spare(scene: &Scene) {
+    let output = scene.sandtrail(&["load", "--json"]).output().unwrap();
+    let verdicts: Vec<serde_json::Value> = stdout(&output).lines().map(|line| line.parse().unwrap()).collect();
+    let has_room =
+        |it: &serde_json::Value| it["loaded"] == true && it["verified_instructions"].as_u64() < Some(250_000);
+    assert!(output.status.success() && verdicts.iter().all(has_room), "{}", stdout(&output));
 }
 
 fn open_many() {

@@ -49,7 +49,13 @@ pub fn show(board: Board) -> Result<()> {
         (SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]), Arc::<AtomicBool>::default());
     signals.thread_block()?;
     let flag = is_told_to_end.clone();
-    std::thread::spawn(move || flag.store(signals.wait().is_ok(), Ordering::Relaxed));
+    std::thread::spawn(move || {
+        flag.store(signals.wait().is_ok(), Ordering::Relaxed);
+        // Once the terminal has gone, crossterm never returns from waiting for a key.
+        std::thread::sleep(REFRESH * 2);
+        let _ = ratatui::try_restore();
+        std::process::exit(0);
+    });
     let mut terminal = ratatui::try_init()?;
     let outcome = interact(&mut terminal, board, &is_told_to_end);
     let _ = ratatui::try_restore();

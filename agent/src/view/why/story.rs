@@ -72,7 +72,7 @@ impl Answer {
         let (grounds, remedy) = self.grounds(&cause, self.call_of(&entry.event));
         let verdict = cause.reason.as_ref().map_or_else(|| name_of(&cause.certainty), name_of);
         add("cause", PLAIN, wrap(&format!("{verdict}: {grounds}"), room));
-        add("for sure", PLAIN, wrap(remedy, room));
+        add("advice", PLAIN, wrap(remedy, room));
         lines
     }
 
@@ -124,7 +124,7 @@ impl Answer {
         };
         let late = if cause.after_return { ". The call had already returned" } else { "" };
         let is_hearsay = call.is_some_and(|call| call.trust == Trust::Sandbox);
-        let word = if is_hearsay { ". The call itself is on the sandbox's word" } else { "" };
+        let word = if is_hearsay { ". The call was reported from inside the sandbox" } else { "" };
         (format!("{grounds}{late}{word}"), remedy)
     }
 }
