@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
+use crate::vm::Kernel;
 use crate::{apple, dist, probes, tools, vm, workspace};
 
 /// The end-to-end tests that install real agents, and those that install a back end or a browser.
@@ -67,7 +68,9 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
         None => {
             end_to_end(shell, &[AGENTS])?;
             end_to_end(shell, &[VIEWERS])?;
-            vm::run(shell, &[], None)
+            // Building for arm64 and emulating it takes a further quarter of an hour.
+            println!("left out: the arm64 guest, which `cargo xtask vm` runs too");
+            vm::run(shell, &[Kernel::Linux6_1, Kernel::Linux6_12], None)
         }
     }
 }

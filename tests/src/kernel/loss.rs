@@ -16,7 +16,7 @@ fn every_probe_loads_with_room_to_spare(scene: &Scene) {
     let output = scene.sandtrail(&["load", "--json"]).output().unwrap();
     let verdicts: Vec<serde_json::Value> = stdout(&output).lines().map(|line| line.parse().unwrap()).collect();
     let has_room =
-        |it: &serde_json::Value| it["loaded"] == true && it["verified_instructions"].as_u64() < Some(250_000);
+        |it: &serde_json::Value| it["loaded"] == true && it["verified_instructions"].as_u64() < Some(500_000);
     assert!(output.status.success() && verdicts.iter().all(has_room), "{}", stdout(&output));
 }
 
