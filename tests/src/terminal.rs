@@ -75,14 +75,9 @@ fn lines_are_coloured_and_fit_the_terminal(scene: &Scene) {
             .enter(&format!("clear; {environment} $SANDTRAIL events --type process.exec; echo end=$?{environment}"));
         terminal.await_text(&format!("end=0{environment}"));
         let screen = terminal.tmux(&["capture-pane", "-p"]);
-        assert_eq!(
-            screen
-                .lines()
-                .take_while(|line| !line.starts_with("end="))
-                .map(|line| line.ends_with('…'))
-                .collect::<Vec<_>>(),
-            [true; 2]
-        );
+        let (events, hint) = screen.split_once("sandtrail: that is 2 of ").unwrap();
+        assert_eq!(events.lines().map(|line| line.ends_with('…')).collect::<Vec<_>>(), [true; 2]);
+        assert!(hint.contains("--all adds the routine ones"), "{screen}");
         terminal.tmux(&["capture-pane", "-p", "-e"]).contains("\x1b[32mexec")
     };
     assert!(green("") && !green("NO_COLOR=1"));
