@@ -20,7 +20,7 @@ jobs:
   # The virtual machines' kernels come from Debian's archive.
   heavy:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     container:
       image: rust:1-bookworm
       options: --privileged
@@ -32,6 +32,7 @@ jobs:
           init-shell: none
       - run: rustup component add clippy rust-src
       - run: cargo xtask test --heavy
+      - run: cargo xtask vm --kernel 6.12 --kernel arm64-6.1
 
   macos:
     runs-on: macos-15

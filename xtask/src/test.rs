@@ -1,10 +1,10 @@
 //! The test runs.
 
-use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::{env, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use xshell::{Shell, cmd};
 
 use crate::vm::Kernel;
@@ -23,14 +23,31 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
         cmd!(shell, "cargo fmt --all --check").run()?;
         cmd!(shell, "cargo fmt --manifest-path agent-ebpf/Cargo.toml --check").run()?;
         probes::check()?;
-        cmd!(shell, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
-        cmd!(shell, "cargo clippy --locked --no-default-features --all-targets -- -D warnings").run()?;
+        lint(shell, &["--workspace"])?;
+        lint(shell, &["--no-default-features"])?;
         let without_probes = cmd!(shell, "cargo tree --locked --no-default-features --prefix none").read()?;
         ensure!(!without_probes.lines().any(|line| line.starts_with("aya")), "--no-default-features pulls in aya");
         check_hook_off(shell)?;
-        cmd!(shell, "cargo test --locked --package sandtrail --package sandtrail-common").run()?;
+        unit_tests(shell)?;
     }
     end_to_end(shell, &[&["--skip", AGENTS, "--skip", VIEWERS, "--skip", INSTALL], filter.as_slice()].concat())
+}
+
+/// In the release profile, whose macros and C libraries the end-to-end tests need anyway.
+fn lint(shell: &Shell, selection: &[&str]) -> Result<()> {
+    Ok(cmd!(shell, "cargo clippy --release --locked {selection...} --all-targets -- -D warnings").run()?)
+}
+
+/// Our own crates are built as for debugging, over the release's dependencies, so that those are compiled only once.
+fn unit_tests(shell: &Shell) -> Result<()> {
+    let mut command = cmd!(shell, "cargo test --release --locked");
+    for package in ["sandtrail", "sandtrail-common"] {
+        let settings = ["opt-level=0", "debug-assertions=true", "overflow-checks=true"];
+        command = command
+            .args(["--package", package])
+            .args(settings.map(|setting| format!("--config=profile.release.package.{package}.{setting}")));
+    }
+    Ok(command.run()?)
 }
 
 /// Without its feature, the inference hook must bring no dependency, and leave no code in a proxy that calls it.
@@ -38,7 +55,7 @@ fn check_hook_off(shell: &Shell) -> Result<()> {
     let crates =
         cmd!(shell, "cargo tree --locked --package sandtrail-common --edges normal,build --prefix none").read()?;
     ensure!(crates.lines().count() == 1, "with no feature, sandtrail-common depends on more:\n{crates}");
-    cmd!(shell, "cargo clippy --locked --package sandtrail-common --all-targets -- -D warnings").run()?;
+    lint(shell, &["--package", "sandtrail-common"])?;
     let has_hook = |features: &[&str]| -> Result<bool> {
         let program = std::fs::read(build_example(shell, features)?)?;
         Ok(program.windows("sandtrail_common".len()).any(|symbol| symbol == b"sandtrail_common"))
@@ -58,9 +75,11 @@ fn build_example(shell: &Shell, features: &[&str]) -> Result<PathBuf> {
 
 pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
-        probes::lint(shell)?;
-        apple::check(shell)?;
-        check_licences_and_workflows(shell)?;
+        while_installing(install_for_heavy, || {
+            probes::lint(shell)?;
+            apple::check(shell)?;
+            check_licences_and_workflows(shell)
+        })?;
     }
     match filter {
         Some(filter) if filter.starts_with(AGENTS) || filter.starts_with(VIEWERS) => end_to_end(shell, &[filter]),
@@ -68,11 +87,26 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
         None => {
             end_to_end(shell, &[AGENTS])?;
             end_to_end(shell, &[VIEWERS])?;
-            // Building for arm64 and emulating it takes a further quarter of an hour.
-            println!("left out: the arm64 guest, which `cargo xtask vm` runs too");
-            vm::run(shell, &[Kernel::Linux6_1, Kernel::Linux6_12], None)
+            // Each guest takes up to eight minutes, and arm64 a build besides. The host stands for the newest kernel.
+            println!("left out, and run by `cargo xtask vm`: arm64, and on 6.12 all but the loading of the probes");
+            vm::run(shell, &[Kernel::Linux6_12], Some("every_probe_loads"))?;
+            vm::run(shell, &[Kernel::Linux6_1], None)
         }
     }
+}
+
+/// pip and npm use one core and often wait, so they run beside a compiler.
+fn while_installing(install: fn(&Shell) -> Result<()>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    thread::scope(|scope| {
+        let installing = scope.spawn(|| install(&Shell::new()?));
+        work()?;
+        installing.join().map_err(|_| anyhow!("installing the tests' tools panicked"))?
+    })
+}
+
+fn install_for_heavy(shell: &Shell) -> Result<()> {
+    tools::python(shell, tools::MINI)?;
+    [tools::AGENTS, tools::GRAMMARS, tools::BROWSER_DRIVER].iter().try_for_each(|set| tools::npm(shell, set).map(drop))
 }
 
 fn check_licences_and_workflows(shell: &Shell) -> Result<()> {

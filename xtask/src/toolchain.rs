@@ -19,7 +19,10 @@ pub fn linker(shell: &Shell) -> Result<PathBuf> {
     let prefix = workspace::cache()?.join(format!("bpf-linker-{LINKER_VERSION}"));
     let linker = prefix.join("bin/bpf-linker");
     if !linker.exists() {
-        cmd!(shell, "cargo install bpf-linker --version {LINKER_VERSION} --locked --root {prefix}").run()?;
+        // LLVM does its work, so optimising it would only make this wait longer.
+        cmd!(shell, "cargo install bpf-linker --version {LINKER_VERSION} --locked --root {prefix}")
+            .envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_DEBUG", "false")])
+            .run()?;
     }
     Ok(linker)
 }

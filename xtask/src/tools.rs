@@ -1,6 +1,7 @@
 //! The outside programs that the demo, the tests and the benchmarks use.
 
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
@@ -90,9 +91,12 @@ pub fn require(programs_and_packages: &[(&str, &str)]) -> Result<()> {
 }
 
 fn install(packages: &[&str]) -> Result<()> {
+    /// A second apt would fail, not wait.
+    static APT: Mutex<()> = Mutex::new(());
     if packages.is_empty() {
         return Ok(());
     }
+    let _alone = APT.lock();
     let names = packages.join(" ");
     ensure!(workspace::find_program("apt-get").is_some(), "install what Debian calls {names}, then try again");
     eprintln!("installing {names}");

@@ -12,7 +12,7 @@ use super::debian::{Archive, Wanted};
 use super::image::Image;
 use super::kernel::Architecture;
 
-const TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
+const TIME_LIMIT: Duration = Duration::from_mins(30);
 
 pub struct Qemu {
     root: PathBuf,
