@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use maud::{Markup, html};
 
-use super::html::some_of;
 use super::{Folder, Report, verb};
 use crate::event::name_of;
 use crate::view::changes::Fate;
@@ -110,5 +109,13 @@ impl Report {
                 }
             }
         }
+    }
+}
+
+/// A list's first `most` items, and how many more it has.
+fn some_of<T>(items: &[T], most: usize, each: impl Fn(&T) -> Markup) -> Markup {
+    html! {
+        @for item in items.iter().take(most) { (each(item)) }
+        @if items.len() > most { li.quiet { "and " (number((items.len() - most) as u64)) " more" } }
     }
 }

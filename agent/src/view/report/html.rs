@@ -110,20 +110,15 @@ impl Report {
 
     /// The time since the start.
     pub(super) fn clock(&self, time: Time) -> Markup {
-        let since = time.since(self.started);
-        let (minutes, seconds) = (since.as_secs() / 60, since.as_secs() % 60);
         html! {
-            time datetime=(format!("{:.3}", time.timestamp())) title={ (duration(since)) " after the start" } {
-                (format!("{minutes}:{seconds:02}.{}", since.subsec_millis() / 100))
+            time datetime=(format!("{:.3}", time.timestamp())) title={ (duration(time.since(self.started))) " after the start" } {
+                (self.clock_face(time))
             }
         }
     }
-}
 
-/// A list's first `most` items, and how many more it has.
-pub fn some_of<T>(items: &[T], most: usize, each: impl Fn(&T) -> Markup) -> Markup {
-    html! {
-        @for item in items.iter().take(most) { (each(item)) }
-        @if items.len() > most { li.quiet { "and " (number((items.len() - most) as u64)) " more" } }
+    pub(super) fn clock_face(&self, time: Time) -> String {
+        let since = time.since(self.started);
+        format!("{}:{:02}.{}", since.as_secs() / 60, since.as_secs() % 60, since.subsec_millis() / 100)
     }
 }

@@ -7,7 +7,6 @@ use maud::{Markup, html};
 
 use super::Report;
 use super::facts::{PROGRAMS_MAX, Program};
-use super::html::some_of;
 use crate::event::{Inference, Status, Time, from_milliseconds, name_of};
 use crate::hash::fingerprint;
 use crate::view::calls::Call;
@@ -40,7 +39,7 @@ impl Report {
         let known = self.places.get(call).and_then(|at| self.calls.get(*at));
         html! {
             a.call href={ "#" (anchor(call)) } title=(inert(call)) {
-                @if let Some(it) = known { (clip(&inert(&it.tool), 16)) " " (self.clock(it.time)) } @else { (clip(&inert(call), 24)) }
+                @if let Some(it) = known { (clip(&inert(&it.tool), 16)) " " (self.clock_face(it.time)) } @else { (clip(&inert(call), 24)) }
             }
         }
     }
@@ -123,10 +122,16 @@ impl Report {
 
     fn effects(&self, effects: &Effects, mark: &str, share: usize) -> Markup {
         let most = (LINES_MAX / share / 3).clamp(3, 200);
-        let line = |item: &String| html! { li { code { (clip_middle(&self.short(item), TEXT_WIDTH)) } } };
+        // One element for the list, since it is the number of elements that makes a large report slow to open.
+        let list = |items: &[String]| {
+            html! {
+                pre { @for item in items.iter().take(most) { (clip_middle(&self.short(item), TEXT_WIDTH)) "\n" } }
+                @if items.len() > most { span.quiet { "and " (number((items.len() - most) as u64)) " more" } }
+            }
+        };
         html! {
             @for (label, items) in effects.labelled() {
-                @if !items.is_empty() && (label != "ran" || !mark.is_empty()) { dt { (label) (mark) } dd { ul { (some_of(&items, most, line)) } } }
+                @if !items.is_empty() && (label != "ran" || !mark.is_empty()) { dt { (label) (mark) } dd { (list(&items)) } }
             }
         }
     }
