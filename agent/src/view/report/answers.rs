@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use super::{Folder, Report, verb};
 use crate::event::name_of;
 use crate::view::changes::Fate;
-use crate::view::text::{clip, clip_middle, count, inert};
+use crate::view::text::{clip, clip_middle, count, inert, number};
 
 const FINDINGS_MAX: usize = 500;
 const FOLDERS_MAX: usize = 200;
