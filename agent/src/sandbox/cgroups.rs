@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 #[cfg(target_os = "linux")]
@@ -10,13 +11,15 @@ use procfs::process::Process;
 
 const NOT_MOUNTED: &str = "cgroup v2 is not mounted";
 
-/// Each mount's folder, and the cgroup that it shows. A mount can be hidden under another.
+/// Each mount's folder, and the cgroup that it shows, which is `/..` or the like if that is above our namespace's top.
+/// One that is hidden under another is left out.
 #[cfg(target_os = "linux")]
 fn mounts() -> Result<Vec<(PathBuf, String)>> {
     let mounts = Process::myself()?.mountinfo()?.into_iter().rev();
     let usable =
         mounts.filter(|mount| mount.fs_type == "cgroup2" && mount.mount_point.join("cgroup.controllers").exists());
-    Ok(usable.map(|mount| (mount.mount_point, mount.root)).collect())
+    let mut seen = std::collections::BTreeSet::new();
+    Ok(usable.filter(|mount| seen.insert(mount.mount_point.clone())).map(|it| (it.mount_point, it.root)).collect())
 }
 
 /// The path of a process's cgroup.
@@ -38,15 +41,42 @@ fn membership(_pid: u32) -> Result<PathBuf> {
 
 /// The folder of the topmost cgroup that this process can see.
 pub fn root() -> Result<PathBuf> {
-    mounts()?.into_iter().min_by_key(|(_, cgroup)| cgroup.len()).map(|(folder, _)| folder).context(NOT_MOUNTED)
+    let depth = |cgroup: &str| Path::new(cgroup).iter().map(|name| if name == ".." { -1 } else { 1 }).sum::<i32>();
+    mounts()?.into_iter().min_by_key(|(_, cgroup)| depth(cgroup)).map(|(folder, _)| folder).context(NOT_MOUNTED)
 }
 
 /// The folder of a process's cgroup.
 pub fn folder_of(pid: u32) -> Result<PathBuf> {
     let path = membership(pid)?;
-    let folders =
-        mounts()?.into_iter().filter_map(|(folder, cgroup)| Some(folder.join(path.strip_prefix(cgroup).ok()?)));
-    folders.into_iter().find(|folder| folder.exists()).context(NOT_MOUNTED)
+    let mut folders = mounts()?.into_iter().filter_map(|(folder, cgroup)| match path.strip_prefix(&cgroup) {
+        Ok(below) => (!below.starts_with("..")).then(|| folder.join(below)),
+        Err(_) if cgroup.starts_with("/..") => {
+            Some(follow(namespace_top()?, &path)).filter(|it| it.starts_with(folder))
+        }
+        Err(_) => None,
+    });
+    folders.find(|folder| folder.exists()).context(NOT_MOUNTED)
+}
+
+/// The folder of our cgroup namespace's top, in a container that is given the host's mount. The kernel does not name
+/// the cgroups on the way there, so this looks for the one that lists this process.
+fn namespace_top() -> Option<&'static Path> {
+    static TOP: OnceLock<Option<PathBuf>> = OnceLock::new();
+    let search = || {
+        let pid = std::process::id();
+        let own = subtree(&root().ok()?).into_iter().find(|folder| own_members(folder).contains(&pid))?;
+        own.ancestors().nth(membership(pid).ok()?.iter().skip(1).count()).map(Path::to_owned)
+    };
+    TOP.get_or_init(search).as_deref()
+}
+
+/// Where a cgroup's path, which may begin by going up, leads from `top`.
+fn follow(top: &Path, path: &Path) -> PathBuf {
+    let mut folder = top.to_owned();
+    for name in path.iter().skip(1) {
+        if name == ".." { _ = folder.pop() } else { folder.push(name) }
+    }
+    folder
 }
 
 /// The id by which the kernel knows a cgroup.
@@ -84,7 +114,11 @@ pub fn subtree(top: &Path) -> Vec<PathBuf> {
 
 /// The processes in a cgroup and beneath it.
 pub fn members(top: &Path) -> Vec<u32> {
-    let lists = subtree(top).into_iter().filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok());
+    subtree(top).iter().flat_map(|folder| own_members(folder)).collect()
+}
+
+fn own_members(folder: &Path) -> Vec<u32> {
+    let list = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
     // One from another PID namespace is listed as 0, which to the kernel would mean the writer itself.
-    lists.collect::<String>().lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid != 0).collect()
+    list.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid != 0).collect()
 }

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use crate::harness::{Scene, SpawnExt, act, eventually, stderr, text};
+use crate::harness::daemon::Daemon;
+use crate::harness::{Scene, SpawnExt, act, eventually, stderr, stdout, text};
 
 tests! {
     a_hundred_sandboxes_that_come_and_go_at_once,
@@ -10,6 +11,7 @@ tests! {
     a_sandbox_that_was_running_before,
     cgroups_further_down_are_the_sandboxs,
     nothing_else_is_recorded,
+    the_daemon_can_be_in_a_cgroup_namespace_below_its_mount ["unshare"],
     the_containers_of_a_pod_are_one_sandbox_named_from_its_logs,
     a_guest_with_its_own_kernel_is_marked_opaque,
     dns_is_seen_once,
@@ -25,6 +27,19 @@ pub fn come_and_go(name: &str, script: &str) {
         panic!("{}", std::process::Command::new("/bin/sh").args(["-c", script]).exec());
     }));
     eventually("the cgroup to empty", || fs::remove_dir(&cgroup).is_ok());
+}
+
+/// As in a pod, where the sandboxes are neither above it nor below.
+fn the_daemon_can_be_in_a_cgroup_namespace_below_its_mount(scene: &Scene) {
+    let script = "mkdir -p /sys/fs/cgroup/boxes/pods/own; echo 0 > /sys/fs/cgroup/boxes/pods/own/cgroup.procs
+        exec unshare --cgroup $SANDTRAIL daemon --require-kernel --cgroup 'boxes/pods/*'";
+    let _daemon = Daemon::start(scene, scene.confined(["sh", "-ec", script]));
+    let call = r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#;
+    scene.boxed("pods/other", &format!("echo '{call}' | $SANDTRAIL mcp -- sh -c 'read line; echo > made'")).succeed();
+    scene.remove_box("pods/other");
+    scene.finished("other");
+    assert!(stdout(&scene.sandtrail(&["why", "made"]).succeed()).contains("mcp-1 edit"));
+    assert_eq!(scene.names(), ["other"]);
 }
 
 fn a_hundred_sandboxes_that_come_and_go_at_once(scene: &Scene) {
