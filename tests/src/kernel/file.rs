@@ -1,9 +1,10 @@
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Stdio;
 
 use libc::*;
 
-use crate::harness::{Scene, act, text};
+use crate::harness::{Scene, SpawnExt, act, eventually, stdout, text};
 
 tests! {
     opens_say_how_and_whether_they_worked,
@@ -130,8 +131,9 @@ fn every_call_that_changes_a_file(scene: &Scene) {
         let owner_alone: [u32; 7] = [2, 7 << 16 | 1, !0, 4, !0, 32, !0];
         sys!(SYS_setxattr, "hard", "system.posix_acl_access", owner_alone.as_ptr(), 28, 0);
         try_sys!(SYS_setxattr, "hard", "user.note", "x", 1, 0);
-        // SAFETY: the call takes a descriptor, a name and two numbers. Kernels before 6.6 answer ENOSYS.
-        unsafe { syscall(SYS_FCHMODAT2, folder, c"".as_ptr(), 0o755, AT_EMPTY_PATH) };
+        // Kernels before 6.6 answer ENOSYS without touching the name, so it is on the heap: a literal may not be paged in.
+        // SAFETY: the call takes a descriptor, a name and two numbers.
+        unsafe { syscall(SYS_FCHMODAT2, folder, act::Argument::word(""), 0o755, AT_EMPTY_PATH) };
     });
     let expected = [
         "mkdir d 0750",
@@ -291,7 +293,7 @@ fn overlayfs_gives_one_event_for_each_act(scene: &Scene) {
 }
 
 fn paths_are_as_the_process_sees_them(scene: &Scene) {
-    let trail = scene.record(|| {
+    let jailed = act::argv(|| {
         act::own_mounts();
         fs::create_dir_all("jail/mounted").and_then(|()| fs::create_dir_all("source/real")).unwrap();
         symlink("/mounted/real", "jail/link").unwrap();
@@ -300,9 +302,14 @@ fn paths_are_as_the_process_sees_them(scene: &Scene) {
         sys!(SYS_chdir, "/mounted");
         fs::write("real/a", "").and_then(|()| fs::remove_file("../link/a")).unwrap();
         // The collector follows links through this process's root, so it must still be there.
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        std::io::read_to_string(std::io::stdin()).unwrap();
     });
-    let found = trail.list("file.", &["type", "file.path"]);
+    let mut run = scene.sandtrail(&["run", "--require-kernel", "--"]).args(jailed).stdin(Stdio::piped()).start();
+    eventually("the deletion", || {
+        stdout(&scene.sandtrail(&["events", "--all", "--json"]).output().unwrap()).contains("file.delete")
+    });
+    assert!(run.wait().unwrap().success());
+    let found = scene.trail().list("file.", &["type", "file.path"]);
     assert_eq!(found[found.len() - 2..], ["file.open /mounted/real/a", "file.delete /mounted/real/a"]);
 }
 
