@@ -23,6 +23,8 @@ tests! {
     it_honours_the_usual_proxy_variables,
     it_trusts_the_usual_certificates ["openssl", "python3"],
     one_proxy_serves_many_sandboxes,
+    its_last_request_reaches_a_daemon_that_lags,
+    it_says_so_if_the_daemon_never_reads_its_last_request,
     the_end_of_the_upstreams_path_is_not_doubled,
     a_sandbox_that_comes_after_a_request_gets_its_own,
     a_proxy_that_embeds_the_hook_goes_on_without_a_collector,
@@ -314,6 +316,26 @@ fn it_trusts_the_usual_certificates(scene: &Scene) {
         client.send("GET", "/own.pem", &[], b"");
         assert_eq!(Message::read(&mut client.line).status(), status);
     }
+}
+
+fn its_last_request_reaches_a_daemon_that_lags(scene: &Scene) {
+    let (daemon, proxy) = (scene.daemon(&[]), proxy(scene, &model(), &[]));
+    let stopping = daemon.lag_behind(|| {
+        proxy.connect().post("/v1/messages", &[], ASK);
+        std::thread::spawn(|| proxy.stop())
+    });
+    stopping.join().unwrap();
+    eventually("the trail", || scene.names() == ["proxy"]);
+    eventually("the request", || scene.json(&["events", "--type", "inference.end"]).len() == 1);
+}
+
+fn it_says_so_if_the_daemon_never_reads_its_last_request(scene: &Scene) {
+    let (daemon, proxy) = (scene.daemon(&[]), proxy(scene, &model(), &[]));
+    let said = daemon.lag_behind(|| {
+        proxy.connect().post("/v1/messages", &[], ASK);
+        proxy.stop()
+    });
+    assert!(said.contains("the last requests may not be recorded"), "{said}");
 }
 
 fn one_proxy_serves_many_sandboxes(scene: &Scene) {

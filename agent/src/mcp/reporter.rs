@@ -9,6 +9,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sandtrail_common::ingest::{Message, PROTOCOL};
 
 use crate::clock;
+use crate::source::socket;
 
 /// How long one message may wait for a collector that has kept up until now.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -82,8 +83,13 @@ impl Reporter {
     }
 
     pub fn finish(&mut self) {
+        let deadline = Instant::now() + PATIENCE_AT_EXIT;
         self.flush(PATIENCE_AT_EXIT);
-        (self.stream, self.find) = (None, None);
+        self.find = None;
+        let ended = self.stream.take().map(|stream| socket::hang_up(&stream, deadline));
+        if matches!(ended, Some(Err(error)) if error.kind() == ErrorKind::WouldBlock) {
+            log::warn!("the collector is stopped or behind, so the last calls may not be recorded");
+        }
     }
 
     fn queue(&mut self, message: &Message) {

@@ -1,5 +1,6 @@
 //! Where a proxy that serves several sandboxes reports the requests of each.
 
+use std::io::ErrorKind;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -34,6 +35,8 @@ pub struct Reporters {
     rules: Arc<Policy>,
     /// One for each name, since each may have a collector of its own.
     hooks: Mutex<HashMap<Option<String>, Hook>>,
+    /// The newest line of each hook to a collector in another process.
+    lines: Mutex<HashMap<Option<String>, UnixStream>>,
     has_had_daemon: AtomicBool,
     embedded: Mutex<Vec<Embedded>>,
 }
@@ -59,6 +62,7 @@ impl Reporters {
             data_folder,
             rules,
             hooks: Mutex::default(),
+            lines: Mutex::default(),
             has_had_daemon: false.into(),
             embedded: Mutex::default(),
         })
@@ -88,6 +92,11 @@ impl Reporters {
         let hooks: Vec<_> = lock(&self.hooks).values().cloned().collect();
         for hook in &hooks {
             hook.flush(FLUSH_PATIENCE);
+        }
+        let (lines, deadline) = (std::mem::take(&mut *lock(&self.lines)), Instant::now() + FLUSH_PATIENCE);
+        let failures = lines.values().filter_map(|line| socket::hang_up(line, deadline).err());
+        if failures.filter(|error| error.kind() == ErrorKind::WouldBlock).count() > 0 {
+            log::warn!("the collector is stopped or behind, so the last requests may not be recorded");
         }
         for Embedded { line, collector, .. } in std::mem::take(&mut *lock(&self.embedded)) {
             let _ = line.shutdown(Shutdown::Both);
@@ -119,6 +128,8 @@ impl Reporters {
         if found.is_some() || (self.has_had_daemon.load(Ordering::Relaxed) && daemon.parent().is_some_and(Path::exists))
         {
             self.has_had_daemon.fetch_or(daemon.exists(), Ordering::Relaxed);
+            let kept = found.as_ref().and_then(|line| line.try_clone().ok());
+            lock(&self.lines).extend(kept.map(|line| (name.map(str::to_owned), line)));
             return found;
         }
         let started =

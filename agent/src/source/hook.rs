@@ -1,15 +1,14 @@
 //! An agent's hook: one JSON object about one tool call, from a process that the agent waits for.
 
 use std::io::{self, Read, Write};
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandtrail_common::ingest::{Message, PROTOCOL};
 
-use super::Claim;
 use super::json::Object;
 use super::logs::server_of;
+use super::{Claim, socket};
 use crate::clock;
 use crate::event::{Event, GapReason, Kind, Source, Status, Time, Tool};
 
@@ -59,12 +58,9 @@ pub fn report(event: &Event, mut collector: UnixStream) -> io::Result<()> {
         serde_json::to_string(&message)?
     );
     collector.set_write_timeout(Some(PATIENCE))?;
-    collector.set_read_timeout(Some(PATIENCE))?;
     collector.write_all(lines.as_bytes())?;
-    collector.shutdown(Shutdown::Write)?;
-    // The collector places a sender by its process, which must be there until the collector has closed the line.
-    match collector.read(&mut [0]) {
-        Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Err(error),
-        _ => Ok(()),
+    match socket::hang_up(&collector, Instant::now() + PATIENCE) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+        outcome => outcome,
     }
 }

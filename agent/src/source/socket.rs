@@ -2,11 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
-use nix::sys::socket::{getsockopt, sockopt};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{MsgFlags, getsockopt, recv, sockopt};
 use nix::unistd::{AccessFlags, access, geteuid};
 use sandtrail_common::ingest::SOCKET_VARIABLE;
 
@@ -29,6 +32,16 @@ pub fn listen_for_descendants(of: u32) -> io::Result<UnixListener> {
 
 pub fn connect_to(path: &Path) -> io::Result<UnixStream> {
     through_short_path(path, |path| UnixStream::connect(path))
+}
+
+/// Ends a sender's line, and waits until the collector has read it all. The collector places a sender by its process, which
+/// must be there until then. `WouldBlock` means that the deadline came first.
+pub fn hang_up(line: &UnixStream, deadline: Instant) -> io::Result<()> {
+    line.shutdown(Shutdown::Write)?;
+    let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
+    let _ = poll(&mut [PollFd::new(line.as_fd(), PollFlags::POLLIN)], left.unwrap_or(PollTimeout::ZERO));
+    recv(line.as_raw_fd(), &mut [0], MsgFlags::MSG_DONTWAIT)?;
+    Ok(())
 }
 
 /// Where a daemon listens. The ingest socket is alone in its folder, so that the folder can be mounted into containers.

@@ -9,6 +9,7 @@ tests! {
     a_hundred_sandboxes_that_come_and_go_at_once,
     a_sandbox_is_recorded_whole_while_the_daemon_is_not_looking,
     a_sandbox_that_was_running_before,
+    a_brief_taps_call_reaches_a_daemon_that_lags,
     cgroups_further_down_are_the_sandboxs,
     nothing_else_is_recorded,
     the_daemon_can_be_in_a_cgroup_namespace_below_its_mount ["unshare"],
@@ -76,6 +77,21 @@ fn a_sandbox_is_recorded_whole_while_the_daemon_is_not_looking(scene: &Scene) {
     let trail = scene.finished("brief");
     assert_eq!((trail.files(), trail.of("process.exec").len()), (vec!["open made write created".into()], 1));
     assert!(text(&trail.events[0], "time") < text(&trail.events[1], "time"));
+}
+
+fn a_brief_taps_call_reaches_a_daemon_that_lags(scene: &Scene) {
+    let (daemon, call) = (scene.daemon(&[]), r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#);
+    let mut shell = daemon.lag_behind(|| {
+        let script = format!("echo '{call}' | $SANDTRAIL mcp -- sh -c 'read line; echo > made'");
+        let shell = scene.boxed("brief", &script).start();
+        scene.await_file("made");
+        shell
+    });
+    assert!(shell.wait().unwrap().success());
+    scene.remove_box("brief");
+    eventually("the call", || {
+        stdout(&scene.sandtrail(&["events", "--type", "tool.start"]).output().unwrap()).contains("edit")
+    });
 }
 
 fn a_sandbox_that_was_running_before(scene: &Scene) {

@@ -104,6 +104,17 @@ impl<'a> Daemon<'a> {
         signal(self.process.id().into(), number);
     }
 
+    /// Stops it until half a second after `start` has returned. With no control socket, as in a container, a sender
+    /// cannot ask it first.
+    pub fn lag_behind<T>(&self, start: impl FnOnce() -> T) -> T {
+        fs::remove_file(self.scene.data.join("sockets/control.sock")).unwrap();
+        self.signal(libc::SIGSTOP);
+        let started = start();
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        self.signal(libc::SIGCONT);
+        started
+    }
+
     pub fn stop(mut self) {
         self.signal(libc::SIGTERM);
         assert!(self.process.wait().unwrap().success());
