@@ -10,6 +10,7 @@ tests! {
     a_sandbox_is_recorded_whole_while_the_daemon_is_not_looking,
     a_sandbox_that_was_running_before,
     a_brief_taps_call_reaches_a_daemon_that_lags,
+    a_tap_says_so_if_the_daemon_never_reads_its_last_call,
     cgroups_further_down_are_the_sandboxs,
     nothing_else_is_recorded,
     the_daemon_can_be_in_a_cgroup_namespace_below_its_mount ["unshare"],
@@ -92,6 +93,12 @@ fn a_brief_taps_call_reaches_a_daemon_that_lags(scene: &Scene) {
     eventually("the call", || {
         stdout(&scene.sandtrail(&["events", "--type", "tool.start"]).output().unwrap()).contains("edit")
     });
+}
+
+fn a_tap_says_so_if_the_daemon_never_reads_its_last_call(scene: &Scene) {
+    let script = r#"echo '{"id":1,"method":"tools/call","params":{"name":"edit"}}' | $SANDTRAIL mcp -- cat"#;
+    let said = stderr(&scene.daemon(&[]).lag_behind(|| scene.boxed("brief", script).succeed()));
+    assert!(said.contains("the last calls may not be recorded"), "{said}");
 }
 
 fn a_sandbox_that_was_running_before(scene: &Scene) {
