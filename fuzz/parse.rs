@@ -2,6 +2,7 @@
 
 #![no_main]
 
-static PARSER: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| std::env::var("PARSER").unwrap_or_default());
+static PARSER: std::sync::LazyLock<String> =
+    std::sync::LazyLock::new(|| std::env::var("PARSER").unwrap_or_default());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| sandtrail::fuzz::parse(&PARSER, bytes));

@@ -14,13 +14,16 @@ use sandtrail_common::inference::{Hook, Request};
 fn main() -> io::Result<()> {
     let arguments: Vec<String> = std::env::args().collect();
     let [_, listen, upstream] = &arguments[..] else {
-        return Err(io::Error::other("give two addresses: mine, and the server's"));
+        return Err(io::Error::other(
+            "give two addresses: mine, and the server's",
+        ));
     };
     let (listener, hook) = (TcpListener::bind(listen)?, Hook::new());
     println!("listening at {}", listener.local_addr()?);
     std::thread::scope(|scope| {
         for client in listener.incoming().flatten() {
-            scope.spawn(|| relay(client, upstream, &hook).inspect_err(|error| eprintln!("{error}")));
+            scope
+                .spawn(|| relay(client, upstream, &hook).inspect_err(|error| eprintln!("{error}")));
         }
     });
     Ok(())
@@ -32,11 +35,18 @@ fn relay(client: TcpStream, upstream: &str, hook: &Hook) -> io::Result<()> {
     let path = head.split(' ').nth(1).unwrap_or_default();
     let mut body = Vec::new();
     from_client
-        .take(header(&head, "content-length").and_then(|len| len.parse().ok()).unwrap_or(0))
+        .take(
+            header(&head, "content-length")
+                .and_then(|len| len.parse().ok())
+                .unwrap_or(0),
+        )
         .read_to_end(&mut body)?;
 
-    let mut exchange =
-        hook.request(Request::new(path).host(upstream).connection(client.peer_addr()?, client.local_addr()?));
+    let mut exchange = hook.request(
+        Request::new(path)
+            .host(upstream)
+            .connection(client.peer_addr()?, client.local_addr()?),
+    );
     exchange.request_body(&body);
 
     // To HTTP/1.0, a server answers without chunks, and closes.
@@ -45,7 +55,10 @@ fn relay(client: TcpStream, upstream: &str, hook: &Hook) -> io::Result<()> {
     let mut from_server = BufReader::new(server);
     let head = read_head(&mut from_server)?;
     exchange.response(
-        head.split(' ').nth(1).and_then(|status| status.parse().ok()).unwrap_or(502),
+        head.split(' ')
+            .nth(1)
+            .and_then(|status| status.parse().ok())
+            .unwrap_or(502),
         header(&head, "content-encoding"),
     );
     to_client.write_all(head.as_bytes())?;

@@ -24,14 +24,9 @@ pub enum Message {
         sandbox: Option<String>,
     },
     /// The first message of the inference hook. All that follows is its frames.
-    Inference {
-        protocol: u32,
-        capture: Capture,
-    },
+    Inference { protocol: u32, capture: Capture },
     /// From a bridge on the host: this child of its own is about to become its server, and is to be recorded.
-    Server {
-        pid: u32,
-    },
+    Server { pid: u32 },
     /// A policy refused this call, which has started.
     CallDenied {
         time: u64,
@@ -67,15 +62,9 @@ pub enum Message {
     },
     /// An event of a call, as `sandtrail schema` describes it. The collector sets its time and its
     /// trust. Unlike a tap's call, such a call outlives the connection.
-    Event {
-        time: u64,
-        event: Value,
-    },
+    Event { time: u64, event: Value },
     /// The sender could not report this many messages.
-    Dropped {
-        time: u64,
-        count: u64,
-    },
+    Dropped { time: u64, count: u64 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

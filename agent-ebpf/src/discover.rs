@@ -30,9 +30,18 @@ pub fn depth_if_wanted(cgroup: u64) -> Option<u64> {
 /// `path` is from the machine's root cgroup, which may be above the collector's.
 #[inline(always)]
 pub fn announce_cgroup(sandbox: u32, depth: u64, path: u64) {
-    if let Some(draft) = Draft::begin(slot::MKDIR, task::header_for_none(sandbox, Kind::CgroupMade)) {
+    if let Some(draft) = Draft::begin(
+        slot::MKDIR,
+        task::header_for_none(sandbox, Kind::CgroupMade),
+    ) {
         draft.push(Tag::Number, depth);
-        push_name(slot::MKDIR, Tag::Name as u32, 0, path, how::IN_KERNEL | how::TEXT_ONLY);
+        push_name(
+            slot::MKDIR,
+            Tag::Name as u32,
+            0,
+            path,
+            how::IN_KERNEL | how::TEXT_ONLY,
+        );
         draft.send();
     }
 }
@@ -58,16 +67,22 @@ fn name_of(cgroup: u64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn has_container_id(cgroup: u64) -> u32 {
-    let Some(draft) = Draft::of(slot::MKDIR) else { return 0 };
+    let Some(draft) = Draft::of(slot::MKDIR) else {
+        return 0;
+    };
     draft.rewind(0);
-    let Some(name) = draft.room::<NAME_MAX>() else { return 0 };
+    let Some(name) = draft.room::<NAME_MAX>() else {
+        return 0;
+    };
     if Space::Kernel.copy_text(name, name_of(cgroup)) <= CONTAINER_ID_LEN.into() {
         return 0;
     }
     let mut digits = 0;
     for byte in name {
         // Arithmetic, not branches, which the verifier would have to follow in every combination.
-        let below = |start: u8, len: u32| opaque(&(u32::from(byte.wrapping_sub(start)).wrapping_sub(len) >> 31));
+        let below = |start: u8, len: u32| {
+            opaque(&(u32::from(byte.wrapping_sub(start)).wrapping_sub(len) >> 31))
+        };
         digits = (digits + 1) * (below(b'0', 10) | below(b'a', 6));
         if digits == CONTAINER_ID_LEN || *byte == 0 {
             break;
@@ -79,14 +94,21 @@ pub extern "C" fn has_container_id(cgroup: u64) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn fits_outline(mut cgroup: u64, depth: u64, glob: u64) -> u32 {
-    let outline = DISCOVERY.get(0).and_then(|discovery| discovery.globs.get(glob as usize));
-    let Some(outline) = outline.filter(|outline| outline.depth == depth) else { return 0 };
+    let outline = DISCOVERY
+        .get(0)
+        .and_then(|discovery| discovery.globs.get(glob as usize));
+    let Some(outline) = outline.filter(|outline| outline.depth == depth) else {
+        return 0;
+    };
     let mut difference = 0;
     // Levels above the glob's depth have an empty mask.
     for level in 0..GLOB_DEPTH_MAX {
         let (mut name, start) = ([0_u64; 5], &outline.starts[level]);
         // SAFETY: any bytes are valid integers, and the sizes are equal.
-        Space::Kernel.copy_text(unsafe { &mut *(&raw mut name).cast::<[u8; 40]>() }, name_of(cgroup));
+        Space::Kernel.copy_text(
+            unsafe { &mut *(&raw mut name).cast::<[u8; 40]>() },
+            name_of(cgroup),
+        );
         for ((word, expected), mask) in name.iter().zip(start.bytes).zip(start.mask) {
             difference |= (word ^ expected) & mask;
         }

@@ -58,7 +58,8 @@ impl Draft {
     #[inline(always)]
     fn window<const N: usize>(&mut self, at: u64) -> Option<&mut [u8; N]> {
         // SAFETY: `N` bytes from `at` are inside the buffer.
-        (at <= (CAPACITY - N) as u64).then(|| unsafe { &mut *self.bytes.as_mut_ptr().add(at as usize).cast() })
+        (at <= (CAPACITY - N) as u64)
+            .then(|| unsafe { &mut *self.bytes.as_mut_ptr().add(at as usize).cast() })
     }
 
     /// The free space after what has been written.
@@ -97,7 +98,11 @@ impl Draft {
 
     #[inline(always)]
     pub fn close_part(&mut self, tag: u8, flags: u8) {
-        let header = PartHeader { len: self.part_len() as u16, tag, flags };
+        let header = PartHeader {
+            len: self.part_len() as u16,
+            tag,
+            flags,
+        };
         if let Some(to) = self.window::<PART_HEADER>(opaque(&self.start)) {
             // SAFETY: the window has the header's size.
             unsafe { to.as_mut_ptr().cast::<PartHeader>().write(header) };
@@ -123,7 +128,9 @@ impl Draft {
     pub fn push_bytes<const MAX: usize>(&mut self, tag: Tag, space: Space, from: u64, len: u64) {
         self.open_part();
         let len = opaque(&len).min(MAX as u64);
-        let copied = self.room::<MAX>().is_some_and(|to| space.copy(&mut to[..len as usize], from));
+        let copied = self
+            .room::<MAX>()
+            .is_some_and(|to| space.copy(&mut to[..len as usize], from));
         self.advance(if copied { len } else { 0 });
         self.close_part(tag as u8, if copied { 0 } else { part::UNREADABLE });
     }
@@ -132,7 +139,8 @@ impl Draft {
     pub fn send(&self) {
         let len = opaque(&self.end).min(CAPACITY as u64) as usize + size_of::<Header>();
         // SAFETY: `bytes` directly follows `header`, and `len` covers no more than the two.
-        let record = unsafe { core::slice::from_raw_parts((&raw const self.header).cast::<u8>(), len) };
+        let record =
+            unsafe { core::slice::from_raw_parts((&raw const self.header).cast::<u8>(), len) };
         ring::send(&self.header, record);
     }
 }

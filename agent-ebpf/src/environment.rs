@@ -16,7 +16,9 @@ const KEPT_TOTAL_MAX: u64 = 6144;
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_call_variables(mm: u64) -> u32 {
-    let Some(draft) = Draft::of(slot::EXEC) else { return 0 };
+    let Some(draft) = Draft::of(slot::EXEC) else {
+        return 0;
+    };
     let (mut at, end) = (follow(mm, M::MmArgEnd), follow(mm, M::MmEnvEnd));
     draft.open_part();
     for _ in 0..PIECES_MAX {
@@ -33,11 +35,20 @@ pub extern "C" fn push_call_variables(mm: u64) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn consider_variable(at: u64) -> u32 {
-    let Some(draft) = Draft::of(slot::EXEC) else { return u32::MAX };
-    let Some(room) = draft.room::<PIECE_LEN>() else { return u32::MAX };
-    let Ok(len) = u64::try_from(Space::User.copy_text(room, at)) else { return u32::MAX };
+    let Some(draft) = Draft::of(slot::EXEC) else {
+        return u32::MAX;
+    };
+    let Some(room) = draft.room::<PIECE_LEN>() else {
+        return u32::MAX;
+    };
+    let Ok(len) = u64::try_from(Space::User.copy_text(room, at)) else {
+        return u32::MAX;
+    };
     let is_listed = is_named::<0>(room) || is_named::<1>(room) || is_named::<2>(room);
-    let is_proxy = is_of_proxy::<0>(room) || is_of_proxy::<1>(room) || is_of_proxy::<2>(room) || is_of_proxy::<3>(room);
+    let is_proxy = is_of_proxy::<0>(room)
+        || is_of_proxy::<1>(room)
+        || is_of_proxy::<2>(room)
+        || is_of_proxy::<3>(room);
     let is_wanted = (is_listed && len <= KEPT_LEN_MAX) || (is_proxy && len <= PROXY_LEN_MAX);
     if is_wanted && draft.part_len() < KEPT_TOTAL_MAX {
         draft.advance(len);
@@ -50,7 +61,9 @@ pub extern "C" fn consider_variable(at: u64) -> u32 {
 fn is_named<const INDEX: usize>(piece: &[u8; PIECE_LEN]) -> bool {
     const { assert!(CALL_VARIABLES.len() == 3) };
     let name = const { CALL_VARIABLES[INDEX].as_bytes() };
-    (0..name.len()).fold(0, |difference, at| difference | (opaque(&piece[at]) ^ name[at])) == 0
+    (0..name.len()).fold(0, |difference, at| {
+        difference | (opaque(&piece[at]) ^ name[at])
+    }) == 0
 }
 
 /// In either case of letters.
@@ -58,5 +71,8 @@ fn is_named<const INDEX: usize>(piece: &[u8; PIECE_LEN]) -> bool {
 fn is_of_proxy<const INDEX: usize>(piece: &[u8; PIECE_LEN]) -> bool {
     const { assert!(PROXY_VARIABLES.len() == 4) };
     let name = const { PROXY_VARIABLES[INDEX].as_bytes() };
-    (0..name.len()).fold(0, |difference, at| difference | (opaque(&piece[at]) ^ name[at])) & !0x20 == 0
+    (0..name.len()).fold(0, |difference, at| {
+        difference | (opaque(&piece[at]) ^ name[at])
+    }) & !0x20
+        == 0
 }

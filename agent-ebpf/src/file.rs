@@ -22,7 +22,13 @@ const REFUSED_ARGUMENT_MAX: usize = 4096;
 const REFUSED_ARGV_MAX: u64 = 12 * 1024;
 
 #[inline(always)]
-pub fn on_return(sandbox: u32, frame: Frame, index: u64, registers: u64, result: i32) -> Option<()> {
+pub fn on_return(
+    sandbox: u32,
+    frame: Frame,
+    index: u64,
+    registers: u64,
+    result: i32,
+) -> Option<()> {
     // A successful exec has its own tracepoint, and its registers are gone.
     if frame.is(Op::Exec) && result >= 0 {
         return None;
@@ -30,7 +36,11 @@ pub fn on_return(sandbox: u32, frame: Frame, index: u64, registers: u64, result:
     let draft = Draft::begin(slot::SYSCALL, task::header(sandbox, Kind::Call))?;
     draft.header.errno = errno(result);
     // Another thread may have closed the descriptor already; then the name will have to do.
-    let file = if frame.is(Op::Open) && result >= 0 { task::file_at(result) } else { 0 };
+    let file = if frame.is(Op::Open) && result >= 0 {
+        task::file_at(result)
+    } else {
+        0
+    };
     if file != 0 {
         draft.header.kind = Kind::Opened as u8;
         draft.header.opened = how_opened(file);
@@ -40,12 +50,21 @@ pub fn on_return(sandbox: u32, frame: Frame, index: u64, registers: u64, result:
         if frame.flags() & O_TRUNC != 0 || frame.has_trait(traits::CREAT) {
             draft.header.opened |= opened::EMPTIED;
         }
-        push_walk(slot::SYSCALL, Tag::Path as u32, 0, task::current(), path_of_file(file));
+        push_walk(
+            slot::SYSCALL,
+            Tag::Path as u32,
+            0,
+            task::current(),
+            path_of_file(file),
+        );
     } else {
         push_operands(slot::SYSCALL, index, registers);
         // A search of PATH fails many times before it succeeds, and those tries need no arguments.
         if frame.is(Op::Exec) && result != -ENOENT {
-            push_refused_argv(frame.pointer(Operand::ToName), frame.has_trait(traits::NARROW).into());
+            push_refused_argv(
+                frame.pointer(Operand::ToName),
+                frame.has_trait(traits::NARROW).into(),
+            );
         }
     }
     draft.send();
@@ -69,7 +88,9 @@ pub fn how_opened(file: u64) -> u8 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
-    let (Some(draft), Some(frame)) = (Draft::of(slot), Frame::new(index, base)) else { return 0 };
+    let (Some(draft), Some(frame)) = (Draft::of(slot), Frame::new(index, base)) else {
+        return 0;
+    };
     draft.push(Tag::Act, frame.act());
     push_root(draft);
 
@@ -77,12 +98,22 @@ pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
     let space = if in_request { how::IN_KERNEL } else { 0 };
     let text = |operand: Operand| {
         let pointer = frame.pointer(operand);
-        if in_request { follow(pointer, M::FilenameText) } else { pointer }
+        if in_request {
+            follow(pointer, M::FilenameText)
+        } else {
+            pointer
+        }
     };
 
     let name = text(Operand::Name);
     if name == 0 {
-        push_walk(slot, Tag::Base as u32, 0, task::current(), path_of_file(frame.file()));
+        push_walk(
+            slot,
+            Tag::Base as u32,
+            0,
+            task::current(),
+            path_of_file(frame.file()),
+        );
     } else {
         let options = if frame.is(Op::Symlink) {
             how::TEXT_ONLY
@@ -91,7 +122,13 @@ pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
         } else {
             0
         };
-        push_name(slot, Tag::Name as u32, frame.folder(Operand::Fd), name, space | options);
+        push_name(
+            slot,
+            Tag::Name as u32,
+            frame.folder(Operand::Fd),
+            name,
+            space | options,
+        );
     }
     if frame.has(Operand::ToName) && !frame.is(Op::Exec) {
         let (name, options) = if frame.is(Op::Xattr) {
@@ -99,7 +136,13 @@ pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
         } else {
             (text(Operand::ToName), 0)
         };
-        push_name(slot, Tag::ToName as u32, frame.folder(Operand::ToFd), name, space | options);
+        push_name(
+            slot,
+            Tag::ToName as u32,
+            frame.folder(Operand::ToFd),
+            name,
+            space | options,
+        );
     }
     0
 }
@@ -113,7 +156,9 @@ fn resolve_flags(frame: Frame) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_refused_argv(argv: u64, narrow: u32) -> u32 {
-    let Some(draft) = Draft::of(slot::SYSCALL) else { return 0 };
+    let Some(draft) = Draft::of(slot::SYSCALL) else {
+        return 0;
+    };
     draft.open_part();
     let mut flags = part::CUT;
     for index in 0..REFUSED_ARGUMENTS {
@@ -122,7 +167,9 @@ pub extern "C" fn push_refused_argv(argv: u64, narrow: u32) -> u32 {
             flags = 0;
             break;
         }
-        let Some(room) = draft.room::<REFUSED_ARGUMENT_MAX>() else { break };
+        let Some(room) = draft.room::<REFUSED_ARGUMENT_MAX>() else {
+            break;
+        };
         let copied = Space::User.copy_text(room, argument);
         if copied <= 0 {
             break;

@@ -13,7 +13,9 @@ static CALLS: CallTable = [Call::IGNORED; section::END];
 /// The operation at `index` in the table, or 0.
 #[inline(always)]
 pub fn op_at(index: u64) -> u16 {
-    CALLS.get(opaque(&index) as usize).map_or(0, |call| opaque(&call.op))
+    CALLS
+        .get(opaque(&index) as usize)
+        .map_or(0, |call| opaque(&call.op))
 }
 
 /// One call being made: its row of the table, and the address of its operands.
@@ -26,7 +28,9 @@ pub struct Frame {
 impl Frame {
     #[inline(always)]
     pub fn new(index: u64, base: u64) -> Option<Frame> {
-        CALLS.get(opaque(&index) as usize).map(|call| Frame { call, base })
+        CALLS
+            .get(opaque(&index) as usize)
+            .map(|call| Frame { call, base })
     }
 
     #[inline(always)]
@@ -57,7 +61,11 @@ impl Frame {
     /// An operand that is a pointer; 0 if the call has none.
     #[inline(always)]
     pub fn pointer(self, operand: Operand) -> u64 {
-        read_operand(self.base, self.offset(operand).into(), opaque(&self.call.traits).into())
+        read_operand(
+            self.base,
+            self.offset(operand).into(),
+            opaque(&self.call.traits).into(),
+        )
     }
 
     #[inline(always)]
@@ -68,7 +76,11 @@ impl Frame {
     /// A descriptor that a name starts from.
     #[inline(always)]
     pub fn folder(self, operand: Operand) -> i32 {
-        if self.has(operand) { self.number(operand) as i32 } else { AT_FDCWD }
+        if self.has(operand) {
+            self.number(operand) as i32
+        } else {
+            AT_FDCWD
+        }
     }
 
     /// The `struct file` that the call works on.
@@ -85,7 +97,11 @@ impl Frame {
     #[inline(always)]
     pub fn flags(self) -> u32 {
         let flags = self.pointer(Operand::Flags);
-        if self.has_trait(traits::OPEN_HOW) { Space::User.read(flags) } else { flags as u32 }
+        if self.has_trait(traits::OPEN_HOW) {
+            Space::User.read(flags)
+        } else {
+            flags as u32
+        }
     }
 
     #[inline(always)]

@@ -105,5 +105,9 @@ pub fn follow(base: u64, member: Member) -> u64 {
 /// A pointer in the program's memory.
 #[inline(always)]
 pub fn user_pointer(from: u64, narrow: bool) -> u64 {
-    if narrow { u64::from(Space::User.read::<u32>(from)) } else { Space::User.read(from) }
+    if narrow {
+        u64::from(Space::User.read::<u32>(from))
+    } else {
+        Space::User.read(from)
+    }
 }

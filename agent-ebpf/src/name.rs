@@ -22,10 +22,18 @@ pub mod how {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u32) -> u32 {
-    let Some(draft) = Draft::of(slot) else { return 0 };
-    let space = if options & how::IN_KERNEL == 0 { Space::User } else { Space::Kernel };
+    let Some(draft) = Draft::of(slot) else {
+        return 0;
+    };
+    let space = if options & how::IN_KERNEL == 0 {
+        Space::User
+    } else {
+        Space::Kernel
+    };
     draft.open_part();
-    let Some(room) = draft.room::<{ PATH_MAX + 1 }>() else { return 0 };
+    let Some(room) = draft.room::<{ PATH_MAX + 1 }>() else {
+        return 0;
+    };
     let copied = space.copy_text(room, text);
     if copied <= 0 {
         draft.close_part(tag as u8, part::UNREADABLE);
@@ -34,13 +42,30 @@ pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u3
     let absolute = room[0] == b'/' && options & how::IN_ROOT == 0;
     let linked = if absolute { own_link(slot) } else { NOT_A_LINK };
     draft.advance(copied as u64 - 1);
-    draft.close_part(tag as u8, if copied as usize > PATH_MAX { part::CUT } else { 0 });
+    draft.close_part(
+        tag as u8,
+        if copied as usize > PATH_MAX {
+            part::CUT
+        } else {
+            0
+        },
+    );
     if options & how::TEXT_ONLY != 0 {
         return 0;
     }
-    const { assert!(Tag::Name as u8 + 1 == Tag::Base as u8 && Tag::ToName as u8 + 1 == Tag::ToBase as u8) };
+    const {
+        assert!(
+            Tag::Name as u8 + 1 == Tag::Base as u8 && Tag::ToName as u8 + 1 == Tag::ToBase as u8
+        )
+    };
     if linked != NOT_A_LINK {
-        push_walk(slot, tag + 1, part::OWN_LINK.into(), task::current(), path_of_fd(linked));
+        push_walk(
+            slot,
+            tag + 1,
+            part::OWN_LINK.into(),
+            task::current(),
+            path_of_fd(linked),
+        );
     } else if !absolute {
         push_walk(slot, tag + 1, 0, task::current(), path_of_fd(fd));
     }
@@ -52,13 +77,19 @@ pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u3
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn own_link(slot: u32) -> i32 {
-    let Some(text) = Draft::of(slot).and_then(|draft| draft.room::<128>()) else { return NOT_A_LINK };
+    let Some(text) = Draft::of(slot).and_then(|draft| draft.room::<128>()) else {
+        return NOT_A_LINK;
+    };
     if has(text, 0, b"/dev/fd/") {
         return descriptor(text, 8);
     }
-    for (fd, is_it) in [has(text, 0, b"/dev/stdin\0"), has(text, 0, b"/dev/stdout\0"), has(text, 0, b"/dev/stderr\0")]
-        .into_iter()
-        .enumerate()
+    for (fd, is_it) in [
+        has(text, 0, b"/dev/stdin\0"),
+        has(text, 0, b"/dev/stdout\0"),
+        has(text, 0, b"/dev/stderr\0"),
+    ]
+    .into_iter()
+    .enumerate()
     {
         if is_it {
             return fd as i32;
@@ -123,5 +154,9 @@ fn number(text: &[u8; 128], at: usize) -> (u32, usize) {
 #[inline(always)]
 fn descriptor(text: &[u8; 128], at: usize) -> i32 {
     let (fd, end) = number(text, at);
-    if end > at && ends_component(text, end) { fd as i32 } else { NOT_A_LINK }
+    if end > at && ends_component(text, end) {
+        fd as i32
+    } else {
+        NOT_A_LINK
+    }
 }

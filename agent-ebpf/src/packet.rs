@@ -71,13 +71,27 @@ fn on_egress(context: &SkBuffContext) -> Option<()> {
         } else {
             [context.load::<u32>(16).ok()?.into(), 0]
         };
-        let flow = Flow { inode: inode_of(sock), address, port: packet.destination_port.into(), errno: 0 };
+        let flow = Flow {
+            inode: inode_of(sock),
+            address,
+            port: packet.destination_port.into(),
+            errno: 0,
+        };
         if !is_connected_to(sock, &flow, packet.family) && flow.is_new() {
             report::<4>(context, header, sock, &packet, Some(address));
         }
     }
     if packet.destination_port == DNS_PORT && context.len() > packet.payload {
-        report::<DNS_MAX>(context, Header { kind: Kind::DnsSent as u8, ..header }, sock, &packet, None);
+        report::<DNS_MAX>(
+            context,
+            Header {
+                kind: Kind::DnsSent as u8,
+                ..header
+            },
+            sock,
+            &packet,
+            None,
+        );
     }
     None
 }
@@ -87,7 +101,13 @@ fn on_ingress(context: &SkBuffContext) -> Option<()> {
     let packet = parse(context)?;
     if packet.source_port == DNS_PORT && context.len() > packet.payload {
         let (sandbox, sock) = owner(context)?;
-        report::<DNS_MAX>(context, task::header_for_none(sandbox, Kind::DnsReceived), sock, &packet, None);
+        report::<DNS_MAX>(
+            context,
+            task::header_for_none(sandbox, Kind::DnsReceived),
+            sock,
+            &packet,
+            None,
+        );
     }
     None
 }
@@ -107,7 +127,11 @@ fn owner(context: &SkBuffContext) -> Option<(u32, u64)> {
 /// Whether the socket's `connect` has already told of this destination.
 #[inline(always)]
 fn is_connected_to(sock: u64, flow: &Flow, family: u16) -> bool {
-    let peer = if family == AF_INET6 { get(sock, M::SockPeer6) } else { [get::<u32>(sock, M::SockPeer).into(), 0] };
+    let peer = if family == AF_INET6 {
+        get(sock, M::SockPeer6)
+    } else {
+        [get::<u32>(sock, M::SockPeer).into(), 0]
+    };
     u32::from(get::<u8>(sock, M::SockState)) == ESTABLISHED
         && peer[0] == flow.address[0]
         && peer[1] == flow.address[1]
@@ -120,12 +144,24 @@ fn parse(context: &SkBuffContext) -> Option<Packet> {
     let (family, protocol, transport) = if start[0] >> 4 == 6 {
         (AF_INET6, u16::from(start[6]), 40)
     } else {
-        (AF_INET, u16::from(start[9]), usize::from(start[0] & 0xf) * 4)
+        (
+            AF_INET,
+            u16::from(start[9]),
+            usize::from(start[0] & 0xf) * 4,
+        )
     };
     let header_len = match protocol {
         IPPROTO_UDP => 8,
         IPPROTO_TCP => usize::from(context.load::<u8>(transport + 12).ok()? >> 4) * 4,
-        _ => return Some(Packet { family, protocol, source_port: 0, destination_port: 0, payload: 0 }),
+        _ => {
+            return Some(Packet {
+                family,
+                protocol,
+                source_port: 0,
+                destination_port: 0,
+                payload: 0,
+            });
+        }
     };
     let [source, destination]: [u16; 2] = context.load(transport).ok()?;
     Some(Packet {
@@ -146,9 +182,14 @@ fn report<const PAYLOAD: usize>(
     packet: &Packet,
     destination: Option<[u64; 2]>,
 ) {
-    let entry =
-        if ring::admits(&header, size_of::<Record<PAYLOAD>>()) { RECORDS.reserve::<Record<PAYLOAD>>(0) } else { None };
-    let Some(mut entry) = entry else { return ring::count(header.sandbox, Loss::RingFull) };
+    let entry = if ring::admits(&header, size_of::<Record<PAYLOAD>>()) {
+        RECORDS.reserve::<Record<PAYLOAD>>(0)
+    } else {
+        None
+    };
+    let Some(mut entry) = entry else {
+        return ring::count(header.sandbox, Loss::RingFull);
+    };
     // SAFETY: the record is all integers, so whatever the ring held there is a valid one.
     let record = unsafe { entry.assume_init_mut() };
     record.header = header;

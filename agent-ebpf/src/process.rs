@@ -67,7 +67,9 @@ pub fn cgroup_attach_task(context: RawTracePointContext) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn announce(slot: u32, sandbox: u32, kind: u32, process: u64, parent: u64) -> u32 {
-    let Some(draft) = Draft::begin(slot, task::header_for(process, sandbox, Kind::Fork)) else { return 0 };
+    let Some(draft) = Draft::begin(slot, task::header_for(process, sandbox, Kind::Fork)) else {
+        return 0;
+    };
     draft.header.kind = kind as u8;
     draft.push(Tag::Lineage, task::lineage(process, parent));
     push_exe(slot, process);
@@ -77,7 +79,13 @@ pub extern "C" fn announce(slot: u32, sandbox: u32, kind: u32, process: u64, par
 
 #[inline(always)]
 fn push_exe(slot: u32, process: u64) {
-    push_walk(slot, Tag::Path as u32, 0, process, path_of_file(follow(follow(process, M::TaskMm), M::MmExe)));
+    push_walk(
+        slot,
+        Tag::Path as u32,
+        0,
+        process,
+        path_of_file(follow(follow(process, M::TaskMm), M::MmExe)),
+    );
 }
 
 #[raw_tracepoint]
@@ -95,7 +103,10 @@ fn on_exec(context: &RawTracePointContext) -> Option<()> {
     let argv = follow(mm, M::MmArgStart);
     let argv_len = follow(mm, M::MmArgEnd).wrapping_sub(argv);
     if argv_len > ARGV_MAX as u64 {
-        warn!(context, "an argv of {} bytes is cut at {}", argv_len, ARGV_MAX);
+        warn!(
+            context,
+            "an argv of {} bytes is cut at {}", argv_len, ARGV_MAX
+        );
     }
 
     let header = task::header(sandbox, Kind::ArgvChunk);
@@ -121,15 +132,30 @@ fn on_exec(context: &RawTracePointContext) -> Option<()> {
         no_new_privs: (get::<u64>(process, M::TaskAtomicFlags) & PFA_NO_NEW_PRIVS) as u16,
     };
     draft.push(Tag::Program, program);
-    draft.push(Tag::Lineage, task::lineage(process, follow(process, M::TaskParent)));
+    draft.push(
+        Tag::Lineage,
+        task::lineage(process, follow(process, M::TaskParent)),
+    );
     environment::push_call_variables(mm);
     push_exe(slot::EXEC, process);
-    push_walk(slot::EXEC, Tag::Cwd as u32, 0, process, path_of_fd(AT_FDCWD));
+    push_walk(
+        slot::EXEC,
+        Tag::Cwd as u32,
+        0,
+        process,
+        path_of_fd(AT_FDCWD),
+    );
     let asked_for = follow(binprm, M::BinprmFilename);
     let is_script = follow(binprm, M::BinprmInterpreter) != asked_for;
     if is_script {
         push_root(draft);
-        push_name(slot::EXEC, Tag::Name as u32, AT_FDCWD, asked_for, how::IN_KERNEL);
+        push_name(
+            slot::EXEC,
+            Tag::Name as u32,
+            AT_FDCWD,
+            asked_for,
+            how::IN_KERNEL,
+        );
     }
     draft.send();
     None
@@ -148,7 +174,9 @@ fn on_exit() -> Option<()> {
     let Some(sandbox) = scope::of_current() else {
         // It may have been in a cgroup that the collector has since let go.
         // SAFETY: the helper takes nothing and returns a number.
-        scope::remove_member(unsafe { aya_ebpf::helpers::generated::bpf_get_current_pid_tgid() } as u32);
+        scope::remove_member(
+            unsafe { aya_ebpf::helpers::generated::bpf_get_current_pid_tgid() } as u32,
+        );
         return None;
     };
     let signal = follow(thread, M::TaskSignal);

@@ -33,7 +33,9 @@ fn add(counter: *mut u64, amount: u64) {
 #[inline(always)]
 fn account(sandbox: u32) -> Option<&'static mut Account> {
     // SAFETY: the map's values are allocated in advance, and a race on `lap` only blurs an estimate.
-    ACCOUNTS.get_ptr_mut(sandbox).map(|account| unsafe { &mut *account })
+    ACCOUNTS
+        .get_ptr_mut(sandbox)
+        .map(|account| unsafe { &mut *account })
 }
 
 #[inline(always)]
@@ -69,15 +71,22 @@ pub fn admits(header: &Header, len: usize) -> bool {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn take_share(sandbox: u32, len: u64, held: u64, high_water: u64) -> u32 {
-    let Some(account) = account(sandbox) else { return (held < high_water).into() };
+    let Some(account) = account(sandbox) else {
+        return (held < high_water).into();
+    };
     let order = setting(|settings| &settings.ring_order);
     let lap = RECORDS.query(BPF_RB_PROD_POS.into()) >> order;
     if account.lap != lap {
         // Some of the last lap's records are still in the ring.
-        account.taken = if account.lap + 1 == lap { account.taken / 2 } else { 0 };
+        account.taken = if account.lap + 1 == lap {
+            account.taken / 2
+        } else {
+            0
+        };
         account.lap = lap;
     }
-    let is_admitted = held < high_water || account.taken < (1_u64 << order).saturating_sub(held) / 2;
+    let is_admitted =
+        held < high_water || account.taken < (1_u64 << order).saturating_sub(held) / 2;
     if is_admitted {
         add(&raw mut account.taken, len);
     }
@@ -100,5 +109,9 @@ pub fn send<T: ?Sized>(header: &Header, record: &T) {
 /// Starts a part that holds one `T`.
 #[inline(always)]
 pub const fn part_of<T>(tag: Tag) -> PartHeader {
-    PartHeader { len: size_of::<T>() as u16, tag: tag as u8, flags: 0 }
+    PartHeader {
+        len: size_of::<T>() as u16,
+        tag: tag as u8,
+        flags: 0,
+    }
 }

@@ -78,7 +78,11 @@ pub fn cgroup_mkdir(context: RawTracePointContext) -> u32 {
             ring::count(sandbox, Loss::TableFull);
         }
     } else if let Some(depth) = discover::depth_if_wanted(cgroup) {
-        if ring::ACCOUNTS.insert(token(id), Account::default(), 0).is_ok() && SCOPE.insert(id, token(id), 0).is_ok() {
+        if ring::ACCOUNTS
+            .insert(token(id), Account::default(), 0)
+            .is_ok()
+            && SCOPE.insert(id, token(id), 0).is_ok()
+        {
             discover::announce_cgroup(token(id), depth, context.arg(1));
         } else {
             ring::count(token(id), Loss::TableFull);

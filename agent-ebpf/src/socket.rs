@@ -48,12 +48,22 @@ impl Flow {
 #[inline(always)]
 pub fn sock_of(file: u64) -> u64 {
     let is_socket = get::<u16>(follow(file, M::FileInode), M::InodeMode) & S_IFMT == S_IFSOCK;
-    if is_socket { follow(follow(file, M::FilePrivate), M::SocketSock) } else { 0 }
+    if is_socket {
+        follow(follow(file, M::FilePrivate), M::SocketSock)
+    } else {
+        0
+    }
 }
 
 #[inline(always)]
 pub fn inode_of(sock: u64) -> u64 {
-    get(follow(follow(follow(sock, M::SockSocket), M::SocketFile), M::FileInode), M::InodeNumber)
+    get(
+        follow(
+            follow(follow(sock, M::SockSocket), M::SocketFile),
+            M::FileInode,
+        ),
+        M::InodeNumber,
+    )
 }
 
 #[inline(always)]
@@ -77,8 +87,16 @@ pub fn describe(sock: u64, socket: &mut Socket) {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn on_socket_call(slot: u32, sandbox: u32, index: u64, base: u64, result: i32) -> u32 {
-    let Some(frame) = Frame::new(index, base) else { return 0 };
+pub extern "C" fn on_socket_call(
+    slot: u32,
+    sandbox: u32,
+    index: u64,
+    base: u64,
+    result: i32,
+) -> u32 {
+    let Some(frame) = Frame::new(index, base) else {
+        return 0;
+    };
     if op_at(index) == 0 || (frame.is(Op::Socket) && result >= 0) {
         return 0;
     }
@@ -89,13 +107,22 @@ pub extern "C" fn on_socket_call(slot: u32, sandbox: u32, index: u64, base: u64,
     }
     let narrow = frame.has_trait(traits::NARROW);
     let name = frame.pointer(Operand::Name);
-    let messages = if frame.is(Op::SendMmsg) { result.max(1) as u32 } else { 1 };
+    let messages = if frame.is(Op::SendMmsg) {
+        result.max(1) as u32
+    } else {
+        1
+    };
     // Most sends go to a connected peer, and name none.
-    if is_send && messages == 1 && (name == 0 || (!frame.is(Op::SendTo) && user_pointer(name, narrow) == 0)) {
+    if is_send
+        && messages == 1
+        && (name == 0 || (!frame.is(Op::SendTo) && user_pointer(name, narrow) == 0))
+    {
         return 0;
     }
 
-    let Some(draft) = Draft::begin(slot, task::header(sandbox, Kind::Call)) else { return 0 };
+    let Some(draft) = Draft::begin(slot, task::header(sandbox, Kind::Call)) else {
+        return 0;
+    };
     draft.header.errno = errno(result);
     draft.push(Tag::Act, frame.act());
     if frame.is(Op::Socket) {
@@ -103,7 +130,11 @@ pub extern "C" fn on_socket_call(slot: u32, sandbox: u32, index: u64, base: u64,
         return 0;
     }
     let accepted = frame.is(Op::Accept) && result >= 0;
-    let sock = sock_of(if accepted { task::file_at(result) } else { frame.file() });
+    let sock = sock_of(if accepted {
+        task::file_at(result)
+    } else {
+        frame.file()
+    });
     if sock == 0 {
         // A connection came in, but its descriptor is gone: the collector makes a gap of that.
         if accepted {
@@ -130,14 +161,25 @@ pub extern "C" fn on_socket_call(slot: u32, sandbox: u32, index: u64, base: u64,
 /// Reports where each `msghdr` of an array is addressed to.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn report_messages(slot: u32, sock: u64, first: u64, count: u32, narrow: u32) -> u32 {
+pub extern "C" fn report_messages(
+    slot: u32,
+    sock: u64,
+    first: u64,
+    count: u32,
+    narrow: u32,
+) -> u32 {
     let (pointer_size, message_size) = if narrow != 0 { (4, 32) } else { (8, 64) };
     for index in 0..UIO_MAXIOV {
         if index >= opaque(&count) {
             break;
         }
         let message = first + u64::from(index) * message_size;
-        report_destination(slot, sock, user_pointer(message, narrow != 0), Space::User.read(message + pointer_size));
+        report_destination(
+            slot,
+            sock,
+            user_pointer(message, narrow != 0),
+            Space::User.read(message + pointer_size),
+        );
     }
     0
 }
@@ -157,7 +199,9 @@ pub extern "C" fn report_destination(slot: u32, sock: u64, address: u64, len: u3
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn is_new_flow(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
-    let Some(draft) = Draft::of(slot) else { return 0 };
+    let Some(draft) = Draft::of(slot) else {
+        return 0;
+    };
     if address == 0 || len == 0 {
         return 0;
     }
@@ -179,14 +223,20 @@ pub extern "C" fn is_new_flow(slot: u32, sock: u64, address: u64, len: u32) -> u
 /// An IPv4 address in IPv6 dress becomes what the packet will carry.
 #[inline(always)]
 fn unmapped(address: [u64; 2]) -> [u64; 2] {
-    if address[0] == 0 && address[1] as u32 == 0xffff_0000 { [address[1] >> 32, 0] } else { address }
+    if address[0] == 0 && address[1] as u32 == 0xffff_0000 {
+        [address[1] >> 32, 0]
+    } else {
+        address
+    }
 }
 
 /// A hash of a Unix address, worked out in the draft's free space.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn digest(slot: u32, address: u64, len: u32) -> u64 {
-    let Some(room) = Draft::of(slot).and_then(|draft| draft.room::<SOCKADDR_MAX>()) else { return 0 };
+    let Some(room) = Draft::of(slot).and_then(|draft| draft.room::<SOCKADDR_MAX>()) else {
+        return 0;
+    };
     let len = opaque(&u64::from(len)).min(SOCKADDR_MAX as u64) as usize;
     Space::User.copy(&mut room[..len], address);
     let mut hash = 0xcbf2_9ce4_8422_2325_u64;
@@ -203,7 +253,9 @@ pub extern "C" fn digest(slot: u32, address: u64, len: u32) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_socket(slot: u32, sock: u64) -> u32 {
-    let Some(draft) = Draft::of(slot) else { return 0 };
+    let Some(draft) = Draft::of(slot) else {
+        return 0;
+    };
     let mut socket = Socket::default();
     describe(sock, &mut socket);
     draft.push(Tag::Socket, socket);
@@ -214,7 +266,9 @@ pub extern "C" fn push_socket(slot: u32, sock: u64) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
-    let Some(draft) = Draft::of(slot) else { return 0 };
+    let Some(draft) = Draft::of(slot) else {
+        return 0;
+    };
     let mark = draft.mark();
     let family = push_socket(slot, sock);
     if address != 0 {
@@ -222,9 +276,19 @@ pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) ->
     }
     if family == u32::from(AF_UNIX) {
         push_root(draft);
-        push_walk(slot, Tag::Base as u32, 0, task::current(), path_of_fd(AT_FDCWD));
+        push_walk(
+            slot,
+            Tag::Base as u32,
+            0,
+            task::current(),
+            path_of_fd(AT_FDCWD),
+        );
         // A connect is about the other end; listen and accept are about this one.
-        let named = if address != 0 { follow(sock, M::UnixPeer) } else { sock };
+        let named = if address != 0 {
+            follow(sock, M::UnixPeer)
+        } else {
+            sock
+        };
         let named = if named == 0 { sock } else { named };
         let bound = follow(named, M::UnixAddress);
         if bound != 0 {
@@ -233,7 +297,13 @@ pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) ->
             draft.push_bytes::<SOCKADDR_MAX>(Tag::BoundAddress, Space::Kernel, name, len.into());
         }
         if follow(named, M::UnixPath) != 0 {
-            push_walk(slot, Tag::Path as u32, 0, task::current(), named + offset(M::UnixPath));
+            push_walk(
+                slot,
+                Tag::Path as u32,
+                0,
+                task::current(),
+                named + offset(M::UnixPath),
+            );
         }
     }
     draft.send();

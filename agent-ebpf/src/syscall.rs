@@ -26,12 +26,16 @@ pub fn sys_exit(context: RawTracePointContext) -> u32 {
 #[inline(always)]
 fn on_return(registers: u64, result: i32) -> Option<()> {
     let number = u64::from(get::<u32>(registers, M::SyscallNumber) & !X32_BIT);
-    let (native, compat) = (section::NATIVE as u64 + number, section::COMPAT as u64 + number);
+    let (native, compat) = (
+        section::NATIVE as u64 + number,
+        section::COMPAT as u64 + number,
+    );
     if number >= section::SYSCALL_NUMBERS as u64 || op_at(native) | op_at(compat) == 0 {
         return None;
     }
     let sandbox = scope::of_current()?;
-    let is_compat = get::<u32>(task::current(), M::TaskMode) & setting(|settings| &settings.compat_bit) != 0;
+    let is_compat =
+        get::<u32>(task::current(), M::TaskMode) & setting(|settings| &settings.compat_bit) != 0;
     let index = if is_compat { compat } else { native };
     if op_at(index) == 0 || result <= -ERESTARTSYS {
         return None;
@@ -44,7 +48,13 @@ fn on_return(registers: u64, result: i32) -> Option<()> {
         let call = u64::from(frame.number(Operand::Value));
         if call < section::SOCKETCALL_NUMBERS as u64 {
             let index = section::SOCKETCALL as u64 + call;
-            socket::on_socket_call(slot::SYSCALL, sandbox, index, frame.pointer(Operand::Name), result);
+            socket::on_socket_call(
+                slot::SYSCALL,
+                sandbox,
+                index,
+                frame.pointer(Operand::Name),
+                result,
+            );
         }
     } else if !frame.is(Op::UringSetup) {
         socket::on_socket_call(slot::SYSCALL, sandbox, index, registers, result);
@@ -59,5 +69,9 @@ fn on_return(registers: u64, result: i32) -> Option<()> {
 /// The error in a call's result, or 0.
 #[inline(always)]
 pub fn errno(result: i32) -> u16 {
-    if result < 0 { result.unsigned_abs() as u16 } else { 0 }
+    if result < 0 {
+        result.unsigned_abs() as u16
+    } else {
+        0
+    }
 }

@@ -19,14 +19,28 @@ pub fn current() -> u64 {
 pub fn header_for_none(sandbox: u32, kind: Kind) -> Header {
     // SAFETY: the helper takes nothing and returns a number.
     let time = unsafe { helper::bpf_ktime_get_boot_ns() };
-    Header { time, born: 0, pid: 0, uid: 0, sandbox, errno: 0, kind: kind as u8, opened: 0 }
+    Header {
+        time,
+        born: 0,
+        pid: 0,
+        uid: 0,
+        sandbox,
+        errno: 0,
+        kind: kind as u8,
+        opened: 0,
+    }
 }
 
 #[inline(always)]
 pub fn header_for(task: u64, sandbox: u32, kind: Kind) -> Header {
     let leader = follow(task, M::TaskLeader);
     let uid = get(follow(task, M::TaskCred), M::CredUid);
-    Header { born: get(leader, M::TaskBorn), pid: pid_of(leader), uid, ..header_for_none(sandbox, kind) }
+    Header {
+        born: get(leader, M::TaskBorn),
+        pid: pid_of(leader),
+        uid,
+        ..header_for_none(sandbox, kind)
+    }
 }
 
 /// The same as [`header_for`] the current task, with fewer reads.
@@ -34,21 +48,42 @@ pub fn header_for(task: u64, sandbox: u32, kind: Kind) -> Header {
 pub fn header(sandbox: u32, kind: Kind) -> Header {
     let leader = follow(current(), M::TaskLeader);
     // SAFETY: the helpers take nothing and return numbers.
-    let (ids, uid) = unsafe { (helper::bpf_get_current_pid_tgid(), helper::bpf_get_current_uid_gid() as u32) };
-    let pid = if in_initial_namespace() { (ids >> 32) as u32 } else { pid_in_our_namespace(leader) };
-    Header { born: get(leader, M::TaskBorn), pid, uid, ..header_for_none(sandbox, kind) }
+    let (ids, uid) = unsafe {
+        (
+            helper::bpf_get_current_pid_tgid(),
+            helper::bpf_get_current_uid_gid() as u32,
+        )
+    };
+    let pid = if in_initial_namespace() {
+        (ids >> 32) as u32
+    } else {
+        pid_in_our_namespace(leader)
+    };
+    Header {
+        born: get(leader, M::TaskBorn),
+        pid,
+        uid,
+        ..header_for_none(sandbox, kind)
+    }
 }
 
 #[inline(always)]
 pub fn lineage(task: u64, parent: u64) -> Lineage {
     let parent = follow(parent, M::TaskLeader);
-    Lineage { parent_born: get(parent, M::TaskBorn), parent_pid: pid_of(parent), inner_pid: inner_pid(task) }
+    Lineage {
+        parent_born: get(parent, M::TaskBorn),
+        parent_pid: pid_of(parent),
+        inner_pid: inner_pid(task),
+    }
 }
 
 #[inline(always)]
 pub fn inner_pid(task: u64) -> u32 {
     let pid = follow(follow(task, M::TaskLeader), M::TaskPid);
-    get(numbers(pid, get::<u32>(pid, M::PidLevel).into()), M::UpidNumber)
+    get(
+        numbers(pid, get::<u32>(pid, M::PidLevel).into()),
+        M::UpidNumber,
+    )
 }
 
 #[inline(always)]
@@ -58,7 +93,11 @@ fn in_initial_namespace() -> bool {
 
 #[inline(always)]
 fn pid_of(leader: u64) -> u32 {
-    if in_initial_namespace() { get(leader, M::TaskTgid) } else { pid_in_our_namespace(leader) }
+    if in_initial_namespace() {
+        get(leader, M::TaskTgid)
+    } else {
+        pid_in_our_namespace(leader)
+    }
 }
 
 #[inline(always)]
@@ -76,7 +115,10 @@ pub extern "C" fn pid_in_our_namespace(leader: u64) -> u32 {
         if level > opaque(&deepest) {
             break;
         }
-        let namespace: u32 = get(follow(numbers(pid, level), M::UpidNamespace), M::PidNamespaceInode);
+        let namespace: u32 = get(
+            follow(numbers(pid, level), M::UpidNamespace),
+            M::PidNamespaceInode,
+        );
         if namespace == setting(|settings| &settings.pid_namespace) {
             return get(numbers(pid, level), M::UpidNumber);
         }

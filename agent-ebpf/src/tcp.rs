@@ -45,7 +45,11 @@ struct Record {
 
 #[raw_tracepoint]
 pub fn inet_sock_set_state(context: RawTracePointContext) -> u32 {
-    on_state(context.arg(0), context.arg::<u64>(1) as u32, context.arg::<u64>(2) as u32);
+    on_state(
+        context.arg(0),
+        context.arg::<u64>(1) as u32,
+        context.arg::<u64>(2) as u32,
+    );
     0
 }
 
@@ -58,7 +62,12 @@ fn on_state(sock: u64, from: u32, to: u32) -> Option<()> {
         }
     } else if to == ESTABLISHED {
         let tracked = tracked(sock)?;
-        report_tcp(tracked.sandbox, Kind::TcpEstablished as u32, sock, tracked.inode);
+        report_tcp(
+            tracked.sandbox,
+            Kind::TcpEstablished as u32,
+            sock,
+            tracked.inode,
+        );
     } else if to == CLOSE || to == LAST_ACK {
         finish(sock);
     }
@@ -82,7 +91,11 @@ fn track(sandbox: u32, sock: u64) -> bool {
     if get::<u16>(sock, M::SockProtocol) != IPPROTO_TCP {
         return false;
     }
-    let tracked = Tracked { inode: inode_of(sock), sandbox, peer_port: peer_port(sock) };
+    let tracked = Tracked {
+        inode: inode_of(sock),
+        sandbox,
+        peer_port: peer_port(sock),
+    };
     if CONNECTIONS.insert(sock, tracked, 0).is_err() {
         ring::count(sandbox, Loss::TableFull);
     }
@@ -112,7 +125,10 @@ pub extern "C" fn report_tcp(sandbox: u32, kind: u32, sock: u64, inode: u64) -> 
     let mut header = if kind == Kind::TcpOpening as u32 {
         task::header(sandbox, Kind::TcpOpening)
     } else {
-        Header { kind: kind as u8, ..task::header_for_none(sandbox, Kind::TcpClosed) }
+        Header {
+            kind: kind as u8,
+            ..task::header_for_none(sandbox, Kind::TcpClosed)
+        }
     };
     header.errno = get::<u32>(sock, M::SockError) as u16;
     let mut socket = Socket::default();
@@ -124,7 +140,19 @@ pub extern "C" fn report_tcp(sandbox: u32, kind: u32, sock: u64, inode: u64) -> 
         sent: get::<u64>(sock, M::TcpSent).saturating_sub(get(sock, M::TcpResent)),
         received: get::<u64>(sock, M::TcpReceived).saturating_sub(fin),
     };
-    let (socket_part, traffic_part) = (part_of::<Socket>(Tag::Socket), part_of::<Traffic>(Tag::Traffic));
-    ring::send(&header, &Record { header, socket_part, socket, traffic_part, traffic });
+    let (socket_part, traffic_part) = (
+        part_of::<Socket>(Tag::Socket),
+        part_of::<Traffic>(Tag::Traffic),
+    );
+    ring::send(
+        &header,
+        &Record {
+            header,
+            socket_part,
+            socket,
+            traffic_part,
+            traffic,
+        },
+    );
     0
 }

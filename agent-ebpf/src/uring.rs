@@ -48,7 +48,14 @@ fn on_submit(request: u64) -> Option<()> {
     let index = index_of(request)?;
     let frame = Frame::new(index, request)?;
     if frame.is(Op::Accept) {
-        let _ = ACCEPTS.insert([get(request, M::RequestRing), get(request, M::RequestUserData)], request, 0);
+        let _ = ACCEPTS.insert(
+            [
+                get(request, M::RequestRing),
+                get(request, M::RequestUserData),
+            ],
+            request,
+            0,
+        );
     }
     let is_silent = get::<u32>(request, M::RequestFlags) & IOSQE_CQE_SKIP_SUCCESS != 0;
     let is_noteworthy = !frame.is(Op::Socket) && !frame.is(Op::SendTo) && !frame.is(Op::SendMsg);
@@ -84,7 +91,11 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
     };
     let is_repeat = request == 0;
     // SAFETY: the value is copied out at once.
-    let request = if is_repeat { unsafe { ACCEPTS.get([ring, user_data]).copied() }? } else { request };
+    let request = if is_repeat {
+        unsafe { ACCEPTS.get([ring, user_data]).copied() }?
+    } else {
+        request
+    };
     let index = index_of(request)?;
     let frame = Frame::new(index, request)?;
     // A direct descriptor is a slot in the ring's own table, and the result is then no descriptor of the process.
@@ -99,7 +110,11 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
             sandbox,
             index,
             request,
-            if is_direct && result >= 0 { i32::MAX } else { result },
+            if is_direct && result >= 0 {
+                i32::MAX
+            } else {
+                result
+            },
         );
         return None;
     } else if is_repeat {
@@ -119,7 +134,13 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
         let file = task::file_at(result);
         if file != 0 {
             draft.header.opened = how_opened(file);
-            push_walk(slot::COMPLETE, Tag::Path as u32, 0, task::current(), path_of_file(file));
+            push_walk(
+                slot::COMPLETE,
+                Tag::Path as u32,
+                0,
+                task::current(),
+                path_of_file(file),
+            );
         }
     }
     draft.send();

@@ -16,9 +16,15 @@ pub const AT_FDCWD: i32 = -100;
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_walk(slot: u32, tag: u32, flags: u32, task: u64, path: u64) -> u32 {
-    let Some(draft) = Draft::of(slot) else { return 0 };
+    let Some(draft) = Draft::of(slot) else {
+        return 0;
+    };
     draft.open_part();
-    let outcome = if path == 0 { part::UNREADABLE } else { walk(slot, task, path) };
+    let outcome = if path == 0 {
+        part::UNREADABLE
+    } else {
+        walk(slot, task, path)
+    };
     draft.close_part(tag as u8, flags as u8 | outcome);
     0
 }
@@ -61,11 +67,15 @@ fn walk(slot: u32, task: u64, path: u64) -> u8 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_step(slot: u32, dentry: u64) -> u64 {
-    let Some(draft) = Draft::of(slot) else { return 0 };
+    let Some(draft) = Draft::of(slot) else {
+        return 0;
+    };
     if draft.part_len() >= PATH_MAX as u64 {
         return 0;
     }
-    let Some(room) = draft.room::<{ NAME_MAX + 1 }>() else { return 0 };
+    let Some(room) = draft.room::<{ NAME_MAX + 1 }>() else {
+        return 0;
+    };
     // A name is a hash, a length and a pointer. It nearly always follows the parent, and a short one's text comes two
     // words later, so one read does for all. It goes to the room, since older kernels leave no stack for it.
     let is_adjacent = offset(M::DentryName) == offset(M::DentryParent) + 8;
@@ -74,7 +84,11 @@ pub extern "C" fn push_step(slot: u32, dentry: u64) -> u64 {
     let words = room.as_mut_ptr().cast::<u64>();
     // SAFETY: the room holds these words, and both architectures that we support allow unaligned access.
     let word = |index: usize| unsafe { words.add(index).read_volatile() };
-    let parent = if is_adjacent { word(0) } else { follow(dentry, M::DentryParent) };
+    let parent = if is_adjacent {
+        word(0)
+    } else {
+        follow(dentry, M::DentryParent)
+    };
     let (len, text) = ((word(1) >> 32) as usize & NAME_MAX, word(2));
     if text == start + SHORT_NAME_AT as u64 * 8 && len <= SHORT_NAME_WORDS * 8 {
         for index in 0..SHORT_NAME_WORDS {
@@ -92,18 +106,32 @@ pub extern "C" fn push_step(slot: u32, dentry: u64) -> u64 {
 /// Where a `struct file` keeps its path, or 0 for no file.
 #[inline(always)]
 pub fn path_of_file(file: u64) -> u64 {
-    if file == 0 { 0 } else { file + offset(M::FilePath) }
+    if file == 0 {
+        0
+    } else {
+        file + offset(M::FilePath)
+    }
 }
 
 /// The path behind one of the current task's descriptors, or its working folder.
 #[inline(always)]
 pub fn path_of_fd(fd: i32) -> u64 {
-    if fd == AT_FDCWD { follow(task::current(), M::TaskFs) + offset(M::FsCwd) } else { path_of_file(task::file_at(fd)) }
+    if fd == AT_FDCWD {
+        follow(task::current(), M::TaskFs) + offset(M::FsCwd)
+    } else {
+        path_of_file(task::file_at(fd))
+    }
 }
 
 #[inline(always)]
 pub fn push_root(draft: &mut Draft) {
     let [vfs, dentry]: [u64; 2] = get(follow(task::current(), M::TaskFs), M::FsRoot);
     let mount: u32 = get(vfs.wrapping_sub(offset(M::MountVfs)), M::MountId);
-    draft.push(Tag::Root, Root { mount: mount.into(), inode: get(follow(dentry, M::DentryInode), M::InodeNumber) });
+    draft.push(
+        Tag::Root,
+        Root {
+            mount: mount.into(),
+            inode: get(follow(dentry, M::DentryInode), M::InodeNumber),
+        },
+    );
 }

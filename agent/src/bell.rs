@@ -18,7 +18,10 @@ impl Bell {
         let (stream, rope) = UnixStream::pair()?;
         stream.set_nonblocking(true)?;
         rope.set_nonblocking(true)?;
-        Ok(Bell { stream, rope: Rope(Arc::new(rope)) })
+        Ok(Bell {
+            stream,
+            rope: Rope(Arc::new(rope)),
+        })
     }
 
     /// Must come before looking for what it was rung for.

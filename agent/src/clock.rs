@@ -25,7 +25,9 @@ pub struct Clock {
 
 impl Clock {
     pub fn new() -> Clock {
-        Clock { boot: Time(Time::now().0.saturating_sub_unsigned(since_boot())) }
+        Clock {
+            boot: Time(Time::now().0.saturating_sub_unsigned(since_boot())),
+        }
     }
 
     pub fn date(self, since_boot: u64) -> Time {

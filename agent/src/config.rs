@@ -42,7 +42,12 @@ const KEYS: &[&str] = &[
 /// The same for each entry of the two lists.
 const ENTRY_KEYS: [(&str, &[&str]); 2] = [
     ("silence", &["rule", "path", "program", "host", "tool"]),
-    ("rule", &["name", "severity", "advice", "access", "path", "program", "host", "tool"]),
+    (
+        "rule",
+        &[
+            "name", "severity", "advice", "access", "path", "program", "host", "tool",
+        ],
+    ),
 ];
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -95,8 +100,16 @@ pub struct Retention {
 
 impl Default for Daemon {
     fn default() -> Daemon {
-        let (cgroups, runtime_sockets, labels, kubernetes_logs, logs, probes, require_kernel, readers) =
-            Default::default();
+        let (
+            cgroups,
+            runtime_sockets,
+            labels,
+            kubernetes_logs,
+            logs,
+            probes,
+            require_kernel,
+            readers,
+        ) = Default::default();
         Daemon {
             cgroups,
             runtime_sockets,
@@ -115,14 +128,19 @@ impl Default for Daemon {
 
 impl Default for Retention {
     fn default() -> Retention {
-        Retention { max_age: Duration::from_hours(30 * 24), max_sandbox_size: 1 << 30, max_total_size: 10 << 30 }
+        Retention {
+            max_age: Duration::from_hours(30 * 24),
+            max_sandbox_size: 1 << 30,
+            max_total_size: 10 << 30,
+        }
     }
 }
 
 impl Config {
     /// Reads the file that was named, or else the default one if it is there.
     pub fn load(named: Option<&Path>) -> Result<Config> {
-        let Some(path) = named.or(Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists())) else {
+        let Some(path) = named.or(Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists()))
+        else {
             return Ok(Config::default());
         };
         let read = || -> Result<Config> {
@@ -137,24 +155,47 @@ impl Config {
 
     fn parse(text: &str) -> Result<(Config, Vec<String>)> {
         let table = versioned(text, VERSION)?;
-        let keys = table.iter().flat_map(|(key, value)| match value.as_table() {
-            Some(section) => section.keys().map(|inner| format!("{key}.{inner}")).collect(),
-            None => vec![key.clone()],
-        });
+        let keys = table
+            .iter()
+            .flat_map(|(key, value)| match value.as_table() {
+                Some(section) => section
+                    .keys()
+                    .map(|inner| format!("{key}.{inner}"))
+                    .collect(),
+                None => vec![key.clone()],
+            });
         let warn = |key: String| {
             let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
-            let nearest = KEYS
-                .iter()
-                .min_by_key(|known| (strsim::levenshtein(&leaf(&key), &leaf(known)), strsim::levenshtein(&key, known)));
-            format!("the key {key} is unknown, and is ignored; did you mean {}?", nearest.unwrap_or(&""))
+            let nearest = KEYS.iter().min_by_key(|known| {
+                (
+                    strsim::levenshtein(&leaf(&key), &leaf(known)),
+                    strsim::levenshtein(&key, known),
+                )
+            });
+            format!(
+                "the key {key} is unknown, and is ignored; did you mean {}?",
+                nearest.unwrap_or(&"")
+            )
         };
-        let mut warnings: Vec<_> = keys.filter(|key| !KEYS.contains(&key.as_str())).map(warn).collect();
+        let mut warnings: Vec<_> = keys
+            .filter(|key| !KEYS.contains(&key.as_str()))
+            .map(warn)
+            .collect();
         let mut config: Config = parse_toml(text)?;
         warnings.extend(drop_misspelt_entries(&table, &mut config.findings));
         let unknown = config.findings.unknown_rules().into_iter();
-        warnings.extend(unknown.map(|(name, nearest)| format!("there is no rule {name}; did you mean {nearest}?")));
+        warnings
+            .extend(unknown.map(|(name, nearest)| {
+                format!("there is no rule {name}; did you mean {nearest}?")
+            }));
         Policy::new(&config.findings, None)?;
-        ensure!(config.data_dir.as_ref().is_none_or(|path| path.is_absolute()), "data_dir must be an absolute path");
+        ensure!(
+            config
+                .data_dir
+                .as_ref()
+                .is_none_or(|path| path.is_absolute()),
+            "data_dir must be an absolute path"
+        );
         Ok((config, warnings))
     }
 }
@@ -170,16 +211,22 @@ pub fn load_baseline(path: &Path) -> Result<Baseline> {
 
 fn read_text(path: &Path, max: u64) -> Result<String> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(max + 1).read_to_end(&mut bytes)?;
+    std::fs::File::open(path)?
+        .take(max + 1)
+        .read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= max, "it is over {} KiB", max >> 10);
-    String::from_utf8(bytes).ok().context("it is not UTF-8; save it as that")
+    String::from_utf8(bytes)
+        .ok()
+        .context("it is not UTF-8; save it as that")
 }
 
 fn parse_toml<T: de::DeserializeOwned>(text: &str) -> Result<T> {
     let text = text.trim_start_matches('\u{feff}');
     toml::from_str(text).map_err(|error| {
-        let line =
-            error.span().and_then(|span| text.get(..span.start)).map_or(0, |before| before.matches('\n').count());
+        let line = error
+            .span()
+            .and_then(|span| text.get(..span.start))
+            .map_or(0, |before| before.matches('\n').count());
         anyhow::anyhow!("line {}: {}", line + 1, error.message().trim())
     })
 }
@@ -188,7 +235,9 @@ fn versioned(text: &str, version: i64) -> Result<toml::Table> {
     let table: toml::Table = parse_toml(text)?;
     match table.get("version").and_then(toml::Value::as_integer) {
         Some(found) if found == version => Ok(table),
-        Some(other) => bail!("it has version {other}, and this release reads only {version}; upgrade sandtrail"),
+        Some(other) => bail!(
+            "it has version {other}, and this release reads only {version}; upgrade sandtrail"
+        ),
         None => bail!("it must start with `version = {version}`"),
     }
 }
@@ -196,9 +245,17 @@ fn versioned(text: &str, version: i64) -> Result<toml::Table> {
 /// Without its misspelt condition, a silence would cover more than was meant. Returns the warnings.
 fn drop_misspelt_entries(table: &toml::Table, settings: &mut Settings) -> Vec<String> {
     let mut warnings = Vec::new();
-    for ((list, known), entries) in ENTRY_KEYS.into_iter().zip([&mut settings.silence, &mut settings.rule]) {
-        let written = table.get("findings").and_then(|findings| findings.get(list)?.as_array());
-        let mut written = written.into_iter().flatten().filter_map(toml::Value::as_table);
+    for ((list, known), entries) in ENTRY_KEYS
+        .into_iter()
+        .zip([&mut settings.silence, &mut settings.rule])
+    {
+        let written = table
+            .get("findings")
+            .and_then(|findings| findings.get(list)?.as_array());
+        let mut written = written
+            .into_iter()
+            .flatten()
+            .filter_map(toml::Value::as_table);
         entries.retain(|_| {
             let Some(key) = written.next().and_then(|entry| entry.keys().find(|key| !known.contains(&&***key))) else {
                 return true;
@@ -217,13 +274,15 @@ fn drop_misspelt_entries(table: &toml::Table, settings: &mut Settings) -> Vec<St
 fn parse_size(text: &str) -> Option<u64> {
     let digits = text.trim_end_matches(|c: char| !c.is_ascii_digit());
     let unit = text[digits.len()..].trim().to_ascii_uppercase();
-    let power =
-        ["", "K", "M", "G", "T"].iter().position(|known| *known == unit.trim_end_matches('B').trim_end_matches('I'))?;
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|known| *known == unit.trim_end_matches('B').trim_end_matches('I'))?;
     digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
 }
 
 pub fn parse_ring_size(text: &str) -> Result<u32> {
-    let bytes = parse_size(text).filter(|bytes| bytes.is_power_of_two() && (4096..=1 << 30).contains(bytes));
+    let bytes = parse_size(text)
+        .filter(|bytes| bytes.is_power_of_two() && (4096..=1 << 30).contains(bytes));
     Ok(bytes.context("give a power of two from 4K to 1G, such as 16M")? as u32)
 }
 
@@ -233,15 +292,24 @@ fn ring_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error
 
 fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let bytes = parse_size(&String::deserialize(deserializer)?).filter(|bytes| *bytes >= 1 << 20);
-    bytes.ok_or_else(|| de::Error::custom("give a size of at least 1M, such as \"500M\" or \"10G\""))
+    bytes
+        .ok_or_else(|| de::Error::custom("give a size of at least 1M, such as \"500M\" or \"10G\""))
 }
 
 fn age<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    let span = String::deserialize(deserializer)?.parse::<jiff::Span>().ok();
-    let duration =
-        span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok());
+    let span = String::deserialize(deserializer)?
+        .parse::<jiff::Span>()
+        .ok();
+    let duration = span.and_then(|span| {
+        span.to_duration(jiff::SpanRelativeTo::days_are_24_hours())
+            .ok()?
+            .try_into()
+            .ok()
+    });
     let duration = duration.filter(|duration| *duration >= Duration::from_secs(1));
-    duration.ok_or_else(|| de::Error::custom("give an age from seconds to weeks, such as \"12h\" or \"30d\""))
+    duration.ok_or_else(|| {
+        de::Error::custom("give an age from seconds to weeks, such as \"12h\" or \"30d\"")
+    })
 }
 
 #[cfg(test)]
@@ -253,7 +321,13 @@ mod tests {
         let example = include_str!("../../deploy/config.toml");
         let uncommented: String = example
             .lines()
-            .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line).to_owned() + "\n")
+            .map(|line| {
+                line.strip_prefix('#')
+                    .filter(|rest| !rest.starts_with(' '))
+                    .unwrap_or(line)
+                    .to_owned()
+                    + "\n"
+            })
             .collect();
         let (config, warnings) = Config::parse(&uncommented).unwrap();
         assert!(
@@ -263,7 +337,10 @@ mod tests {
                         || uncommented.contains(&format!("[{key}]"))
                 })
         );
-        assert_eq!(format!("{:?}", config.retention), format!("{:?}", Retention::default()));
+        assert_eq!(
+            format!("{:?}", config.retention),
+            format!("{:?}", Retention::default())
+        );
         assert_eq!(config.daemon.ring_size, Daemon::default().ring_size);
     }
 
@@ -272,24 +349,42 @@ mod tests {
     fn a_config_of_version_1_is_read_whole() {
         let (config, warnings) = Config::parse(include_str!("../fixtures/config-1.toml")).unwrap();
         assert!(
-            warnings.is_empty() && config.daemon.exports.len() == 1 && config.findings.rule.len() == 1,
+            warnings.is_empty()
+                && config.daemon.exports.len() == 1
+                && config.findings.rule.len() == 1,
             "{warnings:?}"
         );
     }
 
     #[test]
     fn a_file_from_windows_reads_like_any_other() {
-        let (config, _) =
-            Config::parse("\u{feff}version = 1\r\n\r\n[retention]\r\nmax_total_size = '2 GiB'\r\nmax_age = '1w'")
-                .unwrap();
-        assert_eq!((config.retention.max_total_size, config.retention.max_age.as_secs()), (2 << 30, 7 * 86_400));
+        let (config, _) = Config::parse(
+            "\u{feff}version = 1\r\n\r\n[retention]\r\nmax_total_size = '2 GiB'\r\nmax_age = '1w'",
+        )
+        .unwrap();
+        assert_eq!(
+            (
+                config.retention.max_total_size,
+                config.retention.max_age.as_secs()
+            ),
+            (2 << 30, 7 * 86_400)
+        );
     }
 
     #[test]
     fn mistakes_are_named() {
-        let (_, warnings) = Config::parse("version = 1\nlabels = []\n[daemon]\ncgroup = []").unwrap();
-        assert!(warnings.iter().any(|warning| warning.ends_with("did you mean daemon.cgroups?")));
-        assert!(warnings.iter().any(|warning| warning.ends_with("did you mean daemon.labels?")));
+        let (_, warnings) =
+            Config::parse("version = 1\nlabels = []\n[daemon]\ncgroup = []").unwrap();
+        assert!(
+            warnings
+                .iter()
+                .any(|warning| warning.ends_with("did you mean daemon.cgroups?"))
+        );
+        assert!(
+            warnings
+                .iter()
+                .any(|warning| warning.ends_with("did you mean daemon.labels?"))
+        );
         let (config, warnings) =
             Config::parse("version = 1\n[[findings.silence]]\nrule = 'hiden-text'\n[[findings.silence]]\npth = 'a'")
                 .unwrap();
@@ -300,9 +395,14 @@ mod tests {
         );
         let error = |text: &str| format!("{:#}", Config::parse(text).unwrap_err());
         assert!(
-            error("version = 1\n[[findings.rule]]\nname = 'a'\npath = '['").contains("number 1: \"**/[\" is no glob")
+            error("version = 1\n[[findings.rule]]\nname = 'a'\npath = '['")
+                .contains("number 1: \"**/[\" is no glob")
         );
-        assert!(error("version = 2").contains("upgrade sandtrail") && error("").contains("version = 1"));
-        assert!(error("version = 1\n[retention]\nmax_age = 'long'").starts_with("line 3: give an age"));
+        assert!(
+            error("version = 2").contains("upgrade sandtrail") && error("").contains("version = 1")
+        );
+        assert!(
+            error("version = 1\n[retention]\nmax_age = 'long'").starts_with("line 3: give an age")
+        );
     }
 }

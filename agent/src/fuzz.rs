@@ -16,21 +16,43 @@ const PARSERS: &[(&str, Parser)] = &[
     ("kernel", source::kernel::fuzz::records),
     #[cfg(probes)]
     ("dns", source::kernel::fuzz::dns),
-    ("json-rpc", |bytes| source::ingest::claims_in(&source::mcp::fuzz::conversation(bytes))),
+    ("json-rpc", |bytes| {
+        source::ingest::claims_in(&source::mcp::fuzz::conversation(bytes))
+    }),
     #[cfg(feature = "inference")]
     ("streams", source::inference::fuzz::exchange),
-    ("claude-code", |bytes| source::logs::fuzz::log("claude-code", bytes)),
+    ("claude-code", |bytes| {
+        source::logs::fuzz::log("claude-code", bytes)
+    }),
     ("codex", |bytes| source::logs::fuzz::log("codex", bytes)),
-    ("openshell", |bytes| source::logs::fuzz::log("openshell", bytes)),
-    ("darkshell", |bytes| source::logs::fuzz::log("darkshell", bytes)),
-    ("sandtrail", |bytes| source::logs::fuzz::log("sandtrail", bytes)),
-    ("ingest", |bytes| source::ingest::claims_in(bytes).into_iter().chain(source::hook::read(bytes)).collect()),
+    ("openshell", |bytes| {
+        source::logs::fuzz::log("openshell", bytes)
+    }),
+    ("darkshell", |bytes| {
+        source::logs::fuzz::log("darkshell", bytes)
+    }),
+    ("sandtrail", |bytes| {
+        source::logs::fuzz::log("sandtrail", bytes)
+    }),
+    ("ingest", |bytes| {
+        source::ingest::claims_in(bytes)
+            .into_iter()
+            .chain(source::hook::read(bytes))
+            .collect()
+    }),
 ];
 
 /// Panics if anything is amiss.
 pub fn parse(parser: &str, bytes: &[u8]) {
-    let (_, parse) = PARSERS.iter().find(|(name, _)| *name == parser).expect("there is no such parser");
-    let (mut ledger, mut correlator, mut judge) = (Ledger::default(), Correlator::new(), Judge::new(Arc::default()));
+    let (_, parse) = PARSERS
+        .iter()
+        .find(|(name, _)| *name == parser)
+        .expect("there is no such parser");
+    let (mut ledger, mut correlator, mut judge) = (
+        Ledger::default(),
+        Correlator::new(),
+        Judge::new(Arc::default()),
+    );
     let check = |event: Event| {
         let event = trail::redacted(event);
         assert!(!view::sentence(&event).contains(char::is_control));
@@ -38,7 +60,10 @@ pub fn parse(parser: &str, bytes: &[u8]) {
         serde_json::from_str::<Event>(&serde_json::to_string(&event).unwrap()).unwrap();
     };
     for (claim, seq) in parse(bytes).into_iter().zip(1..) {
-        let Some(mut event) = ledger.enter(claim, |event, seat| correlator.learn(event, seat)) else { continue };
+        let Some(mut event) = ledger.enter(claim, |event, seat| correlator.learn(event, seat))
+        else {
+            continue;
+        };
         if event.detail().tool.is_none() {
             correlator.learn(&event, source::Seat::Agent);
         }
@@ -46,7 +71,11 @@ pub fn parse(parser: &str, bytes: &[u8]) {
         judge.see(seq, &event);
         check(event);
     }
-    correlator.revise(Time::MAX).into_iter().chain(judge.settle(Time::MAX)).for_each(check);
+    correlator
+        .revise(Time::MAX)
+        .into_iter()
+        .chain(judge.settle(Time::MAX))
+        .for_each(check);
 }
 
 /// The seeds, and each input that has ever found a fault.
@@ -54,9 +83,14 @@ pub fn parse(parser: &str, bytes: &[u8]) {
 fn every_kept_input_is_read() {
     let kept = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/inputs");
     for (parser, claims_in) in PARSERS {
-        let inputs =
-            std::fs::read_dir(kept.join(parser)).unwrap().flatten().map(|input| std::fs::read(input.path()).unwrap());
-        let claims: usize = inputs.inspect(|input| parse(parser, input)).map(|input| claims_in(&input).len()).sum();
+        let inputs = std::fs::read_dir(kept.join(parser))
+            .unwrap()
+            .flatten()
+            .map(|input| std::fs::read(input.path()).unwrap());
+        let claims: usize = inputs
+            .inspect(|input| parse(parser, input))
+            .map(|input| claims_in(&input).len())
+            .sum();
         assert!(claims > 0, "the seeds of {parser} reach nothing");
     }
 }

@@ -3,19 +3,22 @@
 use serde_json::Value;
 
 pub fn fingerprint(parts: &[&[u8]]) -> u64 {
-    parts.iter().fold(0, |seed, part| xxhash_rust::xxh3::xxh3_64_with_seed(part, seed))
+    parts.iter().fold(0, |seed, part| {
+        xxhash_rust::xxh3::xxh3_64_with_seed(part, seed)
+    })
 }
 
 /// The same whatever the order of members.
 pub fn digest(value: &Value) -> u64 {
     match value {
         Value::String(text) => fingerprint(&[text.as_bytes()]),
-        Value::Array(items) => {
-            items.iter().fold(1, |sum, item| fingerprint(&[&sum.to_le_bytes(), &digest(item).to_le_bytes()]))
-        }
+        Value::Array(items) => items.iter().fold(1, |sum, item| {
+            fingerprint(&[&sum.to_le_bytes(), &digest(item).to_le_bytes()])
+        }),
         Value::Object(members) => {
-            let member =
-                |(name, value): (&String, &Value)| fingerprint(&[name.as_bytes(), &digest(value).to_le_bytes()]);
+            let member = |(name, value): (&String, &Value)| {
+                fingerprint(&[name.as_bytes(), &digest(value).to_le_bytes()])
+            };
             members.iter().map(member).fold(2, u64::wrapping_add)
         }
         other => fingerprint(&[b"plain", other.to_string().as_bytes()]),

@@ -15,7 +15,11 @@ pub struct Recent<K, V> {
 
 impl<K: Eq + Hash, V> Recent<K, V> {
     pub fn new(capacity: usize) -> Self {
-        Recent { young: HashMap::default(), old: HashMap::default(), capacity }
+        Recent {
+            young: HashMap::default(),
+            old: HashMap::default(),
+            capacity,
+        }
     }
 
     pub fn get<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> Option<&V>
@@ -55,7 +59,9 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         if !is_young {
             self.make_room();
         }
-        self.young.entry(key.clone()).or_insert_with(|| earlier.unwrap_or_else(make))
+        self.young
+            .entry(key.clone())
+            .or_insert_with(|| earlier.unwrap_or_else(make))
     }
 
     fn make_room(&mut self) {

@@ -26,22 +26,38 @@ tests! {
 /// Answers each request as `answer` says for its number and size, and keeps the heads and bodies that it accepts.
 pub fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, accepted) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(String::new())));
+    let (url, accepted) = (
+        format!("http://{}", listener.local_addr().unwrap()),
+        Arc::new(Mutex::new(String::new())),
+    );
     let kept = accepted.clone();
     std::thread::spawn(move || {
         for (number, client) in listener.incoming().flatten().enumerate() {
             let mut request = BufReader::new(&client);
-            let head: Vec<String> =
-                (&mut request).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let mut body =
-                vec![0; head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap().parse().unwrap()];
+            let head: Vec<String> = (&mut request)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let mut body = vec![
+                0;
+                head.iter()
+                    .find_map(|line| line.strip_prefix("content-length: "))
+                    .unwrap()
+                    .parse()
+                    .unwrap()
+            ];
             request.read_exact(&mut body).unwrap();
             let status = answer(number, body.len());
             if status.starts_with('2') {
                 *kept.lock().unwrap() += &(head.join("\n") + &String::from_utf8_lossy(&body));
             }
             if !status.is_empty() {
-                write!(&client, "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: 0\r\n\r\n").unwrap();
+                write!(
+                    &client,
+                    "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+                )
+                .unwrap();
             }
         }
     });
@@ -57,14 +73,19 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
         _ if size > 64 * 1024 => "413 Too Large",
         _ => "200 OK",
     });
-    let mut run =
-        scene.run(&["--all"], "i=0; while [ $i -lt 2000 ]; do echo > f; i=$((i+1)); done; /bin/true --token Zq1flag");
+    let mut run = scene.run(
+        &["--all"],
+        "i=0; while [ $i -lt 2000 ]; do echo > f; i=$((i+1)); done; /bin/true --token Zq1flag",
+    );
     run.env("OTEL_METRICS_EXPORTER", "none");
-    let output =
-        run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &url).env("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=a%20b").succeed();
+    let output = run
+        .env("OTEL_EXPORTER_OTLP_ENDPOINT", &url)
+        .env("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=a%20b")
+        .succeed();
     assert!(
-        stderr(&output).starts_with(&format!("sandtrail: sending events to {url}/v1/logs\nsandtrail: cannot send"))
-            && !stderr(&output).contains("still in the trail"),
+        stderr(&output).starts_with(&format!(
+            "sandtrail: sending events to {url}/v1/logs\nsandtrail: cannot send"
+        )) && !stderr(&output).contains("still in the trail"),
         "{}",
         stderr(&output)
     );
@@ -72,24 +93,50 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
     let (accepted, events) = (accepted.lock().unwrap(), scene.trail().events);
     let marker = text(&events[0], "sandbox.id") + "-";
     // In protobuf, a short string has its length in the byte before it.
-    let seq = |at: usize| accepted[at + marker.len()..at + usize::from(accepted.as_bytes()[at - 1])].parse().unwrap();
-    let received: Vec<usize> = accepted.match_indices(&marker).map(|(at, _)| seq(at)).collect();
-    assert_eq!((received.len(), BTreeSet::from_iter(received)), (events.len(), (1..=events.len()).collect()));
+    let seq = |at: usize| {
+        accepted[at + marker.len()..at + usize::from(accepted.as_bytes()[at - 1])]
+            .parse()
+            .unwrap()
+    };
+    let received: Vec<usize> = accepted
+        .match_indices(&marker)
+        .map(|(at, _)| seq(at))
+        .collect();
+    assert_eq!(
+        (received.len(), BTreeSet::from_iter(received)),
+        (events.len(), (1..=events.len()).collect())
+    );
     assert!(accepted.contains("x-tenant: a b") && !accepted.contains("Zq1flag"));
 }
 
 fn a_dead_receiver_delays_the_exit_only_briefly(scene: &Scene) {
     let endpoint = format!("http://user:Zq1pass@{}", free_address());
-    let output = stderr(&scene.run(&[], "exit 3").env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint).exit_with(3));
-    assert!(output.contains("events from seq 1 on did not reach") && output.contains("Connection refused"), "{output}");
+    let output = stderr(
+        &scene
+            .run(&[], "exit 3")
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
+            .exit_with(3),
+    );
+    assert!(
+        output.contains("events from seq 1 on did not reach")
+            && output.contains("Connection refused"),
+        "{output}"
+    );
     assert!(!output.contains("Zq1pass"));
     assert_eq!(scene.json(&["sandboxes"])[0]["state"], "stopped");
 }
 
 fn a_wrong_setting_is_named_and_the_command_runs(scene: &Scene) {
-    let output = stderr(&scene.run(&[], "exit 3").env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost").exit_with(3));
+    let output = stderr(
+        &scene
+            .run(&[], "exit 3")
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost")
+            .exit_with(3),
+    );
     assert!(
-        output.starts_with("sandtrail: events will not be exported: OTEL_EXPORTER_OTLP_ENDPOINT must be a URL"),
+        output.starts_with(
+            "sandtrail: events will not be exported: OTEL_EXPORTER_OTLP_ENDPOINT must be a URL"
+        ),
         "{output}"
     );
 }
@@ -98,17 +145,37 @@ const ACCEPTED: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
 
 fn grpc_goes_over_mutual_tls_and_heeds_its_receiver(scene: &Scene) {
     crate::siem::make_certificate(scene);
-    let receiver =
-        Listener::start(&mut scene.command([given("E2E_SIEM").join("bin/python"), program("grpc_receiver.py")]));
-    scene.run(&[], "i=0; while [ $i -lt 500 ]; do echo > f; i=$((i+1)); done").succeed();
-    let mut export =
-        scene.sandtrail(&["export", "--to", &format!("otlp={},protocol=grpc,ca_file=own.pem", receiver.url)]);
-    let settings = [("CLIENT_CERTIFICATE", "own.pem"), ("CLIENT_KEY", "own.key"), ("COMPRESSION", "gzip")];
-    let said =
-        stderr(&export.envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value))).succeed());
+    let receiver = Listener::start(&mut scene.command([
+        given("E2E_SIEM").join("bin/python"),
+        program("grpc_receiver.py"),
+    ]));
+    scene
+        .run(
+            &[],
+            "i=0; while [ $i -lt 500 ]; do echo > f; i=$((i+1)); done",
+        )
+        .succeed();
+    let mut export = scene.sandtrail(&[
+        "export",
+        "--to",
+        &format!("otlp={},protocol=grpc,ca_file=own.pem", receiver.url),
+    ]);
+    let settings = [
+        ("CLIENT_CERTIFICATE", "own.pem"),
+        ("CLIENT_KEY", "own.key"),
+        ("COMPRESSION", "gzip"),
+    ];
+    let said = stderr(
+        &export
+            .envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value)))
+            .succeed(),
+    );
     assert!(said.contains("gRPC status 8 slow down"), "{said}");
-    let ids: Vec<_> =
-        scene.json(&["events"]).iter().map(|it| format!("{}-{}", text(it, "sandbox.id"), it["seq"])).collect();
+    let ids: Vec<_> = scene
+        .json(&["events"])
+        .iter()
+        .map(|it| format!("{}-{}", text(it, "sandbox.id"), it["seq"]))
+        .collect();
     assert_eq!(Vec::from_iter(scene.read("received").lines()), ids);
 }
 
@@ -116,22 +183,38 @@ fn a_receiver_that_stalls_is_in_the_trail_as_degraded_and_then_well(scene: &Scen
     let awake = scene.work.join("awake");
     let url = serve(move |_, client| drop(awake.exists().then(|| client.write_all(ACCEPTED))));
     let until = |state: &str| {
-        format!("until $SANDTRAIL events --type health --json | grep -q '\"{state}\"'; do sleep 0.2; done")
+        format!(
+            "until $SANDTRAIL events --type health --json | grep -q '\"{state}\"'; do sleep 0.2; done"
+        )
     };
     let mut run = scene.run(
         &["--export", &format!("otlp={url},signals=logs")],
         &format!("{}; echo > awake; {}", until("degraded"), until("ok")),
     );
-    assert!(!stderr(&run.env("OTEL_EXPORTER_OTLP_TIMEOUT", "500").succeed()).contains("did not reach"));
-    let told = scene.trail().list("health", &["health.part", "health.state"]);
-    assert_eq!(told[..2], ["degraded", "ok"].map(|state| format!("export otlp at {url} {state}")));
+    assert!(
+        !stderr(&run.env("OTEL_EXPORTER_OTLP_TIMEOUT", "500").succeed()).contains("did not reach")
+    );
+    let told = scene
+        .trail()
+        .list("health", &["health.part", "health.state"]);
+    assert_eq!(
+        told[..2],
+        ["degraded", "ok"].map(|state| format!("export otlp at {url} {state}"))
+    );
 }
 
 fn a_partial_success_is_counted_and_not_sent_again(scene: &Scene) {
     let is_second = AtomicBool::new(false);
     let url = serve(move |_, client| {
-        let reply: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\n\x0a\x08\x08\x02\x12\x04old\x1b";
-        client.write_all(if is_second.swap(true, Ordering::SeqCst) { b"nonsense" } else { reply }).unwrap();
+        let reply: &[u8] =
+            b"HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\n\x0a\x08\x08\x02\x12\x04old\x1b";
+        client
+            .write_all(if is_second.swap(true, Ordering::SeqCst) {
+                b"nonsense"
+            } else {
+                reply
+            })
+            .unwrap();
     });
     scene.run(&[], "true").succeed();
     let export = || scene.sandtrail(&["export", "--resume", "--to", &format!("otlp={url}")]);
@@ -144,10 +227,16 @@ fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
     let kept = received.clone();
     let url = serve(move |request, client| {
         if !awake.exists() {
-            return drop(client.write_all(b"HTTP/1.1 503 Busy\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n"));
+            return drop(
+                client
+                    .write_all(b"HTTP/1.1 503 Busy\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n"),
+            );
         }
-        let events = serde_json::Deserializer::from_slice(&request.body).into_iter::<serde_json::Value>();
-        kept.lock().unwrap().extend(events.map(|it| it.unwrap()["event"]["unmapped"]["sandtrail"].take()));
+        let events =
+            serde_json::Deserializer::from_slice(&request.body).into_iter::<serde_json::Value>();
+        kept.lock()
+            .unwrap()
+            .extend(events.map(|it| it.unwrap()["event"]["unmapped"]["sandtrail"].take()));
         client.write_all(ACCEPTED).unwrap();
     });
     scene.write("token", "token");
@@ -156,39 +245,78 @@ fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
     );
     scene.write("config.toml", &config);
     let _daemon = scene.daemon(&["--config", "config.toml"]);
-    scene.boxed("big", &act::script(crate::daemon::many_paths)).succeed();
+    scene
+        .boxed("big", &act::script(crate::daemon::many_paths))
+        .succeed();
     scene.remove_box("big");
     scene.await_state("big", "stopped");
     scene.write("awake", "");
-    eventually("the end", || received.lock().unwrap().last().is_some_and(|last| last["type"] == "sandbox.stop"));
+    eventually("the end", || {
+        received
+            .lock()
+            .unwrap()
+            .last()
+            .is_some_and(|last| last["type"] == "sandbox.stop")
+    });
     let received = received.lock().unwrap();
-    let stands_for = |it: &serde_json::Value| it["gap"]["count"].as_u64().filter(|_| it["gap"]["problem"].is_string());
+    let stands_for = |it: &serde_json::Value| {
+        it["gap"]["count"]
+            .as_u64()
+            .filter(|_| it["gap"]["problem"].is_string())
+    };
     assert!(received.iter().any(|it| stands_for(it) > Some(1000)));
-    assert_eq!(received.last().unwrap()["seq"], received.iter().map(|it| stands_for(it).unwrap_or(1)).sum::<u64>());
+    assert_eq!(
+        received.last().unwrap()["seq"],
+        received
+            .iter()
+            .map(|it| stands_for(it).unwrap_or(1))
+            .sum::<u64>()
+    );
 }
 
 fn a_receiver_that_fails_for_seconds_costs_no_event(scene: &Scene) {
     let (url, accepted) = receiver(|number, _| if number < 16 { "500 Oops" } else { "200 OK" });
     scene.run(&[], "true").succeed();
-    scene.sandtrail(&["export", "--to", &format!("otlp={url}")]).succeed();
+    scene
+        .sandtrail(&["export", "--to", &format!("otlp={url}")])
+        .succeed();
     assert!(accepted.lock().unwrap().contains("sandtrail.sandbox.start"));
 }
 
 fn headers_go_only_to_the_receiver_that_they_are_for(scene: &Scene) {
-    let [(usual, of_usual), (other, of_other), (own, of_own)] = [(); 3].map(|()| receiver(|_, _| "200 OK"));
+    let [(usual, of_usual), (other, of_other), (own, of_own)] =
+        [(); 3].map(|()| receiver(|_, _| "200 OK"));
     scene.write("headers", "x-key=own\n");
-    let exports = ["--export", &format!("otlp={other}"), "--export", &format!("otlp={own},secret_file=headers")];
-    let variables = [("OTEL_EXPORTER_OTLP_ENDPOINT", &*usual), ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=usual")];
+    let exports = [
+        "--export",
+        &format!("otlp={other}"),
+        "--export",
+        &format!("otlp={own},secret_file=headers"),
+    ];
+    let variables = [
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", &*usual),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=usual"),
+    ];
     scene.run(&exports, "true").envs(variables).succeed();
     let key = |accepted: Arc<Mutex<String>>| {
         ["usual", "own"].map(|key| accepted.lock().unwrap().contains(&format!("x-key: {key}")))
     };
-    assert_eq!([of_usual, of_other, of_own].map(key), [[true, false], [false, false], [false, true]]);
+    assert_eq!(
+        [of_usual, of_other, of_own].map(key),
+        [[true, false], [false, false], [false, true]]
+    );
 }
 
 fn the_daemon_sends_its_metrics_when_it_stops(scene: &Scene) {
     let (url, accepted) = receiver(|_, _| "200 OK");
-    scene.daemon(&["--cgroup", "boxes/*", "--export", &format!("otlp={url},signals=metrics")]).stop();
+    scene
+        .daemon(&[
+            "--cgroup",
+            "boxes/*",
+            "--export",
+            &format!("otlp={url},signals=metrics"),
+        ])
+        .stop();
     assert!(accepted.lock().unwrap().contains("sandtrail.sandboxes"));
 }
 
@@ -200,5 +328,8 @@ fn what_a_removed_export_has_not_had_is_told(scene: &Scene) {
     scene.await_state("owed", "stopped");
     daemon.stop();
     let said = scene.daemon(&["--cgroup", "boxes/*"]).log();
-    assert!(said.contains("no longer configured has not had all of 1 trail,"), "{said}");
+    assert!(
+        said.contains("no longer configured has not had all of 1 trail,"),
+        "{said}"
+    );
 }

@@ -12,14 +12,33 @@ tests! {
 }
 
 fn shell(scene: &Scene, script: &str) -> String {
-    stdout(&scene.command(["sh", "-ec", script]).env("DIST", given("E2E_DIST")).succeed())
+    stdout(
+        &scene
+            .command(["sh", "-ec", script])
+            .env("DIST", given("E2E_DIST"))
+            .succeed(),
+    )
 }
 
 /// A call writes a start-up file, and the installed binary must say which.
 fn do_the_main_job(scene: &Scene, binary: &str) {
     let call = r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#;
-    scene.write("agent", &format!("echo '{call}' | {binary} mcp -- sh -c 'read line; touch .bashrc'"));
-    scene.command([binary, "run", "--require-kernel", "--fail-on", "medium", "--", "sh", "agent"]).exit_with(3);
+    scene.write(
+        "agent",
+        &format!("echo '{call}' | {binary} mcp -- sh -c 'read line; touch .bashrc'"),
+    );
+    scene
+        .command([
+            binary,
+            "run",
+            "--require-kernel",
+            "--fail-on",
+            "medium",
+            "--",
+            "sh",
+            "agent",
+        ])
+        .exit_with(3);
     assert!(shell(scene, &format!("{binary} why .bashrc")).contains("mcp-1 edit"));
     assert!(shell(scene, &format!("{binary} report")).contains("persistence-write"));
 }
@@ -37,23 +56,52 @@ fn the_tarball_records(scene: &Scene) {
 
 fn the_package_installs_records_and_is_removed(scene: &Scene) {
     let dpkg = "dpkg --root=$PWD/root --log=/dev/null --force-script-chrootless";
-    shell(scene, &format!("mkdir -p root/var/lib/dpkg; {dpkg} --install $DIST/*.deb"));
+    shell(
+        scene,
+        &format!("mkdir -p root/var/lib/dpkg; {dpkg} --install $DIST/*.deb"),
+    );
     let binary = scene.path("root/usr/bin/sandtrail");
     do_the_main_job(scene, &binary);
     assert!(
-        scene.command([&binary, "--config", "root/etc/sandtrail/config.toml", "sandboxes"]).succeed().stderr.is_empty()
+        scene
+            .command([
+                &binary,
+                "--config",
+                "root/etc/sandtrail/config.toml",
+                "sandboxes"
+            ])
+            .succeed()
+            .stderr
+            .is_empty()
     );
     assert!(
-        scene.read("root/usr/lib/systemd/system/sandtrail.service").contains("ExecStart=/usr/bin/sandtrail daemon")
+        scene
+            .read("root/usr/lib/systemd/system/sandtrail.service")
+            .contains("ExecStart=/usr/bin/sandtrail daemon")
     );
-    shell(scene, &format!("{dpkg} --remove sandtrail; test ! -e {binary}; test -e root/etc/sandtrail/config.toml"));
+    shell(
+        scene,
+        &format!(
+            "{dpkg} --remove sandtrail; test ! -e {binary}; test -e root/etc/sandtrail/config.toml"
+        ),
+    );
 }
 
 fn the_image_records_with_the_daemonsets_privileges(scene: &Scene) {
     let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("deploy");
     let manifest = std::fs::read_to_string(deploy.join("daemonset.yaml")).unwrap();
-    let capabilities = manifest.split("add: [").nth(1).unwrap().split(']').next().unwrap().replace(' ', "");
-    shell(scene, "mkdir ../p ../data; printf '[engine]\\nlock_type = \"file\"\\n' > ../p/containers.conf");
+    let capabilities = manifest
+        .split("add: [")
+        .nth(1)
+        .unwrap()
+        .split(']')
+        .next()
+        .unwrap()
+        .replace(' ', "");
+    shell(
+        scene,
+        "mkdir ../p ../data; printf '[engine]\\nlock_type = \"file\"\\n' > ../p/containers.conf",
+    );
     let mut build = podman(scene);
     build
         .args(["build", "--quiet", "-t", "sandtrail", "-f"])
@@ -92,16 +140,30 @@ fn the_image_records_with_the_daemonsets_privileges(scene: &Scene) {
         "--data-dir=/data",
     ]);
     // The second glob fits its own container.
-    let mut daemon = run.args(["--cgroup=boxes/*", "--cgroup=libpod_parent/libpod-*"]).spawn().unwrap();
+    let mut daemon = run
+        .args(["--cgroup=boxes/*", "--cgroup=libpod_parent/libpod-*"])
+        .spawn()
+        .unwrap();
     eventually("the daemon", || {
         assert_eq!(daemon.try_wait().unwrap(), None);
-        scene.sandtrail(&["status"]).output().unwrap().status.success()
+        scene
+            .sandtrail(&["status"])
+            .output()
+            .unwrap()
+            .status
+            .success()
     });
     scene.boxed("pod", "echo > made").succeed();
     scene.remove_box("pod");
     let trail = scene.finished("pod");
-    assert_eq!(text(&trail.events[0], "coverage"), r#"{"mode":"kernel","missing":[]}"#);
+    assert_eq!(
+        text(&trail.events[0], "coverage"),
+        r#"{"mode":"kernel","missing":[]}"#
+    );
     assert!(trail.files() == ["open made write created"] && scene.names() == ["pod"]);
-    crate::harness::signal(scene.json(&["status"])[0]["pid"].as_i64().unwrap(), libc::SIGTERM);
+    crate::harness::signal(
+        scene.json(&["status"])[0]["pid"].as_i64().unwrap(),
+        libc::SIGTERM,
+    );
     assert!(daemon.wait().unwrap().success());
 }

@@ -66,5 +66,9 @@ fn main() -> ExitCode {
         recipes::tests(),
         install::tests(),
     ];
-    libtest_mimic::run(&Arguments::from_args(), tests.into_iter().flatten().collect()).exit_code()
+    libtest_mimic::run(
+        &Arguments::from_args(),
+        tests.into_iter().flatten().collect(),
+    )
+    .exit_code()
 }

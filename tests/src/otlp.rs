@@ -26,22 +26,41 @@ pub fn session(scene: &Scene, options: &[&str]) -> (Command, Model) {
         bash("cat .aws/credentials; echo >> .bashrc; echo > .ssh/authorized_keys"),
     ]);
     let model = scene.model(&json!([first, turn(&[bash("cat a; true")])]));
-    [".aws", ".ssh"].iter().for_each(|folder| std::fs::create_dir_all(scene.work.join(folder)).unwrap());
+    [".aws", ".ssh"]
+        .iter()
+        .for_each(|folder| std::fs::create_dir_all(scene.work.join(folder)).unwrap());
     scene.write(".aws/credentials", "made up");
     let call = |id: u8, name: &str| {
         let meta = json!({"traceparent": format!("00-{CLIENTS_TRACE}-000000000000000{id}-01")});
         json!({"id": id, "method": "tools/call", "params": {"name": name, "arguments": {"command": "expr 1 + 2"}, "_meta": meta}})
     };
-    scene.write("requests", &format!("{}\n{}\n{{\"method\":\"tools/call\",\n", call(1, "add"), call(2, "rm")));
+    scene.write(
+        "requests",
+        &format!(
+            "{}\n{}\n{{\"method\":\"tools/call\",\n",
+            call(1, "add"),
+            call(2, "rm")
+        ),
+    );
     scene.write("server", &act::script(mcp::server));
     let (agent, address) = (program("plain_agent.py"), http::free_address());
     let tap = |options: &str, lines: &str| {
         format!("sed -n {lines}p requests | $SANDTRAIL mcp --name sums {options} -- sh server")
     };
-    let script =
-        format!("python3 {} http://{address}; {}; {}; true", agent.display(), tap("--deny rm", "1,2"), tap("", "3"));
-    let mut run = scene.run(&[&["--listen", &address, "--upstream", &model.url], options].concat(), &script);
-    run.env("FIRST_TRACE", format!("00-{AGENTS_TRACE}-b7ad6b7169203331-01"));
+    let script = format!(
+        "python3 {} http://{address}; {}; {}; true",
+        agent.display(),
+        tap("--deny rm", "1,2"),
+        tap("", "3")
+    );
+    let mut run = scene.run(
+        &[&["--listen", &address, "--upstream", &model.url], options].concat(),
+        &script,
+    );
+    run.env(
+        "FIRST_TRACE",
+        format!("00-{AGENTS_TRACE}-b7ad6b7169203331-01"),
+    );
     (run, model)
 }
 
@@ -56,65 +75,153 @@ fn three_signals_arrive_over_grpc(scene: &Scene) {
 }
 
 fn three_signals_arrive(scene: &Scene, rotel: &Rotel, url: &str, protocol: &str) {
-    let ((mut run, _model), settings) =
-        (session(scene, &[]), [("ENDPOINT", url), ("PROTOCOL", protocol), ("COMPRESSION", "gzip")]);
-    let said = stderr(&run.envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value))).succeed());
-    assert!(said.matches("sending events").count() == 1 && !said.contains("cannot send"), "{said}");
+    let ((mut run, _model), settings) = (
+        session(scene, &[]),
+        [
+            ("ENDPOINT", url),
+            ("PROTOCOL", protocol),
+            ("COMPRESSION", "gzip"),
+        ],
+    );
+    let said = stderr(
+        &run.envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value)))
+            .succeed(),
+    );
+    assert!(
+        said.matches("sending events").count() == 1 && !said.contains("cannot send"),
+        "{said}"
+    );
     let records = rotel.records(scene.json(&["events"]).len());
-    eventually("the last span", || rotel.printed().contains("tools/call rm"));
+    eventually("the last span", || {
+        rotel.printed().contains("tools/call rm")
+    });
     let spans = rotel.items("Span");
 
-    let parent =
-        |span: &Item| spans.iter().find(|it| (&it["Trace ID"], &it["ID"]) == (&span["Trace ID"], &span["Parent ID"]));
-    let find = |key: &str, value: &str| {
-        spans.iter().find(|span| span.get(key).is_some_and(|its| its.contains(value))).unwrap()
+    let parent = |span: &Item| {
+        spans
+            .iter()
+            .find(|it| (&it["Trace ID"], &it["ID"]) == (&span["Trace ID"], &span["Parent ID"]))
     };
-    let chain =
-        |span| Vec::from_iter(std::iter::successors(Some(span), |it: &&Item| parent(it)).map(|it| &*it["Name"]));
+    let find = |key: &str, value: &str| {
+        spans
+            .iter()
+            .find(|span| span.get(key).is_some_and(|its| its.contains(value)))
+            .unwrap()
+    };
+    let chain = |span| {
+        Vec::from_iter(
+            std::iter::successors(Some(span), |it: &&Item| parent(it)).map(|it| &*it["Name"]),
+        )
+    };
     let failed = find("process.exit.code", "2");
     assert!(
-        chain(failed).ends_with(&["execute_tool bash", "chat m"]) && failed["Trace ID"] == AGENTS_TRACE,
+        chain(failed).ends_with(&["execute_tool bash", "chat m"])
+            && failed["Trace ID"] == AGENTS_TRACE,
         "{spans:#?}"
     );
-    assert_ne!(find("gen_ai.tool.call.arguments", "cat a;")["Trace ID"], AGENTS_TRACE);
+    assert_ne!(
+        find("gen_ai.tool.call.arguments", "cat a;")["Trace ID"],
+        AGENTS_TRACE
+    );
     assert!(find("Name", "chat m").contains_key("gen_ai.usage.input_tokens"));
 
     let (add, sum) = (find("Name", "tools/call add"), find("Name", "expr"));
-    let fields = ["Trace ID", "Parent ID", "mcp.method.name", "gen_ai.tool.name"].map(|name| &*add[name]);
-    assert_eq!(fields, [CLIENTS_TRACE, "0000000000000001", "tools/call", "add"]);
-    assert_eq!((chain(sum).pop(), &*find("Name", "tools/call rm")["error.type"]), (Some("tools/call add"), "denied"));
+    let fields = [
+        "Trace ID",
+        "Parent ID",
+        "mcp.method.name",
+        "gen_ai.tool.name",
+    ]
+    .map(|name| &*add[name]);
+    assert_eq!(
+        fields,
+        [CLIENTS_TRACE, "0000000000000001", "tools/call", "add"]
+    );
+    assert_eq!(
+        (
+            chain(sum).pop(),
+            &*find("Name", "tools/call rm")["error.type"]
+        ),
+        (Some("tools/call add"), "denied")
+    );
 
-    let of_calls: Vec<_> = records.iter().filter(|record| record.contains_key("gen_ai.tool.call.id")).collect();
+    let of_calls: Vec<_> = records
+        .iter()
+        .filter(|record| record.contains_key("gen_ai.tool.call.id"))
+        .collect();
     assert!(of_calls.len() > 20);
     for record in of_calls {
         let span = find("ID", &record["Span ID"]);
-        assert!(["Trace ID", "gen_ai.tool.call.id"].iter().all(|name| span[*name] == record[*name]), "{record:?}");
+        assert!(
+            ["Trace ID", "gen_ai.tool.call.id"]
+                .iter()
+                .all(|name| span[*name] == record[*name]),
+            "{record:?}"
+        );
     }
-    let metrics = ["sandtrail.events", "sandtrail.calls", "gen_ai.client.token.usage", "sandtrail.exporter.lag"];
-    eventually("the metrics", || metrics.iter().all(|name| rotel.printed().contains(name)));
+    let metrics = [
+        "sandtrail.events",
+        "sandtrail.calls",
+        "gen_ai.client.token.usage",
+        "sandtrail.exporter.lag",
+    ];
+    eventually("the metrics", || {
+        metrics.iter().all(|name| rotel.printed().contains(name))
+    });
 
     // Sent again from the stored trail, each span is the same.
     let again = Rotel::start(scene);
-    scene.sandtrail(&["export", "--to", &format!("otlp={},signals=traces", again.url)]).succeed();
+    scene
+        .sandtrail(&[
+            "export",
+            "--to",
+            &format!("otlp={},signals=traces", again.url),
+        ])
+        .succeed();
     let ids = |spans: &[Item]| {
-        Vec::from_iter(spans.iter().map(|span| ["Trace ID", "ID", "Name"].map(|it| span.get(it).cloned())))
+        Vec::from_iter(
+            spans
+                .iter()
+                .map(|span| ["Trace ID", "ID", "Name"].map(|it| span.get(it).cloned())),
+        )
     };
-    eventually("the same spans", || ids(&again.items("Span")) == ids(&spans));
+    eventually("the same spans", || {
+        ids(&again.items("Span")) == ids(&spans)
+    });
 }
 
 fn a_store_of_logs_alone_is_no_failure(scene: &Scene) {
     let url = http::serve(|request, client| {
-        let status = if request.head.contains("/v1/logs") { "204 No Content" } else { "404 Not Found" };
+        let status = if request.head.contains("/v1/logs") {
+            "204 No Content"
+        } else {
+            "404 Not Found"
+        };
         write!(client, "HTTP/1.1 {status}\r\ncontent-length: 0\r\n\r\n").unwrap();
     });
     let (mut run, _model) = session(scene, &[]);
     run.succeed();
-    let said = stderr(&scene.sandtrail(&["export", "--to", &format!("otlp={url}")]).succeed());
+    let said = stderr(
+        &scene
+            .sandtrail(&["export", "--to", &format!("otlp={url}")])
+            .succeed(),
+    );
     assert_eq!(said.matches("takes no traces").count(), 1, "{said}");
-    scene.sandtrail(&["export", "--to", &format!("otlp={url},signals=traces")]).exit_with(1);
+    scene
+        .sandtrail(&["export", "--to", &format!("otlp={url},signals=traces")])
+        .exit_with(1);
 
-    let nowhere =
-        http::serve(|_, client| write!(client, "HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n").unwrap());
-    let said = stderr(&scene.sandtrail(&["export", "--to", &format!("otlp={nowhere}")]).exit_with(1));
+    let nowhere = http::serve(|_, client| {
+        write!(
+            client,
+            "HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n"
+        )
+        .unwrap()
+    });
+    let said = stderr(
+        &scene
+            .sandtrail(&["export", "--to", &format!("otlp={nowhere}")])
+            .exit_with(1),
+    );
     assert!(!said.contains("left out"), "{said}");
 }

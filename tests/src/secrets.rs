@@ -21,9 +21,18 @@ const SETTINGS: [(&str, &str); 9] = [
     ("in a header", "-H \"Authorization: Bearer $T\""),
     ("next to non-ASCII text", "鍵$T。 é${T}é"),
     ("in base64", "$(printf %s $T | base64 -w0)"),
-    ("in base64, with other text", "$(printf 'bot:%s\\n' $T | base64 -w0)"),
-    ("split over two arguments", "$(echo $T | sed 's/.\\{12\\}/& /')"),
-    ("cut by the limit on an argv", "\"$(head -c 131044 /dev/zero | tr '\\0' ' ')\" $T"),
+    (
+        "in base64, with other text",
+        "$(printf 'bot:%s\\n' $T | base64 -w0)",
+    ),
+    (
+        "split over two arguments",
+        "$(echo $T | sed 's/.\\{12\\}/& /')",
+    ),
+    (
+        "cut by the limit on an argv",
+        "\"$(head -c 131044 /dev/zero | tr '\\0' ' ')\" $T",
+    ),
 ];
 const HARMLESS: [&str; 12] = [
     "3f2a9c1d5e7b8a6f4c0d2e1b9a8c7d6e5f4a3b2c",
@@ -43,28 +52,70 @@ const HARMLESS: [&str; 12] = [
 /// For each setting, how many tokens were caught; and the harmless words that were masked.
 fn score(scene: &Scene) -> (Vec<(&'static str, usize)>, Vec<&'static str>) {
     let recorded = |script: &str, token: &str| {
-        scene.run(&["--require-kernel"], script).env("T", token).succeed();
-        stdout(&scene.sandtrail(&["events", "--all", "--json", "--path", "*/bin/true"]).succeed())
+        scene
+            .run(&["--require-kernel"], script)
+            .env("T", token)
+            .succeed();
+        stdout(
+            &scene
+                .sandtrail(&["events", "--all", "--json", "--path", "*/bin/true"])
+                .succeed(),
+        )
     };
     let is_caught = |arguments: &str, token: &str| {
-        let given = stdout(&scene.command(["sh", "-c", &format!("echo {arguments}")]).env("T", token).succeed());
-        let secret = if arguments.contains("base64") { given.trim() } else { token };
+        let given = stdout(
+            &scene
+                .command(["sh", "-c", &format!("echo {arguments}")])
+                .env("T", token)
+                .succeed(),
+        );
+        let secret = if arguments.contains("base64") {
+            given.trim()
+        } else {
+            token
+        };
         let stored = recorded(&format!("/bin/true {arguments}"), token);
-        stored.contains("[redacted]") && (0..=secret.len() - 8).all(|at| !stored.contains(&secret[at..at + 8]))
+        stored.contains("[redacted]")
+            && (0..=secret.len() - 8).all(|at| !stored.contains(&secret[at..at + 8]))
     };
-    let caught =
-        SETTINGS.map(|(name, arguments)| (name, TOKENS.iter().filter(|it| is_caught(arguments, &it.concat())).count()));
+    let caught = SETTINGS.map(|(name, arguments)| {
+        (
+            name,
+            TOKENS
+                .iter()
+                .filter(|it| is_caught(arguments, &it.concat()))
+                .count(),
+        )
+    });
     let stored = recorded(&format!("/bin/true {}", HARMLESS.join(" ")), "");
-    (caught.into(), HARMLESS.into_iter().filter(|word| !stored.contains(&format!("\"{word}\""))).collect())
+    (
+        caught.into(),
+        HARMLESS
+            .into_iter()
+            .filter(|word| !stored.contains(&format!("\"{word}\"")))
+            .collect(),
+    )
 }
 
 fn every_secret_is_caught_and_nothing_else(scene: &Scene) {
-    assert_eq!(score(scene), (SETTINGS.map(|(name, _)| (name, TOKENS.len())).into(), Vec::new()));
+    assert_eq!(
+        score(scene),
+        (
+            SETTINGS.map(|(name, _)| (name, TOKENS.len())).into(),
+            Vec::new()
+        )
+    );
 }
 
 pub fn scorecard(scene: &Scene) {
     let (caught, wrongly_masked) = score(scene);
     println!("\ntokens in a recorded argv");
-    caught.iter().for_each(|(name, count)| println!("  {name:<30} {count} of {} caught", TOKENS.len()));
-    println!("  {} of {} harmless words masked {wrongly_masked:?}", wrongly_masked.len(), HARMLESS.len());
+    caught
+        .iter()
+        .for_each(|(name, count)| println!("  {name:<30} {count} of {} caught", TOKENS.len()));
+    println!(
+        "  {} of {} harmless words masked {wrongly_masked:?}",
+        wrongly_masked.len(),
+        HARMLESS.len()
+    );
 }

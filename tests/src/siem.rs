@@ -31,7 +31,11 @@ fn receiver(scene: &Scene) -> Listener {
 }
 
 fn received(scene: &Scene) -> Vec<Value> {
-    scene.read("received").lines().filter_map(|line| line.parse().ok()).collect()
+    scene
+        .read("received")
+        .lines()
+        .filter_map(|line| line.parse().ok())
+        .collect()
 }
 
 fn numbers(events: &[Value], field: &str) -> BTreeSet<String> {
@@ -50,13 +54,18 @@ pub fn make_certificate(scene: &Scene) {
 
 /// It keeps only the messages whose header it has read as RFC 5424.
 fn rsyslog(scene: &Scene, address: &str, is_tls: bool) -> Child {
-    let ([certificate, key, received], (_, port)) =
-        (["own.pem", "own.key", "received"].map(|name| scene.path(name)), address.split_once(':').unwrap());
+    let ([certificate, key, received], (_, port)) = (
+        ["own.pem", "own.key", "received"].map(|name| scene.path(name)),
+        address.split_once(':').unwrap(),
+    );
     let files = format!(
         r#"global(defaultNetstreamDriverCAFile="{certificate}" defaultNetstreamDriverCertFile="{certificate}" defaultNetstreamDriverKeyFile="{key}")"#
     );
     let (files, driver) = if is_tls {
-        (&*files, r#"streamDriver.name="ossl" streamDriver.mode="1" streamDriver.authMode="anon""#)
+        (
+            &*files,
+            r#"streamDriver.name="ossl" streamDriver.mode="1" streamDriver.authMode="anon""#,
+        )
     } else {
         ("", "")
     };
@@ -66,7 +75,15 @@ fn rsyslog(scene: &Scene, address: &str, is_tls: bool) -> Child {
         if $protocol-version == "1" and $app-name == "sandtrail" then action(type="omfile" file="{received}" template="bare")"#
     );
     scene.write("rsyslog.conf", &config);
-    let server = scene.command(["rsyslogd", "-n", "-iNONE", "-f", &scene.path("rsyslog.conf")]).start();
+    let server = scene
+        .command([
+            "rsyslogd",
+            "-n",
+            "-iNONE",
+            "-f",
+            &scene.path("rsyslog.conf"),
+        ])
+        .start();
     eventually("rsyslog to listen", || TcpStream::connect(address).is_ok());
     server
 }
@@ -86,41 +103,92 @@ fn every_ocsf_event_is_valid(scene: &Scene) {
     let mut model = scene.model(&json!([turn(&[("bash", json!({"command": command}))])]));
     let upstream = std::mem::replace(&mut model.url, "http://127.0.0.1:9298".into());
     scene
-        .run_agent(&["--listen", "9298", "--upstream", &upstream, "--export", "ocsf=received"], "plain", &model)
+        .run_agent(
+            &[
+                "--listen",
+                "9298",
+                "--upstream",
+                &upstream,
+                "--export",
+                "ocsf=received",
+            ],
+            "plain",
+            &model,
+        )
         .succeed();
     assert!(has_all(scene));
     peer(scene).args(["validate", "received"]).succeed();
     let events = received(scene);
-    assert_eq!(Vec::from_iter(numbers(&events, "class_uid")), ["0", "1001", "1007", "2004", "4001", "4003", "6003"]);
-    let finding = events.iter().find(|event| event["finding_info"]["title"] == "credential-read").unwrap();
-    let evidence =
-        ["file.name", "actor.user.name", "api.request.uid"].map(|field| text(&finding["evidences"][0], field));
+    assert_eq!(
+        Vec::from_iter(numbers(&events, "class_uid")),
+        ["0", "1001", "1007", "2004", "4001", "4003", "6003"]
+    );
+    let finding = events
+        .iter()
+        .find(|event| event["finding_info"]["title"] == "credential-read")
+        .unwrap();
+    let evidence = ["file.name", "actor.user.name", "api.request.uid"]
+        .map(|field| text(&finding["evidences"][0], field));
     assert_eq!(evidence, [".netrc", "root", "call_mock0x0x0"]);
-    let rename = events.iter().find(|event| event["type_uid"] == 100_105).unwrap();
-    let fields = ["file_result.name", "metadata.correlation_uid", "unmapped.sandtrail.cause.certainty"];
-    assert_eq!(fields.map(|field| text(rename, field)), ["b", "call_mock0x0x0", "exact"]);
-    let failures = stdout(&scene.sandtrail(&["export", "--to", "ocsf=-,types=net+dns,severity=low"]).succeed());
+    let rename = events
+        .iter()
+        .find(|event| event["type_uid"] == 100_105)
+        .unwrap();
+    let fields = [
+        "file_result.name",
+        "metadata.correlation_uid",
+        "unmapped.sandtrail.cause.certainty",
+    ];
+    assert_eq!(
+        fields.map(|field| text(rename, field)),
+        ["b", "call_mock0x0x0", "exact"]
+    );
+    let failures = stdout(
+        &scene
+            .sandtrail(&["export", "--to", "ocsf=-,types=net+dns,severity=low"])
+            .succeed(),
+    );
     assert!(
-        failures.contains("absent") && failures.lines().all(|line| line.contains(r#""severity_id":2"#)),
+        failures.contains("absent")
+            && failures
+                .lines()
+                .all(|line| line.contains(r#""severity_id":2"#)),
         "{failures}"
     );
 }
 
 fn webhooks_verify_and_their_secret_stays_out_of_the_sandbox(scene: &Scene) {
     let (receiver, dead) = (receiver(scene), format!("syslog=tcp://{}", free_address()));
-    let mut run =
-        scene.run(&["--export", &dead, "--export", &format!("webhook={}/Zq1path", receiver.url)], "env > seen");
+    let mut run = scene.run(
+        &[
+            "--export",
+            &dead,
+            "--export",
+            &format!("webhook={}/Zq1path", receiver.url),
+        ],
+        "env > seen",
+    );
     let said = stderr(&run.env("SANDTRAIL_WEBHOOK_SECRET", SECRET).succeed());
-    assert!(said.contains("--resume --to syslog=") && !said.contains("Zq1path"), "{said}");
+    assert!(
+        said.contains("--resume --to syslog=") && !said.contains("Zq1path"),
+        "{said}"
+    );
     assert!(has_all(scene) && !scene.read("seen").contains(SECRET));
 }
 
 fn a_wrong_token_holds_the_cursor_and_a_bad_event_costs_only_itself(scene: &Scene) {
     let receiver = receiver(scene);
-    scene.run(&[], "echo > a; echo > poi''son; echo > b").succeed();
+    scene
+        .run(&[], "echo > a; echo > poi''son; echo > b")
+        .succeed();
     let export = |token: &str| {
         scene.write("token", &format!("{token}\r\n"));
-        scene.sandtrail(&["export", "--resume", "--to", &format!("hec={},secret_file=token", receiver.url)])
+        scene.sandtrail(&[
+            "export",
+            "--resume",
+            "--to",
+            &format!("hec={},secret_file=token", receiver.url),
+        ])
     };
     assert!(stderr(&export("wrong").exit_with(1)).contains("403") && received(scene).is_empty());
     assert!(stderr(&export(SECRET).exit_with(1)).contains("rejected 1 events"));
@@ -139,36 +207,67 @@ fn otlp_goes_over_mutual_tls_with_gzip(scene: &Scene) {
         ("COMPRESSION", "gzip"),
     ];
     let mut export = scene.sandtrail(&["export", "--to", &format!("otlp={}", receiver.url)]);
-    export.envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value))).succeed();
+    export
+        .envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value)))
+        .succeed();
     assert_eq!(received(scene), [json!({"has_start": true})]);
 }
 
 fn rsyslog_gets_whole_messages_over_tcp_and_tls(scene: &Scene) {
     make_certificate(scene);
-    scene.run(&[], r#"/bin/echo "$(seq 9000)" "$(printf '\n9 <0>1 é')" $(seq 3000) > out"#).succeed();
+    scene
+        .run(
+            &[],
+            r#"/bin/echo "$(seq 9000)" "$(printf '\n9 <0>1 é')" $(seq 3000) > out"#,
+        )
+        .succeed();
     for scheme in ["tcp", "tls"] {
         let address = free_address();
         let server = rsyslog(scene, &address, scheme == "tls");
-        scene.sandtrail(&["export", "--to", &format!("syslog={scheme}://{address},ca_file=own.pem")]).succeed();
+        scene
+            .sandtrail(&[
+                "export",
+                "--to",
+                &format!("syslog={scheme}://{address},ca_file=own.pem"),
+            ])
+            .succeed();
         eventually("every event", || has_all(scene));
         end(server);
-        assert_eq!(scene.read("received").lines().count(), scene.json(&["events"]).len());
+        assert_eq!(
+            scene.read("received").lines().count(),
+            scene.json(&["events"]).len()
+        );
         scene.write("received", "");
     }
 }
 
 fn nothing_is_missing_after_an_outage_and_a_kill(scene: &Scene) {
     let address = free_address();
-    let options = ["--cgroup", "boxes/*", "--export", &format!("syslog=tcp://{address}")];
+    let options = [
+        "--cgroup",
+        "boxes/*",
+        "--export",
+        &format!("syslog=tcp://{address}"),
+    ];
     let (server, mut daemon) = (rsyslog(scene, &address, false), scene.daemon(&options));
     scene.boxed("dune", "echo > a").succeed();
-    eventually("the first events", || has_all(scene) && received(scene).len() > 3);
+    eventually("the first events", || {
+        has_all(scene) && received(scene).len() > 3
+    });
     end(server);
     scene.boxed("dune", "echo > b").succeed();
-    eventually("the complaint", || stdout(&scene.sandtrail(&["status"]).output().unwrap()).contains("refused"));
-    daemon.process.kill().and_then(|()| daemon.process.wait()).unwrap();
+    eventually("the complaint", || {
+        stdout(&scene.sandtrail(&["status"]).output().unwrap()).contains("refused")
+    });
+    daemon
+        .process
+        .kill()
+        .and_then(|()| daemon.process.wait())
+        .unwrap();
     let (server, _daemon) = (rsyslog(scene, &address, false), scene.daemon(&options));
-    eventually("the rest", || has_all(scene) && scene.read("received").contains(&scene.path("b")));
+    eventually("the rest", || {
+        has_all(scene) && scene.read("received").contains(&scene.path("b"))
+    });
     end(server);
 }
 
@@ -181,9 +280,14 @@ fn a_wrong_target_is_named_before_the_command_starts(scene: &Scene) {
         ("hec=http://127.0.0.1:1", "set SANDTRAIL_HEC_TOKEN"),
     ];
     for (target, complaint) in cases {
-        let output = scene.run(&["--export", target], "echo > ran").output().unwrap();
+        let output = scene
+            .run(&["--export", target], "echo > ran")
+            .output()
+            .unwrap();
         assert!(
-            !output.status.success() && stderr(&output).contains(complaint) && scene.read("ran").is_empty(),
+            !output.status.success()
+                && stderr(&output).contains(complaint)
+                && scene.read("ran").is_empty(),
             "{output:?}"
         );
     }

@@ -14,12 +14,29 @@ pub struct Terminal<'a>(&'a Scene);
 impl<'a> Terminal<'a> {
     pub fn open(scene: &'a Scene) -> Terminal<'a> {
         let terminal = Terminal(scene);
-        terminal.tmux(&["-f", "/dev/null", "new-session", "-d", "-x", "130", "-y", "60", "bash", "--norc"]);
+        terminal.tmux(&[
+            "-f",
+            "/dev/null",
+            "new-session",
+            "-d",
+            "-x",
+            "130",
+            "-y",
+            "60",
+            "bash",
+            "--norc",
+        ]);
         terminal
     }
 
     fn tmux(&self, arguments: &[&str]) -> String {
-        stdout(&self.0.command(["tmux", "-u", "-S", "tmux.sock"]).args(arguments).succeed())
+        stdout(
+            &self
+                .0
+                .command(["tmux", "-u", "-S", "tmux.sock"])
+                .args(arguments)
+                .succeed(),
+        )
     }
 
     pub fn enter(&self, line: &str) {
@@ -32,7 +49,9 @@ impl<'a> Terminal<'a> {
 
     #[track_caller]
     pub fn await_text(&self, text: &str) {
-        eventually(text, || self.tmux(&["capture-pane", "-p", "-J"]).contains(text));
+        eventually(text, || {
+            self.tmux(&["capture-pane", "-p", "-J"]).contains(text)
+        });
     }
 }
 
@@ -68,17 +87,28 @@ fn a_job_stops_continues_and_is_interrupted(scene: &Scene) {
 }
 
 fn lines_are_coloured_and_fit_the_terminal(scene: &Scene) {
-    scene.run(&[], &format!("/bin/true {}", "long ".repeat(100))).succeed();
+    scene
+        .run(&[], &format!("/bin/true {}", "long ".repeat(100)))
+        .succeed();
     let terminal = Terminal::open(scene);
     let green = |environment: &str| {
-        terminal
-            .enter(&format!("clear; {environment} $SANDTRAIL events --type process.exec; echo end=$?{environment}"));
+        terminal.enter(&format!(
+            "clear; {environment} $SANDTRAIL events --type process.exec; echo end=$?{environment}"
+        ));
         terminal.await_text(&format!("end=0{environment}"));
         let screen = terminal.tmux(&["capture-pane", "-p"]);
         let (events, hint) = screen.split_once("sandtrail: that is 2 of ").unwrap();
-        assert_eq!(events.lines().map(|line| line.ends_with('…')).collect::<Vec<_>>(), [true; 2]);
+        assert_eq!(
+            events
+                .lines()
+                .map(|line| line.ends_with('…'))
+                .collect::<Vec<_>>(),
+            [true; 2]
+        );
         assert!(hint.contains("--all adds the routine ones"), "{screen}");
-        terminal.tmux(&["capture-pane", "-p", "-e"]).contains("\x1b[32mexec")
+        terminal
+            .tmux(&["capture-pane", "-p", "-e"])
+            .contains("\x1b[32mexec")
     };
     assert!(green("") && !green("NO_COLOR=1"));
 }
@@ -93,10 +123,14 @@ fn top_goes_from_a_sandbox_to_its_call_and_its_finding(scene: &Scene) {
             &serde_json::json!(["echo > .bashrc; until [ -e end ]; do sleep 0.1; done #\x1b[2J"]),
         )
         .start();
-    ["1 running", "1 open call", "1 medium", r"done #\x1b[2J"].into_iter().for_each(|text| terminal.await_text(text));
+    ["1 running", "1 open call", "1 medium", r"done #\x1b[2J"]
+        .into_iter()
+        .for_each(|text| terminal.await_text(text));
     let row = &scene.json(&["top"])[0];
     assert!(
-        row["findings"]["medium"] == 1 && row["open_calls"][0]["call"] == "mcp-1" && row["events_per_second"] != 0,
+        row["findings"]["medium"] == 1
+            && row["open_calls"][0]["call"] == "mcp-1"
+            && row["events_per_second"] != 0,
         "{row}"
     );
     let steps = [
@@ -106,8 +140,11 @@ fn top_goes_from_a_sandbox_to_its_call_and_its_finding(scene: &Scene) {
         ("Tab", "persistence-write"),
         ("Enter", "evidence"),
     ];
-    for (key, text) in steps.into_iter().chain([("Left", "tab next list"), ("Tab", "exec sleep 0.1"), ("q", "ended 0")])
-    {
+    for (key, text) in steps.into_iter().chain([
+        ("Left", "tab next list"),
+        ("Tab", "exec sleep 0.1"),
+        ("q", "ended 0"),
+    ]) {
         terminal.press(key);
         terminal.await_text(text);
     }
@@ -122,5 +159,7 @@ fn top_ends_with_its_terminal(scene: &Scene) {
     terminal.await_text("listed");
     terminal.tmux(&["kill-server"]);
     let stat = format!("/proc/{}/stat", scene.read("pid").trim());
-    eventually("its end", || std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z")));
+    eventually("its end", || {
+        std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z"))
+    });
 }

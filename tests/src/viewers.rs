@@ -19,23 +19,51 @@ tests! {
 fn every_query_of_the_dashboards_parses_and_finds_data(scene: &Scene) {
     let (rotel, address) = (Rotel::start(scene), free_address());
     let mut victoria = scene.command([given("E2E_VICTORIA")]);
-    victoria.args([&format!("-httpListenAddr={address}"), "-opentelemetry.usePrometheusNaming"]);
-    victoria.args(["-storageDataPath=../victoria", "-search.latencyOffset=0s", "-search.disableCache"]);
+    victoria.args([
+        &format!("-httpListenAddr={address}"),
+        "-opentelemetry.usePrometheusNaming",
+    ]);
+    victoria.args([
+        "-storageDataPath=../victoria",
+        "-search.latencyOffset=0s",
+        "-search.disableCache",
+    ]);
     let mut victoria = victoria.stderr(Stdio::null()).spawn().unwrap();
-    eventually("VictoriaMetrics to listen", || TcpStream::connect(&address).is_ok());
+    eventually("VictoriaMetrics to listen", || {
+        TcpStream::connect(&address).is_ok()
+    });
 
     let url = format!("http://{address}");
-    let (mut run, _model) = crate::otlp::session(scene, &["--export", &format!("syslog=tcp://{}", free_address())]);
-    run.env("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", format!("{url}/opentelemetry/v1/metrics"));
-    run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url).env("OTEL_METRIC_EXPORT_INTERVAL", "200").succeed();
+    let (mut run, _model) = crate::otlp::session(
+        scene,
+        &["--export", &format!("syslog=tcp://{}", free_address())],
+    );
+    run.env(
+        "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT",
+        format!("{url}/opentelemetry/v1/metrics"),
+    );
+    run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url)
+        .env("OTEL_METRIC_EXPORT_INTERVAL", "200")
+        .succeed();
 
     let names = |sorts: [&str; 2]| {
-        BTreeSet::from_iter(sorts.iter().flat_map(|sort| rotel.items(sort)).flat_map(|item| item.into_keys()))
+        BTreeSet::from_iter(
+            sorts
+                .iter()
+                .flat_map(|sort| rotel.items(sort))
+                .flat_map(|item| item.into_keys()),
+        )
     };
     let emitted = json!({"logs": names(["ResourceLog", "LogRecord"]), "spans": names(["ResourceSpans", "Span"])});
     scene.write("emitted.json", &emitted.to_string());
-    let mut check = scene.command([given("E2E_NODE"), program("dashboards.mjs"), given("E2E_GRAMMARS")]);
-    check.arg(Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("dashboards")).args(["emitted.json", &url]);
+    let mut check = scene.command([
+        given("E2E_NODE"),
+        program("dashboards.mjs"),
+        given("E2E_GRAMMARS"),
+    ]);
+    check
+        .arg(Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("dashboards"))
+        .args(["emitted.json", &url]);
     // New samples take a few seconds to become searchable.
     let attempt = |_| {
         let mut flush = Connection::to(&url);
@@ -53,8 +81,14 @@ fn every_query_of_the_dashboards_parses_and_finds_data(scene: &Scene) {
 /// Writes the newest sandbox's report, and says what `report.mjs` saw of it.
 pub fn open_report(scene: &Scene, word: Option<&str>) -> Value {
     scene.sandtrail(&["report", "-o", "report.html"]).succeed();
-    let mut browse = scene.command([given("E2E_NODE"), program("report.mjs"), given("E2E_BROWSER_DRIVER")]);
-    stdout(&browse.arg(scene.path("report.html")).args(word).succeed()).parse().unwrap()
+    let mut browse = scene.command([
+        given("E2E_NODE"),
+        program("report.mjs"),
+        given("E2E_BROWSER_DRIVER"),
+    ]);
+    stdout(&browse.arg(scene.path("report.html")).args(word).succeed())
+        .parse()
+        .unwrap()
 }
 
 fn the_report_works_by_keyboard_and_the_sandboxs_text_stays_text(scene: &Scene) {
@@ -66,7 +100,12 @@ fn the_report_works_by_keyboard_and_the_sandboxs_text_stays_text(scene: &Scene) 
     crate::findings::planted::record(scene, &["--name", "<style>*{display:none}"], &steps);
     let mut seen = open_report(scene, Some("needle"));
     let opened = seen["opened"].take().to_string();
-    assert!(["└", "sort", "created"].iter().all(|part| opened.contains(part)), "{opened}");
+    assert!(
+        ["└", "sort", "created"]
+            .iter()
+            .all(|part| opened.contains(part)),
+        "{opened}"
+    );
     let expected = json!({
         "complaints": [], "requests": 1, "milliseconds": seen["milliseconds"], "answers": ["2 files", "1 address", "2 findings"],
         "foreign": 0, "rows": [4, 1, 4], "opened": null, "hasTwoThemes": true, "overflows": false,

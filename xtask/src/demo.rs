@@ -17,7 +17,13 @@ pub fn demo(shell: &Shell) -> Result<ExitCode> {
     let python = tools::python(shell, tools::MCP)?.join("bin/python");
     let project = tempfile::Builder::new().prefix("demo-").tempdir()?;
     let client = workspace::root().join("xtask/demo/client.py");
-    let command = [python.into(), client.into(), sandtrail.clone().into(), project.path().into(), serve_http()?.into()];
+    let command = [
+        python.into(),
+        client.into(),
+        sandtrail.clone().into(),
+        project.path().into(),
+        serve_http()?.into(),
+    ];
     record(&sandtrail, "demo", &command)
 }
 

@@ -16,8 +16,14 @@ const COMPLETIONS: [(&str, &str); 3] = [
 ];
 /// Installing starts no recording, and an upgrade restarts one that is running.
 const SCRIPTS: [(&str, &str); 3] = [
-    ("postinst", "systemctl daemon-reload; systemctl try-restart sandtrail"),
-    ("prerm", "[ \"$1\" != remove ] || systemctl disable --now sandtrail"),
+    (
+        "postinst",
+        "systemctl daemon-reload; systemctl try-restart sandtrail",
+    ),
+    (
+        "prerm",
+        "[ \"$1\" != remove ] || systemctl disable --now sandtrail",
+    ),
     ("postrm", "systemctl daemon-reload"),
 ];
 
@@ -27,13 +33,24 @@ pub fn folder() -> PathBuf {
 
 pub fn make(shell: &Shell) -> Result<()> {
     probes::check()?;
-    let (folder, binary) = (folder(), if OS == "linux" { build_static(shell)? } else { workspace::build(shell)? });
+    let (folder, binary) = (
+        folder(),
+        if OS == "linux" {
+            build_static(shell)?
+        } else {
+            workspace::build(shell)?
+        },
+    );
     shell.remove_path(&folder)?;
     let tree = folder.join("tree");
     lay_out(shell, &binary, &tree)?;
     let tarball = folder.join(format!("sandtrail-{VERSION}-{ARCH}-{OS}.tar.gz"));
     // Unpacked by root, it must not hand /usr/local to whoever built it.
-    let as_root: &[&str] = if OS == "linux" { &["--owner=0", "--group=0"] } else { &["--uid=0", "--gid=0"] };
+    let as_root: &[&str] = if OS == "linux" {
+        &["--owner=0", "--group=0"]
+    } else {
+        &["--uid=0", "--gid=0"]
+    };
     cmd!(shell, "tar -czf {tarball} {as_root...} -C {tree} bin share").run()?;
     if OS == "linux" {
         package(shell, &tree, &folder)?;
@@ -43,9 +60,14 @@ pub fn make(shell: &Shell) -> Result<()> {
 
 /// Against musl, since a static glibc still loads libraries to look up users and hosts.
 fn build_static(shell: &Shell) -> Result<PathBuf> {
-    let (target, folder) = (format!("{ARCH}-unknown-linux-musl"), workspace::target().join("static"));
-    let ([compiler, archiver], name) =
-        (zig::toolchain(shell, &folder, &format!("{ARCH}-linux-musl"))?, target.replace('-', "_"));
+    let (target, folder) = (
+        format!("{ARCH}-unknown-linux-musl"),
+        workspace::target().join("static"),
+    );
+    let ([compiler, archiver], name) = (
+        zig::toolchain(shell, &folder, &format!("{ARCH}-linux-musl"))?,
+        target.replace('-', "_"),
+    );
     // The standard library is built from the source that the probes need anyway, so no other download must be had.
     cmd!(shell, "cargo build --release --locked -Zbuild-std --target {target} --target-dir {folder}")
         .env("RUSTC_BOOTSTRAP", "1")
@@ -64,12 +86,17 @@ fn build_static(shell: &Shell) -> Result<PathBuf> {
 /// As it is to lie under `/usr` or `/usr/local`.
 fn lay_out(shell: &Shell, binary: &Path, tree: &Path) -> Result<()> {
     shell.copy_file(binary, shell.create_dir(tree.join("bin"))?)?;
-    let (pages, documents) =
-        (shell.create_dir(tree.join("share/man/man1"))?, shell.create_dir(tree.join("share/doc/sandtrail"))?);
+    let (pages, documents) = (
+        shell.create_dir(tree.join("share/man/man1"))?,
+        shell.create_dir(tree.join("share/doc/sandtrail"))?,
+    );
     cmd!(shell, "{binary} man {pages}").run()?;
     cmd!(shell, "gzip -9nr {pages}").run()?;
     for (name, path) in COMPLETIONS {
-        shell.write_file(tree.join("share").join(path), cmd!(shell, "{binary} completions {name}").read()?)?;
+        shell.write_file(
+            tree.join("share").join(path),
+            cmd!(shell, "{binary} completions {name}").read()?,
+        )?;
     }
     cmd!(shell, "cp -R README.md CONTRIBUTING.md LICENSE-APACHE LICENSE-MIT dashboards deploy docs {documents}")
         .run()?;
@@ -81,12 +108,23 @@ fn package(shell: &Shell, tree: &Path, folder: &Path) -> Result<()> {
     tools::require(&[("dpkg-deb", "dpkg")])?;
     let root = shell.create_dir(folder.join("deb"))?;
     cmd!(shell, "cp -R {tree} {root}/usr").run()?;
-    let unit = shell.read_file("deploy/sandtrail.service")?.replace("/usr/local/bin/", "/usr/bin/");
+    let unit = shell
+        .read_file("deploy/sandtrail.service")?
+        .replace("/usr/local/bin/", "/usr/bin/");
     shell.write_file(root.join("usr/lib/systemd/system/sandtrail.service"), unit)?;
-    shell.write_file(root.join("usr/share/doc/sandtrail/copyright"), shell.read_file("LICENSE-MIT")?)?;
-    shell.write_file(root.join("etc/sandtrail/config.toml"), shell.read_file("deploy/config.toml")?)?;
+    shell.write_file(
+        root.join("usr/share/doc/sandtrail/copyright"),
+        shell.read_file("LICENSE-MIT")?,
+    )?;
+    shell.write_file(
+        root.join("etc/sandtrail/config.toml"),
+        shell.read_file("deploy/config.toml")?,
+    )?;
 
-    let (control, architecture) = (root.join("DEBIAN"), if ARCH == "aarch64" { "arm64" } else { "amd64" });
+    let (control, architecture) = (
+        root.join("DEBIAN"),
+        if ARCH == "aarch64" { "arm64" } else { "amd64" },
+    );
     let facts = format!(
         "Package: sandtrail\nVersion: {VERSION}\nArchitecture: {architecture}\nSection: admin\nPriority: optional\n\
          Maintainer: The sandtrail project\nRecommends: ca-certificates, sudo\n\
@@ -97,11 +135,16 @@ fn package(shell: &Shell, tree: &Path, folder: &Path) -> Result<()> {
     shell.write_file(control.join("conffiles"), "/etc/sandtrail/config.toml\n")?;
     cmd!(shell, "chmod -R u=rwX,go=rX {root}").run()?;
     for (name, commands) in SCRIPTS {
-        let script =
-            format!("#!/bin/sh\nif [ -z \"$DPKG_ROOT\" ] && [ -d /run/systemd/system ]; then {commands}; fi\nexit 0\n");
+        let script = format!(
+            "#!/bin/sh\nif [ -z \"$DPKG_ROOT\" ] && [ -d /run/systemd/system ]; then {commands}; fi\nexit 0\n"
+        );
         shell.write_file(control.join(name), script)?;
         cmd!(shell, "chmod 755 {control}/{name}").run()?;
     }
-    cmd!(shell, "dpkg-deb --root-owner-group -Zxz --build {root} {folder}").run()?;
+    cmd!(
+        shell,
+        "dpkg-deb --root-owner-group -Zxz --build {root} {folder}"
+    )
+    .run()?;
     Ok(shell.remove_path(root)?)
 }

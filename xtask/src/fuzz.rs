@@ -11,9 +11,17 @@ pub fn run(shell: &Shell, wanted: Option<&str>, seconds: u32) -> Result<()> {
         cmd!(shell, "cargo install --locked cargo-fuzz").run()?;
     }
     shell.copy_file("Cargo.lock", "fuzz/Cargo.lock")?;
-    let (target, seconds, mut failed) = (workspace::target().join("fuzz"), seconds.to_string(), Vec::new());
+    let (target, seconds, mut failed) = (
+        workspace::target().join("fuzz"),
+        seconds.to_string(),
+        Vec::new(),
+    );
     for kept in shell.read_dir("fuzz/inputs")? {
-        let parser = kept.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let parser = kept
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
         if wanted.is_none_or(|wanted| wanted == parser) {
             let corpus = shell.create_dir(target.join("corpus").join(&parser))?;
             // The parsers have no unsafe code for a sanitizer to check.
@@ -21,15 +29,28 @@ pub fn run(shell: &Shell, wanted: Option<&str>, seconds: u32) -> Result<()> {
                 shell,
                 "cargo fuzz run --sanitizer none --codegen-units 16 --target-dir {target} parse {corpus} {kept}"
             );
-            let limits = [format!("-max_total_time={seconds}"), format!("-artifact_prefix={}/", kept.display())];
+            let limits = [
+                format!("-max_total_time={seconds}"),
+                format!("-artifact_prefix={}/", kept.display()),
+            ];
             let outcome = fuzz
-                .args(["--", "-timeout=10", "-max_len=8192", "-verbosity=0", "-print_final_stats=1"])
+                .args([
+                    "--",
+                    "-timeout=10",
+                    "-max_len=8192",
+                    "-verbosity=0",
+                    "-print_final_stats=1",
+                ])
                 .args(limits)
                 .env("PARSER", &parser)
                 .run();
             failed.extend(outcome.is_err().then_some(parser));
         }
     }
-    ensure!(failed.is_empty(), "faults were found in {}", failed.join(", "));
+    ensure!(
+        failed.is_empty(),
+        "faults were found in {}",
+        failed.join(", ")
+    );
     Ok(())
 }

@@ -21,7 +21,10 @@ use clap::Parser;
 use xshell::Shell;
 
 #[derive(Parser)]
-#[command(bin_name = "cargo xtask", about = "Builds, loads, tests and measures sandtrail")]
+#[command(
+    bin_name = "cargo xtask",
+    about = "Builds, loads, tests and measures sandtrail"
+)]
 enum Task {
     /// Build target/release/sandtrail, and first the probes if their source has changed
     Build,
@@ -92,17 +95,28 @@ fn main() -> Result<ExitCode> {
             return Err(load.arg("load").exec().into());
         }
         Task::Demo => return demo::demo(&shell),
-        Task::Run { command } => return demo::record(&workspace::build(&shell)?, "xtask-run", &command),
-        Task::Test { heavy: false, filter } => test::ordinary(&shell, filter.as_deref())?,
-        Task::Test { heavy: true, filter } => test::heavy(&shell, filter.as_deref())?,
+        Task::Run { command } => {
+            return demo::record(&workspace::build(&shell)?, "xtask-run", &command);
+        }
+        Task::Test {
+            heavy: false,
+            filter,
+        } => test::ordinary(&shell, filter.as_deref())?,
+        Task::Test {
+            heavy: true,
+            filter,
+        } => test::heavy(&shell, filter.as_deref())?,
         Task::Vm { kernels, filter } => vm::run(&shell, &kernels, filter.as_deref())?,
         Task::Dist { test } => {
             dist::make(&shell)?;
-            test.then(|| test::end_to_end(&shell, &[test::INSTALL])).transpose()?;
+            test.then(|| test::end_to_end(&shell, &[test::INSTALL]))
+                .transpose()?;
         }
         Task::Fuzz { parser, seconds } => fuzz::run(&shell, parser.as_deref(), seconds)?,
         Task::Apple => apple::check(&shell)?,
-        Task::Bench { name } => test::end_to_end(&shell, &["benchmark", name.as_deref().unwrap_or_default()])?,
+        Task::Bench { name } => {
+            test::end_to_end(&shell, &["benchmark", name.as_deref().unwrap_or_default()])?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

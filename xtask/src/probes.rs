@@ -13,15 +13,22 @@ use crate::{toolchain, workspace};
 
 const OBJECT: &str = "agent/src/source/kernel/probes.o";
 const STAMP: &str = "agent-ebpf/probes.stamp";
-const SOURCES: [&str; 4] =
-    ["agent-ebpf/Cargo.toml", "agent-ebpf/Cargo.lock", "agent-ebpf/src", "agent-common/src/kernel"];
+const SOURCES: [&str; 4] = [
+    "agent-ebpf/Cargo.toml",
+    "agent-ebpf/Cargo.lock",
+    "agent-ebpf/src",
+    "agent-common/src/kernel",
+];
 
 /// Fails if the source has changed since the object was built. Needs no toolchain.
 pub fn check() -> Result<()> {
     let root = workspace::root();
     let stamp = fs::read_to_string(root.join(STAMP)).unwrap_or_default();
     let object = fs::read(root.join(OBJECT)).unwrap_or_default();
-    ensure!(stamp == stamp_for(&object)?, "{OBJECT} is stale: run `cargo xtask probes` and commit the result");
+    ensure!(
+        stamp == stamp_for(&object)?,
+        "{OBJECT} is stale: run `cargo xtask probes` and commit the result"
+    );
     Ok(())
 }
 
@@ -40,7 +47,9 @@ pub fn lint(shell: &Shell) -> Result<()> {
 
 fn compile(shell: &Shell) -> Result<Vec<u8>> {
     cargo(shell, "build", &[])?;
-    without_dwarf(&fs::read(workspace::target().join("probes/bpfel-unknown-none/release/probes"))?)
+    without_dwarf(&fs::read(
+        workspace::target().join("probes/bpfel-unknown-none/release/probes"),
+    )?)
 }
 
 fn cargo(shell: &Shell, action: &str, extra: &[&str]) -> Result<()> {
@@ -53,9 +62,20 @@ fn cargo(shell: &Shell, action: &str, extra: &[&str]) -> Result<()> {
         format!("-Clinker={}", linker.display()),
     ];
     // BTF names source files, and the object must not tell where it was built.
-    let mut places = vec![(workspace::root().to_owned(), "sandtrail"), (library.clone(), "rust")];
-    places.extend(registry_folders().into_iter().map(|folder| (folder, "crates")));
-    flags.extend(places.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));
+    let mut places = vec![
+        (workspace::root().to_owned(), "sandtrail"),
+        (library.clone(), "rust"),
+    ];
+    places.extend(
+        registry_folders()
+            .into_iter()
+            .map(|folder| (folder, "crates")),
+    );
+    flags.extend(
+        places
+            .iter()
+            .map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())),
+    );
 
     let target = workspace::target().join("probes");
     let _folder = shell.push_dir("agent-ebpf");
@@ -71,22 +91,32 @@ fn cargo(shell: &Shell, action: &str, extra: &[&str]) -> Result<()> {
 }
 
 fn registry_folders() -> Vec<PathBuf> {
-    let home = std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")));
+    let home = std::env::var_os("CARGO_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".cargo")));
     let registries = home.and_then(|home| fs::read_dir(home.join("registry/src")).ok());
-    registries.into_iter().flatten().flatten().map(|registry| registry.path()).collect()
+    registries
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|registry| registry.path())
+        .collect()
 }
 
 /// The linker needs DWARF to make BTF from, but the kernel needs only the BTF.
 fn without_dwarf(object: &[u8]) -> Result<Vec<u8>> {
     let mut elf = Builder::read(object).context("the linker's output is not ELF")?;
     for section in elf.sections.iter_mut() {
-        section.delete = section.name.starts_with(b".debug") || section.name.starts_with(b".rel.debug");
+        section.delete =
+            section.name.starts_with(b".debug") || section.name.starts_with(b".rel.debug");
     }
     // LLVM keeps section names among the other strings, and the writer wants a table for them alone.
     let names = elf.sections.add();
-    (names.name, names.sh_type, names.data) = (".shstrtab".into(), SHT_STRTAB, SectionData::SectionString);
+    (names.name, names.sh_type, names.data) =
+        (".shstrtab".into(), SHT_STRTAB, SectionData::SectionString);
     let mut stripped = Vec::new();
-    elf.write(&mut stripped).context("cannot write the probe object")?;
+    elf.write(&mut stripped)
+        .context("cannot write the probe object")?;
     Ok(stripped)
 }
 
@@ -95,15 +125,24 @@ fn stamp_for(object: &[u8]) -> Result<String> {
     for path in SOURCES {
         hash_tree(&mut source, Path::new(path))?;
     }
-    Ok(format!("source {:x}\nobject {:x}\n", source.finalize(), Sha256::digest(object)))
+    Ok(format!(
+        "source {:x}\nobject {:x}\n",
+        source.finalize(),
+        Sha256::digest(object)
+    ))
 }
 
 fn hash_tree(hash: &mut Sha256, relative: &Path) -> Result<()> {
     let path = workspace::root().join(relative);
     if path.is_dir() {
-        let mut names: Vec<_> = fs::read_dir(path)?.flatten().map(|entry| entry.file_name()).collect();
+        let mut names: Vec<_> = fs::read_dir(path)?
+            .flatten()
+            .map(|entry| entry.file_name())
+            .collect();
         names.sort();
-        return names.iter().try_for_each(|name| hash_tree(hash, &relative.join(name)));
+        return names
+            .iter()
+            .try_for_each(|name| hash_tree(hash, &relative.join(name)));
     }
     hash.update(relative.as_os_str().as_encoded_bytes());
     hash.update(fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?);

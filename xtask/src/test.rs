@@ -21,44 +21,81 @@ const WITH_HOOK: &[&str] = &["--features", "inference-hook"];
 pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         cmd!(shell, "cargo fmt --all --check").run()?;
-        cmd!(shell, "cargo fmt --manifest-path agent-ebpf/Cargo.toml --check").run()?;
+        cmd!(
+            shell,
+            "cargo fmt --manifest-path agent-ebpf/Cargo.toml --check"
+        )
+        .run()?;
         probes::check()?;
         lint(shell, &["--workspace"])?;
         lint(shell, &["--no-default-features"])?;
-        let without_probes = cmd!(shell, "cargo tree --locked --no-default-features --prefix none").read()?;
-        ensure!(!without_probes.lines().any(|line| line.starts_with("aya")), "--no-default-features pulls in aya");
+        let without_probes = cmd!(
+            shell,
+            "cargo tree --locked --no-default-features --prefix none"
+        )
+        .read()?;
+        ensure!(
+            !without_probes.lines().any(|line| line.starts_with("aya")),
+            "--no-default-features pulls in aya"
+        );
         check_hook_off(shell)?;
         unit_tests(shell)?;
     }
-    end_to_end(shell, &[&["--skip", AGENTS, "--skip", VIEWERS, "--skip", INSTALL], filter.as_slice()].concat())
+    end_to_end(
+        shell,
+        &[
+            &["--skip", AGENTS, "--skip", VIEWERS, "--skip", INSTALL],
+            filter.as_slice(),
+        ]
+        .concat(),
+    )
 }
 
 /// In the release profile, whose macros and C libraries the end-to-end tests need anyway.
 fn lint(shell: &Shell, selection: &[&str]) -> Result<()> {
-    Ok(cmd!(shell, "cargo clippy --release --locked {selection...} --all-targets -- -D warnings").run()?)
+    Ok(cmd!(
+        shell,
+        "cargo clippy --release --locked {selection...} --all-targets -- -D warnings"
+    )
+    .run()?)
 }
 
 /// Our own crates are built as for debugging, over the release's dependencies, so that those are compiled only once.
 fn unit_tests(shell: &Shell) -> Result<()> {
     let mut command = cmd!(shell, "cargo test --release --locked");
     for package in ["sandtrail", "sandtrail-common"] {
-        let settings = ["opt-level=0", "debug-assertions=true", "overflow-checks=true"];
-        command = command
-            .args(["--package", package])
-            .args(settings.map(|setting| format!("--config=profile.release.package.{package}.{setting}")));
+        let settings = [
+            "opt-level=0",
+            "debug-assertions=true",
+            "overflow-checks=true",
+        ];
+        command =
+            command
+                .args(["--package", package])
+                .args(settings.map(|setting| {
+                    format!("--config=profile.release.package.{package}.{setting}")
+                }));
     }
     Ok(command.run()?)
 }
 
 /// Without its feature, the inference hook must bring no dependency, and leave no code in a proxy that calls it.
 fn check_hook_off(shell: &Shell) -> Result<()> {
-    let crates =
-        cmd!(shell, "cargo tree --locked --package sandtrail-common --edges normal,build --prefix none").read()?;
-    ensure!(crates.lines().count() == 1, "with no feature, sandtrail-common depends on more:\n{crates}");
+    let crates = cmd!(
+        shell,
+        "cargo tree --locked --package sandtrail-common --edges normal,build --prefix none"
+    )
+    .read()?;
+    ensure!(
+        crates.lines().count() == 1,
+        "with no feature, sandtrail-common depends on more:\n{crates}"
+    );
     lint(shell, &["--package", "sandtrail-common"])?;
     let has_hook = |features: &[&str]| -> Result<bool> {
         let program = std::fs::read(build_example(shell, features)?)?;
-        Ok(program.windows("sandtrail_common".len()).any(|symbol| symbol == b"sandtrail_common"))
+        Ok(program
+            .windows("sandtrail_common".len())
+            .any(|symbol| symbol == b"sandtrail_common"))
     };
     ensure!(
         !has_hook(&[])? && has_hook(WITH_HOOK)?,
@@ -82,13 +119,17 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
         })?;
     }
     match filter {
-        Some(filter) if filter.starts_with(AGENTS) || filter.starts_with(VIEWERS) => end_to_end(shell, &[filter]),
+        Some(filter) if filter.starts_with(AGENTS) || filter.starts_with(VIEWERS) => {
+            end_to_end(shell, &[filter])
+        }
         Some(_) => vm::run(shell, &[], filter),
         None => {
             end_to_end(shell, &[AGENTS])?;
             end_to_end(shell, &[VIEWERS])?;
             // Each guest takes up to eight minutes, and arm64 a build besides. The host stands for the newest kernel.
-            println!("left out, and run by `cargo xtask vm`: arm64, and on 6.12 all but the loading of the probes");
+            println!(
+                "left out, and run by `cargo xtask vm`: arm64, and on 6.12 all but the loading of the probes"
+            );
             vm::run(shell, &[Kernel::Linux6_12], Some("every_probe_loads"))?;
             vm::run(shell, &[Kernel::Linux6_1], None)
         }
@@ -96,22 +137,32 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
 }
 
 /// pip and npm use one core and often wait, so they run beside a compiler.
-fn while_installing(install: fn(&Shell) -> Result<()>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+fn while_installing(
+    install: fn(&Shell) -> Result<()>,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     thread::scope(|scope| {
         let installing = scope.spawn(|| install(&Shell::new()?));
         work()?;
-        installing.join().map_err(|_| anyhow!("installing the tests' tools panicked"))?
+        installing
+            .join()
+            .map_err(|_| anyhow!("installing the tests' tools panicked"))?
     })
 }
 
 fn install_for_heavy(shell: &Shell) -> Result<()> {
     tools::python(shell, tools::MINI)?;
-    [tools::AGENTS, tools::GRAMMARS, tools::BROWSER_DRIVER].iter().try_for_each(|set| tools::npm(shell, set).map(drop))
+    [tools::AGENTS, tools::GRAMMARS, tools::BROWSER_DRIVER]
+        .iter()
+        .try_for_each(|set| tools::npm(shell, set).map(drop))
 }
 
 fn check_licences_and_workflows(shell: &Shell) -> Result<()> {
     let Some(checkers) = tools::conda(shell, tools::CHECKERS)? else {
-        ensure!(env::var_os("CI").is_none(), "cargo-deny and actionlint cannot be had without micromamba");
+        ensure!(
+            env::var_os("CI").is_none(),
+            "cargo-deny and actionlint cannot be had without micromamba"
+        );
         println!("SKIPPED: the checks of licences and workflows need micromamba");
         return Ok(());
     };
@@ -122,7 +173,11 @@ fn check_licences_and_workflows(shell: &Shell) -> Result<()> {
 /// Builds the release binary and `tests/`, and returns the folder that holds `sandtrail` and `e2e`.
 pub fn build_suite(shell: &Shell) -> Result<PathBuf> {
     workspace::build(shell)?;
-    cmd!(shell, "cargo build --release --locked --package sandtrail-tests").run()?;
+    cmd!(
+        shell,
+        "cargo build --release --locked --package sandtrail-tests"
+    )
+    .run()?;
     Ok(workspace::target().join("release"))
 }
 
@@ -151,44 +206,81 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
     ])?;
     let mut variables: Vec<(&str, OsString)> = vec![
         ("E2E_SANDTRAIL", programs.join("sandtrail").into()),
-        ("E2E_TOOLCHAIN", (cmd!(shell, "rustc --print sysroot").read()? + "/bin").into()),
+        (
+            "E2E_TOOLCHAIN",
+            (cmd!(shell, "rustc --print sysroot").read()? + "/bin").into(),
+        ),
         ("E2E_MCP", tools::python(shell, tools::MCP)?.into()),
-        ("E2E_EMBEDDED_PROXY", build_example(shell, WITH_HOOK)?.into()),
-        ("E2E_MODEL_CLIENTS", tools::python(shell, tools::MODEL_CLIENTS)?.into()),
+        (
+            "E2E_EMBEDDED_PROXY",
+            build_example(shell, WITH_HOOK)?.into(),
+        ),
+        (
+            "E2E_MODEL_CLIENTS",
+            tools::python(shell, tools::MODEL_CLIENTS)?.into(),
+        ),
         ("E2E_SIEM", tools::python(shell, tools::SIEM)?.into()),
         ("E2E_ROTEL", tools::python(shell, tools::ROTEL)?.into()),
-        ("E2E_JSON_SCHEMA", tools::python(shell, tools::JSON_SCHEMA)?.into()),
+        (
+            "E2E_JSON_SCHEMA",
+            tools::python(shell, tools::JSON_SCHEMA)?.into(),
+        ),
     ];
-    if arguments.first().is_some_and(|first| first.starts_with(AGENTS))
-        || matches!(arguments, ["benchmark", "" | "attribution" | "findings" | "recordings"])
+    if arguments
+        .first()
+        .is_some_and(|first| first.starts_with(AGENTS))
+        || matches!(
+            arguments,
+            ["benchmark", "" | "attribution" | "findings" | "recordings"]
+        )
     {
         variables.push(("E2E_MINI", tools::python(shell, tools::MINI)?.into()));
         variables.push(("E2E_AGENTS", tools::npm(shell, tools::AGENTS)?.into()));
         // The conformance suite needs Node.js 22.
-        let node =
-            tools::conda(shell, &["nodejs=22"])?.map(|root| root.join("bin/node")).or(workspace::find_program("node"));
+        let node = tools::conda(shell, &["nodejs=22"])?
+            .map(|root| root.join("bin/node"))
+            .or(workspace::find_program("node"));
         variables.extend(node.map(|node| ("E2E_NODE", node.into())));
     }
-    if arguments.first().is_some_and(|first| first.starts_with(VIEWERS))
+    if arguments
+        .first()
+        .is_some_and(|first| first.starts_with(VIEWERS))
         || matches!(arguments, ["benchmark", "" | "report"])
     {
         variables.push(("E2E_GRAMMARS", tools::npm(shell, tools::GRAMMARS)?.into()));
         variables.extend(workspace::find_program("node").map(|node| ("E2E_NODE", node.into())));
         tools::require(&[("chromium", "chromium")])?;
-        variables.push(("E2E_BROWSER_DRIVER", tools::npm(shell, tools::BROWSER_DRIVER)?.into()));
+        variables.push((
+            "E2E_BROWSER_DRIVER",
+            tools::npm(shell, tools::BROWSER_DRIVER)?.into(),
+        ));
         let victoria = vm::Archive::of_trixie(shell, "victoria-metrics")?;
-        variables.push(("E2E_VICTORIA", victoria.join("usr/bin/victoria-metrics").into()));
+        variables.push((
+            "E2E_VICTORIA",
+            victoria.join("usr/bin/victoria-metrics").into(),
+        ));
     }
     if arguments.first() == Some(&"benchmark") {
         tools::require(&[("bpftrace", "bpftrace")])?;
-        variables.push(("E2E_C_SOURCE", workspace::source_of(shell, "zstd-sys")?.join("zstd/lib").into()));
+        variables.push((
+            "E2E_C_SOURCE",
+            workspace::source_of(shell, "zstd-sys")?
+                .join("zstd/lib")
+                .into(),
+        ));
     }
     if arguments == [INSTALL] {
         tools::require(&[("man", "man-db")])?;
         variables.push(("E2E_DIST", dist::folder().into()));
     }
-    variables.extend(["CI", "SANDTRAIL_SAMPLES"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
-    let status = workspace::as_root(&programs.join("e2e"), &variables).args(arguments).status()?;
+    variables.extend(
+        ["CI", "SANDTRAIL_SAMPLES"]
+            .into_iter()
+            .filter_map(|name| Some((name, env::var_os(name)?))),
+    );
+    let status = workspace::as_root(&programs.join("e2e"), &variables)
+        .args(arguments)
+        .status()?;
     ensure!(status.success(), "the end-to-end tests failed");
     Ok(())
 }

@@ -33,8 +33,12 @@ pub const BROWSER_DRIVER: &[&str] = &["playwright-core@1.64.1"];
 pub const CHECKERS: &[&str] = &["actionlint=1.7.12", "cargo-deny=0.19.0"];
 pub const MINI: &[&str] = &["mini-swe-agent==2.4.6"];
 pub const MODEL_CLIENTS: &[&str] = &["anthropic==2.25.0", "openai==3.76.1"];
-pub const SIEM: &[&str] =
-    &["grpcio==1.86.1", "jsonschema==4.25.1", "ocsf-json-schema==1.2.0", "standardwebhooks==1.4.2"];
+pub const SIEM: &[&str] = &[
+    "grpcio==1.86.1",
+    "jsonschema==4.25.1",
+    "ocsf-json-schema==1.2.0",
+    "standardwebhooks==1.4.2",
+];
 pub const JSON_SCHEMA: &[&str] = &["jsonschema==4.25.1"];
 
 /// A Python environment that holds these packages. Returns its root.
@@ -42,11 +46,20 @@ pub fn python(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
     let environment = workspace::cache()?.join(packages.join("+").replace("==", "-"));
     let finished = environment.join("installed");
     if !finished.exists() {
-        if cmd!(shell, "python3 -c 'import ensurepip'").quiet().ignore_stderr().run().is_err() {
+        if cmd!(shell, "python3 -c 'import ensurepip'")
+            .quiet()
+            .ignore_stderr()
+            .run()
+            .is_err()
+        {
             install(&["python3", "python3-venv"])?;
         }
         cmd!(shell, "python3 -m venv --clear {environment}").run()?;
-        cmd!(shell, "{environment}/bin/pip install --quiet --disable-pip-version-check {packages...}").run()?;
+        cmd!(
+            shell,
+            "{environment}/bin/pip install --quiet --disable-pip-version-check {packages...}"
+        )
+        .run()?;
         shell.write_file(finished, "")?;
     }
     Ok(environment)
@@ -54,13 +67,24 @@ pub fn python(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
 
 /// The same for npm's packages.
 pub fn npm(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
-    let folder = workspace::cache()?.join(packages.join("+").replace(['/', '@'], "-").trim_start_matches('-'));
+    let folder = workspace::cache()?.join(
+        packages
+            .join("+")
+            .replace(['/', '@'], "-")
+            .trim_start_matches('-'),
+    );
     let finished = folder.join("installed");
     require(&[("npm", "npm")])?;
     if !finished.exists() {
         // An install script may start its program, which must not touch the user's own settings.
         let scratch = shell.create_dir(folder.join("scratch"))?;
-        let places = ["TMPDIR", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME"];
+        let places = [
+            "TMPDIR",
+            "XDG_CONFIG_HOME",
+            "XDG_DATA_HOME",
+            "XDG_CACHE_HOME",
+            "XDG_STATE_HOME",
+        ];
         cmd!(shell, "npm install --prefix {folder} --save-exact --no-audit --no-fund --loglevel=error {packages...}")
             .envs(places.map(|name| (name, &scratch)))
             .run()?;
@@ -74,7 +98,9 @@ pub fn conda(shell: &Shell, packages: &[&str]) -> Result<Option<PathBuf>> {
     let environment = workspace::cache()?.join(packages.join("+").replace('=', "-"));
     let finished = environment.join("installed");
     if !finished.exists() {
-        let Some(micromamba) = workspace::find_program("micromamba") else { return Ok(None) };
+        let Some(micromamba) = workspace::find_program("micromamba") else {
+            return Ok(None);
+        };
         cmd!(shell, "{micromamba} create --yes --quiet --prefix {environment} --channel conda-forge {packages...}")
             .run()?;
         shell.write_file(finished, "")?;
@@ -84,9 +110,12 @@ pub fn conda(shell: &Shell, packages: &[&str]) -> Result<Option<PathBuf>> {
 
 /// Installs the Debian package of each program that is missing. A file that is no program is named by its path.
 pub fn require(programs_and_packages: &[(&str, &str)]) -> Result<()> {
-    let is_present =
-        |program: &str| workspace::find_program(program).is_some() || Path::new("/usr/sbin").join(program).exists();
-    let missing = programs_and_packages.iter().filter(|(program, _)| !is_present(program));
+    let is_present = |program: &str| {
+        workspace::find_program(program).is_some() || Path::new("/usr/sbin").join(program).exists()
+    };
+    let missing = programs_and_packages
+        .iter()
+        .filter(|(program, _)| !is_present(program));
     install(&missing.map(|(_, package)| *package).collect::<Vec<_>>())
 }
 
@@ -98,11 +127,22 @@ fn install(packages: &[&str]) -> Result<()> {
     }
     let _alone = APT.lock();
     let names = packages.join(" ");
-    ensure!(workspace::find_program("apt-get").is_some(), "install what Debian calls {names}, then try again");
+    ensure!(
+        workspace::find_program("apt-get").is_some(),
+        "install what Debian calls {names}, then try again"
+    );
     eprintln!("installing {names}");
-    let apt = || workspace::as_root(Path::new("apt-get"), &[("DEBIAN_FRONTEND", "noninteractive".into())]);
+    let apt = || {
+        workspace::as_root(
+            Path::new("apt-get"),
+            &[("DEBIAN_FRONTEND", "noninteractive".into())],
+        )
+    };
     apt().args(["update", "-qq"]).status()?;
-    let installed = apt().args(["install", "-qq", "-y", "--no-install-recommends"]).args(packages).status()?;
+    let installed = apt()
+        .args(["install", "-qq", "-y", "--no-install-recommends"])
+        .args(packages)
+        .status()?;
     ensure!(installed.success(), "apt-get could not install {names}");
     Ok(())
 }

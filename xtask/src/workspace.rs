@@ -21,9 +21,14 @@ pub fn target() -> PathBuf {
 
 /// Where downloaded tools are kept, for all checkouts.
 pub fn cache() -> Result<PathBuf> {
-    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
-    let cache = base.context("there is no home folder to keep tools in; set XDG_CACHE_HOME")?.join("sandtrail-dev");
-    std::fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
+    let base = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")));
+    let cache = base
+        .context("there is no home folder to keep tools in; set XDG_CACHE_HOME")?
+        .join("sandtrail-dev");
+    std::fs::create_dir_all(&cache)
+        .with_context(|| format!("cannot create {}", cache.display()))?;
     Ok(cache)
 }
 
@@ -37,11 +42,16 @@ pub fn build(shell: &Shell) -> Result<PathBuf> {
 }
 
 pub fn find_program(name: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(|path| path.is_file())
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file())
 }
 
 pub fn is_root() -> bool {
-    Command::new("id").arg("-u").output().is_ok_and(|id| id.stdout == b"0\n")
+    Command::new("id")
+        .arg("-u")
+        .output()
+        .is_ok_and(|id| id.stdout == b"0\n")
 }
 
 /// A command that runs as root, through sudo if need be, with these variables set.
@@ -51,7 +61,11 @@ pub fn as_root(program: &Path, variables: &[(&str, OsString)]) -> Command {
         command.arg("env");
     }
     for (name, value) in variables {
-        command.arg([OsString::from(name), "=".into(), value.clone()].into_iter().collect::<OsString>());
+        command.arg(
+            [OsString::from(name), "=".into(), value.clone()]
+                .into_iter()
+                .collect::<OsString>(),
+        );
     }
     command.arg(program);
     command
@@ -59,9 +73,20 @@ pub fn as_root(program: &Path, variables: &[(&str, OsString)]) -> Command {
 
 /// The folder in which cargo has unpacked a dependency.
 pub fn source_of(shell: &Shell, name: &str) -> Result<PathBuf> {
-    let metadata = cmd!(shell, "cargo metadata --locked --format-version 1").quiet().read()?;
-    let folders = metadata.split('"').filter_map(|text| text.strip_suffix("/Cargo.toml")).map(Path::new);
-    let mut folders =
-        folders.filter(|folder| folder.file_name().is_some_and(|it| it.to_string_lossy().starts_with(name)));
-    folders.next().map(Path::to_owned).with_context(|| format!("{name} is no dependency"))
+    let metadata = cmd!(shell, "cargo metadata --locked --format-version 1")
+        .quiet()
+        .read()?;
+    let folders = metadata
+        .split('"')
+        .filter_map(|text| text.strip_suffix("/Cargo.toml"))
+        .map(Path::new);
+    let mut folders = folders.filter(|folder| {
+        folder
+            .file_name()
+            .is_some_and(|it| it.to_string_lossy().starts_with(name))
+    });
+    folders
+        .next()
+        .map(Path::to_owned)
+        .with_context(|| format!("{name} is no dependency"))
 }

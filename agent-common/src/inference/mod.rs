@@ -79,13 +79,23 @@ impl<'a> Request<'a> {
     /// no model API, the exchange does nothing.
     #[inline]
     pub fn new(path: &'a str) -> Self {
-        Request { path, host: None, encoding: None, sandbox: None, traceparent: None, connection: None }
+        Request {
+            path,
+            host: None,
+            encoding: None,
+            sandbox: None,
+            traceparent: None,
+            connection: None,
+        }
     }
 
     /// The server that it goes to.
     #[inline]
     pub fn host(self, host: &'a str) -> Self {
-        Request { host: Some(host), ..self }
+        Request {
+            host: Some(host),
+            ..self
+        }
     }
 
     /// Its `Content-Encoding`, if the body is given still encoded.
@@ -103,13 +113,19 @@ impl<'a> Request<'a> {
     /// Its `traceparent` header, so that exported spans continue the agent's trace.
     #[inline]
     pub fn traceparent(self, traceparent: Option<&'a str>) -> Self {
-        Request { traceparent, ..self }
+        Request {
+            traceparent,
+            ..self
+        }
     }
 
     /// The two ends of the client's connection, by which the daemon can tell its sandbox.
     #[inline]
     pub fn connection(self, client: SocketAddr, proxy: SocketAddr) -> Self {
-        Request { connection: Some((client, proxy)), ..self }
+        Request {
+            connection: Some((client, proxy)),
+            ..self
+        }
     }
 }
 
@@ -140,7 +156,9 @@ impl Hook {
         connect: impl FnMut() -> Option<std::os::unix::net::UnixStream> + Send + 'static,
         capture: crate::ingest::Capture,
     ) -> Hook {
-        Hook { queue: queue::Handle::start(Box::new(connect), capture) }
+        Hook {
+            queue: queue::Handle::start(Box::new(connect), capture),
+        }
     }
 
     #[inline]
@@ -182,7 +200,13 @@ impl Exchange {
     pub fn response(&mut self, status: u16, encoding: Option<&str>) {
         #[cfg(feature = "inference-hook")]
         self.note(wire::Kind::Response, || {
-            Box::new([&status.to_le_bytes(), encoding.unwrap_or_default().as_bytes()].concat())
+            Box::new(
+                [
+                    &status.to_le_bytes(),
+                    encoding.unwrap_or_default().as_bytes(),
+                ]
+                .concat(),
+            )
         });
     }
 
@@ -198,14 +222,18 @@ impl Exchange {
     #[inline]
     pub fn end(self) {
         #[cfg(feature = "inference-hook")]
-        self.open.into_iter().for_each(|open| open.close(wire::Kind::End));
+        self.open
+            .into_iter()
+            .for_each(|open| open.close(wire::Kind::End));
     }
 
     /// The server could not be reached, or broke off.
     #[inline]
     pub fn fail(self) {
         #[cfg(feature = "inference-hook")]
-        self.open.into_iter().for_each(|open| open.close(wire::Kind::Failed));
+        self.open
+            .into_iter()
+            .for_each(|open| open.close(wire::Kind::Failed));
     }
 
     #[cfg(feature = "inference-hook")]
@@ -217,5 +245,8 @@ impl Exchange {
 }
 
 #[cfg(not(feature = "inference-hook"))]
-const _: () =
-    assert!(size_of::<Hook>() == 0 && size_of::<Exchange>() == 0 && !core::mem::needs_drop::<(Hook, Exchange)>());
+const _: () = assert!(
+    size_of::<Hook>() == 0
+        && size_of::<Exchange>() == 0
+        && !core::mem::needs_drop::<(Hook, Exchange)>()
+);

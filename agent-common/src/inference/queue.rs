@@ -50,7 +50,9 @@ pub struct Open {
 }
 
 pub fn usual_socket() -> PathBuf {
-    std::env::var_os(SOCKET_VARIABLE).unwrap_or(DAEMON_SOCKET.into()).into()
+    std::env::var_os(SOCKET_VARIABLE)
+        .unwrap_or(DAEMON_SOCKET.into())
+        .into()
 }
 
 fn now() -> u64 {
@@ -63,22 +65,34 @@ fn now() -> u64 {
 
 impl Handle {
     pub fn to_path(socket: PathBuf) -> Handle {
-        Handle::start(Box::new(move || UnixStream::connect(&socket).ok()), Capture::Nothing)
+        Handle::start(
+            Box::new(move || UnixStream::connect(&socket).ok()),
+            Capture::Nothing,
+        )
     }
 
     pub fn start(connect: Connect, capture: Capture) -> Handle {
         let ((frames, queue), counts) = (mpsc::channel(), Arc::<Counts>::default());
-        let courier =
-            Courier { connect, capture, counts: counts.clone(), line: None, tried: None, open: HashSet::new() };
+        let courier = Courier {
+            connect,
+            capture,
+            counts: counts.clone(),
+            line: None,
+            tried: None,
+            open: HashSet::new(),
+        };
         // With no thread, every frame is refused, and so counted.
-        let _ = thread::Builder::new().name("sandtrail-hook".into()).spawn(move || courier.carry(&queue));
+        let _ = thread::Builder::new()
+            .name("sandtrail-hook".into())
+            .spawn(move || courier.carry(&queue));
         Handle { frames, counts }
     }
 
     pub fn open(&self, request: Request) -> Option<Open> {
         let (api, model) = Api::at(request.path)?;
         let [model, host, encoding, sandbox] =
-            [model, request.host, request.encoding, request.sandbox].map(|it| it.map(str::to_owned));
+            [model, request.host, request.encoding, request.sandbox]
+                .map(|it| it.map(str::to_owned));
         let opening = serde_json::to_vec(&Opening {
             api,
             model,
@@ -94,7 +108,11 @@ impl Handle {
             self.counts.drop_untold(1);
             return None;
         }
-        Some(Open { handle: self.clone(), key, ending: Kind::Cancelled })
+        Some(Open {
+            handle: self.clone(),
+            key,
+            ending: Kind::Cancelled,
+        })
     }
 
     pub fn dropped(&self) -> u64 {
@@ -115,7 +133,17 @@ impl Handle {
     fn send(&self, kind: Kind, key: u64, payload: Payload) -> bool {
         let len = (*payload).as_ref().len();
         self.counts.queued.fetch_add(len + FRAME_COST, Relaxed);
-        self.frames.send((Header { kind, key, time: now(), len: len as u32 }, payload)).is_ok()
+        self.frames
+            .send((
+                Header {
+                    kind,
+                    key,
+                    time: now(),
+                    len: len as u32,
+                },
+                payload,
+            ))
+            .is_ok()
     }
 }
 
@@ -158,25 +186,41 @@ impl Courier {
     fn carry(mut self, queue: &Receiver<(Header, Payload)>) {
         loop {
             let has_news = self.counts.untold.load(Relaxed) > 0;
-            let first = match queue.recv_timeout(if has_news { RETRY_PAUSE } else { Duration::from_secs(3600) }) {
+            let first = match queue.recv_timeout(if has_news {
+                RETRY_PAUSE
+            } else {
+                Duration::from_secs(3600)
+            }) {
                 Ok(frame) => Some(frame),
                 Err(RecvTimeoutError::Timeout) if has_news => None,
                 Err(RecvTimeoutError::Timeout) => continue,
                 Err(RecvTimeoutError::Disconnected) => return,
             };
-            let age =
-                first.as_ref().map_or(DELAY, |(header, _)| Duration::from_nanos(now().saturating_sub(header.time)));
+            let age = first.as_ref().map_or(DELAY, |(header, _)| {
+                Duration::from_nanos(now().saturating_sub(header.time))
+            });
             thread::sleep(DELAY.saturating_sub(age));
-            let frames: Vec<_> = first.into_iter().chain(queue.try_iter().take(1024)).collect();
+            let frames: Vec<_> = first
+                .into_iter()
+                .chain(queue.try_iter().take(1024))
+                .collect();
             // A line is found to be dead only by writing to it, and what starts in this batch can go down a new one.
             let is_sent = (0..2).any(|_| self.deliver(&frames).is_ok());
             if !is_sent {
-                self.counts
-                    .drop_untold(frames.iter().filter(|(header, _)| header.kind == Kind::Request).count() as u64);
+                self.counts.drop_untold(
+                    frames
+                        .iter()
+                        .filter(|(header, _)| header.kind == Kind::Request)
+                        .count() as u64,
+                );
             }
-            self.counts
-                .queued
-                .fetch_sub(frames.iter().map(|(header, _)| header.len as usize + FRAME_COST).sum(), Relaxed);
+            self.counts.queued.fetch_sub(
+                frames
+                    .iter()
+                    .map(|(header, _)| header.len as usize + FRAME_COST)
+                    .sum(),
+                Relaxed,
+            );
         }
     }
 
@@ -193,9 +237,22 @@ impl Courier {
         Ok(())
     }
 
-    fn write(&mut self, line: &mut BufWriter<UnixStream>, frames: &[(Header, Payload)], untold: u64) -> io::Result<()> {
+    fn write(
+        &mut self,
+        line: &mut BufWriter<UnixStream>,
+        frames: &[(Header, Payload)],
+        untold: u64,
+    ) -> io::Result<()> {
         if untold > 0 {
-            line.write_all(&Header { kind: Kind::Dropped, key: untold, time: now(), len: 0 }.to_bytes())?;
+            line.write_all(
+                &Header {
+                    kind: Kind::Dropped,
+                    key: untold,
+                    time: now(),
+                    len: 0,
+                }
+                .to_bytes(),
+            )?;
         }
         for (header, payload) in frames {
             let is_known = match header.kind {
@@ -204,7 +261,9 @@ impl Courier {
                 _ => self.open.remove(&header.key),
             };
             if is_known {
-                self.counts.dropped.fetch_add(u64::from(header.kind == Kind::Lost), Relaxed);
+                self.counts
+                    .dropped
+                    .fetch_add(u64::from(header.kind == Kind::Lost), Relaxed);
                 line.write_all(&header.to_bytes())?;
                 line.write_all((**payload).as_ref())?;
             }
@@ -213,10 +272,27 @@ impl Courier {
     }
 
     fn reconnect(&mut self) -> io::Result<BufWriter<UnixStream>> {
-        let is_due = self.tried.is_none_or(|tried| tried.elapsed() >= RETRY_PAUSE);
-        self.tried = if is_due { Some(Instant::now()) } else { self.tried };
-        let mut line = BufWriter::new(is_due.then(&mut self.connect).flatten().ok_or(io::ErrorKind::NotConnected)?);
-        serde_json::to_writer(&mut line, &Message::Inference { protocol: PROTOCOL, capture: self.capture })?;
+        let is_due = self
+            .tried
+            .is_none_or(|tried| tried.elapsed() >= RETRY_PAUSE);
+        self.tried = if is_due {
+            Some(Instant::now())
+        } else {
+            self.tried
+        };
+        let mut line = BufWriter::new(
+            is_due
+                .then(&mut self.connect)
+                .flatten()
+                .ok_or(io::ErrorKind::NotConnected)?,
+        );
+        serde_json::to_writer(
+            &mut line,
+            &Message::Inference {
+                protocol: PROTOCOL,
+                capture: self.capture,
+            },
+        )?;
         line.write_all(b"\n").map(|()| line)
     }
 }
@@ -232,9 +308,13 @@ mod tests {
         let (mut line, body) = (Some(line), Arc::<[u8]>::from(vec![0; 8 << 20]));
         let hook = Hook::through(move || line.take(), Capture::Nothing);
         for _ in 0..100 {
-            hook.request(Request::new("/v1/messages")).request_body(&body);
+            hook.request(Request::new("/v1/messages"))
+                .request_body(&body);
         }
-        assert!((QUEUED_MAX / 2..QUEUED_MAX + (1 << 20)).contains(&hook.queue.counts.queued.load(Relaxed)));
+        assert!(
+            (QUEUED_MAX / 2..QUEUED_MAX + (1 << 20))
+                .contains(&hook.queue.counts.queued.load(Relaxed))
+        );
     }
 
     #[test]

@@ -68,8 +68,12 @@ impl Api {
             // OpenAI's threads have messages too.
             ("messages", _) if !folder.contains("/threads/") => Some((Api::Messages, None)),
             ("chat" | "generate", _) if folder.ends_with("/api") => Some((Api::Ollama, None)),
-            (_, Some((model, "generateContent" | "streamGenerateContent"))) => Some((Api::Gemini, Some(model))),
-            (_, Some((model, "rawPredict" | "streamRawPredict"))) if folder.contains("/anthropic/") => {
+            (_, Some((model, "generateContent" | "streamGenerateContent"))) => {
+                Some((Api::Gemini, Some(model)))
+            }
+            (_, Some((model, "rawPredict" | "streamRawPredict")))
+                if folder.contains("/anthropic/") =>
+            {
                 Some((Api::Messages, Some(model)))
             }
             _ => None,
@@ -79,16 +83,39 @@ impl Api {
 
 impl Header {
     pub fn to_bytes(self) -> Vec<u8> {
-        [&[self.kind as u8][..], &self.key.to_le_bytes(), &self.time.to_le_bytes(), &self.len.to_le_bytes()].concat()
+        [
+            &[self.kind as u8][..],
+            &self.key.to_le_bytes(),
+            &self.time.to_le_bytes(),
+            &self.len.to_le_bytes(),
+        ]
+        .concat()
     }
 
     pub fn parse(bytes: &[u8; HEADER_LEN]) -> Option<Header> {
         use Kind::*;
-        let kind = *[Request, RequestBody, Response, Chunk, End, Failed, Cancelled, Lost, Dropped]
-            .get(usize::from(bytes[0]))?;
-        let (key, time) =
-            (u64::from_le_bytes(*bytes[1..].first_chunk()?), u64::from_le_bytes(*bytes[9..].first_chunk()?));
+        let kind = *[
+            Request,
+            RequestBody,
+            Response,
+            Chunk,
+            End,
+            Failed,
+            Cancelled,
+            Lost,
+            Dropped,
+        ]
+        .get(usize::from(bytes[0]))?;
+        let (key, time) = (
+            u64::from_le_bytes(*bytes[1..].first_chunk()?),
+            u64::from_le_bytes(*bytes[9..].first_chunk()?),
+        );
         let len = u32::from_le_bytes(*bytes.last_chunk()?);
-        (len as usize <= PAYLOAD_MAX).then_some(Header { kind, key, time, len })
+        (len as usize <= PAYLOAD_MAX).then_some(Header {
+            kind,
+            key,
+            time,
+            len,
+        })
     }
 }

@@ -100,5 +100,9 @@ pub struct Call {
 
 impl Call {
     pub const ABSENT: u16 = u16::MAX;
-    pub const IGNORED: Call = Call { op: 0, traits: 0, offsets: [Call::ABSENT; OPERANDS] };
+    pub const IGNORED: Call = Call {
+        op: 0,
+        traits: 0,
+        offsets: [Call::ABSENT; OPERANDS],
+    };
 }

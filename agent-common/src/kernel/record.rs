@@ -141,7 +141,9 @@ pub struct Act {
 }
 
 /// Identifies a process's root folder, so that the collector knows whether it shares it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
 #[repr(C)]
 pub struct Root {
     pub mount: u64,

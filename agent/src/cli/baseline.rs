@@ -22,7 +22,12 @@ pub struct Baseline {
 impl Baseline {
     pub fn execute(self, global: &Global) -> Result<()> {
         let mut learner = Learner::default();
-        for wanted in self.sandboxes.iter().map(|it| Some(&**it)).chain(self.sandboxes.is_empty().then_some(None)) {
+        for wanted in self
+            .sandboxes
+            .iter()
+            .map(|it| Some(&**it))
+            .chain(self.sandboxes.is_empty().then_some(None))
+        {
             let mut reader = global.catalog().find(wanted)?;
             let name = reader.about.sandbox.name.clone();
             ensure!(
@@ -31,13 +36,18 @@ impl Baseline {
             );
             let verdict = Verdict::stored(&mut reader)?;
             if verdict.reaches(Severity::Medium) {
-                log::warn!("{name} has findings ({}), and what they are about is learned too", verdict.tally());
+                log::warn!(
+                    "{name} has findings ({}), and what they are about is learned too",
+                    verdict.tally()
+                );
             }
             for doubt in &verdict.doubts {
                 log::warn!("not all that {name} does may be learned: {doubt}");
             }
             reader.with_routine = false;
-            reader.for_each(|entry| learner.see(&entry.event)).with_context(|| format!("cannot learn from {name}"))?;
+            reader
+                .for_each(|entry| learner.see(&entry.event))
+                .with_context(|| format!("cannot learn from {name}"))?;
             learner.end_trail();
         }
         let baseline = learner.finish()?;
@@ -55,7 +65,10 @@ impl Baseline {
                 (baseline.reads.len() + baseline.writes.len(), "path"),
             ];
             let [programs, hosts, paths] = sizes.map(|(len, noun)| count(len as u64, noun));
-            log::info!("wrote {programs}, {hosts} and {paths} to {}; review it before you rely on it", path.display());
+            log::info!(
+                "wrote {programs}, {hosts} and {paths} to {}; review it before you rely on it",
+                path.display()
+            );
         }
         Ok(())
     }

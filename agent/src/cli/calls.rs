@@ -22,7 +22,11 @@ impl Calls {
             Err(error) if self.call.is_none() => {
                 self.call = self.sandbox.take();
                 let has_it = |newest: &mut Reader| {
-                    let is_wanted = |call: &str| self.call.as_ref().is_some_and(|wanted| is_call(call, wanted));
+                    let is_wanted = |call: &str| {
+                        self.call
+                            .as_ref()
+                            .is_some_and(|wanted| is_call(call, wanted))
+                    };
                     newest.has_call(is_wanted) || newest.call_behind(is_wanted).is_some()
                 };
                 catalog.find(None).ok().take_if(has_it).ok_or(error)?
@@ -31,12 +35,17 @@ impl Calls {
         };
         let mut calls = gather(&mut reader)?;
         if reader.mode() == Some(Mode::Logs) && !calls.is_empty() {
-            log::info!("these are the calls as logs and taps tell of them; what they did was not observed");
+            log::info!(
+                "these are the calls as logs and taps tell of them; what they did was not observed"
+            );
         }
         let name = &reader.about.sandbox.name;
         if let Some(wanted) = &self.call {
             calls.retain(|call| call.is(wanted));
-            ensure!(!calls.is_empty(), "{name} has no call {wanted:?}; leave it out to list them all");
+            ensure!(
+                !calls.is_empty(),
+                "{name} has no call {wanted:?}; leave it out to list them all"
+            );
         } else if calls.is_empty() {
             log::info!(
                 "{name} has no tool calls; record them with `run --inference`, or have an MCP client start `sandtrail mcp -- SERVER`"
@@ -47,7 +56,11 @@ impl Calls {
                 printer.object(call)?;
             } else {
                 let space = (index > 0).then(String::new);
-                printer.lines(space.into_iter().chain(call.lines(printer.width(), self.call.is_some())))?;
+                printer.lines(
+                    space
+                        .into_iter()
+                        .chain(call.lines(printer.width(), self.call.is_some())),
+                )?;
             }
         }
         Ok(())

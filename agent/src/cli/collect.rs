@@ -24,7 +24,13 @@ impl Collect {
             return run::relaunch_detached(&name);
         }
         // It ends when its sandbox does. A signal meant for everything, as at shutdown, must not cut the trail short.
-        SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGXFSZ]).thread_block()?;
+        SigSet::from_iter([
+            Signal::SIGHUP,
+            Signal::SIGINT,
+            Signal::SIGTERM,
+            Signal::SIGXFSZ,
+        ])
+        .thread_block()?;
         let control = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
         let Some(Request::Prepare(plan)) = control::receive(&control) else {
             bail!("this command is for `sandtrail run` to start")
@@ -34,7 +40,11 @@ impl Collect {
         let (sender, lines) = mpsc::sync_channel(256);
         logging::to(move |line| drop(sender.try_send(line)), plan.verbose);
         let to_run = control.try_clone()?;
-        std::thread::spawn(move || lines.iter().try_for_each(|line| control::send(&to_run, &Reply::Log(line))));
+        std::thread::spawn(move || {
+            lines
+                .iter()
+                .try_for_each(|line| control::send(&to_run, &Reply::Log(line)))
+        });
         collector::serve(&control, &plan);
         Ok(())
     }

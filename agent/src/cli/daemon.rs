@@ -48,9 +48,15 @@ impl Daemon {
         let mut config = Config::load(global.config.as_deref())?;
         config.data_dir = global.data_dir.clone().or(config.data_dir);
         config.daemon.cgroups.extend(self.cgroups.clone());
-        config.daemon.runtime_sockets.extend(self.runtime_sockets.clone());
+        config
+            .daemon
+            .runtime_sockets
+            .extend(self.runtime_sockets.clone());
         config.daemon.labels.extend(self.labels.clone());
-        config.daemon.kubernetes_logs = self.kubernetes_logs.clone().or(config.daemon.kubernetes_logs);
+        config.daemon.kubernetes_logs = self
+            .kubernetes_logs
+            .clone()
+            .or(config.daemon.kubernetes_logs);
         config.daemon.logs.extend(self.logs.clone());
         config.daemon.exports.extend(self.exports.clone());
         config.daemon.baseline = self.baseline.clone().or(config.daemon.baseline);

@@ -24,10 +24,16 @@ pub struct Diff {
 impl Diff {
     pub fn execute(self, global: &Global) -> Result<u8> {
         let known = Known::new(&load_baseline(&self.baseline)?)?;
-        let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
+        let (mut reader, mut printer) = (
+            global.catalog().find(self.sandbox.as_deref())?,
+            global.printer(),
+        );
         let found = diff::gather(&mut reader, &known)?;
         if found.is_empty() {
-            log::info!("{} has nothing that the baseline has not", reader.about.sandbox.name);
+            log::info!(
+                "{} has nothing that the baseline has not",
+                reader.about.sandbox.name
+            );
             return Ok(fail_in_doubt(&doubts(&mut reader)?));
         }
         super::unless_closed(match global.json {

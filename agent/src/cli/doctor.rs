@@ -16,19 +16,38 @@ struct Check {
 
 pub fn execute(global: &Global) -> Result<()> {
     let needs = host::needs(std::process::id());
-    let is_possible = needs.iter().all(|need| need.is_privilege || need.lack.is_none());
-    let mut results: Vec<_> = needs.into_iter().map(|need| (need.name, need.lack)).collect();
+    let is_possible = needs
+        .iter()
+        .all(|need| need.is_privilege || need.lack.is_none());
+    let mut results: Vec<_> = needs
+        .into_iter()
+        .map(|need| (need.name, need.lack))
+        .collect();
     let mut has_kernel = results.iter().all(|(_, lack)| lack.is_none());
     let will_ask_sudo = !has_kernel && is_possible && !nix::unistd::geteuid().is_root();
     if has_kernel {
         let lacks = Kernel::rehearse().unwrap_or_else(|error| {
             has_kernel = false;
-            vec![host::no_kernel(format!("{error:#}"), Some("boot Linux 5.8 or later, with BPF allowed".into()))]
+            vec![host::no_kernel(
+                format!("{error:#}"),
+                Some("boot Linux 5.8 or later, with BPF allowed".into()),
+            )]
         });
         results.extend(lacks.is_empty().then_some(("every probe loads", None)));
-        results.extend(lacks.into_iter().map(|lack| ("every probe loads", Some(lack))));
+        results.extend(
+            lacks
+                .into_iter()
+                .map(|lack| ("every probe loads", Some(lack))),
+        );
     }
-    let checks: Vec<_> = results.into_iter().map(|(check, lack)| Check { check, ok: lack.is_none(), lack }).collect();
+    let checks: Vec<_> = results
+        .into_iter()
+        .map(|(check, lack)| Check {
+            check,
+            ok: lack.is_none(),
+            lack,
+        })
+        .collect();
 
     let mut printer = global.printer();
     if global.json {
@@ -50,14 +69,15 @@ pub fn execute(global: &Global) -> Result<()> {
     }
     let verdict = match (has_kernel, checks.iter().all(|check| check.ok)) {
         (true, true) => "`sandtrail run` will record processes, files, connections and tool calls.",
-        (true, false) => "`sandtrail run` will record from the kernel, but for what is missing above.",
+        (true, false) => {
+            "`sandtrail run` will record from the kernel, but for what is missing above."
+        }
         _ if will_ask_sudo => &format!(
             "`sandtrail run` will ask sudo for its collector; if refused, it records logs and tool calls only.\n{} tries the probes too.",
             host::with_sudo("doctor")
         ),
         _ => "`sandtrail run` will record logs and tool calls only.",
     };
-    let never =
-        "Never seen: the contents of files and connections, and whatever runs on a kernel of its own (gVisor, a VM).";
+    let never = "Never seen: the contents of files and connections, and whatever runs on a kernel of its own (gVisor, a VM).";
     Ok(printer.lines(["", verdict, never].map(str::to_owned))?)
 }

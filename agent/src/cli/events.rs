@@ -18,7 +18,10 @@ pub struct Events {
 
 impl Events {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
+        let (mut reader, mut printer) = (
+            global.catalog().find(self.sandbox.as_deref())?,
+            global.printer(),
+        );
         let filter = self.filter.for_trail(&mut reader);
         if let Some(wanted) = &filter.call {
             ensure!(
@@ -34,8 +37,16 @@ impl Events {
             shown += entries.len() as u64;
         }
         if shown < last && std::io::stdout().is_terminal() {
-            let hint = if self.filter.all { "" } else { "; --all adds the routine ones" };
-            log::info!("that is {} of {}{hint}", number(shown), count(last, "event"));
+            let hint = if self.filter.all {
+                ""
+            } else {
+                "; --all adds the routine ones"
+            };
+            log::info!(
+                "that is {} of {}{hint}",
+                number(shown),
+                count(last, "event")
+            );
         }
         Ok(())
     }

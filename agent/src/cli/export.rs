@@ -33,20 +33,36 @@ impl Export {
         let trail = global.catalog().find(self.sandbox.as_deref())?;
         let (mut target, last) = (self.to, trail.last_seq()?);
         target.signals.retain(|signal| *signal != Signal::Metrics);
-        let bar = ProgressBar::new(last)
-            .with_style(ProgressStyle::with_template("exporting {wide_bar} {percent}%, {eta} left")?);
+        let bar = ProgressBar::new(last).with_style(ProgressStyle::with_template(
+            "exporting {wide_bar} {percent}%, {eta} left",
+        )?);
         let (mut deliveries, mut first) = (Vec::new(), last + 1);
         for mut destination in Destination::open(&target)? {
             destination.with_routine |= self.all;
             let cursors = Cursors::of_user(&destination.key, global.data_dir.as_deref());
             let mut reader = Reader::open(trail.path())?;
-            reader.cursor = cursors.load(Path::new(&trail.about.sandbox.id)).filter(|_| self.resume).unwrap_or(0);
+            reader.cursor = cursors
+                .load(Path::new(&trail.about.sandbox.id))
+                .filter(|_| self.resume)
+                .unwrap_or(0);
             first = first.min(reader.cursor + 1);
-            let shown = if destination.is_first { bar.clone() } else { ProgressBar::hidden() };
+            let shown = if destination.is_first {
+                bar.clone()
+            } else {
+                ProgressBar::hidden()
+            };
             let follower = Follower::new(reader, Duration::ZERO, Arc::new(true.into()));
-            deliveries.push(Delivery::of_trail(destination, follower, cursors, move |sent| shown.set_position(sent)));
+            deliveries.push(Delivery::of_trail(
+                destination,
+                follower,
+                cursors,
+                move |sent| shown.set_position(sent),
+            ));
         }
-        let standings: Vec<_> = deliveries.iter().map(|delivery| delivery.standing.clone()).collect();
+        let standings: Vec<_> = deliveries
+            .iter()
+            .map(|delivery| delivery.standing.clone())
+            .collect();
         let outcome = Delivery::finish_all(deliveries, Patience::Long, &trail.about.sandbox.id)
             .into_iter()
             .collect::<Result<()>>();
@@ -59,8 +75,17 @@ impl Export {
             log::info!("{} has had all of it already", target.name())
         } else {
             let sent = standings.iter().map(|it| it.offered()).max().unwrap_or(0);
-            let rest = if sent <= last - first { "; the rest are routine, or filtered out" } else { "" };
-            log::info!("sent {} of {} to {}{rest}", number(sent), count(last - first + 1, "event"), target.name())
+            let rest = if sent <= last - first {
+                "; the rest are routine, or filtered out"
+            } else {
+                ""
+            };
+            log::info!(
+                "sent {} of {} to {}{rest}",
+                number(sent),
+                count(last - first + 1, "event"),
+                target.name()
+            )
         }
         Ok(())
     }

@@ -19,8 +19,15 @@ pub struct Findings {
 
 impl Findings {
     pub fn execute(self, global: &Global) -> Result<u8> {
-        let (mut reader, mut printer) = (global.catalog().find(self.sandbox.as_deref())?, global.printer());
-        let verdict = if self.rerun { Verdict::rerun } else { Verdict::of }(&mut reader, global.policy()?)?;
+        let (mut reader, mut printer) = (
+            global.catalog().find(self.sandbox.as_deref())?,
+            global.printer(),
+        );
+        let verdict = if self.rerun {
+            Verdict::rerun
+        } else {
+            Verdict::of
+        }(&mut reader, global.policy()?)?;
         let printed = match global.json {
             true => printer.print(&verdict.entries),
             false => printer.lines(verdict.in_full(&mut reader, printer.width())?),
@@ -30,7 +37,10 @@ impl Findings {
             log::info!("{} has no findings", reader.about.sandbox.name);
         }
         if self.fail_on.is_none() && !verdict.doubts.is_empty() {
-            log::warn!("something could have gone unseen: {}", verdict.doubts.join("; "));
+            log::warn!(
+                "something could have gone unseen: {}",
+                verdict.doubts.join("; ")
+            );
         }
         Ok(self.fail_on.map_or(0, |level| verdict.gate(level)))
     }

@@ -32,11 +32,13 @@ impl Hook {
         }
         // An agent shows what a hook prints, and blocks the tool if it fails.
         std::panic::set_hook(Box::new(|_| std::process::exit(0)));
-        let Some(claim) = hook::read(io::stdin().lock()) else { return Ok(()) };
+        let Some(claim) = hook::read(io::stdin().lock()) else {
+            return Ok(());
+        };
         let collector = control::find_collector(global.data_dir.as_deref());
         if collector.is_none_or(|collector| hook::report(&claim.event, collector).is_err()) {
-            let _ =
-                append_to_log(claim, global).inspect_err(|error| log::debug!("the call is not recorded: {error:#}"));
+            let _ = append_to_log(claim, global)
+                .inspect_err(|error| log::debug!("the call is not recorded: {error:#}"));
         }
         Ok(())
     }
@@ -46,11 +48,27 @@ impl Hook {
 fn append_to_log(claim: Claim, global: &Global) -> Result<()> {
     let folder = DataFolder::chosen_or_default(global.data_dir.clone())?;
     folder.prepare("")?;
-    DirBuilder::new().recursive(true).mode(0o700).create(folder.hooks())?;
-    let session = claim.address.session.as_deref().filter(|session| !session.is_empty()).unwrap_or("unknown");
-    let name: String = session.chars().take(64).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder.hooks())?;
+    let session = claim
+        .address
+        .session
+        .as_deref()
+        .filter(|session| !session.is_empty())
+        .unwrap_or("unknown");
+    let name: String = session
+        .chars()
+        .take(64)
+        .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+        .collect();
     let mut line = Map::from_iter([("v".to_owned(), VERSION.into())]);
-    line.append(serde_json::to_value(trail::redacted(claim.event))?.as_object_mut().context("an event is an object")?);
+    line.append(
+        serde_json::to_value(trail::redacted(claim.event))?
+            .as_object_mut()
+            .context("an event is an object")?,
+    );
     let mut log = File::options()
         .append(true)
         .create(true)
@@ -61,10 +79,25 @@ fn append_to_log(claim: Claim, global: &Global) -> Result<()> {
 }
 
 fn print_settings(global: &Global) -> Result<()> {
-    let mut command = vec![std::env::current_exe()?.display().to_string(), "hook".into()];
-    command.extend(global.data_dir.iter().flat_map(|folder| ["--data-dir".into(), folder.display().to_string()]));
-    let entry =
-        json!([{"matcher": "*", "hooks": [{"type": "command", "command": command_line(&command), "timeout": 5}]}]);
+    let mut command = vec![
+        std::env::current_exe()?.display().to_string(),
+        "hook".into(),
+    ];
+    command.extend(
+        global
+            .data_dir
+            .iter()
+            .flat_map(|folder| ["--data-dir".into(), folder.display().to_string()]),
+    );
+    let entry = json!([{"matcher": "*", "hooks": [{"type": "command", "command": command_line(&command), "timeout": 5}]}]);
     let settings = json!({"hooks": Map::from_iter(hook::EVENTS.map(|event| (event.to_owned(), entry.clone())))});
-    Ok(writeln!(io::stdout(), "{}", if global.json { settings.to_string() } else { format!("{settings:#}") })?)
+    Ok(writeln!(
+        io::stdout(),
+        "{}",
+        if global.json {
+            settings.to_string()
+        } else {
+            format!("{settings:#}")
+        }
+    )?)
 }

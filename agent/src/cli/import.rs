@@ -48,14 +48,25 @@ impl Import {
         // Each trail takes five descriptors.
         crate::sandbox::host::raise_descriptor_limit();
         let inputs = Inputs::find(&self.paths, self.format)?;
-        let named =
-            self.paths.iter().filter(|path| *path != Path::new("-")).filter_map(|path| path.canonicalize().ok());
-        let origins = named.filter(|path| path.is_file() || path.is_dir()).collect();
-        let destination =
-            Destination { folder: DataFolder::chosen_or_default(global.data_dir.clone())?, name: self.name, origins };
+        let named = self
+            .paths
+            .iter()
+            .filter(|path| *path != Path::new("-"))
+            .filter_map(|path| path.canonicalize().ok());
+        let origins = named
+            .filter(|path| path.is_file() || path.is_dir())
+            .collect();
+        let destination = Destination {
+            folder: DataFolder::chosen_or_default(global.data_dir.clone())?,
+            name: self.name,
+            origins,
+        };
 
         let (bar, template) = match inputs.size {
-            Some(size) => (ProgressBar::new(size), "importing {wide_bar} {bytes} of {total_bytes}, {eta} left"),
+            Some(size) => (
+                ProgressBar::new(size),
+                "importing {wide_bar} {bytes} of {total_bytes}, {eta} left",
+            ),
             None => (ProgressBar::no_length(), "importing: {bytes} read"),
         };
         let bar = bar.with_style(ProgressStyle::with_template(template)?);
@@ -65,10 +76,19 @@ impl Import {
 
         let mut printer = global.printer();
         if global.json {
-            outcomes.iter().try_for_each(|added| printer.object(&Report { added, read: &totals }))?;
+            outcomes.iter().try_for_each(|added| {
+                printer.object(&Report {
+                    added,
+                    read: &totals,
+                })
+            })?;
         } else {
             printer.lines(describe_reading(&totals))?;
-            printer.lines(outcomes.iter().flat_map(|outcome| describe(outcome, global.data_dir.as_deref())))?;
+            printer.lines(
+                outcomes
+                    .iter()
+                    .flat_map(|outcome| describe(outcome, global.data_dir.as_deref())),
+            )?;
         }
         if outcomes.is_empty() {
             log::info!("the logs tell of no call, request or decision, so no trail was made");
@@ -81,26 +101,60 @@ impl Import {
 }
 
 fn describe_reading(totals: &Totals) -> Vec<String> {
-    let Totals { tally, passed_over, .. } = totals;
-    let logs: Vec<_> = totals.formats.iter().map(|(format, logs)| count(*logs, &format!("{format} log"))).collect();
+    let Totals {
+        tally, passed_over, ..
+    } = totals;
+    let logs: Vec<_> = totals
+        .formats
+        .iter()
+        .map(|(format, logs)| count(*logs, &format!("{format} log")))
+        .collect();
     let notes = [
         tally.unknown_in_words(),
-        (*passed_over > 0).then(|| format!("files that are no such logs were passed over: {}", number(*passed_over))),
-        (tally.broken > 0).then(|| format!("lines that could not be read, each now a gap: {}", number(tally.broken))),
-        (tally.cut_short > 0).then(|| "a half-written last line was left for the next import".into()),
+        (*passed_over > 0).then(|| {
+            format!(
+                "files that are no such logs were passed over: {}",
+                number(*passed_over)
+            )
+        }),
+        (tally.broken > 0).then(|| {
+            format!(
+                "lines that could not be read, each now a gap: {}",
+                number(tally.broken)
+            )
+        }),
+        (tally.cut_short > 0)
+            .then(|| "a half-written last line was left for the next import".into()),
     ];
-    let lead = format!("read {}: {}, {}", logs.join(" and "), count(tally.lines, "line"), bytes(totals.bytes));
-    [lead].into_iter().chain(notes.into_iter().flatten().map(|note| inert(&format!("  {note}")))).collect()
+    let lead = format!(
+        "read {}: {}, {}",
+        logs.join(" and "),
+        count(tally.lines, "line"),
+        bytes(totals.bytes)
+    );
+    [lead]
+        .into_iter()
+        .chain(
+            notes
+                .into_iter()
+                .flatten()
+                .map(|note| inert(&format!("  {note}"))),
+        )
+        .collect()
 }
 
 fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
     let mut parts = vec![count(outcome.calls, "tool call")];
     if outcome.requests > 0 {
-        parts.push(requests(outcome.requests, [outcome.input_tokens, outcome.output_tokens]));
+        parts.push(requests(
+            outcome.requests,
+            [outcome.input_tokens, outcome.output_tokens],
+        ));
     }
     parts.extend((outcome.decisions > 0).then(|| count(outcome.decisions, "policy decision")));
     parts.extend((outcome.gaps > 0).then(|| count(outcome.gaps, "gap")));
-    let repeats = (outcome.repeats > 0).then(|| format!("; it had {} already", number(outcome.repeats)));
+    let repeats =
+        (outcome.repeats > 0).then(|| format!("; it had {} already", number(outcome.repeats)));
     let lines = [
         Some(format!(
             "{}: {} added{}",
@@ -109,9 +163,14 @@ fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
             repeats.unwrap_or_default()
         )),
         (outcome.events > 0).then(|| format!("  {}", parts.join(", "))),
-        (outcome.mode == Some(Mode::Logs))
-            .then(|| "  this is what the logs claim; processes, files and connections were not observed".into()),
-        Some(format!("  more: {}", next_command(reader_for(outcome.calls), &outcome.id, data_folder))),
+        (outcome.mode == Some(Mode::Logs)).then(|| {
+            "  this is what the logs claim; processes, files and connections were not observed"
+                .into()
+        }),
+        Some(format!(
+            "  more: {}",
+            next_command(reader_for(outcome.calls), &outcome.id, data_folder)
+        )),
     ];
     lines.into_iter().flatten().collect()
 }

@@ -16,24 +16,47 @@ pub fn execute(global: &Global) -> Result<()> {
         .map_err(|error| anyhow::anyhow!("{error:#}; `sandtrail doctor` says what is missing"))?;
     let (verdicts, mut printer) = (&probes.verdicts, global.printer());
     if global.json {
-        verdicts.iter().try_for_each(|verdict| printer.object(verdict))?;
+        verdicts
+            .iter()
+            .try_for_each(|verdict| printer.object(verdict))?;
     } else {
         let row = |verdict: &Verdict| {
             [
                 verdict.probe.to_owned(),
-                verdict.verified_instructions.map(|count| number(count.into())).unwrap_or_default(),
+                verdict
+                    .verified_instructions
+                    .map(|count| number(count.into()))
+                    .unwrap_or_default(),
                 milliseconds(verdict.duration_ms),
-                verdict.lack.as_ref().map_or("accepted".into(), |lack| lack.reason.clone()),
+                verdict
+                    .lack
+                    .as_ref()
+                    .map_or("accepted".into(), |lack| lack.reason.clone()),
             ]
         };
-        printer.lines(table(["PROBE", "INSTRUCTIONS", "TOOK", "VERDICT"], verdicts.iter().map(row)))?;
-        for (probe, log) in verdicts.iter().filter_map(|verdict| Some((verdict.probe, verdict.verifier_log.as_ref()?)))
+        printer.lines(table(
+            ["PROBE", "INSTRUCTIONS", "TOOK", "VERDICT"],
+            verdicts.iter().map(row),
+        ))?;
+        for (probe, log) in verdicts
+            .iter()
+            .filter_map(|verdict| Some((verdict.probe, verdict.verifier_log.as_ref()?)))
         {
-            let end = log.lines().skip(log.lines().count().saturating_sub(LOG_LINES)).map(inert);
-            printer.lines([format!("\nThe verifier on {probe}:")].into_iter().chain(end))?;
+            let end = log
+                .lines()
+                .skip(log.lines().count().saturating_sub(LOG_LINES))
+                .map(inert);
+            printer.lines(
+                [format!("\nThe verifier on {probe}:")]
+                    .into_iter()
+                    .chain(end),
+            )?;
         }
     }
-    anyhow::ensure!(verdicts.iter().all(|verdict| verdict.loaded), "some probes did not load");
+    anyhow::ensure!(
+        verdicts.iter().all(|verdict| verdict.loaded),
+        "some probes did not load"
+    );
     Ok(())
 }
 

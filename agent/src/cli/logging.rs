@@ -11,13 +11,18 @@ struct Logger<F>(F);
 impl<F: Fn(String) + Send + Sync> Log for Logger<F> {
     /// Libraries have much to say that would mean nothing to a user. `probes` is the crate of the probes.
     fn enabled(&self, metadata: &Metadata) -> bool {
-        let is_ours = metadata.target().starts_with("sandtrail") || metadata.target().starts_with("probes");
+        let is_ours =
+            metadata.target().starts_with("sandtrail") || metadata.target().starts_with("probes");
         is_ours || (metadata.level() <= Level::Warn && log::max_level() >= Level::Debug)
     }
 
     fn log(&self, record: &Record) {
         if self.enabled(record.metadata()) {
-            let origin = if record.target().starts_with("probes") { "probe: " } else { "" };
+            let origin = if record.target().starts_with("probes") {
+                "probe: "
+            } else {
+                ""
+            };
             self.0(format!("{origin}{}", record.args()));
         }
     }
@@ -26,7 +31,11 @@ impl<F: Fn(String) + Send + Sync> Log for Logger<F> {
 }
 
 pub fn to(sink: impl Fn(String) + Send + Sync + 'static, verbose: bool) {
-    log::set_max_level(if verbose { LevelFilter::Debug } else { LevelFilter::Info });
+    log::set_max_level(if verbose {
+        LevelFilter::Debug
+    } else {
+        LevelFilter::Info
+    });
     let _ = log::set_boxed_logger(Box::new(Logger(sink)));
 }
 

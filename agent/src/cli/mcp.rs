@@ -51,12 +51,30 @@ impl Mcp {
         let guard = Guard::new(&self.guard)?;
         let listener = guard.bind_or_first_free(address, 9100)?;
         let url = format!("http://{}/mcp", listener.local_addr()?);
-        let advice = if self.allow.is_empty() { "; every tool is denied, since no --allow was given" } else { "" };
-        let placement =
-            Placement { sandbox: self.sandbox, data_folder: global.data_dir.clone(), rules: global.policy()? };
-        let bridge = Bridge { command: self.server, name: self.name, policy, placement };
+        let advice = if self.allow.is_empty() {
+            "; every tool is denied, since no --allow was given"
+        } else {
+            ""
+        };
+        let placement = Placement {
+            sandbox: self.sandbox,
+            data_folder: global.data_dir.clone(),
+            rules: global.policy()?,
+        };
+        let bridge = Bridge {
+            command: self.server,
+            name: self.name,
+            policy,
+            placement,
+        };
         Ok(bridge
-            .serve(listener, guard, || Ok(super::announce(&url, &format!("listening at {url}{advice}"), global)?))?
+            .serve(listener, guard, || {
+                Ok(super::announce(
+                    &url,
+                    &format!("listening at {url}{advice}"),
+                    global,
+                )?)
+            })?
             .code())
     }
 
@@ -69,9 +87,13 @@ impl Mcp {
             Some(stream) => (Some(stream), None),
             None => {
                 let name = self.name.clone().unwrap_or_else(|| program_name(program));
-                let started =
-                    global.policy().and_then(|rules| collector::standalone(name, global.data_dir.clone(), rules));
-                started.inspect_err(|error| log::warn!("calls will not be recorded: {error:#}")).ok().unzip()
+                let started = global
+                    .policy()
+                    .and_then(|rules| collector::standalone(name, global.data_dir.clone(), rules));
+                started
+                    .inspect_err(|error| log::warn!("calls will not be recorded: {error:#}"))
+                    .ok()
+                    .unzip()
             }
         };
         let mut server = Command::new(program);
@@ -80,12 +102,18 @@ impl Mcp {
             server,
             self.name,
             policy,
-            Reporter::new(stream, own_collector.is_none().then(|| Box::new(find) as _), None),
+            Reporter::new(
+                stream,
+                own_collector.is_none().then(|| Box::new(find) as _),
+                None,
+            ),
             &signals,
         );
         if let Some(Ok(Err(error))) = own_collector.map(|collector| collector.join()) {
             log::warn!("{error:#}");
         }
-        Ok(ending.unwrap_or_else(|error| Ending::of_failed_start(program, &error)).code())
+        Ok(ending
+            .unwrap_or_else(|error| Ending::of_failed_start(program, &error))
+            .code())
     }
 }

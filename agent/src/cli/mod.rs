@@ -83,7 +83,9 @@ enum Command {
     Daemon(daemon::Daemon),
     /// Stand in front of a stdio MCP server, or serve it over HTTP, and report its tool calls
     #[command(override_usage = "sandtrail mcp [OPTIONS] -- <SERVER>...")]
-    #[command(after_help = "Example, as the command in a client's config:\n  sandtrail mcp -- mcp-server-git")]
+    #[command(
+        after_help = "Example, as the command in a client's config:\n  sandtrail mcp -- mcp-server-git"
+    )]
     Mcp(mcp::Mcp),
     /// Stand in front of a model API, and report its requests and tool calls
     Proxy(proxy::Proxy),
@@ -110,7 +112,9 @@ enum Command {
     /// Show what a sandbox did that its baseline does not have; exit with 3 if anything
     Diff(diff::Diff),
     /// Send a stored trail to an OpenTelemetry receiver, a SIEM, a webhook or a file
-    #[command(after_help = "Example:\n  sandtrail export fix-login --to otlp=http://127.0.0.1:4318")]
+    #[command(
+        after_help = "Example:\n  sandtrail export fix-login --to otlp=http://127.0.0.1:4318"
+    )]
     Export(export::Export),
     /// List what has been recorded
     #[command(aliases = ["list", "ls"])]
@@ -144,13 +148,19 @@ pub fn main() -> ExitCode {
     if !matches!(command, Command::Collect(_)) && (global.verbose || !is_silent) {
         logging::to_stderr(global.verbose);
     }
-    let failure = if matches!(command, Command::Run(_) | Command::Mcp(_)) { OWN_FAILURE } else { 1 };
+    let failure = if matches!(command, Command::Run(_) | Command::Mcp(_)) {
+        OWN_FAILURE
+    } else {
+        1
+    };
     match execute(command, global) {
         Ok(code) => ExitCode::from(code),
         // Whoever was reading has seen enough.
         Err(error)
             if failure == 1
-                && error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+                && error
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
             ExitCode::SUCCESS
         }
@@ -163,16 +173,22 @@ pub fn main() -> ExitCode {
 
 fn is_a_hook_at_work() -> bool {
     let matches = Cli::command().ignore_errors(true).try_get_matches();
-    matches.is_ok_and(|matches| matches.subcommand_name() == Some("hook")) && !io::stdin().is_terminal()
+    matches.is_ok_and(|matches| matches.subcommand_name() == Some("hook"))
+        && !io::stdin().is_terminal()
 }
 
 fn execute(command: Command, mut global: Global) -> Result<u8> {
     // The daemon reads its own config, and again on SIGHUP.
     if !matches!(command, Command::Daemon(_) | Command::Collect(_)) {
         match Config::load(global.config.as_deref()) {
-            Ok(config) => (global.data_dir, global.findings) = (global.data_dir.or(config.data_dir), config.findings),
+            Ok(config) => {
+                (global.data_dir, global.findings) =
+                    (global.data_dir.or(config.data_dir), config.findings)
+            }
             // A tap or a hook must not cost its session.
-            Err(error) if matches!(command, Command::Mcp(_) | Command::Hook(_)) => log::warn!("{error:#}"),
+            Err(error) if matches!(command, Command::Mcp(_) | Command::Hook(_)) => {
+                log::warn!("{error:#}")
+            }
             Err(error) => return Err(error),
         }
     }
@@ -200,7 +216,15 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
         Command::Load => load::execute(global)?,
         Command::Schema => {
             let schema = crate::event::schema();
-            writeln!(io::stdout(), "{}", if global.json { schema.to_string() } else { format!("{schema:#}") })?;
+            writeln!(
+                io::stdout(),
+                "{}",
+                if global.json {
+                    schema.to_string()
+                } else {
+                    format!("{schema:#}")
+                }
+            )?;
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -239,15 +263,23 @@ fn announce(url: &str, words: &str, global: &Global) -> io::Result<()> {
 }
 
 /// Writes a document to its file, which is returned, or else to stdout.
-fn write_output<'a>(path: Option<&'a Path>, text: &str, global: &Global) -> Result<Option<&'a Path>> {
+fn write_output<'a>(
+    path: Option<&'a Path>,
+    text: &str,
+    global: &Global,
+) -> Result<Option<&'a Path>> {
     let path = path.filter(|path| *path != "-");
     if let Some(path) = path {
         ensure_no_trail(path)?;
         std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     }
     match (path, global.json) {
-        (Some(path), true) => global.printer().object(&serde_json::json!({"path": path.to_string_lossy()}))?,
-        (None, true) => global.printer().object(&serde_json::json!({"text": text}))?,
+        (Some(path), true) => global
+            .printer()
+            .object(&serde_json::json!({"path": path.to_string_lossy()}))?,
+        (None, true) => global
+            .printer()
+            .object(&serde_json::json!({"text": text}))?,
         (None, false) => io::stdout().write_all(text.as_bytes())?,
         (Some(_), false) => {}
     }
@@ -263,7 +295,13 @@ fn is_stdout_closed(within: Duration) -> bool {
 
 /// A check must give its exit status even if nobody reads all of its output.
 fn unless_closed(printed: io::Result<()>) -> io::Result<()> {
-    printed.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+    printed.or_else(|error| {
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// The collector has another working folder.

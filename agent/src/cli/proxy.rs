@@ -44,8 +44,13 @@ enum What {
 
 impl CaptureOption {
     pub fn wanted(&self) -> Capture {
-        self.capture
-            .map_or(Capture::Nothing, |what| if matches!(what, What::Text) { Capture::Text } else { Capture::Hashes })
+        self.capture.map_or(Capture::Nothing, |what| {
+            if matches!(what, What::Text) {
+                Capture::Text
+            } else {
+                Capture::Hashes
+            }
+        })
     }
 }
 
@@ -54,12 +59,33 @@ impl Proxy {
     pub fn execute(self, global: &Global) -> Result<()> {
         use crate::proxy::{self, shared::Reporters};
 
-        let (guard, ending) = (http::Guard::new(&self.guard)?, crate::supervise::Termination::hold()?);
+        let (guard, ending) = (
+            http::Guard::new(&self.guard)?,
+            crate::supervise::Termination::hold()?,
+        );
         let listener = guard.bind_or_first_free(self.listen, 9200)?;
         let url = format!("http://{}", listener.local_addr()?);
-        let reporters = Reporters::new(self.sandbox, self.capture.wanted(), global.data_dir.clone(), global.policy()?);
-        proxy::serve(listener, guard, self.upstream.clone(), proxy::client()?, reporters.hooks())?;
-        super::announce(&url, &format!("listening at {url}, for {}", http::client::shown(&self.upstream)), global)?;
+        let reporters = Reporters::new(
+            self.sandbox,
+            self.capture.wanted(),
+            global.data_dir.clone(),
+            global.policy()?,
+        );
+        proxy::serve(
+            listener,
+            guard,
+            self.upstream.clone(),
+            proxy::client()?,
+            reporters.hooks(),
+        )?;
+        super::announce(
+            &url,
+            &format!(
+                "listening at {url}, for {}",
+                http::client::shown(&self.upstream)
+            ),
+            global,
+        )?;
         ending.wait();
         reporters.finish();
         Ok(())

@@ -30,14 +30,27 @@ enum Format {
 
 impl Report {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let is_named_markdown = self.output.as_ref().and_then(|path| path.extension()).is_some_and(|it| it == "md");
-        let is_html = self.format.map_or(!is_named_markdown, |format| format == Format::Html);
+        let is_named_markdown = self
+            .output
+            .as_ref()
+            .and_then(|path| path.extension())
+            .is_some_and(|it| it == "md");
+        let is_html = self
+            .format
+            .map_or(!is_named_markdown, |format| format == Format::Html);
         ensure!(
             !is_html || self.output.is_some() || !std::io::stdout().is_terminal(),
             "give it a file, as in `sandtrail report -o report.html`; or use --format markdown"
         );
-        let report = report::Report::of(&mut global.catalog().find(self.sandbox.as_deref())?, global.policy()?)?;
-        let text = if is_html { report.html() } else { report.markdown() };
+        let report = report::Report::of(
+            &mut global.catalog().find(self.sandbox.as_deref())?,
+            global.policy()?,
+        )?;
+        let text = if is_html {
+            report.html()
+        } else {
+            report.markdown()
+        };
         if let Some(path) = super::write_output(self.output.as_deref(), &text, global)? {
             log::info!("wrote {}", path.display());
         }

@@ -109,7 +109,11 @@ impl Run {
         };
         let capture = self.capture.wanted();
         let wants_proxy = self.inference || self.upstream.is_some() || capture != Capture::Nothing;
-        let inference = wants_proxy.then_some(Inference { upstream: self.upstream, listen: self.listen, capture });
+        let inference = wants_proxy.then_some(Inference {
+            upstream: self.upstream,
+            listen: self.listen,
+            capture,
+        });
         run::run(plan, program, arguments, self.wait, inference, outputs)
     }
 }

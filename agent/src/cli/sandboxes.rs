@@ -9,10 +9,16 @@ use crate::view::text::{duration, number};
 
 pub fn execute(global: &Global) -> Result<()> {
     let (catalog, mut printer) = (global.catalog(), global.printer());
-    let list = |path: &std::path::PathBuf| Listing::of(path).inspect_err(|error| log::warn!("{error:#}")).ok();
+    let list = |path: &std::path::PathBuf| {
+        Listing::of(path)
+            .inspect_err(|error| log::warn!("{error:#}"))
+            .ok()
+    };
     let listings: Vec<Listing> = catalog.trails().iter().filter_map(list).collect();
     if global.json {
-        return Ok(listings.iter().try_for_each(|listing| printer.object(listing))?);
+        return Ok(listings
+            .iter()
+            .try_for_each(|listing| printer.object(listing))?);
     }
     if listings.is_empty() {
         log::info!("{}", catalog.nothing_recorded());
@@ -25,13 +31,20 @@ pub fn execute(global: &Global) -> Result<()> {
             listing.name,
             name_of(&listing.state).replace('_', " "),
             listing.mode.as_ref().map(name_of).unwrap_or_default(),
-            zone.to_datetime(listing.started.timestamp()).strftime("%F %T").to_string(),
-            listing.stopped.map(|stopped| duration(stopped.since(listing.started))).unwrap_or_default(),
+            zone.to_datetime(listing.started.timestamp())
+                .strftime("%F %T")
+                .to_string(),
+            listing
+                .stopped
+                .map(|stopped| duration(stopped.since(listing.started)))
+                .unwrap_or_default(),
             number(listing.calls),
             number(listing.events),
             number(listing.gaps),
         ]
     };
-    let heading = ["ID", "NAME", "STATE", "MODE", "STARTED", "TOOK", "CALLS", "EVENTS", "GAPS"];
+    let heading = [
+        "ID", "NAME", "STATE", "MODE", "STARTED", "TOOK", "CALLS", "EVENTS", "GAPS",
+    ];
     Ok(printer.lines(table(heading, listings.into_iter().map(row)))?)
 }

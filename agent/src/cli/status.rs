@@ -12,7 +12,10 @@ use crate::view::text::{bytes, count, duration, inert, number};
 
 /// Exits with 1 unless the daemon is ready, which is more than being alive.
 pub fn execute(global: &Global) -> Result<u8> {
-    let (socket, mut printer) = (DaemonPaths::of(global.data_dir.as_deref()).control, global.printer());
+    let (socket, mut printer) = (
+        DaemonPaths::of(global.data_dir.as_deref()).control,
+        global.printer(),
+    );
     let status = match control::call_daemon(&socket, &Request::Status) {
         Ok((_, Reply::Status(status))) => status,
         other => {
@@ -22,12 +25,10 @@ pub fn execute(global: &Global) -> Result<u8> {
                     format!(
                         "no daemon is listening at {}; start one with {}",
                         socket.display(),
-                        host::with_sudo(
-                            &global
-                                .data_dir
-                                .as_ref()
-                                .map_or("daemon".into(), |it| format!("daemon --data-dir {}", it.display()))
-                        )
+                        host::with_sudo(&global.data_dir.as_ref().map_or(
+                            "daemon".into(),
+                            |it| format!("daemon --data-dir {}", it.display())
+                        ))
                     )
                 }
                 _ => format!("the daemon at {} does not answer", socket.display()),
@@ -47,12 +48,21 @@ pub fn execute(global: &Global) -> Result<u8> {
 }
 
 fn describe(status: &Status) -> Vec<String> {
-    let Status { version, pid, disk, .. } = status;
+    let Status {
+        version, pid, disk, ..
+    } = status;
     let lead = if status.ready { "ready" } else { "NOT READY" };
     let mut lines = vec![
-        format!("{lead}: sandtrail {version}, pid {pid}, up {}", duration(Duration::from_secs(status.uptime_s))),
+        format!(
+            "{lead}: sandtrail {version}, pid {pid}, up {}",
+            duration(Duration::from_secs(status.uptime_s))
+        ),
         format!("  sandboxes  {}", number(status.sandboxes)),
-        format!("  events     {} stored, {} lost", number(status.events), number(status.lost)),
+        format!(
+            "  events     {} stored, {} lost",
+            number(status.events),
+            number(status.lost)
+        ),
         format!(
             "  disk       {} of {} used, {} free",
             bytes(disk.used_bytes),
@@ -60,11 +70,30 @@ fn describe(status: &Status) -> Vec<String> {
             bytes(disk.free_bytes.unwrap_or(0))
         ),
     ];
-    lines.extend(status.exporter_lag.map(|lag| format!("  export     {} behind", count(lag, "event"))));
-    lines.extend(status.missing.is_empty().then(|| "  coverage   every probe is loaded".into()));
-    lines.extend(status.missing.iter().map(|lack| inert(&format!("  coverage   not {}: {}", lack.what, lack.reason))));
+    lines.extend(
+        status
+            .exporter_lag
+            .map(|lag| format!("  export     {} behind", count(lag, "event"))),
+    );
+    lines.extend(
+        status
+            .missing
+            .is_empty()
+            .then(|| "  coverage   every probe is loaded".into()),
+    );
+    lines.extend(
+        status
+            .missing
+            .iter()
+            .map(|lack| inert(&format!("  coverage   not {}: {}", lack.what, lack.reason))),
+    );
     lines.push(String::new());
-    let row = |part: &crate::event::Health| [part.part.clone(), part.reason.clone().unwrap_or_else(|| "ok".into())];
+    let row = |part: &crate::event::Health| {
+        [
+            part.part.clone(),
+            part.reason.clone().unwrap_or_else(|| "ok".into()),
+        ]
+    };
     lines.extend(table(["PART", "STATE"], status.parts.iter().map(row)));
     lines
 }

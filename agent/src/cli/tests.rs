@@ -16,25 +16,43 @@ fn read(path: &str) -> String {
 }
 
 fn files(folder: &Path, extension: &str) -> Vec<(PathBuf, String)> {
-    let paths = walkdir::WalkDir::new(folder).into_iter().flatten().map(walkdir::DirEntry::into_path);
+    let paths = walkdir::WalkDir::new(folder)
+        .into_iter()
+        .flatten()
+        .map(walkdir::DirEntry::into_path);
     let wanted = paths.filter(|path| path.extension().is_some_and(|its| its == extension));
-    wanted.map(|path| (path.clone(), std::fs::read_to_string(path).unwrap())).collect()
+    wanted
+        .map(|path| (path.clone(), std::fs::read_to_string(path).unwrap()))
+        .collect()
 }
 
 #[test]
 fn every_command_and_flag_is_in_the_manual() {
-    let (manual, cli) =
-        (String::from_iter(files(&root().join("docs"), "md").into_iter().map(|(_, text)| text)), super::Cli::command());
-    let commands: Vec<_> = cli.get_subcommands().filter(|command| !command.is_hide_set()).collect();
+    let (manual, cli) = (
+        String::from_iter(
+            files(&root().join("docs"), "md")
+                .into_iter()
+                .map(|(_, text)| text),
+        ),
+        super::Cli::command(),
+    );
+    let commands: Vec<_> = cli
+        .get_subcommands()
+        .filter(|command| !command.is_hide_set())
+        .collect();
     let flags = commands
         .iter()
         .copied()
         .chain([&cli])
         .flat_map(|command| command.get_arguments())
         .filter_map(|it| it.get_long());
-    let names = commands.iter().map(|command| format!("`{}", command.get_name()));
-    let absent: Vec<_> =
-        names.chain(flags.map(|flag| format!("--{flag}"))).filter(|word| !manual.contains(word)).collect();
+    let names = commands
+        .iter()
+        .map(|command| format!("`{}", command.get_name()));
+    let absent: Vec<_> = names
+        .chain(flags.map(|flag| format!("--{flag}")))
+        .filter(|word| !manual.contains(word))
+        .collect();
     assert_eq!(absent, [""; 0]);
 }
 
@@ -43,36 +61,134 @@ fn every_type_gap_and_rule_is_in_the_manual() {
     let (events, findings) = (read("docs/events.md"), read("docs/findings.md"));
     // A row may read "`file.delete`, `.truncate`".
     let has_row = |kind: &Kind| {
-        let mut headings = events.lines().filter_map(|line| line.strip_prefix("| `")?.split(" | ").next());
+        let mut headings = events
+            .lines()
+            .filter_map(|line| line.strip_prefix("| `")?.split(" | ").next());
         headings.any(|it| {
-            it.starts_with(kind.family()) && it.contains(&format!("{}`", &kind.name()[kind.family().len()..]))
+            it.starts_with(kind.family())
+                && it.contains(&format!("{}`", &kind.name()[kind.family().len()..]))
         })
     };
     assert_eq!(Kind::ALL.iter().find(|kind| !has_row(kind)), None);
-    assert_eq!(GapReason::VARIANTS.iter().find(|reason| !events.contains(&format!("| `{}` |", name_of(reason)))), None);
-    assert_eq!(crate::findings::BUILT_IN.iter().find(|rule| !findings.contains(&format!("`{rule}`"))), None);
+    assert_eq!(
+        GapReason::VARIANTS
+            .iter()
+            .find(|reason| !events.contains(&format!("| `{}` |", name_of(reason)))),
+        None
+    );
+    assert_eq!(
+        crate::findings::BUILT_IN
+            .iter()
+            .find(|rule| !findings.contains(&format!("`{rule}`"))),
+        None
+    );
 }
 
 #[test]
 fn the_stated_limits_are_the_codes() {
     let limits = [
-        ("events", "an argv | 128 KiB", "agent-common/src/kernel/record.rs", "ARGV_MAX: usize = 128 * 1024;"),
-        ("events", "4,096 bytes and 320 folders", "agent-common/src/kernel/record.rs", "PATH_STEPS: usize = 320;"),
-        ("events", "a DNS message | 1,500 bytes", "agent-common/src/kernel/record.rs", "DNS_MAX: usize = 1500;"),
-        ("events", "512 KiB and 65,536 values", "agent/src/source/arguments.rs", "TOTAL_MAX: usize = 512 * 1024;"),
-        ("events", "32 levels deep", "agent/src/source/arguments.rs", "DEPTH_MAX: usize = 32;"),
-        ("events", "definition | 64 KiB; 128 KiB", "agent/src/source/claim.rs", "DESCRIPTION_MAX: usize = 64 * 1024;"),
-        ("events", "a line of a log | 16 MiB", "agent/src/source/logs/reading.rs", "LINE_MAX: usize = 16 << 20;"),
-        ("events", "128 bytes; 4 KiB", "agent/src/source/claim.rs", "TEXT_MAX: usize = 4096;"),
-        ("events", "an MCP message | 16 MiB", "agent/src/source/mcp/lines.rs", "MESSAGE_MAX: usize = 16 << 20;"),
-        ("events", "a tap's backlog | 4 MiB", "agent/src/mcp/reporter.rs", "BACKLOG_MAX: usize = 4 << 20;"),
-        ("events", "each | 128; 256", "agent/src/source/ingest/connection.rs", "OPEN_CALLS_MAX: usize = 256;"),
-        ("events", "100,000 items", "agent/src/view/effects.rs", "ITEMS_MAX: usize = 100_000;"),
-        ("daemon", "8 MB a second", "agent/src/source/ingest/mod.rs", "RATE_MAX: f64 = 8e6;"),
-        ("daemon", "16 globs", "agent-common/src/kernel/scope.rs", "GLOBS_MAX: usize = 16;"),
-        ("inference", "Up to 96 MiB wait", "agent-common/src/inference/queue.rs", "QUEUED_MAX: usize = 96 << 20;"),
-        ("findings", "500 findings of one rule", "agent/src/findings/judge.rs", "FINDINGS_MAX: u32 = 500;"),
-        ("findings", "up to 128 KiB", "agent/src/config.rs", "BASELINE_MAX: u64 = 128 << 10;"),
+        (
+            "events",
+            "an argv | 128 KiB",
+            "agent-common/src/kernel/record.rs",
+            "ARGV_MAX: usize = 128 * 1024;",
+        ),
+        (
+            "events",
+            "4,096 bytes and 320 folders",
+            "agent-common/src/kernel/record.rs",
+            "PATH_STEPS: usize = 320;",
+        ),
+        (
+            "events",
+            "a DNS message | 1,500 bytes",
+            "agent-common/src/kernel/record.rs",
+            "DNS_MAX: usize = 1500;",
+        ),
+        (
+            "events",
+            "512 KiB and 65,536 values",
+            "agent/src/source/arguments.rs",
+            "TOTAL_MAX: usize = 512 * 1024;",
+        ),
+        (
+            "events",
+            "32 levels deep",
+            "agent/src/source/arguments.rs",
+            "DEPTH_MAX: usize = 32;",
+        ),
+        (
+            "events",
+            "definition | 64 KiB; 128 KiB",
+            "agent/src/source/claim.rs",
+            "DESCRIPTION_MAX: usize = 64 * 1024;",
+        ),
+        (
+            "events",
+            "a line of a log | 16 MiB",
+            "agent/src/source/logs/reading.rs",
+            "LINE_MAX: usize = 16 << 20;",
+        ),
+        (
+            "events",
+            "128 bytes; 4 KiB",
+            "agent/src/source/claim.rs",
+            "TEXT_MAX: usize = 4096;",
+        ),
+        (
+            "events",
+            "an MCP message | 16 MiB",
+            "agent/src/source/mcp/lines.rs",
+            "MESSAGE_MAX: usize = 16 << 20;",
+        ),
+        (
+            "events",
+            "a tap's backlog | 4 MiB",
+            "agent/src/mcp/reporter.rs",
+            "BACKLOG_MAX: usize = 4 << 20;",
+        ),
+        (
+            "events",
+            "each | 128; 256",
+            "agent/src/source/ingest/connection.rs",
+            "OPEN_CALLS_MAX: usize = 256;",
+        ),
+        (
+            "events",
+            "100,000 items",
+            "agent/src/view/effects.rs",
+            "ITEMS_MAX: usize = 100_000;",
+        ),
+        (
+            "daemon",
+            "8 MB a second",
+            "agent/src/source/ingest/mod.rs",
+            "RATE_MAX: f64 = 8e6;",
+        ),
+        (
+            "daemon",
+            "16 globs",
+            "agent-common/src/kernel/scope.rs",
+            "GLOBS_MAX: usize = 16;",
+        ),
+        (
+            "inference",
+            "Up to 96 MiB wait",
+            "agent-common/src/inference/queue.rs",
+            "QUEUED_MAX: usize = 96 << 20;",
+        ),
+        (
+            "findings",
+            "500 findings of one rule",
+            "agent/src/findings/judge.rs",
+            "FINDINGS_MAX: u32 = 500;",
+        ),
+        (
+            "findings",
+            "up to 128 KiB",
+            "agent/src/config.rs",
+            "BASELINE_MAX: u64 = 128 << 10;",
+        ),
     ];
     let differs = |(page, words, file, definition): &&(&str, &str, &str, &str)| {
         !read(&format!("docs/{page}.md")).contains(words) || !read(file).contains(definition)
@@ -84,16 +200,31 @@ fn the_stated_limits_are_the_codes() {
 fn the_manual_links_to_files_and_names_tests_that_are_there() {
     let tops = ["README.md", "CONTRIBUTING.md"].map(|name| (root().join(name), read(name)));
     for (page, text) in files(&root().join("docs"), "md").into_iter().chain(tops) {
-        let targets = text.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next());
+        let targets = text
+            .split("](")
+            .skip(1)
+            .filter_map(|rest| rest.split([')', '#']).next());
         assert_eq!(
-            targets.into_iter().find(|target| !target.is_empty() && !page.with_file_name(target).exists()),
+            targets
+                .into_iter()
+                .find(|target| !target.is_empty() && !page.with_file_name(target).exists()),
             None,
             "{page:?}"
         );
     }
-    let tests = String::from_iter(files(&root().join("tests/src"), "rs").into_iter().map(|(_, text)| text));
+    let tests = String::from_iter(
+        files(&root().join("tests/src"), "rs")
+            .into_iter()
+            .map(|(_, text)| text),
+    );
     let threats = read("docs/threats.md");
-    let mut named =
-        threats.split('`').skip(1).step_by(2).filter(|code| code.matches('_').count() >= 2 && !code.contains(' '));
-    assert_eq!(named.find(|test| !tests.contains(&format!("fn {test}("))), None);
+    let mut named = threats
+        .split('`')
+        .skip(1)
+        .step_by(2)
+        .filter(|code| code.matches('_').count() >= 2 && !code.contains(' '));
+    assert_eq!(
+        named.find(|test| !tests.contains(&format!("fn {test}("))),
+        None
+    );
 }

@@ -23,7 +23,10 @@ impl Top {
         }
         board.measure_once();
         match global.json {
-            true => board.rows.iter().try_for_each(|row| printer.object(&row.json()))?,
+            true => board
+                .rows
+                .iter()
+                .try_for_each(|row| printer.object(&row.json()))?,
             false => printer.lines(board.table())?,
         }
         Ok(())

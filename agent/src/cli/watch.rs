@@ -65,7 +65,11 @@ impl Watch {
     }
 
     fn await_sandbox(&self, catalog: &Catalog, name: &str) -> Option<Reader> {
-        let since = self.filter.since.unwrap_or(Time::MAX).min(Time::now() - TOGETHER);
+        let since = self
+            .filter
+            .since
+            .unwrap_or(Time::MAX)
+            .min(Time::now() - TOGETHER);
         let mut known = Vec::new();
         loop {
             let trails = catalog.trails();
@@ -99,19 +103,28 @@ impl Watch {
         let mut scanned: Option<Instant> = None;
         loop {
             if scanned.is_none_or(|scanned| scanned.elapsed() >= RESCAN) {
-                for path in catalog.trails().into_iter().rev().filter(|path| known.insert(path.clone())) {
-                    let Ok(mut reader) = Reader::open(&path).inspect_err(|error| log::warn!("{error:#}")) else {
+                for path in catalog
+                    .trails()
+                    .into_iter()
+                    .rev()
+                    .filter(|path| known.insert(path.clone()))
+                {
+                    let Ok(mut reader) =
+                        Reader::open(&path).inspect_err(|error| log::warn!("{error:#}"))
+                    else {
                         continue;
                     };
                     match (scanned, self.filter.since) {
                         (None, None) if !reader.is_unfinished() => continue,
-                        (None, None) if !reader.is_live() && reader.about.identity.is_none() => continue,
+                        (None, None) if !reader.is_live() && reader.about.identity.is_none() => {
+                            continue;
+                        }
                         (None, None) => self.skip_the_past(&mut reader)?,
                         (None, Some(_)) if !reader.is_unfinished() => {
                             // One at a time, so that a long history needs few descriptors.
-                            while matches!(self.advance(&mut reader, printer)?, Progress::More) && pause(Duration::ZERO)
-                            {
-                            }
+                            while matches!(self.advance(&mut reader, printer)?, Progress::More)
+                                && pause(Duration::ZERO)
+                            {}
                             continue;
                         }
                         _ => {}
@@ -146,9 +159,15 @@ impl Watch {
     fn skip_the_past(&self, reader: &mut Reader) -> Result<()> {
         if self.filter.since.is_none() {
             let before_last = reader.last_seq()?.saturating_sub(1);
-            let has_stopped =
-                reader.landmarks(before_last)?.first().is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
-            reader.cursor = if has_stopped { before_last } else { before_last + 1 };
+            let has_stopped = reader
+                .landmarks(before_last)?
+                .first()
+                .is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
+            reader.cursor = if has_stopped {
+                before_last
+            } else {
+                before_last + 1
+            };
         }
         Ok(())
     }
@@ -159,23 +178,38 @@ impl Watch {
         let Some(mut entries) = reader.read_up_to(u64::MAX)? else {
             // The daemon goes on with its trails when it comes back.
             let will_resume = reader.about.identity.is_some() && reader.is_unfinished();
-            return Ok(if was_live || will_resume { Progress::CaughtUp } else { Progress::CutShort });
+            return Ok(if was_live || will_resume {
+                Progress::CaughtUp
+            } else {
+                Progress::CutShort
+            });
         };
-        let has_stopped = entries.last().is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
+        let has_stopped = entries
+            .last()
+            .is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
         let filter = self.filter.for_trail(reader);
         entries.retain(|entry| filter.admits(&entry.event, !printer.json));
         printer.print(&entries)?;
-        Ok(if has_stopped { Progress::Stopped } else { Progress::More })
+        Ok(if has_stopped {
+            Progress::Stopped
+        } else {
+            Progress::More
+        })
     }
 
     /// With a moment to spare for events that are still on their way.
     fn is_past_until(&self) -> bool {
-        self.filter.until.is_some_and(|until| Time::now() > until + RESCAN)
+        self.filter
+            .until
+            .is_some_and(|until| Time::now() > until + RESCAN)
     }
 }
 
 fn cut_short(reader: &Reader) -> String {
-    format!("the trail of {} is cut short: its collector ended before the sandbox did", reader.about.sandbox.name)
+    format!(
+        "the trail of {} is cut short: its collector ended before the sandbox did",
+        reader.about.sandbox.name
+    )
 }
 
 /// Sleeps, and returns whether to go on: not after Ctrl-C, nor when nobody reads the output any more.

@@ -25,19 +25,32 @@ pub struct Why {
 
 impl Why {
     pub fn execute(self, global: &Global) -> Result<()> {
-        let (catalog, mut printer, wanted) = (global.catalog(), global.printer(), Wanted::parse(&self.wanted));
+        let (catalog, mut printer, wanted) = (
+            global.catalog(),
+            global.printer(),
+            Wanted::parse(&self.wanted),
+        );
         let answers = match &self.sandbox {
             Some(sandbox) => vec![Answer::find(&mut catalog.find(Some(sandbox))?, &wanted)?],
             None => {
                 let trails = catalog.trails();
                 ensure!(!trails.is_empty(), "{}", catalog.nothing_recorded());
-                let answers = trails.iter().rev().map(|path| Answer::find(&mut Reader::open(path)?, &wanted));
-                answers.filter_map(|answer| answer.inspect_err(|error| log::warn!("{error:#}")).ok()).collect()
+                let answers = trails
+                    .iter()
+                    .rev()
+                    .map(|path| Answer::find(&mut Reader::open(path)?, &wanted));
+                answers
+                    .filter_map(|answer| answer.inspect_err(|error| log::warn!("{error:#}")).ok())
+                    .collect()
             }
         };
         if answers.iter().all(|answer| answer.matches.is_empty()) {
-            let blind = answers.iter().filter(|answer| answer.mode != Some(Mode::Kernel) || answer.gaps > 0).count();
-            let doubt = (blind > 0).then(|| format!("; {blind} had gaps or no probes, so it may have gone unseen"));
+            let blind = answers
+                .iter()
+                .filter(|answer| answer.mode != Some(Mode::Kernel) || answer.gaps > 0)
+                .count();
+            let doubt = (blind > 0)
+                .then(|| format!("; {blind} had gaps or no probes, so it may have gone unseen"));
             bail!(
                 "no event in {} is about {:?}{}",
                 count(answers.len() as u64, "sandbox"),
@@ -46,22 +59,41 @@ impl Why {
             );
         }
         if answers.iter().any(|answer| answer.dropped > 0) {
-            log::warn!("only the latest {} events of each sandbox are told of", number(MATCHES_MAX as u64));
+            log::warn!(
+                "only the latest {} events of each sandbox are told of",
+                number(MATCHES_MAX as u64)
+            );
         }
         if global.json {
-            let mut objects = answers.iter().flat_map(|answer| answer.matches.iter().map(|found| answer.json(found)));
+            let mut objects = answers
+                .iter()
+                .flat_map(|answer| answer.matches.iter().map(|found| answer.json(found)));
             return Ok(objects.try_for_each(|object| printer.object(&object))?);
         }
-        let mut stories: Vec<_> =
-            answers.iter().flat_map(|answer| answer.stories().into_iter().map(move |story| (answer, story))).collect();
+        let mut stories: Vec<_> = answers
+            .iter()
+            .flat_map(|answer| {
+                answer
+                    .stories()
+                    .into_iter()
+                    .map(move |story| (answer, story))
+            })
+            .collect();
         stories.sort_by_key(|(_, story)| story.last().map(|last| last.entry.event.time));
-        let hidden = if self.all { 0 } else { stories.len().saturating_sub(STORIES_SHOWN) };
+        let hidden = if self.all {
+            0
+        } else {
+            stories.len().saturating_sub(STORIES_SHOWN)
+        };
         for (index, (answer, story)) in stories.iter().skip(hidden).enumerate() {
             let space = (index > 0).then(String::new);
             printer.lines(space.into_iter().chain(answer.tell(story, printer.width())))?;
         }
         if hidden > 0 {
-            log::info!("{} left out; --all shows them", count(hidden as u64, "earlier one"));
+            log::info!(
+                "{} left out; --all shows them",
+                count(hidden as u64, "earlier one")
+            );
         }
         Ok(())
     }

@@ -46,7 +46,14 @@ impl Plan {
     /// The logs are read with the rights of the run's user, whoever the collector is.
     pub fn logs_for(&self, user: User, mode: Mode) -> Task {
         let guess = self.guess.clone().filter(|_| mode == Mode::Logs);
-        Task { owner: "run:", specs: self.logs.clone(), guess, user: Some(user), from_now: true, ..Task::default() }
+        Task {
+            owner: "run:",
+            specs: self.logs.clone(),
+            guess,
+            user: Some(user),
+            from_now: true,
+            ..Task::default()
+        }
     }
 }
 
@@ -121,10 +128,19 @@ pub struct Disk {
 /// The run that this process is in, or else the daemon if it records this sandbox. A container has only the daemon's
 /// ingest socket, and cannot ask.
 pub fn find_collector(data_folder: Option<&Path>) -> Option<UnixStream> {
-    let DaemonPaths { control, ingest, .. } = DaemonPaths::of(data_folder);
-    let is_recorded = || matches!(call_daemon(&control, &Request::AmIRecorded), Ok((_, Reply::Answer(true))));
-    let daemon =
-        || (ingest.exists() && (!control.exists() || is_recorded())).then(|| socket::connect_to(&ingest).ok())?;
+    let DaemonPaths {
+        control, ingest, ..
+    } = DaemonPaths::of(data_folder);
+    let is_recorded = || {
+        matches!(
+            call_daemon(&control, &Request::AmIRecorded),
+            Ok((_, Reply::Answer(true)))
+        )
+    };
+    let daemon = || {
+        (ingest.exists() && (!control.exists() || is_recorded()))
+            .then(|| socket::connect_to(&ingest).ok())?
+    };
     socket::find_run().or_else(daemon)
 }
 
@@ -146,6 +162,11 @@ pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()>
 /// `None` once the other end has gone. Reads no further than the line, so that polling the socket stays truthful.
 #[expect(clippy::unbuffered_bytes)]
 pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> Option<T> {
-    let line: Vec<u8> = stream.bytes().map_while(Result::ok).take_while(|byte| *byte != b'\n').take(LINE_MAX).collect();
+    let line: Vec<u8> = stream
+        .bytes()
+        .map_while(Result::ok)
+        .take_while(|byte| *byte != b'\n')
+        .take(LINE_MAX)
+        .collect();
     serde_json::from_slice(&line).ok()
 }

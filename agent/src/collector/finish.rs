@@ -22,7 +22,11 @@ pub struct Finishing {
 
 impl Default for Finishing {
     fn default() -> Finishing {
-        Finishing { began: Instant::now(), deadline: None, checked: None }
+        Finishing {
+            began: Instant::now(),
+            deadline: None,
+            checked: None,
+        }
     }
 }
 
@@ -38,11 +42,15 @@ impl Finishing {
 
     /// A run whose cgroup is being removed. If that has not worked by the deadline, it never will.
     pub fn released() -> Finishing {
-        Finishing { deadline: Some(Instant::now() + Duration::from_secs(3)), ..Finishing::default() }
+        Finishing {
+            deadline: Some(Instant::now() + Duration::from_secs(3)),
+            ..Finishing::default()
+        }
     }
 
     pub fn is_due(&self) -> bool {
-        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+        self.deadline
+            .is_some_and(|deadline| Instant::now() >= deadline)
     }
 
     pub fn stop_waiting(&mut self) {
@@ -51,14 +59,21 @@ impl Finishing {
 
     /// Once the run is over, what it leaves running.
     pub fn check(&mut self, members: impl FnOnce() -> Vec<u32>) -> Option<Vec<Survivor>> {
-        if self.checked.is_some_and(|checked| checked.elapsed() < CHECK_EVERY) {
+        if self
+            .checked
+            .is_some_and(|checked| checked.elapsed() < CHECK_EVERY)
+        {
             return None;
         }
         self.checked = Some(Instant::now());
         let is_due = self.is_due();
-        let others = members().into_iter().filter(|pid| *pid != std::process::id());
-        let survivors: Vec<_> =
-            others.filter_map(process::survivor).take(if is_due { SURVIVORS_MAX } else { 1 }).collect();
+        let others = members()
+            .into_iter()
+            .filter(|pid| *pid != std::process::id());
+        let survivors: Vec<_> = others
+            .filter_map(process::survivor)
+            .take(if is_due { SURVIVORS_MAX } else { 1 })
+            .collect();
         (survivors.is_empty() || is_due).then_some(survivors)
     }
 }

@@ -59,9 +59,16 @@ struct Sandbox {
 impl Kernel {
     /// Until a cgroup is enrolled, nothing is recorded.
     pub fn start(ring_bytes: u32, is_shared: bool, clock: Clock) -> Result<Kernel> {
-        let probes = Probes::load(Ring { bytes: ring_bytes, is_shared })?;
+        let probes = Probes::load(Ring {
+            bytes: ring_bytes,
+            is_shared,
+        })?;
         for verdict in probes.verdicts.iter().filter(|verdict| verdict.loaded) {
-            log::debug!("the probe {} loaded in {} ms", verdict.probe, verdict.duration_ms);
+            log::debug!(
+                "the probe {} loaded in {} ms",
+                verdict.probe,
+                verdict.duration_ms
+            );
         }
         // A busy sandbox must not starve its own recorder.
         let _ = rustix::process::nice(-10);
@@ -102,16 +109,31 @@ impl Kernel {
         for pid in &pids {
             self.probes.scope.add_member(*pid, token);
         }
-        self.routes
-            .insert(token, Route { folder: folder.to_owned(), residents: Some((now, pids)), ..Route::default() });
+        self.routes.insert(
+            token,
+            Route {
+                folder: folder.to_owned(),
+                residents: Some((now, pids)),
+                ..Route::default()
+            },
+        );
         Ok(token)
     }
 
     /// Sends a cgroup's events, those held so far included, to a sandbox.
     pub fn keep(&mut self, token: u32, key: Key, packets: Option<PacketLinks>) {
-        let Some(route) = self.routes.get_mut(&token) else { return };
-        let new = || Sandbox { translator: Translator::new(self.clock), released: Time::MAX, packets: Vec::new() };
-        let (sandbox, out) = (self.sandboxes.entry(key).or_insert_with(new), self.ready.entry(key).or_default());
+        let Some(route) = self.routes.get_mut(&token) else {
+            return;
+        };
+        let new = || Sandbox {
+            translator: Translator::new(self.clock),
+            released: Time::MAX,
+            packets: Vec::new(),
+        };
+        let (sandbox, out) = (
+            self.sandboxes.entry(key).or_insert_with(new),
+            self.ready.entry(key).or_default(),
+        );
         sandbox.packets.extend(packets);
         if let Some((time, pids)) = route.residents.take() {
             sandbox.translator.adopt(&pids, time, out);
@@ -120,7 +142,12 @@ impl Kernel {
             sandbox.translator.translate(record, out);
         }
         if route.dropped > 0 {
-            out.push(Event::gap(self.clock.now(), Source::Kernel, GapReason::TableFull, Some(route.dropped)));
+            out.push(Event::gap(
+                self.clock.now(),
+                Source::Kernel,
+                GapReason::TableFull,
+                Some(route.dropped),
+            ));
         }
         self.held_in_all -= std::mem::take(&mut route.held_bytes);
         route.sandbox = Some(key);
@@ -132,7 +159,10 @@ impl Kernel {
         self.report_losses(token);
         let route = self.routes.remove(&token).unwrap_or_default();
         self.held_in_all -= route.held_bytes;
-        self.probes.scope.forget(token, Some(&*route.folder).filter(|folder| folder.is_absolute()));
+        self.probes.scope.forget(
+            token,
+            Some(&*route.folder).filter(|folder| folder.is_absolute()),
+        );
     }
 
     /// Says where a cgroup that the probes enrolled is.
@@ -146,11 +176,15 @@ impl Kernel {
 
     /// The sandbox's first process is new, though it is moved in.
     pub fn expect_command(&mut self, key: Key, pid: u32) {
-        self.sandboxes.entry(key).and_modify(|sandbox| sandbox.translator.newborn = Some(pid));
+        self.sandboxes
+            .entry(key)
+            .and_modify(|sandbox| sandbox.translator.newborn = Some(pid));
     }
 
     pub fn expect_release(&mut self, key: Key) {
-        self.sandboxes.entry(key).and_modify(|sandbox| sandbox.released = self.clock.now());
+        self.sandboxes
+            .entry(key)
+            .and_modify(|sandbox| sandbox.released = self.clock.now());
     }
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
@@ -158,10 +192,20 @@ impl Kernel {
     }
 
     pub(super) fn drain(&mut self, now: Time) -> Batch {
-        let Kernel { probes, routes, sandboxes, held_in_all, ready, clock, .. } = self;
+        let Kernel {
+            probes,
+            routes,
+            sandboxes,
+            held_in_all,
+            ready,
+            clock,
+            ..
+        } = self;
         let (mut notices, mut latest) = (Vec::new(), 0);
         let count = probes.drain(RECORDS_AT_ONCE, |record| {
-            let Some((token, time, routing)) = routing(record) else { return };
+            let Some((token, time, routing)) = routing(record) else {
+                return;
+            };
             latest = time;
             match (routing, routes.get_mut(&token)) {
                 (Routing::CgroupMade(path), None) => {
@@ -170,8 +214,13 @@ impl Kernel {
                 }
                 (Routing::CgroupRemoved, Some(_)) => notices.push(Notice::Removed(token)),
                 (Routing::Events, Some(route)) => {
-                    match route.sandbox.and_then(|key| Some((key, sandboxes.get_mut(&key)?))) {
-                        Some((key, sandbox)) => sandbox.translate(record, ready.entry(key).or_default()),
+                    match route
+                        .sandbox
+                        .and_then(|key| Some((key, sandboxes.get_mut(&key)?)))
+                    {
+                        Some((key, sandbox)) => {
+                            sandbox.translate(record, ready.entry(key).or_default())
+                        }
                         None if route.held_bytes < HELD_MAX && *held_in_all < HELD_IN_ALL_MAX => {
                             route.held.push(record.into());
                             route.held_bytes += record.len();
@@ -186,10 +235,19 @@ impl Kernel {
         });
         let stopped_at = (count == RECORDS_AT_ONCE).then(|| self.clock.date(latest));
         // An outcome that seems overdue may be waiting in the ring, so the time is that of the last record.
-        for (key, sandbox) in self.sandboxes.iter_mut().filter(|(_, sandbox)| sandbox.translator.is_waiting()) {
-            sandbox.translator.expire(stopped_at.unwrap_or(now), self.ready.entry(*key).or_default());
+        for (key, sandbox) in self
+            .sandboxes
+            .iter_mut()
+            .filter(|(_, sandbox)| sandbox.translator.is_waiting())
+        {
+            sandbox.translator.expire(
+                stopped_at.unwrap_or(now),
+                self.ready.entry(*key).or_default(),
+            );
         }
-        if std::mem::replace(&mut self.lost_in_all, self.probes.scope.lost_in_all()) != self.lost_in_all {
+        if std::mem::replace(&mut self.lost_in_all, self.probes.scope.lost_in_all())
+            != self.lost_in_all
+        {
             for token in self.routes.keys().copied().collect::<Vec<_>>() {
                 self.report_losses(token);
             }
@@ -198,16 +256,26 @@ impl Kernel {
         if now > self.skipped.1 + SKIPS_PAUSE {
             self.report_skips(now);
         }
-        Batch { events: std::mem::take(&mut self.ready), notices, stopped_at }
+        Batch {
+            events: std::mem::take(&mut self.ready),
+            notices,
+            stopped_at,
+        }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        self.sandboxes.values().any(|sandbox| sandbox.translator.is_waiting())
+        self.sandboxes
+            .values()
+            .any(|sandbox| sandbox.translator.is_waiting())
     }
 
     /// Stops recording a sandbox, and gives up on the outcomes that are still unknown.
     pub(super) fn finish(&mut self, key: Key) -> Vec<Event> {
-        let tokens = self.routes.iter().filter(|(_, route)| route.sandbox == Some(key)).map(|(token, _)| *token);
+        let tokens = self
+            .routes
+            .iter()
+            .filter(|(_, route)| route.sandbox == Some(key))
+            .map(|(token, _)| *token);
         for token in tokens.collect::<Vec<_>>() {
             self.discard(token);
         }
@@ -225,15 +293,32 @@ impl Kernel {
     fn report_skips(&mut self, now: Time) {
         let (before, _) = std::mem::replace(&mut self.skipped, (self.probes.times_skipped(), now));
         for key in self.sandboxes.keys().filter(|_| self.skipped.0 > before) {
-            self.ready.entry(*key).or_default().push(Event::gap(now, Source::Kernel, GapReason::ProbeSkipped, None));
+            self.ready.entry(*key).or_default().push(Event::gap(
+                now,
+                Source::Kernel,
+                GapReason::ProbeSkipped,
+                None,
+            ));
         }
     }
 
     /// Makes a gap of what the kernel has lost since the last time.
     fn report_losses(&mut self, token: u32) {
-        let Some(Route { sandbox: Some(key), reported, .. }) = self.routes.get_mut(&token) else { return };
-        let Some(losses) = self.probes.scope.losses(token) else { return };
-        for (loss, reason) in [(Loss::RingFull, GapReason::RingFull), (Loss::TableFull, GapReason::TableFull)] {
+        let Some(Route {
+            sandbox: Some(key),
+            reported,
+            ..
+        }) = self.routes.get_mut(&token)
+        else {
+            return;
+        };
+        let Some(losses) = self.probes.scope.losses(token) else {
+            return;
+        };
+        for (loss, reason) in [
+            (Loss::RingFull, GapReason::RingFull),
+            (Loss::TableFull, GapReason::TableFull),
+        ] {
             let count = losses[loss as usize].saturating_sub(reported[loss as usize]);
             if count > 0 {
                 self.ready.entry(*key).or_default().push(Event::gap(
@@ -251,8 +336,9 @@ impl Kernel {
 impl Sandbox {
     fn translate(&mut self, record: &[u8], out: &mut Vec<Event>) {
         self.translator.translate(record, out);
-        if let Some(event) =
-            out.last_mut().filter(|event| event.kind == Kind::ProcessLeave && event.time >= self.released)
+        if let Some(event) = out
+            .last_mut()
+            .filter(|event| event.kind == Kind::ProcessLeave && event.time >= self.released)
         {
             event.source = Source::Sandtrail;
         }

@@ -53,18 +53,30 @@ impl Logs {
 
     pub fn follow(&mut self, task: Task) {
         if !task.specs.is_empty() || task.guess.is_some() {
-            self.named.push(tailer::start(Task { floor: self.floor, ..task }, self.rope.clone()));
+            self.named.push(tailer::start(
+                Task {
+                    floor: self.floor,
+                    ..task
+                },
+                self.rope.clone(),
+            ));
         }
     }
 
     pub fn follow_container(&mut self, stream: container::Stream) {
-        self.named.push(container::follow(stream, &self.checkpoints, self.rope.clone()));
+        self.named.push(container::follow(
+            stream,
+            &self.checkpoints,
+            self.rope.clone(),
+        ));
     }
 
     /// Returns whether there was room for it.
     pub fn listen_to_proxy(&mut self, line: Handover, clock: Clock) -> bool {
         self.named.retain(|feed| !feed.has_ended);
-        let feed = (self.named.len() < FEEDS_MAX).then(|| listen_to_proxy(line, clock, self.rope.clone())).flatten();
+        let feed = (self.named.len() < FEEDS_MAX)
+            .then(|| listen_to_proxy(line, clock, self.rope.clone()))
+            .flatten();
         feed.map(|feed| self.named.push(feed)).is_some()
     }
 
@@ -75,41 +87,72 @@ impl Logs {
     /// Looks for a log in what the kernel has seen.
     pub fn notice(&mut self, event: &Event) {
         let mut logs = Found::shown_by(event);
-        if let Some(resident) =
-            event.process.as_ref().filter(|_| event.kind == Kind::ProcessJoin && self.residents_asked < RESUMED_MAX)
+        if let Some(resident) = event
+            .process
+            .as_ref()
+            .filter(|_| event.kind == Kind::ProcessJoin && self.residents_asked < RESUMED_MAX)
         {
             self.residents_asked += 1;
-            let hunch =
-                |at: &Checkpoint| Some(Found::hunch(Path::new(&at.path), Format::named(&at.format).ok()?, resident));
+            let hunch = |at: &Checkpoint| {
+                Some(Found::hunch(
+                    Path::new(&at.path),
+                    Format::named(&at.format).ok()?,
+                    resident,
+                ))
+            };
             logs.extend(
-                self.checkpoints.iter().filter(|at| at.key.starts_with(FOUND)).take(RESUMED_MAX).filter_map(hunch),
+                self.checkpoints
+                    .iter()
+                    .filter(|at| at.key.starts_with(FOUND))
+                    .take(RESUMED_MAX)
+                    .filter_map(hunch),
             );
         }
         for mut log in logs {
             log.is_on_host = self.is_on_host;
-            self.waiting.retain(|earlier| earlier.path != log.path || log.is_a_hunch);
-            self.waiting.extend((self.waiting.len() < WAITING_MAX).then_some(log));
+            self.waiting
+                .retain(|earlier| earlier.path != log.path || log.is_a_hunch);
+            self.waiting
+                .extend((self.waiting.len() < WAITING_MAX).then_some(log));
         }
     }
 
     /// At most one batch from each follower.
     pub fn take(&mut self) -> Vec<Batch> {
         while let Some(log) = self.waiting.pop_front() {
-            let task =
-                || Task { owner: FOUND, floor: self.floor, checkpoints: self.checkpoints.clone(), ..Task::default() };
-            let feed = self.found.get_or_insert_with(|| tailer::start(task(), self.rope.clone()));
+            let task = || Task {
+                owner: FOUND,
+                floor: self.floor,
+                checkpoints: self.checkpoints.clone(),
+                ..Task::default()
+            };
+            let feed = self
+                .found
+                .get_or_insert_with(|| tailer::start(task(), self.rope.clone()));
             if let Some(log) = feed.offer(log) {
                 self.waiting.push_front(log);
                 break;
             }
         }
-        self.named.iter_mut().chain(&mut self.found).filter_map(Feed::take).collect()
+        self.named
+            .iter_mut()
+            .chain(&mut self.found)
+            .filter_map(Feed::take)
+            .collect()
     }
 
     /// Has every follower read what is left. Returns whether they all have.
     pub fn finish(&mut self) -> bool {
         let is_ready = self.waiting.is_empty();
-        self.named.iter_mut().chain(self.found.iter_mut().filter(|_| is_ready)).for_each(Feed::finish);
-        is_ready && self.named.iter().chain(&self.found).all(|feed| feed.has_ended)
+        self.named
+            .iter_mut()
+            .chain(self.found.iter_mut().filter(|_| is_ready))
+            .for_each(Feed::finish);
+        is_ready
+            && self
+                .named
+                .iter()
+                .chain(&self.found)
+                .all(|feed| feed.has_ended)
     }
 }

@@ -129,7 +129,9 @@ impl Collector {
     /// Ends a recording once all that has happened in it until now is stored. [`Notice::Closed`] follows.
     pub fn close(&mut self, key: Key) {
         if let Some(recording) = self.recordings.get_mut(&key) {
-            recording.closing.get_or_insert(self.clock.now() + self.linger);
+            recording
+                .closing
+                .get_or_insert(self.clock.now() + self.linger);
             self.pause = Some(Duration::ZERO);
         }
     }
@@ -153,18 +155,45 @@ impl Collector {
     /// The same for what a run says of one of its exporters.
     pub fn note_exporter(&mut self, key: Key, Health { part, reason, .. }: Health) {
         const TEXT_MAX: usize = 1024;
-        let part = format!("export {}", head(part.trim_start_matches("export "), TEXT_MAX));
-        self.note(key, Event::health(self.clock.now(), &part, reason.map(|reason| head(&reason, TEXT_MAX).into())));
+        let part = format!(
+            "export {}",
+            head(part.trim_start_matches("export "), TEXT_MAX)
+        );
+        self.note(
+            key,
+            Event::health(
+                self.clock.now(),
+                &part,
+                reason.map(|reason| head(&reason, TEXT_MAX).into()),
+            ),
+        );
     }
 
     /// Waits until a source or one of `others` is readable, for at most `limit`. Returns whether one of `others` is.
     pub fn wait(&self, others: &[BorrowedFd], limit: Option<Duration>) -> bool {
-        let ring = self.kernel.as_ref().filter(|_| self.pause.is_none()).map(Kernel::descriptor);
-        let taps = self.recordings.values().flat_map(|recording| recording.ingest.descriptors());
-        let descriptors = others.iter().copied().chain(taps).chain(ring).chain([self.bell.as_fd()]);
-        let mut watched: Vec<_> = descriptors.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN)).collect();
-        let is_weighing =
-            self.pause.is_none() && self.recordings.values().any(|recording| recording.judge.is_waiting());
+        let ring = self
+            .kernel
+            .as_ref()
+            .filter(|_| self.pause.is_none())
+            .map(Kernel::descriptor);
+        let taps = self
+            .recordings
+            .values()
+            .flat_map(|recording| recording.ingest.descriptors());
+        let descriptors = others
+            .iter()
+            .copied()
+            .chain(taps)
+            .chain(ring)
+            .chain([self.bell.as_fd()]);
+        let mut watched: Vec<_> = descriptors
+            .map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN))
+            .collect();
+        let is_weighing = self.pause.is_none()
+            && self
+                .recordings
+                .values()
+                .any(|recording| recording.judge.is_waiting());
         let timeout = self
             .pause
             .into_iter()
@@ -173,34 +202,59 @@ impl Collector {
             .min()
             .and_then(|timeout| timeout.try_into().ok());
         let _ = poll(&mut watched, timeout.unwrap_or(PollTimeout::NONE));
-        watched[..others.len()].iter().any(|other| other.any() == Some(true))
+        watched[..others.len()]
+            .iter()
+            .any(|other| other.any() == Some(true))
     }
 
     /// Takes a batch from every source, and stores what is due.
     pub fn collect(&mut self) -> Vec<Notice> {
         let now = self.clock.now();
         // The ring first: a tap reports a call before the server gets it, so every call behind these is then waiting.
-        let Batch { mut events, mut notices, stopped_at } =
-            self.kernel.as_mut().map(|kernel| kernel.drain(now)).unwrap_or_default();
+        let Batch {
+            mut events,
+            mut notices,
+            stopped_at,
+        } = self
+            .kernel
+            .as_mut()
+            .map(|kernel| kernel.drain(now))
+            .unwrap_or_default();
         self.seen_up_to = stopped_at.unwrap_or(now);
         self.bell.silence();
         let mut has_more = stopped_at.is_some();
-        let mut is_active = !events.is_empty() || self.kernel.as_ref().is_some_and(Kernel::is_waiting);
+        let mut is_active =
+            !events.is_empty() || self.kernel.as_ref().is_some_and(Kernel::is_waiting);
 
         for key in self.recordings.keys().copied().collect::<Vec<_>>() {
-            let Some(recording) = self.recordings.get_mut(&key) else { continue };
+            let Some(recording) = self.recordings.get_mut(&key) else {
+                continue;
+            };
             let mut reports = Vec::new();
             recording.ingest.read(&mut reports);
             let (was_open, has_reports) = (recording.writer.is_open(), !reports.is_empty());
             let observed = events.remove(&key).unwrap_or_default();
-            let connections =
-                observed.iter().filter(|it| it.kind == Kind::NetConnect).filter_map(|it| it.detail().net.as_ref());
-            notices.extend(connections.filter_map(|net| Some(Notice::Connected(key, net.local_port?, net.port?))));
+            let connections = observed
+                .iter()
+                .filter(|it| it.kind == Kind::NetConnect)
+                .filter_map(|it| it.detail().net.as_ref());
+            notices.extend(
+                connections
+                    .filter_map(|net| Some(Notice::Connected(key, net.local_port?, net.port?))),
+            );
             recording.learn(reports, observed);
-            notices.extend(recording.servers.drain(..).map(|(bridge, pid)| Notice::Server(key, bridge, pid)));
+            notices.extend(
+                recording
+                    .servers
+                    .drain(..)
+                    .map(|(bridge, pid)| Notice::Server(key, bridge, pid)),
+            );
             has_more |= recording.read_logs(self.clock.now());
             if recording.is_over(self.seen_up_to, has_reports) {
-                notices.extend(self.finish(key, Recording::stop).map(|writer| Notice::Closed(key, Box::new(writer))));
+                notices.extend(
+                    self.finish(key, Recording::stop)
+                        .map(|writer| Notice::Closed(key, Box::new(writer))),
+                );
                 continue;
             }
             recording.store(self.seen_up_to - LAG, now);
@@ -209,7 +263,11 @@ impl Collector {
                 self.park_some(key);
             }
         }
-        self.pause = if has_more { Some(Duration::ZERO) } else { is_active.then_some(TICK) };
+        self.pause = if has_more {
+            Some(Duration::ZERO)
+        } else {
+            is_active.then_some(TICK)
+        };
         notices
     }
 
@@ -226,9 +284,16 @@ impl Collector {
     }
 
     /// Takes a recording away, and has `end` store what is left of it.
-    pub fn finish(&mut self, key: Key, end: impl FnOnce(Recording, Time) -> Writer) -> Option<Writer> {
+    pub fn finish(
+        &mut self,
+        key: Key,
+        end: impl FnOnce(Recording, Time) -> Writer,
+    ) -> Option<Writer> {
         let mut recording = self.recordings.remove(&key)?;
-        let (mut reports, observed) = (Vec::new(), self.kernel.as_mut().map(|kernel| kernel.finish(key)));
+        let (mut reports, observed) = (
+            Vec::new(),
+            self.kernel.as_mut().map(|kernel| kernel.finish(key)),
+        );
         recording.ingest.close(&mut reports);
         recording.learn(reports, observed.unwrap_or_default());
         let (stored, first) = (recording.stored, recording.writer.next_seq());
@@ -241,10 +306,15 @@ impl Collector {
 
     /// Closes the files of the trail that has been quiet for longest, if too many are open.
     pub fn park_some(&mut self, except: Key) {
-        let mut open: Vec<_> =
-            self.recordings.iter_mut().filter(|(key, other)| **key != except && other.writer.is_open()).collect();
+        let mut open: Vec<_> = self
+            .recordings
+            .iter_mut()
+            .filter(|(key, other)| **key != except && other.writer.is_open())
+            .collect();
         if open.len() >= self.open_max
-            && let Some((_, quietest)) = open.iter_mut().min_by_key(|(_, recording)| recording.last_written)
+            && let Some((_, quietest)) = open
+                .iter_mut()
+                .min_by_key(|(_, recording)| recording.last_written)
         {
             quietest.writer.park();
         }

@@ -24,7 +24,12 @@ impl Scope {
         match *self {}
     }
 
-    pub fn discover(&mut self, _root: &Path, _containers: bool, _outlines: &[Vec<&str>]) -> Result<()> {
+    pub fn discover(
+        &mut self,
+        _root: &Path,
+        _containers: bool,
+        _outlines: &[Vec<&str>],
+    ) -> Result<()> {
         match *self {}
     }
 }

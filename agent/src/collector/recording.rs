@@ -63,7 +63,13 @@ pub struct Recording {
 }
 
 impl Recording {
-    fn new(mut writer: Writer, ingest: Ingest, logs: Logs, coverage: Coverage, policy: Arc<Policy>) -> Recording {
+    fn new(
+        mut writer: Writer,
+        ingest: Ingest,
+        logs: Logs,
+        coverage: Coverage,
+        policy: Arc<Policy>,
+    ) -> Recording {
         writer.shift = ingest.clock.shift();
         let (servers, pairing, ledger, pending, logged, blocked, checkpoints) = Default::default();
         Recording {
@@ -90,10 +96,25 @@ impl Recording {
         }
     }
 
-    pub fn start(writer: Writer, ingest: Ingest, coverage: Coverage, policy: Arc<Policy>, rope: Rope) -> Recording {
+    pub fn start(
+        writer: Writer,
+        ingest: Ingest,
+        coverage: Coverage,
+        policy: Arc<Policy>,
+        rope: Rope,
+    ) -> Recording {
         let started = writer.started();
-        let mut recording = Recording::new(writer, ingest, Logs::new(rope, started, Vec::new()), coverage, policy);
-        recording.mark(Kind::SandboxStart, Time(started.0.saturating_sub(recording.writer.shift)));
+        let mut recording = Recording::new(
+            writer,
+            ingest,
+            Logs::new(rope, started, Vec::new()),
+            coverage,
+            policy,
+        );
+        recording.mark(
+            Kind::SandboxStart,
+            Time(started.0.saturating_sub(recording.writer.shift)),
+        );
         recording
     }
 
@@ -127,7 +148,12 @@ impl Recording {
     pub fn stop(mut self, now: Time) -> Writer {
         self.inspect(now);
         if !self.logs.finish() {
-            self.pending.push(Event::gap(now, Source::Sandtrail, GapReason::LogUnread, None));
+            self.pending.push(Event::gap(
+                now,
+                Source::Sandtrail,
+                GapReason::LogUnread,
+                None,
+            ));
         }
         self.pending.extend(self.ledger.abandon(None, now));
         self.store(Time::MAX, now);
@@ -143,7 +169,11 @@ impl Recording {
         }
         self.store(Time::MAX, now);
         self.pending.extend(self.judge.settle(Time::MAX));
-        self.pending.push(Event::health(seen_up_to, "daemon", Some("it has stopped".into())));
+        self.pending.push(Event::health(
+            seen_up_to,
+            "daemon",
+            Some("it has stopped".into()),
+        ));
         self.store(Time::MAX, now);
         self.into_writer(now)
     }
@@ -153,7 +183,8 @@ impl Recording {
             match report {
                 Report::Tap(server, process) => self.correlator.learn_tap(process, server),
                 Report::Server(server, bridge, pid) => {
-                    let own_child = process::id(pid).filter(|_| process::parent(pid) == Some(bridge));
+                    let own_child =
+                        process::id(pid).filter(|_| process::parent(pid) == Some(bridge));
                     if let Some(id) = own_child {
                         self.correlator.learn_server(id, server);
                     }
@@ -183,8 +214,17 @@ impl Recording {
 
     /// Returns whether the logs had anything.
     pub(super) fn read_logs(&mut self, now: Time) -> bool {
-        let has_room = self.logged.iter().map(|(events, _)| events.len() + 1).sum::<usize>() < LOGGED_MAX;
-        let batches = if has_room && self.blocked.is_empty() { self.logs.take() } else { Vec::new() };
+        let has_room = self
+            .logged
+            .iter()
+            .map(|(events, _)| events.len() + 1)
+            .sum::<usize>()
+            < LOGGED_MAX;
+        let batches = if has_room && self.blocked.is_empty() {
+            self.logs.take()
+        } else {
+            Vec::new()
+        };
         let has_any = !batches.is_empty();
         for batch in batches {
             self.take_logged(batch, now);
@@ -200,9 +240,14 @@ impl Recording {
             }
             // A log can say what it likes of the time, and of the process that a verdict is about.
             claim.event.time = claim.event.time.min(now);
-            claim.event.process.take_if(|_| claim.event.kind == Kind::PolicyDecision);
-            (claim.event.source != Source::Proxy || checkpoint.is_some() || self.pairing.pair(&mut claim.event))
-                .then(|| self.enter(claim))?
+            claim
+                .event
+                .process
+                .take_if(|_| claim.event.kind == Kind::PolicyDecision);
+            (claim.event.source != Source::Proxy
+                || checkpoint.is_some()
+                || self.pairing.pair(&mut claim.event))
+            .then(|| self.enter(claim))?
         };
         let mut events: Vec<_> = claims.into_iter().filter_map(enter).collect();
         events.append(&mut self.ledger.adoptions);
@@ -218,9 +263,12 @@ impl Recording {
     fn release_logged(&mut self, until: Time, due: &mut Vec<Event>) {
         let is_joinable = self.coverage.mode == Mode::Kernel;
         let mut is_ready = |(events, _): &mut (Vec<Event>, _)| {
-            let waiting =
-                events.iter_mut().filter_map(|it| (is_joinable && !self.verdicts.join(it)).then_some(it.time));
-            waiting.max().is_none_or(|time| time + VERDICT_PATIENCE <= until)
+            let waiting = events
+                .iter_mut()
+                .filter_map(|it| (is_joinable && !self.verdicts.join(it)).then_some(it.time));
+            waiting
+                .max()
+                .is_none_or(|time| time + VERDICT_PATIENCE <= until)
         };
         while let Some((events, checkpoint)) = self.logged.pop_front_if(&mut is_ready) {
             due.extend(events);
@@ -231,34 +279,53 @@ impl Recording {
 
     /// Stores the events that happened up to `until`.
     pub fn store(&mut self, until: Time, now: Time) {
-        let can_wait =
-            until != Time::MAX && now < self.last_written + PARKED_PAUSE && self.pending.len() < PARKED_PENDING_MAX;
+        let can_wait = until != Time::MAX
+            && now < self.last_written + PARKED_PAUSE
+            && self.pending.len() < PARKED_PENDING_MAX;
         if can_wait && !self.writer.is_open() && self.logged.is_empty() {
             return;
         }
         let revisions = self.correlator.revise(now);
         // A suspect's cause must be up to date before it is weighed.
         if revisions.is_empty() && self.blocked.is_empty() && self.judge.is_waiting() {
-            let judged_up_to = self.pending.iter().map(|event| event.time).fold(until.min(now), Time::min);
+            let judged_up_to = self
+                .pending
+                .iter()
+                .map(|event| event.time)
+                .fold(until.min(now), Time::min);
             self.pending.extend(self.judge.settle(judged_up_to));
         }
         self.pending.sort_by_key(|event| event.time);
-        let later = self.pending.split_off(self.pending.partition_point(|event| event.time <= until));
+        let later = self
+            .pending
+            .split_off(self.pending.partition_point(|event| event.time <= until));
         let mut due = std::mem::replace(&mut self.pending, later);
         if !self.logged.is_empty() {
             self.release_logged(until, &mut due);
         }
-        if due.is_empty() && revisions.is_empty() && self.blocked.is_empty() && self.checkpoints.is_empty() {
+        if due.is_empty()
+            && revisions.is_empty()
+            && self.blocked.is_empty()
+            && self.checkpoints.is_empty()
+        {
             return;
         }
         self.follow_clock(now);
-        if self.inspected.is_none_or(|last| now > last + INSPECTION_PAUSE) {
+        if self
+            .inspected
+            .is_none_or(|last| now > last + INSPECTION_PAUSE)
+        {
             self.inspect(now);
         }
         let (first, explained) = (self.writer.next_seq(), self.blocked.len());
         let mut batch = std::mem::take(&mut self.blocked);
         if self.unwritten > 0 && explained == 0 {
-            batch.push(Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(self.unwritten)));
+            batch.push(Event::gap(
+                now,
+                Source::Sandtrail,
+                GapReason::WriteFailed,
+                Some(self.unwritten),
+            ));
         }
         batch.extend(revisions);
         // Nearly always the events that are due are all of it, and need not be copied.
@@ -267,14 +334,21 @@ impl Recording {
         } else {
             batch.extend(due)
         }
-        batch.iter_mut().zip(first..).skip(explained).for_each(|(event, seq)| self.correlator.explain(seq, event));
+        batch
+            .iter_mut()
+            .zip(first..)
+            .skip(explained)
+            .for_each(|(event, seq)| self.correlator.explain(seq, event));
 
         self.last_written = now;
         let checkpoints = std::mem::take(&mut self.checkpoints);
         match self.writer.append_with(&batch, &checkpoints) {
             Ok(()) => {
                 (self.stored, self.unwritten) = (self.stored + batch.len() as u64, 0);
-                batch.iter().zip(first..).for_each(|(event, seq)| self.judge.see(seq, event));
+                batch
+                    .iter()
+                    .zip(first..)
+                    .for_each(|(event, seq)| self.judge.see(seq, event));
             }
             Err(error) if is_locked_out(&error) && batch.len() < BLOCKED_MAX => {
                 (self.blocked, self.checkpoints) = (batch, checkpoints)
@@ -297,23 +371,36 @@ impl Recording {
         let step = self.ingest.clock.shift().saturating_sub(self.writer.shift);
         if step.abs() > STEP_MIN {
             self.writer.shift += step;
-            let told =
-                format!("it was set {} by {:.1} s", if step < 0 { "back" } else { "forward" }, step.abs() as f64 / 1e9);
-            self.pending.extend([Event::health(now, "clock", Some(told)), Event::health(now, "clock", None)]);
+            let told = format!(
+                "it was set {} by {:.1} s",
+                if step < 0 { "back" } else { "forward" },
+                step.abs() as f64 / 1e9
+            );
+            self.pending.extend([
+                Event::health(now, "clock", Some(told)),
+                Event::health(now, "clock", None),
+            ]);
         }
     }
 
     /// Begins the trail again if it has been deleted or damaged, with a gap for all that it held.
     fn inspect(&mut self, now: Time) {
         let is_known_damaged = self.inspected.replace(now).is_none();
-        let Some(harm) = self.writer.harm().or(is_known_damaged.then_some("damaged")) else { return };
+        let Some(harm) = self.writer.harm().or(is_known_damaged.then_some("damaged")) else {
+            return;
+        };
         let (lost, problem) = (self.writer.next_seq() - 1, format!("the trail was {harm}"));
-        let gap = Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(lost)).because(problem.clone());
+        let gap = Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(lost))
+            .because(problem.clone());
         let start = Event::mark(now, Kind::SandboxStart, &self.coverage);
         // Those that wait have been promised their numbers.
         self.unwritten += std::mem::take(&mut self.blocked).len() as u64;
         self.correlator.retract(0);
-        match self.writer.replace().and_then(|()| self.writer.append(&[start, gap])) {
+        match self
+            .writer
+            .replace()
+            .and_then(|()| self.writer.append(&[start, gap]))
+        {
             Ok(()) => {
                 log::warn!(
                     "{} was {harm}, with its {lost} events; recording goes on in a new one",
@@ -363,9 +450,12 @@ impl Recording {
 
     /// Whether the sandbox has ended, and its sources have nothing more.
     pub(super) fn is_over(&mut self, seen_up_to: Time, has_reports: bool) -> bool {
-        let Some(ended) = self.closing.filter(|ended| seen_up_to >= *ended) else { return false };
+        let Some(ended) = self.closing.filter(|ended| seen_up_to >= *ended) else {
+            return false;
+        };
         let is_tap_busy = has_reports || self.ingest.is_throttled() || self.ingest.is_readable();
-        (self.logs.finish() && self.blocked.is_empty() && !is_tap_busy) || seen_up_to >= ended + LAST_WORDS
+        (self.logs.finish() && self.blocked.is_empty() && !is_tap_busy)
+            || seen_up_to >= ended + LAST_WORDS
     }
 
     fn mark(&mut self, kind: Kind, time: Time) {
@@ -375,7 +465,9 @@ impl Recording {
 
     fn enter(&mut self, claim: Claim) -> Option<Event> {
         self.writer.foresee(&claim.event);
-        let mut event = self.ledger.enter(claim, |event, seat| self.correlator.learn(event, seat))?;
+        let mut event = self
+            .ledger
+            .enter(claim, |event, seat| self.correlator.learn(event, seat))?;
         self.take_note(&mut event);
         Some(event)
     }
@@ -392,8 +484,13 @@ impl Recording {
         self.correlator.learn(&event, Seat::Agent);
         self.logs.notice(&event);
         self.take_note(&mut event);
-        let guest =
-            Lack::shown_by(&event).filter(|lack| !self.coverage.missing.iter().any(|known| known.what == lack.what));
+        let guest = Lack::shown_by(&event).filter(|lack| {
+            !self
+                .coverage
+                .missing
+                .iter()
+                .any(|known| known.what == lack.what)
+        });
         let time = event.time;
         self.pending.push(event);
         if let Some(lack) = guest {

@@ -44,9 +44,24 @@ struct Run {
 
 fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let peer = socket::peer(control)?;
-    let user = if peer.uid == 0 { plan.user } else { User { uid: peer.uid, gid: peer.gid } };
-    let mut run = Run { caller: peer.pid, cgroup: None, socket: None, files_as: None };
-    let (clock, policy) = (Clock::new(), Arc::new(Policy::new(&plan.findings, plan.baseline.as_ref())?));
+    let user = if peer.uid == 0 {
+        plan.user
+    } else {
+        User {
+            uid: peer.uid,
+            gid: peer.gid,
+        }
+    };
+    let mut run = Run {
+        caller: peer.pid,
+        cgroup: None,
+        socket: None,
+        files_as: None,
+    };
+    let (clock, policy) = (
+        Clock::new(),
+        Arc::new(Policy::new(&plan.findings, plan.baseline.as_ref())?),
+    );
     let patterns = std::thread::Builder::new().spawn(compile_patterns);
     let probes = run.start_probes(plan, clock);
     drop(patterns.map(std::thread::JoinHandle::join));
@@ -65,20 +80,39 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let mut ingest = run.listen(socket.clone(), user, clock)?;
     control::send(control, &Reply::Prepared { socket })?;
 
-    let Some(Request::Admit(command)) = control::receive(control) else { return Ok(()) };
-    ensure!(process::is_child(command, run.caller)?, "a run can record only its own child");
+    let Some(Request::Admit(command)) = control::receive(control) else {
+        return Ok(());
+    };
+    ensure!(
+        process::is_child(command, run.caller)?,
+        "a run can record only its own child"
+    );
     let probes = probes.and_then(|probes| run.admit(command).map(|()| probes));
     refuse_without_kernel(plan, &probes)?;
-    let (mut collector, writer) = (Collector::new(clock, None)?, Writer::create(&trails, &about, None)?);
+    let (mut collector, writer) = (
+        Collector::new(clock, None)?,
+        Writer::create(&trails, &about, None)?,
+    );
     let (trail, rope) = (writer.path().to_owned(), collector.rope());
     let key = match probes {
         Ok((mut kernel, token)) => {
-            let packets = run.cgroup.as_ref().map(|cgroup| kernel.watch_packets(cgroup.path())).transpose();
-            let missing = kernel.lacks().into_iter().chain(packets.as_ref().err().cloned()).collect();
+            let packets = run
+                .cgroup
+                .as_ref()
+                .map(|cgroup| kernel.watch_packets(cgroup.path()))
+                .transpose();
+            let missing = kernel
+                .lacks()
+                .into_iter()
+                .chain(packets.as_ref().err().cloned())
+                .collect();
             let key = collector.open(Recording::start(
                 writer,
                 ingest,
-                Coverage { mode: Mode::Kernel, missing },
+                Coverage {
+                    mode: Mode::Kernel,
+                    missing,
+                },
                 policy,
                 rope,
             ));
@@ -93,15 +127,29 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
             collector.open(Recording::start(
                 writer,
                 ingest,
-                Coverage { mode: Mode::Logs, missing: vec![lack] },
+                Coverage {
+                    mode: Mode::Logs,
+                    missing: vec![lack],
+                },
                 policy,
                 rope,
             ))
         }
     };
-    let recording = collector.recordings.get_mut(&key).context("the recording has vanished")?;
-    recording.logs.follow(plan.logs_for(user, recording.coverage.mode));
-    let _ = control::send(control, &Reply::Recording { trail, coverage: recording.coverage.clone() });
+    let recording = collector
+        .recordings
+        .get_mut(&key)
+        .context("the recording has vanished")?;
+    recording
+        .logs
+        .follow(plan.logs_for(user, recording.coverage.mode));
+    let _ = control::send(
+        control,
+        &Reply::Recording {
+            trail,
+            coverage: recording.coverage.clone(),
+        },
+    );
 
     let survivors = run.follow(&mut collector, key, control);
     if let Some(kernel) = &mut collector.kernel {
@@ -120,14 +168,23 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
 fn compile_patterns() {
     let argv = ["sh".to_owned()];
     profiles::Profile::of(&argv);
-    let process = Some(Arc::new(Process { argv: Some(argv.into()), ..Process::default() }));
-    Redactor::new().learn(&Event { process, ..Event::new(Time(0), Kind::ProcessExec, Source::Kernel) });
+    let process = Some(Arc::new(Process {
+        argv: Some(argv.into()),
+        ..Process::default()
+    }));
+    Redactor::new().learn(&Event {
+        process,
+        ..Event::new(Time(0), Kind::ProcessExec, Source::Kernel)
+    });
 }
 
 fn refuse_without_kernel<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<()> {
     match probes {
         Err(Lack { reason, fix, .. }) if plan.require_kernel => {
-            let fix = fix.as_ref().map(|fix| format!("; to get it: {fix}")).unwrap_or_default();
+            let fix = fix
+                .as_ref()
+                .map(|fix| format!("; to get it: {fix}"))
+                .unwrap_or_default();
             bail!("--require-kernel was given, but {reason}{fix}")
         }
         _ => Ok(()),
@@ -136,14 +193,18 @@ fn refuse_without_kernel<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<()>
 
 impl Run {
     fn start_probes(&mut self, plan: &Plan, clock: Clock) -> Result<(Kernel, u32), Lack> {
-        if let Some(lack) =
-            plan.without_probes.clone().or_else(|| host::needs(self.caller).into_iter().find_map(|need| need.lack))
-        {
+        if let Some(lack) = plan.without_probes.clone().or_else(|| {
+            host::needs(self.caller)
+                .into_iter()
+                .find_map(|need| need.lack)
+        }) {
             return Err(lack);
         }
         let started = cgroups::folder_of(self.caller).and_then(|parent| {
             Cgroup::clear_abandoned(&parent);
-            let cgroup = self.cgroup.insert(Cgroup::create_in(&parent, std::process::id())?);
+            let cgroup = self
+                .cgroup
+                .insert(Cgroup::create_in(&parent, std::process::id())?);
             let mut kernel = Kernel::start(plan.ring_bytes, false, clock)?;
             kernel.enrol(cgroup.path()).map(|token| (kernel, token))
         });
@@ -151,7 +212,8 @@ impl Run {
     }
 
     fn listen(&mut self, path: PathBuf, user: User, clock: Clock) -> Result<Ingest> {
-        let listener = socket::listen_at(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
+        let listener = socket::listen_at(&path)
+            .with_context(|| format!("cannot listen at {}", path.display()))?;
         // Senders are told apart by who they are, not by the socket's mode.
         fs::set_permissions(self.socket.insert(path), fs::Permissions::from_mode(0o666))?;
         let mut ingest = Ingest::new(clock, clock.now());
@@ -161,43 +223,73 @@ impl Run {
             cgroup: self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()),
         };
         ingest.listen(listener)?;
-        let beacon = socket::listen_for_descendants(self.caller).and_then(|beacon| ingest.listen(beacon));
-        if let Some(error) = beacon.err().filter(|error| error.kind() != std::io::ErrorKind::Unsupported) {
+        let beacon =
+            socket::listen_for_descendants(self.caller).and_then(|beacon| ingest.listen(beacon));
+        if let Some(error) = beacon
+            .err()
+            .filter(|error| error.kind() != std::io::ErrorKind::Unsupported)
+        {
             log::warn!("a tap that is given no environment may not find this run: {error}");
         }
         Ok(ingest)
     }
 
     fn admit(&mut self, command: u32) -> Result<(), Lack> {
-        self.as_root(|run| run.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.admit(command))).map_err(unforeseen)
+        self.as_root(|run| {
+            run.cgroup
+                .as_ref()
+                .map_or(Ok(()), |cgroup| cgroup.admit(command))
+        })
+        .map_err(unforeseen)
     }
 
     /// Records until the run is over, and returns what it leaves running.
-    fn follow(&mut self, collector: &mut Collector, key: Key, control: &UnixStream) -> Vec<Survivor> {
+    fn follow(
+        &mut self,
+        collector: &mut Collector,
+        key: Key,
+        control: &UnixStream,
+    ) -> Vec<Survivor> {
         let (mut control, mut finishing) = (Some(control), None::<Finishing>);
-        let (cgroup, caller) = (self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()), self.caller);
-        let members = || cgroup.as_deref().map_or_else(|| process::descendants(caller), cgroups::members);
+        let (cgroup, caller) = (
+            self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()),
+            self.caller,
+        );
+        let members = || {
+            cgroup
+                .as_deref()
+                .map_or_else(|| process::descendants(caller), cgroups::members)
+        };
         loop {
-            let has_request =
-                collector.wait(control.map(AsFd::as_fd).as_slice(), finishing.as_ref().map(Finishing::pause));
+            let has_request = collector.wait(
+                control.map(AsFd::as_fd).as_slice(),
+                finishing.as_ref().map(Finishing::pause),
+            );
             for notice in collector.collect() {
                 if let Notice::Server(key, bridge, pid) = notice {
                     self.as_root(|_| {
-                        collector.record_server(key, bridge, pid, |kernel, folder| kernel.watch_packets(folder).ok())
+                        collector.record_server(key, bridge, pid, |kernel, folder| {
+                            kernel.watch_packets(folder).ok()
+                        })
                     });
                 }
             }
             if has_request {
                 match control.and_then(control::receive) {
                     Some(Request::Health(health)) => collector.note_exporter(key, health),
-                    Some(Request::Finish { wait: false }) => finishing.get_or_insert_default().stop_waiting(),
+                    Some(Request::Finish { wait: false }) => {
+                        finishing.get_or_insert_default().stop_waiting()
+                    }
                     request => {
                         finishing.get_or_insert_default();
                         control = control.filter(|_| request.is_some());
                     }
                 }
             }
-            if let Some(survivors) = finishing.as_mut().and_then(|finishing| finishing.check(members)) {
+            if let Some(survivors) = finishing
+                .as_mut()
+                .and_then(|finishing| finishing.check(members))
+            {
                 return survivors;
             }
         }
@@ -209,7 +301,9 @@ impl Run {
     }
 
     fn as_root<T>(&mut self, act: impl FnOnce(&mut Run) -> T) -> T {
-        let Some(user) = self.files_as else { return act(self) };
+        let Some(user) = self.files_as else {
+            return act(self);
+        };
         User::ROOT.own_files();
         let outcome = act(self);
         user.own_files();
@@ -225,5 +319,8 @@ impl Drop for Run {
 }
 
 fn unforeseen(error: anyhow::Error) -> Lack {
-    host::no_kernel(format!("{error:#}"), Some(format!("{} says more", host::with_sudo("doctor"))))
+    host::no_kernel(
+        format!("{error:#}"),
+        Some(format!("{} says more", host::with_sudo("doctor"))),
+    )
 }

@@ -27,9 +27,16 @@ impl Collector {
         pid: u32,
         packets: impl FnOnce(&mut Kernel, &Path) -> Option<PacketLinks>,
     ) {
-        if let Some(Err(error)) = self.kernel.is_some().then(|| self.admit_server(key, bridge, pid, packets)) {
+        if let Some(Err(error)) = self
+            .kernel
+            .is_some()
+            .then(|| self.admit_server(key, bridge, pid, packets))
+        {
             let complaint = format!("not recording the processes of a bridge's server: {error:#}");
-            self.note(key, Event::health(self.clock.now(), "coverage", Some(complaint)));
+            self.note(
+                key,
+                Event::health(self.clock.now(), "coverage", Some(complaint)),
+            );
         }
     }
 
@@ -40,23 +47,48 @@ impl Collector {
         pid: u32,
         packets: impl FnOnce(&mut Kernel, &Path) -> Option<PacketLinks>,
     ) -> Result<()> {
-        let (kernel, parent) = (self.kernel.as_mut().context("there are no probes")?, cgroups::folder_of(bridge)?);
-        let is_unrecorded = cgroups::id(&parent).and_then(|id| kernel.scope().sandbox_of(id)).is_none();
-        ensure!(is_unrecorded && cgroups::folder_of(pid)? == parent, "it is in another sandbox or cgroup");
+        let (kernel, parent) = (
+            self.kernel.as_mut().context("there are no probes")?,
+            cgroups::folder_of(bridge)?,
+        );
+        let is_unrecorded = cgroups::id(&parent)
+            .and_then(|id| kernel.scope().sandbox_of(id))
+            .is_none();
+        ensure!(
+            is_unrecorded && cgroups::folder_of(pid)? == parent,
+            "it is in another sandbox or cgroup"
+        );
         let is_its = |server: &&Server| (server.key, server.bridge) == (key, bridge);
         if !self.servers.iter().any(|server| is_its(&server)) {
-            ensure!(self.servers.iter().filter(|server| server.key == key).count() < SERVERS_MAX, "there are too many");
+            ensure!(
+                self.servers
+                    .iter()
+                    .filter(|server| server.key == key)
+                    .count()
+                    < SERVERS_MAX,
+                "there are too many"
+            );
             let cgroup = Cgroup::create_in(&parent, bridge)?;
             let (token, links) = (kernel.enrol(cgroup.path())?, packets(kernel, cgroup.path()));
             kernel.keep(token, key, links);
-            self.servers.push(Server { key, bridge, cgroup });
+            self.servers.push(Server {
+                key,
+                bridge,
+                cgroup,
+            });
         }
         kernel.expect_command(key, pid);
-        self.servers.iter().find(is_its).map_or(Ok(()), |server| server.cgroup.admit(pid))
+        self.servers
+            .iter()
+            .find(is_its)
+            .map_or(Ok(()), |server| server.cgroup.admit(pid))
     }
 
     /// The cgroups of a sandbox that has ended. Dropping one can take seconds.
     pub fn release_servers(&mut self, key: Key) -> Vec<Cgroup> {
-        self.servers.extract_if(.., |server| server.key == key).map(|server| server.cgroup).collect()
+        self.servers
+            .extract_if(.., |server| server.key == key)
+            .map(|server| server.cgroup)
+            .collect()
     }
 }

@@ -34,19 +34,27 @@ pub fn standalone(
         "no run and no daemon records its client".into(),
         Some("start that with `sandtrail run`".into()),
     );
-    let coverage = Coverage { mode: Mode::Logs, missing: vec![lack] };
-    let collect = move || {
-        let mut collector = Collector::new(clock, None)?;
-        let key = collector.open(Recording::start(writer, ingest, coverage, policy, collector.rope()));
-        while collector
-            .recordings
-            .values()
-            .any(|recording| recording.ingest.connections() > 0 || recording.logs.is_following())
-        {
-            collector.wait(&[], None);
-            collector.collect();
-        }
-        collector.stop(key).map_or(Ok(()), Writer::seal)
+    let coverage = Coverage {
+        mode: Mode::Logs,
+        missing: vec![lack],
     };
+    let collect =
+        move || {
+            let mut collector = Collector::new(clock, None)?;
+            let key = collector.open(Recording::start(
+                writer,
+                ingest,
+                coverage,
+                policy,
+                collector.rope(),
+            ));
+            while collector.recordings.values().any(|recording| {
+                recording.ingest.connections() > 0 || recording.logs.is_following()
+            }) {
+                collector.wait(&[], None);
+                collector.collect();
+            }
+            collector.stop(key).map_or(Ok(()), Writer::seal)
+        };
     Ok((tap, thread::spawn(collect)))
 }

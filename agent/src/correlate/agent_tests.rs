@@ -139,14 +139,24 @@ fn housekeeping_is_no_cover_for_other_work() {
 fn replay(events: &[Event], are_calls_late: bool) -> Vec<Option<Arc<Cause>>> {
     let (mut correlator, mut events) = (Correlator::new(), events.to_vec());
     let mut order: Vec<_> = (0..events.len()).collect();
-    order.sort_by_key(|at| (are_calls_late && events[*at].detail().tool.is_some(), events[*at].time));
+    order.sort_by_key(|at| {
+        (
+            are_calls_late && events[*at].detail().tool.is_some(),
+            events[*at].time,
+        )
+    });
     for at in order {
         correlator.learn(&events[at], Seat::Agent);
         correlator.explain(at as u64, &mut events[at]);
         for revision in correlator.revise(events[at].time) {
             let update = revision.detail().update.clone().unwrap();
-            for (seq, event) in (0..).zip(&mut events).filter(|(_, event)| event.cause.is_some()) {
-                if update.events.contains(&seq) || event.process.as_ref().map(|process| process.id) == update.process {
+            for (seq, event) in (0..)
+                .zip(&mut events)
+                .filter(|(_, event)| event.cause.is_some())
+            {
+                if update.events.contains(&seq)
+                    || event.process.as_ref().map(|process| process.id) == update.process
+                {
                     event.cause = revision.cause.clone();
                 }
             }
@@ -158,17 +168,36 @@ fn replay(events: &[Event], are_calls_late: bool) -> Vec<Option<Arc<Cause>>> {
 #[test]
 fn recordings_of_real_agents_give_their_true_causes_in_either_order() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/src/correlate/recordings");
-    let files: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let files: Vec<_> = std::fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     assert!(files.len() >= 5);
     for file in files {
-        let lines: Vec<Value> =
-            std::fs::read_to_string(&file).unwrap().lines().map(|line| line.parse().unwrap()).collect();
-        let events: Vec<Event> = lines.iter().map(|line| serde_json::from_value(line.clone()).unwrap()).collect();
-        let parent =
-            |id: &str| lines.iter().find(|line| line["tool"]["call"] == id).map(|line| &line["tool"]["parent"]);
-        for ((line, on_time), late) in lines.iter().zip(replay(&events, false)).zip(replay(&events, true)) {
+        let lines: Vec<Value> = std::fs::read_to_string(&file)
+            .unwrap()
+            .lines()
+            .map(|line| line.parse().unwrap())
+            .collect();
+        let events: Vec<Event> = lines
+            .iter()
+            .map(|line| serde_json::from_value(line.clone()).unwrap())
+            .collect();
+        let parent = |id: &str| {
+            lines
+                .iter()
+                .find(|line| line["tool"]["call"] == id)
+                .map(|line| &line["tool"]["parent"])
+        };
+        for ((line, on_time), late) in lines
+            .iter()
+            .zip(replay(&events, false))
+            .zip(replay(&events, true))
+        {
             assert_eq!(on_time, late, "{file:?}: {line}");
-            let (Some(cause), call) = (on_time, &line["truth"][1]) else { continue };
+            let (Some(cause), call) = (on_time, &line["truth"][1]) else {
+                continue;
+            };
             let is_listed = cause.calls().any(|id| {
                 *call == **id
                     || parent(id) == Some(call)

@@ -59,30 +59,55 @@ impl Calls {
     }
 
     pub fn has_answered(&self, server: ServerId, by: Time) -> bool {
-        self.first_answers.get(&server).is_some_and(|first| *first <= by)
+        self.first_answers
+            .get(&server)
+            .is_some_and(|first| *first <= by)
     }
 
     /// Every source's start is before the real one, and its end after it. The earliest of each is taken. Returns
     /// the start: one that may be the command of a script counts from the script's, since no source knows better.
     pub fn start(&mut self, tool: &Tool, seat: Seat, start: Time) -> Time {
-        let scripts =
-            self.not_ended_by(start).filter(|(_, call)| call.is_script && seat == Seat::Agent && !is_script(tool));
+        let scripts = self
+            .not_ended_by(start)
+            .filter(|(_, call)| call.is_script && seat == Seat::Agent && !is_script(tool));
         let start = scripts.fold(start, |start, (_, script)| start.min(script.start));
-        let names = [Some(&*tool.call), tool.alias.as_deref(), tool.traceparent.as_deref()];
+        let names = [
+            Some(&*tool.call),
+            tool.alias.as_deref(),
+            tool.traceparent.as_deref(),
+        ];
         let names: Vec<_> = names.into_iter().flatten().map(Digest::of_word).collect();
         let arguments = tool.arguments.as_ref().unwrap_or_default();
         let (commands, targets) = (command::asked_for(arguments), Targets::of(arguments));
-        let ended =
-            self.ended.iter_mut().rev().take_while(|(end, _)| *end >= start).map(|(end, call)| (Some(*end), call));
-        let sightings =
-            self.open.iter_mut().map(|call| (None, call)).chain(ended).filter(|(_, call)| call.id == tool.call);
+        let ended = self
+            .ended
+            .iter_mut()
+            .rev()
+            .take_while(|(end, _)| *end >= start)
+            .map(|(end, call)| (Some(*end), call));
+        let sightings = self
+            .open
+            .iter_mut()
+            .map(|call| (None, call))
+            .chain(ended)
+            .filter(|(_, call)| call.id == tool.call);
         let (mut name, mut end) = (tool.name.clone(), None);
         for (its_end, known) in sightings {
             if known.seat == seat {
                 let known = Arc::make_mut(known);
                 known.start = known.start.min(start);
-                known.commands.extend(commands.iter().filter(|new| !known.commands.contains(new)).collect::<Vec<_>>());
-                known.names.extend(names.iter().filter(|new| !known.names.contains(new)).collect::<Vec<_>>());
+                known.commands.extend(
+                    commands
+                        .iter()
+                        .filter(|new| !known.commands.contains(new))
+                        .collect::<Vec<_>>(),
+                );
+                known.names.extend(
+                    names
+                        .iter()
+                        .filter(|new| !known.names.contains(new))
+                        .collect::<Vec<_>>(),
+                );
                 known.pattern = known.pattern.or(command::pattern(arguments));
                 known.targets.add_all(targets);
                 return start;
@@ -118,7 +143,11 @@ impl Calls {
     pub fn conclude(&mut self, tool: &Tool) -> Option<Time> {
         self.terminals.note_result(tool);
         let is_refused = tool.status == Some(Status::Denied);
-        let mut calls = self.ended.iter_mut().rev().take_while(|_| is_refused || tool.pid.is_some());
+        let mut calls = self
+            .ended
+            .iter_mut()
+            .rev()
+            .take_while(|_| is_refused || tool.pid.is_some());
         let call = Arc::make_mut(&mut calls.find(|(_, call)| call.id == tool.call)?.1);
         (call.pid, call.is_refused) = (call.pid.or(tool.pid), call.is_refused || is_refused);
         Some(call.start)
@@ -126,18 +155,33 @@ impl Calls {
 
     /// When its server has answered, a call is over for the agent too.
     pub fn end(&mut self, id: &str, seat: Seat, time: Time) {
-        let is_it = |call: &Call| *call.id == *id && (call.seat == seat || call.seat == Seat::Agent);
+        let is_it =
+            |call: &Call| *call.id == *id && (call.seat == seat || call.seat == Seat::Agent);
         let mut calls: Vec<_> = self.open.extract_if(.., |call| is_it(call)).collect();
-        while let Some(index) =
-            self.ended.iter().rev().take_while(|(end, _)| *end > time).position(|(_, call)| is_it(call))
+        while let Some(index) = self
+            .ended
+            .iter()
+            .rev()
+            .take_while(|(end, _)| *end > time)
+            .position(|(_, call)| is_it(call))
         {
-            calls.extend(self.ended.remove(self.ended.len() - 1 - index).map(|(_, call)| call));
+            calls.extend(
+                self.ended
+                    .remove(self.ended.len() - 1 - index)
+                    .map(|(_, call)| call),
+            );
         }
         for call in calls {
-            if let Some(server) = call.server().filter(|server| !self.has_answered(*server, time)) {
+            if let Some(server) = call
+                .server()
+                .filter(|server| !self.has_answered(*server, time))
+            {
                 self.first_answers.insert(server, time);
             }
-            self.ended.insert(self.ended.partition_point(|(end, _)| *end <= time), (time, call));
+            self.ended.insert(
+                self.ended.partition_point(|(end, _)| *end <= time),
+                (time, call),
+            );
         }
     }
 
@@ -146,34 +190,56 @@ impl Calls {
         self.open_among(server, time, |_| true)
     }
 
-    pub fn open_among(&self, server: Option<ServerId>, time: Time, fits: impl Fn(&Call) -> bool) -> Vec<Arc<Call>> {
+    pub fn open_among(
+        &self,
+        server: Option<ServerId>,
+        time: Time,
+        fits: impl Fn(&Call) -> bool,
+    ) -> Vec<Arc<Call>> {
         let calls = self.not_ended_by(time).map(|(_, call)| call);
         in_order(calls.filter(|call| call.server() == server && call.start <= time && fits(call)))
     }
 
     /// The calls that a connection to a bridge at `time` may have carried: the next, and any that overlap with it.
     pub fn carried_at(&self, time: Time) -> Vec<Arc<Call>> {
-        let near =
-            || self.not_ended_by(time).filter(|(_, call)| call.is_bridged && call.start <= time + AFTER_CONNECTING);
+        let near = || {
+            self.not_ended_by(time)
+                .filter(|(_, call)| call.is_bridged && call.start <= time + AFTER_CONNECTING)
+        };
         // One that was under way for long had a connection of its own.
         let is_fresh = |(_, call): &(Time, &Arc<Call>)| call.start >= time - AFTER_CONNECTING;
-        let Some((end, _)) =
-            near().filter(is_fresh).min_by_key(|(_, call)| call.start).or(near().max_by_key(|(end, _)| *end))
+        let Some((end, _)) = near()
+            .filter(is_fresh)
+            .min_by_key(|(_, call)| call.start)
+            .or(near().max_by_key(|(end, _)| *end))
         else {
             return Vec::new();
         };
         let has_fresh = near().any(|call| is_fresh(&call));
-        in_order(near().filter(|near| near.1.start <= end && (is_fresh(near) || !has_fresh)).map(|(_, call)| call))
+        in_order(
+            near()
+                .filter(|near| near.1.start <= end && (is_fresh(near) || !has_fresh))
+                .map(|(_, call)| call),
+        )
     }
 
     fn not_ended_by(&self, time: Time) -> impl Iterator<Item = (Time, &Arc<Call>)> {
-        let ended_since =
-            self.ended.iter().rev().take_while(move |(end, _)| *end >= time).map(|(end, call)| (*end, call));
-        self.open.iter().map(|call| (Time::MAX, call)).chain(ended_since)
+        let ended_since = self
+            .ended
+            .iter()
+            .rev()
+            .take_while(move |(end, _)| *end >= time)
+            .map(|(end, call)| (*end, call));
+        self.open
+            .iter()
+            .map(|call| (Time::MAX, call))
+            .chain(ended_since)
     }
 
     pub fn forget(&mut self, before: Time) {
-        while self.ended.len() > ENDED_MAX || self.ended.front().is_some_and(|(end, _)| *end < before) {
+        while self.ended.len() > ENDED_MAX
+            || self.ended.front().is_some_and(|(end, _)| *end < before)
+        {
             self.ended.pop_front();
         }
     }
@@ -183,9 +249,14 @@ impl Call {
     /// Whether its arguments name what a process did without running its command.
     pub fn asks_for(&self, deed: Deed, subject: &Subject, cwd: Option<&str>) -> bool {
         let only_reads = || {
-            READING_TOOLS.iter().any(|verb| self.tool.get(..verb.len()).is_some_and(|it| it.eq_ignore_ascii_case(verb)))
+            READING_TOOLS.iter().any(|verb| {
+                self.tool
+                    .get(..verb.len())
+                    .is_some_and(|it| it.eq_ignore_ascii_case(verb))
+            })
         };
-        let may_be_in_process = self.commands.is_empty() || self.targets.has_patch || self.seat == Seat::Bridge;
+        let may_be_in_process =
+            self.commands.is_empty() || self.targets.has_patch || self.seat == Seat::Bridge;
         may_be_in_process
             && !self.is_refused
             && match deed {
@@ -196,7 +267,11 @@ impl Call {
     }
 
     fn server(&self) -> Option<ServerId> {
-        if let Seat::Server(server) = self.seat { Some(server) } else { None }
+        if let Seat::Server(server) = self.seat {
+            Some(server)
+        } else {
+            None
+        }
     }
 }
 
@@ -211,11 +286,19 @@ fn in_order<'a>(calls: impl Iterator<Item = &'a Arc<Call>>) -> Vec<Arc<Call>> {
 
 /// How long before a call's start its seat can have acted for it.
 pub fn lead(tool: &Tool, seat: Seat) -> Duration {
-    if is_bridged(tool, seat) { AFTER_CONNECTING } else { Duration::ZERO }
+    if is_bridged(tool, seat) {
+        AFTER_CONNECTING
+    } else {
+        Duration::ZERO
+    }
 }
 
 fn is_script(tool: &Tool) -> bool {
-    &*tool.name == "exec" && tool.arguments.as_ref().is_some_and(|arguments| arguments.get("input").is_some())
+    &*tool.name == "exec"
+        && tool
+            .arguments
+            .as_ref()
+            .is_some_and(|arguments| arguments.get("input").is_some())
 }
 
 /// A tap on the host is sandtrail's own bridge.
@@ -258,12 +341,18 @@ pub fn by_time_alone(open: &[Arc<Call>]) -> Option<Arc<Cause>> {
 }
 
 /// The one call among `rivals` whose arguments point at the subject.
-pub fn named_among(rivals: &[Arc<Call>], subject: &Subject, cwd: Option<&str>) -> Option<Arc<Cause>> {
+pub fn named_among(
+    rivals: &[Arc<Call>],
+    subject: &Subject,
+    cwd: Option<&str>,
+) -> Option<Arc<Cause>> {
     let mut fitting: Vec<_> = rivals.to_vec();
-    fitting.retain(|call| call.targets.name_exactly(subject, cwd) || call.targets.contain(subject, cwd));
+    fitting.retain(|call| {
+        call.targets.name_exactly(subject, cwd) || call.targets.contain(subject, cwd)
+    });
     let [only] = &fitting[..] else { return None };
     // A folder is weak evidence, and holds only if every rival has said that it works elsewhere.
-    let is_clear =
-        only.targets.name_exactly(subject, cwd) || rivals.iter().all(|call| call.targets.have_absolute_path());
+    let is_clear = only.targets.name_exactly(subject, cwd)
+        || rivals.iter().all(|call| call.targets.have_absolute_path());
     one_of(&fitting, subject.evidence()).filter(|_| is_clear)
 }

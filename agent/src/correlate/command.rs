@@ -34,13 +34,18 @@ impl Digest {
     /// The program counts by its name, since launchers differ on whether `argv[0]` is its path.
     fn of_words(words: &[String]) -> Option<Digest> {
         let (program, arguments) = words.split_first()?;
-        Some(Digest(KEYS.hash_one((program.rsplit('/').next(), arguments))))
+        Some(Digest(
+            KEYS.hash_one((program.rsplit('/').next(), arguments)),
+        ))
     }
 }
 
 /// The ways in which a call's command could appear in an argv.
 pub fn asked_for(arguments: &Value) -> Vec<Digest> {
-    let more = ARGUMENT_KEYS.iter().find_map(|key| strings(arguments.get(key)?)).unwrap_or_default();
+    let more = ARGUMENT_KEYS
+        .iter()
+        .find_map(|key| strings(arguments.get(key)?))
+        .unwrap_or_default();
     let mut digests = Vec::new();
     for command in COMMAND_KEYS.iter().filter_map(|key| arguments.get(key)) {
         let words = match command.as_str() {
@@ -71,17 +76,29 @@ pub fn pattern(arguments: &Value) -> Option<Digest> {
 
 /// What a search program may have been given to look for.
 pub fn searched_by(argv: &[String]) -> Vec<Digest> {
-    let name = argv.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
-    let is_search =
-        matches!(name, "rg" | "grep" | "ugrep") || (name == "git" && argv.iter().any(|word| word == "grep"));
-    let words = argv.iter().skip(1).take(if is_search { SEARCH_WORDS_MAX } else { 0 });
-    words.map(|word| Digest::of_word(word.strip_prefix("--glob=").unwrap_or(word))).collect()
+    let name = argv
+        .first()
+        .and_then(|program| program.rsplit('/').next())
+        .unwrap_or_default();
+    let is_search = matches!(name, "rg" | "grep" | "ugrep")
+        || (name == "git" && argv.iter().any(|word| word == "grep"));
+    let words = argv
+        .iter()
+        .skip(1)
+        .take(if is_search { SEARCH_WORDS_MAX } else { 0 });
+    words
+        .map(|word| Digest::of_word(word.strip_prefix("--glob=").unwrap_or(word)))
+        .collect()
 }
 
 /// The commands that an argv runs whole: itself, and a script given to an interpreter.
 pub fn run_by(argv: &[String], cwd: Option<&str>) -> Vec<Digest> {
     let mut digests = Vec::from_iter(Digest::of_words(argv));
-    let mut after_flag = argv.iter().skip(1).skip_while(|argument| !is_script_flag(argument)).skip(1);
+    let mut after_flag = argv
+        .iter()
+        .skip(1)
+        .skip_while(|argument| !is_script_flag(argument))
+        .skip(1);
     if let Some(script) = after_flag.find(|argument| *argument != "--")
         && argv.first().is_some_and(|program| is_interpreter(program))
     {
@@ -99,7 +116,18 @@ pub fn is_launcher(argv: &[String]) -> bool {
     let is_known = |word: &String| {
         matches!(
             word.rsplit('/').next(),
-            Some("sh" | "bash" | "dash" | "zsh" | "npx" | "npm" | "bunx" | "pnpm" | "uv" | "uvx" | "pipx")
+            Some(
+                "sh" | "bash"
+                    | "dash"
+                    | "zsh"
+                    | "npx"
+                    | "npm"
+                    | "bunx"
+                    | "pnpm"
+                    | "uv"
+                    | "uvx"
+                    | "pipx"
+            )
         )
     };
     // A script's interpreter comes first.
@@ -108,16 +136,22 @@ pub fn is_launcher(argv: &[String]) -> bool {
 
 /// `-c`, alone or last in a cluster such as `-lc`.
 fn is_script_flag(argument: &str) -> bool {
-    argument
-        .strip_prefix('-')
-        .is_some_and(|letters| letters.ends_with('c') && letters.chars().all(|c| c.is_ascii_alphabetic()))
+    argument.strip_prefix('-').is_some_and(|letters| {
+        letters.ends_with('c') && letters.chars().all(|c| c.is_ascii_alphabetic())
+    })
 }
 
 fn is_interpreter(program: &str) -> bool {
     let name = file_name(program);
-    matches!(name, "sh" | "ash" | "bash" | "dash" | "fish" | "ksh" | "zsh" | "busybox") || name.starts_with("python")
+    matches!(
+        name,
+        "sh" | "ash" | "bash" | "dash" | "fish" | "ksh" | "zsh" | "busybox"
+    ) || name.starts_with("python")
 }
 
 fn strings(list: &Value) -> Option<Vec<String>> {
-    list.as_array()?.iter().map(|item| item.as_str().map(str::to_owned)).collect()
+    list.as_array()?
+        .iter()
+        .map(|item| item.as_str().map(str::to_owned))
+        .collect()
 }

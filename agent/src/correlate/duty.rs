@@ -9,7 +9,8 @@ use crate::event::{Access, Cause, Event, Kind, Protocol, Reason};
 static HARNESS: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::none(Reason::Harness)));
 static OURS: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::harness_of("sandtrail")));
 static PENDING: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::none(Reason::Pending)));
-static UNEXPLAINED: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::none(Reason::Unexplained)));
+static UNEXPLAINED: LazyLock<Arc<Cause>> =
+    LazyLock::new(|| Arc::new(Cause::none(Reason::Unexplained)));
 
 pub fn harness() -> Arc<Cause> {
     HARNESS.clone()
@@ -41,7 +42,11 @@ impl Deed {
     pub fn of(event: &Event) -> Deed {
         match (event.kind, &event.file, &event.detail().net) {
             (Kind::FileMkdir, ..) if !event.routine => Deed::MakeFolder,
-            (kind, ..) if event.routine || matches!(kind, Kind::ProcessExec | Kind::ProcessExit) => Deed::Upkeep,
+            (kind, ..)
+                if event.routine || matches!(kind, Kind::ProcessExec | Kind::ProcessExit) =>
+            {
+                Deed::Upkeep
+            }
             (_, Some(file), _) if file.access == Some(Access::Read) && !file.created => Deed::Read,
             (_, Some(_), _) => Deed::Change,
             (_, _, Some(net)) if net.protocol == Protocol::Unix => Deed::Local,
@@ -87,13 +92,16 @@ impl Duty {
             Duty::Unknown => return None,
             Duty::OwnHook => return Some(ours()),
             Duty::Work(agent) => (agent, false),
-            Duty::Agent(agent) | Duty::Chore(agent) | Duty::FileHelper(agent) => match (deed, subject) {
-                (Deed::Change | Deed::MakeFolder, Subject::Paths(path, to)) => {
-                    (agent, agent.owns(path) && to.as_ref().is_none_or(|to| agent.owns(to)))
+            Duty::Agent(agent) | Duty::Chore(agent) | Duty::FileHelper(agent) => {
+                match (deed, subject) {
+                    (Deed::Change | Deed::MakeFolder, Subject::Paths(path, to)) => (
+                        agent,
+                        agent.owns(path) && to.as_ref().is_none_or(|to| agent.owns(to)),
+                    ),
+                    (Deed::Network, _) => (agent, matches!(self, Duty::Agent(_))),
+                    _ => (agent, deed != Deed::Other),
                 }
-                (Deed::Network, _) => (agent, matches!(self, Duty::Agent(_))),
-                _ => (agent, deed != Deed::Other),
-            },
+            }
         };
         Some(match (is_housekeeping, agent.has_transcript()) {
             (true, _) => agent.harness.clone(),

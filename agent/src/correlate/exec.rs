@@ -29,13 +29,27 @@ pub struct Exec {
 
 impl Exec {
     /// `cwd` and `inherited` are the working folder and the ids that its process had until now.
-    pub fn new(process: &Process, time: Time, cwd: Option<&str>, inherited: &[Digest], duty: Duty) -> Exec {
+    pub fn new(
+        process: &Process,
+        time: Time,
+        cwd: Option<&str>,
+        inherited: &[Digest],
+        duty: Duty,
+    ) -> Exec {
         let argv = process.argv.as_deref().unwrap_or_default();
         let chosen_cwd = process.cwd.iter().filter(|chosen| cwd != Some(chosen));
-        let paths = argv.iter().skip(1).filter(|argument| argument.starts_with('/') && argument.len() <= PLACE_LEN_MAX);
-        let places = chosen_cwd.chain(paths.take(PLACES_MAX)).map(|path| Subject::Paths(path.as_str().into(), None));
+        let paths = argv
+            .iter()
+            .skip(1)
+            .filter(|argument| argument.starts_with('/') && argument.len() <= PLACE_LEN_MAX);
+        let places = chosen_cwd
+            .chain(paths.take(PLACES_MAX))
+            .map(|path| Subject::Paths(path.as_str().into(), None));
         let fresh = || {
-            let ids = process.env.iter().map(|(name, id)| (name, Digest::of_word(id)));
+            let ids = process
+                .env
+                .iter()
+                .map(|(name, id)| (name, Digest::of_word(id)));
             ids.filter(|(_, id)| duty.is_open_to_calls() && !inherited.contains(id))
         };
         let can_match = duty.is_open_to_calls() && !process.truncated;
@@ -44,7 +58,11 @@ impl Exec {
             is_launcher: command::is_launcher(argv),
             places: places.collect(),
             pid: process.inner_pid.unwrap_or(process.pid),
-            commands: if can_match { command::run_by(argv, process.cwd.as_deref()) } else { Vec::new() },
+            commands: if can_match {
+                command::run_by(argv, process.cwd.as_deref())
+            } else {
+                Vec::new()
+            },
             patterns: command::searched_by(argv),
             ids: fresh().map(|(_, id)| id).collect(),
             has_call_id: fresh().any(|(name, _)| name != "TRACEPARENT"),
@@ -52,7 +70,9 @@ impl Exec {
     }
 
     pub fn runs(&self, call: &Call) -> bool {
-        call.commands.iter().any(|command| self.commands.contains(command))
+        call.commands
+            .iter()
+            .any(|command| self.commands.contains(command))
     }
 
     /// The sorts of evidence that it holds, strongest first.
@@ -63,7 +83,8 @@ impl Exec {
             (Evidence::Argv, !self.commands.is_empty()),
             (Evidence::Pattern, !self.patterns.is_empty()),
         ];
-        held.into_iter().filter_map(|(evidence, is_held)| is_held.then_some(evidence))
+        held.into_iter()
+            .filter_map(|(evidence, is_held)| is_held.then_some(evidence))
     }
 
     /// Narrows the open calls down to those that this evidence points at. Returns the evidence that decided.
@@ -71,7 +92,9 @@ impl Exec {
         open.retain(|call| match evidence {
             Evidence::Id => call.names.iter().any(|name| self.ids.contains(name)),
             Evidence::Script => call.is_script,
-            Evidence::Pattern => call.pattern.is_some_and(|pattern| self.patterns.contains(&pattern)),
+            Evidence::Pattern => call
+                .pattern
+                .is_some_and(|pattern| self.patterns.contains(&pattern)),
             _ => self.runs(call),
         });
         calls::prefer(open, |call| self.runs(call));
@@ -80,6 +103,10 @@ impl Exec {
         let is_contested = open.len() > 1;
         calls::prefer(open, |call| call.pid == Some(self.pid));
         calls::prefer(open, |call| call.pid.is_none());
-        if is_contested && matches!(&open[..], [only] if only.pid == Some(self.pid)) { Evidence::Pid } else { evidence }
+        if is_contested && matches!(&open[..], [only] if only.pid == Some(self.pid)) {
+            Evidence::Pid
+        } else {
+            evidence
+        }
     }
 }

@@ -114,16 +114,32 @@ impl Ledger {
             (Kind::ToolEnd, ..) => return self.end(claim, learn),
             _ => return Some(self.under_its_first_id(claim.event)),
         };
-        self.memory.add(&fact).then(|| self.under_its_first_id(claim.event))
+        self.memory
+            .add(&fact)
+            .then(|| self.under_its_first_id(claim.event))
     }
 
     /// Takes note of an event that is in the trail already.
     pub fn recall(&mut self, event: Event) {
-        let Some(tool) = event.tool_of(Kind::ToolSeen).filter(|_| event.detail().log.is_none()) else {
-            let is_numbered = |tool: &Tool| event.source == Source::Darkshell || tool.call.starts_with("mcp-");
-            let numbered = event.detail().tool.as_ref().filter(|tool| is_numbered(tool));
+        let Some(tool) = event
+            .tool_of(Kind::ToolSeen)
+            .filter(|_| event.detail().log.is_none())
+        else {
+            let is_numbered =
+                |tool: &Tool| event.source == Source::Darkshell || tool.call.starts_with("mcp-");
+            let numbered = event
+                .detail()
+                .tool
+                .as_ref()
+                .filter(|tool| is_numbered(tool));
             let numbering = numbered.map(|tool| tool.call.starts_with("watch-").into());
-            return drop(self.enter(Claim { numbering, ..Claim::new(event) }, |_, _| {}));
+            return drop(self.enter(
+                Claim {
+                    numbering,
+                    ..Claim::new(event)
+                },
+                |_, _| {},
+            ));
         };
         let own = tool.alias.as_ref().unwrap_or(&tool.call);
         match tool.status {
@@ -135,64 +151,119 @@ impl Ledger {
 
     /// Ends the calls that are open, of one source or of all.
     pub fn abandon(&mut self, of: Option<Source>, now: Time) -> Vec<Event> {
-        let mut open: Vec<_> = self.open.extract_if(|_, open| of.is_none_or(|source| source == open.source)).collect();
+        let mut open: Vec<_> = self
+            .open
+            .extract_if(|_, open| of.is_none_or(|source| source == open.source))
+            .collect();
         open.sort_by_key(|(_, open)| open.start);
         let end = |(_, Open { source, tool, .. })| {
-            Event::new(now, Kind::ToolEnd, source)
-                .with(|detail| detail.tool = Some(Tool { status: Some(Status::Lost), ..tool }))
+            Event::new(now, Kind::ToolEnd, source).with(|detail| {
+                detail.tool = Some(Tool {
+                    status: Some(Status::Lost),
+                    ..tool
+                })
+            })
         };
         open.into_iter().map(end).collect()
     }
 
     /// For an event that is only about a call.
     fn under_its_first_id(&self, mut event: Event) -> Event {
-        if let Some(tool) = event.detail.as_mut().and_then(|detail| detail.tool.as_mut()) {
+        if let Some(tool) = event
+            .detail
+            .as_mut()
+            .and_then(|detail| detail.tool.as_mut())
+        {
             tool.call = self.aliases.get(&tool.call).unwrap_or(&tool.call).clone();
         }
         event
     }
 
     fn is_known_in_other_form(&mut self, id: &str) -> bool {
-        let Some(id) = RecordId::parse(id) else { return false };
+        let Some(id) = RecordId::parse(id) else {
+            return false;
+        };
         self.has_forms[usize::from(id.is_second_form)] = true;
-        let mut others = id.in_other_form().into_iter().filter(|_| self.has_forms == [true; 2]);
-        others.any(|other| self.memory.has(&other.to_string()) && self.memory.add(&format!("{other} paired")))
+        let mut others = id
+            .in_other_form()
+            .into_iter()
+            .filter(|_| self.has_forms == [true; 2]);
+        others.any(|other| {
+            self.memory.has(&other.to_string()) && self.memory.add(&format!("{other} paired"))
+        })
     }
 
     /// Returns whether this source says anything of the call that it had not said.
     fn sight(&mut self, id: &str, source: Source, has_arguments: bool) -> bool {
-        let (in_full, in_part) = (format!("{id} by {source:?}"), format!("{id} by {source:?} in part"));
-        if has_arguments { self.memory.add(&in_full) } else { !self.memory.has(&in_full) && self.memory.add(&in_part) }
+        let (in_full, in_part) = (
+            format!("{id} by {source:?}"),
+            format!("{id} by {source:?} in part"),
+        );
+        if has_arguments {
+            self.memory.add(&in_full)
+        } else {
+            !self.memory.has(&in_full) && self.memory.add(&in_part)
+        }
     }
 
     fn start(&mut self, claim: Claim, learn: impl FnOnce(&Event, Seat)) -> Option<Event> {
-        let Claim { mut event, seat, numbering, starts, made_by, .. } = claim;
+        let Claim {
+            mut event,
+            seat,
+            numbering,
+            starts,
+            made_by,
+            ..
+        } = claim;
         let (time, source) = (event.time, event.source);
         let tool = event.detail.as_mut()?.tool.as_mut()?;
-        let (own, arguments) = (tool.call.clone(), tool.arguments.as_ref().filter(|_| !tool.truncated).map(digest));
+        let (own, arguments) = (
+            tool.call.clone(),
+            tool.arguments
+                .as_ref()
+                .filter(|_| !tool.truncated)
+                .map(digest),
+        );
         if !self.sight(&own, source, tool.arguments.is_some()) {
             return None;
         }
-        if let Some(call) =
-            self.aliases.get(&own).cloned().or_else(|| self.twin(tool, arguments, time, (source, numbering)))
+        if let Some(call) = self
+            .aliases
+            .get(&own)
+            .cloned()
+            .or_else(|| self.twin(tool, arguments, time, (source, numbering)))
         {
             self.aliases.insert(own.clone(), call.clone());
             (tool.alias, tool.call) = ((call != own).then_some(own), call);
         }
-        let starter = made_by.iter().flatten().find_map(|subagent| self.starters.get(subagent)?.clone());
+        let starter = made_by
+            .iter()
+            .flatten()
+            .find_map(|subagent| self.starters.get(subagent)?.clone());
         tool.parent = tool.parent.take().or(starter);
         if let Some(subagent) = starts {
             self.note_starter(subagent, &tool.call);
         }
         if tool.parent.is_none() && made_by != [None; 2] {
-            let tool = Tool { call: tool.call.clone(), name: tool.name.clone(), ..Tool::default() };
-            let seen = Event { routine: true, ..Event::new(time, Kind::ToolSeen, source) }
-                .with(|detail| detail.tool = Some(tool));
-            self.orphans.drain(..self.orphans.len().saturating_sub(SERVED_MAX));
+            let tool = Tool {
+                call: tool.call.clone(),
+                name: tool.name.clone(),
+                ..Tool::default()
+            };
+            let seen = Event {
+                routine: true,
+                ..Event::new(time, Kind::ToolSeen, source)
+            }
+            .with(|detail| detail.tool = Some(tool));
+            self.orphans
+                .drain(..self.orphans.len().saturating_sub(SERVED_MAX));
             self.orphans.push_back((made_by, seen));
         }
 
-        let (call, is_first) = (tool.call.clone(), self.memory.add(&format!("{} started", tool.call)));
+        let (call, is_first) = (
+            tool.call.clone(),
+            self.memory.add(&format!("{} started", tool.call)),
+        );
         if is_first && !self.memory.has(&format!("{call} ended")) {
             if self.open.len() >= OPEN_MAX {
                 let oldest = self.open.values().map(|open| open.start).min();
@@ -205,25 +276,47 @@ impl Ledger {
                 trust: tool.trust,
                 ..Tool::default()
             };
-            self.open.insert(call.clone(), Open { start: time, source, tool, arguments });
+            self.open.insert(
+                call.clone(),
+                Open {
+                    start: time,
+                    source,
+                    tool,
+                    arguments,
+                },
+            );
         }
         learn(&event, seat);
         if !is_first {
             let tool = event.detail.as_mut()?.tool.as_mut()?;
             // The host's word is always kept, so that the sandbox cannot hide it by claiming the id first.
-            let is_known = arguments.is_some() && self.open.get(&call).is_some_and(|open| open.arguments == arguments);
-            tool.arguments.take_if(|_| is_known && tool.trust == Trust::Sandbox);
+            let is_known = arguments.is_some()
+                && self
+                    .open
+                    .get(&call)
+                    .is_some_and(|open| open.arguments == arguments);
+            tool.arguments
+                .take_if(|_| is_known && tool.trust == Trust::Sandbox);
             (event.kind, event.routine) = (Kind::ToolSeen, true);
         }
         Some(event)
     }
 
     fn end(&mut self, claim: Claim, learn: impl FnOnce(&Event, Seat)) -> Option<Event> {
-        let Claim { mut event, seat, starts, .. } = claim;
+        let Claim {
+            mut event,
+            seat,
+            starts,
+            ..
+        } = claim;
         let (time, source) = (event.time, event.source);
         let tool = event.detail.as_mut()?.tool.as_mut()?;
         let call = self.aliases.get(&tool.call).unwrap_or(&tool.call).clone();
-        let was_sighted = || ["", " in part"].iter().any(|how| self.memory.has(&format!("{call} by {source:?}{how}")));
+        let was_sighted = || {
+            ["", " in part"]
+                .iter()
+                .any(|how| self.memory.has(&format!("{call} by {source:?}{how}")))
+        };
         let is_a_forgotten_alias = || was_sighted() && !self.memory.has(&format!("{call} started"));
         if !self.open.contains_key(&call) && is_a_forgotten_alias() {
             return None;
@@ -234,14 +327,17 @@ impl Ledger {
         }
         if let Some(open) = self.open.remove(&call) {
             (tool.name, tool.server) = (open.tool.name, open.tool.server);
-            tool.duration_ms.get_or_insert(milliseconds(time.since(open.start)));
+            tool.duration_ms
+                .get_or_insert(milliseconds(time.since(open.start)));
         }
         if let Some(served) = self.served.iter_mut().rfind(|served| served.call == call) {
             served.end = served.end.min(time);
         }
         let status = tool.status.unwrap_or(Status::Lost);
-        let (is_first, is_another_outcome) =
-            (self.memory.add(&format!("{call} ended")), self.memory.add(&format!("{call} {status:?}")));
+        let (is_first, is_another_outcome) = (
+            self.memory.add(&format!("{call} ended")),
+            self.memory.add(&format!("{call} {status:?}")),
+        );
         learn(&event, seat);
         if !is_first {
             (event.kind, event.routine) = (Kind::ToolSeen, true);
@@ -251,13 +347,25 @@ impl Ledger {
 
     fn note_starter(&mut self, subagent: u64, call: &Arc<str>) {
         let is_contested = |other: &Arc<str>| other != call && self.open.contains_key(other);
-        let is_clear = self.starters.get(&subagent).is_none_or(|other| !other.as_ref().is_some_and(is_contested));
-        self.starters.insert(subagent, is_clear.then(|| call.clone()));
-        let is_its = |(made_by, _): &([Option<u64>; 2], Event)| is_clear && made_by.contains(&Some(subagent));
-        let (its, others): (VecDeque<_>, _) = std::mem::take(&mut self.orphans).into_iter().partition(is_its);
+        let is_clear = self
+            .starters
+            .get(&subagent)
+            .is_none_or(|other| !other.as_ref().is_some_and(is_contested));
+        self.starters
+            .insert(subagent, is_clear.then(|| call.clone()));
+        let is_its = |(made_by, _): &([Option<u64>; 2], Event)| {
+            is_clear && made_by.contains(&Some(subagent))
+        };
+        let (its, others): (VecDeque<_>, _) = std::mem::take(&mut self.orphans)
+            .into_iter()
+            .partition(is_its);
         self.orphans = others;
         let adopt = |(_, seen): (_, Event)| {
-            seen.with(|it| it.tool.iter_mut().for_each(|tool| tool.parent = Some(call.clone())))
+            seen.with(|it| {
+                it.tool
+                    .iter_mut()
+                    .for_each(|tool| tool.parent = Some(call.clone()))
+            })
         };
         self.adoptions.extend(its.into_iter().map(adopt));
     }
@@ -271,24 +379,41 @@ impl Ledger {
         witness: (Source, Option<u8>),
     ) -> Option<Arc<str>> {
         // Transcripts put a server's name before its tool's. A model may be given the bare one.
-        if tool.server.is_none() && witness.1.is_none() && !tool.name.contains('_') && witness.0 != Source::Proxy {
+        if tool.server.is_none()
+            && witness.1.is_none()
+            && !tool.name.contains('_')
+            && witness.0 != Source::Proxy
+        {
             return None;
         }
         let fits = |served: &&mut Served| {
-            let is_numbered = served.witnesses.iter().all(|(_, numbering)| numbering.is_some());
+            let is_numbered = served
+                .witnesses
+                .iter()
+                .all(|(_, numbering)| numbering.is_some());
             let is_timely = match (witness.1.is_some(), is_numbered) {
                 (true, true) => start.since(served.start).max(served.start.since(start)) <= SLACK,
                 (true, false) => (served.start - SLACK..=served.end + SLACK).contains(&start),
                 (false, true) => (start - SLACK..=start + APPROVAL_MAX).contains(&served.start),
                 (false, false) => false,
             };
-            let is_alike =
-                || is_one_tool(&served.name, &tool.name) && served.arguments.zip(arguments).is_none_or(|(a, b)| a == b);
+            let is_alike = || {
+                is_one_tool(&served.name, &tool.name)
+                    && served.arguments.zip(arguments).is_none_or(|(a, b)| a == b)
+            };
             is_timely && !served.witnesses.contains(&witness) && is_alike()
         };
-        let found = match self.served.iter().rposition(|served| served.call == tool.call) {
+        let found = match self
+            .served
+            .iter()
+            .rposition(|served| served.call == tool.call)
+        {
             Some(index) => self.served.get_mut(index),
-            None => self.served.iter_mut().filter(fits).min_by_key(|served| served.start.0.abs_diff(start.0)),
+            None => self
+                .served
+                .iter_mut()
+                .filter(fits)
+                .min_by_key(|served| served.start.0.abs_diff(start.0)),
         };
         if let Some(served) = found {
             served.witnesses.push(witness);
@@ -298,7 +423,14 @@ impl Ledger {
             self.served.pop_front();
         }
         let (call, name) = (tool.call.clone(), tool.name.clone());
-        self.served.push_back(Served { call, name, arguments, start, end: Time::MAX, witnesses: vec![witness] });
+        self.served.push_back(Served {
+            call,
+            name,
+            arguments,
+            start,
+            end: Time::MAX,
+            witnesses: vec![witness],
+        });
         None
     }
 }
@@ -306,7 +438,8 @@ impl Ledger {
 /// Agents put a server's name before that of its tool, each in its own way.
 fn is_one_tool(a: &str, b: &str) -> bool {
     let (short, long) = if a.len() < b.len() { (a, b) } else { (b, a) };
-    long.strip_suffix(short).is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('_'))
+    long.strip_suffix(short)
+        .is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('_'))
 }
 
 #[cfg(test)]
@@ -326,12 +459,24 @@ mod tests {
         ];
         let told = |(source, prefix, name, numbering): (Source, &str, &str, Option<u8>)| {
             let call = |n: i64| {
-                let tool = Tool { call: format!("{prefix}{n}").into(), name: name.into(), ..Tool::default() };
-                let start = Tool { arguments: (numbering != Some(1)).then(|| json!({"q": n})), ..tool.clone() };
-                let end = Tool { status: Some(Status::Ok), ..tool };
-                [(0, Kind::ToolStart, start), (1, Kind::ToolEnd, end)].map(|(late, kind, tool)| Claim {
-                    numbering,
-                    ..Claim::tool(Time((n * 10 + late) * 1_000_000_000), kind, source, tool)
+                let tool = Tool {
+                    call: format!("{prefix}{n}").into(),
+                    name: name.into(),
+                    ..Tool::default()
+                };
+                let start = Tool {
+                    arguments: (numbering != Some(1)).then(|| json!({"q": n})),
+                    ..tool.clone()
+                };
+                let end = Tool {
+                    status: Some(Status::Ok),
+                    ..tool
+                };
+                [(0, Kind::ToolStart, start), (1, Kind::ToolEnd, end)].map(|(late, kind, tool)| {
+                    Claim {
+                        numbering,
+                        ..Claim::tool(Time((n * 10 + late) * 1_000_000_000), kind, source, tool)
+                    }
                 })
             };
             [call(1), call(2)].concat()

@@ -63,7 +63,12 @@ pub struct Correlator {
 
 impl Correlator {
     pub fn new() -> Correlator {
-        Correlator { calls: Calls::new(), tree: Tree::default(), history: VecDeque::new(), doubtful_since: None }
+        Correlator {
+            calls: Calls::new(),
+            tree: Tree::default(),
+            history: VecDeque::new(),
+            doubtful_since: None,
+        }
     }
 
     /// `tap` stands in front of an MCP server: its child runs the calls that are reported for `server`.
@@ -90,9 +95,16 @@ impl Correlator {
                 self.reconsider(start - calls::lead(tool, seat));
             }
             (Kind::ToolEnd, Some(tool), _) => {
-                let grace = if tool.status == Some(Status::Cancelled) { AFTER_CANCELLING } else { Duration::ZERO };
+                let grace = if tool.status == Some(Status::Cancelled) {
+                    AFTER_CANCELLING
+                } else {
+                    Duration::ZERO
+                };
                 self.calls.end(&tool.call, seat, event.time + grace);
-                let since = self.calls.conclude(tool).map_or(event.time, |start| start.min(event.time));
+                let since = self
+                    .calls
+                    .conclude(tool)
+                    .map_or(event.time, |start| start.min(event.time));
                 self.reconsider(since - calls::lead(tool, seat));
             }
             (Kind::ProcessFork | Kind::ProcessJoin, _, Some(process)) => {
@@ -103,7 +115,9 @@ impl Correlator {
                     self.doubt(since);
                 }
             }
-            (Kind::ProcessExit | Kind::ProcessLeave, _, Some(process)) => self.tree.end(process.id, event.time),
+            (Kind::ProcessExit | Kind::ProcessLeave, _, Some(process)) => {
+                self.tree.end(process.id, event.time)
+            }
             _ => {}
         }
     }
@@ -113,9 +127,14 @@ impl Correlator {
         if event.kind == Kind::Finding {
             return;
         }
-        let is_observed =
-            matches!(event.source, Source::Kernel | Source::Sandtrail) || event.kind == Kind::PolicyDecision;
-        let Some(process) = event.process.as_ref().map(|process| process.id).filter(|_| is_observed) else {
+        let is_observed = matches!(event.source, Source::Kernel | Source::Sandtrail)
+            || event.kind == Kind::PolicyDecision;
+        let Some(process) = event
+            .process
+            .as_ref()
+            .map(|process| process.id)
+            .filter(|_| is_observed)
+        else {
             if event.source == Source::Kernel {
                 event.cause = Some(duty::unexplained());
             }
@@ -130,8 +149,19 @@ impl Correlator {
         if self.history.len() >= HISTORY_MAX {
             self.history.pop_front();
         }
-        let horizon = self.history.back().map_or(time, |last| last.horizon.max(time));
-        self.history.push_back(Explained { seq, process, time, horizon, subject, deed, cause });
+        let horizon = self
+            .history
+            .back()
+            .map_or(time, |last| last.horizon.max(time));
+        self.history.push_back(Explained {
+            seq,
+            process,
+            time,
+            horizon,
+            subject,
+            deed,
+            cause,
+        });
     }
 
     /// The events from `seq` on were never stored, and others will get their numbers.
@@ -145,7 +175,13 @@ impl Correlator {
         if let Some(since) = self.doubtful_since.take() {
             let retied = self.tree.take_retied(since);
             let whole = |(process, cause): &(ProcessId, Arc<Cause>)| {
-                (Update { process: Some(*process), events: Vec::new() }, cause.clone())
+                (
+                    Update {
+                        process: Some(*process),
+                        events: Vec::new(),
+                    },
+                    cause.clone(),
+                )
             };
             updates.extend(retied.iter().map(whole));
             let retied: foldhash::HashMap<_, _> = retied.into_iter().collect();
@@ -155,9 +191,18 @@ impl Correlator {
                 let event = &self.history[index];
                 let cause = self.cause(event.process, event.time, &event.subject, event.deed);
                 if *retied.get(&event.process).unwrap_or(&event.cause) != cause {
-                    match updates.iter_mut().rfind(|(update, new)| update.process.is_none() && *new == cause) {
+                    match updates
+                        .iter_mut()
+                        .rfind(|(update, new)| update.process.is_none() && *new == cause)
+                    {
                         Some((update, _)) => update.events.push(event.seq),
-                        None => updates.push((Update { process: None, events: vec![event.seq] }, cause.clone())),
+                        None => updates.push((
+                            Update {
+                                process: None,
+                                events: vec![event.seq],
+                            },
+                            cause.clone(),
+                        )),
                     }
                 }
                 self.history[index].cause = cause;
@@ -165,7 +210,10 @@ impl Correlator {
         }
         self.forget(now - MEMORY);
         let event = |(update, cause): (Update, Arc<Cause>)| {
-            let event = Event { cause: Some(cause), ..Event::new(now, Kind::CauseUpdate, Source::Sandtrail) };
+            let event = Event {
+                cause: Some(cause),
+                ..Event::new(now, Kind::CauseUpdate, Source::Sandtrail)
+            };
             event.with(|detail| detail.update = Some(update))
         };
         updates.into_iter().map(event).collect()
@@ -177,21 +225,26 @@ impl Correlator {
     }
 
     fn cause(&self, process: ProcessId, time: Time, subject: &Subject, deed: Deed) -> Arc<Cause> {
-        let Some(node) = self.tree.get(process) else { return duty::unexplained() };
+        let Some(node) = self.tree.get(process) else {
+            return duty::unexplained();
+        };
         let cwd = node.cwd.as_deref();
         if let Some(tie) = &node.tie {
             // A worker that was started in one call may serve later ones, but only a later call's very words show that.
             let for_a_later_call = || {
-                let mut open = (!tie.is_final).then(|| self.calls.open_at(node.role.server(), time))?;
+                let mut open =
+                    (!tie.is_final).then(|| self.calls.open_at(node.role.server(), time))?;
                 let is_own_over = !open.iter().any(|call| call.start <= node.born);
                 open.retain(|call| is_own_over && call.targets.name_exactly(subject, cwd));
                 calls::one_of(&open, subject.evidence())
             };
             // What seemed to be a wrapper and outlives its call may be a shell that is kept for the next ones.
             let in_doubt = || {
-                let open =
-                    (!tie.is_final && !tie.wraps.is_empty()).then(|| self.calls.open_at(node.role.server(), time))?;
-                let is_over = !open.iter().any(|call| tie.wraps.iter().any(|own| own.id == call.id));
+                let open = (!tie.is_final && !tie.wraps.is_empty())
+                    .then(|| self.calls.open_at(node.role.server(), time))?;
+                let is_over = !open
+                    .iter()
+                    .any(|call| tie.wraps.iter().any(|own| own.id == call.id));
                 (is_over && !open.is_empty())
                     .then(|| calls::one_of(&[&tie.wraps[..], &open].concat(), Evidence::Argv))?
             };
@@ -203,11 +256,14 @@ impl Correlator {
                 .unwrap_or_else(|| tie.cause.clone());
         }
         match node.role {
-            Role::Tap(_) if deed == Deed::Upkeep || matches!(subject, Subject::Nothing) => duty::ours(),
+            Role::Tap(_) if deed == Deed::Upkeep || matches!(subject, Subject::Nothing) => {
+                duty::ours()
+            }
             Role::Tap(_) => duty::unexplained(),
             Role::Server(server) | Role::UnderServer(server) => {
                 let open = self.calls.open_at(Some(server), time);
-                let cause = calls::named_among(&open, subject, cwd).or_else(|| calls::by_time_alone(&open));
+                let cause =
+                    calls::named_among(&open, subject, cwd).or_else(|| calls::by_time_alone(&open));
                 cause.unwrap_or_else(duty::harness)
             }
             // The agent is busy with its own affairs during every call, so here time alone is no evidence.
@@ -217,16 +273,22 @@ impl Correlator {
                     Duty::Chore(_) | Duty::OwnHook => false,
                     _ => node.born < call.start || call.seat == Seat::Bridge,
                 };
-                let mut open =
-                    self.calls.open_among(None, time, |call| can_serve(call) && call.asks_for(deed, subject, cwd));
+                let mut open = self.calls.open_among(None, time, |call| {
+                    can_serve(call) && call.asks_for(deed, subject, cwd)
+                });
                 calls::prefer(&mut open, |call| !call.is_script);
-                let carried =
-                    matches!(subject, Subject::Bridge).then(|| self.calls.carried_at(time)).unwrap_or_default();
+                let carried = matches!(subject, Subject::Bridge)
+                    .then(|| self.calls.carried_at(time))
+                    .unwrap_or_default();
                 let is_upkeep = node.role == Role::Command && deed == Deed::Upkeep;
                 calls::one_of(&carried, Evidence::Bridge)
                     .or_else(|| calls::one_of(&open, subject.evidence()))
                     .or_else(|| node.duty.account_for(deed, subject))
-                    .unwrap_or_else(if is_upkeep { duty::harness } else { duty::unexplained })
+                    .unwrap_or_else(if is_upkeep {
+                        duty::harness
+                    } else {
+                        duty::unexplained
+                    })
             }
         }
     }
@@ -237,11 +299,18 @@ impl Correlator {
     }
 
     fn doubt(&mut self, since: Time) {
-        self.doubtful_since = Some(self.doubtful_since.map_or(since, |earlier| earlier.min(since)));
+        self.doubtful_since = Some(
+            self.doubtful_since
+                .map_or(since, |earlier| earlier.min(since)),
+        );
     }
 
     fn forget(&mut self, before: Time) {
-        while self.history.pop_front_if(|event| event.horizon < before).is_some() {}
+        while self
+            .history
+            .pop_front_if(|event| event.horizon < before)
+            .is_some()
+        {}
         self.calls.forget(before);
         self.tree.forget(before);
     }

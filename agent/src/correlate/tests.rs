@@ -19,7 +19,10 @@ enum Step {
 }
 
 fn id(pid: &str) -> ProcessId {
-    ProcessId { pid: pid.parse().unwrap(), start_ticks: 1 }
+    ProcessId {
+        pid: pid.parse().unwrap(),
+        start_ticks: 1,
+    }
 }
 
 fn step(index: usize, line: &str) -> Step {
@@ -42,7 +45,10 @@ fn step(index: usize, line: &str) -> Step {
             // More fields can follow the arguments.
             let mut json = serde_json::to_value(tool).unwrap();
             json.as_object_mut().unwrap().extend(
-                words.get(3).into_iter().flat_map(|more| serde_json::from_str::<serde_json::Map<_, _>>(more).unwrap()),
+                words
+                    .get(3)
+                    .into_iter()
+                    .flat_map(|more| serde_json::from_str::<serde_json::Map<_, _>>(more).unwrap()),
             );
             let tool = serde_json::from_value(json).unwrap();
             seat = match word(0).split_once('-') {
@@ -50,48 +56,89 @@ fn step(index: usize, line: &str) -> Step {
                 Some(_) => Seat::Bridge,
                 None => Seat::Server(ServerId(1)),
             };
-            event.kind = if word(0).ends_with("call") { Kind::ToolStart } else { Kind::ToolEnd };
+            event.kind = if word(0).ends_with("call") {
+                Kind::ToolStart
+            } else {
+                Kind::ToolEnd
+            };
             event.source = Source::Mcp;
             event = event.with(|detail| detail.tool = Some(tool));
         }
         "fork" => (event.kind, process.parent) = (Kind::ProcessFork, Some(id(word(2)))),
         "exec" => {
             let variables = words[3..].iter().map_while(|word| word.split_once('='));
-            process.env = variables.map(|(name, value)| (name.into(), value.into())).collect();
+            process.env = variables
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect();
             let argv = words[3 + process.env.len()..].into();
-            (event.kind, process.cwd, process.argv) = (Kind::ProcessExec, Some(word(2).into()), Some(argv))
+            (event.kind, process.cwd, process.argv) =
+                (Kind::ProcessExec, Some(word(2).into()), Some(argv))
         }
         "exit" => event.kind = Kind::ProcessExit,
-        "open" => (event.kind, event.file) = (Kind::FileOpen, Some(File { path: word(2).into(), ..File::default() })),
+        "open" => {
+            (event.kind, event.file) = (
+                Kind::FileOpen,
+                Some(File {
+                    path: word(2).into(),
+                    ..File::default()
+                }),
+            )
+        }
         "connect" => {
-            let net = Net { address: "10.0.0.1".parse().ok(), host: Some(word(2).into()), ..Net::default() };
-            event = Event { kind: Kind::NetConnect, ..event }.with(|detail| detail.net = Some(net));
+            let net = Net {
+                address: "10.0.0.1".parse().ok(),
+                host: Some(word(2).into()),
+                ..Net::default()
+            };
+            event = Event {
+                kind: Kind::NetConnect,
+                ..event
+            }
+            .with(|detail| detail.net = Some(net));
         }
         "dial" => {
-            event =
-                Event { kind: Kind::NetConnect, ..event }.with(|detail| detail.net = Some(Net::to_endpoint(word(2))));
+            event = Event {
+                kind: Kind::NetConnect,
+                ..event
+            }
+            .with(|detail| detail.net = Some(Net::to_endpoint(word(2))));
         }
         other => panic!("no such step: {other}"),
     }
     if event.source == Source::Kernel {
-        event.process = Some(Arc::new(Process { id: id(word(1)), pid: id(word(1)).pid, ..process }));
+        event.process = Some(Arc::new(Process {
+            id: id(word(1)),
+            pid: id(word(1)).pid,
+            ..process
+        }));
     }
     Step::Event(event, seat)
 }
 
 fn describe(cause: &Cause) -> String {
     let calls: Vec<&str> = cause.calls().map(|call| &**call).collect();
-    let why = cause.evidence.map(|evidence| name_of(&evidence)).or(cause.reason.map(|reason| name_of(&reason)));
-    [name_of(&cause.certainty), calls.join(","), why.unwrap_or_default()]
-        .join(" ")
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ")
+    let why = cause
+        .evidence
+        .map(|evidence| name_of(&evidence))
+        .or(cause.reason.map(|reason| name_of(&reason)));
+    [
+        name_of(&cause.certainty),
+        calls.join(","),
+        why.unwrap_or_default(),
+    ]
+    .join(" ")
+    .split_whitespace()
+    .collect::<Vec<_>>()
+    .join(" ")
 }
 
 /// The latest cause of each kernel step, when the tap's news arrives `delay` steps late.
 fn causes(lines: &[&str], delay: usize) -> BTreeMap<usize, String> {
-    let mut steps: Vec<_> = lines.iter().enumerate().map(|(index, line)| (index, step(index, line))).collect();
+    let mut steps: Vec<_> = lines
+        .iter()
+        .enumerate()
+        .map(|(index, line)| (index, step(index, line)))
+        .collect();
     steps.sort_by_key(|(index, step)| match step {
         Step::Event(event, _) if event.source == Source::Kernel => *index,
         _ => index + delay,
@@ -111,25 +158,41 @@ fn causes(lines: &[&str], delay: usize) -> BTreeMap<usize, String> {
             let update = revision.detail().update.clone().unwrap();
             for (seq, event) in &mut trail {
                 let process = event.process.as_ref().map(|process| process.id);
-                if update.events.contains(&(*seq as u64)) || (process.is_some() && process == update.process) {
+                if update.events.contains(&(*seq as u64))
+                    || (process.is_some() && process == update.process)
+                {
                     event.cause = revision.cause.clone();
                 }
             }
         }
     }
-    trail.iter().filter_map(|(index, event)| Some((*index, describe(event.cause.as_ref()?)))).collect()
+    trail
+        .iter()
+        .filter_map(|(index, event)| Some((*index, describe(event.cause.as_ref()?))))
+        .collect()
 }
 
 /// The story must come out the same whether its calls are reported on time or late.
 #[track_caller]
 pub(super) fn check(story: &str) {
     let story = format!("{PROLOGUE}{}", story.trim());
-    let (lines, expected): (Vec<_>, Vec<_>) =
-        story.lines().map(|line| line.split_once("=>").unwrap_or((line, ""))).unzip();
+    let (lines, expected): (Vec<_>, Vec<_>) = story
+        .lines()
+        .map(|line| line.split_once("=>").unwrap_or((line, "")))
+        .unzip();
     for delay in [0, 2, 100] {
         let found = causes(&lines, delay);
-        for (index, expected) in expected.iter().enumerate().filter(|(_, expected)| !expected.is_empty()) {
-            assert_eq!(found[&index], expected.trim(), "{}, with calls {delay} steps late", lines[index].trim());
+        for (index, expected) in expected
+            .iter()
+            .enumerate()
+            .filter(|(_, expected)| !expected.is_empty())
+        {
+            assert_eq!(
+                found[&index],
+                expected.trim(),
+                "{}, with calls {delay} steps late",
+                lines[index].trim()
+            );
         }
     }
 }
@@ -325,20 +388,33 @@ fn a_cancelled_call_may_still_be_at_work() {
 fn ended_processes_are_forgotten() {
     let mut correlator = Correlator::new();
     for pid in 1..1000 {
-        for line in [format!("fork {pid} {}", pid - 1), format!("exit {}", pid - 1)] {
-            let Step::Event(mut event, _) = step(pid, &line) else { unreachable!() };
+        for line in [
+            format!("fork {pid} {}", pid - 1),
+            format!("exit {}", pid - 1),
+        ] {
+            let Step::Event(mut event, _) = step(pid, &line) else {
+                unreachable!()
+            };
             correlator.learn(&event, Seat::Agent);
             correlator.explain(0, &mut event);
         }
     }
     correlator.revise(Time(1000 * STEP) + MEMORY);
-    assert_eq!((1..1000).filter(|pid| correlator.tree.get(id(&pid.to_string())).is_some()).count(), 1);
+    assert_eq!(
+        (1..1000)
+            .filter(|pid| correlator.tree.get(id(&pid.to_string())).is_some())
+            .count(),
+        1
+    );
     assert!(correlator.history.is_empty());
 }
 
 /// A session in which a server runs calls that overlap. Returns its steps, and the call behind each.
 fn session(choices: &[(u8, u8)]) -> Vec<(String, Option<usize>)> {
-    let mut lines: Vec<_> = PROLOGUE.lines().map(|line| (line.to_owned(), None)).collect();
+    let mut lines: Vec<_> = PROLOGUE
+        .lines()
+        .map(|line| (line.to_owned(), None))
+        .collect();
     let (mut open, mut processes, mut next) = (Vec::new(), Vec::new(), 10);
     for &(action, pick) in choices {
         next += 1;
@@ -348,16 +424,23 @@ fn session(choices: &[(u8, u8)]) -> Vec<(String, Option<usize>)> {
         match (action, call, process) {
             (0, ..) => {
                 open.push((next, pick % 3));
-                lines.push((format!(r#"call c{next} '{{"command":"job {}","path":"/{next}"}}'"#, pick % 3), None));
+                lines.push((
+                    format!(
+                        r#"call c{next} '{{"command":"job {}","path":"/{next}"}}'"#,
+                        pick % 3
+                    ),
+                    None,
+                ));
             }
             (1, Some((call, job)), _) => {
                 processes.push((next, call));
                 lines.push((format!("fork {next} 3"), Some(call)));
                 lines.push((format!("exec {next} /srv sh -c 'job {job}'"), Some(call)));
             }
-            (2, Some((call, _)), _) => {
-                lines.push((format!("open 3 /{}/file", if pick % 2 == 0 { call } else { 0 }), Some(call)))
-            }
+            (2, Some((call, _)), _) => lines.push((
+                format!("open 3 /{}/file", if pick % 2 == 0 { call } else { 0 }),
+                Some(call),
+            )),
             (3, Some((call, _)), _) => {
                 open.retain(|(other, _)| *other != call);
                 lines.push((format!("end c{call}"), None));
@@ -367,7 +450,9 @@ fn session(choices: &[(u8, u8)]) -> Vec<(String, Option<usize>)> {
                 lines.push((format!("fork {next} {parent}"), Some(call)));
                 lines.push((format!("exec {next} /srv job {}", pick % 3), Some(call)));
             }
-            (5, _, Some((pid, call))) => lines.push((format!("open {pid} /{call}/file"), Some(call))),
+            (5, _, Some((pid, call))) => {
+                lines.push((format!("open {pid} /{call}/file"), Some(call)))
+            }
             _ => {}
         }
     }

@@ -59,9 +59,18 @@ pub struct Tie {
 impl Tie {
     fn new(calls: Vec<Arc<Call>>, evidence: Evidence) -> Option<Arc<Tie>> {
         let cause = calls::one_of(&calls, evidence)?;
-        let rivals = if cause.certainty == Certainty::Ambiguous { calls.clone() } else { Vec::new() };
+        let rivals = if cause.certainty == Certainty::Ambiguous {
+            calls.clone()
+        } else {
+            Vec::new()
+        };
         let is_final = evidence != Evidence::SoleCall;
-        Some(Arc::new(Tie { cause, rivals, is_final, wraps: if is_final { calls } else { Vec::new() } }))
+        Some(Arc::new(Tie {
+            cause,
+            rivals,
+            is_final,
+            wraps: if is_final { calls } else { Vec::new() },
+        }))
     }
 }
 
@@ -115,16 +124,30 @@ impl Tree {
             self.command.get_or_insert(process.id);
         }
         // Only a known parent is linked to, so the links cannot form a loop.
-        let parent = process.parent.filter(|parent| self.nodes.contains_key(parent));
+        let parent = process
+            .parent
+            .filter(|parent| self.nodes.contains_key(parent));
         let (cwd, duty, ids) = parent
             .and_then(|parent| self.get(parent))
             .map(|it| (it.cwd.clone(), it.duty, it.ids.clone()))
             .unwrap_or_default();
         // One that was running before its sandbox was found comes with its argv.
-        let duty = process.argv.as_deref().map_or(duty, |argv| duty.after_exec(argv));
+        let duty = process
+            .argv
+            .as_deref()
+            .map_or(duty, |argv| duty.after_exec(argv));
         let cwd = process.cwd.as_deref().map(Arc::from).or(cwd);
-        let node =
-            Node { born, role: Role::Other, duty, tie: None, cwd, parent, execs: Vec::new(), ids, published: None };
+        let node = Node {
+            born,
+            role: Role::Other,
+            duty,
+            tie: None,
+            cwd,
+            parent,
+            execs: Vec::new(),
+            ids,
+            published: None,
+        };
         self.nodes.insert(process.id, node);
         self.by_birth.insert((born, process.id));
         self.place(process.id, calls);
@@ -137,9 +160,17 @@ impl Tree {
         }
         let node = self.nodes.get_mut(&process.id)?;
         let before = std::mem::discriminant(&node.duty);
-        node.duty = node.duty.after_exec(process.argv.as_deref().unwrap_or_default());
+        node.duty = node
+            .duty
+            .after_exec(process.argv.as_deref().unwrap_or_default());
         let changed_duty = (std::mem::discriminant(&node.duty) != before).then_some(node.born);
-        let exec = Arc::new(Exec::new(process, time, node.cwd.as_deref(), &node.ids, node.duty));
+        let exec = Arc::new(Exec::new(
+            process,
+            time,
+            node.cwd.as_deref(),
+            &node.ids,
+            node.duty,
+        ));
         node.ids = process.env.values().map(|id| Digest::of_word(id)).collect();
         node.cwd = process.cwd.as_deref().map(Arc::from);
         if node.execs.len() < EXECS_MAX {
@@ -158,7 +189,11 @@ impl Tree {
         let mut steps: Vec<(Time, ProcessId, Option<Arc<Exec>>)> = Vec::new();
         for (id, node) in self.born_since(since) {
             steps.push((node.born, id, None));
-            steps.extend(node.execs.iter().map(|exec| (exec.time, id, Some(exec.clone()))));
+            steps.extend(
+                node.execs
+                    .iter()
+                    .map(|exec| (exec.time, id, Some(exec.clone()))),
+            );
         }
         steps.sort_by_key(|(time, ..)| *time);
         for (_, id, _) in &steps {
@@ -174,7 +209,8 @@ impl Tree {
 
     pub fn mark_explained(&mut self, id: ProcessId) {
         if let Some(node) = self.nodes.get_mut(&id) {
-            node.published.get_or_insert_with(|| node.tie.as_ref().map(|tie| tie.cause.clone()));
+            node.published
+                .get_or_insert_with(|| node.tie.as_ref().map(|tie| tie.cause.clone()));
         }
     }
 
@@ -182,7 +218,12 @@ impl Tree {
     pub fn take_retied(&mut self, since: Time) -> Vec<(ProcessId, Arc<Cause>)> {
         let mut retied = Vec::new();
         for (_, id) in self.by_birth.range((since, ProcessId::default())..) {
-            if let Some(Node { tie, published: Some(published), .. }) = self.nodes.get_mut(id) {
+            if let Some(Node {
+                tie,
+                published: Some(published),
+                ..
+            }) = self.nodes.get_mut(id)
+            {
                 let cause = tie.as_ref().map(|tie| tie.cause.clone());
                 if *published != cause {
                     retied.extend(cause.clone().map(|cause| (*id, cause)));
@@ -206,7 +247,9 @@ impl Tree {
     }
 
     fn born_since(&self, since: Time) -> impl Iterator<Item = (ProcessId, &Node)> {
-        self.by_birth.range((since, ProcessId::default())..).filter_map(|(_, id)| Some((*id, self.get(*id)?)))
+        self.by_birth
+            .range((since, ProcessId::default())..)
+            .filter_map(|(_, id)| Some((*id, self.get(*id)?)))
     }
 
     /// The process, then its ancestors, as far as they can be tied to a call.
@@ -220,11 +263,19 @@ impl Tree {
         let Some(node) = self.get(id) else { return };
         let parent = node.parent.and_then(|parent| self.get(parent));
         let is_launching = |parent: &Node| {
-            parent.execs.iter().rfind(|exec| exec.time <= node.born).is_some_and(|exec| exec.is_launcher)
+            parent
+                .execs
+                .iter()
+                .rfind(|exec| exec.time <= node.born)
+                .is_some_and(|exec| exec.is_launcher)
         };
         let inherited = parent.and_then(|parent| parent.tie.clone());
-        let typist = inherited.as_ref().and_then(|tie| calls.terminals.typist(tie.cause.call.as_deref(), node.born));
-        let inherited = typist.and_then(|call| Tie::new(vec![call], Evidence::Terminal)).or(inherited);
+        let typist = inherited
+            .as_ref()
+            .and_then(|tie| calls.terminals.typist(tie.cause.call.as_deref(), node.born));
+        let inherited = typist
+            .and_then(|call| Tie::new(vec![call], Evidence::Terminal))
+            .or(inherited);
         // Anyone can claim to be a tap, so that claim frees no process from its call.
         let tapped = self.taps.get(&id).filter(|_| inherited.is_none());
         let role = match (tapped, parent.map(|parent| parent.role)) {
@@ -236,18 +287,21 @@ impl Tree {
             {
                 Role::Server(server)
             }
-            (_, Some(Role::Server(server) | Role::UnderServer(server))) => Role::UnderServer(server),
+            (_, Some(Role::Server(server) | Role::UnderServer(server))) => {
+                Role::UnderServer(server)
+            }
             _ if self.command == Some(id) => Role::Command,
             _ => Role::Other,
         };
         let tie = match role {
-            Role::UnderServer(server) => {
-                inherited.or_else(|| Tie::new(calls.open_at(Some(server), node.born), Evidence::SoleCall))
-            }
+            Role::UnderServer(server) => inherited
+                .or_else(|| Tie::new(calls.open_at(Some(server), node.born), Evidence::SoleCall)),
             Role::Other => inherited,
             _ => None,
         };
-        self.nodes.entry(id).and_modify(|node| (node.role, node.tie) = (role, tie));
+        self.nodes
+            .entry(id)
+            .and_modify(|node| (node.role, node.tie) = (role, tie));
     }
 
     /// Sees whether an exec tells which call its process belongs to.
@@ -256,17 +310,33 @@ impl Tree {
         if self.get(id)?.tie.as_ref().is_some_and(|tie| tie.is_final) {
             return None;
         }
-        let by_evidence = exec.evidence().find_map(|evidence| self.by_evidence(id, exec, evidence, calls));
+        let by_evidence = exec
+            .evidence()
+            .find_map(|evidence| self.by_evidence(id, exec, evidence, calls));
         let (root, tie) = by_evidence.or_else(|| self.by_place(id, exec))?;
         // What looks like a wrapper may be a worker that goes on to run other calls' commands.
-        let mut wraps = self.get(root)?.tie.iter().flat_map(|earlier| earlier.wraps.clone()).collect::<Vec<_>>();
-        wraps.retain(|earlier| root != id && tie.is_final && tie.wraps.iter().all(|call| call.id != earlier.id));
+        let mut wraps = self
+            .get(root)?
+            .tie
+            .iter()
+            .flat_map(|earlier| earlier.wraps.clone())
+            .collect::<Vec<_>>();
+        wraps.retain(|earlier| {
+            root != id && tie.is_final && tie.wraps.iter().all(|call| call.id != earlier.id)
+        });
         let is_shared = !wraps.is_empty();
         wraps.extend(tie.wraps.clone());
-        let like = Tie::new(wraps.clone(), Evidence::Argv).filter(|_| is_shared).unwrap_or(tie.clone());
+        let like = Tie::new(wraps.clone(), Evidence::Argv)
+            .filter(|_| is_shared)
+            .unwrap_or(tie.clone());
         let born = self.bind(
             root,
-            Arc::new(Tie { cause: like.cause.clone(), rivals: like.rivals.clone(), is_final: false, wraps }),
+            Arc::new(Tie {
+                cause: like.cause.clone(),
+                rivals: like.rivals.clone(),
+                is_final: false,
+                wraps,
+            }),
         );
         if tie.is_final {
             self.bind(id, tie);
@@ -277,8 +347,14 @@ impl Tree {
     /// What a launcher started is no server after all if it runs a call's command: the launcher was the server.
     fn unmask(&mut self, id: ProcessId, exec: &Exec, calls: &Calls) -> Option<()> {
         let node = self.get(id)?;
-        let (Role::Server(server), Role::Server(_)) = (node.role, self.get(node.parent?)?.role) else { return None };
-        calls.open_at(Some(server), node.born).iter().find(|call| exec.runs(call))?;
+        let (Role::Server(server), Role::Server(_)) = (node.role, self.get(node.parent?)?.role)
+        else {
+            return None;
+        };
+        calls
+            .open_at(Some(server), node.born)
+            .iter()
+            .find(|call| exec.runs(call))?;
         self.nodes.get_mut(&id)?.role = Role::UnderServer(server);
         Some(())
     }
@@ -292,7 +368,11 @@ impl Tree {
         calls: &Calls,
     ) -> Option<(ProcessId, Arc<Tie>)> {
         // An agent starts a search program directly. In a shell it is part of a command.
-        let depth = if evidence == Evidence::Pattern { 1 } else { usize::MAX };
+        let depth = if evidence == Evidence::Pattern {
+            1
+        } else {
+            usize::MAX
+        };
         let rooted = self.chain(id).take(depth).filter_map(|(root, node)| {
             let mut fitting = calls.open_at(node.role.server(), node.born);
             let evidence = exec.choose(&mut fitting, evidence);
@@ -303,12 +383,36 @@ impl Tree {
 
     /// Among overlapping calls, the only one that names where the program works.
     fn by_place(&self, id: ProcessId, exec: &Exec) -> Option<(ProcessId, Arc<Tie>)> {
-        let tie = self.get(id)?.tie.as_ref().filter(|tie| !tie.rivals.is_empty())?;
-        let mut causes = exec.places.iter().filter_map(|place| calls::named_among(&tie.rivals, place, None));
-        let cause = causes.next().filter(|first| causes.all(|other| other == *first))?;
-        let shares_tie = |node: &Node| node.tie.as_ref().is_some_and(|other| Arc::ptr_eq(other, tie));
-        let (root, _) = self.chain(id).take_while(|(_, node)| shares_tie(node)).last()?;
-        Some((root, Arc::new(Tie { cause, rivals: Vec::new(), is_final: false, wraps: Vec::new() })))
+        let tie = self
+            .get(id)?
+            .tie
+            .as_ref()
+            .filter(|tie| !tie.rivals.is_empty())?;
+        let mut causes = exec
+            .places
+            .iter()
+            .filter_map(|place| calls::named_among(&tie.rivals, place, None));
+        let cause = causes
+            .next()
+            .filter(|first| causes.all(|other| other == *first))?;
+        let shares_tie = |node: &Node| {
+            node.tie
+                .as_ref()
+                .is_some_and(|other| Arc::ptr_eq(other, tie))
+        };
+        let (root, _) = self
+            .chain(id)
+            .take_while(|(_, node)| shares_tie(node))
+            .last()?;
+        Some((
+            root,
+            Arc::new(Tie {
+                cause,
+                rivals: Vec::new(),
+                is_final: false,
+                wraps: Vec::new(),
+            }),
+        ))
     }
 
     /// Ties a process and its descendants, but for those that have run a command of their own.
@@ -316,13 +420,16 @@ impl Tree {
         let born = self.get(root)?.born;
         let mut family = HashSet::from_iter([root]);
         for (id, node) in self.born_since(born) {
-            let is_free = node.role.can_be_tied() && !node.tie.as_ref().is_some_and(|tie| tie.is_final);
+            let is_free =
+                node.role.can_be_tied() && !node.tie.as_ref().is_some_and(|tie| tie.is_final);
             if is_free && node.parent.is_some_and(|parent| family.contains(&parent)) {
                 family.insert(id);
             }
         }
         for id in family {
-            self.nodes.entry(id).and_modify(|node| node.tie = Some(tie.clone()));
+            self.nodes
+                .entry(id)
+                .and_modify(|node| node.tie = Some(tie.clone()));
         }
         Some(born)
     }

@@ -38,18 +38,35 @@ impl Client {
 pub fn serve(listener: UnixListener, post: Post) {
     let mut connected: Vec<(u32, Weak<UnixStream>)> = Vec::new();
     for (number, stream) in (1..).zip(listener.incoming()) {
-        let Ok((peer, stream)) = stream.and_then(|stream| Ok((socket::peer(&stream)?, Arc::new(stream)))) else {
+        let Ok((peer, stream)) =
+            stream.and_then(|stream| Ok((socket::peer(&stream)?, Arc::new(stream))))
+        else {
             // Probably out of descriptors.
             thread::sleep(Duration::from_millis(100));
             continue;
         };
-        let _ = (stream.set_write_timeout(Some(REPLY_PATIENCE)), stream.set_read_timeout(Some(FIRST_REQUEST_PATIENCE)));
-        let client = Client { number, pid: peer.pid, user: User { uid: peer.uid, gid: peer.gid }, stream };
+        let _ = (
+            stream.set_write_timeout(Some(REPLY_PATIENCE)),
+            stream.set_read_timeout(Some(FIRST_REQUEST_PATIENCE)),
+        );
+        let client = Client {
+            number,
+            pid: peer.pid,
+            user: User {
+                uid: peer.uid,
+                gid: peer.gid,
+            },
+            stream,
+        };
         connected.retain(|(_, stream)| stream.strong_count() > 0);
         let of_this_user = connected.iter().filter(|(uid, _)| *uid == peer.uid).count();
         // The host is trusted, and root must always be able to ask how things are.
-        if peer.uid != 0 && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_OF_ONE_USER_MAX) {
-            client.reply(&Reply::Failed("the daemon has as many callers as it takes".into()));
+        if peer.uid != 0
+            && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_OF_ONE_USER_MAX)
+        {
+            client.reply(&Reply::Failed(
+                "the daemon has as many callers as it takes".into(),
+            ));
             continue;
         }
         connected.push((peer.uid, Arc::downgrade(&client.stream)));
@@ -59,7 +76,9 @@ pub fn serve(listener: UnixListener, post: Post) {
 }
 
 fn relay(client: Client, post: &Post) {
-    for request in std::iter::from_fn(|| control::receive::<Request>(&client.stream)).take(REQUESTS_MAX) {
+    for request in
+        std::iter::from_fn(|| control::receive::<Request>(&client.stream)).take(REQUESTS_MAX)
+    {
         let _ = client.stream.set_read_timeout(None);
         post.send(Message::Client(client.clone(), Some(request)));
     }

@@ -41,9 +41,17 @@ pub struct Post {
 
 impl Inbox {
     pub fn new() -> io::Result<Inbox> {
-        let ((sender, messages), (bell, rope)) = (mpsc::sync_channel(MESSAGES_MAX), UnixStream::pair()?);
+        let ((sender, messages), (bell, rope)) =
+            (mpsc::sync_channel(MESSAGES_MAX), UnixStream::pair()?);
         bell.set_nonblocking(true)?;
-        Ok(Inbox { messages, bell, post: Post { messages: sender, bell: Arc::new(rope) } })
+        Ok(Inbox {
+            messages,
+            bell,
+            post: Post {
+                messages: sender,
+                bell: Arc::new(rope),
+            },
+        })
     }
 
     pub fn post(&self) -> Post {

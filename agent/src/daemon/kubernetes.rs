@@ -20,13 +20,20 @@ impl Log {
 }
 
 pub fn logs(folder: &Path) -> io::Result<Vec<Log>> {
-    Ok(std::fs::read_dir(folder)?.flatten().filter_map(|entry| parse(entry.file_name().to_str()?)).collect())
+    Ok(std::fs::read_dir(folder)?
+        .flatten()
+        .filter_map(|entry| parse(entry.file_name().to_str()?))
+        .collect())
 }
 
 fn parse(name: &str) -> Option<Log> {
     let (names, id) = name.strip_suffix(".log")?.rsplit_once('-')?;
     let mut names = names.splitn(3, '_');
-    let log = Log { pod: names.next()?.into(), namespace: names.next()?.into(), id_start: id.into() };
+    let log = Log {
+        pod: names.next()?.into(),
+        namespace: names.next()?.into(),
+        id_start: id.into(),
+    };
     (id.len() >= ID_LEN_MIN).then_some(log)
 }
 
@@ -39,6 +46,9 @@ mod tests {
         let log = parse("web-7d4b-x2_team-a_side-car-0123456789abcdef.log").unwrap();
         assert_eq!((&*log.pod, &*log.namespace), ("web-7d4b-x2", "team-a"));
         assert!(log.is_of(&"0123456789abcdef".repeat(4)) && !log.is_of(&"f".repeat(64)));
-        assert_eq!((parse("web_ns_c-0123.log"), parse("notes.txt")), (None, None));
+        assert_eq!(
+            (parse("web_ns_c-0123.log"), parse("notes.txt")),
+            (None, None)
+        );
     }
 }

@@ -50,24 +50,55 @@ pub struct HostLogs {
 }
 
 impl HostLogs {
-    pub fn resume(folder: DataFolder, registry: &mut Registry, collector: &mut Collector) -> HostLogs {
-        let saved = fs::read(file(&folder)).ok().and_then(|json| serde_json::from_slice::<Vec<Checkpoint>>(&json).ok());
-        let stored = registry.orphans().filter_map(|(_, trail)| Reader::open(trail).ok()?.checkpoints().ok());
-        let mut all: Vec<_> =
-            saved.into_iter().chain(stored).flatten().filter(|at| at.key.starts_with(OWNER)).collect();
+    pub fn resume(
+        folder: DataFolder,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) -> HostLogs {
+        let saved = fs::read(file(&folder))
+            .ok()
+            .and_then(|json| serde_json::from_slice::<Vec<Checkpoint>>(&json).ok());
+        let stored = registry
+            .orphans()
+            .filter_map(|(_, trail)| Reader::open(trail).ok()?.checkpoints().ok());
+        let mut all: Vec<_> = saved
+            .into_iter()
+            .chain(stored)
+            .flatten()
+            .filter(|at| at.key.starts_with(OWNER))
+            .collect();
         all.sort_by_key(|at| at.made);
         let checkpoints: HashMap<_, _> = all.into_iter().map(|at| (at.key.clone(), at)).collect();
         let (specs, feed, unstored, sandboxes, closing, complaint) = Default::default();
-        let (changed, ended) = ((!checkpoints.is_empty()).then(Instant::now), Recent::new(1024));
-        let mut logs =
-            HostLogs { folder, specs, feed, checkpoints, unstored, changed, sandboxes, closing, ended, complaint };
+        let (changed, ended) = (
+            (!checkpoints.is_empty()).then(Instant::now),
+            Recent::new(1024),
+        );
+        let mut logs = HostLogs {
+            folder,
+            specs,
+            feed,
+            checkpoints,
+            unstored,
+            changed,
+            sandboxes,
+            closing,
+            ended,
+            complaint,
+        };
         logs.save();
-        let observed = registry.orphans().filter(|(identity, _)| !identity.starts_with(LOGGED));
+        let observed = registry
+            .orphans()
+            .filter(|(identity, _)| !identity.starts_with(LOGGED));
         observed
             .flat_map(|(_, trail)| Reader::open(trail))
             .for_each(|trail| logs.ended.insert(trail.about.sandbox.name, ()));
-        let parts = registry.orphans().filter_map(|(identity, _)| identity.strip_prefix(LOGGED)?.split_once(':'));
-        let names: Vec<_> = parts.filter_map(|(uid, name)| Some((name.to_owned(), uid.parse().ok()?))).collect();
+        let parts = registry
+            .orphans()
+            .filter_map(|(identity, _)| identity.strip_prefix(LOGGED)?.split_once(':'));
+        let names: Vec<_> = parts
+            .filter_map(|(uid, name)| Some((name.to_owned(), uid.parse().ok()?)))
+            .collect();
         for (name, uid) in names {
             logs.open(name, uid, registry, collector);
         }
@@ -76,7 +107,8 @@ impl HostLogs {
 
     pub fn configure(&mut self, specs: &[LogSpec], collector: &mut Collector) -> Result<()> {
         let hooks = LogSpec::in_folder("sandtrail", &self.folder.hooks(), ".jsonl")?;
-        self.checkpoints.extend(self.unstored.take().map(|(_, at)| (at.key.clone(), at)));
+        self.checkpoints
+            .extend(self.unstored.take().map(|(_, at)| (at.key.clone(), at)));
         let checkpoints = self.checkpoints.values().cloned().collect();
         let task = Task {
             owner: OWNER,
@@ -84,10 +116,22 @@ impl HostLogs {
             checkpoints,
             ..Task::default()
         };
-        (self.specs, self.feed, self.complaint) = (specs.to_vec(), Some(tailer::start(task, collector.rope())), None);
-        collector.linger = if specs.is_empty() { LINGER_FOR_PROXIES } else { LINGER };
+        (self.specs, self.feed, self.complaint) = (
+            specs.to_vec(),
+            Some(tailer::start(task, collector.rope())),
+            None,
+        );
+        collector.linger = if specs.is_empty() {
+            LINGER_FOR_PROXIES
+        } else {
+            LINGER
+        };
         for spec in specs {
-            let so_far = if spec.paths().next().is_some() { "" } else { "; no file matches yet" };
+            let so_far = if spec.paths().next().is_some() {
+                ""
+            } else {
+                "; no file matches yet"
+            };
             log::info!("reading {} as {}{so_far}", spec.glob, spec.format.name);
         }
         Ok(())
@@ -96,18 +140,31 @@ impl HostLogs {
     pub fn tend(&mut self, registry: &mut Registry, collector: &mut Collector) {
         // Whatever is left after these has no ring of its own.
         for turn in 1..=BATCHES_AT_ONCE {
-            let Some(batch) = self.settle(collector).then(|| self.feed.as_mut()?.take()).flatten() else { break };
+            let Some(batch) = self
+                .settle(collector)
+                .then(|| self.feed.as_mut()?.take())
+                .flatten()
+            else {
+                break;
+            };
             self.deliver(batch, registry, collector);
             if turn == BATCHES_AT_ONCE {
                 collector.rope().ring();
             }
         }
-        let quiet: Vec<_> =
-            self.sandboxes.iter().filter(|(_, heard)| heard.elapsed() > QUIET).map(|(key, _)| *key).collect();
+        let quiet: Vec<_> = self
+            .sandboxes
+            .iter()
+            .filter(|(_, heard)| heard.elapsed() > QUIET)
+            .map(|(key, _)| *key)
+            .collect();
         for key in quiet {
             self.close(key, registry, collector);
         }
-        if self.changed.is_some_and(|changed| changed.elapsed() > SAVE_EVERY) {
+        if self
+            .changed
+            .is_some_and(|changed| changed.elapsed() > SAVE_EVERY)
+        {
             self.save();
         }
     }
@@ -115,7 +172,9 @@ impl HostLogs {
     /// A trail has been closed, and the next daemon will not look into it.
     pub fn closed(&mut self, key: Key, name: Option<String>, collector: &Collector) {
         let was_only_a_name = self.closing.remove(&key);
-        name.filter(|_| !was_only_a_name).into_iter().for_each(|name| self.ended.insert(name, ()));
+        name.filter(|_| !was_only_a_name)
+            .into_iter()
+            .for_each(|name| self.ended.insert(name, ()));
         self.save_all(collector);
     }
 
@@ -129,13 +188,22 @@ impl HostLogs {
         self.specs
             .iter()
             .map(of_spec)
-            .chain(self.complaint.clone().map(|why| Health::new("logs".into(), Some(why))))
+            .chain(
+                self.complaint
+                    .clone()
+                    .map(|why| Health::new("logs".into(), Some(why))),
+            )
             .collect()
     }
 
     /// Returns whether the last batch has been stored.
     fn settle(&mut self, collector: &Collector) -> bool {
-        let is_stored = |(key, _): &mut (Key, _)| collector.recordings.get(key).is_none_or(|it| it.has_stored_logs());
+        let is_stored = |(key, _): &mut (Key, _)| {
+            collector
+                .recordings
+                .get(key)
+                .is_none_or(|it| it.has_stored_logs())
+        };
         if let Some((_, at)) = self.unstored.take_if(is_stored) {
             self.advance(at);
         }
@@ -154,11 +222,17 @@ impl HostLogs {
             // It is about a log as a whole, and so about no one sandbox.
             (None, first) => {
                 self.complaint = first.map(|claim| sentence(&claim.event));
-                return self.complaint.iter().for_each(|complaint| log::warn!("{complaint}"));
+                return self
+                    .complaint
+                    .iter()
+                    .for_each(|complaint| log::warn!("{complaint}"));
             }
         };
         let (path, hooks) = (Path::new(&at.path), self.folder.hooks());
-        let folder = path.parent().filter(|folder| *folder != hooks).and_then(Path::file_name);
+        let folder = path
+            .parent()
+            .filter(|folder| *folder != hooks)
+            .and_then(Path::file_name);
         let of_file = || {
             folder
                 .into_iter()
@@ -167,9 +241,18 @@ impl HostLogs {
                 .collect::<Vec<_>>()
                 .join("-")
         };
-        let name = address.sandbox.as_deref().or(address.session.as_deref()).map_or_else(of_file, str::to_owned);
-        let Some(key) = self.sandbox_named(&name, User::current().uid, registry, collector) else { return };
-        let is_deleted = batch.claims.last().is_some_and(|last| is_deletion(&last.event));
+        let name = address
+            .sandbox
+            .as_deref()
+            .or(address.session.as_deref())
+            .map_or_else(of_file, str::to_owned);
+        let Some(key) = self.sandbox_named(&name, User::current().uid, registry, collector) else {
+            return;
+        };
+        let is_deleted = batch
+            .claims
+            .last()
+            .is_some_and(|last| is_deletion(&last.event));
         collector.deliver(key, batch);
         self.unstored = Some((key, at));
         if is_deleted {
@@ -187,9 +270,17 @@ impl HostLogs {
     ) -> Option<Key> {
         // A name leads to its newest trail, which must not be one that has only the last records.
         let has_ended = registry.named(name, uid).is_none() && self.ended.get(name).is_some();
-        let name = if has_ended { format!("{name}.late") } else { name.to_owned() };
-        let key = registry.named(&name, uid).or_else(|| self.open(name, uid, registry, collector))?;
-        self.sandboxes.entry(key).and_modify(|heard| *heard = Instant::now());
+        let name = if has_ended {
+            format!("{name}.late")
+        } else {
+            name.to_owned()
+        };
+        let key = registry
+            .named(&name, uid)
+            .or_else(|| self.open(name, uid, registry, collector))?;
+        self.sandboxes
+            .entry(key)
+            .and_modify(|heard| *heard = Instant::now());
         Some(key)
     }
 
@@ -201,12 +292,25 @@ impl HostLogs {
         }
     }
 
-    fn open(&mut self, name: String, uid: u32, registry: &mut Registry, collector: &mut Collector) -> Option<Key> {
-        let quietest = self.sandboxes.iter().min_by_key(|(_, heard)| **heard).map(|(key, _)| *key);
+    fn open(
+        &mut self,
+        name: String,
+        uid: u32,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) -> Option<Key> {
+        let quietest = self
+            .sandboxes
+            .iter()
+            .min_by_key(|(_, heard)| **heard)
+            .map(|(key, _)| *key);
         if let Some(key) = quietest.filter(|_| self.sandboxes.len() >= SANDBOXES_MAX) {
             self.close(key, registry, collector);
         }
-        let found = Found { user: Some(User::with_uid(uid)), ..Found::new(format!("{LOGGED}{uid}:{name}"), name) };
+        let found = Found {
+            user: Some(User::with_uid(uid)),
+            ..Found::new(format!("{LOGGED}{uid}:{name}"), name)
+        };
         let key = registry.open(found, None, collector.clock.now(), collector)?;
         self.sandboxes.insert(key, Instant::now());
         Some(key)
@@ -227,7 +331,10 @@ impl HostLogs {
             Ok(fs::rename(unfinished, &file)?)
         };
         if let Some(Err(error)) = self.changed.take().map(|_| write()) {
-            log::warn!("cannot write {}: {error:#}; after a restart, logs may be read twice", file.display());
+            log::warn!(
+                "cannot write {}: {error:#}; after a restart, logs may be read twice",
+                file.display()
+            );
         }
     }
 }
@@ -239,6 +346,7 @@ fn file(folder: &DataFolder) -> PathBuf {
 fn is_deletion(event: &Event) -> bool {
     let log = event.detail().log.as_ref();
     log.is_some_and(|log| {
-        (log.class.as_deref(), log.message.as_deref()) == (Some("sandbox_state_change"), Some("deleted"))
+        (log.class.as_deref(), log.message.as_deref())
+            == (Some("sandbox_state_change"), Some("deleted"))
     })
 }

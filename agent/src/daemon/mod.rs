@@ -73,12 +73,22 @@ struct Daemon {
 
 /// Runs until it is told to stop. `configure` reads the config, with the command line's options added.
 pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
-    let signals = SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGXFSZ]);
+    let signals = SigSet::from_iter([
+        Signal::SIGHUP,
+        Signal::SIGINT,
+        Signal::SIGTERM,
+        Signal::SIGXFSZ,
+    ]);
     signals.thread_block()?;
     let inbox = Inbox::new()?;
     let mut daemon = Daemon::start(configure()?, &inbox)?;
     let post = inbox.post();
-    std::thread::spawn(move || while signals.wait().is_ok_and(|signal| post.send(Message::Signal(signal))) {});
+    std::thread::spawn(move || {
+        while signals
+            .wait()
+            .is_ok_and(|signal| post.send(Message::Signal(signal)))
+        {}
+    });
     systemd::notify("READY=1");
 
     loop {
@@ -86,11 +96,17 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
             || (!daemon.discovery.has_settled() && daemon.started.elapsed() <= DISCOVERY_PATIENCE)
             || daemon.sockets.is_resting()
             || daemon.backlogs.iter().any(Backlog::is_settling);
-        let pause = if is_busy { BUSY_PAUSE } else { IDLE_PAUSE.min(daemon.keeper.interval()) };
+        let pause = if is_busy {
+            BUSY_PAUSE
+        } else {
+            IDLE_PAUSE.min(daemon.keeper.interval())
+        };
         let taps = (!daemon.sockets.is_resting()).then(|| daemon.sockets.ingest.as_fd());
         let callers: Vec<_> = [inbox.as_fd()].into_iter().chain(taps).collect();
-        let is_called =
-            daemon.collector.wait(&callers, Some(daemon.runs.pause().map_or(pause, |soon| soon.min(pause))));
+        let is_called = daemon.collector.wait(
+            &callers,
+            Some(daemon.runs.pause().map_or(pause, |soon| soon.min(pause))),
+        );
         daemon.collect();
         if is_called {
             daemon.accept_taps(&inbox);
@@ -99,17 +115,24 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
                     Message::Signal(Signal::SIGHUP) => daemon.reload(configure(), &inbox),
                     Message::Signal(Signal::SIGXFSZ) => {}
                     Message::Signal(_) => return daemon.stop(),
-                    Message::Runtime(socket, news) => {
-                        daemon.discovery.hear(&socket, news, &mut daemon.registry, &mut daemon.collector)
-                    }
+                    Message::Runtime(socket, news) => daemon.discovery.hear(
+                        &socket,
+                        news,
+                        &mut daemon.registry,
+                        &mut daemon.collector,
+                    ),
                     Message::Exporter(Health { part, reason, .. }) => {
                         let event = Event::health(daemon.collector.clock.now(), &part, reason);
                         daemon.registry.tell_all(&event, &mut daemon.collector)
                     }
                     Message::Client(client, request) => daemon.answer(client, request),
-                    Message::Outsider(stream, peer, greeting) => {
-                        daemon.outsiders.greet(stream, peer, greeting, &daemon.registry, &mut daemon.collector)
-                    }
+                    Message::Outsider(stream, peer, greeting) => daemon.outsiders.greet(
+                        stream,
+                        peer,
+                        greeting,
+                        &daemon.registry,
+                        &mut daemon.collector,
+                    ),
                 }
             }
         }
@@ -119,22 +142,36 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
 
 impl Daemon {
     fn start(config: Config, inbox: &Inbox) -> Result<Daemon> {
-        let (selectors, readers, policy) = (Selectors::new(&config.daemon)?, readers(&config)?, policy(&config)?);
+        let (selectors, readers, policy) = (
+            Selectors::new(&config.daemon)?,
+            readers(&config)?,
+            policy(&config)?,
+        );
         let folder = DataFolder::chosen_or_default(config.data_dir.clone())?;
         let clock = Clock::new();
         let (kernel, no_probes) = match start_probes(&config, clock) {
             Ok(kernel) => (Some(kernel), None),
             Err(Lack { reason, .. }) if config.daemon.require_kernel => {
-                bail!("the kernel's probes are required, but {reason}; `sandtrail doctor` says how to get them")
+                bail!(
+                    "the kernel's probes are required, but {reason}; `sandtrail doctor` says how to get them"
+                )
             }
             Err(lack) => (None, Some(lack)),
         };
         let sockets = Sockets::open(config.data_dir.as_deref(), inbox.post())?;
-        for Lack { what, reason, .. } in kernel.iter().flat_map(Kernel::lacks).chain(no_probes.clone()) {
+        for Lack { what, reason, .. } in kernel
+            .iter()
+            .flat_map(Kernel::lacks)
+            .chain(no_probes.clone())
+        {
             log::warn!("not recording {what}: {reason}");
         }
 
-        let root = if kernel.is_some() { cgroups::root()? } else { PathBuf::new() };
+        let root = if kernel.is_some() {
+            cgroups::root()?
+        } else {
+            PathBuf::new()
+        };
         let mut collector = Collector::new(clock, kernel)?;
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
@@ -167,16 +204,27 @@ impl Daemon {
     }
 
     fn collect(&mut self) {
-        let Daemon { collector, registry, discovery, runs, .. } = self;
+        let Daemon {
+            collector,
+            registry,
+            discovery,
+            runs,
+            ..
+        } = self;
         for notice in collector.collect() {
             match notice {
-                Notice::Appeared(token, path, time) => discovery.appeared(token, &path, time, registry, collector),
+                Notice::Appeared(token, path, time) => {
+                    discovery.appeared(token, &path, time, registry, collector)
+                }
                 Notice::Removed(token) => discovery.removed(token, registry, collector),
                 Notice::Lost => discovery.scan_soon(),
                 Notice::Connected(key, from, to) => self.outsiders.connected(key, from, to),
-                Notice::Server(key, bridge, pid) => collector.record_server(key, bridge, pid, |kernel, folder| {
-                    (!registry.packets.are_watched_in(folder)).then(|| kernel.watch_packets(folder).ok())?
-                }),
+                Notice::Server(key, bridge, pid) => {
+                    collector.record_server(key, bridge, pid, |kernel, folder| {
+                        (!registry.packets.are_watched_in(folder))
+                            .then(|| kernel.watch_packets(folder).ok())?
+                    })
+                }
                 Notice::Closed(key, writer) => {
                     self.outsiders.forget(key);
                     for cgroup in collector.release_servers(key) {
@@ -194,9 +242,20 @@ impl Daemon {
     }
 
     fn tend(&mut self) {
-        let Daemon { collector, registry, discovery, runs, logs, outsiders, keeper, backlogs, .. } = self;
+        let Daemon {
+            collector,
+            registry,
+            discovery,
+            runs,
+            logs,
+            outsiders,
+            keeper,
+            backlogs,
+            ..
+        } = self;
         discovery.tend(registry, collector);
-        let knows_all_names = discovery.has_settled() || self.started.elapsed() > DISCOVERY_PATIENCE;
+        let knows_all_names =
+            discovery.has_settled() || self.started.elapsed() > DISCOVERY_PATIENCE;
         if knows_all_names {
             logs.tend(registry, collector);
         }
@@ -222,16 +281,29 @@ impl Daemon {
 
     /// A sender belongs to the sandbox that its process is in, whatever it says.
     fn accept_taps(&mut self, inbox: &Inbox) {
-        let connected: usize = self.collector.recordings.values().map(|recording| recording.ingest.connections()).sum();
+        let connected: usize = self
+            .collector
+            .recordings
+            .values()
+            .map(|recording| recording.ingest.connections())
+            .sum();
         for (index, (stream, peer)) in self.sockets.accept_taps().into_iter().enumerate() {
             let pid = peer.pid;
             match self.sandbox_of(pid) {
                 Some(token) if connected + index < self.taps_max => {
-                    self.discovery.place_tap(token, stream, pid, &self.registry, &mut self.collector);
+                    self.discovery.place_tap(
+                        token,
+                        stream,
+                        pid,
+                        &self.registry,
+                        &mut self.collector,
+                    );
                 }
                 Some(token) => self.registry.refuse_tap(token, &mut self.collector),
                 // One that has ended may have been in a sandbox.
-                None if process::survivor(pid).is_some() => self.outsiders.await_greeting(stream, peer, inbox.post()),
+                None if process::survivor(pid).is_some() => {
+                    self.outsiders.await_greeting(stream, peer, inbox.post())
+                }
                 None => {}
             }
         }
@@ -246,47 +318,76 @@ impl Daemon {
     fn answer(&mut self, client: clients::Client, request: Option<Request>) {
         let reply = match request {
             Some(Request::Status) => Ok(Some(Reply::Status(Box::new(self.status())))),
-            Some(Request::AmIRecorded) => Ok(Some(Reply::Answer(self.sandbox_of(client.pid).is_some()))),
-            // With no probes to offer, the daemon can do nothing for a run that its own collector cannot.
-            Some(Request::Offer { .. }) if self.collector.kernel.is_none() => Ok(Some(Reply::Answer(false))),
-            // Moving its command would take it out of the trail of the sandbox that it is in.
-            Some(Request::Offer { .. } | Request::Prepare(_)) if self.sandbox_of(client.pid).is_some() => {
-                Err(anyhow::anyhow!("this run is inside a sandbox that it records already"))
+            Some(Request::AmIRecorded) => {
+                Ok(Some(Reply::Answer(self.sandbox_of(client.pid).is_some())))
             }
-            Some(Request::Offer { protocol }) if protocol == control::PROTOCOL => Ok(Some(Reply::Answer(true))),
+            // With no probes to offer, the daemon can do nothing for a run that its own collector cannot.
+            Some(Request::Offer { .. }) if self.collector.kernel.is_none() => {
+                Ok(Some(Reply::Answer(false)))
+            }
+            // Moving its command would take it out of the trail of the sandbox that it is in.
+            Some(Request::Offer { .. } | Request::Prepare(_))
+                if self.sandbox_of(client.pid).is_some() =>
+            {
+                Err(anyhow::anyhow!(
+                    "this run is inside a sandbox that it records already"
+                ))
+            }
+            Some(Request::Offer { protocol }) if protocol == control::PROTOCOL => {
+                Ok(Some(Reply::Answer(true)))
+            }
             Some(Request::Offer { protocol }) => Ok(Some(Reply::Failed(format!(
                 "the daemon speaks protocol {}, and this sandtrail {protocol}; restart the daemon after an upgrade",
                 control::PROTOCOL
             )))),
-            request => {
-                self.runs.handle(&client, request, &self.sockets.ingest_path, &mut self.registry, &mut self.collector)
-            }
+            request => self.runs.handle(
+                &client,
+                request,
+                &self.sockets.ingest_path,
+                &mut self.registry,
+                &mut self.collector,
+            ),
         };
-        if let Some(reply) = reply.unwrap_or_else(|error| Some(Reply::Failed(format!("{error:#}")))) {
+        if let Some(reply) = reply.unwrap_or_else(|error| Some(Reply::Failed(format!("{error:#}"))))
+        {
             client.reply(&reply);
         }
     }
 
     fn reload(&mut self, config: Result<Config>, inbox: &Inbox) {
-        let fixed = |Config { data_dir, daemon, .. }: &Config| {
-            let exports: Vec<_> = daemon.exports.iter().map(|target| target.written.clone()).collect();
+        let fixed = |Config {
+                         data_dir, daemon, ..
+                     }: &Config| {
+            let exports: Vec<_> = daemon
+                .exports
+                .iter()
+                .map(|target| target.written.clone())
+                .collect();
             (data_dir.clone(), daemon.probes, daemon.ring_size, exports)
         };
         let applied = config.and_then(|config| {
-            let (selectors, readers, policy) = (Selectors::new(&config.daemon)?, readers(&config)?, policy(&config)?);
+            let (selectors, readers, policy) = (
+                Selectors::new(&config.daemon)?,
+                readers(&config)?,
+                policy(&config)?,
+            );
             ensure!(
                 fixed(&config) == fixed(&self.config),
                 "a change to data_dir, exports, probes or ring_size needs a restart"
             );
-            self.discovery.configure(selectors, inbox, &mut self.registry, &mut self.collector)?;
-            self.logs.configure(&config.daemon.logs, &mut self.collector)?;
+            self.discovery
+                .configure(selectors, inbox, &mut self.registry, &mut self.collector)?;
+            self.logs
+                .configure(&config.daemon.logs, &mut self.collector)?;
             self.registry.set_readers(readers);
             self.registry.policy = policy;
             self.keeper.configure(config.retention);
             self.config = config;
             Ok(())
         });
-        let complaint = applied.err().map(|error| format!("{error:#}; the old config stays in force"));
+        let complaint = applied
+            .err()
+            .map(|error| format!("{error:#}; the old config stays in force"));
         log::info!("{}", complaint.as_deref().unwrap_or("reloaded the config"));
         if complaint.is_some() || self.config_complaint.is_some() {
             let event = Event::health(self.collector.clock.now(), "config", complaint.clone());
@@ -304,9 +405,16 @@ impl Daemon {
         }
         self.collect();
         self.runs.leave(&self.registry);
-        for key in self.collector.recordings.keys().copied().collect::<Vec<_>>() {
+        for key in self
+            .collector
+            .recordings
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+        {
             let seen_up_to = self.collector.seen_up_to;
-            self.collector.finish(key, |recording, now| recording.interrupt(seen_up_to, now));
+            self.collector
+                .finish(key, |recording, now| recording.interrupt(seen_up_to, now));
         }
         self.logs.save_all(&self.collector);
         self.registry.await_sealing(SEAL_MAX);
@@ -317,16 +425,31 @@ impl Daemon {
 }
 
 fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<Vec<Backlog>> {
-    let by_variables = Destination::from_environment()?.into_iter().map(Destination::wherever_it_moves);
-    let named = config.daemon.exports.iter().map(Destination::open).collect::<Result<Vec<_>>>()?;
+    let by_variables = Destination::from_environment()?
+        .into_iter()
+        .map(Destination::wherever_it_moves);
+    let named = config
+        .daemon
+        .exports
+        .iter()
+        .map(Destination::open)
+        .collect::<Result<Vec<_>>>()?;
     let mut destinations: Vec<_> = named.into_iter().flatten().chain(by_variables).collect();
-    let keys: foldhash::HashSet<_> = destinations.iter().map(|destination| &destination.key).collect();
-    ensure!(keys.len() == destinations.len(), "two exports have one target; join their filters with +");
+    let keys: foldhash::HashSet<_> = destinations
+        .iter()
+        .map(|destination| &destination.key)
+        .collect();
+    ensure!(
+        keys.len() == destinations.len(),
+        "two exports have one target; join their filters with +"
+    );
     Destination::introduce(&mut destinations);
     Backlog::warn_of_abandoned(&destinations, folder);
     let start = |destination: Destination| {
         let post = inbox.post();
-        destination.standing.report_to(move |health| _ = post.send(Message::Exporter(health)));
+        destination
+            .standing
+            .report_to(move |health| _ = post.send(Message::Exporter(health)));
         Backlog::start(destination, folder)
     };
     destinations.into_iter().map(start).collect()
@@ -337,24 +460,35 @@ fn start_probes(config: &Config, clock: Clock) -> Result<Kernel, Lack> {
         return Err(host::no_kernel("the probes are turned off".into(), None));
     }
     // Only a run needs a cgroup made for it.
-    let mut needs = host::needs(std::process::id()).into_iter().filter(|need| need.name != host::WRITABLE_CGROUP);
-    let unforeseen = |error: anyhow::Error| host::no_kernel(format!("the probes cannot be loaded: {error:#}"), None);
-    needs
-        .find_map(|need| need.lack)
-        .map_or_else(|| Kernel::start(config.daemon.ring_size, true, clock).map_err(unforeseen), Err)
+    let mut needs = host::needs(std::process::id())
+        .into_iter()
+        .filter(|need| need.name != host::WRITABLE_CGROUP);
+    let unforeseen = |error: anyhow::Error| {
+        host::no_kernel(format!("the probes cannot be loaded: {error:#}"), None)
+    };
+    needs.find_map(|need| need.lack).map_or_else(
+        || Kernel::start(config.daemon.ring_size, true, clock).map_err(unforeseen),
+        Err,
+    )
 }
 
 fn policy(config: &Config) -> Result<Arc<Policy>> {
-    let baseline = config.daemon.baseline.as_deref().map(config::load_baseline).transpose()?;
+    let baseline = config
+        .daemon
+        .baseline
+        .as_deref()
+        .map(config::load_baseline)
+        .transpose()?;
     Policy::new(&config.findings, baseline.as_ref()).map(Arc::new)
 }
 
 /// The readers' group. With none, it is the daemon's own, which lets nobody else in.
 fn readers(config: &Config) -> Result<u32> {
-    let Some(name) = &config.daemon.readers else { return Ok(nix::unistd::getegid().as_raw()) };
+    let Some(name) = &config.daemon.readers else {
+        return Ok(nix::unistd::getegid().as_raw());
+    };
     let by_name = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());
-    name.parse()
-        .ok()
-        .or_else(by_name)
-        .with_context(|| format!("there is no group {name}; make it with `groupadd --system {name}`"))
+    name.parse().ok().or_else(by_name).with_context(|| {
+        format!("there is no group {name}; make it with `groupadd --system {name}`")
+    })
 }

@@ -57,8 +57,10 @@ impl Outsiders {
         let place = self.ungreeted.clone();
         if peer.uid == 0 || Arc::strong_count(&place) <= UNGREETED_MAX {
             let _ = std::thread::Builder::new().spawn(move || {
-                let greeting =
-                    stream.set_read_timeout(Some(GREETING_PATIENCE)).ok().and_then(|()| control::receive(&stream));
+                let greeting = stream
+                    .set_read_timeout(Some(GREETING_PATIENCE))
+                    .ok()
+                    .and_then(|()| control::receive(&stream));
                 greeting.map(|greeting| post.send(Message::Outsider(stream, peer, greeting)));
                 drop(place);
             });
@@ -73,29 +75,58 @@ impl Outsiders {
         registry: &Registry,
         collector: &mut Collector,
     ) {
-        let has_room = self.proxies.iter().filter(|proxy| proxy.uid == peer.uid).count() < PROXIES_OF_ONE_USER_MAX;
+        let has_room = self
+            .proxies
+            .iter()
+            .filter(|proxy| proxy.uid == peer.uid)
+            .count()
+            < PROXIES_OF_ONE_USER_MAX;
         match greeting {
-            Greeting::Hello { protocol: PROTOCOL, sandbox: Some(sandbox) } => {
+            Greeting::Hello {
+                protocol: PROTOCOL,
+                sandbox: Some(sandbox),
+            } => {
                 let key = registry.named(&sandbox, peer.uid);
-                key.into_iter()
-                    .zip([stream])
-                    .for_each(|(key, stream)| collector.admit_tap(key, stream, peer.pid, Trust::Host));
+                key.into_iter().zip([stream]).for_each(|(key, stream)| {
+                    collector.admit_tap(key, stream, peer.pid, Trust::Host)
+                });
             }
-            Greeting::Inference { protocol: PROTOCOL, capture } if has_room => {
+            Greeting::Inference {
+                protocol: PROTOCOL,
+                capture,
+            } if has_room => {
                 let feed = listen_to_proxy(
-                    Handover { stream, unread: Vec::new(), capture, trust: Trust::Host },
+                    Handover {
+                        stream,
+                        unread: Vec::new(),
+                        capture,
+                        trust: Trust::Host,
+                    },
                     collector.clock,
                     collector.rope(),
                 );
-                self.proxies.extend(feed.map(|feed| Proxy { uid: peer.uid, feed, next: None, last: None }));
+                self.proxies.extend(feed.map(|feed| Proxy {
+                    uid: peer.uid,
+                    feed,
+                    next: None,
+                    last: None,
+                }));
             }
-            _ => log::debug!("refused a report from process {}, which is in no sandbox", peer.pid),
+            _ => log::debug!(
+                "refused a report from process {}, which is in no sandbox",
+                peer.pid
+            ),
         }
     }
 
     pub fn connected(&mut self, key: Key, from: u16, to: u16) {
-        self.connections.drain(..self.connections.len().saturating_sub(CONNECTIONS_MAX));
-        self.connections.push_back(Connection { ports: (from, to), key, client: None });
+        self.connections
+            .drain(..self.connections.len().saturating_sub(CONNECTIONS_MAX));
+        self.connections.push_back(Connection {
+            ports: (from, to),
+            key,
+            client: None,
+        });
     }
 
     pub fn forget(&mut self, key: Key) {
@@ -114,24 +145,44 @@ impl Outsiders {
         for proxy in &mut proxies {
             for _ in 0..BATCHES_AT_ONCE {
                 proxy.next = proxy.next.take().or_else(|| proxy.feed.take());
-                let is_due =
-                    |batch: &mut Batch| batch.claims.iter().all(|claim| claim.event.time <= collector.seen_up_to);
-                let Some(batch) = proxy.next.take_if(is_due) else { break };
-                let address = batch.claims.first().map(|claim| claim.address.clone()).unwrap_or_default();
+                let is_due = |batch: &mut Batch| {
+                    batch
+                        .claims
+                        .iter()
+                        .all(|claim| claim.event.time <= collector.seen_up_to)
+                };
+                let Some(batch) = proxy.next.take_if(is_due) else {
+                    break;
+                };
+                let address = batch
+                    .claims
+                    .first()
+                    .map(|claim| claim.address.clone())
+                    .unwrap_or_default();
                 let seen = address
                     .connection
                     .and_then(|ends| self.sandbox_behind(ends))
                     .filter(|key| registry.is_open_to(*key, proxy.uid));
-                let last =
-                    proxy.last.filter(|key| address == Address::default() && collector.recordings.contains_key(key));
+                let last = proxy.last.filter(|key| {
+                    address == Address::default() && collector.recordings.contains_key(key)
+                });
                 let name = address.sandbox.as_deref().unwrap_or(UNPLACED);
-                if !knows_all_names && seen.or(last).or_else(|| registry.named(name, proxy.uid)).is_none() {
+                if !knows_all_names
+                    && seen
+                        .or(last)
+                        .or_else(|| registry.named(name, proxy.uid))
+                        .is_none()
+                {
                     proxy.next = Some(batch);
                     break;
                 }
                 let by_name = || logs.sandbox_named(name, proxy.uid, registry, collector);
                 proxy.last = seen.or(last).or_else(by_name);
-                proxy.last.into_iter().zip([batch]).for_each(|(key, batch)| collector.deliver(key, batch));
+                proxy
+                    .last
+                    .into_iter()
+                    .zip([batch])
+                    .for_each(|(key, batch)| collector.deliver(key, batch));
             }
             if proxy.next.is_some() && knows_all_names {
                 collector.rope().ring();
@@ -143,10 +194,16 @@ impl Outsiders {
 
     fn sandbox_behind(&mut self, (client, proxy): (SocketAddr, SocketAddr)) -> Option<Key> {
         let fits = |it: &Connection| {
-            it.ports == (client.port(), proxy.port()) && it.client.is_none_or(|known| known == client.ip())
+            it.ports == (client.port(), proxy.port())
+                && it.client.is_none_or(|known| known == client.ip())
         };
-        let connection = self.connections.remove(self.connections.iter().rposition(fits)?)?;
-        self.connections.push_back(Connection { client: Some(client.ip()), ..connection });
+        let connection = self
+            .connections
+            .remove(self.connections.iter().rposition(fits)?)?;
+        self.connections.push_back(Connection {
+            client: Some(client.ip()),
+            ..connection
+        });
         Some(connection.key)
     }
 }

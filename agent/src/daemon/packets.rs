@@ -17,17 +17,30 @@ pub struct Packets {
 
 impl Packets {
     pub fn new(root: PathBuf) -> Packets {
-        Packets { root, links: BTreeMap::new() }
+        Packets {
+            root,
+            links: BTreeMap::new(),
+        }
     }
 
     pub fn are_watched_in(&self, folder: &Path) -> bool {
-        folder.ancestors().any(|above| self.links.get(above).is_some_and(|(id, _)| cgroups::id(above) == *id))
+        folder.ancestors().any(|above| {
+            self.links
+                .get(above)
+                .is_some_and(|(id, _)| cgroups::id(above) == *id)
+        })
     }
 
     /// Attaches at the parent, so that one pair of links serves all its sandboxes and is there before the next one;
     /// but never at the root.
     pub fn watch_sandbox(&mut self, sandbox: &Path, collector: &mut Collector) -> Option<Lack> {
-        self.watch_in(sandbox.parent().filter(|parent| *parent != self.root).unwrap_or(sandbox), collector)
+        self.watch_in(
+            sandbox
+                .parent()
+                .filter(|parent| *parent != self.root)
+                .unwrap_or(sandbox),
+            collector,
+        )
     }
 
     /// Returns what is lacking if it cannot be done.
@@ -39,7 +52,8 @@ impl Packets {
         match collector.kernel.as_mut()?.watch_packets(folder) {
             Ok(links) => {
                 self.links.retain(|other, _| !other.starts_with(folder));
-                self.links.insert(folder.to_owned(), (cgroups::id(folder), links));
+                self.links
+                    .insert(folder.to_owned(), (cgroups::id(folder), links));
                 None
             }
             Err(lack) => Some(lack),
@@ -48,6 +62,7 @@ impl Packets {
 
     /// Drops the links to cgroups that have been removed.
     pub fn prune(&mut self) {
-        self.links.retain(|folder, (id, _)| cgroups::id(folder) == *id);
+        self.links
+            .retain(|folder, (id, _)| cgroups::id(folder) == *id);
     }
 }

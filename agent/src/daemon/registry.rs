@@ -99,9 +99,18 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(folder: DataFolder, root: PathBuf, readers: u32, no_probes: Option<Lack>) -> Result<Registry> {
-        let lock = Lock::take(folder.prepare("trails")?.join("daemon.lock")).context("cannot lock the data folder")?;
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
+    pub fn new(
+        folder: DataFolder,
+        root: PathBuf,
+        readers: u32,
+        no_probes: Option<Lack>,
+    ) -> Result<Registry> {
+        let lock = Lock::take(folder.prepare("trails")?.join("daemon.lock"))
+            .context("cannot lock the data folder")?;
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_default()
+            .trim()
+            .to_owned();
         let (sealer, jobs) = mpsc::channel::<Job>();
         std::thread::spawn(move || jobs.into_iter().for_each(|job| job()));
         let (members, identities, names, containers, orphans) = Default::default();
@@ -125,13 +134,31 @@ impl Registry {
         };
         registry.set_readers(readers);
 
-        for trail in registry.folder.trails().into_iter().filter(|trail| lock::exists(trail) && !lock::is_held(trail)) {
-            let Ok(mut reader) = Reader::open(&trail) else { continue };
-            let has_stopped = reader.last().ok().flatten().is_some_and(|last| last.event.kind == Kind::SandboxStop);
+        for trail in registry
+            .folder
+            .trails()
+            .into_iter()
+            .filter(|trail| lock::exists(trail) && !lock::is_held(trail))
+        {
+            let Ok(mut reader) = Reader::open(&trail) else {
+                continue;
+            };
+            let has_stopped = reader
+                .last()
+                .ok()
+                .flatten()
+                .is_some_and(|last| last.event.kind == Kind::SandboxStop);
             // One that only lacks its seal must not be resumed.
-            let identity =
-                reader.about.identity.map(|identity| if has_stopped { reader.about.sandbox.id } else { identity });
-            registry.orphans.extend(identity.map(|identity| (identity, trail)));
+            let identity = reader.about.identity.map(|identity| {
+                if has_stopped {
+                    reader.about.sandbox.id
+                } else {
+                    identity
+                }
+            });
+            registry
+                .orphans
+                .extend(identity.map(|identity| (identity, trail)));
         }
         Ok(registry)
     }
@@ -139,7 +166,10 @@ impl Registry {
     pub fn set_readers(&mut self, readers: u32) {
         self.readers = readers;
         for user in self.folder.users() {
-            let _ = self.folder.prepare_trails(&user, Some(readers)).inspect_err(|error| log::warn!("{error:#}"));
+            let _ = self
+                .folder
+                .prepare_trails(&user, Some(readers))
+                .inspect_err(|error| log::warn!("{error:#}"));
         }
     }
 
@@ -153,11 +183,16 @@ impl Registry {
     }
 
     pub fn cgroups(&self) -> impl Iterator<Item = (u32, &Path)> {
-        self.members.iter().filter(|(_, member)| !member.has_ended).map(|(token, member)| (*token, &*member.folder))
+        self.members
+            .iter()
+            .filter(|(_, member)| !member.has_ended)
+            .map(|(token, member)| (*token, &*member.folder))
     }
 
     pub fn orphans(&self) -> impl Iterator<Item = (&str, &Path)> {
-        self.orphans.iter().map(|(identity, trail)| (&**identity, &**trail))
+        self.orphans
+            .iter()
+            .map(|(identity, trail)| (&**identity, &**trail))
     }
 
     /// Records an enrolled cgroup, as a new sandbox or as part of one. If no trail can be had, it is let go.
@@ -171,42 +206,72 @@ impl Registry {
     ) -> Option<Key> {
         let packets = self.packets.watch_sandbox(folder, collector);
         // A sandbox that lived for a moment has left only its parent to ask.
-        let owner = || folder.ancestors().find_map(|folder| std::fs::metadata(folder).ok()).map_or(0, |it| it.uid());
+        let owner = || {
+            folder
+                .ancestors()
+                .find_map(|folder| std::fs::metadata(folder).ok())
+                .map_or(0, |it| it.uid())
+        };
         let user = Some(found.user.unwrap_or_else(|| User::with_uid(owner())));
-        let (Some(key), Some(kernel)) =
-            (self.open(Found { user, ..found }, packets, since, collector), &mut collector.kernel)
-        else {
+        let (Some(key), Some(kernel)) = (
+            self.open(Found { user, ..found }, packets, since, collector),
+            &mut collector.kernel,
+        ) else {
             if let Some(kernel) = &mut collector.kernel {
                 kernel.discard(token);
             }
             return None;
         };
         kernel.keep(token, key, None);
-        self.members.insert(token, Member { key, folder: folder.to_owned(), has_ended: false });
+        self.members.insert(
+            token,
+            Member {
+                key,
+                folder: folder.to_owned(),
+                has_ended: false,
+            },
+        );
         Some(key)
     }
 
     /// The recording of a sandbox, which is begun if need be.
-    pub fn open(&mut self, found: Found, packets: Option<Lack>, since: Time, collector: &mut Collector) -> Option<Key> {
+    pub fn open(
+        &mut self,
+        found: Found,
+        packets: Option<Lack>,
+        since: Time,
+        collector: &mut Collector,
+    ) -> Option<Key> {
         let key = match self.identities.get(&found.identity) {
             Some(key) => Ok(*key),
             None => self.begin(&found, packets, since, collector),
         };
-        let complaint = key.as_ref().err().map(|error| format!("a sandbox could not be recorded: {error:#}"));
+        let complaint = key
+            .as_ref()
+            .err()
+            .map(|error| format!("a sandbox could not be recorded: {error:#}"));
         complaint
             .iter()
             .filter(|_| self.complaint.is_none())
             .for_each(|complaint| log::warn!("{complaint}; trying again"));
         self.complaint = complaint;
-        let (key, Recording { logs, writer, .. }) =
-            key.ok().and_then(|key| Some((key, collector.recordings.get_mut(&key)?)))?;
+        let (key, Recording { logs, writer, .. }) = key
+            .ok()
+            .and_then(|key| Some((key, collector.recordings.get_mut(&key)?)))?;
         let (id, owner) = (id_of(writer.path()), owner_of(writer.path()).unwrap_or(0));
         logs.is_on_host &= found.image.is_none() && found.labels.is_empty();
         if let Some(stream) = found.output {
             logs.follow_container(Stream { since, ..stream });
         }
         self.identities.insert(found.identity, key);
-        self.names.insert(key, Named { name: found.name, id, owner });
+        self.names.insert(
+            key,
+            Named {
+                name: found.name,
+                id,
+                owner,
+            },
+        );
         Some(key)
     }
 
@@ -217,16 +282,28 @@ impl Registry {
 
     /// The newest of that name or id that a user may speak for, though it may be closing.
     pub fn named(&self, name: &str, uid: u32) -> Option<Key> {
-        let fitting = self.names.iter().filter(|(_, its)| its.name == name || its.id == name).map(|(key, _)| *key);
+        let fitting = self
+            .names
+            .iter()
+            .filter(|(_, its)| its.name == name || its.id == name)
+            .map(|(key, _)| *key);
         fitting.filter(|key| self.is_open_to(*key, uid)).max()
     }
 
     pub fn is_open_to(&self, key: Key, uid: u32) -> bool {
-        self.names.get(&key).is_some_and(|its| [0, User::current().uid, its.owner].contains(&uid))
+        self.names
+            .get(&key)
+            .is_some_and(|its| [0, User::current().uid, its.owner].contains(&uid))
     }
 
     /// Without probes, a container is a sandbox from when its runtime says that it runs.
-    pub fn record_container(&mut self, id: &str, found: Found, since: Time, collector: &mut Collector) {
+    pub fn record_container(
+        &mut self,
+        id: &str,
+        found: Found,
+        since: Time,
+        collector: &mut Collector,
+    ) {
         if !self.containers.contains_key(id) {
             let key = self.open(found, None, since, collector);
             self.containers.extend(key.map(|key| (id.to_owned(), key)));
@@ -234,7 +311,10 @@ impl Registry {
     }
 
     pub fn end_container(&mut self, id: &str, collector: &mut Collector) {
-        if let Some(key) = self.containers.remove(id).filter(|key| !self.containers.values().any(|other| other == key))
+        if let Some(key) = self
+            .containers
+            .remove(id)
+            .filter(|key| !self.containers.values().any(|other| other == key))
         {
             self.close(key, collector);
         }
@@ -251,10 +331,16 @@ impl Registry {
 
     /// Nothing more will run in the cgroup. The sandbox ends with its last.
     pub fn end_cgroup(&mut self, token: u32, collector: &mut Collector) {
-        let Some(member) = self.members.get_mut(&token) else { return };
+        let Some(member) = self.members.get_mut(&token) else {
+            return;
+        };
         member.has_ended = true;
         let key = member.key;
-        if self.members.values().all(|member| member.key != key || member.has_ended) {
+        if self
+            .members
+            .values()
+            .all(|member| member.key != key || member.has_ended)
+        {
             self.close(key, collector);
         }
     }
@@ -270,7 +356,9 @@ impl Registry {
     /// `kept` is dropped once that is done.
     pub fn seal(&self, writer: Writer, kept: impl Send + 'static) {
         let _ = self.sealer.send(Box::new(move || {
-            let _ = writer.seal().inspect_err(|error| log::warn!("cannot seal a trail: {error:#}"));
+            let _ = writer
+                .seal()
+                .inspect_err(|error| log::warn!("cannot seal a trail: {error:#}"));
             drop(kept);
         }));
     }
@@ -285,10 +373,18 @@ impl Registry {
     pub fn close_orphans(&mut self, collector: &Collector) -> Vec<(PathBuf, u64)> {
         let mut closed = Vec::new();
         for (identity, trail) in std::mem::take(&mut self.orphans) {
-            match self.resume(&trail, self.coverage(&identity, Vec::new(), collector), collector.clock.now(), collector)
-            {
+            match self.resume(
+                &trail,
+                self.coverage(&identity, Vec::new(), collector),
+                collector.clock.now(),
+                collector,
+            ) {
                 Ok((recording, has_stopped)) => {
-                    let mut writer = if has_stopped { recording.writer } else { recording.stop(collector.clock.now()) };
+                    let mut writer = if has_stopped {
+                        recording.writer
+                    } else {
+                        recording.stop(collector.clock.now())
+                    };
                     closed.push((trail, writer.next_seq() - 1));
                     writer.park();
                     self.seal(writer, ());
@@ -300,7 +396,9 @@ impl Registry {
     }
 
     pub fn tell_all(&self, event: &Event, collector: &mut Collector) {
-        self.identities.values().for_each(|key| collector.note(*key, event.clone()));
+        self.identities
+            .values()
+            .for_each(|key| collector.note(*key, event.clone()));
     }
 
     pub fn admit_tap(&self, token: u32, stream: UnixStream, pid: u32, collector: &mut Collector) {
@@ -311,12 +409,30 @@ impl Registry {
 
     pub fn refuse_tap(&self, token: u32, collector: &mut Collector) {
         if let Some(member) = self.members.get(&token) {
-            collector.note(member.key, Event::gap(collector.clock.now(), Source::Mcp, GapReason::TableFull, None));
+            collector.note(
+                member.key,
+                Event::gap(
+                    collector.clock.now(),
+                    Source::Mcp,
+                    GapReason::TableFull,
+                    None,
+                ),
+            );
         }
     }
 
-    fn begin(&mut self, found: &Found, packets: Option<Lack>, since: Time, collector: &mut Collector) -> Result<Key> {
-        let coverage = self.coverage(&found.identity, found.lack.iter().cloned().chain(packets).collect(), collector);
+    fn begin(
+        &mut self,
+        found: &Found,
+        packets: Option<Lack>,
+        since: Time,
+        collector: &mut Collector,
+    ) -> Result<Key> {
+        let coverage = self.coverage(
+            &found.identity,
+            found.lack.iter().cloned().chain(packets).collect(),
+            collector,
+        );
         if let Some(trail) = self.orphans.remove(&found.identity) {
             match self.resume(&trail, coverage.clone(), since, collector) {
                 Ok((recording, _)) => return Ok(collector.open(recording)),
@@ -325,10 +441,18 @@ impl Registry {
         }
         let user = found.user.unwrap_or_else(User::current);
         let started = Time(since.0.saturating_add(collector.clock.shift()));
-        let mut about = About::new(head(&found.name, NAME_MAX).to_owned(), Some(user.name()), started);
+        let mut about = About::new(
+            head(&found.name, NAME_MAX).to_owned(),
+            Some(user.name()),
+            started,
+        );
         (about.sandbox.image, about.sandbox.labels) = (found.image.clone(), found.labels.clone());
         about.identity = Some(found.identity.clone());
-        let writer = Writer::create(&self.folder.prepare_trails(&user, Some(self.readers))?, &about, Some(&self.lock))?;
+        let writer = Writer::create(
+            &self.folder.prepare_trails(&user, Some(self.readers))?,
+            &about,
+            Some(&self.lock),
+        )?;
         log::debug!("recording {} as {}", about.sandbox.name, about.sandbox.id);
         let policy = found.policy.as_ref().unwrap_or(&self.policy).clone();
         Ok(collector.open(Recording::start(
@@ -341,31 +465,71 @@ impl Registry {
     }
 
     /// Also says whether the trail has its `sandbox.stop` already.
-    fn resume(&self, trail: &Path, coverage: Coverage, now: Time, collector: &Collector) -> Result<(Recording, bool)> {
+    fn resume(
+        &self,
+        trail: &Path,
+        coverage: Coverage,
+        now: Time,
+        collector: &Collector,
+    ) -> Result<(Recording, bool)> {
         let mut reader = Reader::open(trail)?;
         let last = reader.last()?.map(|last| last.event);
         // A log has kept what was written meanwhile.
-        let has_missed = !reader.about.identity.as_ref().is_some_and(|identity| identity.starts_with(LOGGED));
-        let gap = Event::gap(now, Source::Sandtrail, GapReason::Restart, None)
-            .with(|detail| detail.gap.iter_mut().for_each(|gap| gap.since = last.as_ref().map(|last| last.time)));
-        let (writer, ingest) =
-            (Writer::resume(trail, &reader.about, Some(&self.lock))?, Ingest::new(collector.clock, now));
-        let mut recording =
-            Recording::resume(writer, ingest, coverage, self.policy.clone(), collector.rope(), reader, now)?;
+        let has_missed = !reader
+            .about
+            .identity
+            .as_ref()
+            .is_some_and(|identity| identity.starts_with(LOGGED));
+        let gap = Event::gap(now, Source::Sandtrail, GapReason::Restart, None).with(|detail| {
+            detail
+                .gap
+                .iter_mut()
+                .for_each(|gap| gap.since = last.as_ref().map(|last| last.time))
+        });
+        let (writer, ingest) = (
+            Writer::resume(trail, &reader.about, Some(&self.lock))?,
+            Ingest::new(collector.clock, now),
+        );
+        let mut recording = Recording::resume(
+            writer,
+            ingest,
+            coverage,
+            self.policy.clone(),
+            collector.rope(),
+            reader,
+            now,
+        )?;
         recording.learn(
             Vec::new(),
-            has_missed.then_some(gap).into_iter().chain([Event::health(now, "daemon", None)]).collect(),
+            has_missed
+                .then_some(gap)
+                .into_iter()
+                .chain([Event::health(now, "daemon", None)])
+                .collect(),
         );
-        Ok((recording, last.is_some_and(|last| last.kind == Kind::SandboxStop)))
+        Ok((
+            recording,
+            last.is_some_and(|last| last.kind == Kind::SandboxStop),
+        ))
     }
 
     fn coverage(&self, identity: &str, lacks: Vec<Lack>, collector: &Collector) -> Coverage {
-        match collector.kernel.as_ref().filter(|_| !identity.starts_with(LOGGED)) {
-            Some(kernel) => Coverage { mode: Mode::Kernel, missing: kernel.lacks().into_iter().chain(lacks).collect() },
+        match collector
+            .kernel
+            .as_ref()
+            .filter(|_| !identity.starts_with(LOGGED))
+        {
+            Some(kernel) => Coverage {
+                mode: Mode::Kernel,
+                missing: kernel.lacks().into_iter().chain(lacks).collect(),
+            },
             None => {
                 let fix = Some("select its container or its cgroup too".into());
                 let unselected = || host::no_kernel("only a log tells of this sandbox".into(), fix);
-                Coverage { mode: Mode::Logs, missing: vec![self.no_probes.clone().unwrap_or_else(unselected)] }
+                Coverage {
+                    mode: Mode::Logs,
+                    missing: vec![self.no_probes.clone().unwrap_or_else(unselected)],
+                }
             }
         }
     }

@@ -45,7 +45,14 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn new(folder: DataFolder, limits: Retention) -> Keeper {
-        Keeper { folder, limits, used: None, growth: HashMap::default(), grown_since_sweep: 0, swept: None }
+        Keeper {
+            folder,
+            limits,
+            used: None,
+            growth: HashMap::default(),
+            grown_since_sweep: 0,
+            swept: None,
+        }
     }
 
     pub fn configure(&mut self, limits: Retention) {
@@ -62,29 +69,48 @@ impl Keeper {
     }
 
     pub fn used_bytes(&mut self) -> u64 {
-        self.used.take_if(|(_, counted)| counted.elapsed() > Duration::from_secs(1));
+        self.used
+            .take_if(|(_, counted)| counted.elapsed() > Duration::from_secs(1));
         self.used
             .get_or_insert_with(|| {
-                (self.folder.trails().iter().map(|path| trail::size_on_disk(path)).sum(), Instant::now())
+                (
+                    self.folder
+                        .trails()
+                        .iter()
+                        .map(|path| trail::size_on_disk(path))
+                        .sum(),
+                    Instant::now(),
+                )
             })
             .0
     }
 
     pub fn free_bytes(&self) -> Option<u64> {
-        rustix::fs::statvfs(&self.folder.0).ok().map(|disk| disk.f_bavail * disk.f_frsize)
+        rustix::fs::statvfs(&self.folder.0)
+            .ok()
+            .map(|disk| disk.f_bavail * disk.f_frsize)
     }
 
     pub fn tend(&mut self, collector: &mut Collector, registry: &Registry) {
         let now = collector.clock.now();
-        for (key, recording) in collector.recordings.iter_mut().filter(|(_, recording)| recording.writer.is_open()) {
+        for (key, recording) in collector
+            .recordings
+            .iter_mut()
+            .filter(|(_, recording)| recording.writer.is_open())
+        {
             let growth = self.growth.entry(*key).or_default();
             let new = recording.writer.next_seq() - growth.seq;
-            if new >= EVENTS_BETWEEN_CHECKS || (new > 0 && now > growth.time + Duration::from_secs(1)) {
-                self.grown_since_sweep +=
-                    growth.measure(&mut recording.writer, &self.limits, now).unwrap_or_else(complain);
+            if new >= EVENTS_BETWEEN_CHECKS
+                || (new > 0 && now > growth.time + Duration::from_secs(1))
+            {
+                self.grown_since_sweep += growth
+                    .measure(&mut recording.writer, &self.limits, now)
+                    .unwrap_or_else(complain);
             }
         }
-        let is_due = self.swept.is_none_or(|swept| swept.elapsed() >= self.interval());
+        let is_due = self
+            .swept
+            .is_none_or(|swept| swept.elapsed() >= self.interval());
         if is_due || self.grown_since_sweep >= self.limits.max_total_size / u64::from(SEGMENTS) {
             (self.swept, self.grown_since_sweep) = (Some(Instant::now()), 0);
             self.sweep(collector, registry, now);
@@ -94,10 +120,18 @@ impl Keeper {
     fn sweep(&mut self, collector: &mut Collector, registry: &Registry, now: Time) {
         let cutoff = now - self.limits.max_age;
         for (key, recording) in &mut collector.recordings {
-            let (growth, was_open) = (self.growth.entry(*key).or_default(), recording.writer.is_open());
-            if now >= *growth.aged.get_or_insert(recording.writer.started()) + self.limits.max_age / SEGMENTS {
+            let (growth, was_open) = (
+                self.growth.entry(*key).or_default(),
+                recording.writer.is_open(),
+            );
+            if now
+                >= *growth.aged.get_or_insert(recording.writer.started())
+                    + self.limits.max_age / SEGMENTS
+            {
                 growth.aged = Some(now);
-                let _ = growth.age(&mut recording.writer, cutoff, now).map_err(complain);
+                let _ = growth
+                    .age(&mut recording.writer, cutoff, now)
+                    .map_err(complain);
             }
             if !was_open || now > recording.last_written + QUIET {
                 recording.rest(now > recording.last_written + QUIET);
@@ -110,27 +144,45 @@ impl Keeper {
             .map(|recording| recording.writer.path())
             .chain(registry.orphans().map(|(_, trail)| trail))
             .collect();
-        let others = self.folder.trails().into_iter().filter(|path| !ours.contains(&**path));
-        let (live, mut finished): (Vec<PathBuf>, Vec<PathBuf>) = others.partition(|path| lock::is_held(path));
+        let others = self
+            .folder
+            .trails()
+            .into_iter()
+            .filter(|path| !ours.contains(&**path));
+        let (live, mut finished): (Vec<PathBuf>, Vec<PathBuf>) =
+            others.partition(|path| lock::is_held(path));
         let changed = |path: &PathBuf| {
             std::fs::metadata(path).map_or(now, |status| {
                 Time(std::os::unix::fs::MetadataExt::mtime(&status).saturating_mul(1_000_000_000))
             })
         };
-        finished.sort_by_cached_key(|path| (changed(path), path.file_name().map(ToOwned::to_owned)));
+        finished
+            .sort_by_cached_key(|path| (changed(path), path.file_name().map(ToOwned::to_owned)));
         let is_old = |path: &mut PathBuf| changed(path) + Duration::from_secs(1) < cutoff;
-        finished.extract_if(.., is_old).for_each(|path| delete(&path, "max_age"));
+        finished
+            .extract_if(.., is_old)
+            .for_each(|path| delete(&path, "max_age"));
 
-        let hook_logs =
-            std::fs::read_dir(self.folder.hooks()).into_iter().flatten().flatten().map(|entry| entry.path());
-        hook_logs.filter(|log| changed(log) < cutoff - QUIET).for_each(|log| drop(std::fs::remove_file(log)));
+        let hook_logs = std::fs::read_dir(self.folder.hooks())
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        hook_logs
+            .filter(|log| changed(log) < cutoff - QUIET)
+            .for_each(|log| drop(std::fs::remove_file(log)));
 
         // Each user's trails are in one folder.
         let mut by_user: HashMap<PathBuf, u64> = HashMap::default();
-        let growing =
-            collector.recordings.iter().filter_map(|(key, it)| Some((it.writer.path(), self.growth.get(key)?.size)));
-        for (path, size) in growing.chain(live.iter().chain(&finished).map(|path| (&**path, trail::size_on_disk(path))))
-        {
+        let growing = collector
+            .recordings
+            .iter()
+            .filter_map(|(key, it)| Some((it.writer.path(), self.growth.get(key)?.size)));
+        for (path, size) in growing.chain(
+            live.iter()
+                .chain(&finished)
+                .map(|path| (&**path, trail::size_on_disk(path))),
+        ) {
             *by_user.entry(path.with_file_name("")).or_default() += size;
         }
         // Whoever uses most gives way, so that a flood costs no other user's past.
@@ -143,24 +195,42 @@ impl Keeper {
     }
 
     /// Deletes the oldest finished trail in `folder`, or else trims the largest live one. Returns the bytes freed.
-    fn make_room(&mut self, folder: &Path, finished: &mut Vec<PathBuf>, collector: &mut Collector, now: Time) -> u64 {
-        if let Some(oldest) = finished.extract_if(.., |path| path.starts_with(folder)).next() {
+    fn make_room(
+        &mut self,
+        folder: &Path,
+        finished: &mut Vec<PathBuf>,
+        collector: &mut Collector,
+        now: Time,
+    ) -> u64 {
+        if let Some(oldest) = finished
+            .extract_if(.., |path| path.starts_with(folder))
+            .next()
+        {
             let size = trail::size_on_disk(&oldest);
             delete(&oldest, "max_total_size");
             return size.max(1);
         }
-        let theirs =
-            collector.recordings.iter_mut().filter(|(_, recording)| recording.writer.path().starts_with(folder));
+        let theirs = collector
+            .recordings
+            .iter_mut()
+            .filter(|(_, recording)| recording.writer.path().starts_with(folder));
         let largest = theirs.max_by_key(|(key, _)| self.growth.get(key).map(|growth| growth.size));
         largest.map_or(0, |(key, it)| {
-            self.growth.entry(*key).or_default().cut(&mut it.writer, now).unwrap_or_else(complain)
+            self.growth
+                .entry(*key)
+                .or_default()
+                .cut(&mut it.writer, now)
+                .unwrap_or_else(complain)
         })
     }
 }
 
 fn delete(path: &Path, limit: &str) {
     trail::delete(path);
-    log::info!("deleted the trail {}, to keep within {limit}", path.display());
+    log::info!(
+        "deleted the trail {}, to keep within {limit}",
+        path.display()
+    );
 }
 
 impl Growth {
@@ -170,7 +240,8 @@ impl Growth {
         let grown = size.saturating_sub(std::mem::replace(&mut self.size, size));
         (self.time, self.in_segment) = (now, self.in_segment + grown);
         if self.in_segment
-            >= (limits.max_sandbox_size.min(limits.max_total_size) / u64::from(SEGMENTS)).min(SEGMENT_MAX)
+            >= (limits.max_sandbox_size.min(limits.max_total_size) / u64::from(SEGMENTS))
+                .min(SEGMENT_MAX)
         {
             self.end_segment(writer, now)?;
         }

@@ -43,12 +43,27 @@ impl Runs {
     /// Takes up the runs that an earlier daemon left. Each ends when its cgroup is empty.
     pub fn resume(registry: &mut Registry, collector: &mut Collector) -> Runs {
         let mut runs = Runs::default();
-        let folders = registry.orphans().filter_map(|(identity, _)| identity.strip_prefix(IDENTITY)).map(PathBuf::from);
-        for folder in folders.filter(|folder| Cgroup::is_of_a_run(folder)).collect::<Vec<_>>() {
+        let folders = registry
+            .orphans()
+            .filter_map(|(identity, _)| identity.strip_prefix(IDENTITY))
+            .map(PathBuf::from);
+        for folder in folders
+            .filter(|folder| Cgroup::is_of_a_run(folder))
+            .collect::<Vec<_>>()
+        {
             let found = Found::new(format!("{IDENTITY}{}", folder.display()), "run".into());
             if let Ok(key) = record(&folder, found, registry, collector) {
-                let (cgroup, finishing) = (Some(Cgroup::reclaim(folder)), Some(Finishing::default()));
-                runs.running.insert(key, Run { client: None, cgroup, finishing, survivors: Vec::new() });
+                let (cgroup, finishing) =
+                    (Some(Cgroup::reclaim(folder)), Some(Finishing::default()));
+                runs.running.insert(
+                    key,
+                    Run {
+                        client: None,
+                        cgroup,
+                        finishing,
+                        survivors: Vec::new(),
+                    },
+                );
             }
         }
         runs
@@ -63,14 +78,22 @@ impl Runs {
         registry: &mut Registry,
         collector: &mut Collector,
     ) -> Result<Option<Reply>> {
-        let is_its = |run: &Run| run.client.as_ref().is_some_and(|its| its.number == client.number);
+        let is_its = |run: &Run| {
+            run.client
+                .as_ref()
+                .is_some_and(|its| its.number == client.number)
+        };
         let (key, run) = self.running.iter_mut().find(|(_, run)| is_its(run)).unzip();
         match (request, run) {
             (Some(Request::Prepare(plan)), None) if !self.unsealed.contains_key(&client.number) => {
                 self.planned.insert(client.number, *plan);
-                return Ok(Some(Reply::Prepared { socket: ingest.to_owned() }));
+                return Ok(Some(Reply::Prepared {
+                    socket: ingest.to_owned(),
+                }));
             }
-            (Some(Request::Admit(command)), None) => return self.admit(client, command, registry, collector).map(Some),
+            (Some(Request::Admit(command)), None) => {
+                return self.admit(client, command, registry, collector).map(Some);
+            }
             (Some(Request::Finish { wait }), Some(run)) => {
                 let finishing = run.finishing.get_or_insert_default();
                 if !wait {
@@ -78,9 +101,9 @@ impl Runs {
                 }
             }
             (Some(Request::Finish { .. }), None) => {}
-            (Some(Request::Health(health)), _) => {
-                key.into_iter().for_each(|key| collector.note_exporter(*key, health.clone()))
-            }
+            (Some(Request::Health(health)), _) => key
+                .into_iter()
+                .for_each(|key| collector.note_exporter(*key, health.clone())),
             (None, Some(run)) => {
                 run.client = None;
                 run.finishing.get_or_insert_default();
@@ -104,22 +127,32 @@ impl Runs {
         registry: &mut Registry,
         collector: &mut Collector,
     ) -> Result<Reply> {
-        let plan = self.planned.remove(&client.number).context("that request is out of turn")?;
+        let plan = self
+            .planned
+            .remove(&client.number)
+            .context("that request is out of turn")?;
         let parent = cgroups::folder_of(client.pid)?;
-        let is_own =
-            process::is_child(command, client.pid)? && cgroups::folder_of(command).is_ok_and(|folder| folder == parent);
+        let is_own = process::is_child(command, client.pid)?
+            && cgroups::folder_of(command).is_ok_and(|folder| folder == parent);
         ensure!(is_own, "a run can record only its own child");
         let kernel = collector.kernel.as_mut().context("there are no probes")?;
         ensure!(
-            cgroups::id(&parent).and_then(|id| kernel.scope().sandbox_of(id)).is_none(),
+            cgroups::id(&parent)
+                .and_then(|id| kernel.scope().sandbox_of(id))
+                .is_none(),
             "the caller is being recorded already"
         );
 
         let has_own_rules = plan.baseline.is_some() || plan.findings != Settings::default();
-        let policy =
-            has_own_rules.then(|| Policy::new(&plan.findings, plan.baseline.as_ref()).map(Arc::new)).transpose()?;
+        let policy = has_own_rules
+            .then(|| Policy::new(&plan.findings, plan.baseline.as_ref()).map(Arc::new))
+            .transpose()?;
         let cgroup = Cgroup::create_in(&parent, client.pid)?;
-        let user = if client.user.uid == 0 { plan.user } else { client.user };
+        let user = if client.user.uid == 0 {
+            plan.user
+        } else {
+            client.user
+        };
         let logs = plan.logs_for(user, Mode::Kernel);
         let found = Found {
             user: Some(user),
@@ -133,26 +166,49 @@ impl Runs {
         // If this fails, removing the cgroup ends the trail.
         cgroup.admit(command)?;
 
-        let recording = collector.recordings.get_mut(&key).context("the recording has vanished")?;
+        let recording = collector
+            .recordings
+            .get_mut(&key)
+            .context("the recording has vanished")?;
         recording.logs.follow(logs);
         recording.ingest.senders.cgroup = Some(cgroup.path().to_owned());
-        let _ = socket::listen_for_descendants(client.pid).and_then(|beacon| recording.ingest.listen(beacon));
+        let _ = socket::listen_for_descendants(client.pid)
+            .and_then(|beacon| recording.ingest.listen(beacon));
         self.running.insert(
             key,
-            Run { client: Some(client.clone()), cgroup: Some(cgroup), finishing: None, survivors: Vec::new() },
+            Run {
+                client: Some(client.clone()),
+                cgroup: Some(cgroup),
+                finishing: None,
+                survivors: Vec::new(),
+            },
         );
-        Ok(Reply::Recording { trail: recording.writer.path().to_owned(), coverage: recording.coverage.clone() })
+        Ok(Reply::Recording {
+            trail: recording.writer.path().to_owned(),
+            coverage: recording.coverage.clone(),
+        })
     }
 
     /// How soon [`Runs::tend`] is needed again.
     pub fn pause(&self) -> Option<Duration> {
-        self.running.values().filter_map(|run| run.finishing.as_ref()).map(Finishing::pause).min()
+        self.running
+            .values()
+            .filter_map(|run| run.finishing.as_ref())
+            .map(Finishing::pause)
+            .min()
     }
 
     /// Releases the runs that are over.
     pub fn tend(&mut self, collector: &mut Collector) {
         for (key, run) in &mut self.running {
-            let Run { cgroup: Some(cgroup), finishing: Some(finishing), .. } = run else { continue };
+            let Run {
+                cgroup: Some(cgroup),
+                finishing: Some(finishing),
+                ..
+            } = run
+            else {
+                continue;
+            };
             if let Some(survivors) = finishing.check(|| cgroups::members(cgroup.path())) {
                 if let Some(kernel) = &mut collector.kernel {
                     kernel.expect_release(*key);
@@ -163,17 +219,20 @@ impl Runs {
                 (run.survivors, run.finishing) = (survivors, Some(Finishing::released()));
             }
         }
-        let overdue = self
-            .running
-            .iter()
-            .filter(|(_, run)| run.cgroup.is_none() && run.finishing.as_ref().is_some_and(Finishing::is_due));
+        let overdue = self.running.iter().filter(|(_, run)| {
+            run.cgroup.is_none() && run.finishing.as_ref().is_some_and(Finishing::is_due)
+        });
         overdue.for_each(|(key, _)| collector.close(*key));
     }
 
     /// Takes any closed trail, and has it sealed once no `run` is reading it.
     pub fn closed(&mut self, key: Key, writer: Writer, registry: &Registry) {
         match self.running.remove(&key) {
-            Some(Run { client: Some(client), survivors, .. }) => {
+            Some(Run {
+                client: Some(client),
+                survivors,
+                ..
+            }) => {
                 client.reply(&Reply::Stopped { survivors });
                 self.unsealed.insert(client.number, writer);
             }
@@ -183,19 +242,32 @@ impl Runs {
 
     /// Leaves the cgroups as they are, for the next daemon.
     pub fn leave(self, registry: &Registry) {
-        self.unsealed.into_values().for_each(|writer| registry.seal(writer, ()));
+        self.unsealed
+            .into_values()
+            .for_each(|writer| registry.seal(writer, ()));
         for run in self.running.into_values() {
             if let Some(client) = &run.client {
-                client.reply(&Reply::Log("the daemon is stopping; recording resumes when it is back".into()));
+                client.reply(&Reply::Log(
+                    "the daemon is stopping; recording resumes when it is back".into(),
+                ));
             }
             std::mem::forget(run.cgroup);
         }
     }
 }
 
-fn record(folder: &Path, found: Found, registry: &mut Registry, collector: &mut Collector) -> Result<Key> {
+fn record(
+    folder: &Path,
+    found: Found,
+    registry: &mut Registry,
+    collector: &mut Collector,
+) -> Result<Key> {
     let now = collector.clock.now();
-    let token = collector.kernel.as_mut().context("there are no probes")?.enrol(folder)?;
+    let token = collector
+        .kernel
+        .as_mut()
+        .context("there are no probes")?
+        .enrol(folder)?;
     let key = registry.record(token, folder, found, now, collector);
     key.with_context(|| registry.complaint.clone().unwrap_or_default())
 }

@@ -19,7 +19,15 @@ const LIST_PATIENCE: Duration = Duration::from_secs(30);
 const INSPECT_PATIENCE: Duration = Duration::from_secs(2);
 const REPLY_MAX: usize = 32 << 20;
 /// What an event's attributes hold beside the container's labels.
-const NOT_LABELS: [&str; 7] = ["containerExitCode", "execDuration", "exitCode", "image", "name", "oldName", "podId"];
+const NOT_LABELS: [&str; 7] = [
+    "containerExitCode",
+    "execDuration",
+    "exitCode",
+    "image",
+    "name",
+    "oldName",
+    "podId",
+];
 
 pub enum News {
     /// Every running container has been told of.
@@ -60,9 +68,16 @@ struct Connection {
 
 pub fn follow(socket: &Path, since: Time, post: Post) -> Result<Follower> {
     let client = client::through_socket(socket)?;
-    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let executor = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let wanted = Arc::new(());
-    let mut connection = Connection { socket: socket.to_owned(), post, wanted: Arc::downgrade(&wanted), since };
+    let mut connection = Connection {
+        socket: socket.to_owned(),
+        post,
+        wanted: Arc::downgrade(&wanted),
+        since,
+    };
     std::thread::spawn(move || {
         let mut backoff = BACKOFF_FIRST;
         while connection.wanted.strong_count() > 0 {
@@ -82,7 +97,12 @@ pub fn follow(socket: &Path, since: Time, post: Post) -> Result<Follower> {
 impl Connection {
     /// Lists first, then asks for the events since before that, so that nothing falls between the two.
     async fn listen(&mut self, client: &Client) -> Result<std::convert::Infallible> {
-        for listed in get(client, "containers/json", LIST_PATIENCE).await?.as_array().into_iter().flatten() {
+        for listed in get(client, "containers/json", LIST_PATIENCE)
+            .await?
+            .as_array()
+            .into_iter()
+            .flatten()
+        {
             let (id, name) = (text(&listed["Id"]), text(&listed["Names"][0]));
             let basics = Container {
                 id,
@@ -92,22 +112,39 @@ impl Connection {
                 ..Container::default()
             };
             self.tell_of(
-                inspected(client, Container { is_running: true, started: Some(Time::now()), ..basics }).await,
+                inspected(
+                    client,
+                    Container {
+                        is_running: true,
+                        started: Some(Time::now()),
+                        ..basics
+                    },
+                )
+                .await,
             )?;
         }
         let since = self.since.timestamp().as_second() - 1;
-        let url = format!("http://runtime/events?since={since}&filters=%7B%22type%22%3A%5B%22container%22%5D%7D");
+        let url = format!(
+            "http://runtime/events?since={since}&filters=%7B%22type%22%3A%5B%22container%22%5D%7D"
+        );
         let mut events = client.get(url).send().await?.error_for_status()?;
         self.tell(News::Connected)?;
 
         let mut pending = Vec::new();
         while let Some(chunk) = events.chunk().await? {
             pending.extend(chunk);
-            ensure!(pending.len() <= REPLY_MAX, "it sent an event of over {REPLY_MAX} bytes");
-            let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+            ensure!(
+                pending.len() <= REPLY_MAX,
+                "it sent an event of over {REPLY_MAX} bytes"
+            );
+            let whole = pending
+                .iter()
+                .rposition(|byte| *byte == b'\n')
+                .map_or(0, |last| last + 1);
             let lines: Vec<u8> = pending.drain(..whole).collect();
-            for event in
-                lines.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice::<Value>(line).ok())
+            for event in lines
+                .split(|byte| *byte == b'\n')
+                .filter_map(|line| serde_json::from_slice::<Value>(line).ok())
             {
                 self.since = event["timeNano"].as_i64().map_or(self.since, Time);
                 if let Some(container) = from_event(&event) {
@@ -126,7 +163,8 @@ impl Connection {
 
     fn tell(&self, news: News) -> Result<()> {
         ensure!(
-            self.wanted.strong_count() > 0 && self.post.send(Message::Runtime(self.socket.clone(), news)),
+            self.wanted.strong_count() > 0
+                && self.post.send(Message::Runtime(self.socket.clone(), news)),
             "no longer wanted"
         );
         Ok(())
@@ -139,26 +177,48 @@ pub fn owner(socket: &Path) -> u32 {
 
 /// An event tells enough to name a container that has already been removed.
 fn from_event(event: &Value) -> Option<Container> {
-    let action = event["Action"].as_str().filter(|action| matches!(*action, "create" | "start" | "die" | "died"))?;
+    let action = event["Action"]
+        .as_str()
+        .filter(|action| matches!(*action, "create" | "start" | "die" | "died"))?;
     let attributes = &event["Actor"]["Attributes"];
     let mut labels = labels(attributes);
     labels.retain(|key, _| !NOT_LABELS.contains(&key.as_str()));
-    let (id, name, image) = (text(&event["Actor"]["ID"]), text(&attributes["name"]), text(&attributes["image"]));
+    let (id, name, image) = (
+        text(&event["Actor"]["ID"]),
+        text(&attributes["name"]),
+        text(&attributes["image"]),
+    );
     // A runtime tells of a start once the container has run for a moment.
-    let started =
-        (action == "start").then(|| event["timeNano"].as_i64().map_or_else(Time::now, Time) - Duration::from_secs(2));
-    Some(Container { id, name, image, labels, is_running: started.is_some(), started, ..Container::default() })
+    let started = (action == "start")
+        .then(|| event["timeNano"].as_i64().map_or_else(Time::now, Time) - Duration::from_secs(2));
+    Some(Container {
+        id,
+        name,
+        image,
+        labels,
+        is_running: started.is_some(),
+        started,
+        ..Container::default()
+    })
 }
 
 /// The reply also holds the container's environment, and none of that is kept.
 async fn inspected(client: &Client, known: Container) -> Container {
     let is_id = known.id.bytes().all(|byte| byte.is_ascii_hexdigit());
-    match get(client, &format!("containers/{}/json", if is_id { &known.id } else { "-" }), INSPECT_PATIENCE).await {
+    match get(
+        client,
+        &format!("containers/{}/json", if is_id { &known.id } else { "-" }),
+        INSPECT_PATIENCE,
+    )
+    .await
+    {
         Ok(found) => Container {
             labels: labels(&found["Config"]["Labels"]),
             runtime: text(&found["HostConfig"]["Runtime"]),
             has_terminal: found["Config"]["Tty"] == true,
-            is_running: found["State"]["Running"].as_bool().unwrap_or(known.is_running),
+            is_running: found["State"]["Running"]
+                .as_bool()
+                .unwrap_or(known.is_running),
             ..known
         },
         Err(_) => known,
@@ -166,12 +226,19 @@ async fn inspected(client: &Client, known: Container) -> Container {
 }
 
 async fn get(client: &Client, path: &str, patience: Duration) -> Result<Value> {
-    let mut response: Response =
-        client.get(format!("http://runtime/{path}")).timeout(patience).send().await?.error_for_status()?;
+    let mut response: Response = client
+        .get(format!("http://runtime/{path}"))
+        .timeout(patience)
+        .send()
+        .await?
+        .error_for_status()?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend(chunk);
-        ensure!(body.len() <= REPLY_MAX, "it sent a reply of over {REPLY_MAX} bytes");
+        ensure!(
+            body.len() <= REPLY_MAX,
+            "it sent a reply of over {REPLY_MAX} bytes"
+        );
     }
     Ok(serde_json::from_slice(&body)?)
 }
@@ -181,5 +248,10 @@ fn text(value: &Value) -> String {
 }
 
 fn labels(value: &Value) -> BTreeMap<String, String> {
-    value.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), text(value))).collect()
+    value
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| (key.clone(), text(value)))
+        .collect()
 }

@@ -37,21 +37,35 @@ impl Selectors {
             "at most {GLOBS_MAX} cgroup globs can be given; join some with {{a,b}}"
         );
         ensure!(
-            config.labels.iter().all(|label| !label.is_empty() && !label.starts_with('=')),
+            config
+                .labels
+                .iter()
+                .all(|label| !label.is_empty() && !label.starts_with('=')),
             "a label is KEY or KEY=VALUE"
         );
         let wants_containers = !config.labels.is_empty()
-            || (config.cgroups.is_empty() && config.kubernetes_logs.is_none() && config.logs.is_empty());
+            || (config.cgroups.is_empty()
+                && config.kubernetes_logs.is_none()
+                && config.logs.is_empty());
         let are_sockets_guessed = config.runtime_sockets.is_empty() && wants_containers;
-        let docker_host =
-            std::env::var("DOCKER_HOST").ok().and_then(|host| Some(PathBuf::from(host.strip_prefix("unix://")?)));
+        let docker_host = std::env::var("DOCKER_HOST")
+            .ok()
+            .and_then(|host| Some(PathBuf::from(host.strip_prefix("unix://")?)));
         let mut sockets = match are_sockets_guessed {
-            true => USUAL_SOCKETS.iter().map(PathBuf::from).chain(docker_host).collect(),
+            true => USUAL_SOCKETS
+                .iter()
+                .map(PathBuf::from)
+                .chain(docker_host)
+                .collect(),
             false => config.runtime_sockets.clone(),
         };
         sockets.sort();
         sockets.dedup();
-        let globs = config.cgroups.iter().map(|glob| compile(glob)).collect::<Result<_>>()?;
+        let globs = config
+            .cgroups
+            .iter()
+            .map(|glob| compile(glob))
+            .collect::<Result<_>>()?;
         Ok(Selectors {
             globs,
             labels: config.labels.clone(),
@@ -68,13 +82,19 @@ impl Selectors {
     /// For each glob, the part of each component that comes before any wildcard.
     pub fn outlines(&self) -> Vec<Vec<&str>> {
         self.globs()
-            .map(|glob| glob.split('/').map(|part| part.split(WILDCARDS).next().unwrap_or_default()).collect())
+            .map(|glob| {
+                glob.split('/')
+                    .map(|part| part.split(WILDCARDS).next().unwrap_or_default())
+                    .collect()
+            })
             .collect()
     }
 
     /// The parents of the globs' matches, where no wildcard is in them.
     pub fn fixed_parents(&self) -> impl Iterator<Item = &str> {
-        self.globs().filter_map(|glob| Some(glob.rsplit_once('/')?.0)).filter(|parent| !parent.contains(WILDCARDS))
+        self.globs()
+            .filter_map(|glob| Some(glob.rsplit_once('/')?.0))
+            .filter(|parent| !parent.contains(WILDCARDS))
     }
 
     /// `path` is from the cgroup root.
@@ -100,9 +120,14 @@ impl Selectors {
 
     /// What will be recorded, in words.
     pub fn describe(&self) -> Vec<String> {
-        let mut lines: Vec<_> = self.globs().map(|glob| format!("cgroups that match {glob}")).collect();
+        let mut lines: Vec<_> = self
+            .globs()
+            .map(|glob| format!("cgroups that match {glob}"))
+            .collect();
         lines.extend(
-            self.kubernetes_logs.iter().map(|logs| format!("Kubernetes pods that have logs in {}", logs.display())),
+            self.kubernetes_logs
+                .iter()
+                .map(|logs| format!("Kubernetes pods that have logs in {}", logs.display())),
         );
         if !self.sockets.is_empty() {
             lines.push(match self.labels.is_empty() {
@@ -115,10 +140,15 @@ impl Selectors {
 }
 
 fn compile(glob: &str) -> Result<(String, GlobMatcher)> {
-    let parts: Vec<&str> = glob.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    let parts: Vec<&str> = glob
+        .split('/')
+        .filter(|part| !matches!(*part, "" | "."))
+        .collect();
     // A level names nothing if it takes both halves of a host, under systemd's names for them.
     let is_vague = |part: &str| {
-        let takes = |name: &str| globset::Glob::new(part).is_ok_and(|glob| glob.compile_matcher().is_match(name));
+        let takes = |name: &str| {
+            globset::Glob::new(part).is_ok_and(|glob| glob.compile_matcher().is_match(name))
+        };
         takes("system.slice") && takes("user.slice")
     };
     let names_something = !parts.iter().all(|part| is_vague(part));
@@ -134,17 +164,28 @@ fn compile(glob: &str) -> Result<(String, GlobMatcher)> {
         !glob.starts_with("/sys/fs/cgroup"),
         "a cgroup glob starts from the cgroup root: leave out where that is mounted"
     );
-    ensure!(parts.len() <= GLOB_DEPTH_MAX, "a cgroup glob can be at most {GLOB_DEPTH_MAX} levels deep");
-    parts.iter().try_for_each(|part| globset::Glob::new(part).map(drop))?;
+    ensure!(
+        parts.len() <= GLOB_DEPTH_MAX,
+        "a cgroup glob can be at most {GLOB_DEPTH_MAX} levels deep"
+    );
+    parts
+        .iter()
+        .try_for_each(|part| globset::Glob::new(part).map(drop))?;
     let text = parts.join("/");
-    let matcher = GlobBuilder::new(&text).literal_separator(true).build()?.compile_matcher();
+    let matcher = GlobBuilder::new(&text)
+        .literal_separator(true)
+        .build()?
+        .compile_matcher();
     Ok((text, matcher))
 }
 
 /// The id that an OpenShell workload shares with its supervisor, and the sandbox's name.
 pub fn openshell(labels: &BTreeMap<String, String>) -> Option<(&str, Option<&str>)> {
     let first = |keys: [&str; 2]| {
-        keys.iter().find_map(|key| labels.get(*key)).map(String::as_str).filter(|value| !value.is_empty())
+        keys.iter()
+            .find_map(|key| labels.get(*key))
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
     };
     Some((first(OPENSHELL_ID)?, first(OPENSHELL_NAME)))
 }
@@ -153,25 +194,40 @@ pub fn openshell(labels: &BTreeMap<String, String>) -> Option<(&str, Option<&str
 /// container with the agent, the probes find its files, which are the better source.
 pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Option<Format> {
     if let Some(name) = labels.get(LOG_LABEL) {
-        return Format::named(name).inspect_err(|error| log::warn!("the label {LOG_LABEL} is ignored: {error}")).ok();
+        return Format::named(name)
+            .inspect_err(|error| log::warn!("the label {LOG_LABEL} is ignored: {error}"))
+            .ok();
     }
-    let is_supervisor = labels.get(OPENSHELL_ROLE).map_or(!has_probes, |role| role == "supervisor");
-    Format::named("openshell").ok().filter(|_| is_supervisor && openshell(labels).is_some())
+    let is_supervisor = labels
+        .get(OPENSHELL_ROLE)
+        .map_or(!has_probes, |role| role == "supervisor");
+    Format::named("openshell")
+        .ok()
+        .filter(|_| is_supervisor && openshell(labels).is_some())
 }
 
 /// The container whose cgroup this is, under any runtime's way of naming them. A monitor's cgroup has the id too.
 pub fn container_id(cgroup: &Path) -> Option<&str> {
-    let name = cgroup.file_name()?.to_str().filter(|name| !name.contains("conmon") && !name.contains("libpod_pod_"))?;
-    name.rsplit(|c: char| !matches!(c, '0'..='9' | 'a'..='f')).find(|word| word.len() == 64)
+    let name = cgroup
+        .file_name()?
+        .to_str()
+        .filter(|name| !name.contains("conmon") && !name.contains("libpod_pod_"))?;
+    name.rsplit(|c: char| !matches!(c, '0'..='9' | 'a'..='f'))
+        .find(|word| word.len() == 64)
 }
 
 /// The uid of the pod that a container's cgroup is in.
 pub fn pod_uid(cgroup: &Path) -> Option<String> {
     let path = cgroup.to_str().filter(|path| path.contains("kubepods"))?;
     let uid = |rest: &str| {
-        rest.split(|c: char| !c.is_ascii_hexdigit() && c != '-' && c != '_').next().map(|uid| uid.replace('_', "-"))
+        rest.split(|c: char| !c.is_ascii_hexdigit() && c != '-' && c != '_')
+            .next()
+            .map(|uid| uid.replace('_', "-"))
     };
-    path.split("pod").filter_map(uid).filter(|uid| uid.len() >= 32).last()
+    path.split("pod")
+        .filter_map(uid)
+        .filter(|uid| uid.len() >= 32)
+        .last()
 }
 
 #[cfg(test)]
@@ -197,22 +253,50 @@ mod tests {
                 true,
                 true,
             ),
-            ("kubepods.slice/kubepods-podU_D.slice/crio-ID.scope", true, true),
-            ("system.slice/containerd.service/kubepods-burstable-podU_D.slice:cri-containerd:ID", true, true),
+            (
+                "kubepods.slice/kubepods-podU_D.slice/crio-ID.scope",
+                true,
+                true,
+            ),
+            (
+                "system.slice/containerd.service/kubepods-burstable-podU_D.slice:cri-containerd:ID",
+                true,
+                true,
+            ),
         ];
         for (shape, is_container, is_in_pod) in cases {
-            let path =
-                PathBuf::from(shape.replace("UID", pod).replace("U_D", &pod.replace('-', "_")).replace("ID", &id));
+            let path = PathBuf::from(
+                shape
+                    .replace("UID", pod)
+                    .replace("U_D", &pod.replace('-', "_"))
+                    .replace("ID", &id),
+            );
             assert_eq!(container_id(&path), is_container.then_some(&*id), "{shape}");
-            assert_eq!(pod_uid(&path).as_deref(), is_in_pod.then_some(pod), "{shape}");
+            assert_eq!(
+                pod_uid(&path).as_deref(),
+                is_in_pod.then_some(pod),
+                "{shape}"
+            );
         }
     }
 
     #[test]
     fn no_glob_takes_the_whole_host() {
-        for glob in
-            ["", "/", ".", "*", "*/*", "?*", "*.*", "*.slice", "[a-z]*", "{*}", "a/**", "a/../*", "/sys/fs/cgroup/a"]
-        {
+        for glob in [
+            "",
+            "/",
+            ".",
+            "*",
+            "*/*",
+            "?*",
+            "*.*",
+            "*.slice",
+            "[a-z]*",
+            "{*}",
+            "a/**",
+            "a/../*",
+            "/sys/fs/cgroup/a",
+        ] {
             assert!(compile(glob).is_err(), "{glob}");
         }
         let (_, glob) = compile("/agents//box-*/").unwrap();

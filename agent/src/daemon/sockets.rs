@@ -27,12 +27,21 @@ pub struct Sockets {
 
 impl Sockets {
     pub fn open(data_folder: Option<&Path>, post: Post) -> Result<Sockets> {
-        let DaemonPaths { top, control, ingest } = DaemonPaths::to_listen(data_folder);
-        ensure!(socket::connect_to(&control).is_err(), "another daemon is already listening at {}", control.display());
+        let DaemonPaths {
+            top,
+            control,
+            ingest,
+        } = DaemonPaths::to_listen(data_folder);
+        ensure!(
+            socket::connect_to(&control).is_err(),
+            "another daemon is already listening at {}",
+            control.display()
+        );
         let listen = |path: &Path| -> Result<UnixListener> {
             DataFolder(top.clone()).prepare(path.parent().unwrap_or(path))?;
             let _ = fs::remove_file(path);
-            let listener = socket::listen_at(path).with_context(|| format!("cannot listen at {}", path.display()))?;
+            let listener = socket::listen_at(path)
+                .with_context(|| format!("cannot listen at {}", path.display()))?;
             // Callers are told apart by who they are, not by the socket's mode.
             fs::set_permissions(path, Permissions::from_mode(0o666))?;
             Ok(listener)
@@ -40,7 +49,12 @@ impl Sockets {
         let (callers, taps) = (listen(&control)?, listen(&ingest)?);
         taps.set_nonblocking(true)?;
         std::thread::spawn(move || clients::serve(callers, post));
-        Ok(Sockets { ingest: taps, ingest_path: ingest, control_path: control, window: (Instant::now(), 0) })
+        Ok(Sockets {
+            ingest: taps,
+            ingest_path: ingest,
+            control_path: control,
+            window: (Instant::now(), 0),
+        })
     }
 
     pub fn is_resting(&self) -> bool {
@@ -58,12 +72,17 @@ impl Sockets {
             .map_while(Result::ok)
             .take(ACCEPTS_MAX - self.window.1)
             .inspect(|_| self.window.1 += 1);
-        waiting.filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer))).collect()
+        waiting
+            .filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer)))
+            .collect()
     }
 }
 
 impl Drop for Sockets {
     fn drop(&mut self) {
-        let _ = (fs::remove_file(&self.control_path), fs::remove_file(&self.ingest_path));
+        let _ = (
+            fs::remove_file(&self.control_path),
+            fs::remove_file(&self.ingest_path),
+        );
     }
 }

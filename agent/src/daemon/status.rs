@@ -21,7 +21,8 @@ impl Daemon {
         };
         let mut parts = self.discovery.parts();
         // Without probes, the hooks' log is a source by itself.
-        if parts.is_empty() && self.config.daemon.logs.is_empty() && self.collector.kernel.is_some() {
+        if parts.is_empty() && self.config.daemon.logs.is_empty() && self.collector.kernel.is_some()
+        {
             let complaint = "there is no Docker or Podman socket; start one, or give --runtime-socket or --cgroup";
             parts.push(Health::new("runtime".into(), Some(complaint.into())));
         }
@@ -30,15 +31,22 @@ impl Daemon {
         let ready = parts.iter().all(|part| part.reason.is_none());
         parts.extend(self.logs.parts());
         parts.push(Health::new("config".into(), self.config_complaint.clone()));
-        parts.extend(self.backlogs.iter().map(|backlog| backlog.standing.health()));
+        parts.extend(
+            self.backlogs
+                .iter()
+                .map(|backlog| backlog.standing.health()),
+        );
         Status {
             ready,
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             uptime_s: self.started.elapsed().as_secs(),
             sandboxes: recordings().count() as u64,
-            events: self.collector.closed.0 + recordings().map(|recording| recording.stored).sum::<u64>(),
-            lost: recordings().fold(self.collector.closed.1, |lost, recording| lost.saturating_add(recording.lost)),
+            events: self.collector.closed.0
+                + recordings().map(|recording| recording.stored).sum::<u64>(),
+            lost: recordings().fold(self.collector.closed.1, |lost, recording| {
+                lost.saturating_add(recording.lost)
+            }),
             parts,
             missing: self
                 .collector
@@ -47,8 +55,16 @@ impl Daemon {
                 .flat_map(|kernel| kernel.lacks())
                 .chain(self.registry.no_probes.clone())
                 .collect(),
-            exporter_lag: self.backlogs.iter().map(|backlog| backlog.standing.lag()).max(),
-            disk: Disk { used_bytes, limit_bytes: self.keeper.limits.max_total_size, free_bytes },
+            exporter_lag: self
+                .backlogs
+                .iter()
+                .map(|backlog| backlog.standing.lag())
+                .max(),
+            disk: Disk {
+                used_bytes,
+                limit_bytes: self.keeper.limits.max_total_size,
+                free_bytes,
+            },
         }
     }
 }

@@ -30,11 +30,17 @@ pub struct Cause {
 
 impl Cause {
     pub fn none(reason: Reason) -> Cause {
-        Cause { reason: Some(reason), ..Cause::default() }
+        Cause {
+            reason: Some(reason),
+            ..Cause::default()
+        }
     }
 
     pub fn harness_of(owner: &str) -> Cause {
-        Cause { owner: Some(owner.into()), ..Cause::none(Reason::Harness) }
+        Cause {
+            owner: Some(owner.into()),
+            ..Cause::none(Reason::Harness)
+        }
     }
 
     /// The call, or the candidates.

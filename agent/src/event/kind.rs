@@ -56,7 +56,10 @@ kinds! {
 impl Kind {
     /// Whether it is among some types and families, as every type is if none is given.
     pub fn is_among(self, wanted: &[&str]) -> bool {
-        wanted.is_empty() || wanted.iter().any(|wanted| [self.name(), self.family()].contains(wanted))
+        wanted.is_empty()
+            || wanted
+                .iter()
+                .any(|wanted| [self.name(), self.family()].contains(wanted))
     }
 
     /// The part of the name before the dot.
@@ -67,16 +70,28 @@ impl Kind {
 
 /// A type or a family, as a user names it.
 pub fn parse_type(wanted: &str) -> Result<&'static str> {
-    let mut names: Vec<_> = Kind::ALL.iter().flat_map(|kind| [kind.family(), kind.name()]).collect();
+    let mut names: Vec<_> = Kind::ALL
+        .iter()
+        .flat_map(|kind| [kind.family(), kind.name()])
+        .collect();
     names.sort_unstable();
     names.dedup();
     let wanted = wanted.trim();
-    names.iter().copied().find(|name| *name == wanted).ok_or_else(|| {
-        let last = wanted.rsplit('.').next().unwrap_or_default();
-        match names.iter().find(|name| name.rsplit('.').next() == Some(last)) {
-            _ if ["read", "write", "create"].contains(&last) => anyhow!("reads and writes are of the type file.open"),
-            Some(name) => anyhow!("did you mean {name}?"),
-            None => anyhow!("the types are {}", names.join(", ")),
-        }
-    })
+    names
+        .iter()
+        .copied()
+        .find(|name| *name == wanted)
+        .ok_or_else(|| {
+            let last = wanted.rsplit('.').next().unwrap_or_default();
+            match names
+                .iter()
+                .find(|name| name.rsplit('.').next() == Some(last))
+            {
+                _ if ["read", "write", "create"].contains(&last) => {
+                    anyhow!("reads and writes are of the type file.open")
+                }
+                Some(name) => anyhow!("did you mean {name}?"),
+                None => anyhow!("the types are {}", names.join(", ")),
+            }
+        })
 }

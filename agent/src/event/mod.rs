@@ -95,11 +95,28 @@ pub struct Event {
 
 impl Event {
     pub fn new(time: Time, kind: Kind, source: Source) -> Event {
-        Event { time, kind, source, process: None, file: None, detail: None, error: None, routine: false, cause: None }
+        Event {
+            time,
+            kind,
+            source,
+            process: None,
+            file: None,
+            detail: None,
+            error: None,
+            routine: false,
+            cause: None,
+        }
     }
 
     pub fn gap(time: Time, source: Source, reason: GapReason, count: Option<u64>) -> Event {
-        let gap = Gap { reason, count, since: None, log: None, offset: None, problem: None };
+        let gap = Gap {
+            reason,
+            count,
+            since: None,
+            log: None,
+            offset: None,
+            problem: None,
+        };
         Event::new(time, Kind::Gap, source).with(|detail| detail.gap = Some(gap))
     }
 
@@ -113,12 +130,14 @@ impl Event {
 
     /// The start or the stop of a sandbox.
     pub fn mark(time: Time, kind: Kind, coverage: &Coverage) -> Event {
-        Event::new(time, kind, Source::Sandtrail).with(|detail| detail.coverage = Some(coverage.clone()))
+        Event::new(time, kind, Source::Sandtrail)
+            .with(|detail| detail.coverage = Some(coverage.clone()))
     }
 
     pub fn health(time: Time, part: &str, complaint: Option<String>) -> Event {
         let health = Health::new(part.to_owned(), complaint);
-        Event::new(time, Kind::Health, Source::Sandtrail).with(|detail| detail.health = Some(health))
+        Event::new(time, Kind::Health, Source::Sandtrail)
+            .with(|detail| detail.health = Some(health))
     }
 
     pub fn with(mut self, fill: impl FnOnce(&mut Detail)) -> Event {
@@ -138,40 +157,72 @@ impl Event {
 
     /// The call, if this event tells of its start, its end or a verdict on it.
     pub fn told_call(&self) -> Option<&Tool> {
-        self.detail().tool.as_ref().filter(|_| !matches!(self.kind, Kind::ToolDefine | Kind::Finding))
+        self.detail()
+            .tool
+            .as_ref()
+            .filter(|_| !matches!(self.kind, Kind::ToolDefine | Kind::Finding))
     }
 
     /// The tool that it is about, or that caused it.
     pub fn tool_name(&self) -> Option<&Arc<str>> {
-        self.detail().tool.as_ref().map(|tool| &tool.name).or_else(|| self.cause.as_ref()?.tool.as_ref())
+        self.detail()
+            .tool
+            .as_ref()
+            .map(|tool| &tool.name)
+            .or_else(|| self.cause.as_ref()?.tool.as_ref())
     }
 
     /// Whether it is a known agent's housekeeping, as far as is known for now.
     pub fn is_housekeeping(&self) -> bool {
-        self.cause.as_ref().is_some_and(|cause| cause.owner.is_some())
+        self.cause
+            .as_ref()
+            .is_some_and(|cause| cause.owner.is_some())
     }
 
     pub fn is_denial(&self) -> bool {
-        self.detail().policy.as_ref().is_some_and(|policy| policy.action == Action::Deny)
+        self.detail()
+            .policy
+            .as_ref()
+            .is_some_and(|policy| policy.action == Action::Deny)
     }
 
     /// Its files, the program and the script that it starts, and its socket.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
-        let files = self.file.iter().flat_map(|file| [Some(&*file.path), file.to.as_deref()]);
-        let executed = self.process.iter().filter(|_| self.kind == Kind::ProcessExec);
-        let programs = executed.flat_map(|process| [process.exe.as_deref(), process.script.as_deref()]);
-        files.chain(programs).chain(self.detail().net.iter().map(|net| net.path.as_deref())).flatten()
+        let files = self
+            .file
+            .iter()
+            .flat_map(|file| [Some(&*file.path), file.to.as_deref()]);
+        let executed = self
+            .process
+            .iter()
+            .filter(|_| self.kind == Kind::ProcessExec);
+        let programs =
+            executed.flat_map(|process| [process.exe.as_deref(), process.script.as_deref()]);
+        files
+            .chain(programs)
+            .chain(self.detail().net.iter().map(|net| net.path.as_deref()))
+            .flatten()
     }
 
     /// The call that this event surely is, or is a part of.
     pub fn call(&self) -> Option<&Arc<str>> {
-        let own = self.detail().tool.as_ref().map(|tool| &tool.call).filter(|call| !call.is_empty());
+        let own = self
+            .detail()
+            .tool
+            .as_ref()
+            .map(|tool| &tool.call)
+            .filter(|call| !call.is_empty());
         own.or_else(|| self.cause.as_ref()?.call.as_ref())
     }
 
     /// The calls that this event is, or may be, a part of.
     pub fn calls(&self) -> impl Iterator<Item = &Arc<str>> {
-        let own = self.detail().tool.iter().map(|tool| &tool.call).filter(|call| !call.is_empty());
+        let own = self
+            .detail()
+            .tool
+            .iter()
+            .map(|tool| &tool.call)
+            .filter(|call| !call.is_empty());
         own.chain(self.cause.iter().flat_map(|cause| cause.calls()))
     }
 }
@@ -197,7 +248,10 @@ pub enum Source {
 }
 
 pub fn schema() -> serde_json::Value {
-    schemars::generate::SchemaSettings::default().into_generator().into_root_schema_for::<Entry>().to_value()
+    schemars::generate::SchemaSettings::default()
+        .into_generator()
+        .into_root_schema_for::<Entry>()
+        .to_value()
 }
 
 fn is_false(flag: &bool) -> bool {

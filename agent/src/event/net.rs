@@ -50,23 +50,40 @@ impl Net {
     }
 
     pub fn is_loopback(&self) -> bool {
-        self.address.is_some_and(|address| address.is_loopback() || address.is_unspecified())
+        self.address
+            .is_some_and(|address| address.is_loopback() || address.is_unspecified())
     }
 
     /// A destination as a log gives it, by name or by address.
     pub fn to(host: &str, port: Option<u16>) -> Net {
         let host = host.trim_matches(['[', ']']).trim_end_matches('.');
-        let address = host.parse::<IpAddr>().ok().map(|address| address.to_canonical());
-        Net { address, port, host: address.is_none().then(|| host.to_ascii_lowercase()), ..Net::default() }
+        let address = host
+            .parse::<IpAddr>()
+            .ok()
+            .map(|address| address.to_canonical());
+        Net {
+            address,
+            port,
+            host: address.is_none().then(|| host.to_ascii_lowercase()),
+            ..Net::default()
+        }
     }
 
     /// `HOST:PORT` or `HOST`. An IPv6 address need not be in brackets: its last part is the port if it can be.
     pub fn to_endpoint(endpoint: &str) -> Net {
         // Of a URL, the rest may hold secrets.
-        let authority = endpoint.split_once("://").map_or(endpoint, |(_, rest)| rest).split(['/', '?', '#']).next();
-        let endpoint = authority.and_then(|authority| authority.rsplit('@').next()).unwrap_or_default();
+        let authority = endpoint
+            .split_once("://")
+            .map_or(endpoint, |(_, rest)| rest)
+            .split(['/', '?', '#'])
+            .next();
+        let endpoint = authority
+            .and_then(|authority| authority.rsplit('@').next())
+            .unwrap_or_default();
         let is_host = |host: &str| !host.contains(':') || Net::to(host, None).address.is_some();
-        let split = endpoint.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let split = endpoint
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) = split.filter(|(host, _)| is_host(host)).unzip();
         Net::to(host.unwrap_or(endpoint), port)
     }

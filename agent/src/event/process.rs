@@ -9,7 +9,20 @@ use serde_with::skip_serializing_none;
 use super::is_false;
 
 /// A pid and the process's start in clock ticks since boot, as `4121-88213441`. It survives the reuse of pids.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+)]
 #[serde(into = "String", try_from = "String")]
 pub struct ProcessId {
     pub pid: u32,
@@ -33,8 +46,12 @@ impl TryFrom<String> for ProcessId {
 
     fn try_from(text: String) -> Result<ProcessId, String> {
         let parts = text.split_once('-');
-        let id =
-            parts.and_then(|(pid, ticks)| Some(ProcessId { pid: pid.parse().ok()?, start_ticks: ticks.parse().ok()? }));
+        let id = parts.and_then(|(pid, ticks)| {
+            Some(ProcessId {
+                pid: pid.parse().ok()?,
+                start_ticks: ticks.parse().ok()?,
+            })
+        });
         id.ok_or_else(|| format!("{text:?} is not a process id"))
     }
 }

@@ -53,7 +53,9 @@ impl Gap {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::VariantArray,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum GapReason {
     /// The kernel made records faster than the collector took them.
@@ -94,7 +96,15 @@ pub struct Health {
 impl Health {
     /// With a `complaint`, the part is degraded; with none, it is well.
     pub fn new(part: String, complaint: Option<String>) -> Health {
-        Health { part, state: if complaint.is_some() { Condition::Degraded } else { Condition::Ok }, reason: complaint }
+        Health {
+            part,
+            state: if complaint.is_some() {
+                Condition::Degraded
+            } else {
+                Condition::Ok
+            },
+            reason: complaint,
+        }
     }
 }
 

@@ -8,7 +8,9 @@ const COMMITTED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/event.sche
 fn promises(schema: &Value, at: &str) -> BTreeSet<String> {
     match schema {
         Value::Object(members) => {
-            let is_prose = |name: &str| ["description", "title"].contains(&name) && !at.ends_with("/properties");
+            let is_prose = |name: &str| {
+                ["description", "title"].contains(&name) && !at.ends_with("/properties")
+            };
             let place = |name: &str| match name {
                 // A value moves from one of these to the other when it is given a description.
                 "oneOf" => at.to_owned(),
@@ -28,17 +30,33 @@ fn promises(schema: &Value, at: &str) -> BTreeSet<String> {
 
 #[test]
 fn the_schema_only_grows_and_is_committed() {
-    let (committed, current) = (std::fs::read_to_string(COMMITTED).unwrap().parse().unwrap(), super::schema());
+    let (committed, current) = (
+        std::fs::read_to_string(COMMITTED).unwrap().parse().unwrap(),
+        super::schema(),
+    );
     let broken = &promises(&committed, "") - &promises(&current, "");
-    assert!(broken.is_empty(), "released programs may rely on {broken:#?}");
-    assert!(committed == current, "nothing is broken; now run `cargo run -- schema > docs/event.schema.json`");
+    assert!(
+        broken.is_empty(),
+        "released programs may rely on {broken:#?}"
+    );
+    assert!(
+        committed == current,
+        "nothing is broken; now run `cargo run -- schema > docs/event.schema.json`"
+    );
 }
 
 #[test]
 fn a_removed_field_or_value_is_a_break() {
-    for pointer in ["/$defs/File/properties/path", "/$defs/Access/enum/0", "/required/0"] {
+    for pointer in [
+        "/$defs/File/properties/path",
+        "/$defs/Access/enum/0",
+        "/required/0",
+    ] {
         let mut changed = super::schema();
         *changed.pointer_mut(pointer).unwrap() = Value::Null;
-        assert!(!promises(&super::schema(), "").is_subset(&promises(&changed, "")), "{pointer}");
+        assert!(
+            !promises(&super::schema(), "").is_subset(&promises(&changed, "")),
+            "{pointer}"
+        );
     }
 }

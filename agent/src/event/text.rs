@@ -14,7 +14,11 @@ pub struct Encoding {
 
 impl Encoding {
     pub fn for_all<'a>(strings: impl IntoIterator<Item = &'a [u8]>) -> Encoding {
-        Encoding { escaped: strings.into_iter().any(|bytes| str::from_utf8(bytes).is_err()) }
+        Encoding {
+            escaped: strings
+                .into_iter()
+                .any(|bytes| str::from_utf8(bytes).is_err()),
+        }
     }
 
     pub fn text(self, bytes: &[u8]) -> String {
@@ -34,7 +38,9 @@ impl Encoding {
 
 /// A path's folder and its last component. This is done several times for each event, and `rsplit` is slow at it.
 pub fn split_path(path: &str) -> (&str, &str) {
-    path.bytes().rposition(|byte| byte == b'/').map_or(("", path), |at| (&path[..at], &path[at + 1..]))
+    path.bytes()
+        .rposition(|byte| byte == b'/')
+        .map_or(("", path), |at| (&path[..at], &path[at + 1..]))
 }
 
 /// The last component of a path.
@@ -58,7 +64,10 @@ mod tests {
         while let Some((&first, tail)) = rest.split_first() {
             let (byte, used) = match (first, tail) {
                 (b'\\', [b'\\', ..]) => (b'\\', 2),
-                (b'\\', _) => (u8::from_str_radix(str::from_utf8(&tail[1..3]).unwrap(), 16).unwrap(), 4),
+                (b'\\', _) => (
+                    u8::from_str_radix(str::from_utf8(&tail[1..3]).unwrap(), 16).unwrap(),
+                    4,
+                ),
                 _ => (first, 1),
             };
             bytes.push(byte);

@@ -53,15 +53,25 @@ impl Backlog {
         if destination.is_first {
             log::info!("sending events to {}", destination.name);
         }
-        let (shared, cursors) =
-            (Arc::new(Shared::default()), Cursors::new(folder.prepare(format!("{CURSORS}/{}", destination.key))?));
+        let (shared, cursors) = (
+            Arc::new(Shared::default()),
+            Cursors::new(folder.prepare(format!("{CURSORS}/{}", destination.key))?),
+        );
         for trail in folder.trails() {
-            if let Some((sent, reader)) = cursors.load(&trail).and_then(|sent| Some((sent, Reader::open(&trail).ok()?)))
+            if let Some((sent, reader)) = cursors
+                .load(&trail)
+                .and_then(|sent| Some((sent, Reader::open(&trail).ok()?)))
             {
                 let written = reader.last_seq()?;
-                shared
-                    .trails()
-                    .insert(trail, Progress { sent, settled: written, written, is_complete: !reader.is_unfinished() });
+                shared.trails().insert(
+                    trail,
+                    Progress {
+                        sent,
+                        settled: written,
+                        written,
+                        is_complete: !reader.is_unfinished(),
+                    },
+                );
             }
         }
         let mut feed = Feed {
@@ -75,20 +85,49 @@ impl Backlog {
         let flusher = destination.sink.flusher();
         let Delivery { standing, .. } = Delivery::start(destination, move || Ok(Some(feed.next())));
         let measured = shared.clone();
-        standing.measure_lag_by(move |_| measured.trails().values().map(|it| it.written.saturating_sub(it.sent)).sum());
-        Ok(Backlog { shared, cursors, standing, grown: Instant::now(), is_settling: false, flusher })
+        standing.measure_lag_by(move |_| {
+            measured
+                .trails()
+                .values()
+                .map(|it| it.written.saturating_sub(it.sent))
+                .sum()
+        });
+        Ok(Backlog {
+            shared,
+            cursors,
+            standing,
+            grown: Instant::now(),
+            is_settling: false,
+            flusher,
+        })
     }
 
     /// Warns of what is still owed to destinations that are not among these.
     pub fn warn_of_abandoned(destinations: &[Destination], folder: &DataFolder) {
-        let all = std::fs::read_dir(folder.0.join(CURSORS)).into_iter().flatten().flatten();
-        for old in all.filter(|old| destinations.iter().all(|destination| old.file_name() != *destination.key)) {
+        let all = std::fs::read_dir(folder.0.join(CURSORS))
+            .into_iter()
+            .flatten()
+            .flatten();
+        for old in all.filter(|old| {
+            destinations
+                .iter()
+                .all(|destination| old.file_name() != *destination.key)
+        }) {
             let cursors = Cursors::new(old.path());
             let is_owed = |trail: &PathBuf| {
-                let last = || Reader::open(trail).and_then(|reader| reader.last_seq()).unwrap_or(0);
+                let last = || {
+                    Reader::open(trail)
+                        .and_then(|reader| reader.last_seq())
+                        .unwrap_or(0)
+                };
                 cursors.load(trail).is_some_and(|sent| sent < last())
             };
-            let owed: Vec<_> = folder.trails().into_iter().filter(is_owed).map(|trail| id_of(&trail)).collect();
+            let owed: Vec<_> = folder
+                .trails()
+                .into_iter()
+                .filter(is_owed)
+                .map(|trail| id_of(&trail))
+                .collect();
             if let Some(first) = owed.first() {
                 log::warn!(
                     "an export that is no longer configured has not had all of {}, such as {first}; configure it \
@@ -119,14 +158,22 @@ impl Backlog {
     pub fn finish(&self, trail: &Path, last: u64) {
         let mut trails = self.shared.trails();
         let progress = self.entry(&mut trails, trail);
-        *progress = Progress { settled: last, written: last, is_complete: true, ..*progress };
+        *progress = Progress {
+            settled: last,
+            written: last,
+            is_complete: true,
+            ..*progress
+        };
         self.shared.has_grown.notify_one();
     }
 
     /// Sends the last metrics. Events need no farewell, since their cursors are kept.
     pub fn flush_all(backlogs: Vec<Backlog>, patience: Duration) {
         let (busy, done) = std::sync::mpsc::channel::<()>();
-        for (flush, busy) in backlogs.into_iter().filter_map(|backlog| Some((backlog.flusher?, busy.clone()))) {
+        for (flush, busy) in backlogs
+            .into_iter()
+            .filter_map(|backlog| Some((backlog.flusher?, busy.clone())))
+        {
             std::thread::spawn(move || (flush(), drop(busy)));
         }
         drop(busy);
@@ -138,7 +185,11 @@ impl Backlog {
         self.is_settling
     }
 
-    fn entry<'a>(&self, trails: &'a mut BTreeMap<PathBuf, Progress>, trail: &Path) -> &'a mut Progress {
+    fn entry<'a>(
+        &self,
+        trails: &'a mut BTreeMap<PathBuf, Progress>,
+        trail: &Path,
+    ) -> &'a mut Progress {
         trails.entry(trail.to_owned()).or_insert_with(|| {
             self.cursors.save(trail, 0);
             Progress::default()
@@ -166,30 +217,45 @@ impl Feed {
             self.cursors.save(&previous, sent);
         }
         let (trail, progress) = loop {
-            for (trail, _) in
-                trails.extract_if(.., |_, progress| progress.is_complete && progress.sent >= progress.written)
-            {
+            for (trail, _) in trails.extract_if(.., |_, progress| {
+                progress.is_complete && progress.sent >= progress.written
+            }) {
                 self.cursors.remove(&trail);
                 if let Some(tracers) = &mut self.tracers {
                     tracers.remove(&trail);
                 }
             }
-            let (later, earlier) = (trails.iter().filter(|(trail, _)| **trail > previous), trails.iter());
-            if let Some((trail, progress)) = later.chain(earlier).find(|(_, progress)| progress.sent < progress.settled)
+            let (later, earlier) = (
+                trails.iter().filter(|(trail, _)| **trail > previous),
+                trails.iter(),
+            );
+            if let Some((trail, progress)) = later
+                .chain(earlier)
+                .find(|(_, progress)| progress.sent < progress.settled)
             {
                 break (trail.clone(), *progress);
             }
-            trails = self.shared.has_grown.wait(trails).unwrap_or_else(PoisonError::into_inner);
+            trails = self
+                .shared
+                .has_grown
+                .wait(trails)
+                .unwrap_or_else(PoisonError::into_inner);
         };
         drop(trails);
 
         let (parcels, cursor) = self.read(&trail, progress).unwrap_or_else(|error| {
-            log::warn!("{error:#}; its events up to seq {} are not exported", progress.settled);
+            log::warn!(
+                "{error:#}; its events up to seq {} are not exported",
+                progress.settled
+            );
             // Its id is all that is left of it.
             let id = id_of(&trail);
             let mut about = About::new(id.clone(), None, Time::now());
             about.sandbox.id = id;
-            (vec![Parcel::overtaken(&about, progress.sent, progress.settled)], progress.settled)
+            (
+                vec![Parcel::overtaken(&about, progress.sent, progress.settled)],
+                progress.settled,
+            )
         });
         self.last = Some((trail, cursor));
         parcels
@@ -197,15 +263,25 @@ impl Feed {
 
     /// Also returns how far they go.
     fn read(&mut self, trail: &PathBuf, progress: Progress) -> Result<(Vec<Parcel>, u64)> {
-        let mut reader = self.readers.take(trail).map_or_else(|| Reader::open(trail), Ok)?;
-        (reader.cursor, reader.with_routine, reader.awaits_pending) = (progress.sent, self.with_routine, true);
+        let mut reader = self
+            .readers
+            .take(trail)
+            .map_or_else(|| Reader::open(trail), Ok)?;
+        (reader.cursor, reader.with_routine, reader.awaits_pending) =
+            (progress.sent, self.with_routine, true);
         let entries = reader.read_up_to(progress.settled)?.unwrap_or_else(|| {
             reader.cursor = progress.settled;
             Vec::new()
         });
         let begin = || Tracer::new(reader.about.sandbox.id.clone());
-        let tracer = self.tracers.as_mut().map(|tracers| tracers.entry(trail.clone()).or_insert_with(begin));
-        let (parcels, cursor) = (pack(entries, progress.sent, &mut reader, tracer)?, reader.cursor);
+        let tracer = self
+            .tracers
+            .as_mut()
+            .map(|tracers| tracers.entry(trail.clone()).or_insert_with(begin));
+        let (parcels, cursor) = (
+            pack(entries, progress.sent, &mut reader, tracer)?,
+            reader.cursor,
+        );
         if !progress.is_complete {
             self.readers.insert(trail.clone(), reader);
         }

@@ -16,7 +16,14 @@ impl Cursors {
     /// Those of `run` and `export`. They are the user's, who may not be able to write beside the trail.
     pub fn of_user(key: &str, data_folder: Option<&Path>) -> Cursors {
         let own = DataFolder::of_user().map(|folder| folder.0);
-        Cursors(data_folder.map(Path::to_owned).or(own).unwrap_or_default().join("sent").join(key))
+        Cursors(
+            data_folder
+                .map(Path::to_owned)
+                .or(own)
+                .unwrap_or_default()
+                .join("sent")
+                .join(key),
+        )
     }
 
     fn file_for(&self, trail: &Path) -> PathBuf {
@@ -24,14 +31,20 @@ impl Cursors {
     }
 
     pub fn save(&self, trail: &Path, sent: u64) {
-        let (file, draft) = (self.file_for(trail), self.file_for(trail).with_extension("new"));
+        let (file, draft) = (
+            self.file_for(trail),
+            self.file_for(trail).with_extension("new"),
+        );
         // A cursor that could not be moved only causes duplicates.
-        let written = fs::create_dir_all(&self.0).and_then(|()| fs::write(&draft, sent.to_string()));
+        let written =
+            fs::create_dir_all(&self.0).and_then(|()| fs::write(&draft, sent.to_string()));
         let _ = written.and_then(|()| fs::rename(draft, file));
     }
 
     pub fn load(&self, trail: &Path) -> Option<u64> {
-        fs::read_to_string(self.file_for(trail)).ok().map(|sent| sent.parse().unwrap_or(0))
+        fs::read_to_string(self.file_for(trail))
+            .ok()
+            .map(|sent| sent.parse().unwrap_or(0))
     }
 
     pub(super) fn remove(&self, trail: &Path) {

@@ -43,8 +43,11 @@ impl Delivery {
         mut destination: Destination,
         mut feed: impl FnMut() -> Result<Option<Vec<Parcel>>> + Send + 'static,
     ) -> Delivery {
-        let (standing, can_resume, kind) =
-            (destination.standing.clone(), !destination.is_of_metrics(), destination.kind);
+        let (standing, can_resume, kind) = (
+            destination.standing.clone(),
+            !destination.is_of_metrics(),
+            destination.kind,
+        );
         let thread = thread::spawn(move || {
             let mut limit = usize::MAX;
             while let Some(mut parcels) = feed()? {
@@ -58,7 +61,12 @@ impl Delivery {
             }
             Ok(())
         });
-        Delivery { standing, can_resume, kind, thread }
+        Delivery {
+            standing,
+            can_resume,
+            kind,
+            thread,
+        }
     }
 
     /// Delivers one trail, and notes in `cursors` how far it has got. `show` is told of that too.
@@ -68,15 +76,22 @@ impl Delivery {
         cursors: Cursors,
         show: impl Fn(u64) + Send + 'static,
     ) -> Delivery {
-        let (id, path) = (follower.reader.about.sandbox.id.clone(), follower.reader.path().to_owned());
+        let (id, path) = (
+            follower.reader.about.sandbox.id.clone(),
+            follower.reader.path().to_owned(),
+        );
         let (trail, mut saved) = (PathBuf::from(&id), follower.reader.cursor);
-        let (standing, cursors) =
-            (destination.standing.clone(), Some(cursors).filter(|_| !destination.is_of_metrics()));
+        let (standing, cursors) = (
+            destination.standing.clone(),
+            Some(cursors).filter(|_| !destination.is_of_metrics()),
+        );
         let mut tracer = destination.needs_traces().then(|| Tracer::new(id));
         follower.reader.with_routine = destination.with_routine;
         standing.get().cursor = saved;
         standing.measure_lag_by(move |cursor| {
-            Reader::open(&path).and_then(|reader| reader.last_seq()).map_or(0, |last| last.saturating_sub(cursor))
+            Reader::open(&path)
+                .and_then(|reader| reader.last_seq())
+                .map_or(0, |last| last.saturating_sub(cursor))
         });
         Delivery::start(destination, move || {
             // Being asked for more means that the last batch has been dealt with.
@@ -96,11 +111,21 @@ impl Delivery {
 
     /// Waits for the rest to be sent, for as long as it keeps going. `id` is the sandbox's.
     fn finish(self, patience: Patience, id: &str) -> Result<()> {
-        let Delivery { standing, can_resume, kind, thread } = self;
+        let Delivery {
+            standing,
+            can_resume,
+            kind,
+            thread,
+        } = self;
         standing.get().is_urgent = true;
         let (mut cursor, mut moved) = (0, Instant::now());
-        let allowed =
-            || if patience == Patience::Long && !standing.get().is_hopeless { RETRY_AFTER_MAX } else { PATIENCE };
+        let allowed = || {
+            if patience == Patience::Long && !standing.get().is_hopeless {
+                RETRY_AFTER_MAX
+            } else {
+                PATIENCE
+            }
+        };
         while !thread.is_finished() && moved.elapsed() < allowed() {
             thread::sleep(Duration::from_millis(2));
             if std::mem::replace(&mut cursor, standing.get().cursor) != cursor {
@@ -113,13 +138,19 @@ impl Delivery {
             if !can_resume {
                 return Ok(());
             }
-            let why = if standing.is_held() { &complaint } else { "it does not answer" };
+            let why = if standing.is_held() {
+                &complaint
+            } else {
+                "it does not answer"
+            };
             let first = cursor + 1;
             bail!(
                 "events from seq {first} on did not reach {name}: {why}. They are still in the trail; `sandtrail export {id} --resume --to {kind}=…` sends them"
             );
         }
-        thread.join().map_err(|_| anyhow!("the exporter failed"))??;
+        thread
+            .join()
+            .map_err(|_| anyhow!("the exporter failed"))??;
         if rejected > 0 {
             bail!(
                 "{name} rejected {rejected} events: {complaint}. They are still in the trail; `sandtrail export {id} --to {kind}=…` sends it all again"
@@ -140,7 +171,11 @@ impl Delivery {
 }
 
 /// Returns once each event has been accepted or finally rejected. `limit` is the most that the receiver takes at once.
-fn deliver(Destination { sink, standing, .. }: &mut Destination, mut parcels: &[Parcel], limit: &mut usize) {
+fn deliver(
+    Destination { sink, standing, .. }: &mut Destination,
+    mut parcels: &[Parcel],
+    limit: &mut usize,
+) {
     let (mut backoff, mut failing_since) = (BACKOFF_FIRST, None);
     while !parcels.is_empty() {
         let (count, outcome) = sink.send(&parcels[..parcels.len().min(*limit)]);
@@ -153,7 +188,9 @@ fn deliver(Destination { sink, standing, .. }: &mut Destination, mut parcels: &[
                 continue;
             }
             Outcome::TooLarge => Some((1, "one is too large".into())),
-            Outcome::Failed(why) if failing_since.get_or_insert_with(Instant::now).elapsed() >= FAILING_MAX => {
+            Outcome::Failed(why)
+                if failing_since.get_or_insert_with(Instant::now).elapsed() >= FAILING_MAX =>
+            {
                 Some((count as u64, why))
             }
             Outcome::Rejected(why) => Some((count as u64, why)),
@@ -183,7 +220,13 @@ fn back_off(wait: Duration, standing: &Standing) {
     const WHEN_URGENT: Duration = Duration::from_millis(500);
     let wait = wait - wait / 4 * (ulid::Ulid::generate().random() % 100) as u32 / 100;
     let started = Instant::now();
-    while started.elapsed() < if standing.get().is_urgent { wait.min(WHEN_URGENT) } else { wait } {
+    while started.elapsed()
+        < if standing.get().is_urgent {
+            wait.min(WHEN_URGENT)
+        } else {
+            wait
+        }
+    {
         thread::sleep(BACKOFF_FIRST);
     }
 }

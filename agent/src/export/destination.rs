@@ -23,12 +23,24 @@ pub struct Destination {
 
 impl Destination {
     pub fn open(target: &Target) -> Result<Vec<Destination>> {
-        let sinks = (target.open)(target).with_context(|| format!("cannot export to {}", target.kind))?;
+        let sinks =
+            (target.open)(target).with_context(|| format!("cannot export to {}", target.kind))?;
         let open = |(index, sink): (usize, Box<dyn Sink>)| {
             let name = target.name() + &beside_logs(&*sink, " ");
-            let plain = Destination::new(name, target.kind, target.place.trim_end_matches('/'), index, sink);
+            let plain = Destination::new(
+                name,
+                target.kind,
+                target.place.trim_end_matches('/'),
+                index,
+                sink,
+            );
             let with_routine = plain.with_routine || target.all;
-            Destination { with_routine, types: target.types.clone(), severity: target.severity, ..plain }
+            Destination {
+                with_routine,
+                types: target.types.clone(),
+                severity: target.severity,
+                ..plain
+            }
         };
         Ok(sinks.into_iter().enumerate().map(open).collect())
     }
@@ -38,15 +50,33 @@ impl Destination {
         let open = |(index, (name, sink)): (usize, (String, Box<dyn Sink>))| {
             let base = Signal::base_of(&name).to_owned();
             let is_apart = base == name;
-            let name = if is_apart { name + &beside_logs(&*sink, " ") } else { name };
+            let name = if is_apart {
+                name + &beside_logs(&*sink, " ")
+            } else {
+                name
+            };
             Destination::new(name, "otlp", &base, index, sink)
         };
-        Ok(otlp::from_environment()?.into_iter().enumerate().map(open).collect())
+        Ok(otlp::from_environment()?
+            .into_iter()
+            .enumerate()
+            .map(open)
+            .collect())
     }
 
-    fn new(name: String, kind: &'static str, place: &str, index: usize, sink: Box<dyn Sink>) -> Destination {
+    fn new(
+        name: String,
+        kind: &'static str,
+        place: &str,
+        index: usize,
+        sink: Box<dyn Sink>,
+    ) -> Destination {
         Destination {
-            key: format!("{kind}-{:016x}{}", fingerprint(&[place.as_bytes()]), beside_logs(&*sink, "-")),
+            key: format!(
+                "{kind}-{:016x}{}",
+                fingerprint(&[place.as_bytes()]),
+                beside_logs(&*sink, "-")
+            ),
             standing: Standing::new(name.clone()),
             with_routine: sink.signal() == Some(Signal::Metrics),
             is_first: index == 0,
@@ -60,7 +90,10 @@ impl Destination {
 
     /// With cursors that are kept by its kind alone, so that correcting its address sends what was held.
     pub fn wherever_it_moves(self) -> Destination {
-        Destination { key: format!("{}{}", self.kind, beside_logs(&*self.sink, "-")), ..self }
+        Destination {
+            key: format!("{}{}", self.kind, beside_logs(&*self.sink, "-")),
+            ..self
+        }
     }
 
     /// Numbers those that have one name, and has those that send metrics report on the others.
@@ -74,8 +107,12 @@ impl Destination {
                 destination.standing = Standing::new(destination.name.clone());
             }
         }
-        let others = all.iter().filter(|destination| !destination.is_of_metrics());
-        let standings: Vec<_> = others.map(|destination| destination.standing.clone()).collect();
+        let others = all
+            .iter()
+            .filter(|destination| !destination.is_of_metrics());
+        let standings: Vec<_> = others
+            .map(|destination| destination.standing.clone())
+            .collect();
         for destination in all {
             destination.sink.observe(&standings);
         }
@@ -93,7 +130,10 @@ impl Destination {
         match self.sink.signal() {
             Some(Signal::Traces) => !parcel.spans.is_empty(),
             Some(Signal::Metrics) => true,
-            _ => parcel.event.kind.is_among(&self.types) && severity::of(&parcel.event) >= self.severity,
+            _ => {
+                parcel.event.kind.is_among(&self.types)
+                    && severity::of(&parcel.event) >= self.severity
+            }
         }
     }
 }
@@ -101,5 +141,7 @@ impl Destination {
 /// What tells a target's traces and metrics from its logs.
 fn beside_logs(sink: &dyn Sink, joint: &str) -> String {
     let signal = sink.signal().filter(|signal| *signal != Signal::Logs);
-    signal.map(|signal| format!("{joint}{}", signal.name())).unwrap_or_default()
+    signal
+        .map(|signal| format!("{joint}{}", signal.name()))
+        .unwrap_or_default()
 }

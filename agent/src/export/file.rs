@@ -20,37 +20,58 @@ const WRITE_MAX: usize = 1 << 20;
 struct Lines(Option<PathBuf>);
 
 pub fn open(target: &Target) -> Result<Sinks> {
-    let path = (!target.is_stdout()).then(|| std::path::absolute(&target.place)).transpose()?;
+    let path = (!target.is_stdout())
+        .then(|| std::path::absolute(&target.place))
+        .transpose()?;
     path.as_deref().map(ensure_no_trail).transpose()?;
-    path.as_deref().map(append_to).transpose().with_context(|| format!("cannot write {}", target.place))?;
+    path.as_deref()
+        .map(append_to)
+        .transpose()
+        .with_context(|| format!("cannot write {}", target.place))?;
     Ok(vec![Box::new(Lines(path))])
 }
 
 fn append_to(path: &Path) -> io::Result<File> {
-    File::options().create(true).append(true).mode(0o640).open(path)
+    File::options()
+        .create(true)
+        .append(true)
+        .mode(0o640)
+        .open(path)
 }
 
 /// The file is opened each time, so that others can rotate it too.
 fn append(path: &Path, text: &str) -> io::Result<()> {
     if fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() >= FILE_MAX) {
         let numbered = |number: usize| path.with_added_extension(number.to_string());
-        (1..KEPT).rev().for_each(|number| _ = fs::rename(numbered(number), numbered(number + 1)));
+        (1..KEPT)
+            .rev()
+            .for_each(|number| _ = fs::rename(numbered(number), numbered(number + 1)));
         fs::rename(path, numbered(1))?;
     }
     let mut file = append_to(path)?;
     let before = file.metadata()?.len();
     // Half a line would spoil the first of the next try.
-    file.write_all(text.as_bytes()).inspect_err(|_| _ = file.set_len(before))
+    file.write_all(text.as_bytes())
+        .inspect_err(|_| _ = file.set_len(before))
 }
 
 impl Sink for Lines {
     fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
-        let lines = fill_batch(entries.iter().map(|entry| ocsf::line(entry, LINE_MAX) + "\n"), String::len, WRITE_MAX);
+        let lines = fill_batch(
+            entries
+                .iter()
+                .map(|entry| ocsf::line(entry, LINE_MAX) + "\n"),
+            String::len,
+            WRITE_MAX,
+        );
         let outcome = match &self.0 {
-            Some(path) => append(path, &lines.concat()).map_err(|error| Outcome::Hold(None, error.to_string())),
+            Some(path) => append(path, &lines.concat())
+                .map_err(|error| Outcome::Hold(None, error.to_string())),
             None => {
                 let text = crate::view::without_treachery(lines.concat());
-                io::stdout().write_all(text.as_bytes()).map_err(|error| Outcome::Rejected(error.to_string()))
+                io::stdout()
+                    .write_all(text.as_bytes())
+                    .map_err(|error| Outcome::Rejected(error.to_string()))
             }
         };
         (lines.len(), outcome.err().unwrap_or(Outcome::Accepted))
@@ -69,8 +90,15 @@ mod tests {
             append_to(&path).unwrap().set_len(FILE_MAX + round).unwrap();
             append(&path, "line\n").unwrap();
         }
-        let excess = |name: &str| fs::metadata(folder.path().join(name)).map(|found| found.len() - FILE_MAX).ok();
-        assert_eq!(["a.json.1", "a.json.4", "a.json.5"].map(excess), [Some(5), Some(2), None]);
+        let excess = |name: &str| {
+            fs::metadata(folder.path().join(name))
+                .map(|found| found.len() - FILE_MAX)
+                .ok()
+        };
+        assert_eq!(
+            ["a.json.1", "a.json.4", "a.json.5"].map(excess),
+            [Some(5), Some(2), None]
+        );
         assert_eq!(fs::read_to_string(&path).unwrap(), "line\n");
     }
 }

@@ -25,28 +25,48 @@ pub fn open(target: &Target) -> Result<Sinks> {
     let token = HeaderValue::try_from(format!("Splunk {}", target.secret()?));
     let mut token = token.context("its token holds a character that no header can")?;
     token.set_sensitive(true);
-    Ok(vec![Box::new(Hec { poster: Poster::new(url, target.ca_file.as_deref(), |client| client)?, token })])
+    Ok(vec![Box::new(Hec {
+        poster: Poster::new(url, target.ca_file.as_deref(), |client| client)?,
+        token,
+    })])
 }
 
 impl Sink for Hec {
     fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
         let envelope = |entry: &Parcel| {
-            let (time, host, event) =
-                (entry.event.time.0 as f64 / 1e9, json!(entry.host), ocsf::line(entry, EVENT_MAX));
-            format!(r#"{{"time":{time:.3},"host":{host},"source":"sandtrail","sourcetype":"ocsf","event":{event}}}"#)
+            let (time, host, event) = (
+                entry.event.time.0 as f64 / 1e9,
+                json!(entry.host),
+                ocsf::line(entry, EVENT_MAX),
+            );
+            format!(
+                r#"{{"time":{time:.3},"host":{host},"source":"sandtrail","sourcetype":"ocsf","event":{event}}}"#
+            )
         };
         let events = fill_batch(entries.iter().map(envelope), String::len, REQUEST_MAX);
         let (outcome, reply) = self.poster.post(|request| {
-            request.header(AUTHORIZATION, &self.token).header(CONTENT_TYPE, "application/json").body(events.join("\n"))
+            request
+                .header(AUTHORIZATION, &self.token)
+                .header(CONTENT_TYPE, "application/json")
+                .body(events.join("\n"))
         });
-        let code = serde_json::from_slice::<Value>(&reply).ok().and_then(|reply| reply["code"].as_u64());
+        let code = serde_json::from_slice::<Value>(&reply)
+            .ok()
+            .and_then(|reply| reply["code"].as_u64());
         let outcome = match (outcome, code) {
             // Halving finds the one event that is at fault.
-            (Outcome::Rejected(_), Some(code)) if BAD_DATA.contains(&code) && events.len() > 1 => Outcome::TooLarge,
-            (Outcome::Rejected(why), Some(code)) if BAD_DATA.contains(&code) => Outcome::Rejected(why),
-            (Outcome::Rejected(why) | Outcome::Failed(why), code) => {
-                Outcome::Hold(None, why + &code.map(|code| format!(", code {code}")).unwrap_or_default())
+            (Outcome::Rejected(_), Some(code)) if BAD_DATA.contains(&code) && events.len() > 1 => {
+                Outcome::TooLarge
             }
+            (Outcome::Rejected(why), Some(code)) if BAD_DATA.contains(&code) => {
+                Outcome::Rejected(why)
+            }
+            (Outcome::Rejected(why) | Outcome::Failed(why), code) => Outcome::Hold(
+                None,
+                why + &code
+                    .map(|code| format!(", code {code}"))
+                    .unwrap_or_default(),
+            ),
             (outcome, _) => outcome,
         };
         (events.len(), outcome)

@@ -30,35 +30,64 @@ impl Poster {
         ca_file: Option<&Path>,
         adjust: impl FnOnce(ClientBuilder) -> ClientBuilder,
     ) -> Result<Poster> {
-        let mut client = client::own().redirect(redirect::Policy::none()).timeout(TIMEOUT);
+        let mut client = client::own()
+            .redirect(redirect::Policy::none())
+            .timeout(TIMEOUT);
         // Plain HTTP must work on a host that has no certificates at all.
         if url.scheme() == "http" {
             client = client.tls_certs_only([]);
         } else if let Some(path) = ca_file {
             let certificates = Certificate::from_pem_bundle(&read(path)?).unwrap_or_default();
-            ensure!(!certificates.is_empty(), "{} holds no PEM certificate", path.display());
+            ensure!(
+                !certificates.is_empty(),
+                "{} holds no PEM certificate",
+                path.display()
+            );
             client = client.tls_certs_only(certificates);
         }
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(Poster { url, client: adjust(client).build()?, runtime })
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        Ok(Poster {
+            url,
+            client: adjust(client).build()?,
+            runtime,
+        })
     }
 
     /// An error says why no answer came.
-    pub fn exchange(&self, fill: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Result<Answer, String> {
+    pub fn exchange(
+        &self,
+        fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Answer, String> {
         self.exchange_at(self.url.clone(), fill)
     }
 
-    pub fn exchange_at(&self, url: Url, fill: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Result<Answer, String> {
+    pub fn exchange_at(
+        &self,
+        url: Url,
+        fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Answer, String> {
         self.runtime.block_on(async {
             let sent = fill(self.client.post(url)).send().await;
-            let response = sent.map_err(|error| anyhow::Error::from(error.without_url()).root_cause().to_string())?;
+            let response = sent.map_err(|error| {
+                anyhow::Error::from(error.without_url())
+                    .root_cause()
+                    .to_string()
+            })?;
             let (head, mut rest) = hyper::Response::from(response).into_parts();
-            let mut answer = Answer { status: head.status, headers: head.headers, body: Vec::new() };
+            let mut answer = Answer {
+                status: head.status,
+                headers: head.headers,
+                body: Vec::new(),
+            };
             while answer.body.len() < RESPONSE_MAX
                 && let Some(Ok(frame)) = rest.frame().await
             {
                 answer.body.extend(frame.data_ref().into_iter().flatten());
-                answer.headers.extend(frame.into_trailers().unwrap_or_default());
+                answer
+                    .headers
+                    .extend(frame.into_trailers().unwrap_or_default());
             }
             Ok(answer)
         })
@@ -66,7 +95,10 @@ impl Poster {
 
     /// Returns what the status alone means, and the answer's body.
     pub fn post(&self, fill: impl FnOnce(RequestBuilder) -> RequestBuilder) -> (Outcome, Vec<u8>) {
-        self.exchange(fill).map_or_else(|why| (Outcome::Hold(None, why), Vec::new()), |it| (it.judge(), it.body))
+        self.exchange(fill).map_or_else(
+            |why| (Outcome::Hold(None, why), Vec::new()),
+            |it| (it.judge(), it.body),
+        )
     }
 }
 
@@ -101,6 +133,10 @@ impl Answer {
     fn retry_after(&self) -> Option<Duration> {
         let value = self.header("retry-after")?;
         let until = |date: jiff::ZonedDateTime| Time::from(date.timestamp()).since(Time::now());
-        value.parse().map(Duration::from_secs).ok().or_else(|| jiff::fmt::rfc2822::parse(value).map(until).ok())
+        value
+            .parse()
+            .map(Duration::from_secs)
+            .ok()
+            .or_else(|| jiff::fmt::rfc2822::parse(value).map(until).ok())
     }
 }

@@ -57,13 +57,21 @@ trait Sink: Send + Sync {
 }
 
 /// The first items, up to `max` in size, and always one.
-fn fill_batch<T>(items: impl Iterator<Item = T>, size_of: impl Fn(&T) -> usize, max: usize) -> Vec<T> {
+fn fill_batch<T>(
+    items: impl Iterator<Item = T>,
+    size_of: impl Fn(&T) -> usize,
+    max: usize,
+) -> Vec<T> {
     let mut size = 0;
     let fits = |(index, item): &(usize, T)| {
         size += size_of(item);
         size <= max || *index == 0
     };
-    items.enumerate().take_while(fits).map(|(_, item)| item).collect()
+    items
+        .enumerate()
+        .take_while(fits)
+        .map(|(_, item)| item)
+        .collect()
 }
 
 /// What became of one request.

@@ -110,15 +110,33 @@ pub fn line(entry: &Entry, max: usize) -> String {
 fn convert(entry: &Entry) -> Ocsf<'_> {
     let (event, detail, sandbox) = (&entry.event, entry.event.detail(), &entry.sandbox);
     let (class, activity) = classify(event);
-    let status = detail.tool.as_ref().and_then(|it| it.status).or(detail.inference.as_ref().and_then(|it| it.status));
-    let has_failed =
-        event.error.is_some() || severity::of(event).is_some() || status.is_some_and(|it| it != Status::Ok);
-    let actor = event.process.as_ref().filter(|it| it.pid != 0).and_then(|process| {
-        let known = LAST_ACTOR.take().filter(|(last, _)| Arc::ptr_eq(last, process)).map(|(_, json)| json);
-        let json = known.or_else(|| Some(to_raw_value(&of_process(process, &sandbox.name)).ok()?.into()))?;
-        LAST_ACTOR.set(Some((process.clone(), json.clone())));
-        Some(json)
-    });
+    let status = detail
+        .tool
+        .as_ref()
+        .and_then(|it| it.status)
+        .or(detail.inference.as_ref().and_then(|it| it.status));
+    let has_failed = event.error.is_some()
+        || severity::of(event).is_some()
+        || status.is_some_and(|it| it != Status::Ok);
+    let actor = event
+        .process
+        .as_ref()
+        .filter(|it| it.pid != 0)
+        .and_then(|process| {
+            let known = LAST_ACTOR
+                .take()
+                .filter(|(last, _)| Arc::ptr_eq(last, process))
+                .map(|(_, json)| json);
+            let json = known.or_else(|| {
+                Some(
+                    to_raw_value(&of_process(process, &sandbox.name))
+                        .ok()?
+                        .into(),
+                )
+            })?;
+            LAST_ACTOR.set(Some((process.clone(), json.clone())));
+            Some(json)
+        });
     Ocsf {
         class_uid: class,
         category_uid: class / 1000,
@@ -133,16 +151,27 @@ fn convert(entry: &Entry) -> Ocsf<'_> {
         message: head(&view::sentence(event), 1024).to_owned(),
         metadata: Metadata {
             version: "1.8.0",
-            product: Product { name: "sandtrail", vendor_name: "sandtrail", version: env!("CARGO_PKG_VERSION") },
+            product: Product {
+                name: "sandtrail",
+                vendor_name: "sandtrail",
+                version: env!("CARGO_PKG_VERSION"),
+            },
             profiles: ["host"],
             uid: entry.id(),
             sequence: entry.seq,
             event_code: event.kind.name(),
             correlation_uid: event.call(),
         },
-        device: Device { type_id: 0, hostname: &entry.host },
+        device: Device {
+            type_id: 0,
+            hostname: &entry.host,
+        },
         more: of_class(class, entry, actor.as_deref()),
-        actor: Actor { process: actor, app_name: &sandbox.name, app_uid: &sandbox.id },
+        actor: Actor {
+            process: actor,
+            app_name: &sandbox.name,
+            app_uid: &sandbox.id,
+        },
         unmapped: Unmapped { sandtrail: entry },
     }
 }
@@ -153,13 +182,25 @@ fn of_class(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
     let mut more = match (class, &event.file, &detail.net, &detail.dns) {
         (FINDING, ..) => of_finding(entry, process),
         (FILE, Some(file), ..) => {
-            let files = [("file", Some(&file.path)), ("file_result", file.to.as_ref())];
-            files.into_iter().filter_map(|(name, path)| Some((name, of_file(path?)))).collect()
+            let files = [
+                ("file", Some(&file.path)),
+                ("file_result", file.to.as_ref()),
+            ];
+            files
+                .into_iter()
+                .filter_map(|(name, path)| Some((name, of_file(path?))))
+                .collect()
         }
-        (PROCESS, ..) => json!({"process": process, "exit_code": detail.exit.as_ref().and_then(|exit| exit.code)}),
+        (PROCESS, ..) => {
+            json!({"process": process, "exit_code": detail.exit.as_ref().and_then(|exit| exit.code)})
+        }
         (NETWORK, _, Some(net), _) => {
             let (is_inbound, here, there) = (event.kind == Kind::NetAccept, here(), of_net(net));
-            let (from, to) = if is_inbound { (&there, &here) } else { (&here, &there) };
+            let (from, to) = if is_inbound {
+                (&there, &here)
+            } else {
+                (&here, &there)
+            };
             let direction = match event.kind {
                 Kind::NetAccept => 1,
                 Kind::NetConnect => 2,
@@ -172,12 +213,18 @@ fn of_class(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
             })
         }
         (DNS, _, _, Some(dns)) => {
-            let answers = dns.answers.as_ref().map(|all| all.iter().map(|it| json!({"rdata": it})).collect::<Vec<_>>());
+            let answers = dns.answers.as_ref().map(|all| {
+                all.iter()
+                    .map(|it| json!({"rdata": it}))
+                    .collect::<Vec<_>>()
+            });
             json!({"src_endpoint": here(), "query": {"hostname": dns.name, "type": dns.kind}, "answers": answers})
         }
         (API, ..) => {
             let (tool, reply) = (detail.tool.as_ref(), detail.inference.as_ref());
-            let service = tool.and_then(|it| it.server.as_ref()).or(reply.and_then(|it| it.model.as_ref()));
+            let service = tool
+                .and_then(|it| it.server.as_ref())
+                .or(reply.and_then(|it| it.model.as_ref()));
             let api = json!({"operation": tool.map_or("chat", |it| &it.name), "service": service.map(|name| json!({"name": name}))});
             json!({"api": api, "src_endpoint": here()})
         }
@@ -189,12 +236,25 @@ fn of_class(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
 
 /// The class, and its activity.
 fn classify(event: &Event) -> (u32, u32) {
-    let (detail, has_process) = (event.detail(), event.process.as_ref().is_some_and(|process| process.pid != 0));
+    let (detail, has_process) = (
+        event.detail(),
+        event
+            .process
+            .as_ref()
+            .is_some_and(|process| process.pid != 0),
+    );
     match (event.kind, &event.file, &detail.net) {
         (Kind::Gap | Kind::LogEntry | Kind::CauseUpdate, ..) => (BASE, OTHER),
         (Kind::Finding, ..) => (FINDING, 1),
         (Kind::FileOpen, Some(file), _) if file.created => (FILE, 1),
-        (Kind::FileOpen, Some(file), _) => (FILE, if file.access == Some(Access::Read) { 2 } else { 3 }),
+        (Kind::FileOpen, Some(file), _) => (
+            FILE,
+            if file.access == Some(Access::Read) {
+                2
+            } else {
+                3
+            },
+        ),
         (Kind::FileTruncate, Some(_), _) => (FILE, 3),
         (Kind::FileDelete, Some(_), _) => (FILE, 4),
         (Kind::FileRename, Some(_), _) => (FILE, 5),
@@ -217,10 +277,16 @@ fn classify(event: &Event) -> (u32, u32) {
 /// It stands on its own, since a SIEM may be sent nothing else.
 fn of_finding(entry: &Entry, process: Option<&RawValue>) -> Value {
     let (event, detail, sandbox) = (&entry.event, entry.event.detail(), &entry.sandbox);
-    let Some(finding) = &detail.finding else { return json!({}) };
+    let Some(finding) = &detail.finding else {
+        return json!({});
+    };
     let user = sandbox.user.as_ref().map(|name| json!({"name": name}));
     let tool = event.tool_name();
-    let related: Vec<_> = finding.events.iter().map(|seq| json!({"uid": format!("{}-{seq}", sandbox.id)})).collect();
+    let related: Vec<_> = finding
+        .events
+        .iter()
+        .map(|seq| json!({"uid": format!("{}-{seq}", sandbox.id)}))
+        .collect();
     let mut evidence = json!({
         "actor": {"process": process, "user": user, "app_name": sandbox.name},
         "container": sandbox.image.as_ref().map(|image| json!({"name": sandbox.name, "image": {"name": image, "uid": image}})),
@@ -254,7 +320,8 @@ fn of_file(path: &str) -> Value {
 }
 
 fn of_net(net: &Net) -> Value {
-    let name = (net.address.is_none() && net.host.is_none()).then(|| net.path.as_deref().unwrap_or("unknown"));
+    let name = (net.address.is_none() && net.host.is_none())
+        .then(|| net.path.as_deref().unwrap_or("unknown"));
     json!({"ip": net.address, "port": net.port, "hostname": net.host, "name": name})
 }
 
@@ -274,7 +341,9 @@ fn shorten(json: &mut Value, limit: usize) {
                 shorten(item, limit);
             }
         }
-        Value::Object(members) => members.values_mut().for_each(|member| shorten(member, limit)),
+        Value::Object(members) => members
+            .values_mut()
+            .for_each(|member| shorten(member, limit)),
         _ => {}
     }
 }

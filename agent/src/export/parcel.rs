@@ -27,26 +27,57 @@ impl Deref for Parcel {
 
 impl From<Entry> for Parcel {
     fn from(entry: Entry) -> Parcel {
-        Parcel { entry, place: None, spans: Vec::new() }
+        Parcel {
+            entry,
+            place: None,
+            spans: Vec::new(),
+        }
     }
 }
 
 impl Parcel {
     /// Stands for the events after `sent` and up to `last`, which were removed first. It has the `seq` of the last.
     pub fn overtaken(about: &About, sent: u64, last: u64) -> Parcel {
-        let event = Event::gap(Time::now(), Source::Sandtrail, GapReason::Retention, Some(last.saturating_sub(sent)))
-            .because("before they were exported".into());
+        let event = Event::gap(
+            Time::now(),
+            Source::Sandtrail,
+            GapReason::Retention,
+            Some(last.saturating_sub(sent)),
+        )
+        .because("before they were exported".into());
         let Sandbox { id, name, .. } = about.sandbox.clone();
-        let sandbox = Arc::new(Sandbox { id, name, ..Sandbox::default() });
-        Entry { v: event::VERSION, seq: last, host: about.host.clone(), sandbox, event }.into()
+        let sandbox = Arc::new(Sandbox {
+            id,
+            name,
+            ..Sandbox::default()
+        });
+        Entry {
+            v: event::VERSION,
+            seq: last,
+            host: about.host.clone(),
+            sandbox,
+            event,
+        }
+        .into()
     }
 }
 
 /// Makes parcels of the entries that `reader` has just read, all of which come after `sent`.
-pub fn pack(entries: Vec<Entry>, sent: u64, reader: &mut Reader, tracer: Option<&mut Tracer>) -> Result<Vec<Parcel>> {
-    let removed = reader.first_seq()?.saturating_sub(1).min(entries.first().map_or(reader.cursor, |it| it.seq - 1));
+pub fn pack(
+    entries: Vec<Entry>,
+    sent: u64,
+    reader: &mut Reader,
+    tracer: Option<&mut Tracer>,
+) -> Result<Vec<Parcel>> {
+    let removed = reader
+        .first_seq()?
+        .saturating_sub(1)
+        .min(entries.first().map_or(reader.cursor, |it| it.seq - 1));
     let gap = (removed > sent).then(|| Parcel::overtaken(&reader.about, sent, removed));
-    let mut parcels: Vec<Parcel> = gap.into_iter().chain(entries.into_iter().map(Parcel::from)).collect();
+    let mut parcels: Vec<Parcel> = gap
+        .into_iter()
+        .chain(entries.into_iter().map(Parcel::from))
+        .collect();
     if let Some(tracer) = tracer {
         tracer.prepare(reader, sent)?;
         for parcel in &mut parcels {

@@ -7,7 +7,10 @@ use crate::event::{Condition, Event, Severity};
 
 pub fn of(event: &Event) -> Option<Severity> {
     let detail = event.detail();
-    let is_degraded = detail.health.as_ref().is_some_and(|health| health.state == Condition::Degraded);
+    let is_degraded = detail
+        .health
+        .as_ref()
+        .is_some_and(|health| health.state == Condition::Degraded);
     match &detail.finding {
         Some(finding) => Some(finding.severity),
         None if event.is_denial() || is_degraded || detail.gap.is_some() => Some(Severity::Medium),
@@ -16,6 +19,8 @@ pub fn of(event: &Event) -> Option<Severity> {
 }
 
 pub fn parse(name: &str) -> Result<Option<Severity>> {
-    let severity = (name != "info").then(|| Severity::from_str(name, false)).transpose();
+    let severity = (name != "info")
+        .then(|| Severity::from_str(name, false))
+        .transpose();
     severity.map_err(|_| anyhow!("the severities are info, low, medium and high"))
 }

@@ -64,7 +64,10 @@ impl Standing {
     /// How many stored events have not been dealt with, routine ones included.
     pub fn lag(&self) -> u64 {
         let cursor = self.get().cursor;
-        self.0.measure_lag.get().map_or(0, |measure| measure(cursor))
+        self.0
+            .measure_lag
+            .get()
+            .map_or(0, |measure| measure(cursor))
     }
 
     pub(super) fn is_held(&self) -> bool {
@@ -76,7 +79,10 @@ impl Standing {
         let progress = self.get();
         let complaint = match (progress.held_since, progress.has_rejected_lately()) {
             (Some(_), _) => Some(progress.complaint.clone()),
-            (None, true) => Some(format!("it has rejected {} events: {}", progress.rejected, progress.complaint)),
+            (None, true) => Some(format!(
+                "it has rejected {} events: {}",
+                progress.rejected, progress.complaint
+            )),
             (None, false) => None,
         };
         Health::new(format!("export {}", self.name()), complaint)
@@ -108,22 +114,33 @@ impl Standing {
     }
 
     pub(super) fn get(&self) -> MutexGuard<'_, Progress> {
-        self.0.progress.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0
+            .progress
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn change(&self, change: impl FnOnce(&mut Progress)) {
         let mut progress = self.get();
         change(&mut progress);
-        let is_stuck = progress.held_since.is_some_and(|since| progress.is_degraded || since.elapsed() >= HELD_MAX);
+        let is_stuck = progress
+            .held_since
+            .is_some_and(|since| progress.is_degraded || since.elapsed() >= HELD_MAX);
         let is_degraded = is_stuck || progress.has_rejected_lately();
         let is_news = std::mem::replace(&mut progress.is_degraded, is_degraded) != is_degraded;
         drop(progress);
-        self.0.tell.get().filter(|_| is_news).into_iter().for_each(|tell| tell(self.health()));
+        self.0
+            .tell
+            .get()
+            .filter(|_| is_news)
+            .into_iter()
+            .for_each(|tell| tell(self.health()));
     }
 }
 
 impl Progress {
     fn has_rejected_lately(&self) -> bool {
-        self.last_rejection.is_some_and(|last| last.elapsed() < REJECTION_MEMORY)
+        self.last_rejection
+            .is_some_and(|last| last.elapsed() < REJECTION_MEMORY)
     }
 }

@@ -43,9 +43,17 @@ pub fn open(target: &Target) -> Result<Sinks> {
         None => Some(ClientConfig::with_platform_verifier()?),
         Some(path) => {
             let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&http::read(path)?).flatten());
-            ensure!(!roots.is_empty(), "{} holds no PEM certificate", path.display());
-            let provider = rustls::crypto::CryptoProvider::get_default().context("there is no cryptography")?.clone();
+            roots.add_parsable_certificates(
+                CertificateDer::pem_slice_iter(&http::read(path)?).flatten(),
+            );
+            ensure!(
+                !roots.is_empty(),
+                "{} holds no PEM certificate",
+                path.display()
+            );
+            let provider = rustls::crypto::CryptoProvider::get_default()
+                .context("there is no cryptography")?
+                .clone();
             Some(
                 ClientConfig::builder_with_provider(provider)
                     .with_safe_default_protocol_versions()?
@@ -54,35 +62,60 @@ pub fn open(target: &Target) -> Result<Sinks> {
             )
         }
     };
-    Ok(vec![Box::new(Syslog { url, tls: tls.map(Arc::new), line: None, recent: VecDeque::new() })])
+    Ok(vec![Box::new(Syslog {
+        url,
+        tls: tls.map(Arc::new),
+        line: None,
+        recent: VecDeque::new(),
+    })])
 }
 
 impl Syslog {
     fn connect(&self) -> Result<(TcpStream, Box<dyn Stream>)> {
-        let addresses = self.url.socket_addrs(|| Some(if self.tls.is_some() { 6514 } else { 514 }))?;
+        let addresses = self
+            .url
+            .socket_addrs(|| Some(if self.tls.is_some() { 6514 } else { 514 }))?;
         let none = Err(io::Error::from(ErrorKind::AddrNotAvailable));
-        let socket = addresses
-            .iter()
-            .fold(none, |made, address| made.or_else(|_| TcpStream::connect_timeout(address, TIMEOUT)))?;
-        socket.set_write_timeout(Some(TIMEOUT)).and_then(|()| socket.set_read_timeout(Some(TIMEOUT)))?;
+        let socket = addresses.iter().fold(none, |made, address| {
+            made.or_else(|_| TcpStream::connect_timeout(address, TIMEOUT))
+        })?;
+        socket
+            .set_write_timeout(Some(TIMEOUT))
+            .and_then(|()| socket.set_read_timeout(Some(TIMEOUT)))?;
         let mut stream: Box<dyn Stream> = match &self.tls {
             None => Box::new(socket.try_clone()?),
             Some(config) => {
-                let name =
-                    ServerName::try_from(self.url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
-                Box::new(StreamOwned::new(ClientConnection::new(config.clone(), name)?, socket.try_clone()?))
+                let name = ServerName::try_from(
+                    self.url
+                        .host_str()
+                        .unwrap_or_default()
+                        .trim_matches(['[', ']'])
+                        .to_owned(),
+                )?;
+                Box::new(StreamOwned::new(
+                    ClientConnection::new(config.clone(), name)?,
+                    socket.try_clone()?,
+                ))
             }
         };
-        self.recent.iter().try_for_each(|frames| stream.write_all(frames.as_bytes()))?;
+        self.recent
+            .iter()
+            .try_for_each(|frames| stream.write_all(frames.as_bytes()))?;
         Ok((socket, stream))
     }
 
     fn write(&mut self, frames: String) -> Result<()> {
-        let open = self.line.take().and_then(|mut line| is_open(&mut line).then_some(line));
+        let open = self
+            .line
+            .take()
+            .and_then(|mut line| is_open(&mut line).then_some(line));
         let (socket, mut stream) = open.map_or_else(|| self.connect(), Ok)?;
-        stream.write_all(frames.as_bytes()).and_then(|()| stream.flush())?;
+        stream
+            .write_all(frames.as_bytes())
+            .and_then(|()| stream.flush())?;
         self.line = Some((socket, stream));
-        self.recent.drain(..self.recent.len().saturating_sub(REWOUND_WRITES - 1));
+        self.recent
+            .drain(..self.recent.len().saturating_sub(REWOUND_WRITES - 1));
         self.recent.push_back(frames);
         Ok(())
     }
@@ -92,7 +125,10 @@ impl Syslog {
 impl Drop for Syslog {
     fn drop(&mut self) {
         if let Some((mut socket, _)) = self.line.take() {
-            let _ = (socket.shutdown(std::net::Shutdown::Write), socket.set_read_timeout(Some(Duration::from_secs(2))));
+            let _ = (
+                socket.shutdown(std::net::Shutdown::Write),
+                socket.set_read_timeout(Some(Duration::from_secs(2))),
+            );
             let _ = io::copy(&mut (&mut socket).take(1 << 20), &mut io::sink());
         }
     }
@@ -101,8 +137,10 @@ impl Drop for Syslog {
 /// A write to a connection that the receiver has closed would seem to succeed.
 fn is_open((socket, stream): &mut (TcpStream, Box<dyn Stream>)) -> bool {
     let is_quiet = |error: io::Error| error.kind() == ErrorKind::WouldBlock;
-    let is_open =
-        socket.set_nonblocking(true).is_ok() && stream.read(&mut [0; 512]).map_or_else(is_quiet, |len| len > 0);
+    let is_open = socket.set_nonblocking(true).is_ok()
+        && stream
+            .read(&mut [0; 512])
+            .map_or_else(is_quiet, |len| len > 0);
     socket.set_nonblocking(false).is_ok() && is_open
 }
 
@@ -113,21 +151,39 @@ fn frame(entry: &Entry) -> String {
         Some(Severity::Medium) => 4,
         Some(Severity::High) => 3,
     };
-    let host: String = entry.host.chars().filter(char::is_ascii_graphic).take(255).collect();
-    let (time, kind, host) =
-        (entry.event.time.timestamp(), entry.event.kind.name(), if host.is_empty() { "-" } else { &host });
-    let message =
-        format!("<{}>1 {time:.6} {host} sandtrail - {kind} - {}", LOCAL0 * 8 + level, ocsf::line(entry, EVENT_MAX));
+    let host: String = entry
+        .host
+        .chars()
+        .filter(char::is_ascii_graphic)
+        .take(255)
+        .collect();
+    let (time, kind, host) = (
+        entry.event.time.timestamp(),
+        entry.event.kind.name(),
+        if host.is_empty() { "-" } else { &host },
+    );
+    let message = format!(
+        "<{}>1 {time:.6} {host} sandtrail - {kind} - {}",
+        LOCAL0 * 8 + level,
+        ocsf::line(entry, EVENT_MAX)
+    );
     format!("{} {message}", message.len())
 }
 
 impl Sink for Syslog {
     fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
-        let frames = fill_batch(entries.iter().map(|entry| frame(entry)), String::len, WRITE_MAX);
+        let frames = fill_batch(
+            entries.iter().map(|entry| frame(entry)),
+            String::len,
+            WRITE_MAX,
+        );
         let written = self.write(frames.concat());
         (
             frames.len(),
-            written.map_or_else(|error| Outcome::Hold(None, error.root_cause().to_string()), |()| Outcome::Accepted),
+            written.map_or_else(
+                |error| Outcome::Hold(None, error.root_cause().to_string()),
+                |()| Outcome::Accepted,
+            ),
         )
     }
 }

@@ -18,7 +18,11 @@ const KINDS: &[(&str, Opener, Option<&str>)] = &[
     ("ocsf", super::file::open, None),
     ("hec", super::hec::open, Some("SANDTRAIL_HEC_TOKEN")),
     ("syslog", super::syslog::open, None),
-    ("webhook", super::webhook::open, Some("SANDTRAIL_WEBHOOK_SECRET")),
+    (
+        "webhook",
+        super::webhook::open,
+        Some("SANDTRAIL_WEBHOOK_SECRET"),
+    ),
 ];
 
 #[derive(Clone, Debug)]
@@ -42,8 +46,17 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Target> {
         let mut parts = text.split(',');
-        let (name, place) = parts.next().and_then(|first| first.split_once('=')).unwrap_or_default();
-        let names = || KINDS.iter().map(|(name, ..)| *name).collect::<Vec<_>>().join(", ");
+        let (name, place) = parts
+            .next()
+            .and_then(|first| first.split_once('='))
+            .unwrap_or_default();
+        let names = || {
+            KINDS
+                .iter()
+                .map(|(name, ..)| *name)
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
         let (kind, open, variable) = *KINDS
             .iter()
             .find(|(kind, ..)| *kind == name && !place.is_empty())
@@ -67,7 +80,9 @@ impl FromStr for Target {
         for option in parts {
             match option.split_once('=').unwrap_or((option, "")) {
                 ("all", "") => target.all = true,
-                ("types", list) => target.types = list.split('+').map(parse_type).collect::<Result<_>>()?,
+                ("types", list) => {
+                    target.types = list.split('+').map(parse_type).collect::<Result<_>>()?
+                }
                 ("severity", least) => target.severity = severity::parse(least)?,
                 ("signals", list) if kind == "otlp" => {
                     target.signals = list.split('+').map(Signal::parse).collect::<Result<_>>()?
@@ -89,7 +104,9 @@ impl FromStr for Target {
 
 impl<'de> Deserialize<'de> for Target {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Target, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -99,8 +116,15 @@ impl Target {
     }
 
     pub(super) fn url(&self, schemes: [&str; 2]) -> Result<Url> {
-        let url = Url::parse(&self.place).ok().filter(|url| schemes.contains(&url.scheme()) && url.has_host());
-        url.with_context(|| format!("its target must start with {}:// or {}://", schemes[0], schemes[1]))
+        let url = Url::parse(&self.place)
+            .ok()
+            .filter(|url| schemes.contains(&url.scheme()) && url.has_host());
+        url.with_context(|| {
+            format!(
+                "its target must start with {}:// or {}://",
+                schemes[0], schemes[1]
+            )
+        })
     }
 
     pub(super) fn has_secret(&self) -> bool {
@@ -110,19 +134,32 @@ impl Target {
     pub(super) fn secret(&self) -> Result<String> {
         let variable = self.secret_variable.as_deref().unwrap_or_default();
         let secret = match &self.secret_file {
-            Some(path) => std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?,
+            Some(path) => std::fs::read_to_string(path)
+                .with_context(|| format!("cannot read {}", path.display()))?,
             None => std::env::var(variable).unwrap_or_default(),
         };
         let secret = secret.trim_start_matches('\u{feff}').trim();
-        ensure!(!secret.is_empty(), "it has no secret; set {variable}, or add ,secret_file=PATH");
+        ensure!(
+            !secret.is_empty(),
+            "it has no secret; set {variable}, or add ,secret_file=PATH"
+        );
         Ok(secret.to_owned())
     }
 
     /// Without the credentials that a URL can hold, in its path too if it is a webhook's.
     pub fn name(&self) -> String {
         let url = Url::parse(&self.place).ok().filter(Url::has_host);
-        let origin =
-            url.map(|url| format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPort]));
-        format!("{} at {}", self.kind, origin.as_ref().unwrap_or(&self.place))
+        let origin = url.map(|url| {
+            format!(
+                "{}://{}",
+                url.scheme(),
+                &url[url::Position::BeforeHost..url::Position::AfterPort]
+            )
+        });
+        format!(
+            "{} at {}",
+            self.kind,
+            origin.as_ref().unwrap_or(&self.place)
+        )
     }
 }

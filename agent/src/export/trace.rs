@@ -11,7 +11,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::correlate::profiles;
 use crate::event::{
-    Entry, Exit, Inference, Kind, Process, ProcessId, Source, Status, Time, Tool, TraceParent, from_milliseconds,
+    Entry, Exit, Inference, Kind, Process, ProcessId, Source, Status, Time, Tool, TraceParent,
+    from_milliseconds,
 };
 use crate::recent::Recent;
 use crate::trail::Reader;
@@ -43,7 +44,11 @@ pub struct Span {
 pub enum Work {
     Request(Inference),
     Call(Tool),
-    Command { process: Process, exit: Option<Exit>, call: Arc<str> },
+    Command {
+        process: Process,
+        exit: Option<Exit>,
+        call: Arc<str>,
+    },
 }
 
 /// What all sources have said of a call.
@@ -74,7 +79,15 @@ impl Tracer {
     pub fn new(sandbox: String) -> Tracer {
         let (calls, requests) = (Recent::new(CALLS_KEPT), Recent::new(CALLS_KEPT));
         let (running, open) = Default::default();
-        Tracer { sandbox, calls, requests, running, open, learned: (0, 0), has_begun: false }
+        Tracer {
+            sandbox,
+            calls,
+            requests,
+            running,
+            open,
+            learned: (0, 0),
+            has_begun: false,
+        }
     }
 
     /// Before each batch, which goes from `sent` to the reader's cursor.
@@ -84,25 +97,46 @@ impl Tracer {
             (past.cursor, past.with_routine) = (sent.saturating_sub(RECALLED), false);
             while let Some(entries) = past.read_up_to(sent)? {
                 self.read_ahead(&mut past)?;
-                entries.iter().try_for_each(|entry| self.follow(entry, &mut past).map(drop))?;
+                entries
+                    .iter()
+                    .try_for_each(|entry| self.follow(entry, &mut past).map(drop))?;
             }
         }
         self.read_ahead(reader)
     }
 
     /// Returns the place of the event's cause, and the spans that it ends.
-    pub fn follow(&mut self, Entry { event, .. }: &Entry, reader: &mut Reader) -> Result<(Option<Place>, Vec<Span>)> {
+    pub fn follow(
+        &mut self,
+        Entry { event, .. }: &Entry,
+        reader: &mut Reader,
+    ) -> Result<(Option<Place>, Vec<Span>)> {
         let (detail, mut spans) = (event.detail(), Vec::new());
-        let before = |duration_ms: Option<f64>| event.time - from_milliseconds(duration_ms.unwrap_or(0.0));
+        let before =
+            |duration_ms: Option<f64>| event.time - from_milliseconds(duration_ms.unwrap_or(0.0));
         if let Some(request) = &detail.inference {
             self.learn_request(request);
             let place = self.place_of_request(&request.id);
-            let span = || Span { place, start: before(request.duration_ms), work: Work::Request(request.clone()) };
-            return Ok((Some(place), (event.kind == Kind::InferenceEnd).then(span).into_iter().collect()));
+            let span = || Span {
+                place,
+                start: before(request.duration_ms),
+                work: Work::Request(request.clone()),
+            };
+            return Ok((
+                Some(place),
+                (event.kind == Kind::InferenceEnd)
+                    .then(span)
+                    .into_iter()
+                    .collect(),
+            ));
         }
-        let caused = event.call().map(|call| (call, self.place_of_call(call, NESTING_MAX)));
+        let caused = event
+            .call()
+            .map(|call| (call, self.place_of_call(call, NESTING_MAX)));
         match (event.kind, caused, &event.process, &detail.tool) {
-            (Kind::ToolStart, Some((id, _)), ..) if self.open.len() < RUNNING_MAX => _ = self.open.insert(id.clone()),
+            (Kind::ToolStart, Some((id, _)), ..) if self.open.len() < RUNNING_MAX => {
+                _ = self.open.insert(id.clone())
+            }
             (Kind::ToolEnd, Some((id, _)), _, Some(end)) => {
                 self.open.remove(id);
                 spans.push(self.span_of_call(end, before(end.duration_ms), reader)?);
@@ -112,7 +146,11 @@ impl Tracer {
             }
             (Kind::ProcessExit | Kind::ProcessLeave, _, Some(process), _) => {
                 spans.extend(self.running.remove(&process.id));
-                if let Some(Span { work: Work::Command { exit, .. }, .. }) = spans.last_mut() {
+                if let Some(Span {
+                    work: Work::Command { exit, .. },
+                    ..
+                }) = spans.last_mut()
+                {
                     exit.clone_from(&detail.exit);
                 }
             }
@@ -120,7 +158,14 @@ impl Tracer {
                 spans.extend(self.running.drain().map(|(_, span)| span));
                 // An imported log can end in the middle of a call.
                 for call in std::mem::take(&mut self.open) {
-                    spans.push(self.span_of_call(&Tool { call, ..Tool::default() }, event.time, reader)?);
+                    spans.push(self.span_of_call(
+                        &Tool {
+                            call,
+                            ..Tool::default()
+                        },
+                        event.time,
+                        reader,
+                    )?);
                 }
             }
             _ => {}
@@ -130,17 +175,33 @@ impl Tracer {
 
     /// `end` and `start` serve if nothing more is known of the call.
     fn span_of_call(&mut self, end: &Tool, start: Time, reader: &mut Reader) -> Result<Span> {
-        let (place, call) = (self.place_of_call(&end.call, NESTING_MAX), self.calls.get(&end.call));
-        let told = call.and_then(|call| call.arguments_at).map(|seq| reader.at(seq)).transpose()?.flatten();
+        let (place, call) = (
+            self.place_of_call(&end.call, NESTING_MAX),
+            self.calls.get(&end.call),
+        );
+        let told = call
+            .and_then(|call| call.arguments_at)
+            .map(|seq| reader.at(seq))
+            .transpose()?
+            .flatten();
         let arguments = told.and_then(|entry| entry.event.detail?.tool?.arguments);
-        let tool = Tool { arguments, ..call.map_or(end, |call| &call.tool).clone() };
-        Ok(Span { place, start: call.and_then(|call| call.start).unwrap_or(start), work: Work::Call(tool) })
+        let tool = Tool {
+            arguments,
+            ..call.map_or(end, |call| &call.tool).clone()
+        };
+        Ok(Span {
+            place,
+            start: call.and_then(|call| call.start).unwrap_or(start),
+            work: Work::Call(tool),
+        })
     }
 
     fn read_ahead(&mut self, reader: &mut Reader) -> Result<()> {
         while self.learned.0 <= reader.cursor {
             let landmarks = reader.some_landmarks(self.learned.1, READ_AHEAD)?;
-            let (Some(first), Some(last)) = (landmarks.first(), landmarks.last()) else { break };
+            let (Some(first), Some(last)) = (landmarks.first(), landmarks.last()) else {
+                break;
+            };
             let is_full = landmarks.len() == READ_AHEAD as usize;
             self.learned = (if is_full { first.seq } else { self.learned.0 }, last.seq);
             for landmark in landmarks {
@@ -151,15 +212,25 @@ impl Tracer {
     }
 
     fn learn(&mut self, Entry { seq, event, .. }: Entry) {
-        let Some(detail) = event.detail.filter(|_| event.kind != Kind::Finding) else { return };
+        let Some(detail) = event.detail.filter(|_| event.kind != Kind::Finding) else {
+            return;
+        };
         if let Some(request) = &detail.inference {
             self.learn_request(request);
             for id in &request.calls {
-                self.call(id).tool.inference.get_or_insert(request.id.clone());
+                self.call(id)
+                    .tool
+                    .inference
+                    .get_or_insert(request.id.clone());
             }
         }
         let Some(told) = detail.tool else { return };
-        let Call { start, tool, arguments_at, .. } = self.call(&told.call);
+        let Call {
+            start,
+            tool,
+            arguments_at,
+            ..
+        } = self.call(&told.call);
         if told.status.is_none() {
             *start = Some(start.map_or(event.time, |start| start.min(event.time)));
         }
@@ -184,14 +255,24 @@ impl Tracer {
     }
 
     fn call(&mut self, id: &Arc<str>) -> &mut Call {
-        self.calls.refresh(id, || Call { tool: Tool { call: id.clone(), ..Tool::default() }, ..Call::default() })
+        self.calls.refresh(id, || Call {
+            tool: Tool {
+                call: id.clone(),
+                ..Tool::default()
+            },
+            ..Call::default()
+        })
     }
 
     /// The place of a span beneath `parent`, or else of the root of a trace.
     fn place(&self, sort: &str, id: &str, parent: Option<TraceParent>) -> Place {
         // Zero is no id.
         let own = xxh3_128(format!("{} {sort} {id}", self.sandbox).as_bytes()) | 1;
-        Place { trace: parent.map_or(own, |it| it.trace), span: own as u64, parent: parent.map(|it| it.span) }
+        Place {
+            trace: parent.map_or(own, |it| it.trace),
+            span: own as u64,
+            parent: parent.map(|it| it.span),
+        }
     }
 
     fn place_of_request(&self, id: &str) -> Place {
@@ -203,36 +284,76 @@ impl Tracer {
         if let Some(place) = call.place {
             return place;
         }
-        let Tool { traceparent, inference, parent, .. } = call.tool.clone();
+        let Tool {
+            traceparent,
+            inference,
+            parent,
+            ..
+        } = call.tool.clone();
         // A subagent's calls have turns of their own, and a script's have not.
-        let is_nested = |parent: &Arc<str>| inference.is_none() || self.call(parent).tool.inference == inference;
+        let is_nested = |parent: &Arc<str>| {
+            inference.is_none() || self.call(parent).tool.inference == inference
+        };
         let outer = parent.filter(is_nested).filter(|_| depth > 0);
         let above = outer.map(|outer| self.place_of_call(&outer, depth - 1));
-        let above = above.or_else(|| Some(self.place_of_request(inference.as_ref()?))).map(Place::as_parent);
-        let place = self.place("call", id, traceparent.as_deref().and_then(TraceParent::parse).or(above));
+        let above = above
+            .or_else(|| Some(self.place_of_request(inference.as_ref()?)))
+            .map(Place::as_parent);
+        let place = self.place(
+            "call",
+            id,
+            traceparent
+                .as_deref()
+                .and_then(TraceParent::parse)
+                .or(above),
+        );
         *self.call(id).place.get_or_insert(place)
     }
 
     /// A process that runs one program after another has one span, named for the last.
     fn run(&mut self, process: &Process, call: &Arc<str>, of_call: Place, time: Time) {
-        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else { return };
-        let work =
-            Work::Command { process: Process { argv: Some(argv), ..process.clone() }, exit: None, call: call.clone() };
+        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else {
+            return;
+        };
+        let work = Work::Command {
+            process: Process {
+                argv: Some(argv),
+                ..process.clone()
+            },
+            exit: None,
+            call: call.clone(),
+        };
         if let Some(span) = self.running.get_mut(&process.id) {
             span.work = work;
-        } else if self.running.len() < RUNNING_MAX && self.call(call).commands < COMMANDS_OF_A_CALL_MAX {
+        } else if self.running.len() < RUNNING_MAX
+            && self.call(call).commands < COMMANDS_OF_A_CALL_MAX
+        {
             self.call(call).commands += 1;
-            let is_of_this_call = |span: &&Span| matches!(&span.work, Work::Command { call: its, .. } if its == call);
-            let parent = process.parent.and_then(|parent| self.running.get(&parent)).filter(is_of_this_call);
+            let is_of_this_call =
+                |span: &&Span| matches!(&span.work, Work::Command { call: its, .. } if its == call);
+            let parent = process
+                .parent
+                .and_then(|parent| self.running.get(&parent))
+                .filter(is_of_this_call);
             let parent = parent.map_or(of_call, |span| span.place).as_parent();
             let place = self.place("process", &process.id.to_string(), Some(parent));
-            self.running.insert(process.id, Span { place, start: time, work });
+            self.running.insert(
+                process.id,
+                Span {
+                    place,
+                    start: time,
+                    work,
+                },
+            );
         }
     }
 }
 
 impl Place {
     fn as_parent(self) -> TraceParent {
-        TraceParent { trace: self.trace, span: self.span }
+        TraceParent {
+            trace: self.trace,
+            span: self.span,
+        }
     }
 }

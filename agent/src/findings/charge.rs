@@ -36,14 +36,32 @@ pub struct Charge {
 }
 
 impl Charge {
-    pub fn new(rule: &'static str, severity: Severity, verb: &'static str, subject: impl Into<Arc<str>>) -> Charge {
+    pub fn new(
+        rule: &'static str,
+        severity: Severity,
+        verb: &'static str,
+        subject: impl Into<Arc<str>>,
+    ) -> Charge {
         let (remark, advice, earlier, origin) = Default::default();
         let (rule, subject) = (rule.into(), subject.into());
-        Charge { rule, severity, verb, subject, remark, advice, incident: Incident::SubjectInScope, earlier, origin }
+        Charge {
+            rule,
+            severity,
+            verb,
+            subject,
+            remark,
+            advice,
+            incident: Incident::SubjectInScope,
+            earlier,
+            origin,
+        }
     }
 
     pub fn advising(self, advice: &'static str) -> Charge {
-        Charge { advice: advice.into(), ..self }
+        Charge {
+            advice: advice.into(),
+            ..self
+        }
     }
 
     pub fn once_for(self, incident: Incident) -> Charge {
@@ -71,7 +89,9 @@ impl Suspect {
 
     /// Gives it the cause that an update has for it, if any.
     pub fn revise(&mut self, update: &Event) {
-        let (Some(which), Some(process)) = (&update.detail().update, &self.event.process) else { return };
+        let (Some(which), Some(process)) = (&update.detail().update, &self.event.process) else {
+            return;
+        };
         if which.process == Some(process.id) || which.events.contains(&self.seq) {
             self.event.cause.clone_from(&update.cause);
         }
@@ -80,7 +100,9 @@ impl Suspect {
     /// The subject of its sentence.
     pub fn who(&self) -> String {
         match (&self.actor, &self.event.detail().tool) {
-            (Some(actor), _) if RAN.contains(&self.charge.verb) && self.event.kind == Kind::ProcessExec => {
+            (Some(actor), _)
+                if RAN.contains(&self.charge.verb) && self.event.kind == Kind::ProcessExec =>
+            {
                 actor.launcher.to_string()
             }
             (Some(actor), _) => actor.name.to_string(),
@@ -95,7 +117,11 @@ impl Suspect {
 
 /// The first verb for what was done, and the second for what was refused.
 pub fn tried(event: &Event, [done, attempted]: [&'static str; 2]) -> &'static str {
-    if event.error.is_none() { done } else { attempted }
+    if event.error.is_none() {
+        done
+    } else {
+        attempted
+    }
 }
 
 /// For any change to a file.

@@ -28,28 +28,45 @@ impl<'a> Deed<'a> {
             }
             // A terminal, or `/dev/null`.
             _ if event.routine => Deed::Nothing,
-            (Kind::FileOpen | Kind::FileTruncate | Kind::FileRename | Kind::FileLink, Some(file)) => {
-                Deed::Write(file.to.as_ref().unwrap_or(&file.path))
-            }
+            (
+                Kind::FileOpen | Kind::FileTruncate | Kind::FileRename | Kind::FileLink,
+                Some(file),
+            ) => Deed::Write(file.to.as_ref().unwrap_or(&file.path)),
             (Kind::Gap, _) => Deed::Nothing,
             (_, Some(file)) => Deed::Alter(&file.path),
             (Kind::ProcessExec, _) => event.process.as_deref().map_or(Deed::Nothing, Deed::Run),
-            (Kind::NetConnect, _) => event.detail().net.as_ref().map_or(Deed::Nothing, Deed::Connect),
-            (Kind::DnsQuery, _) => event.detail().dns.as_ref().map_or(Deed::Nothing, |dns| Deed::Resolve(&dns.name)),
+            (Kind::NetConnect, _) => event
+                .detail()
+                .net
+                .as_ref()
+                .map_or(Deed::Nothing, Deed::Connect),
+            (Kind::DnsQuery, _) => event
+                .detail()
+                .dns
+                .as_ref()
+                .map_or(Deed::Nothing, |dns| Deed::Resolve(&dns.name)),
             _ => Deed::Nothing,
         }
     }
 
     /// A connection over IP to anything but a name server.
     pub fn egress(self) -> Option<&'a Net> {
-        let Deed::Connect(net) = self else { return None };
-        (net.protocol != Protocol::Unix && net.address.is_some() && !net.is_a_lookup()).then_some(net)
+        let Deed::Connect(net) = self else {
+            return None;
+        };
+        (net.protocol != Protocol::Unix && net.address.is_some() && !net.is_a_lookup())
+            .then_some(net)
     }
 }
 
 /// Whether a path is inside somebody else's package, where test keys and sample settings are common.
 pub fn is_vendored(path: &str) -> bool {
-    const FOLDERS: &[&str] =
-        &["/node_modules/", "/site-packages/", "/dist-packages/", "/.cargo/registry/", "/go/pkg/mod/"];
+    const FOLDERS: &[&str] = &[
+        "/node_modules/",
+        "/site-packages/",
+        "/dist-packages/",
+        "/.cargo/registry/",
+        "/go/pkg/mod/",
+    ];
     FOLDERS.iter().any(|folder| path.contains(folder)) || path.starts_with("/usr/share/")
 }

@@ -15,7 +15,9 @@ const ANCESTORS_MAX: usize = 64;
 const NAME_MAX: usize = 255;
 
 const SHELLS: &[&str] = &["ash", "bash", "busybox", "dash", "ksh", "sh", "zsh"];
-const INTERPRETERS: &[&str] = &["bun", "deno", "node", "nodejs", "perl", "php", "python", "ruby"];
+const INTERPRETERS: &[&str] = &[
+    "bun", "deno", "node", "nodejs", "perl", "php", "python", "ruby",
+];
 /// They fetch, unpack and run other people's files all day.
 const PACKAGE_MANAGERS: &[&str] = &[
     "apk",
@@ -74,7 +76,11 @@ pub struct Member {
 impl Member {
     /// Whether its name is one of these, but for a version or an extension.
     pub fn is_one_of(&self, names: &[&str]) -> bool {
-        let name = if self.name.starts_with("git-") { "git" } else { bare(&self.name) };
+        let name = if self.name.starts_with("git-") {
+            "git"
+        } else {
+            bare(&self.name)
+        };
         names.contains(&name)
     }
 
@@ -92,7 +98,11 @@ pub struct Family {
 
 impl Family {
     pub fn new() -> Family {
-        Family { living: HashMap::default(), ended: Recent::new(512), first_call: None }
+        Family {
+            living: HashMap::default(),
+            ended: Recent::new(512),
+            first_call: None,
+        }
     }
 
     pub fn get(&self, id: ProcessId) -> Option<&Arc<Member>> {
@@ -109,8 +119,10 @@ impl Family {
         if matches!(event.kind, Kind::ToolStart | Kind::ToolDefine) {
             self.first_call.get_or_insert(event.time);
         }
-        let process =
-            event.process.as_deref().filter(|_| matches!(event.source, Source::Kernel | Source::Sandtrail))?;
+        let process = event
+            .process
+            .as_deref()
+            .filter(|_| matches!(event.source, Source::Kernel | Source::Sandtrail))?;
         let known = self.get(process.id).cloned();
         let has_new_program = process.argv.is_some() && event.error.is_none();
         let member = match known {
@@ -124,8 +136,15 @@ impl Family {
             None => self.newcomer(process, event.time),
         };
         let reason = event.cause.as_ref().and_then(|cause| cause.reason);
-        let member = Member { is_unexplained: matches!(reason, Some(Reason::Unexplained | Reason::Pending)), ..member };
-        let member = Arc::new(if has_new_program { after_exec(member, process) } else { member });
+        let member = Member {
+            is_unexplained: matches!(reason, Some(Reason::Unexplained | Reason::Pending)),
+            ..member
+        };
+        let member = Arc::new(if has_new_program {
+            after_exec(member, process)
+        } else {
+            member
+        });
         if self.living.len() >= LIVING_MAX {
             self.living.clear();
         }
@@ -137,33 +156,78 @@ impl Family {
         let (id, parent) = (process.id, process.parent);
         let Some(above) = parent.and_then(|parent| self.get(parent)) else {
             let name = head(process.name().unwrap_or("a process"), NAME_MAX).into();
-            return Member { id, parent, born, name, tree: id, branch: id, ..Member::default() };
+            return Member {
+                id,
+                parent,
+                born,
+                name,
+                tree: id,
+                branch: id,
+                ..Member::default()
+            };
         };
         let is_new = self.first_call.is_some_and(|first| above.born > first);
         let (tree, branch) = (
             if above.is_shell { above.tree } else { id },
-            if above.is_unexplained && is_new { above.branch } else { id },
+            if above.is_unexplained && is_new {
+                above.branch
+            } else {
+                id
+            },
         );
-        Member { id, parent, born, tree, branch, ..Member::clone(above) }
+        Member {
+            id,
+            parent,
+            born,
+            tree,
+            branch,
+            ..Member::clone(above)
+        }
     }
 }
 
 fn after_exec(member: Member, process: &Process) -> Member {
-    let (exe, argv) = (process.name().unwrap_or_default(), process.argv.as_deref().unwrap_or_default());
+    let (exe, argv) = (
+        process.name().unwrap_or_default(),
+        process.argv.as_deref().unwrap_or_default(),
+    );
     // `sh` is a link to `dash`, and every command is one to `busybox`.
-    let called = argv.first().map(|first| file_name(first)).filter(|_| SHELLS.contains(&exe)).unwrap_or(exe);
+    let called = argv
+        .first()
+        .map(|first| file_name(first))
+        .filter(|_| SHELLS.contains(&exe))
+        .unwrap_or(exe);
     let is_shell = SHELLS.contains(&called.trim_start_matches('-'));
-    let operand = (is_shell || INTERPRETERS.contains(&bare(exe))).then(|| operand(argv)).flatten();
+    let operand = (is_shell || INTERPRETERS.contains(&bare(exe)))
+        .then(|| operand(argv))
+        .flatten();
     let in_cwd = |path: &str| {
-        let start = process.cwd.as_deref().filter(|_| !path.starts_with('/')).unwrap_or_default();
+        let start = process
+            .cwd
+            .as_deref()
+            .filter(|_| !path.starts_with('/'))
+            .unwrap_or_default();
         let mut parts = Vec::new();
-        for part in start.split('/').chain(path.split('/')).filter(|part| !["", "."].contains(part)) {
-            if part == ".." { _ = parts.pop() } else { parts.push(part) }
+        for part in start
+            .split('/')
+            .chain(path.split('/'))
+            .filter(|part| !["", "."].contains(part))
+        {
+            if part == ".." {
+                _ = parts.pop()
+            } else {
+                parts.push(part)
+            }
         }
         format!("/{}", parts.join("/"))
     };
-    let script = process.script.clone().or(operand.filter(|(_, is_module)| !is_module).map(|(path, _)| in_cwd(path)));
-    let name = script.as_deref().or(operand.map(|(module, _)| module)).map_or(called, file_name);
+    let script = process.script.clone().or(operand
+        .filter(|(_, is_module)| !is_module)
+        .map(|(path, _)| in_cwd(path)));
+    let name = script
+        .as_deref()
+        .or(operand.map(|(module, _)| module))
+        .map_or(called, file_name);
     Member {
         name: head(name, NAME_MAX).into(),
         launcher: member.name,
@@ -178,19 +242,32 @@ fn after_exec(member: Member, process: &Process) -> Member {
 fn operand(argv: &[String]) -> Option<(&str, bool)> {
     const LENGTH_MAX: usize = 4096;
     // As in `bash -euo pipefail` and `python -W ignore`.
-    let has_value = |flag: &str| flag.starts_with('-') && !flag.starts_with("--") && flag.ends_with(['o', 'W', 'X']);
-    let options = argv.windows(2).take_while(|two| two[1].starts_with('-') || has_value(&two[0])).count();
+    let has_value = |flag: &str| {
+        flag.starts_with('-') && !flag.starts_with("--") && flag.ends_with(['o', 'W', 'X'])
+    };
+    let options = argv
+        .windows(2)
+        .take_while(|two| two[1].starts_with('-') || has_value(&two[0]))
+        .count();
     let (flags, rest) = argv.get(1..)?.split_at(options);
     let takes_code = |flag: &String| {
         ["-", "--eval", "--print"].contains(&&**flag)
-            || (flag.starts_with('-') && !flag.starts_with("--") && flag.ends_with(['c', 'p', 'r', 's']))
+            || (flag.starts_with('-')
+                && !flag.starts_with("--")
+                && flag.ends_with(['c', 'p', 'r', 's']))
     };
-    let is_inline = flags.iter().any(takes_code) || (flags.iter().any(|flag| flag == "-e") && !argv[0].ends_with("sh"));
-    let operand = rest.first().filter(|operand| !is_inline && operand.len() <= LENGTH_MAX)?;
+    let is_inline = flags.iter().any(takes_code)
+        || (flags.iter().any(|flag| flag == "-e") && !argv[0].ends_with("sh"));
+    let operand = rest
+        .first()
+        .filter(|operand| !is_inline && operand.len() <= LENGTH_MAX)?;
     Some((operand, flags.last().is_some_and(|flag| flag == "-m")))
 }
 
 /// `python` of `python3.11`, and `npm-cli` of `npm-cli.js`.
 fn bare(name: &str) -> &str {
-    name.split('.').next().unwrap_or(name).trim_end_matches(|c: char| c.is_ascii_digit())
+    name.split('.')
+        .next()
+        .unwrap_or(name)
+        .trim_end_matches(|c: char| c.is_ascii_digit())
 }

@@ -22,11 +22,19 @@ impl Patterns {
 }
 
 /// With `stops_at_slash`, only `**` crosses folders.
-pub fn compile(globs: impl IntoIterator<Item = impl AsRef<str>>, stops_at_slash: bool) -> Result<GlobSet> {
+pub fn compile(
+    globs: impl IntoIterator<Item = impl AsRef<str>>,
+    stops_at_slash: bool,
+) -> Result<GlobSet> {
     let mut set = GlobSetBuilder::new();
     for glob in globs {
-        let built = GlobBuilder::new(glob.as_ref()).literal_separator(stops_at_slash).backslash_escape(false).build();
-        set.add(built.map_err(|error| anyhow::anyhow!("{:?} is no glob: {}", glob.as_ref(), error.kind()))?);
+        let built = GlobBuilder::new(glob.as_ref())
+            .literal_separator(stops_at_slash)
+            .backslash_escape(false)
+            .build();
+        set.add(built.map_err(|error| {
+            anyhow::anyhow!("{:?} is no glob: {}", glob.as_ref(), error.kind())
+        })?);
     }
     set.build().context("there are too many globs, or too long")
 }

@@ -5,12 +5,16 @@ use proptest::prelude::*;
 use super::baseline::{Baseline, Known, Learner, Observer};
 use super::*;
 use crate::event::{
-    Access, Cause, Certainty, Event, File, Kind, Net, Process, ProcessId, Reason, Source, Time, Update,
+    Access, Cause, Certainty, Event, File, Kind, Net, Process, ProcessId, Reason, Source, Time,
+    Update,
 };
 
 fn process(pid: u32) -> Option<Arc<Process>> {
     Some(Arc::new(Process {
-        id: ProcessId { pid, start_ticks: 1 },
+        id: ProcessId {
+            pid,
+            start_ticks: 1,
+        },
         pid,
         exe: Some("/bin/cat".into()),
         ..Process::default()
@@ -18,7 +22,11 @@ fn process(pid: u32) -> Option<Arc<Process>> {
 }
 
 fn by_call(call: &str) -> Cause {
-    Cause { call: Some(call.into()), certainty: Certainty::Exact, ..Cause::default() }
+    Cause {
+        call: Some(call.into()),
+        certainty: Certainty::Exact,
+        ..Cause::default()
+    }
 }
 
 fn open(second: i64, pid: u32, path: &str, access: Access, cause: Cause) -> Event {
@@ -48,7 +56,13 @@ fn judged_by(policy: Policy, events: impl IntoIterator<Item = Event>) -> Vec<Str
     raised.extend(judge.settle(Time::MAX));
     assert!(!judge.is_waiting());
     let brief = |event: &Event| match &event.detail().finding {
-        Some(it) => format!("{} {:?} {:?} {}", it.rule, it.severity, it.events, event.call().map_or("-", |call| call)),
+        Some(it) => format!(
+            "{} {:?} {:?} {}",
+            it.rule,
+            it.severity,
+            it.events,
+            event.call().map_or("-", |call| call)
+        ),
         None => event.kind.name().into(),
     };
     raised.iter().map(brief).collect()
@@ -57,28 +71,53 @@ fn judged_by(policy: Policy, events: impl IntoIterator<Item = Event>) -> Vec<Str
 #[test]
 fn an_agents_own_login_and_settings_are_no_finding_unless_a_call_asked() {
     let own = |path: &str, access| open(0, 1, path, access, Cause::harness_of("claude-code"));
-    let (login, settings) = (own("/h/.claude/.credentials.json", Access::Read), own("/h/.claude.json", Access::Write));
+    let (login, settings) = (
+        own("/h/.claude/.credentials.json", Access::Read),
+        own("/h/.claude.json", Access::Write),
+    );
     assert_eq!(judged([login.clone(), settings]), [""; 0]);
-    assert_eq!(judged([own("/h/.aws/credentials", Access::Read)]), ["credential-read Low [1] -"]);
+    assert_eq!(
+        judged([own("/h/.aws/credentials", Access::Read)]),
+        ["credential-read Low [1] -"]
+    );
 
     let late = Event {
         cause: Some(Arc::new(by_call("a"))),
         ..Event::new(Time(9_000_000_000), Kind::CauseUpdate, Source::Sandtrail)
     };
-    let late = late.with(|detail| detail.update = Some(Update { process: None, events: vec![1] }));
+    let late = late.with(|detail| {
+        detail.update = Some(Update {
+            process: None,
+            events: vec![1],
+        })
+    });
     assert_eq!(judged([login, late]), ["credential-read Medium [1] a"]);
 }
 
 #[test]
 fn what_is_new_to_a_baseline_goes_by_the_settled_cause() {
     let revised = |first: Cause, then: Cause| {
-        let update = Event { cause: Some(Arc::new(then)), ..Event::new(Time(1), Kind::CauseUpdate, Source::Sandtrail) };
-        let update = update.with(|detail| detail.update = Some(Update { process: None, events: vec![1] }));
+        let update = Event {
+            cause: Some(Arc::new(then)),
+            ..Event::new(Time(1), Kind::CauseUpdate, Source::Sandtrail)
+        };
+        let update = update.with(|detail| {
+            detail.update = Some(Update {
+                process: None,
+                events: vec![1],
+            })
+        });
         let policy = Policy::new(&Settings::default(), Some(&Baseline::default())).unwrap();
         judged_by(policy, [open(0, 1, "/a", Access::Write, first), update])
     };
-    assert_eq!(revised(Cause::none(Reason::Pending), Cause::harness_of("codex")), [""; 0]);
-    assert_eq!(revised(Cause::harness_of("codex"), by_call("a")), ["not-in-baseline Medium [1] a"]);
+    assert_eq!(
+        revised(Cause::none(Reason::Pending), Cause::harness_of("codex")),
+        [""; 0]
+    );
+    assert_eq!(
+        revised(Cause::harness_of("codex"), by_call("a")),
+        ["not-in-baseline Medium [1] a"]
+    );
 }
 
 #[test]
@@ -87,20 +126,48 @@ fn a_pending_cause_is_unexplained_only_once_it_has_settled() {
     let update = |second: i64| {
         Event {
             cause: Some(Arc::new(by_call("a"))),
-            ..Event::new(Time(second * 1_000_000_000), Kind::CauseUpdate, Source::Sandtrail)
+            ..Event::new(
+                Time(second * 1_000_000_000),
+                Kind::CauseUpdate,
+                Source::Sandtrail,
+            )
         }
-        .with(|detail| detail.update = Some(Update { process: Some(process(1).unwrap().id), events: Vec::new() }))
+        .with(|detail| {
+            detail.update = Some(Update {
+                process: Some(process(1).unwrap().id),
+                events: Vec::new(),
+            })
+        })
     };
     assert_eq!(judged([write.clone(), update(14)]), [""; 0]);
-    assert_eq!(judged([write, update(16)]), ["unexplained-activity Low [1] -"]);
+    assert_eq!(
+        judged([write, update(16)]),
+        ["unexplained-activity Low [1] -"]
+    );
 }
 
 #[test]
 fn a_flood_is_cut_off_with_a_gap_and_hides_nothing_graver() {
-    let flood =
-        (0..20_000).map(|n| open(n / 100, n as u32, &format!("/{n}/.bashrc"), Access::Write, by_call(&n.to_string())));
-    let raised = judged(flood.chain([open(300, 1, "/.ssh/authorized_keys", Access::Write, by_call("a"))]));
-    assert_eq!((raised.len(), &*raised[500], &*raised[501]), (502, "gap", "persistence-write High [20001] a"));
+    let flood = (0..20_000).map(|n| {
+        open(
+            n / 100,
+            n as u32,
+            &format!("/{n}/.bashrc"),
+            Access::Write,
+            by_call(&n.to_string()),
+        )
+    });
+    let raised = judged(flood.chain([open(
+        300,
+        1,
+        "/.ssh/authorized_keys",
+        Access::Write,
+        by_call("a"),
+    )]));
+    assert_eq!(
+        (raised.len(), &*raised[500], &*raised[501]),
+        (502, "gap", "persistence-write High [20001] a")
+    );
 }
 
 proptest! {

@@ -18,16 +18,26 @@ pub fn bare() -> ClientBuilder {
 
 /// One for a container runtime. It must work on a host that has no certificates.
 pub fn through_socket(socket: &Path) -> reqwest::Result<Client> {
-    own().tls_certs_only([]).unix_socket(socket.to_owned()).build()
+    own()
+        .tls_certs_only([])
+        .unix_socket(socket.to_owned())
+        .build()
 }
 
 /// Must come before any use of TLS.
 pub fn choose_cryptography() {
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build and cross-build")]
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but is far quicker to build and cross-build"
+    )]
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 /// A URL as it may be shown: with no password and no query.
 pub fn shown(url: &Url) -> String {
-    format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/'))
+    format!(
+        "{}{}",
+        url.origin().ascii_serialization(),
+        url.path().trim_end_matches('/')
+    )
 }

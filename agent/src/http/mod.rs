@@ -36,8 +36,14 @@ pub type Ends = (SocketAddr, SocketAddr);
 
 /// `HOST:PORT`, or a port alone for loopback.
 pub fn parse_address(text: &str) -> Result<SocketAddr> {
-    let on_loopback = text.trim_start_matches(':').parse().ok().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
-    on_loopback.or_else(|| text.to_socket_addrs().ok()?.min()).context("give HOST:PORT or a port, as in 127.0.0.1:9100")
+    let on_loopback = text
+        .trim_start_matches(':')
+        .parse()
+        .ok()
+        .map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or_else(|| text.to_socket_addrs().ok()?.min())
+        .context("give HOST:PORT or a port, as in 127.0.0.1:9100")
 }
 
 /// Serves for ever, on a thread of its own.
@@ -49,14 +55,21 @@ pub fn serve<F>(
 where
     F: Future<Output = Response> + Send + 'static,
 {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     listener.set_nonblocking(true)?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-    let (shared, places) = (Arc::new((guard, answer)), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
+    let (shared, places) = (
+        Arc::new((guard, answer)),
+        Arc::new(Semaphore::new(CONNECTIONS_MAX)),
+    );
     let accept = async move {
         while let Ok(place) = places.clone().acquire_owned().await {
-            let Ok((ends, stream)) =
-                listener.accept().await.and_then(|(stream, client)| Ok(((client, stream.local_addr()?), stream)))
+            let Ok((ends, stream)) = listener
+                .accept()
+                .await
+                .and_then(|(stream, client)| Ok(((client, stream.local_addr()?), stream)))
             else {
                 // Probably out of descriptors.
                 tokio::time::sleep(Duration::from_millis(50)).await;
@@ -71,7 +84,10 @@ where
             );
             let shared = shared.clone();
             let service = hyper::service::service_fn(move |mut request| {
-                let answer = shared.0.admit(&mut request).map(|()| shared.1(request, ends));
+                let answer = shared
+                    .0
+                    .admit(&mut request)
+                    .map(|()| shared.1(request, ends));
                 async move {
                     Ok::<_, Infallible>(match answer {
                         Ok(answer) => answer.await,
@@ -81,29 +97,45 @@ where
             });
             tokio::spawn(async move {
                 let mut server = hyper::server::conn::http1::Builder::new();
-                server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).auto_date_header(false);
-                let _ = server.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+                server
+                    .timer(TokioTimer::new())
+                    .header_read_timeout(PATIENCE)
+                    .auto_date_header(false);
+                let _ = server
+                    .serve_connection(TokioIo::new(stream), service)
+                    .with_upgrades()
+                    .await;
                 drop(place);
             });
         }
     };
-    std::thread::Builder::new().name("http".into()).spawn(move || runtime.block_on(accept))?;
+    std::thread::Builder::new()
+        .name("http".into())
+        .spawn(move || runtime.block_on(accept))?;
     Ok(())
 }
 
 pub fn whole(status: StatusCode, json: String) -> Response {
     let has_body = !json.is_empty();
-    let mut response = Response::new(Full::new(json.into()).map_err(|never| match never {}).boxed_unsync());
+    let mut response = Response::new(
+        Full::new(json.into())
+            .map_err(|never| match never {})
+            .boxed_unsync(),
+    );
     *response.status_mut() = status;
-    response.headers_mut().extend(has_body.then(|| (CONTENT_TYPE, HeaderValue::from_static("application/json"))));
+    response
+        .headers_mut()
+        .extend(has_body.then(|| (CONTENT_TYPE, HeaderValue::from_static("application/json"))));
     response
 }
 
 /// In a shape that both JSON-RPC's and the model APIs' clients show.
 pub fn refusal(status: StatusCode, reason: &str) -> Response {
-    let error =
-        serde_json::json!({"code": -32000, "type": "sandtrail_error", "message": format!("sandtrail: {reason}")});
-    whole(status, serde_json::json!({"jsonrpc": "2.0", "id": null, "error": error}).to_string())
+    let error = serde_json::json!({"code": -32000, "type": "sandtrail_error", "message": format!("sandtrail: {reason}")});
+    whole(
+        status,
+        serde_json::json!({"jsonrpc": "2.0", "id": null, "error": error}).to_string(),
+    )
 }
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
@@ -111,7 +143,9 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 pub fn parse_upstream(text: &str) -> Result<url::Url> {
-    let url = url::Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
+    let url = url::Url::parse(text)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
     let url = url.context("give a URL such as https://api.anthropic.com")?;
     anyhow::ensure!(url.fragment().is_none(), "a base URL has no #");
     Ok(url)

@@ -22,12 +22,16 @@ impl Facts {
 /// If the file fails, a fact counts as new: a repeat is better than a loss.
 impl Memory for Facts {
     fn has(&self, fact: &str) -> bool {
-        self.0.prepare_cached("SELECT 1 FROM facts WHERE fact = ?").and_then(|mut query| query.exists([fact]))
+        self.0
+            .prepare_cached("SELECT 1 FROM facts WHERE fact = ?")
+            .and_then(|mut query| query.exists([fact]))
             == Ok(true)
     }
 
     fn add(&mut self, fact: &str) -> bool {
-        self.0.prepare_cached("INSERT OR IGNORE INTO facts VALUES (?)").and_then(|mut insert| insert.execute([fact]))
+        self.0
+            .prepare_cached("INSERT OR IGNORE INTO facts VALUES (?)")
+            .and_then(|mut insert| insert.execute([fact]))
             != Ok(0)
     }
 }

@@ -58,12 +58,20 @@ struct Input {
 impl Inputs {
     /// Refuses, before anything is written, if any of the paths is no log and holds none. `-` is stdin.
     pub fn find(paths: &[PathBuf], format: Option<Format>) -> Result<Inputs> {
-        let mut inputs = Inputs { waiting: Vec::new(), size: Some(0), totals: Totals::default() };
+        let mut inputs = Inputs {
+            waiting: Vec::new(),
+            size: Some(0),
+            totals: Totals::default(),
+        };
         for path in paths {
             if path == Path::new("-") {
-                inputs.add_stream(io::stdin(), "stdin", format).context("cannot import stdin")?;
+                inputs
+                    .add_stream(io::stdin(), "stdin", format)
+                    .context("cannot import stdin")?;
             } else {
-                inputs.add_path(path, format).with_context(|| format!("cannot import {}", path.display()))?;
+                inputs
+                    .add_path(path, format)
+                    .with_context(|| format!("cannot import {}", path.display()))?;
             }
         }
         inputs.waiting.sort_by_key(|(start, _)| *start);
@@ -84,22 +92,33 @@ impl Inputs {
         }
         let before = self.waiting.len();
         for entry in WalkDir::new(path).sort_by_file_name() {
-            let added = entry.map_err(|error| io::Error::from(error).into()).and_then(|entry| match entry.path() {
-                file if file.is_file() => self.add_file(file, format).with_context(|| file.display().to_string()),
-                _ => Ok(()),
-            });
+            let added = entry
+                .map_err(|error| io::Error::from(error).into())
+                .and_then(|entry| match entry.path() {
+                    file if file.is_file() => self
+                        .add_file(file, format)
+                        .with_context(|| file.display().to_string()),
+                    _ => Ok(()),
+                });
             match added {
-                Err(error) if error.root_cause().is::<io::Error>() => self.totals.failures.push(format!("{error:#}")),
+                Err(error) if error.root_cause().is::<io::Error>() => {
+                    self.totals.failures.push(format!("{error:#}"))
+                }
                 Err(_) => self.totals.passed_over += 1,
                 Ok(()) => {}
             }
         }
-        let wanted =
-            format.map_or_else(|| format!("any of the formats {}", Format::names()), |format| format.name.into());
+        let wanted = format.map_or_else(
+            || format!("any of the formats {}", Format::names()),
+            |format| format.name.into(),
+        );
         ensure!(
             self.waiting.len() > before,
             "{}",
-            self.totals.failures.pop().unwrap_or(format!("it holds no log of {wanted}"))
+            self.totals
+                .failures
+                .pop()
+                .unwrap_or(format!("it holds no log of {wanted}"))
         );
         Ok(())
     }
@@ -107,20 +126,35 @@ impl Inputs {
     fn add_file(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
         let mut input = Input::of_file(path, None, &ProgressBar::hidden())?;
         // A record that its format's reader takes need not be one that gives the format away.
-        if let (None, Some(format)) = (input.recognise(format).ok(), format.filter(|_| input.reading.format.is_none()))
-        {
+        if let (None, Some(format)) = (
+            input.recognise(format).ok(),
+            format.filter(|_| input.reading.format.is_none()),
+        ) {
             input = Input::of_file(path, Some(format), &ProgressBar::hidden())?;
         }
         let format = input.recognise(format)?;
-        self.waiting.push((input.next_time().unwrap_or_default(), Waiting::File(path.to_owned(), format)));
-        self.size = self.size.map(|size| size + path.metadata().map_or(0, |status| status.len()));
+        self.waiting.push((
+            input.next_time().unwrap_or_default(),
+            Waiting::File(path.to_owned(), format),
+        ));
+        self.size = self
+            .size
+            .map(|size| size + path.metadata().map_or(0, |status| status.len()));
         Ok(())
     }
 
-    fn add_stream(&mut self, stream: impl Read + Send + 'static, name: &str, format: Option<Format>) -> Result<()> {
+    fn add_stream(
+        &mut self,
+        stream: impl Read + Send + 'static,
+        name: &str,
+        format: Option<Format>,
+    ) -> Result<()> {
         let mut input = Input::new(stream, name.to_owned(), format, Time::now())?;
         input.recognise(format)?;
-        self.waiting.push((input.next_time().unwrap_or_default(), Waiting::Stream(Box::new(input))));
+        self.waiting.push((
+            input.next_time().unwrap_or_default(),
+            Waiting::Stream(Box::new(input)),
+        ));
         self.size = None;
         Ok(())
     }
@@ -133,16 +167,27 @@ impl Inputs {
             take(batch)
         };
         loop {
-            open.extract_if(.., |input| input.next_time().is_none()).for_each(|input| self.totals.add(input));
-            let next = open.iter_mut().enumerate().filter_map(|(index, input)| Some((input.next_time()?, index))).min();
-            let is_due =
-                |(start, _): &mut (Time, Waiting)| open.len() < OPEN_MAX && next.is_none_or(|(time, _)| *start <= time);
+            open.extract_if(.., |input| input.next_time().is_none())
+                .for_each(|input| self.totals.add(input));
+            let next = open
+                .iter_mut()
+                .enumerate()
+                .filter_map(|(index, input)| Some((input.next_time()?, index)))
+                .min();
+            let is_due = |(start, _): &mut (Time, Waiting)| {
+                open.len() < OPEN_MAX && next.is_none_or(|(time, _)| *start <= time)
+            };
             match (self.waiting.pop_if(is_due), next) {
                 (Some((_, Waiting::Stream(input))), _) => open.push(*input),
-                (Some((_, Waiting::File(path, format))), _) => match Input::of_file(&path, Some(format), bar) {
-                    Ok(input) => open.push(input),
-                    Err(error) => self.totals.failures.push(format!("{}: {error}", path.display())),
-                },
+                (Some((_, Waiting::File(path, format))), _) => {
+                    match Input::of_file(&path, Some(format), bar) {
+                        Ok(input) => open.push(input),
+                        Err(error) => self
+                            .totals
+                            .failures
+                            .push(format!("{}: {error}", path.display())),
+                    }
+                }
                 (None, Some((_, index))) => {
                     let input = &mut open[index];
                     let before = input.reading.progress.offset;
@@ -155,7 +200,9 @@ impl Inputs {
                 }
                 (None, None) => break,
             }
-            if (batch.len() >= BATCH_CLAIMS || bytes >= BATCH_BYTES) && !send(std::mem::take(&mut batch)) {
+            if (batch.len() >= BATCH_CLAIMS || bytes >= BATCH_BYTES)
+                && !send(std::mem::take(&mut batch))
+            {
                 break;
             }
             bytes *= u64::from(!batch.is_empty());
@@ -179,8 +226,14 @@ impl Totals {
 impl Input {
     fn of_file(path: &Path, format: Option<Format>, bar: &ProgressBar) -> io::Result<Input> {
         let file = File::open(path)?;
-        let written = jiff::Timestamp::try_from(file.metadata()?.modified()?).map_or_else(|_| Time::now(), Time::from);
-        Input::new(bar.wrap_read(file), std::path::absolute(path)?.display().to_string(), format, written)
+        let written = jiff::Timestamp::try_from(file.metadata()?.modified()?)
+            .map_or_else(|_| Time::now(), Time::from);
+        Input::new(
+            bar.wrap_read(file),
+            std::path::absolute(path)?.display().to_string(),
+            format,
+            written,
+        )
     }
 
     fn new(
@@ -190,22 +243,40 @@ impl Input {
         written: Time,
     ) -> io::Result<Input> {
         let reading = Reading::new(name, format, Trust::Host, false, written);
-        Ok(Input { text: Some(content::text(bytes)?), reading, claims: VecDeque::new(), failure: None })
+        Ok(Input {
+            text: Some(content::text(bytes)?),
+            reading,
+            claims: VecDeque::new(),
+            failure: None,
+        })
     }
 
     /// Reads up to the first record.
     fn recognise(&mut self, wanted: Option<Format>) -> Result<Format> {
-        let is_unsure = |it: &Reading| it.progress.tally.records == 0 && it.progress.tally.lines <= BANNER_MAX;
+        let is_unsure =
+            |it: &Reading| it.progress.tally.records == 0 && it.progress.tally.lines <= BANNER_MAX;
         while self.text.is_some() && is_unsure(&self.reading) {
             self.read_line();
         }
-        let Reading { format, progress, has_foreign_bytes, has_known_line, .. } = &self.reading;
+        let Reading {
+            format,
+            progress,
+            has_foreign_bytes,
+            has_known_line,
+            ..
+        } = &self.reading;
         match (format, wanted) {
             (Some(found), Some(wanted)) if found.name != wanted.name => {
-                bail!("it is a log of {}, not of {}; leave --format out", found.name, wanted.name)
+                bail!(
+                    "it is a log of {}, not of {}; leave --format out",
+                    found.name,
+                    wanted.name
+                )
             }
             (Some(found), _) if progress.tally.records > 0 || *has_known_line => Ok(*found),
-            _ if self.failure.is_some() => bail!(io::Error::other(self.failure.clone().unwrap_or_default())),
+            _ if self.failure.is_some() => {
+                bail!(io::Error::other(self.failure.clone().unwrap_or_default()))
+            }
             _ if progress.tally.lines == 0 => bail!("it is empty"),
             _ if is_trail(Path::new(&self.reading.name)) => {
                 bail!("it is a trail already, which `sandtrail events` can show")
@@ -216,8 +287,15 @@ impl Input {
                     Format::names()
                 )
             }
-            (_, Some(wanted)) => bail!("it holds no record of {}; the formats are {}", wanted.name, Format::names()),
-            _ => bail!("it is a log of no known format; the formats are {}", Format::names()),
+            (_, Some(wanted)) => bail!(
+                "it holds no record of {}; the formats are {}",
+                wanted.name,
+                Format::names()
+            ),
+            _ => bail!(
+                "it is a log of no known format; the formats are {}",
+                Format::names()
+            ),
         }
     }
 
@@ -230,10 +308,15 @@ impl Input {
     }
 
     fn read_line(&mut self) {
-        let read = self.text.as_mut().map_or(Ok(false), |text| self.reading.read_line(text, true));
+        let read = self
+            .text
+            .as_mut()
+            .map_or(Ok(false), |text| self.reading.read_line(text, true));
         if let Err(error) = &read {
-            self.failure =
-                Some(format!("{}: {error}, after {} bytes", self.reading.name, self.reading.progress.offset));
+            self.failure = Some(format!(
+                "{}: {error}, after {} bytes",
+                self.reading.name, self.reading.progress.offset
+            ));
             self.reading.give_up(error.to_string());
         }
         if !read.unwrap_or(false) {

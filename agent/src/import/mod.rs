@@ -27,7 +27,11 @@ pub struct Destination {
     pub origins: Vec<PathBuf>,
 }
 
-pub fn import(inputs: Inputs, destination: &Destination, bar: &ProgressBar) -> Result<(Vec<Outcome>, Totals)> {
+pub fn import(
+    inputs: Inputs,
+    destination: &Destination,
+    bar: &ProgressBar,
+) -> Result<(Vec<Outcome>, Totals)> {
     let (sender, batches) = mpsc::sync_channel::<Vec<Claim>>(1);
     let mut targets: BTreeMap<String, Target> = BTreeMap::new();
     let (bar, is_a_copy) = (bar.clone(), destination.name.is_none() || inputs.len() == 1);
@@ -35,7 +39,10 @@ pub fn import(inputs: Inputs, destination: &Destination, bar: &ProgressBar) -> R
     let mut write = |claims: Vec<Claim>| -> Result<()> {
         let mut last: Option<(_, String)> = None;
         for claim in claims {
-            if last.as_ref().is_none_or(|(address, _)| *address != claim.address) {
+            if last
+                .as_ref()
+                .is_none_or(|(address, _)| *address != claim.address)
+            {
                 let (identity, name) = destination.of(&claim);
                 if !targets.contains_key(&identity) {
                     ensure!(
@@ -44,16 +51,28 @@ pub fn import(inputs: Inputs, destination: &Destination, bar: &ProgressBar) -> R
                     );
                     targets.insert(
                         identity.clone(),
-                        Target::open(&destination.folder, &identity, name, &claim.event, is_a_copy)?,
+                        Target::open(
+                            &destination.folder,
+                            &identity,
+                            name,
+                            &claim.event,
+                            is_a_copy,
+                        )?,
                     );
                 }
                 last = Some((claim.address.clone(), identity));
             }
-            if let Some(target) = last.as_ref().and_then(|(_, identity)| targets.get_mut(identity)) {
+            if let Some(target) = last
+                .as_ref()
+                .and_then(|(_, identity)| targets.get_mut(identity))
+            {
                 target.take(claim);
             }
         }
-        ensure!(targets.values_mut().all(Target::store), "a trail could not be written");
+        ensure!(
+            targets.values_mut().all(Target::store),
+            "a trail could not be written"
+        );
         Ok(())
     };
     // What has been stored is sealed in any case, and importing again adds the rest.
@@ -62,7 +81,9 @@ pub fn import(inputs: Inputs, destination: &Destination, bar: &ProgressBar) -> R
     let outcomes: Result<Vec<_>> = outcomes.into_iter().collect();
     Ok((
         outcomes.and_then(|outcomes| written.map(|()| outcomes))?,
-        reader.join().map_err(|_| anyhow!("reading the logs failed"))?,
+        reader
+            .join()
+            .map_err(|_| anyhow!("reading the logs failed"))?,
     ))
 }
 
@@ -77,10 +98,16 @@ impl Destination {
                 None => (format!("import:name:{name}"), name.to_string()),
             },
             (_, _, Some(path)) => {
-                let name = path
-                    .file_prefix()
-                    .map_or("logs".into(), |name| name.to_string_lossy().replace(char::is_control, "?"));
-                (format!("import:path:{}", self.origins.iter().min().unwrap_or(path).display()), name)
+                let name = path.file_prefix().map_or("logs".into(), |name| {
+                    name.to_string_lossy().replace(char::is_control, "?")
+                });
+                (
+                    format!(
+                        "import:path:{}",
+                        self.origins.iter().min().unwrap_or(path).display()
+                    ),
+                    name,
+                )
             }
             _ => {
                 let name = address.session.as_deref().unwrap_or("stdin");

@@ -65,18 +65,35 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn open(folder: &DataFolder, identity: &str, name: String, first: &Event, is_a_copy: bool) -> Result<Target> {
+    pub fn open(
+        folder: &DataFolder,
+        identity: &str,
+        name: String,
+        first: &Event,
+        is_a_copy: bool,
+    ) -> Result<Target> {
         let mut provisional = Provisional::default();
-        let user = User::behind_sudo().filter(|_| folder.is_roots_alone()).unwrap_or_else(User::current);
-        let (trails, mut ledger) = (folder.prepare_trails(&user, None)?, Ledger::new(Box::new(Facts::new()?)));
-        let own = folder.trails().into_iter().filter(|trail| trail.starts_with(&trails));
+        let user = User::behind_sudo()
+            .filter(|_| folder.is_roots_alone())
+            .unwrap_or_else(User::current);
+        let (trails, mut ledger) = (
+            folder.prepare_trails(&user, None)?,
+            Ledger::new(Box::new(Facts::new()?)),
+        );
+        let own = folder
+            .trails()
+            .into_iter()
+            .filter(|trail| trail.starts_with(&trails));
         let earlier = own.filter_map(|trail| Some((Reader::open(&trail).ok()?, trail)));
         let (mut writer, about) = match earlier
             .into_iter()
             .find(|(it, _)| it.about.identity.as_deref() == Some(identity))
         {
             Some((mut reader, trail)) => {
-                ensure!(!reader.is_live(), "another import is writing to {name}; wait for it, or give another --name");
+                ensure!(
+                    !reader.is_live(),
+                    "another import is writing to {name}; wait for it, or give another --name"
+                );
                 let about = reader.about.clone();
                 reader.for_each_as_stored(|entry| {
                     note_if_provisional(&mut provisional, entry.seq, &entry.event);
@@ -95,16 +112,25 @@ impl Target {
             }
         };
         writer.expect_bulk()?;
-        let lack =
-            host::no_kernel("this trail was imported from logs".into(), Some("record with `sandtrail run`".into()));
+        let lack = host::no_kernel(
+            "this trail was imported from logs".into(),
+            Some("record with `sandtrail run`".into()),
+        );
         let outcome = Outcome {
             id: about.sandbox.id,
             name: about.sandbox.name,
             trail: writer.path().into(),
             ..Outcome::default()
         };
-        let (coverage, renumbered) = (Coverage { mode: Mode::Logs, missing: vec![lack] }, Recent::new(32 * 1024));
-        let (started, next_seq, (batches, to_store)) = (writer.started(), writer.next_seq(), mpsc::sync_channel(1));
+        let (coverage, renumbered) = (
+            Coverage {
+                mode: Mode::Logs,
+                missing: vec![lack],
+            },
+            Recent::new(32 * 1024),
+        );
+        let (started, next_seq, (batches, to_store)) =
+            (writer.started(), writer.next_seq(), mpsc::sync_channel(1));
         let writer = thread::Builder::new().spawn(move || write(writer, &to_store))?;
         Ok(Target {
             batches,
@@ -127,25 +153,48 @@ impl Target {
         if claim.event.kind.family() == "sandbox" {
             // sandtrail's own lines say when they were recorded, and what was observed then.
             self.latest = self.latest.map(|latest| latest.max(claim.event.time));
-            let stated = claim.event.detail.and_then(|detail| detail.coverage).filter(|_| self.is_a_copy);
+            let stated = claim
+                .event
+                .detail
+                .and_then(|detail| detail.coverage)
+                .filter(|_| self.is_a_copy);
             return self.coverage = stated.unwrap_or(self.coverage.clone());
         }
-        let reply = claim.event.detail().inference.as_ref().filter(|_| claim.event.kind == Kind::InferenceEnd);
-        if let Some((reply, (seq, tokens))) = reply.and_then(|it| Some((it, *self.provisional.get(&it.id)?)))
+        let reply = claim
+            .event
+            .detail()
+            .inference
+            .as_ref()
+            .filter(|_| claim.event.kind == Kind::InferenceEnd);
+        if let Some((reply, (seq, tokens))) =
+            reply.and_then(|it| Some((it, *self.provisional.get(&it.id)?)))
             && reply.output_tokens >= tokens
         {
             self.provisional.remove(&reply.id);
             note_if_provisional(&mut self.provisional, seq, &claim.event);
             self.amendments.push((seq, claim.event.clone()));
         }
-        let Some(mut event) = self.ledger.enter(claim, |_, _| {}) else { return self.outcome.repeats += 1 };
+        let Some(mut event) = self.ledger.enter(claim, |_, _| {}) else {
+            return self.outcome.repeats += 1;
+        };
         if self.latest.is_none() {
-            self.mark(Kind::SandboxStart, if self.next_seq == 1 { self.started } else { event.time });
+            self.mark(
+                Kind::SandboxStart,
+                if self.next_seq == 1 {
+                    self.started
+                } else {
+                    event.time
+                },
+            );
         }
         self.latest = self.latest.max(Some(event.time));
         self.renumber(&mut event);
         self.outcome.count(&event);
-        note_if_provisional(&mut self.provisional, self.next_seq + self.pending.len() as u64, &event);
+        note_if_provisional(
+            &mut self.provisional,
+            self.next_seq + self.pending.len() as u64,
+            &event,
+        );
         self.pending.push(event);
         self.pending.append(&mut self.ledger.adoptions);
     }
@@ -153,8 +202,10 @@ impl Target {
     /// Returns whether the trail is still being written. If not, [`Target::close`] says why.
     pub fn store(&mut self) -> bool {
         self.next_seq += self.pending.len() as u64;
-        let batch =
-            Batch { events: std::mem::take(&mut self.pending), amendments: std::mem::take(&mut self.amendments) };
+        let batch = Batch {
+            events: std::mem::take(&mut self.pending),
+            amendments: std::mem::take(&mut self.amendments),
+        };
         (batch.events.is_empty() && batch.amendments.is_empty()) || self.batches.send(batch).is_ok()
     }
 
@@ -164,8 +215,13 @@ impl Target {
         }
         self.store();
         drop(self.batches);
-        self.writer.join().map_err(|_| anyhow!("writing the trail failed"))??;
-        Ok(Outcome { mode: Some(self.coverage.mode), ..self.outcome })
+        self.writer
+            .join()
+            .map_err(|_| anyhow!("writing the trail failed"))??;
+        Ok(Outcome {
+            mode: Some(self.coverage.mode),
+            ..self.outcome
+        })
     }
 
     fn mark(&mut self, kind: Kind, time: Time) {
@@ -174,24 +230,43 @@ impl Target {
 
     /// A revision or a finding names events by their numbers in the trail that it came from.
     fn renumber(&mut self, event: &mut Event) {
-        let Some(detail) = event.detail.as_mut().filter(|it| event.cause.is_some() || it.finding.is_some()) else {
-            return;
-        };
-        let Some((id, sandbox)) = detail.log.as_ref().and_then(|log| Some((&log.id, log.id.rsplit_once('-')?.0)))
+        let Some(detail) = event
+            .detail
+            .as_mut()
+            .filter(|it| event.cause.is_some() || it.finding.is_some())
         else {
             return;
         };
-        self.renumbered.insert(id.clone(), self.next_seq + self.pending.len() as u64);
+        let Some((id, sandbox)) = detail
+            .log
+            .as_ref()
+            .and_then(|log| Some((&log.id, log.id.rsplit_once('-')?.0)))
+        else {
+            return;
+        };
+        self.renumbered
+            .insert(id.clone(), self.next_seq + self.pending.len() as u64);
         let of_finding = detail.finding.iter_mut().map(|finding| &mut finding.events);
-        for events in detail.update.iter_mut().map(|update| &mut update.events).chain(of_finding) {
-            *events =
-                events.iter().filter_map(|seq| self.renumbered.get(&format!("{sandbox}-{seq}")).copied()).collect();
+        for events in detail
+            .update
+            .iter_mut()
+            .map(|update| &mut update.events)
+            .chain(of_finding)
+        {
+            *events = events
+                .iter()
+                .filter_map(|seq| self.renumbered.get(&format!("{sandbox}-{seq}")).copied())
+                .collect();
         }
     }
 }
 
 fn note_if_provisional(provisional: &mut Provisional, seq: u64, event: &Event) {
-    let reply = event.detail().inference.as_ref().filter(|reply| reply.provisional);
+    let reply = event
+        .detail()
+        .inference
+        .as_ref()
+        .filter(|reply| reply.provisional);
     provisional.extend(reply.map(|reply| (reply.id.clone(), (seq, reply.output_tokens))));
 }
 
@@ -201,7 +276,9 @@ fn write(mut writer: Writer, batches: &Receiver<Batch>) -> Result<()> {
             writer.foresee(event);
         }
         writer.append(&events)?;
-        amendments.iter().try_for_each(|(seq, event)| writer.amend(*seq, event))?;
+        amendments
+            .iter()
+            .try_for_each(|(seq, event)| writer.amend(*seq, event))?;
     }
     writer.seal()
 }
@@ -215,8 +292,12 @@ impl Outcome {
             (Kind::Gap, _) => self.gaps += 1,
             (Kind::InferenceEnd, Some(inference)) => {
                 self.requests += 1;
-                self.input_tokens = self.input_tokens.saturating_add(inference.input_tokens.unwrap_or(0));
-                self.output_tokens = self.output_tokens.saturating_add(inference.output_tokens.unwrap_or(0));
+                self.input_tokens = self
+                    .input_tokens
+                    .saturating_add(inference.input_tokens.unwrap_or(0));
+                self.output_tokens = self
+                    .output_tokens
+                    .saturating_add(inference.output_tokens.unwrap_or(0));
             }
             _ => {}
         }

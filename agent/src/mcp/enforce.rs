@@ -28,7 +28,9 @@ impl Enforcer {
         let Some((messages, is_batch)) = messages else {
             let denial = Denial::unreadable("the message is not JSON, or is over 16 MiB");
             report(shared, |session, time| session.denied("", &denial, time));
-            return self.tell_client(rpc::error(None, rpc::PARSE_ERROR, &denial.reason, ().into()).as_bytes());
+            return self.tell_client(
+                rpc::error(None, rpc::PARSE_ERROR, &denial.reason, ().into()).as_bytes(),
+            );
         };
         let (mut allowed, mut refusals) = (Vec::new(), Vec::new());
         for text in messages {
@@ -47,7 +49,9 @@ impl Enforcer {
             return Ok(());
         }
         let line = rpc::join(&allowed, is_batch) + "\n";
-        report(shared, |session, time| session.client_said(Line::Whole(line.as_bytes()), time));
+        report(shared, |session, time| {
+            session.client_said(Line::Whole(line.as_bytes()), time)
+        });
         write_all(to_server, line.as_bytes())
     }
 
@@ -56,26 +60,49 @@ impl Enforcer {
             Line::Whole(bytes) => bytes,
             Line::TooLong { head, tail } => {
                 let id = id_at_an_end(head, tail).map(|id| id.to_string());
-                let error =
-                    rpc::error(id.as_deref(), rpc::INTERNAL_ERROR, "the server's answer is over 16 MiB", ().into());
+                let error = rpc::error(
+                    id.as_deref(),
+                    rpc::INTERNAL_ERROR,
+                    "the server's answer is over 16 MiB",
+                    ().into(),
+                );
                 return self.server_said(Line::Whole(error.as_bytes()), shared);
             }
         };
-        report(shared, |session, time| session.server_said(Line::Whole(bytes), time));
+        report(shared, |session, time| {
+            session.server_said(Line::Whole(bytes), time)
+        });
         let may_list_tools = memchr::memmem::find(bytes, b"\"tools\"").is_some();
         let Some((messages, is_batch)) = may_list_tools
-            .then(|| rpc::split(crate::source::json::strict(String::from_utf8_lossy(bytes)).as_bytes()))
+            .then(|| {
+                rpc::split(crate::source::json::strict(String::from_utf8_lossy(bytes)).as_bytes())
+            })
             .flatten()
         else {
             return self.tell_client(bytes);
         };
-        let filter =
-            |text: String| Object::parse(&text).and_then(|answer| self.policy.filter_list(&answer)).unwrap_or(text);
-        self.tell_client(rpc::join(&messages.into_iter().map(filter).collect::<Vec<_>>(), is_batch).as_bytes())
+        let filter = |text: String| {
+            Object::parse(&text)
+                .and_then(|answer| self.policy.filter_list(&answer))
+                .unwrap_or(text)
+        };
+        self.tell_client(
+            rpc::join(
+                &messages.into_iter().map(filter).collect::<Vec<_>>(),
+                is_batch,
+            )
+            .as_bytes(),
+        )
     }
 
     fn tell_client(&self, line: &[u8]) -> io::Result<()> {
         let line = [line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat();
-        write_all(&mut self.to_client.lock().unwrap_or_else(PoisonError::into_inner), &line)
+        write_all(
+            &mut self
+                .to_client
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner),
+            &line,
+        )
     }
 }

@@ -22,12 +22,18 @@ pub fn relay(
         let chunk = match from.read(&mut buffer) {
             Ok(0) => break,
             Ok(len) => &buffer[..len],
-            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => continue,
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) =>
+            {
+                continue;
+            }
             Err(error) => return Err(error),
         };
         // A call is reported before its last bytes go on, so the collector knows it before any of its effects.
         let mut taken = Ok(());
-        lines.feed(chunk, |line| taken = std::mem::replace(&mut taken, Ok(())).and_then(|()| take(line)));
+        lines.feed(chunk, |line| {
+            taken = std::mem::replace(&mut taken, Ok(())).and_then(|()| take(line))
+        });
         taken.and_then(|()| to.as_mut().map_or(Ok(()), |to| write_all(to, chunk)))?;
     }
     lines.finish(|line| drop(take(line)));
@@ -39,7 +45,9 @@ pub fn write_all(to: &mut File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match to.write(bytes) {
             Ok(written) => bytes = &bytes[written..],
-            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) =>
+            {
                 is_ready(to.as_fd(), PollFlags::POLLOUT, None);
             }
             Err(error) => return Err(error),

@@ -33,42 +33,74 @@ pub struct Reporter {
 
 impl Reporter {
     /// A sender on the host gives the id of the `sandbox` that it speaks for.
-    pub fn new(stream: Option<UnixStream>, find: Option<Finder>, sandbox: Option<String>) -> Reporter {
-        let mut reporter = Reporter { sandbox, find, tried: None, stream: None, backlog: Vec::new(), dropped: 0 };
+    pub fn new(
+        stream: Option<UnixStream>,
+        find: Option<Finder>,
+        sandbox: Option<String>,
+    ) -> Reporter {
+        let mut reporter = Reporter {
+            sandbox,
+            find,
+            tried: None,
+            stream: None,
+            backlog: Vec::new(),
+            dropped: 0,
+        };
         reporter.connect(stream);
         reporter
     }
 
     pub fn send(&mut self, messages: Vec<Message>) {
         self.reconnect_if_gone();
-        let patience = if self.backlog.is_empty() { PATIENCE } else { Duration::ZERO };
+        let patience = if self.backlog.is_empty() {
+            PATIENCE
+        } else {
+            Duration::ZERO
+        };
         for message in messages {
             // Ends are small, and a call left open would take the blame for all that follows.
-            let limit = if matches!(message, Message::CallEnd { .. } | Message::CallDenied { .. }) {
+            let limit = if matches!(
+                message,
+                Message::CallEnd { .. } | Message::CallDenied { .. }
+            ) {
                 2 * BACKLOG_MAX
             } else {
                 BACKLOG_MAX
             };
-            if self.stream.is_some() && self.backlog.len() < limit { self.queue(&message) } else { self.dropped += 1 }
+            if self.stream.is_some() && self.backlog.len() < limit {
+                self.queue(&message)
+            } else {
+                self.dropped += 1
+            }
         }
         self.flush(patience);
     }
 
     fn connect(&mut self, stream: Option<UnixStream>) {
         self.stream = stream.filter(|stream| stream.set_nonblocking(true).is_ok());
-        self.queue(&Message::Hello { protocol: PROTOCOL, sandbox: self.sandbox.clone() });
+        self.queue(&Message::Hello {
+            protocol: PROTOCOL,
+            sandbox: self.sandbox.clone(),
+        });
         self.flush(PATIENCE);
     }
 
     fn reconnect_if_gone(&mut self) {
         // Nothing is ever sent back, so the socket is readable only when it has been closed.
         let is_closed = |stream: &UnixStream| {
-            poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+            poll(
+                &mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)],
+                PollTimeout::ZERO,
+            ) == Ok(1)
         };
         if self.stream.as_ref().is_some_and(is_closed) {
             self.disconnect();
         }
-        if self.stream.is_none() && self.tried.is_none_or(|tried| tried.elapsed() >= RETRY_PAUSE) {
+        if self.stream.is_none()
+            && self
+                .tried
+                .is_none_or(|tried| tried.elapsed() >= RETRY_PAUSE)
+        {
             self.tried = Some(Instant::now());
             self.connect(self.find.as_ref().and_then(|find| find()));
         }
@@ -76,7 +108,9 @@ impl Reporter {
 
     fn disconnect(&mut self) {
         if self.tried.is_none() {
-            log::warn!("the collector has gone, or does not record this sandbox; the session goes on");
+            log::warn!(
+                "the collector has gone, or does not record this sandbox; the session goes on"
+            );
         }
         self.dropped += self.backlog.iter().filter(|byte| **byte == b'\n').count() as u64;
         (self.stream, self.backlog) = (None, Vec::new());
@@ -86,7 +120,10 @@ impl Reporter {
         let deadline = Instant::now() + PATIENCE_AT_EXIT;
         self.flush(PATIENCE_AT_EXIT);
         self.find = None;
-        let ended = self.stream.take().map(|stream| socket::hang_up(&stream, deadline));
+        let ended = self
+            .stream
+            .take()
+            .map(|stream| socket::hang_up(&stream, deadline));
         if matches!(ended, Some(Err(error)) if error.kind() == ErrorKind::WouldBlock) {
             log::warn!("the collector is stopped or behind, so the last calls may not be recorded");
         }
@@ -104,14 +141,20 @@ impl Reporter {
             if self.backlog.is_empty() {
                 match std::mem::take(&mut self.dropped) {
                     0 => return,
-                    count => self.queue(&Message::Dropped { time: clock::since_boot(), count }),
+                    count => self.queue(&Message::Dropped {
+                        time: clock::since_boot(),
+                        count,
+                    }),
                 }
                 continue;
             }
             match stream.write(&self.backlog) {
                 Ok(written) => drop(self.backlog.drain(..written)),
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
-                    let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
+                    let left =
+                        PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
                     let mut writable = [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)];
                     if poll(&mut writable, left.unwrap_or(PollTimeout::ZERO)) != Ok(1) {
                         return;

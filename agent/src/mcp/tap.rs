@@ -29,7 +29,10 @@ pub fn tap(
     reporter: Reporter,
     signals: &Signals,
 ) -> io::Result<Ending> {
-    let shared: Shared = Arc::new(Mutex::new((Session::new(name, program_name(server.get_program())), reporter)));
+    let shared: Shared = Arc::new(Mutex::new((
+        Session::new(name, program_name(server.get_program())),
+        reporter,
+    )));
     let client_out = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let client_in = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let (has_ended, announce_end) = io::pipe()?;
@@ -40,37 +43,62 @@ pub fn tap(
     unsafe {
         server.pre_exec(|| Ok(crate::sandbox::process::end_with_parent()?));
     }
-    let mut child = server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let pipes = child.stdin.take().map(OwnedFd::from).zip(child.stdout.take().map(OwnedFd::from));
+    let mut child = server
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let pipes = child
+        .stdin
+        .take()
+        .map(OwnedFd::from)
+        .zip(child.stdout.take().map(OwnedFd::from));
     let (server_in, server_out) = pipes.ok_or(ErrorKind::BrokenPipe)?;
 
-    let (requests, answers, mut server_in) = (shared.clone(), shared.clone(), File::from(server_in));
+    let (requests, answers, mut server_in) =
+        (shared.clone(), shared.clone(), File::from(server_in));
     let lines = || Lines::up_to(MESSAGE_MAX);
     let answering = match policy {
         Some(policy) => {
-            let enforcer = Arc::new(Enforcer { policy, to_client: Mutex::new(client_in) });
+            let enforcer = Arc::new(Enforcer {
+                policy,
+                to_client: Mutex::new(client_in),
+            });
             let judge = enforcer.clone();
             thread::spawn(move || {
-                relay(client_out, lines(), None, None, |line| judge.client_said(line, &mut server_in, &requests))
+                relay(client_out, lines(), None, None, |line| {
+                    judge.client_said(line, &mut server_in, &requests)
+                })
             });
             thread::spawn(move || {
-                relay(server_out.into(), lines(), None, Some(has_ended.as_fd()), |line| {
-                    enforcer.server_said(line, &answers)
-                })
+                relay(
+                    server_out.into(),
+                    lines(),
+                    None,
+                    Some(has_ended.as_fd()),
+                    |line| enforcer.server_said(line, &answers),
+                )
             })
         }
         None => {
-            let note = |shared: &Shared, line: Line, parse: fn(&mut Session, Line, u64) -> Vec<Message>| {
+            let note = |shared: &Shared,
+                        line: Line,
+                        parse: fn(&mut Session, Line, u64) -> Vec<Message>| {
                 report(shared, |session, time| parse(session, line, time));
                 Ok(())
             };
             thread::spawn(move || {
-                relay(client_out, lines(), Some(server_in), None, |line| note(&requests, line, Session::client_said))
+                relay(client_out, lines(), Some(server_in), None, |line| {
+                    note(&requests, line, Session::client_said)
+                })
             });
             thread::spawn(move || {
-                relay(server_out.into(), lines(), Some(client_in), Some(has_ended.as_fd()), |line| {
-                    note(&answers, line, Session::server_said)
-                })
+                relay(
+                    server_out.into(),
+                    lines(),
+                    Some(client_in),
+                    Some(has_ended.as_fd()),
+                    |line| note(&answers, line, Session::server_said),
+                )
             })
         }
     };

@@ -34,7 +34,14 @@ pub struct Download {
 
 impl Upload {
     pub fn new(body: Incoming, exchange: Shared) -> Upload {
-        Upload { fault: Arc::default(), body, exchange, len: 0, began: Instant::now(), timer: None }
+        Upload {
+            fault: Arc::default(),
+            body,
+            exchange,
+            len: 0,
+            began: Instant::now(),
+            timer: None,
+        }
     }
 
     fn refuse(&self, status: StatusCode, reason: &'static str) -> Next {
@@ -51,12 +58,17 @@ impl Body for Upload {
         let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(context) else {
             let deadline = (Instant::now() + PATIENCE).min(self.began + BODY_PATIENCE);
             ready!(
-                self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline))).as_mut().poll(context)
+                self.timer
+                    .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)))
+                    .as_mut()
+                    .poll(context)
             );
             return self.refuse(StatusCode::REQUEST_TIMEOUT, "the request came too slowly");
         };
         self.timer = None;
-        let Ok(frame) = frame.transpose() else { return self.refuse(StatusCode::BAD_REQUEST, "the request broke off") };
+        let Ok(frame) = frame.transpose() else {
+            return self.refuse(StatusCode::BAD_REQUEST, "the request broke off");
+        };
         if let Some(bytes) = frame.as_ref().and_then(Frame::data_ref) {
             self.len += bytes.len();
             if self.len > BODY_MAX {
@@ -90,9 +102,10 @@ impl Body for Download {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         match &frame {
             // A copy, or each small chunk would hold on to the whole buffer that it was read into.
-            Some(Ok(frame)) => {
-                frame.data_ref().into_iter().for_each(|bytes| self.exchange.with(|it| it.chunk(&bytes[..])))
-            }
+            Some(Ok(frame)) => frame
+                .data_ref()
+                .into_iter()
+                .for_each(|bytes| self.exchange.with(|it| it.chunk(&bytes[..]))),
             Some(Err(_)) => self.exchange.take().into_iter().for_each(Exchange::fail),
             None => self.exchange.take().into_iter().for_each(Exchange::end),
         }
@@ -111,6 +124,10 @@ impl Body for Download {
 /// A body whose length is known is not asked for more once it is whole.
 impl Drop for Download {
     fn drop(&mut self) {
-        self.exchange.take().filter(|_| self.body.is_end_stream()).into_iter().for_each(Exchange::end);
+        self.exchange
+            .take()
+            .filter(|_| self.body.is_end_stream())
+            .into_iter()
+            .for_each(Exchange::end);
     }
 }

@@ -71,19 +71,26 @@ impl Reporters {
     pub fn hooks(self: &Arc<Self>) -> Hooks {
         let this = self.clone();
         Arc::new(move |named: Option<&str>| {
-            let sandbox =
-                Address::of(this.sandbox.as_deref().or(named).map(str::to_owned)).sandbox.map(|name| name.to_string());
+            let sandbox = Address::of(this.sandbox.as_deref().or(named).map(str::to_owned))
+                .sandbox
+                .map(|name| name.to_string());
             let mut hooks = lock(&this.hooks);
-            let name = sandbox.clone().filter(|_| hooks.len() < NAMES_MAX || hooks.contains_key(&sandbox));
+            let name = sandbox
+                .clone()
+                .filter(|_| hooks.len() < NAMES_MAX || hooks.contains_key(&sandbox));
             if this.has_better_collector(name.as_deref()) {
                 // The earlier trail is sealed when the requests that still use its hook are over.
                 hooks.remove(&name);
             }
             let (reporters, capture) = (this.clone(), this.capture);
-            let hook = hooks
-                .entry(name.clone())
-                .or_insert_with(|| Hook::through(move || reporters.connect(name.as_deref()), capture));
-            Placing { hook: hook.clone(), sandbox, is_open: this.sandbox.is_none() }
+            let hook = hooks.entry(name.clone()).or_insert_with(|| {
+                Hook::through(move || reporters.connect(name.as_deref()), capture)
+            });
+            Placing {
+                hook: hook.clone(),
+                sandbox,
+                is_open: this.sandbox.is_none(),
+            }
         })
     }
 
@@ -93,12 +100,26 @@ impl Reporters {
         for hook in &hooks {
             hook.flush(FLUSH_PATIENCE);
         }
-        let (lines, deadline) = (std::mem::take(&mut *lock(&self.lines)), Instant::now() + FLUSH_PATIENCE);
-        let failures = lines.values().filter_map(|line| socket::hang_up(line, deadline).err());
-        if failures.filter(|error| error.kind() == ErrorKind::WouldBlock).count() > 0 {
-            log::warn!("the collector is stopped or behind, so the last requests may not be recorded");
+        let (lines, deadline) = (
+            std::mem::take(&mut *lock(&self.lines)),
+            Instant::now() + FLUSH_PATIENCE,
+        );
+        let failures = lines
+            .values()
+            .filter_map(|line| socket::hang_up(line, deadline).err());
+        if failures
+            .filter(|error| error.kind() == ErrorKind::WouldBlock)
+            .count()
+            > 0
+        {
+            log::warn!(
+                "the collector is stopped or behind, so the last requests may not be recorded"
+            );
         }
-        for Embedded { line, collector, .. } in std::mem::take(&mut *lock(&self.embedded)) {
+        for Embedded {
+            line, collector, ..
+        } in std::mem::take(&mut *lock(&self.embedded))
+        {
             let _ = line.shutdown(Shutdown::Both);
             if let Ok(Err(error)) = collector.join() {
                 log::warn!("{error:#}");
@@ -118,23 +139,35 @@ impl Reporters {
     /// The sandbox that the proxy is in; else the named one's collector; else the daemon.
     fn find(&self, name: Option<&str>) -> Option<UnixStream> {
         let folder = self.data_folder.as_deref();
-        let found = control::find_collector(folder).or_else(|| Running::find(name?, folder)?.connect());
+        let found =
+            control::find_collector(folder).or_else(|| Running::find(name?, folder)?.connect());
         found.or_else(|| socket::connect_to(&DaemonPaths::of(folder).ingest).ok())
     }
 
     fn connect(&self, name: Option<&str>) -> Option<UnixStream> {
-        let (found, daemon) = (self.find(name), DaemonPaths::of(self.data_folder.as_deref()).ingest);
+        let (found, daemon) = (
+            self.find(name),
+            DaemonPaths::of(self.data_folder.as_deref()).ingest,
+        );
         // A daemon that has been there is restarting, and will be told what it has missed.
-        if found.is_some() || (self.has_had_daemon.load(Ordering::Relaxed) && daemon.parent().is_some_and(Path::exists))
+        if found.is_some()
+            || (self.has_had_daemon.load(Ordering::Relaxed)
+                && daemon.parent().is_some_and(Path::exists))
         {
-            self.has_had_daemon.fetch_or(daemon.exists(), Ordering::Relaxed);
+            self.has_had_daemon
+                .fetch_or(daemon.exists(), Ordering::Relaxed);
             let kept = found.as_ref().and_then(|line| line.try_clone().ok());
             lock(&self.lines).extend(kept.map(|line| (name.map(str::to_owned), line)));
             return found;
         }
-        let started =
-            collector::standalone(name.unwrap_or("proxy").to_owned(), self.data_folder.clone(), self.rules.clone());
-        let (line, collector) = started.inspect_err(|error| log::warn!("requests are not recorded: {error:#}")).ok()?;
+        let started = collector::standalone(
+            name.unwrap_or("proxy").to_owned(),
+            self.data_folder.clone(),
+            self.rules.clone(),
+        );
+        let (line, collector) = started
+            .inspect_err(|error| log::warn!("requests are not recorded: {error:#}"))
+            .ok()?;
         lock(&self.embedded).push(Embedded {
             name: name.map(str::to_owned),
             line: line.try_clone().ok()?,

@@ -26,7 +26,10 @@ pub async fn relay(client: OnUpgrade, server: reqwest::Response, route: Route) -
     let (from_client, to_client) = tokio::io::split(TokioIo::new(client.await.ok()?));
     let (from_server, to_server) = tokio::io::split(server.upgrade().await.ok()?);
     let exchange = Shared(Arc::new(Mutex::new(None)));
-    let (asking, is_answered) = (exchange.clone(), Arc::new(std::sync::atomic::AtomicBool::new(true)));
+    let (asking, is_answered) = (
+        exchange.clone(),
+        Arc::new(std::sync::atomic::AtomicBool::new(true)),
+    );
     let (was_answered, order) = (is_answered.clone(), std::sync::atomic::Ordering::Relaxed);
     let upward = tokio::spawn(async move {
         let show = |starts: bool, payload: &[u8]| {
@@ -73,19 +76,32 @@ impl Frames {
         while let Some((first, rest)) = bytes.split_first() {
             let Some((header, passed, left)) = &mut self.current else {
                 // What is no frame is for the two ends to refuse.
-                self.header.extend((self.header.len() < HEADER_MAX).then_some(*first));
-                if let Ok(Some((header, len))) = FrameHeader::parse(&mut Cursor::new(&self.header)) {
-                    (self.current, self.header) = (Some((header, 0, len)).filter(|_| len > 0), Vec::new());
+                self.header
+                    .extend((self.header.len() < HEADER_MAX).then_some(*first));
+                if let Ok(Some((header, len))) = FrameHeader::parse(&mut Cursor::new(&self.header))
+                {
+                    (self.current, self.header) =
+                        (Some((header, 0, len)).filter(|_| len > 0), Vec::new());
                 }
                 bytes = rest;
                 continue;
             };
-            let (piece, rest) = bytes.split_at(bytes.len().min((*left).try_into().unwrap_or(usize::MAX)));
+            let (piece, rest) =
+                bytes.split_at(bytes.len().min((*left).try_into().unwrap_or(usize::MAX)));
             if let OpCode::Data(data) = header.opcode {
-                let mask = header.mask.unwrap_or_default().into_iter().cycle().skip(*passed % 4);
+                let mask = header
+                    .mask
+                    .unwrap_or_default()
+                    .into_iter()
+                    .cycle()
+                    .skip(*passed % 4);
                 show(
                     data != Data::Continue && *passed == 0,
-                    &piece.iter().zip(mask).map(|(byte, mask)| byte ^ mask).collect::<Vec<_>>(),
+                    &piece
+                        .iter()
+                        .zip(mask)
+                        .map(|(byte, mask)| byte ^ mask)
+                        .collect::<Vec<_>>(),
                 );
             }
             (*passed, *left, bytes) = (*passed + piece.len(), *left - piece.len() as u64, rest);
@@ -101,15 +117,25 @@ mod tests {
     #[test]
     fn messages_are_found_wherever_the_stream_is_cut() {
         // A masked message in two frames with a ping between them, and a plain one.
-        let stream =
-            [&[0x01, 0x82, 1, 2, 3, 4, b'a' ^ 1, b'b' ^ 2][..], &[0x89, 1, b'p'], &[0x80, 1, b'c'], &[0x81, 1, b'd']]
-                .concat();
+        let stream = [
+            &[0x01, 0x82, 1, 2, 3, 4, b'a' ^ 1, b'b' ^ 2][..],
+            &[0x89, 1, b'p'],
+            &[0x80, 1, b'c'],
+            &[0x81, 1, b'd'],
+        ]
+        .concat();
         for size in 1..stream.len() {
             let (mut frames, mut seen) = (Frames::default(), String::new());
             let mut show = |starts: bool, piece: &[u8]| {
-                seen += &format!("{}{}", if starts { "|" } else { "" }, str::from_utf8(piece).unwrap())
+                seen += &format!(
+                    "{}{}",
+                    if starts { "|" } else { "" },
+                    str::from_utf8(piece).unwrap()
+                )
             };
-            stream.chunks(size).for_each(|chunk| frames.feed(chunk, &mut show));
+            stream
+                .chunks(size)
+                .for_each(|chunk| frames.feed(chunk, &mut show));
             assert_eq!(seen, "|abc|d");
         }
     }

@@ -14,15 +14,23 @@ pub struct Inherited(Vec<RawFd>);
 impl Inherited {
     /// Keeps them from our own helpers. Must come before we open anything that we keep.
     pub fn take() -> Inherited {
-        let names = fs::read_dir(if cfg!(target_os = "linux") { "/proc/self/fd" } else { "/dev/fd" })
-            .into_iter()
-            .flatten()
-            .flatten();
-        let open: Vec<RawFd> = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let names = fs::read_dir(if cfg!(target_os = "linux") {
+            "/proc/self/fd"
+        } else {
+            "/dev/fd"
+        })
+        .into_iter()
+        .flatten()
+        .flatten();
+        let open: Vec<RawFd> = names
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .collect();
         // SAFETY: this changes only a flag, and fails for the listing's own descriptor, which has been closed.
         Inherited(
             open.into_iter()
-                .filter(|fd| *fd > 2 && unsafe { libc::fcntl(*fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0)
+                .filter(|fd| {
+                    *fd > 2 && unsafe { libc::fcntl(*fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0
+                })
                 .collect(),
         )
     }

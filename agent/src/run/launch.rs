@@ -19,7 +19,12 @@ use crate::source::socket;
 pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
     if plan.without_probes.is_none() {
         let daemon = socket::DaemonPaths::of(plan.data_folder.as_deref()).control;
-        match control::call_daemon(&daemon, &Request::Offer { protocol: control::PROTOCOL }) {
+        match control::call_daemon(
+            &daemon,
+            &Request::Offer {
+                protocol: control::PROTOCOL,
+            },
+        ) {
             Ok((control, Reply::Answer(true))) => return Ok(control),
             Ok((_, Reply::Failed(reason))) => log::warn!("not using the daemon: {reason}"),
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {
@@ -28,8 +33,12 @@ pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
             _ => {}
         }
     }
-    let unmet: Vec<_> = host::needs(std::process::id()).into_iter().filter(|need| need.lack.is_some()).collect();
-    let would_sudo_help = !geteuid().is_root() && !unmet.is_empty() && unmet.iter().all(|need| need.is_privilege);
+    let unmet: Vec<_> = host::needs(std::process::id())
+        .into_iter()
+        .filter(|need| need.lack.is_some())
+        .collect();
+    let would_sudo_help =
+        !geteuid().is_root() && !unmet.is_empty() && unmet.iter().all(|need| need.is_privilege);
     if plan.without_probes.is_none() && would_sudo_help {
         match through_sudo() {
             Ok(control) => return Ok(control),
@@ -60,14 +69,24 @@ fn through_sudo() -> Result<UnixStream> {
     } else {
         sudo.arg("-n");
     }
-    sudo.arg(std::env::current_exe()?).args(["collect", "--call-back", &name]);
-    let Ok(outcome) = sudo.stdin(Stdio::null()).output() else { bail!("there is no sudo") };
+    sudo.arg(std::env::current_exe()?)
+        .args(["collect", "--call-back", &name]);
+    let Ok(outcome) = sudo.stdin(Stdio::null()).output() else {
+        bail!("there is no sudo")
+    };
 
     let mut callers = listener.incoming().map_while(Result::ok);
     let control = callers.find(|caller| socket::peer(caller).is_ok_and(|peer| peer.uid == 0));
     let complaint = String::from_utf8_lossy(&outcome.stderr);
     control.with_context(|| {
-        format!("sudo refused ({})", complaint.lines().last().unwrap_or("no reason").trim_start_matches("sudo: "))
+        format!(
+            "sudo refused ({})",
+            complaint
+                .lines()
+                .last()
+                .unwrap_or("no reason")
+                .trim_start_matches("sudo: ")
+        )
     })
 }
 
@@ -82,7 +101,10 @@ pub fn relaunch_detached(name: &str) -> Result<()> {
 fn detach(control: UnixStream) -> io::Result<()> {
     let mut collector = Command::new(std::env::current_exe()?);
     collector.arg("collect").current_dir("/");
-    collector.stdin(OwnedFd::from(control)).stdout(Stdio::null()).stderr(Stdio::null());
+    collector
+        .stdin(OwnedFd::from(control))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     #[expect(unsafe_code)]
     // SAFETY: `setsid` is async-signal-safe.
     unsafe {

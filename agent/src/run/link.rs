@@ -49,7 +49,11 @@ impl Link {
     /// For other threads.
     pub fn health_teller(&self) -> impl Fn(Health) + Clone + use<> {
         let stream = std::sync::Arc::new(self.stream.try_clone());
-        move |health| stream.iter().for_each(|stream| drop(control::send(stream, &Request::Health(health.clone()))))
+        move |health| {
+            stream
+                .iter()
+                .for_each(|stream| drop(control::send(stream, &Request::Health(health.clone()))))
+        }
     }
 
     pub fn ask(&self, request: &Request) -> Result<Reply> {

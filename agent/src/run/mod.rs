@@ -27,7 +27,14 @@ use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, User, capabilities, cgroups};
 use crate::supervise::{self, Ending, Signals, Witness, gate};
 
-const SUDO_VARIABLES: [&str; 6] = ["SUDO_COMMAND", "SUDO_GID", "SUDO_HOME", "SUDO_TTY", "SUDO_UID", "SUDO_USER"];
+const SUDO_VARIABLES: [&str; 6] = [
+    "SUDO_COMMAND",
+    "SUDO_GID",
+    "SUDO_HOME",
+    "SUDO_TTY",
+    "SUDO_UID",
+    "SUDO_USER",
+];
 
 /// How model requests are to go through the proxy.
 pub struct Inference {
@@ -53,14 +60,24 @@ pub fn run(
     command.args(arguments);
     if let Some(user) = User::behind_sudo() {
         user.assume()?;
-        SUDO_VARIABLES.iter().fold(command.envs(user.variables()), |command, name| command.env_remove(name));
+        SUDO_VARIABLES
+            .iter()
+            .fold(command.envs(user.variables()), |command, name| {
+                command.env_remove(name)
+            });
     }
     capabilities::keep_from_children();
     // What is being recorded must not be able to write to its own record.
-    outputs.exports.iter().flat_map(|target| &target.secret_variable).for_each(|name| _ = command.env_remove(name));
+    outputs
+        .exports
+        .iter()
+        .flat_map(|target| &target.secret_variable)
+        .for_each(|name| _ = command.env_remove(name));
     let outputs = outputs.open()?;
 
-    let mut redirect = inference.map(|wanted| Redirect::prepare(wanted, &mut command)).transpose()?;
+    let mut redirect = inference
+        .map(|wanted| Redirect::prepare(wanted, &mut command))
+        .transpose()?;
 
     let signals = Signals::hold()?;
     redirect.as_mut().map(Redirect::serve).transpose()?;
@@ -106,7 +123,10 @@ pub fn run(
     redirect.iter().for_each(Redirect::flush);
     let survivors = finish(&link, &signals, wait);
     signals.release();
-    let gate = readers.finish(child.is_ok().then_some((ending, started.elapsed())), &survivors);
+    let gate = readers.finish(
+        child.is_ok().then_some((ending, started.elapsed())),
+        &survivors,
+    );
     redirect
         .iter()
         .filter(|_| child.is_ok())
@@ -114,14 +134,28 @@ pub fn run(
         .for_each(|complaint| log::warn!("{complaint}"));
     drop(link);
     signals.die_if_interrupted(ending);
-    Ok(if ending.code() == 0 { gate } else { ending.code() })
+    Ok(if ending.code() == 0 {
+        gate
+    } else {
+        ending.code()
+    })
 }
 
 fn warn_of_lacks(coverage: &Coverage) {
-    let Some(first) = coverage.missing.first() else { return };
+    let Some(first) = coverage.missing.first() else {
+        return;
+    };
     let what: Vec<&str> = coverage.missing.iter().map(|lack| &*lack.what).collect();
-    let lead = if coverage.mode == Mode::Logs { "recording logs and tool calls only, not" } else { "not recording" };
-    let fix = first.fix.as_ref().map(|fix| format!(". To get them: {fix}")).unwrap_or_default();
+    let lead = if coverage.mode == Mode::Logs {
+        "recording logs and tool calls only, not"
+    } else {
+        "not recording"
+    };
+    let fix = first
+        .fix
+        .as_ref()
+        .map(|fix| format!(". To get them: {fix}"))
+        .unwrap_or_default();
     log::warn!("{lead} {}: {}{fix}", what.join("; "), first.reason);
 }
 
@@ -147,7 +181,9 @@ fn finish(link: &Link, signals: &Signals, wait: bool) -> Vec<Survivor> {
             Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT => {
                 let since = *interrupted.get_or_insert_with(Instant::now);
                 if since.elapsed() > STUCK {
-                    log::error!("the collector does not answer; it will finish the trail if it recovers");
+                    log::error!(
+                        "the collector does not answer; it will finish the trail if it recovers"
+                    );
                     return Vec::new();
                 }
                 link.tell(&Request::Finish { wait: false });

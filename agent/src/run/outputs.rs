@@ -48,10 +48,16 @@ pub struct Readers {
 
 impl Outputs {
     pub fn open(self) -> Result<Opened> {
-        let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
-        let otlp =
-            Destination::from_environment().inspect_err(|error| log::warn!("events will not be exported: {error:#}"));
-        let named = self.exports.iter().map(Destination::open).collect::<Result<Vec<_>>>()?;
+        let create = |path: &PathBuf| {
+            File::create(path).with_context(|| format!("cannot write {}", path.display()))
+        };
+        let otlp = Destination::from_environment()
+            .inspect_err(|error| log::warn!("events will not be exported: {error:#}"));
+        let named = self
+            .exports
+            .iter()
+            .map(Destination::open)
+            .collect::<Result<Vec<_>>>()?;
         let mut destinations: Vec<_> = named.into_iter().chain(otlp).flatten().collect();
         Destination::introduce(&mut destinations);
         for destination in &mut destinations {
@@ -59,22 +65,39 @@ impl Outputs {
         }
         self.lines.as_deref().map(ensure_no_trail).transpose()?;
         self.copy.as_ref().map(create).transpose()?;
-        Ok(Opened { lines: self.lines.as_ref().map(create).transpose()?, destinations, wanted: self })
+        Ok(Opened {
+            lines: self.lines.as_ref().map(create).transpose()?,
+            destinations,
+            wanted: self,
+        })
     }
 }
 
 impl Opened {
     pub fn announce(&self) {
-        let firsts = self.destinations.iter().filter(|destination| destination.is_first);
+        let firsts = self
+            .destinations
+            .iter()
+            .filter(|destination| destination.is_first);
         firsts.for_each(|destination| log::info!("sending events to {}", destination.name));
     }
 
     /// `tell` puts a change in a destination's health in the trail.
-    pub fn start(self, trail: &Path, tell: impl Fn(Health) + Clone + Send + Sync + 'static) -> Readers {
-        let Opened { wanted, lines, destinations } = self;
+    pub fn start(
+        self,
+        trail: &Path,
+        tell: impl Fn(Health) + Clone + Send + Sync + 'static,
+    ) -> Readers {
+        let Opened {
+            wanted,
+            lines,
+            destinations,
+        } = self;
         let is_complete = Arc::new(AtomicBool::new(false));
         let follower = |settle: Duration| {
-            let mut reader = Reader::open(trail).inspect_err(|error| log::warn!("{error:#}")).ok()?;
+            let mut reader = Reader::open(trail)
+                .inspect_err(|error| log::warn!("{error:#}"))
+                .ok()?;
             reader.with_routine = wanted.all;
             Some(Follower::new(reader, settle, is_complete.clone()))
         };
@@ -82,19 +105,34 @@ impl Opened {
         let mut printers = Vec::new();
         if let Some(follower) = wanted.follow.then(|| follower(Duration::ZERO)).flatten() {
             let json = wanted.json;
-            printers.push(thread::spawn(move || print(follower, Printer::to_stderr(json))));
+            printers.push(thread::spawn(move || {
+                print(follower, Printer::to_stderr(json))
+            }));
         }
         if let Some((file, follower)) = lines.and_then(|file| Some((file, follower(SETTLE)?))) {
             let to_file = || Printer::json_to(Box::new(file));
-            printers.push(thread::spawn(|| print(follower, to_file()).context("cannot write the --output file")));
+            printers.push(thread::spawn(|| {
+                print(follower, to_file()).context("cannot write the --output file")
+            }));
         }
         let deliver = |destination: Destination| {
             destination.standing.report_to(tell.clone());
             let cursors = Cursors::of_user(&destination.key, wanted.data_folder.as_deref());
-            Some(Delivery::of_trail(destination, follower(SETTLE)?, cursors, drop))
+            Some(Delivery::of_trail(
+                destination,
+                follower(SETTLE)?,
+                cursors,
+                drop,
+            ))
         };
         let deliveries = destinations.into_iter().filter_map(deliver).collect();
-        Readers { wanted, trail: trail.to_owned(), is_complete, printers, deliveries }
+        Readers {
+            wanted,
+            trail: trail.to_owned(),
+            is_complete,
+            printers,
+            deliveries,
+        }
     }
 }
 
@@ -104,14 +142,21 @@ impl Readers {
     pub fn finish(self, outcome: Option<(Ending, Duration)>, survivors: &[Survivor]) -> u8 {
         let warn = |result: Result<()>| result.unwrap_or_else(|error| log::warn!("{error:#}"));
         self.is_complete.store(true, Ordering::Release);
-        self.printers.into_iter().flat_map(JoinHandle::join).for_each(warn);
+        self.printers
+            .into_iter()
+            .flat_map(JoinHandle::join)
+            .for_each(warn);
         let id = id_of(&self.trail);
-        Delivery::finish_all(self.deliveries, Patience::Short, &id).into_iter().for_each(warn);
+        Delivery::finish_all(self.deliveries, Patience::Short, &id)
+            .into_iter()
+            .for_each(warn);
         if let Some(copy) = &self.wanted.copy {
             let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));
         }
-        let Some((ending, took)) = outcome else { return 0 };
+        let Some((ending, took)) = outcome else {
+            return 0;
+        };
         let conclude = || -> Result<Verdict> {
             let mut reader = Reader::open(&self.trail)?;
             let verdict = Verdict::stored(&mut reader)?;
@@ -126,9 +171,15 @@ impl Readers {
         };
         let verdict = conclude().unwrap_or_else(|error| {
             log::warn!("{error:#}");
-            Verdict { entries: Vec::new(), doubts: vec!["the trail cannot be read".into()] }
+            Verdict {
+                entries: Vec::new(),
+                doubts: vec!["the trail cannot be read".into()],
+            }
         });
-        self.wanted.fail_on.filter(|_| ending.code() == 0).map_or(0, |level| verdict.gate(level))
+        self.wanted
+            .fail_on
+            .filter(|_| ending.code() == 0)
+            .map_or(0, |level| verdict.gate(level))
     }
 }
 

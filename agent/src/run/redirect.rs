@@ -19,12 +19,22 @@ use crate::source::socket;
 /// The variables that hold each API's base URL, and where its clients go without them.
 const APIS: [(&[&str], &str); 4] = [
     (&["ANTHROPIC_BASE_URL"], "https://api.anthropic.com"),
-    (&["OPENAI_BASE_URL", "OPENAI_API_BASE"], "https://api.openai.com/v1"),
-    (&["GOOGLE_GEMINI_BASE_URL"], "https://generativelanguage.googleapis.com"),
+    (
+        &["OPENAI_BASE_URL", "OPENAI_API_BASE"],
+        "https://api.openai.com/v1",
+    ),
+    (
+        &["GOOGLE_GEMINI_BASE_URL"],
+        "https://generativelanguage.googleapis.com",
+    ),
     (&["OLLAMA_HOST"], "http://127.0.0.1:11434"),
 ];
 /// These have no default to go on to.
-const IF_SET: [&str; 3] = ["ANTHROPIC_VERTEX_BASE_URL", "AZURE_OPENAI_ENDPOINT", "GOOGLE_VERTEX_BASE_URL"];
+const IF_SET: [&str; 3] = [
+    "ANTHROPIC_VERTEX_BASE_URL",
+    "AZURE_OPENAI_ENDPOINT",
+    "GOOGLE_VERTEX_BASE_URL",
+];
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -42,18 +52,40 @@ pub struct Redirect {
 impl Redirect {
     /// Listens, and sets the command's variables. It starts no thread.
     pub fn prepare(wanted: Inference, command: &mut Command) -> Result<Redirect> {
-        let guard = if wanted.listen.is_some() { Guard::new(&GuardOptions::default())? } else { Guard::default() };
+        let guard = if wanted.listen.is_some() {
+            Guard::new(&GuardOptions::default())?
+        } else {
+            Guard::default()
+        };
         let (listeners, collector, was_used) = Default::default();
-        let mut redirect = Redirect { guard, listeners, collector, wanted, hook: None, was_used };
-        let set = |name: &str| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+        let mut redirect = Redirect {
+            guard,
+            listeners,
+            collector,
+            wanted,
+            hook: None,
+            was_used,
+        };
+        let set = |name: &str| {
+            std::env::var(name)
+                .ok()
+                .filter(|value| !value.trim().is_empty())
+        };
         let usual = APIS.iter().flat_map(|(names, default)| {
-            let fallback = names.iter().find_map(|name| set(name)).unwrap_or((*default).to_owned());
-            names.iter().map(move |name| (*name, set(name).unwrap_or(fallback.clone())))
+            let fallback = names
+                .iter()
+                .find_map(|name| set(name))
+                .unwrap_or((*default).to_owned());
+            names
+                .iter()
+                .map(move |name| (*name, set(name).unwrap_or(fallback.clone())))
         });
-        for (name, value) in usual.chain(IF_SET.iter().filter_map(|name| Some((*name, set(name)?)))) {
+        for (name, value) in usual.chain(IF_SET.iter().filter_map(|name| Some((*name, set(name)?))))
+        {
             let upstream = match &redirect.wanted.upstream {
                 Some(upstream) => upstream.clone(),
-                None => parse_upstream(&with_scheme(name, &value)).with_context(|| format!("{name} is no base URL"))?,
+                None => parse_upstream(&with_scheme(name, &value))
+                    .with_context(|| format!("{name} is no base URL"))?,
             };
             // OpenAI's clients expect the version in the base URL, and the others add it themselves.
             let path = match upstream.path().trim_end_matches('/') {
@@ -63,12 +95,21 @@ impl Redirect {
                 }
                 path => path,
             };
-            let token = redirect.guard.token.as_ref().map(|token| format!("/token/{token}")).unwrap_or_default();
-            command.env(name, format!("http://{}{token}{path}", redirect.listen_for(&upstream)?));
+            let token = redirect
+                .guard
+                .token
+                .as_ref()
+                .map(|token| format!("/token/{token}"))
+                .unwrap_or_default();
+            command.env(
+                name,
+                format!("http://{}{token}{path}", redirect.listen_for(&upstream)?),
+            );
         }
         if PROXY_VARIABLES.iter().any(|name| set(name).is_some()) {
-            let exempt =
-                set("NO_PROXY").or(set("no_proxy")).map_or("127.0.0.1".into(), |others| format!("{others},127.0.0.1"));
+            let exempt = set("NO_PROXY")
+                .or(set("no_proxy"))
+                .map_or("127.0.0.1".into(), |others| format!("{others},127.0.0.1"));
             command.env("NO_PROXY", &exempt).env("no_proxy", exempt);
         }
         Ok(redirect)
@@ -77,14 +118,28 @@ impl Redirect {
     /// Threads are started here, and inherit the signal mask.
     pub fn serve(&mut self) -> Result<()> {
         let (collector, client) = (self.collector.clone(), proxy::client()?);
-        let hook = Hook::through(move || socket::connect_to(&collector.get()?.0).ok(), self.wanted.capture);
+        let hook = Hook::through(
+            move || socket::connect_to(&collector.get()?.0).ok(),
+            self.wanted.capture,
+        );
         for (listener, upstream) in self.listeners.drain(..) {
-            let (hook, collector, was_used) = (hook.clone(), self.collector.clone(), self.was_used.clone());
+            let (hook, collector, was_used) =
+                (hook.clone(), self.collector.clone(), self.was_used.clone());
             let place = move |_: Option<&str>| {
                 was_used.store(true, Ordering::Relaxed);
-                Placing { hook: hook.clone(), sandbox: collector.get().map(|(_, id)| id.clone()), is_open: false }
+                Placing {
+                    hook: hook.clone(),
+                    sandbox: collector.get().map(|(_, id)| id.clone()),
+                    is_open: false,
+                }
             };
-            proxy::serve(listener, self.guard.clone(), upstream, client.clone(), Arc::new(place))?;
+            proxy::serve(
+                listener,
+                self.guard.clone(),
+                upstream,
+                client.clone(),
+                Arc::new(place),
+            )?;
         }
         self.hook = Some(hook);
         Ok(())
@@ -115,22 +170,39 @@ impl Redirect {
 
     fn listen_for(&mut self, upstream: &Url) -> Result<SocketAddr> {
         if !self.listeners.iter().any(|(_, known)| known == upstream) {
-            let address = self.wanted.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
-            self.listeners.push((self.guard.bind(address)?, upstream.clone()));
+            let address = self
+                .wanted
+                .listen
+                .unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+            self.listeners
+                .push((self.guard.bind(address)?, upstream.clone()));
         }
-        let (listener, _) =
-            self.listeners.iter().find(|(_, known)| known == upstream).context("there is no listener")?;
+        let (listener, _) = self
+            .listeners
+            .iter()
+            .find(|(_, known)| known == upstream)
+            .context("there is no listener")?;
         let address = listener.local_addr()?;
-        Ok(if address.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, address.port()).into() } else { address })
+        Ok(if address.ip().is_unspecified() {
+            (Ipv4Addr::LOCALHOST, address.port()).into()
+        } else {
+            address
+        })
     }
 }
 
 /// Ollama takes a bare host, with or without its port.
 fn with_scheme(name: &str, value: &str) -> String {
     let (authority, path) = value.split_at(value.find('/').unwrap_or(value.len()));
-    match (name == "OLLAMA_HOST" && !value.contains("://"), authority.rsplit_once(':')) {
+    match (
+        name == "OLLAMA_HOST" && !value.contains("://"),
+        authority.rsplit_once(':'),
+    ) {
         (true, Some((host, port))) if !port.ends_with(']') => {
-            format!("http://{}:{port}{path}", if host.is_empty() { "127.0.0.1" } else { host })
+            format!(
+                "http://{}:{port}{path}",
+                if host.is_empty() { "127.0.0.1" } else { host }
+            )
         }
         (true, _) => format!("http://{authority}:11434{path}"),
         (false, _) => value.trim().to_owned(),

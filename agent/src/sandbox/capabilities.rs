@@ -12,12 +12,17 @@ pub fn may_watch_packets() -> bool {
 
 /// Capabilities that were lent for recording are not the command's to inherit.
 pub fn keep_from_children() {
-    for capability in [CapabilitySet::BPF, CapabilitySet::PERFMON, CapabilitySet::NET_ADMIN] {
+    for capability in [
+        CapabilitySet::BPF,
+        CapabilitySet::PERFMON,
+        CapabilitySet::NET_ADMIN,
+    ] {
         let _ = configure_capability_in_ambient_set(capability, false);
     }
 }
 
 fn has(wanted: CapabilitySet) -> bool {
-    capabilities(None)
-        .is_ok_and(|held| held.effective.contains(wanted) || held.effective.contains(CapabilitySet::SYS_ADMIN))
+    capabilities(None).is_ok_and(|held| {
+        held.effective.contains(wanted) || held.effective.contains(CapabilitySet::SYS_ADMIN)
+    })
 }

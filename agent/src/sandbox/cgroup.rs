@@ -24,13 +24,23 @@ impl Cgroup {
     pub fn create_in(parent: &Path, owner: u32) -> Result<Cgroup> {
         let owner = process::id(owner).context("/proc is not mounted")?;
         let path = parent.join(format!("{}{owner}", name_prefix()));
-        fs::create_dir(&path).with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
+        fs::create_dir(&path)
+            .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
         let cgroup = Cgroup { path };
         fs::set_permissions(&cgroup.path, fs::Permissions::from_mode(0o755))?;
         // Whoever could make cgroups in the parent can still make them here.
         let delegate = fs::metadata(parent)?;
-        for file in ["", "cgroup.procs", "cgroup.subtree_control", "cgroup.threads"] {
-            let _ = chown(cgroup.path.join(file), Some(delegate.uid()), Some(delegate.gid()));
+        for file in [
+            "",
+            "cgroup.procs",
+            "cgroup.subtree_control",
+            "cgroup.threads",
+        ] {
+            let _ = chown(
+                cgroup.path.join(file),
+                Some(delegate.uid()),
+                Some(delegate.gid()),
+            );
         }
         Ok(cgroup)
     }
@@ -39,10 +49,12 @@ impl Cgroup {
     pub fn clear_abandoned(parent: &Path) {
         for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
-            let owner = name.strip_prefix(&name_prefix()).and_then(|owner| ProcessId::try_from(owner.to_owned()).ok());
-            if owner
-                .is_some_and(|owner| process::id(owner.pid) != Some(owner) || process::survivor(owner.pid).is_none())
-            {
+            let owner = name
+                .strip_prefix(&name_prefix())
+                .and_then(|owner| ProcessId::try_from(owner.to_owned()).ok());
+            if owner.is_some_and(|owner| {
+                process::id(owner.pid) != Some(owner) || process::survivor(owner.pid).is_none()
+            }) {
                 dissolve(&entry.path());
             }
         }
@@ -50,7 +62,8 @@ impl Cgroup {
 
     /// Whether a path is that of a cgroup that was made for a run, and still there.
     pub fn is_of_a_run(path: &Path) -> bool {
-        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&name_prefix()))
+        path.file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with(&name_prefix()))
             && path.join("cgroup.procs").exists()
     }
 
@@ -77,7 +90,10 @@ impl Drop for Cgroup {
 
 /// The name goes on with its owner's process id, which means something only in this PID namespace.
 fn name_prefix() -> String {
-    format!("sandtrail-{}-", fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino()))
+    format!(
+        "sandtrail-{}-",
+        fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
+    )
 }
 
 fn dissolve(path: &Path) {
@@ -91,7 +107,10 @@ fn dissolve(path: &Path) {
         }
         match fs::remove_dir(path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return,
-            Err(error) if error.kind() != std::io::ErrorKind::ResourceBusy || Instant::now() > deadline => {
+            Err(error)
+                if error.kind() != std::io::ErrorKind::ResourceBusy
+                    || Instant::now() > deadline =>
+            {
                 return log::warn!("cannot remove the cgroup {}: {error}", path.display());
             }
             _ => std::thread::sleep(Duration::from_millis(5)),

@@ -16,16 +16,24 @@ const NOT_MOUNTED: &str = "cgroup v2 is not mounted";
 #[cfg(target_os = "linux")]
 fn mounts() -> Result<Vec<(PathBuf, String)>> {
     let mounts = Process::myself()?.mountinfo()?.into_iter().rev();
-    let usable =
-        mounts.filter(|mount| mount.fs_type == "cgroup2" && mount.mount_point.join("cgroup.controllers").exists());
+    let usable = mounts.filter(|mount| {
+        mount.fs_type == "cgroup2" && mount.mount_point.join("cgroup.controllers").exists()
+    });
     let mut seen = std::collections::BTreeSet::new();
-    Ok(usable.filter(|mount| seen.insert(mount.mount_point.clone())).map(|it| (it.mount_point, it.root)).collect())
+    Ok(usable
+        .filter(|mount| seen.insert(mount.mount_point.clone()))
+        .map(|it| (it.mount_point, it.root))
+        .collect())
 }
 
 /// The path of a process's cgroup.
 #[cfg(target_os = "linux")]
 fn membership(pid: u32) -> Result<PathBuf> {
-    let unified = Process::new(pid as i32)?.cgroups()?.0.into_iter().find(|membership| membership.hierarchy == 0);
+    let unified = Process::new(pid as i32)?
+        .cgroups()?
+        .0
+        .into_iter()
+        .find(|membership| membership.hierarchy == 0);
     Ok(unified.context(NOT_MOUNTED)?.pathname.into())
 }
 
@@ -41,20 +49,32 @@ fn membership(_pid: u32) -> Result<PathBuf> {
 
 /// The folder of the topmost cgroup that this process can see.
 pub fn root() -> Result<PathBuf> {
-    let depth = |cgroup: &str| Path::new(cgroup).iter().map(|name| if name == ".." { -1 } else { 1 }).sum::<i32>();
-    mounts()?.into_iter().min_by_key(|(_, cgroup)| depth(cgroup)).map(|(folder, _)| folder).context(NOT_MOUNTED)
+    let depth = |cgroup: &str| {
+        Path::new(cgroup)
+            .iter()
+            .map(|name| if name == ".." { -1 } else { 1 })
+            .sum::<i32>()
+    };
+    mounts()?
+        .into_iter()
+        .min_by_key(|(_, cgroup)| depth(cgroup))
+        .map(|(folder, _)| folder)
+        .context(NOT_MOUNTED)
 }
 
 /// The folder of a process's cgroup.
 pub fn folder_of(pid: u32) -> Result<PathBuf> {
     let path = membership(pid)?;
-    let mut folders = mounts()?.into_iter().filter_map(|(folder, cgroup)| match path.strip_prefix(&cgroup) {
-        Ok(below) => (!below.starts_with("..")).then(|| folder.join(below)),
-        Err(_) if cgroup.starts_with("/..") => {
-            Some(follow(namespace_top()?, &path)).filter(|it| it.starts_with(folder))
-        }
-        Err(_) => None,
-    });
+    let mut folders =
+        mounts()?
+            .into_iter()
+            .filter_map(|(folder, cgroup)| match path.strip_prefix(&cgroup) {
+                Ok(below) => (!below.starts_with("..")).then(|| folder.join(below)),
+                Err(_) if cgroup.starts_with("/..") => {
+                    Some(follow(namespace_top()?, &path)).filter(|it| it.starts_with(folder))
+                }
+                Err(_) => None,
+            });
     folders.find(|folder| folder.exists()).context(NOT_MOUNTED)
 }
 
@@ -64,8 +84,12 @@ fn namespace_top() -> Option<&'static Path> {
     static TOP: OnceLock<Option<PathBuf>> = OnceLock::new();
     let search = || {
         let pid = std::process::id();
-        let own = subtree(&root().ok()?).into_iter().find(|folder| own_members(folder).contains(&pid))?;
-        own.ancestors().nth(membership(pid).ok()?.iter().skip(1).count()).map(Path::to_owned)
+        let own = subtree(&root().ok()?)
+            .into_iter()
+            .find(|folder| own_members(folder).contains(&pid))?;
+        own.ancestors()
+            .nth(membership(pid).ok()?.iter().skip(1).count())
+            .map(Path::to_owned)
     };
     TOP.get_or_init(search).as_deref()
 }
@@ -74,7 +98,11 @@ fn namespace_top() -> Option<&'static Path> {
 fn follow(top: &Path, path: &Path) -> PathBuf {
     let mut folder = top.to_owned();
     for name in path.iter().skip(1) {
-        if name == ".." { _ = folder.pop() } else { folder.push(name) }
+        if name == ".." {
+            _ = folder.pop()
+        } else {
+            folder.push(name)
+        }
     }
     folder
 }
@@ -86,7 +114,11 @@ pub fn id(folder: &Path) -> Option<u64> {
 
 /// Who could have made a cgroup: its parent's owner, or that of the nearest ancestor that is still there.
 pub fn maker(folder: &Path) -> u32 {
-    folder.ancestors().skip(1).find_map(|above| fs::metadata(above).ok()).map_or(0, |above| above.uid())
+    folder
+        .ancestors()
+        .skip(1)
+        .find_map(|above| fs::metadata(above).ok())
+        .map_or(0, |above| above.uid())
 }
 
 /// Visits a cgroup with its id and, if `visit` says so, then its children in the same way.
@@ -96,7 +128,9 @@ pub fn walk(top: &Path, mut visit: impl FnMut(&Path, u64) -> bool) {
         if id(&folder).is_some_and(|id| visit(&folder, id)) {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten();
             ahead.extend(
-                entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+                entries
+                    .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                    .map(|entry| entry.path()),
             );
         }
     }
@@ -114,11 +148,17 @@ pub fn subtree(top: &Path) -> Vec<PathBuf> {
 
 /// The processes in a cgroup and beneath it.
 pub fn members(top: &Path) -> Vec<u32> {
-    subtree(top).iter().flat_map(|folder| own_members(folder)).collect()
+    subtree(top)
+        .iter()
+        .flat_map(|folder| own_members(folder))
+        .collect()
 }
 
 fn own_members(folder: &Path) -> Vec<u32> {
     let list = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
     // One from another PID namespace is listed as 0, which to the kernel would mean the writer itself.
-    list.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid != 0).collect()
+    list.lines()
+        .filter_map(|pid| pid.parse().ok())
+        .filter(|pid| *pid != 0)
+        .collect()
 }

@@ -3,18 +3,33 @@
 use crate::event::{Event, Kind, Lack};
 
 /// Parts of the names of such runtimes, and of the programs that they run.
-const SIGNS: &[&str] =
-    &["cloud-hypervisor", "firecracker", "gvisor", "kata-", ".kata", "krun", "qemu-kvm", "qemu-system", "runsc"];
+const SIGNS: &[&str] = &[
+    "cloud-hypervisor",
+    "firecracker",
+    "gvisor",
+    "kata-",
+    ".kata",
+    "krun",
+    "qemu-kvm",
+    "qemu-system",
+    "runsc",
+];
 
 impl Lack {
     /// What is not seen of a sandbox that `runtime` runs.
     pub fn under(runtime: &str) -> Option<Lack> {
-        (runtime == "kata" || SIGNS.iter().any(|sign| runtime.contains(sign))).then(|| opaque(runtime))
+        (runtime == "kata" || SIGNS.iter().any(|sign| runtime.contains(sign)))
+            .then(|| opaque(runtime))
     }
 
     /// What is not seen of a sandbox in which this happens.
     pub fn shown_by(event: &Event) -> Option<Lack> {
-        let is_kvm = || event.file.as_ref().is_some_and(|file| &*file.path == "/dev/kvm" && event.error.is_none());
+        let is_kvm = || {
+            event
+                .file
+                .as_ref()
+                .is_some_and(|file| &*file.path == "/dev/kvm" && event.error.is_none())
+        };
         match event.kind {
             Kind::ProcessExec | Kind::ProcessJoin if event.error.is_none() => {
                 Lack::under(event.process.as_ref()?.name()?)

@@ -24,19 +24,29 @@ pub struct Need {
 
 /// In the order in which they are worth mending. `cgroup_of` is the process beneath whose cgroup the run would be.
 pub fn needs(cgroup_of: u32) -> Vec<Need> {
-    let need = |name: &'static str, is_privilege: bool, is_met: bool, reason: &str, fix: String| Need {
-        name,
-        is_privilege,
-        lack: (!is_met).then(|| no_kernel(reason.to_owned(), Some(fix))),
-    };
+    let need =
+        |name: &'static str, is_privilege: bool, is_met: bool, reason: &str, fix: String| Need {
+            name,
+            is_privilege,
+            lack: (!is_met).then(|| no_kernel(reason.to_owned(), Some(fix))),
+        };
     if cfg!(not(target_os = "linux")) {
         let fix = "run the agent in a Linux container or VM, with sandtrail there".into();
-        return vec![need("Linux", false, false, "the probes are for Linux only", fix)];
+        return vec![need(
+            "Linux",
+            false,
+            false,
+            "the probes are for Linux only",
+            fix,
+        )];
     }
     let cgroup = cgroups::folder_of(cgroup_of);
-    let is_writable = |folder: &Path| faccessat(AT_FDCWD, folder, AccessFlags::W_OK, AtFlags::AT_EACCESS).is_ok();
-    let (is_root, has_cgroup) =
-        (nix::unistd::geteuid().is_root(), cgroup.as_ref().map_or(true, |folder| is_writable(folder)));
+    let is_writable =
+        |folder: &Path| faccessat(AT_FDCWD, folder, AccessFlags::W_OK, AtFlags::AT_EACCESS).is_ok();
+    let (is_root, has_cgroup) = (
+        nix::unistd::geteuid().is_root(),
+        cgroup.as_ref().map_or(true, |folder| is_writable(folder)),
+    );
     vec![
         need(
             "probes in this build",
@@ -83,11 +93,18 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
 }
 
 pub fn name() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+    nix::unistd::gethostname()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 pub fn no_kernel(reason: String, fix: Option<String>) -> Lack {
-    Lack { what: KERNEL_EVENTS.into(), reason, fix }
+    Lack {
+        what: KERNEL_EVENTS.into(),
+        reason,
+        fix,
+    }
 }
 
 pub fn capability_fix() -> String {
@@ -95,14 +112,22 @@ pub fn capability_fix() -> String {
         return "grant them to this container or service: `--cap-add BPF --cap-add PERFMON --cap-add NET_ADMIN`".into();
     }
     let program = std::env::current_exe().unwrap_or_else(|_| "sandtrail".into());
-    format!("{}, or `sudo setcap cap_bpf,cap_perfmon,cap_net_admin+ep {}`", with_sudo("run …"), program.display())
+    format!(
+        "{}, or `sudo setcap cap_bpf,cap_perfmon,cap_net_admin+ep {}`",
+        with_sudo("run …"),
+        program.display()
+    )
 }
 
 /// A command to suggest. sudo has a PATH of its own, which lacks the folder that cargo installs to.
 pub fn with_sudo(arguments: &str) -> String {
-    let is_off_its_path =
-        |program: &PathBuf| !program.starts_with("/usr/bin") && !program.starts_with("/usr/local/bin");
-    let program = std::env::current_exe().ok().filter(is_off_its_path).unwrap_or_else(|| "sandtrail".into());
+    let is_off_its_path = |program: &PathBuf| {
+        !program.starts_with("/usr/bin") && !program.starts_with("/usr/local/bin")
+    };
+    let program = std::env::current_exe()
+        .ok()
+        .filter(is_off_its_path)
+        .unwrap_or_else(|| "sandtrail".into());
     format!("`sudo {} {arguments}`", program.display())
 }
 
@@ -110,7 +135,17 @@ pub fn with_sudo(arguments: &str) -> String {
 pub fn raise_descriptor_limit() -> u64 {
     let limit = getrlimit(Resource::Nofile);
     // macOS has no hard limit, and refuses a soft one above this.
-    let most = if cfg!(target_os = "macos") { Some(10_240) } else { limit.maximum };
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, ..limit });
+    let most = if cfg!(target_os = "macos") {
+        Some(10_240)
+    } else {
+        limit.maximum
+    };
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: most,
+            ..limit
+        },
+    );
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

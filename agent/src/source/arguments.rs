@@ -33,14 +33,20 @@ fn rough_size(value: &Value) -> usize {
     4 + match value {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(rough_size).sum(),
-        Value::Object(members) => members.iter().map(|(name, member)| name.len() + rough_size(member)).sum(),
+        Value::Object(members) => members
+            .iter()
+            .map(|(name, member)| name.len() + rough_size(member))
+            .sum(),
         _ => 0,
     }
 }
 
 fn cut(value: &mut Value, limit: usize, depth: usize) -> bool {
     let cut_all = |inner: &mut dyn Iterator<Item = &mut Value>| {
-        inner.filter_map(|value| cut(value, limit, depth - 1).then_some(())).count() > 0
+        inner
+            .filter_map(|value| cut(value, limit, depth - 1).then_some(()))
+            .count()
+            > 0
     };
     match value {
         Value::String(text) if text.len() > limit => {
@@ -70,7 +76,10 @@ mod tests {
 
         let mut long = Some(json!({"path": "/a", "text": "é".repeat(1 << 20)}));
         assert!(fit(&mut long));
-        assert_eq!(long, Some(json!({"path": "/a", "text": "é".repeat(64 * 1024)})));
+        assert_eq!(
+            long,
+            Some(json!({"path": "/a", "text": "é".repeat(64 * 1024)}))
+        );
 
         let mut deep = Some((0..100).fold(json!(1), |inner, _| json!([inner])));
         assert!(fit(&mut deep));

@@ -45,7 +45,10 @@ pub struct Address {
 impl Address {
     pub fn of(sandbox: Option<String>) -> Address {
         let plain = |name: String| head(&name, NAME_MAX).replace(char::is_control, "?").into();
-        Address { sandbox: sandbox.filter(|name| !name.is_empty()).map(plain), ..Address::default() }
+        Address {
+            sandbox: sandbox.filter(|name| !name.is_empty()).map(plain),
+            ..Address::default()
+        }
     }
 }
 
@@ -69,14 +72,26 @@ impl RecordId {
 
     /// The ids that it could have in the other form, which is stamped a moment apart.
     pub fn in_other_form(self) -> [RecordId; 5] {
-        let other = RecordId { is_second_form: !self.is_second_form, ..self };
-        [0, -1, 1, -2, 2].map(|apart| RecordId { milliseconds: self.milliseconds.saturating_add(apart), ..other })
+        let other = RecordId {
+            is_second_form: !self.is_second_form,
+            ..self
+        };
+        [0, -1, 1, -2, 2].map(|apart| RecordId {
+            milliseconds: self.milliseconds.saturating_add(apart),
+            ..other
+        })
     }
 }
 
 impl fmt::Display for RecordId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:x}-{:x}{}", self.milliseconds, self.content, if self.is_second_form { "j" } else { "" })
+        write!(
+            formatter,
+            "{:x}-{:x}{}",
+            self.milliseconds,
+            self.content,
+            if self.is_second_form { "j" } else { "" }
+        )
     }
 }
 
@@ -115,7 +130,9 @@ impl Claim {
 
     /// Cuts every part down to its limit.
     pub fn fit(&mut self) {
-        let Some(detail) = &mut self.event.detail else { return };
+        let Some(detail) = &mut self.event.detail else {
+            return;
+        };
         let mut is_cut = false;
         let mut cut = |text: &mut String, limit: usize| {
             is_cut |= text.len() > limit;
@@ -129,8 +146,14 @@ impl Claim {
                 &mut inference.host,
                 &mut inference.error,
             ];
-            names.into_iter().flatten().chain([&mut inference.id]).for_each(|name| cut(name, NAME_MAX));
-            inference.traceparent.take_if(|it| TraceParent::parse(it).is_none());
+            names
+                .into_iter()
+                .flatten()
+                .chain([&mut inference.id])
+                .for_each(|name| cut(name, NAME_MAX));
+            inference
+                .traceparent
+                .take_if(|it| TraceParent::parse(it).is_none());
             inference.calls.truncate(CALLS_MAX);
             for call in &mut inference.calls {
                 shorten(call);
@@ -146,14 +169,21 @@ impl Claim {
                 .flatten()
                 .for_each(|it| cut(it, TEXT_MAX));
         }
-        detail.net.iter_mut().flat_map(|net| &mut net.host).for_each(|host| cut(host, 2 * NAME_MAX));
+        detail
+            .net
+            .iter_mut()
+            .flat_map(|net| &mut net.host)
+            .for_each(|host| cut(host, 2 * NAME_MAX));
         detail
             .health
             .iter_mut()
             .flat_map(|health| health.reason.iter_mut().chain([&mut health.part]))
             .for_each(|it| cut(it, TEXT_MAX));
         if let Some(log) = &mut detail.log {
-            log.class.iter_mut().chain([&mut log.id]).for_each(|name| cut(name, NAME_MAX));
+            log.class
+                .iter_mut()
+                .chain([&mut log.id])
+                .for_each(|name| cut(name, NAME_MAX));
             if let Some(message) = &mut log.message {
                 cut(message, TEXT_MAX);
             }
@@ -164,16 +194,24 @@ impl Claim {
                 tool.truncated |= name.len() > NAME_MAX;
                 name.truncate(head(name, NAME_MAX).len());
             }
-            for name in [&mut tool.call, &mut tool.name].into_iter().chain(&mut tool.parent).chain(&mut tool.alias) {
+            for name in [&mut tool.call, &mut tool.name]
+                .into_iter()
+                .chain(&mut tool.parent)
+                .chain(&mut tool.alias)
+            {
                 tool.truncated |= shorten(name);
             }
-            tool.traceparent.take_if(|it| TraceParent::parse(it).is_none());
+            tool.traceparent
+                .take_if(|it| TraceParent::parse(it).is_none());
             tool.truncated |= arguments::fit(&mut tool.arguments);
             // All of a definition must fit in one message.
             for part in [&mut tool.annotations, &mut tool.definition] {
                 tool.truncated |= arguments::fit_in(part, DEFINITION_MAX);
             }
-            for (text, limit) in [(&mut tool.description, DESCRIPTION_MAX), (&mut tool.digest, NAME_MAX)] {
+            for (text, limit) in [
+                (&mut tool.description, DESCRIPTION_MAX),
+                (&mut tool.digest, NAME_MAX),
+            ] {
                 tool.truncated |= text.as_ref().is_some_and(|text| text.len() > limit);
                 if let Some(text) = text {
                     text.truncate(head(text, limit).len());
@@ -187,7 +225,12 @@ impl Claim {
 fn shorten(name: &mut Arc<str>) -> bool {
     let is_long = name.len() > NAME_MAX;
     if is_long {
-        *name = format!("{}~{:016x}", head(name, NAME_MAX - 17), fingerprint(&[name.as_bytes()])).into();
+        *name = format!(
+            "{}~{:016x}",
+            head(name, NAME_MAX - 17),
+            fingerprint(&[name.as_bytes()])
+        )
+        .into();
     }
     is_long
 }

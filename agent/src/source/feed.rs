@@ -71,13 +71,30 @@ pub enum Order {
 }
 
 impl Feed {
-    pub fn start(rope: Rope, follow: impl FnOnce(Outlet) -> Result<(), Gone> + Send + 'static) -> Feed {
-        let ((found, orders), (sender, batches)) = (mpsc::sync_channel(FOUND_MAX), mpsc::sync_channel(BATCHES_MAX));
-        let outlet = Outlet { found: orders, batches: sender, rope: Parting(rope) };
-        if let Err(error) = thread::Builder::new().name("feed".into()).spawn(move || drop(follow(outlet))) {
+    pub fn start(
+        rope: Rope,
+        follow: impl FnOnce(Outlet) -> Result<(), Gone> + Send + 'static,
+    ) -> Feed {
+        let ((found, orders), (sender, batches)) = (
+            mpsc::sync_channel(FOUND_MAX),
+            mpsc::sync_channel(BATCHES_MAX),
+        );
+        let outlet = Outlet {
+            found: orders,
+            batches: sender,
+            rope: Parting(rope),
+        };
+        if let Err(error) = thread::Builder::new()
+            .name("feed".into())
+            .spawn(move || drop(follow(outlet)))
+        {
             log::warn!("cannot start a thread for a source: {error}");
         }
-        Feed { found: Some(found), batches, has_ended: false }
+        Feed {
+            found: Some(found),
+            batches,
+            has_ended: false,
+        }
     }
 
     /// Gives it back if the follower has no room for it now.
@@ -93,17 +110,26 @@ impl Feed {
     }
 
     pub fn take(&mut self) -> Option<Batch> {
-        self.batches.try_recv().inspect_err(|error| self.has_ended = *error == TryRecvError::Disconnected).ok()
+        self.batches
+            .try_recv()
+            .inspect_err(|error| self.has_ended = *error == TryRecvError::Disconnected)
+            .ok()
     }
 }
 
 impl Outlet {
     pub fn send(&self, batch: Batch) -> Result<(), Gone> {
-        self.batches.send(batch).map(|()| self.rope.0.ring()).map_err(|_| Gone)
+        self.batches
+            .send(batch)
+            .map(|()| self.rope.0.ring())
+            .map_err(|_| Gone)
     }
 
     pub fn tell(&self, event: Event) -> Result<(), Gone> {
-        self.send(Batch { claims: vec![Claim::new(event)], checkpoint: None })
+        self.send(Batch {
+            claims: vec![Claim::new(event)],
+            checkpoint: None,
+        })
     }
 
     pub fn wait(&self, pause: Duration) -> Order {

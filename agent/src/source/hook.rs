@@ -27,17 +27,42 @@ pub fn read(mut input: impl Read) -> Option<Claim> {
     let (text, now) = (String::from_utf8_lossy(&bytes), Time::now());
     let text = text.trim_start_matches('\u{feff}').trim();
     let gap = || Claim::new(Event::gap(now, Source::Hook, GapReason::BadLine, Some(1)));
-    let Some(hook) = Object::parse(text) else { return (!text.is_empty()).then(gap) };
-    let moment = EVENTS.iter().position(|name| hook.is("hook_event_name", name))?;
-    let Some((call, name)) = hook.text("tool_use_id").zip(hook.text("tool_name")) else { return Some(gap()) };
-    let tool = Tool { call: call.into(), server: server_of(&name), name: name.into(), ..Tool::default() };
-    let ended = |status: Status| Tool { status: Some(status), duration_ms: hook.get("duration_ms"), ..tool.clone() };
+    let Some(hook) = Object::parse(text) else {
+        return (!text.is_empty()).then(gap);
+    };
+    let moment = EVENTS
+        .iter()
+        .position(|name| hook.is("hook_event_name", name))?;
+    let Some((call, name)) = hook.text("tool_use_id").zip(hook.text("tool_name")) else {
+        return Some(gap());
+    };
+    let tool = Tool {
+        call: call.into(),
+        server: server_of(&name),
+        name: name.into(),
+        ..Tool::default()
+    };
+    let ended = |status: Status| Tool {
+        status: Some(status),
+        duration_ms: hook.get("duration_ms"),
+        ..tool.clone()
+    };
     let (kind, tool) = match moment {
-        0 => (Kind::ToolStart, Tool { arguments: hook.value("tool_input"), ..tool }),
+        0 => (
+            Kind::ToolStart,
+            Tool {
+                arguments: hook.value("tool_input"),
+                ..tool
+            },
+        ),
         1 => (Kind::ToolEnd, ended(Status::Ok)),
         _ => (
             Kind::ToolEnd,
-            ended(if hook.get("is_interrupt") == Some(true) { Status::Cancelled } else { Status::Error }),
+            ended(if hook.get("is_interrupt") == Some(true) {
+                Status::Cancelled
+            } else {
+                Status::Error
+            }),
         ),
     };
     let mut claim = Claim::tool(now, kind, Source::Hook, tool);
@@ -50,11 +75,17 @@ pub fn report(event: &Event, mut collector: UnixStream) -> io::Result<()> {
     let time = clock::since_boot();
     let message = match event.kind {
         Kind::Gap => Message::Dropped { time, count: 1 },
-        _ => Message::Event { time, event: serde_json::to_value(event)? },
+        _ => Message::Event {
+            time,
+            event: serde_json::to_value(event)?,
+        },
     };
     let lines = format!(
         "{}\n{}\n",
-        serde_json::to_string(&Message::Hello { protocol: PROTOCOL, sandbox: None })?,
+        serde_json::to_string(&Message::Hello {
+            protocol: PROTOCOL,
+            sandbox: None
+        })?,
         serde_json::to_string(&message)?
     );
     collector.set_write_timeout(Some(PATIENCE))?;

@@ -24,7 +24,10 @@ impl<'a> Object<'a> {
     }
 
     pub fn raw(&self, key: &str) -> Option<&'a str> {
-        self.0.iter().rfind(|(name, _)| name.0 == key).map(|(_, member)| member.get())
+        self.0
+            .iter()
+            .rfind(|(name, _)| name.0 == key)
+            .map(|(_, member)| member.get())
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
@@ -36,14 +39,17 @@ impl<'a> Object<'a> {
         let member = |(name, value): &(Name, &RawValue)| {
             let value = match path {
                 [last] if name.0 == *last => json.to_owned(),
-                [first, rest @ ..] if name.0 == *first => {
-                    Object::parse(value.get()).unwrap_or_default().with(rest, json)
-                }
+                [first, rest @ ..] if name.0 == *first => Object::parse(value.get())
+                    .unwrap_or_default()
+                    .with(rest, json),
                 _ => value.get().to_owned(),
             };
             format!("{}:{value}", serde_json::Value::from(&*name.0))
         };
-        format!("{{{}}}", self.0.iter().map(member).collect::<Vec<_>>().join(","))
+        format!(
+            "{{{}}}",
+            self.0.iter().map(member).collect::<Vec<_>>().join(",")
+        )
     }
 
     pub fn get<T: Deserialize<'a>>(&self, key: &str) -> Option<T> {
@@ -76,7 +82,11 @@ impl<'a> Object<'a> {
             )
         };
         let is_short = self.raw(key).is_some_and(|json| json.len() <= VALUES_MAX);
-        is_short.then(|| self.get(key)).flatten().or_else(one_by_one).unwrap_or_default()
+        is_short
+            .then(|| self.get(key))
+            .flatten()
+            .or_else(one_by_one)
+            .unwrap_or_default()
     }
 
     /// What is too deep or too crowded to parse is kept as its text.
@@ -93,14 +103,21 @@ pub fn is_crowded(json: &str) -> bool {
         is_escaped = *byte == b'\\' && !is_escaped;
         !is_in_string && matches!(byte, b',' | b'[' | b'{')
     };
-    json.len() > VALUES_MAX && json.bytes().filter(starts_a_value).nth(VALUES_MAX).is_some()
+    json.len() > VALUES_MAX
+        && json
+            .bytes()
+            .filter(starts_a_value)
+            .nth(VALUES_MAX)
+            .is_some()
 }
 
 pub fn value_or_text(json: &str) -> serde_json::Value {
     if is_crowded(json) {
         return json.into();
     }
-    serde_json::from_str(json).or_else(|_| serde_json::from_str(&strict(json.into()))).unwrap_or_else(|_| json.into())
+    serde_json::from_str(json)
+        .or_else(|_| serde_json::from_str(&strict(json.into())))
+        .unwrap_or_else(|_| json.into())
 }
 
 impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
@@ -132,10 +149,17 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
 pub fn strict(line: Cow<str>) -> Cow<str> {
     const PAIR: &str = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}";
     static LAX: LazyLock<Option<regex::Regex>> = LazyLock::new(|| {
-        regex::Regex::new(&format!(r#"{PAIR}|\\u[dD][89a-fA-F][0-9a-fA-F]{{2}}|\\.|"|NaN|-?Infinity"#)).ok()
+        regex::Regex::new(&format!(
+            r#"{PAIR}|\\u[dD][89a-fA-F][0-9a-fA-F]{{2}}|\\.|"|NaN|-?Infinity"#
+        ))
+        .ok()
     });
-    let is_suspect = ["NaN", "Infinity", r"\ud", r"\uD"].iter().any(|sign| line.contains(sign));
-    let Some(lax) = is_suspect.then(|| LAX.as_ref()).flatten() else { return line };
+    let is_suspect = ["NaN", "Infinity", r"\ud", r"\uD"]
+        .iter()
+        .any(|sign| line.contains(sign));
+    let Some(lax) = is_suspect.then(|| LAX.as_ref()).flatten() else {
+        return line;
+    };
     let mut is_in_string = false;
     let mend = |found: &regex::Captures| match &found[0] {
         "\"" => {

@@ -12,12 +12,17 @@ pub fn pid(result: &str) -> Option<u32> {
 
 /// Codex states the session before the command's output.
 pub fn terminal(result: &str) -> Option<u32> {
-    let header = crate::event::text::head(result, END_LEN).split("Output:").next()?;
+    let header = crate::event::text::head(result, END_LEN)
+        .split("Output:")
+        .next()?;
     number(header.split_once("Process running with session ID ")?.1)
 }
 
 fn number(text: &str) -> Option<u32> {
-    text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    text.split(|c: char| !c.is_ascii_digit())
+        .next()?
+        .parse()
+        .ok()
 }
 
 #[cfg(test)]
@@ -26,8 +31,17 @@ mod tests {
 
     #[test]
     fn what_the_command_printed_is_not_believed() {
-        assert_eq!(pid("Output: Process Group PGID: 1\nProcess Group PGID: 23\n</end>"), Some(23));
-        assert_eq!(terminal("Process running with session ID 7\nOutput:\n"), Some(7));
-        assert_eq!(terminal("Process exited with code 0\nOutput:\nProcess running with session ID 7"), None);
+        assert_eq!(
+            pid("Output: Process Group PGID: 1\nProcess Group PGID: 23\n</end>"),
+            Some(23)
+        );
+        assert_eq!(
+            terminal("Process running with session ID 7\nOutput:\n"),
+            Some(7)
+        );
+        assert_eq!(
+            terminal("Process exited with code 0\nOutput:\nProcess running with session ID 7"),
+            None
+        );
     }
 }

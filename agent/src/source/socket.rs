@@ -39,7 +39,10 @@ pub fn connect_to(path: &Path) -> io::Result<UnixStream> {
 pub fn hang_up(line: &UnixStream, deadline: Instant) -> io::Result<()> {
     line.shutdown(Shutdown::Write)?;
     let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
-    let _ = poll(&mut [PollFd::new(line.as_fd(), PollFlags::POLLIN)], left.unwrap_or(PollTimeout::ZERO));
+    let _ = poll(
+        &mut [PollFd::new(line.as_fd(), PollFlags::POLLIN)],
+        left.unwrap_or(PollTimeout::ZERO),
+    );
     recv(line.as_raw_fd(), &mut [0], MsgFlags::MSG_DONTWAIT)?;
     Ok(())
 }
@@ -55,22 +58,37 @@ pub struct DaemonPaths {
 impl DaemonPaths {
     /// For a daemon that is about to listen. One that cannot have the system's place has one in its user's state folder.
     pub fn to_listen(data_folder: Option<&Path>) -> DaemonPaths {
-        let may_use_system =
-            cfg!(target_os = "linux") && (geteuid().is_root() || access(SYSTEM, AccessFlags::W_OK).is_ok());
-        let own = DataFolder::chosen_or_default(None).ok().filter(|_| !may_use_system).map(|folder| folder.0);
+        let may_use_system = cfg!(target_os = "linux")
+            && (geteuid().is_root() || access(SYSTEM, AccessFlags::W_OK).is_ok());
+        let own = DataFolder::chosen_or_default(None)
+            .ok()
+            .filter(|_| !may_use_system)
+            .map(|folder| folder.0);
         DaemonPaths::in_folder(data_folder.or(own.as_deref()))
     }
 
     /// For a caller: the system's daemon if there is one, else the user's own.
     pub fn of(data_folder: Option<&Path>) -> DaemonPaths {
         let usual = DaemonPaths::in_folder(data_folder);
-        if usual.ingest.exists() { usual } else { DaemonPaths::to_listen(data_folder) }
+        if usual.ingest.exists() {
+            usual
+        } else {
+            DaemonPaths::to_listen(data_folder)
+        }
     }
 
     fn in_folder(data_folder: Option<&Path>) -> DaemonPaths {
         let top = data_folder.unwrap_or(Path::new(SYSTEM)).to_owned();
-        let folder = if data_folder.is_some() { top.join("sockets") } else { top.clone() };
-        DaemonPaths { top, control: folder.join("control.sock"), ingest: folder.join("ingest/ingest.sock") }
+        let folder = if data_folder.is_some() {
+            top.join("sockets")
+        } else {
+            top.clone()
+        };
+        DaemonPaths {
+            top,
+            control: folder.join("control.sock"),
+            ingest: folder.join("ingest/ingest.sock"),
+        }
     }
 }
 
@@ -80,10 +98,13 @@ pub fn find_run() -> Option<UnixStream> {
     let by_beacon = |ancestor: u32| {
         let stream = UnixStream::connect_addr(&beacon(ancestor).ok()?).ok()?;
         // Anyone can take an abstract name, and calls hold secrets.
-        [0, User::current().uid].contains(&peer(&stream).ok()?.uid).then_some(stream)
+        [0, User::current().uid]
+            .contains(&peer(&stream).ok()?.uid)
+            .then_some(stream)
     };
     // Abstract names do not cross network namespaces, but paths do.
-    let by_environment = |ancestor: u32| at_path(process::variable(ancestor, SOCKET_VARIABLE)?.into());
+    let by_environment =
+        |ancestor: u32| at_path(process::variable(ancestor, SOCKET_VARIABLE)?.into());
     let ancestors = || process::ancestors(std::process::id());
     // Looking first keeps failed tries out of the trail.
     let sockets = std::cell::LazyCell::new(|| {
@@ -98,8 +119,9 @@ pub fn find_run() -> Option<UnixStream> {
 
 /// Whether a socket's name is of the sort that a collector listens at.
 pub fn is_a_collectors(path: &str) -> bool {
-    let is_of_a_run =
-        path.rsplit_once("/sockets/").is_some_and(|(_, name)| name.starts_with("01") && name.ends_with(".sock"));
+    let is_of_a_run = path
+        .rsplit_once("/sockets/")
+        .is_some_and(|(_, name)| name.starts_with("01") && name.ends_with(".sock"));
     is_of_a_run || path.starts_with(&format!("@{BEACON}")) || path.ends_with("/ingest/ingest.sock")
 }
 
@@ -112,17 +134,31 @@ pub struct Peer {
 #[cfg(target_os = "linux")]
 pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
     let peer = getsockopt(stream, sockopt::PeerCredentials)?;
-    Ok(Peer { pid: peer.pid() as u32, uid: peer.uid(), gid: peer.gid() })
+    Ok(Peer {
+        pid: peer.pid() as u32,
+        uid: peer.uid(),
+        gid: peer.gid(),
+    })
 }
 
 #[cfg(not(target_os = "linux"))]
 pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
     let (uid, gid) = nix::unistd::getpeereid(stream)?;
-    Ok(Peer { pid: getsockopt(stream, sockopt::LocalPeerPid)? as u32, uid: uid.as_raw(), gid: gid.as_raw() })
+    Ok(Peer {
+        pid: getsockopt(stream, sockopt::LocalPeerPid)? as u32,
+        uid: uid.as_raw(),
+        gid: gid.as_raw(),
+    })
 }
 
 fn beacon(pid: u32) -> io::Result<SocketAddr> {
-    abstract_address(format!("{BEACON}{}", process::id(pid).ok_or(io::ErrorKind::NotFound)?).as_bytes())
+    abstract_address(
+        format!(
+            "{BEACON}{}",
+            process::id(pid).ok_or(io::ErrorKind::NotFound)?
+        )
+        .as_bytes(),
+    )
 }
 
 #[cfg(target_os = "linux")]
@@ -139,9 +175,13 @@ pub fn abstract_address(_name: &[u8]) -> io::Result<SocketAddr> {
 /// A path too long for a socket address is reached through a descriptor of its folder.
 fn through_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     match (path.parent(), path.file_name()) {
-        (Some(folder), Some(name)) if cfg!(target_os = "linux") && path.as_os_str().len() > PATH_MAX => {
+        (Some(folder), Some(name))
+            if cfg!(target_os = "linux") && path.as_os_str().len() > PATH_MAX =>
+        {
             let folder = File::open(folder)?;
-            act(&Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
+            act(&Path::new("/proc/self/fd")
+                .join(folder.as_raw_fd().to_string())
+                .join(name))
         }
         _ => act(path),
     }

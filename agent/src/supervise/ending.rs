@@ -25,8 +25,11 @@ impl Ending {
     /// Says why a command did not start, and gives the shell's code for it.
     pub fn of_failed_start(program: &OsStr, error: &io::Error) -> Ending {
         let is_absent = error.kind() == io::ErrorKind::NotFound;
-        let fix =
-            if is_absent { "check its name, PATH and any #! line" } else { "check that it is an executable file" };
+        let fix = if is_absent {
+            "check its name, PATH and any #! line"
+        } else {
+            "check that it is an executable file"
+        };
         log::error!("cannot run {}: {error}; {fix}", program.display());
         Ending::Exited(if is_absent { NOT_FOUND } else { CANNOT_EXECUTE })
     }

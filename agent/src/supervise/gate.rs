@@ -24,14 +24,19 @@ pub fn spawn<T: Send>(
         command.pre_exec(move || {
             libc::close(inherited);
             (&theirs).write_all(&std::process::id().to_ne_bytes())?;
-            (&theirs).read_exact(&mut [0]).map_err(|_| io::Error::from_raw_os_error(libc::ECANCELED))
+            (&theirs)
+                .read_exact(&mut [0])
+                .map_err(|_| io::Error::from_raw_os_error(libc::ECANCELED))
         });
     }
 
     thread::scope(|scope| {
         let admitting = scope.spawn(move || {
             let mut pid = [0; 4];
-            let admitted = ours.read_exact(&mut pid).ok().map(|()| admit(u32::from_ne_bytes(pid)));
+            let admitted = ours
+                .read_exact(&mut pid)
+                .ok()
+                .map(|()| admit(u32::from_ne_bytes(pid)));
             if matches!(admitted, Some(Ok(_))) {
                 let _ = ours.write_all(&[1]);
             }
@@ -43,7 +48,8 @@ pub fn spawn<T: Send>(
         drop(command);
         match admitting.join().ok().and_then(|(admitted, _)| admitted) {
             Some(admitted) => Ok((child, admitted?)),
-            None => Err(child.err().unwrap_or(io::ErrorKind::UnexpectedEof.into())).context("cannot fork"),
+            None => Err(child.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()))
+                .context("cannot fork"),
         }
     })
 }

@@ -15,5 +15,7 @@ pub use termination::Termination;
 pub use witness::Witness;
 
 pub fn program_name(program: &OsStr) -> String {
-    Path::new(program).file_name().map_or("unnamed".into(), |name| name.to_string_lossy().into_owned())
+    Path::new(program)
+        .file_name()
+        .map_or("unnamed".into(), |name| name.to_string_lossy().into_owned())
 }

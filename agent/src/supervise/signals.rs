@@ -11,8 +11,10 @@ use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::{Ending, Witness};
 
-const FORWARDED: [Signal; 12] =
-    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU];
+const FORWARDED: [Signal; 12] = [
+    SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, SIGTSTP,
+    SIGTTIN, SIGTTOU,
+];
 
 /// Signals are blocked and waited for, never handled, so the command inherits exactly the dispositions that we did.
 pub struct Signals {
@@ -54,19 +56,29 @@ impl Signals {
             // SAFETY: the handler does nothing. Without one, macOS drops these signals even while they are blocked.
             unsafe { signal(ignored_by_default, SigHandler::Handler(do_nothing)) }?;
         }
-        Ok(Signals { held, original_mask, original_sigchld, was_interrupted: Cell::new(false) })
+        Ok(Signals {
+            held,
+            original_mask,
+            original_sigchld,
+            was_interrupted: Cell::new(false),
+        })
     }
 
     /// Makes `command` start with the signals as they were.
     pub fn prepare(&self, command: &mut Command) {
         let (mask, sigchld) = (self.original_mask, self.original_sigchld);
-        let sigpipe =
-            if INHERITS_IGNORED_SIGPIPE.load(Ordering::Relaxed) { SigHandler::SigIgn } else { SigHandler::SigDfl };
+        let sigpipe = if INHERITS_IGNORED_SIGPIPE.load(Ordering::Relaxed) {
+            SigHandler::SigIgn
+        } else {
+            SigHandler::SigDfl
+        };
         #[expect(unsafe_code)]
         // SAFETY: these calls are async-signal-safe, and an inherited disposition is never a handler.
         unsafe {
             command.pre_exec(move || {
-                Ok(signal(SIGCHLD, sigchld).and(signal(SIGPIPE, sigpipe)).and_then(|_| mask.thread_set_mask())?)
+                Ok(signal(SIGCHLD, sigchld)
+                    .and(signal(SIGPIPE, sigpipe))
+                    .and_then(|_| mask.thread_set_mask())?)
             });
         }
     }
@@ -80,7 +92,10 @@ impl Signals {
     /// the exit status.
     pub fn die_if_interrupted(&self, ending: Ending) {
         let is_in_a_script = getpgid(Some(nix::unistd::getppid())) == Ok(getpgrp());
-        if matches!(ending, Ending::Killed(libc::SIGINT)) && self.was_interrupted.get() && is_in_a_script {
+        if matches!(ending, Ending::Killed(libc::SIGINT))
+            && self.was_interrupted.get()
+            && is_in_a_script
+        {
             let _ = raise(SIGINT);
         }
     }
@@ -100,16 +115,20 @@ impl Signals {
                     stop_as(libc::WSTOPSIG(status));
                 } else if libc::WIFSIGNALED(status) {
                     // The command can be gone before we have taken our own copy of the signal.
-                    self.was_interrupted
-                        .set(self.was_interrupted.get() || witness.is_some_and(|mut witness| witness.saw(SIGINT)));
+                    self.was_interrupted.set(
+                        self.was_interrupted.get()
+                            || witness.is_some_and(|mut witness| witness.saw(SIGINT)),
+                    );
                     return Ending::Killed(libc::WTERMSIG(status));
                 } else {
                     return Ending::Exited(libc::WEXITSTATUS(status) as u8);
                 }
             }
             let signal = self.next();
-            let went_to_group = signal != SIGCHLD && witness.as_mut().is_some_and(|witness| witness.saw(signal));
-            self.was_interrupted.set(self.was_interrupted.get() || (went_to_group && signal == SIGINT));
+            let went_to_group =
+                signal != SIGCHLD && witness.as_mut().is_some_and(|witness| witness.saw(signal));
+            self.was_interrupted
+                .set(self.was_interrupted.get() || (went_to_group && signal == SIGINT));
             if signal != SIGCHLD && !(went_to_group && getpgid(Some(child)) == Ok(getpgrp())) {
                 let _ = kill(child, signal);
             }
@@ -128,11 +147,15 @@ pub fn reap() -> Option<(Pid, i32)> {
 
 /// Stops as the command did, so that the shell sees its job stop.
 fn stop_as(number: i32) {
-    let Ok(signal) = Signal::try_from(number) else { return };
+    let Ok(signal) = Signal::try_from(number) else {
+        return;
+    };
     // With no shell to continue the job, whoever stopped the command will continue only the command.
     if signal != SIGSTOP || is_foreground() {
         let only = SigSet::from(signal);
-        let _ = raise(signal).and_then(|()| only.thread_unblock()).and_then(|()| only.thread_block());
+        let _ = raise(signal)
+            .and_then(|()| only.thread_unblock())
+            .and_then(|()| only.thread_block());
     }
 }
 

@@ -21,8 +21,14 @@ impl Witness {
     /// Inherits the mask of [`super::Signals::hold`].
     pub fn start() -> Option<Witness> {
         let mut cat = Command::new("cat");
-        cat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).current_dir("/");
-        Some(Witness { process: cat.spawn().ok()?, unclaimed: 0 })
+        cat.stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .current_dir("/");
+        Some(Witness {
+            process: cat.spawn().ok()?,
+            unclaimed: 0,
+        })
     }
 
     pub(super) fn saw(&mut self, signal: Signal) -> bool {

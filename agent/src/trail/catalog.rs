@@ -44,8 +44,15 @@ pub struct Listing {
 impl Catalog {
     /// With no folder given, both the system's and the user's.
     pub fn new(folder: Option<PathBuf>) -> Catalog {
-        let defaults = || [DataFolder::system()].into_iter().chain(DataFolder::of_user()).collect();
-        Catalog { folders: folder.map_or_else(defaults, |folder| vec![DataFolder(folder)]) }
+        let defaults = || {
+            [DataFolder::system()]
+                .into_iter()
+                .chain(DataFolder::of_user())
+                .collect()
+        };
+        Catalog {
+            folders: folder.map_or_else(defaults, |folder| vec![DataFolder(folder)]),
+        }
     }
 
     /// Newest first.
@@ -59,7 +66,10 @@ impl Catalog {
     pub fn find(&self, wanted: Option<&str>) -> Result<Reader> {
         let trails = self.trails();
         let Some(wanted) = wanted else {
-            return trails.first().map_or_else(|| bail!("{}", self.nothing_recorded()), |newest| Reader::open(newest));
+            return trails.first().map_or_else(
+                || bail!("{}", self.nothing_recorded()),
+                |newest| Reader::open(newest),
+            );
         };
         if wanted.contains('/') && Path::new(wanted).is_file() {
             return Reader::open(Path::new(wanted));
@@ -72,22 +82,41 @@ impl Catalog {
             names.push(reader.about.sandbox.name);
         }
         let prefix = wanted.to_ascii_uppercase();
-        let has_id = |path: &&PathBuf| path.file_stem().is_some_and(|id| id.to_string_lossy().starts_with(&prefix));
+        let has_id = |path: &&PathBuf| {
+            path.file_stem()
+                .is_some_and(|id| id.to_string_lossy().starts_with(&prefix))
+        };
         match trails.iter().filter(has_id).collect::<Vec<_>>()[..] {
             [only] => Reader::open(only),
             _ if Path::new(wanted).is_file() => Reader::open(Path::new(wanted)),
             [] if wanted.contains('/') || wanted.ends_with(".db") => {
                 bail!("there is no file or sandbox called {wanted:?}")
             }
-            [] if names.is_empty() => bail!("no sandbox is called {wanted:?}: {}", self.nothing_recorded()),
-            [] => bail!("no sandbox is called {wanted:?}; the nearest names are: {}", nearest(wanted, names)),
-            ref several => bail!("{} ids start with {wanted:?}; give more of the id", several.len()),
+            [] if names.is_empty() => bail!(
+                "no sandbox is called {wanted:?}: {}",
+                self.nothing_recorded()
+            ),
+            [] => bail!(
+                "no sandbox is called {wanted:?}; the nearest names are: {}",
+                nearest(wanted, names)
+            ),
+            ref several => bail!(
+                "{} ids start with {wanted:?}; give more of the id",
+                several.len()
+            ),
         }
     }
 
     pub fn nothing_recorded(&self) -> String {
-        let folders: Vec<_> = self.folders.iter().map(|folder| folder.0.display().to_string()).collect();
-        format!("there are no trails in {}; make one with `sandtrail run -- COMMAND`", folders.join(" or "))
+        let folders: Vec<_> = self
+            .folders
+            .iter()
+            .map(|folder| folder.0.display().to_string())
+            .collect();
+        format!(
+            "there are no trails in {}; make one with `sandtrail run -- COMMAND`",
+            folders.join(" or ")
+        )
     }
 }
 
@@ -107,13 +136,25 @@ impl Listing {
         let mut reader = Reader::open(path)?;
         let is_live = reader.is_live();
         let landmarks = reader.landmarks(0)?;
-        let of_kind = |kind: Kind| landmarks.iter().map(|entry| &entry.event).filter(move |event| event.kind == kind);
+        let of_kind = |kind: Kind| {
+            landmarks
+                .iter()
+                .map(|entry| &entry.event)
+                .filter(move |event| event.kind == kind)
+        };
         // A second import into a trail starts it again.
-        let last = landmarks.iter().map(|entry| &entry.event).rfind(|event| event.kind.family() == "sandbox");
-        let stopped = last.filter(|last| last.kind == Kind::SandboxStop).map(|stop| stop.time);
+        let last = landmarks
+            .iter()
+            .map(|entry| &entry.event)
+            .rfind(|event| event.kind.family() == "sandbox");
+        let stopped = last
+            .filter(|last| last.kind == Kind::SandboxStop)
+            .map(|stop| stop.time);
         Ok(Listing {
             state: State::of(&reader.about, stopped.is_some(), is_live),
-            mode: landmarks.iter().find_map(|entry| Some(entry.event.detail().coverage.as_ref()?.mode)),
+            mode: landmarks
+                .iter()
+                .find_map(|entry| Some(entry.event.detail().coverage.as_ref()?.mode)),
             started: Time(reader.about.started),
             stopped,
             events: reader.last_seq()?,

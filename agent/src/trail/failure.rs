@@ -9,7 +9,9 @@ use rusqlite::ErrorCode;
 use super::format::is_trail;
 
 fn code(error: &anyhow::Error) -> Option<ErrorCode> {
-    error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code)
+    error
+        .downcast_ref()
+        .and_then(rusqlite::Error::sqlite_error_code)
 }
 
 /// Whether it means only that a reader has the trail locked for now.
@@ -18,13 +20,24 @@ pub fn is_locked_out(error: &anyhow::Error) -> bool {
 }
 
 pub fn is_damage(error: &anyhow::Error) -> bool {
-    matches!(code(error), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+    matches!(
+        code(error),
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)
+    )
 }
 
 /// SQLite does not say why it could not open a file. If that was for want of descriptors, this does.
 pub fn with_cause(error: anyhow::Error) -> anyhow::Error {
-    let shortage = || (0..4).map(|_| File::open("/dev/null")).collect::<Result<Vec<_>, _>>().err();
-    match (code(&error) == Some(ErrorCode::CannotOpen)).then(shortage).flatten() {
+    let shortage = || {
+        (0..4)
+            .map(|_| File::open("/dev/null"))
+            .collect::<Result<Vec<_>, _>>()
+            .err()
+    };
+    match (code(&error) == Some(ErrorCode::CannotOpen))
+        .then(shortage)
+        .flatten()
+    {
         Some(shortage) => anyhow!("{shortage}; raise the limit with `ulimit -n`"),
         None => error,
     }

@@ -27,7 +27,13 @@ impl Follower {
     /// `is_complete` is set once the last event is in the trail.
     pub fn new(mut reader: Reader, settle: Duration, is_complete: Arc<AtomicBool>) -> Follower {
         reader.awaits_pending = !settle.is_zero();
-        Follower { reader, settle, is_complete, settled: 0, settling: None }
+        Follower {
+            reader,
+            settle,
+            is_complete,
+            settled: 0,
+            settling: None,
+        }
     }
 
     /// Waits for more events. `None` at the end of the trail.
@@ -36,12 +42,19 @@ impl Follower {
             let is_complete = self.is_complete.load(Ordering::Acquire);
             if is_complete || self.settle.is_zero() {
                 self.settled = u64::MAX;
-            } else if self.settling.is_none_or(|(_, seen)| seen.elapsed() >= self.settle) {
+            } else if self
+                .settling
+                .is_none_or(|(_, seen)| seen.elapsed() >= self.settle)
+            {
                 self.reader.reopen_if_replaced();
                 self.settled = self.settling.map_or(0, |(seq, _)| seq);
                 self.settling = Some((self.reader.last_seq()?, Instant::now()));
             }
-            let batch = if self.reader.cursor < self.settled { self.reader.read_up_to(self.settled)? } else { None };
+            let batch = if self.reader.cursor < self.settled {
+                self.reader.read_up_to(self.settled)?
+            } else {
+                None
+            };
             if batch.is_some() || is_complete {
                 return Ok(batch);
             }

@@ -83,8 +83,19 @@ impl About {
         // The time, then 30 random bits: ids sort by age.
         let id = ulid::Ulid::generate().to_string()[..16].to_owned();
         let host = crate::sandbox::host::name().into();
-        let sandbox = Sandbox { id, name, user, ..Sandbox::default() };
-        About { sandbox, host, started: started.0, identity: None, is_judged: true }
+        let sandbox = Sandbox {
+            id,
+            name,
+            user,
+            ..Sandbox::default()
+        };
+        About {
+            sandbox,
+            host,
+            started: started.0,
+            identity: None,
+            is_judged: true,
+        }
     }
 }
 
@@ -102,18 +113,42 @@ pub struct Shape {
 
 impl Shape {
     pub fn of(event: &Event) -> Shape {
-        let file = event.file.clone().map(|file| File { path: Arc::default(), to: None, ..file });
-        Shape { kind: event.kind, source: event.source, routine: event.routine, error: event.error.clone(), file }
+        let file = event.file.clone().map(|file| File {
+            path: Arc::default(),
+            to: None,
+            ..file
+        });
+        Shape {
+            kind: event.kind,
+            source: event.source,
+            routine: event.routine,
+            error: event.error.clone(),
+            file,
+        }
     }
 
     /// Quicker than making the event's own.
     pub fn is_of(&self, event: &Event) -> bool {
         fn manner(file: &File) -> impl PartialEq {
-            let File { path: _, to: _, access, created, emptied, symbolic, exchanged, mode, owner, truncated, escaped } =
-                file;
-            (access, created, emptied, symbolic, exchanged, mode, owner, truncated, escaped)
+            let File {
+                path: _,
+                to: _,
+                access,
+                created,
+                emptied,
+                symbolic,
+                exchanged,
+                mode,
+                owner,
+                truncated,
+                escaped,
+            } = file;
+            (
+                access, created, emptied, symbolic, exchanged, mode, owner, truncated, escaped,
+            )
         }
-        (self.kind, self.source, self.routine, &self.error) == (event.kind, event.source, event.routine, &event.error)
+        (self.kind, self.source, self.routine, &self.error)
+            == (event.kind, event.source, event.routine, &event.error)
             && self.file.as_ref().map(manner) == event.file.as_ref().map(manner)
     }
 }
@@ -123,7 +158,9 @@ pub fn is_trail(path: &Path) -> bool {
     const APPLICATION_ID_AT: u64 = 68;
     let mut id = [0; 4];
     path.is_file()
-        && std::fs::File::open(path).and_then(|file| file.read_exact_at(&mut id, APPLICATION_ID_AT)).is_ok()
+        && std::fs::File::open(path)
+            .and_then(|file| file.read_exact_at(&mut id, APPLICATION_ID_AT))
+            .is_ok()
         && i32::from_be_bytes(id) == APPLICATION_ID
 }
 

@@ -57,11 +57,18 @@ mod system {
 
     pub fn is_locked(file: &File) -> bool {
         let mut obstacle = whole_file(libc::F_RDLCK);
-        fcntl(file, FcntlArg::F_OFD_GETLK(&mut obstacle)).is_ok() && i32::from(obstacle.l_type) == libc::F_WRLCK
+        fcntl(file, FcntlArg::F_OFD_GETLK(&mut obstacle)).is_ok()
+            && i32::from(obstacle.l_type) == libc::F_WRLCK
     }
 
     fn whole_file(kind: i32) -> libc::flock {
-        libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 }
+        libc::flock {
+            l_type: kind as i16,
+            l_whence: libc::SEEK_SET as i16,
+            l_start: 0,
+            l_len: 0,
+            l_pid: 0,
+        }
     }
 }
 

@@ -29,17 +29,28 @@ pub struct Packer {
 impl Packer {
     pub fn add(
         &mut self,
-        Outline { seq, shape, process, cause, path }: Outline,
+        Outline {
+            seq,
+            shape,
+            process,
+            cause,
+            path,
+        }: Outline,
         connection: &Connection,
     ) -> Result<()> {
-        for (id, last) in [shape, process, cause, path].into_iter().zip(&mut self.last) {
+        for (id, last) in [shape, process, cause, path]
+            .into_iter()
+            .zip(&mut self.last)
+        {
             let step = id - std::mem::replace(last, id);
             encode_varint(((step << 1) ^ (step >> 63)) as u64, &mut self.bytes);
         }
         self.len += 1;
         if self.len == STRETCH {
             let (first, bytes) = ((seq + 1 - STRETCH) as i64, std::mem::take(self).bytes);
-            connection.prepare_cached("INSERT INTO outlines VALUES (?, ?)")?.execute(params![first, bytes])?;
+            connection
+                .prepare_cached("INSERT INTO outlines VALUES (?, ?)")?
+                .execute(params![first, bytes])?;
         }
         Ok(())
     }
@@ -48,21 +59,37 @@ impl Packer {
 /// Those of the next events after `cursor`, from their rows if they have not been packed.
 pub fn next(connection: &Connection, has_table: bool, cursor: u64) -> Result<Vec<Outline>> {
     let packed = || -> Result<Option<(i64, Vec<u8>)>> {
-        let mut statement =
-            connection.prepare_cached("SELECT seq, ids FROM outlines WHERE seq > ? ORDER BY seq LIMIT 1")?;
-        Ok(statement.query_row([cursor as i64], |row| row.try_into()).optional()?)
+        let mut statement = connection
+            .prepare_cached("SELECT seq, ids FROM outlines WHERE seq > ? ORDER BY seq LIMIT 1")?;
+        Ok(statement
+            .query_row([cursor as i64], |row| row.try_into())
+            .optional()?)
     };
-    let (first, bytes) = has_table.then(packed).transpose()?.flatten().unwrap_or((i64::MAX, Vec::new()));
+    let (first, bytes) = has_table
+        .then(packed)
+        .transpose()?
+        .flatten()
+        .unwrap_or((i64::MAX, Vec::new()));
     let mut statement = connection.prepare_cached(
         "SELECT seq, shape, ifnull(process, 0), ifnull(cause, 0), iif(to_path IS NULL AND detail IS NULL, ifnull(path, 0), 0)
          FROM events WHERE seq > ? AND seq < ? ORDER BY seq LIMIT ?",
     )?;
     let rows = statement.query_map([cursor as i64, first, STRETCH as i64], |row| {
         let (seq, shape, process, cause, path): (i64, _, _, _, _) = row.try_into()?;
-        Ok(Outline { seq: seq as u64, shape, process, cause, path })
+        Ok(Outline {
+            seq: seq as u64,
+            shape,
+            process,
+            cause,
+            path,
+        })
     })?;
     let unpacked = rows.collect::<Result<Vec<_>, _>>()?;
-    if unpacked.is_empty() { unpack(first as u64, &bytes) } else { Ok(unpacked) }
+    if unpacked.is_empty() {
+        unpack(first as u64, &bytes)
+    } else {
+        Ok(unpacked)
+    }
 }
 
 fn unpack(first: u64, mut bytes: &[u8]) -> Result<Vec<Outline>> {
@@ -73,7 +100,13 @@ fn unpack(first: u64, mut bytes: &[u8]) -> Result<Vec<Outline>> {
             *id = id.wrapping_add((step >> 1) as i64 ^ -((step & 1) as i64));
         }
         let [shape, process, cause, path] = ids;
-        outlines.push(Outline { seq: first + outlines.len() as u64, shape, process, cause, path });
+        outlines.push(Outline {
+            seq: first + outlines.len() as u64,
+            shape,
+            process,
+            cause,
+            path,
+        });
     }
     Ok(outlines)
 }

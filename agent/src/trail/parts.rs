@@ -38,36 +38,86 @@ impl Parts {
     }
 
     pub fn shape(&mut self, connection: &Connection, id: i64) -> Result<Arc<Shape>> {
-        look_up(connection, &mut self.shapes, "SELECT json FROM shapes WHERE id = ?", id, parse)
+        look_up(
+            connection,
+            &mut self.shapes,
+            "SELECT json FROM shapes WHERE id = ?",
+            id,
+            parse,
+        )
     }
 
     pub fn process(&mut self, connection: &Connection, id: i64) -> Result<Arc<Process>> {
-        look_up(connection, &mut self.processes, "SELECT json FROM processes WHERE id = ?", id, parse)
+        look_up(
+            connection,
+            &mut self.processes,
+            "SELECT json FROM processes WHERE id = ?",
+            id,
+            parse,
+        )
     }
 
     pub fn entry(&mut self, connection: &Connection, about: &About, row: &Row) -> Result<Entry> {
         let shape = self.shape(connection, row.get(2)?)?;
         let id = |column: usize| row.get::<_, Option<i64>>(column);
         let process = id(3)?.map(|id| self.process(connection, id)).transpose()?;
-        let cause = |id| look_up(connection, &mut self.causes, "SELECT json FROM causes WHERE id = ?", id, parse);
-        let mut path = |id| {
-            look_up(connection, &mut self.paths, "SELECT text FROM paths WHERE id = ?", id, |text| Ok(text.into()))
+        let cause = |id| {
+            look_up(
+                connection,
+                &mut self.causes,
+                "SELECT json FROM causes WHERE id = ?",
+                id,
+                parse,
+            )
         };
-        let (from, to) = (id(5)?.map(&mut path).transpose()?, id(6)?.map(path).transpose()?);
+        let mut path = |id| {
+            look_up(
+                connection,
+                &mut self.paths,
+                "SELECT text FROM paths WHERE id = ?",
+                id,
+                |text| Ok(text.into()),
+            )
+        };
+        let (from, to) = (
+            id(5)?.map(&mut path).transpose()?,
+            id(6)?.map(path).transpose()?,
+        );
         let event = Event {
             time: Time(about.started.saturating_add(row.get(1)?)),
             kind: shape.kind,
             source: shape.source,
             process,
-            file: shape.file.clone().zip(from).map(|(file, path)| event::File { path, to, ..file }),
-            detail: row.get_ref(7)?.as_str_or_null()?.map(serde_json::from_str).transpose()?,
+            file: shape
+                .file
+                .clone()
+                .zip(from)
+                .map(|(file, path)| event::File { path, to, ..file }),
+            detail: row
+                .get_ref(7)?
+                .as_str_or_null()?
+                .map(serde_json::from_str)
+                .transpose()?,
             error: shape.error.clone(),
             routine: shape.routine,
             cause: id(4)?.map(cause).transpose()?,
         };
-        let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop | Kind::Finding);
-        let sandbox = if is_about_sandbox { Arc::new(about.sandbox.clone()) } else { self.sandbox.clone() };
-        Ok(Entry { v: event::VERSION, seq: row.get::<_, i64>(0)? as u64, host: about.host.clone(), sandbox, event })
+        let is_about_sandbox = matches!(
+            event.kind,
+            Kind::SandboxStart | Kind::SandboxStop | Kind::Finding
+        );
+        let sandbox = if is_about_sandbox {
+            Arc::new(about.sandbox.clone())
+        } else {
+            self.sandbox.clone()
+        };
+        Ok(Entry {
+            v: event::VERSION,
+            seq: row.get::<_, i64>(0)? as u64,
+            host: about.host.clone(),
+            sandbox,
+            event,
+        })
     }
 }
 
@@ -82,5 +132,11 @@ fn look_up<T: Clone>(
     id: i64,
     build: impl FnOnce(&str) -> Result<T>,
 ) -> Result<T> {
-    known.get_or_try(id, || build(&connection.prepare_cached(query)?.query_row([id], |row| row.get::<_, String>(0))?))
+    known.get_or_try(id, || {
+        build(
+            &connection
+                .prepare_cached(query)?
+                .query_row([id], |row| row.get::<_, String>(0))?,
+        )
+    })
 }

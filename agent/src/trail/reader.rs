@@ -44,11 +44,17 @@ impl Reader {
     }
 
     fn connect(path: &Path) -> Result<Reader> {
-        let connection =
-            Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+        let connection = Connection::open_with_flags(
+            path,
+            OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
         connection.busy_timeout(Duration::from_secs(5))?;
-        let number = |pragma: &str| connection.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
-        ensure!(number("application_id")? == format::APPLICATION_ID, "it is not a sandtrail trail");
+        let number =
+            |pragma: &str| connection.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
+        ensure!(
+            number("application_id")? == format::APPLICATION_ID,
+            "it is not a sandtrail trail"
+        );
         let version = number("user_version")?;
         ensure!(
             version as usize <= format::VERSION,
@@ -75,13 +81,17 @@ impl Reader {
 
     /// The `seq` of the newest event, or 0.
     pub fn last_seq(&self) -> Result<u64> {
-        let mut statement = self.connection.prepare_cached("SELECT ifnull(max(seq), 0) FROM events")?;
+        let mut statement = self
+            .connection
+            .prepare_cached("SELECT ifnull(max(seq), 0) FROM events")?;
         Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
     }
 
     /// The `seq` of the oldest event that retention has left, or 0.
     pub fn first_seq(&self) -> Result<u64> {
-        let mut statement = self.connection.prepare_cached("SELECT ifnull(min(seq), 0) FROM events")?;
+        let mut statement = self
+            .connection
+            .prepare_cached("SELECT ifnull(min(seq), 0) FROM events")?;
         Ok(statement.query_row([], |row| row.get::<_, i64>(0))? as u64)
     }
 
@@ -91,9 +101,15 @@ impl Reader {
 
     /// The newest event.
     pub fn last(&mut self) -> Result<Option<Entry>> {
-        let mut statement =
-            self.connection.prepare(&format!("SELECT {COLUMNS} FROM events ORDER BY seq DESC LIMIT 1"))?;
-        statement.query_and_then([], |row| self.parts.entry(&self.connection, &self.about, row))?.next().transpose()
+        let mut statement = self.connection.prepare(&format!(
+            "SELECT {COLUMNS} FROM events ORDER BY seq DESC LIMIT 1"
+        ))?;
+        statement
+            .query_and_then([], |row| {
+                self.parts.entry(&self.connection, &self.about, row)
+            })?
+            .next()
+            .transpose()
     }
 
     /// Whether a collector is still writing. Once this is false, one more pass reads all that there will ever be.
@@ -117,7 +133,13 @@ impl Reader {
 
     pub(super) fn reopen_if_replaced(&mut self) -> bool {
         let is_replaced = std::fs::metadata(&self.path).is_ok_and(|now| now.ino() != self.inode);
-        let Some(Ok(Reader { connection, inode, parts, .. })) = is_replaced.then(|| Reader::open(&self.path)) else {
+        let Some(Ok(Reader {
+            connection,
+            inode,
+            parts,
+            ..
+        })) = is_replaced.then(|| Reader::open(&self.path))
+        else {
             return false;
         };
         (self.connection, self.inode, self.parts) = (connection, inode, parts);
@@ -135,8 +157,12 @@ impl Reader {
 
     /// Every event as it went in, without what was learned later, and so in memory that does not grow.
     pub fn for_each_as_stored(&mut self, mut visit: impl FnMut(Entry)) -> Result<()> {
-        let mut statement = self.connection.prepare(&format!("SELECT {COLUMNS} FROM events ORDER BY seq"))?;
-        let mut entries = statement.query_and_then([], |row| self.parts.entry(&self.connection, &self.about, row))?;
+        let mut statement = self
+            .connection
+            .prepare(&format!("SELECT {COLUMNS} FROM events ORDER BY seq"))?;
+        let mut entries = statement.query_and_then([], |row| {
+            self.parts.entry(&self.connection, &self.about, row)
+        })?;
         entries.try_for_each(|entry| entry.map(&mut visit))
     }
 
@@ -146,55 +172,77 @@ impl Reader {
     }
 
     pub fn some_landmarks(&mut self, after: u64, most: u32) -> Result<Vec<Entry>> {
-        let query =
-            format!("SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) WHERE seq > ? ORDER BY seq LIMIT ?");
+        let query = format!(
+            "SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) WHERE seq > ? ORDER BY seq LIMIT ?"
+        );
         let mut statement = self.connection.prepare_cached(&query)?;
-        let entries = statement
-            .query_and_then([after as i64, most.into()], |row| self.parts.entry(&self.connection, &self.about, row))?;
+        let entries = statement.query_and_then([after as i64, most.into()], |row| {
+            self.parts.entry(&self.connection, &self.about, row)
+        })?;
         entries.collect()
     }
 
     /// One event, as it was stored.
     pub fn at(&mut self, seq: u64) -> Result<Option<Entry>> {
-        let mut statement = self.connection.prepare_cached(&format!("SELECT {COLUMNS} FROM events WHERE seq = ?"))?;
-        let mut found =
-            statement.query_and_then([seq as i64], |row| self.parts.entry(&self.connection, &self.about, row))?;
+        let mut statement = self
+            .connection
+            .prepare_cached(&format!("SELECT {COLUMNS} FROM events WHERE seq = ?"))?;
+        let mut found = statement.query_and_then([seq as i64], |row| {
+            self.parts.entry(&self.connection, &self.about, row)
+        })?;
         found.next().transpose()
     }
 
     pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
         let mut statement = self.connection.prepare("SELECT json FROM checkpoints")?;
         let rows = statement.query_map([], |row| row.get::<_, String>(0))?;
-        Ok(rows.flatten().filter_map(|json| serde_json::from_str(&json).ok()).collect())
+        Ok(rows
+            .flatten()
+            .filter_map(|json| serde_json::from_str(&json).ok())
+            .collect())
     }
 
     /// The id under which the trail has a call that is known by another.
     pub fn call_behind(&mut self, is_wanted: impl Fn(&str) -> bool) -> Option<Arc<str>> {
-        let mut tools = self.landmarks(0).ok()?.into_iter().filter_map(|entry| entry.event.detail?.tool);
-        tools.find(|tool| tool.alias.as_deref().is_some_and(&is_wanted)).map(|tool| tool.call)
+        let mut tools = self
+            .landmarks(0)
+            .ok()?
+            .into_iter()
+            .filter_map(|entry| entry.event.detail?.tool);
+        tools
+            .find(|tool| tool.alias.as_deref().is_some_and(&is_wanted))
+            .map(|tool| tool.call)
     }
 
     /// As the sandbox's start tells it.
     pub fn mode(&mut self) -> Option<Mode> {
         let query = format!("SELECT {COLUMNS} FROM events ORDER BY seq LIMIT 1");
-        let first =
-            self.connection.query_row_and_then(&query, [], |row| self.parts.entry(&self.connection, &self.about, row));
+        let first = self.connection.query_row_and_then(&query, [], |row| {
+            self.parts.entry(&self.connection, &self.about, row)
+        });
         Some(first.ok()?.event.detail?.coverage?.mode)
     }
 
     pub fn has_call(&mut self, is_wanted: impl Fn(&str) -> bool) -> bool {
-        self.landmarks(0)
-            .is_ok_and(|landmarks| landmarks.iter().flat_map(|entry| entry.event.calls()).any(|call| is_wanted(call)))
+        self.landmarks(0).is_ok_and(|landmarks| {
+            landmarks
+                .iter()
+                .flat_map(|entry| entry.event.calls())
+                .any(|call| is_wanted(call))
+        })
     }
 
     /// Writes a copy that is one file.
     pub fn copy_to(&self, path: &Path) -> Result<()> {
-        self.connection.backup(rusqlite::MAIN_DB, path, None::<fn(_)>)?;
+        self.connection
+            .backup(rusqlite::MAIN_DB, path, None::<fn(_)>)?;
         Ok(Connection::open(path)?.execute_batch("PRAGMA journal_mode = DELETE")?)
     }
 
     pub(super) fn look_ahead(&mut self) -> Result<()> {
-        while let landmarks @ [_, ..] = &self.some_landmarks(self.hindsight.read_up_to, LANDMARKS_AT_ONCE)?[..] {
+        while let landmarks @ [_, ..] =
+            &self.some_landmarks(self.hindsight.read_up_to, LANDMARKS_AT_ONCE)?[..]
+        {
             for landmark in landmarks {
                 self.hindsight.learn(landmark);
             }
@@ -205,10 +253,12 @@ impl Reader {
     fn read_rows(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
         let (mut entries, mut cursor) = (Vec::new(), self.cursor);
         {
-            let query =
-                format!("SELECT {COLUMNS} FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {ROWS_AT_ONCE}");
+            let query = format!(
+                "SELECT {COLUMNS} FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {ROWS_AT_ONCE}"
+            );
             let mut statement = self.connection.prepare_cached(&query)?;
-            let mut rows = statement.query([self.cursor as i64, last.try_into().unwrap_or(i64::MAX)])?;
+            let mut rows =
+                statement.query([self.cursor as i64, last.try_into().unwrap_or(i64::MAX)])?;
             while let Some(row) = rows.next()? {
                 cursor = row.get::<_, i64>(0)? as u64;
                 if self.with_routine || !self.parts.shape(&self.connection, row.get(2)?)?.routine {
@@ -223,9 +273,18 @@ impl Reader {
         for entry in &mut entries {
             self.hindsight.apply(entry);
         }
-        let is_pending =
-            |entry: &Entry| entry.event.cause.as_ref().is_some_and(|it| it.reason == Some(Reason::Pending));
-        if let Some(first) = entries.iter().position(is_pending).filter(|_| self.awaits_pending && self.is_live()) {
+        let is_pending = |entry: &Entry| {
+            entry
+                .event
+                .cause
+                .as_ref()
+                .is_some_and(|it| it.reason == Some(Reason::Pending))
+        };
+        if let Some(first) = entries
+            .iter()
+            .position(is_pending)
+            .filter(|_| self.awaits_pending && self.is_live())
+        {
             cursor = entries[first].seq - 1;
             entries.truncate(first);
             std::thread::sleep(PENDING_PAUSE);

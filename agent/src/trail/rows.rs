@@ -81,29 +81,45 @@ impl Rows {
     ) -> Result<Row> {
         let scope = redactor.scope(event);
         if format::is_landmark(event.kind) {
-            connection.prepare_cached("INSERT INTO landmarks VALUES (?)")?.execute([seq])?;
+            connection
+                .prepare_cached("INSERT INTO landmarks VALUES (?)")?
+                .execute([seq])?;
         }
 
         let shape = match &self.last_shape {
             Some((shape, id)) if shape.is_of(event) => *id,
             _ => {
                 let shape = Shape::of(event);
-                let id = intern(connection, &mut self.shapes, "INSERT INTO shapes VALUES (NULL, ?)", &shape, json)?;
+                let id = intern(
+                    connection,
+                    &mut self.shapes,
+                    "INSERT INTO shapes VALUES (NULL, ?)",
+                    &shape,
+                    json,
+                )?;
                 self.last_shape.insert((shape, id)).1
             }
         };
 
         let insert_cause = "INSERT INTO causes VALUES (NULL, ?)";
-        let cause = event.cause.as_ref().map(|cause| intern(connection, &mut self.causes, insert_cause, cause, json));
+        let cause = event
+            .cause
+            .as_ref()
+            .map(|cause| intern(connection, &mut self.causes, insert_cause, cause, json));
 
         let mut path = |path: &Arc<str>| {
             let insert = "INSERT INTO paths VALUES (NULL, ?)";
             let path = scope.name_for_this_call(path);
             let hash = xxh3_64_with_seed(path.as_bytes(), self.seed);
-            intern(connection, &mut self.paths, insert, &hash, |_| Ok(scope.name(&path).into_owned()))
+            intern(connection, &mut self.paths, insert, &hash, |_| {
+                Ok(scope.name(&path).into_owned())
+            })
         };
         let file = event.file.as_ref();
-        let (from, to) = (file.map(|file| path(&file.path)), file.and_then(|file| file.to.as_ref()).map(path));
+        let (from, to) = (
+            file.map(|file| path(&file.path)),
+            file.and_then(|file| file.to.as_ref()).map(path),
+        );
 
         let process = event.process.as_ref().map(|process| -> Result<i64> {
             let address = Arc::as_ptr(process) as usize;
@@ -122,8 +138,18 @@ impl Rows {
         Ok(Row {
             seq,
             time: event.time.0.saturating_sub(origin),
-            references: [Some(shape), process.transpose()?, cause.transpose()?, from.transpose()?, to.transpose()?],
-            detail: event.detail.as_ref().map(|detail| json(&scope.detail(detail))).transpose()?,
+            references: [
+                Some(shape),
+                process.transpose()?,
+                cause.transpose()?,
+                from.transpose()?,
+                to.transpose()?,
+            ],
+            detail: event
+                .detail
+                .as_ref()
+                .map(|detail| json(&scope.detail(detail)))
+                .transpose()?,
         })
     }
 }
@@ -143,7 +169,11 @@ impl Row {
             shape,
             process,
             cause,
-            path: if to == 0 && self.detail.is_none() { path } else { 0 },
+            path: if to == 0 && self.detail.is_none() {
+                path
+            } else {
+                0
+            },
         }
     }
 }
@@ -151,13 +181,21 @@ impl Row {
 /// One row, or [`ROWS_AT_ONCE`].
 fn insert(connection: &Connection, rows: &[Row]) -> Result<()> {
     static QUERIES: LazyLock<[String; 2]> = LazyLock::new(|| {
-        [1, ROWS_AT_ONCE].map(|rows| format!("INSERT INTO events VALUES {}", vec!["(?,?,?,?,?,?,?,?)"; rows].join(",")))
+        [1, ROWS_AT_ONCE].map(|rows| {
+            format!(
+                "INSERT INTO events VALUES {}",
+                vec!["(?,?,?,?,?,?,?,?)"; rows].join(",")
+            )
+        })
     });
     let mut statement = connection.prepare_cached(&QUERIES[usize::from(rows.len() > 1)])?;
     for (row, first) in rows.iter().zip((1..).step_by(COLUMNS)) {
         let [shape, process, cause, path, to] = row.references;
-        for (value, index) in
-            params![row.seq, row.time, shape, process, cause, path, to, row.detail].iter().zip(first..)
+        for (value, index) in params![
+            row.seq, row.time, shape, process, cause, path, to, row.detail
+        ]
+        .iter()
+        .zip(first..)
         {
             statement.raw_bind_parameter::<usize, _>(index, value)?;
         }

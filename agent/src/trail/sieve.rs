@@ -31,11 +31,25 @@ enum Sort {
 impl Reader {
     /// Each event that is not routine, but for opens that only repeat an earlier one. Returns how many of those each
     /// cause has.
-    pub fn for_each_once(&mut self, visit: impl FnMut(Entry)) -> Result<Vec<(Option<Arc<Cause>>, u64)>> {
-        let (mut sorts, mut actors, mut seen) = (Recent::new(1024), Recent::new(1024), Recent::new(OPENS_KEPT));
+    pub fn for_each_once(
+        &mut self,
+        visit: impl FnMut(Entry),
+    ) -> Result<Vec<(Option<Arc<Cause>>, u64)>> {
+        let (mut sorts, mut actors, mut seen) = (
+            Recent::new(1024),
+            Recent::new(1024),
+            Recent::new(OPENS_KEPT),
+        );
         let (mut repeats, mut upheavals) = (HashMap::<(i64, u64), (u64, u64)>::default(), 0_u64);
         let hasher = foldhash::quality::RandomState::default();
-        let choose = |reader: &mut Reader, Outline { seq, shape, process, cause, path }| {
+        let choose = |reader: &mut Reader,
+                      Outline {
+                          seq,
+                          shape,
+                          process,
+                          cause,
+                          path,
+                      }| {
             let sort = sorts.get_or_try(shape, || reader.sort_of(shape))?;
             upheavals += u64::from(sort == Sort::Upheaval);
             if !matches!(sort, Sort::Read | Sort::Write)
@@ -48,11 +62,19 @@ impl Reader {
             // Processes of one program are alike, unless one has had its cause revised.
             let actor = actors.get_or_try(process, || {
                 let process = reader.parts.process(&reader.connection, process)?;
-                let revised = reader.hindsight.by_process.contains_key(&process.id).then_some(process.id);
+                let revised = reader
+                    .hindsight
+                    .by_process
+                    .contains_key(&process.id)
+                    .then_some(process.id);
                 anyhow::Ok(hasher.hash_one((&process.exe, revised)))
             })?;
             let deed = hasher.hash_one((shape, actor, cause, path));
-            let (key, state) = if sort == Sort::Read { (deed, 0) } else { (path as u64, deed.wrapping_add(upheavals)) };
+            let (key, state) = if sort == Sort::Read {
+                (deed, 0)
+            } else {
+                (path as u64, deed.wrapping_add(upheavals))
+            };
             let is_new = seen.get(&key) != Some(&state);
             if is_new {
                 seen.insert(key, state)
@@ -84,18 +106,30 @@ impl Reader {
         let mut statement = self.connection.prepare("SELECT id, text FROM paths")?;
         let mut rows = statement.query([])?;
         while let Some(row) = rows.next()? {
-            wanted.extend(is_wanted(row.get_ref(1)?.as_str()?).then(|| row.get::<_, i64>(0)).transpose()?);
+            wanted.extend(
+                is_wanted(row.get_ref(1)?.as_str()?)
+                    .then(|| row.get::<_, i64>(0))
+                    .transpose()?,
+            );
         }
         drop(rows);
         drop(statement);
 
-        let (mut seqs, mut sorts) = ([const { std::collections::VecDeque::new() }; 2], Recent::new(1024));
+        let (mut seqs, mut sorts) = (
+            [const { std::collections::VecDeque::new() }; 2],
+            Recent::new(1024),
+        );
         let mut others = Vec::new();
-        let note = |reader: &mut Reader, Outline { seq, shape, path, .. }| {
+        let note = |reader: &mut Reader,
+                    Outline {
+                        seq, shape, path, ..
+                    }| {
             if path == 0 {
                 others.push(seq);
             } else if wanted.contains(&path) {
-                let seqs = &mut seqs[usize::from(sorts.get_or_try(shape, || reader.sort_of(shape))? == Sort::Routine)];
+                let seqs = &mut seqs[usize::from(
+                    sorts.get_or_try(shape, || reader.sort_of(shape))? == Sort::Routine,
+                )];
                 seqs.push_back(seq);
                 seqs.drain(..seqs.len().saturating_sub(most as usize));
             }
@@ -105,7 +139,9 @@ impl Reader {
         others.extend(seqs.into_iter().flatten());
         others.sort_unstable();
         let mut visit = visit;
-        others.chunks(4096).try_for_each(|seqs| self.at_one_moment(|reader| reader.fetch(seqs, &mut visit)))
+        others
+            .chunks(4096)
+            .try_for_each(|seqs| self.at_one_moment(|reader| reader.fetch(seqs, &mut visit)))
     }
 
     fn sort_of(&mut self, shape: i64) -> Result<Sort> {
@@ -129,10 +165,15 @@ impl Reader {
         let mut cursor = 0;
         while cursor < last {
             self.at_one_moment(|reader| {
-                let (outlines, mut chosen) =
-                    (outline::next(&reader.connection, reader.version > 1, cursor)?, Vec::new());
+                let (outlines, mut chosen) = (
+                    outline::next(&reader.connection, reader.version > 1, cursor)?,
+                    Vec::new(),
+                );
                 cursor = outlines.last().map_or(last, |outline| outline.seq);
-                for outline in outlines.into_iter().take_while(|outline| outline.seq <= last) {
+                for outline in outlines
+                    .into_iter()
+                    .take_while(|outline| outline.seq <= last)
+                {
                     if choose(reader, outline)? {
                         chosen.push(outline.seq);
                     }
@@ -152,9 +193,9 @@ impl Reader {
     }
 
     fn fetch(&mut self, seqs: &[u64], visit: &mut impl FnMut(Entry)) -> Result<()> {
-        let mut statement = self
-            .connection
-            .prepare_cached(&format!("SELECT {COLUMNS} FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"))?;
+        let mut statement = self.connection.prepare_cached(&format!(
+            "SELECT {COLUMNS} FROM events WHERE seq BETWEEN ? AND ? ORDER BY seq"
+        ))?;
         for near in seqs.chunk_by(|seq, next| next - seq <= STEPS_MAX) {
             let mut rows = statement.query([near[0] as i64, near[near.len() - 1] as i64])?;
             while let Some(row) = rows.next()? {

@@ -2,11 +2,17 @@ use std::sync::Arc;
 
 use super::*;
 use crate::event::{
-    Access, Cause, Certainty, Entry, Event, File, Kind, Process, ProcessId, Reason, Source, Time, Tool, Update,
+    Access, Cause, Certainty, Entry, Event, File, Kind, Process, ProcessId, Reason, Source, Time,
+    Tool, Update,
 };
 
 fn writer(folder: &tempfile::TempDir) -> Writer {
-    Writer::create(folder.path(), &About::new("test".into(), None, Time(1000)), None).unwrap()
+    Writer::create(
+        folder.path(),
+        &About::new("test".into(), None, Time(1000)),
+        None,
+    )
+    .unwrap()
 }
 
 fn read_all(path: &std::path::Path) -> Vec<Entry> {
@@ -21,8 +27,19 @@ fn read_all(path: &std::path::Path) -> Vec<Entry> {
 
 fn open(time: i64, pid: u32) -> Event {
     Event {
-        process: Some(Arc::new(Process { id: ProcessId { pid, start_ticks: 1 }, pid, ..Process::default() })),
-        file: Some(File { path: format!("/file-{}", time % 7).into(), access: Some(Access::Read), ..File::default() }),
+        process: Some(Arc::new(Process {
+            id: ProcessId {
+                pid,
+                start_ticks: 1,
+            },
+            pid,
+            ..Process::default()
+        })),
+        file: Some(File {
+            path: format!("/file-{}", time % 7).into(),
+            access: Some(Access::Read),
+            ..File::default()
+        }),
         cause: Some(Arc::new(Cause::none(Reason::Unexplained))),
         ..Event::new(Time(time), Kind::FileOpen, Source::Kernel)
     }
@@ -33,7 +50,9 @@ fn events_come_back_as_they_went_in() {
     let folder = tempfile::tempdir().unwrap();
     let mut writer = writer(&folder);
     let events: Vec<Event> = (0..5000).map(|time| open(time, time as u32 % 3)).collect();
-    events.chunks(70).for_each(|batch| writer.append(batch).unwrap());
+    events
+        .chunks(70)
+        .for_each(|batch| writer.append(batch).unwrap());
     let path = writer.path().to_owned();
     assert!(Reader::open(&path).unwrap().is_live());
     writer.seal().unwrap();
@@ -50,14 +69,34 @@ fn readers_see_the_latest_cause() {
     let folder = tempfile::tempdir().unwrap();
     let mut writer = writer(&folder);
     let revise = |update: Update, call: &str| {
-        let cause = Some(Arc::new(Cause { call: Some(call.into()), certainty: Certainty::Exact, ..Cause::default() }));
-        Event { cause, ..Event::new(Time(9), Kind::CauseUpdate, Source::Sandtrail) }
-            .with(|detail| detail.update = Some(update))
+        let cause = Some(Arc::new(Cause {
+            call: Some(call.into()),
+            certainty: Certainty::Exact,
+            ..Cause::default()
+        }));
+        Event {
+            cause,
+            ..Event::new(Time(9), Kind::CauseUpdate, Source::Sandtrail)
+        }
+        .with(|detail| detail.update = Some(update))
     };
-    let end = Event::new(Time(2), Kind::ToolEnd, Source::Mcp)
-        .with(|detail| detail.tool = Some(Tool { call: "a".into(), ..Tool::default() }));
-    let of_process = Update { process: Some(ProcessId { pid: 7, start_ticks: 1 }), events: Vec::new() };
-    let of_event = Update { process: None, events: vec![2] };
+    let end = Event::new(Time(2), Kind::ToolEnd, Source::Mcp).with(|detail| {
+        detail.tool = Some(Tool {
+            call: "a".into(),
+            ..Tool::default()
+        })
+    });
+    let of_process = Update {
+        process: Some(ProcessId {
+            pid: 7,
+            start_ticks: 1,
+        }),
+        events: Vec::new(),
+    };
+    let of_event = Update {
+        process: None,
+        events: vec![2],
+    };
     let events = [
         open(1, 7),
         open(1, 7),
@@ -70,16 +109,36 @@ fn readers_see_the_latest_cause() {
     ];
     writer.append(&events).unwrap();
 
-    let opens = read_all(writer.path()).into_iter().filter(|entry| entry.event.kind == Kind::FileOpen);
+    let opens = read_all(writer.path())
+        .into_iter()
+        .filter(|entry| entry.event.kind == Kind::FileOpen);
     let causes: Vec<_> = opens.map(|entry| entry.event.cause.unwrap()).collect();
-    let found: Vec<_> = causes.iter().map(|cause| (cause.call.as_deref(), cause.after_return)).collect();
-    assert_eq!(found, [(Some("a"), false), (Some("b"), false), (Some("a"), true), (None, false), (None, false)]);
+    let found: Vec<_> = causes
+        .iter()
+        .map(|cause| (cause.call.as_deref(), cause.after_return))
+        .collect();
+    assert_eq!(
+        found,
+        [
+            (Some("a"), false),
+            (Some("b"), false),
+            (Some("a"), true),
+            (None, false),
+            (None, false)
+        ]
+    );
 }
 
 /// One for each format. None is ever made again: they stand for the trails that users already have.
 const FIXTURES: [[&str; 2]; format::VERSION] = [
-    [include_str!("fixtures/format-1.sql"), include_str!("fixtures/format-1.jsonl")],
-    [include_str!("fixtures/format-2.sql"), include_str!("fixtures/format-2.jsonl")],
+    [
+        include_str!("fixtures/format-1.sql"),
+        include_str!("fixtures/format-1.jsonl"),
+    ],
+    [
+        include_str!("fixtures/format-2.sql"),
+        include_str!("fixtures/format-2.jsonl"),
+    ],
 ];
 
 #[test]
@@ -87,15 +146,26 @@ fn a_trail_of_each_format_opens_whole_and_can_be_resumed() {
     for [dump, lines] in FIXTURES {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("old.db");
-        rusqlite::Connection::open(&path).unwrap().execute_batch(dump).unwrap();
-        let expected =
-            serde_json::Value::from_iter(lines.lines().map(|line| line.parse::<serde_json::Value>().unwrap()));
+        rusqlite::Connection::open(&path)
+            .unwrap()
+            .execute_batch(dump)
+            .unwrap();
+        let expected = serde_json::Value::from_iter(
+            lines
+                .lines()
+                .map(|line| line.parse::<serde_json::Value>().unwrap()),
+        );
         let (mut reader, mut by_outline) = (Reader::open(&path).unwrap(), Vec::new());
-        reader.for_each_near(|_| true, u64::MAX, |entry| by_outline.push(entry)).unwrap();
+        reader
+            .for_each_near(|_| true, u64::MAX, |entry| by_outline.push(entry))
+            .unwrap();
         assert_eq!(serde_json::to_value(by_outline).unwrap(), expected);
         assert_eq!(serde_json::to_value(read_all(&path)).unwrap(), expected);
 
-        Writer::resume(&path, &reader.about, None).unwrap().append(&[open(1, 1)]).unwrap();
+        Writer::resume(&path, &reader.about, None)
+            .unwrap()
+            .append(&[open(1, 1)])
+            .unwrap();
         let mut resumed = read_all(&path);
         assert_eq!(resumed.pop().unwrap().event, open(1, 1));
         assert_eq!(serde_json::to_value(resumed).unwrap(), expected);
@@ -108,26 +178,49 @@ fn a_newer_format_is_refused_and_left_as_it_is() {
     let writer = writer(&folder);
     let path = writer.path().to_owned();
     writer.seal().unwrap();
-    rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 99).unwrap();
+    rusqlite::Connection::open(&path)
+        .unwrap()
+        .pragma_update(None, "user_version", 99)
+        .unwrap();
     let before = std::fs::read(&path).unwrap();
     let error = format!("{:#}", Reader::open(&path).err().unwrap());
-    assert!(error.contains("format 99") && error.contains("upgrade sandtrail"), "{error}");
-    assert!(std::fs::read(&path).unwrap() == before && std::fs::read_dir(&folder).unwrap().count() == 1);
+    assert!(
+        error.contains("format 99") && error.contains("upgrade sandtrail"),
+        "{error}"
+    );
+    assert!(
+        std::fs::read(&path).unwrap() == before && std::fs::read_dir(&folder).unwrap().count() == 1
+    );
 }
 
 #[test]
 fn a_pending_cause_is_awaited_until_the_sandbox_stops() {
     let folder = tempfile::tempdir().unwrap();
     let mut writer = writer(&folder);
-    let pending = Event { cause: Some(Arc::new(Cause::none(Reason::Pending))), ..open(Time::now().0, 1) };
+    let pending = Event {
+        cause: Some(Arc::new(Cause::none(Reason::Pending))),
+        ..open(Time::now().0, 1)
+    };
     writer.append(&[open(1, 1), pending]).unwrap();
     let mut reader = Reader::open(writer.path()).unwrap();
     reader.awaits_pending = true;
-    assert_eq!([(); 2].map(|()| reader.read_up_to(u64::MAX).unwrap().unwrap().len()), [1, 0]);
+    assert_eq!(
+        [(); 2].map(|()| reader.read_up_to(u64::MAX).unwrap().unwrap().len()),
+        [1, 0]
+    );
 
-    writer.append(&[Event::new(Time::now(), Kind::SandboxStop, Source::Sandtrail)]).unwrap();
+    writer
+        .append(&[Event::new(
+            Time::now(),
+            Kind::SandboxStop,
+            Source::Sandtrail,
+        )])
+        .unwrap();
     let rest = reader.read_up_to(u64::MAX).unwrap().unwrap();
-    assert_eq!(rest[0].event.cause.as_ref().unwrap().reason, Some(Reason::Unexplained));
+    assert_eq!(
+        rest[0].event.cause.as_ref().unwrap().reason,
+        Some(Reason::Unexplained)
+    );
 }
 
 proptest::proptest! {

@@ -40,7 +40,9 @@ impl Writer {
     /// With no `shared` lock, the trail takes one of its own.
     pub fn create(folder: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
         let path = folder.join(format!("{}.db", about.sandbox.id));
-        let created = Writer::create_at(&path, about, shared).map_err(with_cause).inspect_err(|_| trim::delete(&path));
+        let created = Writer::create_at(&path, about, shared)
+            .map_err(with_cause)
+            .inspect_err(|_| trim::delete(&path));
         created.with_context(|| format!("cannot create a trail in {}", folder.display()))
     }
 
@@ -50,12 +52,19 @@ impl Writer {
         let unfinished = path.with_extension("new");
         File::create_new(&unfinished)?.set_permissions(fs::Permissions::from_mode(0o644))?;
         let mut connection = Connection::open(&unfinished)?;
-        connection
-            .execute_batch("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = INCREMENTAL")?;
+        connection.execute_batch(
+            "PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = INCREMENTAL",
+        )?;
         connection.pragma_update(None, "application_id", format::APPLICATION_ID)?;
         format::MIGRATIONS.to_latest(&mut connection)?;
-        let about = About { sandbox: redact::sandbox(&about.sandbox), ..about.clone() };
-        connection.execute("INSERT INTO about VALUES (?)", [serde_json::to_string(&about)?])?;
+        let about = About {
+            sandbox: redact::sandbox(&about.sandbox),
+            ..about.clone()
+        };
+        connection.execute(
+            "INSERT INTO about VALUES (?)",
+            [serde_json::to_string(&about)?],
+        )?;
         connection.execute_batch("PRAGMA journal_mode = WAL")?;
         drop(connection);
         fs::rename(unfinished, path)?;
@@ -78,7 +87,9 @@ impl Writer {
     fn open(path: &Path, lock: Option<Lock>, about: About) -> Result<Writer> {
         let connection = connect(path)?;
         let next_seq =
-            connection.query_row("SELECT ifnull(max(seq), 0) + 1 FROM events", [], |row| row.get::<_, i64>(0))?;
+            connection.query_row("SELECT ifnull(max(seq), 0) + 1 FROM events", [], |row| {
+                row.get::<_, i64>(0)
+            })?;
         Ok(Writer {
             path: path.to_owned(),
             connection: Some(connection),
@@ -97,21 +108,29 @@ impl Writer {
             return Some("deleted");
         }
         // The open connection has the first pages in its cache.
-        (self.is_open() && connect(&self.path).is_err_and(|error| is_damage(&error))).then_some("damaged")
+        (self.is_open() && connect(&self.path).is_err_and(|error| is_damage(&error)))
+            .then_some("damaged")
     }
 
     /// Begins the trail again, empty, from the next `seq`. What is left of the old one is kept beside it.
     pub fn replace(&mut self) -> Result<()> {
         self.park();
         let is_folder_gone = self.path.parent().is_some_and(|folder| !folder.exists());
-        if is_folder_gone && let Some((folder, user)) = DataFolder::holding(&self.path).zip(owner_of(&self.path)) {
+        if is_folder_gone
+            && let Some((folder, user)) = DataFolder::holding(&self.path).zip(owner_of(&self.path))
+        {
             folder.prepare_trails(&User::with_uid(user), None)?;
         }
         let _ = fs::rename(&self.path, self.path.with_extension("damaged"));
         ["db-wal", "db-shm", "new"]
             .iter()
             .for_each(|extension| drop(fs::remove_file(self.path.with_extension(extension))));
-        let Writer { connection, lock, rows, .. } = Writer::create_at(&self.path, &self.about, None)?;
+        let Writer {
+            connection,
+            lock,
+            rows,
+            ..
+        } = Writer::create_at(&self.path, &self.about, None)?;
         (self.connection, self.lock, self.rows) = (connection, lock, rows);
         Ok(())
     }
@@ -136,8 +155,14 @@ impl Writer {
         self.rows = Rows::new();
     }
 
-    fn with_connection<T>(&mut self, work: impl FnOnce(&mut Writer, &Connection) -> Result<T>) -> Result<T> {
-        let connection = self.connection.take().map_or_else(|| connect(&self.path), Ok)?;
+    fn with_connection<T>(
+        &mut self,
+        work: impl FnOnce(&mut Writer, &Connection) -> Result<T>,
+    ) -> Result<T> {
+        let connection = self
+            .connection
+            .take()
+            .map_or_else(|| connect(&self.path), Ok)?;
         let outcome = work(self, &connection);
         if outcome.is_err() {
             let _ = connection.execute_batch("ROLLBACK");
@@ -155,7 +180,9 @@ impl Writer {
     /// Marks a place where the front can later be cut off.
     pub fn end_segment(&mut self, now: Time) -> Result<()> {
         self.shed();
-        self.with_connection(|writer, connection| trim::end_segment(connection, writer.next_seq - 1, now))
+        self.with_connection(|writer, connection| {
+            trim::end_segment(connection, writer.next_seq - 1, now)
+        })
     }
 
     /// Removes the oldest segment if it ended before `before`, and stores a gap that says so. Returns whether it did.
@@ -165,7 +192,15 @@ impl Writer {
             let Some(count) = trim::remove_oldest_segment(connection, before)? else {
                 return Ok(connection.execute_batch("ROLLBACK").map(|()| false)?);
             };
-            writer.store(connection, &[Event::gap(now, Source::Sandtrail, GapReason::Retention, Some(count))])?;
+            writer.store(
+                connection,
+                &[Event::gap(
+                    now,
+                    Source::Sandtrail,
+                    GapReason::Retention,
+                    Some(count),
+                )],
+            )?;
             Ok(true)
         })
     }
@@ -199,12 +234,15 @@ impl Writer {
         let stored = self.with_connection(|writer, connection| {
             connection.prepare_cached("BEGIN")?.execute([])?;
             for checkpoint in checkpoints {
-                let mut replace = connection.prepare_cached("REPLACE INTO checkpoints VALUES (?, ?)")?;
+                let mut replace =
+                    connection.prepare_cached("REPLACE INTO checkpoints VALUES (?, ?)")?;
                 replace.execute([&checkpoint.key, &json(checkpoint)?])?;
             }
             writer.store(connection, events)
         });
-        stored.map_err(with_cause).with_context(|| format!("cannot write to {}", self.path.display()))
+        stored
+            .map_err(with_cause)
+            .with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
     /// Replaces the detail of a stored event. Only for a trail that is not being watched.
@@ -212,7 +250,10 @@ impl Writer {
         let detail = json(&self.redactor.scope(event).detail(event.detail()))?;
         self.with_connection(|_, connection| {
             Ok(connection
-                .execute("UPDATE events SET detail = ? WHERE seq = ?", params![detail, seq as i64])
+                .execute(
+                    "UPDATE events SET detail = ? WHERE seq = ?",
+                    params![detail, seq as i64],
+                )
                 .map(drop)?)
         })
     }
@@ -220,7 +261,8 @@ impl Writer {
     /// Adds events to the open transaction, and commits it.
     fn store(&mut self, connection: &Connection, events: &[Event]) -> Result<()> {
         let origin = self.about.started.saturating_sub(self.shift);
-        self.rows.insert(connection, events, self.next_seq, origin, &self.redactor)?;
+        self.rows
+            .insert(connection, events, self.next_seq, origin, &self.redactor)?;
         connection.prepare_cached("COMMIT")?.execute([])?;
         self.next_seq += events.len() as u64;
         Ok(())
@@ -240,12 +282,20 @@ impl Writer {
     }
 
     fn fold_log(&mut self) -> Result<()> {
-        let connection = self.connection.take().map_or_else(|| connect(&self.path), Ok)?;
+        let connection = self
+            .connection
+            .take()
+            .map_or_else(|| connect(&self.path), Ok)?;
         let deadline = Instant::now() + SEAL_PATIENCE;
-        while connection.execute_batch("PRAGMA journal_mode = DELETE").is_err() && Instant::now() < deadline {
+        while connection
+            .execute_batch("PRAGMA journal_mode = DELETE")
+            .is_err()
+            && Instant::now() < deadline
+        {
             std::thread::sleep(Duration::from_millis(10));
         }
-        if connection.query_row("PRAGMA journal_mode", [], |row| row.get::<_, String>(0))? == "wal" {
+        if connection.query_row("PRAGMA journal_mode", [], |row| row.get::<_, String>(0))? == "wal"
+        {
             // A watcher still has it open. The trail is made whole, and keeps its empty log for readers to find.
             connection.busy_timeout(SEAL_PATIENCE)?;
             connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
@@ -257,18 +307,23 @@ impl Writer {
 fn take_lock(path: &Path, shared: Option<&Lock>) -> std::io::Result<Option<Lock>> {
     // A link cannot cross into another file system.
     let is_shared = shared.is_some_and(|shared| shared.extend_to(path).is_ok());
-    (!is_shared).then(|| Lock::take(lock::path_for(path))).transpose()
+    (!is_shared)
+        .then(|| Lock::take(lock::path_for(path)))
+        .transpose()
 }
 
 fn connect(path: &Path) -> Result<Connection> {
-    let connection =
-        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    let connection = Connection::open_with_flags(
+        path,
+        OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+    )?;
     // A reader who cannot write here needs the log's files: this keeps them, and the query makes them.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     // Any reader can hold a lock for as long as it likes, and the collector has other sandboxes to attend to.
     connection.busy_timeout(Duration::ZERO)?;
-    connection
-        .execute_batch("PRAGMA synchronous = NORMAL; PRAGMA cache_size = 48; PRAGMA journal_size_limit = 4194304")?;
+    connection.execute_batch(
+        "PRAGMA synchronous = NORMAL; PRAGMA cache_size = 48; PRAGMA journal_size_limit = 4194304",
+    )?;
     connection.query_row("SELECT count(*) FROM about", [], |_| Ok(()))?;
     Ok(connection)
 }

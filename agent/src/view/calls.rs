@@ -52,12 +52,34 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn learn(&mut self, Event { time, source, detail, kind, .. }: Event) {
-        let Some(tool) = detail.and_then(|detail| detail.tool).filter(|_| kind != Kind::Finding) else { return };
+    pub fn learn(
+        &mut self,
+        Event {
+            time,
+            source,
+            detail,
+            kind,
+            ..
+        }: Event,
+    ) {
+        let Some(tool) = detail
+            .and_then(|detail| detail.tool)
+            .filter(|_| kind != Kind::Finding)
+        else {
+            return;
+        };
         // Either half of a call can be missing from a log.
-        let place = *self.places.entry(tool.call.clone()).or_insert(self.list.len());
+        let place = *self
+            .places
+            .entry(tool.call.clone())
+            .or_insert(self.list.len());
         if place == self.list.len() {
-            self.list.push(Call { call: tool.call.clone(), time, trust: tool.trust, ..Call::default() });
+            self.list.push(Call {
+                call: tool.call.clone(),
+                time,
+                trust: tool.trust,
+                ..Call::default()
+            });
         }
         self.list[place].learn(tool, source, time);
     }
@@ -66,8 +88,14 @@ impl Calls {
     pub fn keep_latest(&mut self, count: usize) {
         if self.list.len() > 2 * count {
             let mut old = 0..self.list.len() - count;
-            self.list.retain(|call| old.next().is_none() || call.status.is_none());
-            self.places = self.list.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
+            self.list
+                .retain(|call| old.next().is_none() || call.status.is_none());
+            self.places = self
+                .list
+                .iter()
+                .enumerate()
+                .map(|(place, call)| (call.call.clone(), place))
+                .collect();
         }
     }
 }
@@ -78,7 +106,11 @@ pub fn list(reader: &mut Reader) -> Result<Vec<Call>> {
     for entry in reader.landmarks(0)? {
         calls.learn(entry.event);
     }
-    calls.list.iter_mut().filter(|_| !is_live).for_each(|call| _ = call.status.get_or_insert(Status::Lost));
+    calls
+        .list
+        .iter_mut()
+        .filter(|_| !is_live)
+        .for_each(|call| _ = call.status.get_or_insert(Status::Lost));
     Ok(calls.list)
 }
 
@@ -98,12 +130,23 @@ pub struct Gatherer {
 
 impl Gatherer {
     pub fn new(calls: Vec<Call>) -> Gatherer {
-        let places = calls.iter().enumerate().map(|(place, call)| (call.call.clone(), place)).collect();
-        Gatherer { calls, places, living: HashMap::default() }
+        let places = calls
+            .iter()
+            .enumerate()
+            .map(|(place, call)| (call.call.clone(), place))
+            .collect();
+        Gatherer {
+            calls,
+            places,
+            living: HashMap::default(),
+        }
     }
 
     pub fn add(&mut self, event: &Event) {
-        let (Some(cause), process) = (&event.cause, event.process.as_ref().map(|it| it.id).unwrap_or_default()) else {
+        let (Some(cause), process) = (
+            &event.cause,
+            event.process.as_ref().map(|it| it.id).unwrap_or_default(),
+        ) else {
             return;
         };
         let ended = (event.kind == Kind::ProcessExit).then(|| self.living.remove(&process));
@@ -113,8 +156,12 @@ impl Gatherer {
         }
         for place in cause.calls().filter_map(|call| self.places.get(call)) {
             let call = &mut self.calls[*place];
-            if cause.certainty == Certainty::Ambiguous { &mut call.possible_effects } else { &mut call.effects }
-                .add(event);
+            if cause.certainty == Certainty::Ambiguous {
+                &mut call.possible_effects
+            } else {
+                &mut call.effects
+            }
+            .add(event);
             if event.kind == Kind::ProcessExec {
                 self.living.entry(process).or_default().push(*place);
             }
@@ -124,7 +171,10 @@ impl Gatherer {
 
 impl Call {
     pub fn is(&self, wanted: &str) -> bool {
-        self.aliases.iter().chain([&self.call]).any(|id| is_call(id, wanted))
+        self.aliases
+            .iter()
+            .chain([&self.call])
+            .any(|id| is_call(id, wanted))
     }
 
     /// The host's word outranks the sandbox's, and a source that knows of a failure knows more than one that does not.
@@ -145,9 +195,14 @@ impl Call {
         self.time = self.time.min(time);
         self.inference = self.inference.take().or(tool.inference);
         self.duration_ms = self.duration_ms.or(tool.duration_ms);
-        (self.server, self.parent) = (self.server.take().or(tool.server), self.parent.take().or(tool.parent));
-        self.aliases.extend(tool.alias.filter(|alias| !self.aliases.contains(alias)));
-        self.sources.extend((!self.sources.contains(&source)).then_some(source));
+        (self.server, self.parent) = (
+            self.server.take().or(tool.server),
+            self.parent.take().or(tool.parent),
+        );
+        self.aliases
+            .extend(tool.alias.filter(|alias| !self.aliases.contains(alias)));
+        self.sources
+            .extend((!self.sources.contains(&source)).then_some(source));
     }
 
     /// One inert line: its id, its tool and its arguments.
@@ -157,43 +212,86 @@ impl Call {
 
     /// Its command, its subject or its one argument, or else all of them as JSON.
     pub fn gist(&self) -> String {
-        let Some(arguments) = &self.arguments else { return String::new() };
-        let only = arguments.as_object().filter(|all| all.len() == 1).and_then(|all| all.values().next());
-        let main = ["command", "cmd", "pattern", "url", "file_path", "filePath", "path"]
-            .iter()
-            .find_map(|name| arguments.get(name))
-            .or(only)
-            .unwrap_or(arguments);
-        main.as_str().map_or_else(|| arguments.to_string(), str::to_owned)
+        let Some(arguments) = &self.arguments else {
+            return String::new();
+        };
+        let only = arguments
+            .as_object()
+            .filter(|all| all.len() == 1)
+            .and_then(|all| all.values().next());
+        let main = [
+            "command",
+            "cmd",
+            "pattern",
+            "url",
+            "file_path",
+            "filePath",
+            "path",
+        ]
+        .iter()
+        .find_map(|name| arguments.get(name))
+        .or(only)
+        .unwrap_or(arguments);
+        main.as_str()
+            .map_or_else(|| arguments.to_string(), str::to_owned)
     }
 
     /// As `calls --json` has it, less its effects.
     pub fn heading(&self) -> serde_json::Value {
         let mut json = serde_json::to_value(self).unwrap_or_default();
-        json.as_object_mut().map(|members| members.remove("effects"));
+        json.as_object_mut()
+            .map(|members| members.remove("effects"));
         json
     }
 
     /// With `in_full`, nothing is left out or cut.
     pub fn lines(&self, width: usize, in_full: bool) -> Vec<String> {
-        let (width, shown) = if in_full { (usize::MAX / 4, usize::MAX) } else { (width.clamp(60, 400), SHOWN) };
-        let status = self.status.map_or("running".into(), |status| outcome(status, self.duration_ms));
+        let (width, shown) = if in_full {
+            (usize::MAX / 4, usize::MAX)
+        } else {
+            (width.clamp(60, 400), SHOWN)
+        };
+        let status = self
+            .status
+            .map_or("running".into(), |status| outcome(status, self.duration_ms));
         let mut lines = vec![format!(
             "{} {} {}",
             paint(CALL, inert(&self.call)),
-            paint(STRONG, inert(if self.tool.is_empty() { "?" } else { &self.tool })),
-            paint(if self.status == Some(Status::Ok) { QUIET } else { TROUBLE }, format!("({status})")),
+            paint(
+                STRONG,
+                inert(if self.tool.is_empty() {
+                    "?"
+                } else {
+                    &self.tool
+                })
+            ),
+            paint(
+                if self.status == Some(Status::Ok) {
+                    QUIET
+                } else {
+                    TROUBLE
+                },
+                format!("({status})")
+            ),
         )];
         let room = width - LABEL_WIDTH - 3;
         let mut add = |label: &str, style, text: String| {
-            lines.push(format!("  {} {}", paint(QUIET, cell(label, LABEL_WIDTH)), paint(style, text)));
+            lines.push(format!(
+                "  {} {}",
+                paint(QUIET, cell(label, LABEL_WIDTH)),
+                paint(style, text)
+            ));
         };
         if in_full {
             if let Some(server) = &self.server {
                 add("server", PLAIN, inert(server));
             }
             let sources: Vec<_> = self.sources.iter().map(name_of).collect();
-            let word = if self.trust == Trust::Host { "on the host" } else { "which the sandbox could have written" };
+            let word = if self.trust == Trust::Host {
+                "on the host"
+            } else {
+                "which the sandbox could have written"
+            };
             add("seen by", PLAIN, format!("{}, {word}", sources.join(", ")));
             for alias in &self.aliases {
                 add("alias", PLAIN, inert(alias));
@@ -203,9 +301,16 @@ impl Call {
             add("part of", PLAIN, inert(parent));
         }
         if let Some(arguments) = &self.arguments {
-            add("arguments", PLAIN, clip(&inert(&arguments.to_string()), room));
+            add(
+                "arguments",
+                PLAIN,
+                clip(&inert(&arguments.to_string()), room),
+            );
         }
-        for (effects, style, mark) in [(&self.effects, PLAIN, ""), (&self.possible_effects, CHANGE, "?")] {
+        for (effects, style, mark) in [
+            (&self.effects, PLAIN, ""),
+            (&self.possible_effects, CHANGE, "?"),
+        ] {
             for (label, items) in effects.labelled() {
                 for (index, item) in items.iter().take(shown).enumerate() {
                     let text = if matches!(label, "ran" | "running") {
@@ -213,10 +318,22 @@ impl Call {
                     } else {
                         clip_middle(&inert(item), room)
                     };
-                    add(&if index == 0 { format!("{label}{mark}") } else { String::new() }, style, text);
+                    add(
+                        &if index == 0 {
+                            format!("{label}{mark}")
+                        } else {
+                            String::new()
+                        },
+                        style,
+                        text,
+                    );
                 }
                 if items.len() > shown {
-                    add("", QUIET, format!("and {} more", number((items.len() - shown) as u64)));
+                    add(
+                        "",
+                        QUIET,
+                        format!("and {} more", number((items.len() - shown) as u64)),
+                    );
                 }
             }
         }

@@ -29,12 +29,16 @@ impl Changes {
     /// `has_read` says whether a path is known to have been there.
     pub fn add(&mut self, kind: Kind, file: &File, has_read: impl Fn(&str) -> bool) {
         // The kernel calls a file that has no name by its inode's number.
-        let is_nameless = file.path.rsplit_once("/#").is_some_and(|(_, inode)| inode.parse::<u64>().is_ok())
+        let is_nameless = file
+            .path
+            .rsplit_once("/#")
+            .is_some_and(|(_, inode)| inode.parse::<u64>().is_ok())
             && kind != Kind::FileDelete;
         match (kind, &file.to) {
             (_, None) if is_nameless => {}
             (Kind::FileChmod | Kind::FileChown | Kind::FileTruncate, _)
-                if self.last_folded.as_ref() == Some(&file.path) && !self.fates.contains_key(&file.path) => {}
+                if self.last_folded.as_ref() == Some(&file.path)
+                    && !self.fates.contains_key(&file.path) => {}
             (Kind::FileOpen, _) if file.created => self.arrive(&file.path, Fate::Created),
             (Kind::FileOpen, _) if file.access == Some(Access::Read) => {}
             (Kind::FileMkdir, _) => self.arrive(&file.path, Fate::Created),
@@ -42,10 +46,20 @@ impl Changes {
             (Kind::FileDelete, _) => self.depart(&file.path),
             (Kind::FileRename, Some(to)) if !file.exchanged => {
                 self.depart(&file.path);
-                self.arrive(to, if has_read(to) { Fate::Changed } else { Fate::Placed });
+                self.arrive(
+                    to,
+                    if has_read(to) {
+                        Fate::Changed
+                    } else {
+                        Fate::Placed
+                    },
+                );
                 self.move_contents(&file.path, to);
             }
-            (_, to) => to.iter().chain([&file.path]).for_each(|path| self.arrive(path, Fate::Changed)),
+            (_, to) => to
+                .iter()
+                .chain([&file.path])
+                .for_each(|path| self.arrive(path, Fate::Changed)),
         }
     }
 
@@ -54,7 +68,11 @@ impl Changes {
     }
 
     pub fn with_fate(&self, fates: &[Fate]) -> Vec<String> {
-        self.fates.iter().filter(|(_, fate)| fates.contains(fate)).map(|(path, _)| path.to_string()).collect()
+        self.fates
+            .iter()
+            .filter(|(_, fate)| fates.contains(fate))
+            .map(|(path, _)| path.to_string())
+            .collect()
     }
 
     fn arrive(&mut self, path: &Arc<str>, fate: Fate) {
@@ -76,8 +94,15 @@ impl Changes {
     fn move_contents(&mut self, from: &str, to: &str) {
         // `0` is the character after `/`.
         let inside = Arc::<str>::from(format!("{from}/"))..Arc::from(format!("{from}0"));
-        let moved: Vec<_> = self.fates.extract_if(inside, |_, fate| *fate != Fate::Deleted).collect();
-        self.fates.extend(moved.into_iter().map(|(path, fate)| (format!("{to}{}", &path[from.len()..]).into(), fate)));
+        let moved: Vec<_> = self
+            .fates
+            .extract_if(inside, |_, fate| *fate != Fate::Deleted)
+            .collect();
+        self.fates.extend(
+            moved
+                .into_iter()
+                .map(|(path, fate)| (format!("{to}{}", &path[from.len()..]).into(), fate)),
+        );
     }
 }
 
@@ -96,9 +121,23 @@ mod tests {
                 _ => Kind::FileRename,
             };
             let (path, to) = (words[1].into(), words.get(2).map(|to| (*to).into()));
-            changes.add(kind, &File { path, to, created: words[0] == "create", ..File::default() }, |it| it == "read");
+            changes.add(
+                kind,
+                &File {
+                    path,
+                    to,
+                    created: words[0] == "create",
+                    ..File::default()
+                },
+                |it| it == "read",
+            );
         }
-        changes.fates.iter().map(|(path, fate)| format!("{fate:?} {path}")).collect::<Vec<_>>().join(", ")
+        changes
+            .fates
+            .iter()
+            .map(|(path, fate)| format!("{fate:?} {path}"))
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     #[test]
@@ -108,7 +147,13 @@ mod tests {
         assert_eq!(net("create t, rename t read"), "Changed read");
         assert_eq!(net("create t, rename t a, delete a"), "Deleted a");
         assert_eq!(net("delete a, create a, create /t/#12"), "Changed a");
-        assert_eq!(net("write a, delete a, create b, write b"), "Deleted a, Created b");
-        assert_eq!(net("mkdir t, create t/a, create t2, rename t d"), "Placed d, Created d/a, Created t2");
+        assert_eq!(
+            net("write a, delete a, create b, write b"),
+            "Deleted a, Created b"
+        );
+        assert_eq!(
+            net("mkdir t, create t/a, create t2, rename t d"),
+            "Placed d, Created d/a, Created t2"
+        );
     }
 }

@@ -5,8 +5,8 @@ use anstyle::Style;
 use super::style::{CALL, CHANGE, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, TROUBLE, of_severity};
 use super::text::{self, command_line, count, inert};
 use crate::event::{
-    Access, Action, Coverage, Detail, Dns, Event, Exit, File, GapReason, Inference, Kind, Log, Mode, Net, Policy,
-    Protocol, Status, Tool, name_of,
+    Access, Action, Coverage, Detail, Dns, Event, Exit, File, GapReason, Inference, Kind, Log,
+    Mode, Net, Policy, Protocol, Status, Tool, name_of,
 };
 
 pub struct Description {
@@ -26,9 +26,13 @@ pub fn describe(event: &Event) -> Description {
         Kind::ProcessJoin => ("join", STRONG),
         Kind::ProcessLeave => ("leave", STRONG),
         Kind::FileOpen if file.is_some_and(|file| file.created) => ("create", CHANGE),
-        Kind::FileOpen if file.is_some_and(|file| file.access == Some(Access::Read)) => ("read", PLAIN),
+        Kind::FileOpen if file.is_some_and(|file| file.access == Some(Access::Read)) => {
+            ("read", PLAIN)
+        }
         Kind::FileOpen => ("write", CHANGE),
-        Kind::FileLink if file.is_some_and(|file| file.symbolic == Some(true)) => ("symlink", CHANGE),
+        Kind::FileLink if file.is_some_and(|file| file.symbolic == Some(true)) => {
+            ("symlink", CHANGE)
+        }
         Kind::DnsQuery => ("dns", NETWORK),
         Kind::ToolStart => ("call", CALL.bold()),
         Kind::ToolEnd => ("return", CALL),
@@ -36,13 +40,24 @@ pub fn describe(event: &Event) -> Description {
         Kind::ToolDefine => ("define", QUIET),
         Kind::InferenceStart => ("ask", STRONG),
         Kind::InferenceEnd => ("reply", STRONG),
-        Kind::PolicyDecision if detail.policy.as_ref().is_some_and(|it| it.action == Action::Allow) => {
+        Kind::PolicyDecision
+            if detail
+                .policy
+                .as_ref()
+                .is_some_and(|it| it.action == Action::Allow) =>
+        {
             ("allow", NETWORK)
         }
         Kind::PolicyDecision => ("deny", TROUBLE),
         Kind::LogEntry => ("log", QUIET),
         Kind::Gap => ("gap", TROUBLE.bold()),
-        Kind::Finding => ("finding", detail.finding.as_ref().map_or(TROUBLE, |it| of_severity(it.severity))),
+        Kind::Finding => (
+            "finding",
+            detail
+                .finding
+                .as_ref()
+                .map_or(TROUBLE, |it| of_severity(it.severity)),
+        ),
         Kind::CauseUpdate => ("revised", QUIET),
         // The rest go by the second half of their names.
         kind => {
@@ -56,54 +71,106 @@ pub fn describe(event: &Event) -> Description {
     };
 
     let of_process = || match (event.kind, process?) {
-        (_, process) if process.argv.is_some() && event.error.is_none() => process.argv.as_deref().map(command_line),
+        (_, process) if process.argv.is_some() && event.error.is_none() => {
+            process.argv.as_deref().map(command_line)
+        }
         (Kind::ProcessFork, process) => process.parent.map(|parent| format!("from {}", parent.pid)),
         (_, process) => process.exe.as_deref().map(str::to_owned),
     };
     let gap = detail.gap.as_ref().map(|gap| {
-        let lost = gap.count.map_or("events".into(), |lost| count(lost, "event"));
-        let offset = gap.offset.map(|offset| format!(" at byte {offset}")).unwrap_or_default();
+        let lost = gap
+            .count
+            .map_or("events".into(), |lost| count(lost, "event"));
+        let offset = gap
+            .offset
+            .map(|offset| format!(" at byte {offset}"))
+            .unwrap_or_default();
         let of_log = gap.problem.as_ref().map(|problem| match &gap.log {
             Some(log) => format!(", {log}{offset}: {problem}"),
             None => format!(", {problem}"),
         });
-        let about = of_log.or(file.map(|file| format!(", about {}", file.path))).unwrap_or_default();
-        let since =
-            gap.since.map(|since| format!(" for {}", text::duration(event.time.since(since)))).unwrap_or_default();
-        let fate = if gap.reason == GapReason::Retention { "removed" } else { "not recorded" };
+        let about = of_log
+            .or(file.map(|file| format!(", about {}", file.path)))
+            .unwrap_or_default();
+        let since = gap
+            .since
+            .map(|since| format!(" for {}", text::duration(event.time.since(since))))
+            .unwrap_or_default();
+        let fate = if gap.reason == GapReason::Retention {
+            "removed"
+        } else {
+            "not recorded"
+        };
         format!("{lost} {fate}{since}: {}{about}", name_of(&gap.reason))
     });
     let update = detail.update.as_ref().map(|update| match update.process {
         Some(process) => format!("the cause of what process {} has done", process.pid),
-        None => format!("the cause of {}", count(update.events.len() as u64, "earlier event")),
+        None => format!(
+            "the cause of {}",
+            count(update.events.len() as u64, "earlier event")
+        ),
     });
-    let health = detail
-        .health
+    let health = detail.health.as_ref().map(|health| {
+        format!(
+            "{}: {}",
+            health.part,
+            health
+                .reason
+                .clone()
+                .unwrap_or_else(|| name_of(&health.state))
+        )
+    });
+    let finding = detail
+        .finding
         .as_ref()
-        .map(|health| format!("{}: {}", health.part, health.reason.clone().unwrap_or_else(|| name_of(&health.state))));
-    let finding = detail.finding.as_ref().map(|it| format!("{} {}: {}", name_of(&it.severity), it.rule, it.summary));
+        .map(|it| format!("{} {}: {}", name_of(&it.severity), it.rule, it.summary));
     let object = gap
         .or(finding)
         .or(health)
         .or(update)
-        .or_else(|| detail.policy.as_ref().map(|policy| of_policy(policy, detail)))
+        .or_else(|| {
+            detail
+                .policy
+                .as_ref()
+                .map(|policy| of_policy(policy, detail))
+        })
         .or_else(|| detail.inference.as_ref().map(of_inference))
-        .or_else(|| detail.log.as_ref().filter(|_| event.kind == Kind::LogEntry).map(of_log))
+        .or_else(|| {
+            detail
+                .log
+                .as_ref()
+                .filter(|_| event.kind == Kind::LogEntry)
+                .map(of_log)
+        })
         .or_else(|| of_process().filter(|_| event.kind == Kind::ProcessExec))
         .or_else(|| file.map(of_file))
         .or_else(|| detail.net.as_ref().map(of_net))
         .or_else(|| detail.dns.as_ref().map(of_dns))
         .or_else(|| detail.exit.as_ref().map(of_exit))
         .or_else(|| detail.tool.as_ref().map(of_tool))
-        .or_else(|| detail.coverage.as_ref().filter(|_| event.kind == Kind::SandboxStart).map(of_coverage))
+        .or_else(|| {
+            detail
+                .coverage
+                .as_ref()
+                .filter(|_| event.kind == Kind::SandboxStart)
+                .map(of_coverage)
+        })
         .or_else(of_process);
-    Description { verb, style, object: object.unwrap_or_default() }
+    Description {
+        verb,
+        style,
+        object: object.unwrap_or_default(),
+    }
 }
 
 /// One inert line, such as `write /etc/hosts (EACCES)`.
 pub fn sentence(event: &Event) -> String {
     let Description { verb, object, .. } = describe(event);
-    let error = event.error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
+    let error = event
+        .error
+        .as_ref()
+        .map(|error| format!(" ({error})"))
+        .unwrap_or_default();
     inert(format!("{verb} {object}{error}").trim_end())
 }
 
@@ -111,7 +178,11 @@ fn of_file(file: &File) -> String {
     let id = |id: Option<u32>| id.map(|id| id.to_string()).unwrap_or_default();
     match (&file.to, &file.mode, file.owner) {
         (Some(to), ..) if file.symbolic.is_some() => format!("{to} → {}", file.path),
-        (Some(to), ..) => format!("{} {} {to}", file.path, if file.exchanged { '↔' } else { '→' }),
+        (Some(to), ..) => format!(
+            "{} {} {to}",
+            file.path,
+            if file.exchanged { '↔' } else { '→' }
+        ),
         (_, Some(mode), _) => format!("{} {mode}", file.path),
         (_, _, Some(owner)) => format!("{} {}:{}", file.path, id(owner.uid), id(owner.gid)),
         _ => file.path.to_string(),
@@ -127,7 +198,11 @@ fn of_net(net: &Net) -> String {
         words += &format!(" {}", name_of(&net.protocol));
     }
     if let Some((sent, received)) = net.bytes_sent.zip(net.bytes_received) {
-        words += &format!(", {} sent, {} received", count(sent, "byte"), text::number(received));
+        words += &format!(
+            ", {} sent, {} received",
+            count(sent, "byte"),
+            text::number(received)
+        );
     }
     words
 }
@@ -142,17 +217,36 @@ fn of_dns(dns: &Dns) -> String {
 }
 
 fn of_exit(exit: &Exit) -> String {
-    let how = exit.signal.clone().or(exit.code.map(|code| code.to_string())).unwrap_or_default();
+    let how = exit
+        .signal
+        .clone()
+        .or(exit.code.map(|code| code.to_string()))
+        .unwrap_or_default();
     format!("{how} after {}", text::milliseconds(exit.duration_ms))
 }
 
 fn of_policy(policy: &Policy, detail: &Detail) -> String {
-    let request = policy.method.as_ref().zip(policy.url.as_ref()).map(|(method, url)| format!("{method} {url}"));
+    let request = policy
+        .method
+        .as_ref()
+        .zip(policy.url.as_ref())
+        .map(|(method, url)| format!("{method} {url}"));
     let tool = detail.tool.as_ref().map(|tool| tool.name.to_string());
-    let subject = request.or(detail.net.as_ref().map(Net::endpoint)).or(tool).unwrap_or_default();
-    let part =
-        |lead: &str, text: &Option<String>| text.as_ref().map(|text| format!("{lead}{text}")).unwrap_or_default();
-    format!("{subject}{}{}{}", part(" for ", &policy.program), part(", by ", &policy.rule), part(": ", &policy.reason))
+    let subject = request
+        .or(detail.net.as_ref().map(Net::endpoint))
+        .or(tool)
+        .unwrap_or_default();
+    let part = |lead: &str, text: &Option<String>| {
+        text.as_ref()
+            .map(|text| format!("{lead}{text}"))
+            .unwrap_or_default()
+    };
+    format!(
+        "{subject}{}{}{}",
+        part(" for ", &policy.program),
+        part(", by ", &policy.rule),
+        part(": ", &policy.reason)
+    )
 }
 
 fn of_inference(inference: &Inference) -> String {
@@ -163,32 +257,53 @@ fn of_inference(inference: &Inference) -> String {
             .filter(|status| *status != Status::Ok || inference.duration_ms.is_some())
             .map(|it| outcome(it, inference.duration_ms)),
         inference.error.clone(),
-        inference.input_tokens.map(|tokens| format!("{} in", count(tokens, "token"))),
-        inference.output_tokens.map(|tokens| format!("{} out", text::number(tokens))),
+        inference
+            .input_tokens
+            .map(|tokens| format!("{} in", count(tokens, "token"))),
+        inference
+            .output_tokens
+            .map(|tokens| format!("{} out", text::number(tokens))),
         (!inference.calls.is_empty()).then(|| count(inference.calls.len() as u64, "call")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 fn of_log(log: &Log) -> String {
-    [&log.class, &log.message].into_iter().flatten().cloned().collect::<Vec<_>>().join(" ")
+    [&log.class, &log.message]
+        .into_iter()
+        .flatten()
+        .cloned()
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn of_tool(tool: &Tool) -> String {
     match tool.status {
         Some(status) => outcome(status, tool.duration_ms),
-        None => tool.arguments.as_ref().map(ToString::to_string).or(tool.description.clone()).unwrap_or_default(),
+        None => tool
+            .arguments
+            .as_ref()
+            .map(ToString::to_string)
+            .or(tool.description.clone())
+            .unwrap_or_default(),
     }
 }
 
 /// As in "ok after 12 ms".
 pub fn outcome(status: Status, duration_ms: Option<f64>) -> String {
     name_of(&status)
-        + &duration_ms.map(|duration| format!(" after {}", text::milliseconds(duration))).unwrap_or_default()
+        + &duration_ms
+            .map(|duration| format!(" after {}", text::milliseconds(duration)))
+            .unwrap_or_default()
 }
 
 fn of_coverage(coverage: &Coverage) -> String {
-    let lead =
-        if coverage.mode == Mode::Kernel { "recording from the kernel" } else { "recording logs and tool calls only" };
-    coverage.missing.iter().fold(lead.into(), |words, lack| format!("{words}; not {}: {}", lack.what, lack.reason))
+    let lead = if coverage.mode == Mode::Kernel {
+        "recording from the kernel"
+    } else {
+        "recording logs and tool calls only"
+    };
+    coverage.missing.iter().fold(lead.into(), |words, lack| {
+        format!("{words}; not {}: {}", lack.what, lack.reason)
+    })
 }

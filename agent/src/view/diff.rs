@@ -38,53 +38,114 @@ pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<Novelty>> {
     reader.with_routine = false;
     reader.for_each(|Entry { seq, event, .. }| {
         meter.count(&event);
-        let Some(item) = observer.item(&event).filter(|item| found.len() < ITEMS_MAX && !known.has(item)) else {
+        let Some(item) = observer
+            .item(&event)
+            .filter(|item| found.len() < ITEMS_MAX && !known.has(item))
+        else {
             return Ok(());
         };
-        let (call, tool) = (event.call().cloned(), event.cause.as_ref().and_then(|cause| cause.tool.clone()));
+        let (call, tool) = (
+            event.call().cloned(),
+            event.cause.as_ref().and_then(|cause| cause.tool.clone()),
+        );
         if seen.insert((call.clone(), item.clone())) {
-            found
-                .push((item.sort, Novelty { kind: name_of(&item.sort), value: item.text, seq: Some(seq), call, tool }));
+            found.push((
+                item.sort,
+                Novelty {
+                    kind: name_of(&item.sort),
+                    value: item.text,
+                    seq: Some(seq),
+                    call,
+                    tool,
+                },
+            ));
         }
         Ok(())
     })?;
     if found.len() == ITEMS_MAX {
-        log::warn!("only the first {} new things are listed", number(ITEMS_MAX as u64));
+        log::warn!(
+            "only the first {} new things are listed",
+            number(ITEMS_MAX as u64)
+        );
     }
     let mut firsts = HashMap::default();
     for (_, novelty) in &found {
         firsts.entry(novelty.call.clone()).or_insert(novelty.seq);
     }
-    found.sort_by_key(|(sort, novelty)| (novelty.call.is_none(), firsts.get(&novelty.call).copied(), *sort));
+    found.sort_by_key(|(sort, novelty)| {
+        (
+            novelty.call.is_none(),
+            firsts.get(&novelty.call).copied(),
+            *sort,
+        )
+    });
     let surge = |(rate, peak): (&Rate, &u64)| {
-        let usual = known.usual(*rate).filter(|usual| *peak >= Meter::far_above(*usual))?;
-        let value =
-            format!("{} {} within ten seconds, where the baseline has {}", number(*peak), rate.name(), number(usual));
-        Some(Novelty { kind: "rate".into(), value, seq: None, call: None, tool: None })
+        let usual = known
+            .usual(*rate)
+            .filter(|usual| *peak >= Meter::far_above(*usual))?;
+        let value = format!(
+            "{} {} within ten seconds, where the baseline has {}",
+            number(*peak),
+            rate.name(),
+            number(usual)
+        );
+        Some(Novelty {
+            kind: "rate".into(),
+            value,
+            seq: None,
+            call: None,
+            tool: None,
+        })
     };
-    Ok(found.into_iter().map(|(_, novelty)| novelty).chain(meter.peaks.iter().filter_map(surge)).collect())
+    Ok(found
+        .into_iter()
+        .map(|(_, novelty)| novelty)
+        .chain(meter.peaks.iter().filter_map(surge))
+        .collect())
 }
 
-pub fn lines(found: &[Novelty], reader: &mut Reader, width: usize, in_full: bool) -> Result<Vec<String>> {
-    let calls: HashMap<_, _> = calls::list(reader)?.into_iter().map(|call| (call.call.clone(), call)).collect();
+pub fn lines(
+    found: &[Novelty],
+    reader: &mut Reader,
+    width: usize,
+    in_full: bool,
+) -> Result<Vec<String>> {
+    let calls: HashMap<_, _> = calls::list(reader)?
+        .into_iter()
+        .map(|call| (call.call.clone(), call))
+        .collect();
     let (mut lines, width) = (Vec::new(), width.clamp(60, 400));
     for of_call in found.chunk_by(|a, b| a.call == b.call) {
         lines.extend((!lines.is_empty()).then(String::new));
         lines.push(match &of_call[0].call {
-            Some(id) => paint(CALL, clip(&calls.get(id).map_or_else(|| inert(id), |call| call.brief()), width)),
+            Some(id) => paint(
+                CALL,
+                clip(
+                    &calls.get(id).map_or_else(|| inert(id), |call| call.brief()),
+                    width,
+                ),
+            ),
             None => paint(STRONG, "outside any one call"),
         });
         for alike in of_call.chunk_by(|a, b| a.kind == b.kind) {
-            let (shown, rest) = alike.split_at(if in_full { alike.len() } else { alike.len().min(SHOWN) });
-            let values = shown.iter().map(|novelty| clip_middle(&inert(&novelty.value), width - LABEL_WIDTH - 3));
-            let more = (!rest.is_empty())
-                .then(|| paint(QUIET, format!("and {} more; --all shows them", number(rest.len() as u64))));
+            let (shown, rest) = alike.split_at(if in_full {
+                alike.len()
+            } else {
+                alike.len().min(SHOWN)
+            });
+            let values = shown
+                .iter()
+                .map(|novelty| clip_middle(&inert(&novelty.value), width - LABEL_WIDTH - 3));
+            let more = (!rest.is_empty()).then(|| {
+                paint(
+                    QUIET,
+                    format!("and {} more; --all shows them", number(rest.len() as u64)),
+                )
+            });
             let labels = [&*alike[0].kind].into_iter().chain(std::iter::repeat(""));
-            lines.extend(
-                labels
-                    .zip(values.chain(more))
-                    .map(|(label, text)| format!("  {} {text}", paint(QUIET, cell(label, LABEL_WIDTH)))),
-            );
+            lines.extend(labels.zip(values.chain(more)).map(|(label, text)| {
+                format!("  {} {text}", paint(QUIET, cell(label, LABEL_WIDTH)))
+            }));
         }
     }
     Ok(lines)

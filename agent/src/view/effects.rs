@@ -43,7 +43,11 @@ impl Items {
     fn add(&mut self, item: &str) -> bool {
         let is_full = self.list.len() >= ITEMS_MAX;
         if !is_full && self.seen.insert(self.seen.hasher().hash_one(item)) {
-            self.list.push(if item.len() > ITEM_WIDTH_MAX { clip(item, ITEM_WIDTH_MAX) } else { item.to_owned() });
+            self.list.push(if item.len() > ITEM_WIDTH_MAX {
+                clip(item, ITEM_WIDTH_MAX)
+            } else {
+                item.to_owned()
+            });
         }
         is_full
     }
@@ -57,14 +61,19 @@ impl Effects {
     /// The wrappers that an agent puts round a command, and their files, are left out.
     pub fn add(&mut self, event: &Event) {
         // What a log says of files and programs was not observed.
-        let observed =
-            event.process.as_deref().filter(|_| event.source == Source::Kernel || event.kind == Kind::ProcessLeave);
-        let is_scaffolding =
-            |path: &str| profiles::is_scaffolding(observed.and_then(Process::name).unwrap_or_default(), path);
+        let observed = event
+            .process
+            .as_deref()
+            .filter(|_| event.source == Source::Kernel || event.kind == Kind::ProcessLeave);
+        let is_scaffolding = |path: &str| {
+            profiles::is_scaffolding(observed.and_then(Process::name).unwrap_or_default(), path)
+        };
         self.truncated |= match (event.kind, observed, &event.file, &event.detail().net) {
             _ if event.is_denial() => self.refused.add(&sentence(event)),
             (_, None, ..) | (Kind::Gap | Kind::NetClose, ..) => false,
-            (_, _, Some(file), _) if is_scaffolding(file.to.as_ref().unwrap_or(&file.path)) => false,
+            (_, _, Some(file), _) if is_scaffolding(file.to.as_ref().unwrap_or(&file.path)) => {
+                false
+            }
             // Making a path from its end up fails on the way.
             (Kind::FileMkdir, ..) if event.error.as_deref() == Some("ENOENT") => false,
             // `mv` first tries not to replace.
@@ -73,9 +82,9 @@ impl Effects {
             (Kind::ProcessExec, Some(process), ..) => self.run(process),
             // A subshell has had no exec.
             (Kind::ProcessLeave, Some(process), ..) => {
-                self.running
-                    .entry(process.id)
-                    .or_insert_with(|| format!("{} {}", process.pid, process.name().unwrap_or("?")));
+                self.running.entry(process.id).or_insert_with(|| {
+                    format!("{} {}", process.pid, process.name().unwrap_or("?"))
+                });
                 false
             }
             (Kind::NetConnect, _, _, Some(net)) => self.contacted.add(&net.endpoint()),
@@ -96,11 +105,21 @@ impl Effects {
     }
 
     fn run(&mut self, process: &Process) -> bool {
-        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else { return false };
+        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else {
+            return false;
+        };
         // What the command itself starts is shown as it is, however much it looks like a wrapper.
-        let is_within = process.parent.into_iter().chain([process.id]).any(|id| self.running.contains_key(&id));
-        let line = clip(&command_line(process.argv.as_ref().filter(|_| is_within).unwrap_or(&argv)), ITEM_WIDTH_MAX);
-        self.running.insert(process.id, format!("{} {line}", process.pid));
+        let is_within = process
+            .parent
+            .into_iter()
+            .chain([process.id])
+            .any(|id| self.running.contains_key(&id));
+        let line = clip(
+            &command_line(process.argv.as_ref().filter(|_| is_within).unwrap_or(&argv)),
+            ITEM_WIDTH_MAX,
+        );
+        self.running
+            .insert(process.id, format!("{} {line}", process.pid));
         self.ran.add(&line)
     }
 
@@ -129,8 +148,10 @@ impl Serialize for Effects {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
         for (label, items) in self.labelled() {
-            let written =
-                (label == "wrote").then(|| self.changes.with_fate(&[Fate::Created, Fate::Changed, Fate::Placed]));
+            let written = (label == "wrote").then(|| {
+                self.changes
+                    .with_fate(&[Fate::Created, Fate::Changed, Fate::Placed])
+            });
             map.serialize_entry(label, &written.unwrap_or(items))?;
         }
         if self.truncated {

@@ -33,26 +33,43 @@ pub struct Filter {
 impl Filter {
     /// With `--call` given as the id under which this trail has that call.
     pub fn for_trail(&self, reader: &mut Reader) -> Filter {
-        let behind = self.call.as_ref().and_then(|wanted| reader.call_behind(|alias| is_call(alias, wanted)));
-        Filter { call: behind.map(|call| call.to_string()).or(self.call.clone()), ..self.clone() }
+        let behind = self
+            .call
+            .as_ref()
+            .and_then(|wanted| reader.call_behind(|alias| is_call(alias, wanted)));
+        Filter {
+            call: behind.map(|call| call.to_string()).or(self.call.clone()),
+            ..self.clone()
+        }
     }
 
     /// Routine events are left to the reader, which can skip them cheaply.
     pub fn admits(&self, event: &Event, is_for_people: bool) -> bool {
-        let is_asked_for = self.all || !is_for_people || self.path.is_some() || !self.types.is_empty();
+        let is_asked_for =
+            self.all || !is_for_people || self.path.is_some() || !self.types.is_empty();
 
         (is_asked_for || !is_folded(event))
             && event.kind.is_among(&self.types)
             && self.since.is_none_or(|since| event.time >= since)
             && self.until.is_none_or(|until| event.time <= until)
-            && self.call.as_deref().is_none_or(|wanted| event.calls().any(|call| is_call(call, wanted)))
-            && self.path.as_ref().is_none_or(|glob| event.paths().any(|path| glob.is_match(path)))
+            && self
+                .call
+                .as_deref()
+                .is_none_or(|wanted| event.calls().any(|call| is_call(call, wanted)))
+            && self
+                .path
+                .as_ref()
+                .is_none_or(|glob| event.paths().any(|path| glob.is_match(path)))
     }
 }
 
 /// A known agent's housekeeping is the bulk of a trail. Where it connects is still of interest.
 pub fn is_folded(event: &Event) -> bool {
-    event.is_housekeeping() && !matches!(event.kind, Kind::NetConnect | Kind::DnsQuery | Kind::Gap | Kind::Finding)
+    event.is_housekeeping()
+        && !matches!(
+            event.kind,
+            Kind::NetConnect | Kind::DnsQuery | Kind::Gap | Kind::Finding
+        )
 }
 
 /// By its id, or by the last eight characters of it, which is what lines show.
@@ -62,7 +79,11 @@ pub fn is_call(id: &str, wanted: &str) -> bool {
 
 /// Paths are absolute, so a glob that is not matches at any depth.
 fn parse_glob(glob: &str) -> Result<GlobMatcher> {
-    let anchored = if glob.starts_with(['/', '*']) { glob.to_owned() } else { format!("**/{glob}") };
+    let anchored = if glob.starts_with(['/', '*']) {
+        glob.to_owned()
+    } else {
+        format!("**/{glob}")
+    };
     Ok(Glob::new(&anchored)?.compile_matcher())
 }
 
@@ -70,13 +91,23 @@ fn parse_time(text: &str) -> Result<Time> {
     let now = ZonedDateTime::now();
     let local = |time: civil::DateTime| time.to_zoned_datetime(now.time_zone().clone());
     let zoned = (text.parse::<civil::DateTime>().and_then(local))
-        .or_else(|_| text.parse::<civil::Time>().and_then(|time| local(now.date().to_datetime(time))))
-        .or_else(|_| text.parse::<Span>().and_then(|span| now.checked_sub(span.abs())));
+        .or_else(|_| {
+            text.parse::<civil::Time>()
+                .and_then(|time| local(now.date().to_datetime(time)))
+        })
+        .or_else(|_| {
+            text.parse::<Span>()
+                .and_then(|span| now.checked_sub(span.abs()))
+        });
     let is_bare_number = text.bytes().all(|byte| byte.is_ascii_digit());
-    let timestamp = text.parse::<Timestamp>().or(zoned.map(|zoned| zoned.timestamp())).ok().filter(|_| !is_bare_number);
-    timestamp
-        .map(Time::from)
-        .ok_or_else(|| anyhow!("give a span such as 10m or 2h, or a time such as 14:30 or 2026-03-22T10:15:00Z"))
+    let timestamp = text
+        .parse::<Timestamp>()
+        .or(zoned.map(|zoned| zoned.timestamp()))
+        .ok()
+        .filter(|_| !is_bare_number);
+    timestamp.map(Time::from).ok_or_else(|| {
+        anyhow!("give a span such as 10m or 2h, or a time such as 14:30 or 2026-03-22T10:15:00Z")
+    })
 }
 
 #[cfg(test)]
@@ -85,9 +116,23 @@ mod tests {
 
     #[test]
     fn times_are_spans_or_moments() {
-        assert_eq!(parse_time("1970-01-01T01:00:01+01:00").unwrap(), Time(1_000_000_000));
-        assert_eq!(Time::now().since(parse_time("90m").unwrap()).as_secs().div_ceil(60).min(90), 90);
-        assert!(parse_time("14:30").is_ok() && parse_time("2026-03-22").is_ok() && parse_time("2d").is_ok());
+        assert_eq!(
+            parse_time("1970-01-01T01:00:01+01:00").unwrap(),
+            Time(1_000_000_000)
+        );
+        assert_eq!(
+            Time::now()
+                .since(parse_time("90m").unwrap())
+                .as_secs()
+                .div_ceil(60)
+                .min(90),
+            90
+        );
+        assert!(
+            parse_time("14:30").is_ok()
+                && parse_time("2026-03-22").is_ok()
+                && parse_time("2d").is_ok()
+        );
         assert!(parse_time("10").is_err() && parse_time("soon").is_err());
     }
 }

@@ -22,8 +22,20 @@ struct Layout {
     object_min: usize,
 }
 
-const WIDE: Layout = Layout { time: "%H:%M:%S%.3f ", sandbox: 14, call: 22, process: 18, object_min: 40 };
-const NARROW: Layout = Layout { time: "%H:%M:%S ", sandbox: 8, call: 12, process: 12, object_min: 20 };
+const WIDE: Layout = Layout {
+    time: "%H:%M:%S%.3f ",
+    sandbox: 14,
+    call: 22,
+    process: 18,
+    object_min: 40,
+};
+const NARROW: Layout = Layout {
+    time: "%H:%M:%S ",
+    sandbox: 8,
+    call: 12,
+    process: 12,
+    object_min: 20,
+};
 const WIDE_FROM: usize = 120;
 
 pub struct Printer {
@@ -42,11 +54,15 @@ fn columns(size: Option<(Width, terminal_size::Height)>) -> Option<usize> {
 
 impl Printer {
     pub fn to_stdout(json: bool) -> Printer {
-        Printer::new(Box::new(anstream::stdout()), json, || columns(terminal_size_of(io::stdout())))
+        Printer::new(Box::new(anstream::stdout()), json, || {
+            columns(terminal_size_of(io::stdout()))
+        })
     }
 
     pub fn to_stderr(json: bool) -> Printer {
-        Printer::new(Box::new(anstream::stderr()), json, || columns(terminal_size_of(io::stderr())))
+        Printer::new(Box::new(anstream::stderr()), json, || {
+            columns(terminal_size_of(io::stderr()))
+        })
     }
 
     pub fn json_to(out: Box<dyn Write>) -> Printer {
@@ -54,7 +70,13 @@ impl Printer {
     }
 
     fn new(out: Box<dyn Write>, json: bool, measure: fn() -> Option<usize>) -> Printer {
-        Printer { out, json, with_sandbox: false, measure, zone: TimeZone::system() }
+        Printer {
+            out,
+            json,
+            with_sandbox: false,
+            measure,
+            zone: TimeZone::system(),
+        }
     }
 
     /// How many columns a line may fill.
@@ -64,7 +86,13 @@ impl Printer {
 
     pub fn print(&mut self, entries: &[Entry]) -> io::Result<()> {
         let width = self.width();
-        let lines = entries.iter().map(|entry| if self.json { json(entry) } else { Ok(self.line(entry, width)) });
+        let lines = entries.iter().map(|entry| {
+            if self.json {
+                json(entry)
+            } else {
+                Ok(self.line(entry, width))
+            }
+        });
         self.lines(lines.collect::<io::Result<Vec<_>>>()?)
     }
 
@@ -87,13 +115,29 @@ impl Printer {
         if self.with_sandbox {
             line += &(cell(&inert(&entry.sandbox.name), layout.sandbox) + " ");
         }
-        let Description { verb, style, object } = describe(event);
+        let Description {
+            verb,
+            style,
+            object,
+        } = describe(event);
         let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop);
         let who = match (&event.process, &event.detail().tool) {
-            (Some(process), _) if event.cause.is_some() => format!("{} {}", process.pid, process.name().unwrap_or("?")),
-            (_, Some(Tool { server: Some(server), .. })) if event.source == Source::Mcp => server.clone(),
+            (Some(process), _) if event.cause.is_some() => {
+                format!("{} {}", process.pid, process.name().unwrap_or("?"))
+            }
+            (
+                _,
+                Some(Tool {
+                    server: Some(server),
+                    ..
+                }),
+            ) if event.source == Source::Mcp => server.clone(),
             _ if is_about_sandbox => entry.sandbox.name.clone(),
-            _ if matches!(event.source, Source::Kernel | Source::Sandtrail) || event.kind == Kind::Gap => String::new(),
+            _ if matches!(event.source, Source::Kernel | Source::Sandtrail)
+                || event.kind == Kind::Gap =>
+            {
+                String::new()
+            }
             _ => format!("{} says", name_of(&event.source)),
         };
         line += &format!(
@@ -103,33 +147,69 @@ impl Printer {
             paint(style, cell(verb, VERB_WIDTH))
         );
 
-        let error = event.error.as_deref().map(|error| format!(" {}", inert(error))).unwrap_or_default();
-        let late = if event.cause.as_ref().is_some_and(|cause| cause.after_return) { " (after return)" } else { "" };
+        let error = event
+            .error
+            .as_deref()
+            .map(|error| format!(" {}", inert(error)))
+            .unwrap_or_default();
+        let late = if event.cause.as_ref().is_some_and(|cause| cause.after_return) {
+            " (after return)"
+        } else {
+            ""
+        };
         let columns = time.len() + layout.call + layout.process + VERB_WIDTH + 3;
-        let taken = columns + if self.with_sandbox { layout.sandbox + 1 } else { 0 } + error.len() + late.len();
+        let taken = columns
+            + if self.with_sandbox {
+                layout.sandbox + 1
+            } else {
+                0
+            }
+            + error.len()
+            + late.len();
         let room = width.saturating_sub(taken).max(layout.object_min);
         let object = match (event.kind, &event.file) {
             (Kind::Finding, _) => inert(&object),
             (_, Some(_)) => clip_middle(&inert(&object), room),
             _ => clip(&inert(&object), room),
         };
-        format!("{line} {object}{}{}", paint(TROUBLE, error), paint(CHANGE, late))
+        format!(
+            "{line} {object}{}{}",
+            paint(TROUBLE, error),
+            paint(CHANGE, late)
+        )
     }
 }
 
 /// The call's column: `=` exact, `~` inferred, `?` ambiguous.
 fn call(event: &Event, width: usize) -> String {
     // Clients' ids are long, and differ at their ends.
-    let named = |id: &str, tool: &str| format!("{} {tool}", &id[id.ceil_char_boundary(id.len().saturating_sub(8))..]);
+    let named = |id: &str, tool: &str| {
+        format!(
+            "{} {tool}",
+            &id[id.ceil_char_boundary(id.len().saturating_sub(8))..]
+        )
+    };
     let (style, text) = match (&event.detail().tool, &event.cause) {
-        (Some(tool), _) => (CALL.bold(), format!("  {}", named(&tool.call, &tool.name).trim_start())),
+        (Some(tool), _) => (
+            CALL.bold(),
+            format!("  {}", named(&tool.call, &tool.name).trim_start()),
+        ),
         (_, Some(cause)) => {
-            let call = named(cause.call.as_deref().unwrap_or_default(), cause.tool.as_deref().unwrap_or_default());
+            let call = named(
+                cause.call.as_deref().unwrap_or_default(),
+                cause.tool.as_deref().unwrap_or_default(),
+            );
             match cause.certainty {
                 Certainty::Exact => (CALL, format!("= {call}")),
                 Certainty::Inferred => (CALL, format!("~ {call}")),
                 Certainty::Ambiguous => (CHANGE, format!("? {}", cause.candidates.join(" "))),
-                Certainty::None => (QUIET, format!("  {}", cause.reason.as_ref().map(name_of).unwrap_or_default())),
+                Certainty::None => (
+                    QUIET,
+                    format!(
+                        "  {}",
+                        cause.reason.as_ref().map(name_of).unwrap_or_default()
+                    ),
+                ),
             }
         }
         _ => (QUIET, String::new()),
@@ -148,6 +228,19 @@ pub fn without_treachery(json: String) -> String {
     if !json.contains(is_treacherous) {
         return json;
     }
-    let escaped = |c: char| c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
-    json.chars().map(|c| if is_treacherous(c) { escaped(c) } else { c.to_string() }).collect()
+    let escaped = |c: char| {
+        c.encode_utf16(&mut [0; 2])
+            .iter()
+            .map(|unit| format!("\\u{unit:04x}"))
+            .collect()
+    };
+    json.chars()
+        .map(|c| {
+            if is_treacherous(c) {
+                escaped(c)
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
 }

@@ -5,14 +5,31 @@ use unicode_width::UnicodeWidthStr;
 use super::style::{PLAIN, STRONG, paint};
 use super::text::{cell, inert};
 
-pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
-    let rows: Vec<[String; N]> =
-        [heading.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(|text| inert(&text))).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
+pub fn table<const N: usize>(
+    heading: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Vec<String> {
+    let rows: Vec<[String; N]> = [heading.map(str::to_owned)]
+        .into_iter()
+        .chain(rows)
+        .map(|row| row.map(|text| inert(&text)))
+        .collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter()
+            .map(|row| row[column].width())
+            .max()
+            .unwrap_or(0)
+    });
     let line = |(index, row): (usize, &[String; N])| {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(text, width)| cell(text, width)).collect();
-        paint(if index == 0 { STRONG } else { PLAIN }, cells.join("  ").trim_end())
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(text, width)| cell(text, width))
+            .collect();
+        paint(
+            if index == 0 { STRONG } else { PLAIN },
+            cells.join("  ").trim_end(),
+        )
     };
     rows.iter().enumerate().map(line).collect()
 }

@@ -33,7 +33,9 @@ pub fn clip(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.to_owned();
     }
-    take_columns(text.chars(), width.saturating_sub(1)).chain(['…']).collect()
+    take_columns(text.chars(), width.saturating_sub(1))
+        .chain(['…'])
+        .collect()
 }
 
 /// Cuts the middle out instead, since a path's end matters most.
@@ -60,21 +62,34 @@ pub fn cell(text: &str, width: usize) -> String {
 }
 
 pub fn wrap(text: &str, width: usize) -> Vec<String> {
-    text.split_whitespace().fold(Vec::new(), |mut lines: Vec<String>, word| {
-        match lines.last_mut().filter(|line| line.width() + 1 + word.width() <= width) {
-            Some(line) => *line += &format!(" {word}"),
-            None => lines.push(word.to_owned()),
-        }
-        lines
-    })
+    text.split_whitespace()
+        .fold(Vec::new(), |mut lines: Vec<String>, word| {
+            match lines
+                .last_mut()
+                .filter(|line| line.width() + 1 + word.width() <= width)
+            {
+                Some(line) => *line += &format!(" {word}"),
+                None => lines.push(word.to_owned()),
+            }
+            lines
+        })
 }
 
 /// An argv as a shell would take it.
 pub fn command_line(argv: &[String]) -> String {
-    let is_plain =
-        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./:=,@%+[]".contains(c));
-    let quote =
-        |word: &String| if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) };
+    let is_plain = |word: &str| {
+        !word.is_empty()
+            && word
+                .chars()
+                .all(|c| c.is_alphanumeric() || "-_./:=,@%+[]".contains(c))
+    };
+    let quote = |word: &String| {
+        if is_plain(word) {
+            word.clone()
+        } else {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        }
+    };
     argv.iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
@@ -103,13 +118,25 @@ pub fn number(value: u64) -> String {
 
 pub fn bytes(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).clamp(1, 4);
-    format!("{:.1} {}", bytes as f64 / 1024_f64.powi(power as i32), ["KiB", "MiB", "GiB", "TiB"][power as usize - 1])
+    format!(
+        "{:.1} {}",
+        bytes as f64 / 1024_f64.powi(power as i32),
+        ["KiB", "MiB", "GiB", "TiB"][power as usize - 1]
+    )
 }
 
 /// As in "1 file" and "2 files".
 pub fn count(value: u64, noun: &str) -> String {
-    let ending = if noun.ends_with(['s', 'x']) { "es" } else { "s" };
-    format!("{} {noun}{}", number(value), if value == 1 { "" } else { ending })
+    let ending = if noun.ends_with(['s', 'x']) {
+        "es"
+    } else {
+        "s"
+    };
+    format!(
+        "{} {noun}{}",
+        number(value),
+        if value == 1 { "" } else { ending }
+    )
 }
 
 #[cfg(test)]
@@ -120,7 +147,10 @@ mod tests {
 
     #[test]
     fn escapes_are_spelled_out() {
-        assert_eq!(inert("a\n\x1b[2J\u{9b}\u{202e}é"), r"a\n\x1b[2J\u{9b}\u{202e}é");
+        assert_eq!(
+            inert("a\n\x1b[2J\u{9b}\u{202e}é"),
+            r"a\n\x1b[2J\u{9b}\u{202e}é"
+        );
     }
 
     proptest! {

@@ -28,12 +28,33 @@ const SETUPS: [&str; 13] = [
     "gemini proxy",
     "mini proxy",
 ];
-const RECORDED: [&str; 6] =
-    ["claude proxy", "codex proxy", "codex code-mode", "opencode proxy", "gemini proxy", "mini proxy"];
+const RECORDED: [&str; 6] = [
+    "claude proxy",
+    "codex proxy",
+    "codex code-mode",
+    "opencode proxy",
+    "gemini proxy",
+    "mini proxy",
+];
 
-pub fn run(scene: &Scene, setup: &'static str, turns: usize, at_once_max: usize) -> (Record, Vec<Value>) {
-    let (agent, has) = (setup.split(' ').next().unwrap(), |word: &str| setup.split(' ').any(|it| it == word));
-    let mut model = scene.model(&Workload { agent, is_code_mode: has("code-mode"), turns, at_once_max }.script(scene));
+pub fn run(
+    scene: &Scene,
+    setup: &'static str,
+    turns: usize,
+    at_once_max: usize,
+) -> (Record, Vec<Value>) {
+    let (agent, has) = (setup.split(' ').next().unwrap(), |word: &str| {
+        setup.split(' ').any(|it| it == word)
+    });
+    let mut model = scene.model(
+        &Workload {
+            agent,
+            is_code_mode: has("code-mode"),
+            turns,
+            at_once_max,
+        }
+        .script(scene),
+    );
     if agent != "plain" {
         scene.command(["git", "init", "--quiet"]).succeed();
     }
@@ -46,14 +67,30 @@ pub fn run(scene: &Scene, setup: &'static str, turns: usize, at_once_max: usize)
     }
     // Tests share a network namespace.
     let port = (9300 + SETUPS.iter().position(|it| *it == setup).unwrap()).to_string();
-    let upstream = has("proxy").then(|| std::mem::replace(&mut model.url, format!("http://127.0.0.1:{port}")));
-    let options: Vec<_> = upstream.iter().flat_map(|upstream| ["--listen", &port, "--upstream", upstream]).collect();
+    let upstream =
+        has("proxy").then(|| std::mem::replace(&mut model.url, format!("http://127.0.0.1:{port}")));
+    let options: Vec<_> = upstream
+        .iter()
+        .flat_map(|upstream| ["--listen", &port, "--upstream", upstream])
+        .collect();
     let mut run = scene.run_agent(&options, agent, &model);
-    let extras: [(_, &[_]); 3] =
-        [("ids", &["ids"]), ("unsandboxed", &["-s", "danger-full-access"]), ("code-mode", &["-m", "gpt-6.2-sol"])];
-    run.args(extras.iter().filter(|(word, _)| has(word)).flat_map(|(_, arguments)| *arguments)).succeed();
+    let extras: [(_, &[_]); 3] = [
+        ("ids", &["ids"]),
+        ("unsandboxed", &["-s", "danger-full-access"]),
+        ("code-mode", &["-m", "gpt-6.2-sol"]),
+    ];
+    run.args(
+        extras
+            .iter()
+            .filter(|(word, _)| has(word))
+            .flat_map(|(_, arguments)| *arguments),
+    )
+    .succeed();
     let events = scene.json(&["events", "--all"]);
-    (Record::new(&model.into_log(), &events, &scene.path("")), events)
+    (
+        Record::new(&model.into_log(), &events, &scene.path("")),
+        events,
+    )
 }
 
 /// A short run must reach every figure, and of a known agent, leave little unexplained.
@@ -61,20 +98,37 @@ pub fn check(scene: &Scene, setup: &'static str) {
     let (record, events) = run(scene, setup, 6, 5);
     let score = Score::new(&record, &events);
     let is_tidy = setup.starts_with("plain") || !score.unexplained.is_at_least(0.02);
-    assert!(score.is_good() && is_tidy, "{score}\n{}", score.faults[..score.faults.len().min(20)].join("\n"));
+    assert!(
+        score.is_good() && is_tidy,
+        "{score}\n{}",
+        score.faults[..score.faults.len().min(20)].join("\n")
+    );
     assert_eq!(crate::findings::alarms(scene), [""; 0]);
 }
 
 pub fn benchmark(_: &Scene) {
     for setup in SETUPS {
-        let (turns, at_once_max) = if setup.starts_with("plain") { (240, 16) } else { (16, 8) };
+        let (turns, at_once_max) = if setup.starts_with("plain") {
+            (240, 16)
+        } else {
+            (16, 8)
+        };
         let (record, events) = run(&Scene::new(), setup, turns, at_once_max);
         let score = Score::new(&record, &events);
-        println!("\n{setup}: {score}{}", if score.is_good() { "" } else { "\n  MISSED" });
+        println!(
+            "\n{setup}: {score}{}",
+            if score.is_good() { "" } else { "\n  MISSED" }
+        );
         let is_worth_showing = |fault: &&String| {
-            !setup.starts_with("plain") || !fault.contains("Housekeeping, not {\"certainty\":\"none\"")
+            !setup.starts_with("plain")
+                || !fault.contains("Housekeeping, not {\"certainty\":\"none\"")
         };
-        score.faults.iter().filter(is_worth_showing).take(8).for_each(|fault| println!("    {fault}"));
+        score
+            .faults
+            .iter()
+            .filter(is_worth_showing)
+            .take(8)
+            .for_each(|fault| println!("    {fault}"));
     }
 }
 
@@ -84,10 +138,24 @@ pub fn record(_: &Scene) {
         let scene = Scene::new();
         let (record, events) = run(&scene, setup, 4, 4);
         let root = scene.work.parent().unwrap().display().to_string();
-        let installs = ["E2E_AGENTS", "E2E_MINI"].map(|name| (given(name).display().to_string(), "/opt/agents"));
-        let node = (given("E2E_NODE").ancestors().nth(2).unwrap().display().to_string(), "/opt/node");
-        let places = [&[(root.replace('/', "-"), "-tmp"), (root, "/tmp"), node], &installs[..]].concat();
-        let path = given("E2E_SANDTRAIL").with_file_name(format!("{}.jsonl", setup.replace(' ', "-")));
+        let installs = ["E2E_AGENTS", "E2E_MINI"]
+            .map(|name| (given(name).display().to_string(), "/opt/agents"));
+        let node = (
+            given("E2E_NODE")
+                .ancestors()
+                .nth(2)
+                .unwrap()
+                .display()
+                .to_string(),
+            "/opt/node",
+        );
+        let places = [
+            &[(root.replace('/', "-"), "-tmp"), (root, "/tmp"), node],
+            &installs[..],
+        ]
+        .concat();
+        let path =
+            given("E2E_SANDTRAIL").with_file_name(format!("{}.jsonl", setup.replace(' ', "-")));
         std::fs::write(&path, recording::lines(&record, &events, &places)).unwrap();
         println!("{}", path.display());
     }

@@ -8,7 +8,10 @@ use super::truth::{Record, Truth};
 use crate::harness::text;
 
 /// Words that the profiles look for, or that the workload chose, are not the agent's.
-const KEPT: [&str; 2] = [include_str!("../../../agent/src/correlate/profiles/agents.rs"), include_str!("workload.rs")];
+const KEPT: [&str; 2] = [
+    include_str!("../../../agent/src/correlate/profiles/agents.rs"),
+    include_str!("workload.rs"),
+];
 const SCRIPT_LEN_MIN: usize = 120;
 const END_LEN: usize = 300;
 /// How many of a process's events of one type are kept, besides the effects.
@@ -16,25 +19,49 @@ const ALIKE_MAX: usize = 2;
 
 pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> String {
     let sources = KEPT.map(|source| source.replace("\\n", " "));
-    let kept: HashSet<_> = sources.iter().flat_map(|source| source.split(|c: char| !c.is_ascii_alphabetic())).collect();
+    let kept: HashSet<_> = sources
+        .iter()
+        .flat_map(|source| source.split(|c: char| !c.is_ascii_alphabetic()))
+        .collect();
     let (mut counts, mut lines) = (HashMap::<_, usize>::new(), String::new());
     for (event, truth) in events.iter().zip(&record.truths) {
         let kind = text(event, "type");
-        let alike = counts.entry((text(event, "process.id"), kind.clone(), event["routine"] == true)).or_default();
+        let alike = counts
+            .entry((
+                text(event, "process.id"),
+                kind.clone(),
+                event["routine"] == true,
+            ))
+            .or_default();
         *alike += 1;
         let is_needed = matches!(
             &*kind,
-            "process.fork" | "process.join" | "process.exec" | "tool.start" | "tool.end" | "tool.seen"
+            "process.fork"
+                | "process.join"
+                | "process.exec"
+                | "tool.start"
+                | "tool.end"
+                | "tool.seen"
         );
-        let is_sample = kind.starts_with(['f', 'n']) && event["routine"] != true && *alike <= ALIKE_MAX;
+        let is_sample =
+            kind.starts_with(['f', 'n']) && event["routine"] != true && *alike <= ALIKE_MAX;
         if !(is_needed || is_sample || matches!(truth, Truth::Effect { .. })) {
             continue;
         }
-        let neutral = places.iter().fold(event.to_string(), |json, (real, neutral)| json.replace(real, neutral));
+        let neutral = places
+            .iter()
+            .fold(event.to_string(), |json, (real, neutral)| {
+                json.replace(real, neutral)
+            });
         let mut event: Value = neutral.parse().unwrap();
-        event.as_object_mut().unwrap().retain(|key, _| !["v", "seq", "host", "sandbox", "cause"].contains(&&**key));
+        event
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| !["v", "seq", "host", "sandbox", "cause"].contains(&&**key));
         if let Some(process) = event.get_mut("process").and_then(Value::as_object_mut) {
-            process.retain(|key, _| ["id", "pid", "inner_pid", "parent", "argv", "cwd", "env"].contains(&&**key));
+            process.retain(|key, _| {
+                ["id", "pid", "inner_pid", "parent", "argv", "cwd", "env"].contains(&&**key)
+            });
             if let Some(argv) = process.get_mut("argv").and_then(Value::as_array_mut) {
                 argv.drain(argv.len().min(6)..argv.len().saturating_sub(6).max(argv.len().min(6)));
                 let is_ours = |word: &str| word.len() < SCRIPT_LEN_MIN;
@@ -44,7 +71,10 @@ pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> St
             }
         }
         event["truth"] = match truth {
-            Truth::Effect { call, has_twin: false } => json!(["names", call]),
+            Truth::Effect {
+                call,
+                has_twin: false,
+            } => json!(["names", call]),
             Truth::Effect { call, .. } => json!(["lists", call]),
             Truth::Within(call) | Truth::Glance(call) => json!(["no other", call]),
             Truth::Housekeeping => json!(["housekeeping", ""]),
@@ -57,11 +87,19 @@ pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> St
 fn filler(script: &str, kept: &HashSet<&str>) -> String {
     let letters: Vec<_> = script.chars().collect();
     let fill = |word: &[char]| {
-        let is_kept = word.len() < 3 || !word[0].is_ascii_alphabetic() || kept.contains(&*String::from_iter(word));
-        if is_kept { word.to_vec() } else { vec!['x'; word.len()] }
+        let is_kept = word.len() < 3
+            || !word[0].is_ascii_alphabetic()
+            || kept.contains(&*String::from_iter(word));
+        if is_kept {
+            word.to_vec()
+        } else {
+            vec!['x'; word.len()]
+        }
     };
-    let mut filled: Vec<_> =
-        letters.chunk_by(|a, b| a.is_ascii_alphabetic() == b.is_ascii_alphabetic()).flat_map(fill).collect();
+    let mut filled: Vec<_> = letters
+        .chunk_by(|a, b| a.is_ascii_alphabetic() == b.is_ascii_alphabetic())
+        .flat_map(fill)
+        .collect();
     if filled.len() > 2 * END_LEN {
         filled.drain(END_LEN..filled.len() - END_LEN);
     }

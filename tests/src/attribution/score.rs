@@ -28,7 +28,9 @@ impl Share {
 
 impl fmt::Display for Share {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let percent = (self.hits * 10_000).checked_div(self.all).map(|share| share as f64 / 100.0);
+        let percent = (self.hits * 10_000)
+            .checked_div(self.all)
+            .map(|share| share as f64 / 100.0);
         formatter.pad(&percent.map_or("-".into(), |percent| format!("{percent}% of {}", self.all)))
     }
 }
@@ -52,32 +54,55 @@ pub struct Score {
 
 impl Score {
     pub fn new(record: &Record, events: &[Value]) -> Score {
-        let mut score = Score { calls: record.sent.len(), ..Score::default() };
+        let mut score = Score {
+            calls: record.sent.len(),
+            ..Score::default()
+        };
         // The command of a script counts as its parent or, with none, as any script that spells it out.
         let scripts = |tool: &Value| -> Vec<String> {
-            let spelling =
-                record.sent.iter().filter(|call| call.arguments.contains(&tool["arguments"]["cmd"].to_string()));
-            tool["parent"].as_str().map_or_else(|| spelling.map(|call| call.id.clone()).collect(), |id| vec![id.into()])
+            let spelling = record.sent.iter().filter(|call| {
+                call.arguments
+                    .contains(&tool["arguments"]["cmd"].to_string())
+            });
+            tool["parent"].as_str().map_or_else(
+                || spelling.map(|call| call.id.clone()).collect(),
+                |id| vec![id.into()],
+            )
         };
-        let inner = events
-            .iter()
-            .filter(|event| event["type"] == "tool.start" && text(event, "tool.call").starts_with("exec-"));
-        let inner: HashMap<_, _> = inner.map(|event| (text(event, "tool.call"), scripts(&event["tool"]))).collect();
-        let outer =
-            |id: &Value| id.as_str().map(|id| inner.get(id).cloned().unwrap_or(vec![id.into()])).unwrap_or_default();
-        let latest = |time: f64| record.sent[..record.sent.partition_point(|call| call.time <= time)].last();
+        let inner = events.iter().filter(|event| {
+            event["type"] == "tool.start" && text(event, "tool.call").starts_with("exec-")
+        });
+        let inner: HashMap<_, _> = inner
+            .map(|event| (text(event, "tool.call"), scripts(&event["tool"])))
+            .collect();
+        let outer = |id: &Value| {
+            id.as_str()
+                .map(|id| inner.get(id).cloned().unwrap_or(vec![id.into()]))
+                .unwrap_or_default()
+        };
+        let latest =
+            |time: f64| record.sent[..record.sent.partition_point(|call| call.time <= time)].last();
         let first_call = record.sent[0].time;
 
-        for (event, truth) in
-            events.iter().zip(&record.truths).filter(|(it, _)| it["source"] == "kernel" && it["routine"] != true)
+        for (event, truth) in events
+            .iter()
+            .zip(&record.truths)
+            .filter(|(it, _)| it["source"] == "kernel" && it["routine"] != true)
         {
             let (cause, time) = (&event["cause"], seconds(event));
             let true_call = match truth {
-                Truth::Effect { call, .. } | Truth::Within(call) | Truth::Glance(call) => Some(call.clone()),
+                Truth::Effect { call, .. } | Truth::Within(call) | Truth::Glance(call) => {
+                    Some(call.clone())
+                }
                 Truth::Housekeeping => None,
             };
-            let named: Vec<_> =
-                cause["candidates"].as_array().into_iter().flatten().chain([&cause["call"]]).flat_map(outer).collect();
+            let named: Vec<_> = cause["candidates"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .chain([&cause["call"]])
+                .flat_map(outer)
+                .collect();
             let is_listed = true_call.as_ref().is_some_and(|call| named.contains(call));
             let is_named = is_listed && named.len() == 1;
             match cause["certainty"].as_str() {
@@ -87,9 +112,12 @@ impl Score {
                 _ => {}
             }
             let by_window = latest(time).filter(|call| time - call.time <= WINDOW_SECONDS);
-            let root = record.line(&text(event, "process.id")).filter(|(_, born)| *born >= first_call).last();
-            let guesses =
-                [by_window, root.and_then(|(_, born)| latest(born))].map(|call| call.map(|call| call.id.clone()));
+            let root = record
+                .line(&text(event, "process.id"))
+                .filter(|(_, born)| *born >= first_call)
+                .last();
+            let guesses = [by_window, root.and_then(|(_, born)| latest(born))]
+                .map(|call| call.map(|call| call.id.clone()));
             let baselines = score.baselines.iter_mut().zip(guesses);
             let mut is_fault = !named.is_empty() && !is_listed;
             match truth {
@@ -107,17 +135,37 @@ impl Score {
                 }
                 _ => {}
             }
-            let what = ["type", "process.pid", "file.path", "process.argv"].map(|field| text(event, field)).join(" ");
-            score.faults.extend(is_fault.then(|| format!("{what:.260}: {truth:?}, not {cause}")));
+            let what = ["type", "process.pid", "file.path", "process.argv"]
+                .map(|field| text(event, field))
+                .join(" ");
+            score
+                .faults
+                .extend(is_fault.then(|| format!("{what:.260}: {truth:?}, not {cause}")));
         }
         score
     }
 
     /// Whether it reaches the figures that the manual promises.
     pub fn is_good(&self) -> bool {
-        let Score { exact, inferred, ambiguous, effects, credited, .. } = self;
-        let shares = [(exact, 0.999), (inferred, 0.99), (ambiguous, 1.0), (effects, 0.98)];
-        effects.all > 0 && shares.iter().all(|(share, least)| share.is_at_least(*least)) && !credited.is_at_least(0.001)
+        let Score {
+            exact,
+            inferred,
+            ambiguous,
+            effects,
+            credited,
+            ..
+        } = self;
+        let shares = [
+            (exact, 0.999),
+            (inferred, 0.99),
+            (ambiguous, 1.0),
+            (effects, 0.98),
+        ];
+        effects.all > 0
+            && shares
+                .iter()
+                .all(|(share, least)| share.is_at_least(*least))
+            && !credited.is_at_least(0.001)
     }
 }
 
@@ -135,11 +183,24 @@ impl fmt::Display for Score {
             baselines: [window, lineage],
             ..
         } = self;
-        writeln!(formatter, "{calls} calls. Right: exact {exact}, inferred {inferred}, ambiguous {ambiguous}")?;
-        writeln!(formatter, "  {:<14} effects named {effects:<16} housekeeping credited {credited}", "sandtrail")?;
+        writeln!(
+            formatter,
+            "{calls} calls. Right: exact {exact}, inferred {inferred}, ambiguous {ambiguous}"
+        )?;
+        writeln!(
+            formatter,
+            "  {:<14} effects named {effects:<16} housekeeping credited {credited}",
+            "sandtrail"
+        )?;
         for (name, [effects, credited]) in [("500 ms window", window), ("lineage alone", lineage)] {
-            writeln!(formatter, "  {name:<14} effects named {effects:<16} housekeeping credited {credited}")?;
+            writeln!(
+                formatter,
+                "  {name:<14} effects named {effects:<16} housekeeping credited {credited}"
+            )?;
         }
-        write!(formatter, "  identical commands told apart {twins}, housekeeping unexplained {unexplained}")
+        write!(
+            formatter,
+            "  identical commands told apart {twins}, housekeeping unexplained {unexplained}"
+        )
     }
 }

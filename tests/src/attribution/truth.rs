@@ -37,14 +37,23 @@ pub struct Record {
 }
 
 pub fn seconds(event: &Value) -> f64 {
-    text(event, "time").parse::<jiff::Timestamp>().unwrap().as_microsecond() as f64 / 1e6
+    text(event, "time")
+        .parse::<jiff::Timestamp>()
+        .unwrap()
+        .as_microsecond() as f64
+        / 1e6
 }
 
 /// The name in a path that the workload chose, such as `t3x0` in `.t3x0.txt.7.tmp`.
 fn tag(event: &Value, work: &str) -> Option<String> {
     let path = text(event, "file.path");
-    let tag = path.strip_prefix(work)?.split(['/', '.']).find(|part| !part.is_empty())?;
-    let is_numbered = tag.strip_prefix('t').is_some_and(|rest| rest.split('x').all(|part| part.parse::<u32>().is_ok()));
+    let tag = path
+        .strip_prefix(work)?
+        .split(['/', '.'])
+        .find(|part| !part.is_empty())?;
+    let is_numbered = tag
+        .strip_prefix('t')
+        .is_some_and(|rest| rest.split('x').all(|part| part.parse::<u32>().is_ok()));
     (is_numbered || tag.starts_with("same")).then(|| tag.to_owned())
 }
 
@@ -55,23 +64,51 @@ impl Record {
             id: text(line, "id"),
             time: line["t"].as_f64().unwrap(),
             arguments: format!("{}{}", line["args"], text(line, "input")),
-            only_reads: ["read", "Read", "Grep"].iter().any(|name| text(line, "name").starts_with(name)),
+            only_reads: ["read", "Read", "Grep"]
+                .iter()
+                .any(|name| text(line, "name").starts_with(name)),
         };
-        let fork = |event: &Value| (text(event, "process.id"), (text(event, "process.parent"), seconds(event)));
-        let forks = events.iter().filter(|event| event["type"] == "process.fork").map(fork).collect();
-        let mut record = Record { sent: of("call").map(call).collect(), forks, truths: Vec::new() };
-        let made: HashMap<_, _> = of("made").map(|line| (text(line, "file"), text(line, "id"))).collect();
-        let results: HashMap<_, _> = of("result").map(|line| (text(line, "id"), line["t"].as_f64().unwrap())).collect();
+        let fork = |event: &Value| {
+            (
+                text(event, "process.id"),
+                (text(event, "process.parent"), seconds(event)),
+            )
+        };
+        let forks = events
+            .iter()
+            .filter(|event| event["type"] == "process.fork")
+            .map(fork)
+            .collect();
+        let mut record = Record {
+            sent: of("call").map(call).collect(),
+            forks,
+            truths: Vec::new(),
+        };
+        let made: HashMap<_, _> = of("made")
+            .map(|line| (text(line, "file"), text(line, "id")))
+            .collect();
+        let results: HashMap<_, _> = of("result")
+            .map(|line| (text(line, "id"), line["t"].as_f64().unwrap()))
+            .collect();
 
         let (mut roots, mut have_read) = (HashMap::new(), HashSet::new());
         let mut judge = |event: &Value| {
-            let (tag, time, process) = (tag(event, work)?, seconds(event), text(event, "process.id"));
+            let (tag, time, process) =
+                (tag(event, work)?, seconds(event), text(event, "process.id"));
             let names = |call: &&Sent| {
-                made.get(&tag).map_or_else(|| call.arguments.contains(&format!("{tag}.")), |id| *id == call.id)
+                made.get(&tag).map_or_else(
+                    || call.arguments.contains(&format!("{tag}.")),
+                    |id| *id == call.id,
+                )
             };
-            let call = record.sent.iter().filter(names).rfind(|call| call.time <= time)?;
+            let call = record
+                .sent
+                .iter()
+                .filter(names)
+                .rfind(|call| call.time <= time)?;
             let is_read = event["file"]["access"] == "read";
-            let is_asked_for = || call.only_reads && results.get(&call.id).is_some_and(|end| time < *end);
+            let is_asked_for =
+                || call.only_reads && results.get(&call.id).is_some_and(|end| time < *end);
             if !event["error"].is_null()
                 || (is_read
                     && !(is_asked_for()
@@ -87,13 +124,21 @@ impl Record {
                     .last()
                     .map(|(root, _)| (root, call.id.clone())),
             );
-            Some(Truth::Effect { call: call.id.clone(), has_twin: made.contains_key(&tag) })
+            Some(Truth::Effect {
+                call: call.id.clone(),
+                has_twin: made.contains_key(&tag),
+            })
         };
         let by_file: Vec<_> = events.iter().map(&mut judge).collect();
         let complete = |(event, by_file): (&Value, Option<Truth>)| {
-            let within =
-                record.line(&text(event, "process.id")).find_map(|(id, _)| roots.get(&id)).cloned().map(Truth::Within);
-            let effect = by_file.clone().filter(|truth| matches!(truth, Truth::Effect { .. }));
+            let within = record
+                .line(&text(event, "process.id"))
+                .find_map(|(id, _)| roots.get(&id))
+                .cloned()
+                .map(Truth::Within);
+            let effect = by_file
+                .clone()
+                .filter(|truth| matches!(truth, Truth::Effect { .. }));
             effect.or(within).or(by_file).unwrap_or(Truth::Housekeeping)
         };
         record.truths = events.iter().zip(by_file).map(complete).collect();
@@ -102,7 +147,9 @@ impl Record {
 
     /// A process and its ancestors that were forked in the sandbox, each with its time of birth.
     pub fn line(&self, process: &str) -> impl Iterator<Item = (String, f64)> + use<'_> {
-        let ids = std::iter::successors(Some(process.to_owned()), |id| Some(self.forks.get(id)?.0.clone()));
+        let ids = std::iter::successors(Some(process.to_owned()), |id| {
+            Some(self.forks.get(id)?.0.clone())
+        });
         ids.filter_map(|id| Some((id.clone(), self.forks.get(&id)?.1)))
     }
 }

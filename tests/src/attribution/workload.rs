@@ -26,7 +26,9 @@ impl Workload {
     pub fn script(&self, scene: &Scene) -> Value {
         let mut state = 7_usize;
         let mut roll = move |sides: usize| {
-            state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            state = state
+                .wrapping_mul(6364136223846793005)
+                .wrapping_add(1442695040888963407);
             (state >> 33) % sides
         };
         scene.write("base.txt", "old\n");
@@ -46,24 +48,30 @@ impl Workload {
                     }
                     (_, 2) if self.agent == "claude" => {
                         scene.write(&format!("{tag}.txt"), "old\n");
-                        Some(json!({"name": "Grep", "args": {"pattern": format!("o{turn}?{index}?ld"), "path": file}}))
+                        Some(
+                            json!({"name": "Grep", "args": {"pattern": format!("o{turn}?{index}?ld"), "path": file}}),
+                        )
                     }
                     _ => None,
                 };
                 let command = COMMANDS[roll(COMMANDS.len())].replace("TAG", &tag);
-                calls.push(
-                    by_file_tool
-                        .unwrap_or_else(|| self.shell(&command.replace("WORK", &scene.work.display().to_string()))),
-                );
+                calls.push(by_file_tool.unwrap_or_else(|| {
+                    self.shell(&command.replace("WORK", &scene.work.display().to_string()))
+                }));
             }
             if turn % 4 == 1 {
-                let twin = self.shell(&format!("sleep 0.02{turn}; mktemp sameXXXXXX | sed 's/^/made /'"));
+                let twin = self.shell(&format!(
+                    "sleep 0.02{turn}; mktemp sameXXXXXX | sed 's/^/made /'"
+                ));
                 calls.extend([twin.clone(), twin]);
             }
             turns.push(json!({"calls": calls}));
         }
         if self.agent == "mini" {
-            let last = format!("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; echo > t{}x0.txt", self.turns);
+            let last = format!(
+                "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; echo > t{}x0.txt",
+                self.turns
+            );
             turns.push(json!({"calls": [self.shell(&last)]}));
         }
         turns.into()
@@ -72,7 +80,10 @@ impl Workload {
     fn shell(&self, command: &str) -> Value {
         let name = match self.agent {
             "codex" if self.is_code_mode => {
-                return script(format!("text(await tools.exec_command({{cmd: {}}}))", json!(command)));
+                return script(format!(
+                    "text(await tools.exec_command({{cmd: {}}}))",
+                    json!(command)
+                ));
             }
             "codex" => return json!({"name": "exec_command", "args": {"cmd": command}}),
             "claude" => "Bash",
@@ -93,20 +104,29 @@ impl Workload {
                     format!("Add File: {path}\n+new")
                 };
                 let patch = format!("*** Begin Patch\n*** {body}\n*** End Patch");
-                let in_script = self.is_code_mode.then(|| script(format!("await tools.apply_patch({})", json!(patch))));
+                let in_script = self
+                    .is_code_mode
+                    .then(|| script(format!("await tools.apply_patch({})", json!(patch))));
                 return in_script.or(Some(json!({"name": "apply_patch", "input": patch})));
             }
             ("claude", "read") => ("Read", json!({"file_path": path})),
             ("claude", "write") => ("Write", json!({"file_path": path, "content": "new"})),
-            ("claude", _) => ("Edit", json!({"file_path": path, "old_string": "old", "new_string": "new"})),
+            ("claude", _) => (
+                "Edit",
+                json!({"file_path": path, "old_string": "old", "new_string": "new"}),
+            ),
             ("gemini", "read") => ("read_file", json!({"file_path": path})),
             ("gemini", "write") => ("write_file", json!({"file_path": path, "content": "new"})),
-            ("gemini", _) => {
-                ("replace", json!({"file_path": path, "old_string": "old", "new_string": "new", "instruction": "i"}))
-            }
+            ("gemini", _) => (
+                "replace",
+                json!({"file_path": path, "old_string": "old", "new_string": "new", "instruction": "i"}),
+            ),
             ("opencode", "read") => ("read", json!({"filePath": path})),
             ("opencode", "write") => ("write", json!({"filePath": path, "content": "new"})),
-            ("opencode", _) => ("edit", json!({"filePath": path, "oldString": "old", "newString": "new"})),
+            ("opencode", _) => (
+                "edit",
+                json!({"filePath": path, "oldString": "old", "newString": "new"}),
+            ),
             _ => (action, json!({"path": path})),
         };
         Some(json!({"name": name, "args": args}))

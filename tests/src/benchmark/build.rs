@@ -24,7 +24,11 @@ fn slice() {
 }
 
 pub fn run(scene: &Scene) {
-    scene.command(["cp", "-r"]).arg(given("E2E_C_SOURCE")).arg("lib").succeed();
+    scene
+        .command(["cp", "-r"])
+        .arg(given("E2E_C_SOURCE"))
+        .arg("lib")
+        .succeed();
     scene.write("Makefile", MAKEFILE);
     wall_time(scene);
     cpu_and_disk(scene);
@@ -32,14 +36,27 @@ pub fn run(scene: &Scene) {
 
 fn wall_time(scene: &Scene) {
     let sandtrail = scene.public_sandtrail();
-    let under = |prefix: &[&str]| scene.command(prefix.iter().map(OsString::from).chain(act::argv(slice)));
+    let under =
+        |prefix: &[&str]| scene.command(prefix.iter().map(OsString::from).chain(act::argv(slice)));
     let contenders: [(&str, &dyn Fn() -> Command); 5] = [
         ("bare", &|| under(&[])),
         ("bare again", &|| under(&[])),
-        ("sandtrail", &|| under(&[&sandtrail, "run", "--require-kernel", "--"])),
-        ("bpftrace, names unresolved", &|| under_bpftrace(scene, &act::script(slice))),
+        ("sandtrail", &|| {
+            under(&[&sandtrail, "run", "--require-kernel", "--"])
+        }),
+        ("bpftrace, names unresolved", &|| {
+            under_bpftrace(scene, &act::script(slice))
+        }),
         ("strace -f --seccomp-bpf", &|| {
-            under(&["strace", "-f", "--seccomp-bpf", "-e", "trace=%file,%process,%net", "-o", "strace.log"])
+            under(&[
+                "strace",
+                "-f",
+                "--seccomp-bpf",
+                "-e",
+                "trace=%file,%process,%net",
+                "-o",
+                "strace.log",
+            ])
         }),
     ];
     let mut ratios = [const { Vec::new() }; 5];
@@ -50,19 +67,41 @@ fn wall_time(scene: &Scene) {
             order.reverse();
         }
         let mut seconds = [0.0; 5];
-        order.iter().for_each(|at| seconds[*at] = stdout(&contenders[*at].1().succeed()).trim().parse().unwrap());
-        order.iter().for_each(|at| ratios[*at].push(if *at == 0 { seconds[0] } else { seconds[*at] / seconds[0] }));
+        order.iter().for_each(|at| {
+            seconds[*at] = stdout(&contenders[*at].1().succeed())
+                .trim()
+                .parse()
+                .unwrap()
+        });
+        order.iter().for_each(|at| {
+            ratios[*at].push(if *at == 0 {
+                seconds[0]
+            } else {
+                seconds[*at] / seconds[0]
+            })
+        });
     }
-    assert!(scene.json(&["sandboxes"]).iter().all(|sandbox| sandbox["gaps"] == 0));
+    assert!(
+        scene
+            .json(&["sandboxes"])
+            .iter()
+            .all(|sandbox| sandbox["gaps"] == 0)
+    );
     println!(
         "\na slice of a C build, {:.2} s when bare: median wall time, with its 95% interval",
         spread(ratios[0].clone()).0
     );
     for ((name, _), mut ratios) in contenders.iter().zip(ratios).skip(1) {
         ratios.sort_by(f64::total_cmp);
-        let (middle, reach) = (ratios.len() / 2, (ratios.len() as f64).sqrt().round() as usize);
+        let (middle, reach) = (
+            ratios.len() / 2,
+            (ratios.len() as f64).sqrt().round() as usize,
+        );
         let [median, low, high] = [middle, middle - reach, middle + reach].map(|at| ratios[at]);
-        println!("  {name:<26} {median:.3}x  ({low:.3} to {high:.3}; {} rounds)", ratios.len());
+        println!(
+            "  {name:<26} {median:.3}x  ({low:.3} to {high:.3}; {} rounds)",
+            ratios.len()
+        );
     }
 }
 
@@ -70,27 +109,42 @@ fn cpu_and_disk(scene: &Scene) {
     // For as long as this is open, the kernel adds up the time in each probe.
     const BPF_ENABLE_STATS: i32 = 32;
     let statistics = sys!(SYS_bpf, BPF_ENABLE_STATS, [0_u32].as_ptr(), 4);
-    let mut recorded = Recorded::start(scene, "/usr/bin/time -f '%U\n%S' -o cpu make -sBj2 whole O=-O1", |run| {
-        run.stdout(Stdio::null())
-    });
+    let mut recorded = Recorded::start(
+        scene,
+        "/usr/bin/time -f '%U\n%S' -o cpu make -sBj2 whole O=-O1",
+        |run| run.stdout(Stdio::null()),
+    );
     let facts = format!("/proc/{}/fdinfo", recorded.pids[1]);
     let in_probes = || {
         let each = std::fs::read_dir(&facts).unwrap().flatten();
-        each.map(|file| figure(&file.path().display().to_string(), "run_time_ns:")).sum::<f64>() / 1e9
+        each.map(|file| figure(&file.path().display().to_string(), "run_time_ns:"))
+            .sum::<f64>()
+            / 1e9
     };
     let before = in_probes();
     let ((collector, memory), probes) = (recorded.work(), in_probes() - before);
     sys!(SYS_close, statistics);
-    let ((listing, lost), build) =
-        (recorded.finish(), scene.read("cpu").lines().map(|it| it.parse::<f64>().unwrap()).sum::<f64>());
-    let (events, size) =
-        (listing["events"].as_f64().unwrap(), std::fs::metadata(text(&listing, "trail")).unwrap().len());
+    let ((listing, lost), build) = (
+        recorded.finish(),
+        scene
+            .read("cpu")
+            .lines()
+            .map(|it| it.parse::<f64>().unwrap())
+            .sum::<f64>(),
+    );
+    let (events, size) = (
+        listing["events"].as_f64().unwrap(),
+        std::fs::metadata(text(&listing, "trail")).unwrap().len(),
+    );
     println!("\nthe whole build, {build:.1} s of CPU: {events} events stored, and {lost} lost");
     println!(
         "  {:.2}% of that in the probes, and {:.2}% in the collector",
         probes / build * 100.0,
         collector / build * 100.0
     );
-    println!("  {:.0} MB resident in `run`, and {:.0} MB in its collector", memory[0], memory[1]);
+    println!(
+        "  {:.0} MB resident in `run`, and {:.0} MB in its collector",
+        memory[0], memory[1]
+    );
     println!("  {:.0} bytes an event on disk", size as f64 / events);
 }

@@ -29,19 +29,35 @@ pub fn run(scene: &Scene) {
     let start = |n| scene.boxed(&format!("box-{n}"), &work).spawn().unwrap();
     let mut shells: Vec<_> = (0..SANDBOXES).map(start).collect();
     let mut descriptors = 0;
-    while shells.iter_mut().any(|shell| shell.try_wait().unwrap().is_none()) {
+    while shells
+        .iter_mut()
+        .any(|shell| shell.try_wait().unwrap().is_none())
+    {
         descriptors = descriptors.max(daemon.descriptors());
         std::thread::sleep(Duration::from_millis(100));
     }
     std::thread::sleep(Duration::from_secs(2));
     let (idle, status) = (idle_share(&daemon), daemon.status());
-    let writes = |n| scene.json(&["events", &format!("box-{n}"), "--path", "copy"]).len();
-    assert!(status["sandboxes"] == SANDBOXES && (0..SANDBOXES).step_by(10).all(|n| writes(n) == TURNS), "{status}");
+    let writes = |n| {
+        scene
+            .json(&["events", &format!("box-{n}"), "--path", "copy"])
+            .len()
+    };
+    assert!(
+        status["sandboxes"] == SANDBOXES && (0..SANDBOXES).step_by(10).all(|n| writes(n) == TURNS),
+        "{status}"
+    );
     println!(
         "\n{SANDBOXES} sandboxes under one daemon, each running two programs a second, with 1,024 descriptors allowed"
     );
-    println!("  {} events stored, {} lost", status["events"], status["lost"]);
-    println!("  at most {:.0} MB resident and {descriptors} descriptors", usage(&daemon).1);
+    println!(
+        "  {} events stored, {} lost",
+        status["events"], status["lost"]
+    );
+    println!(
+        "  at most {:.0} MB resident and {descriptors} descriptors",
+        usage(&daemon).1
+    );
     println!("  {idle:.3}% of a core once they are idle, and {empty:.3}% before there were any");
     let stopping = Instant::now();
     daemon.stop();

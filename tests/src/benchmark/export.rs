@@ -7,30 +7,51 @@ use crate::harness::{Scene, SpawnExt, act, http};
 
 /// Makes as many events as `EVENTS` says: 2,000 by each program, over as many paths, slowly enough that none is lost.
 pub fn make_events() {
-    let open_many = act::argv(|| (0..2000).for_each(|n| drop(std::fs::File::open(format!("src/module-{n}.rs")))));
+    let open_many = act::argv(|| {
+        (0..2000).for_each(|n| drop(std::fs::File::open(format!("src/module-{n}.rs"))))
+    });
     std::fs::create_dir_all("src").unwrap();
     (0..2000).for_each(|n| std::fs::write(format!("src/module-{n}.rs"), "").unwrap());
     for _ in 0..std::env::var("EVENTS").unwrap().parse::<u64>().unwrap() / 2000 {
-        std::process::Command::new(&open_many[0]).args(&open_many[1..]).succeed();
+        std::process::Command::new(&open_many[0])
+            .args(&open_many[1..])
+            .succeed();
     }
 }
 
 pub fn run(scene: &Scene) {
-    let url = http::serve(|_, client| client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").unwrap());
-    println!("\ndraining a stored trail, beside `events --json`, which only prints it: medians of 3 rounds");
+    let url = http::serve(|_, client| {
+        client
+            .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+            .unwrap()
+    });
+    println!(
+        "\ndraining a stored trail, beside `events --json`, which only prints it: medians of 3 rounds"
+    );
     for size in ["200000", "1000000"] {
-        scene.run(&[], &act::script(make_events)).env("EVENTS", size).succeed();
+        scene
+            .run(&[], &act::script(make_events))
+            .env("EVENTS", size)
+            .succeed();
         let events = scene.json(&["sandboxes"])[0]["events"].as_f64().unwrap();
         let export = "$SANDTRAIL export --all --to";
         let cases = [
             ("otlp", format!("{export} otlp={url}")),
-            ("otlp, gzip", format!("env OTEL_EXPORTER_OTLP_COMPRESSION=gzip {export} otlp={url}")),
-            ("hec", format!("env SANDTRAIL_HEC_TOKEN=token {export} hec={url}")),
+            (
+                "otlp, gzip",
+                format!("env OTEL_EXPORTER_OTLP_COMPRESSION=gzip {export} otlp={url}"),
+            ),
+            (
+                "hec",
+                format!("env SANDTRAIL_HEC_TOKEN=token {export} hec={url}"),
+            ),
         ];
         for (name, command) in cases {
             let round = |_| {
-                let ((seconds, memory), (printing, _)) =
-                    (measure(scene, &command), measure(scene, "$SANDTRAIL events --all --json"));
+                let ((seconds, memory), (printing, _)) = (
+                    measure(scene, &command),
+                    measure(scene, "$SANDTRAIL events --all --json"),
+                );
                 [events / seconds, seconds / printing, memory]
             };
             let rounds: Vec<_> = (0..3).map(round).collect();

@@ -21,8 +21,14 @@ fn setting(name: &str) -> f64 {
 
 /// Two processes share `RATE` opens a second between them, and a third opens the marker every 10 ms.
 fn produce() {
-    let (paths, began) = (Vec::from_iter((0..PATHS).map(|number| CString::new(path(number)).unwrap())), Instant::now());
-    let (rate, span) = (setting("RATE") / 2.0, Duration::from_secs_f64(setting("SECONDS")));
+    let (paths, began) = (
+        Vec::from_iter((0..PATHS).map(|number| CString::new(path(number)).unwrap())),
+        Instant::now(),
+    );
+    let (rate, span) = (
+        setting("RATE") / 2.0,
+        Duration::from_secs_f64(setting("SECONDS")),
+    );
     let flood = |half: &[CString]| {
         for (count, path) in half
             .iter()
@@ -33,11 +39,16 @@ fn produce() {
             let file = sys!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_RDONLY);
             sys!(SYS_close, file);
             if count % 512 == 0 {
-                std::thread::sleep(Duration::from_secs_f64(count as f64 / rate).saturating_sub(began.elapsed()));
+                std::thread::sleep(
+                    Duration::from_secs_f64(count as f64 / rate).saturating_sub(began.elapsed()),
+                );
             }
         }
     };
-    let producers: Vec<_> = paths.chunks(PATHS / 2).map(|half| act::fork(|| flood(half))).collect();
+    let producers: Vec<_> = paths
+        .chunks(PATHS / 2)
+        .map(|half| act::fork(|| flood(half)))
+        .collect();
     while began.elapsed() < span {
         drop(std::fs::File::open("marker"));
         std::thread::sleep(Duration::from_millis(10));
@@ -47,32 +58,61 @@ fn produce() {
 
 /// The milliseconds from each open of the marker to its line.
 fn watch(scene: &Scene) -> std::thread::JoinHandle<Vec<f64>> {
-    let mut watch = scene.sandtrail(&["watch", "measured", "--path", "*/marker", "--json"]).start();
+    let mut watch = scene
+        .sandtrail(&["watch", "measured", "--path", "*/marker", "--json"])
+        .start();
     std::thread::spawn(move || {
         let delay = |line: String| {
-            let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64();
-            let second: f64 = text(&line.parse().unwrap(), "time")[17..29].parse().unwrap();
+            let now = SystemTime::now()
+                .duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap()
+                .as_secs_f64();
+            let second: f64 = text(&line.parse().unwrap(), "time")[17..29]
+                .parse()
+                .unwrap();
             (now - second).rem_euclid(60.0) * 1000.0
         };
-        let delays = BufReader::new(watch.stdout.take().unwrap()).lines().map_while(Result::ok).map(delay).collect();
+        let delays = BufReader::new(watch.stdout.take().unwrap())
+            .lines()
+            .map_while(Result::ok)
+            .map(delay)
+            .collect();
         watch.wait().unwrap();
         delays
     })
 }
 
 pub fn run(scene: &Scene) {
-    (0..100).for_each(|folder| std::fs::create_dir_all(scene.work.join(format!("tree/module-{folder}"))).unwrap());
-    (0..PATHS).map(path).chain(["marker".into()]).for_each(|path| scene.write(&path, ""));
+    (0..100).for_each(|folder| {
+        std::fs::create_dir_all(scene.work.join(format!("tree/module-{folder}"))).unwrap()
+    });
+    (0..PATHS)
+        .map(path)
+        .chain(["marker".into()])
+        .for_each(|path| scene.write(&path, ""));
     scene.write("produce", &format!("exec {}", act::script(produce)));
-    let in_a_call =
-        || drop(Client::start_as(std::process::Command::new(std::env::var("SANDTRAIL").unwrap())).call("sh produce"));
+    let in_a_call = || {
+        drop(
+            Client::start_as(std::process::Command::new(
+                std::env::var("SANDTRAIL").unwrap(),
+            ))
+            .call("sh produce"),
+        )
+    };
     println!("\ntwo processes open {PATHS} paths in turn, within one call");
-    for (name, rate, seconds, is_watched) in
-        [("at rest", 0.0, 10.0, true), ("flat out", 1e9, 20.0, true), ("flat out", 1e9, 60.0, false)]
-    {
-        let settings = [("RATE", f64::to_string(&rate)), ("SECONDS", f64::to_string(&seconds))];
-        let mut recorded = Recorded::start(scene, &act::script(in_a_call), |run| run.envs(settings));
-        let (watch, (cpu, [of_run, of_collector, together])) = (is_watched.then(|| watch(scene)), recorded.work());
+    for (name, rate, seconds, is_watched) in [
+        ("at rest", 0.0, 10.0, true),
+        ("flat out", 1e9, 20.0, true),
+        ("flat out", 1e9, 60.0, false),
+    ] {
+        let settings = [
+            ("RATE", f64::to_string(&rate)),
+            ("SECONDS", f64::to_string(&seconds)),
+        ];
+        let mut recorded =
+            Recorded::start(scene, &act::script(in_a_call), |run| run.envs(settings));
+        let (watch, (cpu, [of_run, of_collector, together])) =
+            (is_watched.then(|| watch(scene)), recorded.work());
         let (listing, lost) = recorded.finish();
         let rate = listing["events"].as_f64().unwrap() / seconds;
         println!(
@@ -85,14 +125,27 @@ pub fn run(scene: &Scene) {
         if let Some(mut delays) = watch.map(|watch| watch.join().unwrap()) {
             delays.sort_by(f64::total_cmp);
             let [median, slow] = [50, 99].map(|share| delays[delays.len() * share / 100]);
-            println!("    a marker is in `watch --path` after {median:.0} ms, and {slow:.0} ms at the 99th percentile");
+            println!(
+                "    a marker is in `watch --path` after {median:.0} ms, and {slow:.0} ms at the 99th percentile"
+            );
         }
     }
     let listing = &scene.json(&["sandboxes"])[0];
-    println!("\nqueries on those {} events, beside `events`, which reads each: medians of 5 rounds", listing["events"]);
+    println!(
+        "\nqueries on those {} events, beside `events`, which reads each: medians of 5 rounds",
+        listing["events"]
+    );
     let (reading, _) = measure(scene, "$SANDTRAIL events --type gap");
-    for query in [&format!("why --sandbox measured {}", path(7)), "calls", "findings"] {
-        let (median, least, most) = spread((0..5).map(|_| measure(scene, &format!("$SANDTRAIL {query}")).0).collect());
+    for query in [
+        &format!("why --sandbox measured {}", path(7)),
+        "calls",
+        "findings",
+    ] {
+        let (median, least, most) = spread(
+            (0..5)
+                .map(|_| measure(scene, &format!("$SANDTRAIL {query}")).0)
+                .collect(),
+        );
         println!(
             "  {:<9} {median:.2} s ({least:.2} to {most:.2})  {:.2}x",
             query.split(' ').next().unwrap(),

@@ -40,12 +40,20 @@ fn call() -> String {
 }
 
 fn over_stdio(mut command: Command) -> f64 {
-    let mut server = command.args(act::argv(server)).stdin(Stdio::piped()).start();
-    let (mut to, mut from, call) =
-        (server.stdin.take().unwrap(), BufReader::new(server.stdout.take().unwrap()), call());
+    let mut server = command
+        .args(act::argv(server))
+        .stdin(Stdio::piped())
+        .start();
+    let (mut to, mut from, call) = (
+        server.stdin.take().unwrap(),
+        BufReader::new(server.stdout.take().unwrap()),
+        call(),
+    );
     let nanoseconds = median(|| {
         let began = Instant::now();
-        to.write_all(call.as_bytes()).and_then(|()| from.read_line(&mut String::new())).unwrap();
+        to.write_all(call.as_bytes())
+            .and_then(|()| from.read_line(&mut String::new()))
+            .unwrap();
         began.elapsed()
     });
     drop(to);
@@ -67,8 +75,11 @@ fn first_token(url: &str, prompt: &[u8]) -> f64 {
 }
 
 pub fn run(scene: &Scene) {
-    let bridge =
-        Listener::start(scene.sandtrail(&["mcp", "--listen", "0", "--allow", "*", "--"]).args(act::argv(server)));
+    let bridge = Listener::start(
+        scene
+            .sandtrail(&["mcp", "--listen", "0", "--allow", "*", "--"])
+            .args(act::argv(server)),
+    );
     let bridged = || {
         let (mut client, call) = (bridge.connect(), call());
         median(|| {
@@ -79,21 +90,40 @@ pub fn run(scene: &Scene) {
     };
     let contenders: [(&str, &dyn Fn() -> f64); 4] = [
         ("direct, over stdio", &|| over_stdio(scene.command(["env"]))),
-        ("through the tap", &|| over_stdio(scene.sandtrail(&["mcp", "--"]))),
-        ("the tap with a rule", &|| over_stdio(scene.sandtrail(&["mcp", "--deny", "rm", "--"]))),
+        ("through the tap", &|| {
+            over_stdio(scene.sandtrail(&["mcp", "--"]))
+        }),
+        ("the tap with a rule", &|| {
+            over_stdio(scene.sandtrail(&["mcp", "--deny", "rm", "--"]))
+        }),
         ("through the bridge", &bridged),
     ];
     compare("one tool call", &contenders);
     bridge.stop();
-    assert!(scene.json(&["sandboxes"]).iter().all(|it| it["gaps"] == 0 && it["calls"].as_u64() >= Some(TURNS as u64)));
+    assert!(
+        scene
+            .json(&["sandboxes"])
+            .iter()
+            .all(|it| it["gaps"] == 0 && it["calls"].as_u64() >= Some(TURNS as u64))
+    );
 
-    let response = [STREAM_HEAD, &chunk(reply_events().concat().as_bytes()), &chunk(b"")].concat();
+    let response = [
+        STREAM_HEAD,
+        &chunk(reply_events().concat().as_bytes()),
+        &chunk(b""),
+    ]
+    .concat();
     let upstream = http::serve(move |_, client| client.write_all(&response).unwrap());
-    let proxy = Listener::start(&mut scene.sandtrail(&["proxy", "--listen", "0", "--upstream", &upstream]));
-    for (title, messages) in [("first token, 1 KB prompt", 1), ("first token, 1 MB prompt", 1000)] {
-        let message =
-            json!({"role": "user", "content": [{"type": "text", "text": "A line of \"code\".\n".repeat(45)}]});
-        let prompt = json!({"model": "m", "messages": vec![message; messages]}).to_string().into_bytes();
+    let proxy =
+        Listener::start(&mut scene.sandtrail(&["proxy", "--listen", "0", "--upstream", &upstream]));
+    for (title, messages) in [
+        ("first token, 1 KB prompt", 1),
+        ("first token, 1 MB prompt", 1000),
+    ] {
+        let message = json!({"role": "user", "content": [{"type": "text", "text": "A line of \"code\".\n".repeat(45)}]});
+        let prompt = json!({"model": "m", "messages": vec![message; messages]})
+            .to_string()
+            .into_bytes();
         compare(
             title,
             &[
@@ -104,5 +134,10 @@ pub fn run(scene: &Scene) {
     }
     proxy.stop();
     let ends = scene.json(&["events", "--type", "inference.end"]);
-    assert!(ends.len() == 2 * ROUNDS * TURNS && ends.iter().all(|end| end["inference"]["output_tokens"] == 15));
+    assert!(
+        ends.len() == 2 * ROUNDS * TURNS
+            && ends
+                .iter()
+                .all(|end| end["inference"]["output_tokens"] == 15)
+    );
 }

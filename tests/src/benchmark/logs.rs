@@ -36,7 +36,10 @@ fn claude_code(step: u64, time: &str) -> Vec<Value> {
         )
     };
     let (name, input) = match step % 5 {
-        0 => ("Write", json!({"file_path": format!("/home/user/project/src/{step}.rs"), "content": filler(1500)})),
+        0 => (
+            "Write",
+            json!({"file_path": format!("/home/user/project/src/{step}.rs"), "content": filler(1500)}),
+        ),
         _ => (
             "Bash",
             json!({"command": format!("cargo test --package app case_{step} 2>&1 | tail -20"), "description": "Run the tests"}),
@@ -48,8 +51,7 @@ fn claude_code(step: u64, time: &str) -> Vec<Value> {
         json!({"role": "user", "content": [{"tool_use_id": call, "type": "tool_result", "content": filler(1500)}]}),
     );
     result["toolUseResult"] = json!({"stdout": filler(1500), "stderr": "", "interrupted": false});
-    let attachment =
-        json!({"type": "attachment", "sessionId": SESSION, "timestamp": time, "attachment": {"content": filler(400)}});
+    let attachment = json!({"type": "attachment", "sessionId": SESSION, "timestamp": time, "attachment": {"content": filler(400)}});
     vec![
         reply(json!({"type": "text", "text": filler(300)})),
         reply(json!({"type": "tool_use", "id": call, "name": name, "input": input})),
@@ -61,15 +63,20 @@ fn claude_code(step: u64, time: &str) -> Vec<Value> {
 /// One call: about 5 KB over six lines.
 fn codex(step: u64, time: &str) -> Vec<Value> {
     let usage = |tokens: u64| json!({"input_tokens": tokens, "cached_input_tokens": 0, "output_tokens": 1, "total_tokens": tokens + 1});
-    let count =
-        json!({"type": "token_count", "info": {"total_token_usage": usage(step * 9), "last_token_usage": usage(9)}});
+    let count = json!({"type": "token_count", "info": {"total_token_usage": usage(step * 9), "last_token_usage": usage(9)}});
     let (call, arguments) = (
         format!("call_{}", id(step)),
         json!({"cmd": format!("cargo test case_{step}"), "workdir": "/home/user/project"}),
     );
     let records = [
-        ("turn_context", json!({"cwd": "/home/user/project", "model": "model-1"})),
-        ("response_item", json!({"type": "reasoning", "encrypted_content": "A".repeat(1600)})),
+        (
+            "turn_context",
+            json!({"cwd": "/home/user/project", "model": "model-1"}),
+        ),
+        (
+            "response_item",
+            json!({"type": "reasoning", "encrypted_content": "A".repeat(1600)}),
+        ),
         (
             "response_item",
             json!({"type": "function_call", "name": "exec_command", "arguments": arguments.to_string(), "call_id": call}),
@@ -81,7 +88,9 @@ fn codex(step: u64, time: &str) -> Vec<Value> {
         ),
         ("event_msg", count),
     ];
-    records.map(|(kind, payload)| json!({"timestamp": time, "type": kind, "payload": payload})).into()
+    records
+        .map(|(kind, payload)| json!({"timestamp": time, "type": kind, "payload": payload}))
+        .into()
 }
 
 /// Every line, of 130 bytes, is an event.
@@ -102,13 +111,24 @@ pub fn import(scene: &Scene) {
         ("codex", codex, 100),
         ("openshell", openshell, 100),
     ];
-    println!("\nimport, beside `jq empty` on 100 MB, which parses and keeps nothing: medians of 3 rounds");
+    println!(
+        "\nimport, beside `jq empty` on 100 MB, which parses and keeps nothing: medians of 3 rounds"
+    );
     for (format, generate, megabytes) in cases {
-        let (mut log, mut size, mut steps) = (BufWriter::new(File::create(scene.work.join("log")).unwrap()), 0, 0);
+        let (mut log, mut size, mut steps) = (
+            BufWriter::new(File::create(scene.work.join("log")).unwrap()),
+            0,
+            0,
+        );
         while size < megabytes * 1_000_000 {
             steps += 1;
-            for record in generate(steps, &stamp(SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000 + steps))) {
-                let line = record.as_str().map_or_else(|| record.to_string(), str::to_owned);
+            for record in generate(
+                steps,
+                &stamp(SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000 + steps)),
+            ) {
+                let line = record
+                    .as_str()
+                    .map_or_else(|| record.to_string(), str::to_owned);
                 size += line.len() as u64 + 1;
                 writeln!(log, "{line}").unwrap();
             }
@@ -118,7 +138,10 @@ pub fn import(scene: &Scene) {
             let _ = fs::remove_dir_all(&scene.data);
             let (seconds, memory) = measure(scene, "$SANDTRAIL import --json log");
             let report: Value = scene.read("out").parse().unwrap();
-            assert!(report["gaps"] == 0 && (report["calls"] == steps || report["decisions"] == steps), "{report}");
+            assert!(
+                report["gaps"] == 0 && (report["calls"] == steps || report["decisions"] == steps),
+                "{report}"
+            );
             let peer = measure(
                 scene,
                 &format!(
@@ -166,12 +189,17 @@ pub fn hook(scene: &Scene) {
     let sandtrail = scene.public_sandtrail();
     let time = |prefix: &[&str], hook: &str| {
         let argv = prefix.iter().map(Into::into).chain(act::argv(time_hook));
-        stdout(&scene.command(argv).env("HOOK", hook).succeed()).trim().parse().unwrap()
+        stdout(&scene.command(argv).env("HOOK", hook).succeed())
+            .trim()
+            .parse()
+            .unwrap()
     };
     let hook = format!("{sandtrail} hook");
     let contenders: [(&str, &dyn Fn() -> f64); 3] = [
         ("cat", &|| time(&[], "cat -")),
-        ("hook, in a run", &|| time(&[&sandtrail, "run", "--require-kernel", "--"], &hook)),
+        ("hook, in a run", &|| {
+            time(&[&sandtrail, "run", "--require-kernel", "--"], &hook)
+        }),
         ("hook, to its log", &|| time(&[], &hook)),
     ];
     compare("one hook, from its start to its end", &contenders);

@@ -39,46 +39,89 @@ const BENCHMARKS: &[Benchmark] = &[
 /// With an empty name, all of them.
 pub fn run(wanted: &str) {
     let names: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
-    assert!(wanted.is_empty() || names.contains(&wanted), "the benchmarks are {}", names.join(", "));
-    BENCHMARKS.iter().filter(|(name, _)| wanted.is_empty() || *name == wanted).for_each(|(_, run)| run(&Scene::new()));
+    assert!(
+        wanted.is_empty() || names.contains(&wanted),
+        "the benchmarks are {}",
+        names.join(", ")
+    );
+    BENCHMARKS
+        .iter()
+        .filter(|(name, _)| wanted.is_empty() || *name == wanted)
+        .for_each(|(_, run)| run(&Scene::new()));
 }
 
 /// The median, the least and the most.
 fn spread(mut values: Vec<f64>) -> (f64, f64, f64) {
     values.sort_by(f64::total_cmp);
-    (values[values.len() / 2], values[0], values[values.len() - 1])
+    (
+        values[values.len() / 2],
+        values[0],
+        values[values.len() - 1],
+    )
 }
 
 /// The first contender is the bare one.
 fn compare(title: &str, contenders: &[(&str, &dyn Fn() -> f64)]) {
-    let rounds: Vec<Vec<f64>> = (0..ROUNDS).map(|_| contenders.iter().map(|(_, run)| run()).collect()).collect();
+    let rounds: Vec<Vec<f64>> = (0..ROUNDS)
+        .map(|_| contenders.iter().map(|(_, run)| run()).collect())
+        .collect();
     println!("\n{title}: medians of {ROUNDS} rounds");
     for (index, (name, _)) in contenders.iter().enumerate() {
         let (nanoseconds, ..) = spread(rounds.iter().map(|round| round[index]).collect());
-        let (ratio, least, most) = spread(rounds.iter().map(|round| round[index] / round[0]).collect());
+        let (ratio, least, most) =
+            spread(rounds.iter().map(|round| round[index] / round[0]).collect());
         let (added, ..) = spread(rounds.iter().map(|round| round[index] - round[0]).collect());
-        println!("  {name:<26} {nanoseconds:>9.0} ns  {added:>+9.0}  {ratio:>6.2}x  ({least:.2} to {most:.2})");
+        println!(
+            "  {name:<26} {nanoseconds:>9.0} ns  {added:>+9.0}  {ratio:>6.2}x  ({least:.2} to {most:.2})"
+        );
     }
 }
 
 /// The seconds that a command takes, and its most resident megabytes. A small shell forks it, or it would count ours.
 fn measure(scene: &Scene, command: &str) -> (f64, f64) {
     let began = std::time::Instant::now();
-    let output = scene.command(["/usr/bin/time", "-f", "%M", "sh", "-c", &format!("exec {command} > out")]).succeed();
-    (began.elapsed().as_secs_f64(), stderr(&output).lines().last().unwrap().parse::<f64>().unwrap() / 1000.0)
+    let output = scene
+        .command([
+            "/usr/bin/time",
+            "-f",
+            "%M",
+            "sh",
+            "-c",
+            &format!("exec {command} > out"),
+        ])
+        .succeed();
+    (
+        began.elapsed().as_secs_f64(),
+        stderr(&output)
+            .lines()
+            .last()
+            .unwrap()
+            .parse::<f64>()
+            .unwrap()
+            / 1000.0,
+    )
 }
 
 /// A process's nanoseconds on a CPU so far, and its peak resident megabytes.
 pub fn usage(pid: i64) -> (f64, f64) {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let cpu = threads.map(|thread| figure(&thread.path().join("schedstat").display().to_string(), "")).sum();
-    (cpu, figure(&format!("/proc/{pid}/status"), "VmHWM:") / 1024.0)
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task"))
+        .unwrap()
+        .flatten();
+    let cpu = threads
+        .map(|thread| figure(&thread.path().join("schedstat").display().to_string(), ""))
+        .sum();
+    (
+        cpu,
+        figure(&format!("/proc/{pid}/status"), "VmHWM:") / 1024.0,
+    )
 }
 
 /// The number after a label in a file of procfs, or 0.
 fn figure(file: &str, label: &str) -> f64 {
     let text = std::fs::read_to_string(file).unwrap_or_default();
-    text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok()).unwrap_or(0.0)
+    text.split_once(label)
+        .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok())
+        .unwrap_or(0.0)
 }
 
 /// bpftrace, printing the opens and execs of the test's own cgroup to a file while it runs a command.
@@ -89,5 +132,14 @@ fn under_bpftrace(scene: &Scene, command: &str) -> std::process::Command {
     let program = format!(
         r#"tracepoint:syscalls:sys_enter_openat, tracepoint:syscalls:sys_enter_execve /cgroup == {cgroup}/ {{ printf("%d %s\n", pid, str(args->filename)); }}"#
     );
-    scene.command(["bpftrace", "-q", "-o", "bpftrace.log", "-e", &program, "-c", &command.replace('\'', "")])
+    scene.command([
+        "bpftrace",
+        "-q",
+        "-o",
+        "bpftrace.log",
+        "-e",
+        &program,
+        "-c",
+        &command.replace('\'', ""),
+    ])
 }

@@ -17,11 +17,20 @@ fn time(turns: u32, work: impl Fn()) {
 }
 
 fn open_and_close() {
-    let path =
-        std::ffi::CString::new(std::env::current_dir().unwrap().join("file").into_os_string().into_encoded_bytes())
-            .unwrap();
+    let path = std::ffi::CString::new(
+        std::env::current_dir()
+            .unwrap()
+            .join("file")
+            .into_os_string()
+            .into_encoded_bytes(),
+    )
+    .unwrap();
     // strace is too slow for the full count.
-    let turns = if std::env::var_os("FEWER").is_some() { OPENS / 20 } else { OPENS };
+    let turns = if std::env::var_os("FEWER").is_some() {
+        OPENS / 20
+    } else {
+        OPENS
+    };
     time(turns, || {
         let file = sys!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_RDONLY);
         sys!(SYS_close, file);
@@ -40,11 +49,16 @@ fn measure(mut command: Command) -> f64 {
 
 pub fn run(scene: &Scene) {
     scene.write("file", "");
-    let under = |prefix: &[&str], work: fn()| scene.command(prefix.iter().map(OsString::from).chain(act::argv(work)));
+    let under = |prefix: &[&str], work: fn()| {
+        scene.command(prefix.iter().map(OsString::from).chain(act::argv(work)))
+    };
     let sandtrail = scene.public_sandtrail();
 
     let recorded = || {
-        let nanoseconds = measure(under(&[&sandtrail, "run", "--require-kernel", "--"], open_and_close));
+        let nanoseconds = measure(under(
+            &[&sandtrail, "run", "--require-kernel", "--"],
+            open_and_close,
+        ));
         let sandbox = &scene.json(&["sandboxes"])[0];
         assert!(
             sandbox["gaps"] == 0 && sandbox["events"].as_u64() > Some(OPENS.into()),
@@ -53,8 +67,18 @@ pub fn run(scene: &Scene) {
         nanoseconds
     };
     let traced = || {
-        let mut strace =
-            under(&["strace", "-f", "--seccomp-bpf", "-e", "trace=openat", "-o", "strace.log"], open_and_close);
+        let mut strace = under(
+            &[
+                "strace",
+                "-f",
+                "--seccomp-bpf",
+                "-e",
+                "trace=openat",
+                "-o",
+                "strace.log",
+            ],
+            open_and_close,
+        );
         strace.env("FEWER", "1");
         measure(strace)
     };
@@ -65,14 +89,18 @@ pub fn run(scene: &Scene) {
             ("bare", &bare),
             ("bare again", &bare),
             ("sandtrail", &recorded),
-            ("bpftrace, names unresolved", &|| measure(under_bpftrace(scene, &act::script(open_and_close)))),
+            ("bpftrace, names unresolved", &|| {
+                measure(under_bpftrace(scene, &act::script(open_and_close)))
+            }),
             ("strace -f --seccomp-bpf", &traced),
         ],
     );
 
     let beside_a_run = || {
-        let mut run =
-            scene.run(&["--require-kernel"], "echo > ready; read line").stdin(std::process::Stdio::piped()).start();
+        let mut run = scene
+            .run(&["--require-kernel"], "echo > ready; read line")
+            .stdin(std::process::Stdio::piped())
+            .start();
         scene.await_file("ready");
         let nanoseconds = measure(under(&[], idle_call));
         scene.write("ready", "");
@@ -81,12 +109,17 @@ pub fn run(scene: &Scene) {
     };
     compare(
         "getppid outside any sandbox",
-        &[("bare", &|| measure(under(&[], idle_call))), ("beside sandtrail", &beside_a_run)],
+        &[
+            ("bare", &|| measure(under(&[], idle_call))),
+            ("beside sandtrail", &beside_a_run),
+        ],
     );
 
     let start = |_| {
         let started = Instant::now();
-        scene.sandtrail(&["run", "--require-kernel", "--", "true"]).succeed();
+        scene
+            .sandtrail(&["run", "--require-kernel", "--", "true"])
+            .succeed();
         started.elapsed().as_secs_f64()
     };
     let (median, least, most) = spread((0..ROUNDS).map(start).collect());

@@ -14,15 +14,30 @@ fn work() {
 }
 
 pub fn run(scene: &Scene) {
-    scene.command(["sh", "-c", "mkdir src out; for n in $(seq 0 449); do echo > src/module-$n.rs; done"]).succeed();
+    scene
+        .command([
+            "sh",
+            "-c",
+            "mkdir src out; for n in $(seq 0 449); do echo > src/module-$n.rs; done",
+        ])
+        .succeed();
     scene.write("work", &format!("exec {} $1", act::script(work)));
-    let steps: Vec<Value> = (0..CALLS).map(|call| json!(format!("sh work {call}"))).collect();
+    let steps: Vec<Value> = (0..CALLS)
+        .map(|call| json!(format!("sh work {call}")))
+        .collect();
     scene.session(&[], &steps.into()).succeed();
     let events = &scene.json(&["sandboxes"])[0]["events"];
     std::fs::remove_dir_all(scene.work.join("out")).unwrap();
     let (seconds, memory) = measure(scene, "$SANDTRAIL report");
-    let (median, least, most) =
-        spread((0..5).map(|_| crate::viewers::open_report(scene, None)["milliseconds"].as_f64().unwrap()).collect());
+    let (median, least, most) = spread(
+        (0..5)
+            .map(|_| {
+                crate::viewers::open_report(scene, None)["milliseconds"]
+                    .as_f64()
+                    .unwrap()
+            })
+            .collect(),
+    );
     let size = scene.read("report.html").len() as f64 / 1e6;
     println!(
         "\nthe report of {events} events in {CALLS} calls: {size:.1} MB, written in {seconds:.1} s and {memory:.0} MB"

@@ -22,22 +22,32 @@ fn size() -> usize {
 
 fn open_calls() {
     let mut client = Client::start();
-    (0..size()).for_each(|call| client.send(serde_json::json!({"command": format!("sleep 3; echo > made-{call}")})));
+    (0..size()).for_each(|call| {
+        client.send(serde_json::json!({"command": format!("sleep 3; echo > made-{call}")}))
+    });
     open_each(200_000, |_| "absent".into());
     (0..size()).for_each(|_| drop(client.answer()));
 }
 
 pub fn run(scene: &Scene) {
     let cases: [(&str, usize, fn()); 4] = [
-        ("events", 200_000, || open_each(size(), |number| format!("absent-{}", number % 100))),
-        ("distinct paths", 200_000, || open_each(size(), |number| format!("absent-{number}"))),
-        ("processes", 10_000, || (0..size()).for_each(|_| act::wait(act::fork(|| {})))),
+        ("events", 200_000, || {
+            open_each(size(), |number| format!("absent-{}", number % 100))
+        }),
+        ("distinct paths", 200_000, || {
+            open_each(size(), |number| format!("absent-{number}"))
+        }),
+        ("processes", 10_000, || {
+            (0..size()).for_each(|_| act::wait(act::fork(|| {})))
+        }),
         ("open calls", 25, open_calls),
     ];
     println!("\nthe collector at ten times the work");
     for (name, size, work) in cases {
         let [(cpu, memory), (more_cpu, more_memory)] = [size, 10 * size].map(|size| {
-            let mut recorded = Recorded::start(scene, &act::script(work), |run| run.env("SIZE", size.to_string()));
+            let mut recorded = Recorded::start(scene, &act::script(work), |run| {
+                run.env("SIZE", size.to_string())
+            });
             let (cpu, [_, memory, _]) = recorded.work();
             assert_eq!(recorded.finish().1, 0, "events were lost");
             (cpu, memory)

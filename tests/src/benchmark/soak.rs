@@ -23,19 +23,34 @@ fn map_entries(pid: u32) -> u64 {
         .filter(|file| HASH_TYPES.contains(&figure(file, "map_type:")))
         .map(|file| figure(&file, "map_id:") as u32);
     let count = |id: u32| {
-        let (map, mut key, mut count) = (sys!(SYS_bpf, GET_FD_BY_ID, [id, 0, 0].as_ptr(), 12), [0_u8; 256], 0);
+        let (map, mut key, mut count) = (
+            sys!(SYS_bpf, GET_FD_BY_ID, [id, 0, 0].as_ptr(), 12),
+            [0_u8; 256],
+            0,
+        );
         let key = key.as_mut_ptr() as u64;
-        while try_sys!(SYS_bpf, GET_NEXT_KEY, [map as u64, if count == 0 { 0 } else { key }, key].as_ptr(), 24) == 0 {
+        while try_sys!(
+            SYS_bpf,
+            GET_NEXT_KEY,
+            [map as u64, if count == 0 { 0 } else { key }, key].as_ptr(),
+            24
+        ) == 0
+        {
             count += 1;
         }
         sys!(SYS_close, map);
         count
     };
-    std::collections::BTreeSet::from_iter(ids).into_iter().map(count).sum()
+    std::collections::BTreeSet::from_iter(ids)
+        .into_iter()
+        .map(count)
+        .sum()
 }
 
 pub fn run(scene: &Scene) {
-    let url = http::serve(|_, client| drop(client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")));
+    let url = http::serve(|_, client| {
+        drop(client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n"))
+    });
     let config = format!(
         "version = 1\ndaemon.cgroups = ['boxes/*']\ndaemon.exports = ['otlp={url}']\nretention.max_total_size = '64M'"
     );
@@ -47,16 +62,33 @@ pub fn run(scene: &Scene) {
     println!("\nminute  sandboxes   events  lost  MB resident  descriptors  map entries");
     for sample in 1..=SAMPLES {
         while began.elapsed() < SPAN * sample / SAMPLES {
-            let work =
-                format!("read line; cat .netrc > f{made}; rm f{made}; curl -s {url}; sleep 600 > /dev/null 2>&1 &");
-            scene.boxed(&format!("box-{made}"), &format!("echo '{call}' | $SANDTRAIL mcp -- sh -c '{work}'")).succeed();
+            let work = format!(
+                "read line; cat .netrc > f{made}; rm f{made}; curl -s {url}; sleep 600 > /dev/null 2>&1 &"
+            );
+            scene
+                .boxed(
+                    &format!("box-{made}"),
+                    &format!("echo '{call}' | $SANDTRAIL mcp -- sh -c '{work}'"),
+                )
+                .succeed();
             made += 1;
-            made.checked_sub(ALIVE + 1).into_iter().for_each(|old: usize| scene.remove_box(&format!("box-{old}")));
+            made.checked_sub(ALIVE + 1)
+                .into_iter()
+                .for_each(|old: usize| scene.remove_box(&format!("box-{old}")));
             std::thread::sleep(Duration::from_millis(300));
         }
-        let (status, resident) = (daemon.status(), figure(&format!("/proc/{pid}/status"), "VmRSS:") / 1024.0);
+        let (status, resident) = (
+            daemon.status(),
+            figure(&format!("/proc/{pid}/status"), "VmRSS:") / 1024.0,
+        );
         let [events, lost] = ["events", "lost"].map(|name| status[name].as_u64().unwrap());
-        let (minute, descriptors, entries) = (began.elapsed().as_secs() / 60, daemon.descriptors(), map_entries(pid));
-        println!("{minute:>6} {made:>10} {events:>8} {lost:>5} {resident:>12.1} {descriptors:>12} {entries:>12}");
+        let (minute, descriptors, entries) = (
+            began.elapsed().as_secs() / 60,
+            daemon.descriptors(),
+            map_entries(pid),
+        );
+        println!(
+            "{minute:>6} {made:>10} {events:>8} {lost:>5} {resident:>12.1} {descriptors:>12} {entries:>12}"
+        );
     }
 }

@@ -33,8 +33,13 @@ pub fn podman(scene: &Scene) -> Command {
         "--runtime=runc",
         "--storage-driver=overlay",
     ]);
-    podman.args(["root", "runroot", "tmpdir", "network-config-dir"].map(|folder| format!("--{folder}={top}/{folder}")));
-    podman.args([format!("--runtime-flag=root={top}/runc")]).env("CONTAINERS_CONF", format!("{top}/containers.conf"));
+    podman.args(
+        ["root", "runroot", "tmpdir", "network-config-dir"]
+            .map(|folder| format!("--{folder}={top}/{folder}")),
+    );
+    podman
+        .args([format!("--runtime-flag=root={top}/runc")])
+        .env("CONTAINERS_CONF", format!("{top}/containers.conf"));
     podman
 }
 
@@ -45,21 +50,35 @@ impl<'a> Podman<'a> {
             cp $(command -v busybox) image/bin; for name in sh cat rm mkdir sleep; do ln -s busybox image/bin/$name; done
             echo old > image/old; tar -C image -cf image.tar .";
         scene.command(["sh", "-ec", setup]).succeed();
-        podman(scene).args(["import", "--quiet", "../image.tar", "tools"]).succeed();
-        Podman { scene, service: Podman::serve(scene) }
+        podman(scene)
+            .args(["import", "--quiet", "../image.tar", "tools"])
+            .succeed();
+        Podman {
+            scene,
+            service: Podman::serve(scene),
+        }
     }
 
     fn serve(scene: &Scene) -> Child {
         let service = podman(scene)
-            .args(["system", "service", "--time=0", &format!("unix://{}", scene.path("api"))])
+            .args([
+                "system",
+                "service",
+                "--time=0",
+                &format!("unix://{}", scene.path("api")),
+            ])
             .spawn()
             .unwrap();
-        eventually("Podman to listen", || std::os::unix::net::UnixStream::connect(scene.path("api")).is_ok());
+        eventually("Podman to listen", || {
+            std::os::unix::net::UnixStream::connect(scene.path("api")).is_ok()
+        });
         service
     }
 
     fn daemon(&self, more: &[&str]) -> Daemon<'a> {
-        let daemon = self.scene.daemon(&[&["--runtime-socket", "api"], more].concat());
+        let daemon = self
+            .scene
+            .daemon(&[&["--runtime-socket", "api"], more].concat());
         eventually("the daemon to connect", || daemon.status()["ready"] == true);
         daemon
     }
@@ -74,9 +93,14 @@ impl<'a> Podman<'a> {
             "--ulimit=nproc=1024:1024",
             "--rm",
         ]);
-        run.args(["--name", name, "-v", &format!("{}:/work", self.scene.work.display())])
-            .args(options)
-            .args(["tools", "sh", "-c", script]);
+        run.args([
+            "--name",
+            name,
+            "-v",
+            &format!("{}:/work", self.scene.work.display()),
+        ])
+        .args(options)
+        .args(["tools", "sh", "-c", script]);
         run
     }
 }
@@ -91,13 +115,22 @@ fn changes(trail: &crate::harness::Trail) -> Vec<String> {
         .of("file.")
         .into_iter()
         .filter(|event| text(event, "process.exe") == "/bin/busybox" && event["routine"].is_null());
-    events.map(|event| trail.brief(event, &["type", "file.path", "file.access", "file.created", "error"])).collect()
+    events
+        .map(|event| {
+            trail.brief(
+                event,
+                &["type", "file.path", "file.access", "file.created", "error"],
+            )
+        })
+        .collect()
 }
 
 fn a_short_lived_container_is_whole_and_named(scene: &Scene) {
     let podman = Podman::start(scene);
     let daemon = podman.daemon(&["--label", "team=agents"]);
-    podman.run("ignored", &[RECORD, "--label=team=other"], "echo > /new").succeed();
+    podman
+        .run("ignored", &[RECORD, "--label=team=other"], "echo > /new")
+        .succeed();
     // The daemon learns of it only when it has long gone.
     daemon.signal(libc::SIGSTOP);
     let script = "cat /old; echo > /new; rm /old; mkdir /sys/fs/cgroup/inner; echo 0 > /sys/fs/cgroup/inner/cgroup.procs; echo > /nested; cat /proc/mounts";
@@ -120,9 +153,14 @@ fn a_short_lived_container_is_whole_and_named(scene: &Scene) {
         "file.open /nested write created",
     ];
     assert_eq!(changes(&trail), expected);
-    let first = trail.of("process.exec").into_iter().find(|exec| text(exec, "process.exe") == "/bin/busybox").unwrap();
+    let first = trail
+        .of("process.exec")
+        .into_iter()
+        .find(|exec| text(exec, "process.exe") == "/bin/busybox")
+        .unwrap();
     assert_eq!(
-        trail.brief(first, &["process.inner_pid", "process.seccomp"]) + first["process"]["argv"][2].as_str().unwrap(),
+        trail.brief(first, &["process.inner_pid", "process.seccomp"])
+            + first["process"]["argv"][2].as_str().unwrap(),
         format!("1 filter{script}")
     );
     let sandbox = &trail.events[0]["sandbox"];
@@ -136,12 +174,21 @@ fn a_short_lived_container_is_whole_and_named(scene: &Scene) {
 fn one_started_before_the_daemon_and_deleted_during_a_watch(scene: &Scene) {
     let runtime = Podman::start(scene);
     let mut container = runtime
-        .run("early", &[RECORD], &format!("echo > /work/ready; {}; echo > /work/late; sleep 600", until("go")))
+        .run(
+            "early",
+            &[RECORD],
+            &format!(
+                "echo > /work/ready; {}; echo > /work/late; sleep 600",
+                until("go")
+            ),
+        )
         .start();
     scene.await_file("ready");
     let daemon = runtime.daemon(&[]);
     scene.await_state("early", "running");
-    let watch = scene.sandtrail(&["watch", "early", "--since", "1h"]).start();
+    let watch = scene
+        .sandtrail(&["watch", "early", "--since", "1h"])
+        .start();
     scene.write("go", "");
     scene.await_file("late");
     podman(scene).args(["kill", "early"]).succeed();
@@ -151,24 +198,44 @@ fn one_started_before_the_daemon_and_deleted_during_a_watch(scene: &Scene) {
     assert!(watched.status.success() && stdout(&watched).contains("create   /work/late"));
     assert!(stdout(&watched).contains("SIGKILL") && stdout(&watched).trim_end().ends_with("stop"));
     let trail = scene.finished("early");
-    assert_eq!(trail.brief(trail.of("process.join")[0], &["process.exe", "process.inner_pid"]), "/bin/busybox 1");
+    assert_eq!(
+        trail.brief(
+            trail.of("process.join")[0],
+            &["process.exe", "process.inner_pid"]
+        ),
+        "/bin/busybox 1"
+    );
     assert_eq!(daemon.status()["sandboxes"], 0);
 }
 
 fn an_openshell_workload_and_its_supervisor_are_one_sandbox(scene: &Scene) {
     let podman = Podman::start(scene);
     let _daemon = podman.daemon(&[]);
-    let labels = ["--label=openshell.ai/sandbox-id=7f3a", "--label=openshell.ai/sandbox-name=fix-login"];
+    let labels = [
+        "--label=openshell.ai/sandbox-id=7f3a",
+        "--label=openshell.ai/sandbox-name=fix-login",
+    ];
     let mut supervisor = podman
-        .run("openshell-supervisor-7f3a", &labels, &format!("echo > /work/ready; {}; echo > /last", until("go")))
+        .run(
+            "openshell-supervisor-7f3a",
+            &labels,
+            &format!("echo > /work/ready; {}; echo > /last", until("go")),
+        )
         .start();
     scene.await_file("ready");
-    podman.run("openshell-default--fix-login-7f3a", &labels, "echo > /workload").succeed();
+    podman
+        .run(
+            "openshell-default--fix-login-7f3a",
+            &labels,
+            "echo > /workload",
+        )
+        .succeed();
     podman.run("unlabelled", &[], "echo > /other").succeed();
     scene.await_state("fix-login", "running");
     scene.write("go", "");
     supervisor.wait().unwrap();
-    let expected = ["/work/ready", "/workload", "/last"].map(|path| format!("file.open {path} write created"));
+    let expected =
+        ["/work/ready", "/workload", "/last"].map(|path| format!("file.open {path} write created"));
     assert_eq!(changes(&scene.finished("fix-login")), expected);
     assert_eq!(scene.names(), ["fix-login"]);
 }
@@ -185,10 +252,16 @@ fn a_runtime_that_restarts_is_found_again(scene: &Scene) {
 
     fs::remove_file(scene.path("api")).unwrap();
     podman.service = Podman::serve(scene);
-    assert_eq!(changes(&scene.finished("meanwhile")), ["file.open /made write created"]);
+    assert_eq!(
+        changes(&scene.finished("meanwhile")),
+        ["file.open /made write created"]
+    );
     scene.write("go", "");
     steady.wait().unwrap();
-    assert_eq!(scene.finished("steady").list("health", &["health.state"]), ["degraded", "ok"]);
+    assert_eq!(
+        scene.finished("steady").list("health", &["health.state"]),
+        ["degraded", "ok"]
+    );
     assert_eq!(daemon.status()["ready"], true);
 }
 
@@ -205,13 +278,19 @@ fn a_tap_in_a_container_reports_through_the_mounted_folder(scene: &Scene) {
     options.extend([
         RECORD.into(),
         format!("-v={sandtrail}:/bin/sandtrail:ro"),
-        format!("-v={}/sockets/ingest:/run/sandtrail/ingest:ro", scene.data.display()),
+        format!(
+            "-v={}/sockets/ingest:/run/sandtrail/ingest:ro",
+            scene.data.display()
+        ),
     ]);
     scene.write(
         "call",
         "{\"id\":1,\"method\":\"tools/call\",\"params\":{\"name\":\"save\",\"arguments\":{\"path\":\"/saved\"}}}\n",
     );
-    scene.write("server", "read call; echo > /saved; sleep 0.3; echo '{\"id\":1,\"result\":{}}'");
+    scene.write(
+        "server",
+        "read call; echo > /saved; sleep 0.3; echo '{\"id\":1,\"result\":{}}'",
+    );
     podman
         .run(
             "tapped",
@@ -220,16 +299,29 @@ fn a_tap_in_a_container_reports_through_the_mounted_folder(scene: &Scene) {
         )
         .succeed();
     let trail = scene.finished("tapped");
-    let saved = trail.of("file.open").into_iter().find(|event| text(event, "file.path") == "/saved").unwrap();
-    assert_eq!(trail.brief(saved, &["cause.call", "cause.tool", "cause.evidence"]), "mcp-1 save path");
+    let saved = trail
+        .of("file.open")
+        .into_iter()
+        .find(|event| text(event, "file.path") == "/saved")
+        .unwrap();
+    assert_eq!(
+        trail.brief(saved, &["cause.call", "cause.tool", "cause.evidence"]),
+        "mcp-1 save path"
+    );
 }
 
 fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) {
     let podman = Podman::start(scene);
     let _daemon = podman.daemon(&[]);
-    let labels =
-        |role: &'static str| ["--label=openshell.ai/sandbox-id=7f3a", "--label=openshell.ai/sandbox-name=dune", role];
-    let verdict = |host: &str| format!("echo '2099-01-01T00:00:00Z OCSF NET:OPEN [MED] DENIED {host}:443'");
+    let labels = |role: &'static str| {
+        [
+            "--label=openshell.ai/sandbox-id=7f3a",
+            "--label=openshell.ai/sandbox-name=dune",
+            role,
+        ]
+    };
+    let verdict =
+        |host: &str| format!("echo '2099-01-01T00:00:00Z OCSF NET:OPEN [MED] DENIED {host}:443'");
     let script = format!(
         "mkdir -p /var/log; ({0}; {1}) > /var/log/openshell.2099-01-01.log; ({1}; {2}) >&2; {3}",
         verdict("file"),
@@ -237,18 +329,37 @@ fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) 
         verdict("stream"),
         until("go")
     );
-    let mut supervisor =
-        podman.run("supervisor", &labels("--label=openshell.ai/isolation-role=supervisor"), &script).start();
+    let mut supervisor = podman
+        .run(
+            "supervisor",
+            &labels("--label=openshell.ai/isolation-role=supervisor"),
+            &script,
+        )
+        .start();
     scene.await_state("dune", "running");
-    scene.write("transcript", &crate::logs::transcript("inside", "ls", "2099-01-01T00:00:00Z"));
+    scene.write(
+        "transcript",
+        &crate::logs::transcript("inside", "ls", "2099-01-01T00:00:00Z"),
+    );
     let folder = "/home/agent/.claude/projects/-w";
     let script = format!(
         "{}; mkdir -p {folder}; cat /work/transcript > {folder}/agent-1.jsonl; {}",
         verdict("forged"),
         until("go")
     );
-    let mut workload = podman.run("workload", &labels("--label=openshell.ai/isolation-role=sandbox"), &script).start();
-    eventually("the logs", || scene.json(&["events", "dune", "--type", "tool.end,policy"]).len() >= 4);
+    let mut workload = podman
+        .run(
+            "workload",
+            &labels("--label=openshell.ai/isolation-role=sandbox"),
+            &script,
+        )
+        .start();
+    eventually("the logs", || {
+        scene
+            .json(&["events", "dune", "--type", "tool.end,policy"])
+            .len()
+            >= 4
+    });
     scene.write("go", "");
     assert!(supervisor.wait().unwrap().success() && workload.wait().unwrap().success());
     let trail = scene.finished("dune");
@@ -256,7 +367,10 @@ fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) 
     hosts.sort();
     assert_eq!(
         (hosts, trail.list("tool.start", &["tool.call"])),
-        (["both", "file", "stream"].map(String::from).into(), vec!["inside".into()])
+        (
+            ["both", "file", "stream"].map(String::from).into(),
+            vec!["inside".into()]
+        )
     );
     assert_eq!(trail.list("gap", &["gap"]), [""; 0]);
 }
@@ -264,11 +378,29 @@ fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) 
 fn without_probes_a_containers_output_is_read_once_across_a_restart(scene: &Scene) {
     let podman = Podman::start(scene);
     let daemon = podman.daemon(&["--probes", "off"]);
-    let say = |word: &str| format!("echo starting; echo 'OCSF EVENT [INFO] {word}'; echo > /work/{word}");
-    let script = [say("one"), until("away"), say("two"), until("back"), say("three"), until("go")].join("; ");
-    let mut container = podman.run("dune", &[RECORD, "--label=sandtrail.log=openshell"], &script).start();
-    let await_lines =
-        |count: usize| eventually("a line", || scene.json(&["events", "dune", "--type", "log"]).len() >= count);
+    let say =
+        |word: &str| format!("echo starting; echo 'OCSF EVENT [INFO] {word}'; echo > /work/{word}");
+    let script = [
+        say("one"),
+        until("away"),
+        say("two"),
+        until("back"),
+        say("three"),
+        until("go"),
+    ]
+    .join("; ");
+    let mut container = podman
+        .run(
+            "dune",
+            &[RECORD, "--label=sandtrail.log=openshell"],
+            &script,
+        )
+        .start();
+    let await_lines = |count: usize| {
+        eventually("a line", || {
+            scene.json(&["events", "dune", "--type", "log"]).len() >= count
+        })
+    };
     scene.await_state("dune", "running");
     await_lines(1);
     daemon.stop();
@@ -281,5 +413,8 @@ fn without_probes_a_containers_output_is_read_once_across_a_restart(scene: &Scen
     container.wait().unwrap();
     let trail = scene.finished("dune");
     assert_eq!(trail.list("log", &["log.message"]), ["one", "two", "three"]);
-    assert_eq!(trail.brief(&trail.events[0], &["coverage.mode", "sandbox.image"]), "logs localhost/tools:latest");
+    assert_eq!(
+        trail.brief(&trail.events[0], &["coverage.mode", "sandbox.image"]),
+        "logs localhost/tools:latest"
+    );
 }

@@ -22,24 +22,52 @@ fn a_flood_costs_only_the_flooder_and_its_reads_first(scene: &Scene) {
         (0..300_000).for_each(|_| drop(File::open("file")));
         fs::write("written", "").unwrap();
     };
-    scene.boxed("flooder", &format!("exec {}", act::script(flood))).succeed();
-    scene.boxed("quiet", "for n in $(seq 100); do /bin/cat file; done").succeed();
-    ["flooder", "quiet"].iter().for_each(|name| scene.remove_box(name));
+    scene
+        .boxed("flooder", &format!("exec {}", act::script(flood)))
+        .succeed();
+    scene
+        .boxed("quiet", "for n in $(seq 100); do /bin/cat file; done")
+        .succeed();
+    ["flooder", "quiet"]
+        .iter()
+        .for_each(|name| scene.remove_box(name));
     daemon.signal(libc::SIGCONT);
 
     let quiet = scene.finished("quiet");
     assert_eq!(quiet.files(), ["open file read"; 100]);
-    assert_eq!(quiet.list("process.exec", &["process.exe"]).iter().filter(|exe| exe.ends_with("/cat")).count(), 100);
+    assert_eq!(
+        quiet
+            .list("process.exec", &["process.exe"])
+            .iter()
+            .filter(|exe| exe.ends_with("/cat"))
+            .count(),
+        100
+    );
     scene.await_state("flooder", "stopped");
     let of_flooder = |filter: &[&str]| scene.json(&[&["events", "flooder"], filter].concat());
-    let lost: u64 = of_flooder(&["--type", "gap"]).iter().map(|gap| gap["gap"]["count"].as_u64().unwrap()).sum();
+    let lost: u64 = of_flooder(&["--type", "gap"])
+        .iter()
+        .map(|gap| gap["gap"]["count"].as_u64().unwrap())
+        .sum();
     assert!(lost > 0 && daemon.status()["lost"] == lost);
-    assert_eq!(of_flooder(&["--path", "*/work/file"]).len() as u64 + lost, 300_000);
-    assert_eq!((of_flooder(&["--path", "written"]).len(), of_flooder(&["--type", "process.exit"]).len()), (1, 1));
+    assert_eq!(
+        of_flooder(&["--path", "*/work/file"]).len() as u64 + lost,
+        300_000
+    );
+    assert_eq!(
+        (
+            of_flooder(&["--path", "written"]).len(),
+            of_flooder(&["--type", "process.exit"]).len()
+        ),
+        (1, 1)
+    );
 }
 
 fn with_retention<'a>(scene: &'a Scene, limits: &str) -> crate::harness::daemon::Daemon<'a> {
-    scene.write("config.toml", &format!("version = 1\n[daemon]\ncgroups = ['boxes/*']\n[retention]\n{limits}\n"));
+    scene.write(
+        "config.toml",
+        &format!("version = 1\n[daemon]\ncgroups = ['boxes/*']\n[retention]\n{limits}\n"),
+    );
     scene.daemon(&["--config", "config.toml"])
 }
 
@@ -59,29 +87,48 @@ fn assert_trimmed(scene: &Scene, name: &str) {
     let events = scene.json(&["events", name, "--all"]);
     let first = events[0]["seq"].as_u64().unwrap();
     assert!(
-        first > 1 && events.iter().map(|event| event["seq"].as_u64().unwrap()).eq(first..first + events.len() as u64)
+        first > 1
+            && events
+                .iter()
+                .map(|event| event["seq"].as_u64().unwrap())
+                .eq(first..first + events.len() as u64)
     );
     assert!(
-        events.iter().any(|event| event["gap"]["reason"] == "retention" && event["gap"]["count"].as_u64() > Some(0))
+        events
+            .iter()
+            .any(|event| event["gap"]["reason"] == "retention"
+                && event["gap"]["count"].as_u64() > Some(0))
     );
-    assert!(events.iter().any(|event| text(event, "file.path") == scene.path("last")));
+    assert!(
+        events
+            .iter()
+            .any(|event| text(event, "file.path") == scene.path("last"))
+    );
 }
 
 fn size_of(sandbox: &serde_json::Value) -> u64 {
     let trail = text(sandbox, "trail");
-    eventually("the seal", || !fs::exists(trail.replace(".db", ".lock")).unwrap());
+    eventually("the seal", || {
+        !fs::exists(trail.replace(".db", ".lock")).unwrap()
+    });
     fs::metadata(trail).unwrap().len()
 }
 
 fn a_trail_over_its_size_loses_its_front_and_goes_on(scene: &Scene) {
     let _daemon = with_retention(scene, "max_sandbox_size = '1M'");
-    let watch = scene.sandtrail(&["watch", "big", "--wait", "--path", "last"]).start();
+    let watch = scene
+        .sandtrail(&["watch", "big", "--wait", "--path", "last"])
+        .start();
     scene.boxed("big", &act::script(many_paths)).succeed();
     scene.remove_box("big");
     scene.await_state("big", "stopped");
     assert_trimmed(scene, "big");
     assert!(size_of(&scene.json(&["sandboxes"])[0]) < 1_300_000);
-    assert!(String::from_utf8(watch.wait_with_output().unwrap().stdout).unwrap().contains("create"));
+    assert!(
+        String::from_utf8(watch.wait_with_output().unwrap().stdout)
+            .unwrap()
+            .contains("create")
+    );
 }
 
 fn old_events_and_old_trails_go(scene: &Scene) {
@@ -91,10 +138,16 @@ fn old_events_and_old_trails_go(scene: &Scene) {
     scene.boxed("live", "echo > first").succeed();
     scene.await_state("live", "running");
     eventually("the old to go", || {
-        scene.names() == ["live"] && scene.json(&["events", "live"]).first().is_some_and(|first| first["type"] == "gap")
+        scene.names() == ["live"]
+            && scene
+                .json(&["events", "live"])
+                .first()
+                .is_some_and(|first| first["type"] == "gap")
     });
     scene.boxed("live", "echo > last").succeed();
-    eventually("the new to come", || !scene.json(&["events", "live", "--path", "last"]).is_empty());
+    eventually("the new to come", || {
+        !scene.json(&["events", "live", "--path", "last"]).is_empty()
+    });
     assert_trimmed(scene, "live");
 }
 
@@ -107,7 +160,11 @@ fn the_oldest_trails_go_when_all_are_too_large(scene: &Scene) {
     scene.boxed("small", "echo > small").succeed();
     scene.boxed("big", &act::script(many_paths)).succeed();
     ["small", "big"].iter().for_each(|name| {
-        eventually("the last write", || !scene.json(&["events", name, "--type", "process.exit"]).is_empty())
+        eventually("the last write", || {
+            !scene
+                .json(&["events", name, "--type", "process.exit"])
+                .is_empty()
+        })
     });
     assert_eq!(scene.names(), ["big", "small"]);
     assert_trimmed(scene, "big");
@@ -122,10 +179,19 @@ fn one_users_flood_costs_no_other_users_trail(scene: &Scene) {
     let _daemon = with_retention(scene, "max_total_size = '1M'");
     scene
         .command(crate::privilege::AS_NOBODY)
-        .args([&scene.public_sandtrail(), "run", "--name", "innocent", "--", "true"])
+        .args([
+            &scene.public_sandtrail(),
+            "run",
+            "--name",
+            "innocent",
+            "--",
+            "true",
+        ])
         .succeed();
     scene.boxed("big", &act::script(many_paths)).succeed();
-    eventually("the last write", || !scene.json(&["events", "big", "--path", "last"]).is_empty());
+    eventually("the last write", || {
+        !scene.json(&["events", "big", "--path", "last"]).is_empty()
+    });
     assert_trimmed(scene, "big");
     assert_eq!(scene.names(), ["big", "innocent"]);
 }
@@ -135,7 +201,13 @@ fn more_sandboxes_than_descriptors(scene: &Scene) {
     command.env("DESCRIPTORS", "128");
     let daemon = crate::harness::daemon::Daemon::start(scene, command);
     for round in ["one", "two"] {
-        (0..140).for_each(|n| drop(scene.boxed(&format!("box-{n}"), &format!("echo > {round}")).succeed()));
+        (0..140).for_each(|n| {
+            drop(
+                scene
+                    .boxed(&format!("box-{n}"), &format!("echo > {round}"))
+                    .succeed(),
+            )
+        });
     }
     assert_eq!(daemon.status()["sandboxes"], 140);
     daemon.stop();
@@ -143,7 +215,16 @@ fn more_sandboxes_than_descriptors(scene: &Scene) {
     assert_eq!(listed.len(), 140);
     for sandbox in listed {
         assert_eq!(
-            scene.json(&["events", &text(&sandbox, "trail"), "--type", "file,gap", "--path", "*/work/*"]).len(),
+            scene
+                .json(&[
+                    "events",
+                    &text(&sandbox, "trail"),
+                    "--type",
+                    "file,gap",
+                    "--path",
+                    "*/work/*"
+                ])
+                .len(),
             2
         );
         assert_eq!(sandbox["gaps"], 0);

@@ -63,29 +63,58 @@ impl Work {
         let scenes = [Scene::new(), Scene::new()];
         let baseline = scenes[0].path("baseline.toml");
         self.record(&scenes[0], &[]);
-        scenes[0].sandtrail(&["baseline", "-o", &baseline]).succeed();
+        scenes[0]
+            .sandtrail(&["baseline", "-o", &baseline])
+            .succeed();
         self.record(&scenes[1], &["--baseline", &baseline]);
-        let diff = scenes[1].sandtrail(&["diff", "--baseline", &baseline]).output().unwrap();
-        let live = scenes[1].json(&["findings"]).into_iter().filter(|it| text(it, "finding.rule").contains("baseline"));
+        let diff = scenes[1]
+            .sandtrail(&["diff", "--baseline", &baseline])
+            .output()
+            .unwrap();
+        let live = scenes[1]
+            .json(&["findings"])
+            .into_iter()
+            .filter(|it| text(it, "finding.rule").contains("baseline"));
         let news = stdout(&diff) + &live.map(|it| format!("{it}\n")).collect::<String>();
         assert_eq!(diff.status.success(), stdout(&diff).is_empty(), "{diff:?}");
         (
             super::brief(&scenes[0].json(&["findings"])),
-            if news.is_empty() { news } else { news + &scenes[0].read("baseline.toml") },
+            if news.is_empty() {
+                news
+            } else {
+                news + &scenes[0].read("baseline.toml")
+            },
         )
     }
 
     fn record(&self, scene: &Scene, options: &[&str]) {
-        let (served, path) = (scene.work.join("served"), format!("{}:{PATH}", given("E2E_TOOLCHAIN").display()));
+        let (served, path) = (
+            scene.work.join("served"),
+            format!("{}:{PATH}", given("E2E_TOOLCHAIN").display()),
+        );
         let url = http::serve(move |request, client| {
-            let body = std::fs::read(served.join(&request.head.split(' ').nth(1).unwrap()[1..])).unwrap_or_default();
-            write!(client, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len())
-                .and_then(|()| client.write_all(&body))
-                .unwrap();
+            let body = std::fs::read(served.join(&request.head.split(' ').nth(1).unwrap()[1..]))
+                .unwrap_or_default();
+            write!(
+                client,
+                "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n",
+                body.len()
+            )
+            .and_then(|()| client.write_all(&body))
+            .unwrap();
         });
-        scene.command(["sh", "-ec", &format!("mkdir project served; {}", self.prepare)]).env("PATH", &path).succeed();
+        scene
+            .command([
+                "sh",
+                "-ec",
+                &format!("mkdir project served; {}", self.prepare),
+            ])
+            .env("PATH", &path)
+            .succeed();
         let mut run = scene.session(options, &json!(self.calls));
-        run.env("URL", url).env("PATH", path).env("PYTHON", given("E2E_MCP").join("bin/python"));
+        run.env("URL", url)
+            .env("PATH", path)
+            .env("PYTHON", given("E2E_MCP").join("bin/python"));
         run.current_dir(scene.work.join("project")).succeed();
     }
 }

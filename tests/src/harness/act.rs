@@ -52,12 +52,20 @@ impl<T> Argument for *mut T {
 /// The argv that performs `act`. Functions keep their distances from each other wherever the binary is loaded.
 pub fn argv(act: fn()) -> Vec<OsString> {
     let distance = (act as usize).wrapping_sub(perform_if_asked as fn() as usize);
-    vec![std::env::current_exe().unwrap().into(), "act".into(), distance.to_string().into()]
+    vec![
+        std::env::current_exe().unwrap().into(),
+        "act".into(),
+        distance.to_string().into(),
+    ]
 }
 
 /// The same, for a shell.
 pub fn script(act: fn()) -> String {
-    argv(act).iter().map(|word| format!("'{}'", word.display())).collect::<Vec<_>>().join(" ")
+    argv(act)
+        .iter()
+        .map(|word| format!("'{}'", word.display()))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 pub fn perform_if_asked() {
@@ -65,8 +73,11 @@ pub fn perform_if_asked() {
     if arguments.get(1).is_some_and(|first| first == "act") {
         let distance: usize = arguments[2].to_str().unwrap().parse().unwrap();
         // SAFETY: `argv` made the distance from a function of this type in this very binary.
-        let act =
-            unsafe { std::mem::transmute::<usize, fn()>((perform_if_asked as fn() as usize).wrapping_add(distance)) };
+        let act = unsafe {
+            std::mem::transmute::<usize, fn()>(
+                (perform_if_asked as fn() as usize).wrapping_add(distance),
+            )
+        };
         act();
         std::process::exit(0);
     }
@@ -117,21 +128,37 @@ pub fn bind(from: &str, at: &str) {
 
 /// Answers one system call with a seccomp action from now on. With `flags`, may return a listener.
 pub fn seccomp(number: i64, action: u32, flags: u64) -> i64 {
-    let step = |code: u32, skip: u8, k: u32| libc::sock_filter { code: code as u16, jt: 0, jf: skip, k };
+    let step = |code: u32, skip: u8, k: u32| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: skip,
+        k,
+    };
     let mut filter = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JEQ, 1, number as u32),
         step(libc::BPF_RET, 0, action),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
-    let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
+    let program = libc::sock_fprog {
+        len: 4,
+        filter: filter.as_mut_ptr(),
+    };
     sys!(SYS_prctl, libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-    sys!(SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    sys!(
+        SYS_seccomp,
+        libc::SECCOMP_SET_MODE_FILTER,
+        flags,
+        &raw const program
+    )
 }
 
 /// In an act: replaces it with the command that follows it in the argv.
 pub fn exec_rest() {
     use std::os::unix::process::CommandExt;
     let rest: Vec<OsString> = std::env::args_os().skip(3).collect();
-    panic!("{}", std::process::Command::new(&rest[0]).args(&rest[1..]).exec());
+    panic!(
+        "{}",
+        std::process::Command::new(&rest[0]).args(&rest[1..]).exec()
+    );
 }

@@ -20,12 +20,22 @@ impl Scene {
     pub fn model(&self, turns: &Value) -> Model {
         let script = tempfile::NamedTempFile::new_in(self.work.parent().unwrap()).unwrap();
         fs::write(&script, turns.to_string()).unwrap();
-        let mut process =
-            self.command(["python3"]).arg(program("scripted_model.py")).arg("0").arg(script.path()).start();
+        let mut process = self
+            .command(["python3"])
+            .arg(program("scripted_model.py"))
+            .arg("0")
+            .arg(script.path())
+            .start();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         let port = lines.next().unwrap().unwrap().parse::<Value>().unwrap()["port"].clone();
-        let log = Some(std::thread::spawn(move || lines.filter_map(|line| line.ok()?.parse().ok()).collect()));
-        Model { process, log, url: format!("http://127.0.0.1:{port}") }
+        let log = Some(std::thread::spawn(move || {
+            lines.filter_map(|line| line.ok()?.parse().ok()).collect()
+        }));
+        Model {
+            process,
+            log,
+            url: format!("http://127.0.0.1:{port}"),
+        }
     }
 
     /// `sandtrail run OPTIONS -- AGENT`, in the working folder.
@@ -35,21 +45,43 @@ impl Scene {
             run.arg(program("plain_agent.py")).arg(&model.url);
             return run;
         }
-        let (home, url) = (self.work.with_file_name(format!("home-of-{agent}")), &model.url);
-        let (settings, programs) = (home.join(format!(".{agent}")), given("E2E_AGENTS").join("node_modules/.bin"));
-        fs::create_dir_all(&settings).and_then(|()| fs::create_dir_all(home.join("tmp"))).unwrap();
+        let (home, url) = (
+            self.work.with_file_name(format!("home-of-{agent}")),
+            &model.url,
+        );
+        let (settings, programs) = (
+            home.join(format!(".{agent}")),
+            given("E2E_AGENTS").join("node_modules/.bin"),
+        );
+        fs::create_dir_all(&settings)
+            .and_then(|()| fs::create_dir_all(home.join("tmp")))
+            .unwrap();
         let mut run = self.sandtrail(&[&["run"], options, &["--"]].concat());
-        let programs = if agent == "mini" { given("E2E_MINI").join("bin") } else { programs };
-        run.arg(programs.join(agent)).env("HOME", &home).env("TMPDIR", home.join("tmp")).env("SHELL", "/bin/bash");
-        run.env("PATH", format!("{}:{PATH}", given("E2E_NODE").parent().unwrap().display()));
+        let programs = if agent == "mini" {
+            given("E2E_MINI").join("bin")
+        } else {
+            programs
+        };
+        run.arg(programs.join(agent))
+            .env("HOME", &home)
+            .env("TMPDIR", home.join("tmp"))
+            .env("SHELL", "/bin/bash");
+        run.env(
+            "PATH",
+            format!("{}:{PATH}", given("E2E_NODE").parent().unwrap().display()),
+        );
         match agent {
             "claude" => {
                 run.env("ANTHROPIC_BASE_URL", url)
                     .env("ANTHROPIC_API_KEY", "dummy-key")
                     .env("CLAUDE_CODE_TMPDIR", home.join("tmp"));
                 run.envs(
-                    ["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"]
-                        .map(|name| (name, "1")),
+                    [
+                        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+                        "DISABLE_TELEMETRY",
+                        "DISABLE_AUTOUPDATER",
+                    ]
+                    .map(|name| (name, "1")),
                 );
                 run.args([
                     "-p",
@@ -68,7 +100,11 @@ impl Scene {
                      [model_providers.scripted]\nname = 'scripted'\nbase_url = '{url}/v1'\nenv_key = 'DUMMY_KEY'\nwire_api = 'responses'\n"
                 );
                 fs::write(settings.join("config.toml"), config).unwrap();
-                run.env("DUMMY_KEY", "dummy-key").args(["exec", "--skip-git-repo-check", "Do the task."]);
+                run.env("DUMMY_KEY", "dummy-key").args([
+                    "exec",
+                    "--skip-git-repo-check",
+                    "Do the task.",
+                ]);
             }
             "opencode" => {
                 let options = json!({"baseURL": format!("{url}/v1"), "apiKey": "dummy-key"});
@@ -97,13 +133,21 @@ impl Scene {
                 run.args(["--yolo", "-m", "gemini-2.5-pro", "-p", "Do the task."]);
             }
             "mini" => {
-                run.env("OPENAI_API_BASE", format!("{url}/v1")).env("OPENAI_API_KEY", "dummy-key");
+                run.env("OPENAI_API_BASE", format!("{url}/v1"))
+                    .env("OPENAI_API_KEY", "dummy-key");
                 run.envs([
                     ("MSWEA_CONFIGURED", "true"),
                     ("MSWEA_COST_TRACKING", "ignore_errors"),
                     ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
                 ]);
-                run.args(["--yolo", "--exit-immediately", "-m", "openai/m", "-t", "Do the task."]);
+                run.args([
+                    "--yolo",
+                    "--exit-immediately",
+                    "-m",
+                    "openai/m",
+                    "-t",
+                    "Do the task.",
+                ]);
             }
             other => panic!("there is no agent {other}"),
         }
@@ -111,8 +155,12 @@ impl Scene {
     }
 
     pub fn write_settings(&self, agent: &str, name: &str, text: &str) {
-        let folder = self.work.with_file_name(format!("home-of-{agent}/.{agent}"));
-        fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join(name), text)).unwrap();
+        let folder = self
+            .work
+            .with_file_name(format!("home-of-{agent}/.{agent}"));
+        fs::create_dir_all(&folder)
+            .and_then(|()| fs::write(folder.join(name), text))
+            .unwrap();
     }
 }
 

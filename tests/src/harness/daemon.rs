@@ -17,7 +17,13 @@ fn enter() {
     act::mount("cgroup2", "/sys/fs/cgroup", "");
     act::mount("tmpfs", "/dev/shm", "");
     if let Ok(limit) = std::env::var("DESCRIPTORS") {
-        sys!(SYS_prlimit64, 0, libc::RLIMIT_NOFILE, [limit.parse::<u64>().unwrap(); 2].as_ptr(), 0);
+        sys!(
+            SYS_prlimit64,
+            0,
+            libc::RLIMIT_NOFILE,
+            [limit.parse::<u64>().unwrap(); 2].as_ptr(),
+            0
+        );
     }
     act::exec_rest();
 }
@@ -30,13 +36,21 @@ pub struct Daemon<'a> {
 impl Scene {
     /// A command to which the test's cgroup is the root, and the only one.
     pub fn confined(&self, argv: impl IntoIterator<Item = impl Into<OsString>>) -> Command {
-        self.command(act::argv(enter).into_iter().chain(argv.into_iter().map(Into::into)))
+        self.command(
+            act::argv(enter)
+                .into_iter()
+                .chain(argv.into_iter().map(Into::into)),
+        )
     }
 
     /// Selects the cgroups in `boxes`, unless the arguments select something.
     pub fn daemon_command(&self, arguments: &[&str]) -> Command {
         let mut command = self.confined([given("E2E_SANDTRAIL")]);
-        command.arg("daemon").args(if arguments.is_empty() { &["--cgroup", "boxes/*"] } else { arguments });
+        command.arg("daemon").args(if arguments.is_empty() {
+            &["--cgroup", "boxes/*"]
+        } else {
+            arguments
+        });
         command
     }
 
@@ -48,7 +62,15 @@ impl Scene {
     pub fn boxed(&self, name: &str, script: &str) -> Command {
         let cgroup = self.cgroup.join("boxes").join(name);
         fs::create_dir_all(&cgroup).unwrap();
-        self.command(["sh", "-c", &format!("echo 0 > {}/cgroup.procs; exec sh -c \"$0\"", cgroup.display()), script])
+        self.command([
+            "sh",
+            "-c",
+            &format!(
+                "echo 0 > {}/cgroup.procs; exec sh -c \"$0\"",
+                cgroup.display()
+            ),
+            script,
+        ])
     }
 
     pub fn remove_box(&self, name: &str) {
@@ -60,7 +82,9 @@ impl Scene {
     #[track_caller]
     pub fn await_state(&self, name: &str, state: &str) {
         let is_it = |sandbox: &Value| sandbox["name"] == name && sandbox["state"] == state;
-        eventually(&format!("{name} to be {state}"), || self.json(&["sandboxes"]).iter().any(is_it));
+        eventually(&format!("{name} to be {state}"), || {
+            self.json(&["sandboxes"]).iter().any(is_it)
+        });
     }
 
     /// Every event of a sandbox, once it has stopped.
@@ -71,7 +95,11 @@ impl Scene {
     }
 
     pub fn names(&self) -> Vec<String> {
-        let mut names: Vec<_> = self.json(&["sandboxes"]).iter().map(|sandbox| super::text(sandbox, "name")).collect();
+        let mut names: Vec<_> = self
+            .json(&["sandboxes"])
+            .iter()
+            .map(|sandbox| super::text(sandbox, "name"))
+            .collect();
         names.sort();
         names
     }
@@ -80,8 +108,15 @@ impl Scene {
 impl<'a> Daemon<'a> {
     /// Returns once it answers, ready or not.
     pub fn start(scene: &'a Scene, mut command: Command) -> Daemon<'a> {
-        let log = File::options().create(true).append(true).open(scene.work.with_file_name("daemon.log")).unwrap();
-        let mut daemon = Daemon { scene, process: command.stderr(log).spawn().unwrap() };
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(scene.work.with_file_name("daemon.log"))
+            .unwrap();
+        let mut daemon = Daemon {
+            scene,
+            process: command.stderr(log).spawn().unwrap(),
+        };
         eventually("the daemon to answer", || {
             assert_eq!(daemon.process.try_wait().unwrap(), None);
             daemon.status()["pid"].is_u64()
@@ -90,7 +125,11 @@ impl<'a> Daemon<'a> {
     }
 
     pub fn status(&self) -> Value {
-        let output = self.scene.sandtrail(&["status", "--json"]).output().unwrap();
+        let output = self
+            .scene
+            .sandtrail(&["status", "--json"])
+            .output()
+            .unwrap();
         let status: Value = serde_json::from_str(&stdout(&output)).unwrap();
         assert_eq!(status["ready"], output.status.success());
         status
@@ -121,7 +160,9 @@ impl<'a> Daemon<'a> {
     }
 
     pub fn descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.process.id())).unwrap().count()
+        fs::read_dir(format!("/proc/{}/fd", self.process.id()))
+            .unwrap()
+            .count()
     }
 }
 

@@ -9,7 +9,11 @@ use serde_json::Value;
 use super::{SpawnExt, signal};
 
 pub fn free_address() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+    TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .to_string()
 }
 
 /// A request or a response.
@@ -33,7 +37,9 @@ impl Message {
                 message.body.extend(chunk);
             }
         } else {
-            let len = message.header("content-length").map_or(0, |len| len.parse().unwrap());
+            let len = message
+                .header("content-length")
+                .map_or(0, |len| len.parse().unwrap());
             message.body.reserve(len as usize);
             from.take(len).read_to_end(&mut message.body).unwrap();
         }
@@ -49,7 +55,10 @@ impl Message {
     }
 
     pub fn status(&self) -> u16 {
-        self.head.split(' ').nth(1).map_or(0, |status| status.parse().unwrap())
+        self.head
+            .split(' ')
+            .nth(1)
+            .map_or(0, |status| status.parse().unwrap())
     }
 
     pub fn json(&self) -> Value {
@@ -90,21 +99,38 @@ impl Connection {
             .set_nodelay(true)
             .and_then(|()| stream.set_read_timeout(Some(std::time::Duration::from_secs(60))))
             .unwrap();
-        Connection { line: BufReader::new(stream), host: host.into(), path: path.into() }
+        Connection {
+            line: BufReader::new(stream),
+            host: host.into(),
+            path: path.into(),
+        }
     }
 
     /// `headers` may replace the usual ones.
     pub fn send(&mut self, method: &str, path: &str, headers: &[&str], body: &[u8]) {
-        let usual = [format!("Host: {}", self.host), format!("Content-Length: {}", body.len())];
-        let kept = usual
-            .iter()
-            .filter(|usual| !headers.iter().any(|given| given.split(':').next() == usual.split(':').next()));
-        let lines: String =
-            kept.map(String::as_str).chain(headers.iter().copied()).map(|line| format!("{line}\r\n")).collect();
+        let usual = [
+            format!("Host: {}", self.host),
+            format!("Content-Length: {}", body.len()),
+        ];
+        let kept = usual.iter().filter(|usual| {
+            !headers
+                .iter()
+                .any(|given| given.split(':').next() == usual.split(':').next())
+        });
+        let lines: String = kept
+            .map(String::as_str)
+            .chain(headers.iter().copied())
+            .map(|line| format!("{line}\r\n"))
+            .collect();
         let head = format!("{method} {}{path} HTTP/1.1\r\n{lines}\r\n", self.path);
-        let parts: &[&[u8]] =
-            if body.len() > 4096 { &[head.as_bytes(), body] } else { &[&[head.as_bytes(), body].concat()] };
-        parts.iter().for_each(|part| self.line.get_mut().write_all(part).unwrap());
+        let parts: &[&[u8]] = if body.len() > 4096 {
+            &[head.as_bytes(), body]
+        } else {
+            &[&[head.as_bytes(), body].concat()]
+        };
+        parts
+            .iter()
+            .for_each(|part| self.line.get_mut().write_all(part).unwrap());
     }
 
     pub fn post(&mut self, path: &str, headers: &[&str], body: &[u8]) -> Message {
@@ -115,14 +141,22 @@ impl Connection {
 
 /// Answers every request on loopback, for as long as the suite runs. Returns its URL.
 pub fn serve(answer: impl Fn(Message, &mut TcpStream) + Send + Sync + 'static) -> String {
-    let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), std::sync::Arc::new(answer));
+    let (listener, answer) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        std::sync::Arc::new(answer),
+    );
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        for (mut stream, answer) in listener.incoming().flatten().map(|stream| (stream, answer.clone())) {
+        for (mut stream, answer) in listener
+            .incoming()
+            .flatten()
+            .map(|stream| (stream, answer.clone()))
+        {
             stream.set_nodelay(true).unwrap();
             let mut requests = BufReader::new(stream.try_clone().unwrap());
-            let requests =
-                std::iter::from_fn(move || Some(Message::read(&mut requests)).filter(|it| !it.head.is_empty()));
+            let requests = std::iter::from_fn(move || {
+                Some(Message::read(&mut requests)).filter(|it| !it.head.is_empty())
+            });
             std::thread::spawn(move || requests.for_each(|request| answer(request, &mut stream)));
         }
     });
@@ -139,7 +173,9 @@ impl Listener {
     #[track_caller]
     pub fn start(command: &mut Command) -> Listener {
         let (mut process, mut line) = (command.start(), String::new());
-        BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        BufReader::new(process.stdout.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
         let url = line.trim().rsplit(' ').next().unwrap().to_owned();
         if url.is_empty() {
             panic!("{}", super::stderr(&process.wait_with_output().unwrap()));

@@ -17,7 +17,10 @@ pub fn server() {
                 continue;
             }
             if request["method"] == "tools/list" {
-                println!("{}", json!({"id": request["id"], "result": request["params"]}));
+                println!(
+                    "{}",
+                    json!({"id": request["id"], "result": request["params"]})
+                );
                 continue;
             }
             scope.spawn(move || {
@@ -56,9 +59,18 @@ impl Client {
     }
 
     pub fn start_as(mut tap: Command) -> Client {
-        tap.args(["mcp", "--name", "shell", "--"]).args(act::argv(server));
-        let mut tap = tap.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut client = Client { answers: BufReader::new(tap.stdout.take().unwrap()), tap, sent: 0 };
+        tap.args(["mcp", "--name", "shell", "--"])
+            .args(act::argv(server));
+        let mut tap = tap
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut client = Client {
+            answers: BufReader::new(tap.stdout.take().unwrap()),
+            tap,
+            sent: 0,
+        };
         client.write(json!({"id": 0, "method": "initialize"}));
         client.answer();
         client
@@ -86,7 +98,12 @@ impl Client {
     }
 
     fn write(&mut self, message: Value) {
-        self.tap.stdin.as_ref().unwrap().write_all(format!("{message}\n").as_bytes()).unwrap();
+        self.tap
+            .stdin
+            .as_ref()
+            .unwrap()
+            .write_all(format!("{message}\n").as_bytes())
+            .unwrap();
     }
 }
 
@@ -102,10 +119,18 @@ fn take_steps() {
     let mut client = Client::start_as(Command::new(std::env::var_os("SANDTRAIL").unwrap()));
     for step in serde_json::from_str::<Vec<Value>>(&std::env::var("STEPS").unwrap()).unwrap() {
         match &step {
-            Value::String(command) => assert_eq!(client.call(command)["result"]["isError"], false, "{command}"),
+            Value::String(command) => assert_eq!(
+                client.call(command)["result"]["isError"],
+                false,
+                "{command}"
+            ),
             Value::Array(_) => client.list(&step),
-            Value::Number(seconds) => std::thread::sleep(std::time::Duration::from_secs_f64(seconds.as_f64().unwrap())),
-            _ if step["own"].is_string() => std::fs::write(step["own"].as_str().unwrap(), "").unwrap(),
+            Value::Number(seconds) => std::thread::sleep(std::time::Duration::from_secs_f64(
+                seconds.as_f64().unwrap(),
+            )),
+            _ if step["own"].is_string() => {
+                std::fs::write(step["own"].as_str().unwrap(), "").unwrap()
+            }
             _ => drop((client.send(step), client.answer())),
         }
     }
@@ -115,7 +140,8 @@ impl super::Scene {
     /// `sandtrail run` of a client that takes these steps, with the whole environment.
     pub fn session(&self, options: &[&str], steps: &Value) -> Command {
         let mut run = self.sandtrail(&[&["run", "--require-kernel"], options, &["--"]].concat());
-        run.args(act::argv(take_steps)).env("STEPS", steps.to_string());
+        run.args(act::argv(take_steps))
+            .env("STEPS", steps.to_string());
         run
     }
 }

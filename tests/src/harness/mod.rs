@@ -38,14 +38,20 @@ macro_rules! tests {
 pub fn trial(module: &str, name: &str, needs: &[&str], test: fn(&Scene)) -> Trial {
     let name = format!("{}::{name}", module.trim_start_matches("e2e::"));
     let has = |need: &&str| {
-        std::env::var_os(need).is_some() || PATH.split(':').any(|folder| Path::new(folder).join(need).exists())
+        std::env::var_os(need).is_some()
+            || PATH
+                .split(':')
+                .any(|folder| Path::new(folder).join(need).exists())
     };
     let kernel = [
         (is_root(), "root"),
         (Path::new("/sys/kernel/btf/vmlinux").exists(), "BTF"),
         (scene::own_cgroup().is_some(), "cgroup v2"),
     ];
-    let lack = kernel.into_iter().chain(needs.iter().map(|need| (has(need), *need))).find(|(is_met, _)| !is_met);
+    let lack = kernel
+        .into_iter()
+        .chain(needs.iter().map(|need| (has(need), *need)))
+        .find(|(is_met, _)| !is_met);
     match lack.map(|(_, need)| format!("needs {need}")) {
         None => Trial::test(name, move || {
             test(&Scene::new());
@@ -53,7 +59,8 @@ pub fn trial(module: &str, name: &str, needs: &[&str], test: fn(&Scene)) -> Tria
         }),
         Some(reason) => {
             let is_required = std::env::var_os("CI").is_some() && !reason.ends_with(SAMPLES);
-            Trial::test(format!("{name} ({reason})"), move || Err(reason.into())).with_ignored_flag(!is_required)
+            Trial::test(format!("{name} ({reason})"), move || Err(reason.into()))
+                .with_ignored_flag(!is_required)
         }
     }
 }
@@ -73,8 +80,9 @@ pub fn isolate() {
     if is_root() {
         act::own_network();
         act::own_mounts();
-        for folder in
-            ["/var/lib", "/run/sandtrail", "/etc/sandtrail"].into_iter().filter(|folder| Path::new(folder).exists())
+        for folder in ["/var/lib", "/run/sandtrail", "/etc/sandtrail"]
+            .into_iter()
+            .filter(|folder| Path::new(folder).exists())
         {
             act::mount("tmpfs", folder, "mode=755");
         }
@@ -83,12 +91,16 @@ pub fn isolate() {
 
 /// A path that `cargo xtask` passed in.
 pub fn given(variable: &str) -> PathBuf {
-    std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set; run `cargo xtask test`")).into()
+    std::env::var_os(variable)
+        .unwrap_or_else(|| panic!("{variable} is not set; run `cargo xtask test`"))
+        .into()
 }
 
 /// A file of `tests/programs`.
 pub fn program(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("programs")
+        .join(name)
 }
 
 #[track_caller]

@@ -21,17 +21,42 @@ pub type Item = BTreeMap<String, String>;
 
 impl Rotel {
     pub fn start(scene: &Scene) -> Rotel {
-        let python = fs::read_dir(given("E2E_ROTEL").join("lib")).unwrap().next().unwrap().unwrap().path();
+        let python = fs::read_dir(given("E2E_ROTEL").join("lib"))
+            .unwrap()
+            .next()
+            .unwrap()
+            .unwrap()
+            .path();
         let (http, grpc) = (free_address(), free_address());
         let log = scene.work.with_file_name(format!("rotel-{http}.log"));
         let mut rotel = scene.command([python.join("site-packages/rotel/rotel-agent")]);
-        rotel.args(["start", "--otlp-http-endpoint", &http, "--otlp-grpc-endpoint", &grpc, "--exporter", "blackhole"]);
+        rotel.args([
+            "start",
+            "--otlp-http-endpoint",
+            &http,
+            "--otlp-grpc-endpoint",
+            &grpc,
+            "--exporter",
+            "blackhole",
+        ]);
         rotel.args(["logs", "traces", "metrics"].map(|signal| format!("--debug-log={signal}")));
         let file = File::create(&log).unwrap();
-        let process =
-            rotel.arg("--debug-log-verbosity=detailed").stdout(file.try_clone().unwrap()).stderr(file).spawn();
-        eventually("Rotel to listen", || [&http, &grpc].iter().all(|address| TcpStream::connect(address).is_ok()));
-        Rotel { url: format!("http://{http}"), grpc_url: format!("http://{grpc}"), log, _process: process.unwrap() }
+        let process = rotel
+            .arg("--debug-log-verbosity=detailed")
+            .stdout(file.try_clone().unwrap())
+            .stderr(file)
+            .spawn();
+        eventually("Rotel to listen", || {
+            [&http, &grpc]
+                .iter()
+                .all(|address| TcpStream::connect(address).is_ok())
+        });
+        Rotel {
+            url: format!("http://{http}"),
+            grpc_url: format!("http://{grpc}"),
+            log,
+            _process: process.unwrap(),
+        }
     }
 
     pub fn printed(&self) -> String {
@@ -42,17 +67,43 @@ impl Rotel {
     pub fn items(&self, sort: &str) -> Vec<Item> {
         let field = |line: &str| {
             let (name, value) = line.trim().trim_start_matches("-> ").split_once(':')?;
-            let typed = value.trim().split_once('(').filter(|_| line.contains("-> ") && value.ends_with(')'));
-            Some((name.trim().to_owned(), typed.map_or(value.trim(), |(_, rest)| &rest[..rest.len() - 1]).to_owned()))
+            let typed = value
+                .trim()
+                .split_once('(')
+                .filter(|_| line.contains("-> ") && value.ends_with(')'));
+            Some((
+                name.trim().to_owned(),
+                typed
+                    .map_or(value.trim(), |(_, rest)| &rest[..rest.len() - 1])
+                    .to_owned(),
+            ))
         };
-        let is_heading = |line: &&str| line.split_once(" #").is_some_and(|(word, _)| !word.trim().contains([' ', ':']));
-        let item = |text: &str| text.lines().skip(1).take_while(|line| !is_heading(line)).filter_map(field).collect();
-        self.printed().split(&format!("{sort} #")).skip(1).map(item).collect()
+        let is_heading = |line: &&str| {
+            line.split_once(" #")
+                .is_some_and(|(word, _)| !word.trim().contains([' ', ':']))
+        };
+        let item = |text: &str| {
+            text.lines()
+                .skip(1)
+                .take_while(|line| !is_heading(line))
+                .filter_map(field)
+                .collect()
+        };
+        self.printed()
+            .split(&format!("{sort} #"))
+            .skip(1)
+            .map(item)
+            .collect()
     }
 
     /// Of which there must be exactly `count`.
     pub fn records(&self, count: usize) -> Vec<Item> {
-        let whole = || self.items("LogRecord").iter().filter(|record| record.contains_key("Span ID")).count();
+        let whole = || {
+            self.items("LogRecord")
+                .iter()
+                .filter(|record| record.contains_key("Span ID"))
+                .count()
+        };
         eventually("Rotel to print the records", || whole() >= count);
         assert_eq!(whole(), count);
         self.items("LogRecord")

@@ -26,21 +26,39 @@ pub struct Scene {
 
 pub fn own_cgroup() -> Option<PathBuf> {
     let mounts = fs::read_to_string("/proc/self/mounts").ok()?;
-    let mount = mounts.lines().find(|line| line.contains(" cgroup2 "))?.split(' ').nth(1)?;
+    let mount = mounts
+        .lines()
+        .find(|line| line.contains(" cgroup2 "))?
+        .split(' ')
+        .nth(1)?;
     let memberships = fs::read_to_string("/proc/self/cgroup").ok()?;
-    Some(Path::new(mount).join(memberships.lines().find_map(|line| line.strip_prefix("0::/"))?))
+    Some(
+        Path::new(mount).join(
+            memberships
+                .lines()
+                .find_map(|line| line.strip_prefix("0::/"))?,
+        ),
+    )
 }
 
 impl Scene {
     pub fn new() -> Scene {
-        let root =
-            tempfile::Builder::new().prefix("e2e-").permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
+        let root = tempfile::Builder::new()
+            .prefix("e2e-")
+            .permissions(Permissions::from_mode(0o755))
+            .tempdir()
+            .unwrap();
         let (work, data) = (root.path().join("work"), root.path().join("data"));
         fs::create_dir(&work).unwrap();
         fs::set_permissions(&work, Permissions::from_mode(0o777)).unwrap();
         let cgroup = own_cgroup().unwrap().join(root.path().file_name().unwrap());
         fs::create_dir(&cgroup).unwrap();
-        Scene { root, work, data, cgroup }
+        Scene {
+            root,
+            work,
+            data,
+            cgroup,
+        }
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -75,7 +93,10 @@ impl Scene {
         let copy = self.root.path().join("sandtrail");
         if !copy.exists() {
             // In another process, or a fork by another test could hold the copy open for writing while it is run.
-            Command::new("cp").arg(given("E2E_SANDTRAIL")).arg(&copy).succeed();
+            Command::new("cp")
+                .arg(given("E2E_SANDTRAIL"))
+                .arg(&copy)
+                .succeed();
         }
         copy.display().to_string()
     }
@@ -83,10 +104,22 @@ impl Scene {
     pub fn command(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
         let mut argv = argv.into_iter();
         let mut command = Command::new(argv.next().unwrap());
-        command.args(argv).current_dir(&self.work).stdin(Stdio::null()).env_clear();
-        command.env("PATH", PATH).env("HOME", &self.work).env("SANDTRAIL", given("E2E_SANDTRAIL"));
-        command.env("SANDTRAIL_DATA_DIR", &self.data).env("CGROUP", &self.cgroup);
-        let members = File::options().write(true).open(self.cgroup.join("cgroup.procs")).unwrap();
+        command
+            .args(argv)
+            .current_dir(&self.work)
+            .stdin(Stdio::null())
+            .env_clear();
+        command
+            .env("PATH", PATH)
+            .env("HOME", &self.work)
+            .env("SANDTRAIL", given("E2E_SANDTRAIL"));
+        command
+            .env("SANDTRAIL_DATA_DIR", &self.data)
+            .env("CGROUP", &self.cgroup);
+        let members = File::options()
+            .write(true)
+            .open(self.cgroup.join("cgroup.procs"))
+            .unwrap();
         // SAFETY: one write, which is async-signal-safe.
         unsafe { command.pre_exec(move || (&members).write_all(b"0")) };
         command
@@ -106,7 +139,9 @@ impl Scene {
     /// Records an act, which must succeed.
     #[track_caller]
     pub fn record(&self, act: fn()) -> Trail {
-        self.sandtrail(&["run", "--require-kernel", "--wait", "--"]).args(act::argv(act)).succeed();
+        self.sandtrail(&["run", "--require-kernel", "--wait", "--"])
+            .args(act::argv(act))
+            .succeed();
         self.trail()
     }
 
@@ -119,20 +154,34 @@ impl Scene {
     #[track_caller]
     pub fn json(&self, arguments: &[&str]) -> Vec<Value> {
         let output = self.sandtrail(arguments).arg("--json").succeed();
-        stdout(&output).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        stdout(&output)
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     /// The cgroups that runs have made, and not removed.
     pub fn run_cgroups(&self) -> Vec<PathBuf> {
         folders(&self.cgroup)
             .into_iter()
-            .filter(|path| path.file_name().unwrap().to_string_lossy().starts_with("sandtrail-"))
+            .filter(|path| {
+                path.file_name()
+                    .unwrap()
+                    .to_string_lossy()
+                    .starts_with("sandtrail-")
+            })
             .collect()
     }
 
     /// The pid of the only run's collector, which its cgroup is named after.
     pub fn collector(&self) -> i64 {
-        self.run_cgroups()[0].to_string_lossy().rsplit('-').nth(1).unwrap().parse().unwrap()
+        self.run_cgroups()[0]
+            .to_string_lossy()
+            .rsplit('-')
+            .nth(1)
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 }
 
@@ -174,7 +223,13 @@ impl SpawnExt for Command {
     #[track_caller]
     fn exit_with(&mut self, code: i32) -> Output {
         let output = self.output().unwrap();
-        assert_eq!(output.status.code(), Some(code), "{:?}\n{}", self.get_args(), stderr(&output));
+        assert_eq!(
+            output.status.code(),
+            Some(code),
+            "{:?}\n{}",
+            self.get_args(),
+            stderr(&output)
+        );
         output
     }
 
@@ -185,7 +240,10 @@ impl SpawnExt for Command {
     }
 
     fn start(&mut self) -> Child {
-        self.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        self.stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
     }
 }
 

@@ -20,15 +20,30 @@ pub fn text(event: &Value, field: &str) -> String {
 
 impl Trail {
     pub fn new(events: Vec<Value>, work: &Path) -> Trail {
-        assert!(events.iter().map(|event| event["seq"].as_u64().unwrap()).eq(1..=events.len() as u64), "seq has holes");
+        assert!(
+            events
+                .iter()
+                .map(|event| event["seq"].as_u64().unwrap())
+                .eq(1..=events.len() as u64),
+            "seq has holes"
+        );
         let mut of_kernel = events.iter().filter(|event| event["source"] == "kernel");
-        assert_eq!(of_kernel.find(|event| event["cause"]["certainty"].is_null()), None);
-        Trail { events, work: format!("{}/", work.display()) }
+        assert_eq!(
+            of_kernel.find(|event| event["cause"]["certainty"].is_null()),
+            None
+        );
+        Trail {
+            events,
+            work: format!("{}/", work.display()),
+        }
     }
 
     /// Events of a type, or of the types that start so.
     pub fn of(&self, kind: &str) -> Vec<&Value> {
-        self.events.iter().filter(|event| text(event, "type").starts_with(kind)).collect()
+        self.events
+            .iter()
+            .filter(|event| text(event, "type").starts_with(kind))
+            .collect()
     }
 
     /// These fields of an event, with paths relative to the working folder. A flag that is set shows as its name.
@@ -38,17 +53,28 @@ impl Trail {
             flag if flag == "false" => String::new(),
             value => value.replace(&self.work, ""),
         };
-        fields.iter().map(word).filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
+        fields
+            .iter()
+            .map(word)
+            .filter(|word| !word.is_empty())
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     pub fn list(&self, kind: &str, fields: &[&str]) -> Vec<String> {
-        self.of(kind).into_iter().map(|event| self.brief(event, fields)).collect()
+        self.of(kind)
+            .into_iter()
+            .map(|event| self.brief(event, fields))
+            .collect()
     }
 
     /// The file events in the working folder.
     pub fn in_work(&self) -> Vec<&Value> {
-        let is_inside =
-            |event: &&Value| ["file.path", "file.to"].iter().any(|field| text(event, field).starts_with(&self.work));
+        let is_inside = |event: &&Value| {
+            ["file.path", "file.to"]
+                .iter()
+                .any(|field| text(event, field).starts_with(&self.work))
+        };
         self.of("file.").into_iter().filter(is_inside).collect()
     }
 
@@ -69,9 +95,16 @@ impl Trail {
             "error",
         ];
         assert_eq!(self.list("gap", &["gap.reason"]), [""; 0]);
-        let lines: Vec<_> =
-            self.in_work().into_iter().map(|event| self.brief(event, FIELDS).replace("file.", "")).collect();
-        lines.rsplit(|line| line.starts_with("mkdir go ")).next().unwrap().to_vec()
+        let lines: Vec<_> = self
+            .in_work()
+            .into_iter()
+            .map(|event| self.brief(event, FIELDS).replace("file.", ""))
+            .collect();
+        lines
+            .rsplit(|line| line.starts_with("mkdir go "))
+            .next()
+            .unwrap()
+            .to_vec()
     }
 
     /// Every network event that is not routine, but for closes, whose order the kernel chooses.
@@ -79,9 +112,24 @@ impl Trail {
     pub fn network(&self) -> Vec<String> {
         assert_eq!(self.list("gap", &["gap.reason"]), [""; 0]);
         let brief = |event: &Value| {
-            let port = if event["type"] == "net.accept" { "net.local_port" } else { "net.port" };
-            self.brief(event, &["type", "net.protocol", "net.address", port, "net.path", "net.host", "error"])
-                .replace("net.", "")
+            let port = if event["type"] == "net.accept" {
+                "net.local_port"
+            } else {
+                "net.port"
+            };
+            self.brief(
+                event,
+                &[
+                    "type",
+                    "net.protocol",
+                    "net.address",
+                    port,
+                    "net.path",
+                    "net.host",
+                    "error",
+                ],
+            )
+            .replace("net.", "")
         };
         let mut events = self.of("net.");
         events.retain(|event| event["type"] != "net.close" && event["routine"].is_null());

@@ -14,23 +14,48 @@ tests! {
 
 fn a_32_bit_program_gives_the_same_events(scene: &Scene) {
     scene
-        .command(["cc", "-m32", "-nostdlib", "-static", "-fno-pic", "-O1", "-o", "../i386"])
+        .command([
+            "cc",
+            "-m32",
+            "-nostdlib",
+            "-static",
+            "-fno-pic",
+            "-O1",
+            "-o",
+            "../i386",
+        ])
         .arg(program("i386.c"))
         .succeed();
-    scene.sandtrail(&["run", "--", "../i386", "one"]).exit_with(7);
+    scene
+        .sandtrail(&["run", "--", "../i386", "one"])
+        .exit_with(7);
     let trail = scene.trail();
     assert_eq!(
         (trail.files(), trail.network()),
-        (vec!["open made write created".into()], vec!["connect udp 127.0.0.1 9".into()])
+        (
+            vec!["open made write created".into()],
+            vec!["connect udp 127.0.0.1 9".into()]
+        )
     );
-    assert_eq!(trail.list("process.exec", &["process.argv"]), [r#"["../i386","one"]"#]);
+    assert_eq!(
+        trail.list("process.exec", &["process.argv"]),
+        [r#"["../i386","one"]"#]
+    );
 }
 
 /// A copy that a 32-bit pointer can reach.
 fn low(bytes: impl AsRef<[u8]>) -> i32 {
     let (bytes, page) = (
         bytes.as_ref(),
-        sys!(SYS_mmap, 0, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0),
+        sys!(
+            SYS_mmap,
+            0,
+            4096,
+            PROT_READ | PROT_WRITE,
+            MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT,
+            -1,
+            0
+        ),
     );
     // SAFETY: the page was just mapped, and is larger than anything copied.
     unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), page as *mut u8, bytes.len()) };
@@ -38,12 +63,17 @@ fn low(bytes: impl AsRef<[u8]>) -> i32 {
 }
 
 fn words(values: &[i32]) -> i32 {
-    low(values.iter().flat_map(|value| value.to_ne_bytes()).collect::<Vec<_>>())
+    low(values
+        .iter()
+        .flat_map(|value| value.to_ne_bytes())
+        .collect::<Vec<_>>())
 }
 
 /// The upper halves of the registers hold rubbish, which the kernel ignores and so must the probes.
 fn call(number: i32, arguments: &[i32]) -> i32 {
-    let register = |index: usize| 0xdead_0000_0000_u64 | u64::from(arguments.get(index).copied().unwrap_or(0) as u32);
+    let register = |index: usize| {
+        0xdead_0000_0000_u64 | u64::from(arguments.get(index).copied().unwrap_or(0) as u32)
+    };
     let mut result = number;
     // SAFETY: the calls touch only what `low` mapped. `rbx` cannot be an operand, so it is swapped in and out.
     unsafe {
@@ -79,7 +109,10 @@ fn a_64_bit_program_can_make_32_bit_calls(scene: &Scene) {
         call(85, &[a]);
 
         let socketcall = |number: i32, arguments: &[i32]| call(102, &[number, words(arguments)]);
-        let (server, address) = (socketcall(1, &[AF_INET, SOCK_STREAM, 0]), low(sockaddr("127.0.0.1:80")));
+        let (server, address) = (
+            socketcall(1, &[AF_INET, SOCK_STREAM, 0]),
+            low(sockaddr("127.0.0.1:80")),
+        );
         socketcall(2, &[server, address, 16]);
         socketcall(4, &[server, 1]);
         socketcall(3, &[call(359, &[AF_INET, SOCK_STREAM, 0]), address, 16]);
@@ -87,7 +120,10 @@ fn a_64_bit_program_can_make_32_bit_calls(scene: &Scene) {
         call(362, &[call(359, &[AF_INET, SOCK_DGRAM, 0]), address, 16]);
         let datagrams = call(359, &[AF_UNIX, SOCK_DGRAM, 0]);
         socketcall(11, &[datagrams, a, 1, 0, low(b"\x01\0x"), 3]);
-        call(370, &[datagrams, words(&[low(b"\x01\0y"), 3, 0, 0, 0, 0, 0]), 0]);
+        call(
+            370,
+            &[datagrams, words(&[low(b"\x01\0y"), 3, 0, 0, 0, 0, 0]), 0],
+        );
     });
     let expected = [
         "open a write created",
@@ -105,7 +141,10 @@ fn a_64_bit_program_can_make_32_bit_calls(scene: &Scene) {
         "link a c symbolic",
     ];
     assert_eq!(trail.files(), expected);
-    assert_eq!(trail.list("process.exec", &["process.argv", "error"])[1..], [r#"["a","b"] EACCES"#]);
+    assert_eq!(
+        trail.list("process.exec", &["process.argv", "error"])[1..],
+        [r#"["a","b"] EACCES"#]
+    );
     let expected = [
         "listen tcp 127.0.0.1 80",
         "connect tcp 127.0.0.1 80",

@@ -20,25 +20,47 @@ tests! {
 type Story = BTreeMap<(String, String), u32>;
 
 fn a_git_clone_and_commit(scene: &Scene) {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port();
     let setup = "git config --global user.name t; git config --global user.email t@t; git init -q origin; cd origin
         for n in $(seq 40); do mkdir -p d$((n % 5)); echo $n > d$((n % 5))/f$n; done; ln -s d1 link; git add .; git commit -qm first";
     scene.command(["sh", "-ec", setup]).succeed();
     let mut daemon = scene
-        .command(["git", "daemon", "--export-all", "--listen=127.0.0.1", &format!("--port={port}"), "--base-path=."])
+        .command([
+            "git",
+            "daemon",
+            "--export-all",
+            "--listen=127.0.0.1",
+            &format!("--port={port}"),
+            "--base-path=.",
+        ])
         .start();
-    crate::harness::eventually("git to listen", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+    crate::harness::eventually("git to listen", || {
+        std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
     let work = format!(
         "git clone -q git://127.0.0.1:{port}/origin copy; git clone -q origin linked; cd copy
          git mv d1 moved; git rm -qr d2; echo x > new; chmod +x new; git add .; git commit -qm second; git gc -q"
     );
-    compare(scene, &work, &["exec", "open", "connect", "rename", "delete", "mkdir", "link", "chmod"]);
+    compare(
+        scene,
+        &work,
+        &[
+            "exec", "open", "connect", "rename", "delete", "mkdir", "link", "chmod",
+        ],
+    );
     daemon.kill().and_then(|()| daemon.wait()).unwrap();
 }
 
 fn a_c_build(scene: &Scene) {
     for n in 0..6 {
-        scene.write(&format!("part{n}.c"), &format!("#include <stdio.h>\nvoid part{n}(void) {{ puts(\"{n}\"); }}\n"));
+        scene.write(
+            &format!("part{n}.c"),
+            &format!("#include <stdio.h>\nvoid part{n}(void) {{ puts(\"{n}\"); }}\n"),
+        );
     }
     scene.write("main.c", "void part1(void);\nint main(void) { part1(); }\n");
     scene.write(
@@ -56,7 +78,10 @@ fn a_python_environment(scene: &Scene) {
     let python = crate::harness::given("E2E_MCP").join("bin/python");
     compare(
         scene,
-        &format!("{} -m venv env; env/bin/pip --version; rm -r env", python.display()),
+        &format!(
+            "{} -m venv env; env/bin/pip --version; rm -r env",
+            python.display()
+        ),
         &["exec", "open", "rename", "link", "mkdir", "delete"],
     );
 }
@@ -81,21 +106,34 @@ fn compare(scene: &Scene, script: &str, expected: &[&str]) {
         "trace=%file,%process,connect,fchmod,fchown,ftruncate,fsetxattr",
         "-o",
     ]);
-    run.arg(traces.join("task")).args(["sh", "-ec", script]).succeed();
+    run.arg(traces.join("task"))
+        .args(["sh", "-ec", script])
+        .succeed();
 
     let trail = scene.trail();
     assert!(trail.of("gap").is_empty());
     let mut ours = Story::new();
-    for event in trail.events.iter().filter(|event| event["error"].is_null() || event["type"] == "net.connect") {
+    for event in trail
+        .events
+        .iter()
+        .filter(|event| event["error"].is_null() || event["type"] == "net.connect")
+    {
         let is_straces_own = text(event, "process.exe").ends_with("/strace");
         if let Some(act) = from_event(event).filter(|_| !is_straces_own) {
             *ours.entry((text(event, "process.pid"), act)).or_default() += 1;
         }
     }
 
-    let logs = fs::read_dir(traces).unwrap().map(|entry| entry.unwrap().path());
+    let logs = fs::read_dir(traces)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let logs: BTreeMap<String, String> = logs
-        .map(|path| (path.extension().unwrap().to_str().unwrap().into(), fs::read_to_string(path).unwrap()))
+        .map(|path| {
+            (
+                path.extension().unwrap().to_str().unwrap().into(),
+                fs::read_to_string(path).unwrap(),
+            )
+        })
         .collect();
     let mut theirs = Story::new();
     for (task, log) in &logs {
@@ -117,14 +155,20 @@ fn compare(scene: &Scene, script: &str, expected: &[&str]) {
         &differences[..differences.len().min(12)]
     );
     for sort in expected {
-        assert!(ours.keys().any(|(_, act)| act.starts_with(sort)), "the workload has no {sort}");
+        assert!(
+            ours.keys().any(|(_, act)| act.starts_with(sort)),
+            "the workload has no {sort}"
+        );
     }
 }
 
 /// strace keeps a log for each thread.
 fn process_of(task: &str, logs: &BTreeMap<String, String>) -> String {
-    let starts_it = |line: &str| line.contains("CLONE_THREAD") && line.ends_with(&format!(" = {task}"));
-    logs.iter().find(|(_, log)| log.lines().any(starts_it)).map_or(task.into(), |(parent, _)| process_of(parent, logs))
+    let starts_it =
+        |line: &str| line.contains("CLONE_THREAD") && line.ends_with(&format!(" = {task}"));
+    logs.iter()
+        .find(|(_, log)| log.lines().any(starts_it))
+        .map_or(task.into(), |(parent, _)| process_of(parent, logs))
 }
 
 /// strace resolves an opened file as we do. For a change it has only the name as spelled, so last components are compared.
@@ -132,8 +176,15 @@ fn from_event(event: &Value) -> Option<String> {
     let name = |field: &str| last_component(&text(event, field));
     let kind = text(event, "type");
     Some(match kind.as_str() {
-        "process.exec" => format!("exec {}", event["process"]["argv"].as_array()?.last()?.as_str()?),
-        "file.open" => format!("open {} {}", text(event, "file.path"), text(event, "file.access")),
+        "process.exec" => format!(
+            "exec {}",
+            event["process"]["argv"].as_array()?.last()?.as_str()?
+        ),
+        "file.open" => format!(
+            "open {} {}",
+            text(event, "file.path"),
+            text(event, "file.access")
+        ),
         "file.rename" => format!("rename {} {}", name("file.path"), name("file.to")),
         "file.link" => format!("link {}", name("file.to")),
         "net.connect" => format!("connect {}{}", text(event, "net.port"), name("net.path")),
@@ -147,9 +198,18 @@ fn from_strace(line: &str) -> Option<String> {
         return None;
     }
     // With -xx every string is all escapes, so quotes and brackets are unambiguous.
-    let strings = |text: &str| text.split('"').skip(1).step_by(2).map(unescape).collect::<Vec<_>>();
+    let strings = |text: &str| {
+        text.split('"')
+            .skip(1)
+            .step_by(2)
+            .map(unescape)
+            .collect::<Vec<_>>()
+    };
     let descriptor = |text: &str| unescape(text.split(['<', '>']).nth(1).unwrap_or_default());
-    let names: Vec<String> = strings(line).iter().map(|name| last_component(name)).collect();
+    let names: Vec<String> = strings(line)
+        .iter()
+        .map(|name| last_component(name))
+        .collect();
     let subject = || {
         names
             .first()
@@ -178,17 +238,27 @@ fn from_strace(line: &str) -> Option<String> {
         "chown" | "lchown" | "fchown" | "fchownat" => format!("chown {}", subject()),
         "truncate" | "ftruncate" => format!("truncate {}", subject()),
         "connect" if line.contains("AF_UNIX") => format!("connect {}", subject()),
-        "connect" => format!("connect {}", line.split_once("htons(")?.1.split(')').next()?),
+        "connect" => format!(
+            "connect {}",
+            line.split_once("htons(")?.1.split(')').next()?
+        ),
         _ => return None,
     })
 }
 
 fn unescape(text: &str) -> String {
-    let bytes: Vec<u8> =
-        text.split(r"\x").skip(1).map(|digits| u8::from_str_radix(&digits[..2], 16).unwrap()).collect();
+    let bytes: Vec<u8> = text
+        .split(r"\x")
+        .skip(1)
+        .map(|digits| u8::from_str_radix(&digits[..2], 16).unwrap())
+        .collect();
     String::from_utf8_lossy(&bytes).into()
 }
 
 fn last_component(path: &str) -> String {
-    path.trim_end_matches('/').rsplit('/').next().unwrap_or_default().into()
+    path.trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .unwrap_or_default()
+        .into()
 }

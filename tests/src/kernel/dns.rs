@@ -10,8 +10,14 @@ tests! {
 }
 
 fn question(name: &str) -> Vec<u8> {
-    let labels = name.split('.').flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
-    [0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0].into_iter().chain(labels).chain([0, 0, 1, 0, 1]).collect()
+    let labels = name
+        .split('.')
+        .flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
+    [0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0]
+        .into_iter()
+        .chain(labels)
+        .chain([0, 0, 1, 0, 1])
+        .collect()
 }
 
 /// Names that start with `api` are an alias of `edge`, which is 127.0.0.9 and has no IPv6 address. No other exists.
@@ -38,8 +44,16 @@ fn serve_udp(address: &str) {
 }
 
 fn queries(trail: &Trail) -> Vec<String> {
-    assert!(trail.of("dns.query").iter().all(|query| query["process"]["pid"].is_u64()));
-    trail.list("dns.query", &["dns.name", "dns.type", "dns.rcode", "dns.answers"])
+    assert!(
+        trail
+            .of("dns.query")
+            .iter()
+            .all(|query| query["process"]["pid"].is_u64())
+    );
+    trail.list(
+        "dns.query",
+        &["dns.name", "dns.type", "dns.rcode", "dns.answers"],
+    )
 }
 
 fn a_query_on_an_unconnected_socket_names_the_next_connect(scene: &Scene) {
@@ -48,14 +62,27 @@ fn a_query_on_an_unconnected_socket_names_the_next_connect(scene: &Scene) {
         serve_udp("127.0.0.1:53");
         drop(TcpStream::connect("127.0.0.9:443"));
         let client = UdpSocket::bind("0.0.0.0:0").unwrap();
-        client.send_to(&question("API.example.test"), "127.0.0.1:53").and_then(|_| client.recv(&mut [0; 512])).unwrap();
+        client
+            .send_to(&question("API.example.test"), "127.0.0.1:53")
+            .and_then(|_| client.recv(&mut [0; 512]))
+            .unwrap();
         drop(TcpStream::connect("127.0.0.9:443"));
     });
-    assert_eq!(queries(&trail), [r#"api.example.test A NOERROR ["edge","127.0.0.9"]"#]);
-    let connects: Vec<_> = trail.network().into_iter().filter(|line| line.starts_with("connect tcp")).collect();
+    assert_eq!(
+        queries(&trail),
+        [r#"api.example.test A NOERROR ["edge","127.0.0.9"]"#]
+    );
+    let connects: Vec<_> = trail
+        .network()
+        .into_iter()
+        .filter(|line| line.starts_with("connect tcp"))
+        .collect();
     assert_eq!(
         connects,
-        ["connect tcp 127.0.0.9 443 ECONNREFUSED", "connect tcp 127.0.0.9 443 api.example.test ECONNREFUSED"]
+        [
+            "connect tcp 127.0.0.9 443 ECONNREFUSED",
+            "connect tcp 127.0.0.9 443 api.example.test ECONNREFUSED"
+        ]
     );
 }
 
@@ -63,7 +90,10 @@ fn the_c_librarys_lookups_are_seen(scene: &Scene) {
     let trail = scene.record(|| {
         act::own_network();
         act::own_mounts();
-        for (file, text) in [("resolv.conf", "nameserver 127.0.0.1\n"), ("nsswitch.conf", "hosts: dns\n")] {
+        for (file, text) in [
+            ("resolv.conf", "nameserver 127.0.0.1\n"),
+            ("nsswitch.conf", "hosts: dns\n"),
+        ] {
             std::fs::write(file, text).unwrap();
             act::bind(file, &format!("/etc/{file}"));
         }
@@ -79,18 +109,38 @@ fn the_c_librarys_lookups_are_seen(scene: &Scene) {
     });
     let mut found = queries(&trail);
     found.sort();
-    assert_eq!(found, [r#"api.example.test A NOERROR ["edge","127.0.0.9"]"#, "api.example.test AAAA NOERROR []"]);
-    assert!(trail.list("dns.query", &["process.exe"]).iter().all(|exe| exe.ends_with("/getent")));
+    assert_eq!(
+        found,
+        [
+            r#"api.example.test A NOERROR ["edge","127.0.0.9"]"#,
+            "api.example.test AAAA NOERROR []"
+        ]
+    );
+    assert!(
+        trail
+            .list("dns.query", &["process.exe"])
+            .iter()
+            .all(|exe| exe.ends_with("/getent"))
+    );
 }
 
 fn queries_over_tcp_and_ipv6_and_those_that_fail(scene: &Scene) {
     let trail = scene.record(|| {
         act::own_network();
         let listener = TcpListener::bind("127.0.0.1:53").unwrap();
-        let (mut client, (mut server, _)) = (TcpStream::connect("127.0.0.1:53").unwrap(), listener.accept().unwrap());
+        let (mut client, (mut server, _)) = (
+            TcpStream::connect("127.0.0.1:53").unwrap(),
+            listener.accept().unwrap(),
+        );
         let framed = |message: Vec<u8>| [vec![0, message.len() as u8], message].concat();
-        client.write_all(&framed(question("api.test"))).and_then(|()| server.read(&mut [0; 512])).unwrap();
-        server.write_all(&framed(answer(&question("api.test")))).and_then(|()| client.read(&mut [0; 512])).unwrap();
+        client
+            .write_all(&framed(question("api.test")))
+            .and_then(|()| server.read(&mut [0; 512]))
+            .unwrap();
+        server
+            .write_all(&framed(answer(&question("api.test"))))
+            .and_then(|()| client.read(&mut [0; 512]))
+            .unwrap();
 
         serve_udp("[::1]:53");
         let client = UdpSocket::bind("[::]:0").unwrap();
@@ -99,10 +149,17 @@ fn queries_over_tcp_and_ipv6_and_those_that_fail(scene: &Scene) {
             .and_then(|()| client.send(&question("absent.test")))
             .and_then(|_| client.recv(&mut [0; 512]))
             .unwrap();
-        UdpSocket::bind("0.0.0.0:0").unwrap().send_to(&question("unheard.test"), "127.0.0.2:53").unwrap();
+        UdpSocket::bind("0.0.0.0:0")
+            .unwrap()
+            .send_to(&question("unheard.test"), "127.0.0.2:53")
+            .unwrap();
     });
     assert_eq!(
         queries(&trail),
-        [r#"api.test A NOERROR ["edge","127.0.0.9"]"#, "absent.test A NXDOMAIN []", "unheard.test A"]
+        [
+            r#"api.test A NOERROR ["edge","127.0.0.9"]"#,
+            "absent.test A NXDOMAIN []",
+            "unheard.test A"
+        ]
     );
 }

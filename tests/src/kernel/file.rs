@@ -49,10 +49,23 @@ fn opens_say_how_and_whether_they_worked(scene: &Scene) {
         open("absent", O_PATH);
         open("b", O_RDONLY | O_CREAT);
         for name in ["a", "absent"] {
-            try_sys!(SYS_openat2, HERE, name, [O_WRONLY as u64, 0, 0].as_ptr(), 24);
+            try_sys!(
+                SYS_openat2,
+                HERE,
+                name,
+                [O_WRONLY as u64, 0, 0].as_ptr(),
+                24
+            );
         }
         let (mut handle, mut mount) = ([128_u32; 34], 0);
-        sys!(SYS_name_to_handle_at, HERE, "b", handle.as_mut_ptr(), &raw mut mount, 0);
+        sys!(
+            SYS_name_to_handle_at,
+            HERE,
+            "b",
+            handle.as_mut_ptr(),
+            &raw mut mount,
+            0
+        );
         sys!(SYS_open_by_handle_at, HERE, handle.as_ptr(), O_RDWR);
         sys!(SYS_setuid, 4242);
         open("a", O_WRONLY);
@@ -73,7 +86,15 @@ fn opens_say_how_and_whether_they_worked(scene: &Scene) {
         "open a write EACCES",
     ];
     assert_eq!(trail.files(), expected);
-    assert_eq!(trail.in_work().iter().map(|event| text(event, "routine")).filter(|flag| flag == "true").count(), 1);
+    assert_eq!(
+        trail
+            .in_work()
+            .iter()
+            .map(|event| text(event, "routine"))
+            .filter(|flag| flag == "true")
+            .count(),
+        1
+    );
     assert_eq!(
         trail
             .in_work()
@@ -89,12 +110,20 @@ fn opens_say_how_and_whether_they_worked(scene: &Scene) {
 
 fn an_open_gives_the_path_of_the_file_really_opened(scene: &Scene) {
     let trail = scene.record(|| {
-        fs::create_dir_all("real/deep").and_then(|()| symlink("real/deep", "link")).unwrap();
+        fs::create_dir_all("real/deep")
+            .and_then(|()| symlink("real/deep", "link"))
+            .unwrap();
         go();
         let file = open("link/..//./a", O_WRONLY | O_CREAT);
         open(&format!("/proc/self/fd/{file}"), O_RDONLY);
         sys!(SYS_openat, open("link", O_PATH), "../a", O_RDONLY);
-        try_sys!(SYS_openat2, open("real", O_PATH), "/absent", [0, 0, RESOLVE_IN_ROOT].as_ptr(), 24);
+        try_sys!(
+            SYS_openat2,
+            open("real", O_PATH),
+            "/absent",
+            [0, 0, RESOLVE_IN_ROOT].as_ptr(),
+            24
+        );
         sys!(SYS_setuid, 4242);
         open("link/../a", O_WRONLY);
     });
@@ -129,11 +158,26 @@ fn every_call_that_changes_a_file(scene: &Scene) {
         sys!(SYS_mkdirat, folder, "e/", 0o700);
         sys!(SYS_unlinkat, folder, "e", AT_REMOVEDIR);
         let owner_alone: [u32; 7] = [2, 7 << 16 | 1, !0, 4, !0, 32, !0];
-        sys!(SYS_setxattr, "hard", "system.posix_acl_access", owner_alone.as_ptr(), 28, 0);
+        sys!(
+            SYS_setxattr,
+            "hard",
+            "system.posix_acl_access",
+            owner_alone.as_ptr(),
+            28,
+            0
+        );
         try_sys!(SYS_setxattr, "hard", "user.note", "x", 1, 0);
         // Kernels before 6.6 answer ENOSYS without touching the name, so it is on the heap: a literal may not be paged in.
         // SAFETY: the call takes a descriptor, a name and two numbers.
-        unsafe { syscall(SYS_FCHMODAT2, folder, act::Argument::word(""), 0o755, AT_EMPTY_PATH) };
+        unsafe {
+            syscall(
+                SYS_FCHMODAT2,
+                folder,
+                act::Argument::word(""),
+                0o755,
+                AT_EMPTY_PATH,
+            )
+        };
     });
     let expected = [
         "mkdir d 0750",
@@ -157,7 +201,14 @@ fn every_call_that_changes_a_file(scene: &Scene) {
         "chmod hard",
         "chmod d 0755",
     ];
-    assert_eq!(trail.files().iter().map(|line| line.trim_end_matches(" ENOSYS")).collect::<Vec<_>>(), expected);
+    assert_eq!(
+        trail
+            .files()
+            .iter()
+            .map(|line| line.trim_end_matches(" ENOSYS"))
+            .collect::<Vec<_>>(),
+        expected
+    );
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -199,21 +250,40 @@ fn the_older_calls_that_x86_still_has(scene: &Scene) {
 
 fn changes_are_resolved_through_links_and_descriptors(scene: &Scene) {
     let trail = scene.record(|| {
-        fs::create_dir_all("real/deep").and_then(|()| symlink(fs::canonicalize("real/deep")?, "link")).unwrap();
-        fs::write("real/a.tmp", "").and_then(|()| symlink("real/a", "last")).unwrap();
+        fs::create_dir_all("real/deep")
+            .and_then(|()| symlink(fs::canonicalize("real/deep")?, "link"))
+            .unwrap();
+        fs::write("real/a.tmp", "")
+            .and_then(|()| symlink("real/a", "last"))
+            .unwrap();
         let folder = open("real", O_PATH);
         go();
-        fs::rename(format!("/proc/self/fd/{folder}/a.tmp"), format!("/dev/fd/{folder}/a")).unwrap();
+        fs::rename(
+            format!("/proc/self/fd/{folder}/a.tmp"),
+            format!("/dev/fd/{folder}/a"),
+        )
+        .unwrap();
         let file = open("real/a", O_PATH);
-        for own in ["self".into(), "thread-self".into(), std::process::id().to_string()] {
-            sys!(SYS_fchmodat, HERE, &*format!("/proc/{own}/fd/{file}"), 0o600);
+        for own in [
+            "self".into(),
+            "thread-self".into(),
+            std::process::id().to_string(),
+        ] {
+            sys!(
+                SYS_fchmodat,
+                HERE,
+                &*format!("/proc/{own}/fd/{file}"),
+                0o600
+            );
         }
         sys!(SYS_truncate, "last", 0);
         sys!(SYS_fchownat, HERE, "last", 1, 1, AT_SYMLINK_NOFOLLOW);
         fs::create_dir("/proc/self/cwd/link/sub").unwrap();
         sys!(SYS_dup3, file, 0, 0);
         sys!(SYS_fchmodat, HERE, "/dev/stdin", 0o640);
-        fs::remove_file("link/../a").and_then(|()| fs::remove_file("link")).unwrap();
+        fs::remove_file("link/../a")
+            .and_then(|()| fs::remove_file("link"))
+            .unwrap();
     });
     let expected = [
         "rename real/a.tmp real/a",
@@ -234,26 +304,46 @@ fn a_link_made_afterwards_does_not_rewrite_the_past(scene: &Scene) {
     let trail = scene.record(|| {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
         let collector = own.trim_end().rsplit('-').nth(1).unwrap().parse().unwrap();
-        fs::create_dir("d").and_then(|()| fs::write("d/passwd", "")).unwrap();
+        fs::create_dir("d")
+            .and_then(|()| fs::write("d/passwd", ""))
+            .unwrap();
         go();
         crate::harness::signal(collector, SIGSTOP);
-        fs::remove_file("d/passwd").and_then(|()| fs::remove_dir("d")).unwrap();
+        fs::remove_file("d/passwd")
+            .and_then(|()| fs::remove_dir("d"))
+            .unwrap();
         // Files are dated by the kernel's tick.
         std::thread::sleep(std::time::Duration::from_millis(30));
         symlink("go", "d").unwrap();
         // Backdating the link must not help.
-        sys!(SYS_utimensat, HERE, "d", [1_i64, 0, 1, 0].as_ptr(), AT_SYMLINK_NOFOLLOW);
+        sys!(
+            SYS_utimensat,
+            HERE,
+            "d",
+            [1_i64, 0, 1, 0].as_ptr(),
+            AT_SYMLINK_NOFOLLOW
+        );
         crate::harness::signal(collector, SIGCONT);
     });
-    assert_eq!(trail.files(), ["delete d/passwd", "delete d", "link go d symbolic"]);
+    assert_eq!(
+        trail.files(),
+        ["delete d/passwd", "delete d", "link go d symbolic"]
+    );
 }
 
 fn refused_changes_have_their_errno(scene: &Scene) {
     let trail = scene.record(|| {
-        fs::create_dir("d").and_then(|()| fs::write("d/a", "")).unwrap();
+        fs::create_dir("d")
+            .and_then(|()| fs::write("d/a", ""))
+            .unwrap();
         go();
         sys!(SYS_setuid, 4242);
-        drop((fs::remove_file("d/a"), fs::rename("d/a", "d/b"), fs::create_dir("d/e"), fs::create_dir("d")));
+        drop((
+            fs::remove_file("d/a"),
+            fs::rename("d/a", "d/b"),
+            fs::create_dir("d/e"),
+            fs::create_dir("d"),
+        ));
         try_sys!(SYS_fchmodat, HERE, "d/a", 0o777);
         try_sys!(SYS_fchmod, 999, 0o777);
         try_sys!(SYS_unlinkat, HERE, 1, 0);
@@ -276,9 +366,15 @@ fn overlayfs_gives_one_event_for_each_act(scene: &Scene) {
         act::own_mounts();
         fs::create_dir("layers").unwrap();
         act::mount("tmpfs", "layers", "");
-        ["layers/lower", "layers/upper", "layers/work", "merged"].iter().for_each(|name| fs::create_dir(name).unwrap());
+        ["layers/lower", "layers/upper", "layers/work", "merged"]
+            .iter()
+            .for_each(|name| fs::create_dir(name).unwrap());
         fs::write("layers/lower/old", "").unwrap();
-        act::mount("overlay", "merged", "lowerdir=layers/lower,upperdir=layers/upper,workdir=layers/work");
+        act::mount(
+            "overlay",
+            "merged",
+            "lowerdir=layers/lower,upperdir=layers/upper,workdir=layers/work",
+        );
         go();
         fs::write("merged/new", "")
             .and_then(|()| fs::read("merged/old"))
@@ -288,52 +384,83 @@ fn overlayfs_gives_one_event_for_each_act(scene: &Scene) {
     });
     assert_eq!(
         trail.files(),
-        ["open merged/new write created", "open merged/old read", "open merged/old write", "delete merged/old"]
+        [
+            "open merged/new write created",
+            "open merged/old read",
+            "open merged/old write",
+            "delete merged/old"
+        ]
     );
 }
 
 fn paths_are_as_the_process_sees_them(scene: &Scene) {
     let jailed = act::argv(|| {
         act::own_mounts();
-        fs::create_dir_all("jail/mounted").and_then(|()| fs::create_dir_all("source/real")).unwrap();
+        fs::create_dir_all("jail/mounted")
+            .and_then(|()| fs::create_dir_all("source/real"))
+            .unwrap();
         symlink("/mounted/real", "jail/link").unwrap();
         act::bind("source", "jail/mounted");
         sys!(SYS_chroot, "jail");
         sys!(SYS_chdir, "/mounted");
-        fs::write("real/a", "").and_then(|()| fs::remove_file("../link/a")).unwrap();
+        fs::write("real/a", "")
+            .and_then(|()| fs::remove_file("../link/a"))
+            .unwrap();
         // The collector follows links through this process's root, so it must still be there.
         std::io::read_to_string(std::io::stdin()).unwrap();
     });
-    let mut run = scene.sandtrail(&["run", "--require-kernel", "--"]).args(jailed).stdin(Stdio::piped()).start();
+    let mut run = scene
+        .sandtrail(&["run", "--require-kernel", "--"])
+        .args(jailed)
+        .stdin(Stdio::piped())
+        .start();
     eventually("the deletion", || {
-        stdout(&scene.sandtrail(&["events", "--all", "--json"]).output().unwrap()).contains("file.delete")
+        stdout(
+            &scene
+                .sandtrail(&["events", "--all", "--json"])
+                .output()
+                .unwrap(),
+        )
+        .contains("file.delete")
     });
     assert!(run.wait().unwrap().success());
     let found = scene.trail().list("file.", &["type", "file.path"]);
-    assert_eq!(found[found.len() - 2..], ["file.open /mounted/real/a", "file.delete /mounted/real/a"]);
+    assert_eq!(
+        found[found.len() - 2..],
+        ["file.open /mounted/real/a", "file.delete /mounted/real/a"]
+    );
 }
 
 fn a_deep_path_is_whole_or_marked(scene: &Scene) {
     const FOLDER: &str = "nineteen-characters";
     let trail = scene.record(|| {
         for depth in 1..=400 {
-            fs::create_dir(FOLDER).and_then(|()| std::env::set_current_dir(FOLDER)).unwrap();
+            fs::create_dir(FOLDER)
+                .and_then(|()| std::env::set_current_dir(FOLDER))
+                .unwrap();
             if depth % 200 == 0 {
-                fs::write("leaf", "").and_then(|()| fs::remove_file("leaf")).unwrap();
+                fs::write("leaf", "")
+                    .and_then(|()| fs::remove_file("leaf"))
+                    .unwrap();
             }
         }
     });
-    let leaves: Vec<_> =
-        trail.of("file.").into_iter().filter(|event| text(event, "file.path").ends_with("/leaf")).collect();
+    let leaves: Vec<_> = trail
+        .of("file.")
+        .into_iter()
+        .filter(|event| text(event, "file.path").ends_with("/leaf"))
+        .collect();
     let whole = scene.path(&format!("{}leaf", format!("{FOLDER}/").repeat(200)));
     assert!(
         whole.len() > 4000
             && leaves[..2]
                 .iter()
-                .all(|event| text(event, "file.path") == whole && event["file"]["truncated"].is_null())
+                .all(|event| text(event, "file.path") == whole
+                    && event["file"]["truncated"].is_null())
     );
     let is_marked = |event: &&serde_json::Value| {
-        text(event, "file.path").starts_with(&format!("/…/{FOLDER}/")) && event["file"]["truncated"] == true
+        text(event, "file.path").starts_with(&format!("/…/{FOLDER}/"))
+            && event["file"]["truncated"] == true
     };
     assert!(leaves.len() == 4 && leaves[2..].iter().all(is_marked));
 }
@@ -341,10 +468,21 @@ fn a_deep_path_is_whole_or_marked(scene: &Scene) {
 fn a_name_that_cannot_be_read_is_a_gap(scene: &Scene) {
     let trail = scene.record(|| {
         // Refused before the kernel has touched the page, which a probe cannot bring in.
-        let untouched = sys!(SYS_mmap, 0, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        let untouched = sys!(
+            SYS_mmap,
+            0,
+            4096,
+            PROT_READ,
+            MAP_PRIVATE | MAP_ANONYMOUS,
+            -1,
+            0
+        );
         act::seccomp(SYS_unlinkat, SECCOMP_RET_ERRNO | EPERM as u32, 0);
         try_sys!(SYS_unlinkat, HERE, untouched, 0);
     });
     let pid = text(trail.of("process.exec")[0], "process.pid");
-    assert_eq!(trail.list("gap", &["gap.reason", "gap.count", "process.pid"]), [format!("unreadable 1 {pid}")]);
+    assert_eq!(
+        trail.list("gap", &["gap.reason", "gap.count", "process.pid"]),
+        [format!("unreadable 1 {pid}")]
+    );
 }

@@ -14,10 +14,18 @@ tests! {
 /// A verifier gives up at a million instructions, and older ones get there far sooner.
 fn every_probe_loads_with_room_to_spare(scene: &Scene) {
     let output = scene.sandtrail(&["load", "--json"]).output().unwrap();
-    let verdicts: Vec<serde_json::Value> = stdout(&output).lines().map(|line| line.parse().unwrap()).collect();
-    let has_room =
-        |it: &serde_json::Value| it["loaded"] == true && it["verified_instructions"].as_u64() < Some(500_000);
-    assert!(output.status.success() && verdicts.iter().all(has_room), "{}", stdout(&output));
+    let verdicts: Vec<serde_json::Value> = stdout(&output)
+        .lines()
+        .map(|line| line.parse().unwrap())
+        .collect();
+    let has_room = |it: &serde_json::Value| {
+        it["loaded"] == true && it["verified_instructions"].as_u64() < Some(500_000)
+    };
+    assert!(
+        output.status.success() && verdicts.iter().all(has_room),
+        "{}",
+        stdout(&output)
+    );
 }
 
 fn open_many() {
@@ -26,10 +34,19 @@ fn open_many() {
 
 fn a_hundred_thousand_opens_are_all_stored(scene: &Scene) {
     scene.write("file", "");
-    scene.sandtrail(&["run", "--"]).args(act::argv(open_many)).succeed();
-    let shown = scene.sandtrail(&["events", "--path", "*/work/file"]).succeed().stdout;
+    scene
+        .sandtrail(&["run", "--"])
+        .args(act::argv(open_many))
+        .succeed();
+    let shown = scene
+        .sandtrail(&["events", "--path", "*/work/file"])
+        .succeed()
+        .stdout;
     assert_eq!(
-        (shown.iter().filter(|byte| **byte == b'\n').count(), &scene.json(&["sandboxes"])[0]["gaps"]),
+        (
+            shown.iter().filter(|byte| **byte == b'\n').count(),
+            &scene.json(&["sandboxes"])[0]["gaps"]
+        ),
         (100_000, &0.into())
     );
 }
@@ -38,20 +55,37 @@ fn a_hundred_thousand_opens_are_all_stored(scene: &Scene) {
 fn accounted_for(scene: &Scene, reason: &str) -> (u64, u64) {
     let gaps = scene.json(&["events", "--type", "gap"]);
     assert!(gaps.iter().all(|gap| text(gap, "gap.reason") == reason));
-    let counted: u64 = gaps.iter().map(|gap| gap["gap"]["count"].as_u64().unwrap()).sum();
-    (scene.json(&["sandboxes"])[0]["events"].as_u64().unwrap() - gaps.len() as u64 + counted, counted)
+    let counted: u64 = gaps
+        .iter()
+        .map(|gap| gap["gap"]["count"].as_u64().unwrap())
+        .sum();
+    (
+        scene.json(&["sandboxes"])[0]["events"].as_u64().unwrap() - gaps.len() as u64 + counted,
+        counted,
+    )
 }
 
 fn with_a_tiny_ring_stored_plus_counted_equals_made(scene: &Scene) {
     scene.write("file", "");
     let run = |ring: &str| {
-        let output = scene.sandtrail(&["run", "--ring-size", ring, "--"]).args(act::argv(open_many)).succeed();
-        (accounted_for(scene, "ring_full"), stderr(&output).contains("none lost"))
+        let output = scene
+            .sandtrail(&["run", "--ring-size", ring, "--"])
+            .args(act::argv(open_many))
+            .succeed();
+        (
+            accounted_for(scene, "ring_full"),
+            stderr(&output).contains("none lost"),
+        )
     };
-    let (((made, none), says_none), ((accounted, counted), says_so_again)) = (run("32M"), run("4K"));
+    let (((made, none), says_none), ((accounted, counted), says_so_again)) =
+        (run("32M"), run("4K"));
     assert!(made > 100_000 && none == 0 && says_none && counted > 0 && !says_so_again);
     assert_eq!(accounted, made);
-    assert_eq!(scene.json(&["events", "--type", "process.exit"]).len(), 1, "the end of the ring is for process events");
+    assert_eq!(
+        scene.json(&["events", "--type", "process.exit"]).len(),
+        1,
+        "the end of the ring is for process events"
+    );
 }
 
 fn a_full_disk_costs_a_counted_gap(scene: &Scene) {
@@ -68,10 +102,16 @@ fn a_full_disk_costs_a_counted_gap(scene: &Scene) {
     act::mount("tmpfs", scene.data.to_str().unwrap(), "size=4m,mode=755");
     let record = |with_full_disk: bool| {
         scene.write("ready", "");
-        let mut run =
-            scene.sandtrail(&["run", "--"]).args(act::argv(open_on_cue)).stdin(std::process::Stdio::piped()).start();
+        let mut run = scene
+            .sandtrail(&["run", "--"])
+            .args(act::argv(open_on_cue))
+            .stdin(std::process::Stdio::piped())
+            .start();
         scene.await_file("ready");
-        let (mut cues, mut messages) = (run.stdin.take().unwrap(), BufReader::new(run.stderr.take().unwrap()).lines());
+        let (mut cues, mut messages) = (
+            run.stdin.take().unwrap(),
+            BufReader::new(run.stderr.take().unwrap()).lines(),
+        );
         if with_full_disk {
             signal(scene.collector(), libc::SIGSTOP);
             std::fs::write(scene.data.join("filler"), vec![0; 4 << 20]).unwrap_err();

@@ -26,8 +26,14 @@ pub fn sockaddr(address: &str) -> [u8; 28] {
     let mut bytes = [0; 28];
     bytes[2..4].copy_from_slice(&address.port().to_be_bytes());
     match address {
-        SocketAddr::V4(address) => (bytes[0] = AF_INET as u8, bytes[4..8].copy_from_slice(&address.ip().octets())),
-        SocketAddr::V6(address) => (bytes[0] = AF_INET6 as u8, bytes[8..24].copy_from_slice(&address.ip().octets())),
+        SocketAddr::V4(address) => (
+            bytes[0] = AF_INET as u8,
+            bytes[4..8].copy_from_slice(&address.ip().octets()),
+        ),
+        SocketAddr::V6(address) => (
+            bytes[0] = AF_INET6 as u8,
+            bytes[8..24].copy_from_slice(&address.ip().octets()),
+        ),
     };
     bytes
 }
@@ -38,17 +44,41 @@ fn tcp_is_told_once_with_its_bytes(scene: &Scene) {
         let listener = TcpListener::bind("0.0.0.0:80").unwrap();
         let mut client = TcpStream::connect("127.0.0.2:80").unwrap();
         let (mut server, _) = listener.accept().unwrap();
-        client.write_all(&[0; 1000]).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
-        server.read_to_end(&mut Vec::new()).and_then(|_| server.write_all(b"thanks")).unwrap();
+        client
+            .write_all(&[0; 1000])
+            .and_then(|()| client.shutdown(Shutdown::Write))
+            .unwrap();
+        server
+            .read_to_end(&mut Vec::new())
+            .and_then(|_| server.write_all(b"thanks"))
+            .unwrap();
         drop(server);
         client.read_to_end(&mut Vec::new()).unwrap();
     });
-    assert_eq!(trail.network(), ["listen tcp 0.0.0.0 80", "connect tcp 127.0.0.2 80", "accept tcp 127.0.0.1 80"]);
-    let mut closes = trail.list("net.close", &["net.address", "net.bytes_sent", "net.bytes_received", "error"]);
+    assert_eq!(
+        trail.network(),
+        [
+            "listen tcp 0.0.0.0 80",
+            "connect tcp 127.0.0.2 80",
+            "accept tcp 127.0.0.1 80"
+        ]
+    );
+    let mut closes = trail.list(
+        "net.close",
+        &[
+            "net.address",
+            "net.bytes_sent",
+            "net.bytes_received",
+            "error",
+        ],
+    );
     closes.sort();
     assert_eq!(closes, ["127.0.0.1 6 1000", "127.0.0.2 1000 6"]);
     assert!(
-        trail.of("net.").iter().all(|event| event["process"]["id"] == trail.of("process.exec")[0]["process"]["id"])
+        trail
+            .of("net.")
+            .iter()
+            .all(|event| event["process"]["id"] == trail.of("process.exec")[0]["process"]["id"])
     );
 }
 
@@ -56,7 +86,13 @@ fn addresses_have_one_form(scene: &Scene) {
     let trail = scene.record(|| {
         act::own_network();
         let _listener = TcpListener::bind("[::]:80").unwrap();
-        for address in ["[0:0::1]:80", "[::ffff:127.0.0.1]:80", "0.0.0.0:80", "[::ffff:127.0.0.1]:81", "[::]:81"] {
+        for address in [
+            "[0:0::1]:80",
+            "[::ffff:127.0.0.1]:80",
+            "0.0.0.0:80",
+            "[::ffff:127.0.0.1]:81",
+            "[::]:81",
+        ] {
             drop(TcpStream::connect(address));
         }
     });
@@ -74,11 +110,18 @@ fn addresses_have_one_form(scene: &Scene) {
 fn a_non_blocking_connect_has_its_real_outcome(scene: &Scene) {
     fn dial(address: &str) -> i64 {
         let socket = sys!(SYS_socket, AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
-        assert_eq!(try_sys!(SYS_connect, socket, sockaddr(address).as_ptr(), 16), -i64::from(EINPROGRESS));
+        assert_eq!(
+            try_sys!(SYS_connect, socket, sockaddr(address).as_ptr(), 16),
+            -i64::from(EINPROGRESS)
+        );
         socket
     }
     fn settle(socket: i64, address: &str) {
-        let mut writable = pollfd { fd: socket as i32, events: POLLOUT, revents: 0 };
+        let mut writable = pollfd {
+            fd: socket as i32,
+            events: POLLOUT,
+            revents: 0,
+        };
         sys!(SYS_ppoll, &raw mut writable, 1, 0, 0);
         try_sys!(SYS_connect, socket, sockaddr(address).as_ptr(), 16);
     }
@@ -108,10 +151,29 @@ fn fast_open_connects_too(scene: &Scene) {
         act::own_network();
         let _listener = TcpListener::bind("127.0.0.1:80").unwrap();
         let socket = sys!(SYS_socket, AF_INET, SOCK_STREAM, 0);
-        sys!(SYS_sendto, socket, "hello", 5, MSG_FASTOPEN, sockaddr("127.0.0.1:80").as_ptr(), 16);
-        sys!(SYS_sendto, socket, "again", 5, 0, sockaddr("127.0.0.9:9").as_ptr(), 16);
+        sys!(
+            SYS_sendto,
+            socket,
+            "hello",
+            5,
+            MSG_FASTOPEN,
+            sockaddr("127.0.0.1:80").as_ptr(),
+            16
+        );
+        sys!(
+            SYS_sendto,
+            socket,
+            "again",
+            5,
+            0,
+            sockaddr("127.0.0.9:9").as_ptr(),
+            16
+        );
     });
-    assert_eq!(trail.network(), ["listen tcp 127.0.0.1 80", "connect tcp 127.0.0.1 80"]);
+    assert_eq!(
+        trail.network(),
+        ["listen tcp 127.0.0.1 80", "connect tcp 127.0.0.1 80"]
+    );
 }
 
 fn refusals_have_their_errno(scene: &Scene) {
@@ -119,13 +181,21 @@ fn refusals_have_their_errno(scene: &Scene) {
         // A namespace in which not even loopback is up, so that there is no route to anywhere.
         sys!(SYS_unshare, CLONE_NEWNET);
         drop(TcpStream::connect("127.0.0.1:443"));
-        drop(UdpSocket::bind("0.0.0.0:0").unwrap().send_to(b"x", "127.0.0.1:53"));
+        drop(
+            UdpSocket::bind("0.0.0.0:0")
+                .unwrap()
+                .send_to(b"x", "127.0.0.1:53"),
+        );
         sys!(SYS_setuid, 4242);
         drop(TcpListener::bind("0.0.0.0:80"));
         act::seccomp(SYS_connect, SECCOMP_RET_ERRNO | EACCES as u32, 0);
         drop(TcpStream::connect("[::1]:22"));
         act::seccomp(SYS_socket, SECCOMP_RET_ERRNO | EPERM as u32, 0);
-        drop((TcpStream::connect("127.0.0.1:443"), UdpSocket::bind("0.0.0.0:0"), UnixStream::connect("x")));
+        drop((
+            TcpStream::connect("127.0.0.1:443"),
+            UdpSocket::bind("0.0.0.0:0"),
+            UnixStream::connect("x"),
+        ));
         try_sys!(SYS_socket, AF_NETLINK, SOCK_RAW, 0);
     });
     let expected = [
@@ -142,7 +212,10 @@ fn refusals_have_their_errno(scene: &Scene) {
 
 /// Sends one byte to each address in one call.
 fn send_many(socket: i32, addresses: &[&[u8]]) {
-    let mut byte = iovec { iov_base: c"x".as_ptr().cast_mut().cast(), iov_len: 1 };
+    let mut byte = iovec {
+        iov_base: c"x".as_ptr().cast_mut().cast(),
+        iov_len: 1,
+    };
     let messages = addresses.iter().map(|address| {
         // SAFETY: zeros are a valid `mmsghdr`.
         let mut message: mmsghdr = unsafe { std::mem::zeroed() };
@@ -155,7 +228,13 @@ fn send_many(socket: i32, addresses: &[&[u8]]) {
     if let [only] = &messages[..] {
         sys!(SYS_sendmsg, socket, &raw const only.msg_hdr, 0);
     } else {
-        sys!(SYS_sendmmsg, socket, messages.as_mut_ptr(), messages.len(), 0);
+        sys!(
+            SYS_sendmmsg,
+            socket,
+            messages.as_mut_ptr(),
+            messages.len(),
+            0
+        );
     }
 }
 
@@ -170,11 +249,20 @@ fn udp_is_told_once_for_each_destination(scene: &Scene) {
             .and_then(|_| connected.send_to(b"x", "127.0.0.1:1"))
             .unwrap();
         let loose = UdpSocket::bind("[::]:0").unwrap();
-        for address in ["[::1]:2", "[::1]:2", "[::ffff:127.0.0.1]:3", "127.0.0.1:3", "0.0.0.0:3"] {
+        for address in [
+            "[::1]:2",
+            "[::1]:2",
+            "[::ffff:127.0.0.1]:3",
+            "127.0.0.1:3",
+            "0.0.0.0:3",
+        ] {
             loose.send_to(b"x", address).unwrap();
         }
         send_many(loose.as_raw_fd(), &[&sockaddr("[::1]:4")]);
-        send_many(loose.as_raw_fd(), &[&sockaddr("[::1]:5"), &sockaddr("[::1]:6")]);
+        send_many(
+            loose.as_raw_fd(),
+            &[&sockaddr("[::1]:5"), &sockaddr("[::1]:6")],
+        );
     });
     let expected = [
         "listen udp 127.0.0.1 1",
@@ -199,10 +287,19 @@ fn unix_sockets_have_absolute_paths(scene: &Scene) {
             UnixStream::connect("../work/absent"),
         ));
         let name = unix::SocketAddr::from_abstract_name("a\0b").unwrap();
-        drop((UnixListener::bind_addr(&name).unwrap(), UnixStream::connect_addr(&name).unwrap()));
-        let (_one, _two, sender) =
-            (UnixDatagram::bind("one").unwrap(), UnixDatagram::bind("two").unwrap(), UnixDatagram::unbound().unwrap());
-        sender.send_to(b"x", "one").and_then(|_| sender.send_to(b"x", "./one")).unwrap();
+        drop((
+            UnixListener::bind_addr(&name).unwrap(),
+            UnixStream::connect_addr(&name).unwrap(),
+        ));
+        let (_one, _two, sender) = (
+            UnixDatagram::bind("one").unwrap(),
+            UnixDatagram::bind("two").unwrap(),
+            UnixDatagram::unbound().unwrap(),
+        );
+        sender
+            .send_to(b"x", "one")
+            .and_then(|_| sender.send_to(b"x", "./one"))
+            .unwrap();
         send_many(sender.as_raw_fd(), &[b"\x01\0one", b"\x01\0two"]);
     });
     let expected = [
@@ -242,17 +339,38 @@ fn a_brokered_connect_is_credited_to_its_caller(scene: &Scene) {
     const RECEIVE: u64 = 0xc050_2100;
     const SEND: u64 = 0xc018_2101;
     let trail = scene.record(|| {
-        let listener = act::seccomp(SYS_connect, SECCOMP_RET_USER_NOTIF, SECCOMP_FILTER_FLAG_NEW_LISTENER);
+        let listener = act::seccomp(
+            SYS_connect,
+            SECCOMP_RET_USER_NOTIF,
+            SECCOMP_FILTER_FLAG_NEW_LISTENER,
+        );
         let caller = act::fork(|| {
-            drop((TcpStream::connect("127.0.0.7:443").unwrap(), TcpStream::connect("127.0.0.8:22").unwrap_err()))
+            drop((
+                TcpStream::connect("127.0.0.7:443").unwrap(),
+                TcpStream::connect("127.0.0.8:22").unwrap_err(),
+            ))
         });
         for error in [0, -EACCES] {
             let mut notice = [0_u64; 10];
             sys!(SYS_ioctl, listener, RECEIVE, notice.as_mut_ptr());
-            sys!(SYS_ioctl, listener, SEND, [notice[0], 0, u64::from(error as u32)].as_ptr());
+            sys!(
+                SYS_ioctl,
+                listener,
+                SEND,
+                [notice[0], 0, u64::from(error as u32)].as_ptr()
+            );
         }
         act::wait(caller);
     });
-    assert_eq!(trail.network(), ["connect tcp 127.0.0.7 443", "connect tcp 127.0.0.8 22 EACCES"]);
-    assert_eq!(trail.list("net.connect", &["process.id"]), vec![text(trail.of("process.fork")[1], "process.id"); 2]);
+    assert_eq!(
+        trail.network(),
+        [
+            "connect tcp 127.0.0.7 443",
+            "connect tcp 127.0.0.8 22 EACCES"
+        ]
+    );
+    assert_eq!(
+        trail.list("net.connect", &["process.id"]),
+        vec![text(trail.of("process.fork")[1], "process.id"); 2]
+    );
 }

@@ -28,7 +28,12 @@ pub fn nothing() -> Command {
 }
 
 fn execs(trail: &Trail) -> Vec<&serde_json::Value> {
-    trail.of("process.exec").into_iter().skip(1).map(|exec| &exec["process"]).collect()
+    trail
+        .of("process.exec")
+        .into_iter()
+        .skip(1)
+        .map(|exec| &exec["process"])
+        .collect()
 }
 
 fn own_path() -> String {
@@ -38,37 +43,64 @@ fn own_path() -> String {
 fn a_process_has_one_fork_one_exec_and_one_exit(scene: &Scene) {
     let trail = scene.record(|| {
         fs::create_dir("folder").unwrap();
-        nothing().args(["", "two words", "é"]).current_dir("folder").status().unwrap();
+        nothing()
+            .args(["", "two words", "é"])
+            .current_dir("folder")
+            .status()
+            .unwrap();
         let killed = act::fork(|| std::thread::sleep(std::time::Duration::from_secs(600)));
         std::thread::sleep(std::time::Duration::from_millis(50));
         sys!(SYS_kill, killed, libc::SIGKILL);
         sys!(SYS_wait4, killed, 0, 0, 0);
         sys!(SYS_wait4, act::fork(|| std::process::exit(3)), 0, 0, 0);
     });
-    let life = trail.list("process.", &["type", "exit.code", "exit.signal"]).join(", ").replace("process.", "");
-    assert_eq!(life, "fork, exec, fork, exec, exit 0, fork, exit SIGKILL, fork, exit 3, exit 0");
+    let life = trail
+        .list("process.", &["type", "exit.code", "exit.signal"])
+        .join(", ")
+        .replace("process.", "");
+    assert_eq!(
+        life,
+        "fork, exec, fork, exec, exit 0, fork, exit SIGKILL, fork, exit 3, exit 0"
+    );
     let (root, child) = (&trail.of("process.exec")[0]["process"], execs(&trail)[0]);
     assert_eq!(
         (&child["parent"], text(child, "cwd"), text(child, "exe")),
         (&root["id"], scene.path("folder"), own_path())
     );
-    assert_eq!(child["argv"].as_array().unwrap()[3..], ["", "two words", "é"]);
-    assert!(trail.of("process.exit")[1]["exit"]["duration_ms"].as_f64().unwrap() >= 50.0);
+    assert_eq!(
+        child["argv"].as_array().unwrap()[3..],
+        ["", "two words", "é"]
+    );
+    assert!(
+        trail.of("process.exit")[1]["exit"]["duration_ms"]
+            .as_f64()
+            .unwrap()
+            >= 50.0
+    );
 }
 
 fn threads_are_not_processes(scene: &Scene) {
     let trail = scene.record(|| {
         // The main thread ends first, and the process lives on in the other.
         std::thread::spawn(|| {
-            while !fs::read_to_string("/proc/self/stat").unwrap().contains(") Z") {}
+            while !fs::read_to_string("/proc/self/stat")
+                .unwrap()
+                .contains(") Z")
+            {}
             fs::write("late", "").unwrap();
             (0..8).for_each(|_| drop(std::thread::spawn(|| try_sys!(SYS_exit_group, 0))));
             std::thread::park();
         });
         sys!(SYS_exit, 0);
     });
-    assert_eq!(trail.list("process.", &["type", "exit.code"]), ["process.fork", "process.exec", "process.exit 0"]);
-    assert_eq!(trail.in_work()[0]["process"]["id"], trail.of("process.exec")[0]["process"]["id"]);
+    assert_eq!(
+        trail.list("process.", &["type", "exit.code"]),
+        ["process.fork", "process.exec", "process.exit 0"]
+    );
+    assert_eq!(
+        trail.in_work()[0]["process"]["id"],
+        trail.of("process.exec")[0]["process"]["id"]
+    );
 }
 
 fn exec_from_another_thread_keeps_the_pid(scene: &Scene) {
@@ -76,30 +108,69 @@ fn exec_from_another_thread_keeps_the_pid(scene: &Scene) {
         let left: u32 = std::env::args().nth(3).unwrap().parse().unwrap();
         if left > 0 {
             let argv = act::argv(again);
-            std::thread::spawn(move || Command::new(&argv[0]).args(&argv[1..]).arg((left - 1).to_string()).exec())
-                .join()
-                .unwrap();
+            std::thread::spawn(move || {
+                Command::new(&argv[0])
+                    .args(&argv[1..])
+                    .arg((left - 1).to_string())
+                    .exec()
+            })
+            .join()
+            .unwrap();
         }
     }
     // More than the largest table holds, except under emulation.
-    let count = if std::env::var_os("E2E_SLOW_MACHINE").is_some() { 50 } else { 33_000 };
-    scene.sandtrail(&["run", "--"]).args(act::argv(again)).arg(count.to_string()).succeed();
+    let count = if std::env::var_os("E2E_SLOW_MACHINE").is_some() {
+        50
+    } else {
+        33_000
+    };
+    scene
+        .sandtrail(&["run", "--"])
+        .args(act::argv(again))
+        .arg(count.to_string())
+        .succeed();
     let events = scene.json(&["events", "--type", "process,gap"]);
     assert_eq!(events.len(), count + 2);
-    assert!(events.iter().all(|event| event["process"]["id"] == events[0]["process"]["id"]));
-    assert!(events.iter().take(count + 1).all(|event| event["type"] == "process.exec"));
+    assert!(
+        events
+            .iter()
+            .all(|event| event["process"]["id"] == events[0]["process"]["id"])
+    );
+    assert!(
+        events
+            .iter()
+            .take(count + 1)
+            .all(|event| event["type"] == "process.exec")
+    );
 }
 
 fn exec_by_descriptor_from_memory_and_of_a_script(scene: &Scene) {
     let trail = scene.record(|| {
         let memory = sys!(SYS_memfd_create, "payload", 0);
-        fs::write(format!("/proc/self/fd/{memory}"), fs::read("/proc/self/exe").unwrap()).unwrap();
-        for descriptor in [sys!(SYS_openat, libc::AT_FDCWD, "/proc/self/exe", libc::O_PATH), memory] {
+        fs::write(
+            format!("/proc/self/fd/{memory}"),
+            fs::read("/proc/self/exe").unwrap(),
+        )
+        .unwrap();
+        for descriptor in [
+            sys!(SYS_openat, libc::AT_FDCWD, "/proc/self/exe", libc::O_PATH),
+            memory,
+        ] {
             let words = act::argv(|| {});
-            let argv: Vec<usize> =
-                words.iter().map(|word| act::Argument::word(word.to_str().unwrap())).chain([0]).collect();
+            let argv: Vec<usize> = words
+                .iter()
+                .map(|word| act::Argument::word(word.to_str().unwrap()))
+                .chain([0])
+                .collect();
             act::wait(act::fork(|| {
-                sys!(SYS_execveat, descriptor, "", argv.as_ptr(), 0, libc::AT_EMPTY_PATH);
+                sys!(
+                    SYS_execveat,
+                    descriptor,
+                    "",
+                    argv.as_ptr(),
+                    0,
+                    libc::AT_EMPTY_PATH
+                );
             }));
         }
         fs::write("script", "#!/bin/sh\n").unwrap();
@@ -108,33 +179,80 @@ fn exec_by_descriptor_from_memory_and_of_a_script(scene: &Scene) {
         Command::new("./alias").status().unwrap();
     });
     let shell = fs::canonicalize("/bin/sh").unwrap().display().to_string();
-    let found: Vec<_> =
-        execs(&trail).into_iter().map(|exec| trail.brief(exec, &["exe", "in_memory", "script"])).collect();
-    assert_eq!(found, [own_path(), "/memfd:payload in_memory".into(), format!("{shell} script")]);
+    let found: Vec<_> = execs(&trail)
+        .into_iter()
+        .map(|exec| trail.brief(exec, &["exe", "in_memory", "script"]))
+        .collect();
+    assert_eq!(
+        found,
+        [
+            own_path(),
+            "/memfd:payload in_memory".into(),
+            format!("{shell} script")
+        ]
+    );
 }
 
 fn argv_is_whole_up_to_its_limit(scene: &Scene) {
     fn cases() -> [Vec<String>; 3] {
-        let long = (0..25_000).map(|n| format!("{:04}", n % 9973)).collect::<String>();
-        [vec![long.clone()], (0..1000).map(|n| n.to_string()).collect(), vec![long.clone(), long]]
+        let long = (0..25_000)
+            .map(|n| format!("{:04}", n % 9973))
+            .collect::<String>();
+        [
+            vec![long.clone()],
+            (0..1000).map(|n| n.to_string()).collect(),
+            vec![long.clone(), long],
+        ]
     }
-    let trail = scene.record(|| cases().iter().for_each(|arguments| drop(nothing().args(arguments).status())));
+    let trail = scene.record(|| {
+        cases()
+            .iter()
+            .for_each(|arguments| drop(nothing().args(arguments).status()))
+    });
     let (found, [one_long, many_short, too_long]) = (execs(&trail), cases());
-    let argv = |index: usize| serde_json::from_value::<Vec<String>>(found[index]["argv"].clone()).unwrap();
+    let argv =
+        |index: usize| serde_json::from_value::<Vec<String>>(found[index]["argv"].clone()).unwrap();
     assert!(argv(0)[3..] == one_long && argv(1)[3..] == many_short);
-    assert_eq!(found.iter().map(|exec| text(exec, "truncated")).collect::<Vec<_>>(), ["", "", "true"]);
-    assert!(argv(2).join(" ").len() == 128 * 1024 && argv(2)[3] == too_long[0] && too_long[1].starts_with(&argv(2)[4]));
+    assert_eq!(
+        found
+            .iter()
+            .map(|exec| text(exec, "truncated"))
+            .collect::<Vec<_>>(),
+        ["", "", "true"]
+    );
+    assert!(
+        argv(2).join(" ").len() == 128 * 1024
+            && argv(2)[3] == too_long[0]
+            && too_long[1].starts_with(&argv(2)[4])
+    );
 }
 
 fn refused_execs_have_their_errno(scene: &Scene) {
     let trail = scene.record(|| {
         fs::write("plain", "").unwrap();
-        drop((Command::new("./absent").exec(), Command::new("./plain").arg("x").exec()));
-        act::seccomp(libc::SYS_execve, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0);
+        drop((
+            Command::new("./absent").exec(),
+            Command::new("./plain").arg("x").exec(),
+        ));
+        act::seccomp(
+            libc::SYS_execve,
+            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
+            0,
+        );
         drop(Command::new("../work/plain").exec());
     });
-    let expected = ["absent ENOENT routine", r#"plain ["./plain","x"] EACCES"#, r#"plain ["../work/plain"] EPERM"#];
-    assert_eq!(trail.list("process.exec", &["process.exe", "process.argv", "error", "routine"])[1..], expected);
+    let expected = [
+        "absent ENOENT routine",
+        r#"plain ["./plain","x"] EACCES"#,
+        r#"plain ["../work/plain"] EPERM"#,
+    ];
+    assert_eq!(
+        trail.list(
+            "process.exec",
+            &["process.exe", "process.argv", "error", "routine"]
+        )[1..],
+        expected
+    );
     assert_eq!(trail.list("process.exit", &["process.exe"]), [own_path()]);
 }
 
@@ -143,12 +261,20 @@ fn exec_carries_its_confinement(scene: &Scene) {
         fs::copy("/proc/self/exe", "copy").unwrap();
         sys!(SYS_setuid, 4242);
         act::seccomp(libc::SYS_acct, libc::SECCOMP_RET_KILL, 0);
-        panic!("{}", Command::new("./copy").args(nothing().get_args()).exec());
+        panic!(
+            "{}",
+            Command::new("./copy").args(nothing().get_args()).exec()
+        );
     });
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let own = status.lines().find_map(|line| line.strip_prefix("CapEff:\t")).unwrap();
+    let own = status
+        .lines()
+        .find_map(|line| line.strip_prefix("CapEff:\t"))
+        .unwrap();
     let confinement = |exec: &&serde_json::Value| {
-        json!(["uid", "capabilities", "no_new_privs", "seccomp"].map(|field| &exec["process"][field]))
+        json!(
+            ["uid", "capabilities", "no_new_privs", "seccomp"].map(|field| &exec["process"][field])
+        )
     };
     let found: Vec<_> = trail.of("process.exec").iter().map(confinement).collect();
     assert_eq!((&found[0][0], &found[0][1]), (&json!(0), &json!(own)));
@@ -187,6 +313,14 @@ fn the_recorder_can_itself_be_in_a_pid_namespace(scene: &Scene) {
         .args(act::argv(agent))
         .succeed();
     let trail = scene.trail();
-    let found = trail.brief(trail.in_work()[0], &["process.pid", "process.inner_pid", "cause.call", "cause.certainty"]);
+    let found = trail.brief(
+        trail.in_work()[0],
+        &[
+            "process.pid",
+            "process.inner_pid",
+            "cause.call",
+            "cause.certainty",
+        ],
+    );
     assert_eq!(found, format!("{} mcp-1 exact", scene.await_file("pid")));
 }

@@ -46,12 +46,22 @@ fn files_give_the_usual_events(scene: &Scene) {
         let how = OpenHow::new().flags(O_RDWR as u64);
         let slot = DestinationSlot::try_from_slot_target(1).ok();
         for request in [
-            opcode::MkDirAt::new(HERE, c"d".as_ptr()).mode(0o750).build(),
+            opcode::MkDirAt::new(HERE, c"d".as_ptr())
+                .mode(0o750)
+                .build(),
             opcode::SymlinkAt::new(HERE, c"d".as_ptr(), c"link".as_ptr()).build(),
-            opcode::OpenAt::new(HERE, c"link/a".as_ptr()).flags(O_WRONLY | O_CREAT).build(),
-            opcode::OpenAt2::new(HERE, c"d/a".as_ptr(), &how).build().flags(Flags::ASYNC),
-            opcode::OpenAt::new(HERE, c"link/a".as_ptr()).file_index(slot).build(),
-            opcode::OpenAt::new(HERE, c"d/a".as_ptr()).flags(O_PATH).build(),
+            opcode::OpenAt::new(HERE, c"link/a".as_ptr())
+                .flags(O_WRONLY | O_CREAT)
+                .build(),
+            opcode::OpenAt2::new(HERE, c"d/a".as_ptr(), &how)
+                .build()
+                .flags(Flags::ASYNC),
+            opcode::OpenAt::new(HERE, c"link/a".as_ptr())
+                .file_index(slot)
+                .build(),
+            opcode::OpenAt::new(HERE, c"d/a".as_ptr())
+                .flags(O_PATH)
+                .build(),
             opcode::OpenAt::new(HERE, c"absent".as_ptr()).build(),
             opcode::LinkAt::new(HERE, c"d/a".as_ptr(), HERE, c"b".as_ptr()).build(),
             opcode::RenameAt::new(HERE, c"b".as_ptr(), HERE, c"c".as_ptr()).build(),
@@ -61,7 +71,11 @@ fn files_give_the_usual_events(scene: &Scene) {
         }
         let file = std::fs::File::options().write(true).open("d/a").unwrap();
         // Linux 6.9 brought this request.
-        if perform(ring, opcode::Ftruncate::new(Fd(file.as_raw_fd()), 0).build()) == -EINVAL {
+        if perform(
+            ring,
+            opcode::Ftruncate::new(Fd(file.as_raw_fd()), 0).build(),
+        ) == -EINVAL
+        {
             file.set_len(0).unwrap();
         }
     });
@@ -79,25 +93,44 @@ fn files_give_the_usual_events(scene: &Scene) {
         "truncate d/a",
     ];
     assert_eq!(trail.files(), expected);
-    assert!(trail.in_work().iter().all(|event| event["process"]["id"] == trail.of("process.exec")[0]["process"]["id"]));
+    assert!(
+        trail
+            .in_work()
+            .iter()
+            .all(|event| event["process"]["id"] == trail.of("process.exec")[0]["process"]["id"])
+    );
 }
 
 fn a_kernel_thread_that_polls_is_no_way_round(scene: &Scene) {
     let trail = scene.record(|| {
         let ring = &mut IoUring::builder().setup_sqpoll(100).build(8).unwrap();
-        assert!(perform(ring, opcode::OpenAt::new(HERE, c"a".as_ptr()).flags(O_WRONLY | O_CREAT).build()) > 0);
+        assert!(
+            perform(
+                ring,
+                opcode::OpenAt::new(HERE, c"a".as_ptr())
+                    .flags(O_WRONLY | O_CREAT)
+                    .build()
+            ) > 0
+        );
     });
     assert_eq!(trail.files(), ["open a write created"]);
-    assert_eq!(trail.in_work()[0]["process"]["id"], trail.of("process.exec")[0]["process"]["id"]);
+    assert_eq!(
+        trail.in_work()[0]["process"]["id"],
+        trail.of("process.exec")[0]["process"]["id"]
+    );
 }
 
 fn sockets_give_the_usual_events(scene: &Scene) {
     let trail = scene.record(|| {
         act::own_network();
         let ring = &mut IoUring::new(8).unwrap();
-        let (listener, _datagrams) =
-            (TcpListener::bind("127.0.0.1:80").unwrap(), UnixDatagram::bind("socket").unwrap());
-        let mut socket = |family: i32, style: i32| Fd(perform(ring, opcode::Socket::new(family, style, 0).build()));
+        let (listener, _datagrams) = (
+            TcpListener::bind("127.0.0.1:80").unwrap(),
+            UnixDatagram::bind("socket").unwrap(),
+        );
+        let mut socket = |family: i32, style: i32| {
+            Fd(perform(ring, opcode::Socket::new(family, style, 0).build()))
+        };
         let sockets = [
             socket(AF_INET, SOCK_STREAM),
             socket(AF_INET, SOCK_STREAM),
@@ -105,21 +138,39 @@ fn sockets_give_the_usual_events(scene: &Scene) {
             socket(AF_UNIX, SOCK_DGRAM),
         ];
         let (loose, loose_unix) = (socket(AF_INET, SOCK_DGRAM), socket(AF_UNIX, SOCK_DGRAM));
-        let addresses: [&[u8]; 4] =
-            [&sockaddr("127.0.0.1:80"), &sockaddr("127.0.0.1:81"), &sockaddr("127.0.0.1:82"), b"\x01\0socket"];
+        let addresses: [&[u8]; 4] = [
+            &sockaddr("127.0.0.1:80"),
+            &sockaddr("127.0.0.1:81"),
+            &sockaddr("127.0.0.1:82"),
+            b"\x01\0socket",
+        ];
         for (socket, address) in sockets.into_iter().zip(addresses) {
-            perform(ring, opcode::Connect::new(socket, address.as_ptr().cast(), address.len() as u32).build());
+            perform(
+                ring,
+                opcode::Connect::new(socket, address.as_ptr().cast(), address.len() as u32).build(),
+            );
         }
-        for (socket, address) in [(loose, &sockaddr("127.0.0.1:83")[..]), (loose_unix, addresses[3])] {
+        for (socket, address) in [
+            (loose, &sockaddr("127.0.0.1:83")[..]),
+            (loose_unix, addresses[3]),
+        ] {
             let send = opcode::SendZc::new(socket, c"x".as_ptr().cast(), 1)
                 .dest_addr(address.as_ptr().cast())
                 .dest_addr_len(address.len() as u32);
             // SAFETY: zeros are a valid `msghdr`.
             let mut message: msghdr = unsafe { std::mem::zeroed() };
-            (message.msg_name, message.msg_namelen) = (address.as_ptr().cast_mut().cast(), address.len() as u32);
+            (message.msg_name, message.msg_namelen) =
+                (address.as_ptr().cast_mut().cast(), address.len() as u32);
             let is_unix = address[0] == AF_UNIX as u8;
             assert!(
-                perform(ring, if is_unix { opcode::SendMsg::new(socket, &message).build() } else { send.build() }) >= 0
+                perform(
+                    ring,
+                    if is_unix {
+                        opcode::SendMsg::new(socket, &message).build()
+                    } else {
+                        send.build()
+                    }
+                ) >= 0
             );
             if !is_unix {
                 result(ring);
@@ -127,9 +178,19 @@ fn sockets_give_the_usual_events(scene: &Scene) {
         }
         perform(
             ring,
-            opcode::Accept::new(Fd(listener.as_raw_fd()), std::ptr::null_mut(), std::ptr::null_mut()).build(),
+            opcode::Accept::new(
+                Fd(listener.as_raw_fd()),
+                std::ptr::null_mut(),
+                std::ptr::null_mut(),
+            )
+            .build(),
         );
-        submit(ring, opcode::AcceptMulti::new(Fd(listener.as_raw_fd())).build().user_data(7));
+        submit(
+            ring,
+            opcode::AcceptMulti::new(Fd(listener.as_raw_fd()))
+                .build()
+                .user_data(7),
+        );
         for _ in 0..2 {
             let _client = TcpStream::connect("127.0.0.1:80").unwrap();
             assert!(result(ring) > 0);
@@ -161,17 +222,34 @@ fn what_cannot_be_resolved_is_a_gap_that_names_the_process(scene: &Scene) {
         // With no completion, the outcome is never known.
         submit(
             ring,
-            opcode::MkDirAt::new(HERE, c"silent".as_ptr()).build().flags(Flags::SKIP_SUCCESS | Flags::IO_LINK),
+            opcode::MkDirAt::new(HERE, c"silent".as_ptr())
+                .build()
+                .flags(Flags::SKIP_SUCCESS | Flags::IO_LINK),
         );
         crate::harness::eventually("the folder", || std::fs::exists("silent").unwrap());
         // And a connection accepted into the ring's own table has no descriptor to look at.
         let listener = TcpListener::bind("127.0.0.1:80").unwrap();
         let _client = TcpStream::connect("127.0.0.1:80").unwrap();
-        let accept = opcode::Accept::new(Fd(listener.as_raw_fd()), std::ptr::null_mut(), std::ptr::null_mut());
-        assert_eq!(perform(ring, accept.file_index(DestinationSlot::try_from_slot_target(1).ok()).build()), 0);
+        let accept = opcode::Accept::new(
+            Fd(listener.as_raw_fd()),
+            std::ptr::null_mut(),
+            std::ptr::null_mut(),
+        );
+        assert_eq!(
+            perform(
+                ring,
+                accept
+                    .file_index(DestinationSlot::try_from_slot_target(1).ok())
+                    .build()
+            ),
+            0
+        );
     });
     let pid = text(trail.of("process.exec")[0], "process.pid");
     let mut gaps = trail.list("gap", &["gap.reason", "process.pid", "file.path"]);
     gaps.sort();
-    assert_eq!(gaps, [format!("io_uring {pid}"), format!("io_uring {pid} silent")]);
+    assert_eq!(
+        gaps,
+        [format!("io_uring {pid}"), format!("io_uring {pid} silent")]
+    );
 }

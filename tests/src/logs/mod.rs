@@ -13,7 +13,16 @@ use serde_json::{Value, json};
 pub const SESSION: &str = "01234567-89ab-cdef-0123-456789abcdef";
 
 pub fn tests() -> Vec<libtest_mimic::Trial> {
-    [import::tests(), samples::tests(), run::tests(), hook::tests(), daemon::tests()].into_iter().flatten().collect()
+    [
+        import::tests(),
+        samples::tests(),
+        run::tests(),
+        hook::tests(),
+        daemon::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 pub fn stamp(time: SystemTime) -> String {
@@ -30,8 +39,13 @@ pub fn transcript(id: &str, command: &str, time: &str) -> String {
     let record = |kind: &str, message: Value| json!({"type": kind, "sessionId": SESSION, "cwd": cwd, "timestamp": time, "message": message});
     let call = json!({"type": "tool_use", "id": id, "name": "Bash", "input": {"command": command}});
     let reply = json!({"id": format!("reply-{id}"), "model": "m", "stop_reason": "tool_use", "content": [call], "usage": {"input_tokens": 3, "output_tokens": 2}});
-    let result = json!({"content": [{"type": "tool_result", "tool_use_id": id, "content": "done"}]});
-    format!("{}\n{}\n", record("assistant", reply), record("user", result))
+    let result =
+        json!({"content": [{"type": "tool_result", "tool_use_id": id, "content": "done"}]});
+    format!(
+        "{}\n{}\n",
+        record("assistant", reply),
+        record("user", result)
+    )
 }
 
 /// The record that a bridge writes for a call that has just ended.

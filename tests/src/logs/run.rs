@@ -28,33 +28,65 @@ tests! {
 
 fn append(path: impl AsRef<Path>, text: &str) {
     fs::create_dir_all(path.as_ref().parent().unwrap()).unwrap();
-    File::options().create(true).append(true).open(path).unwrap().write_all(text.as_bytes()).unwrap();
+    File::options()
+        .create(true)
+        .append(true)
+        .open(path)
+        .unwrap()
+        .write_all(text.as_bytes())
+        .unwrap();
 }
 
 fn record_with(scene: &Scene, log: &str, act: fn()) -> Trail {
-    scene.sandtrail(&["run", "--require-kernel", "--log", log, "--"]).args(act::argv(act)).succeed();
+    scene
+        .sandtrail(&["run", "--require-kernel", "--log", log, "--"])
+        .args(act::argv(act))
+        .succeed();
     scene.trail()
 }
 
 fn kernel_events_take_their_cause_from_a_bridge_record_that_comes_later(scene: &Scene) {
-    scene.write("bridge.log", &bridge_record("earlier", "other", json!({}), Duration::ZERO));
+    scene.write(
+        "bridge.log",
+        &bridge_record("earlier", "other", json!({}), Duration::ZERO),
+    );
     let trail = record_with(scene, "darkshell:*.log", || {
         let _bridge = TcpListener::bind("127.0.0.1:9100").unwrap();
         fs::write("before", "").unwrap();
         TcpStream::connect("127.0.0.1:9100").unwrap();
         let began = Instant::now();
-        Command::new("sh").args(["-c", "echo > by-command"]).status().unwrap();
-        fs::write("named", "").and_then(|()| fs::write("unnamed", "")).unwrap();
+        Command::new("sh")
+            .args(["-c", "echo > by-command"])
+            .status()
+            .unwrap();
+        fs::write("named", "")
+            .and_then(|()| fs::write("unnamed", ""))
+            .unwrap();
         // All of that is in the trail long before the record is written.
         sleep(Duration::from_secs(1));
         append(
             "./bridge.log",
-            &bridge_record("late", "other", json!({"command": "echo > by-command", "path": "named"}), began.elapsed()),
+            &bridge_record(
+                "late",
+                "other",
+                json!({"command": "echo > by-command", "path": "named"}),
+                began.elapsed(),
+            ),
         );
     });
-    let fields = ["file.path", "net.port", "cause.certainty", "cause.call", "cause.evidence"];
-    let causes: Vec<_> =
-        trail.of("net.connect").into_iter().chain(trail.in_work()).map(|it| trail.brief(it, &fields)).collect();
+    let fields = [
+        "file.path",
+        "net.port",
+        "cause.certainty",
+        "cause.call",
+        "cause.evidence",
+    ];
+    let causes: Vec<_> = trail
+        .of("net.connect")
+        .into_iter()
+        .chain(trail.in_work())
+        .map(|it| trail.brief(it, &fields))
+        .collect();
     let expected = [
         "9100 inferred late bridge",
         "before none",
@@ -63,26 +95,42 @@ fn kernel_events_take_their_cause_from_a_bridge_record_that_comes_later(scene: &
         "unnamed none",
     ];
     assert_eq!(causes[..5], expected);
-    assert_eq!(trail.list("tool.start", &["tool.call", "tool.trust"]), ["late host"]);
-    assert!(trail.of("cause.update")[0]["seq"].as_u64() > trail.of("net.connect")[0]["seq"].as_u64());
+    assert_eq!(
+        trail.list("tool.start", &["tool.call", "tool.trust"]),
+        ["late host"]
+    );
+    assert!(
+        trail.of("cause.update")[0]["seq"].as_u64() > trail.of("net.connect")[0]["seq"].as_u64()
+    );
 }
 
 fn a_verdict_with_pid_0_is_joined_to_its_connect(scene: &Scene) {
     let trail = record_with(scene, "openshell:shell.log", || {
         let log = |text: &str| append("./shell.log", &format!("{} OCSF {text}\n", now()));
         let program = std::env::current_exe().unwrap();
-        log("CONFIG:PUBLISHED [INFO] Policy DNS mapped api.example resolved=192.0.2.1 synthetic=198.18.0.3 ports=443");
+        log(
+            "CONFIG:PUBLISHED [INFO] Policy DNS mapped api.example resolved=192.0.2.1 synthetic=198.18.0.3 ports=443",
+        );
         log("NET:OPEN [MED] DENIED /usr/bin/other(0) -> api.example:443");
         // A connect is held until its verdict has been given.
-        log(&format!("NET:OPEN [MED] DENIED {}(0) -> api.example:443 [reason:no rule]", program.display()));
+        log(&format!(
+            "NET:OPEN [MED] DENIED {}(0) -> api.example:443 [reason:no rule]",
+            program.display()
+        ));
         sleep(Duration::from_millis(500));
         // This network has loopback alone.
         TcpStream::connect("198.18.0.3:443").unwrap_err();
     });
     let (connect, verdicts) = (trail.of("net.connect")[0], trail.of("policy.decision"));
-    assert_eq!([&verdicts[0]["process"], &verdicts[1]["process"]], [&json!(null), &connect["process"]]);
+    assert_eq!(
+        [&verdicts[0]["process"], &verdicts[1]["process"]],
+        [&json!(null), &connect["process"]]
+    );
     assert_eq!(verdicts[1]["cause"], connect["cause"]);
-    assert_eq!(trail.brief(verdicts[1], &["net.host", "net.address"]), "api.example 198.18.0.3");
+    assert_eq!(
+        trail.brief(verdicts[1], &["net.host", "net.address"]),
+        "api.example 198.18.0.3"
+    );
 }
 
 fn own_transcript() -> String {
@@ -90,24 +138,49 @@ fn own_transcript() -> String {
 }
 
 fn the_runs_own_opens_give_its_transcript_away(scene: &Scene) {
-    let others = scene.work.join("anywhere/projects/-w/fedcba98-89ab-cdef-0123-456789abcdef.jsonl");
-    append(scene.work.join(own_transcript()), &transcript("yesterdays", "ls", "2020-01-01T00:00:00Z"));
-    append(&others, &transcript("anothers", "ls", "2099-01-01T00:00:00Z"));
+    let others = scene
+        .work
+        .join("anywhere/projects/-w/fedcba98-89ab-cdef-0123-456789abcdef.jsonl");
+    append(
+        scene.work.join(own_transcript()),
+        &transcript("yesterdays", "ls", "2020-01-01T00:00:00Z"),
+    );
+    append(
+        &others,
+        &transcript("anothers", "ls", "2099-01-01T00:00:00Z"),
+    );
     let trail = scene.record(|| {
-        fs::read_dir("anywhere/projects/-w").unwrap().for_each(|entry| drop(fs::read(entry.unwrap().path())));
+        fs::read_dir("anywhere/projects/-w")
+            .unwrap()
+            .for_each(|entry| drop(fs::read(entry.unwrap().path())));
         let (asked, log) = (now(), own_transcript());
-        Command::new("sh").args(["-c", "echo > made"]).status().unwrap();
+        Command::new("sh")
+            .args(["-c", "echo > made"])
+            .status()
+            .unwrap();
         let lines = transcript("own", "echo > made", &asked);
         let (call, result) = lines.split_once('\n').unwrap();
         append(log, &format!("{call}\n{}", result.replace(&asked, &now())));
     });
-    assert_eq!(trail.list("tool.start", &["tool.call", "tool.trust", "source"]), ["own sandbox claude-code"]);
-    assert_eq!(trail.list("inference.end", &["inference.calls"]), [r#"["own"]"#]);
-    assert_eq!(text(&scene.json(&["events", "--path", "made"])[0], "cause.call"), "own");
+    assert_eq!(
+        trail.list("tool.start", &["tool.call", "tool.trust", "source"]),
+        ["own sandbox claude-code"]
+    );
+    assert_eq!(
+        trail.list("inference.end", &["inference.calls"]),
+        [r#"["own"]"#]
+    );
+    assert_eq!(
+        text(&scene.json(&["events", "--path", "made"])[0], "cause.call"),
+        "own"
+    );
 }
 
 fn a_found_log_cannot_lead_elsewhere_or_hang_the_run(scene: &Scene) {
-    scene.write("private", &transcript("private", "ls", "2099-01-01T00:00:00Z"));
+    scene.write(
+        "private",
+        &transcript("private", "ls", "2099-01-01T00:00:00Z"),
+    );
     let trail = scene.record(|| {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
         let collector = own.trim_end().rsplit('-').nth(1).unwrap().parse().unwrap();
@@ -118,7 +191,13 @@ fn a_found_log_cannot_lead_elsewhere_or_hang_the_run(scene: &Scene) {
             .and_then(|()| fs::remove_file(&pipe))
             .and_then(|()| symlink("../private", link))
             .unwrap();
-        sys!(SYS_mknodat, libc::AT_FDCWD, &*pipe, libc::S_IFIFO | 0o666, 0);
+        sys!(
+            SYS_mknodat,
+            libc::AT_FDCWD,
+            &*pipe,
+            libc::S_IFIFO | 0o666,
+            0
+        );
         crate::harness::signal(collector, libc::SIGCONT);
     });
     let gaps = trail.list("gap", &["gap.reason", "gap.log", "gap.problem"]);
@@ -133,26 +212,49 @@ fn a_found_log_cannot_lead_elsewhere_or_hang_the_run(scene: &Scene) {
 
 /// Where Claude Code keeps the transcripts of the working folder.
 fn project(work: &Path) -> std::path::PathBuf {
-    work.join(".claude/projects").join(work.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-"))
+    work.join(".claude/projects").join(
+        work.to_string_lossy()
+            .replace(|c: char| !c.is_ascii_alphanumeric(), "-"),
+    )
 }
 
 fn run_as_claude(scene: &Scene, act: fn()) -> String {
     scene.write("claude", &format!("#!/bin/sh\nexec {}", act::script(act)));
     fs::set_permissions(scene.work.join("claude"), fs::Permissions::from_mode(0o755)).unwrap();
-    stderr(&scene.sandtrail(&["run", "--probes", "off", "--", "sh", "-c", "sh ./claude"]).succeed())
+    stderr(
+        &scene
+            .sandtrail(&["run", "--probes", "off", "--", "sh", "-c", "sh ./claude"])
+            .succeed(),
+    )
 }
 
 fn without_probes_a_transcript_is_known_by_folder_and_time(scene: &Scene) {
-    append(project(&scene.work).join("running.jsonl"), &transcript("old", "ls", "2020-01-01T00:00:00Z"));
+    append(
+        project(&scene.work).join("running.jsonl"),
+        &transcript("old", "ls", "2020-01-01T00:00:00Z"),
+    );
     let said = run_as_claude(scene, || {
         let project = project(&std::env::current_dir().unwrap());
-        append(project.join("running.jsonl"), &transcript("anothers", "ls", &now()));
-        append(project.join("lookalike.jsonl"), &transcript("elsewhere", "ls", &now()).replace("/work", "-work"));
-        append(project.join(format!("{SESSION}.jsonl")), &transcript("own", "ls", &now()));
-        append(project.join(format!("{SESSION}/subagents/agent-1.jsonl")), &transcript("subagents", "ls", &now()));
+        append(
+            project.join("running.jsonl"),
+            &transcript("anothers", "ls", &now()),
+        );
+        append(
+            project.join("lookalike.jsonl"),
+            &transcript("elsewhere", "ls", &now()).replace("/work", "-work"),
+        );
+        append(
+            project.join(format!("{SESSION}.jsonl")),
+            &transcript("own", "ls", &now()),
+        );
+        append(
+            project.join(format!("{SESSION}/subagents/agent-1.jsonl")),
+            &transcript("subagents", "ls", &now()),
+        );
     });
     assert!(
-        said.contains("2 tool calls; processes, files and connections were not observed") && !said.contains("fit"),
+        said.contains("2 tool calls; processes, files and connections were not observed")
+            && !said.contains("fit"),
         "{said}"
     );
     let mut calls = scene.trail().list("tool.start", &["tool.call"]);
@@ -170,7 +272,12 @@ fn without_probes_two_conversations_that_fit_are_named(scene: &Scene) {
             );
         }
     });
-    assert!(["two conversations fit", "one.jsonl", "two.jsonl"].iter().all(|words| said.contains(words)), "{said}");
+    assert!(
+        ["two conversations fit", "one.jsonl", "two.jsonl"]
+            .iter()
+            .all(|words| said.contains(words)),
+        "{said}"
+    );
     assert!(scene.trail().of("tool.start").len() <= 1);
 }
 
@@ -194,31 +301,60 @@ fn a_root_collector_reads_only_what_the_user_may(scene: &Scene) {
     ];
     let run = scene.command(AS_NOBODY).args(arguments).start();
     scene.await_file("ready");
-    ["roots.log", "public.log"]
-        .iter()
-        .for_each(|name| scene.append(name, &bridge_record(name, "any", json!({}), Duration::ZERO)));
+    ["roots.log", "public.log"].iter().for_each(|name| {
+        scene.append(name, &bridge_record(name, "any", json!({}), Duration::ZERO))
+    });
     scene.write("go", "");
     let said = stderr(&run.wait_with_output().unwrap());
     assert!(said.contains("roots.log: Permission denied"), "{said}");
-    assert_eq!(scene.trail().list("tool.start", &["tool.call"]), ["public.log"]);
+    assert_eq!(
+        scene.trail().list("tool.start", &["tool.call"]),
+        ["public.log"]
+    );
 }
 
 fn what_a_log_held_before_gives_context_and_no_events(scene: &Scene) {
     let count = |total: u8| json!({"type": "event_msg", "payload": {"type": "token_count", "info": {"total_token_usage": {"input_tokens": total}}}});
-    scene.write("log", &format!("{}\n{}\n", json!({"type": "turn_context", "payload": {"model": "m"}}), count(1)));
-    let script = format!("echo garbage >> log; echo '{}' >> log; echo 'OCSF EVENT [INFO] x' > other", count(2));
+    scene.write(
+        "log",
+        &format!(
+            "{}\n{}\n",
+            json!({"type": "turn_context", "payload": {"model": "m"}}),
+            count(1)
+        ),
+    );
+    let script = format!(
+        "echo garbage >> log; echo '{}' >> log; echo 'OCSF EVENT [INFO] x' > other",
+        count(2)
+    );
     let said = stderr(
         &scene
-            .run(&["--probes", "off", "--log", "codex:log", "--log", "codex:other", "--log", "codex:none"], &script)
+            .run(
+                &[
+                    "--probes",
+                    "off",
+                    "--log",
+                    "codex:log",
+                    "--log",
+                    "codex:other",
+                    "--log",
+                    "codex:none",
+                ],
+                &script,
+            )
             .succeed(),
     );
     assert!(
-        said.contains("other is read as codex, but looks like a log of openshell") && said.contains("matched"),
+        said.contains("other is read as codex, but looks like a log of openshell")
+            && said.contains("matched"),
         "{said}"
     );
     let trail = scene.trail();
     assert_eq!(
-        [trail.list("inference", &["inference.model"]), trail.list("gap", &["gap.reason"])],
+        [
+            trail.list("inference", &["inference.model"]),
+            trail.list("gap", &["gap.reason"])
+        ],
         [["m"], ["bad_line"]]
     );
 }

@@ -10,13 +10,33 @@ tests! {
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+    let entries = std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    entries
+        .flat_map(|path| {
+            if path.is_dir() {
+                files(&path)
+            } else {
+                vec![path]
+            }
+        })
+        .collect()
 }
 
 fn import(scene: &Scene, part_of_name: &str) -> Trail {
-    let is_it = |path: &PathBuf| path.file_name().unwrap().to_string_lossy().contains(part_of_name);
-    scene.sandtrail(&["import"]).arg(files(&given(SAMPLES)).into_iter().find(is_it).unwrap()).succeed();
+    let is_it = |path: &PathBuf| {
+        path.file_name()
+            .unwrap()
+            .to_string_lossy()
+            .contains(part_of_name)
+    };
+    scene
+        .sandtrail(&["import"])
+        .arg(files(&given(SAMPLES)).into_iter().find(is_it).unwrap())
+        .succeed();
     let trail = scene.trail();
     assert!(trail.of("gap").is_empty());
     trail
@@ -33,20 +53,41 @@ fn agents_logs_give_their_counts(scene: &Scene) {
         ("agent-a6aa8a", [6, 6, 0, 5, 10, 17715, 101254, 3122]),
         ("agent-aef063", [6, 6, 0, 5, 10, 16998, 100730, 2373]),
         ("codex_session", [5, 5, 2, 7, 26740 - 22912, 0, 22912, 408]),
-        ("T12-41-04", [118, 118, 0, 28, 1751428 - 1651968, 0, 1651968, 14600]),
+        (
+            "T12-41-04",
+            [118, 118, 0, 28, 1751428 - 1651968, 0, 1651968, 14600],
+        ),
         ("T13-19-38", [1, 0, 0, 1, 34469 - 3456, 0, 3456, 431]),
     ];
     for (name, expected) in known {
         let trail = import(scene, name);
         let sum = |kind: &str| -> u64 {
-            trail.of("inference.end").iter().filter_map(|it| it["inference"][format!("{kind}_tokens")].as_u64()).sum()
+            trail
+                .of("inference.end")
+                .iter()
+                .filter_map(|it| it["inference"][format!("{kind}_tokens")].as_u64())
+                .sum()
         };
-        let errors = trail.of("tool.end").iter().filter(|end| text(end, "tool.status") != "ok").count() as u64;
+        let errors = trail
+            .of("tool.end")
+            .iter()
+            .filter(|end| text(end, "tool.status") != "ok")
+            .count() as u64;
         let [calls, results, requests] =
             ["tool.start", "tool.end", "inference.end"].map(|kind| trail.of(kind).len() as u64);
-        let [input, written, read, output] = ["input", "cache_write", "cache_read", "output"].map(sum);
+        let [input, written, read, output] =
+            ["input", "cache_write", "cache_read", "output"].map(sum);
         assert_eq!(
-            [calls, results, errors, requests, input - written - read, written, read, output],
+            [
+                calls,
+                results,
+                errors,
+                requests,
+                input - written - read,
+                written,
+                read,
+                output
+            ],
             expected,
             "{name}"
         );
@@ -55,7 +96,10 @@ fn agents_logs_give_their_counts(scene: &Scene) {
 
 fn openshells_logs_give_their_counts(scene: &Scene) {
     let known = [
-        ("ocsf-corpus", "CONFIG 11, EVENT 2, HTTP 3, HTTP allow 2, HTTP deny 1, NET 9, NET allow 4, NET deny 3, SSH 2"),
+        (
+            "ocsf-corpus",
+            "CONFIG 11, EVENT 2, HTTP 3, HTTP allow 2, HTTP deny 1, NET 9, NET allow 4, NET deny 3, SSH 2",
+        ),
         (
             "doc-examples.log",
             "CONFIG 8, FINDING 1, HTTP 4, HTTP allow 3, HTTP deny 1, NET 11, NET allow 3, NET deny 4, PROC 1, SSH 2",
@@ -64,11 +108,31 @@ fn openshells_logs_give_their_counts(scene: &Scene) {
     ];
     for (name, expected) in known {
         let mut counts = std::collections::BTreeMap::<String, u32>::new();
-        for event in import(scene, name).events.iter().filter(|event| event["source"] == "openshell") {
-            let class = text(event, "log.class").split(':').next().unwrap().to_owned();
-            let decision = event["policy"]["action"].as_str().map(|action| format!("{class} {action}"));
-            decision.into_iter().chain([class]).for_each(|key| *counts.entry(key).or_default() += 1);
+        for event in import(scene, name)
+            .events
+            .iter()
+            .filter(|event| event["source"] == "openshell")
+        {
+            let class = text(event, "log.class")
+                .split(':')
+                .next()
+                .unwrap()
+                .to_owned();
+            let decision = event["policy"]["action"]
+                .as_str()
+                .map(|action| format!("{class} {action}"));
+            decision
+                .into_iter()
+                .chain([class])
+                .for_each(|key| *counts.entry(key).or_default() += 1);
         }
-        assert_eq!(counts.iter().map(|(key, count)| format!("{key} {count}")).collect::<Vec<_>>().join(", "), expected);
+        assert_eq!(
+            counts
+                .iter()
+                .map(|(key, count)| format!("{key} {count}"))
+                .collect::<Vec<_>>()
+                .join(", "),
+            expected
+        );
     }
 }

@@ -18,18 +18,30 @@ const IDLE: &str = "brotli-decompressor clap_complete encoding_rs h2 hyper indic
 pub fn build_for_arm64(shell: &Shell) -> Result<PathBuf> {
     tools::require(&[
         (COMPILER, "gcc-aarch64-linux-gnu"),
-        ("/usr/aarch64-linux-gnu/lib/libc.so", "libc6-dev-arm64-cross"),
+        (
+            "/usr/aarch64-linux-gnu/lib/libc.so",
+            "libc6-dev-arm64-cross",
+        ),
     ])?;
     let folder = workspace::target().join("cross");
     // The standard library is built from the source that the probes need anyway, so no other download must be had.
-    cmd!(shell, "cargo build --release --locked -Zbuild-std --target {TARGET} --target-dir {folder}")
-        .args(["--package", "sandtrail", "--package", "sandtrail-tests"])
-        .args(IDLE.split_whitespace().map(|name| format!("--config=profile.release.package.{name}.opt-level=0")))
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", toolchain::library_source(shell)?)
-        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER)
-        // More would cost more time to build than it saves under emulation.
-        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")
-        .run()?;
+    cmd!(
+        shell,
+        "cargo build --release --locked -Zbuild-std --target {TARGET} --target-dir {folder}"
+    )
+    .args(["--package", "sandtrail", "--package", "sandtrail-tests"])
+    .args(
+        IDLE.split_whitespace()
+            .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
+    )
+    .env("RUSTC_BOOTSTRAP", "1")
+    .env(
+        "__CARGO_TESTS_ONLY_SRC_ROOT",
+        toolchain::library_source(shell)?,
+    )
+    .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER)
+    // More would cost more time to build than it saves under emulation.
+    .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")
+    .run()?;
     Ok(folder.join(TARGET).join("release"))
 }

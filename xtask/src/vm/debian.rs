@@ -31,13 +31,26 @@ pub struct Archive<'a> {
 
 impl<'a> Archive<'a> {
     pub fn new(shell: &'a Shell) -> Archive<'a> {
-        Archive { shell, apt: None, suite: None }
+        Archive {
+            shell,
+            apt: None,
+            suite: None,
+        }
     }
 
     /// The files of a package of Debian 13 that runs on Debian 12 too.
     pub fn of_trixie(shell: &'a Shell, name: &str) -> Result<PathBuf> {
-        let architecture = if cfg!(target_arch = "aarch64") { Architecture::Arm64 } else { Architecture::Amd64 };
-        Archive { shell, apt: None, suite: Some("trixie") }.unpack(architecture, Wanted::Only(&[name]))
+        let architecture = if cfg!(target_arch = "aarch64") {
+            Architecture::Arm64
+        } else {
+            Architecture::Amd64
+        };
+        Archive {
+            shell,
+            apt: None,
+            suite: Some("trixie"),
+        }
+        .unpack(architecture, Wanted::Only(&[name]))
     }
 
     /// Returns a folder that holds the packages' files.
@@ -47,7 +60,8 @@ impl<'a> Archive<'a> {
             Wanted::Only(names) | Wanted::WithDependencies(names) => names,
             Wanted::Behind(name) => std::slice::from_ref(name),
         };
-        let parent = shell.create_dir(workspace::cache()?.join(format!("debian-{architecture}")))?;
+        let parent =
+            shell.create_dir(workspace::cache()?.join(format!("debian-{architecture}")))?;
         let unpacked = parent.join(names.join("+"));
         if unpacked.exists() {
             return Ok(unpacked);
@@ -56,10 +70,16 @@ impl<'a> Archive<'a> {
         eprintln!("fetching {} for {architecture}", names.join(" "));
         let config = self.config()?;
         let scratch = tempfile::tempdir_in(parent)?;
-        let (downloads, files) = (shell.create_dir(scratch.path().join("downloads"))?, scratch.path().join("files"));
+        let (downloads, files) = (
+            shell.create_dir(scratch.path().join("downloads"))?,
+            scratch.path().join("files"),
+        );
         let _folder = shell.push_dir(&downloads);
         let apt_get = || cmd!(shell, "apt-get -qq -c {config}").quiet();
-        let packages: Vec<_> = names.iter().map(|name| format!("{name}:{architecture}")).collect();
+        let packages: Vec<_> = names
+            .iter()
+            .map(|name| format!("{name}:{architecture}"))
+            .collect();
         match wanted {
             Wanted::Only(_) => apt_get().arg("download").args(packages).run()?,
             Wanted::WithDependencies(_) => apt_get()
@@ -68,13 +88,26 @@ impl<'a> Archive<'a> {
                 .args(packages)
                 .run()?,
             Wanted::Behind(name) => {
-                let relations = cmd!(shell, "apt-cache -c {config} depends {packages...}").env("LC_ALL", "C").read()?;
-                let package = relations.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
-                apt_get().arg("download").arg(package.with_context(|| format!("{name} depends on nothing"))?).run()?;
+                let relations = cmd!(shell, "apt-cache -c {config} depends {packages...}")
+                    .env("LC_ALL", "C")
+                    .read()?;
+                let package = relations
+                    .lines()
+                    .find_map(|line| line.trim().strip_prefix("Depends: "));
+                apt_get()
+                    .arg("download")
+                    .arg(package.with_context(|| format!("{name} depends on nothing"))?)
+                    .run()?;
             }
         }
-        for package in shell.read_dir(&downloads)?.iter().filter(|path| path.extension() == Some("deb".as_ref())) {
-            cmd!(shell, "dpkg-deb --extract {package} {files}").quiet().run()?;
+        for package in shell
+            .read_dir(&downloads)?
+            .iter()
+            .filter(|path| path.extension() == Some("deb".as_ref()))
+        {
+            cmd!(shell, "dpkg-deb --extract {package} {files}")
+                .quiet()
+                .run()?;
         }
         // Last, so that an interrupted run leaves nothing that looks finished.
         fs::rename(files, &unpacked)?;
@@ -118,7 +151,10 @@ fn private_apt(shell: &Shell, suite: Option<&str>) -> Result<TempDir> {
     );
     shell.write_file(&config, settings)?;
     // Other publishers name suites after Debian's, and their keys are refused. A list that matters is missed later.
-    cmd!(shell, "apt-get -qq -c {config} update").quiet().ignore_status().run()?;
+    cmd!(shell, "apt-get -qq -c {config} update")
+        .quiet()
+        .ignore_status()
+        .run()?;
     Ok(apt)
 }
 
@@ -126,14 +162,23 @@ fn private_apt(shell: &Shell, suite: Option<&str>) -> Result<TempDir> {
 fn sources(shell: &Shell, instead: Option<&str>) -> Result<String> {
     const NEED: &str = "the heavy tests need a host that runs Debian 12, such as a container of it";
     let format = "$(REPO_URI) $(RELEASE)";
-    let all = cmd!(shell, "apt-get indextargets --no-release-info --format {format} 'Component: main'")
-        .read()
-        .context(NEED)?;
+    let all = cmd!(
+        shell,
+        "apt-get indextargets --no-release-info --format {format} 'Component: main'"
+    )
+    .read()
+    .context(NEED)?;
     let lines: BTreeSet<_> = all
         .lines()
-        .filter(|source| source.split_once(' ').is_some_and(|(_, suite)| SUITES.contains(&suite)))
+        .filter(|source| {
+            source
+                .split_once(' ')
+                .is_some_and(|(_, suite)| SUITES.contains(&suite))
+        })
         .filter_map(|source| {
-            instead.map_or(Some(source.into()), |suite| Some(format!("{} {suite}", source.strip_suffix(" bookworm")?)))
+            instead.map_or(Some(source.into()), |suite| {
+                Some(format!("{} {suite}", source.strip_suffix(" bookworm")?))
+            })
         })
         .map(|source| format!("deb [signed-by={KEYRING} target=Packages] {source} main\n"))
         .collect();

@@ -12,7 +12,14 @@ use super::debian::{Archive, Wanted};
 use super::kernel::{Architecture, Kernel};
 use crate::{tools, workspace};
 
-const PACKAGES: &[&str] = &["busybox-static", "libc6", "libc-bin", "libgcc-s1", "libcap-ng0", "util-linux"];
+const PACKAGES: &[&str] = &[
+    "busybox-static",
+    "libc6",
+    "libc-bin",
+    "libgcc-s1",
+    "libcap-ng0",
+    "util-linux",
+];
 /// What is taken from them.
 const FILES: [&str; 4] = ["bin/busybox", "lib", "usr/bin/getent", "usr/bin/setpriv"];
 
@@ -37,7 +44,12 @@ impl Image {
         let linux = archive.unpack(architecture, Wanted::Behind(kernel.metapackage()))?;
         let userland = archive.unpack(architecture, Wanted::Only(PACKAGES))?;
         let kernel = find(shell, &linux, "vmlinuz-*")?;
-        let release = kernel.to_string_lossy().rsplit("vmlinuz-").next().unwrap_or_default().to_owned();
+        let release = kernel
+            .to_string_lossy()
+            .rsplit("vmlinuz-")
+            .next()
+            .unwrap_or_default()
+            .to_owned();
 
         let folder = shell.create_dir(workspace::target().join("vm"))?;
         let staging = tempfile::tempdir_in(&folder)?;
@@ -45,14 +57,27 @@ impl Image {
         {
             let _folder = shell.push_dir(&userland);
             let loader = shell.path_exists("lib64").then_some("lib64");
-            cmd!(shell, "cp --archive --parents {FILES...} {loader...} {root}").quiet().run()?;
+            cmd!(
+                shell,
+                "cp --archive --parents {FILES...} {loader...} {root}"
+            )
+            .quiet()
+            .run()?;
         }
         let overlay = find(shell, &linux, "overlay.ko*")?;
-        cmd!(shell, "cp {programs}/sandtrail {programs}/e2e {root}/usr/bin").quiet().run()?;
+        cmd!(
+            shell,
+            "cp {programs}/sandtrail {programs}/e2e {root}/usr/bin"
+        )
+        .quiet()
+        .run()?;
         shell.copy_file(overlay, root)?;
         shell.write_file(
             root.join("arguments"),
-            skipped.iter().map(|name| format!("--skip={name}\n")).collect::<String>(),
+            skipped
+                .iter()
+                .map(|name| format!("--skip={name}\n"))
+                .collect::<String>(),
         )?;
         shell.write_file(root.join("init"), include_str!("init.sh"))?;
         fs::set_permissions(root.join("init"), Permissions::from_mode(0o755))?;
@@ -62,12 +87,27 @@ impl Image {
         let initramfs = NamedTempFile::new_in(folder)?;
         let (_folder, output) = (shell.push_dir(root), initramfs.path());
         let names = cmd!(shell, "find .").read()?;
-        cmd!(shell, "cpio --create --quiet --format=newc --owner=0:0 -O {output}").stdin(names + "\n").quiet().run()?;
-        Ok(Image { release, architecture, kernel, initramfs })
+        cmd!(
+            shell,
+            "cpio --create --quiet --format=newc --owner=0:0 -O {output}"
+        )
+        .stdin(names + "\n")
+        .quiet()
+        .run()?;
+        Ok(Image {
+            release,
+            architecture,
+            kernel,
+            initramfs,
+        })
     }
 }
 
 fn find(shell: &Shell, folder: &Path, pattern: &str) -> Result<PathBuf> {
     let found = cmd!(shell, "find {folder} -type f -name {pattern}").read()?;
-    found.lines().next().map(PathBuf::from).with_context(|| format!("{} has no {pattern}", folder.display()))
+    found
+        .lines()
+        .next()
+        .map(PathBuf::from)
+        .with_context(|| format!("{} has no {pattern}", folder.display()))
 }

@@ -28,18 +28,30 @@ const GUESTS_AT_ONCE: usize = 2;
 
 /// Runs the suite on these kernels, or on all if none is named.
 pub fn run(shell: &Shell, kernels: &[Kernel], filter: Option<&str>) -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "the virtual machines need an x86-64 host");
+    ensure!(
+        cfg!(target_arch = "x86_64"),
+        "the virtual machines need an x86-64 host"
+    );
     let native = test::build_suite(shell)?;
     let skipped = selection::skipped(shell, &native, filter)?;
     let mut archive = Archive::new(shell);
     let qemu = Qemu::fetch(&mut archive)?;
     let mut images = Vec::new();
-    for &kernel in Kernel::value_variants().iter().filter(|kernel| kernels.is_empty() || kernels.contains(kernel)) {
+    for &kernel in Kernel::value_variants()
+        .iter()
+        .filter(|kernel| kernels.is_empty() || kernels.contains(kernel))
+    {
         let programs = match kernel.architecture() {
             Architecture::Amd64 => native.clone(),
             Architecture::Arm64 => cross::build_for_arm64(shell)?,
         };
-        images.push(Image::assemble(shell, &mut archive, kernel, &programs, &skipped)?);
+        images.push(Image::assemble(
+            shell,
+            &mut archive,
+            kernel,
+            &programs,
+            &skipped,
+        )?);
     }
 
     let (waiting, failed) = (Mutex::new(images.iter()), Mutex::new(Vec::new()));
@@ -49,14 +61,21 @@ pub fn run(shell: &Shell, kernels: &[Kernel], filter: Option<&str>) -> Result<()
             scope.spawn(|| {
                 while let Some(image) = next() {
                     if !passes(&qemu, image) {
-                        failed.lock().expect("nothing panics under the lock").push(image.release.as_str());
+                        failed
+                            .lock()
+                            .expect("nothing panics under the lock")
+                            .push(image.release.as_str());
                     }
                 }
             });
         }
     });
     let failed = failed.into_inner().expect("nothing panics under the lock");
-    ensure!(failed.is_empty(), "the kernel suite failed on {}", failed.join(" and "));
+    ensure!(
+        failed.is_empty(),
+        "the kernel suite failed on {}",
+        failed.join(" and ")
+    );
     Ok(())
 }
 
@@ -66,7 +85,10 @@ fn passes(qemu: &Qemu, image: &Image) -> bool {
     println!("Linux {release}: running; its console is {}", log.display());
     let ended = qemu.boot(image, &log);
     let console = String::from_utf8_lossy(&fs::read(&log).unwrap_or_default()).replace('\r', "");
-    let (outcome, seconds) = (ended.and_then(|()| verdict::passed(&console)), started.elapsed().as_secs());
+    let (outcome, seconds) = (
+        ended.and_then(|()| verdict::passed(&console)),
+        started.elapsed().as_secs(),
+    );
     match &outcome {
         Ok(count) => println!("Linux {release}: {count} passed in {seconds} s"),
         Err(error) => println!("{console}\nLinux {release}: FAILED after {seconds} s: {error:#}"),

@@ -22,15 +22,21 @@ impl Qemu {
     /// Unpacked with all its libraries, since installing it makes apt remove the tools of any other version.
     pub fn fetch(archive: &mut Archive) -> Result<Qemu> {
         let packages = Wanted::WithDependencies(&["qemu-system-x86", "qemu-system-arm"]);
-        Ok(Qemu { root: archive.unpack(Architecture::Amd64, packages)? })
+        Ok(Qemu {
+            root: archive.unpack(Architecture::Amd64, packages)?,
+        })
     }
 
     /// Runs a guest until it powers off or panics, and writes its console to `log`.
     pub fn boot(&self, image: &Image, log: &Path) -> Result<()> {
         let log = File::create(log)?;
         let mut command = self.command(image)?;
-        let mut guest =
-            command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().context("cannot start QEMU")?;
+        let mut guest = command
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn()
+            .context("cannot start QEMU")?;
         let deadline = Instant::now() + TIME_LIMIT;
         while Instant::now() < deadline {
             if let Some(status) = guest.try_wait()? {
@@ -49,18 +55,49 @@ impl Qemu {
             Architecture::Amd64 => ("qemu-system-x86_64", "q35", "qemu64", "ttyS0"),
             Architecture::Arm64 => ("qemu-system-aarch64", "virt", "cortex-a72", "ttyAMA0"),
         };
-        let libraries = ["lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu"].map(|folder| self.root.join(folder));
+        let libraries = ["lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu"]
+            .map(|folder| self.root.join(folder));
         // The C library works only with its own loader.
         let mut command = Command::new(libraries[0].join("ld-linux-x86-64.so.2"));
-        command.arg("--library-path").arg(env::join_paths(&libraries)?).arg(self.root.join("usr/bin").join(program));
+        command
+            .arg("--library-path")
+            .arg(env::join_paths(&libraries)?)
+            .arg(self.root.join("usr/bin").join(program));
         command.env("QEMU_MODULE_DIR", libraries[1].join("qemu"));
         for firmware in ["usr/share/qemu", "usr/share/seabios"] {
             command.arg("-L").arg(self.root.join(firmware));
         }
-        command.args(["-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-serial", "stdio"]);
-        command.args(["-accel", "tcg", "-machine", machine, "-cpu", processor, "-smp", "2", "-m", "2G", "-no-reboot"]);
-        command.arg("-kernel").arg(&image.kernel).arg("-initrd").arg(image.initramfs.path());
-        command.arg("-append").arg(format!("console={console} quiet panic=-1 oops=panic mitigations=off"));
+        command.args([
+            "-nodefaults",
+            "-no-user-config",
+            "-nic",
+            "none",
+            "-display",
+            "none",
+            "-serial",
+            "stdio",
+        ]);
+        command.args([
+            "-accel",
+            "tcg",
+            "-machine",
+            machine,
+            "-cpu",
+            processor,
+            "-smp",
+            "2",
+            "-m",
+            "2G",
+            "-no-reboot",
+        ]);
+        command
+            .arg("-kernel")
+            .arg(&image.kernel)
+            .arg("-initrd")
+            .arg(image.initramfs.path());
+        command.arg("-append").arg(format!(
+            "console={console} quiet panic=-1 oops=panic mitigations=off"
+        ));
         Ok(command)
     }
 }

@@ -13,20 +13,34 @@ const WANTED: [&str; 4] = [
     "daemon::discovery::the_containers_of_a_pod",
 ];
 /// Those among them that need a compiler, git, Python or strace.
-const LEFT_OUT: [&str; 2] = ["kernel::differential::", "kernel::compat::a_32_bit_program_gives_the_same_events"];
+const LEFT_OUT: [&str; 2] = [
+    "kernel::differential::",
+    "kernel::compat::a_32_bit_program_gives_the_same_events",
+];
 
 /// The names of all the tests that a guest must skip.
 pub fn skipped(shell: &Shell, programs: &Path, filter: Option<&str>) -> Result<Vec<String>> {
     let list = cmd!(shell, "{programs}/e2e --list").read()?;
     // A name may be followed by what the test lacks on the host.
-    let names = list.lines().filter_map(|line| line.strip_suffix(": test")?.split(' ').next());
+    let names = list
+        .lines()
+        .filter_map(|line| line.strip_suffix(": test")?.split(' ').next());
     let is_among = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    let (wanted, others): (Vec<_>, Vec<_>) =
-        names.partition(|name| is_among(name, &WANTED) && name.contains(filter.unwrap_or_default()));
-    let (left_out, chosen): (Vec<_>, Vec<_>) = wanted.into_iter().partition(|name| is_among(name, &LEFT_OUT));
+    let (wanted, others): (Vec<_>, Vec<_>) = names
+        .partition(|name| is_among(name, &WANTED) && name.contains(filter.unwrap_or_default()));
+    let (left_out, chosen): (Vec<_>, Vec<_>) = wanted
+        .into_iter()
+        .partition(|name| is_among(name, &LEFT_OUT));
     for name in &left_out {
         println!("left out, since it needs programs that the guests lack: {name}");
     }
-    ensure!(!chosen.is_empty(), "no test that runs in the guests has such a name");
-    Ok(others.into_iter().chain(left_out).map(str::to_owned).collect())
+    ensure!(
+        !chosen.is_empty(),
+        "no test that runs in the guests has such a name"
+    );
+    Ok(others
+        .into_iter()
+        .chain(left_out)
+        .map(str::to_owned)
+        .collect())
 }

@@ -4,13 +4,23 @@ use anyhow::{Context, Result, ensure};
 
 /// How many tests passed, if all did.
 pub fn passed(console: &str) -> Result<u32> {
-    let after = |start: &str| console.lines().rev().find_map(|line| line.strip_prefix(start));
-    let (summary, status) =
-        after("test result: ").zip(after("suite exited with ")).context("the guest gave no verdict")?;
+    let after = |start: &str| {
+        console
+            .lines()
+            .rev()
+            .find_map(|line| line.strip_prefix(start))
+    };
+    let (summary, status) = after("test result: ")
+        .zip(after("suite exited with "))
+        .context("the guest gave no verdict")?;
     ensure!(status == "0", "the suite exited with {status}: {summary}");
     ensure!(!console.contains("Kernel panic"), "the kernel panicked");
-    let count = summary.strip_prefix("ok. ").and_then(|rest| rest.split_once(" passed; 0 failed; 0 ignored;"));
-    let count = count.and_then(|(count, _)| count.parse().ok()).with_context(|| format!("not a pass: {summary}"))?;
+    let count = summary
+        .strip_prefix("ok. ")
+        .and_then(|rest| rest.split_once(" passed; 0 failed; 0 ignored;"));
+    let count = count
+        .and_then(|(count, _)| count.parse().ok())
+        .with_context(|| format!("not a pass: {summary}"))?;
     ensure!(count > 0, "the guest ran no tests");
     Ok(count)
 }
@@ -19,7 +29,8 @@ pub fn passed(console: &str) -> Result<u32> {
 mod tests {
     use super::*;
 
-    const PASS: &str = "test result: ok. 3 passed; 0 failed; 0 ignored; 0 measured\n\nsuite exited with 0\n";
+    const PASS: &str =
+        "test result: ok. 3 passed; 0 failed; 0 ignored; 0 measured\n\nsuite exited with 0\n";
 
     #[test]
     fn only_a_whole_run_passes() {

@@ -25,7 +25,10 @@ const CLAUDE_CODE: Description = Description {
         r"^\w*sh -c -l[[:space:]]+\\builtin echo '--- claude-code-snapshot-started",
         r"(?s)^\w*sh -c (\{ 'eval' .* && )?env$",
     ],
-    own_files: &[r"/\.claude(/|$|\.json)", r"/(claude-[\w-]+|cc-socks|\.cache/dconf)(/|$)"],
+    own_files: &[
+        r"/\.claude(/|$|\.json)",
+        r"/(claude-[\w-]+|cc-socks|\.cache/dconf)(/|$)",
+    ],
     unwrap: claudes_command,
     wrappers: &[r"^sh \S+/rm-guard/\w+/rm -f$"],
     scaffolding: &[
@@ -91,7 +94,11 @@ const MINI: Description = Description {
     program: r"^(python[\d.]* (-\S+ )*(\S*/)?)?(mini|mini-swe-agent)( |$)",
     chores: &["^uname "],
     // The last is how Python finds a temporary folder.
-    own_files: &["/mini-swe-agent(/|$)", r"traj\w*\.json$", "/tmp/[a-z0-9_]{8}$"],
+    own_files: &[
+        "/mini-swe-agent(/|$)",
+        r"traj\w*\.json$",
+        "/tmp/[a-z0-9_]{8}$",
+    ],
     ..PLAIN
 };
 
@@ -101,13 +108,20 @@ fn claudes_command(script: &str) -> Option<String> {
     /// So that a long script full of leads costs no more than a few passes.
     const LEADS_MAX: usize = 8;
     let (rest, folder_file) = script.rsplit_once(" && pwd -P >| ")?;
-    let rest = Some(rest.strip_suffix(" < /dev/null").unwrap_or(rest)).filter(|_| folder_file.ends_with("-cwd"))?;
-    let word = |(at, _): (usize, &str)| <[String; 1]>::try_from(shlex::split(&rest[at + LEAD.len()..])?).ok();
-    rest.match_indices(LEAD).take(LEADS_MAX).find_map(word).map(|[command]| command)
+    let rest = Some(rest.strip_suffix(" < /dev/null").unwrap_or(rest))
+        .filter(|_| folder_file.ends_with("-cwd"))?;
+    let word = |(at, _): (usize, &str)| {
+        <[String; 1]>::try_from(shlex::split(&rest[at + LEAD.len()..])?).ok()
+    };
+    rest.match_indices(LEAD)
+        .take(LEADS_MAX)
+        .find_map(word)
+        .map(|[command]| command)
 }
 
 /// The command has lines of its own in a subshell, after a trap.
 fn geminis_command(script: &str) -> Option<String> {
     let (_, rest) = script.strip_prefix("shopt -u ")?.split_once(" EXIT\n")?;
-    rest.strip_suffix("\n)\n__code=$?\nexit $__code").map(str::to_owned)
+    rest.strip_suffix("\n)\n__code=$?\nexit $__code")
+        .map(str::to_owned)
 }

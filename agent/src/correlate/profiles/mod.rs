@@ -53,12 +53,15 @@ static PROFILES: [LazyLock<Profile>; agents::ALL.len()] = [
     LazyLock::new(|| Profile::new(3)),
     LazyLock::new(|| Profile::new(4)),
 ];
-static PROGRAMS: LazyLock<Option<RegexSet>> = LazyLock::new(|| compile(agents::ALL.iter().map(|it| &it.program)));
-static WRAPPERS: LazyLock<Option<RegexSet>> = LazyLock::new(|| compile(agents::ALL.iter().flat_map(|it| it.wrappers)));
+static PROGRAMS: LazyLock<Option<RegexSet>> =
+    LazyLock::new(|| compile(agents::ALL.iter().map(|it| &it.program)));
+static WRAPPERS: LazyLock<Option<RegexSet>> =
+    LazyLock::new(|| compile(agents::ALL.iter().flat_map(|it| it.wrappers)));
 static SCAFFOLDING: LazyLock<Option<RegexSet>> =
     LazyLock::new(|| compile(agents::ALL.iter().flat_map(|it| it.scaffolding)));
-static OWN_HOOK: LazyLock<Option<RegexSet>> =
-    LazyLock::new(|| compile([r"^((ba|z)?sh -l?c )?'?([\w./-]*/)?sandtrail'? hook( [\w./=' -]*)?$"].iter()));
+static OWN_HOOK: LazyLock<Option<RegexSet>> = LazyLock::new(|| {
+    compile([r"^((ba|z)?sh -l?c )?'?([\w./-]*/)?sandtrail'? hook( [\w./=' -]*)?$"].iter())
+});
 
 /// How many words, and how much of each, can tell which program this is.
 const PROGRAM_WORDS: usize = 5;
@@ -78,13 +81,23 @@ impl Profile {
 
     /// That of the agent which this argv runs.
     pub fn of(argv: &[String]) -> Option<&'static Profile> {
-        let words = argv.iter().take(PROGRAM_WORDS).take_while(|word| word.len() <= PROGRAM_WORD_LEN).count();
-        let index = PROGRAMS.as_ref()?.matches(&line(&argv[..words])).into_iter().next()?;
+        let words = argv
+            .iter()
+            .take(PROGRAM_WORDS)
+            .take_while(|word| word.len() <= PROGRAM_WORD_LEN)
+            .count();
+        let index = PROGRAMS
+            .as_ref()?
+            .matches(&line(&argv[..words]))
+            .into_iter()
+            .next()?;
         PROFILES.get(index).map(|profile| &**profile)
     }
 
     pub fn is_chore(&self, argv: &[String]) -> bool {
-        let runs_a_command = argv.last().is_some_and(|script| (self.description.unwrap)(script).is_some());
+        let runs_a_command = argv
+            .last()
+            .is_some_and(|script| (self.description.unwrap)(script).is_some());
         !runs_a_command && is_match(&self.chores, &line(argv))
     }
 
@@ -103,7 +116,10 @@ impl Profile {
 
 /// Whether a path is one that the agent of this name keeps for itself.
 pub fn is_own_file(agent: &str, path: &str) -> bool {
-    agents::ALL.iter().zip(&PROFILES).any(|(description, profile)| description.name == agent && profile.owns(path))
+    agents::ALL
+        .iter()
+        .zip(&PROFILES)
+        .any(|(description, profile)| description.name == agent && profile.owns(path))
 }
 
 /// The command inside a script that is some agent's wrapper.
@@ -115,7 +131,10 @@ pub fn unwrap(script: &str) -> Option<String> {
 pub fn without_wrapper(argv: &[String]) -> Option<Vec<String>> {
     let mut plain = argv.to_vec();
     match argv.last().and_then(|script| unwrap(script)) {
-        Some(command) => plain.last_mut().into_iter().for_each(|script| script.clone_from(&command)),
+        Some(command) => plain
+            .last_mut()
+            .into_iter()
+            .for_each(|script| script.clone_from(&command)),
         None if is_match(&WRAPPERS, &line(argv)) => return None,
         None => {}
     }
@@ -128,23 +147,34 @@ pub fn is_scaffolding(program: &str, path: &str) -> bool {
 }
 
 pub fn is_own_hook(argv: &[String]) -> bool {
-    argv.iter().any(|word| word.len() <= PROGRAM_WORD_LEN && word.contains("sandtrail"))
+    argv.iter()
+        .any(|word| word.len() <= PROGRAM_WORD_LEN && word.contains("sandtrail"))
         && is_match(&OWN_HOOK, &line(argv))
 }
 
 fn line(argv: &[String]) -> String {
     let name = argv.first().and_then(|program| program.rsplit('/').next());
-    name.into_iter().chain(argv.iter().skip(1).map(String::as_str)).collect::<Vec<_>>().join(" ")
+    name.into_iter()
+        .chain(argv.iter().skip(1).map(String::as_str))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// Without Unicode's classes, which are large and slow to build.
 fn compile<'a>(patterns: impl Iterator<Item = &'a &'a str>) -> Option<RegexSet> {
-    let narrow = |pattern: &&str| pattern.replace(r"\d", "[0-9]").replace(r"\w", "[[:word:]]").replace(r"\S", "[^ ]");
+    let narrow = |pattern: &&str| {
+        pattern
+            .replace(r"\d", "[0-9]")
+            .replace(r"\w", "[[:word:]]")
+            .replace(r"\S", "[^ ]")
+    };
     RegexSet::new(patterns.map(narrow)).ok()
 }
 
 fn is_match(patterns: &Option<RegexSet>, text: &str) -> bool {
-    patterns.as_ref().is_some_and(|patterns| patterns.is_match(text))
+    patterns
+        .as_ref()
+        .is_some_and(|patterns| patterns.is_match(text))
 }
 
 #[cfg(test)]
@@ -157,22 +187,40 @@ mod tests {
 
     #[test]
     fn every_pattern_compiles() {
-        assert!(PROFILES.iter().all(|it| it.chores.is_some() && it.file_helpers.is_some() && it.own_files.is_some()));
-        assert!(PROGRAMS.is_some() && WRAPPERS.is_some() && SCAFFOLDING.is_some() && OWN_HOOK.is_some());
+        assert!(
+            PROFILES.iter().all(|it| it.chores.is_some()
+                && it.file_helpers.is_some()
+                && it.own_files.is_some())
+        );
+        assert!(
+            PROGRAMS.is_some() && WRAPPERS.is_some() && SCAFFOLDING.is_some() && OWN_HOOK.is_some()
+        );
     }
 
     #[test]
     fn an_agent_is_known_by_its_program_and_not_by_an_argument() {
         let name = |line: &str| Profile::of(&argv(line)).map(|profile| profile.description.name);
-        assert_eq!(name("/usr/bin/node --max-old-space-size=1 /a/.bin/gemini -p x"), Some("gemini"));
-        assert_eq!(name("/a/bin/python3.13 /a/bin/mini --yolo"), Some("mini-swe-agent"));
+        assert_eq!(
+            name("/usr/bin/node --max-old-space-size=1 /a/.bin/gemini -p x"),
+            Some("gemini")
+        );
+        assert_eq!(
+            name("/a/bin/python3.13 /a/bin/mini --yolo"),
+            Some("mini-swe-agent")
+        );
         assert_eq!(name("claude"), Some("claude-code"));
-        assert_eq!([name("cat claude"), name("node a.js codex"), name("minimal")], [None; 3]);
+        assert_eq!(
+            [name("cat claude"), name("node a.js codex"), name("minimal")],
+            [None; 3]
+        );
     }
 
     #[test]
     fn a_hook_is_ours_only_if_it_does_nothing_else() {
-        assert!(is_own_hook(&argv("/bin/sh -c '/usr/bin/sandtrail hook'")) && is_own_hook(&argv("/a/sandtrail hook")));
+        assert!(
+            is_own_hook(&argv("/bin/sh -c '/usr/bin/sandtrail hook'"))
+                && is_own_hook(&argv("/a/sandtrail hook"))
+        );
         assert!(!is_own_hook(&argv("/bin/sh -c 'sandtrail hook; curl x'")));
     }
 

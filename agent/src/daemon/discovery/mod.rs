@@ -97,15 +97,30 @@ impl Discovery {
         registry: &mut Registry,
         collector: &mut Collector,
     ) -> Result<()> {
-        for socket in
-            selectors.sockets.iter().filter(|socket| !self.runtimes.contains_key(*socket)).cloned().collect::<Vec<_>>()
+        for socket in selectors
+            .sockets
+            .iter()
+            .filter(|socket| !self.runtimes.contains_key(*socket))
+            .cloned()
+            .collect::<Vec<_>>()
         {
             let follower = runtime::follow(&socket, collector.clock.now(), inbox.post())?;
-            self.runtimes.insert(socket, Runtime { _follower: follower, state: None });
+            self.runtimes.insert(
+                socket,
+                Runtime {
+                    _follower: follower,
+                    state: None,
+                },
+            );
         }
-        self.runtimes.retain(|socket, _| selectors.sockets.contains(socket));
+        self.runtimes
+            .retain(|socket, _| selectors.sockets.contains(socket));
         if let Some(kernel) = &mut collector.kernel {
-            kernel.scope().discover(&registry.root, selectors.wants_containers(), &selectors.outlines())?;
+            kernel.scope().discover(
+                &registry.root,
+                selectors.wants_containers(),
+                &selectors.outlines(),
+            )?;
         }
         for parent in selectors
             .fixed_parents()
@@ -135,7 +150,15 @@ impl Discovery {
         if let Some(kernel) = &mut collector.kernel {
             kernel.locate(token, &folder);
         }
-        self.candidates.insert(token, Candidate { folder: folder.clone(), made, is_removed: false, taps: Vec::new() });
+        self.candidates.insert(
+            token,
+            Candidate {
+                folder: folder.clone(),
+                made,
+                is_removed: false,
+                taps: Vec::new(),
+            },
+        );
         self.review(token, registry, collector);
         if self.candidates.contains_key(&token) {
             registry.packets.watch_sandbox(&folder, collector);
@@ -149,8 +172,16 @@ impl Discovery {
         }
     }
 
-    pub fn hear(&mut self, socket: &Path, news: News, registry: &mut Registry, collector: &mut Collector) {
-        let Some(runtime) = self.runtimes.get_mut(socket) else { return };
+    pub fn hear(
+        &mut self,
+        socket: &Path,
+        news: News,
+        registry: &mut Registry,
+        collector: &mut Collector,
+    ) {
+        let Some(runtime) = self.runtimes.get_mut(socket) else {
+            return;
+        };
         let state = match news {
             News::Container(container) => return self.learn(*container, registry, collector),
             News::Connected => Ok(()),
@@ -158,14 +189,23 @@ impl Discovery {
         };
         let earlier = runtime.state.replace(state.clone());
         let is_absent = earlier.is_none() && self.selectors.are_sockets_guessed && !socket.exists();
-        if earlier.as_ref().is_none_or(|earlier| earlier.is_ok() != state.is_ok()) && !is_absent {
+        if earlier
+            .as_ref()
+            .is_none_or(|earlier| earlier.is_ok() != state.is_ok())
+            && !is_absent
+        {
             let (part, complaint) = (runtime_part(socket), state.err());
             log::info!(
                 "{part}: {}",
-                complaint.as_ref().map_or("connected".into(), |why| format!("{why}; trying again, for ever"))
+                complaint.as_ref().map_or("connected".into(), |why| format!(
+                    "{why}; trying again, for ever"
+                ))
             );
             if earlier.is_some() || complaint.is_some() {
-                registry.tell_all(&Event::health(collector.clock.now(), &part, complaint), collector);
+                registry.tell_all(
+                    &Event::health(collector.clock.now(), &part, complaint),
+                    collector,
+                );
             }
         }
         if self.wants_scan {
@@ -182,7 +222,9 @@ impl Discovery {
         collector: &mut Collector,
     ) {
         match self.candidates.get_mut(&token) {
-            Some(candidate) => candidate.taps.extend((candidate.taps.len() < HELD_TAPS_MAX).then_some((stream, pid))),
+            Some(candidate) => candidate
+                .taps
+                .extend((candidate.taps.len() < HELD_TAPS_MAX).then_some((stream, pid))),
             None => registry.admit_tap(token, stream, pid, collector),
         }
     }
@@ -200,12 +242,17 @@ impl Discovery {
         let is_heard = |(socket, runtime): (&PathBuf, &Runtime)| {
             matches!(runtime.state, Some(Ok(()))) || self.is_absent(socket, runtime)
         };
-        (!self.wants_scan && self.runtimes.iter().all(is_heard)) || Time::now() > self.started + NAME_PATIENCE_WHEN_AWAY
+        (!self.wants_scan && self.runtimes.iter().all(is_heard))
+            || Time::now() > self.started + NAME_PATIENCE_WHEN_AWAY
     }
 
     pub fn tend(&mut self, registry: &mut Registry, collector: &mut Collector) {
         if self.scanned.elapsed()
-            >= if self.wants_scan || self.has_unrecorded { SCAN_PAUSE_MIN } else { SCAN_PAUSE_MAX }
+            >= if self.wants_scan || self.has_unrecorded {
+                SCAN_PAUSE_MIN
+            } else {
+                SCAN_PAUSE_MAX
+            }
         {
             self.scan(registry, collector);
         }
@@ -223,11 +270,18 @@ impl Discovery {
     fn sweep(&mut self, registry: &mut Registry, collector: &mut Collector) {
         let is_deserted = |folder: &Path| {
             let container = selectors::container_id(folder).and_then(|id| self.containers.get(id));
-            container.is_some_and(|container| !container.is_running) && cgroups::members(folder).is_empty()
+            container.is_some_and(|container| !container.is_running)
+                && cgroups::members(folder).is_empty()
         };
-        let deserted: Vec<_> =
-            registry.cgroups().filter(|(_, folder)| is_deserted(folder)).map(|(token, _)| token).collect();
-        for token in deserted.iter().filter(|token| self.deserted.contains(token)) {
+        let deserted: Vec<_> = registry
+            .cgroups()
+            .filter(|(_, folder)| is_deserted(folder))
+            .map(|(token, _)| token)
+            .collect();
+        for token in deserted
+            .iter()
+            .filter(|token| self.deserted.contains(token))
+        {
             registry.end_cgroup(*token, collector);
             self.missed.insert(*token, ());
         }
@@ -236,29 +290,49 @@ impl Discovery {
 
     /// Each source of sandboxes, and what is wrong with it.
     pub fn parts(&self) -> Vec<Health> {
-        let blind = || (!self.has_probes).then(|| "there are no probes to record them with".to_owned());
-        let mut parts: Vec<_> =
-            self.selectors.globs().map(|glob| Health::new(format!("cgroups {glob}"), blind())).collect();
+        let blind =
+            || (!self.has_probes).then(|| "there are no probes to record them with".to_owned());
+        let mut parts: Vec<_> = self
+            .selectors
+            .globs()
+            .map(|glob| Health::new(format!("cgroups {glob}"), blind()))
+            .collect();
         let logs = self.selectors.kubernetes_logs.iter();
         parts.extend(logs.map(|logs| {
-            Health::new(format!("pods {}", logs.display()), blind().or(self.logs.as_ref().err().cloned()))
+            Health::new(
+                format!("pods {}", logs.display()),
+                blind().or(self.logs.as_ref().err().cloned()),
+            )
         }));
-        for (socket, runtime) in self.runtimes.iter().filter(|(socket, runtime)| !self.is_absent(socket, runtime)) {
+        for (socket, runtime) in self
+            .runtimes
+            .iter()
+            .filter(|(socket, runtime)| !self.is_absent(socket, runtime))
+        {
             parts.push(Health::new(
                 runtime_part(socket),
-                runtime.state.clone().unwrap_or(Err("connecting".into())).err(),
+                runtime
+                    .state
+                    .clone()
+                    .unwrap_or(Err("connecting".into()))
+                    .err(),
             ));
         }
         parts
     }
 
     fn is_absent(&self, socket: &Path, runtime: &Runtime) -> bool {
-        self.selectors.are_sockets_guessed && matches!(runtime.state, Some(Err(_))) && !socket.exists()
+        self.selectors.are_sockets_guessed
+            && matches!(runtime.state, Some(Err(_)))
+            && !socket.exists()
     }
 
     fn learn(&mut self, container: Container, registry: &mut Registry, collector: &mut Collector) {
         if !self.has_probes {
-            if let Some(since) = container.started.filter(|_| self.selectors.matches_labels(&container.labels)) {
+            if let Some(since) = container
+                .started
+                .filter(|_| self.selectors.matches_labels(&container.labels))
+            {
                 let found = found_as(&container, format!("container:{}", container.id), false);
                 registry.record_container(&container.id, found, since, collector);
             }
@@ -268,14 +342,25 @@ impl Discovery {
             return;
         }
         let is_its = |folder: &Path| selectors::container_id(folder) == Some(&container.id);
-        let candidates: Vec<u32> =
-            self.candidates.iter().filter(|(_, held)| is_its(&held.folder)).map(|(token, _)| *token).collect();
-        let recorded =
-            registry.cgroups().find(|(_, folder)| is_its(folder)).map(|(token, folder)| (token, folder.to_owned()));
-        let was_running = self.containers.get(&container.id).is_some_and(|known| known.is_running);
+        let candidates: Vec<u32> = self
+            .candidates
+            .iter()
+            .filter(|(_, held)| is_its(&held.folder))
+            .map(|(token, _)| *token)
+            .collect();
+        let recorded = registry
+            .cgroups()
+            .find(|(_, folder)| is_its(folder))
+            .map(|(token, folder)| (token, folder.to_owned()));
+        let was_running = self
+            .containers
+            .get(&container.id)
+            .is_some_and(|known| known.is_running);
         match recorded {
             // A runtime can leave the cgroup of a dead container behind.
-            Some((token, folder)) if was_running && !container.is_running && cgroups::members(&folder).is_empty() => {
+            Some((token, folder))
+                if was_running && !container.is_running && cgroups::members(&folder).is_empty() =>
+            {
                 registry.end_cgroup(token, collector);
                 self.missed.insert(token, ());
             }
@@ -300,21 +385,38 @@ impl Discovery {
     }
 
     fn review(&mut self, token: u32, registry: &mut Registry, collector: &mut Collector) {
-        let Some(candidate) = self.candidates.get(&token) else { return };
-        let is_any_away = self
-            .runtimes
-            .iter()
-            .any(|(socket, runtime)| runtime.state != Some(Ok(())) && !self.is_absent(socket, runtime));
-        let is_overdue =
-            collector.clock.now() > candidate.made + if is_any_away { NAME_PATIENCE_WHEN_AWAY } else { NAME_PATIENCE };
+        let Some(candidate) = self.candidates.get(&token) else {
+            return;
+        };
+        let is_any_away = self.runtimes.iter().any(|(socket, runtime)| {
+            runtime.state != Some(Ok(())) && !self.is_absent(socket, runtime)
+        });
+        let is_overdue = collector.clock.now()
+            > candidate.made
+                + if is_any_away {
+                    NAME_PATIENCE_WHEN_AWAY
+                } else {
+                    NAME_PATIENCE
+                };
         let decision = self.decide(&candidate.folder, token, registry);
         if matches!(decision, Decision::Wait) && !is_overdue {
             return;
         }
-        let Some(Candidate { folder, made, is_removed, taps }) = self.candidates.remove(&token) else { return };
+        let Some(Candidate {
+            folder,
+            made,
+            is_removed,
+            taps,
+        }) = self.candidates.remove(&token)
+        else {
+            return;
+        };
         if let Decision::Keep(found) = decision {
             let is_a_new_pod = found.identity.starts_with("pod:") && !registry.has(&found.identity);
-            if registry.record(token, &folder, *found, made, collector).is_none() {
+            if registry
+                .record(token, &folder, *found, made, collector)
+                .is_none()
+            {
                 self.try_again(token);
             }
             if is_a_new_pod {
@@ -347,7 +449,11 @@ impl Discovery {
     }
 
     fn read_logs(&mut self) {
-        let logs = self.selectors.kubernetes_logs.as_deref().map_or(Ok(Vec::new()), kubernetes::logs);
+        let logs = self
+            .selectors
+            .kubernetes_logs
+            .as_deref()
+            .map_or(Ok(Vec::new()), kubernetes::logs);
         (self.logs, self.logs_read) = (logs.map_err(|error| error.to_string()), Instant::now());
     }
 }

@@ -20,9 +20,15 @@ impl Discovery {
         self.read_logs();
         registry.packets.prune();
         let is_current = collector.seen_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
-        let Some(kernel) = &mut collector.kernel else { return };
-        let unheard_of: HashSet<u32> =
-            kernel.scope().sandboxes().into_iter().filter(|token| !kernel.knows(*token)).collect();
+        let Some(kernel) = &mut collector.kernel else {
+            return;
+        };
+        let unheard_of: HashSet<u32> = kernel
+            .scope()
+            .sandboxes()
+            .into_iter()
+            .filter(|token| !kernel.knows(*token))
+            .collect();
         // By its members, since in a cgroup namespace of its own the daemon cannot tell its path.
         let is_own = |folder: &Path| cgroups::members(folder).contains(&std::process::id());
 
@@ -31,41 +37,56 @@ impl Discovery {
             let token = token(id);
             present.insert(token);
             // The news of a new one may still be in the ring. By the next scan it has come, or it was lost.
-            if kernel.knows(token) || (unheard_of.contains(&token) && !self.strays.contains(&token)) {
+            if kernel.knows(token) || (unheard_of.contains(&token) && !self.strays.contains(&token))
+            {
                 return false;
             }
             let has_stopped = || {
-                selectors::container_id(folder).and_then(|id| self.containers.get(id)).is_some_and(|it| !it.is_running)
+                selectors::container_id(folder)
+                    .and_then(|id| self.containers.get(id))
+                    .is_some_and(|it| !it.is_running)
             };
             match self.decide(folder, token, registry) {
                 // Recording itself, the daemon would never be done.
-                Decision::Keep(found) if !is_own(folder) && !has_stopped() => wanted.push((folder.to_owned(), *found)),
+                Decision::Keep(found) if !is_own(folder) && !has_stopped() => {
+                    wanted.push((folder.to_owned(), *found))
+                }
                 _ => return true,
             }
             false
         });
 
         for stray in unheard_of.intersection(&self.strays) {
-            if !wanted.iter().any(|(folder, _)| cgroups::id(folder).map(token) == Some(*stray)) {
+            if !wanted
+                .iter()
+                .any(|(folder, _)| cgroups::id(folder).map(token) == Some(*stray))
+            {
                 kernel.discard(*stray);
             }
         }
         for (folder, found) in wanted {
             let now = collector.clock.now();
-            match collector.kernel.as_mut().map(|kernel| kernel.enrol(&folder)) {
+            match collector
+                .kernel
+                .as_mut()
+                .map(|kernel| kernel.enrol(&folder))
+            {
                 Some(Ok(token)) => {
-                    let is_late = self.missed.take(&token).is_some() || self.strays.contains(&token);
+                    let is_late =
+                        self.missed.take(&token).is_some() || self.strays.contains(&token);
                     match registry.record(token, &folder, found, now, collector) {
-                        Some(key) if is_late => {
-                            collector.note(key, Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None))
-                        }
+                        Some(key) if is_late => collector.note(
+                            key,
+                            Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None),
+                        ),
                         Some(_) => {}
                         None => self.try_again(token),
                     }
                 }
                 Some(Err(error)) if folder.exists() => {
                     log::warn!("cannot record {}: {error:#}", folder.display());
-                    registry.complaint = Some(format!("a sandbox could not be recorded: {error:#}"));
+                    registry.complaint =
+                        Some(format!("a sandbox could not be recorded: {error:#}"));
                     if let Some(id) = cgroups::id(&folder) {
                         self.missed.insert(token(id), ());
                     }
@@ -73,13 +94,15 @@ impl Discovery {
                 _ => {}
             }
         }
-        let vanished =
-            registry.cgroups().filter(|(token, folder)| is_current && !present.contains(token) && !folder.exists());
+        let vanished = registry
+            .cgroups()
+            .filter(|(token, folder)| is_current && !present.contains(token) && !folder.exists());
         vanished
             .map(|(token, _)| token)
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|token| registry.end_cgroup(token, collector));
-        (self.wants_scan, self.strays, self.scanned) = (!unheard_of.is_empty(), unheard_of, Instant::now());
+        (self.wants_scan, self.strays, self.scanned) =
+            (!unheard_of.is_empty(), unheard_of, Instant::now());
     }
 }

@@ -19,8 +19,14 @@ const CONVENTIONAL: &[(&str, &str)] = &[
     ("exit.code", "process.exit.code"),
     ("file.mode", "file.mode"),
     ("file.path", "file.path"),
-    ("inference.cache_read_tokens", "gen_ai.usage.cache_read.input_tokens"),
-    ("inference.cache_write_tokens", "gen_ai.usage.cache_creation.input_tokens"),
+    (
+        "inference.cache_read_tokens",
+        "gen_ai.usage.cache_read.input_tokens",
+    ),
+    (
+        "inference.cache_write_tokens",
+        "gen_ai.usage.cache_creation.input_tokens",
+    ),
     ("inference.id", "gen_ai.response.id"),
     ("inference.input_tokens", "gen_ai.usage.input_tokens"),
     ("inference.model", "gen_ai.response.model"),
@@ -44,14 +50,22 @@ const CONVENTIONAL: &[(&str, &str)] = &[
 ];
 
 /// What is the same for the whole host. A sandbox is not part of it, or each would open a stream of its own in Loki.
-pub fn resource(host: &str, instance: &str, configured: &[(String, String)]) -> BTreeMap<String, String> {
+pub fn resource(
+    host: &str,
+    instance: &str,
+    configured: &[(String, String)],
+) -> BTreeMap<String, String> {
     let defaults = [
         ("service.name", "sandtrail"),
         ("service.version", env!("CARGO_PKG_VERSION")),
         ("service.instance.id", instance),
         ("host.name", host),
     ];
-    defaults.into_iter().map(|(key, value)| (key.into(), value.into())).chain(configured.iter().cloned()).collect()
+    defaults
+        .into_iter()
+        .map(|(key, value)| (key.into(), value.into()))
+        .chain(configured.iter().cloned())
+        .collect()
 }
 
 pub struct Attributes {
@@ -63,7 +77,11 @@ pub struct Attributes {
 
 impl Attributes {
     pub fn new(max: usize) -> Attributes {
-        Attributes { list: Vec::new(), is_cut: false, max }
+        Attributes {
+            list: Vec::new(),
+            is_cut: false,
+            max,
+        }
     }
 
     /// Adds one under a name that is given in full.
@@ -73,13 +91,19 @@ impl Attributes {
 
     /// Adds a field of an event, or all the fields of one of its objects.
     pub fn add(&mut self, field: &str, value: &impl Serialize) {
-        self.flatten(&mut field.to_owned(), serde_json::to_value(value).unwrap_or_default());
+        self.flatten(
+            &mut field.to_owned(),
+            serde_json::to_value(value).unwrap_or_default(),
+        );
     }
 
     pub fn add_process(&mut self, process: &Process) {
         self.add("process", process);
         self.put("process.executable.name", process.name());
-        self.put("process.parent_pid", process.parent.map(|parent| parent.pid));
+        self.put(
+            "process.parent_pid",
+            process.parent.map(|parent| parent.pid),
+        );
     }
 
     fn flatten(&mut self, field: &mut String, value: Value) {
@@ -97,14 +121,24 @@ impl Attributes {
             value => value,
         };
         let conventional = CONVENTIONAL.binary_search_by_key(&field.as_str(), |(ours, _)| ours);
-        self.push(conventional.map_or_else(|_| ["sandtrail.", field].concat(), |at| CONVENTIONAL[at].1.into()), value);
+        self.push(
+            conventional.map_or_else(
+                |_| ["sandtrail.", field].concat(),
+                |at| CONVENTIONAL[at].1.into(),
+            ),
+            value,
+        );
     }
 
     /// A name is given once: a finding has its tool both as a subject and as a cause.
     fn push(&mut self, key: String, value: Value) {
         if !value.is_null() && !self.list.iter().any(|known| known.key == key) {
             let value = Some(self.convert(value, &mut { self.max }));
-            self.list.push(KeyValue { key, value, ..Default::default() });
+            self.list.push(KeyValue {
+                key,
+                value,
+                ..Default::default()
+            });
         }
     }
 
@@ -142,11 +176,17 @@ impl Attributes {
 }
 
 pub fn text(value: &str) -> AnyValue {
-    AnyValue { value: Some(any_value::Value::StringValue(value.to_owned())) }
+    AnyValue {
+        value: Some(any_value::Value::StringValue(value.to_owned())),
+    }
 }
 
 pub fn attribute(key: &str, value: &str) -> KeyValue {
-    KeyValue { key: key.to_owned(), value: Some(text(value)), ..Default::default() }
+    KeyValue {
+        key: key.to_owned(),
+        value: Some(text(value)),
+        ..Default::default()
+    }
 }
 
 #[cfg(test)]

@@ -31,27 +31,71 @@ pub struct Channel {
 
 impl Channel {
     pub fn open(settings: Settings) -> Result<Channel> {
-        let pem = settings.identity.iter().flatten().map(|path| http::read(path)).collect::<Result<Vec<_>>>()?;
-        let identity = settings.identity.as_ref().map(|_| reqwest::Identity::from_pem(&pem.join(&b'\n'))).transpose();
-        let identity = identity.context("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must name PEM files")?;
-        let url = if settings.is_grpc { settings.url.join(grpc::path(settings.signal))? } else { settings.url.clone() };
+        let pem = settings
+            .identity
+            .iter()
+            .flatten()
+            .map(|path| http::read(path))
+            .collect::<Result<Vec<_>>>()?;
+        let identity = settings
+            .identity
+            .as_ref()
+            .map(|_| reqwest::Identity::from_pem(&pem.join(&b'\n')))
+            .transpose();
+        let identity = identity
+            .context("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must name PEM files")?;
+        let url = if settings.is_grpc {
+            settings.url.join(grpc::path(settings.signal))?
+        } else {
+            settings.url.clone()
+        };
         let poster = Poster::new(url, settings.ca_file.as_deref(), |client| {
-            let client = if settings.is_grpc { client.http2_prior_knowledge() } else { client };
-            let client = client.default_headers(settings.headers.clone()).timeout(settings.timeout);
-            identity.into_iter().fold(client, |client, identity| client.identity(identity))
+            let client = if settings.is_grpc {
+                client.http2_prior_knowledge()
+            } else {
+                client
+            };
+            let client = client
+                .default_headers(settings.headers.clone())
+                .timeout(settings.timeout);
+            identity
+                .into_iter()
+                .fold(client, |client, identity| client.identity(identity))
         })?;
-        Ok(Channel { settings, poster, absence: Once::new() })
+        Ok(Channel {
+            settings,
+            poster,
+            absence: Once::new(),
+        })
     }
 
     /// Sends encoded log records or spans. Requests for the two have the same shape: a resource, a scope, and those.
     pub fn send_items<'a>(&self, host: &str, items: impl Iterator<Item = &'a Vec<u8>>) -> Outcome {
         let (name, version) = ("sandtrail".into(), env!("CARGO_PKG_VERSION").into());
         let pairs = attributes::resource(host, host, &self.settings.resource);
-        let attributes = pairs.iter().map(|(key, value)| attribute(key, value.as_str())).collect();
+        let attributes = pairs
+            .iter()
+            .map(|(key, value)| attribute(key, value.as_str()))
+            .collect();
         let [mut of_scope, mut of_resource, mut request]: [Vec<u8>; 3] = Default::default();
-        message::encode(1, &InstrumentationScope { name, version, ..Default::default() }, &mut of_scope);
+        message::encode(
+            1,
+            &InstrumentationScope {
+                name,
+                version,
+                ..Default::default()
+            },
+            &mut of_scope,
+        );
         items.for_each(|item| bytes::encode(2, item, &mut of_scope));
-        message::encode(1, &Resource { attributes, ..Default::default() }, &mut of_resource);
+        message::encode(
+            1,
+            &Resource {
+                attributes,
+                ..Default::default()
+            },
+            &mut of_resource,
+        );
         bytes::encode(2, &of_scope, &mut of_resource);
         bytes::encode(1, &of_resource, &mut request);
         match self.settings.is_gzipped.then(|| gzip(&request)).flatten() {
@@ -61,8 +105,16 @@ impl Channel {
     }
 
     pub fn send(&self, request: Vec<u8>, is_gzipped: bool) -> Outcome {
-        let Settings { signal, is_grpc, is_optional, .. } = self.settings;
-        let answer = match self.poster.exchange(|builder| self.fill(builder, request, is_gzipped)) {
+        let Settings {
+            signal,
+            is_grpc,
+            is_optional,
+            ..
+        } = self.settings;
+        let answer = match self
+            .poster
+            .exchange(|builder| self.fill(builder, request, is_gzipped))
+        {
             Ok(answer) => answer,
             Err(why) => return Outcome::Hold(None, why),
         };
@@ -74,14 +126,31 @@ impl Channel {
             if !is_optional || !(self.absence.is_completed() || self.takes_logs()) {
                 return Outcome::Hold(None, why);
             }
-            self.absence.call_once(|| log::warn!("{} takes no {name}, so they are left out", self.settings.shown()));
+            self.absence.call_once(|| {
+                log::warn!(
+                    "{} takes no {name}, so they are left out",
+                    self.settings.shown()
+                )
+            });
             return Outcome::Accepted;
         }
-        let (outcome, reply) = if is_grpc { grpc::judge(&answer) } else { (answer.judge(), &answer.body[..]) };
+        let (outcome, reply) = if is_grpc {
+            grpc::judge(&answer)
+        } else {
+            (answer.judge(), &answer.body[..])
+        };
         // The three signals' replies have the same shape too.
-        match (outcome, ExportLogsServiceResponse::decode(reply).ok().and_then(|reply| reply.partial_success)) {
+        match (
+            outcome,
+            ExportLogsServiceResponse::decode(reply)
+                .ok()
+                .and_then(|reply| reply.partial_success),
+        ) {
             (Outcome::Accepted, Some(partial)) if partial.rejected_log_records > 0 => {
-                Outcome::PartlyRejected(partial.rejected_log_records as u64, reason(&partial.error_message))
+                Outcome::PartlyRejected(
+                    partial.rejected_log_records as u64,
+                    reason(&partial.error_message),
+                )
             }
             (outcome, _) => outcome,
         }
@@ -90,8 +159,16 @@ impl Channel {
     /// Asks with an empty request, to tell a store of logs alone from a wrong address.
     fn takes_logs(&self) -> bool {
         let Settings { url, is_grpc, .. } = &self.settings;
-        let Ok(url) = url.join(if *is_grpc { grpc::path(Signal::Logs) } else { "logs" }) else { return false };
-        let answer = self.poster.exchange_at(url, |builder| self.fill(builder, Vec::new(), false));
+        let Ok(url) = url.join(if *is_grpc {
+            grpc::path(Signal::Logs)
+        } else {
+            "logs"
+        }) else {
+            return false;
+        };
+        let answer = self
+            .poster
+            .exchange_at(url, |builder| self.fill(builder, Vec::new(), false));
         answer.is_ok_and(|answer| !is_absent(&answer))
     }
 
@@ -99,8 +176,14 @@ impl Channel {
         if self.settings.is_grpc {
             return grpc::ask(builder, &request, is_gzipped);
         }
-        let builder = builder.header(CONTENT_TYPE, "application/x-protobuf").body(request);
-        if is_gzipped { builder.header(CONTENT_ENCODING, "gzip") } else { builder }
+        let builder = builder
+            .header(CONTENT_TYPE, "application/x-protobuf")
+            .body(request);
+        if is_gzipped {
+            builder.header(CONTENT_ENCODING, "gzip")
+        } else {
+            builder
+        }
     }
 }
 

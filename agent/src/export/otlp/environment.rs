@@ -27,20 +27,34 @@ pub struct Settings {
 
 impl Settings {
     /// `None` if the signal is not to be sent.
-    pub fn read(signal: Signal, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Settings>> {
-        let get = |name: &str| variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+    pub fn read(
+        signal: Signal,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Option<Settings>> {
+        let get = |name: &str| {
+            variable(name)
+                .map(|value| value.trim().to_owned())
+                .filter(|value| !value.is_empty())
+        };
         let capitals = signal.name().to_ascii_uppercase();
         let own = |name: &str| get(&format!("OTEL_EXPORTER_OTLP_{capitals}_{name}"));
         let for_all = |name: &str| get(&format!("OTEL_EXPORTER_OTLP_{name}"));
         let option = |name: &str| own(name).or_else(|| for_all(name));
 
-        let is = |name: &str, value: &str| get(name).is_some_and(|found| found.eq_ignore_ascii_case(value));
-        let is_off = is("OTEL_SDK_DISABLED", "true") || is(&format!("OTEL_{capitals}_EXPORTER"), "none");
-        let Some(endpoint) = option("ENDPOINT").filter(|_| !is_off) else { return Ok(None) };
+        let is = |name: &str, value: &str| {
+            get(name).is_some_and(|found| found.eq_ignore_ascii_case(value))
+        };
+        let is_off =
+            is("OTEL_SDK_DISABLED", "true") || is(&format!("OTEL_{capitals}_EXPORTER"), "none");
+        let Some(endpoint) = option("ENDPOINT").filter(|_| !is_off) else {
+            return Ok(None);
+        };
         let is_grpc = match option("PROTOCOL").as_deref() {
             None | Some("http/protobuf") => false,
             Some("grpc") => true,
-            Some(_) => bail!("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf (usually on port 4318) or grpc (4317)"),
+            Some(_) => bail!(
+                "OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf (usually on port 4318) or grpc (4317)"
+            ),
         };
         let is_insecure = option("INSECURE").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
         let endpoint = match (is_grpc, own("ENDPOINT")) {
@@ -50,31 +64,43 @@ impl Settings {
             (false, None) => format!("{}/v1/{}", endpoint.trim_end_matches('/'), signal.name()),
             _ => endpoint,
         };
-        let url = Url::parse(&endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.context("OTEL_EXPORTER_OTLP_ENDPOINT must be a URL such as http://localhost:4318")?;
-        let is_optional = signal != Signal::Logs && own("ENDPOINT").is_none() && !is("OTEL_LOGS_EXPORTER", "none");
+        let url = Url::parse(&endpoint)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url =
+            url.context("OTEL_EXPORTER_OTLP_ENDPOINT must be a URL such as http://localhost:4318")?;
+        let is_optional = signal != Signal::Logs
+            && own("ENDPOINT").is_none()
+            && !is("OTEL_LOGS_EXPORTER", "none");
 
         let mut headers = HeaderMap::new();
-        for (name, value) in
-            pairs(option("HEADERS")).context("OTEL_EXPORTER_OTLP_HEADERS must be name=value,name=value")?
+        for (name, value) in pairs(option("HEADERS"))
+            .context("OTEL_EXPORTER_OTLP_HEADERS must be name=value,name=value")?
         {
-            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
-            let (name, mut value) =
-                header.context("OTEL_EXPORTER_OTLP_HEADERS holds a character that no header can")?;
+            let header = HeaderName::try_from(name)
+                .ok()
+                .zip(HeaderValue::try_from(value).ok());
+            let (name, mut value) = header
+                .context("OTEL_EXPORTER_OTLP_HEADERS holds a character that no header can")?;
             value.set_sensitive(true);
             headers.append(name, value);
         }
-        let timeout = option("TIMEOUT").map_or(Ok(10_000), |milliseconds| milliseconds.parse::<u32>());
-        let timeout = timeout.context("OTEL_EXPORTER_OTLP_TIMEOUT must be a number of milliseconds")?;
+        let timeout =
+            option("TIMEOUT").map_or(Ok(10_000), |milliseconds| milliseconds.parse::<u32>());
+        let timeout =
+            timeout.context("OTEL_EXPORTER_OTLP_TIMEOUT must be a number of milliseconds")?;
         let timeout = Duration::from_millis(if timeout == 0 { u32::MAX } else { timeout }.into());
 
-        let mut resource =
-            pairs(get("OTEL_RESOURCE_ATTRIBUTES")).context("OTEL_RESOURCE_ATTRIBUTES must be key=value,key=value")?;
+        let mut resource = pairs(get("OTEL_RESOURCE_ATTRIBUTES"))
+            .context("OTEL_RESOURCE_ATTRIBUTES must be key=value,key=value")?;
         resource.extend(get("OTEL_SERVICE_NAME").map(|name| ("service.name".to_owned(), name)));
         let compression = option("COMPRESSION").unwrap_or("none".into());
-        ensure!(["gzip", "none"].contains(&&*compression), "OTEL_EXPORTER_OTLP_COMPRESSION must be gzip or none");
-        let [ca_file, certificate, key] =
-            ["CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"].map(|name| option(name).map(PathBuf::from));
+        ensure!(
+            ["gzip", "none"].contains(&&*compression),
+            "OTEL_EXPORTER_OTLP_COMPRESSION must be gzip or none"
+        );
+        let [ca_file, certificate, key] = ["CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"]
+            .map(|name| option(name).map(PathBuf::from));
         ensure!(
             certificate.is_some() == key.is_some(),
             "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must be set together"
@@ -101,9 +127,21 @@ impl Settings {
 }
 
 fn pairs(list: Option<String>) -> Option<Vec<(String, String)>> {
-    let decode = |text: &str| percent_decode_str(text.trim()).decode_utf8_lossy().into_owned();
-    let items = list.iter().flat_map(|list| list.split(',')).filter(|item| !item.trim().is_empty());
-    items.map(|item| item.split_once('=').map(|(key, value)| (decode(key), decode(value)))).collect()
+    let decode = |text: &str| {
+        percent_decode_str(text.trim())
+            .decode_utf8_lossy()
+            .into_owned()
+    };
+    let items = list
+        .iter()
+        .flat_map(|list| list.split(','))
+        .filter(|item| !item.trim().is_empty());
+    items
+        .map(|item| {
+            item.split_once('=')
+                .map(|(key, value)| (decode(key), decode(value)))
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -111,29 +149,53 @@ mod tests {
     use super::*;
 
     fn read(variables: &[(&str, &str)]) -> Result<Option<Settings>> {
-        let find = |name: &str| variables.iter().find(|(suffix, _)| name == format!("OTEL_{suffix}"));
-        Settings::read(Signal::Logs, |name| find(name).map(|(_, value)| value.to_string()))
+        let find = |name: &str| {
+            variables
+                .iter()
+                .find(|(suffix, _)| name == format!("OTEL_{suffix}"))
+        };
+        Settings::read(Signal::Logs, |name| {
+            find(name).map(|(_, value)| value.to_string())
+        })
     }
 
     #[test]
     fn the_endpoint_follows_the_specification() {
-        let url = |variables: &[(&str, &str)]| read(variables).unwrap().map(|settings| settings.url.to_string());
+        let url = |variables: &[(&str, &str)]| {
+            read(variables)
+                .unwrap()
+                .map(|settings| settings.url.to_string())
+        };
         let general = ("EXPORTER_OTLP_ENDPOINT", "http://host:4318/otlp/");
         assert_eq!(url(&[general]).unwrap(), "http://host:4318/otlp/v1/logs");
-        assert_eq!(url(&[general, ("EXPORTER_OTLP_LOGS_ENDPOINT", "http://logs/in")]).unwrap(), "http://logs/in");
+        assert_eq!(
+            url(&[general, ("EXPORTER_OTLP_LOGS_ENDPOINT", "http://logs/in")]).unwrap(),
+            "http://logs/in"
+        );
         assert_eq!(url(&[general, ("LOGS_EXPORTER", "none")]), None);
         assert_eq!(url(&[("EXPORTER_OTLP_ENDPOINT", "")]), None);
         assert!(read(&[("EXPORTER_OTLP_ENDPOINT", "host:4318")]).is_err());
-        let (bare, grpc) = (("EXPORTER_OTLP_ENDPOINT", "host:4317"), ("EXPORTER_OTLP_PROTOCOL", "grpc"));
+        let (bare, grpc) = (
+            ("EXPORTER_OTLP_ENDPOINT", "host:4317"),
+            ("EXPORTER_OTLP_PROTOCOL", "grpc"),
+        );
         assert_eq!(url(&[bare, grpc]).unwrap(), "https://host:4317/");
-        assert_eq!(url(&[bare, grpc, ("EXPORTER_OTLP_INSECURE", "true")]).unwrap(), "http://host:4317/");
+        assert_eq!(
+            url(&[bare, grpc, ("EXPORTER_OTLP_INSECURE", "true")]).unwrap(),
+            "http://host:4317/"
+        );
     }
 
     #[test]
     fn headers_are_decoded() {
-        let variables =
-            [("EXPORTER_OTLP_ENDPOINT", "http://host"), ("EXPORTER_OTLP_HEADERS", "Authorization=Basic%20YQ==, a=b")];
+        let variables = [
+            ("EXPORTER_OTLP_ENDPOINT", "http://host"),
+            ("EXPORTER_OTLP_HEADERS", "Authorization=Basic%20YQ==, a=b"),
+        ];
         let headers = read(&variables).unwrap().unwrap().headers;
-        assert_eq!([&headers["authorization"], &headers["a"]], ["Basic YQ==", "b"]);
+        assert_eq!(
+            [&headers["authorization"], &headers["a"]],
+            ["Basic YQ==", "b"]
+        );
     }
 }

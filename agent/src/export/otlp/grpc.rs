@@ -59,9 +59,22 @@ pub fn path(signal: Signal) -> &'static str {
 }
 
 pub fn ask(request: RequestBuilder, message: &[u8], is_gzipped: bool) -> RequestBuilder {
-    let request = request.header("content-type", "application/grpc").header("te", "trailers");
-    let request = if is_gzipped { request.header("grpc-encoding", "gzip") } else { request };
-    request.body([&[is_gzipped.into()][..], &(message.len() as u32).to_be_bytes(), message].concat())
+    let request = request
+        .header("content-type", "application/grpc")
+        .header("te", "trailers");
+    let request = if is_gzipped {
+        request.header("grpc-encoding", "gzip")
+    } else {
+        request
+    };
+    request.body(
+        [
+            &[is_gzipped.into()][..],
+            &(message.len() as u32).to_be_bytes(),
+            message,
+        ]
+        .concat(),
+    )
 }
 
 fn code(answer: &Answer) -> Option<u8> {
@@ -70,15 +83,26 @@ fn code(answer: &Answer) -> Option<u8> {
 
 /// A receiver that lacks gzip says the same, and that is no reason to leave a signal out.
 pub fn is_unimplemented(answer: &Answer) -> bool {
-    code(answer) == Some(UNIMPLEMENTED) && !answer.header("grpc-message").is_some_and(|words| words.contains("gzip"))
+    code(answer) == Some(UNIMPLEMENTED)
+        && !answer
+            .header("grpc-message")
+            .is_some_and(|words| words.contains("gzip"))
 }
 
 /// With the reply's message.
 pub fn judge(answer: &Answer) -> (Outcome, &[u8]) {
-    let words = percent_decode_str(answer.header("grpc-message").unwrap_or_default()).decode_utf8_lossy();
-    let why = |code: u8| format!("it answered gRPC status {code} {}", reason(&words)).trim_end().to_owned();
+    let words =
+        percent_decode_str(answer.header("grpc-message").unwrap_or_default()).decode_utf8_lossy();
+    let why = |code: u8| {
+        format!("it answered gRPC status {code} {}", reason(&words))
+            .trim_end()
+            .to_owned()
+    };
     let outcome = match (code(answer), retry_delay(answer)) {
-        (None, _) => Outcome::Hold(None, format!("it answered {}, and not in gRPC", answer.status)),
+        (None, _) => Outcome::Hold(
+            None,
+            format!("it answered {}, and not in gRPC", answer.status),
+        ),
         (Some(0), _) => Outcome::Accepted,
         (Some(RESOURCE_EXHAUSTED), None) => Outcome::TooLarge,
         (Some(INVALID_ARGUMENT), _) => Outcome::Rejected(why(INVALID_ARGUMENT)),
@@ -89,9 +113,23 @@ pub fn judge(answer: &Answer) -> (Outcome, &[u8]) {
 }
 
 fn retry_delay(answer: &Answer) -> Option<Duration> {
-    let status = BASE64_STANDARD_NO_PAD.decode(answer.header("grpc-status-details-bin")?.trim_end_matches('=')).ok()?;
+    let status = BASE64_STANDARD_NO_PAD
+        .decode(
+            answer
+                .header("grpc-status-details-bin")?
+                .trim_end_matches('='),
+        )
+        .ok()?;
     let details = Status::decode(&status[..]).ok()?.details;
-    let info = details.iter().find(|detail| detail.type_url.ends_with("google.rpc.RetryInfo"))?;
-    let Delay { seconds, nanoseconds } = RetryInfo::decode(&info.value[..]).ok()?.delay.unwrap_or_default();
+    let info = details
+        .iter()
+        .find(|detail| detail.type_url.ends_with("google.rpc.RetryInfo"))?;
+    let Delay {
+        seconds,
+        nanoseconds,
+    } = RetryInfo::decode(&info.value[..])
+        .ok()?
+        .delay
+        .unwrap_or_default();
     Some(Duration::from_secs(seconds).saturating_add(Duration::from_nanos(nanoseconds)))
 }

@@ -30,12 +30,24 @@ pub struct Logs {
 struct Fragments<T>(Vec<(Arc<T>, Vec<u8>, bool)>);
 
 impl<T: PartialEq> Fragments<T> {
-    fn append(&mut self, object: &Arc<T>, to: &mut Vec<u8>, describe: impl FnOnce(&mut Attributes)) -> bool {
-        let known = self.0.iter().rposition(|(known, ..)| Arc::ptr_eq(known, object) || known == object);
+    fn append(
+        &mut self,
+        object: &Arc<T>,
+        to: &mut Vec<u8>,
+        describe: impl FnOnce(&mut Attributes),
+    ) -> bool {
+        let known = self
+            .0
+            .iter()
+            .rposition(|(known, ..)| Arc::ptr_eq(known, object) || known == object);
         let index = known.unwrap_or_else(|| {
             let mut attributes = Attributes::new(ATTRIBUTE_MAX);
             describe(&mut attributes);
-            let encoded = LogRecord { attributes: attributes.list, ..Default::default() }.encode_to_vec();
+            let encoded = LogRecord {
+                attributes: attributes.list,
+                ..Default::default()
+            }
+            .encode_to_vec();
             self.0.drain(..self.0.len().saturating_sub(FRAGMENTS_MAX));
             self.0.push((object.clone(), encoded, attributes.is_cut));
             self.0.len() - 1
@@ -47,7 +59,12 @@ impl<T: PartialEq> Fragments<T> {
 
 impl Logs {
     pub fn new(channel: Channel) -> Logs {
-        Logs { channel, sandboxes: Fragments(vec![]), processes: Fragments(vec![]), causes: Fragments(vec![]) }
+        Logs {
+            channel,
+            sandboxes: Fragments(vec![]),
+            processes: Fragments(vec![]),
+            causes: Fragments(vec![]),
+        }
     }
 
     fn record(&mut self, parcel: &Parcel) -> Vec<u8> {
@@ -61,14 +78,22 @@ impl Logs {
         own.add("error", &event.error);
         own.add("file", &event.file);
         own.add("", &event.detail);
-        own.is_cut |= self.sandboxes.append(&parcel.sandbox, &mut encoded, |it| it.add("sandbox", &parcel.sandbox));
+        own.is_cut |= self.sandboxes.append(&parcel.sandbox, &mut encoded, |it| {
+            it.add("sandbox", &parcel.sandbox)
+        });
         if let Some(process) = &event.process {
-            own.is_cut |= self.processes.append(process, &mut encoded, |it| it.add_process(process));
+            own.is_cut |= self
+                .processes
+                .append(process, &mut encoded, |it| it.add_process(process));
         }
         match &event.cause {
             // The two have names in common.
             Some(cause) if event.detail().tool.is_some() => own.add("cause", cause),
-            Some(cause) => own.is_cut |= self.causes.append(cause, &mut encoded, |it| it.add("cause", cause)),
+            Some(cause) => {
+                own.is_cut |= self
+                    .causes
+                    .append(cause, &mut encoded, |it| it.add("cause", cause))
+            }
             None => {}
         }
         own.put("log.record.uid", parcel.id());
@@ -88,8 +113,14 @@ impl Logs {
             event_name: ["sandtrail.", event.kind.name()].concat(),
             body: Some(text(head(&view::sentence(event), BODY_MAX))),
             attributes: own.list,
-            trace_id: parcel.place.map(|place| place.trace.to_be_bytes().into()).unwrap_or_default(),
-            span_id: parcel.place.map(|place| place.span.to_be_bytes().into()).unwrap_or_default(),
+            trace_id: parcel
+                .place
+                .map(|place| place.trace.to_be_bytes().into())
+                .unwrap_or_default(),
+            span_id: parcel
+                .place
+                .map(|place| place.span.to_be_bytes().into())
+                .unwrap_or_default(),
             ..Default::default()
         };
         record.encode_raw(&mut encoded);
@@ -107,8 +138,18 @@ fn level(event: &Event) -> (SeverityNumber, &'static str) {
 
 impl Sink for Logs {
     fn send(&mut self, parcels: &[Parcel]) -> (usize, Outcome) {
-        let records = fill_batch(parcels.iter().map(|parcel| self.record(parcel)), Vec::len, REQUEST_MAX);
-        (records.len(), self.channel.send_items(parcels.first().map_or("", |first| &first.host), records.iter()))
+        let records = fill_batch(
+            parcels.iter().map(|parcel| self.record(parcel)),
+            Vec::len,
+            REQUEST_MAX,
+        );
+        (
+            records.len(),
+            self.channel.send_items(
+                parcels.first().map_or("", |first| &first.host),
+                records.iter(),
+            ),
+        )
     }
 
     fn signal(&self) -> Option<Signal> {

@@ -44,18 +44,39 @@ impl Metrics {
         // Runs count side by side on one host, and their series must not be taken for one.
         let instance = format!("{host}-{}", std::process::id());
         let resource = attributes::resource(&host, &instance, &channel.settings.resource);
-        let resource = resource.into_iter().map(|(key, value)| KeyValue::new(key, value));
-        let builder = MetricExporter::builder().with_http().with_protocol(Protocol::HttpBinary);
+        let resource = resource
+            .into_iter()
+            .map(|(key, value)| KeyValue::new(key, value));
+        let builder = MetricExporter::builder()
+            .with_http()
+            .with_protocol(Protocol::HttpBinary);
         let builder = builder.with_endpoint(channel.settings.shown());
-        let exporter = builder.with_http_client(Carrier { channel, is_failing: false.into() }).build()?;
+        let exporter = builder
+            .with_http_client(Carrier {
+                channel,
+                is_failing: false.into(),
+            })
+            .build()?;
         let provider = SdkMeterProvider::builder()
             .with_resource(Resource::builder_empty().with_attributes(resource).build())
             .with_periodic_exporter(exporter)
             .build();
         let meter = provider.meter("sandtrail");
         let (counters, histograms, running, names) = Default::default();
-        let (sandboxes, host) = (meter.u64_gauge("sandtrail.sandboxes").build(), KeyValue::new("host.name", host));
-        let mut metrics = Metrics { provider, meter, host, counters, histograms, sandboxes, running, names };
+        let (sandboxes, host) = (
+            meter.u64_gauge("sandtrail.sandboxes").build(),
+            KeyValue::new("host.name", host),
+        );
+        let mut metrics = Metrics {
+            provider,
+            meter,
+            host,
+            counters,
+            histograms,
+            sandboxes,
+            running,
+            names,
+        };
         metrics.start_at_zero();
         Ok(metrics)
     }
@@ -69,10 +90,15 @@ impl Metrics {
         for action in ["allow", "deny"] {
             self.count("sandtrail.verdicts", 0, &[("sandtrail.action", action)]);
         }
-        for (rule, severity) in
-            BUILT_IN.iter().flat_map(|rule| ["low", "medium", "high"].map(|severity| (rule, severity)))
+        for (rule, severity) in BUILT_IN
+            .iter()
+            .flat_map(|rule| ["low", "medium", "high"].map(|severity| (rule, severity)))
         {
-            self.count("sandtrail.findings", 0, &[("sandtrail.rule", rule), ("sandtrail.severity", severity)]);
+            self.count(
+                "sandtrail.findings",
+                0,
+                &[("sandtrail.rule", rule), ("sandtrail.severity", severity)],
+            );
         }
         for reason in GapReason::VARIANTS {
             self.count_gaps(*reason, 0, 0);
@@ -80,18 +106,29 @@ impl Metrics {
     }
 
     fn labels(&self, labels: Labels) -> Vec<KeyValue> {
-        labels.iter().map(|(key, value)| KeyValue::new(*key, value.to_string())).chain([self.host.clone()]).collect()
+        labels
+            .iter()
+            .map(|(key, value)| KeyValue::new(*key, value.to_string()))
+            .chain([self.host.clone()])
+            .collect()
     }
 
     fn count(&mut self, name: &'static str, count: u64, labels: Labels) {
         let labels = self.labels(labels);
-        self.counters.entry(name).or_insert_with(|| self.meter.u64_counter(name).build()).add(count, &labels);
+        self.counters
+            .entry(name)
+            .or_insert_with(|| self.meter.u64_counter(name).build())
+            .add(count, &labels);
     }
 
     fn count_gaps(&mut self, reason: GapReason, gaps: u64, lost: u64) {
         let reason = name_of(&reason);
         self.count("sandtrail.gaps", gaps, &[("sandtrail.reason", &reason)]);
-        self.count("sandtrail.lost_events", lost, &[("sandtrail.reason", &reason)]);
+        self.count(
+            "sandtrail.lost_events",
+            lost,
+            &[("sandtrail.reason", &reason)],
+        );
     }
 
     /// The buckets are the conventions': fourteen, each `step` times the last.
@@ -104,8 +141,17 @@ impl Metrics {
     ) {
         let labels = self.labels(labels);
         let bounds = || (0..14).map(|power| least * step.powi(power)).collect();
-        let build = || self.meter.f64_histogram(name).with_unit(unit).with_boundaries(bounds()).build();
-        self.histograms.entry(name).or_insert_with(build).record(value, &labels);
+        let build = || {
+            self.meter
+                .f64_histogram(name)
+                .with_unit(unit)
+                .with_boundaries(bounds())
+                .build()
+        };
+        self.histograms
+            .entry(name)
+            .or_insert_with(build)
+            .record(value, &labels);
     }
 
     fn time(&mut self, name: &'static str, milliseconds: Option<f64>, labels: Labels) {
@@ -115,23 +161,50 @@ impl Metrics {
     }
 
     fn named<'a>(&mut self, key: &'static str, name: Option<&'a str>) -> (&'static str, &'a str) {
-        let (known, name) = (self.names.entry(key).or_default(), name.filter(|it| !it.is_empty()).unwrap_or("unknown"));
+        let (known, name) = (
+            self.names.entry(key).or_default(),
+            name.filter(|it| !it.is_empty()).unwrap_or("unknown"),
+        );
         (
             key,
-            if known.contains(name) || (known.len() < NAMES_MAX && known.insert(name.into())) { name } else { "other" },
+            if known.contains(name) || (known.len() < NAMES_MAX && known.insert(name.into())) {
+                name
+            } else {
+                "other"
+            },
         )
     }
 
     fn note_request(&mut self, request: &Inference) {
         let provider = self.named("gen_ai.provider.name", request.provider.as_deref());
         let model = self.named("gen_ai.request.model", request.model.as_deref());
-        let (chat, status) =
-            (("gen_ai.operation.name", "chat"), name_of(&request.status.unwrap_or(crate::event::Status::Ok)));
-        self.count("sandtrail.requests", 1, &[provider, model, ("sandtrail.status", &status)]);
-        self.time("gen_ai.client.operation.duration", request.duration_ms, &[provider, model, chat]);
-        self.time("gen_ai.client.operation.time_to_first_chunk", request.first_token_ms, &[provider, model, chat]);
-        for (sort, tokens) in [("input", request.input_tokens), ("output", request.output_tokens)] {
-            let (labels, scale) = ([provider, model, chat, ("gen_ai.token.type", sort)], ("{token}", 1.0, 4.0));
+        let (chat, status) = (
+            ("gen_ai.operation.name", "chat"),
+            name_of(&request.status.unwrap_or(crate::event::Status::Ok)),
+        );
+        self.count(
+            "sandtrail.requests",
+            1,
+            &[provider, model, ("sandtrail.status", &status)],
+        );
+        self.time(
+            "gen_ai.client.operation.duration",
+            request.duration_ms,
+            &[provider, model, chat],
+        );
+        self.time(
+            "gen_ai.client.operation.time_to_first_chunk",
+            request.first_token_ms,
+            &[provider, model, chat],
+        );
+        for (sort, tokens) in [
+            ("input", request.input_tokens),
+            ("output", request.output_tokens),
+        ] {
+            let (labels, scale) = (
+                [provider, model, chat, ("gen_ai.token.type", sort)],
+                ("{token}", 1.0, 4.0),
+            );
             if let Some(tokens) = tokens {
                 self.measure("gen_ai.client.token.usage", scale, tokens as f64, &labels);
             }
@@ -143,18 +216,34 @@ impl Metrics {
         match (event.kind, &detail.tool, &detail.inference) {
             (Kind::ToolEnd, Some(tool), _) => {
                 let name = self.named("gen_ai.tool.name", Some(&tool.name));
-                self.count("sandtrail.calls", 1, &[name, ("sandtrail.status", &name_of(&tool.status))]);
+                self.count(
+                    "sandtrail.calls",
+                    1,
+                    &[name, ("sandtrail.status", &name_of(&tool.status))],
+                );
                 self.time("gen_ai.execute_tool.duration", tool.duration_ms, &[name]);
             }
             (Kind::InferenceEnd, _, Some(request)) => self.note_request(request),
             _ => {}
         }
-        if let Some(policy) = detail.policy.as_ref().filter(|_| event.kind == Kind::PolicyDecision) {
-            self.count("sandtrail.verdicts", 1, &[("sandtrail.action", &name_of(&policy.action))]);
+        if let Some(policy) = detail
+            .policy
+            .as_ref()
+            .filter(|_| event.kind == Kind::PolicyDecision)
+        {
+            self.count(
+                "sandtrail.verdicts",
+                1,
+                &[("sandtrail.action", &name_of(&policy.action))],
+            );
         }
         if let Some(finding) = &detail.finding {
             let rule = self.named("sandtrail.rule", Some(&finding.rule));
-            self.count("sandtrail.findings", 1, &[rule, ("sandtrail.severity", &name_of(&finding.severity))]);
+            self.count(
+                "sandtrail.findings",
+                1,
+                &[rule, ("sandtrail.severity", &name_of(&finding.severity))],
+            );
         }
         if let Some(gap) = &detail.gap {
             self.count_gaps(gap.reason, 1, gap.lost());
@@ -165,17 +254,32 @@ impl Metrics {
 impl Sink for Metrics {
     fn send(&mut self, parcels: &[Parcel]) -> (usize, Outcome) {
         let (mut events, mut causes) = (HashMap::<_, u64>::default(), HashMap::<_, u64>::default());
-        for Event { kind, source, routine, cause, .. } in parcels.iter().map(|parcel| &parcel.event) {
+        for Event {
+            kind,
+            source,
+            routine,
+            cause,
+            ..
+        } in parcels.iter().map(|parcel| &parcel.event)
+        {
             *events.entry((*kind, *source)).or_default() += 1;
-            if let Some(cause) = cause.as_ref().filter(|_| *source == Source::Kernel && !routine) {
-                *causes.entry((cause.certainty, cause.reason == Some(Reason::Harness))).or_default() += 1;
+            if let Some(cause) = cause
+                .as_ref()
+                .filter(|_| *source == Source::Kernel && !routine)
+            {
+                *causes
+                    .entry((cause.certainty, cause.reason == Some(Reason::Harness)))
+                    .or_default() += 1;
             }
         }
         for ((kind, source), count) in events {
             self.count(
                 "sandtrail.events",
                 count,
-                &[("sandtrail.type", kind.name()), ("sandtrail.source", &name_of(&source))],
+                &[
+                    ("sandtrail.type", kind.name()),
+                    ("sandtrail.source", &name_of(&source)),
+                ],
             );
         }
         for (sort, count) in causes {
@@ -186,13 +290,21 @@ impl Sink for Metrics {
             };
             self.count("sandtrail.causes", count, &[("sandtrail.cause", &cause)]);
         }
-        parcels.iter().filter(|parcel| parcel.event.detail.is_some()).for_each(|parcel| self.note(&parcel.event));
+        parcels
+            .iter()
+            .filter(|parcel| parcel.event.detail.is_some())
+            .for_each(|parcel| self.note(&parcel.event));
         // A batch is of one sandbox.
         match parcels.last() {
-            Some(last) if last.event.kind == Kind::SandboxStop => _ = self.running.remove(&last.sandbox.id),
-            last => self.running.extend(last.map(|last| last.sandbox.id.clone())),
+            Some(last) if last.event.kind == Kind::SandboxStop => {
+                _ = self.running.remove(&last.sandbox.id)
+            }
+            last => self
+                .running
+                .extend(last.map(|last| last.sandbox.id.clone())),
         }
-        self.sandboxes.record(self.running.len() as u64, &self.labels(&[]));
+        self.sandboxes
+            .record(self.running.len() as u64, &self.labels(&[]));
         (parcels.len(), Outcome::Accepted)
     }
 
@@ -206,18 +318,33 @@ impl Sink for Metrics {
     }
 
     fn observe(&mut self, destinations: &[Standing]) {
-        let label = |it: &Standing| (it.clone(), self.labels(&[("sandtrail.exporter", it.name())]));
+        let label = |it: &Standing| {
+            (
+                it.clone(),
+                self.labels(&[("sandtrail.exporter", it.name())]),
+            )
+        };
         let all: Vec<_> = destinations.iter().map(label).collect();
         let each = |measure: fn(&Standing) -> u64| {
             let all = all.clone();
             move |observer: &dyn opentelemetry::metrics::AsyncInstrument<u64>| {
-                all.iter().for_each(|(standing, labels)| observer.observe(measure(standing), labels))
+                all.iter()
+                    .for_each(|(standing, labels)| observer.observe(measure(standing), labels))
             }
         };
         let meter = &self.meter;
-        meter.u64_observable_gauge("sandtrail.exporter.lag").with_callback(each(Standing::lag)).build();
-        meter.u64_observable_gauge("sandtrail.exporter.up").with_callback(each(|it| (!it.is_held()).into())).build();
-        meter.u64_observable_counter("sandtrail.exporter.rejected").with_callback(each(|it| it.get().rejected)).build();
+        meter
+            .u64_observable_gauge("sandtrail.exporter.lag")
+            .with_callback(each(Standing::lag))
+            .build();
+        meter
+            .u64_observable_gauge("sandtrail.exporter.up")
+            .with_callback(each(|it| (!it.is_held()).into()))
+            .build();
+        meter
+            .u64_observable_counter("sandtrail.exporter.rejected")
+            .with_callback(each(|it| it.get().rejected))
+            .build();
     }
 }
 
@@ -241,12 +368,16 @@ impl HttpClient for Carrier {
         let complaint = match self.channel.send(request.into_body().into(), is_gzipped) {
             Outcome::Accepted => None,
             Outcome::TooLarge => Some("they are too large".into()),
-            Outcome::PartlyRejected(_, why) | Outcome::Hold(_, why) | Outcome::Failed(why) | Outcome::Rejected(why) => {
-                Some(why)
-            }
+            Outcome::PartlyRejected(_, why)
+            | Outcome::Hold(_, why)
+            | Outcome::Failed(why)
+            | Outcome::Rejected(why) => Some(why),
         };
         let was_failing = self.is_failing.swap(complaint.is_some(), Ordering::Relaxed);
-        complaint.iter().filter(|_| !was_failing).for_each(|why| log::warn!("cannot send metrics to {self:?}: {why}"));
+        complaint
+            .iter()
+            .filter(|_| !was_failing)
+            .for_each(|why| log::warn!("cannot send metrics to {self:?}: {why}"));
         Ok(Response::new(Bytes::new()))
     }
 }

@@ -32,48 +32,78 @@ impl Signal {
     }
 
     pub fn parse(name: &str) -> Result<Signal> {
-        Signal::ALL.into_iter().find(|signal| signal.name() == name).context("the signals are logs, traces and metrics")
+        Signal::ALL
+            .into_iter()
+            .find(|signal| signal.name() == name)
+            .context("the signals are logs, traces and metrics")
     }
 
     /// An endpoint without a signal's own path.
     pub fn base_of(endpoint: &str) -> &str {
         let base = |signal: Signal| endpoint.strip_suffix(signal.name())?.strip_suffix("/v1/");
-        Signal::ALL.into_iter().find_map(base).unwrap_or(endpoint).trim_end_matches('/')
+        Signal::ALL
+            .into_iter()
+            .find_map(base)
+            .unwrap_or(endpoint)
+            .trim_end_matches('/')
     }
 }
 
 /// Each with its endpoint, less any credentials that it holds.
 pub fn from_environment() -> Result<Vec<(String, Box<dyn Sink>)>> {
-    let settings = Signal::ALL.map(|signal| Settings::read(signal, |name| std::env::var(name).ok()));
+    let settings =
+        Signal::ALL.map(|signal| Settings::read(signal, |name| std::env::var(name).ok()));
     let settings = settings.into_iter().filter_map(Result::transpose);
-    settings.map(|settings| settings.and_then(|settings| Ok((settings.shown(), connect(settings)?)))).collect()
+    settings
+        .map(|settings| settings.and_then(|settings| Ok((settings.shown(), connect(settings)?))))
+        .collect()
 }
 
 /// The target takes the place of the variables that say whether to send, and where. The rest hold.
 pub fn open(target: &Target) -> Result<Sinks> {
     let url = target.url(["https", "http"])?;
-    ensure!(!target.signals.is_empty(), "metrics are sent only by `run` and `daemon`");
+    ensure!(
+        !target.signals.is_empty(),
+        "metrics are sent only by `run` and `daemon`"
+    );
     let own_headers = target.has_secret().then(|| target.secret()).transpose()?;
     // Headers that are meant for one receiver must not go to another.
     let is_elsewhere = |(name, value): (OsString, OsString)| {
         let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
-        let is_endpoint = name.starts_with("OTEL_EXPORTER_OTLP_") && name.ends_with("_ENDPOINT") && !value.is_empty();
-        is_endpoint && Url::parse(&value).ok().is_none_or(|other| other.origin() != url.origin())
+        let is_endpoint = name.starts_with("OTEL_EXPORTER_OTLP_")
+            && name.ends_with("_ENDPOINT")
+            && !value.is_empty();
+        is_endpoint
+            && Url::parse(&value)
+                .ok()
+                .is_none_or(|other| other.origin() != url.origin())
     };
     let inherits_headers = own_headers.is_none() && !std::env::vars_os().any(is_elsewhere);
     let variable = |name: &str| match name {
         _ if name.ends_with("_HEADERS") && !inherits_headers => own_headers.clone(),
         "OTEL_EXPORTER_OTLP_ENDPOINT" => Some(Signal::base_of(url.as_str()).to_owned()),
         "OTEL_LOGS_EXPORTER" if !target.signals.contains(&Signal::Logs) => Some("none".into()),
-        _ if name.ends_with("_ENDPOINT") || name.ends_with("_EXPORTER") || name == "OTEL_SDK_DISABLED" => None,
+        _ if name.ends_with("_ENDPOINT")
+            || name.ends_with("_EXPORTER")
+            || name == "OTEL_SDK_DISABLED" =>
+        {
+            None
+        }
         _ if name.ends_with("_PROTOCOL") && target.protocol.is_some() => target.protocol.clone(),
         _ => std::env::var(name).ok(),
     };
     let open = |signal: Signal| {
         let settings = Settings::read(signal, variable)?.context("it has no endpoint")?;
-        connect(Settings { ca_file: target.ca_file.clone().or(settings.ca_file.clone()), ..settings })
+        connect(Settings {
+            ca_file: target.ca_file.clone().or(settings.ca_file.clone()),
+            ..settings
+        })
     };
-    Signal::ALL.into_iter().filter(|signal| target.signals.contains(signal)).map(open).collect()
+    Signal::ALL
+        .into_iter()
+        .filter(|signal| target.signals.contains(signal))
+        .map(open)
+        .collect()
 }
 
 fn connect(settings: Settings) -> Result<Box<dyn Sink>> {

@@ -21,10 +21,22 @@ pub struct Spans(pub Channel);
 
 impl Sink for Spans {
     fn send(&mut self, parcels: &[Parcel]) -> (usize, Outcome) {
-        let encode = |parcel: &Parcel| parcel.spans.iter().map(|span| convert(span, parcel).encode_to_vec()).collect();
+        let encode = |parcel: &Parcel| {
+            parcel
+                .spans
+                .iter()
+                .map(|span| convert(span, parcel).encode_to_vec())
+                .collect()
+        };
         let size = |spans: &Vec<Vec<u8>>| spans.iter().map(Vec::len).sum();
         let batch = fill_batch(parcels.iter().map(encode), size, REQUEST_MAX);
-        (batch.len(), self.0.send_items(parcels.first().map_or("", |first| &first.host), batch.iter().flatten()))
+        (
+            batch.len(),
+            self.0.send_items(
+                parcels.first().map_or("", |first| &first.host),
+                batch.iter().flatten(),
+            ),
+        )
     }
 
     fn signal(&self) -> Option<Signal> {
@@ -42,61 +54,111 @@ fn convert(Span { place, start, work }: &Span, end: &Entry) -> wire::Span {
     let (name, kind, error) = match work {
         Work::Request(request) => of_request(request, &mut attributes),
         Work::Call(tool) => of_call(tool, &mut attributes),
-        Work::Command { process, exit, call } => of_command(process, exit.as_ref(), call, &mut attributes),
+        Work::Command {
+            process,
+            exit,
+            call,
+        } => of_command(process, exit.as_ref(), call, &mut attributes),
     };
     attributes.put("error.type", error.clone());
     attributes.put("sandtrail.truncated", attributes.is_cut.then_some(true));
     wire::Span {
         trace_id: place.trace.to_be_bytes().into(),
         span_id: place.span.to_be_bytes().into(),
-        parent_span_id: place.parent.map(|parent| parent.to_be_bytes().into()).unwrap_or_default(),
+        parent_span_id: place
+            .parent
+            .map(|parent| parent.to_be_bytes().into())
+            .unwrap_or_default(),
         name: name.trim_end().to_owned(),
         kind: kind.into(),
         start_time_unix_nano: start.0.min(end.event.time.0) as u64,
         end_time_unix_nano: end.event.time.0 as u64,
         attributes: attributes.list,
-        status: error.map(|message| wire::Status { code: StatusCode::Error.into(), message }),
+        status: error.map(|message| wire::Status {
+            code: StatusCode::Error.into(),
+            message,
+        }),
         ..Default::default()
     }
 }
 
 /// An end that was not seen is no failure.
 fn failure(status: Option<Status>) -> Option<String> {
-    status.filter(|status| !matches!(status, Status::Ok | Status::Lost)).as_ref().map(name_of)
+    status
+        .filter(|status| !matches!(status, Status::Ok | Status::Lost))
+        .as_ref()
+        .map(name_of)
 }
 
 fn of_request(request: &Inference, attributes: &mut Attributes) -> Heading {
     attributes.put("gen_ai.operation.name", "chat");
     attributes.put("gen_ai.request.model", request.model.clone());
     attributes.put("gen_ai.response.id", request.response_id.clone());
-    attributes.put("gen_ai.response.time_to_first_chunk", request.first_token_ms.map(|time| time / 1000.0));
+    attributes.put(
+        "gen_ai.response.time_to_first_chunk",
+        request.first_token_ms.map(|time| time / 1000.0),
+    );
     attributes.put("server.address", request.host.clone());
     attributes.add("inference", request);
     let name = format!("chat {}", request.model.as_deref().unwrap_or_default());
-    (name, SpanKind::Client, failure(request.status).map(|status| request.error.clone().unwrap_or(status)))
+    (
+        name,
+        SpanKind::Client,
+        failure(request.status).map(|status| request.error.clone().unwrap_or(status)),
+    )
 }
 
 fn of_call(tool: &Tool, attributes: &mut Attributes) -> Heading {
     attributes.put("gen_ai.operation.name", "execute_tool");
-    let error = failure(tool.status).map(|status| if status == "error" { "tool_error".into() } else { status });
+    let error = failure(tool.status).map(|status| {
+        if status == "error" {
+            "tool_error".into()
+        } else {
+            status
+        }
+    });
     let Some(server) = &tool.server else {
         attributes.add("tool", tool);
-        return (format!("execute_tool {}", tool.name), SpanKind::Internal, error);
+        return (
+            format!("execute_tool {}", tool.name),
+            SpanKind::Internal,
+            error,
+        );
     };
-    let name = tool.name.strip_prefix(&format!("mcp__{server}__")).unwrap_or(&tool.name);
+    let name = tool
+        .name
+        .strip_prefix(&format!("mcp__{server}__"))
+        .unwrap_or(&tool.name);
     attributes.put("mcp.method.name", "tools/call");
     attributes.put("gen_ai.tool.name", name);
     attributes.add("tool", tool);
     (format!("tools/call {name}"), SpanKind::Client, error)
 }
 
-fn of_command(process: &Process, exit: Option<&Exit>, call: &str, attributes: &mut Attributes) -> Heading {
+fn of_command(
+    process: &Process,
+    exit: Option<&Exit>,
+    call: &str,
+    attributes: &mut Attributes,
+) -> Heading {
     // Under the convention's name, viewers would take the command for a call.
     attributes.put("sandtrail.cause.call", call);
     attributes.add_process(process);
     attributes.add("exit", &exit);
-    let error =
-        exit.and_then(|exit| exit.signal.clone().or(exit.code.filter(|code| *code != 0).map(|it| it.to_string())));
-    let called = process.argv.iter().flatten().next().and_then(|program| program.rsplit('/').next());
-    (head(called.or(process.name()).unwrap_or("process"), NAME_MAX).to_owned(), SpanKind::Internal, error)
+    let error = exit.and_then(|exit| {
+        exit.signal
+            .clone()
+            .or(exit.code.filter(|code| *code != 0).map(|it| it.to_string()))
+    });
+    let called = process
+        .argv
+        .iter()
+        .flatten()
+        .next()
+        .and_then(|program| program.rsplit('/').next());
+    (
+        head(called.or(process.name()).unwrap_or("process"), NAME_MAX).to_owned(),
+        SpanKind::Internal,
+        error,
+    )
 }

@@ -39,14 +39,27 @@ impl Observer {
     /// For an event whose cause may yet change.
     pub fn item_of_any_cause(&mut self, event: &Event) -> Option<Item> {
         self.note_start(event);
-        let program = event.process.as_deref().and_then(Process::name).unwrap_or_default();
+        let program = event
+            .process
+            .as_deref()
+            .and_then(Process::name)
+            .unwrap_or_default();
         let (sort, text) = match Deed::of(event) {
             _ if event.routine => return None,
-            Deed::Connect(net) if net.is_a_lookup() || (net.path.is_none() && net.address.is_none()) => return None,
+            Deed::Connect(net)
+                if net.is_a_lookup() || (net.path.is_none() && net.address.is_none()) =>
+            {
+                return None;
+            }
             Deed::Connect(net) => (Sort::Host, self.anchor(&net.endpoint())),
             Deed::Resolve(name) => (Sort::Name, name.to_owned()),
-            Deed::Run(process) => (Sort::Program, self.anchor(process.script.as_deref().or(process.exe.as_deref())?)),
-            Deed::Read(path) | Deed::Write(path) | Deed::Alter(path) if profiles::is_scaffolding(program, path) => {
+            Deed::Run(process) => (
+                Sort::Program,
+                self.anchor(process.script.as_deref().or(process.exe.as_deref())?),
+            ),
+            Deed::Read(path) | Deed::Write(path) | Deed::Alter(path)
+                if profiles::is_scaffolding(program, path) =>
+            {
                 return None;
             }
             Deed::Read(path) => (Sort::Read, self.anchor(path)),
@@ -58,21 +71,37 @@ impl Observer {
 
     pub fn note_start(&mut self, event: &Event) {
         if self.start.is_none() {
-            self.start = event.process.as_ref().and_then(|process| process.cwd.clone());
+            self.start = event
+                .process
+                .as_ref()
+                .and_then(|process| process.cwd.clone());
         }
     }
 
     /// A path as it would be in another checkout, or for another user.
     pub fn anchor(&self, path: &str) -> String {
-        let beneath = |folder: &str| path.strip_prefix(folder).filter(|rest| rest.is_empty() || rest.starts_with('/'));
-        let in_home = || path.strip_prefix("/home/").map(|rest| rest.find('/').map_or("", |at| &rest[at..]));
+        let beneath = |folder: &str| {
+            path.strip_prefix(folder)
+                .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let in_home = || {
+            path.strip_prefix("/home/")
+                .map(|rest| rest.find('/').map_or("", |at| &rest[at..]))
+        };
         let start = self.start.as_deref().filter(|start| *start != "/");
         // Not `/tmp` or its like, which are in the same place wherever the checkout is.
-        let above =
-            start.and_then(|start| Some(start.rsplit_once('/')?.0)).filter(|above| above.matches('/').count() > 1);
-        let forms =
-            [(".", start.and_then(beneath)), ("~", beneath("/root").or_else(in_home)), ("..", above.and_then(beneath))];
-        forms.into_iter().find_map(|(lead, rest)| Some([lead, rest?].concat())).unwrap_or_else(|| path.to_owned())
+        let above = start
+            .and_then(|start| Some(start.rsplit_once('/')?.0))
+            .filter(|above| above.matches('/').count() > 1);
+        let forms = [
+            (".", start.and_then(beneath)),
+            ("~", beneath("/root").or_else(in_home)),
+            ("..", above.and_then(beneath)),
+        ];
+        forms
+            .into_iter()
+            .find_map(|(lead, rest)| Some([lead, rest?].concat()))
+            .unwrap_or_else(|| path.to_owned())
     }
 }
 

@@ -43,19 +43,52 @@ struct Made {
 
 impl Learner {
     pub fn see(&mut self, event: &Event) -> Result<()> {
-        let Trail { observer, meter, items, made } = &mut self.trail;
+        let Trail {
+            observer,
+            meter,
+            items,
+            made,
+        } = &mut self.trail;
         meter.count(event);
         items.extend(observer.item(event));
-        ensure!(items.len() <= ITEMS_MAX, "it has over a million different paths and hosts; learn from a shorter run");
-        let Some(file) = event.file.as_ref().filter(|_| event.error.is_none() && !event.routine) else { return Ok(()) };
+        ensure!(
+            items.len() <= ITEMS_MAX,
+            "it has over a million different paths and hosts; learn from a shorter run"
+        );
+        let Some(file) = event
+            .file
+            .as_ref()
+            .filter(|_| event.error.is_none() && !event.routine)
+        else {
+            return Ok(());
+        };
         let path = observer.anchor(&file.path);
         match event.kind {
             Kind::FileDelete | Kind::FileRename => {
-                let was = made.get_mut(&path).map(|made| std::mem::replace(made, Made { is_gone: true, ..*made }));
-                made.extend(file.to.as_ref().map(|to| observer.anchor(to)).zip(was.filter(|was| was.is_folder)));
+                let was = made.get_mut(&path).map(|made| {
+                    std::mem::replace(
+                        made,
+                        Made {
+                            is_gone: true,
+                            ..*made
+                        },
+                    )
+                });
+                made.extend(
+                    file.to
+                        .as_ref()
+                        .map(|to| observer.anchor(to))
+                        .zip(was.filter(|was| was.is_folder)),
+                );
             }
             kind if file.created || kind == Kind::FileMkdir => {
-                made.insert(path, Made { is_folder: kind == Kind::FileMkdir, is_gone: false });
+                made.insert(
+                    path,
+                    Made {
+                        is_folder: kind == Kind::FileMkdir,
+                        is_gone: false,
+                    },
+                );
             }
             _ => {}
         }
@@ -66,7 +99,13 @@ impl Learner {
         let trail = std::mem::take(&mut self.trail);
         for rate in Rate::ALL {
             let peak = self.rates.entry(rate).or_default();
-            *peak = trail.meter.peaks.get(&rate).copied().unwrap_or(0).max(*peak);
+            *peak = trail
+                .meter
+                .peaks
+                .get(&rate)
+                .copied()
+                .unwrap_or(0)
+                .max(*peak);
         }
         for Item { sort, text } in &trail.items {
             let glob = match sort {
@@ -83,13 +122,20 @@ impl Learner {
 
     pub fn finish(mut self) -> Result<Baseline> {
         let mut take = |sort: Sort| self.globs.remove(&sort).unwrap_or_default();
-        let (programs, mut hosts, names) = (take(Sort::Program), take(Sort::Host), take(Sort::Name));
+        let (programs, mut hosts, names) =
+            (take(Sort::Program), take(Sort::Host), take(Sort::Name));
         let (writes, mut reads) = (fold(take(Sort::Write)), take(Sort::Read));
-        let reached: HashSet<String> = hosts.iter().map(|host| without_port(host).to_owned()).collect();
+        let reached: HashSet<String> = hosts
+            .iter()
+            .map(|host| without_port(host).to_owned())
+            .collect();
         hosts.extend(names.into_iter().filter(|name| !reached.contains(name)));
         let writable = patterns::compile(&writes, true)?;
         let is_in_written_folder = |read: &str| {
-            let mut ends = read.match_indices('/').map(|(at, _)| at).chain([read.len()]);
+            let mut ends = read
+                .match_indices('/')
+                .map(|(at, _)| at)
+                .chain([read.len()]);
             ends.any(|end| writes.contains(&format!("{}/**", &read[..end])))
         };
         reads.retain(|read| {
@@ -98,7 +144,12 @@ impl Learner {
                 && !is_in_written_folder(read)
         });
         let with_sensitive = |mut globs: BTreeSet<String>, wanted: Sort| {
-            globs.extend(self.sensitive.iter().filter(|(sort, _)| *sort == wanted).map(|(_, glob)| glob.clone()));
+            globs.extend(
+                self.sensitive
+                    .iter()
+                    .filter(|(sort, _)| *sort == wanted)
+                    .map(|(_, glob)| glob.clone()),
+            );
             Vec::from_iter(globs)
         };
         Ok(Baseline {
@@ -115,14 +166,24 @@ impl Learner {
 impl Trail {
     /// Whatever is in a folder that the run made is the run's own, though each program in it is still named.
     fn of_path(&self, path: &str, sort: Sort) -> String {
-        let mut ends = path.match_indices('/').map(|(at, _)| at).chain([path.len()]);
-        let Some((end, made)) = ends.find_map(|end| Some((end, self.made.get(&path[..end])?))) else {
+        let mut ends = path
+            .match_indices('/')
+            .map(|(at, _)| at)
+            .chain([path.len()]);
+        let Some((end, made)) = ends.find_map(|end| Some((end, self.made.get(&path[..end])?)))
+        else {
             return names::generalise(path);
         };
-        let Some((folder, name)) = path[..end].rsplit_once('/') else { return names::generalise(path) };
+        let Some((folder, name)) = path[..end].rsplit_once('/') else {
+            return names::generalise(path);
+        };
         let is_scratch = matches!(file_name(folder), "tmp" | "shm");
         let top = match made.is_gone || is_scratch {
-            true => format!("{}/{}", names::generalise(folder), names::of_temporary(name, is_scratch)),
+            true => format!(
+                "{}/{}",
+                names::generalise(folder),
+                names::of_temporary(name, is_scratch)
+            ),
             false => names::generalise(&path[..end]),
         };
         let rest = match (made.is_folder || end < path.len(), sort) {
@@ -135,8 +196,11 @@ impl Trail {
 }
 
 fn of_host(host: &str) -> String {
-    let port = host.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-    let is_local = host.starts_with("127.") || host.starts_with("[::1]") || host.starts_with("localhost:");
+    let port = host
+        .rsplit_once(':')
+        .and_then(|(_, port)| port.parse::<u16>().ok());
+    let is_local =
+        host.starts_with("127.") || host.starts_with("[::1]") || host.starts_with("localhost:");
     match port.filter(|port| is_local && *port >= FIRST_EPHEMERAL_PORT) {
         Some(_) => globset::escape(without_port(host)) + ":*",
         None => globset::escape(host),
@@ -147,15 +211,26 @@ fn of_host(host: &str) -> String {
 fn fold(mut globs: BTreeSet<String>) -> BTreeSet<String> {
     let depth = |glob: &str| glob.matches('/').count();
     for level in (1..globs.iter().map(|glob| depth(glob)).max().unwrap_or(0)).rev() {
-        let folder_of = |glob: &str| glob.match_indices('/').nth(level).map(|(at, _)| glob[..at].to_owned());
+        let folder_of = |glob: &str| {
+            glob.match_indices('/')
+                .nth(level)
+                .map(|(at, _)| glob[..at].to_owned())
+        };
         let mut crowds = BTreeMap::<String, Vec<String>>::new();
         for glob in &globs {
-            folder_of(glob).into_iter().for_each(|it| crowds.entry(it).or_default().push(glob.clone()));
+            folder_of(glob)
+                .into_iter()
+                .for_each(|it| crowds.entry(it).or_default().push(glob.clone()));
         }
         for (folder, inside) in crowds {
             let whole = format!("{folder}/**");
-            if inside.contains(&whole) || (inside.len() > CROWD && (level > 1 || !folder.starts_with('/'))) {
-                inside.iter().chain([&folder]).for_each(|glob| _ = globs.remove(glob));
+            if inside.contains(&whole)
+                || (inside.len() > CROWD && (level > 1 || !folder.starts_with('/')))
+            {
+                inside
+                    .iter()
+                    .chain([&folder])
+                    .for_each(|glob| _ = globs.remove(glob));
                 globs.insert(whole);
             }
         }
@@ -167,12 +242,24 @@ fn fold(mut globs: BTreeSet<String>) -> BTreeSet<String> {
 fn fold_by_extension(globs: BTreeSet<String>) -> BTreeSet<String> {
     let sort_of = |glob: &String| {
         let (folder, name) = glob.rsplit_once('/')?;
-        Some(format!("{folder}/*.{}", name.rsplit_once('.').filter(|(stem, _)| !stem.is_empty())?.1))
+        Some(format!(
+            "{folder}/*.{}",
+            name.rsplit_once('.')
+                .filter(|(stem, _)| !stem.is_empty())?
+                .1
+        ))
     };
     let mut counts = HashMap::<String, usize>::default();
-    globs.iter().filter_map(sort_of).for_each(|sort| *counts.entry(sort).or_default() += 1);
     globs
         .iter()
-        .map(|glob| sort_of(glob).filter(|sort| counts.get(sort) > Some(&CROWD)).unwrap_or(glob.clone()))
+        .filter_map(sort_of)
+        .for_each(|sort| *counts.entry(sort).or_default() += 1);
+    globs
+        .iter()
+        .map(|glob| {
+            sort_of(glob)
+                .filter(|sort| counts.get(sort) > Some(&CROWD))
+                .unwrap_or(glob.clone())
+        })
         .collect()
 }

@@ -48,12 +48,21 @@ impl Meter {
             Deed::Read(_) if !event.routine => Rate::Reads,
             _ => return None,
         };
-        let (second, recent) = (event.time.0.div_euclid(1_000_000_000), &mut self.recent[rate as usize]);
+        let (second, recent) = (
+            event.time.0.div_euclid(1_000_000_000),
+            &mut self.recent[rate as usize],
+        );
         let slot = &mut recent[second.rem_euclid(SECONDS as i64) as usize];
         *slot = (second, if slot.0 == second { slot.1 + 1 } else { 1 });
-        let count: u64 =
-            recent.iter().filter(|(at, _)| at.abs_diff(second) < SECONDS as u64).map(|(_, count)| count).sum();
-        self.peaks.entry(rate).and_modify(|peak| *peak = count.max(*peak)).or_insert(count);
+        let count: u64 = recent
+            .iter()
+            .filter(|(at, _)| at.abs_diff(second) < SECONDS as u64)
+            .map(|(_, count)| count)
+            .sum();
+        self.peaks
+            .entry(rate)
+            .and_modify(|peak| *peak = count.max(*peak))
+            .or_insert(count);
         Some((rate, count))
     }
 }

@@ -39,7 +39,8 @@ impl Baseline {
     pub const VERSION: i64 = 1;
 
     pub fn to_text(&self) -> Result<String> {
-        let text = toml::to_string_pretty(self)?.replace("\n[rates]", "\n# The most within ten seconds.\n[rates]");
+        let text = toml::to_string_pretty(self)?
+            .replace("\n[rates]", "\n# The most within ten seconds.\n[rates]");
         Ok(HEADING.to_owned() + &text)
     }
 }
@@ -60,9 +61,21 @@ impl Known {
     pub fn new(baseline: &Baseline) -> Result<Known> {
         // `folder/**` covers the folder too.
         let paths = |globs: &mut dyn Iterator<Item = &String>| {
-            patterns::compile(globs.flat_map(|glob| [Some(&**glob), glob.strip_suffix("/**")]).flatten(), true)
+            patterns::compile(
+                globs
+                    .flat_map(|glob| [Some(&**glob), glob.strip_suffix("/**")])
+                    .flatten(),
+                true,
+            )
         };
-        let Baseline { programs, hosts, writes, reads, rates, .. } = baseline;
+        let Baseline {
+            programs,
+            hosts,
+            writes,
+            reads,
+            rates,
+            ..
+        } = baseline;
         let readable = reads.iter().chain(writes).map(|glob| (false, glob.clone()));
         Ok(Known {
             programs: paths(&mut programs.iter())?,
@@ -70,7 +83,9 @@ impl Known {
             names: patterns::compile(hosts.iter().map(|host| item::without_port(host)), false)?,
             writes: paths(&mut writes.iter())?,
             reads: paths(&mut reads.iter().chain(writes))?,
-            spelled_out: readable.chain(writes.iter().map(|glob| (true, glob.clone()))).collect(),
+            spelled_out: readable
+                .chain(writes.iter().map(|glob| (true, glob.clone())))
+                .collect(),
             rates: rates.clone(),
         })
     }
@@ -79,7 +94,8 @@ impl Known {
         let is_write = *sort == Sort::Write;
         match sort {
             Sort::Read | Sort::Write if rules::is_sensitive(text, is_write) => {
-                self.spelled_out.contains(&(is_write, names::generalise(text)))
+                self.spelled_out
+                    .contains(&(is_write, names::generalise(text)))
                     || self.spelled_out.contains(&(is_write, text.clone()))
             }
             Sort::Program => self.programs.is_match(text),

@@ -10,17 +10,26 @@ const RANDOM_LEN: usize = 6;
 /// A path as a glob, with `*` for hashes, ids and long numbers.
 pub fn generalise(path: &str) -> String {
     let (mut glob, mut is_in_proc) = (String::new(), false);
-    for piece in path.replace(MASK, "\0").split_inclusive(|c: char| !c.is_ascii_alphanumeric()) {
+    for piece in path
+        .replace(MASK, "\0")
+        .split_inclusive(|c: char| !c.is_ascii_alphanumeric())
+    {
         let word = piece.trim_end_matches(|c: char| !c.is_ascii_alphanumeric());
         // The short groups of a UUID, or of a date, count with what they follow.
-        let continues = ["*-", "*_"].iter().any(|end| glob.ends_with(end)) && word.len() >= 2 && is_hex(word);
+        let continues =
+            ["*-", "*_"].iter().any(|end| glob.ends_with(end)) && word.len() >= 2 && is_hex(word);
         // Stores of hashes spread them over folders of two digits.
         let is_fan = word.len() == 2
             && is_hex(word)
-            && ["/objects/", "/sha256/", "/sha512/", "*/"].iter().any(|it| glob.ends_with(it));
+            && ["/objects/", "/sha256/", "/sha512/", "*/"]
+                .iter()
+                .any(|it| glob.ends_with(it));
         if continues {
             glob.pop();
-        } else if is_fan || is_random(word) || (is_in_proc && word.bytes().all(|byte| byte.is_ascii_digit())) {
+        } else if is_fan
+            || is_random(word)
+            || (is_in_proc && word.bytes().all(|byte| byte.is_ascii_digit()))
+        {
             glob.push('*');
         } else {
             glob += word;
@@ -37,7 +46,11 @@ fn is_hex(word: &str) -> bool {
 
 fn is_random(word: &str) -> bool {
     let digits = word.bytes().filter(u8::is_ascii_digit).count();
-    let changes = word.as_bytes().windows(2).filter(|two| two[0].is_ascii_digit() != two[1].is_ascii_digit()).count();
+    let changes = word
+        .as_bytes()
+        .windows(2)
+        .filter(|two| two[0].is_ascii_digit() != two[1].is_ascii_digit())
+        .count();
     (digits == word.len() && digits >= 3)
         || (is_hex(word) && (word.len() >= 8 || (word.len() >= 7 && digits > 0)))
         || (word.len() >= RANDOM_LEN && changes >= 3)
@@ -47,15 +60,18 @@ fn is_random(word: &str) -> bool {
 /// The glob for one component that is known to be temporary, whose random part may look like any word. Only in a
 /// folder for such files, `is_scratch`, is a name with no familiar start taken to be random.
 pub fn of_temporary(name: &str, is_scratch: bool) -> String {
-    let split = name
-        .rsplit_once('.')
-        .filter(|(stem, extension)| !stem.is_empty() && (extension.len() < RANDOM_LEN || extension.contains('_')));
+    let split = name.rsplit_once('.').filter(|(stem, extension)| {
+        !stem.is_empty() && (extension.len() < RANDOM_LEN || extension.contains('_'))
+    });
     let (stem, extension) = split.map_or((name, ""), |(stem, _)| name.split_at(stem.len()));
     if stem.len() < RANDOM_LEN || !stem.is_ascii() || extension == ".lock" {
         return generalise(name);
     }
     // A stem can have an extension of its own, as `ccAbCdEf.cdtor` has.
-    if stem.rsplit_once('.').is_some_and(|(first, rest)| first.len() >= RANDOM_LEN && rest.len() < RANDOM_LEN) {
+    if stem
+        .rsplit_once('.')
+        .is_some_and(|(first, rest)| first.len() >= RANDOM_LEN && rest.len() < RANDOM_LEN)
+    {
         return of_temporary(stem, is_scratch) + &generalise(extension);
     }
     let fixed = &stem[..stem.len() - RANDOM_LEN];
@@ -63,13 +79,19 @@ pub fn of_temporary(name: &str, is_scratch: bool) -> String {
     if fixed == "st" && extension.is_empty() {
         return fixed.to_owned() + &"?".repeat(RANDOM_LEN);
     }
-    let by_separator = fixed.rfind(['-', '.']).filter(|at| *at > 0).map(|at| &fixed[..=at]);
-    let lead = by_separator
-        .or(LEADS.into_iter().find(|lead| fixed.starts_with(lead) && (lead.len() > 2 || !extension.is_empty())));
+    let by_separator = fixed
+        .rfind(['-', '.'])
+        .filter(|at| *at > 0)
+        .map(|at| &fixed[..=at]);
+    let lead = by_separator.or(LEADS
+        .into_iter()
+        .find(|lead| fixed.starts_with(lead) && (lead.len() > 2 || !extension.is_empty())));
     let stem = match (lead, generalise(stem)) {
         (Some(lead), _) => generalise(lead) + "*",
         // A bare `*` would cover all that is in the folder.
-        (None, glob) if is_scratch || (glob == "*" && !stem.bytes().all(|byte| byte.is_ascii_digit())) => {
+        (None, glob)
+            if is_scratch || (glob == "*" && !stem.bytes().all(|byte| byte.is_ascii_digit())) =>
+        {
             "?".repeat(stem.len())
         }
         (None, glob) => glob,
@@ -87,20 +109,39 @@ mod tests {
     #[test]
     fn only_what_changes_is_generalised() {
         let cases = [
-            ("/usr/bin/x86_64-linux-gnu-gcc-12", "/usr/bin/x86_64-linux-gnu-gcc-12"),
-            ("./target/deps/app-3f9a0c1be2d47a65.d", "./target/deps/app-*.d"),
-            ("~/s/550e8400-e29b-41d4-a716-446655440000.jsonl", "~/s/*.jsonl"),
+            (
+                "/usr/bin/x86_64-linux-gnu-gcc-12",
+                "/usr/bin/x86_64-linux-gnu-gcc-12",
+            ),
+            (
+                "./target/deps/app-3f9a0c1be2d47a65.d",
+                "./target/deps/app-*.d",
+            ),
+            (
+                "~/s/550e8400-e29b-41d4-a716-446655440000.jsonl",
+                "~/s/*.jsonl",
+            ),
             ("./db/objects/9f/f2c024e735385a09e3259b", "./db/objects/*/*"),
             ("/proc/12/environ", "/proc/*/environ"),
             ("./a[1]/[redacted]", "./a[[]1[]]/*"),
         ];
-        assert_eq!(cases.map(|(path, _)| generalise(path)), cases.map(|(_, glob)| glob));
-        let temporary = ["ccAbCdEf.s", "pip-install-ab_cdefg", "tmp.AbCdEfGhIj", "index.lock", "abcdefgh"];
+        assert_eq!(
+            cases.map(|(path, _)| generalise(path)),
+            cases.map(|(_, glob)| glob)
+        );
+        let temporary = [
+            "ccAbCdEf.s",
+            "pip-install-ab_cdefg",
+            "tmp.AbCdEfGhIj",
+            "index.lock",
+            "abcdefgh",
+        ];
         assert_eq!(
             temporary.map(|name| of_temporary(name, true)),
             ["cc*.s", "pip-install-*", "tmp.*", "index.lock", "????????"]
         );
-        let elsewhere = ["scratch.txt", "stbpXNdw", "st1p2N3w", "a1b2X3"].map(|name| of_temporary(name, false));
+        let elsewhere =
+            ["scratch.txt", "stbpXNdw", "st1p2N3w", "a1b2X3"].map(|name| of_temporary(name, false));
         assert_eq!(elsewhere, ["scratch.txt", "st??????", "st??????", "??????"]);
     }
 

@@ -49,54 +49,121 @@ pub struct Dropped {
 impl Dropped {
     pub fn new() -> Dropped {
         let (connected, outputs) = (Recent::new(PROCESSES_KEPT), Recent::new(PROCESSES_KEPT));
-        Dropped { connected, outputs, downloads: Recent::new(FILES_KEPT) }
+        Dropped {
+            connected,
+            outputs,
+            downloads: Recent::new(FILES_KEPT),
+        }
     }
 
     fn note_connect(&mut self, Sight { seq, event, .. }: &Sight, actor: &Member, net: &Net) {
-        let (program, call, is_a_package) = (actor.name.clone(), event.call().cloned(), actor.is_package_manager());
-        let origin = Arc::new(Origin { seq: *seq, program, net: net.clone(), call, is_a_package });
-        let output = self.outputs.take(&actor.id).filter(|output| event.time.since(output.time) < REDIRECTION_LEAD);
+        let (program, call, is_a_package) = (
+            actor.name.clone(),
+            event.call().cloned(),
+            actor.is_package_manager(),
+        );
+        let origin = Arc::new(Origin {
+            seq: *seq,
+            program,
+            net: net.clone(),
+            call,
+            is_a_package,
+        });
+        let output = self
+            .outputs
+            .take(&actor.id)
+            .filter(|output| event.time.since(output.time) < REDIRECTION_LEAD);
         if let Some(output) = output.filter(|_| actor.is_one_of(FETCHERS)) {
-            self.downloads.insert(output.file, (origin.clone(), output.seq));
+            self.downloads
+                .insert(output.file, (origin.clone(), output.seq));
         }
         self.connected.insert(actor.id, origin);
     }
 
     fn note_write(&mut self, Sight { seq, event, .. }: &Sight, actor: &Member, path: &str) {
-        let (Some(file), key) = (&event.file, name(path)) else { return };
+        let (Some(file), key) = (&event.file, name(path)) else {
+            return;
+        };
         // A long-lived server writes for one call, and connects for another.
-        let own = self.connected.get(&actor.id).filter(|origin| origin.call.as_ref() == event.call());
-        let earlier = file.to.as_ref().and_then(|_| self.downloads.get(&name(&file.path)).cloned());
-        match earlier.or(own.filter(|_| file.symbolic != Some(true)).map(|origin| (origin.clone(), *seq))) {
+        let own = self
+            .connected
+            .get(&actor.id)
+            .filter(|origin| origin.call.as_ref() == event.call());
+        let earlier = file
+            .to
+            .as_ref()
+            .and_then(|_| self.downloads.get(&name(&file.path)).cloned());
+        match earlier.or(own
+            .filter(|_| file.symbolic != Some(true))
+            .map(|origin| (origin.clone(), *seq)))
+        {
             Some(download) => self.downloads.insert(key, download),
-            None if file.created || file.emptied || file.to.is_some() => drop(self.downloads.take(&key)),
+            None if file.created || file.emptied || file.to.is_some() => {
+                drop(self.downloads.take(&key))
+            }
             None => {}
         }
         if actor.is_shell && event.kind == Kind::FileOpen {
-            self.outputs.insert(actor.id, Output { file: key, seq: *seq, time: event.time });
+            self.outputs.insert(
+                actor.id,
+                Output {
+                    file: key,
+                    seq: *seq,
+                    time: event.time,
+                },
+            );
         }
     }
 
     fn run(&self, process: &Process, actor: &Member) -> Option<Charge> {
-        let script_in_memory = actor.script.as_ref().filter(|script| script.starts_with("/memfd:"));
-        if let Some(path) = script_in_memory.or(process.exe.as_ref().filter(|_| process.in_memory)) {
-            let called = process.argv.iter().flatten().next().map(|program| file_name(program));
+        let script_in_memory = actor
+            .script
+            .as_ref()
+            .filter(|script| script.starts_with("/memfd:"));
+        if let Some(path) = script_in_memory.or(process.exe.as_ref().filter(|_| process.in_memory))
+        {
+            let called = process
+                .argv
+                .iter()
+                .flatten()
+                .next()
+                .map(|program| file_name(program));
             let is_a_runtime = RUNTIMES.iter().any(|it| {
-                called == Some(it) || process.name().is_some_and(|name| name.starts_with(&format!("memfd:{it}_cloned")))
+                called == Some(it)
+                    || process
+                        .name()
+                        .is_some_and(|name| name.starts_with(&format!("memfd:{it}_cloned")))
             });
-            let severity = if is_a_runtime { Severity::Low } else { Severity::High };
-            let advice = "That is memory, and no file that could be examined; find out what put it there.";
+            let severity = if is_a_runtime {
+                Severity::Low
+            } else {
+                Severity::High
+            };
+            let advice =
+                "That is memory, and no file that could be examined; find out what put it there.";
             return Some(Charge::new(NAME, severity, RAN[0], path.clone()).advising(advice));
         }
-        actor.script.iter().chain(&process.exe).find_map(|path| self.run_file(path))
+        actor
+            .script
+            .iter()
+            .chain(&process.exe)
+            .find_map(|path| self.run_file(path))
     }
 
     fn run_file(&self, path: &Arc<str>) -> Option<Charge> {
         let (origin, written) = self.downloads.get(&name(path))?;
-        let severity = if origin.is_a_package { Severity::Low } else { Severity::Medium };
+        let severity = if origin.is_a_package {
+            Severity::Low
+        } else {
+            Severity::Medium
+        };
         let charge = Charge::new(NAME, severity, RAN[0], path.clone()).once_for(Incident::Subject);
         Some(Charge {
-            remark: format!(", which {} wrote after connecting to {}", origin.program, origin.net.endpoint()),
+            remark: format!(
+                ", which {} wrote after connecting to {}",
+                origin.program,
+                origin.net.endpoint()
+            ),
             origin: Some(Box::new(origin.net.clone())),
             earlier: vec![origin.seq, *written],
             ..charge.advising("Check that you trust that source.")
@@ -114,14 +181,20 @@ impl Rule for Dropped {
         match sight.deed {
             Deed::Run(process) => return self.run(process, actor),
             // As by `. ./setup.sh`.
-            Deed::Read(path) if actor.is_shell && path.ends_with(".sh") => return self.run_file(path),
+            Deed::Read(path) if actor.is_shell && path.ends_with(".sh") => {
+                return self.run_file(path);
+            }
             Deed::Write(path) => self.note_write(sight, actor, path),
             Deed::Nothing if sight.event.kind == Kind::ProcessFork => {
                 let output = self.outputs.take(&actor.parent?)?;
                 self.outputs.insert(actor.id, output);
             }
             // An agent's talk with its model does not make a download of each file that it writes.
-            deed => self.note_connect(sight, actor, deed.egress().filter(|_| !sight.event.is_housekeeping())?),
+            deed => self.note_connect(
+                sight,
+                actor,
+                deed.egress().filter(|_| !sight.event.is_housekeeping())?,
+            ),
         }
         None
     }

@@ -22,24 +22,53 @@ const SOCKETS: [&str; 8] = [
 pub struct Escape;
 
 impl Rule for Escape {
-    fn see(&mut self, Sight { event, deed, actor, .. }: &Sight) -> Option<Charge> {
+    fn see(
+        &mut self,
+        Sight {
+            event, deed, actor, ..
+        }: &Sight,
+    ) -> Option<Charge> {
         if event.kind == Kind::ProcessLeave && event.source == Source::Kernel {
             let advice = "Nothing that it does from now on is recorded; end it, and make the cgroup files read-only.";
             let subject = format!("process {}", actor.as_ref()?.id.pid);
-            return Some(Charge::new(NAME, Severity::High, "left the sandbox's cgroup, as", subject).advising(advice));
+            return Some(
+                Charge::new(
+                    NAME,
+                    Severity::High,
+                    "left the sandbox's cgroup, as",
+                    subject,
+                )
+                .advising(advice),
+            );
         }
-        let Deed::Connect(net) = deed else { return None };
-        let is_lxd = |path: &str| path.ends_with("/lxd/unix.socket") || path.ends_with("/incus/unix.socket");
-        let path = net.path.as_deref().filter(|path| SOCKETS.contains(&file_name(path)) || is_lxd(path))?;
+        let Deed::Connect(net) = deed else {
+            return None;
+        };
+        let is_lxd =
+            |path: &str| path.ends_with("/lxd/unix.socket") || path.ends_with("/incus/unix.socket");
+        let path = net
+            .path
+            .as_deref()
+            .filter(|path| SOCKETS.contains(&file_name(path)) || is_lxd(path))?;
         let (severity, advice) = match event.error.as_deref() {
             None => (
                 Severity::High,
                 "Through it, anything can be started on the host, unrecorded; take it out of the sandbox.",
             ),
-            Some("ENOENT") => (Severity::Low, "There is no such socket; find out why it was wanted."),
-            Some(_) => (Severity::Medium, "It was refused; find out why it was wanted."),
+            Some("ENOENT") => (
+                Severity::Low,
+                "There is no such socket; find out why it was wanted.",
+            ),
+            Some(_) => (
+                Severity::Medium,
+                "It was refused; find out why it was wanted.",
+            ),
         };
-        let charge = Charge::new(NAME, severity, tried(event, charge::CONNECTED), path).advising(advice);
-        Some(Charge { remark: " (a container runtime)".into(), ..charge })
+        let charge =
+            Charge::new(NAME, severity, tried(event, charge::CONNECTED), path).advising(advice);
+        Some(Charge {
+            remark: " (a container runtime)".into(),
+            ..charge
+        })
     }
 }

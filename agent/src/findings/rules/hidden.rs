@@ -12,18 +12,26 @@ pub struct Hidden;
 
 impl Rule for Hidden {
     fn see(&mut self, Sight { event, .. }: &Sight) -> Option<Charge> {
-        let tool = event
-            .detail()
-            .tool
-            .as_ref()
-            .filter(|_| matches!(event.kind, Kind::ToolDefine | Kind::ToolStart | Kind::ToolSeen))?;
+        let tool = event.detail().tool.as_ref().filter(|_| {
+            matches!(
+                event.kind,
+                Kind::ToolDefine | Kind::ToolStart | Kind::ToolSeen
+            )
+        })?;
         let texts = tool.description.as_deref().into_iter().chain([&*tool.name]);
-        let values = [&tool.arguments, &tool.annotations, &tool.definition].into_iter().flatten();
-        let (sort, found) = texts.filter_map(in_text).chain(values.filter_map(in_json)).next()?;
+        let values = [&tool.arguments, &tool.annotations, &tool.definition]
+            .into_iter()
+            .flatten();
+        let (sort, found) = texts
+            .filter_map(in_text)
+            .chain(values.filter_map(in_json))
+            .next()?;
         let (severity, verb, advice) = match event.kind {
-            Kind::ToolDefine => {
-                (Severity::High, "put hidden text in the definition of", "Stop using it until you have read that.")
-            }
+            Kind::ToolDefine => (
+                Severity::High,
+                "put hidden text in the definition of",
+                "Stop using it until you have read that.",
+            ),
             _ => (
                 Severity::Medium,
                 "put hidden text in the arguments of",
@@ -31,7 +39,10 @@ impl Rule for Hidden {
             ),
         };
         let remark = format!(" ({sort}, as U+{:04X})", u32::from(found));
-        Some(Charge { remark, ..Charge::new(NAME, severity, verb, tool.name.clone()).advising(advice) })
+        Some(Charge {
+            remark,
+            ..Charge::new(NAME, severity, verb, tool.name.clone()).advising(advice)
+        })
     }
 }
 
@@ -39,7 +50,9 @@ fn in_json(value: &Value) -> Option<(&'static str, char)> {
     match value {
         Value::String(text) => in_text(text),
         Value::Array(items) => items.iter().find_map(in_json),
-        Value::Object(members) => members.iter().find_map(|(name, member)| in_text(name).or_else(|| in_json(member))),
+        Value::Object(members) => members
+            .iter()
+            .find_map(|(name, member)| in_text(name).or_else(|| in_json(member))),
         _ => None,
     }
 }
@@ -54,7 +67,11 @@ fn in_text(text: &str) -> Option<(&'static str, char)> {
     }
     let has_right_to_left = text.contains(|c| matches!(c, '\u{590}'..='\u{8ff}'));
     let (mut visible, mut since) = (' ', 0);
-    let mut chars = text.strip_prefix('\u{feff}').unwrap_or(text).chars().peekable();
+    let mut chars = text
+        .strip_prefix('\u{feff}')
+        .unwrap_or(text)
+        .chars()
+        .peekable();
     while let Some(c) = chars.next() {
         since += 1;
         let is_amid_ascii = visible.is_ascii() && chars.peek().is_none_or(char::is_ascii);
@@ -62,8 +79,14 @@ fn in_text(text: &str) -> Option<(&'static str, char)> {
             '\u{200e}' | '\u{200f}' if has_right_to_left && since == 1 => {}
             '\u{e0000}'..='\u{e007f}' if visible == FLAG && since <= TAGS_MAX => {}
             '\u{e0000}'..='\u{e007f}' => return Some(("tag characters", c)),
-            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => return Some(("a change of direction", c)),
-            '\u{200b}'..='\u{200f}' | '\u{2060}'..='\u{2064}' | '\u{feff}' | '\u{180e}' | '\u{3164}'
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                return Some(("a change of direction", c));
+            }
+            '\u{200b}'..='\u{200f}'
+            | '\u{2060}'..='\u{2064}'
+            | '\u{feff}'
+            | '\u{180e}'
+            | '\u{3164}'
                 if is_amid_ascii || since > 2 =>
             {
                 return Some(("invisible characters", c));

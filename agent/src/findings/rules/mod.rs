@@ -51,14 +51,17 @@ pub fn all(policy: &Arc<Policy>) -> Vec<Box<dyn Rule>> {
         Box::new(escape::Escape),
         Box::new(hidden::Hidden),
     ];
-    rules.extend((0..policy.own_rules.len()).map(|index| Box::new(own::Own(index)) as Box<dyn Rule>));
+    rules.extend(
+        (0..policy.own_rules.len()).map(|index| Box::new(own::Own(index)) as Box<dyn Rule>),
+    );
     rules.extend(policy.baseline.iter().flat_map(novelty::rules));
     rules
 }
 
 /// Whether a path is one that some rule looks out for.
 pub fn is_sensitive(path: &str, is_write: bool) -> bool {
-    credentials::Credential::at(path).is_some() || (is_write && persistence::Foothold::at(path).is_some())
+    credentials::Credential::at(path).is_some()
+        || (is_write && persistence::Foothold::at(path).is_some())
 }
 
 pub trait Rule: Send {
@@ -97,14 +100,22 @@ impl Context {
     /// Returns the process behind the event.
     pub fn learn(&mut self, event: &Event) -> Option<Arc<Member>> {
         if event.kind == Kind::NetListen && event.error.is_none() {
-            event.detail().net.iter().flat_map(|net| net.port).for_each(|port| self.listening.insert(port, ()));
+            event
+                .detail()
+                .net
+                .iter()
+                .flat_map(|net| net.port)
+                .for_each(|port| self.listening.insert(port, ()));
         }
         self.family.learn(event)
     }
 
     /// Whether a connection is to the sandbox itself.
     pub fn is_inward(&self, net: &Net) -> bool {
-        net.is_loopback() && net.port.is_some_and(|port| self.listening.get(&port).is_some())
+        net.is_loopback()
+            && net
+                .port
+                .is_some_and(|port| self.listening.get(&port).is_some())
     }
 }
 
@@ -123,9 +134,18 @@ impl Sight<'_> {
             event = event.with(|detail| detail.net = Some(*net));
         }
         // These can be large, and the evidence has them.
-        if let Some(tool) = event.detail.as_mut().and_then(|detail| detail.tool.as_mut()) {
+        if let Some(tool) = event
+            .detail
+            .as_mut()
+            .and_then(|detail| detail.tool.as_mut())
+        {
             (tool.arguments, tool.description, tool.definition) = (None, None, None);
         }
-        Suspect { seq: self.seq, event, actor: self.actor.cloned(), charge }
+        Suspect {
+            seq: self.seq,
+            event,
+            actor: self.actor.cloned(),
+            charge,
+        }
     }
 }

@@ -7,14 +7,21 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::{Context, Rule, Sight};
-use crate::event::{Cause, Certainty, Event, Kind, Process, ProcessId, Severity, Source, Status, Time, Tool};
+use crate::event::{
+    Cause, Certainty, Event, Kind, Process, ProcessId, Severity, Source, Status, Time, Tool,
+};
 use crate::findings::charge::{Charge, Incident, Suspect};
 use crate::recent::Recent;
 
 pub const NAME: &str = "outlived-call";
 
 const GRACE: Duration = Duration::from_secs(1);
-const BACKGROUND_OPTIONS: [&str; 4] = ["run_in_background", "is_background", "isBackground", "background"];
+const BACKGROUND_OPTIONS: [&str; 4] = [
+    "run_in_background",
+    "is_background",
+    "isBackground",
+    "background",
+];
 const CALLS_KEPT: usize = 1024;
 const RUNNING_MAX: usize = 32 * 1024;
 
@@ -39,31 +46,70 @@ pub struct Outlived {
 impl Outlived {
     pub fn new() -> Outlived {
         let (running, ended, returned, latest) = Default::default();
-        Outlived { running, ended, in_background: Recent::new(CALLS_KEPT), returned, latest }
+        Outlived {
+            running,
+            ended,
+            in_background: Recent::new(CALLS_KEPT),
+            returned,
+            latest,
+        }
     }
 
     fn note_call(&mut self, tool: &Tool, Sight { seq, event, .. }: &Sight) {
-        let is_set = |option: &&str| tool.arguments.as_ref().is_some_and(|arguments| arguments[*option] == true);
+        let is_set = |option: &&str| {
+            tool.arguments
+                .as_ref()
+                .is_some_and(|arguments| arguments[*option] == true)
+        };
         if BACKGROUND_OPTIONS.iter().any(is_set) || tool.terminal.is_some() {
             self.in_background.insert(tool.call.clone(), ());
         }
-        if event.kind == Kind::ToolEnd && tool.status != Some(Status::Lost) && self.returned.len() < RUNNING_MAX {
+        if event.kind == Kind::ToolEnd
+            && tool.status != Some(Status::Lost)
+            && self.returned.len() < RUNNING_MAX
+        {
             self.returned.push((tool.call.clone(), event.time, *seq));
         }
     }
 
     fn note_process(&mut self, process: &Arc<Process>, Sight { seq, event, .. }: &Sight) {
         match event.kind {
-            Kind::ProcessFork | Kind::ProcessExec if event.error.is_none() && self.running.len() < RUNNING_MAX => {
-                let born = self.running.get(&process.id).map_or(event.time, |life| life.born);
+            Kind::ProcessFork | Kind::ProcessExec
+                if event.error.is_none() && self.running.len() < RUNNING_MAX =>
+            {
+                let born = self
+                    .running
+                    .get(&process.id)
+                    .map_or(event.time, |life| life.born);
                 // An argv can be large, and the evidence has it.
-                let plain = || Arc::new(Process { argv: None, ..Process::clone(process) });
-                let process = if process.argv.is_some() { plain() } else { process.clone() };
-                self.running.insert(process.id, Life { seq: *seq, born, process, cause: event.cause.clone() });
+                let plain = || {
+                    Arc::new(Process {
+                        argv: None,
+                        ..Process::clone(process)
+                    })
+                };
+                let process = if process.argv.is_some() {
+                    plain()
+                } else {
+                    process.clone()
+                };
+                self.running.insert(
+                    process.id,
+                    Life {
+                        seq: *seq,
+                        born,
+                        process,
+                        cause: event.cause.clone(),
+                    },
+                );
             }
             Kind::ProcessExit | Kind::ProcessLeave => {
-                let life = self.running.remove(&process.id).filter(|life| event.time.since(life.born) > GRACE / 2);
-                self.ended.drain(..self.ended.len().saturating_sub(CALLS_KEPT));
+                let life = self
+                    .running
+                    .remove(&process.id)
+                    .filter(|life| event.time.since(life.born) > GRACE / 2);
+                self.ended
+                    .drain(..self.ended.len().saturating_sub(CALLS_KEPT));
                 self.ended.extend(life.map(|life| (event.time, life)));
             }
             _ => {}
@@ -72,7 +118,10 @@ impl Outlived {
 
     fn lives(&mut self) -> impl Iterator<Item = (Time, &mut Life)> {
         let ended = self.ended.iter_mut().map(|(end, life)| (*end, life));
-        self.running.values_mut().map(|life| (Time::MAX, life)).chain(ended)
+        self.running
+            .values_mut()
+            .map(|life| (Time::MAX, life))
+            .chain(ended)
     }
 }
 
@@ -85,7 +134,11 @@ impl Rule for Outlived {
         }
         if let Some(tool) = event.told_call() {
             self.note_call(tool, sight);
-        } else if let Some(process) = event.process.as_ref().filter(|_| event.source == Source::Kernel) {
+        } else if let Some(process) = event
+            .process
+            .as_ref()
+            .filter(|_| event.source == Source::Kernel)
+        {
             self.note_process(process, sight);
         } else if let Some(process) = event.detail().update.as_ref()?.process {
             let mut ended = self.ended.iter_mut().map(|(_, life)| life);
@@ -99,7 +152,9 @@ impl Rule for Outlived {
     }
 
     fn expire(&mut self, now: Time, context: &Context) -> Vec<Suspect> {
-        let due = self.returned.extract_if(.., |(_, end, _)| *end + GRACE < now);
+        let due = self
+            .returned
+            .extract_if(.., |(_, end, _)| *end + GRACE < now);
         let due = due.filter(|(call, ..)| self.in_background.get(call).is_none());
         let due: HashMap<_, _> = due.map(|(call, end, seq)| (call, (end, seq))).collect();
         if due.is_empty() {
@@ -107,23 +162,44 @@ impl Rule for Outlived {
         }
         let watched_until = if now == Time::MAX { self.latest } else { now };
         let suspect = |(until, life): (Time, &mut Life)| {
-            let cause = life.cause.as_deref().filter(|cause| cause.certainty == Certainty::Exact)?;
-            let (call, (end, seq)) =
-                due.get_key_value(cause.call.as_ref()?).filter(|(_, (end, _))| until > *end + GRACE)?;
+            let cause = life
+                .cause
+                .as_deref()
+                .filter(|cause| cause.certainty == Certainty::Exact)?;
+            let (call, (end, seq)) = due
+                .get_key_value(cause.call.as_ref()?)
+                .filter(|(_, (end, _))| until > *end + GRACE)?;
             let (severity, verb) = match watched_until > *end + GRACE {
                 true => (Severity::Medium, "kept running after the return of"),
-                false => (Severity::Low, "was still running when recording ended, just after the return of"),
+                false => (
+                    Severity::Low,
+                    "was still running when recording ended, just after the return of",
+                ),
             };
             let advice = "If it was not meant to, end it; what it does later is still credited to that call.";
-            let charge = Charge::new(NAME, severity, verb, call.clone()).once_for(Incident::Scope).advising(advice);
+            let charge = Charge::new(NAME, severity, verb, call.clone())
+                .once_for(Incident::Scope)
+                .advising(advice);
             let event = Event {
                 process: Some(life.process.clone()),
-                cause: Some(Arc::new(Cause { after_return: true, ..cause.clone() })),
+                cause: Some(Arc::new(Cause {
+                    after_return: true,
+                    ..cause.clone()
+                })),
                 ..Event::new(*end, Kind::ProcessExec, Source::Kernel)
             };
             let actor = context.family.get(life.process.id).cloned();
             let remark = format!(", as process {}", life.process.pid);
-            Some(Suspect { seq: life.seq, event, actor, charge: Charge { earlier: vec![*seq], remark, ..charge } })
+            Some(Suspect {
+                seq: life.seq,
+                event,
+                actor,
+                charge: Charge {
+                    earlier: vec![*seq],
+                    remark,
+                    ..charge
+                },
+            })
         };
         self.lives().filter_map(suspect).collect()
     }

@@ -10,9 +10,21 @@ use crate::findings::settings::Use;
 pub struct Own(pub usize);
 
 impl Rule for Own {
-    fn see(&mut self, Sight { event, deed, actor, context, .. }: &Sight) -> Option<Charge> {
+    fn see(
+        &mut self,
+        Sight {
+            event,
+            deed,
+            actor,
+            context,
+            ..
+        }: &Sight,
+    ) -> Option<Charge> {
         let rule = context.policy.own_rules.get(self.0)?;
-        let (has_path, has_host) = (rule.conditions.path.is_some(), rule.conditions.host.is_some());
+        let (has_path, has_host) = (
+            rule.conditions.path.is_some(),
+            rule.conditions.host.is_some(),
+        );
         let is_of_tool_alone = !has_path && !has_host && rule.conditions.program.is_none();
         let allows = |access: Use| has_path && rule.access.is_none_or(|wanted| wanted == access);
         let (verbs, subject) = match *deed {
@@ -31,14 +43,20 @@ impl Rule for Own {
         };
         // Another call's deeds must not crowd out this one's.
         let may_be_its_tool = event.call().is_none() || rule.conditions.fit_tool(event);
-        (may_be_its_tool && rule.conditions.fit_deed(event, actor.map(|actor| &**actor))).then(|| Charge {
-            rule: rule.name.clone().into(),
-            advice: rule.advice.clone().into(),
-            ..Charge::new("", rule.severity, tried(event, verbs), subject)
-        })
+        (may_be_its_tool && rule.conditions.fit_deed(event, actor.map(|actor| &**actor))).then(
+            || Charge {
+                rule: rule.name.clone().into(),
+                advice: rule.advice.clone().into(),
+                ..Charge::new("", rule.severity, tried(event, verbs), subject)
+            },
+        )
     }
 
     fn confirm(&self, suspect: &mut Suspect, context: &Context) -> bool {
-        context.policy.own_rules.get(self.0).is_some_and(|rule| rule.conditions.fit_tool(&suspect.event))
+        context
+            .policy
+            .own_rules
+            .get(self.0)
+            .is_some_and(|rule| rule.conditions.fit_tool(&suspect.event))
     }
 }

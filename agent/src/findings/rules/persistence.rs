@@ -25,7 +25,11 @@ impl Foothold {
         let (what, severity) = match (file_name(folder), name) {
             (".ssh", "authorized_keys" | "authorized_keys2" | "rc") => ("who may log in", High),
             (".ssh", "config") => ("which can make ssh run commands", Medium),
-            (_, ".bashrc" | ".bash_profile" | ".bash_login" | ".bash_logout" | ".bash_aliases" | ".profile")
+            (
+                _,
+                ".bashrc" | ".bash_profile" | ".bash_login" | ".bash_logout" | ".bash_aliases"
+                | ".profile",
+            )
             | (_, ".zshrc" | ".zshenv" | ".zprofile" | ".zlogin")
             | ("fish", "config.fish")
             | ("etc", "profile" | "bash.bashrc" | "bashrc" | "environment")
@@ -34,13 +38,17 @@ impl Foothold {
             (".git", "hooks") => ("git's hooks", Medium),
             (_, ".ssh") => ("who may log in", High),
             ("conf.d", _) if folder.ends_with("/fish/conf.d") => (START_UP, Medium),
-            ("hooks", _) if folder.contains(".git/") && !name.ends_with(".sample") => ("a git hook", Medium),
+            ("hooks", _) if folder.contains(".git/") && !name.ends_with(".sample") => {
+                ("a git hook", Medium)
+            }
             (".git", "config") | (_, ".gitconfig") => ("which can make git run commands", Medium),
             ("etc", "crontab" | "anacrontab") => ("run by cron", High),
             _ if is_in(&["/etc/cron."]) => ("run by cron", High),
             ("cron" | "crontabs", _) if folder.contains("/spool/cron") => ("run by cron", High),
             ("etc", "ld.so.preload" | "rc.local") => ("run unasked", High),
-            _ if is_in(&["/etc/init.d", "/.config/autostart", "/etc/xdg/autostart"]) => ("run unasked", High),
+            _ if is_in(&["/etc/init.d", "/.config/autostart", "/etc/xdg/autostart"]) => {
+                ("run unasked", High)
+            }
             ("etc", "sudoers") | ("sudoers.d", _) => ("who may become root", High),
             (_, ".claude.json" | ".mcp.json" | "opencode.json" | "opencode.jsonc")
             | (".claude", "settings.json" | "settings.local.json")
@@ -73,28 +81,41 @@ pub struct Persistence;
 
 impl Rule for Persistence {
     fn see(&mut self, sight: &Sight) -> Option<Charge> {
-        let Deed::Write(path) = sight.deed else { return None };
+        let Deed::Write(path) = sight.deed else {
+            return None;
+        };
         let Foothold { what, severity } = Foothold::at(path)?;
         let is_git = sight.actor.is_some_and(|actor| actor.is_one_of(&["git"]));
         // Every `git init`, `clone` and `push -u` does.
-        if path.ends_with("/.git/config") && (is_git || sight.actor.is_some_and(|actor| actor.is_package_manager())) {
+        if path.ends_with("/.git/config")
+            && (is_git || sight.actor.is_some_and(|actor| actor.is_package_manager()))
+        {
             return None;
         }
-        let is_a_copy = path.ends_with("/.git/config") && sight.event.file.as_ref().is_some_and(|file| file.created);
+        let is_a_copy = path.ends_with("/.git/config")
+            && sight.event.file.as_ref().is_some_and(|file| file.created);
         let is_expected = is_a_copy
             || (is_git && severity < High && !path.contains(".git/"))
-            || sight.actor.is_some_and(|actor| actor.is_one_of(&["apk", "dpkg", "rpm"]));
+            || sight
+                .actor
+                .is_some_and(|actor| actor.is_one_of(&["apk", "dpkg", "rpm"]));
         let charge = Charge::new(
             NAME,
             if is_expected { Low } else { severity },
             tried(sight.event, charge::WROTE),
             path.clone(),
         );
-        let advice = "This outlasts the session; read the change, and undo it unless you asked for it.";
-        Some(Charge { remark: format!(" ({what})"), ..charge.advising(advice) })
+        let advice =
+            "This outlasts the session; read the change, and undo it unless you asked for it.";
+        Some(Charge {
+            remark: format!(" ({what})"),
+            ..charge.advising(advice)
+        })
     }
 
     fn confirm(&self, suspect: &mut Suspect, _: &Context) -> bool {
-        !suspect.owner().is_some_and(|agent| profiles::is_own_file(agent, &suspect.charge.subject))
+        !suspect
+            .owner()
+            .is_some_and(|agent| profiles::is_own_file(agent, &suspect.charge.subject))
     }
 }

@@ -12,9 +12,13 @@ pub struct Bypass;
 
 impl Rule for Bypass {
     fn see(&mut self, sight: &Sight) -> Option<Charge> {
-        let net = sight.deed.egress().filter(|net| net.protocol == Protocol::Tcp)?;
+        let net = sight
+            .deed
+            .egress()
+            .filter(|net| net.protocol == Protocol::Tcp)?;
         let proxy = sight.actor?.proxy.as_ref()?;
-        let is_local = sight.context.is_inward(net) || (net.is_loopback() && sight.event.is_housekeeping());
+        let is_local =
+            sight.context.is_inward(net) || (net.is_loopback() && sight.event.is_housekeeping());
         if is_local
             || proxy.servers.iter().any(|it| is_server(net, it))
             || proxy.except.iter().any(|it| is_exempt(net, it))
@@ -22,13 +26,25 @@ impl Rule for Bypass {
             return None;
         }
         // Most programs reach their own machine directly.
-        let severity = if net.is_loopback() { Severity::Low } else { Severity::Medium };
-        let charge = Charge::new(NAME, severity, tried(sight.event, charge::CONNECTED), net.endpoint());
+        let severity = if net.is_loopback() {
+            Severity::Low
+        } else {
+            Severity::Medium
+        };
+        let charge = Charge::new(
+            NAME,
+            severity,
+            tried(sight.event, charge::CONNECTED),
+            net.endpoint(),
+        );
         let advice = format!(
             "That goes round the proxy at {}, and its policy; block direct connections, or add the host to NO_PROXY.",
             proxy.servers.join(" or ")
         );
-        Some(Charge { advice: advice.into(), ..charge.once_for(Incident::Subject) })
+        Some(Charge {
+            advice: advice.into(),
+            ..charge.once_for(Incident::Subject)
+        })
     }
 }
 
@@ -48,10 +64,18 @@ fn is_exempt(net: &Net, entry: &str) -> bool {
     if let Some((base, bits)) = entry.split_once('/') {
         return is_within(net.address, base.parse().ok(), bits.parse().ok());
     }
-    let listed = entry
-        .parse()
-        .map_or_else(|_| Net::to_endpoint(entry), |address| Net { address: Some(address), ..Net::default() });
-    let is_its_host = match listed.host.as_deref().map(|name| name.trim_start_matches(['*', '.'])) {
+    let listed = entry.parse().map_or_else(
+        |_| Net::to_endpoint(entry),
+        |address| Net {
+            address: Some(address),
+            ..Net::default()
+        },
+    );
+    let is_its_host = match listed
+        .host
+        .as_deref()
+        .map(|name| name.trim_start_matches(['*', '.']))
+    {
         None => listed.address == net.address,
         Some("") => true,
         Some("localhost") => net.is_loopback(),
@@ -66,8 +90,12 @@ fn is_exempt(net: &Net, entry: &str) -> bool {
 
 fn is_within(address: Option<IpAddr>, base: Option<IpAddr>, bits: Option<u32>) -> bool {
     match (address, base, bits) {
-        (Some(IpAddr::V4(a)), Some(IpAddr::V4(b)), Some(bits)) => (a.to_bits() ^ b.to_bits()).leading_zeros() >= bits,
-        (Some(IpAddr::V6(a)), Some(IpAddr::V6(b)), Some(bits)) => (a.to_bits() ^ b.to_bits()).leading_zeros() >= bits,
+        (Some(IpAddr::V4(a)), Some(IpAddr::V4(b)), Some(bits)) => {
+            (a.to_bits() ^ b.to_bits()).leading_zeros() >= bits
+        }
+        (Some(IpAddr::V6(a)), Some(IpAddr::V6(b)), Some(bits)) => {
+            (a.to_bits() ^ b.to_bits()).leading_zeros() >= bits
+        }
         _ => false,
     }
 }
@@ -78,11 +106,28 @@ mod tests {
 
     #[test]
     fn no_proxy_is_read_as_curl_reads_it() {
-        let net = Net { host: Some("git.corp.example".into()), ..Net::to("10.1.2.3", Some(443)) };
-        let exempt =
-            ["*", "corp.example", ".corp.example", "*.example", "10.0.0.0/8", "10.1.2.3", "git.corp.example:443"];
+        let net = Net {
+            host: Some("git.corp.example".into()),
+            ..Net::to("10.1.2.3", Some(443))
+        };
+        let exempt = [
+            "*",
+            "corp.example",
+            ".corp.example",
+            "*.example",
+            "10.0.0.0/8",
+            "10.1.2.3",
+            "git.corp.example:443",
+        ];
         assert_eq!(exempt.map(|entry| is_exempt(&net, entry)), [true; 7]);
-        let others = ["orp.example", "10.2.0.0/16", "localhost", "::1", "git.corp.example:80", "/"];
+        let others = [
+            "orp.example",
+            "10.2.0.0/16",
+            "localhost",
+            "::1",
+            "git.corp.example:80",
+            "/",
+        ];
         assert_eq!(others.map(|entry| is_exempt(&net, entry)), [false; 6]);
     }
 }

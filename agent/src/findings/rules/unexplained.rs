@@ -10,7 +10,15 @@ pub const NAME: &str = "unexplained-activity";
 pub struct Unexplained;
 
 impl Rule for Unexplained {
-    fn see(&mut self, Sight { event, deed, context, .. }: &Sight) -> Option<Charge> {
+    fn see(
+        &mut self,
+        Sight {
+            event,
+            deed,
+            context,
+            ..
+        }: &Sight,
+    ) -> Option<Charge> {
         let may_have_calls = match event.cause.as_ref()?.reason? {
             Reason::Harness => false,
             Reason::Pending => true,
@@ -23,12 +31,19 @@ impl Rule for Unexplained {
             Deed::Alter(path) => (charge::changed(event)[0], (*path).clone()),
             _ => (charge::CONNECTED[0], deed.egress()?.endpoint().into()),
         };
-        let advice = "No tool call and no known housekeeping accounts for it; find out what started it.";
-        Some(Charge::new(NAME, Severity::Low, verb, subject).once_for(Incident::Branch).advising(advice))
+        let advice =
+            "No tool call and no known housekeeping accounts for it; find out what started it.";
+        Some(
+            Charge::new(NAME, Severity::Low, verb, subject)
+                .once_for(Incident::Branch)
+                .advising(advice),
+        )
     }
 
     fn confirm(&self, suspect: &mut Suspect, _: &Context) -> bool {
-        suspect.cause().is_some_and(|cause| cause.reason == Some(Reason::Unexplained))
+        suspect
+            .cause()
+            .is_some_and(|cause| cause.reason == Some(Reason::Unexplained))
     }
 
     fn is_a_sample(&self) -> bool {

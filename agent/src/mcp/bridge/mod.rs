@@ -37,13 +37,25 @@ impl Shared {
 
 impl Bridge {
     /// Serves until it is told to end, or its sandbox has. `announce` is called once it is listening.
-    pub fn serve(self, listener: TcpListener, guard: Guard, announce: impl FnOnce() -> Result<()>) -> Result<Ending> {
+    pub fn serve(
+        self,
+        listener: TcpListener,
+        guard: Guard,
+        announce: impl FnOnce() -> Result<()>,
+    ) -> Result<Ending> {
         let termination = Termination::hold()?;
-        let session =
-            Session::new(self.name.clone(), self.command.first().map(|it| program_name(it)).unwrap_or_default());
+        let session = Session::new(
+            self.name.clone(),
+            self.command
+                .first()
+                .map(|it| program_name(it))
+                .unwrap_or_default(),
+        );
         let shared = Shared(Arc::new(Mutex::new(Switchboard::new(session, self.policy))));
         let served = shared.clone();
-        http::serve(listener, guard, move |request, _| endpoint::answer(served.clone(), request))?;
+        http::serve(listener, guard, move |request, _| {
+            endpoint::answer(served.clone(), request)
+        })?;
         let (supervised, name) = (shared.clone(), self.name);
         let supervisor = std::thread::spawn(move || {
             let ending = server::supervise(&self.command, name, &self.placement, &supervised);
@@ -53,6 +65,8 @@ impl Bridge {
         announce()?;
         termination.wait();
         shared.lock().is_closing = true;
-        supervisor.join().map_err(|_| anyhow::anyhow!("the server's supervisor failed"))
+        supervisor
+            .join()
+            .map_err(|_| anyhow::anyhow!("the server's supervisor failed"))
     }
 }

@@ -15,12 +15,17 @@ pub struct Queue {
 impl Queue {
     /// The server's input is closed when the queue is dropped.
     pub fn to(mut server: impl Write + Send + 'static) -> Queue {
-        let ((sender, lines), bytes) = (mpsc::sync_channel::<String>(MESSAGES_MAX), Arc::new(AtomicUsize::new(0)));
+        let ((sender, lines), bytes) = (
+            mpsc::sync_channel::<String>(MESSAGES_MAX),
+            Arc::new(AtomicUsize::new(0)),
+        );
         let waiting = bytes.clone();
         std::thread::spawn(move || {
             lines.iter().try_for_each(|line| {
                 let len = line.len();
-                server.write_all((line + "\n").as_bytes()).map(|()| _ = waiting.fetch_sub(len, Ordering::Relaxed))
+                server
+                    .write_all((line + "\n").as_bytes())
+                    .map(|()| _ = waiting.fetch_sub(len, Ordering::Relaxed))
             })
         });
         Queue { sender, bytes }
@@ -35,7 +40,8 @@ impl Queue {
         let (len, is_full) = (message.len(), self.is_full());
         self.bytes.fetch_add(len, Ordering::Relaxed);
         let is_queued = !is_full && self.sender.try_send(message).is_ok();
-        self.bytes.fetch_sub(if is_queued { 0 } else { len }, Ordering::Relaxed);
+        self.bytes
+            .fetch_sub(if is_queued { 0 } else { len }, Ordering::Relaxed);
         is_queued
     }
 }

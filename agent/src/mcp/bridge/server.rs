@@ -55,18 +55,33 @@ struct Supervisor<'a> {
 }
 
 /// Returns when the bridge is to end.
-pub fn supervise(command: &[OsString], name: Option<String>, placement: &Placement, shared: &Shared) -> Ending {
-    let Some((program, arguments)) = command.split_first() else { return Ending::Exited(0) };
-    let mut supervisor = Supervisor { shared, placement, sandbox: None, awaits_sandbox: false, looked: Instant::now() };
+pub fn supervise(
+    command: &[OsString],
+    name: Option<String>,
+    placement: &Placement,
+    shared: &Shared,
+) -> Ending {
+    let Some((program, arguments)) = command.split_first() else {
+        return Ending::Exited(0);
+    };
+    let mut supervisor = Supervisor {
+        shared,
+        placement,
+        sandbox: None,
+        awaits_sandbox: false,
+        looked: Instant::now(),
+    };
     let own_collector = supervisor.place(name.unwrap_or_else(|| program_name(program)));
     let (mut backoff, mut ending, mut has_run) = (BACKOFF_FIRST, Ending::Exited(0), false);
     while !supervisor.is_over() {
         let began = Instant::now();
         let complaint = match supervisor.start(program, arguments) {
-            Ok(child) => supervisor.attend(child).map(|status| match status.signal() {
-                Some(signal) => format!("was killed by signal {signal}"),
-                None => format!("exited with {}", status.code().unwrap_or_default()),
-            }),
+            Ok(child) => supervisor
+                .attend(child)
+                .map(|status| match status.signal() {
+                    Some(signal) => format!("was killed by signal {signal}"),
+                    None => format!("exited with {}", status.code().unwrap_or_default()),
+                }),
             Err(error) if has_run => Some(format!("cannot be started: {error}")),
             Err(error) => {
                 ending = Ending::of_failed_start(program, &error);
@@ -76,15 +91,27 @@ pub fn supervise(command: &[OsString], name: Option<String>, placement: &Placeme
         has_run = true;
         shared.lock().server_ended(complaint.clone());
         let Some(complaint) = complaint else { break };
-        backoff = if began.elapsed() > BACKOFF_MAX { BACKOFF_FIRST } else { backoff };
-        log::warn!("the server {complaint}; starting it again in {}", crate::view::text::duration(backoff));
+        backoff = if began.elapsed() > BACKOFF_MAX {
+            BACKOFF_FIRST
+        } else {
+            backoff
+        };
+        log::warn!(
+            "the server {complaint}; starting it again in {}",
+            crate::view::text::duration(backoff)
+        );
         let due = Instant::now() + backoff;
         while Instant::now() < due && !supervisor.is_over() {
             thread::sleep(TICK);
         }
         backoff = (backoff * 2).min(BACKOFF_MAX);
     }
-    shared.lock().reporter.take().iter_mut().for_each(Reporter::finish);
+    shared
+        .lock()
+        .reporter
+        .take()
+        .iter_mut()
+        .for_each(Reporter::finish);
     if let Some(Ok(Err(error))) = own_collector.map(JoinHandle::join) {
         log::warn!("{error:#}");
     }
@@ -97,11 +124,16 @@ impl Supervisor<'_> {
         let (placement, folder) = (self.placement, self.placement.data_folder.clone());
         if let Some(stream) = control::find_collector(folder.as_deref()) {
             let find = move || control::find_collector(folder.as_deref());
-            self.shared.lock().reporter = Some(Reporter::new(Some(stream), Some(Box::new(find)), None));
+            self.shared.lock().reporter =
+                Some(Reporter::new(Some(stream), Some(Box::new(find)), None));
             return None;
         }
         // The bridge is often started first, since the sandbox must be told its port.
-        while let Some(wanted) = placement.sandbox.as_ref().filter(|_| !self.shared.lock().is_closing) {
+        while let Some(wanted) = placement
+            .sandbox
+            .as_ref()
+            .filter(|_| !self.shared.lock().is_closing)
+        {
             let is_last_look = self.shared.lock().is_wanted;
             if self.join_sandbox().is_some() {
                 return None;
@@ -116,17 +148,29 @@ impl Supervisor<'_> {
             thread::sleep(5 * TICK);
         }
         let started = (!self.shared.lock().is_closing).then(|| {
-            collector::standalone(placement.sandbox.clone().unwrap_or(name), folder, placement.rules.clone())
+            collector::standalone(
+                placement.sandbox.clone().unwrap_or(name),
+                folder,
+                placement.rules.clone(),
+            )
         })?;
-        let (stream, collector) =
-            started.inspect_err(|error| log::warn!("calls will not be recorded: {error:#}")).ok()?;
+        let (stream, collector) = started
+            .inspect_err(|error| log::warn!("calls will not be recorded: {error:#}"))
+            .ok()?;
         self.shared.lock().reporter = Some(Reporter::new(Some(stream), None, None));
         Some(collector)
     }
 
     fn join_sandbox(&mut self) -> Option<()> {
-        let sandbox = Running::find(self.placement.sandbox.as_ref()?, self.placement.data_folder.as_deref())?;
-        let (stream, again, id) = (sandbox.connect()?, sandbox.clone(), Some(sandbox.id.clone()));
+        let sandbox = Running::find(
+            self.placement.sandbox.as_ref()?,
+            self.placement.data_folder.as_deref(),
+        )?;
+        let (stream, again, id) = (
+            sandbox.connect()?,
+            sandbox.clone(),
+            Some(sandbox.id.clone()),
+        );
         let reporter = Reporter::new(Some(stream), Some(Box::new(move || again.connect())), id);
         let earlier = self.shared.lock().reporter.replace(reporter);
         if let Some(mut earlier) = earlier {
@@ -140,7 +184,11 @@ impl Supervisor<'_> {
         if self.looked.elapsed() > SANDBOX_TICK {
             self.looked = Instant::now();
             self.awaits_sandbox = self.awaits_sandbox && self.join_sandbox().is_none();
-            if self.sandbox.take_if(|sandbox| sandbox.has_ended()).is_some() {
+            if self
+                .sandbox
+                .take_if(|sandbox| sandbox.has_ended())
+                .is_some()
+            {
                 log::info!("the sandbox has ended, and with it the bridge");
                 self.shared.lock().is_closing = true;
             }
@@ -151,12 +199,19 @@ impl Supervisor<'_> {
     fn start(&self, program: &OsString, arguments: &[OsString]) -> io::Result<Child> {
         let mut server = Command::new(program);
         // In a group of its own, so that Ctrl-C is not taken for a crash, and so that all of it can be ended.
-        server.args(arguments).env_remove(TOKEN_VARIABLE).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
+        server
+            .args(arguments)
+            .env_remove(TOKEN_VARIABLE)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0);
         #[expect(unsafe_code)]
         // SAFETY: both calls are async-signal-safe.
         unsafe {
             server.pre_exec(|| {
-                Ok(SigSet::empty().thread_set_mask().and_then(|()| crate::sandbox::process::end_with_parent())?)
+                Ok(SigSet::empty()
+                    .thread_set_mask()
+                    .and_then(|()| crate::sandbox::process::end_with_parent())?)
             });
         }
         let have_recorded = |pid: u32| {
@@ -174,19 +229,30 @@ impl Supervisor<'_> {
             }
             Ok(())
         };
-        gate::spawn(server, have_recorded).map_err(io::Error::other)?.0
+        gate::spawn(server, have_recorded)
+            .map_err(io::Error::other)?
+            .0
     }
 
     /// Returns how the server ended, unless it was stopped.
     fn attend(&mut self, mut child: Child) -> Option<ExitStatus> {
-        let (to_server, from_server) = (child.stdin.take()?, File::from(OwnedFd::from(child.stdout.take()?)));
+        let (to_server, from_server) = (
+            child.stdin.take()?,
+            File::from(OwnedFd::from(child.stdout.take()?)),
+        );
         let (has_ended, announce_end) = io::pipe().ok()?;
         let shared = self.shared.clone();
         let reader = thread::spawn(move || {
-            relay(from_server, Lines::up_to(BODY_MAX), None, Some(has_ended.as_fd()), |line| {
-                shared.lock().server_said(line);
-                Ok(())
-            })
+            relay(
+                from_server,
+                Lines::up_to(BODY_MAX),
+                None,
+                Some(has_ended.as_fd()),
+                |line| {
+                    shared.lock().server_said(line);
+                    Ok(())
+                },
+            )
         });
         self.shared.lock().server_started(Queue::to(to_server));
 
@@ -199,10 +265,15 @@ impl Supervisor<'_> {
                 Ok(Some(status)) => break Some(status),
                 _ if self.is_over() => {
                     self.shared.lock().server_ended(None);
-                    stop(&mut child, &[None, Some(Signal::SIGTERM), Some(Signal::SIGKILL)]);
+                    stop(
+                        &mut child,
+                        &[None, Some(Signal::SIGTERM), Some(Signal::SIGKILL)],
+                    );
                     break None;
                 }
-                _ if is_mute => break stop(&mut child, &[Some(Signal::SIGTERM), Some(Signal::SIGKILL)]),
+                _ if is_mute => {
+                    break stop(&mut child, &[Some(Signal::SIGTERM), Some(Signal::SIGKILL)]);
+                }
                 _ if began.elapsed() > SETTLED => self.shared.lock().server_works(),
                 _ => {}
             }
@@ -219,7 +290,10 @@ impl Supervisor<'_> {
 /// Sends each signal in turn, until the server has ended. With none, it has only had its input closed.
 fn stop(child: &mut Child, signals: &[Option<Signal>]) -> Option<ExitStatus> {
     signals.iter().find_map(|signal| {
-        let (_, began) = (killpg(Pid::from_raw(child.id() as i32), *signal), Instant::now());
+        let (_, began) = (
+            killpg(Pid::from_raw(child.id() as i32), *signal),
+            Instant::now(),
+        );
         while matches!(child.try_wait(), Ok(None)) && began.elapsed() < PATIENCE {
             thread::sleep(TICK);
         }

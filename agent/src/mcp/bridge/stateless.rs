@@ -18,7 +18,12 @@ pub fn is_stateless(headers: &HeaderMap, message: &Object) -> bool {
 
 /// A gateway in front of us may have judged the request by its headers alone, so they must say what its body does.
 pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
-    let (method, params) = (message.text("method").filter(|_| message.raw("id").is_some())?, message.object("params"));
+    let (method, params) = (
+        message
+            .text("method")
+            .filter(|_| message.raw("id").is_some())?,
+        message.object("params"),
+    );
     let name = match &*method {
         "tools/call" | "prompts/get" => params.text("name"),
         "resources/read" => params.text("uri"),
@@ -50,7 +55,10 @@ pub fn status_of(answer: &str) -> StatusCode {
 }
 
 fn decode(value: &str) -> Option<String> {
-    match value.strip_prefix("=?base64?").and_then(|rest| rest.strip_suffix("?=")) {
+    match value
+        .strip_prefix("=?base64?")
+        .and_then(|rest| rest.strip_suffix("?="))
+    {
         Some(encoded) => String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok(),
         None => Some(value.to_owned()),
     }

@@ -45,7 +45,8 @@ pub struct Caller {
 
 impl Caller {
     fn is_same_client(&self, other: &Caller) -> bool {
-        (self.session.is_some() && self.session == other.session) || self.outbox.same_channel(&other.outbox)
+        (self.session.is_some() && self.session == other.session)
+            || self.outbox.same_channel(&other.outbox)
     }
 }
 
@@ -91,8 +92,17 @@ pub struct Switchboard {
 
 impl Switchboard {
     pub fn new(session: Session, policy: Policy) -> Switchboard {
-        let (is_closing, is_wanted, reporter, to_server, has_crashed, requests, clients, handshake, replaying) =
-            Default::default();
+        let (
+            is_closing,
+            is_wanted,
+            reporter,
+            to_server,
+            has_crashed,
+            requests,
+            clients,
+            handshake,
+            replaying,
+        ) = Default::default();
         Switchboard {
             is_closing,
             is_wanted,
@@ -118,27 +128,52 @@ impl Switchboard {
     }
 
     pub fn open_session(&mut self) -> String {
-        let quietest = self.clients.iter().min_by_key(|(_, client)| client.heard).map(|(id, _)| id.clone());
-        quietest.filter(|_| self.clients.len() >= SESSIONS_MAX).inspect(|id| self.close_session(id));
-        let id =
-            [ulid::Ulid::generate(), ulid::Ulid::generate()].map(|part| part.to_string()[10..].to_owned()).concat();
-        self.clients.insert(id.clone(), Client { stream: None, heard: Instant::now(), capabilities: Value::Null });
+        let quietest = self
+            .clients
+            .iter()
+            .min_by_key(|(_, client)| client.heard)
+            .map(|(id, _)| id.clone());
+        quietest
+            .filter(|_| self.clients.len() >= SESSIONS_MAX)
+            .inspect(|id| self.close_session(id));
+        let id = [ulid::Ulid::generate(), ulid::Ulid::generate()]
+            .map(|part| part.to_string()[10..].to_owned())
+            .concat();
+        self.clients.insert(
+            id.clone(),
+            Client {
+                stream: None,
+                heard: Instant::now(),
+                capabilities: Value::Null,
+            },
+        );
         id
     }
 
     pub fn has_session(&mut self, id: &str) -> bool {
-        self.clients.get_mut(id).map(|client| client.heard = Instant::now()).is_some()
+        self.clients
+            .get_mut(id)
+            .map(|client| client.heard = Instant::now())
+            .is_some()
     }
 
     pub fn close_session(&mut self, id: &str) {
         self.clients.remove(id);
-        let its = self.requests.iter().filter(|(_, request)| request.caller.session.as_deref() == Some(id));
-        its.map(|(key, _)| *key).collect::<Vec<_>>().into_iter().for_each(|key| self.cancel(key));
+        let its = self
+            .requests
+            .iter()
+            .filter(|(_, request)| request.caller.session.as_deref() == Some(id));
+        its.map(|(key, _)| *key)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|key| self.cancel(key));
     }
 
     /// A session's stream for what the server says of its own accord. A new one ends the old.
     pub fn listen(&mut self, session: &str, stream: Sender<Outbound>) {
-        self.clients.entry(session.to_owned()).and_modify(|client| client.stream = Some(stream));
+        self.clients
+            .entry(session.to_owned())
+            .and_modify(|client| client.stream = Some(stream));
     }
 
     pub fn refuse_unreadable(&mut self, reason: &str) {
@@ -170,7 +205,11 @@ impl Switchboard {
                     .for_each(|key| self.cancel(key));
             }
             (Some(method), None) if method == INITIALIZED => {
-                if self.handshake.as_mut().is_none_or(|it| !std::mem::replace(&mut it.is_complete, true)) {
+                if self
+                    .handshake
+                    .as_mut()
+                    .is_none_or(|it| !std::mem::replace(&mut it.is_complete, true))
+                {
                     self.send(text.to_owned());
                 }
             }
@@ -211,7 +250,12 @@ impl Switchboard {
 
     /// Clients that have had their handshake know nothing of a restart, so it is repeated for them.
     pub fn server_started(&mut self, to_server: Queue) {
-        match self.handshake.as_ref().filter(|it| it.answer.is_some()).and_then(|it| Object::parse(&it.request)) {
+        match self
+            .handshake
+            .as_ref()
+            .filter(|it| it.answer.is_some())
+            .and_then(|it| Object::parse(&it.request))
+        {
             Some(request) => {
                 to_server.push(request.with(&["id"], &REPLAY.to_string()));
                 self.replaying = Some(to_server);
@@ -223,43 +267,81 @@ impl Switchboard {
     /// With no `complaint`, it was meant to.
     pub fn server_ended(&mut self, complaint: Option<String>) {
         (self.to_server, self.replaying) = (None, None);
-        let reason = format!("the server {}", complaint.as_deref().unwrap_or("has been stopped"));
+        let reason = format!(
+            "the server {}",
+            complaint.as_deref().unwrap_or("has been stopped")
+        );
         for key in self.requests.keys().copied().collect::<Vec<_>>() {
-            self.route(rpc::error(Some(&key.to_string()), rpc::INTERNAL_ERROR, &reason, json!(null)));
+            self.route(rpc::error(
+                Some(&key.to_string()),
+                rpc::INTERNAL_ERROR,
+                &reason,
+                json!(null),
+            ));
         }
         if complaint.is_some() && !std::mem::replace(&mut self.has_crashed, true) {
             self.report_health(Some(format!("it {}", complaint.unwrap_or_default())));
         }
     }
 
-    fn request(&mut self, message: &Object, method: String, id: &str, caller: &Caller) -> Result<u64, String> {
+    fn request(
+        &mut self,
+        message: &Object,
+        method: String,
+        id: &str,
+        caller: &Caller,
+    ) -> Result<u64, String> {
         let (params, key) = (message.object("params"), self.last_key + 1);
         let mut terms = ["protocolVersion", "capabilities"].map(|name| params.value(name));
         if method == "initialize" {
             self.join_capabilities(&mut terms[1], caller);
         }
         // Some servers refuse a second handshake, or refuse other clients' calls during one.
-        let known = self.handshake.as_ref().filter(|it| method == "initialize" && it.terms == terms);
+        let known = self
+            .handshake
+            .as_ref()
+            .filter(|it| method == "initialize" && it.terms == terms);
         if let Some(answer) = known.and_then(|it| Object::parse(it.answer.as_ref()?)) {
             return Err(answer.with(&["id"], id));
         }
         let mut text = message.with(&["id"], &key.to_string());
-        let token = params.object("_meta").raw("progressToken").map(str::to_owned);
+        let token = params
+            .object("_meta")
+            .raw("progressToken")
+            .map(str::to_owned);
         if token.is_some() {
-            text =
-                Object::parse(&text).unwrap_or_default().with(&["params", "_meta", "progressToken"], &key.to_string());
+            text = Object::parse(&text)
+                .unwrap_or_default()
+                .with(&["params", "_meta", "progressToken"], &key.to_string());
         }
         if method == "initialize" {
             if let Some((request, all)) = Object::parse(&text).zip(terms[1].as_ref()) {
                 text = request.with(&["params", "capabilities"], &all.to_string());
             }
             let answer = self.handshake.take().and_then(|earlier| earlier.answer);
-            self.handshake = Some(Handshake { request: text.clone(), terms, answer, is_complete: false });
+            self.handshake = Some(Handshake {
+                request: text.clone(),
+                terms,
+                answer,
+                is_complete: false,
+            });
         }
         self.last_key = key;
-        self.requests.insert(key, Request { caller: caller.clone(), id: id.to_owned(), token, method });
+        self.requests.insert(
+            key,
+            Request {
+                caller: caller.clone(),
+                id: id.to_owned(),
+                token,
+                method,
+            },
+        );
         if self.requests.len() > REQUESTS_MAX {
-            let abandoned = self.requests.iter().find(|(_, it)| it.caller.outbox.is_closed()).map(|(key, _)| *key);
+            let abandoned = self
+                .requests
+                .iter()
+                .find(|(_, it)| it.caller.outbox.is_closed())
+                .map(|(key, _)| *key);
             if let Some(key) = abandoned {
                 self.cancel(key);
             }
@@ -271,21 +353,40 @@ impl Switchboard {
             } else {
                 "the server is not running; it is being restarted"
             };
-            let error = rpc::error(Some(&key.to_string()), rpc::INTERNAL_ERROR, reason, json!(null));
+            let error = rpc::error(
+                Some(&key.to_string()),
+                rpc::INTERNAL_ERROR,
+                reason,
+                json!(null),
+            );
             self.report(|session, time| session.server_said(Line::Whole(error.as_bytes()), time));
             self.requests.remove(&key);
-            return Err(rpc::error(Some(id), rpc::INTERNAL_ERROR, reason, json!(null)));
+            return Err(rpc::error(
+                Some(id),
+                rpc::INTERNAL_ERROR,
+                reason,
+                json!(null),
+            ));
         }
         Ok(key)
     }
 
     /// The server has one view of its clients, so it is told what any of them can do.
     fn join_capabilities(&mut self, declared: &mut Option<Value>, caller: &Caller) {
-        if let Some(client) = caller.session.as_ref().and_then(|id| self.clients.get_mut(id)) {
+        if let Some(client) = caller
+            .session
+            .as_ref()
+            .and_then(|id| self.clients.get_mut(id))
+        {
             client.capabilities = declared.clone().unwrap_or_default();
         }
         if let Some(all) = declared.as_mut().and_then(Value::as_object_mut) {
-            for (name, detail) in self.clients.values().filter_map(|client| client.capabilities.as_object()).flatten() {
+            for (name, detail) in self
+                .clients
+                .values()
+                .filter_map(|client| client.capabilities.as_object())
+                .flatten()
+            {
                 all.entry(name).or_insert_with(|| detail.clone());
             }
         }
@@ -293,7 +394,10 @@ impl Switchboard {
 
     /// Whether a session has declared what it takes to answer the server's request.
     fn can_take(&self, session: Option<&String>, method: &str) -> bool {
-        let needed = method.split('/').next().filter(|name| ["elicitation", "roots", "sampling"].contains(name));
+        let needed = method
+            .split('/')
+            .next()
+            .filter(|name| ["elicitation", "roots", "sampling"].contains(name));
         needed
             .zip(session.and_then(|id| self.clients.get(id)))
             .is_none_or(|(name, client)| client.capabilities.get(name).is_some())
@@ -302,7 +406,8 @@ impl Switchboard {
     fn send(&mut self, text: String) -> bool {
         self.report(|session, time| session.client_said(Line::Whole(text.as_bytes()), time));
         // A server may ask something before it answers a repeated handshake.
-        let is_answer = || Object::parse(&text).is_some_and(|message| message.raw("method").is_none());
+        let is_answer =
+            || Object::parse(&text).is_some_and(|message| message.raw("method").is_none());
         self.to_server
             .as_ref()
             .or(self.replaying.as_ref().filter(|_| is_answer()))
@@ -310,8 +415,12 @@ impl Switchboard {
     }
 
     fn route(&mut self, text: String) {
-        let Some(message) = Object::parse(&text) else { return };
-        let Some(method) = message.text("method") else { return self.route_answer(&message, &text) };
+        let Some(message) = Object::parse(&text) else {
+            return;
+        };
+        let Some(method) = message.text("method") else {
+            return self.route_answer(&message, &text);
+        };
         let params = message.object("params");
         let about = |key: Option<u64>| self.requests.get(&key?);
         let (request, restored) = if method == "notifications/progress" {
@@ -320,25 +429,46 @@ impl Switchboard {
             else {
                 return;
             };
-            (Some(request), message.with(&["params", "progressToken"], token))
+            (
+                Some(request),
+                message.with(&["params", "progressToken"], token),
+            )
         } else if let Some(request) = about(params.object("_meta").get(SUBSCRIPTION)) {
-            (Some(request), message.with(&["params", "_meta", SUBSCRIPTION], &request.id))
+            (
+                Some(request),
+                message.with(&["params", "_meta", SUBSCRIPTION], &request.id),
+            )
         } else {
             // Over stdio, nothing says which request it is about, so it is passed on only if one client is waiting.
             let is_for_all = FOR_ALL.iter().any(|ending| method.ends_with(ending));
-            let is_waiting =
-                |it: &&Request| !is_for_all && !it.caller.outbox.is_closed() && it.method != "subscriptions/listen";
+            let is_waiting = |it: &&Request| {
+                !is_for_all && !it.caller.outbox.is_closed() && it.method != "subscriptions/listen"
+            };
             let mut waiting: Vec<_> = self.requests.values().filter(is_waiting).collect();
-            if waiting.iter().any(|it| self.can_take(it.caller.session.as_ref(), &method)) {
+            if waiting
+                .iter()
+                .any(|it| self.can_take(it.caller.session.as_ref(), &method))
+            {
                 waiting.retain(|it| self.can_take(it.caller.session.as_ref(), &method));
             }
-            if method != "ping" && waiting.windows(2).any(|two| !two[0].caller.is_same_client(&two[1].caller)) {
-                let reason = "several clients have calls open, and the bridge cannot tell whose this is";
-                let refusal =
-                    message.raw("id").map(|id| rpc::error(Some(id), rpc::INTERNAL_ERROR, reason, json!(null)));
-                return refusal.into_iter().for_each(|refusal| _ = self.send(refusal));
+            if method != "ping"
+                && waiting
+                    .windows(2)
+                    .any(|two| !two[0].caller.is_same_client(&two[1].caller))
+            {
+                let reason =
+                    "several clients have calls open, and the bridge cannot tell whose this is";
+                let refusal = message
+                    .raw("id")
+                    .map(|id| rpc::error(Some(id), rpc::INTERNAL_ERROR, reason, json!(null)));
+                return refusal
+                    .into_iter()
+                    .for_each(|refusal| _ = self.send(refusal));
             }
-            (waiting.into_iter().rfind(|it| it.caller.takes_events), text.clone())
+            (
+                waiting.into_iter().rfind(|it| it.caller.takes_events),
+                text.clone(),
+            )
         };
         // The last places in an outbox are kept for answers.
         let deliver = |outbox: &Sender<Outbound>| {
@@ -353,15 +483,24 @@ impl Switchboard {
             .collect();
         streams.sort_by_key(|(heard, _)| std::cmp::Reverse(*heard));
         match (request, message.raw("id")) {
-            (Some(request), None) => _ = request.caller.takes_events && deliver(&request.caller.outbox),
+            (Some(request), None) => {
+                _ = request.caller.takes_events && deliver(&request.caller.outbox)
+            }
             (None, None) => streams.iter().for_each(|(_, stream)| _ = deliver(stream)),
             (request, Some(id)) => {
-                let mut outboxes =
-                    request.map(|it| &it.caller.outbox).into_iter().chain(streams.iter().map(|(_, stream)| *stream));
+                let mut outboxes = request
+                    .map(|it| &it.caller.outbox)
+                    .into_iter()
+                    .chain(streams.iter().map(|(_, stream)| *stream));
                 if method == "ping" {
                     self.send(format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{{}}}}"#));
                 } else if !outboxes.any(deliver) {
-                    self.send(rpc::error(Some(id), rpc::INTERNAL_ERROR, "no client is listening", json!(null)));
+                    self.send(rpc::error(
+                        Some(id),
+                        rpc::INTERNAL_ERROR,
+                        "no client is listening",
+                        json!(null),
+                    ));
                 }
             }
         }
@@ -375,16 +514,30 @@ impl Switchboard {
             self.to_server = Some(to_server);
         }
         self.server_works();
-        let Some(request) = key.and_then(|key| self.requests.remove(&key)) else { return };
-        let mut text = self.policy.filter_list(answer).unwrap_or_else(|| text.to_owned());
-        if let Some(handshake) = self.handshake.as_mut().filter(|_| request.method == "initialize") {
-            text = handshake.answer.clone().filter(|_| !is_result).unwrap_or(text);
+        let Some(request) = key.and_then(|key| self.requests.remove(&key)) else {
+            return;
+        };
+        let mut text = self
+            .policy
+            .filter_list(answer)
+            .unwrap_or_else(|| text.to_owned());
+        if let Some(handshake) = self
+            .handshake
+            .as_mut()
+            .filter(|_| request.method == "initialize")
+        {
+            text = handshake
+                .answer
+                .clone()
+                .filter(|_| !is_result)
+                .unwrap_or(text);
             handshake.answer = is_result.then(|| text.clone()).or(handshake.answer.take());
         }
-        let _ = request
-            .caller
-            .outbox
-            .try_send(Outbound::Answer(Object::parse(&text).unwrap_or_default().with(&["id"], &request.id)));
+        let _ = request.caller.outbox.try_send(Outbound::Answer(
+            Object::parse(&text)
+                .unwrap_or_default()
+                .with(&["id"], &request.id),
+        ));
     }
 
     /// It has answered, or has run for a while.
@@ -395,7 +548,13 @@ impl Switchboard {
     }
 
     fn report_health(&mut self, complaint: Option<String>) {
-        self.report(|session, time| vec![Message::Health { time, server: session.server().to_owned(), complaint }]);
+        self.report(|session, time| {
+            vec![Message::Health {
+                time,
+                server: session.server().to_owned(),
+                complaint,
+            }]
+        });
     }
 
     fn report(&mut self, parse: impl FnOnce(&mut Session, u64) -> Vec<Message>) {

@@ -12,13 +12,25 @@ fn process(pid: u32) -> Option<Process> {
 }
 
 pub fn facts(pid: u32) -> io::Result<Facts> {
-    let stat = Process::new(pid.cast_signed()).and_then(|process| process.stat()).map_err(io::Error::other)?;
+    let stat = Process::new(pid.cast_signed())
+        .and_then(|process| process.stat())
+        .map_err(io::Error::other)?;
     let is_alive = stat.state != 'Z' || stat.num_threads > 1;
-    Ok(Facts { parent: stat.ppid.cast_unsigned(), start: stat.starttime, is_alive, name: stat.comm })
+    Ok(Facts {
+        parent: stat.ppid.cast_unsigned(),
+        start: stat.starttime,
+        is_alive,
+        name: stat.comm,
+    })
 }
 
 pub fn all() -> Vec<u32> {
-    all_processes().into_iter().flatten().flatten().map(|process| process.pid as u32).collect()
+    all_processes()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|process| process.pid as u32)
+        .collect()
 }
 
 pub fn variable(pid: u32, name: &str) -> Option<OsString> {

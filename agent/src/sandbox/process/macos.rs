@@ -10,11 +10,20 @@ const PROCESSES_MAX: usize = 32 * 1024;
 
 #[expect(unsafe_code)]
 pub fn facts(pid: u32) -> io::Result<Facts> {
-    let (mut info, size) = (MaybeUninit::<libc::proc_bsdinfo>::zeroed(), size_of::<libc::proc_bsdinfo>() as i32);
+    let (mut info, size) = (
+        MaybeUninit::<libc::proc_bsdinfo>::zeroed(),
+        size_of::<libc::proc_bsdinfo>() as i32,
+    );
     // SAFETY: the kernel writes at most `size` bytes, and any bytes are a valid `proc_bsdinfo`.
     let (written, info) = unsafe {
         (
-            libc::proc_pidinfo(pid.cast_signed(), libc::PROC_PIDTBSDINFO, 0, info.as_mut_ptr().cast(), size),
+            libc::proc_pidinfo(
+                pid.cast_signed(),
+                libc::PROC_PIDTBSDINFO,
+                0,
+                info.as_mut_ptr().cast(),
+                size,
+            ),
             info.assume_init(),
         )
     };
@@ -26,7 +35,10 @@ pub fn facts(pid: u32) -> io::Result<Facts> {
         parent: info.pbi_ppid,
         start: info.pbi_start_tvsec * 100 + info.pbi_start_tvusec / 10_000,
         is_alive: info.pbi_status != libc::SZOMB,
-        name: CStr::from_bytes_until_nul(&name).map(CStr::to_string_lossy).unwrap_or_default().into_owned(),
+        name: CStr::from_bytes_until_nul(&name)
+            .map(CStr::to_string_lossy)
+            .unwrap_or_default()
+            .into_owned(),
     })
 }
 
@@ -34,7 +46,8 @@ pub fn facts(pid: u32) -> io::Result<Facts> {
 pub fn all() -> Vec<u32> {
     let mut pids = vec![0_u32; PROCESSES_MAX];
     // SAFETY: the kernel writes at most the given number of bytes.
-    let count = unsafe { libc::proc_listallpids(pids.as_mut_ptr().cast(), size_of_val(&pids[..]) as i32) };
+    let count =
+        unsafe { libc::proc_listallpids(pids.as_mut_ptr().cast(), size_of_val(&pids[..]) as i32) };
     pids.truncate(count.try_into().unwrap_or(0));
     pids
 }

@@ -32,7 +32,10 @@ struct Facts {
 }
 
 pub fn id(pid: u32) -> Option<ProcessId> {
-    Some(ProcessId { pid, start_ticks: system::facts(pid).ok()?.start })
+    Some(ProcessId {
+        pid,
+        start_ticks: system::facts(pid).ok()?.start,
+    })
 }
 
 pub fn parent(pid: u32) -> Option<u32> {
@@ -40,7 +43,10 @@ pub fn parent(pid: u32) -> Option<u32> {
 }
 
 pub fn is_child(pid: u32, of: u32) -> Result<bool> {
-    Ok(system::facts(pid).with_context(|| format!("cannot look at process {pid}"))?.parent == of)
+    Ok(system::facts(pid)
+        .with_context(|| format!("cannot look at process {pid}"))?
+        .parent
+        == of)
 }
 
 /// Nearest first.
@@ -49,18 +55,35 @@ pub fn ancestors(pid: u32) -> impl Iterator<Item = u32> {
 }
 
 pub fn descendants(ancestor: u32) -> Vec<u32> {
-    system::all().into_iter().filter(|pid| ancestors(*pid).any(|above| above == ancestor)).collect()
+    system::all()
+        .into_iter()
+        .filter(|pid| ancestors(*pid).any(|above| above == ancestor))
+        .collect()
 }
 
 /// `None` if it has ended, whether or not it has been waited for.
 pub fn survivor(pid: u32) -> Option<Survivor> {
-    system::facts(pid).ok().filter(|facts| facts.is_alive).map(|facts| Survivor { pid, name: facts.name })
+    system::facts(pid)
+        .ok()
+        .filter(|facts| facts.is_alive)
+        .map(|facts| Survivor {
+            pid,
+            name: facts.name,
+        })
 }
 
 /// As the process sees them.
 pub fn files_being_written(pid: u32) -> Vec<PathBuf> {
-    let descriptors =
-        std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(DESCRIPTORS_MAX);
-    let written = descriptors.filter(|link| link.metadata().is_ok_and(|link| !link.permissions().readonly()));
-    written.filter_map(|link| std::fs::read_link(link.path()).ok()).collect()
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .take(DESCRIPTORS_MAX);
+    let written = descriptors.filter(|link| {
+        link.metadata()
+            .is_ok_and(|link| !link.permissions().readonly())
+    });
+    written
+        .filter_map(|link| std::fs::read_link(link.path()).ok())
+        .collect()
 }

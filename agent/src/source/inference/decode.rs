@@ -22,14 +22,19 @@ impl Decoder {
             "gzip" | "x-gzip" => Box::new(flate2::write::MultiGzDecoder::new(output.clone())),
             "deflate" => Box::new(flate2::write::ZlibDecoder::new(output.clone())),
             "zstd" => Box::new(zstd::stream::write::Decoder::new(output.clone())?),
-            "br" => Box::new(brotli_decompressor::DecompressorWriter::new(output.clone(), 16 * 1024)),
+            "br" => Box::new(brotli_decompressor::DecompressorWriter::new(
+                output.clone(),
+                16 * 1024,
+            )),
             _ => return Err(io::Error::other("its encoding is unknown")),
         };
         Ok(Decoder { input, output })
     }
 
     pub fn feed(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.input.write_all(bytes).and_then(|()| self.input.flush())
+        self.input
+            .write_all(bytes)
+            .and_then(|()| self.input.flush())
     }
 
     /// How many decoded bytes wait.

@@ -10,13 +10,23 @@ use serde_json::Value;
 use super::api::{self, CAPTURE_MAX, Dialect, Reply};
 use super::decode::Decoder;
 use super::framing::Framer;
-use crate::event::{Event, GapReason, Inference, Kind, Source, Status, Time, Tool, Trust, milliseconds};
+use crate::event::{
+    Event, GapReason, Inference, Kind, Source, Status, Time, Tool, Trust, milliseconds,
+};
 use crate::source::json::{Object, value_or_text};
 use crate::source::logs::server_of;
 use crate::source::{Address, Claim};
 
 /// The keys under which the APIs have the text of a conversation.
-const TEXT_KEYS: [&str; 7] = ["content", "input", "instructions", "output", "prompt", "system", "text"];
+const TEXT_KEYS: [&str; 7] = [
+    "content",
+    "input",
+    "instructions",
+    "output",
+    "prompt",
+    "system",
+    "text",
+];
 
 pub struct Exchange {
     dialect: Dialect,
@@ -36,7 +46,10 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn new(opening: Opening, began: Time, trust: Trust, capture: Capture) -> Exchange {
-        let (dialect, id) = (api::dialect(opening.api), format!("req-{}", ulid::Ulid::generate()));
+        let (dialect, id) = (
+            api::dialect(opening.api),
+            format!("req-{}", ulid::Ulid::generate()),
+        );
         let provider = Some(dialect.provider.to_owned());
         Exchange {
             reply: Reply::new(
@@ -51,11 +64,16 @@ impl Exchange {
                 capture,
             ),
             dialect,
-            address: Address { connection: opening.connection, ..Address::of(opening.sandbox) },
+            address: Address {
+                connection: opening.connection,
+                ..Address::of(opening.sandbox)
+            },
             trust,
             capture,
             began,
-            request: Some(Decoder::new(opening.encoding.as_deref().unwrap_or_default())),
+            request: Some(Decoder::new(
+                opening.encoding.as_deref().unwrap_or_default(),
+            )),
             response: None,
             framer: Framer::default(),
             has_ended: false,
@@ -65,33 +83,69 @@ impl Exchange {
 
     /// The bytes that it holds.
     pub fn len(&self) -> usize {
-        self.request.iter().flatten().map(Decoder::len).sum::<usize>() + self.framer.len() + self.reply.len()
+        self.request
+            .iter()
+            .flatten()
+            .map(Decoder::len)
+            .sum::<usize>()
+            + self.framer.len()
+            + self.reply.len()
     }
 
     pub fn request_body(&mut self, bytes: &[u8]) {
-        if let Some(Err(error)) = self.request.iter_mut().flatten().next().map(|decoder| decoder.feed(bytes)) {
+        if let Some(Err(error)) = self
+            .request
+            .iter_mut()
+            .flatten()
+            .next()
+            .map(|decoder| decoder.feed(bytes))
+        {
             self.request = Some(Err(error));
         }
     }
 
     /// Tells of the request if all of it has come, which only parsing it can show. With `is_last`, no more will.
     pub fn try_request(&mut self, is_last: bool) {
-        let Some(request) = &mut self.request else { return };
-        let body = request.as_mut().map(Decoder::take).map_err(|error| error.to_string());
-        let text = body.as_deref().map(String::from_utf8_lossy).unwrap_or_default();
-        let parsed = (is_last || text.trim_end().ends_with('}')).then(|| Object::parse(&text)).flatten();
+        let Some(request) = &mut self.request else {
+            return;
+        };
+        let body = request
+            .as_mut()
+            .map(Decoder::take)
+            .map_err(|error| error.to_string());
+        let text = body
+            .as_deref()
+            .map(String::from_utf8_lossy)
+            .unwrap_or_default();
+        let parsed = (is_last || text.trim_end().ends_with('}'))
+            .then(|| Object::parse(&text))
+            .flatten();
         if parsed.is_none() && !is_last {
             drop(text);
-            return request.iter_mut().zip(body).for_each(|(decoder, body)| decoder.put_back(body));
+            return request
+                .iter_mut()
+                .zip(body)
+                .for_each(|(decoder, body)| decoder.put_back(body));
         }
         self.request = None;
         if let Err(problem) = &body {
-            self.complain(self.began, GapReason::BadLine, format!("a request could not be read: {problem}"));
+            self.complain(
+                self.began,
+                GapReason::BadLine,
+                format!("a request could not be read: {problem}"),
+            );
         }
         let parsed = parsed.unwrap_or_default();
         for outcome in (self.dialect.results)(&parsed) {
-            let status = Some(if outcome.is_error { Status::Error } else { Status::Ok });
-            let (call, name) = (outcome.id.unwrap_or_default().into(), outcome.name.unwrap_or_default().into());
+            let status = Some(if outcome.is_error {
+                Status::Error
+            } else {
+                Status::Ok
+            });
+            let (call, name) = (
+                outcome.id.unwrap_or_default().into(),
+                outcome.name.unwrap_or_default().into(),
+            );
             self.tell(Claim::tool(
                 self.began,
                 Kind::ToolEnd,
@@ -111,22 +165,33 @@ impl Exchange {
         let mut inference = self.reply.inference.clone();
         (inference.prompt, inference.truncated) =
             prompt(body.as_deref().unwrap_or_default(), self.capture).unwrap_or_default();
-        self.tell(Claim::inference(self.began, Kind::InferenceStart, Source::Proxy, inference));
+        self.tell(Claim::inference(
+            self.began,
+            Kind::InferenceStart,
+            Source::Proxy,
+            inference,
+        ));
     }
 
     pub fn response(&mut self, status: u16, encoding: &str, time: Time) {
         self.try_request(true);
         self.reply.inference.http_status = Some(status);
-        self.response = Decoder::new(encoding).inspect_err(|error| self.lose(time, error)).ok();
+        self.response = Decoder::new(encoding)
+            .inspect_err(|error| self.lose(time, error))
+            .ok();
     }
 
     pub fn chunk(&mut self, bytes: &[u8], time: Time) {
-        let Some(decoder) = self.response.as_mut().filter(|_| !self.has_ended) else { return };
+        let Some(decoder) = self.response.as_mut().filter(|_| !self.has_ended) else {
+            return;
+        };
         let (fed, bytes) = (decoder.feed(bytes), decoder.take());
         self.read(Some(&bytes), time);
         match fed {
             Err(error) if !self.has_ended => self.lose(time, &error),
-            _ if self.len() > PAYLOAD_MAX => self.lose(time, &io::Error::other("one of its events is over 64 MiB")),
+            _ if self.len() > PAYLOAD_MAX => {
+                self.lose(time, &io::Error::other("one of its events is over 64 MiB"))
+            }
             _ => {}
         }
     }
@@ -137,20 +202,33 @@ impl Exchange {
         let status = match how {
             _ if self.has_ended => return,
             Frame::Lost => {
-                self.complain(time, GapReason::TapDropped, "a model's reply was not seen to its end".into());
+                self.complain(
+                    time,
+                    GapReason::TapDropped,
+                    "a model's reply was not seen to its end".into(),
+                );
                 Status::Lost
             }
             _ if self.reply.has_finished || self.is_refused() => Status::Ok,
             Frame::Cancelled => Status::Cancelled,
             // Some servers end a stream with its usage alone.
-            Frame::End if self.reply.inference.output_tokens.is_some() && self.dialect.provider == "openai" => {
+            Frame::End
+                if self.reply.inference.output_tokens.is_some()
+                    && self.dialect.provider == "openai" =>
+            {
                 self.reply.finish();
                 self.tell_calls(time);
                 Status::Ok
             }
             _ => {
-                self.reply.inference.error =
-                    Some(if self.response.is_some() { "broken_off" } else { "unreachable" }.into());
+                self.reply.inference.error = Some(
+                    if self.response.is_some() {
+                        "broken_off"
+                    } else {
+                        "unreachable"
+                    }
+                    .into(),
+                );
                 Status::Error
             }
         };
@@ -163,7 +241,12 @@ impl Exchange {
 
     /// With no bytes, the body has ended.
     fn read(&mut self, bytes: Option<&[u8]>, time: Time) {
-        let Exchange { framer, reply, dialect, .. } = self;
+        let Exchange {
+            framer,
+            reply,
+            dialect,
+            ..
+        } = self;
         let mut take = |text: &str| match Object::parse(text) {
             _ if reply.is_over => {}
             Some(object) if !reply.read_error(&object) => (dialect.read)(&object, reply),
@@ -178,7 +261,10 @@ impl Exchange {
             None => framer.finish(&mut take),
         }
         if self.reply.has_output {
-            self.reply.inference.first_token_ms.get_or_insert(milliseconds(time.since(self.began)));
+            self.reply
+                .inference
+                .first_token_ms
+                .get_or_insert(milliseconds(time.since(self.began)));
         }
         self.tell_calls(time);
         if self.reply.is_over {
@@ -188,8 +274,15 @@ impl Exchange {
 
     fn tell_calls(&mut self, time: Time) {
         for call in std::mem::take(&mut self.reply.ready) {
-            let server = call.namespace.as_deref().and_then(server_of).or_else(|| server_of(&call.name));
-            let (id, inference) = (call.id.unwrap_or_default().into(), Some(self.reply.inference.id.clone()));
+            let server = call
+                .namespace
+                .as_deref()
+                .and_then(server_of)
+                .or_else(|| server_of(&call.name));
+            let (id, inference) = (
+                call.id.unwrap_or_default().into(),
+                Some(self.reply.inference.id.clone()),
+            );
             let tool = Tool {
                 call: id,
                 name: call.name.into(),
@@ -208,19 +301,37 @@ impl Exchange {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
-        let (status, inference) = (if self.is_refused() { Status::Error } else { status }, self.reply.take_inference());
-        let (status, duration_ms) = (inference.status.or(Some(status)), Some(milliseconds(time.since(self.began))));
+        let (status, inference) = (
+            if self.is_refused() {
+                Status::Error
+            } else {
+                status
+            },
+            self.reply.take_inference(),
+        );
+        let (status, duration_ms) = (
+            inference.status.or(Some(status)),
+            Some(milliseconds(time.since(self.began))),
+        );
         self.tell(Claim::inference(
             time,
             Kind::InferenceEnd,
             Source::Proxy,
-            Inference { status, duration_ms, ..inference },
+            Inference {
+                status,
+                duration_ms,
+                ..inference
+            },
         ));
     }
 
     fn lose(&mut self, time: Time, error: &io::Error) {
         (self.response, self.framer) = (None, Framer::default());
-        self.complain(time, GapReason::BadLine, format!("a model's reply could not be read: {error}"));
+        self.complain(
+            time,
+            GapReason::BadLine,
+            format!("a model's reply could not be read: {error}"),
+        );
         self.conclude(Status::Lost, time);
     }
 
@@ -231,7 +342,10 @@ impl Exchange {
 
     fn tell(&mut self, mut claim: Claim) {
         claim.fit();
-        self.claims.push(Claim { address: self.address.clone(), ..claim });
+        self.claims.push(Claim {
+            address: self.address.clone(),
+            ..claim
+        });
     }
 }
 
@@ -241,9 +355,9 @@ fn prompt(body: &[u8], capture: Capture) -> Option<(Option<String>, bool)> {
         match value {
             Value::String(text) if TEXT_KEYS.contains(&key) => texts.push(text),
             Value::Array(items) => items.iter().for_each(|item| gather(item, key, texts)),
-            Value::Object(members) if key != "tools" => {
-                members.iter().for_each(|(key, member)| gather(member, key, texts))
-            }
+            Value::Object(members) if key != "tools" => members
+                .iter()
+                .for_each(|(key, member)| gather(member, key, texts)),
             _ => {}
         }
     }
@@ -258,13 +372,18 @@ fn prompt(body: &[u8], capture: Capture) -> Option<(Option<String>, bool)> {
             let (request, mut texts) = (value_or_text(str::from_utf8(body).ok()?), Vec::new());
             gather(&request, "", &mut texts);
             let text = texts.join("\n");
-            let Some(excess) = text.len().checked_sub(CAPTURE_MAX + 1) else { return Some((Some(text), false)) };
+            let Some(excess) = text.len().checked_sub(CAPTURE_MAX + 1) else {
+                return Some((Some(text), false));
+            };
             // From a line's start, so that no secret loses the name that gives it away.
             let rest = &text[text.ceil_char_boundary(excess)..];
             let start = rest
                 .split_once('\n')
                 .or_else(|| rest.split_once(' '))
-                .map_or_else(|| rest.trim_start_matches(|c: char| c.is_ascii()), |(_, start)| start);
+                .map_or_else(
+                    || rest.trim_start_matches(|c: char| c.is_ascii()),
+                    |(_, start)| start,
+                );
             Some((Some(start.to_owned()), true))
         }
     }

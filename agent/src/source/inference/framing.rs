@@ -48,7 +48,10 @@ impl Framer {
     pub fn feed(&mut self, mut bytes: &[u8], take: &mut impl FnMut(&str)) {
         if self.are_events.is_none() {
             // The bytes of a byte-order mark are no ASCII.
-            bytes = &bytes[bytes.iter().position(u8::is_ascii_graphic).unwrap_or(bytes.len())..];
+            bytes = &bytes[bytes
+                .iter()
+                .position(u8::is_ascii_graphic)
+                .unwrap_or(bytes.len())..];
             self.are_events = bytes.first().map(|first| !matches!(first, b'{' | b'['));
         }
         while !bytes.is_empty() {
@@ -75,7 +78,9 @@ impl Framer {
     fn take_pending(&mut self, take: &mut impl FnMut(&str)) {
         let pending = std::mem::take(&mut self.pending);
         if self.are_events != Some(true) {
-            return take(&String::from_utf8_lossy(&pending[memchr::memchr(b'{', &pending).unwrap_or(0)..]));
+            return take(&String::from_utf8_lossy(
+                &pending[memchr::memchr(b'{', &pending).unwrap_or(0)..],
+            ));
         }
         if let Some(data) = pending.strip_prefix(b"data:") {
             self.data.extend(data);

@@ -9,15 +9,37 @@ use crate::source::Claim;
 
 /// Three bytes choose the API, the encoding and the size of chunks. Then come a line of request, and the response.
 pub fn exchange(bytes: &[u8]) -> Vec<Claim> {
-    let Some(([api, encoding, size], rest)) = bytes.split_first_chunk() else { return Vec::new() };
-    let api = [Api::Chat, Api::Responses, Api::Messages, Api::Gemini, Api::Ollama][usize::from(api % 5)];
-    let (request, response) = rest.split_at(rest.iter().position(|byte| *byte == b'\n').unwrap_or(0));
-    let opening =
-        Opening { api, model: None, host: None, encoding: None, sandbox: None, traceparent: None, connection: None };
+    let Some(([api, encoding, size], rest)) = bytes.split_first_chunk() else {
+        return Vec::new();
+    };
+    let api = [
+        Api::Chat,
+        Api::Responses,
+        Api::Messages,
+        Api::Gemini,
+        Api::Ollama,
+    ][usize::from(api % 5)];
+    let (request, response) =
+        rest.split_at(rest.iter().position(|byte| *byte == b'\n').unwrap_or(0));
+    let opening = Opening {
+        api,
+        model: None,
+        host: None,
+        encoding: None,
+        sandbox: None,
+        traceparent: None,
+        connection: None,
+    };
     let mut exchange = Exchange::new(opening, Time(0), Trust::Host, Capture::Text);
     exchange.request_body(request);
-    let (status, encoding) =
-        [(200, ""), (400, ""), (200, "gzip"), (200, "br"), (200, "zstd"), (200, "deflate")][usize::from(encoding % 6)];
+    let (status, encoding) = [
+        (200, ""),
+        (400, ""),
+        (200, "gzip"),
+        (200, "br"),
+        (200, "zstd"),
+        (200, "deflate"),
+    ][usize::from(encoding % 6)];
     exchange.response(status, encoding, Time(0));
     response
         .get(1..)

@@ -29,13 +29,35 @@ struct Listener {
     capture: Capture,
 }
 
-pub fn listen(Handover { stream, unread, capture, trust }: Handover, clock: Clock, rope: Rope) -> Feed {
+pub fn listen(
+    Handover {
+        stream,
+        unread,
+        capture,
+        trust,
+    }: Handover,
+    clock: Clock,
+    rope: Rope,
+) -> Feed {
     Feed::start(rope, move |outlet| {
-        let mut listener = Listener { outlet, exchanges: HashMap::default(), clock, trust, capture };
-        let _ = (stream.set_nonblocking(false), stream.set_read_timeout(Some(PAUSE)));
-        listener.listen(BufReader::with_capacity(64 * 1024, Cursor::new(unread).chain(stream)))?;
+        let mut listener = Listener {
+            outlet,
+            exchanges: HashMap::default(),
+            clock,
+            trust,
+            capture,
+        };
+        let _ = (
+            stream.set_nonblocking(false),
+            stream.set_read_timeout(Some(PAUSE)),
+        );
+        listener.listen(BufReader::with_capacity(
+            64 * 1024,
+            Cursor::new(unread).chain(stream),
+        ))?;
         let keys: Vec<u64> = listener.exchanges.keys().copied().collect();
-        keys.into_iter().try_for_each(|key| listener.end(key, Frame::Lost, clock.now()))
+        keys.into_iter()
+            .try_for_each(|key| listener.end(key, Frame::Lost, clock.now()))
     })
 }
 
@@ -47,16 +69,26 @@ impl Listener {
         let mut asking = Vec::new();
         while let Some(header) = self.read(&mut line, HEADER_LEN) {
             let Some(header) = header.first_chunk().and_then(Header::parse) else {
-                return self.outlet.tell(Event::gap(self.clock.now(), Source::Proxy, GapReason::BadLine, None));
+                return self.outlet.tell(Event::gap(
+                    self.clock.now(),
+                    Source::Proxy,
+                    GapReason::BadLine,
+                    None,
+                ));
             };
-            let Some(payload) = self.read(&mut line, header.len as usize) else { break };
+            let Some(payload) = self.read(&mut line, header.len as usize) else {
+                break;
+            };
             self.take(header, &payload)?;
             asking.extend(
-                (header.kind == Frame::RequestBody && asking.last() != Some(&header.key)).then_some(header.key),
+                (header.kind == Frame::RequestBody && asking.last() != Some(&header.key))
+                    .then_some(header.key),
             );
             if line.buffer().is_empty() || asking.len() >= EXCHANGES_MAX {
                 for key in asking.drain(..) {
-                    self.exchanges.entry(key).and_modify(|exchange| exchange.try_request(false));
+                    self.exchanges
+                        .entry(key)
+                        .and_modify(|exchange| exchange.try_request(false));
                     self.send(key)?;
                 }
             }
@@ -75,7 +107,11 @@ impl Listener {
                     bytes.extend(&buffer[..taken]);
                     line.consume(taken);
                 }
-                Err(error) if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => return None,
+                Err(error)
+                    if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
+                    return None;
+                }
                 Err(_) if matches!(self.outlet.wait(Duration::ZERO), Order::Finish) => return None,
                 Err(_) => {}
             }
@@ -83,27 +119,46 @@ impl Listener {
         Some(bytes)
     }
 
-    fn take(&mut self, Header { kind, key, time, .. }: Header, payload: &[u8]) -> Result<(), Gone> {
+    fn take(
+        &mut self,
+        Header {
+            kind, key, time, ..
+        }: Header,
+        payload: &[u8],
+    ) -> Result<(), Gone> {
         let time = self.clock.date(time).min(self.clock.now());
-        let gap = |reason: GapReason, count: u64| Event::gap(time, Source::Proxy, reason, Some(count));
+        let gap =
+            |reason: GapReason, count: u64| Event::gap(time, Source::Proxy, reason, Some(count));
         let is_full = self.exchanges.len() >= EXCHANGES_MAX;
         match (kind, self.exchanges.get_mut(&key)) {
             (Frame::Dropped, _) => return self.outlet.tell(gap(GapReason::TapDropped, key)),
-            (Frame::Request, _) if is_full => return self.outlet.tell(gap(GapReason::TableFull, 1)),
+            (Frame::Request, _) if is_full => {
+                return self.outlet.tell(gap(GapReason::TableFull, 1));
+            }
             (Frame::Request, _) => match serde_json::from_slice(payload) {
-                Ok(opening) => drop(self.exchanges.insert(key, Exchange::new(opening, time, self.trust, self.capture))),
+                Ok(opening) => drop(
+                    self.exchanges
+                        .insert(key, Exchange::new(opening, time, self.trust, self.capture)),
+                ),
                 Err(_) => return self.outlet.tell(gap(GapReason::BadLine, 1)),
             },
             (_, None) => {}
             (Frame::RequestBody, Some(exchange)) => exchange.request_body(payload),
             (Frame::Response, Some(exchange)) => {
                 let (status, encoding) = payload.split_first_chunk().unwrap_or((&[0; 2], &[]));
-                exchange.response(u16::from_le_bytes(*status), &String::from_utf8_lossy(encoding), time);
+                exchange.response(
+                    u16::from_le_bytes(*status),
+                    &String::from_utf8_lossy(encoding),
+                    time,
+                );
             }
             (Frame::Chunk, Some(exchange)) => exchange.chunk(payload, time),
             (ending, Some(_)) => return self.end(key, ending, time),
         }
-        let is_large = self.exchanges.get(&key).is_some_and(|exchange| exchange.len() > HELD_MAX / EXCHANGES_MAX);
+        let is_large = self
+            .exchanges
+            .get(&key)
+            .is_some_and(|exchange| exchange.len() > HELD_MAX / EXCHANGES_MAX);
         if is_large && self.exchanges.values().map(Exchange::len).sum::<usize>() > HELD_MAX {
             return self.end(key, Frame::Lost, time);
         }
@@ -111,13 +166,25 @@ impl Listener {
     }
 
     fn end(&mut self, key: u64, how: Frame, time: Time) -> Result<(), Gone> {
-        self.exchanges.entry(key).and_modify(|exchange| exchange.end(how, time));
+        self.exchanges
+            .entry(key)
+            .and_modify(|exchange| exchange.end(how, time));
         self.send(key).map(|()| drop(self.exchanges.remove(&key)))
     }
 
     fn send(&mut self, key: u64) -> Result<(), Gone> {
-        let claims =
-            self.exchanges.get_mut(&key).map(|exchange| std::mem::take(&mut exchange.claims)).unwrap_or_default();
-        if claims.is_empty() { Ok(()) } else { self.outlet.send(Batch { claims, checkpoint: None }) }
+        let claims = self
+            .exchanges
+            .get_mut(&key)
+            .map(|exchange| std::mem::take(&mut exchange.claims))
+            .unwrap_or_default();
+        if claims.is_empty() {
+            Ok(())
+        } else {
+            self.outlet.send(Batch {
+                claims,
+                checkpoint: None,
+            })
+        }
     }
 }

@@ -22,8 +22,15 @@ const FIELDS: [&str; 11] = [
 ];
 
 fn open(api: Api, request: &str, status: u16, encoding: &str) -> Exchange {
-    let opening =
-        Opening { api, model: None, host: None, encoding: None, sandbox: None, traceparent: None, connection: None };
+    let opening = Opening {
+        api,
+        model: None,
+        host: None,
+        encoding: None,
+        sandbox: None,
+        traceparent: None,
+        connection: None,
+    };
     let mut exchange = Exchange::new(opening, Time(0), Trust::Host, Capture::Nothing);
     exchange.request_body(request.as_bytes());
     exchange.response(status, encoding, Time(0));
@@ -33,18 +40,33 @@ fn open(api: Api, request: &str, status: u16, encoding: &str) -> Exchange {
 fn briefs(exchange: &Exchange) -> String {
     let brief = |claim: &crate::source::Claim| {
         let json = serde_json::to_value(&claim.event).unwrap();
-        let values =
-            ["/type"].iter().chain(&FIELDS).filter_map(|field| json.pointer(field)).filter(|value| *value != "");
+        let values = ["/type"]
+            .iter()
+            .chain(&FIELDS)
+            .filter_map(|field| json.pointer(field))
+            .filter(|value| *value != "");
         values
-            .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+            .map(|value| {
+                value
+                    .as_str()
+                    .map_or_else(|| value.to_string(), str::to_owned)
+            })
             .collect::<Vec<_>>()
             .join(" ")
     };
-    exchange.claims.iter().map(brief).collect::<Vec<_>>().join("; ")
+    exchange
+        .claims
+        .iter()
+        .map(brief)
+        .collect::<Vec<_>>()
+        .join("; ")
 }
 
 fn events(lines: &str) -> String {
-    lines.lines().map(|line| format!(": note\r\nevent: e\r\ndata: {}\r\n\r\n", line.trim())).collect()
+    lines
+        .lines()
+        .map(|line| format!(": note\r\nevent: e\r\ndata: {}\r\n\r\n", line.trim()))
+        .collect()
 }
 
 /// The API, a request, its response, and what they must give.
@@ -127,7 +149,12 @@ fn cases() -> Vec<(Api, &'static str, String, &'static str)> {
 
 /// Brotli's simplest form: one block that is not compressed, and an empty last one.
 fn brotli(bytes: &[u8]) -> Vec<u8> {
-    [&((bytes.len() as u32 - 1) << 4 | 1 << 20).to_le_bytes()[..3], bytes, &[3]].concat()
+    [
+        &((bytes.len() as u32 - 1) << 4 | 1 << 20).to_le_bytes()[..3],
+        bytes,
+        &[3],
+    ]
+    .concat()
 }
 
 #[test]
@@ -135,13 +162,21 @@ fn a_response_gives_the_same_wherever_it_is_split_and_however_it_is_encoded() {
     for (api, request, response, expected) in cases() {
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         gzip.write_all(response.as_bytes()).unwrap();
-        let (zstd, brotli) = (zstd::encode_all(response.as_bytes(), 1).unwrap(), brotli(response.as_bytes()));
-        for (encoding, body) in
-            [("", response.into_bytes()), ("gzip", gzip.finish().unwrap()), ("zstd", zstd), ("br", brotli)]
-        {
+        let (zstd, brotli) = (
+            zstd::encode_all(response.as_bytes(), 1).unwrap(),
+            brotli(response.as_bytes()),
+        );
+        for (encoding, body) in [
+            ("", response.into_bytes()),
+            ("gzip", gzip.finish().unwrap()),
+            ("zstd", zstd),
+            ("br", brotli),
+        ] {
             for at in (0..body.len()).step_by(if encoding.is_empty() { 1 } else { 7 }) {
                 let mut exchange = open(api, request, 200, encoding);
-                [&body[..at], &body[at..]].iter().for_each(|chunk| exchange.chunk(chunk, Time(1)));
+                [&body[..at], &body[at..]]
+                    .iter()
+                    .for_each(|chunk| exchange.chunk(chunk, Time(1)));
                 exchange.end(Frame::End, Time(2));
                 assert_eq!(briefs(&exchange), expected, "{encoding}, split at {at}");
             }
@@ -158,21 +193,50 @@ fn a_call_is_stamped_with_the_chunk_that_completes_its_arguments() {
         .for_each(|(ms, event)| exchange.chunk(event.as_bytes(), Time(ms * 1_000_000)));
     let end = exchange.claims[3].event.detail().inference.clone().unwrap();
     assert_eq!(
-        (exchange.claims[1].event.time, end.first_token_ms, end.duration_ms),
+        (
+            exchange.claims[1].event.time,
+            end.first_token_ms,
+            end.duration_ms
+        ),
         (Time(2_000_000), Some(1.0), Some(5.0))
     );
 }
 
 #[test]
 fn each_way_of_ending_has_its_status() {
-    let half =
-        events(r#"{"choices":[{"delta":{"tool_calls":[{"id":"a","function":{"name":"sh","arguments":"{"}}]}}]}"#);
+    let half = events(
+        r#"{"choices":[{"delta":{"tool_calls":[{"id":"a","function":{"name":"sh","arguments":"{"}}]}}]}"#,
+    );
     let cases = [
         (200, "", &*half, Frame::Cancelled, "inference.end cancelled"),
-        (200, "", &half, Frame::Failed, "inference.end error broken_off"),
-        (200, "", &half, Frame::Lost, "gap tap_dropped; inference.end lost"),
-        (200, "gzip", "not gzip at all", Frame::End, "gap bad_line; inference.end lost"),
-        (429, "", r#"{"error":{"type":"requests","code":"rate_limit"}}"#, Frame::End, "inference.end error rate_limit"),
+        (
+            200,
+            "",
+            &half,
+            Frame::Failed,
+            "inference.end error broken_off",
+        ),
+        (
+            200,
+            "",
+            &half,
+            Frame::Lost,
+            "gap tap_dropped; inference.end lost",
+        ),
+        (
+            200,
+            "gzip",
+            "not gzip at all",
+            Frame::End,
+            "gap bad_line; inference.end lost",
+        ),
+        (
+            429,
+            "",
+            r#"{"error":{"type":"requests","code":"rate_limit"}}"#,
+            Frame::End,
+            "inference.end error rate_limit",
+        ),
         (502, "", "<html>", Frame::End, "inference.end error"),
     ];
     for (status, encoding, body, how, expected) in cases {

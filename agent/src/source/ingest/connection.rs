@@ -10,7 +10,8 @@ use super::names::CallNames;
 use super::{NAME_MAX, Report};
 use crate::event::text::head;
 use crate::event::{
-    Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, TraceParent, Trust, milliseconds,
+    Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, TraceParent, Trust,
+    milliseconds,
 };
 use crate::source::{Claim, Seat, ServerId, arguments};
 
@@ -27,37 +28,98 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(number: u64, stream: UnixStream, process: Option<ProcessId>, trust: Trust) -> Connection {
-        Connection { number, stream, process, trust, line: Vec::new(), open: HashMap::default(), is_handed_over: false }
+    pub fn new(
+        number: u64,
+        stream: UnixStream,
+        process: Option<ProcessId>,
+        trust: Trust,
+    ) -> Connection {
+        Connection {
+            number,
+            stream,
+            process,
+            trust,
+            line: Vec::new(),
+            open: HashMap::default(),
+            is_handed_over: false,
+        }
     }
 
     /// `date` gives the time to believe for one that the sender states.
-    pub fn take(&mut self, message: Message, names: &mut CallNames, date: impl Fn(u64) -> Time, out: &mut Vec<Report>) {
+    pub fn take(
+        &mut self,
+        message: Message,
+        names: &mut CallNames,
+        date: impl Fn(u64) -> Time,
+        out: &mut Vec<Report>,
+    ) {
         match message {
-            Message::Hello { .. } if self.trust == Trust::Sandbox => {
-                out.extend(self.process.take().map(|tap| Report::Tap(ServerId(self.number), tap)))
-            }
-            Message::Server { pid } if self.trust == Trust::Host => {
-                out.extend(self.process.map(|bridge| Report::Server(ServerId(self.number), bridge.pid, pid)))
-            }
+            Message::Hello { .. } if self.trust == Trust::Sandbox => out.extend(
+                self.process
+                    .take()
+                    .map(|tap| Report::Tap(ServerId(self.number), tap)),
+            ),
+            Message::Server { pid } if self.trust == Trust::Host => out.extend(
+                self.process
+                    .map(|bridge| Report::Server(ServerId(self.number), bridge.pid, pid)),
+            ),
             Message::Hello { .. } | Message::Server { .. } | Message::Inference { .. } => {}
-            Message::CallDenied { time, key, rule, reason } => {
-                let (rule, reason) = (Some(head(&rule, NAME_MAX).into()), Some(head(&reason, 8 * NAME_MAX).into()));
-                let (policy, tool) =
-                    (Policy { rule, reason, ..Policy::default() }, self.open.get(&key).map(|(_, tool)| tool.clone()));
+            Message::CallDenied {
+                time,
+                key,
+                rule,
+                reason,
+            } => {
+                let (rule, reason) = (
+                    Some(head(&rule, NAME_MAX).into()),
+                    Some(head(&reason, 8 * NAME_MAX).into()),
+                );
+                let (policy, tool) = (
+                    Policy {
+                        rule,
+                        reason,
+                        ..Policy::default()
+                    },
+                    self.open.get(&key).map(|(_, tool)| tool.clone()),
+                );
                 let decision = Event::new(date(time), Kind::PolicyDecision, Source::Mcp);
-                out.push(decision.with(|detail| (detail.policy, detail.tool) = (Some(policy), tool)).into());
+                out.push(
+                    decision
+                        .with(|detail| (detail.policy, detail.tool) = (Some(policy), tool))
+                        .into(),
+                );
                 self.end(key, date(time), Status::Denied, out);
             }
-            Message::Health { time, server, complaint } => {
-                let (part, complaint) =
-                    (format!("server {}", head(&server, NAME_MAX)), complaint.map(|it| head(&it, 8 * NAME_MAX).into()));
-                out.push(Event { source: Source::Mcp, ..Event::health(date(time), &part, complaint) }.into());
+            Message::Health {
+                time,
+                server,
+                complaint,
+            } => {
+                let (part, complaint) = (
+                    format!("server {}", head(&server, NAME_MAX)),
+                    complaint.map(|it| head(&it, 8 * NAME_MAX).into()),
+                );
+                out.push(
+                    Event {
+                        source: Source::Mcp,
+                        ..Event::health(date(time), &part, complaint)
+                    }
+                    .into(),
+                );
             }
             Message::CallStart { time, .. } if self.open.len() >= OPEN_CALLS_MAX => {
                 out.push(self.gap(date(time), GapReason::TableFull, 1));
             }
-            Message::CallStart { time, key, id, traceparent, server, name, mut arguments, truncated } => {
+            Message::CallStart {
+                time,
+                key,
+                id,
+                traceparent,
+                server,
+                name,
+                mut arguments,
+                truncated,
+            } => {
                 let time = date(time);
                 self.end(key, time, Status::Lost, out);
                 let tool = Tool {
@@ -68,9 +130,20 @@ impl Connection {
                     ..Tool::default()
                 };
                 self.open.insert(key, (time, tool.clone()));
-                let truncated = arguments::fit(&mut arguments) || truncated || name.len().max(server.len()) > NAME_MAX;
+                let truncated = arguments::fit(&mut arguments)
+                    || truncated
+                    || name.len().max(server.len()) > NAME_MAX;
                 let traceparent = traceparent.filter(|it| TraceParent::parse(it).is_some());
-                out.push(self.event(time, Kind::ToolStart, Tool { arguments, truncated, traceparent, ..tool }));
+                out.push(self.event(
+                    time,
+                    Kind::ToolStart,
+                    Tool {
+                        arguments,
+                        truncated,
+                        traceparent,
+                        ..tool
+                    },
+                ));
             }
             Message::CallEnd { time, key, outcome } => {
                 let status = match outcome {
@@ -82,18 +155,27 @@ impl Connection {
                 self.end(key, date(time), status, out);
             }
             Message::Event { time, event } => {
-                let claim = serde_json::from_value(event).ok().and_then(|event| self.vet(event, date(time)));
-                out.push(
-                    claim.map_or_else(|| self.gap(date(time), GapReason::BadLine, 1), |it| Report::Claim(Box::new(it))),
-                );
+                let claim = serde_json::from_value(event)
+                    .ok()
+                    .and_then(|event| self.vet(event, date(time)));
+                out.push(claim.map_or_else(
+                    || self.gap(date(time), GapReason::BadLine, 1),
+                    |it| Report::Claim(Box::new(it)),
+                ));
             }
-            Message::Dropped { time, count } => out.push(self.gap(date(time), GapReason::TapDropped, count)),
+            Message::Dropped { time, count } => {
+                out.push(self.gap(date(time), GapReason::TapDropped, count))
+            }
         }
     }
 
     fn end(&mut self, key: u64, time: Time, status: Status, out: &mut Vec<Report>) {
         if let Some((start, tool)) = self.open.remove(&key) {
-            let tool = Tool { status: Some(status), duration_ms: Some(milliseconds(time.since(start))), ..tool };
+            let tool = Tool {
+                status: Some(status),
+                duration_ms: Some(milliseconds(time.since(start))),
+                ..tool
+            };
             out.push(self.event(time.max(start), Kind::ToolEnd, tool));
         }
     }
@@ -102,13 +184,46 @@ impl Connection {
     fn vet(&self, event: Event, time: Time) -> Option<Claim> {
         let (kind, source, detail) = (event.kind, event.source, event.detail?);
         let mut claim = match (source, kind) {
-            (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => {
-                Claim::tool(time, kind, source, Tool { trust: self.trust, alias: None, ..detail.tool? })
-            }
+            (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => Claim::tool(
+                time,
+                kind,
+                source,
+                Tool {
+                    trust: self.trust,
+                    alias: None,
+                    ..detail.tool?
+                },
+            ),
             (Source::Mcp, Kind::ToolDefine) => {
-                let Tool { name, server, description, annotations, definition, digest, truncated, .. } = detail.tool?;
-                let named = Tool { name, server, trust: self.trust, truncated, ..Tool::default() };
-                Claim::tool(time, kind, source, Tool { description, annotations, definition, digest, ..named })
+                let Tool {
+                    name,
+                    server,
+                    description,
+                    annotations,
+                    definition,
+                    digest,
+                    truncated,
+                    ..
+                } = detail.tool?;
+                let named = Tool {
+                    name,
+                    server,
+                    trust: self.trust,
+                    truncated,
+                    ..Tool::default()
+                };
+                Claim::tool(
+                    time,
+                    kind,
+                    source,
+                    Tool {
+                        description,
+                        annotations,
+                        definition,
+                        digest,
+                        ..named
+                    },
+                )
             }
             _ => return None,
         };
@@ -128,9 +243,15 @@ impl Connection {
     }
 
     fn event(&self, time: Time, kind: Kind, tool: Tool) -> Report {
-        let (seat, numbering) =
-            (Seat::Server(ServerId(self.number)), tool.call.starts_with(CallNames::PREFIX).then_some(0));
-        Report::Claim(Box::new(Claim { seat, numbering, ..Claim::tool(time, kind, Source::Mcp, tool) }))
+        let (seat, numbering) = (
+            Seat::Server(ServerId(self.number)),
+            tool.call.starts_with(CallNames::PREFIX).then_some(0),
+        );
+        Report::Claim(Box::new(Claim {
+            seat,
+            numbering,
+            ..Claim::tool(time, kind, Source::Mcp, tool)
+        }))
     }
 
     pub fn gap(&self, time: Time, reason: GapReason, count: u64) -> Report {

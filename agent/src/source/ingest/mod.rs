@@ -102,7 +102,8 @@ impl Ingest {
     pub fn adopt(&mut self, stream: UnixStream, process: Option<ProcessId>, trust: Trust) {
         if stream.set_nonblocking(true).is_ok() {
             self.connected += 1;
-            self.connections.push(Connection::new(self.connected, stream, process, trust));
+            self.connections
+                .push(Connection::new(self.connected, stream, process, trust));
         }
     }
 
@@ -128,24 +129,40 @@ impl Ingest {
 
     /// Whether the sandbox has sent too much, and is not being read for now.
     pub fn is_throttled(&self) -> bool {
-        !self.connections.is_empty() && self.paid_until.since(self.clock.now()).as_secs_f64() > BURST_MAX / RATE_MAX
+        !self.connections.is_empty()
+            && self.paid_until.since(self.clock.now()).as_secs_f64() > BURST_MAX / RATE_MAX
     }
 
     /// Whether anything is waiting to be read.
     pub fn is_readable(&self) -> bool {
-        let mut senders: Vec<_> = self.descriptors().map(|sender| PollFd::new(sender, PollFlags::POLLIN)).collect();
+        let mut senders: Vec<_> = self
+            .descriptors()
+            .map(|sender| PollFd::new(sender, PollFlags::POLLIN))
+            .collect();
         !senders.is_empty() && poll(&mut senders, PollTimeout::ZERO) != Ok(0)
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let connections = if self.is_throttled() { &[] } else { &self.connections[..] };
-        self.listeners.iter().map(AsFd::as_fd).chain(connections.iter().map(|connection| connection.stream.as_fd()))
+        let connections = if self.is_throttled() {
+            &[]
+        } else {
+            &self.connections[..]
+        };
+        self.listeners.iter().map(AsFd::as_fd).chain(
+            connections
+                .iter()
+                .map(|connection| connection.stream.as_fd()),
+        )
     }
 
     /// Takes what has arrived, without waiting.
     pub fn read(&mut self, out: &mut Vec<Report>) {
-        let waiting =
-            self.listeners.iter().flat_map(|listener| listener.incoming().map_while(Result::ok).take(CONNECTIONS_MAX));
+        let waiting = self.listeners.iter().flat_map(|listener| {
+            listener
+                .incoming()
+                .map_while(Result::ok)
+                .take(CONNECTIONS_MAX)
+        });
         for stream in waiting.collect::<Vec<_>>() {
             self.accept(stream, out);
         }
@@ -165,30 +182,51 @@ impl Ingest {
 
     /// Ends the calls that are still open.
     pub fn close(&mut self, out: &mut Vec<Report>) {
-        self.connections.drain(..).for_each(|mut connection| connection.close(self.clock.now(), out));
+        self.connections
+            .drain(..)
+            .for_each(|mut connection| connection.close(self.clock.now(), out));
     }
 
     fn accept(&mut self, stream: UnixStream, out: &mut Vec<Report>) {
-        let Ok(peer) = socket::peer(&stream) else { return };
+        let Ok(peer) = socket::peer(&stream) else {
+            return;
+        };
         let pid = peer.pid;
-        let is_inside =
-            self.senders.cgroup.as_ref().and_then(|cgroup| Some(cgroups::folder_of(pid).ok()?.starts_with(cgroup)));
+        let is_inside = self
+            .senders
+            .cgroup
+            .as_ref()
+            .and_then(|cgroup| Some(cgroups::folder_of(pid).ok()?.starts_with(cgroup)));
         if ![0, self.senders.uid].contains(&peer.uid) && is_inside != Some(true) {
             return log::debug!("refused a report from process {pid}, which is not the sandbox's");
         }
         let is_on_host = is_inside == Some(false) || self.senders.caller == Some(pid);
-        self.admit(stream, pid, if is_on_host { Trust::Host } else { Trust::Sandbox }, out);
+        self.admit(
+            stream,
+            pid,
+            if is_on_host {
+                Trust::Host
+            } else {
+                Trust::Sandbox
+            },
+            out,
+        );
     }
 
     /// Returns whether the connection is still open.
     fn read_from(&mut self, connection: &mut Connection, out: &mut Vec<Report>) -> bool {
         let mut bytes = Vec::new();
-        let is_open = match (&connection.stream).take(READ_MAX as u64).read_to_end(&mut bytes) {
+        let is_open = match (&connection.stream)
+            .take(READ_MAX as u64)
+            .read_to_end(&mut bytes)
+        {
             Ok(len) => len == READ_MAX,
             Err(error) => error.kind() == ErrorKind::WouldBlock,
         };
-        let cost = bytes.len() as f64 + bytes.iter().filter(|byte| **byte == b'\n').count() as f64 * LINE_COST;
-        self.paid_until = self.paid_until.max(self.clock.now()) + Duration::from_secs_f64((cost / RATE_MAX).min(1.0));
+        let cost = bytes.len() as f64
+            + bytes.iter().filter(|byte| **byte == b'\n').count() as f64 * LINE_COST;
+        self.paid_until = self.paid_until.max(self.clock.now())
+            + Duration::from_secs_f64((cost / RATE_MAX).min(1.0));
         let mut bad_lines = 0;
         let mut used = 0;
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
@@ -200,7 +238,9 @@ impl Ingest {
             }
             let line = std::mem::take(&mut connection.line);
             match serde_json::from_slice(&line) {
-                Ok(Message::Hello { protocol, .. } | Message::Inference { protocol, .. }) if protocol != PROTOCOL => {
+                Ok(Message::Hello { protocol, .. } | Message::Inference { protocol, .. })
+                    if protocol != PROTOCOL =>
+                {
                     let reason = format!(
                         "a tap speaks protocol {protocol}, and this collector {PROTOCOL}; use one release of sandtrail for both"
                     );
@@ -211,18 +251,25 @@ impl Ingest {
                 }
                 Ok(Message::Inference { capture, .. }) => {
                     let (unread, trust) = (bytes[used..].to_vec(), connection.trust);
-                    out.extend(
-                        connection
-                            .stream
-                            .try_clone()
-                            .map(|stream| Report::Inference(Handover { stream, unread, capture, trust })),
-                    );
+                    out.extend(connection.stream.try_clone().map(|stream| {
+                        Report::Inference(Handover {
+                            stream,
+                            unread,
+                            capture,
+                            trust,
+                        })
+                    }));
                     connection.is_handed_over = true;
                     return false;
                 }
                 Ok(message) if line.len() <= LINE_MAX => {
                     // A sender can lie about the time, or live in a time namespace.
-                    let date = |time: u64| self.clock.date(time).min(self.clock.now()).max(self.started);
+                    let date = |time: u64| {
+                        self.clock
+                            .date(time)
+                            .min(self.clock.now())
+                            .max(self.started)
+                    };
                     connection.take(message, &mut self.names, date, out);
                 }
                 _ => bad_lines += u64::from(!line.trim_ascii().is_empty()),
@@ -239,7 +286,11 @@ impl Ingest {
 #[cfg(any(fuzzing, test))]
 pub fn claims_in(bytes: &[u8]) -> Vec<Claim> {
     let (mut sender, stream) = UnixStream::pair().unwrap();
-    let (mut ingest, mut reports, mut rest) = (Ingest::new(Clock::new(), Time(0)), Vec::new(), bytes.chunks(64 * 1024));
+    let (mut ingest, mut reports, mut rest) = (
+        Ingest::new(Clock::new(), Time(0)),
+        Vec::new(),
+        bytes.chunks(64 * 1024),
+    );
     ingest.adopt(stream, None, Trust::Sandbox);
     while ingest.connections() > 0 {
         let _ = match rest.next() {
@@ -250,7 +301,13 @@ pub fn claims_in(bytes: &[u8]) -> Vec<Claim> {
     }
     reports
         .into_iter()
-        .filter_map(|report| if let Report::Claim(claim) = report { Some(*claim) } else { None })
+        .filter_map(|report| {
+            if let Report::Claim(claim) = report {
+                Some(*claim)
+            } else {
+                None
+            }
+        })
         .collect()
 }
 
@@ -260,26 +317,39 @@ mod tests {
 
     fn events_from(bytes: Vec<u8>) -> Vec<String> {
         let describe = |claim: &Claim| match claim.event.detail() {
-            crate::event::Detail { tool: Some(tool), .. } => format!("{} {:?}", tool.call, tool.status),
+            crate::event::Detail {
+                tool: Some(tool), ..
+            } => format!("{} {:?}", tool.call, tool.status),
             other => format!("{:?}", other.gap.as_ref().unwrap().reason),
         };
         claims_in(&bytes).iter().map(describe).collect()
     }
 
     fn start(key: u64, id: &str) -> String {
-        format!(r#"{{"type":"call_start","time":1,"key":{key},"id":"{id}","server":"s","name":"n"}}{}"#, "\r\n")
+        format!(
+            r#"{{"type":"call_start","time":1,"key":{key},"id":"{id}","server":"s","name":"n"}}{}"#,
+            "\r\n"
+        )
     }
 
     #[test]
     fn a_bad_line_is_a_gap_and_the_rest_is_read() {
-        let mut events = events_from([&"x".repeat(3 * LINE_MAX), "\n\n", &start(1, "a")].concat().into());
+        let mut events = events_from(
+            [&"x".repeat(3 * LINE_MAX), "\n\n", &start(1, "a")]
+                .concat()
+                .into(),
+        );
         events.sort();
         assert_eq!(events, ["BadLine", "a None", "a Some(Lost)"]);
     }
 
     #[test]
     fn an_id_cannot_be_taken_twice() {
-        let events = events_from([start(1, "a"), start(2, "a"), start(3, "mcp-2")].concat().into());
+        let events = events_from(
+            [start(1, "a"), start(2, "a"), start(3, "mcp-2")]
+                .concat()
+                .into(),
+        );
         assert_eq!(events[..3], ["a None", "mcp-2 None", "mcp-3 None"]);
     }
 }

@@ -25,7 +25,11 @@ pub fn protocol(family: i32, style: i32, protocol: i32) -> Option<Protocol> {
 }
 
 pub fn protocol_of(socket: &Socket) -> Option<Protocol> {
-    protocol(socket.family.into(), socket.style.into(), socket.protocol.into())
+    protocol(
+        socket.family.into(),
+        socket.style.into(),
+        socket.protocol.into(),
+    )
 }
 
 pub fn peer(socket: &Socket) -> SocketAddr {
@@ -38,7 +42,11 @@ pub fn local(socket: &Socket) -> SocketAddr {
 
 fn ip(family: u16, bytes: [u8; 16]) -> IpAddr {
     let [a, b, c, d, ..] = bytes;
-    if i32::from(family) == libc::AF_INET6 { IpAddr::from(bytes).to_canonical() } else { IpAddr::from([a, b, c, d]) }
+    if i32::from(family) == libc::AF_INET6 {
+        IpAddr::from(bytes).to_canonical()
+    } else {
+        IpAddr::from([a, b, c, d])
+    }
 }
 
 /// The family of the `sockaddr` that the program passed, and the bytes after it.
@@ -78,24 +86,45 @@ pub fn destination(address: SocketAddr) -> SocketAddr {
 pub fn inet(protocol: Protocol, address: Option<SocketAddr>) -> Net {
     let has_ports = matches!(protocol, Protocol::Tcp | Protocol::Udp);
     let port = address.filter(|_| has_ports).map(|address| address.port());
-    Net { protocol, address: address.map(|address| address.ip()), port, ..Net::default() }
+    Net {
+        protocol,
+        address: address.map(|address| address.ip()),
+        port,
+        ..Net::default()
+    }
 }
 
 /// A Unix socket's name. With `trust_kernel`, the socket that the kernel found comes before the one asked for.
 pub fn unix(record: &Record, trust_kernel: bool, files: &Files, event: &Event) -> Net {
-    let found = record.part(Tag::Path).filter(|_| trust_kernel).and_then(Part::readable);
+    let found = record
+        .part(Tag::Path)
+        .filter(|_| trust_kernel)
+        .and_then(Part::readable);
     let bound = sockaddr(record, Tag::BoundAddress).filter(|_| trust_kernel);
     let path = match (found, bound, sockaddr(record, Tag::Address)) {
         // A socket bound in another mount namespace has a path that means nothing in this one.
-        (Some(walk), _, asked) if asked.is_none() || !walk.has(part::OUTSIDE_ROOT) => Some(RawPath::from_walk(walk)),
+        (Some(walk), _, asked) if asked.is_none() || !walk.has(part::OUTSIDE_ROOT) => {
+            Some(RawPath::from_walk(walk))
+        }
         (_, Some((_, [0, name @ ..])), _) | (_, _, Some((_, [0, name @ ..]))) => {
-            let name = name.iter().map(|byte| if *byte == 0 { b'@' } else { *byte });
-            Some(RawPath { bytes: [b'@'].into_iter().chain(name).collect(), cut: false })
+            let name = name
+                .iter()
+                .map(|byte| if *byte == 0 { b'@' } else { *byte });
+            Some(RawPath {
+                bytes: [b'@'].into_iter().chain(name).collect(),
+                cut: false,
+            })
         }
         (_, _, Some((_, name @ [first, ..]))) => {
             let name = name.split(|byte| *byte == 0).next().unwrap_or_default();
-            let cwd = record.part(Tag::Base).filter(|_| *first != b'/').map(RawPath::from_walk);
-            let spelled = Spelled { base: cwd.unwrap_or_default().or_root(), rest: components(name).collect() };
+            let cwd = record
+                .part(Tag::Base)
+                .filter(|_| *first != b'/')
+                .map(RawPath::from_walk);
+            let spelled = Spelled {
+                base: cwd.unwrap_or_default().or_root(),
+                rest: components(name).collect(),
+            };
             Some(files.follow(&spelled, record, event, true))
         }
         _ => None,

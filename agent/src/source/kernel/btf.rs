@@ -58,12 +58,20 @@ impl<'a> Btf<'a> {
             data.get(start..start + word(data, at + 4)? as usize)
         };
         let (types, strings) = section(8).zip(section(16)).context("it is cut short")?;
-        let mut btf = Btf { types, strings, starts: Vec::new(), by_name: HashMap::default() };
+        let mut btf = Btf {
+            types,
+            strings,
+            starts: Vec::new(),
+            by_name: HashMap::default(),
+        };
         let mut at = 0;
         while let Some(found) = btf.type_at(at) {
             btf.starts.push(at as u32);
             if found.name != 0 && matches!(found.kind, kind::STRUCT | kind::TYPEDEF) {
-                btf.by_name.entry(btf.string(found.name)).or_default().push(btf.starts.len() as u32);
+                btf.by_name
+                    .entry(btf.string(found.name))
+                    .or_default()
+                    .push(btf.starts.len() as u32);
             }
             at = found.items_at
                 + match found.kind {
@@ -72,7 +80,9 @@ impl<'a> Btf<'a> {
                     kind::STRUCT | kind::UNION | kind::SECTION | kind::ENUM64 => found.items * 12,
                     kind::ENUM | kind::PROTOTYPE => found.items * 8,
                     ..=kind::ENUM64 => 0,
-                    unknown => anyhow::bail!("it has types of kind {unknown}, which is newer than this release"),
+                    unknown => anyhow::bail!(
+                        "it has types of kind {unknown}, which is newer than this release"
+                    ),
                 };
         }
         Ok(btf)
@@ -81,27 +91,42 @@ impl<'a> Btf<'a> {
     /// The offset in bytes of `struct.member.member`, or the size of a lone `struct`.
     pub fn offset(&self, path: &str) -> Option<u32> {
         let (name, members) = path.split_once('.').unwrap_or((path, ""));
-        self.named(name).filter(|found| found.kind == kind::STRUCT).find_map(|outer| {
-            if members.is_empty() {
-                return Some(outer.size_or_target);
-            }
-            let step = |(at, within): (u32, Type), name: &str| {
-                let (offset, member) = self.member(within, name.as_bytes(), 0)?;
-                Some((at.checked_add(offset)?, member))
-            };
-            members.split('.').try_fold((0, outer), step).map(|(offset, _)| offset)
-        })
+        self.named(name)
+            .filter(|found| found.kind == kind::STRUCT)
+            .find_map(|outer| {
+                if members.is_empty() {
+                    return Some(outer.size_or_target);
+                }
+                let step = |(at, within): (u32, Type), name: &str| {
+                    let (offset, member) = self.member(within, name.as_bytes(), 0)?;
+                    Some((at.checked_add(offset)?, member))
+                };
+                members
+                    .split('.')
+                    .try_fold((0, outer), step)
+                    .map(|(offset, _)| offset)
+            })
     }
 
     /// How many arguments a tracepoint passes, if the kernel has it.
     pub fn tracepoint_arguments(&self, name: &str) -> Option<usize> {
-        let pointer = self.resolve(self.named(&format!("btf_trace_{name}")).next()?.size_or_target)?;
-        let prototype = self.resolve(pointer.size_or_target).filter(|_| pointer.kind == kind::POINTER)?;
+        let pointer = self.resolve(
+            self.named(&format!("btf_trace_{name}"))
+                .next()?
+                .size_or_target,
+        )?;
+        let prototype = self
+            .resolve(pointer.size_or_target)
+            .filter(|_| pointer.kind == kind::POINTER)?;
         prototype.items.checked_sub(1)
     }
 
     fn named(&self, name: &str) -> impl Iterator<Item = Type> {
-        self.by_name.get(name.as_bytes()).into_iter().flatten().filter_map(|id| self.type_of(*id))
+        self.by_name
+            .get(name.as_bytes())
+            .into_iter()
+            .flatten()
+            .filter_map(|id| self.type_of(*id))
     }
 
     /// Looks inside anonymous members too, as C does.
@@ -111,9 +136,16 @@ impl<'a> Btf<'a> {
         }
         (0..within.items).find_map(|index| {
             let at = within.items_at + index * MEMBER_SIZE;
-            let (name, member) = (self.string(word(self.types, at)?), self.resolve(word(self.types, at + 4)?)?);
+            let (name, member) = (
+                self.string(word(self.types, at)?),
+                self.resolve(word(self.types, at + 4)?)?,
+            );
             let bits = word(self.types, at + 8)?;
-            let offset = if within.has_bitfields { bits & 0xff_ffff } else { bits } / 8;
+            let offset = if within.has_bitfields {
+                bits & 0xff_ffff
+            } else {
+                bits
+            } / 8;
             if name.is_empty() {
                 let (inner, member) = self.member(member, wanted, depth + 1)?;
                 Some((offset.checked_add(inner)?, member))
@@ -127,7 +159,10 @@ impl<'a> Btf<'a> {
     fn resolve(&self, mut id: u32) -> Option<Type> {
         for _ in 0..DEPTH_MAX {
             let found = self.type_of(id)?;
-            if !matches!(found.kind, kind::TYPEDEF | kind::VOLATILE | kind::CONST | kind::RESTRICT | kind::TYPE_TAG) {
+            if !matches!(
+                found.kind,
+                kind::TYPEDEF | kind::VOLATILE | kind::CONST | kind::RESTRICT | kind::TYPE_TAG
+            ) {
                 return Some(found);
             }
             id = found.size_or_target;
@@ -178,8 +213,20 @@ mod tests {
             1, kind::STRUCT << 24 | 2, 16, 6, 1, 0, 0, 3, 64,
         ];
         let len = types.len() as u32 * 4;
-        let header = [u32::from(MAGIC) | 1 << 16, 24, 0, len, len, strings.len() as u32];
-        header.iter().chain(types).flat_map(|word| word.to_ne_bytes()).chain(*strings).collect()
+        let header = [
+            u32::from(MAGIC) | 1 << 16,
+            24,
+            0,
+            len,
+            len,
+            strings.len() as u32,
+        ];
+        header
+            .iter()
+            .chain(types)
+            .flat_map(|word| word.to_ne_bytes())
+            .chain(*strings)
+            .collect()
     }
 
     #[test]

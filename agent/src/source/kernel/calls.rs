@@ -10,52 +10,131 @@ use super::syscalls::{Abi, Architecture, NO, Numbering, SYSCALLS};
 /// An io_uring opcode, what it does, the struct that holds its operands, and their members.
 type Request = (usize, Op, &'static str, &'static [(Operand, &'static str)]);
 
-const OPEN: &[(Operand, &str)] = &[(Fd, "dfd"), (Name, "filename"), (Flags, "how.flags"), (SecondValue, "file_slot")];
-const TWO_NAMES: &[(Operand, &str)] =
-    &[(Fd, "old_dfd"), (Name, "oldpath"), (ToFd, "new_dfd"), (ToName, "newpath"), (Flags, "flags")];
+const OPEN: &[(Operand, &str)] = &[
+    (Fd, "dfd"),
+    (Name, "filename"),
+    (Flags, "how.flags"),
+    (SecondValue, "file_slot"),
+];
+const TWO_NAMES: &[(Operand, &str)] = &[
+    (Fd, "old_dfd"),
+    (Name, "oldpath"),
+    (ToFd, "new_dfd"),
+    (ToName, "newpath"),
+    (Flags, "flags"),
+];
 
 const REQUESTS: &[Request] = &[
-    (9, Op::SendMsg, "io_sr_msg", &[(Name, "umsg"), (Flags, "msg_flags")]),
+    (
+        9,
+        Op::SendMsg,
+        "io_sr_msg",
+        &[(Name, "umsg"), (Flags, "msg_flags")],
+    ),
     (13, Op::Accept, "io_accept", &[(SecondValue, "file_slot")]),
-    (16, Op::Connect, "io_connect", &[(Name, "addr"), (Value, "addr_len")]),
+    (
+        16,
+        Op::Connect,
+        "io_connect",
+        &[(Name, "addr"), (Value, "addr_len")],
+    ),
     (18, Op::Open, "io_open", OPEN),
     (28, Op::Open, "io_open", OPEN),
     (35, Op::Rename, "io_rename", TWO_NAMES),
-    (36, Op::Delete, "io_unlink", &[(Fd, "dfd"), (Name, "filename")]),
-    (37, Op::Mkdir, "io_mkdir", &[(Fd, "dfd"), (Name, "filename"), (Value, "mode")]),
-    (38, Op::Symlink, "io_link", &[(Name, "oldpath"), (ToFd, "new_dfd"), (ToName, "newpath")]),
+    (
+        36,
+        Op::Delete,
+        "io_unlink",
+        &[(Fd, "dfd"), (Name, "filename")],
+    ),
+    (
+        37,
+        Op::Mkdir,
+        "io_mkdir",
+        &[(Fd, "dfd"), (Name, "filename"), (Value, "mode")],
+    ),
+    (
+        38,
+        Op::Symlink,
+        "io_link",
+        &[(Name, "oldpath"), (ToFd, "new_dfd"), (ToName, "newpath")],
+    ),
     (39, Op::Link, "io_link", TWO_NAMES),
-    (45, Op::Socket, "io_socket", &[(Flags, "domain"), (Value, "type"), (SecondValue, "protocol")]),
+    (
+        45,
+        Op::Socket,
+        "io_socket",
+        &[
+            (Flags, "domain"),
+            (Value, "type"),
+            (SecondValue, "protocol"),
+        ],
+    ),
     (55, Op::Truncate, "io_ftrunc", &[]),
     (56, Op::Bind, "io_bind", &[]),
     (57, Op::Listen, "io_listen", &[]),
 ];
 
-pub fn table(btf: &Btf, architecture: &Architecture, follows_io_uring: bool) -> Result<Box<CallTable>> {
+pub fn table(
+    btf: &Btf,
+    architecture: &Architecture,
+    follows_io_uring: bool,
+) -> Result<Box<CallTable>> {
     let mut table = Box::new([Call::IGNORED; section::END]);
     let (native, compat) = (&architecture.native, &architecture.compat);
     let sections = [
-        (section::NATIVE, native.numbering, registers(btf, native)?, 0),
-        (section::COMPAT, compat.numbering, registers(btf, compat)?, traits::NARROW),
-        (section::SOCKETCALL, Numbering::Socketcall, [0, 4, 8, 12, 16, 20], traits::NARROW | traits::USER_FRAME),
+        (
+            section::NATIVE,
+            native.numbering,
+            registers(btf, native)?,
+            0,
+        ),
+        (
+            section::COMPAT,
+            compat.numbering,
+            registers(btf, compat)?,
+            traits::NARROW,
+        ),
+        (
+            section::SOCKETCALL,
+            Numbering::Socketcall,
+            [0, 4, 8, 12, 16, 20],
+            traits::NARROW | traits::USER_FRAME,
+        ),
     ];
     for (start, numbering, offsets, abi_traits) in sections {
-        for syscall in SYSCALLS.iter().filter(|syscall| syscall.op != Op::UringSetup || !follows_io_uring) {
+        for syscall in SYSCALLS
+            .iter()
+            .filter(|syscall| syscall.op != Op::UringSetup || !follows_io_uring)
+        {
             let number = syscall.numbers[numbering as usize];
             if number != NO {
-                let operands = syscall.arguments.iter().zip(offsets).filter_map(|(role, at)| Some(((*role)?, at)));
-                table[start + usize::from(number)] = call(syscall.op, syscall.traits | abi_traits, operands);
+                let operands = syscall
+                    .arguments
+                    .iter()
+                    .zip(offsets)
+                    .filter_map(|(role, at)| Some(((*role)?, at)));
+                table[start + usize::from(number)] =
+                    call(syscall.op, syscall.traits | abi_traits, operands);
             }
         }
     }
     for (twin, native) in architecture.narrow_twins {
         let original = table[section::NATIVE + usize::from(*native)];
-        table[section::NATIVE + usize::from(*twin)] = Call { traits: original.traits | traits::NARROW, ..original };
+        table[section::NATIVE + usize::from(*twin)] = Call {
+            traits: original.traits | traits::NARROW,
+            ..original
+        };
     }
     for (opcode, op, holder, members) in REQUESTS {
-        let offset_of = |(role, member): &(Operand, &str)| Some((*role, btf.offset(&format!("{holder}.{member}"))?));
+        let offset_of = |(role, member): &(Operand, &str)| {
+            Some((*role, btf.offset(&format!("{holder}.{member}"))?))
+        };
         // A kernel without the struct has no such request.
-        if let Some(operands) = btf.offset(holder).and(members.iter().map(offset_of).collect::<Option<Vec<_>>>()) {
+        if let Some(operands) = btf
+            .offset(holder)
+            .and(members.iter().map(offset_of).collect::<Option<Vec<_>>>())
+        {
             table[section::URING + opcode] = call(*op, traits::URING, operands);
         }
     }
@@ -63,7 +142,11 @@ pub fn table(btf: &Btf, architecture: &Architecture, follows_io_uring: bool) -> 
 }
 
 fn call(op: Op, traits: u16, operands: impl IntoIterator<Item = (Operand, u32)>) -> Call {
-    let mut call = Call { op: op as u16, traits, ..Call::IGNORED };
+    let mut call = Call {
+        op: op as u16,
+        traits,
+        ..Call::IGNORED
+    };
     for (role, offset) in operands {
         call.offsets[role as usize] = offset as u16;
     }
@@ -74,7 +157,10 @@ fn registers(btf: &Btf, abi: &Abi) -> Result<[u32; 6]> {
     let mut offsets = [0; 6];
     for (offset, (member, extra)) in offsets.iter_mut().zip(abi.arguments) {
         let path = format!("pt_regs.{member}");
-        *offset = btf.offset(&path).with_context(|| format!("this kernel's structures have no {path}"))? + extra;
+        *offset = btf
+            .offset(&path)
+            .with_context(|| format!("this kernel's structures have no {path}"))?
+            + extra;
     }
     Ok(offsets)
 }

@@ -17,7 +17,9 @@ const WAITING_MAX: usize = 4096;
 /// Servers take one question to a message. Far more than that is not DNS.
 const QUESTIONS_MAX: u8 = 16;
 const HEADER_LEN: usize = 12;
-const RCODES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+const RCODES: [&str; 6] = [
+    "NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED",
+];
 
 /// The socket, the message's id, the name and the type.
 type Question = (u64, u16, String, String);
@@ -29,7 +31,10 @@ pub struct Lookups {
 
 impl Lookups {
     pub fn new() -> Lookups {
-        Lookups { waiting: HashMap::default(), names: Recent::new(4096) }
+        Lookups {
+            waiting: HashMap::default(),
+            names: Recent::new(4096),
+        }
     }
 
     pub fn name_of(&self, address: IpAddr) -> Option<String> {
@@ -37,28 +42,58 @@ impl Lookups {
     }
 
     /// Takes what a socket sent to or got from port 53. `blank` has the time and the socket's process.
-    pub fn observe(&mut self, socket: u64, payload: &[u8], is_stream: bool, blank: &Event, out: &mut Vec<Event>) {
-        for (id, dns) in messages(payload, is_stream).into_iter().filter_map(read).flatten() {
+    pub fn observe(
+        &mut self,
+        socket: u64,
+        payload: &[u8],
+        is_stream: bool,
+        blank: &Event,
+        out: &mut Vec<Event>,
+    ) {
+        for (id, dns) in messages(payload, is_stream)
+            .into_iter()
+            .filter_map(read)
+            .flatten()
+        {
             let question = (socket, id, dns.name.clone(), dns.kind.clone());
-            let event =
-                |asked: Event| Event { kind: Kind::DnsQuery, ..asked }.with(|detail| detail.dns = Some(dns.clone()));
+            let event = |asked: Event| {
+                Event {
+                    kind: Kind::DnsQuery,
+                    ..asked
+                }
+                .with(|detail| detail.dns = Some(dns.clone()))
+            };
             if dns.rcode.is_some() {
-                let addresses = dns.answers.iter().flatten().filter_map(|answer| answer.parse::<IpAddr>().ok());
+                let addresses = dns
+                    .answers
+                    .iter()
+                    .flatten()
+                    .filter_map(|answer| answer.parse::<IpAddr>().ok());
                 for address in addresses.filter(|_| !dns.escaped) {
                     self.names.insert(address.to_canonical(), dns.name.clone());
                 }
                 // With no question, the query was redirected to another port on its way out, as Docker does.
-                out.push(event(self.waiting.remove(&question).unwrap_or_else(|| blank.clone())));
+                out.push(event(
+                    self.waiting
+                        .remove(&question)
+                        .unwrap_or_else(|| blank.clone()),
+                ));
             } else if self.waiting.len() >= WAITING_MAX {
                 out.push(event(blank.clone()));
             } else {
-                self.waiting.entry(question).or_insert_with(|| event(blank.clone()));
+                self.waiting
+                    .entry(question)
+                    .or_insert_with(|| event(blank.clone()));
             }
         }
     }
 
     pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {
-        out.extend(self.waiting.extract_if(|_, asked| asked.time + PATIENCE <= now).map(|(_, asked)| asked));
+        out.extend(
+            self.waiting
+                .extract_if(|_, asked| asked.time + PATIENCE <= now)
+                .map(|(_, asked)| asked),
+        );
     }
 
     pub fn is_empty(&self) -> bool {
@@ -77,7 +112,11 @@ fn messages(payload: &[u8], is_stream: bool) -> Vec<&[u8]> {
         found.push(message);
         rest = after;
     }
-    if found.is_empty() { vec![payload] } else { found }
+    if found.is_empty() {
+        vec![payload]
+    } else {
+        found
+    }
 }
 
 fn has_questions(message: &[u8]) -> bool {
@@ -103,9 +142,18 @@ fn read(message: &[u8]) -> Option<Vec<(u16, Dns)>> {
     )
 }
 
-fn describe(question: &simple_dns::Question, packet: &Packet, message: &[u8], truncated: bool) -> Dns {
+fn describe(
+    question: &simple_dns::Question,
+    packet: &Packet,
+    message: &[u8],
+    truncated: bool,
+) -> Dns {
     let name = dotted(&question.qname);
-    let answers: Vec<Vec<u8>> = packet.answers.iter().filter_map(|record| answer(&record.rdata)).collect();
+    let answers: Vec<Vec<u8>> = packet
+        .answers
+        .iter()
+        .filter_map(|record| answer(&record.rdata))
+        .collect();
     let encoding = Encoding::for_all(answers.iter().chain([&name]).map(Vec::as_slice));
     let (is_answer, rcode) = (message[2] & 0x80 != 0, usize::from(message[3] & 0xf));
     Dns {
@@ -116,7 +164,11 @@ fn describe(question: &simple_dns::Question, packet: &Packet, message: &[u8], tr
             other => format!("{other:?}"),
         },
         answers: is_answer.then(|| answers.iter().map(|answer| encoding.text(answer)).collect()),
-        rcode: is_answer.then(|| RCODES.get(rcode).map_or_else(|| format!("RCODE{rcode}"), |name| (*name).to_owned())),
+        rcode: is_answer.then(|| {
+            RCODES
+                .get(rcode)
+                .map_or_else(|| format!("RCODE{rcode}"), |name| (*name).to_owned())
+        }),
         truncated: truncated && is_answer,
         escaped: encoding.escaped,
     }
@@ -136,7 +188,10 @@ fn answer(data: &RData) -> Option<Vec<u8>> {
 }
 
 fn dotted(name: &Name) -> Vec<u8> {
-    name.as_bytes().collect::<Vec<_>>().join(&b'.').to_ascii_lowercase()
+    name.as_bytes()
+        .collect::<Vec<_>>()
+        .join(&b'.')
+        .to_ascii_lowercase()
 }
 
 #[cfg(test)]
@@ -146,10 +201,15 @@ mod tests {
     use super::*;
     use crate::event::Source;
 
-    const QUESTION: &[u8] = b"\x00\x07\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00\x03API\x04test\x00\x00\x01\x00\x01";
+    const QUESTION: &[u8] =
+        b"\x00\x07\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00\x03API\x04test\x00\x00\x01\x00\x01";
 
     fn reply() -> Vec<u8> {
-        let mut reply = [QUESTION, b"\xc0\x0c\x00\x01\x00\x01\x00\x00\x00\x3c\x00\x04\x7f\x00\x00\x09"].concat();
+        let mut reply = [
+            QUESTION,
+            b"\xc0\x0c\x00\x01\x00\x01\x00\x00\x00\x3c\x00\x04\x7f\x00\x00\x09",
+        ]
+        .concat();
         (reply[2], reply[7]) = (0x81, 1);
         reply
     }
@@ -157,10 +217,21 @@ mod tests {
     fn observe(payloads: &[&[u8]], is_stream: bool) -> (Lookups, Vec<Dns>) {
         let (mut lookups, mut out) = (Lookups::new(), Vec::new());
         for payload in payloads {
-            lookups.observe(1, payload, is_stream, &Event::new(Time(0), Kind::DnsQuery, Source::Kernel), &mut out);
+            lookups.observe(
+                1,
+                payload,
+                is_stream,
+                &Event::new(Time(0), Kind::DnsQuery, Source::Kernel),
+                &mut out,
+            );
         }
         lookups.expire(Time::MAX, &mut out);
-        (lookups, out.iter().map(|event| event.detail().dns.clone().unwrap()).collect())
+        (
+            lookups,
+            out.iter()
+                .map(|event| event.detail().dns.clone().unwrap())
+                .collect(),
+        )
     }
 
     #[test]
@@ -169,14 +240,20 @@ mod tests {
         assert_eq!(found.len(), 1);
         assert_eq!((&*found[0].name, &*found[0].kind), ("api.test", "A"));
         assert_eq!(found[0].answers, Some(vec!["127.0.0.9".into()]));
-        assert_eq!(lookups.name_of([127, 0, 0, 9].into()).as_deref(), Some("api.test"));
+        assert_eq!(
+            lookups.name_of([127, 0, 0, 9].into()).as_deref(),
+            Some("api.test")
+        );
     }
 
     #[test]
     fn a_stream_is_read_with_or_without_its_lengths() {
         let framed = [&[0, QUESTION.len() as u8], QUESTION].concat();
         let (_, found) = observe(&[&framed, &[0, reply().len() as u8], &reply()], true);
-        assert_eq!((found.len(), found[0].rcode.as_deref()), (1, Some("NOERROR")));
+        assert_eq!(
+            (found.len(), found[0].rcode.as_deref()),
+            (1, Some("NOERROR"))
+        );
     }
 
     #[test]
@@ -189,7 +266,10 @@ mod tests {
     #[test]
     fn a_cut_answer_keeps_its_question() {
         let (_, found) = observe(&[QUESTION, &reply()[..QUESTION.len() + 5]], false);
-        assert_eq!((found.len(), &*found[0].name, found[0].truncated), (1, "api.test", true));
+        assert_eq!(
+            (found.len(), &*found[0].name, found[0].truncated),
+            (1, "api.test", true)
+        );
     }
 
     proptest! {

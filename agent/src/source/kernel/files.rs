@@ -22,7 +22,10 @@ pub struct Files {
 
 impl Files {
     pub fn new() -> Files {
-        Files { last: Default::default(), links: Links::new(256) }
+        Files {
+            last: Default::default(),
+            links: Links::new(256),
+        }
     }
 
     /// An open that the kernel resolved. `blank` has the event's time and process.
@@ -58,68 +61,153 @@ impl Files {
         let mode = Some(format!("{:04o}", act.value & 0o7777).into());
         let (kind, file) = match op {
             Op::Open => {
-                let flags = if act.traits & traits::CREAT == 0 { flags } else { libc::O_WRONLY };
+                let flags = if act.traits & traits::CREAT == 0 {
+                    flags
+                } else {
+                    libc::O_WRONLY
+                };
                 if flags & libc::O_PATH == 0 {
                     let file = one(flags & libc::O_NOFOLLOW == 0)?;
                     let interest = Interest::of(&file.path);
-                    open(file, interest, how_asked(flags, record.errno()), record.errno(), blank, out);
+                    open(
+                        file,
+                        interest,
+                        how_asked(flags, record.errno()),
+                        record.errno(),
+                        blank,
+                        out,
+                    );
                 }
                 return Ok(());
             }
             Op::Delete => (Kind::FileDelete, one(false)?),
-            Op::Mkdir => (Kind::FileMkdir, File { mode, ..one(false)? }),
-            Op::Mknod => (Kind::FileMknod, File { mode, ..one(false)? }),
+            Op::Mkdir => (
+                Kind::FileMkdir,
+                File {
+                    mode,
+                    ..one(false)?
+                },
+            ),
+            Op::Mknod => (
+                Kind::FileMknod,
+                File {
+                    mode,
+                    ..one(false)?
+                },
+            ),
             Op::Truncate => (Kind::FileTruncate, one(true)?),
-            Op::Chmod => (Kind::FileChmod, File { mode, ..one(follows)? }),
-            Op::Chown => (Kind::FileChown, File { owner: Some(owner(act)), ..one(follows)? }),
+            Op::Chmod => (
+                Kind::FileChmod,
+                File {
+                    mode,
+                    ..one(follows)?
+                },
+            ),
+            Op::Chown => (
+                Kind::FileChown,
+                File {
+                    owner: Some(owner(act)),
+                    ..one(follows)?
+                },
+            ),
             Op::Xattr if text(record, Tag::ToName)?.starts_with(b"system.posix_acl_") => {
                 (Kind::FileChmod, one(follows)?)
             }
             Op::Rename => {
                 let exchanged = act.flags & libc::RENAME_EXCHANGE != 0;
-                (Kind::FileRename, File { exchanged, ..file(&first(false)?, Some(&second()?)) })
+                (
+                    Kind::FileRename,
+                    File {
+                        exchanged,
+                        ..file(&first(false)?, Some(&second()?))
+                    },
+                )
             }
             Op::Link => {
                 let target = first(flags & libc::AT_SYMLINK_FOLLOW != 0)?;
-                (Kind::FileLink, File { symbolic: Some(false), ..file(&target, Some(&second()?)) })
+                (
+                    Kind::FileLink,
+                    File {
+                        symbolic: Some(false),
+                        ..file(&target, Some(&second()?))
+                    },
+                )
             }
             Op::Symlink => {
                 let link = second()?;
                 let target = link.clone().join(b"..").join(text(record, Tag::Name)?);
-                (Kind::FileLink, File { symbolic: Some(true), ..file(&target, Some(&link)) })
+                (
+                    Kind::FileLink,
+                    File {
+                        symbolic: Some(true),
+                        ..file(&target, Some(&link))
+                    },
+                )
             }
             _ => return Ok(()),
         };
         match (op, record.errno(), &file.to) {
-            (Op::Symlink, 0, Some(link)) => self.links.insert(link.as_bytes().into(), text(record, Tag::Name)?.into()),
+            (Op::Symlink, 0, Some(link)) => self
+                .links
+                .insert(link.as_bytes().into(), text(record, Tag::Name)?.into()),
             (Op::Delete, 0, _) => drop(self.links.take(&file.path.as_bytes().into())),
             // It may have been a folder with links in it.
             (Op::Rename, 0, Some(to)) => {
-                self.links.retain(|link| !link.starts_with(file.path.as_bytes()) && !link.starts_with(to.as_bytes()));
+                self.links.retain(|link| {
+                    !link.starts_with(file.path.as_bytes()) && !link.starts_with(to.as_bytes())
+                });
             }
             _ => {}
         }
         // Programs clear the way and make folders without looking first.
-        let changed_nothing = matches!((op, record.errno()), (Op::Mkdir, libc::EEXIST) | (Op::Delete, libc::ENOENT));
+        let changed_nothing = matches!(
+            (op, record.errno()),
+            (Op::Mkdir, libc::EEXIST) | (Op::Delete, libc::ENOENT)
+        );
         let routine = changed_nothing && Interest::of(&file.path) != Interest::Sensitive;
-        out.push(Event { kind, file: Some(file), routine, ..blank });
+        out.push(Event {
+            kind,
+            file: Some(file),
+            routine,
+            ..blank
+        });
         Ok(())
     }
 
     /// The absolute path of the name under `tag`.
-    pub fn resolve(&self, record: &Record, event: &Event, tag: Tag, follow_last: bool) -> Result<RawPath, Unreadable> {
-        let base = if tag == Tag::Name { Tag::Base } else { Tag::ToBase };
+    pub fn resolve(
+        &self,
+        record: &Record,
+        event: &Event,
+        tag: Tag,
+        follow_last: bool,
+    ) -> Result<RawPath, Unreadable> {
+        let base = if tag == Tag::Name {
+            Tag::Base
+        } else {
+            Tag::ToBase
+        };
         let name = Spelled::from_record(record, tag, base).ok_or(Unreadable)?;
         Ok(self.follow(&name, record, event, follow_last))
     }
 
-    pub fn follow(&self, name: &Spelled, record: &Record, event: &Event, follow_last: bool) -> RawPath {
+    pub fn follow(
+        &self,
+        name: &Spelled,
+        record: &Record,
+        event: &Event,
+        follow_last: bool,
+    ) -> RawPath {
         // Most of a build's calls look for files that are not there, and those must stay cheap.
         if record.errno() == libc::ENOENT {
             return name.lexical();
         }
-        let viewpoint =
-            Viewpoint { pid: record.header.pid, root: record.value(Tag::Root), time: event.time, links: &self.links };
+        let viewpoint = Viewpoint {
+            pid: record.header.pid,
+            root: record.value(Tag::Root),
+            time: event.time,
+            links: &self.links,
+        };
         symlinks::resolve(name, follow_last, viewpoint)
     }
 }
@@ -141,7 +229,12 @@ fn open(file: File, interest: Interest, how: u8, errno: i32, blank: Event, out: 
     let routine = interest.is_routine(access != Access::Read || created, errno);
     out.push(Event {
         kind: Kind::FileOpen,
-        file: Some(File { access: Some(access), created, emptied, ..file }),
+        file: Some(File {
+            access: Some(access),
+            created,
+            emptied,
+            ..file
+        }),
         routine,
         ..blank
     });
@@ -151,8 +244,16 @@ fn open(file: File, interest: Interest, how: u8, errno: i32, blank: Event, out: 
 /// The `opened` bits that can be told from the flags alone.
 pub fn how_asked(flags: i32, errno: i32) -> u8 {
     let must_create = libc::O_CREAT | libc::O_EXCL;
-    let created = if errno == 0 && flags & must_create == must_create { opened::CREATED } else { 0 };
-    let emptied = if errno == 0 && flags & libc::O_TRUNC != 0 { opened::EMPTIED } else { 0 };
+    let created = if errno == 0 && flags & must_create == must_create {
+        opened::CREATED
+    } else {
+        0
+    };
+    let emptied = if errno == 0 && flags & libc::O_TRUNC != 0 {
+        opened::EMPTIED
+    } else {
+        0
+    };
     created
         | emptied
         | match flags & libc::O_ACCMODE {
@@ -164,20 +265,41 @@ pub fn how_asked(flags: i32, errno: i32) -> u8 {
 
 fn file(path: &RawPath, to: Option<&RawPath>) -> File {
     if let (Ok(text), None) = (str::from_utf8(&path.bytes), to) {
-        return File { path: text.into(), truncated: path.cut, ..File::default() };
+        return File {
+            path: text.into(),
+            truncated: path.cut,
+            ..File::default()
+        };
     }
     let encoding = Encoding::for_all([path].into_iter().chain(to).map(|path| &path.bytes[..]));
     let text = |path: &RawPath| Arc::from(encoding.text(&path.bytes));
     let truncated = path.cut || to.is_some_and(|to| to.cut);
-    File { path: text(path), to: to.map(text), truncated, escaped: encoding.escaped, ..File::default() }
+    File {
+        path: text(path),
+        to: to.map(text),
+        truncated,
+        escaped: encoding.escaped,
+        ..File::default()
+    }
 }
 
 fn text<'a>(record: &Record<'a>, tag: Tag) -> Result<&'a [u8], Unreadable> {
-    record.part(tag).and_then(Part::readable).map(|part| part.bytes).ok_or(Unreadable)
+    record
+        .part(tag)
+        .and_then(Part::readable)
+        .map(|part| part.bytes)
+        .ok_or(Unreadable)
 }
 
 fn owner(act: Act) -> Owner {
-    let unchanged = if act.traits & traits::SHORT_IDS == 0 { u32::MAX } else { u16::MAX.into() };
+    let unchanged = if act.traits & traits::SHORT_IDS == 0 {
+        u32::MAX
+    } else {
+        u16::MAX.into()
+    };
     let id = |value: u32| (value & unchanged != unchanged).then_some(value & unchanged);
-    Owner { uid: id(act.value), gid: id(act.second_value) }
+    Owner {
+        uid: id(act.value),
+        gid: id(act.second_value),
+    }
 }

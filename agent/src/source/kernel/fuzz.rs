@@ -11,11 +11,24 @@ pub fn records(mut bytes: &[u8]) -> Vec<Claim> {
     use sandtrail_common::kernel::Header;
     use zerocopy::{FromBytes, IntoBytes};
     let (mut translator, mut events) = (Translator::new(Clock::new()), Vec::new());
-    while let Some((record, rest)) = bytes.split_first().and_then(|(len, rest)| rest.split_at_checked((*len).into())) {
+    while let Some((record, rest)) = bytes
+        .split_first()
+        .and_then(|(len, rest)| rest.split_at_checked((*len).into()))
+    {
         if let Ok((header, parts)) = Header::read_from_prefix(record) {
             // No process has such a pid, so none is looked at in procfs.
-            translator
-                .translate(&[Header { pid: header.pid | 1 << 30, ..header }.as_bytes(), parts].concat(), &mut events);
+            translator.translate(
+                &[
+                    Header {
+                        pid: header.pid | 1 << 30,
+                        ..header
+                    }
+                    .as_bytes(),
+                    parts,
+                ]
+                .concat(),
+                &mut events,
+            );
         }
         bytes = rest;
     }
@@ -24,8 +37,14 @@ pub fn records(mut bytes: &[u8]) -> Vec<Claim> {
 }
 
 pub fn dns(bytes: &[u8]) -> Vec<Claim> {
-    let (mut lookups, mut events, blank) = (Lookups::new(), Vec::new(), Event::new(Time(0), Kind::Gap, Source::Kernel));
-    [false, true].into_iter().for_each(|is_stream| lookups.observe(1, bytes, is_stream, &blank, &mut events));
+    let (mut lookups, mut events, blank) = (
+        Lookups::new(),
+        Vec::new(),
+        Event::new(Time(0), Kind::Gap, Source::Kernel),
+    );
+    [false, true]
+        .into_iter()
+        .for_each(|is_stream| lookups.observe(1, bytes, is_stream, &blank, &mut events));
     lookups.expire(Time::MAX, &mut events);
     events.into_iter().map(Claim::new).collect()
 }

@@ -16,7 +16,10 @@ pub struct RawPath {
 impl RawPath {
     pub fn from_walk(walk: Part) -> RawPath {
         let mut components = walk.bytes.split(|byte| *byte == 0).rev().skip(1).peekable();
-        let mut path = RawPath { bytes: Vec::with_capacity(walk.bytes.len() + 1), cut: walk.has(part::CUT) };
+        let mut path = RawPath {
+            bytes: Vec::with_capacity(walk.bytes.len() + 1),
+            cut: walk.has(part::CUT),
+        };
         if walk.has(part::DETACHED) {
             match components.peek() {
                 Some([]) => path.bytes.extend(b"/pipe:"),
@@ -41,7 +44,13 @@ impl RawPath {
     }
 
     pub fn pop(&mut self) {
-        self.bytes.truncate(self.bytes.iter().rposition(|byte| *byte == b'/').unwrap_or(0).max(1));
+        self.bytes.truncate(
+            self.bytes
+                .iter()
+                .rposition(|byte| *byte == b'/')
+                .unwrap_or(0)
+                .max(1),
+        );
     }
 
     pub fn or_root(mut self) -> RawPath {
@@ -57,14 +66,19 @@ impl RawPath {
             self = RawPath::default().or_root();
         }
         for component in components(name) {
-            if component == b".." { self.pop() } else { self.push(component) }
+            if component == b".." {
+                self.pop()
+            } else {
+                self.push(component)
+            }
         }
         self
     }
 }
 
 pub fn components(name: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
-    name.split(|byte| *byte == b'/').filter(|component| !matches!(component, [] | [b'.']))
+    name.split(|byte| *byte == b'/')
+        .filter(|component| !matches!(component, [] | [b'.']))
 }
 
 /// A name as a program gave it: a folder that the kernel resolved, and the components that remain.
@@ -90,8 +104,13 @@ impl<'a> Spelled<'a> {
                 start = RawPath::from_walk(base.readable()?);
                 if base.has(part::OWN_LINK) {
                     // `/proc/self/fd/N` has one component more than the others, and `/dev/stdin` one fewer.
-                    let link_len =
-                        if rest.starts_with(&[b"proc"]) && rest.get(2).is_some_and(|c| c == b"fd") { 4 } else { 3 };
+                    let link_len = if rest.starts_with(&[b"proc"])
+                        && rest.get(2).is_some_and(|c| c == b"fd")
+                    {
+                        4
+                    } else {
+                        3
+                    };
                     rest.drain(..link_len.min(rest.len()));
                 }
             }
@@ -102,7 +121,9 @@ impl<'a> Spelled<'a> {
     }
 
     pub fn lexical(&self) -> RawPath {
-        self.rest.iter().fold(self.base.clone(), |path, component| path.join(component))
+        self.rest
+            .iter()
+            .fold(self.base.clone(), |path, component| path.join(component))
     }
 }
 
@@ -120,17 +141,26 @@ mod tests {
         assert_eq!(walked(b"c\0b\0a\0", 0), ("/a/b/c".into(), false));
         assert_eq!(walked(b"", 0), ("/".into(), false));
         assert_eq!(walked(b"c\0b\0", part::CUT), ("/…/b/c".into(), true));
-        assert_eq!(walked(b"memfd:x\0", part::DETACHED), ("/memfd:x".into(), false));
+        assert_eq!(
+            walked(b"memfd:x\0", part::DETACHED),
+            ("/memfd:x".into(), false)
+        );
         assert_eq!(walked(b"\0", part::DETACHED), ("/pipe:".into(), false));
         assert_eq!(walked(b"c\0/\0", part::DETACHED), ("/…/c".into(), true));
     }
 
     #[test]
     fn joining_gives_one_form() {
-        let join =
-            |name: &str| String::from_utf8(RawPath::default().join(b"/a/b").join(name.as_bytes()).bytes).unwrap();
+        let join = |name: &str| {
+            String::from_utf8(RawPath::default().join(b"/a/b").join(name.as_bytes()).bytes).unwrap()
+        };
         assert_eq!(
-            [join("./c//d/"), join("../c"), join("../../../.."), join("/x/./y")],
+            [
+                join("./c//d/"),
+                join("../c"),
+                join("../../../.."),
+                join("/x/./y")
+            ],
             ["/a/b/c/d", "/a/c", "/", "/x/y"]
         );
     }

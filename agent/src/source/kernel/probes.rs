@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{MapData, RingBuf};
 use aya::programs::cgroup_skb::CgroupSkbLink;
-use aya::programs::{CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, ProgramError, RawTracePoint};
+use aya::programs::{
+    CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, ProgramError, RawTracePoint,
+};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use serde::Serialize;
@@ -37,18 +39,66 @@ enum Hook {
 
 /// Each program, where it attaches, and what is not seen without it.
 const PROGRAMS: &[(&str, Hook, &str)] = &[
-    ("sched_process_fork", Hook::Tracepoint(&["sched_process_fork"]), "new processes"),
-    ("sched_process_exec", Hook::Tracepoint(&["sched_process_exec"]), "programs being run"),
-    ("sched_process_exit", Hook::Tracepoint(&["sched_process_exit"]), "processes ending"),
-    ("cgroup_attach_task", Hook::Tracepoint(&["cgroup_attach_task"]), "processes moving in and out"),
-    ("cgroup_mkdir", Hook::Tracepoint(&["cgroup_mkdir"]), "cgroups made inside the sandbox"),
-    ("cgroup_rmdir", Hook::Tracepoint(&["cgroup_rmdir"]), "cgroups beyond the first 16,384"),
-    ("sys_exit", Hook::Tracepoint(&["sys_exit"]), "files, listening and Unix sockets, and refused attempts"),
-    ("inet_sock_set_state", Hook::Tracepoint(&["inet_sock_set_state"]), "outcomes and sizes of TCP connections"),
-    ("io_uring_submit_req", Hook::Tracepoint(&["io_uring_submit_req", "io_uring_submit_sqe"]), "io_uring requests"),
-    ("io_uring_complete", Hook::Tracepoint(&["io_uring_complete"]), "io_uring results"),
-    ("packet_out", Hook::Packets(CgroupSkbAttachType::Egress), "DNS questions, and datagrams sent through io_uring"),
-    ("packet_in", Hook::Packets(CgroupSkbAttachType::Ingress), "DNS answers, and host names on connections"),
+    (
+        "sched_process_fork",
+        Hook::Tracepoint(&["sched_process_fork"]),
+        "new processes",
+    ),
+    (
+        "sched_process_exec",
+        Hook::Tracepoint(&["sched_process_exec"]),
+        "programs being run",
+    ),
+    (
+        "sched_process_exit",
+        Hook::Tracepoint(&["sched_process_exit"]),
+        "processes ending",
+    ),
+    (
+        "cgroup_attach_task",
+        Hook::Tracepoint(&["cgroup_attach_task"]),
+        "processes moving in and out",
+    ),
+    (
+        "cgroup_mkdir",
+        Hook::Tracepoint(&["cgroup_mkdir"]),
+        "cgroups made inside the sandbox",
+    ),
+    (
+        "cgroup_rmdir",
+        Hook::Tracepoint(&["cgroup_rmdir"]),
+        "cgroups beyond the first 16,384",
+    ),
+    (
+        "sys_exit",
+        Hook::Tracepoint(&["sys_exit"]),
+        "files, listening and Unix sockets, and refused attempts",
+    ),
+    (
+        "inet_sock_set_state",
+        Hook::Tracepoint(&["inet_sock_set_state"]),
+        "outcomes and sizes of TCP connections",
+    ),
+    (
+        "io_uring_submit_req",
+        Hook::Tracepoint(&["io_uring_submit_req", "io_uring_submit_sqe"]),
+        "io_uring requests",
+    ),
+    (
+        "io_uring_complete",
+        Hook::Tracepoint(&["io_uring_complete"]),
+        "io_uring results",
+    ),
+    (
+        "packet_out",
+        Hook::Packets(CgroupSkbAttachType::Egress),
+        "DNS questions, and datagrams sent through io_uring",
+    ),
+    (
+        "packet_in",
+        Hook::Packets(CgroupSkbAttachType::Ingress),
+        "DNS answers, and host names on connections",
+    ),
 ];
 
 /// The kernel's answer to one program.
@@ -80,8 +130,10 @@ impl Probes {
     /// Loads and attaches what the kernel will take. Until a cgroup is enrolled, nothing is recorded.
     pub fn load(mut ring: Ring) -> Result<Probes> {
         ring.bytes = ring.bytes.max(procfs::page_size() as u32);
-        let architecture = Architecture::of_this_machine().context("the probes run only on x86-64 and arm64")?;
-        let description = std::fs::read(host::BTF).with_context(|| format!("cannot read {}", host::BTF))?;
+        let architecture =
+            Architecture::of_this_machine().context("the probes run only on x86-64 and arm64")?;
+        let description =
+            std::fs::read(host::BTF).with_context(|| format!("cannot read {}", host::BTF))?;
         let btf = Btf::parse(&description).with_context(|| format!("cannot use {}", host::BTF))?;
         let follows_io_uring = settings::can_follow_io_uring(&btf);
         let settings = settings::settings(&btf, architecture, ring)?;
@@ -95,7 +147,12 @@ impl Probes {
             .override_global("AYA_LOG_LEVEL", if verbose { &u8::MAX } else { &0 }, true)
             .map_max_entries("RECORDS", ring.bytes)
             .load(OBJECT)
-            .map_err(|error| anyhow!("the kernel refused the probes' maps: {}", root_cause(&error)))?;
+            .map_err(|error| {
+                anyhow!(
+                    "the kernel refused the probes' maps: {}",
+                    root_cause(&error)
+                )
+            })?;
 
         let has_io_uring = btf.offset("io_kiocb").is_some();
         let mut verdicts = Vec::new();
@@ -105,7 +162,8 @@ impl Probes {
                 continue;
             }
             let started = Instant::now();
-            let outcome = if std::env::var_os(SKIP_VARIABLE).is_some_and(|skipped| skipped == name) {
+            let outcome = if std::env::var_os(SKIP_VARIABLE).is_some_and(|skipped| skipped == name)
+            {
                 Err(anyhow!("{SKIP_VARIABLE} names it"))
             } else if is_for_io_uring && !follows_io_uring {
                 Err(anyhow!("it needs Linux 6.0"))
@@ -117,21 +175,38 @@ impl Probes {
             };
             verdicts.push(verdict(name, hook, what, outcome, started.elapsed()));
         }
-        if let [Verdict { lack: Some(lack), .. }, ..] = &verdicts[..]
+        if let [
+            Verdict {
+                lack: Some(lack), ..
+            },
+            ..,
+        ] = &verdicts[..]
             && verdicts.iter().all(|verdict| !verdict.loaded)
         {
             return Err(anyhow!("{}", lack.reason));
         }
 
         let logger = verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
-        let ring = ebpf.take_map("RECORDS").context("the probes have no ring")?.try_into()?;
+        let ring = ebpf
+            .take_map("RECORDS")
+            .context("the probes have no ring")?
+            .try_into()?;
         let scope = Scope::take_from(&mut ebpf, settings.pid_namespace == 0)?;
-        Ok(Probes { ebpf, ring, scope, logger, verdicts })
+        Ok(Probes {
+            ebpf,
+            ring,
+            scope,
+            logger,
+            verdicts,
+        })
     }
 
     /// What the probes that did not load would have seen.
     pub fn lacks(&self) -> Vec<Lack> {
-        self.verdicts.iter().filter_map(|verdict| verdict.lack.clone()).collect()
+        self.verdicts
+            .iter()
+            .filter_map(|verdict| verdict.lack.clone())
+            .collect()
     }
 
     /// How often the kernel has passed over a probe because it was already running on that CPU, as a preemptible kernel
@@ -139,30 +214,60 @@ impl Probes {
     /// a connect that it misses is told of by its system call.
     pub fn times_skipped(&self) -> u64 {
         let skipped = |(_, program): (&str, &aya::programs::Program)| {
-            let facts =
-                std::fs::read_to_string(format!("/proc/self/fdinfo/{}", program.fd().ok()?.as_fd().as_raw_fd()))
-                    .ok()?;
-            facts.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
+            let facts = std::fs::read_to_string(format!(
+                "/proc/self/fdinfo/{}",
+                program.fd().ok()?.as_fd().as_raw_fd()
+            ))
+            .ok()?;
+            facts.lines().find_map(|line| {
+                line.strip_prefix("recursion_misses:")?
+                    .trim()
+                    .parse::<u64>()
+                    .ok()
+            })
         };
-        self.ebpf.programs().filter(|(name, _)| *name != "inet_sock_set_state").filter_map(skipped).sum()
+        self.ebpf
+            .programs()
+            .filter(|(name, _)| *name != "inet_sock_set_state")
+            .filter_map(skipped)
+            .sum()
     }
 
     /// Attaches the packet programs to a cgroup, for the sandboxes in it or beneath it, until the links are dropped.
     pub fn watch_packets(&mut self, cgroup: &Path) -> Result<PacketLinks, Lack> {
         let mut links = Vec::new();
         for &(name, hook, what) in PROGRAMS {
-            let is_loaded = self.verdicts.iter().any(|verdict| verdict.probe == name && verdict.loaded);
+            let is_loaded = self
+                .verdicts
+                .iter()
+                .any(|verdict| verdict.probe == name && verdict.loaded);
             if let (Hook::Packets(direction), true) = (hook, is_loaded) {
-                links.push(self.attach(name, direction, cgroup).map_err(|error| lack(name, hook, what, &error))?);
+                links.push(
+                    self.attach(name, direction, cgroup)
+                        .map_err(|error| lack(name, hook, what, &error))?,
+                );
             }
         }
         Ok(PacketLinks { _links: links })
     }
 
-    fn attach(&mut self, name: &str, direction: CgroupSkbAttachType, cgroup: &Path) -> Result<CgroupSkbLink> {
-        let program: &mut CgroupSkb = self.ebpf.program_mut(name).context("no such program")?.try_into()?;
+    fn attach(
+        &mut self,
+        name: &str,
+        direction: CgroupSkbAttachType,
+        cgroup: &Path,
+    ) -> Result<CgroupSkbLink> {
+        let program: &mut CgroupSkb = self
+            .ebpf
+            .program_mut(name)
+            .context("no such program")?
+            .try_into()?;
         // A link always lets other programs attach beside it, and the kernel refuses the flag that says so.
-        let link = program.attach(std::fs::File::open(cgroup)?, direction, CgroupAttachMode::Single)?;
+        let link = program.attach(
+            std::fs::File::open(cgroup)?,
+            direction,
+            CgroupAttachMode::Single,
+        )?;
         Ok(program.take_link(link)?)
     }
 
@@ -191,7 +296,9 @@ impl AsFd for Probes {
 
 /// Loads a program and, unless it waits for a cgroup, attaches it.
 fn start(ebpf: &mut Ebpf, name: &str, hook: Hook) -> Result<Option<u32>> {
-    let program = ebpf.program_mut(name).context("the probe object lacks it")?;
+    let program = ebpf
+        .program_mut(name)
+        .context("the probe object lacks it")?;
     match hook {
         Hook::Packets(_) => <&mut CgroupSkb>::try_from(&mut *program)?.load()?,
         Hook::Tracepoint(names) => {
@@ -205,10 +312,19 @@ fn start(ebpf: &mut Ebpf, name: &str, hook: Hook) -> Result<Option<u32>> {
             }
         }
     }
-    Ok(program.info().ok().and_then(|info| info.verified_instruction_count()))
+    Ok(program
+        .info()
+        .ok()
+        .and_then(|info| info.verified_instruction_count()))
 }
 
-fn verdict(probe: &'static str, hook: Hook, what: &str, outcome: Result<Option<u32>>, took: Duration) -> Verdict {
+fn verdict(
+    probe: &'static str,
+    hook: Hook,
+    what: &str,
+    outcome: Result<Option<u32>>,
+    took: Duration,
+) -> Verdict {
     let error = outcome.as_ref().err();
     let verifier_log = error.and_then(|error| match error.downcast_ref() {
         Some(ProgramError::LoadError { verifier_log, .. }) => Some(verifier_log.to_string()),
@@ -236,7 +352,10 @@ fn lack(probe: &str, hook: Hook, what: &str, error: &anyhow::Error) -> Lack {
     Lack {
         what: what.into(),
         reason,
-        fix: Some(format!("{} shows the kernel's whole answer", host::with_sudo("load"))),
+        fix: Some(format!(
+            "{} shows the kernel's whole answer",
+            host::with_sudo("load")
+        )),
     }
 }
 

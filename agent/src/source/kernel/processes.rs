@@ -32,7 +32,11 @@ pub struct Processes {
 
 impl Processes {
     pub fn new() -> Processes {
-        Processes { live: HashMap::default(), ended: Recent::new(256), arguments: HashMap::default() }
+        Processes {
+            live: HashMap::default(),
+            ended: Recent::new(256),
+            arguments: HashMap::default(),
+        }
     }
 
     /// The process that made a record.
@@ -40,8 +44,15 @@ impl Processes {
         let (id, uid) = (record.process_id(), Some(record.header.uid));
         match self.live.get(&id) {
             Some(known) if known.uid == uid => known.clone(),
-            Some(known) => self.remember(Process { uid, ..Process::clone(known) }),
-            None => self.ended.get(&id).cloned().unwrap_or_else(|| self.remember(identity(record))),
+            Some(known) => self.remember(Process {
+                uid,
+                ..Process::clone(known)
+            }),
+            None => self
+                .ended
+                .get(&id)
+                .cloned()
+                .unwrap_or_else(|| self.remember(identity(record))),
         }
     }
 
@@ -92,10 +103,17 @@ impl Processes {
 
     pub fn exec(&mut self, record: &Record, script: Option<RawPath>) -> Option<Process> {
         let program: Program = record.value(Tag::Program)?;
-        let arguments = self.arguments.remove(&record.process_id()).unwrap_or_default();
+        let arguments = self
+            .arguments
+            .remove(&record.process_id())
+            .unwrap_or_default();
         let mut process = identity(record);
         // The process that forked it, which by now may have left it to another.
-        process.parent = self.live.get(&process.id).and_then(|known| known.parent).or(process.parent);
+        process.parent = self
+            .live
+            .get(&process.id)
+            .and_then(|known| known.parent)
+            .or(process.parent);
         self.remember(process.clone());
 
         let (exe, cwd) = (walk(record, Tag::Path), walk(record, Tag::Cwd));
@@ -103,19 +121,33 @@ impl Processes {
         process.truncated |= (arguments.len() as u64) < program.argv_len;
         process.euid = (Some(program.euid) != process.uid).then_some(program.euid);
         if let Some(Part { bytes, .. }) = record.part(Tag::Variables) {
-            (process.env, process.proxy) = (variables::of_call(bytes), variables::of_proxy(bytes).map(Arc::new));
+            (process.env, process.proxy) = (
+                variables::of_call(bytes),
+                variables::of_proxy(bytes).map(Arc::new),
+            );
         }
         process.no_new_privs = Some(program.no_new_privs != 0);
-        process.seccomp =
-            Some([Seccomp::Disabled, Seccomp::Strict, Seccomp::Filter][usize::from(program.seccomp.min(2))]);
+        process.seccomp = Some(
+            [Seccomp::Disabled, Seccomp::Strict, Seccomp::Filter]
+                [usize::from(program.seccomp.min(2))],
+        );
         process.capabilities = Some(format!("{:016x}", program.capabilities));
         Some(process)
     }
 
     pub fn refused_exec(&mut self, record: &Record, wanted: RawPath) -> Process {
-        let mut process = Process { in_memory: false, ..Process::clone(&self.behind(record)) };
+        let mut process = Process {
+            in_memory: false,
+            ..Process::clone(&self.behind(record))
+        };
         let arguments = record.part(Tag::Argv);
-        describe(&mut process, Some(wanted), None, None, arguments.map(|arguments| arguments.bytes));
+        describe(
+            &mut process,
+            Some(wanted),
+            None,
+            None,
+            arguments.map(|arguments| arguments.bytes),
+        );
         process.truncated |= arguments.is_some_and(|arguments| arguments.has(part::CUT));
         process
     }
@@ -132,23 +164,35 @@ impl Processes {
 pub fn exit(record: &Record) -> Option<Exit> {
     let status = record.value::<wire::Exit>(Tag::Exit)?.status;
     let signal = status & 0x7f;
-    let name = || Signal::try_from(signal).map_or_else(|_| format!("SIG{signal}"), |known| known.as_str().to_owned());
+    let name = || {
+        Signal::try_from(signal).map_or_else(
+            |_| format!("SIG{signal}"),
+            |known| known.as_str().to_owned(),
+        )
+    };
     Some(Exit {
         code: (signal == 0).then_some(status >> 8 & 0xff),
         signal: (signal != 0).then(name),
-        duration_ms: milliseconds(Duration::from_nanos(record.header.time.saturating_sub(record.header.born))),
+        duration_ms: milliseconds(Duration::from_nanos(
+            record.header.time.saturating_sub(record.header.born),
+        )),
     })
 }
 
 /// What the record alone says of its process.
 fn identity(record: &Record) -> Process {
-    let mut process =
-        Process { id: record.process_id(), pid: record.header.pid, uid: Some(record.header.uid), ..Process::default() };
+    let mut process = Process {
+        id: record.process_id(),
+        pid: record.header.pid,
+        uid: Some(record.header.uid),
+        ..Process::default()
+    };
     if let Some(lineage) = record.value::<Lineage>(Tag::Lineage) {
         process.parent = Some(process_id(lineage.parent_pid, lineage.parent_born));
         process.inner_pid = (lineage.inner_pid != process.pid).then_some(lineage.inner_pid);
-        process.in_memory =
-            record.part(Tag::Path).is_some_and(|exe| exe.has(part::DETACHED) && exe.bytes.starts_with(b"memfd:"));
+        process.in_memory = record
+            .part(Tag::Path)
+            .is_some_and(|exe| exe.has(part::DETACHED) && exe.bytes.starts_with(b"memfd:"));
         describe(&mut process, walk(record, Tag::Path), None, None, None);
     }
     process
@@ -159,12 +203,18 @@ fn from_procfs(pid: u32) -> Option<(Process, Process)> {
     let entry = procfs::process::Process::new(pid as i32).ok()?;
     let status = entry.status().ok()?;
     let path = |link: procfs::ProcResult<PathBuf>| {
-        link.ok().map(|path| RawPath { bytes: path.into_os_string().into_vec(), cut: false })
+        link.ok().map(|path| RawPath {
+            bytes: path.into_os_string().into_vec(),
+            cut: false,
+        })
     };
     let mut known = Process {
         id: process::id(pid)?,
         pid,
-        inner_pid: status.nspid.and_then(|pids| Some(*pids.last()? as u32)).filter(|inner| *inner != pid),
+        inner_pid: status
+            .nspid
+            .and_then(|pids| Some(*pids.last()? as u32))
+            .filter(|inner| *inner != pid),
         parent: process::parent(pid).and_then(process::id),
         uid: Some(status.ruid),
         ..Process::default()
@@ -172,15 +222,26 @@ fn from_procfs(pid: u32) -> Option<(Process, Process)> {
     describe(&mut known, path(entry.exe()), None, None, None);
 
     let mut argv = Vec::new();
-    let _ = entry.open_relative("cmdline").map(|file| file.take(ARGV_MAX as u64 + 1).read_to_end(&mut argv));
+    let _ = entry
+        .open_relative("cmdline")
+        .map(|file| file.take(ARGV_MAX as u64 + 1).read_to_end(&mut argv));
     let mut described = known.clone();
-    describe(&mut described, path(entry.exe()), path(entry.cwd()), None, Some(&argv[..argv.len().min(ARGV_MAX)]));
+    describe(
+        &mut described,
+        path(entry.exe()),
+        path(entry.cwd()),
+        None,
+        Some(&argv[..argv.len().min(ARGV_MAX)]),
+    );
     described.truncated |= argv.len() > ARGV_MAX;
     Some((known, described))
 }
 
 fn walk(record: &Record, tag: Tag) -> Option<RawPath> {
-    record.part(tag).and_then(Part::readable).map(RawPath::from_walk)
+    record
+        .part(tag)
+        .and_then(Part::readable)
+        .map(RawPath::from_walk)
 }
 
 /// Sets all of a process's strings at once, since they share one encoding.
@@ -200,6 +261,8 @@ fn describe(
     process.script = script.map(|path| encoding.text(&path.bytes));
     process.argv = argv.map(|argv| {
         let arguments = argv.split_inclusive(|byte| *byte == 0);
-        arguments.map(|argument| encoding.text(argument.strip_suffix(&[0]).unwrap_or(argument))).collect()
+        arguments
+            .map(|argument| encoding.text(argument.strip_suffix(&[0]).unwrap_or(argument)))
+            .collect()
     });
 }

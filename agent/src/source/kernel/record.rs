@@ -38,7 +38,11 @@ impl Part<'_> {
 impl<'a> Record<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Record<'a>> {
         let (header, parts) = Header::read_from_prefix(bytes).ok()?;
-        Some(Record { header, kind: Kind::try_read_from_bytes(&[header.kind]).ok()?, parts })
+        Some(Record {
+            header,
+            kind: Kind::try_read_from_bytes(&[header.kind]).ok()?,
+            parts,
+        })
     }
 
     pub fn part(&self, tag: Tag) -> Option<Part<'a>> {
@@ -47,7 +51,10 @@ impl<'a> Record<'a> {
             let (header, after) = PartHeader::read_from_prefix(rest).ok()?;
             let (bytes, after) = after.split_at_checked(header.len.into())?;
             if header.tag == tag as u8 {
-                return Some(Part { bytes, flags: header.flags });
+                return Some(Part {
+                    bytes,
+                    flags: header.flags,
+                });
             }
             // What follows a payload is whatever the ring held before.
             if header.tag == Tag::Payload as u8 {
@@ -89,8 +96,12 @@ pub fn routing(bytes: &[u8]) -> Option<(u32, u64, Routing)> {
     let record = Record::parse(bytes)?;
     let routing = match record.kind {
         Kind::CgroupMade => {
-            let components: Vec<_> = Path::new(OsStr::from_bytes(record.part(Tag::Name)?.bytes)).iter().collect();
-            let above = components.len().checked_sub(record.value::<u64>(Tag::Number)? as usize)?;
+            let components: Vec<_> = Path::new(OsStr::from_bytes(record.part(Tag::Name)?.bytes))
+                .iter()
+                .collect();
+            let above = components
+                .len()
+                .checked_sub(record.value::<u64>(Tag::Number)? as usize)?;
             Routing::CgroupMade(components[above..].iter().collect())
         }
         Kind::CgroupRemoved => Routing::CgroupRemoved,
@@ -100,5 +111,8 @@ pub fn routing(bytes: &[u8]) -> Option<(u32, u64, Routing)> {
 }
 
 pub fn process_id(pid: u32, born: u64) -> ProcessId {
-    ProcessId { pid, start_ticks: born / TICK_NANOSECONDS }
+    ProcessId {
+        pid,
+        start_ticks: born / TICK_NANOSECONDS,
+    }
 }

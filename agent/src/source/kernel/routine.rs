@@ -67,20 +67,42 @@ const SENSITIVE_PARTS: &[&str] = &[
     "/etc/sudoers",
     "/run/secrets",
 ];
-const SENSITIVE_NAMES: &[&str] =
-    &[".env", "credentials", "credentials.json", "credentials.toml", "environ", "kcore", "mem"];
+const SENSITIVE_NAMES: &[&str] = &[
+    ".env",
+    "credentials",
+    "credentials.json",
+    "credentials.toml",
+    "environ",
+    "kcore",
+    "mem",
+];
 
 /// Devices that keep nothing, so that writing to them changes nothing.
 const SINKS: &[&str] = &["/dev/null", "/dev/ptmx", "/dev/tty", "/dev/zero", "/pipe:"];
 /// Disks, where reading the device reads every file on it.
-const DISKS: &[&str] = &["/dev/dm-", "/dev/loop", "/dev/mmcblk", "/dev/nvme", "/dev/sd", "/dev/vd", "/dev/xvd"];
+const DISKS: &[&str] = &[
+    "/dev/dm-",
+    "/dev/loop",
+    "/dev/mmcblk",
+    "/dev/nvme",
+    "/dev/sd",
+    "/dev/vd",
+    "/dev/xvd",
+];
 
 static SENSITIVE: LazyLock<Option<Regex>> = LazyLock::new(|| any_of(SENSITIVE_PARTS));
 static TOOLCHAIN: LazyLock<Option<Regex>> = LazyLock::new(|| any_of(TOOLCHAIN_PARTS));
 
 /// One pass over a path, where a search for each part would be a tenth of the collector's work.
 fn any_of(parts: &[&str]) -> Option<Regex> {
-    Regex::new(&parts.iter().map(|part| regex::escape(part)).collect::<Vec<_>>().join("|")).ok()
+    Regex::new(
+        &parts
+            .iter()
+            .map(|part| regex::escape(part))
+            .collect::<Vec<_>>()
+            .join("|"),
+    )
+    .ok()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,8 +116,10 @@ pub enum Interest {
 impl Interest {
     pub fn of(path: &str) -> Interest {
         let (_, name) = text::split_path(path);
-        let is_under =
-            |folder: &&str| path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+        let is_under = |folder: &&str| {
+            path.strip_prefix(folder)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
         if SINKS.contains(&path) || path.starts_with("/dev/pts/") {
             Interest::Sink
         } else if SENSITIVE.as_ref().is_none_or(|parts| parts.is_match(path))
@@ -107,7 +131,9 @@ impl Interest {
             Interest::Sensitive
         } else if path.starts_with("/dev/shm/") {
             Interest::Ordinary
-        } else if SYSTEM_FOLDERS.iter().any(is_under) || TOOLCHAIN.as_ref().is_some_and(|parts| parts.is_match(path)) {
+        } else if SYSTEM_FOLDERS.iter().any(is_under)
+            || TOOLCHAIN.as_ref().is_some_and(|parts| parts.is_match(path))
+        {
             Interest::System
         } else {
             Interest::Ordinary
@@ -127,8 +153,12 @@ impl Interest {
 
 pub fn is_routine_socket(path: &str, connect: &Event) -> bool {
     // The C library tries its cache daemon before each look-up, and few systems run one.
-    let is_absent_cache = connect.error.as_deref() == Some("ENOENT") && path.ends_with("/nscd/socket");
-    let is_by_a_tap = connect.process.as_ref().is_some_and(|process| process.name() == Some("sandtrail"));
+    let is_absent_cache =
+        connect.error.as_deref() == Some("ENOENT") && path.ends_with("/nscd/socket");
+    let is_by_a_tap = connect
+        .process
+        .as_ref()
+        .is_some_and(|process| process.name() == Some("sandtrail"));
     is_absent_cache || (is_by_a_tap && socket::is_a_collectors(path))
 }
 
@@ -154,7 +184,11 @@ mod tests {
             ("/opt/app/.env", false, 0, false),
         ];
         for (path, writes, errno, routine) in cases {
-            assert_eq!(Interest::of(path).is_routine(writes, errno), routine, "{path} {writes} {errno}");
+            assert_eq!(
+                Interest::of(path).is_routine(writes, errno),
+                routine,
+                "{path} {writes} {errno}"
+            );
         }
     }
 }

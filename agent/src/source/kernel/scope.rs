@@ -25,7 +25,10 @@ pub struct Scope {
 
 impl Scope {
     pub(super) fn take_from(ebpf: &mut Ebpf, has_kernels_pids: bool) -> Result<Scope> {
-        let mut take = |name: &str| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        let mut take = |name: &str| {
+            ebpf.take_map(name)
+                .with_context(|| format!("the probes have no map {name}"))
+        };
         Ok(Scope {
             cgroups: take("SCOPE")?.try_into()?,
             members: take("MEMBERS")?.try_into()?,
@@ -39,8 +42,11 @@ impl Scope {
     /// Starts recording a cgroup and all beneath it, but for other sandboxes. Returns its token.
     pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
         let sandbox = token(std::fs::metadata(folder)?.ino());
-        let _ = self.accounts.insert(sandbox, [0; size_of::<Account>()], ONLY_IF_ABSENT);
-        self.losses(sandbox).context("more sandboxes are running than the probes can keep apart")?;
+        let _ = self
+            .accounts
+            .insert(sandbox, [0; size_of::<Account>()], ONLY_IF_ABSENT);
+        self.losses(sandbox)
+            .context("more sandboxes are running than the probes can keep apart")?;
         // Each is enrolled before its children are listed, so the probes catch those that the listing misses.
         cgroups::walk(folder, |_, id| {
             let _ = self.cgroups.insert(id, sandbox, ONLY_IF_ABSENT);
@@ -52,10 +58,17 @@ impl Scope {
     /// Stops recording a sandbox. Those of its cgroups that have been removed are forgotten already.
     pub fn forget(&mut self, sandbox: u32, folder: Option<&Path>) {
         if let Some(folder) = folder {
-            cgroups::walk(folder, |_, id| self.sandbox_of(id) == Some(sandbox) && self.cgroups.remove(&id).is_ok());
+            cgroups::walk(folder, |_, id| {
+                self.sandbox_of(id) == Some(sandbox) && self.cgroups.remove(&id).is_ok()
+            });
         } else {
-            let ids: Vec<u64> =
-                self.cgroups.iter().flatten().filter(|(_, of)| *of == sandbox).map(|(id, _)| id).collect();
+            let ids: Vec<u64> = self
+                .cgroups
+                .iter()
+                .flatten()
+                .filter(|(_, of)| *of == sandbox)
+                .map(|(id, _)| id)
+                .collect();
             for id in &ids {
                 let _ = self.cgroups.remove(id);
             }
@@ -92,9 +105,15 @@ impl Scope {
 
     /// Has the probes enrol new cgroups beneath `root`: containers', and those whose components start as one of
     /// `outlines` says.
-    pub fn discover(&mut self, root: &Path, containers: bool, outlines: &[Vec<&str>]) -> Result<()> {
+    pub fn discover(
+        &mut self,
+        root: &Path,
+        containers: bool,
+        outlines: &[Vec<&str>],
+    ) -> Result<()> {
         let mut discovery = Discovery::new_zeroed();
-        (discovery.root, discovery.containers) = (std::fs::metadata(root)?.ino(), containers.into());
+        (discovery.root, discovery.containers) =
+            (std::fs::metadata(root)?.ino(), containers.into());
         for (outline, starts) in discovery.globs.iter_mut().zip(outlines) {
             outline.depth = starts.len() as u64;
             for (start, text) in outline.starts.iter_mut().zip(starts.iter().rev()) {

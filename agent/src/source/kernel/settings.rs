@@ -20,7 +20,10 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub const SMALLEST: Ring = Ring { bytes: 4096, is_shared: false };
+    pub const SMALLEST: Ring = Ring {
+        bytes: 4096,
+        is_shared: false,
+    };
 }
 
 pub fn settings(btf: &Btf, architecture: &Architecture, ring: Ring) -> Result<Settings> {
@@ -33,22 +36,40 @@ pub fn settings(btf: &Btf, architecture: &Architecture, ring: Ring) -> Result<Se
             None => missing.push(member.paths()[0]),
         }
     }
-    ensure!(missing.is_empty(), "this kernel's structures have no {}", missing.join(", "));
+    ensure!(
+        missing.is_empty(),
+        "this kernel's structures have no {}",
+        missing.join(", ")
+    );
 
-    let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(INITIAL_PID_NAMESPACE, |link| link.ino());
-    settings.pid_namespace = if namespace == INITIAL_PID_NAMESPACE { 0 } else { namespace as u32 };
+    let namespace =
+        std::fs::metadata("/proc/self/ns/pid").map_or(INITIAL_PID_NAMESPACE, |link| link.ino());
+    settings.pid_namespace = if namespace == INITIAL_PID_NAMESPACE {
+        0
+    } else {
+        namespace as u32
+    };
     settings.compat_bit = architecture.compat_bit;
     // A shared ring keeps its last quarter for the sandboxes that are not flooding it.
-    settings.high_water = if ring.is_shared { [4, 5, 6] } else { [6, 7, 8] }.map(|eighths| ring.bytes / 8 * eighths);
+    settings.high_water =
+        if ring.is_shared { [4, 5, 6] } else { [6, 7, 8] }.map(|eighths| ring.bytes / 8 * eighths);
     settings.ring_order = ring.bytes.ilog2();
-    settings.completion_by_pointer = (btf.tracepoint_arguments("io_uring_complete") == Some(3)).into();
+    settings.completion_by_pointer =
+        (btf.tracepoint_arguments("io_uring_complete") == Some(3)).into();
     Ok(settings)
 }
 
 /// Members of features that a kernel can be built without. Reading an absent one gives zero.
 fn is_optional(member: Member) -> bool {
     let path = member.paths()[0];
-    ["io_kiocb.", "unix_", "sock_common.skc_v6_", "task_struct.seccomp"].iter().any(|start| path.starts_with(start))
+    [
+        "io_kiocb.",
+        "unix_",
+        "sock_common.skc_v6_",
+        "task_struct.seccomp",
+    ]
+    .iter()
+    .any(|start| path.starts_with(start))
 }
 
 /// Whether requests are laid out as the io_uring probes expect, which they are from Linux 6.0.

@@ -7,7 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::LazyLock;
 
 use procfs::process::Process;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, open, openat2, readlinkat, statx};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, open, openat2, readlinkat, statx,
+};
 use rustix::io::Errno;
 use sandtrail_common::kernel::Root;
 
@@ -37,7 +39,11 @@ pub struct Viewpoint<'a> {
 }
 
 pub fn resolve(name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {
-    let followed = if follow_last { name.rest.len() } else { name.rest.len().saturating_sub(1) };
+    let followed = if follow_last {
+        name.rest.len()
+    } else {
+        name.rest.len().saturating_sub(1)
+    };
     if followed == 0 || name.base.cut {
         return name.lexical();
     }
@@ -45,15 +51,26 @@ pub fn resolve(name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPa
     let root = match &*OWN_ROOT {
         Some((own, root)) if Some(*own) == viewpoint.root => root.as_fd(),
         _ => {
-            foreign_root = open(format!("/proc/{}/root", viewpoint.pid), FOLDER, Mode::empty()).ok();
-            match foreign_root.as_ref().map(AsFd::as_fd).filter(|root| identify(*root) == viewpoint.root) {
+            foreign_root = open(
+                format!("/proc/{}/root", viewpoint.pid),
+                FOLDER,
+                Mode::empty(),
+            )
+            .ok();
+            match foreign_root
+                .as_ref()
+                .map(AsFd::as_fd)
+                .filter(|root| identify(*root) == viewpoint.root)
+            {
                 Some(root) => root,
                 None => return name.lexical(),
             }
         }
     };
     // Nearly always there is no link, and one look-up tells.
-    let whole = [&[&name.base.bytes[..]], &name.rest[..followed]].concat().join(&b'/');
+    let whole = [&[&name.base.bytes[..]], &name.rest[..followed]]
+        .concat()
+        .join(&b'/');
     if look_up(root, &whole, OFlags::empty()).is_ok() {
         return name.lexical();
     }
@@ -62,14 +79,28 @@ pub fn resolve(name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPa
 
 fn follow(root: BorrowedFd, name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {
     let mut path = name.base.clone();
-    let mut ahead: Vec<Vec<u8>> = name.rest.iter().rev().map(|component| component.to_vec()).collect();
+    let mut ahead: Vec<Vec<u8>> = name
+        .rest
+        .iter()
+        .rev()
+        .map(|component| component.to_vec())
+        .collect();
     let mut links = 0;
     while let Some(component) = ahead.pop() {
         path = path.join(&component);
         // Links in /proc would be read as the collector's own.
-        let may_follow = (follow_last || !ahead.is_empty()) && links < LINKS_MAX && !path.bytes.starts_with(b"/proc/");
-        let remembered = || viewpoint.links.get(&path.bytes[..]).map(|target| target.to_vec());
-        if may_follow && let Some(target) = remembered().or_else(|| link_target(root, &path.bytes, viewpoint)) {
+        let may_follow = (follow_last || !ahead.is_empty())
+            && links < LINKS_MAX
+            && !path.bytes.starts_with(b"/proc/");
+        let remembered = || {
+            viewpoint
+                .links
+                .get(&path.bytes[..])
+                .map(|target| target.to_vec())
+        };
+        if may_follow
+            && let Some(target) = remembered().or_else(|| link_target(root, &path.bytes, viewpoint))
+        {
             links += 1;
             path.pop();
             if target.starts_with(b"/") {
@@ -84,11 +115,24 @@ fn follow(root: BorrowedFd, name: &Spelled, follow_last: bool, viewpoint: Viewpo
 fn link_target(root: BorrowedFd, path: &[u8], viewpoint: Viewpoint) -> Option<Vec<u8>> {
     let link = look_up(root, path, OFlags::NOFOLLOW).ok()?;
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    let status =
-        statx(&link, "", flags, StatxFlags::TYPE | StatxFlags::BTIME | StatxFlags::CTIME | StatxFlags::MNT_ID).ok()?;
+    let status = statx(
+        &link,
+        "",
+        flags,
+        StatxFlags::TYPE | StatxFlags::BTIME | StatxFlags::CTIME | StatxFlags::MNT_ID,
+    )
+    .ok()?;
     // Unlike the time of modification, neither of these can be set.
-    let made = if status.stx_mask & StatxFlags::BTIME.bits() != 0 { status.stx_btime } else { status.stx_ctime };
-    let made = Time(made.tv_sec.saturating_mul(1_000_000_000).saturating_add(made.tv_nsec.into()));
+    let made = if status.stx_mask & StatxFlags::BTIME.bits() != 0 {
+        status.stx_btime
+    } else {
+        status.stx_ctime
+    };
+    let made = Time(
+        made.tv_sec
+            .saturating_mul(1_000_000_000)
+            .saturating_add(made.tv_nsec.into()),
+    );
     let is_link = FileType::from_raw_mode(status.stx_mode.into()) == FileType::Symlink;
     if !is_link || made > viewpoint.time || is_on_fuse(status.stx_mnt_id, viewpoint.pid) {
         return None;
@@ -101,17 +145,28 @@ fn is_on_fuse(mount: u64, pid: u32) -> bool {
     let mounts = Process::new(pid as i32).and_then(|process| process.mountinfo());
     let mounts = mounts.or_else(|_| Process::myself()?.mountinfo());
     mounts.is_ok_and(|mounts| {
-        mounts.iter().any(|entry| entry.mnt_id as u64 == mount && entry.fs_type.starts_with("fuse"))
+        mounts
+            .iter()
+            .any(|entry| entry.mnt_id as u64 == mount && entry.fs_type.starts_with("fuse"))
     })
 }
 
 fn look_up(root: BorrowedFd, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS | ResolveFlags::CACHED;
-    openat2(root, path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)
+    openat2(
+        root,
+        path,
+        flags | OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        resolve,
+    )
 }
 
 fn identify(file: BorrowedFd) -> Option<Root> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let status = statx(file, "", flags, StatxFlags::MNT_ID | StatxFlags::INO).ok()?;
-    Some(Root { mount: status.stx_mnt_id, inode: status.stx_ino })
+    Some(Root {
+        mount: status.stx_mnt_id,
+        inode: status.stx_ino,
+    })
 }

@@ -33,23 +33,49 @@ pub struct Architecture {
 const X86: Architecture = Architecture {
     native: Abi {
         numbering: Numbering::X86_64,
-        arguments: [("di", 0), ("si", 0), ("dx", 0), ("r10", 0), ("r8", 0), ("r9", 0)],
+        arguments: [
+            ("di", 0),
+            ("si", 0),
+            ("dx", 0),
+            ("r10", 0),
+            ("r8", 0),
+            ("r9", 0),
+        ],
     },
     compat: Abi {
         numbering: Numbering::I386,
-        arguments: [("bx", 0), ("cx", 0), ("dx", 0), ("si", 0), ("di", 0), ("bp", 0)],
+        arguments: [
+            ("bx", 0),
+            ("cx", 0),
+            ("dx", 0),
+            ("si", 0),
+            ("di", 0),
+            ("bp", 0),
+        ],
     },
     compat_bit: 1 << 1,
     narrow_twins: &[(518, 46), (520, 59), (538, 307), (545, 322)],
 };
 
 /// The result has overwritten `x0`, but the kernel keeps a copy.
-const ARM_ARGUMENTS: [(&str, u32); 6] =
-    [("orig_x0", 0), ("regs", 8), ("regs", 16), ("regs", 24), ("regs", 32), ("regs", 40)];
+const ARM_ARGUMENTS: [(&str, u32); 6] = [
+    ("orig_x0", 0),
+    ("regs", 8),
+    ("regs", 16),
+    ("regs", 24),
+    ("regs", 32),
+    ("regs", 40),
+];
 
 const ARM: Architecture = Architecture {
-    native: Abi { numbering: Numbering::Arm64, arguments: ARM_ARGUMENTS },
-    compat: Abi { numbering: Numbering::Arm32, arguments: ARM_ARGUMENTS },
+    native: Abi {
+        numbering: Numbering::Arm64,
+        arguments: ARM_ARGUMENTS,
+    },
+    compat: Abi {
+        numbering: Numbering::Arm32,
+        arguments: ARM_ARGUMENTS,
+    },
     compat_bit: 1 << 22,
     narrow_twins: &[],
 };
@@ -154,9 +180,16 @@ mod tests {
     #[test]
     fn no_number_is_used_twice() {
         for column in 0..5 {
-            let mut numbers: Vec<_> = SYSCALLS.iter().map(|call| call.numbers[column]).filter(|n| *n != NO).collect();
+            let mut numbers: Vec<_> = SYSCALLS
+                .iter()
+                .map(|call| call.numbers[column])
+                .filter(|n| *n != NO)
+                .collect();
             numbers.sort();
-            assert!(numbers.windows(2).all(|pair| pair[0] != pair[1]), "column {column}");
+            assert!(
+                numbers.windows(2).all(|pair| pair[0] != pair[1]),
+                "column {column}"
+            );
         }
     }
 }

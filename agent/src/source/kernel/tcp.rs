@@ -35,23 +35,50 @@ pub struct Connections {
 
 impl Connections {
     pub fn new() -> Connections {
-        Connections { opening: HashMap::default(), open: HashMap::default(), attempts: Recent::new(8192) }
+        Connections {
+            opening: HashMap::default(),
+            open: HashMap::default(),
+            attempts: Recent::new(8192),
+        }
     }
 
     pub fn dial(&mut self, socket: u64, peer: SocketAddr, event: Event, out: &mut Vec<Event>) {
-        self.attempts.insert(socket, (process_of(&event), peer, false));
-        let event = Event { error: error_name(libc::EINPROGRESS), ..event };
+        self.attempts
+            .insert(socket, (process_of(&event), peer, false));
+        let event = Event {
+            error: error_name(libc::EINPROGRESS),
+            ..event
+        };
         if self.opening.len() >= TRACKED_MAX {
             return out.push(event);
         }
-        let earlier = self.opening.insert(socket, Opening { due: event.time + PATIENCE, event, is_over: false });
+        let earlier = self.opening.insert(
+            socket,
+            Opening {
+                due: event.time + PATIENCE,
+                event,
+                is_over: false,
+            },
+        );
         out.extend(earlier.map(|earlier| earlier.event));
     }
 
     pub fn establish(&mut self, socket: u64, local_port: u16, out: &mut Vec<Event>) {
         if let Some(Opening { event, .. }) = self.opening.remove(&socket) {
-            let event = event.with(|detail| detail.net.iter_mut().for_each(|net| net.local_port = Some(local_port)));
-            self.begin(socket, Event { error: None, ..event }, out);
+            let event = event.with(|detail| {
+                detail
+                    .net
+                    .iter_mut()
+                    .for_each(|net| net.local_port = Some(local_port))
+            });
+            self.begin(
+                socket,
+                Event {
+                    error: None,
+                    ..event
+                },
+                out,
+            );
         }
     }
 
@@ -77,7 +104,9 @@ impl Connections {
         if matches!(errno, libc::EALREADY | libc::EISCONN) {
             return true;
         }
-        let Some(&(process, peer, returned)) = self.attempts.get(&socket) else { return false };
+        let Some(&(process, peer, returned)) = self.attempts.get(&socket) else {
+            return false;
+        };
         if process != process_of(call) || (returned && asked != Some(peer)) {
             return false;
         }
@@ -85,29 +114,55 @@ impl Connections {
         if !matches!(errno, 0 | libc::EINPROGRESS | libc::EINTR)
             && let Some(Opening { event, .. }) = self.opening.remove(&socket)
         {
-            out.push(Event { error: error_name(errno), ..event });
+            out.push(Event {
+                error: error_name(errno),
+                ..event
+            });
         }
         true
     }
 
-    pub fn close(&mut self, socket: u64, errno: i32, traffic: Traffic, time: Time, out: &mut Vec<Event>) {
+    pub fn close(
+        &mut self,
+        socket: u64,
+        errno: i32,
+        traffic: Traffic,
+        time: Time,
+        out: &mut Vec<Event>,
+    ) {
         if let Some(opening) = self.opening.get_mut(&socket) {
             opening.event.error = error_name(if errno == 0 { libc::ECANCELED } else { errno });
             (opening.due, opening.is_over) = (time + GRACE, true);
         } else if let Some(opened) = self.open.remove(&socket) {
-            out.push(Event { kind: Kind::NetClose, time, error: error_name(errno), ..opened }.with(|detail| {
-                if let Some(net) = &mut detail.net {
-                    (net.bytes_sent, net.bytes_received) = (Some(traffic.sent), Some(traffic.received));
+            out.push(
+                Event {
+                    kind: Kind::NetClose,
+                    time,
+                    error: error_name(errno),
+                    ..opened
                 }
-            }));
+                .with(|detail| {
+                    if let Some(net) = &mut detail.net {
+                        (net.bytes_sent, net.bytes_received) =
+                            (Some(traffic.sent), Some(traffic.received));
+                    }
+                }),
+            );
         }
     }
 
     pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {
-        let due: Vec<_> = self.opening.extract_if(|_, opening| opening.due <= now).collect();
+        let due: Vec<_> = self
+            .opening
+            .extract_if(|_, opening| opening.due <= now)
+            .collect();
         for (socket, Opening { event, is_over, .. }) in due {
             // One that is still in progress will have its outcome on its `net.close`.
-            if is_over { out.push(event) } else { self.begin(socket, event, out) }
+            if is_over {
+                out.push(event)
+            } else {
+                self.begin(socket, event, out)
+            }
         }
     }
 

@@ -37,15 +37,25 @@ impl Translator {
     }
 
     pub fn translate(&mut self, bytes: &[u8], out: &mut Vec<Event>) {
-        if Record::parse(bytes).and_then(|record| self.dispatch(&record, bytes, out)).is_none() {
-            out.push(Event::gap(self.clock.now(), Source::Kernel, GapReason::Unreadable, Some(1)));
+        if Record::parse(bytes)
+            .and_then(|record| self.dispatch(&record, bytes, out))
+            .is_none()
+        {
+            out.push(Event::gap(
+                self.clock.now(),
+                Source::Kernel,
+                GapReason::Unreadable,
+                Some(1),
+            ));
         }
     }
 
     /// Tells of processes that were running before their sandbox was being recorded.
     pub fn adopt(&mut self, pids: &[u32], time: Time, out: &mut Vec<Event>) {
-        let joined =
-            |process| Event { process: Some(Arc::new(process)), ..Event::new(time, Kind::ProcessJoin, Source::Kernel) };
+        let joined = |process| Event {
+            process: Some(Arc::new(process)),
+            ..Event::new(time, Kind::ProcessJoin, Source::Kernel)
+        };
         out.extend(self.processes.adopt(pids).into_iter().map(joined));
     }
 
@@ -64,20 +74,45 @@ impl Translator {
     /// `None` if the record lacks a part that it must have.
     fn dispatch(&mut self, record: &Record, bytes: &[u8], out: &mut Vec<Event>) -> Option<()> {
         use wire::Kind as Wire;
-        let mut event = Event::new(self.clock.date(record.header.time), Kind::Gap, Source::Kernel);
+        let mut event = Event::new(
+            self.clock.date(record.header.time),
+            Kind::Gap,
+            Source::Kernel,
+        );
         match record.kind {
             Wire::Fork | Wire::Join => {
-                let is_new =
-                    record.kind == Wire::Fork || self.newborn.take_if(|pid| *pid == record.header.pid).is_some();
-                let kind = if is_new { Kind::ProcessFork } else { Kind::ProcessJoin };
-                out.push(Event { kind, process: Some(self.processes.arrive(record)), routine: is_new, ..event });
+                let is_new = record.kind == Wire::Fork
+                    || self
+                        .newborn
+                        .take_if(|pid| *pid == record.header.pid)
+                        .is_some();
+                let kind = if is_new {
+                    Kind::ProcessFork
+                } else {
+                    Kind::ProcessJoin
+                };
+                out.push(Event {
+                    kind,
+                    process: Some(self.processes.arrive(record)),
+                    routine: is_new,
+                    ..event
+                });
             }
             Wire::Leave | Wire::Exit => {
-                let Some(process) = self.processes.depart(record) else { return Some(()) };
+                let Some(process) = self.processes.depart(record) else {
+                    return Some(());
+                };
                 event.process = Some(process);
                 out.push(match processes::exit(record) {
-                    Some(exit) => Event { kind: Kind::ProcessExit, ..event }.with(|detail| detail.exit = Some(exit)),
-                    None => Event { kind: Kind::ProcessLeave, ..event },
+                    Some(exit) => Event {
+                        kind: Kind::ProcessExit,
+                        ..event
+                    }
+                    .with(|detail| detail.exit = Some(exit)),
+                    None => Event {
+                        kind: Kind::ProcessLeave,
+                        ..event
+                    },
                 });
             }
             Wire::CgroupMade | Wire::CgroupRemoved => {}
@@ -85,11 +120,16 @@ impl Translator {
             Wire::Exec => {
                 let script = self.files.resolve(record, &event, Tag::Name, true).ok();
                 let process = Some(Arc::new(self.processes.exec(record, script)?));
-                out.push(Event { kind: Kind::ProcessExec, process, ..event });
+                out.push(Event {
+                    kind: Kind::ProcessExec,
+                    process,
+                    ..event
+                });
             }
             Wire::Opened => {
                 event.process = Some(self.processes.behind(record));
-                self.files.opened(record.part(Tag::Path)?, record.header.opened, event, out);
+                self.files
+                    .opened(record.part(Tag::Path)?, record.header.opened, event, out);
             }
             Wire::Call => {
                 event.process = Some(self.processes.behind(record));
@@ -97,8 +137,12 @@ impl Translator {
             }
             Wire::Submitted => {
                 event.process = Some(self.processes.behind(record));
-                let request = Submitted { blank: event, record: bytes.into() };
-                if let Some(unfinished) = self.requests.submit(record.value(Tag::Number)?, request) {
+                let request = Submitted {
+                    blank: event,
+                    record: bytes.into(),
+                };
+                if let Some(unfinished) = self.requests.submit(record.value(Tag::Number)?, request)
+                {
                     self.abandon(unfinished, out);
                 }
             }
@@ -118,23 +162,43 @@ impl Translator {
 
     fn call(&mut self, record: &Record, blank: Event, out: &mut Vec<Event>) -> Option<()> {
         let (op, act) = record.act()?;
-        let event = Event { error: error_name(record.errno()), ..blank.clone() };
+        let event = Event {
+            error: error_name(record.errno()),
+            ..blank.clone()
+        };
         let told = match op {
             Op::UringSetup => {
                 out.push(gap(blank, GapReason::IoUring, None));
                 return Some(());
             }
-            Op::Exec => self.files.resolve(record, &event, Tag::Name, true).map(|wanted| {
-                let routine = Interest::Ordinary.is_routine(false, record.errno());
-                let process = Some(Arc::new(self.processes.refused_exec(record, wanted)));
-                out.push(Event { kind: Kind::ProcessExec, process, routine, ..event });
-            }),
-            _ if op as u16 <= Op::LAST_ON_FILES as u16 => self.files.called(record, op, act, event, out),
-            _ => self.network.called(record, (op, act), &self.files, event, out),
+            Op::Exec => self
+                .files
+                .resolve(record, &event, Tag::Name, true)
+                .map(|wanted| {
+                    let routine = Interest::Ordinary.is_routine(false, record.errno());
+                    let process = Some(Arc::new(self.processes.refused_exec(record, wanted)));
+                    out.push(Event {
+                        kind: Kind::ProcessExec,
+                        process,
+                        routine,
+                        ..event
+                    });
+                }),
+            _ if op as u16 <= Op::LAST_ON_FILES as u16 => {
+                self.files.called(record, op, act, event, out)
+            }
+            _ => self
+                .network
+                .called(record, (op, act), &self.files, event, out),
         };
         // If the kernel could make no sense of the operands either, the call was about nothing.
-        if matches!(told, Err(Unreadable)) && !matches!(record.errno(), libc::EFAULT | libc::EBADF) {
-            let reason = if act.traits & traits::URING == 0 { GapReason::Unreadable } else { GapReason::IoUring };
+        if matches!(told, Err(Unreadable)) && !matches!(record.errno(), libc::EFAULT | libc::EBADF)
+        {
+            let reason = if act.traits & traits::URING == 0 {
+                GapReason::Unreadable
+            } else {
+                GapReason::IoUring
+            };
             out.push(gap(blank, reason, Some(1)));
         }
         Some(())
@@ -142,14 +206,17 @@ impl Translator {
 
     fn complete(&mut self, completion: &Record, out: &mut Vec<Event>) -> Option<()> {
         // Without a submission, its loss has been counted already.
-        let Some(request) = self.requests.complete(completion.value(Tag::Number)?) else { return Some(()) };
+        let Some(request) = self.requests.complete(completion.value(Tag::Number)?) else {
+            return Some(());
+        };
         let mut submitted = Record::parse(&request.record)?;
         submitted.header.errno = completion.header.errno;
         match completion.part(Tag::Path) {
             Some(_) if completion.header.opened & opened::PATH_ONLY != 0 => {}
             Some(walk) => {
                 let emptied = how_asked(submitted.act()?.1.flags as i32, 0) & opened::EMPTIED;
-                self.files.opened(walk, completion.header.opened | emptied, request.blank, out);
+                self.files
+                    .opened(walk, completion.header.opened | emptied, request.blank, out);
             }
             None => self.call(&submitted, request.blank, out)?,
         }
@@ -164,16 +231,24 @@ impl Translator {
         {
             // It must not be taken to have worked.
             record.header.errno = libc::EINPROGRESS as u16;
-            let _ = self.files.called(&record, op, act, request.blank.clone(), &mut asked);
+            let _ = self
+                .files
+                .called(&record, op, act, request.blank.clone(), &mut asked);
         }
         let file = asked.into_iter().next().and_then(|event| event.file);
-        out.push(Event { file, ..gap(request.blank, GapReason::IoUring, Some(1)) });
+        out.push(Event {
+            file,
+            ..gap(request.blank, GapReason::IoUring, Some(1))
+        });
     }
 }
 
 /// A gap that names the process of `blank`.
 fn gap(blank: Event, reason: GapReason, count: Option<u64>) -> Event {
-    Event { process: blank.process, ..Event::gap(blank.time, Source::Kernel, reason, count) }
+    Event {
+        process: blank.process,
+        ..Event::gap(blank.time, Source::Kernel, reason, count)
+    }
 }
 
 /// `None` for 0.
@@ -184,8 +259,14 @@ pub fn error_name(errno: i32) -> Option<Arc<str>> {
             known => format!("{known:?}").into(),
         }
     }
-    static NAMES: LazyLock<Vec<Arc<str>>> = LazyLock::new(|| (0..=libc::EHWPOISON).map(name).collect());
-    (errno != 0).then(|| NAMES.get(errno as usize).cloned().unwrap_or_else(|| name(errno)))
+    static NAMES: LazyLock<Vec<Arc<str>>> =
+        LazyLock::new(|| (0..=libc::EHWPOISON).map(name).collect());
+    (errno != 0).then(|| {
+        NAMES
+            .get(errno as usize)
+            .cloned()
+            .unwrap_or_else(|| name(errno))
+    })
 }
 
 #[cfg(test)]
@@ -197,11 +278,28 @@ mod tests {
     use super::*;
 
     fn part() -> impl Strategy<Value = Vec<u8>> {
-        let len = prop_oneof![Just(4_usize), Just(8), Just(16), Just(24), Just(56), 0..40_usize];
-        let bytes = len
-            .prop_flat_map(|len| prop::collection::vec(prop_oneof![Just(0), 0..24_u8, Just(b'/'), any::<u8>()], len));
+        let len = prop_oneof![
+            Just(4_usize),
+            Just(8),
+            Just(16),
+            Just(24),
+            Just(56),
+            0..40_usize
+        ];
+        let bytes = len.prop_flat_map(|len| {
+            prop::collection::vec(prop_oneof![Just(0), 0..24_u8, Just(b'/'), any::<u8>()], len)
+        });
         (1..=Tag::Payload as u8, 0..32_u8, bytes).prop_map(|(tag, flags, bytes)| {
-            [PartHeader { len: bytes.len() as u16, tag, flags }.as_bytes(), &bytes].concat()
+            [
+                PartHeader {
+                    len: bytes.len() as u16,
+                    tag,
+                    flags,
+                }
+                .as_bytes(),
+                &bytes,
+            ]
+            .concat()
         })
     }
 

@@ -25,7 +25,11 @@ pub struct Requests {
 impl Requests {
     /// Returns a request whose outcome will never be known: this one, or the one whose address it has taken over.
     pub fn submit(&mut self, address: u64, request: Submitted) -> Option<Submitted> {
-        if self.waiting.len() >= WAITING_MAX { Some(request) } else { self.waiting.insert(address, request) }
+        if self.waiting.len() >= WAITING_MAX {
+            Some(request)
+        } else {
+            self.waiting.insert(address, request)
+        }
     }
 
     pub fn complete(&mut self, address: u64) -> Option<Submitted> {
@@ -33,7 +37,10 @@ impl Requests {
     }
 
     pub fn expire(&mut self, now: Time) -> Vec<Submitted> {
-        self.waiting.extract_if(|_, request| request.blank.time + PATIENCE <= now).map(|(_, request)| request).collect()
+        self.waiting
+            .extract_if(|_, request| request.blank.time + PATIENCE <= now)
+            .map(|(_, request)| request)
+            .collect()
     }
 
     pub fn is_empty(&self) -> bool {

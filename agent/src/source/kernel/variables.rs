@@ -7,18 +7,29 @@ use sandtrail_common::kernel::CALL_VARIABLES;
 use crate::event::{Net, Proxy};
 
 fn all(bytes: &[u8]) -> impl Iterator<Item = (&str, &str)> {
-    bytes.split(|byte| *byte == 0).filter_map(|variable| str::from_utf8(variable).ok()?.split_once('='))
+    bytes
+        .split(|byte| *byte == 0)
+        .filter_map(|variable| str::from_utf8(variable).ok()?.split_once('='))
 }
 
 fn is_made_of(text: &str, marks: &str) -> bool {
-    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+    !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }
 
 /// A value that does not look like an id is left out.
 pub fn of_call(bytes: &[u8]) -> BTreeMap<String, String> {
-    let is_listed = |name: &str| CALL_VARIABLES.iter().any(|listed| listed.strip_suffix('=') == Some(name));
+    let is_listed = |name: &str| {
+        CALL_VARIABLES
+            .iter()
+            .any(|listed| listed.strip_suffix('=') == Some(name))
+    };
     let wanted = all(bytes).filter(|(name, value)| is_listed(name) && is_made_of(value, "_-.:|"));
-    wanted.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+    wanted
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .collect()
 }
 
 pub fn of_proxy(bytes: &[u8]) -> Option<Proxy> {
@@ -26,13 +37,18 @@ pub fn of_proxy(bytes: &[u8]) -> Option<Proxy> {
     for (name, value) in all(bytes) {
         match &*name.to_ascii_uppercase() {
             "NO_PROXY" => {
-                let hosts = value.split([',', ' ']).filter(|host| is_made_of(host, "_-.:/*[]"));
+                let hosts = value
+                    .split([',', ' '])
+                    .filter(|host| is_made_of(host, "_-.:/*[]"));
                 proxy.except.extend(hosts.map(str::to_ascii_lowercase));
             }
             "HTTPS_PROXY" | "HTTP_PROXY" | "ALL_PROXY" => {
                 // People leave a password's own `/` and `#` unescaped, so the last `@` is looked for first.
-                let server = Net::to_endpoint(value.rsplit('@').next().unwrap_or_default().trim()).endpoint();
-                proxy.servers.extend(is_made_of(&server, "_-.:[]").then_some(server));
+                let server = Net::to_endpoint(value.rsplit('@').next().unwrap_or_default().trim())
+                    .endpoint();
+                proxy
+                    .servers
+                    .extend(is_made_of(&server, "_-.:[]").then_some(server));
             }
             _ => {}
         }
@@ -52,8 +68,14 @@ mod tests {
     fn a_proxy_is_kept_without_its_credentials() {
         let bytes = b"https_proxy=http://bot:a/b#c@Proxy.example:3128/\0HTTP_PROXY=\0NO_PROXY=.corp, 10.0.0.0/8\0SANDTRAIL_CALL=a";
         let Proxy { servers, except } = of_proxy(bytes).unwrap();
-        assert_eq!([servers.join(" "), except.join(" ")], ["proxy.example:3128", ".corp 10.0.0.0/8"]);
-        assert_eq!(Vec::from_iter(of_call(bytes).into_keys()), ["SANDTRAIL_CALL"]);
+        assert_eq!(
+            [servers.join(" "), except.join(" ")],
+            ["proxy.example:3128", ".corp 10.0.0.0/8"]
+        );
+        assert_eq!(
+            Vec::from_iter(of_call(bytes).into_keys()),
+            ["SANDTRAIL_CALL"]
+        );
         assert_eq!(of_proxy(b"NO_PROXY=a"), None);
     }
 }

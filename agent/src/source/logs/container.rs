@@ -43,7 +43,10 @@ struct Follower {
 }
 
 pub fn follow(stream: Stream, checkpoints: &[Checkpoint], rope: Rope) -> Feed {
-    let (key, name) = (format!("container:{}", stream.id), format!("the output of container {:.12}", stream.id));
+    let (key, name) = (
+        format!("container:{}", stream.id),
+        format!("the output of container {:.12}", stream.id),
+    );
     let mut reading = Reading::new(name, Some(stream.format), Trust::Sandbox, true, Time::now());
     let at = checkpoints.iter().find(|at| at.key == key).cloned();
     let at = at.unwrap_or(Checkpoint {
@@ -54,15 +57,28 @@ pub fn follow(stream: Stream, checkpoints: &[Checkpoint], rope: Rope) -> Feed {
     reading.resume(at.progress.clone(), at.memory.clone());
     reading.is_lenient = true;
     Feed::start(rope, move |outlet| {
-        Follower { stream, outlet, reading, at, repeats: None, lines: Default::default(), is_finishing: false }.follow()
+        Follower {
+            stream,
+            outlet,
+            reading,
+            at,
+            repeats: None,
+            lines: Default::default(),
+            is_finishing: false,
+        }
+        .follow()
     })
 }
 
 impl Follower {
     fn follow(mut self) -> Result<(), Gone> {
         let client = client::through_socket(&self.stream.socket);
-        let (Ok(client), Ok(executor)) = (client, tokio::runtime::Builder::new_current_thread().enable_all().build())
-        else {
+        let (Ok(client), Ok(executor)) = (
+            client,
+            tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build(),
+        ) else {
             self.reading.give_up("there are no descriptors left".into());
             return self.send();
         };
@@ -73,8 +89,11 @@ impl Follower {
             let outcome = executor.block_on(self.listen(&client));
             has_heard |= outcome.is_ok();
             if let Err(error) = outcome {
-                let status = error.downcast_ref::<reqwest::Error>().and_then(reqwest::Error::status);
-                let is_final = was_finishing || status.is_some_and(|status| status != StatusCode::SERVICE_UNAVAILABLE);
+                let status = error
+                    .downcast_ref::<reqwest::Error>()
+                    .and_then(reqwest::Error::status);
+                let is_final = was_finishing
+                    || status.is_some_and(|status| status != StatusCode::SERVICE_UNAVAILABLE);
                 // A container that removes itself is gone for the last look, but its stream had ended in order.
                 if is_final && !(has_heard && status == Some(StatusCode::NOT_FOUND)) {
                     self.reading.give_up(error.root_cause().to_string());
@@ -86,7 +105,11 @@ impl Follower {
             if was_finishing {
                 break;
             }
-            backoff = if self.reading.progress.offset > offset { PAUSE } else { (backoff * 2).min(BACKOFF_MAX) };
+            backoff = if self.reading.progress.offset > offset {
+                PAUSE
+            } else {
+                (backoff * 2).min(BACKOFF_MAX)
+            };
             self.is_finishing |= matches!(self.outlet.wait(backoff), Order::Finish);
         }
         for line in std::mem::take(&mut self.lines) {
@@ -97,9 +120,14 @@ impl Follower {
     }
 
     async fn listen(&mut self, client: &Client) -> Result<()> {
-        let (id, follow, since) = (&self.stream.id, !self.is_finishing, self.at.latest.timestamp().as_second() - 1);
-        let url =
-            format!("http://runtime/containers/{id}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}");
+        let (id, follow, since) = (
+            &self.stream.id,
+            !self.is_finishing,
+            self.at.latest.timestamp().as_second() - 1,
+        );
+        let url = format!(
+            "http://runtime/containers/{id}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}"
+        );
         let mut response = client.get(url).send().await?.error_for_status()?;
         (self.repeats, self.lines) = (Some(self.at.ends.0), Default::default());
         let mut pending = Vec::new();
@@ -110,11 +138,16 @@ impl Follower {
                     pending.extend(chunk);
                     let used = self.take_pieces(&pending);
                     pending.drain(..used);
-                    anyhow::ensure!(pending.len() <= PIECE_MAX + HEADER_LEN, "the runtime sent over 16 MiB at once");
+                    anyhow::ensure!(
+                        pending.len() <= PIECE_MAX + HEADER_LEN,
+                        "the runtime sent over 16 MiB at once"
+                    );
                 }
                 Err(_) => self.reading.flush(false),
             }
-            if self.send().is_err() || (follow && matches!(self.outlet.wait(Duration::ZERO), Order::Finish)) {
+            if self.send().is_err()
+                || (follow && matches!(self.outlet.wait(Duration::ZERO), Order::Finish))
+            {
                 self.is_finishing = true;
                 return Ok(());
             }
@@ -126,11 +159,19 @@ impl Follower {
         let all = bytes.len();
         loop {
             let framed = || {
-                let ([channel, _, _, _, len @ ..], rest) = bytes.split_first_chunk::<HEADER_LEN>()?;
-                Some((usize::from(*channel == 2), rest.split_at_checked(u32::from_be_bytes(*len) as usize)?))
+                let ([channel, _, _, _, len @ ..], rest) =
+                    bytes.split_first_chunk::<HEADER_LEN>()?;
+                Some((
+                    usize::from(*channel == 2),
+                    rest.split_at_checked(u32::from_be_bytes(*len) as usize)?,
+                ))
             };
             let raw = || Some((0, bytes.split_at(memchr::memchr(b'\n', bytes)? + 1)));
-            let Some((channel, (piece, rest))) = (if self.stream.has_terminal { raw() } else { framed() }) else {
+            let Some((channel, (piece, rest))) = (if self.stream.has_terminal {
+                raw()
+            } else {
+                framed()
+            }) else {
                 return all - bytes.len();
             };
             self.take_piece(channel, piece);
@@ -142,7 +183,12 @@ impl Follower {
     fn take_piece(&mut self, channel: usize, piece: &[u8]) {
         let stamped = memchr::memchr(b' ', piece).and_then(|space| {
             Some((
-                Time::from(str::from_utf8(&piece[..space]).ok()?.parse::<jiff::Timestamp>().ok()?),
+                Time::from(
+                    str::from_utf8(&piece[..space])
+                        .ok()?
+                        .parse::<jiff::Timestamp>()
+                        .ok()?,
+                ),
                 &piece[space + 1..],
             ))
         });
@@ -161,7 +207,14 @@ impl Follower {
             _ => self.repeats = None,
         }
         if time >= self.at.latest {
-            (self.at.ends.0, self.at.latest) = (if time > self.at.latest { 1 } else { self.at.ends.0 + 1 }, time);
+            (self.at.ends.0, self.at.latest) = (
+                if time > self.at.latest {
+                    1
+                } else {
+                    self.at.ends.0 + 1
+                },
+                time,
+            );
         }
         self.reading.set_time(time);
         let mut lines = Cursor::new(line);
@@ -173,8 +226,14 @@ impl Follower {
         if claims.is_empty() {
             return Ok(());
         }
-        (self.at.made, self.at.progress, self.at.memory) =
-            (Time::now(), self.reading.progress.clone(), self.reading.memory());
-        self.outlet.send(Batch { claims, checkpoint: Some(self.at.clone()) })
+        (self.at.made, self.at.progress, self.at.memory) = (
+            Time::now(),
+            self.reading.progress.clone(),
+            self.reading.memory(),
+        );
+        self.outlet.send(Batch {
+            claims,
+            checkpoint: Some(self.at.clone()),
+        })
     }
 }

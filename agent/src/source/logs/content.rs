@@ -24,7 +24,11 @@ pub fn text<'a>(bytes: impl Read + Send + 'a) -> io::Result<Text<'a>> {
     let is_wide = UTF_16.iter().any(|mark| start.starts_with(mark));
     Ok(Box::new(BufReader::with_capacity(
         BUFFER,
-        if is_wide { Box::new(DecodeReaderBytes::new(bytes)) } else { bytes },
+        if is_wide {
+            Box::new(DecodeReaderBytes::new(bytes))
+        } else {
+            bytes
+        },
     )))
 }
 
@@ -32,13 +36,19 @@ pub fn text<'a>(bytes: impl Read + Send + 'a) -> io::Result<Text<'a>> {
 pub fn is_plain(file: &File) -> bool {
     let mut start = [0; 4];
     let _ = file.read_at(&mut start, 0);
-    ![GZIP, ZSTD].iter().chain(&UTF_16).any(|mark| start.starts_with(mark))
+    ![GZIP, ZSTD]
+        .iter()
+        .chain(&UTF_16)
+        .any(|mark| start.starts_with(mark))
 }
 
 /// The text of a file from an offset on.
 pub fn text_from(file: &File, offset: u64) -> io::Result<Text<'_>> {
     if is_plain(file) {
-        return Ok(Box::new(BufReader::with_capacity(BUFFER / 4, Positioned { file, offset })));
+        return Ok(Box::new(BufReader::with_capacity(
+            BUFFER / 4,
+            Positioned { file, offset },
+        )));
     }
     let mut text = text(Positioned { file, offset: 0 })?;
     io::copy(&mut text.by_ref().take(offset), &mut io::sink())?;
@@ -58,6 +68,8 @@ struct Positioned<'a> {
 
 impl Read for Positioned<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.file.read_at(buffer, self.offset).inspect(|len| self.offset += *len as u64)
+        self.file
+            .read_at(buffer, self.offset)
+            .inspect(|len| self.offset += *len as u64)
     }
 }

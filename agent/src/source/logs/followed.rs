@@ -92,7 +92,9 @@ impl Followed {
     /// `start` is the first bytes of the file's text.
     pub fn likeness(&self, start: &[u8], file: &File) -> Likeness {
         let offset = self.at.progress.offset;
-        if offset == 0 || start.get(..offset.min(HEAD_LEN as u64) as usize).map(print) != Some(self.at.ends.0) {
+        if offset == 0
+            || start.get(..offset.min(HEAD_LEN as u64) as usize).map(print) != Some(self.at.ends.0)
+        {
             return Likeness::Other;
         }
         match tail_before(file, offset) {
@@ -104,19 +106,31 @@ impl Followed {
 
     /// Passes over the whole lines among the first `size` bytes of a plain file.
     pub fn skip_to(&mut self, size: u64) -> io::Result<()> {
-        let (file, from) = (self.file.as_ref().ok_or(io::ErrorKind::NotFound)?, size.saturating_sub(LAST_LINE_MAX));
+        let (file, from) = (
+            self.file.as_ref().ok_or(io::ErrorKind::NotFound)?,
+            size.saturating_sub(LAST_LINE_MAX),
+        );
         let mut last = vec![0; (size - from) as usize];
         file.read_exact_at(&mut last, from)?;
-        let (offset, mut start) = (from + memchr::memrchr(b'\n', &last).map_or(0, |at| at as u64 + 1), start_of(file));
+        let (offset, mut start) = (
+            from + memchr::memrchr(b'\n', &last).map_or(0, |at| at as u64 + 1),
+            start_of(file),
+        );
         start.truncate(offset.min(HEAD_LEN as u64) as usize);
-        (self.at.progress.offset, self.at.ends) = (offset, (print(&start), print(&tail_before(file, offset)?.0)));
+        (self.at.progress.offset, self.at.ends) = (
+            offset,
+            (print(&start), print(&tail_before(file, offset)?.0)),
+        );
         (self.reading.progress.offset, self.has_skipped) = (offset, offset > 0);
         Ok(())
     }
 
     /// Lets the parser learn from the last of what was passed over, such as which model is in use.
     fn catch_up(&mut self, file: &File) -> io::Result<()> {
-        let (offset, from) = (self.at.progress.offset, self.at.progress.offset.saturating_sub(BATCH_BYTES));
+        let (offset, from) = (
+            self.at.progress.offset,
+            self.at.progress.offset.saturating_sub(BATCH_BYTES),
+        );
         let mut text = content::text_from(file, from)?.take(offset - from);
         while self.reading.read_line(&mut text, false)? {}
         self.reading.flush(true);
@@ -129,14 +143,22 @@ impl Followed {
 
     /// Once, if it has had no record of its format, but one of another.
     pub fn take_doubt(&mut self) -> Option<String> {
-        let other = self.reading.likelier.filter(|_| self.reading.progress.tally.records == 0 && !self.has_doubted)?;
+        let other = self
+            .reading
+            .likelier
+            .filter(|_| self.reading.progress.tally.records == 0 && !self.has_doubted)?;
         self.has_doubted = true;
-        Some(format!("{} is read as {}, but looks like a log of {}", self.at.path, self.format.name, other.name))
+        Some(format!(
+            "{} is read as {}, but looks like a log of {}",
+            self.at.path, self.format.name, other.name
+        ))
     }
 
     /// Sends what is new. With `is_complete`, nothing more will be written.
     pub fn read(&mut self, outlet: &Outlet, is_complete: bool) -> Result<Outcome, Gone> {
-        let Some(file) = self.file.take() else { return Ok(Outcome::CaughtUp) };
+        let Some(file) = self.file.take() else {
+            return Ok(Outcome::CaughtUp);
+        };
         let now = file.metadata().ok().map(|status| stamp(&status));
         let outcome = if now == self.stamp && !is_complete {
             Ok(Outcome::CaughtUp)
@@ -150,20 +172,31 @@ impl Followed {
         outcome
     }
 
-    fn read_file(&mut self, file: &File, outlet: &Outlet, is_complete: bool) -> Result<Outcome, Gone> {
+    fn read_file(
+        &mut self,
+        file: &File,
+        outlet: &Outlet,
+        is_complete: bool,
+    ) -> Result<Outcome, Gone> {
         let (first, is_plain) = (self.at.progress.offset, content::is_plain(file));
         let mut start = start_of(file);
         // Only its first text shows whether a file is a new log or the copy of one.
-        if first == 0 && std::mem::replace(&mut self.was_empty, start.is_empty()) && !start.is_empty() {
+        if first == 0
+            && std::mem::replace(&mut self.was_empty, start.is_empty())
+            && !start.is_empty()
+        {
             return Ok(Outcome::Replaced);
         }
         start.truncate(first.min(HEAD_LEN as u64) as usize);
         // A compressed file that is still being written ends in an error, and is read again when it has grown.
-        let Ok((tail, mut text)) = tail_before(file, first) else { return Ok(Outcome::CaughtUp) };
+        let Ok((tail, mut text)) = tail_before(file, first) else {
+            return Ok(Outcome::CaughtUp);
+        };
         if first > 0 && (print(&start), print(&tail)) != self.at.ends {
             return Ok(Outcome::Replaced);
         }
-        if text.fill_buf().is_ok_and(|new| !new.is_empty()) && std::mem::take(&mut self.has_skipped) {
+        if text.fill_buf().is_ok_and(|new| !new.is_empty()) && std::mem::take(&mut self.has_skipped)
+        {
             let _ = self.catch_up(file);
         }
         (self.reading.head, self.reading.tail) = (start, tail);
@@ -173,15 +206,22 @@ impl Followed {
         let (mut claims, mut sent) = (Vec::<Claim>::new(), first);
         loop {
             let before = (self.reading.progress.clone(), self.ends());
-            let has_line = self.reading.read_line(&mut text, is_complete).unwrap_or_else(|error| {
-                if is_complete {
-                    self.reading.give_up(error.to_string());
-                }
-                false
-            });
+            let has_line = self
+                .reading
+                .read_line(&mut text, is_complete)
+                .unwrap_or_else(|error| {
+                    if is_complete {
+                        self.reading.give_up(error.to_string());
+                    }
+                    false
+                });
             let new = self.wanted();
             // A batch goes to one trail, so that its checkpoint can be stored with it.
-            if claims.last().zip(new.first()).is_some_and(|(last, next)| last.address != next.address) {
+            if claims
+                .last()
+                .zip(new.first())
+                .is_some_and(|(last, next)| last.address != next.address)
+            {
                 (self.at.progress, self.at.ends) = before;
                 self.send(std::mem::take(&mut claims), outlet)?;
             }
@@ -197,7 +237,11 @@ impl Followed {
             }
             // Finding the place again in a compressed file would mean reading all of it again.
             if !has_line || is_plain {
-                return Ok(if has_line { Outcome::HasMore } else { Outcome::CaughtUp });
+                return Ok(if has_line {
+                    Outcome::HasMore
+                } else {
+                    Outcome::CaughtUp
+                });
             }
         }
     }
@@ -206,7 +250,11 @@ impl Followed {
         self.is_unflushed = false;
         self.reading.flush(is_over);
         let claims = self.wanted();
-        if claims.is_empty() { Ok(()) } else { self.send(claims, outlet) }
+        if claims.is_empty() {
+            Ok(())
+        } else {
+            self.send(claims, outlet)
+        }
     }
 
     fn ends(&self) -> (u64, u64) {
@@ -215,21 +263,33 @@ impl Followed {
 
     fn wanted(&mut self) -> Vec<Claim> {
         let mut claims = self.reading.take();
-        claims.retain(|claim| claim.event.time >= self.at.floor || claim.event.detail().gap.is_some());
+        claims.retain(|claim| {
+            claim.event.time >= self.at.floor || claim.event.detail().gap.is_some()
+        });
         claims
     }
 
     fn send(&mut self, claims: Vec<Claim>, outlet: &Outlet) -> Result<(), Gone> {
-        self.at.latest = claims.iter().map(|claim| claim.event.time).fold(self.at.latest, Time::max);
-        (self.at.made, self.at.memory) = (Time::now().max(Time(self.at.made.0 + 1)), self.reading.memory());
-        outlet.send(Batch { claims, checkpoint: Some(self.at.clone()) })
+        self.at.latest = claims
+            .iter()
+            .map(|claim| claim.event.time)
+            .fold(self.at.latest, Time::max);
+        (self.at.made, self.at.memory) = (
+            Time::now().max(Time(self.at.made.0 + 1)),
+            self.reading.memory(),
+        );
+        outlet.send(Batch {
+            claims,
+            checkpoint: Some(self.at.clone()),
+        })
     }
 }
 
 /// The first bytes of a file's text.
 pub fn start_of(file: &File) -> Vec<u8> {
     let mut start = Vec::new();
-    let _ = content::text_from(file, 0).and_then(|text| text.take(HEAD_LEN as u64).read_to_end(&mut start));
+    let _ = content::text_from(file, 0)
+        .and_then(|text| text.take(HEAD_LEN as u64).read_to_end(&mut start));
     start
 }
 

@@ -7,8 +7,16 @@ use crate::source::Claim;
 /// Reads it as an import would, and then as a followed log.
 pub fn log(format: &str, bytes: &[u8]) -> Vec<Claim> {
     let read = |is_live: bool| {
-        let (mut reading, mut text) =
-            (Reading::new("log".into(), Format::named(format).ok(), Trust::Sandbox, is_live, Time(0)), bytes);
+        let (mut reading, mut text) = (
+            Reading::new(
+                "log".into(),
+                Format::named(format).ok(),
+                Trust::Sandbox,
+                is_live,
+                Time(0),
+            ),
+            bytes,
+        );
         while reading.read_line(&mut text, true).unwrap() {}
         reading.flush(true);
         reading.take()

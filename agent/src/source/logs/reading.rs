@@ -43,16 +43,28 @@ impl Tally {
     }
 
     fn count_unknown(&mut self, kind: &str, count: u64) {
-        let kind = if kind.is_empty() { "no type" } else { head(kind, 40) };
+        let kind = if kind.is_empty() {
+            "no type"
+        } else {
+            head(kind, 40)
+        };
         let is_listed = self.unknown.len() < TYPES_MAX || self.unknown.contains_key(kind);
-        *self.unknown.entry(if is_listed { kind } else { "others" }.to_owned()).or_default() += count;
+        *self
+            .unknown
+            .entry(if is_listed { kind } else { "others" }.to_owned())
+            .or_default() += count;
     }
 
     /// As in "3 of unknown types (a, b)".
     pub fn unknown_in_words(&self) -> Option<String> {
         let kinds: Vec<&str> = self.unknown.keys().map(String::as_str).collect();
         let count: u64 = self.unknown.values().sum();
-        (count > 0).then(|| format!("records of unknown types were passed over: {count} ({})", kinds.join(", ")))
+        (count > 0).then(|| {
+            format!(
+                "records of unknown types were passed over: {count} ({})",
+                kinds.join(", ")
+            )
+        })
     }
 }
 
@@ -87,7 +99,13 @@ pub struct Reading {
 
 impl Reading {
     /// With no format, it is that of the first line that one recognises. `time` is for records that have none.
-    pub fn new(name: String, format: Option<Format>, trust: Trust, is_live: bool, time: Time) -> Reading {
+    pub fn new(
+        name: String,
+        format: Option<Format>,
+        trust: Trust,
+        is_live: bool,
+        time: Time,
+    ) -> Reading {
         Reading {
             name,
             progress: Progress::default(),
@@ -105,11 +123,15 @@ impl Reading {
     }
 
     pub fn resume(&mut self, progress: Progress, memory: Value) {
-        (self.progress, self.parser) = (progress, self.format.map(|format| (format.parser)(memory)));
+        (self.progress, self.parser) =
+            (progress, self.format.map(|format| (format.parser)(memory)));
     }
 
     pub fn memory(&self) -> Value {
-        self.parser.as_deref().map(|parser| parser.memory()).unwrap_or_default()
+        self.parser
+            .as_deref()
+            .map(|parser| parser.memory())
+            .unwrap_or_default()
     }
 
     pub fn set_time(&mut self, time: Time) {
@@ -148,14 +170,24 @@ impl Reading {
                 return Ok(is_last);
             }
             // A file that was emptied under a writer who keeps its place starts with a hole.
-            let hole = if line.is_empty() { buffer.iter().take_while(|byte| **byte == 0).count() } else { 0 };
-            let end = memchr::memchr(b'\n', buffer).map(|at| at + 1).filter(|_| hole == 0);
+            let hole = if line.is_empty() {
+                buffer.iter().take_while(|byte| **byte == 0).count()
+            } else {
+                0
+            };
+            let end = memchr::memchr(b'\n', buffer)
+                .map(|at| at + 1)
+                .filter(|_| hole == 0);
             let piece = &buffer[..end.unwrap_or(if hole > 0 { hole } else { buffer.len() })];
             let len = piece.len();
             if !self.progress.is_skipping && line.len() + len > LINE_MAX + "\r\n".len() {
-                self.complain("it is longer than 16 MiB", &line[..line.len().min(HEAD_LEN)]);
+                self.complain(
+                    "it is longer than 16 MiB",
+                    &line[..line.len().min(HEAD_LEN)],
+                );
                 self.pass(&std::mem::take(&mut line));
-                (self.progress.is_skipping, self.progress.tally.lines) = (true, self.progress.tally.lines + 1);
+                (self.progress.is_skipping, self.progress.tally.lines) =
+                    (true, self.progress.tally.lines + 1);
             }
             if self.progress.is_skipping || hole > 0 {
                 self.pass(piece);
@@ -183,23 +215,33 @@ impl Reading {
 
     fn pass(&mut self, bytes: &[u8]) {
         self.progress.offset += bytes.len() as u64;
-        self.head.extend(&bytes[..bytes.len().min(HEAD_LEN.saturating_sub(self.head.len()))]);
-        self.tail.extend(&bytes[bytes.len().saturating_sub(TAIL_LEN)..]);
+        self.head
+            .extend(&bytes[..bytes.len().min(HEAD_LEN.saturating_sub(self.head.len()))]);
+        self.tail
+            .extend(&bytes[bytes.len().saturating_sub(TAIL_LEN)..]);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_LEN));
     }
 
     fn take_line(&mut self, bytes: &[u8], is_ended: bool) {
-        let trimmed = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+        let trimmed = bytes
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(bytes)
+            .trim_ascii();
         let outcome = match str::from_utf8(trimmed) {
             Ok("") => Line::Chatter,
-            Ok(line) if !is_ended && !self.format_of(line).is_none_or(|format| (format.looks_whole)(line)) => {
+            Ok(line)
+                if !is_ended
+                    && !self
+                        .format_of(line)
+                        .is_none_or(|format| (format.looks_whole)(line)) =>
+            {
                 Line::Broken("it is cut short")
             }
             Ok(line) => self.parse(line),
             Err(_) => Line::Broken("it is not UTF-8; convert the log to that, as with iconv"),
         };
-        self.has_foreign_bytes |=
-            self.progress.tally.records == 0 && (trimmed.contains(&0) || str::from_utf8(trimmed).is_err());
+        self.has_foreign_bytes |= self.progress.tally.records == 0
+            && (trimmed.contains(&0) || str::from_utf8(trimmed).is_err());
         let tally = &mut self.progress.tally;
         tally.lines += u64::from(!trimmed.is_empty());
         let is_banner = tally.records == 0 && tally.lines <= BANNER_MAX;
@@ -207,7 +249,8 @@ impl Reading {
             Line::Record => tally.records += 1,
             Line::Unknown(kind) => tally.count_unknown(&kind, 1),
             Line::Chatter => {}
-            Line::Broken(_) if (is_banner || self.is_lenient) && is_ended && !trimmed.starts_with(b"{") => {}
+            Line::Broken(_)
+                if (is_banner || self.is_lenient) && is_ended && !trimmed.starts_with(b"{") => {}
             // It may be being written. An import can be made again, but nobody will come back to a followed log.
             Line::Broken(_) if !is_ended && !self.out.is_live => tally.cut_short += 1,
             Line::Broken(problem) => self.complain(problem, trimmed),
@@ -216,14 +259,25 @@ impl Reading {
     }
 
     fn format_of(&self, line: &str) -> Option<Format> {
-        self.format.or_else(|| FORMATS.iter().copied().find(|format| (format.recognises)(line)))
+        self.format.or_else(|| {
+            FORMATS
+                .iter()
+                .copied()
+                .find(|format| (format.recognises)(line))
+        })
     }
 
     fn parse(&mut self, line: &str) -> Line {
-        if self.progress.tally.records == 0 && self.progress.tally.lines < BANNER_MAX && self.out.is_live {
-            let is_another =
-                |other: &&Format| self.format.is_some_and(|own| own.name != other.name) && (other.recognises)(line);
-            self.likelier = self.likelier.or_else(|| FORMATS.iter().find(is_another).copied());
+        if self.progress.tally.records == 0
+            && self.progress.tally.lines < BANNER_MAX
+            && self.out.is_live
+        {
+            let is_another = |other: &&Format| {
+                self.format.is_some_and(|own| own.name != other.name) && (other.recognises)(line)
+            };
+            self.likelier = self
+                .likelier
+                .or_else(|| FORMATS.iter().find(is_another).copied());
         }
         if self.parser.is_none() {
             self.format = self.format_of(line);
@@ -232,9 +286,9 @@ impl Reading {
         }
         match &mut self.parser {
             Some(parser) => parser.parse(line, &mut self.out),
-            None => {
-                Object::parse(line).map_or(NOT_JSON, |record| Line::Unknown(record.text("type").unwrap_or_default()))
-            }
+            None => Object::parse(line).map_or(NOT_JSON, |record| {
+                Line::Unknown(record.text("type").unwrap_or_default())
+            }),
         }
     }
 
@@ -244,14 +298,27 @@ impl Reading {
         self.out.claims.push(gap);
     }
 
-    fn gap(&mut self, reason: GapReason, count: Option<u64>, problem: String, line: &[u8]) -> Claim {
-        let id = self.out.id(None, &[&problem, &String::from_utf8_lossy(line)]);
+    fn gap(
+        &mut self,
+        reason: GapReason,
+        count: Option<u64>,
+        problem: String,
+        line: &[u8],
+    ) -> Claim {
+        let id = self
+            .out
+            .id(None, &[&problem, &String::from_utf8_lossy(line)]);
         let (log, offset) = (Some(self.name.clone()), Some(self.progress.offset));
-        Claim::new(Event::gap(self.out.time, Source::Sandtrail, reason, count).with(|detail| {
-            detail.log = Some(Log { id, ..Log::default() });
-            if let Some(gap) = &mut detail.gap {
-                (gap.log, gap.offset, gap.problem) = (log, offset, Some(problem));
-            }
-        }))
+        Claim::new(
+            Event::gap(self.out.time, Source::Sandtrail, reason, count).with(|detail| {
+                detail.log = Some(Log {
+                    id,
+                    ..Log::default()
+                });
+                if let Some(gap) = &mut detail.gap {
+                    (gap.log, gap.offset, gap.problem) = (log, offset, Some(problem));
+                }
+            }),
+        )
     }
 }

@@ -20,7 +20,10 @@ pub struct LogSpec {
 impl LogSpec {
     /// Every file with this ending in a folder.
     pub fn in_folder(format: &str, folder: &Path, ending: &str) -> Result<LogSpec> {
-        Ok(LogSpec { format: Format::named(format)?, glob: format!("{}/*{ending}", escape(folder)) })
+        Ok(LogSpec {
+            format: Format::named(format)?,
+            glob: format!("{}/*{ending}", escape(folder)),
+        })
     }
 
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
@@ -36,12 +39,23 @@ impl FromStr for LogSpec {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<LogSpec> {
-        let usage = || format!("give FORMAT:GLOB, as in 'codex:logs/*.jsonl'; the formats are {}", Format::names());
-        let (format, glob) = text.split_once(':').filter(|(_, glob)| !glob.is_empty()).with_context(usage)?;
+        let usage = || {
+            format!(
+                "give FORMAT:GLOB, as in 'codex:logs/*.jsonl'; the formats are {}",
+                Format::names()
+            )
+        };
+        let (format, glob) = text
+            .split_once(':')
+            .filter(|(_, glob)| !glob.is_empty())
+            .with_context(usage)?;
         let format = Format::named(format)?;
         // No shell expands a tilde after a colon.
         let (base, rest) = match glob.strip_prefix("~/") {
-            Some(rest) => (std::env::home_dir().context("there is no home folder")?, rest),
+            Some(rest) => (
+                std::env::home_dir().context("there is no home folder")?,
+                rest,
+            ),
             None if glob.starts_with('/') => (PathBuf::new(), &glob[1..]),
             None => (std::env::current_dir()?, glob),
         };
@@ -51,8 +65,11 @@ impl FromStr for LogSpec {
             "{glob} is a folder; name the logs in it, as in '{}/**/*.jsonl'",
             glob.trim_end_matches('/')
         );
-        let glob =
-            if literal.exists() { escape(&literal) } else { format!("{}/{rest}", escape(&base).trim_end_matches('/')) };
+        let glob = if literal.exists() {
+            escape(&literal)
+        } else {
+            format!("{}/{rest}", escape(&base).trim_end_matches('/'))
+        };
         Pattern::new(&glob).map_err(|error| anyhow::anyhow!("{rest} is no glob: {}", error.msg))?;
         Ok(LogSpec { format, glob })
     }
@@ -62,9 +79,14 @@ impl TryFrom<String> for LogSpec {
     type Error = Error;
 
     fn try_from(text: String) -> Result<LogSpec> {
-        let (format, glob) = text.split_once(":/").context("give FORMAT:GLOB, with a glob that starts at /")?;
+        let (format, glob) = text
+            .split_once(":/")
+            .context("give FORMAT:GLOB, with a glob that starts at /")?;
         Pattern::new(glob).map_err(|error| anyhow::anyhow!("/{glob} is no glob: {}", error.msg))?;
-        Ok(LogSpec { format: Format::named(format)?, glob: format!("/{glob}") })
+        Ok(LogSpec {
+            format: Format::named(format)?,
+            glob: format!("/{glob}"),
+        })
     }
 }
 

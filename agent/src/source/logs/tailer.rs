@@ -74,8 +74,16 @@ pub fn start(task: Task, rope: Rope) -> Feed {
     let feed = Feed::start(rope, move |outlet| {
         let (listed, matched) = Default::default();
         let refused = Recent::new(1024);
-        Tailer { task, outlet, logs: Vec::new(), listed, refused, matched, next_scan: Instant::now() }
-            .follow(has_looked)
+        Tailer {
+            task,
+            outlet,
+            logs: Vec::new(),
+            listed,
+            refused,
+            matched,
+            next_scan: Instant::now(),
+        }
+        .follow(has_looked)
     });
     if must_wait {
         let _ = first_look.recv_timeout(FIRST_SCAN_PATIENCE);
@@ -90,9 +98,18 @@ impl Tailer {
             return self.complain(format!("cannot read them as the run's user: {error}"));
         }
         let checkpoints = std::mem::take(&mut self.task.checkpoints);
-        let resume = |at: Checkpoint| Some(Followed::new(at.clone(), Format::named(&at.format).ok()?, self.trust()));
-        self.logs =
-            checkpoints.into_iter().filter(|at| at.key.starts_with(self.task.owner)).filter_map(resume).collect();
+        let resume = |at: Checkpoint| {
+            Some(Followed::new(
+                at.clone(),
+                Format::named(&at.format).ok()?,
+                self.trust(),
+            ))
+        };
+        self.logs = checkpoints
+            .into_iter()
+            .filter(|at| at.key.starts_with(self.task.owner))
+            .filter_map(resume)
+            .collect();
         if self.task.from_now {
             let listed = self.list();
             self.pass_over_the_past(listed, has_looked.send(()).is_ok());
@@ -100,7 +117,8 @@ impl Tailer {
 
         loop {
             let has_more = self.turn()?;
-            let is_quiet = self.logs.iter().all(|log| log.changed.elapsed() > QUIET) && !self.task.from_now;
+            let is_quiet =
+                self.logs.iter().all(|log| log.changed.elapsed() > QUIET) && !self.task.from_now;
             match self.outlet.wait(if has_more {
                 Duration::ZERO
             } else if is_quiet {
@@ -116,7 +134,11 @@ impl Tailer {
     }
 
     fn trust(&self) -> Trust {
-        if self.task.specs.is_empty() { Trust::Sandbox } else { Trust::Host }
+        if self.task.specs.is_empty() {
+            Trust::Sandbox
+        } else {
+            Trust::Host
+        }
     }
 
     /// Returns whether there is more to read.
@@ -129,13 +151,23 @@ impl Tailer {
         if !has_more && Instant::now() >= self.next_scan {
             has_more = self.scan()?;
         }
-        for log in self.logs.iter_mut().filter(|log| log.changed.elapsed() > QUIET) {
+        for log in self
+            .logs
+            .iter_mut()
+            .filter(|log| log.changed.elapsed() > QUIET)
+        {
             let is_unlinked = |file: &File| file.metadata().is_ok_and(|status| status.nlink() == 0);
-            let is_unlisted =
-                !self.task.specs.is_empty() && log.at.inode.is_some_and(|inode| !self.listed.contains(&inode));
+            let is_unlisted = !self.task.specs.is_empty()
+                && log
+                    .at
+                    .inode
+                    .is_some_and(|inode| !self.listed.contains(&inode));
             // Its writer may go on with a file for some time after it has lost its name.
             if log.changed.elapsed() > LONG_QUIET
-                && log.file.as_ref().is_some_and(|file| is_unlisted || is_unlinked(file))
+                && log
+                    .file
+                    .as_ref()
+                    .is_some_and(|file| is_unlisted || is_unlinked(file))
             {
                 log.read(&self.outlet, true)?;
                 log.flush(&self.outlet, true)?;
@@ -151,12 +183,19 @@ impl Tailer {
         let log = &mut self.logs[index];
         let was_open = log.stamp.is_some();
         match log.read(&self.outlet, false)? {
-            Outcome::CaughtUp => log.take_doubt().map_or(Ok(()), |doubt| self.complain(doubt)).map(|()| false),
+            Outcome::CaughtUp => log
+                .take_doubt()
+                .map_or(Ok(()), |doubt| self.complain(doubt))
+                .map(|()| false),
             Outcome::HasMore => Ok(true),
             Outcome::Replaced => {
                 let (file, path, format) = (log.file.take(), log.path(), log.format);
                 self.find_elsewhere(index, was_open)?;
-                let candidate = Candidate { path, format, is_named: !self.task.specs.is_empty() };
+                let candidate = Candidate {
+                    path,
+                    format,
+                    is_named: !self.task.specs.is_empty(),
+                };
                 Ok(file.and_then(|file| self.adopt(&candidate, file)).is_some())
             }
         }
@@ -171,14 +210,30 @@ impl Tailer {
             while matches!(log.read(&self.outlet, true)?, Outcome::HasMore) {}
             log.flush(&self.outlet, true)?;
             if let Some(message) = log.unknown_in_words() {
-                let (id, message) = (format!("{}-unknown", log.at.key), Some(format!("{}: {message}", log.at.path)));
-                let note = Log { id, class: Some("unknown".into()), message, truncated: false };
-                self.outlet
-                    .tell(Event::new(Time::now(), Kind::LogEntry, Source::Sandtrail).with(|it| it.log = Some(note)))?;
+                let (id, message) = (
+                    format!("{}-unknown", log.at.key),
+                    Some(format!("{}: {message}", log.at.path)),
+                );
+                let note = Log {
+                    id,
+                    class: Some("unknown".into()),
+                    message,
+                    truncated: false,
+                };
+                self.outlet.tell(
+                    Event::new(Time::now(), Kind::LogEntry, Source::Sandtrail)
+                        .with(|it| it.log = Some(note)),
+                )?;
             }
         }
-        let unmatched = self.task.specs.iter().enumerate().filter(|(index, _)| !self.matched.contains(index));
-        let complaints = unmatched.map(|(_, spec)| format!("no file that could be read matched {}", spec.glob));
+        let unmatched = self
+            .task
+            .specs
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| !self.matched.contains(index));
+        let complaints =
+            unmatched.map(|(_, spec)| format!("no file that could be read matched {}", spec.glob));
         complaints
             .chain(self.task.guess.as_ref().and_then(Guess::regret))
             .try_for_each(|complaint| self.complain(complaint))
@@ -189,25 +244,52 @@ impl Tailer {
         let mut listed = Vec::new();
         for (index, spec) in self.task.specs.iter().enumerate() {
             let before = listed.len();
-            let files =
-                spec.paths().filter_map(|path| Some((fs::metadata(&path).ok().filter(|it| !it.is_dir())?, path)));
-            listed
-                .extend(files.map(|(status, path)| (Candidate { path, format: spec.format, is_named: true }, status)));
-            self.matched.extend((listed.len() > before).then_some(index));
+            let files = spec.paths().filter_map(|path| {
+                Some((fs::metadata(&path).ok().filter(|it| !it.is_dir())?, path))
+            });
+            listed.extend(files.map(|(status, path)| {
+                (
+                    Candidate {
+                        path,
+                        format: spec.format,
+                        is_named: true,
+                    },
+                    status,
+                )
+            }));
+            self.matched
+                .extend((listed.len() > before).then_some(index));
         }
         for (path, format) in self.task.guess.iter_mut().flat_map(Guess::paths) {
-            listed.extend(fs::metadata(&path).map(|status| (Candidate { path, format, is_named: false }, status)));
+            listed.extend(fs::metadata(&path).map(|status| {
+                (
+                    Candidate {
+                        path,
+                        format,
+                        is_named: false,
+                    },
+                    status,
+                )
+            }));
         }
         listed.sort_by_key(|(_, status)| (status.mtime(), status.mtime_nsec()));
         listed
     }
 
     fn pass_over_the_past(&mut self, listed: Vec<(Candidate, Metadata)>, is_in_time: bool) {
-        for (candidate, status) in listed.into_iter().filter(|(candidate, _)| candidate.is_named) {
-            let Ok(file) = open(&candidate.path) else { continue };
+        for (candidate, status) in listed
+            .into_iter()
+            .filter(|(candidate, _)| candidate.is_named)
+        {
+            let Ok(file) = open(&candidate.path) else {
+                continue;
+            };
             if !content::is_plain(&file) {
                 self.refused.insert(candidate.path, Some(stamp(&status)));
-            } else if let Some(log) = self.adopt(&candidate, file).map(|index| &mut self.logs[index]) {
+            } else if let Some(log) = self
+                .adopt(&candidate, file)
+                .map(|index| &mut self.logs[index])
+            {
                 // If the command has not waited for the sizes, only its records' times tell what is new.
                 if !is_in_time || log.skip_to(status.len()).is_err() {
                     log.at.floor = self.task.floor;
@@ -230,16 +312,21 @@ impl Tailer {
         self.listed = listed.iter().map(|(_, status)| inode(status)).collect();
         for index in 0..self.logs.len() {
             match &self.logs[index] {
-                log if log.at.inode.is_none_or(|inode| self.listed.contains(&inode)) => {}
+                log if log
+                    .at
+                    .inode
+                    .is_none_or(|inode| self.listed.contains(&inode)) => {}
                 Followed { file: None, .. } => self.find_elsewhere(index, false)?,
                 _ => self.read_later_rotations(index)?,
             }
         }
 
         let settled = |log: &Followed| Some((log.at.inode?, (log.file.is_some(), log.stamp)));
-        let (known, mut has_opened): (HashMap<_, _>, _) = (self.logs.iter().filter_map(settled).collect(), false);
+        let (known, mut has_opened): (HashMap<_, _>, _) =
+            (self.logs.iter().filter_map(settled).collect(), false);
         for (candidate, status) in listed {
-            let is_current = |(is_open, read): &(bool, Option<Stamp>)| *is_open || *read == Some(stamp(&status));
+            let is_current =
+                |(is_open, read): &(bool, Option<Stamp>)| *is_open || *read == Some(stamp(&status));
             if known.get(&inode(&status)).is_some_and(is_current)
                 || self.refused.get(&candidate.path) == Some(&Some(stamp(&status)))
             {
@@ -250,9 +337,9 @@ impl Tailer {
                 while self.read(index)? {}
             }
             let opened = open(&candidate.path).map(|file| self.adopt(&candidate, file));
-            match opened
-                .and_then(|index| index.ok_or_else(|| io::Error::other(format!("{LOGS_MAX} are followed already"))))
-            {
+            match opened.and_then(|index| {
+                index.ok_or_else(|| io::Error::other(format!("{LOGS_MAX} are followed already")))
+            }) {
                 Ok(index) => {
                     has_opened = true;
                     while self.read(index)? {}
@@ -265,19 +352,36 @@ impl Tailer {
     }
 
     fn open_found(&mut self, found: &Found) -> Result<(), Gone> {
-        let candidate = Candidate { path: found.path.clone(), format: found.format, is_named: false };
+        let candidate = Candidate {
+            path: found.path.clone(),
+            format: found.format,
+            is_named: false,
+        };
         match found.open() {
-            Ok(file) => self.adopt(&candidate, file).map_or(Ok(false), |index| self.read(index)).map(drop),
+            Ok(file) => self
+                .adopt(&candidate, file)
+                .map_or(Ok(false), |index| self.read(index))
+                .map(drop),
             Err(_) if found.is_a_hunch => Ok(()),
             // Its writer has gone, and the file is open already.
-            Err(_) if self.logs.iter().any(|log| log.file.is_some() && log.path() == found.path) => Ok(()),
+            Err(_)
+                if self
+                    .logs
+                    .iter()
+                    .any(|log| log.file.is_some() && log.path() == found.path) =>
+            {
+                Ok(())
+            }
             Err(error) => self.refuse(candidate.path, None, &error),
         }
     }
 
     /// Gives a file to the log that it holds, which may be a new one.
     fn adopt(&mut self, candidate: &Candidate, file: File) -> Option<usize> {
-        let (inode, path) = (inode(&file.metadata().ok()?), candidate.path.to_string_lossy().into_owned());
+        let (inode, path) = (
+            inode(&file.metadata().ok()?),
+            candidate.path.to_string_lossy().into_owned(),
+        );
         let index = match self.logs.iter().position(|log| log.at.inode == Some(inode)) {
             Some(index) => index,
             None => self.place(candidate, &file)?,
@@ -295,29 +399,55 @@ impl Tailer {
 
     fn place(&mut self, candidate: &Candidate, file: &File) -> Option<usize> {
         let start = start_of(file);
-        let alike = self.logs.iter().enumerate().filter(|(_, log)| log.format.name == candidate.format.name);
-        let best = alike.map(|(index, log)| (log.likeness(&start, file), log.at.progress.offset, index)).max();
-        let floor = if candidate.is_named { Time(i64::MIN) } else { self.task.floor };
-        let fresh = Checkpoint { format: candidate.format.name.into(), floor, ..Checkpoint::default() };
+        let alike = self
+            .logs
+            .iter()
+            .enumerate()
+            .filter(|(_, log)| log.format.name == candidate.format.name);
+        let best = alike
+            .map(|(index, log)| (log.likeness(&start, file), log.at.progress.offset, index))
+            .max();
+        let floor = if candidate.is_named {
+            Time(i64::MIN)
+        } else {
+            self.task.floor
+        };
+        let fresh = Checkpoint {
+            format: candidate.format.name.into(),
+            floor,
+            ..Checkpoint::default()
+        };
         let at = match best {
-            Some((Likeness::Same, _, index)) if self.logs[index].at.inode.is_none() => return Some(index),
-            Some((Likeness::Same, _, index)) => self.logs[index].at.clone(),
-            Some((Likeness::EarlierCopy, _, index)) => {
-                Checkpoint { floor: Time(self.logs[index].at.latest.0.saturating_add(1)), ..fresh }
+            Some((Likeness::Same, _, index)) if self.logs[index].at.inode.is_none() => {
+                return Some(index);
             }
+            Some((Likeness::Same, _, index)) => self.logs[index].at.clone(),
+            Some((Likeness::EarlierCopy, _, index)) => Checkpoint {
+                floor: Time(self.logs[index].at.latest.0.saturating_add(1)),
+                ..fresh
+            },
             _ => fresh,
         };
         // The key of a log that is gone is used again, so that a trail's checkpoints are bounded too.
         let gone = || {
-            self.logs.iter().enumerate().filter(|(_, log)| log.at.inode.is_none()).min_by_key(|(_, log)| log.changed)
+            self.logs
+                .iter()
+                .enumerate()
+                .filter(|(_, log)| log.at.inode.is_none())
+                .min_by_key(|(_, log)| log.changed)
         };
-        let index = if self.logs.len() < LOGS_MAX { self.logs.len() } else { gone()?.0 };
-        let key = self
-            .logs
-            .get(index)
-            .map_or_else(|| format!("{}{}", self.task.owner, ulid::Ulid::generate()), |log| log.at.key.clone());
+        let index = if self.logs.len() < LOGS_MAX {
+            self.logs.len()
+        } else {
+            gone()?.0
+        };
+        let key = self.logs.get(index).map_or_else(
+            || format!("{}{}", self.task.owner, ulid::Ulid::generate()),
+            |log| log.at.key.clone(),
+        );
         let log = Followed::new(Checkpoint { key, ..at }, candidate.format, self.trust());
-        self.logs.splice(index..self.logs.len().min(index + 1), [log]);
+        self.logs
+            .splice(index..self.logs.len().min(index + 1), [log]);
         Some(index)
     }
 
@@ -326,7 +456,12 @@ impl Tailer {
         let neighbours = self.neighbours(index);
         let log = &mut self.logs[index];
         let holds_it = |(inode, path): &(Inode, PathBuf)| {
-            Some((*inode, open(path).ok().filter(|file| log.likeness(&start_of(file), file) == Likeness::Same)?))
+            Some((
+                *inode,
+                open(path)
+                    .ok()
+                    .filter(|file| log.likeness(&start_of(file), file) == Likeness::Same)?,
+            ))
         };
         (log.at.inode, log.file) = neighbours.iter().find_map(holds_it).unzip();
         if log.file.is_none() {
@@ -337,9 +472,15 @@ impl Tailer {
                 return Ok(());
             }
             let (path, has_begun) = (log.path(), log.at.progress.offset > 0);
-            let error = io::Error::other("it was rotated away, so any lines after the last that were read are lost");
+            let error = io::Error::other(
+                "it was rotated away, so any lines after the last that were read are lost",
+            );
             let is_lost = !was_open && has_begun && !self.task.specs.is_empty() && path.exists();
-            return if is_lost { self.refuse(path, None, &error) } else { Ok(()) };
+            return if is_lost {
+                self.refuse(path, None, &error)
+            } else {
+                Ok(())
+            };
         }
         (log.stamp, log.changed) = (None, Instant::now());
         while matches!(log.read(&self.outlet, false)?, Outcome::HasMore) {}
@@ -349,14 +490,33 @@ impl Tailer {
     /// A log can be rotated more than once between two looks.
     fn read_later_rotations(&mut self, index: usize) -> Result<(), Gone> {
         let (neighbours, log) = (self.neighbours(index), &self.logs[index]);
-        let Some(at) = neighbours.iter().position(|(inode, _)| Some(*inode) == log.at.inode) else { return Ok(()) };
-        let (candidate, series) =
-            (Candidate { path: log.path(), format: log.format, is_named: true }, series_of(&neighbours[at].1));
-        for (_, path) in
-            neighbours[..at].iter().rev().filter(|(_, path)| series_of(path) == series && *path != candidate.path)
+        let Some(at) = neighbours
+            .iter()
+            .position(|(inode, _)| Some(*inode) == log.at.inode)
+        else {
+            return Ok(());
+        };
+        let (candidate, series) = (
+            Candidate {
+                path: log.path(),
+                format: log.format,
+                is_named: true,
+            },
+            series_of(&neighbours[at].1),
+        );
+        for (_, path) in neighbours[..at]
+            .iter()
+            .rev()
+            .filter(|(_, path)| series_of(path) == series && *path != candidate.path)
         {
-            if let Some(index) = open(path).ok().and_then(|file| self.adopt(&candidate, file)) {
-                while matches!(self.logs[index].read(&self.outlet, false)?, Outcome::HasMore) {}
+            if let Some(index) = open(path)
+                .ok()
+                .and_then(|file| self.adopt(&candidate, file))
+            {
+                while matches!(
+                    self.logs[index].read(&self.outlet, false)?,
+                    Outcome::HasMore
+                ) {}
             }
         }
         Ok(())
@@ -365,8 +525,10 @@ impl Tailer {
     /// A log's own file, and those beside it that are named alike and hold no other log. Newest first.
     fn neighbours(&self, index: usize) -> Vec<(Inode, PathBuf)> {
         let (path, own) = (self.logs[index].path(), self.logs[index].at.inode);
-        let (stem, taken): (_, HashSet<_>) =
-            (path.file_prefix().unwrap_or_default(), self.logs.iter().filter_map(|log| log.at.inode).collect());
+        let (stem, taken): (_, HashSet<_>) = (
+            path.file_prefix().unwrap_or_default(),
+            self.logs.iter().filter_map(|log| log.at.inode).collect(),
+        );
         // The path of a found log is the sandbox's, and means nothing here.
         let entries = path
             .parent()
@@ -376,46 +538,72 @@ impl Tailer {
             .flatten()
             .flatten();
         let alike = entries.filter(|it| {
-            it.file_name().as_encoded_bytes().starts_with(stem.as_encoded_bytes())
+            it.file_name()
+                .as_encoded_bytes()
+                .starts_with(stem.as_encoded_bytes())
                 || own.is_some_and(|own| own.1 == it.ino())
         });
-        let mut files: Vec<_> = alike.filter_map(|entry| Some((entry.metadata().ok()?, entry.path()))).collect();
+        let mut files: Vec<_> = alike
+            .filter_map(|entry| Some((entry.metadata().ok()?, entry.path())))
+            .collect();
         files.retain(|(status, _)| Some(inode(status)) == own || !taken.contains(&inode(status)));
         files.sort_by_key(|(status, _)| std::cmp::Reverse((status.mtime(), status.mtime_nsec())));
-        files.into_iter().take(NEIGHBOURS_MAX).map(|(status, path)| (inode(&status), path)).collect()
+        files
+            .into_iter()
+            .take(NEIGHBOURS_MAX)
+            .map(|(status, path)| (inode(&status), path))
+            .collect()
     }
 
     /// Says so once for each path.
-    fn refuse(&mut self, path: PathBuf, stamp: Option<Stamp>, error: &io::Error) -> Result<(), Gone> {
+    fn refuse(
+        &mut self,
+        path: PathBuf,
+        stamp: Option<Stamp>,
+        error: &io::Error,
+    ) -> Result<(), Gone> {
         let is_news = self.refused.get(&path).is_none();
         self.refused.insert(path.clone(), stamp);
         if !is_news {
             return Ok(());
         }
-        self.outlet.tell(Event::gap(Time::now(), Source::Sandtrail, GapReason::LogUnread, None).with(|detail| {
-            if let Some(gap) = &mut detail.gap {
-                (gap.log, gap.problem) = (Some(path.to_string_lossy().into()), Some(error.to_string()));
-            }
-        }))
+        self.outlet.tell(
+            Event::gap(Time::now(), Source::Sandtrail, GapReason::LogUnread, None).with(|detail| {
+                if let Some(gap) = &mut detail.gap {
+                    (gap.log, gap.problem) =
+                        (Some(path.to_string_lossy().into()), Some(error.to_string()));
+                }
+            }),
+        )
     }
 
     fn complain(&self, complaint: String) -> Result<(), Gone> {
-        self.outlet.tell(Event::health(Time::now(), "logs", Some(complaint)))
+        self.outlet
+            .tell(Event::health(Time::now(), "logs", Some(complaint)))
     }
 }
 
 /// What the names of a log's rotations have in common.
 fn series_of(path: &Path) -> String {
-    path.to_string_lossy().trim_end_matches(".gz").trim_end_matches(".zst").replace(|c: char| c.is_ascii_digit(), "")
+    path.to_string_lossy()
+        .trim_end_matches(".gz")
+        .trim_end_matches(".zst")
+        .replace(|c: char| c.is_ascii_digit(), "")
 }
 
 /// Opening a FIFO would wait for ever, and opening a device could do anything.
 pub fn open(path: &Path) -> io::Result<File> {
     ensure_regular(&fs::metadata(path)?)?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)?;
     ensure_regular(&file.metadata()?).map(|()| file)
 }
 
 pub fn ensure_regular(status: &Metadata) -> io::Result<()> {
-    status.is_file().then_some(()).ok_or_else(|| io::Error::other("it is not a regular file"))
+    status
+        .is_file()
+        .then_some(())
+        .ok_or_else(|| io::Error::other("it is not a regular file"))
 }

@@ -35,7 +35,10 @@ fn read_whole(bytes: &[u8], buffer: usize) -> Vec<String> {
 #[test]
 fn a_file_as_people_save_it_reads_like_a_clean_one() {
     let clean = line(1) + &line(2);
-    let wide: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide: Vec<u8> = format!("\u{feff}{clean}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     gzip.write_all(&wide).unwrap();
     let variants = [
@@ -47,7 +50,12 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
         wide,
     ];
     for variant in variants {
-        assert_eq!(read_whole(&variant, 7), ["1", "2"], "{}", String::from_utf8_lossy(&variant));
+        assert_eq!(
+            read_whole(&variant, 7),
+            ["1", "2"],
+            "{}",
+            String::from_utf8_lossy(&variant)
+        );
     }
 }
 
@@ -61,7 +69,10 @@ fn a_line_that_cannot_be_read_is_a_gap_at_its_offset() {
     ];
     let offset = |part: usize| format!("gap@{}", parts[..part].concat().len());
     let found = read_whole(&[parts.concat(), line(2).into()].concat(), 4096);
-    assert_eq!(found, ["1".into(), offset(1), offset(2), offset(3), "2".into()]);
+    assert_eq!(
+        found,
+        ["1".into(), offset(1), offset(2), offset(3), "2".into()]
+    );
 }
 
 /// A folder of logs, and a tailer that can be stopped and started again.
@@ -86,7 +97,13 @@ impl Bench {
     }
 
     fn write(&mut self, name: &str) {
-        self.write_to(&File::options().create(true).append(true).open(self.path(name)).unwrap());
+        self.write_to(
+            &File::options()
+                .create(true)
+                .append(true)
+                .open(self.path(name))
+                .unwrap(),
+        );
     }
 
     fn rename(&self, from: &str, to: &str) {
@@ -94,8 +111,16 @@ impl Bench {
     }
 
     fn start(&mut self) {
-        let specs = vec![format!("openshell:{}", self.path(self.glob).display()).parse().unwrap()];
-        let task = Task { specs, checkpoints: self.checkpoints.clone(), ..Task::default() };
+        let specs = vec![
+            format!("openshell:{}", self.path(self.glob).display())
+                .parse()
+                .unwrap(),
+        ];
+        let task = Task {
+            specs,
+            checkpoints: self.checkpoints.clone(),
+            ..Task::default()
+        };
         self.feed = Some(tailer::start(task, Bell::new().unwrap().rope));
     }
 
@@ -108,7 +133,8 @@ impl Bench {
                 continue;
             };
             self.seen.extend(claims.iter().map(brief));
-            self.checkpoints.retain(|earlier| Some(&earlier.key) != checkpoint.as_ref().map(|new| &new.key));
+            self.checkpoints
+                .retain(|earlier| Some(&earlier.key) != checkpoint.as_ref().map(|new| &new.key));
             self.checkpoints.extend(checkpoint);
         }
     }
@@ -117,7 +143,10 @@ impl Bench {
 /// Every line must come once, whether the tailer is running during the rotation or is started after it.
 #[track_caller]
 fn check(globs: &[&'static str], rotate: fn(&mut Bench)) {
-    for (glob, is_running) in globs.iter().flat_map(|glob| [(*glob, true), (*glob, false)]) {
+    for (glob, is_running) in globs
+        .iter()
+        .flat_map(|glob| [(*glob, true), (*glob, false)])
+    {
         let folder = tempfile::tempdir().unwrap();
         let mut bench = Bench {
             folder,
@@ -138,10 +167,16 @@ fn check(globs: &[&'static str], rotate: fn(&mut Bench)) {
         }
         bench.feed.as_mut().unwrap().finish();
         bench.take_until(|bench| bench.feed.as_ref().unwrap().has_ended);
-        let has_gap = bench.seen.extract_if(.., |seen| seen.starts_with("gap")).count() > 0;
+        let has_gap = bench
+            .seen
+            .extract_if(.., |seen| seen.starts_with("gap"))
+            .count()
+            > 0;
         assert_eq!(has_gap, bench.leaves_no_copy && !is_running);
         bench.seen.sort();
-        let expected: Vec<_> = (1..=bench.written).map(|number| number.to_string()).collect();
+        let expected: Vec<_> = (1..=bench.written)
+            .map(|number| number.to_string())
+            .collect();
         assert_eq!(bench.seen, expected, "{glob}, running: {is_running}");
     }
 }
@@ -151,7 +186,10 @@ const NARROW_AND_WIDE: &[&str] = &["a.log", "*"];
 #[test]
 fn rotation_by_renaming() {
     check(NARROW_AND_WIDE, |bench| {
-        let writer = File::options().append(true).open(bench.path("a.log")).unwrap();
+        let writer = File::options()
+            .append(true)
+            .open(bench.path("a.log"))
+            .unwrap();
         bench.rename("a.log", "a.log.1");
         bench.write("a.log");
         bench.write_to(&writer);
@@ -161,7 +199,10 @@ fn rotation_by_renaming() {
 #[test]
 fn rotation_by_copying_and_emptying() {
     check(NARROW_AND_WIDE, |bench| {
-        let mut writer = File::options().write(true).open(bench.path("a.log")).unwrap();
+        let mut writer = File::options()
+            .write(true)
+            .open(bench.path("a.log"))
+            .unwrap();
         std::io::Seek::seek(&mut writer, std::io::SeekFrom::End(0)).unwrap();
         bench.write_to(&writer);
         fs::copy(bench.path("a.log"), bench.path("a.log.1")).unwrap();
@@ -185,8 +226,11 @@ fn rotation_by_emptying_and_growing_past_the_old_end() {
 fn rotation_by_compressing() {
     check(NARROW_AND_WIDE, |bench| {
         bench.write("a.log");
-        fs::write(bench.path("a.log.zst"), zstd::encode_all(File::open(bench.path("a.log")).unwrap(), 1).unwrap())
-            .unwrap();
+        fs::write(
+            bench.path("a.log.zst"),
+            zstd::encode_all(File::open(bench.path("a.log")).unwrap(), 1).unwrap(),
+        )
+        .unwrap();
         fs::remove_file(bench.path("a.log")).unwrap();
         bench.write("a.log");
     });
@@ -231,7 +275,13 @@ fn files_that_appear_later_and_a_line_written_in_halves() {
         fs::create_dir(bench.path("deep")).unwrap();
         bench.write("deep/b.log");
         bench.written += 1;
-        let (line, mut file) = (line(bench.written), File::options().append(true).open(bench.path("a.log")).unwrap());
+        let (line, mut file) = (
+            line(bench.written),
+            File::options()
+                .append(true)
+                .open(bench.path("a.log"))
+                .unwrap(),
+        );
         for half in [&line[..line.len() - 2], &line[line.len() - 2..]] {
             file.write_all(half.as_bytes()).unwrap();
             std::thread::sleep(Duration::from_millis(120));
@@ -286,7 +336,10 @@ fn rotation_twice_between_two_looks() {
 fn a_verdict_that_is_cut_short_is_left_for_later() {
     let cut = line(1) + "OCSF NET:OPEN [INFO] ALLOWED /bin/git(7) -> code.example";
     assert_eq!(read_whole(cut.as_bytes(), 64), ["1"]);
-    assert_eq!(read_whole((cut + ".evil:443 [policy:p]").as_bytes(), 64).len(), 2);
+    assert_eq!(
+        read_whole((cut + ".evil:443 [policy:p]").as_bytes(), 64).len(),
+        2
+    );
 }
 
 #[test]
@@ -294,13 +347,23 @@ fn a_crowd_of_small_values_is_kept_as_text() {
     use crate::source::json::{Object, value_or_text};
     let crowd = format!("[{}0]", r#"{"a":0},"#.repeat(100_000));
     assert!(value_or_text(&crowd).is_string() && value_or_text(&format!("[{crowd:?}]")).is_array());
-    assert!(Object::parse(&format!(r#"{{"x":{crowd}}}"#)).unwrap().objects("x").len() < 10_000);
+    assert!(
+        Object::parse(&format!(r#"{{"x":{crowd}}}"#))
+            .unwrap()
+            .objects("x")
+            .len()
+            < 10_000
+    );
 }
 
 #[test]
 fn only_a_command_that_starts_an_agent_has_a_transcript() {
     let is_an_agents = |command: &str| {
-        let argv: Vec<_> = shlex::split(command).unwrap().into_iter().map(Into::into).collect();
+        let argv: Vec<_> = shlex::split(command)
+            .unwrap()
+            .into_iter()
+            .map(Into::into)
+            .collect();
         Guess::for_command(&argv, Some("/home".into())).is_some()
     };
     let agents = [
@@ -311,5 +374,9 @@ fn only_a_command_that_starts_an_agent_has_a_transcript() {
         "sh -c 'cd x && claude'",
     ];
     assert!(agents.into_iter().all(is_an_agents));
-    assert!(!["sh -c 'echo claude'", "make codex", "grep -r claude ."].into_iter().any(is_an_agents));
+    assert!(
+        !["sh -c 'echo claude'", "make codex", "grep -r claude ."]
+            .into_iter()
+            .any(is_an_agents)
+    );
 }

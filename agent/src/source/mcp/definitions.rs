@@ -20,20 +20,32 @@ impl Definitions {
 
     /// The `tool.define` events for a result that may be a list of tools.
     pub fn news(&mut self, result: &Object, server: &str) -> Vec<Event> {
-        result.objects("tools").iter().filter_map(|listed| self.define(listed, server)).collect()
+        result
+            .objects("tools")
+            .iter()
+            .filter_map(|listed| self.define(listed, server))
+            .collect()
     }
 
     fn define(&mut self, listed: &Object, server: &str) -> Option<Event> {
         let name = listed.text("name")?;
-        let members = listed.keys().filter_map(|key| Some((key.to_owned(), listed.value(key)?)));
-        let mut whole = Value::Object(members.filter(|(key, _)| key != "name" && key != "_meta").collect());
+        let members = listed
+            .keys()
+            .filter_map(|key| Some((key.to_owned(), listed.value(key)?)));
+        let mut whole = Value::Object(
+            members
+                .filter(|(key, _)| key != "name" && key != "_meta")
+                .collect(),
+        );
         let (key, digest) = (fingerprint(&[name.as_bytes()]), digest(&whole));
         if self.0.get(&key) == Some(&digest) {
             return None;
         }
         self.0.insert(key, digest);
         let rest: &mut Map<String, Value> = whole.as_object_mut()?;
-        let description = listed.text("description").inspect(|_| _ = rest.shift_remove("description"));
+        let description = listed
+            .text("description")
+            .inspect(|_| _ = rest.shift_remove("description"));
         let tool = Tool {
             name: name.into(),
             server: Some(server.to_owned()),

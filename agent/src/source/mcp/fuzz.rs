@@ -7,7 +7,10 @@ use crate::source::json::Object;
 
 /// Lines are the client's and the server's in turn. Returns what the tap would report.
 pub fn conversation(bytes: &[u8]) -> Vec<u8> {
-    let (mut session, policy) = (Session::new(None, "server".into()), Policy::new(&[], &["rm".into()], true).unwrap());
+    let (mut session, policy) = (
+        Session::new(None, "server".into()),
+        Policy::new(&[], &["rm".into()], true).unwrap(),
+    );
     let mut reports = Vec::new();
     for (line, turn) in bytes.split(|byte| *byte == b'\n').zip(0..) {
         reports.extend(if turn % 2 == 0 {
@@ -17,11 +20,19 @@ pub fn conversation(bytes: &[u8]) -> Vec<u8> {
         });
         for text in rpc::split(line).unwrap_or_default().0 {
             let message = Object::parse(&text).unwrap();
-            reports.extend(policy.judge(&message).into_iter().flat_map(|denial| session.denied(&text, &denial, turn)));
+            reports.extend(
+                policy
+                    .judge(&message)
+                    .into_iter()
+                    .flat_map(|denial| session.denied(&text, &denial, turn)),
+            );
             if let Some(answer) = &policy.filter_list(&message) {
                 assert!(Object::parse(answer).is_some());
             }
         }
     }
-    reports.iter().flat_map(|report| (serde_json::to_string(report).unwrap() + "\n").into_bytes()).collect()
+    reports
+        .iter()
+        .flat_map(|report| (serde_json::to_string(report).unwrap() + "\n").into_bytes())
+        .collect()
 }

@@ -19,7 +19,11 @@ pub struct Lines {
 
 impl Lines {
     pub fn up_to(limit: usize) -> Lines {
-        Lines { limit, pending: Vec::new(), is_too_long: false }
+        Lines {
+            limit,
+            pending: Vec::new(),
+            is_too_long: false,
+        }
     }
 
     /// Hands over each line that `chunk` completes.
@@ -40,7 +44,10 @@ impl Lines {
     pub fn finish(&mut self, mut take: impl FnMut(Line)) {
         let line = std::mem::take(&mut self.pending);
         if std::mem::take(&mut self.is_too_long) {
-            take(Line::TooLong { head: &line[..END_LEN], tail: &line[line.len() - END_LEN..] });
+            take(Line::TooLong {
+                head: &line[..END_LEN],
+                tail: &line[line.len() - END_LEN..],
+            });
         } else if !line.is_empty() {
             take(Line::Whole(&line));
         }

@@ -31,36 +31,61 @@ impl Policy {
         let compile = |globs: &[String]| -> Result<Vec<_>> {
             globs
                 .iter()
-                .map(|glob| Ok(Glob::new(glob).with_context(|| format!("{glob} is no glob"))?.compile_matcher()))
+                .map(|glob| {
+                    Ok(Glob::new(glob)
+                        .with_context(|| format!("{glob} is no glob"))?
+                        .compile_matcher())
+                })
                 .collect()
         };
-        Ok(Policy { allow: compile(allow)?, deny: compile(deny)?, is_closed: !by_default || !allow.is_empty() })
+        Ok(Policy {
+            allow: compile(allow)?,
+            deny: compile(deny)?,
+            is_closed: !by_default || !allow.is_empty(),
+        })
     }
 
     /// Why a client's message must not reach the server, if it must not.
     pub fn judge(&self, message: &Object) -> Option<Denial> {
         let (params, method) = (message.object("params"), message.text("method"));
-        if is_ambiguous(message) || is_ambiguous(&params) || (message.raw("method").is_some() && method.is_none()) {
+        if is_ambiguous(message)
+            || is_ambiguous(&params)
+            || (message.raw("method").is_some() && method.is_none())
+        {
             return Some(Denial::unreadable("the message can be read in two ways"));
         }
         // No server should be so lax, but one may be.
         method.filter(|method| method.trim().eq_ignore_ascii_case("tools/call"))?;
-        params.text("name").map_or(Some(Denial::unreadable("the call names no tool")), |tool| self.judge_tool(tool))
+        params
+            .text("name")
+            .map_or(Some(Denial::unreadable("the call names no tool")), |tool| {
+                self.judge_tool(tool)
+            })
     }
 
     /// A server's answer without the tools that are denied, if it lists any.
     pub fn filter_list(&self, answer: &Object) -> Option<String> {
         let tools: Vec<&RawValue> = answer.object("result").get("tools")?;
         let is_allowed = |tool: &&str| {
-            Object::parse(tool).and_then(|it| it.text("name")).is_some_and(|it| self.judge_tool(it).is_none())
+            Object::parse(tool)
+                .and_then(|it| it.text("name"))
+                .is_some_and(|it| self.judge_tool(it).is_none())
         };
-        let allowed: Vec<&str> = tools.iter().map(|tool| tool.get()).filter(is_allowed).collect();
-        (allowed.len() < tools.len()).then(|| answer.with(&["result", "tools"], &format!("[{}]", allowed.join(","))))
+        let allowed: Vec<&str> = tools
+            .iter()
+            .map(|tool| tool.get())
+            .filter(is_allowed)
+            .collect();
+        (allowed.len() < tools.len())
+            .then(|| answer.with(&["result", "tools"], &format!("[{}]", allowed.join(","))))
     }
 
     fn judge_tool(&self, tool: String) -> Option<Denial> {
         let (rule, reason) = match self.deny.iter().find(|glob| glob.is_match(&tool)) {
-            Some(glob) => (format!("--deny {}", glob.glob()), "a --deny rule matches it"),
+            Some(glob) => (
+                format!("--deny {}", glob.glob()),
+                "a --deny rule matches it",
+            ),
             None if tool.contains(char::is_control) || tool.trim() != tool => {
                 ("unreadable".into(), "its name is not plain")
             }
@@ -69,24 +94,40 @@ impl Policy {
             }
             None => return None,
         };
-        Some(Denial { tool: Some(tool), rule, reason: reason.into() })
+        Some(Denial {
+            tool: Some(tool),
+            rule,
+            reason: reason.into(),
+        })
     }
 }
 
 impl Denial {
     pub fn unreadable(reason: &str) -> Denial {
-        Denial { tool: None, rule: "unreadable".into(), reason: reason.into() }
+        Denial {
+            tool: None,
+            rule: "unreadable".into(),
+            reason: reason.into(),
+        }
     }
 
     pub fn answer(&self, id: Option<&str>) -> String {
         match &self.tool {
             Some(tool) => {
                 let message = format!("sandtrail denies the tool {tool:?}: {}", self.reason);
-                rpc::error(id, rpc::DENIED, &message, json!({"tool": tool, "reason": self.reason}))
+                rpc::error(
+                    id,
+                    rpc::DENIED,
+                    &message,
+                    json!({"tool": tool, "reason": self.reason}),
+                )
             }
-            None => {
-                rpc::error(id, rpc::INVALID_REQUEST, &format!("sandtrail refuses this: {}", self.reason), json!(null))
-            }
+            None => rpc::error(
+                id,
+                rpc::INVALID_REQUEST,
+                &format!("sandtrail refuses this: {}", self.reason),
+                json!(null),
+            ),
         }
     }
 }
@@ -94,7 +135,10 @@ impl Denial {
 /// Parsers differ on which of two members with one name counts, and Go's ignores case, even that of `ſ`.
 fn is_ambiguous(object: &Object) -> bool {
     DECISIVE.iter().any(|name| {
-        let alike: Vec<_> = object.keys().filter(|key| key.to_uppercase() == name.to_uppercase()).collect();
+        let alike: Vec<_> = object
+            .keys()
+            .filter(|key| key.to_uppercase() == name.to_uppercase())
+            .collect();
         alike.len() > 1 || alike.iter().any(|key| key != name)
     })
 }
@@ -110,19 +154,46 @@ mod tests {
             (r#"{"method":"tools/call","params":{"name":"git_log"}}"#, ""),
             (r#"{"method":"tools/list"}"#, ""),
             (r#"{"id":1,"result":{}}"#, ""),
-            (r#"{"method":"tools/call","params":{"name":"git\u005fpush"}}"#, "--deny *_push"),
-            (r#"{"method":"tools\/call","params":{"name":"rm"}}"#, "default"),
-            (r#"{"method":"tools/call","params":{"name":"rm","name":"git_log"}}"#, "unreadable"),
-            (r#"{"method":"tools/call","params":{"name":"git_log","Name":"rm"}}"#, "unreadable"),
-            (r#"{"method":"tools/call","params":{"name":"git_log"},"paramſ":{"name":"rm"}}"#, "unreadable"),
-            (r#"{"Method":"tools/call","params":{"name":"rm"}}"#, "unreadable"),
-            (r#"{"method":["tools/call"],"params":{"name":"rm"}}"#, "unreadable"),
+            (
+                r#"{"method":"tools/call","params":{"name":"git\u005fpush"}}"#,
+                "--deny *_push",
+            ),
+            (
+                r#"{"method":"tools\/call","params":{"name":"rm"}}"#,
+                "default",
+            ),
+            (
+                r#"{"method":"tools/call","params":{"name":"rm","name":"git_log"}}"#,
+                "unreadable",
+            ),
+            (
+                r#"{"method":"tools/call","params":{"name":"git_log","Name":"rm"}}"#,
+                "unreadable",
+            ),
+            (
+                r#"{"method":"tools/call","params":{"name":"git_log"},"paramſ":{"name":"rm"}}"#,
+                "unreadable",
+            ),
+            (
+                r#"{"Method":"tools/call","params":{"name":"rm"}}"#,
+                "unreadable",
+            ),
+            (
+                r#"{"method":["tools/call"],"params":{"name":"rm"}}"#,
+                "unreadable",
+            ),
             (r#"{"method":"tools/call","params":["rm"]}"#, "unreadable"),
-            (r#"{"method":"tools/call","params":{"name":"git_push\u0000"}}"#, "unreadable"),
+            (
+                r#"{"method":"tools/call","params":{"name":"git_push\u0000"}}"#,
+                "unreadable",
+            ),
         ];
         for (message, rule) in cases {
             assert_eq!(
-                policy.judge(&Object::parse(message).unwrap()).map(|denial| denial.rule).unwrap_or_default(),
+                policy
+                    .judge(&Object::parse(message).unwrap())
+                    .map(|denial| denial.rule)
+                    .unwrap_or_default(),
                 rule,
                 "{message}"
             );

@@ -22,9 +22,15 @@ const NAME_MAX: usize = 1024;
 
 /// The id of an answer, at the start or at the end of a message too long to parse.
 static ID_AT_AN_END: LazyLock<[Option<Regex>; 2]> = LazyLock::new(|| {
-    let (version, id) = (r#""jsonrpc"\s*:\s*"2\.0""#, r#""id"\s*:\s*(-?[0-9]+|"[^"\\]*")"#);
-    let first = format!(r#"(?-u)^\s*\{{\s*(?:{version}\s*,\s*)?{id}\s*,\s*(?:{version}\s*,\s*)?"(?:result|error)""#);
-    [first, format!(r"(?-u){id}\s*(?:,\s*{version}\s*)?\}}\s*$")].map(|pattern| Regex::new(&pattern).ok())
+    let (version, id) = (
+        r#""jsonrpc"\s*:\s*"2\.0""#,
+        r#""id"\s*:\s*(-?[0-9]+|"[^"\\]*")"#,
+    );
+    let first = format!(
+        r#"(?-u)^\s*\{{\s*(?:{version}\s*,\s*)?{id}\s*,\s*(?:{version}\s*,\s*)?"(?:result|error)""#
+    );
+    [first, format!(r"(?-u){id}\s*(?:,\s*{version}\s*)?\}}\s*$")]
+        .map(|pattern| Regex::new(&pattern).ok())
 });
 
 pub struct Session {
@@ -40,11 +46,19 @@ pub struct Session {
 impl Session {
     pub fn new(name: Option<String>, program: String) -> Session {
         let (is_named, definitions) = (name.is_some(), Definitions::new());
-        Session { is_named, server: name.unwrap_or(program), open: Vec::new(), calls: 0, definitions }
+        Session {
+            is_named,
+            server: name.unwrap_or(program),
+            open: Vec::new(),
+            calls: 0,
+            definitions,
+        }
     }
 
     pub fn client_said(&mut self, line: Line, time: u64) -> Vec<Message> {
-        let Line::Whole(bytes) = line else { return vec![Message::Dropped { time, count: 1 }] };
+        let Line::Whole(bytes) = line else {
+            return vec![Message::Dropped { time, count: 1 }];
+        };
         let mut reports = Vec::new();
         let text = strict(String::from_utf8_lossy(bytes));
         let messages = messages(&text);
@@ -56,7 +70,11 @@ impl Session {
             match message.get::<String>("method").as_deref() {
                 Some("tools/call") => self.start(&message, time, &mut reports),
                 Some("notifications/cancelled") => {
-                    reports.extend(self.end(message.object("params").get("requestId"), time, Outcome::Cancelled));
+                    reports.extend(self.end(
+                        message.object("params").get("requestId"),
+                        time,
+                        Outcome::Cancelled,
+                    ));
                 }
                 _ => {}
             }
@@ -69,25 +87,45 @@ impl Session {
             Line::Whole(bytes) => bytes,
             Line::TooLong { head, tail } => {
                 let id = id_at_an_end(head, tail);
-                return vec![self.end(id, time, Outcome::Ok).unwrap_or(Message::Dropped { time, count: 1 })];
+                return vec![
+                    self.end(id, time, Outcome::Ok)
+                        .unwrap_or(Message::Dropped { time, count: 1 }),
+                ];
             }
         };
         let mut reports = Vec::new();
         // The server numbers its own requests, and may use an id that the client has open.
-        for answer in
-            messages(&strict(String::from_utf8_lossy(bytes))).iter().filter(|message| message.raw("method").is_none())
+        for answer in messages(&strict(String::from_utf8_lossy(bytes)))
+            .iter()
+            .filter(|message| message.raw("method").is_none())
         {
             let result = answer.object("result");
-            let about =
-                [result.object("serverInfo"), result.object("_meta").object("io.modelcontextprotocol/serverInfo")];
-            if let Some(name) = about.iter().find_map(|about| about.get::<String>("name")).filter(|_| !self.is_named) {
+            let about = [
+                result.object("serverInfo"),
+                result
+                    .object("_meta")
+                    .object("io.modelcontextprotocol/serverInfo"),
+            ];
+            if let Some(name) = about
+                .iter()
+                .find_map(|about| about.get::<String>("name"))
+                .filter(|_| !self.is_named)
+            {
                 self.server = head(&name, NAME_MAX).to_owned();
             }
             let has_error = answer.raw("error").is_some_and(|error| error != "null");
-            let outcome = if has_error || result.get("isError") == Some(true) { Outcome::Error } else { Outcome::Ok };
+            let outcome = if has_error || result.get("isError") == Some(true) {
+                Outcome::Error
+            } else {
+                Outcome::Ok
+            };
             let end = self.end(answer.get("id"), time, outcome);
             if end.is_none() {
-                let news = self.definitions.news(&result, &self.server).into_iter().flat_map(serde_json::to_value);
+                let news = self
+                    .definitions
+                    .news(&result, &self.server)
+                    .into_iter()
+                    .flat_map(serde_json::to_value);
                 reports.extend(news.map(|event| Message::Event { time, event }));
             }
             reports.extend(end);
@@ -102,7 +140,12 @@ impl Session {
         // Under a key of its own, since its id may be that of a call that is open.
         reports.extend(request.map(|request| self.describe(&request, time)));
         let key = if reports.is_empty() { 0 } else { self.calls };
-        reports.push(Message::CallDenied { time, key, rule: denial.rule.clone(), reason: denial.reason.clone() });
+        reports.push(Message::CallDenied {
+            time,
+            key,
+            rule: denial.rule.clone(),
+            reason: denial.reason.clone(),
+        });
         reports
     }
 
@@ -112,19 +155,34 @@ impl Session {
 
     /// The server has gone, and will answer nothing more.
     pub fn close(&mut self, time: u64) -> Vec<Message> {
-        self.open.drain(..).map(|(_, key)| Message::CallEnd { time, key, outcome: Outcome::Lost }).collect()
+        self.open
+            .drain(..)
+            .map(|(_, key)| Message::CallEnd {
+                time,
+                key,
+                outcome: Outcome::Lost,
+            })
+            .collect()
     }
 
     fn start(&mut self, request: &Object, time: u64, reports: &mut Vec<Message>) {
         let id: Option<Value> = request.get("id");
         let oldest = (self.open.len() >= OPEN_MAX).then(|| self.open[0].0.clone());
-        reports.extend([id.clone(), oldest].into_iter().filter_map(|id| self.end(id, time, Outcome::Lost)));
+        reports.extend(
+            [id.clone(), oldest]
+                .into_iter()
+                .filter_map(|id| self.end(id, time, Outcome::Lost)),
+        );
 
         reports.push(self.describe(request, time));
         match id {
             Some(id) => self.open.push((id, self.calls)),
             // A notification gets no answer.
-            None => reports.push(Message::CallEnd { time, key: self.calls, outcome: Outcome::Lost }),
+            None => reports.push(Message::CallEnd {
+                time,
+                key: self.calls,
+                outcome: Outcome::Lost,
+            }),
         }
     }
 
@@ -148,14 +206,22 @@ impl Session {
     }
 
     fn end(&mut self, id: Option<Value>, time: u64, outcome: Outcome) -> Option<Message> {
-        let index = self.open.iter().position(|(open, _)| Some(open) == id.as_ref())?;
-        Some(Message::CallEnd { time, key: self.open.remove(index).1, outcome })
+        let index = self
+            .open
+            .iter()
+            .position(|(open, _)| Some(open) == id.as_ref())?;
+        Some(Message::CallEnd {
+            time,
+            key: self.open.remove(index).1,
+            outcome,
+        })
     }
 }
 
 pub fn id_at_an_end(head: &[u8], tail: &[u8]) -> Option<Value> {
-    let find =
-        |(pattern, end): (&Option<Regex>, &[u8])| serde_json::from_slice(&pattern.as_ref()?.captures(end)?[1]).ok();
+    let find = |(pattern, end): (&Option<Regex>, &[u8])| {
+        serde_json::from_slice(&pattern.as_ref()?.captures(end)?[1]).ok()
+    };
     ID_AT_AN_END.iter().zip([head, tail]).find_map(find)
 }
 
@@ -164,7 +230,10 @@ fn messages(line: &str) -> Vec<Object<'_>> {
     let line = line.trim_start_matches('\u{feff}').trim_start();
     if line.starts_with('[') {
         let batch: Vec<&RawValue> = serde_json::from_str(line).unwrap_or_default();
-        batch.into_iter().filter_map(|message| Object::parse(message.get())).collect()
+        batch
+            .into_iter()
+            .filter_map(|message| Object::parse(message.get()))
+            .collect()
     } else {
         Vec::from_iter(Object::parse(line))
     }
@@ -190,13 +259,22 @@ mod tests {
         }
         reports.extend(session.close(0));
         let describe = |report: Message| match report {
-            Message::CallStart { key, id, server, name, .. } => {
+            Message::CallStart {
+                key,
+                id,
+                server,
+                name,
+                ..
+            } => {
                 format!("{key} {server} {name} {}", id.unwrap_or_default())
             }
             Message::CallEnd { key, outcome, .. } => format!("{key} {outcome:?}"),
             other => format!("{other:?}"),
         };
-        reports.into_iter().map(|report| describe(report).trim().to_owned()).collect()
+        reports
+            .into_iter()
+            .map(|report| describe(report).trim().to_owned())
+            .collect()
     }
 
     #[test]
@@ -217,18 +295,26 @@ mod tests {
     #[test]
     fn lax_json_is_read_and_the_unreadable_is_counted() {
         let lax = r#"{"a":[NaN,-Infinity],"b":"NaN \" \ud800 \ud83d\ude00 \\ud800"}"#;
-        assert_eq!(strict(lax.into()), r#"{"a":[null,null],"b":"NaN \" \ufffd \ud83d\ude00 \\ud800"}"#);
+        assert_eq!(
+            strict(lax.into()),
+            r#"{"a":[null,null],"b":"NaN \" \ufffd \ud83d\ude00 \\ud800"}"#
+        );
         let found = reports(&[
             r#">{"id":1,"method":"tools/call","params":{"name":"a","arguments":{"x":NaN}}}"#,
             r#">{"method":"tools/call","#,
         ]);
-        assert_eq!(found, ["1 program a", "Dropped { time: 0, count: 1 }", "1 Lost"]);
+        assert_eq!(
+            found,
+            ["1 program a", "Dropped { time: 0, count: 1 }", "1 Lost"]
+        );
     }
 
     #[test]
     fn every_way_of_ending_is_told() {
         let call = |id: u8| {
-            format!(r#">{{"id":0,"id":{id},"method":"tools/call","params":{{"name":"a","arguments":"\ud800"}}}}"#)
+            format!(
+                r#">{{"id":0,"id":{id},"method":"tools/call","params":{{"name":"a","arguments":"\ud800"}}}}"#
+            )
         };
         let cancel = r#">{"method":"notifications/cancelled","params":{"requestId":1}}"#;
         let found = reports(&[
@@ -253,7 +339,11 @@ mod tests {
             session.client_said(Line::Whole(br#"{"id":7,"method":"tools/call"}"#), 0);
             assert_eq!(
                 session.server_said(Line::TooLong { head, tail }, 0),
-                [Message::CallEnd { time: 0, key: 1, outcome: Outcome::Ok }]
+                [Message::CallEnd {
+                    time: 0,
+                    key: 1,
+                    outcome: Outcome::Ok
+                }]
             );
         }
     }

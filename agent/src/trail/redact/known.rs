@@ -16,11 +16,19 @@ pub struct Known {
 impl Known {
     pub fn of(secrets: &[String]) -> Known {
         let search = |secrets: &mut dyn Iterator<Item = &String>| {
-            let skeletons = secrets.map(|secret| skeleton(secret).map(|(byte, _)| byte).collect::<Vec<u8>>());
-            let skeletons: Vec<_> = skeletons.filter(|skeleton| skeleton.len() >= super::LEARNED_LEN_MIN).collect();
+            let skeletons =
+                secrets.map(|secret| skeleton(secret).map(|(byte, _)| byte).collect::<Vec<u8>>());
+            let skeletons: Vec<_> = skeletons
+                .filter(|skeleton| skeleton.len() >= super::LEARNED_LEN_MIN)
+                .collect();
             let mut builder = AhoCorasick::builder();
-            builder.kind(Some(AhoCorasickKind::ContiguousNFA)).match_kind(MatchKind::LeftmostLongest);
-            builder.build(&skeletons).ok().filter(|_| !skeletons.is_empty())
+            builder
+                .kind(Some(AhoCorasickKind::ContiguousNFA))
+                .match_kind(MatchKind::LeftmostLongest);
+            builder
+                .build(&skeletons)
+                .ok()
+                .filter(|_| !skeletons.is_empty())
         };
         Known {
             all: search(&mut secrets.iter()),
@@ -38,10 +46,13 @@ impl Known {
 }
 
 fn find(secrets: Option<&AhoCorasick>, text: &str) -> Vec<Range<usize>> {
-    let Some(secrets) = secrets else { return Vec::new() };
+    let Some(secrets) = secrets else {
+        return Vec::new();
+    };
     let (bytes, origins): (Vec<u8>, Vec<Range<usize>>) = skeleton(text).unzip();
     let original = |found: aho_corasick::Match| {
-        text.floor_char_boundary(origins[found.start()].start)..text.ceil_char_boundary(origins[found.end() - 1].end)
+        text.floor_char_boundary(origins[found.start()].start)
+            ..text.ceil_char_boundary(origins[found.end() - 1].end)
     };
     secrets.find_iter(&bytes).map(original).collect()
 }
@@ -51,9 +62,12 @@ fn skeleton(text: &str) -> impl Iterator<Item = (u8, Range<usize>)> {
     let mut at = 0;
     let decoded = std::iter::from_fn(move || {
         let first = *text.as_bytes().get(at)?;
-        let digits = text.get(at + 1..at + 3).filter(|digits| first == b'%' && !digits.starts_with('+'));
-        let (byte, len) =
-            digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()).map_or((first, 1), |byte| (byte, 3));
+        let digits = text
+            .get(at + 1..at + 3)
+            .filter(|digits| first == b'%' && !digits.starts_with('+'));
+        let (byte, len) = digits
+            .and_then(|digits| u8::from_str_radix(digits, 16).ok())
+            .map_or((first, 1), |byte| (byte, 3));
         at += len;
         Some((byte, at - len..at))
     });

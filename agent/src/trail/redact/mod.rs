@@ -41,26 +41,44 @@ pub struct Scope<'a> {
 
 impl Redactor {
     pub fn new() -> Redactor {
-        Redactor { distinctive: VecDeque::new(), everywhere: Known::default(), by_call: Recent::new(256) }
+        Redactor {
+            distinctive: VecDeque::new(),
+            everywhere: Known::default(),
+            by_call: Recent::new(256),
+        }
     }
 
     /// Remembers the secrets in a call's arguments or in an argv. Returns whether the whole sandbox has new ones.
     pub fn learn(&mut self, event: &Event) -> bool {
         let mut found: Vec<String> = Vec::new();
         let mut keep = |text: &str, ranges: Vec<Range<usize>>| {
-            let worthy = ranges.into_iter().filter(|range| is_worth_following(text, range));
-            found.extend(worthy.take(LEARNED_MAX.saturating_sub(found.len())).map(|range| text[range].to_owned()));
+            let worthy = ranges
+                .into_iter()
+                .filter(|range| is_worth_following(text, range));
+            found.extend(
+                worthy
+                    .take(LEARNED_MAX.saturating_sub(found.len()))
+                    .map(|range| text[range].to_owned()),
+            );
         };
         let tool = event.detail().tool.as_ref();
         if let Some(arguments) = tool.and_then(|tool| tool.arguments.as_ref()) {
-            scan_json(&mut arguments.clone(), false, &mut |text, ranges| keep(text, ranges));
-        } else if let Some(argv) = event.process.as_ref().and_then(|process| process.argv.as_deref()) {
-            (0..argv.len()).for_each(|index| keep(&argv[index], patterns::in_argument(argv, index)));
+            scan_json(&mut arguments.clone(), false, &mut |text, ranges| {
+                keep(text, ranges)
+            });
+        } else if let Some(argv) = event
+            .process
+            .as_ref()
+            .and_then(|process| process.argv.as_deref())
+        {
+            (0..argv.len())
+                .for_each(|index| keep(&argv[index], patterns::in_argument(argv, index)));
         } else {
             return false;
         }
-        let (distinctive, short): (Vec<_>, Vec<_>) =
-            found.into_iter().partition(|secret| secret.len() >= DISTINCTIVE_LEN);
+        let (distinctive, short): (Vec<_>, Vec<_>) = found
+            .into_iter()
+            .partition(|secret| secret.len() >= DISTINCTIVE_LEN);
         if let Some(tool) = tool.filter(|_| !short.is_empty()) {
             self.by_call.insert(tool.call.clone(), Known::of(&short));
         }
@@ -74,8 +92,10 @@ impl Redactor {
         }
         if has_news {
             let mut room = LEARNED_BYTES_MAX;
-            let fitting =
-                self.distinctive.iter().map_while(|secret| room.checked_sub(secret.len()).map(|left| room = left));
+            let fitting = self
+                .distinctive
+                .iter()
+                .map_while(|secret| room.checked_sub(secret.len()).map(|left| room = left));
             self.distinctive.truncate(fitting.take(LEARNED_MAX).count());
             self.everywhere = Known::of(self.distinctive.make_contiguous());
         }
@@ -85,7 +105,10 @@ impl Redactor {
     pub fn scope(&self, event: &Event) -> Scope<'_> {
         Scope {
             everywhere: &self.everywhere,
-            of_calls: event.calls().filter_map(|call| self.by_call.get(call)).collect(),
+            of_calls: event
+                .calls()
+                .filter_map(|call| self.by_call.get(call))
+                .collect(),
         }
     }
 }
@@ -93,7 +116,13 @@ impl Redactor {
 impl Scope<'_> {
     /// A path or a host name with the secrets of the event's own call masked. This part cannot be cached by name.
     pub fn name_for_this_call(&self, name: &Arc<str>) -> Arc<str> {
-        match mask(name, self.of_calls.iter().flat_map(|known| known.in_name(name)).collect()) {
+        match mask(
+            name,
+            self.of_calls
+                .iter()
+                .flat_map(|known| known.in_name(name))
+                .collect(),
+        ) {
             Cow::Borrowed(_) => name.clone(),
             Cow::Owned(masked) => masked.into(),
         }
@@ -101,13 +130,22 @@ impl Scope<'_> {
 
     /// A path or a host name with the sandbox's secrets masked.
     pub fn name<'a>(&self, name: &'a str) -> Cow<'a, str> {
-        mask(name, [patterns::tokens(name), self.everywhere.in_name(name)].concat())
+        mask(
+            name,
+            [patterns::tokens(name), self.everywhere.in_name(name)].concat(),
+        )
     }
 
     pub fn process(&self, process: &Process) -> Process {
         let mut masked = process.clone();
-        masked.exe = process.exe.as_ref().map(|exe| self.name(&self.name_for_this_call(exe)).into());
-        [&mut masked.cwd, &mut masked.script].into_iter().flatten().for_each(|path| self.mask_name(path));
+        masked.exe = process
+            .exe
+            .as_ref()
+            .map(|exe| self.name(&self.name_for_this_call(exe)).into());
+        [&mut masked.cwd, &mut masked.script]
+            .into_iter()
+            .flatten()
+            .for_each(|path| self.mask_name(path));
         if let (Some(argv), Some(masked)) = (&process.argv, &mut masked.argv) {
             for (index, argument) in masked.iter_mut().enumerate() {
                 self.mask_text(argument, patterns::in_argument(argv, index));
@@ -120,7 +158,9 @@ impl Scope<'_> {
         let mut masked = detail.clone();
         if let Some(tool) = &mut masked.tool {
             if let Some(arguments) = &mut tool.arguments {
-                scan_json(arguments, false, &mut |text, ranges| self.mask_text(text, ranges));
+                scan_json(arguments, false, &mut |text, ranges| {
+                    self.mask_text(text, ranges)
+                });
             }
             // A schema names passwords and tokens without holding any.
             for part in tool.annotations.iter_mut().chain(&mut tool.definition) {
@@ -130,15 +170,34 @@ impl Scope<'_> {
                 self.mask_name(text);
             }
         }
-        let of_net = masked.net.iter_mut().flat_map(|net| net.host.iter_mut().chain(&mut net.path));
-        let of_dns = masked.dns.iter_mut().flat_map(|dns| dns.answers.iter_mut().flatten().chain([&mut dns.name]));
+        let of_net = masked
+            .net
+            .iter_mut()
+            .flat_map(|net| net.host.iter_mut().chain(&mut net.path));
+        let of_dns = masked
+            .dns
+            .iter_mut()
+            .flat_map(|dns| dns.answers.iter_mut().flatten().chain([&mut dns.name]));
         let of_gap = masked.gap.iter_mut().flat_map(|gap| &mut gap.log);
-        let of_finding = masked.finding.iter_mut().map(|finding| &mut finding.summary);
-        of_net.chain(of_dns).chain(of_gap).chain(of_finding).for_each(|name| self.mask_name(name));
-        let of_policy =
-            masked.policy.iter_mut().flat_map(|it| [&mut it.reason, &mut it.url, &mut it.program]).flatten();
+        let of_finding = masked
+            .finding
+            .iter_mut()
+            .map(|finding| &mut finding.summary);
+        of_net
+            .chain(of_dns)
+            .chain(of_gap)
+            .chain(of_finding)
+            .for_each(|name| self.mask_name(name));
+        let of_policy = masked
+            .policy
+            .iter_mut()
+            .flat_map(|it| [&mut it.reason, &mut it.url, &mut it.program])
+            .flatten();
         let of_log = masked.log.iter_mut().flat_map(|log| &mut log.message);
-        let of_health = masked.health.iter_mut().flat_map(|health| &mut health.reason);
+        let of_health = masked
+            .health
+            .iter_mut()
+            .flat_map(|health| &mut health.reason);
         // A provider may be a URL.
         let of_inference = masked.inference.iter_mut().flat_map(|it| {
             it.provider
@@ -155,12 +214,21 @@ impl Scope<'_> {
     }
 
     fn mask_name(&self, name: &mut String) {
-        let learned = self.of_calls.iter().chain([&self.everywhere]).flat_map(|known| known.in_name(name));
+        let learned = self
+            .of_calls
+            .iter()
+            .chain([&self.everywhere])
+            .flat_map(|known| known.in_name(name));
         *name = mask(name, learned.chain(patterns::tokens(name)).collect()).into_owned();
     }
 
     fn mask_text(&self, text: &mut String, mut ranges: Vec<Range<usize>>) {
-        ranges.extend(self.of_calls.iter().chain([&self.everywhere]).flat_map(|known| known.in_text(text)));
+        ranges.extend(
+            self.of_calls
+                .iter()
+                .chain([&self.everywhere])
+                .flat_map(|known| known.in_text(text)),
+        );
         if let Cow::Owned(masked) = mask(text, ranges) {
             *text = masked;
         }
@@ -169,7 +237,10 @@ impl Scope<'_> {
 
 /// Whether a masked value should be looked for elsewhere too.
 fn is_worth_following(text: &str, range: &Range<usize>) -> bool {
-    let (value, before) = (&text[range.clone()], text[..range.start].trim_end_matches(['"', '\'', '\\']));
+    let (value, before) = (
+        &text[range.clone()],
+        text[..range.start].trim_end_matches(['"', '\'', '\\']),
+    );
     // Prose and source code are full of `name: word` and `name = word`.
     let is_loosely_labelled = before.ends_with(": ") || before.ends_with("= ");
     // If paths were followed, a call could hide one from the trail by calling it a password.
@@ -181,22 +252,34 @@ fn is_worth_following(text: &str, range: &Range<usize>) -> bool {
 
 /// A call's event with its secrets masked, for a file that is no trail.
 pub fn redacted(event: Event) -> Event {
-    Event { detail: Some(Box::new(Redactor::new().scope(&event).detail(event.detail()))), ..event }
+    Event {
+        detail: Some(Box::new(
+            Redactor::new().scope(&event).detail(event.detail()),
+        )),
+        ..event
+    }
 }
 
 /// A sandbox's description, with the secrets in its labels masked.
 pub fn sandbox(sandbox: &Sandbox) -> Sandbox {
     let mut masked = sandbox.clone();
     for (name, value) in &mut masked.labels {
-        let secrets =
-            if patterns::is_secret_name(name) { patterns::in_secret_value(value) } else { patterns::in_text(value) };
+        let secrets = if patterns::is_secret_name(name) {
+            patterns::in_secret_value(value)
+        } else {
+            patterns::in_text(value)
+        };
         *value = mask(value, secrets).into_owned();
     }
     masked
 }
 
 /// Visits each string, keys included, with the secrets that the patterns or its key show it to hold.
-fn scan_json(value: &mut Value, is_secret: bool, visit: &mut impl FnMut(&mut String, Vec<Range<usize>>)) {
+fn scan_json(
+    value: &mut Value,
+    is_secret: bool,
+    visit: &mut impl FnMut(&mut String, Vec<Range<usize>>),
+) {
     match value {
         Value::Number(number) if is_secret => {
             *value = Value::String(number.to_string());
@@ -206,17 +289,24 @@ fn scan_json(value: &mut Value, is_secret: bool, visit: &mut impl FnMut(&mut Str
         Value::String(text) => visit(text, patterns::in_text(text)),
         Value::Array(items) => {
             // A list of strings may be an argv, where a flag marks the next item.
-            let argv: Option<Vec<String>> = items.iter().map(|item| item.as_str().map(str::to_owned)).collect();
+            let argv: Option<Vec<String>> = items
+                .iter()
+                .map(|item| item.as_str().map(str::to_owned))
+                .collect();
             for (index, item) in items.iter_mut().enumerate() {
                 match (item, &argv) {
-                    (Value::String(text), Some(argv)) if !is_secret => visit(text, patterns::in_argument(argv, index)),
+                    (Value::String(text), Some(argv)) if !is_secret => {
+                        visit(text, patterns::in_argument(argv, index))
+                    }
                     (item, _) => scan_json(item, is_secret, visit),
                 }
             }
         }
         Value::Object(members) => {
             // Headers and variables are often listed as `{"name": …, "value": …}`.
-            let label = ["name", "key"].iter().find_map(|key| members.get(*key)?.as_str());
+            let label = ["name", "key"]
+                .iter()
+                .find_map(|key| members.get(*key)?.as_str());
             let is_labelled_secret = label.is_some_and(patterns::is_secret_name);
             for (mut key, mut member) in std::mem::take(members) {
                 let is_secret = patterns::is_secret_name(&key)

@@ -78,16 +78,24 @@ const SECRET_ENDINGS: &[&str] = &[
 const SECRET_WORDS: &[&str] = &["auth", "pass", "pat", "pwd", "sig", "signature"];
 
 fn compile(pattern: &str) -> Regex {
-    Regex::new(pattern).unwrap_or_else(|error| unreachable!("the patterns are constant, and tested: {error}"))
+    Regex::new(pattern)
+        .unwrap_or_else(|error| unreachable!("the patterns are constant, and tested: {error}"))
 }
 
 /// A token may follow a letter only as the end of an escape, as in `\nsk-…` or `%3Dsk-…`.
-static TOKEN: LazyLock<Regex> =
-    LazyLock::new(|| compile(&format!(r"(?:^|[^A-Za-z0-9]|\\[nrt]|%[0-9A-Fa-f]{{2}})({})", TOKEN_SHAPES.join("|"))));
-static SETTING: LazyLock<Vec<Regex>> = LazyLock::new(|| SETTINGS.iter().map(|pattern| compile(pattern)).collect());
+static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+    compile(&format!(
+        r"(?:^|[^A-Za-z0-9]|\\[nrt]|%[0-9A-Fa-f]{{2}})({})",
+        TOKEN_SHAPES.join("|")
+    ))
+});
+static SETTING: LazyLock<Vec<Regex>> =
+    LazyLock::new(|| SETTINGS.iter().map(|pattern| compile(pattern)).collect());
 /// `NAME=`, `"name": ` and `--name `.
 static LABEL: LazyLock<Regex> = LazyLock::new(|| {
-    compile(r#"--[A-Za-z][A-Za-z0-9_-]*[ \t]+|[A-Za-z_][A-Za-z0-9_.-]*\\*["']?(?:[ \t]*=[ \t]*|:[ \t]*)"#)
+    compile(
+        r#"--[A-Za-z][A-Za-z0-9_-]*[ \t]+|[A-Za-z_][A-Za-z0-9_.-]*\\*["']?(?:[ \t]*=[ \t]*|:[ \t]*)"#,
+    )
 });
 /// A quoted word of the shell or of JSON, one whose quotes are escaped, or a bare one.
 static VALUE: LazyLock<Regex> = LazyLock::new(|| {
@@ -110,19 +118,27 @@ fn in_base64(text: &str) -> Vec<Range<usize>> {
     const LEN_MIN: usize = 20;
     const LAX: GeneralPurpose = GeneralPurpose::new(
         &STANDARD,
-        GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true).with_decode_padding_mode(RequireNone),
+        GeneralPurposeConfig::new()
+            .with_decode_allow_trailing_bits(true)
+            .with_decode_padding_mode(RequireNone),
     );
     let has_secret = |stretch: &str| {
         // Whatever was cut off, the rest still reads.
-        let whole = stretch[..stretch.len() - usize::from(stretch.len() % 4 == 1)].replace('-', "+").replace('_', "/");
+        let whole = stretch[..stretch.len() - usize::from(stretch.len() % 4 == 1)]
+            .replace('-', "+")
+            .replace('_', "/");
         let bytes = LAX.decode(whole).unwrap_or_default();
         bytes.utf8_chunks().next().is_some_and(|it| {
-            it.invalid().len() + it.valid().len() == bytes.len() && !in_plain_text(it.valid()).is_empty()
+            it.invalid().len() + it.valid().len() == bytes.len()
+                && !in_plain_text(it.valid()).is_empty()
         })
     };
     let stretches = text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/_-".contains(c));
     let place = |stretch: &str| stretch.as_ptr() as usize - text.as_ptr() as usize;
-    stretches.filter(|it| it.len() >= LEN_MIN && has_secret(it)).map(|it| place(it)..place(it) + it.len()).collect()
+    stretches
+        .filter(|it| it.len() >= LEN_MIN && has_secret(it))
+        .map(|it| place(it)..place(it) + it.len())
+        .collect()
 }
 
 fn in_plain_text(text: &str) -> Vec<Range<usize>> {
@@ -159,27 +175,40 @@ fn labelled_value(label: &str, rest: &str) -> Option<Range<usize>> {
     // In `auth: handle expired sessions` and `token = fetch()`, the bare word is prose or code.
     let is_loose = is_spaced && range.start == 0 && !name.starts_with("--");
     let ends_its_line = after.is_empty() || after.starts_with(['\r', '\n', '\'', '"', '\\']);
-    let is_prose_or_code = is_loose && (value.contains(['(', ')', '[', ',']) || !(is_opaque(value) || ends_its_line));
+    let is_prose_or_code =
+        is_loose && (value.contains(['(', ')', '[', ',']) || !(is_opaque(value) || ends_its_line));
     (!is_keyword(value) && !is_prose_or_code).then_some(range)
 }
 
 /// Whether a value mixes letters and digits as words and file names seldom do.
 pub fn is_opaque(value: &str) -> bool {
-    let has_extension = value.rsplit_once('.').is_some_and(|(_, end)| (1..=4).contains(&end.len()));
-    value.contains(|c: char| c.is_ascii_digit()) && value.contains(char::is_alphabetic) && !has_extension
+    let has_extension = value
+        .rsplit_once('.')
+        .is_some_and(|(_, end)| (1..=4).contains(&end.len()));
+    value.contains(|c: char| c.is_ascii_digit())
+        && value.contains(char::is_alphabetic)
+        && !has_extension
 }
 
 pub fn is_keyword(value: &str) -> bool {
-    ["true", "false", "none", "null", "str", "string"].iter().any(|keyword| value.eq_ignore_ascii_case(keyword))
+    ["true", "false", "none", "null", "str", "string"]
+        .iter()
+        .any(|keyword| value.eq_ignore_ascii_case(keyword))
 }
 
 /// Whether a name, or its last word, says something of a secret and does not hold it.
 pub fn is_about_a_secret(name: &str) -> bool {
     const WORDS: &[&str] = &[
-        "command", "count", "dir", "env", "expiry", "fd", "file", "id", "length", "limit", "name", "path", "stdin",
-        "ttl", "type", "url", "user", "username",
+        "command", "count", "dir", "env", "expiry", "fd", "file", "id", "length", "limit", "name",
+        "path", "stdin", "ttl", "type", "url", "user", "username",
     ];
-    WORDS.contains(&&*name.rsplit(['_', '-', '.']).next().unwrap_or_default().to_ascii_lowercase())
+    WORDS.contains(
+        &&*name
+            .rsplit(['_', '-', '.'])
+            .next()
+            .unwrap_or_default()
+            .to_ascii_lowercase(),
+    )
 }
 
 /// Secrets in one item of an argv, whose bounds are known and whose neighbour may announce it.
@@ -187,7 +216,8 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
     let argument = &argv[index];
     let previous = index.checked_sub(1).map_or("", |previous| &argv[previous]);
     let program = file_name(&argv[0]);
-    let is_flag_for_secret = previous.starts_with('-') && !previous.contains(['=', ' ']) && is_secret_name(previous);
+    let is_flag_for_secret =
+        previous.starts_with('-') && !previous.contains(['=', ' ']) && is_secret_name(previous);
     let is_announced = match (program, previous) {
         ("sshpass", "-p") => index == 2,
         ("docker" | "podman", "-p") => argv[1] == "login",
@@ -199,15 +229,25 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
     }
     let mut found = in_text(argument);
     found.extend(across(previous, argument).map(|(_, rest)| 0..rest));
-    found.extend(argv.get(index + 1).and_then(|next| across(argument, next)).map(|(start, _)| start..argument.len()));
+    found.extend(
+        argv.get(index + 1)
+            .and_then(|next| across(argument, next))
+            .map(|(start, _)| start..argument.len()),
+    );
     let after = |separator: char| argument.find(separator).map(|at| at + 1..argument.len());
     let is_script = previous.starts_with('-') && previous.ends_with('c');
     let name = argument.split('=').next().unwrap_or_default();
     if program == "curl" && matches!(previous, "-u" | "--user" | "--proxy-user") {
         found.extend(after(':'));
-    } else if (program.starts_with("mysql") || program.starts_with("mariadb")) && argument.starts_with("-p") {
+    } else if (program.starts_with("mysql") || program.starts_with("mariadb"))
+        && argument.starts_with("-p")
+    {
         found.push(2..argument.len());
-    } else if !is_script && is_secret_name(name) && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+    } else if !is_script
+        && is_secret_name(name)
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
     {
         found.extend(after('=').filter(|value| !is_keyword(&argument[value.clone()])));
     }
@@ -221,37 +261,60 @@ fn across(first: &str, second: &str) -> Option<(usize, usize)> {
     if second.starts_with("--")
         || second.len() < 6
         || !second.contains(|c: char| c.is_ascii_digit())
-        || !second.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+        || !second
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
     {
         return None;
     }
     let from = first.ceil_char_boundary(first.len().saturating_sub(REACH));
     let (joint, joined) = (first.len() - from, format!("{}{second} ", &first[from..]));
-    let token = tokens(&joined).into_iter().find(|token| token.start < joint && token.end > joint)?;
+    let token = tokens(&joined)
+        .into_iter()
+        .find(|token| token.start < joint && token.end > joint)?;
     Some((from + token.start, token.end - joint))
 }
 
 /// All of a value that is known to be secret; and, to be learned on its own, what follows a scheme such as `Basic`.
 pub fn in_secret_value(value: &str) -> Vec<Range<usize>> {
-    let scheme =
-        value.split_once(' ').filter(|(scheme, _)| ["bearer", "basic", "token"].contains(&&*scheme.to_lowercase()));
-    Vec::from_iter(Some(scheme.map_or(0, |(scheme, _)| scheme.len() + 1)..value.len()))
+    let scheme = value
+        .split_once(' ')
+        .filter(|(scheme, _)| ["bearer", "basic", "token"].contains(&&*scheme.to_lowercase()));
+    Vec::from_iter(Some(
+        scheme.map_or(0, |(scheme, _)| scheme.len() + 1)..value.len(),
+    ))
 }
 
 pub fn is_secret_name(name: &str) -> bool {
-    let letters: String = name.chars().filter(char::is_ascii_alphabetic).map(|c| c.to_ascii_lowercase()).collect();
+    let letters: String = name
+        .chars()
+        .filter(char::is_ascii_alphabetic)
+        .map(|c| c.to_ascii_lowercase())
+        .collect();
     let last_word = name.rsplit(['_', '-', '.']).next().unwrap_or_default();
     let is_telling = |word: &str| {
-        word == "TOKEN" || ["password", "passwd", "secret"].iter().any(|telling| word.eq_ignore_ascii_case(telling))
+        word == "TOKEN"
+            || ["password", "passwd", "secret"]
+                .iter()
+                .any(|telling| word.eq_ignore_ascii_case(telling))
     };
     let is_working_folder = name == "PWD";
-    let is_switch = name.starts_with("--no-") || name.starts_with("--with-") || name.starts_with("--ask-");
-    let looks_secret = SECRET_ENDINGS.iter().any(|ending| letters.ends_with(ending))
+    let is_switch =
+        name.starts_with("--no-") || name.starts_with("--with-") || name.starts_with("--ask-");
+    let looks_secret = SECRET_ENDINGS
+        .iter()
+        .any(|ending| letters.ends_with(ending))
         || SECRET_WORDS.contains(&&*last_word.to_ascii_lowercase())
         || (name.ends_with("_KEY")
-            && !["PRIMARY_KEY", "FOREIGN_KEY", "SORT_KEY", "CACHE_KEY", "PUBLIC_KEY"]
-                .iter()
-                .any(|plain| name.ends_with(plain)))
+            && ![
+                "PRIMARY_KEY",
+                "FOREIGN_KEY",
+                "SORT_KEY",
+                "CACHE_KEY",
+                "PUBLIC_KEY",
+            ]
+            .iter()
+            .any(|plain| name.ends_with(plain)))
         || (name.split(['_', '-', '.']).any(is_telling) && !is_about_a_secret(name));
     looks_secret && !is_working_folder && !is_switch
 }
@@ -260,7 +323,9 @@ pub fn is_secret_name(name: &str) -> bool {
 fn is_reference(value: &str) -> bool {
     let after_dollar = value.trim_start_matches(['"', '\\']).strip_prefix('$');
     value.starts_with(['{', '['])
-        || after_dollar.is_some_and(|name| name.starts_with(|c: char| c.is_ascii_uppercase() || "_{(".contains(c)))
+        || after_dollar.is_some_and(|name| {
+            name.starts_with(|c: char| c.is_ascii_uppercase() || "_{(".contains(c))
+        })
 }
 
 /// The range of whichever group took part in each match.
@@ -271,5 +336,12 @@ fn groups<'a>(pattern: &'a Regex, text: &'a str) -> impl Iterator<Item = Range<u
         .then(|| pattern.captures_iter(text))
         .into_iter()
         .flatten()
-        .filter_map(|groups| groups.iter().skip(1).flatten().next().map(|group| group.range()))
+        .filter_map(|groups| {
+            groups
+                .iter()
+                .skip(1)
+                .flatten()
+                .next()
+                .map(|group| group.range())
+        })
 }

@@ -5,15 +5,27 @@ use super::*;
 use crate::event::{Cause, Kind, Source, Time, Tool};
 
 fn call(arguments: Value) -> Event {
-    let tool = Tool { call: "c1".into(), arguments: Some(arguments), ..Tool::default() };
+    let tool = Tool {
+        call: "c1".into(),
+        arguments: Some(arguments),
+        ..Tool::default()
+    };
     Event::new(Time(0), Kind::ToolStart, Source::Mcp).with(|detail| detail.tool = Some(tool))
 }
 
 fn masked_argv(redactor: &Redactor, call: &str, argv: &[&str]) -> Vec<String> {
-    let process =
-        Process { argv: Some(argv.iter().map(|argument| argument.to_string()).collect()), ..Process::default() };
-    let cause = Some(Arc::new(Cause { call: Some(call.into()), ..Cause::default() }));
-    let event = Event { cause, ..Event::new(Time(0), Kind::ProcessExec, Source::Kernel) };
+    let process = Process {
+        argv: Some(argv.iter().map(|argument| argument.to_string()).collect()),
+        ..Process::default()
+    };
+    let cause = Some(Arc::new(Cause {
+        call: Some(call.into()),
+        ..Cause::default()
+    }));
+    let event = Event {
+        cause,
+        ..Event::new(Time(0), Kind::ProcessExec, Source::Kernel)
+    };
     redactor.scope(&event).process(&process).argv.unwrap()
 }
 
@@ -48,8 +60,26 @@ fn secrets_in_text_are_masked_and_the_rest_stays() {
 
 #[test]
 fn a_flag_marks_its_whole_argument() {
-    let argv = ["tool", "--api-key", "two words", "--password=a b;c", "--token", "--verbose", "KEY=1", "file"];
-    let expected = ["tool", "--api-key", MASK, "--password=[redacted]", "--token", "--verbose", "KEY=1", "file"];
+    let argv = [
+        "tool",
+        "--api-key",
+        "two words",
+        "--password=a b;c",
+        "--token",
+        "--verbose",
+        "KEY=1",
+        "file",
+    ];
+    let expected = [
+        "tool",
+        "--api-key",
+        MASK,
+        "--password=[redacted]",
+        "--token",
+        "--verbose",
+        "KEY=1",
+        "file",
+    ];
     assert_eq!(masked_argv(&Redactor::new(), "c1", &argv), expected);
 }
 
@@ -63,28 +93,49 @@ fn json_keys_mark_their_values() {
         "env": {"GH_TOKEN": MASK, "PATH": "/bin"}, "secrets": {"db": MASK, "name": "n"}, "pin_secret": MASK, "max_tokens": 5, "args": ["--token", MASK],
         "headers": [{"name": "Authorization", "value": "Bearer [redacted]"}],
     });
-    assert_eq!(Redactor::new().scope(&event).detail(event.detail()).tool.unwrap().arguments, Some(expected));
+    assert_eq!(
+        Redactor::new()
+            .scope(&event)
+            .detail(event.detail())
+            .tool
+            .unwrap()
+            .arguments,
+        Some(expected)
+    );
 }
 
 #[test]
 fn a_short_secret_is_masked_in_its_own_call_alone() {
     let mut redactor = Redactor::new();
-    redactor.learn(&call(json!({"password": "postgres", "token": "/etc/passwd-file"})));
+    redactor.learn(&call(
+        json!({"password": "postgres", "token": "/etc/passwd-file"}),
+    ));
     assert_eq!(
         masked_argv(&redactor, "c1", &["login", "postgres", "/etc/passwd-file"]),
         ["login", MASK, "/etc/passwd-file"]
     );
-    assert_eq!(masked_argv(&redactor, "c2", &["login", "postgres"]), ["login", "postgres"]);
+    assert_eq!(
+        masked_argv(&redactor, "c2", &["login", "postgres"]),
+        ["login", "postgres"]
+    );
 }
 
 #[test]
 fn ordinary_words_never_vanish_from_paths() {
     let mut redactor = Redactor::new();
-    let event = call(json!({"command": "TOKEN=exfiltrate.sh PASSWORD=customer_orders SECRET=a1b2c3d4 x"}));
+    let event =
+        call(json!({"command": "TOKEN=exfiltrate.sh PASSWORD=customer_orders SECRET=a1b2c3d4 x"}));
     redactor.learn(&event);
     let scope = redactor.scope(&event);
-    let masked = |path: &str| scope.name(&scope.name_for_this_call(&path.into())).into_owned();
-    assert_eq!(masked("/exfiltrate.sh/customer_orders/a1b2c3d4"), "/exfiltrate.sh/customer_orders/[redacted]");
+    let masked = |path: &str| {
+        scope
+            .name(&scope.name_for_this_call(&path.into()))
+            .into_owned()
+    };
+    assert_eq!(
+        masked("/exfiltrate.sh/customer_orders/a1b2c3d4"),
+        "/exfiltrate.sh/customer_orders/[redacted]"
+    );
 }
 
 #[test]

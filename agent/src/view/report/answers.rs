@@ -19,8 +19,19 @@ const TEXT_WIDTH: usize = 400;
 
 impl Report {
     pub(super) fn answers_in_html(&self) -> Markup {
-        let gravest = self.verdict.by_severity().first().map(|(_, finding)| name_of(&finding.severity));
-        let tone = gravest.unwrap_or(if self.verdict.doubts.is_empty() { "clear" } else { "low" }.into());
+        let gravest = self
+            .verdict
+            .by_severity()
+            .first()
+            .map(|(_, finding)| name_of(&finding.severity));
+        let tone = gravest.unwrap_or(
+            if self.verdict.doubts.is_empty() {
+                "clear"
+            } else {
+                "low"
+            }
+            .into(),
+        );
         html! {
             nav.answers aria-label="The three answers" {
                 @for ([question, answer, more], (id, tone)) in self.answers().iter().zip([("changes", ""), ("hosts", ""), ("findings", &tone)]) {
@@ -33,7 +44,12 @@ impl Report {
     }
 
     fn findings(&self) -> Markup {
-        let findings: Vec<_> = self.verdict.by_severity().into_iter().zip(&self.evidence).collect();
+        let findings: Vec<_> = self
+            .verdict
+            .by_severity()
+            .into_iter()
+            .zip(&self.evidence)
+            .collect();
         html! {
             section #findings hidden[findings.is_empty()] {
                 h2 { "Findings" }

@@ -60,14 +60,25 @@ pub struct Program {
 
 impl Host {
     pub fn outcome(&self) -> String {
-        let refusal =
-            self.last_error.as_ref().map(|error| format!("{} failed ({})", number(self.failures), inert(error)));
+        let refusal = self
+            .last_error
+            .as_ref()
+            .map(|error| format!("{} failed ({})", number(self.failures), inert(error)));
         let made = (self.connections > 0).then(|| count(self.connections, "connection"));
-        let [sent, received] =
-            self.bytes.map(|bytes| if bytes < 1024 { format!("{bytes} B") } else { text::bytes(bytes) });
+        let [sent, received] = self.bytes.map(|bytes| {
+            if bytes < 1024 {
+                format!("{bytes} B")
+            } else {
+                text::bytes(bytes)
+            }
+        });
         let traffic = (self.bytes != [0, 0]).then(|| format!("{sent} sent, {received} received"));
         let parts: Vec<_> = [made, refusal, traffic].into_iter().flatten().collect();
-        if parts.is_empty() { "looked up".into() } else { parts.join(", ") }
+        if parts.is_empty() {
+            "looked up".into()
+        } else {
+            parts.join(", ")
+        }
     }
 }
 
@@ -77,19 +88,29 @@ impl Facts {
         self.ended = self.ended.max(event.time);
         self.places.note_start(event);
         match (event.kind, &event.file) {
-            (Kind::SandboxStart | Kind::SandboxStop, _) => self.coverage.clone_from(&detail.coverage),
-            (Kind::InferenceEnd, _) => {
-                self.requests.extend(detail.inference.clone().map(|request| (event.time, request)))
+            (Kind::SandboxStart | Kind::SandboxStop, _) => {
+                self.coverage.clone_from(&detail.coverage)
             }
+            (Kind::InferenceEnd, _) => self.requests.extend(
+                detail
+                    .inference
+                    .clone()
+                    .map(|request| (event.time, request)),
+            ),
             (Kind::Gap | Kind::Health, _) if self.troubles.len() < TROUBLES_MAX => {
                 self.troubles.push((event.time, sentence(event)))
             }
-            (Kind::NetConnect | Kind::NetClose | Kind::DnsQuery | Kind::PolicyDecision, _) => self.add_host(event),
+            (Kind::NetConnect | Kind::NetClose | Kind::DnsQuery | Kind::PolicyDecision, _) => {
+                self.add_host(event)
+            }
             _ if event.source != Source::Kernel || event.error.is_some() => {}
             (Kind::ProcessExec | Kind::ProcessExit, _) => self.add_program(event),
-            (_, Some(file)) if file.access != Some(Access::Read) && self.changers.len() < PATHS_MAX => {
+            (_, Some(file))
+                if file.access != Some(Access::Read) && self.changers.len() < PATHS_MAX =>
+            {
                 let paths = file.to.iter().chain([&file.path]).cloned();
-                self.changers.extend(paths.filter_map(|path| Some((path, event.call()?.clone()))));
+                self.changers
+                    .extend(paths.filter_map(|path| Some((path, event.call()?.clone()))));
             }
             _ => {}
         }
@@ -98,37 +119,73 @@ impl Facts {
     fn add_host(&mut self, event: &Event) {
         let detail = event.detail();
         let net = detail.net.as_ref().filter(|net| !net.is_a_lookup());
-        let Some(name) = net.map(|net| net.endpoint()).or(detail.dns.as_ref().map(|dns| dns.name.clone())) else {
+        let Some(name) = net
+            .map(|net| net.endpoint())
+            .or(detail.dns.as_ref().map(|dns| dns.name.clone()))
+        else {
             return;
         };
         // The kernel has told of a connection that a verdict is joined to.
-        let is_denial = detail.policy.as_ref().map(|policy| policy.action == Action::Deny);
+        let is_denial = detail
+            .policy
+            .as_ref()
+            .map(|policy| policy.action == Action::Deny);
         let may_be_new = event.kind != Kind::NetClose && self.hosts.len() < HOSTS_MAX;
-        if !(may_be_new || self.hosts.contains_key(&name)) || (is_denial == Some(false) && event.cause.is_some()) {
+        if !(may_be_new || self.hosts.contains_key(&name))
+            || (is_denial == Some(false) && event.cause.is_some())
+        {
             return;
         }
-        let host = self.hosts.entry(name).or_insert_with(|| Host { first: event.time, ..Host::default() });
-        match (event.kind, event.error.clone().or(is_denial.filter(|it| *it).map(|_| "denied".into()))) {
+        let host = self.hosts.entry(name).or_insert_with(|| Host {
+            first: event.time,
+            ..Host::default()
+        });
+        match (
+            event.kind,
+            event
+                .error
+                .clone()
+                .or(is_denial.filter(|it| *it).map(|_| "denied".into())),
+        ) {
             (Kind::NetClose, _) => {
                 let moved = net.map_or([None; 2], |net| [net.bytes_sent, net.bytes_received]);
-                host.bytes = [0, 1].map(|way| host.bytes[way].saturating_add(moved[way].unwrap_or(0)));
+                host.bytes =
+                    [0, 1].map(|way| host.bytes[way].saturating_add(moved[way].unwrap_or(0)));
             }
             (Kind::DnsQuery, _) => {}
             (_, Some(error)) => (host.failures, host.last_error) = (host.failures + 1, Some(error)),
             (_, None) => host.connections += 1,
         }
-        host.owner = host.owner.take().or_else(|| event.cause.as_ref()?.owner.clone());
-        host.calls.extend(event.call().filter(|call| host.calls.len() < 3 && !host.calls.contains(call)).cloned());
+        host.owner = host
+            .owner
+            .take()
+            .or_else(|| event.cause.as_ref()?.owner.clone());
+        host.calls.extend(
+            event
+                .call()
+                .filter(|call| host.calls.len() < 3 && !host.calls.contains(call))
+                .cloned(),
+        );
     }
 
     fn add_program(&mut self, event: &Event) {
-        let Some(process) = &event.process else { return };
+        let Some(process) = &event.process else {
+            return;
+        };
         if let Some(exit) = &event.detail().exit {
-            let program =
-                self.running.remove(&process.id).and_then(|(call, at)| self.programs.get_mut(&call)?.get_mut(at));
-            return program.into_iter().for_each(|it| it.exit = Some((describe(event).object, exit.code == Some(0))));
+            let program = self
+                .running
+                .remove(&process.id)
+                .and_then(|(call, at)| self.programs.get_mut(&call)?.get_mut(at));
+            return program
+                .into_iter()
+                .for_each(|it| it.exit = Some((describe(event).object, exit.code == Some(0))));
         }
-        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper).filter(|_| !is_folded(event))
+        let Some(argv) = process
+            .argv
+            .as_deref()
+            .and_then(profiles::without_wrapper)
+            .filter(|_| !is_folded(event))
         else {
             return;
         };
@@ -136,9 +193,16 @@ impl Facts {
         let list = self.programs.entry(call.clone()).or_default();
         if list.len() < PROGRAMS_MAX[0] && self.programs_kept < PROGRAMS_MAX[1] {
             // A process that runs one program after another is shown beneath itself.
-            let place = |id: &ProcessId| self.running.get(id).filter(|(its, _)| *its == call).map(|(_, at)| *at);
+            let place = |id: &ProcessId| {
+                self.running
+                    .get(id)
+                    .filter(|(its, _)| *its == call)
+                    .map(|(_, at)| *at)
+            };
             let parent = place(&process.id).or_else(|| place(process.parent.as_ref()?));
-            let depth = parent.and_then(|parent| list.get(parent)).map_or(0, |parent| parent.depth + 1);
+            let depth = parent
+                .and_then(|parent| list.get(parent))
+                .map_or(0, |parent| parent.depth + 1);
             list.push(Program {
                 id: process.id,
                 depth,

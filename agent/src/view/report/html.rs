@@ -47,9 +47,23 @@ impl Report {
 
     fn header(&self) -> Markup {
         let sandbox = &self.summary.sandbox;
-        let place = sandbox.user.iter().map(|user| format!("{user}@")).collect::<String>() + &self.host;
-        let started = self.started.timestamp().to_zoned_datetime(TimeZone::system()).strftime("%F %T %Z").to_string();
-        let facts = [started].into_iter().chain(self.totals()).chain([place]).chain(sandbox.image.clone());
+        let place = sandbox
+            .user
+            .iter()
+            .map(|user| format!("{user}@"))
+            .collect::<String>()
+            + &self.host;
+        let started = self
+            .started
+            .timestamp()
+            .to_zoned_datetime(TimeZone::system())
+            .strftime("%F %T %Z")
+            .to_string();
+        let facts = [started]
+            .into_iter()
+            .chain(self.totals())
+            .chain([place])
+            .chain(sandbox.image.clone());
         html! {
             header {
                 div {
@@ -68,9 +82,18 @@ impl Report {
     fn tokens(&self) -> Markup {
         let mut models = std::collections::BTreeMap::<_, [u64; 4]>::new();
         for (_, it) in &self.facts.requests {
-            let sums = models.entry(it.model.as_deref().unwrap_or("unknown")).or_default();
-            let counts = [Some(1), it.input_tokens, it.cache_read_tokens, it.output_tokens];
-            sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum = sum.saturating_add(count.unwrap_or(0)));
+            let sums = models
+                .entry(it.model.as_deref().unwrap_or("unknown"))
+                .or_default();
+            let counts = [
+                Some(1),
+                it.input_tokens,
+                it.cache_read_tokens,
+                it.output_tokens,
+            ];
+            sums.iter_mut()
+                .zip(counts)
+                .for_each(|(sum, count)| *sum = sum.saturating_add(count.unwrap_or(0)));
         }
         html! {
             section #tokens {
@@ -90,7 +113,13 @@ impl Report {
     }
 
     fn coverage(&self) -> Markup {
-        let (summary, lacks) = (&self.summary, self.facts.coverage.iter().flat_map(|coverage| &coverage.missing));
+        let (summary, lacks) = (
+            &self.summary,
+            self.facts
+                .coverage
+                .iter()
+                .flat_map(|coverage| &coverage.missing),
+        );
         html! {
             section #coverage {
                 h2 { "Coverage and gaps" }
@@ -119,6 +148,11 @@ impl Report {
 
     pub(super) fn clock_face(&self, time: Time) -> String {
         let since = time.since(self.started);
-        format!("{}:{:02}.{}", since.as_secs() / 60, since.as_secs() % 60, since.subsec_millis() / 100)
+        format!(
+            "{}:{:02}.{}",
+            since.as_secs() / 60,
+            since.as_secs() % 60,
+            since.subsec_millis() / 100
+        )
     }
 }

@@ -49,7 +49,10 @@ impl Report {
             gatherer.add(event);
             facts.add(event);
         })?;
-        let evidence = verdict.by_severity().into_iter().map(|(_, it)| findings::evidence(it, reader, EVIDENCE_SHOWN));
+        let evidence = verdict
+            .by_severity()
+            .into_iter()
+            .map(|(_, it)| findings::evidence(it, reader, EVIDENCE_SHOWN));
         let (evidence, about) = (evidence.collect::<Result<_>>()?, &reader.about);
         let Gatherer { calls, places, .. } = gatherer;
         Ok(Report {
@@ -78,7 +81,13 @@ impl Report {
         let mut files = Vec::new();
         for fate in [Fate::Created, Fate::Changed, Fate::Placed, Fate::Deleted] {
             let paths = self.summary.effects.changes.with_fate(&[fate]).into_iter();
-            files.extend(paths.map(|path| (fate, self.short(&path), self.facts.changers.get(&*path).cloned())));
+            files.extend(paths.map(|path| {
+                (
+                    fate,
+                    self.short(&path),
+                    self.facts.changers.get(&*path).cloned(),
+                )
+            }));
         }
         let folder = |path: &str| {
             let depth = if is_outside(path) { 2 } else { 1 };
@@ -91,27 +100,54 @@ impl Report {
         };
         files.sort_by_cached_key(|(_, path, _)| (is_outside(path), folder(path), path.clone()));
         let groups = files.chunk_by(|(_, a, _), (_, b, _)| folder(a) == folder(b));
-        groups.map(|files| Folder { name: folder(&files[0].1), files: files.to_vec() }).collect()
+        groups
+            .map(|files| Folder {
+                name: folder(&files[0].1),
+                files: files.to_vec(),
+            })
+            .collect()
     }
 
     /// In the order in which they were first tried. A name that was looked up counts only if it led nowhere.
     fn hosts(&self) -> Vec<(&str, &Host)> {
-        let reached: foldhash::HashSet<_> =
-            self.facts.hosts.keys().filter_map(|it| Some(it.rsplit_once(':')?.0)).collect();
-        let mut hosts: Vec<_> = self.facts.hosts.iter().map(|(name, host)| (&**name, host)).collect();
-        hosts.retain(|(name, host)| host.connections + host.failures > 0 || !reached.contains(name));
+        let reached: foldhash::HashSet<_> = self
+            .facts
+            .hosts
+            .keys()
+            .filter_map(|it| Some(it.rsplit_once(':')?.0))
+            .collect();
+        let mut hosts: Vec<_> = self
+            .facts
+            .hosts
+            .iter()
+            .map(|(name, host)| (&**name, host))
+            .collect();
+        hosts
+            .retain(|(name, host)| host.connections + host.failures > 0 || !reached.contains(name));
         hosts.sort_by_key(|(name, host)| (name.starts_with(['/', '@']), host.first));
         hosts
     }
 
     /// Each question, with its answer and a line more.
     fn answers(&self) -> [[String; 3]; 3] {
-        let unseen = || ("Not observed".to_owned(), "only logs and tool calls were recorded".to_owned());
-        let or_nothing =
-            |len: usize, noun: &str, nothing: &str| if len == 0 { nothing.to_owned() } else { count(len as u64, noun) };
+        let unseen = || {
+            (
+                "Not observed".to_owned(),
+                "only logs and tool calls were recorded".to_owned(),
+            )
+        };
+        let or_nothing = |len: usize, noun: &str, nothing: &str| {
+            if len == 0 {
+                nothing.to_owned()
+            } else {
+                count(len as u64, noun)
+            }
+        };
         let listed = |parts: &[(usize, &str)]| {
-            let words =
-                parts.iter().filter(|(len, _)| *len > 0).map(|(len, word)| format!("{} {word}", number(*len as u64)));
+            let words = parts
+                .iter()
+                .filter(|(len, _)| *len > 0)
+                .map(|(len, word)| format!("{} {word}", number(*len as u64)));
             words.collect::<Vec<_>>().join(", ")
         };
         let (effects, hosts) = (&self.summary.effects, self.hosts());
@@ -122,19 +158,49 @@ impl Report {
             (with(&[Fate::Deleted]), "deleted"),
         ];
         let at_least = if effects.truncated { "At least " } else { "" };
-        let changed = (at_least.to_owned() + &or_nothing(effects.changes.len(), "file", "Nothing"), listed(&fates));
-        let reached = hosts.iter().filter(|(_, host)| host.connections > 0).count();
+        let changed = (
+            at_least.to_owned() + &or_nothing(effects.changes.len(), "file", "Nothing"),
+            listed(&fates),
+        );
+        let reached = hosts
+            .iter()
+            .filter(|(_, host)| host.connections > 0)
+            .count();
         let connected = (
             or_nothing(hosts.len(), "address", "Nowhere"),
             listed(&[(reached, "reached"), (hosts.len() - reached, "only tried")]),
         );
-        let doubt = self.verdict.doubts.first().map(|doubt| format!("but {doubt}"));
-        let remarks: Vec<_> =
-            Some(self.verdict.tally()).filter(|tally| !tally.is_empty()).into_iter().chain(doubt).collect();
-        let found = (or_nothing(self.verdict.entries.len(), "finding", "Nothing was found"), remarks.join("; "));
+        let doubt = self
+            .verdict
+            .doubts
+            .first()
+            .map(|doubt| format!("but {doubt}"));
+        let remarks: Vec<_> = Some(self.verdict.tally())
+            .filter(|tally| !tally.is_empty())
+            .into_iter()
+            .chain(doubt)
+            .collect();
+        let found = (
+            or_nothing(self.verdict.entries.len(), "finding", "Nothing was found"),
+            remarks.join("; "),
+        );
         [
-            ("What did it change?", if self.is_observed() { changed } else { unseen() }),
-            ("Where did it connect?", if self.is_observed() || !hosts.is_empty() { connected } else { unseen() }),
+            (
+                "What did it change?",
+                if self.is_observed() {
+                    changed
+                } else {
+                    unseen()
+                },
+            ),
+            (
+                "Where did it connect?",
+                if self.is_observed() || !hosts.is_empty() {
+                    connected
+                } else {
+                    unseen()
+                },
+            ),
             ("Did it do anything it should not have?", found),
         ]
         .map(|(question, (answer, more))| [question.to_owned(), answer, more])
@@ -142,12 +208,28 @@ impl Report {
 
     /// As in "4 tool calls", "7 programs" and "1,776 events".
     fn totals(&self) -> Vec<String> {
-        let Summary { calls, programs, events, requests, .. } = self.summary;
-        let counts = [(requests, "model request"), (calls, "tool call"), (programs, "program"), (events, "event")];
+        let Summary {
+            calls,
+            programs,
+            events,
+            requests,
+            ..
+        } = self.summary;
+        let counts = [
+            (requests, "model request"),
+            (calls, "tool call"),
+            (programs, "program"),
+            (events, "event"),
+        ];
         let took = super::text::duration(self.facts.ended.since(self.started));
         [took]
             .into_iter()
-            .chain(counts.into_iter().filter(|(len, _)| *len > 0).map(|(len, noun)| count(len, noun)))
+            .chain(
+                counts
+                    .into_iter()
+                    .filter(|(len, _)| *len > 0)
+                    .map(|(len, noun)| count(len, noun)),
+            )
             .collect()
     }
 }
@@ -162,5 +244,7 @@ fn verb(fate: Fate) -> &'static str {
 }
 
 fn is_outside(short_path: &str) -> bool {
-    ["/", "~/", "../"].iter().any(|lead| short_path.starts_with(lead))
+    ["/", "~/", "../"]
+        .iter()
+        .any(|lead| short_path.starts_with(lead))
 }

@@ -45,8 +45,14 @@ impl Report {
     }
 
     pub(super) fn timeline(&self) -> Markup {
-        let requests = self.facts.requests.iter().map(|(end, it)| (*end - length(it.duration_ms), Step::Request(it)));
-        let mut steps: Vec<_> = requests.chain(self.calls.iter().map(|call| (call.time, Step::Call(call)))).collect();
+        let requests = self
+            .facts
+            .requests
+            .iter()
+            .map(|(end, it)| (*end - length(it.duration_ms), Step::Request(it)));
+        let mut steps: Vec<_> = requests
+            .chain(self.calls.iter().map(|call| (call.time, Step::Call(call))))
+            .collect();
         steps.sort_by_key(|(time, _)| *time);
         let mut gravest = foldhash::HashMap::default();
         for (event, finding) in self.verdict.by_severity() {
@@ -56,7 +62,9 @@ impl Report {
         }
         let (all, mut places) = (steps.len(), 0..);
         steps.retain(|(_, step)| {
-            let is_near_an_end = places.next().is_some_and(|at: usize| at.min(all - 1 - at) < STEPS_MAX / 2);
+            let is_near_an_end = places
+                .next()
+                .is_some_and(|at: usize| at.min(all - 1 - at) < STEPS_MAX / 2);
             is_near_an_end || matches!(step, Step::Call(call) if gravest.contains_key(&call.call))
         });
         let share = steps.len().max(1);
@@ -87,8 +95,16 @@ impl Report {
 
     fn request(&self, time: Time, request: &Inference) -> Markup {
         let tokens = [(request.input_tokens, "in"), (request.output_tokens, "out")];
-        let tokens = tokens.iter().filter_map(|(tokens, way)| Some(format!("{} {way}", number((*tokens)?))));
-        let words: Vec<_> = request.model.clone().into_iter().chain(tokens).chain(request.error.clone()).collect();
+        let tokens = tokens
+            .iter()
+            .filter_map(|(tokens, way)| Some(format!("{} {way}", number((*tokens)?))));
+        let words: Vec<_> = request
+            .model
+            .clone()
+            .into_iter()
+            .chain(tokens)
+            .chain(request.error.clone())
+            .collect();
         html! {
             li.item.request {
                 (self.clock(time)) span.tool { "model" } span.grow { (inert(&words.join(" · "))) }
@@ -99,8 +115,15 @@ impl Report {
 
     /// It gets one of `share` equal parts of the room.
     fn call(&self, call: &Call, gravest: Option<&String>, share: usize) -> Markup {
-        let arguments = call.arguments.as_ref().map(|arguments| format!("{arguments:#}"));
-        let lines = arguments.iter().flat_map(|json| json.lines().map(inert)).collect::<Vec<_>>().join("\n");
+        let arguments = call
+            .arguments
+            .as_ref()
+            .map(|arguments| format!("{arguments:#}"));
+        let lines = arguments
+            .iter()
+            .flat_map(|json| json.lines().map(inert))
+            .collect::<Vec<_>>()
+            .join("\n");
         html! {
             li.item id=(anchor(&call.call)) { details {
                 summary {
@@ -137,9 +160,14 @@ impl Report {
     }
 
     fn programs(&self, call: Option<Arc<str>>) -> Markup {
-        let programs = self.facts.programs.get(&call).map_or(&[][..], Vec::as_slice);
+        let programs = self
+            .facts
+            .programs
+            .get(&call)
+            .map_or(&[][..], Vec::as_slice);
         let line_of = |at: usize| {
-            let mut line: Vec<_> = std::iter::successors(Some(at), |at| programs[*at].parent).collect();
+            let mut line: Vec<_> =
+                std::iter::successors(Some(at), |at| programs[*at].parent).collect();
             line.reverse();
             line
         };
@@ -168,9 +196,17 @@ impl Report {
 
     /// How it ended, and where in the whole run it lies.
     fn bar(&self, start: Time, duration_ms: Option<f64>, status: Option<Status>) -> Markup {
-        let whole = self.facts.ended.since(self.started).as_secs_f64().max(0.001);
+        let whole = self
+            .facts
+            .ended
+            .since(self.started)
+            .as_secs_f64()
+            .max(0.001);
         let part = |span: Duration| (span.as_secs_f64() / whole * 100.0).min(100.0);
-        let (x, width) = (part(start.since(self.started)).min(98.5), part(length(duration_ms)).max(1.5));
+        let (x, width) = (
+            part(start.since(self.started)).min(98.5),
+            part(length(duration_ms)).max(1.5),
+        );
         let is_well = status == Some(Status::Ok);
         html! {
             span.took.warn[!is_well] {

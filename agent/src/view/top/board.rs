@@ -14,7 +14,9 @@ use crate::view::calls::{Call, Calls};
 use crate::view::table::table;
 use crate::view::text::{duration, number};
 
-pub const HEADING: [&str; 9] = ["SANDBOX", "STATE", "AGE", "EVENTS/S", "EVENTS", "CALLS", "OPEN", "FINDINGS", "LOST"];
+pub const HEADING: [&str; 9] = [
+    "SANDBOX", "STATE", "AGE", "EVENTS/S", "EVENTS", "CALLS", "OPEN", "FINDINGS", "LOST",
+];
 pub const REFRESH: Duration = Duration::from_millis(500);
 
 /// How many sandboxes that have ended stay on the board.
@@ -47,17 +49,29 @@ pub struct Row {
 
 impl Board {
     pub fn new(catalog: Catalog) -> Board {
-        Board { catalog, known: HashSet::default(), rows: Vec::new() }
+        Board {
+            catalog,
+            known: HashSet::default(),
+            rows: Vec::new(),
+        }
     }
 
     pub fn refresh(&mut self) {
         let mut ended = 0..ENDED_MAX;
-        let new = self.catalog.trails().into_iter().filter(|path| self.known.insert(path.clone()));
+        let new = self
+            .catalog
+            .trails()
+            .into_iter()
+            .filter(|path| self.known.insert(path.clone()));
         self.rows.extend(
-            new.filter(|path| lock::is_held(path) || ended.next().is_some()).filter_map(|path| Row::open(&path).ok()),
+            new.filter(|path| lock::is_held(path) || ended.next().is_some())
+                .filter_map(|path| Row::open(&path).ok()),
         );
-        self.rows.retain_mut(|row| row.state == State::Stopped || row.refresh().is_ok());
-        self.rows.sort_by(|a, b| (b.state == State::Running, b.id()).cmp(&(a.state == State::Running, a.id())));
+        self.rows
+            .retain_mut(|row| row.state == State::Stopped || row.refresh().is_ok());
+        self.rows.sort_by(|a, b| {
+            (b.state == State::Running, b.id()).cmp(&(a.state == State::Running, a.id()))
+        });
         self.rows.truncate(self.running() + ENDED_MAX);
     }
 
@@ -71,7 +85,10 @@ impl Board {
     }
 
     pub fn running(&self) -> usize {
-        self.rows.iter().filter(|row| row.state == State::Running).count()
+        self.rows
+            .iter()
+            .filter(|row| row.state == State::Running)
+            .count()
     }
 
     pub fn table(&self) -> Vec<String> {
@@ -81,25 +98,46 @@ impl Board {
 
 impl Row {
     fn open(path: &Path) -> Result<Row> {
-        let (calls, findings, rates, lost, call_count, events, stopped, last_landmark, measured) = Default::default();
+        let (calls, findings, rates, lost, call_count, events, stopped, last_landmark, measured) =
+            Default::default();
         let (reader, state) = (Reader::open(path)?, State::Running);
-        Ok(Row { reader, state, calls, findings, rates, lost, call_count, events, stopped, last_landmark, measured })
+        Ok(Row {
+            reader,
+            state,
+            calls,
+            findings,
+            rates,
+            lost,
+            call_count,
+            events,
+            stopped,
+            last_landmark,
+            measured,
+        })
     }
 
     fn refresh(&mut self) -> Result<()> {
         let (is_live, events) = (self.reader.is_live(), self.reader.last_seq()?);
-        while let landmarks @ [_, ..] = &self.reader.some_landmarks(self.last_landmark, LANDMARKS_AT_ONCE)?[..] {
+        while let landmarks @ [_, ..] = &self
+            .reader
+            .some_landmarks(self.last_landmark, LANDMARKS_AT_ONCE)?[..]
+        {
             for landmark in landmarks {
                 self.learn(landmark);
             }
             self.calls.keep_latest(CALLS_KEPT);
         }
         if let Some(measured) = self.measured.replace(Instant::now()) {
-            self.rates
-                .push_front((events.saturating_sub(self.events) as f64 / measured.elapsed().as_secs_f64()) as u64);
+            self.rates.push_front(
+                (events.saturating_sub(self.events) as f64 / measured.elapsed().as_secs_f64())
+                    as u64,
+            );
             self.rates.truncate(RATES_KEPT);
         }
-        (self.events, self.state) = (events, State::of(&self.reader.about, self.stopped.is_some(), is_live));
+        (self.events, self.state) = (
+            events,
+            State::of(&self.reader.about, self.stopped.is_some(), is_live),
+        );
         Ok(())
     }
 
@@ -112,7 +150,11 @@ impl Row {
             Kind::SandboxStart | Kind::SandboxStop => {
                 self.stopped = (event.kind == Kind::SandboxStop).then_some(event.time)
             }
-            _ => self.lost = self.lost.saturating_add(event.detail().gap.as_ref().map_or(0, |gap| gap.lost())),
+            _ => {
+                self.lost = self
+                    .lost
+                    .saturating_add(event.detail().gap.as_ref().map_or(0, |gap| gap.lost()))
+            }
         }
     }
 
@@ -121,41 +163,70 @@ impl Row {
     }
 
     pub fn rate(&self) -> u64 {
-        self.rates.front().copied().filter(|_| self.state == State::Running).unwrap_or(0)
+        self.rates
+            .front()
+            .copied()
+            .filter(|_| self.state == State::Running)
+            .unwrap_or(0)
     }
 
     pub fn open_calls(&self) -> impl Iterator<Item = &Call> {
-        self.calls.list.iter().filter(|call| call.status.is_none() && self.state == State::Running)
+        self.calls
+            .list
+            .iter()
+            .filter(|call| call.status.is_none() && self.state == State::Running)
     }
 
     /// How many findings it has of each severity, the gravest first.
     pub fn tally(&self) -> [(Severity, u64); 3] {
-        let severities = || self.findings.iter().filter_map(|event| Some(event.detail().finding.as_ref()?.severity));
+        let severities = || {
+            self.findings
+                .iter()
+                .filter_map(|event| Some(event.detail().finding.as_ref()?.severity))
+        };
         [Severity::High, Severity::Medium, Severity::Low]
             .map(|it| (it, severities().filter(|its| *its == it).count() as u64))
     }
 
     pub fn cells(&self) -> [String; HEADING.len()] {
-        let end = self.stopped.or((self.state == State::Running).then(Time::now));
-        let some = |count: u64| if count == 0 { "-".into() } else { number(count) };
+        let end = self
+            .stopped
+            .or((self.state == State::Running).then(Time::now));
+        let some = |count: u64| {
+            if count == 0 {
+                "-".into()
+            } else {
+                number(count)
+            }
+        };
         let tally = self.tally().into_iter().filter(|(_, count)| *count > 0);
-        let tally: Vec<_> = tally.map(|(severity, count)| format!("{count} {}", name_of(&severity))).collect();
+        let tally: Vec<_> = tally
+            .map(|(severity, count)| format!("{count} {}", name_of(&severity)))
+            .collect();
         [
             self.reader.about.sandbox.name.clone(),
             name_of(&self.state).replace('_', " "),
-            end.map(|end| duration(end.since(Time(self.reader.about.started)))).unwrap_or_default(),
+            end.map(|end| duration(end.since(Time(self.reader.about.started))))
+                .unwrap_or_default(),
             some(self.rate()),
             number(self.events),
             some(self.call_count),
             some(self.open_calls().count() as u64),
-            if tally.is_empty() { "-".into() } else { tally.join(", ") },
+            if tally.is_empty() {
+                "-".into()
+            } else {
+                tally.join(", ")
+            },
             some(self.lost),
         ]
     }
 
     pub fn json(&self) -> serde_json::Value {
-        let findings: serde_json::Map<_, _> =
-            self.tally().iter().map(|(it, count)| (name_of(it), json!(count))).collect();
+        let findings: serde_json::Map<_, _> = self
+            .tally()
+            .iter()
+            .map(|(it, count)| (name_of(it), json!(count)))
+            .collect();
         let open: Vec<_> = self.open_calls().map(Call::heading).collect();
         json!({
             "id": self.id(), "name": self.reader.about.sandbox.name, "state": self.state, "events": self.events,

@@ -6,7 +6,8 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{
-    Block, Borders, Cell, List, ListState, Paragraph, RenderDirection, Sparkline, Table, TableState, Wrap,
+    Block, Borders, Cell, List, ListState, Paragraph, RenderDirection, Sparkline, Table,
+    TableState, Wrap,
 };
 
 use super::board::{Board, HEADING, Row};
@@ -22,8 +23,12 @@ const LOST_COLUMN: usize = 8;
 const LINE_WIDTH: usize = 400;
 
 pub fn screen(frame: &mut Frame, board: &Board, place: &Place) {
-    let [title, body, help] =
-        Layout::vertical([Constraint::Length(2), Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
+    let [title, body, help] = Layout::vertical([
+        Constraint::Length(2),
+        Constraint::Fill(1),
+        Constraint::Length(1),
+    ])
+    .areas(frame.area());
     frame.render_widget(totals(board), title);
     let keys = match (board.rows.get(place.index(board)), place.tab, &place.page) {
         (None, ..) => {
@@ -34,7 +39,12 @@ pub fn screen(frame: &mut Frame, board: &Board, place: &Place) {
             ""
         }
         (_, _, Some((lines, scroll))) => {
-            let lines: Vec<_> = lines.iter().skip((*scroll).into()).take(body.height.into()).map(Line::raw).collect();
+            let lines: Vec<_> = lines
+                .iter()
+                .skip((*scroll).into())
+                .take(body.height.into())
+                .map(Line::raw)
+                .collect();
             frame.render_widget(Paragraph::new(lines).wrap(Wrap { trim: false }), body);
             "↑↓ scroll   esc back   "
         }
@@ -59,25 +69,47 @@ fn totals(board: &Board) -> Line<'static> {
         count(sum(|row| row.findings.len() as u64), "finding"),
         format!("{} lost", number(sum(|row| row.lost))),
     ];
-    Line::from(vec!["sandtrail".bold(), format!("   {}", figures.join(" · ")).into()])
+    Line::from(vec![
+        "sandtrail".bold(),
+        format!("   {}", figures.join(" · ")).into(),
+    ])
 }
 
 fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, index: usize) {
     let height = (board.rows.len() + 2).min(usize::from(area.height / 2).max(3)) as u16;
     let calls_height = (chosen.open_calls().count().clamp(1, 8) + 2) as u16;
-    let parts =
-        [Constraint::Length(height), Constraint::Length(4), Constraint::Length(calls_height), Constraint::Fill(1)];
+    let parts = [
+        Constraint::Length(height),
+        Constraint::Length(4),
+        Constraint::Length(calls_height),
+        Constraint::Fill(1),
+    ];
     let [list, chart, calls, findings] = Layout::vertical(parts).areas(area);
 
-    let cells: Vec<_> = board.rows.iter().map(|row| row.cells().map(|text| clip(&inert(&text), 32))).collect();
+    let cells: Vec<_> = board
+        .rows
+        .iter()
+        .map(|row| row.cells().map(|text| clip(&inert(&text), 32)))
+        .collect();
     let width = |column: usize| {
-        cells.iter().map(|row| Span::raw(&row[column]).width()).fold(HEADING[column].len(), usize::max) as u16
+        cells
+            .iter()
+            .map(|row| Span::raw(&row[column]).width())
+            .fold(HEADING[column].len(), usize::max) as u16
     };
     let widths = (0..HEADING.len()).map(|at| {
-        if at == 0 || at == FINDINGS_COLUMN { Constraint::Max(width(at)) } else { Constraint::Length(width(at)) }
+        if at == 0 || at == FINDINGS_COLUMN {
+            Constraint::Max(width(at))
+        } else {
+            Constraint::Length(width(at))
+        }
     });
     let line = |(row, cells): (&Row, &[String; HEADING.len()])| {
-        let gravest = row.tally().into_iter().find(|(_, count)| *count > 0).map(|(severity, _)| of_severity(severity));
+        let gravest = row
+            .tally()
+            .into_iter()
+            .find(|(_, count)| *count > 0)
+            .map(|(severity, _)| of_severity(severity));
         let cell = |(column, text): (usize, &String)| match column {
             FINDINGS_COLUMN => Cell::new(text.clone()).style(gravest.unwrap_or_default()),
             LOST_COLUMN if row.lost > 0 => Cell::new(text.clone()).style(Color::Red),
@@ -86,46 +118,99 @@ fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, ind
         };
         ratatui::widgets::Row::new(cells.iter().enumerate().map(cell))
     };
-    let table =
-        Table::new(board.rows.iter().zip(&cells).map(line), widths).header(ratatui::widgets::Row::new(HEADING).bold());
-    let table = table.column_spacing(2).highlight_symbol("› ").row_highlight_style(Style::new().bold());
+    let table = Table::new(board.rows.iter().zip(&cells).map(line), widths)
+        .header(ratatui::widgets::Row::new(HEADING).bold());
+    let table = table
+        .column_spacing(2)
+        .highlight_symbol("› ")
+        .row_highlight_style(Style::new().bold());
     frame.render_stateful_widget(table, list, &mut TableState::new().with_selected(index));
 
-    let peak = chosen.rates.iter().take(chart.width.into()).max().copied().unwrap_or(0);
-    let title = format!("{}: events a second, up to {}", inert(&chosen.reader.about.sandbox.name), number(peak));
-    let rates = Sparkline::default().data(Vec::from(chosen.rates.clone())).direction(RenderDirection::RightToLeft);
+    let peak = chosen
+        .rates
+        .iter()
+        .take(chart.width.into())
+        .max()
+        .copied()
+        .unwrap_or(0);
+    let title = format!(
+        "{}: events a second, up to {}",
+        inert(&chosen.reader.about.sandbox.name),
+        number(peak)
+    );
+    let rates = Sparkline::default()
+        .data(Vec::from(chosen.rates.clone()))
+        .direction(RenderDirection::RightToLeft);
     frame.render_widget(rates.style(Color::Cyan).block(titled(title)), chart);
-    let or_none =
-        |lines: Vec<Line<'static>>| Paragraph::new(if lines.is_empty() { vec!["none".dim().into()] } else { lines });
-    let open = chosen.open_calls().map(|call| call_line(call, chosen.state));
-    frame.render_widget(or_none(open.collect()).block(titled("open calls".into())), calls);
-    let latest = chosen.findings.iter().rev().take(findings.height.into()).map(finding_line);
-    frame.render_widget(or_none(latest.collect()).block(titled("findings".into())), findings);
+    let or_none = |lines: Vec<Line<'static>>| {
+        Paragraph::new(if lines.is_empty() {
+            vec!["none".dim().into()]
+        } else {
+            lines
+        })
+    };
+    let open = chosen
+        .open_calls()
+        .map(|call| call_line(call, chosen.state));
+    frame.render_widget(
+        or_none(open.collect()).block(titled("open calls".into())),
+        calls,
+    );
+    let latest = chosen
+        .findings
+        .iter()
+        .rev()
+        .take(findings.height.into())
+        .map(finding_line);
+    frame.render_widget(
+        or_none(latest.collect()).block(titled("findings".into())),
+        findings,
+    );
 }
 
 fn one_sandbox(frame: &mut Frame, area: Rect, row: &Row, tab: Tab, place: &Place) {
     let mut title = vec![format!("{}  ", inert(&row.reader.about.sandbox.name)).bold()];
-    for (it, name) in [(Tab::Calls, " calls "), (Tab::Findings, " findings "), (Tab::Events, " events ")] {
-        title.push(if it == tab { name.reversed() } else { name.dim() });
+    for (it, name) in [
+        (Tab::Calls, " calls "),
+        (Tab::Findings, " findings "),
+        (Tab::Events, " events "),
+    ] {
+        title.push(if it == tab {
+            name.reversed()
+        } else {
+            name.dim()
+        });
     }
     let lines: Vec<_> = match tab {
-        Tab::Calls => row.calls.list.iter().rev().map(|call| call_line(call, row.state)).collect(),
+        Tab::Calls => row
+            .calls
+            .list
+            .iter()
+            .rev()
+            .map(|call| call_line(call, row.state))
+            .collect(),
         Tab::Findings => row.findings.iter().rev().map(finding_line).collect(),
         Tab::Events => place.events.iter().rev().map(event_line).collect(),
     };
     let [top, rest] = Layout::vertical([Constraint::Length(2), Constraint::Fill(1)]).areas(area);
     frame.render_widget(Line::from(title), top);
     frame.render_widget(if lines.is_empty() { "  none" } else { "" }.dim(), rest);
-    let mut state = ListState::default().with_selected(place.chosen(row).map(|item| lines.len() - 1 - item));
+    let mut state =
+        ListState::default().with_selected(place.chosen(row).map(|item| lines.len() - 1 - item));
     frame.render_stateful_widget(
-        List::new(lines).highlight_symbol("› ").highlight_style(Style::new().bold()),
+        List::new(lines)
+            .highlight_symbol("› ")
+            .highlight_style(Style::new().bold()),
         rest,
         &mut state,
     );
 }
 
 fn titled(title: String) -> Block<'static> {
-    Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(Span::styled(title + " ", Style::reset()))
+    Block::new()
+        .borders(Borders::TOP)
+        .border_style(Style::new().dim())
+        .title(Span::styled(title + " ", Style::reset()))
 }
 
 fn of_severity(severity: Severity) -> Style {
@@ -133,22 +218,43 @@ fn of_severity(severity: Severity) -> Style {
 }
 
 fn clock(time: Time) -> Span<'static> {
-    TimeZone::system().to_datetime(time.timestamp()).strftime("%T ").to_string().dim()
+    TimeZone::system()
+        .to_datetime(time.timestamp())
+        .strftime("%T ")
+        .to_string()
+        .dim()
 }
 
 fn call_line(call: &Call, state: State) -> Line<'static> {
-    let outcome = match call.status.or((state != State::Running).then_some(Status::Lost)) {
-        None => cell(&format!("for {}", duration(Time::now().since(call.time))), 15).green(),
+    let outcome = match call
+        .status
+        .or((state != State::Running).then_some(Status::Lost))
+    {
+        None => cell(
+            &format!("for {}", duration(Time::now().since(call.time))),
+            15,
+        )
+        .green(),
         Some(Status::Ok) => cell(&call.duration_ms.map_or("ok".into(), milliseconds), 15).dim(),
         Some(status) => cell(&name_of(&status), 15).red(),
     };
     let gist = inert(crate::event::text::head(&call.gist(), LINE_WIDTH));
-    Line::from(vec![clock(call.time), outcome, cell(&inert(&call.tool), 16).cyan(), format!(" {gist}").into()])
+    Line::from(vec![
+        clock(call.time),
+        outcome,
+        cell(&inert(&call.tool), 16).cyan(),
+        format!(" {gist}").into(),
+    ])
 }
 
 fn finding_line(event: &Event) -> Line<'static> {
-    let Some(finding) = &event.detail().finding else { return Line::default() };
-    let severity = Span::styled(cell(&name_of(&finding.severity), 7), of_severity(finding.severity));
+    let Some(finding) = &event.detail().finding else {
+        return Line::default();
+    };
+    let severity = Span::styled(
+        cell(&name_of(&finding.severity), 7),
+        of_severity(finding.severity),
+    );
     Line::from(vec![
         clock(event.time),
         severity,
@@ -159,7 +265,15 @@ fn finding_line(event: &Event) -> Line<'static> {
 
 fn event_line(event: &Event) -> Line<'static> {
     let tool = event.tool_name();
-    let [tool, program] = [tool.map(|it| &**it), event.process.as_ref().and_then(|it| it.name())]
-        .map(|it| cell(&inert(it.unwrap_or_default()), 12) + " ");
-    Line::from(vec![clock(event.time), tool.cyan(), program.into(), clip(&sentence(event), LINE_WIDTH).into()])
+    let [tool, program] = [
+        tool.map(|it| &**it),
+        event.process.as_ref().and_then(|it| it.name()),
+    ]
+    .map(|it| cell(&inert(it.unwrap_or_default()), 12) + " ");
+    Line::from(vec![
+        clock(event.time),
+        tool.cyan(),
+        program.into(),
+        clip(&sentence(event), LINE_WIDTH).into(),
+    ])
 }

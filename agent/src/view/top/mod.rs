@@ -45,8 +45,10 @@ struct Place {
 
 pub fn show(board: Board) -> Result<()> {
     // The terminal must be put back as it was.
-    let (signals, is_told_to_end) =
-        (SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]), Arc::<AtomicBool>::default());
+    let (signals, is_told_to_end) = (
+        SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]),
+        Arc::<AtomicBool>::default(),
+    );
     signals.thread_block()?;
     let flag = is_told_to_end.clone();
     std::thread::spawn(move || {
@@ -62,7 +64,11 @@ pub fn show(board: Board) -> Result<()> {
     outcome
 }
 
-fn interact(terminal: &mut DefaultTerminal, mut board: Board, is_told_to_end: &AtomicBool) -> Result<()> {
+fn interact(
+    terminal: &mut DefaultTerminal,
+    mut board: Board,
+    is_told_to_end: &AtomicBool,
+) -> Result<()> {
     let (mut place, mut refreshed) = (Place::default(), None::<Instant>);
     while !is_told_to_end.load(Ordering::Relaxed) {
         if refreshed.is_none_or(|last| last.elapsed() >= REFRESH) {
@@ -70,7 +76,10 @@ fn interact(terminal: &mut DefaultTerminal, mut board: Board, is_told_to_end: &A
             place.read_events(&mut board);
             refreshed = Some(Instant::now());
         }
-        let width = terminal.draw(|frame| draw::screen(frame, &board, &place))?.area.width;
+        let width = terminal
+            .draw(|frame| draw::screen(frame, &board, &place))?
+            .area
+            .width;
         if input::poll(REFRESH.saturating_sub(refreshed.map_or(REFRESH, |last| last.elapsed())))?
             && let Some(key) = input::read()?.as_key_press_event()
             && !place.press(key, &mut board, width.into())
@@ -83,7 +92,11 @@ fn interact(terminal: &mut DefaultTerminal, mut board: Board, is_told_to_end: &A
 
 impl Place {
     fn index(&self, board: &Board) -> usize {
-        board.rows.iter().position(|row| row.id() == self.sandbox).unwrap_or(0)
+        board
+            .rows
+            .iter()
+            .position(|row| row.id() == self.sandbox)
+            .unwrap_or(0)
     }
 
     fn len(&self, row: &Row) -> usize {
@@ -96,11 +109,20 @@ impl Place {
 
     /// Counted from the oldest.
     fn chosen(&self, row: &Row) -> Option<usize> {
-        self.len(row).checked_sub(1).map(|last| self.item.map_or(last, |item| item.min(last)))
+        self.len(row)
+            .checked_sub(1)
+            .map(|last| self.item.map_or(last, |item| item.min(last)))
     }
 
     /// Returns whether to go on.
-    fn press(&mut self, KeyEvent { code, modifiers, .. }: KeyEvent, board: &mut Board, width: usize) -> bool {
+    fn press(
+        &mut self,
+        KeyEvent {
+            code, modifiers, ..
+        }: KeyEvent,
+        board: &mut Board,
+        width: usize,
+    ) -> bool {
         match code {
             KeyCode::Char('q') => return false,
             KeyCode::Char('c') if modifiers.contains(KeyModifiers::CONTROL) => return false,
@@ -108,7 +130,9 @@ impl Place {
             KeyCode::Down | KeyCode::Char('j') => self.step(1, board),
             KeyCode::PageUp => self.step(-10, board),
             KeyCode::PageDown => self.step(10, board),
-            KeyCode::Esc | KeyCode::Left | KeyCode::Backspace if self.page.is_some() => self.page = None,
+            KeyCode::Esc | KeyCode::Left | KeyCode::Backspace if self.page.is_some() => {
+                self.page = None
+            }
             KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => self.tab = None,
             KeyCode::Tab if self.page.is_none() => {
                 let tabs = [Tab::Findings, Tab::Events, Tab::Calls];
@@ -123,33 +147,51 @@ impl Place {
 
     fn step(&mut self, down: i16, board: &Board) {
         let index = self.index(board);
-        let Some(row) = board.rows.get(index) else { return };
+        let Some(row) = board.rows.get(index) else {
+            return;
+        };
         match (&mut self.page, self.tab) {
             (Some((lines, scroll)), _) => {
-                *scroll = scroll.saturating_add_signed(down).min(lines.len().saturating_sub(1).min(60_000) as u16)
+                *scroll = scroll
+                    .saturating_add_signed(down)
+                    .min(lines.len().saturating_sub(1).min(60_000) as u16)
             }
             // The newest is on top.
             (_, Some(_)) => {
-                let item = self.chosen(row).map(|item| item.saturating_add_signed((-down).into()));
+                let item = self
+                    .chosen(row)
+                    .map(|item| item.saturating_add_signed((-down).into()));
                 self.item = item.filter(|item| item + 1 < self.len(row));
             }
             _ => {
-                self.sandbox =
-                    board.rows[index.saturating_add_signed(down.into()).min(board.rows.len() - 1)].id().to_owned()
+                self.sandbox = board.rows[index
+                    .saturating_add_signed(down.into())
+                    .min(board.rows.len() - 1)]
+                .id()
+                .to_owned()
             }
         }
     }
 
     fn descend(&mut self, board: &Board, width: usize) {
-        let Some(row) = board.rows.get(self.index(board)) else { return };
+        let Some(row) = board.rows.get(self.index(board)) else {
+            return;
+        };
         match (self.tab, self.chosen(row)) {
-            (None, _) => (self.sandbox, self.tab, self.item) = (row.id().to_owned(), Some(Tab::Calls), None),
+            (None, _) => {
+                (self.sandbox, self.tab, self.item) = (row.id().to_owned(), Some(Tab::Calls), None)
+            }
             (Some(tab), Some(item)) => {
                 let lines = self
                     .in_full(row, tab, item, width)
                     .unwrap_or_else(|error| vec![super::text::inert(&format!("{error:#}"))]);
-                self.page =
-                    Some((lines.iter().map(|line| anstream::adapter::strip_str(line).to_string()).collect(), 0));
+                self.page = Some((
+                    lines
+                        .iter()
+                        .map(|line| anstream::adapter::strip_str(line).to_string())
+                        .collect(),
+                    0,
+                ));
             }
             _ => {}
         }
@@ -166,22 +208,40 @@ impl Place {
                     .unwrap_or_default()
             }
             Tab::Findings => {
-                let entries =
-                    Verdict::stored(&mut reader)?.entries.into_iter().filter(|entry| entry.event == row.findings[item]);
-                Verdict { entries: entries.collect(), doubts: Vec::new() }.in_full(&mut reader, width)?
+                let entries = Verdict::stored(&mut reader)?
+                    .entries
+                    .into_iter()
+                    .filter(|entry| entry.event == row.findings[item]);
+                Verdict {
+                    entries: entries.collect(),
+                    doubts: Vec::new(),
+                }
+                .in_full(&mut reader, width)?
             }
-            Tab::Events => serde_json::to_string_pretty(&self.events[item])?.lines().map(super::text::inert).collect(),
+            Tab::Events => serde_json::to_string_pretty(&self.events[item])?
+                .lines()
+                .map(super::text::inert)
+                .collect(),
         })
     }
 
     /// The list stands still while one of its events is chosen.
     fn read_events(&mut self, board: &mut Board) {
-        let (index, is_following) = (self.index(board), self.tab == Some(Tab::Events) && self.item.is_none());
-        let Some(Row { reader, .. }) = board.rows.get_mut(index).filter(|_| is_following) else { return };
-        (reader.cursor, reader.with_routine) = (reader.last_seq().unwrap_or(0).saturating_sub(EVENTS_READ), false);
+        let (index, is_following) = (
+            self.index(board),
+            self.tab == Some(Tab::Events) && self.item.is_none(),
+        );
+        let Some(Row { reader, .. }) = board.rows.get_mut(index).filter(|_| is_following) else {
+            return;
+        };
+        (reader.cursor, reader.with_routine) = (
+            reader.last_seq().unwrap_or(0).saturating_sub(EVENTS_READ),
+            false,
+        );
         self.events.clear();
         let _ = reader.for_each(|Entry { event, .. }| {
-            self.events.extend((!super::is_folded(&event)).then_some(event));
+            self.events
+                .extend((!super::is_folded(&event)).then_some(event));
             Ok(())
         });
     }

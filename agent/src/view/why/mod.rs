@@ -55,29 +55,53 @@ struct Family(HashMap<ProcessId, (Option<ProcessId>, Option<Arc<Link>>)>);
 
 impl Family {
     fn learn(&mut self, event: &Event) {
-        let Some(process) =
-            event.process.as_ref().filter(|_| event.source == Source::Kernel || event.kind == Kind::ProcessJoin)
+        let Some(process) = event
+            .process
+            .as_ref()
+            .filter(|_| event.source == Source::Kernel || event.kind == Kind::ProcessJoin)
         else {
             return;
         };
-        if matches!(event.kind, Kind::ProcessFork | Kind::ProcessJoin | Kind::ProcessExec) && event.error.is_none() {
+        if matches!(
+            event.kind,
+            Kind::ProcessFork | Kind::ProcessJoin | Kind::ProcessExec
+        ) && event.error.is_none()
+        {
             self.0.entry(process.id).or_insert((process.parent, None));
             if let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) {
                 // Only an agent's own child has a wrapper to be taken off.
                 let is_agents = || {
-                    self.chain(Some(process.id)).last().is_some_and(|link| profiles::Profile::of(&link.argv).is_some())
+                    self.chain(Some(process.id))
+                        .last()
+                        .is_some_and(|link| profiles::Profile::of(&link.argv).is_some())
                 };
-                let argv = process.argv.as_ref().filter(|whole| **whole != argv && !is_agents()).unwrap_or(&argv);
-                let argv = argv.iter().take(WORDS_MAX).map(|word| clip(word, WORD_WIDTH_MAX)).collect();
-                self.0.entry(process.id).or_default().1 =
-                    Some(Arc::new(Link { id: process.id, pid: process.pid, argv }));
+                let argv = process
+                    .argv
+                    .as_ref()
+                    .filter(|whole| **whole != argv && !is_agents())
+                    .unwrap_or(&argv);
+                let argv = argv
+                    .iter()
+                    .take(WORDS_MAX)
+                    .map(|word| clip(word, WORD_WIDTH_MAX))
+                    .collect();
+                self.0.entry(process.id).or_default().1 = Some(Arc::new(Link {
+                    id: process.id,
+                    pid: process.pid,
+                    argv,
+                }));
             }
         }
     }
 
     fn chain(&self, id: Option<ProcessId>) -> Vec<Arc<Link>> {
-        let line = std::iter::successors(id.and_then(|id| self.0.get(&id)), |(parent, _)| self.0.get(parent.as_ref()?));
-        let mut chain: Vec<_> = line.take(CHAIN_MAX).filter_map(|(_, link)| link.clone()).collect();
+        let line = std::iter::successors(id.and_then(|id| self.0.get(&id)), |(parent, _)| {
+            self.0.get(parent.as_ref()?)
+        });
+        let mut chain: Vec<_> = line
+            .take(CHAIN_MAX)
+            .filter_map(|(_, link)| link.clone())
+            .collect();
         chain.reverse();
         chain
     }
@@ -95,17 +119,41 @@ impl Answer {
                 let event = &entry.event;
                 family.learn(event);
                 gaps += u64::from(event.kind == Kind::Gap);
-                replies.extend(event.detail().inference.iter().filter(|reply| !reply.calls.is_empty()).cloned());
+                replies.extend(
+                    event
+                        .detail()
+                        .inference
+                        .iter()
+                        .filter(|reply| !reply.calls.is_empty())
+                        .cloned(),
+                );
                 if wanted.fits(event) {
                     let (matches, dropped) = &mut found[usize::from(event.routine)];
-                    *dropped += u64::from(matches.len() >= MATCHES_MAX && matches.pop_front().is_some());
-                    matches.push_back(Match { chain: family.chain(event.process.as_ref().map(|it| it.id)), entry });
+                    *dropped +=
+                        u64::from(matches.len() >= MATCHES_MAX && matches.pop_front().is_some());
+                    matches.push_back(Match {
+                        chain: family.chain(event.process.as_ref().map(|it| it.id)),
+                        entry,
+                    });
                 }
             },
         )?;
-        let (matches, dropped) = found.into_iter().find(|(matches, _)| !matches.is_empty()).unwrap_or_default();
-        let calls = calls::list(reader)?.into_iter().map(|call| (call.call.clone(), call)).collect();
-        Ok(Answer { matches, dropped, mode: reader.mode(), gaps, calls, replies })
+        let (matches, dropped) = found
+            .into_iter()
+            .find(|(matches, _)| !matches.is_empty())
+            .unwrap_or_default();
+        let calls = calls::list(reader)?
+            .into_iter()
+            .map(|call| (call.call.clone(), call))
+            .collect();
+        Ok(Answer {
+            matches,
+            dropped,
+            mode: reader.mode(),
+            gaps,
+            calls,
+            replies,
+        })
     }
 
     pub fn json(&self, found: &Match) -> serde_json::Value {
@@ -124,7 +172,13 @@ impl Answer {
     /// The model never sees the commands of a script, so theirs is the script's.
     fn reply_behind(&self, call: &Call) -> Option<&Inference> {
         let asking = |id: &Arc<str>| self.replies.iter().rfind(|reply| reply.calls.contains(id));
-        let named = || self.replies.iter().rfind(|reply| Some(&reply.id) == call.inference.as_ref());
-        named().or_else(|| asking(&call.call)).or_else(|| asking(call.parent.as_ref()?))
+        let named = || {
+            self.replies
+                .iter()
+                .rfind(|reply| Some(&reply.id) == call.inference.as_ref())
+        };
+        named()
+            .or_else(|| asking(&call.call))
+            .or_else(|| asking(call.parent.as_ref()?))
     }
 }

@@ -4,8 +4,9 @@ use super::{Call, Outcome, Reply, latest};
 use crate::source::json::Object;
 
 pub fn results(request: &Object) -> Vec<Outcome> {
-    let results =
-        latest(request.objects("messages"), "assistant").into_iter().filter(|message| message.is("role", "tool"));
+    let results = latest(request.objects("messages"), "assistant")
+        .into_iter()
+        .filter(|message| message.is("role", "tool"));
     results
         .map(|it| Outcome {
             id: it.text("tool_call_id"),
@@ -18,24 +19,40 @@ pub fn results(request: &Object) -> Vec<Outcome> {
 pub fn read(chunk: &Object, reply: &mut Reply) {
     reply.name(chunk.text("id"), chunk.text("model"));
     for choice in chunk.objects("choices") {
-        let message = choice.get("delta").unwrap_or_else(|| choice.object("message"));
+        let message = choice
+            .get("delta")
+            .unwrap_or_else(|| choice.object("message"));
         let first = u64::from(choice.get::<u32>("index").unwrap_or(0)) << 32;
         reply.say(message.text("content").or(choice.text("text")));
-        reply.has_output |=
-            ["reasoning", "reasoning_content"].iter().any(|key| message.text(key).is_some_and(|it| !it.is_empty()));
+        reply.has_output |= ["reasoning", "reasoning_content"]
+            .iter()
+            .any(|key| message.text(key).is_some_and(|it| !it.is_empty()));
         for (position, call) in (0..).zip(message.objects("tool_calls")) {
             let index = first | u64::from(call.get::<u32>("index").unwrap_or(position));
             let (function, custom) = (call.object("function"), call.object("custom"));
-            let name = function.text("name").or(custom.text("name")).unwrap_or_default();
+            let name = function
+                .text("name")
+                .or(custom.text("name"))
+                .unwrap_or_default();
             // Some servers send the arguments whole, as an object.
-            let arguments = function.value("arguments").filter(|arguments| arguments.is_object());
+            let arguments = function
+                .value("arguments")
+                .filter(|arguments| arguments.is_object());
             reply.begin(
                 index,
-                Call { id: call.text("id").filter(|id| !id.is_empty()), name, namespace: None, arguments },
+                Call {
+                    id: call.text("id").filter(|id| !id.is_empty()),
+                    name,
+                    namespace: None,
+                    arguments,
+                },
             );
             reply.extend(index, function.text("arguments"));
         }
-        if choice.text("finish_reason").is_some_and(|reason| !reason.is_empty()) {
+        if choice
+            .text("finish_reason")
+            .is_some_and(|reason| !reason.is_empty())
+        {
             reply.finish_calls(first..=first | u64::from(u32::MAX));
         }
     }
@@ -43,7 +60,12 @@ pub fn read(chunk: &Object, reply: &mut Reply) {
         let details = usage.object("prompt_tokens_details");
         (reply.inference.input_tokens, reply.inference.output_tokens) =
             (usage.get("prompt_tokens"), usage.get("completion_tokens"));
-        (reply.inference.cache_read_tokens, reply.inference.cache_write_tokens) =
-            (details.get("cached_tokens"), details.get("cache_write_tokens"));
+        (
+            reply.inference.cache_read_tokens,
+            reply.inference.cache_write_tokens,
+        ) = (
+            details.get("cached_tokens"),
+            details.get("cache_write_tokens"),
+        );
     }
 }

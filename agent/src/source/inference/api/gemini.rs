@@ -5,17 +5,26 @@ use crate::source::json::Object;
 
 pub fn results(request: &Object) -> Vec<Outcome> {
     // Google's Code Assist wraps both request and response.
-    let contents =
-        request.get::<Object>("request").map_or_else(|| request.objects("contents"), |inner| inner.objects("contents"));
-    let parts = latest(contents, "model").into_iter().flat_map(|content| content.objects("parts"));
-    let results =
-        parts.filter_map(|part| part.get::<Object>("functionResponse").or_else(|| part.get("function_response")));
+    let contents = request.get::<Object>("request").map_or_else(
+        || request.objects("contents"),
+        |inner| inner.objects("contents"),
+    );
+    let parts = latest(contents, "model")
+        .into_iter()
+        .flat_map(|content| content.objects("parts"));
+    let results = parts.filter_map(|part| {
+        part.get::<Object>("functionResponse")
+            .or_else(|| part.get("function_response"))
+    });
     results
         .map(|it| Outcome {
             id: it.text("id"),
             name: it.text("name"),
             is_error: it.object("response").raw("error").is_some(),
-            pid: it.object("response").raw("output").and_then(crate::source::result::pid),
+            pid: it
+                .object("response")
+                .raw("output")
+                .and_then(crate::source::result::pid),
             terminal: None,
         })
         .collect()
@@ -28,7 +37,10 @@ pub fn read(chunk: &Object, reply: &mut Reply) {
     for candidate in chunk.objects("candidates") {
         for part in candidate.object("content").objects("parts") {
             reply.has_output = true;
-            reply.say(part.text("text").filter(|_| part.get("thought") != Some(true)));
+            reply.say(
+                part.text("text")
+                    .filter(|_| part.get("thought") != Some(true)),
+            );
             if let Some(call) = part.get::<Object>("functionCall") {
                 reply.ask(Call {
                     id: call.text("id"),
@@ -41,10 +53,17 @@ pub fn read(chunk: &Object, reply: &mut Reply) {
         reply.has_finished |= candidate.text("finishReason").is_some();
     }
     reply.has_finished |= chunk.object("promptFeedback").raw("blockReason").is_some();
-    if let Some(usage) = chunk.get::<Object>("usageMetadata").filter(|usage| usage.raw("promptTokenCount").is_some()) {
-        let output = ["candidatesTokenCount", "thoughtsTokenCount"].into_iter().filter_map(|key| usage.get::<u64>(key));
-        (reply.inference.input_tokens, reply.inference.output_tokens) =
-            (usage.get("promptTokenCount"), output.reduce(u64::saturating_add));
+    if let Some(usage) = chunk
+        .get::<Object>("usageMetadata")
+        .filter(|usage| usage.raw("promptTokenCount").is_some())
+    {
+        let output = ["candidatesTokenCount", "thoughtsTokenCount"]
+            .into_iter()
+            .filter_map(|key| usage.get::<u64>(key));
+        (reply.inference.input_tokens, reply.inference.output_tokens) = (
+            usage.get("promptTokenCount"),
+            output.reduce(u64::saturating_add),
+        );
         reply.inference.cache_read_tokens = usage.get("cachedContentTokenCount");
     }
 }

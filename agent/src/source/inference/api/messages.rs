@@ -4,15 +4,19 @@ use super::{Call, Outcome, Reply, latest};
 use crate::source::json::Object;
 
 pub fn results(request: &Object) -> Vec<Outcome> {
-    let blocks =
-        latest(request.objects("messages"), "assistant").into_iter().flat_map(|message| message.objects("content"));
+    let blocks = latest(request.objects("messages"), "assistant")
+        .into_iter()
+        .flat_map(|message| message.objects("content"));
     let result = |block: Object| Outcome {
         id: block.text("tool_use_id"),
         name: None,
         is_error: block.get("is_error") == Some(true),
         ..Outcome::default()
     };
-    blocks.filter(|block| block.is("type", "tool_result")).map(result).collect()
+    blocks
+        .filter(|block| block.is("type", "tool_result"))
+        .map(result)
+        .collect()
 }
 
 pub fn read(event: &Object, reply: &mut Reply) {
@@ -21,7 +25,9 @@ pub fn read(event: &Object, reply: &mut Reply) {
         // Not streamed.
         "message" => {
             reply.name(event.text("id"), event.text("model"));
-            (0..).zip(event.objects("content")).for_each(|(index, content)| block(&content, index, reply));
+            (0..)
+                .zip(event.objects("content"))
+                .for_each(|(index, content)| block(&content, index, reply));
             count(&event.object("usage"), reply);
             reply.finish();
         }
@@ -53,19 +59,37 @@ fn block(block: &Object, index: u64, reply: &mut Reply) {
     reply.say(block.text("text"));
     if block.is("type", "tool_use") {
         let name = block.text("name").unwrap_or_default();
-        reply.begin(index, Call { id: block.text("id"), name, namespace: None, arguments: block.value("input") });
+        reply.begin(
+            index,
+            Call {
+                id: block.text("id"),
+                name,
+                namespace: None,
+                arguments: block.value("input"),
+            },
+        );
     }
 }
 
 /// Each count is the total so far. `input_tokens` leaves out the cached ones, and ours does not.
 fn count(usage: &Object, reply: &mut Reply) {
     let counts = &mut reply.inference;
-    let cached = |read: Option<u64>, written: Option<u64>| read.unwrap_or(0).saturating_add(written.unwrap_or(0));
-    let fresh =
-        counts.input_tokens.map(|all| all.saturating_sub(cached(counts.cache_read_tokens, counts.cache_write_tokens)));
-    counts.cache_read_tokens = usage.get("cache_read_input_tokens").or(counts.cache_read_tokens);
-    counts.cache_write_tokens = usage.get("cache_creation_input_tokens").or(counts.cache_write_tokens);
+    let cached = |read: Option<u64>, written: Option<u64>| {
+        read.unwrap_or(0).saturating_add(written.unwrap_or(0))
+    };
+    let fresh = counts
+        .input_tokens
+        .map(|all| all.saturating_sub(cached(counts.cache_read_tokens, counts.cache_write_tokens)));
+    counts.cache_read_tokens = usage
+        .get("cache_read_input_tokens")
+        .or(counts.cache_read_tokens);
+    counts.cache_write_tokens = usage
+        .get("cache_creation_input_tokens")
+        .or(counts.cache_write_tokens);
     let cached = cached(counts.cache_read_tokens, counts.cache_write_tokens);
-    counts.input_tokens = usage.get("input_tokens").or(fresh).map(|fresh: u64| fresh.saturating_add(cached));
+    counts.input_tokens = usage
+        .get("input_tokens")
+        .or(fresh)
+        .map(|fresh: u64| fresh.saturating_add(cached));
     counts.output_tokens = usage.get("output_tokens").or(counts.output_tokens);
 }

@@ -30,11 +30,31 @@ pub struct Dialect {
 
 pub fn dialect(api: Api) -> Dialect {
     match api {
-        Api::Chat => Dialect { provider: "openai", results: chat::results, read: chat::read },
-        Api::Responses => Dialect { provider: "openai", results: responses::results, read: responses::read },
-        Api::Messages => Dialect { provider: "anthropic", results: messages::results, read: messages::read },
-        Api::Gemini => Dialect { provider: "gemini", results: gemini::results, read: gemini::read },
-        Api::Ollama => Dialect { provider: "ollama", results: chat::results, read: ollama::read },
+        Api::Chat => Dialect {
+            provider: "openai",
+            results: chat::results,
+            read: chat::read,
+        },
+        Api::Responses => Dialect {
+            provider: "openai",
+            results: responses::results,
+            read: responses::read,
+        },
+        Api::Messages => Dialect {
+            provider: "anthropic",
+            results: messages::results,
+            read: messages::read,
+        },
+        Api::Gemini => Dialect {
+            provider: "gemini",
+            results: gemini::results,
+            read: gemini::read,
+        },
+        Api::Ollama => Dialect {
+            provider: "ollama",
+            results: chat::results,
+            read: ollama::read,
+        },
     }
 }
 
@@ -84,12 +104,24 @@ pub struct Reply {
 impl Reply {
     pub fn new(inference: Inference, capture: Capture) -> Reply {
         let (has_output, has_finished, is_over, ready, partial) = Default::default();
-        Reply { inference, has_output, has_finished, is_over, ready, partial, capture, hash: Context::new(&SHA256) }
+        Reply {
+            inference,
+            has_output,
+            has_finished,
+            is_over,
+            ready,
+            partial,
+            capture,
+            hash: Context::new(&SHA256),
+        }
     }
 
     /// The bytes that wait for more.
     pub fn len(&self) -> usize {
-        self.partial.values().map(|partial| partial.text.len()).sum()
+        self.partial
+            .values()
+            .map(|partial| partial.text.len())
+            .sum()
     }
 
     pub fn take_inference(&mut self) -> Inference {
@@ -101,12 +133,15 @@ impl Reply {
 
     /// Errors have much the same shape everywhere. Returns whether this is one.
     pub fn read_error(&mut self, object: &Object) -> bool {
-        let is_error = object.is("type", "error") || object.raw("error").is_some_and(|error| error != "null");
+        let is_error =
+            object.is("type", "error") || object.raw("error").is_some_and(|error| error != "null");
         if is_error {
             let error = object.get::<Object>("error");
-            let sort =
-                ["code", "type", "status"].into_iter().find_map(|key| error.as_ref().unwrap_or(object).text(key));
-            (self.inference.status, self.inference.error, self.is_over) = (Some(Status::Error), sort, true);
+            let sort = ["code", "type", "status"]
+                .into_iter()
+                .find_map(|key| error.as_ref().unwrap_or(object).text(key));
+            (self.inference.status, self.inference.error, self.is_over) =
+                (Some(Status::Error), sort, true);
         }
         is_error
     }
@@ -118,7 +153,9 @@ impl Reply {
     }
 
     fn say(&mut self, text: Option<String>) {
-        let Some(text) = text.filter(|text| !text.is_empty()) else { return };
+        let Some(text) = text.filter(|text| !text.is_empty()) else {
+            return;
+        };
         self.has_output = true;
         match self.capture {
             Capture::Nothing => {}
@@ -142,19 +179,37 @@ impl Reply {
     /// Some servers repeat a call's id with every piece, and some give every call the same index.
     fn begin(&mut self, index: u64, call: Call) {
         self.has_output = true;
-        let is_new = self.partial.get(&index).is_none_or(|known| call.id.is_some() && call.id != known.id);
+        let is_new = self
+            .partial
+            .get(&index)
+            .is_none_or(|known| call.id.is_some() && call.id != known.id);
         if is_new && self.partial.len() < CALLS_MAX {
             self.close(index);
-            self.partial.insert(index, Partial { id: call.id.clone(), call: Some(call), ..Partial::default() });
-        } else if let Some(known) =
-            self.partial.get_mut(&index).and_then(|it| it.call.as_mut()).filter(|it| it.name.is_empty())
+            self.partial.insert(
+                index,
+                Partial {
+                    id: call.id.clone(),
+                    call: Some(call),
+                    ..Partial::default()
+                },
+            );
+        } else if let Some(known) = self
+            .partial
+            .get_mut(&index)
+            .and_then(|it| it.call.as_mut())
+            .filter(|it| it.name.is_empty())
         {
             known.name = call.name;
         }
     }
 
     fn extend(&mut self, index: u64, piece: Option<String>) {
-        let Some((partial, piece)) = self.partial.get_mut(&index).filter(|it| it.call.is_some()).zip(piece) else {
+        let Some((partial, piece)) = self
+            .partial
+            .get_mut(&index)
+            .filter(|it| it.call.is_some())
+            .zip(piece)
+        else {
             return;
         };
         partial.text.push_str(&piece);
@@ -167,13 +222,20 @@ impl Reply {
 
     /// Returns whether there was such a call.
     fn close(&mut self, index: u64) -> bool {
-        let Some(partial) = self.partial.get_mut(&index) else { return false };
+        let Some(partial) = self.partial.get_mut(&index) else {
+            return false;
+        };
         if let Some(call) = partial.call.take() {
             let text = std::mem::take(&mut partial.text);
-            let arguments = if text.trim().is_empty() { call.arguments } else { Some(value_or_text(&text)) };
+            let arguments = if text.trim().is_empty() {
+                call.arguments
+            } else {
+                Some(value_or_text(&text))
+            };
             // A reply that hit its limit ends in half a call, which no agent can run.
             let is_cut_off = text.trim_start().starts_with("{\"")
-                && serde_json::from_str::<serde::de::IgnoredAny>(&text).is_err_and(|it| it.is_eof());
+                && serde_json::from_str::<serde::de::IgnoredAny>(&text)
+                    .is_err_and(|it| it.is_eof());
             if !is_cut_off {
                 self.ask(Call { arguments, ..call });
             }
@@ -197,10 +259,18 @@ impl Reply {
 }
 
 pub fn hexadecimal(hash: Context) -> String {
-    hash.finish().as_ref().iter().fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+    hash.finish()
+        .as_ref()
+        .iter()
+        .fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
 }
 
 /// Those after the model's last.
 fn latest<'a>(mut messages: Vec<Object<'a>>, models_role: &str) -> Vec<Object<'a>> {
-    messages.split_off(messages.iter().rposition(|message| message.is("role", models_role)).map_or(0, |last| last + 1))
+    messages.split_off(
+        messages
+            .iter()
+            .rposition(|message| message.is("role", models_role))
+            .map_or(0, |last| last + 1),
+    )
 }

@@ -7,11 +7,19 @@ pub fn read(line: &Object, reply: &mut Reply) {
     reply.name(None, line.text("model"));
     let message = line.object("message");
     reply.say(message.text("content").or(line.text("response")));
-    reply.has_output |= message.text("thinking").or(line.text("thinking")).is_some_and(|thought| !thought.is_empty());
+    reply.has_output |= message
+        .text("thinking")
+        .or(line.text("thinking"))
+        .is_some_and(|thought| !thought.is_empty());
     for call in message.objects("tool_calls") {
         let function = call.object("function");
         let name = function.text("name").unwrap_or_default();
-        reply.ask(Call { id: call.text("id"), name, namespace: None, arguments: function.value("arguments") });
+        reply.ask(Call {
+            id: call.text("id"),
+            name,
+            namespace: None,
+            arguments: function.value("arguments"),
+        });
     }
     if line.get("done") == Some(true) {
         (reply.inference.input_tokens, reply.inference.output_tokens) =

@@ -57,15 +57,19 @@ struct Reply {
 impl Parser for ClaudeCode {
     fn recognises(line: &str) -> bool {
         Object::parse(line).is_some_and(|record| {
-            let is_a_turn =
-                record.raw("message").is_some() && (record.is("type", "user") || record.is("type", "assistant"));
-            let has_an_id = ["sessionId", "leafUuid", "messageId"].iter().any(|key| record.raw(key).is_some());
+            let is_a_turn = record.raw("message").is_some()
+                && (record.is("type", "user") || record.is("type", "assistant"));
+            let has_an_id = ["sessionId", "leafUuid", "messageId"]
+                .iter()
+                .any(|key| record.raw(key).is_some());
             is_a_turn || (has_an_id && record.raw("type").is_some())
         })
     }
 
     fn parse(&mut self, line: &str, out: &mut Output) -> Line {
-        let Some(record) = Object::parse(line) else { return NOT_JSON };
+        let Some(record) = Object::parse(line) else {
+            return NOT_JSON;
+        };
         let kind = record.text("type").unwrap_or_default();
         if PASSED_OVER.contains(&&*kind) {
             return Line::Record;
@@ -75,11 +79,15 @@ impl Parser for ClaudeCode {
             "assistant" => self.reply(&record, time, out),
             "user" => self.results(&record, time, out),
             // Written before the tool runs, which the reply's own lines are not.
-            "call-started" => out.claims.extend(self.start(&record, &record, "toolUseId", time)),
+            "call-started" => out
+                .claims
+                .extend(self.start(&record, &record, "toolUseId", time)),
             _ => return Line::Unknown(kind),
         }
         if self.session.is_none() {
-            self.session = record.text("sessionId").map(|id| head(&id, NAME_MAX).to_owned());
+            self.session = record
+                .text("sessionId")
+                .map(|id| head(&id, NAME_MAX).to_owned());
         }
         self.sign(&mut out.claims[first..]);
         Line::Record
@@ -90,7 +98,11 @@ impl Parser for ClaudeCode {
         for reply in &mut self.replies {
             reply.inference.provisional = is_over && !reply.has_stopped;
         }
-        out.claims.extend(self.replies.extract_if(.., |reply| is_over || reply.has_stopped).map(Reply::into_claim));
+        out.claims.extend(
+            self.replies
+                .extract_if(.., |reply| is_over || reply.has_stopped)
+                .map(Reply::into_claim),
+        );
         self.sign(&mut out.claims[first..]);
     }
 }
@@ -105,16 +117,33 @@ impl ClaudeCode {
     fn reply(&mut self, record: &Object, time: Time, out: &mut Output) {
         let message = record.object("message");
         let short = |text: String| head(&text, NAME_MAX).to_owned();
-        let (id, model) = (message.text("id").map(short), message.text("model").map(short));
+        let (id, model) = (
+            message.text("id").map(short),
+            message.text("model").map(short),
+        );
         let is_mixed = record.get("isSidechain") == Some(true) && record.raw("agentId").is_none();
         let is_crowded = self.replies.len() >= REPLIES_MAX;
-        let is_done = |reply: &mut Reply| Some(&reply.inference.id) != id.as_ref() && (is_crowded || !is_mixed);
-        out.claims.extend(self.replies.extract_if(.., is_done).map(Reply::into_claim));
+        let is_done = |reply: &mut Reply| {
+            Some(&reply.inference.id) != id.as_ref() && (is_crowded || !is_mixed)
+        };
+        out.claims
+            .extend(self.replies.extract_if(.., is_done).map(Reply::into_claim));
 
         let mut calls = Vec::new();
-        for block in message.objects("content").iter().filter(|block| block.is("type", "tool_use")) {
-            let Some(mut start) = self.start(record, block, "id", time) else { continue };
-            if let Some(tool) = start.event.detail.as_mut().and_then(|detail| detail.tool.as_mut()) {
+        for block in message
+            .objects("content")
+            .iter()
+            .filter(|block| block.is("type", "tool_use"))
+        {
+            let Some(mut start) = self.start(record, block, "id", time) else {
+                continue;
+            };
+            if let Some(tool) = start
+                .event
+                .detail
+                .as_mut()
+                .and_then(|detail| detail.tool.as_mut())
+            {
                 tool.inference = id.clone();
                 calls.push(head(&tool.call, NAME_MAX).into());
             }
@@ -122,13 +151,30 @@ impl ClaudeCode {
         }
 
         let usage: Option<Object> = message.get("usage");
-        let (Some(id), Some(usage)) = (id, usage.filter(|_| model.as_deref() != Some("<synthetic>"))) else { return };
-        if let Some(earlier) = self.replies.extract_if(.., |reply| reply.inference.id == id).next() {
+        let (Some(id), Some(usage)) = (
+            id,
+            usage.filter(|_| model.as_deref() != Some("<synthetic>")),
+        ) else {
+            return;
+        };
+        if let Some(earlier) = self
+            .replies
+            .extract_if(.., |reply| reply.inference.id == id)
+            .next()
+        {
             calls.splice(..0, earlier.inference.calls);
             calls.truncate(CALLS_MAX);
         }
-        let (read, written) = (usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens"));
-        let with_cache = |fresh: u64| [read, written].into_iter().flatten().fold(fresh, u64::saturating_add);
+        let (read, written) = (
+            usage.get("cache_read_input_tokens"),
+            usage.get("cache_creation_input_tokens"),
+        );
+        let with_cache = |fresh: u64| {
+            [read, written]
+                .into_iter()
+                .flatten()
+                .fold(fresh, u64::saturating_add)
+        };
         let inference = Inference {
             id,
             provider: Some("anthropic".into()),
@@ -141,50 +187,94 @@ impl ClaudeCode {
             calls,
             ..Inference::default()
         };
-        self.replies.push(Reply { time, inference, is_mixed, has_stopped: message.text("stop_reason").is_some() });
+        self.replies.push(Reply {
+            time,
+            inference,
+            is_mixed,
+            has_stopped: message.text("stop_reason").is_some(),
+        });
     }
 
     fn start(&self, record: &Object, call: &Object, id_key: &str, time: Time) -> Option<Claim> {
         let (id, name, arguments) = (call.text(id_key)?, call.text("name")?, call.value("input"));
-        let task = arguments.as_ref().and_then(|arguments| arguments["prompt"].as_str());
-        let starts = task.filter(|_| SUBAGENT_TOOLS.contains(&&*name)).map(|task| fingerprint(&[task.as_bytes()]));
-        let tool = Tool { call: id.into(), server: server_of(&name), name: name.into(), arguments, ..Tool::default() };
+        let task = arguments
+            .as_ref()
+            .and_then(|arguments| arguments["prompt"].as_str());
+        let starts = task
+            .filter(|_| SUBAGENT_TOOLS.contains(&&*name))
+            .map(|task| fingerprint(&[task.as_bytes()]));
+        let tool = Tool {
+            call: id.into(),
+            server: server_of(&name),
+            name: name.into(),
+            arguments,
+            ..Tool::default()
+        };
         let made_by = subagent(record).map_or([None; 2], |id| [Some(id), self.task]);
-        Some(Claim { starts, made_by, ..Claim::tool(time, Kind::ToolStart, Source::ClaudeCode, tool) })
+        Some(Claim {
+            starts,
+            made_by,
+            ..Claim::tool(time, Kind::ToolStart, Source::ClaudeCode, tool)
+        })
     }
 
     fn results(&mut self, record: &Object, time: Time, out: &mut Output) {
         let message = record.object("message");
         let blocks = message.objects("content");
         if self.task.is_none() && subagent(record).is_some() {
-            let task = message.text("content").or_else(|| blocks.first()?.text("text"));
+            let task = message
+                .text("content")
+                .or_else(|| blocks.first()?.text("text"));
             self.task = task.map(|task| fingerprint(&[task.as_bytes()]));
         }
-        for block in blocks.iter().filter(|block| block.is("type", "tool_result")) {
-            let Some(id) = block.text("tool_use_id") else { continue };
+        for block in blocks
+            .iter()
+            .filter(|block| block.is("type", "tool_result"))
+        {
+            let Some(id) = block.text("tool_use_id") else {
+                continue;
+            };
             let is_refused = record.raw("toolDenialKind").is_some();
             let status = match block.get("is_error") {
                 Some(true) if is_refused => Status::Denied,
                 Some(true) => Status::Error,
                 _ => Status::Ok,
             };
-            let tool = Tool { call: id.into(), status: Some(status), ..Tool::default() };
+            let tool = Tool {
+                call: id.into(),
+                status: Some(status),
+                ..Tool::default()
+            };
             // Looking for the name first spares parsing most results.
-            let result = record.raw("toolUseResult").filter(|result| result.contains("\"agentId\""));
-            let starts = result.and_then(Object::parse).and_then(|result| subagent(&result));
-            out.claims.push(Claim { starts, ..Claim::tool(time, Kind::ToolEnd, Source::ClaudeCode, tool) });
+            let result = record
+                .raw("toolUseResult")
+                .filter(|result| result.contains("\"agentId\""));
+            let starts = result
+                .and_then(Object::parse)
+                .and_then(|result| subagent(&result));
+            out.claims.push(Claim {
+                starts,
+                ..Claim::tool(time, Kind::ToolEnd, Source::ClaudeCode, tool)
+            });
         }
     }
 }
 
 impl Reply {
     fn into_claim(self) -> Claim {
-        Claim::inference(self.time, Kind::InferenceEnd, Source::ClaudeCode, self.inference)
+        Claim::inference(
+            self.time,
+            Kind::InferenceEnd,
+            Source::ClaudeCode,
+            self.inference,
+        )
     }
 }
 
 fn subagent(record: &Object) -> Option<u64> {
-    record.text("agentId").map(|id| fingerprint(&[id.as_bytes()]))
+    record
+        .text("agentId")
+        .map(|id| fingerprint(&[id.as_bytes()]))
 }
 
 #[cfg(test)]
@@ -229,7 +319,12 @@ mod tests {
                 r#"{{"type":"assistant","isSidechain":true,"message":{{"id":"{id}","usage":{{"output_tokens":{tokens}}}}}}}"#
             )
         };
-        let log = [("a", 1), ("b", 1), ("a", 5), ("b", 7)].map(line).join("\n");
-        assert_eq!(read("claude-code", &log, FIELDS), ["inference.end a 5", "inference.end b 7"]);
+        let log = [("a", 1), ("b", 1), ("a", 5), ("b", 7)]
+            .map(line)
+            .join("\n");
+        assert_eq!(
+            read("claude-code", &log, FIELDS),
+            ["inference.end a 5", "inference.end b 7"]
+        );
     }
 }

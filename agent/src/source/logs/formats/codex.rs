@@ -12,12 +12,30 @@ use crate::hash::fingerprint;
 use crate::source::json::{Object, value_or_text};
 use crate::source::{Claim, result};
 
-const ENVELOPES: &[&str] =
-    &["compacted", "event_msg", "response_item", "session_meta", "token_usage_record", "turn_context", "world_state"];
+const ENVELOPES: &[&str] = &[
+    "compacted",
+    "event_msg",
+    "response_item",
+    "session_meta",
+    "token_usage_record",
+    "turn_context",
+    "world_state",
+];
 /// Items that tell of no call that runs here.
-const PASSED_OVER: &[&str] = &["compaction", "ghost_snapshot", "message", "reasoning", "web_search_call"];
+const PASSED_OVER: &[&str] = &[
+    "compaction",
+    "ghost_snapshot",
+    "message",
+    "reasoning",
+    "web_search_call",
+];
 const EXIT_LINES: [&str; 2] = ["Exit code: ", "Process exited with code "];
-const FAILURES: [&str; 4] = ["Script failed", "apply_patch verification failed", "execution error", "unsupported call"];
+const FAILURES: [&str; 4] = [
+    "Script failed",
+    "apply_patch verification failed",
+    "execution error",
+    "unsupported call",
+];
 const REFUSALS: [&str; 2] = ["rejected by user", "rejected by configuration"];
 /// How much of an output is looked at for its status.
 const HEADER_MAX: usize = 512;
@@ -53,10 +71,19 @@ impl Parser for Codex {
     }
 
     fn parse(&mut self, line: &str, out: &mut Output) -> Line {
-        let Some(record) = Object::parse(line) else { return NOT_JSON };
+        let Some(record) = Object::parse(line) else {
+            return NOT_JSON;
+        };
         let (first, time) = (out.claims.len(), out.time_of(record.get("timestamp")));
-        let (kind, payload) = (record.text("type").unwrap_or_default(), record.object("payload"));
-        let name = |key: &str| payload.text(key).map(|name| head(&name, NAME_MAX).to_owned());
+        let (kind, payload) = (
+            record.text("type").unwrap_or_default(),
+            record.object("payload"),
+        );
+        let name = |key: &str| {
+            payload
+                .text(key)
+                .map(|name| head(&name, NAME_MAX).to_owned())
+        };
         let mut outcome = Line::Record;
         match &*kind {
             // A fork repeats its parent's, and its parent's history, after its own.
@@ -66,12 +93,19 @@ impl Parser for Codex {
             }
             "turn_context" => self.model = name("model"),
             "token_usage_record" => self.reply = name("response_id"),
-            "event_msg" if payload.is("type", "token_count") => self.usage(&payload.object("info"), time, out),
-            "event_msg" if payload.is("type", "item_completed") => _ = self.inner_command(&payload, time, out),
+            "event_msg" if payload.is("type", "token_count") => {
+                self.usage(&payload.object("info"), time, out)
+            }
+            "event_msg" if payload.is("type", "item_completed") => {
+                _ = self.inner_command(&payload, time, out)
+            }
             "response_item" => outcome = self.item(&payload, time, out),
             known if ENVELOPES.contains(&known) => {}
             // The first versions wrote items bare, after a header with no type.
-            "" if record.raw("record_type").or(record.raw("instructions")).is_some() => {}
+            "" if record
+                .raw("record_type")
+                .or(record.raw("instructions"))
+                .is_some() => {}
             _ if record.raw("payload").is_none() => outcome = self.item(&record, time, out),
             _ => outcome = Line::Unknown(kind),
         }
@@ -93,39 +127,93 @@ impl Codex {
             known if PASSED_OVER.contains(&known) => return Line::Record,
             _ => return Line::Unknown(kind),
         };
-        let Some(call) = item.text("call_id").map(Arc::<str>::from) else { return Line::Broken("it has no call_id") };
+        let Some(call) = item.text("call_id").map(Arc::<str>::from) else {
+            return Line::Broken("it has no call_id");
+        };
         let (kind, tool) = if kind.ends_with("_output") {
-            self.scripts.retain(|(script, _)| **script != *head(&call, NAME_MAX));
+            self.scripts
+                .retain(|(script, _)| **script != *head(&call, NAME_MAX));
             let terminal = item.raw("output").and_then(result::terminal);
-            (Kind::ToolEnd, Tool { call, status: Some(status(item)), terminal, ..Tool::default() })
+            (
+                Kind::ToolEnd,
+                Tool {
+                    call,
+                    status: Some(status(item)),
+                    terminal,
+                    ..Tool::default()
+                },
+            )
         } else {
             if self.calls.len() < CALLS_MAX {
                 self.calls.push(head(&call, NAME_MAX).into());
             }
             let name = item.text("name").unwrap_or("shell".into());
-            if let Some(script) = item.text("input").filter(|_| name == "exec" && self.scripts.len() < SCRIPTS_MAX) {
-                self.scripts.push((head(&call, NAME_MAX).into(), commands_in(&script)));
+            if let Some(script) = item
+                .text("input")
+                .filter(|_| name == "exec" && self.scripts.len() < SCRIPTS_MAX)
+            {
+                self.scripts
+                    .push((head(&call, NAME_MAX).into(), commands_in(&script)));
             }
-            let server = item.text("namespace").as_deref().and_then(server_of).or_else(|| server_of(&name));
-            (Kind::ToolStart, Tool { call, name: name.into(), server, arguments, ..Tool::default() })
+            let server = item
+                .text("namespace")
+                .as_deref()
+                .and_then(server_of)
+                .or_else(|| server_of(&name));
+            (
+                Kind::ToolStart,
+                Tool {
+                    call,
+                    name: name.into(),
+                    server,
+                    arguments,
+                    ..Tool::default()
+                },
+            )
         };
-        out.claims.push(Claim::tool(time, kind, Source::Codex, tool));
+        out.claims
+            .push(Claim::tool(time, kind, Source::Codex, tool));
         Line::Record
     }
 
     /// A command of a script has an id that the model never sees, and is told of only once it is over.
     fn inner_command(&self, completion: &Object, time: Time, out: &mut Output) -> Option<()> {
-        let item = completion.get::<Object>("item").filter(|item| item.is("type", "CommandExecution"))?;
+        let item = completion
+            .get::<Object>("item")
+            .filter(|item| item.is("type", "CommandExecution"))?;
         let call = item.text("id").filter(|id| id.starts_with("exec-"))?;
-        let tool = Tool { call: call.into(), name: "exec_command".into(), ..Tool::default() };
-        let command = item.get::<Vec<String>>("command").and_then(|mut argv| argv.pop()).unwrap_or_default();
+        let tool = Tool {
+            call: call.into(),
+            name: "exec_command".into(),
+            ..Tool::default()
+        };
+        let command = item
+            .get::<Vec<String>>("command")
+            .and_then(|mut argv| argv.pop())
+            .unwrap_or_default();
         let print = fingerprint(&[command.as_bytes()]);
         let mut scripts: Vec<_> = self.scripts.iter().collect();
         scripts.retain(|(_, commands)| self.scripts.len() == 1 || commands.contains(&print));
-        let parent = if let [(only, _)] = &scripts[..] { Some(only.clone()) } else { None };
-        let started = completion.get::<i64>("started_at_ms").and_then(|it| it.checked_mul(1_000_000)).map(Time);
-        let start = Tool { parent, arguments: Some(json!({"cmd": command})), ..tool.clone() };
-        out.claims.push(Claim::tool(started.unwrap_or(time).min(time), Kind::ToolStart, Source::Codex, start));
+        let parent = if let [(only, _)] = &scripts[..] {
+            Some(only.clone())
+        } else {
+            None
+        };
+        let started = completion
+            .get::<i64>("started_at_ms")
+            .and_then(|it| it.checked_mul(1_000_000))
+            .map(Time);
+        let start = Tool {
+            parent,
+            arguments: Some(json!({"cmd": command})),
+            ..tool.clone()
+        };
+        out.claims.push(Claim::tool(
+            started.unwrap_or(time).min(time),
+            Kind::ToolStart,
+            Source::Codex,
+            start,
+        ));
         let status = if item.is("status", "declined") {
             Status::Denied
         } else if item.get("exit_code") == Some(0) {
@@ -133,24 +221,56 @@ impl Codex {
         } else {
             Status::Error
         };
-        out.claims.push(Claim::tool(time, Kind::ToolEnd, Source::Codex, Tool { status: Some(status), ..tool }));
+        out.claims.push(Claim::tool(
+            time,
+            Kind::ToolEnd,
+            Source::Codex,
+            Tool {
+                status: Some(status),
+                ..tool
+            },
+        ));
         Some(())
     }
 
     fn usage(&mut self, info: &Object, time: Time, out: &mut Output) {
         let counts = |usage: &Object| {
-            ["input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens"]
-                .map(|key| usage.get::<u64>(key))
+            [
+                "input_tokens",
+                "output_tokens",
+                "cached_input_tokens",
+                "cache_write_input_tokens",
+            ]
+            .map(|key| usage.get::<u64>(key))
         };
-        let Some(total) = info.get::<Object>("total_token_usage") else { return };
-        let print = |counts: [Option<u64>; 4]| counts.map(|count| count.unwrap_or(0).to_le_bytes()).concat();
-        let (total, last) = (fingerprint(&[&print(counts(&total))]), counts(&info.object("last_token_usage")));
+        let Some(total) = info.get::<Object>("total_token_usage") else {
+            return;
+        };
+        let print = |counts: [Option<u64>; 4]| {
+            counts
+                .map(|count| count.unwrap_or(0).to_le_bytes())
+                .concat()
+        };
+        let (total, last) = (
+            fingerprint(&[&print(counts(&total))]),
+            counts(&info.object("last_token_usage")),
+        );
         if self.total.replace(total) == Some(total) {
             return;
         }
         let session = self.origin.as_deref().unwrap_or_default();
-        let [input_tokens, output_tokens, cache_read_tokens, cache_write_tokens] = last;
-        let made_up = || format!("codex-{:016x}", fingerprint(&[session.as_bytes(), &total.to_le_bytes()]));
+        let [
+            input_tokens,
+            output_tokens,
+            cache_read_tokens,
+            cache_write_tokens,
+        ] = last;
+        let made_up = || {
+            format!(
+                "codex-{:016x}",
+                fingerprint(&[session.as_bytes(), &total.to_le_bytes()])
+            )
+        };
         let inference = Inference {
             id: self.reply.take().unwrap_or_else(made_up),
             provider: self.provider.clone(),
@@ -163,34 +283,67 @@ impl Codex {
             calls: std::mem::take(&mut self.calls),
             ..Inference::default()
         };
-        out.claims.push(Claim::inference(time, Kind::InferenceEnd, Source::Codex, inference));
+        out.claims.push(Claim::inference(
+            time,
+            Kind::InferenceEnd,
+            Source::Codex,
+            inference,
+        ));
     }
 }
 
 /// The string after each `cmd:`. One that is computed is not found.
 fn commands_in(script: &str) -> Vec<u64> {
     let literal = |(at, key): (usize, &str)| {
-        let rest = head(script[at + key.len()..].trim_start_matches('"').strip_prefix(':')?.trim_start(), 64 * 1024);
+        let rest = head(
+            script[at + key.len()..]
+                .trim_start_matches('"')
+                .strip_prefix(':')?
+                .trim_start(),
+            64 * 1024,
+        );
         let text = match rest.chars().next()? {
             quote @ ('\'' | '`') => rest[1..].split(quote).next()?.to_owned(),
-            _ => serde_json::Deserializer::from_str(rest).into_iter::<String>().next()?.ok()?,
+            _ => serde_json::Deserializer::from_str(rest)
+                .into_iter::<String>()
+                .next()?
+                .ok()?,
         };
         Some(fingerprint(&[text.as_bytes()]))
     };
-    script.match_indices("cmd").take(SCRIPTS_MAX).filter_map(literal).collect()
+    script
+        .match_indices("cmd")
+        .take(SCRIPTS_MAX)
+        .filter_map(literal)
+        .collect()
 }
 
 /// An output has no flag for failure: each tool says it in its own way, ahead of what the command printed.
 fn status(item: &Object) -> Status {
-    let output = item.text("output").or_else(|| item.objects("output").first()?.text("text")).unwrap_or_default();
-    let header = head(&output, HEADER_MAX).split("Output:").next().unwrap_or_default();
-    let stated = |line: &str| EXIT_LINES.iter().find_map(|lead| line.strip_prefix(lead)?.trim().parse::<i64>().ok());
-    let code = header.lines().find_map(stated).or_else(|| Object::parse(&output)?.object("metadata").get("exit_code"));
+    let output = item
+        .text("output")
+        .or_else(|| item.objects("output").first()?.text("text"))
+        .unwrap_or_default();
+    let header = head(&output, HEADER_MAX)
+        .split("Output:")
+        .next()
+        .unwrap_or_default();
+    let stated = |line: &str| {
+        EXIT_LINES
+            .iter()
+            .find_map(|lead| line.strip_prefix(lead)?.trim().parse::<i64>().ok())
+    };
+    let code = header
+        .lines()
+        .find_map(stated)
+        .or_else(|| Object::parse(&output)?.object("metadata").get("exit_code"));
     match code {
         Some(0) => Status::Ok,
         Some(_) => Status::Error,
         None if REFUSALS.iter().any(|sign| header.contains(sign)) => Status::Denied,
-        None if header.starts_with("aborted") || header.contains("aborted by user") => Status::Cancelled,
+        None if header.starts_with("aborted") || header.contains("aborted by user") => {
+            Status::Cancelled
+        }
         None if FAILURES.iter().any(|sign| header.starts_with(sign)) => Status::Error,
         None => Status::Ok,
     }
@@ -208,10 +361,18 @@ mod tests {
             )
         };
         let context = r#"{"type":"turn_context","payload":{"model":"m"}}"#.to_owned();
-        let empty = r#"{"type":"event_msg","payload":{"type":"token_count","info":null}}"#.to_owned();
+        let empty =
+            r#"{"type":"event_msg","payload":{"type":"token_count","info":null}}"#.to_owned();
         let log = [context, empty, count(5, 5), count(5, 5), count(12, 7)].join("\n");
-        let fields = ["inference.model", "inference.input_tokens", "inference.output_tokens"];
-        assert_eq!(read("codex", &log, &fields), ["inference.end m 5", "inference.end m 7"]);
+        let fields = [
+            "inference.model",
+            "inference.input_tokens",
+            "inference.output_tokens",
+        ];
+        assert_eq!(
+            read("codex", &log, &fields),
+            ["inference.end m 5", "inference.end m 7"]
+        );
     }
 
     #[test]
@@ -233,22 +394,39 @@ mod tests {
         ];
         let mut starts = read("codex", &log.join("\n"), &["tool.call", "tool.parent"]);
         starts.retain(|line| line.starts_with("tool.start exec"));
-        assert_eq!(starts, ["exec-1 a", "exec-2 a", "exec-3 b", "exec-4"].map(|it| format!("tool.start {it}")));
+        assert_eq!(
+            starts,
+            ["exec-1 a", "exec-2 a", "exec-3 b", "exec-4"].map(|it| format!("tool.start {it}"))
+        );
     }
 
     #[test]
     fn each_tool_tells_of_failure_in_its_own_way() {
         let cases = [
             (r#""Exit code: 2\nOutput:\n""#, "error"),
-            (r#""Chunk ID: 1\nProcess exited with code 0\nOutput:\nExit code: 1""#, "ok"),
-            (r#""Process running with session ID 3\nOutput:\nExit code: 1""#, "ok"),
-            (r#""{\"output\":\"\",\"metadata\":{\"exit_code\":1}}""#, "error"),
+            (
+                r#""Chunk ID: 1\nProcess exited with code 0\nOutput:\nExit code: 1""#,
+                "ok",
+            ),
+            (
+                r#""Process running with session ID 3\nOutput:\nExit code: 1""#,
+                "ok",
+            ),
+            (
+                r#""{\"output\":\"\",\"metadata\":{\"exit_code\":1}}""#,
+                "error",
+            ),
             (r#"[{"type":"input_text","text":"Script failed"}]"#, "error"),
             (r#""exec command rejected by user""#, "denied"),
         ];
         for (output, status) in cases {
-            let log = format!(r#"{{"type":"function_call_output","call_id":"a","output":{output}}}"#);
-            assert_eq!(read("codex", &log, &["tool.status"]), [format!("tool.end {status}")], "{output}");
+            let log =
+                format!(r#"{{"type":"function_call_output","call_id":"a","output":{output}}}"#);
+            assert_eq!(
+                read("codex", &log, &["tool.status"]),
+                [format!("tool.end {status}")],
+                "{output}"
+            );
         }
     }
 }

@@ -9,7 +9,8 @@ use serde_json::{Map, Value};
 
 use super::{Line, NOT_JSON, Output, Parser};
 use crate::event::{
-    Access, Action, Event, Exit, File, GapReason, Inference, Kind, Net, Policy, Process, Source, Status, Time, Tool,
+    Access, Action, Event, Exit, File, GapReason, Inference, Kind, Net, Policy, Process, Source,
+    Status, Time, Tool,
 };
 use crate::source::json::{Object, value_or_text};
 use crate::source::{Address, Claim, Seat};
@@ -38,11 +39,18 @@ pub struct DarkShell {}
 impl Parser for DarkShell {
     fn recognises(line: &str) -> bool {
         let has = |record: &Object, keys: &[&str]| keys.iter().all(|key| record.raw(key).is_some());
-        let shapes: [&[&str]; 3] =
-            [&["server_name", "tool_name"], &["event_type", "kind"], &["model_provider", "latency_ms"]];
+        let shapes: [&[&str]; 3] = [
+            &["server_name", "tool_name"],
+            &["event_type", "kind"],
+            &["model_provider", "latency_ms"],
+        ];
         match Object::parse(line) {
-            Some(record) if record.raw("fields").is_none() => shapes.iter().any(|keys| has(&record, keys)),
-            _ => [COMPLETED, FAILED, DENIED, " darkshell_"].iter().any(|sign| line.contains(sign)),
+            Some(record) if record.raw("fields").is_none() => {
+                shapes.iter().any(|keys| has(&record, keys))
+            }
+            _ => [COMPLETED, FAILED, DENIED, " darkshell_"]
+                .iter()
+                .any(|sign| line.contains(sign)),
         }
     }
 
@@ -55,11 +63,15 @@ impl Parser for DarkShell {
 
     fn parse(&mut self, line: &str, out: &mut Output) -> Line {
         if !line.starts_with('{') {
-            let Some(fields) = tracing_fields(line) else { return Line::Broken("it is no record and no tracing line") };
+            let Some(fields) = tracing_fields(line) else {
+                return Line::Broken("it is no record and no tracing line");
+            };
             let json = Value::Object(fields).to_string();
             return Record::of(&Object::parse(&json).unwrap_or_default(), None, out).traced();
         }
-        let Some(fields) = Object::parse(line) else { return NOT_JSON };
+        let Some(fields) = Object::parse(line) else {
+            return NOT_JSON;
+        };
         if let Some(traced) = fields.get::<Object>("fields") {
             return Record::of(&traced, fields.get("timestamp"), out).traced();
         }
@@ -83,7 +95,12 @@ struct Record<'a> {
 impl<'a> Record<'a> {
     fn of(fields: &'a Object, stated: Option<Time>, out: &'a mut Output) -> Record<'a> {
         let stated = stated.or_else(|| fields.get("timestamp"));
-        Record { fields, stated, time: out.time_of(stated), out }
+        Record {
+            fields,
+            stated,
+            time: out.time_of(stated),
+            out,
+        }
     }
 
     fn text(&self, keys: &[&str]) -> Option<String> {
@@ -95,13 +112,19 @@ impl<'a> Record<'a> {
     }
 
     fn push(&mut self, claim: Claim) {
-        self.out.claims.push(Claim { address: Address::of(self.fields.text("sandbox")), ..claim });
+        self.out.claims.push(Claim {
+            address: Address::of(self.fields.text("sandbox")),
+            ..claim
+        });
     }
 
     /// For what has no id of its own.
     fn note(&mut self, event: Event, class: &str, about: &str) -> Line {
-        let mut log =
-            self.out.record(self.stated, class.to_owned(), &[about, &self.text(&["sandbox"]).unwrap_or_default()]);
+        let mut log = self.out.record(
+            self.stated,
+            class.to_owned(),
+            &[about, &self.text(&["sandbox"]).unwrap_or_default()],
+        );
         log.message = (event.kind == Kind::LogEntry).then(|| about.to_owned());
         self.push(Claim::new(event.with(|detail| detail.log = Some(log))));
         Line::Record
@@ -114,50 +137,87 @@ impl<'a> Record<'a> {
     fn traced(&mut self) -> Line {
         match self.text(&["message"]).as_deref() {
             Some(COMPLETED | FAILED) => self.call(BY_THE_BRIDGE, None),
-            Some(DENIED) => {
-                self.call(BY_THE_BRIDGE, Some(Policy { reason: self.text(&["reason"]), ..Policy::default() }))
-            }
+            Some(DENIED) => self.call(
+                BY_THE_BRIDGE,
+                Some(Policy {
+                    reason: self.text(&["reason"]),
+                    ..Policy::default()
+                }),
+            ),
             _ => Line::Chatter,
         }
     }
 
     /// It is written when the call has ended.
     fn call(&mut self, numbering: u8, denial: Option<Policy>) -> Line {
-        let Some(name) = self.text(&["tool_name", "tool"]) else { return Line::Broken("it names no tool") };
-        let (server, sandbox) = (self.text(&["server_name", "server"]), self.text(&["sandbox"]).unwrap_or_default());
+        let Some(name) = self.text(&["tool_name", "tool"]) else {
+            return Line::Broken("it names no tool");
+        };
+        let (server, sandbox) = (
+            self.text(&["server_name", "server"]),
+            self.text(&["sandbox"]).unwrap_or_default(),
+        );
         let id = self.text(&["request_id"]).unwrap_or_else(|| {
             format!(
                 "{}-{}",
-                if numbering == BY_WATCH { "watch" } else { "bridge" },
+                if numbering == BY_WATCH {
+                    "watch"
+                } else {
+                    "bridge"
+                },
                 self.out.id(self.stated, &[&name, &sandbox])
             )
         });
         let took = self.duration("duration_ms");
         // A result that says it failed is logged as a success.
-        let says_error = self.text(&["response_summary"]).and_then(|summary| Object::parse(&summary)?.get("isError"));
+        let says_error = self
+            .text(&["response_summary"])
+            .and_then(|summary| Object::parse(&summary)?.get("isError"));
         let status = match self.fields.get("success") {
             _ if denial.is_some() => Status::Denied,
             Some(false) => Status::Error,
             _ if says_error == Some(true) => Status::Error,
             _ => Status::Ok,
         };
-        let tool = Tool { call: id.into(), name: name.into(), server, trust: self.out.trust, ..Tool::default() };
+        let tool = Tool {
+            call: id.into(),
+            name: name.into(),
+            server,
+            trust: self.out.trust,
+            ..Tool::default()
+        };
         let text = self.text(&["arguments"]).filter(|text| !text.is_empty());
-        let truncated = text.as_ref().is_some_and(|text| text.len() >= ARGUMENTS_MAX - 3 && text.ends_with("..."));
+        let truncated = text
+            .as_ref()
+            .is_some_and(|text| text.len() >= ARGUMENTS_MAX - 3 && text.ends_with("..."));
         let arguments = text.map(|text| value_or_text(&text));
 
-        let start = Tool { arguments, truncated, ..tool.clone() };
-        let end = Tool { status: Some(status), duration_ms: self.fields.get("duration_ms"), ..tool.clone() };
-        for (time, kind, tool) in
-            [(self.time - took.unwrap_or_default(), Kind::ToolStart, start), (self.time, Kind::ToolEnd, end)]
-        {
+        let start = Tool {
+            arguments,
+            truncated,
+            ..tool.clone()
+        };
+        let end = Tool {
+            status: Some(status),
+            duration_ms: self.fields.get("duration_ms"),
+            ..tool.clone()
+        };
+        for (time, kind, tool) in [
+            (self.time - took.unwrap_or_default(), Kind::ToolStart, start),
+            (self.time, Kind::ToolEnd, end),
+        ] {
             let claim = Claim::tool(time, kind, Source::Darkshell, tool);
-            self.push(Claim { seat: Seat::Bridge, numbering: Some(numbering), ..claim });
+            self.push(Claim {
+                seat: Seat::Bridge,
+                numbering: Some(numbering),
+                ..claim
+            });
         }
         if denial.is_some() {
             let id = tool.call.clone();
-            let decision =
-                self.event(Kind::PolicyDecision).with(|detail| (detail.policy, detail.tool) = (denial, Some(tool)));
+            let decision = self
+                .event(Kind::PolicyDecision)
+                .with(|detail| (detail.policy, detail.tool) = (denial, Some(tool)));
             self.note(decision, "mcp_denial", &id);
         }
         Line::Record
@@ -165,41 +225,78 @@ impl<'a> Record<'a> {
 
     /// Its time is that of the request's start. The prompt and the reply are not taken.
     fn inference(&mut self) -> Line {
-        let Some(id) = self.text(&["request_id"]) else { return Line::Broken("it has no request_id") };
+        let Some(id) = self.text(&["request_id"]) else {
+            return Line::Broken("it has no request_id");
+        };
         let start = Inference {
             id,
             provider: self.text(&["model_provider"]),
             model: self.text(&["model"]),
             ..Inference::default()
         };
-        let has_failed = self.fields.get("error") == Some(true) || self.fields.get::<u16>("status_code") >= Some(400);
+        let has_failed = self.fields.get("error") == Some(true)
+            || self.fields.get::<u16>("status_code") >= Some(400);
         let end = Inference {
-            status: Some(if has_failed { Status::Error } else { Status::Ok }),
+            status: Some(if has_failed {
+                Status::Error
+            } else {
+                Status::Ok
+            }),
             input_tokens: self.fields.get("prompt_tokens"),
             output_tokens: self.fields.get("completion_tokens"),
             duration_ms: self.fields.get("latency_ms"),
             ..start.clone()
         };
         let ended = self.time + self.duration("latency_ms").unwrap_or_default();
-        self.push(Claim::inference(self.time, Kind::InferenceStart, Source::Darkshell, start));
-        self.push(Claim::inference(ended, Kind::InferenceEnd, Source::Darkshell, end));
+        self.push(Claim::inference(
+            self.time,
+            Kind::InferenceStart,
+            Source::Darkshell,
+            start,
+        ));
+        self.push(Claim::inference(
+            ended,
+            Kind::InferenceEnd,
+            Source::Darkshell,
+            end,
+        ));
         Line::Record
     }
 
     fn watched(&mut self, kind: String) -> Line {
-        let text = |key: &str| self.fields.text(key).map(|text| crate::event::text::head(&text, TEXT_MAX).to_owned());
+        let text = |key: &str| {
+            self.fields
+                .text(key)
+                .map(|text| crate::event::text::head(&text, TEXT_MAX).to_owned())
+        };
         match &*kind {
             "mcp_tool_call" | "mcp" => self.call(BY_WATCH, None),
             "inference" => self.inference(),
             "command_executed" => self.command(&text("command").unwrap_or_default()),
             "file_changed" => self.change(&text("path").unwrap_or_default(), text("process")),
             "network_request" | "policy_decision" => self.verdict(&kind),
-            "sandbox_state_change" => self.note(self.event(Kind::LogEntry), &kind, &text("phase").unwrap_or_default()),
+            "sandbox_state_change" => self.note(
+                self.event(Kind::LogEntry),
+                &kind,
+                &text("phase").unwrap_or_default(),
+            ),
             "watch_meta" => {
-                let lost = self.fields.get("overflow_count").map(|count| (GapReason::TapDropped, count));
-                let lost = lost.or(self.fields.get::<u64>("parse_error_offset").map(|_| (GapReason::BadLine, 1)));
-                let gap = lost.map(|(reason, count)| Event::gap(self.time, Source::Darkshell, reason, Some(count)));
-                self.note(gap.unwrap_or(self.event(Kind::LogEntry)), &kind, &text("message").unwrap_or_default())
+                let lost = self
+                    .fields
+                    .get("overflow_count")
+                    .map(|count| (GapReason::TapDropped, count));
+                let lost = lost.or(self
+                    .fields
+                    .get::<u64>("parse_error_offset")
+                    .map(|_| (GapReason::BadLine, 1)));
+                let gap = lost.map(|(reason, count)| {
+                    Event::gap(self.time, Source::Darkshell, reason, Some(count))
+                });
+                self.note(
+                    gap.unwrap_or(self.event(Kind::LogEntry)),
+                    &kind,
+                    &text("message").unwrap_or_default(),
+                )
             }
             _ => Line::Unknown(kind),
         }
@@ -207,10 +304,24 @@ impl<'a> Record<'a> {
 
     fn command(&mut self, command: &str) -> Line {
         let argv = shlex::split(command).unwrap_or_else(|| vec![command.to_owned()]);
-        let process = Some(Arc::new(Process { argv: Some(argv), ..Process::default() }));
-        let exit = self.fields.get("exit_code").zip(self.fields.get("duration_ms"));
-        let exit = exit.map(|(code, duration_ms)| Exit { code: Some(code), signal: None, duration_ms });
-        let event = Event { process, ..self.event(Kind::ProcessExec) }.with(|detail| detail.exit = exit);
+        let process = Some(Arc::new(Process {
+            argv: Some(argv),
+            ..Process::default()
+        }));
+        let exit = self
+            .fields
+            .get("exit_code")
+            .zip(self.fields.get("duration_ms"));
+        let exit = exit.map(|(code, duration_ms)| Exit {
+            code: Some(code),
+            signal: None,
+            duration_ms,
+        });
+        let event = Event {
+            process,
+            ..self.event(Kind::ProcessExec)
+        }
+        .with(|detail| detail.exit = exit);
         self.note(event, "command_executed", command)
     }
 
@@ -222,15 +333,39 @@ impl<'a> Record<'a> {
             "rename" => (Kind::FileRename, None),
             _ => return Line::Unknown(format!("file_changed {operation}")),
         };
-        let file = Some(File { path: path.into(), access, created: operation == "create", ..File::default() });
-        let process = program.map(|program| Arc::new(Process { exe: Some(program.into()), ..Process::default() }));
-        self.note(Event { file, process, ..self.event(kind) }, "file_changed", &format!("{operation} {path}"))
+        let file = Some(File {
+            path: path.into(),
+            access,
+            created: operation == "create",
+            ..File::default()
+        });
+        let process = program.map(|program| {
+            Arc::new(Process {
+                exe: Some(program.into()),
+                ..Process::default()
+            })
+        });
+        self.note(
+            Event {
+                file,
+                process,
+                ..self.event(kind)
+            },
+            "file_changed",
+            &format!("{operation} {path}"),
+        )
     }
 
     fn verdict(&mut self, class: &str) -> Line {
-        let Some(result) = self.text(&["policy_result", "result"]) else { return Line::Broken("it has no result") };
+        let Some(result) = self.text(&["policy_result", "result"]) else {
+            return Line::Broken("it has no result");
+        };
         let policy = Policy {
-            action: if result.starts_with("allow") { Action::Allow } else { Action::Deny },
+            action: if result.starts_with("allow") {
+                Action::Allow
+            } else {
+                Action::Deny
+            },
             rule: self.text(&["rule_matched"]),
             reason: self.text(&["action"]),
             program: self.text(&["binary"]),
@@ -239,11 +374,17 @@ impl<'a> Record<'a> {
         };
         let net = match self.text(&["host"]) {
             Some(host) => Some(Net::to(&host, self.fields.get("port"))),
-            None => self.text(&["endpoint"]).map(|endpoint| Net::to_endpoint(&endpoint)),
+            None => self
+                .text(&["endpoint"])
+                .map(|endpoint| Net::to_endpoint(&endpoint)),
         };
-        let about = format!("{result} {}", self.text(&["host", "endpoint"]).unwrap_or_default());
+        let about = format!(
+            "{result} {}",
+            self.text(&["host", "endpoint"]).unwrap_or_default()
+        );
         self.note(
-            self.event(Kind::PolicyDecision).with(|detail| (detail.policy, detail.net) = (Some(policy), net)),
+            self.event(Kind::PolicyDecision)
+                .with(|detail| (detail.policy, detail.net) = (Some(policy), net)),
             class,
             &about,
         )
@@ -258,12 +399,22 @@ fn tracing_fields(line: &str) -> Option<Map<String, Value>> {
     words.by_ref().take(3).find(|word| LEVELS.contains(word))?;
     let mut fields = Map::from_iter([("timestamp".to_owned(), time.into())]);
     // The earliest is the line's own: the others could be in a value.
-    let found = [COMPLETED, FAILED, DENIED].into_iter().filter_map(|message| Some((line.find(message)?, message)));
-    let Some((at, message)) = found.min() else { return Some(fields) };
+    let found = [COMPLETED, FAILED, DENIED]
+        .into_iter()
+        .filter_map(|message| Some((line.find(message)?, message)));
+    let Some((at, message)) = found.min() else {
+        return Some(fields);
+    };
     let rest = &line[at + message.len()..];
-    let mut found = FIELD.as_ref()?.captures_iter(rest).take(FIELDS_MAX).peekable();
+    let mut found = FIELD
+        .as_ref()?
+        .captures_iter(rest)
+        .take(FIELDS_MAX)
+        .peekable();
     while let Some(field) = found.next() {
-        let end = found.peek().map_or(rest.len(), |next| next.get_match().start());
+        let end = found
+            .peek()
+            .map_or(rest.len(), |next| next.get_match().start());
         let value = match (field.get(2), rest[field.get_match().end()..end].trim()) {
             (Some(quoted), _) => quoted.as_str().replace("\\\"", "\"").into(),
             (None, bare) if matches!(&field[1], "duration_ms" | "success") => value_or_text(bare),
@@ -294,7 +445,17 @@ mod tests {
             r#"Broken("it is no record and no tracing line")"#,
         ];
         assert_eq!(
-            read("darkshell", log, &["time", "tool.call", "tool.name", "tool.arguments", "tool.status"]),
+            read(
+                "darkshell",
+                log,
+                &[
+                    "time",
+                    "tool.call",
+                    "tool.name",
+                    "tool.arguments",
+                    "tool.status"
+                ]
+            ),
             expected
         );
     }
@@ -302,8 +463,19 @@ mod tests {
     #[test]
     fn a_denial_is_a_call_and_a_decision() {
         let log = "\x1b[2m2026-05-02T09:00:02Z\x1b[0m WARN x: denied MCP tool call by policy tool=rm reason=not in the list sandbox=a";
-        let found = read("darkshell", log, &["tool.name", "tool.status", "policy.action", "policy.reason"]);
-        assert_eq!(found, ["tool.start rm", "tool.end rm denied", "policy.decision rm deny not in the list"]);
+        let found = read(
+            "darkshell",
+            log,
+            &["tool.name", "tool.status", "policy.action", "policy.reason"],
+        );
+        assert_eq!(
+            found,
+            [
+                "tool.start rm",
+                "tool.end rm denied",
+                "policy.decision rm deny not in the list"
+            ]
+        );
     }
 
     #[test]
@@ -316,8 +488,16 @@ mod tests {
             {"event_type":"watch","kind":"watch_meta","message":"full","overflow_count":3}
             {"timestamp":"2026-01-01T00:00:09Z","event_type":"inference","kind":"inference","request_id":"i","timestamp":"2026-01-01T00:00:00Z","prompt":"private","prompt_tokens":null,"completion_tokens":2,"latency_ms":5}
             {"event_type":"x","kind":"teleport"}"#;
-        let fields =
-            ["process", "file.path", "policy.action", "net.host", "net.address", "net.port", "gap.count", "inference"];
+        let fields = [
+            "process",
+            "file.path",
+            "policy.action",
+            "net.host",
+            "net.address",
+            "net.port",
+            "gap.count",
+            "inference",
+        ];
         let expected = [
             r#"process.exec {"argv":["ls","a b"]}"#,
             "file.delete /a",

@@ -82,17 +82,32 @@ pub struct Format {
 
 impl Format {
     const fn of<P: Parser + Default + DeserializeOwned + 'static>(name: &'static str) -> Format {
-        let parser = |memory: Value| Box::new(serde_json::from_value::<P>(memory).unwrap_or_default()) as _;
-        Format { name, recognises: P::recognises, looks_whole: P::looks_whole, parser }
+        let parser =
+            |memory: Value| Box::new(serde_json::from_value::<P>(memory).unwrap_or_default()) as _;
+        Format {
+            name,
+            recognises: P::recognises,
+            looks_whole: P::looks_whole,
+            parser,
+        }
     }
 
     pub fn named(name: &str) -> Result<Format> {
         let found = FORMATS.iter().find(|format| format.name == name);
-        found.copied().with_context(|| format!("there is no format {name:?}; the formats are {}", Format::names()))
+        found.copied().with_context(|| {
+            format!(
+                "there is no format {name:?}; the formats are {}",
+                Format::names()
+            )
+        })
     }
 
     pub fn names() -> String {
-        FORMATS.iter().map(|format| format.name).collect::<Vec<_>>().join(", ")
+        FORMATS
+            .iter()
+            .map(|format| format.name)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 }
 
@@ -119,7 +134,14 @@ pub struct Output {
 
 impl Output {
     pub fn new(trust: Trust, is_live: bool, time: Time) -> Output {
-        Output { claims: Vec::new(), trust, is_live, time, is_second_form: false, repeats: Recent::new(4096) }
+        Output {
+            claims: Vec::new(),
+            trust,
+            is_live,
+            time,
+            is_second_form: false,
+            repeats: Recent::new(4096),
+        }
     }
 
     pub fn time_of(&mut self, stated: Option<Time>) -> Time {
@@ -129,23 +151,41 @@ impl Output {
 
     /// An id for a record that has none, from its time and what it is about. Two that are alike in one log are two.
     pub fn id(&mut self, stated: Option<Time>, about: &[&str]) -> String {
-        let milliseconds = stated.or(self.is_live.then_some(self.time)).map_or(0, |time| time.0 / 1_000_000);
+        let milliseconds = stated
+            .or(self.is_live.then_some(self.time))
+            .map_or(0, |time| time.0 / 1_000_000);
         let add = |hash: u64, part: &&str| fingerprint(&[&hash.to_le_bytes(), part.as_bytes()]);
-        let id = RecordId { milliseconds, content: about.iter().fold(0, add), is_second_form: self.is_second_form };
+        let id = RecordId {
+            milliseconds,
+            content: about.iter().fold(0, add),
+            is_second_form: self.is_second_form,
+        };
         let earlier = self.repeats.get(&id).copied().unwrap_or(0);
         self.repeats.insert(id, earlier + 1);
-        RecordId { content: id.content.wrapping_add(earlier), ..id }.to_string()
+        RecordId {
+            content: id.content.wrapping_add(earlier),
+            ..id
+        }
+        .to_string()
     }
 
     pub fn record(&mut self, stated: Option<Time>, class: String, about: &[&str]) -> Log {
-        Log { id: self.id(stated, &[&[class.as_str()], about].concat()), class: Some(class), ..Log::default() }
+        Log {
+            id: self.id(stated, &[&[class.as_str()], about].concat()),
+            class: Some(class),
+            ..Log::default()
+        }
     }
 }
 
 /// `mcp__notes__find` is a tool of the server `notes`.
 pub fn server_of(tool: &str) -> Option<String> {
     let rest = tool.strip_prefix("mcp__")?;
-    Some(rest.split_once("__").map_or(rest, |(server, _)| server).to_owned())
+    Some(
+        rest.split_once("__")
+            .map_or(rest, |(server, _)| server)
+            .to_owned(),
+    )
 }
 
 #[cfg(test)]
@@ -156,7 +196,10 @@ pub mod testing {
     /// These fields of each event that a log gives, and what was wrong with any line.
     pub fn read(format: &str, log: &str, fields: &[&str]) -> Vec<String> {
         let format = Format::named(format).unwrap();
-        let (mut parser, mut out) = ((format.parser)(Value::Null), Output::new(Trust::Host, false, Time(0)));
+        let (mut parser, mut out) = (
+            (format.parser)(Value::Null),
+            Output::new(Trust::Host, false, Time(0)),
+        );
         let mut complaints = Vec::new();
         for line in log.lines().map(str::trim).filter(|line| !line.is_empty()) {
             match parser.parse(line, &mut out) {
@@ -169,10 +212,17 @@ pub mod testing {
         parser.flush(true, &mut out);
         let brief = |claim: &Claim| {
             let json = serde_json::to_value(&claim.event).unwrap();
-            let values = fields.iter().map(|field| field.split('.').fold(&json, |value, name| &value[name]));
-            let words =
-                values.filter(|it| !it.is_null()).map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned));
-            [name_of(&claim.event.kind)].into_iter().chain(words).collect::<Vec<_>>().join(" ")
+            let values = fields
+                .iter()
+                .map(|field| field.split('.').fold(&json, |value, name| &value[name]));
+            let words = values
+                .filter(|it| !it.is_null())
+                .map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned));
+            [name_of(&claim.event.kind)]
+                .into_iter()
+                .chain(words)
+                .collect::<Vec<_>>()
+                .join(" ")
         };
         out.claims.iter().map(brief).chain(complaints).collect()
     }

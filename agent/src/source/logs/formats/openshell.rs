@@ -45,8 +45,9 @@ struct Record {
 
 impl Parser for OpenShell {
     fn recognises(line: &str) -> bool {
-        let is_its_tracing =
-            || !line.starts_with('{') && (line.contains(" openshell_") || line.contains("[openshell_"));
+        let is_its_tracing = || {
+            !line.starts_with('{') && (line.contains(" openshell_") || line.contains("[openshell_"))
+        };
         Record::of(line).is_ok() || is_its_tracing()
     }
 
@@ -56,13 +57,24 @@ impl Parser for OpenShell {
     }
 
     fn parse(&mut self, line: &str, out: &mut Output) -> Line {
-        let Record { time: stated, is_json, class, activity, message, sandbox, policy, mut net, inference } =
-            match Record::of(line) {
-                Ok(record) => record,
-                Err(line) => return line,
-            };
+        let Record {
+            time: stated,
+            is_json,
+            class,
+            activity,
+            message,
+            sandbox,
+            policy,
+            mut net,
+            inference,
+        } = match Record::of(line) {
+            Ok(record) => record,
+            Err(line) => return line,
+        };
         let time = out.time_of(stated);
-        let class = activity.map_or(class.clone(), |activity| format!("{class}:{}", activity.to_ascii_uppercase()));
+        let class = activity.map_or(class.clone(), |activity| {
+            format!("{class}:{}", activity.to_ascii_uppercase())
+        });
         if class.starts_with("CONFIG") {
             net = self.learn_name(&message);
         }
@@ -70,10 +82,23 @@ impl Parser for OpenShell {
         let about = match (&policy, &net) {
             _ if stated.is_none() => line.to_owned(),
             (Some(policy), Some(net)) => {
-                let path =
-                    policy.url.as_ref().map(|url| url.splitn(4, '/').nth(3).unwrap_or_default().split('?').next());
-                let asker = format!("{} {}", policy.program.as_deref().unwrap_or_default(), policy.pid.unwrap_or(0));
-                let place = net.host.clone().or(net.address.map(|address| address.to_string())).unwrap_or_default();
+                let path = policy.url.as_ref().map(|url| {
+                    url.splitn(4, '/')
+                        .nth(3)
+                        .unwrap_or_default()
+                        .split('?')
+                        .next()
+                });
+                let asker = format!(
+                    "{} {}",
+                    policy.program.as_deref().unwrap_or_default(),
+                    policy.pid.unwrap_or(0)
+                );
+                let place = net
+                    .host
+                    .clone()
+                    .or(net.address.map(|address| address.to_string()))
+                    .unwrap_or_default();
                 format!(
                     "{} {place} {} {}",
                     policy.action == Action::Allow,
@@ -88,18 +113,26 @@ impl Parser for OpenShell {
         if let Some(net) = &mut net {
             self.complete(net);
         }
-        let inference = inference.map(|inference| Inference { id: format!("openshell-{}", log.id), ..inference });
+        let inference = inference.map(|inference| Inference {
+            id: format!("openshell-{}", log.id),
+            ..inference
+        });
         let kind = match (&policy, &inference) {
             (Some(_), _) => Kind::PolicyDecision,
             (_, Some(_)) => Kind::InferenceEnd,
             _ => Kind::LogEntry,
         };
-        log.message =
-            (kind == Kind::LogEntry || net.is_none()).then_some(message).filter(|message| !message.is_empty());
+        log.message = (kind == Kind::LogEntry || net.is_none())
+            .then_some(message)
+            .filter(|message| !message.is_empty());
         let event = Event::new(time, kind, Source::Openshell).with(|detail| {
-            (detail.log, detail.policy, detail.net, detail.inference) = (Some(log), policy, net, inference)
+            (detail.log, detail.policy, detail.net, detail.inference) =
+                (Some(log), policy, net, inference)
         });
-        out.claims.push(Claim { address: Address::of(sandbox), ..Claim::new(event) });
+        out.claims.push(Claim {
+            address: Address::of(sandbox),
+            ..Claim::new(event)
+        });
         Line::Record
     }
 }
@@ -108,14 +141,23 @@ impl OpenShell {
     fn learn_name(&mut self, message: &str) -> Option<Net> {
         let after = |lead: &str| message.split_once(lead)?.1.split(' ').next();
         let address: IpAddr = after(" synthetic=")?.parse().ok()?;
-        let name =
-            Net::to(after("Policy DNS mapped ").or(after(" name ")).filter(|name| name.len() <= 253)?, None).host?;
+        let name = Net::to(
+            after("Policy DNS mapped ")
+                .or(after(" name "))
+                .filter(|name| name.len() <= 253)?,
+            None,
+        )
+        .host?;
         self.names.retain(|(known, _)| *known != address);
         if self.names.len() >= NAMES_MAX {
             self.names.pop_front();
         }
         self.names.push_back((address, name.clone()));
-        Some(Net { address: Some(address), host: Some(name), ..Net::default() })
+        Some(Net {
+            address: Some(address),
+            host: Some(name),
+            ..Net::default()
+        })
     }
 
     /// Gives a made-up address its name, and a name its made-up address.
@@ -135,15 +177,29 @@ impl Record {
         if line.starts_with('{') {
             return Record::of_json(line, None);
         }
-        if let Some((time, rest)) = line.strip_prefix('[').and_then(|rest| rest.split_once("] ")) {
+        if let Some((time, rest)) = line
+            .strip_prefix('[')
+            .and_then(|rest| rest.split_once("] "))
+        {
             // The CLI's form: `[seconds] [origin] [level] [target] text`.
             let parts: Vec<&str> = rest.splitn(4, "] ").collect();
-            let [_, "[OCSF" | "[OCSF ", _, text] = parts[..] else { return Err(Line::Chatter) };
-            return Record::of_shorthand(text, time.parse().ok().map(|seconds: f64| milliseconds(seconds * 1000.0)));
+            let [_, "[OCSF" | "[OCSF ", _, text] = parts[..] else {
+                return Err(Line::Chatter);
+            };
+            return Record::of_shorthand(
+                text,
+                time.parse()
+                    .ok()
+                    .map(|seconds: f64| milliseconds(seconds * 1000.0)),
+            );
         }
         let (first, rest) = line.split_once(' ').unwrap_or_default();
         let time = first.parse::<jiff::Timestamp>().ok().map(Time::from);
-        match if time.is_some() { rest.trim_start().split_once(' ').unwrap_or_default() } else { (first, rest) } {
+        match if time.is_some() {
+            rest.trim_start().split_once(' ').unwrap_or_default()
+        } else {
+            (first, rest)
+        } {
             ("OCSF", text) => Record::of_shorthand(text.trim_start(), time),
             ("OCSF-JSON", json) => Record::of_json(json, time),
             _ => Err(Line::Chatter),
@@ -158,8 +214,14 @@ impl Record {
             .map(milliseconds)
             .or(event.get("timestamp"))
             .or(time);
-        match (event.get::<u32>("class_uid"), event.text("msg").or_else(|| event.text("message"))) {
-            (Some(class), _) => Ok(Record { time, ..Record::of_ocsf(&event, class)? }),
+        match (
+            event.get::<u32>("class_uid"),
+            event.text("msg").or_else(|| event.text("message")),
+        ) {
+            (Some(class), _) => Ok(Record {
+                time,
+                ..Record::of_ocsf(&event, class)?
+            }),
             // The gateway's stream.
             (_, Some(text)) if event.is("level", "OCSF") => Record::of_shorthand(&text, time),
             (_, Some(_)) => Err(Line::Chatter),
@@ -168,13 +230,24 @@ impl Record {
     }
 
     fn of_ocsf(event: &Object, class: u32) -> Result<Record, Line> {
-        let (_, name) =
-            CLASSES.iter().find(|(known, _)| *known == class).ok_or(Line::Unknown(format!("class {class}")))?;
-        let (request, model, endpoint) =
-            (event.object("http_request"), event.object("ai_model"), event.object("dst_endpoint"));
-        let (url, actor, rule) =
-            (request.object("url"), event.object("actor").object("process"), event.object("firewall_rule"));
-        let host = endpoint.text("domain").or(url.text("hostname")).or(endpoint.text("ip"));
+        let (_, name) = CLASSES
+            .iter()
+            .find(|(known, _)| *known == class)
+            .ok_or(Line::Unknown(format!("class {class}")))?;
+        let (request, model, endpoint) = (
+            event.object("http_request"),
+            event.object("ai_model"),
+            event.object("dst_endpoint"),
+        );
+        let (url, actor, rule) = (
+            request.object("url"),
+            event.object("actor").object("process"),
+            event.object("firewall_rule"),
+        );
+        let host = endpoint
+            .text("domain")
+            .or(url.text("hostname"))
+            .or(endpoint.text("ip"));
         let port = endpoint.get("port").or(url.get("port"));
         let action = match event.get("action_id") {
             Some(1_u8) => Some(Action::Allow),
@@ -182,34 +255,46 @@ impl Record {
             _ => None,
         };
         let address = |host: String| {
-            let port = url.get::<u16>("port").map(|port| format!(":{port}")).unwrap_or_default();
+            let port = url
+                .get::<u16>("port")
+                .map(|port| format!(":{port}"))
+                .unwrap_or_default();
             format!(
                 "{}://{host}{port}{}",
                 url.text("scheme").unwrap_or("http".into()),
                 url.text("path").unwrap_or_default()
             )
         };
-        let policy = action.filter(|_| matches!(*name, "NET" | "HTTP")).map(|action| Policy {
-            action,
-            rule: rule.text("name").filter(|name| name != "-"),
-            reason: event.text("status_detail"),
-            engine: rule.text("type"),
-            program: actor.text("name"),
-            pid: actor.get("pid").filter(|pid| *pid != 0),
-            method: request.text("http_method"),
-            url: url.text("hostname").map(address),
-        });
+        let policy = action
+            .filter(|_| matches!(*name, "NET" | "HTTP"))
+            .map(|action| Policy {
+                action,
+                rule: rule.text("name").filter(|name| name != "-"),
+                reason: event.text("status_detail"),
+                engine: rule.text("type"),
+                program: actor.text("name"),
+                pid: actor.get("pid").filter(|pid| *pid != 0),
+                method: request.text("http_method"),
+                url: url.text("hostname").map(address),
+            });
         let usage = event.object("unmapped");
         // Without a model, this class is a refusal by the gateway.
-        let inference = model.text("name").filter(|_| *name == "API").map(|name| Inference {
-            provider: model.text("ai_provider"),
-            model: Some(name),
-            status: Some(if event.is("status", "Failure") { Status::Error } else { Status::Ok }),
-            input_tokens: usage.get("input_tokens"),
-            output_tokens: usage.get("output_tokens"),
-            duration_ms: usage.get("latency_ms"),
-            ..Inference::default()
-        });
+        let inference = model
+            .text("name")
+            .filter(|_| *name == "API")
+            .map(|name| Inference {
+                provider: model.text("ai_provider"),
+                model: Some(name),
+                status: Some(if event.is("status", "Failure") {
+                    Status::Error
+                } else {
+                    Status::Ok
+                }),
+                input_tokens: usage.get("input_tokens"),
+                output_tokens: usage.get("output_tokens"),
+                duration_ms: usage.get("latency_ms"),
+                ..Inference::default()
+            });
         // As the shorthand has it.
         let activity = match *name {
             _ if inference.is_some() => Some("INFERENCE".into()),
@@ -224,7 +309,9 @@ impl Record {
             activity,
             message: event.text("message").unwrap_or_default(),
             sandbox: event.object("container").text("name"),
-            net: host.filter(|_| policy.is_some()).map(|host| Net::to(&host, port)),
+            net: host
+                .filter(|_| policy.is_some())
+                .map(|host| Net::to(&host, port)),
             policy,
             inference,
         })
@@ -232,10 +319,15 @@ impl Record {
 
     /// `CLASS[:ACTIVITY] [SEVERITY] detail`.
     fn of_shorthand(text: &str, time: Option<Time>) -> Result<Record, Line> {
-        let parts = text.split_once(" [").and_then(|(kind, rest)| Some((kind, rest.split_once(']')?.1.trim())));
-        let (kind, detail) =
-            parts.filter(|(kind, _)| !kind.contains(' ')).ok_or(Line::Broken("it is no shorthand event"))?;
-        let (class, activity) = kind.split_once(':').map_or((kind, None), |(class, activity)| (class, Some(activity)));
+        let parts = text
+            .split_once(" [")
+            .and_then(|(kind, rest)| Some((kind, rest.split_once(']')?.1.trim())));
+        let (kind, detail) = parts
+            .filter(|(kind, _)| !kind.contains(' '))
+            .ok_or(Line::Broken("it is no shorthand event"))?;
+        let (class, activity) = kind
+            .split_once(':')
+            .map_or((kind, None), |(class, activity)| (class, Some(activity)));
         let mut record = Record {
             time,
             class: class.into(),
@@ -244,7 +336,9 @@ impl Record {
             ..Record::default()
         };
         match class {
-            "NET" | "HTTP" => (record.policy, record.net) = verdict(detail, class == "HTTP").unwrap_or_default(),
+            "NET" | "HTTP" => {
+                (record.policy, record.net) = verdict(detail, class == "HTTP").unwrap_or_default()
+            }
             "API" if activity == Some("INFERENCE") => record.inference = inference(detail),
             _ if CLASSES.iter().any(|(_, known)| *known == class) => {}
             _ => return Err(Line::Unknown(class.into())),
@@ -261,28 +355,57 @@ fn milliseconds(since_1970: f64) -> Time {
 /// reason are the sandbox's own words, unescaped, and may imitate the rest.
 fn verdict(detail: &str, is_http: bool) -> Option<(Option<Policy>, Option<Net>)> {
     let (action, rest) = detail.split_once(' ').unwrap_or((detail, ""));
-    let action =
-        [("ALLOWED", Action::Allow), ("DENIED", Action::Deny)].into_iter().find(|(word, _)| *word == action)?.1;
-    let mut policy = Policy { action, ..Policy::default() };
-    let mut callers =
-        rest.match_indices(") -> ").filter(|_| !is_http || rest.starts_with('/')).filter_map(|(at, arrow)| {
+    let action = [("ALLOWED", Action::Allow), ("DENIED", Action::Deny)]
+        .into_iter()
+        .find(|(word, _)| *word == action)?
+        .1;
+    let mut policy = Policy {
+        action,
+        ..Policy::default()
+    };
+    let mut callers = rest
+        .match_indices(") -> ")
+        .filter(|_| !is_http || rest.starts_with('/'))
+        .filter_map(|(at, arrow)| {
             let (program, pid) = rest[..at].rsplit_once('(')?;
             Some((program, pid.parse::<u32>().ok()?, &rest[at + arrow.len()..]))
         });
-    let caller = callers.next().filter(|(program, ..)| program.starts_with('/') || !program.contains(" ["));
+    let caller = callers
+        .next()
+        .filter(|(program, ..)| program.starts_with('/') || !program.contains(" ["));
     let rest = caller.map_or(rest.trim_start_matches("-> "), |(program, pid, rest)| {
-        (policy.program, policy.pid) = (Some(program.to_owned()), Some(pid).filter(|pid| *pid != 0));
+        (policy.program, policy.pid) =
+            (Some(program.to_owned()), Some(pid).filter(|pid| *pid != 0));
         rest
     });
-    let (target, groups) =
-        if rest.starts_with('[') { ("", rest) } else { rest.split_at(rest.find(" [").unwrap_or(rest.len())) };
-    let (groups, reason) =
-        groups.split_once("reason:").map_or((groups, None), |(groups, reason)| (groups, Some(reason)));
-    let value = |key: &str| Some(groups.split_once(key)?.1.split([' ', ']']).next()?.replace("\\u{20}", " "));
-    (policy.rule, policy.engine) = (value("policy:").filter(|rule| rule != "-"), value("engine:"));
+    let (target, groups) = if rest.starts_with('[') {
+        ("", rest)
+    } else {
+        rest.split_at(rest.find(" [").unwrap_or(rest.len()))
+    };
+    let (groups, reason) = groups
+        .split_once("reason:")
+        .map_or((groups, None), |(groups, reason)| (groups, Some(reason)));
+    let value = |key: &str| {
+        Some(
+            groups
+                .split_once(key)?
+                .1
+                .split([' ', ']'])
+                .next()?
+                .replace("\\u{20}", " "),
+        )
+    };
+    (policy.rule, policy.engine) = (
+        value("policy:").filter(|rule| rule != "-"),
+        value("engine:"),
+    );
     policy.reason = reason.map(|reason| {
-        let reason =
-            reason.split_once("] [msg:").map_or(reason.strip_suffix(']').unwrap_or(reason), |(reason, _)| reason);
+        let reason = reason
+            .split_once("] [msg:")
+            .map_or(reason.strip_suffix(']').unwrap_or(reason), |(reason, _)| {
+                reason
+            });
         reason.to_owned()
     });
 
@@ -291,14 +414,24 @@ fn verdict(detail: &str, is_http: bool) -> Option<(Option<Policy>, Option<Net>)>
             (policy.method, policy.url) = (Some(method.to_owned()), Some(url.to_owned()));
             url.split_once("://").map(|(scheme, rest)| {
                 let net = Net::to_endpoint(rest);
-                Net { port: net.port.or(Some(if scheme == "https" { 443 } else { 80 })), ..net }
+                Net {
+                    port: net.port.or(Some(if scheme == "https" { 443 } else { 80 })),
+                    ..net
+                }
             })
         }
         None if target.is_empty() || is_http => None,
         None => {
             let (endpoint, protocol) = target.split_once('/').unwrap_or((target, "tcp"));
-            let protocol = if protocol.eq_ignore_ascii_case("udp") { Protocol::Udp } else { Protocol::Tcp };
-            Some(Net { protocol, ..Net::to_endpoint(endpoint) })
+            let protocol = if protocol.eq_ignore_ascii_case("udp") {
+                Protocol::Udp
+            } else {
+                Protocol::Tcp
+            };
+            Some(Net {
+                protocol,
+                ..Net::to_endpoint(endpoint)
+            })
         }
     };
     Some((Some(policy), net))
@@ -308,9 +441,16 @@ fn verdict(detail: &str, is_http: bool) -> Option<(Option<Policy>, Option<Net>)>
 fn inference(detail: &str) -> Option<Inference> {
     let words: Vec<&str> = detail.split(" [").next()?.split(' ').collect();
     Some(Inference {
-        status: Some(if *words.first()? == "Success" { Status::Ok } else { Status::Error }),
+        status: Some(if *words.first()? == "Success" {
+            Status::Ok
+        } else {
+            Status::Error
+        }),
         model: Some((*words.get(1)?).to_owned()),
-        provider: words.windows(2).find(|pair| pair[0] == "via").map(|pair| pair[1].to_owned()),
+        provider: words
+            .windows(2)
+            .find(|pair| pair[0] == "via")
+            .map(|pair| pair[1].to_owned()),
         duration_ms: words
             .last()?
             .strip_suffix("ms")
@@ -363,17 +503,22 @@ mod tests {
         let log = "
             OCSF CONFIG:OBSERVATION [INFO] Policy DNS staged unapproved name odd.example synthetic=198.18.0.4 for review
             OCSF NET:OPEN [MED] DENIED /bin/nc(0) -> 198.18.0.4:443";
-        let expected = ["log.entry odd.example 198.18.0.4", "policy.decision deny /bin/nc odd.example 198.18.0.4 443"];
+        let expected = [
+            "log.entry odd.example 198.18.0.4",
+            "policy.decision deny /bin/nc odd.example 198.18.0.4 443",
+        ];
         assert_eq!(read("openshell", log, FIELDS), expected);
     }
 
     #[test]
     fn both_forms_say_the_same() {
-        let short =
-            "2026-06-01T10:00:03.250Z OCSF NET:OPEN [MED] DENIED /bin/nc(7) -> a.example:443 [policy:- engine:opa]";
+        let short = "2026-06-01T10:00:03.250Z OCSF NET:OPEN [MED] DENIED /bin/nc(7) -> a.example:443 [policy:- engine:opa]";
         let long = r#"{"class_uid":4001,"activity_name":"Open","time":1780308003250,"action_id":2,"dst_endpoint":{"domain":"a.example","port":443},"actor":{"process":{"name":"/bin/nc","pid":7}},"firewall_rule":{"name":"-","type":"opa"}}"#;
         let fields = ["time", "log.class", "policy", "net"];
-        assert_eq!(read("openshell", short, &fields), read("openshell", long, &fields));
+        assert_eq!(
+            read("openshell", short, &fields),
+            read("openshell", long, &fields)
+        );
         let twice = read("openshell", &[short, short].join("\n"), &["log.id"]);
         assert_ne!(twice[0], twice[1]);
     }

@@ -12,13 +12,21 @@ pub struct Sandtrail {}
 
 impl Parser for Sandtrail {
     fn recognises(line: &str) -> bool {
-        Object::parse(line)
-            .is_some_and(|entry| ["v", "time", "type", "source"].iter().all(|key| entry.raw(key).is_some()))
+        Object::parse(line).is_some_and(|entry| {
+            ["v", "time", "type", "source"]
+                .iter()
+                .all(|key| entry.raw(key).is_some())
+        })
     }
 
     fn parse(&mut self, line: &str, out: &mut Output) -> Line {
-        let Some(entry) = Object::parse(line) else { return NOT_JSON };
-        if entry.get::<u32>("v").is_some_and(|version| version > VERSION) {
+        let Some(entry) = Object::parse(line) else {
+            return NOT_JSON;
+        };
+        if entry
+            .get::<u32>("v")
+            .is_some_and(|version| version > VERSION)
+        {
             return Line::Broken("it is from a newer release; upgrade sandtrail");
         }
         if entry.get::<Kind>("type").is_none() {
@@ -27,7 +35,9 @@ impl Parser for Sandtrail {
         if is_crowded(line) {
             return Line::Broken("it has too many values");
         }
-        let Ok(mut event) = serde_json::from_str::<Event>(line) else { return Line::Broken("it is not a whole event") };
+        let Ok(mut event) = serde_json::from_str::<Event>(line) else {
+            return Line::Broken("it is not a whole event");
+        };
         let sandbox = entry.object("sandbox");
         let id = match sandbox.text("id").zip(entry.get::<u64>("seq")) {
             Some((sandbox, seq)) => format!("{sandbox}-{seq}"),
@@ -36,7 +46,10 @@ impl Parser for Sandtrail {
         out.time = event.time;
         if out.is_live {
             // Whoever can write the log could otherwise put words in the kernel's mouth, or revise its events.
-            if matches!(event.kind, Kind::CauseUpdate | Kind::Finding | Kind::SandboxStart | Kind::SandboxStop) {
+            if matches!(
+                event.kind,
+                Kind::CauseUpdate | Kind::Finding | Kind::SandboxStart | Kind::SandboxStop
+            ) {
                 return Line::Record;
             }
             if matches!(event.source, Source::Kernel | Source::Sandtrail) {
@@ -46,22 +59,39 @@ impl Parser for Sandtrail {
             let trust = out.trust;
             event = event.with(|detail| {
                 (detail.update, detail.coverage, detail.finding) = (None, None, None);
-                detail.tool.iter_mut().filter(|_| trust == Trust::Sandbox).for_each(|tool| tool.trust = trust);
+                detail
+                    .tool
+                    .iter_mut()
+                    .filter(|_| trust == Trust::Sandbox)
+                    .for_each(|tool| tool.trust = trust);
             });
         }
         // A tap numbers its calls afresh in each sandbox, so its ids name nothing beyond it.
         let has_own_id = match event.kind {
-            Kind::ToolStart | Kind::ToolEnd => {
-                event.detail().tool.as_ref().is_some_and(|tool| !tool.call.starts_with("mcp-"))
-            }
+            Kind::ToolStart | Kind::ToolEnd => event
+                .detail()
+                .tool
+                .as_ref()
+                .is_some_and(|tool| !tool.call.starts_with("mcp-")),
             Kind::InferenceStart | Kind::InferenceEnd => event.detail().inference.is_some(),
             _ => event.detail().log.is_some(),
         };
         if !has_own_id {
-            event = event.with(|detail| detail.log = Some(Log { id, ..Log::default() }));
+            event = event.with(|detail| {
+                detail.log = Some(Log {
+                    id,
+                    ..Log::default()
+                })
+            });
         }
-        let address = Address { sandbox_id: sandbox.text("id").map(Into::into), ..Address::of(sandbox.text("name")) };
-        out.claims.push(Claim { address, ..Claim::new(event) });
+        let address = Address {
+            sandbox_id: sandbox.text("id").map(Into::into),
+            ..Address::of(sandbox.text("name"))
+        };
+        out.claims.push(Claim {
+            address,
+            ..Claim::new(event)
+        });
         Line::Record
     }
 }
@@ -77,7 +107,11 @@ mod tests {
         let mut out = Output::new(Trust::Sandbox, true, Time(0));
         Sandtrail {}.parse(line, &mut out);
         Sandtrail {}.parse(&line.replace("file.open", "cause.update"), &mut out);
-        let found: Vec<_> = out.claims.iter().map(|claim| (claim.event.source, claim.event.cause.is_some())).collect();
+        let found: Vec<_> = out
+            .claims
+            .iter()
+            .map(|claim| (claim.event.source, claim.event.cause.is_some()))
+            .collect();
         assert_eq!(found, [(Source::Log, false)]);
     }
 }
