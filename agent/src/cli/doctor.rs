@@ -2,7 +2,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::Global;
-use crate::collector::kernel::Kernel;
+use crate::collector::kernel::KernelSource;
 use crate::event::Lack;
 use crate::sandbox::host;
 
@@ -26,7 +26,7 @@ pub fn execute(global: &Global) -> Result<()> {
     let mut has_kernel = results.iter().all(|(_, lack)| lack.is_none());
     let will_ask_sudo = !has_kernel && is_possible && !nix::unistd::geteuid().is_root();
     if has_kernel {
-        let lacks = Kernel::rehearse().unwrap_or_else(|error| {
+        let lacks = KernelSource::dry_run().unwrap_or_else(|error| {
             has_kernel = false;
             vec![host::no_kernel(
                 format!("{error:#}"),

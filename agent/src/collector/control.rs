@@ -20,7 +20,7 @@ use crate::source::socket::{self, DaemonPaths};
 /// Raised when `run` and a daemon of another release would misunderstand each other.
 pub const PROTOCOL: u32 = 2;
 pub const LINE_MAX: usize = 256 * 1024;
-const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
+const DAEMON_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -44,7 +44,7 @@ pub struct Plan {
 
 impl Plan {
     /// The logs are read with the rights of the run's user, whoever the collector is.
-    pub fn logs_for(&self, user: User, mode: Mode) -> Task {
+    pub fn log_task(&self, user: User, mode: Mode) -> Task {
         let guess = self.guess.clone().filter(|_| mode == Mode::Logs);
         Task {
             owner: "run:",
@@ -114,11 +114,11 @@ pub struct Status {
     /// Stored events that the exporter has yet to deal with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exporter_lag: Option<u64>,
-    pub disk: Disk,
+    pub disk: DiskUsage,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Disk {
+pub struct DiskUsage {
     pub used_bytes: u64,
     pub limit_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -147,7 +147,7 @@ pub fn find_collector(data_folder: Option<&Path>) -> Option<UnixStream> {
 /// Makes one request of the daemon. The line stays open for more.
 pub fn call_daemon(socket: &Path, request: &Request) -> io::Result<(UnixStream, Reply)> {
     let stream = socket::connect_to(socket)?;
-    stream.set_read_timeout(Some(DAEMON_PATIENCE))?;
+    stream.set_read_timeout(Some(DAEMON_REPLY_TIMEOUT))?;
     // A daemon that turns us away says why, and may have closed already.
     let _ = send(&stream, request);
     let reply = receive(&stream).ok_or(io::ErrorKind::TimedOut)?;

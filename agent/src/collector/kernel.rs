@@ -8,57 +8,57 @@ use anyhow::Result;
 use foldhash::HashMap;
 use sandtrail_common::kernel::{Loss, LossCounters};
 
-use super::{Batch, Key, Notice};
+use super::{CollectorNotice, KernelBatch, RecordingKey};
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Kind, Lack, Source, Time};
 use crate::sandbox::cgroups;
 pub use crate::source::kernel::PacketLinks;
 use crate::source::kernel::{Probes, Ring, Routing, Scope, Translator, routing};
 
-const SKIPS_PAUSE: Duration = Duration::from_secs(5);
-const RECORDS_AT_ONCE: usize = 2048;
-/// How many bytes of records are held for one cgroup that is not yet known to be wanted, and for all of them.
-const HELD_MAX: usize = 4 << 20;
-const HELD_IN_ALL_MAX: usize = 48 << 20;
+const SKIP_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const BATCH_RECORDS_MAX: usize = 2048;
+/// How many bytes of records are buffered for one cgroup that is not yet known to be wanted, and for all of them.
+const BUFFERED_PER_CGROUP_MAX: usize = 4 << 20;
+const BUFFERED_TOTAL_MAX: usize = 48 << 20;
 
-pub struct Kernel {
+pub struct KernelSource {
     probes: Probes,
     clock: Clock,
     /// By token.
-    routes: HashMap<u32, Route>,
-    sandboxes: HashMap<Key, Sandbox>,
-    held_in_all: usize,
-    lost_in_all: u64,
+    routes: HashMap<u32, CgroupRoute>,
+    sandboxes: HashMap<RecordingKey, TracedSandbox>,
+    buffered_total: usize,
+    lost_total: u64,
     /// How often the kernel had skipped a probe, and when that was looked at.
     skipped: (u64, Time),
     /// Events made between turns.
-    ready: HashMap<Key, Vec<Event>>,
+    ready: HashMap<RecordingKey, Vec<Event>>,
 }
 
 #[derive(Default)]
-struct Route {
-    /// `None` while the records are held.
-    sandbox: Option<Key>,
+struct CgroupRoute {
+    /// `None` while the records are buffered.
+    sandbox: Option<RecordingKey>,
     folder: PathBuf,
-    held: Vec<Box<[u8]>>,
-    held_bytes: usize,
+    buffered: Vec<Box<[u8]>>,
+    buffered_bytes: usize,
     /// Records that there was no room to hold.
     dropped: u64,
     reported: LossCounters,
     /// Processes that were there before the cgroup was enrolled, and when that was.
-    residents: Option<(Time, Vec<u32>)>,
+    existing_processes: Option<(Time, Vec<u32>)>,
 }
 
-struct Sandbox {
+struct TracedSandbox {
     translator: Translator,
     /// From this time on, processes leave because the run has ended, not by their own act.
     released: Time,
     packets: Vec<PacketLinks>,
 }
 
-impl Kernel {
+impl KernelSource {
     /// Until a cgroup is enrolled, nothing is recorded.
-    pub fn start(ring_bytes: u32, is_shared: bool, clock: Clock) -> Result<Kernel> {
+    pub fn start(ring_bytes: u32, is_shared: bool, clock: Clock) -> Result<KernelSource> {
         let probes = Probes::load(Ring {
             bytes: ring_bytes,
             is_shared,
@@ -73,24 +73,24 @@ impl Kernel {
         // A busy sandbox must not starve its own recorder.
         let _ = rustix::process::nice(-10);
         let (routes, sandboxes, ready) = Default::default();
-        Ok(Kernel {
+        Ok(KernelSource {
             probes,
             clock,
             routes,
             sandboxes,
-            held_in_all: 0,
-            lost_in_all: 0,
+            buffered_total: 0,
+            lost_total: 0,
             skipped: (0, clock.now()),
             ready,
         })
     }
 
     /// Loads the probes without recording anything, and says what they would not see.
-    pub fn rehearse() -> Result<Vec<Lack>> {
+    pub fn dry_run() -> Result<Vec<Lack>> {
         Ok(Probes::load(Ring::SMALLEST)?.lacks())
     }
 
-    pub fn lacks(&self) -> Vec<Lack> {
+    pub fn missing_coverage(&self) -> Vec<Lack> {
         self.probes.lacks()
     }
 
@@ -102,7 +102,7 @@ impl Kernel {
         self.probes.watch_packets(folder)
     }
 
-    /// Starts recording a cgroup that exists. Its events are held until it is kept or discarded.
+    /// Starts recording a cgroup that exists. Its events are buffered until it is kept or discarded.
     pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
         let (now, token) = (self.clock.now(), self.probes.scope.enrol(folder)?);
         let pids = cgroups::members(folder);
@@ -111,21 +111,21 @@ impl Kernel {
         }
         self.routes.insert(
             token,
-            Route {
+            CgroupRoute {
                 folder: folder.to_owned(),
-                residents: Some((now, pids)),
-                ..Route::default()
+                existing_processes: Some((now, pids)),
+                ..CgroupRoute::default()
             },
         );
         Ok(token)
     }
 
-    /// Sends a cgroup's events, those held so far included, to a sandbox.
-    pub fn keep(&mut self, token: u32, key: Key, packets: Option<PacketLinks>) {
+    /// Sends a cgroup's events, those buffered so far included, to a sandbox.
+    pub fn assign(&mut self, token: u32, key: RecordingKey, packets: Option<PacketLinks>) {
         let Some(route) = self.routes.get_mut(&token) else {
             return;
         };
-        let new = || Sandbox {
+        let new = || TracedSandbox {
             translator: Translator::new(self.clock),
             released: Time::MAX,
             packets: Vec::new(),
@@ -135,10 +135,10 @@ impl Kernel {
             self.ready.entry(key).or_default(),
         );
         sandbox.packets.extend(packets);
-        if let Some((time, pids)) = route.residents.take() {
+        if let Some((time, pids)) = route.existing_processes.take() {
             sandbox.translator.adopt(&pids, time, out);
         }
-        for record in &std::mem::take(&mut route.held) {
+        for record in &std::mem::take(&mut route.buffered) {
             sandbox.translator.translate(record, out);
         }
         if route.dropped > 0 {
@@ -149,16 +149,16 @@ impl Kernel {
                 Some(route.dropped),
             ));
         }
-        self.held_in_all -= std::mem::take(&mut route.held_bytes);
+        self.buffered_total -= std::mem::take(&mut route.buffered_bytes);
         route.sandbox = Some(key);
         self.report_losses(token);
     }
 
-    /// Stops recording a cgroup, and drops whatever is held of it.
+    /// Stops recording a cgroup, and drops whatever is buffered of it.
     pub fn discard(&mut self, token: u32) {
         self.report_losses(token);
         let route = self.routes.remove(&token).unwrap_or_default();
-        self.held_in_all -= route.held_bytes;
+        self.buffered_total -= route.buffered_bytes;
         self.probes.scope.forget(
             token,
             Some(&*route.folder).filter(|folder| folder.is_absolute()),
@@ -166,22 +166,22 @@ impl Kernel {
     }
 
     /// Says where a cgroup that the probes enrolled is.
-    pub fn locate(&mut self, token: u32, folder: &Path) {
+    pub fn set_folder(&mut self, token: u32, folder: &Path) {
         self.routes.entry(token).or_default().folder = folder.to_owned();
     }
 
-    pub fn knows(&self, token: u32) -> bool {
+    pub fn has_token(&self, token: u32) -> bool {
         self.routes.contains_key(&token)
     }
 
     /// The sandbox's first process is new, though it is moved in.
-    pub fn expect_command(&mut self, key: Key, pid: u32) {
+    pub fn expect_command(&mut self, key: RecordingKey, pid: u32) {
         self.sandboxes
             .entry(key)
             .and_modify(|sandbox| sandbox.translator.newborn = Some(pid));
     }
 
-    pub fn expect_release(&mut self, key: Key) {
+    pub fn expect_release(&mut self, key: RecordingKey) {
         self.sandboxes
             .entry(key)
             .and_modify(|sandbox| sandbox.released = self.clock.now());
@@ -191,28 +191,34 @@ impl Kernel {
         self.probes.as_fd()
     }
 
-    pub(super) fn drain(&mut self, now: Time) -> Batch {
-        let Kernel {
+    pub(super) fn drain(&mut self, now: Time) -> KernelBatch {
+        let KernelSource {
             probes,
             routes,
             sandboxes,
-            held_in_all,
+            buffered_total,
             ready,
             clock,
             ..
         } = self;
         let (mut notices, mut latest) = (Vec::new(), 0);
-        let count = probes.drain(RECORDS_AT_ONCE, |record| {
+        let count = probes.drain(BATCH_RECORDS_MAX, |record| {
             let Some((token, time, routing)) = routing(record) else {
                 return;
             };
             latest = time;
             match (routing, routes.get_mut(&token)) {
                 (Routing::CgroupMade(path), None) => {
-                    routes.insert(token, Route::default());
-                    notices.push(Notice::Appeared(token, path, clock.date(time)));
+                    routes.insert(token, CgroupRoute::default());
+                    notices.push(CollectorNotice::CgroupCreated(
+                        token,
+                        path,
+                        clock.date(time),
+                    ));
                 }
-                (Routing::CgroupRemoved, Some(_)) => notices.push(Notice::Removed(token)),
+                (Routing::CgroupRemoved, Some(_)) => {
+                    notices.push(CollectorNotice::CgroupRemoved(token))
+                }
                 (Routing::Events, Some(route)) => {
                     match route
                         .sandbox
@@ -221,10 +227,12 @@ impl Kernel {
                         Some((key, sandbox)) => {
                             sandbox.translate(record, ready.entry(key).or_default())
                         }
-                        None if route.held_bytes < HELD_MAX && *held_in_all < HELD_IN_ALL_MAX => {
-                            route.held.push(record.into());
-                            route.held_bytes += record.len();
-                            *held_in_all += record.len();
+                        None if route.buffered_bytes < BUFFERED_PER_CGROUP_MAX
+                            && *buffered_total < BUFFERED_TOTAL_MAX =>
+                        {
+                            route.buffered.push(record.into());
+                            route.buffered_bytes += record.len();
+                            *buffered_total += record.len();
                         }
                         None => route.dropped += 1,
                     }
@@ -233,7 +241,7 @@ impl Kernel {
                 _ => {}
             }
         });
-        let stopped_at = (count == RECORDS_AT_ONCE).then(|| self.clock.date(latest));
+        let stopped_at = (count == BATCH_RECORDS_MAX).then(|| self.clock.date(latest));
         // An outcome that seems overdue may be waiting in the ring, so the time is that of the last record.
         for (key, sandbox) in self
             .sandboxes
@@ -245,18 +253,18 @@ impl Kernel {
                 self.ready.entry(*key).or_default(),
             );
         }
-        if std::mem::replace(&mut self.lost_in_all, self.probes.scope.lost_in_all())
-            != self.lost_in_all
+        if std::mem::replace(&mut self.lost_total, self.probes.scope.lost_in_all())
+            != self.lost_total
         {
             for token in self.routes.keys().copied().collect::<Vec<_>>() {
                 self.report_losses(token);
             }
-            notices.push(Notice::Lost);
+            notices.push(CollectorNotice::RecordsLost);
         }
-        if now > self.skipped.1 + SKIPS_PAUSE {
+        if now > self.skipped.1 + SKIP_CHECK_INTERVAL {
             self.report_skips(now);
         }
-        Batch {
+        KernelBatch {
             events: std::mem::take(&mut self.ready),
             notices,
             stopped_at,
@@ -270,7 +278,7 @@ impl Kernel {
     }
 
     /// Stops recording a sandbox, and gives up on the outcomes that are still unknown.
-    pub(super) fn finish(&mut self, key: Key) -> Vec<Event> {
+    pub(super) fn finish(&mut self, key: RecordingKey) -> Vec<Event> {
         let tokens = self
             .routes
             .iter()
@@ -304,7 +312,7 @@ impl Kernel {
 
     /// Makes a gap of what the kernel has lost since the last time.
     fn report_losses(&mut self, token: u32) {
-        let Some(Route {
+        let Some(CgroupRoute {
             sandbox: Some(key),
             reported,
             ..
@@ -333,7 +341,7 @@ impl Kernel {
     }
 }
 
-impl Sandbox {
+impl TracedSandbox {
     fn translate(&mut self, record: &[u8], out: &mut Vec<Event>) {
         self.translator.translate(record, out);
         if let Some(event) = out

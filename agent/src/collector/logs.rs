@@ -13,41 +13,41 @@ use crate::source::logs::tailer::{self, Task};
 use crate::source::logs::{Batch, Checkpoint, Feed, Format, container};
 
 /// The start of the keys of found logs' checkpoints.
-const FOUND: &str = "found:";
+const FOUND_KEY_PREFIX: &str = "found:";
 const FEEDS_MAX: usize = 16;
-const WAITING_MAX: usize = 256;
+const PENDING_MAX: usize = 256;
 /// After a restart, this many of the latest logs are looked for in each of this many processes.
 const RESUMED_MAX: usize = 8;
 
-pub struct Logs {
+pub struct SandboxLogs {
     /// The sandbox has no root of its own, as far as is known.
     pub is_on_host: bool,
     /// Those of an earlier collector.
     checkpoints: Vec<Checkpoint>,
     floor: Time,
-    rope: Rope,
+    waker: Rope,
     named: Vec<Feed>,
     /// Started when the first is found.
     found: Option<Feed>,
     /// Found logs that their follower has had no room for yet.
-    waiting: VecDeque<Found>,
-    residents_asked: usize,
+    pending: VecDeque<Found>,
+    processes_searched: usize,
 }
 
-impl Logs {
-    pub fn new(rope: Rope, started: Time, mut checkpoints: Vec<Checkpoint>) -> Logs {
+impl SandboxLogs {
+    pub fn new(waker: Rope, started: Time, mut checkpoints: Vec<Checkpoint>) -> SandboxLogs {
         checkpoints.sort_by_key(|checkpoint| std::cmp::Reverse(checkpoint.made));
-        // Logs count whole milliseconds.
+        // SandboxLogs count whole milliseconds.
         let floor = Time(started.0 - started.0 % 1_000_000);
-        Logs {
+        SandboxLogs {
             is_on_host: true,
             checkpoints,
             floor,
-            rope,
+            waker,
             named: Vec::new(),
             found: None,
-            waiting: VecDeque::new(),
-            residents_asked: 0,
+            pending: VecDeque::new(),
+            processes_searched: 0,
         }
     }
 
@@ -58,7 +58,7 @@ impl Logs {
                     floor: self.floor,
                     ..task
                 },
-                self.rope.clone(),
+                self.waker.clone(),
             ));
         }
     }
@@ -67,7 +67,7 @@ impl Logs {
         self.named.push(container::follow(
             stream,
             &self.checkpoints,
-            self.rope.clone(),
+            self.waker.clone(),
         ));
     }
 
@@ -75,7 +75,7 @@ impl Logs {
     pub fn listen_to_proxy(&mut self, line: Handover, clock: Clock) -> bool {
         self.named.retain(|feed| !feed.has_ended);
         let feed = (self.named.len() < FEEDS_MAX)
-            .then(|| listen_to_proxy(line, clock, self.rope.clone()))
+            .then(|| listen_to_proxy(line, clock, self.waker.clone()))
             .flatten();
         feed.map(|feed| self.named.push(feed)).is_some()
     }
@@ -85,14 +85,14 @@ impl Logs {
     }
 
     /// Looks for a log in what the kernel has seen.
-    pub fn notice(&mut self, event: &Event) {
+    pub fn discover(&mut self, event: &Event) {
         let mut logs = Found::shown_by(event);
         if let Some(resident) = event
             .process
             .as_ref()
-            .filter(|_| event.kind == Kind::ProcessJoin && self.residents_asked < RESUMED_MAX)
+            .filter(|_| event.kind == Kind::ProcessJoin && self.processes_searched < RESUMED_MAX)
         {
-            self.residents_asked += 1;
+            self.processes_searched += 1;
             let hunch = |at: &Checkpoint| {
                 Some(Found::hunch(
                     Path::new(&at.path),
@@ -103,34 +103,34 @@ impl Logs {
             logs.extend(
                 self.checkpoints
                     .iter()
-                    .filter(|at| at.key.starts_with(FOUND))
+                    .filter(|at| at.key.starts_with(FOUND_KEY_PREFIX))
                     .take(RESUMED_MAX)
                     .filter_map(hunch),
             );
         }
         for mut log in logs {
             log.is_on_host = self.is_on_host;
-            self.waiting
+            self.pending
                 .retain(|earlier| earlier.path != log.path || log.is_a_hunch);
-            self.waiting
-                .extend((self.waiting.len() < WAITING_MAX).then_some(log));
+            self.pending
+                .extend((self.pending.len() < PENDING_MAX).then_some(log));
         }
     }
 
     /// At most one batch from each follower.
     pub fn take(&mut self) -> Vec<Batch> {
-        while let Some(log) = self.waiting.pop_front() {
+        while let Some(log) = self.pending.pop_front() {
             let task = || Task {
-                owner: FOUND,
+                owner: FOUND_KEY_PREFIX,
                 floor: self.floor,
                 checkpoints: self.checkpoints.clone(),
                 ..Task::default()
             };
             let feed = self
                 .found
-                .get_or_insert_with(|| tailer::start(task(), self.rope.clone()));
+                .get_or_insert_with(|| tailer::start(task(), self.waker.clone()));
             if let Some(log) = feed.offer(log) {
-                self.waiting.push_front(log);
+                self.pending.push_front(log);
                 break;
             }
         }
@@ -143,7 +143,7 @@ impl Logs {
 
     /// Has every follower read what is left. Returns whether they all have.
     pub fn finish(&mut self) -> bool {
-        let is_ready = self.waiting.is_empty();
+        let is_ready = self.pending.is_empty();
         self.named
             .iter_mut()
             .chain(self.found.iter_mut().filter(|_| is_ready))

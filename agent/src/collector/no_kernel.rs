@@ -5,11 +5,11 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use super::{Batch, Key};
+use super::{KernelBatch, RecordingKey};
 use crate::clock::Clock;
 use crate::event::{Event, Lack, Time};
 
-pub enum Kernel {}
+pub enum KernelSource {}
 
 pub struct PacketLinks;
 
@@ -34,16 +34,16 @@ impl Scope {
     }
 }
 
-impl Kernel {
-    pub fn start(_ring_bytes: u32, _is_shared: bool, _: Clock) -> Result<Kernel> {
+impl KernelSource {
+    pub fn start(_ring_bytes: u32, _is_shared: bool, _: Clock) -> Result<KernelSource> {
         bail!("this build has no probes")
     }
 
-    pub fn rehearse() -> Result<Vec<Lack>> {
+    pub fn dry_run() -> Result<Vec<Lack>> {
         bail!("this build has no probes")
     }
 
-    pub fn lacks(&self) -> Vec<Lack> {
+    pub fn missing_coverage(&self) -> Vec<Lack> {
         match *self {}
     }
 
@@ -55,7 +55,7 @@ impl Kernel {
         match *self {}
     }
 
-    pub fn keep(&mut self, _token: u32, _: Key, _: Option<PacketLinks>) {}
+    pub fn assign(&mut self, _token: u32, _: RecordingKey, _: Option<PacketLinks>) {}
 
     pub fn scope(&mut self) -> &mut Scope {
         match *self {}
@@ -63,21 +63,21 @@ impl Kernel {
 
     pub fn discard(&mut self, _token: u32) {}
 
-    pub fn locate(&mut self, _token: u32, _: &Path) {}
+    pub fn set_folder(&mut self, _token: u32, _: &Path) {}
 
-    pub fn knows(&self, _token: u32) -> bool {
+    pub fn has_token(&self, _token: u32) -> bool {
         match *self {}
     }
 
-    pub fn expect_command(&mut self, _: Key, _pid: u32) {}
+    pub fn expect_command(&mut self, _: RecordingKey, _pid: u32) {}
 
-    pub fn expect_release(&mut self, _: Key) {}
+    pub fn expect_release(&mut self, _: RecordingKey) {}
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         match *self {}
     }
 
-    pub(super) fn drain(&mut self, _: Time) -> Batch {
+    pub(super) fn drain(&mut self, _: Time) -> KernelBatch {
         match *self {}
     }
 
@@ -85,7 +85,7 @@ impl Kernel {
         match *self {}
     }
 
-    pub(super) fn finish(&mut self, _: Key) -> Vec<Event> {
+    pub(super) fn finish(&mut self, _: RecordingKey) -> Vec<Event> {
         match *self {}
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::logs::Logs;
+use super::logs::SandboxLogs;
 use crate::bell::Rope;
 use crate::clock::STEP_MIN;
 use crate::correlate::{Correlator, Ledger, Pairing, Verdicts};
@@ -17,25 +17,25 @@ use crate::source::{Claim, Seat};
 use crate::trail::{Reader, Writer, is_damage, is_locked_out};
 
 /// How long taps that keep talking, and logs that are not read to their ends, can hold up the end of their sandbox.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a verdict waits for the connect that it is about, which can end after it.
-const VERDICT_PATIENCE: Duration = Duration::from_secs(1);
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(1);
 /// No more is taken from logs while this many of their events wait.
-const LOGGED_MAX: usize = 4096;
+const PENDING_LOG_EVENTS_MAX: usize = 4096;
 /// After a restart, two logs of the same events may be at most this far apart.
-const RECALLED: u64 = 4096;
+const REPLAYED_EVENTS: u64 = 4096;
 /// A trail that had to give up its descriptors is opened again no more often than this, unless much is waiting.
-const PARKED_PAUSE: Duration = Duration::from_millis(250);
+const REOPEN_INTERVAL: Duration = Duration::from_millis(250);
 const PARKED_PENDING_MAX: usize = 512;
 /// How many events wait for a locked trail, before they are counted as lost.
 const BLOCKED_MAX: usize = 32 * 1024;
-const LAST_TRIES: usize = 4;
-const INSPECTION_PAUSE: Duration = Duration::from_secs(1);
+const FINAL_RETRIES: usize = 4;
+const TRAIL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Recording {
     pub writer: Writer,
     pub ingest: Ingest,
-    pub logs: Logs,
+    pub logs: SandboxLogs,
     pub coverage: Coverage,
     pub last_written: Time,
     pub stored: u64,
@@ -49,29 +49,30 @@ pub struct Recording {
     pairing: Pairing,
     ledger: Ledger,
     verdicts: Verdicts,
-    pub judge: Judge,
+    pub rules: Judge,
     pending: Vec<Event>,
     /// Batches from logs. Each is stored whole, with its checkpoint.
-    logged: VecDeque<(Vec<Event>, Option<Checkpoint>)>,
+    log_batches: VecDeque<(Vec<Event>, Option<Checkpoint>)>,
     /// Events that have their causes, and wait for a reader to let go of the trail.
     blocked: Vec<Event>,
     checkpoints: Vec<Checkpoint>,
     /// Events that the trail refused, and no gap yet tells of.
     pub unwritten: u64,
     /// When the trail was last looked at for harm; `None` if a write has shown some.
-    inspected: Option<Time>,
+    last_checked: Option<Time>,
 }
 
 impl Recording {
     fn new(
         mut writer: Writer,
         ingest: Ingest,
-        logs: Logs,
+        logs: SandboxLogs,
         coverage: Coverage,
         policy: Arc<Policy>,
     ) -> Recording {
         writer.shift = ingest.clock.shift();
-        let (servers, pairing, ledger, pending, logged, blocked, checkpoints) = Default::default();
+        let (servers, pairing, ledger, pending, log_batches, blocked, checkpoints) =
+            Default::default();
         Recording {
             writer,
             logs,
@@ -85,13 +86,13 @@ impl Recording {
             pairing,
             ledger,
             verdicts: Verdicts::new(),
-            judge: Judge::new(policy),
+            rules: Judge::new(policy),
             pending,
-            logged,
+            log_batches,
             blocked,
             checkpoints,
             unwritten: 0,
-            inspected: Some(ingest.clock.now()),
+            last_checked: Some(ingest.clock.now()),
             ingest,
         }
     }
@@ -101,17 +102,17 @@ impl Recording {
         ingest: Ingest,
         coverage: Coverage,
         policy: Arc<Policy>,
-        rope: Rope,
+        waker: Rope,
     ) -> Recording {
         let started = writer.started();
         let mut recording = Recording::new(
             writer,
             ingest,
-            Logs::new(rope, started, Vec::new()),
+            SandboxLogs::new(waker, started, Vec::new()),
             coverage,
             policy,
         );
-        recording.mark(
+        recording.store_mark(
             Kind::SandboxStart,
             Time(started.0.saturating_sub(recording.writer.shift)),
         );
@@ -124,13 +125,13 @@ impl Recording {
         ingest: Ingest,
         coverage: Coverage,
         policy: Arc<Policy>,
-        rope: Rope,
+        waker: Rope,
         mut past: Reader,
         now: Time,
     ) -> anyhow::Result<Recording> {
-        let logs = Logs::new(rope, writer.started(), past.checkpoints()?);
+        let logs = SandboxLogs::new(waker, writer.started(), past.checkpoints()?);
         let mut recording = Recording::new(writer, ingest, logs, coverage, policy);
-        past.cursor = past.last_seq()?.saturating_sub(RECALLED);
+        past.cursor = past.last_seq()?.saturating_sub(REPLAYED_EVENTS);
         for entry in past.landmarks(0)? {
             recording.ingest.recall(&entry.event);
             recording.ledger.recall(entry.event);
@@ -146,7 +147,7 @@ impl Recording {
 
     /// Stores all that is left, and the `sandbox.stop`.
     pub fn stop(mut self, now: Time) -> Writer {
-        self.inspect(now);
+        self.check_trail(now);
         if !self.logs.finish() {
             self.pending.push(Event::gap(
                 now,
@@ -157,20 +158,20 @@ impl Recording {
         }
         self.pending.extend(self.ledger.abandon(None, now));
         self.store(Time::MAX, now);
-        self.pending.extend(self.judge.settle(Time::MAX));
-        self.mark(Kind::SandboxStop, now);
+        self.pending.extend(self.rules.settle(Time::MAX));
+        self.store_mark(Kind::SandboxStop, now);
         self.into_writer(now)
     }
 
-    /// Stores all that is left, for a later daemon to go on from. Its gap will start at `seen_up_to`.
-    pub fn interrupt(mut self, seen_up_to: Time, now: Time) -> Writer {
+    /// Stores all that is left, for a later daemon to go on from. Its gap will start at `drained_up_to`.
+    pub fn interrupt(mut self, drained_up_to: Time, now: Time) -> Writer {
         if self.closing.is_some() {
             return self.stop(now);
         }
         self.store(Time::MAX, now);
-        self.pending.extend(self.judge.settle(Time::MAX));
+        self.pending.extend(self.rules.settle(Time::MAX));
         self.pending.push(Event::health(
-            seen_up_to,
+            drained_up_to,
             "daemon",
             Some("it has stopped".into()),
         ));
@@ -178,7 +179,7 @@ impl Recording {
         self.into_writer(now)
     }
 
-    pub fn learn(&mut self, reports: Vec<Report>, observed: Vec<Event>) {
+    pub fn accept(&mut self, reports: Vec<Report>, observed: Vec<Event>) {
         for report in reports {
             match report {
                 Report::Tap(server, process) => self.correlator.learn_tap(process, server),
@@ -201,25 +202,25 @@ impl Recording {
                     }
                 }
                 Report::Claim(claim) => {
-                    let event = self.enter(*claim);
+                    let event = self.merge_claim(*claim);
                     self.pending.extend(event);
                 }
             }
         }
         self.pending.reserve(observed.len());
         for event in observed {
-            self.observe(event);
+            self.accept_observed(event);
         }
     }
 
     /// Returns whether the logs had anything.
     pub(super) fn read_logs(&mut self, now: Time) -> bool {
         let has_room = self
-            .logged
+            .log_batches
             .iter()
             .map(|(events, _)| events.len() + 1)
             .sum::<usize>()
-            < LOGGED_MAX;
+            < PENDING_LOG_EVENTS_MAX;
         let batches = if has_room && self.blocked.is_empty() {
             self.logs.take()
         } else {
@@ -227,13 +228,13 @@ impl Recording {
         };
         let has_any = !batches.is_empty();
         for batch in batches {
-            self.take_logged(batch, now);
+            self.accept_log_batch(batch, now);
         }
         has_any
     }
 
-    pub fn take_logged(&mut self, Batch { claims, checkpoint }: Batch, now: Time) {
-        self.follow_clock(now);
+    pub fn accept_log_batch(&mut self, Batch { claims, checkpoint }: Batch, now: Time) {
+        self.track_clock_step(now);
         let enter = |mut claim: Claim| {
             if claim.event.source != Source::Proxy || checkpoint.is_some() {
                 claim.event.time.0 = claim.event.time.0.saturating_sub(self.writer.shift);
@@ -247,20 +248,20 @@ impl Recording {
             (claim.event.source != Source::Proxy
                 || checkpoint.is_some()
                 || self.pairing.pair(&mut claim.event))
-            .then(|| self.enter(claim))?
+            .then(|| self.merge_claim(claim))?
         };
         let mut events: Vec<_> = claims.into_iter().filter_map(enter).collect();
         events.append(&mut self.ledger.adoptions);
-        self.logged.push_back((events, checkpoint));
+        self.log_batches.push_back((events, checkpoint));
     }
 
     /// Whether all that it has been given of logs is in the trail.
     pub fn has_stored_logs(&self) -> bool {
-        self.logged.is_empty() && self.checkpoints.is_empty()
+        self.log_batches.is_empty() && self.checkpoints.is_empty()
     }
 
     /// Adds the batches that need wait no longer to what is due.
-    fn release_logged(&mut self, until: Time, due: &mut Vec<Event>) {
+    fn release_log_batches(&mut self, until: Time, due: &mut Vec<Event>) {
         let is_joinable = self.coverage.mode == Mode::Kernel;
         let mut is_ready = |(events, _): &mut (Vec<Event>, _)| {
             let waiting = events
@@ -268,9 +269,9 @@ impl Recording {
                 .filter_map(|it| (is_joinable && !self.verdicts.join(it)).then_some(it.time));
             waiting
                 .max()
-                .is_none_or(|time| time + VERDICT_PATIENCE <= until)
+                .is_none_or(|time| time + VERDICT_TIMEOUT <= until)
         };
-        while let Some((events, checkpoint)) = self.logged.pop_front_if(&mut is_ready) {
+        while let Some((events, checkpoint)) = self.log_batches.pop_front_if(&mut is_ready) {
             due.extend(events);
             self.checkpoints.extend(checkpoint);
         }
@@ -280,28 +281,28 @@ impl Recording {
     /// Stores the events that happened up to `until`.
     pub fn store(&mut self, until: Time, now: Time) {
         let can_wait = until != Time::MAX
-            && now < self.last_written + PARKED_PAUSE
+            && now < self.last_written + REOPEN_INTERVAL
             && self.pending.len() < PARKED_PENDING_MAX;
-        if can_wait && !self.writer.is_open() && self.logged.is_empty() {
+        if can_wait && !self.writer.is_open() && self.log_batches.is_empty() {
             return;
         }
         let revisions = self.correlator.revise(now);
         // A suspect's cause must be up to date before it is weighed.
-        if revisions.is_empty() && self.blocked.is_empty() && self.judge.is_waiting() {
+        if revisions.is_empty() && self.blocked.is_empty() && self.rules.is_waiting() {
             let judged_up_to = self
                 .pending
                 .iter()
                 .map(|event| event.time)
                 .fold(until.min(now), Time::min);
-            self.pending.extend(self.judge.settle(judged_up_to));
+            self.pending.extend(self.rules.settle(judged_up_to));
         }
         self.pending.sort_by_key(|event| event.time);
         let later = self
             .pending
             .split_off(self.pending.partition_point(|event| event.time <= until));
         let mut due = std::mem::replace(&mut self.pending, later);
-        if !self.logged.is_empty() {
-            self.release_logged(until, &mut due);
+        if !self.log_batches.is_empty() {
+            self.release_log_batches(until, &mut due);
         }
         if due.is_empty()
             && revisions.is_empty()
@@ -310,12 +311,12 @@ impl Recording {
         {
             return;
         }
-        self.follow_clock(now);
+        self.track_clock_step(now);
         if self
-            .inspected
-            .is_none_or(|last| now > last + INSPECTION_PAUSE)
+            .last_checked
+            .is_none_or(|last| now > last + TRAIL_CHECK_INTERVAL)
         {
-            self.inspect(now);
+            self.check_trail(now);
         }
         let (first, explained) = (self.writer.next_seq(), self.blocked.len());
         let mut batch = std::mem::take(&mut self.blocked);
@@ -348,7 +349,7 @@ impl Recording {
                 batch
                     .iter()
                     .zip(first..)
-                    .for_each(|(event, seq)| self.judge.see(seq, event));
+                    .for_each(|(event, seq)| self.rules.see(seq, event));
             }
             Err(error) if is_locked_out(&error) && batch.len() < BLOCKED_MAX => {
                 (self.blocked, self.checkpoints) = (batch, checkpoints)
@@ -359,7 +360,7 @@ impl Recording {
                 if self.unwritten == 0 {
                     log::warn!("{error:#}; events are counted as lost until it can be written");
                 }
-                self.inspected.take_if(|_| is_damage(&error));
+                self.last_checked.take_if(|_| is_damage(&error));
                 self.correlator.retract(first);
                 self.unwritten += lost;
                 self.lost = self.lost.saturating_add(lost);
@@ -367,7 +368,7 @@ impl Recording {
         }
     }
 
-    fn follow_clock(&mut self, now: Time) {
+    fn track_clock_step(&mut self, now: Time) {
         let step = self.ingest.clock.shift().saturating_sub(self.writer.shift);
         if step.abs() > STEP_MIN {
             self.writer.shift += step;
@@ -384,8 +385,8 @@ impl Recording {
     }
 
     /// Begins the trail again if it has been deleted or damaged, with a gap for all that it held.
-    fn inspect(&mut self, now: Time) {
-        let is_known_damaged = self.inspected.replace(now).is_none();
+    fn check_trail(&mut self, now: Time) {
+        let is_known_damaged = self.last_checked.replace(now).is_none();
         let Some(harm) = self.writer.harm().or(is_known_damaged.then_some("damaged")) else {
             return;
         };
@@ -414,7 +415,7 @@ impl Recording {
 
     /// Tries a little longer to store the last events.
     fn into_writer(mut self, now: Time) -> Writer {
-        for _ in 0..LAST_TRIES {
+        for _ in 0..FINAL_RETRIES {
             if !self.blocked.is_empty() {
                 std::thread::sleep(Duration::from_millis(5));
                 self.store(Time::MAX, now);
@@ -431,7 +432,7 @@ impl Recording {
     }
 
     /// Gives back the trail's descriptors and, if the sandbox has gone quiet, the memory that it does not need.
-    pub fn rest(&mut self, is_quiet: bool) {
+    pub fn release_resources(&mut self, is_quiet: bool) {
         self.writer.park();
         if is_quiet {
             self.writer.shed();
@@ -449,41 +450,41 @@ impl Recording {
     }
 
     /// Whether the sandbox has ended, and its sources have nothing more.
-    pub(super) fn is_over(&mut self, seen_up_to: Time, has_reports: bool) -> bool {
-        let Some(ended) = self.closing.filter(|ended| seen_up_to >= *ended) else {
+    pub(super) fn is_finished(&mut self, drained_up_to: Time, has_reports: bool) -> bool {
+        let Some(ended) = self.closing.filter(|ended| drained_up_to >= *ended) else {
             return false;
         };
         let is_tap_busy = has_reports || self.ingest.is_throttled() || self.ingest.is_readable();
         (self.logs.finish() && self.blocked.is_empty() && !is_tap_busy)
-            || seen_up_to >= ended + LAST_WORDS
+            || drained_up_to >= ended + CLOSE_TIMEOUT
     }
 
-    fn mark(&mut self, kind: Kind, time: Time) {
+    fn store_mark(&mut self, kind: Kind, time: Time) {
         self.pending.push(Event::mark(time, kind, &self.coverage));
         self.store(Time::MAX, time);
     }
 
-    fn enter(&mut self, claim: Claim) -> Option<Event> {
+    fn merge_claim(&mut self, claim: Claim) -> Option<Event> {
         self.writer.foresee(&claim.event);
         let mut event = self
             .ledger
             .enter(claim, |event, seat| self.correlator.learn(event, seat))?;
-        self.take_note(&mut event);
+        self.track_verdicts_and_losses(&mut event);
         Some(event)
     }
 
-    fn take_note(&mut self, event: &mut Event) {
+    fn track_verdicts_and_losses(&mut self, event: &mut Event) {
         self.verdicts.learn(event);
         if let Some(gap) = &event.detail().gap {
             self.lost = self.lost.saturating_add(gap.lost());
         }
     }
 
-    fn observe(&mut self, mut event: Event) {
+    fn accept_observed(&mut self, mut event: Event) {
         self.writer.foresee(&event);
         self.correlator.learn(&event, Seat::Agent);
-        self.logs.notice(&event);
-        self.take_note(&mut event);
+        self.logs.discover(&event);
+        self.track_verdicts_and_losses(&mut event);
         let guest = Lack::shown_by(&event).filter(|lack| {
             !self
                 .coverage

@@ -11,9 +11,9 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
 use super::control::{self, Plan, Reply, Request};
-use super::finish::Finishing;
-use super::kernel::Kernel;
-use super::{Collector, Key, Notice, Recording};
+use super::kernel::KernelSource;
+use super::shutdown::RunShutdown;
+use super::{Collector, CollectorNotice, Recording, RecordingKey};
 use crate::clock::Clock;
 use crate::correlate::profiles;
 use crate::event::{Coverage, Event, Kind, Lack, Mode, Process, Source, Time};
@@ -33,7 +33,7 @@ pub fn serve(control: &UnixStream, plan: &Plan) {
 }
 
 /// The run, and what the collector holds for it. Dropping this releases all of that.
-struct Run {
+struct RunResources {
     /// The `run` process.
     caller: u32,
     cgroup: Option<Cgroup>,
@@ -52,7 +52,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
             gid: peer.gid,
         }
     };
-    let mut run = Run {
+    let mut run = RunResources {
         caller: peer.pid,
         cgroup: None,
         socket: None,
@@ -65,7 +65,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let patterns = std::thread::Builder::new().spawn(compile_patterns);
     let probes = run.start_probes(plan, clock);
     drop(patterns.map(std::thread::JoinHandle::join));
-    refuse_without_kernel(plan, &probes)?;
+    check_kernel_requirement(plan, &probes)?;
 
     let folder = DataFolder::chosen_or_default(plan.data_folder.clone())?;
     if geteuid().is_root() && user.uid != 0 && !folder.is_roots_alone() {
@@ -88,12 +88,12 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         "a run can record only its own child"
     );
     let probes = probes.and_then(|probes| run.admit(command).map(|()| probes));
-    refuse_without_kernel(plan, &probes)?;
+    check_kernel_requirement(plan, &probes)?;
     let (mut collector, writer) = (
         Collector::new(clock, None)?,
         Writer::create(&trails, &about, None)?,
     );
-    let (trail, rope) = (writer.path().to_owned(), collector.rope());
+    let (trail, waker) = (writer.path().to_owned(), collector.waker_handle());
     let key = match probes {
         Ok((mut kernel, token)) => {
             let packets = run
@@ -102,7 +102,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
                 .map(|cgroup| kernel.watch_packets(cgroup.path()))
                 .transpose();
             let missing = kernel
-                .lacks()
+                .missing_coverage()
                 .into_iter()
                 .chain(packets.as_ref().err().cloned())
                 .collect();
@@ -114,9 +114,9 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
                     missing,
                 },
                 policy,
-                rope,
+                waker,
             ));
-            kernel.keep(token, key, packets.unwrap_or_default());
+            kernel.assign(token, key, packets.unwrap_or_default());
             kernel.expect_command(key, command);
             collector.kernel = Some(kernel);
             key
@@ -132,7 +132,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
                     missing: vec![lack],
                 },
                 policy,
-                rope,
+                waker,
             ))
         }
     };
@@ -142,7 +142,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         .context("the recording has vanished")?;
     recording
         .logs
-        .follow(plan.logs_for(user, recording.coverage.mode));
+        .follow(plan.log_task(user, recording.coverage.mode));
     let _ = control::send(
         control,
         &Reply::Recording {
@@ -178,7 +178,7 @@ fn compile_patterns() {
     });
 }
 
-fn refuse_without_kernel<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<()> {
+fn check_kernel_requirement<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<()> {
     match probes {
         Err(Lack { reason, fix, .. }) if plan.require_kernel => {
             let fix = fix
@@ -191,8 +191,8 @@ fn refuse_without_kernel<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<()>
     }
 }
 
-impl Run {
-    fn start_probes(&mut self, plan: &Plan, clock: Clock) -> Result<(Kernel, u32), Lack> {
+impl RunResources {
+    fn start_probes(&mut self, plan: &Plan, clock: Clock) -> Result<(KernelSource, u32), Lack> {
         if let Some(lack) = plan.without_probes.clone().or_else(|| {
             host::needs(self.caller)
                 .into_iter()
@@ -205,10 +205,10 @@ impl Run {
             let cgroup = self
                 .cgroup
                 .insert(Cgroup::create_in(&parent, std::process::id())?);
-            let mut kernel = Kernel::start(plan.ring_bytes, false, clock)?;
+            let mut kernel = KernelSource::start(plan.ring_bytes, false, clock)?;
             kernel.enrol(cgroup.path()).map(|token| (kernel, token))
         });
-        started.map_err(unforeseen)
+        started.map_err(unexpected_failure)
     }
 
     fn listen(&mut self, path: PathBuf, user: User, clock: Clock) -> Result<Ingest> {
@@ -240,17 +240,17 @@ impl Run {
                 .as_ref()
                 .map_or(Ok(()), |cgroup| cgroup.admit(command))
         })
-        .map_err(unforeseen)
+        .map_err(unexpected_failure)
     }
 
     /// Records until the run is over, and returns what it leaves running.
     fn follow(
         &mut self,
         collector: &mut Collector,
-        key: Key,
+        key: RecordingKey,
         control: &UnixStream,
     ) -> Vec<Survivor> {
-        let (mut control, mut finishing) = (Some(control), None::<Finishing>);
+        let (mut control, mut shutdown) = (Some(control), None::<RunShutdown>);
         let (cgroup, caller) = (
             self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()),
             self.caller,
@@ -263,10 +263,10 @@ impl Run {
         loop {
             let has_request = collector.wait(
                 control.map(AsFd::as_fd).as_slice(),
-                finishing.as_ref().map(Finishing::pause),
+                shutdown.as_ref().map(RunShutdown::check_interval),
             );
             for notice in collector.collect() {
-                if let Notice::Server(key, bridge, pid) = notice {
+                if let CollectorNotice::ServerWaiting(key, bridge, pid) = notice {
                     self.as_root(|_| {
                         collector.record_server(key, bridge, pid, |kernel, folder| {
                             kernel.watch_packets(folder).ok()
@@ -276,19 +276,19 @@ impl Run {
             }
             if has_request {
                 match control.and_then(control::receive) {
-                    Some(Request::Health(health)) => collector.note_exporter(key, health),
+                    Some(Request::Health(health)) => collector.add_exporter_health(key, health),
                     Some(Request::Finish { wait: false }) => {
-                        finishing.get_or_insert_default().stop_waiting()
+                        shutdown.get_or_insert_default().stop_waiting()
                     }
                     request => {
-                        finishing.get_or_insert_default();
+                        shutdown.get_or_insert_default();
                         control = control.filter(|_| request.is_some());
                     }
                 }
             }
-            if let Some(survivors) = finishing
+            if let Some(survivors) = shutdown
                 .as_mut()
-                .and_then(|finishing| finishing.check(members))
+                .and_then(|shutdown| shutdown.check(members))
             {
                 return survivors;
             }
@@ -300,7 +300,7 @@ impl Run {
         self.as_root(|run| run.cgroup = None);
     }
 
-    fn as_root<T>(&mut self, act: impl FnOnce(&mut Run) -> T) -> T {
+    fn as_root<T>(&mut self, act: impl FnOnce(&mut RunResources) -> T) -> T {
         let Some(user) = self.files_as else {
             return act(self);
         };
@@ -311,14 +311,14 @@ impl Run {
     }
 }
 
-impl Drop for Run {
+impl Drop for RunResources {
     fn drop(&mut self) {
         self.release();
         drop(self.socket.take().map(fs::remove_file));
     }
 }
 
-fn unforeseen(error: anyhow::Error) -> Lack {
+fn unexpected_failure(error: anyhow::Error) -> Lack {
     host::no_kernel(
         format!("{error:#}"),
         Some(format!("{} says more", host::with_sudo("doctor"))),

@@ -4,16 +4,16 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::kernel::{Kernel, PacketLinks};
-use super::{Collector, Key};
+use super::kernel::{KernelSource, PacketLinks};
+use super::{Collector, RecordingKey};
 use crate::event::Event;
 use crate::sandbox::{Cgroup, cgroups};
 
 const SERVERS_MAX: usize = 64;
 
 /// The cgroup of one bridge's server, through all its restarts.
-pub struct Server {
-    pub(super) key: Key,
+pub struct HostServer {
+    pub(super) key: RecordingKey,
     bridge: u32,
     pub(super) cgroup: Cgroup,
 }
@@ -22,30 +22,30 @@ impl Collector {
     /// `packets` attaches the packet probes to a new cgroup, unless they see it already.
     pub fn record_server(
         &mut self,
-        key: Key,
+        key: RecordingKey,
         bridge: u32,
         pid: u32,
-        packets: impl FnOnce(&mut Kernel, &Path) -> Option<PacketLinks>,
+        packets: impl FnOnce(&mut KernelSource, &Path) -> Option<PacketLinks>,
     ) {
         if let Some(Err(error)) = self
             .kernel
             .is_some()
             .then(|| self.admit_server(key, bridge, pid, packets))
         {
-            let complaint = format!("not recording the processes of a bridge's server: {error:#}");
-            self.note(
+            let reason = format!("not recording the processes of a bridge's server: {error:#}");
+            self.add_event(
                 key,
-                Event::health(self.clock.now(), "coverage", Some(complaint)),
+                Event::health(self.clock.now(), "coverage", Some(reason)),
             );
         }
     }
 
     fn admit_server(
         &mut self,
-        key: Key,
+        key: RecordingKey,
         bridge: u32,
         pid: u32,
-        packets: impl FnOnce(&mut Kernel, &Path) -> Option<PacketLinks>,
+        packets: impl FnOnce(&mut KernelSource, &Path) -> Option<PacketLinks>,
     ) -> Result<()> {
         let (kernel, parent) = (
             self.kernel.as_mut().context("there are no probes")?,
@@ -58,7 +58,7 @@ impl Collector {
             is_unrecorded && cgroups::folder_of(pid)? == parent,
             "it is in another sandbox or cgroup"
         );
-        let is_its = |server: &&Server| (server.key, server.bridge) == (key, bridge);
+        let is_its = |server: &&HostServer| (server.key, server.bridge) == (key, bridge);
         if !self.servers.iter().any(|server| is_its(&server)) {
             ensure!(
                 self.servers
@@ -70,8 +70,8 @@ impl Collector {
             );
             let cgroup = Cgroup::create_in(&parent, bridge)?;
             let (token, links) = (kernel.enrol(cgroup.path())?, packets(kernel, cgroup.path()));
-            kernel.keep(token, key, links);
-            self.servers.push(Server {
+            kernel.assign(token, key, links);
+            self.servers.push(HostServer {
                 key,
                 bridge,
                 cgroup,
@@ -85,7 +85,7 @@ impl Collector {
     }
 
     /// The cgroups of a sandbox that has ended. Dropping one can take seconds.
-    pub fn release_servers(&mut self, key: Key) -> Vec<Cgroup> {
+    pub fn release_servers(&mut self, key: RecordingKey) -> Vec<Cgroup> {
         self.servers
             .extract_if(.., |server| server.key == key)
             .map(|server| server.cgroup)

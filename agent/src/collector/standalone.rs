@@ -46,7 +46,7 @@ pub fn standalone(
                 ingest,
                 coverage,
                 policy,
-                collector.rope(),
+                collector.waker_handle(),
             ));
             while collector.recordings.values().any(|recording| {
                 recording.ingest.connections() > 0 || recording.logs.is_following()

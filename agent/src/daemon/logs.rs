@@ -13,7 +13,7 @@ use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
 use super::registry::{Found, LOGGED, Registry};
-use crate::collector::{Collector, Key};
+use crate::collector::{Collector, RecordingKey};
 use crate::event::{Event, Health};
 use crate::folder::DataFolder;
 use crate::recent::Recent;
@@ -39,11 +39,11 @@ pub struct HostLogs {
     feed: Option<Feed>,
     checkpoints: HashMap<String, Checkpoint>,
     /// The checkpoint of the last batch, until its trail has stored it.
-    unstored: Option<(Key, Checkpoint)>,
+    unstored: Option<(RecordingKey, Checkpoint)>,
     changed: Option<Instant>,
     /// The sandboxes that are only names, with when each last had a record.
-    sandboxes: HashMap<Key, Instant>,
-    closing: HashSet<Key>,
+    sandboxes: HashMap<RecordingKey, Instant>,
+    closing: HashSet<RecordingKey>,
     /// The names of other sandboxes that have ended.
     ended: Recent<String, ()>,
     complaint: Option<String>,
@@ -118,7 +118,7 @@ impl HostLogs {
         };
         (self.specs, self.feed, self.complaint) = (
             specs.to_vec(),
-            Some(tailer::start(task, collector.rope())),
+            Some(tailer::start(task, collector.waker_handle())),
             None,
         );
         collector.linger = if specs.is_empty() {
@@ -149,7 +149,7 @@ impl HostLogs {
             };
             self.deliver(batch, registry, collector);
             if turn == BATCHES_AT_ONCE {
-                collector.rope().ring();
+                collector.waker_handle().ring();
             }
         }
         let quiet: Vec<_> = self
@@ -170,7 +170,7 @@ impl HostLogs {
     }
 
     /// A trail has been closed, and the next daemon will not look into it.
-    pub fn closed(&mut self, key: Key, name: Option<String>, collector: &Collector) {
+    pub fn closed(&mut self, key: RecordingKey, name: Option<String>, collector: &Collector) {
         let was_only_a_name = self.closing.remove(&key);
         name.filter(|_| !was_only_a_name)
             .into_iter()
@@ -198,7 +198,7 @@ impl HostLogs {
 
     /// Returns whether the last batch has been stored.
     fn settle(&mut self, collector: &Collector) -> bool {
-        let is_stored = |(key, _): &mut (Key, _)| {
+        let is_stored = |(key, _): &mut (RecordingKey, _)| {
             collector
                 .recordings
                 .get(key)
@@ -253,7 +253,7 @@ impl HostLogs {
             .claims
             .last()
             .is_some_and(|last| is_deletion(&last.event));
-        collector.deliver(key, batch);
+        collector.store_log_batch(key, batch);
         self.unstored = Some((key, at));
         if is_deleted {
             self.close(key, registry, collector);
@@ -267,7 +267,7 @@ impl HostLogs {
         uid: u32,
         registry: &mut Registry,
         collector: &mut Collector,
-    ) -> Option<Key> {
+    ) -> Option<RecordingKey> {
         // A name leads to its newest trail, which must not be one that has only the last records.
         let has_ended = registry.named(name, uid).is_none() && self.ended.get(name).is_some();
         let name = if has_ended {
@@ -285,7 +285,7 @@ impl HostLogs {
     }
 
     /// Only a sandbox that is only a name is ended by its logs.
-    fn close(&mut self, key: Key, registry: &mut Registry, collector: &mut Collector) {
+    fn close(&mut self, key: RecordingKey, registry: &mut Registry, collector: &mut Collector) {
         if self.sandboxes.remove(&key).is_some() {
             self.closing.insert(key);
             registry.close(key, collector);
@@ -298,7 +298,7 @@ impl HostLogs {
         uid: u32,
         registry: &mut Registry,
         collector: &mut Collector,
-    ) -> Option<Key> {
+    ) -> Option<RecordingKey> {
         let quietest = self
             .sandboxes
             .iter()

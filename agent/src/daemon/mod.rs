@@ -35,8 +35,8 @@ use self::selectors::Selectors;
 use self::sockets::Sockets;
 use crate::clock::Clock;
 use crate::collector::control::{self, Reply, Request};
-use crate::collector::kernel::Kernel;
-use crate::collector::{Collector, Notice};
+use crate::collector::kernel::KernelSource;
+use crate::collector::{Collector, CollectorNotice};
 use crate::config::{self, Config, Probes};
 use crate::event::{Event, Health, Lack};
 use crate::export::{Backlog, Destination};
@@ -161,7 +161,7 @@ impl Daemon {
         let sockets = Sockets::open(config.data_dir.as_deref(), inbox.post())?;
         for Lack { what, reason, .. } in kernel
             .iter()
-            .flat_map(Kernel::lacks)
+            .flat_map(KernelSource::missing_coverage)
             .chain(no_probes.clone())
         {
             log::warn!("not recording {what}: {reason}");
@@ -175,7 +175,7 @@ impl Daemon {
         let mut collector = Collector::new(clock, kernel)?;
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
-        collector.open_max = (descriptors / 7).clamp(8, 160);
+        collector.open_trails_max = (descriptors / 7).clamp(8, 160);
         let backlogs = start_exports(&config, &folder, inbox)?;
         let mut registry = Registry::new(folder.clone(), root, readers, no_probes)?;
         registry.policy = policy;
@@ -213,19 +213,23 @@ impl Daemon {
         } = self;
         for notice in collector.collect() {
             match notice {
-                Notice::Appeared(token, path, time) => {
+                CollectorNotice::CgroupCreated(token, path, time) => {
                     discovery.appeared(token, &path, time, registry, collector)
                 }
-                Notice::Removed(token) => discovery.removed(token, registry, collector),
-                Notice::Lost => discovery.scan_soon(),
-                Notice::Connected(key, from, to) => self.outsiders.connected(key, from, to),
-                Notice::Server(key, bridge, pid) => {
+                CollectorNotice::CgroupRemoved(token) => {
+                    discovery.removed(token, registry, collector)
+                }
+                CollectorNotice::RecordsLost => discovery.scan_soon(),
+                CollectorNotice::Connected(key, from, to) => {
+                    self.outsiders.connected(key, from, to)
+                }
+                CollectorNotice::ServerWaiting(key, bridge, pid) => {
                     collector.record_server(key, bridge, pid, |kernel, folder| {
                         (!registry.packets.are_watched_in(folder))
                             .then(|| kernel.watch_packets(folder).ok())?
                     })
                 }
-                Notice::Closed(key, writer) => {
+                CollectorNotice::Closed(key, writer) => {
                     self.outsiders.forget(key);
                     for cgroup in collector.release_servers(key) {
                         std::thread::spawn(move || drop(cgroup));
@@ -400,7 +404,7 @@ impl Daemon {
     fn stop(mut self) -> Result<()> {
         systemd::notify("STOPPING=1");
         let (asked, began) = (self.collector.clock.now(), Instant::now());
-        while self.collector.seen_up_to < asked && began.elapsed() < DRAIN_MAX {
+        while self.collector.drained_up_to < asked && began.elapsed() < DRAIN_MAX {
             self.collect();
         }
         self.collect();
@@ -412,9 +416,10 @@ impl Daemon {
             .copied()
             .collect::<Vec<_>>()
         {
-            let seen_up_to = self.collector.seen_up_to;
-            self.collector
-                .finish(key, |recording, now| recording.interrupt(seen_up_to, now));
+            let drained_up_to = self.collector.drained_up_to;
+            self.collector.finish(key, |recording, now| {
+                recording.interrupt(drained_up_to, now)
+            });
         }
         self.logs.save_all(&self.collector);
         self.registry.await_sealing(SEAL_MAX);
@@ -455,7 +460,7 @@ fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<
     destinations.into_iter().map(start).collect()
 }
 
-fn start_probes(config: &Config, clock: Clock) -> Result<Kernel, Lack> {
+fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, Lack> {
     if config.daemon.probes == Probes::Off {
         return Err(host::no_kernel("the probes are turned off".into(), None));
     }
@@ -467,7 +472,7 @@ fn start_probes(config: &Config, clock: Clock) -> Result<Kernel, Lack> {
         host::no_kernel(format!("the probes cannot be loaded: {error:#}"), None)
     };
     needs.find_map(|need| need.lack).map_or_else(
-        || Kernel::start(config.daemon.ring_size, true, clock).map_err(unforeseen),
+        || KernelSource::start(config.daemon.ring_size, true, clock).map_err(unforeseen),
         Err,
     )
 }

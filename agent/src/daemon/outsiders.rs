@@ -12,7 +12,7 @@ use sandtrail_common::ingest::{Message as Greeting, PROTOCOL};
 use super::inbox::{Message, Post};
 use super::logs::HostLogs;
 use super::registry::Registry;
-use crate::collector::{Collector, Key, control};
+use crate::collector::{Collector, RecordingKey, control};
 use crate::event::Trust;
 use crate::source::feed::{Batch, Feed};
 use crate::source::ingest::Handover;
@@ -33,12 +33,12 @@ struct Proxy {
     /// It waits until the kernel's events are as far.
     next: Option<Batch>,
     /// The sandbox of its last request, which is told of losses.
-    last: Option<Key>,
+    last: Option<RecordingKey>,
 }
 
 struct Connection {
     ports: (u16, u16),
-    key: Key,
+    key: RecordingKey,
     /// Containers have ports of their own, so two can use the same.
     client: Option<IpAddr>,
 }
@@ -88,7 +88,7 @@ impl Outsiders {
             } => {
                 let key = registry.named(&sandbox, peer.uid);
                 key.into_iter().zip([stream]).for_each(|(key, stream)| {
-                    collector.admit_tap(key, stream, peer.pid, Trust::Host)
+                    collector.add_tap(key, stream, peer.pid, Trust::Host)
                 });
             }
             Greeting::Inference {
@@ -103,7 +103,7 @@ impl Outsiders {
                         trust: Trust::Host,
                     },
                     collector.clock,
-                    collector.rope(),
+                    collector.waker_handle(),
                 );
                 self.proxies.extend(feed.map(|feed| Proxy {
                     uid: peer.uid,
@@ -119,7 +119,7 @@ impl Outsiders {
         }
     }
 
-    pub fn connected(&mut self, key: Key, from: u16, to: u16) {
+    pub fn connected(&mut self, key: RecordingKey, from: u16, to: u16) {
         self.connections
             .drain(..self.connections.len().saturating_sub(CONNECTIONS_MAX));
         self.connections.push_back(Connection {
@@ -129,7 +129,7 @@ impl Outsiders {
         });
     }
 
-    pub fn forget(&mut self, key: Key) {
+    pub fn forget(&mut self, key: RecordingKey) {
         self.connections.retain(|connection| connection.key != key);
     }
 
@@ -149,7 +149,7 @@ impl Outsiders {
                     batch
                         .claims
                         .iter()
-                        .all(|claim| claim.event.time <= collector.seen_up_to)
+                        .all(|claim| claim.event.time <= collector.drained_up_to)
                 };
                 let Some(batch) = proxy.next.take_if(is_due) else {
                     break;
@@ -182,17 +182,20 @@ impl Outsiders {
                     .last
                     .into_iter()
                     .zip([batch])
-                    .for_each(|(key, batch)| collector.deliver(key, batch));
+                    .for_each(|(key, batch)| collector.store_log_batch(key, batch));
             }
             if proxy.next.is_some() && knows_all_names {
-                collector.rope().ring();
+                collector.waker_handle().ring();
             }
         }
         proxies.retain(|proxy| !proxy.feed.has_ended || proxy.next.is_some());
         self.proxies = proxies;
     }
 
-    fn sandbox_behind(&mut self, (client, proxy): (SocketAddr, SocketAddr)) -> Option<Key> {
+    fn sandbox_behind(
+        &mut self,
+        (client, proxy): (SocketAddr, SocketAddr),
+    ) -> Option<RecordingKey> {
         let fits = |it: &Connection| {
             it.ports == (client.port(), proxy.port())
                 && it.client.is_none_or(|known| known == client.ip())

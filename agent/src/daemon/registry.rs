@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use super::packets::Packets;
-use crate::collector::{Collector, Key, Recording};
+use crate::collector::{Collector, Recording, RecordingKey};
 use crate::event::text::head;
 use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time, Trust};
 use crate::findings::Policy;
@@ -59,7 +59,7 @@ impl Found {
 }
 
 struct Member {
-    key: Key,
+    key: RecordingKey,
     folder: PathBuf,
     has_ended: bool,
 }
@@ -85,10 +85,10 @@ pub struct Registry {
     boot: String,
     /// By token.
     members: HashMap<u32, Member>,
-    identities: HashMap<String, Key>,
-    names: HashMap<Key, Named>,
+    identities: HashMap<String, RecordingKey>,
+    names: HashMap<RecordingKey, Named>,
     /// Without probes: the containers that are being recorded, by id.
-    containers: HashMap<String, Key>,
+    containers: HashMap<String, RecordingKey>,
     /// Why there are no probes.
     pub no_probes: Option<Lack>,
     /// The unfinished trails of an earlier daemon, by identity.
@@ -203,7 +203,7 @@ impl Registry {
         found: Found,
         since: Time,
         collector: &mut Collector,
-    ) -> Option<Key> {
+    ) -> Option<RecordingKey> {
         let packets = self.packets.watch_sandbox(folder, collector);
         // A sandbox that lived for a moment has left only its parent to ask.
         let owner = || {
@@ -222,7 +222,7 @@ impl Registry {
             }
             return None;
         };
-        kernel.keep(token, key, None);
+        kernel.assign(token, key, None);
         self.members.insert(
             token,
             Member {
@@ -241,7 +241,7 @@ impl Registry {
         packets: Option<Lack>,
         since: Time,
         collector: &mut Collector,
-    ) -> Option<Key> {
+    ) -> Option<RecordingKey> {
         let key = match self.identities.get(&found.identity) {
             Some(key) => Ok(*key),
             None => self.begin(&found, packets, since, collector),
@@ -275,13 +275,13 @@ impl Registry {
         Some(key)
     }
 
-    pub fn close(&mut self, key: Key, collector: &mut Collector) {
+    pub fn close(&mut self, key: RecordingKey, collector: &mut Collector) {
         self.identities.retain(|_, other| *other != key);
         collector.close(key);
     }
 
     /// The newest of that name or id that a user may speak for, though it may be closing.
-    pub fn named(&self, name: &str, uid: u32) -> Option<Key> {
+    pub fn named(&self, name: &str, uid: u32) -> Option<RecordingKey> {
         let fitting = self
             .names
             .iter()
@@ -290,7 +290,7 @@ impl Registry {
         fitting.filter(|key| self.is_open_to(*key, uid)).max()
     }
 
-    pub fn is_open_to(&self, key: Key, uid: u32) -> bool {
+    pub fn is_open_to(&self, key: RecordingKey, uid: u32) -> bool {
         self.names
             .get(&key)
             .is_some_and(|its| [0, User::current().uid, its.owner].contains(&uid))
@@ -346,7 +346,7 @@ impl Registry {
     }
 
     /// The sandbox's trail has been closed. Returns its name.
-    pub fn forget(&mut self, key: Key) -> Option<String> {
+    pub fn forget(&mut self, key: RecordingKey) -> Option<String> {
         self.members.retain(|_, member| member.key != key);
         self.identities.retain(|_, other| *other != key);
         self.packets.prune();
@@ -398,18 +398,18 @@ impl Registry {
     pub fn tell_all(&self, event: &Event, collector: &mut Collector) {
         self.identities
             .values()
-            .for_each(|key| collector.note(*key, event.clone()));
+            .for_each(|key| collector.add_event(*key, event.clone()));
     }
 
-    pub fn admit_tap(&self, token: u32, stream: UnixStream, pid: u32, collector: &mut Collector) {
+    pub fn add_tap(&self, token: u32, stream: UnixStream, pid: u32, collector: &mut Collector) {
         if let Some(member) = self.members.get(&token) {
-            collector.admit_tap(member.key, stream, pid, Trust::Sandbox);
+            collector.add_tap(member.key, stream, pid, Trust::Sandbox);
         }
     }
 
     pub fn refuse_tap(&self, token: u32, collector: &mut Collector) {
         if let Some(member) = self.members.get(&token) {
-            collector.note(
+            collector.add_event(
                 member.key,
                 Event::gap(
                     collector.clock.now(),
@@ -427,7 +427,7 @@ impl Registry {
         packets: Option<Lack>,
         since: Time,
         collector: &mut Collector,
-    ) -> Result<Key> {
+    ) -> Result<RecordingKey> {
         let coverage = self.coverage(
             &found.identity,
             found.lack.iter().cloned().chain(packets).collect(),
@@ -460,7 +460,7 @@ impl Registry {
             Ingest::new(collector.clock, since),
             coverage,
             policy,
-            collector.rope(),
+            collector.waker_handle(),
         )))
     }
 
@@ -495,11 +495,11 @@ impl Registry {
             ingest,
             coverage,
             self.policy.clone(),
-            collector.rope(),
+            collector.waker_handle(),
             reader,
             now,
         )?;
-        recording.learn(
+        recording.accept(
             Vec::new(),
             has_missed
                 .then_some(gap)
@@ -521,7 +521,7 @@ impl Registry {
         {
             Some(kernel) => Coverage {
                 mode: Mode::Kernel,
-                missing: kernel.lacks().into_iter().chain(lacks).collect(),
+                missing: kernel.missing_coverage().into_iter().chain(lacks).collect(),
             },
             None => {
                 let fix = Some("select its container or its cgroup too".into());

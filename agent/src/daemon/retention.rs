@@ -7,7 +7,7 @@ use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
 use super::registry::Registry;
-use crate::collector::{Collector, Key};
+use crate::collector::{Collector, RecordingKey};
 use crate::config::Retention;
 use crate::event::Time;
 use crate::folder::DataFolder;
@@ -38,7 +38,7 @@ pub struct Keeper {
     pub limits: Retention,
     /// The bytes of all trails and their logs, and when they were counted.
     used: Option<(u64, Instant)>,
-    growth: HashMap<Key, Growth>,
+    growth: HashMap<RecordingKey, Growth>,
     grown_since_sweep: u64,
     swept: Option<Instant>,
 }
@@ -60,7 +60,7 @@ impl Keeper {
         self.growth.values_mut().for_each(|growth| growth.seq = 0);
     }
 
-    pub fn forget(&mut self, key: Key) {
+    pub fn forget(&mut self, key: RecordingKey) {
         self.growth.remove(&key);
     }
 
@@ -134,7 +134,7 @@ impl Keeper {
                     .map_err(complain);
             }
             if !was_open || now > recording.last_written + QUIET {
-                recording.rest(now > recording.last_written + QUIET);
+                recording.release_resources(now > recording.last_written + QUIET);
             }
         }
 

@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use super::clients::Client;
 use super::registry::{Found, Registry};
 use crate::collector::control::{Plan, Reply, Request};
-use crate::collector::finish::Finishing;
-use crate::collector::{Collector, Key};
+use crate::collector::shutdown::RunShutdown;
+use crate::collector::{Collector, RecordingKey};
 use crate::event::Mode;
 use crate::findings::{Policy, Settings};
 use crate::sandbox::process::{self, Survivor};
@@ -26,7 +26,7 @@ struct Run {
     /// `None` once it has gone.
     client: Option<Client>,
     cgroup: Option<Cgroup>,
-    finishing: Option<Finishing>,
+    shutdown: Option<RunShutdown>,
     survivors: Vec<Survivor>,
 }
 
@@ -34,7 +34,7 @@ struct Run {
 pub struct Runs {
     /// By client, as is `unsealed`.
     planned: HashMap<u64, Plan>,
-    running: HashMap<Key, Run>,
+    running: HashMap<RecordingKey, Run>,
     /// Trails that `run` is still reading.
     unsealed: HashMap<u64, Writer>,
 }
@@ -53,14 +53,14 @@ impl Runs {
         {
             let found = Found::new(format!("{IDENTITY}{}", folder.display()), "run".into());
             if let Ok(key) = record(&folder, found, registry, collector) {
-                let (cgroup, finishing) =
-                    (Some(Cgroup::reclaim(folder)), Some(Finishing::default()));
+                let (cgroup, shutdown) =
+                    (Some(Cgroup::reclaim(folder)), Some(RunShutdown::default()));
                 runs.running.insert(
                     key,
                     Run {
                         client: None,
                         cgroup,
-                        finishing,
+                        shutdown,
                         survivors: Vec::new(),
                     },
                 );
@@ -95,18 +95,18 @@ impl Runs {
                 return self.admit(client, command, registry, collector).map(Some);
             }
             (Some(Request::Finish { wait }), Some(run)) => {
-                let finishing = run.finishing.get_or_insert_default();
+                let shutdown = run.shutdown.get_or_insert_default();
                 if !wait {
-                    finishing.stop_waiting();
+                    shutdown.stop_waiting();
                 }
             }
             (Some(Request::Finish { .. }), None) => {}
             (Some(Request::Health(health)), _) => key
                 .into_iter()
-                .for_each(|key| collector.note_exporter(*key, health.clone())),
+                .for_each(|key| collector.add_exporter_health(*key, health.clone())),
             (None, Some(run)) => {
                 run.client = None;
-                run.finishing.get_or_insert_default();
+                run.shutdown.get_or_insert_default();
             }
             (None, None) => {
                 self.planned.remove(&client.number);
@@ -153,7 +153,7 @@ impl Runs {
         } else {
             client.user
         };
-        let logs = plan.logs_for(user, Mode::Kernel);
+        let logs = plan.log_task(user, Mode::Kernel);
         let found = Found {
             user: Some(user),
             policy,
@@ -179,7 +179,7 @@ impl Runs {
             Run {
                 client: Some(client.clone()),
                 cgroup: Some(cgroup),
-                finishing: None,
+                shutdown: None,
                 survivors: Vec::new(),
             },
         );
@@ -193,8 +193,8 @@ impl Runs {
     pub fn pause(&self) -> Option<Duration> {
         self.running
             .values()
-            .filter_map(|run| run.finishing.as_ref())
-            .map(Finishing::pause)
+            .filter_map(|run| run.shutdown.as_ref())
+            .map(RunShutdown::check_interval)
             .min()
     }
 
@@ -203,30 +203,34 @@ impl Runs {
         for (key, run) in &mut self.running {
             let Run {
                 cgroup: Some(cgroup),
-                finishing: Some(finishing),
+                shutdown: Some(shutdown),
                 ..
             } = run
             else {
                 continue;
             };
-            if let Some(survivors) = finishing.check(|| cgroups::members(cgroup.path())) {
+            if let Some(survivors) = shutdown.check(|| cgroups::members(cgroup.path())) {
                 if let Some(kernel) = &mut collector.kernel {
                     kernel.expect_release(*key);
                 }
                 // The removal of the cgroup ends the trail. It can take seconds, which the loop cannot spare.
                 let cgroup = run.cgroup.take();
                 std::thread::spawn(move || drop(cgroup));
-                (run.survivors, run.finishing) = (survivors, Some(Finishing::released()));
+                (run.survivors, run.shutdown) = (survivors, Some(RunShutdown::released()));
             }
         }
         let overdue = self.running.iter().filter(|(_, run)| {
-            run.cgroup.is_none() && run.finishing.as_ref().is_some_and(Finishing::is_due)
+            run.cgroup.is_none()
+                && run
+                    .shutdown
+                    .as_ref()
+                    .is_some_and(RunShutdown::is_past_deadline)
         });
         overdue.for_each(|(key, _)| collector.close(*key));
     }
 
     /// Takes any closed trail, and has it sealed once no `run` is reading it.
-    pub fn closed(&mut self, key: Key, writer: Writer, registry: &Registry) {
+    pub fn closed(&mut self, key: RecordingKey, writer: Writer, registry: &Registry) {
         match self.running.remove(&key) {
             Some(Run {
                 client: Some(client),
@@ -261,7 +265,7 @@ fn record(
     found: Found,
     registry: &mut Registry,
     collector: &mut Collector,
-) -> Result<Key> {
+) -> Result<RecordingKey> {
     let now = collector.clock.now();
     let token = collector
         .kernel

@@ -1,7 +1,7 @@
 //! How the daemon is. Anyone may ask, so this names no sandbox.
 
 use super::Daemon;
-use crate::collector::control::{Disk, Status};
+use crate::collector::control::{DiskUsage, Status};
 use crate::event::Health;
 
 /// With less free than this, the next writes may fail.
@@ -42,9 +42,9 @@ impl Daemon {
             pid: std::process::id(),
             uptime_s: self.started.elapsed().as_secs(),
             sandboxes: recordings().count() as u64,
-            events: self.collector.closed.0
+            events: self.collector.closed_stored
                 + recordings().map(|recording| recording.stored).sum::<u64>(),
-            lost: recordings().fold(self.collector.closed.1, |lost, recording| {
+            lost: recordings().fold(self.collector.closed_lost, |lost, recording| {
                 lost.saturating_add(recording.lost)
             }),
             parts,
@@ -52,7 +52,7 @@ impl Daemon {
                 .collector
                 .kernel
                 .iter()
-                .flat_map(|kernel| kernel.lacks())
+                .flat_map(|kernel| kernel.missing_coverage())
                 .chain(self.registry.no_probes.clone())
                 .collect(),
             exporter_lag: self
@@ -60,7 +60,7 @@ impl Daemon {
                 .iter()
                 .map(|backlog| backlog.standing.lag())
                 .max(),
-            disk: Disk {
+            disk: DiskUsage {
                 used_bytes,
                 limit_bytes: self.keeper.limits.max_total_size,
                 free_bytes,

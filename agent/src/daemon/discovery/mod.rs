@@ -148,7 +148,7 @@ impl Discovery {
     ) {
         let folder = registry.root.join(path);
         if let Some(kernel) = &mut collector.kernel {
-            kernel.locate(token, &folder);
+            kernel.set_folder(token, &folder);
         }
         self.candidates.insert(
             token,
@@ -225,7 +225,7 @@ impl Discovery {
             Some(candidate) => candidate
                 .taps
                 .extend((candidate.taps.len() < HELD_TAPS_MAX).then_some((stream, pid))),
-            None => registry.admit_tap(token, stream, pid, collector),
+            None => registry.add_tap(token, stream, pid, collector),
         }
     }
 
@@ -424,7 +424,7 @@ impl Discovery {
                 self.wants_scan = true;
             }
             for (stream, pid) in taps {
-                registry.admit_tap(token, stream, pid, collector);
+                registry.add_tap(token, stream, pid, collector);
             }
             if is_removed {
                 registry.remove_cgroup(token, collector);

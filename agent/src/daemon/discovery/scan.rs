@@ -19,7 +19,7 @@ impl Discovery {
         self.has_unrecorded = false;
         self.read_logs();
         registry.packets.prune();
-        let is_current = collector.seen_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
+        let is_current = collector.drained_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
         let Some(kernel) = &mut collector.kernel else {
             return;
         };
@@ -27,7 +27,7 @@ impl Discovery {
             .scope()
             .sandboxes()
             .into_iter()
-            .filter(|token| !kernel.knows(*token))
+            .filter(|token| !kernel.has_token(*token))
             .collect();
         // By its members, since in a cgroup namespace of its own the daemon cannot tell its path.
         let is_own = |folder: &Path| cgroups::members(folder).contains(&std::process::id());
@@ -37,7 +37,8 @@ impl Discovery {
             let token = token(id);
             present.insert(token);
             // The news of a new one may still be in the ring. By the next scan it has come, or it was lost.
-            if kernel.knows(token) || (unheard_of.contains(&token) && !self.strays.contains(&token))
+            if kernel.has_token(token)
+                || (unheard_of.contains(&token) && !self.strays.contains(&token))
             {
                 return false;
             }
@@ -75,7 +76,7 @@ impl Discovery {
                     let is_late =
                         self.missed.take(&token).is_some() || self.strays.contains(&token);
                     match registry.record(token, &folder, found, now, collector) {
-                        Some(key) if is_late => collector.note(
+                        Some(key) if is_late => collector.add_event(
                             key,
                             Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None),
                         ),
