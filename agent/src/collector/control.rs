@@ -1,4 +1,4 @@
-//! What commands and collectors say to each other: one JSON value a line.
+//! The control protocol between commands and collectors: one JSON value on each line.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -17,25 +17,26 @@ use crate::source::logs::tailer::Task;
 use crate::source::logs::{Guess, LogSpec};
 use crate::source::socket::{self, DaemonPaths};
 
-/// Raised when `run` and a daemon of another release would misunderstand each other.
+/// Increase this when `run` and a daemon of another release would misunderstand each other.
 pub const PROTOCOL: u32 = 2;
 pub const LINE_MAX: usize = 256 * 1024;
 const DAEMON_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// What `run` asks its collector to record.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub name: String,
-    /// Heeded only from root. Anyone else records as themselves.
+    /// Used only if the caller is root. Any other caller is recorded as itself.
     pub user: User,
     pub data_folder: Option<PathBuf>,
-    /// Why the probes are not to be tried, if they are not.
+    /// If set, the probes are not loaded, for this reason.
     pub without_probes: Option<Lack>,
     pub require_kernel: bool,
     pub ring_bytes: u32,
     pub verbose: bool,
     #[serde(default)]
     pub logs: Vec<LogSpec>,
-    /// Where the agent's transcript is likely to be, for when there are no probes to tell.
+    /// Where the agent's transcript is likely to be. Used only when there are no probes to find it.
     pub guess: Option<Guess>,
     #[serde(default)]
     pub findings: Settings,
@@ -45,7 +46,11 @@ pub struct Plan {
 impl Plan {
     /// The logs are read with the rights of the run's user, whoever the collector is.
     pub fn log_task(&self, user: User, mode: Mode) -> Task {
-        let guess = self.guess.clone().filter(|_| mode == Mode::Logs);
+        let guess = if mode == Mode::Logs {
+            self.guess.clone()
+        } else {
+            None
+        };
         Task {
             owner: "run:",
             specs: self.logs.clone(),
@@ -57,7 +62,8 @@ impl Plan {
     }
 }
 
-/// The last four come from `run`, in order. Closing the socket then lets the collector seal the trail.
+/// A message to a collector. `run` sends the last four in order, then closes the socket, which lets
+/// the collector seal the trail.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Status,
@@ -93,7 +99,7 @@ pub enum Reply {
         survivors: Vec<Survivor>,
     },
     Failed(String),
-    /// For the user's terminal, which the collector does not have.
+    /// A message for the user's terminal, which the collector cannot write to.
     Log(String),
 }
 
@@ -106,8 +112,9 @@ pub struct Status {
     pub pid: u32,
     pub uptime_s: u64,
     pub sandboxes: u64,
-    /// Stored, and lost, since the daemon started.
+    /// How many events have been stored since the daemon started.
     pub events: u64,
+    /// How many events have been lost since the daemon started.
     pub lost: u64,
     pub parts: Vec<Health>,
     pub missing: Vec<Lack>,
@@ -125,30 +132,37 @@ pub struct DiskUsage {
     pub free_bytes: Option<u64>,
 }
 
-/// The run that this process is in, or else the daemon if it records this sandbox. A container has only the daemon's
-/// ingest socket, and cannot ask.
+/// Connects to the collector of the run that this process is in, or else to the daemon if that
+/// records this process.
 pub fn find_collector(data_folder: Option<&Path>) -> Option<UnixStream> {
+    if let Some(stream) = socket::find_run() {
+        return Some(stream);
+    }
     let DaemonPaths {
         control, ingest, ..
     } = DaemonPaths::of(data_folder);
-    let is_recorded = || {
-        matches!(
-            call_daemon(&control, &Request::AmIRecorded),
-            Ok((_, Reply::Answer(true)))
-        )
-    };
-    let daemon = || {
-        (ingest.exists() && (!control.exists() || is_recorded()))
-            .then(|| socket::connect_to(&ingest).ok())?
-    };
-    socket::find_run().or_else(daemon)
+    if !ingest.exists() {
+        return None;
+    }
+    // A container has only the ingest socket, so it cannot ask whether it is recorded.
+    if control.exists() && !is_recorded_by_daemon(&control) {
+        return None;
+    }
+    socket::connect_to(&ingest).ok()
 }
 
-/// Makes one request of the daemon. The line stays open for more.
+fn is_recorded_by_daemon(control: &Path) -> bool {
+    matches!(
+        call_daemon(control, &Request::AmIRecorded),
+        Ok((_, Reply::Answer(true)))
+    )
+}
+
+/// Sends one request to the daemon. Returns the connection, still open, and the reply.
 pub fn call_daemon(socket: &Path, request: &Request) -> io::Result<(UnixStream, Reply)> {
     let stream = socket::connect_to(socket)?;
     stream.set_read_timeout(Some(DAEMON_REPLY_TIMEOUT))?;
-    // A daemon that turns us away says why, and may have closed already.
+    // A daemon that refuses the connection may have closed it already, but its reason can be read.
     let _ = send(&stream, request);
     let reply = receive(&stream).ok_or(io::ErrorKind::TimedOut)?;
     stream.set_read_timeout(None)?;
@@ -159,7 +173,8 @@ pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()>
     stream.write_all(&[serde_json::to_vec(message)?, vec![b'\n']].concat())
 }
 
-/// `None` once the other end has gone. Reads no further than the line, so that polling the socket stays truthful.
+/// Reads one message, or returns `None` if the other end has closed. It reads byte by byte, because
+/// `poll` would not see messages that were left in a buffer.
 #[expect(clippy::unbuffered_bytes)]
 pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> Option<T> {
     let line: Vec<u8> = stream

@@ -1,4 +1,4 @@
-//! The probes as a source: which sandbox each of their records goes to.
+//! The probes as a source of events: routes each of their records to its sandbox's recording.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
@@ -17,21 +17,23 @@ use crate::source::kernel::{Probes, Ring, Routing, Scope, Translator, routing};
 
 const SKIP_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const BATCH_RECORDS_MAX: usize = 2048;
-/// How many bytes of records are buffered for one cgroup that is not yet known to be wanted, and for all of them.
+/// How many bytes of records are buffered for one cgroup that is not yet known to be wanted.
 const BUFFERED_PER_CGROUP_MAX: usize = 4 << 20;
+/// The same, for all such cgroups together.
 const BUFFERED_TOTAL_MAX: usize = 48 << 20;
 
 pub struct KernelSource {
     probes: Probes,
     clock: Clock,
-    /// By token.
+    /// Where each enrolled cgroup's records go, by its token.
     routes: HashMap<u32, CgroupRoute>,
     sandboxes: HashMap<RecordingKey, TracedSandbox>,
     buffered_total: usize,
     lost_total: u64,
-    /// How often the kernel had skipped a probe, and when that was looked at.
-    skipped: (u64, Time),
-    /// Events made between turns.
+    /// How often the kernel had skipped a probe at the last check.
+    skip_count: u64,
+    skips_checked: Time,
+    /// Events that the next batch will return.
     ready: HashMap<RecordingKey, Vec<Event>>,
 }
 
@@ -44,6 +46,7 @@ struct CgroupRoute {
     buffered_bytes: usize,
     /// Records that there was no room to hold.
     dropped: u64,
+    /// The kernel's counts of losses that gaps have been made for.
     reported: LossCounters,
     /// Processes that were there before the cgroup was enrolled, and when that was.
     existing_processes: Option<(Time, Vec<u32>)>,
@@ -72,20 +75,20 @@ impl KernelSource {
         }
         // A busy sandbox must not starve its own recorder.
         let _ = rustix::process::nice(-10);
-        let (routes, sandboxes, ready) = Default::default();
         Ok(KernelSource {
             probes,
             clock,
-            routes,
-            sandboxes,
+            routes: HashMap::default(),
+            sandboxes: HashMap::default(),
             buffered_total: 0,
             lost_total: 0,
-            skipped: (0, clock.now()),
-            ready,
+            skip_count: 0,
+            skips_checked: clock.now(),
+            ready: HashMap::default(),
         })
     }
 
-    /// Loads the probes without recording anything, and says what they would not see.
+    /// Loads the probes without recording anything, and returns what they would not see.
     pub fn dry_run() -> Result<Vec<Lack>> {
         Ok(Probes::load(Ring::SMALLEST)?.lacks())
     }
@@ -102,9 +105,11 @@ impl KernelSource {
         self.probes.watch_packets(folder)
     }
 
-    /// Starts recording a cgroup that exists. Its events are buffered until it is kept or discarded.
+    /// Starts recording an existing cgroup, and returns its token. Its records are buffered until
+    /// it is assigned or discarded.
     pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
-        let (now, token) = (self.clock.now(), self.probes.scope.enrol(folder)?);
+        let now = self.clock.now();
+        let token = self.probes.scope.enrol(folder)?;
         let pids = cgroups::members(folder);
         for pid in &pids {
             self.probes.scope.add_member(*pid, token);
@@ -130,10 +135,8 @@ impl KernelSource {
             released: Time::MAX,
             packets: Vec::new(),
         };
-        let (sandbox, out) = (
-            self.sandboxes.entry(key).or_insert_with(new),
-            self.ready.entry(key).or_default(),
-        );
+        let sandbox = self.sandboxes.entry(key).or_insert_with(new);
+        let out = self.ready.entry(key).or_default();
         sandbox.packets.extend(packets);
         if let Some((time, pids)) = route.existing_processes.take() {
             sandbox.translator.adopt(&pids, time, out);
@@ -154,7 +157,7 @@ impl KernelSource {
         self.report_losses(token);
     }
 
-    /// Stops recording a cgroup, and drops whatever is buffered of it.
+    /// Stops recording a cgroup, and drops its buffered records.
     pub fn discard(&mut self, token: u32) {
         self.report_losses(token);
         let route = self.routes.remove(&token).unwrap_or_default();
@@ -165,7 +168,7 @@ impl KernelSource {
         );
     }
 
-    /// Says where a cgroup that the probes enrolled is.
+    /// Sets the folder of a cgroup that the probes enrolled by themselves.
     pub fn set_folder(&mut self, token: u32, folder: &Path) {
         self.routes.entry(token).or_default().folder = folder.to_owned();
     }
@@ -174,24 +177,57 @@ impl KernelSource {
         self.routes.contains_key(&token)
     }
 
-    /// The sandbox's first process is new, though it is moved in.
+    /// Marks `pid` as a new process, although it enters the cgroup by being moved there.
     pub fn expect_command(&mut self, key: RecordingKey, pid: u32) {
-        self.sandboxes
-            .entry(key)
-            .and_modify(|sandbox| sandbox.translator.newborn = Some(pid));
+        if let Some(sandbox) = self.sandboxes.get_mut(&key) {
+            sandbox.translator.newborn = Some(pid);
+        }
     }
 
+    /// Marks the run as over: from here on, it is sandtrail that moves processes out of the cgroup.
     pub fn expect_release(&mut self, key: RecordingKey) {
-        self.sandboxes
-            .entry(key)
-            .and_modify(|sandbox| sandbox.released = self.clock.now());
+        if let Some(sandbox) = self.sandboxes.get_mut(&key) {
+            sandbox.released = self.clock.now();
+        }
     }
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         self.probes.as_fd()
     }
 
+    /// Reads a batch of records, and returns their events with a gap for each loss.
     pub(super) fn drain(&mut self, now: Time) -> KernelBatch {
+        let mut notices = Vec::new();
+        let stopped_at = self.read_ring(&mut notices);
+        // An outcome that seems overdue may still be in the ring, so use the last record's time.
+        let until = stopped_at.unwrap_or(now);
+        for (key, sandbox) in &mut self.sandboxes {
+            if sandbox.translator.is_waiting() {
+                sandbox
+                    .translator
+                    .expire(until, self.ready.entry(*key).or_default());
+            }
+        }
+        let lost_total = self.probes.scope.lost_in_all();
+        if lost_total != self.lost_total {
+            self.lost_total = lost_total;
+            for token in self.routes.keys().copied().collect::<Vec<_>>() {
+                self.report_losses(token);
+            }
+            notices.push(CollectorNotice::RecordsLost);
+        }
+        if now > self.skips_checked + SKIP_CHECK_INTERVAL {
+            self.report_skips(now);
+        }
+        KernelBatch {
+            events: std::mem::take(&mut self.ready),
+            notices,
+            stopped_at,
+        }
+    }
+
+    /// Routes records from the ring. If it stops at the limit, returns the time of the last one.
+    fn read_ring(&mut self, notices: &mut Vec<CollectorNotice>) -> Option<Time> {
         let KernelSource {
             probes,
             routes,
@@ -201,7 +237,7 @@ impl KernelSource {
             clock,
             ..
         } = self;
-        let (mut notices, mut latest) = (Vec::new(), 0);
+        let mut latest = 0;
         let count = probes.drain(BATCH_RECORDS_MAX, |record| {
             let Some((token, time, routing)) = routing(record) else {
                 return;
@@ -220,57 +256,22 @@ impl KernelSource {
                     notices.push(CollectorNotice::CgroupRemoved(token))
                 }
                 (Routing::Events, Some(route)) => {
-                    match route
-                        .sandbox
-                        .and_then(|key| Some((key, sandboxes.get_mut(&key)?)))
+                    if let Some(key) = route.sandbox
+                        && let Some(sandbox) = sandboxes.get_mut(&key)
                     {
-                        Some((key, sandbox)) => {
-                            sandbox.translate(record, ready.entry(key).or_default())
-                        }
-                        None if route.buffered_bytes < BUFFERED_PER_CGROUP_MAX
-                            && *buffered_total < BUFFERED_TOTAL_MAX =>
-                        {
-                            route.buffered.push(record.into());
-                            route.buffered_bytes += record.len();
-                            *buffered_total += record.len();
-                        }
-                        None => route.dropped += 1,
+                        sandbox.translate(record, ready.entry(key).or_default());
+                    } else {
+                        route.buffer(record, buffered_total);
                     }
                 }
-                // Of a cgroup that has been discarded, or that was enrolled by hand before this news of it.
+                // The cgroup has been discarded, or a scan enrolled it before this record was read.
                 _ => {}
             }
         });
-        let stopped_at = (count == BATCH_RECORDS_MAX).then(|| self.clock.date(latest));
-        // An outcome that seems overdue may be waiting in the ring, so the time is that of the last record.
-        for (key, sandbox) in self
-            .sandboxes
-            .iter_mut()
-            .filter(|(_, sandbox)| sandbox.translator.is_waiting())
-        {
-            sandbox.translator.expire(
-                stopped_at.unwrap_or(now),
-                self.ready.entry(*key).or_default(),
-            );
-        }
-        if std::mem::replace(&mut self.lost_total, self.probes.scope.lost_in_all())
-            != self.lost_total
-        {
-            for token in self.routes.keys().copied().collect::<Vec<_>>() {
-                self.report_losses(token);
-            }
-            notices.push(CollectorNotice::RecordsLost);
-        }
-        if now > self.skipped.1 + SKIP_CHECK_INTERVAL {
-            self.report_skips(now);
-        }
-        KernelBatch {
-            events: std::mem::take(&mut self.ready),
-            notices,
-            stopped_at,
-        }
+        (count == BATCH_RECORDS_MAX).then(|| self.clock.date(latest))
     }
 
+    /// Whether an event still waits for its outcome.
     pub(super) fn is_waiting(&self) -> bool {
         self.sandboxes
             .values()
@@ -298,19 +299,20 @@ impl KernelSource {
         events
     }
 
+    /// Makes a gap in every trail if the kernel has skipped a probe since the last check.
     fn report_skips(&mut self, now: Time) {
-        let (before, _) = std::mem::replace(&mut self.skipped, (self.probes.times_skipped(), now));
-        for key in self.sandboxes.keys().filter(|_| self.skipped.0 > before) {
-            self.ready.entry(*key).or_default().push(Event::gap(
-                now,
-                Source::Kernel,
-                GapReason::ProbeSkipped,
-                None,
-            ));
+        let skip_count = self.probes.times_skipped();
+        if skip_count > self.skip_count {
+            for key in self.sandboxes.keys() {
+                let gap = Event::gap(now, Source::Kernel, GapReason::ProbeSkipped, None);
+                self.ready.entry(*key).or_default().push(gap);
+            }
         }
+        self.skip_count = skip_count;
+        self.skips_checked = now;
     }
 
-    /// Makes a gap of what the kernel has lost since the last time.
+    /// Makes gaps for the records of a cgroup that the kernel has lost since the last call.
     fn report_losses(&mut self, token: u32) {
         let Some(CgroupRoute {
             sandbox: Some(key),
@@ -341,12 +343,25 @@ impl KernelSource {
     }
 }
 
+impl CgroupRoute {
+    /// Keeps a record until the cgroup is assigned, or counts it as dropped if there is no room.
+    fn buffer(&mut self, record: &[u8], buffered_total: &mut usize) {
+        if self.buffered_bytes < BUFFERED_PER_CGROUP_MAX && *buffered_total < BUFFERED_TOTAL_MAX {
+            self.buffered.push(record.into());
+            self.buffered_bytes += record.len();
+            *buffered_total += record.len();
+        } else {
+            self.dropped += 1;
+        }
+    }
+}
+
 impl TracedSandbox {
     fn translate(&mut self, record: &[u8], out: &mut Vec<Event>) {
         self.translator.translate(record, out);
-        if let Some(event) = out
-            .last_mut()
-            .filter(|event| event.kind == Kind::ProcessLeave && event.time >= self.released)
+        if let Some(event) = out.last_mut()
+            && event.kind == Kind::ProcessLeave
+            && event.time >= self.released
         {
             event.source = Source::Sandtrail;
         }

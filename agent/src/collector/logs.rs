@@ -5,14 +5,14 @@ use std::path::Path;
 
 use crate::bell::Rope;
 use crate::clock::Clock;
-use crate::event::{Event, Kind, Time};
+use crate::event::{Event, Kind, Process, Time};
 use crate::source::ingest::Handover;
 use crate::source::listen_to_proxy;
 use crate::source::logs::found::Found;
 use crate::source::logs::tailer::{self, Task};
 use crate::source::logs::{Batch, Checkpoint, Feed, Format, container};
 
-/// The start of the keys of found logs' checkpoints.
+/// The prefix of the checkpoint keys of logs that were discovered, not named by the user.
 const FOUND_KEY_PREFIX: &str = "found:";
 const FEEDS_MAX: usize = 16;
 const PENDING_MAX: usize = 256;
@@ -22,14 +22,16 @@ const RESUMED_MAX: usize = 8;
 pub struct SandboxLogs {
     /// The sandbox has no root of its own, as far as is known.
     pub is_on_host: bool,
-    /// Those of an earlier collector.
+    /// Where an earlier collector stopped reading each log, newest first.
     checkpoints: Vec<Checkpoint>,
+    /// Records older than this are from before the sandbox started.
     floor: Time,
     waker: Rope,
+    /// The feeds of the logs that the user named, of containers' output, and of proxies.
     named: Vec<Feed>,
-    /// Started when the first is found.
+    /// The feed of all discovered logs. It starts when the first one is discovered.
     found: Option<Feed>,
-    /// Found logs that their follower has had no room for yet.
+    /// Discovered logs that their feed has had no room for yet.
     pending: VecDeque<Found>,
     processes_searched: usize,
 }
@@ -71,53 +73,57 @@ impl SandboxLogs {
         ));
     }
 
-    /// Returns whether there was room for it.
-    pub fn listen_to_proxy(&mut self, line: Handover, clock: Clock) -> bool {
+    /// Starts reading a proxy's reports. Returns false if that could not be done.
+    pub fn listen_to_proxy(&mut self, connection: Handover, clock: Clock) -> bool {
         self.named.retain(|feed| !feed.has_ended);
-        let feed = (self.named.len() < FEEDS_MAX)
-            .then(|| listen_to_proxy(line, clock, self.waker.clone()))
-            .flatten();
-        feed.map(|feed| self.named.push(feed)).is_some()
+        if self.named.len() >= FEEDS_MAX {
+            return false;
+        }
+        let Some(feed) = listen_to_proxy(connection, clock, self.waker.clone()) else {
+            return false;
+        };
+        self.named.push(feed);
+        true
     }
 
     pub fn is_following(&self) -> bool {
         self.named.iter().any(|feed| !feed.has_ended)
     }
 
-    /// Looks for a log in what the kernel has seen.
+    /// Queues the logs that a kernel event shows the sandbox to be writing.
     pub fn discover(&mut self, event: &Event) {
         let mut logs = Found::shown_by(event);
-        if let Some(resident) = event
-            .process
-            .as_ref()
-            .filter(|_| event.kind == Kind::ProcessJoin && self.processes_searched < RESUMED_MAX)
+        if event.kind == Kind::ProcessJoin
+            && self.processes_searched < RESUMED_MAX
+            && let Some(process) = &event.process
         {
             self.processes_searched += 1;
-            let hunch = |at: &Checkpoint| {
-                Some(Found::hunch(
-                    Path::new(&at.path),
-                    Format::named(&at.format).ok()?,
-                    resident,
-                ))
-            };
-            logs.extend(
-                self.checkpoints
-                    .iter()
-                    .filter(|at| at.key.starts_with(FOUND_KEY_PREFIX))
-                    .take(RESUMED_MAX)
-                    .filter_map(hunch),
-            );
+            logs.extend(self.earlier_logs(process));
         }
         for mut log in logs {
             log.is_on_host = self.is_on_host;
-            self.pending
-                .retain(|earlier| earlier.path != log.path || log.is_a_hunch);
-            self.pending
-                .extend((self.pending.len() < PENDING_MAX).then_some(log));
+            if !log.is_a_hunch {
+                self.pending.retain(|earlier| earlier.path != log.path);
+            }
+            if self.pending.len() < PENDING_MAX {
+                self.pending.push_back(log);
+            }
         }
     }
 
-    /// At most one batch from each follower.
+    /// The latest logs that an earlier collector discovered, which `process` may still be writing.
+    fn earlier_logs(&self, process: &Process) -> impl Iterator<Item = Found> {
+        self.checkpoints
+            .iter()
+            .filter(|checkpoint| checkpoint.key.starts_with(FOUND_KEY_PREFIX))
+            .take(RESUMED_MAX)
+            .filter_map(|checkpoint| {
+                let format = Format::named(&checkpoint.format).ok()?;
+                Some(Found::hunch(Path::new(&checkpoint.path), format, process))
+            })
+    }
+
+    /// Takes at most one batch from each feed.
     pub fn take(&mut self) -> Vec<Batch> {
         while let Some(log) = self.pending.pop_front() {
             let task = || Task {
@@ -141,18 +147,21 @@ impl SandboxLogs {
             .collect()
     }
 
-    /// Has every follower read what is left. Returns whether they all have.
+    /// Asks every feed to read what is left and end. Returns whether they all have ended.
     pub fn finish(&mut self) -> bool {
-        let is_ready = self.pending.is_empty();
+        for feed in &mut self.named {
+            feed.finish();
+        }
+        // The feed of discovered logs must stay open until it has been given them all.
+        if !self.pending.is_empty() {
+            return false;
+        }
+        if let Some(feed) = &mut self.found {
+            feed.finish();
+        }
         self.named
-            .iter_mut()
-            .chain(self.found.iter_mut().filter(|_| is_ready))
-            .for_each(Feed::finish);
-        is_ready
-            && self
-                .named
-                .iter()
-                .chain(&self.found)
-                .all(|feed| feed.has_ended)
+            .iter()
+            .chain(&self.found)
+            .all(|feed| feed.has_ended)
     }
 }

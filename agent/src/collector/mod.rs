@@ -1,5 +1,6 @@
-//! The collector: the one loop in which sandboxes' sources are read and their trails are written. `run` has one for its
-//! sandbox, and the daemon one for all of its.
+//! The collector: the loop that reads sandboxes' sources and writes their trails.
+//!
+//! `run` has a collector for its one sandbox. The daemon has one for all of its sandboxes.
 
 pub mod control;
 #[cfg_attr(not(probes), path = "no_kernel.rs")]
@@ -31,33 +32,39 @@ use crate::event::text::head;
 use crate::event::{Event, Health, Kind, Time, Trust};
 use crate::trail::Writer;
 
-/// The pause between batches. Waking for each record would cost the sandbox more than all the rest.
+/// The pause between batches. Waking for each record would slow the sandbox more than all the other
+/// work does.
 const TICK: Duration = Duration::from_millis(10);
-/// The pause when there is nothing to do but to wait for findings to settle.
+/// How often the loop wakes when its only work is to wait for pending findings.
 const FINDINGS_POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// How far behind events are stored, so that they go in by time and a fork can be seen with its exec.
+/// How long events wait before they are stored, so that they can be sorted by time and a fork is
+/// seen together with its exec.
 const STORE_DELAY: Duration = Duration::from_millis(8);
 
-/// Which of a collector's sandboxes.
+/// Identifies one of a collector's recordings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RecordingKey(u64);
 
-/// What a turn of the loop has to tell its owner. A token stands for one cgroup and all beneath it.
+/// Something that the collector's owner must act on. A token is the probes' id for a cgroup and its
+/// descendants.
 pub enum CollectorNotice {
-    /// The probes have enrolled a new cgroup, whose events are held until it is kept or discarded.
+    /// The probes have enrolled a new cgroup: its token, path and time of creation. Its records are
+    /// buffered until it is assigned to a recording or discarded.
     CgroupCreated(u32, PathBuf, Time),
+    /// The cgroup with this token has been removed.
     CgroupRemoved(u32),
-    /// Records were lost, and news of cgroups may have been among them.
+    /// The kernel lost records, which may include the creation or removal of cgroups.
     RecordsLost,
-    /// A bridge on the host, by its pid, has a child that waits to be recorded as its server.
+    /// A bridge on the host (first pid) has started a server (second pid) that waits to be
+    /// recorded.
     ServerWaiting(RecordingKey, u32, u32),
-    /// A TCP connection was made, from this port to that.
+    /// The sandbox made a TCP connection: the local port, then the remote port.
     Connected(RecordingKey, u16, u16),
-    /// The sandbox's last event is stored. The trail is yet to be sealed.
+    /// The sandbox's last event is stored. The owner must seal the trail.
     Closed(RecordingKey, Box<Writer>),
 }
 
-/// What the kernel has told of since the last turn.
+/// What the probes have reported since the last batch.
 #[derive(Default)]
 struct KernelBatch {
     events: foldhash::HashMap<RecordingKey, Vec<Event>>,
@@ -72,7 +79,7 @@ pub struct Collector {
     pub recordings: BTreeMap<RecordingKey, Recording>,
     /// How many trails may have their files open at once.
     pub open_trails_max: usize,
-    /// All that the kernel saw up to this time has been taken.
+    /// Every kernel record up to this time has been read.
     pub drained_up_to: Time,
     /// How many events the closed recordings stored.
     pub closed_stored: u64,
@@ -83,19 +90,18 @@ pub struct Collector {
     waker: Bell,
     servers: Vec<servers::HostServer>,
     last_key: u64,
-    /// `None` when nothing is under way, and the loop can sleep until something happens.
+    /// How long until the next batch. `None` if the loop can sleep until a source is readable.
     pause: Option<Duration>,
 }
 
 impl Collector {
     pub fn new(clock: Clock, kernel: Option<KernelSource>) -> io::Result<Collector> {
-        let (recordings, drained_up_to) = (BTreeMap::new(), clock.now());
         Ok(Collector {
             clock,
             kernel,
-            recordings,
+            recordings: BTreeMap::new(),
             open_trails_max: usize::MAX,
-            drained_up_to,
+            drained_up_to: clock.now(),
             closed_stored: 0,
             closed_lost: 0,
             linger: Duration::ZERO,
@@ -106,12 +112,12 @@ impl Collector {
         })
     }
 
-    /// For a thread that has something for the loop.
+    /// Lets another thread wake the loop.
     pub fn waker_handle(&self) -> Rope {
         self.waker.rope.clone()
     }
 
-    /// Stores a batch of a log that is not the sandbox's own, if that can be done at once.
+    /// Adds a batch from one of the host's logs or proxies to a recording, and stores what is due.
     pub fn store_log_batch(&mut self, key: RecordingKey, batch: crate::source::logs::Batch) {
         if let Some(recording) = self.recordings.get_mut(&key) {
             recording.accept_log_batch(batch, self.clock.now());
@@ -121,6 +127,7 @@ impl Collector {
         self.pause = Some(Duration::ZERO);
     }
 
+    /// Adds a recording to the loop.
     pub fn open(&mut self, recording: Recording) -> RecordingKey {
         self.last_key += 1;
         self.recordings
@@ -130,7 +137,8 @@ impl Collector {
         RecordingKey(self.last_key)
     }
 
-    /// Ends a recording once all that has happened in it until now is stored. [`CollectorNotice::Closed`] follows.
+    /// Ends a recording once all that has happened in it until now is stored.
+    /// [`CollectorNotice::Closed`] follows.
     pub fn close(&mut self, key: RecordingKey) {
         if let Some(recording) = self.recordings.get_mut(&key) {
             recording
@@ -140,6 +148,7 @@ impl Collector {
         }
     }
 
+    /// Hands a tap's connection to a recording.
     pub fn add_tap(&mut self, key: RecordingKey, stream: UnixStream, pid: u32, trust: Trust) {
         if let Some(recording) = self.recordings.get_mut(&key) {
             let mut reports = Vec::new();
@@ -148,7 +157,7 @@ impl Collector {
         }
     }
 
-    /// Adds an event of the collector's own to a trail.
+    /// Adds an event that sandtrail itself made to a recording.
     pub fn add_event(&mut self, key: RecordingKey, event: Event) {
         if let Some(recording) = self.recordings.get_mut(&key) {
             recording.accept(Vec::new(), vec![event]);
@@ -156,74 +165,61 @@ impl Collector {
         }
     }
 
-    /// The same for what a run says of one of its exporters.
-    pub fn add_exporter_health(&mut self, key: RecordingKey, Health { part, reason, .. }: Health) {
+    /// Records a change in the health of one of a run's exporters. The text comes from an
+    /// unprivileged process, so its length is limited.
+    pub fn add_exporter_health(&mut self, key: RecordingKey, health: Health) {
         const TEXT_MAX: usize = 1024;
-        let part = format!(
-            "export {}",
-            head(part.trim_start_matches("export "), TEXT_MAX)
-        );
-        self.add_event(
-            key,
-            Event::health(
-                self.clock.now(),
-                &part,
-                reason.map(|reason| head(&reason, TEXT_MAX).into()),
-            ),
-        );
+        let name = head(health.part.trim_start_matches("export "), TEXT_MAX);
+        let reason = health.reason.map(|reason| head(&reason, TEXT_MAX).into());
+        let event = Event::health(self.clock.now(), &format!("export {name}"), reason);
+        self.add_event(key, event);
     }
 
-    /// Waits until a source or one of `others` is readable, for at most `limit`. Returns whether one of `others` is.
+    /// Waits until a source or one of `others` is readable, for at most `limit`.
+    /// Returns whether one of `others` is.
     pub fn wait(&self, others: &[BorrowedFd], limit: Option<Duration>) -> bool {
-        let ring = self
-            .kernel
-            .as_ref()
-            .filter(|_| self.pause.is_none())
-            .map(KernelSource::descriptor);
-        let taps = self
-            .recordings
-            .values()
-            .flat_map(|recording| recording.ingest.descriptors());
-        let descriptors = others
-            .iter()
-            .copied()
-            .chain(taps)
-            .chain(ring)
-            .chain([self.waker.as_fd()]);
-        let mut watched: Vec<_> = descriptors
-            .map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN))
-            .collect();
-        let is_weighing = self.pause.is_none()
-            && self
-                .recordings
-                .values()
-                .any(|recording| recording.rules.is_waiting());
-        let timeout = self
-            .pause
-            .into_iter()
-            .chain(limit)
-            .chain(is_weighing.then_some(FINDINGS_POLL_INTERVAL))
-            .min()
-            .and_then(|timeout| timeout.try_into().ok());
+        let readable = |descriptor| PollFd::new(descriptor, PollFlags::POLLIN);
+        let mut watched: Vec<_> = others.iter().copied().map(readable).collect();
+        for recording in self.recordings.values() {
+            watched.extend(recording.ingest.descriptors().map(readable));
+        }
+        // While the loop is active it reads the ring on a timer, so that records come in batches.
+        if self.pause.is_none()
+            && let Some(kernel) = &self.kernel
+        {
+            watched.push(readable(kernel.descriptor()));
+        }
+        watched.push(readable(self.waker.as_fd()));
+
+        let timeout = [self.next_wakeup(), limit].into_iter().flatten().min();
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         let _ = poll(&mut watched, timeout.unwrap_or(PollTimeout::NONE));
         watched[..others.len()]
             .iter()
             .any(|other| other.any() == Some(true))
     }
 
+    /// How soon the loop must run again even if no source is readable.
+    fn next_wakeup(&self) -> Option<Duration> {
+        if self.pause.is_none() && self.recordings.values().any(|it| it.rules.is_waiting()) {
+            return Some(FINDINGS_POLL_INTERVAL);
+        }
+        self.pause
+    }
+
     /// Takes a batch from every source, and stores what is due.
     pub fn collect(&mut self) -> Vec<CollectorNotice> {
         let now = self.clock.now();
-        // The ring first: a tap reports a call before the server gets it, so every call behind these is then waiting.
+        // Read the ring before the taps. A tap reports a call before the server gets it, so the
+        // call behind each of these events is then ready to be read.
         let KernelBatch {
             mut events,
             mut notices,
             stopped_at,
-        } = self
-            .kernel
-            .as_mut()
-            .map(|kernel| kernel.drain(now))
-            .unwrap_or_default();
+        } = match &mut self.kernel {
+            Some(kernel) => kernel.drain(now),
+            None => KernelBatch::default(),
+        };
         self.drained_up_to = stopped_at.unwrap_or(now);
         self.waker.silence();
         let mut has_more = stopped_at.is_some();
@@ -236,28 +232,23 @@ impl Collector {
             };
             let mut reports = Vec::new();
             recording.ingest.read(&mut reports);
-            let (was_open, has_reports) = (recording.writer.is_open(), !reports.is_empty());
+            let was_open = recording.writer.is_open();
+            let has_reports = !reports.is_empty();
             let observed = events.remove(&key).unwrap_or_default();
-            let connections = observed
-                .iter()
-                .filter(|it| it.kind == Kind::NetConnect)
-                .filter_map(|it| it.detail().net.as_ref());
-            notices.extend(connections.filter_map(|net| {
-                Some(CollectorNotice::Connected(key, net.local_port?, net.port?))
-            }));
-            recording.accept(reports, observed);
             notices.extend(
-                recording
-                    .servers
-                    .drain(..)
-                    .map(|(bridge, pid)| CollectorNotice::ServerWaiting(key, bridge, pid)),
+                observed
+                    .iter()
+                    .filter_map(|event| connection_notice(key, event)),
             );
+            recording.accept(reports, observed);
+            for (bridge, pid) in recording.servers.drain(..) {
+                notices.push(CollectorNotice::ServerWaiting(key, bridge, pid));
+            }
             has_more |= recording.read_logs(self.clock.now());
             if recording.is_finished(self.drained_up_to, has_reports) {
-                notices.extend(
-                    self.finish(key, Recording::stop)
-                        .map(|writer| CollectorNotice::Closed(key, Box::new(writer))),
-                );
+                if let Some(writer) = self.finish(key, Recording::stop) {
+                    notices.push(CollectorNotice::Closed(key, Box::new(writer)));
+                }
                 continue;
             }
             recording.store(self.drained_up_to - STORE_DELAY, now);
@@ -268,13 +259,15 @@ impl Collector {
         }
         self.pause = if has_more {
             Some(Duration::ZERO)
+        } else if is_active {
+            Some(TICK)
         } else {
-            is_active.then_some(TICK)
+            None
         };
         notices
     }
 
-    /// Closes the only recording, and waits until that is done.
+    /// Closes the collector's only recording, and runs the loop until its last event is stored.
     pub fn stop(&mut self, key: RecordingKey) -> Option<Writer> {
         self.close(key);
         while self.recordings.contains_key(&key) {
@@ -293,13 +286,12 @@ impl Collector {
         end: impl FnOnce(Recording, Time) -> Writer,
     ) -> Option<Writer> {
         let mut recording = self.recordings.remove(&key)?;
-        let (mut reports, observed) = (
-            Vec::new(),
-            self.kernel.as_mut().map(|kernel| kernel.finish(key)),
-        );
+        let observed = self.kernel.as_mut().map(|kernel| kernel.finish(key));
+        let mut reports = Vec::new();
         recording.ingest.close(&mut reports);
         recording.accept(reports, observed.unwrap_or_default());
-        let (stored, first) = (recording.stored, recording.writer.next_seq());
+        let stored = recording.stored;
+        let first = recording.writer.next_seq();
         self.closed_lost = self.closed_lost.saturating_add(recording.lost);
         let mut writer = end(recording, self.clock.now());
         self.closed_stored += stored + writer.next_seq() - first;
@@ -308,7 +300,7 @@ impl Collector {
     }
 
     /// Closes the files of the trail that has been quiet for longest, if too many are open.
-    pub fn limit_open_trails(&mut self, except: RecordingKey) {
+    fn limit_open_trails(&mut self, except: RecordingKey) {
         let mut open: Vec<_> = self
             .recordings
             .iter_mut()
@@ -322,4 +314,12 @@ impl Collector {
             quietest.writer.park();
         }
     }
+}
+
+fn connection_notice(key: RecordingKey, event: &Event) -> Option<CollectorNotice> {
+    if event.kind != Kind::NetConnect {
+        return None;
+    }
+    let net = event.detail().net.as_ref()?;
+    Some(CollectorNotice::Connected(key, net.local_port?, net.port?))
 }

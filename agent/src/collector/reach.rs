@@ -1,4 +1,4 @@
-//! How a bridge or a proxy on the host reaches the collector of a sandbox that it names.
+//! Finding a running sandbox by name, so that a bridge or a proxy can report to its collector.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -17,33 +17,37 @@ pub struct Running {
 }
 
 impl Running {
-    /// By its name, or its id or the start of that.
+    /// Finds a sandbox by its name, or by at least the first eight characters of its id.
     pub fn find(name: &str, data_folder: Option<&Path>) -> Option<Running> {
-        let (trails, id) = (
-            Catalog::new(data_folder.map(Path::to_owned)).trails(),
-            name.to_ascii_uppercase(),
-        );
-        let live = trails
-            .into_iter()
-            .filter(|trail| crate::trail::lock::is_held(trail));
-        let running = |trail: PathBuf| {
-            let sandbox = Reader::open(&trail).ok()?.about.sandbox;
-            let is_it = sandbox.name == name || (id.len() >= 8 && sandbox.id.starts_with(&id));
-            is_it.then(|| Running {
+        let id_prefix = name.to_ascii_uppercase();
+        for trail in Catalog::new(data_folder.map(Path::to_owned)).trails() {
+            if !crate::trail::lock::is_held(&trail) {
+                continue;
+            }
+            let Ok(sandbox) = Reader::open(&trail).map(|reader| reader.about.sandbox) else {
+                continue;
+            };
+            let has_id = id_prefix.len() >= 8 && sandbox.id.starts_with(&id_prefix);
+            if sandbox.name != name && !has_id {
+                continue;
+            }
+            let running = Running {
                 id: sandbox.id,
                 trail,
                 data_folder: data_folder.map(Path::to_owned),
-            })
-        };
-        live.filter_map(running)
-            .find(|running| !running.has_ended() && running.socket().exists())
+            };
+            if !running.has_ended() && running.socket().exists() {
+                return Some(running);
+            }
+        }
+        None
     }
 
     pub fn connect(&self) -> Option<UnixStream> {
         socket::connect_to(&self.socket()).ok()
     }
 
-    /// A daemon that is away will go on with its trails.
+    /// A stopped daemon resumes its trails when it restarts, so they do not count as ended.
     pub fn has_ended(&self) -> bool {
         let Ok(mut reader) = Reader::open(&self.trail) else {
             return !self.trail.exists();
@@ -58,12 +62,13 @@ impl Running {
                 .is_some_and(|last| last.event.kind == Kind::SandboxStop)
     }
 
+    /// Whether the probes record this sandbox.
     pub fn is_observed(&self) -> bool {
         Reader::open(&self.trail)
             .is_ok_and(|mut reader| reader.mode() != Some(crate::event::Mode::Logs))
     }
 
-    /// That of a run's own collector, beside its trails; or else the daemon's.
+    /// The socket of the run's own collector if there is one, or else the daemon's.
     fn socket(&self) -> PathBuf {
         let own = DataFolder::holding(&self.trail)
             .map(|folder| folder.socket_of_run(&self.id))

@@ -1,4 +1,4 @@
-//! The collector of one `run`: a process of its own, and the only one that is privileged.
+//! The collector of one `run`. It is a separate process, and the only privileged one.
 
 use std::fs;
 use std::os::fd::AsFd;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
 use super::control::{self, Plan, Reply, Request};
-use super::kernel::KernelSource;
+use super::kernel::{KernelSource, PacketLinks};
 use super::shutdown::RunShutdown;
 use super::{Collector, CollectorNotice, Recording, RecordingKey};
 use crate::clock::Clock;
@@ -32,13 +32,13 @@ pub fn serve(control: &UnixStream, plan: &Plan) {
     }
 }
 
-/// The run, and what the collector holds for it. Dropping this releases all of that.
+/// What the collector holds for a run. Dropping it removes the cgroup and the socket.
 struct RunResources {
     /// The `run` process.
     caller: u32,
     cgroup: Option<Cgroup>,
     socket: Option<PathBuf>,
-    /// Whose rights to files root has taken on, because the data folder is theirs.
+    /// The user whose file permissions root has taken on, because they control the data folder.
     files_as: Option<User>,
 }
 
@@ -58,13 +58,13 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         socket: None,
         files_as: None,
     };
-    let (clock, policy) = (
-        Clock::new(),
-        Arc::new(Policy::new(&plan.findings, plan.baseline.as_ref())?),
-    );
+    let clock = Clock::new();
+    let policy = Arc::new(Policy::new(&plan.findings, plan.baseline.as_ref())?);
     let patterns = std::thread::Builder::new().spawn(compile_patterns);
     let probes = run.start_probes(plan, clock);
-    drop(patterns.map(std::thread::JoinHandle::join));
+    if let Ok(thread) = patterns {
+        let _ = thread.join();
+    }
     check_kernel_requirement(plan, &probes)?;
 
     let folder = DataFolder::chosen_or_default(plan.data_folder.clone())?;
@@ -89,34 +89,15 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     );
     let probes = probes.and_then(|probes| run.admit(command).map(|()| probes));
     check_kernel_requirement(plan, &probes)?;
-    let (mut collector, writer) = (
-        Collector::new(clock, None)?,
-        Writer::create(&trails, &about, None)?,
-    );
-    let (trail, waker) = (writer.path().to_owned(), collector.waker_handle());
+    let mut collector = Collector::new(clock, None)?;
+    let writer = Writer::create(&trails, &about, None)?;
+    let trail = writer.path().to_owned();
+    let waker = collector.waker_handle();
     let key = match probes {
         Ok((mut kernel, token)) => {
-            let packets = run
-                .cgroup
-                .as_ref()
-                .map(|cgroup| kernel.watch_packets(cgroup.path()))
-                .transpose();
-            let missing = kernel
-                .missing_coverage()
-                .into_iter()
-                .chain(packets.as_ref().err().cloned())
-                .collect();
-            let key = collector.open(Recording::start(
-                writer,
-                ingest,
-                Coverage {
-                    mode: Mode::Kernel,
-                    missing,
-                },
-                policy,
-                waker,
-            ));
-            kernel.assign(token, key, packets.unwrap_or_default());
+            let (packets, coverage) = run.watch_packets(&mut kernel);
+            let key = collector.open(Recording::start(writer, ingest, coverage, policy, waker));
+            kernel.assign(token, key, packets);
             kernel.expect_command(key, command);
             collector.kernel = Some(kernel);
             key
@@ -124,32 +105,20 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         Err(lack) => {
             run.release();
             ingest.senders.cgroup = None;
-            collector.open(Recording::start(
-                writer,
-                ingest,
-                Coverage {
-                    mode: Mode::Logs,
-                    missing: vec![lack],
-                },
-                policy,
-                waker,
-            ))
+            let coverage = Coverage {
+                mode: Mode::Logs,
+                missing: vec![lack],
+            };
+            collector.open(Recording::start(writer, ingest, coverage, policy, waker))
         }
     };
     let recording = collector
         .recordings
         .get_mut(&key)
         .context("the recording has vanished")?;
-    recording
-        .logs
-        .follow(plan.log_task(user, recording.coverage.mode));
-    let _ = control::send(
-        control,
-        &Reply::Recording {
-            trail,
-            coverage: recording.coverage.clone(),
-        },
-    );
+    let coverage = recording.coverage.clone();
+    recording.logs.follow(plan.log_task(user, coverage.mode));
+    let _ = control::send(control, &Reply::Recording { trail, coverage });
 
     let survivors = run.follow(&mut collector, key, control);
     if let Some(kernel) = &mut collector.kernel {
@@ -158,13 +127,15 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     run.release();
     run.as_root(|_| drop(collector.release_servers(key)));
     let writer = collector.stop(key).context("the recording has vanished")?;
-    drop(run.socket.take().map(fs::remove_file));
+    run.remove_socket();
     let _ = control::send(control, &Reply::Stopped { survivors });
+    // `run` reads the trail until it closes the connection. Only then can the trail be sealed.
     while control::receive::<Request>(control).is_some() {}
     writer.seal()
 }
 
-/// The first exec needs them all. While the kernel verifies the probes a core is free, which later the command may want.
+/// Compiles the patterns that the first exec needs. This runs while the kernel verifies the probes,
+/// so that it does not compete with the command later.
 fn compile_patterns() {
     let argv = ["sh".to_owned()];
     profiles::Profile::of(&argv);
@@ -192,23 +163,51 @@ fn check_kernel_requirement<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<
 }
 
 impl RunResources {
+    /// Creates the run's cgroup and enrols it. Returns the probes and the cgroup's token.
     fn start_probes(&mut self, plan: &Plan, clock: Clock) -> Result<(KernelSource, u32), Lack> {
-        if let Some(lack) = plan.without_probes.clone().or_else(|| {
-            host::needs(self.caller)
-                .into_iter()
-                .find_map(|need| need.lack)
-        }) {
+        if let Some(lack) = &plan.without_probes {
+            return Err(lack.clone());
+        }
+        if let Some(lack) = host::needs(self.caller)
+            .into_iter()
+            .find_map(|need| need.lack)
+        {
             return Err(lack);
         }
-        let started = cgroups::folder_of(self.caller).and_then(|parent| {
-            Cgroup::clear_abandoned(&parent);
-            let cgroup = self
-                .cgroup
-                .insert(Cgroup::create_in(&parent, std::process::id())?);
-            let mut kernel = KernelSource::start(plan.ring_bytes, false, clock)?;
-            kernel.enrol(cgroup.path()).map(|token| (kernel, token))
-        });
-        started.map_err(unexpected_failure)
+        self.load_and_enrol(plan, clock).map_err(unexpected_failure)
+    }
+
+    fn load_and_enrol(&mut self, plan: &Plan, clock: Clock) -> Result<(KernelSource, u32)> {
+        let parent = cgroups::folder_of(self.caller)?;
+        Cgroup::clear_abandoned(&parent);
+        let cgroup = self
+            .cgroup
+            .insert(Cgroup::create_in(&parent, std::process::id())?);
+        let mut kernel = KernelSource::start(plan.ring_bytes, false, clock)?;
+        let token = kernel.enrol(cgroup.path())?;
+        Ok((kernel, token))
+    }
+
+    /// Attaches the packet probes to the run's cgroup. Also returns what the probes then cover.
+    fn watch_packets(&self, kernel: &mut KernelSource) -> (Option<PacketLinks>, Coverage) {
+        let mut coverage = Coverage {
+            mode: Mode::Kernel,
+            missing: kernel.missing_coverage(),
+        };
+        let mut links = None;
+        if let Some(cgroup) = &self.cgroup {
+            match kernel.watch_packets(cgroup.path()) {
+                Ok(attached) => links = Some(attached),
+                Err(lack) => coverage.missing.push(lack),
+            }
+        }
+        (links, coverage)
+    }
+
+    fn remove_socket(&mut self) {
+        if let Some(socket) = self.socket.take() {
+            let _ = fs::remove_file(socket);
+        }
     }
 
     fn listen(&mut self, path: PathBuf, user: User, clock: Clock) -> Result<Ingest> {
@@ -223,11 +222,10 @@ impl RunResources {
             cgroup: self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()),
         };
         ingest.listen(listener)?;
-        let beacon =
-            socket::listen_for_descendants(self.caller).and_then(|beacon| ingest.listen(beacon));
-        if let Some(error) = beacon
-            .err()
-            .filter(|error| error.kind() != std::io::ErrorKind::Unsupported)
+        let listener = socket::listen_for_descendants(self.caller)
+            .and_then(|listener| ingest.listen(listener));
+        if let Err(error) = listener
+            && error.kind() != std::io::ErrorKind::Unsupported
         {
             log::warn!("a tap that is given no environment may not find this run: {error}");
         }
@@ -250,11 +248,10 @@ impl RunResources {
         key: RecordingKey,
         control: &UnixStream,
     ) -> Vec<Survivor> {
-        let (mut control, mut shutdown) = (Some(control), None::<RunShutdown>);
-        let (cgroup, caller) = (
-            self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()),
-            self.caller,
-        );
+        let mut control = Some(control);
+        let mut shutdown: Option<RunShutdown> = None;
+        let cgroup = self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned());
+        let caller = self.caller;
         let members = || {
             cgroup
                 .as_deref()
@@ -282,7 +279,9 @@ impl RunResources {
                     }
                     request => {
                         shutdown.get_or_insert_default();
-                        control = control.filter(|_| request.is_some());
+                        if request.is_none() {
+                            control = None;
+                        }
                     }
                 }
             }
@@ -314,7 +313,7 @@ impl RunResources {
 impl Drop for RunResources {
     fn drop(&mut self) {
         self.release();
-        drop(self.socket.take().map(fs::remove_file));
+        self.remove_socket();
     }
 }
 

@@ -1,4 +1,5 @@
-//! Recording a server that runs on the host, behind a bridge, as a part of the sandbox that it serves.
+//! Recording a server that runs on the host, behind a bridge, as a part of the sandbox that it
+//! serves.
 
 use std::path::Path;
 
@@ -11,7 +12,7 @@ use crate::sandbox::{Cgroup, cgroups};
 
 const SERVERS_MAX: usize = 64;
 
-/// The cgroup of one bridge's server, through all its restarts.
+/// The cgroup of one bridge's server. It is kept when the server restarts.
 pub struct HostServer {
     pub(super) key: RecordingKey,
     bridge: u32,
@@ -19,7 +20,8 @@ pub struct HostServer {
 }
 
 impl Collector {
-    /// `packets` attaches the packet probes to a new cgroup, unless they see it already.
+    /// Moves the server `pid` into a cgroup that is recorded as part of a sandbox. `packets`
+    /// attaches the packet probes to a new cgroup, unless they cover it already.
     pub fn record_server(
         &mut self,
         key: RecordingKey,
@@ -27,11 +29,10 @@ impl Collector {
         pid: u32,
         packets: impl FnOnce(&mut KernelSource, &Path) -> Option<PacketLinks>,
     ) {
-        if let Some(Err(error)) = self
-            .kernel
-            .is_some()
-            .then(|| self.admit_server(key, bridge, pid, packets))
-        {
+        if self.kernel.is_none() {
+            return;
+        }
+        if let Err(error) = self.admit_server(key, bridge, pid, packets) {
             let reason = format!("not recording the processes of a bridge's server: {error:#}");
             self.add_event(
                 key,
@@ -47,10 +48,8 @@ impl Collector {
         pid: u32,
         packets: impl FnOnce(&mut KernelSource, &Path) -> Option<PacketLinks>,
     ) -> Result<()> {
-        let (kernel, parent) = (
-            self.kernel.as_mut().context("there are no probes")?,
-            cgroups::folder_of(bridge)?,
-        );
+        let kernel = self.kernel.as_mut().context("there are no probes")?;
+        let parent = cgroups::folder_of(bridge)?;
         let is_unrecorded = cgroups::id(&parent)
             .and_then(|id| kernel.scope().sandbox_of(id))
             .is_none();
@@ -58,18 +57,19 @@ impl Collector {
             is_unrecorded && cgroups::folder_of(pid)? == parent,
             "it is in another sandbox or cgroup"
         );
-        let is_its = |server: &&HostServer| (server.key, server.bridge) == (key, bridge);
-        if !self.servers.iter().any(|server| is_its(&server)) {
+        let is_this_server = |server: &&HostServer| (server.key, server.bridge) == (key, bridge);
+        if !self.servers.iter().any(|server| is_this_server(&server)) {
             ensure!(
                 self.servers
                     .iter()
                     .filter(|server| server.key == key)
                     .count()
                     < SERVERS_MAX,
-                "there are too many"
+                "the sandbox has {SERVERS_MAX} servers already"
             );
             let cgroup = Cgroup::create_in(&parent, bridge)?;
-            let (token, links) = (kernel.enrol(cgroup.path())?, packets(kernel, cgroup.path()));
+            let token = kernel.enrol(cgroup.path())?;
+            let links = packets(kernel, cgroup.path());
             kernel.assign(token, key, links);
             self.servers.push(HostServer {
                 key,
@@ -80,11 +80,11 @@ impl Collector {
         kernel.expect_command(key, pid);
         self.servers
             .iter()
-            .find(is_its)
+            .find(is_this_server)
             .map_or(Ok(()), |server| server.cgroup.admit(pid))
     }
 
-    /// The cgroups of a sandbox that has ended. Dropping one can take seconds.
+    /// Gives up the servers' cgroups of a sandbox that has ended. Dropping one can take seconds.
     pub fn release_servers(&mut self, key: RecordingKey) -> Vec<Cgroup> {
         self.servers
             .extract_if(.., |server| server.key == key)

@@ -1,4 +1,4 @@
-//! When a run is over.
+//! Deciding when a run is over, and which processes it leaves running.
 
 use std::time::{Duration, Instant};
 
@@ -6,13 +6,13 @@ use crate::sandbox::process::{self, Survivor};
 
 /// A command's children often end just after it does, and are not worth reporting as left behind.
 const GRACE: Duration = Duration::from_millis(200);
-/// How often a shutdown run is looked at.
+/// The shortest time between two checks of a run's processes.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
-/// How many survivors are named to `run`.
+/// How many surviving processes are reported to `run`.
 const SURVIVORS_MAX: usize = 1024;
 
-/// A run whose command has ended, or whose `run` has gone: the sandbox can kill that, its own parent, and must not
-/// end the recording by doing so.
+/// The wait for a run's last processes, after its command has ended or its `run` process has gone.
+/// The sandbox can kill `run`, which is its parent, and that must not end the recording.
 pub struct RunShutdown {
     began: Instant,
     /// `None` waits for the last process.
@@ -31,7 +31,7 @@ impl Default for RunShutdown {
 }
 
 impl RunShutdown {
-    /// How long until it is next worth a look. A run that has been waited for long can wait a little longer.
+    /// How long until the next check. The interval grows as the wait gets longer.
     pub fn check_interval(&self) -> Duration {
         if self.deadline.is_some() {
             CHECK_INTERVAL
@@ -40,7 +40,7 @@ impl RunShutdown {
         }
     }
 
-    /// A run whose cgroup is being removed. If that has not worked by the deadline, it never will.
+    /// The wait for a run's cgroup to be removed, which is given up at the deadline.
     pub fn released() -> RunShutdown {
         RunShutdown {
             deadline: Some(Instant::now() + Duration::from_secs(3)),
@@ -57,7 +57,7 @@ impl RunShutdown {
         self.deadline.get_or_insert(Instant::now() + GRACE);
     }
 
-    /// Once the run is over, what it leaves running.
+    /// Returns the surviving processes if the run is over, or `None` if the wait goes on.
     pub fn check(&mut self, members: impl FnOnce() -> Vec<u32>) -> Option<Vec<Survivor>> {
         if self
             .checked
@@ -70,10 +70,13 @@ impl RunShutdown {
         let others = members()
             .into_iter()
             .filter(|pid| *pid != std::process::id());
-        let survivors: Vec<_> = others
-            .filter_map(process::survivor)
-            .take(if is_past_deadline { SURVIVORS_MAX } else { 1 })
-            .collect();
-        (survivors.is_empty() || is_past_deadline).then_some(survivors)
+        let mut survivors = others.filter_map(process::survivor);
+        if is_past_deadline {
+            Some(survivors.take(SURVIVORS_MAX).collect())
+        } else if survivors.next().is_none() {
+            Some(Vec::new())
+        } else {
+            None
+        }
     }
 }

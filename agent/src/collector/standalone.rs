@@ -1,4 +1,4 @@
-//! The collector that a tap or a proxy embeds when it finds no other: it keeps a trail of the calls alone.
+//! The collector that a tap or a proxy embeds when it finds no other. It records only calls.
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -22,7 +22,8 @@ pub fn standalone(
     folder: Option<PathBuf>,
     policy: Arc<Policy>,
 ) -> Result<(UnixStream, JoinHandle<Result<()>>)> {
-    let (user, clock) = (User::current(), Clock::new());
+    let user = User::current();
+    let clock = Clock::new();
     let folder = DataFolder::chosen_or_default(folder)?;
     let about = About::new(name, Some(user.name()), clock.now());
     let writer = Writer::create(&folder.prepare_trails(&user, None)?, &about, None)?;
@@ -38,23 +39,19 @@ pub fn standalone(
         mode: Mode::Logs,
         missing: vec![lack],
     };
-    let collect =
-        move || {
-            let mut collector = Collector::new(clock, None)?;
-            let key = collector.open(Recording::start(
-                writer,
-                ingest,
-                coverage,
-                policy,
-                collector.waker_handle(),
-            ));
-            while collector.recordings.values().any(|recording| {
-                recording.ingest.connections() > 0 || recording.logs.is_following()
-            }) {
-                collector.wait(&[], None);
-                collector.collect();
-            }
-            collector.stop(key).map_or(Ok(()), Writer::seal)
-        };
+    let collect = move || {
+        let mut collector = Collector::new(clock, None)?;
+        let waker = collector.waker_handle();
+        let key = collector.open(Recording::start(writer, ingest, coverage, policy, waker));
+        while collector.recordings.values().any(has_senders) {
+            collector.wait(&[], None);
+            collector.collect();
+        }
+        collector.stop(key).map_or(Ok(()), Writer::seal)
+    };
     Ok((tap, thread::spawn(collect)))
+}
+
+fn has_senders(recording: &Recording) -> bool {
+    recording.ingest.connections() > 0 || recording.logs.is_following()
 }

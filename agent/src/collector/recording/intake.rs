@@ -1,0 +1,132 @@
+//! Accepting a recording's events from the probes, taps and logs, and queueing them to be stored.
+
+use super::Recording;
+use crate::event::{Event, GapReason, Kind, Lack, Source, Time};
+use crate::sandbox::process;
+use crate::source::ingest::Report;
+use crate::source::logs::Batch;
+use crate::source::{Claim, Seat};
+
+/// No more is taken from logs while this many of their events wait.
+const PENDING_LOG_EVENTS_MAX: usize = 4096;
+
+impl Recording {
+    /// Accepts reports from taps, and events that the probes or sandtrail itself observed.
+    pub fn accept(&mut self, reports: Vec<Report>, observed: Vec<Event>) {
+        for report in reports {
+            match report {
+                Report::Tap(server, process) => self.correlator.learn_tap(process, server),
+                Report::Server(server, bridge, pid) => {
+                    // A bridge may have only its own child recorded.
+                    if let Some(id) = process::id(pid)
+                        && process::parent(pid) == Some(bridge)
+                    {
+                        self.correlator.learn_server(id, server);
+                        self.servers.push((bridge, pid));
+                    }
+                }
+                Report::Inference(line) => {
+                    if !self.logs.listen_to_proxy(line, self.ingest.clock) {
+                        self.pending.push(Event::gap(
+                            self.ingest.clock.now(),
+                            Source::Proxy,
+                            GapReason::TableFull,
+                            None,
+                        ));
+                    }
+                }
+                Report::Claim(claim) => {
+                    let event = self.merge_claim(*claim);
+                    self.pending.extend(event);
+                }
+            }
+        }
+        self.pending.reserve(observed.len());
+        for event in observed {
+            self.accept_observed(event);
+        }
+    }
+
+    /// Takes a batch from each log, if there is room. Returns whether there was any.
+    pub(in crate::collector) fn read_logs(&mut self, now: Time) -> bool {
+        let queued: usize = self
+            .log_batches
+            .iter()
+            .map(|(events, _)| events.len() + 1)
+            .sum();
+        if queued >= PENDING_LOG_EVENTS_MAX || !self.blocked.is_empty() {
+            return false;
+        }
+        let batches = self.logs.take();
+        let has_any = !batches.is_empty();
+        for batch in batches {
+            self.accept_log_batch(batch, now);
+        }
+        has_any
+    }
+
+    /// Accepts a batch from a log, or from a live proxy, whose batches have no checkpoint.
+    pub fn accept_log_batch(&mut self, Batch { claims, checkpoint }: Batch, now: Time) {
+        self.track_clock_step(now);
+        let mut events = Vec::new();
+        for mut claim in claims {
+            let event = &mut claim.event;
+            let is_from_live_proxy = event.source == Source::Proxy && checkpoint.is_none();
+            if !is_from_live_proxy {
+                // Logs use the wall clock, and the writer will add the shift back.
+                event.time.0 = event.time.0.saturating_sub(self.writer.shift);
+            }
+            // A log is not trusted with the time, nor with the process that a verdict is about.
+            event.time = event.time.min(now);
+            if event.kind == Kind::PolicyDecision {
+                event.process = None;
+            }
+            if is_from_live_proxy && !self.pairing.pair(event) {
+                continue;
+            }
+            events.extend(self.merge_claim(claim));
+        }
+        events.append(&mut self.ledger.adoptions);
+        self.log_batches.push_back((events, checkpoint));
+    }
+
+    /// Passes a claim to the ledger. Returns the event to store, unless it is a duplicate.
+    fn merge_claim(&mut self, claim: Claim) -> Option<Event> {
+        self.writer.foresee(&claim.event);
+        let mut event = self
+            .ledger
+            .enter(claim, |event, seat| self.correlator.learn(event, seat))?;
+        self.track_verdicts_and_losses(&mut event);
+        Some(event)
+    }
+
+    fn accept_observed(&mut self, mut event: Event) {
+        self.writer.foresee(&event);
+        self.correlator.learn(&event, Seat::Agent);
+        self.logs.discover(&event);
+        self.track_verdicts_and_losses(&mut event);
+        let lack = Lack::shown_by(&event);
+        let time = event.time;
+        self.pending.push(event);
+        // An event can show that part of the sandbox is out of the probes' sight, as a VM is.
+        if let Some(lack) = lack
+            && !self
+                .coverage
+                .missing
+                .iter()
+                .any(|known| known.what == lack.what)
+        {
+            let reason = format!("not recording {}: {}", lack.what, lack.reason);
+            self.pending
+                .push(Event::health(time, "coverage", Some(reason)));
+            self.coverage.missing.push(lack);
+        }
+    }
+
+    fn track_verdicts_and_losses(&mut self, event: &mut Event) {
+        self.verdicts.learn(event);
+        if let Some(gap) = &event.detail().gap {
+            self.lost = self.lost.saturating_add(gap.lost());
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! One sandbox's recording: takes events from its sources, and stores them in order with causes.
+//!
+//! This file starts and ends a recording. `intake` accepts events, and `store` writes them.
+
+mod intake;
+mod store;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::logs::SandboxLogs;
+use crate::bell::Rope;
+use crate::correlate::{Correlator, Ledger, Pairing, Verdicts};
+use crate::event::{Coverage, Event, GapReason, Kind, Source, Time};
+use crate::findings::{Judge, Policy};
+use crate::source::ingest::Ingest;
+use crate::source::logs::Checkpoint;
+use crate::trail::{Reader, Writer};
+
+/// How long busy taps and unfinished logs can delay the end of a recording.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How many of the latest events are read back after a restart, to recognise duplicates of them.
+const REPLAYED_EVENTS: u64 = 4096;
+const FINAL_RETRIES: usize = 4;
+
+pub struct Recording {
+    pub writer: Writer,
+    pub ingest: Ingest,
+    pub logs: SandboxLogs,
+    pub coverage: Coverage,
+    pub last_written: Time,
+    pub stored: u64,
+    /// How many events the gaps so far stand for.
+    pub lost: u64,
+    /// When the sandbox ended.
+    pub(super) closing: Option<Time>,
+    /// Servers on the host that wait to be recorded: the bridge's pid, then the server's.
+    pub(super) servers: Vec<(u32, u32)>,
+    correlator: Correlator,
+    pairing: Pairing,
+    ledger: Ledger,
+    verdicts: Verdicts,
+    pub rules: Judge,
+    /// Events that are not yet due to be stored.
+    pending: Vec<Event>,
+    /// Batches from logs. Each is stored whole, with its checkpoint.
+    log_batches: VecDeque<(Vec<Event>, Option<Checkpoint>)>,
+    /// Events that already have their causes, and wait for a reader to unlock the trail.
+    blocked: Vec<Event>,
+    /// Positions in logs, to be stored with the next batch.
+    checkpoints: Vec<Checkpoint>,
+    /// How many events could not be written, and are not yet covered by a gap.
+    pub unwritten: u64,
+    /// When the trail was last checked for damage. `None` if a write has shown that it is damaged.
+    last_checked: Option<Time>,
+}
+
+impl Recording {
+    fn new(
+        mut writer: Writer,
+        ingest: Ingest,
+        logs: SandboxLogs,
+        coverage: Coverage,
+        policy: Arc<Policy>,
+    ) -> Recording {
+        writer.shift = ingest.clock.shift();
+
+        Recording {
+            writer,
+            logs,
+            coverage,
+            last_written: Time::default(),
+            stored: 0,
+            lost: 0,
+            closing: None,
+            correlator: Correlator::new(),
+            servers: Vec::new(),
+            pairing: Pairing::default(),
+            ledger: Ledger::default(),
+            verdicts: Verdicts::new(),
+            rules: Judge::new(policy),
+            pending: Vec::new(),
+            log_batches: VecDeque::new(),
+            blocked: Vec::new(),
+            checkpoints: Vec::new(),
+            unwritten: 0,
+            last_checked: Some(ingest.clock.now()),
+            ingest,
+        }
+    }
+
+    pub fn start(
+        writer: Writer,
+        ingest: Ingest,
+        coverage: Coverage,
+        policy: Arc<Policy>,
+        waker: Rope,
+    ) -> Recording {
+        let started = writer.started();
+        let mut recording = Recording::new(
+            writer,
+            ingest,
+            SandboxLogs::new(waker, started, Vec::new()),
+            coverage,
+            policy,
+        );
+        recording.store_mark(
+            Kind::SandboxStart,
+            Time(started.0.saturating_sub(recording.writer.shift)),
+        );
+        recording
+    }
+
+    /// Continues an existing trail. The calls that taps had open are closed as abandoned.
+    pub fn resume(
+        writer: Writer,
+        ingest: Ingest,
+        coverage: Coverage,
+        policy: Arc<Policy>,
+        waker: Rope,
+        mut past: Reader,
+        now: Time,
+    ) -> anyhow::Result<Recording> {
+        let logs = SandboxLogs::new(waker, writer.started(), past.checkpoints()?);
+        let mut recording = Recording::new(writer, ingest, logs, coverage, policy);
+        past.cursor = past.last_seq()?.saturating_sub(REPLAYED_EVENTS);
+        for entry in past.landmarks(0)? {
+            recording.ingest.recall(&entry.event);
+            recording.ledger.recall(entry.event);
+        }
+        past.with_routine = false;
+        past.for_each(|entry| {
+            recording.ledger.recall(entry.event);
+            Ok(())
+        })?;
+        recording.pending = recording.ledger.abandon(Some(Source::Mcp), now);
+        Ok(recording)
+    }
+
+    /// Stores all that is left, and the `sandbox.stop`.
+    pub fn stop(mut self, now: Time) -> Writer {
+        self.check_trail(now);
+        if !self.logs.finish() {
+            self.pending.push(Event::gap(
+                now,
+                Source::Sandtrail,
+                GapReason::LogUnread,
+                None,
+            ));
+        }
+        self.pending.extend(self.ledger.abandon(None, now));
+        self.store(Time::MAX, now);
+        self.pending.extend(self.rules.settle(Time::MAX));
+        self.store_mark(Kind::SandboxStop, now);
+        self.into_writer(now)
+    }
+
+    /// Stores all that is left, without ending the trail, so that a later daemon can resume it.
+    /// That daemon's gap will start at `drained_up_to`.
+    pub fn interrupt(mut self, drained_up_to: Time, now: Time) -> Writer {
+        if self.closing.is_some() {
+            return self.stop(now);
+        }
+        self.store(Time::MAX, now);
+        self.pending.extend(self.rules.settle(Time::MAX));
+        self.pending.push(Event::health(
+            drained_up_to,
+            "daemon",
+            Some("it has stopped".into()),
+        ));
+        self.store(Time::MAX, now);
+        self.into_writer(now)
+    }
+
+    /// Whether every log batch that it was given has been stored.
+    pub fn has_stored_logs(&self) -> bool {
+        self.log_batches.is_empty() && self.checkpoints.is_empty()
+    }
+
+    /// Retries the blocked events a few times, and then gives up the writer.
+    fn into_writer(mut self, now: Time) -> Writer {
+        for _ in 0..FINAL_RETRIES {
+            if !self.blocked.is_empty() {
+                std::thread::sleep(Duration::from_millis(5));
+                self.store(Time::MAX, now);
+            }
+        }
+        if !self.blocked.is_empty() {
+            log::warn!(
+                "a reader has {} locked, so its last {} events are lost",
+                self.writer.path().display(),
+                self.blocked.len()
+            );
+        }
+        self.writer
+    }
+
+    /// Closes the trail's files. If the sandbox is quiet, also frees spare memory.
+    pub fn release_resources(&mut self, is_quiet: bool) {
+        self.writer.park();
+        if is_quiet {
+            self.writer.shed();
+            self.correlator.shrink();
+            self.pending.shrink_to_fit();
+        }
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        !self.pending.is_empty()
+            || !self.blocked.is_empty()
+            || !self.has_stored_logs()
+            || self.closing.is_some()
+            || self.ingest.is_throttled()
+    }
+
+    /// Whether the sandbox has ended, and its sources have nothing more.
+    pub(super) fn is_finished(&mut self, drained_up_to: Time, has_reports: bool) -> bool {
+        let Some(ended) = self.closing.filter(|ended| drained_up_to >= *ended) else {
+            return false;
+        };
+        let is_tap_busy = has_reports || self.ingest.is_throttled() || self.ingest.is_readable();
+        (self.logs.finish() && self.blocked.is_empty() && !is_tap_busy)
+            || drained_up_to >= ended + CLOSE_TIMEOUT
+    }
+
+    fn store_mark(&mut self, kind: Kind, time: Time) {
+        self.pending.push(Event::mark(time, kind, &self.coverage));
+        self.store(Time::MAX, time);
+    }
+}
