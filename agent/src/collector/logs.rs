@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::bell::Rope;
 use crate::clock::Clock;
-use crate::event::{Event, Kind, Process, Time};
+use crate::event::{Event, GapReason, Kind, Process, Source, Time};
 use crate::source::ingest::Handover;
 use crate::source::listen_to_proxy;
 use crate::source::logs::found::Found;
@@ -91,7 +91,8 @@ impl SandboxLogs {
     }
 
     /// Queues the logs that a kernel event shows the sandbox to be writing.
-    pub fn discover(&mut self, event: &Event) {
+    /// Returns a gap if some did not fit in the queue.
+    pub fn discover(&mut self, event: &Event) -> Option<Event> {
         let mut logs = Found::shown_by(event);
         if event.kind == Kind::ProcessJoin
             && self.processes_searched < RESUMED_MAX
@@ -100,6 +101,7 @@ impl SandboxLogs {
             self.processes_searched += 1;
             logs.extend(self.earlier_logs(process));
         }
+        let mut dropped = 0;
         for mut log in logs {
             log.is_on_host = self.is_on_host;
             if !log.is_a_hunch {
@@ -107,8 +109,22 @@ impl SandboxLogs {
             }
             if self.pending.len() < PENDING_MAX {
                 self.pending.push_back(log);
+            } else {
+                dropped += 1;
             }
         }
+        if dropped == 0 {
+            return None;
+        }
+        let gap = Event::gap(
+            event.time,
+            Source::Sandtrail,
+            GapReason::TableFull,
+            Some(dropped),
+        );
+        Some(gap.because(format!(
+            "a log is not read, because {PENDING_MAX} others are waiting to be opened"
+        )))
     }
 
     /// The latest logs that an earlier collector discovered, which `process` may still be writing.
@@ -163,5 +179,40 @@ impl SandboxLogs {
             .iter()
             .chain(&self.found)
             .all(|feed| feed.has_ended)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bell::Bell;
+    use crate::event::{Access, File};
+
+    fn transcript_opened(number: usize) -> Event {
+        let path = format!("/h/.claude/projects/p/00000000-0000-0000-0000-{number:012}.jsonl");
+        Event {
+            process: Some(Process::default().into()),
+            file: Some(File {
+                path: path.into(),
+                access: Some(Access::Write),
+                ..File::default()
+            }),
+            ..Event::new(Time(1), Kind::FileOpen, Source::Kernel)
+        }
+    }
+
+    #[test]
+    fn a_log_that_does_not_fit_in_the_queue_leaves_a_gap() {
+        let mut logs = SandboxLogs::new(Bell::new().unwrap().rope, Time(0), Vec::new());
+        for number in 0..PENDING_MAX {
+            assert!(logs.discover(&transcript_opened(number)).is_none());
+        }
+        assert_eq!(logs.pending.len(), PENDING_MAX);
+
+        let event = logs.discover(&transcript_opened(PENDING_MAX)).unwrap();
+        let gap = event.detail().gap.as_ref().unwrap();
+        assert_eq!((gap.reason, gap.count), (GapReason::TableFull, Some(1)));
+        // Opening a queued log again loses nothing.
+        assert!(logs.discover(&transcript_opened(0)).is_none());
     }
 }

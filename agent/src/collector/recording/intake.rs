@@ -103,7 +103,10 @@ impl Recording {
     fn accept_observed(&mut self, mut event: Event) {
         self.writer.foresee(&event);
         self.correlator.learn(&event, Seat::Agent);
-        self.logs.discover(&event);
+        if let Some(mut gap) = self.logs.discover(&event) {
+            self.track_verdicts_and_losses(&mut gap);
+            self.pending.push(gap);
+        }
         self.track_verdicts_and_losses(&mut event);
         let lack = Lack::shown_by(&event);
         let time = event.time;
