@@ -7,20 +7,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::parcel::pack;
-use super::trace::Tracer;
-use super::{Cursors, Delivery, Destination, Flusher, Parcel, SETTLE, Standing};
+use super::record::to_records;
+use super::trace::SpanBuilder;
+use super::{Cursors, Delivery, Destination, ExportRecord, Flusher, SETTLE, SinkStatus};
 use crate::event::Time;
 use crate::folder::{DataFolder, id_of};
 use crate::recent::Recent;
 use crate::trail::{About, Reader};
 use crate::view::text::count;
 
-const CURSORS: &str = "cursors";
+const CURSORS_FOLDER: &str = "cursors";
 
 /// All in `seq`.
 #[derive(Clone, Copy, Default)]
-struct Progress {
+struct TrailProgress {
     sent: u64,
     settled: u64,
     written: u64,
@@ -28,22 +28,22 @@ struct Progress {
 }
 
 #[derive(Default)]
-struct Shared {
-    trails: Mutex<BTreeMap<PathBuf, Progress>>,
-    has_grown: Condvar,
+struct BacklogState {
+    trails: Mutex<BTreeMap<PathBuf, TrailProgress>>,
+    changed: Condvar,
 }
 
-impl Shared {
-    fn trails(&self) -> MutexGuard<'_, BTreeMap<PathBuf, Progress>> {
+impl BacklogState {
+    fn trails(&self) -> MutexGuard<'_, BTreeMap<PathBuf, TrailProgress>> {
         self.trails.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 pub struct Backlog {
-    shared: Arc<Shared>,
+    shared: Arc<BacklogState>,
     cursors: Cursors,
-    pub standing: Standing,
-    grown: Instant,
+    pub standing: SinkStatus,
+    last_update: Instant,
     is_settling: bool,
     flusher: Option<Flusher>,
 }
@@ -54,8 +54,8 @@ impl Backlog {
             log::info!("sending events to {}", destination.name);
         }
         let (shared, cursors) = (
-            Arc::new(Shared::default()),
-            Cursors::new(folder.prepare(format!("{CURSORS}/{}", destination.key))?),
+            Arc::new(BacklogState::default()),
+            Cursors::new(folder.prepare(format!("{CURSORS_FOLDER}/{}", destination.key))?),
         );
         for trail in folder.trails() {
             if let Some((sent, reader)) = cursors
@@ -65,7 +65,7 @@ impl Backlog {
                 let written = reader.last_seq()?;
                 shared.trails().insert(
                     trail,
-                    Progress {
+                    TrailProgress {
                         sent,
                         settled: written,
                         written,
@@ -74,18 +74,20 @@ impl Backlog {
                 );
             }
         }
-        let mut feed = Feed {
+        let mut feed = BacklogFeed {
             shared: shared.clone(),
             cursors: cursors.clone(),
             readers: Recent::new(8),
             last: None,
-            tracers: destination.needs_traces().then(BTreeMap::new),
+            span_builders: destination.needs_traces().then(BTreeMap::new),
             with_routine: destination.with_routine,
         };
         let flusher = destination.sink.flusher();
-        let Delivery { standing, .. } = Delivery::start(destination, move || Ok(Some(feed.next())));
+        let Delivery {
+            standing: status, ..
+        } = Delivery::start(destination, move || Ok(Some(feed.next())));
         let measured = shared.clone();
-        standing.measure_lag_by(move |_| {
+        status.set_lag_probe(move |_| {
             measured
                 .trails()
                 .values()
@@ -95,8 +97,8 @@ impl Backlog {
         Ok(Backlog {
             shared,
             cursors,
-            standing,
-            grown: Instant::now(),
+            standing: status,
+            last_update: Instant::now(),
             is_settling: false,
             flusher,
         })
@@ -104,7 +106,7 @@ impl Backlog {
 
     /// Warns of what is still owed to destinations that are not among these.
     pub fn warn_of_abandoned(destinations: &[Destination], folder: &DataFolder) {
-        let all = std::fs::read_dir(folder.0.join(CURSORS))
+        let all = std::fs::read_dir(folder.0.join(CURSORS_FOLDER))
             .into_iter()
             .flatten()
             .flatten();
@@ -141,34 +143,34 @@ impl Backlog {
 
     /// Takes the last `seq` of each live trail. What was there the time before has now settled.
     pub fn grow<'a>(&mut self, live: impl Iterator<Item = (&'a Path, u64)>) {
-        if self.grown.elapsed() < SETTLE {
+        if self.last_update.elapsed() < SETTLE {
             self.is_settling = true;
             return;
         }
-        (self.grown, self.is_settling) = (Instant::now(), false);
+        (self.last_update, self.is_settling) = (Instant::now(), false);
         let mut trails = self.shared.trails();
         for (trail, written) in live {
             let progress = self.entry(&mut trails, trail);
             progress.settled = std::mem::replace(&mut progress.written, written);
             self.is_settling |= progress.settled < written;
         }
-        self.shared.has_grown.notify_one();
+        self.shared.changed.notify_one();
     }
 
     pub fn finish(&self, trail: &Path, last: u64) {
         let mut trails = self.shared.trails();
         let progress = self.entry(&mut trails, trail);
-        *progress = Progress {
+        *progress = TrailProgress {
             settled: last,
             written: last,
             is_complete: true,
             ..*progress
         };
-        self.shared.has_grown.notify_one();
+        self.shared.changed.notify_one();
     }
 
     /// Sends the last metrics. Events need no farewell, since their cursors are kept.
-    pub fn flush_all(backlogs: Vec<Backlog>, patience: Duration) {
+    pub fn flush_all(backlogs: Vec<Backlog>, timeout: Duration) {
         let (busy, done) = std::sync::mpsc::channel::<()>();
         for (flush, busy) in backlogs
             .into_iter()
@@ -177,7 +179,7 @@ impl Backlog {
             std::thread::spawn(move || (flush(), drop(busy)));
         }
         drop(busy);
-        let _ = done.recv_timeout(patience);
+        let _ = done.recv_timeout(timeout);
     }
 
     /// Whether [`Backlog::grow`] needs to be called again soon.
@@ -187,29 +189,29 @@ impl Backlog {
 
     fn entry<'a>(
         &self,
-        trails: &'a mut BTreeMap<PathBuf, Progress>,
+        trails: &'a mut BTreeMap<PathBuf, TrailProgress>,
         trail: &Path,
-    ) -> &'a mut Progress {
+    ) -> &'a mut TrailProgress {
         trails.entry(trail.to_owned()).or_insert_with(|| {
             self.cursors.save(trail, 0);
-            Progress::default()
+            TrailProgress::default()
         })
     }
 }
 
-struct Feed {
-    shared: Arc<Shared>,
+struct BacklogFeed {
+    shared: Arc<BacklogState>,
     cursors: Cursors,
     readers: Recent<PathBuf, Reader>,
     with_routine: bool,
-    tracers: Option<BTreeMap<PathBuf, Tracer>>,
+    span_builders: Option<BTreeMap<PathBuf, SpanBuilder>>,
     /// The trail of the last batch, and how far that went.
     last: Option<(PathBuf, u64)>,
 }
 
-impl Feed {
+impl BacklogFeed {
     /// Being asked for more means that the last batch has been dealt with. The trails take turns.
-    fn next(&mut self) -> Vec<Parcel> {
+    fn next(&mut self) -> Vec<ExportRecord> {
         let mut trails = self.shared.trails();
         let (previous, sent) = self.last.take().unwrap_or_default();
         if let Some(progress) = trails.get_mut(&previous) {
@@ -221,8 +223,8 @@ impl Feed {
                 progress.is_complete && progress.sent >= progress.written
             }) {
                 self.cursors.remove(&trail);
-                if let Some(tracers) = &mut self.tracers {
-                    tracers.remove(&trail);
+                if let Some(span_builders) = &mut self.span_builders {
+                    span_builders.remove(&trail);
                 }
             }
             let (later, earlier) = (
@@ -237,13 +239,13 @@ impl Feed {
             }
             trails = self
                 .shared
-                .has_grown
+                .changed
                 .wait(trails)
                 .unwrap_or_else(PoisonError::into_inner);
         };
         drop(trails);
 
-        let (parcels, cursor) = self.read(&trail, progress).unwrap_or_else(|error| {
+        let (records, cursor) = self.read(&trail, progress).unwrap_or_else(|error| {
             log::warn!(
                 "{error:#}; its events up to seq {} are not exported",
                 progress.settled
@@ -253,16 +255,24 @@ impl Feed {
             let mut about = About::new(id.clone(), None, Time::now());
             about.sandbox.id = id;
             (
-                vec![Parcel::overtaken(&about, progress.sent, progress.settled)],
+                vec![ExportRecord::retention_gap(
+                    &about,
+                    progress.sent,
+                    progress.settled,
+                )],
                 progress.settled,
             )
         });
         self.last = Some((trail, cursor));
-        parcels
+        records
     }
 
     /// Also returns how far they go.
-    fn read(&mut self, trail: &PathBuf, progress: Progress) -> Result<(Vec<Parcel>, u64)> {
+    fn read(
+        &mut self,
+        trail: &PathBuf,
+        progress: TrailProgress,
+    ) -> Result<(Vec<ExportRecord>, u64)> {
         let mut reader = self
             .readers
             .take(trail)
@@ -273,18 +283,18 @@ impl Feed {
             reader.cursor = progress.settled;
             Vec::new()
         });
-        let begin = || Tracer::new(reader.about.sandbox.id.clone());
-        let tracer = self
-            .tracers
+        let begin = || SpanBuilder::new(reader.about.sandbox.id.clone());
+        let span_builder = self
+            .span_builders
             .as_mut()
-            .map(|tracers| tracers.entry(trail.clone()).or_insert_with(begin));
-        let (parcels, cursor) = (
-            pack(entries, progress.sent, &mut reader, tracer)?,
+            .map(|span_builders| span_builders.entry(trail.clone()).or_insert_with(begin));
+        let (records, cursor) = (
+            to_records(entries, progress.sent, &mut reader, span_builder)?,
             reader.cursor,
         );
         if !progress.is_complete {
             self.readers.insert(trail.clone(), reader);
         }
-        Ok((parcels, cursor))
+        Ok((records, cursor))
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{Parcel, Signal, Sink, Standing, Target, otlp, severity};
+use super::{ExportRecord, Signal, Sink, SinkStatus, Target, otlp, severity};
 use crate::event::Severity;
 use crate::hash::fingerprint;
 
@@ -15,7 +15,7 @@ pub struct Destination {
     pub with_routine: bool,
     /// A target that opens several destinations is spoken of once, under the first.
     pub is_first: bool,
-    pub standing: Standing,
+    pub standing: SinkStatus,
     types: Vec<&'static str>,
     severity: Option<Severity>,
     pub(super) sink: Box<dyn Sink>,
@@ -26,7 +26,7 @@ impl Destination {
         let sinks =
             (target.open)(target).with_context(|| format!("cannot export to {}", target.kind))?;
         let open = |(index, sink): (usize, Box<dyn Sink>)| {
-            let name = target.name() + &beside_logs(&*sink, " ");
+            let name = target.name() + &signal_suffix(&*sink, " ");
             let plain = Destination::new(
                 name,
                 target.kind,
@@ -51,7 +51,7 @@ impl Destination {
             let base = Signal::base_of(&name).to_owned();
             let is_apart = base == name;
             let name = if is_apart {
-                name + &beside_logs(&*sink, " ")
+                name + &signal_suffix(&*sink, " ")
             } else {
                 name
             };
@@ -75,9 +75,9 @@ impl Destination {
             key: format!(
                 "{kind}-{:016x}{}",
                 fingerprint(&[place.as_bytes()]),
-                beside_logs(&*sink, "-")
+                signal_suffix(&*sink, "-")
             ),
-            standing: Standing::new(name.clone()),
+            standing: SinkStatus::new(name.clone()),
             with_routine: sink.signal() == Some(Signal::Metrics),
             is_first: index == 0,
             types: Vec::new(),
@@ -91,30 +91,30 @@ impl Destination {
     /// With cursors that are kept by its kind alone, so that correcting its address sends what was held.
     pub fn wherever_it_moves(self) -> Destination {
         Destination {
-            key: format!("{}{}", self.kind, beside_logs(&*self.sink, "-")),
+            key: format!("{}{}", self.kind, signal_suffix(&*self.sink, "-")),
             ..self
         }
     }
 
     /// Numbers those that have one name, and has those that send metrics report on the others.
     pub fn introduce(all: &mut [Destination]) {
-        let mut namesakes = foldhash::HashMap::<String, u32>::default();
+        let mut name_counts = foldhash::HashMap::<String, u32>::default();
         for destination in all.iter_mut() {
-            let count = namesakes.entry(destination.name.clone()).or_default();
+            let count = name_counts.entry(destination.name.clone()).or_default();
             *count += 1;
             if *count > 1 {
                 destination.name += &format!(" ({count})");
-                destination.standing = Standing::new(destination.name.clone());
+                destination.standing = SinkStatus::new(destination.name.clone());
             }
         }
         let others = all
             .iter()
             .filter(|destination| !destination.is_of_metrics());
-        let standings: Vec<_> = others
+        let statuses: Vec<_> = others
             .map(|destination| destination.standing.clone())
             .collect();
         for destination in all {
-            destination.sink.observe(&standings);
+            destination.sink.observe(&statuses);
         }
     }
 
@@ -126,22 +126,22 @@ impl Destination {
         matches!(self.sink.signal(), Some(Signal::Logs | Signal::Traces))
     }
 
-    pub(super) fn takes(&self, parcel: &Parcel) -> bool {
+    pub(super) fn accepts(&self, record: &ExportRecord) -> bool {
         match self.sink.signal() {
-            Some(Signal::Traces) => !parcel.spans.is_empty(),
+            Some(Signal::Traces) => !record.spans.is_empty(),
             Some(Signal::Metrics) => true,
             _ => {
-                parcel.event.kind.is_among(&self.types)
-                    && severity::of(&parcel.event) >= self.severity
+                record.event.kind.is_among(&self.types)
+                    && severity::of(&record.event) >= self.severity
             }
         }
     }
 }
 
 /// What tells a target's traces and metrics from its logs.
-fn beside_logs(sink: &dyn Sink, joint: &str) -> String {
+fn signal_suffix(sink: &dyn Sink, separator: &str) -> String {
     let signal = sink.signal().filter(|signal| *signal != Signal::Logs);
     signal
-        .map(|signal| format!("{joint}{}", signal.name()))
+        .map(|signal| format!("{separator}{}", signal.name()))
         .unwrap_or_default()
 }

@@ -7,17 +7,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{Outcome, Parcel, Sink, Sinks, Target, fill_batch, ocsf};
+use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, fill_batch, ocsf};
 use crate::trail::ensure_no_trail;
 
 const FILE_MAX: u64 = 128 << 20;
 /// How many full files are kept, as `NAME.1` and so on.
-const KEPT: usize = 4;
+const ROTATED_FILES_MAX: usize = 4;
 const LINE_MAX: usize = 256 * 1024;
 const WRITE_MAX: usize = 1 << 20;
 
 /// With no path, stdout.
-struct Lines(Option<PathBuf>);
+struct FileSink(Option<PathBuf>);
 
 pub fn open(target: &Target) -> Result<Sinks> {
     let path = (!target.is_stdout())
@@ -28,7 +28,7 @@ pub fn open(target: &Target) -> Result<Sinks> {
         .map(append_to)
         .transpose()
         .with_context(|| format!("cannot write {}", target.place))?;
-    Ok(vec![Box::new(Lines(path))])
+    Ok(vec![Box::new(FileSink(path))])
 }
 
 fn append_to(path: &Path) -> io::Result<File> {
@@ -43,7 +43,7 @@ fn append_to(path: &Path) -> io::Result<File> {
 fn append(path: &Path, text: &str) -> io::Result<()> {
     if fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() >= FILE_MAX) {
         let numbered = |number: usize| path.with_added_extension(number.to_string());
-        (1..KEPT)
+        (1..ROTATED_FILES_MAX)
             .rev()
             .for_each(|number| _ = fs::rename(numbered(number), numbered(number + 1)));
         fs::rename(path, numbered(1))?;
@@ -55,8 +55,8 @@ fn append(path: &Path, text: &str) -> io::Result<()> {
         .inspect_err(|_| _ = file.set_len(before))
 }
 
-impl Sink for Lines {
-    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
+impl Sink for FileSink {
+    fn send(&mut self, entries: &[ExportRecord]) -> (usize, SendOutcome) {
         let lines = fill_batch(
             entries
                 .iter()
@@ -66,15 +66,15 @@ impl Sink for Lines {
         );
         let outcome = match &self.0 {
             Some(path) => append(path, &lines.concat())
-                .map_err(|error| Outcome::Hold(None, error.to_string())),
+                .map_err(|error| SendOutcome::Retry(None, error.to_string())),
             None => {
                 let text = crate::view::without_treachery(lines.concat());
                 io::stdout()
                     .write_all(text.as_bytes())
-                    .map_err(|error| Outcome::Rejected(error.to_string()))
+                    .map_err(|error| SendOutcome::Rejected(error.to_string()))
             }
         };
-        (lines.len(), outcome.err().unwrap_or(Outcome::Accepted))
+        (lines.len(), outcome.err().unwrap_or(SendOutcome::Accepted))
     }
 }
 

@@ -4,16 +4,16 @@ use anyhow::{Context, Result};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use serde_json::{Value, json};
 
-use super::http::Poster;
-use super::{Outcome, Parcel, Sink, Sinks, Target, fill_batch, ocsf};
+use super::http::HttpSender;
+use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, fill_batch, ocsf};
 
 const REQUEST_MAX: usize = 800_000;
 const EVENT_MAX: usize = 64 * 1024;
 /// With a 400, these codes blame the events. The rest blame the token or the index.
-const BAD_DATA: [u64; 5] = [5, 6, 12, 13, 15];
+const BAD_DATA_CODES: [u64; 5] = [5, 6, 12, 13, 15];
 
-struct Hec {
-    poster: Poster,
+struct HecSink {
+    sender: HttpSender,
     token: HeaderValue,
 }
 
@@ -25,15 +25,15 @@ pub fn open(target: &Target) -> Result<Sinks> {
     let token = HeaderValue::try_from(format!("Splunk {}", target.secret()?));
     let mut token = token.context("its token holds a character that no header can")?;
     token.set_sensitive(true);
-    Ok(vec![Box::new(Hec {
-        poster: Poster::new(url, target.ca_file.as_deref(), |client| client)?,
+    Ok(vec![Box::new(HecSink {
+        sender: HttpSender::new(url, target.ca_file.as_deref(), |client| client)?,
         token,
     })])
 }
 
-impl Sink for Hec {
-    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
-        let envelope = |entry: &Parcel| {
+impl Sink for HecSink {
+    fn send(&mut self, entries: &[ExportRecord]) -> (usize, SendOutcome) {
+        let envelope = |entry: &ExportRecord| {
             let (time, host, event) = (
                 entry.event.time.0 as f64 / 1e9,
                 json!(entry.host),
@@ -44,7 +44,7 @@ impl Sink for Hec {
             )
         };
         let events = fill_batch(entries.iter().map(envelope), String::len, REQUEST_MAX);
-        let (outcome, reply) = self.poster.post(|request| {
+        let (outcome, reply) = self.sender.post(|request| {
             request
                 .header(AUTHORIZATION, &self.token)
                 .header(CONTENT_TYPE, "application/json")
@@ -55,18 +55,23 @@ impl Sink for Hec {
             .and_then(|reply| reply["code"].as_u64());
         let outcome = match (outcome, code) {
             // Halving finds the one event that is at fault.
-            (Outcome::Rejected(_), Some(code)) if BAD_DATA.contains(&code) && events.len() > 1 => {
-                Outcome::TooLarge
+            (SendOutcome::Rejected(_), Some(code))
+                if BAD_DATA_CODES.contains(&code) && events.len() > 1 =>
+            {
+                SendOutcome::TooLarge
             }
-            (Outcome::Rejected(why), Some(code)) if BAD_DATA.contains(&code) => {
-                Outcome::Rejected(why)
+            (SendOutcome::Rejected(error), Some(code)) if BAD_DATA_CODES.contains(&code) => {
+                SendOutcome::Rejected(error)
             }
-            (Outcome::Rejected(why) | Outcome::Failed(why), code) => Outcome::Hold(
-                None,
-                why + &code
-                    .map(|code| format!(", code {code}"))
-                    .unwrap_or_default(),
-            ),
+            (SendOutcome::Rejected(error) | SendOutcome::Failed(error), code) => {
+                SendOutcome::Retry(
+                    None,
+                    error
+                        + &code
+                            .map(|code| format!(", code {code}"))
+                            .unwrap_or_default(),
+                )
+            }
             (outcome, _) => outcome,
         };
         (events.len(), outcome)

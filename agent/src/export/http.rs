@@ -10,26 +10,26 @@ use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, StatusCode, re
 use tokio::runtime::Runtime;
 use url::Url;
 
-use super::Outcome;
+use super::SendOutcome;
 use crate::event::Time;
 use crate::http::client;
 
 const RESPONSE_MAX: usize = 64 * 1024;
 const TIMEOUT: Duration = Duration::from_secs(15);
 
-pub struct Poster {
+pub struct HttpSender {
     url: Url,
     client: Client,
     runtime: Runtime,
 }
 
-impl Poster {
+impl HttpSender {
     /// With a `ca_file`, only that is trusted.
     pub fn new(
         url: Url,
         ca_file: Option<&Path>,
         adjust: impl FnOnce(ClientBuilder) -> ClientBuilder,
-    ) -> Result<Poster> {
+    ) -> Result<HttpSender> {
         let mut client = client::own()
             .redirect(redirect::Policy::none())
             .timeout(TIMEOUT);
@@ -48,7 +48,7 @@ impl Poster {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        Ok(Poster {
+        Ok(HttpSender {
             url,
             client: adjust(client).build()?,
             runtime,
@@ -59,7 +59,7 @@ impl Poster {
     pub fn exchange(
         &self,
         fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Answer, String> {
+    ) -> Result<HttpReply, String> {
         self.exchange_at(self.url.clone(), fill)
     }
 
@@ -67,7 +67,7 @@ impl Poster {
         &self,
         url: Url,
         fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Answer, String> {
+    ) -> Result<HttpReply, String> {
         self.runtime.block_on(async {
             let sent = fill(self.client.post(url)).send().await;
             let response = sent.map_err(|error| {
@@ -76,7 +76,7 @@ impl Poster {
                     .to_string()
             })?;
             let (head, mut rest) = hyper::Response::from(response).into_parts();
-            let mut answer = Answer {
+            let mut answer = HttpReply {
                 status: head.status,
                 headers: head.headers,
                 body: Vec::new(),
@@ -94,10 +94,13 @@ impl Poster {
     }
 
     /// Returns what the status alone means, and the answer's body.
-    pub fn post(&self, fill: impl FnOnce(RequestBuilder) -> RequestBuilder) -> (Outcome, Vec<u8>) {
+    pub fn post(
+        &self,
+        fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> (SendOutcome, Vec<u8>) {
         self.exchange(fill).map_or_else(
-            |why| (Outcome::Hold(None, why), Vec::new()),
-            |it| (it.judge(), it.body),
+            |error| (SendOutcome::Retry(None, error), Vec::new()),
+            |it| (it.outcome(), it.body),
         )
     }
 }
@@ -106,22 +109,22 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-pub struct Answer {
+pub struct HttpReply {
     pub status: StatusCode,
     /// With the trailers.
     pub headers: HeaderMap,
     pub body: Vec<u8>,
 }
 
-impl Answer {
-    pub fn judge(&self) -> Outcome {
+impl HttpReply {
+    pub fn outcome(&self) -> SendOutcome {
         let answer = format!("it answered {}", self.status);
         match self.status.as_u16() {
-            200..=299 => Outcome::Accepted,
-            400 | 422 => Outcome::Rejected(answer),
-            413 => Outcome::TooLarge,
-            300..=499 | 502..=504 => Outcome::Hold(self.retry_after(), answer),
-            _ => Outcome::Failed(answer),
+            200..=299 => SendOutcome::Accepted,
+            400 | 422 => SendOutcome::Rejected(answer),
+            413 => SendOutcome::TooLarge,
+            300..=499 | 502..=504 => SendOutcome::Retry(self.retry_after(), answer),
+            _ => SendOutcome::Failed(answer),
         }
     }
 

@@ -9,9 +9,9 @@ mod hec;
 mod http;
 mod ocsf;
 mod otlp;
-mod parcel;
+mod record;
 mod severity;
-mod standing;
+mod status;
 mod syslog;
 mod target;
 mod trace;
@@ -26,8 +26,8 @@ pub use destination::Destination;
 pub use otlp::Signal;
 pub use target::Target;
 
-use self::parcel::Parcel;
-use self::standing::Standing;
+use self::record::ExportRecord;
+use self::status::SinkStatus;
 
 /// How long an event waits, at the least, for its cause to be revised before it is exported.
 pub const SETTLE: Duration = Duration::from_millis(500);
@@ -40,7 +40,7 @@ type Flusher = Box<dyn FnOnce() + Send>;
 /// One kind of destination.
 trait Sink: Send + Sync {
     /// Sends as many of the entries as fit in one request, and says how many that was.
-    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome);
+    fn send(&mut self, entries: &[ExportRecord]) -> (usize, SendOutcome);
 
     /// Which of OTLP's signals it sends, if any.
     fn signal(&self) -> Option<Signal> {
@@ -48,7 +48,7 @@ trait Sink: Send + Sync {
     }
 
     /// Tells it of all the destinations, for one that reports on them.
-    fn observe(&mut self, _destinations: &[Standing]) {}
+    fn observe(&mut self, _destinations: &[SinkStatus]) {}
 
     /// For one that sends from time to time: what makes it send now.
     fn flusher(&self) -> Option<Flusher> {
@@ -75,13 +75,13 @@ fn fill_batch<T>(
 }
 
 /// What became of one request.
-enum Outcome {
+enum SendOutcome {
     Accepted,
     /// The receiver took the request, but not this many of its events.
     PartlyRejected(u64, String),
     /// Send the same again, after the wait that the receiver asked for, if any. Dropping events because a token is
     /// wrong would drain the whole trail, so that is held too.
-    Hold(Option<Duration>, String),
+    Retry(Option<Duration>, String),
     TooLarge,
     /// The receiver failed, perhaps over these very events.
     Failed(String),

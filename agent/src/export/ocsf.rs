@@ -25,7 +25,7 @@ const OTHER: u32 = 99;
 /// The parts that every event has are structs, since building them as JSON values would halve the rate.
 #[skip_serializing_none]
 #[derive(Serialize)]
-struct Ocsf<'a> {
+struct OcsfEvent<'a> {
     class_uid: u32,
     category_uid: u32,
     activity_id: u32,
@@ -36,19 +36,19 @@ struct Ocsf<'a> {
     status_id: u8,
     status_code: Option<&'a str>,
     message: String,
-    metadata: Metadata<'a>,
-    device: Device<'a>,
-    actor: Actor<'a>,
+    metadata: OcsfMetadata<'a>,
+    device: OcsfDevice<'a>,
+    actor: OcsfActor<'a>,
     /// What its class adds.
     #[serde(flatten)]
-    more: Value,
-    unmapped: Unmapped<'a>,
+    class_fields: Value,
+    unmapped: OcsfUnmapped<'a>,
 }
 
 #[derive(Serialize)]
-struct Metadata<'a> {
+struct OcsfMetadata<'a> {
     version: &'a str,
-    product: Product,
+    product: OcsfProduct,
     profiles: [&'a str; 1],
     uid: String,
     sequence: u64,
@@ -58,20 +58,20 @@ struct Metadata<'a> {
 }
 
 #[derive(Serialize)]
-struct Product {
+struct OcsfProduct {
     name: &'static str,
     vendor_name: &'static str,
     version: &'static str,
 }
 
 #[derive(Serialize)]
-struct Device<'a> {
+struct OcsfDevice<'a> {
     type_id: u8,
     hostname: &'a str,
 }
 
 #[derive(Serialize)]
-struct Actor<'a> {
+struct OcsfActor<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     process: Option<Arc<RawValue>>,
     app_name: &'a str,
@@ -79,7 +79,7 @@ struct Actor<'a> {
 }
 
 #[derive(Serialize)]
-struct Unmapped<'a> {
+struct OcsfUnmapped<'a> {
     sandtrail: &'a Entry,
 }
 
@@ -107,7 +107,7 @@ pub fn line(entry: &Entry, max: usize) -> String {
     json.to_string()
 }
 
-fn convert(entry: &Entry) -> Ocsf<'_> {
+fn convert(entry: &Entry) -> OcsfEvent<'_> {
     let (event, detail, sandbox) = (&entry.event, entry.event.detail(), &entry.sandbox);
     let (class, activity) = classify(event);
     let status = detail
@@ -129,7 +129,7 @@ fn convert(entry: &Entry) -> Ocsf<'_> {
                 .map(|(_, json)| json);
             let json = known.or_else(|| {
                 Some(
-                    to_raw_value(&of_process(process, &sandbox.name))
+                    to_raw_value(&process_object(process, &sandbox.name))
                         .ok()?
                         .into(),
                 )
@@ -137,7 +137,7 @@ fn convert(entry: &Entry) -> Ocsf<'_> {
             LAST_ACTOR.set(Some((process.clone(), json.clone())));
             Some(json)
         });
-    Ocsf {
+    OcsfEvent {
         class_uid: class,
         category_uid: class / 1000,
         activity_id: activity,
@@ -149,9 +149,9 @@ fn convert(entry: &Entry) -> Ocsf<'_> {
         status_id: if has_failed && class != FINDING { 2 } else { 1 },
         status_code: event.error.as_deref().filter(|_| class != FINDING),
         message: head(&view::sentence(event), 1024).to_owned(),
-        metadata: Metadata {
+        metadata: OcsfMetadata {
             version: "1.8.0",
-            product: Product {
+            product: OcsfProduct {
                 name: "sandtrail",
                 vendor_name: "sandtrail",
                 version: env!("CARGO_PKG_VERSION"),
@@ -162,25 +162,25 @@ fn convert(entry: &Entry) -> Ocsf<'_> {
             event_code: event.kind.name(),
             correlation_uid: event.call(),
         },
-        device: Device {
+        device: OcsfDevice {
             type_id: 0,
             hostname: &entry.host,
         },
-        more: of_class(class, entry, actor.as_deref()),
-        actor: Actor {
+        class_fields: class_fields(class, entry, actor.as_deref()),
+        actor: OcsfActor {
             process: actor,
             app_name: &sandbox.name,
             app_uid: &sandbox.id,
         },
-        unmapped: Unmapped { sandtrail: entry },
+        unmapped: OcsfUnmapped { sandtrail: entry },
     }
 }
 
-fn of_class(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
+fn class_fields(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
     let (event, detail) = (&entry.event, entry.event.detail());
     let here = || json!({"hostname": entry.host});
-    let mut more = match (class, &event.file, &detail.net, &detail.dns) {
-        (FINDING, ..) => of_finding(entry, process),
+    let mut class_fields = match (class, &event.file, &detail.net, &detail.dns) {
+        (FINDING, ..) => finding_fields(entry, process),
         (FILE, Some(file), ..) => {
             let files = [
                 ("file", Some(&file.path)),
@@ -188,14 +188,15 @@ fn of_class(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
             ];
             files
                 .into_iter()
-                .filter_map(|(name, path)| Some((name, of_file(path?))))
+                .filter_map(|(name, path)| Some((name, file_object(path?))))
                 .collect()
         }
         (PROCESS, ..) => {
             json!({"process": process, "exit_code": detail.exit.as_ref().and_then(|exit| exit.code)})
         }
         (NETWORK, _, Some(net), _) => {
-            let (is_inbound, here, there) = (event.kind == Kind::NetAccept, here(), of_net(net));
+            let (is_inbound, here, there) =
+                (event.kind == Kind::NetAccept, here(), endpoint_object(net));
             let (from, to) = if is_inbound {
                 (&there, &here)
             } else {
@@ -230,8 +231,8 @@ fn of_class(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
         }
         _ => json!({}),
     };
-    drop_nulls(&mut more);
-    more
+    drop_nulls(&mut class_fields);
+    class_fields
 }
 
 /// The class, and its activity.
@@ -275,7 +276,7 @@ fn classify(event: &Event) -> (u32, u32) {
 }
 
 /// It stands on its own, since a SIEM may be sent nothing else.
-fn of_finding(entry: &Entry, process: Option<&RawValue>) -> Value {
+fn finding_fields(entry: &Entry, process: Option<&RawValue>) -> Value {
     let (event, detail, sandbox) = (&entry.event, entry.event.detail(), &entry.sandbox);
     let Some(finding) = &detail.finding else {
         return json!({});
@@ -290,8 +291,8 @@ fn of_finding(entry: &Entry, process: Option<&RawValue>) -> Value {
     let mut evidence = json!({
         "actor": {"process": process, "user": user, "app_name": sandbox.name},
         "container": sandbox.image.as_ref().map(|image| json!({"name": sandbox.name, "image": {"name": image, "uid": image}})),
-        "file": event.file.as_ref().map(|file| of_file(file.to.as_ref().unwrap_or(&file.path))),
-        "dst_endpoint": detail.net.as_ref().map(of_net),
+        "file": event.file.as_ref().map(|file| file_object(file.to.as_ref().unwrap_or(&file.path))),
+        "dst_endpoint": detail.net.as_ref().map(endpoint_object),
         "api": tool.map(|tool| json!({"operation": tool, "request": event.call().map(|call| json!({"uid": call}))})),
     });
     drop_nulls(&mut evidence);
@@ -304,7 +305,7 @@ fn of_finding(entry: &Entry, process: Option<&RawValue>) -> Value {
     })
 }
 
-fn of_process(process: &Process, sandbox: &str) -> Value {
+fn process_object(process: &Process, sandbox: &str) -> Value {
     let mut json = json!({
         "pid": process.pid, "uid": process.id, "name": process.name(), "path": process.exe, "sandbox": sandbox,
         "cmd_line": process.argv.as_deref().map(command_line), "working_directory": process.cwd,
@@ -315,11 +316,11 @@ fn of_process(process: &Process, sandbox: &str) -> Value {
     json
 }
 
-fn of_file(path: &str) -> Value {
+fn file_object(path: &str) -> Value {
     json!({"path": path, "name": path.rsplit('/').find(|name| !name.is_empty()).unwrap_or("/"), "type_id": 0})
 }
 
-fn of_net(net: &Net) -> Value {
+fn endpoint_object(net: &Net) -> Value {
     let name = (net.address.is_none() && net.host.is_none())
         .then(|| net.path.as_deref().unwrap_or("unknown"));
     json!({"ip": net.address, "port": net.port, "hostname": net.host, "name": name})

@@ -13,7 +13,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use rustls_platform_verifier::ConfigVerifierExt;
 use url::Url;
 
-use super::{Outcome, Parcel, Sink, Sinks, Target, fill_batch, http, ocsf, severity};
+use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, fill_batch, http, ocsf, severity};
 use crate::event::{Entry, Severity};
 use crate::http::client;
 
@@ -21,18 +21,18 @@ use crate::http::client;
 const EVENT_MAX: usize = 7600;
 const WRITE_MAX: usize = 64 * 1024;
 /// Syslog has no acknowledgement, so after a break this many of the last writes are made again.
-const REWOUND_WRITES: usize = 32;
+const REPLAYED_WRITES: usize = 32;
 const TIMEOUT: Duration = Duration::from_secs(15);
 const LOCAL0: u8 = 16;
 
-trait Stream: Read + Write + Send + Sync {}
-impl<T: Read + Write + Send + Sync> Stream for T {}
+trait SyslogStream: Read + Write + Send + Sync {}
+impl<T: Read + Write + Send + Sync> SyslogStream for T {}
 
-struct Syslog {
+struct SyslogSink {
     url: Url,
     tls: Option<Arc<ClientConfig>>,
-    line: Option<(TcpStream, Box<dyn Stream>)>,
-    recent: VecDeque<String>,
+    connection: Option<(TcpStream, Box<dyn SyslogStream>)>,
+    recent_writes: VecDeque<String>,
 }
 
 pub fn open(target: &Target) -> Result<Sinks> {
@@ -62,16 +62,16 @@ pub fn open(target: &Target) -> Result<Sinks> {
             )
         }
     };
-    Ok(vec![Box::new(Syslog {
+    Ok(vec![Box::new(SyslogSink {
         url,
         tls: tls.map(Arc::new),
-        line: None,
-        recent: VecDeque::new(),
+        connection: None,
+        recent_writes: VecDeque::new(),
     })])
 }
 
-impl Syslog {
-    fn connect(&self) -> Result<(TcpStream, Box<dyn Stream>)> {
+impl SyslogSink {
+    fn connect(&self) -> Result<(TcpStream, Box<dyn SyslogStream>)> {
         let addresses = self
             .url
             .socket_addrs(|| Some(if self.tls.is_some() { 6514 } else { 514 }))?;
@@ -82,7 +82,7 @@ impl Syslog {
         socket
             .set_write_timeout(Some(TIMEOUT))
             .and_then(|()| socket.set_read_timeout(Some(TIMEOUT)))?;
-        let mut stream: Box<dyn Stream> = match &self.tls {
+        let mut stream: Box<dyn SyslogStream> = match &self.tls {
             None => Box::new(socket.try_clone()?),
             Some(config) => {
                 let name = ServerName::try_from(
@@ -98,7 +98,7 @@ impl Syslog {
                 ))
             }
         };
-        self.recent
+        self.recent_writes
             .iter()
             .try_for_each(|frames| stream.write_all(frames.as_bytes()))?;
         Ok((socket, stream))
@@ -106,25 +106,25 @@ impl Syslog {
 
     fn write(&mut self, frames: String) -> Result<()> {
         let open = self
-            .line
+            .connection
             .take()
-            .and_then(|mut line| is_open(&mut line).then_some(line));
+            .and_then(|mut connection| is_open(&mut connection).then_some(connection));
         let (socket, mut stream) = open.map_or_else(|| self.connect(), Ok)?;
         stream
             .write_all(frames.as_bytes())
             .and_then(|()| stream.flush())?;
-        self.line = Some((socket, stream));
-        self.recent
-            .drain(..self.recent.len().saturating_sub(REWOUND_WRITES - 1));
-        self.recent.push_back(frames);
+        self.connection = Some((socket, stream));
+        self.recent_writes
+            .drain(..self.recent_writes.len().saturating_sub(REPLAYED_WRITES - 1));
+        self.recent_writes.push_back(frames);
         Ok(())
     }
 }
 
 /// To close with TLS's session tickets unread would reset the connection, and lose what the receiver has not read.
-impl Drop for Syslog {
+impl Drop for SyslogSink {
     fn drop(&mut self) {
-        if let Some((mut socket, _)) = self.line.take() {
+        if let Some((mut socket, _)) = self.connection.take() {
             let _ = (
                 socket.shutdown(std::net::Shutdown::Write),
                 socket.set_read_timeout(Some(Duration::from_secs(2))),
@@ -135,7 +135,7 @@ impl Drop for Syslog {
 }
 
 /// A write to a connection that the receiver has closed would seem to succeed.
-fn is_open((socket, stream): &mut (TcpStream, Box<dyn Stream>)) -> bool {
+fn is_open((socket, stream): &mut (TcpStream, Box<dyn SyslogStream>)) -> bool {
     let is_quiet = |error: io::Error| error.kind() == ErrorKind::WouldBlock;
     let is_open = socket.set_nonblocking(true).is_ok()
         && stream
@@ -170,8 +170,8 @@ fn frame(entry: &Entry) -> String {
     format!("{} {message}", message.len())
 }
 
-impl Sink for Syslog {
-    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
+impl Sink for SyslogSink {
+    fn send(&mut self, entries: &[ExportRecord]) -> (usize, SendOutcome) {
         let frames = fill_batch(
             entries.iter().map(|entry| frame(entry)),
             String::len,
@@ -181,8 +181,8 @@ impl Sink for Syslog {
         (
             frames.len(),
             written.map_or_else(
-                |error| Outcome::Hold(None, error.root_cause().to_string()),
-                |()| Outcome::Accepted,
+                |error| SendOutcome::Retry(None, error.root_cause().to_string()),
+                |()| SendOutcome::Accepted,
             ),
         )
     }

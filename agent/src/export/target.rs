@@ -10,10 +10,10 @@ use url::Url;
 use super::{Signal, Sinks, severity};
 use crate::event::{Severity, parse_type};
 
-type Opener = fn(&Target) -> Result<Sinks>;
+type SinkOpener = fn(&Target) -> Result<Sinks>;
 
 /// Each with the variable that holds its secret, unless it is told of another.
-const KINDS: &[(&str, Opener, Option<&str>)] = &[
+const KINDS: &[(&str, SinkOpener, Option<&str>)] = &[
     ("otlp", super::otlp::open, None),
     ("ocsf", super::file::open, None),
     ("hec", super::hec::open, Some("SANDTRAIL_HEC_TOKEN")),
@@ -30,7 +30,7 @@ pub struct Target {
     pub kind: &'static str,
     pub written: String,
     pub place: String,
-    pub(super) open: Opener,
+    pub(super) open: SinkOpener,
     pub(super) types: Vec<&'static str>,
     pub(super) severity: Option<Severity>,
     pub signals: Vec<Signal>,

@@ -18,30 +18,30 @@ use crate::recent::Recent;
 use crate::trail::Reader;
 
 /// Tempo refuses a trace of over 5 MB, and a build starts thousands of programs.
-const COMMANDS_OF_A_CALL_MAX: usize = 256;
+const COMMANDS_PER_CALL_MAX: usize = 256;
 const RUNNING_MAX: usize = 4096;
-const CALLS_KEPT: usize = 4096;
+const CALLS_CACHED: usize = 4096;
 const NESTING_MAX: usize = 8;
 /// Another source may tell of a call later, so between one and two times this many landmarks are read ahead.
 const READ_AHEAD: u32 = 512;
 /// How many events before the cursor are read again after a restart, for the commands that were running.
-const RECALLED: u64 = 32 * 1024;
+const REPLAYED_EVENTS: u64 = 32 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct SpanContext {
     pub trace: u128,
     pub span: u64,
     pub parent: Option<u64>,
 }
 
 /// It ends at the time of the event that it comes with.
-pub struct Span {
-    pub place: Place,
+pub struct TraceSpan {
+    pub context: SpanContext,
     pub start: Time,
-    pub work: Work,
+    pub subject: SpanSubject,
 }
 
-pub enum Work {
+pub enum SpanSubject {
     Request(Inference),
     Call(Tool),
     Command {
@@ -53,77 +53,77 @@ pub enum Work {
 
 /// What all sources have said of a call.
 #[derive(Default)]
-struct Call {
+struct TracedCall {
     start: Option<Time>,
     /// Without its arguments, which can be large.
     tool: Tool,
     arguments_at: Option<u64>,
     /// It never changes once it has been given out.
-    place: Option<Place>,
+    context: Option<SpanContext>,
     commands: usize,
 }
 
-pub struct Tracer {
+pub struct SpanBuilder {
     sandbox: String,
-    calls: Recent<Arc<str>, Call>,
+    calls: Recent<Arc<str>, TracedCall>,
     /// The trace contexts that model requests carried.
     requests: Recent<String, TraceParent>,
-    running: HashMap<ProcessId, Span>,
+    running: HashMap<ProcessId, TraceSpan>,
     open: BTreeSet<Arc<str>>,
     /// The first and the last `seq` of the landmarks that were read last.
-    learned: (u64, u64),
-    has_begun: bool,
+    read_ahead_range: (u64, u64),
+    has_started: bool,
 }
 
-impl Tracer {
-    pub fn new(sandbox: String) -> Tracer {
-        let (calls, requests) = (Recent::new(CALLS_KEPT), Recent::new(CALLS_KEPT));
+impl SpanBuilder {
+    pub fn new(sandbox: String) -> SpanBuilder {
+        let (calls, requests) = (Recent::new(CALLS_CACHED), Recent::new(CALLS_CACHED));
         let (running, open) = Default::default();
-        Tracer {
+        SpanBuilder {
             sandbox,
             calls,
             requests,
             running,
             open,
-            learned: (0, 0),
-            has_begun: false,
+            read_ahead_range: (0, 0),
+            has_started: false,
         }
     }
 
     /// Before each batch, which goes from `sent` to the reader's cursor.
     pub fn prepare(&mut self, reader: &mut Reader, sent: u64) -> Result<()> {
-        if !std::mem::replace(&mut self.has_begun, true) && sent > 0 {
+        if !std::mem::replace(&mut self.has_started, true) && sent > 0 {
             let mut past = Reader::open(reader.path())?;
-            (past.cursor, past.with_routine) = (sent.saturating_sub(RECALLED), false);
+            (past.cursor, past.with_routine) = (sent.saturating_sub(REPLAYED_EVENTS), false);
             while let Some(entries) = past.read_up_to(sent)? {
                 self.read_ahead(&mut past)?;
                 entries
                     .iter()
-                    .try_for_each(|entry| self.follow(entry, &mut past).map(drop))?;
+                    .try_for_each(|entry| self.process_entry(entry, &mut past).map(drop))?;
             }
         }
         self.read_ahead(reader)
     }
 
     /// Returns the place of the event's cause, and the spans that it ends.
-    pub fn follow(
+    pub fn process_entry(
         &mut self,
         Entry { event, .. }: &Entry,
         reader: &mut Reader,
-    ) -> Result<(Option<Place>, Vec<Span>)> {
+    ) -> Result<(Option<SpanContext>, Vec<TraceSpan>)> {
         let (detail, mut spans) = (event.detail(), Vec::new());
         let before =
             |duration_ms: Option<f64>| event.time - from_milliseconds(duration_ms.unwrap_or(0.0));
         if let Some(request) = &detail.inference {
-            self.learn_request(request);
-            let place = self.place_of_request(&request.id);
-            let span = || Span {
-                place,
+            self.record_request(request);
+            let context = self.request_context(&request.id);
+            let span = || TraceSpan {
+                context,
                 start: before(request.duration_ms),
-                work: Work::Request(request.clone()),
+                subject: SpanSubject::Request(request.clone()),
             };
             return Ok((
-                Some(place),
+                Some(context),
                 (event.kind == Kind::InferenceEnd)
                     .then(span)
                     .into_iter()
@@ -132,22 +132,24 @@ impl Tracer {
         }
         let caused = event
             .call()
-            .map(|call| (call, self.place_of_call(call, NESTING_MAX)));
+            .map(|call| (call, self.call_context(call, NESTING_MAX)));
         match (event.kind, caused, &event.process, &detail.tool) {
             (Kind::ToolStart, Some((id, _)), ..) if self.open.len() < RUNNING_MAX => {
                 _ = self.open.insert(id.clone())
             }
             (Kind::ToolEnd, Some((id, _)), _, Some(end)) => {
                 self.open.remove(id);
-                spans.push(self.span_of_call(end, before(end.duration_ms), reader)?);
+                spans.push(self.call_span(end, before(end.duration_ms), reader)?);
             }
-            (Kind::ProcessExec, Some((call, place)), Some(process), _) if event.error.is_none() => {
-                self.run(process, call, place, event.time)
+            (Kind::ProcessExec, Some((call, context)), Some(process), _)
+                if event.error.is_none() =>
+            {
+                self.start_command(process, call, context, event.time)
             }
             (Kind::ProcessExit | Kind::ProcessLeave, _, Some(process), _) => {
                 spans.extend(self.running.remove(&process.id));
-                if let Some(Span {
-                    work: Work::Command { exit, .. },
+                if let Some(TraceSpan {
+                    subject: SpanSubject::Command { exit, .. },
                     ..
                 }) = spans.last_mut()
                 {
@@ -158,7 +160,7 @@ impl Tracer {
                 spans.extend(self.running.drain().map(|(_, span)| span));
                 // An imported log can end in the middle of a call.
                 for call in std::mem::take(&mut self.open) {
-                    spans.push(self.span_of_call(
+                    spans.push(self.call_span(
                         &Tool {
                             call,
                             ..Tool::default()
@@ -170,53 +172,60 @@ impl Tracer {
             }
             _ => {}
         }
-        Ok((caused.map(|(_, place)| place), spans))
+        Ok((caused.map(|(_, context)| context), spans))
     }
 
     /// `end` and `start` serve if nothing more is known of the call.
-    fn span_of_call(&mut self, end: &Tool, start: Time, reader: &mut Reader) -> Result<Span> {
-        let (place, call) = (
-            self.place_of_call(&end.call, NESTING_MAX),
+    fn call_span(&mut self, end: &Tool, start: Time, reader: &mut Reader) -> Result<TraceSpan> {
+        let (context, call) = (
+            self.call_context(&end.call, NESTING_MAX),
             self.calls.get(&end.call),
         );
-        let told = call
+        let reported = call
             .and_then(|call| call.arguments_at)
             .map(|seq| reader.at(seq))
             .transpose()?
             .flatten();
-        let arguments = told.and_then(|entry| entry.event.detail?.tool?.arguments);
+        let arguments = reported.and_then(|entry| entry.event.detail?.tool?.arguments);
         let tool = Tool {
             arguments,
             ..call.map_or(end, |call| &call.tool).clone()
         };
-        Ok(Span {
-            place,
+        Ok(TraceSpan {
+            context,
             start: call.and_then(|call| call.start).unwrap_or(start),
-            work: Work::Call(tool),
+            subject: SpanSubject::Call(tool),
         })
     }
 
     fn read_ahead(&mut self, reader: &mut Reader) -> Result<()> {
-        while self.learned.0 <= reader.cursor {
-            let landmarks = reader.some_landmarks(self.learned.1, READ_AHEAD)?;
+        while self.read_ahead_range.0 <= reader.cursor {
+            let landmarks = reader.some_landmarks(self.read_ahead_range.1, READ_AHEAD)?;
             let (Some(first), Some(last)) = (landmarks.first(), landmarks.last()) else {
                 break;
             };
             let is_full = landmarks.len() == READ_AHEAD as usize;
-            self.learned = (if is_full { first.seq } else { self.learned.0 }, last.seq);
+            self.read_ahead_range = (
+                if is_full {
+                    first.seq
+                } else {
+                    self.read_ahead_range.0
+                },
+                last.seq,
+            );
             for landmark in landmarks {
-                self.learn(landmark);
+                self.merge_landmark(landmark);
             }
         }
         Ok(())
     }
 
-    fn learn(&mut self, Entry { seq, event, .. }: Entry) {
+    fn merge_landmark(&mut self, Entry { seq, event, .. }: Entry) {
         let Some(detail) = event.detail.filter(|_| event.kind != Kind::Finding) else {
             return;
         };
         if let Some(request) = &detail.inference {
-            self.learn_request(request);
+            self.record_request(request);
             for id in &request.calls {
                 self.call(id)
                     .tool
@@ -224,65 +233,67 @@ impl Tracer {
                     .get_or_insert(request.id.clone());
             }
         }
-        let Some(told) = detail.tool else { return };
-        let Call {
+        let Some(reported) = detail.tool else { return };
+        let TracedCall {
             start,
             tool,
             arguments_at,
             ..
-        } = self.call(&told.call);
-        if told.status.is_none() {
+        } = self.call(&reported.call);
+        if reported.status.is_none() {
             *start = Some(start.map_or(event.time, |start| start.min(event.time)));
         }
         // A server knows its tool by the bare name.
-        if tool.name.is_empty() || (event.source == Source::Mcp && !told.name.is_empty()) {
-            tool.name = told.name;
+        if tool.name.is_empty() || (event.source == Source::Mcp && !reported.name.is_empty()) {
+            tool.name = reported.name;
         }
-        if told.status.is_some() && matches!(tool.status, None | Some(Status::Ok | Status::Lost)) {
-            tool.status = told.status;
+        if reported.status.is_some()
+            && matches!(tool.status, None | Some(Status::Ok | Status::Lost))
+        {
+            tool.status = reported.status;
         }
-        *arguments_at = arguments_at.or(told.arguments.map(|_| seq));
-        tool.server = tool.server.take().or(told.server);
-        tool.parent = tool.parent.take().or(told.parent);
-        tool.inference = tool.inference.take().or(told.inference);
-        tool.traceparent = tool.traceparent.take().or(told.traceparent);
+        *arguments_at = arguments_at.or(reported.arguments.map(|_| seq));
+        tool.server = tool.server.take().or(reported.server);
+        tool.parent = tool.parent.take().or(reported.parent);
+        tool.inference = tool.inference.take().or(reported.inference);
+        tool.traceparent = tool.traceparent.take().or(reported.traceparent);
     }
 
-    fn learn_request(&mut self, request: &Inference) {
+    fn record_request(&mut self, request: &Inference) {
         if let Some(context) = request.traceparent.as_deref().and_then(TraceParent::parse) {
             self.requests.insert(request.id.clone(), context);
         }
     }
 
-    fn call(&mut self, id: &Arc<str>) -> &mut Call {
-        self.calls.refresh(id, || Call {
+    fn call(&mut self, id: &Arc<str>) -> &mut TracedCall {
+        self.calls.refresh(id, || TracedCall {
             tool: Tool {
                 call: id.clone(),
                 ..Tool::default()
             },
-            ..Call::default()
+            ..TracedCall::default()
         })
     }
 
     /// The place of a span beneath `parent`, or else of the root of a trace.
-    fn place(&self, sort: &str, id: &str, parent: Option<TraceParent>) -> Place {
+    fn context(&self, kind: &str, id: &str, parent: Option<TraceParent>) -> SpanContext {
         // Zero is no id.
-        let own = xxh3_128(format!("{} {sort} {id}", self.sandbox).as_bytes()) | 1;
-        Place {
+        let own = xxh3_128(format!("{} {kind} {id}", self.sandbox).as_bytes()) | 1;
+        SpanContext {
             trace: parent.map_or(own, |it| it.trace),
             span: own as u64,
             parent: parent.map(|it| it.span),
         }
     }
 
-    fn place_of_request(&self, id: &str) -> Place {
-        self.place("request", id, self.requests.get(id).copied())
+    fn request_context(&self, id: &str) -> SpanContext {
+        self.context("request", id, self.requests.get(id).copied())
     }
 
-    fn place_of_call(&mut self, id: &Arc<str>, depth: usize) -> Place {
+    fn call_context(&mut self, id: &Arc<str>, depth: usize) -> SpanContext {
         let call = self.call(id);
-        if let Some(place) = call.place {
-            return place;
+        if let Some(context) = call.context {
+            return context;
         }
         let Tool {
             traceparent,
@@ -295,11 +306,11 @@ impl Tracer {
             inference.is_none() || self.call(parent).tool.inference == inference
         };
         let outer = parent.filter(is_nested).filter(|_| depth > 0);
-        let above = outer.map(|outer| self.place_of_call(&outer, depth - 1));
+        let above = outer.map(|outer| self.call_context(&outer, depth - 1));
         let above = above
-            .or_else(|| Some(self.place_of_request(inference.as_ref()?)))
-            .map(Place::as_parent);
-        let place = self.place(
+            .or_else(|| Some(self.request_context(inference.as_ref()?)))
+            .map(SpanContext::as_parent);
+        let context = self.context(
             "call",
             id,
             traceparent
@@ -307,15 +318,21 @@ impl Tracer {
                 .and_then(TraceParent::parse)
                 .or(above),
         );
-        *self.call(id).place.get_or_insert(place)
+        *self.call(id).context.get_or_insert(context)
     }
 
     /// A process that runs one program after another has one span, named for the last.
-    fn run(&mut self, process: &Process, call: &Arc<str>, of_call: Place, time: Time) {
+    fn start_command(
+        &mut self,
+        process: &Process,
+        call: &Arc<str>,
+        call_context: SpanContext,
+        time: Time,
+    ) {
         let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else {
             return;
         };
-        let work = Work::Command {
+        let subject = SpanSubject::Command {
             process: Process {
                 argv: Some(argv),
                 ..process.clone()
@@ -324,32 +341,31 @@ impl Tracer {
             call: call.clone(),
         };
         if let Some(span) = self.running.get_mut(&process.id) {
-            span.work = work;
+            span.subject = subject;
         } else if self.running.len() < RUNNING_MAX
-            && self.call(call).commands < COMMANDS_OF_A_CALL_MAX
+            && self.call(call).commands < COMMANDS_PER_CALL_MAX
         {
             self.call(call).commands += 1;
-            let is_of_this_call =
-                |span: &&Span| matches!(&span.work, Work::Command { call: its, .. } if its == call);
+            let is_of_this_call = |span: &&TraceSpan| matches!(&span.subject, SpanSubject::Command { call: other, .. } if other == call);
             let parent = process
                 .parent
                 .and_then(|parent| self.running.get(&parent))
                 .filter(is_of_this_call);
-            let parent = parent.map_or(of_call, |span| span.place).as_parent();
-            let place = self.place("process", &process.id.to_string(), Some(parent));
+            let parent = parent.map_or(call_context, |span| span.context).as_parent();
+            let context = self.context("process", &process.id.to_string(), Some(parent));
             self.running.insert(
                 process.id,
-                Span {
-                    place,
+                TraceSpan {
+                    context,
                     start: time,
-                    work,
+                    subject,
                 },
             );
         }
     }
 }
 
-impl Place {
+impl SpanContext {
     fn as_parent(self) -> TraceParent {
         TraceParent {
             trace: self.trace,

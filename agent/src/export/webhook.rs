@@ -6,19 +6,19 @@ use base64::prelude::BASE64_STANDARD;
 use reqwest::header::CONTENT_TYPE;
 use ring::hmac;
 
-use super::http::Poster;
-use super::{Outcome, Parcel, Sink, Sinks, Target, ocsf};
+use super::http::HttpSender;
+use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, ocsf};
 use crate::event::Time;
 
 const EVENT_MAX: usize = 19_000;
 
-struct Webhook {
-    poster: Poster,
+struct WebhookSink {
+    sender: HttpSender,
     key: hmac::Key,
 }
 
 pub fn open(target: &Target) -> Result<Sinks> {
-    let poster = Poster::new(
+    let sender = HttpSender::new(
         target.url(["https", "http"])?,
         target.ca_file.as_deref(),
         |client| client,
@@ -29,16 +29,16 @@ pub fn open(target: &Target) -> Result<Sinks> {
         .filter(|key| key.len() >= 24);
     let key =
         key.context("its secret must be whsec_ and at least 24 bytes in base64, as from `openssl rand -base64 32`")?;
-    Ok(vec![Box::new(Webhook {
-        poster,
+    Ok(vec![Box::new(WebhookSink {
+        sender,
         key: hmac::Key::new(hmac::HMAC_SHA256, &key),
     })])
 }
 
-impl Sink for Webhook {
-    fn send(&mut self, entries: &[Parcel]) -> (usize, Outcome) {
+impl Sink for WebhookSink {
+    fn send(&mut self, entries: &[ExportRecord]) -> (usize, SendOutcome) {
         let Some(entry) = entries.first() else {
-            return (0, Outcome::Accepted);
+            return (0, SendOutcome::Accepted);
         };
         let (kind, time, data) = (
             entry.event.kind.name(),
@@ -52,7 +52,7 @@ impl Sink for Webhook {
             &self.key,
             format!("{id}.{now}.{body}").as_bytes(),
         ));
-        let (outcome, _) = self.poster.post(|request| {
+        let (outcome, _) = self.sender.post(|request| {
             let request = request
                 .header("webhook-id", id)
                 .header("webhook-timestamp", now);
@@ -64,8 +64,8 @@ impl Sink for Webhook {
         // Many receivers answer a wrong signature with 400, and that must not drain the trail.
         (
             1,
-            if let Outcome::Rejected(why) = outcome {
-                Outcome::Hold(None, why)
+            if let SendOutcome::Rejected(error) = outcome {
+                SendOutcome::Retry(None, error)
             } else {
                 outcome
             },

@@ -74,7 +74,7 @@ pub struct About {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub identity: Option<String>,
     /// Rules were applied as it was recorded, so its findings are in it.
-    #[serde(default)]
+    #[serde(default, rename = "is_judged")]
     pub is_judged: bool,
 }
 
@@ -102,7 +102,7 @@ impl About {
 /// All that many events have in common. Its `file` has empty paths.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Shape {
+pub struct EventShape {
     #[serde(rename = "type")]
     pub kind: Kind,
     pub source: Source,
@@ -111,14 +111,14 @@ pub struct Shape {
     pub file: Option<File>,
 }
 
-impl Shape {
-    pub fn of(event: &Event) -> Shape {
+impl EventShape {
+    pub fn of(event: &Event) -> EventShape {
         let file = event.file.clone().map(|file| File {
             path: Arc::default(),
             to: None,
             ..file
         });
-        Shape {
+        EventShape {
             kind: event.kind,
             source: event.source,
             routine: event.routine,
@@ -128,8 +128,8 @@ impl Shape {
     }
 
     /// Quicker than making the event's own.
-    pub fn is_of(&self, event: &Event) -> bool {
-        fn manner(file: &File) -> impl PartialEq {
+    pub fn matches(&self, event: &Event) -> bool {
+        fn flags(file: &File) -> impl PartialEq {
             let File {
                 path: _,
                 to: _,
@@ -149,7 +149,7 @@ impl Shape {
         }
         (self.kind, self.source, self.routine, &self.error)
             == (event.kind, event.source, event.routine, &event.error)
-            && self.file.as_ref().map(manner) == event.file.as_ref().map(manner)
+            && self.file.as_ref().map(flags) == event.file.as_ref().map(flags)
     }
 }
 

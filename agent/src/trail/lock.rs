@@ -56,9 +56,9 @@ mod system {
     }
 
     pub fn is_locked(file: &File) -> bool {
-        let mut obstacle = whole_file(libc::F_RDLCK);
-        fcntl(file, FcntlArg::F_OFD_GETLK(&mut obstacle)).is_ok()
-            && i32::from(obstacle.l_type) == libc::F_WRLCK
+        let mut conflict = whole_file(libc::F_RDLCK);
+        fcntl(file, FcntlArg::F_OFD_GETLK(&mut conflict)).is_ok()
+            && i32::from(conflict.l_type) == libc::F_WRLCK
     }
 
     fn whole_file(kind: i32) -> libc::flock {

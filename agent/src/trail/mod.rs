@@ -1,27 +1,27 @@
 //! The trail: one SQLite file for each sandbox, with one writer and any number of readers.
 
 mod catalog;
-mod failure;
+mod decoder;
+mod encoder;
+mod errors;
 mod follower;
 mod format;
-mod hindsight;
+mod index;
 pub mod lock;
-mod outline;
-mod parts;
+mod query;
 mod reader;
 mod redact;
-mod rows;
-mod sieve;
+mod retention;
+mod revisions;
 #[cfg(test)]
 mod tests;
-mod trim;
 mod writer;
 
 pub use catalog::{Catalog, Listing, State};
-pub use failure::{is_damage, is_locked_out};
+pub use errors::{is_damage, is_locked_out};
 pub use follower::{Follower, POLL};
 pub use format::{About, ensure_no_trail, is_trail};
 pub use reader::Reader;
 pub use redact::{Redactor, redacted};
-pub use trim::{delete, size_on_disk};
+pub use retention::{delete, size_on_disk};
 pub use writer::Writer;

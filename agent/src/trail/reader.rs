@@ -8,17 +8,17 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rusqlite::{Connection, OpenFlags};
 
-use super::failure::unreadable;
+use super::decoder::{COLUMNS, RowDecoder};
+use super::errors::explain_read_error;
 use super::format::{self, About};
-use super::hindsight::Hindsight;
 use super::lock;
-use super::parts::{COLUMNS, Parts};
+use super::revisions::CauseRevisions;
 use crate::event::{Entry, Mode, Reason};
 use crate::source::logs::Checkpoint;
 
 /// The most rows that one read goes through. A reader holds nothing between reads, however slow it is.
-const ROWS_AT_ONCE: i64 = 2048;
-const LANDMARKS_AT_ONCE: u32 = 256;
+const ROWS_PER_READ: i64 = 2048;
+const LANDMARKS_PER_READ: u32 = 256;
 const PENDING_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Reader {
@@ -34,13 +34,13 @@ pub struct Reader {
     pub with_routine: bool,
     /// Whether reading stops short of an event whose cause is `pending`, until that has settled.
     pub awaits_pending: bool,
-    pub(super) parts: Parts,
-    pub(super) hindsight: Hindsight,
+    pub(super) decoder: RowDecoder,
+    pub(super) revisions: CauseRevisions,
 }
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Reader> {
-        Reader::connect(path).map_err(|error| unreadable(error, path))
+        Reader::connect(path).map_err(|error| explain_read_error(error, path))
     }
 
     fn connect(path: &Path) -> Result<Reader> {
@@ -63,7 +63,11 @@ impl Reader {
         );
         let about: String = connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
         let about: About = serde_json::from_str(&about)?;
-        let (parts, path, hindsight) = (Parts::new(&about), path.to_owned(), Hindsight::default());
+        let (decoder, path, revisions) = (
+            RowDecoder::new(&about),
+            path.to_owned(),
+            CauseRevisions::default(),
+        );
         let (version, inode) = (version as usize, std::fs::metadata(&path)?.ino());
         Ok(Reader {
             path,
@@ -74,8 +78,8 @@ impl Reader {
             cursor: 0,
             with_routine: true,
             awaits_pending: false,
-            parts,
-            hindsight,
+            decoder,
+            revisions,
         })
     }
 
@@ -106,7 +110,7 @@ impl Reader {
         ))?;
         statement
             .query_and_then([], |row| {
-                self.parts.entry(&self.connection, &self.about, row)
+                self.decoder.entry(&self.connection, &self.about, row)
             })?
             .next()
             .transpose()
@@ -128,7 +132,7 @@ impl Reader {
         if !matches!(rows, Ok(Some(_))) && self.reopen_if_replaced() {
             return self.read_up_to(last);
         }
-        rows.map_err(|error| unreadable(error, &self.path))
+        rows.map_err(|error| explain_read_error(error, &self.path))
     }
 
     pub(super) fn reopen_if_replaced(&mut self) -> bool {
@@ -136,13 +140,13 @@ impl Reader {
         let Some(Ok(Reader {
             connection,
             inode,
-            parts,
+            decoder,
             ..
         })) = is_replaced.then(|| Reader::open(&self.path))
         else {
             return false;
         };
-        (self.connection, self.inode, self.parts) = (connection, inode, parts);
+        (self.connection, self.inode, self.decoder) = (connection, inode, decoder);
         true
     }
 
@@ -161,7 +165,7 @@ impl Reader {
             .connection
             .prepare(&format!("SELECT {COLUMNS} FROM events ORDER BY seq"))?;
         let mut entries = statement.query_and_then([], |row| {
-            self.parts.entry(&self.connection, &self.about, row)
+            self.decoder.entry(&self.connection, &self.about, row)
         })?;
         entries.try_for_each(|entry| entry.map(&mut visit))
     }
@@ -177,7 +181,7 @@ impl Reader {
         );
         let mut statement = self.connection.prepare_cached(&query)?;
         let entries = statement.query_and_then([after as i64, most.into()], |row| {
-            self.parts.entry(&self.connection, &self.about, row)
+            self.decoder.entry(&self.connection, &self.about, row)
         })?;
         entries.collect()
     }
@@ -188,7 +192,7 @@ impl Reader {
             .connection
             .prepare_cached(&format!("SELECT {COLUMNS} FROM events WHERE seq = ?"))?;
         let mut found = statement.query_and_then([seq as i64], |row| {
-            self.parts.entry(&self.connection, &self.about, row)
+            self.decoder.entry(&self.connection, &self.about, row)
         })?;
         found.next().transpose()
     }
@@ -218,7 +222,7 @@ impl Reader {
     pub fn mode(&mut self) -> Option<Mode> {
         let query = format!("SELECT {COLUMNS} FROM events ORDER BY seq LIMIT 1");
         let first = self.connection.query_row_and_then(&query, [], |row| {
-            self.parts.entry(&self.connection, &self.about, row)
+            self.decoder.entry(&self.connection, &self.about, row)
         });
         Some(first.ok()?.event.detail?.coverage?.mode)
     }
@@ -239,12 +243,12 @@ impl Reader {
         Ok(Connection::open(path)?.execute_batch("PRAGMA journal_mode = DELETE")?)
     }
 
-    pub(super) fn look_ahead(&mut self) -> Result<()> {
+    pub(super) fn load_revisions(&mut self) -> Result<()> {
         while let landmarks @ [_, ..] =
-            &self.some_landmarks(self.hindsight.read_up_to, LANDMARKS_AT_ONCE)?[..]
+            &self.some_landmarks(self.revisions.read_up_to, LANDMARKS_PER_READ)?[..]
         {
             for landmark in landmarks {
-                self.hindsight.learn(landmark);
+                self.revisions.learn(landmark);
             }
         }
         Ok(())
@@ -254,24 +258,25 @@ impl Reader {
         let (mut entries, mut cursor) = (Vec::new(), self.cursor);
         {
             let query = format!(
-                "SELECT {COLUMNS} FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {ROWS_AT_ONCE}"
+                "SELECT {COLUMNS} FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {ROWS_PER_READ}"
             );
             let mut statement = self.connection.prepare_cached(&query)?;
             let mut rows =
                 statement.query([self.cursor as i64, last.try_into().unwrap_or(i64::MAX)])?;
             while let Some(row) = rows.next()? {
                 cursor = row.get::<_, i64>(0)? as u64;
-                if self.with_routine || !self.parts.shape(&self.connection, row.get(2)?)?.routine {
-                    entries.push(self.parts.entry(&self.connection, &self.about, row)?);
+                if self.with_routine || !self.decoder.shape(&self.connection, row.get(2)?)?.routine
+                {
+                    entries.push(self.decoder.entry(&self.connection, &self.about, row)?);
                 }
             }
         }
         if cursor == self.cursor {
             return Ok(None);
         }
-        self.look_ahead()?;
+        self.load_revisions()?;
         for entry in &mut entries {
-            self.hindsight.apply(entry);
+            self.revisions.apply(entry);
         }
         let is_pending = |entry: &Entry| {
             entry

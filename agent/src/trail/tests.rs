@@ -155,11 +155,11 @@ fn a_trail_of_each_format_opens_whole_and_can_be_resumed() {
                 .lines()
                 .map(|line| line.parse::<serde_json::Value>().unwrap()),
         );
-        let (mut reader, mut by_outline) = (Reader::open(&path).unwrap(), Vec::new());
+        let (mut reader, mut by_index) = (Reader::open(&path).unwrap(), Vec::new());
         reader
-            .for_each_near(|_| true, u64::MAX, |entry| by_outline.push(entry))
+            .for_each_near(|_| true, u64::MAX, |entry| by_index.push(entry))
             .unwrap();
-        assert_eq!(serde_json::to_value(by_outline).unwrap(), expected);
+        assert_eq!(serde_json::to_value(by_index).unwrap(), expected);
         assert_eq!(serde_json::to_value(read_all(&path)).unwrap(), expected);
 
         Writer::resume(&path, &reader.about, None)
@@ -227,7 +227,7 @@ proptest::proptest! {
     #![proptest_config(crate::seeded(8))]
 
     #[test]
-    fn outlines_choose_what_the_rows_would(batches in proptest::collection::vec((1..3000_i64, 0..4_u8), 1..12)) {
+    fn index_queries_agree_with_a_full_scan(batches in proptest::collection::vec((1..3000_i64, 0..4_u8), 1..12)) {
         let folder = tempfile::tempdir().unwrap();
         let (mut writer, mut time) = (writer(&folder), 0);
         for (len, then) in batches {

@@ -9,12 +9,12 @@ use anyhow::{Context, Result};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, params};
 
-use super::failure::{is_damage, is_locked_out, with_cause};
+use super::encoder::{RowEncoder, json};
+use super::errors::{explain_open_error, is_damage, is_locked_out};
 use super::format::{self, About};
 use super::lock::{self, Lock};
 use super::redact::{self, Redactor};
-use super::rows::{Rows, json};
-use super::trim;
+use super::retention;
 use crate::event::{Event, GapReason, Source, Time};
 use crate::folder::{DataFolder, owner_of};
 use crate::sandbox::User;
@@ -22,7 +22,7 @@ use crate::source::logs::Checkpoint;
 
 /// How long closing waits for watchers to let go.
 const SEAL_TRIES: usize = 10;
-const SEAL_PATIENCE: Duration = Duration::from_millis(300);
+const SEAL_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub struct Writer {
     path: PathBuf,
@@ -33,7 +33,7 @@ pub struct Writer {
     pub shift: i64,
     next_seq: u64,
     redactor: Redactor,
-    rows: Rows,
+    encoder: RowEncoder,
 }
 
 impl Writer {
@@ -41,8 +41,8 @@ impl Writer {
     pub fn create(folder: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
         let path = folder.join(format!("{}.db", about.sandbox.id));
         let created = Writer::create_at(&path, about, shared)
-            .map_err(with_cause)
-            .inspect_err(|_| trim::delete(&path));
+            .map_err(explain_open_error)
+            .inspect_err(|_| retention::delete(&path));
         created.with_context(|| format!("cannot create a trail in {}", folder.display()))
     }
 
@@ -76,7 +76,7 @@ impl Writer {
         let resume = || {
             let (lock, mut connection) = (take_lock(path, shared)?, connect(path)?);
             // It has another journal if it was sealed.
-            connection.busy_timeout(SEAL_PATIENCE)?;
+            connection.busy_timeout(SEAL_TIMEOUT)?;
             connection.execute_batch("PRAGMA journal_mode = WAL")?;
             format::MIGRATIONS.to_latest(&mut connection)?;
             Writer::open(path, lock, about.clone())
@@ -98,7 +98,7 @@ impl Writer {
             shift: 0,
             next_seq: next_seq as u64,
             redactor: Redactor::new(),
-            rows: Rows::new(),
+            encoder: RowEncoder::new(),
         })
     }
 
@@ -128,10 +128,10 @@ impl Writer {
         let Writer {
             connection,
             lock,
-            rows,
+            encoder,
             ..
         } = Writer::create_at(&self.path, &self.about, None)?;
-        (self.connection, self.lock, self.rows) = (connection, lock, rows);
+        (self.connection, self.lock, self.encoder) = (connection, lock, encoder);
         Ok(())
     }
 
@@ -152,7 +152,7 @@ impl Writer {
 
     /// Forgets which rows recent values have.
     pub fn shed(&mut self) {
-        self.rows = Rows::new();
+        self.encoder = RowEncoder::new();
     }
 
     fn with_connection<T>(
@@ -174,14 +174,14 @@ impl Writer {
 
     /// The bytes that the trail's rows take.
     pub fn size(&mut self) -> Result<u64> {
-        self.with_connection(|_, connection| trim::size(connection))
+        self.with_connection(|_, connection| retention::size(connection))
     }
 
     /// Marks a place where the front can later be cut off.
     pub fn end_segment(&mut self, now: Time) -> Result<()> {
         self.shed();
         self.with_connection(|writer, connection| {
-            trim::end_segment(connection, writer.next_seq - 1, now)
+            retention::end_segment(connection, writer.next_seq - 1, now)
         })
     }
 
@@ -189,7 +189,7 @@ impl Writer {
     pub fn trim(&mut self, before: Time, now: Time) -> Result<bool> {
         self.with_connection(|writer, connection| {
             connection.execute_batch("BEGIN")?;
-            let Some(count) = trim::remove_oldest_segment(connection, before)? else {
+            let Some(count) = retention::remove_oldest_segment(connection, before)? else {
                 return Ok(connection.execute_batch("ROLLBACK").map(|()| false)?);
             };
             writer.store(
@@ -220,7 +220,7 @@ impl Writer {
     /// Takes note of the secrets in an event, ahead of any that repeats them.
     pub fn foresee(&mut self, event: &Event) {
         if self.redactor.learn(event) {
-            self.rows.forget_paths();
+            self.encoder.clear_path_cache();
         }
     }
 
@@ -241,7 +241,7 @@ impl Writer {
             writer.store(connection, events)
         });
         stored
-            .map_err(with_cause)
+            .map_err(explain_open_error)
             .with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
@@ -261,7 +261,7 @@ impl Writer {
     /// Adds events to the open transaction, and commits it.
     fn store(&mut self, connection: &Connection, events: &[Event]) -> Result<()> {
         let origin = self.about.started.saturating_sub(self.shift);
-        self.rows
+        self.encoder
             .insert(connection, events, self.next_seq, origin, &self.redactor)?;
         connection.prepare_cached("COMMIT")?.execute([])?;
         self.next_seq += events.len() as u64;
@@ -270,23 +270,23 @@ impl Writer {
 
     /// Folds the log into the trail, which then is one file that can be copied, and read without write access.
     pub fn seal(mut self) -> Result<()> {
-        let mut outcome = self.fold_log();
+        let mut outcome = self.merge_wal();
         // A reader that opens a parked trail has it locked for a moment, while it recovers the log.
         for _ in 0..SEAL_TRIES {
             if outcome.as_ref().is_err_and(is_locked_out) {
                 std::thread::sleep(Duration::from_millis(20));
-                outcome = self.fold_log();
+                outcome = self.merge_wal();
             }
         }
         outcome.map(|()| lock::remove(&self.path))
     }
 
-    fn fold_log(&mut self) -> Result<()> {
+    fn merge_wal(&mut self) -> Result<()> {
         let connection = self
             .connection
             .take()
             .map_or_else(|| connect(&self.path), Ok)?;
-        let deadline = Instant::now() + SEAL_PATIENCE;
+        let deadline = Instant::now() + SEAL_TIMEOUT;
         while connection
             .execute_batch("PRAGMA journal_mode = DELETE")
             .is_err()
@@ -297,7 +297,7 @@ impl Writer {
         if connection.query_row("PRAGMA journal_mode", [], |row| row.get::<_, String>(0))? == "wal"
         {
             // A watcher still has it open. The trail is made whole, and keeps its empty log for readers to find.
-            connection.busy_timeout(SEAL_PATIENCE)?;
+            connection.busy_timeout(SEAL_TIMEOUT)?;
             connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
         }
         Ok(())

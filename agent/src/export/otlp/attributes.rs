@@ -10,7 +10,7 @@ use crate::event::Process;
 use crate::event::text::head;
 
 /// In order, for a binary search.
-const CONVENTIONAL: &[(&str, &str)] = &[
+const SEMANTIC_CONVENTIONS: &[(&str, &str)] = &[
     ("cause.call", "gen_ai.tool.call.id"),
     ("cause.tool", "gen_ai.tool.name"),
     ("dns.answers", "dns.answers"),
@@ -68,18 +68,18 @@ pub fn resource(
         .collect()
 }
 
-pub struct Attributes {
+pub struct AttributeList {
     pub list: Vec<KeyValue>,
-    pub is_cut: bool,
+    pub is_truncated: bool,
     /// How many bytes of text one may hold.
     max: usize,
 }
 
-impl Attributes {
-    pub fn new(max: usize) -> Attributes {
-        Attributes {
+impl AttributeList {
+    pub fn new(max: usize) -> AttributeList {
+        AttributeList {
             list: Vec::new(),
-            is_cut: false,
+            is_truncated: false,
             max,
         }
     }
@@ -120,11 +120,12 @@ impl Attributes {
             }
             value => value,
         };
-        let conventional = CONVENTIONAL.binary_search_by_key(&field.as_str(), |(ours, _)| ours);
+        let conventional =
+            SEMANTIC_CONVENTIONS.binary_search_by_key(&field.as_str(), |(ours, _)| ours);
         self.push(
             conventional.map_or_else(
                 |_| ["sandtrail.", field].concat(),
-                |at| CONVENTIONAL[at].1.into(),
+                |at| SEMANTIC_CONVENTIONS[at].1.into(),
             ),
             value,
         );
@@ -155,7 +156,7 @@ impl Attributes {
                 for item in items {
                     *room = room.saturating_sub(8);
                     if *room == 0 {
-                        self.is_cut = true;
+                        self.is_truncated = true;
                         break;
                     }
                     values.push(self.convert(item, room));
@@ -164,7 +165,7 @@ impl Attributes {
             }
             Value::String(mut text) => {
                 let kept = head(&text, *room).len();
-                self.is_cut |= kept < text.len();
+                self.is_truncated |= kept < text.len();
                 *room -= kept;
                 text.truncate(kept);
                 any_value::Value::StringValue(text)
@@ -193,6 +194,6 @@ pub fn attribute(key: &str, value: &str) -> KeyValue {
 mod tests {
     #[test]
     fn the_conventional_names_are_in_order() {
-        assert!(super::CONVENTIONAL.is_sorted());
+        assert!(super::SEMANTIC_CONVENTIONS.is_sorted());
     }
 }

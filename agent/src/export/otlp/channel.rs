@@ -14,23 +14,23 @@ use reqwest::RequestBuilder;
 use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use super::attributes::{self, attribute};
-use super::environment::Settings;
+use super::environment::OtlpSettings;
 use super::{Signal, grpc};
 use crate::event::text::head;
-use crate::export::Outcome;
-use crate::export::http::{self, Answer, Poster};
+use crate::export::SendOutcome;
+use crate::export::http::{self, HttpReply, HttpSender};
 
 pub const REQUEST_MAX: usize = 1 << 20;
 const REASON_MAX: usize = 256;
 
-pub struct Channel {
-    pub settings: Settings,
-    poster: Poster,
-    absence: Once,
+pub struct OtlpChannel {
+    pub settings: OtlpSettings,
+    sender: HttpSender,
+    unsupported_warning: Once,
 }
 
-impl Channel {
-    pub fn open(settings: Settings) -> Result<Channel> {
+impl OtlpChannel {
+    pub fn open(settings: OtlpSettings) -> Result<OtlpChannel> {
         let pem = settings
             .identity
             .iter()
@@ -49,7 +49,7 @@ impl Channel {
         } else {
             settings.url.clone()
         };
-        let poster = Poster::new(url, settings.ca_file.as_deref(), |client| {
+        let sender = HttpSender::new(url, settings.ca_file.as_deref(), |client| {
             let client = if settings.is_grpc {
                 client.http2_prior_knowledge()
             } else {
@@ -62,22 +62,26 @@ impl Channel {
                 .into_iter()
                 .fold(client, |client, identity| client.identity(identity))
         })?;
-        Ok(Channel {
+        Ok(OtlpChannel {
             settings,
-            poster,
-            absence: Once::new(),
+            sender,
+            unsupported_warning: Once::new(),
         })
     }
 
     /// Sends encoded log records or spans. Requests for the two have the same shape: a resource, a scope, and those.
-    pub fn send_items<'a>(&self, host: &str, items: impl Iterator<Item = &'a Vec<u8>>) -> Outcome {
+    pub fn send_items<'a>(
+        &self,
+        host: &str,
+        items: impl Iterator<Item = &'a Vec<u8>>,
+    ) -> SendOutcome {
         let (name, version) = ("sandtrail".into(), env!("CARGO_PKG_VERSION").into());
         let pairs = attributes::resource(host, host, &self.settings.resource);
         let attributes = pairs
             .iter()
             .map(|(key, value)| attribute(key, value.as_str()))
             .collect();
-        let [mut of_scope, mut of_resource, mut request]: [Vec<u8>; 3] = Default::default();
+        let [mut scope_bytes, mut resource_bytes, mut request]: [Vec<u8>; 3] = Default::default();
         message::encode(
             1,
             &InstrumentationScope {
@@ -85,59 +89,59 @@ impl Channel {
                 version,
                 ..Default::default()
             },
-            &mut of_scope,
+            &mut scope_bytes,
         );
-        items.for_each(|item| bytes::encode(2, item, &mut of_scope));
+        items.for_each(|item| bytes::encode(2, item, &mut scope_bytes));
         message::encode(
             1,
             &Resource {
                 attributes,
                 ..Default::default()
             },
-            &mut of_resource,
+            &mut resource_bytes,
         );
-        bytes::encode(2, &of_scope, &mut of_resource);
-        bytes::encode(1, &of_resource, &mut request);
+        bytes::encode(2, &scope_bytes, &mut resource_bytes);
+        bytes::encode(1, &resource_bytes, &mut request);
         match self.settings.is_gzipped.then(|| gzip(&request)).flatten() {
             Some(packed) => self.send(packed, true),
             None => self.send(request, false),
         }
     }
 
-    pub fn send(&self, request: Vec<u8>, is_gzipped: bool) -> Outcome {
-        let Settings {
+    pub fn send(&self, request: Vec<u8>, is_gzipped: bool) -> SendOutcome {
+        let OtlpSettings {
             signal,
             is_grpc,
             is_optional,
             ..
         } = self.settings;
         let answer = match self
-            .poster
-            .exchange(|builder| self.fill(builder, request, is_gzipped))
+            .sender
+            .exchange(|builder| self.build_request(builder, request, is_gzipped))
         {
             Ok(answer) => answer,
-            Err(why) => return Outcome::Hold(None, why),
+            Err(error) => return SendOutcome::Retry(None, error),
         };
-        if is_absent(&answer) {
-            let (name, capitals) = (signal.name(), signal.name().to_ascii_uppercase());
-            let why = format!(
-                "it takes no {name} there; correct its address, or set OTEL_{capitals}_EXPORTER=none or signals="
+        if is_unsupported(&answer) {
+            let (name, upper_name) = (signal.name(), signal.name().to_ascii_uppercase());
+            let error = format!(
+                "it takes no {name} there; correct its address, or set OTEL_{upper_name}_EXPORTER=none or signals="
             );
-            if !is_optional || !(self.absence.is_completed() || self.takes_logs()) {
-                return Outcome::Hold(None, why);
+            if !is_optional || !(self.unsupported_warning.is_completed() || self.accepts_logs()) {
+                return SendOutcome::Retry(None, error);
             }
-            self.absence.call_once(|| {
+            self.unsupported_warning.call_once(|| {
                 log::warn!(
                     "{} takes no {name}, so they are left out",
                     self.settings.shown()
                 )
             });
-            return Outcome::Accepted;
+            return SendOutcome::Accepted;
         }
         let (outcome, reply) = if is_grpc {
-            grpc::judge(&answer)
+            grpc::outcome(&answer)
         } else {
-            (answer.judge(), &answer.body[..])
+            (answer.outcome(), &answer.body[..])
         };
         // The three signals' replies have the same shape too.
         match (
@@ -146,8 +150,8 @@ impl Channel {
                 .ok()
                 .and_then(|reply| reply.partial_success),
         ) {
-            (Outcome::Accepted, Some(partial)) if partial.rejected_log_records > 0 => {
-                Outcome::PartlyRejected(
+            (SendOutcome::Accepted, Some(partial)) if partial.rejected_log_records > 0 => {
+                SendOutcome::PartlyRejected(
                     partial.rejected_log_records as u64,
                     reason(&partial.error_message),
                 )
@@ -157,8 +161,8 @@ impl Channel {
     }
 
     /// Asks with an empty request, to tell a store of logs alone from a wrong address.
-    fn takes_logs(&self) -> bool {
-        let Settings { url, is_grpc, .. } = &self.settings;
+    fn accepts_logs(&self) -> bool {
+        let OtlpSettings { url, is_grpc, .. } = &self.settings;
         let Ok(url) = url.join(if *is_grpc {
             grpc::path(Signal::Logs)
         } else {
@@ -166,15 +170,20 @@ impl Channel {
         }) else {
             return false;
         };
-        let answer = self
-            .poster
-            .exchange_at(url, |builder| self.fill(builder, Vec::new(), false));
-        answer.is_ok_and(|answer| !is_absent(&answer))
+        let answer = self.sender.exchange_at(url, |builder| {
+            self.build_request(builder, Vec::new(), false)
+        });
+        answer.is_ok_and(|answer| !is_unsupported(&answer))
     }
 
-    fn fill(&self, builder: RequestBuilder, request: Vec<u8>, is_gzipped: bool) -> RequestBuilder {
+    fn build_request(
+        &self,
+        builder: RequestBuilder,
+        request: Vec<u8>,
+        is_gzipped: bool,
+    ) -> RequestBuilder {
         if self.settings.is_grpc {
-            return grpc::ask(builder, &request, is_gzipped);
+            return grpc::build_request(builder, &request, is_gzipped);
         }
         let builder = builder
             .header(CONTENT_TYPE, "application/x-protobuf")
@@ -187,13 +196,13 @@ impl Channel {
     }
 }
 
-fn is_absent(answer: &Answer) -> bool {
+fn is_unsupported(answer: &HttpReply) -> bool {
     matches!(answer.status.as_u16(), 404 | 405) || grpc::is_unimplemented(answer)
 }
 
 /// A receiver's words, made fit for a terminal and a trail.
-pub fn reason(words: &str) -> String {
-    crate::view::text::inert(head(words, REASON_MAX))
+pub fn reason(message: &str) -> String {
+    crate::view::text::inert(head(message, REASON_MAX))
 }
 
 fn gzip(body: &[u8]) -> Option<Vec<u8>> {

@@ -10,7 +10,7 @@ use url::Url;
 
 use super::Signal;
 
-pub struct Settings {
+pub struct OtlpSettings {
     pub signal: Signal,
     pub url: Url,
     pub is_grpc: bool,
@@ -25,19 +25,19 @@ pub struct Settings {
     pub resource: Vec<(String, String)>,
 }
 
-impl Settings {
+impl OtlpSettings {
     /// `None` if the signal is not to be sent.
     pub fn read(
         signal: Signal,
         variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Option<Settings>> {
+    ) -> Result<Option<OtlpSettings>> {
         let get = |name: &str| {
             variable(name)
                 .map(|value| value.trim().to_owned())
                 .filter(|value| !value.is_empty())
         };
-        let capitals = signal.name().to_ascii_uppercase();
-        let own = |name: &str| get(&format!("OTEL_EXPORTER_OTLP_{capitals}_{name}"));
+        let upper_name = signal.name().to_ascii_uppercase();
+        let own = |name: &str| get(&format!("OTEL_EXPORTER_OTLP_{upper_name}_{name}"));
         let for_all = |name: &str| get(&format!("OTEL_EXPORTER_OTLP_{name}"));
         let option = |name: &str| own(name).or_else(|| for_all(name));
 
@@ -45,7 +45,7 @@ impl Settings {
             get(name).is_some_and(|found| found.eq_ignore_ascii_case(value))
         };
         let is_off =
-            is("OTEL_SDK_DISABLED", "true") || is(&format!("OTEL_{capitals}_EXPORTER"), "none");
+            is("OTEL_SDK_DISABLED", "true") || is(&format!("OTEL_{upper_name}_EXPORTER"), "none");
         let Some(endpoint) = option("ENDPOINT").filter(|_| !is_off) else {
             return Ok(None);
         };
@@ -106,7 +106,7 @@ impl Settings {
             "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must be set together"
         );
         let identity = certificate.zip(key).map(Into::into);
-        Ok(Some(Settings {
+        Ok(Some(OtlpSettings {
             signal,
             url,
             is_grpc,
@@ -148,13 +148,13 @@ fn pairs(list: Option<String>) -> Option<Vec<(String, String)>> {
 mod tests {
     use super::*;
 
-    fn read(variables: &[(&str, &str)]) -> Result<Option<Settings>> {
+    fn read(variables: &[(&str, &str)]) -> Result<Option<OtlpSettings>> {
         let find = |name: &str| {
             variables
                 .iter()
                 .find(|(suffix, _)| name == format!("OTEL_{suffix}"))
         };
-        Settings::read(Signal::Logs, |name| {
+        OtlpSettings::read(Signal::Logs, |name| {
             find(name).map(|(_, value)| value.to_string())
         })
     }

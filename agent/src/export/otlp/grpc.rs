@@ -10,8 +10,8 @@ use reqwest::RequestBuilder;
 
 use super::Signal;
 use super::channel::reason;
-use crate::export::Outcome;
-use crate::export::http::Answer;
+use crate::export::SendOutcome;
+use crate::export::http::HttpReply;
 
 /// Whether the message is compressed, and its length.
 const PREFIX_LEN: usize = 5;
@@ -19,7 +19,7 @@ const INVALID_ARGUMENT: u8 = 3;
 const RESOURCE_EXHAUSTED: u8 = 8;
 const UNIMPLEMENTED: u8 = 12;
 /// Unknown, failed precondition and internal: the receiver may have failed over these very events.
-const FAILURES: [u8; 3] = [2, 9, 13];
+const SERVER_FAILURES: [u8; 3] = [2, 9, 13];
 
 /// What is needed of `google.rpc.Status` and the `RetryInfo` among its details.
 #[derive(Message)]
@@ -58,7 +58,7 @@ pub fn path(signal: Signal) -> &'static str {
     }
 }
 
-pub fn ask(request: RequestBuilder, message: &[u8], is_gzipped: bool) -> RequestBuilder {
+pub fn build_request(request: RequestBuilder, message: &[u8], is_gzipped: bool) -> RequestBuilder {
     let request = request
         .header("content-type", "application/grpc")
         .header("te", "trailers");
@@ -77,42 +77,42 @@ pub fn ask(request: RequestBuilder, message: &[u8], is_gzipped: bool) -> Request
     )
 }
 
-fn code(answer: &Answer) -> Option<u8> {
+fn code(answer: &HttpReply) -> Option<u8> {
     answer.header("grpc-status")?.parse().ok()
 }
 
 /// A receiver that lacks gzip says the same, and that is no reason to leave a signal out.
-pub fn is_unimplemented(answer: &Answer) -> bool {
+pub fn is_unimplemented(answer: &HttpReply) -> bool {
     code(answer) == Some(UNIMPLEMENTED)
         && !answer
             .header("grpc-message")
-            .is_some_and(|words| words.contains("gzip"))
+            .is_some_and(|message| message.contains("gzip"))
 }
 
 /// With the reply's message.
-pub fn judge(answer: &Answer) -> (Outcome, &[u8]) {
-    let words =
+pub fn outcome(answer: &HttpReply) -> (SendOutcome, &[u8]) {
+    let message =
         percent_decode_str(answer.header("grpc-message").unwrap_or_default()).decode_utf8_lossy();
-    let why = |code: u8| {
-        format!("it answered gRPC status {code} {}", reason(&words))
+    let error = |code: u8| {
+        format!("it answered gRPC status {code} {}", reason(&message))
             .trim_end()
             .to_owned()
     };
     let outcome = match (code(answer), retry_delay(answer)) {
-        (None, _) => Outcome::Hold(
+        (None, _) => SendOutcome::Retry(
             None,
             format!("it answered {}, and not in gRPC", answer.status),
         ),
-        (Some(0), _) => Outcome::Accepted,
-        (Some(RESOURCE_EXHAUSTED), None) => Outcome::TooLarge,
-        (Some(INVALID_ARGUMENT), _) => Outcome::Rejected(why(INVALID_ARGUMENT)),
-        (Some(code), None) if FAILURES.contains(&code) => Outcome::Failed(why(code)),
-        (Some(code), delay) => Outcome::Hold(delay, why(code)),
+        (Some(0), _) => SendOutcome::Accepted,
+        (Some(RESOURCE_EXHAUSTED), None) => SendOutcome::TooLarge,
+        (Some(INVALID_ARGUMENT), _) => SendOutcome::Rejected(error(INVALID_ARGUMENT)),
+        (Some(code), None) if SERVER_FAILURES.contains(&code) => SendOutcome::Failed(error(code)),
+        (Some(code), delay) => SendOutcome::Retry(delay, error(code)),
     };
     (outcome, answer.body.get(PREFIX_LEN..).unwrap_or_default())
 }
 
-fn retry_delay(answer: &Answer) -> Option<Duration> {
+fn retry_delay(answer: &HttpReply) -> Option<Duration> {
     let status = BASE64_STANDARD_NO_PAD
         .decode(
             answer

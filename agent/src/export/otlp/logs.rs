@@ -6,50 +6,52 @@ use opentelemetry_proto::tonic::logs::v1::{LogRecord, SeverityNumber};
 use prost::Message;
 
 use super::Signal;
-use super::attributes::{Attributes, text};
-use super::channel::{Channel, REQUEST_MAX};
+use super::attributes::{AttributeList, text};
+use super::channel::{OtlpChannel, REQUEST_MAX};
 use crate::event::text::head;
 use crate::event::{Cause, Event, Kind, Process, Sandbox, Severity};
-use crate::export::{Outcome, Parcel, Sink, fill_batch, severity};
+use crate::export::{ExportRecord, SendOutcome, Sink, fill_batch, severity};
 use crate::view;
 
 /// Loki refuses a record whose attributes pass 64 KB, so a long argv or long arguments are cut to this.
 const ATTRIBUTE_MAX: usize = 16 * 1024;
 const BODY_MAX: usize = 1024;
-const FRAGMENTS_MAX: usize = 8;
+const CACHED_OBJECTS_MAX: usize = 8;
 
-pub struct Logs {
-    channel: Channel,
-    sandboxes: Fragments<Sandbox>,
-    processes: Fragments<Process>,
-    causes: Fragments<Cause>,
+pub struct LogSink {
+    channel: OtlpChannel,
+    sandboxes: AttributeCache<Sandbox>,
+    processes: AttributeCache<Process>,
+    causes: AttributeCache<Cause>,
 }
 
 /// The encoded attributes of objects that many events share, and whether any was cut. In protobuf, messages that are
 /// written one after another read as one.
-struct Fragments<T>(Vec<(Arc<T>, Vec<u8>, bool)>);
+struct AttributeCache<T>(Vec<(Arc<T>, Vec<u8>, bool)>);
 
-impl<T: PartialEq> Fragments<T> {
+impl<T: PartialEq> AttributeCache<T> {
     fn append(
         &mut self,
         object: &Arc<T>,
         to: &mut Vec<u8>,
-        describe: impl FnOnce(&mut Attributes),
+        describe: impl FnOnce(&mut AttributeList),
     ) -> bool {
-        let known = self
+        let cached = self
             .0
             .iter()
-            .rposition(|(known, ..)| Arc::ptr_eq(known, object) || known == object);
-        let index = known.unwrap_or_else(|| {
-            let mut attributes = Attributes::new(ATTRIBUTE_MAX);
+            .rposition(|(cached, ..)| Arc::ptr_eq(cached, object) || cached == object);
+        let index = cached.unwrap_or_else(|| {
+            let mut attributes = AttributeList::new(ATTRIBUTE_MAX);
             describe(&mut attributes);
             let encoded = LogRecord {
                 attributes: attributes.list,
                 ..Default::default()
             }
             .encode_to_vec();
-            self.0.drain(..self.0.len().saturating_sub(FRAGMENTS_MAX));
-            self.0.push((object.clone(), encoded, attributes.is_cut));
+            self.0
+                .drain(..self.0.len().saturating_sub(CACHED_OBJECTS_MAX));
+            self.0
+                .push((object.clone(), encoded, attributes.is_truncated));
             self.0.len() - 1
         });
         to.extend(&self.0[index].1);
@@ -57,32 +59,32 @@ impl<T: PartialEq> Fragments<T> {
     }
 }
 
-impl Logs {
-    pub fn new(channel: Channel) -> Logs {
-        Logs {
+impl LogSink {
+    pub fn new(channel: OtlpChannel) -> LogSink {
+        LogSink {
             channel,
-            sandboxes: Fragments(vec![]),
-            processes: Fragments(vec![]),
-            causes: Fragments(vec![]),
+            sandboxes: AttributeCache(vec![]),
+            processes: AttributeCache(vec![]),
+            causes: AttributeCache(vec![]),
         }
     }
 
-    fn record(&mut self, parcel: &Parcel) -> Vec<u8> {
-        let (event, mut encoded) = (&parcel.event, Vec::with_capacity(1024));
-        let mut own = Attributes::new(ATTRIBUTE_MAX);
-        own.put("sandtrail.v", parcel.v);
-        own.put("sandtrail.seq", parcel.seq);
+    fn encode_record(&mut self, record: &ExportRecord) -> Vec<u8> {
+        let (event, mut encoded) = (&record.event, Vec::with_capacity(1024));
+        let mut own = AttributeList::new(ATTRIBUTE_MAX);
+        own.put("sandtrail.v", record.v);
+        own.put("sandtrail.seq", record.seq);
         own.put("sandtrail.type", event.kind.name());
         own.put("sandtrail.routine", event.routine.then_some(true));
         own.add("source", &event.source);
         own.add("error", &event.error);
         own.add("file", &event.file);
         own.add("", &event.detail);
-        own.is_cut |= self.sandboxes.append(&parcel.sandbox, &mut encoded, |it| {
-            it.add("sandbox", &parcel.sandbox)
+        own.is_truncated |= self.sandboxes.append(&record.sandbox, &mut encoded, |it| {
+            it.add("sandbox", &record.sandbox)
         });
         if let Some(process) = &event.process {
-            own.is_cut |= self
+            own.is_truncated |= self
                 .processes
                 .append(process, &mut encoded, |it| it.add_process(process));
         }
@@ -90,14 +92,14 @@ impl Logs {
             // The two have names in common.
             Some(cause) if event.detail().tool.is_some() => own.add("cause", cause),
             Some(cause) => {
-                own.is_cut |= self
+                own.is_truncated |= self
                     .causes
                     .append(cause, &mut encoded, |it| it.add("cause", cause))
             }
             None => {}
         }
-        own.put("log.record.uid", parcel.id());
-        own.put("sandtrail.truncated", own.is_cut.then_some(true));
+        own.put("log.record.uid", record.id());
+        own.put("sandtrail.truncated", own.is_truncated.then_some(true));
         if event.kind == Kind::NetListen {
             for attribute in &mut own.list {
                 attribute.key = attribute.key.replace(".peer.", ".local.");
@@ -105,7 +107,7 @@ impl Logs {
         }
 
         let (severity, severity_text) = level(event);
-        let record = LogRecord {
+        let log_record = LogRecord {
             time_unix_nano: event.time.0 as u64,
             observed_time_unix_nano: event.time.0 as u64,
             severity_number: severity.into(),
@@ -113,17 +115,17 @@ impl Logs {
             event_name: ["sandtrail.", event.kind.name()].concat(),
             body: Some(text(head(&view::sentence(event), BODY_MAX))),
             attributes: own.list,
-            trace_id: parcel
-                .place
-                .map(|place| place.trace.to_be_bytes().into())
+            trace_id: record
+                .context
+                .map(|context| context.trace.to_be_bytes().into())
                 .unwrap_or_default(),
-            span_id: parcel
-                .place
-                .map(|place| place.span.to_be_bytes().into())
+            span_id: record
+                .context
+                .map(|context| context.span.to_be_bytes().into())
                 .unwrap_or_default(),
             ..Default::default()
         };
-        record.encode_raw(&mut encoded);
+        log_record.encode_raw(&mut encoded);
         encoded
     }
 }
@@ -136,18 +138,18 @@ fn level(event: &Event) -> (SeverityNumber, &'static str) {
     }
 }
 
-impl Sink for Logs {
-    fn send(&mut self, parcels: &[Parcel]) -> (usize, Outcome) {
-        let records = fill_batch(
-            parcels.iter().map(|parcel| self.record(parcel)),
+impl Sink for LogSink {
+    fn send(&mut self, records: &[ExportRecord]) -> (usize, SendOutcome) {
+        let batch = fill_batch(
+            records.iter().map(|record| self.encode_record(record)),
             Vec::len,
             REQUEST_MAX,
         );
         (
-            records.len(),
+            batch.len(),
             self.channel.send_items(
-                parcels.first().map_or("", |first| &first.host),
-                records.iter(),
+                records.first().map_or("", |first| &first.host),
+                batch.iter(),
             ),
         )
     }

@@ -14,16 +14,16 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use strum::VariantArray;
 
-use super::channel::Channel;
+use super::channel::OtlpChannel;
 use super::{Signal, attributes};
 use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
-use crate::export::{Flusher, Outcome, Parcel, Sink, Standing};
+use crate::export::{ExportRecord, Flusher, SendOutcome, Sink, SinkStatus};
 use crate::findings::BUILT_IN;
 
 /// A sandbox chooses the names of tools and models. Those beyond this many are all `other`.
 const NAMES_MAX: usize = 64;
 
-pub struct Metrics {
+pub struct MetricSink {
     /// Dropping it sends the last values.
     provider: SdkMeterProvider,
     meter: Meter,
@@ -36,10 +36,10 @@ pub struct Metrics {
     names: BTreeMap<&'static str, HashSet<String>>,
 }
 
-type Labels<'a> = &'a [(&'static str, &'a str)];
+type MetricLabels<'a> = &'a [(&'static str, &'a str)];
 
-impl Metrics {
-    pub fn new(channel: Channel) -> Result<Metrics> {
+impl MetricSink {
+    pub fn new(channel: OtlpChannel) -> Result<MetricSink> {
         let host = crate::sandbox::host::name();
         // Runs count side by side on one host, and their series must not be taken for one.
         let instance = format!("{host}-{}", std::process::id());
@@ -52,7 +52,7 @@ impl Metrics {
             .with_protocol(Protocol::HttpBinary);
         let builder = builder.with_endpoint(channel.settings.shown());
         let exporter = builder
-            .with_http_client(Carrier {
+            .with_http_client(MetricTransport {
                 channel,
                 is_failing: false.into(),
             })
@@ -67,7 +67,7 @@ impl Metrics {
             meter.u64_gauge("sandtrail.sandboxes").build(),
             KeyValue::new("host.name", host),
         );
-        let mut metrics = Metrics {
+        let mut metrics = MetricSink {
             provider,
             meter,
             host,
@@ -105,7 +105,7 @@ impl Metrics {
         }
     }
 
-    fn labels(&self, labels: Labels) -> Vec<KeyValue> {
+    fn labels(&self, labels: MetricLabels) -> Vec<KeyValue> {
         labels
             .iter()
             .map(|(key, value)| KeyValue::new(*key, value.to_string()))
@@ -113,7 +113,7 @@ impl Metrics {
             .collect()
     }
 
-    fn count(&mut self, name: &'static str, count: u64, labels: Labels) {
+    fn count(&mut self, name: &'static str, count: u64, labels: MetricLabels) {
         let labels = self.labels(labels);
         self.counters
             .entry(name)
@@ -132,12 +132,12 @@ impl Metrics {
     }
 
     /// The buckets are the conventions': fourteen, each `step` times the last.
-    fn measure(
+    fn record_histogram(
         &mut self,
         name: &'static str,
         (unit, least, step): (&'static str, f64, f64),
         value: f64,
-        labels: Labels,
+        labels: MetricLabels,
     ) {
         let labels = self.labels(labels);
         let bounds = || (0..14).map(|power| least * step.powi(power)).collect();
@@ -154,13 +154,22 @@ impl Metrics {
             .record(value, &labels);
     }
 
-    fn time(&mut self, name: &'static str, milliseconds: Option<f64>, labels: Labels) {
-        if let Some(time) = milliseconds {
-            self.measure(name, ("s", 0.01, 2.0), time / 1000.0, labels);
+    fn record_duration(
+        &mut self,
+        name: &'static str,
+        milliseconds: Option<f64>,
+        labels: MetricLabels,
+    ) {
+        if let Some(milliseconds) = milliseconds {
+            self.record_histogram(name, ("s", 0.01, 2.0), milliseconds / 1000.0, labels);
         }
     }
 
-    fn named<'a>(&mut self, key: &'static str, name: Option<&'a str>) -> (&'static str, &'a str) {
+    fn bounded_label<'a>(
+        &mut self,
+        key: &'static str,
+        name: Option<&'a str>,
+    ) -> (&'static str, &'a str) {
         let (known, name) = (
             self.names.entry(key).or_default(),
             name.filter(|it| !it.is_empty()).unwrap_or("unknown"),
@@ -175,9 +184,9 @@ impl Metrics {
         )
     }
 
-    fn note_request(&mut self, request: &Inference) {
-        let provider = self.named("gen_ai.provider.name", request.provider.as_deref());
-        let model = self.named("gen_ai.request.model", request.model.as_deref());
+    fn record_request(&mut self, request: &Inference) {
+        let provider = self.bounded_label("gen_ai.provider.name", request.provider.as_deref());
+        let model = self.bounded_label("gen_ai.request.model", request.model.as_deref());
         let (chat, status) = (
             ("gen_ai.operation.name", "chat"),
             name_of(&request.status.unwrap_or(crate::event::Status::Ok)),
@@ -187,43 +196,43 @@ impl Metrics {
             1,
             &[provider, model, ("sandtrail.status", &status)],
         );
-        self.time(
+        self.record_duration(
             "gen_ai.client.operation.duration",
             request.duration_ms,
             &[provider, model, chat],
         );
-        self.time(
+        self.record_duration(
             "gen_ai.client.operation.time_to_first_chunk",
             request.first_token_ms,
             &[provider, model, chat],
         );
-        for (sort, tokens) in [
+        for (class, tokens) in [
             ("input", request.input_tokens),
             ("output", request.output_tokens),
         ] {
             let (labels, scale) = (
-                [provider, model, chat, ("gen_ai.token.type", sort)],
+                [provider, model, chat, ("gen_ai.token.type", class)],
                 ("{token}", 1.0, 4.0),
             );
             if let Some(tokens) = tokens {
-                self.measure("gen_ai.client.token.usage", scale, tokens as f64, &labels);
+                self.record_histogram("gen_ai.client.token.usage", scale, tokens as f64, &labels);
             }
         }
     }
 
-    fn note(&mut self, event: &Event) {
+    fn record_event(&mut self, event: &Event) {
         let detail = event.detail();
         match (event.kind, &detail.tool, &detail.inference) {
             (Kind::ToolEnd, Some(tool), _) => {
-                let name = self.named("gen_ai.tool.name", Some(&tool.name));
+                let name = self.bounded_label("gen_ai.tool.name", Some(&tool.name));
                 self.count(
                     "sandtrail.calls",
                     1,
                     &[name, ("sandtrail.status", &name_of(&tool.status))],
                 );
-                self.time("gen_ai.execute_tool.duration", tool.duration_ms, &[name]);
+                self.record_duration("gen_ai.execute_tool.duration", tool.duration_ms, &[name]);
             }
-            (Kind::InferenceEnd, _, Some(request)) => self.note_request(request),
+            (Kind::InferenceEnd, _, Some(request)) => self.record_request(request),
             _ => {}
         }
         if let Some(policy) = detail
@@ -238,7 +247,7 @@ impl Metrics {
             );
         }
         if let Some(finding) = &detail.finding {
-            let rule = self.named("sandtrail.rule", Some(&finding.rule));
+            let rule = self.bounded_label("sandtrail.rule", Some(&finding.rule));
             self.count(
                 "sandtrail.findings",
                 1,
@@ -251,8 +260,8 @@ impl Metrics {
     }
 }
 
-impl Sink for Metrics {
-    fn send(&mut self, parcels: &[Parcel]) -> (usize, Outcome) {
+impl Sink for MetricSink {
+    fn send(&mut self, records: &[ExportRecord]) -> (usize, SendOutcome) {
         let (mut events, mut causes) = (HashMap::<_, u64>::default(), HashMap::<_, u64>::default());
         for Event {
             kind,
@@ -260,7 +269,7 @@ impl Sink for Metrics {
             routine,
             cause,
             ..
-        } in parcels.iter().map(|parcel| &parcel.event)
+        } in records.iter().map(|record| &record.event)
         {
             *events.entry((*kind, *source)).or_default() += 1;
             if let Some(cause) = cause
@@ -282,20 +291,20 @@ impl Sink for Metrics {
                 ],
             );
         }
-        for (sort, count) in causes {
-            let cause = match sort {
+        for (class, count) in causes {
+            let cause = match class {
                 (Certainty::None, true) => "harness".into(),
                 (Certainty::None, false) => "unexplained".into(),
                 (certainty, _) => name_of(&certainty),
             };
             self.count("sandtrail.causes", count, &[("sandtrail.cause", &cause)]);
         }
-        parcels
+        records
             .iter()
-            .filter(|parcel| parcel.event.detail.is_some())
-            .for_each(|parcel| self.note(&parcel.event));
+            .filter(|record| record.event.detail.is_some())
+            .for_each(|record| self.record_event(&record.event));
         // A batch is of one sandbox.
-        match parcels.last() {
+        match records.last() {
             Some(last) if last.event.kind == Kind::SandboxStop => {
                 _ = self.running.remove(&last.sandbox.id)
             }
@@ -305,7 +314,7 @@ impl Sink for Metrics {
         }
         self.sandboxes
             .record(self.running.len() as u64, &self.labels(&[]));
-        (parcels.len(), Outcome::Accepted)
+        (records.len(), SendOutcome::Accepted)
     }
 
     fn signal(&self) -> Option<Signal> {
@@ -317,29 +326,29 @@ impl Sink for Metrics {
         Some(Box::new(move || drop(provider.force_flush())))
     }
 
-    fn observe(&mut self, destinations: &[Standing]) {
-        let label = |it: &Standing| {
+    fn observe(&mut self, destinations: &[SinkStatus]) {
+        let label = |it: &SinkStatus| {
             (
                 it.clone(),
                 self.labels(&[("sandtrail.exporter", it.name())]),
             )
         };
         let all: Vec<_> = destinations.iter().map(label).collect();
-        let each = |measure: fn(&Standing) -> u64| {
+        let each = |measure: fn(&SinkStatus) -> u64| {
             let all = all.clone();
             move |observer: &dyn opentelemetry::metrics::AsyncInstrument<u64>| {
                 all.iter()
-                    .for_each(|(standing, labels)| observer.observe(measure(standing), labels))
+                    .for_each(|(status, labels)| observer.observe(measure(status), labels))
             }
         };
         let meter = &self.meter;
         meter
             .u64_observable_gauge("sandtrail.exporter.lag")
-            .with_callback(each(Standing::lag))
+            .with_callback(each(SinkStatus::lag))
             .build();
         meter
             .u64_observable_gauge("sandtrail.exporter.up")
-            .with_callback(each(|it| (!it.is_held()).into()))
+            .with_callback(each(|it| (!it.is_retrying()).into()))
             .build();
         meter
             .u64_observable_counter("sandtrail.exporter.rejected")
@@ -350,34 +359,34 @@ impl Sink for Metrics {
 
 /// Takes the SDK's requests over our own line, which knows gRPC and the TLS settings. Nothing is sent twice, since the
 /// next request holds the same counts.
-struct Carrier {
-    channel: Channel,
+struct MetricTransport {
+    channel: OtlpChannel,
     is_failing: AtomicBool,
 }
 
-impl fmt::Debug for Carrier {
+impl fmt::Debug for MetricTransport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.channel.settings.shown())
     }
 }
 
 #[async_trait::async_trait]
-impl HttpClient for Carrier {
+impl HttpClient for MetricTransport {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let is_gzipped = request.headers().contains_key("content-encoding");
-        let complaint = match self.channel.send(request.into_body().into(), is_gzipped) {
-            Outcome::Accepted => None,
-            Outcome::TooLarge => Some("they are too large".into()),
-            Outcome::PartlyRejected(_, why)
-            | Outcome::Hold(_, why)
-            | Outcome::Failed(why)
-            | Outcome::Rejected(why) => Some(why),
+        let error = match self.channel.send(request.into_body().into(), is_gzipped) {
+            SendOutcome::Accepted => None,
+            SendOutcome::TooLarge => Some("they are too large".into()),
+            SendOutcome::PartlyRejected(_, error)
+            | SendOutcome::Retry(_, error)
+            | SendOutcome::Failed(error)
+            | SendOutcome::Rejected(error) => Some(error),
         };
-        let was_failing = self.is_failing.swap(complaint.is_some(), Ordering::Relaxed);
-        complaint
+        let was_failing = self.is_failing.swap(error.is_some(), Ordering::Relaxed);
+        error
             .iter()
             .filter(|_| !was_failing)
-            .for_each(|why| log::warn!("cannot send metrics to {self:?}: {why}"));
+            .for_each(|error| log::warn!("cannot send metrics to {self:?}: {error}"));
         Ok(Response::new(Bytes::new()))
     }
 }

@@ -13,8 +13,8 @@ use std::ffi::OsString;
 use anyhow::{Context, Result, ensure};
 use url::Url;
 
-use self::channel::Channel;
-use self::environment::Settings;
+use self::channel::OtlpChannel;
+use self::environment::OtlpSettings;
 use super::{Sink, Sinks, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ impl Signal {
 /// Each with its endpoint, less any credentials that it holds.
 pub fn from_environment() -> Result<Vec<(String, Box<dyn Sink>)>> {
     let settings =
-        Signal::ALL.map(|signal| Settings::read(signal, |name| std::env::var(name).ok()));
+        Signal::ALL.map(|signal| OtlpSettings::read(signal, |name| std::env::var(name).ok()));
     let settings = settings.into_iter().filter_map(Result::transpose);
     settings
         .map(|settings| settings.and_then(|settings| Ok((settings.shown(), connect(settings)?))))
@@ -93,8 +93,8 @@ pub fn open(target: &Target) -> Result<Sinks> {
         _ => std::env::var(name).ok(),
     };
     let open = |signal: Signal| {
-        let settings = Settings::read(signal, variable)?.context("it has no endpoint")?;
-        connect(Settings {
+        let settings = OtlpSettings::read(signal, variable)?.context("it has no endpoint")?;
+        connect(OtlpSettings {
             ca_file: target.ca_file.clone().or(settings.ca_file.clone()),
             ..settings
         })
@@ -106,11 +106,11 @@ pub fn open(target: &Target) -> Result<Sinks> {
         .collect()
 }
 
-fn connect(settings: Settings) -> Result<Box<dyn Sink>> {
-    let channel = Channel::open(settings)?;
+fn connect(settings: OtlpSettings) -> Result<Box<dyn Sink>> {
+    let channel = OtlpChannel::open(settings)?;
     Ok(match channel.settings.signal {
-        Signal::Logs => Box::new(logs::Logs::new(channel)),
-        Signal::Traces => Box::new(spans::Spans(channel)),
-        Signal::Metrics => Box::new(metrics::Metrics::new(channel)?),
+        Signal::Logs => Box::new(logs::LogSink::new(channel)),
+        Signal::Traces => Box::new(spans::SpanSink(channel)),
+        Signal::Metrics => Box::new(metrics::MetricSink::new(channel)?),
     })
 }

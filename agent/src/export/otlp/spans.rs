@@ -6,34 +6,34 @@ use opentelemetry_proto::tonic::trace::v1::{self as wire};
 use prost::Message;
 
 use super::Signal;
-use super::attributes::Attributes;
-use super::channel::{Channel, REQUEST_MAX};
+use super::attributes::AttributeList;
+use super::channel::{OtlpChannel, REQUEST_MAX};
 use crate::event::text::head;
 use crate::event::{Entry, Exit, Inference, Process, Status, Tool, name_of};
-use crate::export::trace::{Span, Work};
-use crate::export::{Outcome, Parcel, Sink, fill_batch};
+use crate::export::trace::{SpanSubject, TraceSpan};
+use crate::export::{ExportRecord, SendOutcome, Sink, fill_batch};
 
 /// Where Tempo would cut it anyway.
 const ATTRIBUTE_MAX: usize = 2048;
 const NAME_MAX: usize = 128;
 
-pub struct Spans(pub Channel);
+pub struct SpanSink(pub OtlpChannel);
 
-impl Sink for Spans {
-    fn send(&mut self, parcels: &[Parcel]) -> (usize, Outcome) {
-        let encode = |parcel: &Parcel| {
-            parcel
+impl Sink for SpanSink {
+    fn send(&mut self, records: &[ExportRecord]) -> (usize, SendOutcome) {
+        let encode = |record: &ExportRecord| {
+            record
                 .spans
                 .iter()
-                .map(|span| convert(span, parcel).encode_to_vec())
+                .map(|span| convert(span, record).encode_to_vec())
                 .collect()
         };
         let size = |spans: &Vec<Vec<u8>>| spans.iter().map(Vec::len).sum();
-        let batch = fill_batch(parcels.iter().map(encode), size, REQUEST_MAX);
+        let batch = fill_batch(records.iter().map(encode), size, REQUEST_MAX);
         (
             batch.len(),
             self.0.send_items(
-                parcels.first().map_or("", |first| &first.host),
+                records.first().map_or("", |first| &first.host),
                 batch.iter().flatten(),
             ),
         )
@@ -45,27 +45,37 @@ impl Sink for Spans {
 }
 
 /// A span's name, its kind and, if it failed, its `error.type`.
-type Heading = (String, SpanKind, Option<String>);
+type SpanSummary = (String, SpanKind, Option<String>);
 
-fn convert(Span { place, start, work }: &Span, end: &Entry) -> wire::Span {
-    let mut attributes = Attributes::new(ATTRIBUTE_MAX);
+fn convert(
+    TraceSpan {
+        context,
+        start,
+        subject,
+    }: &TraceSpan,
+    end: &Entry,
+) -> wire::Span {
+    let mut attributes = AttributeList::new(ATTRIBUTE_MAX);
     attributes.put("sandtrail.sandbox.id", &*end.sandbox.id);
     attributes.put("sandtrail.sandbox.name", &*end.sandbox.name);
-    let (name, kind, error) = match work {
-        Work::Request(request) => of_request(request, &mut attributes),
-        Work::Call(tool) => of_call(tool, &mut attributes),
-        Work::Command {
+    let (name, kind, error) = match subject {
+        SpanSubject::Request(request) => describe_request(request, &mut attributes),
+        SpanSubject::Call(tool) => describe_call(tool, &mut attributes),
+        SpanSubject::Command {
             process,
             exit,
             call,
-        } => of_command(process, exit.as_ref(), call, &mut attributes),
+        } => describe_command(process, exit.as_ref(), call, &mut attributes),
     };
     attributes.put("error.type", error.clone());
-    attributes.put("sandtrail.truncated", attributes.is_cut.then_some(true));
+    attributes.put(
+        "sandtrail.truncated",
+        attributes.is_truncated.then_some(true),
+    );
     wire::Span {
-        trace_id: place.trace.to_be_bytes().into(),
-        span_id: place.span.to_be_bytes().into(),
-        parent_span_id: place
+        trace_id: context.trace.to_be_bytes().into(),
+        span_id: context.span.to_be_bytes().into(),
+        parent_span_id: context
             .parent
             .map(|parent| parent.to_be_bytes().into())
             .unwrap_or_default(),
@@ -90,7 +100,7 @@ fn failure(status: Option<Status>) -> Option<String> {
         .map(name_of)
 }
 
-fn of_request(request: &Inference, attributes: &mut Attributes) -> Heading {
+fn describe_request(request: &Inference, attributes: &mut AttributeList) -> SpanSummary {
     attributes.put("gen_ai.operation.name", "chat");
     attributes.put("gen_ai.request.model", request.model.clone());
     attributes.put("gen_ai.response.id", request.response_id.clone());
@@ -108,7 +118,7 @@ fn of_request(request: &Inference, attributes: &mut Attributes) -> Heading {
     )
 }
 
-fn of_call(tool: &Tool, attributes: &mut Attributes) -> Heading {
+fn describe_call(tool: &Tool, attributes: &mut AttributeList) -> SpanSummary {
     attributes.put("gen_ai.operation.name", "execute_tool");
     let error = failure(tool.status).map(|status| {
         if status == "error" {
@@ -135,12 +145,12 @@ fn of_call(tool: &Tool, attributes: &mut Attributes) -> Heading {
     (format!("tools/call {name}"), SpanKind::Client, error)
 }
 
-fn of_command(
+fn describe_command(
     process: &Process,
     exit: Option<&Exit>,
     call: &str,
-    attributes: &mut Attributes,
-) -> Heading {
+    attributes: &mut AttributeList,
+) -> SpanSummary {
     // Under the convention's name, viewers would take the command for a call.
     attributes.put("sandtrail.cause.call", call);
     attributes.add_process(process);

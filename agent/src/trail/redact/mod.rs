@@ -1,6 +1,6 @@
 //! Masking secrets on their way into the trail.
 
-mod known;
+mod learned;
 mod patterns;
 #[cfg(test)]
 mod tests;
@@ -12,14 +12,14 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use self::known::Known;
+use self::learned::SecretMatcher;
 use crate::event::text::MASK;
 use crate::event::{Detail, Event, Process, Sandbox};
 use crate::recent::Recent;
 
 /// A secret this long is unlikely to be anything else, and is masked in the whole sandbox. A shorter one may be a
 /// common word, and is masked only in what its own call does.
-const DISTINCTIVE_LEN: usize = 12;
+const LONG_SECRET_LEN: usize = 12;
 /// A value shorter than this is masked where it is found, and not looked for elsewhere.
 const LEARNED_LEN_MIN: usize = 4;
 const LEARNED_LEN_MAX: usize = 8192;
@@ -28,22 +28,22 @@ const LEARNED_MAX: usize = 256;
 const LEARNED_BYTES_MAX: usize = 32 * 1024;
 
 pub struct Redactor {
-    distinctive: VecDeque<String>,
-    everywhere: Known,
-    by_call: Recent<Arc<str>, Known>,
+    long_secrets: VecDeque<String>,
+    sandbox_wide: SecretMatcher,
+    by_call: Recent<Arc<str>, SecretMatcher>,
 }
 
 /// The secrets to mask in one event.
-pub struct Scope<'a> {
-    everywhere: &'a Known,
-    of_calls: Vec<&'a Known>,
+pub struct MaskScope<'a> {
+    sandbox_wide: &'a SecretMatcher,
+    call_matchers: Vec<&'a SecretMatcher>,
 }
 
 impl Redactor {
     pub fn new() -> Redactor {
         Redactor {
-            distinctive: VecDeque::new(),
-            everywhere: Known::default(),
+            long_secrets: VecDeque::new(),
+            sandbox_wide: SecretMatcher::default(),
             by_call: Recent::new(256),
         }
     }
@@ -52,9 +52,7 @@ impl Redactor {
     pub fn learn(&mut self, event: &Event) -> bool {
         let mut found: Vec<String> = Vec::new();
         let mut keep = |text: &str, ranges: Vec<Range<usize>>| {
-            let worthy = ranges
-                .into_iter()
-                .filter(|range| is_worth_following(text, range));
+            let worthy = ranges.into_iter().filter(|range| should_learn(text, range));
             found.extend(
                 worthy
                     .take(LEARNED_MAX.saturating_sub(found.len()))
@@ -76,36 +74,38 @@ impl Redactor {
         } else {
             return false;
         }
-        let (distinctive, short): (Vec<_>, Vec<_>) = found
+        let (long_secrets, short): (Vec<_>, Vec<_>) = found
             .into_iter()
-            .partition(|secret| secret.len() >= DISTINCTIVE_LEN);
+            .partition(|secret| secret.len() >= LONG_SECRET_LEN);
         if let Some(tool) = tool.filter(|_| !short.is_empty()) {
-            self.by_call.insert(tool.call.clone(), Known::of(&short));
+            self.by_call
+                .insert(tool.call.clone(), SecretMatcher::of(&short));
         }
 
-        let mut has_news = false;
-        for secret in distinctive {
-            if !self.distinctive.contains(&secret) {
-                self.distinctive.push_front(secret);
-                has_news = true;
+        let mut has_new_secrets = false;
+        for secret in long_secrets {
+            if !self.long_secrets.contains(&secret) {
+                self.long_secrets.push_front(secret);
+                has_new_secrets = true;
             }
         }
-        if has_news {
+        if has_new_secrets {
             let mut room = LEARNED_BYTES_MAX;
             let fitting = self
-                .distinctive
+                .long_secrets
                 .iter()
                 .map_while(|secret| room.checked_sub(secret.len()).map(|left| room = left));
-            self.distinctive.truncate(fitting.take(LEARNED_MAX).count());
-            self.everywhere = Known::of(self.distinctive.make_contiguous());
+            self.long_secrets
+                .truncate(fitting.take(LEARNED_MAX).count());
+            self.sandbox_wide = SecretMatcher::of(self.long_secrets.make_contiguous());
         }
-        has_news
+        has_new_secrets
     }
 
-    pub fn scope(&self, event: &Event) -> Scope<'_> {
-        Scope {
-            everywhere: &self.everywhere,
-            of_calls: event
+    pub fn scope(&self, event: &Event) -> MaskScope<'_> {
+        MaskScope {
+            sandbox_wide: &self.sandbox_wide,
+            call_matchers: event
                 .calls()
                 .filter_map(|call| self.by_call.get(call))
                 .collect(),
@@ -113,12 +113,12 @@ impl Redactor {
     }
 }
 
-impl Scope<'_> {
+impl MaskScope<'_> {
     /// A path or a host name with the secrets of the event's own call masked. This part cannot be cached by name.
-    pub fn name_for_this_call(&self, name: &Arc<str>) -> Arc<str> {
+    pub fn mask_call_secrets(&self, name: &Arc<str>) -> Arc<str> {
         match mask(
             name,
-            self.of_calls
+            self.call_matchers
                 .iter()
                 .flat_map(|known| known.in_name(name))
                 .collect(),
@@ -132,7 +132,7 @@ impl Scope<'_> {
     pub fn name<'a>(&self, name: &'a str) -> Cow<'a, str> {
         mask(
             name,
-            [patterns::tokens(name), self.everywhere.in_name(name)].concat(),
+            [patterns::tokens(name), self.sandbox_wide.in_name(name)].concat(),
         )
     }
 
@@ -141,7 +141,7 @@ impl Scope<'_> {
         masked.exe = process
             .exe
             .as_ref()
-            .map(|exe| self.name(&self.name_for_this_call(exe)).into());
+            .map(|exe| self.name(&self.mask_call_secrets(exe)).into());
         [&mut masked.cwd, &mut masked.script]
             .into_iter()
             .flatten()
@@ -215,18 +215,18 @@ impl Scope<'_> {
 
     fn mask_name(&self, name: &mut String) {
         let learned = self
-            .of_calls
+            .call_matchers
             .iter()
-            .chain([&self.everywhere])
+            .chain([&self.sandbox_wide])
             .flat_map(|known| known.in_name(name));
         *name = mask(name, learned.chain(patterns::tokens(name)).collect()).into_owned();
     }
 
     fn mask_text(&self, text: &mut String, mut ranges: Vec<Range<usize>>) {
         ranges.extend(
-            self.of_calls
+            self.call_matchers
                 .iter()
-                .chain([&self.everywhere])
+                .chain([&self.sandbox_wide])
                 .flat_map(|known| known.in_text(text)),
         );
         if let Cow::Owned(masked) = mask(text, ranges) {
@@ -236,7 +236,7 @@ impl Scope<'_> {
 }
 
 /// Whether a masked value should be looked for elsewhere too.
-fn is_worth_following(text: &str, range: &Range<usize>) -> bool {
+fn should_learn(text: &str, range: &Range<usize>) -> bool {
     let (value, before) = (
         &text[range.clone()],
         text[..range.start].trim_end_matches(['"', '\'', '\\']),
@@ -310,7 +310,7 @@ fn scan_json(
             let is_labelled_secret = label.is_some_and(patterns::is_secret_name);
             for (mut key, mut member) in std::mem::take(members) {
                 let is_secret = patterns::is_secret_name(&key)
-                    || (is_secret && !patterns::is_about_a_secret(&key))
+                    || (is_secret && !patterns::is_secret_metadata(&key))
                     || (key == "value" && is_labelled_secret);
                 scan_json(&mut member, is_secret, visit);
                 let tokens = patterns::tokens(&key);

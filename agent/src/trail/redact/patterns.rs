@@ -33,7 +33,7 @@ const TOKEN_SHAPES: &[&str] = &[
 ];
 
 /// In each, the group is the secret.
-const SETTINGS: &[&str] = &[
+const CONTEXT_PATTERNS: &[&str] = &[
     r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(.+?)(?:-----END|$)",
     r#"://[^/ \t\n:@'"]*:([^/ \t\n]+)@"#,
     r"://([A-Za-z0-9_-]{16,})@",
@@ -89,8 +89,12 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
         TOKEN_SHAPES.join("|")
     ))
 });
-static SETTING: LazyLock<Vec<Regex>> =
-    LazyLock::new(|| SETTINGS.iter().map(|pattern| compile(pattern)).collect());
+static CONTEXTS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
+    CONTEXT_PATTERNS
+        .iter()
+        .map(|pattern| compile(pattern))
+        .collect()
+});
 /// `NAME=`, `"name": ` and `--name `.
 static LABEL: LazyLock<Regex> = LazyLock::new(|| {
     compile(
@@ -116,34 +120,33 @@ pub fn in_text(text: &str) -> Vec<Range<usize>> {
 /// Each stretch of base64 that has a secret in it.
 fn in_base64(text: &str) -> Vec<Range<usize>> {
     const LEN_MIN: usize = 20;
-    const LAX: GeneralPurpose = GeneralPurpose::new(
+    const LENIENT: GeneralPurpose = GeneralPurpose::new(
         &STANDARD,
         GeneralPurposeConfig::new()
             .with_decode_allow_trailing_bits(true)
             .with_decode_padding_mode(RequireNone),
     );
-    let has_secret = |stretch: &str| {
+    let has_secret = |run: &str| {
         // Whatever was cut off, the rest still reads.
-        let whole = stretch[..stretch.len() - usize::from(stretch.len() % 4 == 1)]
+        let whole = run[..run.len() - usize::from(run.len() % 4 == 1)]
             .replace('-', "+")
             .replace('_', "/");
-        let bytes = LAX.decode(whole).unwrap_or_default();
+        let bytes = LENIENT.decode(whole).unwrap_or_default();
         bytes.utf8_chunks().next().is_some_and(|it| {
             it.invalid().len() + it.valid().len() == bytes.len()
                 && !in_plain_text(it.valid()).is_empty()
         })
     };
-    let stretches = text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/_-".contains(c));
-    let place = |stretch: &str| stretch.as_ptr() as usize - text.as_ptr() as usize;
-    stretches
-        .filter(|it| it.len() >= LEN_MIN && has_secret(it))
-        .map(|it| place(it)..place(it) + it.len())
+    let runs = text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/_-".contains(c));
+    let offset = |run: &str| run.as_ptr() as usize - text.as_ptr() as usize;
+    runs.filter(|it| it.len() >= LEN_MIN && has_secret(it))
+        .map(|it| offset(it)..offset(it) + it.len())
         .collect()
 }
 
 fn in_plain_text(text: &str) -> Vec<Range<usize>> {
     let mut found = tokens(text);
-    found.extend(SETTING.iter().flat_map(|pattern| groups(pattern, text)));
+    found.extend(CONTEXTS.iter().flat_map(|pattern| groups(pattern, text)));
     // Going on from the end of each value keeps this linear.
     let mut at = 0;
     while let Some(label) = LABEL.find_at(text, at) {
@@ -197,7 +200,7 @@ pub fn is_keyword(value: &str) -> bool {
 }
 
 /// Whether a name, or its last word, says something of a secret and does not hold it.
-pub fn is_about_a_secret(name: &str) -> bool {
+pub fn is_secret_metadata(name: &str) -> bool {
     const WORDS: &[&str] = &[
         "command", "count", "dir", "env", "expiry", "fd", "file", "id", "length", "limit", "name",
         "path", "stdin", "ttl", "type", "url", "user", "username",
@@ -218,20 +221,20 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
     let program = file_name(&argv[0]);
     let is_flag_for_secret =
         previous.starts_with('-') && !previous.contains(['=', ' ']) && is_secret_name(previous);
-    let is_announced = match (program, previous) {
+    let follows_secret_flag = match (program, previous) {
         ("sshpass", "-p") => index == 2,
         ("docker" | "podman", "-p") => argv[1] == "login",
         ("redis-cli", "-a") | ("aws", "aws_secret_access_key" | "aws_session_token") => true,
         _ => is_flag_for_secret && (!argument.starts_with('-') || is_opaque(argument)),
     };
-    if is_announced && !is_keyword(argument) {
+    if follows_secret_flag && !is_keyword(argument) {
         return in_secret_value(argument);
     }
     let mut found = in_text(argument);
-    found.extend(across(previous, argument).map(|(_, rest)| 0..rest));
+    found.extend(split_token(previous, argument).map(|(_, rest)| 0..rest));
     found.extend(
         argv.get(index + 1)
-            .and_then(|next| across(argument, next))
+            .and_then(|next| split_token(argument, next))
             .map(|(start, _)| start..argument.len()),
     );
     let after = |separator: char| argument.find(separator).map(|at| at + 1..argument.len());
@@ -255,8 +258,8 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
 }
 
 /// A token that is split between two arguments: where it starts in the first, and ends in the second.
-fn across(first: &str, second: &str) -> Option<(usize, usize)> {
-    const REACH: usize = 256;
+fn split_token(first: &str, second: &str) -> Option<(usize, usize)> {
+    const LOOK_BACK: usize = 256;
     // A flag, a word or a file name after a token is no part of it.
     if second.starts_with("--")
         || second.len() < 6
@@ -267,12 +270,12 @@ fn across(first: &str, second: &str) -> Option<(usize, usize)> {
     {
         return None;
     }
-    let from = first.ceil_char_boundary(first.len().saturating_sub(REACH));
-    let (joint, joined) = (first.len() - from, format!("{}{second} ", &first[from..]));
+    let from = first.ceil_char_boundary(first.len().saturating_sub(LOOK_BACK));
+    let (boundary, joined) = (first.len() - from, format!("{}{second} ", &first[from..]));
     let token = tokens(&joined)
         .into_iter()
-        .find(|token| token.start < joint && token.end > joint)?;
-    Some((from + token.start, token.end - joint))
+        .find(|token| token.start < boundary && token.end > boundary)?;
+    Some((from + token.start, token.end - boundary))
 }
 
 /// All of a value that is known to be secret; and, to be learned on its own, what follows a scheme such as `Basic`.
@@ -292,11 +295,11 @@ pub fn is_secret_name(name: &str) -> bool {
         .map(|c| c.to_ascii_lowercase())
         .collect();
     let last_word = name.rsplit(['_', '-', '.']).next().unwrap_or_default();
-    let is_telling = |word: &str| {
+    let is_secret_word = |word: &str| {
         word == "TOKEN"
             || ["password", "passwd", "secret"]
                 .iter()
-                .any(|telling| word.eq_ignore_ascii_case(telling))
+                .any(|secret| word.eq_ignore_ascii_case(secret))
     };
     let is_working_folder = name == "PWD";
     let is_switch =
@@ -315,7 +318,7 @@ pub fn is_secret_name(name: &str) -> bool {
             ]
             .iter()
             .any(|plain| name.ends_with(plain)))
-        || (name.split(['_', '-', '.']).any(is_telling) && !is_about_a_secret(name));
+        || (name.split(['_', '-', '.']).any(is_secret_word) && !is_secret_metadata(name));
     looks_secret && !is_working_folder && !is_switch
 }
 

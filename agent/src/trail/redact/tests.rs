@@ -129,7 +129,7 @@ fn ordinary_words_never_vanish_from_paths() {
     let scope = redactor.scope(&event);
     let masked = |path: &str| {
         scope
-            .name(&scope.name_for_this_call(&path.into()))
+            .name(&scope.mask_call_secrets(&path.into()))
             .into_owned()
     };
     assert_eq!(

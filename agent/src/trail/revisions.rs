@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use crate::event::{Cause, Entry, Kind, ProcessId, Reason, Time};
 
 #[derive(Default)]
-pub struct Hindsight {
+pub struct CauseRevisions {
     pub read_up_to: u64,
     /// Each with the `seq` of its `cause.update`.
     pub by_process: HashMap<ProcessId, (u64, Arc<Cause>)>,
@@ -16,7 +16,7 @@ pub struct Hindsight {
     has_stopped: bool,
 }
 
-impl Hindsight {
+impl CauseRevisions {
     pub fn learn(&mut self, Entry { seq, event, .. }: &Entry) {
         self.read_up_to = *seq;
         self.has_stopped |= event.kind == Kind::SandboxStop;

@@ -5,11 +5,11 @@ use anyhow::Result;
 use prost::encoding::{decode_varint, encode_varint};
 use rusqlite::{Connection, OptionalExtension, params};
 
-const STRETCH: u64 = 4096;
+const BLOCK_ROWS: u64 = 4096;
 
 /// An id is 0 where there is none.
 #[derive(Clone, Copy)]
-pub struct Outline {
+pub struct IndexRow {
     pub seq: u64,
     pub shape: i64,
     pub process: i64,
@@ -20,34 +20,34 @@ pub struct Outline {
 
 /// The stretch that is being written.
 #[derive(Default)]
-pub struct Packer {
+pub struct IndexPacker {
     len: u64,
     last: [i64; 4],
     bytes: Vec<u8>,
 }
 
-impl Packer {
+impl IndexPacker {
     pub fn add(
         &mut self,
-        Outline {
+        IndexRow {
             seq,
             shape,
             process,
             cause,
             path,
-        }: Outline,
+        }: IndexRow,
         connection: &Connection,
     ) -> Result<()> {
         for (id, last) in [shape, process, cause, path]
             .into_iter()
             .zip(&mut self.last)
         {
-            let step = id - std::mem::replace(last, id);
-            encode_varint(((step << 1) ^ (step >> 63)) as u64, &mut self.bytes);
+            let delta = id - std::mem::replace(last, id);
+            encode_varint(((delta << 1) ^ (delta >> 63)) as u64, &mut self.bytes);
         }
         self.len += 1;
-        if self.len == STRETCH {
-            let (first, bytes) = ((seq + 1 - STRETCH) as i64, std::mem::take(self).bytes);
+        if self.len == BLOCK_ROWS {
+            let (first, bytes) = ((seq + 1 - BLOCK_ROWS) as i64, std::mem::take(self).bytes);
             connection
                 .prepare_cached("INSERT INTO outlines VALUES (?, ?)")?
                 .execute(params![first, bytes])?;
@@ -57,7 +57,7 @@ impl Packer {
 }
 
 /// Those of the next events after `cursor`, from their rows if they have not been packed.
-pub fn next(connection: &Connection, has_table: bool, cursor: u64) -> Result<Vec<Outline>> {
+pub fn read_after(connection: &Connection, has_table: bool, cursor: u64) -> Result<Vec<IndexRow>> {
     let packed = || -> Result<Option<(i64, Vec<u8>)>> {
         let mut statement = connection
             .prepare_cached("SELECT seq, ids FROM outlines WHERE seq > ? ORDER BY seq LIMIT 1")?;
@@ -74,9 +74,9 @@ pub fn next(connection: &Connection, has_table: bool, cursor: u64) -> Result<Vec
         "SELECT seq, shape, ifnull(process, 0), ifnull(cause, 0), iif(to_path IS NULL AND detail IS NULL, ifnull(path, 0), 0)
          FROM events WHERE seq > ? AND seq < ? ORDER BY seq LIMIT ?",
     )?;
-    let rows = statement.query_map([cursor as i64, first, STRETCH as i64], |row| {
+    let rows = statement.query_map([cursor as i64, first, BLOCK_ROWS as i64], |row| {
         let (seq, shape, process, cause, path): (i64, _, _, _, _) = row.try_into()?;
-        Ok(Outline {
+        Ok(IndexRow {
             seq: seq as u64,
             shape,
             process,
@@ -92,21 +92,21 @@ pub fn next(connection: &Connection, has_table: bool, cursor: u64) -> Result<Vec
     }
 }
 
-fn unpack(first: u64, mut bytes: &[u8]) -> Result<Vec<Outline>> {
-    let (mut outlines, mut ids) = (Vec::with_capacity(STRETCH as usize), [0_i64; 4]);
+fn unpack(first: u64, mut bytes: &[u8]) -> Result<Vec<IndexRow>> {
+    let (mut rows, mut ids) = (Vec::with_capacity(BLOCK_ROWS as usize), [0_i64; 4]);
     while !bytes.is_empty() {
         for id in &mut ids {
-            let step = decode_varint(&mut bytes)?;
-            *id = id.wrapping_add((step >> 1) as i64 ^ -((step & 1) as i64));
+            let delta = decode_varint(&mut bytes)?;
+            *id = id.wrapping_add((delta >> 1) as i64 ^ -((delta & 1) as i64));
         }
         let [shape, process, cause, path] = ids;
-        outlines.push(Outline {
-            seq: first + outlines.len() as u64,
+        rows.push(IndexRow {
+            seq: first + rows.len() as u64,
             shape,
             process,
             cause,
             path,
         });
     }
-    Ok(outlines)
+    Ok(rows)
 }

@@ -6,25 +6,25 @@ use anyhow::Result;
 use rusqlite::{Connection, Row};
 use serde::de::DeserializeOwned;
 
-use super::format::{About, Shape};
+use super::format::{About, EventShape};
 use crate::event::{self, Cause, Entry, Event, Kind, Process, Sandbox, Time};
 use crate::recent::Recent;
 
-/// What [`Parts::entry`] needs of a row.
+/// What [`RowDecoder::entry`] needs of a row.
 pub const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
 
 /// The values that rows refer to.
-pub struct Parts {
+pub struct RowDecoder {
     sandbox: Arc<Sandbox>,
-    shapes: Recent<i64, Arc<Shape>>,
+    shapes: Recent<i64, Arc<EventShape>>,
     processes: Recent<i64, Arc<Process>>,
     causes: Recent<i64, Arc<Cause>>,
     paths: Recent<i64, Arc<str>>,
 }
 
-impl Parts {
-    pub fn new(about: &About) -> Parts {
-        Parts {
+impl RowDecoder {
+    pub fn new(about: &About) -> RowDecoder {
+        RowDecoder {
             sandbox: Arc::new(Sandbox {
                 id: about.sandbox.id.clone(),
                 name: about.sandbox.name.clone(),
@@ -37,7 +37,7 @@ impl Parts {
         }
     }
 
-    pub fn shape(&mut self, connection: &Connection, id: i64) -> Result<Arc<Shape>> {
+    pub fn shape(&mut self, connection: &Connection, id: i64) -> Result<Arc<EventShape>> {
         look_up(
             connection,
             &mut self.shapes,
@@ -127,12 +127,12 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<Arc<T>> {
 
 fn look_up<T: Clone>(
     connection: &Connection,
-    known: &mut Recent<i64, T>,
+    cache: &mut Recent<i64, T>,
     query: &str,
     id: i64,
     build: impl FnOnce(&str) -> Result<T>,
 ) -> Result<T> {
-    known.get_or_try(id, || {
+    cache.get_or_try(id, || {
         build(
             &connection
                 .prepare_cached(query)?

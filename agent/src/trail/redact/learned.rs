@@ -7,30 +7,30 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use super::patterns::is_opaque;
 
 #[derive(Default)]
-pub struct Known {
+pub struct SecretMatcher {
     all: Option<AhoCorasick>,
     /// Those that cannot be an ordinary word. Only these are looked for in paths and host names.
     opaque: Option<AhoCorasick>,
 }
 
-impl Known {
-    pub fn of(secrets: &[String]) -> Known {
+impl SecretMatcher {
+    pub fn of(secrets: &[String]) -> SecretMatcher {
         let search = |secrets: &mut dyn Iterator<Item = &String>| {
-            let skeletons =
-                secrets.map(|secret| skeleton(secret).map(|(byte, _)| byte).collect::<Vec<u8>>());
-            let skeletons: Vec<_> = skeletons
-                .filter(|skeleton| skeleton.len() >= super::LEARNED_LEN_MIN)
+            let needles = secrets.map(|secret| {
+                unquoted_bytes(secret)
+                    .map(|(byte, _)| byte)
+                    .collect::<Vec<u8>>()
+            });
+            let needles: Vec<_> = needles
+                .filter(|unquoted_bytes| unquoted_bytes.len() >= super::LEARNED_LEN_MIN)
                 .collect();
             let mut builder = AhoCorasick::builder();
             builder
                 .kind(Some(AhoCorasickKind::ContiguousNFA))
                 .match_kind(MatchKind::LeftmostLongest);
-            builder
-                .build(&skeletons)
-                .ok()
-                .filter(|_| !skeletons.is_empty())
+            builder.build(&needles).ok().filter(|_| !needles.is_empty())
         };
-        Known {
+        SecretMatcher {
             all: search(&mut secrets.iter()),
             opaque: search(&mut secrets.iter().filter(|secret| is_opaque(secret))),
         }
@@ -49,7 +49,7 @@ fn find(secrets: Option<&AhoCorasick>, text: &str) -> Vec<Range<usize>> {
     let Some(secrets) = secrets else {
         return Vec::new();
     };
-    let (bytes, origins): (Vec<u8>, Vec<Range<usize>>) = skeleton(text).unzip();
+    let (bytes, origins): (Vec<u8>, Vec<Range<usize>>) = unquoted_bytes(text).unzip();
     let original = |found: aho_corasick::Match| {
         text.floor_char_boundary(origins[found.start()].start)
             ..text.ceil_char_boundary(origins[found.end() - 1].end)
@@ -58,7 +58,7 @@ fn find(secrets: Option<&AhoCorasick>, text: &str) -> Vec<Range<usize>> {
 }
 
 /// The bytes that quoting for a shell, for JSON or for a URL leaves as they are, each with its place in `text`.
-fn skeleton(text: &str) -> impl Iterator<Item = (u8, Range<usize>)> {
+fn unquoted_bytes(text: &str) -> impl Iterator<Item = (u8, Range<usize>)> {
     let mut at = 0;
     let decoded = std::iter::from_fn(move || {
         let first = *text.as_bytes().get(at)?;

@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::trace::{Place, Span, Tracer};
+use super::trace::{SpanBuilder, SpanContext, TraceSpan};
 use crate::event::{self, Entry, Event, GapReason, Sandbox, Source, Time};
 use crate::trail::{About, Reader};
 
-pub struct Parcel {
+pub struct ExportRecord {
     entry: Entry,
     /// That of its call, or of its model request.
-    pub place: Option<Place>,
+    pub context: Option<SpanContext>,
     /// Those that it ends.
-    pub spans: Vec<Span>,
+    pub spans: Vec<TraceSpan>,
 }
 
-impl Deref for Parcel {
+impl Deref for ExportRecord {
     type Target = Entry;
 
     fn deref(&self) -> &Entry {
@@ -25,19 +25,19 @@ impl Deref for Parcel {
     }
 }
 
-impl From<Entry> for Parcel {
-    fn from(entry: Entry) -> Parcel {
-        Parcel {
+impl From<Entry> for ExportRecord {
+    fn from(entry: Entry) -> ExportRecord {
+        ExportRecord {
             entry,
-            place: None,
+            context: None,
             spans: Vec::new(),
         }
     }
 }
 
-impl Parcel {
+impl ExportRecord {
     /// Stands for the events after `sent` and up to `last`, which were removed first. It has the `seq` of the last.
-    pub fn overtaken(about: &About, sent: u64, last: u64) -> Parcel {
+    pub fn retention_gap(about: &About, sent: u64, last: u64) -> ExportRecord {
         let event = Event::gap(
             Time::now(),
             Source::Sandtrail,
@@ -63,26 +63,26 @@ impl Parcel {
 }
 
 /// Makes parcels of the entries that `reader` has just read, all of which come after `sent`.
-pub fn pack(
+pub fn to_records(
     entries: Vec<Entry>,
     sent: u64,
     reader: &mut Reader,
-    tracer: Option<&mut Tracer>,
-) -> Result<Vec<Parcel>> {
+    span_builder: Option<&mut SpanBuilder>,
+) -> Result<Vec<ExportRecord>> {
     let removed = reader
         .first_seq()?
         .saturating_sub(1)
         .min(entries.first().map_or(reader.cursor, |it| it.seq - 1));
-    let gap = (removed > sent).then(|| Parcel::overtaken(&reader.about, sent, removed));
-    let mut parcels: Vec<Parcel> = gap
+    let gap = (removed > sent).then(|| ExportRecord::retention_gap(&reader.about, sent, removed));
+    let mut records: Vec<ExportRecord> = gap
         .into_iter()
-        .chain(entries.into_iter().map(Parcel::from))
+        .chain(entries.into_iter().map(ExportRecord::from))
         .collect();
-    if let Some(tracer) = tracer {
-        tracer.prepare(reader, sent)?;
-        for parcel in &mut parcels {
-            (parcel.place, parcel.spans) = tracer.follow(&parcel.entry, reader)?;
+    if let Some(span_builder) = span_builder {
+        span_builder.prepare(reader, sent)?;
+        for record in &mut records {
+            (record.context, record.spans) = span_builder.process_entry(&record.entry, reader)?;
         }
     }
-    Ok(parcels)
+    Ok(records)
 }

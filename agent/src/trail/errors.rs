@@ -27,7 +27,7 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
 }
 
 /// SQLite does not say why it could not open a file. If that was for want of descriptors, this does.
-pub fn with_cause(error: anyhow::Error) -> anyhow::Error {
+pub fn explain_open_error(error: anyhow::Error) -> anyhow::Error {
     let shortage = || {
         (0..4)
             .map(|_| File::open("/dev/null"))
@@ -43,7 +43,7 @@ pub fn with_cause(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-pub fn unreadable(error: anyhow::Error, path: &Path) -> anyhow::Error {
+pub fn explain_read_error(error: anyhow::Error, path: &Path) -> anyhow::Error {
     if is_damage(&error) && !is_trail(path) && path.extension().is_none_or(|it| it != "db") {
         return anyhow!(
             "{} is not a trail; give a sandbox's name, or make a trail of a log with `sandtrail import`",
@@ -55,5 +55,5 @@ pub fn unreadable(error: anyhow::Error, path: &Path) -> anyhow::Error {
     } else {
         ""
     };
-    with_cause(error).context(format!("cannot read the trail {}{advice}", path.display()))
+    explain_open_error(error).context(format!("cannot read the trail {}{advice}", path.display()))
 }

@@ -8,44 +8,44 @@ use rusqlite::{Connection, params};
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::format::{self, Shape};
-use super::outline::{Outline, Packer};
+use super::format::{self, EventShape};
+use super::index::{IndexPacker, IndexRow};
 use super::redact::Redactor;
 use crate::event::{Cause, Event, Process};
 use crate::recent::Recent;
 
 const COLUMNS: usize = 8;
 /// Rows to a statement: more than twice as fast as one.
-const ROWS_AT_ONCE: usize = 32;
+const ROWS_PER_INSERT: usize = 32;
 
 /// The rows that recent values already have. One that has been forgotten just gets another.
-pub struct Rows {
-    shapes: Recent<Shape, i64>,
-    last_shape: Option<(Shape, i64)>,
+pub struct RowEncoder {
+    shapes: Recent<EventShape, i64>,
+    last_shape: Option<(EventShape, i64)>,
     causes: Recent<Arc<Cause>, i64>,
     /// By a hash with a secret seed, since the paths themselves would take five times the memory.
     paths: Recent<u64, i64>,
     seed: u64,
     /// By address, which the value held beside it keeps from being reused.
     processes: Recent<usize, (Arc<Process>, i64)>,
-    outline: Packer,
+    index: IndexPacker,
 }
 
-impl Rows {
-    pub fn new() -> Rows {
-        Rows {
+impl RowEncoder {
+    pub fn new() -> RowEncoder {
+        RowEncoder {
             shapes: Recent::new(1024),
             last_shape: None,
             causes: Recent::new(1024),
             paths: Recent::new(112 * 1024),
             seed: ulid::Ulid::generate().random() as u64,
-            outline: Packer::default(),
+            index: IndexPacker::default(),
             processes: Recent::new(1024),
         }
     }
 
     /// For when they would now be masked otherwise.
-    pub fn forget_paths(&mut self) {
+    pub fn clear_path_cache(&mut self) {
         self.paths.clear();
     }
 
@@ -58,12 +58,12 @@ impl Rows {
         origin: i64,
         redactor: &Redactor,
     ) -> Result<()> {
-        let mut rows = Vec::with_capacity(ROWS_AT_ONCE);
+        let mut rows = Vec::with_capacity(ROWS_PER_INSERT);
         for (event, seq) in events.iter().zip(first as i64..) {
             let row = self.row(connection, event, seq, origin, redactor)?;
-            self.outline.add(row.outline(), connection)?;
+            self.index.add(row.index_row(), connection)?;
             rows.push(row);
-            if rows.len() == ROWS_AT_ONCE {
+            if rows.len() == ROWS_PER_INSERT {
                 insert(connection, &rows)?;
                 rows.clear();
             }
@@ -78,7 +78,7 @@ impl Rows {
         seq: i64,
         origin: i64,
         redactor: &Redactor,
-    ) -> Result<Row> {
+    ) -> Result<EventRow> {
         let scope = redactor.scope(event);
         if format::is_landmark(event.kind) {
             connection
@@ -87,9 +87,9 @@ impl Rows {
         }
 
         let shape = match &self.last_shape {
-            Some((shape, id)) if shape.is_of(event) => *id,
+            Some((shape, id)) if shape.matches(event) => *id,
             _ => {
-                let shape = Shape::of(event);
+                let shape = EventShape::of(event);
                 let id = intern(
                     connection,
                     &mut self.shapes,
@@ -109,7 +109,7 @@ impl Rows {
 
         let mut path = |path: &Arc<str>| {
             let insert = "INSERT INTO paths VALUES (NULL, ?)";
-            let path = scope.name_for_this_call(path);
+            let path = scope.mask_call_secrets(path);
             let hash = xxh3_64_with_seed(path.as_bytes(), self.seed);
             intern(connection, &mut self.paths, insert, &hash, |_| {
                 Ok(scope.name(&path).into_owned())
@@ -135,7 +135,7 @@ impl Rows {
             Ok(id)
         });
 
-        Ok(Row {
+        Ok(EventRow {
             seq,
             time: event.time.0.saturating_sub(origin),
             references: [
@@ -154,17 +154,17 @@ impl Rows {
     }
 }
 
-struct Row {
+struct EventRow {
     seq: i64,
     time: i64,
     references: [Option<i64>; 5],
     detail: Option<String>,
 }
 
-impl Row {
-    fn outline(&self) -> Outline {
+impl EventRow {
+    fn index_row(&self) -> IndexRow {
         let [shape, process, cause, path, to] = self.references.map(|id| id.unwrap_or(0));
-        Outline {
+        IndexRow {
             seq: self.seq as u64,
             shape,
             process,
@@ -178,10 +178,10 @@ impl Row {
     }
 }
 
-/// One row, or [`ROWS_AT_ONCE`].
-fn insert(connection: &Connection, rows: &[Row]) -> Result<()> {
+/// One row, or [`ROWS_PER_INSERT`].
+fn insert(connection: &Connection, rows: &[EventRow]) -> Result<()> {
     static QUERIES: LazyLock<[String; 2]> = LazyLock::new(|| {
-        [1, ROWS_AT_ONCE].map(|rows| {
+        [1, ROWS_PER_INSERT].map(|rows| {
             format!(
                 "INSERT INTO events VALUES {}",
                 vec!["(?,?,?,?,?,?,?,?)"; rows].join(",")
@@ -210,15 +210,15 @@ pub fn json(value: &impl Serialize) -> Result<String> {
 
 fn intern<T: Clone + Eq + Hash>(
     connection: &Connection,
-    known: &mut Recent<T, i64>,
+    cache: &mut Recent<T, i64>,
     insert: &str,
     value: &T,
     text: impl FnOnce(&T) -> Result<String>,
 ) -> Result<i64> {
-    if let Some(id) = known.get(value) {
+    if let Some(id) = cache.get(value) {
         return Ok(*id);
     }
     let id = connection.prepare_cached(insert)?.insert([text(value)?])?;
-    known.insert(value.clone(), id);
+    cache.insert(value.clone(), id);
     Ok(id)
 }
