@@ -53,14 +53,12 @@ impl Backlog {
         if destination.is_first {
             log::info!("sending events to {}", destination.name);
         }
-        let (shared, cursors) = (
-            Arc::new(BacklogState::default()),
-            Cursors::new(folder.prepare(format!("{CURSORS_FOLDER}/{}", destination.key))?),
-        );
+        let shared = Arc::new(BacklogState::default());
+        let cursors =
+            Cursors::new(folder.prepare(format!("{CURSORS_FOLDER}/{}", destination.key))?);
         for trail in folder.trails() {
-            if let Some((sent, reader)) = cursors
-                .load(&trail)
-                .and_then(|sent| Some((sent, Reader::open(&trail).ok()?)))
+            if let Some(sent) = cursors.load(&trail)
+                && let Ok(reader) = Reader::open(&trail)
             {
                 let written = reader.last_seq()?;
                 shared.trails().insert(
@@ -147,7 +145,8 @@ impl Backlog {
             self.is_settling = true;
             return;
         }
-        (self.last_update, self.is_settling) = (Instant::now(), false);
+        self.last_update = Instant::now();
+        self.is_settling = false;
         let mut trails = self.shared.trails();
         for (trail, written) in live {
             let progress = self.entry(&mut trails, trail);
@@ -172,11 +171,12 @@ impl Backlog {
     /// Sends the last metrics. Events need no farewell, since their cursors are kept.
     pub fn flush_all(backlogs: Vec<Backlog>, timeout: Duration) {
         let (busy, done) = std::sync::mpsc::channel::<()>();
-        for (flush, busy) in backlogs
-            .into_iter()
-            .filter_map(|backlog| Some((backlog.flusher?, busy.clone())))
-        {
-            std::thread::spawn(move || (flush(), drop(busy)));
+        for flush in backlogs.into_iter().filter_map(|backlog| backlog.flusher) {
+            let busy = busy.clone();
+            std::thread::spawn(move || {
+                flush();
+                drop(busy);
+            });
         }
         drop(busy);
         let _ = done.recv_timeout(timeout);
@@ -212,38 +212,8 @@ struct BacklogFeed {
 impl BacklogFeed {
     /// Being asked for more means that the last batch has been dealt with. The trails take turns.
     fn next(&mut self) -> Vec<ExportRecord> {
-        let mut trails = self.shared.trails();
-        let (previous, sent) = self.last.take().unwrap_or_default();
-        if let Some(progress) = trails.get_mut(&previous) {
-            progress.sent = sent;
-            self.cursors.save(&previous, sent);
-        }
-        let (trail, progress) = loop {
-            for (trail, _) in trails.extract_if(.., |_, progress| {
-                progress.is_complete && progress.sent >= progress.written
-            }) {
-                self.cursors.remove(&trail);
-                if let Some(span_builders) = &mut self.span_builders {
-                    span_builders.remove(&trail);
-                }
-            }
-            let (later, earlier) = (
-                trails.iter().filter(|(trail, _)| **trail > previous),
-                trails.iter(),
-            );
-            if let Some((trail, progress)) = later
-                .chain(earlier)
-                .find(|(_, progress)| progress.sent < progress.settled)
-            {
-                break (trail.clone(), *progress);
-            }
-            trails = self
-                .shared
-                .changed
-                .wait(trails)
-                .unwrap_or_else(PoisonError::into_inner);
-        };
-        drop(trails);
+        let previous = self.commit_last_batch();
+        let (trail, progress) = self.wait_for_trail(&previous);
 
         let (records, cursor) = self.read(&trail, progress).unwrap_or_else(|error| {
             log::warn!(
@@ -267,7 +237,42 @@ impl BacklogFeed {
         records
     }
 
-    /// Also returns how far they go.
+    /// Moves the cursor past the last batch, and returns that batch's trail.
+    fn commit_last_batch(&mut self) -> PathBuf {
+        let (trail, sent) = self.last.take().unwrap_or_default();
+        if let Some(progress) = self.shared.trails().get_mut(&trail) {
+            progress.sent = sent;
+            self.cursors.save(&trail, sent);
+        }
+        trail
+    }
+
+    /// Waits until a trail has settled events to send. Prefers the first one after `previous`.
+    fn wait_for_trail(&mut self, previous: &PathBuf) -> (PathBuf, TrailProgress) {
+        let mut trails = self.shared.trails();
+        loop {
+            for (trail, _) in trails.extract_if(.., |_, progress| {
+                progress.is_complete && progress.sent >= progress.written
+            }) {
+                self.cursors.remove(&trail);
+                if let Some(span_builders) = &mut self.span_builders {
+                    span_builders.remove(&trail);
+                }
+            }
+            let later = trails.iter().filter(|(trail, _)| *trail > previous);
+            let mut in_turn = later.chain(trails.iter());
+            if let Some((trail, progress)) = in_turn.find(|(_, it)| it.sent < it.settled) {
+                return (trail.clone(), *progress);
+            }
+            trails = self
+                .shared
+                .changed
+                .wait(trails)
+                .unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+
+    /// Reads one batch. Also returns the `seq` that it reaches.
     fn read(
         &mut self,
         trail: &PathBuf,
@@ -277,8 +282,9 @@ impl BacklogFeed {
             .readers
             .take(trail)
             .map_or_else(|| Reader::open(trail), Ok)?;
-        (reader.cursor, reader.with_routine, reader.awaits_pending) =
-            (progress.sent, self.with_routine, true);
+        reader.cursor = progress.sent;
+        reader.with_routine = self.with_routine;
+        reader.awaits_pending = true;
         let entries = reader.read_up_to(progress.settled)?.unwrap_or_else(|| {
             reader.cursor = progress.settled;
             Vec::new()
@@ -288,10 +294,8 @@ impl BacklogFeed {
             .span_builders
             .as_mut()
             .map(|span_builders| span_builders.entry(trail.clone()).or_insert_with(begin));
-        let (records, cursor) = (
-            to_records(entries, progress.sent, &mut reader, span_builder)?,
-            reader.cursor,
-        );
+        let records = to_records(entries, progress.sent, &mut reader, span_builder)?;
+        let cursor = reader.cursor;
         if !progress.is_complete {
             self.readers.insert(trail.clone(), reader);
         }

@@ -31,10 +31,8 @@ impl Cursors {
     }
 
     pub fn save(&self, trail: &Path, sent: u64) {
-        let (file, draft) = (
-            self.file_for(trail),
-            self.file_for(trail).with_extension("new"),
-        );
+        let file = self.file_for(trail);
+        let draft = file.with_extension("new");
         // A cursor that could not be moved only causes duplicates.
         let written =
             fs::create_dir_all(&self.0).and_then(|()| fs::write(&draft, sent.to_string()));

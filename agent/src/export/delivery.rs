@@ -43,11 +43,9 @@ impl Delivery {
         mut destination: Destination,
         mut feed: impl FnMut() -> Result<Option<Vec<ExportRecord>>> + Send + 'static,
     ) -> Delivery {
-        let (status, can_resume, kind) = (
-            destination.standing.clone(),
-            !destination.is_of_metrics(),
-            destination.kind,
-        );
+        let status = destination.standing.clone();
+        let can_resume = !destination.is_of_metrics();
+        let kind = destination.kind;
         let thread = thread::spawn(move || {
             let mut limit = usize::MAX;
             while let Some(mut records) = feed()? {
@@ -76,15 +74,12 @@ impl Delivery {
         cursors: Cursors,
         show: impl Fn(u64) + Send + 'static,
     ) -> Delivery {
-        let (id, path) = (
-            follower.reader.about.sandbox.id.clone(),
-            follower.reader.path().to_owned(),
-        );
-        let (trail, mut saved) = (PathBuf::from(&id), follower.reader.cursor);
-        let (status, cursors) = (
-            destination.standing.clone(),
-            Some(cursors).filter(|_| !destination.is_of_metrics()),
-        );
+        let id = follower.reader.about.sandbox.id.clone();
+        let path = follower.reader.path().to_owned();
+        let trail = PathBuf::from(&id);
+        let mut saved = follower.reader.cursor;
+        let status = destination.standing.clone();
+        let can_resume = !destination.is_of_metrics();
         let mut span_builder = destination.needs_traces().then(|| SpanBuilder::new(id));
         follower.reader.with_routine = destination.with_routine;
         status.get().cursor = saved;
@@ -95,8 +90,9 @@ impl Delivery {
         });
         Delivery::start(destination, move || {
             // Being asked for more means that the last batch has been dealt with.
-            if std::mem::replace(&mut saved, follower.reader.cursor) != saved {
-                if let Some(cursors) = &cursors {
+            if follower.reader.cursor != saved {
+                saved = follower.reader.cursor;
+                if can_resume {
                     cursors.save(&trail, saved);
                 }
                 status.get().cursor = saved;
@@ -120,7 +116,8 @@ impl Delivery {
             thread,
         } = self;
         status.get().is_urgent = true;
-        let (mut cursor, mut moved) = (0, Instant::now());
+        let mut cursor = 0;
+        let mut moved = Instant::now();
         let allowed = || {
             if wait == Patience::Long && !status.get().is_unreachable {
                 RETRY_AFTER_MAX
@@ -130,11 +127,14 @@ impl Delivery {
         };
         while !thread.is_finished() && moved.elapsed() < allowed() {
             thread::sleep(Duration::from_millis(2));
-            if std::mem::replace(&mut cursor, status.get().cursor) != cursor {
+            let latest = status.get().cursor;
+            if latest != cursor {
+                cursor = latest;
                 moved = Instant::now();
             }
         }
-        let (name, rejected) = (status.name(), status.get().rejected);
+        let name = status.name();
+        let rejected = status.get().rejected;
         let last_error = status.get().last_error.clone();
         if !thread.is_finished() {
             if !can_resume {
@@ -182,7 +182,8 @@ fn deliver(
     mut records: &[ExportRecord],
     limit: &mut usize,
 ) {
-    let (mut backoff, mut failing_since) = (BACKOFF_FIRST, None);
+    let mut backoff = BACKOFF_FIRST;
+    let mut failing_since = None;
     while !records.is_empty() {
         let (count, outcome) = sink.send(&records[..records.len().min(*limit)]);
         status.get().is_unreachable = matches!(outcome, SendOutcome::Retry(None, _));
@@ -217,7 +218,9 @@ fn deliver(
             *limit += count.div_ceil(8);
         }
         status.advance(records[count - 1].seq, rejection);
-        (records, backoff, failing_since) = (&records[count..], BACKOFF_FIRST, None);
+        records = &records[count..];
+        backoff = BACKOFF_FIRST;
+        failing_since = None;
     }
 }
 
@@ -226,13 +229,10 @@ fn back_off(wait: Duration, status: &SinkStatus) {
     const WHEN_URGENT: Duration = Duration::from_millis(500);
     let wait = wait - wait / 4 * (ulid::Ulid::generate().random() % 100) as u32 / 100;
     let started = Instant::now();
-    while started.elapsed()
-        < if status.get().is_urgent {
-            wait.min(WHEN_URGENT)
-        } else {
-            wait
+    while started.elapsed() < wait {
+        if status.get().is_urgent && started.elapsed() >= WHEN_URGENT {
+            return;
         }
-    {
         thread::sleep(BACKOFF_FIRST);
     }
 }

@@ -20,15 +20,13 @@ const WRITE_MAX: usize = 1 << 20;
 struct FileSink(Option<PathBuf>);
 
 pub fn open(target: &Target) -> Result<Sinks> {
-    let path = (!target.is_stdout())
-        .then(|| std::path::absolute(&target.place))
-        .transpose()?;
-    path.as_deref().map(ensure_no_trail).transpose()?;
-    path.as_deref()
-        .map(append_to)
-        .transpose()
-        .with_context(|| format!("cannot write {}", target.place))?;
-    Ok(vec![Box::new(FileSink(path))])
+    if target.is_stdout() {
+        return Ok(vec![Box::new(FileSink(None))]);
+    }
+    let path = std::path::absolute(&target.place)?;
+    ensure_no_trail(&path)?;
+    append_to(&path).with_context(|| format!("cannot write {}", target.place))?;
+    Ok(vec![Box::new(FileSink(Some(path)))])
 }
 
 fn append_to(path: &Path) -> io::Result<File> {
@@ -43,9 +41,9 @@ fn append_to(path: &Path) -> io::Result<File> {
 fn append(path: &Path, text: &str) -> io::Result<()> {
     if fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() >= FILE_MAX) {
         let numbered = |number: usize| path.with_added_extension(number.to_string());
-        (1..ROTATED_FILES_MAX)
-            .rev()
-            .for_each(|number| _ = fs::rename(numbered(number), numbered(number + 1)));
+        for number in (1..ROTATED_FILES_MAX).rev() {
+            let _ = fs::rename(numbered(number), numbered(number + 1));
+        }
         fs::rename(path, numbered(1))?;
     }
     let mut file = append_to(path)?;

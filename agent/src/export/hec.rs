@@ -34,11 +34,9 @@ pub fn open(target: &Target) -> Result<Sinks> {
 impl Sink for HecSink {
     fn send(&mut self, entries: &[ExportRecord]) -> (usize, SendOutcome) {
         let envelope = |entry: &ExportRecord| {
-            let (time, host, event) = (
-                entry.event.time.0 as f64 / 1e9,
-                json!(entry.host),
-                ocsf::line(entry, EVENT_MAX),
-            );
+            let time = entry.event.time.0 as f64 / 1e9;
+            let host = json!(entry.host);
+            let event = ocsf::line(entry, EVENT_MAX);
             format!(
                 r#"{{"time":{time:.3},"host":{host},"source":"sandtrail","sourcetype":"ocsf","event":{event}}}"#
             )

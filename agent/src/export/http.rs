@@ -98,10 +98,10 @@ impl HttpSender {
         &self,
         fill: impl FnOnce(RequestBuilder) -> RequestBuilder,
     ) -> (SendOutcome, Vec<u8>) {
-        self.exchange(fill).map_or_else(
-            |error| (SendOutcome::Retry(None, error), Vec::new()),
-            |it| (it.outcome(), it.body),
-        )
+        match self.exchange(fill) {
+            Ok(reply) => (reply.outcome(), reply.body),
+            Err(error) => (SendOutcome::Retry(None, error), Vec::new()),
+        }
     }
 }
 

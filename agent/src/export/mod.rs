@@ -62,16 +62,16 @@ fn fill_batch<T>(
     size_of: impl Fn(&T) -> usize,
     max: usize,
 ) -> Vec<T> {
+    let mut batch = Vec::new();
     let mut size = 0;
-    let fits = |(index, item): &(usize, T)| {
-        size += size_of(item);
-        size <= max || *index == 0
-    };
-    items
-        .enumerate()
-        .take_while(fits)
-        .map(|(_, item)| item)
-        .collect()
+    for item in items {
+        size += size_of(&item);
+        if size > max && !batch.is_empty() {
+            break;
+        }
+        batch.push(item);
+    }
+    batch
 }
 
 /// What became of one request.

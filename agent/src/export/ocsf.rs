@@ -13,6 +13,7 @@ use crate::event::text::head;
 use crate::event::{Access, Entry, Event, Kind, Net, Process, Severity, Status, name_of};
 use crate::view::{self, text::command_line};
 
+// Class ids.
 const BASE: u32 = 0;
 const FILE: u32 = 1001;
 const PROCESS: u32 = 1007;
@@ -20,6 +21,23 @@ const FINDING: u32 = 2004;
 const NETWORK: u32 = 4001;
 const DNS: u32 = 4003;
 const API: u32 = 6003;
+
+// Activity ids. Each class numbers its own.
+const FILE_CREATE: u32 = 1;
+const FILE_READ: u32 = 2;
+const FILE_UPDATE: u32 = 3;
+const FILE_DELETE: u32 = 4;
+const FILE_RENAME: u32 = 5;
+const FILE_SET_SECURITY: u32 = 7;
+const PROCESS_LAUNCH: u32 = 1;
+const PROCESS_TERMINATE: u32 = 2;
+const FINDING_CREATE: u32 = 1;
+const NETWORK_OPEN: u32 = 1;
+const NETWORK_CLOSE: u32 = 2;
+const NETWORK_FAIL: u32 = 4;
+const NETWORK_REFUSE: u32 = 5;
+const NETWORK_LISTEN: u32 = 7;
+const DNS_TRAFFIC: u32 = 6;
 const OTHER: u32 = 99;
 
 /// The parts that every event has are structs, since building them as JSON values would halve the rate.
@@ -118,25 +136,7 @@ fn convert(entry: &Entry) -> OcsfEvent<'_> {
     let has_failed = event.error.is_some()
         || severity::of(event).is_some()
         || status.is_some_and(|it| it != Status::Ok);
-    let actor = event
-        .process
-        .as_ref()
-        .filter(|it| it.pid != 0)
-        .and_then(|process| {
-            let known = LAST_ACTOR
-                .take()
-                .filter(|(last, _)| Arc::ptr_eq(last, process))
-                .map(|(_, json)| json);
-            let json = known.or_else(|| {
-                Some(
-                    to_raw_value(&process_object(process, &sandbox.name))
-                        .ok()?
-                        .into(),
-                )
-            })?;
-            LAST_ACTOR.set(Some((process.clone(), json.clone())));
-            Some(json)
-        });
+    let actor = actor_process(entry);
     OcsfEvent {
         class_uid: class,
         category_uid: class / 1000,
@@ -147,7 +147,11 @@ fn convert(entry: &Entry) -> OcsfEvent<'_> {
         severity_id: severity::of(event).map_or(1, |severity| severity as u8 + 2),
         // For a finding, 1 means new.
         status_id: if has_failed && class != FINDING { 2 } else { 1 },
-        status_code: event.error.as_deref().filter(|_| class != FINDING),
+        status_code: if class == FINDING {
+            None
+        } else {
+            event.error.as_deref()
+        },
         message: head(&view::sentence(event), 1024).to_owned(),
         metadata: OcsfMetadata {
             version: "1.8.0",
@@ -176,6 +180,22 @@ fn convert(entry: &Entry) -> OcsfEvent<'_> {
     }
 }
 
+/// The event's process as OCSF JSON, if it has one with a known pid.
+fn actor_process(entry: &Entry) -> Option<Arc<RawValue>> {
+    let process = entry.event.process.as_ref()?;
+    if process.pid == 0 {
+        return None;
+    }
+    let json = match LAST_ACTOR.take() {
+        Some((last, json)) if Arc::ptr_eq(&last, process) => json,
+        _ => to_raw_value(&process_object(process, &entry.sandbox.name))
+            .ok()?
+            .into(),
+    };
+    LAST_ACTOR.set(Some((process.clone(), json.clone())));
+    Some(json)
+}
+
 fn class_fields(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value {
     let (event, detail) = (&entry.event, entry.event.detail());
     let here = || json!({"hostname": entry.host});
@@ -195,8 +215,8 @@ fn class_fields(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value 
             json!({"process": process, "exit_code": detail.exit.as_ref().and_then(|exit| exit.code)})
         }
         (NETWORK, _, Some(net), _) => {
-            let (is_inbound, here, there) =
-                (event.kind == Kind::NetAccept, here(), endpoint_object(net));
+            let is_inbound = event.kind == Kind::NetAccept;
+            let (here, there) = (here(), endpoint_object(net));
             let (from, to) = if is_inbound {
                 (&there, &here)
             } else {
@@ -237,39 +257,30 @@ fn class_fields(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value 
 
 /// The class, and its activity.
 fn classify(event: &Event) -> (u32, u32) {
-    let (detail, has_process) = (
-        event.detail(),
-        event
-            .process
-            .as_ref()
-            .is_some_and(|process| process.pid != 0),
-    );
+    let detail = event.detail();
+    let has_process = event.process.as_ref().is_some_and(|it| it.pid != 0);
     match (event.kind, &event.file, &detail.net) {
         (Kind::Gap | Kind::LogEntry | Kind::CauseUpdate, ..) => (BASE, OTHER),
-        (Kind::Finding, ..) => (FINDING, 1),
-        (Kind::FileOpen, Some(file), _) if file.created => (FILE, 1),
-        (Kind::FileOpen, Some(file), _) => (
-            FILE,
-            if file.access == Some(Access::Read) {
-                2
-            } else {
-                3
-            },
-        ),
-        (Kind::FileTruncate, Some(_), _) => (FILE, 3),
-        (Kind::FileDelete, Some(_), _) => (FILE, 4),
-        (Kind::FileRename, Some(_), _) => (FILE, 5),
-        (Kind::FileChmod | Kind::FileChown, Some(_), _) => (FILE, 7),
-        (_, Some(_), _) => (FILE, 1),
-        (Kind::ProcessFork | Kind::ProcessExec, ..) if has_process => (PROCESS, 1),
-        (Kind::ProcessExit, ..) if has_process => (PROCESS, 2),
+        (Kind::Finding, ..) => (FINDING, FINDING_CREATE),
+        (Kind::FileOpen, Some(file), _) if file.created => (FILE, FILE_CREATE),
+        (Kind::FileOpen, Some(file), _) if file.access == Some(Access::Read) => (FILE, FILE_READ),
+        (Kind::FileOpen, Some(_), _) => (FILE, FILE_UPDATE),
+        (Kind::FileTruncate, Some(_), _) => (FILE, FILE_UPDATE),
+        (Kind::FileDelete, Some(_), _) => (FILE, FILE_DELETE),
+        (Kind::FileRename, Some(_), _) => (FILE, FILE_RENAME),
+        (Kind::FileChmod | Kind::FileChown, Some(_), _) => (FILE, FILE_SET_SECURITY),
+        (_, Some(_), _) => (FILE, FILE_CREATE),
+        (Kind::ProcessFork | Kind::ProcessExec, ..) if has_process => (PROCESS, PROCESS_LAUNCH),
+        (Kind::ProcessExit, ..) if has_process => (PROCESS, PROCESS_TERMINATE),
         (Kind::ProcessJoin | Kind::ProcessLeave, ..) if has_process => (PROCESS, OTHER),
-        (Kind::DnsQuery, ..) if detail.dns.is_some() => (DNS, 6),
-        (_, _, Some(_)) if event.error.is_some() => (NETWORK, 4),
-        (_, _, Some(_)) if severity::of(event) == Some(Severity::Medium) => (NETWORK, 5),
-        (Kind::NetClose, _, Some(_)) => (NETWORK, 2),
-        (Kind::NetListen, _, Some(_)) => (NETWORK, 7),
-        (_, _, Some(_)) => (NETWORK, 1),
+        (Kind::DnsQuery, ..) if detail.dns.is_some() => (DNS, DNS_TRAFFIC),
+        (_, _, Some(_)) if event.error.is_some() => (NETWORK, NETWORK_FAIL),
+        (_, _, Some(_)) if severity::of(event) == Some(Severity::Medium) => {
+            (NETWORK, NETWORK_REFUSE)
+        }
+        (Kind::NetClose, _, Some(_)) => (NETWORK, NETWORK_CLOSE),
+        (Kind::NetListen, _, Some(_)) => (NETWORK, NETWORK_LISTEN),
+        (_, _, Some(_)) => (NETWORK, NETWORK_OPEN),
         _ if detail.tool.is_some() || detail.inference.is_some() => (API, OTHER),
         _ => (BASE, OTHER),
     }

@@ -73,11 +73,11 @@ pub fn to_records(
         .first_seq()?
         .saturating_sub(1)
         .min(entries.first().map_or(reader.cursor, |it| it.seq - 1));
-    let gap = (removed > sent).then(|| ExportRecord::retention_gap(&reader.about, sent, removed));
-    let mut records: Vec<ExportRecord> = gap
-        .into_iter()
-        .chain(entries.into_iter().map(ExportRecord::from))
-        .collect();
+    let mut records = Vec::with_capacity(entries.len() + 1);
+    if removed > sent {
+        records.push(ExportRecord::retention_gap(&reader.about, sent, removed));
+    }
+    records.extend(entries.into_iter().map(ExportRecord::from));
     if let Some(span_builder) = span_builder {
         span_builder.prepare(reader, sent)?;
         for record in &mut records {

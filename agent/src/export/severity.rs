@@ -14,13 +14,16 @@ pub fn of(event: &Event) -> Option<Severity> {
     match &detail.finding {
         Some(finding) => Some(finding.severity),
         None if event.is_denial() || is_degraded || detail.gap.is_some() => Some(Severity::Medium),
-        None => (event.error.is_some() && !event.routine).then_some(Severity::Low),
+        None if event.error.is_some() && !event.routine => Some(Severity::Low),
+        None => None,
     }
 }
 
 pub fn parse(name: &str) -> Result<Option<Severity>> {
-    let severity = (name != "info")
-        .then(|| Severity::from_str(name, false))
-        .transpose();
-    severity.map_err(|_| anyhow!("the severities are info, low, medium and high"))
+    if name == "info" {
+        return Ok(None);
+    }
+    Severity::from_str(name, false)
+        .map(Some)
+        .map_err(|_| anyhow!("the severities are info, low, medium and high"))
 }

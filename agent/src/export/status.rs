@@ -98,10 +98,12 @@ impl SinkStatus {
     /// With how many of the events up to `cursor` were rejected, and why.
     pub(super) fn advance(&self, cursor: u64, rejection: Option<(u64, String)>) {
         self.update(|progress| {
-            (progress.cursor, progress.retrying_since) = (cursor, None);
+            progress.cursor = cursor;
+            progress.retrying_since = None;
             if let Some((count, error)) = rejection {
                 progress.rejected = progress.rejected.saturating_add(count);
-                (progress.last_error, progress.last_rejection) = (error, Some(Instant::now()));
+                progress.last_error = error;
+                progress.last_rejection = Some(Instant::now());
             }
         });
     }
@@ -126,12 +128,9 @@ impl SinkStatus {
         let is_degraded = is_stuck || progress.has_recent_rejection();
         let has_changed = std::mem::replace(&mut progress.is_degraded, is_degraded) != is_degraded;
         drop(progress);
-        self.0
-            .on_change
-            .get()
-            .filter(|_| has_changed)
-            .into_iter()
-            .for_each(|on_change| on_change(self.health()));
+        if has_changed && let Some(on_change) = self.0.on_change.get() {
+            on_change(self.health());
+        }
     }
 }
 

@@ -105,11 +105,17 @@ impl SyslogSink {
     }
 
     fn write(&mut self, frames: String) -> Result<()> {
-        let open = self
-            .connection
-            .take()
-            .and_then(|mut connection| is_open(&mut connection).then_some(connection));
-        let (socket, mut stream) = open.map_or_else(|| self.connect(), Ok)?;
+        let mut existing = self.connection.take();
+        if existing
+            .as_mut()
+            .is_some_and(|connection| !is_open(connection))
+        {
+            existing = None;
+        }
+        let (socket, mut stream) = match existing {
+            Some(connection) => connection,
+            None => self.connect()?,
+        };
         stream
             .write_all(frames.as_bytes())
             .and_then(|()| stream.flush())?;
@@ -125,10 +131,8 @@ impl SyslogSink {
 impl Drop for SyslogSink {
     fn drop(&mut self) {
         if let Some((mut socket, _)) = self.connection.take() {
-            let _ = (
-                socket.shutdown(std::net::Shutdown::Write),
-                socket.set_read_timeout(Some(Duration::from_secs(2))),
-            );
+            let _ = socket.shutdown(std::net::Shutdown::Write);
+            let _ = socket.set_read_timeout(Some(Duration::from_secs(2)));
             let _ = io::copy(&mut (&mut socket).take(1 << 20), &mut io::sink());
         }
     }
@@ -157,11 +161,9 @@ fn frame(entry: &Entry) -> String {
         .filter(char::is_ascii_graphic)
         .take(255)
         .collect();
-    let (time, kind, host) = (
-        entry.event.time.timestamp(),
-        entry.event.kind.name(),
-        if host.is_empty() { "-" } else { &host },
-    );
+    let host = if host.is_empty() { "-" } else { &host };
+    let time = entry.event.time.timestamp();
+    let kind = entry.event.kind.name();
     let message = format!(
         "<{}>1 {time:.6} {host} sandtrail - {kind} - {}",
         LOCAL0 * 8 + level,
@@ -177,13 +179,10 @@ impl Sink for SyslogSink {
             String::len,
             WRITE_MAX,
         );
-        let written = self.write(frames.concat());
-        (
-            frames.len(),
-            written.map_or_else(
-                |error| SendOutcome::Retry(None, error.root_cause().to_string()),
-                |()| SendOutcome::Accepted,
-            ),
-        )
+        let outcome = match self.write(frames.concat()) {
+            Ok(()) => SendOutcome::Accepted,
+            Err(error) => SendOutcome::Retry(None, error.root_cause().to_string()),
+        };
+        (frames.len(), outcome)
     }
 }

@@ -61,42 +61,22 @@ impl FromStr for Target {
             .iter()
             .find(|(kind, ..)| *kind == name && !place.is_empty())
             .ok_or_else(|| anyhow!("write KIND=TARGET, where the kinds are {}", names()))?;
-        let (types, severity, all, ca_file, secret_file) = Default::default();
-        let (place, secret_variable) = (place.to_owned(), variable.map(str::to_owned));
         let mut target = Target {
             kind,
             written: text.to_owned(),
-            place,
+            place: place.to_owned(),
             open,
-            types,
-            severity,
+            types: Vec::new(),
+            severity: None,
             signals: Signal::ALL.into(),
             protocol: None,
-            all,
-            ca_file,
-            secret_file,
-            secret_variable,
+            all: false,
+            ca_file: None,
+            secret_file: None,
+            secret_variable: variable.map(str::to_owned),
         };
         for option in parts {
-            match option.split_once('=').unwrap_or((option, "")) {
-                ("all", "") => target.all = true,
-                ("types", list) => {
-                    target.types = list.split('+').map(parse_type).collect::<Result<_>>()?
-                }
-                ("severity", least) => target.severity = severity::parse(least)?,
-                ("signals", list) if kind == "otlp" => {
-                    target.signals = list.split('+').map(Signal::parse).collect::<Result<_>>()?
-                }
-                ("protocol", name) if kind == "otlp" => target.protocol = Some(name.into()),
-                ("ca_file", path) => target.ca_file = Some(path.into()),
-                ("secret_file", path) => target.secret_file = Some(path.into()),
-                ("secret_env", name) => target.secret_variable = Some(name.into()),
-                (other, _) => {
-                    bail!(
-                        "{other:?} is no option; they are types, severity, all, ca_file, secret_file, secret_env and, for otlp, signals and protocol"
-                    )
-                }
-            }
+            target.set_option(option)?;
         }
         Ok(target)
     }
@@ -111,6 +91,29 @@ impl<'de> Deserialize<'de> for Target {
 }
 
 impl Target {
+    fn set_option(&mut self, option: &str) -> Result<()> {
+        let is_otlp = self.kind == "otlp";
+        match option.split_once('=').unwrap_or((option, "")) {
+            ("all", "") => self.all = true,
+            ("types", list) => {
+                self.types = list.split('+').map(parse_type).collect::<Result<_>>()?
+            }
+            ("severity", least) => self.severity = severity::parse(least)?,
+            ("signals", list) if is_otlp => {
+                self.signals = list.split('+').map(Signal::parse).collect::<Result<_>>()?
+            }
+            ("protocol", name) if is_otlp => self.protocol = Some(name.into()),
+            ("ca_file", path) => self.ca_file = Some(path.into()),
+            ("secret_file", path) => self.secret_file = Some(path.into()),
+            ("secret_env", name) => self.secret_variable = Some(name.into()),
+            (other, _) => bail!(
+                "{other:?} is no option; the options are types, severity, all, ca_file, \
+                 secret_file, secret_env and, for otlp, signals and protocol"
+            ),
+        }
+        Ok(())
+    }
+
     pub fn is_stdout(&self) -> bool {
         self.place == "-"
     }

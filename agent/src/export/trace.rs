@@ -77,14 +77,12 @@ pub struct SpanBuilder {
 
 impl SpanBuilder {
     pub fn new(sandbox: String) -> SpanBuilder {
-        let (calls, requests) = (Recent::new(CALLS_CACHED), Recent::new(CALLS_CACHED));
-        let (running, open) = Default::default();
         SpanBuilder {
             sandbox,
-            calls,
-            requests,
-            running,
-            open,
+            calls: Recent::new(CALLS_CACHED),
+            requests: Recent::new(CALLS_CACHED),
+            running: HashMap::default(),
+            open: BTreeSet::new(),
             read_ahead_range: (0, 0),
             has_started: false,
         }
@@ -94,12 +92,13 @@ impl SpanBuilder {
     pub fn prepare(&mut self, reader: &mut Reader, sent: u64) -> Result<()> {
         if !std::mem::replace(&mut self.has_started, true) && sent > 0 {
             let mut past = Reader::open(reader.path())?;
-            (past.cursor, past.with_routine) = (sent.saturating_sub(REPLAYED_EVENTS), false);
+            past.cursor = sent.saturating_sub(REPLAYED_EVENTS);
+            past.with_routine = false;
             while let Some(entries) = past.read_up_to(sent)? {
                 self.read_ahead(&mut past)?;
-                entries
-                    .iter()
-                    .try_for_each(|entry| self.process_entry(entry, &mut past).map(drop))?;
+                for entry in &entries {
+                    self.process_entry(entry, &mut past)?;
+                }
             }
         }
         self.read_ahead(reader)
@@ -111,31 +110,28 @@ impl SpanBuilder {
         Entry { event, .. }: &Entry,
         reader: &mut Reader,
     ) -> Result<(Option<SpanContext>, Vec<TraceSpan>)> {
-        let (detail, mut spans) = (event.detail(), Vec::new());
+        let detail = event.detail();
+        let mut spans = Vec::new();
         let before =
             |duration_ms: Option<f64>| event.time - from_milliseconds(duration_ms.unwrap_or(0.0));
         if let Some(request) = &detail.inference {
             self.record_request(request);
             let context = self.request_context(&request.id);
-            let span = || TraceSpan {
-                context,
-                start: before(request.duration_ms),
-                subject: SpanSubject::Request(request.clone()),
-            };
-            return Ok((
-                Some(context),
-                (event.kind == Kind::InferenceEnd)
-                    .then(span)
-                    .into_iter()
-                    .collect(),
-            ));
+            if event.kind == Kind::InferenceEnd {
+                spans.push(TraceSpan {
+                    context,
+                    start: before(request.duration_ms),
+                    subject: SpanSubject::Request(request.clone()),
+                });
+            }
+            return Ok((Some(context), spans));
         }
         let caused = event
             .call()
             .map(|call| (call, self.call_context(call, NESTING_MAX)));
         match (event.kind, caused, &event.process, &detail.tool) {
             (Kind::ToolStart, Some((id, _)), ..) if self.open.len() < RUNNING_MAX => {
-                _ = self.open.insert(id.clone())
+                self.open.insert(id.clone());
             }
             (Kind::ToolEnd, Some((id, _)), _, Some(end)) => {
                 self.open.remove(id);
@@ -177,10 +173,8 @@ impl SpanBuilder {
 
     /// `end` and `start` serve if nothing more is known of the call.
     fn call_span(&mut self, end: &Tool, start: Time, reader: &mut Reader) -> Result<TraceSpan> {
-        let (context, call) = (
-            self.call_context(&end.call, NESTING_MAX),
-            self.calls.get(&end.call),
-        );
+        let context = self.call_context(&end.call, NESTING_MAX);
+        let call = self.calls.get(&end.call);
         let reported = call
             .and_then(|call| call.arguments_at)
             .map(|seq| reader.at(seq))
@@ -221,7 +215,10 @@ impl SpanBuilder {
     }
 
     fn merge_landmark(&mut self, Entry { seq, event, .. }: Entry) {
-        let Some(detail) = event.detail.filter(|_| event.kind != Kind::Finding) else {
+        if event.kind == Kind::Finding {
+            return;
+        }
+        let Some(detail) = event.detail else {
             return;
         };
         if let Some(request) = &detail.inference {
@@ -252,7 +249,9 @@ impl SpanBuilder {
         {
             tool.status = reported.status;
         }
-        *arguments_at = arguments_at.or(reported.arguments.map(|_| seq));
+        if arguments_at.is_none() && reported.arguments.is_some() {
+            *arguments_at = Some(seq);
+        }
         tool.server = tool.server.take().or(reported.server);
         tool.parent = tool.parent.take().or(reported.parent);
         tool.inference = tool.inference.take().or(reported.inference);
@@ -302,14 +301,15 @@ impl SpanBuilder {
             ..
         } = call.tool.clone();
         // A subagent's calls have turns of their own, and a script's have not.
-        let is_nested = |parent: &Arc<str>| {
-            inference.is_none() || self.call(parent).tool.inference == inference
+        let above = if let Some(parent) = parent
+            && (inference.is_none() || self.call(&parent).tool.inference == inference)
+            && depth > 0
+        {
+            Some(self.call_context(&parent, depth - 1))
+        } else {
+            inference.map(|request| self.request_context(&request))
         };
-        let outer = parent.filter(is_nested).filter(|_| depth > 0);
-        let above = outer.map(|outer| self.call_context(&outer, depth - 1));
-        let above = above
-            .or_else(|| Some(self.request_context(inference.as_ref()?)))
-            .map(SpanContext::as_parent);
+        let above = above.map(SpanContext::as_parent);
         let context = self.context(
             "call",
             id,

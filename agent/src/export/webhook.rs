@@ -40,14 +40,13 @@ impl Sink for WebhookSink {
         let Some(entry) = entries.first() else {
             return (0, SendOutcome::Accepted);
         };
-        let (kind, time, data) = (
-            entry.event.kind.name(),
-            entry.event.time.timestamp(),
-            ocsf::line(entry, EVENT_MAX),
-        );
+        let kind = entry.event.kind.name();
+        let time = entry.event.time.timestamp();
+        let data = ocsf::line(entry, EVENT_MAX);
         let body = format!(r#"{{"type":"sandtrail.{kind}","timestamp":"{time}","data":{data}}}"#);
         // Receivers refuse an old signature, so each try has its own.
-        let (id, now) = (entry.id(), Time::now().timestamp().as_second());
+        let id = entry.id();
+        let now = Time::now().timestamp().as_second();
         let signature = BASE64_STANDARD.encode(hmac::sign(
             &self.key,
             format!("{id}.{now}.{body}").as_bytes(),
@@ -62,13 +61,9 @@ impl Sink for WebhookSink {
                 .body(body)
         });
         // Many receivers answer a wrong signature with 400, and that must not drain the trail.
-        (
-            1,
-            if let SendOutcome::Rejected(error) = outcome {
-                SendOutcome::Retry(None, error)
-            } else {
-                outcome
-            },
-        )
+        match outcome {
+            SendOutcome::Rejected(error) => (1, SendOutcome::Retry(None, error)),
+            outcome => (1, outcome),
+        }
     }
 }

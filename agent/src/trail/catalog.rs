@@ -66,10 +66,10 @@ impl Catalog {
     pub fn find(&self, wanted: Option<&str>) -> Result<Reader> {
         let trails = self.trails();
         let Some(wanted) = wanted else {
-            return trails.first().map_or_else(
-                || bail!("{}", self.nothing_recorded()),
-                |newest| Reader::open(newest),
-            );
+            return match trails.first() {
+                Some(newest) => Reader::open(newest),
+                None => bail!("{}", self.nothing_recorded()),
+            };
         };
         if wanted.contains('/') && Path::new(wanted).is_file() {
             return Reader::open(Path::new(wanted));

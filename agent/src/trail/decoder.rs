@@ -57,32 +57,25 @@ impl RowDecoder {
         )
     }
 
+    fn cause(&mut self, connection: &Connection, id: i64) -> Result<Arc<Cause>> {
+        let query = "SELECT json FROM causes WHERE id = ?";
+        look_up(connection, &mut self.causes, query, id, parse)
+    }
+
+    fn path(&mut self, connection: &Connection, id: i64) -> Result<Arc<str>> {
+        let query = "SELECT text FROM paths WHERE id = ?";
+        look_up(connection, &mut self.paths, query, id, |text| {
+            Ok(text.into())
+        })
+    }
+
     pub fn entry(&mut self, connection: &Connection, about: &About, row: &Row) -> Result<Entry> {
         let shape = self.shape(connection, row.get(2)?)?;
         let id = |column: usize| row.get::<_, Option<i64>>(column);
         let process = id(3)?.map(|id| self.process(connection, id)).transpose()?;
-        let cause = |id| {
-            look_up(
-                connection,
-                &mut self.causes,
-                "SELECT json FROM causes WHERE id = ?",
-                id,
-                parse,
-            )
-        };
-        let mut path = |id| {
-            look_up(
-                connection,
-                &mut self.paths,
-                "SELECT text FROM paths WHERE id = ?",
-                id,
-                |text| Ok(text.into()),
-            )
-        };
-        let (from, to) = (
-            id(5)?.map(&mut path).transpose()?,
-            id(6)?.map(path).transpose()?,
-        );
+        let cause = id(4)?.map(|id| self.cause(connection, id)).transpose()?;
+        let from = id(5)?.map(|id| self.path(connection, id)).transpose()?;
+        let to = id(6)?.map(|id| self.path(connection, id)).transpose()?;
         let event = Event {
             time: Time(about.started.saturating_add(row.get(1)?)),
             kind: shape.kind,
@@ -100,7 +93,7 @@ impl RowDecoder {
                 .transpose()?,
             error: shape.error.clone(),
             routine: shape.routine,
-            cause: id(4)?.map(cause).transpose()?,
+            cause,
         };
         let is_about_sandbox = matches!(
             event.kind,

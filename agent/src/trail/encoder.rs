@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::format::{self, EventShape};
 use super::index::{IndexPacker, IndexRow};
-use super::redact::Redactor;
+use super::redact::{MaskScope, Redactor};
 use crate::event::{Cause, Event, Process};
 use crate::recent::Recent;
 
@@ -86,71 +86,79 @@ impl RowEncoder {
                 .execute([seq])?;
         }
 
-        let shape = match &self.last_shape {
-            Some((shape, id)) if shape.matches(event) => *id,
-            _ => {
-                let shape = EventShape::of(event);
-                let id = intern(
-                    connection,
-                    &mut self.shapes,
-                    "INSERT INTO shapes VALUES (NULL, ?)",
-                    &shape,
-                    json,
-                )?;
-                self.last_shape.insert((shape, id)).1
+        let shape = self.shape_id(connection, event)?;
+        let mut cause = None;
+        if let Some(value) = &event.cause {
+            let insert = "INSERT INTO causes VALUES (NULL, ?)";
+            cause = Some(intern(connection, &mut self.causes, insert, value, json)?);
+        }
+        let (mut from, mut to) = (None, None);
+        if let Some(file) = &event.file {
+            from = Some(self.path_id(connection, &file.path, &scope)?);
+            if let Some(path) = &file.to {
+                to = Some(self.path_id(connection, path, &scope)?);
             }
-        };
-
-        let insert_cause = "INSERT INTO causes VALUES (NULL, ?)";
-        let cause = event
-            .cause
-            .as_ref()
-            .map(|cause| intern(connection, &mut self.causes, insert_cause, cause, json));
-
-        let mut path = |path: &Arc<str>| {
-            let insert = "INSERT INTO paths VALUES (NULL, ?)";
-            let path = scope.mask_call_secrets(path);
-            let hash = xxh3_64_with_seed(path.as_bytes(), self.seed);
-            intern(connection, &mut self.paths, insert, &hash, |_| {
-                Ok(scope.name(&path).into_owned())
-            })
-        };
-        let file = event.file.as_ref();
-        let (from, to) = (
-            file.map(|file| path(&file.path)),
-            file.and_then(|file| file.to.as_ref()).map(path),
-        );
-
-        let process = event.process.as_ref().map(|process| -> Result<i64> {
-            let address = Arc::as_ptr(process) as usize;
-            if let Some((_, id)) = self.processes.get(&address) {
-                return Ok(*id);
-            }
-            let mut insert = connection.prepare_cached("INSERT INTO processes VALUES (NULL, ?)")?;
-            let id = insert.insert([json(&scope.process(process))?])?;
-            // An exec's is used once, and can be large.
-            if process.argv.is_none() {
-                self.processes.insert(address, (process.clone(), id));
-            }
-            Ok(id)
-        });
-
+        }
+        let mut process = None;
+        if let Some(value) = &event.process {
+            process = Some(self.process_id(connection, value, &scope)?);
+        }
+        let mut detail = None;
+        if let Some(value) = &event.detail {
+            detail = Some(json(&scope.detail(value))?);
+        }
         Ok(EventRow {
             seq,
             time: event.time.0.saturating_sub(origin),
-            references: [
-                Some(shape),
-                process.transpose()?,
-                cause.transpose()?,
-                from.transpose()?,
-                to.transpose()?,
-            ],
-            detail: event
-                .detail
-                .as_ref()
-                .map(|detail| json(&scope.detail(detail)))
-                .transpose()?,
+            references: [Some(shape), process, cause, from, to],
+            detail,
         })
+    }
+
+    fn shape_id(&mut self, connection: &Connection, event: &Event) -> Result<i64> {
+        if let Some((shape, id)) = &self.last_shape
+            && shape.matches(event)
+        {
+            return Ok(*id);
+        }
+        let shape = EventShape::of(event);
+        let insert = "INSERT INTO shapes VALUES (NULL, ?)";
+        let id = intern(connection, &mut self.shapes, insert, &shape, json)?;
+        self.last_shape = Some((shape, id));
+        Ok(id)
+    }
+
+    fn path_id(
+        &mut self,
+        connection: &Connection,
+        path: &Arc<str>,
+        scope: &MaskScope,
+    ) -> Result<i64> {
+        let path = scope.mask_call_secrets(path);
+        let hash = xxh3_64_with_seed(path.as_bytes(), self.seed);
+        let insert = "INSERT INTO paths VALUES (NULL, ?)";
+        intern(connection, &mut self.paths, insert, &hash, |_| {
+            Ok(scope.name(&path).into_owned())
+        })
+    }
+
+    fn process_id(
+        &mut self,
+        connection: &Connection,
+        process: &Arc<Process>,
+        scope: &MaskScope,
+    ) -> Result<i64> {
+        let address = Arc::as_ptr(process) as usize;
+        if let Some((_, id)) = self.processes.get(&address) {
+            return Ok(*id);
+        }
+        let mut insert = connection.prepare_cached("INSERT INTO processes VALUES (NULL, ?)")?;
+        let id = insert.insert([json(&scope.process(process))?])?;
+        // A process with an argv belongs to one exec event and can be large, so it is not cached.
+        if process.argv.is_none() {
+            self.processes.insert(address, (process.clone(), id));
+        }
+        Ok(id)
     }
 }
 

@@ -28,18 +28,13 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
 
 /// SQLite does not say why it could not open a file. If that was for want of descriptors, this does.
 pub fn explain_open_error(error: anyhow::Error) -> anyhow::Error {
-    let shortage = || {
-        (0..4)
-            .map(|_| File::open("/dev/null"))
-            .collect::<Result<Vec<_>, _>>()
-            .err()
-    };
-    match (code(&error) == Some(ErrorCode::CannotOpen))
-        .then(shortage)
-        .flatten()
-    {
-        Some(shortage) => anyhow!("{shortage}; raise the limit with `ulimit -n`"),
-        None => error,
+    if code(&error) != Some(ErrorCode::CannotOpen) {
+        return error;
+    }
+    let probes: Result<Vec<_>, _> = (0..4).map(|_| File::open("/dev/null")).collect();
+    match probes {
+        Ok(_) => error,
+        Err(shortage) => anyhow!("{shortage}; raise the limit with `ulimit -n`"),
     }
 }
 

@@ -27,27 +27,16 @@ pub struct IndexPacker {
 }
 
 impl IndexPacker {
-    pub fn add(
-        &mut self,
-        IndexRow {
-            seq,
-            shape,
-            process,
-            cause,
-            path,
-        }: IndexRow,
-        connection: &Connection,
-    ) -> Result<()> {
-        for (id, last) in [shape, process, cause, path]
-            .into_iter()
-            .zip(&mut self.last)
-        {
+    pub fn add(&mut self, row: IndexRow, connection: &Connection) -> Result<()> {
+        let ids = [row.shape, row.process, row.cause, row.path];
+        for (id, last) in ids.into_iter().zip(&mut self.last) {
             let delta = id - std::mem::replace(last, id);
             encode_varint(((delta << 1) ^ (delta >> 63)) as u64, &mut self.bytes);
         }
         self.len += 1;
         if self.len == BLOCK_ROWS {
-            let (first, bytes) = ((seq + 1 - BLOCK_ROWS) as i64, std::mem::take(self).bytes);
+            let first = (row.seq + 1 - BLOCK_ROWS) as i64;
+            let bytes = std::mem::take(self).bytes;
             connection
                 .prepare_cached("INSERT INTO outlines VALUES (?, ?)")?
                 .execute(params![first, bytes])?;
@@ -58,18 +47,12 @@ impl IndexPacker {
 
 /// Those of the next events after `cursor`, from their rows if they have not been packed.
 pub fn read_after(connection: &Connection, has_table: bool, cursor: u64) -> Result<Vec<IndexRow>> {
-    let packed = || -> Result<Option<(i64, Vec<u8>)>> {
-        let mut statement = connection
-            .prepare_cached("SELECT seq, ids FROM outlines WHERE seq > ? ORDER BY seq LIMIT 1")?;
-        Ok(statement
-            .query_row([cursor as i64], |row| row.try_into())
-            .optional()?)
+    let block = if has_table {
+        next_block(connection, cursor)?
+    } else {
+        None
     };
-    let (first, bytes) = has_table
-        .then(packed)
-        .transpose()?
-        .flatten()
-        .unwrap_or((i64::MAX, Vec::new()));
+    let (first, bytes) = block.unwrap_or((i64::MAX, Vec::new()));
     let mut statement = connection.prepare_cached(
         "SELECT seq, shape, ifnull(process, 0), ifnull(cause, 0), iif(to_path IS NULL AND detail IS NULL, ifnull(path, 0), 0)
          FROM events WHERE seq > ? AND seq < ? ORDER BY seq LIMIT ?",
@@ -92,8 +75,18 @@ pub fn read_after(connection: &Connection, has_table: bool, cursor: u64) -> Resu
     }
 }
 
+/// The first `seq` and the bytes of the first packed block after `cursor`.
+fn next_block(connection: &Connection, cursor: u64) -> Result<Option<(i64, Vec<u8>)>> {
+    let mut statement = connection
+        .prepare_cached("SELECT seq, ids FROM outlines WHERE seq > ? ORDER BY seq LIMIT 1")?;
+    Ok(statement
+        .query_row([cursor as i64], |row| row.try_into())
+        .optional()?)
+}
+
 fn unpack(first: u64, mut bytes: &[u8]) -> Result<Vec<IndexRow>> {
-    let (mut rows, mut ids) = (Vec::with_capacity(BLOCK_ROWS as usize), [0_i64; 4]);
+    let mut rows = Vec::with_capacity(BLOCK_ROWS as usize);
+    let mut ids = [0_i64; 4];
     while !bytes.is_empty() {
         for id in &mut ids {
             let delta = decode_varint(&mut bytes)?;

@@ -1,5 +1,6 @@
 //! Queries that fetch only some of a trail's events, chosen by their outlines.
 
+use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -28,71 +29,108 @@ enum ShapeClass {
     Other,
 }
 
+/// The opens that were skipped for one cause and one actor.
+struct Repeats {
+    example_seq: u64,
+    count: u64,
+}
+
+/// Picks the events that are not routine and do not repeat an earlier open.
+struct RepeatFilter {
+    classes: Recent<i64, ShapeClass>,
+    /// From a process's row id to its actor: see [`RepeatFilter::actor`].
+    actors: Recent<i64, u64>,
+    /// For a read, its hash. For a write, its path and the hash of the last write there.
+    seen: Recent<u64, u64>,
+    /// By the cause's row id and the actor.
+    repeats: HashMap<(i64, u64), Repeats>,
+    other_changes: u64,
+    hasher: foldhash::quality::RandomState,
+}
+
+impl RepeatFilter {
+    fn new() -> RepeatFilter {
+        RepeatFilter {
+            classes: Recent::new(1024),
+            actors: Recent::new(1024),
+            seen: Recent::new(OPENS_CACHED),
+            repeats: HashMap::default(),
+            other_changes: 0,
+            hasher: Default::default(),
+        }
+    }
+
+    fn accepts(&mut self, reader: &mut Reader, row: IndexRow) -> Result<bool> {
+        let class = self
+            .classes
+            .get_or_try(row.shape, || reader.class_of(row.shape))?;
+        if class == ShapeClass::OtherChange {
+            self.other_changes += 1;
+        }
+        let is_plain_open = matches!(class, ShapeClass::Read | ShapeClass::Write)
+            && row.path != 0
+            && row.process != 0;
+        if !is_plain_open || reader.revisions.by_event.contains_key(&row.seq) {
+            return Ok(class != ShapeClass::Routine);
+        }
+        let actor = self.actor(reader, row.process)?;
+        let operation = self
+            .hasher
+            .hash_one((row.shape, actor, row.cause, row.path));
+        let (key, state) = if class == ShapeClass::Read {
+            (operation, 0)
+        } else {
+            (row.path as u64, operation.wrapping_add(self.other_changes))
+        };
+        if self.seen.get(&key) != Some(&state) {
+            self.seen.insert(key, state);
+            return Ok(true);
+        }
+        let first = Repeats {
+            example_seq: row.seq,
+            count: 0,
+        };
+        self.repeats
+            .entry((row.cause, actor))
+            .or_insert(first)
+            .count += 1;
+        Ok(false)
+    }
+
+    /// A hash that the processes of one program share, unless one has had its cause revised.
+    fn actor(&mut self, reader: &mut Reader, process_row: i64) -> Result<u64> {
+        self.actors.get_or_try(process_row, || {
+            let process = reader.decoder.process(&reader.connection, process_row)?;
+            let is_revised = reader.revisions.by_process.contains_key(&process.id);
+            Ok(self
+                .hasher
+                .hash_one((&process.exe, is_revised.then_some(process.id))))
+        })
+    }
+}
+
 impl Reader {
-    /// Each event that is not routine, but for opens that only repeat an earlier one. Returns how many of those each
-    /// cause has.
+    /// Visits each event that is not routine, skipping opens that only repeat an earlier one.
+    /// Returns how many opens were skipped for each cause.
     pub fn for_each_once(
         &mut self,
         visit: impl FnMut(Entry),
     ) -> Result<Vec<(Option<Arc<Cause>>, u64)>> {
-        let (mut classes, mut actors, mut seen) = (
-            Recent::new(1024),
-            Recent::new(1024),
-            Recent::new(OPENS_CACHED),
-        );
-        let (mut repeats, mut other_changes) =
-            (HashMap::<(i64, u64), (u64, u64)>::default(), 0_u64);
-        let hasher = foldhash::quality::RandomState::default();
-        let choose = |reader: &mut Reader,
-                      IndexRow {
-                          seq,
-                          shape,
-                          process,
-                          cause,
-                          path,
-                      }| {
-            let class = classes.get_or_try(shape, || reader.class_of(shape))?;
-            other_changes += u64::from(class == ShapeClass::OtherChange);
-            if !matches!(class, ShapeClass::Read | ShapeClass::Write)
-                || path == 0
-                || process == 0
-                || reader.revisions.by_event.contains_key(&seq)
-            {
-                return Ok(class != ShapeClass::Routine);
-            }
-            // Processes of one program are alike, unless one has had its cause revised.
-            let actor = actors.get_or_try(process, || {
-                let process = reader.decoder.process(&reader.connection, process)?;
-                let revised = reader
-                    .revisions
-                    .by_process
-                    .contains_key(&process.id)
-                    .then_some(process.id);
-                anyhow::Ok(hasher.hash_one((&process.exe, revised)))
-            })?;
-            let operation = hasher.hash_one((shape, actor, cause, path));
-            let (key, state) = if class == ShapeClass::Read {
-                (operation, 0)
-            } else {
-                (path as u64, operation.wrapping_add(other_changes))
-            };
-            let is_new = seen.get(&key) != Some(&state);
-            if is_new {
-                seen.insert(key, state)
-            } else {
-                repeats.entry((cause, actor)).or_insert((seq, 0)).1 += 1
-            }
-            Ok(is_new)
-        };
-        self.scan_index(self.last_seq()?, choose, visit)?;
-        let cause = |(seq, count): (u64, u64)| {
-            let mut example = self.at(seq)?;
+        let mut filter = RepeatFilter::new();
+        self.scan_index(
+            self.last_seq()?,
+            |reader, row| filter.accepts(reader, row),
+            visit,
+        )?;
+        let mut counts = Vec::new();
+        for Repeats { example_seq, count } in filter.repeats.into_values() {
+            let mut example = self.at(example_seq)?;
             if let Some(entry) = &mut example {
                 self.revisions.apply(entry);
             }
-            Ok((example.and_then(|entry| entry.event.cause), count))
-        };
-        repeats.into_values().map(cause).collect()
+            counts.push((example.and_then(|entry| entry.event.cause), count));
+        }
+        Ok(counts)
     }
 
     /// Each event, but for those that are only about a path that is not wanted. Of those that are only about one that
@@ -101,48 +139,52 @@ impl Reader {
         &mut self,
         is_wanted: impl Fn(&str) -> bool,
         most: u64,
-        visit: impl FnMut(Entry),
+        mut visit: impl FnMut(Entry),
     ) -> Result<()> {
-        let (last, mut wanted) = (self.last_seq()?, HashSet::<i64>::default());
+        let last = self.last_seq()?;
+        let wanted = self.path_ids(is_wanted)?;
+        let mut classes = Recent::new(1024);
+        let mut routine = VecDeque::new();
+        let mut notable = VecDeque::new();
+        let mut chosen = Vec::new();
+        let collect = |reader: &mut Reader, row: IndexRow| {
+            if row.path == 0 {
+                chosen.push(row.seq);
+            } else if wanted.contains(&row.path) {
+                let class = classes.get_or_try(row.shape, || reader.class_of(row.shape))?;
+                let latest = if class == ShapeClass::Routine {
+                    &mut routine
+                } else {
+                    &mut notable
+                };
+                latest.push_back(row.seq);
+                if latest.len() as u64 > most {
+                    latest.pop_front();
+                }
+            }
+            // Nothing is fetched yet: which events are the latest is known only at the end.
+            Ok(false)
+        };
+        self.scan_index(last, collect, drop)?;
+        chosen.extend(routine);
+        chosen.extend(notable);
+        chosen.sort_unstable();
+        for seqs in chosen.chunks(4096) {
+            self.in_transaction(|reader| reader.fetch(seqs, &mut visit))?;
+        }
+        Ok(())
+    }
+
+    fn path_ids(&self, is_wanted: impl Fn(&str) -> bool) -> Result<HashSet<i64>> {
+        let mut ids = HashSet::default();
         let mut statement = self.connection.prepare("SELECT id, text FROM paths")?;
         let mut rows = statement.query([])?;
         while let Some(row) = rows.next()? {
-            wanted.extend(
-                is_wanted(row.get_ref(1)?.as_str()?)
-                    .then(|| row.get::<_, i64>(0))
-                    .transpose()?,
-            );
-        }
-        drop(rows);
-        drop(statement);
-
-        let (mut seqs, mut classes) = (
-            [const { std::collections::VecDeque::new() }; 2],
-            Recent::new(1024),
-        );
-        let mut others = Vec::new();
-        let note = |reader: &mut Reader,
-                    IndexRow {
-                        seq, shape, path, ..
-                    }| {
-            if path == 0 {
-                others.push(seq);
-            } else if wanted.contains(&path) {
-                let seqs = &mut seqs[usize::from(
-                    classes.get_or_try(shape, || reader.class_of(shape))? == ShapeClass::Routine,
-                )];
-                seqs.push_back(seq);
-                seqs.drain(..seqs.len().saturating_sub(most as usize));
+            if is_wanted(row.get_ref(1)?.as_str()?) {
+                ids.insert(row.get(0)?);
             }
-            Ok(false)
-        };
-        self.scan_index(last, note, drop)?;
-        others.extend(seqs.into_iter().flatten());
-        others.sort_unstable();
-        let mut visit = visit;
-        others
-            .chunks(4096)
-            .try_for_each(|seqs| self.in_transaction(|reader| reader.fetch(seqs, &mut visit)))
+        }
+        Ok(ids)
     }
 
     fn class_of(&mut self, shape: i64) -> Result<ShapeClass> {
@@ -166,10 +208,8 @@ impl Reader {
         let mut cursor = 0;
         while cursor < last {
             self.in_transaction(|reader| {
-                let (index_rows, mut chosen) = (
-                    index::read_after(&reader.connection, reader.version > 1, cursor)?,
-                    Vec::new(),
-                );
+                let index_rows = index::read_after(&reader.connection, reader.version > 1, cursor)?;
+                let mut chosen = Vec::new();
                 cursor = index_rows.last().map_or(last, |row| row.seq);
                 for row in index_rows.into_iter().take_while(|row| row.seq <= last) {
                     if choose(reader, row)? {

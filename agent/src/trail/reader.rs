@@ -63,23 +63,18 @@ impl Reader {
         );
         let about: String = connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
         let about: About = serde_json::from_str(&about)?;
-        let (decoder, path, revisions) = (
-            RowDecoder::new(&about),
-            path.to_owned(),
-            CauseRevisions::default(),
-        );
-        let (version, inode) = (version as usize, std::fs::metadata(&path)?.ino());
+        let decoder = RowDecoder::new(&about);
         Ok(Reader {
-            path,
+            path: path.to_owned(),
             connection,
-            version,
-            inode,
+            version: version as usize,
+            inode: std::fs::metadata(path)?.ino(),
             about,
             cursor: 0,
             with_routine: true,
             awaits_pending: false,
             decoder,
-            revisions,
+            revisions: CauseRevisions::default(),
         })
     }
 
@@ -137,16 +132,15 @@ impl Reader {
 
     pub(super) fn reopen_if_replaced(&mut self) -> bool {
         let is_replaced = std::fs::metadata(&self.path).is_ok_and(|now| now.ino() != self.inode);
-        let Some(Ok(Reader {
-            connection,
-            inode,
-            decoder,
-            ..
-        })) = is_replaced.then(|| Reader::open(&self.path))
-        else {
+        if !is_replaced {
+            return false;
+        }
+        let Ok(reopened) = Reader::open(&self.path) else {
             return false;
         };
-        (self.connection, self.inode, self.decoder) = (connection, inode, decoder);
+        self.connection = reopened.connection;
+        self.inode = reopened.inode;
+        self.decoder = reopened.decoder;
         true
     }
 
@@ -244,18 +238,20 @@ impl Reader {
     }
 
     pub(super) fn load_revisions(&mut self) -> Result<()> {
-        while let landmarks @ [_, ..] =
-            &self.some_landmarks(self.revisions.read_up_to, LANDMARKS_PER_READ)?[..]
-        {
-            for landmark in landmarks {
+        loop {
+            let landmarks = self.some_landmarks(self.revisions.read_up_to, LANDMARKS_PER_READ)?;
+            if landmarks.is_empty() {
+                return Ok(());
+            }
+            for landmark in &landmarks {
                 self.revisions.learn(landmark);
             }
         }
-        Ok(())
     }
 
     fn read_rows(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
-        let (mut entries, mut cursor) = (Vec::new(), self.cursor);
+        let mut entries = Vec::new();
+        let mut cursor = self.cursor;
         {
             let query = format!(
                 "SELECT {COLUMNS} FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {ROWS_PER_READ}"
@@ -278,17 +274,9 @@ impl Reader {
         for entry in &mut entries {
             self.revisions.apply(entry);
         }
-        let is_pending = |entry: &Entry| {
-            entry
-                .event
-                .cause
-                .as_ref()
-                .is_some_and(|it| it.reason == Some(Reason::Pending))
-        };
-        if let Some(first) = entries
-            .iter()
-            .position(is_pending)
-            .filter(|_| self.awaits_pending && self.is_live())
+        if self.awaits_pending
+            && let Some(first) = entries.iter().position(has_pending_cause)
+            && self.is_live()
         {
             cursor = entries[first].seq - 1;
             entries.truncate(first);
@@ -297,4 +285,9 @@ impl Reader {
         self.cursor = cursor;
         Ok(Some(entries))
     }
+}
+
+fn has_pending_cause(entry: &Entry) -> bool {
+    let cause = entry.event.cause.as_ref();
+    cause.is_some_and(|cause| cause.reason == Some(Reason::Pending))
 }

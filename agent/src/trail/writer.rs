@@ -74,7 +74,8 @@ impl Writer {
     /// Goes on with a trail that another process began.
     pub fn resume(path: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
         let resume = || {
-            let (lock, mut connection) = (take_lock(path, shared)?, connect(path)?);
+            let lock = take_lock(path, shared)?;
+            let mut connection = connect(path)?;
             // It has another journal if it was sealed.
             connection.busy_timeout(SEAL_TIMEOUT)?;
             connection.execute_batch("PRAGMA journal_mode = WAL")?;
@@ -108,8 +109,10 @@ impl Writer {
             return Some("deleted");
         }
         // The open connection has the first pages in its cache.
-        (self.is_open() && connect(&self.path).is_err_and(|error| is_damage(&error)))
-            .then_some("damaged")
+        if self.is_open() && connect(&self.path).is_err_and(|error| is_damage(&error)) {
+            return Some("damaged");
+        }
+        None
     }
 
     /// Begins the trail again, empty, from the next `seq`. What is left of the old one is kept beside it.
@@ -122,16 +125,13 @@ impl Writer {
             folder.prepare_trails(&User::with_uid(user), None)?;
         }
         let _ = fs::rename(&self.path, self.path.with_extension("damaged"));
-        ["db-wal", "db-shm", "new"]
-            .iter()
-            .for_each(|extension| drop(fs::remove_file(self.path.with_extension(extension))));
-        let Writer {
-            connection,
-            lock,
-            encoder,
-            ..
-        } = Writer::create_at(&self.path, &self.about, None)?;
-        (self.connection, self.lock, self.encoder) = (connection, lock, encoder);
+        for extension in ["db-wal", "db-shm", "new"] {
+            let _ = fs::remove_file(self.path.with_extension(extension));
+        }
+        let fresh = Writer::create_at(&self.path, &self.about, None)?;
+        self.connection = fresh.connection;
+        self.lock = fresh.lock;
+        self.encoder = fresh.encoder;
         Ok(())
     }
 
@@ -155,14 +155,18 @@ impl Writer {
         self.encoder = RowEncoder::new();
     }
 
+    fn take_connection(&mut self) -> Result<Connection> {
+        match self.connection.take() {
+            Some(connection) => Ok(connection),
+            None => connect(&self.path),
+        }
+    }
+
     fn with_connection<T>(
         &mut self,
         work: impl FnOnce(&mut Writer, &Connection) -> Result<T>,
     ) -> Result<T> {
-        let connection = self
-            .connection
-            .take()
-            .map_or_else(|| connect(&self.path), Ok)?;
+        let connection = self.take_connection()?;
         let outcome = work(self, &connection);
         if outcome.is_err() {
             let _ = connection.execute_batch("ROLLBACK");
@@ -190,7 +194,8 @@ impl Writer {
         self.with_connection(|writer, connection| {
             connection.execute_batch("BEGIN")?;
             let Some(count) = retention::remove_oldest_segment(connection, before)? else {
-                return Ok(connection.execute_batch("ROLLBACK").map(|()| false)?);
+                connection.execute_batch("ROLLBACK")?;
+                return Ok(false);
             };
             writer.store(
                 connection,
@@ -249,12 +254,11 @@ impl Writer {
     pub fn amend(&mut self, seq: u64, event: &Event) -> Result<()> {
         let detail = json(&self.redactor.scope(event).detail(event.detail()))?;
         self.with_connection(|_, connection| {
-            Ok(connection
-                .execute(
-                    "UPDATE events SET detail = ? WHERE seq = ?",
-                    params![detail, seq as i64],
-                )
-                .map(drop)?)
+            connection.execute(
+                "UPDATE events SET detail = ? WHERE seq = ?",
+                params![detail, seq as i64],
+            )?;
+            Ok(())
         })
     }
 
@@ -278,14 +282,13 @@ impl Writer {
                 outcome = self.merge_wal();
             }
         }
-        outcome.map(|()| lock::remove(&self.path))
+        outcome?;
+        lock::remove(&self.path);
+        Ok(())
     }
 
     fn merge_wal(&mut self) -> Result<()> {
-        let connection = self
-            .connection
-            .take()
-            .map_or_else(|| connect(&self.path), Ok)?;
+        let connection = self.take_connection()?;
         let deadline = Instant::now() + SEAL_TIMEOUT;
         while connection
             .execute_batch("PRAGMA journal_mode = DELETE")
@@ -306,10 +309,10 @@ impl Writer {
 
 fn take_lock(path: &Path, shared: Option<&Lock>) -> std::io::Result<Option<Lock>> {
     // A link cannot cross into another file system.
-    let is_shared = shared.is_some_and(|shared| shared.extend_to(path).is_ok());
-    (!is_shared)
-        .then(|| Lock::take(lock::path_for(path)))
-        .transpose()
+    if shared.is_some_and(|shared| shared.extend_to(path).is_ok()) {
+        return Ok(None);
+    }
+    Lock::take(lock::path_for(path)).map(Some)
 }
 
 fn connect(path: &Path) -> Result<Connection> {

@@ -1,6 +1,7 @@
 //! The line to a receiver for one signal, over HTTP or gRPC.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Once;
 
 use anyhow::{Context, Result};
@@ -31,19 +32,7 @@ pub struct OtlpChannel {
 
 impl OtlpChannel {
     pub fn open(settings: OtlpSettings) -> Result<OtlpChannel> {
-        let pem = settings
-            .identity
-            .iter()
-            .flatten()
-            .map(|path| http::read(path))
-            .collect::<Result<Vec<_>>>()?;
-        let identity = settings
-            .identity
-            .as_ref()
-            .map(|_| reqwest::Identity::from_pem(&pem.join(&b'\n')))
-            .transpose();
-        let identity = identity
-            .context("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must name PEM files")?;
+        let identity = settings.identity.as_ref().map(read_identity).transpose()?;
         let url = if settings.is_grpc {
             settings.url.join(grpc::path(settings.signal))?
         } else {
@@ -58,9 +47,10 @@ impl OtlpChannel {
             let client = client
                 .default_headers(settings.headers.clone())
                 .timeout(settings.timeout);
-            identity
-                .into_iter()
-                .fold(client, |client, identity| client.identity(identity))
+            match identity {
+                Some(identity) => client.identity(identity),
+                None => client,
+            }
         })?;
         Ok(OtlpChannel {
             settings,
@@ -91,7 +81,9 @@ impl OtlpChannel {
             },
             &mut scope_bytes,
         );
-        items.for_each(|item| bytes::encode(2, item, &mut scope_bytes));
+        for item in items {
+            bytes::encode(2, item, &mut scope_bytes);
+        }
         message::encode(
             1,
             &Resource {
@@ -102,10 +94,12 @@ impl OtlpChannel {
         );
         bytes::encode(2, &scope_bytes, &mut resource_bytes);
         bytes::encode(1, &resource_bytes, &mut request);
-        match self.settings.is_gzipped.then(|| gzip(&request)).flatten() {
-            Some(packed) => self.send(packed, true),
-            None => self.send(request, false),
+        if self.settings.is_gzipped
+            && let Some(compressed) = gzip(&request)
+        {
+            return self.send(compressed, true);
         }
+        self.send(request, false)
     }
 
     pub fn send(&self, request: Vec<u8>, is_gzipped: bool) -> SendOutcome {
@@ -123,7 +117,8 @@ impl OtlpChannel {
             Err(error) => return SendOutcome::Retry(None, error),
         };
         if is_unsupported(&answer) {
-            let (name, upper_name) = (signal.name(), signal.name().to_ascii_uppercase());
+            let name = signal.name();
+            let upper_name = name.to_ascii_uppercase();
             let error = format!(
                 "it takes no {name} there; correct its address, or set OTEL_{upper_name}_EXPORTER=none or signals="
             );
@@ -194,6 +189,12 @@ impl OtlpChannel {
             builder
         }
     }
+}
+
+fn read_identity([certificate, key]: &[PathBuf; 2]) -> Result<reqwest::Identity> {
+    let pem = [http::read(certificate)?, http::read(key)?].join(&b'\n');
+    reqwest::Identity::from_pem(&pem)
+        .context("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must name PEM files")
 }
 
 fn is_unsupported(answer: &HttpReply) -> bool {

@@ -46,7 +46,10 @@ impl OtlpSettings {
         };
         let is_off =
             is("OTEL_SDK_DISABLED", "true") || is(&format!("OTEL_{upper_name}_EXPORTER"), "none");
-        let Some(endpoint) = option("ENDPOINT").filter(|_| !is_off) else {
+        if is_off {
+            return Ok(None);
+        }
+        let Some(endpoint) = option("ENDPOINT") else {
             return Ok(None);
         };
         let is_grpc = match option("PROTOCOL").as_deref() {
@@ -73,23 +76,8 @@ impl OtlpSettings {
             && own("ENDPOINT").is_none()
             && !is("OTEL_LOGS_EXPORTER", "none");
 
-        let mut headers = HeaderMap::new();
-        for (name, value) in pairs(option("HEADERS"))
-            .context("OTEL_EXPORTER_OTLP_HEADERS must be name=value,name=value")?
-        {
-            let header = HeaderName::try_from(name)
-                .ok()
-                .zip(HeaderValue::try_from(value).ok());
-            let (name, mut value) = header
-                .context("OTEL_EXPORTER_OTLP_HEADERS holds a character that no header can")?;
-            value.set_sensitive(true);
-            headers.append(name, value);
-        }
-        let timeout =
-            option("TIMEOUT").map_or(Ok(10_000), |milliseconds| milliseconds.parse::<u32>());
-        let timeout =
-            timeout.context("OTEL_EXPORTER_OTLP_TIMEOUT must be a number of milliseconds")?;
-        let timeout = Duration::from_millis(if timeout == 0 { u32::MAX } else { timeout }.into());
+        let headers = parse_headers(option("HEADERS"))?;
+        let timeout = parse_timeout(option("TIMEOUT"))?;
 
         let mut resource = pairs(get("OTEL_RESOURCE_ATTRIBUTES"))
             .context("OTEL_RESOURCE_ATTRIBUTES must be key=value,key=value")?;
@@ -126,6 +114,37 @@ impl OtlpSettings {
     }
 }
 
+fn parse_headers(list: Option<String>) -> Result<HeaderMap> {
+    let pairs = pairs(list).context("OTEL_EXPORTER_OTLP_HEADERS must be name=value,name=value")?;
+    let mut headers = HeaderMap::new();
+    for (name, value) in pairs {
+        let (Ok(name), Ok(mut value)) = (HeaderName::try_from(name), HeaderValue::try_from(value))
+        else {
+            bail!("OTEL_EXPORTER_OTLP_HEADERS holds a character that is not allowed in a header");
+        };
+        value.set_sensitive(true);
+        headers.append(name, value);
+    }
+    Ok(headers)
+}
+
+/// Zero means no timeout.
+fn parse_timeout(text: Option<String>) -> Result<Duration> {
+    let Some(text) = text else {
+        return Ok(Duration::from_secs(10));
+    };
+    let milliseconds: u32 = text
+        .parse()
+        .context("OTEL_EXPORTER_OTLP_TIMEOUT must be a number of milliseconds")?;
+    let milliseconds = if milliseconds == 0 {
+        u32::MAX
+    } else {
+        milliseconds
+    };
+    Ok(Duration::from_millis(milliseconds.into()))
+}
+
+/// Parses `key=value,key=value`, with percent escapes.
 fn pairs(list: Option<String>) -> Option<Vec<(String, String)>> {
     let decode = |text: &str| {
         percent_decode_str(text.trim())

@@ -70,7 +70,8 @@ impl LogSink {
     }
 
     fn encode_record(&mut self, record: &ExportRecord) -> Vec<u8> {
-        let (event, mut encoded) = (&record.event, Vec::with_capacity(1024));
+        let event = &record.event;
+        let mut encoded = Vec::with_capacity(1024);
         let mut own = AttributeList::new(ATTRIBUTE_MAX);
         own.put("sandtrail.v", record.v);
         own.put("sandtrail.seq", record.seq);

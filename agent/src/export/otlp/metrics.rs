@@ -1,20 +1,18 @@
 //! Metrics of the events that pass, kept and sent by the OpenTelemetry SDK.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Gauge, Histogram, Meter, MeterProvider};
-use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
 use opentelemetry_otlp::{MetricExporter, Protocol, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use strum::VariantArray;
 
 use super::channel::OtlpChannel;
+use super::metric_transport::MetricTransport;
 use super::{Signal, attributes};
 use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
 use crate::export::{ExportRecord, Flusher, SendOutcome, Sink, SinkStatus};
@@ -52,30 +50,22 @@ impl MetricSink {
             .with_protocol(Protocol::HttpBinary);
         let builder = builder.with_endpoint(channel.settings.shown());
         let exporter = builder
-            .with_http_client(MetricTransport {
-                channel,
-                is_failing: false.into(),
-            })
+            .with_http_client(MetricTransport::new(channel))
             .build()?;
         let provider = SdkMeterProvider::builder()
             .with_resource(Resource::builder_empty().with_attributes(resource).build())
             .with_periodic_exporter(exporter)
             .build();
         let meter = provider.meter("sandtrail");
-        let (counters, histograms, running, names) = Default::default();
-        let (sandboxes, host) = (
-            meter.u64_gauge("sandtrail.sandboxes").build(),
-            KeyValue::new("host.name", host),
-        );
         let mut metrics = MetricSink {
+            sandboxes: meter.u64_gauge("sandtrail.sandboxes").build(),
             provider,
             meter,
-            host,
-            counters,
-            histograms,
-            sandboxes,
-            running,
-            names,
+            host: KeyValue::new("host.name", host),
+            counters: HashMap::default(),
+            histograms: HashMap::default(),
+            running: HashSet::default(),
+            names: BTreeMap::new(),
         };
         metrics.start_at_zero();
         Ok(metrics)
@@ -170,27 +160,22 @@ impl MetricSink {
         key: &'static str,
         name: Option<&'a str>,
     ) -> (&'static str, &'a str) {
-        let (known, name) = (
-            self.names.entry(key).or_default(),
-            name.filter(|it| !it.is_empty()).unwrap_or("unknown"),
-        );
-        (
-            key,
-            if known.contains(name) || (known.len() < NAMES_MAX && known.insert(name.into())) {
-                name
-            } else {
-                "other"
-            },
-        )
+        let name = name.filter(|it| !it.is_empty()).unwrap_or("unknown");
+        let known = self.names.entry(key).or_default();
+        if !known.contains(name) {
+            if known.len() >= NAMES_MAX {
+                return (key, "other");
+            }
+            known.insert(name.into());
+        }
+        (key, name)
     }
 
     fn record_request(&mut self, request: &Inference) {
         let provider = self.bounded_label("gen_ai.provider.name", request.provider.as_deref());
         let model = self.bounded_label("gen_ai.request.model", request.model.as_deref());
-        let (chat, status) = (
-            ("gen_ai.operation.name", "chat"),
-            name_of(&request.status.unwrap_or(crate::event::Status::Ok)),
-        );
+        let chat = ("gen_ai.operation.name", "chat");
+        let status = name_of(&request.status.unwrap_or(crate::event::Status::Ok));
         self.count(
             "sandtrail.requests",
             1,
@@ -210,10 +195,8 @@ impl MetricSink {
             ("input", request.input_tokens),
             ("output", request.output_tokens),
         ] {
-            let (labels, scale) = (
-                [provider, model, chat, ("gen_ai.token.type", class)],
-                ("{token}", 1.0, 4.0),
-            );
+            let labels = [provider, model, chat, ("gen_ai.token.type", class)];
+            let scale = ("{token}", 1.0, 4.0);
             if let Some(tokens) = tokens {
                 self.record_histogram("gen_ai.client.token.usage", scale, tokens as f64, &labels);
             }
@@ -235,10 +218,8 @@ impl MetricSink {
             (Kind::InferenceEnd, _, Some(request)) => self.record_request(request),
             _ => {}
         }
-        if let Some(policy) = detail
-            .policy
-            .as_ref()
-            .filter(|_| event.kind == Kind::PolicyDecision)
+        if event.kind == Kind::PolicyDecision
+            && let Some(policy) = &detail.policy
         {
             self.count(
                 "sandtrail.verdicts",
@@ -258,10 +239,9 @@ impl MetricSink {
             self.count_gaps(gap.reason, 1, gap.lost());
         }
     }
-}
 
-impl Sink for MetricSink {
-    fn send(&mut self, records: &[ExportRecord]) -> (usize, SendOutcome) {
+    /// Sums a batch first, because the SDK is too slow to call for each event of a flood.
+    fn count_events_and_causes(&mut self, records: &[ExportRecord]) {
         let (mut events, mut causes) = (HashMap::<_, u64>::default(), HashMap::<_, u64>::default());
         for Event {
             kind,
@@ -272,9 +252,9 @@ impl Sink for MetricSink {
         } in records.iter().map(|record| &record.event)
         {
             *events.entry((*kind, *source)).or_default() += 1;
-            if let Some(cause) = cause
-                .as_ref()
-                .filter(|_| *source == Source::Kernel && !routine)
+            if *source == Source::Kernel
+                && !routine
+                && let Some(cause) = cause
             {
                 *causes
                     .entry((cause.certainty, cause.reason == Some(Reason::Harness)))
@@ -299,18 +279,24 @@ impl Sink for MetricSink {
             };
             self.count("sandtrail.causes", count, &[("sandtrail.cause", &cause)]);
         }
-        records
-            .iter()
-            .filter(|record| record.event.detail.is_some())
-            .for_each(|record| self.record_event(&record.event));
-        // A batch is of one sandbox.
-        match records.last() {
-            Some(last) if last.event.kind == Kind::SandboxStop => {
-                _ = self.running.remove(&last.sandbox.id)
+    }
+}
+
+impl Sink for MetricSink {
+    fn send(&mut self, records: &[ExportRecord]) -> (usize, SendOutcome) {
+        self.count_events_and_causes(records);
+        for record in records {
+            if record.event.detail.is_some() {
+                self.record_event(&record.event);
             }
-            last => self
-                .running
-                .extend(last.map(|last| last.sandbox.id.clone())),
+        }
+        // All records of a batch come from one sandbox.
+        if let Some(last) = records.last() {
+            if last.event.kind == Kind::SandboxStop {
+                self.running.remove(&last.sandbox.id);
+            } else {
+                self.running.insert(last.sandbox.id.clone());
+            }
         }
         self.sandboxes
             .record(self.running.len() as u64, &self.labels(&[]));
@@ -337,8 +323,9 @@ impl Sink for MetricSink {
         let each = |measure: fn(&SinkStatus) -> u64| {
             let all = all.clone();
             move |observer: &dyn opentelemetry::metrics::AsyncInstrument<u64>| {
-                all.iter()
-                    .for_each(|(status, labels)| observer.observe(measure(status), labels))
+                for (status, labels) in &all {
+                    observer.observe(measure(status), labels);
+                }
             }
         };
         let meter = &self.meter;
@@ -354,39 +341,5 @@ impl Sink for MetricSink {
             .u64_observable_counter("sandtrail.exporter.rejected")
             .with_callback(each(|it| it.get().rejected))
             .build();
-    }
-}
-
-/// Takes the SDK's requests over our own line, which knows gRPC and the TLS settings. Nothing is sent twice, since the
-/// next request holds the same counts.
-struct MetricTransport {
-    channel: OtlpChannel,
-    is_failing: AtomicBool,
-}
-
-impl fmt::Debug for MetricTransport {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.channel.settings.shown())
-    }
-}
-
-#[async_trait::async_trait]
-impl HttpClient for MetricTransport {
-    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let is_gzipped = request.headers().contains_key("content-encoding");
-        let error = match self.channel.send(request.into_body().into(), is_gzipped) {
-            SendOutcome::Accepted => None,
-            SendOutcome::TooLarge => Some("they are too large".into()),
-            SendOutcome::PartlyRejected(_, error)
-            | SendOutcome::Retry(_, error)
-            | SendOutcome::Failed(error)
-            | SendOutcome::Rejected(error) => Some(error),
-        };
-        let was_failing = self.is_failing.swap(error.is_some(), Ordering::Relaxed);
-        error
-            .iter()
-            .filter(|_| !was_failing)
-            .for_each(|error| log::warn!("cannot send metrics to {self:?}: {error}"));
-        Ok(Response::new(Bytes::new()))
     }
 }

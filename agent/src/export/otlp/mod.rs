@@ -5,6 +5,7 @@ mod channel;
 mod environment;
 mod grpc;
 mod logs;
+mod metric_transport;
 mod metrics;
 mod spans;
 
@@ -51,12 +52,13 @@ impl Signal {
 
 /// Each with its endpoint, less any credentials that it holds.
 pub fn from_environment() -> Result<Vec<(String, Box<dyn Sink>)>> {
-    let settings =
-        Signal::ALL.map(|signal| OtlpSettings::read(signal, |name| std::env::var(name).ok()));
-    let settings = settings.into_iter().filter_map(Result::transpose);
-    settings
-        .map(|settings| settings.and_then(|settings| Ok((settings.shown(), connect(settings)?))))
-        .collect()
+    let mut sinks = Vec::new();
+    for signal in Signal::ALL {
+        if let Some(settings) = OtlpSettings::read(signal, |name| std::env::var(name).ok())? {
+            sinks.push((settings.shown(), connect(settings)?));
+        }
+    }
+    Ok(sinks)
 }
 
 /// The target takes the place of the variables that say whether to send, and where. The rest hold.
@@ -66,7 +68,11 @@ pub fn open(target: &Target) -> Result<Sinks> {
         !target.signals.is_empty(),
         "metrics are sent only by `run` and `daemon`"
     );
-    let own_headers = target.has_secret().then(|| target.secret()).transpose()?;
+    let own_headers = if target.has_secret() {
+        Some(target.secret()?)
+    } else {
+        None
+    };
     // Headers that are meant for one receiver must not go to another.
     let is_elsewhere = |(name, value): (OsString, OsString)| {
         let (name, value) = (name.to_string_lossy(), value.to_string_lossy());

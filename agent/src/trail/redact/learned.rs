@@ -15,24 +15,9 @@ pub struct SecretMatcher {
 
 impl SecretMatcher {
     pub fn of(secrets: &[String]) -> SecretMatcher {
-        let search = |secrets: &mut dyn Iterator<Item = &String>| {
-            let needles = secrets.map(|secret| {
-                unquoted_bytes(secret)
-                    .map(|(byte, _)| byte)
-                    .collect::<Vec<u8>>()
-            });
-            let needles: Vec<_> = needles
-                .filter(|unquoted_bytes| unquoted_bytes.len() >= super::LEARNED_LEN_MIN)
-                .collect();
-            let mut builder = AhoCorasick::builder();
-            builder
-                .kind(Some(AhoCorasickKind::ContiguousNFA))
-                .match_kind(MatchKind::LeftmostLongest);
-            builder.build(&needles).ok().filter(|_| !needles.is_empty())
-        };
         SecretMatcher {
-            all: search(&mut secrets.iter()),
-            opaque: search(&mut secrets.iter().filter(|secret| is_opaque(secret))),
+            all: build(secrets.iter()),
+            opaque: build(secrets.iter().filter(|secret| is_opaque(secret))),
         }
     }
 
@@ -43,6 +28,25 @@ impl SecretMatcher {
     pub fn in_name(&self, name: &str) -> Vec<Range<usize>> {
         find(self.opaque.as_ref(), name)
     }
+}
+
+fn build<'a>(secrets: impl Iterator<Item = &'a String>) -> Option<AhoCorasick> {
+    let needles: Vec<Vec<u8>> = secrets
+        .map(|secret| {
+            unquoted_bytes(secret)
+                .map(|(byte, _)| byte)
+                .collect::<Vec<u8>>()
+        })
+        .filter(|needle| needle.len() >= super::LEARNED_LEN_MIN)
+        .collect();
+    if needles.is_empty() {
+        return None;
+    }
+    AhoCorasick::builder()
+        .kind(Some(AhoCorasickKind::ContiguousNFA))
+        .match_kind(MatchKind::LeftmostLongest)
+        .build(&needles)
+        .ok()
 }
 
 fn find(secrets: Option<&AhoCorasick>, text: &str) -> Vec<Range<usize>> {
@@ -62,12 +66,15 @@ fn unquoted_bytes(text: &str) -> impl Iterator<Item = (u8, Range<usize>)> {
     let mut at = 0;
     let decoded = std::iter::from_fn(move || {
         let first = *text.as_bytes().get(at)?;
-        let digits = text
-            .get(at + 1..at + 3)
-            .filter(|digits| first == b'%' && !digits.starts_with('+'));
-        let (byte, len) = digits
-            .and_then(|digits| u8::from_str_radix(digits, 16).ok())
-            .map_or((first, 1), |byte| (byte, 3));
+        let (byte, len) = if first == b'%'
+            && let Some(digits) = text.get(at + 1..at + 3)
+            && !digits.starts_with('+')
+            && let Ok(byte) = u8::from_str_radix(digits, 16)
+        {
+            (byte, 3)
+        } else {
+            (first, 1)
+        };
         at += len;
         Some((byte, at - len..at))
     });

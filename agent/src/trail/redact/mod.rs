@@ -50,34 +50,12 @@ impl Redactor {
 
     /// Remembers the secrets in a call's arguments or in an argv. Returns whether the whole sandbox has new ones.
     pub fn learn(&mut self, event: &Event) -> bool {
-        let mut found: Vec<String> = Vec::new();
-        let mut keep = |text: &str, ranges: Vec<Range<usize>>| {
-            let worthy = ranges.into_iter().filter(|range| should_learn(text, range));
-            found.extend(
-                worthy
-                    .take(LEARNED_MAX.saturating_sub(found.len()))
-                    .map(|range| text[range].to_owned()),
-            );
-        };
-        let tool = event.detail().tool.as_ref();
-        if let Some(arguments) = tool.and_then(|tool| tool.arguments.as_ref()) {
-            scan_json(&mut arguments.clone(), false, &mut |text, ranges| {
-                keep(text, ranges)
-            });
-        } else if let Some(argv) = event
-            .process
-            .as_ref()
-            .and_then(|process| process.argv.as_deref())
-        {
-            (0..argv.len())
-                .for_each(|index| keep(&argv[index], patterns::in_argument(argv, index)));
-        } else {
-            return false;
-        }
-        let (long_secrets, short): (Vec<_>, Vec<_>) = found
+        let (long_secrets, short): (Vec<_>, Vec<_>) = find_secrets(event)
             .into_iter()
             .partition(|secret| secret.len() >= LONG_SECRET_LEN);
-        if let Some(tool) = tool.filter(|_| !short.is_empty()) {
+        if !short.is_empty()
+            && let Some(tool) = &event.detail().tool
+        {
             self.by_call
                 .insert(tool.call.clone(), SecretMatcher::of(&short));
         }
@@ -90,16 +68,20 @@ impl Redactor {
             }
         }
         if has_new_secrets {
-            let mut room = LEARNED_BYTES_MAX;
-            let fitting = self
-                .long_secrets
-                .iter()
-                .map_while(|secret| room.checked_sub(secret.len()).map(|left| room = left));
-            self.long_secrets
-                .truncate(fitting.take(LEARNED_MAX).count());
+            self.drop_oldest_secrets();
             self.sandbox_wide = SecretMatcher::of(self.long_secrets.make_contiguous());
         }
         has_new_secrets
+    }
+
+    fn drop_oldest_secrets(&mut self) {
+        self.long_secrets.truncate(LEARNED_MAX);
+        let mut bytes: usize = self.long_secrets.iter().map(String::len).sum();
+        while bytes > LEARNED_BYTES_MAX
+            && let Some(oldest) = self.long_secrets.pop_back()
+        {
+            bytes -= oldest.len();
+        }
     }
 
     pub fn scope(&self, event: &Event) -> MaskScope<'_> {
@@ -235,12 +217,36 @@ impl MaskScope<'_> {
     }
 }
 
+/// The secrets in a call's arguments, or else in a process's argv, that are worth remembering.
+fn find_secrets(event: &Event) -> Vec<String> {
+    let mut found = Vec::new();
+    let mut keep = |text: &str, ranges: Vec<Range<usize>>| {
+        for range in ranges {
+            if found.len() < LEARNED_MAX && should_learn(text, &range) {
+                found.push(text[range].to_owned());
+            }
+        }
+    };
+    if let Some(tool) = &event.detail().tool
+        && let Some(arguments) = &tool.arguments
+    {
+        scan_json(&mut arguments.clone(), false, &mut |text, ranges| {
+            keep(text, ranges)
+        });
+    } else if let Some(process) = &event.process
+        && let Some(argv) = &process.argv
+    {
+        for (index, argument) in argv.iter().enumerate() {
+            keep(argument, patterns::in_argument(argv, index));
+        }
+    }
+    found
+}
+
 /// Whether a masked value should be looked for elsewhere too.
 fn should_learn(text: &str, range: &Range<usize>) -> bool {
-    let (value, before) = (
-        &text[range.clone()],
-        text[..range.start].trim_end_matches(['"', '\'', '\\']),
-    );
+    let value = &text[range.clone()];
+    let before = text[..range.start].trim_end_matches(['"', '\'', '\\']);
     // Prose and source code are full of `name: word` and `name = word`.
     let is_loosely_labelled = before.ends_with(": ") || before.ends_with("= ");
     // If paths were followed, a call could hide one from the trail by calling it a password.

@@ -180,7 +180,10 @@ fn labelled_value(label: &str, rest: &str) -> Option<Range<usize>> {
     let ends_its_line = after.is_empty() || after.starts_with(['\r', '\n', '\'', '"', '\\']);
     let is_prose_or_code =
         is_loose && (value.contains(['(', ')', '[', ',']) || !(is_opaque(value) || ends_its_line));
-    (!is_keyword(value) && !is_prose_or_code).then_some(range)
+    if is_keyword(value) || is_prose_or_code {
+        return None;
+    }
+    Some(range)
 }
 
 /// Whether a value mixes letters and digits as words and file names seldom do.
@@ -231,12 +234,14 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
         return in_secret_value(argument);
     }
     let mut found = in_text(argument);
-    found.extend(split_token(previous, argument).map(|(_, rest)| 0..rest));
-    found.extend(
-        argv.get(index + 1)
-            .and_then(|next| split_token(argument, next))
-            .map(|(start, _)| start..argument.len()),
-    );
+    if let Some((_, end)) = split_token(previous, argument) {
+        found.push(0..end);
+    }
+    if let Some(next) = argv.get(index + 1)
+        && let Some((start, _)) = split_token(argument, next)
+    {
+        found.push(start..argument.len());
+    }
     let after = |separator: char| argument.find(separator).map(|at| at + 1..argument.len());
     let is_script = previous.starts_with('-') && previous.ends_with('c');
     let name = argument.split('=').next().unwrap_or_default();
@@ -271,7 +276,8 @@ fn split_token(first: &str, second: &str) -> Option<(usize, usize)> {
         return None;
     }
     let from = first.ceil_char_boundary(first.len().saturating_sub(LOOK_BACK));
-    let (boundary, joined) = (first.len() - from, format!("{}{second} ", &first[from..]));
+    let boundary = first.len() - from;
+    let joined = format!("{}{second} ", &first[from..]);
     let token = tokens(&joined)
         .into_iter()
         .find(|token| token.start < boundary && token.end > boundary)?;
@@ -334,17 +340,13 @@ fn is_reference(value: &str) -> bool {
 /// The range of whichever group took part in each match.
 fn groups<'a>(pattern: &'a Regex, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
     // Nearly all text has no secret, and asking that is far cheaper than asking where.
-    pattern
-        .is_match(text)
-        .then(|| pattern.captures_iter(text))
+    let matches = if pattern.is_match(text) {
+        Some(pattern.captures_iter(text))
+    } else {
+        None
+    };
+    matches
         .into_iter()
         .flatten()
-        .filter_map(|groups| {
-            groups
-                .iter()
-                .skip(1)
-                .flatten()
-                .next()
-                .map(|group| group.range())
-        })
+        .filter_map(|groups| Some(groups.iter().skip(1).flatten().next()?.range()))
 }
