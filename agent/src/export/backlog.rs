@@ -18,7 +18,7 @@ use crate::view::text::count;
 
 const CURSORS_FOLDER: &str = "cursors";
 
-/// All in `seq`.
+/// How far one trail has been sent, has settled and has been written, each as a `seq`.
 #[derive(Clone, Copy, Default)]
 struct TrailProgress {
     sent: u64,
@@ -102,7 +102,7 @@ impl Backlog {
         })
     }
 
-    /// Warns of what is still owed to destinations that are not among these.
+    /// Warns about unsent events of destinations that are no longer configured.
     pub fn warn_of_abandoned(destinations: &[Destination], folder: &DataFolder) {
         let all = std::fs::read_dir(folder.0.join(CURSORS_FOLDER))
             .into_iter()
@@ -139,7 +139,7 @@ impl Backlog {
         }
     }
 
-    /// Takes the last `seq` of each live trail. What was there the time before has now settled.
+    /// Records the last `seq` of each live trail. The previous call's events have now settled.
     pub fn grow<'a>(&mut self, live: impl Iterator<Item = (&'a Path, u64)>) {
         if self.last_update.elapsed() < SETTLE {
             self.is_settling = true;
@@ -168,7 +168,7 @@ impl Backlog {
         self.shared.changed.notify_one();
     }
 
-    /// Sends the last metrics. Events need no farewell, since their cursors are kept.
+    /// Sends the last metrics. Events need no flush, since their cursors are saved.
     pub fn flush_all(backlogs: Vec<Backlog>, timeout: Duration) {
         let (busy, done) = std::sync::mpsc::channel::<()>();
         for flush in backlogs.into_iter().filter_map(|backlog| backlog.flusher) {
@@ -210,7 +210,7 @@ struct BacklogFeed {
 }
 
 impl BacklogFeed {
-    /// Being asked for more means that the last batch has been dealt with. The trails take turns.
+    /// Waits for the next batch, which acknowledges the previous one. Trails take turns.
     fn next(&mut self) -> Vec<ExportRecord> {
         let previous = self.commit_last_batch();
         let (trail, progress) = self.wait_for_trail(&previous);
@@ -220,7 +220,7 @@ impl BacklogFeed {
                 "{error:#}; its events up to seq {} are not exported",
                 progress.settled
             );
-            // Its id is all that is left of it.
+            // The trail cannot be read, so only its id is known.
             let id = id_of(&trail);
             let mut about = About::new(id.clone(), None, Time::now());
             about.sandbox.id = id;

@@ -13,7 +13,8 @@ impl Cursors {
         Cursors(folder)
     }
 
-    /// Those of `run` and `export`. They are the user's, who may not be able to write beside the trail.
+    /// The cursors of `run` and `export`. They are kept in the user's data folder, since the user
+    /// may not be able to write beside the trail.
     pub fn of_user(key: &str, data_folder: Option<&Path>) -> Cursors {
         let own = DataFolder::of_user().map(|folder| folder.0);
         Cursors(

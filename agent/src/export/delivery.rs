@@ -15,7 +15,7 @@ const BACKOFF_FIRST: Duration = Duration::from_millis(100);
 const BACKOFF_MAX: Duration = Duration::from_secs(30);
 /// The longest wait that a receiver can ask for.
 const RETRY_AFTER_MAX: Duration = Duration::from_secs(300);
-/// How long a request that makes the receiver fail is tried.
+/// How long a request that makes the receiver fail is retried before it counts as rejected.
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(60);
 /// At the end of a run, how long a destination may accept nothing before it is given up on.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -67,7 +67,7 @@ impl Delivery {
         }
     }
 
-    /// Delivers one trail, and notes in `cursors` how far it has got. `show` is told of that too.
+    /// Delivers one trail. Its progress is saved in `cursors`, and passed to `show`.
     pub fn of_trail(
         destination: Destination,
         mut follower: Follower,
@@ -89,7 +89,7 @@ impl Delivery {
                 .map_or(0, |last| last.saturating_sub(cursor))
         });
         Delivery::start(destination, move || {
-            // Being asked for more means that the last batch has been dealt with.
+            // A request for the next batch acknowledges the previous one.
             if follower.reader.cursor != saved {
                 saved = follower.reader.cursor;
                 if can_resume {
@@ -107,7 +107,7 @@ impl Delivery {
         })
     }
 
-    /// Waits for the rest to be sent, for as long as it keeps going. `id` is the sandbox's.
+    /// Waits for the remaining events for as long as they make progress. `id` is the sandbox id.
     fn finish(self, wait: Patience, id: &str) -> Result<()> {
         let Delivery {
             standing: status,
@@ -147,7 +147,8 @@ impl Delivery {
             };
             let first = cursor + 1;
             bail!(
-                "events from seq {first} on did not reach {name}: {error}. They are still in the trail; `sandtrail export {id} --resume --to {kind}=…` sends them"
+                "events from seq {first} on did not reach {name}: {error}. They are still in the \
+                 trail; `sandtrail export {id} --resume --to {kind}=…` sends them"
             );
         }
         thread
@@ -155,7 +156,8 @@ impl Delivery {
             .map_err(|_| anyhow!("the exporter failed"))??;
         if rejected > 0 {
             bail!(
-                "{name} rejected {rejected} events: {last_error}. They are still in the trail; `sandtrail export {id} --to {kind}=…` sends it all again"
+                "{name} rejected {rejected} events: {last_error}. They are still in the \
+                 trail; `sandtrail export {id} --to {kind}=…` sends it all again"
             );
         }
         Ok(())
@@ -172,7 +174,8 @@ impl Delivery {
     }
 }
 
-/// Returns once each event has been accepted or finally rejected. `limit` is the most that the receiver takes at once.
+/// Returns once each event has been accepted or finally rejected. `limit` is the largest batch
+/// that the receiver is known to take.
 fn deliver(
     Destination {
         sink,
@@ -194,7 +197,7 @@ fn deliver(
                 *limit = count / 2;
                 continue;
             }
-            SendOutcome::TooLarge => Some((1, "one is too large".into())),
+            SendOutcome::TooLarge => Some((1, "a single event is larger than it accepts".into())),
             SendOutcome::Failed(error)
                 if failing_since.get_or_insert_with(Instant::now).elapsed() >= FAILURE_TIMEOUT =>
             {
@@ -224,7 +227,7 @@ fn deliver(
     }
 }
 
-/// Waits for between three quarters of `wait` and all of it, so that a fleet does not come back in step.
+/// Waits for 75% to 100% of `wait`, so that many hosts do not all retry at the same moment.
 fn back_off(wait: Duration, status: &SinkStatus) {
     const WHEN_URGENT: Duration = Duration::from_millis(500);
     let wait = wait - wait / 4 * (ulid::Ulid::generate().random() % 100) as u32 / 100;

@@ -1,4 +1,4 @@
-//! Where events go, and which of them.
+//! A destination: a sink, the filter for its events, and the key of its cursors.
 
 use anyhow::{Context, Result};
 
@@ -10,10 +10,10 @@ pub struct Destination {
     pub name: String,
     /// Its kind, as `--to` has it.
     pub kind: &'static str,
-    /// What its cursors are kept under. A change of filter or secret leaves it the same.
+    /// The name of the folder for its cursors. Changing a filter or a secret does not change it.
     pub key: String,
     pub with_routine: bool,
-    /// A target that opens several destinations is spoken of once, under the first.
+    /// Whether it is the first of its target, so that messages name each target only once.
     pub is_first: bool,
     pub standing: SinkStatus,
     types: Vec<&'static str>,
@@ -45,7 +45,7 @@ impl Destination {
         Ok(sinks.into_iter().enumerate().map(open).collect())
     }
 
-    /// None unless the standard variables name an endpoint.
+    /// The destinations that the standard `OTEL_*` variables name, if any.
     pub fn from_environment() -> Result<Vec<Destination>> {
         let open = |(index, (name, sink)): (usize, (String, Box<dyn Sink>))| {
             let base = Signal::base_of(&name).to_owned();
@@ -88,7 +88,7 @@ impl Destination {
         }
     }
 
-    /// With cursors that are kept by its kind alone, so that correcting its address sends what was held.
+    /// Keys the cursors by kind alone, so that correcting the address sends the unsent events.
     pub fn wherever_it_moves(self) -> Destination {
         Destination {
             key: format!("{}{}", self.kind, signal_suffix(&*self.sink, "-")),
@@ -96,7 +96,7 @@ impl Destination {
         }
     }
 
-    /// Numbers those that have one name, and has those that send metrics report on the others.
+    /// Makes duplicate names unique, and lets the metrics sinks report on the other destinations.
     pub fn introduce(all: &mut [Destination]) {
         let mut name_counts = foldhash::HashMap::<String, u32>::default();
         for destination in all.iter_mut() {
@@ -138,7 +138,7 @@ impl Destination {
     }
 }
 
-/// What tells a target's traces and metrics from its logs.
+/// The suffix that sets a target's traces and metrics apart from its logs.
 fn signal_suffix(sink: &dyn Sink, separator: &str) -> String {
     let signal = sink.signal().filter(|signal| *signal != Signal::Logs);
     signal

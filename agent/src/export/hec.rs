@@ -23,7 +23,8 @@ pub fn open(target: &Target) -> Result<Sinks> {
         url.set_path("/services/collector/event");
     }
     let token = HeaderValue::try_from(format!("Splunk {}", target.secret()?));
-    let mut token = token.context("its token holds a character that no header can")?;
+    let mut token =
+        token.context("its token holds a character that is not allowed in an HTTP header")?;
     token.set_sensitive(true);
     Ok(vec![Box::new(HecSink {
         sender: HttpSender::new(url, target.ca_file.as_deref(), |client| client)?,

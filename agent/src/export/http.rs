@@ -1,4 +1,4 @@
-//! Posting to a receiver, and what its answer means.
+//! Posts requests to a receiver, and interprets its replies.
 
 use std::path::Path;
 use std::time::Duration;
@@ -111,7 +111,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 
 pub struct HttpReply {
     pub status: StatusCode,
-    /// With the trailers.
+    /// Includes the trailers.
     pub headers: HeaderMap,
     pub body: Vec<u8>,
 }
@@ -132,7 +132,7 @@ impl HttpReply {
         self.headers.get(name)?.to_str().ok()
     }
 
-    /// Seconds, or a date.
+    /// `Retry-After` holds either seconds or a date.
     fn retry_after(&self) -> Option<Duration> {
         let value = self.header("retry-after")?;
         let until = |date: jiff::ZonedDateTime| Time::from(date.timestamp()).since(Time::now());

@@ -1,4 +1,5 @@
-//! Sending a trail elsewhere. An exporter is a reader with a cursor, so a dead destination never costs an event.
+//! Sends trails to other systems. An exporter is a reader with a cursor, so a destination that is
+//! down never loses an event.
 
 mod backlog;
 mod cursors;
@@ -32,7 +33,7 @@ use self::status::SinkStatus;
 /// How long an event waits, at the least, for its cause to be revised before it is exported.
 pub const SETTLE: Duration = Duration::from_millis(500);
 
-/// What a target opens: one, but for OTLP, which has one for each signal.
+/// The sinks of one target. OTLP has one for each signal, and the other kinds have just one.
 type Sinks = Vec<Box<dyn Sink>>;
 
 type Flusher = Box<dyn FnOnce() + Send>;
@@ -47,16 +48,16 @@ trait Sink: Send + Sync {
         None
     }
 
-    /// Tells it of all the destinations, for one that reports on them.
+    /// Gives a sink that reports metrics the status of the other destinations.
     fn observe(&mut self, _destinations: &[SinkStatus]) {}
 
-    /// For one that sends from time to time: what makes it send now.
+    /// For a sink that sends periodically: a function that makes it send at once.
     fn flusher(&self) -> Option<Flusher> {
         None
     }
 }
 
-/// The first items, up to `max` in size, and always one.
+/// Takes items while their total size is within `max`. The first item is always taken.
 fn fill_batch<T>(
     items: impl Iterator<Item = T>,
     size_of: impl Fn(&T) -> usize,
@@ -74,16 +75,16 @@ fn fill_batch<T>(
     batch
 }
 
-/// What became of one request.
+/// The result of one request.
 enum SendOutcome {
     Accepted,
     /// The receiver took the request, but not this many of its events.
     PartlyRejected(u64, String),
-    /// Send the same again, after the wait that the receiver asked for, if any. Dropping events because a token is
-    /// wrong would drain the whole trail, so that is held too.
+    /// Send the same events again, after the delay that the receiver asked for, if any. A wrong
+    /// token counts as this too: treating it as a rejection would discard the whole trail.
     Retry(Option<Duration>, String),
     TooLarge,
-    /// The receiver failed, perhaps over these very events.
+    /// The receiver failed, perhaps because of these events.
     Failed(String),
     Rejected(String),
 }

@@ -40,7 +40,7 @@ const NETWORK_LISTEN: u32 = 7;
 const DNS_TRAFFIC: u32 = 6;
 const OTHER: u32 = 99;
 
-/// The parts that every event has are structs, since building them as JSON values would halve the rate.
+/// The fields that every event has are structs, since JSON values would halve the throughput.
 #[skip_serializing_none]
 #[derive(Serialize)]
 struct OcsfEvent<'a> {
@@ -286,7 +286,7 @@ fn classify(event: &Event) -> (u32, u32) {
     }
 }
 
-/// It stands on its own, since a SIEM may be sent nothing else.
+/// A finding carries all of its context, since a SIEM may be sent nothing else.
 fn finding_fields(entry: &Entry, process: Option<&RawValue>) -> Value {
     let (event, detail, sandbox) = (&entry.event, entry.event.detail(), &entry.sandbox);
     let Some(finding) = &detail.finding else {

@@ -11,9 +11,9 @@ use crate::trail::{About, Reader};
 
 pub struct ExportRecord {
     entry: Entry,
-    /// That of its call, or of its model request.
+    /// The span of the event's call or model request.
     pub context: Option<SpanContext>,
-    /// Those that it ends.
+    /// The spans that this event ends.
     pub spans: Vec<TraceSpan>,
 }
 
@@ -36,7 +36,8 @@ impl From<Entry> for ExportRecord {
 }
 
 impl ExportRecord {
-    /// Stands for the events after `sent` and up to `last`, which were removed first. It has the `seq` of the last.
+    /// A gap for the events after `sent` and up to `last`, which were removed before they could
+    /// be exported. It has the `seq` of the last of them.
     pub fn retention_gap(about: &About, sent: u64, last: u64) -> ExportRecord {
         let event = Event::gap(
             Time::now(),
@@ -62,7 +63,7 @@ impl ExportRecord {
     }
 }
 
-/// Makes parcels of the entries that `reader` has just read, all of which come after `sent`.
+/// Makes records of the entries that `reader` has just read, all of which come after `sent`.
 pub fn to_records(
     entries: Vec<Entry>,
     sent: u64,

@@ -1,26 +1,27 @@
-//! How one destination is doing, shared between its delivery and those who report on it.
+//! The status of one destination, shared between its delivery thread and those who report on it.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::event::Health;
 
-/// A destination is degraded once events have been held for this long.
+/// A destination is degraded once a request has been retried for this long.
 const DEGRADED_AFTER: Duration = Duration::from_secs(2);
-/// It is well again only this long after it last rejected events, which may have been the news of its recovery.
+/// It stays degraded for this long after a rejection. Recovering at once could loop, since the
+/// receiver may also reject the `health` event that announces the recovery.
 const DEGRADED_AFTER_REJECTION: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct SinkProgress {
-    /// Every event up to here has been dealt with.
+    /// Every event up to this `seq` has been accepted or rejected.
     pub cursor: u64,
     /// How many events have passed its filter.
     pub offered: u64,
     pub rejected: u64,
     pub last_error: String,
-    /// The run has ended, so backing off for long would only waste its last chance.
+    /// The run has ended, so retries do not back off for long.
     pub is_urgent: bool,
-    /// Its last answer gave no reason to think that waiting will help.
+    /// The last request failed, and the receiver did not say when to retry.
     pub is_unreachable: bool,
     retrying_since: Option<Instant>,
     last_rejection: Option<Instant>,
@@ -51,7 +52,7 @@ impl SinkStatus {
         &self.0.name
     }
 
-    /// `on_change` is told whenever it becomes degraded, or well again.
+    /// Calls `on_change` whenever the destination becomes degraded or recovers.
     pub fn report_to(&self, on_change: impl Fn(Health) + Send + Sync + 'static) {
         let _ = self.0.on_change.set(Box::new(on_change));
     }
@@ -71,7 +72,7 @@ impl SinkStatus {
         self.get().retrying_since.is_some()
     }
 
-    /// Why events are being held just now, or have lately been rejected.
+    /// Degraded while a request is being retried, or if events were rejected recently.
     pub fn health(&self) -> Health {
         let progress = self.get();
         let last_error = match (progress.retrying_since, progress.has_recent_rejection()) {
@@ -95,7 +96,7 @@ impl SinkStatus {
         });
     }
 
-    /// With how many of the events up to `cursor` were rejected, and why.
+    /// Moves the cursor. `rejection` says how many of those events were rejected, and why.
     pub(super) fn advance(&self, cursor: u64, rejection: Option<(u64, String)>) {
         self.update(|progress| {
             progress.cursor = cursor;

@@ -17,7 +17,7 @@ use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, fill_batch, http, oc
 use crate::event::{Entry, Severity};
 use crate::http::client;
 
-/// With its header, this is within rsyslog's 8,096 bytes. It would take the excess for a message of its own.
+/// With its header, this fits rsyslog's 8,096 bytes. It would treat any excess as a new message.
 const EVENT_MAX: usize = 7600;
 const WRITE_MAX: usize = 64 * 1024;
 /// Syslog has no acknowledgement, so after a break this many of the last writes are made again.
@@ -52,7 +52,7 @@ pub fn open(target: &Target) -> Result<Sinks> {
                 path.display()
             );
             let provider = rustls::crypto::CryptoProvider::get_default()
-                .context("there is no cryptography")?
+                .context("no TLS cryptography provider is installed")?
                 .clone();
             Some(
                 ClientConfig::builder_with_provider(provider)
@@ -127,7 +127,8 @@ impl SyslogSink {
     }
 }
 
-/// To close with TLS's session tickets unread would reset the connection, and lose what the receiver has not read.
+/// Drains the socket first. Closing it with TLS session tickets unread would reset the connection,
+/// and lose what the receiver has not read yet.
 impl Drop for SyslogSink {
     fn drop(&mut self) {
         if let Some((mut socket, _)) = self.connection.take() {

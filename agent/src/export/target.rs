@@ -1,4 +1,4 @@
-//! A destination as it is written on a command line or in the config: `KIND=TARGET,option=value`.
+//! Parses a destination from the command line or the config: `KIND=TARGET,option=value`.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -12,7 +12,7 @@ use crate::event::{Severity, parse_type};
 
 type SinkOpener = fn(&Target) -> Result<Sinks>;
 
-/// Each with the variable that holds its secret, unless it is told of another.
+/// Each kind of destination: its name, its constructor, and the default variable for its secret.
 const KINDS: &[(&str, SinkOpener, Option<&str>)] = &[
     ("otlp", super::otlp::open, None),
     ("ocsf", super::file::open, None),
@@ -149,7 +149,7 @@ impl Target {
         Ok(secret.to_owned())
     }
 
-    /// Without the credentials that a URL can hold, in its path too if it is a webhook's.
+    /// A name for messages. It omits a URL's user and path, since both can hold credentials.
     pub fn name(&self) -> String {
         let url = Url::parse(&self.place).ok().filter(Url::has_host);
         let origin = url.map(|url| {

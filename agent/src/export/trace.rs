@@ -1,6 +1,6 @@
-//! A trail as traces, one for each turn: a model request, the calls that it asked for, and their commands.
+//! Builds one trace for each turn: a model request, the calls that it asked for, their commands.
 //!
-//! Ids are made from the trail's own, so that logs and spans agree and a span that is sent again is the same.
+//! Ids are derived from the trail's, so logs and spans agree, and a span that is resent is the same.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,9 +22,9 @@ const COMMANDS_PER_CALL_MAX: usize = 256;
 const RUNNING_MAX: usize = 4096;
 const CALLS_CACHED: usize = 4096;
 const NESTING_MAX: usize = 8;
-/// Another source may tell of a call later, so between one and two times this many landmarks are read ahead.
+/// Another source may report a call later, so one to two times this many landmarks are read ahead.
 const READ_AHEAD: u32 = 512;
-/// How many events before the cursor are read again after a restart, for the commands that were running.
+/// After a restart, this many events before the cursor are replayed to find running commands.
 const REPLAYED_EVENTS: u64 = 32 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub struct SpanContext {
     pub parent: Option<u64>,
 }
 
-/// It ends at the time of the event that it comes with.
+/// A span ends at the time of the event that carries it.
 pub struct TraceSpan {
     pub context: SpanContext,
     pub start: Time,
@@ -88,7 +88,7 @@ impl SpanBuilder {
         }
     }
 
-    /// Before each batch, which goes from `sent` to the reader's cursor.
+    /// Call this before each batch, which runs from `sent` to the reader's cursor.
     pub fn prepare(&mut self, reader: &mut Reader, sent: u64) -> Result<()> {
         if !std::mem::replace(&mut self.has_started, true) && sent > 0 {
             let mut past = Reader::open(reader.path())?;
@@ -104,7 +104,7 @@ impl SpanBuilder {
         self.read_ahead(reader)
     }
 
-    /// Returns the place of the event's cause, and the spans that it ends.
+    /// Returns the span context of the event's cause, and the spans that the event ends.
     pub fn process_entry(
         &mut self,
         Entry { event, .. }: &Entry,
@@ -274,9 +274,9 @@ impl SpanBuilder {
         })
     }
 
-    /// The place of a span beneath `parent`, or else of the root of a trace.
+    /// The context of a span under `parent`, or of the root of a new trace.
     fn context(&self, kind: &str, id: &str, parent: Option<TraceParent>) -> SpanContext {
-        // Zero is no id.
+        // Zero is not a valid id.
         let own = xxh3_128(format!("{} {kind} {id}", self.sandbox).as_bytes()) | 1;
         SpanContext {
             trace: parent.map_or(own, |it| it.trace),
@@ -300,7 +300,7 @@ impl SpanBuilder {
             parent,
             ..
         } = call.tool.clone();
-        // A subagent's calls have turns of their own, and a script's have not.
+        // Calls that a script makes nest under it. A subagent's calls have their own turns.
         let above = if let Some(parent) = parent
             && (inference.is_none() || self.call(&parent).tool.inference == inference)
             && depth > 0

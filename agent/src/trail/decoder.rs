@@ -1,4 +1,4 @@
-//! From a row of ids back to its event.
+//! Turns a row of ids back into its event.
 
 use std::sync::Arc;
 
@@ -10,10 +10,10 @@ use super::format::{About, EventShape};
 use crate::event::{self, Cause, Entry, Event, Kind, Process, Sandbox, Time};
 use crate::recent::Recent;
 
-/// What [`RowDecoder::entry`] needs of a row.
+/// The columns that [`RowDecoder::entry`] reads, in order.
 pub const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
 
-/// The values that rows refer to.
+/// Decodes rows, and caches the values that their ids refer to.
 pub struct RowDecoder {
     sandbox: Arc<Sandbox>,
     shapes: Recent<i64, Arc<EventShape>>,

@@ -1,4 +1,4 @@
-//! From events to rows of ids. Every event passes the redactor on its way in.
+//! Turns events into rows of ids. Every event is redacted on its way in.
 
 use std::hash::Hash;
 use std::sync::{Arc, LazyLock};
@@ -15,18 +15,19 @@ use crate::event::{Cause, Event, Process};
 use crate::recent::Recent;
 
 const COLUMNS: usize = 8;
-/// Rows to a statement: more than twice as fast as one.
+/// Inserting this many rows in one statement is more than twice as fast as one at a time.
 const ROWS_PER_INSERT: usize = 32;
 
-/// The rows that recent values already have. One that has been forgotten just gets another.
+/// Inserts events, and caches the row ids of recent values. A value that has left the cache is
+/// simply stored again.
 pub struct RowEncoder {
     shapes: Recent<EventShape, i64>,
     last_shape: Option<(EventShape, i64)>,
     causes: Recent<Arc<Cause>, i64>,
-    /// By a hash with a secret seed, since the paths themselves would take five times the memory.
+    /// Keyed by a hash with a secret seed: the paths would take five times the memory.
     paths: Recent<u64, i64>,
     seed: u64,
-    /// By address, which the value held beside it keeps from being reused.
+    /// Keyed by address. Holding the `Arc` keeps that address from being reused.
     processes: Recent<usize, (Arc<Process>, i64)>,
     index: IndexPacker,
 }
@@ -44,7 +45,7 @@ impl RowEncoder {
         }
     }
 
-    /// For when they would now be masked otherwise.
+    /// Call this when a new secret changes how paths are masked.
     pub fn clear_path_cache(&mut self) {
         self.paths.clear();
     }
@@ -186,7 +187,7 @@ impl EventRow {
     }
 }
 
-/// One row, or [`ROWS_PER_INSERT`].
+/// Inserts one row, or exactly [`ROWS_PER_INSERT`].
 fn insert(connection: &Connection, rows: &[EventRow]) -> Result<()> {
     static QUERIES: LazyLock<[String; 2]> = LazyLock::new(|| {
         [1, ROWS_PER_INSERT].map(|rows| {

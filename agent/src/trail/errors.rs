@@ -1,4 +1,4 @@
-//! What SQLite's errors mean.
+//! Classifies SQLite's errors, and explains them to the user.
 
 use std::fs::File;
 use std::path::Path;
@@ -14,7 +14,7 @@ fn code(error: &anyhow::Error) -> Option<ErrorCode> {
         .and_then(rusqlite::Error::sqlite_error_code)
 }
 
-/// Whether it means only that a reader has the trail locked for now.
+/// Whether the error only means that a reader has the trail locked for a moment.
 pub fn is_locked_out(error: &anyhow::Error) -> bool {
     code(error) == Some(ErrorCode::DatabaseBusy)
 }
@@ -26,7 +26,8 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
     )
 }
 
-/// SQLite does not say why it could not open a file. If that was for want of descriptors, this does.
+/// SQLite does not say why it could not open a file. This checks whether the process has run out
+/// of file descriptors, and if so says that instead.
 pub fn explain_open_error(error: anyhow::Error) -> anyhow::Error {
     if code(&error) != Some(ErrorCode::CannotOpen) {
         return error;
@@ -46,7 +47,7 @@ pub fn explain_read_error(error: anyhow::Error, path: &Path) -> anyhow::Error {
         );
     }
     let advice = if is_damage(&error) {
-        ", which is damaged or is no trail (`sqlite3 FILE .recover` may save some of it)"
+        ", which is damaged or is not a trail (`sqlite3 FILE .recover` may save some of it)"
     } else {
         ""
     };

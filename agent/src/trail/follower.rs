@@ -14,12 +14,12 @@ pub const POLL: Duration = Duration::from_millis(10);
 
 pub struct Follower {
     pub reader: Reader,
-    /// How long an event is left in the trail before it is read, so that its cause has had time to be revised.
+    /// How long to wait before reading an event, so that its cause has time to be revised.
     settle: Duration,
     is_complete: Arc<AtomicBool>,
     /// Every event up to here has settled.
     settled: u64,
-    /// The newest event at some moment. It and all before it will have settled `settle` later.
+    /// The newest `seq` at some instant. Events up to it have settled once `settle` has passed.
     settling: Option<(u64, Instant)>,
 }
 

@@ -15,8 +15,8 @@ pub const APPLICATION_ID: i32 = 0x7361_6e64;
 
 /// One step for each released version. A step never changes once it is released.
 ///
-/// An event is a row of small integers, since most differ only in their time and path. There is no index on `events`:
-/// one would cost ten times the insert, and `outlines` serves in its place.
+/// An event is a row of small integers, since most differ only in their time and path. There is no
+/// SQL index on `events`: one would cost ten times the insert. `outlines` serves in its place.
 const STEPS: &[M] = &[M::up(
     "CREATE TABLE about (json TEXT NOT NULL);
      CREATE TABLE shapes (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
@@ -47,6 +47,8 @@ const STEPS: &[M] = &[M::up(
 pub const VERSION: usize = STEPS.len();
 pub const MIGRATIONS: Migrations = Migrations::from_slice(STEPS);
 
+/// Landmarks are the few events that are also listed in a table of their own, so that readers can
+/// find them without a scan.
 pub fn is_landmark(kind: Kind) -> bool {
     matches!(
         kind,
@@ -63,17 +65,17 @@ pub fn is_landmark(kind: Kind) -> bool {
     )
 }
 
-/// What is true of the whole trail.
+/// The header of a trail: what applies to all of its events.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct About {
     pub sandbox: Sandbox,
     pub host: Arc<str>,
     /// Nanoseconds since 1970.
     pub started: i64,
-    /// What the daemon knows the sandbox by, so that it can resume the trail after a restart.
+    /// The daemon's key for the sandbox, with which it resumes the trail after a restart.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub identity: Option<String>,
-    /// Rules were applied as it was recorded, so its findings are in it.
+    /// Whether rules ran while it was recorded, so that the trail holds its own findings.
     #[serde(default, rename = "is_judged")]
     pub is_judged: bool,
 }
@@ -99,7 +101,7 @@ impl About {
     }
 }
 
-/// All that many events have in common. Its `file` has empty paths.
+/// The fields that many events share, stored once. Its `file` has empty paths.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct EventShape {
@@ -127,7 +129,7 @@ impl EventShape {
         }
     }
 
-    /// Quicker than making the event's own.
+    /// Whether the event has this shape. Faster than building the event's shape to compare.
     pub fn matches(&self, event: &Event) -> bool {
         fn flags(file: &File) -> impl PartialEq {
             let File {
@@ -153,7 +155,7 @@ impl EventShape {
     }
 }
 
-/// By its header alone, so that it holds for a damaged one too.
+/// Whether a file is a trail. Only the SQLite header is read, so a damaged trail counts too.
 pub fn is_trail(path: &Path) -> bool {
     const APPLICATION_ID_AT: u64 = 68;
     let mut id = [0; 4];
@@ -164,7 +166,7 @@ pub fn is_trail(path: &Path) -> bool {
         && i32::from_be_bytes(id) == APPLICATION_ID
 }
 
-/// For a file that is about to be written.
+/// Refuses an output path that would overwrite a trail.
 pub fn ensure_no_trail(path: &Path) -> anyhow::Result<()> {
     anyhow::ensure!(
         !is_trail(path),

@@ -1,5 +1,7 @@
-//! A packed copy of the ids in each event's row. It is read ten times as fast as the rows, so a query goes through it
-//! and fetches only the events that it wants.
+//! The row index (the table `outlines`): a packed copy of the ids in each event's row.
+//!
+//! It is ten times as fast to read as the rows, so a query scans it and fetches only the events
+//! that it wants. Each id is stored as a zigzag varint of its difference from the previous row's.
 
 use anyhow::Result;
 use prost::encoding::{decode_varint, encode_varint};
@@ -7,18 +9,18 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 const BLOCK_ROWS: u64 = 4096;
 
-/// An id is 0 where there is none.
+/// The ids in one event's row. An absent id is 0.
 #[derive(Clone, Copy)]
 pub struct IndexRow {
     pub seq: u64,
     pub shape: i64,
     pub process: i64,
     pub cause: i64,
-    /// 0 too if the event has a second path or any detail.
+    /// Also 0 if the event has a second path or any detail.
     pub path: i64,
 }
 
-/// The stretch that is being written.
+/// Builds the current block of the index, and stores it when it is full.
 #[derive(Default)]
 pub struct IndexPacker {
     len: u64,
@@ -45,7 +47,7 @@ impl IndexPacker {
     }
 }
 
-/// Those of the next events after `cursor`, from their rows if they have not been packed.
+/// The next index rows after `cursor`. Events that are in no block are read from `events`.
 pub fn read_after(connection: &Connection, has_table: bool, cursor: u64) -> Result<Vec<IndexRow>> {
     let block = if has_table {
         next_block(connection, cursor)?

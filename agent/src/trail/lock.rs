@@ -1,11 +1,12 @@
-//! The lock beside a trail, by which readers tell a quiet trail from an abandoned one.
+//! The lock file beside a trail. It tells readers whether the writer is still alive.
 
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-/// Held for as long as this process lives. Each trail's lock is a hard link to it, so many cost one descriptor.
+/// Held for as long as this process lives. The lock files of many trails can be hard links to one
+/// lock, which then costs a single descriptor.
 pub struct Lock {
     path: PathBuf,
     _file: File,
@@ -44,7 +45,8 @@ pub fn remove(trail: &Path) {
     let _ = fs::remove_file(path_for(trail));
 }
 
-/// Unlike `flock`, a write lock of this sort needs write access, so a reader cannot pose as the writer.
+/// Uses open file description locks. Unlike `flock`, they need write access to the file, so a
+/// reader cannot pose as the writer.
 #[cfg(target_os = "linux")]
 mod system {
     use std::fs::File;

@@ -1,4 +1,4 @@
-//! Queries that fetch only some of a trail's events, chosen by their outlines.
+//! Queries that scan the row index, and fetch only some of a trail's events.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -14,7 +14,7 @@ use super::reader::Reader;
 use crate::event::{Access, Cause, Entry, Kind};
 use crate::recent::Recent;
 
-/// How many different opens are remembered. One that has been forgotten is just read again.
+/// How many different opens are remembered. One that has been forgotten is just visited again.
 const OPENS_CACHED: usize = 112 * 1024;
 /// Stepping over this many rows is quicker than seeking.
 const SKIPPED_ROWS_MAX: u64 = 16;
@@ -133,8 +133,8 @@ impl Reader {
         Ok(counts)
     }
 
-    /// Each event, but for those that are only about a path that is not wanted. Of those that are only about one that
-    /// is, the last `most` that are routine and the last `most` that are not.
+    /// Visits every event, except plain file events on paths that are not wanted. Of the plain
+    /// file events on wanted paths, visits the last `most` routine ones and the last `most` others.
     pub fn for_each_near(
         &mut self,
         is_wanted: impl Fn(&str) -> bool,
@@ -222,7 +222,7 @@ impl Reader {
         Ok(())
     }
 
-    /// So that retention cannot take a row between its outline and its parts.
+    /// Reads from one snapshot, so that retention cannot delete a row after it has been chosen.
     fn in_transaction(&mut self, read: impl FnOnce(&mut Reader) -> Result<()>) -> Result<()> {
         self.connection.execute_batch("BEGIN")?;
         let outcome = read(self);

@@ -16,7 +16,8 @@ use super::revisions::CauseRevisions;
 use crate::event::{Entry, Mode, Reason};
 use crate::source::logs::Checkpoint;
 
-/// The most rows that one read goes through. A reader holds nothing between reads, however slow it is.
+/// The most rows that one read scans. No transaction stays open between reads, so a slow reader
+/// never holds up the writer.
 const ROWS_PER_READ: i64 = 2048;
 const LANDMARKS_PER_READ: u32 = 256;
 const PENDING_PAUSE: Duration = Duration::from_millis(50);
@@ -25,14 +26,14 @@ pub struct Reader {
     path: PathBuf,
     pub(super) connection: Connection,
     pub(super) version: usize,
-    /// Of the file that is open, which a collector replaces if it is deleted or damaged.
+    /// The inode of the open file. A collector replaces a trail that is deleted or damaged.
     inode: u64,
     pub about: About,
     /// Every event up to this one has been read.
     pub cursor: u64,
-    /// Whether routine events are read, or passed over without the cost of building them.
+    /// If false, routine events are skipped without being decoded.
     pub with_routine: bool,
-    /// Whether reading stops short of an event whose cause is `pending`, until that has settled.
+    /// If true, reading stops before an event whose cause is `pending`, until that is resolved.
     pub awaits_pending: bool,
     pub(super) decoder: RowDecoder,
     pub(super) revisions: CauseRevisions,
@@ -111,7 +112,7 @@ impl Reader {
             .transpose()
     }
 
-    /// Whether a collector is still writing. Once this is false, one more pass reads all that there will ever be.
+    /// Whether a collector is still writing. Once it is not, one more pass reads everything.
     pub fn is_live(&self) -> bool {
         lock::is_held(&self.path)
     }
@@ -153,7 +154,7 @@ impl Reader {
         Ok(())
     }
 
-    /// Every event as it went in, without what was learned later, and so in memory that does not grow.
+    /// Visits every event as it was stored, without revisions. This takes constant memory.
     pub fn for_each_as_stored(&mut self, mut visit: impl FnMut(Entry)) -> Result<()> {
         let mut statement = self
             .connection
@@ -200,7 +201,7 @@ impl Reader {
             .collect())
     }
 
-    /// The id under which the trail has a call that is known by another.
+    /// The trail's own id for a call that has a matching alias.
     pub fn call_behind(&mut self, is_wanted: impl Fn(&str) -> bool) -> Option<Arc<str>> {
         let mut tools = self
             .landmarks(0)
@@ -212,7 +213,7 @@ impl Reader {
             .map(|tool| tool.call)
     }
 
-    /// As the sandbox's start tells it.
+    /// The recording mode, from the `sandbox.start` event.
     pub fn mode(&mut self) -> Option<Mode> {
         let query = format!("SELECT {COLUMNS} FROM events ORDER BY seq LIMIT 1");
         let first = self.connection.query_row_and_then(&query, [], |row| {

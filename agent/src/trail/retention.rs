@@ -1,7 +1,7 @@
-//! Making room: cutting the front off a trail, and deleting whole ones.
+//! Frees disk space: removes a trail's oldest events, or deletes a whole trail.
 //!
-//! Finding which paths and processes are still referred to would take a scan. Instead the writer starts afresh at the
-//! end of each segment, so that a segment's rows can go by their ids alone.
+//! Finding which paths and processes are still referred to would take a scan. Instead the writer
+//! clears its caches at the end of each segment, so a segment's rows can be deleted by id range.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,7 +30,7 @@ pub fn end_segment(connection: &Connection, last_seq: u64, now: Time) -> Result<
     Ok(())
 }
 
-/// Returns how many events it held.
+/// Removes the oldest segment if it ended before `before`. Returns how many events it held.
 pub fn remove_oldest_segment(connection: &Connection, before: Time) -> Result<Option<u64>> {
     let oldest = "SELECT seq FROM (SELECT * FROM segments ORDER BY seq LIMIT 1) WHERE time < ?";
     let Some(seq) = connection
@@ -41,7 +41,7 @@ pub fn remove_oldest_segment(connection: &Connection, before: Time) -> Result<Op
     };
     let count = connection.execute("DELETE FROM events WHERE seq <= ?", [seq])?;
     for table in TABLES {
-        // The last row stays, or its id could be given again while a reader still has it cached.
+        // The last row stays, or SQLite could reuse its id while a reader has it cached.
         connection.execute(
             &format!("DELETE FROM {table} WHERE id < (SELECT {table} FROM segments WHERE seq = ?)"),
             [seq],

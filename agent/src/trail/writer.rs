@@ -20,8 +20,9 @@ use crate::folder::{DataFolder, owner_of};
 use crate::sandbox::User;
 use crate::source::logs::Checkpoint;
 
-/// How long closing waits for watchers to let go.
+/// How often sealing is retried while a reader has the trail locked.
 const SEAL_TRIES: usize = 10;
+/// How long sealing waits for readers to close the trail.
 const SEAL_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub struct Writer {
@@ -29,7 +30,7 @@ pub struct Writer {
     connection: Option<Connection>,
     lock: Option<Lock>,
     about: About,
-    /// What to add to each event's time, since the wall clock has been set.
+    /// Nanoseconds to add to each event's time, to follow steps of the wall clock.
     pub shift: i64,
     next_seq: u64,
     redactor: Redactor,
@@ -71,12 +72,12 @@ impl Writer {
         Writer::open(path, lock, about.clone())
     }
 
-    /// Goes on with a trail that another process began.
+    /// Continues a trail that another process began.
     pub fn resume(path: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
         let resume = || {
             let lock = take_lock(path, shared)?;
             let mut connection = connect(path)?;
-            // It has another journal if it was sealed.
+            // Sealing switched the write-ahead log off.
             connection.busy_timeout(SEAL_TIMEOUT)?;
             connection.execute_batch("PRAGMA journal_mode = WAL")?;
             format::MIGRATIONS.to_latest(&mut connection)?;
@@ -103,19 +104,19 @@ impl Writer {
         })
     }
 
-    /// Why the trail is no longer fit to be written, if somebody has deleted or damaged it.
+    /// Returns "deleted" or "damaged" if the trail can no longer be written.
     pub fn harm(&self) -> Option<&'static str> {
         if self.path.try_exists().is_ok_and(|exists| !exists) {
             return Some("deleted");
         }
-        // The open connection has the first pages in its cache.
+        // Damage shows only on a new connection: the open one has the first pages cached.
         if self.is_open() && connect(&self.path).is_err_and(|error| is_damage(&error)) {
             return Some("damaged");
         }
         None
     }
 
-    /// Begins the trail again, empty, from the next `seq`. What is left of the old one is kept beside it.
+    /// Starts an empty trail from the next `seq`. The remains of the old one are kept beside it.
     pub fn replace(&mut self) -> Result<()> {
         self.park();
         let is_folder_gone = self.path.parent().is_some_and(|folder| !folder.exists());
@@ -139,18 +140,18 @@ impl Writer {
         self.connection.is_some()
     }
 
-    /// Gives back the trail's descriptors and memory, until it is next written to.
+    /// Closes the connection, to free its descriptors and memory. The next write reopens it.
     pub fn park(&mut self) {
         self.connection = None;
     }
 
-    /// Waits for the disk less often, for a writer that nothing else waits for.
+    /// Syncs to disk less often. For imports, where latency does not matter.
     pub fn expect_bulk(&mut self) -> Result<()> {
         let settings = "PRAGMA wal_autocheckpoint = 16384; PRAGMA journal_size_limit = -1";
         self.with_connection(|_, connection| Ok(connection.execute_batch(settings)?))
     }
 
-    /// Forgets which rows recent values have.
+    /// Clears the caches of row ids, to free their memory.
     pub fn shed(&mut self) {
         self.encoder = RowEncoder::new();
     }
@@ -222,7 +223,7 @@ impl Writer {
         self.next_seq
     }
 
-    /// Takes note of the secrets in an event, ahead of any that repeats them.
+    /// Learns the secrets in an event. Call it before storing any event that may repeat them.
     pub fn foresee(&mut self, event: &Event) {
         if self.redactor.learn(event) {
             self.encoder.clear_path_cache();
@@ -234,7 +235,7 @@ impl Writer {
         self.append_with(events, &[])
     }
 
-    /// The same, with how far the logs that they came from have been read.
+    /// Like `append`, and stores the checkpoints of followed logs in the same transaction.
     pub fn append_with(&mut self, events: &[Event], checkpoints: &[Checkpoint]) -> Result<()> {
         let stored = self.with_connection(|writer, connection| {
             connection.prepare_cached("BEGIN")?.execute([])?;
@@ -272,10 +273,11 @@ impl Writer {
         Ok(())
     }
 
-    /// Folds the log into the trail, which then is one file that can be copied, and read without write access.
+    /// Merges the write-ahead log into the trail. The trail is then a single file that can be
+    /// copied, and read without write access.
     pub fn seal(mut self) -> Result<()> {
         let mut outcome = self.merge_wal();
-        // A reader that opens a parked trail has it locked for a moment, while it recovers the log.
+        // A reader that opens a closed trail locks it for a moment, to recover the log.
         for _ in 0..SEAL_TRIES {
             if outcome.as_ref().is_err_and(is_locked_out) {
                 std::thread::sleep(Duration::from_millis(20));
@@ -299,7 +301,7 @@ impl Writer {
         }
         if connection.query_row("PRAGMA journal_mode", [], |row| row.get::<_, String>(0))? == "wal"
         {
-            // A watcher still has it open. The trail is made whole, and keeps its empty log for readers to find.
+            // A reader still has it open. Merge the log, and leave its empty file for readers.
             connection.busy_timeout(SEAL_TIMEOUT)?;
             connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
         }
@@ -320,9 +322,10 @@ fn connect(path: &Path) -> Result<Connection> {
         path,
         OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
     )?;
-    // A reader who cannot write here needs the log's files: this keeps them, and the query makes them.
+    // A reader without write access needs the log's files to exist. This setting keeps them, and
+    // the query below creates them.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    // Any reader can hold a lock for as long as it likes, and the collector has other sandboxes to attend to.
+    // Never wait: a reader can hold a lock for ever, and the collector serves other sandboxes.
     connection.busy_timeout(Duration::ZERO)?;
     connection.execute_batch(
         "PRAGMA synchronous = NORMAL; PRAGMA cache_size = 48; PRAGMA journal_size_limit = 4194304",

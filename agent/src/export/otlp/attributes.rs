@@ -1,4 +1,5 @@
-//! Events' fields as attributes. Each has its semantic-convention name where there is one, else `sandtrail.` and its own.
+//! Turns the fields of events into attributes. Each gets its semantic-convention name if it has
+//! one, and otherwise `sandtrail.` and its own name.
 
 use std::collections::BTreeMap;
 
@@ -49,7 +50,8 @@ const SEMANTIC_CONVENTIONS: &[(&str, &str)] = &[
     ("tool.name", "gen_ai.tool.name"),
 ];
 
-/// What is the same for the whole host. A sandbox is not part of it, or each would open a stream of its own in Loki.
+/// The resource attributes of the host. The sandbox is not among them, or each sandbox would open
+/// its own stream in Loki.
 pub fn resource(
     host: &str,
     instance: &str,
@@ -131,7 +133,7 @@ impl AttributeList {
         );
     }
 
-    /// A name is given once: a finding has its tool both as a subject and as a cause.
+    /// The first value of a name wins: a finding has its tool both as its subject and its cause.
     fn push(&mut self, key: String, value: Value) {
         if !value.is_null() && !self.list.iter().any(|known| known.key == key) {
             let value = Some(self.convert(value, &mut { self.max }));

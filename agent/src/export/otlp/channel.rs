@@ -1,4 +1,4 @@
-//! The line to a receiver for one signal, over HTTP or gRPC.
+//! The connection to an OTLP receiver for one signal, over HTTP or gRPC.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -59,7 +59,7 @@ impl OtlpChannel {
         })
     }
 
-    /// Sends encoded log records or spans. Requests for the two have the same shape: a resource, a scope, and those.
+    /// Sends encoded log records or spans. Both kinds of request have the same protobuf layout.
     pub fn send_items<'a>(
         &self,
         host: &str,
@@ -155,7 +155,7 @@ impl OtlpChannel {
         }
     }
 
-    /// Asks with an empty request, to tell a store of logs alone from a wrong address.
+    /// Sends an empty logs request, to tell a receiver that takes only logs from a wrong address.
     fn accepts_logs(&self) -> bool {
         let OtlpSettings { url, is_grpc, .. } = &self.settings;
         let Ok(url) = url.join(if *is_grpc {
@@ -201,7 +201,7 @@ fn is_unsupported(answer: &HttpReply) -> bool {
     matches!(answer.status.as_u16(), 404 | 405) || grpc::is_unimplemented(answer)
 }
 
-/// A receiver's words, made fit for a terminal and a trail.
+/// A receiver's error message, shortened and escaped for a terminal and a trail.
 pub fn reason(message: &str) -> String {
     crate::view::text::inert(head(message, REASON_MAX))
 }

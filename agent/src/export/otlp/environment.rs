@@ -14,7 +14,7 @@ pub struct OtlpSettings {
     pub signal: Signal,
     pub url: Url,
     pub is_grpc: bool,
-    /// It goes wherever the logs do, and that may be a store of logs alone.
+    /// The signal shares the endpoint of the logs, which may accept only logs.
     pub is_optional: bool,
     pub headers: HeaderMap,
     pub timeout: Duration,

@@ -18,7 +18,7 @@ const PREFIX_LEN: usize = 5;
 const INVALID_ARGUMENT: u8 = 3;
 const RESOURCE_EXHAUSTED: u8 = 8;
 const UNIMPLEMENTED: u8 = 12;
-/// Unknown, failed precondition and internal: the receiver may have failed over these very events.
+/// Unknown, failed precondition and internal: these events may have made the receiver fail.
 const SERVER_FAILURES: [u8; 3] = [2, 9, 13];
 
 /// What is needed of `google.rpc.Status` and the `RetryInfo` among its details.
@@ -81,7 +81,7 @@ fn code(answer: &HttpReply) -> Option<u8> {
     answer.header("grpc-status")?.parse().ok()
 }
 
-/// A receiver that lacks gzip says the same, and that is no reason to leave a signal out.
+/// Whether the receiver lacks the signal. One that only lacks gzip sends the same status code.
 pub fn is_unimplemented(answer: &HttpReply) -> bool {
     code(answer) == Some(UNIMPLEMENTED)
         && !answer
@@ -89,7 +89,7 @@ pub fn is_unimplemented(answer: &HttpReply) -> bool {
             .is_some_and(|message| message.contains("gzip"))
 }
 
-/// With the reply's message.
+/// Returns the outcome, and the reply's protobuf message.
 pub fn outcome(answer: &HttpReply) -> (SendOutcome, &[u8]) {
     let message =
         percent_decode_str(answer.header("grpc-message").unwrap_or_default()).decode_utf8_lossy();

@@ -25,8 +25,8 @@ pub struct LogSink {
     causes: AttributeCache<Cause>,
 }
 
-/// The encoded attributes of objects that many events share, and whether any was cut. In protobuf, messages that are
-/// written one after another read as one.
+/// The encoded attributes of objects that many events share, and whether any was truncated.
+/// They can be prepended to a record, since concatenated protobuf messages decode as one.
 struct AttributeCache<T>(Vec<(Arc<T>, Vec<u8>, bool)>);
 
 impl<T: PartialEq> AttributeCache<T> {
@@ -90,7 +90,7 @@ impl LogSink {
                 .append(process, &mut encoded, |it| it.add_process(process));
         }
         match &event.cause {
-            // The two have names in common.
+            // `cause` and `tool` share attribute names, so they must go through the same list.
             Some(cause) if event.detail().tool.is_some() => own.add("cause", cause),
             Some(cause) => {
                 own.is_truncated |= self

@@ -8,8 +8,8 @@ use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
 use super::channel::OtlpChannel;
 use crate::export::SendOutcome;
 
-/// Takes the SDK's requests over our own line, which knows gRPC and the TLS settings. Nothing is sent twice, since the
-/// next request holds the same counts.
+/// Gives the SDK our gRPC transport and TLS settings. A failed request is not retried, since the
+/// next one holds the same cumulative counts.
 pub struct MetricTransport {
     channel: OtlpChannel,
     is_failing: AtomicBool,

@@ -50,7 +50,7 @@ impl Signal {
     }
 }
 
-/// Each with its endpoint, less any credentials that it holds.
+/// The sinks that the `OTEL_*` variables name, each with its endpoint without credentials.
 pub fn from_environment() -> Result<Vec<(String, Box<dyn Sink>)>> {
     let mut sinks = Vec::new();
     for signal in Signal::ALL {
@@ -61,7 +61,7 @@ pub fn from_environment() -> Result<Vec<(String, Box<dyn Sink>)>> {
     Ok(sinks)
 }
 
-/// The target takes the place of the variables that say whether to send, and where. The rest hold.
+/// The target overrides the variables that say whether and where to send. The others still apply.
 pub fn open(target: &Target) -> Result<Sinks> {
     let url = target.url(["https", "http"])?;
     ensure!(

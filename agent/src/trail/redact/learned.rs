@@ -9,7 +9,7 @@ use super::patterns::is_opaque;
 #[derive(Default)]
 pub struct SecretMatcher {
     all: Option<AhoCorasick>,
-    /// Those that cannot be an ordinary word. Only these are looked for in paths and host names.
+    /// Only secrets that cannot be an ordinary word. Paths and host names are searched for these.
     opaque: Option<AhoCorasick>,
 }
 
@@ -61,7 +61,7 @@ fn find(secrets: Option<&AhoCorasick>, text: &str) -> Vec<Range<usize>> {
     secrets.find_iter(&bytes).map(original).collect()
 }
 
-/// The bytes that quoting for a shell, for JSON or for a URL leaves as they are, each with its place in `text`.
+/// The bytes of `text` that survive quoting for a shell, JSON or a URL, each with its position.
 fn unquoted_bytes(text: &str) -> impl Iterator<Item = (u8, Range<usize>)> {
     let mut at = 0;
     let decoded = std::iter::from_fn(move || {

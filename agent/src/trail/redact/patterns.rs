@@ -1,4 +1,4 @@
-//! What a secret looks like, and where one is announced by a name. Each function gives the ranges to mask.
+//! Recognises secrets by their shape or by the name beside them. Functions return ranges to mask.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -28,11 +28,11 @@ const TOKEN_SHAPES: &[&str] = &[
     r"SG\.[A-Za-z0-9_-]{20,}\.[A-Za-z0-9_-]{20,}",
     r"AGE-SECRET-KEY-1[A-Z0-9]{50,}",
     r"eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*",
-    // The start of one that a limit has cut.
+    // The start of a token that was truncated.
     r"(?:AKIA|gh[pousr]_|github_pat_|glpat-|sk-(?:ant|proj)-|[sr]k_live_|xox[abeprs]-|AIza|whsec_)[A-Za-z0-9_-]{6,}$",
 ];
 
-/// In each, the group is the secret.
+/// Secrets that are recognised by the text around them. The capture group is the secret.
 const CONTEXT_PATTERNS: &[&str] = &[
     r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(.+?)(?:-----END|$)",
     r#"://[^/ \t\n:@'"]*:([^/ \t\n]+)@"#,
@@ -117,7 +117,7 @@ pub fn in_text(text: &str) -> Vec<Range<usize>> {
     [in_plain_text(text), in_base64(text)].concat()
 }
 
-/// Each stretch of base64 that has a secret in it.
+/// Each run of base64 that decodes to text with a secret in it.
 fn in_base64(text: &str) -> Vec<Range<usize>> {
     const LEN_MIN: usize = 20;
     const LENIENT: GeneralPurpose = GeneralPurpose::new(
@@ -127,7 +127,7 @@ fn in_base64(text: &str) -> Vec<Range<usize>> {
             .with_decode_padding_mode(RequireNone),
     );
     let has_secret = |run: &str| {
-        // Whatever was cut off, the rest still reads.
+        // A truncated run can have one character too many to decode.
         let whole = run[..run.len() - usize::from(run.len() % 4 == 1)]
             .replace('-', "+")
             .replace('_', "/");
@@ -202,7 +202,7 @@ pub fn is_keyword(value: &str) -> bool {
         .any(|keyword| value.eq_ignore_ascii_case(keyword))
 }
 
-/// Whether a name, or its last word, says something of a secret and does not hold it.
+/// Whether a name such as `token_file` describes a secret without holding it.
 pub fn is_secret_metadata(name: &str) -> bool {
     const WORDS: &[&str] = &[
         "command", "count", "dir", "env", "expiry", "fd", "file", "id", "length", "limit", "name",
@@ -284,7 +284,7 @@ fn split_token(first: &str, second: &str) -> Option<(usize, usize)> {
     Some((from + token.start, token.end - boundary))
 }
 
-/// All of a value that is known to be secret; and, to be learned on its own, what follows a scheme such as `Basic`.
+/// The range to mask in a value that is known to be secret: all but a scheme such as `Basic`.
 pub fn in_secret_value(value: &str) -> Vec<Range<usize>> {
     let scheme = value
         .split_once(' ')
