@@ -7,6 +7,7 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 use percent_encoding::percent_decode_str;
 use prost::Message;
 use reqwest::RequestBuilder;
+use tonic_types::{RpcStatusExt, Status};
 
 use super::Signal;
 use super::channel::reason;
@@ -20,35 +21,6 @@ const RESOURCE_EXHAUSTED: u8 = 8;
 const UNIMPLEMENTED: u8 = 12;
 /// Unknown, failed precondition and internal: these events may have made the receiver fail.
 const SERVER_FAILURES: [u8; 3] = [2, 9, 13];
-
-/// What is needed of `google.rpc.Status` and the `RetryInfo` among its details.
-#[derive(Message)]
-struct Status {
-    #[prost(message, repeated, tag = 3)]
-    details: Vec<Detail>,
-}
-
-#[derive(Message)]
-struct Detail {
-    #[prost(string, tag = 1)]
-    type_url: String,
-    #[prost(bytes, tag = 2)]
-    value: Vec<u8>,
-}
-
-#[derive(Message)]
-struct RetryInfo {
-    #[prost(message, tag = 1)]
-    delay: Option<Delay>,
-}
-
-#[derive(Message)]
-struct Delay {
-    #[prost(uint64, tag = 1)]
-    seconds: u64,
-    #[prost(uint64, tag = 2)]
-    nanoseconds: u64,
-}
 
 pub fn path(signal: Signal) -> &'static str {
     match signal {
@@ -120,16 +92,49 @@ fn retry_delay(answer: &HttpReply) -> Option<Duration> {
                 .trim_end_matches('='),
         )
         .ok()?;
-    let details = Status::decode(&status[..]).ok()?.details;
-    let info = details
-        .iter()
-        .find(|detail| detail.type_url.ends_with("google.rpc.RetryInfo"))?;
-    let Delay {
-        seconds,
-        nanoseconds,
-    } = RetryInfo::decode(&info.value[..])
-        .ok()?
-        .delay
-        .unwrap_or_default();
-    Some(Duration::from_secs(seconds).saturating_add(Duration::from_nanos(nanoseconds)))
+    let info = Status::decode(&status[..]).ok()?.get_details_retry_info()?;
+    Some(info.retry_delay.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic_types::RetryInfo;
+
+    use super::*;
+
+    fn exhausted(details: &[u8]) -> SendOutcome {
+        let mut headers = reqwest::header::HeaderMap::new();
+        headers.insert("grpc-status", u16::from(RESOURCE_EXHAUSTED).into());
+        let details = BASE64_STANDARD_NO_PAD.encode(details);
+        headers.insert("grpc-status-details-bin", details.parse().unwrap());
+        outcome(&HttpReply {
+            status: reqwest::StatusCode::OK,
+            headers,
+            body: Vec::new(),
+        })
+        .0
+    }
+
+    fn retry_after(seconds: i64) -> Vec<u8> {
+        let mut info = tonic_types::pb::RetryInfo::default();
+        info.retry_delay.get_or_insert_default().seconds = seconds;
+        let mut status = Status {
+            details: vec![Default::default()],
+            ..Status::default()
+        };
+        status.details[0].type_url = RetryInfo::TYPE_URL.into();
+        status.details[0].value = info.encode_to_vec();
+        status.encode_to_vec()
+    }
+
+    #[test]
+    fn the_retry_delay_is_read_from_the_status_details() {
+        let delay = |details: &[u8]| match exhausted(details) {
+            SendOutcome::Retry(delay, _) => delay,
+            _ => None,
+        };
+        assert_eq!(delay(&retry_after(7)), Some(Duration::from_secs(7)));
+        assert_eq!(delay(&retry_after(-1)), Some(Duration::ZERO));
+        assert!(matches!(exhausted(b"\xff\xff"), SendOutcome::TooLarge));
+    }
 }
