@@ -87,11 +87,17 @@ impl RowEncoder {
                 .execute([seq])?;
         }
 
-        let shape = self.shape_id(connection, event)?;
+        let shape = self.shape_id(connection, event, &scope)?;
         let mut cause = None;
         if let Some(value) = &event.cause {
             let insert = "INSERT INTO causes VALUES (NULL, ?)";
-            cause = Some(intern(connection, &mut self.causes, insert, value, json)?);
+            cause = Some(intern(
+                connection,
+                &mut self.causes,
+                insert,
+                value,
+                |cause| json(&scope.to_json("cause", cause)?),
+            )?);
         }
         let (mut from, mut to) = (None, None);
         if let Some(file) = &event.file {
@@ -106,7 +112,7 @@ impl RowEncoder {
         }
         let mut detail = None;
         if let Some(value) = &event.detail {
-            detail = Some(json(&scope.detail(value))?);
+            detail = Some(json(&scope.to_json("", value)?)?);
         }
         Ok(EventRow {
             seq,
@@ -116,7 +122,12 @@ impl RowEncoder {
         })
     }
 
-    fn shape_id(&mut self, connection: &Connection, event: &Event) -> Result<i64> {
+    fn shape_id(
+        &mut self,
+        connection: &Connection,
+        event: &Event,
+        scope: &MaskScope,
+    ) -> Result<i64> {
         if let Some((shape, id)) = &self.last_shape
             && shape.matches(event)
         {
@@ -124,7 +135,9 @@ impl RowEncoder {
         }
         let shape = EventShape::of(event);
         let insert = "INSERT INTO shapes VALUES (NULL, ?)";
-        let id = intern(connection, &mut self.shapes, insert, &shape, json)?;
+        let id = intern(connection, &mut self.shapes, insert, &shape, |shape| {
+            json(&scope.to_json("", shape)?)
+        })?;
         self.last_shape = Some((shape, id));
         Ok(id)
     }

@@ -1,3 +1,5 @@
+//! Tests that write a trail and read it back.
+
 use std::sync::Arc;
 
 use super::*;

@@ -59,7 +59,7 @@ impl Writer {
         connection.pragma_update(None, "application_id", format::APPLICATION_ID)?;
         format::MIGRATIONS.to_latest(&mut connection)?;
         let about = About {
-            sandbox: redact::sandbox(&about.sandbox),
+            sandbox: redact::sandbox(&about.sandbox)?,
             ..about.clone()
         };
         connection.execute(
@@ -253,7 +253,7 @@ impl Writer {
 
     /// Replaces the detail of a stored event. Only for a trail that is not being watched.
     pub fn amend(&mut self, seq: u64, event: &Event) -> Result<()> {
-        let detail = json(&self.redactor.scope(event).detail(event.detail()))?;
+        let detail = json(&self.redactor.scope(event).to_json("", event.detail())?)?;
         self.with_connection(|_, connection| {
             connection.execute(
                 "UPDATE events SET detail = ? WHERE seq = ?",

@@ -1,7 +1,14 @@
-//! Masking secrets on their way into the trail.
+//! Masks secrets on their way into the trail.
+//!
+//! A secret is found by a pattern, or because it was learned from an earlier call or argv. Every
+//! string of an event is masked unless [`fields`] exempts it.
 
+mod fields;
 mod learned;
 mod patterns;
+#[cfg(test)]
+mod schema_tests;
+mod scope;
 #[cfg(test)]
 mod tests;
 
@@ -13,12 +20,13 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use self::learned::SecretMatcher;
+pub use self::scope::MaskScope;
 use crate::event::text::MASK;
-use crate::event::{Detail, Event, Process, Sandbox};
+use crate::event::{Event, Sandbox};
 use crate::recent::Recent;
 
-/// A secret this long is unlikely to be anything else, and is masked in the whole sandbox. A shorter one may be a
-/// common word, and is masked only in what its own call does.
+/// A secret this long is unlikely to be anything else, so it is masked in the whole sandbox. A
+/// shorter one may be a common word, so it is masked only in the events of its own call.
 const LONG_SECRET_LEN: usize = 12;
 /// A value shorter than this is masked where it is found, and not looked for elsewhere.
 const LEARNED_LEN_MIN: usize = 4;
@@ -33,12 +41,6 @@ pub struct Redactor {
     by_call: Recent<Arc<str>, SecretMatcher>,
 }
 
-/// The secrets to mask in one event.
-pub struct MaskScope<'a> {
-    sandbox_wide: &'a SecretMatcher,
-    call_matchers: Vec<&'a SecretMatcher>,
-}
-
 impl Redactor {
     pub fn new() -> Redactor {
         Redactor {
@@ -48,7 +50,8 @@ impl Redactor {
         }
     }
 
-    /// Remembers the secrets in a call's arguments or in an argv. Returns whether the whole sandbox has new ones.
+    /// Learns the secrets in a call's arguments or in an argv. Returns whether any of them is new
+    /// and applies to the whole sandbox.
     pub fn learn(&mut self, event: &Event) -> bool {
         let (long_secrets, short): (Vec<_>, Vec<_>) = find_secrets(event)
             .into_iter()
@@ -95,128 +98,6 @@ impl Redactor {
     }
 }
 
-impl MaskScope<'_> {
-    /// A path or a host name with the secrets of the event's own call masked. This part cannot be cached by name.
-    pub fn mask_call_secrets(&self, name: &Arc<str>) -> Arc<str> {
-        match mask(
-            name,
-            self.call_matchers
-                .iter()
-                .flat_map(|known| known.in_name(name))
-                .collect(),
-        ) {
-            Cow::Borrowed(_) => name.clone(),
-            Cow::Owned(masked) => masked.into(),
-        }
-    }
-
-    /// A path or a host name with the sandbox's secrets masked.
-    pub fn name<'a>(&self, name: &'a str) -> Cow<'a, str> {
-        mask(
-            name,
-            [patterns::tokens(name), self.sandbox_wide.in_name(name)].concat(),
-        )
-    }
-
-    pub fn process(&self, process: &Process) -> Process {
-        let mut masked = process.clone();
-        masked.exe = process
-            .exe
-            .as_ref()
-            .map(|exe| self.name(&self.mask_call_secrets(exe)).into());
-        [&mut masked.cwd, &mut masked.script]
-            .into_iter()
-            .flatten()
-            .for_each(|path| self.mask_name(path));
-        if let (Some(argv), Some(masked)) = (&process.argv, &mut masked.argv) {
-            for (index, argument) in masked.iter_mut().enumerate() {
-                self.mask_text(argument, patterns::in_argument(argv, index));
-            }
-        }
-        masked
-    }
-
-    pub fn detail(&self, detail: &Detail) -> Detail {
-        let mut masked = detail.clone();
-        if let Some(tool) = &mut masked.tool {
-            if let Some(arguments) = &mut tool.arguments {
-                scan_json(arguments, false, &mut |text, ranges| {
-                    self.mask_text(text, ranges)
-                });
-            }
-            // A schema names passwords and tokens without holding any.
-            for part in tool.annotations.iter_mut().chain(&mut tool.definition) {
-                scan_json(part, false, &mut |text, _| self.mask_name(text));
-            }
-            if let Some(text) = &mut tool.description {
-                self.mask_name(text);
-            }
-        }
-        let of_net = masked
-            .net
-            .iter_mut()
-            .flat_map(|net| net.host.iter_mut().chain(&mut net.path));
-        let of_dns = masked
-            .dns
-            .iter_mut()
-            .flat_map(|dns| dns.answers.iter_mut().flatten().chain([&mut dns.name]));
-        let of_gap = masked.gap.iter_mut().flat_map(|gap| &mut gap.log);
-        let of_finding = masked
-            .finding
-            .iter_mut()
-            .map(|finding| &mut finding.summary);
-        of_net
-            .chain(of_dns)
-            .chain(of_gap)
-            .chain(of_finding)
-            .for_each(|name| self.mask_name(name));
-        let of_policy = masked
-            .policy
-            .iter_mut()
-            .flat_map(|it| [&mut it.reason, &mut it.url, &mut it.program])
-            .flatten();
-        let of_log = masked.log.iter_mut().flat_map(|log| &mut log.message);
-        let of_health = masked
-            .health
-            .iter_mut()
-            .flat_map(|health| &mut health.reason);
-        // A provider may be a URL.
-        let of_inference = masked.inference.iter_mut().flat_map(|it| {
-            it.provider
-                .iter_mut()
-                .filter(|name| name.contains(':'))
-                .chain(&mut it.prompt)
-                .chain(&mut it.reply)
-                .chain(&mut it.error)
-        });
-        for text in of_policy.chain(of_log).chain(of_health).chain(of_inference) {
-            self.mask_text(text, patterns::in_text(text));
-        }
-        masked
-    }
-
-    fn mask_name(&self, name: &mut String) {
-        let learned = self
-            .call_matchers
-            .iter()
-            .chain([&self.sandbox_wide])
-            .flat_map(|known| known.in_name(name));
-        *name = mask(name, learned.chain(patterns::tokens(name)).collect()).into_owned();
-    }
-
-    fn mask_text(&self, text: &mut String, mut ranges: Vec<Range<usize>>) {
-        ranges.extend(
-            self.call_matchers
-                .iter()
-                .chain([&self.sandbox_wide])
-                .flat_map(|known| known.in_text(text)),
-        );
-        if let Cow::Owned(masked) = mask(text, ranges) {
-            *text = masked;
-        }
-    }
-}
-
 /// The secrets in a call's arguments, or else in a process's argv, that are worth remembering.
 fn find_secrets(event: &Event) -> Vec<String> {
     let mut found = Vec::new();
@@ -256,28 +137,22 @@ fn should_learn(text: &str, range: &Range<usize>) -> bool {
         && (patterns::is_opaque(value) || !is_loosely_labelled)
 }
 
-/// A call's event with its secrets masked, for a file that is no trail.
+/// An event with its secrets masked, for storing outside a trail.
 pub fn redacted(event: Event) -> Event {
-    Event {
-        detail: Some(Box::new(
-            Redactor::new().scope(&event).detail(event.detail()),
-        )),
-        ..event
-    }
+    let masked = Redactor::new().scope(&event).to_json("", &event);
+    // If masking leaves it unparsable, its contents are dropped, never kept unmasked.
+    masked
+        .and_then(serde_json::from_value)
+        .unwrap_or_else(|_| Event::new(event.time, event.kind, event.source))
 }
 
-/// A sandbox's description, with the secrets in its labels masked.
-pub fn sandbox(sandbox: &Sandbox) -> Sandbox {
-    let mut masked = sandbox.clone();
-    for (name, value) in &mut masked.labels {
-        let secrets = if patterns::is_secret_name(name) {
-            patterns::in_secret_value(value)
-        } else {
-            patterns::in_text(value)
-        };
-        *value = mask(value, secrets).into_owned();
-    }
-    masked
+/// A sandbox's description with its secrets masked.
+pub fn sandbox(sandbox: &Sandbox) -> serde_json::Result<Sandbox> {
+    let scope = MaskScope {
+        sandbox_wide: &SecretMatcher::default(),
+        call_matchers: Vec::new(),
+    };
+    serde_json::from_value(scope.to_json("sandbox", sandbox)?)
 }
 
 /// Visits each string, keys included, with the secrets that the patterns or its key show it to hold.

@@ -1,8 +1,10 @@
+//! Tests of what is recognised as a secret.
+
 use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
-use crate::event::{Cause, Kind, Source, Time, Tool};
+use crate::event::{Cause, Kind, Process, Source, Time, Tool};
 
 fn call(arguments: Value) -> Event {
     let tool = Tool {
@@ -96,11 +98,9 @@ fn json_keys_mark_their_values() {
     assert_eq!(
         Redactor::new()
             .scope(&event)
-            .detail(event.detail())
-            .tool
-            .unwrap()
-            .arguments,
-        Some(expected)
+            .to_json("", event.detail())
+            .unwrap()["tool"]["arguments"],
+        expected
     );
 }
 
