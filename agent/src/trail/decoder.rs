@@ -13,6 +13,12 @@ use crate::recent::Recent;
 /// The columns that [`RowDecoder::entry`] reads, in order.
 pub const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
 
+#[cfg(test)]
+thread_local! {
+    /// Lets tests measure work without a clock.
+    pub static ROWS_DECODED: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+}
+
 /// Decodes rows, and caches the values that their ids refer to.
 pub struct RowDecoder {
     sandbox: Arc<Sandbox>,
@@ -70,6 +76,8 @@ impl RowDecoder {
     }
 
     pub fn entry(&mut self, connection: &Connection, about: &About, row: &Row) -> Result<Entry> {
+        #[cfg(test)]
+        ROWS_DECODED.set(ROWS_DECODED.get() + 1);
         let shape = self.shape(connection, row.get(2)?)?;
         let id = |column: usize| row.get::<_, Option<i64>>(column);
         let process = id(3)?.map(|id| self.process(connection, id)).transpose()?;

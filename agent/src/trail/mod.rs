@@ -18,10 +18,13 @@ mod tests;
 mod writer;
 
 pub use catalog::{Catalog, Listing, State};
+#[cfg(test)]
+pub use decoder::ROWS_DECODED;
 pub use errors::{is_damage, is_locked_out};
 pub use follower::{Follower, POLL};
 pub use format::{About, ensure_no_trail, is_trail};
 pub use reader::Reader;
 pub use redact::{Redactor, redacted};
 pub use retention::{delete, size_on_disk};
+pub use revisions::CauseRevisions;
 pub use writer::Writer;

@@ -204,7 +204,7 @@ impl Reader {
         mut choose: impl FnMut(&mut Reader, IndexRow) -> Result<bool>,
         mut visit: impl FnMut(Entry),
     ) -> Result<()> {
-        self.in_transaction(Reader::load_revisions)?;
+        self.in_transaction(|reader| reader.load_revisions(0))?;
         let mut cursor = 0;
         while cursor < last {
             self.in_transaction(|reader| {

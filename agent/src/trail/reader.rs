@@ -13,7 +13,7 @@ use super::errors::explain_read_error;
 use super::format::{self, About};
 use super::lock;
 use super::revisions::CauseRevisions;
-use crate::event::{Entry, Mode, Reason};
+use crate::event::{Entry, Kind, Mode, Reason};
 use crate::source::logs::Checkpoint;
 
 /// The most rows that one read scans. No transaction stays open between reads, so a slow reader
@@ -238,16 +238,66 @@ impl Reader {
         Ok(Connection::open(path)?.execute_batch("PRAGMA journal_mode = DELETE")?)
     }
 
-    pub(super) fn load_revisions(&mut self) -> Result<()> {
+    /// Exchanges the reader's revisions with saved ones. Whoever closes and reopens a trail between
+    /// reads keeps them this way, and so does not load them again.
+    pub fn swap_revisions(&mut self, saved: &mut CauseRevisions) {
+        std::mem::swap(&mut self.revisions, saved);
+    }
+
+    /// Loads the revisions for the events after `cursor`.
+    pub(super) fn load_revisions(&mut self, cursor: u64) -> Result<()> {
+        self.revisions.rewind(cursor);
         loop {
+            self.revisions.prune(cursor);
             let landmarks = self.some_landmarks(self.revisions.read_up_to, LANDMARKS_PER_READ)?;
             if landmarks.is_empty() {
                 return Ok(());
             }
             for landmark in &landmarks {
-                self.revisions.learn(landmark);
+                self.revisions.record(landmark);
             }
         }
+    }
+
+    /// Gives the events that follow the cursor their latest causes.
+    fn revise(&mut self, entries: &mut [Entry]) -> Result<()> {
+        self.load_revisions(self.cursor)?;
+        for entry in &mut *entries {
+            self.revisions.apply_updates(entry);
+        }
+        self.reload_pruned_calls(entries)?;
+        for entry in entries {
+            self.revisions.mark_after_return(entry);
+        }
+        Ok(())
+    }
+
+    /// Scans the landmarks for the ends of pruned calls. Only a process that acts after a long
+    /// silence, during which over a thousand other calls were made, needs this.
+    fn reload_pruned_calls(&mut self, entries: &[Entry]) -> Result<()> {
+        let wanted = self.revisions.pruned_calls(entries);
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let mut ends = foldhash::HashMap::default();
+        let mut after = 0;
+        loop {
+            let landmarks = self.some_landmarks(after, LANDMARKS_PER_READ)?;
+            let Some(last) = landmarks.last() else { break };
+            after = last.seq;
+            for Entry { event, .. } in &landmarks {
+                if let Some(tool) = event.tool_of(Kind::ToolEnd)
+                    && wanted.contains(&tool.call)
+                {
+                    ends.insert(tool.call.clone(), event.time);
+                }
+            }
+        }
+        for call in wanted {
+            let end = ends.get(&call).copied();
+            self.revisions.set_call_end(call, end, self.cursor);
+        }
+        Ok(())
     }
 
     fn read_rows(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
@@ -271,10 +321,7 @@ impl Reader {
         if cursor == self.cursor {
             return Ok(None);
         }
-        self.load_revisions()?;
-        for entry in &mut entries {
-            self.revisions.apply(entry);
-        }
+        self.revise(&mut entries)?;
         if self.awaits_pending
             && let Some(first) = entries.iter().position(has_pending_cause)
             && self.is_live()

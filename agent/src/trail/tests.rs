@@ -131,6 +131,87 @@ fn readers_see_the_latest_cause() {
     );
 }
 
+/// A call, two opens that are assigned to it after the fact, and the call's end.
+fn revised_call(number: u32) -> [Event; 6] {
+    let call: Arc<str> = number.to_string().into();
+    let tool = |kind| {
+        let tool = Tool {
+            call: call.clone(),
+            ..Tool::default()
+        };
+        Event::new(Time(2), kind, Source::Mcp).with(|detail| detail.tool = Some(tool))
+    };
+    let by_process = open(3, number);
+    let process = by_process.process.as_ref().map(|process| process.id);
+    let second_open = u64::from(number) * 6 + 3;
+    [
+        tool(Kind::ToolStart),
+        by_process,
+        open(3, u32::MAX),
+        cause_update(&call, process, Vec::new()),
+        cause_update(&call, None, vec![second_open]),
+        tool(Kind::ToolEnd),
+    ]
+}
+
+fn caused_by(call: &str, event: Event) -> Event {
+    let cause = Cause {
+        call: Some(call.into()),
+        ..Cause::default()
+    };
+    Event {
+        cause: Some(Arc::new(cause)),
+        ..event
+    }
+}
+
+fn cause_update(call: &str, process: Option<ProcessId>, events: Vec<u64>) -> Event {
+    let event = Event::new(Time(9), Kind::CauseUpdate, Source::Sandtrail);
+    caused_by(
+        call,
+        event.with(|detail| detail.update = Some(Update { process, events })),
+    )
+}
+
+#[test]
+fn a_following_reader_prunes_revisions_and_loses_none() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut writer = writer(&folder);
+    let mut reader = Reader::open(writer.path()).unwrap();
+    let mut followed = Vec::new();
+    for first in (0..5000).step_by(100) {
+        writer
+            .append(&Vec::from_iter((first..first + 100).flat_map(revised_call)))
+            .unwrap();
+        followed.extend(reader.read_up_to(u64::MAX).unwrap().unwrap());
+        assert!(reader.revisions.entry_count() < 4000);
+    }
+    // The first call has been pruned, and one of its processes acts again.
+    writer.append(&[caused_by("0", open(3, 0))]).unwrap();
+    followed.extend(reader.read_up_to(u64::MAX).unwrap().unwrap());
+
+    reader.cursor = 0;
+    let mut rewound = Vec::new();
+    while let Some(entries) = reader.read_up_to(u64::MAX).unwrap() {
+        rewound.extend(entries);
+    }
+    let mut queried = Vec::new();
+    reader
+        .for_each_near(|_| true, u64::MAX, |entry| queried.push(entry))
+        .unwrap();
+
+    let expected = Vec::from_iter((0..5000).flat_map(|call| [call, call]).chain([0]));
+    for entries in [followed, rewound, queried] {
+        let mut calls: Vec<u32> = Vec::new();
+        for entry in entries.iter().filter(|it| it.event.kind == Kind::FileOpen) {
+            let cause = entry.event.cause.as_ref().unwrap();
+            assert!(cause.after_return, "seq {}", entry.seq);
+            calls.push(cause.call.as_ref().unwrap().parse().unwrap());
+        }
+        assert_eq!(calls, expected);
+    }
+}
+
 /// One for each format. None is ever made again: they stand for the trails that users already have.
 const FIXTURES: [[&str; 2]; format::VERSION] = [
     [

@@ -1,5 +1,7 @@
 //! Exporting many trails as they grow, each from a cursor that is kept on disk.
 
+mod feed;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -7,13 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::record::to_records;
-use super::trace::SpanBuilder;
-use super::{Cursors, Delivery, Destination, ExportRecord, Flusher, SETTLE, SinkStatus};
-use crate::event::Time;
+use self::feed::BacklogFeed;
+use super::{Cursors, Delivery, Destination, Flusher, SETTLE, SinkStatus};
 use crate::folder::{DataFolder, id_of};
-use crate::recent::Recent;
-use crate::trail::{About, Reader};
+use crate::trail::Reader;
 use crate::view::text::count;
 
 const CURSORS_FOLDER: &str = "cursors";
@@ -72,14 +71,12 @@ impl Backlog {
                 );
             }
         }
-        let mut feed = BacklogFeed {
-            shared: shared.clone(),
-            cursors: cursors.clone(),
-            readers: Recent::new(8),
-            last: None,
-            span_builders: destination.needs_traces().then(BTreeMap::new),
-            with_routine: destination.with_routine,
-        };
+        let mut feed = BacklogFeed::new(
+            shared.clone(),
+            cursors.clone(),
+            destination.with_routine,
+            destination.needs_traces(),
+        );
         let flusher = destination.sink.flusher();
         let Delivery {
             standing: status, ..
@@ -196,109 +193,5 @@ impl Backlog {
             self.cursors.save(trail, 0);
             TrailProgress::default()
         })
-    }
-}
-
-struct BacklogFeed {
-    shared: Arc<BacklogState>,
-    cursors: Cursors,
-    readers: Recent<PathBuf, Reader>,
-    with_routine: bool,
-    span_builders: Option<BTreeMap<PathBuf, SpanBuilder>>,
-    /// The trail of the last batch, and how far that went.
-    last: Option<(PathBuf, u64)>,
-}
-
-impl BacklogFeed {
-    /// Waits for the next batch, which acknowledges the previous one. Trails take turns.
-    fn next(&mut self) -> Vec<ExportRecord> {
-        let previous = self.commit_last_batch();
-        let (trail, progress) = self.wait_for_trail(&previous);
-
-        let (records, cursor) = self.read(&trail, progress).unwrap_or_else(|error| {
-            log::warn!(
-                "{error:#}; its events up to seq {} are not exported",
-                progress.settled
-            );
-            // The trail cannot be read, so only its id is known.
-            let id = id_of(&trail);
-            let mut about = About::new(id.clone(), None, Time::now());
-            about.sandbox.id = id;
-            (
-                vec![ExportRecord::retention_gap(
-                    &about,
-                    progress.sent,
-                    progress.settled,
-                )],
-                progress.settled,
-            )
-        });
-        self.last = Some((trail, cursor));
-        records
-    }
-
-    /// Moves the cursor past the last batch, and returns that batch's trail.
-    fn commit_last_batch(&mut self) -> PathBuf {
-        let (trail, sent) = self.last.take().unwrap_or_default();
-        if let Some(progress) = self.shared.trails().get_mut(&trail) {
-            progress.sent = sent;
-            self.cursors.save(&trail, sent);
-        }
-        trail
-    }
-
-    /// Waits until a trail has settled events to send. Prefers the first one after `previous`.
-    fn wait_for_trail(&mut self, previous: &PathBuf) -> (PathBuf, TrailProgress) {
-        let mut trails = self.shared.trails();
-        loop {
-            for (trail, _) in trails.extract_if(.., |_, progress| {
-                progress.is_complete && progress.sent >= progress.written
-            }) {
-                self.cursors.remove(&trail);
-                if let Some(span_builders) = &mut self.span_builders {
-                    span_builders.remove(&trail);
-                }
-            }
-            let later = trails.iter().filter(|(trail, _)| *trail > previous);
-            let mut in_turn = later.chain(trails.iter());
-            if let Some((trail, progress)) = in_turn.find(|(_, it)| it.sent < it.settled) {
-                return (trail.clone(), *progress);
-            }
-            trails = self
-                .shared
-                .changed
-                .wait(trails)
-                .unwrap_or_else(PoisonError::into_inner);
-        }
-    }
-
-    /// Reads one batch. Also returns the `seq` that it reaches.
-    fn read(
-        &mut self,
-        trail: &PathBuf,
-        progress: TrailProgress,
-    ) -> Result<(Vec<ExportRecord>, u64)> {
-        let mut reader = self
-            .readers
-            .take(trail)
-            .map_or_else(|| Reader::open(trail), Ok)?;
-        reader.cursor = progress.sent;
-        reader.with_routine = self.with_routine;
-        reader.awaits_pending = true;
-        let entries = reader.read_up_to(progress.settled)?.unwrap_or_else(|| {
-            reader.cursor = progress.settled;
-            Vec::new()
-        });
-        let begin = || SpanBuilder::new(reader.about.sandbox.id.clone());
-        let span_builder = self
-            .span_builders
-            .as_mut()
-            .map(|span_builders| span_builders.entry(trail.clone()).or_insert_with(begin));
-        let records = to_records(entries, progress.sent, &mut reader, span_builder)?;
-        let cursor = reader.cursor;
-        if !progress.is_complete {
-            self.readers.insert(trail.clone(), reader);
-        }
-        Ok((records, cursor))
     }
 }
