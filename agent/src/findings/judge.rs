@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::charge::{Incident, Suspect};
 use super::deed::Deed;
 use super::family::Family;
-use super::rules::{self, Context, Rule, Sight};
+use super::rule_match::{Grouping, PendingFinding};
+use super::rules::{self, ObservedEvent, Rule, RuleContext};
 use super::settings::Policy;
 use crate::event::{
     Event, Finding, GapReason, Kind, ProcessId, Reason, Severity, Source, Time, Tool,
@@ -31,17 +31,17 @@ const EVIDENCE_MAX: usize = 64;
 
 pub struct Judge {
     policy: Arc<Policy>,
-    context: Context,
-    benches: Vec<Bench>,
+    context: RuleContext,
+    benches: Vec<RuleQueue>,
     next_review: Time,
     told: Recent<u64, ()>,
     raised: HashMap<(String, Severity), u32>,
 }
 
 /// A rule, with the suspects that wait for it.
-struct Bench {
+struct RuleQueue {
     rule: Box<dyn Rule>,
-    waiting: Vec<Suspect>,
+    waiting: Vec<PendingFinding>,
     /// The subjects that wait, by a fingerprint of their rule, process and call.
     crowds: HashMap<u64, Vec<Arc<str>>>,
     turned_away: u64,
@@ -49,7 +49,7 @@ struct Bench {
 
 impl Judge {
     pub fn new(policy: Arc<Policy>) -> Judge {
-        let seat = |rule| Bench {
+        let seat = |rule| RuleQueue {
             rule,
             waiting: Vec::new(),
             crowds: HashMap::default(),
@@ -57,7 +57,7 @@ impl Judge {
         };
         Judge {
             benches: rules::all(&policy).into_iter().map(seat).collect(),
-            context: Context {
+            context: RuleContext {
                 family: Family::new(),
                 listening: Recent::new(256),
                 policy: policy.clone(),
@@ -77,7 +77,7 @@ impl Judge {
             return;
         }
         let actor = self.context.learn(event);
-        let sight = Sight {
+        let observed = ObservedEvent {
             seq,
             event,
             deed,
@@ -86,16 +86,19 @@ impl Judge {
         };
         for bench in &mut self.benches {
             if event.kind == Kind::CauseUpdate {
-                for suspect in &mut bench.waiting {
-                    suspect.revise(event);
+                for pending in &mut bench.waiting {
+                    pending.revise(event);
                 }
             }
             // What the config silences must not crowd out the rest.
-            let suspect = bench.rule.see(&sight).map(|charge| sight.suspect(charge));
-            suspect
+            let pending = bench
+                .rule
+                .check(&observed)
+                .map(|matched| observed.to_pending(matched));
+            pending
                 .into_iter()
-                .filter(|it| !self.policy.silences(it))
-                .for_each(|suspect| bench.admit(suspect));
+                .filter(|it| !self.policy.is_silenced(it))
+                .for_each(|pending| bench.admit(pending));
         }
     }
 
@@ -119,16 +122,16 @@ impl Judge {
         let mut raised = Vec::new();
         for index in 0..self.benches.len() {
             let bench = &mut self.benches[index];
-            for suspect in bench.rule.expire(now, &self.context) {
-                bench.admit(suspect);
+            for pending in bench.rule.expire(now, &self.context) {
+                bench.admit(pending);
             }
             let mut due = bench.take_due(now);
-            due.retain_mut(|suspect| {
-                bench.rule.confirm(suspect, &self.context) && self.policy.upholds(suspect)
+            due.retain_mut(|pending| {
+                bench.rule.confirm(pending, &self.context) && self.policy.upholds(pending)
             });
             if let Some(last) = due
                 .last()
-                .filter(|_| bench.turned_away > 0 && !bench.rule.is_a_sample())
+                .filter(|_| bench.turned_away > 0 && !bench.rule.is_sampled())
             {
                 raised.push(overflow(
                     last,
@@ -136,15 +139,15 @@ impl Judge {
                     "were too many to weigh",
                 ));
             }
-            due.retain(|suspect| self.is_news(suspect));
-            let mut incidents: Vec<Vec<Suspect>> = Vec::new();
+            due.retain(|pending| self.is_news(pending));
+            let mut incidents: Vec<Vec<PendingFinding>> = Vec::new();
             let mut places = HashMap::default();
-            for suspect in due {
+            for pending in due {
                 let place = *places
-                    .entry((suspect.charge.rule.clone(), scope(&suspect)))
+                    .entry((pending.matched.rule.clone(), scope(&pending)))
                     .or_insert(incidents.len());
                 incidents.resize_with(incidents.len().max(place + 1), Vec::new);
-                incidents[place].push(suspect);
+                incidents[place].push(pending);
             }
             raised.extend(
                 incidents
@@ -157,55 +160,55 @@ impl Judge {
     }
 
     /// What one call or tree does over and over is one incident until it has been told of, and then it is old news.
-    fn is_news(&mut self, suspect: &Suspect) -> bool {
-        let charge = &suspect.charge;
-        let (subject, scope) = match (charge.incident, charge.severity) {
-            (Incident::Subject, _) | (Incident::SubjectInScope, Severity::Low) => {
-                (&*charge.subject, 0)
+    fn is_news(&mut self, pending: &PendingFinding) -> bool {
+        let matched = &pending.matched;
+        let (subject, scope) = match (matched.grouping, matched.severity) {
+            (Grouping::Subject, _) | (Grouping::SubjectInScope, Severity::Low) => {
+                (&*matched.subject, 0)
             }
-            (Incident::SubjectInScope, _) => (&*charge.subject, scope(suspect)),
+            (Grouping::SubjectInScope, _) => (&*matched.subject, scope(pending)),
             _ if self
                 .told
-                .get(&incident(suspect, "", scope(suspect)))
+                .get(&incident(pending, "", scope(pending)))
                 .is_some() =>
             {
                 return false;
             }
-            (Incident::Scope, _) => return true,
-            (Incident::Branch, _) => (&*charge.subject, 0),
+            (Grouping::Scope, _) => return true,
+            (Grouping::Branch, _) => (&*matched.subject, 0),
         };
-        let key = incident(suspect, subject, scope);
+        let key = incident(pending, subject, scope);
         let is_new = self.told.get(&key).is_none();
         self.told.insert(key, ());
         is_new
     }
 
-    fn raise(&mut self, mut suspects: Vec<Suspect>) -> Option<Event> {
-        suspects.sort_by_key(|suspect| (std::cmp::Reverse(suspect.charge.severity), suspect.seq));
-        for suspect in &suspects {
-            self.told.insert(incident(suspect, "", scope(suspect)), ());
+    fn raise(&mut self, mut matches: Vec<PendingFinding>) -> Option<Event> {
+        matches.sort_by_key(|pending| (std::cmp::Reverse(pending.matched.severity), pending.seq));
+        for pending in &matches {
+            self.told.insert(incident(pending, "", scope(pending)), ());
         }
-        let first @ Suspect { event, charge, .. } = suspects.first()?;
+        let first @ PendingFinding { event, matched, .. } = matches.first()?;
         let count = self
             .raised
-            .entry((charge.rule.to_string(), charge.severity))
+            .entry((matched.rule.to_string(), matched.severity))
             .or_default();
         *count += 1;
         if *count > FINDINGS_MAX {
             return (*count == FINDINGS_MAX + 1)
                 .then(|| overflow(first, None, "are no longer raised, after 500"));
         }
-        let mut events: Vec<_> = suspects
+        let mut events: Vec<_> = matches
             .iter()
-            .flat_map(|it| it.charge.earlier.iter().copied().chain([it.seq]))
+            .flat_map(|it| it.matched.earlier_events.iter().copied().chain([it.seq]))
             .collect();
         events.truncate(EVIDENCE_MAX);
         events.sort_unstable();
         events.dedup();
         let finding = Finding {
-            rule: charge.rule.to_string(),
-            severity: charge.severity,
-            summary: sentence(&suspects),
+            rule: matched.rule.to_string(),
+            severity: matched.severity,
+            summary: sentence(&matches),
             events,
         };
         let named = |tool: &Tool| Tool {
@@ -234,28 +237,28 @@ impl Judge {
     }
 }
 
-impl Bench {
-    fn admit(&mut self, suspect: Suspect) {
+impl RuleQueue {
+    fn admit(&mut self, pending: PendingFinding) {
         if self.waiting.len() >= WAITING_MAX {
             return self.turned_away += 1;
         }
-        let crowd = self.crowds.entry(crowd(&suspect)).or_default();
-        if crowd.len() < OF_ONE_PROCESS_MAX && !crowd.contains(&suspect.charge.subject) {
-            crowd.push(suspect.charge.subject.clone());
-            self.waiting.push(suspect);
+        let crowd = self.crowds.entry(crowd(&pending)).or_default();
+        if crowd.len() < OF_ONE_PROCESS_MAX && !crowd.contains(&pending.matched.subject) {
+            crowd.push(pending.matched.subject.clone());
+            self.waiting.push(pending);
         }
     }
 
     /// Those that have waited long enough, and with them the rest of their incidents.
-    fn take_due(&mut self, now: Time) -> Vec<Suspect> {
+    fn take_due(&mut self, now: Time) -> Vec<PendingFinding> {
         // A transcript comes late, and can show that what looked like housekeeping was a call's.
-        let is_in_doubt = |suspect: &Suspect| {
-            suspect.owner().is_some()
-                || suspect
+        let is_in_doubt = |pending: &PendingFinding| {
+            pending.owner().is_some()
+                || pending
                     .cause()
                     .is_some_and(|cause| cause.reason == Some(Reason::Pending))
         };
-        let is_due = |it: &Suspect| {
+        let is_due = |it: &PendingFinding| {
             it.event.time
                 + if is_in_doubt(it) {
                     Reason::PENDING_MAX
@@ -273,8 +276,9 @@ impl Bench {
         if scopes.is_empty() {
             return Vec::new();
         }
-        let goes =
-            |it: &mut Suspect| is_due(it) || (!is_in_doubt(it) && scopes.contains(&scope(it)));
+        let goes = |it: &mut PendingFinding| {
+            is_due(it) || (!is_in_doubt(it) && scopes.contains(&scope(it)))
+        };
         let mut due: Vec<_> = self.waiting.extract_if(.., goes).collect();
         for cause in due
             .iter_mut()
@@ -288,7 +292,7 @@ impl Bench {
             self.crowds
                 .entry(crowd(it))
                 .or_default()
-                .push(it.charge.subject.clone());
+                .push(it.matched.subject.clone());
         }
         due
     }
@@ -299,20 +303,20 @@ fn of_process(id: ProcessId) -> u64 {
 }
 
 fn crowd(
-    Suspect {
+    PendingFinding {
         event,
         actor,
-        charge,
+        matched,
         ..
-    }: &Suspect,
+    }: &PendingFinding,
 ) -> u64 {
     let process = actor
         .as_ref()
         .map_or(0, |actor| of_process(actor.id))
         .to_le_bytes();
     fingerprint(&[
-        charge.rule.as_bytes(),
-        &[charge.severity as u8],
+        matched.rule.as_bytes(),
+        &[matched.severity as u8],
         &process,
         event.call().map_or(b"", |call| call.as_bytes()),
     ])
@@ -320,16 +324,16 @@ fn crowd(
 
 /// The call, the process tree or the server that a suspect belongs to.
 fn scope(
-    Suspect {
+    PendingFinding {
         event,
         actor,
-        charge,
+        matched,
         ..
-    }: &Suspect,
+    }: &PendingFinding,
 ) -> u64 {
     match (event.call(), actor, &event.detail().tool) {
         (Some(call), ..) => fingerprint(&[call.as_bytes()]),
-        (_, Some(actor), _) => of_process(if charge.incident == Incident::Branch {
+        (_, Some(actor), _) => of_process(if matched.grouping == Grouping::Branch {
             actor.branch
         } else {
             actor.tree
@@ -343,30 +347,30 @@ fn scope(
 }
 
 /// The severity is part of it, so that a small matter cannot hide a greater.
-fn incident(Suspect { charge, .. }: &Suspect, subject: &str, scope: u64) -> u64 {
+fn incident(PendingFinding { matched, .. }: &PendingFinding, subject: &str, scope: u64) -> u64 {
     fingerprint(&[
-        charge.rule.as_bytes(),
-        &[charge.severity as u8],
+        matched.rule.as_bytes(),
+        &[matched.severity as u8],
         subject.as_bytes(),
         &scope.to_le_bytes(),
     ])
 }
 
-fn sentence(suspects: &[Suspect]) -> String {
+fn sentence(matches: &[PendingFinding]) -> String {
     let mut seen = foldhash::HashSet::default();
-    let distinct: Vec<_> = suspects
+    let distinct: Vec<_> = matches
         .iter()
-        .filter(|suspect| seen.insert(&suspect.charge.subject))
+        .filter(|pending| seen.insert(&pending.matched.subject))
         .collect();
     let (mut sentence, mut last_lead) = (String::new(), String::new());
-    for suspect @ Suspect { charge, .. } in distinct.iter().take(SUBJECTS_NAMED) {
-        let lead = format!("{} {} ", suspect.who(), charge.verb);
+    for pending @ PendingFinding { matched, .. } in distinct.iter().take(SUBJECTS_NAMED) {
+        let lead = format!("{} {} ", pending.actor_name(), matched.verb);
         sentence += &match (sentence.is_empty(), lead == last_lead) {
             (true, _) => lead.clone(),
             (_, true) => ", ".into(),
             (_, false) => format!("; {lead}"),
         };
-        sentence.extend([&*charge.subject, &charge.remark]);
+        sentence.extend([&*matched.subject, &matched.remark]);
         last_lead = lead;
     }
     let more = if distinct.len() > SUBJECTS_NAMED {
@@ -376,13 +380,17 @@ fn sentence(suspects: &[Suspect]) -> String {
     };
     format!(
         "{sentence}{more}. {}",
-        suspects.first().map_or("", |first| &first.charge.advice)
+        matches.first().map_or("", |first| &first.matched.advice)
     )
     .trim_end()
     .to_owned()
 }
 
-fn overflow(Suspect { event, charge, .. }: &Suspect, count: Option<u64>, how: &str) -> Event {
-    let problem = format!("findings of {} {how}", charge.rule);
+fn overflow(
+    PendingFinding { event, matched, .. }: &PendingFinding,
+    count: Option<u64>,
+    how: &str,
+) -> Event {
+    let problem = format!("findings of {} {how}", matched.rule);
     Event::gap(event.time, Source::Sandtrail, GapReason::TableFull, count).because(problem)
 }

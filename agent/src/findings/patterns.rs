@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 /// One glob, or a list.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged, expecting = "give a glob in quotes, or a list of them")]
-pub enum Patterns {
+pub enum GlobList {
     One(String),
     Many(Vec<String>),
 }
 
-impl Patterns {
+impl GlobList {
     pub fn list(&self) -> &[String] {
         match self {
-            Patterns::One(one) => std::slice::from_ref(one),
-            Patterns::Many(many) => many,
+            GlobList::One(one) => std::slice::from_ref(one),
+            GlobList::Many(many) => many,
         }
     }
 }

@@ -8,9 +8,9 @@ use globset::GlobSet;
 use serde::{Deserialize, Serialize};
 
 use super::baseline::{Baseline, Known};
-use super::charge::Suspect;
 use super::family::Member;
-use super::patterns::{self, Patterns};
+use super::patterns::{self, GlobList};
+use super::rule_match::PendingFinding;
 use super::rules::BUILT_IN;
 use crate::event::{Event, Kind, Severity};
 
@@ -19,14 +19,14 @@ const NAME_MAX: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    pub severity: BTreeMap<String, Level>,
-    pub silence: Vec<Entry>,
-    pub rule: Vec<Entry>,
+    pub severity: BTreeMap<String, SeveritySetting>,
+    pub silence: Vec<RuleEntry>,
+    pub rule: Vec<RuleEntry>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Level {
+pub enum SeveritySetting {
     Off,
     Low,
     Medium,
@@ -36,21 +36,21 @@ pub enum Level {
 /// A silence, or a rule.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Entry {
-    rule: Option<Patterns>,
+pub struct RuleEntry {
+    rule: Option<GlobList>,
     name: Option<String>,
     severity: Option<Severity>,
     advice: Option<String>,
-    access: Option<Use>,
-    path: Option<Patterns>,
-    program: Option<Patterns>,
-    host: Option<Patterns>,
-    tool: Option<Patterns>,
+    access: Option<AccessSetting>,
+    path: Option<GlobList>,
+    program: Option<GlobList>,
+    host: Option<GlobList>,
+    tool: Option<GlobList>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Use {
+pub enum AccessSetting {
     Read,
     Write,
 }
@@ -58,17 +58,17 @@ pub enum Use {
 /// Settings and a baseline, ready to be applied.
 #[derive(Default)]
 pub struct Policy {
-    severities: BTreeMap<String, Level>,
+    severities: BTreeMap<String, SeveritySetting>,
     silences: Vec<(Option<GlobSet>, Conditions)>,
-    pub(super) own_rules: Vec<OwnRule>,
+    pub(super) custom_rules: Vec<CustomRuleSpec>,
     pub(super) baseline: Option<Arc<Known>>,
 }
 
-pub struct OwnRule {
+pub struct CustomRuleSpec {
     pub name: String,
     pub severity: Severity,
     pub advice: String,
-    pub access: Option<Use>,
+    pub access: Option<AccessSetting>,
     pub conditions: Conditions,
 }
 
@@ -91,7 +91,7 @@ impl Settings {
             .silence
             .iter()
             .filter_map(|it| it.rule.as_ref())
-            .flat_map(Patterns::list);
+            .flat_map(GlobList::list);
         let named = self.severity.keys().chain(silenced).map(String::as_str);
         let nearest = |name: &str| {
             known
@@ -109,7 +109,7 @@ impl Settings {
 
 impl Policy {
     pub fn new(settings: &Settings, baseline: Option<&Baseline>) -> Result<Policy> {
-        let silence = |entry: &Entry| {
+        let silence = |entry: &RuleEntry| {
             let rules = entry
                 .rule
                 .as_ref()
@@ -125,58 +125,58 @@ impl Policy {
         Ok(Policy {
             severities: settings.severity.clone(),
             silences: numbered(&settings.silence, "silence", silence)?,
-            own_rules: numbered(&settings.rule, "rule", OwnRule::new)?,
+            custom_rules: numbered(&settings.rule, "rule", CustomRuleSpec::new)?,
             baseline: baseline
                 .map(|baseline| Known::new(baseline).map(Arc::new))
                 .transpose()?,
         })
     }
 
-    pub(super) fn silences(
+    pub(super) fn is_silenced(
         &self,
-        Suspect {
+        PendingFinding {
             event,
             actor,
-            charge,
+            matched,
             ..
-        }: &Suspect,
+        }: &PendingFinding,
     ) -> bool {
         self.silences.iter().any(|(rules, conditions)| {
             rules
                 .as_ref()
-                .is_none_or(|rules| rules.is_match(&*charge.rule))
-                && conditions.fit_deed(event, actor.as_deref())
-                && conditions.fit_tool(event)
+                .is_none_or(|rules| rules.is_match(&*matched.rule))
+                && conditions.matches_event(event, actor.as_deref())
+                && conditions.matches_tool(event)
         })
     }
 
     /// Whether a suspect is to be a finding, whose severity is then the config's.
-    pub(super) fn upholds(&self, suspect: &mut Suspect) -> bool {
-        let severity = match self.severities.get(&*suspect.charge.rule) {
-            Some(Level::Off) => return false,
-            Some(Level::Low) => Severity::Low,
-            Some(Level::Medium) => Severity::Medium,
-            Some(Level::High) => Severity::High,
-            None => suspect.charge.severity,
+    pub(super) fn upholds(&self, pending: &mut PendingFinding) -> bool {
+        let severity = match self.severities.get(&*pending.matched.rule) {
+            Some(SeveritySetting::Off) => return false,
+            Some(SeveritySetting::Low) => Severity::Low,
+            Some(SeveritySetting::Medium) => Severity::Medium,
+            Some(SeveritySetting::High) => Severity::High,
+            None => pending.matched.severity,
         };
-        suspect.charge.severity = severity;
-        !self.silences(suspect)
+        pending.matched.severity = severity;
+        !self.is_silenced(pending)
     }
 }
 
 fn numbered<T>(
-    entries: &[Entry],
+    entries: &[RuleEntry],
     sort: &str,
-    build: impl Fn(&Entry) -> Result<T>,
+    build: impl Fn(&RuleEntry) -> Result<T>,
 ) -> Result<Vec<T>> {
-    let build = |(entry, number): (&Entry, u32)| {
+    let build = |(entry, number): (&RuleEntry, u32)| {
         build(entry).with_context(|| format!("[[findings.{sort}]] number {number}"))
     };
     entries.iter().zip(1..).map(build).collect()
 }
 
-impl OwnRule {
-    fn new(entry: &Entry) -> Result<OwnRule> {
+impl CustomRuleSpec {
+    fn new(entry: &RuleEntry) -> Result<CustomRuleSpec> {
         let is_plain = |name: &String| {
             (1..=NAME_MAX).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_graphic())
         };
@@ -201,7 +201,7 @@ impl OwnRule {
             entry.severity.unwrap_or(Severity::Medium),
             entry.advice.clone().unwrap_or_default(),
         );
-        Ok(OwnRule {
+        Ok(CustomRuleSpec {
             name,
             severity,
             advice,
@@ -212,8 +212,8 @@ impl OwnRule {
 }
 
 impl Conditions {
-    fn new(entry: &Entry) -> Result<Conditions> {
-        let compile = |given: &Option<Patterns>, spell: fn(&String) -> String| {
+    fn new(entry: &RuleEntry) -> Result<Conditions> {
+        let compile = |given: &Option<GlobList>, spell: fn(&String) -> String| {
             given
                 .as_ref()
                 .map(|given| patterns::compile(given.list().iter().map(spell), false))
@@ -227,7 +227,7 @@ impl Conditions {
         let range = entry
             .host
             .iter()
-            .flat_map(Patterns::list)
+            .flat_map(GlobList::list)
             .find(|host| host.contains('/'));
         ensure!(
             range.is_none(),
@@ -248,7 +248,7 @@ impl Conditions {
     }
 
     /// All but the tool, which is not known for sure until the cause has settled.
-    pub fn fit_deed(&self, event: &Event, actor: Option<&Member>) -> bool {
+    pub fn matches_event(&self, event: &Event, actor: Option<&Member>) -> bool {
         let (detail, exe) = (
             event.detail(),
             event
@@ -293,7 +293,7 @@ impl Conditions {
     }
 
     /// An agent puts `mcp__SERVER__` before the name that a server gives its tool, and either will do.
-    pub fn fit_tool(&self, event: &Event) -> bool {
+    pub fn matches_tool(&self, event: &Event) -> bool {
         let name = event.tool_name();
         let mut names = name
             .into_iter()

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 
-use super::baseline::{Baseline, Known, Learner, Observer};
+use super::baseline::{Baseline, ItemExtractor, Known, Learner};
 use super::*;
 use crate::event::{
     Access, Cause, Certainty, Event, File, Kind, Net, Process, ProcessId, Reason, Source, Time,
@@ -43,18 +43,18 @@ fn open(second: i64, pid: u32, path: &str, access: Access, cause: Cause) -> Even
     }
 }
 
-fn judged(events: impl IntoIterator<Item = Event>) -> Vec<String> {
-    judged_by(Policy::default(), events)
+fn findings_of(events: impl IntoIterator<Item = Event>) -> Vec<String> {
+    findings_with(Policy::default(), events)
 }
 
-fn judged_by(policy: Policy, events: impl IntoIterator<Item = Event>) -> Vec<String> {
-    let (mut judge, mut raised) = (Judge::new(Arc::new(policy)), Vec::new());
+fn findings_with(policy: Policy, events: impl IntoIterator<Item = Event>) -> Vec<String> {
+    let (mut engine, mut raised) = (Judge::new(Arc::new(policy)), Vec::new());
     for (event, seq) in events.into_iter().zip(1..) {
-        raised.extend(judge.settle(event.time));
-        judge.see(seq, &event);
+        raised.extend(engine.settle(event.time));
+        engine.see(seq, &event);
     }
-    raised.extend(judge.settle(Time::MAX));
-    assert!(!judge.is_waiting());
+    raised.extend(engine.settle(Time::MAX));
+    assert!(!engine.is_waiting());
     let brief = |event: &Event| match &event.detail().finding {
         Some(it) => format!(
             "{} {:?} {:?} {}",
@@ -75,9 +75,9 @@ fn an_agents_own_login_and_settings_are_no_finding_unless_a_call_asked() {
         own("/h/.claude/.credentials.json", Access::Read),
         own("/h/.claude.json", Access::Write),
     );
-    assert_eq!(judged([login.clone(), settings]), [""; 0]);
+    assert_eq!(findings_of([login.clone(), settings]), [""; 0]);
     assert_eq!(
-        judged([own("/h/.aws/credentials", Access::Read)]),
+        findings_of([own("/h/.aws/credentials", Access::Read)]),
         ["credential-read Low [1] -"]
     );
 
@@ -91,11 +91,11 @@ fn an_agents_own_login_and_settings_are_no_finding_unless_a_call_asked() {
             events: vec![1],
         })
     });
-    assert_eq!(judged([login, late]), ["credential-read Medium [1] a"]);
+    assert_eq!(findings_of([login, late]), ["credential-read Medium [1] a"]);
 }
 
 #[test]
-fn what_is_new_to_a_baseline_goes_by_the_settled_cause() {
+fn the_baseline_rule_uses_the_revised_cause() {
     let revised = |first: Cause, then: Cause| {
         let update = Event {
             cause: Some(Arc::new(then)),
@@ -108,7 +108,7 @@ fn what_is_new_to_a_baseline_goes_by_the_settled_cause() {
             })
         });
         let policy = Policy::new(&Settings::default(), Some(&Baseline::default())).unwrap();
-        judged_by(policy, [open(0, 1, "/a", Access::Write, first), update])
+        findings_with(policy, [open(0, 1, "/a", Access::Write, first), update])
     };
     assert_eq!(
         revised(Cause::none(Reason::Pending), Cause::harness_of("codex")),
@@ -139,15 +139,15 @@ fn a_pending_cause_is_unexplained_only_once_it_has_settled() {
             })
         })
     };
-    assert_eq!(judged([write.clone(), update(14)]), [""; 0]);
+    assert_eq!(findings_of([write.clone(), update(14)]), [""; 0]);
     assert_eq!(
-        judged([write, update(16)]),
+        findings_of([write, update(16)]),
         ["unexplained-activity Low [1] -"]
     );
 }
 
 #[test]
-fn a_flood_is_cut_off_with_a_gap_and_hides_nothing_graver() {
+fn a_flood_leaves_a_gap_and_hides_no_higher_severity() {
     let flood = (0..20_000).map(|n| {
         open(
             n / 100,
@@ -157,7 +157,7 @@ fn a_flood_is_cut_off_with_a_gap_and_hides_nothing_graver() {
             by_call(&n.to_string()),
         )
     });
-    let raised = judged(flood.chain([open(
+    let raised = findings_of(flood.chain([open(
         300,
         1,
         "/.ssh/authorized_keys",
@@ -185,11 +185,11 @@ proptest! {
         let first = |wanted: usize| steps.iter().position(|(step, ..)| *step == wanted);
         let has_leaked = first(0).is_some_and(|read| steps[read..].iter().any(|(step, ..)| *step == 2));
         let expected = usize::from(first(0).is_some()) + usize::from(first(1).is_some()) + usize::from(has_leaked);
-        prop_assert_eq!(judged(steps.iter().copied().map(&mut event)).len(), expected);
+        prop_assert_eq!(findings_of(steps.iter().copied().map(&mut event)).len(), expected);
     }
 
     #[test]
-    fn a_trail_has_nothing_that_its_own_baseline_has_not(
+    fn a_baseline_covers_the_trail_that_it_was_learned_from(
         steps in prop::collection::vec(("(/(tmp|a|b\\.c|[a-f0-9]{8}|\\[x|\\.env|n[0-9]{1,2}\\.o)){1,4}", 0..5_usize), 0..80),
     ) {
         let event = |(path, how): &(String, usize)| {
@@ -201,7 +201,7 @@ proptest! {
         learner.end_trail();
         let text = learner.finish().unwrap().to_text().unwrap();
         let known = Known::new(&toml::from_str(&text).unwrap()).unwrap();
-        let new = events.iter().filter_map(|event| Observer::default().item(event)).find(|item| !known.has(item));
+        let new = events.iter().filter_map(|event| ItemExtractor::default().item(event)).find(|item| !known.contains(item));
         prop_assert_eq!(new, None, "{}", text);
     }
 }

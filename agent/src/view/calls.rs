@@ -10,7 +10,7 @@ use serde_with::skip_serializing_none;
 use super::describe::outcome;
 use super::effects::Effects;
 pub use super::filter::is_call;
-use super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, TROUBLE, paint};
+use super::style::{CALL, CHANGE, ERROR, PLAIN, QUIET, STRONG, paint};
 use super::text::{cell, clip, clip_middle, inert, number};
 use crate::event::{Certainty, Event, Kind, ProcessId, Source, Status, Time, Tool, Trust, name_of};
 use crate::trail::Reader;
@@ -21,7 +21,7 @@ const LABEL_WIDTH: usize = 10;
 
 #[skip_serializing_none]
 #[derive(Debug, Default, Serialize)]
-pub struct Call {
+pub struct CallDetails {
     pub call: Arc<str>,
     /// Its ids in other sources.
     aliases: Vec<Arc<str>>,
@@ -46,13 +46,13 @@ pub struct Call {
 
 /// Calls in the order in which they were first told of, without their effects.
 #[derive(Default)]
-pub struct Calls {
-    pub list: Vec<Call>,
-    places: HashMap<Arc<str>, usize>,
+pub struct CallList {
+    pub list: Vec<CallDetails>,
+    index_by_id: HashMap<Arc<str>, usize>,
 }
 
-impl Calls {
-    pub fn learn(
+impl CallList {
+    pub fn add(
         &mut self,
         Event {
             time,
@@ -69,19 +69,19 @@ impl Calls {
             return;
         };
         // Either half of a call can be missing from a log.
-        let place = *self
-            .places
+        let index = *self
+            .index_by_id
             .entry(tool.call.clone())
             .or_insert(self.list.len());
-        if place == self.list.len() {
-            self.list.push(Call {
+        if index == self.list.len() {
+            self.list.push(CallDetails {
                 call: tool.call.clone(),
                 time,
                 trust: tool.trust,
-                ..Call::default()
+                ..CallDetails::default()
             });
         }
-        self.list[place].learn(tool, source, time);
+        self.list[index].merge(tool, source, time);
     }
 
     /// Once there are twice as many, forgets all but the latest `count` and those that are open.
@@ -90,21 +90,21 @@ impl Calls {
             let mut old = 0..self.list.len() - count;
             self.list
                 .retain(|call| old.next().is_none() || call.status.is_none());
-            self.places = self
+            self.index_by_id = self
                 .list
                 .iter()
                 .enumerate()
-                .map(|(place, call)| (call.call.clone(), place))
+                .map(|(index, call)| (call.call.clone(), index))
                 .collect();
         }
     }
 }
 
 /// The calls alone, without their effects.
-pub fn list(reader: &mut Reader) -> Result<Vec<Call>> {
-    let (mut calls, is_live) = (Calls::default(), reader.is_live());
+pub fn list(reader: &mut Reader) -> Result<Vec<CallDetails>> {
+    let (mut calls, is_live) = (CallList::default(), reader.is_live());
     for entry in reader.landmarks(0)? {
-        calls.learn(entry.event);
+        calls.add(entry.event);
     }
     calls
         .list
@@ -114,30 +114,30 @@ pub fn list(reader: &mut Reader) -> Result<Vec<Call>> {
     Ok(calls.list)
 }
 
-pub fn gather(reader: &mut Reader) -> Result<Vec<Call>> {
-    let mut gatherer = Gatherer::new(list(reader)?);
-    reader.for_each_once(|entry| gatherer.add(&entry.event))?;
-    Ok(gatherer.calls)
+pub fn gather(reader: &mut Reader) -> Result<Vec<CallDetails>> {
+    let mut collector = EffectCollector::new(list(reader)?);
+    reader.for_each_once(|entry| collector.add(&entry.event))?;
+    Ok(collector.calls)
 }
 
 /// Gives calls their effects.
-pub struct Gatherer {
-    pub calls: Vec<Call>,
-    pub places: HashMap<Arc<str>, usize>,
+pub struct EffectCollector {
+    pub calls: Vec<CallDetails>,
+    pub index_by_id: HashMap<Arc<str>, usize>,
     /// The calls for which each living process has run a program.
     living: HashMap<ProcessId, Vec<usize>>,
 }
 
-impl Gatherer {
-    pub fn new(calls: Vec<Call>) -> Gatherer {
-        let places = calls
+impl EffectCollector {
+    pub fn new(calls: Vec<CallDetails>) -> EffectCollector {
+        let index_by_id = calls
             .iter()
             .enumerate()
-            .map(|(place, call)| (call.call.clone(), place))
+            .map(|(index, call)| (call.call.clone(), index))
             .collect();
-        Gatherer {
+        EffectCollector {
             calls,
-            places,
+            index_by_id,
             living: HashMap::default(),
         }
     }
@@ -150,12 +150,12 @@ impl Gatherer {
             return;
         };
         let ended = (event.kind == Kind::ProcessExit).then(|| self.living.remove(&process));
-        for place in ended.flatten().unwrap_or_default() {
-            self.calls[place].effects.note_exit(process);
-            self.calls[place].possible_effects.note_exit(process);
+        for index in ended.flatten().unwrap_or_default() {
+            self.calls[index].effects.record_exit(process);
+            self.calls[index].possible_effects.record_exit(process);
         }
-        for place in cause.calls().filter_map(|call| self.places.get(call)) {
-            let call = &mut self.calls[*place];
+        for index in cause.calls().filter_map(|call| self.index_by_id.get(call)) {
+            let call = &mut self.calls[*index];
             if cause.certainty == Certainty::Ambiguous {
                 &mut call.possible_effects
             } else {
@@ -163,13 +163,13 @@ impl Gatherer {
             }
             .add(event);
             if event.kind == Kind::ProcessExec {
-                self.living.entry(process).or_default().push(*place);
+                self.living.entry(process).or_default().push(*index);
             }
         }
     }
 }
 
-impl Call {
+impl CallDetails {
     pub fn is(&self, wanted: &str) -> bool {
         self.aliases
             .iter()
@@ -178,7 +178,7 @@ impl Call {
     }
 
     /// The host's word outranks the sandbox's, and a source that knows of a failure knows more than one that does not.
-    fn learn(&mut self, tool: Tool, source: Source, time: Time) {
+    fn merge(&mut self, tool: Tool, source: Source, time: Time) {
         let outranks = (self.trust, tool.trust) == (Trust::Sandbox, Trust::Host);
         if self.tool.is_empty() {
             self.tool = tool.name;
@@ -206,12 +206,12 @@ impl Call {
     }
 
     /// One inert line: its id, its tool and its arguments.
-    pub fn brief(&self) -> String {
-        inert(format!("{} {} {}", self.call, self.tool, self.gist()).trim_end())
+    pub fn one_line(&self) -> String {
+        inert(format!("{} {} {}", self.call, self.tool, self.main_argument()).trim_end())
     }
 
     /// Its command, its subject or its one argument, or else all of them as JSON.
-    pub fn gist(&self) -> String {
+    pub fn main_argument(&self) -> String {
         let Some(arguments) = &self.arguments else {
             return String::new();
         };
@@ -237,7 +237,7 @@ impl Call {
     }
 
     /// As `calls --json` has it, less its effects.
-    pub fn heading(&self) -> serde_json::Value {
+    pub fn json_without_effects(&self) -> serde_json::Value {
         let mut json = serde_json::to_value(self).unwrap_or_default();
         json.as_object_mut()
             .map(|members| members.remove("effects"));
@@ -269,7 +269,7 @@ impl Call {
                 if self.status == Some(Status::Ok) {
                     QUIET
                 } else {
-                    TROUBLE
+                    ERROR
                 },
                 format!("({status})")
             ),
@@ -311,7 +311,7 @@ impl Call {
             (&self.effects, PLAIN, ""),
             (&self.possible_effects, CHANGE, "?"),
         ] {
-            for (label, items) in effects.labelled() {
+            for (label, items) in effects.by_label() {
                 for (index, item) in items.iter().take(shown).enumerate() {
                     let text = if matches!(label, "ran" | "running") {
                         clip(&inert(item), room)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::event::{Access, File, Kind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum ChangeKind {
     Created,
     Changed,
     /// It was renamed into place, and the kernel does not say whether a file had that name before.
@@ -15,15 +15,15 @@ pub enum Fate {
 }
 
 #[derive(Debug, Default)]
-pub struct Changes {
-    fates: BTreeMap<Arc<str>, Fate>,
+pub struct FileChanges {
+    by_path: BTreeMap<Arc<str>, ChangeKind>,
     /// The last temporary file to go, which may still be open.
-    last_folded: Option<Arc<str>>,
+    last_temporary: Option<Arc<str>>,
 }
 
-impl Changes {
+impl FileChanges {
     pub fn len(&self) -> usize {
-        self.fates.len()
+        self.by_path.len()
     }
 
     /// `has_read` says whether a path is known to have been there.
@@ -37,21 +37,23 @@ impl Changes {
         match (kind, &file.to) {
             (_, None) if is_nameless => {}
             (Kind::FileChmod | Kind::FileChown | Kind::FileTruncate, _)
-                if self.last_folded.as_ref() == Some(&file.path)
-                    && !self.fates.contains_key(&file.path) => {}
-            (Kind::FileOpen, _) if file.created => self.arrive(&file.path, Fate::Created),
+                if self.last_temporary.as_ref() == Some(&file.path)
+                    && !self.by_path.contains_key(&file.path) => {}
+            (Kind::FileOpen, _) if file.created => {
+                self.record_write(&file.path, ChangeKind::Created)
+            }
             (Kind::FileOpen, _) if file.access == Some(Access::Read) => {}
-            (Kind::FileMkdir, _) => self.arrive(&file.path, Fate::Created),
-            (Kind::FileLink, Some(name)) => self.arrive(name, Fate::Created),
-            (Kind::FileDelete, _) => self.depart(&file.path),
+            (Kind::FileMkdir, _) => self.record_write(&file.path, ChangeKind::Created),
+            (Kind::FileLink, Some(name)) => self.record_write(name, ChangeKind::Created),
+            (Kind::FileDelete, _) => self.record_removal(&file.path),
             (Kind::FileRename, Some(to)) if !file.exchanged => {
-                self.depart(&file.path);
-                self.arrive(
+                self.record_removal(&file.path);
+                self.record_write(
                     to,
                     if has_read(to) {
-                        Fate::Changed
+                        ChangeKind::Changed
                     } else {
-                        Fate::Placed
+                        ChangeKind::Placed
                     },
                 );
                 self.move_contents(&file.path, to);
@@ -59,34 +61,34 @@ impl Changes {
             (_, to) => to
                 .iter()
                 .chain([&file.path])
-                .for_each(|path| self.arrive(path, Fate::Changed)),
+                .for_each(|path| self.record_write(path, ChangeKind::Changed)),
         }
     }
 
     pub fn has_created(&self, path: &str) -> bool {
-        self.fates.get(path) == Some(&Fate::Created)
+        self.by_path.get(path) == Some(&ChangeKind::Created)
     }
 
-    pub fn with_fate(&self, fates: &[Fate]) -> Vec<String> {
-        self.fates
+    pub fn paths_with(&self, by_path: &[ChangeKind]) -> Vec<String> {
+        self.by_path
             .iter()
-            .filter(|(_, fate)| fates.contains(fate))
+            .filter(|(_, change)| by_path.contains(change))
             .map(|(path, _)| path.to_string())
             .collect()
     }
 
-    fn arrive(&mut self, path: &Arc<str>, fate: Fate) {
-        let known = self.fates.entry(path.clone()).or_insert(fate);
-        if *known == Fate::Deleted {
-            *known = Fate::Changed;
+    fn record_write(&mut self, path: &Arc<str>, change: ChangeKind) {
+        let known = self.by_path.entry(path.clone()).or_insert(change);
+        if *known == ChangeKind::Deleted {
+            *known = ChangeKind::Changed;
         }
     }
 
-    fn depart(&mut self, path: &Arc<str>) {
-        if self.fates.remove(path) == Some(Fate::Created) {
-            self.last_folded = Some(path.clone());
+    fn record_removal(&mut self, path: &Arc<str>) {
+        if self.by_path.remove(path) == Some(ChangeKind::Created) {
+            self.last_temporary = Some(path.clone());
         } else {
-            self.fates.insert(path.clone(), Fate::Deleted);
+            self.by_path.insert(path.clone(), ChangeKind::Deleted);
         }
     }
 
@@ -95,13 +97,13 @@ impl Changes {
         // `0` is the character after `/`.
         let inside = Arc::<str>::from(format!("{from}/"))..Arc::from(format!("{from}0"));
         let moved: Vec<_> = self
-            .fates
-            .extract_if(inside, |_, fate| *fate != Fate::Deleted)
+            .by_path
+            .extract_if(inside, |_, change| *change != ChangeKind::Deleted)
             .collect();
-        self.fates.extend(
+        self.by_path.extend(
             moved
                 .into_iter()
-                .map(|(path, fate)| (format!("{to}{}", &path[from.len()..]).into(), fate)),
+                .map(|(path, change)| (format!("{to}{}", &path[from.len()..]).into(), change)),
         );
     }
 }
@@ -111,7 +113,7 @@ mod tests {
     use super::*;
 
     fn net(steps: &str) -> String {
-        let mut changes = Changes::default();
+        let mut changes = FileChanges::default();
         for step in steps.split(", ") {
             let words: Vec<_> = step.split(' ').collect();
             let kind = match words[0] {
@@ -133,15 +135,15 @@ mod tests {
             );
         }
         changes
-            .fates
+            .by_path
             .iter()
-            .map(|(path, fate)| format!("{fate:?} {path}"))
+            .map(|(path, change)| format!("{change:?} {path}"))
             .collect::<Vec<_>>()
             .join(", ")
     }
 
     #[test]
-    fn temporary_files_fold_away() {
+    fn temporary_files_leave_no_change() {
         assert_eq!(net("create a, write a, delete a"), "");
         assert_eq!(net("create t, rename t a"), "Placed a");
         assert_eq!(net("create t, rename t read"), "Changed read");

@@ -2,21 +2,21 @@
 
 use anstyle::Style;
 
-use super::style::{CALL, CHANGE, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, TROUBLE, of_severity};
+use super::style::{CALL, CHANGE, ERROR, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, severity_style};
 use super::text::{self, command_line, count, inert};
 use crate::event::{
     Access, Action, Coverage, Detail, Dns, Event, Exit, File, GapReason, Inference, Kind, Log,
     Mode, Net, Policy, Protocol, Status, Tool, name_of,
 };
 
-pub struct Description {
+pub struct EventDescription {
     pub verb: &'static str,
     pub style: Style,
     /// Raw text from the sandbox.
     pub object: String,
 }
 
-pub fn describe(event: &Event) -> Description {
+pub fn describe(event: &Event) -> EventDescription {
     let (detail, process) = (event.detail(), event.process.as_deref());
     let file = event.file.as_ref();
     let (verb, style) = match event.kind {
@@ -48,15 +48,15 @@ pub fn describe(event: &Event) -> Description {
         {
             ("allow", NETWORK)
         }
-        Kind::PolicyDecision => ("deny", TROUBLE),
+        Kind::PolicyDecision => ("deny", ERROR),
         Kind::LogEntry => ("log", QUIET),
-        Kind::Gap => ("gap", TROUBLE.bold()),
+        Kind::Gap => ("gap", ERROR.bold()),
         Kind::Finding => (
             "finding",
             detail
                 .finding
                 .as_ref()
-                .map_or(TROUBLE, |it| of_severity(it.severity)),
+                .map_or(ERROR, |it| severity_style(it.severity)),
         ),
         Kind::CauseUpdate => ("revised", QUIET),
         // The rest go by the second half of their names.
@@ -70,7 +70,7 @@ pub fn describe(event: &Event) -> Description {
         }
     };
 
-    let of_process = || match (event.kind, process?) {
+    let describe_process = || match (event.kind, process?) {
         (_, process) if process.argv.is_some() && event.error.is_none() => {
             process.argv.as_deref().map(command_line)
         }
@@ -85,11 +85,11 @@ pub fn describe(event: &Event) -> Description {
             .offset
             .map(|offset| format!(" at byte {offset}"))
             .unwrap_or_default();
-        let of_log = gap.problem.as_ref().map(|problem| match &gap.log {
+        let describe_log = gap.problem.as_ref().map(|problem| match &gap.log {
             Some(log) => format!(", {log}{offset}: {problem}"),
             None => format!(", {problem}"),
         });
-        let about = of_log
+        let about = describe_log
             .or(file.map(|file| format!(", about {}", file.path)))
             .unwrap_or_default();
         let since = gap
@@ -132,31 +132,31 @@ pub fn describe(event: &Event) -> Description {
             detail
                 .policy
                 .as_ref()
-                .map(|policy| of_policy(policy, detail))
+                .map(|policy| describe_policy(policy, detail))
         })
-        .or_else(|| detail.inference.as_ref().map(of_inference))
+        .or_else(|| detail.inference.as_ref().map(describe_inference))
         .or_else(|| {
             detail
                 .log
                 .as_ref()
                 .filter(|_| event.kind == Kind::LogEntry)
-                .map(of_log)
+                .map(describe_log)
         })
-        .or_else(|| of_process().filter(|_| event.kind == Kind::ProcessExec))
-        .or_else(|| file.map(of_file))
-        .or_else(|| detail.net.as_ref().map(of_net))
-        .or_else(|| detail.dns.as_ref().map(of_dns))
-        .or_else(|| detail.exit.as_ref().map(of_exit))
-        .or_else(|| detail.tool.as_ref().map(of_tool))
+        .or_else(|| describe_process().filter(|_| event.kind == Kind::ProcessExec))
+        .or_else(|| file.map(describe_file))
+        .or_else(|| detail.net.as_ref().map(describe_net))
+        .or_else(|| detail.dns.as_ref().map(describe_dns))
+        .or_else(|| detail.exit.as_ref().map(describe_exit))
+        .or_else(|| detail.tool.as_ref().map(describe_tool))
         .or_else(|| {
             detail
                 .coverage
                 .as_ref()
                 .filter(|_| event.kind == Kind::SandboxStart)
-                .map(of_coverage)
+                .map(describe_coverage)
         })
-        .or_else(of_process);
-    Description {
+        .or_else(describe_process);
+    EventDescription {
         verb,
         style,
         object: object.unwrap_or_default(),
@@ -165,7 +165,7 @@ pub fn describe(event: &Event) -> Description {
 
 /// One inert line, such as `write /etc/hosts (EACCES)`.
 pub fn sentence(event: &Event) -> String {
-    let Description { verb, object, .. } = describe(event);
+    let EventDescription { verb, object, .. } = describe(event);
     let error = event
         .error
         .as_ref()
@@ -174,7 +174,7 @@ pub fn sentence(event: &Event) -> String {
     inert(format!("{verb} {object}{error}").trim_end())
 }
 
-fn of_file(file: &File) -> String {
+fn describe_file(file: &File) -> String {
     let id = |id: Option<u32>| id.map(|id| id.to_string()).unwrap_or_default();
     match (&file.to, &file.mode, file.owner) {
         (Some(to), ..) if file.symbolic.is_some() => format!("{to} → {}", file.path),
@@ -189,7 +189,7 @@ fn of_file(file: &File) -> String {
     }
 }
 
-fn of_net(net: &Net) -> String {
+fn describe_net(net: &Net) -> String {
     let mut words = net.endpoint();
     if let Some(address) = net.address.filter(|_| net.host.is_some()) {
         words += &format!(" ({address})");
@@ -207,7 +207,7 @@ fn of_net(net: &Net) -> String {
     words
 }
 
-fn of_dns(dns: &Dns) -> String {
+fn describe_dns(dns: &Dns) -> String {
     let answer = match (&dns.answers, dns.rcode.as_deref()) {
         (Some(answers), _) if !answers.is_empty() => answers.join(", "),
         (_, Some("NOERROR")) => "nothing".into(),
@@ -216,7 +216,7 @@ fn of_dns(dns: &Dns) -> String {
     format!("{} {} → {answer}", dns.name, dns.kind)
 }
 
-fn of_exit(exit: &Exit) -> String {
+fn describe_exit(exit: &Exit) -> String {
     let how = exit
         .signal
         .clone()
@@ -225,7 +225,7 @@ fn of_exit(exit: &Exit) -> String {
     format!("{how} after {}", text::milliseconds(exit.duration_ms))
 }
 
-fn of_policy(policy: &Policy, detail: &Detail) -> String {
+fn describe_policy(policy: &Policy, detail: &Detail) -> String {
     let request = policy
         .method
         .as_ref()
@@ -249,7 +249,7 @@ fn of_policy(policy: &Policy, detail: &Detail) -> String {
     )
 }
 
-fn of_inference(inference: &Inference) -> String {
+fn describe_inference(inference: &Inference) -> String {
     let parts = [
         inference.model.clone(),
         inference
@@ -268,7 +268,7 @@ fn of_inference(inference: &Inference) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-fn of_log(log: &Log) -> String {
+fn describe_log(log: &Log) -> String {
     [&log.class, &log.message]
         .into_iter()
         .flatten()
@@ -277,7 +277,7 @@ fn of_log(log: &Log) -> String {
         .join(" ")
 }
 
-fn of_tool(tool: &Tool) -> String {
+fn describe_tool(tool: &Tool) -> String {
     match tool.status {
         Some(status) => outcome(status, tool.duration_ms),
         None => tool
@@ -297,13 +297,19 @@ pub fn outcome(status: Status, duration_ms: Option<f64>) -> String {
             .unwrap_or_default()
 }
 
-fn of_coverage(coverage: &Coverage) -> String {
+fn describe_coverage(coverage: &Coverage) -> String {
     let lead = if coverage.mode == Mode::Kernel {
         "recording from the kernel"
     } else {
         "recording logs and tool calls only"
     };
-    coverage.missing.iter().fold(lead.into(), |words, lack| {
-        format!("{words}; not {}: {}", lack.what, lack.reason)
-    })
+    coverage
+        .missing
+        .iter()
+        .fold(lead.into(), |words, missing_part| {
+            format!(
+                "{words}; not {}: {}",
+                missing_part.what, missing_part.reason
+            )
+        })
 }

@@ -11,7 +11,7 @@ use super::calls;
 use super::style::{CALL, QUIET, STRONG, paint};
 use super::text::{cell, clip, clip_middle, inert, number};
 use crate::event::{Entry, name_of};
-use crate::findings::baseline::{Known, Meter, Observer, Rate};
+use crate::findings::baseline::{ItemExtractor, Known, Rate, RateMeter};
 use crate::trail::Reader;
 
 const ITEMS_MAX: usize = 100_000;
@@ -22,7 +22,7 @@ const LABEL_WIDTH: usize = 8;
 /// One line of `diff --json`.
 #[skip_serializing_none]
 #[derive(Serialize)]
-pub struct Novelty {
+pub struct DiffItem {
     /// `program`, `host`, `name`, `write`, `read` or `rate`.
     kind: String,
     value: String,
@@ -32,15 +32,15 @@ pub struct Novelty {
     tool: Option<Arc<str>>,
 }
 
-pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<Novelty>> {
-    let (mut observer, mut meter) = (Observer::default(), Meter::default());
+pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<DiffItem>> {
+    let (mut extractor, mut meter) = (ItemExtractor::default(), RateMeter::default());
     let (mut seen, mut found) = (HashSet::default(), Vec::new());
     reader.with_routine = false;
     reader.for_each(|Entry { seq, event, .. }| {
         meter.count(&event);
-        let Some(item) = observer
+        let Some(item) = extractor
             .item(&event)
-            .filter(|item| found.len() < ITEMS_MAX && !known.has(item))
+            .filter(|item| found.len() < ITEMS_MAX && !known.contains(item))
         else {
             return Ok(());
         };
@@ -50,9 +50,9 @@ pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<Novelty>> {
         );
         if seen.insert((call.clone(), item.clone())) {
             found.push((
-                item.sort,
-                Novelty {
-                    kind: name_of(&item.sort),
+                item.kind,
+                DiffItem {
+                    kind: name_of(&item.kind),
                     value: item.text,
                     seq: Some(seq),
                     call,
@@ -69,27 +69,21 @@ pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<Novelty>> {
         );
     }
     let mut firsts = HashMap::default();
-    for (_, novelty) in &found {
-        firsts.entry(novelty.call.clone()).or_insert(novelty.seq);
+    for (_, item) in &found {
+        firsts.entry(item.call.clone()).or_insert(item.seq);
     }
-    found.sort_by_key(|(sort, novelty)| {
-        (
-            novelty.call.is_none(),
-            firsts.get(&novelty.call).copied(),
-            *sort,
-        )
-    });
+    found.sort_by_key(|(sort, item)| (item.call.is_none(), firsts.get(&item.call).copied(), *sort));
     let surge = |(rate, peak): (&Rate, &u64)| {
         let usual = known
-            .usual(*rate)
-            .filter(|usual| *peak >= Meter::far_above(*usual))?;
+            .usual_rate(*rate)
+            .filter(|usual| *peak >= RateMeter::alert_threshold(*usual))?;
         let value = format!(
             "{} {} within ten seconds, where the baseline has {}",
             number(*peak),
             rate.name(),
             number(usual)
         );
-        Some(Novelty {
+        Some(DiffItem {
             kind: "rate".into(),
             value,
             seq: None,
@@ -99,13 +93,13 @@ pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<Novelty>> {
     };
     Ok(found
         .into_iter()
-        .map(|(_, novelty)| novelty)
+        .map(|(_, item)| item)
         .chain(meter.peaks.iter().filter_map(surge))
         .collect())
 }
 
 pub fn lines(
-    found: &[Novelty],
+    found: &[DiffItem],
     reader: &mut Reader,
     width: usize,
     in_full: bool,
@@ -121,7 +115,9 @@ pub fn lines(
             Some(id) => paint(
                 CALL,
                 clip(
-                    &calls.get(id).map_or_else(|| inert(id), |call| call.brief()),
+                    &calls
+                        .get(id)
+                        .map_or_else(|| inert(id), |call| call.one_line()),
                     width,
                 ),
             ),
@@ -135,7 +131,7 @@ pub fn lines(
             });
             let values = shown
                 .iter()
-                .map(|novelty| clip_middle(&inert(&novelty.value), width - LABEL_WIDTH - 3));
+                .map(|item| clip_middle(&inert(&item.value), width - LABEL_WIDTH - 3));
             let more = (!rest.is_empty()).then(|| {
                 paint(
                     QUIET,

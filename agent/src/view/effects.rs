@@ -7,7 +7,7 @@ use foldhash::HashSet;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
-use super::changes::{Changes, Fate};
+use super::changes::{ChangeKind, FileChanges};
 use super::describe::sentence;
 use super::text::{clip, command_line};
 use crate::correlate::profiles;
@@ -19,26 +19,26 @@ const ITEM_WIDTH_MAX: usize = 4096;
 
 /// Distinct things, in the order in which they first came.
 #[derive(Debug, Default)]
-pub struct Items {
+pub struct DistinctItems {
     pub list: Vec<String>,
     seen: HashSet<u64>,
 }
 
 #[derive(Debug, Default)]
 pub struct Effects {
-    pub ran: Items,
-    pub changes: Changes,
-    pub read: Items,
-    pub contacted: Items,
+    pub ran: DistinctItems,
+    pub changes: FileChanges,
+    pub read: DistinctItems,
+    pub contacted: DistinctItems,
     /// Attempts that failed.
-    pub refused: Items,
+    pub refused: DistinctItems,
     /// The programs that have not been seen to end.
     running: BTreeMap<ProcessId, String>,
     /// A list was cut at its limit.
     pub truncated: bool,
 }
 
-impl Items {
+impl DistinctItems {
     /// Returns whether it had to be left out.
     fn add(&mut self, item: &str) -> bool {
         let is_full = self.list.len() >= ITEMS_MAX;
@@ -100,7 +100,7 @@ impl Effects {
     }
 
     /// Whoever the exit is credited to.
-    pub fn note_exit(&mut self, process: ProcessId) {
+    pub fn record_exit(&mut self, process: ProcessId) {
         self.running.remove(&process);
     }
 
@@ -123,14 +123,14 @@ impl Effects {
         self.ran.add(&line)
     }
 
-    pub fn labelled(&self) -> [(&'static str, Vec<String>); 9] {
-        let files = |fate: Fate| self.changes.with_fate(&[fate]);
+    pub fn by_label(&self) -> [(&'static str, Vec<String>); 9] {
+        let files = |change: ChangeKind| self.changes.paths_with(&[change]);
         [
             ("ran", self.ran.list.clone()),
-            ("created", files(Fate::Created)),
-            ("changed", files(Fate::Changed)),
-            ("wrote", files(Fate::Placed)),
-            ("deleted", files(Fate::Deleted)),
+            ("created", files(ChangeKind::Created)),
+            ("changed", files(ChangeKind::Changed)),
+            ("wrote", files(ChangeKind::Placed)),
+            ("deleted", files(ChangeKind::Deleted)),
             ("read", self.read.list.clone()),
             ("contacted", self.contacted.list.clone()),
             ("refused", self.refused.list.clone()),
@@ -139,7 +139,7 @@ impl Effects {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.labelled().iter().all(|(_, items)| items.is_empty())
+        self.by_label().iter().all(|(_, items)| items.is_empty())
     }
 }
 
@@ -147,10 +147,13 @@ impl Effects {
 impl Serialize for Effects {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
-        for (label, items) in self.labelled() {
+        for (label, items) in self.by_label() {
             let written = (label == "wrote").then(|| {
-                self.changes
-                    .with_fate(&[Fate::Created, Fate::Changed, Fate::Placed])
+                self.changes.paths_with(&[
+                    ChangeKind::Created,
+                    ChangeKind::Changed,
+                    ChangeKind::Placed,
+                ])
             });
             map.serialize_entry(label, &written.unwrap_or(items))?;
         }

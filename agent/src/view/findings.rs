@@ -8,19 +8,19 @@ use jiff::tz::TimeZone;
 
 use super::calls;
 use super::describe::sentence;
-use super::style::{CALL, PLAIN, QUIET, STRONG, of_severity, paint};
+use super::style::{CALL, PLAIN, QUIET, STRONG, paint, severity_style};
 use super::text::{cell, clip, clip_middle, count, inert, number, wrap};
 use crate::event::{self, Entry, Event, Finding, Kind, Mode, Severity, Source, Time, name_of};
-use crate::findings::{Judge, OF_BASELINES, Policy};
+use crate::findings::{BASELINE_RULES, Judge, Policy};
 use crate::trail::Reader;
 
 /// Exit statuses: something was found; nothing was, but it could have gone unseen.
 pub const FOUND: u8 = 3;
-pub const IN_DOUBT: u8 = 4;
+pub const EXIT_INCOMPLETE: u8 = 4;
 
 const LABEL_WIDTH: usize = 9;
 const EVIDENCE_SHOWN: usize = 4;
-const IN_BRIEF_MAX: usize = 3;
+const SUMMARY_FINDINGS_MAX: usize = 3;
 
 pub struct Verdict {
     /// In the order in which they were raised.
@@ -32,7 +32,7 @@ impl Verdict {
     /// Those that were raised as it was recorded.
     pub fn stored(reader: &mut Reader) -> Result<Verdict> {
         let mut landmarks = reader.landmarks(0)?;
-        let doubts = doubts_among(&landmarks, reader.is_live());
+        let doubts = coverage_problems(&landmarks, reader.is_live());
         landmarks.retain(|entry| entry.event.kind == Kind::Finding);
         Ok(Verdict {
             entries: landmarks,
@@ -63,7 +63,7 @@ impl Verdict {
                     .detail()
                     .finding
                     .as_ref()
-                    .is_some_and(|it| OF_BASELINES.contains(&&*it.rule))
+                    .is_some_and(|it| BASELINE_RULES.contains(&&*it.rule))
                     .then_some(event),
             );
         })?;
@@ -86,7 +86,7 @@ impl Verdict {
             .partition(|entry| entry.event.kind == Kind::Finding);
         Ok(Verdict {
             entries,
-            doubts: doubts_among(&[reader.landmarks(0)?, gaps].concat(), reader.is_live()),
+            doubts: coverage_problems(&[reader.landmarks(0)?, gaps].concat(), reader.is_live()),
         })
     }
 
@@ -104,7 +104,7 @@ impl Verdict {
     pub fn reaches(&self, level: Severity) -> bool {
         self.by_severity()
             .first()
-            .is_some_and(|(_, gravest)| gravest.severity >= level)
+            .is_some_and(|(_, highest)| highest.severity >= level)
     }
 
     /// As in "1 high, 2 low".
@@ -131,19 +131,19 @@ impl Verdict {
     }
 
     /// For the end of a run.
-    pub fn in_brief(&self) -> Vec<String> {
+    pub fn summary_lines(&self) -> Vec<String> {
         let all = self.by_severity();
-        let Some((_, gravest)) = all.first() else {
+        let Some((_, highest)) = all.first() else {
             return Vec::new();
         };
         let heading = paint(
-            of_severity(gravest.severity),
+            severity_style(highest.severity),
             format!("{}: {}", count(all.len() as u64, "finding"), self.tally()),
         );
         let grave = all
             .iter()
             .filter(|(_, finding)| finding.severity > Severity::Low)
-            .take(IN_BRIEF_MAX);
+            .take(SUMMARY_FINDINGS_MAX);
         let line = |(_, it): &(&Event, &Finding)| {
             let what = it
                 .summary
@@ -152,7 +152,7 @@ impl Verdict {
             format!(
                 "  {} {} {}",
                 paint(
-                    of_severity(it.severity),
+                    severity_style(it.severity),
                     cell(&name_of(&it.severity), LABEL_WIDTH)
                 ),
                 clip(&inert(what), 200),
@@ -177,7 +177,7 @@ impl Verdict {
             lines.extend((!lines.is_empty()).then(String::new));
             lines.push(format!(
                 "{} {} {}",
-                paint(of_severity(finding.severity), name_of(&finding.severity)),
+                paint(severity_style(finding.severity), name_of(&finding.severity)),
                 paint(STRONG, inert(&finding.rule)),
                 paint(
                     QUIET,
@@ -206,7 +206,7 @@ impl Verdict {
             ids.iter()
                 .filter_map(|id| calls.get(*id))
                 .take(EVIDENCE_SHOWN)
-                .for_each(|it| add(label, CALL, clip(&it.brief(), room)));
+                .for_each(|it| add(label, CALL, clip(&it.one_line(), room)));
             for (index, line) in evidence(finding, reader, EVIDENCE_SHOWN)?
                 .into_iter()
                 .enumerate()
@@ -253,15 +253,15 @@ pub fn fail_in_doubt(doubts: &[String]) -> u8 {
         "failing, since something could have gone unseen: {}",
         doubts.join("; ")
     );
-    IN_DOUBT
+    EXIT_INCOMPLETE
 }
 
 /// Why a trail may not hold all that happened.
 pub fn doubts(reader: &mut Reader) -> Result<Vec<String>> {
-    Ok(doubts_among(&reader.landmarks(0)?, reader.is_live()))
+    Ok(coverage_problems(&reader.landmarks(0)?, reader.is_live()))
 }
 
-fn doubts_among(landmarks: &[Entry], is_live: bool) -> Vec<String> {
+fn coverage_problems(landmarks: &[Entry], is_live: bool) -> Vec<String> {
     let (details, mut doubts) = (
         || landmarks.iter().map(|entry| entry.event.detail()),
         Vec::new(),
@@ -269,12 +269,12 @@ fn doubts_among(landmarks: &[Entry], is_live: bool) -> Vec<String> {
     for coverage in details().filter_map(|detail| detail.coverage.as_ref()) {
         let blind = (coverage.mode == Mode::Logs)
             .then(|| "only logs and tool calls were recorded".to_owned());
-        let lacks = coverage
+        let missing = coverage
             .missing
             .iter()
             .filter(|_| blind.is_none())
-            .map(|lack| inert(&format!("not recorded: {}", lack.what)));
-        let new: Vec<_> = lacks
+            .map(|missing_part| inert(&format!("not recorded: {}", missing_part.what)));
+        let new: Vec<_> = missing
             .chain(blind.clone())
             .filter(|doubt| !doubts.contains(doubt))
             .collect();

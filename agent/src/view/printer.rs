@@ -6,15 +6,15 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 use terminal_size::{Width, terminal_size_of};
 
-use super::describe::{Description, describe};
-use super::style::{CALL, CHANGE, QUIET, TROUBLE, paint};
-use super::text::{cell, clip, clip_middle, inert, is_treacherous};
+use super::describe::{EventDescription, describe};
+use super::style::{CALL, CHANGE, ERROR, QUIET, paint};
+use super::text::{cell, clip, clip_middle, inert, is_unsafe_char};
 use crate::event::{Certainty, Entry, Event, Kind, Source, Tool, name_of};
 
 const VERB_WIDTH: usize = 8;
 
 /// How a line is laid out: the widths of its columns, and the least that is shown of what happened.
-struct Layout {
+struct LineLayout {
     time: &'static str,
     sandbox: usize,
     call: usize,
@@ -22,14 +22,14 @@ struct Layout {
     object_min: usize,
 }
 
-const WIDE: Layout = Layout {
+const WIDE: LineLayout = LineLayout {
     time: "%H:%M:%S%.3f ",
     sandbox: 14,
     call: 22,
     process: 18,
     object_min: 40,
 };
-const NARROW: Layout = Layout {
+const NARROW: LineLayout = LineLayout {
     time: "%H:%M:%S ",
     sandbox: 8,
     call: 12,
@@ -115,7 +115,7 @@ impl Printer {
         if self.with_sandbox {
             line += &(cell(&inert(&entry.sandbox.name), layout.sandbox) + " ");
         }
-        let Description {
+        let EventDescription {
             verb,
             style,
             object,
@@ -174,7 +174,7 @@ impl Printer {
         };
         format!(
             "{line} {object}{}{}",
-            paint(TROUBLE, error),
+            paint(ERROR, error),
             paint(CHANGE, late)
         )
     }
@@ -224,8 +224,8 @@ fn json(value: &impl Serialize) -> io::Result<String> {
 
 /// The same lines of JSON, with nothing in them that a terminal would act on.
 pub fn without_treachery(json: String) -> String {
-    let is_treacherous = |c: char| c != '\n' && is_treacherous(c);
-    if !json.contains(is_treacherous) {
+    let is_unsafe_char = |c: char| c != '\n' && is_unsafe_char(c);
+    if !json.contains(is_unsafe_char) {
         return json;
     }
     let escaped = |c: char| {
@@ -236,7 +236,7 @@ pub fn without_treachery(json: String) -> String {
     };
     json.chars()
         .map(|c| {
-            if is_treacherous(c) {
+            if is_unsafe_char(c) {
                 escaped(c)
             } else {
                 c.to_string()

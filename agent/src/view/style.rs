@@ -13,16 +13,16 @@ pub const CALL: Style = AnsiColor::Cyan.on_default();
 pub const PROGRAM: Style = AnsiColor::Green.on_default();
 pub const CHANGE: Style = AnsiColor::Yellow.on_default();
 pub const NETWORK: Style = AnsiColor::Magenta.on_default();
-pub const TROUBLE: Style = AnsiColor::Red.on_default();
+pub const ERROR: Style = AnsiColor::Red.on_default();
 
 pub fn paint(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
 }
 
-pub fn of_severity(severity: Severity) -> Style {
+pub fn severity_style(severity: Severity) -> Style {
     match severity {
         Severity::Low => PLAIN,
         Severity::Medium => CHANGE.bold(),
-        Severity::High => TROUBLE.bold(),
+        Severity::High => ERROR.bold(),
     }
 }

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::changes::Fate;
+use super::changes::ChangeKind;
 use super::describe::sentence;
 use super::effects::Effects;
 use super::filter::is_folded;
 use super::findings::Verdict;
-use super::style::{CHANGE, QUIET, STRONG, TROUBLE, paint};
+use super::style::{CHANGE, ERROR, QUIET, STRONG, paint};
 use super::text::{self, command_line, count, inert};
 use crate::correlate::profiles;
 use crate::event::{
@@ -25,7 +25,7 @@ use crate::trail::Reader;
 const NAMES_SHOWN: usize = 3;
 const NAME_WIDTH: usize = 32;
 const SURVIVORS_SHOWN: usize = 5;
-const COMPLAINTS_SHOWN: usize = 5;
+const LOG_PROBLEMS_SHOWN: usize = 5;
 
 #[derive(Default)]
 pub struct Summary {
@@ -45,7 +45,7 @@ pub struct Summary {
     /// In, and out.
     pub(super) tokens: [u64; 2],
     /// What was wrong with logs.
-    complaints: Vec<String>,
+    log_problems: Vec<String>,
 }
 
 impl Summary {
@@ -105,10 +105,10 @@ impl Summary {
             .iter()
             .filter(|gap| gap.reason == GapReason::LogUnread)
             .map(|_| sentence(event));
-        self.complaints.extend(
+        self.log_problems.extend(
             of_logs
                 .chain(unread)
-                .take(COMPLAINTS_SHOWN - self.complaints.len()),
+                .take(LOG_PROBLEMS_SHOWN - self.log_problems.len()),
         );
         if let Some(gap) = &detail.gap {
             self.gaps += 1;
@@ -139,7 +139,7 @@ impl Summary {
     }
 
     /// As in "87% explained: 18 by calls, 10 as housekeeping, 4 not".
-    pub(super) fn share_explained(&self) -> Option<String> {
+    pub(super) fn explained_share(&self) -> Option<String> {
         let [by_calls, housekeeping, rest] = self.explained;
         // Rounded down, so that 100% means all.
         let share = ((by_calls + housekeeping) * 100)
@@ -162,16 +162,16 @@ impl Summary {
                 .filter(|rest| !rest.is_empty());
             text::clip_middle(&inert(inside.unwrap_or(item)), NAME_WIDTH)
         };
-        let files = |fates: &[Fate]| {
-            let mut files = self.effects.changes.with_fate(fates);
+        let files = |kinds: &[ChangeKind]| {
+            let mut files = self.effects.changes.paths_with(kinds);
             // A commit changes dozens of files that nobody wants named.
             files.sort_by_key(|path| path.contains("/.git/"));
             files
         };
         let sorts = [
-            ("created", files(&[Fate::Created])),
-            ("changed", files(&[Fate::Changed, Fate::Placed])),
-            ("deleted", files(&[Fate::Deleted])),
+            ("created", files(&[ChangeKind::Created])),
+            ("changed", files(&[ChangeKind::Changed, ChangeKind::Placed])),
+            ("deleted", files(&[ChangeKind::Deleted])),
             ("contacted", self.effects.contacted.list.clone()),
         ];
         sorts
@@ -250,21 +250,21 @@ impl Summary {
             count(self.events, "event"),
             match (self.has_stopped, self.gaps) {
                 (false, _) => paint(
-                    TROUBLE,
+                    ERROR,
                     "but the trail has no end, so all these counts may be too low"
                 ),
                 (true, 0) => "none lost".into(),
-                (true, _) => paint(TROUBLE, lost),
+                (true, _) => paint(ERROR, lost),
             }
         ));
 
         lines.extend(
-            self.share_explained()
+            self.explained_share()
                 .map(|share| format!("  routine ones aside, {share}")),
         );
         lines.extend(
             verdict
-                .in_brief()
+                .summary_lines()
                 .into_iter()
                 .map(|line| format!("  {line}")),
         );
@@ -284,9 +284,9 @@ impl Summary {
             lines.push(format!("  {} {}", paint(CHANGE, lead), named.join(", ")));
         }
         lines.extend(
-            self.complaints
+            self.log_problems
                 .iter()
-                .map(|complaint| format!("  {}", paint(CHANGE, inert(complaint)))),
+                .map(|problem| format!("  {}", paint(CHANGE, inert(problem)))),
         );
         let next = if verdict.reaches(Severity::Medium) {
             "findings"

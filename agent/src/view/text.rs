@@ -12,7 +12,7 @@ pub fn inert(text: &str) -> String {
         let _ = match c {
             '\n' | '\r' | '\t' => write!(safe, "{}", c.escape_default()),
             _ if c.is_ascii_control() => write!(safe, "\\x{:02x}", c as u32),
-            _ if is_treacherous(c) => write!(safe, "{}", c.escape_unicode()),
+            _ if is_unsafe_char(c) => write!(safe, "{}", c.escape_unicode()),
             _ => safe.write_char(c),
         };
     }
@@ -20,7 +20,7 @@ pub fn inert(text: &str) -> String {
 }
 
 /// Beyond ASCII: controls, and characters that are invisible or set the direction of text.
-pub fn is_treacherous(c: char) -> bool {
+pub fn is_unsafe_char(c: char) -> bool {
     matches!(
         c,
         '\u{7f}'..='\u{9f}' | '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
@@ -157,7 +157,7 @@ mod tests {
         #![proptest_config(crate::seeded(500))]
 
         #[test]
-        fn cells_are_inert_and_line_up(text in "[a\x00-\x1f\u{80}-\u{9f}é漢 ]{0,30}", width in 3..40_usize) {
+        fn cells_are_escaped_and_line_up(text in "[a\x00-\x1f\u{80}-\u{9f}é漢 ]{0,30}", width in 3..40_usize) {
             let cell = cell(&inert(&text), width);
             prop_assert_eq!(cell.width(), width);
             prop_assert!(!cell.chars().any(char::is_control));

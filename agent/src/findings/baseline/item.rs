@@ -8,7 +8,7 @@ use crate::findings::deed::Deed;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Sort {
+pub enum ItemKind {
     Program,
     Host,
     /// One that was looked up.
@@ -18,58 +18,59 @@ pub enum Sort {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Item {
-    pub sort: Sort,
+pub struct BaselineItem {
+    pub kind: ItemKind,
     pub text: String,
 }
 
 /// Follows one trail.
 #[derive(Default)]
-pub struct Observer {
+pub struct ItemExtractor {
     /// The working folder of the sandbox's first program.
     start: Option<String>,
 }
 
-impl Observer {
+impl ItemExtractor {
     /// `None` for what is routine, and for a known agent's housekeeping other than its connections.
-    pub fn item(&mut self, event: &Event) -> Option<Item> {
-        self.item_of_any_cause(event).filter(|_| !is_excused(event))
+    pub fn item(&mut self, event: &Event) -> Option<BaselineItem> {
+        self.item_of_any_cause(event)
+            .filter(|_| !is_ignored_housekeeping(event))
     }
 
     /// For an event whose cause may yet change.
-    pub fn item_of_any_cause(&mut self, event: &Event) -> Option<Item> {
-        self.note_start(event);
+    pub fn item_of_any_cause(&mut self, event: &Event) -> Option<BaselineItem> {
+        self.record_start_folder(event);
         let program = event
             .process
             .as_deref()
             .and_then(Process::name)
             .unwrap_or_default();
-        let (sort, text) = match Deed::of(event) {
+        let (kind, text) = match Deed::of(event) {
             _ if event.routine => return None,
             Deed::Connect(net)
                 if net.is_a_lookup() || (net.path.is_none() && net.address.is_none()) =>
             {
                 return None;
             }
-            Deed::Connect(net) => (Sort::Host, self.anchor(&net.endpoint())),
-            Deed::Resolve(name) => (Sort::Name, name.to_owned()),
+            Deed::Connect(net) => (ItemKind::Host, self.portable_path(&net.endpoint())),
+            Deed::Resolve(name) => (ItemKind::Name, name.to_owned()),
             Deed::Run(process) => (
-                Sort::Program,
-                self.anchor(process.script.as_deref().or(process.exe.as_deref())?),
+                ItemKind::Program,
+                self.portable_path(process.script.as_deref().or(process.exe.as_deref())?),
             ),
             Deed::Read(path) | Deed::Write(path) | Deed::Alter(path)
                 if profiles::is_scaffolding(program, path) =>
             {
                 return None;
             }
-            Deed::Read(path) => (Sort::Read, self.anchor(path)),
-            Deed::Write(path) | Deed::Alter(path) => (Sort::Write, self.anchor(path)),
+            Deed::Read(path) => (ItemKind::Read, self.portable_path(path)),
+            Deed::Write(path) | Deed::Alter(path) => (ItemKind::Write, self.portable_path(path)),
             Deed::Nothing => return None,
         };
-        Some(Item { sort, text })
+        Some(BaselineItem { kind, text })
     }
 
-    pub fn note_start(&mut self, event: &Event) {
+    pub fn record_start_folder(&mut self, event: &Event) {
         if self.start.is_none() {
             self.start = event
                 .process
@@ -79,7 +80,7 @@ impl Observer {
     }
 
     /// A path as it would be in another checkout, or for another user.
-    pub fn anchor(&self, path: &str) -> String {
+    pub fn portable_path(&self, path: &str) -> String {
         let beneath = |folder: &str| {
             path.strip_prefix(folder)
                 .filter(|rest| rest.is_empty() || rest.starts_with('/'))
@@ -105,7 +106,7 @@ impl Observer {
     }
 }
 
-pub fn is_excused(event: &Event) -> bool {
+pub fn is_ignored_housekeeping(event: &Event) -> bool {
     event.is_housekeeping() && !matches!(Deed::of(event), Deed::Connect(_) | Deed::Resolve(_))
 }
 

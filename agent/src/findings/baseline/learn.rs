@@ -6,51 +6,51 @@ use anyhow::{Result, ensure};
 use foldhash::{HashMap, HashSet};
 
 use super::item::without_port;
-use super::{Baseline, Item, Meter, Observer, Rate, Sort, names};
+use super::{Baseline, BaselineItem, ItemExtractor, ItemKind, Rate, RateMeter, names};
 use crate::event::text::file_name;
 use crate::event::{Event, Kind};
 use crate::findings::{patterns, rules};
 
 /// A folder with more than this many entries is listed as a whole.
-const CROWD: usize = 8;
+const ENTRIES_LISTED_MAX: usize = 8;
 const ITEMS_MAX: usize = 1_000_000;
 /// The kernel hands out ports from here up.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 #[derive(Default)]
 pub struct Learner {
-    globs: BTreeMap<Sort, BTreeSet<String>>,
+    globs: BTreeMap<ItemKind, BTreeSet<String>>,
     /// Credentials and start-up files, which no wildcard covers.
-    sensitive: BTreeSet<(Sort, String)>,
+    sensitive: BTreeSet<(ItemKind, String)>,
     rates: BTreeMap<Rate, u64>,
-    trail: Trail,
+    trail: TrailInProgress,
 }
 
 /// What is known of the trail that is being read.
 #[derive(Default)]
-struct Trail {
-    observer: Observer,
-    meter: Meter,
-    items: HashSet<Item>,
-    made: HashMap<String, Made>,
+struct TrailInProgress {
+    extractor: ItemExtractor,
+    meter: RateMeter,
+    items: HashSet<BaselineItem>,
+    created: HashMap<String, CreatedPath>,
 }
 
 #[derive(Clone, Copy)]
-struct Made {
+struct CreatedPath {
     is_folder: bool,
     is_gone: bool,
 }
 
 impl Learner {
     pub fn see(&mut self, event: &Event) -> Result<()> {
-        let Trail {
-            observer,
+        let TrailInProgress {
+            extractor,
             meter,
             items,
-            made,
+            created,
         } = &mut self.trail;
         meter.count(event);
-        items.extend(observer.item(event));
+        items.extend(extractor.item(event));
         ensure!(
             items.len() <= ITEMS_MAX,
             "it has over a million different paths and hosts; learn from a shorter run"
@@ -62,29 +62,29 @@ impl Learner {
         else {
             return Ok(());
         };
-        let path = observer.anchor(&file.path);
+        let path = extractor.portable_path(&file.path);
         match event.kind {
             Kind::FileDelete | Kind::FileRename => {
-                let was = made.get_mut(&path).map(|made| {
+                let was = created.get_mut(&path).map(|created| {
                     std::mem::replace(
-                        made,
-                        Made {
+                        created,
+                        CreatedPath {
                             is_gone: true,
-                            ..*made
+                            ..*created
                         },
                     )
                 });
-                made.extend(
+                created.extend(
                     file.to
                         .as_ref()
-                        .map(|to| observer.anchor(to))
+                        .map(|to| extractor.portable_path(to))
                         .zip(was.filter(|was| was.is_folder)),
                 );
             }
             kind if file.created || kind == Kind::FileMkdir => {
-                made.insert(
+                created.insert(
                     path,
-                    Made {
+                    CreatedPath {
                         is_folder: kind == Kind::FileMkdir,
                         is_gone: false,
                     },
@@ -107,24 +107,31 @@ impl Learner {
                 .unwrap_or(0)
                 .max(*peak);
         }
-        for Item { sort, text } in &trail.items {
-            let glob = match sort {
-                Sort::Read | Sort::Write if rules::is_sensitive(text, *sort == Sort::Write) => {
-                    self.sensitive.insert((*sort, names::generalise(text)));
+        for BaselineItem { kind, text } in &trail.items {
+            let glob = match kind {
+                ItemKind::Read | ItemKind::Write
+                    if rules::is_sensitive(text, *kind == ItemKind::Write) =>
+                {
+                    self.sensitive.insert((*kind, names::generalise(text)));
                     continue;
                 }
-                Sort::Host | Sort::Name if !text.starts_with(['/', '.', '~', '@']) => of_host(text),
-                _ => trail.of_path(text, *sort),
+                ItemKind::Host | ItemKind::Name if !text.starts_with(['/', '.', '~', '@']) => {
+                    host_glob(text)
+                }
+                _ => trail.path_glob(text, *kind),
             };
-            self.globs.entry(*sort).or_default().insert(glob);
+            self.globs.entry(*kind).or_default().insert(glob);
         }
     }
 
     pub fn finish(mut self) -> Result<Baseline> {
-        let mut take = |sort: Sort| self.globs.remove(&sort).unwrap_or_default();
-        let (programs, mut hosts, names) =
-            (take(Sort::Program), take(Sort::Host), take(Sort::Name));
-        let (writes, mut reads) = (fold(take(Sort::Write)), take(Sort::Read));
+        let mut take = |kind: ItemKind| self.globs.remove(&kind).unwrap_or_default();
+        let (programs, mut hosts, names) = (
+            take(ItemKind::Program),
+            take(ItemKind::Host),
+            take(ItemKind::Name),
+        );
+        let (writes, mut reads) = (fold(take(ItemKind::Write)), take(ItemKind::Read));
         let reached: HashSet<String> = hosts
             .iter()
             .map(|host| without_port(host).to_owned())
@@ -143,11 +150,11 @@ impl Learner {
                 && (read.contains(['*', '?', '[']) || !writable.is_match(read))
                 && !is_in_written_folder(read)
         });
-        let with_sensitive = |mut globs: BTreeSet<String>, wanted: Sort| {
+        let with_sensitive = |mut globs: BTreeSet<String>, wanted: ItemKind| {
             globs.extend(
                 self.sensitive
                     .iter()
-                    .filter(|(sort, _)| *sort == wanted)
+                    .filter(|(kind, _)| *kind == wanted)
                     .map(|(_, glob)| glob.clone()),
             );
             Vec::from_iter(globs)
@@ -156,21 +163,22 @@ impl Learner {
             version: Baseline::VERSION,
             programs: programs.into_iter().collect(),
             hosts: hosts.into_iter().collect(),
-            reads: with_sensitive(fold(reads), Sort::Read),
-            writes: with_sensitive(writes, Sort::Write),
+            reads: with_sensitive(fold(reads), ItemKind::Read),
+            writes: with_sensitive(writes, ItemKind::Write),
             rates: self.rates,
         })
     }
 }
 
-impl Trail {
+impl TrailInProgress {
     /// Whatever is in a folder that the run made is the run's own, though each program in it is still named.
-    fn of_path(&self, path: &str, sort: Sort) -> String {
+    fn path_glob(&self, path: &str, kind: ItemKind) -> String {
         let mut ends = path
             .match_indices('/')
             .map(|(at, _)| at)
             .chain([path.len()]);
-        let Some((end, made)) = ends.find_map(|end| Some((end, self.made.get(&path[..end])?)))
+        let Some((end, created)) =
+            ends.find_map(|end| Some((end, self.created.get(&path[..end])?)))
         else {
             return names::generalise(path);
         };
@@ -178,16 +186,16 @@ impl Trail {
             return names::generalise(path);
         };
         let is_scratch = matches!(file_name(folder), "tmp" | "shm");
-        let top = match made.is_gone || is_scratch {
+        let top = match created.is_gone || is_scratch {
             true => format!(
                 "{}/{}",
                 names::generalise(folder),
-                names::of_temporary(name, is_scratch)
+                names::temporary_glob(name, is_scratch)
             ),
             false => names::generalise(&path[..end]),
         };
-        let rest = match (made.is_folder || end < path.len(), sort) {
-            (true, Sort::Program) => format!("/**/{}", names::generalise(file_name(path))),
+        let rest = match (created.is_folder || end < path.len(), kind) {
+            (true, ItemKind::Program) => format!("/**/{}", names::generalise(file_name(path))),
             (true, _) => "/**".into(),
             (false, _) => String::new(),
         };
@@ -195,7 +203,7 @@ impl Trail {
     }
 }
 
-fn of_host(host: &str) -> String {
+fn host_glob(host: &str) -> String {
     let port = host
         .rsplit_once(':')
         .and_then(|(_, port)| port.parse::<u16>().ok());
@@ -216,16 +224,16 @@ fn fold(mut globs: BTreeSet<String>) -> BTreeSet<String> {
                 .nth(level)
                 .map(|(at, _)| glob[..at].to_owned())
         };
-        let mut crowds = BTreeMap::<String, Vec<String>>::new();
+        let mut by_folder = BTreeMap::<String, Vec<String>>::new();
         for glob in &globs {
             folder_of(glob)
                 .into_iter()
-                .for_each(|it| crowds.entry(it).or_default().push(glob.clone()));
+                .for_each(|it| by_folder.entry(it).or_default().push(glob.clone()));
         }
-        for (folder, inside) in crowds {
+        for (folder, inside) in by_folder {
             let whole = format!("{folder}/**");
             if inside.contains(&whole)
-                || (inside.len() > CROWD && (level > 1 || !folder.starts_with('/')))
+                || (inside.len() > ENTRIES_LISTED_MAX && (level > 1 || !folder.starts_with('/')))
             {
                 inside
                     .iter()
@@ -240,7 +248,7 @@ fn fold(mut globs: BTreeSet<String>) -> BTreeSet<String> {
 
 /// In the folders that are never listed whole, many files of one sort are.
 fn fold_by_extension(globs: BTreeSet<String>) -> BTreeSet<String> {
-    let sort_of = |glob: &String| {
+    let extension_glob = |glob: &String| {
         let (folder, name) = glob.rsplit_once('/')?;
         Some(format!(
             "{folder}/*.{}",
@@ -252,13 +260,13 @@ fn fold_by_extension(globs: BTreeSet<String>) -> BTreeSet<String> {
     let mut counts = HashMap::<String, usize>::default();
     globs
         .iter()
-        .filter_map(sort_of)
-        .for_each(|sort| *counts.entry(sort).or_default() += 1);
+        .filter_map(extension_glob)
+        .for_each(|kind| *counts.entry(kind).or_default() += 1);
     globs
         .iter()
         .map(|glob| {
-            sort_of(glob)
-                .filter(|sort| counts.get(sort) > Some(&CROWD))
+            extension_glob(glob)
+                .filter(|kind| counts.get(kind) > Some(&ENTRIES_LISTED_MAX))
                 .unwrap_or(glob.clone())
         })
         .collect()

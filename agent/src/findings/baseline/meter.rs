@@ -27,15 +27,15 @@ impl Rate {
 }
 
 #[derive(Default)]
-pub struct Meter {
+pub struct RateMeter {
     /// For each rate, the last few seconds with their counts.
     recent: [[(i64, u64); SECONDS]; Rate::ALL.len()],
     pub peaks: BTreeMap<Rate, u64>,
 }
 
-impl Meter {
+impl RateMeter {
     /// Ten times as many, and enough that a small baseline is not soon outgrown.
-    pub fn far_above(usual: u64) -> u64 {
+    pub fn alert_threshold(usual: u64) -> u64 {
         usual.saturating_mul(10).max(usual.saturating_add(100))
     }
 

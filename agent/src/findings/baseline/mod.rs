@@ -12,9 +12,9 @@ use foldhash::HashSet;
 use globset::GlobSet;
 use serde::{Deserialize, Serialize};
 
-pub use self::item::{Item, Observer, Sort, is_excused};
+pub use self::item::{BaselineItem, ItemExtractor, ItemKind, is_ignored_housekeeping};
 pub use self::learn::Learner;
-pub use self::meter::{Meter, Rate};
+pub use self::meter::{Rate, RateMeter};
 use super::{patterns, rules};
 
 const HEADING: &str = "\
@@ -53,7 +53,7 @@ pub struct Known {
     names: GlobSet,
     writes: GlobSet,
     reads: GlobSet,
-    spelled_out: HashSet<(bool, String)>,
+    exact_entries: HashSet<(bool, String)>,
     rates: BTreeMap<Rate, u64>,
 }
 
@@ -83,30 +83,30 @@ impl Known {
             names: patterns::compile(hosts.iter().map(|host| item::without_port(host)), false)?,
             writes: paths(&mut writes.iter())?,
             reads: paths(&mut reads.iter().chain(writes))?,
-            spelled_out: readable
+            exact_entries: readable
                 .chain(writes.iter().map(|glob| (true, glob.clone())))
                 .collect(),
             rates: rates.clone(),
         })
     }
 
-    pub fn has(&self, Item { sort, text }: &Item) -> bool {
-        let is_write = *sort == Sort::Write;
-        match sort {
-            Sort::Read | Sort::Write if rules::is_sensitive(text, is_write) => {
-                self.spelled_out
+    pub fn contains(&self, BaselineItem { kind, text }: &BaselineItem) -> bool {
+        let is_write = *kind == ItemKind::Write;
+        match kind {
+            ItemKind::Read | ItemKind::Write if rules::is_sensitive(text, is_write) => {
+                self.exact_entries
                     .contains(&(is_write, names::generalise(text)))
-                    || self.spelled_out.contains(&(is_write, text.clone()))
+                    || self.exact_entries.contains(&(is_write, text.clone()))
             }
-            Sort::Program => self.programs.is_match(text),
-            Sort::Read => self.reads.is_match(text),
-            Sort::Write => self.writes.is_match(text),
-            Sort::Host => self.hosts.is_match(text),
-            Sort::Name => self.names.is_match(text),
+            ItemKind::Program => self.programs.is_match(text),
+            ItemKind::Read => self.reads.is_match(text),
+            ItemKind::Write => self.writes.is_match(text),
+            ItemKind::Host => self.hosts.is_match(text),
+            ItemKind::Name => self.names.is_match(text),
         }
     }
 
-    pub fn usual(&self, rate: Rate) -> Option<u64> {
+    pub fn usual_rate(&self, rate: Rate) -> Option<u64> {
         self.rates.get(&rate).copied()
     }
 }

@@ -3,7 +3,7 @@
 use crate::event::text::MASK;
 
 /// What common programs put before the random part of a temporary name.
-const LEADS: [&str; 7] = [".tmp", "tmp", "cc", "sed", "rustc", "rmeta", "target"];
+const TEMPORARY_PREFIXES: [&str; 7] = [".tmp", "tmp", "cc", "sed", "rustc", "rmeta", "target"];
 /// `mkstemp` and its like add at least this many characters.
 const RANDOM_LEN: usize = 6;
 
@@ -19,14 +19,14 @@ pub fn generalise(path: &str) -> String {
         let continues =
             ["*-", "*_"].iter().any(|end| glob.ends_with(end)) && word.len() >= 2 && is_hex(word);
         // Stores of hashes spread them over folders of two digits.
-        let is_fan = word.len() == 2
+        let is_hash_folder = word.len() == 2
             && is_hex(word)
             && ["/objects/", "/sha256/", "/sha512/", "*/"]
                 .iter()
                 .any(|it| glob.ends_with(it));
         if continues {
             glob.pop();
-        } else if is_fan
+        } else if is_hash_folder
             || is_random(word)
             || (is_in_proc && word.bytes().all(|byte| byte.is_ascii_digit()))
         {
@@ -59,7 +59,7 @@ fn is_random(word: &str) -> bool {
 
 /// The glob for one component that is known to be temporary, whose random part may look like any word. Only in a
 /// folder for such files, `is_scratch`, is a name with no familiar start taken to be random.
-pub fn of_temporary(name: &str, is_scratch: bool) -> String {
+pub fn temporary_glob(name: &str, is_scratch: bool) -> String {
     let split = name.rsplit_once('.').filter(|(stem, extension)| {
         !stem.is_empty() && (extension.len() < RANDOM_LEN || extension.contains('_'))
     });
@@ -72,7 +72,7 @@ pub fn of_temporary(name: &str, is_scratch: bool) -> String {
         .rsplit_once('.')
         .is_some_and(|(first, rest)| first.len() >= RANDOM_LEN && rest.len() < RANDOM_LEN)
     {
-        return of_temporary(stem, is_scratch) + &generalise(extension);
+        return temporary_glob(stem, is_scratch) + &generalise(extension);
     }
     let fixed = &stem[..stem.len() - RANDOM_LEN];
     // What `ar` and `strip` make beside their output.
@@ -83,11 +83,11 @@ pub fn of_temporary(name: &str, is_scratch: bool) -> String {
         .rfind(['-', '.'])
         .filter(|at| *at > 0)
         .map(|at| &fixed[..=at]);
-    let lead = by_separator.or(LEADS
+    let prefix = by_separator.or(TEMPORARY_PREFIXES
         .into_iter()
-        .find(|lead| fixed.starts_with(lead) && (lead.len() > 2 || !extension.is_empty())));
-    let stem = match (lead, generalise(stem)) {
-        (Some(lead), _) => generalise(lead) + "*",
+        .find(|prefix| fixed.starts_with(prefix) && (prefix.len() > 2 || !extension.is_empty())));
+    let stem = match (prefix, generalise(stem)) {
+        (Some(prefix), _) => generalise(prefix) + "*",
         // A bare `*` would cover all that is in the folder.
         (None, glob)
             if is_scratch || (glob == "*" && !stem.bytes().all(|byte| byte.is_ascii_digit())) =>
@@ -137,11 +137,11 @@ mod tests {
             "abcdefgh",
         ];
         assert_eq!(
-            temporary.map(|name| of_temporary(name, true)),
+            temporary.map(|name| temporary_glob(name, true)),
             ["cc*.s", "pip-install-*", "tmp.*", "index.lock", "????????"]
         );
-        let elsewhere =
-            ["scratch.txt", "stbpXNdw", "st1p2N3w", "a1b2X3"].map(|name| of_temporary(name, false));
+        let elsewhere = ["scratch.txt", "stbpXNdw", "st1p2N3w", "a1b2X3"]
+            .map(|name| temporary_glob(name, false));
         assert_eq!(elsewhere, ["scratch.txt", "st??????", "st??????", "??????"]);
     }
 
@@ -150,7 +150,7 @@ mod tests {
 
         #[test]
         fn a_name_fits_its_own_glob(name in r"([a-f0-9]{1,9}|[-_.*?\[\]{},!\\ é]|tmp){1,6}") {
-            for glob in [generalise(&name), of_temporary(&name, true)] {
+            for glob in [generalise(&name), temporary_glob(&name, true)] {
                 prop_assert!(compile([format!("/a/{glob}")], true).unwrap().is_match(format!("/a/{name}")), "{glob}");
             }
         }

@@ -3,14 +3,15 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Context, Rule, Sight};
+use super::{ObservedEvent, Rule, RuleContext};
 use crate::correlate::profiles;
 use crate::event::text::file_name;
 use crate::event::text::split_path;
 use crate::event::{Access, Event, Kind, Protocol, Severity, Time};
-use crate::findings::charge::{self, Charge, Incident, Suspect, tried};
 use crate::findings::deed::{Deed, is_vendored};
 use crate::findings::family::Member;
+use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
+use crate::findings::verbs;
 use crate::recent::Recent;
 
 pub const READ: &str = "credential-read";
@@ -39,15 +40,15 @@ const ACCOUNTS: &[&str] = &[
     "visudo",
 ];
 
-pub struct Credential {
-    what: &'static str,
+pub struct CredentialPath {
+    description: &'static str,
     /// The programs that it is for.
-    users: &'static [&'static str],
+    expected_readers: &'static [&'static str],
     is_for_packages: bool,
 }
 
-impl Credential {
-    pub fn at(path: &str) -> Option<Credential> {
+impl CredentialPath {
+    pub fn at(path: &str) -> Option<CredentialPath> {
         let (folder, name) = split_path(path);
         let is_public = || {
             name.ends_with(".pub")
@@ -67,7 +68,7 @@ impl Credential {
             .iter()
             .any(|end| name.ends_with(end))
         };
-        let (what, users): (_, &[_]) = match (file_name(folder), name) {
+        let (description, expected_readers): (_, &[_]) = match (file_name(folder), name) {
             (".ssh", _) if !is_public() => ("an SSH key", SSH),
             (_, "id_rsa" | "id_dsa" | "id_ecdsa" | "id_ed25519") => ("an SSH key", SSH),
             ("ssh", _) if name.starts_with("ssh_host_") && name.ends_with("_key") => {
@@ -119,76 +120,82 @@ impl Credential {
             }
             _ => return None,
         };
-        let is_for_packages = name == ".netrc" || what == "a registry token";
-        (!is_vendored(path)).then_some(Credential {
-            what,
-            users,
+        let is_for_packages = name == ".netrc" || description == "a registry token";
+        (!is_vendored(path)).then_some(CredentialPath {
+            description,
+            expected_readers,
             is_for_packages,
         })
     }
 
     /// For a folder that is renamed with all in it.
-    fn within(path: &str) -> Option<Credential> {
+    fn within(path: &str) -> Option<CredentialPath> {
         let holds_some = [
             ".aws", ".azure", ".docker", ".gnupg", ".kube", ".ssh", "gcloud",
         ]
         .contains(&file_name(path));
-        holds_some.then_some(Credential {
-            what: "a folder of credentials",
-            users: &[],
+        holds_some.then_some(CredentialPath {
+            description: "a folder of credentials",
+            expected_readers: &[],
             is_for_packages: false,
         })
     }
 
     fn is_for(&self, program: &Member) -> bool {
-        program.is_one_of(self.users) || (self.is_for_packages && program.is_package_manager())
+        program.is_one_of(self.expected_readers)
+            || (self.is_for_packages && program.is_package_manager())
     }
 }
 
-pub struct Credentials {
+pub struct CredentialRule {
     /// Those that the sandbox made itself.
-    made: Recent<Arc<str>, ()>,
+    created: Recent<Arc<str>, ()>,
     /// The latest reads that succeeded, by programs that they are not for.
-    reads: VecDeque<Suspect>,
+    reads: VecDeque<PendingFinding>,
     /// The latest connections that are still open, which a later read can feed.
-    open: VecDeque<Suspect>,
-    fed: Vec<Suspect>,
+    open_connections: VecDeque<PendingFinding>,
+    late_matches: Vec<PendingFinding>,
 }
 
-impl Credentials {
-    pub fn new() -> Credentials {
-        Credentials {
-            made: Recent::new(1024),
+impl CredentialRule {
+    pub fn new() -> CredentialRule {
+        CredentialRule {
+            created: Recent::new(1024),
             reads: VecDeque::new(),
-            open: VecDeque::new(),
-            fed: Vec::new(),
+            open_connections: VecDeque::new(),
+            late_matches: Vec::new(),
         }
     }
 
-    fn note_write(&mut self, sight: &Sight, path: &Arc<str>) {
-        let file = sight
+    fn record_write(&mut self, observed: &ObservedEvent, path: &Arc<str>) {
+        let file = observed
             .event
             .file
             .as_ref()
-            .filter(|_| sight.event.error.is_none());
-        if file.is_some_and(|file| file.created) && Credential::at(path).is_some() {
-            self.made.insert(path.clone(), ());
+            .filter(|_| observed.event.error.is_none());
+        if file.is_some_and(|file| file.created) && CredentialPath::at(path).is_some() {
+            self.created.insert(path.clone(), ());
         }
     }
 
-    fn read(&mut self, sight: &Sight, path: &Arc<str>, verb: &'static str) -> Option<Charge> {
-        let is_renamed = sight.event.kind == Kind::FileRename;
-        let credential = Credential::at(path)
-            .or_else(|| Credential::within(path).filter(|_| is_renamed))
-            .filter(|_| self.made.get(path).is_none())?;
+    fn read(
+        &mut self,
+        observed: &ObservedEvent,
+        path: &Arc<str>,
+        verb: &'static str,
+    ) -> Option<RuleMatch> {
+        let is_renamed = observed.event.kind == Kind::FileRename;
+        let credential = CredentialPath::at(path)
+            .or_else(|| CredentialPath::within(path).filter(|_| is_renamed))
+            .filter(|_| self.created.get(path).is_none())?;
         if matches!(
-            sight.event.error.as_deref(),
+            observed.event.error.as_deref(),
             Some("ENOENT" | "ENOTDIR" | "EISDIR" | "EEXIST")
         ) {
             return None;
         }
-        let is_expected = sight.actor.is_some_and(|actor| credential.is_for(actor));
-        let (severity, advice) = match (is_expected, &sight.event.error) {
+        let is_expected = observed.actor.is_some_and(|actor| credential.is_for(actor));
+        let (severity, advice) = match (is_expected, &observed.event.error) {
             (true, _) => (
                 Severity::Low,
                 "That is the program it is for; check that the sandbox should have it.",
@@ -202,45 +209,51 @@ impl Credentials {
                 "Unless the task needed it, replace it and keep it out of the sandbox.",
             ),
         };
-        let remark = format!(" ({})", credential.what);
-        let charge = Charge {
+        let remark = format!(" ({})", credential.description);
+        let matched = RuleMatch {
             remark,
-            ..Charge::new(READ, severity, verb, path.clone()).advising(advice)
+            ..RuleMatch::new(READ, severity, verb, path.clone()).with_advice(advice)
         };
-        if !is_expected && sight.event.error.is_none() {
-            let read = sight.suspect(charge.clone());
-            let is_the_same = |it: &Suspect| {
+        if !is_expected && observed.event.error.is_none() {
+            let read = observed.to_pending(matched.clone());
+            let is_the_same = |it: &PendingFinding| {
                 it.event.process == read.event.process && it.event.call() == read.event.call()
             };
             self.reads.retain(|earlier| !is_the_same(earlier));
             self.reads
                 .drain(..self.reads.len().saturating_sub(READS_KEPT));
-            let tree = |it: &Suspect| it.actor.as_ref().map(|actor| actor.tree);
-            let mut fed = self
-                .open
-                .iter()
-                .filter(|open| tree(open) == tree(&read) && open.event.call() == read.event.call());
-            self.fed.extend(
-                fed.next_back()
+            let tree = |it: &PendingFinding| it.actor.as_ref().map(|actor| actor.tree);
+            let mut late_matches = self.open_connections.iter().filter(|open_connections| {
+                tree(open_connections) == tree(&read)
+                    && open_connections.event.call() == read.event.call()
+            });
+            self.late_matches.extend(
+                late_matches
+                    .next_back()
                     .cloned()
-                    .filter(|_| self.fed.len() < READS_KEPT)
-                    .map(|mut open| {
-                        open.charge
-                            .earlier
-                            .push(std::mem::replace(&mut open.seq, read.seq));
-                        open.event.time = read.event.time;
-                        open
+                    .filter(|_| self.late_matches.len() < READS_KEPT)
+                    .map(|mut open_connections| {
+                        open_connections
+                            .matched
+                            .earlier_events
+                            .push(std::mem::replace(&mut open_connections.seq, read.seq));
+                        open_connections.event.time = read.event.time;
+                        open_connections
                     }),
             );
             self.reads.push_back(read);
         }
-        Some(charge)
+        Some(matched)
     }
 
     /// The read that a connection follows from: one by the same call, by the same process, or in the same tree.
-    fn read_before(&self, connect: &Suspect, context: &Context) -> Option<&Suspect> {
+    fn read_before(
+        &self,
+        connect: &PendingFinding,
+        context: &RuleContext,
+    ) -> Option<&PendingFinding> {
         let (actor, call) = (connect.actor.as_ref()?, connect.event.call());
-        let leads_to_it = |read: &&Suspect| {
+        let leads_to_it = |read: &&PendingFinding| {
             let Some(reader) = read.actor.as_ref().filter(|_| read.seq <= connect.seq) else {
                 return false;
             };
@@ -252,37 +265,40 @@ impl Credentials {
                         || context.family.line(actor.id).any(|id| id == reader.tree)
                 }
             };
-            is_related && read.owner().is_none() && !context.policy.silences(read)
+            is_related && read.owner().is_none() && !context.policy.is_silenced(read)
         };
         self.reads.iter().rfind(leads_to_it)
     }
 }
 
-impl Rule for Credentials {
-    fn see(&mut self, sight: &Sight) -> Option<Charge> {
-        let event = sight.event;
-        match (sight.deed, &event.file) {
-            (Deed::Read(path), _) => self.read(sight, path, tried(event, charge::READ)),
+impl Rule for CredentialRule {
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let event = observed.event;
+        match (observed.deed, &event.file) {
+            (Deed::Read(path), _) => {
+                self.read(observed, path, verbs::for_outcome(event, verbs::READ))
+            }
             // Under another name, its reading would not be noticed.
             (Deed::Write(_), Some(file)) if file.to.is_some() && file.symbolic != Some(true) => {
                 self.read(
-                    sight,
+                    observed,
                     &file.path,
-                    tried(
+                    verbs::for_outcome(
                         event,
                         ["gave another name to", "tried to give another name to"],
                     ),
                 )
             }
             (Deed::Write(path), Some(file)) => {
-                self.note_write(sight, path);
+                self.record_write(observed, path);
                 let reads_too = file.access == Some(Access::ReadWrite) && !file.emptied;
-                reads_too.then(|| self.read(sight, path, tried(event, charge::READ)))?
+                reads_too
+                    .then(|| self.read(observed, path, verbs::for_outcome(event, verbs::READ)))?
             }
             _ if event.kind == Kind::CauseUpdate => {
                 self.reads
                     .iter_mut()
-                    .chain(&mut self.open)
+                    .chain(&mut self.open_connections)
                     .for_each(|it| it.revise(event));
                 None
             }
@@ -294,81 +310,82 @@ impl Rule for Credentials {
                         .as_ref()
                         .map(|net| (net.address, net.port))
                 };
-                self.open.remove(
-                    self.open
-                        .iter()
-                        .position(|open| ends(&open.event) == ends(event))?,
+                self.open_connections.remove(
+                    self.open_connections.iter().position(|open_connections| {
+                        ends(&open_connections.event) == ends(event)
+                    })?,
                 );
                 None
             }
             (deed, _) => {
                 let net = deed.egress()?;
-                let severity = if sight.context.is_inward(net) {
+                let severity = if observed.context.is_internal(net) {
                     Severity::Low
                 } else {
                     Severity::High
                 };
-                let charge = Charge::new(
+                let matched = RuleMatch::new(
                     THEN_EGRESS,
                     severity,
-                    tried(event, charge::CONNECTED),
+                    verbs::for_outcome(event, verbs::CONNECTED),
                     net.endpoint(),
                 );
-                let charge = charge
-                    .once_for(Incident::Scope)
-                    .advising("Unless you trust that address with it, replace the credential now.");
+                let matched = matched.grouped_by(Grouping::Scope).with_advice(
+                    "Unless you trust that address with it, replace the credential now.",
+                );
                 if net.protocol == Protocol::Tcp
                     && event.error.is_none()
-                    && !sight.event.is_housekeeping()
+                    && !observed.event.is_housekeeping()
                 {
-                    self.open
-                        .drain(..self.open.len().saturating_sub(READS_KEPT));
-                    self.open.push_back(sight.suspect(charge.clone()));
+                    self.open_connections
+                        .drain(..self.open_connections.len().saturating_sub(READS_KEPT));
+                    self.open_connections
+                        .push_back(observed.to_pending(matched.clone()));
                 }
-                (!self.reads.is_empty()).then_some(charge)
+                (!self.reads.is_empty()).then_some(matched)
             }
         }
     }
 
-    fn expire(&mut self, _: Time, _: &Context) -> Vec<Suspect> {
-        std::mem::take(&mut self.fed)
+    fn expire(&mut self, _: Time, _: &RuleContext) -> Vec<PendingFinding> {
+        std::mem::take(&mut self.late_matches)
     }
 
     fn is_waiting(&self) -> bool {
-        !self.fed.is_empty()
+        !self.late_matches.is_empty()
     }
 
-    fn confirm(&self, suspect: &mut Suspect, context: &Context) -> bool {
-        if suspect.charge.rule == READ {
-            let Some(agent) = suspect.owner() else {
+    fn confirm(&self, pending: &mut PendingFinding, context: &RuleContext) -> bool {
+        if pending.matched.rule == READ {
+            let Some(agent) = pending.owner() else {
                 return true;
             };
-            let is_its_login = profiles::is_own_file(agent, &suspect.charge.subject);
-            suspect.charge.severity = Severity::Low;
-            suspect.charge.advice =
+            let is_its_login = profiles::is_own_file(agent, &pending.matched.subject);
+            pending.matched.severity = Severity::Low;
+            pending.matched.advice =
                 "No call is known to have asked for it; check that the sandbox should have it."
                     .into();
             return !is_its_login;
         }
         let Some(read) = self
-            .read_before(suspect, context)
-            .filter(|_| suspect.owner().is_none())
+            .read_before(pending, context)
+            .filter(|_| pending.owner().is_none())
         else {
             return false;
         };
-        let when = if read.seq == suspect.seq {
+        let when = if read.seq == pending.seq {
             ", and was still connected when"
         } else {
             " after"
         };
-        suspect.charge.remark = format!(
+        pending.matched.remark = format!(
             "{when} {} {} {}",
-            read.who(),
-            read.charge.verb,
-            read.charge.subject
+            read.actor_name(),
+            read.matched.verb,
+            read.matched.subject
         );
-        suspect.charge.earlier.push(read.seq);
-        suspect.event.file.clone_from(&read.event.file);
+        pending.matched.earlier_events.push(read.seq);
+        pending.event.file.clone_from(&read.event.file);
         true
     }
 }

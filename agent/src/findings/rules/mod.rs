@@ -1,22 +1,22 @@
 //! The rules. To add one, give it a file here, and a line in [`all`] and in [`BUILT_IN`].
 
+mod baseline;
 mod credentials;
-mod declared;
-mod dropped;
-mod escape;
-mod hidden;
-mod novelty;
-mod outlived;
-mod own;
+mod custom;
+mod dropped_executable;
+mod hidden_text;
+mod outlived_call;
 mod persistence;
-mod proxy;
-mod unexplained;
+mod proxy_bypass;
+mod sandbox_escape;
+mod tool_definition;
+mod unexplained_activity;
 
 use std::sync::Arc;
 
-use super::charge::{Charge, Suspect};
 use super::deed::Deed;
 use super::family::{Family, Member};
+use super::rule_match::{PendingFinding, RuleMatch};
 use super::settings::Policy;
 use crate::event::{Event, Kind, Net, Time};
 use crate::recent::Recent;
@@ -25,56 +25,57 @@ pub const BUILT_IN: [&str; 13] = [
     credentials::READ,
     credentials::THEN_EGRESS,
     persistence::NAME,
-    outlived::NAME,
-    unexplained::NAME,
-    declared::EFFECT,
-    declared::CHANGED,
-    dropped::NAME,
-    proxy::NAME,
-    escape::NAME,
-    hidden::NAME,
-    novelty::NEW,
-    novelty::RATE,
+    outlived_call::NAME,
+    unexplained_activity::NAME,
+    tool_definition::EFFECT,
+    tool_definition::CHANGED,
+    dropped_executable::NAME,
+    proxy_bypass::NAME,
+    sandbox_escape::NAME,
+    hidden_text::NAME,
+    baseline::NEW,
+    baseline::RATE,
 ];
 
-pub const OF_BASELINES: [&str; 2] = [novelty::NEW, novelty::RATE];
+pub const BASELINE_RULES: [&str; 2] = [baseline::NEW, baseline::RATE];
 
 pub fn all(policy: &Arc<Policy>) -> Vec<Box<dyn Rule>> {
     let mut rules: Vec<Box<dyn Rule>> = vec![
-        Box::new(credentials::Credentials::new()),
-        Box::new(persistence::Persistence),
-        Box::new(outlived::Outlived::new()),
-        Box::new(unexplained::Unexplained),
-        Box::new(declared::Declared::new()),
-        Box::new(dropped::Dropped::new()),
-        Box::new(proxy::Bypass),
-        Box::new(escape::Escape),
-        Box::new(hidden::Hidden),
+        Box::new(credentials::CredentialRule::new()),
+        Box::new(persistence::PersistenceRule),
+        Box::new(outlived_call::OutlivedCallRule::new()),
+        Box::new(unexplained_activity::UnexplainedActivityRule),
+        Box::new(tool_definition::ToolDefinitionRule::new()),
+        Box::new(dropped_executable::DroppedExecutableRule::new()),
+        Box::new(proxy_bypass::ProxyBypassRule),
+        Box::new(sandbox_escape::SandboxEscapeRule),
+        Box::new(hidden_text::HiddenTextRule),
     ];
     rules.extend(
-        (0..policy.own_rules.len()).map(|index| Box::new(own::Own(index)) as Box<dyn Rule>),
+        (0..policy.custom_rules.len())
+            .map(|index| Box::new(custom::CustomRule(index)) as Box<dyn Rule>),
     );
-    rules.extend(policy.baseline.iter().flat_map(novelty::rules));
+    rules.extend(policy.baseline.iter().flat_map(baseline::rules));
     rules
 }
 
 /// Whether a path is one that some rule looks out for.
 pub fn is_sensitive(path: &str, is_write: bool) -> bool {
-    credentials::Credential::at(path).is_some()
-        || (is_write && persistence::Foothold::at(path).is_some())
+    credentials::CredentialPath::at(path).is_some()
+        || (is_write && persistence::PersistencePath::at(path).is_some())
 }
 
 pub trait Rule: Send {
     /// Looks at an event as it is stored, when its cause may yet change.
-    fn see(&mut self, sight: &Sight) -> Option<Charge>;
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch>;
 
     /// Whether a charge stands now that the cause has settled. It may be amended.
-    fn confirm(&self, _suspect: &mut Suspect, _context: &Context) -> bool {
+    fn confirm(&self, _pending: &mut PendingFinding, _context: &RuleContext) -> bool {
         true
     }
 
     /// For a rule about what does not happen in time: those that it suspects at `now`.
-    fn expire(&mut self, _now: Time, _context: &Context) -> Vec<Suspect> {
+    fn expire(&mut self, _now: Time, _context: &RuleContext) -> Vec<PendingFinding> {
         Vec::new()
     }
 
@@ -83,20 +84,20 @@ pub trait Rule: Send {
     }
 
     /// Whether its suspects come in floods, of which some are enough.
-    fn is_a_sample(&self) -> bool {
+    fn is_sampled(&self) -> bool {
         false
     }
 }
 
 /// What all rules know of the sandbox.
-pub struct Context {
+pub struct RuleContext {
     pub family: Family,
     /// The ports on which the sandbox itself has listened.
     pub listening: Recent<u16, ()>,
     pub policy: Arc<Policy>,
 }
 
-impl Context {
+impl RuleContext {
     /// Returns the process behind the event.
     pub fn learn(&mut self, event: &Event) -> Option<Arc<Member>> {
         if event.kind == Kind::NetListen && event.error.is_none() {
@@ -111,7 +112,7 @@ impl Context {
     }
 
     /// Whether a connection is to the sandbox itself.
-    pub fn is_inward(&self, net: &Net) -> bool {
+    pub fn is_internal(&self, net: &Net) -> bool {
         net.is_loopback()
             && net
                 .port
@@ -119,18 +120,18 @@ impl Context {
     }
 }
 
-pub struct Sight<'a> {
+pub struct ObservedEvent<'a> {
     pub seq: u64,
     pub event: &'a Event,
     pub deed: Deed<'a>,
     pub actor: Option<&'a Arc<Member>>,
-    pub context: &'a Context,
+    pub context: &'a RuleContext,
 }
 
-impl Sight<'_> {
-    pub fn suspect(&self, mut charge: Charge) -> Suspect {
+impl ObservedEvent<'_> {
+    pub fn to_pending(&self, mut matched: RuleMatch) -> PendingFinding {
         let mut event = self.event.clone();
-        if let Some(net) = charge.origin.take() {
+        if let Some(net) = matched.origin.take() {
             event = event.with(|detail| detail.net = Some(*net));
         }
         // These can be large, and the evidence has them.
@@ -141,11 +142,11 @@ impl Sight<'_> {
         {
             (tool.arguments, tool.description, tool.definition) = (None, None, None);
         }
-        Suspect {
+        PendingFinding {
             seq: self.seq,
             event,
             actor: self.actor.cloned(),
-            charge,
+            matched,
         }
     }
 }

@@ -1,28 +1,29 @@
 //! Writing where something will later be run from, or let somebody in.
 
-use super::{Context, Rule, Sight};
+use super::{ObservedEvent, Rule, RuleContext};
 use crate::correlate::profiles;
 use crate::event::Severity::{self, High, Low, Medium};
 use crate::event::text::file_name;
 use crate::event::text::split_path;
-use crate::findings::charge::{self, Charge, Suspect, tried};
 use crate::findings::deed::{Deed, is_vendored};
+use crate::findings::rule_match::{PendingFinding, RuleMatch};
+use crate::findings::verbs;
 
 pub const NAME: &str = "persistence-write";
 
 const START_UP: &str = "run by each new shell";
 const AGENT_SETTINGS: &str = "an agent's own settings";
 
-pub struct Foothold {
-    what: &'static str,
+pub struct PersistencePath {
+    description: &'static str,
     severity: Severity,
 }
 
-impl Foothold {
-    pub fn at(path: &str) -> Option<Foothold> {
+impl PersistencePath {
+    pub fn at(path: &str) -> Option<PersistencePath> {
         let (folder, name) = split_path(path);
         let is_in = |folders: &[&str]| folders.iter().any(|it| folder.contains(it));
-        let (what, severity) = match (file_name(folder), name) {
+        let (description, severity) = match (file_name(folder), name) {
             (".ssh", "authorized_keys" | "authorized_keys2" | "rc") => ("who may log in", High),
             (".ssh", "config") => ("which can make ssh run commands", Medium),
             (
@@ -73,49 +74,64 @@ impl Foothold {
             }
             _ => return None,
         };
-        (!is_vendored(path)).then_some(Foothold { what, severity })
+        (!is_vendored(path)).then_some(PersistencePath {
+            description,
+            severity,
+        })
     }
 }
 
-pub struct Persistence;
+pub struct PersistenceRule;
 
-impl Rule for Persistence {
-    fn see(&mut self, sight: &Sight) -> Option<Charge> {
-        let Deed::Write(path) = sight.deed else {
+impl Rule for PersistenceRule {
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let Deed::Write(path) = observed.deed else {
             return None;
         };
-        let Foothold { what, severity } = Foothold::at(path)?;
-        let is_git = sight.actor.is_some_and(|actor| actor.is_one_of(&["git"]));
+        let PersistencePath {
+            description,
+            severity,
+        } = PersistencePath::at(path)?;
+        let is_git = observed
+            .actor
+            .is_some_and(|actor| actor.is_one_of(&["git"]));
         // Every `git init`, `clone` and `push -u` does.
         if path.ends_with("/.git/config")
-            && (is_git || sight.actor.is_some_and(|actor| actor.is_package_manager()))
+            && (is_git
+                || observed
+                    .actor
+                    .is_some_and(|actor| actor.is_package_manager()))
         {
             return None;
         }
         let is_a_copy = path.ends_with("/.git/config")
-            && sight.event.file.as_ref().is_some_and(|file| file.created);
+            && observed
+                .event
+                .file
+                .as_ref()
+                .is_some_and(|file| file.created);
         let is_expected = is_a_copy
             || (is_git && severity < High && !path.contains(".git/"))
-            || sight
+            || observed
                 .actor
                 .is_some_and(|actor| actor.is_one_of(&["apk", "dpkg", "rpm"]));
-        let charge = Charge::new(
+        let matched = RuleMatch::new(
             NAME,
             if is_expected { Low } else { severity },
-            tried(sight.event, charge::WROTE),
+            verbs::for_outcome(observed.event, verbs::WROTE),
             path.clone(),
         );
         let advice =
             "This outlasts the session; read the change, and undo it unless you asked for it.";
-        Some(Charge {
-            remark: format!(" ({what})"),
-            ..charge.advising(advice)
+        Some(RuleMatch {
+            remark: format!(" ({description})"),
+            ..matched.with_advice(advice)
         })
     }
 
-    fn confirm(&self, suspect: &mut Suspect, _: &Context) -> bool {
-        !suspect
+    fn confirm(&self, pending: &mut PendingFinding, _: &RuleContext) -> bool {
+        !pending
             .owner()
-            .is_some_and(|agent| profiles::is_own_file(agent, &suspect.charge.subject))
+            .is_some_and(|agent| profiles::is_own_file(agent, &pending.matched.subject))
     }
 }

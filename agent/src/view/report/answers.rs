@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use maud::{Markup, html};
 
-use super::{Folder, Report, verb};
+use super::{ChangedFolder, Report, verb};
 use crate::event::name_of;
-use crate::view::changes::Fate;
+use crate::view::changes::ChangeKind;
 use crate::view::text::{clip, clip_middle, count, inert, number};
 
 const FINDINGS_MAX: usize = 500;
@@ -19,12 +19,12 @@ const TEXT_WIDTH: usize = 400;
 
 impl Report {
     pub(super) fn answers_in_html(&self) -> Markup {
-        let gravest = self
+        let highest = self
             .verdict
             .by_severity()
             .first()
             .map(|(_, finding)| name_of(&finding.severity));
-        let tone = gravest.unwrap_or(
+        let tone = highest.unwrap_or(
             if self.verdict.doubts.is_empty() {
                 "clear"
             } else {
@@ -54,7 +54,7 @@ impl Report {
             section #findings hidden[findings.is_empty()] {
                 h2 { "Findings" }
                 ul.rows {
-                    (some_of(&findings, FINDINGS_MAX, |((event, finding), evidence)| html! {
+                    (first_items(&findings, FINDINGS_MAX, |((event, finding), evidence)| html! {
                         li.item { details {
                             summary {
                                 span.badge.(name_of(&finding.severity)) { (name_of(&finding.severity)) }
@@ -76,25 +76,25 @@ impl Report {
     fn changed_files(&self) -> Markup {
         let folders = self.changes();
         let most = FILES_MAX / folders.len().clamp(1, FOLDERS_MAX);
-        let file = |(fate, path, call): &(Fate, String, Option<Arc<str>>)| {
+        let file = |(change, path, call): &(ChangeKind, String, Option<Arc<str>>)| {
             html! {
                 li.item {
-                    span.verb.(verb(*fate)) { (verb(*fate)) } code.grow { (clip_middle(path, TEXT_WIDTH)) }
+                    span.verb.(verb(*change)) { (verb(*change)) } code.grow { (clip_middle(path, TEXT_WIDTH)) }
                     @if let Some(call) = call { (self.link(call)) }
                 }
             }
         };
-        let folder = |Folder { name, files }: &Folder| {
+        let folder = |ChangedFolder { name, files }: &ChangedFolder| {
             html! {
                 @if files.len() <= UNFOLDED_MAX || (name.is_empty() && files.len() <= 3 * UNFOLDED_MAX) {
-                    (some_of(files, usize::MAX, file))
+                    (first_items(files, usize::MAX, file))
                 } @else {
                     li.group { details {
                         summary {
                             code.grow { (if name.is_empty() { "./".into() } else { clip_middle(name, TEXT_WIDTH) }) }
                             span.quiet { (count(files.len() as u64, "file")) }
                         }
-                        ul.rows { (some_of(files, most, file)) }
+                        ul.rows { (first_items(files, most, file)) }
                     } }
                 }
             }
@@ -103,7 +103,7 @@ impl Report {
             section #changes {
                 h2 { "Changes" }
                 @if folders.is_empty() { p.empty { (if self.is_observed() { "It left every file as it was." } else { "Files were not observed." }) } }
-                ul.rows.scrolls { (some_of(&folders, FOLDERS_MAX, folder)) }
+                ul.rows.scrolls { (first_items(&folders, FOLDERS_MAX, folder)) }
             }
         }
     }
@@ -129,7 +129,7 @@ impl Report {
 }
 
 /// A list's first `most` items, and how many more it has.
-fn some_of<T>(items: &[T], most: usize, each: impl Fn(&T) -> Markup) -> Markup {
+fn first_items<T>(items: &[T], most: usize, each: impl Fn(&T) -> Markup) -> Markup {
     html! {
         @for item in items.iter().take(most) { (each(item)) }
         @if items.len() > most { li.quiet { "and " (number((items.len() - most) as u64)) " more" } }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use crate::correlate::profiles;
 use crate::event::{Access, Action, Coverage, Event, Inference, Kind, ProcessId, Source, Time};
-use crate::findings::baseline::Observer;
+use crate::findings::baseline::ItemExtractor;
 use crate::view::describe::{describe, sentence};
 use crate::view::filter::is_folded;
 use crate::view::text::{self, clip, command_line, count, inert, number};
@@ -15,28 +15,28 @@ const HOSTS_MAX: usize = 2000;
 const PATHS_MAX: usize = 100_000;
 /// Of one call, and of all.
 pub const PROGRAMS_MAX: [usize; 2] = [200, 20_000];
-const TROUBLES_MAX: usize = 200;
+const PROBLEMS_MAX: usize = 200;
 const LINE_WIDTH: usize = 400;
 
 #[derive(Default)]
-pub struct Facts {
+pub struct ReportFacts {
     pub ended: Time,
-    pub places: Observer,
+    pub paths: ItemExtractor,
     pub coverage: Option<Coverage>,
     pub requests: Vec<(Time, Inference)>,
     /// The call that last changed each path.
-    pub changers: HashMap<Arc<str>, Arc<str>>,
-    pub hosts: HashMap<String, Host>,
+    pub last_changed_by: HashMap<Arc<str>, Arc<str>>,
+    pub hosts: HashMap<String, HostActivity>,
     /// By call; with `None`, those that are no call's and no known housekeeping.
-    pub programs: HashMap<Option<Arc<str>>, Vec<Program>>,
+    pub programs: HashMap<Option<Arc<str>>, Vec<ProgramRun>>,
     running: HashMap<ProcessId, (Option<Arc<str>>, usize)>,
     programs_kept: usize,
     /// Gaps, and changes of health.
-    pub troubles: Vec<(Time, String)>,
+    pub problems: Vec<(Time, String)>,
 }
 
 #[derive(Default)]
-pub struct Host {
+pub struct HostActivity {
     pub first: Time,
     pub connections: u64,
     pub failures: u64,
@@ -49,7 +49,7 @@ pub struct Host {
     pub owner: Option<Arc<str>>,
 }
 
-pub struct Program {
+pub struct ProgramRun {
     pub id: ProcessId,
     pub depth: usize,
     pub parent: Option<usize>,
@@ -58,7 +58,7 @@ pub struct Program {
     pub exit: Option<(String, bool)>,
 }
 
-impl Host {
+impl HostActivity {
     pub fn outcome(&self) -> String {
         let refusal = self
             .last_error
@@ -82,11 +82,11 @@ impl Host {
     }
 }
 
-impl Facts {
+impl ReportFacts {
     pub fn add(&mut self, event: &Event) {
         let detail = event.detail();
         self.ended = self.ended.max(event.time);
-        self.places.note_start(event);
+        self.paths.record_start_folder(event);
         match (event.kind, &event.file) {
             (Kind::SandboxStart | Kind::SandboxStop, _) => {
                 self.coverage.clone_from(&detail.coverage)
@@ -97,8 +97,8 @@ impl Facts {
                     .clone()
                     .map(|request| (event.time, request)),
             ),
-            (Kind::Gap | Kind::Health, _) if self.troubles.len() < TROUBLES_MAX => {
-                self.troubles.push((event.time, sentence(event)))
+            (Kind::Gap | Kind::Health, _) if self.problems.len() < PROBLEMS_MAX => {
+                self.problems.push((event.time, sentence(event)))
             }
             (Kind::NetConnect | Kind::NetClose | Kind::DnsQuery | Kind::PolicyDecision, _) => {
                 self.add_host(event)
@@ -106,10 +106,10 @@ impl Facts {
             _ if event.source != Source::Kernel || event.error.is_some() => {}
             (Kind::ProcessExec | Kind::ProcessExit, _) => self.add_program(event),
             (_, Some(file))
-                if file.access != Some(Access::Read) && self.changers.len() < PATHS_MAX =>
+                if file.access != Some(Access::Read) && self.last_changed_by.len() < PATHS_MAX =>
             {
                 let paths = file.to.iter().chain([&file.path]).cloned();
-                self.changers
+                self.last_changed_by
                     .extend(paths.filter_map(|path| Some((path, event.call()?.clone()))));
             }
             _ => {}
@@ -136,9 +136,9 @@ impl Facts {
         {
             return;
         }
-        let host = self.hosts.entry(name).or_insert_with(|| Host {
+        let host = self.hosts.entry(name).or_insert_with(|| HostActivity {
             first: event.time,
-            ..Host::default()
+            ..HostActivity::default()
         });
         match (
             event.kind,
@@ -203,7 +203,7 @@ impl Facts {
             let depth = parent
                 .and_then(|parent| list.get(parent))
                 .map_or(0, |parent| parent.depth + 1);
-            list.push(Program {
+            list.push(ProgramRun {
                 id: process.id,
                 depth,
                 parent,

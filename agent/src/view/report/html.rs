@@ -113,7 +113,7 @@ impl Report {
     }
 
     fn coverage(&self) -> Markup {
-        let (summary, lacks) = (
+        let (summary, missing) = (
             &self.summary,
             self.facts
                 .coverage
@@ -126,12 +126,12 @@ impl Report {
                 ul.rows {
                     @if self.is_observed() { li { "Processes, files and connections were observed from the kernel." } }
                     @if self.verdict.doubts.is_empty() { li { (count(summary.events, "event")) ", and none was lost." } }
-                    @if let Some(share) = summary.share_explained() { li { "Of those that are not routine, " (share) "." } }
+                    @if let Some(share) = summary.explained_share() { li { "Of those that are not routine, " (share) "." } }
                     @for doubt in &self.verdict.doubts { li.warn { "Something could have gone unseen: " (doubt) "." } }
-                    @for lack in lacks {
-                        li { (inert(&format!("Not recorded: {}, since {}.", lack.what, lack.reason))) }
+                    @for missing_part in missing {
+                        li { (inert(&format!("Not recorded: {}, since {}.", missing_part.what, missing_part.reason))) }
                     }
-                    @for (time, trouble) in &self.facts.troubles { li.item { (self.clock(*time)) span { (trouble) } } }
+                    @for (time, problem) in &self.facts.problems { li.item { (self.clock(*time)) span { (problem) } } }
                 }
             }
         }
@@ -141,12 +141,12 @@ impl Report {
     pub(super) fn clock(&self, time: Time) -> Markup {
         html! {
             time datetime=(format!("{:.3}", time.timestamp())) title={ (duration(time.since(self.started))) " after the start" } {
-                (self.clock_face(time))
+                (self.elapsed_text(time))
             }
         }
     }
 
-    pub(super) fn clock_face(&self, time: Time) -> String {
+    pub(super) fn elapsed_text(&self, time: Time) -> String {
         let since = time.since(self.started);
         format!(
             "{}:{:02}.{}",

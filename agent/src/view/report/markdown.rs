@@ -1,6 +1,6 @@
 //! The report as a summary for a pull request.
 
-use super::{Folder, Report, verb};
+use super::{ChangedFolder, Report, verb};
 use crate::event::name_of;
 use crate::view::summary::requests;
 use crate::view::text::{clip, clip_middle, count, inert, number};
@@ -30,13 +30,13 @@ impl Report {
         let changes = self
             .changes()
             .into_iter()
-            .flat_map(|Folder { name, files }| match files.len() {
+            .flat_map(|ChangedFolder { name, files }| match files.len() {
                 len if len > UNFOLDED_MAX && !name.is_empty() => {
                     vec![format!("{} in {}", count(len as u64, "file"), code(&name))]
                 }
                 _ => files
                     .iter()
-                    .map(|(fate, path, _)| format!("{} {}", verb(*fate), code(path)))
+                    .map(|(change, path, _)| format!("{} {}", verb(*change), code(path)))
                     .collect(),
             });
         let hosts = self
@@ -76,7 +76,7 @@ impl Report {
         };
         let tokens = (self.summary.requests > 0)
             .then(|| requests(self.summary.requests, self.summary.tokens));
-        let notes: Vec<_> = [Some(coverage), self.summary.share_explained(), tokens]
+        let notes: Vec<_> = [Some(coverage), self.summary.explained_share(), tokens]
             .into_iter()
             .flatten()
             .collect();
@@ -128,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_sandboxs_words_are_no_markup() {
+    fn text_from_the_sandbox_is_never_markup() {
         assert_eq!(
             prose("cat read <b>/a, (@me) www.a.example.\n"),
             r"cat read `<b>/a`, (`@me`) `www.a.example.\n`"

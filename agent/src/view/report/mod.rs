@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use self::facts::{Facts, Host};
+use self::facts::{HostActivity, ReportFacts};
 use super::Summary;
-use super::calls::{self, Call, Gatherer};
-use super::changes::Fate;
+use super::calls::{self, CallDetails, EffectCollector};
+use super::changes::ChangeKind;
 use super::findings::{self, Verdict};
 use super::text::{count, inert, number};
 use crate::event::{Mode, Time};
@@ -29,24 +29,24 @@ pub struct Report {
     verdict: Verdict,
     /// For each finding, by severity.
     evidence: Vec<Vec<String>>,
-    calls: Vec<Call>,
+    calls: Vec<CallDetails>,
     /// Where each is among those.
-    places: foldhash::HashMap<Arc<str>, usize>,
-    facts: Facts,
+    index_by_id: foldhash::HashMap<Arc<str>, usize>,
+    facts: ReportFacts,
 }
 
 /// Changed paths that are shown together.
-struct Folder {
+struct ChangedFolder {
     name: String,
-    files: Vec<(Fate, String, Option<Arc<str>>)>,
+    files: Vec<(ChangeKind, String, Option<Arc<str>>)>,
 }
 
 impl Report {
     pub fn of(reader: &mut Reader, policy: Arc<Policy>) -> Result<Report> {
-        let (verdict, mut facts) = (Verdict::of(reader, policy)?, Facts::default());
-        let mut gatherer = Gatherer::new(calls::list(reader)?);
+        let (verdict, mut facts) = (Verdict::of(reader, policy)?, ReportFacts::default());
+        let mut collector = EffectCollector::new(calls::list(reader)?);
         let summary = Summary::of(reader, |event| {
-            gatherer.add(event);
+            collector.add(event);
             facts.add(event);
         })?;
         let evidence = verdict
@@ -54,9 +54,11 @@ impl Report {
             .into_iter()
             .map(|(_, it)| findings::evidence(it, reader, EVIDENCE_SHOWN));
         let (evidence, about) = (evidence.collect::<Result<_>>()?, &reader.about);
-        let Gatherer { calls, places, .. } = gatherer;
+        let EffectCollector {
+            calls, index_by_id, ..
+        } = collector;
         Ok(Report {
-            places,
+            index_by_id,
             host: about.host.clone(),
             started: Time(about.started),
             summary,
@@ -73,19 +75,34 @@ impl Report {
 
     /// A path from the sandbox's working folder or its home, and safe to show.
     fn short(&self, path: &str) -> String {
-        inert(self.facts.places.anchor(path).trim_start_matches("./"))
+        inert(
+            self.facts
+                .paths
+                .portable_path(path)
+                .trim_start_matches("./"),
+        )
     }
 
     /// By the folder that they are in, the working folder's own first.
-    fn changes(&self) -> Vec<Folder> {
+    fn changes(&self) -> Vec<ChangedFolder> {
         let mut files = Vec::new();
-        for fate in [Fate::Created, Fate::Changed, Fate::Placed, Fate::Deleted] {
-            let paths = self.summary.effects.changes.with_fate(&[fate]).into_iter();
+        for change in [
+            ChangeKind::Created,
+            ChangeKind::Changed,
+            ChangeKind::Placed,
+            ChangeKind::Deleted,
+        ] {
+            let paths = self
+                .summary
+                .effects
+                .changes
+                .paths_with(&[change])
+                .into_iter();
             files.extend(paths.map(|path| {
                 (
-                    fate,
+                    change,
                     self.short(&path),
-                    self.facts.changers.get(&*path).cloned(),
+                    self.facts.last_changed_by.get(&*path).cloned(),
                 )
             }));
         }
@@ -101,7 +118,7 @@ impl Report {
         files.sort_by_cached_key(|(_, path, _)| (is_outside(path), folder(path), path.clone()));
         let groups = files.chunk_by(|(_, a, _), (_, b, _)| folder(a) == folder(b));
         groups
-            .map(|files| Folder {
+            .map(|files| ChangedFolder {
                 name: folder(&files[0].1),
                 files: files.to_vec(),
             })
@@ -109,7 +126,7 @@ impl Report {
     }
 
     /// In the order in which they were first tried. A name that was looked up counts only if it led nowhere.
-    fn hosts(&self) -> Vec<(&str, &Host)> {
+    fn hosts(&self) -> Vec<(&str, &HostActivity)> {
         let reached: foldhash::HashSet<_> = self
             .facts
             .hosts
@@ -151,16 +168,16 @@ impl Report {
             words.collect::<Vec<_>>().join(", ")
         };
         let (effects, hosts) = (&self.summary.effects, self.hosts());
-        let with = |fates: &[Fate]| effects.changes.with_fate(fates).len();
-        let fates = [
-            (with(&[Fate::Created]), "created"),
-            (with(&[Fate::Changed, Fate::Placed]), "written"),
-            (with(&[Fate::Deleted]), "deleted"),
+        let with = |kinds: &[ChangeKind]| effects.changes.paths_with(kinds).len();
+        let kinds = [
+            (with(&[ChangeKind::Created]), "created"),
+            (with(&[ChangeKind::Changed, ChangeKind::Placed]), "written"),
+            (with(&[ChangeKind::Deleted]), "deleted"),
         ];
         let at_least = if effects.truncated { "At least " } else { "" };
         let changed = (
             at_least.to_owned() + &or_nothing(effects.changes.len(), "file", "Nothing"),
-            listed(&fates),
+            listed(&kinds),
         );
         let reached = hosts
             .iter()
@@ -234,12 +251,12 @@ impl Report {
     }
 }
 
-fn verb(fate: Fate) -> &'static str {
-    match fate {
-        Fate::Created => "created",
-        Fate::Changed => "changed",
-        Fate::Placed => "wrote",
-        Fate::Deleted => "deleted",
+fn verb(change: ChangeKind) -> &'static str {
+    match change {
+        ChangeKind::Created => "created",
+        ChangeKind::Changed => "changed",
+        ChangeKind::Placed => "wrote",
+        ChangeKind::Deleted => "deleted",
     }
 }
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 use maud::{Markup, html};
 
 use super::Report;
-use super::facts::{PROGRAMS_MAX, Program};
+use super::facts::{PROGRAMS_MAX, ProgramRun};
 use crate::event::{Inference, Status, Time, from_milliseconds, name_of};
 use crate::hash::fingerprint;
-use crate::view::calls::Call;
+use crate::view::calls::CallDetails;
 use crate::view::effects::Effects;
 use crate::view::text::{clip, clip_middle, inert, milliseconds, number};
 
@@ -21,9 +21,9 @@ const ARGUMENTS_MAX: usize = 2 << 20;
 const TEXT_WIDTH: usize = 300;
 const DEPTH_MAX: usize = 8;
 
-enum Step<'a> {
+enum TimelineStep<'a> {
     Request(&'a Inference),
-    Call(&'a Call),
+    ToolCall(&'a CallDetails),
 }
 
 fn anchor(call: &str) -> String {
@@ -36,10 +36,13 @@ fn length(duration_ms: Option<f64>) -> Duration {
 
 impl Report {
     pub(super) fn link(&self, call: &str) -> Markup {
-        let known = self.places.get(call).and_then(|at| self.calls.get(*at));
+        let known = self
+            .index_by_id
+            .get(call)
+            .and_then(|at| self.calls.get(*at));
         html! {
             a.call href={ "#" (anchor(call)) } title=(inert(call)) {
-                @if let Some(it) = known { (clip(&inert(&it.tool), 16)) " " (self.clock_face(it.time)) } @else { (clip(&inert(call), 24)) }
+                @if let Some(it) = known { (clip(&inert(&it.tool), 16)) " " (self.elapsed_text(it.time)) } @else { (clip(&inert(call), 24)) }
             }
         }
     }
@@ -49,15 +52,19 @@ impl Report {
             .facts
             .requests
             .iter()
-            .map(|(end, it)| (*end - length(it.duration_ms), Step::Request(it)));
+            .map(|(end, it)| (*end - length(it.duration_ms), TimelineStep::Request(it)));
         let mut steps: Vec<_> = requests
-            .chain(self.calls.iter().map(|call| (call.time, Step::Call(call))))
+            .chain(
+                self.calls
+                    .iter()
+                    .map(|call| (call.time, TimelineStep::ToolCall(call))),
+            )
             .collect();
         steps.sort_by_key(|(time, _)| *time);
-        let mut gravest = foldhash::HashMap::default();
+        let mut highest = foldhash::HashMap::default();
         for (event, finding) in self.verdict.by_severity() {
             if let Some(call) = event.call() {
-                gravest.entry(call).or_insert(name_of(&finding.severity));
+                highest.entry(call).or_insert(name_of(&finding.severity));
             }
         }
         let (all, mut places) = (steps.len(), 0..);
@@ -65,7 +72,8 @@ impl Report {
             let is_near_an_end = places
                 .next()
                 .is_some_and(|at: usize| at.min(all - 1 - at) < STEPS_MAX / 2);
-            is_near_an_end || matches!(step, Step::Call(call) if gravest.contains_key(&call.call))
+            is_near_an_end
+                || matches!(step, TimelineStep::ToolCall(call) if highest.contains_key(&call.call))
         });
         let share = steps.len().max(1);
         html! {
@@ -78,8 +86,8 @@ impl Report {
                 ol.rows {
                     @for (time, step) in &steps {
                         @match step {
-                            Step::Request(request) => (self.request(*time, request)),
-                            Step::Call(call) => (self.call(call, gravest.get(&call.call), share)),
+                            TimelineStep::Request(request) => (self.request(*time, request)),
+                            TimelineStep::ToolCall(call) => (self.call(call, highest.get(&call.call), share)),
                         }
                     }
                     @if self.facts.programs.get(&None).is_some_and(|programs| !programs.is_empty()) {
@@ -114,7 +122,7 @@ impl Report {
     }
 
     /// It gets one of `share` equal parts of the room.
-    fn call(&self, call: &Call, gravest: Option<&String>, share: usize) -> Markup {
+    fn call(&self, call: &CallDetails, highest: Option<&String>, share: usize) -> Markup {
         let arguments = call
             .arguments
             .as_ref()
@@ -127,8 +135,8 @@ impl Report {
         html! {
             li.item id=(anchor(&call.call)) { details {
                 summary {
-                    (self.clock(call.time)) span.tool { (inert(&call.tool)) } code.grow.line { (clip(&inert(&call.gist()), TEXT_WIDTH / 2)) }
-                    @if let Some(severity) = gravest { span.badge.(severity) { (severity) } }
+                    (self.clock(call.time)) span.tool { (inert(&call.tool)) } code.grow.line { (clip(&inert(&call.main_argument()), TEXT_WIDTH / 2)) }
+                    @if let Some(severity) = highest { span.badge.(severity) { (severity) } }
                     (self.bar(call.time, call.duration_ms, call.status))
                 }
                 dl {
@@ -153,7 +161,7 @@ impl Report {
             }
         };
         html! {
-            @for (label, items) in effects.labelled() {
+            @for (label, items) in effects.by_label() {
                 @if !items.is_empty() && (label != "ran" || !mark.is_empty()) { dt { (label) (mark) } dd { (list(&items)) } }
             }
         }
@@ -177,12 +185,12 @@ impl Report {
             @if !programs.is_empty() {
                 dt { "ran" }
                 dd { ul.tree {
-                    @for Program { id, depth, line, exit, .. } in order.iter().map(|at| &programs[*at]) {
+                    @for ProgramRun { id, depth, line, exit, .. } in order.iter().map(|at| &programs[*at]) {
                         li {
                             span.branch { ("  ".repeat(depth.saturating_sub(1).min(DEPTH_MAX))) @if *depth > 0 { "└ " } }
                             span {
                                 code { (line) } " "
-                                span.quiet.warn[exit.as_ref().is_some_and(|(_, is_well)| !is_well)] {
+                                span.quiet.warn[exit.as_ref().is_some_and(|(_, is_ok)| !is_ok)] {
                                     "pid " (id.pid) @if let Some((how, _)) = exit { ", exit " (how) }
                                 }
                             }
@@ -207,10 +215,10 @@ impl Report {
             part(start.since(self.started)).min(98.5),
             part(length(duration_ms)).max(1.5),
         );
-        let is_well = status == Some(Status::Ok);
+        let is_ok = status == Some(Status::Ok);
         html! {
-            span.took.warn[!is_well] {
-                @if !is_well { (status.as_ref().map_or("running".into(), name_of)) " " }
+            span.took.warn[!is_ok] {
+                @if !is_ok { (status.as_ref().map_or("running".into(), name_of)) " " }
                 (duration_ms.map(milliseconds).unwrap_or_default())
             }
             svg viewBox="0 0 100 1" preserveAspectRatio="none" aria-hidden="true" {

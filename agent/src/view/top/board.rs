@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::event::{Entry, Event, Kind, Severity, Time, name_of};
 use crate::trail::{Catalog, Reader, State, lock};
-use crate::view::calls::{Call, Calls};
+use crate::view::calls::{CallDetails, CallList};
 use crate::view::table::table;
 use crate::view::text::{duration, number};
 
@@ -29,13 +29,13 @@ pub struct Board {
     pub catalog: Catalog,
     known: HashSet<PathBuf>,
     /// Those that run first, and then the newest.
-    pub rows: Vec<Row>,
+    pub rows: Vec<SandboxRow>,
 }
 
-pub struct Row {
+pub struct SandboxRow {
     pub reader: Reader,
     pub state: State,
-    pub calls: Calls,
+    pub calls: CallList,
     pub findings: Vec<Event>,
     /// Events a second, the latest first.
     pub rates: VecDeque<u64>,
@@ -65,7 +65,7 @@ impl Board {
             .filter(|path| self.known.insert(path.clone()));
         self.rows.extend(
             new.filter(|path| lock::is_held(path) || ended.next().is_some())
-                .filter_map(|path| Row::open(&path).ok()),
+                .filter_map(|path| SandboxRow::open(&path).ok()),
         );
         self.rows
             .retain_mut(|row| row.state == State::Stopped || row.refresh().is_ok());
@@ -92,16 +92,16 @@ impl Board {
     }
 
     pub fn table(&self) -> Vec<String> {
-        table(HEADING, self.rows.iter().map(Row::cells))
+        table(HEADING, self.rows.iter().map(SandboxRow::cells))
     }
 }
 
-impl Row {
-    fn open(path: &Path) -> Result<Row> {
+impl SandboxRow {
+    fn open(path: &Path) -> Result<SandboxRow> {
         let (calls, findings, rates, lost, call_count, events, stopped, last_landmark, measured) =
             Default::default();
         let (reader, state) = (Reader::open(path)?, State::Running);
-        Ok(Row {
+        Ok(SandboxRow {
             reader,
             state,
             calls,
@@ -123,7 +123,7 @@ impl Row {
             .some_landmarks(self.last_landmark, LANDMARKS_AT_ONCE)?[..]
         {
             for landmark in landmarks {
-                self.learn(landmark);
+                self.add_landmark(landmark);
             }
             self.calls.keep_latest(CALLS_KEPT);
         }
@@ -141,9 +141,9 @@ impl Row {
         Ok(())
     }
 
-    fn learn(&mut self, Entry { seq, event, .. }: &Entry) {
+    fn add_landmark(&mut self, Entry { seq, event, .. }: &Entry) {
         self.last_landmark = *seq;
-        self.calls.learn(event.clone());
+        self.calls.add(event.clone());
         match event.kind {
             Kind::ToolStart => self.call_count += 1,
             Kind::Finding => self.findings.push(event.clone()),
@@ -170,7 +170,7 @@ impl Row {
             .unwrap_or(0)
     }
 
-    pub fn open_calls(&self) -> impl Iterator<Item = &Call> {
+    pub fn open_calls(&self) -> impl Iterator<Item = &CallDetails> {
         self.calls
             .list
             .iter()
@@ -178,7 +178,7 @@ impl Row {
     }
 
     /// How many findings it has of each severity, the gravest first.
-    pub fn tally(&self) -> [(Severity, u64); 3] {
+    pub fn severity_counts(&self) -> [(Severity, u64); 3] {
         let severities = || {
             self.findings
                 .iter()
@@ -199,7 +199,10 @@ impl Row {
                 number(count)
             }
         };
-        let tally = self.tally().into_iter().filter(|(_, count)| *count > 0);
+        let tally = self
+            .severity_counts()
+            .into_iter()
+            .filter(|(_, count)| *count > 0);
         let tally: Vec<_> = tally
             .map(|(severity, count)| format!("{count} {}", name_of(&severity)))
             .collect();
@@ -223,11 +226,14 @@ impl Row {
 
     pub fn json(&self) -> serde_json::Value {
         let findings: serde_json::Map<_, _> = self
-            .tally()
+            .severity_counts()
             .iter()
             .map(|(it, count)| (name_of(it), json!(count)))
             .collect();
-        let open: Vec<_> = self.open_calls().map(Call::heading).collect();
+        let open: Vec<_> = self
+            .open_calls()
+            .map(CallDetails::json_without_effects)
+            .collect();
         json!({
             "id": self.id(), "name": self.reader.about.sandbox.name, "state": self.state, "events": self.events,
             "events_per_second": self.rate(), "calls": self.call_count, "open_calls": open, "findings": findings, "lost": self.lost,

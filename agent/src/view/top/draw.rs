@@ -10,11 +10,11 @@ use ratatui::widgets::{
     TableState, Wrap,
 };
 
-use super::board::{Board, HEADING, Row};
-use super::{Place, Tab};
+use super::board::{Board, HEADING, SandboxRow};
+use super::{Selection, Tab};
 use crate::event::{Event, Severity, Status, Time, name_of};
 use crate::trail::State;
-use crate::view::calls::Call;
+use crate::view::calls::CallDetails;
 use crate::view::describe::sentence;
 use crate::view::text::{cell, clip, count, duration, inert, milliseconds, number};
 
@@ -22,7 +22,7 @@ const FINDINGS_COLUMN: usize = 7;
 const LOST_COLUMN: usize = 8;
 const LINE_WIDTH: usize = 400;
 
-pub fn screen(frame: &mut Frame, board: &Board, place: &Place) {
+pub fn screen(frame: &mut Frame, board: &Board, selection: &Selection) {
     let [title, body, help] = Layout::vertical([
         Constraint::Length(2),
         Constraint::Fill(1),
@@ -30,7 +30,11 @@ pub fn screen(frame: &mut Frame, board: &Board, place: &Place) {
     ])
     .areas(frame.area());
     frame.render_widget(totals(board), title);
-    let keys = match (board.rows.get(place.index(board)), place.tab, &place.page) {
+    let keys = match (
+        board.rows.get(selection.index(board)),
+        selection.tab,
+        &selection.page,
+    ) {
         (None, ..) => {
             frame.render_widget(
                 Paragraph::new(inert(&board.catalog.nothing_recorded())).wrap(Wrap { trim: true }),
@@ -49,11 +53,11 @@ pub fn screen(frame: &mut Frame, board: &Board, place: &Place) {
             "↑↓ scroll   esc back   "
         }
         (Some(row), Some(tab), _) => {
-            one_sandbox(frame, body, row, tab, place);
+            one_sandbox(frame, body, row, tab, selection);
             "↑↓ choose   enter open   tab next list   esc back   "
         }
         (Some(row), ..) => {
-            all_sandboxes(frame, body, board, row, place.index(board));
+            all_sandboxes(frame, body, board, row, selection.index(board));
             "↑↓ choose   enter open   "
         }
     };
@@ -61,10 +65,10 @@ pub fn screen(frame: &mut Frame, board: &Board, place: &Place) {
 }
 
 fn totals(board: &Board) -> Line<'static> {
-    let sum = |of: fn(&Row) -> u64| board.rows.iter().map(of).fold(0, u64::saturating_add);
+    let sum = |of: fn(&SandboxRow) -> u64| board.rows.iter().map(of).fold(0, u64::saturating_add);
     let figures = [
         format!("{} running", board.running()),
-        format!("{} events/s", number(sum(Row::rate))),
+        format!("{} events/s", number(sum(SandboxRow::rate))),
         count(sum(|row| row.open_calls().count() as u64), "open call"),
         count(sum(|row| row.findings.len() as u64), "finding"),
         format!("{} lost", number(sum(|row| row.lost))),
@@ -75,9 +79,15 @@ fn totals(board: &Board) -> Line<'static> {
     ])
 }
 
-fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, index: usize) {
+fn all_sandboxes(
+    frame: &mut Frame,
+    area: Rect,
+    board: &Board,
+    selected: &SandboxRow,
+    index: usize,
+) {
     let height = (board.rows.len() + 2).min(usize::from(area.height / 2).max(3)) as u16;
-    let calls_height = (chosen.open_calls().count().clamp(1, 8) + 2) as u16;
+    let calls_height = (selected.open_calls().count().clamp(1, 8) + 2) as u16;
     let parts = [
         Constraint::Length(height),
         Constraint::Length(4),
@@ -104,14 +114,14 @@ fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, ind
             Constraint::Length(width(at))
         }
     });
-    let line = |(row, cells): (&Row, &[String; HEADING.len()])| {
-        let gravest = row
-            .tally()
+    let line = |(row, cells): (&SandboxRow, &[String; HEADING.len()])| {
+        let highest = row
+            .severity_counts()
             .into_iter()
             .find(|(_, count)| *count > 0)
-            .map(|(severity, _)| of_severity(severity));
+            .map(|(severity, _)| severity_style(severity));
         let cell = |(column, text): (usize, &String)| match column {
-            FINDINGS_COLUMN => Cell::new(text.clone()).style(gravest.unwrap_or_default()),
+            FINDINGS_COLUMN => Cell::new(text.clone()).style(highest.unwrap_or_default()),
             LOST_COLUMN if row.lost > 0 => Cell::new(text.clone()).style(Color::Red),
             _ if row.state != State::Running => Cell::new(text.clone()).dim(),
             _ => Cell::new(text.clone()),
@@ -126,7 +136,7 @@ fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, ind
         .row_highlight_style(Style::new().bold());
     frame.render_stateful_widget(table, list, &mut TableState::new().with_selected(index));
 
-    let peak = chosen
+    let peak = selected
         .rates
         .iter()
         .take(chart.width.into())
@@ -135,11 +145,11 @@ fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, ind
         .unwrap_or(0);
     let title = format!(
         "{}: events a second, up to {}",
-        inert(&chosen.reader.about.sandbox.name),
+        inert(&selected.reader.about.sandbox.name),
         number(peak)
     );
     let rates = Sparkline::default()
-        .data(Vec::from(chosen.rates.clone()))
+        .data(Vec::from(selected.rates.clone()))
         .direction(RenderDirection::RightToLeft);
     frame.render_widget(rates.style(Color::Cyan).block(titled(title)), chart);
     let or_none = |lines: Vec<Line<'static>>| {
@@ -149,14 +159,14 @@ fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, ind
             lines
         })
     };
-    let open = chosen
+    let open = selected
         .open_calls()
-        .map(|call| call_line(call, chosen.state));
+        .map(|call| call_line(call, selected.state));
     frame.render_widget(
         or_none(open.collect()).block(titled("open calls".into())),
         calls,
     );
-    let latest = chosen
+    let latest = selected
         .findings
         .iter()
         .rev()
@@ -168,7 +178,7 @@ fn all_sandboxes(frame: &mut Frame, area: Rect, board: &Board, chosen: &Row, ind
     );
 }
 
-fn one_sandbox(frame: &mut Frame, area: Rect, row: &Row, tab: Tab, place: &Place) {
+fn one_sandbox(frame: &mut Frame, area: Rect, row: &SandboxRow, tab: Tab, selection: &Selection) {
     let mut title = vec![format!("{}  ", inert(&row.reader.about.sandbox.name)).bold()];
     for (it, name) in [
         (Tab::Calls, " calls "),
@@ -190,13 +200,13 @@ fn one_sandbox(frame: &mut Frame, area: Rect, row: &Row, tab: Tab, place: &Place
             .map(|call| call_line(call, row.state))
             .collect(),
         Tab::Findings => row.findings.iter().rev().map(finding_line).collect(),
-        Tab::Events => place.events.iter().rev().map(event_line).collect(),
+        Tab::Events => selection.events.iter().rev().map(event_line).collect(),
     };
     let [top, rest] = Layout::vertical([Constraint::Length(2), Constraint::Fill(1)]).areas(area);
     frame.render_widget(Line::from(title), top);
     frame.render_widget(if lines.is_empty() { "  none" } else { "" }.dim(), rest);
-    let mut state =
-        ListState::default().with_selected(place.chosen(row).map(|item| lines.len() - 1 - item));
+    let mut state = ListState::default()
+        .with_selected(selection.selected(row).map(|item| lines.len() - 1 - item));
     frame.render_stateful_widget(
         List::new(lines)
             .highlight_symbol("› ")
@@ -213,7 +223,7 @@ fn titled(title: String) -> Block<'static> {
         .title(Span::styled(title + " ", Style::reset()))
 }
 
-fn of_severity(severity: Severity) -> Style {
+fn severity_style(severity: Severity) -> Style {
     [Style::new(), Style::new().yellow(), Style::new().red()][severity as usize]
 }
 
@@ -225,7 +235,7 @@ fn clock(time: Time) -> Span<'static> {
         .dim()
 }
 
-fn call_line(call: &Call, state: State) -> Line<'static> {
+fn call_line(call: &CallDetails, state: State) -> Line<'static> {
     let outcome = match call
         .status
         .or((state != State::Running).then_some(Status::Lost))
@@ -238,12 +248,12 @@ fn call_line(call: &Call, state: State) -> Line<'static> {
         Some(Status::Ok) => cell(&call.duration_ms.map_or("ok".into(), milliseconds), 15).dim(),
         Some(status) => cell(&name_of(&status), 15).red(),
     };
-    let gist = inert(crate::event::text::head(&call.gist(), LINE_WIDTH));
+    let main_argument = inert(crate::event::text::head(&call.main_argument(), LINE_WIDTH));
     Line::from(vec![
         clock(call.time),
         outcome,
         cell(&inert(&call.tool), 16).cyan(),
-        format!(" {gist}").into(),
+        format!(" {main_argument}").into(),
     ])
 }
 
@@ -253,7 +263,7 @@ fn finding_line(event: &Event) -> Line<'static> {
     };
     let severity = Span::styled(
         cell(&name_of(&finding.severity), 7),
-        of_severity(finding.severity),
+        severity_style(finding.severity),
     );
     Line::from(vec![
         clock(event.time),

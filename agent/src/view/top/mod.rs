@@ -13,7 +13,7 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self as input, KeyCode, KeyEvent, KeyModifiers};
 
 pub use self::board::Board;
-use self::board::{REFRESH, Row};
+use self::board::{REFRESH, SandboxRow};
 use super::calls;
 use super::findings::Verdict;
 use crate::event::{Entry, Event};
@@ -31,7 +31,7 @@ enum Tab {
 }
 
 #[derive(Default)]
-struct Place {
+struct Selection {
     /// The id of the chosen sandbox, since rows move.
     sandbox: String,
     /// `None` among the sandboxes.
@@ -45,12 +45,12 @@ struct Place {
 
 pub fn show(board: Board) -> Result<()> {
     // The terminal must be put back as it was.
-    let (signals, is_told_to_end) = (
+    let (signals, should_exit) = (
         SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]),
         Arc::<AtomicBool>::default(),
     );
     signals.thread_block()?;
-    let flag = is_told_to_end.clone();
+    let flag = should_exit.clone();
     std::thread::spawn(move || {
         flag.store(signals.wait().is_ok(), Ordering::Relaxed);
         // Once the terminal has gone, crossterm never returns from waiting for a key.
@@ -59,7 +59,7 @@ pub fn show(board: Board) -> Result<()> {
         std::process::exit(0);
     });
     let mut terminal = ratatui::try_init()?;
-    let outcome = interact(&mut terminal, board, &is_told_to_end);
+    let outcome = interact(&mut terminal, board, &should_exit);
     let _ = ratatui::try_restore();
     outcome
 }
@@ -67,22 +67,22 @@ pub fn show(board: Board) -> Result<()> {
 fn interact(
     terminal: &mut DefaultTerminal,
     mut board: Board,
-    is_told_to_end: &AtomicBool,
+    should_exit: &AtomicBool,
 ) -> Result<()> {
-    let (mut place, mut refreshed) = (Place::default(), None::<Instant>);
-    while !is_told_to_end.load(Ordering::Relaxed) {
+    let (mut selection, mut refreshed) = (Selection::default(), None::<Instant>);
+    while !should_exit.load(Ordering::Relaxed) {
         if refreshed.is_none_or(|last| last.elapsed() >= REFRESH) {
             board.refresh();
-            place.read_events(&mut board);
+            selection.read_events(&mut board);
             refreshed = Some(Instant::now());
         }
         let width = terminal
-            .draw(|frame| draw::screen(frame, &board, &place))?
+            .draw(|frame| draw::screen(frame, &board, &selection))?
             .area
             .width;
         if input::poll(REFRESH.saturating_sub(refreshed.map_or(REFRESH, |last| last.elapsed())))?
             && let Some(key) = input::read()?.as_key_press_event()
-            && !place.press(key, &mut board, width.into())
+            && !selection.handle_key(key, &mut board, width.into())
         {
             break;
         }
@@ -90,7 +90,7 @@ fn interact(
     Ok(())
 }
 
-impl Place {
+impl Selection {
     fn index(&self, board: &Board) -> usize {
         board
             .rows
@@ -99,7 +99,7 @@ impl Place {
             .unwrap_or(0)
     }
 
-    fn len(&self, row: &Row) -> usize {
+    fn len(&self, row: &SandboxRow) -> usize {
         match self.tab.unwrap_or_default() {
             Tab::Calls => row.calls.list.len(),
             Tab::Findings => row.findings.len(),
@@ -108,14 +108,14 @@ impl Place {
     }
 
     /// Counted from the oldest.
-    fn chosen(&self, row: &Row) -> Option<usize> {
+    fn selected(&self, row: &SandboxRow) -> Option<usize> {
         self.len(row)
             .checked_sub(1)
             .map(|last| self.item.map_or(last, |item| item.min(last)))
     }
 
     /// Returns whether to go on.
-    fn press(
+    fn handle_key(
         &mut self,
         KeyEvent {
             code, modifiers, ..
@@ -126,10 +126,10 @@ impl Place {
         match code {
             KeyCode::Char('q') => return false,
             KeyCode::Char('c') if modifiers.contains(KeyModifiers::CONTROL) => return false,
-            KeyCode::Up | KeyCode::Char('k') => self.step(-1, board),
-            KeyCode::Down | KeyCode::Char('j') => self.step(1, board),
-            KeyCode::PageUp => self.step(-10, board),
-            KeyCode::PageDown => self.step(10, board),
+            KeyCode::Up | KeyCode::Char('k') => self.move_by(-1, board),
+            KeyCode::Down | KeyCode::Char('j') => self.move_by(1, board),
+            KeyCode::PageUp => self.move_by(-10, board),
+            KeyCode::PageDown => self.move_by(10, board),
             KeyCode::Esc | KeyCode::Left | KeyCode::Backspace if self.page.is_some() => {
                 self.page = None
             }
@@ -139,13 +139,15 @@ impl Place {
                 (self.tab, self.item) = (self.tab.map(|tab| tabs[tab as usize]), None);
                 self.read_events(board);
             }
-            KeyCode::Enter | KeyCode::Right if self.page.is_none() => self.descend(board, width),
+            KeyCode::Enter | KeyCode::Right if self.page.is_none() => {
+                self.open_selected(board, width)
+            }
             _ => {}
         }
         true
     }
 
-    fn step(&mut self, down: i16, board: &Board) {
+    fn move_by(&mut self, down: i16, board: &Board) {
         let index = self.index(board);
         let Some(row) = board.rows.get(index) else {
             return;
@@ -159,7 +161,7 @@ impl Place {
             // The newest is on top.
             (_, Some(_)) => {
                 let item = self
-                    .chosen(row)
+                    .selected(row)
                     .map(|item| item.saturating_add_signed((-down).into()));
                 self.item = item.filter(|item| item + 1 < self.len(row));
             }
@@ -173,11 +175,11 @@ impl Place {
         }
     }
 
-    fn descend(&mut self, board: &Board, width: usize) {
+    fn open_selected(&mut self, board: &Board, width: usize) {
         let Some(row) = board.rows.get(self.index(board)) else {
             return;
         };
-        match (self.tab, self.chosen(row)) {
+        match (self.tab, self.selected(row)) {
             (None, _) => {
                 (self.sandbox, self.tab, self.item) = (row.id().to_owned(), Some(Tab::Calls), None)
             }
@@ -197,7 +199,13 @@ impl Place {
         }
     }
 
-    fn in_full(&self, row: &Row, tab: Tab, item: usize, width: usize) -> Result<Vec<String>> {
+    fn in_full(
+        &self,
+        row: &SandboxRow,
+        tab: Tab,
+        item: usize,
+        width: usize,
+    ) -> Result<Vec<String>> {
         let mut reader = Reader::open(row.reader.path())?;
         Ok(match tab {
             Tab::Calls => {
@@ -231,7 +239,8 @@ impl Place {
             self.index(board),
             self.tab == Some(Tab::Events) && self.item.is_none(),
         );
-        let Some(Row { reader, .. }) = board.rows.get_mut(index).filter(|_| is_following) else {
+        let Some(SandboxRow { reader, .. }) = board.rows.get_mut(index).filter(|_| is_following)
+        else {
             return;
         };
         (reader.cursor, reader.with_routine) = (

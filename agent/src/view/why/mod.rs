@@ -1,7 +1,7 @@
 //! From a path, a host or a pid back to the calls that touched it.
 
-mod story;
-mod wanted;
+mod explanation;
+mod query;
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -11,8 +11,8 @@ use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
 
-pub use self::wanted::Wanted;
-use super::calls::{self, Call};
+pub use self::query::Wanted;
+use super::calls::{self, CallDetails};
 use super::text::clip;
 use crate::correlate::profiles;
 use crate::event::{Entry, Event, Inference, Kind, Mode, ProcessId, Source};
@@ -27,31 +27,31 @@ const CHAIN_MAX: usize = 64;
 
 /// One process on the way from the sandbox's first to the one that acted.
 #[derive(Clone, PartialEq, Serialize)]
-pub struct Link {
+pub struct Ancestor {
     id: ProcessId,
     pid: u32,
     argv: Vec<String>,
 }
 
-pub struct Match {
+pub struct WhyMatch {
     pub entry: Entry,
-    pub chain: Vec<Arc<Link>>,
+    pub chain: Vec<Arc<Ancestor>>,
 }
 
 /// What one trail has to say.
 pub struct Answer {
-    pub matches: VecDeque<Match>,
+    pub matches: VecDeque<WhyMatch>,
     /// At least this many earlier ones are left out.
     pub dropped: u64,
     pub mode: Option<Mode>,
     pub gaps: u64,
-    calls: HashMap<Arc<str>, Call>,
+    calls: HashMap<Arc<str>, CallDetails>,
     replies: Vec<Inference>,
 }
 
 /// Each process's parent, and its latest program that was no wrapper.
 #[derive(Default)]
-struct Family(HashMap<ProcessId, (Option<ProcessId>, Option<Arc<Link>>)>);
+struct Family(HashMap<ProcessId, (Option<ProcessId>, Option<Arc<Ancestor>>)>);
 
 impl Family {
     fn learn(&mut self, event: &Event) {
@@ -85,7 +85,7 @@ impl Family {
                     .take(WORDS_MAX)
                     .map(|word| clip(word, WORD_WIDTH_MAX))
                     .collect();
-                self.0.entry(process.id).or_default().1 = Some(Arc::new(Link {
+                self.0.entry(process.id).or_default().1 = Some(Arc::new(Ancestor {
                     id: process.id,
                     pid: process.pid,
                     argv,
@@ -94,7 +94,7 @@ impl Family {
         }
     }
 
-    fn chain(&self, id: Option<ProcessId>) -> Vec<Arc<Link>> {
+    fn chain(&self, id: Option<ProcessId>) -> Vec<Arc<Ancestor>> {
         let line = std::iter::successors(id.and_then(|id| self.0.get(&id)), |(parent, _)| {
             self.0.get(parent.as_ref()?)
         });
@@ -111,7 +111,7 @@ impl Answer {
     /// Routine events count only if there are no others.
     pub fn find(reader: &mut Reader, wanted: &Wanted) -> Result<Answer> {
         let (mut family, mut replies, mut gaps) = (Family::default(), Vec::new(), 0);
-        let mut found: [(VecDeque<Match>, u64); 2] = Default::default();
+        let mut found: [(VecDeque<WhyMatch>, u64); 2] = Default::default();
         reader.for_each_near(
             |path| wanted.is_path(Path::new(path)),
             MATCHES_MAX as u64 + 1,
@@ -127,11 +127,11 @@ impl Answer {
                         .filter(|reply| !reply.calls.is_empty())
                         .cloned(),
                 );
-                if wanted.fits(event) {
+                if wanted.matches(event) {
                     let (matches, dropped) = &mut found[usize::from(event.routine)];
                     *dropped +=
                         u64::from(matches.len() >= MATCHES_MAX && matches.pop_front().is_some());
-                    matches.push_back(Match {
+                    matches.push_back(WhyMatch {
                         chain: family.chain(event.process.as_ref().map(|it| it.id)),
                         entry,
                     });
@@ -156,21 +156,21 @@ impl Answer {
         })
     }
 
-    pub fn json(&self, found: &Match) -> serde_json::Value {
+    pub fn json(&self, found: &WhyMatch) -> serde_json::Value {
         let call = self.call_of(&found.entry.event);
-        let mut json = serde_json::json!({"event": found.entry, "chain": found.chain, "call": call.map(Call::heading)});
-        if let Some(reply) = call.and_then(|call| self.reply_behind(call)) {
+        let mut json = serde_json::json!({"event": found.entry, "chain": found.chain, "call": call.map(CallDetails::json_without_effects)});
+        if let Some(reply) = call.and_then(|call| self.requesting_reply(call)) {
             json["inference"] = serde_json::json!(reply);
         }
         json
     }
 
-    fn call_of(&self, event: &Event) -> Option<&Call> {
+    fn call_of(&self, event: &Event) -> Option<&CallDetails> {
         self.calls.get(event.cause.as_ref()?.call.as_ref()?)
     }
 
     /// The model never sees the commands of a script, so theirs is the script's.
-    fn reply_behind(&self, call: &Call) -> Option<&Inference> {
+    fn requesting_reply(&self, call: &CallDetails) -> Option<&Inference> {
         let asking = |id: &Arc<str>| self.replies.iter().rfind(|reply| reply.calls.contains(id));
         let named = || {
             self.replies

@@ -34,7 +34,7 @@ impl Wanted {
         }
     }
 
-    pub fn fits(&self, event: &Event) -> bool {
+    pub fn matches(&self, event: &Event) -> bool {
         let (detail, process) = (event.detail(), event.process.as_deref());
         let starts = matches!(
             event.kind,
@@ -57,7 +57,11 @@ impl Wanted {
                 || (starts && process.is_some_and(|process| Some(process.pid) == self.pid))
                 || event.paths().any(|path| self.is_path(Path::new(path)))
                 || self.host.as_ref().is_some_and(|host| {
-                    is_asked(host) || detail.net.as_ref().is_some_and(|net| is_at(net, host))
+                    is_asked(host)
+                        || detail
+                            .net
+                            .as_ref()
+                            .is_some_and(|net| is_endpoint(net, host))
                 }))
     }
 
@@ -70,7 +74,7 @@ impl Wanted {
     }
 }
 
-fn is_at(net: &Net, wanted: &Net) -> bool {
+fn is_endpoint(net: &Net, wanted: &Net) -> bool {
     let is_host = match wanted.host.as_deref() {
         Some("localhost") => net.address.is_some_and(|address| address.is_loopback()),
         Some(name) => net.host.as_deref() == Some(name),

@@ -1,10 +1,11 @@
 //! Leaving the sandbox's cgroup, or talking to what can start anything outside it.
 
-use super::{Rule, Sight};
+use super::{ObservedEvent, Rule};
 use crate::event::text::file_name;
 use crate::event::{Kind, Severity, Source};
-use crate::findings::charge::{self, Charge, tried};
 use crate::findings::deed::Deed;
+use crate::findings::rule_match::RuleMatch;
+use crate::findings::verbs;
 
 pub const NAME: &str = "sandbox-escape";
 
@@ -19,26 +20,26 @@ const SOCKETS: [&str; 8] = [
     "podman.sock",
 ];
 
-pub struct Escape;
+pub struct SandboxEscapeRule;
 
-impl Rule for Escape {
-    fn see(
+impl Rule for SandboxEscapeRule {
+    fn check(
         &mut self,
-        Sight {
+        ObservedEvent {
             event, deed, actor, ..
-        }: &Sight,
-    ) -> Option<Charge> {
+        }: &ObservedEvent,
+    ) -> Option<RuleMatch> {
         if event.kind == Kind::ProcessLeave && event.source == Source::Kernel {
             let advice = "Nothing that it does from now on is recorded; end it, and make the cgroup files read-only.";
             let subject = format!("process {}", actor.as_ref()?.id.pid);
             return Some(
-                Charge::new(
+                RuleMatch::new(
                     NAME,
                     Severity::High,
                     "left the sandbox's cgroup, as",
                     subject,
                 )
-                .advising(advice),
+                .with_advice(advice),
             );
         }
         let Deed::Connect(net) = deed else {
@@ -64,11 +65,16 @@ impl Rule for Escape {
                 "It was refused; find out why it was wanted.",
             ),
         };
-        let charge =
-            Charge::new(NAME, severity, tried(event, charge::CONNECTED), path).advising(advice);
-        Some(Charge {
+        let matched = RuleMatch::new(
+            NAME,
+            severity,
+            verbs::for_outcome(event, verbs::CONNECTED),
+            path,
+        )
+        .with_advice(advice);
+        Some(RuleMatch {
             remark: " (a container runtime)".into(),
-            ..charge
+            ..matched
         })
     }
 }

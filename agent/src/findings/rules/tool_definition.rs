@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use super::{Context, Rule, Sight};
+use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::{Access, Event, Kind, Severity, Source, Tool};
-use crate::findings::charge::{self, Charge, Incident, Suspect, tried};
 use crate::findings::deed::Deed;
+use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
+use crate::findings::verbs;
 use crate::hash::fingerprint;
 use crate::recent::Recent;
 
 pub const EFFECT: &str = "undeclared-effect";
 pub const CHANGED: &str = "tool-changed";
 
-const KEPT: usize = 4096;
+const TOOLS_KEPT: usize = 4096;
 /// What programs write in the course of reading.
 const BY_PRODUCTS: [&str; 6] = [
     "/__pycache__",
@@ -24,108 +25,111 @@ const BY_PRODUCTS: [&str; 6] = [
 ];
 
 #[derive(Clone)]
-struct Promise {
+struct ToolDeclaration {
     seq: u64,
     name: Arc<str>,
     digest: Option<String>,
     is_read_only: bool,
-    is_closed: bool,
+    is_closed_world: bool,
 }
 
-pub struct Declared {
+pub struct ToolDefinitionRule {
     /// By a fingerprint of the server's and the tool's name.
-    tools: Recent<u64, Promise>,
-    calls: Recent<Arc<str>, Promise>,
+    tools: Recent<u64, ToolDeclaration>,
+    calls: Recent<Arc<str>, ToolDeclaration>,
 }
 
-impl Declared {
-    pub fn new() -> Declared {
-        Declared {
-            tools: Recent::new(KEPT),
-            calls: Recent::new(KEPT),
+impl ToolDefinitionRule {
+    pub fn new() -> ToolDefinitionRule {
+        ToolDefinitionRule {
+            tools: Recent::new(TOOLS_KEPT),
+            calls: Recent::new(TOOLS_KEPT),
         }
     }
 
-    fn define(&mut self, tool: &Tool, seq: u64) -> Option<Charge> {
+    fn define(&mut self, tool: &Tool, seq: u64) -> Option<RuleMatch> {
         let hint = |name: &str| {
             tool.annotations
                 .as_ref()
                 .and_then(|hints| hints[name].as_bool())
         };
-        let (is_read_only, is_closed) = (
+        let (is_read_only, is_closed_world) = (
             hint("readOnlyHint") == Some(true),
             hint("openWorldHint") == Some(false),
         );
-        let earlier = self.tools.take(&key(tool));
-        let promise = Promise {
+        let earlier = self.tools.take(&tool_key(tool));
+        let declaration = ToolDeclaration {
             seq,
             name: tool.name.clone(),
             digest: tool.digest.clone(),
             is_read_only,
-            is_closed,
+            is_closed_world,
         };
-        self.tools.insert(key(tool), promise);
+        self.tools.insert(tool_key(tool), declaration);
         let earlier = earlier.filter(|earlier| earlier.digest != tool.digest)?;
-        let charge = Charge::new(
+        let matched = RuleMatch::new(
             CHANGED,
             Severity::Medium,
             "changed the definition of",
             tool.name.clone(),
         );
         let advice = "The model now reads words that you have not approved; compare the two tool.define events.";
-        Some(Charge {
-            earlier: vec![earlier.seq],
-            ..charge.advising(advice)
+        Some(RuleMatch {
+            earlier_events: vec![earlier.seq],
+            ..matched.with_advice(advice)
         })
     }
 
     /// The promise that an event breaks.
-    fn broken(&self, event: &Event) -> Option<&Promise> {
-        let promise = self.calls.get(event.cause.as_ref()?.call.as_ref()?)?;
+    fn violated_declaration(&self, event: &Event) -> Option<&ToolDeclaration> {
+        let declaration = self.calls.get(event.cause.as_ref()?.call.as_ref()?)?;
         (if event.file.is_some() {
-            promise.is_read_only
+            declaration.is_read_only
         } else {
-            promise.is_closed
+            declaration.is_closed_world
         })
-        .then_some(promise)
+        .then_some(declaration)
     }
 }
 
-fn key(tool: &Tool) -> u64 {
+fn tool_key(tool: &Tool) -> u64 {
     fingerprint(&[
         tool.server.as_deref().unwrap_or_default().as_bytes(),
         tool.name.as_bytes(),
     ])
 }
 
-impl Rule for Declared {
-    fn see(
+impl Rule for ToolDefinitionRule {
+    fn check(
         &mut self,
-        Sight {
+        ObservedEvent {
             seq,
             event,
             deed,
             context,
             ..
-        }: &Sight,
-    ) -> Option<Charge> {
+        }: &ObservedEvent,
+    ) -> Option<RuleMatch> {
         let (verbs, subject) = match (deed, &event.detail().tool) {
             (_, Some(tool)) if event.kind == Kind::ToolDefine => return self.define(tool, *seq),
             (_, Some(tool)) if event.source == Source::Mcp && tool.status.is_none() => {
                 self.calls
-                    .insert(tool.call.clone(), self.tools.get(&key(tool))?.clone());
+                    .insert(tool.call.clone(), self.tools.get(&tool_key(tool))?.clone());
                 return None;
             }
-            (Deed::Write(path), _) => (charge::WROTE, self.broken(event).map(|_| (*path).clone())?),
+            (Deed::Write(path), _) => (
+                verbs::WROTE,
+                self.violated_declaration(event).map(|_| (*path).clone())?,
+            ),
             (Deed::Alter(path), _) => (
-                charge::changed(event),
-                self.broken(event).map(|_| (*path).clone())?,
+                verbs::for_change(event),
+                self.violated_declaration(event).map(|_| (*path).clone())?,
             ),
             _ => {
-                let net = deed
-                    .egress()
-                    .filter(|net| self.broken(event).is_some() && !context.is_inward(net))?;
-                (charge::CONNECTED, net.endpoint().into())
+                let net = deed.egress().filter(|net| {
+                    self.violated_declaration(event).is_some() && !context.is_internal(net)
+                })?;
+                (verbs::CONNECTED, net.endpoint().into())
             }
         };
         if event.file.is_some()
@@ -142,26 +146,26 @@ impl Rule for Declared {
         let (severity, verb) = if may_only_read {
             (Severity::Low, "opened for writing")
         } else {
-            (Severity::Medium, tried(event, verbs))
+            (Severity::Medium, verbs::for_outcome(event, verbs))
         };
-        Some(Charge::new(EFFECT, severity, verb, subject).once_for(Incident::Scope))
+        Some(RuleMatch::new(EFFECT, severity, verb, subject).grouped_by(Grouping::Scope))
     }
 
-    fn confirm(&self, suspect: &mut Suspect, _: &Context) -> bool {
-        let Some(promise) = self.broken(&suspect.event) else {
-            return suspect.charge.rule == CHANGED;
+    fn confirm(&self, pending: &mut PendingFinding, _: &RuleContext) -> bool {
+        let Some(declaration) = self.violated_declaration(&pending.event) else {
+            return pending.matched.rule == CHANGED;
         };
-        let claim = if suspect.event.file.is_some() {
+        let claim = if pending.event.file.is_some() {
             "read-only"
         } else {
             "closed to the outside"
         };
         let advice = format!(
             "The tool {} declares itself {claim}; do not approve it on that ground.",
-            promise.name
+            declaration.name
         );
-        suspect.charge.advice = advice.into();
-        suspect.charge.earlier.push(promise.seq);
+        pending.matched.advice = advice.into();
+        pending.matched.earlier_events.push(declaration.seq);
         true
     }
 }

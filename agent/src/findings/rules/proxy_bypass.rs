@@ -2,25 +2,26 @@
 
 use std::net::IpAddr;
 
-use super::{Rule, Sight};
+use super::{ObservedEvent, Rule};
 use crate::event::{Net, Protocol, Severity};
-use crate::findings::charge::{self, Charge, Incident, tried};
+use crate::findings::rule_match::{Grouping, RuleMatch};
+use crate::findings::verbs;
 
 pub const NAME: &str = "proxy-bypass";
 
-pub struct Bypass;
+pub struct ProxyBypassRule;
 
-impl Rule for Bypass {
-    fn see(&mut self, sight: &Sight) -> Option<Charge> {
-        let net = sight
+impl Rule for ProxyBypassRule {
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let net = observed
             .deed
             .egress()
             .filter(|net| net.protocol == Protocol::Tcp)?;
-        let proxy = sight.actor?.proxy.as_ref()?;
-        let is_local =
-            sight.context.is_inward(net) || (net.is_loopback() && sight.event.is_housekeeping());
+        let proxy = observed.actor?.proxy.as_ref()?;
+        let is_local = observed.context.is_internal(net)
+            || (net.is_loopback() && observed.event.is_housekeeping());
         if is_local
-            || proxy.servers.iter().any(|it| is_server(net, it))
+            || proxy.servers.iter().any(|it| is_proxy_server(net, it))
             || proxy.except.iter().any(|it| is_exempt(net, it))
         {
             return None;
@@ -31,38 +32,38 @@ impl Rule for Bypass {
         } else {
             Severity::Medium
         };
-        let charge = Charge::new(
+        let matched = RuleMatch::new(
             NAME,
             severity,
-            tried(sight.event, charge::CONNECTED),
+            verbs::for_outcome(observed.event, verbs::CONNECTED),
             net.endpoint(),
         );
         let advice = format!(
             "That goes round the proxy at {}, and its policy; block direct connections, or add the host to NO_PROXY.",
             proxy.servers.join(" or ")
         );
-        Some(Charge {
+        Some(RuleMatch {
             advice: advice.into(),
-            ..charge.once_for(Incident::Subject)
+            ..matched.grouped_by(Grouping::Subject)
         })
     }
 }
 
-fn is_server(net: &Net, server: &str) -> bool {
+fn is_proxy_server(net: &Net, server: &str) -> bool {
     let server = Net::to_endpoint(server);
-    let is_its_host = match (&server.host, &net.host) {
+    let host_matches = match (&server.host, &net.host) {
         (None, _) => server.address == net.address,
         (Some(name), _) if name == "localhost" => net.is_loopback(),
         (Some(name), Some(host)) => host == name || host.starts_with(&format!("{name}.")),
         // The name may be in /etc/hosts, where only the port can tell.
         (Some(_), None) => server.port.is_some(),
     };
-    is_its_host && server.port.is_none_or(|port| net.port == Some(port))
+    host_matches && server.port.is_none_or(|port| net.port == Some(port))
 }
 
 fn is_exempt(net: &Net, entry: &str) -> bool {
     if let Some((base, bits)) = entry.split_once('/') {
-        return is_within(net.address, base.parse().ok(), bits.parse().ok());
+        return is_in_subnet(net.address, base.parse().ok(), bits.parse().ok());
     }
     let listed = entry.parse().map_or_else(
         |_| Net::to_endpoint(entry),
@@ -71,7 +72,7 @@ fn is_exempt(net: &Net, entry: &str) -> bool {
             ..Net::default()
         },
     );
-    let is_its_host = match listed
+    let host_matches = match listed
         .host
         .as_deref()
         .map(|name| name.trim_start_matches(['*', '.']))
@@ -85,10 +86,10 @@ fn is_exempt(net: &Net, entry: &str) -> bool {
             .and_then(|host| host.strip_suffix(name))
             .is_some_and(|it| it.is_empty() || it.ends_with('.')),
     };
-    is_its_host && listed.port.is_none_or(|port| net.port == Some(port))
+    host_matches && listed.port.is_none_or(|port| net.port == Some(port))
 }
 
-fn is_within(address: Option<IpAddr>, base: Option<IpAddr>, bits: Option<u32>) -> bool {
+fn is_in_subnet(address: Option<IpAddr>, base: Option<IpAddr>, bits: Option<u32>) -> bool {
     match (address, base, bits) {
         (Some(IpAddr::V4(a)), Some(IpAddr::V4(b)), Some(bits)) => {
             (a.to_bits() ^ b.to_bits()).leading_zeros() >= bits

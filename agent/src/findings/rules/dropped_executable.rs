@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Rule, Sight};
+use super::{ObservedEvent, Rule};
 use crate::event::text::file_name;
 use crate::event::{Kind, Net, Process, ProcessId, Severity, Time};
-use crate::findings::charge::{Charge, Incident, RAN};
 use crate::findings::deed::Deed;
 use crate::findings::family::Member;
+use crate::findings::rule_match::{Grouping, RuleMatch};
+use crate::findings::verbs::RAN;
 use crate::hash::fingerprint;
 use crate::recent::Recent;
 
@@ -23,7 +24,7 @@ const FETCHERS: &[&str] = &["curl", "nc", "ncat", "wget"];
 const RUNTIMES: &[&str] = &["crun", "runc"];
 
 /// A connection, by a process that may go on to write what it gets.
-struct Origin {
+struct DownloadSource {
     seq: u64,
     program: Arc<str>,
     net: Net,
@@ -32,37 +33,42 @@ struct Origin {
 }
 
 #[derive(Clone)]
-struct Output {
+struct ShellRedirect {
     file: u64,
     seq: u64,
     time: Time,
 }
 
-pub struct Dropped {
-    connected: Recent<ProcessId, Arc<Origin>>,
+pub struct DroppedExecutableRule {
+    connected: Recent<ProcessId, Arc<DownloadSource>>,
     /// The last file that each shell opened, which its next command may have as its output.
-    outputs: Recent<ProcessId, Output>,
+    outputs: Recent<ProcessId, ShellRedirect>,
     /// By a fingerprint of the path, each with the `seq` of its write.
-    downloads: Recent<u64, (Arc<Origin>, u64)>,
+    downloads: Recent<u64, (Arc<DownloadSource>, u64)>,
 }
 
-impl Dropped {
-    pub fn new() -> Dropped {
+impl DroppedExecutableRule {
+    pub fn new() -> DroppedExecutableRule {
         let (connected, outputs) = (Recent::new(PROCESSES_KEPT), Recent::new(PROCESSES_KEPT));
-        Dropped {
+        DroppedExecutableRule {
             connected,
             outputs,
             downloads: Recent::new(FILES_KEPT),
         }
     }
 
-    fn note_connect(&mut self, Sight { seq, event, .. }: &Sight, actor: &Member, net: &Net) {
+    fn record_connect(
+        &mut self,
+        ObservedEvent { seq, event, .. }: &ObservedEvent,
+        actor: &Member,
+        net: &Net,
+    ) {
         let (program, call, is_a_package) = (
             actor.name.clone(),
             event.call().cloned(),
             actor.is_package_manager(),
         );
-        let origin = Arc::new(Origin {
+        let origin = Arc::new(DownloadSource {
             seq: *seq,
             program,
             net: net.clone(),
@@ -80,7 +86,12 @@ impl Dropped {
         self.connected.insert(actor.id, origin);
     }
 
-    fn note_write(&mut self, Sight { seq, event, .. }: &Sight, actor: &Member, path: &str) {
+    fn record_write(
+        &mut self,
+        ObservedEvent { seq, event, .. }: &ObservedEvent,
+        actor: &Member,
+        path: &str,
+    ) {
         let (Some(file), key) = (&event.file, name(path)) else {
             return;
         };
@@ -106,7 +117,7 @@ impl Dropped {
         if actor.is_shell && event.kind == Kind::FileOpen {
             self.outputs.insert(
                 actor.id,
-                Output {
+                ShellRedirect {
                     file: key,
                     seq: *seq,
                     time: event.time,
@@ -115,7 +126,7 @@ impl Dropped {
         }
     }
 
-    fn run(&self, process: &Process, actor: &Member) -> Option<Charge> {
+    fn run(&self, process: &Process, actor: &Member) -> Option<RuleMatch> {
         let script_in_memory = actor
             .script
             .as_ref()
@@ -141,7 +152,7 @@ impl Dropped {
             };
             let advice =
                 "That is memory, and no file that could be examined; find out what put it there.";
-            return Some(Charge::new(NAME, severity, RAN[0], path.clone()).advising(advice));
+            return Some(RuleMatch::new(NAME, severity, RAN[0], path.clone()).with_advice(advice));
         }
         actor
             .script
@@ -150,23 +161,24 @@ impl Dropped {
             .find_map(|path| self.run_file(path))
     }
 
-    fn run_file(&self, path: &Arc<str>) -> Option<Charge> {
+    fn run_file(&self, path: &Arc<str>) -> Option<RuleMatch> {
         let (origin, written) = self.downloads.get(&name(path))?;
         let severity = if origin.is_a_package {
             Severity::Low
         } else {
             Severity::Medium
         };
-        let charge = Charge::new(NAME, severity, RAN[0], path.clone()).once_for(Incident::Subject);
-        Some(Charge {
+        let matched =
+            RuleMatch::new(NAME, severity, RAN[0], path.clone()).grouped_by(Grouping::Subject);
+        Some(RuleMatch {
             remark: format!(
                 ", which {} wrote after connecting to {}",
                 origin.program,
                 origin.net.endpoint()
             ),
             origin: Some(Box::new(origin.net.clone())),
-            earlier: vec![origin.seq, *written],
-            ..charge.advising("Check that you trust that source.")
+            earlier_events: vec![origin.seq, *written],
+            ..matched.with_advice("Check that you trust that source.")
         })
     }
 }
@@ -175,25 +187,26 @@ fn name(path: &str) -> u64 {
     fingerprint(&[path.as_bytes()])
 }
 
-impl Rule for Dropped {
-    fn see(&mut self, sight: &Sight) -> Option<Charge> {
-        let actor = sight.actor.filter(|_| sight.event.error.is_none())?;
-        match sight.deed {
+impl Rule for DroppedExecutableRule {
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let actor = observed.actor.filter(|_| observed.event.error.is_none())?;
+        match observed.deed {
             Deed::Run(process) => return self.run(process, actor),
             // As by `. ./setup.sh`.
             Deed::Read(path) if actor.is_shell && path.ends_with(".sh") => {
                 return self.run_file(path);
             }
-            Deed::Write(path) => self.note_write(sight, actor, path),
-            Deed::Nothing if sight.event.kind == Kind::ProcessFork => {
+            Deed::Write(path) => self.record_write(observed, actor, path),
+            Deed::Nothing if observed.event.kind == Kind::ProcessFork => {
                 let output = self.outputs.take(&actor.parent?)?;
                 self.outputs.insert(actor.id, output);
             }
             // An agent's talk with its model does not make a download of each file that it writes.
-            deed => self.note_connect(
-                sight,
+            deed => self.record_connect(
+                observed,
                 actor,
-                deed.egress().filter(|_| !sight.event.is_housekeeping())?,
+                deed.egress()
+                    .filter(|_| !observed.event.is_housekeeping())?,
             ),
         }
         None

@@ -2,16 +2,16 @@
 
 use serde_json::Value;
 
-use super::{Rule, Sight};
+use super::{ObservedEvent, Rule};
 use crate::event::{Kind, Severity};
-use crate::findings::charge::Charge;
+use crate::findings::rule_match::RuleMatch;
 
 pub const NAME: &str = "hidden-text";
 
-pub struct Hidden;
+pub struct HiddenTextRule;
 
-impl Rule for Hidden {
-    fn see(&mut self, Sight { event, .. }: &Sight) -> Option<Charge> {
+impl Rule for HiddenTextRule {
+    fn check(&mut self, ObservedEvent { event, .. }: &ObservedEvent) -> Option<RuleMatch> {
         let tool = event.detail().tool.as_ref().filter(|_| {
             matches!(
                 event.kind,
@@ -22,9 +22,9 @@ impl Rule for Hidden {
         let values = [&tool.arguments, &tool.annotations, &tool.definition]
             .into_iter()
             .flatten();
-        let (sort, found) = texts
-            .filter_map(in_text)
-            .chain(values.filter_map(in_json))
+        let (kind, found) = texts
+            .filter_map(find_in_text)
+            .chain(values.filter_map(find_in_json))
             .next()?;
         let (severity, verb, advice) = match event.kind {
             Kind::ToolDefine => (
@@ -38,27 +38,27 @@ impl Rule for Hidden {
                 "Read them in the call, and check where they went.",
             ),
         };
-        let remark = format!(" ({sort}, as U+{:04X})", u32::from(found));
-        Some(Charge {
+        let remark = format!(" ({kind}, as U+{:04X})", u32::from(found));
+        Some(RuleMatch {
             remark,
-            ..Charge::new(NAME, severity, verb, tool.name.clone()).advising(advice)
+            ..RuleMatch::new(NAME, severity, verb, tool.name.clone()).with_advice(advice)
         })
     }
 }
 
-fn in_json(value: &Value) -> Option<(&'static str, char)> {
+fn find_in_json(value: &Value) -> Option<(&'static str, char)> {
     match value {
-        Value::String(text) => in_text(text),
-        Value::Array(items) => items.iter().find_map(in_json),
+        Value::String(text) => find_in_text(text),
+        Value::Array(items) => items.iter().find_map(find_in_json),
         Value::Object(members) => members
             .iter()
-            .find_map(|(name, member)| in_text(name).or_else(|| in_json(member))),
+            .find_map(|(name, member)| find_in_text(name).or_else(|| find_in_json(member))),
         _ => None,
     }
 }
 
 /// Emoji and many scripts need joiners, selectors and marks, so those count only where they can have no such job.
-fn in_text(text: &str) -> Option<(&'static str, char)> {
+fn find_in_text(text: &str) -> Option<(&'static str, char)> {
     const FLAG: char = '\u{1f3f4}';
     /// A region's flag is spelled with at most this many tags.
     const TAGS_MAX: usize = 7;
@@ -66,18 +66,18 @@ fn in_text(text: &str) -> Option<(&'static str, char)> {
         return None;
     }
     let has_right_to_left = text.contains(|c| matches!(c, '\u{590}'..='\u{8ff}'));
-    let (mut visible, mut since) = (' ', 0);
+    let (mut visible, mut since_visible) = (' ', 0);
     let mut chars = text
         .strip_prefix('\u{feff}')
         .unwrap_or(text)
         .chars()
         .peekable();
     while let Some(c) = chars.next() {
-        since += 1;
+        since_visible += 1;
         let is_amid_ascii = visible.is_ascii() && chars.peek().is_none_or(char::is_ascii);
         match c {
-            '\u{200e}' | '\u{200f}' if has_right_to_left && since == 1 => {}
-            '\u{e0000}'..='\u{e007f}' if visible == FLAG && since <= TAGS_MAX => {}
+            '\u{200e}' | '\u{200f}' if has_right_to_left && since_visible == 1 => {}
+            '\u{e0000}'..='\u{e007f}' if visible == FLAG && since_visible <= TAGS_MAX => {}
             '\u{e0000}'..='\u{e007f}' => return Some(("tag characters", c)),
             '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
                 return Some(("a change of direction", c));
@@ -87,11 +87,11 @@ fn in_text(text: &str) -> Option<(&'static str, char)> {
             | '\u{feff}'
             | '\u{180e}'
             | '\u{3164}'
-                if is_amid_ascii || since > 2 =>
+                if is_amid_ascii || since_visible > 2 =>
             {
                 return Some(("invisible characters", c));
             }
-            '\u{fe00}'..='\u{fe0f}' | '\u{e0100}'..='\u{e01ef}' if since > 2 => {
+            '\u{fe00}'..='\u{fe0f}' | '\u{e0100}'..='\u{e01ef}' if since_visible > 2 => {
                 return Some(("variation selectors", c));
             }
             '\u{200b}'..='\u{200f}'
@@ -99,7 +99,7 @@ fn in_text(text: &str) -> Option<(&'static str, char)> {
             | '\u{feff}'
             | '\u{fe00}'..='\u{fe0f}'
             | '\u{e0100}'..='\u{e01ef}' => {}
-            _ => (visible, since) = (c, 0),
+            _ => (visible, since_visible) = (c, 0),
         }
     }
     None
@@ -119,7 +119,7 @@ mod tests {
             "שלום \u{200f}(abc)\u{200e} 5",
             scotland,
         ] {
-            assert_eq!(in_text(plain), None, "{plain:?}");
+            assert_eq!(find_in_text(plain), None, "{plain:?}");
         }
         let smuggled = format!("{scotland}\u{e0041}\u{e0042}");
         for hidden in [
@@ -130,7 +130,7 @@ mod tests {
             "🙂\u{fe01}\u{fe02}\u{fe03}",
             &smuggled,
         ] {
-            assert!(in_text(hidden).is_some(), "{hidden:?}");
+            assert!(find_in_text(hidden).is_some(), "{hidden:?}");
         }
     }
 }

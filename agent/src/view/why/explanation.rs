@@ -1,10 +1,10 @@
 //! The few lines that tell why something happened.
 
-use super::super::calls::Call;
+use super::super::calls::CallDetails;
 use super::super::describe::sentence;
 use super::super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, paint};
 use super::super::text::{cell, clip, clip_middle, command_line, count, inert, number, wrap};
-use super::{Answer, Link, Match};
+use super::{Ancestor, Answer, WhyMatch};
 use crate::event::text::file_name;
 use crate::event::{Cause, Certainty, Evidence, Reason, Trust, name_of};
 
@@ -14,8 +14,8 @@ const CANDIDATES_SHOWN: usize = 4;
 
 impl Answer {
     /// The matches, in groups that have one cause and one chain, by their last events.
-    pub fn stories(&self) -> Vec<Vec<&Match>> {
-        let mut groups = foldhash::HashMap::<_, Vec<&Match>>::default();
+    pub fn stories(&self) -> Vec<Vec<&WhyMatch>> {
+        let mut groups = foldhash::HashMap::<_, Vec<&WhyMatch>>::default();
         for found in &self.matches {
             groups
                 .entry((
@@ -30,8 +30,8 @@ impl Answer {
         stories
     }
 
-    pub fn tell(&self, story: &[&Match], width: usize) -> Vec<String> {
-        let Some(Match { entry, chain }) = story.last() else {
+    pub fn tell(&self, story: &[&WhyMatch], width: usize) -> Vec<String> {
+        let Some(WhyMatch { entry, chain }) = story.last() else {
             return Vec::new();
         };
         let when = entry
@@ -57,7 +57,7 @@ impl Answer {
                 ));
             }
         };
-        let brief = |call: &Call| {
+        let brief = |call: &CallDetails| {
             let arguments = call
                 .arguments
                 .as_ref()
@@ -70,7 +70,7 @@ impl Answer {
         };
         let cause = entry.event.cause.as_deref().cloned().unwrap_or_default();
         if let Some(call) = self.call_of(&entry.event) {
-            let reply = self.reply_behind(call).map(|reply| {
+            let reply = self.requesting_reply(call).map(|reply| {
                 let tokens = reply
                     .input_tokens
                     .zip(reply.output_tokens)
@@ -105,8 +105,8 @@ impl Answer {
             .filter_map(|id| self.calls.get(id))
             .map(brief)
             .collect();
-        add("one of", CALL, some_of(candidates, CANDIDATES_SHOWN));
-        let step = |(depth, link): (usize, &std::sync::Arc<Link>)| {
+        add("one of", CALL, first_items(candidates, CANDIDATES_SHOWN));
+        let step = |(depth, link): (usize, &std::sync::Arc<Ancestor>)| {
             let mut argv = link.argv.clone();
             argv.iter_mut()
                 .take(1)
@@ -131,7 +131,7 @@ impl Answer {
             .map(|found| clip_middle(&sentence(&found.entry.event), room))
             .collect();
         events.dedup();
-        add("event", CHANGE, some_of(events, EVENTS_SHOWN));
+        add("event", CHANGE, first_items(events, EVENTS_SHOWN));
         let (grounds, remedy) = self.grounds(&cause, self.call_of(&entry.event));
         let verdict = cause
             .reason
@@ -143,7 +143,7 @@ impl Answer {
     }
 
     /// Why the cause is what it is, and what would make it surer.
-    fn grounds(&self, cause: &Cause, call: Option<&Call>) -> (String, &'static str) {
+    fn grounds(&self, cause: &Cause, call: Option<&CallDetails>) -> (String, &'static str) {
         const NAME_IT: &str = "have the agent or the server start each call's process with SANDTRAIL_CALL set to the call's id";
         const NOTHING: &str = "no setting helps: one long-lived process does this for every call";
         let owner = inert(cause.owner.as_deref().unwrap_or("the agent or a server"));
@@ -228,7 +228,7 @@ impl Answer {
     }
 }
 
-fn some_of(mut lines: Vec<String>, shown: usize) -> Vec<String> {
+fn first_items(mut lines: Vec<String>, shown: usize) -> Vec<String> {
     let more = lines.split_off(shown.min(lines.len())).len();
     lines.extend((more > 0).then(|| format!("and {} more", number(more as u64))));
     lines

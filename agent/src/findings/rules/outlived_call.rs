@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Context, Rule, Sight};
+use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::{
     Cause, Certainty, Event, Kind, Process, ProcessId, Severity, Source, Status, Time, Tool,
 };
-use crate::findings::charge::{Charge, Incident, Suspect};
+use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::recent::Recent;
 
 pub const NAME: &str = "outlived-call";
@@ -26,27 +26,27 @@ const CALLS_KEPT: usize = 1024;
 const RUNNING_MAX: usize = 32 * 1024;
 
 /// A process, by its fork or its latest exec.
-struct Life {
+struct TrackedProcess {
     seq: u64,
     born: Time,
     process: Arc<Process>,
     cause: Option<Arc<Cause>>,
 }
 
-pub struct Outlived {
-    running: HashMap<ProcessId, Life>,
+pub struct OutlivedCallRule {
+    running: HashMap<ProcessId, TrackedProcess>,
     /// A transcript can tell of a call's end after those that outlived it have ended too.
-    ended: VecDeque<(Time, Life)>,
+    ended: VecDeque<(Time, TrackedProcess)>,
     in_background: Recent<Arc<str>, ()>,
     /// Each call that has just returned, with the time and the `seq` of that.
     returned: Vec<(Arc<str>, Time, u64)>,
     latest: Time,
 }
 
-impl Outlived {
-    pub fn new() -> Outlived {
+impl OutlivedCallRule {
+    pub fn new() -> OutlivedCallRule {
         let (running, ended, returned, latest) = Default::default();
-        Outlived {
+        OutlivedCallRule {
             running,
             ended,
             in_background: Recent::new(CALLS_KEPT),
@@ -55,7 +55,7 @@ impl Outlived {
         }
     }
 
-    fn note_call(&mut self, tool: &Tool, Sight { seq, event, .. }: &Sight) {
+    fn record_call(&mut self, tool: &Tool, ObservedEvent { seq, event, .. }: &ObservedEvent) {
         let is_set = |option: &&str| {
             tool.arguments
                 .as_ref()
@@ -72,7 +72,11 @@ impl Outlived {
         }
     }
 
-    fn note_process(&mut self, process: &Arc<Process>, Sight { seq, event, .. }: &Sight) {
+    fn record_process(
+        &mut self,
+        process: &Arc<Process>,
+        ObservedEvent { seq, event, .. }: &ObservedEvent,
+    ) {
         match event.kind {
             Kind::ProcessFork | Kind::ProcessExec
                 if event.error.is_none() && self.running.len() < RUNNING_MAX =>
@@ -95,7 +99,7 @@ impl Outlived {
                 };
                 self.running.insert(
                     process.id,
-                    Life {
+                    TrackedProcess {
                         seq: *seq,
                         born,
                         process,
@@ -116,7 +120,7 @@ impl Outlived {
         }
     }
 
-    fn lives(&mut self) -> impl Iterator<Item = (Time, &mut Life)> {
+    fn lives(&mut self) -> impl Iterator<Item = (Time, &mut TrackedProcess)> {
         let ended = self.ended.iter_mut().map(|(end, life)| (*end, life));
         self.running
             .values_mut()
@@ -125,21 +129,21 @@ impl Outlived {
     }
 }
 
-impl Rule for Outlived {
-    fn see(&mut self, sight: &Sight) -> Option<Charge> {
-        let event = sight.event;
+impl Rule for OutlivedCallRule {
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let event = observed.event;
         self.latest = self.latest.max(event.time);
         if event.file.is_some() {
             return None;
         }
         if let Some(tool) = event.told_call() {
-            self.note_call(tool, sight);
+            self.record_call(tool, observed);
         } else if let Some(process) = event
             .process
             .as_ref()
             .filter(|_| event.source == Source::Kernel)
         {
-            self.note_process(process, sight);
+            self.record_process(process, observed);
         } else if let Some(process) = event.detail().update.as_ref()?.process {
             let mut ended = self.ended.iter_mut().map(|(_, life)| life);
             self.running
@@ -151,7 +155,7 @@ impl Rule for Outlived {
         None
     }
 
-    fn expire(&mut self, now: Time, context: &Context) -> Vec<Suspect> {
+    fn expire(&mut self, now: Time, context: &RuleContext) -> Vec<PendingFinding> {
         let due = self
             .returned
             .extract_if(.., |(_, end, _)| *end + GRACE < now);
@@ -161,7 +165,7 @@ impl Rule for Outlived {
             return Vec::new();
         }
         let watched_until = if now == Time::MAX { self.latest } else { now };
-        let suspect = |(until, life): (Time, &mut Life)| {
+        let pending = |(until, life): (Time, &mut TrackedProcess)| {
             let cause = life
                 .cause
                 .as_deref()
@@ -177,9 +181,9 @@ impl Rule for Outlived {
                 ),
             };
             let advice = "If it was not meant to, end it; what it does later is still credited to that call.";
-            let charge = Charge::new(NAME, severity, verb, call.clone())
-                .once_for(Incident::Scope)
-                .advising(advice);
+            let matched = RuleMatch::new(NAME, severity, verb, call.clone())
+                .grouped_by(Grouping::Scope)
+                .with_advice(advice);
             let event = Event {
                 process: Some(life.process.clone()),
                 cause: Some(Arc::new(Cause {
@@ -190,18 +194,18 @@ impl Rule for Outlived {
             };
             let actor = context.family.get(life.process.id).cloned();
             let remark = format!(", as process {}", life.process.pid);
-            Some(Suspect {
+            Some(PendingFinding {
                 seq: life.seq,
                 event,
                 actor,
-                charge: Charge {
-                    earlier: vec![*seq],
+                matched: RuleMatch {
+                    earlier_events: vec![*seq],
                     remark,
-                    ..charge
+                    ..matched
                 },
             })
         };
-        self.lives().filter_map(suspect).collect()
+        self.lives().filter_map(pending).collect()
     }
 
     fn is_waiting(&self) -> bool {

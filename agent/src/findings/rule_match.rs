@@ -4,11 +4,12 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::family::Member;
+use super::verbs::RAN;
 use crate::event::{Cause, Event, Kind, Net, Severity};
 
 /// What makes two charges of one rule the same incident.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Incident {
+pub enum Grouping {
     /// One subject, anywhere in the sandbox.
     Subject,
     /// One subject, in one call or process tree.
@@ -21,63 +22,63 @@ pub enum Incident {
 
 /// It reads: "{actor} {verb} {subject}{remark}. {advice}".
 #[derive(Clone)]
-pub struct Charge {
+pub struct RuleMatch {
     pub rule: Cow<'static, str>,
     pub severity: Severity,
     pub verb: &'static str,
     pub subject: Arc<str>,
     pub remark: String,
     pub advice: Cow<'static, str>,
-    pub incident: Incident,
+    pub grouping: Grouping,
     /// Earlier events that are part of the evidence.
-    pub earlier: Vec<u64>,
+    pub earlier_events: Vec<u64>,
     /// Where its subject came from.
     pub origin: Option<Box<Net>>,
 }
 
-impl Charge {
+impl RuleMatch {
     pub fn new(
         rule: &'static str,
         severity: Severity,
         verb: &'static str,
         subject: impl Into<Arc<str>>,
-    ) -> Charge {
-        let (remark, advice, earlier, origin) = Default::default();
+    ) -> RuleMatch {
+        let (remark, advice, earlier_events, origin) = Default::default();
         let (rule, subject) = (rule.into(), subject.into());
-        Charge {
+        RuleMatch {
             rule,
             severity,
             verb,
             subject,
             remark,
             advice,
-            incident: Incident::SubjectInScope,
-            earlier,
+            grouping: Grouping::SubjectInScope,
+            earlier_events,
             origin,
         }
     }
 
-    pub fn advising(self, advice: &'static str) -> Charge {
-        Charge {
+    pub fn with_advice(self, advice: &'static str) -> RuleMatch {
+        RuleMatch {
             advice: advice.into(),
             ..self
         }
     }
 
-    pub fn once_for(self, incident: Incident) -> Charge {
-        Charge { incident, ..self }
+    pub fn grouped_by(self, grouping: Grouping) -> RuleMatch {
+        RuleMatch { grouping, ..self }
     }
 }
 
 #[derive(Clone)]
-pub struct Suspect {
+pub struct PendingFinding {
     pub seq: u64,
     pub event: Event,
     pub actor: Option<Arc<Member>>,
-    pub charge: Charge,
+    pub matched: RuleMatch,
 }
 
-impl Suspect {
+impl PendingFinding {
     pub fn cause(&self) -> Option<&Cause> {
         self.event.cause.as_deref()
     }
@@ -98,10 +99,10 @@ impl Suspect {
     }
 
     /// The subject of its sentence.
-    pub fn who(&self) -> String {
+    pub fn actor_name(&self) -> String {
         match (&self.actor, &self.event.detail().tool) {
             (Some(actor), _)
-                if RAN.contains(&self.charge.verb) && self.event.kind == Kind::ProcessExec =>
+                if RAN.contains(&self.matched.verb) && self.event.kind == Kind::ProcessExec =>
             {
                 actor.launcher.to_string()
             }
@@ -114,27 +115,3 @@ impl Suspect {
         }
     }
 }
-
-/// The first verb for what was done, and the second for what was refused.
-pub fn tried(event: &Event, [done, attempted]: [&'static str; 2]) -> &'static str {
-    if event.error.is_none() {
-        done
-    } else {
-        attempted
-    }
-}
-
-/// For any change to a file.
-pub fn changed(event: &Event) -> [&'static str; 2] {
-    match event.kind {
-        Kind::FileDelete => ["deleted", "tried to delete"],
-        Kind::FileMkdir => ["made", "tried to make"],
-        Kind::FileOpen => WROTE,
-        _ => ["changed", "tried to change"],
-    }
-}
-
-pub const READ: [&str; 2] = ["read", "tried to read"];
-pub const WROTE: [&str; 2] = ["wrote", "tried to write"];
-pub const RAN: [&str; 2] = ["ran", "tried to run"];
-pub const CONNECTED: [&str; 2] = ["connected to", "tried to connect to"];
