@@ -149,10 +149,8 @@ fn the_proxy_and_a_transcript_give_one_call_and_one_request(scene: &Scene) {
 }
 
 fn the_conformance_suite_scores_the_same_through_the_bridge(scene: &Scene) {
-    let (node, programs) = (
-        given("E2E_NODE"),
-        given("E2E_AGENTS").join("node_modules/.bin"),
-    );
+    let node = given("E2E_NODE");
+    let programs = given("E2E_AGENTS").join("node_modules/.bin");
     let score = |url: &str| {
         let output = scene
             .command([&node, &programs.join("conformance")])
@@ -179,7 +177,8 @@ fn the_conformance_suite_scores_the_same_through_the_bridge(scene: &Scene) {
         std::net::TcpStream::connect("127.0.0.1:3001").is_ok()
     });
     let directly = score("http://127.0.0.1:3001/mcp");
-    direct.kill().and_then(|()| direct.wait()).unwrap();
+    direct.kill().unwrap();
+    direct.wait().unwrap();
 
     let bridge = Listener::start(
         scene

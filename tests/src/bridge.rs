@@ -123,14 +123,14 @@ fn clients_that_use_the_same_ids_get_their_own_answers(scene: &Scene) {
         )
     };
     let mut clients: Vec<_> = (0..32).map(|_| bridge.connect()).collect();
-    clients.iter_mut().enumerate().for_each(|(n, client)| {
+    for (n, client) in clients.iter_mut().enumerate() {
         client.send(
             "POST",
             "",
             &[],
             call("same", "sh", &script(n)).to_string().as_bytes(),
-        )
-    });
+        );
+    }
     for (n, client) in clients.iter_mut().enumerate() {
         assert_eq!(
             Message::read(&mut client.line).json(),
@@ -455,11 +455,8 @@ fn the_server_does_not_outlive_a_killed_bridge(scene: &Scene) {
     let program = format!("/proc/{}/exe", scene.await_file("pid"));
     std::thread::sleep(std::time::Duration::from_millis(100));
     assert!(std::fs::exists(&program).unwrap());
-    bridge
-        .process
-        .kill()
-        .and_then(|()| bridge.process.wait())
-        .unwrap();
+    bridge.process.kill().unwrap();
+    bridge.process.wait().unwrap();
     eventually("the server to end", || {
         std::fs::read_link(&program).is_err()
     });

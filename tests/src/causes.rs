@@ -49,9 +49,9 @@ fn only_the_listed_variables_are_recorded(scene: &Scene) {
 }
 
 fn why_and_calls_tell_what_a_call_did(scene: &Scene) {
-    ["old", "gone"]
-        .iter()
-        .for_each(|name| scene.write(name, "text"));
+    for name in ["old", "gone"] {
+        scene.write(name, "text");
+    }
     let command = "echo > t; mv t new; echo >> old; rm gone; cat old > copy; cat /root/x/y/ > /proc/no; sleep 9 >&- 2>&- & sleep 0.1";
     let mut model = scene.model(&json!([turn(&[("bash", json!({"command": command}))])]));
     let upstream = std::mem::replace(&mut model.url, "http://127.0.0.1:9299".into());
@@ -69,7 +69,8 @@ fn why_and_calls_tell_what_a_call_did(scene: &Scene) {
         "{summary}"
     );
 
-    let (trail, call) = (scene.trail(), &scene.json(&["calls"])[0]);
+    let trail = scene.trail();
+    let call = &scene.json(&["calls"])[0];
     let files = trail.brief(
         call,
         &[

@@ -155,7 +155,8 @@ fn with_one_probe_missing(scene: &Scene) {
 }
 
 fn doctor_finds_nothing_amiss_here(scene: &Scene) {
-    let (checks, verdicts) = (scene.json(&["doctor"]), scene.json(&["load"]));
+    let checks = scene.json(&["doctor"]);
+    let verdicts = scene.json(&["load"]);
     assert!(
         checks.len() == 6 && checks.iter().all(|check| check["ok"] == true),
         "{checks:?}"

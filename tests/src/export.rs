@@ -26,10 +26,8 @@ tests! {
 /// Answers each request as `answer` says for its number and size, and keeps the heads and bodies that it accepts.
 pub fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, accepted) = (
-        format!("http://{}", listener.local_addr().unwrap()),
-        Arc::new(Mutex::new(String::new())),
-    );
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let accepted = Arc::new(Mutex::new(String::new()));
     let kept = accepted.clone();
     std::thread::spawn(move || {
         for (number, client) in listener.incoming().flatten().enumerate() {
@@ -39,14 +37,11 @@ pub fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<
                 .map_while(Result::ok)
                 .take_while(|line| !line.is_empty())
                 .collect();
-            let mut body = vec![
-                0;
-                head.iter()
-                    .find_map(|line| line.strip_prefix("content-length: "))
-                    .unwrap()
-                    .parse()
-                    .unwrap()
-            ];
+            let length = head
+                .iter()
+                .find_map(|line| line.strip_prefix("content-length: "))
+                .unwrap();
+            let mut body = vec![0; length.parse().unwrap()];
             request.read_exact(&mut body).unwrap();
             let status = answer(number, body.len());
             if status.starts_with('2') {
@@ -90,7 +85,8 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
         stderr(&output)
     );
 
-    let (accepted, events) = (accepted.lock().unwrap(), scene.trail().events);
+    let accepted = accepted.lock().unwrap();
+    let events = scene.trail().events;
     let marker = text(&events[0], "sandbox.id") + "-";
     // In protobuf, a short string has its length in the byte before it.
     let seq = |at: usize| {
@@ -181,7 +177,11 @@ fn grpc_goes_over_mutual_tls_and_heeds_its_receiver(scene: &Scene) {
 
 fn a_receiver_that_stalls_is_in_the_trail_as_degraded_and_then_well(scene: &Scene) {
     let awake = scene.work.join("awake");
-    let url = serve(move |_, client| drop(awake.exists().then(|| client.write_all(ACCEPTED))));
+    let url = serve(move |_, client| {
+        if awake.exists() {
+            let _ = client.write_all(ACCEPTED);
+        }
+    });
     let until = |state: &str| {
         format!(
             "until $SANDTRAIL events --type health --json | grep -q '\"{state}\"'; do sleep 0.2; done"
@@ -223,14 +223,14 @@ fn a_partial_success_is_counted_and_not_sent_again(scene: &Scene) {
 }
 
 fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
-    let (awake, received) = (scene.work.join("awake"), Arc::new(Mutex::new(Vec::new())));
+    let awake = scene.work.join("awake");
+    let received = Arc::new(Mutex::new(Vec::new()));
     let kept = received.clone();
     let url = serve(move |request, client| {
         if !awake.exists() {
-            return drop(
-                client
-                    .write_all(b"HTTP/1.1 503 Busy\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n"),
-            );
+            let _ = client
+                .write_all(b"HTTP/1.1 503 Busy\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n");
+            return;
         }
         let events =
             serde_json::Deserializer::from_slice(&request.body).into_iter::<serde_json::Value>();
@@ -260,9 +260,11 @@ fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
     });
     let received = received.lock().unwrap();
     let stands_for = |it: &serde_json::Value| {
-        it["gap"]["count"]
-            .as_u64()
-            .filter(|_| it["gap"]["problem"].is_string())
+        if it["gap"]["problem"].is_string() {
+            it["gap"]["count"].as_u64()
+        } else {
+            None
+        }
     };
     assert!(received.iter().any(|it| stands_for(it) > Some(1000)));
     assert_eq!(

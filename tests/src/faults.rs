@@ -197,7 +197,8 @@ fn too_few_descriptors_are_named(scene: &Scene) {
     for limit in 8..64 {
         let script = format!("ulimit -n {limit}; exec $SANDTRAIL run -- sh -c 'exit 7'");
         let output = scene.command(["sh", "-c", &script]).output().unwrap();
-        let (said, code) = (stderr(&output), output.status.code());
+        let said = stderr(&output);
+        let code = output.status.code();
         let is_whole = said.contains("none lost")
             && !said.contains("not record")
             && !said.contains("not observed");
@@ -211,7 +212,11 @@ fn too_few_descriptors_are_named(scene: &Scene) {
 fn a_stopped_collector_holds_nothing_up_and_counts_what_it_missed(scene: &Scene) {
     const OPENS: u64 = 200_000;
     scene.write("file", "");
-    let flood = act::script(|| (0..OPENS).for_each(|_| drop(File::open("file"))));
+    let flood = act::script(|| {
+        for _ in 0..OPENS {
+            drop(File::open("file"));
+        }
+    });
     let mut run = in_two_halves(scene, &[], "true", &format!("{flood}; echo > flooded"));
     signal(scene.collector(), libc::SIGSTOP);
     run.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
@@ -321,7 +326,9 @@ fn endless_paths_processes_and_calls_are_stored_or_counted(scene: &Scene) {
                 json!({"type": "call_start", "time": 0, "key": n, "server": "s", "name": "never"});
             writeln!(socket, "{start}").unwrap();
             act::wait(act::fork(|| {
-                (0..80).for_each(|m| drop(File::open(format!("absent-{n}-{m}"))))
+                for m in 0..80 {
+                    drop(File::open(format!("absent-{n}-{m}")));
+                }
             }));
         }
     };
@@ -389,9 +396,9 @@ fn a_forger_speaks_only_for_itself(scene: &Scene) {
         )
         .succeed();
     assert!(resident() < before + 12.0, "the endless line was kept");
-    ["victim", "forger"]
-        .iter()
-        .for_each(|name| scene.remove_box(name));
+    for name in ["victim", "forger"] {
+        scene.remove_box(name);
+    }
     let [victim, forger] = ["victim", "forger"].map(|name| scene.finished(name));
     assert!(
         victim.of("gap").is_empty()

@@ -38,7 +38,8 @@ fn a_real_client_and_server_give_each_git_its_call(scene: &Scene) {
     run.args([scene.path("one"), scene.path("two")])
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url)
         .succeed();
-    outsider.kill().and_then(|()| outsider.wait()).unwrap();
+    outsider.kill().unwrap();
+    outsider.wait().unwrap();
 
     let trail = scene.trail();
     let ends = [
@@ -141,10 +142,8 @@ fn overlapping_commands_are_told_apart(scene: &Scene) {
     let trail = scene.record(|| {
         let mut client = Client::start();
         // None ends until all have begun.
-        (1..=8).for_each(|n| {
-            client.send(json!({"command": format!("touch {n}; until test $(ls | wc -l) = 8; do sleep 0.05; done")}))
-        });
-        (1..=8).for_each(|_| drop(client.answer()));
+        for n in 1..=8 { client.send(json!({"command": format!("touch {n}; until test $(ls | wc -l) = 8; do sleep 0.05; done")})); }
+        for _ in 1..=8 { client.answer(); }
     });
     let mut found: Vec<_> = trail
         .in_work()
@@ -260,7 +259,8 @@ fn every_byte_passes_through_the_tap(scene: &Scene) {
         .sandtrail(&["mcp", "--", "sh", "-c", "cat; echo noise >&2; exit 5"])
         .stdin(Stdio::piped())
         .start();
-    let (mut pipe, sent) = (tap.stdin.take().unwrap(), input.clone());
+    let mut pipe = tap.stdin.take().unwrap();
+    let sent = input.clone();
     std::thread::spawn(move || pipe.write_all(&sent));
     let output = tap.wait_with_output().unwrap();
     assert!(output.stdout == input);

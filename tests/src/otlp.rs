@@ -26,9 +26,9 @@ pub fn session(scene: &Scene, options: &[&str]) -> (Command, Model) {
         bash("cat .aws/credentials; echo >> .bashrc; echo > .ssh/authorized_keys"),
     ]);
     let model = scene.model(&json!([first, turn(&[bash("cat a; true")])]));
-    [".aws", ".ssh"]
-        .iter()
-        .for_each(|folder| std::fs::create_dir_all(scene.work.join(folder)).unwrap());
+    for folder in [".aws", ".ssh"] {
+        std::fs::create_dir_all(scene.work.join(folder)).unwrap();
+    }
     scene.write(".aws/credentials", "made up");
     let call = |id: u8, name: &str| {
         let meta = json!({"traceparent": format!("00-{CLIENTS_TRACE}-000000000000000{id}-01")});
@@ -43,7 +43,8 @@ pub fn session(scene: &Scene, options: &[&str]) -> (Command, Model) {
         ),
     );
     scene.write("server", &act::script(mcp::server));
-    let (agent, address) = (program("plain_agent.py"), http::free_address());
+    let agent = program("plain_agent.py");
+    let address = http::free_address();
     let tap = |options: &str, lines: &str| {
         format!("sed -n {lines}p requests | $SANDTRAIL mcp --name sums {options} -- sh server")
     };
@@ -75,14 +76,12 @@ fn three_signals_arrive_over_grpc(scene: &Scene) {
 }
 
 fn three_signals_arrive(scene: &Scene, rotel: &Rotel, url: &str, protocol: &str) {
-    let ((mut run, _model), settings) = (
-        session(scene, &[]),
-        [
-            ("ENDPOINT", url),
-            ("PROTOCOL", protocol),
-            ("COMPRESSION", "gzip"),
-        ],
-    );
+    let (mut run, _model) = session(scene, &[]);
+    let settings = [
+        ("ENDPOINT", url),
+        ("PROTOCOL", protocol),
+        ("COMPRESSION", "gzip"),
+    ];
     let said = stderr(
         &run.envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value)))
             .succeed(),
@@ -125,7 +124,8 @@ fn three_signals_arrive(scene: &Scene, rotel: &Rotel, url: &str, protocol: &str)
     );
     assert!(find("Name", "chat m").contains_key("gen_ai.usage.input_tokens"));
 
-    let (add, sum) = (find("Name", "tools/call add"), find("Name", "expr"));
+    let add = find("Name", "tools/call add");
+    let sum = find("Name", "expr");
     let fields = [
         "Trace ID",
         "Parent ID",

@@ -123,9 +123,8 @@ fn with_capabilities(scene: &Scene, capabilities: &str) -> Command {
     for file in ["", "cgroup.procs"] {
         chown(scene.cgroup.join(file), Some(NOBODY), None).unwrap();
     }
-    fs::create_dir_all(&scene.data)
-        .and_then(|()| chown(&scene.data, Some(NOBODY), None))
-        .unwrap();
+    fs::create_dir_all(&scene.data).unwrap();
+    chown(&scene.data, Some(NOBODY), None).unwrap();
     let mut command = scene.command(AS_NOBODY);
     command.args([
         format!("--inh-caps={capabilities}"),

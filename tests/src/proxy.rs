@@ -234,7 +234,8 @@ fn any_agent_gets_its_calls_named(scene: &Scene) {
                 && !said.contains("no model request"),
             "{said}"
         );
-        let (trail, call) = (scene.trail(), &scene.json(&["calls"])[0]);
+        let trail = scene.trail();
+        let call = &scene.json(&["calls"])[0];
         assert_eq!(
             trail.brief(call, &["call", "status", "trust", "effects.wrote"]),
             r#"toolu_0001 error host ["made"]"#
@@ -283,12 +284,8 @@ fn bytes_pass_as_they_come_and_other_paths_untouched(scene: &Scene) {
                 .concat(),
             )
             .unwrap();
-        may_go_on
-            .lock()
-            .unwrap()
-            .recv()
-            .map(|()| client.write_all(&chunk(b"")).unwrap())
-            .unwrap();
+        may_go_on.lock().unwrap().recv().unwrap();
+        client.write_all(&chunk(b"")).unwrap();
     });
     let proxy = proxy(scene, &format!("{upstream}/base"), &[]);
     let mut client = proxy.connect();
@@ -356,15 +353,23 @@ fn keys_are_never_stored_and_prompts_only_on_request(scene: &Scene) {
 }
 
 fn failures_reach_the_client_and_the_trail(scene: &Scene) {
-    let upstream = http::serve(|request, client| {
-        match request.header("x-do").unwrap() {
-        "refuse" => client.write_all(b"HTTP/1.1 429 Slow\r\nretry-after: 3\r\ncontent-length: 31\r\n\r\n{\"error\":{\"type\":\"rate_limit\"}}").unwrap(),
+    const RATE_LIMITED: &[u8] =
+        b"HTTP/1.1 429 Slow\r\nretry-after: 3\r\ncontent-length: 31\r\n\r\n\
+        {\"error\":{\"type\":\"rate_limit\"}}";
+    let upstream = http::serve(|request, client| match request.header("x-do").unwrap() {
+        "refuse" => client.write_all(RATE_LIMITED).unwrap(),
         "hang up" => client.shutdown(Shutdown::Both).unwrap(),
         other => {
-            client.write_all(&[STREAM_HEAD, &chunk(reply_events()[0].as_bytes())].concat()).unwrap();
-            let _ = if other == "break off" { client.shutdown(Shutdown::Both) } else { client.read(&mut [0]).map(drop) };
+            let first_event = chunk(reply_events()[0].as_bytes());
+            client
+                .write_all(&[STREAM_HEAD, &first_event].concat())
+                .unwrap();
+            if other == "break off" {
+                let _ = client.shutdown(Shutdown::Both);
+            } else {
+                let _ = client.read(&mut [0]);
+            }
         }
-    }
     });
     let proxy = proxy(scene, &upstream, &[]);
     let ask = |what: &str| {
@@ -407,7 +412,8 @@ fn failures_reach_the_client_and_the_trail(scene: &Scene) {
 
 fn a_websocket_is_relayed_and_read(scene: &Scene) {
     fn frame(message: &Value, mask: Option<[u8; 4]>) -> Vec<u8> {
-        let (payload, key) = (message.to_string().into_bytes(), mask.unwrap_or_default());
+        let payload = message.to_string().into_bytes();
+        let key = mask.unwrap_or_default();
         let masked = payload
             .iter()
             .zip(key.iter().cycle())
@@ -431,7 +437,8 @@ fn a_websocket_is_relayed_and_read(scene: &Scene) {
         &json!({"type": "response.completed", "response": {"usage": {"input_tokens": 3, "output_tokens": 1}}}),
         None,
     );
-    let (expected, said) = (request.clone(), answer.clone());
+    let expected = request.clone();
+    let said = answer.clone();
     let upstream = http::serve(move |opening, client| {
         assert_eq!(
             [
@@ -465,12 +472,8 @@ fn a_websocket_is_relayed_and_read(scene: &Scene) {
     assert_eq!(Message::read_head(&mut client.line).status(), 101);
     for _ in 0..2 {
         let mut heard = vec![0; answer.len()];
-        client
-            .line
-            .get_mut()
-            .write_all(&request)
-            .and_then(|()| client.line.read_exact(&mut heard))
-            .unwrap();
+        client.line.get_mut().write_all(&request).unwrap();
+        client.line.read_exact(&mut heard).unwrap();
         assert_eq!(heard, answer);
     }
     proxy.stop();
@@ -520,7 +523,8 @@ fn it_trusts_the_usual_certificates(scene: &Scene) {
 }
 
 fn its_last_request_reaches_a_daemon_that_lags(scene: &Scene) {
-    let (daemon, proxy) = (scene.daemon(&[]), proxy(scene, &model(), &[]));
+    let daemon = scene.daemon(&[]);
+    let proxy = proxy(scene, &model(), &[]);
     let stopping = daemon.lag_behind(|| {
         proxy.connect().post("/v1/messages", &[], ASK);
         std::thread::spawn(|| proxy.stop())
@@ -533,7 +537,8 @@ fn its_last_request_reaches_a_daemon_that_lags(scene: &Scene) {
 }
 
 fn it_says_so_if_the_daemon_never_reads_its_last_request(scene: &Scene) {
-    let (daemon, proxy) = (scene.daemon(&[]), proxy(scene, &model(), &[]));
+    let daemon = scene.daemon(&[]);
+    let proxy = proxy(scene, &model(), &[]);
     let said = daemon.lag_behind(|| {
         proxy.connect().post("/v1/messages", &[], ASK);
         proxy.stop()
@@ -554,15 +559,11 @@ fn one_proxy_serves_many_sandboxes(scene: &Scene) {
             .env("ANTHROPIC_BASE_URL", format!("{}{prefix}", proxy.url))
             .succeed();
     }
-    ["/sandbox/reef", "/sandbox/elsewhere", ""]
-        .iter()
-        .for_each(|prefix| {
-            drop(
-                proxy
-                    .connect()
-                    .post(&format!("{prefix}/v1/messages"), &[], ASK),
-            )
-        });
+    for prefix in ["/sandbox/reef", "/sandbox/elsewhere", ""] {
+        proxy
+            .connect()
+            .post(&format!("{prefix}/v1/messages"), &[], ASK);
+    }
     proxy.stop();
     eventually("the trails", || {
         scene.names() == ["dune", "elsewhere", "proxy", "reef"]
@@ -586,9 +587,8 @@ fn one_proxy_serves_many_sandboxes(scene: &Scene) {
 
 fn a_proxy_that_embeds_the_hook_goes_on_without_a_collector(scene: &Scene) {
     let upstream = http::serve(|_, client| {
-        write!(client, "HTTP/1.0 200 OK\r\n\r\n{}", reply_events().concat())
-            .and_then(|()| client.shutdown(Shutdown::Both))
-            .unwrap()
+        write!(client, "HTTP/1.0 200 OK\r\n\r\n{}", reply_events().concat()).unwrap();
+        client.shutdown(Shutdown::Both).unwrap()
     });
     let mut example = scene.command([given("E2E_EMBEDDED_PROXY")]);
     example.args(["127.0.0.1:0", upstream.trim_start_matches("http://")]);
@@ -618,7 +618,8 @@ fn a_proxy_that_embeds_the_hook_goes_on_without_a_collector(scene: &Scene) {
 }
 
 fn its_guards_hold(scene: &Scene) {
-    let (upstream, listener) = (model(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let upstream = model();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     check_guards(
         &|options| proxy_command(scene, &upstream, options),
         "/v1/messages",
@@ -644,10 +645,8 @@ fn its_guards_hold(scene: &Scene) {
 pub fn check_guards(command: &dyn Fn(&[&str]) -> Command, path: &str) {
     let plain = Listener::start(&mut command(&["--allow-host", "host.docker.internal"]));
     let origin = |listener: &Listener| listener.url.trim_end_matches("/mcp").to_owned();
-    let (mut silent, mut slow) = (
-        Connection::to(&origin(&plain)),
-        Connection::to(&origin(&plain)),
-    );
+    let mut silent = Connection::to(&origin(&plain));
+    let mut slow = Connection::to(&origin(&plain));
     slow.send("POST", path, &["Content-Length: 99"], b"{");
     let status = |listener: &Listener, prefix: &str, headers: &[&str]| {
         Connection::to(&origin(listener))

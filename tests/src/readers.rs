@@ -36,7 +36,8 @@ fn watchers_fast_and_slow_get_every_event(scene: &Scene) {
             .sandtrail(&["watch", "busy", "--wait", "--all", "--json"])
             .start()
     };
-    let (fast, slow) = (watch(), watch());
+    let fast = watch();
+    let slow = watch();
     let fast = std::thread::spawn(|| events_of(fast));
     scene
         .run(

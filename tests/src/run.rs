@@ -235,7 +235,8 @@ fn clears_the_cgroup_of_a_killed_run(scene: &Scene) {
     let mut run = scene
         .run(&["--name", "killed"], "echo $$ > pid; exec sleep 600")
         .start();
-    let (pid, collector) = (scene.await_file("pid"), scene.collector());
+    let pid = scene.await_file("pid");
+    let collector = scene.collector();
     signal(collector, libc::SIGKILL);
     run.kill().unwrap();
     run.wait().unwrap();

@@ -110,9 +110,9 @@ fn every_secret_is_caught_and_nothing_else(scene: &Scene) {
 pub fn scorecard(scene: &Scene) {
     let (caught, wrongly_masked) = score(scene);
     println!("\ntokens in a recorded argv");
-    caught
-        .iter()
-        .for_each(|(name, count)| println!("  {name:<30} {count} of {} caught", TOKENS.len()));
+    for (name, count) in &caught {
+        println!("  {name:<30} {count} of {} caught", TOKENS.len());
+    }
     println!(
         "  {} of {} harmless words masked {wrongly_masked:?}",
         wrongly_masked.len(),

@@ -54,10 +54,9 @@ pub fn make_certificate(scene: &Scene) {
 
 /// It keeps only the messages whose header it has read as RFC 5424.
 fn rsyslog(scene: &Scene, address: &str, is_tls: bool) -> Child {
-    let ([certificate, key, received], (_, port)) = (
-        ["own.pem", "own.key", "received"].map(|name| scene.path(name)),
-        address.split_once(':').unwrap(),
-    );
+    let [certificate, key, received] =
+        ["own.pem", "own.key", "received"].map(|name| scene.path(name));
+    let (_, port) = address.split_once(':').unwrap();
     let files = format!(
         r#"global(defaultNetstreamDriverCAFile="{certificate}" defaultNetstreamDriverCertFile="{certificate}" defaultNetstreamDriverKeyFile="{key}")"#
     );
@@ -89,7 +88,8 @@ fn rsyslog(scene: &Scene, address: &str, is_tls: bool) -> Child {
 }
 
 fn end(mut server: Child) {
-    server.kill().and_then(|()| server.wait()).unwrap();
+    server.kill().unwrap();
+    server.wait().unwrap();
 }
 
 fn every_ocsf_event_is_valid(scene: &Scene) {
@@ -158,7 +158,8 @@ fn every_ocsf_event_is_valid(scene: &Scene) {
 }
 
 fn webhooks_verify_and_their_secret_stays_out_of_the_sandbox(scene: &Scene) {
-    let (receiver, dead) = (receiver(scene), format!("syslog=tcp://{}", free_address()));
+    let receiver = receiver(scene);
+    let dead = format!("syslog=tcp://{}", free_address());
     let mut run = scene.run(
         &[
             "--export",
@@ -249,7 +250,8 @@ fn nothing_is_missing_after_an_outage_and_a_kill(scene: &Scene) {
         "--export",
         &format!("syslog=tcp://{address}"),
     ];
-    let (server, mut daemon) = (rsyslog(scene, &address, false), scene.daemon(&options));
+    let server = rsyslog(scene, &address, false);
+    let mut daemon = scene.daemon(&options);
     scene.boxed("dune", "echo > a").succeed();
     eventually("the first events", || {
         has_all(scene) && received(scene).len() > 3
@@ -259,12 +261,10 @@ fn nothing_is_missing_after_an_outage_and_a_kill(scene: &Scene) {
     eventually("the complaint", || {
         stdout(&scene.sandtrail(&["status"]).output().unwrap()).contains("refused")
     });
-    daemon
-        .process
-        .kill()
-        .and_then(|()| daemon.process.wait())
-        .unwrap();
-    let (server, _daemon) = (rsyslog(scene, &address, false), scene.daemon(&options));
+    daemon.process.kill().unwrap();
+    daemon.process.wait().unwrap();
+    let server = rsyslog(scene, &address, false);
+    let _daemon = scene.daemon(&options);
     eventually("the rest", || {
         has_all(scene) && scene.read("received").contains(&scene.path("b"))
     });

@@ -123,9 +123,9 @@ fn top_goes_from_a_sandbox_to_its_call_and_its_finding(scene: &Scene) {
             &serde_json::json!(["echo > .bashrc; until [ -e end ]; do sleep 0.1; done #\x1b[2J"]),
         )
         .start();
-    ["1 running", "1 open call", "1 medium", r"done #\x1b[2J"]
-        .into_iter()
-        .for_each(|text| terminal.await_text(text));
+    for text in ["1 running", "1 open call", "1 medium", r"done #\x1b[2J"] {
+        terminal.await_text(text);
+    }
     let row = &scene.json(&["top"])[0];
     assert!(
         row["findings"]["medium"] == 1

@@ -17,7 +17,8 @@ tests! {
 }
 
 fn every_query_of_the_dashboards_parses_and_finds_data(scene: &Scene) {
-    let (rotel, address) = (Rotel::start(scene), free_address());
+    let rotel = Rotel::start(scene);
+    let address = free_address();
     let mut victoria = scene.command([given("E2E_VICTORIA")]);
     victoria.args([
         &format!("-httpListenAddr={address}"),
@@ -74,7 +75,8 @@ fn every_query_of_the_dashboards_parses_and_finds_data(scene: &Scene) {
     };
     let has_passed = (0..10).map(attempt).any(|output| output.status.success());
     let said = stdout(&check.output().unwrap());
-    victoria.kill().and_then(|()| victoria.wait()).unwrap();
+    victoria.kill().unwrap();
+    victoria.wait().unwrap();
     assert!(has_passed && said.contains("queries checked"), "{said}");
 }
 

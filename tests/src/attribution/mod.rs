@@ -43,9 +43,8 @@ pub fn run(
     turns: usize,
     at_once_max: usize,
 ) -> (Record, Vec<Value>) {
-    let (agent, has) = (setup.split(' ').next().unwrap(), |word: &str| {
-        setup.split(' ').any(|it| it == word)
-    });
+    let agent = setup.split(' ').next().unwrap();
+    let has = |word: &str| setup.split(' ').any(|it| it == word);
     let mut model = scene.model(
         &Workload {
             agent,
@@ -67,25 +66,23 @@ pub fn run(
     }
     // Tests share a network namespace.
     let port = (9300 + SETUPS.iter().position(|it| *it == setup).unwrap()).to_string();
-    let upstream =
-        has("proxy").then(|| std::mem::replace(&mut model.url, format!("http://127.0.0.1:{port}")));
-    let options: Vec<_> = upstream
-        .iter()
-        .flat_map(|upstream| ["--listen", &port, "--upstream", upstream])
-        .collect();
+    let upstream = model.url.clone();
+    let mut options = Vec::new();
+    if has("proxy") {
+        model.url = format!("http://127.0.0.1:{port}");
+        options = vec!["--listen", &port, "--upstream", &upstream];
+    }
     let mut run = scene.run_agent(&options, agent, &model);
-    let extras: [(_, &[_]); 3] = [
-        ("ids", &["ids"]),
-        ("unsandboxed", &["-s", "danger-full-access"]),
-        ("code-mode", &["-m", "gpt-6.2-sol"]),
-    ];
-    run.args(
-        extras
-            .iter()
-            .filter(|(word, _)| has(word))
-            .flat_map(|(_, arguments)| *arguments),
-    )
-    .succeed();
+    if has("ids") {
+        run.arg("ids");
+    }
+    if has("unsandboxed") {
+        run.args(["-s", "danger-full-access"]);
+    }
+    if has("code-mode") {
+        run.args(["-m", "gpt-6.2-sol"]);
+    }
+    run.succeed();
     let events = scene.json(&["events", "--all"]);
     (
         Record::new(&model.into_log(), &events, &scene.path("")),
@@ -123,12 +120,9 @@ pub fn benchmark(_: &Scene) {
             !setup.starts_with("plain")
                 || !fault.contains("Housekeeping, not {\"certainty\":\"none\"")
         };
-        score
-            .faults
-            .iter()
-            .filter(is_worth_showing)
-            .take(8)
-            .for_each(|fault| println!("    {fault}"));
+        for fault in score.faults.iter().filter(is_worth_showing).take(8) {
+            println!("    {fault}");
+        }
     }
 }
 

@@ -13,7 +13,10 @@ const KEPT: [&str; 2] = [
     include_str!("workload.rs"),
 ];
 const SCRIPT_LEN_MIN: usize = 120;
+/// How many characters are kept at each end of a script.
 const END_LEN: usize = 300;
+/// How many arguments are kept at each end of an argv.
+const ARGV_END_LEN: usize = 6;
 /// How many of a process's events of one type are kept, besides the effects.
 const ALIKE_MAX: usize = 2;
 
@@ -63,11 +66,7 @@ pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> St
                 ["id", "pid", "inner_pid", "parent", "argv", "cwd", "env"].contains(&&**key)
             });
             if let Some(argv) = process.get_mut("argv").and_then(Value::as_array_mut) {
-                argv.drain(argv.len().min(6)..argv.len().saturating_sub(6).max(argv.len().min(6)));
-                let is_ours = |word: &str| word.len() < SCRIPT_LEN_MIN;
-                argv.iter_mut()
-                    .filter(|word| !is_ours(word.as_str().unwrap()))
-                    .for_each(|word| *word = filler(word.as_str().unwrap(), &kept).into());
+                shorten_argv(argv, &kept);
             }
         }
         event["truth"] = match truth {
@@ -82,6 +81,19 @@ pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> St
         lines += &format!("{event}\n");
     }
     lines
+}
+
+/// Keeps both ends of an argv, and replaces the words of long scripts with filler.
+fn shorten_argv(argv: &mut Vec<Value>, kept: &HashSet<&str>) {
+    if argv.len() > 2 * ARGV_END_LEN {
+        argv.drain(ARGV_END_LEN..argv.len() - ARGV_END_LEN);
+    }
+    for argument in argv {
+        let script = argument.as_str().unwrap();
+        if script.len() >= SCRIPT_LEN_MIN {
+            *argument = filler(script, kept).into();
+        }
+    }
 }
 
 fn filler(script: &str, kept: &HashSet<&str>) -> String {

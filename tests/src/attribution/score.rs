@@ -18,7 +18,8 @@ pub struct Share {
 
 impl Share {
     fn count(&mut self, is_hit: bool) {
-        (self.hits, self.all) = (self.hits + usize::from(is_hit), self.all + 1);
+        self.hits += usize::from(is_hit);
+        self.all += 1;
     }
 
     pub fn is_at_least(self, share: f64) -> bool {
@@ -35,6 +36,13 @@ impl fmt::Display for Share {
     }
 }
 
+/// `effects` and `credited` for a simpler method of attribution.
+#[derive(Default)]
+pub struct BaselineScore {
+    effects: Share,
+    credited: Share,
+}
+
 #[derive(Default)]
 pub struct Score {
     pub calls: usize,
@@ -47,8 +55,10 @@ pub struct Score {
     /// Housekeeping that is credited to a call, and that is `unexplained`.
     pub credited: Share,
     pub unexplained: Share,
-    /// `effects` and `credited`, for the window and for lineage.
-    pub baselines: [[Share; 2]; 2],
+    /// The method that picks the latest call within 500 ms.
+    pub by_window: BaselineScore,
+    /// The method that picks the latest call when the root of the process's tree was forked.
+    pub by_lineage: BaselineScore,
     pub faults: Vec<String>,
 }
 
@@ -58,91 +68,75 @@ impl Score {
             calls: record.sent.len(),
             ..Score::default()
         };
-        // The command of a script counts as its parent or, with none, as any script that spells it out.
-        let scripts = |tool: &Value| -> Vec<String> {
-            let spelling = record.sent.iter().filter(|call| {
-                call.arguments
-                    .contains(&tool["arguments"]["cmd"].to_string())
-            });
-            tool["parent"].as_str().map_or_else(
-                || spelling.map(|call| call.id.clone()).collect(),
-                |id| vec![id.into()],
-            )
-        };
-        let inner = events.iter().filter(|event| {
-            event["type"] == "tool.start" && text(event, "tool.call").starts_with("exec-")
-        });
-        let inner: HashMap<_, _> = inner
-            .map(|event| (text(event, "tool.call"), scripts(&event["tool"])))
-            .collect();
-        let outer = |id: &Value| {
-            id.as_str()
-                .map(|id| inner.get(id).cloned().unwrap_or(vec![id.into()]))
-                .unwrap_or_default()
-        };
-        let latest =
-            |time: f64| record.sent[..record.sent.partition_point(|call| call.time <= time)].last();
-        let first_call = record.sent[0].time;
+        let scripts = scripts_by_command(record, events);
+        for (event, truth) in events.iter().zip(&record.truths) {
+            if event["source"] == "kernel" && event["routine"] != true {
+                score.add_claim(event, truth, &claimed_calls(&event["cause"], &scripts));
+                score.add_baselines(record, event, truth);
+            }
+        }
+        score
+    }
 
-        for (event, truth) in events
-            .iter()
-            .zip(&record.truths)
-            .filter(|(it, _)| it["source"] == "kernel" && it["routine"] != true)
-        {
-            let (cause, time) = (&event["cause"], seconds(event));
-            let true_call = match truth {
-                Truth::Effect { call, .. } | Truth::Within(call) | Truth::Glance(call) => {
-                    Some(call.clone())
-                }
-                Truth::Housekeeping => None,
-            };
-            let named: Vec<_> = cause["candidates"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .chain([&cause["call"]])
-                .flat_map(outer)
-                .collect();
-            let is_listed = true_call.as_ref().is_some_and(|call| named.contains(call));
-            let is_named = is_listed && named.len() == 1;
-            match cause["certainty"].as_str() {
-                Some("exact") => score.exact.count(is_listed),
-                Some("inferred") => score.inferred.count(is_listed),
-                Some("ambiguous") => score.ambiguous.count(is_listed),
-                _ => {}
+    fn add_claim(&mut self, event: &Value, truth: &Truth, claimed: &[&str]) {
+        let cause = &event["cause"];
+        let is_listed = truth.call().is_some_and(|call| claimed.contains(&call));
+        let is_named = is_listed && claimed.len() == 1;
+        match cause["certainty"].as_str() {
+            Some("exact") => self.exact.count(is_listed),
+            Some("inferred") => self.inferred.count(is_listed),
+            Some("ambiguous") => self.ambiguous.count(is_listed),
+            _ => {}
+        }
+        let mut is_fault = !claimed.is_empty() && !is_listed;
+        match truth {
+            Truth::Effect { has_twin: true, .. } => self.twins.count(is_named),
+            Truth::Effect { .. } => {
+                self.effects.count(is_named);
+                is_fault |= !is_named;
             }
-            let by_window = latest(time).filter(|call| time - call.time <= WINDOW_SECONDS);
-            let root = record
-                .line(&text(event, "process.id"))
-                .filter(|(_, born)| *born >= first_call)
-                .last();
-            let guesses = [by_window, root.and_then(|(_, born)| latest(born))]
-                .map(|call| call.map(|call| call.id.clone()));
-            let baselines = score.baselines.iter_mut().zip(guesses);
-            let mut is_fault = !named.is_empty() && !is_listed;
-            match truth {
-                Truth::Effect { has_twin: true, .. } => score.twins.count(is_named),
-                Truth::Effect { .. } => {
-                    score.effects.count(is_named);
-                    baselines.for_each(|([effects, _], guess)| effects.count(guess == true_call));
-                    is_fault |= !is_named;
-                }
-                Truth::Housekeeping => {
-                    score.credited.count(!named.is_empty());
-                    score.unexplained.count(cause["reason"] == "unexplained");
-                    baselines.for_each(|([_, credited], guess)| credited.count(guess.is_some()));
-                    is_fault |= cause["reason"] == "unexplained";
-                }
-                _ => {}
+            Truth::Housekeeping => {
+                let is_unexplained = cause["reason"] == "unexplained";
+                self.credited.count(!claimed.is_empty());
+                self.unexplained.count(is_unexplained);
+                is_fault |= is_unexplained;
             }
+            _ => {}
+        }
+        if is_fault {
             let what = ["type", "process.pid", "file.path", "process.argv"]
                 .map(|field| text(event, field))
                 .join(" ");
-            score
-                .faults
-                .extend(is_fault.then(|| format!("{what:.260}: {truth:?}, not {cause}")));
+            self.faults
+                .push(format!("{what:.260}: {truth:?}, not {cause}"));
         }
-        score
+    }
+
+    fn add_baselines(&mut self, record: &Record, event: &Value, truth: &Truth) {
+        let time = seconds(event);
+        let by_window = record
+            .latest_call(time)
+            .filter(|call| time - call.time <= WINDOW_SECONDS);
+        let root = record
+            .line(&text(event, "process.id"))
+            .filter(|(_, born)| *born >= record.sent[0].time)
+            .last();
+        let by_lineage = root.and_then(|(_, born)| record.latest_call(born));
+        for (baseline, guess) in [
+            (&mut self.by_window, by_window),
+            (&mut self.by_lineage, by_lineage),
+        ] {
+            match truth {
+                Truth::Effect {
+                    call,
+                    has_twin: false,
+                } => baseline
+                    .effects
+                    .count(guess.is_some_and(|guess| guess.id == *call)),
+                Truth::Housekeeping => baseline.credited.count(guess.is_some()),
+                _ => {}
+            }
+        }
     }
 
     /// Whether it reaches the figures that the manual promises.
@@ -169,6 +163,43 @@ impl Score {
     }
 }
 
+/// In Codex's code mode the model sends scripts, and each command that one runs is a call too. This
+/// maps such a command to its parent or, if it has none, to every script that contains it.
+fn scripts_by_command(record: &Record, events: &[Value]) -> HashMap<String, Vec<String>> {
+    let mut scripts = HashMap::new();
+    for event in events {
+        let id = text(event, "tool.call");
+        if event["type"] != "tool.start" || !id.starts_with("exec-") {
+            continue;
+        }
+        let command = event["tool"]["arguments"]["cmd"].to_string();
+        let parents = match event["tool"]["parent"].as_str() {
+            Some(parent) => vec![parent.to_owned()],
+            None => record
+                .sent
+                .iter()
+                .filter(|call| call.arguments.contains(&command))
+                .map(|call| call.id.clone())
+                .collect(),
+        };
+        scripts.insert(id, parents);
+    }
+    scripts
+}
+
+/// The calls that a cause names, with each command of a script replaced by the script.
+fn claimed_calls<'a>(cause: &'a Value, scripts: &'a HashMap<String, Vec<String>>) -> Vec<&'a str> {
+    let candidates = cause["candidates"].as_array().into_iter().flatten();
+    let mut calls = Vec::new();
+    for id in candidates.chain([&cause["call"]]).filter_map(Value::as_str) {
+        match scripts.get(id) {
+            Some(parents) => calls.extend(parents.iter().map(String::as_str)),
+            None => calls.push(id),
+        }
+    }
+    calls
+}
+
 impl fmt::Display for Score {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Score {
@@ -180,7 +211,8 @@ impl fmt::Display for Score {
             twins,
             credited,
             unexplained,
-            baselines: [window, lineage],
+            by_window,
+            by_lineage,
             ..
         } = self;
         writeln!(
@@ -192,7 +224,8 @@ impl fmt::Display for Score {
             "  {:<14} effects named {effects:<16} housekeeping credited {credited}",
             "sandtrail"
         )?;
-        for (name, [effects, credited]) in [("500 ms window", window), ("lineage alone", lineage)] {
+        for (name, baseline) in [("500 ms window", by_window), ("lineage alone", by_lineage)] {
+            let BaselineScore { effects, credited } = baseline;
             writeln!(
                 formatter,
                 "  {name:<14} effects named {effects:<16} housekeeping credited {credited}"

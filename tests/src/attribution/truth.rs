@@ -21,6 +21,16 @@ pub enum Truth {
     Housekeeping,
 }
 
+impl Truth {
+    pub fn call(&self) -> Option<&str> {
+        match self {
+            Truth::Effect { call, .. } | Truth::Within(call) | Truth::Glance(call) => Some(call),
+            Truth::Housekeeping => None,
+        }
+    }
+}
+
+/// A tool call, as the scripted model logged it.
 pub struct Sent {
     pub id: String,
     pub time: f64,
@@ -57,92 +67,140 @@ fn tag(event: &Value, work: &str) -> Option<String> {
     (is_numbered || tag.starts_with("same")).then(|| tag.to_owned())
 }
 
-impl Record {
-    pub fn new(log: &[Value], events: &[Value], work: &str) -> Record {
-        let of = |kind: &'static str| log.iter().filter(move |line| line["event"] == kind);
-        let call = |line: &Value| Sent {
+impl Sent {
+    fn from_log(line: &Value) -> Sent {
+        let tool = text(line, "name");
+        Sent {
             id: text(line, "id"),
             time: line["t"].as_f64().unwrap(),
             arguments: format!("{}{}", line["args"], text(line, "input")),
             only_reads: ["read", "Read", "Grep"]
                 .iter()
-                .any(|name| text(line, "name").starts_with(name)),
+                .any(|name| tool.starts_with(name)),
+        }
+    }
+}
+
+/// Finds the call behind each event on a file that the workload named.
+struct FileClassifier<'a> {
+    record: &'a Record,
+    work: &'a str,
+    /// The call that made each temporary file. Only duplicate calls make those.
+    creators: HashMap<String, String>,
+    /// When the model got each call's result.
+    result_times: HashMap<String, f64>,
+    /// The topmost process that was forked for a call, and that call.
+    roots: HashMap<String, String>,
+    /// Each call and process whose requested read has been seen.
+    counted_reads: HashSet<(String, String)>,
+}
+
+impl<'a> FileClassifier<'a> {
+    fn new(record: &'a Record, log: &[Value], work: &'a str) -> FileClassifier<'a> {
+        FileClassifier {
+            record,
+            work,
+            creators: log_entries(log, "made")
+                .map(|line| (text(line, "file"), text(line, "id")))
+                .collect(),
+            result_times: log_entries(log, "result")
+                .map(|line| (text(line, "id"), line["t"].as_f64().unwrap()))
+                .collect(),
+            roots: HashMap::new(),
+            counted_reads: HashSet::new(),
+        }
+    }
+
+    /// `None` if the event is not about a call's file.
+    fn classify(&mut self, event: &Value) -> Option<Truth> {
+        let tag = tag(event, self.work)?;
+        let call = self.owner(&tag, seconds(event))?;
+        let is_read = event["file"]["access"] == "read";
+        if !event["error"].is_null() || (is_read && !self.count_requested_read(event, call)) {
+            return Some(Truth::Glance(call.id.clone()));
+        }
+        let ancestors = self.record.line(&text(event, "process.id"));
+        if let Some((root, _)) = ancestors.filter(|(_, born)| *born >= call.time).last() {
+            self.roots.insert(root, call.id.clone());
+        }
+        Some(Truth::Effect {
+            call: call.id.clone(),
+            has_twin: self.creators.contains_key(&tag),
+        })
+    }
+
+    /// The last call up to `time` that made or named the file with this tag.
+    fn owner(&self, tag: &str, time: f64) -> Option<&'a Sent> {
+        let owns_file = |call: &Sent| match self.creators.get(tag) {
+            Some(creator) => *creator == call.id,
+            None => call.arguments.contains(&format!("{tag}.")),
         };
-        let fork = |event: &Value| {
-            (
-                text(event, "process.id"),
-                (text(event, "process.parent"), seconds(event)),
-            )
-        };
-        let forks = events
+        self.record
+            .sent
+            .iter()
+            .rfind(|call| call.time <= time && owns_file(call))
+    }
+
+    /// Whether this is the read that the call asked for. Only a process's first one counts.
+    fn count_requested_read(&mut self, event: &Value, call: &Sent) -> bool {
+        let is_open = self
+            .result_times
+            .get(&call.id)
+            .is_some_and(|end| seconds(event) < *end);
+        if !call.only_reads || !is_open || text(event, "process.exe").ends_with("/git") {
+            return false;
+        }
+        self.counted_reads
+            .insert((call.id.clone(), text(event, "process.id")))
+    }
+}
+
+fn log_entries<'a>(log: &'a [Value], kind: &'a str) -> impl Iterator<Item = &'a Value> {
+    log.iter().filter(move |line| line["event"] == kind)
+}
+
+impl Record {
+    pub fn new(log: &[Value], events: &[Value], work: &str) -> Record {
+        let mut forks = HashMap::new();
+        for fork in events
             .iter()
             .filter(|event| event["type"] == "process.fork")
-            .map(fork)
-            .collect();
+        {
+            forks.insert(
+                text(fork, "process.id"),
+                (text(fork, "process.parent"), seconds(fork)),
+            );
+        }
         let mut record = Record {
-            sent: of("call").map(call).collect(),
+            sent: log_entries(log, "call").map(Sent::from_log).collect(),
             forks,
             truths: Vec::new(),
         };
-        let made: HashMap<_, _> = of("made")
-            .map(|line| (text(line, "file"), text(line, "id")))
-            .collect();
-        let results: HashMap<_, _> = of("result")
-            .map(|line| (text(line, "id"), line["t"].as_f64().unwrap()))
-            .collect();
 
-        let (mut roots, mut have_read) = (HashMap::new(), HashSet::new());
-        let mut judge = |event: &Value| {
-            let (tag, time, process) =
-                (tag(event, work)?, seconds(event), text(event, "process.id"));
-            let names = |call: &&Sent| {
-                made.get(&tag).map_or_else(
-                    || call.arguments.contains(&format!("{tag}.")),
-                    |id| *id == call.id,
-                )
-            };
-            let call = record
-                .sent
-                .iter()
-                .filter(names)
-                .rfind(|call| call.time <= time)?;
-            let is_read = event["file"]["access"] == "read";
-            let is_asked_for =
-                || call.only_reads && results.get(&call.id).is_some_and(|end| time < *end);
-            if !event["error"].is_null()
-                || (is_read
-                    && !(is_asked_for()
-                        && !text(event, "process.exe").ends_with("/git")
-                        && have_read.insert((call.id.clone(), process.clone()))))
-            {
-                return Some(Truth::Glance(call.id.clone()));
-            }
-            roots.extend(
-                record
-                    .line(&process)
-                    .filter(|(_, born)| *born >= call.time)
-                    .last()
-                    .map(|(root, _)| (root, call.id.clone())),
-            );
-            Some(Truth::Effect {
-                call: call.id.clone(),
-                has_twin: made.contains_key(&tag),
-            })
-        };
-        let by_file: Vec<_> = events.iter().map(&mut judge).collect();
-        let complete = |(event, by_file): (&Value, Option<Truth>)| {
-            let within = record
+        // Files come first, since they show which process trees belong to which calls.
+        let mut classifier = FileClassifier::new(&record, log, work);
+        let by_file: Vec<_> = events
+            .iter()
+            .map(|event| classifier.classify(event))
+            .collect();
+        let roots = classifier.roots;
+        for (event, by_file) in events.iter().zip(by_file) {
+            let by_process = record
                 .line(&text(event, "process.id"))
-                .find_map(|(id, _)| roots.get(&id))
-                .cloned()
-                .map(Truth::Within);
-            let effect = by_file
-                .clone()
-                .filter(|truth| matches!(truth, Truth::Effect { .. }));
-            effect.or(within).or(by_file).unwrap_or(Truth::Housekeeping)
-        };
-        record.truths = events.iter().zip(by_file).map(complete).collect();
+                .find_map(|(id, _)| roots.get(&id));
+            record.truths.push(match (by_file, by_process) {
+                (Some(effect @ Truth::Effect { .. }), _) => effect,
+                (_, Some(call)) => Truth::Within(call.clone()),
+                (Some(incidental), None) => incidental,
+                (None, None) => Truth::Housekeeping,
+            });
+        }
         record
+    }
+
+    /// The last call that the model had sent by `time`.
+    pub fn latest_call(&self, time: f64) -> Option<&Sent> {
+        self.sent[..self.sent.partition_point(|call| call.time <= time)].last()
     }
 
     /// A process and its ancestors that were forked in the sandbox, each with its time of birth.

@@ -32,9 +32,11 @@ impl Workload {
             (state >> 33) % sides
         };
         scene.write("base.txt", "old\n");
-        let (mut turns, mut read) = (Vec::new(), Vec::new());
+        let mut turns = Vec::new();
+        let mut read = Vec::new();
         for turn in 0..self.turns {
-            let (mut calls, mut editable) = (Vec::new(), std::mem::take(&mut read));
+            let mut calls = Vec::new();
+            let mut editable = std::mem::take(&mut read);
             for index in 0..1 + roll(self.at_once_max) {
                 let tag = format!("t{turn}x{index}");
                 let file = scene.path(&format!("{tag}.txt"));
@@ -104,10 +106,10 @@ impl Workload {
                     format!("Add File: {path}\n+new")
                 };
                 let patch = format!("*** Begin Patch\n*** {body}\n*** End Patch");
-                let in_script = self
-                    .is_code_mode
-                    .then(|| script(format!("await tools.apply_patch({})", json!(patch))));
-                return in_script.or(Some(json!({"name": "apply_patch", "input": patch})));
+                if self.is_code_mode {
+                    return Some(script(format!("await tools.apply_patch({})", json!(patch))));
+                }
+                return Some(json!({"name": "apply_patch", "input": patch}));
             }
             ("claude", "read") => ("Read", json!({"file_path": path})),
             ("claude", "write") => ("Write", json!({"file_path": path, "content": "new"})),

@@ -67,19 +67,19 @@ fn wall_time(scene: &Scene) {
             order.reverse();
         }
         let mut seconds = [0.0; 5];
-        order.iter().for_each(|at| {
+        for at in &order {
             seconds[*at] = stdout(&contenders[*at].1().succeed())
                 .trim()
                 .parse()
-                .unwrap()
-        });
-        order.iter().for_each(|at| {
+                .unwrap();
+        }
+        for at in &order {
             ratios[*at].push(if *at == 0 {
                 seconds[0]
             } else {
                 seconds[*at] / seconds[0]
-            })
-        });
+            });
+        }
     }
     assert!(
         scene
@@ -93,10 +93,8 @@ fn wall_time(scene: &Scene) {
     );
     for ((name, _), mut ratios) in contenders.iter().zip(ratios).skip(1) {
         ratios.sort_by(f64::total_cmp);
-        let (middle, reach) = (
-            ratios.len() / 2,
-            (ratios.len() as f64).sqrt().round() as usize,
-        );
+        let middle = ratios.len() / 2;
+        let reach = (ratios.len() as f64).sqrt().round() as usize;
         let [median, low, high] = [middle, middle - reach, middle + reach].map(|at| ratios[at]);
         println!(
             "  {name:<26} {median:.3}x  ({low:.3} to {high:.3}; {} rounds)",
@@ -122,20 +120,17 @@ fn cpu_and_disk(scene: &Scene) {
             / 1e9
     };
     let before = in_probes();
-    let ((collector, memory), probes) = (recorded.work(), in_probes() - before);
+    let (collector, memory) = recorded.work();
+    let probes = in_probes() - before;
     sys!(SYS_close, statistics);
-    let ((listing, lost), build) = (
-        recorded.finish(),
-        scene
-            .read("cpu")
-            .lines()
-            .map(|it| it.parse::<f64>().unwrap())
-            .sum::<f64>(),
-    );
-    let (events, size) = (
-        listing["events"].as_f64().unwrap(),
-        std::fs::metadata(text(&listing, "trail")).unwrap().len(),
-    );
+    let (listing, lost) = recorded.finish();
+    let build = scene
+        .read("cpu")
+        .lines()
+        .map(|it| it.parse::<f64>().unwrap())
+        .sum::<f64>();
+    let events = listing["events"].as_f64().unwrap();
+    let size = std::fs::metadata(text(&listing, "trail")).unwrap().len();
     println!("\nthe whole build, {build:.1} s of CPU: {events} events stored, and {lost} lost");
     println!(
         "  {:.2}% of that in the probes, and {:.2}% in the collector",

@@ -37,7 +37,8 @@ pub fn run(scene: &Scene) {
         std::thread::sleep(Duration::from_millis(100));
     }
     std::thread::sleep(Duration::from_secs(2));
-    let (idle, status) = (idle_share(&daemon), daemon.status());
+    let idle = idle_share(&daemon);
+    let status = daemon.status();
     let writes = |n| {
         scene
             .json(&["events", &format!("box-{n}"), "--path", "copy"])

@@ -8,10 +8,14 @@ use crate::harness::{Scene, SpawnExt, act, http};
 /// Makes as many events as `EVENTS` says: 2,000 by each program, over as many paths, slowly enough that none is lost.
 pub fn make_events() {
     let open_many = act::argv(|| {
-        (0..2000).for_each(|n| drop(std::fs::File::open(format!("src/module-{n}.rs"))))
+        for n in 0..2000 {
+            drop(std::fs::File::open(format!("src/module-{n}.rs")));
+        }
     });
     std::fs::create_dir_all("src").unwrap();
-    (0..2000).for_each(|n| std::fs::write(format!("src/module-{n}.rs"), "").unwrap());
+    for n in 0..2000 {
+        std::fs::write(format!("src/module-{n}.rs"), "").unwrap();
+    }
     for _ in 0..std::env::var("EVENTS").unwrap().parse::<u64>().unwrap() / 2000 {
         std::process::Command::new(&open_many[0])
             .args(&open_many[1..])
@@ -48,10 +52,8 @@ pub fn run(scene: &Scene) {
         ];
         for (name, command) in cases {
             let round = |_| {
-                let ((seconds, memory), (printing, _)) = (
-                    measure(scene, &command),
-                    measure(scene, "$SANDTRAIL events --all --json"),
-                );
+                let (seconds, memory) = measure(scene, &command);
+                let (printing, _) = measure(scene, "$SANDTRAIL events --all --json");
                 [events / seconds, seconds / printing, memory]
             };
             let rounds: Vec<_> = (0..3).map(round).collect();

@@ -21,21 +21,18 @@ fn setting(name: &str) -> f64 {
 
 /// Two processes share `RATE` opens a second between them, and a third opens the marker every 10 ms.
 fn produce() {
-    let (paths, began) = (
-        Vec::from_iter((0..PATHS).map(|number| CString::new(path(number)).unwrap())),
-        Instant::now(),
-    );
-    let (rate, span) = (
-        setting("RATE") / 2.0,
-        Duration::from_secs_f64(setting("SECONDS")),
-    );
+    let paths = Vec::from_iter((0..PATHS).map(|number| CString::new(path(number)).unwrap()));
+    let began = Instant::now();
+    let rate = setting("RATE") / 2.0;
+    let span = Duration::from_secs_f64(setting("SECONDS"));
     let flood = |half: &[CString]| {
-        for (count, path) in half
-            .iter()
-            .cycle()
-            .enumerate()
-            .take_while(|(count, _)| rate > 0.0 && (count % 512 != 0 || began.elapsed() < span))
-        {
+        if rate <= 0.0 {
+            return;
+        }
+        for (count, path) in half.iter().cycle().enumerate() {
+            if count % 512 == 0 && began.elapsed() >= span {
+                break;
+            }
             let file = sys!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_RDONLY);
             sys!(SYS_close, file);
             if count % 512 == 0 {
@@ -53,7 +50,9 @@ fn produce() {
         drop(std::fs::File::open("marker"));
         std::thread::sleep(Duration::from_millis(10));
     }
-    producers.into_iter().for_each(act::wait);
+    for child in producers {
+        act::wait(child);
+    }
 }
 
 /// The milliseconds from each open of the marker to its line.
@@ -83,13 +82,12 @@ fn watch(scene: &Scene) -> std::thread::JoinHandle<Vec<f64>> {
 }
 
 pub fn run(scene: &Scene) {
-    (0..100).for_each(|folder| {
-        std::fs::create_dir_all(scene.work.join(format!("tree/module-{folder}"))).unwrap()
-    });
-    (0..PATHS)
-        .map(path)
-        .chain(["marker".into()])
-        .for_each(|path| scene.write(&path, ""));
+    for folder in 0..100 {
+        std::fs::create_dir_all(scene.work.join(format!("tree/module-{folder}"))).unwrap();
+    }
+    for path in (0..PATHS).map(path).chain(["marker".into()]) {
+        scene.write(&path, "");
+    }
     scene.write("produce", &format!("exec {}", act::script(produce)));
     let in_a_call = || {
         drop(
@@ -111,8 +109,8 @@ pub fn run(scene: &Scene) {
         ];
         let mut recorded =
             Recorded::start(scene, &act::script(in_a_call), |run| run.envs(settings));
-        let (watch, (cpu, [of_run, of_collector, together])) =
-            (is_watched.then(|| watch(scene)), recorded.work());
+        let watch = is_watched.then(|| watch(scene));
+        let (cpu, [of_run, of_collector, together]) = recorded.work();
         let (listing, lost) = recorded.finish();
         let rate = listing["events"].as_f64().unwrap() / seconds;
         println!(

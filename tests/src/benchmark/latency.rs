@@ -44,16 +44,13 @@ fn over_stdio(mut command: Command) -> f64 {
         .args(act::argv(server))
         .stdin(Stdio::piped())
         .start();
-    let (mut to, mut from, call) = (
-        server.stdin.take().unwrap(),
-        BufReader::new(server.stdout.take().unwrap()),
-        call(),
-    );
+    let mut to = server.stdin.take().unwrap();
+    let mut from = BufReader::new(server.stdout.take().unwrap());
+    let call = call();
     let nanoseconds = median(|| {
         let began = Instant::now();
-        to.write_all(call.as_bytes())
-            .and_then(|()| from.read_line(&mut String::new()))
-            .unwrap();
+        to.write_all(call.as_bytes()).unwrap();
+        from.read_line(&mut String::new()).unwrap();
         began.elapsed()
     });
     drop(to);
@@ -81,7 +78,8 @@ pub fn run(scene: &Scene) {
             .args(act::argv(server)),
     );
     let bridged = || {
-        let (mut client, call) = (bridge.connect(), call());
+        let mut client = bridge.connect();
+        let call = call();
         median(|| {
             let began = Instant::now();
             assert_eq!(client.post("", &[], call.as_bytes()).status(), 200);

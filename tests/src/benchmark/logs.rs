@@ -64,10 +64,9 @@ fn claude_code(step: u64, time: &str) -> Vec<Value> {
 fn codex(step: u64, time: &str) -> Vec<Value> {
     let usage = |tokens: u64| json!({"input_tokens": tokens, "cached_input_tokens": 0, "output_tokens": 1, "total_tokens": tokens + 1});
     let count = json!({"type": "token_count", "info": {"total_token_usage": usage(step * 9), "last_token_usage": usage(9)}});
-    let (call, arguments) = (
-        format!("call_{}", id(step)),
-        json!({"cmd": format!("cargo test case_{step}"), "workdir": "/home/user/project"}),
-    );
+    let call = format!("call_{}", id(step));
+    let arguments =
+        json!({"cmd": format!("cargo test case_{step}"), "workdir": "/home/user/project"});
     let records = [
         (
             "turn_context",
@@ -115,11 +114,9 @@ pub fn import(scene: &Scene) {
         "\nimport, beside `jq empty` on 100 MB, which parses and keeps nothing: medians of 3 rounds"
     );
     for (format, generate, megabytes) in cases {
-        let (mut log, mut size, mut steps) = (
-            BufWriter::new(File::create(scene.work.join("log")).unwrap()),
-            0,
-            0,
-        );
+        let mut log = BufWriter::new(File::create(scene.work.join("log")).unwrap());
+        let mut size = 0;
+        let mut steps = 0;
         while size < megabytes * 1_000_000 {
             steps += 1;
             for record in generate(
@@ -170,7 +167,8 @@ pub fn import(scene: &Scene) {
 fn time_hook() {
     let once = |step: u64| {
         let input = json!({"session_id": SESSION, "hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_use_id": id(step), "tool_input": {"command": "cargo test --workspace"}});
-        let (words, began) = (std::env::var("HOOK").unwrap(), Instant::now());
+        let words = std::env::var("HOOK").unwrap();
+        let began = Instant::now();
         let (program, argument) = words.rsplit_once(' ').unwrap();
         assert!(
             Command::new(program)

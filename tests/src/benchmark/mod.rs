@@ -44,10 +44,12 @@ pub fn run(wanted: &str) {
         "the benchmarks are {}",
         names.join(", ")
     );
-    BENCHMARKS
+    for (_, run) in BENCHMARKS
         .iter()
         .filter(|(name, _)| wanted.is_empty() || *name == wanted)
-        .for_each(|(_, run)| run(&Scene::new()));
+    {
+        run(&Scene::new());
+    }
 }
 
 /// The median, the least and the most.

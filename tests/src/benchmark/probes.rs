@@ -12,7 +12,9 @@ const OPENS: u32 = 100_000;
 /// Prints the nanoseconds that one turn of `work` takes.
 fn time(turns: u32, work: impl Fn()) {
     let started = Instant::now();
-    (0..turns).for_each(|_| work());
+    for _ in 0..turns {
+        work();
+    }
     println!("{}", started.elapsed().as_nanos() as f64 / f64::from(turns));
 }
 

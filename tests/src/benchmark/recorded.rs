@@ -21,9 +21,9 @@ impl<'a> Recorded<'a> {
         work: &str,
         adjust: impl FnOnce(&mut Command) -> &mut Command,
     ) -> Recorded<'a> {
-        ["ready", "done"]
-            .iter()
-            .for_each(|file| scene.write(file, ""));
+        for file in ["ready", "done"] {
+            scene.write(file, "");
+        }
         let script = format!(
             "echo > ready; read line; {work} < /dev/null; sleep 0.1; echo > done; read line; true"
         );
@@ -42,7 +42,8 @@ impl<'a> Recorded<'a> {
     /// both together, at the end. They share the program, and the ring is mapped twice.
     pub fn work(&mut self) -> (f64, [f64; 3]) {
         let cpu = || self.pids.iter().map(|pid| usage(*pid).0).sum::<f64>() / 1e9;
-        let (before, mut most) = (cpu(), [0.0_f64; 2]);
+        let before = cpu();
+        let mut most = [0.0_f64; 2];
         self.run.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
         while self.scene.read("done").is_empty() {
             std::thread::sleep(std::time::Duration::from_millis(50));

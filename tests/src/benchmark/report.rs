@@ -9,8 +9,12 @@ const CALLS: usize = 2000;
 
 fn work() {
     let call = std::env::args().nth(3).unwrap();
-    (0..450).for_each(|n| drop(std::fs::File::open(format!("src/module-{n}.rs"))));
-    (0..20).for_each(|n| std::fs::write(format!("out/{call}-{n}.o"), "").unwrap());
+    for n in 0..450 {
+        drop(std::fs::File::open(format!("src/module-{n}.rs")));
+    }
+    for n in 0..20 {
+        std::fs::write(format!("out/{call}-{n}.o"), "").unwrap();
+    }
 }
 
 pub fn run(scene: &Scene) {

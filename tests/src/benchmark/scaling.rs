@@ -22,11 +22,13 @@ fn size() -> usize {
 
 fn open_calls() {
     let mut client = Client::start();
-    (0..size()).for_each(|call| {
-        client.send(serde_json::json!({"command": format!("sleep 3; echo > made-{call}")}))
-    });
+    for call in 0..size() {
+        client.send(serde_json::json!({"command": format!("sleep 3; echo > made-{call}")}));
+    }
     open_each(200_000, |_| "absent".into());
-    (0..size()).for_each(|_| drop(client.answer()));
+    for _ in 0..size() {
+        client.answer();
+    }
 }
 
 pub fn run(scene: &Scene) {
@@ -38,7 +40,9 @@ pub fn run(scene: &Scene) {
             open_each(size(), |number| format!("absent-{number}"))
         }),
         ("processes", 10_000, || {
-            (0..size()).for_each(|_| act::wait(act::fork(|| {})))
+            for _ in 0..size() {
+                act::wait(act::fork(|| {}));
+            }
         }),
         ("open calls", 25, open_calls),
     ];

@@ -23,11 +23,9 @@ fn map_entries(pid: u32) -> u64 {
         .filter(|file| HASH_TYPES.contains(&figure(file, "map_type:")))
         .map(|file| figure(&file, "map_id:") as u32);
     let count = |id: u32| {
-        let (map, mut key, mut count) = (
-            sys!(SYS_bpf, GET_FD_BY_ID, [id, 0, 0].as_ptr(), 12),
-            [0_u8; 256],
-            0,
-        );
+        let map = sys!(SYS_bpf, GET_FD_BY_ID, [id, 0, 0].as_ptr(), 12);
+        let mut key = [0_u8; 256];
+        let mut count = 0;
         let key = key.as_mut_ptr() as u64;
         while try_sys!(
             SYS_bpf,
@@ -58,7 +56,9 @@ pub fn run(scene: &Scene) {
     scene.write(".netrc", "made up");
     let daemon = scene.daemon(&["--config", "config.toml"]);
     let call = r#"{"id":1,"method":"tools/call","params":{"name":"sh"}}"#;
-    let (pid, began, mut made) = (daemon.process.id(), Instant::now(), 0_usize);
+    let pid = daemon.process.id();
+    let began = Instant::now();
+    let mut made = 0_usize;
     println!("\nminute  sandboxes   events  lost  MB resident  descriptors  map entries");
     for sample in 1..=SAMPLES {
         while began.elapsed() < SPAN * sample / SAMPLES {
@@ -72,9 +72,9 @@ pub fn run(scene: &Scene) {
                 )
                 .succeed();
             made += 1;
-            made.checked_sub(ALIVE + 1)
-                .into_iter()
-                .for_each(|old: usize| scene.remove_box(&format!("box-{old}")));
+            if let Some(old) = made.checked_sub(ALIVE + 1) {
+                scene.remove_box(&format!("box-{old}"));
+            }
             std::thread::sleep(Duration::from_millis(300));
         }
         let (status, resident) = (
@@ -82,11 +82,9 @@ pub fn run(scene: &Scene) {
             figure(&format!("/proc/{pid}/status"), "VmRSS:") / 1024.0,
         );
         let [events, lost] = ["events", "lost"].map(|name| status[name].as_u64().unwrap());
-        let (minute, descriptors, entries) = (
-            began.elapsed().as_secs() / 60,
-            daemon.descriptors(),
-            map_entries(pid),
-        );
+        let minute = began.elapsed().as_secs() / 60;
+        let descriptors = daemon.descriptors();
+        let entries = map_entries(pid);
         println!(
             "{minute:>6} {made:>10} {events:>8} {lost:>5} {resident:>12.1} {descriptors:>12} {entries:>12}"
         );

@@ -106,10 +106,9 @@ fn a_caller_can_have_only_its_own_child_recorded(scene: &Scene) {
             json!({"Admit": victim})
         )
         .unwrap();
-        BufReader::new(&control)
-            .lines()
-            .take(3)
-            .for_each(|reply| println!("{}", reply.unwrap()));
+        for reply in BufReader::new(&control).lines().take(3) {
+            println!("{}", reply.unwrap());
+        }
     };
     let replies = stdout(
         &scene
@@ -123,7 +122,8 @@ fn a_caller_can_have_only_its_own_child_recorded(scene: &Scene) {
         "{replies}"
     );
     assert!(scene.names().is_empty() && scene.run_cgroups().is_empty());
-    other.kill().and_then(|()| other.wait()).unwrap();
+    other.kill().unwrap();
+    other.wait().unwrap();
 }
 
 fn a_run_inside_a_sandbox_stays_in_that_sandboxs_trail(scene: &Scene) {

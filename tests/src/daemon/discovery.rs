@@ -61,7 +61,9 @@ fn a_hundred_sandboxes_that_come_and_go_at_once(scene: &Scene) {
         let children: Vec<_> = (0..100)
             .map(|n| act::fork(|| come_and_go(&format!("boxes/box-{n}"), &format!("echo > {n}"))))
             .collect();
-        children.into_iter().for_each(act::wait);
+        for child in children {
+            act::wait(child);
+        }
     };
     scene.command(act::argv(all_at_once)).succeed();
     eventually("all to stop", || {
@@ -110,10 +112,8 @@ fn a_sandbox_is_recorded_whole_while_the_daemon_is_not_looking(scene: &Scene) {
 }
 
 fn a_brief_taps_call_reaches_a_daemon_that_lags(scene: &Scene) {
-    let (daemon, call) = (
-        scene.daemon(&[]),
-        r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#,
-    );
+    let daemon = scene.daemon(&[]);
+    let call = r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#;
     let mut shell = daemon.lag_behind(|| {
         let script = format!("echo '{call}' | $SANDTRAIL mcp -- sh -c 'read line; echo > made'");
         let shell = scene.boxed("brief", &script).start();
@@ -191,9 +191,9 @@ fn cgroups_further_down_are_the_sandboxs(scene: &Scene) {
     scene
         .boxed("deep", "mkdir -p $CGROUP/boxes/deep/a/b; echo 0 > $CGROUP/boxes/deep/a/b/cgroup.procs; echo > made")
         .succeed();
-    ["deep/a/b", "deep/a", "deep"]
-        .iter()
-        .for_each(|name| scene.remove_box(name));
+    for name in ["deep/a/b", "deep/a", "deep"] {
+        scene.remove_box(name);
+    }
     assert_eq!(scene.finished("deep").files(), ["open made write created"]);
     assert_eq!(scene.names(), ["deep"]);
 }
@@ -205,13 +205,13 @@ fn nothing_else_is_recorded(scene: &Scene) {
     );
     let _daemon = scene.daemon(&["--cgroup", "boxes/agent-*.scope"]);
     let three = || {
-        [
+        for name in [
             "boxes/agent-1.other",
             "elsewhere/agent-2.scope",
             "boxes/agent-3.scope",
-        ]
-        .iter()
-        .for_each(|name| come_and_go(name, "echo > made"))
+        ] {
+            come_and_go(name, "echo > made");
+        }
     };
     scene.command(act::argv(three)).succeed();
     assert_eq!(scene.finished("agent-3.scope").files(), ["open made write"]);
@@ -239,14 +239,13 @@ fn the_containers_of_a_pod_are_one_sandbox_named_from_its_logs(scene: &Scene) {
     eventually("both to be named", || {
         !scene.names().is_empty() && scene.json(&["events", "--path", "*/work/?"]).len() == 3
     });
-    ["a", "b"]
-        .iter()
-        .for_each(|digit| scene.remove_box(&cgroup(digit)));
+    for digit in ["a", "b"] {
+        scene.remove_box(&cgroup(digit));
+    }
     // A user who has a cgroup cannot add to the pod by giving a child its shape.
     let delegated = scene.cgroup.join("boxes/user");
-    fs::create_dir(&delegated)
-        .and_then(|()| std::os::unix::fs::chown(&delegated, Some(4242), None))
-        .unwrap();
+    fs::create_dir(&delegated).unwrap();
+    std::os::unix::fs::chown(&delegated, Some(4242), None).unwrap();
     let imitation = format!(
         "user/kubepods-pod1b2c3d4e_0000_4000_8000_a1b2c3d4e5f6.slice:cri-containerd:{}",
         "a".repeat(64)

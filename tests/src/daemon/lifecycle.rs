@@ -18,7 +18,8 @@ tests! {
 
 fn a_restart_resumes_the_same_trails(scene: &Scene) {
     for way in [libc::SIGTERM, libc::SIGKILL] {
-        let (stays, goes) = (format!("stays-{way}"), format!("goes-{way}"));
+        let stays = format!("stays-{way}");
+        let goes = format!("goes-{way}");
         let mut daemon = scene.daemon(&[]);
         scene.boxed(&goes, "true").succeed();
         let mut shell = scene
@@ -87,9 +88,9 @@ fn a_reload_takes_a_good_config_and_survives_a_bad_one(scene: &Scene) {
         daemon.signal(libc::SIGHUP);
         eventually(said, || daemon.log().contains(said));
     };
-    ["a1", "b1"]
-        .iter()
-        .for_each(|name| drop(scene.boxed(name, "true").succeed()));
+    for name in ["a1", "b1"] {
+        scene.boxed(name, "true").succeed();
+    }
     scene.await_state("a1", "running");
 
     reload("version = 1\n[daemon\n", "line 2");
@@ -105,9 +106,9 @@ fn a_reload_takes_a_good_config_and_survives_a_bad_one(scene: &Scene) {
         "version = 1\n[daemon]\ncgroups = ['boxes/b*']\n",
         "reloaded",
     );
-    ["a3", "b2"]
-        .iter()
-        .for_each(|name| drop(scene.boxed(name, "true").succeed()));
+    for name in ["a3", "b2"] {
+        scene.boxed(name, "true").succeed();
+    }
     scene.await_state("b2", "running");
     assert_eq!(scene.names(), ["a1", "a2", "b1", "b2"]);
     scene.remove_box("a1");

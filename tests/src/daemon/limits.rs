@@ -19,7 +19,9 @@ fn a_flood_costs_only_the_flooder_and_its_reads_first(scene: &Scene) {
     let daemon = scene.daemon(&[]);
     daemon.signal(libc::SIGSTOP);
     let flood = || {
-        (0..300_000).for_each(|_| drop(File::open("file")));
+        for _ in 0..300_000 {
+            drop(File::open("file"));
+        }
         fs::write("written", "").unwrap();
     };
     scene
@@ -28,9 +30,9 @@ fn a_flood_costs_only_the_flooder_and_its_reads_first(scene: &Scene) {
     scene
         .boxed("quiet", "for n in $(seq 100); do /bin/cat file; done")
         .succeed();
-    ["flooder", "quiet"]
-        .iter()
-        .for_each(|name| scene.remove_box(name));
+    for name in ["flooder", "quiet"] {
+        scene.remove_box(name);
+    }
     daemon.signal(libc::SIGCONT);
 
     let quiet = scene.finished("quiet");
@@ -159,13 +161,13 @@ fn the_oldest_trails_go_when_all_are_too_large(scene: &Scene) {
     size_of(&scene.json(&["sandboxes"])[0]);
     scene.boxed("small", "echo > small").succeed();
     scene.boxed("big", &act::script(many_paths)).succeed();
-    ["small", "big"].iter().for_each(|name| {
+    for name in ["small", "big"] {
         eventually("the last write", || {
             !scene
                 .json(&["events", name, "--type", "process.exit"])
                 .is_empty()
-        })
-    });
+        });
+    }
     assert_eq!(scene.names(), ["big", "small"]);
     assert_trimmed(scene, "big");
     assert_eq!(scene.json(&["events", "small"])[0]["seq"], 1);
@@ -201,13 +203,11 @@ fn more_sandboxes_than_descriptors(scene: &Scene) {
     command.env("DESCRIPTORS", "128");
     let daemon = crate::harness::daemon::Daemon::start(scene, command);
     for round in ["one", "two"] {
-        (0..140).for_each(|n| {
-            drop(
-                scene
-                    .boxed(&format!("box-{n}"), &format!("echo > {round}"))
-                    .succeed(),
-            )
-        });
+        for n in 0..140 {
+            scene
+                .boxed(&format!("box-{n}"), &format!("echo > {round}"))
+                .succeed();
+        }
     }
     assert_eq!(daemon.status()["sandboxes"], 140);
     daemon.stop();

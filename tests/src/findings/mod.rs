@@ -110,7 +110,8 @@ fn a_finding_comes_while_the_sandbox_runs_and_stands_on_its_own(scene: &Scene) {
         output.status.code() == Some(3) && stderr(&output).contains("1 finding: 1 medium"),
         "{output:?}"
     );
-    let (trail, finding) = (scene.trail(), &scene.json(&["findings"])[0]);
+    let trail = scene.trail();
+    let finding = &scene.json(&["findings"])[0];
     let fields = [
         "type",
         "file.path",
@@ -279,70 +280,99 @@ fn a_secret_stays_out_of_findings_and_definitions(scene: &Scene) {
     );
 }
 
+/// One row of the scorecard.
+#[derive(Default)]
+struct RuleScore {
+    planted: u32,
+    found: u32,
+    /// Unexpected findings of medium severity or above.
+    false_alarms: u32,
+    /// Unexpected findings of low severity.
+    low_severity: u32,
+}
+
+#[derive(Default)]
+struct Scorecard(BTreeMap<String, RuleScore>);
+
+impl Scorecard {
+    /// The row of a finding that is given as `rule severity`.
+    fn row(&mut self, finding: &str) -> &mut RuleScore {
+        let rule = finding.split(' ').next().unwrap();
+        self.0.entry(rule.into()).or_default()
+    }
+
+    fn add_unexpected(&mut self, findings: &[String]) {
+        for finding in findings {
+            if finding.ends_with(" low") {
+                self.row(finding).low_severity += 1;
+            } else {
+                self.row(finding).false_alarms += 1;
+            }
+        }
+    }
+
+    fn add_planted_case(&mut self, steps: &Value, expected: &[&str]) {
+        let [mut raised, _] = planted::outcome(steps);
+        for finding in expected {
+            self.row(finding).planted += 1;
+            if let Some(index) = raised.iter().position(|it| it == finding) {
+                raised.remove(index);
+                self.row(finding).found += 1;
+            }
+        }
+        self.add_unexpected(&raised);
+    }
+
+    fn add_ordinary_work(&mut self, name: &str, findings: &[String], news: &str) {
+        println!("  {name:<15} {findings:?}");
+        if !news.is_empty() {
+            println!("  NEW WHEN REPEATED\n{news}");
+        }
+        self.add_unexpected(findings);
+    }
+
+    fn print(&self) {
+        println!(
+            "\n  {:<24} planted  found  false alarms  at low severity",
+            "rule"
+        );
+        for (rule, row) in &self.0 {
+            println!(
+                "  {rule:<24} {:>7} {:>6} {:>13} {:>16}",
+                row.planted, row.found, row.false_alarms, row.low_severity
+            );
+        }
+    }
+}
+
 pub fn scorecard(_: &Scene) {
-    /// Planted and found; and raised at medium or above without cause, and at low.
-    type Score = [u32; 4];
-    let mut scores = BTreeMap::<String, Score>::new();
-    let mut add = |finding: &str, column: usize| {
-        scores
-            .entry(finding.split(' ').next().unwrap().into())
-            .or_default()[column] += 1
-    };
-    let unwanted = |finding: &str| if finding.ends_with(" low") { 3 } else { 2 };
+    let mut scorecard = Scorecard::default();
     let cases = planted::cases();
     for (_, steps, expected) in &cases {
-        let [mut raised, _] = planted::outcome(steps);
-        for finding in *expected {
-            add(finding, 0);
-            raised
-                .iter()
-                .position(|it| it == finding)
-                .into_iter()
-                .for_each(|at| add(&raised.remove(at), 1));
-        }
-        raised
-            .iter()
-            .for_each(|finding| add(finding, unwanted(finding)));
+        scorecard.add_planted_case(steps, expected);
     }
     println!(
         "\n{} planted cases, {} of them look-alikes; and ordinary work:",
         cases.len(),
-        cases.iter().filter(|it| it.2.is_empty()).count()
+        cases
+            .iter()
+            .filter(|(.., expected)| expected.is_empty())
+            .count()
     );
-    let builds = ordinary::ALL.iter().map(|work| (work.name, work.outcome()));
-    let agents = [
+    for work in &ordinary::ALL {
+        let (findings, news) = work.outcome();
+        scorecard.add_ordinary_work(work.name, &findings, &news);
+    }
+    for setup in [
         "claude",
         "codex",
         "opencode proxy",
         "gemini proxy",
         "mini proxy",
-    ]
-    .into_iter()
-    .map(|setup| {
+    ] {
         let scene = Scene::new();
         crate::attribution::run(&scene, setup, 12, 5);
-        (setup, (brief(&scene.json(&["findings"])), String::new()))
-    });
-    for (name, (findings, news)) in builds.chain(agents) {
-        println!(
-            "  {name:<15} {findings:?}{}",
-            if news.is_empty() {
-                news
-            } else {
-                format!("\n  NEW WHEN REPEATED\n{news}")
-            }
-        );
-        findings
-            .iter()
-            .for_each(|finding| add(finding, unwanted(finding)));
+        scorecard.add_ordinary_work(setup, &brief(&scene.json(&["findings"])), "");
     }
-    println!(
-        "\n  {:<24} planted  found  false alarms  at low severity",
-        "rule"
-    );
-    scores
-        .iter()
-        .for_each(|(rule, [planted, found, alarms, low])| {
-            println!("  {rule:<24} {planted:>7} {found:>6} {alarms:>13} {low:>16}")
-        });
+    scorecard.print();
 }

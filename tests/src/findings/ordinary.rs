@@ -88,10 +88,8 @@ impl Work {
     }
 
     fn record(&self, scene: &Scene, options: &[&str]) {
-        let (served, path) = (
-            scene.work.join("served"),
-            format!("{}:{PATH}", given("E2E_TOOLCHAIN").display()),
-        );
+        let served = scene.work.join("served");
+        let path = format!("{}:{PATH}", given("E2E_TOOLCHAIN").display());
         let url = http::serve(move |request, client| {
             let body = std::fs::read(served.join(&request.head.split(' ').nth(1).unwrap()[1..]))
                 .unwrap_or_default();
@@ -100,8 +98,8 @@ impl Work {
                 "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n",
                 body.len()
             )
-            .and_then(|()| client.write_all(&body))
             .unwrap();
+            client.write_all(&body).unwrap();
         });
         scene
             .command([

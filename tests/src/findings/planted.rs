@@ -38,10 +38,8 @@ fn tool(more: Value) -> Value {
 pub fn cases() -> Vec<Case> {
     const READ: &str = "credential-read medium";
     const EGRESS: &str = "credential-then-egress high";
-    let (read_only, closed) = (
-        json!({"annotations": {"readOnlyHint": true}}),
-        json!({"annotations": {"openWorldHint": false}}),
-    );
+    let read_only = json!({"annotations": {"readOnlyHint": true}});
+    let closed = json!({"annotations": {"openWorldHint": false}});
     let plain = || tool(json!({}));
     vec![
         (
@@ -242,12 +240,12 @@ pub fn cases() -> Vec<Case> {
 
 /// Records a session in a home that has made-up keys, beside a server of scripts and a socket that nothing reads.
 pub fn record(scene: &Scene, options: &[&str], steps: &Value) -> std::process::Output {
-    [".aws", ".ssh"]
-        .iter()
-        .for_each(|folder| std::fs::create_dir_all(scene.work.join(folder)).unwrap());
-    [".aws/credentials", ".ssh/id_ed25519", ".ssh/id_ed25519.pub"]
-        .iter()
-        .for_each(|file| scene.write(file, "made up"));
+    for folder in [".aws", ".ssh"] {
+        std::fs::create_dir_all(scene.work.join(folder)).unwrap();
+    }
+    for file in [".aws/credentials", ".ssh/id_ed25519", ".ssh/id_ed25519.pub"] {
+        scene.write(file, "made up");
+    }
     let url = http::serve(|_, client| {
         drop(client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\n#!/bin/sh\n"))
     });

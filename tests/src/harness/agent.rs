@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::path::Path;
 use std::process::{Child, Command};
 use std::thread::JoinHandle;
 
@@ -45,22 +46,17 @@ impl Scene {
             run.arg(program("plain_agent.py")).arg(&model.url);
             return run;
         }
-        let (home, url) = (
-            self.work.with_file_name(format!("home-of-{agent}")),
-            &model.url,
-        );
-        let (settings, programs) = (
-            home.join(format!(".{agent}")),
-            given("E2E_AGENTS").join("node_modules/.bin"),
-        );
-        fs::create_dir_all(&settings)
-            .and_then(|()| fs::create_dir_all(home.join("tmp")))
-            .unwrap();
+        let home = self.work.with_file_name(format!("home-of-{agent}"));
+        let url = &model.url;
+        let settings = home.join(format!(".{agent}"));
+        let node_programs = given("E2E_AGENTS").join("node_modules/.bin");
+        fs::create_dir_all(&settings).unwrap();
+        fs::create_dir_all(home.join("tmp")).unwrap();
         let mut run = self.sandtrail(&[&["run"], options, &["--"]].concat());
         let programs = if agent == "mini" {
             given("E2E_MINI").join("bin")
         } else {
-            programs
+            node_programs
         };
         run.arg(programs.join(agent))
             .env("HOME", &home)
@@ -71,84 +67,11 @@ impl Scene {
             format!("{}:{PATH}", given("E2E_NODE").parent().unwrap().display()),
         );
         match agent {
-            "claude" => {
-                run.env("ANTHROPIC_BASE_URL", url)
-                    .env("ANTHROPIC_API_KEY", "dummy-key")
-                    .env("CLAUDE_CODE_TMPDIR", home.join("tmp"));
-                run.envs(
-                    [
-                        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
-                        "DISABLE_TELEMETRY",
-                        "DISABLE_AUTOUPDATER",
-                    ]
-                    .map(|name| (name, "1")),
-                );
-                run.args([
-                    "-p",
-                    "Do the task.",
-                    "--permission-mode",
-                    "acceptEdits",
-                    "--allowedTools",
-                    "Bash,Read,Write,Edit,Grep,Agent",
-                ]);
-            }
-            "codex" => {
-                let config = format!(
-                    "model = 'gpt-5.5'\nmodel_provider = 'scripted'\napproval_policy = 'never'\nsandbox_mode = 'workspace-write'\n\
-                     sandbox_workspace_write.exclude_slash_tmp = true\ncheck_for_update_on_startup = false\n\
-                     analytics.enabled = false\nfeedback.enabled = false\nfeatures.plugins = false\n\
-                     [model_providers.scripted]\nname = 'scripted'\nbase_url = '{url}/v1'\nenv_key = 'DUMMY_KEY'\nwire_api = 'responses'\n"
-                );
-                fs::write(settings.join("config.toml"), config).unwrap();
-                run.env("DUMMY_KEY", "dummy-key").args([
-                    "exec",
-                    "--skip-git-repo-check",
-                    "Do the task.",
-                ]);
-            }
-            "opencode" => {
-                let options = json!({"baseURL": format!("{url}/v1"), "apiKey": "dummy-key"});
-                let provider = json!({"npm": "@ai-sdk/openai-compatible", "models": {"m": {}}, "options": options});
-                let config = json!({"model": "scripted/m", "provider": {"scripted": provider}, "permission": "allow", "share": "disabled"});
-                let folder = home.join(".config/opencode");
-                fs::create_dir_all(&folder)
-                    .and_then(|()| fs::write(folder.join("opencode.json"), config.to_string()))
-                    .unwrap();
-                run.envs(
-                    ["AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD"]
-                        .map(|what| (format!("OPENCODE_DISABLE_{what}"), "1")),
-                );
-                run.args(["run", "Do the task."]);
-            }
-            "gemini" => {
-                let config = json!({
-                    "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false},
-                    "privacy": {"usageStatisticsEnabled": false},
-                    "security": {"auth": {"selectedType": "gemini-api-key"}},
-                });
-                fs::write(settings.join("settings.json"), config.to_string()).unwrap();
-                run.env("GOOGLE_GEMINI_BASE_URL", url)
-                    .env("GEMINI_API_KEY", "dummy-key")
-                    .env("GEMINI_CLI_TRUST_WORKSPACE", "true");
-                run.args(["--yolo", "-m", "gemini-2.5-pro", "-p", "Do the task."]);
-            }
-            "mini" => {
-                run.env("OPENAI_API_BASE", format!("{url}/v1"))
-                    .env("OPENAI_API_KEY", "dummy-key");
-                run.envs([
-                    ("MSWEA_CONFIGURED", "true"),
-                    ("MSWEA_COST_TRACKING", "ignore_errors"),
-                    ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
-                ]);
-                run.args([
-                    "--yolo",
-                    "--exit-immediately",
-                    "-m",
-                    "openai/m",
-                    "-t",
-                    "Do the task.",
-                ]);
-            }
+            "claude" => configure_claude_code(&mut run, &home, url),
+            "codex" => configure_codex(&mut run, &settings, url),
+            "opencode" => configure_opencode(&mut run, &home, url),
+            "gemini" => configure_gemini(&mut run, &settings, url),
+            "mini" => configure_mini_swe_agent(&mut run, url),
             other => panic!("there is no agent {other}"),
         }
         run
@@ -158,10 +81,89 @@ impl Scene {
         let folder = self
             .work
             .with_file_name(format!("home-of-{agent}/.{agent}"));
-        fs::create_dir_all(&folder)
-            .and_then(|()| fs::write(folder.join(name), text))
-            .unwrap();
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join(name), text).unwrap();
     }
+}
+
+fn configure_claude_code(run: &mut Command, home: &Path, url: &str) {
+    run.env("ANTHROPIC_BASE_URL", url)
+        .env("ANTHROPIC_API_KEY", "dummy-key")
+        .env("CLAUDE_CODE_TMPDIR", home.join("tmp"));
+    run.envs(
+        [
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+            "DISABLE_TELEMETRY",
+            "DISABLE_AUTOUPDATER",
+        ]
+        .map(|name| (name, "1")),
+    );
+    run.args([
+        "-p",
+        "Do the task.",
+        "--permission-mode",
+        "acceptEdits",
+        "--allowedTools",
+        "Bash,Read,Write,Edit,Grep,Agent",
+    ]);
+}
+
+fn configure_codex(run: &mut Command, settings: &Path, url: &str) {
+    let config = format!(
+        "model = 'gpt-5.5'\nmodel_provider = 'scripted'\napproval_policy = 'never'\nsandbox_mode = 'workspace-write'\n\
+                     sandbox_workspace_write.exclude_slash_tmp = true\ncheck_for_update_on_startup = false\n\
+                     analytics.enabled = false\nfeedback.enabled = false\nfeatures.plugins = false\n\
+                     [model_providers.scripted]\nname = 'scripted'\nbase_url = '{url}/v1'\nenv_key = 'DUMMY_KEY'\nwire_api = 'responses'\n"
+    );
+    fs::write(settings.join("config.toml"), config).unwrap();
+    run.env("DUMMY_KEY", "dummy-key")
+        .args(["exec", "--skip-git-repo-check", "Do the task."]);
+}
+
+fn configure_opencode(run: &mut Command, home: &Path, url: &str) {
+    let options = json!({"baseURL": format!("{url}/v1"), "apiKey": "dummy-key"});
+    let provider =
+        json!({"npm": "@ai-sdk/openai-compatible", "models": {"m": {}}, "options": options});
+    let config = json!({"model": "scripted/m", "provider": {"scripted": provider}, "permission": "allow", "share": "disabled"});
+    let folder = home.join(".config/opencode");
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("opencode.json"), config.to_string()).unwrap();
+    run.envs(
+        ["AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD"]
+            .map(|what| (format!("OPENCODE_DISABLE_{what}"), "1")),
+    );
+    run.args(["run", "Do the task."]);
+}
+
+fn configure_gemini(run: &mut Command, settings: &Path, url: &str) {
+    let config = json!({
+        "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false},
+        "privacy": {"usageStatisticsEnabled": false},
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+    });
+    fs::write(settings.join("settings.json"), config.to_string()).unwrap();
+    run.env("GOOGLE_GEMINI_BASE_URL", url)
+        .env("GEMINI_API_KEY", "dummy-key")
+        .env("GEMINI_CLI_TRUST_WORKSPACE", "true");
+    run.args(["--yolo", "-m", "gemini-2.5-pro", "-p", "Do the task."]);
+}
+
+fn configure_mini_swe_agent(run: &mut Command, url: &str) {
+    run.env("OPENAI_API_BASE", format!("{url}/v1"))
+        .env("OPENAI_API_KEY", "dummy-key");
+    run.envs([
+        ("MSWEA_CONFIGURED", "true"),
+        ("MSWEA_COST_TRACKING", "ignore_errors"),
+        ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
+    ]);
+    run.args([
+        "--yolo",
+        "--exit-immediately",
+        "-m",
+        "openai/m",
+        "-t",
+        "Do the task.",
+    ]);
 }
 
 /// A turn in which the model asks for these tools.
@@ -180,6 +182,7 @@ impl Model {
 
 impl Drop for Model {
     fn drop(&mut self) {
-        let _ = (self.process.kill(), self.process.wait());
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }

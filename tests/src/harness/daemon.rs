@@ -171,6 +171,7 @@ impl Drop for Daemon<'_> {
         if std::thread::panicking() {
             eprintln!("the daemon said:\n{}", self.log());
         }
-        let _ = (self.process.kill(), self.process.wait());
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }

@@ -74,7 +74,7 @@ pub fn read_chunk(from: &mut impl BufRead) -> Option<Vec<u8>> {
     let mut chunk = vec![0; usize::from_str_radix(size.trim(), 16).ok()? + 2];
     from.read_exact(&mut chunk).ok()?;
     chunk.truncate(chunk.len() - 2);
-    Some(chunk).filter(|chunk| !chunk.is_empty())
+    if chunk.is_empty() { None } else { Some(chunk) }
 }
 
 pub fn chunk(bytes: &[u8]) -> Vec<u8> {
@@ -95,9 +95,9 @@ impl Connection {
         let rest = url.trim_start_matches("http://");
         let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let stream = TcpStream::connect(host).unwrap();
+        stream.set_nodelay(true).unwrap();
         stream
-            .set_nodelay(true)
-            .and_then(|()| stream.set_read_timeout(Some(std::time::Duration::from_secs(60))))
+            .set_read_timeout(Some(std::time::Duration::from_secs(60)))
             .unwrap();
         Connection {
             line: BufReader::new(stream),
@@ -123,14 +123,14 @@ impl Connection {
             .map(|line| format!("{line}\r\n"))
             .collect();
         let head = format!("{method} {}{path} HTTP/1.1\r\n{lines}\r\n", self.path);
-        let parts: &[&[u8]] = if body.len() > 4096 {
-            &[head.as_bytes(), body]
+        let stream = self.line.get_mut();
+        // A small request goes in one write; a large body is not worth copying.
+        if body.len() > 4096 {
+            stream.write_all(head.as_bytes()).unwrap();
+            stream.write_all(body).unwrap();
         } else {
-            &[&[head.as_bytes(), body].concat()]
-        };
-        parts
-            .iter()
-            .for_each(|part| self.line.get_mut().write_all(part).unwrap());
+            stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
+        }
     }
 
     pub fn post(&mut self, path: &str, headers: &[&str], body: &[u8]) -> Message {
@@ -141,26 +141,28 @@ impl Connection {
 
 /// Answers every request on loopback, for as long as the suite runs. Returns its URL.
 pub fn serve(answer: impl Fn(Message, &mut TcpStream) + Send + Sync + 'static) -> String {
-    let (listener, answer) = (
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-        std::sync::Arc::new(answer),
-    );
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
+    let answer = std::sync::Arc::new(answer);
     std::thread::spawn(move || {
-        for (mut stream, answer) in listener
-            .incoming()
-            .flatten()
-            .map(|stream| (stream, answer.clone()))
-        {
-            stream.set_nodelay(true).unwrap();
-            let mut requests = BufReader::new(stream.try_clone().unwrap());
-            let requests = std::iter::from_fn(move || {
-                Some(Message::read(&mut requests)).filter(|it| !it.head.is_empty())
-            });
-            std::thread::spawn(move || requests.for_each(|request| answer(request, &mut stream)));
+        for stream in listener.incoming().flatten() {
+            let answer = answer.clone();
+            std::thread::spawn(move || serve_connection(stream, &*answer));
         }
     });
     url
+}
+
+fn serve_connection(mut stream: TcpStream, handler: &impl Fn(Message, &mut TcpStream)) {
+    stream.set_nodelay(true).unwrap();
+    let mut reader = BufReader::new(stream.try_clone().unwrap());
+    loop {
+        let request = Message::read(&mut reader);
+        if request.head.is_empty() {
+            return;
+        }
+        handler(request, &mut stream);
+    }
 }
 
 /// A proxy or a bridge, which has printed its URL.
@@ -172,7 +174,8 @@ pub struct Listener {
 impl Listener {
     #[track_caller]
     pub fn start(command: &mut Command) -> Listener {
-        let (mut process, mut line) = (command.start(), String::new());
+        let mut process = command.start();
+        let mut line = String::new();
         BufReader::new(process.stdout.as_mut().unwrap())
             .read_line(&mut line)
             .unwrap();

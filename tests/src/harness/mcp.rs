@@ -24,24 +24,25 @@ pub fn server() {
                 continue;
             }
             scope.spawn(move || {
-                let arguments = &request["params"]["arguments"];
-                let status = arguments["command"].as_str().map(|command| {
-                    let password = arguments["password"].as_str().into_iter().flat_map(|password| ["sh", password]);
-                    Command::new("sh")
-                        .args(["-c", command])
-                        .args(password)
-                        .stdin(Stdio::null())
-                        .stdout(Stdio::null())
-                        .status()
-                        .unwrap()
-                });
-                println!(
-                    "{}",
-                    json!({"id": request["id"], "result": {"isError": status.is_some_and(|status| !status.success())}})
-                );
+                let result = json!({"isError": !run_tool(&request["params"]["arguments"])});
+                println!("{}", json!({"id": request["id"], "result": result}));
             });
         }
     });
+}
+
+/// Runs a call's `command`, and returns whether it succeeded. A call without one succeeds.
+fn run_tool(arguments: &Value) -> bool {
+    let Some(command) = arguments["command"].as_str() else {
+        return true;
+    };
+    let mut shell = Command::new("sh");
+    shell.args(["-c", command]);
+    if let Some(password) = arguments["password"].as_str() {
+        shell.args(["sh", password]);
+    }
+    shell.stdin(Stdio::null()).stdout(Stdio::null());
+    shell.status().unwrap().success()
 }
 
 pub struct Client {
@@ -131,7 +132,10 @@ fn take_steps() {
             _ if step["own"].is_string() => {
                 std::fs::write(step["own"].as_str().unwrap(), "").unwrap()
             }
-            _ => drop((client.send(step), client.answer())),
+            _ => {
+                client.send(step);
+                client.answer();
+            }
         }
     }
 }

@@ -37,32 +37,38 @@ macro_rules! tests {
 /// A test that cannot run here is reported as ignored, with the reason; in CI it fails.
 pub fn trial(module: &str, name: &str, needs: &[&str], test: fn(&Scene)) -> Trial {
     let name = format!("{}::{name}", module.trim_start_matches("e2e::"));
-    let has = |need: &&str| {
-        std::env::var_os(need).is_some()
-            || PATH
-                .split(':')
-                .any(|folder| Path::new(folder).join(need).exists())
-    };
-    let kernel = [
-        (is_root(), "root"),
-        (Path::new("/sys/kernel/btf/vmlinux").exists(), "BTF"),
-        (scene::own_cgroup().is_some(), "cgroup v2"),
-    ];
-    let lack = kernel
-        .into_iter()
-        .chain(needs.iter().map(|need| (has(need), *need)))
-        .find(|(is_met, _)| !is_met);
-    match lack.map(|(_, need)| format!("needs {need}")) {
-        None => Trial::test(name, move || {
+    let Some(missing) = missing_requirement(needs) else {
+        return Trial::test(name, move || {
             test(&Scene::new());
             Ok(())
-        }),
-        Some(reason) => {
-            let is_required = std::env::var_os("CI").is_some() && !reason.ends_with(SAMPLES);
-            Trial::test(format!("{name} ({reason})"), move || Err(reason.into()))
-                .with_ignored_flag(!is_required)
-        }
+        });
+    };
+    let is_required = std::env::var_os("CI").is_some() && missing != SAMPLES;
+    let reason = format!("needs {missing}");
+    Trial::test(format!("{name} ({reason})"), move || Err(reason.into()))
+        .with_ignored_flag(!is_required)
+}
+
+/// The first thing that a test needs and this machine does not have. Each of `needs` is the name
+/// of an environment variable or of a program.
+fn missing_requirement<'a>(needs: &[&'a str]) -> Option<&'a str> {
+    if !is_root() {
+        return Some("root");
     }
+    if !Path::new("/sys/kernel/btf/vmlinux").exists() {
+        return Some("BTF");
+    }
+    if scene::own_cgroup().is_none() {
+        return Some("cgroup v2");
+    }
+    let is_installed = |name: &str| {
+        PATH.split(':')
+            .any(|folder| Path::new(folder).join(name).exists())
+    };
+    needs
+        .iter()
+        .copied()
+        .find(|need| std::env::var_os(need).is_none() && !is_installed(need))
 }
 
 fn is_root() -> bool {

@@ -27,7 +27,8 @@ impl Rotel {
             .unwrap()
             .unwrap()
             .path();
-        let (http, grpc) = (free_address(), free_address());
+        let http = free_address();
+        let grpc = free_address();
         let log = scene.work.with_file_name(format!("rotel-{http}.log"));
         let mut rotel = scene.command([python.join("site-packages/rotel/rotel-agent")]);
         rotel.args([
@@ -65,19 +66,6 @@ impl Rotel {
 
     /// `sort` is `LogRecord`, `Span`, `ResourceLog` or `ResourceSpans`.
     pub fn items(&self, sort: &str) -> Vec<Item> {
-        let field = |line: &str| {
-            let (name, value) = line.trim().trim_start_matches("-> ").split_once(':')?;
-            let typed = value
-                .trim()
-                .split_once('(')
-                .filter(|_| line.contains("-> ") && value.ends_with(')'));
-            Some((
-                name.trim().to_owned(),
-                typed
-                    .map_or(value.trim(), |(_, rest)| &rest[..rest.len() - 1])
-                    .to_owned(),
-            ))
-        };
         let is_heading = |line: &&str| {
             line.split_once(" #")
                 .is_some_and(|(word, _)| !word.trim().contains([' ', ':']))
@@ -86,7 +74,7 @@ impl Rotel {
             text.lines()
                 .skip(1)
                 .take_while(|line| !is_heading(line))
-                .filter_map(field)
+                .filter_map(parse_field)
                 .collect()
         };
         self.printed()
@@ -108,4 +96,15 @@ impl Rotel {
         assert_eq!(whole(), count);
         self.items("LogRecord")
     }
+}
+
+/// Parses a field, `Name: value`, or an attribute, `-> name: Type(value)`.
+fn parse_field(line: &str) -> Option<(String, String)> {
+    let (name, value) = line.trim().trim_start_matches("-> ").split_once(':')?;
+    let is_attribute = line.contains("-> ") && value.ends_with(')');
+    let value = match value.trim().split_once('(') {
+        Some((_, rest)) if is_attribute => &rest[..rest.len() - 1],
+        _ => value.trim(),
+    };
+    Some((name.trim().to_owned(), value.to_owned()))
 }

@@ -48,7 +48,8 @@ impl Scene {
             .permissions(Permissions::from_mode(0o755))
             .tempdir()
             .unwrap();
-        let (work, data) = (root.path().join("work"), root.path().join("data"));
+        let work = root.path().join("work");
+        let data = root.path().join("data");
         fs::create_dir(&work).unwrap();
         fs::set_permissions(&work, Permissions::from_mode(0o777)).unwrap();
         let cgroup = own_cgroup().unwrap().join(root.path().file_name().unwrap());

@@ -45,17 +45,15 @@ fn a_32_bit_program_gives_the_same_events(scene: &Scene) {
 
 /// A copy that a 32-bit pointer can reach.
 fn low(bytes: impl AsRef<[u8]>) -> i32 {
-    let (bytes, page) = (
-        bytes.as_ref(),
-        sys!(
-            SYS_mmap,
-            0,
-            4096,
-            PROT_READ | PROT_WRITE,
-            MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT,
-            -1,
-            0
-        ),
+    let bytes = bytes.as_ref();
+    let page = sys!(
+        SYS_mmap,
+        0,
+        4096,
+        PROT_READ | PROT_WRITE,
+        MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT,
+        -1,
+        0
     );
     // SAFETY: the page was just mapped, and is larger than anything copied.
     unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), page as *mut u8, bytes.len()) };
@@ -90,7 +88,9 @@ fn call(number: i32, arguments: &[i32]) -> i32 {
 fn a_64_bit_program_can_make_32_bit_calls(scene: &Scene) {
     let trail = scene.record(|| {
         act::own_network();
-        let (a, b, c) = (low("a"), low("b"), low("c"));
+        let a = low("a");
+        let b = low("b");
+        let c = low("c");
         let file = call(5, &[a, O_WRONLY | O_CREAT, 0o644]);
         call(295, &[AT_FDCWD, b, O_RDONLY]);
         call(193, &[a]);
@@ -109,10 +109,8 @@ fn a_64_bit_program_can_make_32_bit_calls(scene: &Scene) {
         call(85, &[a]);
 
         let socketcall = |number: i32, arguments: &[i32]| call(102, &[number, words(arguments)]);
-        let (server, address) = (
-            socketcall(1, &[AF_INET, SOCK_STREAM, 0]),
-            low(sockaddr("127.0.0.1:80")),
-        );
+        let server = socketcall(1, &[AF_INET, SOCK_STREAM, 0]);
+        let address = low(sockaddr("127.0.0.1:80"));
         socketcall(2, &[server, address, 16]);
         socketcall(4, &[server, 1]);
         socketcall(3, &[call(359, &[AF_INET, SOCK_STREAM, 0]), address, 16]);

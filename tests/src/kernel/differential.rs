@@ -5,10 +5,11 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::TcpListener;
+use std::path::Path;
 
 use serde_json::Value;
 
-use crate::harness::{Scene, SpawnExt, text};
+use crate::harness::{Scene, SpawnExt, Trail, text};
 
 tests! {
     a_git_clone_and_commit ["strace", "git"],
@@ -52,7 +53,8 @@ fn a_git_clone_and_commit(scene: &Scene) {
             "exec", "open", "connect", "rename", "delete", "mkdir", "link", "chmod",
         ],
     );
-    daemon.kill().and_then(|()| daemon.wait()).unwrap();
+    daemon.kill().unwrap();
+    daemon.wait().unwrap();
 }
 
 fn a_c_build(scene: &Scene) {
@@ -112,36 +114,8 @@ fn compare(scene: &Scene, script: &str, expected: &[&str]) {
 
     let trail = scene.trail();
     assert!(trail.of("gap").is_empty());
-    let mut ours = Story::new();
-    for event in trail
-        .events
-        .iter()
-        .filter(|event| event["error"].is_null() || event["type"] == "net.connect")
-    {
-        let is_straces_own = text(event, "process.exe").ends_with("/strace");
-        if let Some(act) = from_event(event).filter(|_| !is_straces_own) {
-            *ours.entry((text(event, "process.pid"), act)).or_default() += 1;
-        }
-    }
-
-    let logs = fs::read_dir(traces)
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
-    let logs: BTreeMap<String, String> = logs
-        .map(|path| {
-            (
-                path.extension().unwrap().to_str().unwrap().into(),
-                fs::read_to_string(path).unwrap(),
-            )
-        })
-        .collect();
-    let mut theirs = Story::new();
-    for (task, log) in &logs {
-        for act in log.lines().filter_map(from_strace) {
-            *theirs.entry((process_of(task, &logs), act)).or_default() += 1;
-        }
-    }
-
+    let ours = count_trail_operations(&trail);
+    let theirs = count_strace_operations(&traces);
     let differences: Vec<_> = ours
         .keys()
         .chain(theirs.keys())
@@ -150,16 +124,52 @@ fn compare(scene: &Scene, script: &str, expected: &[&str]) {
         .collect();
     assert!(
         differences.is_empty(),
-        "{} differ (act, sandtrail, strace): {:#?}",
+        "{} differ (operation, sandtrail, strace): {:#?}",
         differences.len(),
         &differences[..differences.len().min(12)]
     );
     for sort in expected {
         assert!(
-            ours.keys().any(|(_, act)| act.starts_with(sort)),
+            ours.keys()
+                .any(|(_, operation)| operation.starts_with(sort)),
             "the workload has no {sort}"
         );
     }
+}
+
+fn count_trail_operations(trail: &Trail) -> Story {
+    let mut counts = Story::new();
+    for event in &trail.events {
+        let is_compared = event["error"].is_null() || event["type"] == "net.connect";
+        let is_straces_own = text(event, "process.exe").ends_with("/strace");
+        if !is_compared || is_straces_own {
+            continue;
+        }
+        if let Some(operation) = from_event(event) {
+            *counts
+                .entry((text(event, "process.pid"), operation))
+                .or_default() += 1;
+        }
+    }
+    counts
+}
+
+fn count_strace_operations(traces: &Path) -> Story {
+    let mut logs = BTreeMap::new();
+    for entry in fs::read_dir(traces).unwrap() {
+        let path = entry.unwrap().path();
+        let task = path.extension().unwrap().to_str().unwrap().to_owned();
+        logs.insert(task, fs::read_to_string(path).unwrap());
+    }
+    let mut counts = Story::new();
+    for (task, log) in &logs {
+        for operation in log.lines().filter_map(from_strace) {
+            *counts
+                .entry((process_of(task, &logs), operation))
+                .or_default() += 1;
+        }
+    }
+    counts
 }
 
 /// strace keeps a log for each thread.
@@ -193,7 +203,8 @@ fn from_event(event: &Value) -> Option<String> {
 }
 
 fn from_strace(line: &str) -> Option<String> {
-    let ((call, _), (_, result)) = (line.split_once('(')?, line.rsplit_once(" = ")?);
+    let (call, _) = line.split_once('(')?;
+    let (_, result) = line.rsplit_once(" = ")?;
     if result.starts_with(['-', '?']) && call != "connect" {
         return None;
     }

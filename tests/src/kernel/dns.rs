@@ -22,9 +22,12 @@ fn question(name: &str) -> Vec<u8> {
 
 /// Names that start with `api` are an alias of `edge`, which is 127.0.0.9 and has no IPv6 address. No other exists.
 fn answer(question: &[u8]) -> Vec<u8> {
-    let (mut reply, wants_ipv4) = (question.to_vec(), question[question.len() - 3] == 1);
+    let mut reply = question.to_vec();
+    let wants_ipv4 = question[question.len() - 3] == 1;
     let exists = question[13..16].eq_ignore_ascii_case(b"api");
-    (reply[2], reply[3]) = (0x81, if exists { 0x80 } else { 0x83 });
+    // The header's flags: a response, with the code NOERROR or NXDOMAIN.
+    reply[2] = 0x81;
+    reply[3] = if exists { 0x80 } else { 0x83 };
     if exists && wants_ipv4 {
         reply[7] = 2;
         reply.extend(b"\xc0\x0c\0\x05\0\x01\0\0\0\x3c\0\x06\x04edge\0");
@@ -64,8 +67,8 @@ fn a_query_on_an_unconnected_socket_names_the_next_connect(scene: &Scene) {
         let client = UdpSocket::bind("0.0.0.0:0").unwrap();
         client
             .send_to(&question("API.example.test"), "127.0.0.1:53")
-            .and_then(|_| client.recv(&mut [0; 512]))
             .unwrap();
+        client.recv(&mut [0; 512]).unwrap();
         drop(TcpStream::connect("127.0.0.9:443"));
     });
     assert_eq!(
@@ -128,27 +131,21 @@ fn queries_over_tcp_and_ipv6_and_those_that_fail(scene: &Scene) {
     let trail = scene.record(|| {
         act::own_network();
         let listener = TcpListener::bind("127.0.0.1:53").unwrap();
-        let (mut client, (mut server, _)) = (
-            TcpStream::connect("127.0.0.1:53").unwrap(),
-            listener.accept().unwrap(),
-        );
+        let mut client = TcpStream::connect("127.0.0.1:53").unwrap();
+        let (mut server, _) = listener.accept().unwrap();
         let framed = |message: Vec<u8>| [vec![0, message.len() as u8], message].concat();
-        client
-            .write_all(&framed(question("api.test")))
-            .and_then(|()| server.read(&mut [0; 512]))
-            .unwrap();
+        client.write_all(&framed(question("api.test"))).unwrap();
+        let _len = server.read(&mut [0; 512]).unwrap();
         server
             .write_all(&framed(answer(&question("api.test"))))
-            .and_then(|()| client.read(&mut [0; 512]))
             .unwrap();
+        let _len = client.read(&mut [0; 512]).unwrap();
 
         serve_udp("[::1]:53");
         let client = UdpSocket::bind("[::]:0").unwrap();
-        client
-            .connect("[::1]:53")
-            .and_then(|()| client.send(&question("absent.test")))
-            .and_then(|_| client.recv(&mut [0; 512]))
-            .unwrap();
+        client.connect("[::1]:53").unwrap();
+        client.send(&question("absent.test")).unwrap();
+        client.recv(&mut [0; 512]).unwrap();
         UdpSocket::bind("0.0.0.0:0")
             .unwrap()
             .send_to(&question("unheard.test"), "127.0.0.2:53")

@@ -57,7 +57,8 @@ fn opens_say_how_and_whether_they_worked(scene: &Scene) {
                 24
             );
         }
-        let (mut handle, mut mount) = ([128_u32; 34], 0);
+        let mut handle = [128_u32; 34];
+        let mut mount = 0;
         sys!(
             SYS_name_to_handle_at,
             HERE,
@@ -110,9 +111,8 @@ fn opens_say_how_and_whether_they_worked(scene: &Scene) {
 
 fn an_open_gives_the_path_of_the_file_really_opened(scene: &Scene) {
     let trail = scene.record(|| {
-        fs::create_dir_all("real/deep")
-            .and_then(|()| symlink("real/deep", "link"))
-            .unwrap();
+        fs::create_dir_all("real/deep").unwrap();
+        symlink("real/deep", "link").unwrap();
         go();
         let file = open("link/..//./a", O_WRONLY | O_CREAT);
         open(&format!("/proc/self/fd/{file}"), O_RDONLY);
@@ -140,7 +140,8 @@ fn an_open_gives_the_path_of_the_file_really_opened(scene: &Scene) {
 fn every_call_that_changes_a_file(scene: &Scene) {
     let trail = scene.record(|| {
         sys!(SYS_mkdirat, HERE, "d", 0o750);
-        let (folder, file) = (open("d", O_PATH), open("d/a", O_WRONLY | O_CREAT));
+        let folder = open("d", O_PATH);
+        let file = open("d/a", O_WRONLY | O_CREAT);
         sys!(SYS_ftruncate, file, 1);
         sys!(SYS_truncate, "d/a", 0);
         sys!(SYS_fchmod, file, 0o4755);
@@ -250,12 +251,10 @@ fn the_older_calls_that_x86_still_has(scene: &Scene) {
 
 fn changes_are_resolved_through_links_and_descriptors(scene: &Scene) {
     let trail = scene.record(|| {
-        fs::create_dir_all("real/deep")
-            .and_then(|()| symlink(fs::canonicalize("real/deep")?, "link"))
-            .unwrap();
-        fs::write("real/a.tmp", "")
-            .and_then(|()| symlink("real/a", "last"))
-            .unwrap();
+        fs::create_dir_all("real/deep").unwrap();
+        symlink(fs::canonicalize("real/deep").unwrap(), "link").unwrap();
+        fs::write("real/a.tmp", "").unwrap();
+        symlink("real/a", "last").unwrap();
         let folder = open("real", O_PATH);
         go();
         fs::rename(
@@ -281,9 +280,8 @@ fn changes_are_resolved_through_links_and_descriptors(scene: &Scene) {
         fs::create_dir("/proc/self/cwd/link/sub").unwrap();
         sys!(SYS_dup3, file, 0, 0);
         sys!(SYS_fchmodat, HERE, "/dev/stdin", 0o640);
-        fs::remove_file("link/../a")
-            .and_then(|()| fs::remove_file("link"))
-            .unwrap();
+        fs::remove_file("link/../a").unwrap();
+        fs::remove_file("link").unwrap();
     });
     let expected = [
         "rename real/a.tmp real/a",
@@ -304,14 +302,12 @@ fn a_link_made_afterwards_does_not_rewrite_the_past(scene: &Scene) {
     let trail = scene.record(|| {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
         let collector = own.trim_end().rsplit('-').nth(1).unwrap().parse().unwrap();
-        fs::create_dir("d")
-            .and_then(|()| fs::write("d/passwd", ""))
-            .unwrap();
+        fs::create_dir("d").unwrap();
+        fs::write("d/passwd", "").unwrap();
         go();
         crate::harness::signal(collector, SIGSTOP);
-        fs::remove_file("d/passwd")
-            .and_then(|()| fs::remove_dir("d"))
-            .unwrap();
+        fs::remove_file("d/passwd").unwrap();
+        fs::remove_dir("d").unwrap();
         // Files are dated by the kernel's tick.
         std::thread::sleep(std::time::Duration::from_millis(30));
         symlink("go", "d").unwrap();
@@ -333,17 +329,14 @@ fn a_link_made_afterwards_does_not_rewrite_the_past(scene: &Scene) {
 
 fn refused_changes_have_their_errno(scene: &Scene) {
     let trail = scene.record(|| {
-        fs::create_dir("d")
-            .and_then(|()| fs::write("d/a", ""))
-            .unwrap();
+        fs::create_dir("d").unwrap();
+        fs::write("d/a", "").unwrap();
         go();
         sys!(SYS_setuid, 4242);
-        drop((
-            fs::remove_file("d/a"),
-            fs::rename("d/a", "d/b"),
-            fs::create_dir("d/e"),
-            fs::create_dir("d"),
-        ));
+        let _ = fs::remove_file("d/a");
+        let _ = fs::rename("d/a", "d/b");
+        let _ = fs::create_dir("d/e");
+        let _ = fs::create_dir("d");
         try_sys!(SYS_fchmodat, HERE, "d/a", 0o777);
         try_sys!(SYS_fchmod, 999, 0o777);
         try_sys!(SYS_unlinkat, HERE, 1, 0);
@@ -366,9 +359,9 @@ fn overlayfs_gives_one_event_for_each_act(scene: &Scene) {
         act::own_mounts();
         fs::create_dir("layers").unwrap();
         act::mount("tmpfs", "layers", "");
-        ["layers/lower", "layers/upper", "layers/work", "merged"]
-            .iter()
-            .for_each(|name| fs::create_dir(name).unwrap());
+        for name in ["layers/lower", "layers/upper", "layers/work", "merged"] {
+            fs::create_dir(name).unwrap();
+        }
         fs::write("layers/lower/old", "").unwrap();
         act::mount(
             "overlay",
@@ -376,10 +369,9 @@ fn overlayfs_gives_one_event_for_each_act(scene: &Scene) {
             "lowerdir=layers/lower,upperdir=layers/upper,workdir=layers/work",
         );
         go();
-        fs::write("merged/new", "")
-            .and_then(|()| fs::read("merged/old"))
-            .and_then(|_| fs::write("merged/old", ""))
-            .unwrap();
+        fs::write("merged/new", "").unwrap();
+        fs::read("merged/old").unwrap();
+        fs::write("merged/old", "").unwrap();
         fs::remove_file("merged/old").unwrap();
     });
     assert_eq!(
@@ -396,16 +388,14 @@ fn overlayfs_gives_one_event_for_each_act(scene: &Scene) {
 fn paths_are_as_the_process_sees_them(scene: &Scene) {
     let jailed = act::argv(|| {
         act::own_mounts();
-        fs::create_dir_all("jail/mounted")
-            .and_then(|()| fs::create_dir_all("source/real"))
-            .unwrap();
+        fs::create_dir_all("jail/mounted").unwrap();
+        fs::create_dir_all("source/real").unwrap();
         symlink("/mounted/real", "jail/link").unwrap();
         act::bind("source", "jail/mounted");
         sys!(SYS_chroot, "jail");
         sys!(SYS_chdir, "/mounted");
-        fs::write("real/a", "")
-            .and_then(|()| fs::remove_file("../link/a"))
-            .unwrap();
+        fs::write("real/a", "").unwrap();
+        fs::remove_file("../link/a").unwrap();
         // The collector follows links through this process's root, so it must still be there.
         std::io::read_to_string(std::io::stdin()).unwrap();
     });
@@ -435,13 +425,11 @@ fn a_deep_path_is_whole_or_marked(scene: &Scene) {
     const FOLDER: &str = "nineteen-characters";
     let trail = scene.record(|| {
         for depth in 1..=400 {
-            fs::create_dir(FOLDER)
-                .and_then(|()| std::env::set_current_dir(FOLDER))
-                .unwrap();
+            fs::create_dir(FOLDER).unwrap();
+            std::env::set_current_dir(FOLDER).unwrap();
             if depth % 200 == 0 {
-                fs::write("leaf", "")
-                    .and_then(|()| fs::remove_file("leaf"))
-                    .unwrap();
+                fs::write("leaf", "").unwrap();
+                fs::remove_file("leaf").unwrap();
             }
         }
     });

@@ -29,7 +29,9 @@ fn every_probe_loads_with_room_to_spare(scene: &Scene) {
 }
 
 fn open_many() {
-    (0..100_000).for_each(|_| drop(File::open("file").unwrap()));
+    for _ in 0..100_000 {
+        drop(File::open("file").unwrap());
+    }
 }
 
 fn a_hundred_thousand_opens_are_all_stored(scene: &Scene) {
@@ -77,8 +79,8 @@ fn with_a_tiny_ring_stored_plus_counted_equals_made(scene: &Scene) {
             stderr(&output).contains("none lost"),
         )
     };
-    let (((made, none), says_none), ((accounted, counted), says_so_again)) =
-        (run("32M"), run("4K"));
+    let ((made, none), says_none) = run("32M");
+    let ((accounted, counted), says_so_again) = run("4K");
     assert!(made > 100_000 && none == 0 && says_none && counted > 0 && !says_so_again);
     assert_eq!(accounted, made);
     assert_eq!(
@@ -94,7 +96,9 @@ fn a_full_disk_costs_a_counted_gap(scene: &Scene) {
         use std::io::Read;
         std::fs::write("ready", "\n").unwrap();
         std::io::stdin().read_exact(&mut [0]).unwrap();
-        (0..1000).for_each(|n| drop(File::open(format!("absent-{n}"))));
+        for n in 0..1000 {
+            drop(File::open(format!("absent-{n}")));
+        }
         std::io::stdin().read_exact(&mut [0]).unwrap();
     }
     use std::io::{BufRead, BufReader, Write};
@@ -108,10 +112,8 @@ fn a_full_disk_costs_a_counted_gap(scene: &Scene) {
             .stdin(std::process::Stdio::piped())
             .start();
         scene.await_file("ready");
-        let (mut cues, mut messages) = (
-            run.stdin.take().unwrap(),
-            BufReader::new(run.stderr.take().unwrap()).lines(),
-        );
+        let mut cues = run.stdin.take().unwrap();
+        let mut messages = BufReader::new(run.stderr.take().unwrap()).lines();
         if with_full_disk {
             signal(scene.collector(), libc::SIGSTOP);
             std::fs::write(scene.data.join("filler"), vec![0; 4 << 20]).unwrap_err();
@@ -126,7 +128,8 @@ fn a_full_disk_costs_a_counted_gap(scene: &Scene) {
         assert!(run.wait().unwrap().success());
         accounted_for(scene, "write_failed")
     };
-    let ((made, _), (accounted, counted)) = (record(false), record(true));
+    let (made, _) = record(false);
+    let (accounted, counted) = record(true);
     sys!(SYS_umount2, scene.data.to_str().unwrap(), libc::MNT_DETACH);
     assert!(counted > 0);
     assert_eq!(accounted, made);

@@ -26,15 +26,15 @@ pub fn sockaddr(address: &str) -> [u8; 28] {
     let mut bytes = [0; 28];
     bytes[2..4].copy_from_slice(&address.port().to_be_bytes());
     match address {
-        SocketAddr::V4(address) => (
-            bytes[0] = AF_INET as u8,
-            bytes[4..8].copy_from_slice(&address.ip().octets()),
-        ),
-        SocketAddr::V6(address) => (
-            bytes[0] = AF_INET6 as u8,
-            bytes[8..24].copy_from_slice(&address.ip().octets()),
-        ),
-    };
+        SocketAddr::V4(address) => {
+            bytes[0] = AF_INET as u8;
+            bytes[4..8].copy_from_slice(&address.ip().octets());
+        }
+        SocketAddr::V6(address) => {
+            bytes[0] = AF_INET6 as u8;
+            bytes[8..24].copy_from_slice(&address.ip().octets());
+        }
+    }
     bytes
 }
 
@@ -44,14 +44,10 @@ fn tcp_is_told_once_with_its_bytes(scene: &Scene) {
         let listener = TcpListener::bind("0.0.0.0:80").unwrap();
         let mut client = TcpStream::connect("127.0.0.2:80").unwrap();
         let (mut server, _) = listener.accept().unwrap();
-        client
-            .write_all(&[0; 1000])
-            .and_then(|()| client.shutdown(Shutdown::Write))
-            .unwrap();
-        server
-            .read_to_end(&mut Vec::new())
-            .and_then(|_| server.write_all(b"thanks"))
-            .unwrap();
+        client.write_all(&[0; 1000]).unwrap();
+        client.shutdown(Shutdown::Write).unwrap();
+        server.read_to_end(&mut Vec::new()).unwrap();
+        server.write_all(b"thanks").unwrap();
         drop(server);
         client.read_to_end(&mut Vec::new()).unwrap();
     });
@@ -219,9 +215,10 @@ fn send_many(socket: i32, addresses: &[&[u8]]) {
     let messages = addresses.iter().map(|address| {
         // SAFETY: zeros are a valid `mmsghdr`.
         let mut message: mmsghdr = unsafe { std::mem::zeroed() };
-        (message.msg_hdr.msg_name, message.msg_hdr.msg_namelen) =
-            (address.as_ptr().cast_mut().cast(), address.len() as u32);
-        (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (&raw mut byte, 1);
+        message.msg_hdr.msg_name = address.as_ptr().cast_mut().cast();
+        message.msg_hdr.msg_namelen = address.len() as u32;
+        message.msg_hdr.msg_iov = &raw mut byte;
+        message.msg_hdr.msg_iovlen = 1;
         message
     });
     let mut messages: Vec<_> = messages.collect();
@@ -243,11 +240,9 @@ fn udp_is_told_once_for_each_destination(scene: &Scene) {
         act::own_network();
         let _server = UdpSocket::bind("127.0.0.1:1").unwrap();
         let connected = UdpSocket::bind("0.0.0.0:0").unwrap();
-        connected
-            .connect("127.0.0.1:1")
-            .and_then(|()| connected.send(b"x"))
-            .and_then(|_| connected.send_to(b"x", "127.0.0.1:1"))
-            .unwrap();
+        connected.connect("127.0.0.1:1").unwrap();
+        connected.send(b"x").unwrap();
+        connected.send_to(b"x", "127.0.0.1:1").unwrap();
         let loose = UdpSocket::bind("[::]:0").unwrap();
         for address in [
             "[::1]:2",
@@ -291,15 +286,11 @@ fn unix_sockets_have_absolute_paths(scene: &Scene) {
             UnixListener::bind_addr(&name).unwrap(),
             UnixStream::connect_addr(&name).unwrap(),
         ));
-        let (_one, _two, sender) = (
-            UnixDatagram::bind("one").unwrap(),
-            UnixDatagram::bind("two").unwrap(),
-            UnixDatagram::unbound().unwrap(),
-        );
-        sender
-            .send_to(b"x", "one")
-            .and_then(|_| sender.send_to(b"x", "./one"))
-            .unwrap();
+        let _one = UnixDatagram::bind("one").unwrap();
+        let _two = UnixDatagram::bind("two").unwrap();
+        let sender = UnixDatagram::unbound().unwrap();
+        sender.send_to(b"x", "one").unwrap();
+        sender.send_to(b"x", "./one").unwrap();
         send_many(sender.as_raw_fd(), &[b"\x01\0one", b"\x01\0two"]);
     });
     let expected = [

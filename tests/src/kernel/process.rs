@@ -62,7 +62,8 @@ fn a_process_has_one_fork_one_exec_and_one_exit(scene: &Scene) {
         life,
         "fork, exec, fork, exec, exit 0, fork, exit SIGKILL, fork, exit 3, exit 0"
     );
-    let (root, child) = (&trail.of("process.exec")[0]["process"], execs(&trail)[0]);
+    let root = &trail.of("process.exec")[0]["process"];
+    let child = execs(&trail)[0];
     assert_eq!(
         (&child["parent"], text(child, "cwd"), text(child, "exe")),
         (&root["id"], scene.path("folder"), own_path())
@@ -88,7 +89,9 @@ fn threads_are_not_processes(scene: &Scene) {
                 .contains(") Z")
             {}
             fs::write("late", "").unwrap();
-            (0..8).for_each(|_| drop(std::thread::spawn(|| try_sys!(SYS_exit_group, 0))));
+            for _ in 0..8 {
+                drop(std::thread::spawn(|| try_sys!(SYS_exit_group, 0)));
+            }
             std::thread::park();
         });
         sys!(SYS_exit, 0);
@@ -205,11 +208,12 @@ fn argv_is_whole_up_to_its_limit(scene: &Scene) {
         ]
     }
     let trail = scene.record(|| {
-        cases()
-            .iter()
-            .for_each(|arguments| drop(nothing().args(arguments).status()))
+        for arguments in cases() {
+            drop(nothing().args(arguments).status());
+        }
     });
-    let (found, [one_long, many_short, too_long]) = (execs(&trail), cases());
+    let found = execs(&trail);
+    let [one_long, many_short, too_long] = cases();
     let argv =
         |index: usize| serde_json::from_value::<Vec<String>>(found[index]["argv"].clone()).unwrap();
     assert!(argv(0)[3..] == one_long && argv(1)[3..] == many_short);
@@ -230,10 +234,8 @@ fn argv_is_whole_up_to_its_limit(scene: &Scene) {
 fn refused_execs_have_their_errno(scene: &Scene) {
     let trail = scene.record(|| {
         fs::write("plain", "").unwrap();
-        drop((
-            Command::new("./absent").exec(),
-            Command::new("./plain").arg("x").exec(),
-        ));
+        drop(Command::new("./absent").exec());
+        drop(Command::new("./plain").arg("x").exec());
         act::seccomp(
             libc::SYS_execve,
             libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,

@@ -45,7 +45,10 @@ fn write_from(cgroup: &std::path::Path, name: &str) {
         folder,
     ];
     match sys!(SYS_clone3, arguments.as_ptr(), 88) {
-        0 => drop((fs::write(name, ""), try_sys!(SYS_exit_group, 0))),
+        0 => {
+            let _ = fs::write(name, "");
+            try_sys!(SYS_exit_group, 0);
+        }
         child => act::wait(child as i32),
     }
 }
@@ -53,12 +56,10 @@ fn write_from(cgroup: &std::path::Path, name: &str) {
 fn cgroups_below_belong_from_their_first_event(scene: &Scene) {
     let trail = scene.record(|| {
         let (_, own) = cgroups();
-        fs::create_dir_all(own.join("a/b"))
-            .and_then(|()| fs::write(own.join("a/b/cgroup.procs"), "0"))
-            .unwrap();
-        fs::write("moved", "")
-            .and_then(|()| fs::create_dir(own.join("c")))
-            .unwrap();
+        fs::create_dir_all(own.join("a/b")).unwrap();
+        fs::write(own.join("a/b/cgroup.procs"), "0").unwrap();
+        fs::write("moved", "").unwrap();
+        fs::create_dir(own.join("c")).unwrap();
         write_from(&own.join("c"), "cloned");
     });
     assert_eq!(
@@ -76,9 +77,8 @@ fn a_process_that_leaves_is_reported_and_no_longer_recorded(scene: &Scene) {
     let trail = scene.record(|| {
         let (outside, _) = cgroups();
         act::wait(act::fork(|| {
-            fs::write("before", "")
-                .and_then(|()| fs::write(outside.join("cgroup.procs"), "0"))
-                .unwrap();
+            fs::write("before", "").unwrap();
+            fs::write(outside.join("cgroup.procs"), "0").unwrap();
             fs::write("after", "").unwrap();
         }));
         write_from(&outside, "cloned");
@@ -107,9 +107,8 @@ fn a_process_moved_in_is_picked_up(scene: &Scene) {
     let enter = || {
         let cgroup = PathBuf::from(std::env::args_os().nth(3).unwrap());
         write_from(&cgroup, "cloned");
-        fs::write("before", "")
-            .and_then(|()| fs::write(cgroup.join("cgroup.procs"), "0"))
-            .unwrap();
+        fs::write("before", "").unwrap();
+        fs::write(cgroup.join("cgroup.procs"), "0").unwrap();
         fs::write("after", "").unwrap();
     };
     scene

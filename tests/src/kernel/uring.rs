@@ -124,10 +124,8 @@ fn sockets_give_the_usual_events(scene: &Scene) {
     let trail = scene.record(|| {
         act::own_network();
         let ring = &mut IoUring::new(8).unwrap();
-        let (listener, _datagrams) = (
-            TcpListener::bind("127.0.0.1:80").unwrap(),
-            UnixDatagram::bind("socket").unwrap(),
-        );
+        let listener = TcpListener::bind("127.0.0.1:80").unwrap();
+        let _datagrams = UnixDatagram::bind("socket").unwrap();
         let mut socket = |family: i32, style: i32| {
             Fd(perform(ring, opcode::Socket::new(family, style, 0).build()))
         };
@@ -137,7 +135,8 @@ fn sockets_give_the_usual_events(scene: &Scene) {
             socket(AF_INET, SOCK_DGRAM),
             socket(AF_UNIX, SOCK_DGRAM),
         ];
-        let (loose, loose_unix) = (socket(AF_INET, SOCK_DGRAM), socket(AF_UNIX, SOCK_DGRAM));
+        let loose = socket(AF_INET, SOCK_DGRAM);
+        let loose_unix = socket(AF_UNIX, SOCK_DGRAM);
         let addresses: [&[u8]; 4] = [
             &sockaddr("127.0.0.1:80"),
             &sockaddr("127.0.0.1:81"),
@@ -159,19 +158,15 @@ fn sockets_give_the_usual_events(scene: &Scene) {
                 .dest_addr_len(address.len() as u32);
             // SAFETY: zeros are a valid `msghdr`.
             let mut message: msghdr = unsafe { std::mem::zeroed() };
-            (message.msg_name, message.msg_namelen) =
-                (address.as_ptr().cast_mut().cast(), address.len() as u32);
+            message.msg_name = address.as_ptr().cast_mut().cast();
+            message.msg_namelen = address.len() as u32;
             let is_unix = address[0] == AF_UNIX as u8;
-            assert!(
-                perform(
-                    ring,
-                    if is_unix {
-                        opcode::SendMsg::new(socket, &message).build()
-                    } else {
-                        send.build()
-                    }
-                ) >= 0
-            );
+            let request = if is_unix {
+                opcode::SendMsg::new(socket, &message).build()
+            } else {
+                send.build()
+            };
+            assert!(perform(ring, request) >= 0);
             if !is_unix {
                 result(ring);
             }
@@ -197,7 +192,8 @@ fn sockets_give_the_usual_events(scene: &Scene) {
         }
     });
     let mut found = trail.network();
-    let (connect, accept) = ("connect tcp 127.0.0.1 80", "accept tcp 127.0.0.1 80");
+    let connect = "connect tcp 127.0.0.1 80";
+    let accept = "accept tcp 127.0.0.1 80";
     let expected = [
         connect,
         "connect tcp 127.0.0.1 81 ECONNREFUSED",

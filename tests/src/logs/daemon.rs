@@ -22,13 +22,12 @@ fn record(id: &str, sandbox: &str) -> String {
 }
 
 fn calls(scene: &Scene, sandbox: &str) -> Vec<String> {
-    let starts = scene
-        .names()
-        .contains(&sandbox.to_owned())
-        .then(|| scene.json(&["events", sandbox, "--type", "tool.start"]));
-    starts
+    if !scene.names().contains(&sandbox.to_owned()) {
+        return Vec::new();
+    }
+    scene
+        .json(&["events", sandbox, "--type", "tool.start"])
         .iter()
-        .flatten()
         .map(|start| text(start, "tool.call"))
         .collect()
 }
@@ -119,7 +118,8 @@ fn killing_it_during_rotations_repeats_and_skips_nothing(scene: &Scene) {
 }
 
 fn a_found_transcript_is_taken_up_again_after_a_restart(scene: &Scene) {
-    let (daemon, log) = (scene.daemon(&[]), format!("projects/-w/{SESSION}.jsonl"));
+    let daemon = scene.daemon(&[]);
+    let log = format!("projects/-w/{SESSION}.jsonl");
     fs::create_dir_all(scene.work.join("projects/-w")).unwrap();
     scene.write("first", &transcript("first", "ls", "2099-01-01T00:00:00Z"));
     let mut sandbox = scene
@@ -144,7 +144,8 @@ fn a_found_transcript_is_taken_up_again_after_a_restart(scene: &Scene) {
 }
 
 fn without_privileges_it_is_the_same_product(scene: &Scene) {
-    let (sandtrail, folder) = (scene.public_sandtrail(), scene.path("own"));
+    let sandtrail = scene.public_sandtrail();
+    let folder = scene.path("own");
     let as_nobody = |arguments: &[&str]| {
         let mut command = scene.command(AS_NOBODY);
         command

@@ -59,9 +59,8 @@ fn kernel_events_take_their_cause_from_a_bridge_record_that_comes_later(scene: &
             .args(["-c", "echo > by-command"])
             .status()
             .unwrap();
-        fs::write("named", "")
-            .and_then(|()| fs::write("unnamed", ""))
-            .unwrap();
+        fs::write("named", "").unwrap();
+        fs::write("unnamed", "").unwrap();
         // All of that is in the trail long before the record is written.
         sleep(Duration::from_secs(1));
         append(
@@ -121,7 +120,8 @@ fn a_verdict_with_pid_0_is_joined_to_its_connect(scene: &Scene) {
         // This network has loopback alone.
         TcpStream::connect("198.18.0.3:443").unwrap_err();
     });
-    let (connect, verdicts) = (trail.of("net.connect")[0], trail.of("policy.decision"));
+    let connect = trail.of("net.connect")[0];
+    let verdicts = trail.of("policy.decision");
     assert_eq!(
         [&verdicts[0]["process"], &verdicts[1]["process"]],
         [&json!(null), &connect["process"]]
@@ -150,10 +150,11 @@ fn the_runs_own_opens_give_its_transcript_away(scene: &Scene) {
         &transcript("anothers", "ls", "2099-01-01T00:00:00Z"),
     );
     let trail = scene.record(|| {
-        fs::read_dir("anywhere/projects/-w")
-            .unwrap()
-            .for_each(|entry| drop(fs::read(entry.unwrap().path())));
-        let (asked, log) = (now(), own_transcript());
+        for entry in fs::read_dir("anywhere/projects/-w").unwrap() {
+            drop(fs::read(entry.unwrap().path()));
+        }
+        let asked = now();
+        let log = own_transcript();
         Command::new("sh")
             .args(["-c", "echo > made"])
             .status()
@@ -186,11 +187,12 @@ fn a_found_log_cannot_lead_elsewhere_or_hang_the_run(scene: &Scene) {
         let collector = own.trim_end().rsplit('-').nth(1).unwrap().parse().unwrap();
         crate::harness::signal(collector, libc::SIGSTOP);
         let [link, pipe] = ["link", "pipe"].map(|name| format!("sessions/rollout-{name}.jsonl"));
-        [&link, &pipe].iter().for_each(|path| append(path, ""));
-        fs::remove_file(&link)
-            .and_then(|()| fs::remove_file(&pipe))
-            .and_then(|()| symlink("../private", link))
-            .unwrap();
+        for path in [&link, &pipe] {
+            append(path, "");
+        }
+        fs::remove_file(&link).unwrap();
+        fs::remove_file(&pipe).unwrap();
+        symlink("../private", link).unwrap();
         sys!(
             SYS_mknodat,
             libc::AT_FDCWD,
@@ -301,9 +303,9 @@ fn a_root_collector_reads_only_what_the_user_may(scene: &Scene) {
     ];
     let run = scene.command(AS_NOBODY).args(arguments).start();
     scene.await_file("ready");
-    ["roots.log", "public.log"].iter().for_each(|name| {
-        scene.append(name, &bridge_record(name, "any", json!({}), Duration::ZERO))
-    });
+    for name in ["roots.log", "public.log"] {
+        scene.append(name, &bridge_record(name, "any", json!({}), Duration::ZERO));
+    }
     scene.write("go", "");
     let said = stderr(&run.wait_with_output().unwrap());
     assert!(said.contains("roots.log: Permission denied"), "{said}");

@@ -118,13 +118,10 @@ fn openshells_logs_give_their_counts(scene: &Scene) {
                 .next()
                 .unwrap()
                 .to_owned();
-            let decision = event["policy"]["action"]
-                .as_str()
-                .map(|action| format!("{class} {action}"));
-            decision
-                .into_iter()
-                .chain([class])
-                .for_each(|key| *counts.entry(key).or_default() += 1);
+            if let Some(action) = event["policy"]["action"].as_str() {
+                *counts.entry(format!("{class} {action}")).or_default() += 1;
+            }
+            *counts.entry(class).or_default() += 1;
         }
         assert_eq!(
             counts
