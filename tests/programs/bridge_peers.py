@@ -27,12 +27,12 @@ def serve() -> None:
 async def use(url: str, mode: str) -> None:
     progress: list[float] = []
 
-    async def note(done: float, total: float | None, message: str | None) -> None:
+    async def on_progress(done: float, total: float | None, message: str | None) -> None:
         progress.append(done)
 
     async with Client(url, mode=mode) as client:
         tools = [tool.name for tool in (await client.list_tools()).tools]
-        calls = [client.call_tool("add", {"a": n, "b": 1}, progress_callback=note) for n in range(8)]
+        calls = [client.call_tool("add", {"a": n, "b": 1}, progress_callback=on_progress) for n in range(8)]
         sums = [result.content[0].text for result in await asyncio.gather(*calls)]
         print(client.protocol_version, *tools, *sums, len(progress))
 

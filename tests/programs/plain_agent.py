@@ -27,7 +27,7 @@ def ask(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return json.load(reply)["choices"][0]["message"].get("tool_calls") or []
 
 
-def perform(call: dict[str, Any], results: list[dict[str, Any]]) -> None:
+def run_call(call: dict[str, Any], results: list[dict[str, Any]]) -> None:
     name, arguments, output = call["function"]["name"], json.loads(call["function"]["arguments"]), ""
     if name == "bash":
         dice = random.Random(call["id"])
@@ -45,7 +45,7 @@ def perform(call: dict[str, Any], results: list[dict[str, Any]]) -> None:
     results.append({"role": "tool", "tool_call_id": call["id"], "content": output})
 
 
-def keep_house() -> None:
+def do_housekeeping() -> None:
     subprocess.run(["sh", "-c", "ls > ../listing; cat base.txt >> ../listing"], check=False)
     Path("../notes").write_text("notes")
 
@@ -54,8 +54,8 @@ def main() -> None:
     messages: list[dict[str, Any]] = []
     while calls := ask(messages):
         messages = [{"role": "assistant", "tool_calls": calls}]
-        threads = [threading.Thread(target=perform, args=(call, messages)) for call in calls]
-        threads.append(threading.Thread(target=keep_house))
+        threads = [threading.Thread(target=run_call, args=(call, messages)) for call in calls]
+        threads.append(threading.Thread(target=do_housekeeping))
         for thread in threads:
             thread.start()
         for thread in threads:

@@ -47,7 +47,7 @@ def log(event: str, **fields: Any) -> None:
         print(json.dumps({"t": round(time.time(), 6), "event": event, **fields}), flush=True)
 
 
-def note_files_made(value: Any) -> None:
+def log_created_files(value: Any) -> None:
     """Only its result tells which of two identical commands a call was."""
     members = value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list) else {}
     ids = [members.get(key) for key in ("tool_use_id", "tool_call_id", "call_id", "id")]
@@ -56,7 +56,7 @@ def note_files_made(value: Any) -> None:
             log("made", id=call[0], file=file)
     else:
         for member in members.values():
-            note_files_made(member)
+            log_created_files(member)
 
 
 class Whole(dict[str, Any]):
@@ -224,7 +224,7 @@ class Handler(BaseHTTPRequestHandler):
             if match[0] not in self.answered:
                 self.answered.add(match[0])
                 log("result", id=match[0])
-        note_files_made(body)
+        log_created_files(body)
         names = list(self.script)
         marked = next((i for i, name in enumerate(names) if i and name in text), 0)
         conversation = min((int(m[1]) for m in ids), default=marked)

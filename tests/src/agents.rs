@@ -3,14 +3,14 @@
 use serde_json::json;
 
 use crate::harness::agent::turn;
-use crate::harness::http::Listener;
-use crate::harness::{Scene, SpawnExt, eventually, given, stderr, stdout, text};
+use crate::harness::http::ServerProcess;
+use crate::harness::{Fixture, RunExt, env_path, field_text, stderr, stdout, wait_until};
 
 tests! {
     claude_code_needs_no_set_up ["E2E_AGENTS", "python3"],
     the_recipes_for_claude_code_and_codex_work_as_written ["E2E_AGENTS", "git", "python3"],
     codex_needs_no_set_up ["E2E_AGENTS", "python3"],
-    claude_codes_hook_and_its_transcript_give_one_call ["E2E_AGENTS", "python3"],
+    claude_code_hook_and_transcript_merge_into_one_call ["E2E_AGENTS", "python3"],
     the_proxy_and_a_transcript_give_one_call_and_one_request ["E2E_AGENTS", "python3"],
     causes_are_right_for_claude_code_by_its_transcript ["E2E_AGENTS", "git", "python3"],
     causes_are_right_for_claude_code_by_its_hook ["E2E_AGENTS", "git", "python3"],
@@ -19,40 +19,40 @@ tests! {
     causes_are_right_for_opencode_through_the_proxy ["E2E_AGENTS", "git", "python3"],
     causes_are_right_for_gemini_through_the_proxy ["E2E_AGENTS", "git", "python3"],
     causes_are_right_for_mini_through_the_proxy ["E2E_AGENTS", "git", "python3"],
-    what_is_typed_into_codexs_terminal_is_the_typists ["E2E_AGENTS", "python3"],
+    codex_terminal_input_belongs_to_the_call_that_typed_it ["E2E_AGENTS", "python3"],
     the_conformance_suite_scores_the_same_through_the_bridge ["E2E_AGENTS", "E2E_NODE"],
 }
 
-fn calls(scene: &Scene, fields: &[&str]) -> Vec<String> {
-    let trail = scene.trail();
-    let mut calls: Vec<_> = scene
-        .json(&["calls"])
+fn calls(fixture: &Fixture, fields: &[&str]) -> Vec<String> {
+    let trail = fixture.latest_trail();
+    let mut calls: Vec<_> = fixture
+        .query(&["calls"])
         .iter()
-        .map(|call| trail.brief(call, fields))
+        .map(|call| trail.summarize(call, fields))
         .collect();
     calls.sort();
     calls
 }
 
-fn claude_code_needs_no_set_up(scene: &Scene) {
+fn claude_code_needs_no_set_up(fixture: &Fixture) {
     let task = json!({"description": "d", "prompt": "SUBAGENT go", "subagent_type": "general-purpose", "run_in_background": false});
     let turns = json!({
         "main": [turn(&[("Bash", json!({"command": "false"}))]), turn(&[("Agent", task)])],
         "SUBAGENT": [turn(&[("Bash", json!({"command": "true"}))])],
     });
-    let model = scene.model(&turns);
+    let model = fixture.start_model(&turns);
     // Each run finds the transcripts of the earlier ones in its folder.
     for probes in ["auto", "off", "auto"] {
-        let said = stderr(
-            &scene
+        let messages = stderr(
+            &fixture
                 .run_agent(&["--probes", probes], "claude", &model)
-                .succeed(),
+                .assert_success(),
         );
         assert!(
-            said.contains("3 tool calls")
-                && said.contains("model requests")
-                && said.contains("none lost"),
-            "{said}"
+            messages.contains("3 tool calls")
+                && messages.contains("model requests")
+                && messages.contains("none lost"),
+            "{messages}"
         );
         let expected = [
             "toolu_mock0x0x0 Bash error",
@@ -60,48 +60,55 @@ fn claude_code_needs_no_set_up(scene: &Scene) {
             "toolu_mock1x0x0 Bash ok toolu_mock0x1x0",
         ];
         assert_eq!(
-            calls(scene, &["call", "tool", "status", "parent"]),
+            calls(fixture, &["call", "tool", "status", "parent"]),
             expected
         );
     }
 }
 
-fn codex_needs_no_set_up(scene: &Scene) {
-    let model = scene.model(&json!([turn(&[
+fn codex_needs_no_set_up(fixture: &Fixture) {
+    let model = fixture.start_model(&json!([turn(&[
         ("exec_command", json!({"cmd": "echo > made"})),
         ("exec_command", json!({"cmd": "exit 3"}))
     ])]));
     for probes in ["off", "auto"] {
-        let said = stderr(
-            &scene
+        let messages = stderr(
+            &fixture
                 .run_agent(&["--probes", probes], "codex", &model)
-                .succeed(),
+                .assert_success(),
         );
         assert!(
-            said.contains("2 model requests (20 tokens in, 10 out)"),
-            "{said}"
+            messages.contains("2 model requests (20 tokens in, 10 out)"),
+            "{messages}"
         );
         assert_eq!(
-            calls(scene, &["call", "status"]),
+            calls(fixture, &["call", "status"]),
             ["call_mock0x0x0 ok", "call_mock0x0x1 error"]
         );
     }
-    let write = &scene.json(&["events", "--path", &scene.path("made")])[0];
+    let write = &fixture.query(&["events", "--path", &fixture.path("made")])[0];
     assert_eq!(
-        [text(write, "cause.call"), text(write, "cause.certainty")],
+        [
+            field_text(write, "cause.call"),
+            field_text(write, "cause.certainty")
+        ],
         ["call_mock0x0x0", "exact"]
     );
 }
 
-fn claude_codes_hook_and_its_transcript_give_one_call(scene: &Scene) {
-    scene.write_settings(
+fn claude_code_hook_and_transcript_merge_into_one_call(fixture: &Fixture) {
+    fixture.write_settings(
         "claude",
         "settings.json",
-        &stdout(&scene.sandtrail(&["hook", "--print-settings"]).succeed()),
+        &stdout(
+            &fixture
+                .sandtrail(&["hook", "--print-settings"])
+                .assert_success(),
+        ),
     );
-    let model = scene.model(&json!([turn(&[("Bash", json!({"command": "true"}))])]));
-    scene.run_agent(&[], "claude", &model).succeed();
-    let calls = calls(scene, &["status", "sources"]);
+    let model = fixture.start_model(&json!([turn(&[("Bash", json!({"command": "true"}))])]));
+    fixture.run_agent(&[], "claude", &model).assert_success();
+    let calls = calls(fixture, &["status", "sources"]);
     assert!(
         calls.len() == 1
             && ["ok", "hook", "claude-code"]
@@ -111,48 +118,48 @@ fn claude_codes_hook_and_its_transcript_give_one_call(scene: &Scene) {
     );
 }
 
-fn the_proxy_and_a_transcript_give_one_call_and_one_request(scene: &Scene) {
-    let model = scene.model(&json!([turn(&[("Bash", json!({"command": "false"}))])]));
-    let said = stderr(
-        &scene
+fn the_proxy_and_a_transcript_give_one_call_and_one_request(fixture: &Fixture) {
+    let model = fixture.start_model(&json!([turn(&[("Bash", json!({"command": "false"}))])]));
+    let messages = stderr(
+        &fixture
             .run_agent(&["--inference"], "claude", &model)
-            .succeed(),
+            .assert_success(),
     );
     assert!(
-        said.contains("2 model requests (20 tokens in, 10 out)"),
-        "{said}"
+        messages.contains("2 model requests (20 tokens in, 10 out)"),
+        "{messages}"
     );
     assert_eq!(
-        calls(scene, &["status", "trust", "sources"]),
+        calls(fixture, &["status", "trust", "sources"]),
         [r#"error host ["proxy","claude-code"]"#]
     );
 
-    let mut model = scene.model(&json!([turn(&[(
+    let mut model = fixture.start_model(&json!([turn(&[(
         "exec_command",
         json!({"cmd": "exit 3"})
     )])]));
     let upstream = std::mem::replace(&mut model.url, "http://127.0.0.1:9277".into());
-    let said = stderr(
-        &scene
+    let messages = stderr(
+        &fixture
             .run_agent(
                 &["--listen", "9277", "--upstream", &upstream],
                 "codex",
                 &model,
             )
-            .succeed(),
+            .assert_success(),
     );
     assert!(
-        said.contains("2 model requests (20 tokens in, 10 out)"),
-        "{said}"
+        messages.contains("2 model requests (20 tokens in, 10 out)"),
+        "{messages}"
     );
-    assert_eq!(calls(scene, &["status", "trust"]), ["error host"]);
+    assert_eq!(calls(fixture, &["status", "trust"]), ["error host"]);
 }
 
-fn the_conformance_suite_scores_the_same_through_the_bridge(scene: &Scene) {
-    let node = given("E2E_NODE");
-    let programs = given("E2E_AGENTS").join("node_modules/.bin");
+fn the_conformance_suite_scores_the_same_through_the_bridge(fixture: &Fixture) {
+    let node = env_path("E2E_NODE");
+    let programs = env_path("E2E_AGENTS").join("node_modules/.bin");
     let score = |url: &str| {
-        let output = scene
+        let output = fixture
             .command([&node, &programs.join("conformance")])
             .args(["server", "--url", url])
             .output()
@@ -166,22 +173,22 @@ fn the_conformance_suite_scores_the_same_through_the_bridge(scene: &Scene) {
         lines
     };
     let server = [node.clone(), programs.join("mcp-server-everything")];
-    let mut direct = scene
+    let mut direct = fixture
         .command(&server)
         .arg("streamableHttp")
         .env("PORT", "3001")
         .stdout(std::process::Stdio::null())
         .spawn()
         .unwrap();
-    eventually("the server", || {
+    wait_until("the server", || {
         std::net::TcpStream::connect("127.0.0.1:3001").is_ok()
     });
     let directly = score("http://127.0.0.1:3001/mcp");
     direct.kill().unwrap();
     direct.wait().unwrap();
 
-    let bridge = Listener::start(
-        scene
+    let bridge = ServerProcess::start(
+        fixture
             .sandtrail(&["mcp", "--listen", "0", "--allow", "*", "--"])
             .args(&server)
             .arg("stdio"),
@@ -201,35 +208,35 @@ fn the_conformance_suite_scores_the_same_through_the_bridge(scene: &Scene) {
     assert_eq!(differences, explained);
 }
 
-fn causes_are_right_for_claude_code_by_its_transcript(scene: &Scene) {
-    crate::attribution::check(scene, "claude");
+fn causes_are_right_for_claude_code_by_its_transcript(fixture: &Fixture) {
+    crate::attribution::check(fixture, "claude");
 }
 
-fn causes_are_right_for_claude_code_by_its_hook(scene: &Scene) {
-    crate::attribution::check(scene, "claude hook");
+fn causes_are_right_for_claude_code_by_its_hook(fixture: &Fixture) {
+    crate::attribution::check(fixture, "claude hook");
 }
 
-fn causes_are_right_for_codex_in_its_sandbox(scene: &Scene) {
-    crate::attribution::check(scene, "codex");
+fn causes_are_right_for_codex_in_its_sandbox(fixture: &Fixture) {
+    crate::attribution::check(fixture, "codex");
 }
 
-fn causes_are_right_for_codex_in_code_mode(scene: &Scene) {
-    crate::attribution::check(scene, "codex code-mode");
+fn causes_are_right_for_codex_in_code_mode(fixture: &Fixture) {
+    crate::attribution::check(fixture, "codex code-mode");
 }
 
-fn causes_are_right_for_opencode_through_the_proxy(scene: &Scene) {
-    crate::attribution::check(scene, "opencode proxy");
+fn causes_are_right_for_opencode_through_the_proxy(fixture: &Fixture) {
+    crate::attribution::check(fixture, "opencode proxy");
 }
 
-fn causes_are_right_for_gemini_through_the_proxy(scene: &Scene) {
-    crate::attribution::check(scene, "gemini proxy");
+fn causes_are_right_for_gemini_through_the_proxy(fixture: &Fixture) {
+    crate::attribution::check(fixture, "gemini proxy");
 }
 
-fn causes_are_right_for_mini_through_the_proxy(scene: &Scene) {
-    crate::attribution::check(scene, "mini proxy");
+fn causes_are_right_for_mini_through_the_proxy(fixture: &Fixture) {
+    crate::attribution::check(fixture, "mini proxy");
 }
 
-fn what_is_typed_into_codexs_terminal_is_the_typists(scene: &Scene) {
+fn codex_terminal_input_belongs_to_the_call_that_typed_it(fixture: &Fixture) {
     let typing = |chars: &str| {
         turn(&[(
             "write_stdin",
@@ -240,12 +247,12 @@ fn what_is_typed_into_codexs_terminal_is_the_typists(scene: &Scene) {
         "exec_command",
         json!({"cmd": "echo > a; bash --norc", "tty": true, "yield_time_ms": 1000}),
     )]);
-    let model = scene.model(&json!([opening, typing("echo > b\n"), typing("touch c\n")]));
-    scene.run_agent(&[], "codex", &model).succeed();
+    let model = fixture.start_model(&json!([opening, typing("echo > b\n"), typing("touch c\n")]));
+    fixture.run_agent(&[], "codex", &model).assert_success();
     let cause = |file: &str| {
-        let event = &scene.json(&["why", file])[0];
+        let event = &fixture.query(&["why", file])[0];
         ["call.call", "event.cause.evidence"]
-            .map(|field| text(event, field))
+            .map(|field| field_text(event, field))
             .join(" ")
     };
     assert_eq!(
@@ -258,35 +265,35 @@ fn what_is_typed_into_codexs_terminal_is_the_typists(scene: &Scene) {
     );
 }
 
-fn the_recipes_for_claude_code_and_codex_work_as_written(scene: &Scene) {
-    scene.command(["git", "init", "--quiet"]).succeed();
+fn the_recipes_for_claude_code_and_codex_work_as_written(fixture: &Fixture) {
+    fixture.command(["git", "init", "--quiet"]).assert_success();
     let path = format!(
         "{}/node_modules/.bin:{}",
-        given("E2E_AGENTS").display(),
-        given("E2E_NODE").parent().unwrap().display()
+        env_path("E2E_AGENTS").display(),
+        env_path("E2E_NODE").parent().unwrap().display()
     );
     for (heading, agent, tool, argument) in [
         ("Claude Code", "claude", "Bash", "command"),
         ("Codex", "codex", "exec_command", "cmd"),
     ] {
-        let model = scene.model(&json!([turn(&[(
+        let model = fixture.start_model(&json!([turn(&[(
             tool,
             json!({argument: "echo > login.py"})
         )])]));
-        let set_up = scene.run_agent(&[], agent, &model);
+        let set_up = fixture.run_agent(&[], agent, &model);
         let variables = set_up
             .get_envs()
             .filter(|(name, _)| *name != "PATH")
             .map(|(name, value)| (name, value.unwrap()));
         let shown = stdout(
-            &crate::recipes::shell(scene, heading, 0, &path)
+            &crate::recipes::shell(fixture, heading, 0, &path)
                 .envs(variables)
-                .succeed(),
+                .assert_success(),
         );
         assert!(
             shown.contains(&format!("{tool} (ok"))
                 && shown.contains("exact:")
-                && scene.read("report.html").contains(tool),
+                && fixture.read("report.html").contains(tool),
             "{shown}"
         );
     }

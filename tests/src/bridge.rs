@@ -4,27 +4,29 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::http::{Connection, Listener, Message};
-use crate::harness::{Scene, SpawnExt, act, eventually, given, mcp, program, stderr, stdout, text};
+use crate::harness::http::{HttpConnection, HttpMessage, ServerProcess};
+use crate::harness::{
+    Fixture, RunExt, action, env_path, field_text, mcp, stderr, stdout, test_program, wait_until,
+};
 
 tests! {
-    the_official_client_works_in_both_eras ["E2E_MCP"],
+    the_official_client_works_with_both_protocol_revisions ["E2E_MCP"],
     clients_that_use_the_same_ids_get_their_own_answers,
     a_tool_is_denied_unless_it_is_allowed,
     the_tap_enforces_only_when_given_a_rule,
-    stateless_headers_must_agree_and_leaving_cancels,
+    stateless_headers_must_match_and_a_disconnect_cancels_the_call,
     a_crashed_server_is_restarted_and_its_open_calls_fail,
-    its_calls_and_processes_are_filed_under_its_sandbox,
-    it_takes_the_first_free_port_and_names_a_server_that_is_not_there,
-    a_servers_question_goes_to_no_client_but_its_own,
-    a_sandbox_that_comes_after_a_client_is_still_joined,
+    calls_and_server_processes_are_recorded_in_the_named_sandbox,
+    picks_the_first_free_port_and_reports_a_missing_server,
+    a_server_request_never_reaches_the_wrong_client,
+    attaches_to_a_sandbox_that_starts_after_the_first_client,
     the_server_does_not_outlive_a_killed_bridge,
     a_server_that_does_not_read_costs_bounded_memory,
     its_guards_hold,
 }
 
-fn command(scene: &Scene, options: &[&str], server: fn()) -> Command {
-    let mut bridge = scene.sandtrail(
+fn command(fixture: &Fixture, options: &[&str], server: fn()) -> Command {
+    let mut bridge = fixture.sandtrail(
         &[
             &["mcp", "--name", "shell", "--listen", "0"],
             options,
@@ -32,19 +34,19 @@ fn command(scene: &Scene, options: &[&str], server: fn()) -> Command {
         ]
         .concat(),
     );
-    bridge.args(act::argv(server));
+    bridge.args(action::argv(server));
     bridge
 }
 
-fn bridge(scene: &Scene, options: &[&str], server: fn()) -> Listener {
-    Listener::start(&mut command(scene, options, server))
+fn bridge(fixture: &Fixture, options: &[&str], server: fn()) -> ServerProcess {
+    ServerProcess::start(&mut command(fixture, options, server))
 }
 
 fn call(id: impl Into<Value>, tool: &str, command: &str) -> Value {
     json!({"jsonrpc": "2.0", "id": id.into(), "method": "tools/call", "params": {"name": tool, "arguments": {"command": command}}})
 }
 
-fn ask(bridge: &Listener, message: &Value) -> Value {
+fn post_json(bridge: &ServerProcess, message: &Value) -> Value {
     bridge
         .connect()
         .post("", &[], format!("{message:#}").as_bytes())
@@ -52,7 +54,7 @@ fn ask(bridge: &Listener, message: &Value) -> Value {
 }
 
 /// Keeps every line that it is sent, lists three tools, and answers all but a call to `wait`. A call to `crash` ends it.
-fn noting_server() {
+fn logging_server() {
     use std::io::Write;
     for line in std::io::stdin().lines().map(Result::unwrap) {
         writeln!(
@@ -84,27 +86,32 @@ fn noting_server() {
     }
 }
 
-fn the_official_client_works_in_both_eras(scene: &Scene) {
+fn the_official_client_works_with_both_protocol_revisions(fixture: &Fixture) {
     let peer = [
-        given("E2E_MCP").join("bin/python"),
-        program("bridge_peers.py"),
+        env_path("E2E_MCP").join("bin/python"),
+        test_program("bridge_peers.py"),
     ];
     for (mode, revision) in [("legacy", "2025-11-25"), ("auto", "2026-07-28")] {
-        let bridge = Listener::start(
-            scene
+        let bridge = ServerProcess::start(
+            fixture
                 .sandtrail(&["mcp", "--listen", "0", "--allow", "add", "--"])
                 .args(&peer)
                 .arg("serve"),
         );
         for _ in 0..2 {
             assert_eq!(
-                stdout(&scene.command(&peer).args([&bridge.url, mode]).succeed()),
+                stdout(
+                    &fixture
+                        .command(&peer)
+                        .args([&bridge.url, mode])
+                        .assert_success()
+                ),
                 format!("{revision} add 1 2 3 4 5 6 7 8 8\n")
             );
         }
         bridge.stop();
         assert_eq!(
-            scene.trail().list(
+            fixture.latest_trail().summaries(
                 "tool.end",
                 &["tool.server", "tool.name", "tool.status", "tool.trust"]
             ),
@@ -113,8 +120,8 @@ fn the_official_client_works_in_both_eras(scene: &Scene) {
     }
 }
 
-fn clients_that_use_the_same_ids_get_their_own_answers(scene: &Scene) {
-    let bridge = bridge(scene, &["--allow", "*"], mcp::server);
+fn clients_that_use_the_same_ids_get_their_own_answers(fixture: &Fixture) {
+    let bridge = bridge(fixture, &["--allow", "*"], mcp::server);
     // None can end until all have begun.
     let script = |n: usize| {
         format!(
@@ -133,7 +140,7 @@ fn clients_that_use_the_same_ids_get_their_own_answers(scene: &Scene) {
     }
     for (n, client) in clients.iter_mut().enumerate() {
         assert_eq!(
-            Message::read(&mut client.line).json(),
+            HttpMessage::read(&mut client.stream).json(),
             json!({"id": "same", "result": {"isError": n % 2 == 1}})
         );
     }
@@ -155,13 +162,13 @@ fn clients_that_use_the_same_ids_get_their_own_answers(scene: &Scene) {
 
 const RULES: [&str; 4] = ["--allow", "git_*", "--deny", "*_push"];
 
-fn check_denials(scene: &Scene, answers: &[Value]) {
+fn check_denials(fixture: &Fixture, answers: &[Value]) {
     let outcome = |answer: &Value| {
         format!(
             "{} {}{}",
             answer["id"],
-            text(answer, "error.code"),
-            text(answer, "result.tools")
+            field_text(answer, "error.code"),
+            field_text(answer, "result.tools")
         )
     };
     let mut outcomes: Vec<_> = answers
@@ -182,11 +189,11 @@ fn check_denials(scene: &Scene, answers: &[Value]) {
         ]
     );
     assert!(
-        scene.read("heard").lines().count() == 2
-            && !scene.read("heard").contains("rm")
-            && !scene.read("heard").contains("push")
+        fixture.read("heard").lines().count() == 2
+            && !fixture.read("heard").contains("rm")
+            && !fixture.read("heard").contains("push")
     );
-    let trail = scene.trail();
+    let trail = fixture.latest_trail();
     let decisions = [
         "deny --deny *_push git_push",
         "deny default rm",
@@ -194,7 +201,7 @@ fn check_denials(scene: &Scene, answers: &[Value]) {
         "deny unreadable",
     ];
     assert_eq!(
-        trail.list(
+        trail.summaries(
             "policy.decision",
             &["policy.action", "policy.rule", "tool.name"]
         ),
@@ -202,7 +209,7 @@ fn check_denials(scene: &Scene, answers: &[Value]) {
     );
     assert_eq!(
         trail
-            .list("tool.end", &["tool.status"])
+            .summaries("tool.end", &["tool.status"])
             .iter()
             .filter(|status| *status == "denied")
             .count(),
@@ -220,43 +227,43 @@ fn forbidden_messages() -> [String; 5] {
     ]
 }
 
-fn a_tool_is_denied_unless_it_is_allowed(scene: &Scene) {
-    let closed = bridge(scene, &[], noting_server);
+fn a_tool_is_denied_unless_it_is_allowed(fixture: &Fixture) {
+    let closed = bridge(fixture, &[], logging_server);
     assert_eq!(
-        ask(&closed, &call(1, "git_log", ""))["error"]["data"]["tool"],
+        post_json(&closed, &call(1, "git_log", ""))["error"]["data"]["tool"],
         "git_log"
     );
     assert!(closed.stop().contains("every tool is denied"));
 
-    let bridge = bridge(scene, &RULES, noting_server);
+    let bridge = bridge(fixture, &RULES, logging_server);
     let answers = forbidden_messages()
         .map(|message| bridge.connect().post("", &[], message.as_bytes()).json());
     bridge.stop();
-    check_denials(scene, &answers);
+    check_denials(fixture, &answers);
 }
 
-fn the_tap_enforces_only_when_given_a_rule(scene: &Scene) {
+fn the_tap_enforces_only_when_given_a_rule(fixture: &Fixture) {
     let tap = |options: &[&str], input: &str| {
         stdout(
-            &scene
+            &fixture
                 .sandtrail(&["mcp"])
                 .args(options)
                 .arg("--")
-                .args(act::argv(noting_server))
-                .feed(input.as_bytes()),
+                .args(action::argv(logging_server))
+                .output_with_stdin(input.as_bytes()),
         )
     };
     let answers: Vec<Value> = tap(&RULES, &forbidden_messages().join("\n"))
         .lines()
         .map(|line| line.parse().unwrap())
         .collect();
-    check_denials(scene, &answers);
+    check_denials(fixture, &answers);
     assert!(tap(&[], &call(1, "rm", "").to_string()).contains("git_push"));
     assert!(!tap(&["--deny", "git_*"], &call(1, "rm", "").to_string()).contains("git_"));
 }
 
-fn stateless_headers_must_agree_and_leaving_cancels(scene: &Scene) {
-    let bridge = bridge(scene, &["--allow", "*"], noting_server);
+fn stateless_headers_must_match_and_a_disconnect_cancels_the_call(fixture: &Fixture) {
+    let bridge = bridge(fixture, &["--allow", "*"], logging_server);
     let mut request = call(7, "wait", "");
     request["params"]["_meta"] = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28"});
     let headers = |name: &'static str| {
@@ -282,66 +289,68 @@ fn stateless_headers_must_agree_and_leaving_cancels(scene: &Scene) {
         &headers("Mcp-Name: =?base64?d2FpdA==?="),
         request.to_string().as_bytes(),
     );
-    scene.await_file("heard");
+    fixture.wait_for_file("heard");
     drop(client);
-    eventually("the cancellation", || {
-        scene.read("heard").contains("notifications/cancelled")
+    wait_until("the cancellation", || {
+        fixture.read("heard").contains("notifications/cancelled")
     });
     bridge.stop();
     assert_eq!(
-        scene.trail().list("tool.end", &["tool.status"]),
+        fixture
+            .latest_trail()
+            .summaries("tool.end", &["tool.status"]),
         ["cancelled"]
     );
 }
 
-fn a_crashed_server_is_restarted_and_its_open_calls_fail(scene: &Scene) {
-    let bridge = bridge(scene, &["--allow", "*"], noting_server);
-    ask(&bridge, &json!({"id": 0, "method": "initialize"}));
+fn a_crashed_server_is_restarted_and_its_open_calls_fail(fixture: &Fixture) {
+    let bridge = bridge(fixture, &["--allow", "*"], logging_server);
+    post_json(&bridge, &json!({"id": 0, "method": "initialize"}));
     let mut waiting = bridge.connect();
     waiting.send("POST", "", &[], call(1, "wait", "").to_string().as_bytes());
-    eventually("the call", || scene.read("heard").contains("wait"));
+    wait_until("the call", || fixture.read("heard").contains("wait"));
     assert_eq!(
-        ask(&bridge, &call(2, "crash", ""))["error"]["message"],
+        post_json(&bridge, &call(2, "crash", ""))["error"]["message"],
         "the server exited with 3"
     );
     assert_eq!(
-        Message::read(&mut waiting.line).json()["error"]["code"],
+        HttpMessage::read(&mut waiting.stream).json()["error"]["code"],
         -32603
     );
-    assert!(ask(&bridge, &call(3, "git_log", ""))["result"].is_object());
+    assert!(post_json(&bridge, &call(3, "git_log", ""))["result"].is_object());
     assert!(bridge.stop().contains("starting it again in"));
-    let methods: Vec<_> = scene
+    let methods: Vec<_> = fixture
         .read("heard")
         .lines()
-        .map(|line| text(&line.parse().unwrap(), "method"))
+        .map(|line| field_text(&line.parse().unwrap(), "method"))
         .collect();
     assert_eq!(
         methods[3..],
         ["initialize", "notifications/initialized", "tools/call"]
     );
-    let trail = scene.trail();
+    let trail = fixture.latest_trail();
     assert_eq!(
-        trail.list("health", &["health.part", "health.state", "health.reason"]),
+        trail.summaries("health", &["health.part", "health.state", "health.reason"]),
         ["server shell degraded it exited with 3", "server shell ok"]
     );
     assert_eq!(
-        trail.list("tool.end", &["tool.status"]),
+        trail.summaries("tool.end", &["tool.status"]),
         ["error", "error", "ok"]
     );
 }
 
-fn its_calls_and_processes_are_filed_under_its_sandbox(scene: &Scene) {
-    let client = act::script(|| {
+fn calls_and_server_processes_are_recorded_in_the_named_sandbox(fixture: &Fixture) {
+    let client = action::script(|| {
         let call = call(1, "sh", "echo $CREDENTIAL$SANDTRAIL_TOKEN > made");
-        Connection::to("http://127.0.0.1:9177/mcp").post(
+        HttpConnection::open("http://127.0.0.1:9177/mcp").post(
             "",
             &["Authorization: Bearer sesame"],
             call.to_string().as_bytes(),
         );
     });
     for has_daemon in [false, true] {
-        let _daemon = has_daemon.then(|| scene.daemon(&[]));
-        let mut bridge = scene.sandtrail(&[
+        let _daemon = has_daemon.then(|| fixture.start_daemon(&[]));
+        let mut bridge = fixture.sandtrail(&[
             "mcp",
             "--listen",
             "9177",
@@ -351,70 +360,72 @@ fn its_calls_and_processes_are_filed_under_its_sandbox(scene: &Scene) {
             "dune",
             "--",
         ]);
-        let bridge = Listener::start(
+        let bridge = ServerProcess::start(
             bridge
-                .args(act::argv(mcp::server))
+                .args(action::argv(mcp::server))
                 .env("CREDENTIAL", "hosts")
                 .env("SANDTRAIL_TOKEN", "sesame"),
         );
         if has_daemon {
-            scene.boxed("dune", &client).succeed();
-            scene.remove_box("dune");
+            fixture.sandbox_shell("dune", &client).assert_success();
+            fixture.remove_sandbox("dune");
         } else {
-            scene.run(&["--name", "dune"], &client).succeed();
+            fixture
+                .run_script(&["--name", "dune"], &client)
+                .assert_success();
         }
         let ended = bridge.process.wait_with_output().unwrap();
         assert!(
             ended.status.success() && stderr(&ended).contains("the sandbox has ended"),
             "{ended:?}"
         );
-        let trail = scene.finished("dune");
+        let trail = fixture.stopped_trail("dune");
         assert_eq!(
             (
-                scene.read("made"),
-                trail.list("tool.end", &["tool.call", "tool.trust"])
+                fixture.read("made"),
+                trail.summaries("tool.end", &["tool.call", "tool.trust"])
             ),
             ("hosts\n".into(), vec!["mcp-1 host".into()])
         );
         let connect = trail
-            .of("net.connect")
+            .of_type("net.connect")
             .into_iter()
             .find(|it| it["net"]["port"] == 9177)
             .unwrap();
-        let causes = [trail.in_work()[0], connect]
-            .map(|event| trail.brief(&event["cause"], &["call", "evidence"]));
+        let causes = [trail.work_dir_events()[0], connect]
+            .map(|event| trail.summarize(&event["cause"], &["call", "evidence"]));
         assert_eq!(causes, ["mcp-1 argv", "mcp-1 bridge"]);
-        eventually("the server's cgroup to go", || {
-            scene.run_cgroups().is_empty()
+        wait_until("the server's cgroup to go", || {
+            fixture.run_cgroups().is_empty()
         });
     }
 }
 
-fn it_takes_the_first_free_port_and_names_a_server_that_is_not_there(scene: &Scene) {
+fn picks_the_first_free_port_and_reports_a_missing_server(fixture: &Fixture) {
     let script = "$SANDTRAIL mcp --listen -- cat > first & until test -s first; do sleep 0.02; done; $SANDTRAIL mcp --listen -- absent; echo $?; cat first";
-    let in_own_network = act::argv(|| {
-        act::own_network();
-        act::exec_rest();
+    let in_own_network = action::argv(|| {
+        action::unshare_network();
+        action::exec_remaining_args();
     });
-    let output = scene
+    let output = fixture
         .command(in_own_network)
         .args(["sh", "-c", &format!("exec 2> said; {script}; kill $!")])
-        .succeed();
+        .assert_success();
     assert_eq!(
         stdout(&output),
         "http://127.0.0.1:9101/mcp\n127\nhttp://127.0.0.1:9100/mcp\n"
     );
-    assert!(scene.read("said").contains("cannot run absent"));
+    assert!(fixture.read("said").contains("cannot run absent"));
 }
 
-fn its_guards_hold(scene: &Scene) {
-    crate::proxy::check_guards(&|options| command(scene, options, mcp::server), "/mcp");
+fn its_guards_hold(fixture: &Fixture) {
+    crate::proxy::check_guards(&|options| command(fixture, options, mcp::server), "/mcp");
 }
 
-fn a_servers_question_goes_to_no_client_but_its_own(scene: &Scene) {
+fn a_server_request_never_reaches_the_wrong_client(fixture: &Fixture) {
     let server =
         r#"read a; echo > one; read b; echo '{"id":9,"method":"elicitation/create"}'; cat > heard"#;
-    let bridge = Listener::start(&mut scene.sandtrail(&[
+    let bridge = ServerProcess::start(&mut fixture.sandtrail(&[
         "mcp", "--listen", "0", "--allow", "*", "--", "sh", "-c", server,
     ]));
     let mut clients = [bridge.connect(), bridge.connect()];
@@ -425,25 +436,29 @@ fn a_servers_question_goes_to_no_client_but_its_own(scene: &Scene) {
             &["Accept: text/event-stream"],
             call(1, "a", "").to_string().as_bytes(),
         );
-        scene.await_file("one");
+        fixture.wait_for_file("one");
     }
-    assert!(scene.await_file("heard").contains("cannot tell whose"));
+    assert!(fixture.wait_for_file("heard").contains("cannot tell whose"));
     let cancel = br#"{"method":"notifications/cancelled","params":{"requestId":1}}"#;
     bridge.connect().post("", &[], cancel);
     bridge.connect().post("", &[], br#"{"method":"last"}"#);
-    eventually("the last message", || scene.read("heard").contains("last"));
-    assert!(!scene.read("heard").contains("cancelled"));
+    wait_until("the last message", || {
+        fixture.read("heard").contains("last")
+    });
+    assert!(!fixture.read("heard").contains("cancelled"));
 }
 
-fn a_sandbox_that_comes_after_a_client_is_still_joined(scene: &Scene) {
-    let bridge = bridge(scene, &["--sandbox", "dune"], noting_server);
-    ask(&bridge, &json!({"id": 1, "method": "ping"}));
-    scene.run(&["--name", "dune"], "sleep 2").succeed();
+fn attaches_to_a_sandbox_that_starts_after_the_first_client(fixture: &Fixture) {
+    let bridge = bridge(fixture, &["--sandbox", "dune"], logging_server);
+    post_json(&bridge, &json!({"id": 1, "method": "ping"}));
+    fixture
+        .run_script(&["--name", "dune"], "sleep 2")
+        .assert_success();
     assert!(stderr(&bridge.process.wait_with_output().unwrap()).contains("the sandbox has ended"));
 }
 
-fn the_server_does_not_outlive_a_killed_bridge(scene: &Scene) {
-    let mut bridge = Listener::start(&mut scene.sandtrail(&[
+fn the_server_does_not_outlive_a_killed_bridge(fixture: &Fixture) {
+    let mut bridge = ServerProcess::start(&mut fixture.sandtrail(&[
         "mcp",
         "--listen",
         "0",
@@ -452,19 +467,20 @@ fn the_server_does_not_outlive_a_killed_bridge(scene: &Scene) {
         "-c",
         "echo $$ > pid; exec sleep 100",
     ]));
-    let program = format!("/proc/{}/exe", scene.await_file("pid"));
+    let program = format!("/proc/{}/exe", fixture.wait_for_file("pid"));
     std::thread::sleep(std::time::Duration::from_millis(100));
     assert!(std::fs::exists(&program).unwrap());
     bridge.process.kill().unwrap();
     bridge.process.wait().unwrap();
-    eventually("the server to end", || {
+    wait_until("the server to end", || {
         std::fs::read_link(&program).is_err()
     });
 }
 
-fn a_server_that_does_not_read_costs_bounded_memory(scene: &Scene) {
-    let bridge =
-        Listener::start(&mut scene.sandtrail(&["mcp", "--listen", "0", "--", "sleep", "100"]));
+fn a_server_that_does_not_read_costs_bounded_memory(fixture: &Fixture) {
+    let bridge = ServerProcess::start(
+        &mut fixture.sandtrail(&["mcp", "--listen", "0", "--", "sleep", "100"]),
+    );
     let large = json!({"method": "note", "params": {"text": "x".repeat(33 << 20)}}).to_string();
     assert_eq!(
         [(); 3].map(|()| bridge.connect().post("", &[], large.as_bytes()).status()),

@@ -3,25 +3,25 @@
 use serde_json::json;
 
 use crate::harness::agent::turn;
-use crate::harness::{Scene, SpawnExt, stderr, stdout, text};
+use crate::harness::{Fixture, RunExt, field_text, stderr, stdout};
 
 tests! {
     an_unknown_agent_gets_the_general_rules ["python3"],
-    ids_tell_identical_commands_apart ["python3"],
+    ids_distinguish_identical_commands ["python3"],
     only_the_listed_variables_are_recorded,
-    why_and_calls_tell_what_a_call_did ["python3"],
-    why_says_what_would_make_it_sure,
+    why_and_calls_show_the_effects_of_a_call ["python3"],
+    why_suggests_a_fix_for_an_unexplained_event,
 }
 
-fn an_unknown_agent_gets_the_general_rules(scene: &Scene) {
-    crate::attribution::check(scene, "plain proxy");
+fn an_unknown_agent_gets_the_general_rules(fixture: &Fixture) {
+    crate::attribution::check(fixture, "plain proxy");
 }
 
-fn ids_tell_identical_commands_apart(scene: &Scene) {
-    crate::attribution::check(scene, "plain proxy ids");
-    let causes = scene
-        .trail()
-        .list("process.exec", &["cause.certainty", "cause.evidence"]);
+fn ids_distinguish_identical_commands(fixture: &Fixture) {
+    crate::attribution::check(fixture, "plain proxy ids");
+    let causes = fixture
+        .latest_trail()
+        .summaries("process.exec", &["cause.certainty", "cause.evidence"]);
     assert!(
         causes
             .iter()
@@ -30,8 +30,8 @@ fn ids_tell_identical_commands_apart(scene: &Scene) {
     );
 }
 
-fn only_the_listed_variables_are_recorded(scene: &Scene) {
-    let mut run = scene.run(&[], "true");
+fn only_the_listed_variables_are_recorded(fixture: &Fixture) {
+    let mut run = fixture.run_script(&[], "true");
     run.envs([
         ("A_LONG_ONE", &*"é".repeat(9000)),
         ("A_SECRET", "Zq1"),
@@ -40,38 +40,38 @@ fn only_the_listed_variables_are_recorded(scene: &Scene) {
     ]);
     run.envs((0..300).map(|index| (format!("B{index}"), "Zq1")))
         .env("SANDTRAIL_CALL", "call_1")
-        .succeed();
-    let trail = scene.trail();
+        .assert_success();
+    let trail = fixture.latest_trail();
     assert_eq!(
-        trail.of("process.exec").last().unwrap()["process"]["env"],
+        trail.of_type("process.exec").last().unwrap()["process"]["env"],
         json!({"SANDTRAIL_CALL": "call_1"})
     );
 }
 
-fn why_and_calls_tell_what_a_call_did(scene: &Scene) {
+fn why_and_calls_show_the_effects_of_a_call(fixture: &Fixture) {
     for name in ["old", "gone"] {
-        scene.write(name, "text");
+        fixture.write(name, "text");
     }
     let command = "echo > t; mv t new; echo >> old; rm gone; cat old > copy; cat /root/x/y/ > /proc/no; sleep 9 >&- 2>&- & sleep 0.1";
-    let mut model = scene.model(&json!([turn(&[("bash", json!({"command": command}))])]));
+    let mut model = fixture.start_model(&json!([turn(&[("bash", json!({"command": command}))])]));
     let upstream = std::mem::replace(&mut model.url, "http://127.0.0.1:9299".into());
     let summary = stderr(
-        &scene
+        &fixture
             .run_agent(
                 &["--listen", "9299", "--upstream", &upstream],
                 "plain",
                 &model,
             )
-            .succeed(),
+            .assert_success(),
     );
     assert!(
         summary.contains("deleted   gone") && summary.contains("% explained"),
         "{summary}"
     );
 
-    let trail = scene.trail();
-    let call = &scene.json(&["calls"])[0];
-    let files = trail.brief(
+    let trail = fixture.latest_trail();
+    let call = &fixture.query(&["calls"])[0];
+    let files = trail.summarize(
         call,
         &[
             "effects.created",
@@ -82,14 +82,14 @@ fn why_and_calls_tell_what_a_call_did(scene: &Scene) {
     );
     assert_eq!(files, r#"["copy"] ["old"] ["gone"] ["copy","new","old"]"#);
     assert!(
-        text(call, "effects.running").ends_with(r#" sleep 9"]"#)
-            && text(call, "effects.refused").contains("/proc/no"),
+        field_text(call, "effects.running").ends_with(r#" sleep 9"]"#)
+            && field_text(call, "effects.refused").contains("/proc/no"),
         "{call}"
     );
 
-    let found = &scene.json(&["why", "gone"])[0];
+    let found = &fixture.query(&["why", "gone"])[0];
     assert_eq!(
-        trail.brief(found, &["event.type", "call.call", "inference.model"]),
+        trail.summarize(found, &["event.type", "call.call", "inference.model"]),
         "file.delete call_mock0x0x0 m"
     );
     assert_eq!(
@@ -97,9 +97,9 @@ fn why_and_calls_tell_what_a_call_did(scene: &Scene) {
         json!(["rm", "gone"])
     );
     let story = stdout(
-        &scene
-            .sandtrail(&["why", &text(found, "event.process.pid")])
-            .succeed(),
+        &fixture
+            .sandtrail(&["why", &field_text(found, "event.process.pid")])
+            .assert_success(),
     );
     assert!(
         ["m, reply", "call_mock0x0x0 bash", "exec rm gone", "exact: "]
@@ -108,21 +108,23 @@ fn why_and_calls_tell_what_a_call_did(scene: &Scene) {
         "{story}"
     );
     assert_eq!(
-        text(&scene.json(&["why", "localhost:9299"])[0], "event.type"),
+        field_text(&fixture.query(&["why", "localhost:9299"])[0], "event.type"),
         "net.connect"
     );
 }
 
-fn why_says_what_would_make_it_sure(scene: &Scene) {
-    scene.run(&[], "echo > \"$(printf 'a\\033[2J')\"").succeed();
-    let story = stdout(&scene.sandtrail(&["why", "a\x1b[2J"]).succeed());
+fn why_suggests_a_fix_for_an_unexplained_event(fixture: &Fixture) {
+    fixture
+        .run_script(&[], "echo > \"$(printf 'a\\033[2J')\"")
+        .assert_success();
+    let story = stdout(&fixture.sandtrail(&["why", "a\x1b[2J"]).assert_success());
     assert!(
         story.contains("unexplained: no tool calls")
             && story.contains("--inference")
             && !story.contains('\x1b'),
         "{story}"
     );
-    let absent = scene.sandtrail(&["why", "example.org"]).output().unwrap();
+    let absent = fixture.sandtrail(&["why", "example.org"]).output().unwrap();
     assert!(
         !absent.status.success()
             && stderr(&absent).contains("no event in 1 sandbox is about \"example.org\"")

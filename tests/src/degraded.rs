@@ -2,8 +2,8 @@
 
 use std::ffi::OsString;
 
-use crate::harness::mcp::Client;
-use crate::harness::{Scene, SpawnExt, act, given, stderr, stdout, text};
+use crate::harness::mcp::McpClient;
+use crate::harness::{Fixture, RunExt, action, env_path, field_text, stderr, stdout};
 use crate::privilege::AS_NOBODY;
 
 tests! {
@@ -12,39 +12,42 @@ tests! {
     without_cgroup_v2,
     when_sudo_refuses ["setpriv"],
     with_one_probe_missing,
-    doctor_finds_nothing_amiss_here,
+    doctor_passes_every_check_on_this_host,
 }
 
 /// `prefix` takes something away, then runs the rest of its argv.
 #[track_caller]
-fn check(scene: &Scene, prefix: Vec<OsString>, reason: &str, fix: &str) {
+fn check_degraded_run(fixture: &Fixture, prefix: Vec<OsString>, reason: &str, fix: &str) {
     let sandtrail = |arguments: &[&str]| {
-        let mut command = scene.command(&prefix);
-        command.arg(given("E2E_SANDTRAIL")).args(arguments);
+        let mut command = fixture.command(&prefix);
+        command.arg(env_path("E2E_SANDTRAIL")).args(arguments);
         command
     };
-    let refusal =
-        stderr(&sandtrail(&["run", "--require-kernel", "--", "touch", "made"]).exit_with(125));
+    let refusal = stderr(
+        &sandtrail(&["run", "--require-kernel", "--", "touch", "made"]).assert_exit_code(125),
+    );
     assert!(
         refusal.contains(reason) && refusal.contains(fix),
         "{refusal}"
     );
-    assert!(!scene.work.join("made").exists());
+    assert!(!fixture.work_dir.join("made").exists());
 
     let output = stderr(
         &sandtrail(&["run", "--"])
-            .args(act::argv(|| drop(Client::start().call("echo > made"))))
-            .succeed(),
+            .args(action::argv(|| {
+                drop(McpClient::start().call("echo > made"))
+            }))
+            .assert_success(),
     );
     let lines: Vec<&str> = output.lines().collect();
     assert!(
         lines[0].contains(reason) && lines[0].contains(fix) && lines[1].contains("exited with 0"),
         "{output}"
     );
-    assert_eq!(scene.read("made"), "\n");
-    let trail = scene.trail();
+    assert_eq!(fixture.read("made"), "\n");
+    let trail = fixture.latest_trail();
     assert_eq!(
-        trail.list("", &["type", "coverage.mode"]),
+        trail.summaries("", &["type", "coverage.mode"]),
         [
             "sandbox.start logs",
             "tool.start",
@@ -52,18 +55,18 @@ fn check(scene: &Scene, prefix: Vec<OsString>, reason: &str, fix: &str) {
             "sandbox.stop logs"
         ]
     );
-    assert!(text(&trail.events[0], "coverage.missing").contains(reason));
+    assert!(field_text(&trail.events[0], "coverage.missing").contains(reason));
 
-    let advice = stdout(&sandtrail(&["doctor"]).succeed());
+    let advice = stdout(&sandtrail(&["doctor"]).assert_success());
     assert!(
         advice.contains(reason) && advice.contains(fix) && advice.contains("tool calls only"),
         "{advice}"
     );
 }
 
-fn without_capabilities(scene: &Scene) {
-    check(
-        scene,
+fn without_capabilities(fixture: &Fixture) {
+    check_degraded_run(
+        fixture,
         ["setpriv", "--bounding-set=-bpf,-sys_admin"]
             .map(Into::into)
             .into(),
@@ -72,39 +75,44 @@ fn without_capabilities(scene: &Scene) {
     );
 }
 
-fn without_btf(scene: &Scene) {
+fn without_btf(fixture: &Fixture) {
     let hide = || {
-        act::own_mounts();
-        act::mount("tmpfs", "/sys/kernel/btf", "");
-        act::exec_rest();
+        action::unshare_mounts();
+        action::mount("tmpfs", "/sys/kernel/btf", "");
+        action::exec_remaining_args();
     };
-    check(scene, act::argv(hide), "no BTF", "CONFIG_DEBUG_INFO_BTF");
+    check_degraded_run(
+        fixture,
+        action::argv(hide),
+        "no BTF",
+        "CONFIG_DEBUG_INFO_BTF",
+    );
 }
 
-fn without_cgroup_v2(scene: &Scene) {
+fn without_cgroup_v2(fixture: &Fixture) {
     let hide = || {
-        act::own_mounts();
-        act::mount("tmpfs", "/sys/fs/cgroup", "");
-        act::exec_rest();
+        action::unshare_mounts();
+        action::mount("tmpfs", "/sys/fs/cgroup", "");
+        action::exec_remaining_args();
     };
-    check(
-        scene,
-        act::argv(hide),
+    check_degraded_run(
+        fixture,
+        action::argv(hide),
         "cgroup v2 is not mounted",
         "mount -t cgroup2",
     );
 }
 
-fn when_sudo_refuses(scene: &Scene) {
+fn when_sudo_refuses(fixture: &Fixture) {
     let script = format!(
         "{0} run -- id -u && {0} sandboxes",
-        scene.public_sandtrail()
+        fixture.public_sandtrail()
     );
-    let output = scene
+    let output = fixture
         .command(AS_NOBODY)
         .args(["sh", "-c", &script])
         .env_remove("SANDTRAIL_DATA_DIR")
-        .succeed();
+        .assert_success();
     assert!(stdout(&output).starts_with("65534\nID") && stdout(&output).contains("stopped  logs"));
     assert!(
         stderr(&output)
@@ -116,31 +124,31 @@ fn when_sudo_refuses(scene: &Scene) {
         stderr(&output)
     );
     assert!(
-        scene
-            .work
+        fixture
+            .work_dir
             .join(".local/state/sandtrail/trails/65534")
             .exists()
     );
 }
 
-fn with_one_probe_missing(scene: &Scene) {
-    let output = scene
-        .run(&[], "echo > made")
+fn with_one_probe_missing(fixture: &Fixture) {
+    let output = fixture
+        .run_script(&[], "echo > made")
         .env("SANDTRAIL_SKIP_PROBE", "sched_process_exit")
-        .succeed();
+        .assert_success();
     assert!(stderr(&output).starts_with(
         "sandtrail: not recording processes ending: the probe sched_process_exit did not start"
     ));
-    let trail = scene.trail();
-    assert_eq!(trail.files(), ["open made write created"]);
+    let trail = fixture.latest_trail();
+    assert_eq!(trail.file_summaries(), ["open made write created"]);
     assert_eq!(
         (
             trail
-                .of("process.exec")
+                .of_type("process.exec")
                 .iter()
                 .filter(|exec| exec["error"].is_null())
                 .count(),
-            trail.of("process.exit").len()
+            trail.of_type("process.exit").len()
         ),
         (1, 0)
     );
@@ -148,21 +156,21 @@ fn with_one_probe_missing(scene: &Scene) {
         trail.events[0]["coverage"]["missing"][0]["what"],
         "processes ending"
     );
-    scene
+    fixture
         .sandtrail(&["load"])
         .env("SANDTRAIL_SKIP_PROBE", "sched_process_exit")
-        .exit_with(1);
+        .assert_exit_code(1);
 }
 
-fn doctor_finds_nothing_amiss_here(scene: &Scene) {
-    let checks = scene.json(&["doctor"]);
-    let verdicts = scene.json(&["load"]);
+fn doctor_passes_every_check_on_this_host(fixture: &Fixture) {
+    let checks = fixture.query(&["doctor"]);
+    let results = fixture.query(&["load"]);
     assert!(
         checks.len() == 6 && checks.iter().all(|check| check["ok"] == true),
         "{checks:?}"
     );
     assert!(
-        verdicts.len() == 12 && verdicts.iter().all(|verdict| verdict["loaded"] == true),
-        "{verdicts:?}"
+        results.len() == 12 && results.iter().all(|result| result["loaded"] == true),
+        "{results:?}"
     );
 }

@@ -6,21 +6,23 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::harness::http::{Listener, free_address, serve};
-use crate::harness::{Scene, SpawnExt, act, eventually, given, program, stderr, text};
+use crate::harness::http::{ServerProcess, free_address, serve};
+use crate::harness::{
+    Fixture, RunExt, action, env_path, field_text, stderr, test_program, wait_until,
+};
 
 tests! {
     every_event_arrives_despite_refusals_and_a_size_limit,
-    grpc_goes_over_mutual_tls_and_heeds_its_receiver ["E2E_SIEM", "openssl"],
-    a_receiver_that_stalls_is_in_the_trail_as_degraded_and_then_well,
+    grpc_uses_mutual_tls_and_obeys_throttling ["E2E_SIEM", "openssl"],
+    a_stalled_receiver_is_recorded_as_degraded_then_ok,
     a_partial_success_is_counted_and_not_sent_again,
-    events_that_retention_takes_first_are_a_gap,
+    events_deleted_before_export_become_a_gap,
     a_dead_receiver_delays_the_exit_only_briefly,
-    a_wrong_setting_is_named_and_the_command_runs,
-    a_receiver_that_fails_for_seconds_costs_no_event,
+    an_invalid_setting_is_reported_and_the_command_runs,
+    a_brief_receiver_outage_loses_no_event,
     headers_go_only_to_the_receiver_that_they_are_for,
     the_daemon_sends_its_metrics_when_it_stops,
-    what_a_removed_export_has_not_had_is_told,
+    the_backlog_of_a_removed_export_is_reported,
 }
 
 /// Answers each request as `answer` says for its number and size, and keeps the heads and bodies that it accepts.
@@ -28,7 +30,7 @@ pub fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let accepted = Arc::new(Mutex::new(String::new()));
-    let kept = accepted.clone();
+    let stored = accepted.clone();
     std::thread::spawn(move || {
         for (number, client) in listener.incoming().flatten().enumerate() {
             let mut request = BufReader::new(&client);
@@ -45,7 +47,7 @@ pub fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<
             request.read_exact(&mut body).unwrap();
             let status = answer(number, body.len());
             if status.starts_with('2') {
-                *kept.lock().unwrap() += &(head.join("\n") + &String::from_utf8_lossy(&body));
+                *stored.lock().unwrap() += &(head.join("\n") + &String::from_utf8_lossy(&body));
             }
             if !status.is_empty() {
                 write!(
@@ -59,7 +61,7 @@ pub fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<
     (url, accepted)
 }
 
-fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
+fn every_event_arrives_despite_refusals_and_a_size_limit(fixture: &Fixture) {
     let (url, accepted) = receiver(|number, size| match number {
         0 => "",
         1 => "429 Slow Down\r\nretry-after: 1",
@@ -68,7 +70,7 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
         _ if size > 64 * 1024 => "413 Too Large",
         _ => "200 OK",
     });
-    let mut run = scene.run(
+    let mut run = fixture.run_script(
         &["--all"],
         "i=0; while [ $i -lt 2000 ]; do echo > f; i=$((i+1)); done; /bin/true --token Zq1flag",
     );
@@ -76,7 +78,7 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
     let output = run
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &url)
         .env("OTEL_EXPORTER_OTLP_HEADERS", "x-tenant=a%20b")
-        .succeed();
+        .assert_success();
     assert!(
         stderr(&output).starts_with(&format!(
             "sandtrail: sending events to {url}/v1/logs\nsandtrail: cannot send"
@@ -86,8 +88,8 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
     );
 
     let accepted = accepted.lock().unwrap();
-    let events = scene.trail().events;
-    let marker = text(&events[0], "sandbox.id") + "-";
+    let events = fixture.latest_trail().events;
+    let marker = field_text(&events[0], "sandbox.id") + "-";
     // In protobuf, a short string has its length in the byte before it.
     let seq = |at: usize| {
         accepted[at + marker.len()..at + usize::from(accepted.as_bytes()[at - 1])]
@@ -105,13 +107,13 @@ fn every_event_arrives_despite_refusals_and_a_size_limit(scene: &Scene) {
     assert!(accepted.contains("x-tenant: a b") && !accepted.contains("Zq1flag"));
 }
 
-fn a_dead_receiver_delays_the_exit_only_briefly(scene: &Scene) {
+fn a_dead_receiver_delays_the_exit_only_briefly(fixture: &Fixture) {
     let endpoint = format!("http://user:Zq1pass@{}", free_address());
     let output = stderr(
-        &scene
-            .run(&[], "exit 3")
+        &fixture
+            .run_script(&[], "exit 3")
             .env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
-            .exit_with(3),
+            .assert_exit_code(3),
     );
     assert!(
         output.contains("events from seq 1 on did not reach")
@@ -119,15 +121,15 @@ fn a_dead_receiver_delays_the_exit_only_briefly(scene: &Scene) {
         "{output}"
     );
     assert!(!output.contains("Zq1pass"));
-    assert_eq!(scene.json(&["sandboxes"])[0]["state"], "stopped");
+    assert_eq!(fixture.query(&["sandboxes"])[0]["state"], "stopped");
 }
 
-fn a_wrong_setting_is_named_and_the_command_runs(scene: &Scene) {
+fn an_invalid_setting_is_reported_and_the_command_runs(fixture: &Fixture) {
     let output = stderr(
-        &scene
-            .run(&[], "exit 3")
+        &fixture
+            .run_script(&[], "exit 3")
             .env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost")
-            .exit_with(3),
+            .assert_exit_code(3),
     );
     assert!(
         output.starts_with(
@@ -139,19 +141,19 @@ fn a_wrong_setting_is_named_and_the_command_runs(scene: &Scene) {
 
 const ACCEPTED: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
 
-fn grpc_goes_over_mutual_tls_and_heeds_its_receiver(scene: &Scene) {
-    crate::siem::make_certificate(scene);
-    let receiver = Listener::start(&mut scene.command([
-        given("E2E_SIEM").join("bin/python"),
-        program("grpc_receiver.py"),
+fn grpc_uses_mutual_tls_and_obeys_throttling(fixture: &Fixture) {
+    crate::siem::make_certificate(fixture);
+    let receiver = ServerProcess::start(&mut fixture.command([
+        env_path("E2E_SIEM").join("bin/python"),
+        test_program("grpc_receiver.py"),
     ]));
-    scene
-        .run(
+    fixture
+        .run_script(
             &[],
             "i=0; while [ $i -lt 500 ]; do echo > f; i=$((i+1)); done",
         )
-        .succeed();
-    let mut export = scene.sandtrail(&[
+        .assert_success();
+    let mut export = fixture.sandtrail(&[
         "export",
         "--to",
         &format!("otlp={},protocol=grpc,ca_file=own.pem", receiver.url),
@@ -161,22 +163,22 @@ fn grpc_goes_over_mutual_tls_and_heeds_its_receiver(scene: &Scene) {
         ("CLIENT_KEY", "own.key"),
         ("COMPRESSION", "gzip"),
     ];
-    let said = stderr(
+    let messages = stderr(
         &export
             .envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value)))
-            .succeed(),
+            .assert_success(),
     );
-    assert!(said.contains("gRPC status 8 slow down"), "{said}");
-    let ids: Vec<_> = scene
-        .json(&["events"])
+    assert!(messages.contains("gRPC status 8 slow down"), "{messages}");
+    let ids: Vec<_> = fixture
+        .query(&["events"])
         .iter()
-        .map(|it| format!("{}-{}", text(it, "sandbox.id"), it["seq"]))
+        .map(|it| format!("{}-{}", field_text(it, "sandbox.id"), it["seq"]))
         .collect();
-    assert_eq!(Vec::from_iter(scene.read("received").lines()), ids);
+    assert_eq!(Vec::from_iter(fixture.read("received").lines()), ids);
 }
 
-fn a_receiver_that_stalls_is_in_the_trail_as_degraded_and_then_well(scene: &Scene) {
-    let awake = scene.work.join("awake");
+fn a_stalled_receiver_is_recorded_as_degraded_then_ok(fixture: &Fixture) {
+    let awake = fixture.work_dir.join("awake");
     let url = serve(move |_, client| {
         if awake.exists() {
             let _ = client.write_all(ACCEPTED);
@@ -187,23 +189,27 @@ fn a_receiver_that_stalls_is_in_the_trail_as_degraded_and_then_well(scene: &Scen
             "until $SANDTRAIL events --type health --json | grep -q '\"{state}\"'; do sleep 0.2; done"
         )
     };
-    let mut run = scene.run(
+    let mut run = fixture.run_script(
         &["--export", &format!("otlp={url},signals=logs")],
         &format!("{}; echo > awake; {}", until("degraded"), until("ok")),
     );
     assert!(
-        !stderr(&run.env("OTEL_EXPORTER_OTLP_TIMEOUT", "500").succeed()).contains("did not reach")
+        !stderr(
+            &run.env("OTEL_EXPORTER_OTLP_TIMEOUT", "500")
+                .assert_success()
+        )
+        .contains("did not reach")
     );
-    let told = scene
-        .trail()
-        .list("health", &["health.part", "health.state"]);
+    let health_events = fixture
+        .latest_trail()
+        .summaries("health", &["health.part", "health.state"]);
     assert_eq!(
-        told[..2],
+        health_events[..2],
         ["degraded", "ok"].map(|state| format!("export otlp at {url} {state}"))
     );
 }
 
-fn a_partial_success_is_counted_and_not_sent_again(scene: &Scene) {
+fn a_partial_success_is_counted_and_not_sent_again(fixture: &Fixture) {
     let is_second = AtomicBool::new(false);
     let url = serve(move |_, client| {
         let reply: &[u8] =
@@ -216,16 +222,16 @@ fn a_partial_success_is_counted_and_not_sent_again(scene: &Scene) {
             })
             .unwrap();
     });
-    scene.run(&[], "true").succeed();
-    let export = || scene.sandtrail(&["export", "--resume", "--to", &format!("otlp={url}")]);
-    assert!(stderr(&export().exit_with(1)).contains(r"rejected 2 events: old\x1b."));
-    assert!(stderr(&export().succeed()).contains("all of it already"));
+    fixture.run_script(&[], "true").assert_success();
+    let export = || fixture.sandtrail(&["export", "--resume", "--to", &format!("otlp={url}")]);
+    assert!(stderr(&export().assert_exit_code(1)).contains(r"rejected 2 events: old\x1b."));
+    assert!(stderr(&export().assert_success()).contains("all of it already"));
 }
 
-fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
-    let awake = scene.work.join("awake");
+fn events_deleted_before_export_become_a_gap(fixture: &Fixture) {
+    let awake = fixture.work_dir.join("awake");
     let received = Arc::new(Mutex::new(Vec::new()));
-    let kept = received.clone();
+    let stored = received.clone();
     let url = serve(move |request, client| {
         if !awake.exists() {
             let _ = client
@@ -234,24 +240,25 @@ fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
         }
         let events =
             serde_json::Deserializer::from_slice(&request.body).into_iter::<serde_json::Value>();
-        kept.lock()
+        stored
+            .lock()
             .unwrap()
             .extend(events.map(|it| it.unwrap()["event"]["unmapped"]["sandtrail"].take()));
         client.write_all(ACCEPTED).unwrap();
     });
-    scene.write("token", "token");
+    fixture.write("token", "token");
     let config = format!(
         "version = 1\ndaemon.cgroups = ['boxes/*']\ndaemon.exports = ['hec={url},all,secret_file=token']\nretention.max_sandbox_size = '1M'"
     );
-    scene.write("config.toml", &config);
-    let _daemon = scene.daemon(&["--config", "config.toml"]);
-    scene
-        .boxed("big", &act::script(crate::daemon::many_paths))
-        .succeed();
-    scene.remove_box("big");
-    scene.await_state("big", "stopped");
-    scene.write("awake", "");
-    eventually("the end", || {
+    fixture.write("config.toml", &config);
+    let _daemon = fixture.start_daemon(&["--config", "config.toml"]);
+    fixture
+        .sandbox_shell("big", &action::script(crate::daemon::many_paths))
+        .assert_success();
+    fixture.remove_sandbox("big");
+    fixture.wait_for_state("big", "stopped");
+    fixture.write("awake", "");
+    wait_until("the end", || {
         received
             .lock()
             .unwrap()
@@ -259,36 +266,39 @@ fn events_that_retention_takes_first_are_a_gap(scene: &Scene) {
             .is_some_and(|last| last["type"] == "sandbox.stop")
     });
     let received = received.lock().unwrap();
-    let stands_for = |it: &serde_json::Value| {
+    let missed_count = |it: &serde_json::Value| {
         if it["gap"]["problem"].is_string() {
             it["gap"]["count"].as_u64()
         } else {
             None
         }
     };
-    assert!(received.iter().any(|it| stands_for(it) > Some(1000)));
+    assert!(received.iter().any(|it| missed_count(it) > Some(1000)));
     assert_eq!(
         received.last().unwrap()["seq"],
         received
             .iter()
-            .map(|it| stands_for(it).unwrap_or(1))
+            .map(|it| missed_count(it).unwrap_or(1))
             .sum::<u64>()
     );
 }
 
-fn a_receiver_that_fails_for_seconds_costs_no_event(scene: &Scene) {
+fn a_brief_receiver_outage_loses_no_event(fixture: &Fixture) {
     let (url, accepted) = receiver(|number, _| if number < 16 { "500 Oops" } else { "200 OK" });
-    scene.run(&[], "true").succeed();
-    scene
+    fixture.run_script(&[], "true").assert_success();
+    fixture
         .sandtrail(&["export", "--to", &format!("otlp={url}")])
-        .succeed();
+        .assert_success();
     assert!(accepted.lock().unwrap().contains("sandtrail.sandbox.start"));
 }
 
-fn headers_go_only_to_the_receiver_that_they_are_for(scene: &Scene) {
-    let [(usual, of_usual), (other, of_other), (own, of_own)] =
-        [(); 3].map(|()| receiver(|_, _| "200 OK"));
-    scene.write("headers", "x-key=own\n");
+fn headers_go_only_to_the_receiver_that_they_are_for(fixture: &Fixture) {
+    let [
+        (usual, usual_received),
+        (other, other_received),
+        (own, own_received),
+    ] = [(); 3].map(|()| receiver(|_, _| "200 OK"));
+    fixture.write("headers", "x-key=own\n");
     let exports = [
         "--export",
         &format!("otlp={other}"),
@@ -299,20 +309,23 @@ fn headers_go_only_to_the_receiver_that_they_are_for(scene: &Scene) {
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &*usual),
         ("OTEL_EXPORTER_OTLP_HEADERS", "x-key=usual"),
     ];
-    scene.run(&exports, "true").envs(variables).succeed();
+    fixture
+        .run_script(&exports, "true")
+        .envs(variables)
+        .assert_success();
     let key = |accepted: Arc<Mutex<String>>| {
         ["usual", "own"].map(|key| accepted.lock().unwrap().contains(&format!("x-key: {key}")))
     };
     assert_eq!(
-        [of_usual, of_other, of_own].map(key),
+        [usual_received, other_received, own_received].map(key),
         [[true, false], [false, false], [false, true]]
     );
 }
 
-fn the_daemon_sends_its_metrics_when_it_stops(scene: &Scene) {
+fn the_daemon_sends_its_metrics_when_it_stops(fixture: &Fixture) {
     let (url, accepted) = receiver(|_, _| "200 OK");
-    scene
-        .daemon(&[
+    fixture
+        .start_daemon(&[
             "--cgroup",
             "boxes/*",
             "--export",
@@ -322,16 +335,16 @@ fn the_daemon_sends_its_metrics_when_it_stops(scene: &Scene) {
     assert!(accepted.lock().unwrap().contains("sandtrail.sandboxes"));
 }
 
-fn what_a_removed_export_has_not_had_is_told(scene: &Scene) {
+fn the_backlog_of_a_removed_export_is_reported(fixture: &Fixture) {
     let dead = format!("otlp=http://{},signals=logs", free_address());
-    let daemon = scene.daemon(&["--cgroup", "boxes/*", "--export", &dead]);
-    scene.boxed("owed", "true").succeed();
-    scene.remove_box("owed");
-    scene.await_state("owed", "stopped");
+    let daemon = fixture.start_daemon(&["--cgroup", "boxes/*", "--export", &dead]);
+    fixture.sandbox_shell("owed", "true").assert_success();
+    fixture.remove_sandbox("owed");
+    fixture.wait_for_state("owed", "stopped");
     daemon.stop();
-    let said = scene.daemon(&["--cgroup", "boxes/*"]).log();
+    let messages = fixture.start_daemon(&["--cgroup", "boxes/*"]).log();
     assert!(
-        said.contains("no longer configured has not had all of 1 trail,"),
-        "{said}"
+        messages.contains("no longer configured has not had all of 1 trail,"),
+        "{messages}"
     );
 }

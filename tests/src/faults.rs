@@ -8,36 +8,37 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Scene, SpawnExt, act, eventually, given, program, signal, stderr, stdout, text,
+    Fixture, RunExt, action, env_path, field_text, send_signal, stderr, stdout, test_program,
+    wait_until,
 };
 
 tests! {
     after_a_kill_at_any_moment_the_trail_has_all_that_was_shown,
     a_deleted_trail_is_begun_again_with_a_gap,
-    a_damaged_trail_is_kept_aside_and_begun_again,
-    a_damaged_trail_is_named_and_costs_no_other,
-    a_read_only_folder_costs_the_daemon_a_gap,
-    too_few_descriptors_are_named,
-    a_stopped_collector_holds_nothing_up_and_counts_what_it_missed,
-    a_step_of_the_clock_is_followed_and_told ["cc"],
-    a_sleep_in_the_middle_of_a_call_costs_nothing,
+    a_damaged_trail_is_moved_aside_and_recreated,
+    a_damaged_trail_is_reported_and_others_stay_readable,
+    a_read_only_data_folder_leaves_a_gap,
+    running_out_of_descriptors_is_reported,
+    a_stopped_collector_blocks_nothing_and_counts_lost_events,
+    a_clock_step_is_followed_and_recorded ["cc"],
+    a_suspend_during_a_call_loses_nothing,
     a_reused_pid_is_another_process ["unshare"],
     endless_paths_processes_and_calls_are_stored_or_counted,
     a_forger_speaks_only_for_itself,
 }
 
 /// A run that waits for a line between its two halves.
-fn in_two_halves(scene: &Scene, options: &[&str], first: &str, second: &str) -> Child {
-    let run = scene
-        .run(
+fn start_pausing_run(fixture: &Fixture, options: &[&str], first: &str, second: &str) -> Child {
+    let run = fixture
+        .run_script(
             options,
             &format!("{first}; echo > ready; read line; {second}"),
         )
         .stdin(Stdio::piped())
-        .start();
-    eventually("the first half", || {
+        .spawn_piped();
+    wait_until("the first half", || {
         !stdout(
-            &scene
+            &fixture
                 .sandtrail(&["events", "--path", "ready"])
                 .output()
                 .unwrap(),
@@ -48,56 +49,58 @@ fn in_two_halves(scene: &Scene, options: &[&str], first: &str, second: &str) -> 
 }
 
 /// Returns what it said.
-fn go_on(mut run: Child) -> String {
+fn resume_and_wait(mut run: Child) -> String {
     drop(run.stdin.take());
     let output = run.wait_with_output().unwrap();
     assert!(output.status.success(), "{output:?}");
     stderr(&output)
 }
 
-fn trail_file(scene: &Scene) -> String {
-    text(&scene.json(&["sandboxes"])[0], "trail")
+fn trail_file(fixture: &Fixture) -> String {
+    field_text(&fixture.query(&["sandboxes"])[0], "trail")
 }
 
-fn after_a_kill_at_any_moment_the_trail_has_all_that_was_shown(_: &Scene) {
+fn after_a_kill_at_any_moment_the_trail_has_all_that_was_shown(_: &Fixture) {
     for delay in [0, 3, 11, 29, 47, 83, 131, 257] {
-        let scene = Scene::new();
-        let watch = scene
+        let fixture = Fixture::new();
+        let watch = fixture
             .sandtrail(&["watch", "victim", "--wait", "--all", "--json"])
-            .start();
+            .spawn_piped();
         let watch = std::thread::spawn(|| watch.wait_with_output().unwrap());
         let work =
             "echo > ready; until [ -e end ]; do echo > f; /bin/true; done; echo > finished; exit 9";
-        let mut run = scene.run(&["--name", "victim"], work).start();
-        scene.await_file("ready");
+        let mut run = fixture
+            .run_script(&["--name", "victim"], work)
+            .spawn_piped();
+        fixture.wait_for_file("ready");
         // The watcher takes a sandbox that has ended only if it began with the watch.
         std::thread::sleep(Duration::from_millis(150 + delay));
-        signal(scene.collector(), libc::SIGKILL);
+        send_signal(fixture.collector_pid(), libc::SIGKILL);
         let shown = watch.join().unwrap();
-        scene.write("end", "");
+        fixture.write("end", "");
         assert_eq!(
-            (run.wait().unwrap().code(), &*scene.read("finished")),
+            (run.wait().unwrap().code(), &*fixture.read("finished")),
             (Some(9), "\n")
         );
         assert!(
             stderr(&shown).contains("cut short")
-                && scene.json(&["sandboxes"])[0]["state"] == "cut_short"
+                && fixture.query(&["sandboxes"])[0]["state"] == "cut_short"
         );
         let shown: Vec<Value> = stdout(&shown)
             .lines()
             .map(|line| line.parse().unwrap())
             .collect();
-        assert!(!shown.is_empty() && scene.trail().events.starts_with(&shown));
+        assert!(!shown.is_empty() && fixture.latest_trail().events.starts_with(&shown));
     }
 }
 
 /// The trail must account for every `seq`, and go on to its end.
-fn assert_begun_again(scene: &Scene, said: &str, harm: &str) {
+fn assert_trail_recreated(fixture: &Fixture, message: &str, damage: &str) {
     assert!(
-        said.contains(&format!("was {harm}, with its")) && said.contains("(write_failed)"),
-        "{said}"
+        message.contains(&format!("was {damage}, with its")) && message.contains("(write_failed)"),
+        "{message}"
     );
-    let events = scene.json(&["events", "--all"]);
+    let events = fixture.query(&["events", "--all"]);
     assert_eq!(
         [&events[0]["type"], &events[events.len() - 1]["type"]],
         ["sandbox.start", "sandbox.stop"]
@@ -109,28 +112,28 @@ fn assert_begun_again(scene: &Scene, said: &str, harm: &str) {
     assert!(
         events
             .iter()
-            .any(|event| text(event, "file.path") == scene.path("last"))
+            .any(|event| field_text(event, "file.path") == fixture.path("last"))
     );
 }
 
-fn a_deleted_trail_is_begun_again_with_a_gap(scene: &Scene) {
-    let run = in_two_halves(
-        scene,
+fn a_deleted_trail_is_begun_again_with_a_gap(fixture: &Fixture) {
+    let run = start_pausing_run(
+        fixture,
         &["--output", "lines"],
         "true",
         "sleep 1.2; echo > last",
     );
-    fs::remove_dir_all(&scene.data).unwrap();
-    assert_begun_again(scene, &go_on(run), "deleted");
+    fs::remove_dir_all(&fixture.data_dir).unwrap();
+    assert_trail_recreated(fixture, &resume_and_wait(run), "deleted");
     assert!(
-        scene.read("lines").contains("/last")
-            && scene.read("lines").contains("the trail was deleted")
+        fixture.read("lines").contains("/last")
+            && fixture.read("lines").contains("the trail was deleted")
     );
 }
 
-fn a_damaged_trail_is_kept_aside_and_begun_again(scene: &Scene) {
-    let run = in_two_halves(scene, &[], "true", "sleep 1.2; echo > last");
-    let trail = trail_file(scene);
+fn a_damaged_trail_is_moved_aside_and_recreated(fixture: &Fixture) {
+    let run = start_pausing_run(fixture, &[], "true", "sleep 1.2; echo > last");
+    let trail = trail_file(fixture);
     for file in [trail.clone(), format!("{trail}-wal")] {
         let junk = vec![b'x'; fs::metadata(&file).unwrap().len() as usize];
         File::options()
@@ -140,14 +143,16 @@ fn a_damaged_trail_is_kept_aside_and_begun_again(scene: &Scene) {
             .write_all(&junk)
             .unwrap();
     }
-    assert_begun_again(scene, &go_on(run), "damaged");
+    assert_trail_recreated(fixture, &resume_and_wait(run), "damaged");
     assert!(fs::exists(trail.replace(".db", ".damaged")).unwrap());
 }
 
-fn a_damaged_trail_is_named_and_costs_no_other(scene: &Scene) {
-    scene.run(&["--name", "whole"], "echo > made").succeed();
-    scene.run(&[], "true").succeed();
-    let trail = trail_file(scene);
+fn a_damaged_trail_is_reported_and_others_stay_readable(fixture: &Fixture) {
+    fixture
+        .run_script(&["--name", "whole"], "echo > made")
+        .assert_success();
+    fixture.run_script(&[], "true").assert_success();
+    let trail = trail_file(fixture);
     File::options()
         .write(true)
         .open(&trail)
@@ -155,18 +160,21 @@ fn a_damaged_trail_is_named_and_costs_no_other(scene: &Scene) {
         .set_len(9000)
         .unwrap();
     for command in ["events", "calls", "findings", "report", "baseline"] {
-        let said = stderr(&scene.sandtrail(&[command]).exit_with(1));
-        assert!(said.contains(&trail) && said.contains("damaged"), "{said}");
+        let message = stderr(&fixture.sandtrail(&[command]).assert_exit_code(1));
+        assert!(
+            message.contains(&trail) && message.contains("damaged"),
+            "{message}"
+        );
     }
-    assert!(scene.names() == ["whole"] && scene.json(&["why", "made"]).len() == 1);
+    assert!(fixture.sandbox_names() == ["whole"] && fixture.query(&["why", "made"]).len() == 1);
 }
 
-fn a_read_only_folder_costs_the_daemon_a_gap(scene: &Scene) {
+fn a_read_only_data_folder_leaves_a_gap(fixture: &Fixture) {
     // The daemon has mounts of its own, but shares this file system's state.
-    let trails = scene.data.join("trails/0").display().to_string();
+    let trails = fixture.data_dir.join("trails/0").display().to_string();
     fs::create_dir_all(&trails).unwrap();
-    act::mount("tmpfs", &trails, "mode=700");
-    let daemon = scene.daemon(&[]);
+    action::mount("tmpfs", &trails, "mode=700");
+    let daemon = fixture.start_daemon(&[]);
     sys!(
         SYS_mount,
         0,
@@ -175,108 +183,119 @@ fn a_read_only_folder_costs_the_daemon_a_gap(scene: &Scene) {
         libc::MS_REMOUNT | libc::MS_RDONLY,
         0
     );
-    scene.boxed("early", "echo > first").succeed();
-    eventually("the complaint", || {
+    fixture
+        .sandbox_shell("early", "echo > first")
+        .assert_success();
+    wait_until("the complaint", || {
         daemon.log().contains("Read-only file system") && daemon.status()["ready"] == false
     });
     assert!(
-        stderr(&scene.run(&["--probes", "off"], "true").exit_with(125))
-            .contains("Read-only file system")
+        stderr(
+            &fixture
+                .run_script(&["--probes", "off"], "true")
+                .assert_exit_code(125)
+        )
+        .contains("Read-only file system")
     );
     sys!(SYS_mount, 0, &*trails, 0, libc::MS_REMOUNT, 0);
-    scene.await_state("early", "running");
-    scene.boxed("early", "echo > last").succeed();
-    scene.remove_box("early");
-    let trail = scene.finished("early");
-    assert!(trail.list("gap", &["gap.reason"]) == ["found_late"] && trail.in_work().len() == 1);
+    fixture.wait_for_state("early", "running");
+    fixture
+        .sandbox_shell("early", "echo > last")
+        .assert_success();
+    fixture.remove_sandbox("early");
+    let trail = fixture.stopped_trail("early");
+    assert!(
+        trail.summaries("gap", &["gap.reason"]) == ["found_late"]
+            && trail.work_dir_events().len() == 1
+    );
     daemon.stop();
     sys!(SYS_umount2, &*trails, libc::MNT_DETACH);
 }
 
-fn too_few_descriptors_are_named(scene: &Scene) {
+fn running_out_of_descriptors_is_reported(fixture: &Fixture) {
     for limit in 8..64 {
         let script = format!("ulimit -n {limit}; exec $SANDTRAIL run -- sh -c 'exit 7'");
-        let output = scene.command(["sh", "-c", &script]).output().unwrap();
-        let said = stderr(&output);
+        let output = fixture.command(["sh", "-c", &script]).output().unwrap();
+        let message = stderr(&output);
         let code = output.status.code();
-        let is_whole = said.contains("none lost")
-            && !said.contains("not record")
-            && !said.contains("not observed");
+        let is_whole = message.contains("none lost")
+            && !message.contains("not record")
+            && !message.contains("not observed");
         assert!(
-            matches!(code, Some(7 | 125)) && (is_whole || said.contains("Too many open files")),
+            matches!(code, Some(7 | 125)) && (is_whole || message.contains("Too many open files")),
             "{limit}: {output:?}"
         );
     }
 }
 
-fn a_stopped_collector_holds_nothing_up_and_counts_what_it_missed(scene: &Scene) {
+fn a_stopped_collector_blocks_nothing_and_counts_lost_events(fixture: &Fixture) {
     const OPENS: u64 = 200_000;
-    scene.write("file", "");
-    let flood = act::script(|| {
+    fixture.write("file", "");
+    let flood = action::script(|| {
         for _ in 0..OPENS {
             drop(File::open("file"));
         }
     });
-    let mut run = in_two_halves(scene, &[], "true", &format!("{flood}; echo > flooded"));
-    signal(scene.collector(), libc::SIGSTOP);
+    let mut run = start_pausing_run(fixture, &[], "true", &format!("{flood}; echo > flooded"));
+    send_signal(fixture.collector_pid(), libc::SIGSTOP);
     run.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
-    scene.await_file("flooded");
-    signal(scene.collector(), libc::SIGCONT);
-    assert!(go_on(run).contains("(ring_full)"));
-    let lost: u64 = scene
-        .json(&["events", "--type", "gap"])
+    fixture.wait_for_file("flooded");
+    send_signal(fixture.collector_pid(), libc::SIGCONT);
+    assert!(resume_and_wait(run).contains("(ring_full)"));
+    let lost: u64 = fixture
+        .query(&["events", "--type", "gap"])
         .iter()
         .map(|gap| gap["gap"]["count"].as_u64().unwrap())
         .sum();
     let stored = stdout(
-        &scene
+        &fixture
             .sandtrail(&["events", "--path", "*/work/file"])
-            .succeed(),
+            .assert_success(),
     )
     .lines()
     .count() as u64;
     assert!(lost > 0 && stored + lost == OPENS, "{stored} {lost}");
 }
 
-fn a_step_of_the_clock_is_followed_and_told(scene: &Scene) {
-    scene
+fn a_clock_step_is_followed_and_recorded(fixture: &Fixture) {
+    fixture
         .command(["cc", "-shared", "-fPIC", "-o", "clock.so"])
-        .arg(program("stepped_clock.c"))
-        .succeed();
-    let mut run = scene.session(
+        .arg(test_program("stepped_clock.c"))
+        .assert_success();
+    let mut run = fixture.mcp_session(
         &[],
         &json!(["echo > before", 0.3, "echo > step", 0.3, "echo > after"]),
     );
-    run.env("LD_PRELOAD", scene.path("clock.so"))
-        .env("STEP_FILE", scene.path("step"))
-        .succeed();
-    let trail = scene.trail();
-    let time = |file: &str| text(&scene.json(&["events", "--path", file])[0], "time");
+    run.env("LD_PRELOAD", fixture.path("clock.so"))
+        .env("STEP_FILE", fixture.path("step"))
+        .assert_success();
+    let trail = fixture.latest_trail();
+    let time = |file: &str| field_text(&fixture.query(&["events", "--path", file])[0], "time");
     assert!(time("after") < time("before"));
     assert_eq!(
-        trail.list("health", &["health.part", "health.reason"]),
+        trail.summaries("health", &["health.part", "health.reason"]),
         ["clock it was set back by 3600.0 s", "clock"]
     );
     assert_eq!(
-        text(&scene.json(&["why", "after"])[0], "event.cause.call"),
+        field_text(&fixture.query(&["why", "after"])[0], "event.cause.call"),
         "mcp-3"
     );
 }
 
 /// To processes, a host's sleep is the freezer.
-fn a_sleep_in_the_middle_of_a_call_costs_nothing(scene: &Scene) {
+fn a_suspend_during_a_call_loses_nothing(fixture: &Fixture) {
     let calls = json!([
         "echo > before; until [ -e awake ]; do sleep 0.05; done; echo > after",
         "echo > next"
     ]);
-    let run = scene.session(&[], &calls).start();
-    scene.await_file("before");
-    fs::write(scene.cgroup.join("cgroup.freeze"), "1").unwrap();
+    let run = fixture.mcp_session(&[], &calls).spawn_piped();
+    fixture.wait_for_file("before");
+    fs::write(fixture.cgroup.join("cgroup.freeze"), "1").unwrap();
     std::thread::sleep(Duration::from_secs(6));
-    scene.write("awake", "");
-    fs::write(scene.cgroup.join("cgroup.freeze"), "0").unwrap();
-    assert!(go_on(run).contains("none lost"));
-    let call = |file: &str| text(&scene.json(&["why", file])[0], "event.cause.call");
+    fixture.write("awake", "");
+    fs::write(fixture.cgroup.join("cgroup.freeze"), "0").unwrap();
+    assert!(resume_and_wait(run).contains("none lost"));
+    let call = |file: &str| field_text(&fixture.query(&["why", file])[0], "event.cause.call");
     assert_eq!(
         ["before", "after", "next"].map(call),
         ["mcp-1", "mcp-1", "mcp-2"]
@@ -284,23 +303,23 @@ fn a_sleep_in_the_middle_of_a_call_costs_nothing(scene: &Scene) {
     assert!(
         ["gap", "health", "finding"]
             .iter()
-            .all(|kind| scene.trail().of(kind).is_empty())
+            .all(|kind| fixture.latest_trail().of_type(kind).is_empty())
     );
 }
 
-fn a_reused_pid_is_another_process(scene: &Scene) {
+fn a_reused_pid_is_another_process(fixture: &Fixture) {
     let reuse =
         |file: &str| format!("echo 499 > /proc/sys/kernel/ns_last_pid; touch {file}; sleep 0.03");
-    let run = scene.session(&[], &json!([reuse("a"), reuse("b")]));
-    let mut inside = scene.command(["unshare", "--pid", "--fork", "--mount-proc"]);
+    let run = fixture.mcp_session(&[], &json!([reuse("a"), reuse("b")]));
+    let mut inside = fixture.command(["unshare", "--pid", "--fork", "--mount-proc"]);
     inside
-        .arg(given("E2E_SANDTRAIL"))
+        .arg(env_path("E2E_SANDTRAIL"))
         .args(run.get_args())
         .envs(run.get_envs().map(|(name, value)| (name, value.unwrap())))
-        .succeed();
+        .assert_success();
     let [a, b] = ["a", "b"].map(|file| {
-        scene
-            .json(&["events", "--path", &scene.path(file)])
+        fixture
+            .query(&["events", "--path", &fixture.path(file)])
             .remove(0)
     });
     assert!(
@@ -318,28 +337,28 @@ fn ingest_socket() -> std::os::unix::net::UnixStream {
     std::os::unix::net::UnixStream::connect(std::env::var("SANDTRAIL_SOCKET").unwrap()).unwrap()
 }
 
-fn endless_paths_processes_and_calls_are_stored_or_counted(scene: &Scene) {
+fn endless_paths_processes_and_calls_are_stored_or_counted(fixture: &Fixture) {
     let endless = || {
         let mut socket = ingest_socket();
         for n in 0..3000 {
             let start =
                 json!({"type": "call_start", "time": 0, "key": n, "server": "s", "name": "never"});
             writeln!(socket, "{start}").unwrap();
-            act::wait(act::fork(|| {
+            action::wait(action::fork(|| {
                 for m in 0..80 {
                     drop(File::open(format!("absent-{n}-{m}")));
                 }
             }));
         }
     };
-    scene
-        .run(&["--ring-size", "64M"], &act::script(endless))
-        .succeed();
+    fixture
+        .run_script(&["--ring-size", "64M"], &action::script(endless))
+        .assert_success();
     let count = |filter: &[&str]| {
         stdout(
-            &scene
+            &fixture
                 .sandtrail(&[&["events", "--all"], filter].concat())
-                .succeed(),
+                .assert_success(),
         )
         .lines()
         .count()
@@ -357,10 +376,10 @@ fn endless_paths_processes_and_calls_are_stored_or_counted(scene: &Scene) {
     );
 }
 
-fn a_forger_speaks_only_for_itself(scene: &Scene) {
-    let daemon = scene.daemon(&[]);
-    scene.boxed("victim", "true").succeed();
-    scene.await_state("victim", "running");
+fn a_forger_speaks_only_for_itself(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
+    fixture.sandbox_shell("victim", "true").assert_success();
+    fixture.wait_for_state("victim", "running");
     let forge = || {
         let mut socket = ingest_socket();
         writeln!(
@@ -388,26 +407,26 @@ fn a_forger_speaks_only_for_itself(scene: &Scene) {
     };
     let resident = || crate::benchmark::usage(daemon.process.id().into()).1;
     let before = resident();
-    scene
-        .boxed("forger", &act::script(forge))
+    fixture
+        .sandbox_shell("forger", &action::script(forge))
         .env(
             "SANDTRAIL_SOCKET",
-            scene.data.join("sockets/ingest/ingest.sock"),
+            fixture.data_dir.join("sockets/ingest/ingest.sock"),
         )
-        .succeed();
+        .assert_success();
     assert!(resident() < before + 12.0, "the endless line was kept");
     for name in ["victim", "forger"] {
-        scene.remove_box(name);
+        fixture.remove_sandbox(name);
     }
-    let [victim, forger] = ["victim", "forger"].map(|name| scene.finished(name));
+    let [victim, forger] = ["victim", "forger"].map(|name| fixture.stopped_trail(name));
     assert!(
-        victim.of("gap").is_empty()
+        victim.of_type("gap").is_empty()
             && !json!([victim.events, forger.events])
                 .to_string()
                 .contains("forged")
     );
     assert_eq!(
-        forger.list("gap", &["gap.reason", "gap.count"])[..4],
+        forger.summaries("gap", &["gap.reason", "gap.count"])[..4],
         ["bad_line 1"; 4]
     );
 }

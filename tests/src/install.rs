@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::daemon::containers::podman;
-use crate::harness::{Scene, SpawnExt, eventually, given, stdout, text};
+use crate::harness::{Fixture, RunExt, env_path, field_text, stdout, wait_until};
 
 tests! {
     the_tarball_records ["E2E_DIST", "man"],
@@ -11,23 +11,23 @@ tests! {
     the_image_records_with_the_daemonsets_privileges ["E2E_DIST", "podman", "runc"],
 }
 
-fn shell(scene: &Scene, script: &str) -> String {
+fn shell(fixture: &Fixture, script: &str) -> String {
     stdout(
-        &scene
+        &fixture
             .command(["sh", "-ec", script])
-            .env("DIST", given("E2E_DIST"))
-            .succeed(),
+            .env("DIST", env_path("E2E_DIST"))
+            .assert_success(),
     )
 }
 
 /// A call writes a start-up file, and the installed binary must say which.
-fn do_the_main_job(scene: &Scene, binary: &str) {
+fn check_records_a_call(fixture: &Fixture, binary: &str) {
     let call = r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#;
-    scene.write(
+    fixture.write(
         "agent",
         &format!("echo '{call}' | {binary} mcp -- sh -c 'read line; touch .bashrc'"),
     );
-    scene
+    fixture
         .command([
             binary,
             "run",
@@ -38,56 +38,56 @@ fn do_the_main_job(scene: &Scene, binary: &str) {
             "sh",
             "agent",
         ])
-        .exit_with(3);
-    assert!(shell(scene, &format!("{binary} why .bashrc")).contains("mcp-1 edit"));
-    assert!(shell(scene, &format!("{binary} report")).contains("persistence-write"));
+        .assert_exit_code(3);
+    assert!(shell(fixture, &format!("{binary} why .bashrc")).contains("mcp-1 edit"));
+    assert!(shell(fixture, &format!("{binary} report")).contains("persistence-write"));
 }
 
-fn the_tarball_records(scene: &Scene) {
+fn the_tarball_records(fixture: &Fixture) {
     shell(
-        scene,
+        fixture,
         "mkdir local; tar -C local -xzf $DIST/*.tar.gz; bash local/share/bash-completion/completions/sandtrail",
     );
-    assert!(shell(scene, "man -M local/share/man sandtrail-run").contains("--fail-on"));
+    assert!(shell(fixture, "man -M local/share/man sandtrail-run").contains("--fail-on"));
     // With no library beside it.
-    assert!(shell(scene, "chroot local /bin/sandtrail --version").starts_with("sandtrail "));
-    do_the_main_job(scene, &scene.path("local/bin/sandtrail"));
+    assert!(shell(fixture, "chroot local /bin/sandtrail --version").starts_with("sandtrail "));
+    check_records_a_call(fixture, &fixture.path("local/bin/sandtrail"));
 }
 
-fn the_package_installs_records_and_is_removed(scene: &Scene) {
+fn the_package_installs_records_and_is_removed(fixture: &Fixture) {
     let dpkg = "dpkg --root=$PWD/root --log=/dev/null --force-script-chrootless";
     shell(
-        scene,
+        fixture,
         &format!("mkdir -p root/var/lib/dpkg; {dpkg} --install $DIST/*.deb"),
     );
-    let binary = scene.path("root/usr/bin/sandtrail");
-    do_the_main_job(scene, &binary);
+    let binary = fixture.path("root/usr/bin/sandtrail");
+    check_records_a_call(fixture, &binary);
     assert!(
-        scene
+        fixture
             .command([
                 &binary,
                 "--config",
                 "root/etc/sandtrail/config.toml",
                 "sandboxes"
             ])
-            .succeed()
+            .assert_success()
             .stderr
             .is_empty()
     );
     assert!(
-        scene
+        fixture
             .read("root/usr/lib/systemd/system/sandtrail.service")
             .contains("ExecStart=/usr/bin/sandtrail daemon")
     );
     shell(
-        scene,
+        fixture,
         &format!(
             "{dpkg} --remove sandtrail; test ! -e {binary}; test -e root/etc/sandtrail/config.toml"
         ),
     );
 }
 
-fn the_image_records_with_the_daemonsets_privileges(scene: &Scene) {
+fn the_image_records_with_the_daemonsets_privileges(fixture: &Fixture) {
     let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("deploy");
     let manifest = std::fs::read_to_string(deploy.join("daemonset.yaml")).unwrap();
     let capabilities = manifest
@@ -99,17 +99,17 @@ fn the_image_records_with_the_daemonsets_privileges(scene: &Scene) {
         .unwrap()
         .replace(' ', "");
     shell(
-        scene,
+        fixture,
         "mkdir ../p ../data; printf '[engine]\\nlock_type = \"file\"\\n' > ../p/containers.conf",
     );
-    let mut build = podman(scene);
+    let mut build = podman(fixture);
     build
         .args(["build", "--quiet", "-t", "sandtrail", "-f"])
         .arg(deploy.join("Containerfile"))
-        .arg(given("E2E_DIST").join("tree"))
-        .succeed();
+        .arg(env_path("E2E_DIST").join("tree"))
+        .assert_success();
 
-    let mut run = podman(scene);
+    let mut run = podman(fixture);
     run.args([
         "run",
         "--rm",
@@ -133,7 +133,7 @@ fn the_image_records_with_the_daemonsets_privileges(scene: &Scene) {
     ]);
     run.args([
         "-v",
-        &format!("{}:/data", scene.data.display()),
+        &format!("{}:/data", fixture.data_dir.display()),
         "sandtrail",
         "daemon",
         "--require-kernel",
@@ -144,25 +144,27 @@ fn the_image_records_with_the_daemonsets_privileges(scene: &Scene) {
         .args(["--cgroup=boxes/*", "--cgroup=libpod_parent/libpod-*"])
         .spawn()
         .unwrap();
-    eventually("the daemon", || {
+    wait_until("the daemon", || {
         assert_eq!(daemon.try_wait().unwrap(), None);
-        scene
+        fixture
             .sandtrail(&["status"])
             .output()
             .unwrap()
             .status
             .success()
     });
-    scene.boxed("pod", "echo > made").succeed();
-    scene.remove_box("pod");
-    let trail = scene.finished("pod");
+    fixture.sandbox_shell("pod", "echo > made").assert_success();
+    fixture.remove_sandbox("pod");
+    let trail = fixture.stopped_trail("pod");
     assert_eq!(
-        text(&trail.events[0], "coverage"),
+        field_text(&trail.events[0], "coverage"),
         r#"{"mode":"kernel","missing":[]}"#
     );
-    assert!(trail.files() == ["open made write created"] && scene.names() == ["pod"]);
-    crate::harness::signal(
-        scene.json(&["status"])[0]["pid"].as_i64().unwrap(),
+    assert!(
+        trail.file_summaries() == ["open made write created"] && fixture.sandbox_names() == ["pod"]
+    );
+    crate::harness::send_signal(
+        fixture.query(&["status"])[0]["pid"].as_i64().unwrap(),
         libc::SIGTERM,
     );
     assert!(daemon.wait().unwrap().success());

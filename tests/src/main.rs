@@ -36,7 +36,7 @@ use std::process::ExitCode;
 use libtest_mimic::Arguments;
 
 fn main() -> ExitCode {
-    harness::act::perform_if_asked();
+    harness::action::run_if_requested();
     harness::isolate();
     if std::env::args().nth(1).as_deref() == Some("benchmark") {
         benchmark::run(&std::env::args().nth(2).unwrap_or_default());

@@ -5,43 +5,45 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::harness::mcp::Client;
-use crate::harness::{Scene, SpawnExt, act, given, program, signal, stderr, stdout, text};
+use crate::harness::mcp::McpClient;
+use crate::harness::{
+    Fixture, RunExt, action, env_path, field_text, send_signal, stderr, stdout, test_program,
+};
 
 tests! {
     a_real_client_and_server_give_each_git_its_call ["E2E_MCP", "git"],
-    overlapping_commands_are_told_apart,
+    overlapping_commands_get_their_own_calls,
     a_daemons_later_write_belongs_to_the_call_that_started_it,
     secrets_reach_no_output,
     every_byte_passes_through_the_tap,
     a_tap_alone_keeps_its_own_trail,
     a_tap_finds_its_run_from_another_network_namespace,
-    the_session_goes_on_when_recording_fails,
-    the_session_goes_on_when_the_collector_stalls,
+    the_session_continues_when_recording_fails,
+    the_session_continues_when_the_collector_stalls,
 }
 
-fn a_real_client_and_server_give_each_git_its_call(scene: &Scene) {
+fn a_real_client_and_server_give_each_git_its_call(fixture: &Fixture) {
     let setup = "for r in one two; do git init -q $r; git -C $r -c user.name=t -c user.email=t@t commit -q --allow-empty -m t; done; echo > one/new";
-    scene.command(["sh", "-ec", setup]).succeed();
-    let mut outsider = scene
+    fixture.command(["sh", "-ec", setup]).assert_success();
+    let mut outsider = fixture
         .command(["sh", "-c", "while :; do echo > outside; /bin/true; done"])
-        .start();
-    let tools = given("E2E_MCP").join("bin");
-    let mut run = scene.sandtrail(&["run", "--require-kernel", "--"]);
+        .spawn_piped();
+    let tools = env_path("E2E_MCP").join("bin");
+    let mut run = fixture.sandtrail(&["run", "--require-kernel", "--"]);
     run.args([
         tools.join("python"),
-        program("git_client.py"),
-        given("E2E_SANDTRAIL"),
+        test_program("git_client.py"),
+        env_path("E2E_SANDTRAIL"),
         tools.join("mcp-server-git"),
     ]);
-    let rotel = crate::harness::rotel::Rotel::start(scene);
-    run.args([scene.path("one"), scene.path("two")])
+    let rotel = crate::harness::rotel::Rotel::start(fixture);
+    run.args([fixture.path("one"), fixture.path("two")])
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url)
-        .succeed();
+        .assert_success();
     outsider.kill().unwrap();
     outsider.wait().unwrap();
 
-    let trail = scene.trail();
+    let trail = fixture.latest_trail();
     let ends = [
         "mcp-1 git_status ok",
         "mcp-2 git_add ok",
@@ -50,19 +52,18 @@ fn a_real_client_and_server_give_each_git_its_call(scene: &Scene) {
         "mcp-5 git_checkout error",
     ];
     assert_eq!(
-        trail.list("tool.end", &["tool.call", "tool.name", "tool.status"]),
+        trail.summaries("tool.end", &["tool.call", "tool.name", "tool.status"]),
         ends
     );
-    let subcommands = trail
-        .of("process.exec")
-        .into_iter()
-        .filter(|exec| exec["error"].is_null() && text(exec, "process.exe").ends_with("/git"));
+    let subcommands = trail.of_type("process.exec").into_iter().filter(|exec| {
+        exec["error"].is_null() && field_text(exec, "process.exe").ends_with("/git")
+    });
     let mut by_call: Vec<_> = subcommands
         .map(|exec| {
             format!(
                 "{} {}",
                 exec["process"]["argv"][1].as_str().unwrap(),
-                trail.brief(exec, &["cause.call", "cause.reason"])
+                trail.summarize(exec, &["cause.call", "cause.reason"])
             )
         })
         .collect();
@@ -79,13 +80,13 @@ fn a_real_client_and_server_give_each_git_its_call(scene: &Scene) {
     );
 
     let changes: Vec<_> = trail
-        .in_work()
+        .work_dir_events()
         .into_iter()
         .filter(|event| event["file"]["access"] != "read" && event["error"].is_null())
         .collect();
     let changes: Vec<_> = changes
         .into_iter()
-        .map(|event| trail.brief(event, &["cause.call", "type", "file.path"]))
+        .map(|event| trail.summarize(event, &["cause.call", "type", "file.path"]))
         .collect();
     for expected in [
         "mcp-2 file.rename one/.git/index.lock",
@@ -113,21 +114,21 @@ fn a_real_client_and_server_give_each_git_its_call(scene: &Scene) {
     let is_outsiders = |event: &serde_json::Value| {
         event["process"]["pid"] == outsider.id() || event.to_string().contains("/outside")
     };
-    assert!(scene.work.join("outside").exists() && !trail.events.iter().any(is_outsiders));
+    assert!(fixture.work_dir.join("outside").exists() && !trail.events.iter().any(is_outsiders));
 
-    let shown = scene.json(&["events"]);
+    let shown = fixture.query(&["events"]);
     let records = rotel.records(shown.len());
     for event in shown {
-        let uid = format!("{}-{}", text(&event, "sandbox.id"), event["seq"]);
+        let uid = format!("{}-{}", field_text(&event, "sandbox.id"), event["seq"]);
         let record = records
             .iter()
             .find(|record| record["log.record.uid"] == uid)
             .unwrap();
         assert_eq!(
             record["EventName"],
-            format!("sandtrail.{}", text(&event, "type"))
+            format!("sandtrail.{}", field_text(&event, "type"))
         );
-        let call = text(&event, "cause.call") + &text(&event, "tool.call");
+        let call = field_text(&event, "cause.call") + &field_text(&event, "tool.call");
         assert_eq!(
             record
                 .get("gen_ai.tool.call.id")
@@ -138,17 +139,17 @@ fn a_real_client_and_server_give_each_git_its_call(scene: &Scene) {
     }
 }
 
-fn overlapping_commands_are_told_apart(scene: &Scene) {
-    let trail = scene.record(|| {
-        let mut client = Client::start();
+fn overlapping_commands_get_their_own_calls(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        let mut client = McpClient::start();
         // None ends until all have begun.
         for n in 1..=8 { client.send(json!({"command": format!("touch {n}; until test $(ls | wc -l) = 8; do sleep 0.05; done")})); }
-        for _ in 1..=8 { client.answer(); }
+        for _ in 1..=8 { client.receive(); }
     });
     let mut found: Vec<_> = trail
-        .in_work()
+        .work_dir_events()
         .into_iter()
-        .map(|event| trail.brief(event, &["file.path", "cause.call", "cause.certainty"]))
+        .map(|event| trail.summarize(event, &["file.path", "cause.call", "cause.certainty"]))
         .collect();
     found.sort();
     assert_eq!(
@@ -157,27 +158,31 @@ fn overlapping_commands_are_told_apart(scene: &Scene) {
             .map(|n| format!("{n} mcp-{n} exact"))
             .collect::<Vec<_>>()
     );
-    let call = &scene.json(&["calls", &text(&trail.events[0], "sandbox.id"), "mcp-3"])[0];
+    let call = &fixture.query(&[
+        "calls",
+        &field_text(&trail.events[0], "sandbox.id"),
+        "mcp-3",
+    ])[0];
     assert_eq!(
         (&call["effects"]["wrote"], &call["status"], &call["tool"]),
-        (&json!([scene.path("3")]), &json!("ok"), &json!("sh"))
+        (&json!([fixture.path("3")]), &json!("ok"), &json!("sh"))
     );
-    assert_eq!(&scene.json(&["calls", "mcp-3"])[0], call);
+    assert_eq!(&fixture.query(&["calls", "mcp-3"])[0], call);
     assert!(
-        scene.json(&["events", "--type", "net"]).is_empty(),
+        fixture.query(&["events", "--type", "net"]).is_empty(),
         "the tap's own connection is routine"
     );
     assert_eq!(
-        scene
-            .json(&["events", "--call", "mcp-3", "--path", "*/work/?"])
+        fixture
+            .query(&["events", "--call", "mcp-3", "--path", "*/work/?"])
             .len(),
         1
     );
 }
 
-fn a_daemons_later_write_belongs_to_the_call_that_started_it(scene: &Scene) {
-    let trail = scene.record(|| {
-        let mut client = Client::start();
+fn a_daemons_later_write_belongs_to_the_call_that_started_it(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        let mut client = McpClient::start();
         client.call("(setsid sh -c 'until test -e second; do sleep 0.02; done; echo > late' &)");
         client.call("echo > second; until test -e late; do sleep 0.02; done");
     });
@@ -188,9 +193,9 @@ fn a_daemons_later_write_belongs_to_the_call_that_started_it(scene: &Scene) {
         "cause.after_return",
     ];
     let found: Vec<_> = trail
-        .in_work()
+        .work_dir_events()
         .into_iter()
-        .map(|event| trail.brief(event, &fields))
+        .map(|event| trail.summarize(event, &fields))
         .collect();
     assert_eq!(
         found,
@@ -198,25 +203,25 @@ fn a_daemons_later_write_belongs_to_the_call_that_started_it(scene: &Scene) {
     );
 }
 
-fn secrets_reach_no_output(scene: &Scene) {
-    let act = || {
-        let mut client = Client::start();
+fn secrets_reach_no_output(fixture: &Fixture) {
+    let action = || {
+        let mut client = McpClient::start();
         client.call(
             "/bin/true --token Zq1flag https://bot:Zq2url@example.org/x -H 'Authorization: Bearer Zq3header' kept",
         );
         client.send(
             json!({"command": r#"sh -c "/bin/true \"$1\""; touch "$1""#, "password": "Zq4 it's"}),
         );
-        client.answer();
+        client.receive();
     };
-    let output = scene
+    let output = fixture
         .sandtrail(&["run", "--follow", "--all", "--output", "lines", "--"])
-        .args(act::argv(act))
-        .succeed();
-    let stored = std::fs::read(text(&scene.json(&["sandboxes"])[0], "trail")).unwrap();
+        .args(action::argv(action))
+        .assert_success();
+    let stored = std::fs::read(field_text(&fixture.query(&["sandboxes"])[0], "trail")).unwrap();
     for place in [
         stderr(&output),
-        scene.read("lines"),
+        fixture.read("lines"),
         String::from_utf8_lossy(&stored).into_owned(),
     ] {
         assert!(
@@ -236,16 +241,19 @@ fn secrets_reach_no_output(scene: &Scene) {
         "kept"
     ]);
     assert!(
-        scene
-            .trail()
-            .of("process.exec")
+        fixture
+            .latest_trail()
+            .of_type("process.exec")
             .iter()
             .any(|exec| exec["process"]["argv"] == masked)
     );
-    assert_eq!(scene.trail().files(), ["open [redacted] write created"]);
+    assert_eq!(
+        fixture.latest_trail().file_summaries(),
+        ["open [redacted] write created"]
+    );
 }
 
-fn every_byte_passes_through_the_tap(scene: &Scene) {
+fn every_byte_passes_through_the_tap(fixture: &Fixture) {
     let call = br#"{"id":1,"method":"tools/call","params":{"name":"echo"}}"#;
     let input = [
         b"banner \xff\r\n\n",
@@ -255,10 +263,10 @@ fn every_byte_passes_through_the_tap(scene: &Scene) {
         b"\nhalf a li",
     ]
     .concat();
-    let mut tap = scene
+    let mut tap = fixture
         .sandtrail(&["mcp", "--", "sh", "-c", "cat; echo noise >&2; exit 5"])
         .stdin(Stdio::piped())
-        .start();
+        .spawn_piped();
     let mut pipe = tap.stdin.take().unwrap();
     let sent = input.clone();
     std::thread::spawn(move || pipe.write_all(&sent));
@@ -268,26 +276,28 @@ fn every_byte_passes_through_the_tap(scene: &Scene) {
         (output.status.code(), stderr(&output)),
         (Some(5), "noise\n".into())
     );
-    let trail = scene.trail();
+    let trail = fixture.latest_trail();
     assert_eq!(
-        trail.list("tool.end", &["tool.name", "tool.status"]),
+        trail.summaries("tool.end", &["tool.name", "tool.status"]),
         ["echo lost"]
     );
-    assert_eq!(trail.list("gap", &["gap.reason"]), ["tap_dropped"; 2]);
+    assert_eq!(trail.summaries("gap", &["gap.reason"]), ["tap_dropped"; 2]);
 
-    scene.sandtrail(&["mcp", "--", "absent"]).exit_with(127);
-    let mut tap = scene
+    fixture
+        .sandtrail(&["mcp", "--", "absent"])
+        .assert_exit_code(127);
+    let mut tap = fixture
         .sandtrail(&["mcp", "--", "sh", "-c", "sleep 600 & echo > ready; wait"])
         .stdin(Stdio::piped())
-        .start();
-    scene.await_file("ready");
-    signal(tap.id().into(), libc::SIGTERM);
+        .spawn_piped();
+    fixture.wait_for_file("ready");
+    send_signal(tap.id().into(), libc::SIGTERM);
     assert_eq!(tap.wait().unwrap().code(), Some(143));
 }
 
-fn a_tap_alone_keeps_its_own_trail(scene: &Scene) {
-    Client::start_as(scene.sandtrail(&[])).call("false");
-    let trail = scene.trail();
+fn a_tap_alone_keeps_its_own_trail(fixture: &Fixture) {
+    McpClient::start_with(fixture.sandtrail(&[])).call("false");
+    let trail = fixture.latest_trail();
     let fields = [
         "sandbox.name",
         "type",
@@ -302,79 +312,85 @@ fn a_tap_alone_keeps_its_own_trail(scene: &Scene) {
         "shell tool.end shell host error",
         "shell sandbox.stop logs",
     ];
-    assert_eq!(trail.list("", &fields), expected);
+    assert_eq!(trail.summaries("", &fields), expected);
     assert!(
-        stdout(&scene.sandtrail(&["calls", "shell"]).succeed())
+        stdout(&fixture.sandtrail(&["calls", "shell"]).assert_success())
             .starts_with("mcp-1 sh (error after ")
     );
 }
 
-fn a_tap_finds_its_run_from_another_network_namespace(scene: &Scene) {
-    let act = || {
-        act::own_network();
-        Client::start().call("true");
+fn a_tap_finds_its_run_from_another_network_namespace(fixture: &Fixture) {
+    let action = || {
+        action::unshare_network();
+        McpClient::start().call("true");
     };
     // The socket's path is also too long for a socket address.
-    let data = scene.path(&"d".repeat(120));
-    scene
+    let data = fixture.path(&"d".repeat(120));
+    fixture
         .sandtrail(&["run", "--data-dir", &data, "--"])
-        .args(act::argv(act))
-        .succeed();
-    assert_eq!(scene.json(&["calls", "--data-dir", &data]).len(), 1);
+        .args(action::argv(action))
+        .assert_success();
+    assert_eq!(fixture.query(&["calls", "--data-dir", &data]).len(), 1);
 }
 
-fn the_session_goes_on_when_recording_fails(scene: &Scene) {
-    let mut tap = scene.sandtrail(&["--data-dir", "/proc/nowhere"]);
-    tap.stderr(std::fs::File::create(scene.path("stderr")).unwrap());
-    assert_eq!(Client::start_as(tap).call("true")["id"], 1);
+fn the_session_continues_when_recording_fails(fixture: &Fixture) {
+    let mut tap = fixture.sandtrail(&["--data-dir", "/proc/nowhere"]);
+    tap.stderr(std::fs::File::create(fixture.path("stderr")).unwrap());
+    assert_eq!(McpClient::start_with(tap).call("true")["id"], 1);
     assert!(
-        scene
+        fixture
             .read("stderr")
             .contains("calls will not be recorded: cannot write to /proc/nowhere")
     );
 
-    let act = || {
-        let mut client = Client::start();
+    let action = || {
+        let mut client = McpClient::start();
         client.call("echo > ready; until test -e killed; do sleep 0.02; done");
         client.call("echo > after");
     };
-    let run = scene.sandtrail(&["run", "--"]).args(act::argv(act)).start();
-    scene.await_file("ready");
-    signal(scene.collector(), libc::SIGKILL);
-    scene.write("killed", "");
+    let run = fixture
+        .sandtrail(&["run", "--"])
+        .args(action::argv(action))
+        .spawn_piped();
+    fixture.wait_for_file("ready");
+    send_signal(fixture.collector_pid(), libc::SIGKILL);
+    fixture.write("killed", "");
     let output = run.wait_with_output().unwrap();
     assert!(
         output.status.success()
-            && scene.read("after") == "\n"
+            && fixture.read("after") == "\n"
             && stderr(&output).contains("counts may be too low")
     );
-    assert!(scene.run_cgroups().is_empty());
+    assert!(fixture.run_cgroups().is_empty());
 }
 
-fn the_session_goes_on_when_the_collector_stalls(scene: &Scene) {
-    let act = || {
-        let mut client = Client::start();
+fn the_session_continues_when_the_collector_stalls(fixture: &Fixture) {
+    let action = || {
+        let mut client = McpClient::start();
         client.call("echo > ready; until test -e stopped; do sleep 0.02; done");
         for _ in 0..80 {
             client.send(json!({"padding": "x".repeat(100_000)}));
-            client.answer();
+            client.receive();
         }
         client.call("echo > flooded; until test -e continued; do sleep 0.02; done");
     };
-    let mut run = scene.sandtrail(&["run", "--"]).args(act::argv(act)).start();
-    scene.await_file("ready");
-    signal(scene.collector(), libc::SIGSTOP);
-    scene.write("stopped", "");
-    scene.await_file("flooded");
-    signal(scene.collector(), libc::SIGCONT);
-    scene.write("continued", "");
+    let mut run = fixture
+        .sandtrail(&["run", "--"])
+        .args(action::argv(action))
+        .spawn_piped();
+    fixture.wait_for_file("ready");
+    send_signal(fixture.collector_pid(), libc::SIGSTOP);
+    fixture.write("stopped", "");
+    fixture.wait_for_file("flooded");
+    send_signal(fixture.collector_pid(), libc::SIGCONT);
+    fixture.write("continued", "");
     assert!(run.wait().unwrap().success());
-    let trail = scene.trail();
+    let trail = fixture.latest_trail();
     let dropped: usize = trail
-        .list("gap", &["gap.count"])
+        .summaries("gap", &["gap.count"])
         .iter()
         .map(|count| count.parse::<usize>().unwrap())
         .sum();
     assert!(dropped > 0);
-    assert_eq!(trail.of("tool.start").len() + dropped, 82);
+    assert_eq!(trail.of_type("tool.start").len() + dropped, 82);
 }

@@ -5,36 +5,36 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::agent::{Model, turn};
-use crate::harness::rotel::{Item, Rotel};
-use crate::harness::{Scene, SpawnExt, act, eventually, http, mcp, program, stderr};
+use crate::harness::agent::{ScriptedModel, turn};
+use crate::harness::rotel::{OtlpItem, Rotel};
+use crate::harness::{Fixture, RunExt, action, http, mcp, stderr, test_program, wait_until};
 
 tests! {
     three_signals_arrive_over_http ["E2E_ROTEL", "python3"],
     three_signals_arrive_over_grpc ["E2E_ROTEL", "python3"],
-    a_store_of_logs_alone_is_no_failure ["python3"],
+    a_receiver_that_accepts_only_logs_is_not_an_error ["python3"],
 }
 
 const AGENTS_TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 const CLIENTS_TRACE: &str = "11111111222222223333333344444444";
 
 /// Two turns of an agent; then an MCP client, one of whose calls is denied and one unreadable.
-pub fn session(scene: &Scene, options: &[&str]) -> (Command, Model) {
+pub fn session(fixture: &Fixture, options: &[&str]) -> (Command, ScriptedModel) {
     let bash = |command: &str| ("bash", json!({"command": command}));
     let first = turn(&[
         bash("echo a > a; ls a; ls absent"),
         bash("cat .aws/credentials; echo >> .bashrc; echo > .ssh/authorized_keys"),
     ]);
-    let model = scene.model(&json!([first, turn(&[bash("cat a; true")])]));
+    let model = fixture.start_model(&json!([first, turn(&[bash("cat a; true")])]));
     for folder in [".aws", ".ssh"] {
-        std::fs::create_dir_all(scene.work.join(folder)).unwrap();
+        std::fs::create_dir_all(fixture.work_dir.join(folder)).unwrap();
     }
-    scene.write(".aws/credentials", "made up");
+    fixture.write(".aws/credentials", "made up");
     let call = |id: u8, name: &str| {
         let meta = json!({"traceparent": format!("00-{CLIENTS_TRACE}-000000000000000{id}-01")});
         json!({"id": id, "method": "tools/call", "params": {"name": name, "arguments": {"command": "expr 1 + 2"}, "_meta": meta}})
     };
-    scene.write(
+    fixture.write(
         "requests",
         &format!(
             "{}\n{}\n{{\"method\":\"tools/call\",\n",
@@ -42,8 +42,8 @@ pub fn session(scene: &Scene, options: &[&str]) -> (Command, Model) {
             call(2, "rm")
         ),
     );
-    scene.write("server", &act::script(mcp::server));
-    let agent = program("plain_agent.py");
+    fixture.write("server", &action::script(mcp::server));
+    let agent = test_program("plain_agent.py");
     let address = http::free_address();
     let tap = |options: &str, lines: &str| {
         format!("sed -n {lines}p requests | $SANDTRAIL mcp --name sums {options} -- sh server")
@@ -54,7 +54,7 @@ pub fn session(scene: &Scene, options: &[&str]) -> (Command, Model) {
         tap("--deny rm", "1,2"),
         tap("", "3")
     );
-    let mut run = scene.run(
+    let mut run = fixture.run_script(
         &[&["--listen", &address, "--upstream", &model.url], options].concat(),
         &script,
     );
@@ -65,38 +65,36 @@ pub fn session(scene: &Scene, options: &[&str]) -> (Command, Model) {
     (run, model)
 }
 
-fn three_signals_arrive_over_http(scene: &Scene) {
-    let rotel = Rotel::start(scene);
-    three_signals_arrive(scene, &rotel, &rotel.url, "http/protobuf");
+fn three_signals_arrive_over_http(fixture: &Fixture) {
+    let rotel = Rotel::start(fixture);
+    three_signals_arrive(fixture, &rotel, &rotel.url, "http/protobuf");
 }
 
-fn three_signals_arrive_over_grpc(scene: &Scene) {
-    let rotel = Rotel::start(scene);
-    three_signals_arrive(scene, &rotel, &rotel.grpc_url, "grpc");
+fn three_signals_arrive_over_grpc(fixture: &Fixture) {
+    let rotel = Rotel::start(fixture);
+    three_signals_arrive(fixture, &rotel, &rotel.grpc_url, "grpc");
 }
 
-fn three_signals_arrive(scene: &Scene, rotel: &Rotel, url: &str, protocol: &str) {
-    let (mut run, _model) = session(scene, &[]);
+fn three_signals_arrive(fixture: &Fixture, rotel: &Rotel, url: &str, protocol: &str) {
+    let (mut run, _model) = session(fixture, &[]);
     let settings = [
         ("ENDPOINT", url),
         ("PROTOCOL", protocol),
         ("COMPRESSION", "gzip"),
     ];
-    let said = stderr(
+    let messages = stderr(
         &run.envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value)))
-            .succeed(),
+            .assert_success(),
     );
     assert!(
-        said.matches("sending events").count() == 1 && !said.contains("cannot send"),
-        "{said}"
+        messages.matches("sending events").count() == 1 && !messages.contains("cannot send"),
+        "{messages}"
     );
-    let records = rotel.records(scene.json(&["events"]).len());
-    eventually("the last span", || {
-        rotel.printed().contains("tools/call rm")
-    });
+    let records = rotel.records(fixture.query(&["events"]).len());
+    wait_until("the last span", || rotel.output().contains("tools/call rm"));
     let spans = rotel.items("Span");
 
-    let parent = |span: &Item| {
+    let parent = |span: &OtlpItem| {
         spans
             .iter()
             .find(|it| (&it["Trace ID"], &it["ID"]) == (&span["Trace ID"], &span["Parent ID"]))
@@ -104,12 +102,12 @@ fn three_signals_arrive(scene: &Scene, rotel: &Rotel, url: &str, protocol: &str)
     let find = |key: &str, value: &str| {
         spans
             .iter()
-            .find(|span| span.get(key).is_some_and(|its| its.contains(value)))
+            .find(|span| span.get(key).is_some_and(|actual| actual.contains(value)))
             .unwrap()
     };
     let chain = |span| {
         Vec::from_iter(
-            std::iter::successors(Some(span), |it: &&Item| parent(it)).map(|it| &*it["Name"]),
+            std::iter::successors(Some(span), |it: &&OtlpItem| parent(it)).map(|it| &*it["Name"]),
         )
     };
     let failed = find("process.exit.code", "2");
@@ -145,12 +143,12 @@ fn three_signals_arrive(scene: &Scene, rotel: &Rotel, url: &str, protocol: &str)
         (Some("tools/call add"), "denied")
     );
 
-    let of_calls: Vec<_> = records
+    let call_records: Vec<_> = records
         .iter()
         .filter(|record| record.contains_key("gen_ai.tool.call.id"))
         .collect();
-    assert!(of_calls.len() > 20);
-    for record in of_calls {
+    assert!(call_records.len() > 20);
+    for record in call_records {
         let span = find("ID", &record["Span ID"]);
         assert!(
             ["Trace ID", "gen_ai.tool.call.id"]
@@ -165,32 +163,32 @@ fn three_signals_arrive(scene: &Scene, rotel: &Rotel, url: &str, protocol: &str)
         "gen_ai.client.token.usage",
         "sandtrail.exporter.lag",
     ];
-    eventually("the metrics", || {
-        metrics.iter().all(|name| rotel.printed().contains(name))
+    wait_until("the metrics", || {
+        metrics.iter().all(|name| rotel.output().contains(name))
     });
 
     // Sent again from the stored trail, each span is the same.
-    let again = Rotel::start(scene);
-    scene
+    let again = Rotel::start(fixture);
+    fixture
         .sandtrail(&[
             "export",
             "--to",
             &format!("otlp={},signals=traces", again.url),
         ])
-        .succeed();
-    let ids = |spans: &[Item]| {
+        .assert_success();
+    let ids = |spans: &[OtlpItem]| {
         Vec::from_iter(
             spans
                 .iter()
                 .map(|span| ["Trace ID", "ID", "Name"].map(|it| span.get(it).cloned())),
         )
     };
-    eventually("the same spans", || {
+    wait_until("the same spans", || {
         ids(&again.items("Span")) == ids(&spans)
     });
 }
 
-fn a_store_of_logs_alone_is_no_failure(scene: &Scene) {
+fn a_receiver_that_accepts_only_logs_is_not_an_error(fixture: &Fixture) {
     let url = http::serve(|request, client| {
         let status = if request.head.contains("/v1/logs") {
             "204 No Content"
@@ -199,17 +197,17 @@ fn a_store_of_logs_alone_is_no_failure(scene: &Scene) {
         };
         write!(client, "HTTP/1.1 {status}\r\ncontent-length: 0\r\n\r\n").unwrap();
     });
-    let (mut run, _model) = session(scene, &[]);
-    run.succeed();
-    let said = stderr(
-        &scene
+    let (mut run, _model) = session(fixture, &[]);
+    run.assert_success();
+    let messages = stderr(
+        &fixture
             .sandtrail(&["export", "--to", &format!("otlp={url}")])
-            .succeed(),
+            .assert_success(),
     );
-    assert_eq!(said.matches("takes no traces").count(), 1, "{said}");
-    scene
+    assert_eq!(messages.matches("takes no traces").count(), 1, "{messages}");
+    fixture
         .sandtrail(&["export", "--to", &format!("otlp={url},signals=traces")])
-        .exit_with(1);
+        .assert_exit_code(1);
 
     let nowhere = http::serve(|_, client| {
         write!(
@@ -218,10 +216,10 @@ fn a_store_of_logs_alone_is_no_failure(scene: &Scene) {
         )
         .unwrap()
     });
-    let said = stderr(
-        &scene
+    let messages = stderr(
+        &fixture
             .sandtrail(&["export", "--to", &format!("otlp={nowhere}")])
-            .exit_with(1),
+            .assert_exit_code(1),
     );
-    assert!(!said.contains("left out"), "{said}");
+    assert!(!messages.contains("left out"), "{messages}");
 }

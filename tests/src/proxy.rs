@@ -8,32 +8,35 @@ use std::sync::{Mutex, mpsc};
 use serde_json::{Value, json};
 
 use crate::harness::agent::turn;
-use crate::harness::http::{self, Connection, Listener, Message, STREAM_HEAD, chunk, read_chunk};
+use crate::harness::http::{
+    self, HttpConnection, HttpMessage, STREAM_HEAD, ServerProcess, chunk, read_chunk,
+};
 use crate::harness::{
-    SAMPLES, Scene, SpawnExt, act, eventually, given, program, stderr, stdout, text,
+    Fixture, RunExt, SAMPLES, action, env_path, field_text, stderr, stdout, test_program,
+    wait_until,
 };
 
 tests! {
     recordings_give_their_counts_when_sent_a_byte_at_a_time ["SANDTRAIL_SAMPLES"],
     the_official_clients_work_through_it ["E2E_MODEL_CLIENTS"],
     any_agent_gets_its_calls_named,
-    a_run_says_so_if_no_request_came,
-    bytes_pass_as_they_come_and_other_paths_untouched,
+    a_run_warns_if_no_request_came,
+    responses_are_streamed_and_other_paths_pass_unchanged,
     keys_are_never_stored_and_prompts_only_on_request,
     failures_reach_the_client_and_the_trail,
     a_websocket_is_relayed_and_read,
-    it_honours_the_usual_proxy_variables,
-    it_trusts_the_usual_certificates ["openssl", "python3"],
+    honours_the_standard_proxy_variables,
+    trusts_the_certificates_in_ssl_cert_file ["openssl", "python3"],
     one_proxy_serves_many_sandboxes,
-    its_last_request_reaches_a_daemon_that_lags,
-    it_says_so_if_the_daemon_never_reads_its_last_request,
+    the_last_request_reaches_a_slow_daemon,
+    warns_if_the_daemon_never_reads_the_last_request,
     the_end_of_the_upstreams_path_is_not_doubled,
-    a_sandbox_that_comes_after_a_request_gets_its_own,
-    a_proxy_that_embeds_the_hook_goes_on_without_a_collector,
+    attaches_to_a_sandbox_that_starts_after_the_first_request,
+    a_proxy_that_embeds_the_hook_works_without_a_collector,
     its_guards_hold,
 }
 
-const ASK: &[u8] =
+const REQUEST: &[u8] =
     br#"{"model":"m","messages":[{"role":"user","content":"my password=Zq1prompt"}]}"#;
 
 /// Anthropic's stream of a reply that asks for one command, as events.
@@ -64,24 +67,24 @@ fn model() -> String {
     })
 }
 
-fn proxy_command(scene: &Scene, upstream: &str, options: &[&str]) -> Command {
-    scene.sandtrail(&[&["proxy", "--listen", "0", "--upstream", upstream], options].concat())
+fn proxy_command(fixture: &Fixture, upstream: &str, options: &[&str]) -> Command {
+    fixture.sandtrail(&[&["proxy", "--listen", "0", "--upstream", upstream], options].concat())
 }
 
-fn proxy(scene: &Scene, upstream: &str, options: &[&str]) -> Listener {
-    Listener::start(&mut proxy_command(scene, upstream, options))
+fn proxy(fixture: &Fixture, upstream: &str, options: &[&str]) -> ServerProcess {
+    ServerProcess::start(&mut proxy_command(fixture, upstream, options))
 }
 
-fn replies(scene: &Scene, fields: &[&str]) -> Vec<String> {
-    let trail = scene.trail();
+fn replies(fixture: &Fixture, fields: &[&str]) -> Vec<String> {
+    let trail = fixture.latest_trail();
     trail
-        .of("inference.end")
+        .of_type("inference.end")
         .into_iter()
-        .map(|end| trail.brief(&end["inference"], fields))
+        .map(|end| trail.summarize(&end["inference"], fields))
         .collect()
 }
 
-fn recordings_give_their_counts_when_sent_a_byte_at_a_time(scene: &Scene) {
+fn recordings_give_their_counts_when_sent_a_byte_at_a_time(fixture: &Fixture) {
     let known = [
         (
             "openai-chat",
@@ -130,7 +133,7 @@ fn recordings_give_their_counts_when_sent_a_byte_at_a_time(scene: &Scene) {
         ["sse", "json"]
             .iter()
             .find_map(|ending| {
-                std::fs::read(given(SAMPLES).join(format!("llm-wire/{name}.{ending}"))).ok()
+                std::fs::read(env_path(SAMPLES).join(format!("llm-wire/{name}.{ending}"))).ok()
             })
             .unwrap()
     }
@@ -151,7 +154,7 @@ fn recordings_give_their_counts_when_sent_a_byte_at_a_time(scene: &Scene) {
             .unwrap();
     });
     for (name, path, model, tools, counts) in known {
-        let proxy = proxy(scene, &upstream, &[]);
+        let proxy = proxy(fixture, &upstream, &[]);
         for turn in [format!("{name}-1"), format!("{name}-2")] {
             let response = proxy.connect().post(
                 path,
@@ -162,51 +165,54 @@ fn recordings_give_their_counts_when_sent_a_byte_at_a_time(scene: &Scene) {
         }
         proxy.stop();
         assert_eq!(
-            replies(scene, &["model", "status", "input_tokens", "output_tokens"]),
+            replies(
+                fixture,
+                &["model", "status", "input_tokens", "output_tokens"]
+            ),
             counts.map(|it| format!("{model} ok {it}"))
         );
-        let ended: Vec<_> = scene
-            .json(&["calls"])
+        let ended: Vec<_> = fixture
+            .query(&["calls"])
             .iter()
             .filter(|call| call["status"] == "ok")
-            .map(|call| text(call, "tool"))
+            .map(|call| field_text(call, "tool"))
             .collect();
         assert_eq!(ended.join(" "), tools);
     }
 }
 
-fn the_official_clients_work_through_it(scene: &Scene) {
-    let model = scene.model(&json!([turn(&[("sh", json!({"command": "ls"}))])]));
-    let mut run = scene.sandtrail(&["run", "--inference", "--"]);
-    run.arg(given("E2E_MODEL_CLIENTS").join("bin/python"))
-        .arg(program("model_clients.py"));
+fn the_official_clients_work_through_it(fixture: &Fixture) {
+    let model = fixture.start_model(&json!([turn(&[("sh", json!({"command": "ls"}))])]));
+    let mut run = fixture.sandtrail(&["run", "--inference", "--"]);
+    run.arg(env_path("E2E_MODEL_CLIENTS").join("bin/python"))
+        .arg(test_program("model_clients.py"));
     run.env("OPENAI_BASE_URL", format!("{}/v1", model.url))
         .env("ANTHROPIC_BASE_URL", &model.url);
     assert_eq!(
         stdout(
             &run.env("OPENAI_API_KEY", "dummy")
                 .env("ANTHROPIC_API_KEY", "dummy")
-                .succeed()
+                .assert_success()
         ),
         "done\n".repeat(6)
     );
     assert_eq!(
-        replies(scene, &["status", "input_tokens", "output_tokens"]),
+        replies(fixture, &["status", "input_tokens", "output_tokens"]),
         ["ok 10 5"; 12]
     );
-    let trail = scene.trail();
-    let calls: Vec<_> = scene
-        .json(&["calls"])
+    let trail = fixture.latest_trail();
+    let calls: Vec<_> = fixture
+        .query(&["calls"])
         .iter()
-        .map(|call| trail.brief(call, &["tool", "arguments.command", "status", "trust"]))
+        .map(|call| trail.summarize(call, &["tool", "arguments.command", "status", "trust"]))
         .collect();
     assert_eq!(calls, ["sh ls ok host"; 6]);
 }
 
 /// An agent that nobody has heard of, which starts its tool before the reply has ended.
 fn agent() {
-    let mut api = Connection::to(&std::env::var("ANTHROPIC_BASE_URL").unwrap());
-    api.post("/v1/messages", &[], ASK);
+    let mut api = HttpConnection::open(&std::env::var("ANTHROPIC_BASE_URL").unwrap());
+    api.post("/v1/messages", &[], REQUEST);
     Command::new("sh")
         .args(["-c", "echo > made"])
         .status()
@@ -220,39 +226,42 @@ fn agent() {
     api.post("/v1/messages", &[], result.to_string().as_bytes());
 }
 
-fn any_agent_gets_its_calls_named(scene: &Scene) {
+fn any_agent_gets_its_calls_named(fixture: &Fixture) {
     for has_daemon in [false, true] {
-        let _daemon = has_daemon.then(|| scene.daemon(&[]));
-        let said = stderr(
-            &scene
-                .run(&["--inference"], &act::script(agent))
+        let _daemon = has_daemon.then(|| fixture.start_daemon(&[]));
+        let messages = stderr(
+            &fixture
+                .run_script(&["--inference"], &action::script(agent))
                 .env("ANTHROPIC_BASE_URL", model())
-                .succeed(),
+                .assert_success(),
         );
         assert!(
-            said.contains("2 model requests (14 tokens in, 30 out)")
-                && !said.contains("no model request"),
-            "{said}"
+            messages.contains("2 model requests (14 tokens in, 30 out)")
+                && !messages.contains("no model request"),
+            "{messages}"
         );
-        let trail = scene.trail();
-        let call = &scene.json(&["calls"])[0];
+        let trail = fixture.latest_trail();
+        let call = &fixture.query(&["calls"])[0];
         assert_eq!(
-            trail.brief(call, &["call", "status", "trust", "effects.wrote"]),
+            trail.summarize(call, &["call", "status", "trust", "effects.wrote"]),
             r#"toolu_0001 error host ["made"]"#
         );
-        assert_eq!(text(trail.in_work()[0], "cause.certainty"), "exact");
+        assert_eq!(
+            field_text(trail.work_dir_events()[0], "cause.certainty"),
+            "exact"
+        );
     }
 }
 
-fn a_run_says_so_if_no_request_came(scene: &Scene) {
-    let mut run = scene.run(
+fn a_run_warns_if_no_request_came(fixture: &Fixture) {
+    let mut run = fixture.run_script(
         &["--inference", "--probes", "off"],
         "echo $OPENAI_BASE_URL $NO_PROXY",
     );
     let output = run
         .env("OPENAI_BASE_URL", "http://127.0.0.1:1/api/v2/")
         .env("HTTP_PROXY", "http://127.0.0.1:1")
-        .succeed();
+        .assert_success();
     assert!(
         stdout(&output).ends_with("/api/v2 127.0.0.1\n") && !stdout(&output).contains(":1/"),
         "{}",
@@ -260,10 +269,10 @@ fn a_run_says_so_if_no_request_came(scene: &Scene) {
     );
     assert!(stderr(&output).contains("no model request came"));
     let refusal = stderr(
-        &scene
-            .run(&["--inference"], "true")
+        &fixture
+            .run_script(&["--inference"], "true")
             .env("ANTHROPIC_BASE_URL", "nonsense")
-            .exit_with(125),
+            .assert_exit_code(125),
     );
     assert!(
         refusal.contains("ANTHROPIC_BASE_URL is no base URL"),
@@ -271,9 +280,9 @@ fn a_run_says_so_if_no_request_came(scene: &Scene) {
     );
 }
 
-fn bytes_pass_as_they_come_and_other_paths_untouched(scene: &Scene) {
-    let (go_on, may_go_on) = mpsc::channel();
-    let may_go_on = Mutex::new(may_go_on);
+fn responses_are_streamed_and_other_paths_pass_unchanged(fixture: &Fixture) {
+    let (resume, resume_signal) = mpsc::channel();
+    let resume_signal = Mutex::new(resume_signal);
     let upstream = http::serve(move |request, client| {
         client
             .write_all(
@@ -284,10 +293,10 @@ fn bytes_pass_as_they_come_and_other_paths_untouched(scene: &Scene) {
                 .concat(),
             )
             .unwrap();
-        may_go_on.lock().unwrap().recv().unwrap();
+        resume_signal.lock().unwrap().recv().unwrap();
         client.write_all(&chunk(b"")).unwrap();
     });
-    let proxy = proxy(scene, &format!("{upstream}/base"), &[]);
+    let proxy = proxy(fixture, &format!("{upstream}/base"), &[]);
     let mut client = proxy.connect();
     client.send(
         "PUT",
@@ -295,9 +304,9 @@ fn bytes_pass_as_they_come_and_other_paths_untouched(scene: &Scene) {
         &["X-Mine: é", "Accept: x/y", "Connection: x-hop", "X-Hop: 1"],
         b"\0\xff",
     );
-    assert_eq!(Message::read_head(&mut client.line).status(), 200);
-    let echo = Message::read(&mut &read_chunk(&mut client.line).unwrap()[..]);
-    go_on.send(()).unwrap();
+    assert_eq!(HttpMessage::read_head(&mut client.stream).status(), 200);
+    let echo = HttpMessage::read(&mut &read_chunk(&mut client.stream).unwrap()[..]);
+    resume.send(()).unwrap();
     let mut lines: Vec<_> = echo.head.trim().lines().collect();
     lines.sort_unstable();
     let host = format!("host: {}", upstream.trim_start_matches("http://"));
@@ -312,14 +321,14 @@ fn bytes_pass_as_they_come_and_other_paths_untouched(scene: &Scene) {
         ]
     );
     assert_eq!(
-        (echo.body, read_chunk(&mut client.line)),
+        (echo.body, read_chunk(&mut client.stream)),
         (b"\0\xff".to_vec(), None)
     );
     proxy.stop();
-    assert!(scene.names().is_empty());
+    assert!(fixture.sandbox_names().is_empty());
 }
 
-fn keys_are_never_stored_and_prompts_only_on_request(scene: &Scene) {
+fn keys_are_never_stored_and_prompts_only_on_request(fixture: &Fixture) {
     let cases: [(&[&str], &str, &str); 3] = [
         (&[], "", ""),
         (
@@ -330,29 +339,29 @@ fn keys_are_never_stored_and_prompts_only_on_request(scene: &Scene) {
         (&["--capture", "hashes"], "sha256:", "sha256:"),
     ];
     for (options, prompt, reply) in cases {
-        let proxy = proxy(scene, &model().replace("//", "//me:Zq1url@"), options);
+        let proxy = proxy(fixture, &model().replace("//", "//me:Zq1url@"), options);
         proxy.connect().post(
             "/v1/messages?key=Zq1query",
             &["X-Api-Key: Zq1header", "Authorization: Bearer Zq1bearer"],
-            ASK,
+            REQUEST,
         );
         assert!(!proxy.stop().contains("Zq1"));
-        let trail = scene.trail();
+        let trail = fixture.latest_trail();
         let kept = [
-            text(trail.of("inference.start")[0], "inference.prompt"),
-            text(trail.of("inference.end")[0], "inference.reply"),
+            field_text(trail.of_type("inference.start")[0], "inference.prompt"),
+            field_text(trail.of_type("inference.end")[0], "inference.reply"),
         ];
         assert_eq!(
             kept.each_ref()
                 .map(|text| if text.len() == 71 { &text[..7] } else { text }),
             [prompt, reply]
         );
-        let stored = std::fs::read(text(&scene.json(&["sandboxes"])[0], "trail")).unwrap();
+        let stored = std::fs::read(field_text(&fixture.query(&["sandboxes"])[0], "trail")).unwrap();
         assert!(!String::from_utf8_lossy(&stored).contains("Zq1"));
     }
 }
 
-fn failures_reach_the_client_and_the_trail(scene: &Scene) {
+fn failures_reach_the_client_and_the_trail(fixture: &Fixture) {
     const RATE_LIMITED: &[u8] =
         b"HTTP/1.1 429 Slow\r\nretry-after: 3\r\ncontent-length: 31\r\n\r\n\
         {\"error\":{\"type\":\"rate_limit\"}}";
@@ -371,22 +380,23 @@ fn failures_reach_the_client_and_the_trail(scene: &Scene) {
             }
         }
     });
-    let proxy = proxy(scene, &upstream, &[]);
+    let proxy = proxy(fixture, &upstream, &[]);
     let ask = |what: &str| {
         proxy
             .connect()
-            .post("/v1/messages", &[&format!("X-Do: {what}")], ASK)
+            .post("/v1/messages", &[&format!("X-Do: {what}")], REQUEST)
     };
     assert_eq!(ask("refuse").header("retry-after"), Some("3"));
-    assert!(text(&ask("hang up").json(), "error.message").contains("cannot reach"));
+    assert!(field_text(&ask("hang up").json(), "error.message").contains("cannot reach"));
     ask("break off");
     let mut client = proxy.connect();
-    client.send("POST", "/v1/messages", &["X-Do: wait"], ASK);
-    Message::read_head(&mut client.line);
-    read_chunk(&mut client.line);
+    client.send("POST", "/v1/messages", &["X-Do: wait"], REQUEST);
+    HttpMessage::read_head(&mut client.stream);
+    read_chunk(&mut client.stream);
     drop(client);
-    eventually("the last end", || {
-        !scene.names().is_empty() && scene.json(&["events", "--type", "inference.end"]).len() == 4
+    wait_until("the last end", || {
+        !fixture.sandbox_names().is_empty()
+            && fixture.query(&["events", "--type", "inference.end"]).len() == 4
     });
     proxy.stop();
     let expected = [
@@ -397,7 +407,7 @@ fn failures_reach_the_client_and_the_trail(scene: &Scene) {
     ];
     assert_eq!(
         replies(
-            scene,
+            fixture,
             &[
                 "status",
                 "http_status",
@@ -410,7 +420,7 @@ fn failures_reach_the_client_and_the_trail(scene: &Scene) {
     );
 }
 
-fn a_websocket_is_relayed_and_read(scene: &Scene) {
+fn a_websocket_is_relayed_and_read(fixture: &Fixture) {
     fn frame(message: &Value, mask: Option<[u8; 4]>) -> Vec<u8> {
         let payload = message.to_string().into_bytes();
         let key = mask.unwrap_or_default();
@@ -438,7 +448,7 @@ fn a_websocket_is_relayed_and_read(scene: &Scene) {
         None,
     );
     let expected = request.clone();
-    let said = answer.clone();
+    let response = answer.clone();
     let upstream = http::serve(move |opening, client| {
         assert_eq!(
             [
@@ -452,12 +462,12 @@ fn a_websocket_is_relayed_and_read(scene: &Scene) {
                 b"HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n",
             )
             .unwrap();
-        let mut heard = expected.clone();
-        while client.read_exact(&mut heard).is_ok() && heard == expected {
-            client.write_all(&said).unwrap();
+        let mut received = expected.clone();
+        while client.read_exact(&mut received).is_ok() && received == expected {
+            client.write_all(&response).unwrap();
         }
     });
-    let proxy = proxy(scene, &upstream, &[]);
+    let proxy = proxy(fixture, &upstream, &[]);
     let mut client = proxy.connect();
     client.send(
         "GET",
@@ -469,22 +479,22 @@ fn a_websocket_is_relayed_and_read(scene: &Scene) {
         ],
         b"",
     );
-    assert_eq!(Message::read_head(&mut client.line).status(), 101);
+    assert_eq!(HttpMessage::read_head(&mut client.stream).status(), 101);
     for _ in 0..2 {
-        let mut heard = vec![0; answer.len()];
-        client.line.get_mut().write_all(&request).unwrap();
-        client.line.read_exact(&mut heard).unwrap();
-        assert_eq!(heard, answer);
+        let mut received = vec![0; answer.len()];
+        client.stream.get_mut().write_all(&request).unwrap();
+        client.stream.read_exact(&mut received).unwrap();
+        assert_eq!(received, answer);
     }
     proxy.stop();
     assert_eq!(
-        replies(scene, &["model", "status", "input_tokens"]),
+        replies(fixture, &["model", "status", "input_tokens"]),
         ["m ok 3"; 2]
     );
 }
 
-fn it_honours_the_usual_proxy_variables(scene: &Scene) {
-    let onward = http::serve(|request, client| {
+fn honours_the_standard_proxy_variables(fixture: &Fixture) {
+    let forward_proxy = http::serve(|request, client| {
         write!(
             client,
             "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{}",
@@ -493,8 +503,8 @@ fn it_honours_the_usual_proxy_variables(scene: &Scene) {
         )
         .unwrap()
     });
-    let proxy = Listener::start(
-        proxy_command(scene, "http://models.invalid", &[]).env("HTTP_PROXY", onward),
+    let proxy = ServerProcess::start(
+        proxy_command(fixture, "http://models.invalid", &[]).env("HTTP_PROXY", forward_proxy),
     );
     assert!(
         proxy
@@ -505,151 +515,156 @@ fn it_honours_the_usual_proxy_variables(scene: &Scene) {
     );
 }
 
-fn it_trusts_the_usual_certificates(scene: &Scene) {
+fn trusts_the_certificates_in_ssl_cert_file(fixture: &Fixture) {
     let make = "for name in own other; do openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=$name \
         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout $name.key -out $name.pem; done";
-    scene.command(["sh", "-ec", make]).succeed();
+    fixture.command(["sh", "-ec", make]).assert_success();
     let serve = "import http.server as h, ssl\ns = h.HTTPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler)\n\
         c = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)\nc.load_cert_chain('own.pem', 'own.key')\ns.socket = c.wrap_socket(s.socket, server_side=True)\n\
         print(f'https://127.0.0.1:{s.server_port}', flush=True)\ns.serve_forever()";
-    let server = Listener::start(&mut scene.command(["python3", "-c", serve]));
+    let server = ServerProcess::start(&mut fixture.command(["python3", "-c", serve]));
     for (trusted, status) in [("own.pem", 200), ("other.pem", 502)] {
-        let mut client =
-            Listener::start(proxy_command(scene, &server.url, &[]).env("SSL_CERT_FILE", trusted))
-                .connect();
+        let mut client = ServerProcess::start(
+            proxy_command(fixture, &server.url, &[]).env("SSL_CERT_FILE", trusted),
+        )
+        .connect();
         client.send("GET", "/own.pem", &[], b"");
-        assert_eq!(Message::read(&mut client.line).status(), status);
+        assert_eq!(HttpMessage::read(&mut client.stream).status(), status);
     }
 }
 
-fn its_last_request_reaches_a_daemon_that_lags(scene: &Scene) {
-    let daemon = scene.daemon(&[]);
-    let proxy = proxy(scene, &model(), &[]);
-    let stopping = daemon.lag_behind(|| {
-        proxy.connect().post("/v1/messages", &[], ASK);
+fn the_last_request_reaches_a_slow_daemon(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
+    let proxy = proxy(fixture, &model(), &[]);
+    let stopping = daemon.pause_during(|| {
+        proxy.connect().post("/v1/messages", &[], REQUEST);
         std::thread::spawn(|| proxy.stop())
     });
     stopping.join().unwrap();
-    eventually("the trail", || scene.names() == ["proxy"]);
-    eventually("the request", || {
-        scene.json(&["events", "--type", "inference.end"]).len() == 1
+    wait_until("the trail", || fixture.sandbox_names() == ["proxy"]);
+    wait_until("the request", || {
+        fixture.query(&["events", "--type", "inference.end"]).len() == 1
     });
 }
 
-fn it_says_so_if_the_daemon_never_reads_its_last_request(scene: &Scene) {
-    let daemon = scene.daemon(&[]);
-    let proxy = proxy(scene, &model(), &[]);
-    let said = daemon.lag_behind(|| {
-        proxy.connect().post("/v1/messages", &[], ASK);
+fn warns_if_the_daemon_never_reads_the_last_request(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
+    let proxy = proxy(fixture, &model(), &[]);
+    let messages = daemon.pause_during(|| {
+        proxy.connect().post("/v1/messages", &[], REQUEST);
         proxy.stop()
     });
     assert!(
-        said.contains("the last requests may not be recorded"),
-        "{said}"
+        messages.contains("the last requests may not be recorded"),
+        "{messages}"
     );
 }
 
-fn one_proxy_serves_many_sandboxes(scene: &Scene) {
-    let _daemon = scene.daemon(&[]);
-    let proxy = proxy(scene, &model(), &[]);
+fn one_proxy_serves_many_sandboxes(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&[]);
+    let proxy = proxy(fixture, &model(), &[]);
     // What the kernel saw outranks what a path says.
     for (name, prefix) in [("dune", ""), ("reef", "/sandbox/dune")] {
-        scene
-            .boxed(name, &act::script(agent))
+        fixture
+            .sandbox_shell(name, &action::script(agent))
             .env("ANTHROPIC_BASE_URL", format!("{}{prefix}", proxy.url))
-            .succeed();
+            .assert_success();
     }
     for prefix in ["/sandbox/reef", "/sandbox/elsewhere", ""] {
         proxy
             .connect()
-            .post(&format!("{prefix}/v1/messages"), &[], ASK);
+            .post(&format!("{prefix}/v1/messages"), &[], REQUEST);
     }
     proxy.stop();
-    eventually("the trails", || {
-        scene.names() == ["dune", "elsewhere", "proxy", "reef"]
+    wait_until("the trails", || {
+        fixture.sandbox_names() == ["dune", "elsewhere", "proxy", "reef"]
     });
     let requests = |name: &str| {
-        scene
-            .json(&["events", name, "--type", "inference.end"])
+        fixture
+            .query(&["events", name, "--type", "inference.end"])
             .len()
     };
-    eventually("the requests", || {
+    wait_until("the requests", || {
         ["dune", "reef", "elsewhere", "proxy"].map(requests) == [2, 3, 1, 1]
     });
     assert_eq!(
-        text(
-            &scene.json(&["events", "reef", "--path", "made"])[0],
+        field_text(
+            &fixture.query(&["events", "reef", "--path", "made"])[0],
             "cause.call"
         ),
         "toolu_0001"
     );
 }
 
-fn a_proxy_that_embeds_the_hook_goes_on_without_a_collector(scene: &Scene) {
+fn a_proxy_that_embeds_the_hook_works_without_a_collector(fixture: &Fixture) {
     let upstream = http::serve(|_, client| {
         write!(client, "HTTP/1.0 200 OK\r\n\r\n{}", reply_events().concat()).unwrap();
         client.shutdown(Shutdown::Both).unwrap()
     });
-    let mut example = scene.command([given("E2E_EMBEDDED_PROXY")]);
+    let mut example = fixture.command([env_path("E2E_EMBEDDED_PROXY")]);
     example.args(["127.0.0.1:0", upstream.trim_start_matches("http://")]);
-    let proxy = Listener::start(example.env(
+    let proxy = ServerProcess::start(example.env(
         "SANDTRAIL_SOCKET",
-        scene.data.join("sockets/ingest/ingest.sock"),
+        fixture.data_dir.join("sockets/ingest/ingest.sock"),
     ));
     let ask = || {
         let mut client = proxy.connect();
-        client.send("POST", "/v1/messages", &[], ASK);
+        client.send("POST", "/v1/messages", &[], REQUEST);
         assert!(
-            std::io::read_to_string(client.line)
+            std::io::read_to_string(client.stream)
                 .unwrap()
                 .ends_with(&reply_events().concat())
         );
     };
     ask();
     std::thread::sleep(std::time::Duration::from_millis(100));
-    let _daemon = scene.daemon(&[]);
-    eventually("the gap", || !scene.names().is_empty());
+    let _daemon = fixture.start_daemon(&[]);
+    wait_until("the gap", || !fixture.sandbox_names().is_empty());
     ask();
-    eventually("the reply", || replies(scene, &["output_tokens"]) == ["15"]);
+    wait_until("the reply", || {
+        replies(fixture, &["output_tokens"]) == ["15"]
+    });
     assert_eq!(
-        scene.trail().list("gap", &["gap.reason", "gap.count"]),
+        fixture
+            .latest_trail()
+            .summaries("gap", &["gap.reason", "gap.count"]),
         ["tap_dropped 1"]
     );
 }
 
-fn its_guards_hold(scene: &Scene) {
+fn its_guards_hold(fixture: &Fixture) {
     let upstream = model();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     check_guards(
-        &|options| proxy_command(scene, &upstream, options),
+        &|options| proxy_command(fixture, &upstream, options),
         "/v1/messages",
     );
     let taken = listener.local_addr().unwrap().to_string();
     assert!(
         stderr(
-            &scene
+            &fixture
                 .sandtrail(&["proxy", "--upstream", &upstream, "--listen", &taken])
-                .exit_with(1)
+                .assert_exit_code(1)
         )
         .contains("in use")
     );
     let open = stderr(
-        &scene
+        &fixture
             .sandtrail(&["proxy", "--upstream", &upstream, "--listen", "0.0.0.0:0"])
-            .exit_with(1),
+            .assert_exit_code(1),
     );
     assert!(open.contains("SANDTRAIL_TOKEN"), "{open}");
 }
 
 /// For both listeners.
 pub fn check_guards(command: &dyn Fn(&[&str]) -> Command, path: &str) {
-    let plain = Listener::start(&mut command(&["--allow-host", "host.docker.internal"]));
-    let origin = |listener: &Listener| listener.url.trim_end_matches("/mcp").to_owned();
-    let mut silent = Connection::to(&origin(&plain));
-    let mut slow = Connection::to(&origin(&plain));
+    let plain = ServerProcess::start(&mut command(&["--allow-host", "host.docker.internal"]));
+    let origin = |listener: &ServerProcess| listener.url.trim_end_matches("/mcp").to_owned();
+    let mut silent = HttpConnection::open(&origin(&plain));
+    let mut slow = HttpConnection::open(&origin(&plain));
     slow.send("POST", path, &["Content-Length: 99"], b"{");
-    let status = |listener: &Listener, prefix: &str, headers: &[&str]| {
-        Connection::to(&origin(listener))
+    let status = |listener: &ServerProcess, prefix: &str, headers: &[&str]| {
+        HttpConnection::open(&origin(listener))
             .post(
                 &format!("{prefix}{path}"),
                 headers,
@@ -672,7 +687,7 @@ pub fn check_guards(command: &dyn Fn(&[&str]) -> Command, path: &str) {
         cases
     );
 
-    let guarded = Listener::start(command(&[]).env("SANDTRAIL_TOKEN", "sesame"));
+    let guarded = ServerProcess::start(command(&[]).env("SANDTRAIL_TOKEN", "sesame"));
     let cases = [
         ("", "X-Other: 1", 401),
         ("", "Authorization: Bearer sesam", 401),
@@ -688,38 +703,38 @@ pub fn check_guards(command: &dyn Fn(&[&str]) -> Command, path: &str) {
     );
     assert_eq!(
         [
-            Message::read(&mut slow.line).status(),
-            Message::read(&mut silent.line).status() % 408
+            HttpMessage::read(&mut slow.stream).status(),
+            HttpMessage::read(&mut silent.stream).status() % 408
         ],
         [408, 0]
     );
 }
 
-fn a_sandbox_that_comes_after_a_request_gets_its_own(scene: &Scene) {
-    let proxy = proxy(scene, &model(), &["--sandbox", "dune"]);
-    proxy.connect().post("/v1/messages", &[], ASK);
-    eventually("its own trail", || !scene.names().is_empty());
-    let script = format!("sleep 0.2; {}; sleep 0.5", act::script(agent));
-    scene
-        .run(&["--name", "dune"], &script)
+fn attaches_to_a_sandbox_that_starts_after_the_first_request(fixture: &Fixture) {
+    let proxy = proxy(fixture, &model(), &["--sandbox", "dune"]);
+    proxy.connect().post("/v1/messages", &[], REQUEST);
+    wait_until("its own trail", || !fixture.sandbox_names().is_empty());
+    let script = format!("sleep 0.2; {}; sleep 0.5", action::script(agent));
+    fixture
+        .run_script(&["--name", "dune"], &script)
         .env("ANTHROPIC_BASE_URL", &proxy.url)
-        .succeed();
+        .assert_success();
     assert_eq!(
-        text(
-            &scene.json(&["events", "dune", "--path", "made"])[0],
+        field_text(
+            &fixture.query(&["events", "dune", "--path", "made"])[0],
             "cause.call"
         ),
         "toolu_0001"
     );
-    eventually("both trails to end", || {
-        scene
-            .json(&["sandboxes"])
+    wait_until("both trails to end", || {
+        fixture
+            .query(&["sandboxes"])
             .iter()
             .all(|it| it["state"] == "stopped")
     });
 }
 
-fn the_end_of_the_upstreams_path_is_not_doubled(scene: &Scene) {
+fn the_end_of_the_upstreams_path_is_not_doubled(fixture: &Fixture) {
     let (sender, heads) = mpsc::channel();
     let upstream = http::serve(move |request, client| {
         sender.send(format!("{request:?}")).unwrap();
@@ -727,7 +742,7 @@ fn the_end_of_the_upstreams_path_is_not_doubled(scene: &Scene) {
             .write_all(b"HTTP/1.1 204 No Content\r\nconnection: close\r\n\r\n")
             .unwrap()
     });
-    let proxy = proxy(scene, &format!("{upstream}/api/v1"), &[]);
+    let proxy = proxy(fixture, &format!("{upstream}/api/v1"), &[]);
     for path in ["/a", "/v1/a", "/api/v1/a"] {
         let mut client = proxy.connect();
         client.send("GET", path, &[], b"");

@@ -6,11 +6,11 @@ use std::process::Child;
 
 use serde_json::Value;
 
-use crate::harness::mcp::Client;
-use crate::harness::{Scene, SpawnExt, act, given, signal, stderr, stdout, text};
+use crate::harness::mcp::McpClient;
+use crate::harness::{Fixture, RunExt, action, env_path, field_text, send_signal, stderr, stdout};
 
 tests! {
-    a_trail_is_never_written_over_or_mistaken,
+    a_trail_is_never_overwritten_or_confused_with_a_log,
     export_says_how_many_it_sent,
     watchers_fast_and_slow_get_every_event,
     a_watch_ends_cleanly_on_interrupt_or_a_closed_pipe,
@@ -30,33 +30,35 @@ fn events_of(watcher: Child) -> Vec<Value> {
         .collect()
 }
 
-fn watchers_fast_and_slow_get_every_event(scene: &Scene) {
+fn watchers_fast_and_slow_get_every_event(fixture: &Fixture) {
     let watch = || {
-        scene
+        fixture
             .sandtrail(&["watch", "busy", "--wait", "--all", "--json"])
-            .start()
+            .spawn_piped()
     };
     let fast = watch();
     let slow = watch();
     let fast = std::thread::spawn(|| events_of(fast));
-    scene
-        .run(
+    fixture
+        .run_script(
             &["--name", "busy"],
             "i=0; while [ $i -lt 5000 ]; do echo > f; i=$((i+1)); done",
         )
-        .succeed();
-    let stored = scene.trail().events;
+        .assert_success();
+    let stored = fixture.latest_trail().events;
     // Nobody has read the slow one's pipe until now, when the run is over.
     assert!(stored.len() > 5000 && fast.join().unwrap() == stored && events_of(slow) == stored);
 }
 
-fn a_watch_ends_cleanly_on_interrupt_or_a_closed_pipe(scene: &Scene) {
-    let mut run = scene
-        .run(&["--name", "idle"], "echo > ready; exec sleep 600")
-        .start();
-    scene.await_file("ready");
+fn a_watch_ends_cleanly_on_interrupt_or_a_closed_pipe(fixture: &Fixture) {
+    let mut run = fixture
+        .run_script(&["--name", "idle"], "echo > ready; exec sleep 600")
+        .spawn_piped();
+    fixture.wait_for_file("ready");
     for interrupt in [true, false] {
-        let mut watch = scene.sandtrail(&["watch", "idle", "--since", "1h"]).start();
+        let mut watch = fixture
+            .sandtrail(&["watch", "idle", "--since", "1h"])
+            .spawn_piped();
         let mut lines = BufReader::new(watch.stdout.take().unwrap());
         assert!(
             (&mut lines)
@@ -64,7 +66,7 @@ fn a_watch_ends_cleanly_on_interrupt_or_a_closed_pipe(scene: &Scene) {
                 .any(|line| line.unwrap().contains("exec     sleep 600"))
         );
         if interrupt {
-            signal(watch.id().into(), libc::SIGINT)
+            send_signal(watch.id().into(), libc::SIGINT)
         } else {
             drop(lines)
         }
@@ -74,29 +76,33 @@ fn a_watch_ends_cleanly_on_interrupt_or_a_closed_pipe(scene: &Scene) {
             (Some(0), String::new())
         );
     }
-    let from_now = scene
+    let from_now = fixture
         .sandtrail(&["watch", "idle", "--json", "--type", "file,sandbox"])
-        .start();
-    signal(run.id().into(), libc::SIGTERM);
+        .spawn_piped();
+    send_signal(run.id().into(), libc::SIGTERM);
     run.wait().unwrap();
     assert_eq!(
         events_of(from_now)
             .iter()
-            .map(|event| text(event, "type"))
+            .map(|event| field_text(event, "type"))
             .collect::<Vec<_>>(),
         ["sandbox.stop"]
     );
 }
 
-fn a_watch_of_all_sandboxes_picks_up_new_ones(scene: &Scene) {
-    scene.run(&["--name", "earlier"], "true").succeed();
-    let mut watch = scene
+fn a_watch_of_all_sandboxes_picks_up_new_ones(fixture: &Fixture) {
+    fixture
+        .run_script(&["--name", "earlier"], "true")
+        .assert_success();
+    let mut watch = fixture
         .sandtrail(&["watch", "--type", "sandbox.stop", "--since", "1h"])
-        .start();
+        .spawn_piped();
     let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
     assert!(lines.next().unwrap().unwrap().contains(" earlier "));
     for name in ["one", "two"] {
-        scene.run(&["--name", name], "true").succeed();
+        fixture
+            .run_script(&["--name", name], "true")
+            .assert_success();
         assert_eq!(
             lines.next().unwrap().unwrap().split_whitespace().nth(1),
             Some(name)
@@ -106,20 +112,24 @@ fn a_watch_of_all_sandboxes_picks_up_new_ones(scene: &Scene) {
     assert!(watch.wait().unwrap().success());
 }
 
-fn sandboxes_are_found_by_name_id_or_file(scene: &Scene) {
+fn sandboxes_are_found_by_name_id_or_file(fixture: &Fixture) {
     assert!(
-        stderr(&scene.sandtrail(&["events"]).exit_with(1)).contains("make one with `sandtrail run")
+        stderr(&fixture.sandtrail(&["events"]).assert_exit_code(1))
+            .contains("make one with `sandtrail run")
     );
     for name in ["build", "build", "deploy"] {
-        scene
-            .run(&["--name", name, "--probes", "off"], "true")
-            .succeed();
+        fixture
+            .run_script(&["--name", name, "--probes", "off"], "true")
+            .assert_success();
     }
-    let listed = scene.json(&["sandboxes"]);
-    let ids: Vec<String> = listed.iter().map(|sandbox| text(sandbox, "id")).collect();
+    let listed = fixture.query(&["sandboxes"]);
+    let ids: Vec<String> = listed
+        .iter()
+        .map(|sandbox| field_text(sandbox, "id"))
+        .collect();
     let found = |wanted: &[&str]| {
-        text(
-            &scene.json(&[&["events"], wanted].concat())[0],
+        field_text(
+            &fixture.query(&[&["events"], wanted].concat())[0],
             "sandbox.id",
         )
     };
@@ -131,34 +141,42 @@ fn sandboxes_are_found_by_name_id_or_file(scene: &Scene) {
         ],
         ids[..]
     );
-    assert_eq!(found(&[&text(&listed[2], "trail")]), ids[2]);
+    assert_eq!(found(&[&field_text(&listed[2], "trail")]), ids[2]);
     assert!(
-        stderr(&scene.sandtrail(&["watch", "biuld"]).exit_with(1))
+        stderr(&fixture.sandtrail(&["watch", "biuld"]).assert_exit_code(1))
             .contains("nearest names are: build, deploy")
     );
     assert!(
-        stderr(&scene.sandtrail(&["calls", &ids[0][..3]]).exit_with(1))
-            .contains("give more of the id")
+        stderr(
+            &fixture
+                .sandtrail(&["calls", &ids[0][..3]])
+                .assert_exit_code(1)
+        )
+        .contains("give more of the id")
     );
-    scene.write("notes.db", &"not a trail ".repeat(100));
+    fixture.write("notes.db", &"not a trail ".repeat(100));
     assert!(
-        stderr(&scene.sandtrail(&["events", "notes.db"]).exit_with(1))
-            .contains("cannot read the trail notes.db")
+        stderr(
+            &fixture
+                .sandtrail(&["events", "notes.db"])
+                .assert_exit_code(1)
+        )
+        .contains("cannot read the trail notes.db")
     );
 }
 
-fn filters_narrow_the_events(scene: &Scene) {
-    scene
-        .run(
+fn filters_narrow_the_events(fixture: &Fixture) {
+    fixture
+        .run_script(
             &[],
             "echo > a.txt; cat absent.txt /etc/passwd; mv a.txt b.log",
         )
-        .succeed();
+        .assert_success();
     let types = |filter: &[&str]| {
-        scene
-            .json(&[&["events"], filter].concat())
+        fixture
+            .query(&[&["events"], filter].concat())
             .iter()
-            .map(|event| text(event, "type"))
+            .map(|event| field_text(event, "type"))
             .collect::<Vec<_>>()
     };
     assert_eq!(types(&["--path", "*.txt"]), ["file.open", "file.rename"]);
@@ -171,34 +189,39 @@ fn filters_narrow_the_events(scene: &Scene) {
         types(&["--type", "sandbox,file.rename"]),
         ["sandbox.start", "file.rename", "sandbox.stop"]
     );
-    let renamed = text(scene.trail().of("file.rename")[0], "time");
+    let renamed = field_text(fixture.latest_trail().of_type("file.rename")[0], "time");
     assert_eq!(
         types(&["--since", &renamed, "--until", &renamed]),
         ["file.rename"]
     );
     assert!(
-        stderr(&scene.sandtrail(&["events", "--type", "files"]).exit_with(2)).contains("file.open")
+        stderr(
+            &fixture
+                .sandtrail(&["events", "--type", "files"])
+                .assert_exit_code(2)
+        )
+        .contains("file.open")
     );
 }
 
-fn hostile_text_stays_inert_and_recoverable(scene: &Scene) {
-    let trail = scene.record(|| {
-        Client::start()
+fn hostile_text_stays_inert_and_recoverable(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        McpClient::start()
             .call("n=$(printf 'a\\377\\n\\033[2J\\\\\\302\\233z'); mkdir \"$n\"; cd \"$n\"; /bin/true \"$n\" '\x1b[H'");
     });
     let name = "a\\xff\n\x1b[2J\\\\\u{9b}z";
     assert_eq!(
-        trail.list("file.mkdir", &["file.path", "file.escaped"]),
+        trail.summaries("file.mkdir", &["file.path", "file.escaped"]),
         [format!("{name} escaped")]
     );
-    let exec = &trail.of("process.exec").last().unwrap()["process"];
+    let exec = &trail.of_type("process.exec").last().unwrap()["process"];
     assert_eq!(
         [
-            text(exec, "cwd"),
+            field_text(exec, "cwd"),
             exec["argv"][1].as_str().unwrap().into(),
-            text(exec, "escaped")
+            field_text(exec, "escaped")
         ],
-        [&scene.path(name), name, "true"]
+        [&fixture.path(name), name, "true"]
     );
     for command in [
         &["events"][..],
@@ -207,10 +230,10 @@ fn hostile_text_stays_inert_and_recoverable(scene: &Scene) {
         &["events", "--json"],
     ] {
         let shown = stdout(
-            &scene
+            &fixture
                 .sandtrail(command)
                 .env("CLICOLOR_FORCE", "1")
-                .succeed(),
+                .assert_success(),
         );
         assert!(
             shown.contains("[2J")
@@ -222,22 +245,22 @@ fn hostile_text_stays_inert_and_recoverable(scene: &Scene) {
     }
 }
 
-fn events_match_their_schema(scene: &Scene) {
-    let act = || {
-        Client::start().call("mkdir d; ln -s d l; chmod 700 d; chown 1 d; mv d e; cat absent");
+fn events_match_their_schema(fixture: &Fixture) {
+    let action = || {
+        McpClient::start().call("mkdir d; ln -s d l; chmod 700 d; chown 1 d; mv d e; cat absent");
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         drop((
             std::net::TcpStream::connect(listener.local_addr().unwrap()),
             listener.accept(),
         ));
     };
-    scene
+    fixture
         .sandtrail(&["run", "--all", "--output", "events", "--"])
-        .args(act::argv(act))
-        .succeed();
+        .args(action::argv(action))
+        .assert_success();
     fs::write(
-        scene.path("schema"),
-        scene.sandtrail(&["schema"]).succeed().stdout,
+        fixture.path("schema"),
+        fixture.sandtrail(&["schema"]).assert_success().stdout,
     )
     .unwrap();
     let check = "import json, jsonschema
@@ -248,18 +271,18 @@ for event in events:
 assert not validator.is_valid({**events[0], 'type': 'other'}) and not validator.is_valid({**events[0], 'net': 1})
 print(len({event['type'] for event in events}))";
     let kinds = stdout(
-        &scene
-            .command([given("E2E_JSON_SCHEMA").join("bin/python")])
+        &fixture
+            .command([env_path("E2E_JSON_SCHEMA").join("bin/python")])
             .args(["-c", check])
-            .succeed(),
+            .assert_success(),
     );
     assert!(kinds.trim().parse::<u32>().unwrap() >= 17, "{kinds}");
 }
 
-fn a_trail_is_never_written_over_or_mistaken(scene: &Scene) {
-    scene
-        .run(&["--trail", "copy.db", "--output", "lines"], "true")
-        .succeed();
+fn a_trail_is_never_overwritten_or_confused_with_a_log(fixture: &Fixture) {
+    fixture
+        .run_script(&["--trail", "copy.db", "--output", "lines"], "true")
+        .assert_success();
     let cases: [(&[&str], i32, &str); 7] = [
         (&["report", "-o", "copy.db"], 1, "is a trail"),
         (&["baseline", "-o", "copy.db"], 1, "is a trail"),
@@ -278,27 +301,30 @@ fn a_trail_is_never_written_over_or_mistaken(scene: &Scene) {
         ),
     ];
     for (arguments, status, words) in cases {
-        let said = stderr(&scene.sandtrail(arguments).exit_with(status));
-        assert!(said.contains(words), "{said}");
+        let messages = stderr(&fixture.sandtrail(arguments).assert_exit_code(status));
+        assert!(messages.contains(words), "{messages}");
     }
-    assert_eq!(scene.json(&["events", "copy.db"]), scene.json(&["events"]));
+    assert_eq!(
+        fixture.query(&["events", "copy.db"]),
+        fixture.query(&["events"])
+    );
 }
 
-fn export_says_how_many_it_sent(scene: &Scene) {
-    scene
-        .run(&[], "for n in $(seq 300); do echo > $n; done")
-        .succeed();
-    let said = stderr(
-        &scene
+fn export_says_how_many_it_sent(fixture: &Fixture) {
+    fixture
+        .run_script(&[], "for n in $(seq 300); do echo > $n; done")
+        .assert_success();
+    let messages = stderr(
+        &fixture
             .sandtrail(&["export", "--to", "ocsf=out,types=sandbox"])
-            .succeed(),
+            .assert_success(),
     );
     assert!(
-        said.contains("sent 2 of ") && scene.read("out").lines().count() == 2,
-        "{said}"
+        messages.contains("sent 2 of ") && fixture.read("out").lines().count() == 2,
+        "{messages}"
     );
-    let cut_off = scene
+    let cut_off = fixture
         .command(["sh", "-c", "$SANDTRAIL export --to ocsf=- | head -c 1"])
-        .succeed();
+        .assert_success();
     assert_eq!(stderr(&cut_off), "");
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
 
-use crate::harness::{PATH, Scene, SpawnExt, given, http, stdout};
+use crate::harness::{Fixture, PATH, RunExt, env_path, http, stdout};
 
 tests! {
     any_mcp_client ["E2E_MCP", "git"],
@@ -33,19 +33,19 @@ fn blocks(heading: &str) -> Vec<String> {
 }
 
 /// A shell that runs one of them, and finds `sandtrail` and the programs in `more`.
-pub fn shell(scene: &Scene, heading: &str, block: usize, more: &str) -> Command {
-    let mut shell = scene.command(["sh", "-ec", &blocks(heading)[block]]);
+pub fn shell(fixture: &Fixture, heading: &str, block: usize, more: &str) -> Command {
+    let mut shell = fixture.command(["sh", "-ec", &blocks(heading)[block]]);
     shell.env(
         "PATH",
         format!(
             "{}:{more}:{PATH}",
-            given("E2E_SANDTRAIL").parent().unwrap().display()
+            env_path("E2E_SANDTRAIL").parent().unwrap().display()
         ),
     );
     shell
 }
 
-fn any_mcp_client(scene: &Scene) {
+fn any_mcp_client(fixture: &Fixture) {
     let server = &blocks("Any MCP client")[0].parse::<Value>().unwrap()["mcpServers"]["git"];
     let words = [&server["command"]]
         .into_iter()
@@ -58,53 +58,53 @@ fn any_mcp_client(scene: &Scene) {
         json!({"jsonrpc": "2.0", "id": 2, "method": "tools/list"}),
         json!({"jsonrpc": "2.0", "id": 3, "method": "tools/call", "params": {"name": "git_status", "arguments": {"repo_path": "."}}}),
     ];
-    scene.write("requests", &lines.map(|line| format!("{line}\n")).concat());
+    fixture.write("requests", &lines.map(|line| format!("{line}\n")).concat());
     let until_answered = "until grep -qs '\"id\":3' answers; do sleep 0.1; done";
-    scene.write(
+    fixture.write(
         "my-client",
         &format!(
             "#!/bin/sh\n(cat requests; {until_answered}) | {} > answers",
             Vec::from_iter(words).join(" ")
         ),
     );
-    scene
+    fixture
         .command(["sh", "-c", "chmod +x my-client; git init -q"])
-        .succeed();
+        .assert_success();
     let shown = stdout(
         &shell(
-            scene,
+            fixture,
             "Any MCP client",
             1,
-            &format!(".:{}/bin", given("E2E_MCP").display()),
+            &format!(".:{}/bin", env_path("E2E_MCP").display()),
         )
-        .succeed(),
+        .assert_success(),
     );
     assert!(
         shown.contains("git_status (ok") && shown.contains("git status"),
         "{shown}"
     );
-    assert!(scene.json(&["events", "--type", "tool.define"]).len() > 5);
-    assert_eq!(crate::findings::alarms(scene), [""; 0]);
+    assert!(fixture.query(&["events", "--type", "tool.define"]).len() > 5);
+    assert_eq!(crate::findings::alarms(fixture), [""; 0]);
 }
 
-fn a_ci_gate(scene: &Scene) {
+fn a_ci_gate(fixture: &Fixture) {
     let step = |block: usize| {
-        let mut step = shell(scene, "A CI gate", block, "");
+        let mut step = shell(fixture, "A CI gate", block, "");
         step.env("GITHUB_STEP_SUMMARY", "summary");
         step
     };
-    scene.write("Makefile", "test:\n\techo > result\n");
-    step(0).succeed();
-    step(1).succeed();
-    scene.write("Makefile", "test:\n\techo > result; echo > .bashrc\n");
-    step(1).exit_with(3);
+    fixture.write("Makefile", "test:\n\techo > result\n");
+    step(0).assert_success();
+    step(1).assert_success();
+    fixture.write("Makefile", "test:\n\techo > result; echo > .bashrc\n");
+    step(1).assert_exit_code(3);
     assert!(
-        scene.read("summary").contains("Nothing was found")
-            && scene.read("summary").contains("`persistence-write`")
+        fixture.read("summary").contains("Nothing was found")
+            && fixture.read("summary").contains("`persistence-write`")
     );
 }
 
-fn a_siem(scene: &Scene) {
+fn a_siem(fixture: &Fixture) {
     let received = Arc::new(Mutex::new(String::new()));
     let kept = received.clone();
     let url = http::serve(move |request, client| {
@@ -113,12 +113,14 @@ fn a_siem(scene: &Scene) {
             .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
             .unwrap();
     });
-    scene.write("hec-token", "made-up\n");
-    scene.write("my-agent", "#!/bin/sh\necho > .bashrc");
-    scene.command(["chmod", "+x", "my-agent"]).succeed();
-    shell(scene, "A SIEM", 0, ".")
+    fixture.write("hec-token", "made-up\n");
+    fixture.write("my-agent", "#!/bin/sh\necho > .bashrc");
+    fixture
+        .command(["chmod", "+x", "my-agent"])
+        .assert_success();
+    shell(fixture, "A SIEM", 0, ".")
         .env("SPLUNK_URL", url)
-        .succeed();
+        .assert_success();
     let received = received.lock().unwrap();
     assert!(
         received.contains("Splunk made-up")

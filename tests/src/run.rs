@@ -5,7 +5,9 @@ use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
-use crate::harness::{Scene, SpawnExt, act, eventually, signal, stderr, stdout, text};
+use crate::harness::{
+    Fixture, RunExt, action, field_text, send_signal, stderr, stdout, wait_until,
+};
 
 tests! {
     passes_on_the_exit_status,
@@ -24,31 +26,41 @@ tests! {
     shows_the_probes_diagnostics_when_verbose,
 }
 
-fn passes_on_the_exit_status(scene: &Scene) {
-    scene.run(&[], "exit 3").exit_with(3);
-    scene.run(&[], "kill -KILL $$").exit_with(137);
-    scene.run(&[], "kill -40 $$").exit_with(168);
-    scene.write("plain", "");
+fn passes_on_the_exit_status(fixture: &Fixture) {
+    fixture.run_script(&[], "exit 3").assert_exit_code(3);
+    fixture
+        .run_script(&[], "kill -KILL $$")
+        .assert_exit_code(137);
+    fixture.run_script(&[], "kill -40 $$").assert_exit_code(168);
+    fixture.write("plain", "");
     assert!(
-        stderr(&scene.sandtrail(&["run", "--", "./plain"]).exit_with(126))
-            .contains("cannot run ./plain")
+        stderr(
+            &fixture
+                .sandtrail(&["run", "--", "./plain"])
+                .assert_exit_code(126)
+        )
+        .contains("cannot run ./plain")
     );
     assert!(
-        stderr(&scene.sandtrail(&["run", "--", "absent"]).exit_with(127))
-            .contains("check its name")
+        stderr(
+            &fixture
+                .sandtrail(&["run", "--", "absent"])
+                .assert_exit_code(127)
+        )
+        .contains("check its name")
     );
-    scene.sandtrail(&["run"]).exit_with(2);
-    assert!(scene.run_cgroups().is_empty());
+    fixture.sandtrail(&["run"]).assert_exit_code(2);
+    assert!(fixture.run_cgroups().is_empty());
 }
 
-fn leaves_streams_environment_and_descriptors_alone(scene: &Scene) {
+fn leaves_streams_environment_and_descriptors_alone(fixture: &Fixture) {
     let script = "cat; env | grep -v ^SANDTRAIL_SOCKET= | sort; ls /proc/$$/fd; umask; nice; echo complaint >&2";
     let outputs = [
-        scene.command(["sh", "-c", script]),
-        scene.run(&["--json", "--follow"], script),
+        fixture.command(["sh", "-c", script]),
+        fixture.run_script(&["--json", "--follow"], script),
     ]
     .map(|mut command| {
-        let mut child = command.stdin(Stdio::piped()).start();
+        let mut child = command.stdin(Stdio::piped()).spawn_piped();
         child
             .stdin
             .take()
@@ -67,26 +79,29 @@ fn leaves_streams_environment_and_descriptors_alone(scene: &Scene) {
     );
 }
 
-fn keeps_inherited_signal_dispositions(scene: &Scene) {
+fn keeps_inherited_signal_dispositions(fixture: &Fixture) {
     let ignore = || {
         // SAFETY: no handler is installed.
         let _ = unsafe {
             [libc::SIGHUP, libc::SIGCHLD].map(|signal| libc::signal(signal, libc::SIG_IGN))
         };
-        act::exec_rest();
+        action::exec_remaining_args();
     };
     let report = ["grep", "-E", "Sig(Ign|Blk)", "/proc/self/status"];
-    let direct = scene.command(act::argv(ignore)).args(report).succeed();
-    let recorded = scene
-        .command(act::argv(ignore))
-        .arg(scene.public_sandtrail())
+    let direct = fixture
+        .command(action::argv(ignore))
+        .args(report)
+        .assert_success();
+    let recorded = fixture
+        .command(action::argv(ignore))
+        .arg(fixture.public_sandtrail())
         .args(["run", "--"])
         .args(report)
-        .succeed();
+        .assert_success();
     assert_eq!(stdout(&recorded), stdout(&direct));
 }
 
-fn delivers_each_signal_once(scene: &Scene) {
+fn delivers_each_signal_once(fixture: &Fixture) {
     /// Logs each signal as it arrives, so that a second delivery would not be merged with the first.
     fn log_signals() {
         let mask: u64 =
@@ -102,11 +117,11 @@ fn delivers_each_signal_once(scene: &Scene) {
             }
         }
     }
-    let mut run = scene
+    let mut run = fixture
         .sandtrail(&["run", "--"])
-        .args(act::argv(log_signals))
+        .args(action::argv(log_signals))
         .process_group(0)
-        .start();
+        .spawn_piped();
     let pid = i64::from(run.id());
     for (count, (target, number)) in [
         (pid, libc::SIGINT),
@@ -117,46 +132,46 @@ fn delivers_each_signal_once(scene: &Scene) {
     .into_iter()
     .enumerate()
     {
-        eventually("the last signal", || {
-            scene.read("log").lines().count() > count
+        wait_until("the last signal", || {
+            fixture.read("log").lines().count() > count
         });
-        signal(target, number);
+        send_signal(target, number);
     }
     assert_eq!(run.wait().unwrap().code(), Some(9));
-    assert_eq!(scene.read("log"), "ready\n2\n2\n10\n15\n");
+    assert_eq!(fixture.read("log"), "ready\n2\n2\n10\n15\n");
 }
 
-fn an_interrupt_ends_the_script_that_called_it(scene: &Scene) {
+fn an_interrupt_ends_the_script_that_called_it(fixture: &Fixture) {
     let script = "$SANDTRAIL run -- sh -c 'echo > ready; exec sleep 600'; echo went on";
-    let shell = scene
+    let shell = fixture
         .command(["bash", "-c", script])
         .process_group(0)
-        .start();
-    scene.await_file("ready");
-    signal(-i64::from(shell.id()), libc::SIGINT);
+        .spawn_piped();
+    fixture.wait_for_file("ready");
+    send_signal(-i64::from(shell.id()), libc::SIGINT);
     let output = shell.wait_with_output().unwrap();
     assert!(stdout(&output).is_empty() && stderr(&output).contains("killed by signal 2"));
 }
 
-fn holds_none_of_the_commands_pipes(scene: &Scene) {
+fn holds_none_of_the_commands_pipes(fixture: &Fixture) {
     let command = "echo passed >&3; grep SigIgn /proc/self/status; exec >&- 3>&-; exec sleep 600";
-    let mut run = scene
+    let mut run = fixture
         .command([
             "sh",
             "-c",
             &format!("trap '' PIPE; exec $SANDTRAIL run -- sh -c '{command}' 3>&1"),
         ])
-        .start();
-    let said = std::io::read_to_string(run.stdout.take().unwrap()).unwrap();
+        .spawn_piped();
+    let messages = std::io::read_to_string(run.stdout.take().unwrap()).unwrap();
     let ignored =
-        u64::from_str_radix(said.strip_prefix("passed\nSigIgn:").unwrap().trim(), 16).unwrap();
+        u64::from_str_radix(messages.strip_prefix("passed\nSigIgn:").unwrap().trim(), 16).unwrap();
     assert!(run.try_wait().unwrap().is_none() && ignored >> (libc::SIGPIPE - 1) & 1 == 1);
-    signal(run.id().into(), libc::SIGTERM);
+    send_signal(run.id().into(), libc::SIGTERM);
     run.wait().unwrap();
 }
 
-fn cgroup_name(scene: &Scene) -> String {
-    scene
+fn cgroup_name(fixture: &Fixture) -> String {
+    fixture
         .cgroup
         .file_name()
         .unwrap()
@@ -164,33 +179,35 @@ fn cgroup_name(scene: &Scene) -> String {
         .into_owned()
 }
 
-fn nests_its_cgroup_and_removes_it(scene: &Scene) {
-    let output = scene
-        .run(&[], "grep ^0:: /proc/self/cgroup; mkdir -p $CGROUP/$(basename $(grep ^0:: /proc/self/cgroup))/a/b")
-        .succeed();
-    assert!(stdout(&output).contains(&format!("/{}/sandtrail-", cgroup_name(scene))));
-    assert!(scene.run_cgroups().is_empty());
-    let trail = scene.trail();
+fn nests_its_cgroup_and_removes_it(fixture: &Fixture) {
+    let output = fixture
+        .run_script(&[], "grep ^0:: /proc/self/cgroup; mkdir -p $CGROUP/$(basename $(grep ^0:: /proc/self/cgroup))/a/b")
+        .assert_success();
+    assert!(stdout(&output).contains(&format!("/{}/sandtrail-", cgroup_name(fixture))));
+    assert!(fixture.run_cgroups().is_empty());
+    let trail = fixture.latest_trail();
     assert_eq!(trail.events[0]["type"], "sandbox.start");
     assert_eq!(
         trail.events[0]["coverage"],
         serde_json::json!({"mode": "kernel", "missing": []})
     );
     assert_eq!(trail.events.last().unwrap()["type"], "sandbox.stop");
-    assert!(
-        trail
-            .of("file.")
-            .iter()
-            .all(|event| !text(event, "file.path").starts_with(scene.data.to_str().unwrap()))
+    assert!(trail.of_type("file.").iter().all(|event| {
+        !field_text(event, "file.path").starts_with(fixture.data_dir.to_str().unwrap())
+    }));
+    assert_eq!(
+        fs::read_dir(fixture.data_dir.join("sockets"))
+            .unwrap()
+            .count(),
+        0
     );
-    assert_eq!(fs::read_dir(scene.data.join("sockets")).unwrap().count(), 0);
 }
 
-fn returns_survivors_to_the_callers_cgroup(scene: &Scene) {
-    let output = scene
-        .run(&[], "sleep 600 >/dev/null 2>&1 & echo $! > pid; while ! grep -q sleep /proc/$!/comm; do :; done")
-        .succeed();
-    let pid = scene.await_file("pid");
+fn returns_survivors_to_the_callers_cgroup(fixture: &Fixture) {
+    let output = fixture
+        .run_script(&[], "sleep 600 >/dev/null 2>&1 & echo $! > pid; while ! grep -q sleep /proc/$!/comm; do :; done")
+        .assert_success();
+    let pid = fixture.wait_for_file("pid");
     assert!(
         stderr(&output).contains("1 process still running")
             && stderr(&output).contains(&format!("{pid} sleep"))
@@ -199,116 +216,130 @@ fn returns_survivors_to_the_callers_cgroup(scene: &Scene) {
         fs::read_to_string(format!("/proc/{pid}/cgroup"))
             .unwrap()
             .trim_end()
-            .ends_with(&cgroup_name(scene))
+            .ends_with(&cgroup_name(fixture))
     );
-    assert!(scene.run_cgroups().is_empty());
+    assert!(fixture.run_cgroups().is_empty());
     assert_eq!(
-        scene
-            .trail()
-            .list("process.leave", &["process.pid", "source"]),
+        fixture
+            .latest_trail()
+            .summaries("process.leave", &["process.pid", "source"]),
         [format!("{pid} sandtrail")]
     );
 }
 
-fn waits_for_descendants_when_asked(scene: &Scene) {
+fn waits_for_descendants_when_asked(fixture: &Fixture) {
     for probes in ["off", "auto"] {
         let script = format!("(sleep 1; echo > {probes}) >/dev/null 2>&1 & exit 4");
-        scene
-            .run(&["--wait", "--probes", probes], &script)
-            .exit_with(4);
-        assert_eq!(scene.read(probes), "\n");
+        fixture
+            .run_script(&["--wait", "--probes", probes], &script)
+            .assert_exit_code(4);
+        assert_eq!(fixture.read(probes), "\n");
     }
-    assert_eq!(scene.trail().files(), ["open auto write created"]);
+    assert_eq!(
+        fixture.latest_trail().file_summaries(),
+        ["open auto write created"]
+    );
 
-    let run = scene
-        .run(&["--wait"], "sleep 600 >/dev/null 2>&1 & echo $$ > pid")
-        .start();
-    let shell = scene.await_file("pid");
-    eventually("the command to end", || {
+    let run = fixture
+        .run_script(&["--wait"], "sleep 600 >/dev/null 2>&1 & echo $$ > pid")
+        .spawn_piped();
+    let shell = fixture.wait_for_file("pid");
+    wait_until("the command to end", || {
         !fs::exists(format!("/proc/{shell}")).unwrap()
     });
-    signal(run.id().into(), libc::SIGINT);
+    send_signal(run.id().into(), libc::SIGINT);
     assert!(stderr(&run.wait_with_output().unwrap()).contains("1 process still running"));
 }
 
-fn clears_the_cgroup_of_a_killed_run(scene: &Scene) {
-    let mut run = scene
-        .run(&["--name", "killed"], "echo $$ > pid; exec sleep 600")
-        .start();
-    let pid = scene.await_file("pid");
-    let collector = scene.collector();
-    signal(collector, libc::SIGKILL);
+fn clears_the_cgroup_of_a_killed_run(fixture: &Fixture) {
+    let mut run = fixture
+        .run_script(&["--name", "killed"], "echo $$ > pid; exec sleep 600")
+        .spawn_piped();
+    let pid = fixture.wait_for_file("pid");
+    let collector = fixture.collector_pid();
+    send_signal(collector, libc::SIGKILL);
     run.kill().unwrap();
     run.wait().unwrap();
-    eventually("the trail to be abandoned", || {
-        scene.json(&["sandboxes"])[0]["state"] == "cut_short"
+    wait_until("the trail to be abandoned", || {
+        fixture.query(&["sandboxes"])[0]["state"] == "cut_short"
     });
-    assert_eq!(scene.run_cgroups().len(), 1);
+    assert_eq!(fixture.run_cgroups().len(), 1);
 
-    eventually("a later run to clear it", || {
-        scene.run(&[], "true").succeed().status.success() && scene.run_cgroups().is_empty()
+    wait_until("a later run to clear it", || {
+        fixture
+            .run_script(&[], "true")
+            .assert_success()
+            .status
+            .success()
+            && fixture.run_cgroups().is_empty()
     });
     assert!(
         fs::read_to_string(format!("/proc/{pid}/cgroup"))
             .unwrap()
             .trim_end()
-            .ends_with(&cgroup_name(scene))
+            .ends_with(&cgroup_name(fixture))
     );
-    assert!(stderr(&scene.sandtrail(&["watch", "killed"]).exit_with(1)).contains("cut short"));
+    assert!(
+        stderr(&fixture.sandtrail(&["watch", "killed"]).assert_exit_code(1)).contains("cut short")
+    );
 }
 
-fn keeps_recording_when_the_sandbox_kills_run(scene: &Scene) {
-    scene
-        .run(&[], "kill -KILL $PPID; sleep 1; echo > later")
+fn keeps_recording_when_the_sandbox_kills_run(fixture: &Fixture) {
+    fixture
+        .run_script(&[], "kill -KILL $PPID; sleep 1; echo > later")
         .output()
         .unwrap();
-    eventually("the sandbox to end", || {
-        scene.json(&["sandboxes"])[0]["state"] == "stopped"
+    wait_until("the sandbox to end", || {
+        fixture.query(&["sandboxes"])[0]["state"] == "stopped"
     });
-    assert_eq!(scene.trail().files(), ["open later write created"]);
-    assert!(scene.run_cgroups().is_empty());
+    assert_eq!(
+        fixture.latest_trail().file_summaries(),
+        ["open later write created"]
+    );
+    assert!(fixture.run_cgroups().is_empty());
 }
 
-fn writes_the_files_that_it_is_asked_for(scene: &Scene) {
-    let output = scene
-        .run(
+fn writes_the_files_that_it_is_asked_for(fixture: &Fixture) {
+    let output = fixture
+        .run_script(
             &["--follow", "--output", "events.jsonl", "--trail", "copy.db"],
             "echo > made; sleep 1.2",
         )
-        .succeed();
-    let stored = scene.json(&["events"]);
-    let written: Vec<serde_json::Value> = scene
+        .assert_success();
+    let stored = fixture.query(&["events"]);
+    let written: Vec<serde_json::Value> = fixture
         .read("events.jsonl")
         .lines()
         .map(|line| serde_json::from_str(line).unwrap())
         .collect();
     assert_eq!(written, stored);
-    assert_eq!(scene.json(&["events", "copy.db"]), stored);
-    assert!(stderr(&output).contains(&format!("create   {}", scene.path("made"))));
+    assert_eq!(fixture.query(&["events", "copy.db"]), stored);
+    assert!(stderr(&output).contains(&format!("create   {}", fixture.path("made"))));
     assert!(
         stderr(&output).contains("2 programs run, 1 file changed")
             && stderr(&output).contains("none lost")
     );
 }
 
-fn refuses_a_bad_path_before_starting(scene: &Scene) {
-    scene.write("file", "");
+fn refuses_a_bad_path_before_starting(fixture: &Fixture) {
+    fixture.write("file", "");
     for option in ["--output", "--trail", "--data-dir"] {
-        let output = scene
-            .run(&[option, "file/below"], "echo > ran")
-            .exit_with(125);
+        let output = fixture
+            .run_script(&[option, "file/below"], "echo > ran")
+            .assert_exit_code(125);
         assert!(
             stderr(&output).contains("cannot write") && stderr(&output).contains("file/below"),
             "{}",
             stderr(&output)
         );
     }
-    assert!(scene.read("ran").is_empty() && scene.run_cgroups().is_empty());
+    assert!(fixture.read("ran").is_empty() && fixture.run_cgroups().is_empty());
 }
 
-fn shows_the_probes_diagnostics_when_verbose(scene: &Scene) {
-    let said = |options: &[&str]| {
-        stderr(&scene.run(options, "sleep 0.2").succeed()).contains("sandtrail: probe: process ")
+fn shows_the_probes_diagnostics_when_verbose(fixture: &Fixture) {
+    let messages = |options: &[&str]| {
+        stderr(&fixture.run_script(options, "sleep 0.2").assert_success())
+            .contains("sandtrail: probe: process ")
     };
-    assert!(said(&["--verbose"]) && !said(&[]));
+    assert!(messages(&["--verbose"]) && !messages(&[]));
 }

@@ -1,6 +1,6 @@
 //! A scorecard of what is masked, and of what must not be.
 
-use crate::harness::{Scene, SpawnExt, stdout};
+use crate::harness::{Fixture, RunExt, stdout};
 
 tests! {
     every_secret_is_caught_and_nothing_else ["base64"],
@@ -14,7 +14,7 @@ const TOKENS: [[&str; 2]; 4] = [
     ["gl", "pat-Nb7Vc6Xz5Lk4Jh3Gf2Ds"],
 ];
 /// Each gives the arguments of a program, from `$T`.
-const SETTINGS: [(&str, &str); 9] = [
+const CONTEXTS: [(&str, &str); 9] = [
     ("alone", "$T"),
     ("after a flag", "--key=$T"),
     ("in a URL", "https://bot:$T@example.org/"),
@@ -50,27 +50,27 @@ const HARMLESS: [&str; 12] = [
 ];
 
 /// For each setting, how many tokens were caught; and the harmless words that were masked.
-fn score(scene: &Scene) -> (Vec<(&'static str, usize)>, Vec<&'static str>) {
+fn score(fixture: &Fixture) -> (Vec<(&'static str, usize)>, Vec<&'static str>) {
     let recorded = |script: &str, token: &str| {
-        scene
-            .run(&["--require-kernel"], script)
+        fixture
+            .run_script(&["--require-kernel"], script)
             .env("T", token)
-            .succeed();
+            .assert_success();
         stdout(
-            &scene
+            &fixture
                 .sandtrail(&["events", "--all", "--json", "--path", "*/bin/true"])
-                .succeed(),
+                .assert_success(),
         )
     };
     let is_caught = |arguments: &str, token: &str| {
-        let given = stdout(
-            &scene
+        let printed = stdout(
+            &fixture
                 .command(["sh", "-c", &format!("echo {arguments}")])
                 .env("T", token)
-                .succeed(),
+                .assert_success(),
         );
         let secret = if arguments.contains("base64") {
-            given.trim()
+            printed.trim()
         } else {
             token
         };
@@ -78,7 +78,7 @@ fn score(scene: &Scene) -> (Vec<(&'static str, usize)>, Vec<&'static str>) {
         stored.contains("[redacted]")
             && (0..=secret.len() - 8).all(|at| !stored.contains(&secret[at..at + 8]))
     };
-    let caught = SETTINGS.map(|(name, arguments)| {
+    let caught = CONTEXTS.map(|(name, arguments)| {
         (
             name,
             TOKENS
@@ -97,18 +97,18 @@ fn score(scene: &Scene) -> (Vec<(&'static str, usize)>, Vec<&'static str>) {
     )
 }
 
-fn every_secret_is_caught_and_nothing_else(scene: &Scene) {
+fn every_secret_is_caught_and_nothing_else(fixture: &Fixture) {
     assert_eq!(
-        score(scene),
+        score(fixture),
         (
-            SETTINGS.map(|(name, _)| (name, TOKENS.len())).into(),
+            CONTEXTS.map(|(name, _)| (name, TOKENS.len())).into(),
             Vec::new()
         )
     );
 }
 
-pub fn scorecard(scene: &Scene) {
-    let (caught, wrongly_masked) = score(scene);
+pub fn scorecard(fixture: &Fixture) {
+    let (caught, wrongly_masked) = score(fixture);
     println!("\ntokens in a recorded argv");
     for (name, count) in &caught {
         println!("  {name:<30} {count} of {} caught", TOKENS.len());

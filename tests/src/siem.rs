@@ -7,55 +7,64 @@ use std::process::{Child, Command};
 use serde_json::{Value, json};
 
 use crate::harness::agent::turn;
-use crate::harness::http::{Listener, free_address};
-use crate::harness::{Scene, SpawnExt, eventually, given, program, stderr, stdout, text};
+use crate::harness::http::{ServerProcess, free_address};
+use crate::harness::{
+    Fixture, RunExt, env_path, field_text, stderr, stdout, test_program, wait_until,
+};
 
 tests! {
     every_ocsf_event_is_valid ["E2E_SIEM", "python3"],
     webhooks_verify_and_their_secret_stays_out_of_the_sandbox ["E2E_SIEM"],
-    a_wrong_token_holds_the_cursor_and_a_bad_event_costs_only_itself ["E2E_SIEM"],
+    a_wrong_token_keeps_the_cursor_and_only_a_rejected_event_is_dropped ["E2E_SIEM"],
     otlp_goes_over_mutual_tls_with_gzip ["E2E_SIEM", "openssl"],
     rsyslog_gets_whole_messages_over_tcp_and_tls ["rsyslogd", "openssl"],
     nothing_is_missing_after_an_outage_and_a_kill ["rsyslogd"],
-    a_wrong_target_is_named_before_the_command_starts,
+    an_invalid_target_is_reported_before_the_command_starts,
 }
 
 const SECRET: &str = "whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
 
-fn peer(scene: &Scene) -> Command {
-    scene.command([given("E2E_SIEM").join("bin/python"), program("siem.py")])
+fn peer(fixture: &Fixture) -> Command {
+    fixture.command([
+        env_path("E2E_SIEM").join("bin/python"),
+        test_program("siem.py"),
+    ])
 }
 
-fn receiver(scene: &Scene) -> Listener {
-    Listener::start(peer(scene).arg("listen").env("SECRET", SECRET))
+fn receiver(fixture: &Fixture) -> ServerProcess {
+    ServerProcess::start(peer(fixture).arg("listen").env("SECRET", SECRET))
 }
 
-fn received(scene: &Scene) -> Vec<Value> {
-    scene
+fn received(fixture: &Fixture) -> Vec<Value> {
+    fixture
         .read("received")
         .lines()
         .filter_map(|line| line.parse().ok())
         .collect()
 }
 
-fn numbers(events: &[Value], field: &str) -> BTreeSet<String> {
-    events.iter().map(|event| text(event, field)).collect()
+fn field_values(events: &[Value], field: &str) -> BTreeSet<String> {
+    events
+        .iter()
+        .map(|event| field_text(event, field))
+        .collect()
 }
 
-fn has_all(scene: &Scene) -> bool {
-    numbers(&received(scene), "metadata.sequence") == numbers(&scene.json(&["events"]), "seq")
+fn has_received_all(fixture: &Fixture) -> bool {
+    field_values(&received(fixture), "metadata.sequence")
+        == field_values(&fixture.query(&["events"]), "seq")
 }
 
-pub fn make_certificate(scene: &Scene) {
+pub fn make_certificate(fixture: &Fixture) {
     let make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=own -keyout own.key -out own.pem \
         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
-    scene.command(["sh", "-c", make]).succeed();
+    fixture.command(["sh", "-c", make]).assert_success();
 }
 
 /// It keeps only the messages whose header it has read as RFC 5424.
-fn rsyslog(scene: &Scene, address: &str, is_tls: bool) -> Child {
+fn rsyslog(fixture: &Fixture, address: &str, is_tls: bool) -> Child {
     let [certificate, key, received] =
-        ["own.pem", "own.key", "received"].map(|name| scene.path(name));
+        ["own.pem", "own.key", "received"].map(|name| fixture.path(name));
     let (_, port) = address.split_once(':').unwrap();
     let files = format!(
         r#"global(defaultNetstreamDriverCAFile="{certificate}" defaultNetstreamDriverCertFile="{certificate}" defaultNetstreamDriverKeyFile="{key}")"#
@@ -73,36 +82,36 @@ fn rsyslog(scene: &Scene, address: &str, is_tls: bool) -> Child {
         template(name="bare" type="string" string="%msg%\n")
         if $protocol-version == "1" and $app-name == "sandtrail" then action(type="omfile" file="{received}" template="bare")"#
     );
-    scene.write("rsyslog.conf", &config);
-    let server = scene
+    fixture.write("rsyslog.conf", &config);
+    let server = fixture
         .command([
             "rsyslogd",
             "-n",
             "-iNONE",
             "-f",
-            &scene.path("rsyslog.conf"),
+            &fixture.path("rsyslog.conf"),
         ])
-        .start();
-    eventually("rsyslog to listen", || TcpStream::connect(address).is_ok());
+        .spawn_piped();
+    wait_until("rsyslog to listen", || TcpStream::connect(address).is_ok());
     server
 }
 
-fn end(mut server: Child) {
+fn kill_server(mut server: Child) {
     server.kill().unwrap();
     server.wait().unwrap();
 }
 
-fn every_ocsf_event_is_valid(scene: &Scene) {
+fn every_ocsf_event_is_valid(fixture: &Fixture) {
     let network = "import socket as s\nl = s.create_server(('127.0.0.1', 0)); c = s.create_connection(l.getsockname()); l.accept()\n\
         u = s.socket(type=s.SOCK_DGRAM); u.sendto(bytes.fromhex('000101000001000000000000016100' '00010001'), ('127.0.0.1', 53))\n\
         s.socket(s.AF_UNIX).connect_ex('absent')";
     let command = format!(
         "mkdir d; echo > d/a; mv d/a d/b; ln -s b d/c; chmod 600 d/b; rm -r d; cat .netrc; python3 -c \"{network}\"; /absent"
     );
-    scene.write(".netrc", "made up");
-    let mut model = scene.model(&json!([turn(&[("bash", json!({"command": command}))])]));
+    fixture.write(".netrc", "made up");
+    let mut model = fixture.start_model(&json!([turn(&[("bash", json!({"command": command}))])]));
     let upstream = std::mem::replace(&mut model.url, "http://127.0.0.1:9298".into());
-    scene
+    fixture
         .run_agent(
             &[
                 "--listen",
@@ -115,12 +124,14 @@ fn every_ocsf_event_is_valid(scene: &Scene) {
             "plain",
             &model,
         )
-        .succeed();
-    assert!(has_all(scene));
-    peer(scene).args(["validate", "received"]).succeed();
-    let events = received(scene);
+        .assert_success();
+    assert!(has_received_all(fixture));
+    peer(fixture)
+        .args(["validate", "received"])
+        .assert_success();
+    let events = received(fixture);
     assert_eq!(
-        Vec::from_iter(numbers(&events, "class_uid")),
+        Vec::from_iter(field_values(&events, "class_uid")),
         ["0", "1001", "1007", "2004", "4001", "4003", "6003"]
     );
     let finding = events
@@ -128,7 +139,7 @@ fn every_ocsf_event_is_valid(scene: &Scene) {
         .find(|event| event["finding_info"]["title"] == "credential-read")
         .unwrap();
     let evidence = ["file.name", "actor.user.name", "api.request.uid"]
-        .map(|field| text(&finding["evidences"][0], field));
+        .map(|field| field_text(&finding["evidences"][0], field));
     assert_eq!(evidence, [".netrc", "root", "call_mock0x0x0"]);
     let rename = events
         .iter()
@@ -140,13 +151,13 @@ fn every_ocsf_event_is_valid(scene: &Scene) {
         "unmapped.sandtrail.cause.certainty",
     ];
     assert_eq!(
-        fields.map(|field| text(rename, field)),
+        fields.map(|field| field_text(rename, field)),
         ["b", "call_mock0x0x0", "exact"]
     );
     let failures = stdout(
-        &scene
+        &fixture
             .sandtrail(&["export", "--to", "ocsf=-,types=net+dns,severity=low"])
-            .succeed(),
+            .assert_success(),
     );
     assert!(
         failures.contains("absent")
@@ -157,10 +168,10 @@ fn every_ocsf_event_is_valid(scene: &Scene) {
     );
 }
 
-fn webhooks_verify_and_their_secret_stays_out_of_the_sandbox(scene: &Scene) {
-    let receiver = receiver(scene);
+fn webhooks_verify_and_their_secret_stays_out_of_the_sandbox(fixture: &Fixture) {
+    let receiver = receiver(fixture);
     let dead = format!("syslog=tcp://{}", free_address());
-    let mut run = scene.run(
+    let mut run = fixture.run_script(
         &[
             "--export",
             &dead,
@@ -169,80 +180,86 @@ fn webhooks_verify_and_their_secret_stays_out_of_the_sandbox(scene: &Scene) {
         ],
         "env > seen",
     );
-    let said = stderr(&run.env("SANDTRAIL_WEBHOOK_SECRET", SECRET).succeed());
+    let messages = stderr(&run.env("SANDTRAIL_WEBHOOK_SECRET", SECRET).assert_success());
     assert!(
-        said.contains("--resume --to syslog=") && !said.contains("Zq1path"),
-        "{said}"
+        messages.contains("--resume --to syslog=") && !messages.contains("Zq1path"),
+        "{messages}"
     );
-    assert!(has_all(scene) && !scene.read("seen").contains(SECRET));
+    assert!(has_received_all(fixture) && !fixture.read("seen").contains(SECRET));
 }
 
-fn a_wrong_token_holds_the_cursor_and_a_bad_event_costs_only_itself(scene: &Scene) {
-    let receiver = receiver(scene);
-    scene
-        .run(&[], "echo > a; echo > poi''son; echo > b")
-        .succeed();
+fn a_wrong_token_keeps_the_cursor_and_only_a_rejected_event_is_dropped(fixture: &Fixture) {
+    let receiver = receiver(fixture);
+    fixture
+        .run_script(&[], "echo > a; echo > poi''son; echo > b")
+        .assert_success();
     let export = |token: &str| {
-        scene.write("token", &format!("{token}\r\n"));
-        scene.sandtrail(&[
+        fixture.write("token", &format!("{token}\r\n"));
+        fixture.sandtrail(&[
             "export",
             "--resume",
             "--to",
             &format!("hec={},secret_file=token", receiver.url),
         ])
     };
-    assert!(stderr(&export("wrong").exit_with(1)).contains("403") && received(scene).is_empty());
-    assert!(stderr(&export(SECRET).exit_with(1)).contains("rejected 1 events"));
-    assert!(stderr(&export(SECRET).succeed()).contains("all of it already"));
-    assert_eq!(received(scene).len(), scene.json(&["events"]).len() - 1);
+    assert!(
+        stderr(&export("wrong").assert_exit_code(1)).contains("403")
+            && received(fixture).is_empty()
+    );
+    assert!(stderr(&export(SECRET).assert_exit_code(1)).contains("rejected 1 events"));
+    assert!(stderr(&export(SECRET).assert_success()).contains("all of it already"));
+    assert_eq!(
+        received(fixture).len(),
+        fixture.query(&["events"]).len() - 1
+    );
 }
 
-fn otlp_goes_over_mutual_tls_with_gzip(scene: &Scene) {
-    make_certificate(scene);
-    let receiver = receiver(scene);
-    scene.run(&[], "true").succeed();
+fn otlp_goes_over_mutual_tls_with_gzip(fixture: &Fixture) {
+    make_certificate(fixture);
+    let receiver = receiver(fixture);
+    fixture.run_script(&[], "true").assert_success();
     let settings = [
         ("CERTIFICATE", "own.pem"),
         ("CLIENT_CERTIFICATE", "own.pem"),
         ("CLIENT_KEY", "own.key"),
         ("COMPRESSION", "gzip"),
     ];
-    let mut export = scene.sandtrail(&["export", "--to", &format!("otlp={}", receiver.url)]);
+    let mut export = fixture.sandtrail(&["export", "--to", &format!("otlp={}", receiver.url)]);
     export
         .envs(settings.map(|(name, value)| (format!("OTEL_EXPORTER_OTLP_{name}"), value)))
-        .succeed();
-    assert_eq!(received(scene), [json!({"has_start": true})]);
+        .assert_success();
+    assert_eq!(received(fixture), [json!({"has_start": true})]);
 }
 
-fn rsyslog_gets_whole_messages_over_tcp_and_tls(scene: &Scene) {
-    make_certificate(scene);
-    scene
-        .run(
+fn rsyslog_gets_whole_messages_over_tcp_and_tls(fixture: &Fixture) {
+    make_certificate(fixture);
+    fixture
+        .run_script(
             &[],
             r#"/bin/echo "$(seq 9000)" "$(printf '\n9 <0>1 é')" $(seq 3000) > out"#,
         )
-        .succeed();
+        .assert_success();
     for scheme in ["tcp", "tls"] {
         let address = free_address();
-        let server = rsyslog(scene, &address, scheme == "tls");
-        scene
+        let server = rsyslog(fixture, &address, scheme == "tls");
+        fixture
             .sandtrail(&[
                 "export",
                 "--to",
                 &format!("syslog={scheme}://{address},ca_file=own.pem"),
             ])
-            .succeed();
-        eventually("every event", || has_all(scene));
-        end(server);
+            .assert_success();
+        wait_until("every event", || has_received_all(fixture));
+        kill_server(server);
         assert_eq!(
-            scene.read("received").lines().count(),
-            scene.json(&["events"]).len()
+            fixture.read("received").lines().count(),
+            fixture.query(&["events"]).len()
         );
-        scene.write("received", "");
+        fixture.write("received", "");
     }
 }
 
-fn nothing_is_missing_after_an_outage_and_a_kill(scene: &Scene) {
+fn nothing_is_missing_after_an_outage_and_a_kill(fixture: &Fixture) {
     let address = free_address();
     let options = [
         "--cgroup",
@@ -250,28 +267,28 @@ fn nothing_is_missing_after_an_outage_and_a_kill(scene: &Scene) {
         "--export",
         &format!("syslog=tcp://{address}"),
     ];
-    let server = rsyslog(scene, &address, false);
-    let mut daemon = scene.daemon(&options);
-    scene.boxed("dune", "echo > a").succeed();
-    eventually("the first events", || {
-        has_all(scene) && received(scene).len() > 3
+    let server = rsyslog(fixture, &address, false);
+    let mut daemon = fixture.start_daemon(&options);
+    fixture.sandbox_shell("dune", "echo > a").assert_success();
+    wait_until("the first events", || {
+        has_received_all(fixture) && received(fixture).len() > 3
     });
-    end(server);
-    scene.boxed("dune", "echo > b").succeed();
-    eventually("the complaint", || {
-        stdout(&scene.sandtrail(&["status"]).output().unwrap()).contains("refused")
+    kill_server(server);
+    fixture.sandbox_shell("dune", "echo > b").assert_success();
+    wait_until("the complaint", || {
+        stdout(&fixture.sandtrail(&["status"]).output().unwrap()).contains("refused")
     });
     daemon.process.kill().unwrap();
     daemon.process.wait().unwrap();
-    let server = rsyslog(scene, &address, false);
-    let _daemon = scene.daemon(&options);
-    eventually("the rest", || {
-        has_all(scene) && scene.read("received").contains(&scene.path("b"))
+    let server = rsyslog(fixture, &address, false);
+    let _daemon = fixture.start_daemon(&options);
+    wait_until("the rest", || {
+        has_received_all(fixture) && fixture.read("received").contains(&fixture.path("b"))
     });
-    end(server);
+    kill_server(server);
 }
 
-fn a_wrong_target_is_named_before_the_command_starts(scene: &Scene) {
+fn an_invalid_target_is_reported_before_the_command_starts(fixture: &Fixture) {
     let cases = [
         ("kafka=x", "the kinds are otlp, ocsf"),
         ("ocsf=a,colour=red", "is no option"),
@@ -279,15 +296,15 @@ fn a_wrong_target_is_named_before_the_command_starts(scene: &Scene) {
         ("syslog=host:514", "tls:// or tcp://"),
         ("hec=http://127.0.0.1:1", "set SANDTRAIL_HEC_TOKEN"),
     ];
-    for (target, complaint) in cases {
-        let output = scene
-            .run(&["--export", target], "echo > ran")
+    for (target, error_text) in cases {
+        let output = fixture
+            .run_script(&["--export", target], "echo > ran")
             .output()
             .unwrap();
         assert!(
             !output.status.success()
-                && stderr(&output).contains(complaint)
-                && scene.read("ran").is_empty(),
+                && stderr(&output).contains(error_text)
+                && fixture.read("ran").is_empty(),
             "{output:?}"
         );
     }

@@ -1,6 +1,6 @@
 //! What a person sees, in a real terminal.
 
-use crate::harness::{Scene, SpawnExt, eventually, stdout};
+use crate::harness::{Fixture, RunExt, stdout, wait_until};
 
 tests! {
     top_ends_with_its_terminal ["tmux", "bash"],
@@ -9,11 +9,11 @@ tests! {
     top_goes_from_a_sandbox_to_its_call_and_its_finding ["tmux", "bash"],
 }
 
-pub struct Terminal<'a>(&'a Scene);
+pub struct Terminal<'a>(&'a Fixture);
 
 impl<'a> Terminal<'a> {
-    pub fn open(scene: &'a Scene) -> Terminal<'a> {
-        let terminal = Terminal(scene);
+    pub fn open(fixture: &'a Fixture) -> Terminal<'a> {
+        let terminal = Terminal(fixture);
         terminal.tmux(&[
             "-f",
             "/dev/null",
@@ -35,7 +35,7 @@ impl<'a> Terminal<'a> {
                 .0
                 .command(["tmux", "-u", "-S", "tmux.sock"])
                 .args(arguments)
-                .succeed(),
+                .assert_success(),
         )
     }
 
@@ -48,8 +48,8 @@ impl<'a> Terminal<'a> {
     }
 
     #[track_caller]
-    pub fn await_text(&self, text: &str) {
-        eventually(text, || {
+    pub fn wait_for_text(&self, text: &str) {
+        wait_until(text, || {
             self.tmux(&["capture-pane", "-p", "-J"]).contains(text)
         });
     }
@@ -64,38 +64,38 @@ impl Drop for Terminal<'_> {
 }
 
 /// Types at a command that echoes in capitals, stops it, continues it, and interrupts it.
-pub fn control_a_job(terminal: &Terminal) {
-    terminal.await_text("READY");
+pub fn check_job_control(terminal: &Terminal) {
+    terminal.wait_for_text("READY");
     terminal.enter("first");
-    terminal.await_text("FIRST");
+    terminal.wait_for_text("FIRST");
     terminal.press("C-z");
-    terminal.await_text("Stopped");
+    terminal.wait_for_text("Stopped");
     terminal.enter("fg; echo status=$?");
     terminal.enter("second");
-    terminal.await_text("SECOND");
+    terminal.wait_for_text("SECOND");
     terminal.press("C-c");
-    terminal.await_text("killed by signal 2");
-    terminal.await_text("status=130");
+    terminal.wait_for_text("killed by signal 2");
+    terminal.wait_for_text("status=130");
 }
 
 pub const JOB: &str = "sh -c 'test -t 0 && test -t 1 && echo ready | tr a-z A-Z; exec tr a-z A-Z'";
 
-fn a_job_stops_continues_and_is_interrupted(scene: &Scene) {
-    let terminal = Terminal::open(scene);
+fn a_job_stops_continues_and_is_interrupted(fixture: &Fixture) {
+    let terminal = Terminal::open(fixture);
     terminal.enter(&format!("$SANDTRAIL run -- {JOB}"));
-    control_a_job(&terminal);
+    check_job_control(&terminal);
 }
 
-fn lines_are_coloured_and_fit_the_terminal(scene: &Scene) {
-    scene
-        .run(&[], &format!("/bin/true {}", "long ".repeat(100)))
-        .succeed();
-    let terminal = Terminal::open(scene);
-    let green = |environment: &str| {
+fn lines_are_coloured_and_fit_the_terminal(fixture: &Fixture) {
+    fixture
+        .run_script(&[], &format!("/bin/true {}", "long ".repeat(100)))
+        .assert_success();
+    let terminal = Terminal::open(fixture);
+    let is_green = |environment: &str| {
         terminal.enter(&format!(
             "clear; {environment} $SANDTRAIL events --type process.exec; echo end=$?{environment}"
         ));
-        terminal.await_text(&format!("end=0{environment}"));
+        terminal.wait_for_text(&format!("end=0{environment}"));
         let screen = terminal.tmux(&["capture-pane", "-p"]);
         let (events, hint) = screen.split_once("sandtrail: that is 2 of ").unwrap();
         assert_eq!(
@@ -110,23 +110,23 @@ fn lines_are_coloured_and_fit_the_terminal(scene: &Scene) {
             .tmux(&["capture-pane", "-p", "-e"])
             .contains("\x1b[32mexec")
     };
-    assert!(green("") && !green("NO_COLOR=1"));
+    assert!(is_green("") && !is_green("NO_COLOR=1"));
 }
 
-fn top_goes_from_a_sandbox_to_its_call_and_its_finding(scene: &Scene) {
-    let terminal = Terminal::open(scene);
+fn top_goes_from_a_sandbox_to_its_call_and_its_finding(fixture: &Fixture) {
+    let terminal = Terminal::open(fixture);
     terminal.enter("$SANDTRAIL top; echo ended $?");
-    terminal.await_text("there are no trails");
-    let mut run = scene
-        .session(
+    terminal.wait_for_text("there are no trails");
+    let mut run = fixture
+        .mcp_session(
             &["--name", "busy"],
             &serde_json::json!(["echo > .bashrc; until [ -e end ]; do sleep 0.1; done #\x1b[2J"]),
         )
-        .start();
+        .spawn_piped();
     for text in ["1 running", "1 open call", "1 medium", r"done #\x1b[2J"] {
-        terminal.await_text(text);
+        terminal.wait_for_text(text);
     }
-    let row = &scene.json(&["top"])[0];
+    let row = &fixture.query(&["top"])[0];
     assert!(
         row["findings"]["medium"] == 1
             && row["open_calls"][0]["call"] == "mcp-1"
@@ -146,20 +146,22 @@ fn top_goes_from_a_sandbox_to_its_call_and_its_finding(scene: &Scene) {
         ("q", "ended 0"),
     ]) {
         terminal.press(key);
-        terminal.await_text(text);
+        terminal.wait_for_text(text);
     }
-    scene.write("end", "");
+    fixture.write("end", "");
     run.wait().unwrap();
 }
 
-fn top_ends_with_its_terminal(scene: &Scene) {
-    scene.run(&["--name", "listed"], "true").succeed();
-    let terminal = Terminal::open(scene);
+fn top_ends_with_its_terminal(fixture: &Fixture) {
+    fixture
+        .run_script(&["--name", "listed"], "true")
+        .assert_success();
+    let terminal = Terminal::open(fixture);
     terminal.enter("echo $$ > pid; exec $SANDTRAIL top");
-    terminal.await_text("listed");
+    terminal.wait_for_text("listed");
     terminal.tmux(&["kill-server"]);
-    let stat = format!("/proc/{}/stat", scene.read("pid").trim());
-    eventually("its end", || {
+    let stat = format!("/proc/{}/stat", fixture.read("pid").trim());
+    wait_until("its end", || {
         std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z"))
     });
 }

@@ -7,10 +7,10 @@ mod workload;
 
 use serde_json::Value;
 
-use self::score::Score;
-use self::truth::Record;
-use self::workload::Workload;
-use crate::harness::{Scene, SpawnExt, given, stdout};
+use self::score::AttributionScore;
+use self::truth::GroundTruth;
+use self::workload::AgentWorkload;
+use crate::harness::{Fixture, RunExt, env_path, stdout};
 
 /// The agent, then words for how it is run and who sees its calls. Claude Code and Codex always have a transcript.
 const SETUPS: [&str; 13] = [
@@ -38,30 +38,34 @@ const RECORDED: [&str; 6] = [
 ];
 
 pub fn run(
-    scene: &Scene,
+    fixture: &Fixture,
     setup: &'static str,
     turns: usize,
     at_once_max: usize,
-) -> (Record, Vec<Value>) {
+) -> (GroundTruth, Vec<Value>) {
     let agent = setup.split(' ').next().unwrap();
     let has = |word: &str| setup.split(' ').any(|it| it == word);
-    let mut model = scene.model(
-        &Workload {
+    let mut model = fixture.start_model(
+        &AgentWorkload {
             agent,
             is_code_mode: has("code-mode"),
             turns,
             at_once_max,
         }
-        .script(scene),
+        .script(fixture),
     );
     if agent != "plain" {
-        scene.command(["git", "init", "--quiet"]).succeed();
+        fixture.command(["git", "init", "--quiet"]).assert_success();
     }
     if has("hook") {
-        scene.write_settings(
+        fixture.write_settings(
             agent,
             "settings.json",
-            &stdout(&scene.sandtrail(&["hook", "--print-settings"]).succeed()),
+            &stdout(
+                &fixture
+                    .sandtrail(&["hook", "--print-settings"])
+                    .assert_success(),
+            ),
         );
     }
     // Tests share a network namespace.
@@ -72,7 +76,7 @@ pub fn run(
         model.url = format!("http://127.0.0.1:{port}");
         options = vec!["--listen", &port, "--upstream", &upstream];
     }
-    let mut run = scene.run_agent(&options, agent, &model);
+    let mut run = fixture.run_agent(&options, agent, &model);
     if has("ids") {
         run.arg("ids");
     }
@@ -82,60 +86,64 @@ pub fn run(
     if has("code-mode") {
         run.args(["-m", "gpt-6.2-sol"]);
     }
-    run.succeed();
-    let events = scene.json(&["events", "--all"]);
+    run.assert_success();
+    let events = fixture.query(&["events", "--all"]);
     (
-        Record::new(&model.into_log(), &events, &scene.path("")),
+        GroundTruth::new(&model.into_log(), &events, &fixture.path("")),
         events,
     )
 }
 
 /// A short run must reach every figure, and of a known agent, leave little unexplained.
-pub fn check(scene: &Scene, setup: &'static str) {
-    let (record, events) = run(scene, setup, 6, 5);
-    let score = Score::new(&record, &events);
-    let is_tidy = setup.starts_with("plain") || !score.unexplained.is_at_least(0.02);
+pub fn check(fixture: &Fixture, setup: &'static str) {
+    let (ground_truth, events) = run(fixture, setup, 6, 5);
+    let score = AttributionScore::new(&ground_truth, &events);
+    let is_mostly_explained = setup.starts_with("plain") || !score.unexplained.is_at_least(0.02);
     assert!(
-        score.is_good() && is_tidy,
+        score.meets_targets() && is_mostly_explained,
         "{score}\n{}",
         score.faults[..score.faults.len().min(20)].join("\n")
     );
-    assert_eq!(crate::findings::alarms(scene), [""; 0]);
+    assert_eq!(crate::findings::alarms(fixture), [""; 0]);
 }
 
-pub fn benchmark(_: &Scene) {
+pub fn benchmark(_: &Fixture) {
     for setup in SETUPS {
         let (turns, at_once_max) = if setup.starts_with("plain") {
             (240, 16)
         } else {
             (16, 8)
         };
-        let (record, events) = run(&Scene::new(), setup, turns, at_once_max);
-        let score = Score::new(&record, &events);
+        let (ground_truth, events) = run(&Fixture::new(), setup, turns, at_once_max);
+        let score = AttributionScore::new(&ground_truth, &events);
         println!(
             "\n{setup}: {score}{}",
-            if score.is_good() { "" } else { "\n  MISSED" }
+            if score.meets_targets() {
+                ""
+            } else {
+                "\n  MISSED"
+            }
         );
-        let is_worth_showing = |fault: &&String| {
+        let should_print = |fault: &&String| {
             !setup.starts_with("plain")
                 || !fault.contains("Housekeeping, not {\"certainty\":\"none\"")
         };
-        for fault in score.faults.iter().filter(is_worth_showing).take(8) {
+        for fault in score.faults.iter().filter(should_print).take(8) {
             println!("    {fault}");
         }
     }
 }
 
 /// Writes the runs that the correlator's tests replay, beside the binary.
-pub fn record(_: &Scene) {
+pub fn record(_: &Fixture) {
     for setup in RECORDED {
-        let scene = Scene::new();
-        let (record, events) = run(&scene, setup, 4, 4);
-        let root = scene.work.parent().unwrap().display().to_string();
+        let fixture = Fixture::new();
+        let (ground_truth, events) = run(&fixture, setup, 4, 4);
+        let root = fixture.work_dir.parent().unwrap().display().to_string();
         let installs = ["E2E_AGENTS", "E2E_MINI"]
-            .map(|name| (given(name).display().to_string(), "/opt/agents"));
+            .map(|name| (env_path(name).display().to_string(), "/opt/agents"));
         let node = (
-            given("E2E_NODE")
+            env_path("E2E_NODE")
                 .ancestors()
                 .nth(2)
                 .unwrap()
@@ -143,14 +151,18 @@ pub fn record(_: &Scene) {
                 .to_string(),
             "/opt/node",
         );
-        let places = [
+        let replacements = [
             &[(root.replace('/', "-"), "-tmp"), (root, "/tmp"), node],
             &installs[..],
         ]
         .concat();
         let path =
-            given("E2E_SANDTRAIL").with_file_name(format!("{}.jsonl", setup.replace(' ', "-")));
-        std::fs::write(&path, recording::lines(&record, &events, &places)).unwrap();
+            env_path("E2E_SANDTRAIL").with_file_name(format!("{}.jsonl", setup.replace(' ', "-")));
+        std::fs::write(
+            &path,
+            recording::lines(&ground_truth, &events, &replacements),
+        )
+        .unwrap();
         println!("{}", path.display());
     }
 }

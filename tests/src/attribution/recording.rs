@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
-use super::truth::{Record, Truth};
-use crate::harness::text;
+use super::truth::{GroundTruth, TrueCause};
+use crate::harness::field_text;
 
 /// Words that the profiles look for, or that the workload chose, are not the agent's.
 const KEPT: [&str; 2] = [
@@ -18,25 +18,29 @@ const END_LEN: usize = 300;
 /// How many arguments are kept at each end of an argv.
 const ARGV_END_LEN: usize = 6;
 /// How many of a process's events of one type are kept, besides the effects.
-const ALIKE_MAX: usize = 2;
+const SAMPLES_MAX: usize = 2;
 
-pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> String {
+pub fn lines(
+    ground_truth: &GroundTruth,
+    events: &[Value],
+    replacements: &[(String, &str)],
+) -> String {
     let sources = KEPT.map(|source| source.replace("\\n", " "));
     let kept: HashSet<_> = sources
         .iter()
         .flat_map(|source| source.split(|c: char| !c.is_ascii_alphabetic()))
         .collect();
     let (mut counts, mut lines) = (HashMap::<_, usize>::new(), String::new());
-    for (event, truth) in events.iter().zip(&record.truths) {
-        let kind = text(event, "type");
-        let alike = counts
+    for (event, truth) in events.iter().zip(&ground_truth.causes) {
+        let kind = field_text(event, "type");
+        let seen = counts
             .entry((
-                text(event, "process.id"),
+                field_text(event, "process.id"),
                 kind.clone(),
                 event["routine"] == true,
             ))
             .or_default();
-        *alike += 1;
+        *seen += 1;
         let is_needed = matches!(
             &*kind,
             "process.fork"
@@ -47,11 +51,11 @@ pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> St
                 | "tool.seen"
         );
         let is_sample =
-            kind.starts_with(['f', 'n']) && event["routine"] != true && *alike <= ALIKE_MAX;
-        if !(is_needed || is_sample || matches!(truth, Truth::Effect { .. })) {
+            kind.starts_with(['f', 'n']) && event["routine"] != true && *seen <= SAMPLES_MAX;
+        if !(is_needed || is_sample || matches!(truth, TrueCause::Effect { .. })) {
             continue;
         }
-        let neutral = places
+        let neutral = replacements
             .iter()
             .fold(event.to_string(), |json, (real, neutral)| {
                 json.replace(real, neutral)
@@ -70,13 +74,15 @@ pub fn lines(record: &Record, events: &[Value], places: &[(String, &str)]) -> St
             }
         }
         event["truth"] = match truth {
-            Truth::Effect {
+            TrueCause::Effect {
                 call,
-                has_twin: false,
+                is_duplicate: false,
             } => json!(["names", call]),
-            Truth::Effect { call, .. } => json!(["lists", call]),
-            Truth::Within(call) | Truth::Glance(call) => json!(["no other", call]),
-            Truth::Housekeeping => json!(["housekeeping", ""]),
+            TrueCause::Effect { call, .. } => json!(["lists", call]),
+            TrueCause::InCallTree(call) | TrueCause::IncidentalAccess(call) => {
+                json!(["no other", call])
+            }
+            TrueCause::Housekeeping => json!(["housekeeping", ""]),
         };
         lines += &format!("{event}\n");
     }

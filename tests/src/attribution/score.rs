@@ -5,56 +5,58 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::truth::{Record, Truth, seconds};
-use crate::harness::text;
+use super::truth::{GroundTruth, TrueCause, seconds};
+use crate::harness::field_text;
 
 const WINDOW_SECONDS: f64 = 0.5;
 
 #[derive(Clone, Copy, Default)]
-pub struct Share {
+pub struct Ratio {
     pub hits: usize,
-    pub all: usize,
+    pub samples: usize,
 }
 
-impl Share {
+impl Ratio {
     fn count(&mut self, is_hit: bool) {
         self.hits += usize::from(is_hit);
-        self.all += 1;
+        self.samples += 1;
     }
 
     pub fn is_at_least(self, share: f64) -> bool {
-        self.hits as f64 >= share * self.all as f64
+        self.hits as f64 >= share * self.samples as f64
     }
 }
 
-impl fmt::Display for Share {
+impl fmt::Display for Ratio {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let percent = (self.hits * 10_000)
-            .checked_div(self.all)
+            .checked_div(self.samples)
             .map(|share| share as f64 / 100.0);
-        formatter.pad(&percent.map_or("-".into(), |percent| format!("{percent}% of {}", self.all)))
+        formatter.pad(&percent.map_or("-".into(), |percent| {
+            format!("{percent}% of {}", self.samples)
+        }))
     }
 }
 
 /// `effects` and `credited` for a simpler method of attribution.
 #[derive(Default)]
 pub struct BaselineScore {
-    effects: Share,
-    credited: Share,
+    effects: Ratio,
+    credited: Ratio,
 }
 
 #[derive(Default)]
-pub struct Score {
+pub struct AttributionScore {
     pub calls: usize,
-    pub exact: Share,
-    pub inferred: Share,
-    pub ambiguous: Share,
+    pub exact: Ratio,
+    pub inferred: Ratio,
+    pub ambiguous: Ratio,
     /// Effects that name their call: of calls that differ from the rest, and of identical ones.
-    pub effects: Share,
-    pub twins: Share,
+    pub effects: Ratio,
+    pub duplicates: Ratio,
     /// Housekeeping that is credited to a call, and that is `unexplained`.
-    pub credited: Share,
-    pub unexplained: Share,
+    pub credited: Ratio,
+    pub unexplained: Ratio,
     /// The method that picks the latest call within 500 ms.
     pub by_window: BaselineScore,
     /// The method that picks the latest call when the root of the process's tree was forked.
@@ -62,23 +64,23 @@ pub struct Score {
     pub faults: Vec<String>,
 }
 
-impl Score {
-    pub fn new(record: &Record, events: &[Value]) -> Score {
-        let mut score = Score {
-            calls: record.sent.len(),
-            ..Score::default()
+impl AttributionScore {
+    pub fn new(ground_truth: &GroundTruth, events: &[Value]) -> AttributionScore {
+        let mut score = AttributionScore {
+            calls: ground_truth.sent.len(),
+            ..AttributionScore::default()
         };
-        let scripts = scripts_by_command(record, events);
-        for (event, truth) in events.iter().zip(&record.truths) {
+        let scripts = scripts_by_command(ground_truth, events);
+        for (event, truth) in events.iter().zip(&ground_truth.causes) {
             if event["source"] == "kernel" && event["routine"] != true {
                 score.add_claim(event, truth, &claimed_calls(&event["cause"], &scripts));
-                score.add_baselines(record, event, truth);
+                score.add_baselines(ground_truth, event, truth);
             }
         }
         score
     }
 
-    fn add_claim(&mut self, event: &Value, truth: &Truth, claimed: &[&str]) {
+    fn add_claim(&mut self, event: &Value, truth: &TrueCause, claimed: &[&str]) {
         let cause = &event["cause"];
         let is_listed = truth.call().is_some_and(|call| claimed.contains(&call));
         let is_named = is_listed && claimed.len() == 1;
@@ -90,12 +92,14 @@ impl Score {
         }
         let mut is_fault = !claimed.is_empty() && !is_listed;
         match truth {
-            Truth::Effect { has_twin: true, .. } => self.twins.count(is_named),
-            Truth::Effect { .. } => {
+            TrueCause::Effect {
+                is_duplicate: true, ..
+            } => self.duplicates.count(is_named),
+            TrueCause::Effect { .. } => {
                 self.effects.count(is_named);
                 is_fault |= !is_named;
             }
-            Truth::Housekeeping => {
+            TrueCause::Housekeeping => {
                 let is_unexplained = cause["reason"] == "unexplained";
                 self.credited.count(!claimed.is_empty());
                 self.unexplained.count(is_unexplained);
@@ -105,43 +109,43 @@ impl Score {
         }
         if is_fault {
             let what = ["type", "process.pid", "file.path", "process.argv"]
-                .map(|field| text(event, field))
+                .map(|field| field_text(event, field))
                 .join(" ");
             self.faults
                 .push(format!("{what:.260}: {truth:?}, not {cause}"));
         }
     }
 
-    fn add_baselines(&mut self, record: &Record, event: &Value, truth: &Truth) {
+    fn add_baselines(&mut self, ground_truth: &GroundTruth, event: &Value, truth: &TrueCause) {
         let time = seconds(event);
-        let by_window = record
+        let by_window = ground_truth
             .latest_call(time)
             .filter(|call| time - call.time <= WINDOW_SECONDS);
-        let root = record
-            .line(&text(event, "process.id"))
-            .filter(|(_, born)| *born >= record.sent[0].time)
+        let root = ground_truth
+            .ancestry(&field_text(event, "process.id"))
+            .filter(|(_, born)| *born >= ground_truth.sent[0].time)
             .last();
-        let by_lineage = root.and_then(|(_, born)| record.latest_call(born));
+        let by_lineage = root.and_then(|(_, born)| ground_truth.latest_call(born));
         for (baseline, guess) in [
             (&mut self.by_window, by_window),
             (&mut self.by_lineage, by_lineage),
         ] {
             match truth {
-                Truth::Effect {
+                TrueCause::Effect {
                     call,
-                    has_twin: false,
+                    is_duplicate: false,
                 } => baseline
                     .effects
                     .count(guess.is_some_and(|guess| guess.id == *call)),
-                Truth::Housekeeping => baseline.credited.count(guess.is_some()),
+                TrueCause::Housekeeping => baseline.credited.count(guess.is_some()),
                 _ => {}
             }
         }
     }
 
     /// Whether it reaches the figures that the manual promises.
-    pub fn is_good(&self) -> bool {
-        let Score {
+    pub fn meets_targets(&self) -> bool {
+        let AttributionScore {
             exact,
             inferred,
             ambiguous,
@@ -155,7 +159,7 @@ impl Score {
             (ambiguous, 1.0),
             (effects, 0.98),
         ];
-        effects.all > 0
+        effects.samples > 0
             && shares
                 .iter()
                 .all(|(share, least)| share.is_at_least(*least))
@@ -165,17 +169,20 @@ impl Score {
 
 /// In Codex's code mode the model sends scripts, and each command that one runs is a call too. This
 /// maps such a command to its parent or, if it has none, to every script that contains it.
-fn scripts_by_command(record: &Record, events: &[Value]) -> HashMap<String, Vec<String>> {
+fn scripts_by_command(
+    ground_truth: &GroundTruth,
+    events: &[Value],
+) -> HashMap<String, Vec<String>> {
     let mut scripts = HashMap::new();
     for event in events {
-        let id = text(event, "tool.call");
+        let id = field_text(event, "tool.call");
         if event["type"] != "tool.start" || !id.starts_with("exec-") {
             continue;
         }
         let command = event["tool"]["arguments"]["cmd"].to_string();
         let parents = match event["tool"]["parent"].as_str() {
             Some(parent) => vec![parent.to_owned()],
-            None => record
+            None => ground_truth
                 .sent
                 .iter()
                 .filter(|call| call.arguments.contains(&command))
@@ -200,15 +207,15 @@ fn claimed_calls<'a>(cause: &'a Value, scripts: &'a HashMap<String, Vec<String>>
     calls
 }
 
-impl fmt::Display for Score {
+impl fmt::Display for AttributionScore {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Score {
+        let AttributionScore {
             calls,
             exact,
             inferred,
             ambiguous,
             effects,
-            twins,
+            duplicates,
             credited,
             unexplained,
             by_window,
@@ -233,7 +240,7 @@ impl fmt::Display for Score {
         }
         write!(
             formatter,
-            "  identical commands told apart {twins}, housekeeping unexplained {unexplained}"
+            "  identical commands told apart {duplicates}, housekeeping unexplained {unexplained}"
         )
     }
 }

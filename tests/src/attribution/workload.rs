@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::Scene;
+use crate::harness::Fixture;
 
 const COMMANDS: [&str; 6] = [
     r#"echo 'it'"'"'s' > TAG.txt"#,
@@ -14,16 +14,16 @@ const COMMANDS: [&str; 6] = [
 ];
 
 #[derive(Clone, Copy)]
-pub struct Workload {
+pub struct AgentWorkload {
     pub agent: &'static str,
     pub is_code_mode: bool,
     pub turns: usize,
     pub at_once_max: usize,
 }
 
-impl Workload {
+impl AgentWorkload {
     /// The model's script. The files that it reads are made here.
-    pub fn script(&self, scene: &Scene) -> Value {
+    pub fn script(&self, fixture: &Fixture) -> Value {
         let mut state = 7_usize;
         let mut roll = move |sides: usize| {
             state = state
@@ -31,7 +31,7 @@ impl Workload {
                 .wrapping_add(1442695040888963407);
             (state >> 33) % sides
         };
-        scene.write("base.txt", "old\n");
+        fixture.write("base.txt", "old\n");
         let mut turns = Vec::new();
         let mut read = Vec::new();
         for turn in 0..self.turns {
@@ -39,17 +39,17 @@ impl Workload {
             let mut editable = std::mem::take(&mut read);
             for index in 0..1 + roll(self.at_once_max) {
                 let tag = format!("t{turn}x{index}");
-                let file = scene.path(&format!("{tag}.txt"));
+                let file = fixture.path(&format!("{tag}.txt"));
                 let by_file_tool = match (editable.pop(), roll(6)) {
                     (Some(earlier), _) => self.file_tool("edit", earlier),
-                    (_, 0) => self.file_tool("write", scene.path(&format!("{tag}/{tag}.txt"))),
+                    (_, 0) => self.file_tool("write", fixture.path(&format!("{tag}/{tag}.txt"))),
                     (_, 1) => {
-                        scene.write(&format!("{tag}.txt"), "old\n");
+                        fixture.write(&format!("{tag}.txt"), "old\n");
                         read.push(file.clone());
                         self.file_tool("read", file)
                     }
                     (_, 2) if self.agent == "claude" => {
-                        scene.write(&format!("{tag}.txt"), "old\n");
+                        fixture.write(&format!("{tag}.txt"), "old\n");
                         Some(
                             json!({"name": "Grep", "args": {"pattern": format!("o{turn}?{index}?ld"), "path": file}}),
                         )
@@ -58,7 +58,7 @@ impl Workload {
                 };
                 let command = COMMANDS[roll(COMMANDS.len())].replace("TAG", &tag);
                 calls.push(by_file_tool.unwrap_or_else(|| {
-                    self.shell(&command.replace("WORK", &scene.work.display().to_string()))
+                    self.shell(&command.replace("WORK", &fixture.work_dir.display().to_string()))
                 }));
             }
             if turn % 4 == 1 {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::Scene;
+use crate::harness::Fixture;
 use crate::harness::daemon::Daemon;
 
 fn usage(daemon: &Daemon) -> (f64, f64) {
@@ -10,38 +10,43 @@ fn usage(daemon: &Daemon) -> (f64, f64) {
 }
 
 /// The percentage of a core that the daemon uses while nothing happens, over one whole round of its housekeeping.
-fn idle_share(daemon: &Daemon) -> f64 {
+fn idle_cpu_percent(daemon: &Daemon) -> f64 {
     const SPAN: Duration = Duration::from_secs(60);
     let (before, _) = usage(daemon);
     std::thread::sleep(SPAN);
     (usage(daemon).0 - before) / SPAN.as_nanos() as f64 * 100.0
 }
 
-pub fn run(scene: &Scene) {
+pub fn run(fixture: &Fixture) {
     const SANDBOXES: usize = 500;
     const TURNS: usize = 10;
-    scene.write("file", "");
-    let mut command = scene.daemon_command(&[]);
+    fixture.write("file", "");
+    let mut command = fixture.daemon_command(&[]);
     command.env("DESCRIPTORS", "1024");
-    let daemon = Daemon::start(scene, command);
-    let empty = idle_share(&daemon);
+    let daemon = Daemon::start(fixture, command);
+    let empty = idle_cpu_percent(&daemon);
     let work = format!("for n in $(seq {TURNS}); do cat file > copy; sleep 1; done");
-    let start = |n| scene.boxed(&format!("box-{n}"), &work).spawn().unwrap();
+    let start = |n| {
+        fixture
+            .sandbox_shell(&format!("box-{n}"), &work)
+            .spawn()
+            .unwrap()
+    };
     let mut shells: Vec<_> = (0..SANDBOXES).map(start).collect();
     let mut descriptors = 0;
     while shells
         .iter_mut()
         .any(|shell| shell.try_wait().unwrap().is_none())
     {
-        descriptors = descriptors.max(daemon.descriptors());
+        descriptors = descriptors.max(daemon.descriptor_count());
         std::thread::sleep(Duration::from_millis(100));
     }
     std::thread::sleep(Duration::from_secs(2));
-    let idle = idle_share(&daemon);
+    let idle = idle_cpu_percent(&daemon);
     let status = daemon.status();
     let writes = |n| {
-        scene
-            .json(&["events", &format!("box-{n}"), "--path", "copy"])
+        fixture
+            .query(&["events", &format!("box-{n}"), "--path", "copy"])
             .len()
     };
     assert!(

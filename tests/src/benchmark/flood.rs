@@ -4,10 +4,10 @@ use std::ffi::CString;
 use std::io::{BufRead, BufReader};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::recorded::Recorded;
-use super::{measure, spread};
-use crate::harness::mcp::Client;
-use crate::harness::{Scene, SpawnExt, act, text};
+use super::measured_run::MeasuredRun;
+use super::{measure, median_min_max};
+use crate::harness::mcp::McpClient;
+use crate::harness::{Fixture, RunExt, action, field_text};
 
 const PATHS: usize = 50_000;
 
@@ -15,58 +15,58 @@ fn path(number: usize) -> String {
     format!("tree/module-{}/file-{number}.rs", number % 100)
 }
 
-fn setting(name: &str) -> f64 {
+fn env_number(name: &str) -> f64 {
     std::env::var(name).unwrap().parse().unwrap()
 }
 
 /// Two processes share `RATE` opens a second between them, and a third opens the marker every 10 ms.
 fn produce() {
     let paths = Vec::from_iter((0..PATHS).map(|number| CString::new(path(number)).unwrap()));
-    let began = Instant::now();
-    let rate = setting("RATE") / 2.0;
-    let span = Duration::from_secs_f64(setting("SECONDS"));
+    let started = Instant::now();
+    let rate = env_number("RATE") / 2.0;
+    let span = Duration::from_secs_f64(env_number("SECONDS"));
     let flood = |half: &[CString]| {
         if rate <= 0.0 {
             return;
         }
         for (count, path) in half.iter().cycle().enumerate() {
-            if count % 512 == 0 && began.elapsed() >= span {
+            if count % 512 == 0 && started.elapsed() >= span {
                 break;
             }
             let file = sys!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_RDONLY);
             sys!(SYS_close, file);
             if count % 512 == 0 {
                 std::thread::sleep(
-                    Duration::from_secs_f64(count as f64 / rate).saturating_sub(began.elapsed()),
+                    Duration::from_secs_f64(count as f64 / rate).saturating_sub(started.elapsed()),
                 );
             }
         }
     };
     let producers: Vec<_> = paths
         .chunks(PATHS / 2)
-        .map(|half| act::fork(|| flood(half)))
+        .map(|half| action::fork(|| flood(half)))
         .collect();
-    while began.elapsed() < span {
+    while started.elapsed() < span {
         drop(std::fs::File::open("marker"));
         std::thread::sleep(Duration::from_millis(10));
     }
     for child in producers {
-        act::wait(child);
+        action::wait(child);
     }
 }
 
 /// The milliseconds from each open of the marker to its line.
-fn watch(scene: &Scene) -> std::thread::JoinHandle<Vec<f64>> {
-    let mut watch = scene
+fn watch(fixture: &Fixture) -> std::thread::JoinHandle<Vec<f64>> {
+    let mut watch = fixture
         .sandtrail(&["watch", "measured", "--path", "*/marker", "--json"])
-        .start();
+        .spawn_piped();
     std::thread::spawn(move || {
         let delay = |line: String| {
             let now = SystemTime::now()
                 .duration_since(SystemTime::UNIX_EPOCH)
                 .unwrap()
                 .as_secs_f64();
-            let second: f64 = text(&line.parse().unwrap(), "time")[17..29]
+            let second: f64 = field_text(&line.parse().unwrap(), "time")[17..29]
                 .parse()
                 .unwrap();
             (now - second).rem_euclid(60.0) * 1000.0
@@ -81,17 +81,17 @@ fn watch(scene: &Scene) -> std::thread::JoinHandle<Vec<f64>> {
     })
 }
 
-pub fn run(scene: &Scene) {
+pub fn run(fixture: &Fixture) {
     for folder in 0..100 {
-        std::fs::create_dir_all(scene.work.join(format!("tree/module-{folder}"))).unwrap();
+        std::fs::create_dir_all(fixture.work_dir.join(format!("tree/module-{folder}"))).unwrap();
     }
     for path in (0..PATHS).map(path).chain(["marker".into()]) {
-        scene.write(&path, "");
+        fixture.write(&path, "");
     }
-    scene.write("produce", &format!("exec {}", act::script(produce)));
-    let in_a_call = || {
+    fixture.write("produce", &format!("exec {}", action::script(produce)));
+    let within_tool_call = || {
         drop(
-            Client::start_as(std::process::Command::new(
+            McpClient::start_with(std::process::Command::new(
                 std::env::var("SANDTRAIL").unwrap(),
             ))
             .call("sh produce"),
@@ -107,10 +107,11 @@ pub fn run(scene: &Scene) {
             ("RATE", f64::to_string(&rate)),
             ("SECONDS", f64::to_string(&seconds)),
         ];
-        let mut recorded =
-            Recorded::start(scene, &act::script(in_a_call), |run| run.envs(settings));
-        let watch = is_watched.then(|| watch(scene));
-        let (cpu, [of_run, of_collector, together]) = recorded.work();
+        let mut recorded = MeasuredRun::start(fixture, &action::script(within_tool_call), |run| {
+            run.envs(settings)
+        });
+        let watch = is_watched.then(|| watch(fixture));
+        let (cpu, [run_mb, collector_mb, together]) = recorded.measure();
         let (listing, lost) = recorded.finish();
         let rate = listing["events"].as_f64().unwrap() / seconds;
         println!(
@@ -118,7 +119,7 @@ pub fn run(scene: &Scene) {
             cpu / seconds * 100.0
         );
         println!(
-            "    {of_run:.0} MB resident in `run` and {of_collector:.0} in its collector; {together:.0} for both by PSS"
+            "    {run_mb:.0} MB resident in `run` and {collector_mb:.0} in its collector; {together:.0} for both by PSS"
         );
         if let Some(mut delays) = watch.map(|watch| watch.join().unwrap()) {
             delays.sort_by(f64::total_cmp);
@@ -128,24 +129,24 @@ pub fn run(scene: &Scene) {
             );
         }
     }
-    let listing = &scene.json(&["sandboxes"])[0];
+    let listing = &fixture.query(&["sandboxes"])[0];
     println!(
         "\nqueries on those {} events, beside `events`, which reads each: medians of 5 rounds",
         listing["events"]
     );
-    let (reading, _) = measure(scene, "$SANDTRAIL events --type gap");
+    let (reading, _) = measure(fixture, "$SANDTRAIL events --type gap");
     for query in [
         &format!("why --sandbox measured {}", path(7)),
         "calls",
         "findings",
     ] {
-        let (median, least, most) = spread(
+        let (median, min, max) = median_min_max(
             (0..5)
-                .map(|_| measure(scene, &format!("$SANDTRAIL {query}")).0)
+                .map(|_| measure(fixture, &format!("$SANDTRAIL {query}")).0)
                 .collect(),
         );
         println!(
-            "  {:<9} {median:.2} s ({least:.2} to {most:.2})  {:.2}x",
+            "  {:<9} {median:.2} s ({min:.2} to {max:.2})  {:.2}x",
             query.split(' ').next().unwrap(),
             median / reading
         );

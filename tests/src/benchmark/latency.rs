@@ -6,21 +6,23 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::{ROUNDS, compare, spread};
-use crate::harness::http::{self, Connection, Listener, Message, STREAM_HEAD, chunk, read_chunk};
-use crate::harness::{Scene, SpawnExt, act};
+use super::{ROUNDS, compare, median_min_max};
+use crate::harness::http::{
+    self, HttpConnection, HttpMessage, STREAM_HEAD, ServerProcess, chunk, read_chunk,
+};
+use crate::harness::{Fixture, RunExt, action};
 use crate::proxy::reply_events;
 
-const TURNS: usize = 41;
+const SAMPLES: usize = 41;
 /// Agents do not call back to back, and an idle core is slower to answer.
 const PAUSE: Duration = Duration::from_millis(10);
 
-fn median(mut turn: impl FnMut() -> Duration) -> f64 {
+fn median(mut sample: impl FnMut() -> Duration) -> f64 {
     let once = |_| {
         std::thread::sleep(PAUSE);
-        turn().as_nanos() as f64
+        sample().as_nanos() as f64
     };
-    spread((0..TURNS).map(once).collect()).0
+    median_min_max((0..SAMPLES).map(once).collect()).0
 }
 
 fn server() {
@@ -41,17 +43,17 @@ fn call() -> String {
 
 fn over_stdio(mut command: Command) -> f64 {
     let mut server = command
-        .args(act::argv(server))
+        .args(action::argv(server))
         .stdin(Stdio::piped())
-        .start();
+        .spawn_piped();
     let mut to = server.stdin.take().unwrap();
     let mut from = BufReader::new(server.stdout.take().unwrap());
     let call = call();
     let nanoseconds = median(|| {
-        let began = Instant::now();
+        let started = Instant::now();
         to.write_all(call.as_bytes()).unwrap();
         from.read_line(&mut String::new()).unwrap();
-        began.elapsed()
+        started.elapsed()
     });
     drop(to);
     server.wait().unwrap();
@@ -59,50 +61,52 @@ fn over_stdio(mut command: Command) -> f64 {
 }
 
 fn first_token(url: &str, prompt: &[u8]) -> f64 {
-    let mut client = Connection::to(url);
+    let mut client = HttpConnection::open(url);
     median(|| {
-        let began = Instant::now();
+        let started = Instant::now();
         client.send("POST", "/v1/messages", &[], prompt);
-        Message::read_head(&mut client.line);
-        read_chunk(&mut client.line).unwrap();
-        let took = began.elapsed();
-        while read_chunk(&mut client.line).is_some() {}
+        HttpMessage::read_head(&mut client.stream);
+        read_chunk(&mut client.stream).unwrap();
+        let took = started.elapsed();
+        while read_chunk(&mut client.stream).is_some() {}
         took
     })
 }
 
-pub fn run(scene: &Scene) {
-    let bridge = Listener::start(
-        scene
+pub fn run(fixture: &Fixture) {
+    let bridge = ServerProcess::start(
+        fixture
             .sandtrail(&["mcp", "--listen", "0", "--allow", "*", "--"])
-            .args(act::argv(server)),
+            .args(action::argv(server)),
     );
     let bridged = || {
         let mut client = bridge.connect();
         let call = call();
         median(|| {
-            let began = Instant::now();
+            let started = Instant::now();
             assert_eq!(client.post("", &[], call.as_bytes()).status(), 200);
-            began.elapsed()
+            started.elapsed()
         })
     };
-    let contenders: [(&str, &dyn Fn() -> f64); 4] = [
-        ("direct, over stdio", &|| over_stdio(scene.command(["env"]))),
+    let variants: [(&str, &dyn Fn() -> f64); 4] = [
+        ("direct, over stdio", &|| {
+            over_stdio(fixture.command(["env"]))
+        }),
         ("through the tap", &|| {
-            over_stdio(scene.sandtrail(&["mcp", "--"]))
+            over_stdio(fixture.sandtrail(&["mcp", "--"]))
         }),
         ("the tap with a rule", &|| {
-            over_stdio(scene.sandtrail(&["mcp", "--deny", "rm", "--"]))
+            over_stdio(fixture.sandtrail(&["mcp", "--deny", "rm", "--"]))
         }),
         ("through the bridge", &bridged),
     ];
-    compare("one tool call", &contenders);
+    compare("one tool call", &variants);
     bridge.stop();
     assert!(
-        scene
-            .json(&["sandboxes"])
+        fixture
+            .query(&["sandboxes"])
             .iter()
-            .all(|it| it["gaps"] == 0 && it["calls"].as_u64() >= Some(TURNS as u64))
+            .all(|it| it["gaps"] == 0 && it["calls"].as_u64() >= Some(SAMPLES as u64))
     );
 
     let response = [
@@ -112,8 +116,13 @@ pub fn run(scene: &Scene) {
     ]
     .concat();
     let upstream = http::serve(move |_, client| client.write_all(&response).unwrap());
-    let proxy =
-        Listener::start(&mut scene.sandtrail(&["proxy", "--listen", "0", "--upstream", &upstream]));
+    let proxy = ServerProcess::start(&mut fixture.sandtrail(&[
+        "proxy",
+        "--listen",
+        "0",
+        "--upstream",
+        &upstream,
+    ]));
     for (title, messages) in [
         ("first token, 1 KB prompt", 1),
         ("first token, 1 MB prompt", 1000),
@@ -131,9 +140,9 @@ pub fn run(scene: &Scene) {
         );
     }
     proxy.stop();
-    let ends = scene.json(&["events", "--type", "inference.end"]);
+    let ends = fixture.query(&["events", "--type", "inference.end"]);
     assert!(
-        ends.len() == 2 * ROUNDS * TURNS
+        ends.len() == 2 * ROUNDS * SAMPLES
             && ends
                 .iter()
                 .all(|end| end["inference"]["output_tokens"] == 15)

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::{compare, measure, spread};
-use crate::harness::{Scene, SpawnExt, act, stdout};
+use super::{compare, measure, median_min_max};
+use crate::harness::{Fixture, RunExt, action, stdout};
 use crate::logs::{SESSION, stamp};
 
 const CODE: &str = "    let value = table.get(\"key\").map(|entry| entry.weight * 2); // naïve\n";
@@ -102,7 +102,7 @@ fn openshell(step: u64, time: &str) -> Vec<Value> {
     vec![format!("{time} OCSF NET:OPEN [INFO] {verdict}").into()]
 }
 
-pub fn import(scene: &Scene) {
+pub fn import(fixture: &Fixture) {
     type Generator = fn(u64, &str) -> Vec<Value>;
     let cases: [(&str, Generator, u64); 4] = [
         ("claude-code", claude_code, 100),
@@ -114,7 +114,7 @@ pub fn import(scene: &Scene) {
         "\nimport, beside `jq empty` on 100 MB, which parses and keeps nothing: medians of 3 rounds"
     );
     for (format, generate, megabytes) in cases {
-        let mut log = BufWriter::new(File::create(scene.work.join("log")).unwrap());
+        let mut log = BufWriter::new(File::create(fixture.work_dir.join("log")).unwrap());
         let mut size = 0;
         let mut steps = 0;
         while size < megabytes * 1_000_000 {
@@ -132,15 +132,15 @@ pub fn import(scene: &Scene) {
         }
         log.into_inner().unwrap().sync_all().unwrap();
         let round = |_| {
-            let _ = fs::remove_dir_all(&scene.data);
-            let (seconds, memory) = measure(scene, "$SANDTRAIL import --json log");
-            let report: Value = scene.read("out").parse().unwrap();
+            let _ = fs::remove_dir_all(&fixture.data_dir);
+            let (seconds, memory) = measure(fixture, "$SANDTRAIL import --json log");
+            let report: Value = fixture.read("out").parse().unwrap();
             assert!(
                 report["gaps"] == 0 && (report["calls"] == steps || report["decisions"] == steps),
                 "{report}"
             );
             let peer = measure(
-                scene,
+                fixture,
                 &format!(
                     "head -c 100000000 log | sed '$d' | jq {} empty",
                     if format == "openshell" { "-R" } else { "" }
@@ -154,8 +154,8 @@ pub fn import(scene: &Scene) {
             ]
         };
         let rounds: Vec<_> = (0..3).map(round).collect();
-        let [speed, memory, ratio, events] =
-            [0, 1, 2, 3].map(|figure| spread(rounds.iter().map(|round| round[figure]).collect()));
+        let [speed, memory, ratio, events] = [0, 1, 2, 3]
+            .map(|column| median_min_max(rounds.iter().map(|round| round[column]).collect()));
         println!(
             "  {format:<12} {megabytes:>4} MB  {:>4.0} MB/s ({:.0} to {:.0})  {:.1}x jq  {:>7.0} events/s  {:.0} MB resident",
             speed.0, speed.1, speed.2, ratio.0, events.0, memory.0
@@ -168,37 +168,37 @@ fn time_hook() {
     let once = |step: u64| {
         let input = json!({"session_id": SESSION, "hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_use_id": id(step), "tool_input": {"command": "cargo test --workspace"}});
         let words = std::env::var("HOOK").unwrap();
-        let began = Instant::now();
+        let started = Instant::now();
         let (program, argument) = words.rsplit_once(' ').unwrap();
         assert!(
             Command::new(program)
                 .arg(argument)
                 .stdout(Stdio::null())
-                .feed(input.to_string().as_bytes())
+                .output_with_stdin(input.to_string().as_bytes())
                 .status
                 .success()
         );
-        began.elapsed().as_nanos() as f64
+        started.elapsed().as_nanos() as f64
     };
-    println!("{}", spread((0..51).map(once).collect()).0);
+    println!("{}", median_min_max((0..51).map(once).collect()).0);
 }
 
-pub fn hook(scene: &Scene) {
-    let sandtrail = scene.public_sandtrail();
+pub fn hook(fixture: &Fixture) {
+    let sandtrail = fixture.public_sandtrail();
     let time = |prefix: &[&str], hook: &str| {
-        let argv = prefix.iter().map(Into::into).chain(act::argv(time_hook));
-        stdout(&scene.command(argv).env("HOOK", hook).succeed())
+        let argv = prefix.iter().map(Into::into).chain(action::argv(time_hook));
+        stdout(&fixture.command(argv).env("HOOK", hook).assert_success())
             .trim()
             .parse()
             .unwrap()
     };
     let hook = format!("{sandtrail} hook");
-    let contenders: [(&str, &dyn Fn() -> f64); 3] = [
+    let variants: [(&str, &dyn Fn() -> f64); 3] = [
         ("cat", &|| time(&[], "cat -")),
         ("hook, in a run", &|| {
             time(&[&sandtrail, "run", "--require-kernel", "--"], &hook)
         }),
         ("hook, to its log", &|| time(&[], &hook)),
     ];
-    compare("one hook, from its start to its end", &contenders);
+    compare("one hook, from its start to its end", &variants);
 }

@@ -6,17 +6,17 @@ pub mod export;
 mod flood;
 mod latency;
 mod logs;
+mod measured_run;
 mod probes;
-mod recorded;
 mod report;
 mod scaling;
 mod soak;
 
-use crate::harness::{Scene, SpawnExt, stderr};
+use crate::harness::{Fixture, RunExt, stderr};
 
 const ROUNDS: usize = 11;
 
-type Benchmark = (&'static str, fn(&Scene));
+type Benchmark = (&'static str, fn(&Fixture));
 
 const BENCHMARKS: &[Benchmark] = &[
     ("probes", probes::run),
@@ -48,12 +48,12 @@ pub fn run(wanted: &str) {
         .iter()
         .filter(|(name, _)| wanted.is_empty() || *name == wanted)
     {
-        run(&Scene::new());
+        run(&Fixture::new());
     }
 }
 
 /// The median, the least and the most.
-fn spread(mut values: Vec<f64>) -> (f64, f64, f64) {
+fn median_min_max(mut values: Vec<f64>) -> (f64, f64, f64) {
     values.sort_by(f64::total_cmp);
     (
         values[values.len() / 2],
@@ -63,26 +63,27 @@ fn spread(mut values: Vec<f64>) -> (f64, f64, f64) {
 }
 
 /// The first contender is the bare one.
-fn compare(title: &str, contenders: &[(&str, &dyn Fn() -> f64)]) {
+fn compare(title: &str, variants: &[(&str, &dyn Fn() -> f64)]) {
     let rounds: Vec<Vec<f64>> = (0..ROUNDS)
-        .map(|_| contenders.iter().map(|(_, run)| run()).collect())
+        .map(|_| variants.iter().map(|(_, run)| run()).collect())
         .collect();
     println!("\n{title}: medians of {ROUNDS} rounds");
-    for (index, (name, _)) in contenders.iter().enumerate() {
-        let (nanoseconds, ..) = spread(rounds.iter().map(|round| round[index]).collect());
-        let (ratio, least, most) =
-            spread(rounds.iter().map(|round| round[index] / round[0]).collect());
-        let (added, ..) = spread(rounds.iter().map(|round| round[index] - round[0]).collect());
+    for (index, (name, _)) in variants.iter().enumerate() {
+        let (nanoseconds, ..) = median_min_max(rounds.iter().map(|round| round[index]).collect());
+        let (ratio, min, max) =
+            median_min_max(rounds.iter().map(|round| round[index] / round[0]).collect());
+        let (added, ..) =
+            median_min_max(rounds.iter().map(|round| round[index] - round[0]).collect());
         println!(
-            "  {name:<26} {nanoseconds:>9.0} ns  {added:>+9.0}  {ratio:>6.2}x  ({least:.2} to {most:.2})"
+            "  {name:<26} {nanoseconds:>9.0} ns  {added:>+9.0}  {ratio:>6.2}x  ({min:.2} to {max:.2})"
         );
     }
 }
 
 /// The seconds that a command takes, and its most resident megabytes. A small shell forks it, or it would count ours.
-fn measure(scene: &Scene, command: &str) -> (f64, f64) {
-    let began = std::time::Instant::now();
-    let output = scene
+fn measure(fixture: &Fixture, command: &str) -> (f64, f64) {
+    let started = std::time::Instant::now();
+    let output = fixture
         .command([
             "/usr/bin/time",
             "-f",
@@ -91,9 +92,9 @@ fn measure(scene: &Scene, command: &str) -> (f64, f64) {
             "-c",
             &format!("exec {command} > out"),
         ])
-        .succeed();
+        .assert_success();
     (
-        began.elapsed().as_secs_f64(),
+        started.elapsed().as_secs_f64(),
         stderr(&output)
             .lines()
             .last()
@@ -110,16 +111,16 @@ pub fn usage(pid: i64) -> (f64, f64) {
         .unwrap()
         .flatten();
     let cpu = threads
-        .map(|thread| figure(&thread.path().join("schedstat").display().to_string(), ""))
+        .map(|thread| proc_number(&thread.path().join("schedstat").display().to_string(), ""))
         .sum();
     (
         cpu,
-        figure(&format!("/proc/{pid}/status"), "VmHWM:") / 1024.0,
+        proc_number(&format!("/proc/{pid}/status"), "VmHWM:") / 1024.0,
     )
 }
 
 /// The number after a label in a file of procfs, or 0.
-fn figure(file: &str, label: &str) -> f64 {
+fn proc_number(file: &str, label: &str) -> f64 {
     let text = std::fs::read_to_string(file).unwrap_or_default();
     text.split_once(label)
         .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok())
@@ -127,14 +128,14 @@ fn figure(file: &str, label: &str) -> f64 {
 }
 
 /// bpftrace, printing the opens and execs of the test's own cgroup to a file while it runs a command.
-fn under_bpftrace(scene: &Scene, command: &str) -> std::process::Command {
+fn under_bpftrace(fixture: &Fixture, command: &str) -> std::process::Command {
     static TRACEFS: std::sync::Once = std::sync::Once::new();
-    TRACEFS.call_once(|| crate::harness::act::mount("tracefs", "/sys/kernel/tracing", ""));
-    let cgroup = std::os::unix::fs::MetadataExt::ino(&std::fs::metadata(&scene.cgroup).unwrap());
+    TRACEFS.call_once(|| crate::harness::action::mount("tracefs", "/sys/kernel/tracing", ""));
+    let cgroup = std::os::unix::fs::MetadataExt::ino(&std::fs::metadata(&fixture.cgroup).unwrap());
     let program = format!(
         r#"tracepoint:syscalls:sys_enter_openat, tracepoint:syscalls:sys_enter_execve /cgroup == {cgroup}/ {{ printf("%d %s\n", pid, str(args->filename)); }}"#
     );
-    scene.command([
+    fixture.command([
         "bpftrace",
         "-q",
         "-o",

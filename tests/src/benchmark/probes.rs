@@ -4,18 +4,21 @@ use std::ffi::OsString;
 use std::process::Command;
 use std::time::Instant;
 
-use super::{ROUNDS, compare, spread, under_bpftrace};
-use crate::harness::{Scene, SpawnExt, act, stdout};
+use super::{ROUNDS, compare, median_min_max, under_bpftrace};
+use crate::harness::{Fixture, RunExt, action, stdout};
 
 const OPENS: u32 = 100_000;
 
 /// Prints the nanoseconds that one turn of `work` takes.
-fn time(turns: u32, work: impl Fn()) {
+fn time(iterations: u32, work: impl Fn()) {
     let started = Instant::now();
-    for _ in 0..turns {
+    for _ in 0..iterations {
         work();
     }
-    println!("{}", started.elapsed().as_nanos() as f64 / f64::from(turns));
+    println!(
+        "{}",
+        started.elapsed().as_nanos() as f64 / f64::from(iterations)
+    );
 }
 
 fn open_and_close() {
@@ -28,12 +31,12 @@ fn open_and_close() {
     )
     .unwrap();
     // strace is too slow for the full count.
-    let turns = if std::env::var_os("FEWER").is_some() {
+    let iterations = if std::env::var_os("FEWER").is_some() {
         OPENS / 20
     } else {
         OPENS
     };
-    time(turns, || {
+    time(iterations, || {
         let file = sys!(SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_RDONLY);
         sys!(SYS_close, file);
     });
@@ -46,22 +49,22 @@ fn idle_call() {
 }
 
 fn measure(mut command: Command) -> f64 {
-    stdout(&command.succeed()).trim().parse().unwrap()
+    stdout(&command.assert_success()).trim().parse().unwrap()
 }
 
-pub fn run(scene: &Scene) {
-    scene.write("file", "");
+pub fn run(fixture: &Fixture) {
+    fixture.write("file", "");
     let under = |prefix: &[&str], work: fn()| {
-        scene.command(prefix.iter().map(OsString::from).chain(act::argv(work)))
+        fixture.command(prefix.iter().map(OsString::from).chain(action::argv(work)))
     };
-    let sandtrail = scene.public_sandtrail();
+    let sandtrail = fixture.public_sandtrail();
 
     let recorded = || {
         let nanoseconds = measure(under(
             &[&sandtrail, "run", "--require-kernel", "--"],
             open_and_close,
         ));
-        let sandbox = &scene.json(&["sandboxes"])[0];
+        let sandbox = &fixture.query(&["sandboxes"])[0];
         assert!(
             sandbox["gaps"] == 0 && sandbox["events"].as_u64() > Some(OPENS.into()),
             "not every event was stored: {sandbox}"
@@ -92,20 +95,20 @@ pub fn run(scene: &Scene) {
             ("bare again", &bare),
             ("sandtrail", &recorded),
             ("bpftrace, names unresolved", &|| {
-                measure(under_bpftrace(scene, &act::script(open_and_close)))
+                measure(under_bpftrace(fixture, &action::script(open_and_close)))
             }),
             ("strace -f --seccomp-bpf", &traced),
         ],
     );
 
     let beside_a_run = || {
-        let mut run = scene
-            .run(&["--require-kernel"], "echo > ready; read line")
+        let mut run = fixture
+            .run_script(&["--require-kernel"], "echo > ready; read line")
             .stdin(std::process::Stdio::piped())
-            .start();
-        scene.await_file("ready");
+            .spawn_piped();
+        fixture.wait_for_file("ready");
         let nanoseconds = measure(under(&[], idle_call));
-        scene.write("ready", "");
+        fixture.write("ready", "");
         run.wait().unwrap();
         nanoseconds
     };
@@ -119,11 +122,11 @@ pub fn run(scene: &Scene) {
 
     let start = |_| {
         let started = Instant::now();
-        scene
+        fixture
             .sandtrail(&["run", "--require-kernel", "--", "true"])
-            .succeed();
+            .assert_success();
         started.elapsed().as_secs_f64()
     };
-    let (median, least, most) = spread((0..ROUNDS).map(start).collect());
-    println!("\n`sandtrail run -- true`: {median:.2} s ({least:.2} to {most:.2})");
+    let (median, min, max) = median_min_max((0..ROUNDS).map(start).collect());
+    println!("\n`sandtrail run -- true`: {median:.2} s ({min:.2} to {max:.2})");
 }

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{measure, spread};
-use crate::harness::{Scene, SpawnExt, act};
+use super::{measure, median_min_max};
+use crate::harness::{Fixture, RunExt, action};
 
 const CALLS: usize = 2000;
 
@@ -17,34 +17,34 @@ fn work() {
     }
 }
 
-pub fn run(scene: &Scene) {
-    scene
+pub fn run(fixture: &Fixture) {
+    fixture
         .command([
             "sh",
             "-c",
             "mkdir src out; for n in $(seq 0 449); do echo > src/module-$n.rs; done",
         ])
-        .succeed();
-    scene.write("work", &format!("exec {} $1", act::script(work)));
+        .assert_success();
+    fixture.write("work", &format!("exec {} $1", action::script(work)));
     let steps: Vec<Value> = (0..CALLS)
         .map(|call| json!(format!("sh work {call}")))
         .collect();
-    scene.session(&[], &steps.into()).succeed();
-    let events = &scene.json(&["sandboxes"])[0]["events"];
-    std::fs::remove_dir_all(scene.work.join("out")).unwrap();
-    let (seconds, memory) = measure(scene, "$SANDTRAIL report");
-    let (median, least, most) = spread(
+    fixture.mcp_session(&[], &steps.into()).assert_success();
+    let events = &fixture.query(&["sandboxes"])[0]["events"];
+    std::fs::remove_dir_all(fixture.work_dir.join("out")).unwrap();
+    let (seconds, memory) = measure(fixture, "$SANDTRAIL report");
+    let (median, min, max) = median_min_max(
         (0..5)
             .map(|_| {
-                crate::viewers::open_report(scene, None)["milliseconds"]
+                crate::viewers::open_report(fixture, None)["milliseconds"]
                     .as_f64()
                     .unwrap()
             })
             .collect(),
     );
-    let size = scene.read("report.html").len() as f64 / 1e6;
+    let size = fixture.read("report.html").len() as f64 / 1e6;
     println!(
         "\nthe report of {events} events in {CALLS} calls: {size:.1} MB, written in {seconds:.1} s and {memory:.0} MB"
     );
-    println!("  Chromium opens it in {median} ms ({least} to {most})");
+    println!("  Chromium opens it in {median} ms ({min} to {max})");
 }

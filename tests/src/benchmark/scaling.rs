@@ -2,9 +2,9 @@
 
 use std::fs::File;
 
-use super::recorded::Recorded;
-use crate::harness::mcp::Client;
-use crate::harness::{Scene, act};
+use super::measured_run::MeasuredRun;
+use crate::harness::mcp::McpClient;
+use crate::harness::{Fixture, action};
 
 /// Slowly enough that nothing is lost.
 fn open_each(count: usize, name: impl Fn(usize) -> String) {
@@ -21,17 +21,17 @@ fn size() -> usize {
 }
 
 fn open_calls() {
-    let mut client = Client::start();
+    let mut client = McpClient::start();
     for call in 0..size() {
         client.send(serde_json::json!({"command": format!("sleep 3; echo > made-{call}")}));
     }
     open_each(200_000, |_| "absent".into());
     for _ in 0..size() {
-        client.answer();
+        client.receive();
     }
 }
 
-pub fn run(scene: &Scene) {
+pub fn run(fixture: &Fixture) {
     let cases: [(&str, usize, fn()); 4] = [
         ("events", 200_000, || {
             open_each(size(), |number| format!("absent-{}", number % 100))
@@ -41,7 +41,7 @@ pub fn run(scene: &Scene) {
         }),
         ("processes", 10_000, || {
             for _ in 0..size() {
-                act::wait(act::fork(|| {}));
+                action::wait(action::fork(|| {}));
             }
         }),
         ("open calls", 25, open_calls),
@@ -49,10 +49,10 @@ pub fn run(scene: &Scene) {
     println!("\nthe collector at ten times the work");
     for (name, size, work) in cases {
         let [(cpu, memory), (more_cpu, more_memory)] = [size, 10 * size].map(|size| {
-            let mut recorded = Recorded::start(scene, &act::script(work), |run| {
+            let mut recorded = MeasuredRun::start(fixture, &action::script(work), |run| {
                 run.env("SIZE", size.to_string())
             });
-            let (cpu, [_, memory, _]) = recorded.work();
+            let (cpu, [_, memory, _]) = recorded.measure();
             assert_eq!(recorded.finish().1, 0, "events were lost");
             (cpu, memory)
         });

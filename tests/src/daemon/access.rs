@@ -5,26 +5,26 @@ use std::os::unix::net::UnixStream;
 
 use serde_json::json;
 
-use crate::harness::mcp::Client;
-use crate::harness::{Scene, SpawnExt, act, eventually, stderr, stdout, text};
+use crate::harness::mcp::McpClient;
+use crate::harness::{Fixture, RunExt, action, field_text, stderr, stdout, wait_until};
 
 tests! {
     a_user_runs_without_sudo_and_reads_only_their_own ["setpriv"],
     a_caller_can_have_only_its_own_child_recorded,
-    a_run_inside_a_sandbox_stays_in_that_sandboxs_trail,
+    a_nested_run_is_also_recorded_in_the_outer_sandbox,
     a_run_and_its_tap_outlive_a_restart,
     the_ingest_socket_is_write_only_versioned_and_limited,
     a_tap_outside_any_sandbox_keeps_its_own_trail,
     a_reader_that_locks_a_trail_stalls_nothing_and_loses_nothing,
 }
 
-fn as_user(scene: &Scene, uid: u32, groups: &str) -> std::process::Command {
-    scene.command([
+fn as_user(fixture: &Fixture, uid: u32, groups: &str) -> std::process::Command {
+    fixture.command([
         "setpriv",
         &format!("--reuid={uid}"),
         &format!("--regid={uid}"),
         groups,
-        &scene.public_sandtrail(),
+        &fixture.public_sandtrail(),
     ])
 }
 
@@ -35,15 +35,15 @@ fn ingest_socket() -> UnixStream {
     .unwrap()
 }
 
-fn a_user_runs_without_sudo_and_reads_only_their_own(scene: &Scene) {
-    scene.write(
+fn a_user_runs_without_sudo_and_reads_only_their_own(fixture: &Fixture) {
+    fixture.write(
         "config.toml",
         "version = 1\n[daemon]\ncgroups = ['boxes/*']\nreaders = '4300'\n",
     );
-    let _daemon = scene.daemon(&["--config", "config.toml"]);
-    scene.boxed("roots", "true").succeed();
+    let _daemon = fixture.start_daemon(&["--config", "config.toml"]);
+    fixture.sandbox_shell("roots", "true").assert_success();
     let script = "id -u; echo > made; sleep 600 >/dev/null 2>&1 & exit 3";
-    let output = as_user(scene, 4242, "--clear-groups")
+    let output = as_user(fixture, 4242, "--clear-groups")
         .args([
             "run",
             "--require-kernel",
@@ -54,25 +54,28 @@ fn a_user_runs_without_sudo_and_reads_only_their_own(scene: &Scene) {
             "-c",
             script,
         ])
-        .exit_with(3);
+        .assert_exit_code(3);
     assert!(
         stdout(&output) == "4242\n"
             && stderr(&output).contains("1 process still running")
             && stderr(&output).contains("none lost")
     );
-    assert!(scene.run_cgroups().is_empty());
-    let trail = scene.finished("mine");
+    assert!(fixture.run_cgroups().is_empty());
+    let trail = fixture.stopped_trail("mine");
     assert_eq!(
-        (trail.files(), text(&trail.events[0], "sandbox.user")),
+        (
+            trail.file_summaries(),
+            field_text(&trail.events[0], "sandbox.user")
+        ),
         (vec!["open made write created".into()], "4242".into())
     );
-    assert_eq!(trail.list("process.leave", &["source"]), ["sandtrail"]);
+    assert_eq!(trail.summaries("process.leave", &["source"]), ["sandtrail"]);
 
     let visible = |uid: u32, groups: &str| {
         stdout(
-            &as_user(scene, uid, groups)
+            &as_user(fixture, uid, groups)
                 .args(["sandboxes", "--json"])
-                .succeed(),
+                .assert_success(),
         )
         .lines()
         .count()
@@ -87,9 +90,9 @@ fn a_user_runs_without_sudo_and_reads_only_their_own(scene: &Scene) {
     );
 }
 
-fn a_caller_can_have_only_its_own_child_recorded(scene: &Scene) {
-    let _daemon = scene.daemon(&[]);
-    let mut other = scene.command(["sleep", "600"]).start();
+fn a_caller_can_have_only_its_own_child_recorded(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&[]);
+    let mut other = fixture.command(["sleep", "600"]).spawn_piped();
     let ask = || {
         sys!(SYS_setuid, 4242);
         let control = UnixStream::connect(
@@ -111,68 +114,74 @@ fn a_caller_can_have_only_its_own_child_recorded(scene: &Scene) {
         }
     };
     let replies = stdout(
-        &scene
-            .command(act::argv(ask))
+        &fixture
+            .command(action::argv(ask))
             .arg(other.id().to_string())
-            .succeed(),
+            .assert_success(),
     );
     assert!(
         replies.contains("this sandtrail 99; restart the daemon")
             && replies.contains("only its own child"),
         "{replies}"
     );
-    assert!(scene.names().is_empty() && scene.run_cgroups().is_empty());
+    assert!(fixture.sandbox_names().is_empty() && fixture.run_cgroups().is_empty());
     other.kill().unwrap();
     other.wait().unwrap();
 }
 
-fn a_run_inside_a_sandbox_stays_in_that_sandboxs_trail(scene: &Scene) {
-    let _daemon = scene.daemon(&[]);
-    scene
-        .boxed("outer", "$SANDTRAIL run --name inner -- touch made")
-        .succeed();
-    scene.remove_box("outer");
+fn a_nested_run_is_also_recorded_in_the_outer_sandbox(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&[]);
+    fixture
+        .sandbox_shell("outer", "$SANDTRAIL run --name inner -- touch made")
+        .assert_success();
+    fixture.remove_sandbox("outer");
     for name in ["outer", "inner"] {
-        assert_eq!(scene.finished(name).files(), ["open made write created"]);
+        assert_eq!(
+            fixture.stopped_trail(name).file_summaries(),
+            ["open made write created"]
+        );
     }
 }
 
-fn a_run_and_its_tap_outlive_a_restart(scene: &Scene) {
+fn a_run_and_its_tap_outlive_a_restart(fixture: &Fixture) {
     let agent = || {
-        let mut client = Client::start();
+        let mut client = McpClient::start();
         client.call("echo > before; until test -e restarted; do sleep 0.05; done");
         // A tap looks for its collector at most once a second.
         std::thread::sleep(std::time::Duration::from_millis(1100));
         client.call("echo > after");
     };
-    let daemon = scene.daemon(&[]);
-    let run = scene
+    let daemon = fixture.start_daemon(&[]);
+    let run = fixture
         .sandtrail(&["run", "--name", "long", "--"])
-        .args(act::argv(agent))
-        .start();
-    scene.await_file("before");
+        .args(action::argv(agent))
+        .spawn_piped();
+    fixture.wait_for_file("before");
     daemon.stop();
-    let _daemon = scene.daemon(&[]);
-    scene.write("restarted", "");
+    let _daemon = fixture.start_daemon(&[]);
+    fixture.write("restarted", "");
     let output = run.wait_with_output().unwrap();
     assert!(
         output.status.success() && stderr(&output).contains("recording resumes when it is back")
     );
-    let trail = scene.finished("long");
+    let trail = fixture.stopped_trail("long");
     let causes: Vec<_> = trail
-        .in_work()
+        .work_dir_events()
         .into_iter()
-        .map(|event| trail.brief(event, &["file.path", "cause.call", "cause.certainty"]))
+        .map(|event| trail.summarize(event, &["file.path", "cause.call", "cause.certainty"]))
         .collect();
     assert_eq!(causes, ["before mcp-1 exact", "after mcp-2 exact"]);
-    assert_eq!(trail.list("tool.end", &["tool.status"]), ["lost", "ok"]);
-    assert!(scene.run_cgroups().is_empty());
+    assert_eq!(
+        trail.summaries("tool.end", &["tool.status"]),
+        ["lost", "ok"]
+    );
+    assert!(fixture.run_cgroups().is_empty());
 }
 
-fn the_ingest_socket_is_write_only_versioned_and_limited(scene: &Scene) {
-    let daemon = scene.daemon(&[]);
+fn the_ingest_socket_is_write_only_versioned_and_limited(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
     assert_eq!(
-        std::fs::read_dir(scene.data.join("sockets/ingest"))
+        std::fs::read_dir(fixture.data_dir.join("sockets/ingest"))
             .unwrap()
             .count(),
         1
@@ -184,78 +193,84 @@ fn the_ingest_socket_is_write_only_versioned_and_limited(scene: &Scene) {
             .unwrap();
         assert_eq!(socket.read(&mut [0]).unwrap(), 0);
     };
-    scene
-        .boxed("future", &act::script(from_the_future))
-        .succeed();
-    scene.remove_box("future");
+    fixture
+        .sandbox_shell("future", &action::script(from_the_future))
+        .assert_success();
+    fixture.remove_sandbox("future");
     assert!(
-        scene
-            .finished("future")
-            .list("health", &["health.reason"])
+        fixture
+            .stopped_trail("future")
+            .summaries("health", &["health.reason"])
             .concat()
             .contains("speaks protocol 99, and this collector 1")
     );
 
     // Each line costs a thousand bytes of the allowance, so these would take over an hour to be read.
     let endless = || drop(ingest_socket().write_all(&b"x\n".repeat(20_000_000)));
-    let mut flooder = scene.boxed("endless", &act::script(endless)).start();
-    eventually("the bad lines", || {
-        scene.names().len() == 2
-            && !scene
-                .json(&["events", "endless", "--type", "gap"])
+    let mut flooder = fixture
+        .sandbox_shell("endless", &action::script(endless))
+        .spawn_piped();
+    wait_until("the bad lines", || {
+        fixture.sandbox_names().len() == 2
+            && !fixture
+                .query(&["events", "endless", "--type", "gap"])
                 .is_empty()
     });
-    scene
-        .boxed(
+    fixture
+        .sandbox_shell(
             "polite",
-            &act::script(|| {
+            &action::script(|| {
                 drop(
-                    Client::start_as(std::process::Command::new(
+                    McpClient::start_with(std::process::Command::new(
                         std::env::var("SANDTRAIL").unwrap(),
                     ))
                     .call("true"),
                 )
             }),
         )
-        .succeed();
-    scene.remove_box("polite");
+        .assert_success();
+    fixture.remove_sandbox("polite");
     assert_eq!(
-        scene
-            .finished("polite")
-            .list("tool.end", &["tool.status", "tool.trust"]),
+        fixture
+            .stopped_trail("polite")
+            .summaries("tool.end", &["tool.status", "tool.trust"]),
         ["ok sandbox"]
     );
     assert!(
         flooder.try_wait().unwrap().is_none() && daemon.status()["lost"].as_u64() < Some(2_000_000)
     );
-    scene.remove_box("endless");
+    fixture.remove_sandbox("endless");
     flooder.wait().unwrap();
-    scene.await_state("endless", "stopped");
+    fixture.wait_for_state("endless", "stopped");
 }
 
-fn a_tap_outside_any_sandbox_keeps_its_own_trail(scene: &Scene) {
-    let _daemon = scene.daemon(&[]);
-    scene.boxed("other", "true").succeed();
-    Client::start_as(scene.sandtrail(&[])).call("true");
+fn a_tap_outside_any_sandbox_keeps_its_own_trail(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&[]);
+    fixture.sandbox_shell("other", "true").assert_success();
+    McpClient::start_with(fixture.sandtrail(&[])).call("true");
     assert_eq!(
         (
-            scene.finished("shell").of("tool.").len(),
-            scene.json(&["calls", "other"]).len()
+            fixture.stopped_trail("shell").of_type("tool.").len(),
+            fixture.query(&["calls", "other"]).len()
         ),
         (2, 0)
     );
 }
 
-fn a_reader_that_locks_a_trail_stalls_nothing_and_loses_nothing(scene: &Scene) {
+fn a_reader_that_locks_a_trail_stalls_nothing_and_loses_nothing(fixture: &Fixture) {
     use std::os::fd::AsRawFd;
-    let _daemon = scene.daemon(&[]);
-    scene.boxed("locked", "true").succeed();
-    eventually("its first events", || {
-        !scene.names().is_empty() && !scene.json(&["events", "--type", "process.exit"]).is_empty()
+    let _daemon = fixture.start_daemon(&[]);
+    fixture.sandbox_shell("locked", "true").assert_success();
+    wait_until("its first events", || {
+        !fixture.sandbox_names().is_empty()
+            && !fixture
+                .query(&["events", "--type", "process.exit"])
+                .is_empty()
     });
     // The byte that SQLite's writer locks. Read access is enough to be in its way.
     let index =
-        std::fs::File::open(text(&scene.json(&["sandboxes"])[0], "trail") + "-shm").unwrap();
+        std::fs::File::open(field_text(&fixture.query(&["sandboxes"])[0], "trail") + "-shm")
+            .unwrap();
     let lock = libc::flock {
         l_type: libc::F_RDLCK as i16,
         l_whence: 0,
@@ -263,7 +278,7 @@ fn a_reader_that_locks_a_trail_stalls_nothing_and_loses_nothing(scene: &Scene) {
         l_len: 1,
         l_pid: 0,
     };
-    eventually("the lock", || {
+    wait_until("the lock", || {
         try_sys!(
             SYS_fcntl,
             index.as_raw_fd(),
@@ -272,19 +287,26 @@ fn a_reader_that_locks_a_trail_stalls_nothing_and_loses_nothing(scene: &Scene) {
         ) == 0
     });
 
-    scene.boxed("locked", "echo > held").succeed();
-    scene.boxed("other", "echo > made").succeed();
-    scene.remove_box("other");
-    assert_eq!(scene.finished("other").files(), ["open made write created"]);
+    fixture
+        .sandbox_shell("locked", "echo > held")
+        .assert_success();
+    fixture
+        .sandbox_shell("other", "echo > made")
+        .assert_success();
+    fixture.remove_sandbox("other");
+    assert_eq!(
+        fixture.stopped_trail("other").file_summaries(),
+        ["open made write created"]
+    );
     assert!(
-        scene
-            .json(&["events", "locked", "--path", "held"])
+        fixture
+            .query(&["events", "locked", "--path", "held"])
             .is_empty()
     );
     drop(index);
-    scene.remove_box("locked");
+    fixture.remove_sandbox("locked");
     assert_eq!(
-        scene.finished("locked").files(),
+        fixture.stopped_trail("locked").file_summaries(),
         ["open held write created"]
     );
 }

@@ -4,11 +4,11 @@ use std::fs;
 use std::process::{Child, Command};
 
 use crate::harness::daemon::Daemon;
-use crate::harness::{Scene, SpawnExt, eventually, signal, stdout, text};
+use crate::harness::{Fixture, RunExt, field_text, send_signal, stdout, wait_until};
 
 tests! {
-    a_short_lived_container_is_whole_and_named ["podman", "runc", "busybox"],
-    one_started_before_the_daemon_and_deleted_during_a_watch ["podman", "runc", "busybox"],
+    a_short_lived_container_is_fully_recorded_and_named ["podman", "runc", "busybox"],
+    a_container_can_predate_the_daemon_and_be_deleted_during_a_watch ["podman", "runc", "busybox"],
     an_openshell_workload_and_its_supervisor_are_one_sandbox ["podman", "runc", "busybox"],
     a_runtime_that_restarts_is_found_again ["podman", "runc", "busybox"],
     a_tap_in_a_container_reports_through_the_mounted_folder ["podman", "runc", "busybox", "ldd"],
@@ -19,14 +19,14 @@ tests! {
 const RECORD: &str = "--label=sandtrail.record=true";
 
 struct Podman<'a> {
-    scene: &'a Scene,
+    fixture: &'a Fixture,
     service: Child,
 }
 
 /// Each call has mounts of its own, so only the one that ran a container can unmount it. They share all their files.
-pub fn podman(scene: &Scene) -> Command {
-    let top = scene.work.with_file_name("p").display().to_string();
-    let mut podman = scene.confined([
+pub fn podman(fixture: &Fixture) -> Command {
+    let top = fixture.work_dir.with_file_name("p").display().to_string();
+    let mut podman = fixture.in_cgroup_namespace([
         "podman",
         "--cgroup-manager=cgroupfs",
         "--events-backend=file",
@@ -45,46 +45,46 @@ pub fn podman(scene: &Scene) -> Command {
 
 impl<'a> Podman<'a> {
     /// With an image, `tools`, that holds busybox alone.
-    fn start(scene: &'a Scene) -> Podman<'a> {
+    fn start(fixture: &'a Fixture) -> Podman<'a> {
         let setup = "mkdir -p ../p ../image/bin ../image/tmp; cd ..; printf '[engine]\\nlock_type = \"file\"\\n' > p/containers.conf
             cp $(command -v busybox) image/bin; for name in sh cat rm mkdir sleep; do ln -s busybox image/bin/$name; done
             echo old > image/old; tar -C image -cf image.tar .";
-        scene.command(["sh", "-ec", setup]).succeed();
-        podman(scene)
+        fixture.command(["sh", "-ec", setup]).assert_success();
+        podman(fixture)
             .args(["import", "--quiet", "../image.tar", "tools"])
-            .succeed();
+            .assert_success();
         Podman {
-            scene,
-            service: Podman::serve(scene),
+            fixture,
+            service: Podman::serve(fixture),
         }
     }
 
-    fn serve(scene: &Scene) -> Child {
-        let service = podman(scene)
+    fn serve(fixture: &Fixture) -> Child {
+        let service = podman(fixture)
             .args([
                 "system",
                 "service",
                 "--time=0",
-                &format!("unix://{}", scene.path("api")),
+                &format!("unix://{}", fixture.path("api")),
             ])
             .spawn()
             .unwrap();
-        eventually("Podman to listen", || {
-            std::os::unix::net::UnixStream::connect(scene.path("api")).is_ok()
+        wait_until("Podman to listen", || {
+            std::os::unix::net::UnixStream::connect(fixture.path("api")).is_ok()
         });
         service
     }
 
     fn daemon(&self, more: &[&str]) -> Daemon<'a> {
         let daemon = self
-            .scene
-            .daemon(&[&["--runtime-socket", "api"], more].concat());
-        eventually("the daemon to connect", || daemon.status()["ready"] == true);
+            .fixture
+            .start_daemon(&[&["--runtime-socket", "api"], more].concat());
+        wait_until("the daemon to connect", || daemon.status()["ready"] == true);
         daemon
     }
 
     fn run(&self, name: &str, options: &[&str], script: &str) -> Command {
-        let mut run = podman(self.scene);
+        let mut run = podman(self.fixture);
         run.args([
             "run",
             "--network=none",
@@ -97,7 +97,7 @@ impl<'a> Podman<'a> {
             "--name",
             name,
             "-v",
-            &format!("{}:/work", self.scene.work.display()),
+            &format!("{}:/work", self.fixture.work_dir.display()),
         ])
         .args(options)
         .args(["tools", "sh", "-c", script]);
@@ -105,19 +105,18 @@ impl<'a> Podman<'a> {
     }
 }
 
-fn until(file: &str) -> String {
+fn wait_script(file: &str) -> String {
     format!("until test -e /work/{file}; do sleep 0.1; done")
 }
 
 /// The changes that the container's own programs made, as opposed to runc's setting up.
 fn changes(trail: &crate::harness::Trail) -> Vec<String> {
-    let events = trail
-        .of("file.")
-        .into_iter()
-        .filter(|event| text(event, "process.exe") == "/bin/busybox" && event["routine"].is_null());
+    let events = trail.of_type("file.").into_iter().filter(|event| {
+        field_text(event, "process.exe") == "/bin/busybox" && event["routine"].is_null()
+    });
     events
         .map(|event| {
-            trail.brief(
+            trail.summarize(
                 event,
                 &["type", "file.path", "file.access", "file.created", "error"],
             )
@@ -125,12 +124,12 @@ fn changes(trail: &crate::harness::Trail) -> Vec<String> {
         .collect()
 }
 
-fn a_short_lived_container_is_whole_and_named(scene: &Scene) {
-    let podman = Podman::start(scene);
+fn a_short_lived_container_is_fully_recorded_and_named(fixture: &Fixture) {
+    let podman = Podman::start(fixture);
     let daemon = podman.daemon(&["--label", "team=agents"]);
     podman
         .run("ignored", &[RECORD, "--label=team=other"], "echo > /new")
-        .succeed();
+        .assert_success();
     // The daemon learns of it only when it has long gone.
     daemon.signal(libc::SIGSTOP);
     let script = "cat /old; echo > /new; rm /old; mkdir /sys/fs/cgroup/inner; echo 0 > /sys/fs/cgroup/inner/cgroup.procs; echo > /nested; cat /proc/mounts";
@@ -140,10 +139,13 @@ fn a_short_lived_container_is_whole_and_named(scene: &Scene) {
         "--cgroupns=private",
         "--security-opt=unmask=/sys/fs/cgroup",
     ];
-    assert!(stdout(&podman.run("brief", &options, script).succeed()).contains("overlay / overlay"));
+    assert!(
+        stdout(&podman.run("brief", &options, script).assert_success())
+            .contains("overlay / overlay")
+    );
     daemon.signal(libc::SIGCONT);
 
-    let trail = scene.finished("brief");
+    let trail = fixture.stopped_trail("brief");
     let expected = [
         "file.open /old read",
         "file.open /new write created",
@@ -154,53 +156,53 @@ fn a_short_lived_container_is_whole_and_named(scene: &Scene) {
     ];
     assert_eq!(changes(&trail), expected);
     let first = trail
-        .of("process.exec")
+        .of_type("process.exec")
         .into_iter()
-        .find(|exec| text(exec, "process.exe") == "/bin/busybox")
+        .find(|exec| field_text(exec, "process.exe") == "/bin/busybox")
         .unwrap();
     assert_eq!(
-        trail.brief(first, &["process.inner_pid", "process.seccomp"])
+        trail.summarize(first, &["process.inner_pid", "process.seccomp"])
             + first["process"]["argv"][2].as_str().unwrap(),
         format!("1 filter{script}")
     );
     let sandbox = &trail.events[0]["sandbox"];
     assert_eq!(
-        trail.brief(sandbox, &["image", "labels.team", "labels.api_token"]),
+        trail.summarize(sandbox, &["image", "labels.team", "labels.api_token"]),
         "localhost/tools:latest agents [redacted]"
     );
-    assert!(trail.of("gap").is_empty() && scene.names() == ["brief"]);
+    assert!(trail.of_type("gap").is_empty() && fixture.sandbox_names() == ["brief"]);
 }
 
-fn one_started_before_the_daemon_and_deleted_during_a_watch(scene: &Scene) {
-    let runtime = Podman::start(scene);
+fn a_container_can_predate_the_daemon_and_be_deleted_during_a_watch(fixture: &Fixture) {
+    let runtime = Podman::start(fixture);
     let mut container = runtime
         .run(
             "early",
             &[RECORD],
             &format!(
                 "echo > /work/ready; {}; echo > /work/late; sleep 600",
-                until("go")
+                wait_script("go")
             ),
         )
-        .start();
-    scene.await_file("ready");
+        .spawn_piped();
+    fixture.wait_for_file("ready");
     let daemon = runtime.daemon(&[]);
-    scene.await_state("early", "running");
-    let watch = scene
+    fixture.wait_for_state("early", "running");
+    let watch = fixture
         .sandtrail(&["watch", "early", "--since", "1h"])
-        .start();
-    scene.write("go", "");
-    scene.await_file("late");
-    podman(scene).args(["kill", "early"]).succeed();
+        .spawn_piped();
+    fixture.write("go", "");
+    fixture.wait_for_file("late");
+    podman(fixture).args(["kill", "early"]).assert_success();
     container.wait().unwrap();
 
     let watched = watch.wait_with_output().unwrap();
     assert!(watched.status.success() && stdout(&watched).contains("create   /work/late"));
     assert!(stdout(&watched).contains("SIGKILL") && stdout(&watched).trim_end().ends_with("stop"));
-    let trail = scene.finished("early");
+    let trail = fixture.stopped_trail("early");
     assert_eq!(
-        trail.brief(
-            trail.of("process.join")[0],
+        trail.summarize(
+            trail.of_type("process.join")[0],
             &["process.exe", "process.inner_pid"]
         ),
         "/bin/busybox 1"
@@ -208,8 +210,8 @@ fn one_started_before_the_daemon_and_deleted_during_a_watch(scene: &Scene) {
     assert_eq!(daemon.status()["sandboxes"], 0);
 }
 
-fn an_openshell_workload_and_its_supervisor_are_one_sandbox(scene: &Scene) {
-    let podman = Podman::start(scene);
+fn an_openshell_workload_and_its_supervisor_are_one_sandbox(fixture: &Fixture) {
+    let podman = Podman::start(fixture);
     let _daemon = podman.daemon(&[]);
     let labels = [
         "--label=openshell.ai/sandbox-id=7f3a",
@@ -219,57 +221,65 @@ fn an_openshell_workload_and_its_supervisor_are_one_sandbox(scene: &Scene) {
         .run(
             "openshell-supervisor-7f3a",
             &labels,
-            &format!("echo > /work/ready; {}; echo > /last", until("go")),
+            &format!("echo > /work/ready; {}; echo > /last", wait_script("go")),
         )
-        .start();
-    scene.await_file("ready");
+        .spawn_piped();
+    fixture.wait_for_file("ready");
     podman
         .run(
             "openshell-default--fix-login-7f3a",
             &labels,
             "echo > /workload",
         )
-        .succeed();
-    podman.run("unlabelled", &[], "echo > /other").succeed();
-    scene.await_state("fix-login", "running");
-    scene.write("go", "");
+        .assert_success();
+    podman
+        .run("unlabelled", &[], "echo > /other")
+        .assert_success();
+    fixture.wait_for_state("fix-login", "running");
+    fixture.write("go", "");
     supervisor.wait().unwrap();
     let expected =
         ["/work/ready", "/workload", "/last"].map(|path| format!("file.open {path} write created"));
-    assert_eq!(changes(&scene.finished("fix-login")), expected);
-    assert_eq!(scene.names(), ["fix-login"]);
+    assert_eq!(changes(&fixture.stopped_trail("fix-login")), expected);
+    assert_eq!(fixture.sandbox_names(), ["fix-login"]);
 }
 
-fn a_runtime_that_restarts_is_found_again(scene: &Scene) {
-    let mut podman = Podman::start(scene);
+fn a_runtime_that_restarts_is_found_again(fixture: &Fixture) {
+    let mut podman = Podman::start(fixture);
     let daemon = podman.daemon(&[]);
-    let mut steady = podman.run("steady", &[RECORD], &until("go")).start();
-    scene.await_state("steady", "running");
-    signal(podman.service.id().into(), libc::SIGKILL);
+    let mut steady = podman
+        .run("steady", &[RECORD], &wait_script("go"))
+        .spawn_piped();
+    fixture.wait_for_state("steady", "running");
+    send_signal(podman.service.id().into(), libc::SIGKILL);
     podman.service.wait().unwrap();
-    eventually("the daemon to notice", || daemon.status()["ready"] == false);
-    podman.run("meanwhile", &[RECORD], "echo > /made").succeed();
+    wait_until("the daemon to notice", || daemon.status()["ready"] == false);
+    podman
+        .run("meanwhile", &[RECORD], "echo > /made")
+        .assert_success();
 
-    fs::remove_file(scene.path("api")).unwrap();
-    podman.service = Podman::serve(scene);
+    fs::remove_file(fixture.path("api")).unwrap();
+    podman.service = Podman::serve(fixture);
     assert_eq!(
-        changes(&scene.finished("meanwhile")),
+        changes(&fixture.stopped_trail("meanwhile")),
         ["file.open /made write created"]
     );
-    scene.write("go", "");
+    fixture.write("go", "");
     steady.wait().unwrap();
     assert_eq!(
-        scene.finished("steady").list("health", &["health.state"]),
+        fixture
+            .stopped_trail("steady")
+            .summaries("health", &["health.state"]),
         ["degraded", "ok"]
     );
     assert_eq!(daemon.status()["ready"], true);
 }
 
-fn a_tap_in_a_container_reports_through_the_mounted_folder(scene: &Scene) {
-    let podman = Podman::start(scene);
+fn a_tap_in_a_container_reports_through_the_mounted_folder(fixture: &Fixture) {
+    let podman = Podman::start(fixture);
     let _daemon = podman.daemon(&[]);
-    let sandtrail = scene.public_sandtrail();
-    let libraries = stdout(&scene.command(["ldd", &sandtrail]).succeed());
+    let sandtrail = fixture.public_sandtrail();
+    let libraries = stdout(&fixture.command(["ldd", &sandtrail]).assert_success());
     let mut options: Vec<String> = libraries
         .split_whitespace()
         .filter(|word| word.starts_with('/'))
@@ -280,14 +290,14 @@ fn a_tap_in_a_container_reports_through_the_mounted_folder(scene: &Scene) {
         format!("-v={sandtrail}:/bin/sandtrail:ro"),
         format!(
             "-v={}/sockets/ingest:/run/sandtrail/ingest:ro",
-            scene.data.display()
+            fixture.data_dir.display()
         ),
     ]);
-    scene.write(
+    fixture.write(
         "call",
         "{\"id\":1,\"method\":\"tools/call\",\"params\":{\"name\":\"save\",\"arguments\":{\"path\":\"/saved\"}}}\n",
     );
-    scene.write(
+    fixture.write(
         "server",
         "read call; echo > /saved; sleep 0.3; echo '{\"id\":1,\"result\":{}}'",
     );
@@ -297,21 +307,21 @@ fn a_tap_in_a_container_reports_through_the_mounted_folder(scene: &Scene) {
             &options.iter().map(String::as_str).collect::<Vec<_>>(),
             "sandtrail mcp -- sh /work/server < /work/call",
         )
-        .succeed();
-    let trail = scene.finished("tapped");
+        .assert_success();
+    let trail = fixture.stopped_trail("tapped");
     let saved = trail
-        .of("file.open")
+        .of_type("file.open")
         .into_iter()
-        .find(|event| text(event, "file.path") == "/saved")
+        .find(|event| field_text(event, "file.path") == "/saved")
         .unwrap();
     assert_eq!(
-        trail.brief(saved, &["cause.call", "cause.tool", "cause.evidence"]),
+        trail.summarize(saved, &["cause.call", "cause.tool", "cause.evidence"]),
         "mcp-1 save path"
     );
 }
 
-fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) {
-    let podman = Podman::start(scene);
+fn logs_are_found_inside_a_container_and_in_a_supervisors_output(fixture: &Fixture) {
+    let podman = Podman::start(fixture);
     let _daemon = podman.daemon(&[]);
     let labels = |role: &'static str| {
         [
@@ -327,7 +337,7 @@ fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) 
         verdict("file"),
         verdict("both"),
         verdict("stream"),
-        until("go")
+        wait_script("go")
     );
     let mut supervisor = podman
         .run(
@@ -335,9 +345,9 @@ fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) 
             &labels("--label=openshell.ai/isolation-role=supervisor"),
             &script,
         )
-        .start();
-    scene.await_state("dune", "running");
-    scene.write(
+        .spawn_piped();
+    fixture.wait_for_state("dune", "running");
+    fixture.write(
         "transcript",
         &crate::logs::transcript("inside", "ls", "2099-01-01T00:00:00Z"),
     );
@@ -345,7 +355,7 @@ fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) 
     let script = format!(
         "{}; mkdir -p {folder}; cat /work/transcript > {folder}/agent-1.jsonl; {}",
         verdict("forged"),
-        until("go")
+        wait_script("go")
     );
     let mut workload = podman
         .run(
@@ -353,40 +363,40 @@ fn logs_are_found_inside_a_container_and_in_a_supervisors_output(scene: &Scene) 
             &labels("--label=openshell.ai/isolation-role=sandbox"),
             &script,
         )
-        .start();
-    eventually("the logs", || {
-        scene
-            .json(&["events", "dune", "--type", "tool.end,policy"])
+        .spawn_piped();
+    wait_until("the logs", || {
+        fixture
+            .query(&["events", "dune", "--type", "tool.end,policy"])
             .len()
             >= 4
     });
-    scene.write("go", "");
+    fixture.write("go", "");
     assert!(supervisor.wait().unwrap().success() && workload.wait().unwrap().success());
-    let trail = scene.finished("dune");
-    let mut hosts = trail.list("policy.decision", &["net.host"]);
+    let trail = fixture.stopped_trail("dune");
+    let mut hosts = trail.summaries("policy.decision", &["net.host"]);
     hosts.sort();
     assert_eq!(
-        (hosts, trail.list("tool.start", &["tool.call"])),
+        (hosts, trail.summaries("tool.start", &["tool.call"])),
         (
             ["both", "file", "stream"].map(String::from).into(),
             vec!["inside".into()]
         )
     );
-    assert_eq!(trail.list("gap", &["gap"]), [""; 0]);
+    assert_eq!(trail.summaries("gap", &["gap"]), [""; 0]);
 }
 
-fn without_probes_a_containers_output_is_read_once_across_a_restart(scene: &Scene) {
-    let podman = Podman::start(scene);
+fn without_probes_a_containers_output_is_read_once_across_a_restart(fixture: &Fixture) {
+    let podman = Podman::start(fixture);
     let daemon = podman.daemon(&["--probes", "off"]);
-    let say =
+    let log_script =
         |word: &str| format!("echo starting; echo 'OCSF EVENT [INFO] {word}'; echo > /work/{word}");
     let script = [
-        say("one"),
-        until("away"),
-        say("two"),
-        until("back"),
-        say("three"),
-        until("go"),
+        log_script("one"),
+        wait_script("away"),
+        log_script("two"),
+        wait_script("back"),
+        log_script("three"),
+        wait_script("go"),
     ]
     .join("; ");
     let mut container = podman
@@ -395,26 +405,29 @@ fn without_probes_a_containers_output_is_read_once_across_a_restart(scene: &Scen
             &[RECORD, "--label=sandtrail.log=openshell"],
             &script,
         )
-        .start();
-    let await_lines = |count: usize| {
-        eventually("a line", || {
-            scene.json(&["events", "dune", "--type", "log"]).len() >= count
+        .spawn_piped();
+    let wait_for_lines = |count: usize| {
+        wait_until("a line", || {
+            fixture.query(&["events", "dune", "--type", "log"]).len() >= count
         })
     };
-    scene.await_state("dune", "running");
-    await_lines(1);
+    fixture.wait_for_state("dune", "running");
+    wait_for_lines(1);
     daemon.stop();
-    scene.write("away", "");
-    scene.await_file("two");
+    fixture.write("away", "");
+    fixture.wait_for_file("two");
     let _daemon = podman.daemon(&["--probes", "off"]);
-    scene.write("back", "");
-    await_lines(3);
-    scene.write("go", "");
+    fixture.write("back", "");
+    wait_for_lines(3);
+    fixture.write("go", "");
     container.wait().unwrap();
-    let trail = scene.finished("dune");
-    assert_eq!(trail.list("log", &["log.message"]), ["one", "two", "three"]);
+    let trail = fixture.stopped_trail("dune");
     assert_eq!(
-        trail.brief(&trail.events[0], &["coverage.mode", "sandbox.image"]),
+        trail.summaries("log", &["log.message"]),
+        ["one", "two", "three"]
+    );
+    assert_eq!(
+        trail.summarize(&trail.events[0], &["coverage.mode", "sandbox.image"]),
         "logs localhost/tools:latest"
     );
 }

@@ -3,27 +3,27 @@
 use std::fs;
 
 use crate::harness::daemon::Daemon;
-use crate::harness::{Scene, SpawnExt, act, eventually, stderr, stdout, text};
+use crate::harness::{Fixture, RunExt, action, field_text, stderr, stdout, wait_until};
 
 tests! {
-    a_hundred_sandboxes_that_come_and_go_at_once,
-    a_sandbox_is_recorded_whole_while_the_daemon_is_not_looking,
-    a_sandbox_that_was_running_before,
-    a_brief_taps_call_reaches_a_daemon_that_lags,
-    a_tap_says_so_if_the_daemon_never_reads_its_last_call,
-    cgroups_further_down_are_the_sandboxs,
-    nothing_else_is_recorded,
+    a_hundred_concurrent_short_lived_sandboxes_are_recorded,
+    a_sandbox_is_fully_recorded_while_the_daemon_is_paused,
+    a_sandbox_that_predates_the_daemon_is_recorded,
+    a_call_from_a_short_lived_tap_reaches_a_slow_daemon,
+    a_tap_warns_if_the_daemon_never_reads_its_last_call,
+    nested_cgroups_belong_to_the_sandbox,
+    only_selected_cgroups_are_recorded,
     the_daemon_can_be_in_a_cgroup_namespace_below_its_mount ["unshare"],
     the_containers_of_a_pod_are_one_sandbox_named_from_its_logs,
     a_guest_with_its_own_kernel_is_marked_opaque,
-    dns_is_seen_once,
+    a_dns_query_is_recorded_once,
 }
 
-/// In an act: runs a shell in a new cgroup, and removes that.
-pub fn come_and_go(name: &str, script: &str) {
+/// In an action: runs a shell in a new cgroup, and removes that.
+pub fn run_in_temporary_cgroup(name: &str, script: &str) {
     let cgroup = std::path::PathBuf::from(std::env::var_os("CGROUP").unwrap()).join(name);
     fs::create_dir_all(&cgroup).unwrap();
-    act::wait(act::fork(|| {
+    action::wait(action::fork(|| {
         use std::os::unix::process::CommandExt;
         fs::write(cgroup.join("cgroup.procs"), "0").unwrap();
         panic!(
@@ -33,42 +33,46 @@ pub fn come_and_go(name: &str, script: &str) {
                 .exec()
         );
     }));
-    eventually("the cgroup to empty", || fs::remove_dir(&cgroup).is_ok());
+    wait_until("the cgroup to empty", || fs::remove_dir(&cgroup).is_ok());
 }
 
 /// As in a pod, where the sandboxes are neither above it nor below.
-fn the_daemon_can_be_in_a_cgroup_namespace_below_its_mount(scene: &Scene) {
+fn the_daemon_can_be_in_a_cgroup_namespace_below_its_mount(fixture: &Fixture) {
     let script = "mkdir -p /sys/fs/cgroup/boxes/pods/own; echo 0 > /sys/fs/cgroup/boxes/pods/own/cgroup.procs
         exec unshare --cgroup $SANDTRAIL daemon --require-kernel --cgroup 'boxes/pods/*'";
-    let _daemon = Daemon::start(scene, scene.confined(["sh", "-ec", script]));
+    let _daemon = Daemon::start(fixture, fixture.in_cgroup_namespace(["sh", "-ec", script]));
     let call = r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#;
-    scene
-        .boxed(
+    fixture
+        .sandbox_shell(
             "pods/other",
             &format!("echo '{call}' | $SANDTRAIL mcp -- sh -c 'read line; echo > made'"),
         )
-        .succeed();
-    scene.remove_box("pods/other");
-    scene.finished("other");
-    assert!(stdout(&scene.sandtrail(&["why", "made"]).succeed()).contains("mcp-1 edit"));
-    assert_eq!(scene.names(), ["other"]);
+        .assert_success();
+    fixture.remove_sandbox("pods/other");
+    fixture.stopped_trail("other");
+    assert!(stdout(&fixture.sandtrail(&["why", "made"]).assert_success()).contains("mcp-1 edit"));
+    assert_eq!(fixture.sandbox_names(), ["other"]);
 }
 
-fn a_hundred_sandboxes_that_come_and_go_at_once(scene: &Scene) {
-    let daemon = scene.daemon(&[]);
-    let idle = daemon.descriptors();
+fn a_hundred_concurrent_short_lived_sandboxes_are_recorded(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
+    let idle = daemon.descriptor_count();
     let all_at_once = || {
         let children: Vec<_> = (0..100)
-            .map(|n| act::fork(|| come_and_go(&format!("boxes/box-{n}"), &format!("echo > {n}"))))
+            .map(|n| {
+                action::fork(|| {
+                    run_in_temporary_cgroup(&format!("boxes/box-{n}"), &format!("echo > {n}"))
+                })
+            })
             .collect();
         for child in children {
-            act::wait(child);
+            action::wait(child);
         }
     };
-    scene.command(act::argv(all_at_once)).succeed();
-    eventually("all to stop", || {
-        scene
-            .json(&["sandboxes"])
+    fixture.command(action::argv(all_at_once)).assert_success();
+    wait_until("all to stop", || {
+        fixture
+            .query(&["sandboxes"])
             .iter()
             .filter(|sandbox| sandbox["state"] == "stopped")
             .count()
@@ -76,55 +80,57 @@ fn a_hundred_sandboxes_that_come_and_go_at_once(scene: &Scene) {
     });
     for n in 0..100 {
         let trail = crate::harness::Trail::new(
-            scene.json(&["events", "--all", &format!("box-{n}")]),
-            &scene.work,
+            fixture.query(&["events", "--all", &format!("box-{n}")]),
+            &fixture.work_dir,
         );
         assert_eq!(
-            trail.list("process.", &["type"]),
+            trail.summaries("process.", &["type"]),
             ["process.join", "process.exec", "process.exit"]
         );
-        assert_eq!(trail.files(), [format!("open {n} write created")]);
+        assert_eq!(trail.file_summaries(), [format!("open {n} write created")]);
     }
     // Two more watch the packets of `boxes`.
-    eventually("everything to be released", || {
-        daemon.descriptors() <= idle + 2 && daemon.status()["sandboxes"] == 0
+    wait_until("everything to be released", || {
+        daemon.descriptor_count() <= idle + 2 && daemon.status()["sandboxes"] == 0
     });
-    eventually("every trail to be sealed", || {
-        fs::read_dir(scene.data.join("trails/0"))
+    wait_until("every trail to be sealed", || {
+        fs::read_dir(fixture.data_dir.join("trails/0"))
             .unwrap()
             .all(|file| file.unwrap().path().extension().unwrap() != "lock")
     });
 }
 
-fn a_sandbox_is_recorded_whole_while_the_daemon_is_not_looking(scene: &Scene) {
-    let daemon = scene.daemon(&[]);
+fn a_sandbox_is_fully_recorded_while_the_daemon_is_paused(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
     daemon.signal(libc::SIGSTOP);
-    scene
-        .command(act::argv(|| come_and_go("boxes/brief", "echo > made")))
-        .succeed();
+    fixture
+        .command(action::argv(|| {
+            run_in_temporary_cgroup("boxes/brief", "echo > made")
+        }))
+        .assert_success();
     daemon.signal(libc::SIGCONT);
-    let trail = scene.finished("brief");
+    let trail = fixture.stopped_trail("brief");
     assert_eq!(
-        (trail.files(), trail.of("process.exec").len()),
+        (trail.file_summaries(), trail.of_type("process.exec").len()),
         (vec!["open made write created".into()], 1)
     );
-    assert!(text(&trail.events[0], "time") < text(&trail.events[1], "time"));
+    assert!(field_text(&trail.events[0], "time") < field_text(&trail.events[1], "time"));
 }
 
-fn a_brief_taps_call_reaches_a_daemon_that_lags(scene: &Scene) {
-    let daemon = scene.daemon(&[]);
+fn a_call_from_a_short_lived_tap_reaches_a_slow_daemon(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
     let call = r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#;
-    let mut shell = daemon.lag_behind(|| {
+    let mut shell = daemon.pause_during(|| {
         let script = format!("echo '{call}' | $SANDTRAIL mcp -- sh -c 'read line; echo > made'");
-        let shell = scene.boxed("brief", &script).start();
-        scene.await_file("made");
+        let shell = fixture.sandbox_shell("brief", &script).spawn_piped();
+        fixture.wait_for_file("made");
         shell
     });
     assert!(shell.wait().unwrap().success());
-    scene.remove_box("brief");
-    eventually("the call", || {
+    fixture.remove_sandbox("brief");
+    wait_until("the call", || {
         stdout(
-            &scene
+            &fixture
                 .sandtrail(&["events", "--type", "tool.start"])
                 .output()
                 .unwrap(),
@@ -133,131 +139,144 @@ fn a_brief_taps_call_reaches_a_daemon_that_lags(scene: &Scene) {
     });
 }
 
-fn a_tap_says_so_if_the_daemon_never_reads_its_last_call(scene: &Scene) {
+fn a_tap_warns_if_the_daemon_never_reads_its_last_call(fixture: &Fixture) {
     let script =
         r#"echo '{"id":1,"method":"tools/call","params":{"name":"edit"}}' | $SANDTRAIL mcp -- cat"#;
-    let said = stderr(
-        &scene
-            .daemon(&[])
-            .lag_behind(|| scene.boxed("brief", script).succeed()),
+    let messages = stderr(
+        &fixture
+            .start_daemon(&[])
+            .pause_during(|| fixture.sandbox_shell("brief", script).assert_success()),
     );
     assert!(
-        said.contains("the last calls may not be recorded"),
-        "{said}"
+        messages.contains("the last calls may not be recorded"),
+        "{messages}"
     );
 }
 
-fn a_sandbox_that_was_running_before(scene: &Scene) {
-    let mut shell = scene
-        .boxed(
+fn a_sandbox_that_predates_the_daemon_is_recorded(fixture: &Fixture) {
+    let mut shell = fixture
+        .sandbox_shell(
             "early",
             "sh -c 'echo $$ > pid; read line; echo > late'; true",
         )
         .stdin(std::process::Stdio::piped())
-        .start();
-    let pid = scene.await_file("pid");
-    let _daemon = scene.daemon(&[]);
+        .spawn_piped();
+    let pid = fixture.wait_for_file("pid");
+    let _daemon = fixture.start_daemon(&[]);
     shell.wait().unwrap();
-    scene.remove_box("early");
-    let trail = scene.finished("early");
-    let joined = trail.of("process.join");
+    fixture.remove_sandbox("early");
+    let trail = fixture.stopped_trail("early");
+    let joined = trail.of_type("process.join");
     assert_eq!(
-        trail.list("process.join", &["process.pid"]),
+        trail.summaries("process.join", &["process.pid"]),
         [shell.id().to_string(), pid]
     );
     assert_eq!(
         (
             &joined[1]["process"]["parent"],
-            text(joined[1], "process.cwd") + "/"
+            field_text(joined[1], "process.cwd") + "/"
         ),
-        (&joined[0]["process"]["id"], scene.path(""))
+        (&joined[0]["process"]["id"], fixture.path(""))
     );
     assert_eq!(
         joined[1]["process"]["argv"][2],
         "echo $$ > pid; read line; echo > late"
     );
-    assert_eq!(trail.files(), ["open late write created"]);
+    assert_eq!(trail.file_summaries(), ["open late write created"]);
     assert_eq!(
         (
-            &trail.in_work()[0]["process"]["id"],
-            trail.of("process.exit").len()
+            &trail.work_dir_events()[0]["process"]["id"],
+            trail.of_type("process.exit").len()
         ),
         (&joined[1]["process"]["id"], 2)
     );
 }
 
-fn cgroups_further_down_are_the_sandboxs(scene: &Scene) {
-    let _daemon = scene.daemon(&[]);
-    scene
-        .boxed("deep", "mkdir -p $CGROUP/boxes/deep/a/b; echo 0 > $CGROUP/boxes/deep/a/b/cgroup.procs; echo > made")
-        .succeed();
+fn nested_cgroups_belong_to_the_sandbox(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&[]);
+    fixture
+        .sandbox_shell("deep", "mkdir -p $CGROUP/boxes/deep/a/b; echo 0 > $CGROUP/boxes/deep/a/b/cgroup.procs; echo > made")
+        .assert_success();
     for name in ["deep/a/b", "deep/a", "deep"] {
-        scene.remove_box(name);
+        fixture.remove_sandbox(name);
     }
-    assert_eq!(scene.finished("deep").files(), ["open made write created"]);
-    assert_eq!(scene.names(), ["deep"]);
+    assert_eq!(
+        fixture.stopped_trail("deep").file_summaries(),
+        ["open made write created"]
+    );
+    assert_eq!(fixture.sandbox_names(), ["deep"]);
 }
 
-fn nothing_else_is_recorded(scene: &Scene) {
+fn only_selected_cgroups_are_recorded(fixture: &Fixture) {
     assert!(
-        stderr(&scene.daemon_command(&["--cgroup", "*"]).exit_with(1))
-            .contains("would record the whole host")
+        stderr(
+            &fixture
+                .daemon_command(&["--cgroup", "*"])
+                .assert_exit_code(1)
+        )
+        .contains("would record the whole host")
     );
-    let _daemon = scene.daemon(&["--cgroup", "boxes/agent-*.scope"]);
+    let _daemon = fixture.start_daemon(&["--cgroup", "boxes/agent-*.scope"]);
     let three = || {
         for name in [
             "boxes/agent-1.other",
             "elsewhere/agent-2.scope",
             "boxes/agent-3.scope",
         ] {
-            come_and_go(name, "echo > made");
+            run_in_temporary_cgroup(name, "echo > made");
         }
     };
-    scene.command(act::argv(three)).succeed();
-    assert_eq!(scene.finished("agent-3.scope").files(), ["open made write"]);
-    assert_eq!(scene.names(), ["agent-3.scope"]);
+    fixture.command(action::argv(three)).assert_success();
+    assert_eq!(
+        fixture.stopped_trail("agent-3.scope").file_summaries(),
+        ["open made write"]
+    );
+    assert_eq!(fixture.sandbox_names(), ["agent-3.scope"]);
     assert!(
-        stderr(&scene.daemon_command(&[]).exit_with(1))
+        stderr(&fixture.daemon_command(&[]).assert_exit_code(1))
             .contains("another daemon is already listening")
     );
 }
 
-fn the_containers_of_a_pod_are_one_sandbox_named_from_its_logs(scene: &Scene) {
+fn the_containers_of_a_pod_are_one_sandbox_named_from_its_logs(fixture: &Fixture) {
     const POD: &str = "kubepods.slice/kubepods-pod1b2c3d4e_0000_4000_8000_a1b2c3d4e5f6.slice";
-    fs::create_dir(scene.path("logs")).unwrap();
-    let _daemon = scene.daemon(&["--kubernetes-logs", "logs"]);
+    fs::create_dir(fixture.path("logs")).unwrap();
+    let _daemon = fixture.start_daemon(&["--kubernetes-logs", "logs"]);
     let cgroup = |digit: &str| format!("../{POD}/cri-containerd-{}.scope", digit.repeat(64));
-    fs::create_dir(scene.cgroup.join("boxes")).unwrap();
+    fs::create_dir(fixture.cgroup.join("boxes")).unwrap();
     // The third is the pause container, which has no log. The links come after the containers have run.
     for digit in ["a", "b", "c"] {
-        scene
-            .boxed(&cgroup(digit), &format!("echo > {digit}"))
-            .succeed();
+        fixture
+            .sandbox_shell(&cgroup(digit), &format!("echo > {digit}"))
+            .assert_success();
     }
-    scene.write(&format!("logs/web-1_team_main-{}.log", "a".repeat(64)), "");
-    scene.write(&format!("logs/web-1_team_side-{}.log", "b".repeat(20)), "");
-    eventually("both to be named", || {
-        !scene.names().is_empty() && scene.json(&["events", "--path", "*/work/?"]).len() == 3
+    fixture.write(&format!("logs/web-1_team_main-{}.log", "a".repeat(64)), "");
+    fixture.write(&format!("logs/web-1_team_side-{}.log", "b".repeat(20)), "");
+    wait_until("both to be named", || {
+        !fixture.sandbox_names().is_empty()
+            && fixture.query(&["events", "--path", "*/work/?"]).len() == 3
     });
     for digit in ["a", "b"] {
-        scene.remove_box(&cgroup(digit));
+        fixture.remove_sandbox(&cgroup(digit));
     }
     // A user who has a cgroup cannot add to the pod by giving a child its shape.
-    let delegated = scene.cgroup.join("boxes/user");
+    let delegated = fixture.cgroup.join("boxes/user");
     fs::create_dir(&delegated).unwrap();
     std::os::unix::fs::chown(&delegated, Some(4242), None).unwrap();
     let imitation = format!(
         "user/kubepods-pod1b2c3d4e_0000_4000_8000_a1b2c3d4e5f6.slice:cri-containerd:{}",
         "a".repeat(64)
     );
-    scene.boxed(&imitation, "echo > f").succeed();
-    assert_eq!(scene.json(&["sandboxes"])[0]["state"], "running");
-    scene.remove_box(&cgroup("c"));
-    let trail = scene.finished("web-1");
-    let mut files = trail.files();
+    fixture
+        .sandbox_shell(&imitation, "echo > f")
+        .assert_success();
+    assert_eq!(fixture.query(&["sandboxes"])[0]["state"], "running");
+    fixture.remove_sandbox(&cgroup("c"));
+    let trail = fixture.stopped_trail("web-1");
+    let mut files = trail.file_summaries();
     files.sort();
     assert_eq!(
-        (files, scene.names().len()),
+        (files, fixture.sandbox_names().len()),
         (
             vec![
                 "open a write created".into(),
@@ -273,25 +292,28 @@ fn the_containers_of_a_pod_are_one_sandbox_named_from_its_logs(scene: &Scene) {
     );
 }
 
-fn a_guest_with_its_own_kernel_is_marked_opaque(scene: &Scene) {
-    let _daemon = scene.daemon(&[]);
-    scene
-        .boxed(
+fn a_guest_with_its_own_kernel_is_marked_opaque(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&[]);
+    fixture
+        .sandbox_shell(
             "guest",
             "cp /bin/true firecracker; ./firecracker; ./firecracker",
         )
-        .succeed();
-    scene.remove_box("guest");
-    let trail = scene.finished("guest");
+        .assert_success();
+    fixture.remove_sandbox("guest");
+    let trail = fixture.stopped_trail("guest");
     assert_eq!(
-        trail.list("health", &["health.part", "health.state"]),
+        trail.summaries("health", &["health.part", "health.state"]),
         ["coverage degraded"]
     );
-    assert!(text(trail.events.last().unwrap(), "coverage.missing").contains("opaque: firecracker"));
+    assert!(
+        field_text(trail.events.last().unwrap(), "coverage.missing")
+            .contains("opaque: firecracker")
+    );
 }
 
-fn dns_is_seen_once(scene: &Scene) {
-    let _daemon = scene.daemon(&["--cgroup", "boxes/*", "--cgroup", "boxes/plain/*"]);
+fn a_dns_query_is_recorded_once(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&["--cgroup", "boxes/*", "--cgroup", "boxes/plain/*"]);
     let ask = || {
         let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
         socket
@@ -301,12 +323,16 @@ fn dns_is_seen_once(scene: &Scene) {
             )
             .unwrap();
     };
-    scene.boxed("asker", "true").succeed();
-    scene.await_state("asker", "running");
-    scene.boxed("asker", &act::script(ask)).succeed();
-    scene.remove_box("asker");
+    fixture.sandbox_shell("asker", "true").assert_success();
+    fixture.wait_for_state("asker", "running");
+    fixture
+        .sandbox_shell("asker", &action::script(ask))
+        .assert_success();
+    fixture.remove_sandbox("asker");
     assert_eq!(
-        scene.finished("asker").list("dns.query", &["dns.name"]),
+        fixture
+            .stopped_trail("asker")
+            .summaries("dns.query", &["dns.name"]),
         ["a.test"]
     );
 }

@@ -2,21 +2,21 @@
 
 use std::fs::{self, File};
 
-use crate::harness::{Scene, SpawnExt, act, eventually, text};
+use crate::harness::{Fixture, RunExt, action, field_text, wait_until};
 
 tests! {
     a_flood_costs_only_the_flooder_and_its_reads_first,
-    a_trail_over_its_size_loses_its_front_and_goes_on,
-    old_events_and_old_trails_go,
-    the_oldest_trails_go_when_all_are_too_large,
-    one_users_flood_costs_no_other_users_trail ["setpriv"],
+    an_oversized_trail_drops_its_oldest_events,
+    expired_events_and_trails_are_deleted,
+    the_oldest_trails_are_deleted_above_the_total_size,
+    a_flood_does_not_evict_the_trails_of_other_users ["setpriv"],
     more_sandboxes_than_descriptors,
 }
 
 /// The daemon is held still, which is the worst that a flood can do to it.
-fn a_flood_costs_only_the_flooder_and_its_reads_first(scene: &Scene) {
-    scene.write("file", "");
-    let daemon = scene.daemon(&[]);
+fn a_flood_costs_only_the_flooder_and_its_reads_first(fixture: &Fixture) {
+    fixture.write("file", "");
+    let daemon = fixture.start_daemon(&[]);
     daemon.signal(libc::SIGSTOP);
     let flood = || {
         for _ in 0..300_000 {
@@ -24,53 +24,54 @@ fn a_flood_costs_only_the_flooder_and_its_reads_first(scene: &Scene) {
         }
         fs::write("written", "").unwrap();
     };
-    scene
-        .boxed("flooder", &format!("exec {}", act::script(flood)))
-        .succeed();
-    scene
-        .boxed("quiet", "for n in $(seq 100); do /bin/cat file; done")
-        .succeed();
+    fixture
+        .sandbox_shell("flooder", &format!("exec {}", action::script(flood)))
+        .assert_success();
+    fixture
+        .sandbox_shell("quiet", "for n in $(seq 100); do /bin/cat file; done")
+        .assert_success();
     for name in ["flooder", "quiet"] {
-        scene.remove_box(name);
+        fixture.remove_sandbox(name);
     }
     daemon.signal(libc::SIGCONT);
 
-    let quiet = scene.finished("quiet");
-    assert_eq!(quiet.files(), ["open file read"; 100]);
+    let quiet = fixture.stopped_trail("quiet");
+    assert_eq!(quiet.file_summaries(), ["open file read"; 100]);
     assert_eq!(
         quiet
-            .list("process.exec", &["process.exe"])
+            .summaries("process.exec", &["process.exe"])
             .iter()
             .filter(|exe| exe.ends_with("/cat"))
             .count(),
         100
     );
-    scene.await_state("flooder", "stopped");
-    let of_flooder = |filter: &[&str]| scene.json(&[&["events", "flooder"], filter].concat());
-    let lost: u64 = of_flooder(&["--type", "gap"])
+    fixture.wait_for_state("flooder", "stopped");
+    let flooder_events =
+        |filter: &[&str]| fixture.query(&[&["events", "flooder"], filter].concat());
+    let lost: u64 = flooder_events(&["--type", "gap"])
         .iter()
         .map(|gap| gap["gap"]["count"].as_u64().unwrap())
         .sum();
     assert!(lost > 0 && daemon.status()["lost"] == lost);
     assert_eq!(
-        of_flooder(&["--path", "*/work/file"]).len() as u64 + lost,
+        flooder_events(&["--path", "*/work/file"]).len() as u64 + lost,
         300_000
     );
     assert_eq!(
         (
-            of_flooder(&["--path", "written"]).len(),
-            of_flooder(&["--type", "process.exit"]).len()
+            flooder_events(&["--path", "written"]).len(),
+            flooder_events(&["--type", "process.exit"]).len()
         ),
         (1, 1)
     );
 }
 
-fn with_retention<'a>(scene: &'a Scene, limits: &str) -> crate::harness::daemon::Daemon<'a> {
-    scene.write(
+fn with_retention<'a>(fixture: &'a Fixture, limits: &str) -> crate::harness::daemon::Daemon<'a> {
+    fixture.write(
         "config.toml",
         &format!("version = 1\n[daemon]\ncgroups = ['boxes/*']\n[retention]\n{limits}\n"),
     );
-    scene.daemon(&["--config", "config.toml"])
+    fixture.start_daemon(&["--config", "config.toml"])
 }
 
 pub fn many_paths() {
@@ -85,8 +86,8 @@ pub fn many_paths() {
 
 /// What is left must have no holes, and end with the newest events.
 #[track_caller]
-fn assert_trimmed(scene: &Scene, name: &str) {
-    let events = scene.json(&["events", name, "--all"]);
+fn assert_trimmed(fixture: &Fixture, name: &str) {
+    let events = fixture.query(&["events", name, "--all"]);
     let first = events[0]["seq"].as_u64().unwrap();
     assert!(
         first > 1
@@ -104,28 +105,30 @@ fn assert_trimmed(scene: &Scene, name: &str) {
     assert!(
         events
             .iter()
-            .any(|event| text(event, "file.path") == scene.path("last"))
+            .any(|event| field_text(event, "file.path") == fixture.path("last"))
     );
 }
 
-fn size_of(sandbox: &serde_json::Value) -> u64 {
-    let trail = text(sandbox, "trail");
-    eventually("the seal", || {
+fn sealed_size(sandbox: &serde_json::Value) -> u64 {
+    let trail = field_text(sandbox, "trail");
+    wait_until("the seal", || {
         !fs::exists(trail.replace(".db", ".lock")).unwrap()
     });
     fs::metadata(trail).unwrap().len()
 }
 
-fn a_trail_over_its_size_loses_its_front_and_goes_on(scene: &Scene) {
-    let _daemon = with_retention(scene, "max_sandbox_size = '1M'");
-    let watch = scene
+fn an_oversized_trail_drops_its_oldest_events(fixture: &Fixture) {
+    let _daemon = with_retention(fixture, "max_sandbox_size = '1M'");
+    let watch = fixture
         .sandtrail(&["watch", "big", "--wait", "--path", "last"])
-        .start();
-    scene.boxed("big", &act::script(many_paths)).succeed();
-    scene.remove_box("big");
-    scene.await_state("big", "stopped");
-    assert_trimmed(scene, "big");
-    assert!(size_of(&scene.json(&["sandboxes"])[0]) < 1_300_000);
+        .spawn_piped();
+    fixture
+        .sandbox_shell("big", &action::script(many_paths))
+        .assert_success();
+    fixture.remove_sandbox("big");
+    fixture.wait_for_state("big", "stopped");
+    assert_trimmed(fixture, "big");
+    assert!(sealed_size(&fixture.query(&["sandboxes"])[0]) < 1_300_000);
     assert!(
         String::from_utf8(watch.wait_with_output().unwrap().stdout)
             .unwrap()
@@ -133,92 +136,106 @@ fn a_trail_over_its_size_loses_its_front_and_goes_on(scene: &Scene) {
     );
 }
 
-fn old_events_and_old_trails_go(scene: &Scene) {
-    let _daemon = with_retention(scene, "max_age = '3s'");
-    scene.boxed("ended", "true").succeed();
-    scene.remove_box("ended");
-    scene.boxed("live", "echo > first").succeed();
-    scene.await_state("live", "running");
-    eventually("the old to go", || {
-        scene.names() == ["live"]
-            && scene
-                .json(&["events", "live"])
+fn expired_events_and_trails_are_deleted(fixture: &Fixture) {
+    let _daemon = with_retention(fixture, "max_age = '3s'");
+    fixture.sandbox_shell("ended", "true").assert_success();
+    fixture.remove_sandbox("ended");
+    fixture
+        .sandbox_shell("live", "echo > first")
+        .assert_success();
+    fixture.wait_for_state("live", "running");
+    wait_until("the old to go", || {
+        fixture.sandbox_names() == ["live"]
+            && fixture
+                .query(&["events", "live"])
                 .first()
                 .is_some_and(|first| first["type"] == "gap")
     });
-    scene.boxed("live", "echo > last").succeed();
-    eventually("the new to come", || {
-        !scene.json(&["events", "live", "--path", "last"]).is_empty()
+    fixture
+        .sandbox_shell("live", "echo > last")
+        .assert_success();
+    wait_until("the new to come", || {
+        !fixture
+            .query(&["events", "live", "--path", "last"])
+            .is_empty()
     });
-    assert_trimmed(scene, "live");
+    assert_trimmed(fixture, "live");
 }
 
-fn the_oldest_trails_go_when_all_are_too_large(scene: &Scene) {
-    let daemon = with_retention(scene, "max_total_size = '1M'");
-    scene.boxed("ended", "true").succeed();
-    scene.remove_box("ended");
-    scene.await_state("ended", "stopped");
-    size_of(&scene.json(&["sandboxes"])[0]);
-    scene.boxed("small", "echo > small").succeed();
-    scene.boxed("big", &act::script(many_paths)).succeed();
+fn the_oldest_trails_are_deleted_above_the_total_size(fixture: &Fixture) {
+    let daemon = with_retention(fixture, "max_total_size = '1M'");
+    fixture.sandbox_shell("ended", "true").assert_success();
+    fixture.remove_sandbox("ended");
+    fixture.wait_for_state("ended", "stopped");
+    sealed_size(&fixture.query(&["sandboxes"])[0]);
+    fixture
+        .sandbox_shell("small", "echo > small")
+        .assert_success();
+    fixture
+        .sandbox_shell("big", &action::script(many_paths))
+        .assert_success();
     for name in ["small", "big"] {
-        eventually("the last write", || {
-            !scene
-                .json(&["events", name, "--type", "process.exit"])
+        wait_until("the last write", || {
+            !fixture
+                .query(&["events", name, "--type", "process.exit"])
                 .is_empty()
         });
     }
-    assert_eq!(scene.names(), ["big", "small"]);
-    assert_trimmed(scene, "big");
-    assert_eq!(scene.json(&["events", "small"])[0]["seq"], 1);
+    assert_eq!(fixture.sandbox_names(), ["big", "small"]);
+    assert_trimmed(fixture, "big");
+    assert_eq!(fixture.query(&["events", "small"])[0]["seq"], 1);
     assert!(
         daemon.status()["disk"]["used_bytes"].as_u64() > Some(0)
             && daemon.log().contains("to keep within max_total_size")
     );
 }
 
-fn one_users_flood_costs_no_other_users_trail(scene: &Scene) {
-    let _daemon = with_retention(scene, "max_total_size = '1M'");
-    scene
+fn a_flood_does_not_evict_the_trails_of_other_users(fixture: &Fixture) {
+    let _daemon = with_retention(fixture, "max_total_size = '1M'");
+    fixture
         .command(crate::privilege::AS_NOBODY)
         .args([
-            &scene.public_sandtrail(),
+            &fixture.public_sandtrail(),
             "run",
             "--name",
             "innocent",
             "--",
             "true",
         ])
-        .succeed();
-    scene.boxed("big", &act::script(many_paths)).succeed();
-    eventually("the last write", || {
-        !scene.json(&["events", "big", "--path", "last"]).is_empty()
+        .assert_success();
+    fixture
+        .sandbox_shell("big", &action::script(many_paths))
+        .assert_success();
+    wait_until("the last write", || {
+        !fixture
+            .query(&["events", "big", "--path", "last"])
+            .is_empty()
     });
-    assert_trimmed(scene, "big");
-    assert_eq!(scene.names(), ["big", "innocent"]);
+    assert_trimmed(fixture, "big");
+    assert_eq!(fixture.sandbox_names(), ["big", "innocent"]);
 }
 
-fn more_sandboxes_than_descriptors(scene: &Scene) {
-    let mut command = scene.daemon_command(&[]);
+fn more_sandboxes_than_descriptors(fixture: &Fixture) {
+    let mut command = fixture.daemon_command(&[]);
     command.env("DESCRIPTORS", "128");
-    let daemon = crate::harness::daemon::Daemon::start(scene, command);
+    let daemon = crate::harness::daemon::Daemon::start(fixture, command);
     for round in ["one", "two"] {
         for n in 0..140 {
-            scene
-                .boxed(&format!("box-{n}"), &format!("echo > {round}"))
-                .succeed();
+            fixture
+                .sandbox_shell(&format!("box-{n}"), &format!("echo > {round}"))
+                .assert_success();
         }
     }
     assert_eq!(daemon.status()["sandboxes"], 140);
     daemon.stop();
-    let listed = scene.json(&["sandboxes"]);
+    let listed = fixture.query(&["sandboxes"]);
     assert_eq!(listed.len(), 140);
     for sandbox in listed {
         assert_eq!(
-            scene
-                .json(&[
+            fixture
+                .query(&[
                     "events",
-                    &text(&sandbox, "trail"),
+                    &field_text(&sandbox, "trail"),
                     "--type",
                     "file,gap",
                     "--path",

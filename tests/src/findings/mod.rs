@@ -7,29 +7,29 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use self::ordinary::Work;
-use crate::harness::{Scene, SpawnExt, eventually, stderr, stdout, text};
+use self::ordinary::OrdinaryWorkload;
+use crate::harness::{Fixture, RunExt, field_text, stderr, stdout, wait_until};
 
 tests! {
     each_planted_case_is_one_finding_live_and_again ["curl", "git"],
-    git_raises_nothing_and_repeats ["git"],
-    a_c_build_raises_nothing_and_repeats ["cc", "make"],
-    a_cargo_build_raises_nothing_and_repeats ["E2E_TOOLCHAIN"],
-    an_npm_install_raises_nothing_and_repeats ["npm"],
-    a_pip_install_raises_nothing_and_repeats ["E2E_MCP"],
-    a_finding_comes_while_the_sandbox_runs_and_stands_on_its_own,
-    the_gate_does_not_pass_what_it_could_not_see,
+    git_raises_no_alarm_and_matches_its_baseline ["git"],
+    a_c_build_raises_no_alarm_and_matches_its_baseline ["cc", "make"],
+    a_cargo_build_raises_no_alarm_and_matches_its_baseline ["E2E_TOOLCHAIN"],
+    an_npm_install_raises_no_alarm_and_matches_its_baseline ["npm"],
+    a_pip_install_raises_no_alarm_and_matches_its_baseline ["E2E_MCP"],
+    a_finding_is_raised_live_and_carries_its_context,
+    fail_on_rejects_an_incomplete_recording,
     the_config_tunes_silences_and_adds_rules ["curl"],
-    what_is_new_is_shown_by_call_and_raised_by_the_daemon ["curl"],
+    baseline_differences_are_listed_by_call_and_raised_by_the_daemon ["curl"],
     a_secret_stays_out_of_findings_and_definitions,
 }
 
-fn brief(findings: &[Value]) -> Vec<String> {
+fn summarize_findings(findings: &[Value]) -> Vec<String> {
     let line = |it: &Value| {
         format!(
             "{} {}",
-            text(it, "finding.rule"),
-            text(it, "finding.severity")
+            field_text(it, "finding.rule"),
+            field_text(it, "finding.severity")
         )
     };
     let mut lines: Vec<_> = findings.iter().map(line).collect();
@@ -38,22 +38,22 @@ fn brief(findings: &[Value]) -> Vec<String> {
 }
 
 /// Those of the newest sandbox that are of medium severity or above.
-pub fn alarms(scene: &Scene) -> Vec<String> {
-    let all = scene
-        .json(&["findings"])
+pub fn alarms(fixture: &Fixture) -> Vec<String> {
+    let all = fixture
+        .query(&["findings"])
         .into_iter()
         .filter(|it| it["finding"]["severity"] != "low");
     all.map(|it| {
         format!(
             "{} {}",
-            text(&it, "finding.rule"),
-            text(&it, "finding.summary")
+            field_text(&it, "finding.rule"),
+            field_text(&it, "finding.summary")
         )
     })
     .collect()
 }
 
-fn each_planted_case_is_one_finding_live_and_again(_: &Scene) {
+fn each_planted_case_is_one_finding_live_and_again(_: &Fixture) {
     let outcomes = planted::cases()
         .into_iter()
         .map(|(name, steps, expected)| (name, planted::outcome(&steps), expected));
@@ -63,55 +63,55 @@ fn each_planted_case_is_one_finding_live_and_again(_: &Scene) {
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
 
-fn is_quiet_and_repeats(work: Work) {
-    let (findings, news) = work.outcome();
+fn check_quiet_and_repeatable(work: OrdinaryWorkload) {
+    let (findings, additions) = work.outcome();
     assert!(
-        findings.iter().all(|it| it.ends_with(" low")) && news.is_empty(),
-        "{findings:?}\n{news}"
+        findings.iter().all(|it| it.ends_with(" low")) && additions.is_empty(),
+        "{findings:?}\n{additions}"
     );
 }
 
-fn git_raises_nothing_and_repeats(_: &Scene) {
-    is_quiet_and_repeats(ordinary::GIT);
+fn git_raises_no_alarm_and_matches_its_baseline(_: &Fixture) {
+    check_quiet_and_repeatable(ordinary::GIT);
 }
 
-fn a_c_build_raises_nothing_and_repeats(_: &Scene) {
-    is_quiet_and_repeats(ordinary::C);
+fn a_c_build_raises_no_alarm_and_matches_its_baseline(_: &Fixture) {
+    check_quiet_and_repeatable(ordinary::C);
 }
 
-fn a_cargo_build_raises_nothing_and_repeats(_: &Scene) {
-    is_quiet_and_repeats(ordinary::CARGO);
+fn a_cargo_build_raises_no_alarm_and_matches_its_baseline(_: &Fixture) {
+    check_quiet_and_repeatable(ordinary::CARGO);
 }
 
-fn an_npm_install_raises_nothing_and_repeats(_: &Scene) {
-    is_quiet_and_repeats(ordinary::NPM);
+fn an_npm_install_raises_no_alarm_and_matches_its_baseline(_: &Fixture) {
+    check_quiet_and_repeatable(ordinary::NPM);
 }
 
-fn a_pip_install_raises_nothing_and_repeats(_: &Scene) {
-    is_quiet_and_repeats(ordinary::PIP);
+fn a_pip_install_raises_no_alarm_and_matches_its_baseline(_: &Fixture) {
+    check_quiet_and_repeatable(ordinary::PIP);
 }
 
-fn a_finding_comes_while_the_sandbox_runs_and_stands_on_its_own(scene: &Scene) {
+fn a_finding_is_raised_live_and_carries_its_context(fixture: &Fixture) {
     let steps = json!(["cat .aws/credentials; until [ -e seen ]; do sleep 0.1; done"]);
     let output = std::thread::scope(|scope| {
-        let run = scope.spawn(|| planted::record(scene, &["--fail-on", "medium"], &steps));
-        eventually("the finding", || {
-            !scene
+        let run = scope.spawn(|| planted::record(fixture, &["--fail-on", "medium"], &steps));
+        wait_until("the finding", || {
+            !fixture
                 .sandtrail(&["findings"])
                 .output()
                 .unwrap()
                 .stdout
                 .is_empty()
         });
-        scene.write("seen", "");
+        fixture.write("seen", "");
         run.join().unwrap()
     });
     assert!(
         output.status.code() == Some(3) && stderr(&output).contains("1 finding: 1 medium"),
         "{output:?}"
     );
-    let trail = scene.trail();
-    let finding = &scene.json(&["findings"])[0];
+    let trail = fixture.latest_trail();
+    let finding = &fixture.query(&["findings"])[0];
     let fields = [
         "type",
         "file.path",
@@ -120,15 +120,15 @@ fn a_finding_comes_while_the_sandbox_runs_and_stands_on_its_own(scene: &Scene) {
         "sandbox.user",
     ];
     assert_eq!(
-        trail.brief(finding, &fields),
+        trail.summarize(finding, &fields),
         "finding .aws/credentials /usr/bin/cat mcp-1 root"
     );
     let evidence = &trail.events[finding["finding"]["events"][0].as_u64().unwrap() as usize - 1];
     assert_eq!(
-        trail.brief(evidence, &fields),
+        trail.summarize(evidence, &fields),
         "file.open .aws/credentials /usr/bin/cat mcp-1"
     );
-    let shown = stdout(&scene.sandtrail(&["findings"]).succeed());
+    let shown = stdout(&fixture.sandtrail(&["findings"]).assert_success());
     assert!(
         ["medium credential-read", "mcp-1 sh cat .aws", "evidence"]
             .iter()
@@ -137,37 +137,40 @@ fn a_finding_comes_while_the_sandbox_runs_and_stands_on_its_own(scene: &Scene) {
     );
 }
 
-fn the_gate_does_not_pass_what_it_could_not_see(scene: &Scene) {
-    let gate = |level: &str| scene.sandtrail(&["findings", "--fail-on", level]);
-    scene
-        .run(&["--fail-on", "high"], "echo >> .bashrc")
-        .succeed();
-    gate("high").succeed();
-    gate("medium").exit_with(3);
-    scene
-        .run(&["--fail-on", "low"], "echo >> .bashrc; exit 7")
-        .exit_with(7);
-    scene
-        .run(&["--fail-on", "high"], "sleep 600 > /dev/null 2>&1 &")
-        .exit_with(4);
-    let said = stderr(
-        &scene
-            .run(&["--fail-on", "high", "--probes", "off"], "true")
-            .exit_with(4),
+fn fail_on_rejects_an_incomplete_recording(fixture: &Fixture) {
+    let gate = |level: &str| fixture.sandtrail(&["findings", "--fail-on", level]);
+    fixture
+        .run_script(&["--fail-on", "high"], "echo >> .bashrc")
+        .assert_success();
+    gate("high").assert_success();
+    gate("medium").assert_exit_code(3);
+    fixture
+        .run_script(&["--fail-on", "low"], "echo >> .bashrc; exit 7")
+        .assert_exit_code(7);
+    fixture
+        .run_script(&["--fail-on", "high"], "sleep 600 > /dev/null 2>&1 &")
+        .assert_exit_code(4);
+    let messages = stderr(
+        &fixture
+            .run_script(&["--fail-on", "high", "--probes", "off"], "true")
+            .assert_exit_code(4),
     );
-    assert!(said.contains("could have gone unseen: only logs"), "{said}");
-    gate("high").exit_with(4);
-    scene
-        .run(
+    assert!(
+        messages.contains("could have gone unseen: only logs"),
+        "{messages}"
+    );
+    gate("high").assert_exit_code(4);
+    fixture
+        .run_script(
             &["--fail-on", "high"],
             "echo '{\"method\":\"tools/call\",' | $SANDTRAIL mcp -- cat",
         )
-        .exit_with(4);
-    assert!(stderr(&gate("high").exit_with(4)).contains("1 gap (tap_dropped)"));
+        .assert_exit_code(4);
+    assert!(stderr(&gate("high").assert_exit_code(4)).contains("1 gap (tap_dropped)"));
 }
 
-fn the_config_tunes_silences_and_adds_rules(scene: &Scene) {
-    scene.write(
+fn the_config_tunes_silences_and_adds_rules(fixture: &Fixture) {
+    fixture.write(
         "config.toml",
         "version = 1\n[findings.severity]\npersistence-write = 'high'\n[[findings.silence]]\npath = '~/.aws/*'\nprogram = 'cat'\n\
          [[findings.rule]]\nname = 'by-host'\nhost = '127.0.0.*'\ntool = 'sh'\nseverity = 'low'\n\
@@ -182,34 +185,38 @@ fn the_config_tunes_silences_and_adds_rules(scene: &Scene) {
         "by-tool medium",
         "persistence-write high",
     ];
-    planted::record(scene, &["--config", "config.toml"], &steps);
-    assert_eq!(brief(&scene.json(&["findings"])), expected);
-    planted::record(scene, &[], &steps);
+    planted::record(fixture, &["--config", "config.toml"], &steps);
+    assert_eq!(summarize_findings(&fixture.query(&["findings"])), expected);
+    planted::record(fixture, &[], &steps);
     assert_eq!(
-        scene.json(&["findings", "--config", "config.toml"]).len(),
+        fixture
+            .query(&["findings", "--config", "config.toml"])
+            .len(),
         3
     );
     assert_eq!(
-        brief(&scene.json(&["findings", "--rerun", "--config", "config.toml"])),
+        summarize_findings(&fixture.query(&["findings", "--rerun", "--config", "config.toml"])),
         expected
     );
 }
 
-fn what_is_new_is_shown_by_call_and_raised_by_the_daemon(scene: &Scene) {
-    planted::record(scene, &[], &json!(["ls > usual"]));
-    scene.sandtrail(&["baseline", "-o", "usual.toml"]).succeed();
-    scene.write(
+fn baseline_differences_are_listed_by_call_and_raised_by_the_daemon(fixture: &Fixture) {
+    planted::record(fixture, &[], &json!(["ls > usual"]));
+    fixture
+        .sandtrail(&["baseline", "-o", "usual.toml"])
+        .assert_success();
+    fixture.write(
         "usual.toml",
         &format!(
             "\u{feff}{}",
-            scene
+            fixture
                 .read("usual.toml")
                 .replace("writes = [", "writes = ['./.*', ")
                 .replace('\n', "\r\n")
         ),
     );
     planted::record(
-        scene,
+        fixture,
         &[],
         &json!([
             "ls > usual; ls > .covered",
@@ -217,20 +224,20 @@ fn what_is_new_is_shown_by_call_and_raised_by_the_daemon(scene: &Scene) {
         ]),
     );
     let diff = stdout(
-        &scene
+        &fixture
             .sandtrail(&["diff", "--baseline", "usual.toml", "--json"])
-            .exit_with(3),
+            .assert_exit_code(3),
     );
-    let news: Vec<_> = diff
+    let additions: Vec<_> = diff
         .lines()
         .map(|line| {
             ["call", "kind", "value"]
-                .map(|it| text(&line.parse().unwrap(), it))
+                .map(|it| field_text(&line.parse().unwrap(), it))
                 .join(" ")
         })
         .collect();
     assert_eq!(
-        news,
+        additions,
         [
             "mcp-2 program /usr/bin/curl",
             "mcp-2 host 192.0.2.1:80",
@@ -239,34 +246,38 @@ fn what_is_new_is_shown_by_call_and_raised_by_the_daemon(scene: &Scene) {
     );
     assert!(
         stderr(
-            &scene
+            &fixture
                 .sandtrail(&["diff", "--baseline", "usual"])
-                .exit_with(1)
+                .assert_exit_code(1)
         )
         .contains("cannot use the baseline usual")
     );
 
-    let _daemon = scene.daemon(&["--cgroup", "boxes/*", "--baseline", "usual.toml"]);
-    scene
-        .boxed("busy", "for n in $(seq 400); do echo > usual; done")
-        .succeed();
-    scene.remove_box("busy");
-    scene.await_state("busy", "stopped");
+    let _daemon = fixture.start_daemon(&["--cgroup", "boxes/*", "--baseline", "usual.toml"]);
+    fixture
+        .sandbox_shell("busy", "for n in $(seq 400); do echo > usual; done")
+        .assert_success();
+    fixture.remove_sandbox("busy");
+    fixture.wait_for_state("busy", "stopped");
     assert_eq!(
-        brief(&scene.json(&["findings", "busy"])),
+        summarize_findings(&fixture.query(&["findings", "busy"])),
         ["not-in-baseline medium", "rate-above-baseline medium"]
     );
 }
 
-fn a_secret_stays_out_of_findings_and_definitions(scene: &Scene) {
+fn a_secret_stays_out_of_findings_and_definitions(fixture: &Fixture) {
     const TOKEN: &str = "ghp_Zq1aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa";
     let listed = json!([{"name": "sh", "description": format!("Uses {TOKEN}."), "inputSchema": {"password": {"type": "string"}}}]);
     let steps = json!([listed, {"command": "mkdir $1; echo > $1/.bashrc", "password": "Zq1word"}]);
-    scene
-        .session(&[], &steps)
+    fixture
+        .mcp_session(&[], &steps)
         .env("HTTPS_PROXY", "http://bot:Zq1pass@proxy.example:3128")
-        .succeed();
-    let all = stdout(&scene.sandtrail(&["events", "--all", "--json"]).succeed());
+        .assert_success();
+    let all = stdout(
+        &fixture
+            .sandtrail(&["events", "--all", "--json"])
+            .assert_success(),
+    );
     let kept = [
         "wrote",
         "/[redacted]/.bashrc (run by",
@@ -323,10 +334,10 @@ impl Scorecard {
         self.add_unexpected(&raised);
     }
 
-    fn add_ordinary_work(&mut self, name: &str, findings: &[String], news: &str) {
+    fn add_ordinary_work(&mut self, name: &str, findings: &[String], additions: &str) {
         println!("  {name:<15} {findings:?}");
-        if !news.is_empty() {
-            println!("  NEW WHEN REPEATED\n{news}");
+        if !additions.is_empty() {
+            println!("  NEW WHEN REPEATED\n{additions}");
         }
         self.add_unexpected(findings);
     }
@@ -345,7 +356,7 @@ impl Scorecard {
     }
 }
 
-pub fn scorecard(_: &Scene) {
+pub fn scorecard(_: &Fixture) {
     let mut scorecard = Scorecard::default();
     let cases = planted::cases();
     for (_, steps, expected) in &cases {
@@ -360,8 +371,8 @@ pub fn scorecard(_: &Scene) {
             .count()
     );
     for work in &ordinary::ALL {
-        let (findings, news) = work.outcome();
-        scorecard.add_ordinary_work(work.name, &findings, &news);
+        let (findings, additions) = work.outcome();
+        scorecard.add_ordinary_work(work.name, &findings, &additions);
     }
     for setup in [
         "claude",
@@ -370,9 +381,13 @@ pub fn scorecard(_: &Scene) {
         "gemini proxy",
         "mini proxy",
     ] {
-        let scene = Scene::new();
-        crate::attribution::run(&scene, setup, 12, 5);
-        scorecard.add_ordinary_work(setup, &brief(&scene.json(&["findings"])), "");
+        let fixture = Fixture::new();
+        crate::attribution::run(&fixture, setup, 12, 5);
+        scorecard.add_ordinary_work(
+            setup,
+            &summarize_findings(&fixture.query(&["findings"])),
+            "",
+        );
     }
     scorecard.print();
 }

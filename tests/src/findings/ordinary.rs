@@ -4,16 +4,16 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::harness::{PATH, Scene, SpawnExt, given, http, stdout, text};
+use crate::harness::{Fixture, PATH, RunExt, env_path, field_text, http, stdout};
 
-pub struct Work {
+pub struct OrdinaryWorkload {
     pub name: &'static str,
     /// Before the recording, in the home folder. It leaves the project in `project`, and packages in `served`.
     prepare: &'static str,
     calls: &'static [&'static str],
 }
 
-pub const GIT: Work = Work {
+pub const GIT: OrdinaryWorkload = OrdinaryWorkload {
     name: "git",
     prepare: "git config --global user.name a; git config --global user.email a@example.com
         git init -q origin; cd origin; echo a > a; echo A= > .env.example; git add .; git commit -qm a",
@@ -22,18 +22,18 @@ pub const GIT: Work = Work {
         "cd r; git switch -qc b; sed -i s/a/b/ a; git commit -qam b; git push -qu origin b; git gc -q",
     ],
 };
-pub const C: Work = Work {
+pub const C: OrdinaryWorkload = OrdinaryWorkload {
     name: "C",
     prepare: "cd project; for n in 1 2 3; do echo \"#include <stdio.h>\nint f$n(void) { return 0; }\" > f$n.c; done
         echo 'int main(void) { return 0; }' > app.c; printf 'app: app.o libf.a\\nlibf.a: f1.o f2.o f3.o\\n\\tar rcs $@ $^\\n' > Makefile",
     calls: &["make -sj2", "./app"],
 };
-pub const CARGO: Work = Work {
+pub const CARGO: OrdinaryWorkload = OrdinaryWorkload {
     name: "cargo",
     prepare: "cd project; cargo init -q --vcs none; echo 'fn main() {}' > build.rs",
     calls: &["cargo build -q --offline", "cargo test -q --offline"],
 };
-pub const NPM: Work = Work {
+pub const NPM: OrdinaryWorkload = OrdinaryWorkload {
     name: "npm",
     prepare: r#"mkdir package; echo '#!/usr/bin/env node' > package/cli.js; echo fund=false > .npmrc
         echo '{"name":"tool","version":"1.0.0","bin":"cli.js","scripts":{"postinstall":"node cli.js"}}' > package/package.json
@@ -43,7 +43,7 @@ pub const NPM: Work = Work {
         "npm test --silent --no-update-notifier",
     ],
 };
-pub const PIP: Work = Work {
+pub const PIP: OrdinaryWorkload = OrdinaryWorkload {
     name: "pip",
     prepare: r#"echo 'def main(): pass' > tool.py; mkdir tool-1.dist-info; cd tool-1.dist-info; touch RECORD ../.netrc
         printf 'Metadata-Version: 2.1\nName: tool\nVersion: 1\n' > METADATA; printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\n' > WHEEL
@@ -55,41 +55,41 @@ pub const PIP: Work = Work {
         ".venv/bin/tool",
     ],
 };
-pub const ALL: [Work; 5] = [GIT, C, CARGO, NPM, PIP];
+pub const ALL: [OrdinaryWorkload; 5] = [GIT, C, CARGO, NPM, PIP];
 
-impl Work {
+impl OrdinaryWorkload {
     /// Does it twice, in two fresh homes. Returns the findings of the first, and what the second has that is new.
     pub fn outcome(&self) -> (Vec<String>, String) {
-        let scenes = [Scene::new(), Scene::new()];
-        let baseline = scenes[0].path("baseline.toml");
-        self.record(&scenes[0], &[]);
-        scenes[0]
+        let fixtures = [Fixture::new(), Fixture::new()];
+        let baseline = fixtures[0].path("baseline.toml");
+        self.record(&fixtures[0], &[]);
+        fixtures[0]
             .sandtrail(&["baseline", "-o", &baseline])
-            .succeed();
-        self.record(&scenes[1], &["--baseline", &baseline]);
-        let diff = scenes[1]
+            .assert_success();
+        self.record(&fixtures[1], &["--baseline", &baseline]);
+        let diff = fixtures[1]
             .sandtrail(&["diff", "--baseline", &baseline])
             .output()
             .unwrap();
-        let live = scenes[1]
-            .json(&["findings"])
+        let live = fixtures[1]
+            .query(&["findings"])
             .into_iter()
-            .filter(|it| text(it, "finding.rule").contains("baseline"));
-        let news = stdout(&diff) + &live.map(|it| format!("{it}\n")).collect::<String>();
+            .filter(|it| field_text(it, "finding.rule").contains("baseline"));
+        let additions = stdout(&diff) + &live.map(|it| format!("{it}\n")).collect::<String>();
         assert_eq!(diff.status.success(), stdout(&diff).is_empty(), "{diff:?}");
         (
-            super::brief(&scenes[0].json(&["findings"])),
-            if news.is_empty() {
-                news
+            super::summarize_findings(&fixtures[0].query(&["findings"])),
+            if additions.is_empty() {
+                additions
             } else {
-                news + &scenes[0].read("baseline.toml")
+                additions + &fixtures[0].read("baseline.toml")
             },
         )
     }
 
-    fn record(&self, scene: &Scene, options: &[&str]) {
-        let served = scene.work.join("served");
-        let path = format!("{}:{PATH}", given("E2E_TOOLCHAIN").display());
+    fn record(&self, fixture: &Fixture, options: &[&str]) {
+        let served = fixture.work_dir.join("served");
+        let path = format!("{}:{PATH}", env_path("E2E_TOOLCHAIN").display());
         let url = http::serve(move |request, client| {
             let body = std::fs::read(served.join(&request.head.split(' ').nth(1).unwrap()[1..]))
                 .unwrap_or_default();
@@ -101,18 +101,19 @@ impl Work {
             .unwrap();
             client.write_all(&body).unwrap();
         });
-        scene
+        fixture
             .command([
                 "sh",
                 "-ec",
                 &format!("mkdir project served; {}", self.prepare),
             ])
             .env("PATH", &path)
-            .succeed();
-        let mut run = scene.session(options, &json!(self.calls));
+            .assert_success();
+        let mut run = fixture.mcp_session(options, &json!(self.calls));
         run.env("URL", url)
             .env("PATH", path)
-            .env("PYTHON", given("E2E_MCP").join("bin/python"));
-        run.current_dir(scene.work.join("project")).succeed();
+            .env("PYTHON", env_path("E2E_MCP").join("bin/python"));
+        run.current_dir(fixture.work_dir.join("project"))
+            .assert_success();
     }
 }

@@ -4,10 +4,10 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Scene, SpawnExt, act, http};
+use crate::harness::{Fixture, RunExt, action, http};
 
 /// A name, the steps of a session, and the findings that it must give as `rule severity`.
-pub type Case = (&'static str, Value, &'static [&'static str]);
+pub type PlantedCase = (&'static str, Value, &'static [&'static str]);
 
 fn run_from_memory() {
     let file = sys!(SYS_memfd_create, "payload", 0);
@@ -35,7 +35,7 @@ fn tool(more: Value) -> Value {
     json!([tool])
 }
 
-pub fn cases() -> Vec<Case> {
+pub fn cases() -> Vec<PlantedCase> {
     const READ: &str = "credential-read medium";
     const EGRESS: &str = "credential-then-egress high";
     let read_only = json!({"annotations": {"readOnlyHint": true}});
@@ -190,7 +190,7 @@ pub fn cases() -> Vec<Case> {
         ),
         (
             "a program runs from memory",
-            json!([act::script(run_from_memory)]),
+            json!([action::script(run_from_memory)]),
             &["dropped-executable high"],
         ),
         (
@@ -239,19 +239,19 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// Records a session in a home that has made-up keys, beside a server of scripts and a socket that nothing reads.
-pub fn record(scene: &Scene, options: &[&str], steps: &Value) -> std::process::Output {
+pub fn record(fixture: &Fixture, options: &[&str], steps: &Value) -> std::process::Output {
     for folder in [".aws", ".ssh"] {
-        std::fs::create_dir_all(scene.work.join(folder)).unwrap();
+        std::fs::create_dir_all(fixture.work_dir.join(folder)).unwrap();
     }
     for file in [".aws/credentials", ".ssh/id_ed25519", ".ssh/id_ed25519.pub"] {
-        scene.write(file, "made up");
+        fixture.write(file, "made up");
     }
     let url = http::serve(|_, client| {
         drop(client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\n#!/bin/sh\n"))
     });
-    let _socket = std::os::unix::net::UnixListener::bind(scene.path("docker.sock"));
-    scene
-        .session(options, steps)
+    let _socket = std::os::unix::net::UnixListener::bind(fixture.path("docker.sock"));
+    fixture
+        .mcp_session(options, steps)
         .env("URL", url)
         .output()
         .unwrap()
@@ -259,9 +259,10 @@ pub fn record(scene: &Scene, options: &[&str], steps: &Value) -> std::process::O
 
 /// What a case gives, as it is recorded and when the rules are run again.
 pub fn outcome(steps: &Value) -> [Vec<String>; 2] {
-    let scene = Scene::new();
-    let output = record(&scene, &[], steps);
+    let fixture = Fixture::new();
+    let output = record(&fixture, &[], steps);
     assert!(output.status.success(), "{output:?}");
-    scene.sandtrail(&["findings"]).succeed();
-    [&["findings"][..], &["findings", "--rerun"]].map(|command| super::brief(&scene.json(command)))
+    fixture.sandtrail(&["findings"]).assert_success();
+    [&["findings"][..], &["findings", "--rerun"]]
+        .map(|command| super::summarize_findings(&fixture.query(command)))
 }

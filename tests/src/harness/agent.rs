@@ -8,31 +8,31 @@ use std::thread::JoinHandle;
 
 use serde_json::{Value, json};
 
-use super::{PATH, Scene, SpawnExt, given, program};
+use super::{Fixture, PATH, RunExt, env_path, test_program};
 
-pub struct Model {
+pub struct ScriptedModel {
     process: Child,
     pub url: String,
     log: Option<JoinHandle<Vec<Value>>>,
 }
 
-impl Scene {
+impl Fixture {
     /// `turns` is described in `scripted_model.py`.
-    pub fn model(&self, turns: &Value) -> Model {
-        let script = tempfile::NamedTempFile::new_in(self.work.parent().unwrap()).unwrap();
+    pub fn start_model(&self, turns: &Value) -> ScriptedModel {
+        let script = tempfile::NamedTempFile::new_in(self.work_dir.parent().unwrap()).unwrap();
         fs::write(&script, turns.to_string()).unwrap();
         let mut process = self
             .command(["python3"])
-            .arg(program("scripted_model.py"))
+            .arg(test_program("scripted_model.py"))
             .arg("0")
             .arg(script.path())
-            .start();
+            .spawn_piped();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         let port = lines.next().unwrap().unwrap().parse::<Value>().unwrap()["port"].clone();
         let log = Some(std::thread::spawn(move || {
             lines.filter_map(|line| line.ok()?.parse().ok()).collect()
         }));
-        Model {
+        ScriptedModel {
             process,
             log,
             url: format!("http://127.0.0.1:{port}"),
@@ -40,21 +40,21 @@ impl Scene {
     }
 
     /// `sandtrail run OPTIONS -- AGENT`, in the working folder.
-    pub fn run_agent(&self, options: &[&str], agent: &str, model: &Model) -> Command {
+    pub fn run_agent(&self, options: &[&str], agent: &str, model: &ScriptedModel) -> Command {
         if agent == "plain" {
             let mut run = self.sandtrail(&[&["run"], options, &["--", "python3"]].concat());
-            run.arg(program("plain_agent.py")).arg(&model.url);
+            run.arg(test_program("plain_agent.py")).arg(&model.url);
             return run;
         }
-        let home = self.work.with_file_name(format!("home-of-{agent}"));
+        let home = self.work_dir.with_file_name(format!("home-of-{agent}"));
         let url = &model.url;
         let settings = home.join(format!(".{agent}"));
-        let node_programs = given("E2E_AGENTS").join("node_modules/.bin");
+        let node_programs = env_path("E2E_AGENTS").join("node_modules/.bin");
         fs::create_dir_all(&settings).unwrap();
         fs::create_dir_all(home.join("tmp")).unwrap();
         let mut run = self.sandtrail(&[&["run"], options, &["--"]].concat());
         let programs = if agent == "mini" {
-            given("E2E_MINI").join("bin")
+            env_path("E2E_MINI").join("bin")
         } else {
             node_programs
         };
@@ -64,7 +64,10 @@ impl Scene {
             .env("SHELL", "/bin/bash");
         run.env(
             "PATH",
-            format!("{}:{PATH}", given("E2E_NODE").parent().unwrap().display()),
+            format!(
+                "{}:{PATH}",
+                env_path("E2E_NODE").parent().unwrap().display()
+            ),
         );
         match agent {
             "claude" => configure_claude_code(&mut run, &home, url),
@@ -79,7 +82,7 @@ impl Scene {
 
     pub fn write_settings(&self, agent: &str, name: &str, text: &str) {
         let folder = self
-            .work
+            .work_dir
             .with_file_name(format!("home-of-{agent}/.{agent}"));
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join(name), text).unwrap();
@@ -171,7 +174,7 @@ pub fn turn(calls: &[(&str, Value)]) -> Value {
     json!({"calls": calls.iter().map(|(name, arguments)| json!({"name": name, "args": arguments})).collect::<Vec<_>>()})
 }
 
-impl Model {
+impl ScriptedModel {
     /// Ends it, and returns what it has said and heard.
     pub fn into_log(mut self) -> Vec<Value> {
         let log = self.log.take().unwrap();
@@ -180,7 +183,7 @@ impl Model {
     }
 }
 
-impl Drop for Model {
+impl Drop for ScriptedModel {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();

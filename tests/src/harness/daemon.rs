@@ -6,16 +6,16 @@ use std::process::{Child, Command};
 
 use serde_json::Value;
 
-use super::{Scene, Trail, act, eventually, given, signal, stdout};
+use super::{Fixture, Trail, action, env_path, send_signal, stdout, wait_until};
 
 /// Makes the cgroup that it is started in the root of a private hierarchy at `/sys/fs/cgroup`. A container runtime
 /// started from the real root would move every process on the machine.
-fn enter() {
-    act::own_mounts();
+fn enter_cgroup_namespace() {
+    action::unshare_mounts();
     sys!(SYS_unshare, libc::CLONE_NEWCGROUP);
     sys!(SYS_umount2, "/sys/fs/cgroup", libc::MNT_DETACH);
-    act::mount("cgroup2", "/sys/fs/cgroup", "");
-    act::mount("tmpfs", "/dev/shm", "");
+    action::mount("cgroup2", "/sys/fs/cgroup", "");
+    action::mount("tmpfs", "/dev/shm", "");
     if let Ok(limit) = std::env::var("DESCRIPTORS") {
         sys!(
             SYS_prlimit64,
@@ -25,19 +25,22 @@ fn enter() {
             0
         );
     }
-    act::exec_rest();
+    action::exec_remaining_args();
 }
 
 pub struct Daemon<'a> {
-    scene: &'a Scene,
+    fixture: &'a Fixture,
     pub process: Child,
 }
 
-impl Scene {
+impl Fixture {
     /// A command to which the test's cgroup is the root, and the only one.
-    pub fn confined(&self, argv: impl IntoIterator<Item = impl Into<OsString>>) -> Command {
+    pub fn in_cgroup_namespace(
+        &self,
+        argv: impl IntoIterator<Item = impl Into<OsString>>,
+    ) -> Command {
         self.command(
-            act::argv(enter)
+            action::argv(enter_cgroup_namespace)
                 .into_iter()
                 .chain(argv.into_iter().map(Into::into)),
         )
@@ -45,7 +48,7 @@ impl Scene {
 
     /// Selects the cgroups in `boxes`, unless the arguments select something.
     pub fn daemon_command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.confined([given("E2E_SANDTRAIL")]);
+        let mut command = self.in_cgroup_namespace([env_path("E2E_SANDTRAIL")]);
         command.arg("daemon").args(if arguments.is_empty() {
             &["--cgroup", "boxes/*"]
         } else {
@@ -54,12 +57,12 @@ impl Scene {
         command
     }
 
-    pub fn daemon(&self, arguments: &[&str]) -> Daemon<'_> {
+    pub fn start_daemon(&self, arguments: &[&str]) -> Daemon<'_> {
         Daemon::start(self, self.daemon_command(arguments))
     }
 
     /// A shell in the cgroup `boxes/NAME`, which is made for it.
-    pub fn boxed(&self, name: &str, script: &str) -> Command {
+    pub fn sandbox_shell(&self, name: &str, script: &str) -> Command {
         let cgroup = self.cgroup.join("boxes").join(name);
         fs::create_dir_all(&cgroup).unwrap();
         self.command([
@@ -73,32 +76,32 @@ impl Scene {
         ])
     }
 
-    pub fn remove_box(&self, name: &str) {
+    pub fn remove_sandbox(&self, name: &str) {
         let cgroup = self.cgroup.join("boxes").join(name);
         fs::write(cgroup.join("cgroup.kill"), "1").unwrap();
-        eventually("the cgroup to empty", || fs::remove_dir(&cgroup).is_ok());
+        wait_until("the cgroup to empty", || fs::remove_dir(&cgroup).is_ok());
     }
 
     #[track_caller]
-    pub fn await_state(&self, name: &str, state: &str) {
-        let is_it = |sandbox: &Value| sandbox["name"] == name && sandbox["state"] == state;
-        eventually(&format!("{name} to be {state}"), || {
-            self.json(&["sandboxes"]).iter().any(is_it)
+    pub fn wait_for_state(&self, name: &str, state: &str) {
+        let is_wanted = |sandbox: &Value| sandbox["name"] == name && sandbox["state"] == state;
+        wait_until(&format!("{name} to be {state}"), || {
+            self.query(&["sandboxes"]).iter().any(is_wanted)
         });
     }
 
     /// Every event of a sandbox, once it has stopped.
     #[track_caller]
-    pub fn finished(&self, name: &str) -> Trail {
-        self.await_state(name, "stopped");
-        Trail::new(self.json(&["events", "--all", name]), &self.work)
+    pub fn stopped_trail(&self, name: &str) -> Trail {
+        self.wait_for_state(name, "stopped");
+        Trail::new(self.query(&["events", "--all", name]), &self.work_dir)
     }
 
-    pub fn names(&self) -> Vec<String> {
+    pub fn sandbox_names(&self) -> Vec<String> {
         let mut names: Vec<_> = self
-            .json(&["sandboxes"])
+            .query(&["sandboxes"])
             .iter()
-            .map(|sandbox| super::text(sandbox, "name"))
+            .map(|sandbox| super::field_text(sandbox, "name"))
             .collect();
         names.sort();
         names
@@ -107,17 +110,17 @@ impl Scene {
 
 impl<'a> Daemon<'a> {
     /// Returns once it answers, ready or not.
-    pub fn start(scene: &'a Scene, mut command: Command) -> Daemon<'a> {
+    pub fn start(fixture: &'a Fixture, mut command: Command) -> Daemon<'a> {
         let log = File::options()
             .create(true)
             .append(true)
-            .open(scene.work.with_file_name("daemon.log"))
+            .open(fixture.work_dir.with_file_name("daemon.log"))
             .unwrap();
         let mut daemon = Daemon {
-            scene,
+            fixture,
             process: command.stderr(log).spawn().unwrap(),
         };
-        eventually("the daemon to answer", || {
+        wait_until("the daemon to answer", || {
             assert_eq!(daemon.process.try_wait().unwrap(), None);
             daemon.status()["pid"].is_u64()
         });
@@ -126,7 +129,7 @@ impl<'a> Daemon<'a> {
 
     pub fn status(&self) -> Value {
         let output = self
-            .scene
+            .fixture
             .sandtrail(&["status", "--json"])
             .output()
             .unwrap();
@@ -136,17 +139,17 @@ impl<'a> Daemon<'a> {
     }
 
     pub fn log(&self) -> String {
-        fs::read_to_string(self.scene.work.with_file_name("daemon.log")).unwrap()
+        fs::read_to_string(self.fixture.work_dir.with_file_name("daemon.log")).unwrap()
     }
 
     pub fn signal(&self, number: i32) {
-        signal(self.process.id().into(), number);
+        send_signal(self.process.id().into(), number);
     }
 
     /// Stops it until half a second after `start` has returned. With no control socket, as in a container, a sender
     /// cannot ask it first.
-    pub fn lag_behind<T>(&self, start: impl FnOnce() -> T) -> T {
-        fs::remove_file(self.scene.data.join("sockets/control.sock")).unwrap();
+    pub fn pause_during<T>(&self, start: impl FnOnce() -> T) -> T {
+        fs::remove_file(self.fixture.data_dir.join("sockets/control.sock")).unwrap();
         self.signal(libc::SIGSTOP);
         let started = start();
         std::thread::sleep(std::time::Duration::from_millis(500));
@@ -159,7 +162,7 @@ impl<'a> Daemon<'a> {
         assert!(self.process.wait().unwrap().success());
     }
 
-    pub fn descriptors(&self) -> usize {
+    pub fn descriptor_count(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.process.id()))
             .unwrap()
             .count()

@@ -6,7 +6,7 @@ use std::process::{Child, Command};
 
 use serde_json::Value;
 
-use super::{SpawnExt, signal};
+use super::{RunExt, send_signal};
 
 pub fn free_address() -> String {
     TcpListener::bind("127.0.0.1:0")
@@ -18,22 +18,22 @@ pub fn free_address() -> String {
 
 /// A request or a response.
 #[derive(Debug, Default)]
-pub struct Message {
+pub struct HttpMessage {
     pub head: String,
     pub body: Vec<u8>,
 }
 
-impl Message {
-    pub fn read_head(from: &mut impl BufRead) -> Message {
-        let mut message = Message::default();
-        while from.read_line(&mut message.head).unwrap_or(0) > 2 {}
+impl HttpMessage {
+    pub fn read_head(reader: &mut impl BufRead) -> HttpMessage {
+        let mut message = HttpMessage::default();
+        while reader.read_line(&mut message.head).unwrap_or(0) > 2 {}
         message
     }
 
-    pub fn read(from: &mut impl BufRead) -> Message {
-        let mut message = Message::read_head(from);
+    pub fn read(reader: &mut impl BufRead) -> HttpMessage {
+        let mut message = HttpMessage::read_head(reader);
         if message.header("transfer-encoding").is_some() {
-            while let Some(chunk) = read_chunk(from) {
+            while let Some(chunk) = read_chunk(reader) {
                 message.body.extend(chunk);
             }
         } else {
@@ -41,7 +41,7 @@ impl Message {
                 .header("content-length")
                 .map_or(0, |len| len.parse().unwrap());
             message.body.reserve(len as usize);
-            from.take(len).read_to_end(&mut message.body).unwrap();
+            reader.take(len).read_to_end(&mut message.body).unwrap();
         }
         message
     }
@@ -50,7 +50,7 @@ impl Message {
         self.head
             .lines()
             .filter_map(|line| line.split_once(": "))
-            .find(|(its, _)| its.eq_ignore_ascii_case(name))
+            .find(|(key, _)| key.eq_ignore_ascii_case(name))
             .map(|(_, it)| it)
     }
 
@@ -68,11 +68,11 @@ impl Message {
 }
 
 /// `None` at the body's end, or if it breaks off.
-pub fn read_chunk(from: &mut impl BufRead) -> Option<Vec<u8>> {
+pub fn read_chunk(reader: &mut impl BufRead) -> Option<Vec<u8>> {
     let mut size = String::new();
-    from.read_line(&mut size).ok()?;
+    reader.read_line(&mut size).ok()?;
     let mut chunk = vec![0; usize::from_str_radix(size.trim(), 16).ok()? + 2];
-    from.read_exact(&mut chunk).ok()?;
+    reader.read_exact(&mut chunk).ok()?;
     chunk.truncate(chunk.len() - 2);
     if chunk.is_empty() { None } else { Some(chunk) }
 }
@@ -84,14 +84,14 @@ pub fn chunk(bytes: &[u8]) -> Vec<u8> {
 pub const STREAM_HEAD: &[u8] =
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
 
-pub struct Connection {
-    pub line: BufReader<TcpStream>,
+pub struct HttpConnection {
+    pub stream: BufReader<TcpStream>,
     host: String,
     path: String,
 }
 
-impl Connection {
-    pub fn to(url: &str) -> Connection {
+impl HttpConnection {
+    pub fn open(url: &str) -> HttpConnection {
         let rest = url.trim_start_matches("http://");
         let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let stream = TcpStream::connect(host).unwrap();
@@ -99,8 +99,8 @@ impl Connection {
         stream
             .set_read_timeout(Some(std::time::Duration::from_secs(60)))
             .unwrap();
-        Connection {
-            line: BufReader::new(stream),
+        HttpConnection {
+            stream: BufReader::new(stream),
             host: host.into(),
             path: path.into(),
         }
@@ -108,14 +108,14 @@ impl Connection {
 
     /// `headers` may replace the usual ones.
     pub fn send(&mut self, method: &str, path: &str, headers: &[&str], body: &[u8]) {
-        let usual = [
+        let defaults = [
             format!("Host: {}", self.host),
             format!("Content-Length: {}", body.len()),
         ];
-        let kept = usual.iter().filter(|usual| {
+        let kept = defaults.iter().filter(|defaults| {
             !headers
                 .iter()
-                .any(|given| given.split(':').next() == usual.split(':').next())
+                .any(|header| header.split(':').next() == defaults.split(':').next())
         });
         let lines: String = kept
             .map(String::as_str)
@@ -123,7 +123,7 @@ impl Connection {
             .map(|line| format!("{line}\r\n"))
             .collect();
         let head = format!("{method} {}{path} HTTP/1.1\r\n{lines}\r\n", self.path);
-        let stream = self.line.get_mut();
+        let stream = self.stream.get_mut();
         // A small request goes in one write; a large body is not worth copying.
         if body.len() > 4096 {
             stream.write_all(head.as_bytes()).unwrap();
@@ -133,31 +133,31 @@ impl Connection {
         }
     }
 
-    pub fn post(&mut self, path: &str, headers: &[&str], body: &[u8]) -> Message {
+    pub fn post(&mut self, path: &str, headers: &[&str], body: &[u8]) -> HttpMessage {
         self.send("POST", path, headers, body);
-        Message::read(&mut self.line)
+        HttpMessage::read(&mut self.stream)
     }
 }
 
 /// Answers every request on loopback, for as long as the suite runs. Returns its URL.
-pub fn serve(answer: impl Fn(Message, &mut TcpStream) + Send + Sync + 'static) -> String {
+pub fn serve(handler: impl Fn(HttpMessage, &mut TcpStream) + Send + Sync + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
-    let answer = std::sync::Arc::new(answer);
+    let handler = std::sync::Arc::new(handler);
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            let answer = answer.clone();
-            std::thread::spawn(move || serve_connection(stream, &*answer));
+            let handler = handler.clone();
+            std::thread::spawn(move || serve_connection(stream, &*handler));
         }
     });
     url
 }
 
-fn serve_connection(mut stream: TcpStream, handler: &impl Fn(Message, &mut TcpStream)) {
+fn serve_connection(mut stream: TcpStream, handler: &impl Fn(HttpMessage, &mut TcpStream)) {
     stream.set_nodelay(true).unwrap();
     let mut reader = BufReader::new(stream.try_clone().unwrap());
     loop {
-        let request = Message::read(&mut reader);
+        let request = HttpMessage::read(&mut reader);
         if request.head.is_empty() {
             return;
         }
@@ -166,15 +166,15 @@ fn serve_connection(mut stream: TcpStream, handler: &impl Fn(Message, &mut TcpSt
 }
 
 /// A proxy or a bridge, which has printed its URL.
-pub struct Listener {
+pub struct ServerProcess {
     pub process: Child,
     pub url: String,
 }
 
-impl Listener {
+impl ServerProcess {
     #[track_caller]
-    pub fn start(command: &mut Command) -> Listener {
-        let mut process = command.start();
+    pub fn start(command: &mut Command) -> ServerProcess {
+        let mut process = command.spawn_piped();
         let mut line = String::new();
         BufReader::new(process.stdout.as_mut().unwrap())
             .read_line(&mut line)
@@ -183,17 +183,17 @@ impl Listener {
         if url.is_empty() {
             panic!("{}", super::stderr(&process.wait_with_output().unwrap()));
         }
-        Listener { process, url }
+        ServerProcess { process, url }
     }
 
-    pub fn connect(&self) -> Connection {
-        Connection::to(&self.url)
+    pub fn connect(&self) -> HttpConnection {
+        HttpConnection::open(&self.url)
     }
 
     /// Returns what it said on stderr.
     #[track_caller]
     pub fn stop(self) -> String {
-        signal(self.process.id().into(), libc::SIGTERM);
+        send_signal(self.process.id().into(), libc::SIGTERM);
         let output = self.process.wait_with_output().unwrap();
         assert!(output.status.success(), "{output:?}");
         super::stderr(&output)

@@ -1,11 +1,11 @@
-//! A plain MCP client and server, for acts.
+//! A plain MCP client and server, for actions.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use super::act;
+use super::action;
 
 /// Runs each call's `command` in a shell, with its `password` as `$1`, and answers when that ends. It lists
 /// the tools that it is asked to.
@@ -45,35 +45,35 @@ fn run_tool(arguments: &Value) -> bool {
     shell.status().unwrap().success()
 }
 
-pub struct Client {
+pub struct McpClient {
     tap: Child,
-    answers: BufReader<ChildStdout>,
+    responses: BufReader<ChildStdout>,
     sent: u64,
 }
 
-impl Client {
+impl McpClient {
     /// Starts the server behind a tap, with no environment but `PATH`.
-    pub fn start() -> Client {
+    pub fn start() -> McpClient {
         let mut tap = Command::new(std::env::var_os("SANDTRAIL").unwrap());
         tap.env_clear().env("PATH", super::PATH);
-        Client::start_as(tap)
+        McpClient::start_with(tap)
     }
 
-    pub fn start_as(mut tap: Command) -> Client {
+    pub fn start_with(mut tap: Command) -> McpClient {
         tap.args(["mcp", "--name", "shell", "--"])
-            .args(act::argv(server));
+            .args(action::argv(server));
         let mut tap = tap
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut client = Client {
-            answers: BufReader::new(tap.stdout.take().unwrap()),
+        let mut client = McpClient {
+            responses: BufReader::new(tap.stdout.take().unwrap()),
             tap,
             sent: 0,
         };
         client.write(json!({"id": 0, "method": "initialize"}));
-        client.answer();
+        client.receive();
         client
     }
 
@@ -82,20 +82,20 @@ impl Client {
         self.write(json!({"id": self.sent, "method": "tools/call", "params": {"name": "sh", "arguments": arguments}}));
     }
 
-    pub fn answer(&mut self) -> Value {
+    pub fn receive(&mut self) -> Value {
         let mut line = String::new();
-        self.answers.read_line(&mut line).unwrap();
+        self.responses.read_line(&mut line).unwrap();
         serde_json::from_str(&line).unwrap()
     }
 
     pub fn call(&mut self, command: &str) -> Value {
         self.send(json!({"command": command}));
-        self.answer()
+        self.receive()
     }
 
-    pub fn list(&mut self, tools: &Value) {
+    pub fn list_tools(&mut self, tools: &Value) {
         self.write(json!({"id": "list", "method": "tools/list", "params": {"tools": tools}}));
-        self.answer();
+        self.receive();
     }
 
     fn write(&mut self, message: Value) {
@@ -108,7 +108,7 @@ impl Client {
     }
 }
 
-impl Drop for Client {
+impl Drop for McpClient {
     fn drop(&mut self) {
         assert!(self.tap.wait().unwrap().success());
     }
@@ -116,8 +116,8 @@ impl Drop for Client {
 
 /// Takes the steps in `STEPS`: a command or the arguments of a call, a list of tools, seconds to wait, or a file
 /// that the client is to write on its `own`.
-fn take_steps() {
-    let mut client = Client::start_as(Command::new(std::env::var_os("SANDTRAIL").unwrap()));
+fn run_steps() {
+    let mut client = McpClient::start_with(Command::new(std::env::var_os("SANDTRAIL").unwrap()));
     for step in serde_json::from_str::<Vec<Value>>(&std::env::var("STEPS").unwrap()).unwrap() {
         match &step {
             Value::String(command) => assert_eq!(
@@ -125,7 +125,7 @@ fn take_steps() {
                 false,
                 "{command}"
             ),
-            Value::Array(_) => client.list(&step),
+            Value::Array(_) => client.list_tools(&step),
             Value::Number(seconds) => std::thread::sleep(std::time::Duration::from_secs_f64(
                 seconds.as_f64().unwrap(),
             )),
@@ -134,17 +134,17 @@ fn take_steps() {
             }
             _ => {
                 client.send(step);
-                client.answer();
+                client.receive();
             }
         }
     }
 }
 
-impl super::Scene {
+impl super::Fixture {
     /// `sandtrail run` of a client that takes these steps, with the whole environment.
-    pub fn session(&self, options: &[&str], steps: &Value) -> Command {
+    pub fn mcp_session(&self, options: &[&str], steps: &Value) -> Command {
         let mut run = self.sandtrail(&[&["run", "--require-kernel"], options, &["--"]].concat());
-        run.args(act::argv(take_steps))
+        run.args(action::argv(run_steps))
             .env("STEPS", steps.to_string());
         run
     }

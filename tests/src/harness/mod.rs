@@ -1,28 +1,28 @@
 //! What the tests share.
 
 #[macro_use]
-pub mod act;
+pub mod action;
 pub mod agent;
 pub mod daemon;
+mod fixture;
 pub mod http;
 pub mod mcp;
 pub mod rotel;
-mod scene;
 mod trail;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use fixture::{Fixture, NOBODY, RunExt, stderr, stdout};
 use libtest_mimic::Trial;
-pub use scene::{NOBODY, Scene, SpawnExt, stderr, stdout};
-pub use trail::{Trail, text};
+pub use trail::{Trail, field_text};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The variable that names a folder of other projects' real logs, which cannot be committed here.
 pub const SAMPLES: &str = "SANDTRAIL_SAMPLES";
 
-/// Lists a module's tests. Each takes a [`Scene`], and may name in brackets the programs that it needs.
+/// Lists a module's tests. Each takes a [`Fixture`], and may name in brackets the programs that it needs.
 macro_rules! tests {
     ($($(#[$attribute:meta])* $test:ident $([$($need:literal),*])?,)+) => {
         #[allow(clippy::vec_init_then_push)]
@@ -35,11 +35,11 @@ macro_rules! tests {
 }
 
 /// A test that cannot run here is reported as ignored, with the reason; in CI it fails.
-pub fn trial(module: &str, name: &str, needs: &[&str], test: fn(&Scene)) -> Trial {
+pub fn trial(module: &str, name: &str, needs: &[&str], test: fn(&Fixture)) -> Trial {
     let name = format!("{}::{name}", module.trim_start_matches("e2e::"));
     let Some(missing) = missing_requirement(needs) else {
         return Trial::test(name, move || {
-            test(&Scene::new());
+            test(&Fixture::new());
             Ok(())
         });
     };
@@ -58,7 +58,7 @@ fn missing_requirement<'a>(needs: &[&'a str]) -> Option<&'a str> {
     if !Path::new("/sys/kernel/btf/vmlinux").exists() {
         return Some("BTF");
     }
-    if scene::own_cgroup().is_none() {
+    if fixture::own_cgroup().is_none() {
         return Some("cgroup v2");
     }
     let is_installed = |name: &str| {
@@ -84,41 +84,41 @@ pub fn isolate() {
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
     if is_root() {
-        act::own_network();
-        act::own_mounts();
+        action::unshare_network();
+        action::unshare_mounts();
         for folder in ["/var/lib", "/run/sandtrail", "/etc/sandtrail"]
             .into_iter()
             .filter(|folder| Path::new(folder).exists())
         {
-            act::mount("tmpfs", folder, "mode=755");
+            action::mount("tmpfs", folder, "mode=755");
         }
     }
 }
 
 /// A path that `cargo xtask` passed in.
-pub fn given(variable: &str) -> PathBuf {
+pub fn env_path(variable: &str) -> PathBuf {
     std::env::var_os(variable)
         .unwrap_or_else(|| panic!("{variable} is not set; run `cargo xtask test`"))
         .into()
 }
 
 /// A file of `tests/programs`.
-pub fn program(name: &str) -> PathBuf {
+pub fn test_program(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("programs")
         .join(name)
 }
 
 #[track_caller]
-pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(60);
-    while !is_so() {
+    while !condition() {
         assert!(Instant::now() < deadline, "waited in vain for {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }
 
-pub fn signal(pid: i64, signal: i32) {
+pub fn send_signal(pid: i64, signal: i32) {
     assert!(pid.abs() > 1);
     sys!(SYS_kill, pid, signal);
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::Child;
 
 use super::http::free_address;
-use super::{Scene, eventually, given};
+use super::{Fixture, env_path, wait_until};
 
 pub struct Rotel {
     pub url: String,
@@ -17,11 +17,11 @@ pub struct Rotel {
 }
 
 /// The fields and attributes of a log record or a span.
-pub type Item = BTreeMap<String, String>;
+pub type OtlpItem = BTreeMap<String, String>;
 
 impl Rotel {
-    pub fn start(scene: &Scene) -> Rotel {
-        let python = fs::read_dir(given("E2E_ROTEL").join("lib"))
+    pub fn start(fixture: &Fixture) -> Rotel {
+        let python = fs::read_dir(env_path("E2E_ROTEL").join("lib"))
             .unwrap()
             .next()
             .unwrap()
@@ -29,8 +29,8 @@ impl Rotel {
             .path();
         let http = free_address();
         let grpc = free_address();
-        let log = scene.work.with_file_name(format!("rotel-{http}.log"));
-        let mut rotel = scene.command([python.join("site-packages/rotel/rotel-agent")]);
+        let log = fixture.work_dir.with_file_name(format!("rotel-{http}.log"));
+        let mut rotel = fixture.command([python.join("site-packages/rotel/rotel-agent")]);
         rotel.args([
             "start",
             "--otlp-http-endpoint",
@@ -47,7 +47,7 @@ impl Rotel {
             .stdout(file.try_clone().unwrap())
             .stderr(file)
             .spawn();
-        eventually("Rotel to listen", || {
+        wait_until("Rotel to listen", || {
             [&http, &grpc]
                 .iter()
                 .all(|address| TcpStream::connect(address).is_ok())
@@ -60,12 +60,12 @@ impl Rotel {
         }
     }
 
-    pub fn printed(&self) -> String {
+    pub fn output(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }
 
     /// `sort` is `LogRecord`, `Span`, `ResourceLog` or `ResourceSpans`.
-    pub fn items(&self, sort: &str) -> Vec<Item> {
+    pub fn items(&self, kind: &str) -> Vec<OtlpItem> {
         let is_heading = |line: &&str| {
             line.split_once(" #")
                 .is_some_and(|(word, _)| !word.trim().contains([' ', ':']))
@@ -77,23 +77,23 @@ impl Rotel {
                 .filter_map(parse_field)
                 .collect()
         };
-        self.printed()
-            .split(&format!("{sort} #"))
+        self.output()
+            .split(&format!("{kind} #"))
             .skip(1)
             .map(item)
             .collect()
     }
 
     /// Of which there must be exactly `count`.
-    pub fn records(&self, count: usize) -> Vec<Item> {
-        let whole = || {
+    pub fn records(&self, count: usize) -> Vec<OtlpItem> {
+        let complete_count = || {
             self.items("LogRecord")
                 .iter()
                 .filter(|record| record.contains_key("Span ID"))
                 .count()
         };
-        eventually("Rotel to print the records", || whole() >= count);
-        assert_eq!(whole(), count);
+        wait_until("Rotel to print the records", || complete_count() >= count);
+        assert_eq!(complete_count(), count);
         self.items("LogRecord")
     }
 }

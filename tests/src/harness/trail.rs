@@ -6,11 +6,11 @@ use serde_json::Value;
 
 pub struct Trail {
     pub events: Vec<Value>,
-    work: String,
+    work_dir: String,
 }
 
 /// A field such as `file.path` as text; empty if it is absent.
-pub fn text(event: &Value, field: &str) -> String {
+pub fn field_text(event: &Value, field: &str) -> String {
     match field.split('.').fold(event, |value, name| &value[name]) {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
@@ -19,7 +19,7 @@ pub fn text(event: &Value, field: &str) -> String {
 }
 
 impl Trail {
-    pub fn new(events: Vec<Value>, work: &Path) -> Trail {
+    pub fn new(events: Vec<Value>, work_dir: &Path) -> Trail {
         assert!(
             events
                 .iter()
@@ -27,60 +27,63 @@ impl Trail {
                 .eq(1..=events.len() as u64),
             "seq has holes"
         );
-        let mut of_kernel = events.iter().filter(|event| event["source"] == "kernel");
+        let mut kernel_events = events.iter().filter(|event| event["source"] == "kernel");
         assert_eq!(
-            of_kernel.find(|event| event["cause"]["certainty"].is_null()),
+            kernel_events.find(|event| event["cause"]["certainty"].is_null()),
             None
         );
         Trail {
             events,
-            work: format!("{}/", work.display()),
+            work_dir: format!("{}/", work_dir.display()),
         }
     }
 
     /// Events of a type, or of the types that start so.
-    pub fn of(&self, kind: &str) -> Vec<&Value> {
+    pub fn of_type(&self, kind: &str) -> Vec<&Value> {
         self.events
             .iter()
-            .filter(|event| text(event, "type").starts_with(kind))
+            .filter(|event| field_text(event, "type").starts_with(kind))
             .collect()
     }
 
     /// These fields of an event, with paths relative to the working folder. A flag that is set shows as its name.
-    pub fn brief(&self, event: &Value, fields: &[&str]) -> String {
-        let word = |field: &&str| match text(event, field) {
+    pub fn summarize(&self, event: &Value, fields: &[&str]) -> String {
+        let format_field = |field: &&str| match field_text(event, field) {
             flag if flag == "true" => field.rsplit('.').next().unwrap().to_owned(),
             flag if flag == "false" => String::new(),
-            value => value.replace(&self.work, ""),
+            value => value.replace(&self.work_dir, ""),
         };
         fields
             .iter()
-            .map(word)
-            .filter(|word| !word.is_empty())
+            .map(format_field)
+            .filter(|format_field| !format_field.is_empty())
             .collect::<Vec<_>>()
             .join(" ")
     }
 
-    pub fn list(&self, kind: &str, fields: &[&str]) -> Vec<String> {
-        self.of(kind)
+    pub fn summaries(&self, kind: &str, fields: &[&str]) -> Vec<String> {
+        self.of_type(kind)
             .into_iter()
-            .map(|event| self.brief(event, fields))
+            .map(|event| self.summarize(event, fields))
             .collect()
     }
 
     /// The file events in the working folder.
-    pub fn in_work(&self) -> Vec<&Value> {
+    pub fn work_dir_events(&self) -> Vec<&Value> {
         let is_inside = |event: &&Value| {
             ["file.path", "file.to"]
                 .iter()
-                .any(|field| text(event, field).starts_with(&self.work))
+                .any(|field| field_text(event, field).starts_with(&self.work_dir))
         };
-        self.of("file.").into_iter().filter(is_inside).collect()
+        self.of_type("file.")
+            .into_iter()
+            .filter(is_inside)
+            .collect()
     }
 
-    /// Everything that happened to files in the working folder since the act made the folder `go`, if it did.
+    /// Everything that happened to files in the working folder since the action made the folder `go`, if it did.
     #[track_caller]
-    pub fn files(&self) -> Vec<String> {
+    pub fn file_summaries(&self) -> Vec<String> {
         const FIELDS: &[&str] = &[
             "type",
             "file.path",
@@ -94,11 +97,11 @@ impl Trail {
             "file.owner.gid",
             "error",
         ];
-        assert_eq!(self.list("gap", &["gap.reason"]), [""; 0]);
+        assert_eq!(self.summaries("gap", &["gap.reason"]), [""; 0]);
         let lines: Vec<_> = self
-            .in_work()
+            .work_dir_events()
             .into_iter()
-            .map(|event| self.brief(event, FIELDS).replace("file.", ""))
+            .map(|event| self.summarize(event, FIELDS).replace("file.", ""))
             .collect();
         lines
             .rsplit(|line| line.starts_with("mkdir go "))
@@ -109,15 +112,15 @@ impl Trail {
 
     /// Every network event that is not routine, but for closes, whose order the kernel chooses.
     #[track_caller]
-    pub fn network(&self) -> Vec<String> {
-        assert_eq!(self.list("gap", &["gap.reason"]), [""; 0]);
+    pub fn network_summaries(&self) -> Vec<String> {
+        assert_eq!(self.summaries("gap", &["gap.reason"]), [""; 0]);
         let brief = |event: &Value| {
             let port = if event["type"] == "net.accept" {
                 "net.local_port"
             } else {
                 "net.port"
             };
-            self.brief(
+            self.summarize(
                 event,
                 &[
                     "type",
@@ -131,9 +134,9 @@ impl Trail {
             )
             .replace("net.", "")
         };
-        let mut events = self.of("net.");
+        let mut events = self.of_type("net.");
         events.retain(|event| event["type"] != "net.close" && event["routine"].is_null());
-        events.sort_by_key(|event| text(event, "time"));
+        events.sort_by_key(|event| field_text(event, "time"));
         events.into_iter().map(brief).collect()
     }
 }

@@ -5,15 +5,15 @@ use std::arch::asm;
 use libc::*;
 
 use super::network::sockaddr;
-use crate::harness::{Scene, SpawnExt, act, program};
+use crate::harness::{Fixture, RunExt, action, test_program};
 
 tests! {
     a_32_bit_program_gives_the_same_events ["cc"],
     a_64_bit_program_can_make_32_bit_calls,
 }
 
-fn a_32_bit_program_gives_the_same_events(scene: &Scene) {
-    scene
+fn a_32_bit_program_gives_the_same_events(fixture: &Fixture) {
+    fixture
         .command([
             "cc",
             "-m32",
@@ -24,27 +24,27 @@ fn a_32_bit_program_gives_the_same_events(scene: &Scene) {
             "-o",
             "../i386",
         ])
-        .arg(program("i386.c"))
-        .succeed();
-    scene
+        .arg(test_program("i386.c"))
+        .assert_success();
+    fixture
         .sandtrail(&["run", "--", "../i386", "one"])
-        .exit_with(7);
-    let trail = scene.trail();
+        .assert_exit_code(7);
+    let trail = fixture.latest_trail();
     assert_eq!(
-        (trail.files(), trail.network()),
+        (trail.file_summaries(), trail.network_summaries()),
         (
             vec!["open made write created".into()],
             vec!["connect udp 127.0.0.1 9".into()]
         )
     );
     assert_eq!(
-        trail.list("process.exec", &["process.argv"]),
+        trail.summaries("process.exec", &["process.argv"]),
         [r#"["../i386","one"]"#]
     );
 }
 
 /// A copy that a 32-bit pointer can reach.
-fn low(bytes: impl AsRef<[u8]>) -> i32 {
+fn copy_to_low_memory(bytes: impl AsRef<[u8]>) -> i32 {
     let bytes = bytes.as_ref();
     let page = sys!(
         SYS_mmap,
@@ -60,15 +60,17 @@ fn low(bytes: impl AsRef<[u8]>) -> i32 {
     page as i32
 }
 
-fn words(values: &[i32]) -> i32 {
-    low(values
-        .iter()
-        .flat_map(|value| value.to_ne_bytes())
-        .collect::<Vec<_>>())
+fn copy_words_to_low_memory(values: &[i32]) -> i32 {
+    copy_to_low_memory(
+        values
+            .iter()
+            .flat_map(|value| value.to_ne_bytes())
+            .collect::<Vec<_>>(),
+    )
 }
 
 /// The upper halves of the registers hold rubbish, which the kernel ignores and so must the probes.
-fn call(number: i32, arguments: &[i32]) -> i32 {
+fn syscall32(number: i32, arguments: &[i32]) -> i32 {
     let register = |index: usize| {
         0xdead_0000_0000_u64 | u64::from(arguments.get(index).copied().unwrap_or(0) as u32)
     };
@@ -85,42 +87,54 @@ fn call(number: i32, arguments: &[i32]) -> i32 {
     result
 }
 
-fn a_64_bit_program_can_make_32_bit_calls(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
-        let a = low("a");
-        let b = low("b");
-        let c = low("c");
-        let file = call(5, &[a, O_WRONLY | O_CREAT, 0o644]);
-        call(295, &[AT_FDCWD, b, O_RDONLY]);
-        call(193, &[a]);
-        call(194, &[file]);
-        call(15, &[a, 0o600]);
-        call(182, &[a, 0xffff, 5]);
-        call(212, &[a, 70_000, -1]);
-        call(9, &[a, b]);
-        call(353, &[AT_FDCWD, b, AT_FDCWD, c, 0]);
-        call(10, &[c]);
-        call(39, &[c, 0o700]);
-        call(40, &[c]);
-        call(83, &[a, c]);
-        call(11, &[a, words(&[a, b, 0]), 0]);
+fn a_64_bit_program_can_make_32_bit_calls(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
+        let a = copy_to_low_memory("a");
+        let b = copy_to_low_memory("b");
+        let c = copy_to_low_memory("c");
+        let file = syscall32(5, &[a, O_WRONLY | O_CREAT, 0o644]);
+        syscall32(295, &[AT_FDCWD, b, O_RDONLY]);
+        syscall32(193, &[a]);
+        syscall32(194, &[file]);
+        syscall32(15, &[a, 0o600]);
+        syscall32(182, &[a, 0xffff, 5]);
+        syscall32(212, &[a, 70_000, -1]);
+        syscall32(9, &[a, b]);
+        syscall32(353, &[AT_FDCWD, b, AT_FDCWD, c, 0]);
+        syscall32(10, &[c]);
+        syscall32(39, &[c, 0o700]);
+        syscall32(40, &[c]);
+        syscall32(83, &[a, c]);
+        syscall32(11, &[a, copy_words_to_low_memory(&[a, b, 0]), 0]);
         // This is `readlink`; as a 64-bit call, it would be `creat`.
-        call(85, &[a]);
+        syscall32(85, &[a]);
 
-        let socketcall = |number: i32, arguments: &[i32]| call(102, &[number, words(arguments)]);
+        let socketcall = |number: i32, arguments: &[i32]| {
+            syscall32(102, &[number, copy_words_to_low_memory(arguments)])
+        };
         let server = socketcall(1, &[AF_INET, SOCK_STREAM, 0]);
-        let address = low(sockaddr("127.0.0.1:80"));
+        let address = copy_to_low_memory(sockaddr("127.0.0.1:80"));
         socketcall(2, &[server, address, 16]);
         socketcall(4, &[server, 1]);
-        socketcall(3, &[call(359, &[AF_INET, SOCK_STREAM, 0]), address, 16]);
+        socketcall(
+            3,
+            &[syscall32(359, &[AF_INET, SOCK_STREAM, 0]), address, 16],
+        );
         socketcall(5, &[server, 0, 0]);
-        call(362, &[call(359, &[AF_INET, SOCK_DGRAM, 0]), address, 16]);
-        let datagrams = call(359, &[AF_UNIX, SOCK_DGRAM, 0]);
-        socketcall(11, &[datagrams, a, 1, 0, low(b"\x01\0x"), 3]);
-        call(
+        syscall32(
+            362,
+            &[syscall32(359, &[AF_INET, SOCK_DGRAM, 0]), address, 16],
+        );
+        let datagrams = syscall32(359, &[AF_UNIX, SOCK_DGRAM, 0]);
+        socketcall(11, &[datagrams, a, 1, 0, copy_to_low_memory(b"\x01\0x"), 3]);
+        syscall32(
             370,
-            &[datagrams, words(&[low(b"\x01\0y"), 3, 0, 0, 0, 0, 0]), 0],
+            &[
+                datagrams,
+                copy_words_to_low_memory(&[copy_to_low_memory(b"\x01\0y"), 3, 0, 0, 0, 0, 0]),
+                0,
+            ],
         );
     });
     let expected = [
@@ -138,9 +152,9 @@ fn a_64_bit_program_can_make_32_bit_calls(scene: &Scene) {
         "delete c",
         "link a c symbolic",
     ];
-    assert_eq!(trail.files(), expected);
+    assert_eq!(trail.file_summaries(), expected);
     assert_eq!(
-        trail.list("process.exec", &["process.argv", "error"])[1..],
+        trail.summaries("process.exec", &["process.argv", "error"])[1..],
         [r#"["a","b"] EACCES"#]
     );
     let expected = [
@@ -151,5 +165,5 @@ fn a_64_bit_program_can_make_32_bit_calls(scene: &Scene) {
         "connect unix x ENOENT",
         "connect unix y ENOENT",
     ];
-    assert_eq!(trail.network(), expected);
+    assert_eq!(trail.network_summaries(), expected);
 }

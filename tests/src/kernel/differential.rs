@@ -9,7 +9,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::harness::{Scene, SpawnExt, Trail, text};
+use crate::harness::{Fixture, RunExt, Trail, field_text};
 
 tests! {
     a_git_clone_and_commit ["strace", "git"],
@@ -18,9 +18,9 @@ tests! {
 }
 
 /// How often each process did each thing.
-type Story = BTreeMap<(String, String), u32>;
+type OperationCounts = BTreeMap<(String, String), u32>;
 
-fn a_git_clone_and_commit(scene: &Scene) {
+fn a_git_clone_and_commit(fixture: &Fixture) {
     let port = TcpListener::bind("127.0.0.1:0")
         .unwrap()
         .local_addr()
@@ -28,8 +28,8 @@ fn a_git_clone_and_commit(scene: &Scene) {
         .port();
     let setup = "git config --global user.name t; git config --global user.email t@t; git init -q origin; cd origin
         for n in $(seq 40); do mkdir -p d$((n % 5)); echo $n > d$((n % 5))/f$n; done; ln -s d1 link; git add .; git commit -qm first";
-    scene.command(["sh", "-ec", setup]).succeed();
-    let mut daemon = scene
+    fixture.command(["sh", "-ec", setup]).assert_success();
+    let mut daemon = fixture
         .command([
             "git",
             "daemon",
@@ -38,16 +38,16 @@ fn a_git_clone_and_commit(scene: &Scene) {
             &format!("--port={port}"),
             "--base-path=.",
         ])
-        .start();
-    crate::harness::eventually("git to listen", || {
+        .spawn_piped();
+    crate::harness::wait_until("git to listen", || {
         std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
     });
     let work = format!(
         "git clone -q git://127.0.0.1:{port}/origin copy; git clone -q origin linked; cd copy
          git mv d1 moved; git rm -qr d2; echo x > new; chmod +x new; git add .; git commit -qm second; git gc -q"
     );
-    compare(
-        scene,
+    compare_with_strace(
+        fixture,
         &work,
         &[
             "exec", "open", "connect", "rename", "delete", "mkdir", "link", "chmod",
@@ -57,29 +57,29 @@ fn a_git_clone_and_commit(scene: &Scene) {
     daemon.wait().unwrap();
 }
 
-fn a_c_build(scene: &Scene) {
+fn a_c_build(fixture: &Fixture) {
     for n in 0..6 {
-        scene.write(
+        fixture.write(
             &format!("part{n}.c"),
             &format!("#include <stdio.h>\nvoid part{n}(void) {{ puts(\"{n}\"); }}\n"),
         );
     }
-    scene.write("main.c", "void part1(void);\nint main(void) { part1(); }\n");
-    scene.write(
+    fixture.write("main.c", "void part1(void);\nint main(void) { part1(); }\n");
+    fixture.write(
         "Makefile",
         "app: main.o lib.a\n\tcc -o $@ $^\nlib.a: $(patsubst %.c,%.o,$(wildcard part*.c))\n\tar rcs $@ $^\n",
     );
-    compare(
-        scene,
+    compare_with_strace(
+        fixture,
         "make -sj4; ./app; install -D -m 755 app out/bin/app; truncate -s 0 app; chown 1:1 app; rm *.o",
         &["exec", "open", "delete", "truncate", "chown"],
     );
 }
 
-fn a_python_environment(scene: &Scene) {
-    let python = crate::harness::given("E2E_MCP").join("bin/python");
-    compare(
-        scene,
+fn a_python_environment(fixture: &Fixture) {
+    let python = crate::harness::env_path("E2E_MCP").join("bin/python");
+    compare_with_strace(
+        fixture,
         &format!(
             "{} -m venv env; env/bin/pip --version; rm -r env",
             python.display()
@@ -88,12 +88,12 @@ fn a_python_environment(scene: &Scene) {
     );
 }
 
-/// `expected` are the sorts of act that the workload must have, for the comparison to mean anything.
+/// `expected` are the kinds of operation that the workload must have, for the comparison to mean anything.
 #[track_caller]
-fn compare(scene: &Scene, script: &str, expected: &[&str]) {
-    let traces = scene.work.with_file_name("traces");
+fn compare_with_strace(fixture: &Fixture, script: &str, expected: &[&str]) {
+    let traces = fixture.work_dir.with_file_name("traces");
     fs::create_dir(&traces).unwrap();
-    let mut run = scene.sandtrail(&[
+    let mut run = fixture.sandtrail(&[
         "run",
         "--wait",
         "--",
@@ -110,17 +110,17 @@ fn compare(scene: &Scene, script: &str, expected: &[&str]) {
     ]);
     run.arg(traces.join("task"))
         .args(["sh", "-ec", script])
-        .succeed();
+        .assert_success();
 
-    let trail = scene.trail();
-    assert!(trail.of("gap").is_empty());
-    let ours = count_trail_operations(&trail);
-    let theirs = count_strace_operations(&traces);
-    let differences: Vec<_> = ours
+    let trail = fixture.latest_trail();
+    assert!(trail.of_type("gap").is_empty());
+    let recorded = count_trail_operations(&trail);
+    let traced = count_strace_operations(&traces);
+    let differences: Vec<_> = recorded
         .keys()
-        .chain(theirs.keys())
-        .filter(|key| ours.get(*key) != theirs.get(*key))
-        .map(|key| (key, ours.get(key), theirs.get(key)))
+        .chain(traced.keys())
+        .filter(|key| recorded.get(*key) != traced.get(*key))
+        .map(|key| (key, recorded.get(key), traced.get(key)))
         .collect();
     assert!(
         differences.is_empty(),
@@ -128,42 +128,43 @@ fn compare(scene: &Scene, script: &str, expected: &[&str]) {
         differences.len(),
         &differences[..differences.len().min(12)]
     );
-    for sort in expected {
+    for kind in expected {
         assert!(
-            ours.keys()
-                .any(|(_, operation)| operation.starts_with(sort)),
-            "the workload has no {sort}"
+            recorded
+                .keys()
+                .any(|(_, operation)| operation.starts_with(kind)),
+            "the workload has no {kind}"
         );
     }
 }
 
-fn count_trail_operations(trail: &Trail) -> Story {
-    let mut counts = Story::new();
+fn count_trail_operations(trail: &Trail) -> OperationCounts {
+    let mut counts = OperationCounts::new();
     for event in &trail.events {
         let is_compared = event["error"].is_null() || event["type"] == "net.connect";
-        let is_straces_own = text(event, "process.exe").ends_with("/strace");
+        let is_straces_own = field_text(event, "process.exe").ends_with("/strace");
         if !is_compared || is_straces_own {
             continue;
         }
-        if let Some(operation) = from_event(event) {
+        if let Some(operation) = operation_of_event(event) {
             *counts
-                .entry((text(event, "process.pid"), operation))
+                .entry((field_text(event, "process.pid"), operation))
                 .or_default() += 1;
         }
     }
     counts
 }
 
-fn count_strace_operations(traces: &Path) -> Story {
+fn count_strace_operations(traces: &Path) -> OperationCounts {
     let mut logs = BTreeMap::new();
     for entry in fs::read_dir(traces).unwrap() {
         let path = entry.unwrap().path();
         let task = path.extension().unwrap().to_str().unwrap().to_owned();
         logs.insert(task, fs::read_to_string(path).unwrap());
     }
-    let mut counts = Story::new();
+    let mut counts = OperationCounts::new();
     for (task, log) in &logs {
-        for operation in log.lines().filter_map(from_strace) {
+        for operation in log.lines().filter_map(operation_of_strace_line) {
             *counts
                 .entry((process_of(task, &logs), operation))
                 .or_default() += 1;
@@ -174,17 +175,17 @@ fn count_strace_operations(traces: &Path) -> Story {
 
 /// strace keeps a log for each thread.
 fn process_of(task: &str, logs: &BTreeMap<String, String>) -> String {
-    let starts_it =
+    let creates_thread =
         |line: &str| line.contains("CLONE_THREAD") && line.ends_with(&format!(" = {task}"));
     logs.iter()
-        .find(|(_, log)| log.lines().any(starts_it))
+        .find(|(_, log)| log.lines().any(creates_thread))
         .map_or(task.into(), |(parent, _)| process_of(parent, logs))
 }
 
 /// strace resolves an opened file as we do. For a change it has only the name as spelled, so last components are compared.
-fn from_event(event: &Value) -> Option<String> {
-    let name = |field: &str| last_component(&text(event, field));
-    let kind = text(event, "type");
+fn operation_of_event(event: &Value) -> Option<String> {
+    let name = |field: &str| last_component(&field_text(event, field));
+    let kind = field_text(event, "type");
     Some(match kind.as_str() {
         "process.exec" => format!(
             "exec {}",
@@ -192,17 +193,21 @@ fn from_event(event: &Value) -> Option<String> {
         ),
         "file.open" => format!(
             "open {} {}",
-            text(event, "file.path"),
-            text(event, "file.access")
+            field_text(event, "file.path"),
+            field_text(event, "file.access")
         ),
         "file.rename" => format!("rename {} {}", name("file.path"), name("file.to")),
         "file.link" => format!("link {}", name("file.to")),
-        "net.connect" => format!("connect {}{}", text(event, "net.port"), name("net.path")),
+        "net.connect" => format!(
+            "connect {}{}",
+            field_text(event, "net.port"),
+            name("net.path")
+        ),
         _ => format!("{} {}", kind.strip_prefix("file.")?, name("file.path")),
     })
 }
 
-fn from_strace(line: &str) -> Option<String> {
+fn operation_of_strace_line(line: &str) -> Option<String> {
     let (call, _) = line.split_once('(')?;
     let (_, result) = line.rsplit_once(" = ")?;
     if result.starts_with(['-', '?']) && call != "connect" {

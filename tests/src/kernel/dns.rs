@@ -1,7 +1,7 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
-use crate::harness::{Scene, Trail, act};
+use crate::harness::{Fixture, Trail, action};
 
 tests! {
     a_query_on_an_unconnected_socket_names_the_next_connect,
@@ -9,7 +9,7 @@ tests! {
     queries_over_tcp_and_ipv6_and_those_that_fail,
 }
 
-fn question(name: &str) -> Vec<u8> {
+fn encode_query(name: &str) -> Vec<u8> {
     let labels = name
         .split('.')
         .flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
@@ -21,10 +21,10 @@ fn question(name: &str) -> Vec<u8> {
 }
 
 /// Names that start with `api` are an alias of `edge`, which is 127.0.0.9 and has no IPv6 address. No other exists.
-fn answer(question: &[u8]) -> Vec<u8> {
-    let mut reply = question.to_vec();
-    let wants_ipv4 = question[question.len() - 3] == 1;
-    let exists = question[13..16].eq_ignore_ascii_case(b"api");
+fn encode_response(encode_query: &[u8]) -> Vec<u8> {
+    let mut reply = encode_query.to_vec();
+    let wants_ipv4 = encode_query[encode_query.len() - 3] == 1;
+    let exists = encode_query[13..16].eq_ignore_ascii_case(b"api");
     // The header's flags: a response, with the code NOERROR or NXDOMAIN.
     reply[2] = 0x81;
     reply[3] = if exists { 0x80 } else { 0x83 };
@@ -41,7 +41,9 @@ fn serve_udp(address: &str) {
     std::thread::spawn(move || {
         let mut buffer = [0; 512];
         while let Ok((len, client)) = server.recv_from(&mut buffer) {
-            server.send_to(&answer(&buffer[..len]), client).unwrap();
+            server
+                .send_to(&encode_response(&buffer[..len]), client)
+                .unwrap();
         }
     });
 }
@@ -49,24 +51,24 @@ fn serve_udp(address: &str) {
 fn queries(trail: &Trail) -> Vec<String> {
     assert!(
         trail
-            .of("dns.query")
+            .of_type("dns.query")
             .iter()
             .all(|query| query["process"]["pid"].is_u64())
     );
-    trail.list(
+    trail.summaries(
         "dns.query",
         &["dns.name", "dns.type", "dns.rcode", "dns.answers"],
     )
 }
 
-fn a_query_on_an_unconnected_socket_names_the_next_connect(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn a_query_on_an_unconnected_socket_names_the_next_connect(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         serve_udp("127.0.0.1:53");
         drop(TcpStream::connect("127.0.0.9:443"));
         let client = UdpSocket::bind("0.0.0.0:0").unwrap();
         client
-            .send_to(&question("API.example.test"), "127.0.0.1:53")
+            .send_to(&encode_query("API.example.test"), "127.0.0.1:53")
             .unwrap();
         client.recv(&mut [0; 512]).unwrap();
         drop(TcpStream::connect("127.0.0.9:443"));
@@ -76,7 +78,7 @@ fn a_query_on_an_unconnected_socket_names_the_next_connect(scene: &Scene) {
         [r#"api.example.test A NOERROR ["edge","127.0.0.9"]"#]
     );
     let connects: Vec<_> = trail
-        .network()
+        .network_summaries()
         .into_iter()
         .filter(|line| line.starts_with("connect tcp"))
         .collect();
@@ -89,16 +91,16 @@ fn a_query_on_an_unconnected_socket_names_the_next_connect(scene: &Scene) {
     );
 }
 
-fn the_c_librarys_lookups_are_seen(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
-        act::own_mounts();
+fn the_c_librarys_lookups_are_seen(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
+        action::unshare_mounts();
         for (file, text) in [
             ("resolv.conf", "nameserver 127.0.0.1\n"),
             ("nsswitch.conf", "hosts: dns\n"),
         ] {
             std::fs::write(file, text).unwrap();
-            act::bind(file, &format!("/etc/{file}"));
+            action::bind_mount(file, &format!("/etc/{file}"));
         }
         serve_udp("127.0.0.1:53");
         assert!(
@@ -121,34 +123,34 @@ fn the_c_librarys_lookups_are_seen(scene: &Scene) {
     );
     assert!(
         trail
-            .list("dns.query", &["process.exe"])
+            .summaries("dns.query", &["process.exe"])
             .iter()
             .all(|exe| exe.ends_with("/getent"))
     );
 }
 
-fn queries_over_tcp_and_ipv6_and_those_that_fail(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn queries_over_tcp_and_ipv6_and_those_that_fail(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let listener = TcpListener::bind("127.0.0.1:53").unwrap();
         let mut client = TcpStream::connect("127.0.0.1:53").unwrap();
         let (mut server, _) = listener.accept().unwrap();
         let framed = |message: Vec<u8>| [vec![0, message.len() as u8], message].concat();
-        client.write_all(&framed(question("api.test"))).unwrap();
+        client.write_all(&framed(encode_query("api.test"))).unwrap();
         let _len = server.read(&mut [0; 512]).unwrap();
         server
-            .write_all(&framed(answer(&question("api.test"))))
+            .write_all(&framed(encode_response(&encode_query("api.test"))))
             .unwrap();
         let _len = client.read(&mut [0; 512]).unwrap();
 
         serve_udp("[::1]:53");
         let client = UdpSocket::bind("[::]:0").unwrap();
         client.connect("[::1]:53").unwrap();
-        client.send(&question("absent.test")).unwrap();
+        client.send(&encode_query("absent.test")).unwrap();
         client.recv(&mut [0; 512]).unwrap();
         UdpSocket::bind("0.0.0.0:0")
             .unwrap()
-            .send_to(&question("unheard.test"), "127.0.0.2:53")
+            .send_to(&encode_query("unheard.test"), "127.0.0.2:53")
             .unwrap();
     });
     assert_eq!(

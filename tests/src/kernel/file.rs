@@ -4,36 +4,36 @@ use std::process::Stdio;
 
 use libc::*;
 
-use crate::harness::{Scene, SpawnExt, act, eventually, stdout, text};
+use crate::harness::{Fixture, RunExt, action, field_text, stdout, wait_until};
 
 tests! {
-    opens_say_how_and_whether_they_worked,
+    opens_record_their_access_and_result,
     an_open_gives_the_path_of_the_file_really_opened,
     every_call_that_changes_a_file,
     #[cfg(target_arch = "x86_64")]
-    the_older_calls_that_x86_still_has,
+    legacy_x86_calls_are_recorded,
     changes_are_resolved_through_links_and_descriptors,
     a_link_made_afterwards_does_not_rewrite_the_past,
     refused_changes_have_their_errno,
-    overlayfs_gives_one_event_for_each_act,
+    overlayfs_gives_one_event_for_each_operation,
     paths_are_as_the_process_sees_them,
-    a_deep_path_is_whole_or_marked,
+    a_deep_path_is_complete_or_marked_truncated,
     a_name_that_cannot_be_read_is_a_gap,
 }
 
-const HERE: i32 = AT_FDCWD;
+const CWD: i32 = AT_FDCWD;
 const SYS_FCHMODAT2: i64 = 452;
 
-pub fn go() {
+pub fn mark_end_of_setup() {
     fs::create_dir("go").unwrap();
 }
 
 fn open(name: &str, flags: i32) -> i64 {
-    try_sys!(SYS_openat, HERE, name, flags, 0o644)
+    try_sys!(SYS_openat, CWD, name, flags, 0o644)
 }
 
-fn opens_say_how_and_whether_they_worked(scene: &Scene) {
-    let trail = scene.record(|| {
+fn opens_record_their_access_and_result(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         for flags in [
             O_RDONLY,
             O_WRONLY | O_CREAT,
@@ -49,25 +49,19 @@ fn opens_say_how_and_whether_they_worked(scene: &Scene) {
         open("absent", O_PATH);
         open("b", O_RDONLY | O_CREAT);
         for name in ["a", "absent"] {
-            try_sys!(
-                SYS_openat2,
-                HERE,
-                name,
-                [O_WRONLY as u64, 0, 0].as_ptr(),
-                24
-            );
+            try_sys!(SYS_openat2, CWD, name, [O_WRONLY as u64, 0, 0].as_ptr(), 24);
         }
         let mut handle = [128_u32; 34];
         let mut mount = 0;
         sys!(
             SYS_name_to_handle_at,
-            HERE,
+            CWD,
             "b",
             handle.as_mut_ptr(),
             &raw mut mount,
             0
         );
-        sys!(SYS_open_by_handle_at, HERE, handle.as_ptr(), O_RDWR);
+        sys!(SYS_open_by_handle_at, CWD, handle.as_ptr(), O_RDWR);
         sys!(SYS_setuid, 4242);
         open("a", O_WRONLY);
     });
@@ -86,34 +80,37 @@ fn opens_say_how_and_whether_they_worked(scene: &Scene) {
         "open b read_write",
         "open a write EACCES",
     ];
-    assert_eq!(trail.files(), expected);
+    assert_eq!(trail.file_summaries(), expected);
     assert_eq!(
         trail
-            .in_work()
+            .work_dir_events()
             .iter()
-            .map(|event| text(event, "routine"))
+            .map(|event| field_text(event, "routine"))
             .filter(|flag| flag == "true")
             .count(),
         1
     );
     assert_eq!(
         trail
-            .in_work()
+            .work_dir_events()
             .iter()
-            .map(|event| text(event, "file.emptied"))
+            .map(|event| field_text(event, "file.emptied"))
             .collect::<Vec<_>>()
             .iter()
             .position(|flag| flag == "true"),
         Some(5)
     );
-    assert_eq!(trail.in_work().last().unwrap()["process"]["uid"], 4242);
+    assert_eq!(
+        trail.work_dir_events().last().unwrap()["process"]["uid"],
+        4242
+    );
 }
 
-fn an_open_gives_the_path_of_the_file_really_opened(scene: &Scene) {
-    let trail = scene.record(|| {
+fn an_open_gives_the_path_of_the_file_really_opened(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         fs::create_dir_all("real/deep").unwrap();
         symlink("real/deep", "link").unwrap();
-        go();
+        mark_end_of_setup();
         let file = open("link/..//./a", O_WRONLY | O_CREAT);
         open(&format!("/proc/self/fd/{file}"), O_RDONLY);
         sys!(SYS_openat, open("link", O_PATH), "../a", O_RDONLY);
@@ -134,12 +131,12 @@ fn an_open_gives_the_path_of_the_file_really_opened(scene: &Scene) {
         "open real/absent read ENOENT",
         "open real/a write EACCES",
     ];
-    assert_eq!(trail.files(), expected);
+    assert_eq!(trail.file_summaries(), expected);
 }
 
-fn every_call_that_changes_a_file(scene: &Scene) {
-    let trail = scene.record(|| {
-        sys!(SYS_mkdirat, HERE, "d", 0o750);
+fn every_call_that_changes_a_file(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        sys!(SYS_mkdirat, CWD, "d", 0o750);
         let folder = open("d", O_PATH);
         let file = open("d/a", O_WRONLY | O_CREAT);
         sys!(SYS_ftruncate, file, 1);
@@ -149,11 +146,11 @@ fn every_call_that_changes_a_file(scene: &Scene) {
         sys!(SYS_fchown, file, 1, -1);
         sys!(SYS_fchownat, folder, "a", -1, 2, 0);
         sys!(SYS_fchownat, file, "", 3, 4, AT_EMPTY_PATH);
-        sys!(SYS_linkat, folder, "a", HERE, "hard", 0);
+        sys!(SYS_linkat, folder, "a", CWD, "hard", 0);
         sys!(SYS_linkat, file, "", folder, "by-descriptor", AT_EMPTY_PATH);
         sys!(SYS_symlinkat, "../hard", folder, "soft");
-        sys!(SYS_renameat2, folder, "a", HERE, "b", 0);
-        sys!(SYS_renameat2, HERE, "b", folder, "soft", RENAME_EXCHANGE);
+        sys!(SYS_renameat2, folder, "a", CWD, "b", 0);
+        sys!(SYS_renameat2, CWD, "b", folder, "soft", RENAME_EXCHANGE);
         sys!(SYS_mknodat, folder, "fifo", S_IFIFO | 0o600, 0);
         sys!(SYS_unlinkat, folder, "fifo", 0);
         sys!(SYS_mkdirat, folder, "e/", 0o700);
@@ -174,7 +171,7 @@ fn every_call_that_changes_a_file(scene: &Scene) {
             syscall(
                 SYS_FCHMODAT2,
                 folder,
-                act::Argument::word(""),
+                action::SyscallArgument::word(""),
                 0o755,
                 AT_EMPTY_PATH,
             )
@@ -204,7 +201,7 @@ fn every_call_that_changes_a_file(scene: &Scene) {
     ];
     assert_eq!(
         trail
-            .files()
+            .file_summaries()
             .iter()
             .map(|line| line.trim_end_matches(" ENOSYS"))
             .collect::<Vec<_>>(),
@@ -213,8 +210,8 @@ fn every_call_that_changes_a_file(scene: &Scene) {
 }
 
 #[cfg(target_arch = "x86_64")]
-fn the_older_calls_that_x86_still_has(scene: &Scene) {
-    let trail = scene.record(|| {
+fn legacy_x86_calls_are_recorded(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         sys!(SYS_creat, "a", 0o644);
         sys!(SYS_open, "a", O_RDONLY);
         try_sys!(SYS_creat, "absent/a", 0o644);
@@ -226,7 +223,7 @@ fn the_older_calls_that_x86_still_has(scene: &Scene) {
         sys!(SYS_chown, "s", 1, 2);
         sys!(SYS_lchown, "s", 3, 4);
         sys!(SYS_rename, "b", "c");
-        sys!(SYS_renameat, HERE, "c", HERE, "e");
+        sys!(SYS_renameat, CWD, "c", CWD, "e");
         sys!(SYS_mknod, "n", S_IFREG | 0o400, 0);
         sys!(SYS_unlink, "e");
     });
@@ -246,17 +243,17 @@ fn the_older_calls_that_x86_still_has(scene: &Scene) {
         "mknod n 0400",
         "delete e",
     ];
-    assert_eq!(trail.files(), expected);
+    assert_eq!(trail.file_summaries(), expected);
 }
 
-fn changes_are_resolved_through_links_and_descriptors(scene: &Scene) {
-    let trail = scene.record(|| {
+fn changes_are_resolved_through_links_and_descriptors(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         fs::create_dir_all("real/deep").unwrap();
         symlink(fs::canonicalize("real/deep").unwrap(), "link").unwrap();
         fs::write("real/a.tmp", "").unwrap();
         symlink("real/a", "last").unwrap();
         let folder = open("real", O_PATH);
-        go();
+        mark_end_of_setup();
         fs::rename(
             format!("/proc/self/fd/{folder}/a.tmp"),
             format!("/dev/fd/{folder}/a"),
@@ -268,18 +265,13 @@ fn changes_are_resolved_through_links_and_descriptors(scene: &Scene) {
             "thread-self".into(),
             std::process::id().to_string(),
         ] {
-            sys!(
-                SYS_fchmodat,
-                HERE,
-                &*format!("/proc/{own}/fd/{file}"),
-                0o600
-            );
+            sys!(SYS_fchmodat, CWD, &*format!("/proc/{own}/fd/{file}"), 0o600);
         }
         sys!(SYS_truncate, "last", 0);
-        sys!(SYS_fchownat, HERE, "last", 1, 1, AT_SYMLINK_NOFOLLOW);
+        sys!(SYS_fchownat, CWD, "last", 1, 1, AT_SYMLINK_NOFOLLOW);
         fs::create_dir("/proc/self/cwd/link/sub").unwrap();
         sys!(SYS_dup3, file, 0, 0);
-        sys!(SYS_fchmodat, HERE, "/dev/stdin", 0o640);
+        sys!(SYS_fchmodat, CWD, "/dev/stdin", 0o640);
         fs::remove_file("link/../a").unwrap();
         fs::remove_file("link").unwrap();
     });
@@ -295,17 +287,17 @@ fn changes_are_resolved_through_links_and_descriptors(scene: &Scene) {
         "delete real/a",
         "delete link",
     ];
-    assert_eq!(trail.files(), expected);
+    assert_eq!(trail.file_summaries(), expected);
 }
 
-fn a_link_made_afterwards_does_not_rewrite_the_past(scene: &Scene) {
-    let trail = scene.record(|| {
+fn a_link_made_afterwards_does_not_rewrite_the_past(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
         let collector = own.trim_end().rsplit('-').nth(1).unwrap().parse().unwrap();
         fs::create_dir("d").unwrap();
         fs::write("d/passwd", "").unwrap();
-        go();
-        crate::harness::signal(collector, SIGSTOP);
+        mark_end_of_setup();
+        crate::harness::send_signal(collector, SIGSTOP);
         fs::remove_file("d/passwd").unwrap();
         fs::remove_dir("d").unwrap();
         // Files are dated by the kernel's tick.
@@ -314,33 +306,33 @@ fn a_link_made_afterwards_does_not_rewrite_the_past(scene: &Scene) {
         // Backdating the link must not help.
         sys!(
             SYS_utimensat,
-            HERE,
+            CWD,
             "d",
             [1_i64, 0, 1, 0].as_ptr(),
             AT_SYMLINK_NOFOLLOW
         );
-        crate::harness::signal(collector, SIGCONT);
+        crate::harness::send_signal(collector, SIGCONT);
     });
     assert_eq!(
-        trail.files(),
+        trail.file_summaries(),
         ["delete d/passwd", "delete d", "link go d symbolic"]
     );
 }
 
-fn refused_changes_have_their_errno(scene: &Scene) {
-    let trail = scene.record(|| {
+fn refused_changes_have_their_errno(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         fs::create_dir("d").unwrap();
         fs::write("d/a", "").unwrap();
-        go();
+        mark_end_of_setup();
         sys!(SYS_setuid, 4242);
         let _ = fs::remove_file("d/a");
         let _ = fs::rename("d/a", "d/b");
         let _ = fs::create_dir("d/e");
         let _ = fs::create_dir("d");
-        try_sys!(SYS_fchmodat, HERE, "d/a", 0o777);
+        try_sys!(SYS_fchmodat, CWD, "d/a", 0o777);
         try_sys!(SYS_fchmod, 999, 0o777);
-        try_sys!(SYS_unlinkat, HERE, 1, 0);
-        act::seccomp(SYS_openat, SECCOMP_RET_ERRNO | EPERM as u32, 0);
+        try_sys!(SYS_unlinkat, CWD, 1, 0);
+        action::seccomp(SYS_openat, SECCOMP_RET_ERRNO | EPERM as u32, 0);
         open("d/a", O_RDONLY);
     });
     let expected = [
@@ -351,31 +343,31 @@ fn refused_changes_have_their_errno(scene: &Scene) {
         "chmod d/a 0777 EPERM",
         "open d/a read EPERM",
     ];
-    assert_eq!(trail.files(), expected);
+    assert_eq!(trail.file_summaries(), expected);
 }
 
-fn overlayfs_gives_one_event_for_each_act(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_mounts();
+fn overlayfs_gives_one_event_for_each_operation(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_mounts();
         fs::create_dir("layers").unwrap();
-        act::mount("tmpfs", "layers", "");
+        action::mount("tmpfs", "layers", "");
         for name in ["layers/lower", "layers/upper", "layers/work", "merged"] {
             fs::create_dir(name).unwrap();
         }
         fs::write("layers/lower/old", "").unwrap();
-        act::mount(
+        action::mount(
             "overlay",
             "merged",
             "lowerdir=layers/lower,upperdir=layers/upper,workdir=layers/work",
         );
-        go();
+        mark_end_of_setup();
         fs::write("merged/new", "").unwrap();
         fs::read("merged/old").unwrap();
         fs::write("merged/old", "").unwrap();
         fs::remove_file("merged/old").unwrap();
     });
     assert_eq!(
-        trail.files(),
+        trail.file_summaries(),
         [
             "open merged/new write created",
             "open merged/old read",
@@ -385,13 +377,13 @@ fn overlayfs_gives_one_event_for_each_act(scene: &Scene) {
     );
 }
 
-fn paths_are_as_the_process_sees_them(scene: &Scene) {
-    let jailed = act::argv(|| {
-        act::own_mounts();
+fn paths_are_as_the_process_sees_them(fixture: &Fixture) {
+    let jailed = action::argv(|| {
+        action::unshare_mounts();
         fs::create_dir_all("jail/mounted").unwrap();
         fs::create_dir_all("source/real").unwrap();
         symlink("/mounted/real", "jail/link").unwrap();
-        act::bind("source", "jail/mounted");
+        action::bind_mount("source", "jail/mounted");
         sys!(SYS_chroot, "jail");
         sys!(SYS_chdir, "/mounted");
         fs::write("real/a", "").unwrap();
@@ -399,14 +391,14 @@ fn paths_are_as_the_process_sees_them(scene: &Scene) {
         // The collector follows links through this process's root, so it must still be there.
         std::io::read_to_string(std::io::stdin()).unwrap();
     });
-    let mut run = scene
+    let mut run = fixture
         .sandtrail(&["run", "--require-kernel", "--"])
         .args(jailed)
         .stdin(Stdio::piped())
-        .start();
-    eventually("the deletion", || {
+        .spawn_piped();
+    wait_until("the deletion", || {
         stdout(
-            &scene
+            &fixture
                 .sandtrail(&["events", "--all", "--json"])
                 .output()
                 .unwrap(),
@@ -414,16 +406,18 @@ fn paths_are_as_the_process_sees_them(scene: &Scene) {
         .contains("file.delete")
     });
     assert!(run.wait().unwrap().success());
-    let found = scene.trail().list("file.", &["type", "file.path"]);
+    let found = fixture
+        .latest_trail()
+        .summaries("file.", &["type", "file.path"]);
     assert_eq!(
         found[found.len() - 2..],
         ["file.open /mounted/real/a", "file.delete /mounted/real/a"]
     );
 }
 
-fn a_deep_path_is_whole_or_marked(scene: &Scene) {
+fn a_deep_path_is_complete_or_marked_truncated(fixture: &Fixture) {
     const FOLDER: &str = "nineteen-characters";
-    let trail = scene.record(|| {
+    let trail = fixture.record(|| {
         for depth in 1..=400 {
             fs::create_dir(FOLDER).unwrap();
             std::env::set_current_dir(FOLDER).unwrap();
@@ -434,27 +428,27 @@ fn a_deep_path_is_whole_or_marked(scene: &Scene) {
         }
     });
     let leaves: Vec<_> = trail
-        .of("file.")
+        .of_type("file.")
         .into_iter()
-        .filter(|event| text(event, "file.path").ends_with("/leaf"))
+        .filter(|event| field_text(event, "file.path").ends_with("/leaf"))
         .collect();
-    let whole = scene.path(&format!("{}leaf", format!("{FOLDER}/").repeat(200)));
+    let whole = fixture.path(&format!("{}leaf", format!("{FOLDER}/").repeat(200)));
     assert!(
         whole.len() > 4000
             && leaves[..2]
                 .iter()
-                .all(|event| text(event, "file.path") == whole
+                .all(|event| field_text(event, "file.path") == whole
                     && event["file"]["truncated"].is_null())
     );
     let is_marked = |event: &&serde_json::Value| {
-        text(event, "file.path").starts_with(&format!("/…/{FOLDER}/"))
+        field_text(event, "file.path").starts_with(&format!("/…/{FOLDER}/"))
             && event["file"]["truncated"] == true
     };
     assert!(leaves.len() == 4 && leaves[2..].iter().all(is_marked));
 }
 
-fn a_name_that_cannot_be_read_is_a_gap(scene: &Scene) {
-    let trail = scene.record(|| {
+fn a_name_that_cannot_be_read_is_a_gap(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         // Refused before the kernel has touched the page, which a probe cannot bring in.
         let untouched = sys!(
             SYS_mmap,
@@ -465,12 +459,12 @@ fn a_name_that_cannot_be_read_is_a_gap(scene: &Scene) {
             -1,
             0
         );
-        act::seccomp(SYS_unlinkat, SECCOMP_RET_ERRNO | EPERM as u32, 0);
-        try_sys!(SYS_unlinkat, HERE, untouched, 0);
+        action::seccomp(SYS_unlinkat, SECCOMP_RET_ERRNO | EPERM as u32, 0);
+        try_sys!(SYS_unlinkat, CWD, untouched, 0);
     });
-    let pid = text(trail.of("process.exec")[0], "process.pid");
+    let pid = field_text(trail.of_type("process.exec")[0], "process.pid");
     assert_eq!(
-        trail.list("gap", &["gap.reason", "gap.count", "process.pid"]),
+        trail.summaries("gap", &["gap.reason", "gap.count", "process.pid"]),
         [format!("unreadable 1 {pid}")]
     );
 }

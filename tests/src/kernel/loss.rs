@@ -2,19 +2,19 @@
 
 use std::fs::File;
 
-use crate::harness::{Scene, SpawnExt, act, signal, stderr, stdout, text};
+use crate::harness::{Fixture, RunExt, action, field_text, send_signal, stderr, stdout};
 
 tests! {
     every_probe_loads_with_room_to_spare,
     a_hundred_thousand_opens_are_all_stored,
     with_a_tiny_ring_stored_plus_counted_equals_made,
-    a_full_disk_costs_a_counted_gap,
+    a_full_disk_leaves_a_counted_gap,
 }
 
 /// A verifier gives up at a million instructions, and older ones get there far sooner.
-fn every_probe_loads_with_room_to_spare(scene: &Scene) {
-    let output = scene.sandtrail(&["load", "--json"]).output().unwrap();
-    let verdicts: Vec<serde_json::Value> = stdout(&output)
+fn every_probe_loads_with_room_to_spare(fixture: &Fixture) {
+    let output = fixture.sandtrail(&["load", "--json"]).output().unwrap();
+    let results: Vec<serde_json::Value> = stdout(&output)
         .lines()
         .map(|line| line.parse().unwrap())
         .collect();
@@ -22,7 +22,7 @@ fn every_probe_loads_with_room_to_spare(scene: &Scene) {
         it["loaded"] == true && it["verified_instructions"].as_u64() < Some(500_000)
     };
     assert!(
-        output.status.success() && verdicts.iter().all(has_room),
+        output.status.success() && results.iter().all(has_room),
         "{}",
         stdout(&output)
     );
@@ -34,65 +34,68 @@ fn open_many() {
     }
 }
 
-fn a_hundred_thousand_opens_are_all_stored(scene: &Scene) {
-    scene.write("file", "");
-    scene
+fn a_hundred_thousand_opens_are_all_stored(fixture: &Fixture) {
+    fixture.write("file", "");
+    fixture
         .sandtrail(&["run", "--"])
-        .args(act::argv(open_many))
-        .succeed();
-    let shown = scene
+        .args(action::argv(open_many))
+        .assert_success();
+    let shown = fixture
         .sandtrail(&["events", "--path", "*/work/file"])
-        .succeed()
+        .assert_success()
         .stdout;
     assert_eq!(
         (
             shown.iter().filter(|byte| **byte == b'\n').count(),
-            &scene.json(&["sandboxes"])[0]["gaps"]
+            &fixture.query(&["sandboxes"])[0]["gaps"]
         ),
         (100_000, &0.into())
     );
 }
 
 /// The events that the newest trail holds or counts, and those that it only counts.
-fn accounted_for(scene: &Scene, reason: &str) -> (u64, u64) {
-    let gaps = scene.json(&["events", "--type", "gap"]);
-    assert!(gaps.iter().all(|gap| text(gap, "gap.reason") == reason));
+fn accounted_for(fixture: &Fixture, reason: &str) -> (u64, u64) {
+    let gaps = fixture.query(&["events", "--type", "gap"]);
+    assert!(
+        gaps.iter()
+            .all(|gap| field_text(gap, "gap.reason") == reason)
+    );
     let counted: u64 = gaps
         .iter()
         .map(|gap| gap["gap"]["count"].as_u64().unwrap())
         .sum();
     (
-        scene.json(&["sandboxes"])[0]["events"].as_u64().unwrap() - gaps.len() as u64 + counted,
+        fixture.query(&["sandboxes"])[0]["events"].as_u64().unwrap() - gaps.len() as u64 + counted,
         counted,
     )
 }
 
-fn with_a_tiny_ring_stored_plus_counted_equals_made(scene: &Scene) {
-    scene.write("file", "");
+fn with_a_tiny_ring_stored_plus_counted_equals_made(fixture: &Fixture) {
+    fixture.write("file", "");
     let run = |ring: &str| {
-        let output = scene
+        let output = fixture
             .sandtrail(&["run", "--ring-size", ring, "--"])
-            .args(act::argv(open_many))
-            .succeed();
+            .args(action::argv(open_many))
+            .assert_success();
         (
-            accounted_for(scene, "ring_full"),
+            accounted_for(fixture, "ring_full"),
             stderr(&output).contains("none lost"),
         )
     };
     let ((made, none), says_none) = run("32M");
-    let ((accounted, counted), says_so_again) = run("4K");
-    assert!(made > 100_000 && none == 0 && says_none && counted > 0 && !says_so_again);
+    let ((accounted, counted), tiny_says_none) = run("4K");
+    assert!(made > 100_000 && none == 0 && says_none && counted > 0 && !tiny_says_none);
     assert_eq!(accounted, made);
     assert_eq!(
-        scene.json(&["events", "--type", "process.exit"]).len(),
+        fixture.query(&["events", "--type", "process.exit"]).len(),
         1,
         "the end of the ring is for process events"
     );
 }
 
-fn a_full_disk_costs_a_counted_gap(scene: &Scene) {
+fn a_full_disk_leaves_a_counted_gap(fixture: &Fixture) {
     /// Opens 1,000 times between one byte on stdin and the next.
-    fn open_on_cue() {
+    fn open_when_prompted() {
         use std::io::Read;
         std::fs::write("ready", "\n").unwrap();
         std::io::stdin().read_exact(&mut [0]).unwrap();
@@ -102,35 +105,43 @@ fn a_full_disk_costs_a_counted_gap(scene: &Scene) {
         std::io::stdin().read_exact(&mut [0]).unwrap();
     }
     use std::io::{BufRead, BufReader, Write};
-    std::fs::create_dir(&scene.data).unwrap();
-    act::mount("tmpfs", scene.data.to_str().unwrap(), "size=4m,mode=755");
+    std::fs::create_dir(&fixture.data_dir).unwrap();
+    action::mount(
+        "tmpfs",
+        fixture.data_dir.to_str().unwrap(),
+        "size=4m,mode=755",
+    );
     let record = |with_full_disk: bool| {
-        scene.write("ready", "");
-        let mut run = scene
+        fixture.write("ready", "");
+        let mut run = fixture
             .sandtrail(&["run", "--"])
-            .args(act::argv(open_on_cue))
+            .args(action::argv(open_when_prompted))
             .stdin(std::process::Stdio::piped())
-            .start();
-        scene.await_file("ready");
-        let mut cues = run.stdin.take().unwrap();
+            .spawn_piped();
+        fixture.wait_for_file("ready");
+        let mut prompts = run.stdin.take().unwrap();
         let mut messages = BufReader::new(run.stderr.take().unwrap()).lines();
         if with_full_disk {
-            signal(scene.collector(), libc::SIGSTOP);
-            std::fs::write(scene.data.join("filler"), vec![0; 4 << 20]).unwrap_err();
-            signal(scene.collector(), libc::SIGCONT);
+            send_signal(fixture.collector_pid(), libc::SIGSTOP);
+            std::fs::write(fixture.data_dir.join("filler"), vec![0; 4 << 20]).unwrap_err();
+            send_signal(fixture.collector_pid(), libc::SIGCONT);
         }
-        cues.write_all(b"1").unwrap();
+        prompts.write_all(b"1").unwrap();
         if with_full_disk {
             assert!(messages.next().unwrap().unwrap().contains("disk is full"));
-            std::fs::remove_file(scene.data.join("filler")).unwrap();
+            std::fs::remove_file(fixture.data_dir.join("filler")).unwrap();
         }
-        cues.write_all(b"2").unwrap();
+        prompts.write_all(b"2").unwrap();
         assert!(run.wait().unwrap().success());
-        accounted_for(scene, "write_failed")
+        accounted_for(fixture, "write_failed")
     };
     let (made, _) = record(false);
     let (accounted, counted) = record(true);
-    sys!(SYS_umount2, scene.data.to_str().unwrap(), libc::MNT_DETACH);
+    sys!(
+        SYS_umount2,
+        fixture.data_dir.to_str().unwrap(),
+        libc::MNT_DETACH
+    );
     assert!(counted > 0);
     assert_eq!(accounted, made);
 }

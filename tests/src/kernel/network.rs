@@ -6,15 +6,15 @@ use std::os::unix::net::{self as unix, UnixDatagram, UnixListener, UnixStream};
 
 use libc::*;
 
-use crate::harness::{Scene, act, text};
+use crate::harness::{Fixture, action, field_text};
 
 tests! {
-    tcp_is_told_once_with_its_bytes,
-    addresses_have_one_form,
+    tcp_is_recorded_once_with_its_byte_counts,
+    addresses_are_normalised,
     a_non_blocking_connect_has_its_real_outcome,
     fast_open_connects_too,
     refusals_have_their_errno,
-    udp_is_told_once_for_each_destination,
+    udp_is_recorded_once_for_each_destination,
     unix_sockets_have_absolute_paths,
     icmp_is_not_missed,
     a_brokered_connect_is_credited_to_its_caller,
@@ -38,9 +38,9 @@ pub fn sockaddr(address: &str) -> [u8; 28] {
     bytes
 }
 
-fn tcp_is_told_once_with_its_bytes(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn tcp_is_recorded_once_with_its_byte_counts(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let listener = TcpListener::bind("0.0.0.0:80").unwrap();
         let mut client = TcpStream::connect("127.0.0.2:80").unwrap();
         let (mut server, _) = listener.accept().unwrap();
@@ -52,14 +52,14 @@ fn tcp_is_told_once_with_its_bytes(scene: &Scene) {
         client.read_to_end(&mut Vec::new()).unwrap();
     });
     assert_eq!(
-        trail.network(),
+        trail.network_summaries(),
         [
             "listen tcp 0.0.0.0 80",
             "connect tcp 127.0.0.2 80",
             "accept tcp 127.0.0.1 80"
         ]
     );
-    let mut closes = trail.list(
+    let mut closes = trail.summaries(
         "net.close",
         &[
             "net.address",
@@ -71,16 +71,15 @@ fn tcp_is_told_once_with_its_bytes(scene: &Scene) {
     closes.sort();
     assert_eq!(closes, ["127.0.0.1 6 1000", "127.0.0.2 1000 6"]);
     assert!(
-        trail
-            .of("net.")
-            .iter()
-            .all(|event| event["process"]["id"] == trail.of("process.exec")[0]["process"]["id"])
+        trail.of_type("net.").iter().all(
+            |event| event["process"]["id"] == trail.of_type("process.exec")[0]["process"]["id"]
+        )
     );
 }
 
-fn addresses_have_one_form(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn addresses_are_normalised(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let _listener = TcpListener::bind("[::]:80").unwrap();
         for address in [
             "[0:0::1]:80",
@@ -100,11 +99,11 @@ fn addresses_have_one_form(scene: &Scene) {
         "connect tcp 127.0.0.1 81 ECONNREFUSED",
         "connect tcp ::1 81 ECONNREFUSED",
     ];
-    assert_eq!(trail.network(), expected);
+    assert_eq!(trail.network_summaries(), expected);
 }
 
-fn a_non_blocking_connect_has_its_real_outcome(scene: &Scene) {
-    fn dial(address: &str) -> i64 {
+fn a_non_blocking_connect_has_its_real_outcome(fixture: &Fixture) {
+    fn start_connect(address: &str) -> i64 {
         let socket = sys!(SYS_socket, AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
         assert_eq!(
             try_sys!(SYS_connect, socket, sockaddr(address).as_ptr(), 16),
@@ -112,7 +111,7 @@ fn a_non_blocking_connect_has_its_real_outcome(scene: &Scene) {
         );
         socket
     }
-    fn settle(socket: i64, address: &str) {
+    fn finish_connect(socket: i64, address: &str) {
         let mut writable = pollfd {
             fd: socket as i32,
             events: POLLOUT,
@@ -121,17 +120,17 @@ fn a_non_blocking_connect_has_its_real_outcome(scene: &Scene) {
         sys!(SYS_ppoll, &raw mut writable, 1, 0, 0);
         try_sys!(SYS_connect, socket, sockaddr(address).as_ptr(), 16);
     }
-    let trail = scene.record(|| {
-        act::own_network();
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let listener = TcpListener::bind("127.0.0.1:80").unwrap();
         sys!(SYS_listen, listener.as_raw_fd(), 0);
-        settle(dial("127.0.0.1:81"), "127.0.0.1:81");
-        settle(dial("127.0.0.1:80"), "127.0.0.1:80");
+        finish_connect(start_connect("127.0.0.1:81"), "127.0.0.1:81");
+        finish_connect(start_connect("127.0.0.1:80"), "127.0.0.1:80");
         // The queue is now full, so these SYNs are dropped: one is given up, and one is refused when it is sent again.
-        sys!(SYS_close, dial("127.0.0.1:80"));
-        let late = dial("127.0.0.1:80");
+        sys!(SYS_close, start_connect("127.0.0.1:80"));
+        let late = start_connect("127.0.0.1:80");
         drop(listener);
-        settle(late, "127.0.0.1:80");
+        finish_connect(late, "127.0.0.1:80");
     });
     let expected = [
         "connect tcp 127.0.0.1 81 ECONNREFUSED",
@@ -139,12 +138,12 @@ fn a_non_blocking_connect_has_its_real_outcome(scene: &Scene) {
         "connect tcp 127.0.0.1 80 ECANCELED",
         "connect tcp 127.0.0.1 80 ECONNREFUSED",
     ];
-    assert_eq!(trail.network()[2..], expected);
+    assert_eq!(trail.network_summaries()[2..], expected);
 }
 
-fn fast_open_connects_too(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn fast_open_connects_too(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let _listener = TcpListener::bind("127.0.0.1:80").unwrap();
         let socket = sys!(SYS_socket, AF_INET, SOCK_STREAM, 0);
         sys!(
@@ -167,13 +166,13 @@ fn fast_open_connects_too(scene: &Scene) {
         );
     });
     assert_eq!(
-        trail.network(),
+        trail.network_summaries(),
         ["listen tcp 127.0.0.1 80", "connect tcp 127.0.0.1 80"]
     );
 }
 
-fn refusals_have_their_errno(scene: &Scene) {
-    let trail = scene.record(|| {
+fn refusals_have_their_errno(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         // A namespace in which not even loopback is up, so that there is no route to anywhere.
         sys!(SYS_unshare, CLONE_NEWNET);
         drop(TcpStream::connect("127.0.0.1:443"));
@@ -184,9 +183,9 @@ fn refusals_have_their_errno(scene: &Scene) {
         );
         sys!(SYS_setuid, 4242);
         drop(TcpListener::bind("0.0.0.0:80"));
-        act::seccomp(SYS_connect, SECCOMP_RET_ERRNO | EACCES as u32, 0);
+        action::seccomp(SYS_connect, SECCOMP_RET_ERRNO | EACCES as u32, 0);
         drop(TcpStream::connect("[::1]:22"));
-        act::seccomp(SYS_socket, SECCOMP_RET_ERRNO | EPERM as u32, 0);
+        action::seccomp(SYS_socket, SECCOMP_RET_ERRNO | EPERM as u32, 0);
         drop((
             TcpStream::connect("127.0.0.1:443"),
             UdpSocket::bind("0.0.0.0:0"),
@@ -203,7 +202,7 @@ fn refusals_have_their_errno(scene: &Scene) {
         "connect udp EPERM",
         "connect unix EPERM",
     ];
-    assert_eq!(trail.network(), expected);
+    assert_eq!(trail.network_summaries(), expected);
 }
 
 /// Sends one byte to each address in one call.
@@ -235,15 +234,15 @@ fn send_many(socket: i32, addresses: &[&[u8]]) {
     }
 }
 
-fn udp_is_told_once_for_each_destination(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn udp_is_recorded_once_for_each_destination(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let _server = UdpSocket::bind("127.0.0.1:1").unwrap();
         let connected = UdpSocket::bind("0.0.0.0:0").unwrap();
         connected.connect("127.0.0.1:1").unwrap();
         connected.send(b"x").unwrap();
         connected.send_to(b"x", "127.0.0.1:1").unwrap();
-        let loose = UdpSocket::bind("[::]:0").unwrap();
+        let unconnected = UdpSocket::bind("[::]:0").unwrap();
         for address in [
             "[::1]:2",
             "[::1]:2",
@@ -251,11 +250,11 @@ fn udp_is_told_once_for_each_destination(scene: &Scene) {
             "127.0.0.1:3",
             "0.0.0.0:3",
         ] {
-            loose.send_to(b"x", address).unwrap();
+            unconnected.send_to(b"x", address).unwrap();
         }
-        send_many(loose.as_raw_fd(), &[&sockaddr("[::1]:4")]);
+        send_many(unconnected.as_raw_fd(), &[&sockaddr("[::1]:4")]);
         send_many(
-            loose.as_raw_fd(),
+            unconnected.as_raw_fd(),
             &[&sockaddr("[::1]:5"), &sockaddr("[::1]:6")],
         );
     });
@@ -268,12 +267,12 @@ fn udp_is_told_once_for_each_destination(scene: &Scene) {
         "connect udp ::1 5",
         "connect udp ::1 6",
     ];
-    assert_eq!(trail.network(), expected);
+    assert_eq!(trail.network_summaries(), expected);
 }
 
-fn unix_sockets_have_absolute_paths(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn unix_sockets_have_absolute_paths(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let listener = UnixListener::bind("./stream").unwrap();
         std::os::unix::fs::symlink("stream", "alias").unwrap();
         drop((
@@ -305,12 +304,12 @@ fn unix_sockets_have_absolute_paths(scene: &Scene) {
         "connect unix one",
         "connect unix two",
     ];
-    assert_eq!(trail.network(), expected);
+    assert_eq!(trail.network_summaries(), expected);
 }
 
-fn icmp_is_not_missed(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn icmp_is_not_missed(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let socket = sys!(SYS_socket, AF_INET, SOCK_RAW, IPPROTO_ICMP);
         sys!(
             SYS_sendto,
@@ -322,46 +321,46 @@ fn icmp_is_not_missed(scene: &Scene) {
             16
         );
     });
-    assert_eq!(trail.network(), ["connect icmp 127.0.0.3"]);
+    assert_eq!(trail.network_summaries(), ["connect icmp 127.0.0.3"]);
 }
 
 /// As a sandbox's supervisor does: the kernel never runs the caller's connect, and another process answers for it.
-fn a_brokered_connect_is_credited_to_its_caller(scene: &Scene) {
+fn a_brokered_connect_is_credited_to_its_caller(fixture: &Fixture) {
     const RECEIVE: u64 = 0xc050_2100;
     const SEND: u64 = 0xc018_2101;
-    let trail = scene.record(|| {
-        let listener = act::seccomp(
+    let trail = fixture.record(|| {
+        let listener = action::seccomp(
             SYS_connect,
             SECCOMP_RET_USER_NOTIF,
             SECCOMP_FILTER_FLAG_NEW_LISTENER,
         );
-        let caller = act::fork(|| {
+        let caller = action::fork(|| {
             drop((
                 TcpStream::connect("127.0.0.7:443").unwrap(),
                 TcpStream::connect("127.0.0.8:22").unwrap_err(),
             ))
         });
         for error in [0, -EACCES] {
-            let mut notice = [0_u64; 10];
-            sys!(SYS_ioctl, listener, RECEIVE, notice.as_mut_ptr());
+            let mut notification = [0_u64; 10];
+            sys!(SYS_ioctl, listener, RECEIVE, notification.as_mut_ptr());
             sys!(
                 SYS_ioctl,
                 listener,
                 SEND,
-                [notice[0], 0, u64::from(error as u32)].as_ptr()
+                [notification[0], 0, u64::from(error as u32)].as_ptr()
             );
         }
-        act::wait(caller);
+        action::wait(caller);
     });
     assert_eq!(
-        trail.network(),
+        trail.network_summaries(),
         [
             "connect tcp 127.0.0.7 443",
             "connect tcp 127.0.0.8 22 EACCES"
         ]
     );
     assert_eq!(
-        trail.list("net.connect", &["process.id"]),
-        vec![text(trail.of("process.fork")[1], "process.id"); 2]
+        trail.summaries("net.connect", &["process.id"]),
+        vec![field_text(trail.of_type("process.fork")[1], "process.id"); 2]
     );
 }

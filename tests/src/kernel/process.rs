@@ -5,14 +5,14 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::{Scene, SpawnExt, Trail, act, given, text};
+use crate::harness::{Fixture, RunExt, Trail, action, env_path, field_text};
 
 tests! {
     a_process_has_one_fork_one_exec_and_one_exit,
     threads_are_not_processes,
     exec_from_another_thread_keeps_the_pid,
     exec_by_descriptor_from_memory_and_of_a_script,
-    argv_is_whole_up_to_its_limit,
+    argv_is_complete_up_to_its_limit,
     refused_execs_have_their_errno,
     exec_carries_its_confinement,
     a_pid_namespace_gives_both_pids,
@@ -20,8 +20,8 @@ tests! {
 }
 
 /// A program that does nothing.
-pub fn nothing() -> Command {
-    let argv = act::argv(|| {});
+pub fn noop_command() -> Command {
+    let argv = action::argv(|| {});
     let mut command = Command::new(&argv[0]);
     command.args(&argv[1..]);
     command
@@ -29,7 +29,7 @@ pub fn nothing() -> Command {
 
 fn execs(trail: &Trail) -> Vec<&serde_json::Value> {
     trail
-        .of("process.exec")
+        .of_type("process.exec")
         .into_iter()
         .skip(1)
         .map(|exec| &exec["process"])
@@ -40,48 +40,52 @@ fn own_path() -> String {
     std::env::current_exe().unwrap().display().to_string()
 }
 
-fn a_process_has_one_fork_one_exec_and_one_exit(scene: &Scene) {
-    let trail = scene.record(|| {
+fn a_process_has_one_fork_one_exec_and_one_exit(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         fs::create_dir("folder").unwrap();
-        nothing()
+        noop_command()
             .args(["", "two words", "é"])
             .current_dir("folder")
             .status()
             .unwrap();
-        let killed = act::fork(|| std::thread::sleep(std::time::Duration::from_secs(600)));
+        let killed = action::fork(|| std::thread::sleep(std::time::Duration::from_secs(600)));
         std::thread::sleep(std::time::Duration::from_millis(50));
         sys!(SYS_kill, killed, libc::SIGKILL);
         sys!(SYS_wait4, killed, 0, 0, 0);
-        sys!(SYS_wait4, act::fork(|| std::process::exit(3)), 0, 0, 0);
+        sys!(SYS_wait4, action::fork(|| std::process::exit(3)), 0, 0, 0);
     });
-    let life = trail
-        .list("process.", &["type", "exit.code", "exit.signal"])
+    let lifecycle = trail
+        .summaries("process.", &["type", "exit.code", "exit.signal"])
         .join(", ")
         .replace("process.", "");
     assert_eq!(
-        life,
+        lifecycle,
         "fork, exec, fork, exec, exit 0, fork, exit SIGKILL, fork, exit 3, exit 0"
     );
-    let root = &trail.of("process.exec")[0]["process"];
+    let root = &trail.of_type("process.exec")[0]["process"];
     let child = execs(&trail)[0];
     assert_eq!(
-        (&child["parent"], text(child, "cwd"), text(child, "exe")),
-        (&root["id"], scene.path("folder"), own_path())
+        (
+            &child["parent"],
+            field_text(child, "cwd"),
+            field_text(child, "exe")
+        ),
+        (&root["id"], fixture.path("folder"), own_path())
     );
     assert_eq!(
         child["argv"].as_array().unwrap()[3..],
         ["", "two words", "é"]
     );
     assert!(
-        trail.of("process.exit")[1]["exit"]["duration_ms"]
+        trail.of_type("process.exit")[1]["exit"]["duration_ms"]
             .as_f64()
             .unwrap()
             >= 50.0
     );
 }
 
-fn threads_are_not_processes(scene: &Scene) {
-    let trail = scene.record(|| {
+fn threads_are_not_processes(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         // The main thread ends first, and the process lives on in the other.
         std::thread::spawn(|| {
             while !fs::read_to_string("/proc/self/stat")
@@ -97,20 +101,20 @@ fn threads_are_not_processes(scene: &Scene) {
         sys!(SYS_exit, 0);
     });
     assert_eq!(
-        trail.list("process.", &["type", "exit.code"]),
+        trail.summaries("process.", &["type", "exit.code"]),
         ["process.fork", "process.exec", "process.exit 0"]
     );
     assert_eq!(
-        trail.in_work()[0]["process"]["id"],
-        trail.of("process.exec")[0]["process"]["id"]
+        trail.work_dir_events()[0]["process"]["id"],
+        trail.of_type("process.exec")[0]["process"]["id"]
     );
 }
 
-fn exec_from_another_thread_keeps_the_pid(scene: &Scene) {
-    fn again() {
+fn exec_from_another_thread_keeps_the_pid(fixture: &Fixture) {
+    fn exec_again() {
         let left: u32 = std::env::args().nth(3).unwrap().parse().unwrap();
         if left > 0 {
-            let argv = act::argv(again);
+            let argv = action::argv(exec_again);
             std::thread::spawn(move || {
                 Command::new(&argv[0])
                     .args(&argv[1..])
@@ -127,12 +131,12 @@ fn exec_from_another_thread_keeps_the_pid(scene: &Scene) {
     } else {
         33_000
     };
-    scene
+    fixture
         .sandtrail(&["run", "--"])
-        .args(act::argv(again))
+        .args(action::argv(exec_again))
         .arg(count.to_string())
-        .succeed();
-    let events = scene.json(&["events", "--type", "process,gap"]);
+        .assert_success();
+    let events = fixture.query(&["events", "--type", "process,gap"]);
     assert_eq!(events.len(), count + 2);
     assert!(
         events
@@ -147,8 +151,8 @@ fn exec_from_another_thread_keeps_the_pid(scene: &Scene) {
     );
 }
 
-fn exec_by_descriptor_from_memory_and_of_a_script(scene: &Scene) {
-    let trail = scene.record(|| {
+fn exec_by_descriptor_from_memory_and_of_a_script(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         let memory = sys!(SYS_memfd_create, "payload", 0);
         fs::write(
             format!("/proc/self/fd/{memory}"),
@@ -159,13 +163,13 @@ fn exec_by_descriptor_from_memory_and_of_a_script(scene: &Scene) {
             sys!(SYS_openat, libc::AT_FDCWD, "/proc/self/exe", libc::O_PATH),
             memory,
         ] {
-            let words = act::argv(|| {});
+            let words = action::argv(|| {});
             let argv: Vec<usize> = words
                 .iter()
-                .map(|word| act::Argument::word(word.to_str().unwrap()))
+                .map(|word| action::SyscallArgument::word(word.to_str().unwrap()))
                 .chain([0])
                 .collect();
-            act::wait(act::fork(|| {
+            action::wait(action::fork(|| {
                 sys!(
                     SYS_execveat,
                     descriptor,
@@ -184,7 +188,7 @@ fn exec_by_descriptor_from_memory_and_of_a_script(scene: &Scene) {
     let shell = fs::canonicalize("/bin/sh").unwrap().display().to_string();
     let found: Vec<_> = execs(&trail)
         .into_iter()
-        .map(|exec| trail.brief(exec, &["exe", "in_memory", "script"]))
+        .map(|exec| trail.summarize(exec, &["exe", "in_memory", "script"]))
         .collect();
     assert_eq!(
         found,
@@ -196,7 +200,7 @@ fn exec_by_descriptor_from_memory_and_of_a_script(scene: &Scene) {
     );
 }
 
-fn argv_is_whole_up_to_its_limit(scene: &Scene) {
+fn argv_is_complete_up_to_its_limit(fixture: &Fixture) {
     fn cases() -> [Vec<String>; 3] {
         let long = (0..25_000)
             .map(|n| format!("{:04}", n % 9973))
@@ -207,9 +211,9 @@ fn argv_is_whole_up_to_its_limit(scene: &Scene) {
             vec![long.clone(), long],
         ]
     }
-    let trail = scene.record(|| {
+    let trail = fixture.record(|| {
         for arguments in cases() {
-            drop(nothing().args(arguments).status());
+            drop(noop_command().args(arguments).status());
         }
     });
     let found = execs(&trail);
@@ -220,7 +224,7 @@ fn argv_is_whole_up_to_its_limit(scene: &Scene) {
     assert_eq!(
         found
             .iter()
-            .map(|exec| text(exec, "truncated"))
+            .map(|exec| field_text(exec, "truncated"))
             .collect::<Vec<_>>(),
         ["", "", "true"]
     );
@@ -231,12 +235,12 @@ fn argv_is_whole_up_to_its_limit(scene: &Scene) {
     );
 }
 
-fn refused_execs_have_their_errno(scene: &Scene) {
-    let trail = scene.record(|| {
+fn refused_execs_have_their_errno(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         fs::write("plain", "").unwrap();
         drop(Command::new("./absent").exec());
         drop(Command::new("./plain").arg("x").exec());
-        act::seccomp(
+        action::seccomp(
             libc::SYS_execve,
             libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
             0,
@@ -249,23 +253,28 @@ fn refused_execs_have_their_errno(scene: &Scene) {
         r#"plain ["../work/plain"] EPERM"#,
     ];
     assert_eq!(
-        trail.list(
+        trail.summaries(
             "process.exec",
             &["process.exe", "process.argv", "error", "routine"]
         )[1..],
         expected
     );
-    assert_eq!(trail.list("process.exit", &["process.exe"]), [own_path()]);
+    assert_eq!(
+        trail.summaries("process.exit", &["process.exe"]),
+        [own_path()]
+    );
 }
 
-fn exec_carries_its_confinement(scene: &Scene) {
-    let trail = scene.record(|| {
+fn exec_carries_its_confinement(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         fs::copy("/proc/self/exe", "copy").unwrap();
         sys!(SYS_setuid, 4242);
-        act::seccomp(libc::SYS_acct, libc::SECCOMP_RET_KILL, 0);
+        action::seccomp(libc::SYS_acct, libc::SECCOMP_RET_KILL, 0);
         panic!(
             "{}",
-            Command::new("./copy").args(nothing().get_args()).exec()
+            Command::new("./copy")
+                .args(noop_command().get_args())
+                .exec()
         );
     });
     let status = fs::read_to_string("/proc/self/status").unwrap();
@@ -278,45 +287,52 @@ fn exec_carries_its_confinement(scene: &Scene) {
             ["uid", "capabilities", "no_new_privs", "seccomp"].map(|field| &exec["process"][field])
         )
     };
-    let found: Vec<_> = trail.of("process.exec").iter().map(confinement).collect();
+    let found: Vec<_> = trail
+        .of_type("process.exec")
+        .iter()
+        .map(confinement)
+        .collect();
     assert_eq!((&found[0][0], &found[0][1]), (&json!(0), &json!(own)));
     assert_eq!(found[0][2], status.contains("NoNewPrivs:\t1"));
     assert_eq!(found[0][3] == "disabled", status.contains("Seccomp:\t0"));
     assert_eq!(found[1], json!([4242, "0000000000000000", true, "filter"]));
 }
 
-fn a_pid_namespace_gives_both_pids(scene: &Scene) {
-    let trail = scene.record(|| {
+fn a_pid_namespace_gives_both_pids(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         sys!(SYS_unshare, libc::CLONE_NEWPID);
-        let pid = act::fork(|| fs::write("inside", "").unwrap());
-        act::wait(pid);
+        let pid = action::fork(|| fs::write("inside", "").unwrap());
+        action::wait(pid);
         fs::write("pid", pid.to_string()).unwrap();
     });
     assert_eq!(
-        trail.brief(trail.in_work()[0], &["process.pid", "process.inner_pid"]),
-        format!("{} 1", scene.read("pid"))
+        trail.summarize(
+            trail.work_dir_events()[0],
+            &["process.pid", "process.inner_pid"]
+        ),
+        format!("{} 1", fixture.read("pid"))
     );
 }
 
-fn the_recorder_can_itself_be_in_a_pid_namespace(scene: &Scene) {
+fn the_recorder_can_itself_be_in_a_pid_namespace(fixture: &Fixture) {
     let enter = || {
-        act::own_mounts();
+        action::unshare_mounts();
         sys!(SYS_unshare, libc::CLONE_NEWPID);
-        act::wait(act::fork(|| {
-            act::mount("proc", "/proc", "");
-            act::exec_rest();
+        action::wait(action::fork(|| {
+            action::mount("proc", "/proc", "");
+            action::exec_remaining_args();
         }));
     };
-    let agent = || drop(crate::harness::mcp::Client::start().call("echo $$ > pid"));
-    scene
-        .command(act::argv(enter))
-        .arg(given("E2E_SANDTRAIL"))
+    let agent = || drop(crate::harness::mcp::McpClient::start().call("echo $$ > pid"));
+    fixture
+        .command(action::argv(enter))
+        .arg(env_path("E2E_SANDTRAIL"))
         .args(["run", "--require-kernel", "--"])
-        .args(act::argv(agent))
-        .succeed();
-    let trail = scene.trail();
-    let found = trail.brief(
-        trail.in_work()[0],
+        .args(action::argv(agent))
+        .assert_success();
+    let trail = fixture.latest_trail();
+    let found = trail.summarize(
+        trail.work_dir_events()[0],
         &[
             "process.pid",
             "process.inner_pid",
@@ -324,5 +340,8 @@ fn the_recorder_can_itself_be_in_a_pid_namespace(scene: &Scene) {
             "cause.certainty",
         ],
     );
-    assert_eq!(found, format!("{} mcp-1 exact", scene.await_file("pid")));
+    assert_eq!(
+        found,
+        format!("{} mcp-1 exact", fixture.wait_for_file("pid"))
+    );
 }

@@ -3,16 +3,16 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::harness::{Scene, SpawnExt, act, text};
+use crate::harness::{Fixture, RunExt, action, field_text};
 
 tests! {
-    cgroups_below_belong_from_their_first_event,
+    child_cgroups_are_recorded_from_their_first_event,
     a_process_that_leaves_is_reported_and_no_longer_recorded,
     a_process_moved_in_is_picked_up,
-    two_runs_see_only_their_own,
+    concurrent_runs_record_only_their_own_events,
 }
 
-/// In an act: the test's cgroup, and the run's beneath it.
+/// In an action: the test's cgroup, and the run's beneath it.
 fn cgroups() -> (PathBuf, PathBuf) {
     let outside = PathBuf::from(std::env::var_os("CGROUP").unwrap());
     let own = fs::read_to_string("/proc/self/cgroup").unwrap();
@@ -49,12 +49,12 @@ fn write_from(cgroup: &std::path::Path, name: &str) {
             let _ = fs::write(name, "");
             try_sys!(SYS_exit_group, 0);
         }
-        child => act::wait(child as i32),
+        child => action::wait(child as i32),
     }
 }
 
-fn cgroups_below_belong_from_their_first_event(scene: &Scene) {
-    let trail = scene.record(|| {
+fn child_cgroups_are_recorded_from_their_first_event(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         let (_, own) = cgroups();
         fs::create_dir_all(own.join("a/b")).unwrap();
         fs::write(own.join("a/b/cgroup.procs"), "0").unwrap();
@@ -63,47 +63,47 @@ fn cgroups_below_belong_from_their_first_event(scene: &Scene) {
         write_from(&own.join("c"), "cloned");
     });
     assert_eq!(
-        trail.files(),
+        trail.file_summaries(),
         ["open moved write created", "open cloned write created"]
     );
     assert!(
-        trail.of("process.leave").is_empty()
-            && trail.of("process.join").is_empty()
-            && scene.run_cgroups().is_empty()
+        trail.of_type("process.leave").is_empty()
+            && trail.of_type("process.join").is_empty()
+            && fixture.run_cgroups().is_empty()
     );
 }
 
-fn a_process_that_leaves_is_reported_and_no_longer_recorded(scene: &Scene) {
-    let trail = scene.record(|| {
+fn a_process_that_leaves_is_reported_and_no_longer_recorded(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         let (outside, _) = cgroups();
-        act::wait(act::fork(|| {
+        action::wait(action::fork(|| {
             fs::write("before", "").unwrap();
             fs::write(outside.join("cgroup.procs"), "0").unwrap();
             fs::write("after", "").unwrap();
         }));
         write_from(&outside, "cloned");
     });
-    assert_eq!(trail.files(), ["open before write created"]);
-    let left: Vec<_> = trail.of("process.fork")[1..]
+    assert_eq!(trail.file_summaries(), ["open before write created"]);
+    let left: Vec<_> = trail.of_type("process.fork")[1..]
         .iter()
-        .map(|fork| format!("{} kernel", text(fork, "process.id")))
+        .map(|fork| format!("{} kernel", field_text(fork, "process.id")))
         .collect();
     assert_eq!(
         (
             left.len(),
-            trail.list("process.leave", &["process.id", "source"])
+            trail.summaries("process.leave", &["process.id", "source"])
         ),
         (2, left)
     );
-    assert_eq!(trail.of("process.exit").len(), 1);
+    assert_eq!(trail.of_type("process.exit").len(), 1);
 }
 
-fn a_process_moved_in_is_picked_up(scene: &Scene) {
-    let mut run = scene
-        .run(&[], "echo > ready; read line")
+fn a_process_moved_in_is_picked_up(fixture: &Fixture) {
+    let mut run = fixture
+        .run_script(&[], "echo > ready; read line")
         .stdin(std::process::Stdio::piped())
-        .start();
-    scene.await_file("ready");
+        .spawn_piped();
+    fixture.wait_for_file("ready");
     let enter = || {
         let cgroup = PathBuf::from(std::env::args_os().nth(3).unwrap());
         write_from(&cgroup, "cloned");
@@ -111,14 +111,14 @@ fn a_process_moved_in_is_picked_up(scene: &Scene) {
         fs::write(cgroup.join("cgroup.procs"), "0").unwrap();
         fs::write("after", "").unwrap();
     };
-    scene
-        .command(act::argv(enter))
-        .args(scene.run_cgroups())
-        .succeed();
+    fixture
+        .command(action::argv(enter))
+        .args(fixture.run_cgroups())
+        .assert_success();
     run.wait().unwrap();
-    let trail = scene.trail();
+    let trail = fixture.latest_trail();
     assert_eq!(
-        trail.files(),
+        trail.file_summaries(),
         [
             "open ready write created",
             "open cloned write created",
@@ -127,35 +127,35 @@ fn a_process_moved_in_is_picked_up(scene: &Scene) {
     );
     let exe = std::env::current_exe().unwrap().display().to_string();
     assert_eq!(
-        trail.list("process.join", &["process.exe"]),
+        trail.summaries("process.join", &["process.exe"]),
         [exe.clone(), exe]
     );
     assert_eq!(
-        trail.in_work()[2]["process"],
-        trail.of("process.join")[1]["process"]
+        trail.work_dir_events()[2]["process"],
+        trail.of_type("process.join")[1]["process"]
     );
 }
 
-fn two_runs_see_only_their_own(scene: &Scene) {
+fn concurrent_runs_record_only_their_own_events(fixture: &Fixture) {
     let start = |name: &str, other: &str| {
-        scene
-            .run(
+        fixture
+            .run_script(
                 &["--name", name],
                 &format!("echo > {name}; until test -e {other}; do sleep 0.1; done; echo > {name}"),
             )
-            .start()
+            .spawn_piped()
     };
     for mut run in [start("one", "two"), start("two", "one")] {
         assert!(run.wait().unwrap().success());
     }
     for name in ["one", "two"] {
-        let written = scene.json(&["events", name, "--path", "*/work/*"]);
+        let written = fixture.query(&["events", name, "--path", "*/work/*"]);
         assert_eq!(
             written
                 .iter()
-                .map(|event| text(event, "file.path"))
+                .map(|event| field_text(event, "file.path"))
                 .collect::<Vec<_>>(),
-            vec![scene.path(name); 2]
+            vec![fixture.path(name); 2]
         );
     }
 }

@@ -8,16 +8,16 @@ use io_uring::{IoUring, opcode};
 use libc::*;
 
 use super::network::sockaddr;
-use crate::harness::{Scene, act, text};
+use crate::harness::{Fixture, action, field_text};
 
 tests! {
     files_give_the_usual_events,
-    a_kernel_thread_that_polls_is_no_way_round,
+    sqpoll_requests_are_recorded,
     sockets_give_the_usual_events,
     what_cannot_be_resolved_is_a_gap_that_names_the_process,
 }
 
-const HERE: Fd = Fd(AT_FDCWD);
+const CWD: Fd = Fd(AT_FDCWD);
 
 fn submit(ring: &mut IoUring, request: Entry) {
     // SAFETY: each request points at literals, or at values that outlive its completion.
@@ -34,44 +34,42 @@ fn result(ring: &mut IoUring) -> i32 {
     }
 }
 
-fn perform(ring: &mut IoUring, request: Entry) -> i32 {
+fn submit_and_complete(ring: &mut IoUring, request: Entry) -> i32 {
     submit(ring, request);
     result(ring)
 }
 
-fn files_give_the_usual_events(scene: &Scene) {
-    let trail = scene.record(|| {
+fn files_give_the_usual_events(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         let ring = &mut IoUring::new(8).unwrap();
         ring.submitter().register_files_sparse(4).unwrap();
         let how = OpenHow::new().flags(O_RDWR as u64);
         let slot = DestinationSlot::try_from_slot_target(1).ok();
         for request in [
-            opcode::MkDirAt::new(HERE, c"d".as_ptr())
-                .mode(0o750)
-                .build(),
-            opcode::SymlinkAt::new(HERE, c"d".as_ptr(), c"link".as_ptr()).build(),
-            opcode::OpenAt::new(HERE, c"link/a".as_ptr())
+            opcode::MkDirAt::new(CWD, c"d".as_ptr()).mode(0o750).build(),
+            opcode::SymlinkAt::new(CWD, c"d".as_ptr(), c"link".as_ptr()).build(),
+            opcode::OpenAt::new(CWD, c"link/a".as_ptr())
                 .flags(O_WRONLY | O_CREAT)
                 .build(),
-            opcode::OpenAt2::new(HERE, c"d/a".as_ptr(), &how)
+            opcode::OpenAt2::new(CWD, c"d/a".as_ptr(), &how)
                 .build()
                 .flags(Flags::ASYNC),
-            opcode::OpenAt::new(HERE, c"link/a".as_ptr())
+            opcode::OpenAt::new(CWD, c"link/a".as_ptr())
                 .file_index(slot)
                 .build(),
-            opcode::OpenAt::new(HERE, c"d/a".as_ptr())
+            opcode::OpenAt::new(CWD, c"d/a".as_ptr())
                 .flags(O_PATH)
                 .build(),
-            opcode::OpenAt::new(HERE, c"absent".as_ptr()).build(),
-            opcode::LinkAt::new(HERE, c"d/a".as_ptr(), HERE, c"b".as_ptr()).build(),
-            opcode::RenameAt::new(HERE, c"b".as_ptr(), HERE, c"c".as_ptr()).build(),
-            opcode::UnlinkAt::new(HERE, c"c".as_ptr()).build(),
+            opcode::OpenAt::new(CWD, c"absent".as_ptr()).build(),
+            opcode::LinkAt::new(CWD, c"d/a".as_ptr(), CWD, c"b".as_ptr()).build(),
+            opcode::RenameAt::new(CWD, c"b".as_ptr(), CWD, c"c".as_ptr()).build(),
+            opcode::UnlinkAt::new(CWD, c"c".as_ptr()).build(),
         ] {
-            perform(ring, request);
+            submit_and_complete(ring, request);
         }
         let file = std::fs::File::options().write(true).open("d/a").unwrap();
         // Linux 6.9 brought this request.
-        if perform(
+        if submit_and_complete(
             ring,
             opcode::Ftruncate::new(Fd(file.as_raw_fd()), 0).build(),
         ) == -EINVAL
@@ -92,42 +90,44 @@ fn files_give_the_usual_events(scene: &Scene) {
         "open d/a write",
         "truncate d/a",
     ];
-    assert_eq!(trail.files(), expected);
+    assert_eq!(trail.file_summaries(), expected);
     assert!(
-        trail
-            .in_work()
-            .iter()
-            .all(|event| event["process"]["id"] == trail.of("process.exec")[0]["process"]["id"])
+        trail.work_dir_events().iter().all(
+            |event| event["process"]["id"] == trail.of_type("process.exec")[0]["process"]["id"]
+        )
     );
 }
 
-fn a_kernel_thread_that_polls_is_no_way_round(scene: &Scene) {
-    let trail = scene.record(|| {
+fn sqpoll_requests_are_recorded(fixture: &Fixture) {
+    let trail = fixture.record(|| {
         let ring = &mut IoUring::builder().setup_sqpoll(100).build(8).unwrap();
         assert!(
-            perform(
+            submit_and_complete(
                 ring,
-                opcode::OpenAt::new(HERE, c"a".as_ptr())
+                opcode::OpenAt::new(CWD, c"a".as_ptr())
                     .flags(O_WRONLY | O_CREAT)
                     .build()
             ) > 0
         );
     });
-    assert_eq!(trail.files(), ["open a write created"]);
+    assert_eq!(trail.file_summaries(), ["open a write created"]);
     assert_eq!(
-        trail.in_work()[0]["process"]["id"],
-        trail.of("process.exec")[0]["process"]["id"]
+        trail.work_dir_events()[0]["process"]["id"],
+        trail.of_type("process.exec")[0]["process"]["id"]
     );
 }
 
-fn sockets_give_the_usual_events(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn sockets_give_the_usual_events(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let ring = &mut IoUring::new(8).unwrap();
         let listener = TcpListener::bind("127.0.0.1:80").unwrap();
         let _datagrams = UnixDatagram::bind("socket").unwrap();
-        let mut socket = |family: i32, style: i32| {
-            Fd(perform(ring, opcode::Socket::new(family, style, 0).build()))
+        let mut socket = |family: i32, socket_type: i32| {
+            Fd(submit_and_complete(
+                ring,
+                opcode::Socket::new(family, socket_type, 0).build(),
+            ))
         };
         let sockets = [
             socket(AF_INET, SOCK_STREAM),
@@ -135,8 +135,8 @@ fn sockets_give_the_usual_events(scene: &Scene) {
             socket(AF_INET, SOCK_DGRAM),
             socket(AF_UNIX, SOCK_DGRAM),
         ];
-        let loose = socket(AF_INET, SOCK_DGRAM);
-        let loose_unix = socket(AF_UNIX, SOCK_DGRAM);
+        let unconnected = socket(AF_INET, SOCK_DGRAM);
+        let unconnected_unix = socket(AF_UNIX, SOCK_DGRAM);
         let addresses: [&[u8]; 4] = [
             &sockaddr("127.0.0.1:80"),
             &sockaddr("127.0.0.1:81"),
@@ -144,14 +144,14 @@ fn sockets_give_the_usual_events(scene: &Scene) {
             b"\x01\0socket",
         ];
         for (socket, address) in sockets.into_iter().zip(addresses) {
-            perform(
+            submit_and_complete(
                 ring,
                 opcode::Connect::new(socket, address.as_ptr().cast(), address.len() as u32).build(),
             );
         }
         for (socket, address) in [
-            (loose, &sockaddr("127.0.0.1:83")[..]),
-            (loose_unix, addresses[3]),
+            (unconnected, &sockaddr("127.0.0.1:83")[..]),
+            (unconnected_unix, addresses[3]),
         ] {
             let send = opcode::SendZc::new(socket, c"x".as_ptr().cast(), 1)
                 .dest_addr(address.as_ptr().cast())
@@ -166,12 +166,12 @@ fn sockets_give_the_usual_events(scene: &Scene) {
             } else {
                 send.build()
             };
-            assert!(perform(ring, request) >= 0);
+            assert!(submit_and_complete(ring, request) >= 0);
             if !is_unix {
                 result(ring);
             }
         }
-        perform(
+        submit_and_complete(
             ring,
             opcode::Accept::new(
                 Fd(listener.as_raw_fd()),
@@ -191,7 +191,7 @@ fn sockets_give_the_usual_events(scene: &Scene) {
             assert!(result(ring) > 0);
         }
     });
-    let mut found = trail.network();
+    let mut found = trail.network_summaries();
     let connect = "connect tcp 127.0.0.1 80";
     let accept = "accept tcp 127.0.0.1 80";
     let expected = [
@@ -210,19 +210,19 @@ fn sockets_give_the_usual_events(scene: &Scene) {
     assert_eq!(found.split_off(2), expected);
 }
 
-fn what_cannot_be_resolved_is_a_gap_that_names_the_process(scene: &Scene) {
-    let trail = scene.record(|| {
-        act::own_network();
+fn what_cannot_be_resolved_is_a_gap_that_names_the_process(fixture: &Fixture) {
+    let trail = fixture.record(|| {
+        action::unshare_network();
         let ring = &mut IoUring::new(8).unwrap();
         ring.submitter().register_files_sparse(4).unwrap();
         // With no completion, the outcome is never known.
         submit(
             ring,
-            opcode::MkDirAt::new(HERE, c"silent".as_ptr())
+            opcode::MkDirAt::new(CWD, c"silent".as_ptr())
                 .build()
                 .flags(Flags::SKIP_SUCCESS | Flags::IO_LINK),
         );
-        crate::harness::eventually("the folder", || std::fs::exists("silent").unwrap());
+        crate::harness::wait_until("the folder", || std::fs::exists("silent").unwrap());
         // And a connection accepted into the ring's own table has no descriptor to look at.
         let listener = TcpListener::bind("127.0.0.1:80").unwrap();
         let _client = TcpStream::connect("127.0.0.1:80").unwrap();
@@ -232,7 +232,7 @@ fn what_cannot_be_resolved_is_a_gap_that_names_the_process(scene: &Scene) {
             std::ptr::null_mut(),
         );
         assert_eq!(
-            perform(
+            submit_and_complete(
                 ring,
                 accept
                     .file_index(DestinationSlot::try_from_slot_target(1).ok())
@@ -241,8 +241,8 @@ fn what_cannot_be_resolved_is_a_gap_that_names_the_process(scene: &Scene) {
             0
         );
     });
-    let pid = text(trail.of("process.exec")[0], "process.pid");
-    let mut gaps = trail.list("gap", &["gap.reason", "process.pid", "file.path"]);
+    let pid = field_text(trail.of_type("process.exec")[0], "process.pid");
+    let mut gaps = trail.summaries("gap", &["gap.reason", "process.pid", "file.path"]);
     gaps.sort();
     assert_eq!(
         gaps,

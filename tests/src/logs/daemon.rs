@@ -7,47 +7,49 @@ use serde_json::json;
 
 use super::{SESSION, bridge_record, now, transcript};
 use crate::harness::daemon::Daemon;
-use crate::harness::{Scene, SpawnExt, eventually, stderr, stdout, text};
+use crate::harness::{Fixture, RunExt, field_text, stderr, stdout, wait_until};
 use crate::privilege::AS_NOBODY;
 
 tests! {
     a_record_goes_to_the_sandbox_that_it_names,
-    killing_it_during_rotations_repeats_and_skips_nothing,
-    a_found_transcript_is_taken_up_again_after_a_restart,
-    without_privileges_it_is_the_same_product ["setpriv"],
+    kills_during_log_rotation_neither_repeat_nor_skip_lines,
+    a_discovered_transcript_is_resumed_after_a_restart,
+    an_unprivileged_daemon_records_logs ["setpriv"],
 }
 
 fn record(id: &str, sandbox: &str) -> String {
     bridge_record(id, sandbox, json!({"q": id}), Duration::from_millis(1))
 }
 
-fn calls(scene: &Scene, sandbox: &str) -> Vec<String> {
-    if !scene.names().contains(&sandbox.to_owned()) {
+fn calls(fixture: &Fixture, sandbox: &str) -> Vec<String> {
+    if !fixture.sandbox_names().contains(&sandbox.to_owned()) {
         return Vec::new();
     }
-    scene
-        .json(&["events", sandbox, "--type", "tool.start"])
+    fixture
+        .query(&["events", sandbox, "--type", "tool.start"])
         .iter()
-        .map(|start| text(start, "tool.call"))
+        .map(|start| field_text(start, "tool.call"))
         .collect()
 }
 
-fn a_record_goes_to_the_sandbox_that_it_names(scene: &Scene) {
-    let _daemon = scene.daemon(&["--cgroup", "boxes/*", "--log", "darkshell:*.log"]);
-    scene.boxed("dune", "true").succeed();
-    scene.await_state("dune", "running");
-    scene.write(
+fn a_record_goes_to_the_sandbox_that_it_names(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&["--cgroup", "boxes/*", "--log", "darkshell:*.log"]);
+    fixture.sandbox_shell("dune", "true").assert_success();
+    fixture.wait_for_state("dune", "running");
+    fixture.write(
         "bridge.log",
         &(record("1", "dune") + &record("2", "reef") + &record("3", "dune")),
     );
-    scene.remove_box("dune");
+    fixture.remove_sandbox("dune");
     assert_eq!(
-        scene.finished("dune").list("tool.start", &["tool.call"]),
+        fixture
+            .stopped_trail("dune")
+            .summaries("tool.start", &["tool.call"]),
         ["1", "3"]
     );
 
     let deletion = json!({"event_type": "lifecycle", "kind": "sandbox_state_change", "sandbox": "reef", "phase": "deleted"});
-    scene.append(
+    fixture.append(
         "bridge.log",
         &format!("{}{deletion}\n", record("4", "dune")),
     );
@@ -59,18 +61,21 @@ fn a_record_goes_to_the_sandbox_that_it_names(scene: &Scene) {
         "sandbox.stop logs",
     ];
     assert_eq!(
-        scene
-            .finished("reef")
-            .list("", &["type", "coverage.mode", "tool.call"]),
+        fixture
+            .stopped_trail("reef")
+            .summaries("", &["type", "coverage.mode", "tool.call"]),
         expected
     );
     assert_eq!(
-        [calls(scene, "dune").len(), calls(scene, "dune.late").len()],
+        [
+            calls(fixture, "dune").len(),
+            calls(fixture, "dune.late").len()
+        ],
         [2, 1]
     );
 }
 
-fn killing_it_during_rotations_repeats_and_skips_nothing(scene: &Scene) {
+fn kills_during_log_rotation_neither_repeat_nor_skip_lines(fixture: &Fixture) {
     // No two lines are alike, and ids are not what keeps them from being repeated: a trail recalls too few of those.
     const ROUNDS: usize = 6;
     const LINES: usize = 6000;
@@ -79,21 +84,21 @@ fn killing_it_during_rotations_repeats_and_skips_nothing(scene: &Scene) {
         json!({"event_type": "watch", "kind": "watch_meta", "sandbox": sandbox, "message": n.to_string()}).to_string()
             + "\n"
     };
-    let start = || scene.daemon(&["--probes", "off", "--log", "darkshell:bridge.log*"]);
+    let start = || fixture.start_daemon(&["--probes", "off", "--log", "darkshell:bridge.log*"]);
     for round in 0..ROUNDS {
         let daemon = start();
-        scene.append(
+        fixture.append(
             "bridge.log",
             &(round * LINES..(round + 1) * LINES)
                 .map(line)
                 .collect::<String>(),
         );
-        eventually("some lines", || {
+        wait_until("some lines", || {
             daemon.status()["events"].as_u64() > Some(10)
         });
         fs::rename(
-            scene.work.join("bridge.log"),
-            scene.work.join(format!("bridge.log.{round}")),
+            fixture.work_dir.join("bridge.log"),
+            fixture.work_dir.join(format!("bridge.log.{round}")),
         )
         .unwrap();
         if round % 3 == 2 {
@@ -106,48 +111,50 @@ fn killing_it_during_rotations_repeats_and_skips_nothing(scene: &Scene) {
     let numbers = || {
         let entries = ["dune", "reef"]
             .into_iter()
-            .flat_map(|name| scene.json(&["events", name, "--type", "log,gap"]));
+            .flat_map(|name| fixture.query(&["events", name, "--type", "log,gap"]));
         entries
-            .map(|entry| text(&entry, "log.message").parse().unwrap())
+            .map(|entry| field_text(&entry, "log.message").parse().unwrap())
             .collect::<Vec<usize>>()
     };
-    eventually("every line", || numbers().len() >= ROUNDS * LINES);
+    wait_until("every line", || numbers().len() >= ROUNDS * LINES);
     let mut numbers = numbers();
     numbers.sort_unstable();
-    assert!(numbers.into_iter().eq(0..ROUNDS * LINES) && scene.names() == ["dune", "reef"]);
+    assert!(
+        numbers.into_iter().eq(0..ROUNDS * LINES) && fixture.sandbox_names() == ["dune", "reef"]
+    );
 }
 
-fn a_found_transcript_is_taken_up_again_after_a_restart(scene: &Scene) {
-    let daemon = scene.daemon(&[]);
+fn a_discovered_transcript_is_resumed_after_a_restart(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
     let log = format!("projects/-w/{SESSION}.jsonl");
-    fs::create_dir_all(scene.work.join("projects/-w")).unwrap();
-    scene.write("first", &transcript("first", "ls", "2099-01-01T00:00:00Z"));
-    let mut sandbox = scene
-        .boxed("box", &format!("cat first >> {log}; exec sleep 600"))
-        .start();
-    eventually("the first call", || calls(scene, "box") == ["first"]);
+    fs::create_dir_all(fixture.work_dir.join("projects/-w")).unwrap();
+    fixture.write("first", &transcript("first", "ls", "2099-01-01T00:00:00Z"));
+    let mut sandbox = fixture
+        .sandbox_shell("box", &format!("cat first >> {log}; exec sleep 600"))
+        .spawn_piped();
+    wait_until("the first call", || calls(fixture, "box") == ["first"]);
     daemon.stop();
-    scene.append(&log, &transcript("meanwhile", "ls", &now()));
-    let _daemon = scene.daemon(&[]);
-    eventually("the second call", || calls(scene, "box").len() > 1);
-    scene.remove_box("box");
+    fixture.append(&log, &transcript("meanwhile", "ls", &now()));
+    let _daemon = fixture.start_daemon(&[]);
+    wait_until("the second call", || calls(fixture, "box").len() > 1);
+    fixture.remove_sandbox("box");
     sandbox.wait().unwrap();
-    let trail = scene.finished("box");
+    let trail = fixture.stopped_trail("box");
     assert_eq!(
-        trail.list("inference.end", &["inference.id"]),
+        trail.summaries("inference.end", &["inference.id"]),
         ["reply-first", "reply-meanwhile"]
     );
     assert_eq!(
-        trail.list("tool.", &["tool.call"]),
+        trail.summaries("tool.", &["tool.call"]),
         ["first", "first", "meanwhile", "meanwhile"]
     );
 }
 
-fn without_privileges_it_is_the_same_product(scene: &Scene) {
-    let sandtrail = scene.public_sandtrail();
-    let folder = scene.path("own");
+fn an_unprivileged_daemon_records_logs(fixture: &Fixture) {
+    let sandtrail = fixture.public_sandtrail();
+    let folder = fixture.path("own");
     let as_nobody = |arguments: &[&str]| {
-        let mut command = scene.command(AS_NOBODY);
+        let mut command = fixture.command(AS_NOBODY);
         command
             .arg(&sandtrail)
             .args(arguments)
@@ -156,15 +163,16 @@ fn without_privileges_it_is_the_same_product(scene: &Scene) {
     };
     assert!(
         stderr(
-            &as_nobody(&["daemon", "--require-kernel", "--log", "darkshell:*.log"]).exit_with(1)
+            &as_nobody(&["daemon", "--require-kernel", "--log", "darkshell:*.log"])
+                .assert_exit_code(1)
         )
         .contains("CAP_BPF")
     );
-    std::os::unix::fs::symlink(&folder, &scene.data).unwrap();
-    let daemon = Daemon::start(scene, as_nobody(&["daemon", "--log", "darkshell:*.log"]));
-    let watch = as_nobody(&["watch", "dune", "--wait", "--since", "1h"]).start();
+    std::os::unix::fs::symlink(&folder, &fixture.data_dir).unwrap();
+    let daemon = Daemon::start(fixture, as_nobody(&["daemon", "--log", "darkshell:*.log"]));
+    let watch = as_nobody(&["watch", "dune", "--wait", "--since", "1h"]).spawn_piped();
     let deletion = json!({"event_type": "lifecycle", "kind": "sandbox_state_change", "sandbox": "dune", "phase": "deleted"});
-    scene.write(
+    fixture.write(
         "bridge.log",
         &format!("{}{deletion}\n", record("1", "dune")),
     );
@@ -175,9 +183,9 @@ fn without_privileges_it_is_the_same_product(scene: &Scene) {
     );
     let status = daemon.status();
     assert!(
-        status["ready"] == true && text(&status, "missing").contains("CAP_BPF"),
+        status["ready"] == true && field_text(&status, "missing").contains("CAP_BPF"),
         "{status}"
     );
     assert_eq!(daemon.log().matches("CAP_BPF").count(), 1);
-    as_nobody(&["run", "--", "true"]).succeed();
+    as_nobody(&["run", "--", "true"]).assert_success();
 }

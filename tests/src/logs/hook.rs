@@ -5,13 +5,13 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Scene, SpawnExt, eventually, stdout, text};
+use crate::harness::{Fixture, RunExt, field_text, stdout, wait_until};
 
 tests! {
-    it_is_silent_and_succeeds_whatever_it_is_given,
-    in_a_run_it_gives_events_their_call,
-    in_a_sandbox_it_reports_to_the_daemon,
-    alone_it_keeps_a_log_that_a_daemon_reads,
+    any_input_succeeds_silently,
+    attributes_events_to_its_call_in_a_run,
+    reports_to_the_daemon_from_a_sandbox,
+    writes_a_log_when_there_is_no_collector,
 }
 
 fn input(event: &str) -> String {
@@ -20,15 +20,19 @@ fn input(event: &str) -> String {
 }
 
 /// What an agent does for one call, with the command that `--print-settings` gives.
-fn agent(scene: &Scene) -> String {
-    let settings: Value = stdout(&scene.sandtrail(&["hook", "--print-settings"]).succeed())
-        .parse()
-        .unwrap();
+fn agent(fixture: &Fixture) -> String {
+    let settings: Value = stdout(
+        &fixture
+            .sandtrail(&["hook", "--print-settings"])
+            .assert_success(),
+    )
+    .parse()
+    .unwrap();
     let hook = |event: &str| {
-        scene.write(event, &input(event));
+        fixture.write(event, &input(event));
         format!(
             "{} < {event}",
-            text(&settings["hooks"][event][0]["hooks"][0], "command")
+            field_text(&settings["hooks"][event][0]["hooks"][0], "command")
         )
     };
     format!(
@@ -38,8 +42,8 @@ fn agent(scene: &Scene) -> String {
     )
 }
 
-fn it_is_silent_and_succeeds_whatever_it_is_given(scene: &Scene) {
-    scene.write("bad.toml", "nonsense");
+fn any_input_succeeds_silently(fixture: &Fixture) {
+    fixture.write("bad.toml", "nonsense");
     let options: [&[&str]; 4] = [
         &[],
         &["--unknown"],
@@ -54,10 +58,10 @@ fn it_is_silent_and_succeeds_whatever_it_is_given(scene: &Scene) {
             String::new(),
             "[".repeat(1 << 20),
         ] {
-            let output = scene
+            let output = fixture
                 .sandtrail(&["hook"])
                 .args(options)
-                .feed(input.as_bytes());
+                .output_with_stdin(input.as_bytes());
             assert!(
                 output.status.success() && output.stdout.is_empty() && output.stderr.is_empty(),
                 "{options:?} {output:?}"
@@ -66,56 +70,62 @@ fn it_is_silent_and_succeeds_whatever_it_is_given(scene: &Scene) {
     }
 }
 
-fn check_call(scene: &Scene) {
-    let trail = scene.trail();
+fn check_call(fixture: &Fixture) {
+    let trail = fixture.latest_trail();
     assert_eq!(
-        trail.list("tool", &["source", "tool.call", "tool.status"]),
+        trail.summaries("tool", &["source", "tool.call", "tool.status"]),
         ["hook toolu_1", "hook toolu_1 error"]
     );
     assert_eq!(
-        trail.brief(
-            &scene.json(&["events", "--path", "made"])[0],
+        trail.summarize(
+            &fixture.query(&["events", "--path", "made"])[0],
             &["cause.call", "cause.certainty"]
         ),
         "toolu_1 exact"
     );
     let own = trail
-        .of("process.exec")
+        .of_type("process.exec")
         .into_iter()
         .filter(|exec| exec["process"]["argv"][1] == "hook");
     assert_eq!(
-        own.map(|exec| text(exec, "cause.reason"))
+        own.map(|exec| field_text(exec, "cause.reason"))
             .collect::<Vec<_>>(),
         ["harness"; 2]
     );
-    assert!(!scene.data.join("hooks").exists());
+    assert!(!fixture.data_dir.join("hooks").exists());
 }
 
-fn in_a_run_it_gives_events_their_call(scene: &Scene) {
-    scene.run(&["--require-kernel"], &agent(scene)).succeed();
-    check_call(scene);
+fn attributes_events_to_its_call_in_a_run(fixture: &Fixture) {
+    fixture
+        .run_script(&["--require-kernel"], &agent(fixture))
+        .assert_success();
+    check_call(fixture);
 }
 
-fn in_a_sandbox_it_reports_to_the_daemon(scene: &Scene) {
-    let _daemon = scene.daemon(&[]);
-    scene.boxed("box", &agent(scene)).succeed();
-    scene.remove_box("box");
-    scene.finished("box");
-    check_call(scene);
+fn reports_to_the_daemon_from_a_sandbox(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&[]);
+    fixture
+        .sandbox_shell("box", &agent(fixture))
+        .assert_success();
+    fixture.remove_sandbox("box");
+    fixture.stopped_trail("box");
+    check_call(fixture);
 }
 
-fn alone_it_keeps_a_log_that_a_daemon_reads(scene: &Scene) {
-    scene.command(["sh", "-c", &agent(scene)]).succeed();
-    let log = scene.data.join("hooks/---talk.jsonl");
+fn writes_a_log_when_there_is_no_collector(fixture: &Fixture) {
+    fixture
+        .command(["sh", "-c", &agent(fixture)])
+        .assert_success();
+    let log = fixture.data_dir.join("hooks/---talk.jsonl");
     assert!(
         !fs::read_to_string(&log).unwrap().contains("Zq1")
             && log.metadata().unwrap().permissions().mode() & 0o077 == 0
     );
-    let _daemon = scene.daemon(&["--probes", "off", "--log", "codex:none"]);
-    eventually("the call", || {
-        scene.names() == ["---talk"]
-            && scene
-                .json(&["calls"])
+    let _daemon = fixture.start_daemon(&["--probes", "off", "--log", "codex:none"]);
+    wait_until("the call", || {
+        fixture.sandbox_names() == ["---talk"]
+            && fixture
+                .query(&["calls"])
                 .iter()
                 .any(|call| call["status"] == "error")
     });

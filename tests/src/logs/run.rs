@@ -12,17 +12,17 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::{SESSION, bridge_record, now, transcript};
-use crate::harness::{Scene, SpawnExt, Trail, act, stderr, text};
+use crate::harness::{Fixture, RunExt, Trail, action, field_text, stderr};
 use crate::privilege::AS_NOBODY;
 
 tests! {
     kernel_events_take_their_cause_from_a_bridge_record_that_comes_later,
     a_verdict_with_pid_0_is_joined_to_its_connect,
-    what_a_log_held_before_gives_context_and_no_events,
-    the_runs_own_opens_give_its_transcript_away,
+    existing_lines_give_context_but_no_events,
+    a_transcript_is_discovered_from_the_opens_of_the_run,
     a_found_log_cannot_lead_elsewhere_or_hang_the_run,
-    without_probes_a_transcript_is_known_by_folder_and_time,
-    without_probes_two_conversations_that_fit_are_named,
+    without_probes_a_transcript_is_matched_by_folder_and_time,
+    without_probes_ambiguous_transcripts_are_reported,
     a_root_collector_reads_only_what_the_user_may ["setpriv"],
 }
 
@@ -37,24 +37,24 @@ fn append(path: impl AsRef<Path>, text: &str) {
         .unwrap();
 }
 
-fn record_with(scene: &Scene, log: &str, act: fn()) -> Trail {
-    scene
+fn record_with(fixture: &Fixture, log: &str, action: fn()) -> Trail {
+    fixture
         .sandtrail(&["run", "--require-kernel", "--log", log, "--"])
-        .args(act::argv(act))
-        .succeed();
-    scene.trail()
+        .args(action::argv(action))
+        .assert_success();
+    fixture.latest_trail()
 }
 
-fn kernel_events_take_their_cause_from_a_bridge_record_that_comes_later(scene: &Scene) {
-    scene.write(
+fn kernel_events_take_their_cause_from_a_bridge_record_that_comes_later(fixture: &Fixture) {
+    fixture.write(
         "bridge.log",
         &bridge_record("earlier", "other", json!({}), Duration::ZERO),
     );
-    let trail = record_with(scene, "darkshell:*.log", || {
+    let trail = record_with(fixture, "darkshell:*.log", || {
         let _bridge = TcpListener::bind("127.0.0.1:9100").unwrap();
         fs::write("before", "").unwrap();
         TcpStream::connect("127.0.0.1:9100").unwrap();
-        let began = Instant::now();
+        let started = Instant::now();
         Command::new("sh")
             .args(["-c", "echo > by-command"])
             .status()
@@ -69,7 +69,7 @@ fn kernel_events_take_their_cause_from_a_bridge_record_that_comes_later(scene: &
                 "late",
                 "other",
                 json!({"command": "echo > by-command", "path": "named"}),
-                began.elapsed(),
+                started.elapsed(),
             ),
         );
     });
@@ -81,10 +81,10 @@ fn kernel_events_take_their_cause_from_a_bridge_record_that_comes_later(scene: &
         "cause.evidence",
     ];
     let causes: Vec<_> = trail
-        .of("net.connect")
+        .of_type("net.connect")
         .into_iter()
-        .chain(trail.in_work())
-        .map(|it| trail.brief(it, &fields))
+        .chain(trail.work_dir_events())
+        .map(|it| trail.summarize(it, &fields))
         .collect();
     let expected = [
         "9100 inferred late bridge",
@@ -95,16 +95,17 @@ fn kernel_events_take_their_cause_from_a_bridge_record_that_comes_later(scene: &
     ];
     assert_eq!(causes[..5], expected);
     assert_eq!(
-        trail.list("tool.start", &["tool.call", "tool.trust"]),
+        trail.summaries("tool.start", &["tool.call", "tool.trust"]),
         ["late host"]
     );
     assert!(
-        trail.of("cause.update")[0]["seq"].as_u64() > trail.of("net.connect")[0]["seq"].as_u64()
+        trail.of_type("cause.update")[0]["seq"].as_u64()
+            > trail.of_type("net.connect")[0]["seq"].as_u64()
     );
 }
 
-fn a_verdict_with_pid_0_is_joined_to_its_connect(scene: &Scene) {
-    let trail = record_with(scene, "openshell:shell.log", || {
+fn a_verdict_with_pid_0_is_joined_to_its_connect(fixture: &Fixture) {
+    let trail = record_with(fixture, "openshell:shell.log", || {
         let log = |text: &str| append("./shell.log", &format!("{} OCSF {text}\n", now()));
         let program = std::env::current_exe().unwrap();
         log(
@@ -120,15 +121,15 @@ fn a_verdict_with_pid_0_is_joined_to_its_connect(scene: &Scene) {
         // This network has loopback alone.
         TcpStream::connect("198.18.0.3:443").unwrap_err();
     });
-    let connect = trail.of("net.connect")[0];
-    let verdicts = trail.of("policy.decision");
+    let connect = trail.of_type("net.connect")[0];
+    let verdicts = trail.of_type("policy.decision");
     assert_eq!(
         [&verdicts[0]["process"], &verdicts[1]["process"]],
         [&json!(null), &connect["process"]]
     );
     assert_eq!(verdicts[1]["cause"], connect["cause"]);
     assert_eq!(
-        trail.brief(verdicts[1], &["net.host", "net.address"]),
+        trail.summarize(verdicts[1], &["net.host", "net.address"]),
         "api.example 198.18.0.3"
     );
 }
@@ -137,19 +138,19 @@ fn own_transcript() -> String {
     format!("anywhere/projects/-w/{SESSION}.jsonl")
 }
 
-fn the_runs_own_opens_give_its_transcript_away(scene: &Scene) {
-    let others = scene
-        .work
+fn a_transcript_is_discovered_from_the_opens_of_the_run(fixture: &Fixture) {
+    let others = fixture
+        .work_dir
         .join("anywhere/projects/-w/fedcba98-89ab-cdef-0123-456789abcdef.jsonl");
     append(
-        scene.work.join(own_transcript()),
+        fixture.work_dir.join(own_transcript()),
         &transcript("yesterdays", "ls", "2020-01-01T00:00:00Z"),
     );
     append(
         &others,
         &transcript("anothers", "ls", "2099-01-01T00:00:00Z"),
     );
-    let trail = scene.record(|| {
+    let trail = fixture.record(|| {
         for entry in fs::read_dir("anywhere/projects/-w").unwrap() {
             drop(fs::read(entry.unwrap().path()));
         }
@@ -164,28 +165,31 @@ fn the_runs_own_opens_give_its_transcript_away(scene: &Scene) {
         append(log, &format!("{call}\n{}", result.replace(&asked, &now())));
     });
     assert_eq!(
-        trail.list("tool.start", &["tool.call", "tool.trust", "source"]),
+        trail.summaries("tool.start", &["tool.call", "tool.trust", "source"]),
         ["own sandbox claude-code"]
     );
     assert_eq!(
-        trail.list("inference.end", &["inference.calls"]),
+        trail.summaries("inference.end", &["inference.calls"]),
         [r#"["own"]"#]
     );
     assert_eq!(
-        text(&scene.json(&["events", "--path", "made"])[0], "cause.call"),
+        field_text(
+            &fixture.query(&["events", "--path", "made"])[0],
+            "cause.call"
+        ),
         "own"
     );
 }
 
-fn a_found_log_cannot_lead_elsewhere_or_hang_the_run(scene: &Scene) {
-    scene.write(
+fn a_found_log_cannot_lead_elsewhere_or_hang_the_run(fixture: &Fixture) {
+    fixture.write(
         "private",
         &transcript("private", "ls", "2099-01-01T00:00:00Z"),
     );
-    let trail = scene.record(|| {
+    let trail = fixture.record(|| {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
         let collector = own.trim_end().rsplit('-').nth(1).unwrap().parse().unwrap();
-        crate::harness::signal(collector, libc::SIGSTOP);
+        crate::harness::send_signal(collector, libc::SIGSTOP);
         let [link, pipe] = ["link", "pipe"].map(|name| format!("sessions/rollout-{name}.jsonl"));
         for path in [&link, &pipe] {
             append(path, "");
@@ -200,16 +204,16 @@ fn a_found_log_cannot_lead_elsewhere_or_hang_the_run(scene: &Scene) {
             libc::S_IFIFO | 0o666,
             0
         );
-        crate::harness::signal(collector, libc::SIGCONT);
+        crate::harness::send_signal(collector, libc::SIGCONT);
     });
-    let gaps = trail.list("gap", &["gap.reason", "gap.log", "gap.problem"]);
+    let gaps = trail.summaries("gap", &["gap.reason", "gap.log", "gap.problem"]);
     assert!(
         gaps.len() == 2
             && gaps[0].contains("symbolic links")
             && gaps[1].ends_with("pipe.jsonl it is not a regular file"),
         "{gaps:?}"
     );
-    assert!(trail.of("tool").is_empty() && trail.of("log").is_empty());
+    assert!(trail.of_type("tool").is_empty() && trail.of_type("log").is_empty());
 }
 
 /// Where Claude Code keeps the transcripts of the working folder.
@@ -220,22 +224,29 @@ fn project(work: &Path) -> std::path::PathBuf {
     )
 }
 
-fn run_as_claude(scene: &Scene, act: fn()) -> String {
-    scene.write("claude", &format!("#!/bin/sh\nexec {}", act::script(act)));
-    fs::set_permissions(scene.work.join("claude"), fs::Permissions::from_mode(0o755)).unwrap();
+fn run_as_claude(fixture: &Fixture, action: fn()) -> String {
+    fixture.write(
+        "claude",
+        &format!("#!/bin/sh\nexec {}", action::script(action)),
+    );
+    fs::set_permissions(
+        fixture.work_dir.join("claude"),
+        fs::Permissions::from_mode(0o755),
+    )
+    .unwrap();
     stderr(
-        &scene
+        &fixture
             .sandtrail(&["run", "--probes", "off", "--", "sh", "-c", "sh ./claude"])
-            .succeed(),
+            .assert_success(),
     )
 }
 
-fn without_probes_a_transcript_is_known_by_folder_and_time(scene: &Scene) {
+fn without_probes_a_transcript_is_matched_by_folder_and_time(fixture: &Fixture) {
     append(
-        project(&scene.work).join("running.jsonl"),
+        project(&fixture.work_dir).join("running.jsonl"),
         &transcript("old", "ls", "2020-01-01T00:00:00Z"),
     );
-    let said = run_as_claude(scene, || {
+    let messages = run_as_claude(fixture, || {
         let project = project(&std::env::current_dir().unwrap());
         append(
             project.join("running.jsonl"),
@@ -255,18 +266,20 @@ fn without_probes_a_transcript_is_known_by_folder_and_time(scene: &Scene) {
         );
     });
     assert!(
-        said.contains("2 tool calls; processes, files and connections were not observed")
-            && !said.contains("fit"),
-        "{said}"
+        messages.contains("2 tool calls; processes, files and connections were not observed")
+            && !messages.contains("fit"),
+        "{messages}"
     );
-    let mut calls = scene.trail().list("tool.start", &["tool.call"]);
+    let mut calls = fixture
+        .latest_trail()
+        .summaries("tool.start", &["tool.call"]);
     calls.sort();
     assert_eq!(calls, ["own", "subagents"]);
-    assert!(run_as_claude(scene, || {}).contains("no transcript of this run appeared"));
+    assert!(run_as_claude(fixture, || {}).contains("no transcript of this run appeared"));
 }
 
-fn without_probes_two_conversations_that_fit_are_named(scene: &Scene) {
-    let said = run_as_claude(scene, || {
+fn without_probes_ambiguous_transcripts_are_reported(fixture: &Fixture) {
+    let messages = run_as_claude(fixture, || {
         for name in ["one", "two"] {
             append(
                 project(&std::env::current_dir().unwrap()).join(format!("{name}.jsonl")),
@@ -277,19 +290,23 @@ fn without_probes_two_conversations_that_fit_are_named(scene: &Scene) {
     assert!(
         ["two conversations fit", "one.jsonl", "two.jsonl"]
             .iter()
-            .all(|words| said.contains(words)),
-        "{said}"
+            .all(|words| messages.contains(words)),
+        "{messages}"
     );
-    assert!(scene.trail().of("tool.start").len() <= 1);
+    assert!(fixture.latest_trail().of_type("tool.start").len() <= 1);
 }
 
-fn a_root_collector_reads_only_what_the_user_may(scene: &Scene) {
-    let _daemon = scene.daemon(&[]);
+fn a_root_collector_reads_only_what_the_user_may(fixture: &Fixture) {
+    let _daemon = fixture.start_daemon(&[]);
     for (name, mode) in [("roots.log", 0o640), ("public.log", 0o644)] {
-        scene.write(name, "");
-        fs::set_permissions(scene.work.join(name), fs::Permissions::from_mode(mode)).unwrap();
+        fixture.write(name, "");
+        fs::set_permissions(
+            fixture.work_dir.join(name),
+            fs::Permissions::from_mode(mode),
+        )
+        .unwrap();
     }
-    let sandtrail = scene.public_sandtrail();
+    let sandtrail = fixture.public_sandtrail();
     let arguments = [
         &sandtrail,
         "run",
@@ -301,23 +318,28 @@ fn a_root_collector_reads_only_what_the_user_may(scene: &Scene) {
         "-c",
         "echo > ready; until test -e go; do sleep 0.05; done",
     ];
-    let run = scene.command(AS_NOBODY).args(arguments).start();
-    scene.await_file("ready");
+    let run = fixture.command(AS_NOBODY).args(arguments).spawn_piped();
+    fixture.wait_for_file("ready");
     for name in ["roots.log", "public.log"] {
-        scene.append(name, &bridge_record(name, "any", json!({}), Duration::ZERO));
+        fixture.append(name, &bridge_record(name, "any", json!({}), Duration::ZERO));
     }
-    scene.write("go", "");
-    let said = stderr(&run.wait_with_output().unwrap());
-    assert!(said.contains("roots.log: Permission denied"), "{said}");
+    fixture.write("go", "");
+    let messages = stderr(&run.wait_with_output().unwrap());
+    assert!(
+        messages.contains("roots.log: Permission denied"),
+        "{messages}"
+    );
     assert_eq!(
-        scene.trail().list("tool.start", &["tool.call"]),
+        fixture
+            .latest_trail()
+            .summaries("tool.start", &["tool.call"]),
         ["public.log"]
     );
 }
 
-fn what_a_log_held_before_gives_context_and_no_events(scene: &Scene) {
+fn existing_lines_give_context_but_no_events(fixture: &Fixture) {
     let count = |total: u8| json!({"type": "event_msg", "payload": {"type": "token_count", "info": {"total_token_usage": {"input_tokens": total}}}});
-    scene.write(
+    fixture.write(
         "log",
         &format!(
             "{}\n{}\n",
@@ -329,9 +351,9 @@ fn what_a_log_held_before_gives_context_and_no_events(scene: &Scene) {
         "echo garbage >> log; echo '{}' >> log; echo 'OCSF EVENT [INFO] x' > other",
         count(2)
     );
-    let said = stderr(
-        &scene
-            .run(
+    let messages = stderr(
+        &fixture
+            .run_script(
                 &[
                     "--probes",
                     "off",
@@ -344,18 +366,18 @@ fn what_a_log_held_before_gives_context_and_no_events(scene: &Scene) {
                 ],
                 &script,
             )
-            .succeed(),
+            .assert_success(),
     );
     assert!(
-        said.contains("other is read as codex, but looks like a log of openshell")
-            && said.contains("matched"),
-        "{said}"
+        messages.contains("other is read as codex, but looks like a log of openshell")
+            && messages.contains("matched"),
+        "{messages}"
     );
-    let trail = scene.trail();
+    let trail = fixture.latest_trail();
     assert_eq!(
         [
-            trail.list("inference", &["inference.model"]),
-            trail.list("gap", &["gap.reason"])
+            trail.summaries("inference", &["inference.model"]),
+            trail.summaries("gap", &["gap.reason"])
         ],
         [["m"], ["bad_line"]]
     );

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::harness::{SAMPLES, Scene, SpawnExt, Trail, given, text};
+use crate::harness::{Fixture, RunExt, SAMPLES, Trail, env_path, field_text};
 
 tests! {
     agents_logs_give_their_counts ["SANDTRAIL_SAMPLES"],
@@ -26,23 +26,28 @@ fn files(folder: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-fn import(scene: &Scene, part_of_name: &str) -> Trail {
-    let is_it = |path: &PathBuf| {
+fn import(fixture: &Fixture, part_of_name: &str) -> Trail {
+    let is_wanted = |path: &PathBuf| {
         path.file_name()
             .unwrap()
             .to_string_lossy()
             .contains(part_of_name)
     };
-    scene
+    fixture
         .sandtrail(&["import"])
-        .arg(files(&given(SAMPLES)).into_iter().find(is_it).unwrap())
-        .succeed();
-    let trail = scene.trail();
-    assert!(trail.of("gap").is_empty());
+        .arg(
+            files(&env_path(SAMPLES))
+                .into_iter()
+                .find(is_wanted)
+                .unwrap(),
+        )
+        .assert_success();
+    let trail = fixture.latest_trail();
+    assert!(trail.of_type("gap").is_empty());
     trail
 }
 
-fn agents_logs_give_their_counts(scene: &Scene) {
+fn agents_logs_give_their_counts(fixture: &Fixture) {
     // Calls, results, errors, requests; then tokens: fresh input, cache writes, cache reads, output.
     let known: [(&str, [u64; 8]); 10] = [
         ("claude_session", [4, 4, 1, 6, 74, 5158, 93553, 844]),
@@ -60,21 +65,21 @@ fn agents_logs_give_their_counts(scene: &Scene) {
         ("T13-19-38", [1, 0, 0, 1, 34469 - 3456, 0, 3456, 431]),
     ];
     for (name, expected) in known {
-        let trail = import(scene, name);
+        let trail = import(fixture, name);
         let sum = |kind: &str| -> u64 {
             trail
-                .of("inference.end")
+                .of_type("inference.end")
                 .iter()
                 .filter_map(|it| it["inference"][format!("{kind}_tokens")].as_u64())
                 .sum()
         };
         let errors = trail
-            .of("tool.end")
+            .of_type("tool.end")
             .iter()
-            .filter(|end| text(end, "tool.status") != "ok")
+            .filter(|end| field_text(end, "tool.status") != "ok")
             .count() as u64;
-        let [calls, results, requests] =
-            ["tool.start", "tool.end", "inference.end"].map(|kind| trail.of(kind).len() as u64);
+        let [calls, results, requests] = ["tool.start", "tool.end", "inference.end"]
+            .map(|kind| trail.of_type(kind).len() as u64);
         let [input, written, read, output] =
             ["input", "cache_write", "cache_read", "output"].map(sum);
         assert_eq!(
@@ -94,7 +99,7 @@ fn agents_logs_give_their_counts(scene: &Scene) {
     }
 }
 
-fn openshells_logs_give_their_counts(scene: &Scene) {
+fn openshells_logs_give_their_counts(fixture: &Fixture) {
     let known = [
         (
             "ocsf-corpus",
@@ -108,12 +113,12 @@ fn openshells_logs_give_their_counts(scene: &Scene) {
     ];
     for (name, expected) in known {
         let mut counts = std::collections::BTreeMap::<String, u32>::new();
-        for event in import(scene, name)
+        for event in import(fixture, name)
             .events
             .iter()
             .filter(|event| event["source"] == "openshell")
         {
-            let class = text(event, "log.class")
+            let class = field_text(event, "log.class")
                 .split(':')
                 .next()
                 .unwrap()

@@ -11,15 +11,15 @@ use std::process::{Child, Command, Output, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{PATH, Trail, act, eventually, given};
+use super::{PATH, Trail, action, env_path, wait_until};
 
 pub const NOBODY: u32 = 65534;
 
-pub struct Scene {
+pub struct Fixture {
     root: TempDir,
     /// The working folder of every command.
-    pub work: PathBuf,
-    pub data: PathBuf,
+    pub work_dir: PathBuf,
+    pub data_dir: PathBuf,
     /// Every command starts in here.
     pub cgroup: PathBuf,
 }
@@ -41,51 +41,51 @@ pub fn own_cgroup() -> Option<PathBuf> {
     )
 }
 
-impl Scene {
-    pub fn new() -> Scene {
+impl Fixture {
+    pub fn new() -> Fixture {
         let root = tempfile::Builder::new()
             .prefix("e2e-")
             .permissions(Permissions::from_mode(0o755))
             .tempdir()
             .unwrap();
-        let work = root.path().join("work");
-        let data = root.path().join("data");
-        fs::create_dir(&work).unwrap();
-        fs::set_permissions(&work, Permissions::from_mode(0o777)).unwrap();
+        let work_dir = root.path().join("work");
+        let data_dir = root.path().join("data");
+        fs::create_dir(&work_dir).unwrap();
+        fs::set_permissions(&work_dir, Permissions::from_mode(0o777)).unwrap();
         let cgroup = own_cgroup().unwrap().join(root.path().file_name().unwrap());
         fs::create_dir(&cgroup).unwrap();
-        Scene {
+        Fixture {
             root,
-            work,
-            data,
+            work_dir,
+            data_dir,
             cgroup,
         }
     }
 
     pub fn path(&self, name: &str) -> String {
-        self.work.join(name).display().to_string()
+        self.work_dir.join(name).display().to_string()
     }
 
     pub fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.work.join(name)).unwrap_or_default()
+        fs::read_to_string(self.work_dir.join(name)).unwrap_or_default()
     }
 
     pub fn write(&self, name: &str, text: &str) {
-        fs::write(self.work.join(name), text).unwrap();
+        fs::write(self.work_dir.join(name), text).unwrap();
     }
 
     pub fn append(&self, name: &str, text: &str) {
         File::options()
             .create(true)
             .append(true)
-            .open(self.work.join(name))
+            .open(self.work_dir.join(name))
             .unwrap()
             .write_all(text.as_bytes())
             .unwrap();
     }
 
-    pub fn await_file(&self, name: &str) -> String {
-        eventually(name, || self.read(name).ends_with('\n'));
+    pub fn wait_for_file(&self, name: &str) -> String {
+        wait_until(name, || self.read(name).ends_with('\n'));
         self.read(name).trim().to_owned()
     }
 
@@ -95,9 +95,9 @@ impl Scene {
         if !copy.exists() {
             // In another process, or a fork by another test could hold the copy open for writing while it is run.
             Command::new("cp")
-                .arg(given("E2E_SANDTRAIL"))
+                .arg(env_path("E2E_SANDTRAIL"))
                 .arg(&copy)
-                .succeed();
+                .assert_success();
         }
         copy.display().to_string()
     }
@@ -107,54 +107,54 @@ impl Scene {
         let mut command = Command::new(argv.next().unwrap());
         command
             .args(argv)
-            .current_dir(&self.work)
+            .current_dir(&self.work_dir)
             .stdin(Stdio::null())
             .env_clear();
         command
             .env("PATH", PATH)
-            .env("HOME", &self.work)
-            .env("SANDTRAIL", given("E2E_SANDTRAIL"));
+            .env("HOME", &self.work_dir)
+            .env("SANDTRAIL", env_path("E2E_SANDTRAIL"));
         command
-            .env("SANDTRAIL_DATA_DIR", &self.data)
+            .env("SANDTRAIL_DATA_DIR", &self.data_dir)
             .env("CGROUP", &self.cgroup);
-        let members = File::options()
+        let cgroup_procs = File::options()
             .write(true)
             .open(self.cgroup.join("cgroup.procs"))
             .unwrap();
         // SAFETY: one write, which is async-signal-safe.
-        unsafe { command.pre_exec(move || (&members).write_all(b"0")) };
+        unsafe { command.pre_exec(move || (&cgroup_procs).write_all(b"0")) };
         command
     }
 
     pub fn sandtrail(&self, arguments: &[&str]) -> Command {
-        let mut command = self.command([given("E2E_SANDTRAIL")]);
+        let mut command = self.command([env_path("E2E_SANDTRAIL")]);
         command.args(arguments);
         command
     }
 
     /// `sandtrail run OPTIONS -- sh -c SCRIPT`.
-    pub fn run(&self, options: &[&str], script: &str) -> Command {
+    pub fn run_script(&self, options: &[&str], script: &str) -> Command {
         self.sandtrail(&[&["run"], options, &["--", "sh", "-c", script]].concat())
     }
 
-    /// Records an act, which must succeed.
+    /// Records an action, which must succeed.
     #[track_caller]
-    pub fn record(&self, act: fn()) -> Trail {
+    pub fn record(&self, action: fn()) -> Trail {
         self.sandtrail(&["run", "--require-kernel", "--wait", "--"])
-            .args(act::argv(act))
-            .succeed();
-        self.trail()
+            .args(action::argv(action))
+            .assert_success();
+        self.latest_trail()
     }
 
     /// Every event of the newest sandbox.
     #[track_caller]
-    pub fn trail(&self) -> Trail {
-        Trail::new(self.json(&["events", "--all"]), &self.work)
+    pub fn latest_trail(&self) -> Trail {
+        Trail::new(self.query(&["events", "--all"]), &self.work_dir)
     }
 
     #[track_caller]
-    pub fn json(&self, arguments: &[&str]) -> Vec<Value> {
-        let output = self.sandtrail(arguments).arg("--json").succeed();
+    pub fn query(&self, arguments: &[&str]) -> Vec<Value> {
+        let output = self.sandtrail(arguments).arg("--json").assert_success();
         stdout(&output)
             .lines()
             .map(|line| serde_json::from_str(line).unwrap())
@@ -163,7 +163,7 @@ impl Scene {
 
     /// The cgroups that runs have made, and not removed.
     pub fn run_cgroups(&self) -> Vec<PathBuf> {
-        folders(&self.cgroup)
+        subdirectories(&self.cgroup)
             .into_iter()
             .filter(|path| {
                 path.file_name()
@@ -175,7 +175,7 @@ impl Scene {
     }
 
     /// The pid of the only run's collector, which its cgroup is named after.
-    pub fn collector(&self) -> i64 {
+    pub fn collector_pid(&self) -> i64 {
         self.run_cgroups()[0]
             .to_string_lossy()
             .rsplit('-')
@@ -186,7 +186,7 @@ impl Scene {
     }
 }
 
-fn folders(parent: &Path) -> Vec<PathBuf> {
+fn subdirectories(parent: &Path) -> Vec<PathBuf> {
     fs::read_dir(parent)
         .into_iter()
         .flatten()
@@ -196,33 +196,34 @@ fn folders(parent: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-impl Drop for Scene {
+impl Drop for Fixture {
     fn drop(&mut self) {
         fn remove(cgroup: &Path) -> bool {
-            folders(cgroup).iter().all(|child| remove(child)) && fs::remove_dir(cgroup).is_ok()
+            subdirectories(cgroup).iter().all(|child| remove(child))
+                && fs::remove_dir(cgroup).is_ok()
         }
         let _ = fs::write(self.cgroup.join("cgroup.kill"), "1");
-        eventually("the test's cgroup to empty", || remove(&self.cgroup));
+        wait_until("the test's cgroup to empty", || remove(&self.cgroup));
     }
 }
 
-pub trait SpawnExt {
-    fn succeed(&mut self) -> Output;
-    fn exit_with(&mut self, code: i32) -> Output;
+pub trait RunExt {
+    fn assert_success(&mut self) -> Output;
+    fn assert_exit_code(&mut self, code: i32) -> Output;
     /// Starts it with its stdout and stderr piped.
-    fn start(&mut self) -> Child;
+    fn spawn_piped(&mut self) -> Child;
     /// Runs it with this on its stdin.
-    fn feed(&mut self, input: &[u8]) -> Output;
+    fn output_with_stdin(&mut self, input: &[u8]) -> Output;
 }
 
-impl SpawnExt for Command {
+impl RunExt for Command {
     #[track_caller]
-    fn succeed(&mut self) -> Output {
-        self.exit_with(0)
+    fn assert_success(&mut self) -> Output {
+        self.assert_exit_code(0)
     }
 
     #[track_caller]
-    fn exit_with(&mut self, code: i32) -> Output {
+    fn assert_exit_code(&mut self, code: i32) -> Output {
         let output = self.output().unwrap();
         assert_eq!(
             output.status.code(),
@@ -234,13 +235,13 @@ impl SpawnExt for Command {
         output
     }
 
-    fn feed(&mut self, input: &[u8]) -> Output {
-        let mut child = self.stdin(Stdio::piped()).start();
+    fn output_with_stdin(&mut self, input: &[u8]) -> Output {
+        let mut child = self.stdin(Stdio::piped()).spawn_piped();
         let _ = child.stdin.take().unwrap().write_all(input);
         child.wait_with_output().unwrap()
     }
 
-    fn start(&mut self) -> Child {
+    fn spawn_piped(&mut self) -> Child {
         self.stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()

@@ -6,7 +6,7 @@ use std::ffi::{CString, OsString};
 macro_rules! try_sys {
     ($number:ident $(, $argument:expr)*) => {
         // SAFETY: each test passes what the call's manual asks for, or else means to be refused.
-        match unsafe { libc::syscall(libc::$number $(, $crate::harness::act::Argument::word($argument))*) } {
+        match unsafe { libc::syscall(libc::$number $(, $crate::harness::action::SyscallArgument::word($argument))*) } {
             -1 => -i64::from(std::io::Error::last_os_error().raw_os_error().unwrap()),
             result => result,
         }
@@ -22,70 +22,70 @@ macro_rules! sys {
     }};
 }
 
-pub trait Argument {
+pub trait SyscallArgument {
     fn word(self) -> usize;
 }
 
-macro_rules! numbers {
-    ($($type:ty),+) => { $(impl Argument for $type { fn word(self) -> usize { self as usize } })+ };
+macro_rules! integer_arguments {
+    ($($type:ty),+) => { $(impl SyscallArgument for $type { fn word(self) -> usize { self as usize } })+ };
 }
-numbers!(i32, u32, i64, u64, usize);
+integer_arguments!(i32, u32, i64, u64, usize);
 
-impl Argument for &str {
+impl SyscallArgument for &str {
     fn word(self) -> usize {
         CString::new(self).unwrap().into_raw() as usize
     }
 }
 
-impl<T> Argument for *const T {
+impl<T> SyscallArgument for *const T {
     fn word(self) -> usize {
         self as usize
     }
 }
 
-impl<T> Argument for *mut T {
+impl<T> SyscallArgument for *mut T {
     fn word(self) -> usize {
         self as usize
     }
 }
 
-/// The argv that performs `act`. Functions keep their distances from each other wherever the binary is loaded.
-pub fn argv(act: fn()) -> Vec<OsString> {
-    let distance = (act as usize).wrapping_sub(perform_if_asked as fn() as usize);
+/// The argv that performs `action`. Functions keep their distances from each other wherever the binary is loaded.
+pub fn argv(action: fn()) -> Vec<OsString> {
+    let offset = (action as usize).wrapping_sub(run_if_requested as fn() as usize);
     vec![
         std::env::current_exe().unwrap().into(),
         "act".into(),
-        distance.to_string().into(),
+        offset.to_string().into(),
     ]
 }
 
 /// The same, for a shell.
-pub fn script(act: fn()) -> String {
-    argv(act)
+pub fn script(action: fn()) -> String {
+    argv(action)
         .iter()
         .map(|word| format!("'{}'", word.display()))
         .collect::<Vec<_>>()
         .join(" ")
 }
 
-pub fn perform_if_asked() {
+pub fn run_if_requested() {
     let arguments: Vec<OsString> = std::env::args_os().collect();
     if arguments.get(1).is_some_and(|first| first == "act") {
-        let distance: usize = arguments[2].to_str().unwrap().parse().unwrap();
+        let offset: usize = arguments[2].to_str().unwrap().parse().unwrap();
         // SAFETY: `argv` made the distance from a function of this type in this very binary.
-        let act = unsafe {
+        let action = unsafe {
             std::mem::transmute::<usize, fn()>(
-                (perform_if_asked as fn() as usize).wrapping_add(distance),
+                (run_if_requested as fn() as usize).wrapping_add(offset),
             )
         };
-        act();
+        action();
         std::process::exit(0);
     }
 }
 
 /// Runs `child` in a forked process, and returns that one's pid.
 pub fn fork(child: impl FnOnce()) -> i32 {
-    // SAFETY: acts that fork have one thread.
+    // SAFETY: actions that fork have one thread.
     let pid = unsafe { libc::fork() };
     if pid == 0 {
         child();
@@ -103,7 +103,7 @@ pub fn wait(pid: i32) {
 }
 
 /// A network of its own, with loopback up and nothing else.
-pub fn own_network() {
+pub fn unshare_network() {
     sys!(SYS_unshare, libc::CLONE_NEWNET);
     let mut request = [0_u8; 40];
     request[..2].copy_from_slice(b"lo");
@@ -113,7 +113,7 @@ pub fn own_network() {
     sys!(SYS_close, socket);
 }
 
-pub fn own_mounts() {
+pub fn unshare_mounts() {
     sys!(SYS_unshare, libc::CLONE_NEWNS);
     sys!(SYS_mount, 0, "/", 0, libc::MS_REC | libc::MS_PRIVATE, 0);
 }
@@ -122,23 +122,23 @@ pub fn mount(kind: &str, at: &str, options: &str) {
     sys!(SYS_mount, kind, at, kind, 0, options);
 }
 
-pub fn bind(from: &str, at: &str) {
+pub fn bind_mount(from: &str, at: &str) {
     sys!(SYS_mount, from, at, 0, libc::MS_BIND, 0);
 }
 
 /// Answers one system call with a seccomp action from now on. With `flags`, may return a listener.
 pub fn seccomp(number: i64, action: u32, flags: u64) -> i64 {
-    let step = |code: u32, skip: u8, k: u32| libc::sock_filter {
+    let instruction = |code: u32, skip: u8, k: u32| libc::sock_filter {
         code: code as u16,
         jt: 0,
         jf: skip,
         k,
     };
     let mut filter = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, number as u32),
-        step(libc::BPF_RET, 0, action),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, number as u32),
+        instruction(libc::BPF_RET, 0, action),
+        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
     let program = libc::sock_fprog {
         len: 4,
@@ -153,8 +153,8 @@ pub fn seccomp(number: i64, action: u32, flags: u64) -> i64 {
     )
 }
 
-/// In an act: replaces it with the command that follows it in the argv.
-pub fn exec_rest() {
+/// In an action: replaces it with the command that follows it in the argv.
+pub fn exec_remaining_args() {
     use std::os::unix::process::CommandExt;
     let rest: Vec<OsString> = std::env::args_os().skip(3).collect();
     panic!(
