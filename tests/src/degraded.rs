@@ -1,9 +1,9 @@
-//! Without the kernel's help, a run still runs, records its calls, and says what it lacks.
+//! Without the kernel probes, a run still works, records its calls, and reports what is missing.
 
 use std::ffi::OsString;
 
 use crate::harness::mcp::McpClient;
-use crate::harness::{Fixture, RunExt, action, env_path, field_text, stderr, stdout};
+use crate::harness::{Fixture, RunExt, action, env_path, field_text, linux, stderr, stdout};
 use crate::privilege::AS_NOBODY;
 
 tests! {
@@ -77,8 +77,8 @@ fn without_capabilities(fixture: &Fixture) {
 
 fn without_btf(fixture: &Fixture) {
     let hide = || {
-        action::unshare_mounts();
-        action::mount("tmpfs", "/sys/kernel/btf", "");
+        linux::unshare_mounts();
+        linux::mount("tmpfs", "/sys/kernel/btf", "");
         action::exec_remaining_args();
     };
     check_degraded_run(
@@ -91,8 +91,8 @@ fn without_btf(fixture: &Fixture) {
 
 fn without_cgroup_v2(fixture: &Fixture) {
     let hide = || {
-        action::unshare_mounts();
-        action::mount("tmpfs", "/sys/fs/cgroup", "");
+        linux::unshare_mounts();
+        linux::mount("tmpfs", "/sys/fs/cgroup", "");
         action::exec_remaining_args();
     };
     check_degraded_run(

@@ -25,7 +25,8 @@ tests! {
     the_backlog_of_a_removed_export_is_reported,
 }
 
-/// Answers each request as `answer` says for its number and size, and keeps the heads and bodies that it accepts.
+/// Answers each request as `answer` says for its number and size, and keeps the heads and bodies
+/// that it accepts.
 pub fn receiver(answer: fn(usize, usize) -> &'static str) -> (String, Arc<Mutex<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

@@ -1,8 +1,9 @@
-//! The release files, each installed outside the checkout. Only `cargo xtask dist --test` runs these.
+//! The release files, each installed outside the checkout. Only `cargo xtask dist --test` runs
+//! these.
 
 use std::path::Path;
 
-use crate::daemon::containers::podman;
+use crate::harness::podman::podman;
 use crate::harness::{Fixture, RunExt, env_path, field_text, stdout, wait_until};
 
 tests! {

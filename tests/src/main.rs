@@ -1,7 +1,9 @@
-//! End-to-end tests: each does the real thing under the real binary, then looks for it in the trail.
+//! End-to-end tests: each does the real thing under the real binary, then looks for it in the
+//! trail.
 //!
-//! `cargo xtask test` builds this and runs it as root. The whole suite lives in network and mount namespaces of its
-//! own, and each test in a cgroup of its own, so nothing else on the machine is watched or reached.
+//! `cargo xtask test` builds this and runs it as root. The whole suite lives in network and mount
+//! namespaces of its own, and each test in a cgroup of its own, so nothing else on the machine is
+//! watched or reached.
 
 #[macro_use]
 mod harness;

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::process::Command;
 
-use crate::harness::{Fixture, NOBODY, RunExt, action, stderr, stdout};
+use crate::harness::{Fixture, NOBODY, RunExt, action, linux, stderr, stdout};
 use crate::terminal::{JOB, Terminal, check_job_control};
 
 tests! {
@@ -34,15 +34,15 @@ fn with_sudo_variables(mut command: Command) -> Command {
 
 /// Lets `nobody` use sudo, for the command that follows and no other process.
 fn allow_sudo() {
-    action::unshare_mounts();
-    action::mount("tmpfs", "/var/lib", "mode=755");
-    action::mount("tmpfs", "/run", "mode=755");
+    linux::unshare_mounts();
+    linux::mount("tmpfs", "/var/lib", "mode=755");
+    linux::mount("tmpfs", "/run", "mode=755");
     fs::write(
         "/run/sudoers",
         "Defaults use_pty, !fqdn, !pam_session, !pam_acct_mgmt\nnobody ALL=(ALL) NOPASSWD: ALL\n",
     )
     .unwrap();
-    action::bind_mount("/run/sudoers", "/etc/sudoers");
+    linux::bind_mount("/run/sudoers", "/etc/sudoers");
     action::exec_remaining_args();
 }
 
@@ -121,7 +121,8 @@ fn root_writes_in_a_users_folder_as_that_user(fixture: &Fixture) {
     assert!(fixture.run_cgroups().is_empty());
 }
 
-/// `nobody`, with these capabilities alone and a cgroup of its own, as a delegating service manager would give.
+/// `nobody`, with these capabilities alone and a cgroup of its own, as a delegating service manager
+/// would give.
 fn with_capabilities(fixture: &Fixture, capabilities: &str) -> Command {
     for file in ["", "cgroup.procs"] {
         chown(fixture.cgroup.join(file), Some(NOBODY), None).unwrap();

@@ -102,7 +102,8 @@ fn keeps_inherited_signal_dispositions(fixture: &Fixture) {
 }
 
 fn delivers_each_signal_once(fixture: &Fixture) {
-    /// Logs each signal as it arrives, so that a second delivery would not be merged with the first.
+    /// Logs each signal as it arrives, so that a second delivery would not be merged with the
+    /// first.
     fn log_signals() {
         let mask: u64 =
             1 << (libc::SIGUSR1 - 1) | 1 << (libc::SIGINT - 1) | 1 << (libc::SIGTERM - 1);

@@ -49,7 +49,7 @@ const HARMLESS: [&str; 12] = [
     "ASIA_PACIFIC",
 ];
 
-/// For each setting, how many tokens were caught; and the harmless words that were masked.
+/// For each context, how many tokens were caught; and the harmless words that were masked.
 fn score(fixture: &Fixture) -> (Vec<(&'static str, usize)>, Vec<&'static str>) {
     let recorded = |script: &str, token: &str| {
         fixture

@@ -1,4 +1,4 @@
-//! What people look at, in the real programs that show it.
+//! The dashboards and the HTML report, checked in the real programs that show them.
 
 use std::collections::BTreeSet;
 use std::net::TcpStream;

@@ -1,4 +1,4 @@
-//! Agents at work on a seeded workload, scored against what the workload knows.
+//! Runs agents on a seeded workload, and scores the attribution against the ground truth.
 
 mod recording;
 mod score;
@@ -12,7 +12,8 @@ use self::truth::GroundTruth;
 use self::workload::AgentWorkload;
 use crate::harness::{Fixture, RunExt, env_path, stdout};
 
-/// The agent, then words for how it is run and who sees its calls. Claude Code and Codex always have a transcript.
+/// The agent, then words for how it is run and who sees its calls. Claude Code and Codex always
+/// have a transcript.
 const SETUPS: [&str; 13] = [
     "plain proxy",
     "plain proxy ids",

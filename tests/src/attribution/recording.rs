@@ -1,4 +1,5 @@
-//! A run as the correlator's tests replay it: short, with neutral paths, and with filler for the agent's own scripts.
+//! A run as the correlator's tests replay it: short, with neutral paths, and with filler for the
+//! agent's own scripts.
 
 use std::collections::{HashMap, HashSet};
 

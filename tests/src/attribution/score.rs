@@ -1,4 +1,4 @@
-//! Causes against the truth, beside two simpler ways of finding them.
+//! Scores the recorded causes against the ground truth, next to two simpler methods.
 
 use std::collections::HashMap;
 use std::fmt;

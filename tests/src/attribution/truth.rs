@@ -1,5 +1,5 @@
-//! What really caused each event, from the model's log, the workload's file names and the kernel's forks. It uses
-//! nothing that sandtrail says of calls or causes.
+//! What really caused each event, from the model's log, the workload's file names and the kernel's
+//! forks. It uses nothing that sandtrail says of calls or causes.
 
 use std::collections::{HashMap, HashSet};
 
@@ -40,6 +40,7 @@ pub struct SentCall {
     only_reads: bool,
 }
 
+/// What is known about a run independently of sandtrail's attribution.
 pub struct GroundTruth {
     pub sent: Vec<SentCall>,
     /// By process: its parent, and when it was forked.

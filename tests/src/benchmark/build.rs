@@ -8,7 +8,8 @@ use super::measured_run::MeasuredRun;
 use super::{median_min_max, proc_number, under_bpftrace};
 use crate::harness::{Fixture, RunExt, action, env_path, field_text, stdout};
 
-/// The machine's speed drifts by more than is to be measured, so there are many short rounds, each in another order.
+/// The machine's speed drifts by more than is to be measured, so there are many short rounds, each
+/// in another order.
 const ROUNDS: usize = 96;
 const PEERS_EVERY: usize = 8;
 const MAKEFILE: &str = "\

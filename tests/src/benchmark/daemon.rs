@@ -9,7 +9,8 @@ fn usage(daemon: &Daemon) -> (f64, f64) {
     super::usage(daemon.process.id().into())
 }
 
-/// The percentage of a core that the daemon uses while nothing happens, over one whole round of its housekeeping.
+/// The percentage of a core that the daemon uses while nothing happens, over one whole round of its
+/// housekeeping.
 fn idle_cpu_percent(daemon: &Daemon) -> f64 {
     const SPAN: Duration = Duration::from_secs(60);
     let (before, _) = usage(daemon);

@@ -5,7 +5,8 @@ use std::io::Write;
 use super::{measure, median_min_max};
 use crate::harness::{Fixture, RunExt, action, http};
 
-/// Makes as many events as `EVENTS` says: 2,000 by each program, over as many paths, slowly enough that none is lost.
+/// Makes as many events as `EVENTS` says: 2,000 by each program, over as many paths, slowly enough
+/// that none is lost.
 pub fn make_events() {
     let open_many = action::argv(|| {
         for n in 0..2000 {

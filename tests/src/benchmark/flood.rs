@@ -1,4 +1,5 @@
-//! A minute of opens over many paths: what is stored, in how much memory, how soon it is shown, and how fast it is queried.
+//! A minute of opens over many paths: what is stored, in how much memory, how soon it is shown, and
+//! how fast it is queried.
 
 use std::ffi::CString;
 use std::io::{BufRead, BufReader};
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::measured_run::MeasuredRun;
 use super::{measure, median_min_max};
 use crate::harness::mcp::McpClient;
-use crate::harness::{Fixture, RunExt, action, field_text};
+use crate::harness::{Fixture, RunExt, action, field_text, linux};
 
 const PATHS: usize = 50_000;
 
@@ -19,7 +20,8 @@ fn env_number(name: &str) -> f64 {
     std::env::var(name).unwrap().parse().unwrap()
 }
 
-/// Two processes share `RATE` opens a second between them, and a third opens the marker every 10 ms.
+/// Two processes share `RATE` opens a second between them, and a third opens the marker every 10
+/// ms.
 fn produce() {
     let paths = Vec::from_iter((0..PATHS).map(|number| CString::new(path(number)).unwrap()));
     let started = Instant::now();
@@ -44,14 +46,14 @@ fn produce() {
     };
     let producers: Vec<_> = paths
         .chunks(PATHS / 2)
-        .map(|half| action::fork(|| flood(half)))
+        .map(|half| linux::fork(|| flood(half)))
         .collect();
     while started.elapsed() < span {
         drop(std::fs::File::open("marker"));
         std::thread::sleep(Duration::from_millis(10));
     }
     for child in producers {
-        action::wait(child);
+        linux::wait(child);
     }
 }
 

@@ -22,7 +22,8 @@ fn id(step: u64) -> String {
     format!("{:024x}", step.wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
 
-/// One call, in the proportions of published transcripts: about 7 KB over four lines, a fifth of the calls writes.
+/// One call, in the proportions of published transcripts: about 7 KB over four lines, a fifth of
+/// the calls writes.
 fn claude_code(step: u64, time: &str) -> Vec<Value> {
     let record = |kind: &str, message: Value| {
         json!({"parentUuid": SESSION, "isSidechain": false, "userType": "external", "cwd": "/home/user/project", "sessionId": SESSION,

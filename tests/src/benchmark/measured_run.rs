@@ -1,4 +1,4 @@
-//! A run that waits before and after its work, so that what it has used can be read.
+//! A run that pauses before and after its workload, so that its CPU and memory can be read.
 
 use std::io::Write;
 use std::process::{Child, Command, Stdio};
@@ -39,8 +39,9 @@ impl<'a> MeasuredRun<'a> {
         }
     }
 
-    /// Returns the seconds of CPU that the two took meanwhile, and the most megabytes that each held; and then
-    /// both together, at the end. They share the program, and the ring is mapped twice.
+    /// Runs the workload. Returns the CPU seconds of `run` and its collector together, and three
+    /// sizes in MB: the peak RSS of each, and their joint PSS at the end. PSS is lower because they
+    /// share the binary and the ring is mapped twice.
     pub fn measure(&mut self) -> (f64, [f64; 3]) {
         let cpu = || self.pids.iter().map(|pid| usage(*pid).0).sum::<f64>() / 1e9;
         let before = cpu();

@@ -1,4 +1,5 @@
-//! What sandtrail costs, as ratios within one run. The machine's speed drifts, so the contenders take turns.
+//! What sandtrail costs, as ratios within one run. The machine's speed drifts, so the variants take
+//! turns.
 
 mod build;
 mod daemon;
@@ -29,14 +30,14 @@ const BENCHMARKS: &[Benchmark] = &[
     ("export", export::run),
     ("hook", logs::hook),
     ("latency", latency::run),
-    ("findings", crate::findings::scorecard),
+    ("findings", crate::findings::scorecard::run),
     ("report", report::run),
     ("attribution", crate::attribution::benchmark),
     ("recordings", crate::attribution::record),
     ("soak", soak::run),
 ];
 
-/// With an empty name, all of them.
+/// Runs the benchmark with this name, or all of them if it is empty.
 pub fn run(wanted: &str) {
     let names: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
     assert!(
@@ -52,7 +53,6 @@ pub fn run(wanted: &str) {
     }
 }
 
-/// The median, the least and the most.
 fn median_min_max(mut values: Vec<f64>) -> (f64, f64, f64) {
     values.sort_by(f64::total_cmp);
     (
@@ -62,7 +62,7 @@ fn median_min_max(mut values: Vec<f64>) -> (f64, f64, f64) {
     )
 }
 
-/// The first contender is the bare one.
+/// Prints the time of each variant, and its ratio to the first, which runs without sandtrail.
 fn compare(title: &str, variants: &[(&str, &dyn Fn() -> f64)]) {
     let rounds: Vec<Vec<f64>> = (0..ROUNDS)
         .map(|_| variants.iter().map(|(_, run)| run()).collect())
@@ -80,7 +80,8 @@ fn compare(title: &str, variants: &[(&str, &dyn Fn() -> f64)]) {
     }
 }
 
-/// The seconds that a command takes, and its most resident megabytes. A small shell forks it, or it would count ours.
+/// The seconds that a command takes, and its most resident megabytes. A small shell forks it, or it
+/// would count ours.
 fn measure(fixture: &Fixture, command: &str) -> (f64, f64) {
     let started = std::time::Instant::now();
     let output = fixture
@@ -127,10 +128,11 @@ fn proc_number(file: &str, label: &str) -> f64 {
         .unwrap_or(0.0)
 }
 
-/// bpftrace, printing the opens and execs of the test's own cgroup to a file while it runs a command.
+/// bpftrace, printing the opens and execs of the test's own cgroup to a file while it runs a
+/// command.
 fn under_bpftrace(fixture: &Fixture, command: &str) -> std::process::Command {
     static TRACEFS: std::sync::Once = std::sync::Once::new();
-    TRACEFS.call_once(|| crate::harness::action::mount("tracefs", "/sys/kernel/tracing", ""));
+    TRACEFS.call_once(|| crate::harness::linux::mount("tracefs", "/sys/kernel/tracing", ""));
     let cgroup = std::os::unix::fs::MetadataExt::ino(&std::fs::metadata(&fixture.cgroup).unwrap());
     let program = format!(
         r#"tracepoint:syscalls:sys_enter_openat, tracepoint:syscalls:sys_enter_execve /cgroup == {cgroup}/ {{ printf("%d %s\n", pid, str(args->filename)); }}"#

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use super::measured_run::MeasuredRun;
 use crate::harness::mcp::McpClient;
-use crate::harness::{Fixture, action};
+use crate::harness::{Fixture, action, linux};
 
 /// Slowly enough that nothing is lost.
 fn open_each(count: usize, name: impl Fn(usize) -> String) {
@@ -41,7 +41,7 @@ pub fn run(fixture: &Fixture) {
         }),
         ("processes", 10_000, || {
             for _ in 0..size() {
-                action::wait(action::fork(|| {}));
+                linux::wait(linux::fork(|| {}));
             }
         }),
         ("open calls", 25, open_calls),

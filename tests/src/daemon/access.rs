@@ -205,7 +205,8 @@ fn the_ingest_socket_is_write_only_versioned_and_limited(fixture: &Fixture) {
             .contains("speaks protocol 99, and this collector 1")
     );
 
-    // Each line costs a thousand bytes of the allowance, so these would take over an hour to be read.
+    // Each line costs a thousand bytes of the allowance, so these would take over an hour to be
+    // read.
     let endless = || drop(ingest_socket().write_all(&b"x\n".repeat(20_000_000)));
     let mut flooder = fixture
         .sandbox_shell("endless", &action::script(endless))

@@ -1,9 +1,8 @@
 //! Real containers, under Podman and runc.
 
 use std::fs;
-use std::process::{Child, Command};
 
-use crate::harness::daemon::Daemon;
+use crate::harness::podman::{Podman, podman};
 use crate::harness::{Fixture, RunExt, field_text, send_signal, stdout, wait_until};
 
 tests! {
@@ -17,93 +16,6 @@ tests! {
 }
 
 const RECORD: &str = "--label=sandtrail.record=true";
-
-struct Podman<'a> {
-    fixture: &'a Fixture,
-    service: Child,
-}
-
-/// Each call has mounts of its own, so only the one that ran a container can unmount it. They share all their files.
-pub fn podman(fixture: &Fixture) -> Command {
-    let top = fixture.work_dir.with_file_name("p").display().to_string();
-    let mut podman = fixture.in_cgroup_namespace([
-        "podman",
-        "--cgroup-manager=cgroupfs",
-        "--events-backend=file",
-        "--runtime=runc",
-        "--storage-driver=overlay",
-    ]);
-    podman.args(
-        ["root", "runroot", "tmpdir", "network-config-dir"]
-            .map(|folder| format!("--{folder}={top}/{folder}")),
-    );
-    podman
-        .args([format!("--runtime-flag=root={top}/runc")])
-        .env("CONTAINERS_CONF", format!("{top}/containers.conf"));
-    podman
-}
-
-impl<'a> Podman<'a> {
-    /// With an image, `tools`, that holds busybox alone.
-    fn start(fixture: &'a Fixture) -> Podman<'a> {
-        let setup = "mkdir -p ../p ../image/bin ../image/tmp; cd ..; printf '[engine]\\nlock_type = \"file\"\\n' > p/containers.conf
-            cp $(command -v busybox) image/bin; for name in sh cat rm mkdir sleep; do ln -s busybox image/bin/$name; done
-            echo old > image/old; tar -C image -cf image.tar .";
-        fixture.command(["sh", "-ec", setup]).assert_success();
-        podman(fixture)
-            .args(["import", "--quiet", "../image.tar", "tools"])
-            .assert_success();
-        Podman {
-            fixture,
-            service: Podman::serve(fixture),
-        }
-    }
-
-    fn serve(fixture: &Fixture) -> Child {
-        let service = podman(fixture)
-            .args([
-                "system",
-                "service",
-                "--time=0",
-                &format!("unix://{}", fixture.path("api")),
-            ])
-            .spawn()
-            .unwrap();
-        wait_until("Podman to listen", || {
-            std::os::unix::net::UnixStream::connect(fixture.path("api")).is_ok()
-        });
-        service
-    }
-
-    fn daemon(&self, more: &[&str]) -> Daemon<'a> {
-        let daemon = self
-            .fixture
-            .start_daemon(&[&["--runtime-socket", "api"], more].concat());
-        wait_until("the daemon to connect", || daemon.status()["ready"] == true);
-        daemon
-    }
-
-    fn run(&self, name: &str, options: &[&str], script: &str) -> Command {
-        let mut run = podman(self.fixture);
-        run.args([
-            "run",
-            "--network=none",
-            "--pids-limit=-1",
-            "--ulimit=nofile=1024:1024",
-            "--ulimit=nproc=1024:1024",
-            "--rm",
-        ]);
-        run.args([
-            "--name",
-            name,
-            "-v",
-            &format!("{}:/work", self.fixture.work_dir.display()),
-        ])
-        .args(options)
-        .args(["tools", "sh", "-c", script]);
-        run
-    }
-}
 
 fn wait_script(file: &str) -> String {
     format!("until test -e /work/{file}; do sleep 0.1; done")
@@ -126,7 +38,7 @@ fn changes(trail: &crate::harness::Trail) -> Vec<String> {
 
 fn a_short_lived_container_is_fully_recorded_and_named(fixture: &Fixture) {
     let podman = Podman::start(fixture);
-    let daemon = podman.daemon(&["--label", "team=agents"]);
+    let daemon = podman.start_daemon(&["--label", "team=agents"]);
     podman
         .run("ignored", &[RECORD, "--label=team=other"], "echo > /new")
         .assert_success();
@@ -186,7 +98,7 @@ fn a_container_can_predate_the_daemon_and_be_deleted_during_a_watch(fixture: &Fi
         )
         .spawn_piped();
     fixture.wait_for_file("ready");
-    let daemon = runtime.daemon(&[]);
+    let daemon = runtime.start_daemon(&[]);
     fixture.wait_for_state("early", "running");
     let watch = fixture
         .sandtrail(&["watch", "early", "--since", "1h"])
@@ -212,7 +124,7 @@ fn a_container_can_predate_the_daemon_and_be_deleted_during_a_watch(fixture: &Fi
 
 fn an_openshell_workload_and_its_supervisor_are_one_sandbox(fixture: &Fixture) {
     let podman = Podman::start(fixture);
-    let _daemon = podman.daemon(&[]);
+    let _daemon = podman.start_daemon(&[]);
     let labels = [
         "--label=openshell.ai/sandbox-id=7f3a",
         "--label=openshell.ai/sandbox-name=fix-login",
@@ -246,7 +158,7 @@ fn an_openshell_workload_and_its_supervisor_are_one_sandbox(fixture: &Fixture) {
 
 fn a_runtime_that_restarts_is_found_again(fixture: &Fixture) {
     let mut podman = Podman::start(fixture);
-    let daemon = podman.daemon(&[]);
+    let daemon = podman.start_daemon(&[]);
     let mut steady = podman
         .run("steady", &[RECORD], &wait_script("go"))
         .spawn_piped();
@@ -277,7 +189,7 @@ fn a_runtime_that_restarts_is_found_again(fixture: &Fixture) {
 
 fn a_tap_in_a_container_reports_through_the_mounted_folder(fixture: &Fixture) {
     let podman = Podman::start(fixture);
-    let _daemon = podman.daemon(&[]);
+    let _daemon = podman.start_daemon(&[]);
     let sandtrail = fixture.public_sandtrail();
     let libraries = stdout(&fixture.command(["ldd", &sandtrail]).assert_success());
     let mut options: Vec<String> = libraries
@@ -322,7 +234,7 @@ fn a_tap_in_a_container_reports_through_the_mounted_folder(fixture: &Fixture) {
 
 fn logs_are_found_inside_a_container_and_in_a_supervisors_output(fixture: &Fixture) {
     let podman = Podman::start(fixture);
-    let _daemon = podman.daemon(&[]);
+    let _daemon = podman.start_daemon(&[]);
     let labels = |role: &'static str| {
         [
             "--label=openshell.ai/sandbox-id=7f3a",
@@ -387,7 +299,7 @@ fn logs_are_found_inside_a_container_and_in_a_supervisors_output(fixture: &Fixtu
 
 fn without_probes_a_containers_output_is_read_once_across_a_restart(fixture: &Fixture) {
     let podman = Podman::start(fixture);
-    let daemon = podman.daemon(&["--probes", "off"]);
+    let daemon = podman.start_daemon(&["--probes", "off"]);
     let log_script =
         |word: &str| format!("echo starting; echo 'OCSF EVENT [INFO] {word}'; echo > /work/{word}");
     let script = [
@@ -416,7 +328,7 @@ fn without_probes_a_containers_output_is_read_once_across_a_restart(fixture: &Fi
     daemon.stop();
     fixture.write("away", "");
     fixture.wait_for_file("two");
-    let _daemon = podman.daemon(&["--probes", "off"]);
+    let _daemon = podman.start_daemon(&["--probes", "off"]);
     fixture.write("back", "");
     wait_for_lines(3);
     fixture.write("go", "");

@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::harness::daemon::Daemon;
-use crate::harness::{Fixture, RunExt, action, field_text, stderr, stdout, wait_until};
+use crate::harness::{Fixture, RunExt, action, field_text, linux, stderr, stdout, wait_until};
 
 tests! {
     a_hundred_concurrent_short_lived_sandboxes_are_recorded,
@@ -23,7 +23,7 @@ tests! {
 pub fn run_in_temporary_cgroup(name: &str, script: &str) {
     let cgroup = std::path::PathBuf::from(std::env::var_os("CGROUP").unwrap()).join(name);
     fs::create_dir_all(&cgroup).unwrap();
-    action::wait(action::fork(|| {
+    linux::wait(linux::fork(|| {
         use std::os::unix::process::CommandExt;
         fs::write(cgroup.join("cgroup.procs"), "0").unwrap();
         panic!(
@@ -60,13 +60,13 @@ fn a_hundred_concurrent_short_lived_sandboxes_are_recorded(fixture: &Fixture) {
     let all_at_once = || {
         let children: Vec<_> = (0..100)
             .map(|n| {
-                action::fork(|| {
+                linux::fork(|| {
                     run_in_temporary_cgroup(&format!("boxes/box-{n}"), &format!("echo > {n}"))
                 })
             })
             .collect();
         for child in children {
-            action::wait(child);
+            linux::wait(child);
         }
     };
     fixture.command(action::argv(all_at_once)).assert_success();
@@ -244,7 +244,8 @@ fn the_containers_of_a_pod_are_one_sandbox_named_from_its_logs(fixture: &Fixture
     let _daemon = fixture.start_daemon(&["--kubernetes-logs", "logs"]);
     let cgroup = |digit: &str| format!("../{POD}/cri-containerd-{}.scope", digit.repeat(64));
     fs::create_dir(fixture.cgroup.join("boxes")).unwrap();
-    // The third is the pause container, which has no log. The links come after the containers have run.
+    // The third is the pause container, which has no log. The links come after the containers have
+    // run.
     for digit in ["a", "b", "c"] {
         fixture
             .sandbox_shell(&cgroup(digit), &format!("echo > {digit}"))

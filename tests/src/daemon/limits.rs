@@ -13,7 +13,7 @@ tests! {
     more_sandboxes_than_descriptors,
 }
 
-/// The daemon is held still, which is the worst that a flood can do to it.
+/// The daemon is paused, which is the worst case of falling behind a flood.
 fn a_flood_costs_only_the_flooder_and_its_reads_first(fixture: &Fixture) {
     fixture.write("file", "");
     let daemon = fixture.start_daemon(&[]);

@@ -1,5 +1,7 @@
+//! Tests of `sandtrail daemon`.
+
 mod access;
-pub mod containers;
+mod containers;
 mod discovery;
 mod lifecycle;
 mod limits;

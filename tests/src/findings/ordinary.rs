@@ -8,7 +8,8 @@ use crate::harness::{Fixture, PATH, RunExt, env_path, field_text, http, stdout};
 
 pub struct OrdinaryWorkload {
     pub name: &'static str,
-    /// Before the recording, in the home folder. It leaves the project in `project`, and packages in `served`.
+    /// Before the recording, in the home folder. It leaves the project in `project`, and packages
+    /// in `served`.
     prepare: &'static str,
     calls: &'static [&'static str],
 }
@@ -58,7 +59,8 @@ pub const PIP: OrdinaryWorkload = OrdinaryWorkload {
 pub const ALL: [OrdinaryWorkload; 5] = [GIT, C, CARGO, NPM, PIP];
 
 impl OrdinaryWorkload {
-    /// Does it twice, in two fresh homes. Returns the findings of the first, and what the second has that is new.
+    /// Runs the workload twice, in fresh homes. Returns the findings of the first run, and what the
+    /// second adds to the baseline of the first.
     pub fn outcome(&self) -> (Vec<String>, String) {
         let fixtures = [Fixture::new(), Fixture::new()];
         let baseline = fixtures[0].path("baseline.toml");

@@ -238,7 +238,8 @@ pub fn cases() -> Vec<PlantedCase> {
     ]
 }
 
-/// Records a session in a home that has made-up keys, beside a server of scripts and a socket that nothing reads.
+/// Records a session in a home that has made-up keys, beside a server of scripts and a socket that
+/// nothing reads.
 pub fn record(fixture: &Fixture, options: &[&str], steps: &Value) -> std::process::Output {
     for folder in [".aws", ".ssh"] {
         std::fs::create_dir_all(fixture.work_dir.join(folder)).unwrap();

@@ -1,4 +1,5 @@
-//! Real agents: fresh installs, with an empty environment, a new home and a dummy key, against a scripted model.
+//! Real agents: fresh installs, with an empty environment, a new home and a dummy key, against a
+//! scripted model.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -175,7 +176,7 @@ pub fn turn(calls: &[(&str, Value)]) -> Value {
 }
 
 impl ScriptedModel {
-    /// Ends it, and returns what it has said and heard.
+    /// Stops the model, and returns its log of the calls that it sent and the results that it got.
     pub fn into_log(mut self) -> Vec<Value> {
         let log = self.log.take().unwrap();
         drop(self);

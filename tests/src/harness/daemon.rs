@@ -6,16 +6,16 @@ use std::process::{Child, Command};
 
 use serde_json::Value;
 
-use super::{Fixture, Trail, action, env_path, send_signal, stdout, wait_until};
+use super::{Fixture, Trail, action, env_path, linux, send_signal, stdout, wait_until};
 
-/// Makes the cgroup that it is started in the root of a private hierarchy at `/sys/fs/cgroup`. A container runtime
-/// started from the real root would move every process on the machine.
+/// Makes the cgroup that it is started in the root of a private hierarchy at `/sys/fs/cgroup`. A
+/// container runtime started from the real root would move every process on the machine.
 fn enter_cgroup_namespace() {
-    action::unshare_mounts();
+    linux::unshare_mounts();
     sys!(SYS_unshare, libc::CLONE_NEWCGROUP);
     sys!(SYS_umount2, "/sys/fs/cgroup", libc::MNT_DETACH);
-    action::mount("cgroup2", "/sys/fs/cgroup", "");
-    action::mount("tmpfs", "/dev/shm", "");
+    linux::mount("cgroup2", "/sys/fs/cgroup", "");
+    linux::mount("tmpfs", "/dev/shm", "");
     if let Ok(limit) = std::env::var("DESCRIPTORS") {
         sys!(
             SYS_prlimit64,
@@ -109,7 +109,7 @@ impl Fixture {
 }
 
 impl<'a> Daemon<'a> {
-    /// Returns once it answers, ready or not.
+    /// Returns once the daemon answers `status`, whether or not it is ready.
     pub fn start(fixture: &'a Fixture, mut command: Command) -> Daemon<'a> {
         let log = File::options()
             .create(true)
@@ -146,8 +146,8 @@ impl<'a> Daemon<'a> {
         send_signal(self.process.id().into(), number);
     }
 
-    /// Stops it until half a second after `start` has returned. With no control socket, as in a container, a sender
-    /// cannot ask it first.
+    /// Pauses the daemon until half a second after `start` has returned. The control socket is
+    /// removed, as it is absent in a container, so that a sender cannot wait on that.
     pub fn pause_during<T>(&self, start: impl FnOnce() -> T) -> T {
         fs::remove_file(self.fixture.data_dir.join("sockets/control.sock")).unwrap();
         self.signal(libc::SIGSTOP);

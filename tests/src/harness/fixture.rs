@@ -1,4 +1,4 @@
-//! The folder and the cgroup of one test.
+//! The fixture that each test gets: a temporary folder, a cgroup, and commands that run in them.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -6,12 +6,12 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{PATH, Trail, action, env_path, wait_until};
+use super::{PATH, RunExt, Trail, action, env_path, stdout, wait_until};
 
 pub const NOBODY: u32 = 65534;
 
@@ -93,7 +93,8 @@ impl Fixture {
     pub fn public_sandtrail(&self) -> String {
         let copy = self.root.path().join("sandtrail");
         if !copy.exists() {
-            // In another process, or a fork by another test could hold the copy open for writing while it is run.
+            // In another process, or a fork by another test could hold the copy open for writing
+            // while it is run.
             Command::new("cp")
                 .arg(env_path("E2E_SANDTRAIL"))
                 .arg(&copy)
@@ -205,54 +206,4 @@ impl Drop for Fixture {
         let _ = fs::write(self.cgroup.join("cgroup.kill"), "1");
         wait_until("the test's cgroup to empty", || remove(&self.cgroup));
     }
-}
-
-pub trait RunExt {
-    fn assert_success(&mut self) -> Output;
-    fn assert_exit_code(&mut self, code: i32) -> Output;
-    /// Starts it with its stdout and stderr piped.
-    fn spawn_piped(&mut self) -> Child;
-    /// Runs it with this on its stdin.
-    fn output_with_stdin(&mut self, input: &[u8]) -> Output;
-}
-
-impl RunExt for Command {
-    #[track_caller]
-    fn assert_success(&mut self) -> Output {
-        self.assert_exit_code(0)
-    }
-
-    #[track_caller]
-    fn assert_exit_code(&mut self, code: i32) -> Output {
-        let output = self.output().unwrap();
-        assert_eq!(
-            output.status.code(),
-            Some(code),
-            "{:?}\n{}",
-            self.get_args(),
-            stderr(&output)
-        );
-        output
-    }
-
-    fn output_with_stdin(&mut self, input: &[u8]) -> Output {
-        let mut child = self.stdin(Stdio::piped()).spawn_piped();
-        let _ = child.stdin.take().unwrap().write_all(input);
-        child.wait_with_output().unwrap()
-    }
-
-    fn spawn_piped(&mut self) -> Child {
-        self.stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap()
-    }
-}
-
-pub fn stdout(output: &Output) -> String {
-    String::from_utf8(output.stdout.clone()).unwrap()
-}
-
-pub fn stderr(output: &Output) -> String {
-    String::from_utf8_lossy(&output.stderr).into_owned()
 }

@@ -190,7 +190,7 @@ impl ServerProcess {
         HttpConnection::open(&self.url)
     }
 
-    /// Returns what it said on stderr.
+    /// Stops the server, which must exit with 0, and returns its stderr.
     #[track_caller]
     pub fn stop(self) -> String {
         send_signal(self.process.id().into(), libc::SIGTERM);

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::action;
 
-/// Runs each call's `command` in a shell, with its `password` as `$1`, and answers when that ends. It lists
-/// the tools that it is asked to.
+/// Runs each call's `command` in a shell, with its `password` as `$1`, and answers when that ends.
+/// It lists the tools that it is asked to.
 pub fn server() {
     std::thread::scope(|scope| {
         for line in std::io::stdin().lines() {
@@ -114,8 +114,9 @@ impl Drop for McpClient {
     }
 }
 
-/// Takes the steps in `STEPS`: a command or the arguments of a call, a list of tools, seconds to wait, or a file
-/// that the client is to write on its `own`.
+/// Runs the JSON array in `STEPS`. A string is a command to call, an array is a list of tools, and
+/// a number is seconds to wait. `{"own": FILE}` makes the client write a file outside any call. Any
+/// other object is the arguments of a call.
 fn run_steps() {
     let mut client = McpClient::start_with(Command::new(std::env::var_os("SANDTRAIL").unwrap()));
     for step in serde_json::from_str::<Vec<Value>>(&std::env::var("STEPS").unwrap()).unwrap() {

@@ -1,19 +1,26 @@
-//! What the tests share.
+//! The test harness: registering tests, isolating the suite, and helpers that all tests share.
 
 #[macro_use]
+pub mod syscall;
+
 pub mod action;
 pub mod agent;
+mod command;
 pub mod daemon;
 mod fixture;
+pub mod guards;
 pub mod http;
+pub mod linux;
 pub mod mcp;
+pub mod podman;
 pub mod rotel;
 mod trail;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use fixture::{Fixture, NOBODY, RunExt, stderr, stdout};
+pub use command::{RunExt, stderr, stdout};
+pub use fixture::{Fixture, NOBODY};
 use libtest_mimic::Trial;
 pub use trail::{Trail, field_text};
 
@@ -22,7 +29,8 @@ pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:
 /// The variable that names a folder of other projects' real logs, which cannot be committed here.
 pub const SAMPLES: &str = "SANDTRAIL_SAMPLES";
 
-/// Lists a module's tests. Each takes a [`Fixture`], and may name in brackets the programs that it needs.
+/// Lists a module's tests. Each takes a [`Fixture`], and may name in brackets the programs that it
+/// needs.
 macro_rules! tests {
     ($($(#[$attribute:meta])* $test:ident $([$($need:literal),*])?,)+) => {
         #[allow(clippy::vec_init_then_push)]
@@ -76,7 +84,7 @@ fn is_root() -> bool {
     unsafe { libc::geteuid() == 0 }
 }
 
-/// Leaves this process with loopback alone, and with empty folders in place of the default ones.
+/// Gives the suite a network with only loopback, and empty folders over sandtrail's default ones.
 pub fn isolate() {
     // A suite that was started in the background inherits these as ignored.
     for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
@@ -84,18 +92,18 @@ pub fn isolate() {
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
     if is_root() {
-        action::unshare_network();
-        action::unshare_mounts();
+        linux::unshare_network();
+        linux::unshare_mounts();
         for folder in ["/var/lib", "/run/sandtrail", "/etc/sandtrail"]
             .into_iter()
             .filter(|folder| Path::new(folder).exists())
         {
-            action::mount("tmpfs", folder, "mode=755");
+            linux::mount("tmpfs", folder, "mode=755");
         }
     }
 }
 
-/// A path that `cargo xtask` passed in.
+/// A path that `cargo xtask` passed in an environment variable.
 pub fn env_path(variable: &str) -> PathBuf {
     std::env::var_os(variable)
         .unwrap_or_else(|| panic!("{variable} is not set; run `cargo xtask test`"))
@@ -113,7 +121,7 @@ pub fn test_program(name: &str) -> PathBuf {
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(60);
     while !condition() {
-        assert!(Instant::now() < deadline, "waited in vain for {what}");
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

@@ -1,4 +1,4 @@
-//! A real OpenTelemetry collector, and what it prints of all that it receives.
+//! Rotel, a real OpenTelemetry collector, and a parser of its debug output.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -64,7 +64,7 @@ impl Rotel {
         fs::read_to_string(&self.log).unwrap()
     }
 
-    /// `sort` is `LogRecord`, `Span`, `ResourceLog` or `ResourceSpans`.
+    /// `kind` is `LogRecord`, `Span`, `ResourceLog` or `ResourceSpans`.
     pub fn items(&self, kind: &str) -> Vec<OtlpItem> {
         let is_heading = |line: &&str| {
             line.split_once(" #")
@@ -84,7 +84,7 @@ impl Rotel {
             .collect()
     }
 
-    /// Of which there must be exactly `count`.
+    /// Waits for `count` log records and returns them. More than that is a failure.
     pub fn records(&self, count: usize) -> Vec<OtlpItem> {
         let complete_count = || {
             self.items("LogRecord")

@@ -1,4 +1,5 @@
-//! Asking about a trail's events. Whole lists are compared, so that a duplicate fails as a missing event does.
+//! Queries on a trail's events. Tests compare whole lists, so a duplicate fails like a missing
+//! event.
 
 use std::path::Path;
 
@@ -38,7 +39,7 @@ impl Trail {
         }
     }
 
-    /// Events of a type, or of the types that start so.
+    /// Events of a type, or of all types with this prefix.
     pub fn of_type(&self, kind: &str) -> Vec<&Value> {
         self.events
             .iter()
@@ -46,7 +47,8 @@ impl Trail {
             .collect()
     }
 
-    /// These fields of an event, with paths relative to the working folder. A flag that is set shows as its name.
+    /// These fields of an event, with paths relative to the working folder. A flag that is set
+    /// shows as its name.
     pub fn summarize(&self, event: &Value, fields: &[&str]) -> String {
         let format_field = |field: &&str| match field_text(event, field) {
             flag if flag == "true" => field.rsplit('.').next().unwrap().to_owned(),
@@ -61,6 +63,7 @@ impl Trail {
             .join(" ")
     }
 
+    /// One summary for each event whose type starts with `kind`.
     pub fn summaries(&self, kind: &str, fields: &[&str]) -> Vec<String> {
         self.of_type(kind)
             .into_iter()
@@ -81,7 +84,8 @@ impl Trail {
             .collect()
     }
 
-    /// Everything that happened to files in the working folder since the action made the folder `go`, if it did.
+    /// Everything that happened to files in the working folder since the action made the folder
+    /// `go`, if it did.
     #[track_caller]
     pub fn file_summaries(&self) -> Vec<String> {
         const FIELDS: &[&str] = &[

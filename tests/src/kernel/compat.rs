@@ -5,7 +5,7 @@ use std::arch::asm;
 use libc::*;
 
 use super::network::sockaddr;
-use crate::harness::{Fixture, RunExt, action, test_program};
+use crate::harness::{Fixture, RunExt, linux, test_program};
 
 tests! {
     a_32_bit_program_gives_the_same_events ["cc"],
@@ -75,7 +75,8 @@ fn syscall32(number: i32, arguments: &[i32]) -> i32 {
         0xdead_0000_0000_u64 | u64::from(arguments.get(index).copied().unwrap_or(0) as u32)
     };
     let mut result = number;
-    // SAFETY: the calls touch only what `low` mapped. `rbx` cannot be an operand, so it is swapped in and out.
+    // SAFETY: the calls touch only what `low` mapped. `rbx` cannot be an operand, so it is swapped
+    // in and out.
     unsafe {
         asm!(
             "xchg {first}, rbx", "int 0x80", "xchg {first}, rbx",
@@ -89,7 +90,7 @@ fn syscall32(number: i32, arguments: &[i32]) -> i32 {
 
 fn a_64_bit_program_can_make_32_bit_calls(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let a = copy_to_low_memory("a");
         let b = copy_to_low_memory("b");
         let c = copy_to_low_memory("c");

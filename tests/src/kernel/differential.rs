@@ -1,6 +1,6 @@
-//! Real workloads under sandtrail and strace at once: the two must tell the same story.
+//! Real workloads under sandtrail and strace at once: both must record the same operations.
 //!
-//! strace runs inside the sandbox, so both see the very same processes, and its own events are left out.
+//! strace runs inside the sandbox, so both see the same processes. Its own events are left out.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -88,7 +88,8 @@ fn a_python_environment(fixture: &Fixture) {
     );
 }
 
-/// `expected` are the kinds of operation that the workload must have, for the comparison to mean anything.
+/// `expected` are the kinds of operation that the workload must have, for the comparison to mean
+/// anything.
 #[track_caller]
 fn compare_with_strace(fixture: &Fixture, script: &str, expected: &[&str]) {
     let traces = fixture.work_dir.with_file_name("traces");
@@ -182,7 +183,8 @@ fn process_of(task: &str, logs: &BTreeMap<String, String>) -> String {
         .map_or(task.into(), |(parent, _)| process_of(parent, logs))
 }
 
-/// strace resolves an opened file as we do. For a change it has only the name as spelled, so last components are compared.
+/// strace resolves an opened file as we do. For a change it has only the name as spelled, so last
+/// components are compared.
 fn operation_of_event(event: &Value) -> Option<String> {
     let name = |field: &str| last_component(&field_text(event, field));
     let kind = field_text(event, "type");

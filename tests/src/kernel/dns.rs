@@ -1,7 +1,9 @@
+//! DNS queries, and the host names that they add to later connections.
+
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
-use crate::harness::{Fixture, Trail, action};
+use crate::harness::{Fixture, Trail, linux};
 
 tests! {
     a_query_on_an_unconnected_socket_names_the_next_connect,
@@ -20,7 +22,8 @@ fn encode_query(name: &str) -> Vec<u8> {
         .collect()
 }
 
-/// Names that start with `api` are an alias of `edge`, which is 127.0.0.9 and has no IPv6 address. No other exists.
+/// Names that start with `api` are an alias of `edge`, which is 127.0.0.9 and has no IPv6 address.
+/// No other exists.
 fn encode_response(encode_query: &[u8]) -> Vec<u8> {
     let mut reply = encode_query.to_vec();
     let wants_ipv4 = encode_query[encode_query.len() - 3] == 1;
@@ -63,7 +66,7 @@ fn queries(trail: &Trail) -> Vec<String> {
 
 fn a_query_on_an_unconnected_socket_names_the_next_connect(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         serve_udp("127.0.0.1:53");
         drop(TcpStream::connect("127.0.0.9:443"));
         let client = UdpSocket::bind("0.0.0.0:0").unwrap();
@@ -93,14 +96,14 @@ fn a_query_on_an_unconnected_socket_names_the_next_connect(fixture: &Fixture) {
 
 fn the_c_librarys_lookups_are_seen(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
-        action::unshare_mounts();
+        linux::unshare_network();
+        linux::unshare_mounts();
         for (file, text) in [
             ("resolv.conf", "nameserver 127.0.0.1\n"),
             ("nsswitch.conf", "hosts: dns\n"),
         ] {
             std::fs::write(file, text).unwrap();
-            action::bind_mount(file, &format!("/etc/{file}"));
+            linux::bind_mount(file, &format!("/etc/{file}"));
         }
         serve_udp("127.0.0.1:53");
         assert!(
@@ -131,7 +134,7 @@ fn the_c_librarys_lookups_are_seen(fixture: &Fixture) {
 
 fn queries_over_tcp_and_ipv6_and_those_that_fail(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let listener = TcpListener::bind("127.0.0.1:53").unwrap();
         let mut client = TcpStream::connect("127.0.0.1:53").unwrap();
         let (mut server, _) = listener.accept().unwrap();

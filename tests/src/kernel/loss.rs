@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use crate::harness::{Fixture, RunExt, action, field_text, send_signal, stderr, stdout};
+use crate::harness::{Fixture, RunExt, action, field_text, linux, send_signal, stderr, stdout};
 
 tests! {
     every_probe_loads_with_room_to_spare,
@@ -106,7 +106,7 @@ fn a_full_disk_leaves_a_counted_gap(fixture: &Fixture) {
     }
     use std::io::{BufRead, BufReader, Write};
     std::fs::create_dir(&fixture.data_dir).unwrap();
-    action::mount(
+    linux::mount(
         "tmpfs",
         fixture.data_dir.to_str().unwrap(),
         "size=4m,mode=755",

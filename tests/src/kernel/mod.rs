@@ -1,4 +1,5 @@
-//! What the probes see. These need little but this binary, so they also run in the virtual machines.
+//! What the probes see. These need little but this binary, so they also run in the virtual
+//! machines.
 
 #[cfg(target_arch = "x86_64")]
 mod compat;
@@ -7,6 +8,7 @@ mod dns;
 mod file;
 mod loss;
 mod network;
+mod paths;
 mod process;
 mod scope;
 mod uring;
@@ -15,6 +17,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
     let modules = [
         process::tests(),
         file::tests(),
+        paths::tests(),
         network::tests(),
         dns::tests(),
         uring::tests(),

@@ -1,3 +1,5 @@
+//! Listening, connecting and accepting, for TCP, UDP, ICMP and Unix sockets.
+
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
@@ -6,7 +8,7 @@ use std::os::unix::net::{self as unix, UnixDatagram, UnixListener, UnixStream};
 
 use libc::*;
 
-use crate::harness::{Fixture, action, field_text};
+use crate::harness::{Fixture, field_text, linux};
 
 tests! {
     tcp_is_recorded_once_with_its_byte_counts,
@@ -40,7 +42,7 @@ pub fn sockaddr(address: &str) -> [u8; 28] {
 
 fn tcp_is_recorded_once_with_its_byte_counts(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let listener = TcpListener::bind("0.0.0.0:80").unwrap();
         let mut client = TcpStream::connect("127.0.0.2:80").unwrap();
         let (mut server, _) = listener.accept().unwrap();
@@ -79,7 +81,7 @@ fn tcp_is_recorded_once_with_its_byte_counts(fixture: &Fixture) {
 
 fn addresses_are_normalised(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let _listener = TcpListener::bind("[::]:80").unwrap();
         for address in [
             "[0:0::1]:80",
@@ -121,12 +123,13 @@ fn a_non_blocking_connect_has_its_real_outcome(fixture: &Fixture) {
         try_sys!(SYS_connect, socket, sockaddr(address).as_ptr(), 16);
     }
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let listener = TcpListener::bind("127.0.0.1:80").unwrap();
         sys!(SYS_listen, listener.as_raw_fd(), 0);
         finish_connect(start_connect("127.0.0.1:81"), "127.0.0.1:81");
         finish_connect(start_connect("127.0.0.1:80"), "127.0.0.1:80");
-        // The queue is now full, so these SYNs are dropped: one is given up, and one is refused when it is sent again.
+        // The queue is now full, so these SYNs are dropped: one is given up, and one is refused
+        // when it is sent again.
         sys!(SYS_close, start_connect("127.0.0.1:80"));
         let late = start_connect("127.0.0.1:80");
         drop(listener);
@@ -143,7 +146,7 @@ fn a_non_blocking_connect_has_its_real_outcome(fixture: &Fixture) {
 
 fn fast_open_connects_too(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let _listener = TcpListener::bind("127.0.0.1:80").unwrap();
         let socket = sys!(SYS_socket, AF_INET, SOCK_STREAM, 0);
         sys!(
@@ -183,9 +186,9 @@ fn refusals_have_their_errno(fixture: &Fixture) {
         );
         sys!(SYS_setuid, 4242);
         drop(TcpListener::bind("0.0.0.0:80"));
-        action::seccomp(SYS_connect, SECCOMP_RET_ERRNO | EACCES as u32, 0);
+        linux::seccomp(SYS_connect, SECCOMP_RET_ERRNO | EACCES as u32, 0);
         drop(TcpStream::connect("[::1]:22"));
-        action::seccomp(SYS_socket, SECCOMP_RET_ERRNO | EPERM as u32, 0);
+        linux::seccomp(SYS_socket, SECCOMP_RET_ERRNO | EPERM as u32, 0);
         drop((
             TcpStream::connect("127.0.0.1:443"),
             UdpSocket::bind("0.0.0.0:0"),
@@ -236,7 +239,7 @@ fn send_many(socket: i32, addresses: &[&[u8]]) {
 
 fn udp_is_recorded_once_for_each_destination(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let _server = UdpSocket::bind("127.0.0.1:1").unwrap();
         let connected = UdpSocket::bind("0.0.0.0:0").unwrap();
         connected.connect("127.0.0.1:1").unwrap();
@@ -272,7 +275,7 @@ fn udp_is_recorded_once_for_each_destination(fixture: &Fixture) {
 
 fn unix_sockets_have_absolute_paths(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let listener = UnixListener::bind("./stream").unwrap();
         std::os::unix::fs::symlink("stream", "alias").unwrap();
         drop((
@@ -309,7 +312,7 @@ fn unix_sockets_have_absolute_paths(fixture: &Fixture) {
 
 fn icmp_is_not_missed(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let socket = sys!(SYS_socket, AF_INET, SOCK_RAW, IPPROTO_ICMP);
         sys!(
             SYS_sendto,
@@ -324,17 +327,18 @@ fn icmp_is_not_missed(fixture: &Fixture) {
     assert_eq!(trail.network_summaries(), ["connect icmp 127.0.0.3"]);
 }
 
-/// As a sandbox's supervisor does: the kernel never runs the caller's connect, and another process answers for it.
+/// As a sandbox's supervisor does: the kernel never runs the caller's connect, and another process
+/// answers for it.
 fn a_brokered_connect_is_credited_to_its_caller(fixture: &Fixture) {
     const RECEIVE: u64 = 0xc050_2100;
     const SEND: u64 = 0xc018_2101;
     let trail = fixture.record(|| {
-        let listener = action::seccomp(
+        let listener = linux::seccomp(
             SYS_connect,
             SECCOMP_RET_USER_NOTIF,
             SECCOMP_FILTER_FLAG_NEW_LISTENER,
         );
-        let caller = action::fork(|| {
+        let caller = linux::fork(|| {
             drop((
                 TcpStream::connect("127.0.0.7:443").unwrap(),
                 TcpStream::connect("127.0.0.8:22").unwrap_err(),
@@ -350,7 +354,7 @@ fn a_brokered_connect_is_credited_to_its_caller(fixture: &Fixture) {
                 [notification[0], 0, u64::from(error as u32)].as_ptr()
             );
         }
-        action::wait(caller);
+        linux::wait(caller);
     });
     assert_eq!(
         trail.network_summaries(),

@@ -1,3 +1,5 @@
+//! Forks, execs and exits.
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -5,7 +7,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::{Fixture, RunExt, Trail, action, env_path, field_text};
+use crate::harness::{Fixture, RunExt, Trail, action, env_path, field_text, linux, syscall};
 
 tests! {
     a_process_has_one_fork_one_exec_and_one_exit,
@@ -48,11 +50,11 @@ fn a_process_has_one_fork_one_exec_and_one_exit(fixture: &Fixture) {
             .current_dir("folder")
             .status()
             .unwrap();
-        let killed = action::fork(|| std::thread::sleep(std::time::Duration::from_secs(600)));
+        let killed = linux::fork(|| std::thread::sleep(std::time::Duration::from_secs(600)));
         std::thread::sleep(std::time::Duration::from_millis(50));
         sys!(SYS_kill, killed, libc::SIGKILL);
         sys!(SYS_wait4, killed, 0, 0, 0);
-        sys!(SYS_wait4, action::fork(|| std::process::exit(3)), 0, 0, 0);
+        sys!(SYS_wait4, linux::fork(|| std::process::exit(3)), 0, 0, 0);
     });
     let lifecycle = trail
         .summaries("process.", &["type", "exit.code", "exit.signal"])
@@ -166,10 +168,10 @@ fn exec_by_descriptor_from_memory_and_of_a_script(fixture: &Fixture) {
             let words = action::argv(|| {});
             let argv: Vec<usize> = words
                 .iter()
-                .map(|word| action::SyscallArgument::word(word.to_str().unwrap()))
+                .map(|word| syscall::SyscallArgument::word(word.to_str().unwrap()))
                 .chain([0])
                 .collect();
-            action::wait(action::fork(|| {
+            linux::wait(linux::fork(|| {
                 sys!(
                     SYS_execveat,
                     descriptor,
@@ -240,7 +242,7 @@ fn refused_execs_have_their_errno(fixture: &Fixture) {
         fs::write("plain", "").unwrap();
         drop(Command::new("./absent").exec());
         drop(Command::new("./plain").arg("x").exec());
-        action::seccomp(
+        linux::seccomp(
             libc::SYS_execve,
             libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
             0,
@@ -269,7 +271,7 @@ fn exec_carries_its_confinement(fixture: &Fixture) {
     let trail = fixture.record(|| {
         fs::copy("/proc/self/exe", "copy").unwrap();
         sys!(SYS_setuid, 4242);
-        action::seccomp(libc::SYS_acct, libc::SECCOMP_RET_KILL, 0);
+        linux::seccomp(libc::SYS_acct, libc::SECCOMP_RET_KILL, 0);
         panic!(
             "{}",
             Command::new("./copy")
@@ -301,8 +303,8 @@ fn exec_carries_its_confinement(fixture: &Fixture) {
 fn a_pid_namespace_gives_both_pids(fixture: &Fixture) {
     let trail = fixture.record(|| {
         sys!(SYS_unshare, libc::CLONE_NEWPID);
-        let pid = action::fork(|| fs::write("inside", "").unwrap());
-        action::wait(pid);
+        let pid = linux::fork(|| fs::write("inside", "").unwrap());
+        linux::wait(pid);
         fs::write("pid", pid.to_string()).unwrap();
     });
     assert_eq!(
@@ -316,10 +318,10 @@ fn a_pid_namespace_gives_both_pids(fixture: &Fixture) {
 
 fn the_recorder_can_itself_be_in_a_pid_namespace(fixture: &Fixture) {
     let enter = || {
-        action::unshare_mounts();
+        linux::unshare_mounts();
         sys!(SYS_unshare, libc::CLONE_NEWPID);
-        action::wait(action::fork(|| {
-            action::mount("proc", "/proc", "");
+        linux::wait(linux::fork(|| {
+            linux::mount("proc", "/proc", "");
             action::exec_remaining_args();
         }));
     };

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crate::harness::{Fixture, RunExt, action, field_text};
+use crate::harness::{Fixture, RunExt, action, field_text, linux};
 
 tests! {
     child_cgroups_are_recorded_from_their_first_event,
@@ -49,7 +49,7 @@ fn write_from(cgroup: &std::path::Path, name: &str) {
             let _ = fs::write(name, "");
             try_sys!(SYS_exit_group, 0);
         }
-        child => action::wait(child as i32),
+        child => linux::wait(child as i32),
     }
 }
 
@@ -76,7 +76,7 @@ fn child_cgroups_are_recorded_from_their_first_event(fixture: &Fixture) {
 fn a_process_that_leaves_is_reported_and_no_longer_recorded(fixture: &Fixture) {
     let trail = fixture.record(|| {
         let (outside, _) = cgroups();
-        action::wait(action::fork(|| {
+        linux::wait(linux::fork(|| {
             fs::write("before", "").unwrap();
             fs::write(outside.join("cgroup.procs"), "0").unwrap();
             fs::write("after", "").unwrap();

@@ -1,3 +1,5 @@
+//! Operations through io_uring give the same events as system calls, or else a gap.
+
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
@@ -8,7 +10,7 @@ use io_uring::{IoUring, opcode};
 use libc::*;
 
 use super::network::sockaddr;
-use crate::harness::{Fixture, action, field_text};
+use crate::harness::{Fixture, field_text, linux};
 
 tests! {
     files_give_the_usual_events,
@@ -119,7 +121,7 @@ fn sqpoll_requests_are_recorded(fixture: &Fixture) {
 
 fn sockets_give_the_usual_events(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let ring = &mut IoUring::new(8).unwrap();
         let listener = TcpListener::bind("127.0.0.1:80").unwrap();
         let _datagrams = UnixDatagram::bind("socket").unwrap();
@@ -212,7 +214,7 @@ fn sockets_give_the_usual_events(fixture: &Fixture) {
 
 fn what_cannot_be_resolved_is_a_gap_that_names_the_process(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        action::unshare_network();
+        linux::unshare_network();
         let ring = &mut IoUring::new(8).unwrap();
         ring.submitter().register_files_sparse(4).unwrap();
         // With no completion, the outcome is never known.

@@ -76,7 +76,8 @@ fn a_record_goes_to_the_sandbox_that_it_names(fixture: &Fixture) {
 }
 
 fn kills_during_log_rotation_neither_repeat_nor_skip_lines(fixture: &Fixture) {
-    // No two lines are alike, and ids are not what keeps them from being repeated: a trail recalls too few of those.
+    // No two lines are alike, and ids are not what keeps them from being repeated: a trail recalls
+    // too few of those.
     const ROUNDS: usize = 6;
     const LINES: usize = 6000;
     let line = |n: usize| {

@@ -1,4 +1,4 @@
-//! `hook`.
+//! `sandtrail hook`, which an agent runs before and after each tool call.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -1,4 +1,4 @@
-//! `import`.
+//! `sandtrail import`, which turns stored logs into trails.
 
 use std::fs;
 use std::time::Duration;

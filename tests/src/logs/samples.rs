@@ -48,7 +48,8 @@ fn import(fixture: &Fixture, part_of_name: &str) -> Trail {
 }
 
 fn agents_logs_give_their_counts(fixture: &Fixture) {
-    // Calls, results, errors, requests; then tokens: fresh input, cache writes, cache reads, output.
+    // Calls, results, errors, requests; then tokens: fresh input, cache writes, cache reads,
+    // output.
     let known: [(&str, [u64; 8]); 10] = [
         ("claude_session", [4, 4, 1, 6, 74, 5158, 93553, 844]),
         ("2b4ed4c0", [9, 9, 6, 10, 2, 9462, 212147, 180]),
