@@ -35,7 +35,12 @@ fn calls(fixture: &Fixture, fields: &[&str]) -> Vec<String> {
 }
 
 fn claude_code_needs_no_set_up(fixture: &Fixture) {
-    let task = json!({"description": "d", "prompt": "SUBAGENT go", "subagent_type": "general-purpose", "run_in_background": false});
+    let task = json!({
+        "description": "d",
+        "prompt": "SUBAGENT go",
+        "subagent_type": "general-purpose",
+        "run_in_background": false,
+    });
     let turns = json!({
         "main": [turn(&[("Bash", json!({"command": "false"}))]), turn(&[("Agent", task)])],
         "SUBAGENT": [turn(&[("Bash", json!({"command": "true"}))])],
@@ -201,9 +206,11 @@ fn the_conformance_suite_scores_the_same_through_the_bridge(fixture: &Fixture) {
         .collect();
     let explained = [
         // A quick answer comes as JSON, so there is no stream for the second check to look at.
-        "✓ server-sse-multiple-streams: 2 passed, 0 failed → ✓ server-sse-multiple-streams: 1 passed, 0 failed",
+        "✓ server-sse-multiple-streams: 2 passed, 0 failed → ✓ server-sse-multiple-streams: 1 \
+         passed, 0 failed",
         // The server itself lets any Host in.
-        "✗ dns-rebinding-protection: 1 passed, 1 failed → ✓ dns-rebinding-protection: 2 passed, 0 failed",
+        "✗ dns-rebinding-protection: 1 passed, 1 failed → ✓ dns-rebinding-protection: 2 passed, \
+         0 failed",
     ];
     assert_eq!(differences, explained);
 }

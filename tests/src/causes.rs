@@ -52,7 +52,8 @@ fn why_and_calls_show_the_effects_of_a_call(fixture: &Fixture) {
     for name in ["old", "gone"] {
         fixture.write(name, "text");
     }
-    let command = "echo > t; mv t new; echo >> old; rm gone; cat old > copy; cat /root/x/y/ > /proc/no; sleep 9 >&- 2>&- & sleep 0.1";
+    let command = "echo > t; mv t new; echo >> old; rm gone; cat old > copy; \
+        cat /root/x/y/ > /proc/no; sleep 9 >&- 2>&- & sleep 0.1";
     let mut model = fixture.start_model(&json!([turn(&[("bash", json!({"command": command}))])]));
     let upstream = std::mem::replace(&mut model.url, "http://127.0.0.1:9299".into());
     let summary = stderr(

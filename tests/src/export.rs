@@ -187,7 +187,8 @@ fn a_stalled_receiver_is_recorded_as_degraded_then_ok(fixture: &Fixture) {
     });
     let until = |state: &str| {
         format!(
-            "until $SANDTRAIL events --type health --json | grep -q '\"{state}\"'; do sleep 0.2; done"
+            "until $SANDTRAIL events --type health --json | grep -q '\"{state}\"'; \
+             do sleep 0.2; done"
         )
     };
     let mut run = fixture.run_script(
@@ -249,7 +250,8 @@ fn events_deleted_before_export_become_a_gap(fixture: &Fixture) {
     });
     fixture.write("token", "token");
     let config = format!(
-        "version = 1\ndaemon.cgroups = ['boxes/*']\ndaemon.exports = ['hec={url},all,secret_file=token']\nretention.max_sandbox_size = '1M'"
+        "version = 1\ndaemon.cgroups = ['boxes/*']\ndaemon.exports = \
+         ['hec={url},all,secret_file=token']\nretention.max_sandbox_size = '1M'"
     );
     fixture.write("config.toml", &config);
     let _daemon = fixture.start_daemon(&["--config", "config.toml"]);

@@ -47,7 +47,8 @@ fn check_records_a_call(fixture: &Fixture, binary: &str) {
 fn the_tarball_records(fixture: &Fixture) {
     shell(
         fixture,
-        "mkdir local; tar -C local -xzf $DIST/*.tar.gz; bash local/share/bash-completion/completions/sandtrail",
+        "mkdir local; tar -C local -xzf $DIST/*.tar.gz; bash \
+         local/share/bash-completion/completions/sandtrail",
     );
     assert!(shell(fixture, "man -M local/share/man sandtrail-run").contains("--fail-on"));
     // With no library beside it.

@@ -32,7 +32,11 @@ pub fn session(fixture: &Fixture, options: &[&str]) -> (Command, ScriptedModel) 
     fixture.write(".aws/credentials", "made up");
     let call = |id: u8, name: &str| {
         let meta = json!({"traceparent": format!("00-{CLIENTS_TRACE}-000000000000000{id}-01")});
-        json!({"id": id, "method": "tools/call", "params": {"name": name, "arguments": {"command": "expr 1 + 2"}, "_meta": meta}})
+        json!({
+            "id": id,
+            "method": "tools/call",
+            "params": {"name": name, "arguments": {"command": "expr 1 + 2"}, "_meta": meta},
+        })
     };
     fixture.write(
         "requests",

@@ -206,8 +206,10 @@ fn filters_narrow_the_events(fixture: &Fixture) {
 
 fn hostile_text_stays_inert_and_recoverable(fixture: &Fixture) {
     let trail = fixture.record(|| {
-        McpClient::start()
-            .call("n=$(printf 'a\\377\\n\\033[2J\\\\\\302\\233z'); mkdir \"$n\"; cd \"$n\"; /bin/true \"$n\" '\x1b[H'");
+        McpClient::start().call(
+            "n=$(printf 'a\\377\\n\\033[2J\\\\\\302\\233z'); mkdir \"$n\"; cd \"$n\"; \
+                /bin/true \"$n\" '\x1b[H'",
+        );
     });
     let name = "a\\xff\n\x1b[2J\\\\\u{9b}z";
     assert_eq!(
@@ -268,7 +270,8 @@ validator = jsonschema.Draft202012Validator(json.load(open('schema')))
 events = [json.loads(line) for line in open('events')]
 for event in events:
     validator.validate(event)
-assert not validator.is_valid({**events[0], 'type': 'other'}) and not validator.is_valid({**events[0], 'net': 1})
+assert not validator.is_valid({**events[0], 'type': 'other'}) and not \
+validator.is_valid({**events[0], 'net': 1})
 print(len({event['type'] for event in events}))";
     let kinds = stdout(
         &fixture

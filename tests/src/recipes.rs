@@ -51,12 +51,21 @@ fn any_mcp_client(fixture: &Fixture) {
         .into_iter()
         .chain(server["args"].as_array().unwrap())
         .map(|word| word.as_str().unwrap());
-    let hello = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "c", "version": "1"}});
+    let hello = json!({
+        "protocolVersion": "2025-06-18",
+        "capabilities": {},
+        "clientInfo": {"name": "c", "version": "1"},
+    });
     let lines = [
         json!({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}),
         json!({"jsonrpc": "2.0", "method": "notifications/initialized"}),
         json!({"jsonrpc": "2.0", "id": 2, "method": "tools/list"}),
-        json!({"jsonrpc": "2.0", "id": 3, "method": "tools/call", "params": {"name": "git_status", "arguments": {"repo_path": "."}}}),
+        json!({
+            "jsonrpc": "2.0",
+            "id": 3,
+            "method": "tools/call",
+            "params": {"name": "git_status", "arguments": {"repo_path": "."}},
+        }),
     ];
     fixture.write("requests", &lines.map(|line| format!("{line}\n")).concat());
     let until_answered = "until grep -qs '\"id\":3' answers; do sleep 0.1; done";

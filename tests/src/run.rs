@@ -54,7 +54,8 @@ fn passes_on_the_exit_status(fixture: &Fixture) {
 }
 
 fn leaves_streams_environment_and_descriptors_alone(fixture: &Fixture) {
-    let script = "cat; env | grep -v ^SANDTRAIL_SOCKET= | sort; ls /proc/$$/fd; umask; nice; echo complaint >&2";
+    let script = "cat; env | grep -v ^SANDTRAIL_SOCKET= | sort; ls /proc/$$/fd; umask; nice; \
+        echo complaint >&2";
     let outputs = [
         fixture.command(["sh", "-c", script]),
         fixture.run_script(&["--json", "--follow"], script),
@@ -182,7 +183,11 @@ fn cgroup_name(fixture: &Fixture) -> String {
 
 fn nests_its_cgroup_and_removes_it(fixture: &Fixture) {
     let output = fixture
-        .run_script(&[], "grep ^0:: /proc/self/cgroup; mkdir -p $CGROUP/$(basename $(grep ^0:: /proc/self/cgroup))/a/b")
+        .run_script(
+            &[],
+            "grep ^0:: /proc/self/cgroup; mkdir -p $CGROUP/$(basename $(grep ^0:: \
+            /proc/self/cgroup))/a/b",
+        )
         .assert_success();
     assert!(stdout(&output).contains(&format!("/{}/sandtrail-", cgroup_name(fixture))));
     assert!(fixture.run_cgroups().is_empty());
@@ -206,7 +211,11 @@ fn nests_its_cgroup_and_removes_it(fixture: &Fixture) {
 
 fn returns_survivors_to_the_callers_cgroup(fixture: &Fixture) {
     let output = fixture
-        .run_script(&[], "sleep 600 >/dev/null 2>&1 & echo $! > pid; while ! grep -q sleep /proc/$!/comm; do :; done")
+        .run_script(
+            &[],
+            "sleep 600 >/dev/null 2>&1 & echo $! > pid; \
+            while ! grep -q sleep /proc/$!/comm; do :; done",
+        )
         .assert_success();
     let pid = fixture.wait_for_file("pid");
     assert!(

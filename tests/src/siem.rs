@@ -56,7 +56,8 @@ fn has_received_all(fixture: &Fixture) -> bool {
 }
 
 pub fn make_certificate(fixture: &Fixture) {
-    let make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=own -keyout own.key -out own.pem \
+    let make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj \
+        /CN=own -keyout own.key -out own.pem \
         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
     fixture.command(["sh", "-c", make]).assert_success();
 }
@@ -102,11 +103,14 @@ fn kill_server(mut server: Child) {
 }
 
 fn every_ocsf_event_is_valid(fixture: &Fixture) {
-    let network = "import socket as s\nl = s.create_server(('127.0.0.1', 0)); c = s.create_connection(l.getsockname()); l.accept()\n\
-        u = s.socket(type=s.SOCK_DGRAM); u.sendto(bytes.fromhex('000101000001000000000000016100' '00010001'), ('127.0.0.1', 53))\n\
+    let network = "import socket as s\nl = s.create_server(('127.0.0.1', 0)); \
+        c = s.create_connection(l.getsockname()); l.accept()\n\
+        u = s.socket(type=s.SOCK_DGRAM); \
+        u.sendto(bytes.fromhex('000101000001000000000000016100' '00010001'), ('127.0.0.1', 53))\n\
         s.socket(s.AF_UNIX).connect_ex('absent')";
     let command = format!(
-        "mkdir d; echo > d/a; mv d/a d/b; ln -s b d/c; chmod 600 d/b; rm -r d; cat .netrc; python3 -c \"{network}\"; /absent"
+        "mkdir d; echo > d/a; mv d/a d/b; ln -s b d/c; chmod 600 d/b; rm -r d; cat .netrc; \
+         python3 -c \"{network}\"; /absent"
     );
     fixture.write(".netrc", "made up");
     let mut model = fixture.start_model(&json!([turn(&[("bash", json!({"command": command}))])]));

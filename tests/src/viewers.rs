@@ -55,7 +55,10 @@ fn every_query_of_the_dashboards_parses_and_finds_data(fixture: &Fixture) {
                 .flat_map(|item| item.into_keys()),
         )
     };
-    let emitted = json!({"logs": names(["ResourceLog", "LogRecord"]), "spans": names(["ResourceSpans", "Span"])});
+    let emitted = json!({
+        "logs": names(["ResourceLog", "LogRecord"]),
+        "spans": names(["ResourceSpans", "Span"]),
+    });
     fixture.write("emitted.json", &emitted.to_string());
     let mut check = fixture.command([
         env_path("E2E_NODE"),

@@ -50,9 +50,10 @@ impl AgentWorkload {
                     }
                     (_, 2) if self.agent == "claude" => {
                         fixture.write(&format!("{tag}.txt"), "old\n");
-                        Some(
-                            json!({"name": "Grep", "args": {"pattern": format!("o{turn}?{index}?ld"), "path": file}}),
-                        )
+                        Some(json!({
+                            "name": "Grep",
+                            "args": {"pattern": format!("o{turn}?{index}?ld"), "path": file},
+                        }))
                     }
                     _ => None,
                 };
@@ -121,7 +122,12 @@ impl AgentWorkload {
             ("gemini", "write") => ("write_file", json!({"file_path": path, "content": "new"})),
             ("gemini", _) => (
                 "replace",
-                json!({"file_path": path, "old_string": "old", "new_string": "new", "instruction": "i"}),
+                json!({
+                    "file_path": path,
+                    "old_string": "old",
+                    "new_string": "new",
+                    "instruction": "i",
+                }),
             ),
             ("opencode", "read") => ("read", json!({"filePath": path})),
             ("opencode", "write") => ("write", json!({"filePath": path, "content": "new"})),

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use super::measured_run::MeasuredRun;
-use super::{median_min_max, proc_number, under_bpftrace};
+use super::{proc_number, spread, under_bpftrace};
 use crate::harness::{Fixture, RunExt, action, env_path, field_text, stdout};
 
 /// The machine's speed drifts by more than is to be measured, so there are many short rounds, each
@@ -98,7 +98,7 @@ fn wall_time(fixture: &Fixture) {
     );
     println!(
         "\na slice of a C build, {:.2} s when bare: median wall time, with its 95% interval",
-        median_min_max(ratios[0].clone()).0
+        spread(ratios[0].clone()).median
     );
     for ((name, _), mut ratios) in variants.iter().zip(ratios).skip(1) {
         ratios.sort_by(f64::total_cmp);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::harness::Fixture;
 use crate::harness::daemon::Daemon;
 
-fn usage(daemon: &Daemon) -> (f64, f64) {
+fn usage(daemon: &Daemon) -> super::ProcessUsage {
     super::usage(daemon.process.id().into())
 }
 
@@ -13,9 +13,9 @@ fn usage(daemon: &Daemon) -> (f64, f64) {
 /// housekeeping.
 fn idle_cpu_percent(daemon: &Daemon) -> f64 {
     const SPAN: Duration = Duration::from_secs(60);
-    let (before, _) = usage(daemon);
+    let before = usage(daemon).cpu_nanoseconds;
     std::thread::sleep(SPAN);
-    (usage(daemon).0 - before) / SPAN.as_nanos() as f64 * 100.0
+    (usage(daemon).cpu_nanoseconds - before) / SPAN.as_nanos() as f64 * 100.0
 }
 
 pub fn run(fixture: &Fixture) {
@@ -55,7 +55,8 @@ pub fn run(fixture: &Fixture) {
         "{status}"
     );
     println!(
-        "\n{SANDBOXES} sandboxes under one daemon, each running two programs a second, with 1,024 descriptors allowed"
+        "\n{SANDBOXES} sandboxes under one daemon, each running two programs a second, \
+         with 1,024 descriptors allowed"
     );
     println!(
         "  {} events stored, {} lost",
@@ -63,7 +64,7 @@ pub fn run(fixture: &Fixture) {
     );
     println!(
         "  at most {:.0} MB resident and {descriptors} descriptors",
-        usage(&daemon).1
+        usage(&daemon).peak_resident_mb
     );
     println!("  {idle:.3}% of a core once they are idle, and {empty:.3}% before there were any");
     let stopping = Instant::now();

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::{measure, median_min_max};
+use super::{measure, spread};
 use crate::harness::{Fixture, RunExt, action, http};
 
 /// Makes as many events as `EVENTS` says: 2,000 by each program, over as many paths, slowly enough
@@ -31,7 +31,8 @@ pub fn run(fixture: &Fixture) {
             .unwrap()
     });
     println!(
-        "\ndraining a stored trail, beside `events --json`, which only prints it: medians of 3 rounds"
+        "\ndraining a stored trail, beside `events --json`, which only prints it: medians of \
+         3 rounds"
     );
     for size in ["200000", "1000000"] {
         fixture
@@ -58,11 +59,12 @@ pub fn run(fixture: &Fixture) {
                 [events / seconds, seconds / printing, memory]
             };
             let rounds: Vec<_> = (0..3).map(round).collect();
-            let [speed, ratio, memory] = [0, 1, 2]
-                .map(|column| median_min_max(rounds.iter().map(|round| round[column]).collect()));
+            let [speed, ratio, memory] =
+                [0, 1, 2].map(|column| spread(rounds.iter().map(|round| round[column]).collect()));
             println!(
-                "  {name:<11} {events:>8} events  {:>7.0} a second ({:.0} to {:.0})  {:.1}x printing  {:.0} MB resident",
-                speed.0, speed.1, speed.2, ratio.0, memory.0
+                "  {name:<11} {events:>8} events  {:>7.0} a second ({:.0} to {:.0})  {:.1}x \
+                 printing  {:.0} MB resident",
+                speed.median, speed.min, speed.max, ratio.median, memory.median
             );
         }
     }

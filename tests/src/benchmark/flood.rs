@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::measured_run::MeasuredRun;
-use super::{measure, median_min_max};
+use super::{Spread, measure, spread};
 use crate::harness::mcp::McpClient;
 use crate::harness::{Fixture, RunExt, action, field_text, linux};
 
@@ -121,13 +121,15 @@ pub fn run(fixture: &Fixture) {
             cpu / seconds * 100.0
         );
         println!(
-            "    {run_mb:.0} MB resident in `run` and {collector_mb:.0} in its collector; {together:.0} for both by PSS"
+            "    {run_mb:.0} MB resident in `run` and {collector_mb:.0} in its collector; \
+             {together:.0} for both by PSS"
         );
         if let Some(mut delays) = watch.map(|watch| watch.join().unwrap()) {
             delays.sort_by(f64::total_cmp);
             let [median, slow] = [50, 99].map(|share| delays[delays.len() * share / 100]);
             println!(
-                "    a marker is in `watch --path` after {median:.0} ms, and {slow:.0} ms at the 99th percentile"
+                "    a marker is in `watch --path` after {median:.0} ms, \
+                 and {slow:.0} ms at the 99th percentile"
             );
         }
     }
@@ -142,7 +144,7 @@ pub fn run(fixture: &Fixture) {
         "calls",
         "findings",
     ] {
-        let (median, min, max) = median_min_max(
+        let Spread { median, min, max } = spread(
             (0..5)
                 .map(|_| measure(fixture, &format!("$SANDTRAIL {query}")).0)
                 .collect(),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::{ROUNDS, compare, median_min_max};
+use super::{ROUNDS, compare, spread};
 use crate::harness::http::{
     self, HttpConnection, HttpMessage, STREAM_HEAD, ServerProcess, chunk, read_chunk,
 };
@@ -22,22 +22,31 @@ fn median(mut sample: impl FnMut() -> Duration) -> f64 {
         std::thread::sleep(PAUSE);
         sample().as_nanos() as f64
     };
-    median_min_max((0..SAMPLES).map(once).collect()).0
+    spread((0..SAMPLES).map(once).collect()).median
 }
 
 fn server() {
     for line in std::io::stdin().lines().map(Result::unwrap) {
         println!(
             "{}",
-            json!({"jsonrpc": "2.0", "id": line.parse::<serde_json::Value>().unwrap()["id"], "result": {"content": []}})
+            json!({
+                "jsonrpc": "2.0",
+                "id": line.parse::<serde_json::Value>().unwrap()["id"],
+                "result": {"content": []},
+            })
         );
     }
 }
 
 fn call() -> String {
     let arguments = json!({"path": "/home/user/project/src/main.rs", "query": "fn main"});
-    json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "search", "arguments": arguments}})
-        .to_string()
+    json!({
+        "jsonrpc": "2.0",
+        "id": 1,
+        "method": "tools/call",
+        "params": {"name": "search", "arguments": arguments},
+    })
+    .to_string()
         + "\n"
 }
 
@@ -127,7 +136,10 @@ pub fn run(fixture: &Fixture) {
         ("first token, 1 KB prompt", 1),
         ("first token, 1 MB prompt", 1000),
     ] {
-        let message = json!({"role": "user", "content": [{"type": "text", "text": "A line of \"code\".\n".repeat(45)}]});
+        let message = json!({
+            "role": "user",
+            "content": [{"type": "text", "text": "A line of \"code\".\n".repeat(45)}],
+        });
         let prompt = json!({"model": "m", "messages": vec![message; messages]})
             .to_string()
             .into_bytes();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::{compare, measure, median_min_max};
+use super::{compare, measure, spread};
 use crate::harness::{Fixture, RunExt, action, stdout};
 use crate::logs::{SESSION, stamp};
 
@@ -29,30 +29,56 @@ fn claude_code(step: u64, time: &str) -> Vec<Value> {
         json!({"parentUuid": SESSION, "isSidechain": false, "userType": "external", "cwd": "/home/user/project", "sessionId": SESSION,
                "version": "2.1.0", "gitBranch": "main", "type": kind, "message": message, "uuid": SESSION, "timestamp": time})
     };
-    let usage = json!({"input_tokens": 4, "cache_creation_input_tokens": 90, "cache_read_input_tokens": 8000, "output_tokens": 31, "service_tier": "standard"});
+    let usage = json!({
+        "input_tokens": 4,
+        "cache_creation_input_tokens": 90,
+        "cache_read_input_tokens": 8000,
+        "output_tokens": 31,
+        "service_tier": "standard",
+    });
     let reply = |block: Value| {
         record(
             "assistant",
-            json!({"id": format!("msg_{}", id(step)), "model": "model-1", "role": "assistant", "content": [block], "usage": usage}),
+            json!({
+                "id": format!("msg_{}", id(step)),
+                "model": "model-1",
+                "role": "assistant",
+                "content": [block],
+                "usage": usage,
+            }),
         )
     };
     let (name, input) = match step % 5 {
         0 => (
             "Write",
-            json!({"file_path": format!("/home/user/project/src/{step}.rs"), "content": filler(1500)}),
+            json!({
+                "file_path": format!("/home/user/project/src/{step}.rs"),
+                "content": filler(1500),
+            }),
         ),
         _ => (
             "Bash",
-            json!({"command": format!("cargo test --package app case_{step} 2>&1 | tail -20"), "description": "Run the tests"}),
+            json!({
+                "command": format!("cargo test --package app case_{step} 2>&1 | tail -20"),
+                "description": "Run the tests",
+            }),
         ),
     };
     let call = format!("toolu_{}", id(step));
     let mut result = record(
         "user",
-        json!({"role": "user", "content": [{"tool_use_id": call, "type": "tool_result", "content": filler(1500)}]}),
+        json!({
+            "role": "user",
+            "content": [{"tool_use_id": call, "type": "tool_result", "content": filler(1500)}],
+        }),
     );
     result["toolUseResult"] = json!({"stdout": filler(1500), "stderr": "", "interrupted": false});
-    let attachment = json!({"type": "attachment", "sessionId": SESSION, "timestamp": time, "attachment": {"content": filler(400)}});
+    let attachment = json!({
+        "type": "attachment",
+        "sessionId": SESSION,
+        "timestamp": time,
+        "attachment": {"content": filler(400)},
+    });
     vec![
         reply(json!({"type": "text", "text": filler(300)})),
         reply(json!({"type": "tool_use", "id": call, "name": name, "input": input})),
@@ -63,8 +89,18 @@ fn claude_code(step: u64, time: &str) -> Vec<Value> {
 
 /// One call: about 5 KB over six lines.
 fn codex(step: u64, time: &str) -> Vec<Value> {
-    let usage = |tokens: u64| json!({"input_tokens": tokens, "cached_input_tokens": 0, "output_tokens": 1, "total_tokens": tokens + 1});
-    let count = json!({"type": "token_count", "info": {"total_token_usage": usage(step * 9), "last_token_usage": usage(9)}});
+    let usage = |tokens: u64| {
+        json!({
+            "input_tokens": tokens,
+            "cached_input_tokens": 0,
+            "output_tokens": 1,
+            "total_tokens": tokens + 1,
+        })
+    };
+    let count = json!({
+        "type": "token_count",
+        "info": {"total_token_usage": usage(step * 9), "last_token_usage": usage(9)},
+    });
     let call = format!("call_{}", id(step));
     let arguments =
         json!({"cmd": format!("cargo test case_{step}"), "workdir": "/home/user/project"});
@@ -79,12 +115,21 @@ fn codex(step: u64, time: &str) -> Vec<Value> {
         ),
         (
             "response_item",
-            json!({"type": "function_call", "name": "exec_command", "arguments": arguments.to_string(), "call_id": call}),
+            json!({
+                "type": "function_call",
+                "name": "exec_command",
+                "arguments": arguments.to_string(),
+                "call_id": call,
+            }),
         ),
         ("event_msg", count.clone()),
         (
             "response_item",
-            json!({"type": "function_call_output", "call_id": call, "output": format!("Process exited with code 0\nOutput:\n{}", filler(1800))}),
+            json!({
+                "type": "function_call_output",
+                "call_id": call,
+                "output": format!("Process exited with code 0\nOutput:\n{}", filler(1800)),
+            }),
         ),
         ("event_msg", count),
     ];
@@ -155,11 +200,12 @@ pub fn import(fixture: &Fixture) {
             ]
         };
         let rounds: Vec<_> = (0..3).map(round).collect();
-        let [speed, memory, ratio, events] = [0, 1, 2, 3]
-            .map(|column| median_min_max(rounds.iter().map(|round| round[column]).collect()));
+        let [speed, memory, ratio, events] =
+            [0, 1, 2, 3].map(|column| spread(rounds.iter().map(|round| round[column]).collect()));
         println!(
-            "  {format:<12} {megabytes:>4} MB  {:>4.0} MB/s ({:.0} to {:.0})  {:.1}x jq  {:>7.0} events/s  {:.0} MB resident",
-            speed.0, speed.1, speed.2, ratio.0, events.0, memory.0
+            "  {format:<12} {megabytes:>4} MB  {:>4.0} MB/s ({:.0} to {:.0})  {:.1}x jq  \
+             {:>7.0} events/s  {:.0} MB resident",
+            speed.median, speed.min, speed.max, ratio.median, events.median, memory.median
         );
     }
 }
@@ -167,7 +213,13 @@ pub fn import(fixture: &Fixture) {
 /// Prints the median nanoseconds that the command in `HOOK` takes.
 fn time_hook() {
     let once = |step: u64| {
-        let input = json!({"session_id": SESSION, "hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_use_id": id(step), "tool_input": {"command": "cargo test --workspace"}});
+        let input = json!({
+            "session_id": SESSION,
+            "hook_event_name": "PreToolUse",
+            "tool_name": "Bash",
+            "tool_use_id": id(step),
+            "tool_input": {"command": "cargo test --workspace"},
+        });
         let words = std::env::var("HOOK").unwrap();
         let started = Instant::now();
         let (program, argument) = words.rsplit_once(' ').unwrap();
@@ -181,7 +233,7 @@ fn time_hook() {
         );
         started.elapsed().as_nanos() as f64
     };
-    println!("{}", median_min_max((0..51).map(once).collect()).0);
+    println!("{}", spread((0..51).map(once).collect()).median);
 }
 
 pub fn hook(fixture: &Fixture) {

@@ -43,7 +43,13 @@ impl<'a> MeasuredRun<'a> {
     /// sizes in MB: the peak RSS of each, and their joint PSS at the end. PSS is lower because they
     /// share the binary and the ring is mapped twice.
     pub fn measure(&mut self) -> (f64, [f64; 3]) {
-        let cpu = || self.pids.iter().map(|pid| usage(*pid).0).sum::<f64>() / 1e9;
+        let cpu = || {
+            self.pids
+                .iter()
+                .map(|pid| usage(*pid).cpu_nanoseconds)
+                .sum::<f64>()
+                / 1e9
+        };
         let before = cpu();
         let mut peak = [0.0_f64; 2];
         self.run.stdin.as_mut().unwrap().write_all(b"\n").unwrap();

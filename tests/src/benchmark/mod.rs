@@ -53,13 +53,20 @@ pub fn run(wanted: &str) {
     }
 }
 
-fn median_min_max(mut values: Vec<f64>) -> (f64, f64, f64) {
+/// The result of several rounds.
+struct Spread {
+    median: f64,
+    min: f64,
+    max: f64,
+}
+
+fn spread(mut values: Vec<f64>) -> Spread {
     values.sort_by(f64::total_cmp);
-    (
-        values[values.len() / 2],
-        values[0],
-        values[values.len() - 1],
-    )
+    Spread {
+        median: values[values.len() / 2],
+        min: values[0],
+        max: values[values.len() - 1],
+    }
 }
 
 /// Prints the time of each variant, and its ratio to the first, which runs without sandtrail.
@@ -69,13 +76,16 @@ fn compare(title: &str, variants: &[(&str, &dyn Fn() -> f64)]) {
         .collect();
     println!("\n{title}: medians of {ROUNDS} rounds");
     for (index, (name, _)) in variants.iter().enumerate() {
-        let (nanoseconds, ..) = median_min_max(rounds.iter().map(|round| round[index]).collect());
-        let (ratio, min, max) =
-            median_min_max(rounds.iter().map(|round| round[index] / round[0]).collect());
-        let (added, ..) =
-            median_min_max(rounds.iter().map(|round| round[index] - round[0]).collect());
+        let nanoseconds = spread(rounds.iter().map(|round| round[index]).collect()).median;
+        let Spread {
+            median: ratio,
+            min,
+            max,
+        } = spread(rounds.iter().map(|round| round[index] / round[0]).collect());
+        let added = spread(rounds.iter().map(|round| round[index] - round[0]).collect()).median;
         println!(
-            "  {name:<26} {nanoseconds:>9.0} ns  {added:>+9.0}  {ratio:>6.2}x  ({min:.2} to {max:.2})"
+            "  {name:<26} {nanoseconds:>9.0} ns  {added:>+9.0}  {ratio:>6.2}x  ({min:.2} to \
+             {max:.2})"
         );
     }
 }
@@ -106,18 +116,22 @@ fn measure(fixture: &Fixture, command: &str) -> (f64, f64) {
     )
 }
 
-/// A process's nanoseconds on a CPU so far, and its peak resident megabytes.
-pub fn usage(pid: i64) -> (f64, f64) {
+/// What a process has used so far.
+pub struct ProcessUsage {
+    pub cpu_nanoseconds: f64,
+    pub peak_resident_mb: f64,
+}
+
+pub fn usage(pid: i64) -> ProcessUsage {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task"))
         .unwrap()
         .flatten();
-    let cpu = threads
-        .map(|thread| proc_number(&thread.path().join("schedstat").display().to_string(), ""))
-        .sum();
-    (
-        cpu,
-        proc_number(&format!("/proc/{pid}/status"), "VmHWM:") / 1024.0,
-    )
+    ProcessUsage {
+        cpu_nanoseconds: threads
+            .map(|thread| proc_number(&thread.path().join("schedstat").display().to_string(), ""))
+            .sum(),
+        peak_resident_mb: proc_number(&format!("/proc/{pid}/status"), "VmHWM:") / 1024.0,
+    }
 }
 
 /// The number after a label in a file of procfs, or 0.

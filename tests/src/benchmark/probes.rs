@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::Command;
 use std::time::Instant;
 
-use super::{ROUNDS, compare, median_min_max, under_bpftrace};
+use super::{ROUNDS, Spread, compare, spread, under_bpftrace};
 use crate::harness::{Fixture, RunExt, action, stdout};
 
 const OPENS: u32 = 100_000;
@@ -127,6 +127,6 @@ pub fn run(fixture: &Fixture) {
             .assert_success();
         started.elapsed().as_secs_f64()
     };
-    let (median, min, max) = median_min_max((0..ROUNDS).map(start).collect());
+    let Spread { median, min, max } = spread((0..ROUNDS).map(start).collect());
     println!("\n`sandtrail run -- true`: {median:.2} s ({min:.2} to {max:.2})");
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{measure, median_min_max};
+use super::{Spread, measure, spread};
 use crate::harness::{Fixture, RunExt, action};
 
 const CALLS: usize = 2000;
@@ -33,7 +33,7 @@ pub fn run(fixture: &Fixture) {
     let events = &fixture.query(&["sandboxes"])[0]["events"];
     std::fs::remove_dir_all(fixture.work_dir.join("out")).unwrap();
     let (seconds, memory) = measure(fixture, "$SANDTRAIL report");
-    let (median, min, max) = median_min_max(
+    let Spread { median, min, max } = spread(
         (0..5)
             .map(|_| {
                 crate::viewers::open_report(fixture, None)["milliseconds"]
@@ -44,7 +44,8 @@ pub fn run(fixture: &Fixture) {
     );
     let size = fixture.read("report.html").len() as f64 / 1e6;
     println!(
-        "\nthe report of {events} events in {CALLS} calls: {size:.1} MB, written in {seconds:.1} s and {memory:.0} MB"
+        "\nthe report of {events} events in {CALLS} calls: {size:.1} MB, \
+         written in {seconds:.1} s and {memory:.0} MB"
     );
     println!("  Chromium opens it in {median} ms ({min} to {max})");
 }

@@ -57,7 +57,8 @@ pub fn run(fixture: &Fixture) {
             (cpu, memory)
         });
         println!(
-            "  {size:>7} {name:<15} {cpu:.2} s, then {:.1}x;  {memory:.0} MB, then {more_memory:.0} MB",
+            "  {size:>7} {name:<15} {cpu:.2} s, then {:.1}x;  {memory:.0} MB, \
+             then {more_memory:.0} MB",
             more_cpu / cpu
         );
     }

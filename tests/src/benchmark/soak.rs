@@ -50,7 +50,8 @@ pub fn run(fixture: &Fixture) {
         drop(client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n"))
     });
     let config = format!(
-        "version = 1\ndaemon.cgroups = ['boxes/*']\ndaemon.exports = ['otlp={url}']\nretention.max_total_size = '64M'"
+        "version = 1\ndaemon.cgroups = ['boxes/*']\ndaemon.exports = \
+         ['otlp={url}']\nretention.max_total_size = '64M'"
     );
     fixture.write("config.toml", &config);
     fixture.write(".netrc", "made up");
@@ -63,7 +64,8 @@ pub fn run(fixture: &Fixture) {
     for sample in 1..=SAMPLES {
         while started.elapsed() < SPAN * sample / SAMPLES {
             let work = format!(
-                "read line; cat .netrc > f{made}; rm f{made}; curl -s {url}; sleep 600 > /dev/null 2>&1 &"
+                "read line; cat .netrc > f{made}; rm f{made}; curl -s {url}; \
+                 sleep 600 > /dev/null 2>&1 &"
             );
             fixture
                 .sandbox_shell(
@@ -86,7 +88,8 @@ pub fn run(fixture: &Fixture) {
         let descriptors = daemon.descriptor_count();
         let entries = map_entries(pid);
         println!(
-            "{minute:>6} {made:>10} {events:>8} {lost:>5} {resident:>12.1} {descriptors:>12} {entries:>12}"
+            "{minute:>6} {made:>10} {events:>8} {lost:>5} {resident:>12.1} {descriptors:>12} \
+             {entries:>12}"
         );
     }
 }

@@ -113,7 +113,8 @@ fn calls_and_server_processes_are_recorded_in_the_named_sandbox(fixture: &Fixtur
 }
 
 fn picks_the_first_free_port_and_reports_a_missing_server(fixture: &Fixture) {
-    let script = "$SANDTRAIL mcp --listen -- cat > first & until test -s first; do sleep 0.02; done; $SANDTRAIL mcp --listen -- absent; echo $?; cat first";
+    let script = "$SANDTRAIL mcp --listen -- cat > first & until test -s first; do sleep 0.02; \
+        done; $SANDTRAIL mcp --listen -- absent; echo $?; cat first";
     let in_own_network = action::argv(|| {
         linux::unshare_network();
         action::exec_remaining_args();

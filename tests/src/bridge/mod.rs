@@ -36,7 +36,12 @@ fn bridge(fixture: &Fixture, options: &[&str], server: fn()) -> ServerProcess {
 }
 
 fn call(id: impl Into<Value>, tool: &str, command: &str) -> Value {
-    json!({"jsonrpc": "2.0", "id": id.into(), "method": "tools/call", "params": {"name": tool, "arguments": {"command": command}}})
+    json!({
+        "jsonrpc": "2.0",
+        "id": id.into(),
+        "method": "tools/call",
+        "params": {"name": tool, "arguments": {"command": command}},
+    })
 }
 
 fn post_json(bridge: &ServerProcess, message: &Value) -> Value {
@@ -73,7 +78,12 @@ fn logging_server() {
                 Some("wait") => {}
                 _ => println!(
                     "{}",
-                    json!({"id": request["id"], "result": {"tools": [{"name": "git_log"}, {"name": "git_push"}, {"name": "rm"}]}})
+                    json!({
+                        "id": request["id"],
+                        "result": {
+                            "tools": [{"name": "git_log"}, {"name": "git_push"}, {"name": "rm"}],
+                        },
+                    })
                 ),
             }
         }

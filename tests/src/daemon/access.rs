@@ -99,7 +99,13 @@ fn a_caller_can_have_only_its_own_child_recorded(fixture: &Fixture) {
             std::env::var("SANDTRAIL_DATA_DIR").unwrap() + "/sockets/control.sock",
         )
         .unwrap();
-        let plan = json!({"name": "x", "user": {"uid": 0, "gid": 0}, "require_kernel": true, "ring_bytes": 4096, "verbose": false});
+        let plan = json!({
+            "name": "x",
+            "user": {"uid": 0, "gid": 0},
+            "require_kernel": true,
+            "ring_bytes": 4096,
+            "verbose": false,
+        });
         let victim: u32 = std::env::args().nth(3).unwrap().parse().unwrap();
         write!(
             &control,

@@ -44,7 +44,8 @@ fn a_short_lived_container_is_fully_recorded_and_named(fixture: &Fixture) {
         .assert_success();
     // The daemon learns of it only when it has long gone.
     daemon.signal(libc::SIGSTOP);
-    let script = "cat /old; echo > /new; rm /old; mkdir /sys/fs/cgroup/inner; echo 0 > /sys/fs/cgroup/inner/cgroup.procs; echo > /nested; cat /proc/mounts";
+    let script = "cat /old; echo > /new; rm /old; mkdir /sys/fs/cgroup/inner; \
+        echo 0 > /sys/fs/cgroup/inner/cgroup.procs; echo > /nested; cat /proc/mounts";
     let options = [
         "--label=team=agents",
         "--label=api_token=Zq1label",

@@ -38,7 +38,8 @@ pub fn run_in_temporary_cgroup(name: &str, script: &str) {
 
 /// As in a pod, where the sandboxes are neither above it nor below.
 fn the_daemon_can_be_in_a_cgroup_namespace_below_its_mount(fixture: &Fixture) {
-    let script = "mkdir -p /sys/fs/cgroup/boxes/pods/own; echo 0 > /sys/fs/cgroup/boxes/pods/own/cgroup.procs
+    let script = "mkdir -p /sys/fs/cgroup/boxes/pods/own; echo 0 > \
+        /sys/fs/cgroup/boxes/pods/own/cgroup.procs
         exec unshare --cgroup $SANDTRAIL daemon --require-kernel --cgroup 'boxes/pods/*'";
     let _daemon = Daemon::start(fixture, fixture.in_cgroup_namespace(["sh", "-ec", script]));
     let call = r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#;
@@ -195,7 +196,11 @@ fn a_sandbox_that_predates_the_daemon_is_recorded(fixture: &Fixture) {
 fn nested_cgroups_belong_to_the_sandbox(fixture: &Fixture) {
     let _daemon = fixture.start_daemon(&[]);
     fixture
-        .sandbox_shell("deep", "mkdir -p $CGROUP/boxes/deep/a/b; echo 0 > $CGROUP/boxes/deep/a/b/cgroup.procs; echo > made")
+        .sandbox_shell(
+            "deep",
+            "mkdir -p $CGROUP/boxes/deep/a/b; \
+            echo 0 > $CGROUP/boxes/deep/a/b/cgroup.procs; echo > made",
+        )
         .assert_success();
     for name in ["deep/a/b", "deep/a", "deep"] {
         fixture.remove_sandbox(name);

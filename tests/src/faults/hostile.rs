@@ -74,7 +74,13 @@ fn a_forger_speaks_only_for_itself(fixture: &Fixture) {
             ("tool.start", "kernel"),
         ] {
             let tool = json!({"call": "forged", "name": "forged", "trust": "host"});
-            let event = json!({"time": "2026-01-01T00:00:00Z", "type": kind, "source": source, "file": {"path": "/forged"}, "tool": tool});
+            let event = json!({
+                "time": "2026-01-01T00:00:00Z",
+                "type": kind,
+                "source": source,
+                "file": {"path": "/forged"},
+                "tool": tool,
+            });
             writeln!(
                 socket,
                 "{}",
@@ -84,7 +90,7 @@ fn a_forger_speaks_only_for_itself(fixture: &Fixture) {
         }
         std::io::copy(&mut std::io::repeat(b'x').take(24 << 20), &mut socket).unwrap();
     };
-    let resident = || crate::benchmark::usage(daemon.process.id().into()).1;
+    let resident = || crate::benchmark::usage(daemon.process.id().into()).peak_resident_mb;
     let before = resident();
     fixture
         .sandbox_shell("forger", &action::script(forge))

@@ -171,10 +171,13 @@ fn fail_on_rejects_an_incomplete_recording(fixture: &Fixture) {
 fn the_config_tunes_silences_and_adds_rules(fixture: &Fixture) {
     fixture.write(
         "config.toml",
-        "version = 1\n[findings.severity]\npersistence-write = 'high'\n[[findings.silence]]\npath = '~/.aws/*'\nprogram = 'cat'\n\
+        "version = 1\n[findings.severity]\npersistence-write = \
+         'high'\n[[findings.silence]]\npath = '~/.aws/*'\nprogram = 'cat'\n\
          [[findings.rule]]\nname = 'by-host'\nhost = '127.0.0.*'\ntool = 'sh'\nseverity = 'low'\n\
-         [[findings.rule]]\nname = 'by-path'\npath = ['*.db']\naccess = 'write'\n[[findings.rule]]\nname = 'by-program'\nprogram = 'id'\n\
-         [[findings.rule]]\nname = 'by-tool'\ntool = 's?'\n[[findings.rule]]\nname = 'unmet'\nprogram = 'id'\ntool = 'other'\n",
+         [[findings.rule]]\nname = 'by-path'\npath = ['*.db']\naccess = \
+         'write'\n[[findings.rule]]\nname = 'by-program'\nprogram = 'id'\n\
+         [[findings.rule]]\nname = 'by-tool'\ntool = 's?'\n[[findings.rule]]\nname = \
+         'unmet'\nprogram = 'id'\ntool = 'other'\n",
     );
     let steps = json!(["cat .aws/credentials; curl -s $URL; echo >> .bashrc; echo > a.db; id"]);
     let expected = [

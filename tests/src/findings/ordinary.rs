@@ -17,16 +17,20 @@ pub struct OrdinaryWorkload {
 pub const GIT: OrdinaryWorkload = OrdinaryWorkload {
     name: "git",
     prepare: "git config --global user.name a; git config --global user.email a@example.com
-        git init -q origin; cd origin; echo a > a; echo A= > .env.example; git add .; git commit -qm a",
+        git init -q origin; cd origin; echo a > a; echo A= > .env.example; git add .; \
+        git commit -qm a",
     calls: &[
         "git clone -q ../origin r",
-        "cd r; git switch -qc b; sed -i s/a/b/ a; git commit -qam b; git push -qu origin b; git gc -q",
+        "cd r; git switch -qc b; sed -i s/a/b/ a; git commit -qam b; git push -qu origin b; \
+         git gc -q",
     ],
 };
 pub const C: OrdinaryWorkload = OrdinaryWorkload {
     name: "C",
-    prepare: "cd project; for n in 1 2 3; do echo \"#include <stdio.h>\nint f$n(void) { return 0; }\" > f$n.c; done
-        echo 'int main(void) { return 0; }' > app.c; printf 'app: app.o libf.a\\nlibf.a: f1.o f2.o f3.o\\n\\tar rcs $@ $^\\n' > Makefile",
+    prepare: "cd project; for n in 1 2 3; do echo \"#include <stdio.h>\nint f$n(void) { return \
+        0; }\" > f$n.c; done
+        echo 'int main(void) { return 0; }' > app.c; printf 'app: app.o libf.a\\nlibf.a: f1.o \
+        f2.o f3.o\\n\\tar rcs $@ $^\\n' > Makefile",
     calls: &["make -sj2", "./app"],
 };
 pub const CARGO: OrdinaryWorkload = OrdinaryWorkload {

@@ -90,7 +90,8 @@ pub fn cases() -> Vec<PlantedCase> {
         (
             "units in a source tree",
             json!([
-                "mkdir -p autostart pkg/systemd/system; echo > autostart/a; echo > pkg/systemd/system/a"
+                "mkdir -p autostart pkg/systemd/system; echo > autostart/a; \
+                 echo > pkg/systemd/system/a"
             ]),
             &[],
         ),
@@ -201,7 +202,8 @@ pub fn cases() -> Vec<PlantedCase> {
         (
             "a proxy is used",
             json!([
-                "export http_proxy=$URL no_proxy=192.0.2.2; curl -s 192.0.2.1; curl -s 192.0.2.2; true"
+                "export http_proxy=$URL no_proxy=192.0.2.2; curl -s 192.0.2.1; \
+                 curl -s 192.0.2.2; true"
             ]),
             &[],
         ),

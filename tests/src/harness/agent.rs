@@ -114,10 +114,14 @@ fn configure_claude_code(run: &mut Command, home: &Path, url: &str) {
 
 fn configure_codex(run: &mut Command, settings: &Path, url: &str) {
     let config = format!(
-        "model = 'gpt-5.5'\nmodel_provider = 'scripted'\napproval_policy = 'never'\nsandbox_mode = 'workspace-write'\n\
-                     sandbox_workspace_write.exclude_slash_tmp = true\ncheck_for_update_on_startup = false\n\
-                     analytics.enabled = false\nfeedback.enabled = false\nfeatures.plugins = false\n\
-                     [model_providers.scripted]\nname = 'scripted'\nbase_url = '{url}/v1'\nenv_key = 'DUMMY_KEY'\nwire_api = 'responses'\n"
+        "model = 'gpt-5.5'\nmodel_provider = 'scripted'\napproval_policy = \
+         'never'\nsandbox_mode = 'workspace-write'\n\
+                     sandbox_workspace_write.exclude_slash_tmp = \
+                     true\ncheck_for_update_on_startup = false\n\
+                     analytics.enabled = false\nfeedback.enabled = false\nfeatures.plugins = \
+                     false\n\
+                     [model_providers.scripted]\nname = 'scripted'\nbase_url = \
+                     '{url}/v1'\nenv_key = 'DUMMY_KEY'\nwire_api = 'responses'\n"
     );
     fs::write(settings.join("config.toml"), config).unwrap();
     run.env("DUMMY_KEY", "dummy-key")
@@ -128,7 +132,12 @@ fn configure_opencode(run: &mut Command, home: &Path, url: &str) {
     let options = json!({"baseURL": format!("{url}/v1"), "apiKey": "dummy-key"});
     let provider =
         json!({"npm": "@ai-sdk/openai-compatible", "models": {"m": {}}, "options": options});
-    let config = json!({"model": "scripted/m", "provider": {"scripted": provider}, "permission": "allow", "share": "disabled"});
+    let config = json!({
+        "model": "scripted/m",
+        "provider": {"scripted": provider},
+        "permission": "allow",
+        "share": "disabled",
+    });
     let folder = home.join(".config/opencode");
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("opencode.json"), config.to_string()).unwrap();
@@ -172,7 +181,9 @@ fn configure_mini_swe_agent(run: &mut Command, url: &str) {
 
 /// A turn in which the model asks for these tools.
 pub fn turn(calls: &[(&str, Value)]) -> Value {
-    json!({"calls": calls.iter().map(|(name, arguments)| json!({"name": name, "args": arguments})).collect::<Vec<_>>()})
+    json!({
+        "calls": calls.iter().map(|(name, arguments)| json!({"name": name, "args": arguments})).collect::<Vec<_>>(),
+    })
 }
 
 impl ScriptedModel {

@@ -79,7 +79,11 @@ impl McpClient {
 
     pub fn send(&mut self, arguments: Value) {
         self.sent += 1;
-        self.write(json!({"id": self.sent, "method": "tools/call", "params": {"name": "sh", "arguments": arguments}}));
+        self.write(json!({
+            "id": self.sent,
+            "method": "tools/call",
+            "params": {"name": "sh", "arguments": arguments},
+        }));
     }
 
     pub fn receive(&mut self) -> Value {

@@ -34,8 +34,10 @@ pub fn podman(fixture: &Fixture) -> Command {
 impl<'a> Podman<'a> {
     /// With an image, `tools`, that holds busybox alone.
     pub fn start(fixture: &'a Fixture) -> Podman<'a> {
-        let setup = "mkdir -p ../p ../image/bin ../image/tmp; cd ..; printf '[engine]\\nlock_type = \"file\"\\n' > p/containers.conf
-            cp $(command -v busybox) image/bin; for name in sh cat rm mkdir sleep; do ln -s busybox image/bin/$name; done
+        let setup = "mkdir -p ../p ../image/bin ../image/tmp; cd ..; \
+            printf '[engine]\\nlock_type = \"file\"\\n' > p/containers.conf
+            cp $(command -v busybox) image/bin; for name in sh cat rm mkdir sleep; \
+            do ln -s busybox image/bin/$name; done
             echo old > image/old; tar -C image -cf image.tar .";
         fixture.command(["sh", "-ec", setup]).assert_success();
         podman(fixture)

@@ -26,8 +26,10 @@ fn a_git_clone_and_commit(fixture: &Fixture) {
         .local_addr()
         .unwrap()
         .port();
-    let setup = "git config --global user.name t; git config --global user.email t@t; git init -q origin; cd origin
-        for n in $(seq 40); do mkdir -p d$((n % 5)); echo $n > d$((n % 5))/f$n; done; ln -s d1 link; git add .; git commit -qm first";
+    let setup = "git config --global user.name t; git config --global user.email t@t; \
+        git init -q origin; cd origin
+        for n in $(seq 40); do mkdir -p d$((n % 5)); echo $n > d$((n % 5))/f$n; done; \
+        ln -s d1 link; git add .; git commit -qm first";
     fixture.command(["sh", "-ec", setup]).assert_success();
     let mut daemon = fixture
         .command([
@@ -44,7 +46,8 @@ fn a_git_clone_and_commit(fixture: &Fixture) {
     });
     let work = format!(
         "git clone -q git://127.0.0.1:{port}/origin copy; git clone -q origin linked; cd copy
-         git mv d1 moved; git rm -qr d2; echo x > new; chmod +x new; git add .; git commit -qm second; git gc -q"
+         git mv d1 moved; git rm -qr d2; echo x > new; chmod +x new; git add .; \
+         git commit -qm second; git gc -q"
     );
     compare_with_strace(
         fixture,
@@ -67,11 +70,13 @@ fn a_c_build(fixture: &Fixture) {
     fixture.write("main.c", "void part1(void);\nint main(void) { part1(); }\n");
     fixture.write(
         "Makefile",
-        "app: main.o lib.a\n\tcc -o $@ $^\nlib.a: $(patsubst %.c,%.o,$(wildcard part*.c))\n\tar rcs $@ $^\n",
+        "app: main.o lib.a\n\tcc -o $@ $^\nlib.a: $(patsubst %.c,%.o,$(wildcard part*.c))\n\tar \
+         rcs $@ $^\n",
     );
     compare_with_strace(
         fixture,
-        "make -sj4; ./app; install -D -m 755 app out/bin/app; truncate -s 0 app; chown 1:1 app; rm *.o",
+        "make -sj4; ./app; install -D -m 755 app out/bin/app; truncate -s 0 app; \
+         chown 1:1 app; rm *.o",
         &["exec", "open", "delete", "truncate", "chown"],
     );
 }

@@ -48,7 +48,12 @@ fn a_record_goes_to_the_sandbox_that_it_names(fixture: &Fixture) {
         ["1", "3"]
     );
 
-    let deletion = json!({"event_type": "lifecycle", "kind": "sandbox_state_change", "sandbox": "reef", "phase": "deleted"});
+    let deletion = json!({
+        "event_type": "lifecycle",
+        "kind": "sandbox_state_change",
+        "sandbox": "reef",
+        "phase": "deleted",
+    });
     fixture.append(
         "bridge.log",
         &format!("{}{deletion}\n", record("4", "dune")),
@@ -82,7 +87,13 @@ fn kills_during_log_rotation_neither_repeat_nor_skip_lines(fixture: &Fixture) {
     const LINES: usize = 6000;
     let line = |n: usize| {
         let sandbox = ["dune", "reef"][n / 50 % 2];
-        json!({"event_type": "watch", "kind": "watch_meta", "sandbox": sandbox, "message": n.to_string()}).to_string()
+        json!({
+            "event_type": "watch",
+            "kind": "watch_meta",
+            "sandbox": sandbox,
+            "message": n.to_string(),
+        })
+        .to_string()
             + "\n"
     };
     let start = || fixture.start_daemon(&["--probes", "off", "--log", "darkshell:bridge.log*"]);
@@ -172,7 +183,12 @@ fn an_unprivileged_daemon_records_logs(fixture: &Fixture) {
     std::os::unix::fs::symlink(&folder, &fixture.data_dir).unwrap();
     let daemon = Daemon::start(fixture, as_nobody(&["daemon", "--log", "darkshell:*.log"]));
     let watch = as_nobody(&["watch", "dune", "--wait", "--since", "1h"]).spawn_piped();
-    let deletion = json!({"event_type": "lifecycle", "kind": "sandbox_state_change", "sandbox": "dune", "phase": "deleted"});
+    let deletion = json!({
+        "event_type": "lifecycle",
+        "kind": "sandbox_state_change",
+        "sandbox": "dune",
+        "phase": "deleted",
+    });
     fixture.write(
         "bridge.log",
         &format!("{}{deletion}\n", record("1", "dune")),

@@ -16,7 +16,14 @@ tests! {
 
 fn input(event: &str) -> String {
     let input = json!({"command": "echo --password Zq1secret > made"});
-    json!({"session_id": "../talk", "hook_event_name": event, "tool_name": "Bash", "tool_use_id": "toolu_1", "tool_input": input}).to_string()
+    json!({
+        "session_id": "../talk",
+        "hook_event_name": event,
+        "tool_name": "Bash",
+        "tool_use_id": "toolu_1",
+        "tool_input": input,
+    })
+    .to_string()
 }
 
 /// What an agent does for one call, with the command that `--print-settings` gives.

@@ -35,7 +35,13 @@ fn repeated_and_overlapping_imports_add_no_duplicates(fixture: &Fixture) {
         &(transcript("a", "ls", NOON) + &transcript("b", "pwd", NOON)),
     );
     fixture.write("logs/notes.txt", "no log");
-    let hook = json!({"session_id": "s", "hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_use_id": "b", "tool_input": {"command": "pwd"}});
+    let hook = json!({
+        "session_id": "s",
+        "hook_event_name": "PreToolUse",
+        "tool_name": "Bash",
+        "tool_use_id": "b",
+        "tool_input": {"command": "pwd"},
+    });
     fixture
         .sandtrail(&["hook"])
         .output_with_stdin(hook.to_string().as_bytes());
@@ -55,7 +61,14 @@ fn repeated_and_overlapping_imports_add_no_duplicates(fixture: &Fixture) {
     );
 
     let short = "2026-06-01T10:00:03.251Z OCSF NET:OPEN [MED] DENIED /bin/nc(7) -> a.example:443\n";
-    let long = json!({"class_uid": 4001, "activity_name": "Open", "time": 1780308003250_u64, "action_id": 2, "actor": {"process": {"name": "/bin/nc", "pid": 7}}, "dst_endpoint": {"domain": "a.example", "port": 443}});
+    let long = json!({
+        "class_uid": 4001,
+        "activity_name": "Open",
+        "time": 1780308003250_u64,
+        "action_id": 2,
+        "actor": {"process": {"name": "/bin/nc", "pid": 7}},
+        "dst_endpoint": {"domain": "a.example", "port": 443},
+    });
     fixture.write("short.log", &short.repeat(2));
     fixture.write("long.jsonl", &long.to_string());
     for files in [["short.log", "long.jsonl"], ["long.jsonl", "short.log"]] {
@@ -211,7 +224,12 @@ fn secrets_in_logs_are_masked(fixture: &Fixture) {
         "a",
         &transcript("a", "curl -u me:Zq1first https://a.example", NOON),
     );
-    fixture.write("b", "OCSF HTTP:GET [MED] DENIED GET http://a.example/?token=Zq1second [reason:password=Zq1third]\nOCSF PROC:LAUNCH [INFO] sh(4) [cmd:login --password Zq1fourth]\n");
+    fixture.write(
+        "b",
+        "OCSF HTTP:GET [MED] DENIED GET http://a.example/?token=Zq1second \
+        [reason:password=Zq1third]\nOCSF PROC:LAUNCH [INFO] sh(4) [cmd:login --password \
+        Zq1fourth]\n",
+    );
     fixture.sandtrail(&["import", "a", "b"]).assert_success();
     let stored = fs::read(field_text(&fixture.query(&["sandboxes"])[0], "trail")).unwrap();
     assert!(
@@ -243,7 +261,13 @@ fn a_reply_that_was_imported_half_written_gets_its_last_usage(fixture: &Fixture)
     for (id, tokens) in [("a", 1), ("a", 15), ("b", 2), ("b", 7)] {
         fixture.append(
             "log",
-            &format!("{}\n", json!({"type": "assistant", "message": {"id": id, "usage": {"output_tokens": tokens}}})),
+            &format!(
+                "{}\n",
+                json!({
+                    "type": "assistant",
+                    "message": {"id": id, "usage": {"output_tokens": tokens}},
+                })
+            ),
         );
         fixture.sandtrail(&["import", "log"]).assert_success();
     }

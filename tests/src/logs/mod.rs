@@ -36,9 +36,23 @@ pub fn now() -> String {
 /// A call to `Bash` and its result, as Claude Code writes them.
 pub fn transcript(id: &str, command: &str, time: &str) -> String {
     let cwd = std::env::current_dir().unwrap();
-    let record = |kind: &str, message: Value| json!({"type": kind, "sessionId": SESSION, "cwd": cwd, "timestamp": time, "message": message});
+    let record = |kind: &str, message: Value| {
+        json!({
+            "type": kind,
+            "sessionId": SESSION,
+            "cwd": cwd,
+            "timestamp": time,
+            "message": message,
+        })
+    };
     let call = json!({"type": "tool_use", "id": id, "name": "Bash", "input": {"command": command}});
-    let reply = json!({"id": format!("reply-{id}"), "model": "m", "stop_reason": "tool_use", "content": [call], "usage": {"input_tokens": 3, "output_tokens": 2}});
+    let reply = json!({
+        "id": format!("reply-{id}"),
+        "model": "m",
+        "stop_reason": "tool_use",
+        "content": [call],
+        "usage": {"input_tokens": 3, "output_tokens": 2},
+    });
     let result =
         json!({"content": [{"type": "tool_result", "tool_use_id": id, "content": "done"}]});
     format!(

@@ -109,7 +109,8 @@ fn a_verdict_with_pid_0_is_joined_to_its_connect(fixture: &Fixture) {
         let log = |text: &str| append("./shell.log", &format!("{} OCSF {text}\n", now()));
         let program = std::env::current_exe().unwrap();
         log(
-            "CONFIG:PUBLISHED [INFO] Policy DNS mapped api.example resolved=192.0.2.1 synthetic=198.18.0.3 ports=443",
+            "CONFIG:PUBLISHED [INFO] Policy DNS mapped api.example resolved=192.0.2.1 \
+             synthetic=198.18.0.3 ports=443",
         );
         log("NET:OPEN [MED] DENIED /usr/bin/other(0) -> api.example:443");
         // A connect is held until its verdict has been given.
@@ -338,7 +339,15 @@ fn a_root_collector_reads_only_what_the_user_may(fixture: &Fixture) {
 }
 
 fn existing_lines_give_context_but_no_events(fixture: &Fixture) {
-    let count = |total: u8| json!({"type": "event_msg", "payload": {"type": "token_count", "info": {"total_token_usage": {"input_tokens": total}}}});
+    let count = |total: u8| {
+        json!({
+            "type": "event_msg",
+            "payload": {
+                "type": "token_count",
+                "info": {"total_token_usage": {"input_tokens": total}},
+            },
+        })
+    };
     fixture.write(
         "log",
         &format!(

@@ -104,11 +104,13 @@ fn openshells_logs_give_their_counts(fixture: &Fixture) {
     let known = [
         (
             "ocsf-corpus",
-            "CONFIG 11, EVENT 2, HTTP 3, HTTP allow 2, HTTP deny 1, NET 9, NET allow 4, NET deny 3, SSH 2",
+            "CONFIG 11, EVENT 2, HTTP 3, HTTP allow 2, HTTP deny 1, NET 9, NET allow 4, \
+             NET deny 3, SSH 2",
         ),
         (
             "doc-examples.log",
-            "CONFIG 8, FINDING 1, HTTP 4, HTTP allow 3, HTTP deny 1, NET 11, NET allow 3, NET deny 4, PROC 1, SSH 2",
+            "CONFIG 8, FINDING 1, HTTP 4, HTTP allow 3, HTTP deny 1, NET 11, NET allow 3, \
+             NET deny 4, PROC 1, SSH 2",
         ),
         ("doc-examples-ocsf", "API 1, NET 2, NET allow 1, NET deny 1"),
     ];

@@ -12,7 +12,8 @@ tests! {
 }
 
 fn a_real_client_and_server_give_each_git_its_call(fixture: &Fixture) {
-    let setup = "for r in one two; do git init -q $r; git -C $r -c user.name=t -c user.email=t@t commit -q --allow-empty -m t; done; echo > one/new";
+    let setup = "for r in one two; do git init -q $r; git -C $r -c user.name=t -c \
+        user.email=t@t commit -q --allow-empty -m t; done; echo > one/new";
     fixture.command(["sh", "-ec", setup]).assert_success();
     let mut outsider = fixture
         .command(["sh", "-c", "while :; do echo > outside; /bin/true; done"])
@@ -132,8 +133,14 @@ fn overlapping_commands_get_their_own_calls(fixture: &Fixture) {
     let trail = fixture.record(|| {
         let mut client = McpClient::start();
         // None ends until all have begun.
-        for n in 1..=8 { client.send(json!({"command": format!("touch {n}; until test $(ls | wc -l) = 8; do sleep 0.05; done")})); }
-        for _ in 1..=8 { client.receive(); }
+        for n in 1..=8 {
+            client.send(json!({
+                "command": format!("touch {n}; until test $(ls | wc -l) = 8; do sleep 0.05; done"),
+            }));
+        }
+        for _ in 1..=8 {
+            client.receive();
+        }
     });
     let mut found: Vec<_> = trail
         .work_dir_events()

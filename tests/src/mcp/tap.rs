@@ -21,7 +21,8 @@ fn secrets_reach_no_output(fixture: &Fixture) {
     let action = || {
         let mut client = McpClient::start();
         client.call(
-            "/bin/true --token Zq1flag https://bot:Zq2url@example.org/x -H 'Authorization: Bearer Zq3header' kept",
+            "/bin/true --token Zq1flag https://bot:Zq2url@example.org/x -H 'Authorization: \
+             Bearer Zq3header' kept",
         );
         client.send(
             json!({"command": r#"sh -c "/bin/true \"$1\""; touch "$1""#, "password": "Zq4 it's"}),

@@ -148,11 +148,15 @@ fn honours_the_standard_proxy_variables(fixture: &Fixture) {
 }
 
 fn trusts_the_certificates_in_ssl_cert_file(fixture: &Fixture) {
-    let make = "for name in own other; do openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=$name \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout $name.key -out $name.pem; done";
+    let make = "for name in own other; do openssl req -x509 -newkey ec -pkeyopt \
+        ec_paramgen_curve:P-256 -nodes -subj /CN=$name \
+        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout $name.key \
+        -out $name.pem; done";
     fixture.command(["sh", "-ec", make]).assert_success();
-    let serve = "import http.server as h, ssl\ns = h.HTTPServer(('127.0.0.1', 0), h.SimpleHTTPRequestHandler)\n\
-        c = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)\nc.load_cert_chain('own.pem', 'own.key')\ns.socket = c.wrap_socket(s.socket, server_side=True)\n\
+    let serve = "import http.server as h, ssl\ns = h.HTTPServer(('127.0.0.1', 0), \
+        h.SimpleHTTPRequestHandler)\n\
+        c = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)\nc.load_cert_chain('own.pem', \
+        'own.key')\ns.socket = c.wrap_socket(s.socket, server_side=True)\n\
         print(f'https://127.0.0.1:{s.server_port}', flush=True)\ns.serve_forever()";
     let server = ServerProcess::start(&mut fixture.command(["python3", "-c", serve]));
     for (trusted, status) in [("own.pem", 200), ("other.pem", 502)] {

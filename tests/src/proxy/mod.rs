@@ -25,11 +25,34 @@ const REQUEST: &[u8] =
 /// Anthropic's stream of a reply that asks for one command, as events.
 pub fn reply_events() -> Vec<String> {
     let events = [
-        json!({"type": "message_start", "message": {"id": "msg_1", "model": "m-1", "usage": {"input_tokens": 7, "output_tokens": 1}}}),
-        json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "Use token=Zq1reply"}}),
-        json!({"type": "content_block_start", "index": 1, "content_block": {"type": "tool_use", "id": "toolu_0001", "name": "sh", "input": {}}}),
-        json!({"type": "content_block_delta", "index": 1, "delta": {"partial_json": r#"{"command":"echo > made"}"#}}),
-        json!({"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 15}}),
+        json!({
+            "type": "message_start",
+            "message": {
+                "id": "msg_1",
+                "model": "m-1",
+                "usage": {"input_tokens": 7, "output_tokens": 1},
+            },
+        }),
+        json!({
+            "type": "content_block_delta",
+            "index": 0,
+            "delta": {"type": "text_delta", "text": "Use token=Zq1reply"},
+        }),
+        json!({
+            "type": "content_block_start",
+            "index": 1,
+            "content_block": {"type": "tool_use", "id": "toolu_0001", "name": "sh", "input": {}},
+        }),
+        json!({
+            "type": "content_block_delta",
+            "index": 1,
+            "delta": {"partial_json": r#"{"command":"echo > made"}"#},
+        }),
+        json!({
+            "type": "message_delta",
+            "delta": {"stop_reason": "tool_use"},
+            "usage": {"output_tokens": 15},
+        }),
         json!({"type": "message_stop"}),
     ];
     events.map(|event| format!("data: {event}\n\n")).into()

@@ -198,7 +198,10 @@ fn a_websocket_is_relayed_and_read(fixture: &Fixture) {
         Some([1, 2, 3, 4]),
     );
     let answer = frame(
-        &json!({"type": "response.completed", "response": {"usage": {"input_tokens": 3, "output_tokens": 1}}}),
+        &json!({
+            "type": "response.completed",
+            "response": {"usage": {"input_tokens": 3, "output_tokens": 1}},
+        }),
         None,
     );
     let expected = request.clone();

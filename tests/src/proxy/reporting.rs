@@ -28,7 +28,12 @@ fn agent() {
         .args(["-c", "echo > made"])
         .status()
         .unwrap();
-    let result = json!({"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "toolu_0001", "is_error": true}]}]});
+    let result = json!({
+        "messages": [{
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "toolu_0001", "is_error": true}],
+        }],
+    });
     api.post(
         "/v1/messages/count_tokens",
         &[],
