@@ -63,6 +63,7 @@ fn main() -> ExitCode {
         proxy::tests(),
         bridge::tests(),
         causes::tests(),
+        attribution::tests(),
         agents::tests(),
         viewers::tests(),
         recipes::tests(),

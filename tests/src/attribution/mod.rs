@@ -2,12 +2,14 @@
 
 mod recording;
 mod score;
+mod tests;
 mod truth;
 mod workload;
 
 use serde_json::Value;
 
-use self::score::AttributionScore;
+use self::score::{AttributionScore, OptionalClaims};
+pub use self::tests::tests;
 use self::truth::GroundTruth;
 use self::workload::AgentWorkload;
 use crate::harness::{Fixture, RunExt, env_path, stdout};
@@ -95,13 +97,25 @@ pub fn run(
     )
 }
 
-/// A short run must reach every figure, and of a known agent, leave little unexplained.
+/// The claims that are zero for a set-up in the table of `docs/attribution.md`.
+fn optional_claims(setup: &str) -> OptionalClaims {
+    let has = |word: &str| setup.split(' ').any(|it| it == word);
+    OptionalClaims {
+        // mini-swe-agent has no file tools, so each of its calls is a command that matches exactly.
+        inferred: has("mini"),
+        // These set-ups can distinguish identical commands, by an id or a pid.
+        ambiguous: has("ids") || has("codex") || has("gemini"),
+    }
+}
+
+/// A short run must meet every target. For an agent that has a profile, little of its housekeeping
+/// may be `unexplained`.
 pub fn check(fixture: &Fixture, setup: &'static str) {
     let (ground_truth, events) = run(fixture, setup, 6, 5);
     let score = AttributionScore::new(&ground_truth, &events);
-    let is_mostly_explained = setup.starts_with("plain") || !score.unexplained.is_at_least(0.02);
+    let is_mostly_explained = setup.starts_with("plain") || score.unexplained.is_below(0.02);
     assert!(
-        score.meets_targets() && is_mostly_explained,
+        score.meets_targets(optional_claims(setup)) && is_mostly_explained,
         "{score}\n{}",
         score.faults[..score.faults.len().min(20)].join("\n")
     );
@@ -119,7 +133,7 @@ pub fn benchmark(_: &Fixture) {
         let score = AttributionScore::new(&ground_truth, &events);
         println!(
             "\n{setup}: {score}{}",
-            if score.meets_targets() {
+            if score.meets_targets(optional_claims(setup)) {
                 ""
             } else {
                 "\n  MISSED"

@@ -22,8 +22,14 @@ impl Ratio {
         self.samples += 1;
     }
 
-    pub fn is_at_least(self, share: f64) -> bool {
-        self.hits as f64 >= share * self.samples as f64
+    /// False with no samples: a measure that saw nothing proves nothing.
+    fn is_at_least(self, share: f64) -> bool {
+        self.samples > 0 && self.hits as f64 >= share * self.samples as f64
+    }
+
+    /// False with no samples, like [`Ratio::is_at_least`].
+    pub fn is_below(self, share: f64) -> bool {
+        self.samples > 0 && !self.is_at_least(share)
     }
 }
 
@@ -36,6 +42,13 @@ impl fmt::Display for Ratio {
             format!("{percent}% of {}", self.samples)
         }))
     }
+}
+
+/// The kinds of claim of which a set-up may rightly have none.
+#[derive(Clone, Copy, Default)]
+pub struct OptionalClaims {
+    pub inferred: bool,
+    pub ambiguous: bool,
 }
 
 /// `effects` and `credited` for a simpler method of attribution.
@@ -143,27 +156,16 @@ impl AttributionScore {
         }
     }
 
-    /// Whether it reaches the figures that the manual promises.
-    pub fn meets_targets(&self) -> bool {
-        let AttributionScore {
-            exact,
-            inferred,
-            ambiguous,
-            effects,
-            credited,
-            ..
-        } = self;
-        let shares = [
-            (exact, 0.999),
-            (inferred, 0.99),
-            (ambiguous, 1.0),
-            (effects, 0.98),
-        ];
-        effects.samples > 0
-            && shares
-                .iter()
-                .all(|(share, least)| share.is_at_least(*least))
-            && !credited.is_at_least(0.001)
+    /// Whether the run reaches the figures that the manual promises. Every measure needs samples,
+    /// unless `optional` excuses it; samples that it does have must still be right.
+    pub fn meets_targets(&self, optional: OptionalClaims) -> bool {
+        let has_no_inferred = optional.inferred && self.inferred.samples == 0;
+        let has_no_ambiguous = optional.ambiguous && self.ambiguous.samples == 0;
+        self.exact.is_at_least(0.999)
+            && (has_no_inferred || self.inferred.is_at_least(0.99))
+            && (has_no_ambiguous || self.ambiguous.is_at_least(1.0))
+            && self.effects.is_at_least(0.98)
+            && self.credited.is_below(0.001)
     }
 }
 
