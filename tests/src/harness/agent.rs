@@ -181,9 +181,11 @@ fn configure_mini_swe_agent(run: &mut Command, url: &str) {
 
 /// A turn in which the model asks for these tools.
 pub fn turn(calls: &[(&str, Value)]) -> Value {
-    json!({
-        "calls": calls.iter().map(|(name, arguments)| json!({"name": name, "args": arguments})).collect::<Vec<_>>(),
-    })
+    let calls: Vec<_> = calls
+        .iter()
+        .map(|(name, arguments)| json!({"name": name, "args": arguments}))
+        .collect();
+    json!({"calls": calls})
 }
 
 impl ScriptedModel {

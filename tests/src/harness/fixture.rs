@@ -66,6 +66,7 @@ impl Fixture {
         self.work_dir.join(name).display().to_string()
     }
 
+    /// A file in the working folder. One that is absent reads as empty.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.work_dir.join(name)).unwrap_or_default()
     }
@@ -84,6 +85,7 @@ impl Fixture {
             .unwrap();
     }
 
+    /// Waits until a file ends with a newline, and returns its trimmed text.
     pub fn wait_for_file(&self, name: &str) -> String {
         wait_until(name, || self.read(name).ends_with('\n'));
         self.read(name).trim().to_owned()
@@ -93,8 +95,8 @@ impl Fixture {
     pub fn public_sandtrail(&self) -> String {
         let copy = self.root.path().join("sandtrail");
         if !copy.exists() {
-            // In another process, or a fork by another test could hold the copy open for writing
-            // while it is run.
+            // `cp` writes the copy. If this process did, a fork by another test could inherit the
+            // open file, and running it would fail with ETXTBSY.
             Command::new("cp")
                 .arg(env_path("E2E_SANDTRAIL"))
                 .arg(&copy)
@@ -103,6 +105,7 @@ impl Fixture {
         copy.display().to_string()
     }
 
+    /// A command with a clean environment, which starts in the test's cgroup and working folder.
     pub fn command(&self, argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
         let mut argv = argv.into_iter();
         let mut command = Command::new(argv.next().unwrap());
@@ -153,6 +156,7 @@ impl Fixture {
         Trail::new(self.query(&["events", "--all"]), &self.work_dir)
     }
 
+    /// Runs a sandtrail command with `--json`, and parses each line that it prints.
     #[track_caller]
     pub fn query(&self, arguments: &[&str]) -> Vec<Value> {
         let output = self.sandtrail(arguments).arg("--json").assert_success();

@@ -36,7 +36,15 @@ macro_rules! tests {
         #[allow(clippy::vec_init_then_push)]
         pub fn tests() -> Vec<libtest_mimic::Trial> {
             let mut trials = Vec::new();
-            $($(#[$attribute])* trials.push($crate::harness::trial(module_path!(), stringify!($test), &[$($($need),*)?], $test));)+
+            $(
+                $(#[$attribute])*
+                trials.push($crate::harness::trial(
+                    module_path!(),
+                    stringify!($test),
+                    &[$($($need),*)?],
+                    $test,
+                ));
+            )+
             trials
         }
     };

@@ -6,7 +6,12 @@ use std::ffi::CString;
 macro_rules! try_sys {
     ($number:ident $(, $argument:expr)*) => {
         // SAFETY: each test passes what the call's manual asks for, or else means to be refused.
-        match unsafe { libc::syscall(libc::$number $(, $crate::harness::syscall::SyscallArgument::word($argument))*) } {
+        match unsafe {
+            libc::syscall(
+                libc::$number
+                $(, $crate::harness::syscall::SyscallArgument::word($argument))*
+            )
+        } {
             -1 => -i64::from(std::io::Error::last_os_error().raw_os_error().unwrap()),
             result => result,
         }
@@ -17,7 +22,12 @@ macro_rules! try_sys {
 macro_rules! sys {
     ($number:ident $(, $argument:expr)*) => {{
         let result = try_sys!($number $(, $argument)*);
-        assert!(result >= 0, "{} failed: {}", stringify!($number), std::io::Error::from_raw_os_error(-result as i32));
+        assert!(
+            result >= 0,
+            "{} failed: {}",
+            stringify!($number),
+            std::io::Error::from_raw_os_error(-result as i32)
+        );
         result
     }};
 }
@@ -28,7 +38,13 @@ pub trait SyscallArgument {
 }
 
 macro_rules! integer_arguments {
-    ($($type:ty),+) => { $(impl SyscallArgument for $type { fn word(self) -> usize { self as usize } })+ };
+    ($($type:ty),+) => {
+        $(impl SyscallArgument for $type {
+            fn word(self) -> usize {
+                self as usize
+            }
+        })+
+    };
 }
 integer_arguments!(i32, u32, i64, u64, usize);
 
