@@ -53,7 +53,7 @@ impl Guard {
         );
         Ok(Guard {
             token,
-            hosts: options.hosts.iter().map(|host| name_in(host)).collect(),
+            hosts: options.hosts.iter().map(|host| host_name(host)).collect(),
         })
     }
 
@@ -86,12 +86,12 @@ impl Guard {
     }
 
     /// Takes the token out of a request that it lets in.
-    pub fn admit(
+    pub fn authorize(
         &self,
         request: &mut Request<impl Body>,
     ) -> Result<(), (StatusCode, &'static str)> {
         let is_known = |host: &str| {
-            let name = name_in(host);
+            let name = host_name(host);
             name == "localhost"
                 || name
                     .parse::<IpAddr>()
@@ -164,7 +164,7 @@ fn take_token(request: &mut Request<impl Body>, token: &str) -> bool {
 }
 
 /// Without its port.
-fn name_in(host: &str) -> String {
+fn host_name(host: &str) -> String {
     let name = match host.strip_prefix('[') {
         Some(rest) => rest.split(']').next(),
         None => host.split(':').next(),

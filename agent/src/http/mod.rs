@@ -23,16 +23,16 @@ pub use self::guard::{Guard, GuardOptions, TOKEN_VARIABLE};
 
 pub const BODY_MAX: usize = 64 << 20;
 /// How long a client may take over its headers, and may pause in its body or in reading.
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long it may take over the whole of a body.
-pub const BODY_PATIENCE: Duration = Duration::from_secs(300);
+pub const BODY_TIMEOUT: Duration = Duration::from_secs(300);
 const CONNECTIONS_MAX: usize = 512;
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub type Response = hyper::Response<Body>;
 
 /// The client's end of a connection, and ours.
-pub type Ends = (SocketAddr, SocketAddr);
+pub type ConnectionAddresses = (SocketAddr, SocketAddr);
 
 /// `HOST:PORT`, or a port alone for loopback.
 pub fn parse_address(text: &str) -> Result<SocketAddr> {
@@ -50,7 +50,7 @@ pub fn parse_address(text: &str) -> Result<SocketAddr> {
 pub fn serve<F>(
     listener: std::net::TcpListener,
     guard: Guard,
-    answer: impl Fn(Request<Incoming>, Ends) -> F + Send + Sync + 'static,
+    answer: impl Fn(Request<Incoming>, ConnectionAddresses) -> F + Send + Sync + 'static,
 ) -> Result<()>
 where
     F: Future<Output = Response> + Send + 'static,
@@ -66,7 +66,7 @@ where
     );
     let accept = async move {
         while let Ok(place) = places.clone().acquire_owned().await {
-            let Ok((ends, stream)) = listener
+            let Ok((addresses, stream)) = listener
                 .accept()
                 .await
                 .and_then(|(stream, client)| Ok(((client, stream.local_addr()?), stream)))
@@ -80,18 +80,18 @@ where
             let _ = nix::sys::socket::setsockopt(
                 &stream,
                 nix::sys::socket::sockopt::TcpUserTimeout,
-                &(4 * PATIENCE.as_millis() as u32),
+                &(4 * CLIENT_TIMEOUT.as_millis() as u32),
             );
             let shared = shared.clone();
             let service = hyper::service::service_fn(move |mut request| {
                 let answer = shared
                     .0
-                    .admit(&mut request)
-                    .map(|()| shared.1(request, ends));
+                    .authorize(&mut request)
+                    .map(|()| shared.1(request, addresses));
                 async move {
                     Ok::<_, Infallible>(match answer {
                         Ok(answer) => answer.await,
-                        Err((status, reason)) => refusal(status, reason),
+                        Err((status, reason)) => error_response(status, reason),
                     })
                 }
             });
@@ -99,7 +99,7 @@ where
                 let mut server = hyper::server::conn::http1::Builder::new();
                 server
                     .timer(TokioTimer::new())
-                    .header_read_timeout(PATIENCE)
+                    .header_read_timeout(CLIENT_TIMEOUT)
                     .auto_date_header(false);
                 let _ = server
                     .serve_connection(TokioIo::new(stream), service)
@@ -115,7 +115,7 @@ where
     Ok(())
 }
 
-pub fn whole(status: StatusCode, json: String) -> Response {
+pub fn json_response(status: StatusCode, json: String) -> Response {
     let has_body = !json.is_empty();
     let mut response = Response::new(
         Full::new(json.into())
@@ -130,9 +130,9 @@ pub fn whole(status: StatusCode, json: String) -> Response {
 }
 
 /// In a shape that both JSON-RPC's and the model APIs' clients show.
-pub fn refusal(status: StatusCode, reason: &str) -> Response {
+pub fn error_response(status: StatusCode, reason: &str) -> Response {
     let error = serde_json::json!({"code": -32000, "type": "sandtrail_error", "message": format!("sandtrail: {reason}")});
-    whole(
+    json_response(
         status,
         serde_json::json!({"jsonrpc": "2.0", "id": null, "error": error}).to_string(),
     )

@@ -12,19 +12,19 @@ use crate::clock;
 use crate::source::socket;
 
 /// How long one message may wait for a collector that has kept up until now.
-const PATIENCE: Duration = Duration::from_millis(50);
-const PATIENCE_AT_EXIT: Duration = Duration::from_secs(2);
+const SEND_TIMEOUT: Duration = Duration::from_millis(50);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const BACKLOG_MAX: usize = 4 << 20;
 
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const RECONNECT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Looks for the collector again, which may be a daemon that has restarted.
-pub type Finder = Box<dyn Fn() -> Option<UnixStream> + Send>;
+pub type CollectorFinder = Box<dyn Fn() -> Option<UnixStream> + Send>;
 
 pub struct Reporter {
     sandbox: Option<String>,
-    find: Option<Finder>,
-    tried: Option<Instant>,
+    find: Option<CollectorFinder>,
+    last_attempt: Option<Instant>,
     /// `None` while recording is failing.
     stream: Option<UnixStream>,
     backlog: Vec<u8>,
@@ -35,13 +35,13 @@ impl Reporter {
     /// A sender on the host gives the id of the `sandbox` that it speaks for.
     pub fn new(
         stream: Option<UnixStream>,
-        find: Option<Finder>,
+        find: Option<CollectorFinder>,
         sandbox: Option<String>,
     ) -> Reporter {
         let mut reporter = Reporter {
             sandbox,
             find,
-            tried: None,
+            last_attempt: None,
             stream: None,
             backlog: Vec::new(),
             dropped: 0,
@@ -52,8 +52,8 @@ impl Reporter {
 
     pub fn send(&mut self, messages: Vec<Message>) {
         self.reconnect_if_gone();
-        let patience = if self.backlog.is_empty() {
-            PATIENCE
+        let timeout = if self.backlog.is_empty() {
+            SEND_TIMEOUT
         } else {
             Duration::ZERO
         };
@@ -73,7 +73,7 @@ impl Reporter {
                 self.dropped += 1
             }
         }
-        self.flush(patience);
+        self.flush(timeout);
     }
 
     fn connect(&mut self, stream: Option<UnixStream>) {
@@ -82,7 +82,7 @@ impl Reporter {
             protocol: PROTOCOL,
             sandbox: self.sandbox.clone(),
         });
-        self.flush(PATIENCE);
+        self.flush(SEND_TIMEOUT);
     }
 
     fn reconnect_if_gone(&mut self) {
@@ -98,16 +98,16 @@ impl Reporter {
         }
         if self.stream.is_none()
             && self
-                .tried
-                .is_none_or(|tried| tried.elapsed() >= RETRY_PAUSE)
+                .last_attempt
+                .is_none_or(|last_attempt| last_attempt.elapsed() >= RECONNECT_INTERVAL)
         {
-            self.tried = Some(Instant::now());
+            self.last_attempt = Some(Instant::now());
             self.connect(self.find.as_ref().and_then(|find| find()));
         }
     }
 
     fn disconnect(&mut self) {
-        if self.tried.is_none() {
+        if self.last_attempt.is_none() {
             log::warn!(
                 "the collector has gone, or does not record this sandbox; the session goes on"
             );
@@ -117,8 +117,8 @@ impl Reporter {
     }
 
     pub fn finish(&mut self) {
-        let deadline = Instant::now() + PATIENCE_AT_EXIT;
-        self.flush(PATIENCE_AT_EXIT);
+        let deadline = Instant::now() + EXIT_TIMEOUT;
+        self.flush(EXIT_TIMEOUT);
         self.find = None;
         let ended = self
             .stream
@@ -135,8 +135,8 @@ impl Reporter {
         }
     }
 
-    fn flush(&mut self, patience: Duration) {
-        let deadline = Instant::now() + patience;
+    fn flush(&mut self, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
         while let Some(mut stream) = self.stream.as_ref() {
             if self.backlog.is_empty() {
                 match std::mem::take(&mut self.dropped) {

@@ -11,15 +11,15 @@ use std::thread;
 use sandtrail_common::ingest::Message;
 
 use super::Reporter;
-use super::enforce::Enforcer;
+use super::enforce::PolicyEnforcer;
 use super::relay::relay;
 use crate::clock;
 use crate::source::mcp::Policy;
-use crate::source::mcp::lines::{Line, Lines, MESSAGE_MAX};
-use crate::source::mcp::session::Session;
+use crate::source::mcp::lines::{LineSplitter, MESSAGE_MAX, McpLine};
+use crate::source::mcp::session::McpSession;
 use crate::supervise::{Ending, Signals, program_name};
 
-pub(super) type Shared = Arc<Mutex<(Session, Reporter)>>;
+pub(super) type SharedTapState = Arc<Mutex<(McpSession, Reporter)>>;
 
 /// Runs `server` with this process's stdin and stdout relayed to it, until it ends.
 pub fn tap(
@@ -29,8 +29,8 @@ pub fn tap(
     reporter: Reporter,
     signals: &Signals,
 ) -> io::Result<Ending> {
-    let shared: Shared = Arc::new(Mutex::new((
-        Session::new(name, program_name(server.get_program())),
+    let shared: SharedTapState = Arc::new(Mutex::new((
+        McpSession::new(name, program_name(server.get_program())),
         reporter,
     )));
     let client_out = File::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -56,17 +56,17 @@ pub fn tap(
 
     let (requests, answers, mut server_in) =
         (shared.clone(), shared.clone(), File::from(server_in));
-    let lines = || Lines::up_to(MESSAGE_MAX);
+    let lines = || LineSplitter::with_limit(MESSAGE_MAX);
     let answering = match policy {
         Some(policy) => {
-            let enforcer = Arc::new(Enforcer {
+            let enforcer = Arc::new(PolicyEnforcer {
                 policy,
                 to_client: Mutex::new(client_in),
             });
             let judge = enforcer.clone();
             thread::spawn(move || {
                 relay(client_out, lines(), None, None, |line| {
-                    judge.client_said(line, &mut server_in, &requests)
+                    judge.handle_client_line(line, &mut server_in, &requests)
                 })
             });
             thread::spawn(move || {
@@ -75,20 +75,21 @@ pub fn tap(
                     lines(),
                     None,
                     Some(has_ended.as_fd()),
-                    |line| enforcer.server_said(line, &answers),
+                    |line| enforcer.handle_server_line(line, &answers),
                 )
             })
         }
         None => {
-            let note = |shared: &Shared,
-                        line: Line,
-                        parse: fn(&mut Session, Line, u64) -> Vec<Message>| {
-                report(shared, |session, time| parse(session, line, time));
-                Ok(())
-            };
+            let note =
+                |shared: &SharedTapState,
+                 line: McpLine,
+                 parse: fn(&mut McpSession, McpLine, u64) -> Vec<Message>| {
+                    report(shared, |session, time| parse(session, line, time));
+                    Ok(())
+                };
             thread::spawn(move || {
                 relay(client_out, lines(), Some(server_in), None, |line| {
-                    note(&requests, line, Session::client_said)
+                    note(&requests, line, McpSession::handle_client_line)
                 })
             });
             thread::spawn(move || {
@@ -97,7 +98,7 @@ pub fn tap(
                     lines(),
                     Some(client_in),
                     Some(has_ended.as_fd()),
-                    |line| note(&answers, line, Session::server_said),
+                    |line| note(&answers, line, McpSession::handle_server_line),
                 )
             })
         }
@@ -113,7 +114,10 @@ pub fn tap(
     Ok(ending)
 }
 
-pub(super) fn report(shared: &Shared, parse: impl FnOnce(&mut Session, u64) -> Vec<Message>) {
+pub(super) fn report(
+    shared: &SharedTapState,
+    parse: impl FnOnce(&mut McpSession, u64) -> Vec<Message>,
+) {
     let (session, reporter) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
     reporter.send(parse(session, clock::since_boot()));
 }

@@ -11,31 +11,31 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use sandtrail_common::inference::Exchange;
 use tokio::time::{Instant, Sleep};
 
-use super::Shared;
-use crate::http::{BODY_MAX, BODY_PATIENCE, PATIENCE};
+use super::SharedExchange;
+use crate::http::{BODY_MAX, BODY_TIMEOUT, CLIENT_TIMEOUT};
 
-type Next = Poll<Option<io::Result<Frame<Bytes>>>>;
+type FramePoll = Poll<Option<io::Result<Frame<Bytes>>>>;
 
-pub struct Upload {
+pub struct ObservedRequestBody {
     /// What the client did wrong, if it did.
-    pub fault: Arc<OnceLock<(StatusCode, &'static str)>>,
+    pub client_error: Arc<OnceLock<(StatusCode, &'static str)>>,
     body: Incoming,
-    exchange: Shared,
+    exchange: SharedExchange,
     len: usize,
     began: Instant,
     /// While the client is being waited for.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-pub struct Download {
+pub struct ObservedResponseBody {
     body: reqwest::Body,
-    exchange: Shared,
+    exchange: SharedExchange,
 }
 
-impl Upload {
-    pub fn new(body: Incoming, exchange: Shared) -> Upload {
-        Upload {
-            fault: Arc::default(),
+impl ObservedRequestBody {
+    pub fn new(body: Incoming, exchange: SharedExchange) -> ObservedRequestBody {
+        ObservedRequestBody {
+            client_error: Arc::default(),
             body,
             exchange,
             len: 0,
@@ -44,19 +44,19 @@ impl Upload {
         }
     }
 
-    fn refuse(&self, status: StatusCode, reason: &'static str) -> Next {
-        let _ = self.fault.set((status, reason));
+    fn refuse(&self, status: StatusCode, reason: &'static str) -> FramePoll {
+        let _ = self.client_error.set((status, reason));
         Poll::Ready(Some(Err(io::Error::other(reason))))
     }
 }
 
-impl Body for Upload {
+impl Body for ObservedRequestBody {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Next {
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> FramePoll {
         let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(context) else {
-            let deadline = (Instant::now() + PATIENCE).min(self.began + BODY_PATIENCE);
+            let deadline = (Instant::now() + CLIENT_TIMEOUT).min(self.began + BODY_TIMEOUT);
             ready!(
                 self.timer
                     .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)))
@@ -88,17 +88,17 @@ impl Body for Upload {
     }
 }
 
-impl Download {
-    pub fn new(body: reqwest::Body, exchange: Shared) -> Download {
-        Download { body, exchange }
+impl ObservedResponseBody {
+    pub fn new(body: reqwest::Body, exchange: SharedExchange) -> ObservedResponseBody {
+        ObservedResponseBody { body, exchange }
     }
 }
 
-impl Body for Download {
+impl Body for ObservedResponseBody {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Next {
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> FramePoll {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         match &frame {
             // A copy, or each small chunk would hold on to the whole buffer that it was read into.
@@ -122,7 +122,7 @@ impl Body for Download {
 }
 
 /// A body whose length is known is not asked for more once it is whole.
-impl Drop for Download {
+impl Drop for ObservedResponseBody {
     fn drop(&mut self) {
         self.exchange
             .take()

@@ -17,11 +17,11 @@ use reqwest::Client;
 use sandtrail_common::inference::{Exchange, Hook, Request};
 use url::Url;
 
-use self::body::{Download, Upload};
-use crate::http::{self, Ends, Guard, Response, header, refusal};
+use self::body::{ObservedRequestBody, ObservedResponseBody};
+use crate::http::{self, ConnectionAddresses, Guard, Response, error_response, header};
 
 const SANDBOX_PREFIX: &str = "/sandbox/";
-const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// These are about one connection, and not about the request.
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
@@ -35,38 +35,38 @@ const HOP_BY_HOP: [&str; 8] = [
 ];
 
 /// Gives the hook for a request that names this sandbox in its path, or none; and the name to report it under.
-pub type Hooks = Arc<dyn Fn(Option<&str>) -> Placing + Send + Sync>;
+pub type HookResolver = Arc<dyn Fn(Option<&str>) -> HookTarget + Send + Sync>;
 
 #[derive(Clone)]
-pub struct Placing {
+pub struct HookTarget {
     pub hook: Hook,
     pub sandbox: Option<String>,
     /// Whether the connection that the kernel saw may say otherwise.
-    pub is_open: bool,
+    pub may_match_connection: bool,
 }
 
-struct Proxy {
+struct ReverseProxy {
     upstream: Url,
     client: Client,
-    hooks: Hooks,
+    hooks: HookResolver,
 }
 
 /// The request's body may still be coming when the response begins.
 #[derive(Clone)]
-struct Shared(Arc<Mutex<Option<Exchange>>>);
+struct SharedExchange(Arc<Mutex<Option<Exchange>>>);
 
 /// What is needed to report each request on one connection or WebSocket.
 #[derive(Clone)]
-struct Route {
-    placing: Placing,
+struct RequestContext {
+    target: HookTarget,
     url: Url,
-    ends: Ends,
+    addresses: ConnectionAddresses,
 }
 
 pub fn client() -> Result<Client> {
     let builder = http::client::bare().redirect(reqwest::redirect::Policy::none());
     builder
-        .connect_timeout(CONNECT_PATIENCE)
+        .connect_timeout(CONNECT_TIMEOUT)
         .build()
         .context("cannot set up TLS; are there CA certificates?")
 }
@@ -76,23 +76,23 @@ pub fn serve(
     guard: Guard,
     upstream: Url,
     client: Client,
-    hooks: Hooks,
+    hooks: HookResolver,
 ) -> Result<()> {
-    let proxy = Arc::new(Proxy {
+    let proxy = Arc::new(ReverseProxy {
         upstream,
         client,
         hooks,
     });
-    http::serve(listener, guard, move |request, ends| {
-        proxy.clone().forward(request, ends)
+    http::serve(listener, guard, move |request, addresses| {
+        proxy.clone().forward(request, addresses)
     })
 }
 
-impl Proxy {
+impl ReverseProxy {
     async fn forward(
         self: Arc<Self>,
         mut request: hyper::Request<Incoming>,
-        ends: Ends,
+        addresses: ConnectionAddresses,
     ) -> Response {
         let path = request.uri().path();
         let prefix = path
@@ -100,39 +100,39 @@ impl Proxy {
             .map(|rest| rest.split_at(rest.find('/').unwrap_or(rest.len())));
         let name =
             prefix.map(|(name, _)| percent_encoding::percent_decode_str(name).decode_utf8_lossy());
-        let url = self.locate(prefix.map_or(path, |(_, rest)| rest), request.uri().query());
-        let route = Route {
-            placing: (self.hooks)(name.as_deref()),
+        let url = self.upstream_url(prefix.map_or(path, |(_, rest)| rest), request.uri().query());
+        let context = RequestContext {
+            target: (self.hooks)(name.as_deref()),
             url,
-            ends,
+            addresses,
         };
 
         let is_websocket = header(request.headers(), "upgrade")
             .is_some_and(|to| to.eq_ignore_ascii_case("websocket"));
         let upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
-        let exchange = (head.method == Method::POST).then(|| route.open(&head.headers));
-        let exchange = Shared(Arc::new(Mutex::new(exchange)));
-        keep_end_to_end(&mut head.headers, is_websocket);
+        let exchange = (head.method == Method::POST).then(|| context.open(&head.headers));
+        let exchange = SharedExchange(Arc::new(Mutex::new(exchange)));
+        remove_hop_by_hop(&mut head.headers, is_websocket);
         // Compressed frames could not be read.
         head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
 
-        let mut onward = self
+        let mut outgoing = self
             .client
-            .request(head.method, route.url.clone())
+            .request(head.method, context.url.clone())
             .headers(head.headers);
-        let upload = Upload::new(body, exchange.clone());
-        let fault = upload.fault.clone();
+        let upload = ObservedRequestBody::new(body, exchange.clone());
+        let client_error = upload.client_error.clone();
         if !upload.is_end_stream() {
-            onward = onward.body(reqwest::Body::wrap(upload));
+            outgoing = outgoing.body(reqwest::Body::wrap(upload));
         }
-        let answer = match (onward.send().await, fault.get()) {
+        let answer = match (outgoing.send().await, client_error.get()) {
             (Ok(answer), _) => answer,
-            (Err(_), Some((status, reason))) => return refusal(*status, reason),
+            (Err(_), Some((status, reason))) => return error_response(*status, reason),
             (Err(error), None) => {
                 exchange.take().into_iter().for_each(Exchange::fail);
                 let cause = anyhow::Error::from(error.without_url());
-                return refusal(
+                return error_response(
                     StatusCode::BAD_GATEWAY,
                     &format!(
                         "cannot reach {}: {}",
@@ -148,20 +148,22 @@ impl Proxy {
             exchange.response(status.as_u16(), header(&headers, "content-encoding"))
         });
         let upgrade = upgrade.filter(|_| status == StatusCode::SWITCHING_PROTOCOLS);
-        keep_end_to_end(&mut headers, upgrade.is_some());
+        remove_hop_by_hop(&mut headers, upgrade.is_some());
         let mut response = match upgrade {
             Some(upgrade) => {
-                tokio::spawn(websocket::relay(upgrade, answer, route));
-                http::whole(status, String::new())
+                tokio::spawn(websocket::relay(upgrade, answer, context));
+                http::json_response(status, String::new())
             }
-            None => Response::new(Download::new(answer.into(), exchange).boxed_unsync()),
+            None => {
+                Response::new(ObservedResponseBody::new(answer.into(), exchange).boxed_unsync())
+            }
         };
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
         response
     }
 
     /// A client may or may not repeat the upstream's own path or its end, such as `/v1`.
-    fn locate(&self, path: &str, query: Option<&str>) -> Url {
+    fn upstream_url(&self, path: &str, query: Option<&str>) -> Url {
         let (mut url, base) = (
             self.upstream.clone(),
             self.upstream.path().trim_end_matches('/'),
@@ -180,27 +182,27 @@ impl Proxy {
     }
 }
 
-impl Route {
+impl RequestContext {
     fn open(&self, headers: &hyper::HeaderMap) -> Exchange {
-        let Placing {
+        let HookTarget {
             hook,
             sandbox,
-            is_open,
-        } = &self.placing;
+            may_match_connection,
+        } = &self.target;
         let request = Request::new(self.url.path()).host(self.url.host_str().unwrap_or_default());
         let request = request
             .encoding(header(headers, "content-encoding"))
             .traceparent(header(headers, "traceparent"));
         let request = request.sandbox(sandbox.as_deref());
-        hook.request(if *is_open {
-            request.connection(self.ends.0, self.ends.1)
+        hook.request(if *may_match_connection {
+            request.connection(self.addresses.0, self.addresses.1)
         } else {
             request
         })
     }
 }
 
-impl Shared {
+impl SharedExchange {
     fn with(&self, act: impl FnOnce(&mut Exchange)) {
         self.0
             .lock()
@@ -221,7 +223,7 @@ impl Shared {
     }
 }
 
-fn keep_end_to_end(headers: &mut HeaderMap, is_upgrade: bool) {
+fn remove_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
     let named = header(headers, "connection")
         .unwrap_or_default()
         .to_ascii_lowercase();

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use sandtrail_common::inference::Hook;
 use sandtrail_common::ingest::Capture;
 
-use super::{Hooks, Placing};
+use super::{HookResolver, HookTarget};
 use crate::collector::reach::Running;
 use crate::collector::{self, control};
 use crate::findings::Policy;
@@ -24,8 +24,8 @@ use crate::source::socket::{self, DaemonPaths};
 /// Requests under further names share the hook of those that name none.
 const NAMES_MAX: usize = 24;
 /// How often a request makes the proxy look for a better collector than its own.
-const LOOK_PAUSE: Duration = Duration::from_millis(100);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const SEARCH_INTERVAL: Duration = Duration::from_millis(100);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Reporters {
     sandbox: Option<String>,
@@ -35,18 +35,18 @@ pub struct Reporters {
     rules: Arc<Policy>,
     /// One for each name, since each may have a collector of its own.
     hooks: Mutex<HashMap<Option<String>, Hook>>,
-    /// The newest line of each hook to a collector in another process.
-    lines: Mutex<HashMap<Option<String>, UnixStream>>,
+    /// The newest stream of each hook to a collector in another process.
+    streams: Mutex<HashMap<Option<String>, UnixStream>>,
     has_had_daemon: AtomicBool,
-    embedded: Mutex<Vec<Embedded>>,
+    embedded: Mutex<Vec<EmbeddedCollector>>,
 }
 
 /// A collector of the proxy's own, for requests that have nowhere better to go.
-struct Embedded {
+struct EmbeddedCollector {
     name: Option<String>,
-    line: UnixStream,
+    stream: UnixStream,
     collector: JoinHandle<Result<()>>,
-    looked: Instant,
+    last_search: Instant,
 }
 
 impl Reporters {
@@ -62,13 +62,13 @@ impl Reporters {
             data_folder,
             rules,
             hooks: Mutex::default(),
-            lines: Mutex::default(),
+            streams: Mutex::default(),
             has_had_daemon: false.into(),
             embedded: Mutex::default(),
         })
     }
 
-    pub fn hooks(self: &Arc<Self>) -> Hooks {
+    pub fn hooks(self: &Arc<Self>) -> HookResolver {
         let this = self.clone();
         Arc::new(move |named: Option<&str>| {
             let sandbox = Address::of(this.sandbox.as_deref().or(named).map(str::to_owned))
@@ -86,10 +86,10 @@ impl Reporters {
             let hook = hooks.entry(name.clone()).or_insert_with(|| {
                 Hook::through(move || reporters.connect(name.as_deref()), capture)
             });
-            Placing {
+            HookTarget {
                 hook: hook.clone(),
                 sandbox,
-                is_open: this.sandbox.is_none(),
+                may_match_connection: this.sandbox.is_none(),
             }
         })
     }
@@ -98,15 +98,15 @@ impl Reporters {
     pub fn finish(&self) {
         let hooks: Vec<_> = lock(&self.hooks).values().cloned().collect();
         for hook in &hooks {
-            hook.flush(FLUSH_PATIENCE);
+            hook.flush(FLUSH_TIMEOUT);
         }
-        let (lines, deadline) = (
-            std::mem::take(&mut *lock(&self.lines)),
-            Instant::now() + FLUSH_PATIENCE,
+        let (streams, deadline) = (
+            std::mem::take(&mut *lock(&self.streams)),
+            Instant::now() + FLUSH_TIMEOUT,
         );
-        let failures = lines
+        let failures = streams
             .values()
-            .filter_map(|line| socket::hang_up(line, deadline).err());
+            .filter_map(|stream| socket::hang_up(stream, deadline).err());
         if failures
             .filter(|error| error.kind() == ErrorKind::WouldBlock)
             .count()
@@ -116,11 +116,11 @@ impl Reporters {
                 "the collector is stopped or behind, so the last requests may not be recorded"
             );
         }
-        for Embedded {
-            line, collector, ..
+        for EmbeddedCollector {
+            stream, collector, ..
         } in std::mem::take(&mut *lock(&self.embedded))
         {
-            let _ = line.shutdown(Shutdown::Both);
+            let _ = stream.shutdown(Shutdown::Both);
             if let Ok(Err(error)) = collector.join() {
                 log::warn!("{error:#}");
             }
@@ -128,9 +128,13 @@ impl Reporters {
     }
 
     fn has_better_collector(&self, name: Option<&str>) -> bool {
-        let is_outdone = |own: &mut Embedded| {
-            let is_due = own.name.as_deref() == name && own.looked.elapsed() > LOOK_PAUSE;
-            own.looked = if is_due { Instant::now() } else { own.looked };
+        let is_outdone = |own: &mut EmbeddedCollector| {
+            let is_due = own.name.as_deref() == name && own.last_search.elapsed() > SEARCH_INTERVAL;
+            own.last_search = if is_due {
+                Instant::now()
+            } else {
+                own.last_search
+            };
             is_due && self.find(name).is_some()
         };
         lock(&self.embedded).extract_if(.., is_outdone).count() > 0
@@ -156,8 +160,8 @@ impl Reporters {
         {
             self.has_had_daemon
                 .fetch_or(daemon.exists(), Ordering::Relaxed);
-            let kept = found.as_ref().and_then(|line| line.try_clone().ok());
-            lock(&self.lines).extend(kept.map(|line| (name.map(str::to_owned), line)));
+            let kept = found.as_ref().and_then(|stream| stream.try_clone().ok());
+            lock(&self.streams).extend(kept.map(|stream| (name.map(str::to_owned), stream)));
             return found;
         }
         let started = collector::standalone(
@@ -165,16 +169,16 @@ impl Reporters {
             self.data_folder.clone(),
             self.rules.clone(),
         );
-        let (line, collector) = started
+        let (stream, collector) = started
             .inspect_err(|error| log::warn!("requests are not recorded: {error:#}"))
             .ok()?;
-        lock(&self.embedded).push(Embedded {
+        lock(&self.embedded).push(EmbeddedCollector {
             name: name.map(str::to_owned),
-            line: line.try_clone().ok()?,
+            stream: stream.try_clone().ok()?,
             collector,
-            looked: Instant::now(),
+            last_search: Instant::now(),
         });
-        Some(line)
+        Some(stream)
     }
 }
 

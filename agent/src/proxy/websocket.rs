@@ -10,39 +10,43 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
-use super::{Route, Shared};
+use super::{RequestContext, SharedExchange};
 
 const HEADER_MAX: usize = 14;
 
 /// Finds the payloads of data frames in a stream, without holding any.
 #[derive(Default)]
-struct Frames {
+struct FrameParser {
     header: Vec<u8>,
     /// The frame under way, and how much of it has passed, and is left.
     current: Option<(FrameHeader, usize, u64)>,
 }
 
-pub async fn relay(client: OnUpgrade, server: reqwest::Response, route: Route) -> Option<()> {
+pub async fn relay(
+    client: OnUpgrade,
+    server: reqwest::Response,
+    context: RequestContext,
+) -> Option<()> {
     let (from_client, to_client) = tokio::io::split(TokioIo::new(client.await.ok()?));
     let (from_server, to_server) = tokio::io::split(server.upgrade().await.ok()?);
-    let exchange = Shared(Arc::new(Mutex::new(None)));
+    let exchange = SharedExchange(Arc::new(Mutex::new(None)));
     let (asking, is_answered) = (
         exchange.clone(),
         Arc::new(std::sync::atomic::AtomicBool::new(true)),
     );
     let (was_answered, order) = (is_answered.clone(), std::sync::atomic::Ordering::Relaxed);
     let upward = tokio::spawn(async move {
-        let show = |starts: bool, payload: &[u8]| {
+        let on_payload = |starts: bool, payload: &[u8]| {
             if starts {
                 was_answered.store(false, order);
-                drop(asking.replace(Some(route.open(&hyper::HeaderMap::new()))));
+                drop(asking.replace(Some(context.open(&hyper::HeaderMap::new()))));
             }
             asking.with(|exchange| exchange.request_body(payload));
         };
-        let _ = copy(from_client, to_server, show).await;
+        let _ = copy(from_client, to_server, on_payload).await;
         drop(asking.take());
     });
-    let show = |_: bool, payload: &[u8]| {
+    let on_payload = |_: bool, payload: &[u8]| {
         exchange.with(|exchange| {
             if !is_answered.swap(true, order) {
                 exchange.response(200, None);
@@ -50,32 +54,32 @@ pub async fn relay(client: OnUpgrade, server: reqwest::Response, route: Route) -
             exchange.chunk(payload);
         })
     };
-    let _ = copy(from_server, to_client, show).await;
+    let _ = copy(from_server, to_client, on_payload).await;
     exchange.take().into_iter().for_each(Exchange::end);
     upward.abort();
     Some(())
 }
 
-/// `show` gets each piece of a message before it goes on, and whether that is the message's first.
+/// `on_payload` gets each piece of a message before it goes on, and whether that is the message's first.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    mut show: impl FnMut(bool, &[u8]),
+    mut on_payload: impl FnMut(bool, &[u8]),
 ) -> io::Result<()> {
-    let (mut frames, mut buffer) = (Frames::default(), vec![0; 64 * 1024]);
+    let (mut frames, mut buffer) = (FrameParser::default(), vec![0; 64 * 1024]);
     while let len @ 1.. = from.read(&mut buffer).await? {
-        frames.feed(&buffer[..len], &mut show);
+        frames.feed(&buffer[..len], &mut on_payload);
         to.write_all(&buffer[..len]).await?;
         to.flush().await?;
     }
     to.shutdown().await
 }
 
-impl Frames {
-    fn feed(&mut self, mut bytes: &[u8], show: &mut impl FnMut(bool, &[u8])) {
+impl FrameParser {
+    fn feed(&mut self, mut bytes: &[u8], on_payload: &mut impl FnMut(bool, &[u8])) {
         while let Some((first, rest)) = bytes.split_first() {
             let Some((header, passed, left)) = &mut self.current else {
-                // What is no frame is for the two ends to refuse.
+                // What is no frame is for the two addresses to refuse.
                 self.header
                     .extend((self.header.len() < HEADER_MAX).then_some(*first));
                 if let Ok(Some((header, len))) = FrameHeader::parse(&mut Cursor::new(&self.header))
@@ -95,7 +99,7 @@ impl Frames {
                     .into_iter()
                     .cycle()
                     .skip(*passed % 4);
-                show(
+                on_payload(
                     data != Data::Continue && *passed == 0,
                     &piece
                         .iter()
@@ -125,8 +129,8 @@ mod tests {
         ]
         .concat();
         for size in 1..stream.len() {
-            let (mut frames, mut seen) = (Frames::default(), String::new());
-            let mut show = |starts: bool, piece: &[u8]| {
+            let (mut frames, mut seen) = (FrameParser::default(), String::new());
+            let mut on_payload = |starts: bool, piece: &[u8]| {
                 seen += &format!(
                     "{}{}",
                     if starts { "|" } else { "" },
@@ -135,7 +139,7 @@ mod tests {
             };
             stream
                 .chunks(size)
-                .for_each(|chunk| frames.feed(chunk, &mut show));
+                .for_each(|chunk| frames.feed(chunk, &mut on_payload));
             assert_eq!(seen, "|abc|d");
         }
     }

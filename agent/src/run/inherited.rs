@@ -8,12 +8,12 @@ use std::process::Command;
 use nix::unistd::{dup2_stdin, dup2_stdout};
 
 /// Those beyond stdin, stdout and stderr.
-pub struct Inherited(Vec<RawFd>);
+pub struct InheritedDescriptors(Vec<RawFd>);
 
 #[expect(unsafe_code)]
-impl Inherited {
+impl InheritedDescriptors {
     /// Keeps them from our own helpers. Must come before we open anything that we keep.
-    pub fn take() -> Inherited {
+    pub fn take() -> InheritedDescriptors {
         let names = fs::read_dir(if cfg!(target_os = "linux") {
             "/proc/self/fd"
         } else {
@@ -26,7 +26,7 @@ impl Inherited {
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
             .collect();
         // SAFETY: this changes only a flag, and fails for the listing's own descriptor, which has been closed.
-        Inherited(
+        InheritedDescriptors(
             open.into_iter()
                 .filter(|fd| {
                     *fd > 2 && unsafe { libc::fcntl(*fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0
@@ -49,7 +49,7 @@ impl Inherited {
     }
 
     /// Gives up all but stderr, which the summary needs.
-    pub fn let_go(self) {
+    pub fn close(self) {
         for fd in self.0 {
             // SAFETY: nothing in this process owns it.
             unsafe { libc::close(fd) };

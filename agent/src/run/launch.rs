@@ -16,7 +16,7 @@ use crate::source::socket;
 
 /// Returns the socket to a collector: the daemon; else one that sudo started, if this process lacks only privileges;
 /// else its own.
-pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
+pub fn connect_collector(plan: &mut Plan) -> Result<UnixStream> {
     if plan.without_probes.is_none() {
         let daemon = socket::DaemonPaths::of(plan.data_folder.as_deref()).control;
         match control::call_daemon(
@@ -40,7 +40,7 @@ pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
     let would_sudo_help =
         !geteuid().is_root() && !unmet.is_empty() && unmet.iter().all(|need| need.is_privilege);
     if plan.without_probes.is_none() && would_sudo_help {
-        match through_sudo() {
+        match start_with_sudo() {
             Ok(control) => return Ok(control),
             Err(error) => {
                 plan.without_probes = unmet.into_iter().find_map(|need| need.lack);
@@ -52,13 +52,13 @@ pub fn collector(plan: &mut Plan) -> Result<UnixStream> {
     }
     plan.data_folder = Some(DataFolder::chosen_or_default(plan.data_folder.take())?.0);
     let (control, theirs) = UnixStream::pair()?;
-    detach(theirs).context("cannot start the collector")?;
+    spawn_detached(theirs).context("cannot start the collector")?;
     Ok(control)
 }
 
 /// sudo passes no descriptors, so the collector calls back; and sudo must be gone before the command starts, or the two
 /// would compete for the terminal.
-fn through_sudo() -> Result<UnixStream> {
+fn start_with_sudo() -> Result<UnixStream> {
     let name = format!("sandtrail-control-{}", ulid::Ulid::generate());
     let listener = UnixListener::bind_addr(&socket::abstract_address(name.as_bytes())?)?;
     listener.set_nonblocking(true)?;
@@ -77,11 +77,11 @@ fn through_sudo() -> Result<UnixStream> {
 
     let mut callers = listener.incoming().map_while(Result::ok);
     let control = callers.find(|caller| socket::peer(caller).is_ok_and(|peer| peer.uid == 0));
-    let complaint = String::from_utf8_lossy(&outcome.stderr);
+    let stderr = String::from_utf8_lossy(&outcome.stderr);
     control.with_context(|| {
         format!(
             "sudo refused ({})",
-            complaint
+            stderr
                 .lines()
                 .last()
                 .unwrap_or("no reason")
@@ -94,11 +94,11 @@ fn through_sudo() -> Result<UnixStream> {
 pub fn relaunch_detached(name: &str) -> Result<()> {
     let control = UnixStream::connect_addr(&socket::abstract_address(name.as_bytes())?)
         .context("cannot reach `sandtrail run`")?;
-    Ok(detach(control)?)
+    Ok(spawn_detached(control)?)
 }
 
 /// In a session of its own, the collector gets none of the terminal's signals, and holds none of the caller's pipes.
-fn detach(control: UnixStream) -> io::Result<()> {
+fn spawn_detached(control: UnixStream) -> io::Result<()> {
     let mut collector = Command::new(std::env::current_exe()?);
     collector.arg("collect").current_dir("/");
     collector

@@ -1,8 +1,8 @@
 //! The unprivileged side of `run`: it has a collector started, starts the command, and reads the trail as it grows.
 
+mod collector_client;
 mod inherited;
 mod launch;
-mod link;
 mod outputs;
 #[cfg_attr(not(feature = "inference"), path = "no_redirect.rs")]
 mod redirect;
@@ -15,11 +15,11 @@ use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
 use sandtrail_common::ingest::{Capture, SOCKET_VARIABLE};
 
-use self::inherited::Inherited;
+use self::collector_client::CollectorClient;
+use self::inherited::InheritedDescriptors;
 pub use self::launch::relaunch_detached;
-use self::link::Link;
 pub use self::outputs::Outputs;
-use self::redirect::Redirect;
+use self::redirect::InferenceRedirect;
 use crate::collector::control::{Plan, Reply, Request};
 use crate::event::{Coverage, Mode};
 use crate::folder::id_of;
@@ -53,9 +53,9 @@ pub fn run(
     inference: Option<Inference>,
     outputs: Outputs,
 ) -> Result<u8> {
-    let inherited = Inherited::take();
+    let inherited = InheritedDescriptors::take();
     let wants_probes = plan.without_probes.is_none();
-    let control = launch::collector(&mut plan)?;
+    let control = launch::connect_collector(&mut plan)?;
     let mut command = Command::new(program);
     command.args(arguments);
     if let Some(user) = User::behind_sudo() {
@@ -76,13 +76,16 @@ pub fn run(
     let outputs = outputs.open()?;
 
     let mut redirect = inference
-        .map(|wanted| Redirect::prepare(wanted, &mut command))
+        .map(|options| InferenceRedirect::prepare(options, &mut command))
         .transpose()?;
 
     let signals = Signals::hold()?;
-    redirect.as_mut().map(Redirect::serve).transpose()?;
-    let mut link = Link::new(control)?;
-    let Reply::Prepared { socket } = link.ask(&Request::Prepare(Box::new(plan)))? else {
+    redirect
+        .as_mut()
+        .map(InferenceRedirect::serve)
+        .transpose()?;
+    let mut client = CollectorClient::new(control)?;
+    let Reply::Prepared { socket } = client.request(&Request::Prepare(Box::new(plan)))? else {
         bail!("the collector spoke out of turn")
     };
     command.env(SOCKET_VARIABLE, &socket);
@@ -92,12 +95,12 @@ pub fn run(
     let witness = Witness::start();
     let (child, trail) = gate::spawn(command, |pid| {
         // It may go to another thread, but not be shared with one.
-        let link = &mut link;
-        let Reply::Recording { trail, coverage } = link.ask(&Request::Admit(pid))? else {
+        let client = &mut client;
+        let Reply::Recording { trail, coverage } = client.request(&Request::Admit(pid))? else {
             bail!("the collector spoke out of turn")
         };
         if wants_probes {
-            warn_of_lacks(&coverage);
+            warn_of_missing_coverage(&coverage);
         }
         // Without a cgroup, only being their parent tells when the last descendant has ended.
         if wait && coverage.mode == Mode::Logs {
@@ -109,9 +112,9 @@ pub fn run(
         }
         Ok(trail)
     })?;
-    inherited.let_go();
+    inherited.close();
     let started = Instant::now();
-    let readers = outputs.start(&trail, link.health_teller());
+    let readers = outputs.start(&trail, client.health_reporter());
     let ending = match &child {
         Ok(child) => signals.wait_for(child.id(), witness),
         Err(error) => {
@@ -120,8 +123,8 @@ pub fn run(
         }
     };
 
-    redirect.iter().for_each(Redirect::flush);
-    let survivors = finish(&link, &signals, wait);
+    redirect.iter().for_each(InferenceRedirect::flush);
+    let survivors = finish(&client, &signals, wait);
     signals.release();
     let gate = readers.finish(
         child.is_ok().then_some((ending, started.elapsed())),
@@ -130,9 +133,9 @@ pub fn run(
     redirect
         .iter()
         .filter(|_| child.is_ok())
-        .filter_map(Redirect::complaint)
+        .filter_map(InferenceRedirect::complaint)
         .for_each(|complaint| log::warn!("{complaint}"));
-    drop(link);
+    drop(client);
     signals.die_if_interrupted(ending);
     Ok(if ending.code() == 0 {
         gate
@@ -141,7 +144,7 @@ pub fn run(
     })
 }
 
-fn warn_of_lacks(coverage: &Coverage) {
+fn warn_of_missing_coverage(coverage: &Coverage) {
     let Some(first) = coverage.missing.first() else {
         return;
     };
@@ -160,13 +163,13 @@ fn warn_of_lacks(coverage: &Coverage) {
 }
 
 /// Waits for the collector to store the last event. While it waits for descendants, a signal ends that wait.
-fn finish(link: &Link, signals: &Signals, wait: bool) -> Vec<Survivor> {
+fn finish(client: &CollectorClient, signals: &Signals, wait: bool) -> Vec<Survivor> {
     /// After this long, a second signal gives up on the collector.
-    const STUCK: Duration = Duration::from_secs(1);
+    const GIVE_UP_AFTER: Duration = Duration::from_secs(1);
     let mut interrupted = None;
-    link.tell(&Request::Finish { wait });
+    client.send(&Request::Finish { wait });
     loop {
-        match link.poll() {
+        match client.poll() {
             Ok(Some(Reply::Stopped { survivors })) => return survivors,
             Ok(_) => {}
             Err(error) => {
@@ -180,13 +183,13 @@ fn finish(link: &Link, signals: &Signals, wait: bool) -> Vec<Survivor> {
         match signals.next() {
             Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT => {
                 let since = *interrupted.get_or_insert_with(Instant::now);
-                if since.elapsed() > STUCK {
+                if since.elapsed() > GIVE_UP_AFTER {
                     log::error!(
                         "the collector does not answer; it will finish the trail if it recovers"
                     );
                     return Vec::new();
                 }
-                link.tell(&Request::Finish { wait: false });
+                client.send(&Request::Finish { wait: false });
             }
             _ => while supervise::reap().is_some() {},
         }

@@ -7,10 +7,10 @@ use anyhow::{Result, bail};
 
 use super::Inference;
 
-pub enum Redirect {}
+pub enum InferenceRedirect {}
 
-impl Redirect {
-    pub fn prepare(_: Inference, _: &mut Command) -> Result<Redirect> {
+impl InferenceRedirect {
+    pub fn prepare(_: Inference, _: &mut Command) -> Result<InferenceRedirect> {
         bail!("this build has no proxy; build it with the default features")
     }
 
@@ -22,7 +22,7 @@ impl Redirect {
 
     pub fn flush(&self) {}
 
-    pub fn complaint(&self) -> Option<String> {
+    pub fn warning(&self) -> Option<String> {
         match *self {}
     }
 }

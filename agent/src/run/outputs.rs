@@ -32,14 +32,14 @@ pub struct Outputs {
 }
 
 /// Outputs that have been checked, so that a wrong path or endpoint is known before the command starts.
-pub struct Opened {
-    wanted: Outputs,
+pub struct OpenedOutputs {
+    options: Outputs,
     lines: Option<File>,
     destinations: Vec<Destination>,
 }
 
-pub struct Readers {
-    wanted: Outputs,
+pub struct RunningOutputs {
+    options: Outputs,
     trail: PathBuf,
     is_complete: Arc<AtomicBool>,
     printers: Vec<JoinHandle<Result<()>>>,
@@ -47,7 +47,7 @@ pub struct Readers {
 }
 
 impl Outputs {
-    pub fn open(self) -> Result<Opened> {
+    pub fn open(self) -> Result<OpenedOutputs> {
         let create = |path: &PathBuf| {
             File::create(path).with_context(|| format!("cannot write {}", path.display()))
         };
@@ -65,15 +65,15 @@ impl Outputs {
         }
         self.lines.as_deref().map(ensure_no_trail).transpose()?;
         self.copy.as_ref().map(create).transpose()?;
-        Ok(Opened {
+        Ok(OpenedOutputs {
             lines: self.lines.as_ref().map(create).transpose()?,
             destinations,
-            wanted: self,
+            options: self,
         })
     }
 }
 
-impl Opened {
+impl OpenedOutputs {
     pub fn announce(&self) {
         let firsts = self
             .destinations
@@ -82,14 +82,14 @@ impl Opened {
         firsts.for_each(|destination| log::info!("sending events to {}", destination.name));
     }
 
-    /// `tell` puts a change in a destination's health in the trail.
+    /// `report_health` puts a change in a destination's health in the trail.
     pub fn start(
         self,
         trail: &Path,
-        tell: impl Fn(Health) + Clone + Send + Sync + 'static,
-    ) -> Readers {
-        let Opened {
-            wanted,
+        report_health: impl Fn(Health) + Clone + Send + Sync + 'static,
+    ) -> RunningOutputs {
+        let OpenedOutputs {
+            options,
             lines,
             destinations,
         } = self;
@@ -98,13 +98,13 @@ impl Opened {
             let mut reader = Reader::open(trail)
                 .inspect_err(|error| log::warn!("{error:#}"))
                 .ok()?;
-            reader.with_routine = wanted.all;
+            reader.with_routine = options.all;
             Some(Follower::new(reader, settle, is_complete.clone()))
         };
 
         let mut printers = Vec::new();
-        if let Some(follower) = wanted.follow.then(|| follower(Duration::ZERO)).flatten() {
-            let json = wanted.json;
+        if let Some(follower) = options.follow.then(|| follower(Duration::ZERO)).flatten() {
+            let json = options.json;
             printers.push(thread::spawn(move || {
                 print(follower, Printer::to_stderr(json))
             }));
@@ -116,8 +116,8 @@ impl Opened {
             }));
         }
         let deliver = |destination: Destination| {
-            destination.standing.report_to(tell.clone());
-            let cursors = Cursors::of_user(&destination.key, wanted.data_folder.as_deref());
+            destination.standing.report_to(report_health.clone());
+            let cursors = Cursors::of_user(&destination.key, options.data_folder.as_deref());
             Some(Delivery::of_trail(
                 destination,
                 follower(SETTLE)?,
@@ -126,8 +126,8 @@ impl Opened {
             ))
         };
         let deliveries = destinations.into_iter().filter_map(deliver).collect();
-        Readers {
-            wanted,
+        RunningOutputs {
+            options,
             trail: trail.to_owned(),
             is_complete,
             printers,
@@ -136,7 +136,7 @@ impl Opened {
     }
 }
 
-impl Readers {
+impl RunningOutputs {
     /// Lets each reader reach the end of the trail. With no `outcome`, the command never started. Returns
     /// the exit status that `--fail-on` asks for.
     pub fn finish(self, outcome: Option<(Ending, Duration)>, survivors: &[Survivor]) -> u8 {
@@ -150,11 +150,11 @@ impl Readers {
         Delivery::finish_all(self.deliveries, Patience::Short, &id)
             .into_iter()
             .for_each(warn);
-        if let Some(copy) = &self.wanted.copy {
+        if let Some(copy) = &self.options.copy {
             let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));
         }
-        let Some((ending, took)) = outcome else {
+        let Some((ending, elapsed)) = outcome else {
             return 0;
         };
         let conclude = || -> Result<Verdict> {
@@ -162,10 +162,10 @@ impl Readers {
             let verdict = Verdict::stored(&mut reader)?;
             Summary::of(&mut reader, |_| {})?.print(
                 ending,
-                took,
+                elapsed,
                 survivors,
                 &verdict,
-                self.wanted.data_folder.as_deref(),
+                self.options.data_folder.as_deref(),
             );
             Ok(verdict)
         };
@@ -176,7 +176,7 @@ impl Readers {
                 doubts: vec!["the trail cannot be read".into()],
             }
         });
-        self.wanted
+        self.options
             .fail_on
             .filter(|_| ending.code() == 0)
             .map_or(0, |level| verdict.gate(level))

@@ -13,7 +13,7 @@ use url::Url;
 
 use super::Inference;
 use crate::http::{Guard, GuardOptions, parse_upstream};
-use crate::proxy::{self, Placing};
+use crate::proxy::{self, HookTarget};
 use crate::source::socket;
 
 /// The variables that hold each API's base URL, and where its clients go without them.
@@ -36,33 +36,33 @@ const IF_SET: [&str; 3] = [
     "GOOGLE_VERTEX_BASE_URL",
 ];
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Redirect {
+pub struct InferenceRedirect {
     guard: Guard,
     /// Until they are served.
     listeners: Vec<(TcpListener, Url)>,
     /// The run's collector, and its sandbox's id.
     collector: Arc<OnceLock<(PathBuf, String)>>,
-    wanted: Inference,
+    options: Inference,
     hook: Option<Hook>,
     was_used: Arc<AtomicBool>,
 }
 
-impl Redirect {
+impl InferenceRedirect {
     /// Listens, and sets the command's variables. It starts no thread.
-    pub fn prepare(wanted: Inference, command: &mut Command) -> Result<Redirect> {
-        let guard = if wanted.listen.is_some() {
+    pub fn prepare(options: Inference, command: &mut Command) -> Result<InferenceRedirect> {
+        let guard = if options.listen.is_some() {
             Guard::new(&GuardOptions::default())?
         } else {
             Guard::default()
         };
         let (listeners, collector, was_used) = Default::default();
-        let mut redirect = Redirect {
+        let mut redirect = InferenceRedirect {
             guard,
             listeners,
             collector,
-            wanted,
+            options,
             hook: None,
             was_used,
         };
@@ -82,15 +82,15 @@ impl Redirect {
         });
         for (name, value) in usual.chain(IF_SET.iter().filter_map(|name| Some((*name, set(name)?))))
         {
-            let upstream = match &redirect.wanted.upstream {
+            let upstream = match &redirect.options.upstream {
                 Some(upstream) => upstream.clone(),
                 None => parse_upstream(&with_scheme(name, &value))
                     .with_context(|| format!("{name} is no base URL"))?,
             };
             // OpenAI's clients expect the version in the base URL, and the others add it themselves.
             let path = match upstream.path().trim_end_matches('/') {
-                "" if redirect.wanted.upstream.is_some() && name.starts_with("OPENAI") => "/v1",
-                path if redirect.wanted.upstream.is_some() && !name.starts_with("OPENAI") => {
+                "" if redirect.options.upstream.is_some() && name.starts_with("OPENAI") => "/v1",
+                path if redirect.options.upstream.is_some() && !name.starts_with("OPENAI") => {
                     path.trim_end_matches("/v1")
                 }
                 path => path,
@@ -120,17 +120,17 @@ impl Redirect {
         let (collector, client) = (self.collector.clone(), proxy::client()?);
         let hook = Hook::through(
             move || socket::connect_to(&collector.get()?.0).ok(),
-            self.wanted.capture,
+            self.options.capture,
         );
         for (listener, upstream) in self.listeners.drain(..) {
             let (hook, collector, was_used) =
                 (hook.clone(), self.collector.clone(), self.was_used.clone());
             let place = move |_: Option<&str>| {
                 was_used.store(true, Ordering::Relaxed);
-                Placing {
+                HookTarget {
                     hook: hook.clone(),
                     sandbox: collector.get().map(|(_, id)| id.clone()),
-                    is_open: false,
+                    may_match_connection: false,
                 }
             };
             proxy::serve(
@@ -151,12 +151,12 @@ impl Redirect {
 
     pub fn flush(&self) {
         if let Some(hook) = &self.hook {
-            hook.flush(FLUSH_PATIENCE);
+            hook.flush(FLUSH_TIMEOUT);
         }
     }
 
     /// What the user should know at the end.
-    pub fn complaint(&self) -> Option<String> {
+    pub fn warning(&self) -> Option<String> {
         match self.hook.as_ref().map_or(0, Hook::dropped) {
             _ if !self.was_used.load(Ordering::Relaxed) => Some(
                 "no model request came through --inference. If the agent's base URL is in a config file, as Codex's is, set it \
@@ -171,7 +171,7 @@ impl Redirect {
     fn listen_for(&mut self, upstream: &Url) -> Result<SocketAddr> {
         if !self.listeners.iter().any(|(_, known)| known == upstream) {
             let address = self
-                .wanted
+                .options
                 .listen
                 .unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
             self.listeners

@@ -14,57 +14,59 @@ use hyper::{Method, Request, StatusCode};
 use tokio::sync::mpsc::{self, Receiver};
 use tokio::time::{Instant, Interval, interval_at, sleep, timeout};
 
-use super::switchboard::{Caller, Outbound};
-use super::{Shared, stateless};
-use crate::http::{self, BODY_MAX, BODY_PATIENCE, PATIENCE, Response, header, refusal, whole};
+use super::router::{BridgeCaller, ClientMessage};
+use super::{SharedRouter, stateless};
+use crate::http::{
+    self, BODY_MAX, BODY_TIMEOUT, CLIENT_TIMEOUT, Response, error_response, header, json_response,
+};
 use crate::source::json::Object;
 use crate::source::mcp::rpc;
 
-const SESSION: &str = "mcp-session-id";
+const SESSION_HEADER: &str = "mcp-session-id";
 const BATCH_MAX: usize = 128;
 /// How long a request waits for a server that is being started.
-const START_PATIENCE: Duration = Duration::from_secs(5);
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 /// A slow call becomes a stream after this long, and gets a comment this often, or clients and gateways would give up.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-/// The answers that one POST is owed, or all that a GET is sent.
-struct Answers {
-    shared: Shared,
-    inbox: Receiver<Outbound>,
+/// The answers that one POST is outstanding, or all that a GET is sent.
+struct ResponseStream {
+    router: SharedRouter,
+    inbox: Receiver<ClientMessage>,
     ready: VecDeque<String>,
-    owed: usize,
+    outstanding: usize,
     /// The requests to cancel if the client goes.
-    keys: Vec<u64>,
+    cancel_on_drop: Vec<u64>,
     keep_alive: Interval,
 }
 
-pub async fn answer(shared: Shared, request: Request<Incoming>) -> Response {
+pub async fn handle(router: SharedRouter, request: Request<Incoming>) -> Response {
     if request.uri().path().trim_end_matches('/') != "/mcp" {
-        return refusal(StatusCode::NOT_FOUND, "the endpoint is /mcp");
+        return error_response(StatusCode::NOT_FOUND, "the endpoint is /mcp");
     }
-    let session = header(request.headers(), SESSION).map(str::to_owned);
+    let session = header(request.headers(), SESSION_HEADER).map(str::to_owned);
     if session
         .as_ref()
-        .is_some_and(|id| !shared.lock().has_session(id))
+        .is_some_and(|id| !router.lock().touch_session(id))
     {
-        return refusal(
+        return error_response(
             StatusCode::NOT_FOUND,
             "there is no such session; initialize again",
         );
     }
     match (request.method(), session) {
-        (&Method::POST, session) => post(shared, request, session).await,
+        (&Method::POST, session) => post(router, request, session).await,
         (&Method::GET, Some(session)) => {
             let (outbox, inbox) = mpsc::channel(2 * BATCH_MAX);
-            shared.lock().listen(&session, outbox);
-            Answers::new(shared, inbox, usize::MAX).into_stream()
+            router.lock().listen(&session, outbox);
+            ResponseStream::new(router, inbox, usize::MAX).into_stream()
         }
         (&Method::DELETE, Some(session)) => {
-            shared.lock().close_session(&session);
-            whole(StatusCode::OK, String::new())
+            router.lock().close_session(&session);
+            json_response(StatusCode::OK, String::new())
         }
         _ => {
-            let mut response = refusal(
+            let mut response = error_response(
                 StatusCode::METHOD_NOT_ALLOWED,
                 "use POST; GET and DELETE need a session",
             );
@@ -76,23 +78,27 @@ pub async fn answer(shared: Shared, request: Request<Incoming>) -> Response {
     }
 }
 
-async fn post(shared: Shared, request: Request<Incoming>, mut session: Option<String>) -> Response {
+async fn post(
+    router: SharedRouter,
+    request: Request<Incoming>,
+    mut session: Option<String>,
+) -> Response {
     let (head, body) = request.into_parts();
-    let body = match timeout(BODY_PATIENCE, read(body))
+    let body = match timeout(BODY_TIMEOUT, read_body(body))
         .await
         .unwrap_or(Err(StatusCode::REQUEST_TIMEOUT))
     {
         Ok(body) => body,
         Err(status) => {
-            return refusal(
+            return error_response(
                 status,
                 "the request is over 64 MiB, came too slowly, or broke off",
             );
         }
     };
-    await_server(&shared).await;
-    if shared.lock().is_backed_up() {
-        return refusal(
+    await_server(&router).await;
+    if router.lock().is_backed_up() {
+        return error_response(
             StatusCode::SERVICE_UNAVAILABLE,
             "the server has 64 MiB of messages that it has not read",
         );
@@ -101,8 +107,8 @@ async fn post(shared: Shared, request: Request<Incoming>, mut session: Option<St
         rpc::split(&body).filter(|(messages, _)| messages.len() <= BATCH_MAX)
     else {
         let reason = "the body is no JSON-RPC message, and no batch of up to 128";
-        shared.lock().refuse_unreadable(reason);
-        return whole(
+        router.lock().report_unreadable(reason);
+        return json_response(
             StatusCode::BAD_REQUEST,
             rpc::error(None, rpc::PARSE_ERROR, reason, ().into()),
         );
@@ -119,43 +125,43 @@ async fn post(shared: Shared, request: Request<Incoming>, mut session: Option<St
         .filter(|_| is_stateless)
         .find_map(|message| stateless::mismatch(&head.headers, message))
     {
-        return whole(StatusCode::BAD_REQUEST, error);
+        return json_response(StatusCode::BAD_REQUEST, error);
     }
     let is_handshake = parsed
         .iter()
         .any(|message| message.is("method", "initialize"));
     if is_handshake {
-        session = Some(shared.lock().open_session());
+        session = Some(router.lock().open_session());
     }
 
     let (outbox, inbox) = mpsc::channel(8 * BATCH_MAX);
-    let takes_events =
+    let accepts_sse =
         header(&head.headers, "accept").is_some_and(|types| types.contains("text/event-stream"));
     let (caller, mut answers) = (
-        Caller {
+        BridgeCaller {
             session: session.clone(),
             outbox,
-            takes_events,
+            accepts_sse,
         },
-        Answers::new(shared.clone(), inbox, 0),
+        ResponseStream::new(router.clone(), inbox, 0),
     );
     for outcome in messages
         .iter()
-        .filter_map(|message| shared.lock().client_said(message, &caller))
+        .filter_map(|message| router.lock().handle_client_line(message, &caller))
     {
-        answers.owed += usize::from(outcome.is_ok());
+        answers.outstanding += usize::from(outcome.is_ok());
         match outcome {
             // In the earlier revisions, a client that goes has not cancelled.
-            Ok(key) => answers.keys.extend(is_stateless.then_some(key)),
+            Ok(key) => answers.cancel_on_drop.extend(is_stateless.then_some(key)),
             Err(answer) => answers.ready.push_back(answer),
         }
     }
     drop(caller);
 
-    let mut response = match answers.gather(takes_events).await {
+    let mut response = match answers.collect(accepts_sse).await {
         None => answers.into_stream(),
-        Some(all) if all.is_empty() => whole(StatusCode::ACCEPTED, String::new()),
-        Some(all) => whole(
+        Some(all) if all.is_empty() => json_response(StatusCode::ACCEPTED, String::new()),
+        Some(all) => json_response(
             if is_stateless {
                 stateless::status_of(&all[0])
             } else {
@@ -169,13 +175,13 @@ async fn post(shared: Shared, request: Request<Incoming>, mut session: Option<St
         .and_then(|id| HeaderValue::from_str(&id).ok());
     response
         .headers_mut()
-        .extend(named.map(|id| (header::HeaderName::from_static(SESSION), id)));
+        .extend(named.map(|id| (header::HeaderName::from_static(SESSION_HEADER), id)));
     response
 }
 
-async fn read(mut body: Incoming) -> Result<Vec<u8>, StatusCode> {
+async fn read_body(mut body: Incoming) -> Result<Vec<u8>, StatusCode> {
     let mut bytes = Vec::new();
-    while let Some(frame) = timeout(PATIENCE, body.frame())
+    while let Some(frame) = timeout(CLIENT_TIMEOUT, body.frame())
         .await
         .map_err(|_| StatusCode::REQUEST_TIMEOUT)?
     {
@@ -192,34 +198,38 @@ async fn read(mut body: Incoming) -> Result<Vec<u8>, StatusCode> {
     Ok(bytes)
 }
 
-async fn await_server(shared: &Shared) {
+async fn await_server(router: &SharedRouter) {
     let began = Instant::now();
-    while !shared.lock().is_up() && began.elapsed() < START_PATIENCE {
-        shared.lock().is_wanted = true;
+    while !router.lock().is_up() && began.elapsed() < START_TIMEOUT {
+        router.lock().has_waiting_client = true;
         sleep(Duration::from_millis(5)).await;
     }
 }
 
-impl Answers {
-    fn new(shared: Shared, inbox: Receiver<Outbound>, owed: usize) -> Answers {
+impl ResponseStream {
+    fn new(
+        router: SharedRouter,
+        inbox: Receiver<ClientMessage>,
+        outstanding: usize,
+    ) -> ResponseStream {
         let keep_alive = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
-        Answers {
-            shared,
+        ResponseStream {
+            router,
             inbox,
             ready: VecDeque::new(),
-            owed,
-            keys: Vec::new(),
+            outstanding,
+            cancel_on_drop: Vec::new(),
             keep_alive,
         }
     }
 
     /// All the answers; or `None` if they must go as a stream, because something else came first or they are slow.
-    async fn gather(&mut self, may_stream: bool) -> Option<Vec<String>> {
-        while self.owed > 0 {
+    async fn collect(&mut self, may_stream: bool) -> Option<Vec<String>> {
+        while self.outstanding > 0 {
             match timeout(KEEP_ALIVE, self.inbox.recv()).await {
                 Ok(outbound) => {
-                    let is_an_answer = matches!(outbound, Some(Outbound::Answer(_)));
-                    self.take(outbound);
+                    let is_an_answer = matches!(outbound, Some(ClientMessage::Response(_)));
+                    self.push(outbound);
                     if may_stream && !is_an_answer {
                         return None;
                     }
@@ -231,15 +241,15 @@ impl Answers {
         Some(self.ready.drain(..).collect())
     }
 
-    fn take(&mut self, outbound: Option<Outbound>) {
+    fn push(&mut self, outbound: Option<ClientMessage>) {
         match outbound {
-            Some(Outbound::Interim(message)) => self.ready.push_back(message),
-            Some(Outbound::Answer(message)) => {
+            Some(ClientMessage::Interim(message)) => self.ready.push_back(message),
+            Some(ClientMessage::Response(message)) => {
                 self.ready.push_back(message);
-                self.owed -= 1;
+                self.outstanding -= 1;
             }
-            Some(Outbound::Nothing) => self.owed -= 1,
-            None => self.owed = 0,
+            Some(ClientMessage::Cancelled) => self.outstanding -= 1,
+            None => self.outstanding = 0,
         }
     }
 
@@ -256,7 +266,7 @@ impl Answers {
     }
 }
 
-impl Body for Answers {
+impl Body for ResponseStream {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -267,9 +277,9 @@ impl Body for Answers {
         let text = loop {
             match self.ready.pop_front() {
                 Some(message) => break format!("event: message\ndata: {message}\n\n"),
-                None if self.owed == 0 => return Poll::Ready(None),
+                None if self.outstanding == 0 => return Poll::Ready(None),
                 None => match self.inbox.poll_recv(context) {
-                    Poll::Ready(outbound) => self.take(outbound),
+                    Poll::Ready(outbound) => self.push(outbound),
                     Poll::Pending if self.keep_alive.poll_tick(context).is_ready() => {
                         break ":\n\n".into();
                     }
@@ -281,10 +291,10 @@ impl Body for Answers {
     }
 }
 
-impl Drop for Answers {
+impl Drop for ResponseStream {
     fn drop(&mut self) {
-        for key in &self.keys {
-            self.shared.lock().cancel(*key);
+        for key in &self.cancel_on_drop {
+            self.router.lock().cancel(*key);
         }
     }
 }

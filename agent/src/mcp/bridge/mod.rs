@@ -2,9 +2,9 @@
 
 mod endpoint;
 mod queue;
-mod server;
+mod router;
 mod stateless;
-mod switchboard;
+mod supervisor;
 
 use std::ffi::OsString;
 use std::net::TcpListener;
@@ -12,11 +12,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 
-pub use self::server::Placement;
-use self::switchboard::Switchboard;
+use self::router::BridgeRouter;
+pub use self::supervisor::Placement;
 use crate::http::{self, Guard};
 use crate::source::mcp::Policy;
-use crate::source::mcp::session::Session;
+use crate::source::mcp::session::McpSession;
 use crate::supervise::{Ending, Termination, program_name};
 
 pub struct Bridge {
@@ -27,10 +27,10 @@ pub struct Bridge {
 }
 
 #[derive(Clone)]
-struct Shared(Arc<Mutex<Switchboard>>);
+struct SharedRouter(Arc<Mutex<BridgeRouter>>);
 
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Switchboard> {
+impl SharedRouter {
+    fn lock(&self) -> MutexGuard<'_, BridgeRouter> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -44,27 +44,30 @@ impl Bridge {
         announce: impl FnOnce() -> Result<()>,
     ) -> Result<Ending> {
         let termination = Termination::hold()?;
-        let session = Session::new(
+        let session = McpSession::new(
             self.name.clone(),
             self.command
                 .first()
                 .map(|it| program_name(it))
                 .unwrap_or_default(),
         );
-        let shared = Shared(Arc::new(Mutex::new(Switchboard::new(session, self.policy))));
-        let served = shared.clone();
+        let router = SharedRouter(Arc::new(Mutex::new(BridgeRouter::new(
+            session,
+            self.policy,
+        ))));
+        let served = router.clone();
         http::serve(listener, guard, move |request, _| {
-            endpoint::answer(served.clone(), request)
+            endpoint::handle(served.clone(), request)
         })?;
-        let (supervised, name) = (shared.clone(), self.name);
+        let (supervised, name) = (router.clone(), self.name);
         let supervisor = std::thread::spawn(move || {
-            let ending = server::supervise(&self.command, name, &self.placement, &supervised);
+            let ending = supervisor::supervise(&self.command, name, &self.placement, &supervised);
             Termination::ask();
             ending
         });
         announce()?;
         termination.wait();
-        shared.lock().is_closing = true;
+        router.lock().is_closing = true;
         supervisor
             .join()
             .map_err(|_| anyhow::anyhow!("the server's supervisor failed"))

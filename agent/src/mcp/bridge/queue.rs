@@ -7,14 +7,14 @@ use std::sync::{Arc, mpsc};
 const MESSAGES_MAX: usize = 1024;
 const BYTES_MAX: usize = 64 << 20;
 
-pub struct Queue {
+pub struct ServerQueue {
     sender: mpsc::SyncSender<String>,
     bytes: Arc<AtomicUsize>,
 }
 
-impl Queue {
+impl ServerQueue {
     /// The server's input is closed when the queue is dropped.
-    pub fn to(mut server: impl Write + Send + 'static) -> Queue {
+    pub fn new(mut server: impl Write + Send + 'static) -> ServerQueue {
         let ((sender, lines), bytes) = (
             mpsc::sync_channel::<String>(MESSAGES_MAX),
             Arc::new(AtomicUsize::new(0)),
@@ -28,7 +28,7 @@ impl Queue {
                     .map(|()| _ = waiting.fetch_sub(len, Ordering::Relaxed))
             })
         });
-        Queue { sender, bytes }
+        ServerQueue { sender, bytes }
     }
 
     pub fn is_full(&self) -> bool {

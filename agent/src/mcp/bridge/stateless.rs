@@ -29,7 +29,7 @@ pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
         "resources/read" => params.text("uri"),
         _ => None,
     };
-    let said = [
+    let expected = [
         ("MCP-Protocol-Version", params.object("_meta").text(VERSION)),
         ("Mcp-Method", Some(method)),
         ("Mcp-Name", name),
@@ -37,7 +37,7 @@ pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
     let differs = |(name, in_body): &(&str, Option<String>)| {
         in_body.is_some() && header(headers, name).and_then(decode) != *in_body
     };
-    let (name, _) = said.into_iter().find(differs)?;
+    let (name, _) = expected.into_iter().find(differs)?;
     Some(rpc::error(
         message.raw("id"),
         rpc::HEADER_MISMATCH,
@@ -48,7 +48,7 @@ pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
 
 pub fn status_of(answer: &str) -> StatusCode {
     match Object::parse(answer).and_then(|answer| answer.object("error").get("code")) {
-        Some(rpc::NO_SUCH_METHOD) => StatusCode::NOT_FOUND,
+        Some(rpc::METHOD_NOT_FOUND) => StatusCode::NOT_FOUND,
         Some(-32022..=rpc::HEADER_MISMATCH) => StatusCode::BAD_REQUEST,
         _ => StatusCode::OK,
     }

@@ -6,17 +6,17 @@ use std::rc::Rc;
 
 use sandtrail_common::inference::wire::PAYLOAD_MAX;
 
-pub struct Decoder {
+pub struct BodyDecoder {
     input: Box<dyn Write>,
-    output: Output,
+    output: DecodedBytes,
 }
 
 #[derive(Clone, Default)]
-struct Output(Rc<RefCell<Vec<u8>>>);
+struct DecodedBytes(Rc<RefCell<Vec<u8>>>);
 
-impl Decoder {
-    pub fn new(encoding: &str) -> io::Result<Decoder> {
-        let output = Output::default();
+impl BodyDecoder {
+    pub fn new(encoding: &str) -> io::Result<BodyDecoder> {
+        let output = DecodedBytes::default();
         let input: Box<dyn Write> = match &*encoding.trim().to_ascii_lowercase() {
             "" | "identity" => Box::new(output.clone()),
             "gzip" | "x-gzip" => Box::new(flate2::write::MultiGzDecoder::new(output.clone())),
@@ -28,7 +28,7 @@ impl Decoder {
             )),
             _ => return Err(io::Error::other("its encoding is unknown")),
         };
-        Ok(Decoder { input, output })
+        Ok(BodyDecoder { input, output })
     }
 
     pub fn feed(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -51,7 +51,7 @@ impl Decoder {
     }
 }
 
-impl Write for Output {
+impl Write for DecodedBytes {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let mut output = self.0.borrow_mut();
         if output.len() + bytes.len() > PAYLOAD_MAX {

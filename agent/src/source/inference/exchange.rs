@@ -7,9 +7,9 @@ use sandtrail_common::inference::wire::{Kind as Frame, Opening, PAYLOAD_MAX};
 use sandtrail_common::ingest::Capture;
 use serde_json::Value;
 
-use super::api::{self, CAPTURE_MAX, Dialect, Reply};
-use super::decode::Decoder;
-use super::framing::Framer;
+use super::api::{self, ApiParser, CAPTURE_MAX, ModelReply};
+use super::decode::BodyDecoder;
+use super::framing::JsonFramer;
 use crate::event::{
     Event, GapReason, Inference, Kind, Source, Status, Time, Tool, Trust, milliseconds,
 };
@@ -29,30 +29,30 @@ const TEXT_KEYS: [&str; 7] = [
 ];
 
 pub struct Exchange {
-    dialect: Dialect,
+    parser: ApiParser,
     address: Address,
     trust: Trust,
     capture: Capture,
-    began: Time,
+    started: Time,
     /// Until the request has been told of.
-    request: Option<io::Result<Decoder>>,
+    request: Option<io::Result<BodyDecoder>>,
     /// `None` before the response, and once it cannot be read.
-    response: Option<Decoder>,
-    framer: Framer,
-    reply: Reply,
+    response: Option<BodyDecoder>,
+    framer: JsonFramer,
+    reply: ModelReply,
     has_ended: bool,
     pub claims: Vec<Claim>,
 }
 
 impl Exchange {
-    pub fn new(opening: Opening, began: Time, trust: Trust, capture: Capture) -> Exchange {
-        let (dialect, id) = (
-            api::dialect(opening.api),
+    pub fn new(opening: Opening, started: Time, trust: Trust, capture: Capture) -> Exchange {
+        let (parser, id) = (
+            api::parser_for(opening.api),
             format!("req-{}", ulid::Ulid::generate()),
         );
-        let provider = Some(dialect.provider.to_owned());
+        let provider = Some(parser.provider.to_owned());
         Exchange {
-            reply: Reply::new(
+            reply: ModelReply::new(
                 Inference {
                     id,
                     provider,
@@ -63,19 +63,19 @@ impl Exchange {
                 },
                 capture,
             ),
-            dialect,
+            parser,
             address: Address {
                 connection: opening.connection,
                 ..Address::of(opening.sandbox)
             },
             trust,
             capture,
-            began,
-            request: Some(Decoder::new(
+            started,
+            request: Some(BodyDecoder::new(
                 opening.encoding.as_deref().unwrap_or_default(),
             )),
             response: None,
-            framer: Framer::default(),
+            framer: JsonFramer::default(),
             has_ended: false,
             claims: Vec::new(),
         }
@@ -86,7 +86,7 @@ impl Exchange {
         self.request
             .iter()
             .flatten()
-            .map(Decoder::len)
+            .map(BodyDecoder::len)
             .sum::<usize>()
             + self.framer.len()
             + self.reply.len()
@@ -105,13 +105,13 @@ impl Exchange {
     }
 
     /// Tells of the request if all of it has come, which only parsing it can show. With `is_last`, no more will.
-    pub fn try_request(&mut self, is_last: bool) {
+    pub fn try_parse_request(&mut self, is_last: bool) {
         let Some(request) = &mut self.request else {
             return;
         };
         let body = request
             .as_mut()
-            .map(Decoder::take)
+            .map(BodyDecoder::take)
             .map_err(|error| error.to_string());
         let text = body
             .as_deref()
@@ -129,33 +129,33 @@ impl Exchange {
         }
         self.request = None;
         if let Err(problem) = &body {
-            self.complain(
-                self.began,
+            self.emit_gap(
+                self.started,
                 GapReason::BadLine,
                 format!("a request could not be read: {problem}"),
             );
         }
         let parsed = parsed.unwrap_or_default();
-        for outcome in (self.dialect.results)(&parsed) {
-            let status = Some(if outcome.is_error {
+        for result in (self.parser.parse_results)(&parsed) {
+            let status = Some(if result.is_error {
                 Status::Error
             } else {
                 Status::Ok
             });
             let (call, name) = (
-                outcome.id.unwrap_or_default().into(),
-                outcome.name.unwrap_or_default().into(),
+                result.id.unwrap_or_default().into(),
+                result.name.unwrap_or_default().into(),
             );
-            self.tell(Claim::tool(
-                self.began,
+            self.emit(Claim::tool(
+                self.started,
                 Kind::ToolEnd,
                 Source::Proxy,
                 Tool {
                     call,
                     name,
                     status,
-                    pid: outcome.pid,
-                    terminal: outcome.terminal,
+                    pid: result.pid,
+                    terminal: result.terminal,
                     trust: self.trust,
                     ..Tool::default()
                 },
@@ -165,8 +165,8 @@ impl Exchange {
         let mut inference = self.reply.inference.clone();
         (inference.prompt, inference.truncated) =
             prompt(body.as_deref().unwrap_or_default(), self.capture).unwrap_or_default();
-        self.tell(Claim::inference(
-            self.began,
+        self.emit(Claim::inference(
+            self.started,
             Kind::InferenceStart,
             Source::Proxy,
             inference,
@@ -174,10 +174,10 @@ impl Exchange {
     }
 
     pub fn response(&mut self, status: u16, encoding: &str, time: Time) {
-        self.try_request(true);
+        self.try_parse_request(true);
         self.reply.inference.http_status = Some(status);
-        self.response = Decoder::new(encoding)
-            .inspect_err(|error| self.lose(time, error))
+        self.response = BodyDecoder::new(encoding)
+            .inspect_err(|error| self.abandon_response(time, error))
             .ok();
     }
 
@@ -186,38 +186,38 @@ impl Exchange {
             return;
         };
         let (fed, bytes) = (decoder.feed(bytes), decoder.take());
-        self.read(Some(&bytes), time);
+        self.parse_response(Some(&bytes), time);
         match fed {
-            Err(error) if !self.has_ended => self.lose(time, &error),
+            Err(error) if !self.has_ended => self.abandon_response(time, &error),
             _ if self.len() > PAYLOAD_MAX => {
-                self.lose(time, &io::Error::other("one of its events is over 64 MiB"))
+                self.abandon_response(time, &io::Error::other("one of its events is over 64 MiB"))
             }
             _ => {}
         }
     }
 
     pub fn end(&mut self, how: Frame, time: Time) {
-        self.try_request(true);
-        self.read(None, time);
+        self.try_parse_request(true);
+        self.parse_response(None, time);
         let status = match how {
             _ if self.has_ended => return,
             Frame::Lost => {
-                self.complain(
+                self.emit_gap(
                     time,
                     GapReason::TapDropped,
                     "a model's reply was not seen to its end".into(),
                 );
                 Status::Lost
             }
-            _ if self.reply.has_finished || self.is_refused() => Status::Ok,
+            _ if self.reply.has_finished || self.is_http_error() => Status::Ok,
             Frame::Cancelled => Status::Cancelled,
             // Some servers end a stream with its usage alone.
             Frame::End
                 if self.reply.inference.output_tokens.is_some()
-                    && self.dialect.provider == "openai" =>
+                    && self.parser.provider == "openai" =>
             {
                 self.reply.finish();
-                self.tell_calls(time);
+                self.emit_calls(time);
                 Status::Ok
             }
             _ => {
@@ -232,27 +232,27 @@ impl Exchange {
                 Status::Error
             }
         };
-        self.conclude(status, time);
+        self.emit_end(status, time);
     }
 
-    fn is_refused(&self) -> bool {
+    fn is_http_error(&self) -> bool {
         self.reply.inference.http_status >= Some(300)
     }
 
     /// With no bytes, the body has ended.
-    fn read(&mut self, bytes: Option<&[u8]>, time: Time) {
+    fn parse_response(&mut self, bytes: Option<&[u8]>, time: Time) {
         let Exchange {
             framer,
             reply,
-            dialect,
+            parser,
             ..
         } = self;
         let mut take = |text: &str| match Object::parse(text) {
-            _ if reply.is_over => {}
-            Some(object) if !reply.read_error(&object) => (dialect.read)(&object, reply),
+            _ if reply.is_complete => {}
+            Some(object) if !reply.read_error(&object) => (parser.parse_response)(&object, reply),
             None if text == "[DONE]" => {
                 reply.finish();
-                reply.is_over = true;
+                reply.is_complete = true;
             }
             _ => {}
         };
@@ -264,15 +264,15 @@ impl Exchange {
             self.reply
                 .inference
                 .first_token_ms
-                .get_or_insert(milliseconds(time.since(self.began)));
+                .get_or_insert(milliseconds(time.since(self.started)));
         }
-        self.tell_calls(time);
-        if self.reply.is_over {
-            self.conclude(Status::Ok, time);
+        self.emit_calls(time);
+        if self.reply.is_complete {
+            self.emit_end(Status::Ok, time);
         }
     }
 
-    fn tell_calls(&mut self, time: Time) {
+    fn emit_calls(&mut self, time: Time) {
         for call in std::mem::take(&mut self.reply.ready) {
             let server = call
                 .namespace
@@ -293,16 +293,16 @@ impl Exchange {
                 ..Tool::default()
             };
             self.reply.inference.calls.push(tool.call.clone());
-            self.tell(Claim::tool(time, Kind::ToolStart, Source::Proxy, tool));
+            self.emit(Claim::tool(time, Kind::ToolStart, Source::Proxy, tool));
         }
     }
 
-    fn conclude(&mut self, status: Status, time: Time) {
+    fn emit_end(&mut self, status: Status, time: Time) {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
         let (status, inference) = (
-            if self.is_refused() {
+            if self.is_http_error() {
                 Status::Error
             } else {
                 status
@@ -311,9 +311,9 @@ impl Exchange {
         );
         let (status, duration_ms) = (
             inference.status.or(Some(status)),
-            Some(milliseconds(time.since(self.began))),
+            Some(milliseconds(time.since(self.started))),
         );
-        self.tell(Claim::inference(
+        self.emit(Claim::inference(
             time,
             Kind::InferenceEnd,
             Source::Proxy,
@@ -325,22 +325,22 @@ impl Exchange {
         ));
     }
 
-    fn lose(&mut self, time: Time, error: &io::Error) {
-        (self.response, self.framer) = (None, Framer::default());
-        self.complain(
+    fn abandon_response(&mut self, time: Time, error: &io::Error) {
+        (self.response, self.framer) = (None, JsonFramer::default());
+        self.emit_gap(
             time,
             GapReason::BadLine,
             format!("a model's reply could not be read: {error}"),
         );
-        self.conclude(Status::Lost, time);
+        self.emit_end(Status::Lost, time);
     }
 
-    fn complain(&mut self, time: Time, reason: GapReason, problem: String) {
+    fn emit_gap(&mut self, time: Time, reason: GapReason, problem: String) {
         let gap = Event::gap(time, Source::Proxy, reason, Some(1));
-        self.tell(Claim::new(gap.because(problem)));
+        self.emit(Claim::new(gap.because(problem)));
     }
 
-    fn tell(&mut self, mut claim: Claim) {
+    fn emit(&mut self, mut claim: Claim) {
         claim.fit();
         self.claims.push(Claim {
             address: self.address.clone(),
@@ -366,7 +366,7 @@ fn prompt(body: &[u8], capture: Capture) -> Option<(Option<String>, bool)> {
         Capture::Hashes => {
             let mut hash = Context::new(&SHA256);
             hash.update(body);
-            Some((Some(api::hexadecimal(hash)), false))
+            Some((Some(api::format_digest(hash)), false))
         }
         Capture::Text => {
             let (request, mut texts) = (value_or_text(str::from_utf8(body).ok()?), Vec::new());

@@ -17,11 +17,11 @@ use crate::source::ingest::Handover;
 
 const EXCHANGES_MAX: usize = 1024;
 /// Of all the exchanges of one hook.
-const HELD_MAX: usize = 128 << 20;
+const BUFFERED_MAX: usize = 128 << 20;
 /// How soon a quiet line is left when its sandbox has ended.
-const PAUSE: Duration = Duration::from_millis(100);
+const READ_TIMEOUT: Duration = Duration::from_millis(100);
 
-struct Listener {
+struct HookListener {
     outlet: Outlet,
     exchanges: HashMap<u64, Exchange>,
     clock: Clock,
@@ -40,7 +40,7 @@ pub fn listen(
     rope: Rope,
 ) -> Feed {
     Feed::start(rope, move |outlet| {
-        let mut listener = Listener {
+        let mut listener = HookListener {
             outlet,
             exchanges: HashMap::default(),
             clock,
@@ -49,7 +49,7 @@ pub fn listen(
         };
         let _ = (
             stream.set_nonblocking(false),
-            stream.set_read_timeout(Some(PAUSE)),
+            stream.set_read_timeout(Some(READ_TIMEOUT)),
         );
         listener.listen(BufReader::with_capacity(
             64 * 1024,
@@ -61,13 +61,13 @@ pub fn listen(
     })
 }
 
-type Line = BufReader<io::Chain<Cursor<Vec<u8>>, UnixStream>>;
+type HookStream = BufReader<io::Chain<Cursor<Vec<u8>>, UnixStream>>;
 
-impl Listener {
-    fn listen(&mut self, mut line: Line) -> Result<(), Gone> {
+impl HookListener {
+    fn listen(&mut self, mut line: HookStream) -> Result<(), Gone> {
         // Exchanges that have had some of their request since the line was last empty.
-        let mut asking = Vec::new();
-        while let Some(header) = self.read(&mut line, HEADER_LEN) {
+        let mut pending_requests = Vec::new();
+        while let Some(header) = self.read_exact(&mut line, HEADER_LEN) {
             let Some(header) = header.first_chunk().and_then(Header::parse) else {
                 return self.outlet.tell(Event::gap(
                     self.clock.now(),
@@ -76,20 +76,20 @@ impl Listener {
                     None,
                 ));
             };
-            let Some(payload) = self.read(&mut line, header.len as usize) else {
+            let Some(payload) = self.read_exact(&mut line, header.len as usize) else {
                 break;
             };
-            self.take(header, &payload)?;
-            asking.extend(
-                (header.kind == Frame::RequestBody && asking.last() != Some(&header.key))
+            self.handle_frame(header, &payload)?;
+            pending_requests.extend(
+                (header.kind == Frame::RequestBody && pending_requests.last() != Some(&header.key))
                     .then_some(header.key),
             );
-            if line.buffer().is_empty() || asking.len() >= EXCHANGES_MAX {
-                for key in asking.drain(..) {
+            if line.buffer().is_empty() || pending_requests.len() >= EXCHANGES_MAX {
+                for key in pending_requests.drain(..) {
                     self.exchanges
                         .entry(key)
-                        .and_modify(|exchange| exchange.try_request(false));
-                    self.send(key)?;
+                        .and_modify(|exchange| exchange.try_parse_request(false));
+                    self.send_claims(key)?;
                 }
             }
         }
@@ -97,7 +97,7 @@ impl Listener {
     }
 
     /// `None` at the end of the line, or when it is quiet and its sandbox has ended.
-    fn read(&self, line: &mut Line, len: usize) -> Option<Vec<u8>> {
+    fn read_exact(&self, line: &mut HookStream, len: usize) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         while bytes.len() < len {
             match line.fill_buf() {
@@ -119,7 +119,7 @@ impl Listener {
         Some(bytes)
     }
 
-    fn take(
+    fn handle_frame(
         &mut self,
         Header {
             kind, key, time, ..
@@ -158,21 +158,22 @@ impl Listener {
         let is_large = self
             .exchanges
             .get(&key)
-            .is_some_and(|exchange| exchange.len() > HELD_MAX / EXCHANGES_MAX);
-        if is_large && self.exchanges.values().map(Exchange::len).sum::<usize>() > HELD_MAX {
+            .is_some_and(|exchange| exchange.len() > BUFFERED_MAX / EXCHANGES_MAX);
+        if is_large && self.exchanges.values().map(Exchange::len).sum::<usize>() > BUFFERED_MAX {
             return self.end(key, Frame::Lost, time);
         }
-        self.send(key)
+        self.send_claims(key)
     }
 
-    fn end(&mut self, key: u64, how: Frame, time: Time) -> Result<(), Gone> {
+    fn end(&mut self, key: u64, ending: Frame, time: Time) -> Result<(), Gone> {
         self.exchanges
             .entry(key)
-            .and_modify(|exchange| exchange.end(how, time));
-        self.send(key).map(|()| drop(self.exchanges.remove(&key)))
+            .and_modify(|exchange| exchange.end(ending, time));
+        self.send_claims(key)
+            .map(|()| drop(self.exchanges.remove(&key)))
     }
 
-    fn send(&mut self, key: u64) -> Result<(), Gone> {
+    fn send_claims(&mut self, key: u64) -> Result<(), Gone> {
         let claims = self
             .exchanges
             .get_mut(&key)

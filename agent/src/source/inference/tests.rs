@@ -37,8 +37,8 @@ fn open(api: Api, request: &str, status: u16, encoding: &str) -> Exchange {
     exchange
 }
 
-fn briefs(exchange: &Exchange) -> String {
-    let brief = |claim: &crate::source::Claim| {
+fn summary(exchange: &Exchange) -> String {
+    let summarize = |claim: &crate::source::Claim| {
         let json = serde_json::to_value(&claim.event).unwrap();
         let values = ["/type"]
             .iter()
@@ -57,7 +57,7 @@ fn briefs(exchange: &Exchange) -> String {
     exchange
         .claims
         .iter()
-        .map(brief)
+        .map(summarize)
         .collect::<Vec<_>>()
         .join("; ")
 }
@@ -178,7 +178,7 @@ fn a_response_gives_the_same_wherever_it_is_split_and_however_it_is_encoded() {
                     .iter()
                     .for_each(|chunk| exchange.chunk(chunk, Time(1)));
                 exchange.end(Frame::End, Time(2));
-                assert_eq!(briefs(&exchange), expected, "{encoding}, split at {at}");
+                assert_eq!(summary(&exchange), expected, "{encoding}, split at {at}");
             }
         }
     }
@@ -243,7 +243,7 @@ fn each_way_of_ending_has_its_status() {
         let mut exchange = open(Api::Chat, "{}", status, encoding);
         exchange.chunk(body.as_bytes(), Time(1));
         exchange.end(how, Time(2));
-        assert_eq!(briefs(&exchange), format!("inference.start; {expected}"));
+        assert_eq!(summary(&exchange), format!("inference.start; {expected}"));
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use foldhash::HashMap;
 use sandtrail_common::ingest::{Message, Outcome};
 
-use super::names::CallNames;
+use super::call_ids::CallIdAllocator;
 use super::{NAME_MAX, Report};
 use crate::event::text::head;
 use crate::event::{
@@ -17,7 +17,7 @@ use crate::source::{Claim, Seat, ServerId, arguments};
 
 const OPEN_CALLS_MAX: usize = 256;
 
-pub struct Connection {
+pub struct TapConnection {
     number: u64,
     pub stream: UnixStream,
     process: Option<ProcessId>,
@@ -27,14 +27,14 @@ pub struct Connection {
     pub is_handed_over: bool,
 }
 
-impl Connection {
+impl TapConnection {
     pub fn new(
         number: u64,
         stream: UnixStream,
         process: Option<ProcessId>,
         trust: Trust,
-    ) -> Connection {
-        Connection {
+    ) -> TapConnection {
+        TapConnection {
             number,
             stream,
             process,
@@ -45,12 +45,12 @@ impl Connection {
         }
     }
 
-    /// `date` gives the time to believe for one that the sender states.
-    pub fn take(
+    /// `to_time` gives the time to believe for one that the sender states.
+    pub fn handle(
         &mut self,
         message: Message,
-        names: &mut CallNames,
-        date: impl Fn(u64) -> Time,
+        call_ids: &mut CallIdAllocator,
+        to_time: impl Fn(u64) -> Time,
         out: &mut Vec<Report>,
     ) {
         match message {
@@ -82,13 +82,13 @@ impl Connection {
                     },
                     self.open.get(&key).map(|(_, tool)| tool.clone()),
                 );
-                let decision = Event::new(date(time), Kind::PolicyDecision, Source::Mcp);
+                let decision = Event::new(to_time(time), Kind::PolicyDecision, Source::Mcp);
                 out.push(
                     decision
                         .with(|detail| (detail.policy, detail.tool) = (Some(policy), tool))
                         .into(),
                 );
-                self.end(key, date(time), Status::Denied, out);
+                self.end_call(key, to_time(time), Status::Denied, out);
             }
             Message::Health {
                 time,
@@ -102,13 +102,13 @@ impl Connection {
                 out.push(
                     Event {
                         source: Source::Mcp,
-                        ..Event::health(date(time), &part, complaint)
+                        ..Event::health(to_time(time), &part, complaint)
                     }
                     .into(),
                 );
             }
             Message::CallStart { time, .. } if self.open.len() >= OPEN_CALLS_MAX => {
-                out.push(self.gap(date(time), GapReason::TableFull, 1));
+                out.push(self.gap(to_time(time), GapReason::TableFull, 1));
             }
             Message::CallStart {
                 time,
@@ -120,10 +120,10 @@ impl Connection {
                 mut arguments,
                 truncated,
             } => {
-                let time = date(time);
-                self.end(key, time, Status::Lost, out);
+                let time = to_time(time);
+                self.end_call(key, time, Status::Lost, out);
                 let tool = Tool {
-                    call: names.name(id),
+                    call: call_ids.allocate(id),
                     name: head(&name, NAME_MAX).into(),
                     server: Some(head(&server, NAME_MAX).into()),
                     trust: self.trust,
@@ -134,7 +134,7 @@ impl Connection {
                     || truncated
                     || name.len().max(server.len()) > NAME_MAX;
                 let traceparent = traceparent.filter(|it| TraceParent::parse(it).is_some());
-                out.push(self.event(
+                out.push(self.call_report(
                     time,
                     Kind::ToolStart,
                     Tool {
@@ -152,36 +152,36 @@ impl Connection {
                     Outcome::Cancelled => Status::Cancelled,
                     Outcome::Lost => Status::Lost,
                 };
-                self.end(key, date(time), status, out);
+                self.end_call(key, to_time(time), status, out);
             }
             Message::Event { time, event } => {
                 let claim = serde_json::from_value(event)
                     .ok()
-                    .and_then(|event| self.vet(event, date(time)));
+                    .and_then(|event| self.validate_event(event, to_time(time)));
                 out.push(claim.map_or_else(
-                    || self.gap(date(time), GapReason::BadLine, 1),
+                    || self.gap(to_time(time), GapReason::BadLine, 1),
                     |it| Report::Claim(Box::new(it)),
                 ));
             }
             Message::Dropped { time, count } => {
-                out.push(self.gap(date(time), GapReason::TapDropped, count))
+                out.push(self.gap(to_time(time), GapReason::TapDropped, count))
             }
         }
     }
 
-    fn end(&mut self, key: u64, time: Time, status: Status, out: &mut Vec<Report>) {
+    fn end_call(&mut self, key: u64, time: Time, status: Status, out: &mut Vec<Report>) {
         if let Some((start, tool)) = self.open.remove(&key) {
             let tool = Tool {
                 status: Some(status),
                 duration_ms: Some(milliseconds(time.since(start))),
                 ..tool
             };
-            out.push(self.event(time.max(start), Kind::ToolEnd, tool));
+            out.push(self.call_report(time.max(start), Kind::ToolEnd, tool));
         }
     }
 
     /// Takes only what such a sender can know.
-    fn vet(&self, event: Event, time: Time) -> Option<Claim> {
+    fn validate_event(&self, event: Event, time: Time) -> Option<Claim> {
         let (kind, source, detail) = (event.kind, event.source, event.detail?);
         let mut claim = match (source, kind) {
             (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => Claim::tool(
@@ -238,14 +238,14 @@ impl Connection {
             out.push(Event::gap(now, Source::Mcp, GapReason::TapDropped, None).into());
         }
         for key in self.open.keys().copied().collect::<Vec<_>>() {
-            self.end(key, now, Status::Lost, out);
+            self.end_call(key, now, Status::Lost, out);
         }
     }
 
-    fn event(&self, time: Time, kind: Kind, tool: Tool) -> Report {
+    fn call_report(&self, time: Time, kind: Kind, tool: Tool) -> Report {
         let (seat, numbering) = (
             Seat::Server(ServerId(self.number)),
-            tool.call.starts_with(CallNames::PREFIX).then_some(0),
+            tool.call.starts_with(CallIdAllocator::PREFIX).then_some(0),
         );
         Report::Claim(Box::new(Claim {
             seat,

@@ -1,7 +1,7 @@
 //! Taking reports from taps. Nothing is ever written to them, and nothing that they send is trusted.
 
+mod call_ids;
 mod connection;
-mod names;
 
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,8 +12,8 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use sandtrail_common::ingest::{Capture, LINE_MAX, Message, PROTOCOL};
 
-use self::connection::Connection;
-use self::names::CallNames;
+use self::call_ids::CallIdAllocator;
+use self::connection::TapConnection;
 use super::{Claim, ServerId, socket};
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, ProcessId, Source, Time, Trust};
@@ -68,28 +68,28 @@ pub struct Senders {
 pub struct Ingest {
     pub senders: Senders,
     listeners: Vec<UnixListener>,
-    connections: Vec<Connection>,
-    connected: u64,
-    names: CallNames,
+    connections: Vec<TapConnection>,
+    last_connection_number: u64,
+    call_ids: CallIdAllocator,
     pub clock: Clock,
     started: Time,
     /// When the sandbox will have paid off all that it has sent.
-    paid_until: Time,
+    budget_spent_until: Time,
 }
 
 impl Ingest {
     pub fn new(clock: Clock, started: Time) -> Ingest {
-        let names = CallNames::new();
+        let call_ids = CallIdAllocator::new();
         let (listeners, connections) = (Vec::new(), Vec::new());
         Ingest {
             senders: Senders::default(),
             listeners,
             connections,
-            connected: 0,
-            names,
+            last_connection_number: 0,
+            call_ids,
             clock,
             started,
-            paid_until: clock.now(),
+            budget_spent_until: clock.now(),
         }
     }
 
@@ -101,9 +101,13 @@ impl Ingest {
 
     pub fn adopt(&mut self, stream: UnixStream, process: Option<ProcessId>, trust: Trust) {
         if stream.set_nonblocking(true).is_ok() {
-            self.connected += 1;
-            self.connections
-                .push(Connection::new(self.connected, stream, process, trust));
+            self.last_connection_number += 1;
+            self.connections.push(TapConnection::new(
+                self.last_connection_number,
+                stream,
+                process,
+                trust,
+            ));
         }
     }
 
@@ -119,7 +123,8 @@ impl Ingest {
     /// Takes note of an earlier collector's event, so that ids stay unique.
     pub fn recall(&mut self, event: &Event) {
         if let Some(tool) = event.told_call().filter(|_| event.source == Source::Mcp) {
-            self.names.recall(tool.alias.as_ref().unwrap_or(&tool.call));
+            self.call_ids
+                .reserve(tool.alias.as_ref().unwrap_or(&tool.call));
         }
     }
 
@@ -130,7 +135,11 @@ impl Ingest {
     /// Whether the sandbox has sent too much, and is not being read for now.
     pub fn is_throttled(&self) -> bool {
         !self.connections.is_empty()
-            && self.paid_until.since(self.clock.now()).as_secs_f64() > BURST_MAX / RATE_MAX
+            && self
+                .budget_spent_until
+                .since(self.clock.now())
+                .as_secs_f64()
+                > BURST_MAX / RATE_MAX
     }
 
     /// Whether anything is waiting to be read.
@@ -214,7 +223,7 @@ impl Ingest {
     }
 
     /// Returns whether the connection is still open.
-    fn read_from(&mut self, connection: &mut Connection, out: &mut Vec<Report>) -> bool {
+    fn read_from(&mut self, connection: &mut TapConnection, out: &mut Vec<Report>) -> bool {
         let mut bytes = Vec::new();
         let is_open = match (&connection.stream)
             .take(READ_MAX as u64)
@@ -225,7 +234,7 @@ impl Ingest {
         };
         let cost = bytes.len() as f64
             + bytes.iter().filter(|byte| **byte == b'\n').count() as f64 * LINE_COST;
-        self.paid_until = self.paid_until.max(self.clock.now())
+        self.budget_spent_until = self.budget_spent_until.max(self.clock.now())
             + Duration::from_secs_f64((cost / RATE_MAX).min(1.0));
         let mut bad_lines = 0;
         let mut used = 0;
@@ -270,7 +279,7 @@ impl Ingest {
                             .min(self.clock.now())
                             .max(self.started)
                     };
-                    connection.take(message, &mut self.names, date, out);
+                    connection.handle(message, &mut self.call_ids, date, out);
                 }
                 _ => bad_lines += u64::from(!line.trim_ascii().is_empty()),
             }

@@ -11,15 +11,15 @@ use crate::source::json::Object;
 const TOOLS_MAX: usize = 4096;
 
 /// The digest of each tool, by a fingerprint of its name.
-pub struct Definitions(Recent<u64, u64>);
+pub struct ToolDefinitions(Recent<u64, u64>);
 
-impl Definitions {
-    pub fn new() -> Definitions {
-        Definitions(Recent::new(TOOLS_MAX))
+impl ToolDefinitions {
+    pub fn new() -> ToolDefinitions {
+        ToolDefinitions(Recent::new(TOOLS_MAX))
     }
 
     /// The `tool.define` events for a result that may be a list of tools.
-    pub fn news(&mut self, result: &Object, server: &str) -> Vec<Event> {
+    pub fn changed(&mut self, result: &Object, server: &str) -> Vec<Event> {
         result
             .objects("tools")
             .iter()

@@ -1,30 +1,30 @@
 //! The fuzzer's way in.
 
-use super::lines::Line;
-use super::session::Session;
+use super::lines::McpLine;
+use super::session::McpSession;
 use super::{Policy, rpc};
 use crate::source::json::Object;
 
-/// Lines are the client's and the server's in turn. Returns what the tap would report.
+/// LineSplitter are the client's and the server's in turn. Returns what the tap would report.
 pub fn conversation(bytes: &[u8]) -> Vec<u8> {
     let (mut session, policy) = (
-        Session::new(None, "server".into()),
+        McpSession::new(None, "server".into()),
         Policy::new(&[], &["rm".into()], true).unwrap(),
     );
     let mut reports = Vec::new();
     for (line, turn) in bytes.split(|byte| *byte == b'\n').zip(0..) {
         reports.extend(if turn % 2 == 0 {
-            session.client_said(Line::Whole(line), turn)
+            session.handle_client_line(McpLine::Whole(line), turn)
         } else {
-            session.server_said(Line::Whole(line), turn)
+            session.handle_server_line(McpLine::Whole(line), turn)
         });
         for text in rpc::split(line).unwrap_or_default().0 {
             let message = Object::parse(&text).unwrap();
             reports.extend(
                 policy
-                    .judge(&message)
+                    .check(&message)
                     .into_iter()
-                    .flat_map(|denial| session.denied(&text, &denial, turn)),
+                    .flat_map(|denial| session.report_denial(&text, &denial, turn)),
             );
             if let Some(answer) = &policy.filter_list(&message) {
                 assert!(Object::parse(answer).is_some());

@@ -6,20 +6,20 @@ pub const MESSAGE_MAX: usize = 16 << 20;
 const END_LEN: usize = 512;
 
 #[derive(Debug, PartialEq)]
-pub enum Line<'a> {
+pub enum McpLine<'a> {
     Whole(&'a [u8]),
     TooLong { head: &'a [u8], tail: &'a [u8] },
 }
 
-pub struct Lines {
+pub struct LineSplitter {
     limit: usize,
     pending: Vec<u8>,
     is_too_long: bool,
 }
 
-impl Lines {
-    pub fn up_to(limit: usize) -> Lines {
-        Lines {
+impl LineSplitter {
+    pub fn with_limit(limit: usize) -> LineSplitter {
+        LineSplitter {
             limit,
             pending: Vec::new(),
             is_too_long: false,
@@ -27,7 +27,7 @@ impl Lines {
     }
 
     /// Hands over each line that `chunk` completes.
-    pub fn feed(&mut self, chunk: &[u8], mut take: impl FnMut(Line)) {
+    pub fn feed(&mut self, chunk: &[u8], mut on_line: impl FnMut(McpLine)) {
         for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
             self.pending.extend(piece);
             if self.pending.len() > self.limit {
@@ -35,21 +35,21 @@ impl Lines {
                 self.is_too_long = true;
             }
             if piece.ends_with(b"\n") {
-                self.finish(&mut take);
+                self.finish(&mut on_line);
             }
         }
     }
 
     /// Hands over what is left, as at the end of the stream.
-    pub fn finish(&mut self, mut take: impl FnMut(Line)) {
+    pub fn finish(&mut self, mut on_line: impl FnMut(McpLine)) {
         let line = std::mem::take(&mut self.pending);
         if std::mem::take(&mut self.is_too_long) {
-            take(Line::TooLong {
+            on_line(McpLine::TooLong {
                 head: &line[..END_LEN],
                 tail: &line[line.len() - END_LEN..],
             });
         } else if !line.is_empty() {
-            take(Line::Whole(&line));
+            on_line(McpLine::Whole(&line));
         }
     }
 }
@@ -65,11 +65,11 @@ mod tests {
 
         #[test]
         fn lines_do_not_depend_on_the_chunks(text in "[ab\r\n]{0,40}", size in 1..10_usize) {
-            let (mut lines, mut found) = (Lines::up_to(MESSAGE_MAX), Vec::new());
-            let mut take = |line: Line| found.push(format!("{line:?}"));
-            text.as_bytes().chunks(size).for_each(|chunk| lines.feed(chunk, &mut take));
-            lines.finish(&mut take);
-            let expected: Vec<_> = text.split_inclusive('\n').map(|line| format!("{:?}", Line::Whole(line.as_bytes()))).collect();
+            let (mut lines, mut found) = (LineSplitter::with_limit(MESSAGE_MAX), Vec::new());
+            let mut on_line = |line: McpLine| found.push(format!("{line:?}"));
+            text.as_bytes().chunks(size).for_each(|chunk| lines.feed(chunk, &mut on_line));
+            lines.finish(&mut on_line);
+            let expected: Vec<_> = text.split_inclusive('\n').map(|line| format!("{:?}", McpLine::Whole(line.as_bytes()))).collect();
             prop_assert_eq!(found, expected);
         }
     }

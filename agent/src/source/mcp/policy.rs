@@ -9,13 +9,13 @@ use super::rpc;
 use crate::source::json::Object;
 
 /// The members that decide what a message does.
-const DECISIVE: [&str; 4] = ["id", "method", "name", "params"];
+const ROUTING_KEYS: [&str; 4] = ["id", "method", "name", "params"];
 
 pub struct Policy {
     allow: Vec<GlobMatcher>,
     deny: Vec<GlobMatcher>,
     /// Whether a tool that no rule matches is denied.
-    is_closed: bool,
+    denies_by_default: bool,
 }
 
 #[derive(Debug)]
@@ -26,8 +26,8 @@ pub struct Denial {
 }
 
 impl Policy {
-    /// Where nothing is allowed `by_default`, or something is by name, all the rest is denied.
-    pub fn new(allow: &[String], deny: &[String], by_default: bool) -> Result<Policy> {
+    /// Where nothing is allowed `allow_by_default`, or something is by name, all the rest is denied.
+    pub fn new(allow: &[String], deny: &[String], allow_by_default: bool) -> Result<Policy> {
         let compile = |globs: &[String]| -> Result<Vec<_>> {
             globs
                 .iter()
@@ -41,12 +41,12 @@ impl Policy {
         Ok(Policy {
             allow: compile(allow)?,
             deny: compile(deny)?,
-            is_closed: !by_default || !allow.is_empty(),
+            denies_by_default: !allow_by_default || !allow.is_empty(),
         })
     }
 
     /// Why a client's message must not reach the server, if it must not.
-    pub fn judge(&self, message: &Object) -> Option<Denial> {
+    pub fn check(&self, message: &Object) -> Option<Denial> {
         let (params, method) = (message.object("params"), message.text("method"));
         if is_ambiguous(message)
             || is_ambiguous(&params)
@@ -59,7 +59,7 @@ impl Policy {
         params
             .text("name")
             .map_or(Some(Denial::unreadable("the call names no tool")), |tool| {
-                self.judge_tool(tool)
+                self.check_tool(tool)
             })
     }
 
@@ -69,7 +69,7 @@ impl Policy {
         let is_allowed = |tool: &&str| {
             Object::parse(tool)
                 .and_then(|it| it.text("name"))
-                .is_some_and(|it| self.judge_tool(it).is_none())
+                .is_some_and(|it| self.check_tool(it).is_none())
         };
         let allowed: Vec<&str> = tools
             .iter()
@@ -80,7 +80,7 @@ impl Policy {
             .then(|| answer.with(&["result", "tools"], &format!("[{}]", allowed.join(","))))
     }
 
-    fn judge_tool(&self, tool: String) -> Option<Denial> {
+    fn check_tool(&self, tool: String) -> Option<Denial> {
         let (rule, reason) = match self.deny.iter().find(|glob| glob.is_match(&tool)) {
             Some(glob) => (
                 format!("--deny {}", glob.glob()),
@@ -89,7 +89,9 @@ impl Policy {
             None if tool.contains(char::is_control) || tool.trim() != tool => {
                 ("unreadable".into(), "its name is not plain")
             }
-            None if self.is_closed && !self.allow.iter().any(|glob| glob.is_match(&tool)) => {
+            None if self.denies_by_default
+                && !self.allow.iter().any(|glob| glob.is_match(&tool)) =>
+            {
                 ("default".into(), "no --allow rule matches it")
             }
             None => return None,
@@ -111,7 +113,7 @@ impl Denial {
         }
     }
 
-    pub fn answer(&self, id: Option<&str>) -> String {
+    pub fn error_response(&self, id: Option<&str>) -> String {
         match &self.tool {
             Some(tool) => {
                 let message = format!("sandtrail denies the tool {tool:?}: {}", self.reason);
@@ -134,7 +136,7 @@ impl Denial {
 
 /// Parsers differ on which of two members with one name counts, and Go's ignores case, even that of `ſ`.
 fn is_ambiguous(object: &Object) -> bool {
-    DECISIVE.iter().any(|name| {
+    ROUTING_KEYS.iter().any(|name| {
         let alike: Vec<_> = object
             .keys()
             .filter(|key| key.to_uppercase() == name.to_uppercase())
@@ -191,7 +193,7 @@ mod tests {
         for (message, rule) in cases {
             assert_eq!(
                 policy
-                    .judge(&Object::parse(message).unwrap())
+                    .check(&Object::parse(message).unwrap())
                     .map(|denial| denial.rule)
                     .unwrap_or_default(),
                 rule,

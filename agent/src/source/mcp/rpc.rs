@@ -7,7 +7,7 @@ use crate::source::json::Object;
 
 pub const PARSE_ERROR: i64 = -32700;
 pub const INVALID_REQUEST: i64 = -32600;
-pub const NO_SUCH_METHOD: i64 = -32601;
+pub const METHOD_NOT_FOUND: i64 = -32601;
 pub const INTERNAL_ERROR: i64 = -32603;
 pub const DENIED: i64 = -32001;
 pub const HEADER_MISMATCH: i64 = -32020;

@@ -7,21 +7,21 @@ use sandtrail_common::ingest::{Message, Outcome};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::definitions::Definitions;
-use super::lines::Line;
+use super::definitions::ToolDefinitions;
+use super::lines::McpLine;
 use super::policy::Denial;
 use crate::event::text::head;
 use crate::source::arguments;
 use crate::source::json::{Object, strict};
 
 /// Where clients put their own id for a call, in `_meta`.
-const CLIENT_IDS: [&str; 2] = ["claudecode/toolUseId", "callId"];
+const CALL_ID_META_KEYS: [&str; 2] = ["claudecode/toolUseId", "callId"];
 /// When there are this many unanswered calls, the oldest is given up as lost.
 const OPEN_MAX: usize = 256;
 const NAME_MAX: usize = 1024;
 
 /// The id of an answer, at the start or at the end of a message too long to parse.
-static ID_AT_AN_END: LazyLock<[Option<Regex>; 2]> = LazyLock::new(|| {
+static OVERSIZED_ID_PATTERNS: LazyLock<[Option<Regex>; 2]> = LazyLock::new(|| {
     let (version, id) = (
         r#""jsonrpc"\s*:\s*"2\.0""#,
         r#""id"\s*:\s*(-?[0-9]+|"[^"\\]*")"#,
@@ -33,35 +33,35 @@ static ID_AT_AN_END: LazyLock<[Option<Regex>; 2]> = LazyLock::new(|| {
         .map(|pattern| Regex::new(&pattern).ok())
 });
 
-pub struct Session {
+pub struct McpSession {
     server: String,
     /// The user gave the name, so the server's own does not replace it.
-    is_named: bool,
+    has_user_name: bool,
     /// JSON-RPC ids, where 1 is not "1", with the keys that the collector knows them by.
     open: Vec<(Value, u64)>,
-    calls: u64,
-    definitions: Definitions,
+    last_key: u64,
+    definitions: ToolDefinitions,
 }
 
-impl Session {
-    pub fn new(name: Option<String>, program: String) -> Session {
-        let (is_named, definitions) = (name.is_some(), Definitions::new());
-        Session {
-            is_named,
+impl McpSession {
+    pub fn new(name: Option<String>, program: String) -> McpSession {
+        let (has_user_name, definitions) = (name.is_some(), ToolDefinitions::new());
+        McpSession {
+            has_user_name,
             server: name.unwrap_or(program),
             open: Vec::new(),
-            calls: 0,
+            last_key: 0,
             definitions,
         }
     }
 
-    pub fn client_said(&mut self, line: Line, time: u64) -> Vec<Message> {
-        let Line::Whole(bytes) = line else {
+    pub fn handle_client_line(&mut self, line: McpLine, time: u64) -> Vec<Message> {
+        let McpLine::Whole(bytes) = line else {
             return vec![Message::Dropped { time, count: 1 }];
         };
         let mut reports = Vec::new();
         let text = strict(String::from_utf8_lossy(bytes));
-        let messages = messages(&text);
+        let messages = parse_messages(&text);
         // A laxer server may find a call in it.
         if messages.is_empty() && text.contains("tools") {
             reports.push(Message::Dropped { time, count: 1 });
@@ -82,11 +82,11 @@ impl Session {
         reports
     }
 
-    pub fn server_said(&mut self, line: Line, time: u64) -> Vec<Message> {
+    pub fn handle_server_line(&mut self, line: McpLine, time: u64) -> Vec<Message> {
         let bytes = match line {
-            Line::Whole(bytes) => bytes,
-            Line::TooLong { head, tail } => {
-                let id = id_at_an_end(head, tail);
+            McpLine::Whole(bytes) => bytes,
+            McpLine::TooLong { head, tail } => {
+                let id = id_of_oversized(head, tail);
                 return vec![
                     self.end(id, time, Outcome::Ok)
                         .unwrap_or(Message::Dropped { time, count: 1 }),
@@ -95,7 +95,7 @@ impl Session {
         };
         let mut reports = Vec::new();
         // The server numbers its own requests, and may use an id that the client has open.
-        for answer in messages(&strict(String::from_utf8_lossy(bytes)))
+        for answer in parse_messages(&strict(String::from_utf8_lossy(bytes)))
             .iter()
             .filter(|message| message.raw("method").is_none())
         {
@@ -109,7 +109,7 @@ impl Session {
             if let Some(name) = about
                 .iter()
                 .find_map(|about| about.get::<String>("name"))
-                .filter(|_| !self.is_named)
+                .filter(|_| !self.has_user_name)
             {
                 self.server = head(&name, NAME_MAX).to_owned();
             }
@@ -123,7 +123,7 @@ impl Session {
             if end.is_none() {
                 let news = self
                     .definitions
-                    .news(&result, &self.server)
+                    .changed(&result, &self.server)
                     .into_iter()
                     .flat_map(serde_json::to_value);
                 reports.extend(news.map(|event| Message::Event { time, event }));
@@ -134,12 +134,12 @@ impl Session {
     }
 
     /// Reports a client's message that was not passed on.
-    pub fn denied(&mut self, message: &str, denial: &Denial, time: u64) -> Vec<Message> {
+    pub fn report_denial(&mut self, message: &str, denial: &Denial, time: u64) -> Vec<Message> {
         let mut reports = Vec::new();
         let request = Object::parse(message).filter(|_| denial.tool.is_some());
         // Under a key of its own, since its id may be that of a call that is open.
-        reports.extend(request.map(|request| self.describe(&request, time)));
-        let key = if reports.is_empty() { 0 } else { self.calls };
+        reports.extend(request.map(|request| self.call_start(&request, time)));
+        let key = if reports.is_empty() { 0 } else { self.last_key };
         reports.push(Message::CallDenied {
             time,
             key,
@@ -174,29 +174,32 @@ impl Session {
                 .filter_map(|id| self.end(id, time, Outcome::Lost)),
         );
 
-        reports.push(self.describe(request, time));
+        reports.push(self.call_start(request, time));
         match id {
-            Some(id) => self.open.push((id, self.calls)),
+            Some(id) => self.open.push((id, self.last_key)),
             // A notification gets no answer.
             None => reports.push(Message::CallEnd {
                 time,
-                key: self.calls,
+                key: self.last_key,
                 outcome: Outcome::Lost,
             }),
         }
     }
 
-    fn describe(&mut self, request: &Object, time: u64) -> Message {
+    fn call_start(&mut self, request: &Object, time: u64) -> Message {
         let params = request.object("params");
         let mut arguments = params.value("arguments");
         let truncated = arguments::fit(&mut arguments);
         let short = |text: String| head(&text, NAME_MAX).to_owned();
         let meta = params.object("_meta");
-        self.calls += 1;
+        self.last_key += 1;
         Message::CallStart {
             time,
-            key: self.calls,
-            id: CLIENT_IDS.iter().find_map(|key| meta.get(key)).map(short),
+            key: self.last_key,
+            id: CALL_ID_META_KEYS
+                .iter()
+                .find_map(|key| meta.get(key))
+                .map(short),
             traceparent: meta.text("traceparent").map(short),
             server: self.server.clone(),
             name: params.get("name").map(short).unwrap_or_default(),
@@ -218,15 +221,18 @@ impl Session {
     }
 }
 
-pub fn id_at_an_end(head: &[u8], tail: &[u8]) -> Option<Value> {
+pub fn id_of_oversized(head: &[u8], tail: &[u8]) -> Option<Value> {
     let find = |(pattern, end): (&Option<Regex>, &[u8])| {
         serde_json::from_slice(&pattern.as_ref()?.captures(end)?[1]).ok()
     };
-    ID_AT_AN_END.iter().zip([head, tail]).find_map(find)
+    OVERSIZED_ID_PATTERNS
+        .iter()
+        .zip([head, tail])
+        .find_map(find)
 }
 
 /// The messages on a line: one, a batch, or none if it is not JSON.
-fn messages(line: &str) -> Vec<Object<'_>> {
+fn parse_messages(line: &str) -> Vec<Object<'_>> {
     let line = line.trim_start_matches('\u{feff}').trim_start();
     if line.starts_with('[') {
         let batch: Vec<&RawValue> = serde_json::from_str(line).unwrap_or_default();
@@ -245,16 +251,16 @@ mod tests {
 
     use super::*;
 
-    /// Lines that start with `>` are the client's, and with `<` the server's.
+    /// LineSplitter that start with `>` are the client's, and with `<` the server's.
     fn reports(lines: &[&str]) -> Vec<String> {
-        let mut session = Session::new(None, "program".into());
+        let mut session = McpSession::new(None, "program".into());
         let mut reports = Vec::new();
         for line in lines {
-            let said = Line::Whole(&line.as_bytes()[1..]);
+            let parsed = McpLine::Whole(&line.as_bytes()[1..]);
             reports.extend(if line.starts_with('>') {
-                session.client_said(said, 0)
+                session.handle_client_line(parsed, 0)
             } else {
-                session.server_said(said, 0)
+                session.handle_server_line(parsed, 0)
             });
         }
         reports.extend(session.close(0));
@@ -310,7 +316,7 @@ mod tests {
     }
 
     #[test]
-    fn every_way_of_ending_is_told() {
+    fn every_way_of_ending_is_reported() {
         let call = |id: u8| {
             format!(
                 r#">{{"id":0,"id":{id},"method":"tools/call","params":{{"name":"a","arguments":"\ud800"}}}}"#
@@ -335,10 +341,10 @@ mod tests {
             (br#"{"result":{"#, b"},\"jsonrpc\":\"2.0\",\"id\":7}\n"),
         ];
         for (head, tail) in ends {
-            let mut session = Session::new(None, "program".into());
-            session.client_said(Line::Whole(br#"{"id":7,"method":"tools/call"}"#), 0);
+            let mut session = McpSession::new(None, "program".into());
+            session.handle_client_line(McpLine::Whole(br#"{"id":7,"method":"tools/call"}"#), 0);
             assert_eq!(
-                session.server_said(Line::TooLong { head, tail }, 0),
+                session.handle_server_line(McpLine::TooLong { head, tail }, 0),
                 [Message::CallEnd {
                     time: 0,
                     key: 1,

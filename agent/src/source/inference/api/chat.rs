@@ -1,29 +1,29 @@
 //! OpenAI's Chat Completions, and the many servers that imitate it.
 
-use super::{Call, Outcome, Reply, latest};
+use super::{ModelReply, ModelToolCall, ModelToolResult, latest};
 use crate::source::json::Object;
 
-pub fn results(request: &Object) -> Vec<Outcome> {
-    let results = latest(request.objects("messages"), "assistant")
+pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
+    let results = since_last_reply(request.objects("messages"), "assistant")
         .into_iter()
         .filter(|message| message.is("role", "tool"));
     results
-        .map(|it| Outcome {
+        .map(|it| ModelToolResult {
             id: it.text("tool_call_id"),
             name: it.text("tool_name").or(it.text("name")),
-            ..Outcome::default()
+            ..ModelToolResult::default()
         })
         .collect()
 }
 
-pub fn read(chunk: &Object, reply: &mut Reply) {
-    reply.name(chunk.text("id"), chunk.text("model"));
+pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
+    reply.set_identity(chunk.text("id"), chunk.text("model"));
     for choice in chunk.objects("choices") {
         let message = choice
             .get("delta")
             .unwrap_or_else(|| choice.object("message"));
         let first = u64::from(choice.get::<u32>("index").unwrap_or(0)) << 32;
-        reply.say(message.text("content").or(choice.text("text")));
+        reply.push_text(message.text("content").or(choice.text("text")));
         reply.has_output |= ["reasoning", "reasoning_content"]
             .iter()
             .any(|key| message.text(key).is_some_and(|it| !it.is_empty()));
@@ -38,16 +38,16 @@ pub fn read(chunk: &Object, reply: &mut Reply) {
             let arguments = function
                 .value("arguments")
                 .filter(|arguments| arguments.is_object());
-            reply.begin(
+            reply.begin_call(
                 index,
-                Call {
+                ModelToolCall {
                     id: call.text("id").filter(|id| !id.is_empty()),
                     name,
                     namespace: None,
                     arguments,
                 },
             );
-            reply.extend(index, function.text("arguments"));
+            reply.push_arguments(index, function.text("arguments"));
         }
         if choice
             .text("finish_reason")

@@ -1,15 +1,15 @@
 //! Gemini's generateContent.
 
-use super::{Call, Outcome, Reply, latest};
+use super::{ModelReply, ModelToolCall, ModelToolResult, latest};
 use crate::source::json::Object;
 
-pub fn results(request: &Object) -> Vec<Outcome> {
+pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
     // Google's Code Assist wraps both request and response.
     let contents = request.get::<Object>("request").map_or_else(
         || request.objects("contents"),
         |inner| inner.objects("contents"),
     );
-    let parts = latest(contents, "model")
+    let parts = since_last_reply(contents, "model")
         .into_iter()
         .flat_map(|content| content.objects("parts"));
     let results = parts.filter_map(|part| {
@@ -17,7 +17,7 @@ pub fn results(request: &Object) -> Vec<Outcome> {
             .or_else(|| part.get("function_response"))
     });
     results
-        .map(|it| Outcome {
+        .map(|it| ModelToolResult {
             id: it.text("id"),
             name: it.text("name"),
             is_error: it.object("response").raw("error").is_some(),
@@ -30,19 +30,19 @@ pub fn results(request: &Object) -> Vec<Outcome> {
         .collect()
 }
 
-pub fn read(chunk: &Object, reply: &mut Reply) {
+pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
     let inner = chunk.get::<Object>("response");
     let chunk = inner.as_ref().unwrap_or(chunk);
-    reply.name(chunk.text("responseId"), chunk.text("modelVersion"));
+    reply.set_identity(chunk.text("responseId"), chunk.text("modelVersion"));
     for candidate in chunk.objects("candidates") {
         for part in candidate.object("content").objects("parts") {
             reply.has_output = true;
-            reply.say(
+            reply.push_text(
                 part.text("text")
                     .filter(|_| part.get("thought") != Some(true)),
             );
             if let Some(call) = part.get::<Object>("functionCall") {
-                reply.ask(Call {
+                reply.push_call(ModelToolCall {
                     id: call.text("id"),
                     name: call.text("name").unwrap_or_default(),
                     namespace: None,

@@ -1,17 +1,17 @@
 //! Anthropic's Messages.
 
-use super::{Call, Outcome, Reply, latest};
+use super::{ModelReply, ModelToolCall, ModelToolResult, latest};
 use crate::source::json::Object;
 
-pub fn results(request: &Object) -> Vec<Outcome> {
-    let blocks = latest(request.objects("messages"), "assistant")
+pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
+    let blocks = since_last_reply(request.objects("messages"), "assistant")
         .into_iter()
         .flat_map(|message| message.objects("content"));
-    let result = |block: Object| Outcome {
+    let result = |block: Object| ModelToolResult {
         id: block.text("tool_use_id"),
         name: None,
         is_error: block.get("is_error") == Some(true),
-        ..Outcome::default()
+        ..ModelToolResult::default()
     };
     blocks
         .filter(|block| block.is("type", "tool_result"))
@@ -19,49 +19,49 @@ pub fn results(request: &Object) -> Vec<Outcome> {
         .collect()
 }
 
-pub fn read(event: &Object, reply: &mut Reply) {
+pub fn parse_response(event: &Object, reply: &mut ModelReply) {
     let (index, delta) = (event.get("index").unwrap_or(0), event.object("delta"));
     match &*event.text("type").unwrap_or_default() {
         // Not streamed.
         "message" => {
-            reply.name(event.text("id"), event.text("model"));
+            reply.set_identity(event.text("id"), event.text("model"));
             (0..)
                 .zip(event.objects("content"))
-                .for_each(|(index, content)| block(&content, index, reply));
-            count(&event.object("usage"), reply);
+                .for_each(|(index, content)| parse_block(&content, index, reply));
+            parse_usage(&event.object("usage"), reply);
             reply.finish();
         }
         "message_start" => {
             let message = event.object("message");
-            reply.name(message.text("id"), message.text("model"));
-            count(&message.object("usage"), reply);
+            reply.set_identity(message.text("id"), message.text("model"));
+            parse_usage(&message.object("usage"), reply);
             // This early, it is a placeholder.
             reply.inference.output_tokens = None;
         }
-        "content_block_start" => block(&event.object("content_block"), index, reply),
+        "content_block_start" => parse_block(&event.object("content_block"), index, reply),
         "content_block_delta" => {
             reply.has_output = true;
-            reply.say(delta.text("text"));
-            reply.extend(index, delta.text("partial_json"));
+            reply.push_text(delta.text("text"));
+            reply.push_arguments(index, delta.text("partial_json"));
         }
-        "content_block_stop" => _ = reply.close(index),
+        "content_block_stop" => _ = reply.close_call(index),
         "message_delta" => {
-            count(&event.object("usage"), reply);
+            parse_usage(&event.object("usage"), reply);
             reply.has_finished |= delta.text("stop_reason").is_some();
         }
-        "message_stop" => (reply.has_finished, reply.is_over) = (true, true),
+        "message_stop" => (reply.has_finished, reply.is_complete) = (true, true),
         _ => {}
     }
 }
 
 /// A `server_tool_use` does not run in the sandbox.
-fn block(block: &Object, index: u64, reply: &mut Reply) {
-    reply.say(block.text("text"));
+fn parse_block(block: &Object, index: u64, reply: &mut ModelReply) {
+    reply.push_text(block.text("text"));
     if block.is("type", "tool_use") {
         let name = block.text("name").unwrap_or_default();
-        reply.begin(
+        reply.begin_call(
             index,
-            Call {
+            ModelToolCall {
                 id: block.text("id"),
                 name,
                 namespace: None,
@@ -72,12 +72,12 @@ fn block(block: &Object, index: u64, reply: &mut Reply) {
 }
 
 /// Each count is the total so far. `input_tokens` leaves out the cached ones, and ours does not.
-fn count(usage: &Object, reply: &mut Reply) {
+fn parse_usage(usage: &Object, reply: &mut ModelReply) {
     let counts = &mut reply.inference;
     let cached = |read: Option<u64>, written: Option<u64>| {
         read.unwrap_or(0).saturating_add(written.unwrap_or(0))
     };
-    let fresh = counts
+    let uncached = counts
         .input_tokens
         .map(|all| all.saturating_sub(cached(counts.cache_read_tokens, counts.cache_write_tokens)));
     counts.cache_read_tokens = usage
@@ -89,7 +89,7 @@ fn count(usage: &Object, reply: &mut Reply) {
     let cached = cached(counts.cache_read_tokens, counts.cache_write_tokens);
     counts.input_tokens = usage
         .get("input_tokens")
-        .or(fresh)
-        .map(|fresh: u64| fresh.saturating_add(cached));
+        .or(uncached)
+        .map(|uncached: u64| uncached.saturating_add(cached));
     counts.output_tokens = usage.get("output_tokens").or(counts.output_tokens);
 }

@@ -1,4 +1,4 @@
-//! The model APIs. Each reads the results in a request, and adds each object of a response to a [`Reply`].
+//! The model APIs. Each reads the results in a request, and adds each object of a response to a [`ModelReply`].
 
 mod chat;
 mod gemini;
@@ -13,7 +13,7 @@ use sandtrail_common::inference::wire::Api;
 use sandtrail_common::ingest::Capture;
 use serde_json::Value;
 
-use super::framing::Nesting;
+use super::framing::JsonNesting;
 use crate::event::text::head;
 use crate::event::{Inference, Status};
 use crate::source::json::{Object, value_or_text};
@@ -21,46 +21,46 @@ use crate::source::json::{Object, value_or_text};
 pub const CAPTURE_MAX: usize = 64 * 1024;
 const CALLS_MAX: usize = 256;
 
-pub struct Dialect {
+pub struct ApiParser {
     pub provider: &'static str,
     /// The results that a request gives for the calls of the reply before it.
-    pub results: fn(&Object) -> Vec<Outcome>,
-    pub read: fn(&Object, &mut Reply),
+    pub parse_results: fn(&Object) -> Vec<ModelToolResult>,
+    pub parse_response: fn(&Object, &mut ModelReply),
 }
 
-pub fn dialect(api: Api) -> Dialect {
+pub fn parser_for(api: Api) -> ApiParser {
     match api {
-        Api::Chat => Dialect {
+        Api::Chat => ApiParser {
             provider: "openai",
-            results: chat::results,
-            read: chat::read,
+            parse_results: chat::parse_results,
+            parse_response: chat::parse_response,
         },
-        Api::Responses => Dialect {
+        Api::Responses => ApiParser {
             provider: "openai",
-            results: responses::results,
-            read: responses::read,
+            parse_results: responses::results,
+            parse_response: responses::parse_response,
         },
-        Api::Messages => Dialect {
+        Api::Messages => ApiParser {
             provider: "anthropic",
-            results: messages::results,
-            read: messages::read,
+            parse_results: messages::results,
+            parse_response: messages::parse_response,
         },
-        Api::Gemini => Dialect {
+        Api::Gemini => ApiParser {
             provider: "gemini",
-            results: gemini::results,
-            read: gemini::read,
+            parse_results: gemini::results,
+            parse_response: gemini::parse_response,
         },
-        Api::Ollama => Dialect {
+        Api::Ollama => ApiParser {
             provider: "ollama",
-            results: chat::results,
-            read: ollama::read,
+            parse_results: chat::parse_results,
+            parse_response: ollama::parse_response,
         },
     }
 }
 
 /// Some APIs give a call no id, and know its result by the tool's name.
 #[derive(Default)]
-pub struct Outcome {
+pub struct ModelToolResult {
     pub id: Option<String>,
     pub name: Option<String>,
     pub is_error: bool,
@@ -69,7 +69,7 @@ pub struct Outcome {
 }
 
 #[derive(Default)]
-pub struct Call {
+pub struct ModelToolCall {
     pub id: Option<String>,
     pub name: String,
     pub namespace: Option<String>,
@@ -78,37 +78,37 @@ pub struct Call {
 
 /// A call whose arguments come in pieces.
 #[derive(Default)]
-struct Partial {
+struct PartialToolCall {
     /// `None` once it has been given up.
-    call: Option<Call>,
+    call: Option<ModelToolCall>,
     id: Option<String>,
     text: String,
-    nesting: Nesting,
+    nesting: JsonNesting,
 }
 
-pub struct Reply {
+pub struct ModelReply {
     pub inference: Inference,
     /// Some token has come.
     pub has_output: bool,
     /// The model has finished, though usage may yet follow.
     pub has_finished: bool,
     /// Nothing more will come.
-    pub is_over: bool,
+    pub is_complete: bool,
     /// Calls whose arguments are whole.
-    pub ready: Vec<Call>,
-    partial: BTreeMap<u64, Partial>,
+    pub ready: Vec<ModelToolCall>,
+    partial: BTreeMap<u64, PartialToolCall>,
     capture: Capture,
     hash: Context,
 }
 
-impl Reply {
-    pub fn new(inference: Inference, capture: Capture) -> Reply {
-        let (has_output, has_finished, is_over, ready, partial) = Default::default();
-        Reply {
+impl ModelReply {
+    pub fn new(inference: Inference, capture: Capture) -> ModelReply {
+        let (has_output, has_finished, is_complete, ready, partial) = Default::default();
+        ModelReply {
             inference,
             has_output,
             has_finished,
-            is_over,
+            is_complete,
             ready,
             partial,
             capture,
@@ -126,7 +126,7 @@ impl Reply {
 
     pub fn take_inference(&mut self) -> Inference {
         if self.capture == Capture::Hashes {
-            self.inference.reply = Some(hexadecimal(self.hash.clone()));
+            self.inference.reply = Some(format_digest(self.hash.clone()));
         }
         std::mem::take(&mut self.inference)
     }
@@ -140,19 +140,22 @@ impl Reply {
             let sort = ["code", "type", "status"]
                 .into_iter()
                 .find_map(|key| error.as_ref().unwrap_or(object).text(key));
-            (self.inference.status, self.inference.error, self.is_over) =
-                (Some(Status::Error), sort, true);
+            (
+                self.inference.status,
+                self.inference.error,
+                self.is_complete,
+            ) = (Some(Status::Error), sort, true);
         }
         is_error
     }
 
-    fn name(&mut self, id: Option<String>, model: Option<String>) {
+    fn set_identity(&mut self, id: Option<String>, model: Option<String>) {
         let is_given = |name: &String| !name.is_empty();
         self.inference.response_id = id.filter(is_given).or(self.inference.response_id.take());
         self.inference.model = model.filter(is_given).or(self.inference.model.take());
     }
 
-    fn say(&mut self, text: Option<String>) {
+    fn push_text(&mut self, text: Option<String>) {
         let Some(text) = text.filter(|text| !text.is_empty()) else {
             return;
         };
@@ -169,7 +172,7 @@ impl Reply {
         }
     }
 
-    fn ask(&mut self, call: Call) {
+    fn push_call(&mut self, call: ModelToolCall) {
         self.has_output = true;
         if self.inference.calls.len() + self.ready.len() < CALLS_MAX {
             self.ready.push(call);
@@ -177,20 +180,20 @@ impl Reply {
     }
 
     /// Some servers repeat a call's id with every piece, and some give every call the same index.
-    fn begin(&mut self, index: u64, call: Call) {
+    fn begin_call(&mut self, index: u64, call: ModelToolCall) {
         self.has_output = true;
         let is_new = self
             .partial
             .get(&index)
             .is_none_or(|known| call.id.is_some() && call.id != known.id);
         if is_new && self.partial.len() < CALLS_MAX {
-            self.close(index);
+            self.close_call(index);
             self.partial.insert(
                 index,
-                Partial {
+                PartialToolCall {
                     id: call.id.clone(),
                     call: Some(call),
-                    ..Partial::default()
+                    ..PartialToolCall::default()
                 },
             );
         } else if let Some(known) = self
@@ -203,7 +206,7 @@ impl Reply {
         }
     }
 
-    fn extend(&mut self, index: u64, piece: Option<String>) {
+    fn push_arguments(&mut self, index: u64, piece: Option<String>) {
         let Some((partial, piece)) = self
             .partial
             .get_mut(&index)
@@ -216,12 +219,12 @@ impl Reply {
         if partial.nesting.feed(piece.as_bytes()).is_some()
             && partial.call.as_ref().is_some_and(|it| !it.name.is_empty())
         {
-            self.close(index);
+            self.close_call(index);
         }
     }
 
     /// Returns whether there was such a call.
-    fn close(&mut self, index: u64) -> bool {
+    fn close_call(&mut self, index: u64) -> bool {
         let Some(partial) = self.partial.get_mut(&index) else {
             return false;
         };
@@ -237,7 +240,7 @@ impl Reply {
                 && serde_json::from_str::<serde::de::IgnoredAny>(&text)
                     .is_err_and(|it| it.is_eof());
             if !is_cut_off {
-                self.ask(Call { arguments, ..call });
+                self.push_call(ModelToolCall { arguments, ..call });
             }
         }
         true
@@ -253,12 +256,12 @@ impl Reply {
             .map(|(index, _)| *index)
             .collect::<Vec<_>>()
             .into_iter()
-            .for_each(|index| _ = self.close(index));
+            .for_each(|index| _ = self.close_call(index));
         self.has_finished = true;
     }
 }
 
-pub fn hexadecimal(hash: Context) -> String {
+pub fn format_digest(hash: Context) -> String {
     hash.finish()
         .as_ref()
         .iter()
@@ -266,11 +269,11 @@ pub fn hexadecimal(hash: Context) -> String {
 }
 
 /// Those after the model's last.
-fn latest<'a>(mut messages: Vec<Object<'a>>, models_role: &str) -> Vec<Object<'a>> {
+fn since_last_reply<'a>(mut messages: Vec<Object<'a>>, model_role: &str) -> Vec<Object<'a>> {
     messages.split_off(
         messages
             .iter()
-            .rposition(|message| message.is("role", models_role))
+            .rposition(|message| message.is("role", model_role))
             .map_or(0, |last| last + 1),
     )
 }

@@ -1,12 +1,12 @@
 //! Ollama's own API. Its requests are those of Chat Completions.
 
-use super::{Call, Reply};
+use super::{ModelReply, ModelToolCall};
 use crate::source::json::Object;
 
-pub fn read(line: &Object, reply: &mut Reply) {
-    reply.name(None, line.text("model"));
+pub fn parse_response(line: &Object, reply: &mut ModelReply) {
+    reply.set_identity(None, line.text("model"));
     let message = line.object("message");
-    reply.say(message.text("content").or(line.text("response")));
+    reply.push_text(message.text("content").or(line.text("response")));
     reply.has_output |= message
         .text("thinking")
         .or(line.text("thinking"))
@@ -14,7 +14,7 @@ pub fn read(line: &Object, reply: &mut Reply) {
     for call in message.objects("tool_calls") {
         let function = call.object("function");
         let name = function.text("name").unwrap_or_default();
-        reply.ask(Call {
+        reply.push_call(ModelToolCall {
             id: call.text("id"),
             name,
             namespace: None,
@@ -24,6 +24,6 @@ pub fn read(line: &Object, reply: &mut Reply) {
     if line.get("done") == Some(true) {
         (reply.inference.input_tokens, reply.inference.output_tokens) =
             (line.get("prompt_eval_count"), line.get("eval_count"));
-        (reply.has_finished, reply.is_over) = (true, true);
+        (reply.has_finished, reply.is_complete) = (true, true);
     }
 }

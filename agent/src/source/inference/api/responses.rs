@@ -2,14 +2,14 @@
 
 use serde_json::json;
 
-use super::{Call, Outcome, Reply};
+use super::{ModelReply, ModelToolCall, ModelToolResult};
 use crate::event::Status;
 use crate::source::json::{Object, value_or_text};
 
 /// Calls and their outputs can alternate, so the last reply's cannot be told from the rest. Known ids are what counts.
 const RESULTS_MAX: usize = 64;
 
-pub fn results(request: &Object) -> Vec<Outcome> {
+pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
     let is_output = |item: &Object| {
         item.text("type")
             .is_some_and(|kind| kind.ends_with("_call_output"))
@@ -20,15 +20,15 @@ pub fn results(request: &Object) -> Vec<Outcome> {
         .filter(is_output)
         .collect();
     let latest = outputs.split_off(outputs.len().saturating_sub(RESULTS_MAX));
-    let outcome = |item: &Object| Outcome {
+    let outcome = |item: &Object| ModelToolResult {
         id: item.text("call_id"),
         terminal: item.raw("output").and_then(crate::source::result::terminal),
-        ..Outcome::default()
+        ..ModelToolResult::default()
     };
     latest.iter().map(outcome).collect()
 }
 
-pub fn read(event: &Object, reply: &mut Reply) {
+pub fn parse_response(event: &Object, reply: &mut ModelReply) {
     let (kind, index) = (
         event.text("type").unwrap_or_default(),
         event.get("output_index").unwrap_or(0),
@@ -41,32 +41,34 @@ pub fn read(event: &Object, reply: &mut Reply) {
                 .into_iter()
                 .filter(|item| item.is("type", "message"))
                 .flat_map(|it| it.objects("content"));
-            texts.for_each(|part| reply.say(part.text("text")));
-            whole(event, reply);
+            texts.for_each(|part| reply.push_text(part.text("text")));
+            parse_complete_response(event, reply);
         }
-        Some("created") => reply.name(
+        Some("created") => reply.set_identity(
             event.object("response").text("id"),
             event.object("response").text("model"),
         ),
         Some("output_item.added") if event.object("item").is("type", "function_call") => {
-            call(&event.object("item"))
+            parse_call(&event.object("item"))
                 .into_iter()
-                .for_each(|call| reply.begin(index, call))
+                .for_each(|call| reply.begin_call(index, call))
         }
-        Some("function_call_arguments.delta") => reply.extend(index, event.text("delta")),
-        Some("output_item.done") => item(&event.object("item"), index, reply),
-        Some("output_text.delta") => reply.say(event.text("delta")),
-        Some("completed" | "incomplete" | "failed") => whole(&event.object("response"), reply),
+        Some("function_call_arguments.delta") => reply.push_arguments(index, event.text("delta")),
+        Some("output_item.done") => parse_item(&event.object("item"), index, reply),
+        Some("output_text.delta") => reply.push_text(event.text("delta")),
+        Some("completed" | "incomplete" | "failed") => {
+            parse_complete_response(&event.object("response"), reply)
+        }
         Some(other) => reply.has_output |= other.ends_with(".delta"),
         None => {}
     }
 }
 
-fn whole(response: &Object, reply: &mut Reply) {
-    reply.name(response.text("id"), response.text("model"));
+fn parse_complete_response(response: &Object, reply: &mut ModelReply) {
+    reply.set_identity(response.text("id"), response.text("model"));
     (0..)
         .zip(response.objects("output"))
-        .for_each(|(index, output)| item(&output, index, reply));
+        .for_each(|(index, output)| parse_item(&output, index, reply));
     let usage = response.object("usage");
     let details = usage.object("input_tokens_details");
     (reply.inference.input_tokens, reply.inference.output_tokens) =
@@ -81,12 +83,12 @@ fn whole(response: &Object, reply: &mut Reply) {
     if !reply.read_error(response) && response.is("status", "failed") {
         reply.inference.status = Some(Status::Error);
     }
-    (reply.has_finished, reply.is_over) = (true, true);
+    (reply.has_finished, reply.is_complete) = (true, true);
 }
 
 /// An item comes whole when it is done, and again in the last event.
-fn item(item: &Object, index: u64, reply: &mut Reply) {
-    let Some(call) = call(item) else { return };
+fn parse_item(item: &Object, index: u64, reply: &mut ModelReply) {
+    let Some(call) = parse_call(item) else { return };
     let known = reply
         .partial
         .iter_mut()
@@ -98,12 +100,12 @@ fn item(item: &Object, index: u64, reply: &mut Reply) {
         }
         *index
     });
-    reply.begin(index, call);
-    reply.close(index);
+    reply.begin_call(index, call);
+    reply.close_call(index);
 }
 
 /// Tools that the server runs itself have no `call_id`.
-fn call(item: &Object) -> Option<Call> {
+fn parse_call(item: &Object) -> Option<ModelToolCall> {
     let kind = item.text("type").filter(|kind| kind.ends_with("_call"))?;
     let arguments = item
         .text("arguments")
@@ -116,7 +118,7 @@ fn call(item: &Object) -> Option<Call> {
     let name = item
         .text("name")
         .unwrap_or_else(|| kind.trim_end_matches("_call").to_owned());
-    Some(Call {
+    Some(ModelToolCall {
         id: Some(item.text("call_id")?),
         name,
         namespace: item.text("namespace"),

@@ -13,18 +13,18 @@ use nix::unistd::Pid;
 use crate::collector::control::{self, Reply, Request};
 use crate::event::Health;
 
-const GONE: &str = "the collector has ended before the run did";
+const COLLECTOR_GONE: &str = "the collector has ended before the run did";
 /// How long `run` stays to see its trail sealed.
-const SEAL_PATIENCE: Duration = Duration::from_secs(10);
+const SEAL_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Link {
+pub struct CollectorClient {
     stream: UnixStream,
     replies: Receiver<Reply>,
 }
 
-impl Link {
+impl CollectorClient {
     /// Each reply also raises `SIGCHLD`, so that the main thread can wait for signals and replies at once.
-    pub fn new(stream: UnixStream) -> Result<Link> {
+    pub fn new(stream: UnixStream) -> Result<CollectorClient> {
         let (sender, replies) = mpsc::channel();
         let incoming = stream.try_clone()?;
         thread::spawn(move || {
@@ -38,16 +38,16 @@ impl Link {
             drop(sender);
             wake()
         });
-        Ok(Link { stream, replies })
+        Ok(CollectorClient { stream, replies })
     }
 
-    pub fn tell(&self, request: &Request) {
+    pub fn send(&self, request: &Request) {
         // If the collector has gone, waiting for its reply says so.
         let _ = control::send(&self.stream, request);
     }
 
     /// For other threads.
-    pub fn health_teller(&self) -> impl Fn(Health) + Clone + use<> {
+    pub fn health_reporter(&self) -> impl Fn(Health) + Clone + use<> {
         let stream = std::sync::Arc::new(self.stream.try_clone());
         move |health| {
             stream
@@ -56,26 +56,26 @@ impl Link {
         }
     }
 
-    pub fn ask(&self, request: &Request) -> Result<Reply> {
-        self.tell(request);
-        unless_failed(self.replies.recv().map_err(|_| anyhow!(GONE))?)
+    pub fn request(&self, request: &Request) -> Result<Reply> {
+        self.send(request);
+        into_result(self.replies.recv().map_err(|_| anyhow!(COLLECTOR_GONE))?)
     }
 
     pub fn poll(&self) -> Result<Option<Reply>> {
         match self.replies.try_recv() {
-            Ok(reply) => unless_failed(reply).map(Some),
+            Ok(reply) => into_result(reply).map(Some),
             Err(TryRecvError::Empty) => Ok(None),
-            Err(TryRecvError::Disconnected) => Err(anyhow!(GONE)),
+            Err(TryRecvError::Disconnected) => Err(anyhow!(COLLECTOR_GONE)),
         }
     }
 }
 
 /// Lets the collector seal the trail and clean up, and waits until it has.
-impl Drop for Link {
+impl Drop for CollectorClient {
     fn drop(&mut self) {
         let _ = self.stream.shutdown(Shutdown::Write);
         loop {
-            match self.replies.recv_timeout(SEAL_PATIENCE) {
+            match self.replies.recv_timeout(SEAL_TIMEOUT) {
                 Ok(Reply::Failed(reason)) => log::warn!("{reason}"),
                 Ok(_) => {}
                 Err(RecvTimeoutError::Disconnected | RecvTimeoutError::Timeout) => return,
@@ -84,7 +84,7 @@ impl Drop for Link {
     }
 }
 
-fn unless_failed(reply: Reply) -> Result<Reply> {
+fn into_result(reply: Reply) -> Result<Reply> {
     match reply {
         Reply::Failed(reason) => Err(anyhow!(reason)),
         reply => Ok(reply),

@@ -16,27 +16,27 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;
 use sandtrail_common::ingest::Message;
 
-use super::Shared;
-use super::queue::Queue;
+use super::SharedRouter;
+use super::queue::ServerQueue;
 use crate::collector::reach::Running;
 use crate::collector::{self, control};
 use crate::http::{BODY_MAX, TOKEN_VARIABLE};
 use crate::mcp::Reporter;
 use crate::mcp::relay::relay;
 use crate::sandbox::cgroups;
-use crate::source::mcp::lines::Lines;
+use crate::source::mcp::lines::LineSplitter;
 use crate::supervise::{Ending, gate, program_name};
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
 /// A server that has run for this long works; one that has run for as long as the longest backoff starts afresh.
-const SETTLED: Duration = Duration::from_secs(1);
-const TICK: Duration = Duration::from_millis(20);
-const SANDBOX_TICK: Duration = Duration::from_millis(250);
+const HEALTHY_AFTER: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const SANDBOX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a server waits to be recorded, and at the end, to be asked more firmly.
-const PATIENCE: Duration = Duration::from_secs(1);
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// How long a restarted server has to answer the handshake that is repeated for it.
-const REPLAY_PATIENCE: Duration = Duration::from_secs(60);
+const REPLAY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Placement {
     pub sandbox: Option<String>,
@@ -45,13 +45,13 @@ pub struct Placement {
     pub rules: Arc<crate::findings::Policy>,
 }
 
-struct Supervisor<'a> {
-    shared: &'a Shared,
+struct ServerSupervisor<'a> {
+    router: &'a SharedRouter,
     placement: &'a Placement,
     sandbox: Option<Running>,
     /// A client came before the sandbox did.
     awaits_sandbox: bool,
-    looked: Instant,
+    last_sandbox_check: Instant,
 }
 
 /// Returns when the bridge is to end.
@@ -59,25 +59,25 @@ pub fn supervise(
     command: &[OsString],
     name: Option<String>,
     placement: &Placement,
-    shared: &Shared,
+    router: &SharedRouter,
 ) -> Ending {
     let Some((program, arguments)) = command.split_first() else {
         return Ending::Exited(0);
     };
-    let mut supervisor = Supervisor {
-        shared,
+    let mut supervisor = ServerSupervisor {
+        router,
         placement,
         sandbox: None,
         awaits_sandbox: false,
-        looked: Instant::now(),
+        last_sandbox_check: Instant::now(),
     };
-    let own_collector = supervisor.place(name.unwrap_or_else(|| program_name(program)));
+    let own_collector = supervisor.connect_collector(name.unwrap_or_else(|| program_name(program)));
     let (mut backoff, mut ending, mut has_run) = (BACKOFF_FIRST, Ending::Exited(0), false);
-    while !supervisor.is_over() {
-        let began = Instant::now();
+    while !supervisor.should_stop() {
+        let started = Instant::now();
         let complaint = match supervisor.start(program, arguments) {
             Ok(child) => supervisor
-                .attend(child)
+                .monitor(child)
                 .map(|status| match status.signal() {
                     Some(signal) => format!("was killed by signal {signal}"),
                     None => format!("exited with {}", status.code().unwrap_or_default()),
@@ -89,9 +89,9 @@ pub fn supervise(
             }
         };
         has_run = true;
-        shared.lock().server_ended(complaint.clone());
+        router.lock().server_ended(complaint.clone());
         let Some(complaint) = complaint else { break };
-        backoff = if began.elapsed() > BACKOFF_MAX {
+        backoff = if started.elapsed() > BACKOFF_MAX {
             BACKOFF_FIRST
         } else {
             backoff
@@ -101,12 +101,12 @@ pub fn supervise(
             crate::view::text::duration(backoff)
         );
         let due = Instant::now() + backoff;
-        while Instant::now() < due && !supervisor.is_over() {
-            thread::sleep(TICK);
+        while Instant::now() < due && !supervisor.should_stop() {
+            thread::sleep(POLL_INTERVAL);
         }
         backoff = (backoff * 2).min(BACKOFF_MAX);
     }
-    shared
+    router
         .lock()
         .reporter
         .take()
@@ -118,13 +118,13 @@ pub fn supervise(
     ending
 }
 
-impl Supervisor<'_> {
+impl ServerSupervisor<'_> {
     /// Finds the collector to report to. Returns that which it has had to start, if any.
-    fn place(&mut self, name: String) -> Option<JoinHandle<Result<()>>> {
+    fn connect_collector(&mut self, name: String) -> Option<JoinHandle<Result<()>>> {
         let (placement, folder) = (self.placement, self.placement.data_folder.clone());
         if let Some(stream) = control::find_collector(folder.as_deref()) {
             let find = move || control::find_collector(folder.as_deref());
-            self.shared.lock().reporter =
+            self.router.lock().reporter =
                 Some(Reporter::new(Some(stream), Some(Box::new(find)), None));
             return None;
         }
@@ -132,9 +132,9 @@ impl Supervisor<'_> {
         while let Some(wanted) = placement
             .sandbox
             .as_ref()
-            .filter(|_| !self.shared.lock().is_closing)
+            .filter(|_| !self.router.lock().is_closing)
         {
-            let is_last_look = self.shared.lock().is_wanted;
+            let is_last_look = self.router.lock().has_waiting_client;
             if self.join_sandbox().is_some() {
                 return None;
             }
@@ -145,9 +145,9 @@ impl Supervisor<'_> {
                 self.awaits_sandbox = true;
                 break;
             }
-            thread::sleep(5 * TICK);
+            thread::sleep(5 * POLL_INTERVAL);
         }
-        let started = (!self.shared.lock().is_closing).then(|| {
+        let started = (!self.router.lock().is_closing).then(|| {
             collector::standalone(
                 placement.sandbox.clone().unwrap_or(name),
                 folder,
@@ -157,7 +157,7 @@ impl Supervisor<'_> {
         let (stream, collector) = started
             .inspect_err(|error| log::warn!("calls will not be recorded: {error:#}"))
             .ok()?;
-        self.shared.lock().reporter = Some(Reporter::new(Some(stream), None, None));
+        self.router.lock().reporter = Some(Reporter::new(Some(stream), None, None));
         Some(collector)
     }
 
@@ -172,7 +172,7 @@ impl Supervisor<'_> {
             Some(sandbox.id.clone()),
         );
         let reporter = Reporter::new(Some(stream), Some(Box::new(move || again.connect())), id);
-        let earlier = self.shared.lock().reporter.replace(reporter);
+        let earlier = self.router.lock().reporter.replace(reporter);
         if let Some(mut earlier) = earlier {
             earlier.finish();
         }
@@ -180,9 +180,9 @@ impl Supervisor<'_> {
         Some(())
     }
 
-    fn is_over(&mut self) -> bool {
-        if self.looked.elapsed() > SANDBOX_TICK {
-            self.looked = Instant::now();
+    fn should_stop(&mut self) -> bool {
+        if self.last_sandbox_check.elapsed() > SANDBOX_POLL_INTERVAL {
+            self.last_sandbox_check = Instant::now();
             self.awaits_sandbox = self.awaits_sandbox && self.join_sandbox().is_none();
             if self
                 .sandbox
@@ -190,10 +190,10 @@ impl Supervisor<'_> {
                 .is_some()
             {
                 log::info!("the sandbox has ended, and with it the bridge");
-                self.shared.lock().is_closing = true;
+                self.router.lock().is_closing = true;
             }
         }
-        self.shared.lock().is_closing
+        self.router.lock().is_closing
     }
 
     fn start(&self, program: &OsString, arguments: &[OsString]) -> io::Result<Child> {
@@ -214,70 +214,73 @@ impl Supervisor<'_> {
                     .and_then(|()| crate::sandbox::process::end_with_parent())?)
             });
         }
-        let have_recorded = |pid: u32| {
+        let wait_until_recorded = |pid: u32| {
             if self.sandbox.as_ref().is_some_and(Running::is_observed) {
-                let (before, began) = (cgroups::folder_of(pid).ok(), Instant::now());
-                self.shared
+                let (before, started) = (cgroups::folder_of(pid).ok(), Instant::now());
+                self.router
                     .lock()
                     .reporter
                     .iter_mut()
                     .for_each(|reporter| reporter.send(vec![Message::Server { pid }]));
                 // The collector never answers, but moves it.
-                while cgroups::folder_of(pid).ok() == before && began.elapsed() < PATIENCE {
+                while cgroups::folder_of(pid).ok() == before && started.elapsed() < GRACE_PERIOD {
                     thread::sleep(Duration::from_millis(1));
                 }
             }
             Ok(())
         };
-        gate::spawn(server, have_recorded)
+        gate::spawn(server, wait_until_recorded)
             .map_err(io::Error::other)?
             .0
     }
 
     /// Returns how the server ended, unless it was stopped.
-    fn attend(&mut self, mut child: Child) -> Option<ExitStatus> {
+    fn monitor(&mut self, mut child: Child) -> Option<ExitStatus> {
         let (to_server, from_server) = (
             child.stdin.take()?,
             File::from(OwnedFd::from(child.stdout.take()?)),
         );
         let (has_ended, announce_end) = io::pipe().ok()?;
-        let shared = self.shared.clone();
+        let router = self.router.clone();
         let reader = thread::spawn(move || {
             relay(
                 from_server,
-                Lines::up_to(BODY_MAX),
+                LineSplitter::with_limit(BODY_MAX),
                 None,
                 Some(has_ended.as_fd()),
                 |line| {
-                    shared.lock().server_said(line);
+                    router.lock().handle_server_line(line);
                     Ok(())
                 },
             )
         });
-        self.shared.lock().server_started(Queue::to(to_server));
+        self.router
+            .lock()
+            .server_started(ServerQueue::new(to_server));
 
-        let (began, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
+        let (started, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
         let status = loop {
             // Its answers are all that it is good for.
-            let is_stuck = began.elapsed() > REPLAY_PATIENCE && !self.shared.lock().is_up();
-            let is_mute = is_stuck || (reader.is_finished() && began.elapsed() > SETTLED);
+            let is_stuck = started.elapsed() > REPLAY_TIMEOUT && !self.router.lock().is_up();
+            let is_unresponsive =
+                is_stuck || (reader.is_finished() && started.elapsed() > HEALTHY_AFTER);
             match child.try_wait() {
                 Ok(Some(status)) => break Some(status),
-                _ if self.is_over() => {
-                    self.shared.lock().server_ended(None);
+                _ if self.should_stop() => {
+                    self.router.lock().server_ended(None);
                     stop(
                         &mut child,
                         &[None, Some(Signal::SIGTERM), Some(Signal::SIGKILL)],
                     );
                     break None;
                 }
-                _ if is_mute => {
+                _ if is_unresponsive => {
                     break stop(&mut child, &[Some(Signal::SIGTERM), Some(Signal::SIGKILL)]);
                 }
-                _ if began.elapsed() > SETTLED => self.shared.lock().server_works(),
+                _ if started.elapsed() > HEALTHY_AFTER => self.router.lock().mark_healthy(),
                 _ => {}
             }
-            thread::sleep(TICK);
+            thread::sleep(POLL_INTERVAL);
         };
         // What it has left running in its group would otherwise pile up with each restart.
         let _ = killpg(group, Signal::SIGKILL);
@@ -290,12 +293,12 @@ impl Supervisor<'_> {
 /// Sends each signal in turn, until the server has ended. With none, it has only had its input closed.
 fn stop(child: &mut Child, signals: &[Option<Signal>]) -> Option<ExitStatus> {
     signals.iter().find_map(|signal| {
-        let (_, began) = (
+        let (_, started) = (
             killpg(Pid::from_raw(child.id() as i32), *signal),
             Instant::now(),
         );
-        while matches!(child.try_wait(), Ok(None)) && began.elapsed() < PATIENCE {
-            thread::sleep(TICK);
+        while matches!(child.try_wait(), Ok(None)) && started.elapsed() < GRACE_PERIOD {
+            thread::sleep(POLL_INTERVAL);
         }
         child.try_wait().ok().flatten()
     })

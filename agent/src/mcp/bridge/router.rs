@@ -9,13 +9,13 @@ use sandtrail_common::ingest::Message;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Sender;
 
-use super::queue::Queue;
+use super::queue::ServerQueue;
 use crate::clock;
 use crate::mcp::Reporter;
 use crate::source::json::Object;
-use crate::source::mcp::lines::Line;
+use crate::source::mcp::lines::McpLine;
 use crate::source::mcp::policy::Denial;
-use crate::source::mcp::session::{Session, id_at_an_end};
+use crate::source::mcp::session::{McpSession, id_of_oversized};
 use crate::source::mcp::{Policy, rpc};
 
 const REQUESTS_MAX: usize = 1024;
@@ -23,48 +23,48 @@ const SESSIONS_MAX: usize = 256;
 const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
 const INITIALIZED: &str = "notifications/initialized";
 /// Notifications that are about the server, and not about one request.
-const FOR_ALL: [&str; 2] = ["/list_changed", "/updated"];
+const BROADCAST_SUFFIXES: [&str; 2] = ["/list_changed", "/updated"];
 /// The key of a handshake that is repeated after a restart, and whose answer is for nobody.
-const REPLAY: u64 = 0;
+const REPLAY_KEY: u64 = 0;
 
-pub enum Outbound {
+pub enum ClientMessage {
     /// A notification, or a request of the server's.
     Interim(String),
-    Answer(String),
+    Response(String),
     /// The request was cancelled, and gets no answer.
-    Nothing,
+    Cancelled,
 }
 
 /// Who a message is from, and where its answer goes.
 #[derive(Clone)]
-pub struct Caller {
+pub struct BridgeCaller {
     pub session: Option<String>,
-    pub outbox: Sender<Outbound>,
-    pub takes_events: bool,
+    pub outbox: Sender<ClientMessage>,
+    pub accepts_sse: bool,
 }
 
-impl Caller {
-    fn is_same_client(&self, other: &Caller) -> bool {
+impl BridgeCaller {
+    fn is_same_client(&self, other: &BridgeCaller) -> bool {
         (self.session.is_some() && self.session == other.session)
             || self.outbox.same_channel(&other.outbox)
     }
 }
 
-struct Request {
-    caller: Caller,
+struct PendingRequest {
+    caller: BridgeCaller,
     /// These two as the client wrote them.
     id: String,
     token: Option<String>,
     method: String,
 }
 
-struct Client {
-    stream: Option<Sender<Outbound>>,
-    heard: Instant,
+struct BridgeClient {
+    stream: Option<Sender<ClientMessage>>,
+    last_active: Instant,
     capabilities: Value,
 }
 
-struct Handshake {
+struct CachedHandshake {
     request: String,
     /// Its protocol version and capabilities.
     terms: [Option<Value>; 2],
@@ -72,29 +72,29 @@ struct Handshake {
     is_complete: bool,
 }
 
-pub struct Switchboard {
+pub struct BridgeRouter {
     pub is_closing: bool,
     /// A client is waiting for the server's first start.
-    pub is_wanted: bool,
+    pub has_waiting_client: bool,
     pub reporter: Option<Reporter>,
     /// `None` while the server is not running.
-    to_server: Option<Queue>,
+    to_server: Option<ServerQueue>,
     has_crashed: bool,
-    session: Session,
+    session: McpSession,
     policy: Policy,
-    requests: BTreeMap<u64, Request>,
+    requests: BTreeMap<u64, PendingRequest>,
     last_key: u64,
-    clients: HashMap<String, Client>,
-    handshake: Option<Handshake>,
+    clients: HashMap<String, BridgeClient>,
+    handshake: Option<CachedHandshake>,
     /// While the handshake is being repeated: where the server will be reached after that.
-    replaying: Option<Queue>,
+    replaying: Option<ServerQueue>,
 }
 
-impl Switchboard {
-    pub fn new(session: Session, policy: Policy) -> Switchboard {
+impl BridgeRouter {
+    pub fn new(session: McpSession, policy: Policy) -> BridgeRouter {
         let (
             is_closing,
-            is_wanted,
+            has_waiting_client,
             reporter,
             to_server,
             has_crashed,
@@ -103,16 +103,16 @@ impl Switchboard {
             handshake,
             replaying,
         ) = Default::default();
-        Switchboard {
+        BridgeRouter {
             is_closing,
-            is_wanted,
+            has_waiting_client,
             reporter,
             to_server,
             has_crashed,
             session,
             policy,
             requests,
-            last_key: REPLAY,
+            last_key: REPLAY_KEY,
             clients,
             handshake,
             replaying,
@@ -124,14 +124,14 @@ impl Switchboard {
     }
 
     pub fn is_backed_up(&self) -> bool {
-        self.to_server.as_ref().is_some_and(Queue::is_full)
+        self.to_server.as_ref().is_some_and(ServerQueue::is_full)
     }
 
     pub fn open_session(&mut self) -> String {
         let quietest = self
             .clients
             .iter()
-            .min_by_key(|(_, client)| client.heard)
+            .min_by_key(|(_, client)| client.last_active)
             .map(|(id, _)| id.clone());
         quietest
             .filter(|_| self.clients.len() >= SESSIONS_MAX)
@@ -141,19 +141,19 @@ impl Switchboard {
             .concat();
         self.clients.insert(
             id.clone(),
-            Client {
+            BridgeClient {
                 stream: None,
-                heard: Instant::now(),
+                last_active: Instant::now(),
                 capabilities: Value::Null,
             },
         );
         id
     }
 
-    pub fn has_session(&mut self, id: &str) -> bool {
+    pub fn touch_session(&mut self, id: &str) -> bool {
         self.clients
             .get_mut(id)
-            .map(|client| client.heard = Instant::now())
+            .map(|client| client.last_active = Instant::now())
             .is_some()
     }
 
@@ -170,29 +170,33 @@ impl Switchboard {
     }
 
     /// A session's stream for what the server says of its own accord. A new one ends the old.
-    pub fn listen(&mut self, session: &str, stream: Sender<Outbound>) {
+    pub fn listen(&mut self, session: &str, stream: Sender<ClientMessage>) {
         self.clients
             .entry(session.to_owned())
             .and_modify(|client| client.stream = Some(stream));
     }
 
-    pub fn refuse_unreadable(&mut self, reason: &str) {
-        self.report(|session, time| session.denied("", &Denial::unreadable(reason), time));
+    pub fn report_unreadable(&mut self, reason: &str) {
+        self.report(|session, time| session.report_denial("", &Denial::unreadable(reason), time));
     }
 
     /// Returns the request's key if the server has it, or the answer if it needs no server or may not reach it.
-    pub fn client_said(&mut self, text: &str, caller: &Caller) -> Option<Result<u64, String>> {
+    pub fn handle_client_line(
+        &mut self,
+        text: &str,
+        caller: &BridgeCaller,
+    ) -> Option<Result<u64, String>> {
         let message = Object::parse(text)?;
         let (id, params) = (message.raw("id"), message.object("params"));
-        if let Some(denial) = self.policy.judge(&message) {
-            self.report(|session, time| session.denied(text, &denial, time));
-            return id.map(|id| Err(denial.answer(Some(id))));
+        if let Some(denial) = self.policy.check(&message) {
+            self.report(|session, time| session.report_denial(text, &denial, time));
+            return id.map(|id| Err(denial.error_response(Some(id))));
         }
         match (message.text("method"), id) {
             (Some(method), Some(id)) => return Some(self.request(&message, method, id, caller)),
             (Some(method), None) if method == "notifications/cancelled" => {
                 // Without a session, nothing says whose id it is.
-                let is_it = |request: &Request| {
+                let is_it = |request: &PendingRequest| {
                     caller.session.is_some()
                         && request.caller.session == caller.session
                         && Some(&*request.id) == params.raw("requestId")
@@ -221,7 +225,7 @@ impl Switchboard {
 
     pub fn cancel(&mut self, key: u64) {
         if let Some(request) = self.requests.remove(&key) {
-            let _ = request.caller.outbox.try_send(Outbound::Nothing);
+            let _ = request.caller.outbox.try_send(ClientMessage::Cancelled);
             self.send(
                 json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": key}})
                     .to_string(),
@@ -229,16 +233,16 @@ impl Switchboard {
         }
     }
 
-    pub fn server_said(&mut self, line: Line) {
+    pub fn handle_server_line(&mut self, line: McpLine) {
         let (head, tail) = match line {
-            Line::Whole(bytes) => {
+            McpLine::Whole(bytes) => {
                 let text = crate::source::json::strict(String::from_utf8_lossy(bytes));
                 let (messages, _) = rpc::split(text.as_bytes()).unwrap_or_default();
                 return messages.into_iter().for_each(|message| self.route(message));
             }
-            Line::TooLong { head, tail } => (head, tail),
+            McpLine::TooLong { head, tail } => (head, tail),
         };
-        if let Some(id) = id_at_an_end(head, tail) {
+        if let Some(id) = id_of_oversized(head, tail) {
             self.route(rpc::error(
                 Some(&id.to_string()),
                 rpc::INTERNAL_ERROR,
@@ -249,7 +253,7 @@ impl Switchboard {
     }
 
     /// Clients that have had their handshake know nothing of a restart, so it is repeated for them.
-    pub fn server_started(&mut self, to_server: Queue) {
+    pub fn server_started(&mut self, to_server: ServerQueue) {
         match self
             .handshake
             .as_ref()
@@ -257,7 +261,7 @@ impl Switchboard {
             .and_then(|it| Object::parse(&it.request))
         {
             Some(request) => {
-                to_server.push(request.with(&["id"], &REPLAY.to_string()));
+                to_server.push(request.with(&["id"], &REPLAY_KEY.to_string()));
                 self.replaying = Some(to_server);
             }
             None => self.to_server = Some(to_server),
@@ -289,12 +293,12 @@ impl Switchboard {
         message: &Object,
         method: String,
         id: &str,
-        caller: &Caller,
+        caller: &BridgeCaller,
     ) -> Result<u64, String> {
         let (params, key) = (message.object("params"), self.last_key + 1);
         let mut terms = ["protocolVersion", "capabilities"].map(|name| params.value(name));
         if method == "initialize" {
-            self.join_capabilities(&mut terms[1], caller);
+            self.merge_capabilities(&mut terms[1], caller);
         }
         // Some servers refuse a second handshake, or refuse other clients' calls during one.
         let known = self
@@ -319,7 +323,7 @@ impl Switchboard {
                 text = request.with(&["params", "capabilities"], &all.to_string());
             }
             let answer = self.handshake.take().and_then(|earlier| earlier.answer);
-            self.handshake = Some(Handshake {
+            self.handshake = Some(CachedHandshake {
                 request: text.clone(),
                 terms,
                 answer,
@@ -329,7 +333,7 @@ impl Switchboard {
         self.last_key = key;
         self.requests.insert(
             key,
-            Request {
+            PendingRequest {
                 caller: caller.clone(),
                 id: id.to_owned(),
                 token,
@@ -359,7 +363,9 @@ impl Switchboard {
                 reason,
                 json!(null),
             );
-            self.report(|session, time| session.server_said(Line::Whole(error.as_bytes()), time));
+            self.report(|session, time| {
+                session.handle_server_line(McpLine::Whole(error.as_bytes()), time)
+            });
             self.requests.remove(&key);
             return Err(rpc::error(
                 Some(id),
@@ -372,7 +378,7 @@ impl Switchboard {
     }
 
     /// The server has one view of its clients, so it is told what any of them can do.
-    fn join_capabilities(&mut self, declared: &mut Option<Value>, caller: &Caller) {
+    fn merge_capabilities(&mut self, declared: &mut Option<Value>, caller: &BridgeCaller) {
         if let Some(client) = caller
             .session
             .as_ref()
@@ -393,7 +399,7 @@ impl Switchboard {
     }
 
     /// Whether a session has declared what it takes to answer the server's request.
-    fn can_take(&self, session: Option<&String>, method: &str) -> bool {
+    fn is_capable(&self, session: Option<&String>, method: &str) -> bool {
         let needed = method
             .split('/')
             .next()
@@ -404,7 +410,9 @@ impl Switchboard {
     }
 
     fn send(&mut self, text: String) -> bool {
-        self.report(|session, time| session.client_said(Line::Whole(text.as_bytes()), time));
+        self.report(|session, time| {
+            session.handle_client_line(McpLine::Whole(text.as_bytes()), time)
+        });
         // A server may ask something before it answers a repeated handshake.
         let is_answer =
             || Object::parse(&text).is_some_and(|message| message.raw("method").is_none());
@@ -419,7 +427,7 @@ impl Switchboard {
             return;
         };
         let Some(method) = message.text("method") else {
-            return self.route_answer(&message, &text);
+            return self.route_response(&message, &text);
         };
         let params = message.object("params");
         let about = |key: Option<u64>| self.requests.get(&key?);
@@ -440,16 +448,18 @@ impl Switchboard {
             )
         } else {
             // Over stdio, nothing says which request it is about, so it is passed on only if one client is waiting.
-            let is_for_all = FOR_ALL.iter().any(|ending| method.ends_with(ending));
-            let is_waiting = |it: &&Request| {
+            let is_for_all = BROADCAST_SUFFIXES
+                .iter()
+                .any(|ending| method.ends_with(ending));
+            let is_waiting = |it: &&PendingRequest| {
                 !is_for_all && !it.caller.outbox.is_closed() && it.method != "subscriptions/listen"
             };
             let mut waiting: Vec<_> = self.requests.values().filter(is_waiting).collect();
             if waiting
                 .iter()
-                .any(|it| self.can_take(it.caller.session.as_ref(), &method))
+                .any(|it| self.is_capable(it.caller.session.as_ref(), &method))
             {
-                waiting.retain(|it| self.can_take(it.caller.session.as_ref(), &method));
+                waiting.retain(|it| self.is_capable(it.caller.session.as_ref(), &method));
             }
             if method != "ping"
                 && waiting
@@ -466,25 +476,27 @@ impl Switchboard {
                     .for_each(|refusal| _ = self.send(refusal));
             }
             (
-                waiting.into_iter().rfind(|it| it.caller.takes_events),
+                waiting.into_iter().rfind(|it| it.caller.accepts_sse),
                 text.clone(),
             )
         };
         // The last places in an outbox are kept for answers.
-        let deliver = |outbox: &Sender<Outbound>| {
+        let deliver = |outbox: &Sender<ClientMessage>| {
             outbox.capacity() > outbox.max_capacity() / 2
-                && outbox.try_send(Outbound::Interim(restored.clone())).is_ok()
+                && outbox
+                    .try_send(ClientMessage::Interim(restored.clone()))
+                    .is_ok()
         };
         let mut streams: Vec<_> = self
             .clients
             .iter()
-            .filter(|(id, _)| self.can_take(Some(id), &method))
-            .filter_map(|(_, client)| Some((client.heard, client.stream.as_ref()?)))
+            .filter(|(id, _)| self.is_capable(Some(id), &method))
+            .filter_map(|(_, client)| Some((client.last_active, client.stream.as_ref()?)))
             .collect();
-        streams.sort_by_key(|(heard, _)| std::cmp::Reverse(*heard));
+        streams.sort_by_key(|(last_active, _)| std::cmp::Reverse(*last_active));
         match (request, message.raw("id")) {
             (Some(request), None) => {
-                _ = request.caller.takes_events && deliver(&request.caller.outbox)
+                _ = request.caller.accepts_sse && deliver(&request.caller.outbox)
             }
             (None, None) => streams.iter().for_each(|(_, stream)| _ = deliver(stream)),
             (request, Some(id)) => {
@@ -506,14 +518,16 @@ impl Switchboard {
         }
     }
 
-    fn route_answer(&mut self, answer: &Object, text: &str) {
+    fn route_response(&mut self, answer: &Object, text: &str) {
         let (key, is_result) = (answer.get::<u64>("id"), answer.raw("result").is_some());
-        self.report(|session, time| session.server_said(Line::Whole(text.as_bytes()), time));
-        if let Some(to_server) = self.replaying.take_if(|_| key == Some(REPLAY)) {
+        self.report(|session, time| {
+            session.handle_server_line(McpLine::Whole(text.as_bytes()), time)
+        });
+        if let Some(to_server) = self.replaying.take_if(|_| key == Some(REPLAY_KEY)) {
             to_server.push(json!({"jsonrpc": "2.0", "method": INITIALIZED}).to_string());
             self.to_server = Some(to_server);
         }
-        self.server_works();
+        self.mark_healthy();
         let Some(request) = key.and_then(|key| self.requests.remove(&key)) else {
             return;
         };
@@ -533,7 +547,7 @@ impl Switchboard {
                 .unwrap_or(text);
             handshake.answer = is_result.then(|| text.clone()).or(handshake.answer.take());
         }
-        let _ = request.caller.outbox.try_send(Outbound::Answer(
+        let _ = request.caller.outbox.try_send(ClientMessage::Response(
             Object::parse(&text)
                 .unwrap_or_default()
                 .with(&["id"], &request.id),
@@ -541,7 +555,7 @@ impl Switchboard {
     }
 
     /// It has answered, or has run for a while.
-    pub fn server_works(&mut self) {
+    pub fn mark_healthy(&mut self) {
         if self.is_up() && std::mem::take(&mut self.has_crashed) {
             self.report_health(None);
         }
@@ -557,7 +571,7 @@ impl Switchboard {
         });
     }
 
-    fn report(&mut self, parse: impl FnOnce(&mut Session, u64) -> Vec<Message>) {
+    fn report(&mut self, parse: impl FnOnce(&mut McpSession, u64) -> Vec<Message>) {
         let reports = parse(&mut self.session, clock::since_boot());
         if let Some(reporter) = self.reporter.as_mut().filter(|_| !reports.is_empty()) {
             reporter.send(reports);
