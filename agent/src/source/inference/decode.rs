@@ -1,4 +1,4 @@
-//! Undoing a body's `Content-Encoding`, piece by piece.
+//! Decodes a body's `Content-Encoding` incrementally.
 
 use std::cell::RefCell;
 use std::io::{self, Write};
@@ -11,6 +11,7 @@ pub struct BodyDecoder {
     output: DecodedBytes,
 }
 
+/// A bounded buffer that is shared with the decompressor, which owns its writer.
 #[derive(Clone, Default)]
 struct DecodedBytes(Rc<RefCell<Vec<u8>>>);
 
@@ -37,7 +38,7 @@ impl BodyDecoder {
             .and_then(|()| self.input.flush())
     }
 
-    /// How many decoded bytes wait.
+    /// How many decoded bytes are buffered.
     pub fn len(&self) -> usize {
         self.output.0.borrow().len()
     }

@@ -1,32 +1,20 @@
-//! One request and its response, as claims.
+//! Turns one model request and its response into claims.
 
 use std::io;
 
-use ring::digest::{Context, SHA256};
 use sandtrail_common::inference::wire::{Kind as Frame, Opening, PAYLOAD_MAX};
 use sandtrail_common::ingest::Capture;
-use serde_json::Value;
 
-use super::api::{self, ApiParser, CAPTURE_MAX, ModelReply};
+use super::api::{self, ApiParser, ModelReply};
 use super::decode::BodyDecoder;
 use super::framing::JsonFramer;
+use super::prompt::capture_prompt;
 use crate::event::{
     Event, GapReason, Inference, Kind, Source, Status, Time, Tool, Trust, milliseconds,
 };
-use crate::source::json::{Object, value_or_text};
+use crate::source::json::Object;
 use crate::source::logs::server_of;
 use crate::source::{Address, Claim};
-
-/// The keys under which the APIs have the text of a conversation.
-const TEXT_KEYS: [&str; 7] = [
-    "content",
-    "input",
-    "instructions",
-    "output",
-    "prompt",
-    "system",
-    "text",
-];
 
 pub struct Exchange {
     parser: ApiParser,
@@ -34,7 +22,7 @@ pub struct Exchange {
     trust: Trust,
     capture: Capture,
     started: Time,
-    /// Until the request has been told of.
+    /// `None` once the request has been reported.
     request: Option<io::Result<BodyDecoder>>,
     /// `None` before the response, and once it cannot be read.
     response: Option<BodyDecoder>,
@@ -46,10 +34,8 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn new(opening: Opening, started: Time, trust: Trust, capture: Capture) -> Exchange {
-        let (parser, id) = (
-            api::parser_for(opening.api),
-            format!("req-{}", ulid::Ulid::generate()),
-        );
+        let parser = api::parser_for(opening.api);
+        let id = format!("req-{}", ulid::Ulid::generate());
         let provider = Some(parser.provider.to_owned());
         Exchange {
             reply: ModelReply::new(
@@ -81,7 +67,7 @@ impl Exchange {
         }
     }
 
-    /// The bytes that it holds.
+    /// How many bytes are buffered.
     pub fn len(&self) -> usize {
         self.request
             .iter()
@@ -93,78 +79,76 @@ impl Exchange {
     }
 
     pub fn request_body(&mut self, bytes: &[u8]) {
-        if let Some(Err(error)) = self
-            .request
-            .iter_mut()
-            .flatten()
-            .next()
-            .map(|decoder| decoder.feed(bytes))
+        if let Some(Ok(decoder)) = &mut self.request
+            && let Err(error) = decoder.feed(bytes)
         {
             self.request = Some(Err(error));
         }
     }
 
-    /// Tells of the request if all of it has come, which only parsing it can show. With `is_last`, no more will.
+    /// Reports the request if it is complete, which only parsing it can show. With `is_last`, no
+    /// more of it will arrive, so it is reported in any case.
     pub fn try_parse_request(&mut self, is_last: bool) {
-        let Some(request) = &mut self.request else {
-            return;
-        };
-        let body = request
-            .as_mut()
-            .map(BodyDecoder::take)
-            .map_err(|error| error.to_string());
-        let text = body
-            .as_deref()
-            .map(String::from_utf8_lossy)
-            .unwrap_or_default();
-        let parsed = (is_last || text.trim_end().ends_with('}'))
-            .then(|| Object::parse(&text))
-            .flatten();
-        if parsed.is_none() && !is_last {
-            drop(text);
-            return request
-                .iter_mut()
-                .zip(body)
-                .for_each(|(decoder, body)| decoder.put_back(body));
+        match &mut self.request {
+            None => {}
+            Some(Ok(decoder)) => {
+                let body = decoder.take();
+                let text = String::from_utf8_lossy(&body);
+                let may_be_complete = is_last || text.trim_end().ends_with('}');
+                let parsed = if may_be_complete {
+                    Object::parse(&text)
+                } else {
+                    None
+                };
+                if parsed.is_some() || is_last {
+                    self.emit_request(&parsed.unwrap_or_default(), &body);
+                } else {
+                    drop(parsed);
+                    decoder.put_back(body);
+                }
+            }
+            Some(Err(error)) if is_last => {
+                let problem = format!("a request could not be read: {error}");
+                self.emit_gap(self.started, GapReason::BadLine, problem);
+                self.emit_request(&Object::default(), &[]);
+            }
+            Some(Err(_)) => {}
         }
+    }
+
+    /// Ends the tool calls whose results are in the request, and starts the inference.
+    fn emit_request(&mut self, request: &Object, body: &[u8]) {
         self.request = None;
-        if let Err(problem) = &body {
-            self.emit_gap(
-                self.started,
-                GapReason::BadLine,
-                format!("a request could not be read: {problem}"),
-            );
-        }
-        let parsed = parsed.unwrap_or_default();
-        for result in (self.parser.parse_results)(&parsed) {
-            let status = Some(if result.is_error {
+        for result in (self.parser.parse_results)(request) {
+            let status = if result.is_error {
                 Status::Error
             } else {
                 Status::Ok
-            });
-            let (call, name) = (
-                result.id.unwrap_or_default().into(),
-                result.name.unwrap_or_default().into(),
-            );
+            };
+            let tool = Tool {
+                call: result.id.unwrap_or_default().into(),
+                name: result.name.unwrap_or_default().into(),
+                status: Some(status),
+                pid: result.pid,
+                terminal: result.terminal,
+                trust: self.trust,
+                ..Tool::default()
+            };
             self.emit(Claim::tool(
                 self.started,
                 Kind::ToolEnd,
                 Source::Proxy,
-                Tool {
-                    call,
-                    name,
-                    status,
-                    pid: result.pid,
-                    terminal: result.terminal,
-                    trust: self.trust,
-                    ..Tool::default()
-                },
+                tool,
             ));
         }
-        self.reply.inference.model = parsed.text("model").or(self.reply.inference.model.take());
+        if let Some(model) = request.text("model") {
+            self.reply.inference.model = Some(model);
+        }
         let mut inference = self.reply.inference.clone();
-        (inference.prompt, inference.truncated) =
-            prompt(body.as_deref().unwrap_or_default(), self.capture).unwrap_or_default();
+        if let Some(prompt) = capture_prompt(body, self.capture) {
+            inference.prompt = Some(prompt.text);
+            inference.truncated = prompt.is_truncated;
+        }
         self.emit(Claim::inference(
             self.started,
             Kind::InferenceStart,
@@ -176,18 +160,23 @@ impl Exchange {
     pub fn response(&mut self, status: u16, encoding: &str, time: Time) {
         self.try_parse_request(true);
         self.reply.inference.http_status = Some(status);
-        self.response = BodyDecoder::new(encoding)
-            .inspect_err(|error| self.abandon_response(time, error))
-            .ok();
+        match BodyDecoder::new(encoding) {
+            Ok(decoder) => self.response = Some(decoder),
+            Err(error) => self.abandon_response(time, &error),
+        }
     }
 
     pub fn chunk(&mut self, bytes: &[u8], time: Time) {
-        let Some(decoder) = self.response.as_mut().filter(|_| !self.has_ended) else {
+        if self.has_ended {
+            return;
+        }
+        let Some(decoder) = &mut self.response else {
             return;
         };
-        let (fed, bytes) = (decoder.feed(bytes), decoder.take());
+        let decoded = decoder.feed(bytes);
+        let bytes = decoder.take();
         self.parse_response(Some(&bytes), time);
-        match fed {
+        match decoded {
             Err(error) if !self.has_ended => self.abandon_response(time, &error),
             _ if self.len() > PAYLOAD_MAX => {
                 self.abandon_response(time, &io::Error::other("one of its events is over 64 MiB"))
@@ -196,11 +185,13 @@ impl Exchange {
         }
     }
 
-    pub fn end(&mut self, how: Frame, time: Time) {
+    pub fn end(&mut self, ending: Frame, time: Time) {
         self.try_parse_request(true);
         self.parse_response(None, time);
-        let status = match how {
-            _ if self.has_ended => return,
+        if self.has_ended {
+            return;
+        }
+        let status = match ending {
             Frame::Lost => {
                 self.emit_gap(
                     time,
@@ -221,14 +212,12 @@ impl Exchange {
                 Status::Ok
             }
             _ => {
-                self.reply.inference.error = Some(
-                    if self.response.is_some() {
-                        "broken_off"
-                    } else {
-                        "unreachable"
-                    }
-                    .into(),
-                );
+                let error = if self.response.is_some() {
+                    "broken_off"
+                } else {
+                    "unreachable"
+                };
+                self.reply.inference.error = Some(error.into());
                 Status::Error
             }
         };
@@ -239,7 +228,7 @@ impl Exchange {
         self.reply.inference.http_status >= Some(300)
     }
 
-    /// With no bytes, the body has ended.
+    /// Parses the next decoded bytes of the response. `None` means that the body has ended.
     fn parse_response(&mut self, bytes: Option<&[u8]>, time: Time) {
         let Exchange {
             framer,
@@ -247,7 +236,7 @@ impl Exchange {
             parser,
             ..
         } = self;
-        let mut take = |text: &str| match Object::parse(text) {
+        let mut on_object = |text: &str| match Object::parse(text) {
             _ if reply.is_complete => {}
             Some(object) if !reply.read_error(&object) => (parser.parse_response)(&object, reply),
             None if text == "[DONE]" => {
@@ -257,8 +246,8 @@ impl Exchange {
             _ => {}
         };
         match bytes {
-            Some(bytes) => framer.feed(bytes, &mut take),
-            None => framer.finish(&mut take),
+            Some(bytes) => framer.feed(bytes, &mut on_object),
+            None => framer.finish(&mut on_object),
         }
         if self.reply.has_output {
             self.reply
@@ -279,16 +268,12 @@ impl Exchange {
                 .as_deref()
                 .and_then(server_of)
                 .or_else(|| server_of(&call.name));
-            let (id, inference) = (
-                call.id.unwrap_or_default().into(),
-                Some(self.reply.inference.id.clone()),
-            );
             let tool = Tool {
-                call: id,
+                call: call.id.unwrap_or_default().into(),
                 name: call.name.into(),
                 server,
                 arguments: call.arguments,
-                inference,
+                inference: Some(self.reply.inference.id.clone()),
                 trust: self.trust,
                 ..Tool::default()
             };
@@ -297,36 +282,31 @@ impl Exchange {
         }
     }
 
+    /// Ends the inference, unless it has already ended.
     fn emit_end(&mut self, status: Status, time: Time) {
-        if std::mem::replace(&mut self.has_ended, true) {
+        if self.has_ended {
             return;
         }
-        let (status, inference) = (
-            if self.is_http_error() {
-                Status::Error
-            } else {
-                status
-            },
-            self.reply.take_inference(),
-        );
-        let (status, duration_ms) = (
-            inference.status.or(Some(status)),
-            Some(milliseconds(time.since(self.started))),
-        );
+        self.has_ended = true;
+        let status = if self.is_http_error() {
+            Status::Error
+        } else {
+            status
+        };
+        let mut inference = self.reply.take_inference();
+        inference.status.get_or_insert(status);
+        inference.duration_ms = Some(milliseconds(time.since(self.started)));
         self.emit(Claim::inference(
             time,
             Kind::InferenceEnd,
             Source::Proxy,
-            Inference {
-                status,
-                duration_ms,
-                ..inference
-            },
+            inference,
         ));
     }
 
     fn abandon_response(&mut self, time: Time, error: &io::Error) {
-        (self.response, self.framer) = (None, JsonFramer::default());
+        self.response = None;
+        self.framer = JsonFramer::default();
         self.emit_gap(
             time,
             GapReason::BadLine,
@@ -346,45 +326,5 @@ impl Exchange {
             address: self.address.clone(),
             ..claim
         });
-    }
-}
-
-/// With whether it was cut. A request repeats the whole conversation, so its end is what is new.
-fn prompt(body: &[u8], capture: Capture) -> Option<(Option<String>, bool)> {
-    fn gather<'a>(value: &'a Value, key: &str, texts: &mut Vec<&'a str>) {
-        match value {
-            Value::String(text) if TEXT_KEYS.contains(&key) => texts.push(text),
-            Value::Array(items) => items.iter().for_each(|item| gather(item, key, texts)),
-            Value::Object(members) if key != "tools" => members
-                .iter()
-                .for_each(|(key, member)| gather(member, key, texts)),
-            _ => {}
-        }
-    }
-    match capture {
-        Capture::Nothing => None,
-        Capture::Hashes => {
-            let mut hash = Context::new(&SHA256);
-            hash.update(body);
-            Some((Some(api::format_digest(hash)), false))
-        }
-        Capture::Text => {
-            let (request, mut texts) = (value_or_text(str::from_utf8(body).ok()?), Vec::new());
-            gather(&request, "", &mut texts);
-            let text = texts.join("\n");
-            let Some(excess) = text.len().checked_sub(CAPTURE_MAX + 1) else {
-                return Some((Some(text), false));
-            };
-            // From a line's start, so that no secret loses the name that gives it away.
-            let rest = &text[text.ceil_char_boundary(excess)..];
-            let start = rest
-                .split_once('\n')
-                .or_else(|| rest.split_once(' '))
-                .map_or_else(
-                    || rest.trim_start_matches(|c: char| c.is_ascii()),
-                    |(_, start)| start,
-                );
-            Some((Some(start.to_owned()), true))
-        }
     }
 }

@@ -1,6 +1,7 @@
-//! Finding the JSON objects in a body: server-sent events, lines, one slowly written array, or one object.
+//! Splits a streamed body into JSON objects. The body may be server-sent events, JSON lines, an
+//! array or a single object.
 
-/// How deep in a JSON text its bytes so far have led.
+/// Tracks the nesting depth of JSON text that arrives in pieces.
 #[derive(Default)]
 pub struct JsonNesting {
     depth: u32,
@@ -9,9 +10,9 @@ pub struct JsonNesting {
 }
 
 impl JsonNesting {
-    /// The length of the start of `bytes` that completes an object, if it does.
+    /// If `bytes` completes an object, returns how many of them belong to it.
     pub fn feed(&mut self, bytes: &[u8]) -> Option<usize> {
-        let is_last = |byte: &u8| {
+        for (index, byte) in bytes.iter().enumerate() {
             match byte {
                 _ if self.is_escaped => self.is_escaped = false,
                 b'\\' if self.is_in_string => self.is_escaped = true,
@@ -19,19 +20,20 @@ impl JsonNesting {
                 b'{' if !self.is_in_string => self.depth += 1,
                 b'}' if !self.is_in_string && self.depth > 0 => {
                     self.depth -= 1;
-                    return self.depth == 0;
+                    if self.depth == 0 {
+                        return Some(index + 1);
+                    }
                 }
                 _ => {}
             }
-            false
-        };
-        bytes.iter().position(is_last).map(|last| last + 1)
+        }
+        None
     }
 }
 
 #[derive(Default)]
 pub struct JsonFramer {
-    /// Unknown until a byte has come that is no space.
+    /// Whether the body is server-sent events. Unknown until its first printable byte.
     is_sse: Option<bool>,
     nesting: JsonNesting,
     /// The line or the object so far.
@@ -47,11 +49,9 @@ impl JsonFramer {
 
     pub fn feed(&mut self, mut bytes: &[u8], on_object: &mut impl FnMut(&str)) {
         if self.is_sse.is_none() {
-            // The bytes of a byte-order mark are no ASCII.
-            bytes = &bytes[bytes
-                .iter()
-                .position(u8::is_ascii_graphic)
-                .unwrap_or(bytes.len())..];
+            // Skips whitespace and any byte-order mark.
+            let start = bytes.iter().position(u8::is_ascii_graphic);
+            bytes = &bytes[start.unwrap_or(bytes.len())..];
             self.is_sse = bytes.first().map(|first| !matches!(first, b'{' | b'['));
         }
         while !bytes.is_empty() {
@@ -78,9 +78,9 @@ impl JsonFramer {
     fn emit_pending(&mut self, on_object: &mut impl FnMut(&str)) {
         let pending = std::mem::take(&mut self.pending);
         if self.is_sse != Some(true) {
-            return on_object(&String::from_utf8_lossy(
-                &pending[memchr::memchr(b'{', &pending).unwrap_or(0)..],
-            ));
+            let start = memchr::memchr(b'{', &pending).unwrap_or(0);
+            on_object(&String::from_utf8_lossy(&pending[start..]));
+            return;
         }
         if let Some(data) = pending.strip_prefix(b"data:") {
             self.data.extend(data);

@@ -1,4 +1,4 @@
-//! The fuzzer's way in.
+//! The fuzz target for model traffic.
 
 use sandtrail_common::inference::wire::{Api, Kind as Frame, Opening};
 use sandtrail_common::ingest::Capture;
@@ -7,7 +7,8 @@ use super::exchange::Exchange;
 use crate::event::{Time, Trust};
 use crate::source::Claim;
 
-/// Three bytes choose the API, the encoding and the size of chunks. Then come a line of request, and the response.
+/// The first three bytes choose the API, the encoding and the chunk size. The rest of the first
+/// line is the request, and what follows is the response.
 pub fn exchange(bytes: &[u8]) -> Vec<Claim> {
     let Some(([api, encoding, size], rest)) = bytes.split_first_chunk() else {
         return Vec::new();
@@ -41,11 +42,10 @@ pub fn exchange(bytes: &[u8]) -> Vec<Claim> {
         (200, "deflate"),
     ][usize::from(encoding % 6)];
     exchange.response(status, encoding, Time(0));
-    response
-        .get(1..)
-        .unwrap_or_default()
-        .chunks(usize::from(*size) + 1)
-        .for_each(|chunk| exchange.chunk(chunk, Time(1)));
+    let response = response.get(1..).unwrap_or_default();
+    for chunk in response.chunks(usize::from(*size) + 1) {
+        exchange.chunk(chunk, Time(1));
+    }
     exchange.end(Frame::End, Time(2));
     std::mem::take(&mut exchange.claims)
 }

@@ -1,4 +1,5 @@
-//! The collector's end of a hook's line. It has a thread of its own, since a prompt can take long to parse.
+//! Reads the frames that an inference hook sends. It runs on its own thread, because a prompt can
+//! take long to parse.
 
 use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 use std::os::unix::net::UnixStream;
@@ -16,9 +17,9 @@ use crate::source::feed::{Batch, Feed, Gone, Order, Outlet};
 use crate::source::ingest::Handover;
 
 const EXCHANGES_MAX: usize = 1024;
-/// Of all the exchanges of one hook.
+/// The most bytes that all the exchanges of one hook may buffer.
 const BUFFERED_MAX: usize = 128 << 20;
-/// How soon a quiet line is left when its sandbox has ended.
+/// How often an idle connection checks whether its sandbox has ended.
 const READ_TIMEOUT: Duration = Duration::from_millis(100);
 
 struct HookListener {
@@ -29,16 +30,13 @@ struct HookListener {
     capture: Capture,
 }
 
-pub fn listen(
-    Handover {
+pub fn listen(handover: Handover, clock: Clock, rope: Rope) -> Feed {
+    let Handover {
         stream,
         unread,
         capture,
         trust,
-    }: Handover,
-    clock: Clock,
-    rope: Rope,
-) -> Feed {
+    } = handover;
     Feed::start(rope, move |outlet| {
         let mut listener = HookListener {
             outlet,
@@ -47,27 +45,28 @@ pub fn listen(
             trust,
             capture,
         };
-        let _ = (
-            stream.set_nonblocking(false),
-            stream.set_read_timeout(Some(READ_TIMEOUT)),
-        );
+        let _ = stream.set_nonblocking(false);
+        let _ = stream.set_read_timeout(Some(READ_TIMEOUT));
         listener.listen(BufReader::with_capacity(
             64 * 1024,
             Cursor::new(unread).chain(stream),
         ))?;
-        let keys: Vec<u64> = listener.exchanges.keys().copied().collect();
-        keys.into_iter()
-            .try_for_each(|key| listener.end(key, Frame::Lost, clock.now()))
+        let unfinished: Vec<u64> = listener.exchanges.keys().copied().collect();
+        for key in unfinished {
+            listener.end(key, Frame::Lost, clock.now())?;
+        }
+        Ok(())
     })
 }
 
 type HookStream = BufReader<io::Chain<Cursor<Vec<u8>>, UnixStream>>;
 
 impl HookListener {
-    fn listen(&mut self, mut line: HookStream) -> Result<(), Gone> {
-        // Exchanges that have had some of their request since the line was last empty.
+    fn listen(&mut self, mut stream: HookStream) -> Result<(), Gone> {
+        // Exchanges whose request has grown. To save work, they are parsed only once the buffer
+        // is empty.
         let mut pending_requests = Vec::new();
-        while let Some(header) = self.read_exact(&mut line, HEADER_LEN) {
+        while let Some(header) = self.read_exact(&mut stream, HEADER_LEN) {
             let Some(header) = header.first_chunk().and_then(Header::parse) else {
                 return self.outlet.tell(Event::gap(
                     self.clock.now(),
@@ -76,19 +75,18 @@ impl HookListener {
                     None,
                 ));
             };
-            let Some(payload) = self.read_exact(&mut line, header.len as usize) else {
+            let Some(payload) = self.read_exact(&mut stream, header.len as usize) else {
                 break;
             };
             self.handle_frame(header, &payload)?;
-            pending_requests.extend(
-                (header.kind == Frame::RequestBody && pending_requests.last() != Some(&header.key))
-                    .then_some(header.key),
-            );
-            if line.buffer().is_empty() || pending_requests.len() >= EXCHANGES_MAX {
+            if header.kind == Frame::RequestBody && pending_requests.last() != Some(&header.key) {
+                pending_requests.push(header.key);
+            }
+            if stream.buffer().is_empty() || pending_requests.len() >= EXCHANGES_MAX {
                 for key in pending_requests.drain(..) {
-                    self.exchanges
-                        .entry(key)
-                        .and_modify(|exchange| exchange.try_parse_request(false));
+                    if let Some(exchange) = self.exchanges.get_mut(&key) {
+                        exchange.try_parse_request(false);
+                    }
                     self.send_claims(key)?;
                 }
             }
@@ -96,16 +94,16 @@ impl HookListener {
         Ok(())
     }
 
-    /// `None` at the end of the line, or when it is quiet and its sandbox has ended.
-    fn read_exact(&self, line: &mut HookStream, len: usize) -> Option<Vec<u8>> {
+    /// Returns `None` at the end of the stream, or when it is idle and its sandbox has ended.
+    fn read_exact(&self, stream: &mut HookStream, len: usize) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         while bytes.len() < len {
-            match line.fill_buf() {
+            match stream.fill_buf() {
                 Ok([]) => return None,
                 Ok(buffer) => {
                     let taken = buffer.len().min(len - bytes.len());
                     bytes.extend(&buffer[..taken]);
-                    line.consume(taken);
+                    stream.consume(taken);
                 }
                 Err(error)
                     if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
@@ -119,13 +117,10 @@ impl HookListener {
         Some(bytes)
     }
 
-    fn handle_frame(
-        &mut self,
-        Header {
+    fn handle_frame(&mut self, header: Header, payload: &[u8]) -> Result<(), Gone> {
+        let Header {
             kind, key, time, ..
-        }: Header,
-        payload: &[u8],
-    ) -> Result<(), Gone> {
+        } = header;
         let time = self.clock.date(time).min(self.clock.now());
         let gap =
             |reason: GapReason, count: u64| Event::gap(time, Source::Proxy, reason, Some(count));
@@ -136,10 +131,10 @@ impl HookListener {
                 return self.outlet.tell(gap(GapReason::TableFull, 1));
             }
             (Frame::Request, _) => match serde_json::from_slice(payload) {
-                Ok(opening) => drop(
-                    self.exchanges
-                        .insert(key, Exchange::new(opening, time, self.trust, self.capture)),
-                ),
+                Ok(opening) => {
+                    let exchange = Exchange::new(opening, time, self.trust, self.capture);
+                    self.exchanges.insert(key, exchange);
+                }
                 Err(_) => return self.outlet.tell(gap(GapReason::BadLine, 1)),
             },
             (_, None) => {}
@@ -166,26 +161,21 @@ impl HookListener {
     }
 
     fn end(&mut self, key: u64, ending: Frame, time: Time) -> Result<(), Gone> {
-        self.exchanges
-            .entry(key)
-            .and_modify(|exchange| exchange.end(ending, time));
-        self.send_claims(key)
-            .map(|()| drop(self.exchanges.remove(&key)))
+        if let Some(exchange) = self.exchanges.get_mut(&key) {
+            exchange.end(ending, time);
+        }
+        self.send_claims(key)?;
+        self.exchanges.remove(&key);
+        Ok(())
     }
 
     fn send_claims(&mut self, key: u64) -> Result<(), Gone> {
-        let claims = self
-            .exchanges
-            .get_mut(&key)
-            .map(|exchange| std::mem::take(&mut exchange.claims))
-            .unwrap_or_default();
-        if claims.is_empty() {
-            Ok(())
-        } else {
-            self.outlet.send(Batch {
-                claims,
+        match self.exchanges.get_mut(&key) {
+            Some(exchange) if !exchange.claims.is_empty() => self.outlet.send(Batch {
+                claims: std::mem::take(&mut exchange.claims),
                 checkpoint: None,
-            })
+            }),
+            _ => Ok(()),
         }
     }
 }

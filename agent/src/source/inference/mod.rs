@@ -1,4 +1,4 @@
-//! Model traffic, as the inference hook shows it: requests, replies, and the tool calls in them.
+//! Parses the model traffic that the inference hook reports: requests, replies and tool calls.
 
 mod api;
 mod decode;
@@ -7,6 +7,7 @@ mod framing;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod listener;
+mod prompt;
 #[cfg(test)]
 mod tests;
 

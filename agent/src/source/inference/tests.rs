@@ -1,3 +1,5 @@
+//! Tests of parsing model traffic, for each API.
+
 use std::io::Write;
 
 use proptest::prelude::*;
@@ -174,9 +176,8 @@ fn a_response_gives_the_same_wherever_it_is_split_and_however_it_is_encoded() {
         ] {
             for at in (0..body.len()).step_by(if encoding.is_empty() { 1 } else { 7 }) {
                 let mut exchange = open(api, request, 200, encoding);
-                [&body[..at], &body[at..]]
-                    .iter()
-                    .for_each(|chunk| exchange.chunk(chunk, Time(1)));
+                exchange.chunk(&body[..at], Time(1));
+                exchange.chunk(&body[at..], Time(1));
                 exchange.end(Frame::End, Time(2));
                 assert_eq!(summary(&exchange), expected, "{encoding}, split at {at}");
             }
@@ -188,9 +189,9 @@ fn a_response_gives_the_same_wherever_it_is_split_and_however_it_is_encoded() {
 fn a_call_is_stamped_with_the_chunk_that_completes_its_arguments() {
     let (api, _, response, _) = cases().swap_remove(0);
     let mut exchange = open(api, "{}", 200, "");
-    (1..)
-        .zip(response.split_inclusive("\r\n\r\n"))
-        .for_each(|(ms, event)| exchange.chunk(event.as_bytes(), Time(ms * 1_000_000)));
+    for (ms, event) in (1..).zip(response.split_inclusive("\r\n\r\n")) {
+        exchange.chunk(event.as_bytes(), Time(ms * 1_000_000));
+    }
     let end = exchange.claims[3].event.detail().inference.clone().unwrap();
     assert_eq!(
         (

@@ -1,4 +1,4 @@
-//! The ids of the calls that taps report.
+//! Allocates ids for the calls that taps report.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ impl CallIdAllocator {
         }
     }
 
-    /// Takes note of one that an earlier collector gave.
+    /// Marks an id that an earlier collector allocated as used.
     pub fn reserve(&mut self, id: &Arc<str>) {
         let number = id
             .strip_prefix(CallIdAllocator::PREFIX)
@@ -30,7 +30,7 @@ impl CallIdAllocator {
         self.used.insert(id.clone(), ());
     }
 
-    /// The client's own id, if it is a plain one that is not taken.
+    /// Returns the client's own id if it is printable ASCII and unused, and otherwise a new one.
     pub fn allocate(&mut self, claimed: Option<String>) -> Arc<str> {
         self.last_number += 1;
         let is_plain = |id: &str| {

@@ -1,4 +1,4 @@
-//! What the messages of one tap come to.
+//! Turns the messages of one tap into reports for the collector.
 
 use std::io::Read;
 use std::os::unix::net::UnixStream;
@@ -16,14 +16,19 @@ use crate::event::{
 use crate::source::{Claim, Seat, ServerId, arguments};
 
 const OPEN_CALLS_MAX: usize = 256;
+/// The longest reason for a denial, or for a server being unhealthy.
+const REASON_MAX: usize = 8 * NAME_MAX;
 
 pub struct TapConnection {
     number: u64,
     pub stream: UnixStream,
     process: Option<ProcessId>,
     pub trust: Trust,
+    /// The part of the current line that has arrived.
     pub line: Vec<u8>,
+    /// Calls that have not ended, with their start times, by the tap's key.
     open: HashMap<u64, (Time, Tool)>,
+    /// The sender is an inference hook, and another thread reads the rest.
     pub is_handed_over: bool,
 }
 
@@ -45,7 +50,7 @@ impl TapConnection {
         }
     }
 
-    /// `to_time` gives the time to believe for one that the sender states.
+    /// `to_time` converts a timestamp that the sender gave into one that can be trusted.
     pub fn handle(
         &mut self,
         message: Message,
@@ -54,58 +59,33 @@ impl TapConnection {
         out: &mut Vec<Report>,
     ) {
         match message {
-            Message::Hello { .. } if self.trust == Trust::Sandbox => out.extend(
-                self.process
-                    .take()
-                    .map(|tap| Report::Tap(ServerId(self.number), tap)),
-            ),
-            Message::Server { pid } if self.trust == Trust::Host => out.extend(
-                self.process
-                    .map(|bridge| Report::Server(ServerId(self.number), bridge.pid, pid)),
-            ),
+            Message::Hello { .. } if self.trust == Trust::Sandbox => {
+                if let Some(tap) = self.process.take() {
+                    out.push(Report::Tap(ServerId(self.number), tap));
+                }
+            }
+            Message::Server { pid } if self.trust == Trust::Host => {
+                if let Some(bridge) = self.process {
+                    out.push(Report::Server(ServerId(self.number), bridge.pid, pid));
+                }
+            }
             Message::Hello { .. } | Message::Server { .. } | Message::Inference { .. } => {}
             Message::CallDenied {
                 time,
                 key,
                 rule,
                 reason,
-            } => {
-                let (rule, reason) = (
-                    Some(head(&rule, NAME_MAX).into()),
-                    Some(head(&reason, 8 * NAME_MAX).into()),
-                );
-                let (policy, tool) = (
-                    Policy {
-                        rule,
-                        reason,
-                        ..Policy::default()
-                    },
-                    self.open.get(&key).map(|(_, tool)| tool.clone()),
-                );
-                let decision = Event::new(to_time(time), Kind::PolicyDecision, Source::Mcp);
-                out.push(
-                    decision
-                        .with(|detail| (detail.policy, detail.tool) = (Some(policy), tool))
-                        .into(),
-                );
-                self.end_call(key, to_time(time), Status::Denied, out);
-            }
+            } => self.deny_call(key, to_time(time), &rule, &reason, out),
             Message::Health {
                 time,
                 server,
                 complaint,
             } => {
-                let (part, complaint) = (
-                    format!("server {}", head(&server, NAME_MAX)),
-                    complaint.map(|it| head(&it, 8 * NAME_MAX).into()),
-                );
-                out.push(
-                    Event {
-                        source: Source::Mcp,
-                        ..Event::health(to_time(time), &part, complaint)
-                    }
-                    .into(),
-                );
+                let part = format!("server {}", head(&server, NAME_MAX));
+                let complaint = complaint.map(|text| head(&text, REASON_MAX).into());
+                let mut event = Event::health(to_time(time), &part, complaint);
+                event.source = Source::Mcp;
+                out.push(event.into());
             }
             Message::CallStart { time, .. } if self.open.len() >= OPEN_CALLS_MAX => {
                 out.push(self.gap(to_time(time), GapReason::TableFull, 1));
@@ -158,15 +138,30 @@ impl TapConnection {
                 let claim = serde_json::from_value(event)
                     .ok()
                     .and_then(|event| self.validate_event(event, to_time(time)));
-                out.push(claim.map_or_else(
-                    || self.gap(to_time(time), GapReason::BadLine, 1),
-                    |it| Report::Claim(Box::new(it)),
-                ));
+                out.push(match claim {
+                    Some(claim) => Report::Claim(Box::new(claim)),
+                    None => self.gap(to_time(time), GapReason::BadLine, 1),
+                });
             }
             Message::Dropped { time, count } => {
                 out.push(self.gap(to_time(time), GapReason::TapDropped, count))
             }
         }
+    }
+
+    fn deny_call(&mut self, key: u64, time: Time, rule: &str, reason: &str, out: &mut Vec<Report>) {
+        let policy = Policy {
+            rule: Some(head(rule, NAME_MAX).into()),
+            reason: Some(head(reason, REASON_MAX).into()),
+            ..Policy::default()
+        };
+        let tool = self.open.get(&key).map(|(_, tool)| tool.clone());
+        let decision = Event::new(time, Kind::PolicyDecision, Source::Mcp).with(|detail| {
+            detail.policy = Some(policy);
+            detail.tool = tool;
+        });
+        out.push(decision.into());
+        self.end_call(key, time, Status::Denied, out);
     }
 
     fn end_call(&mut self, key: u64, time: Time, status: Status, out: &mut Vec<Report>) {
@@ -180,57 +175,34 @@ impl TapConnection {
         }
     }
 
-    /// Takes only what such a sender can know.
+    /// Accepts only the kinds of event, and the fields, that a hook or a tap can know.
     fn validate_event(&self, event: Event, time: Time) -> Option<Claim> {
-        let (kind, source, detail) = (event.kind, event.source, event.detail?);
-        let mut claim = match (source, kind) {
-            (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => Claim::tool(
-                time,
-                kind,
-                source,
-                Tool {
-                    trust: self.trust,
-                    alias: None,
-                    ..detail.tool?
-                },
-            ),
-            (Source::Mcp, Kind::ToolDefine) => {
-                let Tool {
-                    name,
-                    server,
-                    description,
-                    annotations,
-                    definition,
-                    digest,
-                    truncated,
-                    ..
-                } = detail.tool?;
-                let named = Tool {
-                    name,
-                    server,
-                    trust: self.trust,
-                    truncated,
-                    ..Tool::default()
-                };
-                Claim::tool(
-                    time,
-                    kind,
-                    source,
-                    Tool {
-                        description,
-                        annotations,
-                        definition,
-                        digest,
-                        ..named
-                    },
-                )
-            }
+        let sent = event.detail?.tool?;
+        let tool = match (event.source, event.kind) {
+            (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => Tool {
+                trust: self.trust,
+                alias: None,
+                ..sent
+            },
+            (Source::Mcp, Kind::ToolDefine) => Tool {
+                name: sent.name,
+                server: sent.server,
+                description: sent.description,
+                annotations: sent.annotations,
+                definition: sent.definition,
+                digest: sent.digest,
+                truncated: sent.truncated,
+                trust: self.trust,
+                ..Tool::default()
+            },
             _ => return None,
         };
+        let mut claim = Claim::tool(time, event.kind, event.source, tool);
         claim.fit();
         Some(claim)
     }
 
+    /// Ends the open calls as lost, and leaves a gap for any input that was not read.
     pub fn close(&mut self, now: Time, out: &mut Vec<Report>) {
         if !self.line.is_empty() {
             out.push(self.gap(now, GapReason::BadLine, 1));
@@ -243,10 +215,8 @@ impl TapConnection {
     }
 
     fn call_report(&self, time: Time, kind: Kind, tool: Tool) -> Report {
-        let (seat, numbering) = (
-            Seat::Server(ServerId(self.number)),
-            tool.call.starts_with(CallIdAllocator::PREFIX).then_some(0),
-        );
+        let seat = Seat::Server(ServerId(self.number));
+        let numbering = tool.call.starts_with(CallIdAllocator::PREFIX).then_some(0);
         Report::Claim(Box::new(Claim {
             seat,
             numbering,

@@ -1,4 +1,5 @@
-//! Taking reports from taps. Nothing is ever written to them, and nothing that they send is trusted.
+//! Receives reports from taps. Nothing is ever written to a tap, and nothing that it sends is
+//! trusted.
 
 mod call_ids;
 mod connection;
@@ -20,30 +21,31 @@ use crate::event::{Event, GapReason, ProcessId, Source, Time, Trust};
 use crate::sandbox::{cgroups, process};
 
 const CONNECTIONS_MAX: usize = 128;
-/// Of a tool, a server or a call.
+/// The longest name of a tool or a server, and the longest id of a call.
 const NAME_MAX: usize = 128;
 /// How much is read from one tap before the kernel's ring gets its turn.
 const READ_MAX: usize = 256 * 1024;
-/// How many bytes a second one sandbox may send, and how many at once. Beyond that it is not read for a while, and its
-/// taps count what they have to drop.
+/// How many bytes a second one sandbox may send. Beyond that it is not read for a while, and
+/// its taps count what they have to drop.
 const RATE_MAX: f64 = 8e6;
+/// How many bytes it may send at once.
 const BURST_MAX: f64 = 16e6;
 /// Each line counts as this many bytes more.
 const LINE_COST: f64 = 1000.0;
 
 pub enum Report {
-    /// This process is a part of sandtrail.
+    /// This process is an MCP tap, and so a part of sandtrail.
     Tap(ServerId, ProcessId),
     Claim(Box<Claim>),
-    /// A bridge on the host, by its pid, has a child that is about to become its server.
+    /// A bridge on the host is about to start its server. The bridge's pid comes first.
     Server(ServerId, u32, u32),
     Inference(Handover),
 }
 
-/// The line of an inference hook, after its greeting.
+/// An inference hook's connection after its greeting, to be read by another thread.
 pub struct Handover {
     pub stream: UnixStream,
-    /// What has been read of it already.
+    /// Bytes after the greeting that were read from the stream, but not parsed.
     pub unread: Vec<u8>,
     pub capture: Capture,
     pub trust: Trust,
@@ -73,20 +75,18 @@ pub struct Ingest {
     call_ids: CallIdAllocator,
     pub clock: Clock,
     started: Time,
-    /// When the sandbox will have paid off all that it has sent.
+    /// When all that the sandbox has sent would have arrived, had it kept to `RATE_MAX`.
     budget_spent_until: Time,
 }
 
 impl Ingest {
     pub fn new(clock: Clock, started: Time) -> Ingest {
-        let call_ids = CallIdAllocator::new();
-        let (listeners, connections) = (Vec::new(), Vec::new());
         Ingest {
             senders: Senders::default(),
-            listeners,
-            connections,
+            listeners: Vec::new(),
+            connections: Vec::new(),
             last_connection_number: 0,
-            call_ids,
+            call_ids: CallIdAllocator::new(),
             clock,
             started,
             budget_spent_until: clock.now(),
@@ -111,7 +111,7 @@ impl Ingest {
         }
     }
 
-    /// Takes a sender that is known to have the right.
+    /// Adds an authorised sender, if there is room for it.
     pub fn admit(&mut self, stream: UnixStream, pid: u32, trust: Trust, out: &mut Vec<Report>) {
         if self.connections.len() >= CONNECTIONS_MAX {
             out.push(Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None).into());
@@ -120,9 +120,11 @@ impl Ingest {
         }
     }
 
-    /// Takes note of an earlier collector's event, so that ids stay unique.
+    /// Reserves the call id in an earlier collector's event, so that ids stay unique.
     pub fn recall(&mut self, event: &Event) {
-        if let Some(tool) = event.told_call().filter(|_| event.source == Source::Mcp) {
+        if event.source == Source::Mcp
+            && let Some(tool) = event.told_call()
+        {
             self.call_ids
                 .reserve(tool.alias.as_ref().unwrap_or(&tool.call));
         }
@@ -164,7 +166,7 @@ impl Ingest {
         )
     }
 
-    /// Takes what has arrived, without waiting.
+    /// Reads what has arrived, without waiting.
     pub fn read(&mut self, out: &mut Vec<Report>) {
         let waiting = self.listeners.iter().flat_map(|listener| {
             listener
@@ -191,9 +193,9 @@ impl Ingest {
 
     /// Ends the calls that are still open.
     pub fn close(&mut self, out: &mut Vec<Report>) {
-        self.connections
-            .drain(..)
-            .for_each(|mut connection| connection.close(self.clock.now(), out));
+        for mut connection in self.connections.drain(..) {
+            connection.close(self.clock.now(), out);
+        }
     }
 
     fn accept(&mut self, stream: UnixStream, out: &mut Vec<Report>) {
@@ -207,19 +209,16 @@ impl Ingest {
             .as_ref()
             .and_then(|cgroup| Some(cgroups::folder_of(pid).ok()?.starts_with(cgroup)));
         if ![0, self.senders.uid].contains(&peer.uid) && is_inside != Some(true) {
-            return log::debug!("refused a report from process {pid}, which is not the sandbox's");
+            log::debug!("refused a report from process {pid}, which is not the sandbox's");
+            return;
         }
         let is_on_host = is_inside == Some(false) || self.senders.caller == Some(pid);
-        self.admit(
-            stream,
-            pid,
-            if is_on_host {
-                Trust::Host
-            } else {
-                Trust::Sandbox
-            },
-            out,
-        );
+        let trust = if is_on_host {
+            Trust::Host
+        } else {
+            Trust::Sandbox
+        };
+        self.admit(stream, pid, trust, out);
     }
 
     /// Returns whether the connection is still open.
@@ -232,10 +231,7 @@ impl Ingest {
             Ok(len) => len == READ_MAX,
             Err(error) => error.kind() == ErrorKind::WouldBlock,
         };
-        let cost = bytes.len() as f64
-            + bytes.iter().filter(|byte| **byte == b'\n').count() as f64 * LINE_COST;
-        self.budget_spent_until = self.budget_spent_until.max(self.clock.now())
-            + Duration::from_secs_f64((cost / RATE_MAX).min(1.0));
+        self.spend_budget(&bytes);
         let mut bad_lines = 0;
         let mut used = 0;
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
@@ -250,36 +246,31 @@ impl Ingest {
                 Ok(Message::Hello { protocol, .. } | Message::Inference { protocol, .. })
                     if protocol != PROTOCOL =>
                 {
-                    let reason = format!(
-                        "a tap speaks protocol {protocol}, and this collector {PROTOCOL}; use one release of sandtrail for both"
-                    );
-                    log::warn!("{reason}");
-                    out.push(Event::health(self.clock.now(), "ingest", Some(reason)).into());
+                    out.push(self.protocol_mismatch(protocol));
                     connection.line = line;
                     return false;
                 }
                 Ok(Message::Inference { capture, .. }) => {
-                    let (unread, trust) = (bytes[used..].to_vec(), connection.trust);
-                    out.extend(connection.stream.try_clone().map(|stream| {
-                        Report::Inference(Handover {
+                    if let Ok(stream) = connection.stream.try_clone() {
+                        out.push(Report::Inference(Handover {
                             stream,
-                            unread,
+                            unread: bytes[used..].to_vec(),
                             capture,
-                            trust,
-                        })
-                    }));
+                            trust: connection.trust,
+                        }));
+                    }
                     connection.is_handed_over = true;
                     return false;
                 }
                 Ok(message) if line.len() <= LINE_MAX => {
                     // A sender can lie about the time, or live in a time namespace.
-                    let date = |time: u64| {
+                    let to_time = |time: u64| {
                         self.clock
                             .date(time)
                             .min(self.clock.now())
                             .max(self.started)
                     };
-                    connection.handle(message, &mut self.call_ids, date, out);
+                    connection.handle(message, &mut self.call_ids, to_time, out);
                 }
                 _ => bad_lines += u64::from(!line.trim_ascii().is_empty()),
             }
@@ -289,17 +280,31 @@ impl Ingest {
         }
         is_open
     }
+
+    fn spend_budget(&mut self, bytes: &[u8]) {
+        let lines = bytes.iter().filter(|byte| **byte == b'\n').count();
+        let cost = bytes.len() as f64 + lines as f64 * LINE_COST;
+        let delay = Duration::from_secs_f64((cost / RATE_MAX).min(1.0));
+        self.budget_spent_until = self.budget_spent_until.max(self.clock.now()) + delay;
+    }
+
+    fn protocol_mismatch(&self, protocol: u32) -> Report {
+        let reason = format!(
+            "a tap speaks protocol {protocol}, and this collector {PROTOCOL}; \
+             use one release of sandtrail for both"
+        );
+        log::warn!("{reason}");
+        Event::health(self.clock.now(), "ingest", Some(reason)).into()
+    }
 }
 
-/// What a sender's bytes come to.
+/// The claims that result from a sender writing `bytes`.
 #[cfg(any(fuzzing, test))]
 pub fn claims_in(bytes: &[u8]) -> Vec<Claim> {
     let (mut sender, stream) = UnixStream::pair().unwrap();
-    let (mut ingest, mut reports, mut rest) = (
-        Ingest::new(Clock::new(), Time(0)),
-        Vec::new(),
-        bytes.chunks(64 * 1024),
-    );
+    let mut ingest = Ingest::new(Clock::new(), Time(0));
+    let mut reports = Vec::new();
+    let mut rest = bytes.chunks(64 * 1024);
     ingest.adopt(stream, None, Trust::Sandbox);
     while ingest.connections() > 0 {
         let _ = match rest.next() {

@@ -1,4 +1,4 @@
-//! The tools that a server lists, each reported when it is first seen or has changed.
+//! Tracks the tools that a server lists, to report each one when it is new or has changed.
 
 use serde_json::{Map, Value};
 
@@ -18,7 +18,7 @@ impl ToolDefinitions {
         ToolDefinitions(Recent::new(TOOLS_MAX))
     }
 
-    /// The `tool.define` events for a result that may be a list of tools.
+    /// Returns a `tool.define` event for each new or changed tool that `result` lists.
     pub fn changed(&mut self, result: &Object, server: &str) -> Vec<Event> {
         result
             .objects("tools")
@@ -37,15 +37,17 @@ impl ToolDefinitions {
                 .filter(|(key, _)| key != "name" && key != "_meta")
                 .collect(),
         );
-        let (key, digest) = (fingerprint(&[name.as_bytes()]), digest(&whole));
+        let key = fingerprint(&[name.as_bytes()]);
+        let digest = digest(&whole);
         if self.0.get(&key) == Some(&digest) {
             return None;
         }
         self.0.insert(key, digest);
         let rest: &mut Map<String, Value> = whole.as_object_mut()?;
-        let description = listed
-            .text("description")
-            .inspect(|_| _ = rest.shift_remove("description"));
+        let description = listed.text("description");
+        if description.is_some() {
+            rest.shift_remove("description");
+        }
         let tool = Tool {
             name: name.into(),
             server: Some(server.to_owned()),

@@ -1,16 +1,14 @@
-//! The fuzzer's way in.
+//! The fuzz target for MCP messages.
 
 use super::lines::McpLine;
 use super::session::McpSession;
 use super::{Policy, rpc};
 use crate::source::json::Object;
 
-/// LineSplitter are the client's and the server's in turn. Returns what the tap would report.
+/// Treats the lines as alternately the client's and the server's. Returns the tap's reports.
 pub fn conversation(bytes: &[u8]) -> Vec<u8> {
-    let (mut session, policy) = (
-        McpSession::new(None, "server".into()),
-        Policy::new(&[], &["rm".into()], true).unwrap(),
-    );
+    let mut session = McpSession::new(None, "server".into());
+    let policy = Policy::new(&[], &["rm".into()], true).unwrap();
     let mut reports = Vec::new();
     for (line, turn) in bytes.split(|byte| *byte == b'\n').zip(0..) {
         reports.extend(if turn % 2 == 0 {
@@ -20,12 +18,9 @@ pub fn conversation(bytes: &[u8]) -> Vec<u8> {
         });
         for text in rpc::split(line).unwrap_or_default().0 {
             let message = Object::parse(&text).unwrap();
-            reports.extend(
-                policy
-                    .check(&message)
-                    .into_iter()
-                    .flat_map(|denial| session.report_denial(&text, &denial, turn)),
-            );
+            if let Some(denial) = policy.check(&message) {
+                reports.extend(session.report_denial(&text, &denial, turn));
+            }
             if let Some(answer) = &policy.filter_list(&message) {
                 assert!(Object::parse(answer).is_some());
             }

@@ -1,4 +1,4 @@
-//! Putting lines back together from a stream's chunks, in bounded memory.
+//! Reassembles lines from a stream's chunks, in bounded memory.
 
 /// The longest message that is parsed. Longer ones are passed on all the same.
 pub const MESSAGE_MAX: usize = 16 << 20;
@@ -26,7 +26,7 @@ impl LineSplitter {
         }
     }
 
-    /// Hands over each line that `chunk` completes.
+    /// Calls `on_line` for each line that `chunk` completes.
     pub fn feed(&mut self, chunk: &[u8], mut on_line: impl FnMut(McpLine)) {
         for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
             self.pending.extend(piece);
@@ -40,7 +40,7 @@ impl LineSplitter {
         }
     }
 
-    /// Hands over what is left, as at the end of the stream.
+    /// Calls `on_line` with any incomplete line, as at the end of the stream.
     pub fn finish(&mut self, mut on_line: impl FnMut(McpLine)) {
         let line = std::mem::take(&mut self.pending);
         if std::mem::take(&mut self.is_too_long) {
@@ -65,11 +65,15 @@ mod tests {
 
         #[test]
         fn lines_do_not_depend_on_the_chunks(text in "[ab\r\n]{0,40}", size in 1..10_usize) {
-            let (mut lines, mut found) = (LineSplitter::with_limit(MESSAGE_MAX), Vec::new());
+            let mut lines = LineSplitter::with_limit(MESSAGE_MAX);
+            let mut found = Vec::new();
             let mut on_line = |line: McpLine| found.push(format!("{line:?}"));
-            text.as_bytes().chunks(size).for_each(|chunk| lines.feed(chunk, &mut on_line));
+            for chunk in text.as_bytes().chunks(size) {
+                lines.feed(chunk, &mut on_line);
+            }
             lines.finish(&mut on_line);
-            let expected: Vec<_> = text.split_inclusive('\n').map(|line| format!("{:?}", McpLine::Whole(line.as_bytes()))).collect();
+            let describe = |line: &str| format!("{:?}", McpLine::Whole(line.as_bytes()));
+            let expected: Vec<_> = text.split_inclusive('\n').map(describe).collect();
             prop_assert_eq!(found, expected);
         }
     }

@@ -1,4 +1,4 @@
-//! MCP as a format: its lines and messages, the calls and definitions among them, and which of them may pass.
+//! The MCP protocol: splitting lines, finding calls and tool definitions, and the tool policy.
 
 mod definitions;
 #[cfg(any(fuzzing, test))]

@@ -1,4 +1,4 @@
-//! Which tools may be called.
+//! Decides which MCP tools may be called, from `--allow` and `--deny`.
 
 use anyhow::{Context, Result};
 use globset::{Glob, GlobMatcher};
@@ -26,14 +26,14 @@ pub struct Denial {
 }
 
 impl Policy {
-    /// Where nothing is allowed `allow_by_default`, or something is by name, all the rest is denied.
+    /// A tool that no rule matches is allowed only with `allow_by_default` and an empty `allow`.
     pub fn new(allow: &[String], deny: &[String], allow_by_default: bool) -> Result<Policy> {
         let compile = |globs: &[String]| -> Result<Vec<_>> {
             globs
                 .iter()
                 .map(|glob| {
                     Ok(Glob::new(glob)
-                        .with_context(|| format!("{glob} is no glob"))?
+                        .with_context(|| format!("{glob} is not a valid glob pattern"))?
                         .compile_matcher())
                 })
                 .collect()
@@ -45,25 +45,25 @@ impl Policy {
         })
     }
 
-    /// Why a client's message must not reach the server, if it must not.
+    /// Returns a denial if the client's message must not reach the server.
     pub fn check(&self, message: &Object) -> Option<Denial> {
-        let (params, method) = (message.object("params"), message.text("method"));
-        if is_ambiguous(message)
-            || is_ambiguous(&params)
-            || (message.raw("method").is_some() && method.is_none())
-        {
+        let params = message.object("params");
+        let method = message.text("method");
+        let has_invalid_method = message.raw("method").is_some() && method.is_none();
+        if is_ambiguous(message) || is_ambiguous(&params) || has_invalid_method {
             return Some(Denial::unreadable("the message can be read in two ways"));
         }
-        // No server should be so lax, but one may be.
-        method.filter(|method| method.trim().eq_ignore_ascii_case("tools/call"))?;
-        params
-            .text("name")
-            .map_or(Some(Denial::unreadable("the call names no tool")), |tool| {
-                self.check_tool(tool)
-            })
+        // A lenient server might ignore case and spaces in the method.
+        if !method?.trim().eq_ignore_ascii_case("tools/call") {
+            return None;
+        }
+        match params.text("name") {
+            Some(tool) => self.check_tool(tool),
+            None => Some(Denial::unreadable("the call names no tool")),
+        }
     }
 
-    /// A server's answer without the tools that are denied, if it lists any.
+    /// Removes denied tools from a server's list. Returns `None` if there is nothing to remove.
     pub fn filter_list(&self, answer: &Object) -> Option<String> {
         let tools: Vec<&RawValue> = answer.object("result").get("tools")?;
         let is_allowed = |tool: &&str| {
@@ -76,8 +76,10 @@ impl Policy {
             .map(|tool| tool.get())
             .filter(is_allowed)
             .collect();
-        (allowed.len() < tools.len())
-            .then(|| answer.with(&["result", "tools"], &format!("[{}]", allowed.join(","))))
+        if allowed.len() == tools.len() {
+            return None;
+        }
+        Some(answer.with(&["result", "tools"], &format!("[{}]", allowed.join(","))))
     }
 
     fn check_tool(&self, tool: String) -> Option<Denial> {
@@ -134,7 +136,8 @@ impl Denial {
     }
 }
 
-/// Parsers differ on which of two members with one name counts, and Go's ignores case, even that of `ſ`.
+/// Whether a server could read a routing key differently. Parsers disagree on which of two
+/// duplicate keys counts, and Go's ignores case, even matching `ſ` to `s`.
 fn is_ambiguous(object: &Object) -> bool {
     ROUTING_KEYS.iter().any(|name| {
         let alike: Vec<_> = object

@@ -1,4 +1,4 @@
-//! JSON-RPC messages that are passed on as they were written.
+//! Splits, joins and builds JSON-RPC messages, keeping their original text.
 
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -12,7 +12,8 @@ pub const INTERNAL_ERROR: i64 = -32603;
 pub const DENIED: i64 = -32001;
 pub const HEADER_MISMATCH: i64 = -32020;
 
-/// The objects in a body or a line, each on one line, and whether they came as a batch. `None` unless it is all strict JSON.
+/// Returns the messages in `bytes`, each on one line, and whether they came as a batch. Returns
+/// `None` unless all of it is strict JSON, with at least one message.
 pub fn split(bytes: &[u8]) -> Option<(Vec<String>, bool)> {
     let text = str::from_utf8(bytes)
         .ok()?
@@ -24,11 +25,16 @@ pub fn split(bytes: &[u8]) -> Option<(Vec<String>, bool)> {
     } else {
         vec![serde_json::from_str(text).ok()?]
     };
-    // In JSON these can only be spaces, but a server would take either for the end of a message.
-    let one_line =
-        |part: &&RawValue| Object::parse(part.get()).map(|_| part.get().replace(['\r', '\n'], " "));
-    Some((parts.iter().map(one_line).collect::<Option<_>>()?, is_batch))
-        .filter(|_| !parts.is_empty())
+    if parts.is_empty() {
+        return None;
+    }
+    let mut messages = Vec::with_capacity(parts.len());
+    for part in parts {
+        Object::parse(part.get())?;
+        // In JSON, line breaks are only whitespace, but a server would end the message at one.
+        messages.push(part.get().replace(['\r', '\n'], " "));
+    }
+    Some((messages, is_batch))
 }
 
 pub fn join(messages: &[String], is_batch: bool) -> String {
@@ -39,7 +45,7 @@ pub fn join(messages: &[String], is_batch: bool) -> String {
     }
 }
 
-/// `id` is JSON.
+/// Builds an error response. `id` is JSON text.
 pub fn error(id: Option<&str>, code: i64, message: &str, data: Value) -> String {
     let mut error = json!({"code": code, "message": message});
     if !data.is_null() {

@@ -1,4 +1,4 @@
-//! Finding the calls in a JSON-RPC conversation.
+//! Finds the tool calls in an MCP conversation, and pairs each with its response.
 
 use std::sync::LazyLock;
 
@@ -14,7 +14,7 @@ use crate::event::text::head;
 use crate::source::arguments;
 use crate::source::json::{Object, strict};
 
-/// Where clients put their own id for a call, in `_meta`.
+/// The `_meta` keys in which agents put their own id for a call.
 const CALL_ID_META_KEYS: [&str; 2] = ["claudecode/toolUseId", "callId"];
 /// When there are this many unanswered calls, the oldest is given up as lost.
 const OPEN_MAX: usize = 256;
@@ -22,10 +22,8 @@ const NAME_MAX: usize = 1024;
 
 /// The id of an answer, at the start or at the end of a message too long to parse.
 static OVERSIZED_ID_PATTERNS: LazyLock<[Option<Regex>; 2]> = LazyLock::new(|| {
-    let (version, id) = (
-        r#""jsonrpc"\s*:\s*"2\.0""#,
-        r#""id"\s*:\s*(-?[0-9]+|"[^"\\]*")"#,
-    );
+    let version = r#""jsonrpc"\s*:\s*"2\.0""#;
+    let id = r#""id"\s*:\s*(-?[0-9]+|"[^"\\]*")"#;
     let first = format!(
         r#"(?-u)^\s*\{{\s*(?:{version}\s*,\s*)?{id}\s*,\s*(?:{version}\s*,\s*)?"(?:result|error)""#
     );
@@ -37,7 +35,7 @@ pub struct McpSession {
     server: String,
     /// The user gave the name, so the server's own does not replace it.
     has_user_name: bool,
-    /// JSON-RPC ids, where 1 is not "1", with the keys that the collector knows them by.
+    /// Unanswered calls, oldest first: the JSON-RPC id, where 1 is not "1", and the key in reports.
     open: Vec<(Value, u64)>,
     last_key: u64,
     definitions: ToolDefinitions,
@@ -45,13 +43,12 @@ pub struct McpSession {
 
 impl McpSession {
     pub fn new(name: Option<String>, program: String) -> McpSession {
-        let (has_user_name, definitions) = (name.is_some(), ToolDefinitions::new());
         McpSession {
-            has_user_name,
+            has_user_name: name.is_some(),
             server: name.unwrap_or(program),
             open: Vec::new(),
             last_key: 0,
-            definitions,
+            definitions: ToolDefinitions::new(),
         }
     }
 
@@ -62,7 +59,7 @@ impl McpSession {
         let mut reports = Vec::new();
         let text = strict(String::from_utf8_lossy(bytes));
         let messages = parse_messages(&text);
-        // A laxer server may find a call in it.
+        // A more lenient server might find a call in a line that we cannot parse.
         if messages.is_empty() && text.contains("tools") {
             reports.push(Message::Dropped { time, count: 1 });
         }
@@ -94,52 +91,51 @@ impl McpSession {
             }
         };
         let mut reports = Vec::new();
-        // The server numbers its own requests, and may use an id that the client has open.
-        for answer in parse_messages(&strict(String::from_utf8_lossy(bytes)))
-            .iter()
-            .filter(|message| message.raw("method").is_none())
-        {
-            let result = answer.object("result");
-            let about = [
-                result.object("serverInfo"),
-                result
-                    .object("_meta")
-                    .object("io.modelcontextprotocol/serverInfo"),
-            ];
-            if let Some(name) = about
-                .iter()
-                .find_map(|about| about.get::<String>("name"))
-                .filter(|_| !self.has_user_name)
-            {
-                self.server = head(&name, NAME_MAX).to_owned();
+        let text = strict(String::from_utf8_lossy(bytes));
+        for message in parse_messages(&text) {
+            // The server numbers its own requests, and may use an id that the client has open.
+            if message.raw("method").is_none() {
+                self.handle_response(&message, time, &mut reports);
             }
-            let has_error = answer.raw("error").is_some_and(|error| error != "null");
-            let outcome = if has_error || result.get("isError") == Some(true) {
-                Outcome::Error
-            } else {
-                Outcome::Ok
-            };
-            let end = self.end(answer.get("id"), time, outcome);
-            if end.is_none() {
-                let news = self
-                    .definitions
-                    .changed(&result, &self.server)
-                    .into_iter()
-                    .flat_map(serde_json::to_value);
-                reports.extend(news.map(|event| Message::Event { time, event }));
-            }
-            reports.extend(end);
         }
         reports
+    }
+
+    fn handle_response(&mut self, response: &Object, time: u64, reports: &mut Vec<Message>) {
+        let result = response.object("result");
+        if !self.has_user_name
+            && let Some(name) = server_name(&result)
+        {
+            self.server = head(&name, NAME_MAX).to_owned();
+        }
+        let has_error = response.raw("error").is_some_and(|error| error != "null");
+        let outcome = if has_error || result.get("isError") == Some(true) {
+            Outcome::Error
+        } else {
+            Outcome::Ok
+        };
+        if let Some(end) = self.end(response.get("id"), time, outcome) {
+            reports.push(end);
+            return;
+        }
+        for definition in self.definitions.changed(&result, &self.server) {
+            if let Ok(event) = serde_json::to_value(definition) {
+                reports.push(Message::Event { time, event });
+            }
+        }
     }
 
     /// Reports a client's message that was not passed on.
     pub fn report_denial(&mut self, message: &str, denial: &Denial, time: u64) -> Vec<Message> {
         let mut reports = Vec::new();
-        let request = Object::parse(message).filter(|_| denial.tool.is_some());
-        // Under a key of its own, since its id may be that of a call that is open.
-        reports.extend(request.map(|request| self.call_start(&request, time)));
-        let key = if reports.is_empty() { 0 } else { self.last_key };
+        let mut key = 0;
+        if denial.tool.is_some()
+            && let Some(request) = Object::parse(message)
+        {
+            // The call is not added to `open`, since its id may be that of another open call.
+            reports.push(self.call_start(&request, time));
+            key = self.last_key;
+        }
         reports.push(Message::CallDenied {
             time,
             key,
@@ -167,12 +163,14 @@ impl McpSession {
 
     fn start(&mut self, request: &Object, time: u64, reports: &mut Vec<Message>) {
         let id: Option<Value> = request.get("id");
-        let oldest = (self.open.len() >= OPEN_MAX).then(|| self.open[0].0.clone());
-        reports.extend(
-            [id.clone(), oldest]
-                .into_iter()
-                .filter_map(|id| self.end(id, time, Outcome::Lost)),
-        );
+        let oldest = if self.open.len() >= OPEN_MAX {
+            Some(self.open[0].0.clone())
+        } else {
+            None
+        };
+        // If the client reuses an id, the earlier call's response cannot be recognised.
+        reports.extend(self.end(id.clone(), time, Outcome::Lost));
+        reports.extend(self.end(oldest, time, Outcome::Lost));
 
         reports.push(self.call_start(request, time));
         match id {
@@ -221,6 +219,17 @@ impl McpSession {
     }
 }
 
+/// The name that a server gives itself in a result.
+fn server_name(result: &Object) -> Option<String> {
+    result.object("serverInfo").get("name").or_else(|| {
+        result
+            .object("_meta")
+            .object("io.modelcontextprotocol/serverInfo")
+            .get("name")
+    })
+}
+
+/// Finds a response's id in the two ends of a message that is too long to parse.
 pub fn id_of_oversized(head: &[u8], tail: &[u8]) -> Option<Value> {
     let find = |(pattern, end): (&Option<Regex>, &[u8])| {
         serde_json::from_slice(&pattern.as_ref()?.captures(end)?[1]).ok()
@@ -246,130 +255,4 @@ fn parse_messages(line: &str) -> Vec<Object<'_>> {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// LineSplitter that start with `>` are the client's, and with `<` the server's.
-    fn reports(lines: &[&str]) -> Vec<String> {
-        let mut session = McpSession::new(None, "program".into());
-        let mut reports = Vec::new();
-        for line in lines {
-            let parsed = McpLine::Whole(&line.as_bytes()[1..]);
-            reports.extend(if line.starts_with('>') {
-                session.handle_client_line(parsed, 0)
-            } else {
-                session.handle_server_line(parsed, 0)
-            });
-        }
-        reports.extend(session.close(0));
-        let describe = |report: Message| match report {
-            Message::CallStart {
-                key,
-                id,
-                server,
-                name,
-                ..
-            } => {
-                format!("{key} {server} {name} {}", id.unwrap_or_default())
-            }
-            Message::CallEnd { key, outcome, .. } => format!("{key} {outcome:?}"),
-            other => format!("{other:?}"),
-        };
-        reports
-            .into_iter()
-            .map(|report| describe(report).trim().to_owned())
-            .collect()
-    }
-
-    #[test]
-    fn answers_are_paired_by_typed_id_and_direction() {
-        let found = reports(&[
-            r#"<{"id":0,"result":{"serverInfo":{"name":"notes"}}}"#,
-            r#">{"id":1,"method":"tools/call","params":{"name":"a","_meta":{"claudecode/toolUseId":"toolu_1"}}}"#,
-            "> \u{feff}not json",
-            ">\u{feff}[{\"id\":\"1\",\"method\":\"tools\\/call\",\"params\":{\"name\":\"b\"}}]\r\n",
-            r#"<{"id":1,"method":"roots/list"}"#,
-            r#">{"id":1,"result":{}}"#,
-            r#"<{"id":"1","result":{"isError":true}}"#,
-            r#"<{"id":1,"result":{},"error":null}"#,
-        ]);
-        assert_eq!(found, ["1 notes a toolu_1", "2 notes b", "2 Error", "1 Ok"]);
-    }
-
-    #[test]
-    fn lax_json_is_read_and_the_unreadable_is_counted() {
-        let lax = r#"{"a":[NaN,-Infinity],"b":"NaN \" \ud800 \ud83d\ude00 \\ud800"}"#;
-        assert_eq!(
-            strict(lax.into()),
-            r#"{"a":[null,null],"b":"NaN \" \ufffd \ud83d\ude00 \\ud800"}"#
-        );
-        let found = reports(&[
-            r#">{"id":1,"method":"tools/call","params":{"name":"a","arguments":{"x":NaN}}}"#,
-            r#">{"method":"tools/call","#,
-        ]);
-        assert_eq!(
-            found,
-            ["1 program a", "Dropped { time: 0, count: 1 }", "1 Lost"]
-        );
-    }
-
-    #[test]
-    fn every_way_of_ending_is_reported() {
-        let call = |id: u8| {
-            format!(
-                r#">{{"id":0,"id":{id},"method":"tools/call","params":{{"name":"a","arguments":"\ud800"}}}}"#
-            )
-        };
-        let cancel = r#">{"method":"notifications/cancelled","params":{"requestId":1}}"#;
-        let found = reports(&[
-            &call(1),
-            &call(2),
-            &call(3),
-            cancel,
-            r#"<{"id":2,"error":{"code":1}}"#,
-            r#"<{"id":1,"result":{}}"#,
-        ]);
-        assert_eq!(found[3..], ["1 Cancelled", "2 Error", "3 Lost"]);
-    }
-
-    #[test]
-    fn an_answer_too_long_to_parse_still_ends_its_call() {
-        let ends: [(&[u8], &[u8]); 2] = [
-            (br#"{"jsonrpc":"2.0","id":7,"result":{"#, b"}}\n"),
-            (br#"{"result":{"#, b"},\"jsonrpc\":\"2.0\",\"id\":7}\n"),
-        ];
-        for (head, tail) in ends {
-            let mut session = McpSession::new(None, "program".into());
-            session.handle_client_line(McpLine::Whole(br#"{"id":7,"method":"tools/call"}"#), 0);
-            assert_eq!(
-                session.handle_server_line(McpLine::TooLong { head, tail }, 0),
-                [Message::CallEnd {
-                    time: 0,
-                    key: 1,
-                    outcome: Outcome::Ok
-                }]
-            );
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded(500))]
-
-        #[test]
-        fn every_call_ends_once(lines in prop::collection::vec(
-            r#"[<>]\[?\{("id":(1|2|"1"|null),)?("method":"(tools/call|notifications/cancelled)",)?"(params|result)":\{("requestId":1)?\}\}\]?"#,
-            0..30,
-        )) {
-            let found = reports(&lines.iter().map(String::as_str).collect::<Vec<_>>());
-            let keys = |is_start: bool| {
-                let reports = found.iter().filter(|report| report.contains("program") == is_start && !report.starts_with("Dropped"));
-                let mut keys: Vec<_> = reports.map(|report| report.split(' ').next()).collect();
-                keys.sort();
-                keys
-            };
-            prop_assert_eq!(keys(true), keys(false));
-        }
-    }
-}
+mod tests;

@@ -1,6 +1,6 @@
 //! OpenAI's Chat Completions, and the many servers that imitate it.
 
-use super::{ModelReply, ModelToolCall, ModelToolResult, latest};
+use super::{ModelReply, ModelToolCall, ModelToolResult, since_last_reply};
 use crate::source::json::Object;
 
 pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
@@ -22,6 +22,7 @@ pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
         let message = choice
             .get("delta")
             .unwrap_or_else(|| choice.object("message"));
+        // Each choice numbers its calls from zero, so the index also holds the choice.
         let first = u64::from(choice.get::<u32>("index").unwrap_or(0)) << 32;
         reply.push_text(message.text("content").or(choice.text("text")));
         reply.has_output |= ["reasoning", "reasoning_content"]
@@ -29,7 +30,8 @@ pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
             .any(|key| message.text(key).is_some_and(|it| !it.is_empty()));
         for (position, call) in (0..).zip(message.objects("tool_calls")) {
             let index = first | u64::from(call.get::<u32>("index").unwrap_or(position));
-            let (function, custom) = (call.object("function"), call.object("custom"));
+            let function = call.object("function");
+            let custom = call.object("custom");
             let name = function
                 .text("name")
                 .or(custom.text("name"))
@@ -58,14 +60,9 @@ pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
     }
     if let Some(usage) = chunk.get::<Object>("usage") {
         let details = usage.object("prompt_tokens_details");
-        (reply.inference.input_tokens, reply.inference.output_tokens) =
-            (usage.get("prompt_tokens"), usage.get("completion_tokens"));
-        (
-            reply.inference.cache_read_tokens,
-            reply.inference.cache_write_tokens,
-        ) = (
-            details.get("cached_tokens"),
-            details.get("cache_write_tokens"),
-        );
+        reply.inference.input_tokens = usage.get("prompt_tokens");
+        reply.inference.output_tokens = usage.get("completion_tokens");
+        reply.inference.cache_read_tokens = details.get("cached_tokens");
+        reply.inference.cache_write_tokens = details.get("cache_write_tokens");
     }
 }

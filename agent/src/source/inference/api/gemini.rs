@@ -1,6 +1,6 @@
 //! Gemini's generateContent.
 
-use super::{ModelReply, ModelToolCall, ModelToolResult, latest};
+use super::{ModelReply, ModelToolCall, ModelToolResult, since_last_reply};
 use crate::source::json::Object;
 
 pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
@@ -37,10 +37,9 @@ pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
     for candidate in chunk.objects("candidates") {
         for part in candidate.object("content").objects("parts") {
             reply.has_output = true;
-            reply.push_text(
-                part.text("text")
-                    .filter(|_| part.get("thought") != Some(true)),
-            );
+            if part.get("thought") != Some(true) {
+                reply.push_text(part.text("text"));
+            }
             if let Some(call) = part.get::<Object>("functionCall") {
                 reply.push_call(ModelToolCall {
                     id: call.text("id"),
@@ -60,10 +59,8 @@ pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
         let output = ["candidatesTokenCount", "thoughtsTokenCount"]
             .into_iter()
             .filter_map(|key| usage.get::<u64>(key));
-        (reply.inference.input_tokens, reply.inference.output_tokens) = (
-            usage.get("promptTokenCount"),
-            output.reduce(u64::saturating_add),
-        );
+        reply.inference.input_tokens = usage.get("promptTokenCount");
+        reply.inference.output_tokens = output.reduce(u64::saturating_add);
         reply.inference.cache_read_tokens = usage.get("cachedContentTokenCount");
     }
 }

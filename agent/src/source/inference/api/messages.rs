@@ -1,6 +1,6 @@
 //! Anthropic's Messages.
 
-use super::{ModelReply, ModelToolCall, ModelToolResult, latest};
+use super::{ModelReply, ModelToolCall, ModelToolResult, since_last_reply};
 use crate::source::json::Object;
 
 pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
@@ -20,14 +20,15 @@ pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
 }
 
 pub fn parse_response(event: &Object, reply: &mut ModelReply) {
-    let (index, delta) = (event.get("index").unwrap_or(0), event.object("delta"));
+    let index = event.get("index").unwrap_or(0);
+    let delta = event.object("delta");
     match &*event.text("type").unwrap_or_default() {
         // Not streamed.
         "message" => {
             reply.set_identity(event.text("id"), event.text("model"));
-            (0..)
-                .zip(event.objects("content"))
-                .for_each(|(index, content)| parse_block(&content, index, reply));
+            for (index, block) in (0..).zip(event.objects("content")) {
+                parse_block(&block, index, reply);
+            }
             parse_usage(&event.object("usage"), reply);
             reply.finish();
         }
@@ -35,7 +36,7 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
             let message = event.object("message");
             reply.set_identity(message.text("id"), message.text("model"));
             parse_usage(&message.object("usage"), reply);
-            // This early, it is a placeholder.
+            // The count in the first event is only a placeholder.
             reply.inference.output_tokens = None;
         }
         "content_block_start" => parse_block(&event.object("content_block"), index, reply),
@@ -44,17 +45,20 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
             reply.push_text(delta.text("text"));
             reply.push_arguments(index, delta.text("partial_json"));
         }
-        "content_block_stop" => _ = reply.close_call(index),
+        "content_block_stop" => reply.close_call(index),
         "message_delta" => {
             parse_usage(&event.object("usage"), reply);
             reply.has_finished |= delta.text("stop_reason").is_some();
         }
-        "message_stop" => (reply.has_finished, reply.is_complete) = (true, true),
+        "message_stop" => {
+            reply.has_finished = true;
+            reply.is_complete = true;
+        }
         _ => {}
     }
 }
 
-/// A `server_tool_use` does not run in the sandbox.
+/// Ignores `server_tool_use` blocks, because those tools do not run in the sandbox.
 fn parse_block(block: &Object, index: u64, reply: &mut ModelReply) {
     reply.push_text(block.text("text"));
     if block.is("type", "tool_use") {
@@ -71,7 +75,8 @@ fn parse_block(block: &Object, index: u64, reply: &mut ModelReply) {
     }
 }
 
-/// Each count is the total so far. `input_tokens` leaves out the cached ones, and ours does not.
+/// Each count is a running total. The API's `input_tokens` excludes cached tokens, whereas ours
+/// includes them.
 fn parse_usage(usage: &Object, reply: &mut ModelReply) {
     let counts = &mut reply.inference;
     let cached = |read: Option<u64>, written: Option<u64>| {

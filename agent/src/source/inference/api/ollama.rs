@@ -22,8 +22,9 @@ pub fn parse_response(line: &Object, reply: &mut ModelReply) {
         });
     }
     if line.get("done") == Some(true) {
-        (reply.inference.input_tokens, reply.inference.output_tokens) =
-            (line.get("prompt_eval_count"), line.get("eval_count"));
-        (reply.has_finished, reply.is_complete) = (true, true);
+        reply.inference.input_tokens = line.get("prompt_eval_count");
+        reply.inference.output_tokens = line.get("eval_count");
+        reply.has_finished = true;
+        reply.is_complete = true;
     }
 }

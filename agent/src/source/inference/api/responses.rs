@@ -6,7 +6,8 @@ use super::{ModelReply, ModelToolCall, ModelToolResult};
 use crate::event::Status;
 use crate::source::json::{Object, value_or_text};
 
-/// Calls and their outputs can alternate, so the last reply's cannot be told from the rest. Known ids are what counts.
+/// How many of a request's last results are reported. Calls and outputs can alternate, so the
+/// last reply's results cannot be separated from older ones. They are matched by id later.
 const RESULTS_MAX: usize = 64;
 
 pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
@@ -20,19 +21,17 @@ pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
         .filter(is_output)
         .collect();
     let latest = outputs.split_off(outputs.len().saturating_sub(RESULTS_MAX));
-    let outcome = |item: &Object| ModelToolResult {
+    let to_result = |item: &Object| ModelToolResult {
         id: item.text("call_id"),
         terminal: item.raw("output").and_then(crate::source::result::terminal),
         ..ModelToolResult::default()
     };
-    latest.iter().map(outcome).collect()
+    latest.iter().map(to_result).collect()
 }
 
 pub fn parse_response(event: &Object, reply: &mut ModelReply) {
-    let (kind, index) = (
-        event.text("type").unwrap_or_default(),
-        event.get("output_index").unwrap_or(0),
-    );
+    let kind = event.text("type").unwrap_or_default();
+    let index = event.get("output_index").unwrap_or(0);
     match kind.strip_prefix("response.") {
         // Not streamed.
         None if event.raw("output").is_some() => {
@@ -41,7 +40,9 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
                 .into_iter()
                 .filter(|item| item.is("type", "message"))
                 .flat_map(|it| it.objects("content"));
-            texts.for_each(|part| reply.push_text(part.text("text")));
+            for part in texts {
+                reply.push_text(part.text("text"));
+            }
             parse_complete_response(event, reply);
         }
         Some("created") => reply.set_identity(
@@ -49,9 +50,9 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
             event.object("response").text("model"),
         ),
         Some("output_item.added") if event.object("item").is("type", "function_call") => {
-            parse_call(&event.object("item"))
-                .into_iter()
-                .for_each(|call| reply.begin_call(index, call))
+            if let Some(call) = parse_call(&event.object("item")) {
+                reply.begin_call(index, call);
+            }
         }
         Some("function_call_arguments.delta") => reply.push_arguments(index, event.text("delta")),
         Some("output_item.done") => parse_item(&event.object("item"), index, reply),
@@ -66,42 +67,27 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
 
 fn parse_complete_response(response: &Object, reply: &mut ModelReply) {
     reply.set_identity(response.text("id"), response.text("model"));
-    (0..)
-        .zip(response.objects("output"))
-        .for_each(|(index, output)| parse_item(&output, index, reply));
+    for (index, item) in (0..).zip(response.objects("output")) {
+        parse_item(&item, index, reply);
+    }
     let usage = response.object("usage");
     let details = usage.object("input_tokens_details");
-    (reply.inference.input_tokens, reply.inference.output_tokens) =
-        (usage.get("input_tokens"), usage.get("output_tokens"));
-    (
-        reply.inference.cache_read_tokens,
-        reply.inference.cache_write_tokens,
-    ) = (
-        details.get("cached_tokens"),
-        details.get("cache_write_tokens"),
-    );
+    reply.inference.input_tokens = usage.get("input_tokens");
+    reply.inference.output_tokens = usage.get("output_tokens");
+    reply.inference.cache_read_tokens = details.get("cached_tokens");
+    reply.inference.cache_write_tokens = details.get("cache_write_tokens");
     if !reply.read_error(response) && response.is("status", "failed") {
         reply.inference.status = Some(Status::Error);
     }
-    (reply.has_finished, reply.is_complete) = (true, true);
+    reply.has_finished = true;
+    reply.is_complete = true;
 }
 
-/// An item comes whole when it is done, and again in the last event.
+/// An item is sent in full when it is done, and again in the last event.
 fn parse_item(item: &Object, index: u64, reply: &mut ModelReply) {
-    let Some(call) = parse_call(item) else { return };
-    let known = reply
-        .partial
-        .iter_mut()
-        .find(|(_, partial)| partial.id == call.id);
-    let index = known.map_or(index, |(index, partial)| {
-        partial.text.clear();
-        if let Some(known) = &mut partial.call {
-            known.arguments = call.arguments.clone();
-        }
-        *index
-    });
-    reply.begin_call(index, call);
-    reply.close_call(index);
+    if let Some(call) = parse_call(item) {
+        reply.complete_call(index, call);
+    }
 }
 
 /// Tools that the server runs itself have no `call_id`.
