@@ -1,30 +1,34 @@
-//! The stdio tap under a policy. It must see the whole of each message before any of it goes on.
+//! Applies a policy in the stdio tap. Each message is held until all of it has been checked.
 
 use std::fs::File;
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use super::recorder::TapRecorder;
 use super::relay::write_all;
-use super::tap::{SharedTapState, report};
-use crate::source::json::Object;
+use crate::source::json::{Object, strict};
 use crate::source::mcp::lines::McpLine;
 use crate::source::mcp::policy::{Denial, Policy};
 use crate::source::mcp::rpc;
 use crate::source::mcp::session::id_of_oversized;
 
 pub struct PolicyEnforcer {
-    pub policy: Policy,
-    /// ResponseStream to denied calls go between the server's lines.
-    pub to_client: Mutex<File>,
+    policy: Policy,
+    recorder: Arc<TapRecorder>,
+    /// Locked, because responses to denied calls are written between the server's lines.
+    to_client: Mutex<File>,
 }
 
 impl PolicyEnforcer {
-    pub fn handle_client_line(
-        &self,
-        line: McpLine,
-        to_server: &mut File,
-        shared: &SharedTapState,
-    ) -> io::Result<()> {
+    pub fn new(policy: Policy, recorder: Arc<TapRecorder>, to_client: File) -> PolicyEnforcer {
+        PolicyEnforcer {
+            policy,
+            recorder,
+            to_client: Mutex::new(to_client),
+        }
+    }
+
+    pub fn handle_client_line(&self, line: McpLine, to_server: &mut File) -> io::Result<()> {
         let messages = match line {
             McpLine::Whole(bytes) if bytes.trim_ascii().is_empty() => return Ok(()),
             McpLine::Whole(bytes) => rpc::split(bytes),
@@ -32,9 +36,8 @@ impl PolicyEnforcer {
         };
         let Some((messages, is_batch)) = messages else {
             let denial = Denial::unreadable("the message is not JSON, or is over 16 MiB");
-            report(shared, |session, time| {
-                session.report_denial("", &denial, time)
-            });
+            self.recorder
+                .record(|session, time| session.report_denial("", &denial, time));
             return self.send_to_client(
                 rpc::error(None, rpc::PARSE_ERROR, &denial.reason, ().into()).as_bytes(),
             );
@@ -46,10 +49,11 @@ impl PolicyEnforcer {
                 allowed.push(text);
                 continue;
             };
-            report(shared, |session, time| {
-                session.report_denial(&text, &denial, time)
-            });
-            refusals.extend(message.raw("id").map(|id| denial.error_response(Some(id))));
+            self.recorder
+                .record(|session, time| session.report_denial(&text, &denial, time));
+            if let Some(id) = message.raw("id") {
+                refusals.push(denial.error_response(Some(id)));
+            }
         }
         if !refusals.is_empty() {
             self.send_to_client(rpc::join(&refusals, is_batch).as_bytes())?;
@@ -58,13 +62,13 @@ impl PolicyEnforcer {
             return Ok(());
         }
         let line = rpc::join(&allowed, is_batch) + "\n";
-        report(shared, |session, time| {
+        self.recorder.record(|session, time| {
             session.handle_client_line(McpLine::Whole(line.as_bytes()), time)
         });
         write_all(to_server, line.as_bytes())
     }
 
-    pub fn handle_server_line(&self, line: McpLine, shared: &SharedTapState) -> io::Result<()> {
+    pub fn handle_server_line(&self, line: McpLine) -> io::Result<()> {
         let bytes = match line {
             McpLine::Whole(bytes) => bytes,
             McpLine::TooLong { head, tail } => {
@@ -75,33 +79,30 @@ impl PolicyEnforcer {
                     "the server's answer is over 16 MiB",
                     ().into(),
                 );
-                return self.handle_server_line(McpLine::Whole(error.as_bytes()), shared);
+                return self.handle_server_line(McpLine::Whole(error.as_bytes()));
             }
         };
-        report(shared, |session, time| {
-            session.handle_server_line(McpLine::Whole(bytes), time)
-        });
-        let may_list_tools = memchr::memmem::find(bytes, b"\"tools\"").is_some();
-        let Some((messages, is_batch)) = may_list_tools
-            .then(|| {
-                rpc::split(crate::source::json::strict(String::from_utf8_lossy(bytes)).as_bytes())
-            })
-            .flatten()
-        else {
-            return self.send_to_client(bytes);
-        };
-        let filter = |text: String| {
-            Object::parse(&text)
-                .and_then(|answer| self.policy.filter_list(&answer))
-                .unwrap_or(text)
-        };
-        self.send_to_client(
-            rpc::join(
-                &messages.into_iter().map(filter).collect::<Vec<_>>(),
-                is_batch,
-            )
-            .as_bytes(),
-        )
+        self.recorder
+            .record(|session, time| session.handle_server_line(McpLine::Whole(bytes), time));
+        match self.filter_tool_lists(bytes) {
+            Some(filtered) => self.send_to_client(filtered.as_bytes()),
+            None => self.send_to_client(bytes),
+        }
+    }
+
+    /// Removes denied tools from any list in the line. Returns `None` if it cannot hold a list.
+    fn filter_tool_lists(&self, line: &[u8]) -> Option<String> {
+        memchr::memmem::find(line, b"\"tools\"")?;
+        let (mut messages, is_batch) =
+            rpc::split(strict(String::from_utf8_lossy(line)).as_bytes())?;
+        for text in &mut messages {
+            let filtered =
+                Object::parse(text).and_then(|message| self.policy.filter_list(&message));
+            if let Some(filtered) = filtered {
+                *text = filtered;
+            }
+        }
+        Some(rpc::join(&messages, is_batch))
     }
 
     fn send_to_client(&self, line: &[u8]) -> io::Result<()> {

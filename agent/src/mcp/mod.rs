@@ -1,8 +1,9 @@
-//! Standing in front of an MCP server: the stdio tap, which passes every byte between a client and its server, and the
-//! bridge, which serves a stdio server over HTTP. Both report the calls among those bytes.
+//! Sits between MCP clients and a server, and reports their calls. The tap relays stdio, and the
+//! bridge serves a stdio server over HTTP.
 
 pub mod bridge;
 mod enforce;
+mod recorder;
 mod relay;
 mod reporter;
 mod tap;

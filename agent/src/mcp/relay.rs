@@ -1,4 +1,4 @@
-//! Moving bytes between pipes.
+//! Copies bytes between pipes, and shows each line to a callback.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -8,15 +8,17 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::source::mcp::lines::{LineSplitter, McpLine};
 
-/// Hands over each line, and copies every byte `to` a file if there is one. It goes on until either side closes, or until
-/// `stop` is readable and there is nothing more: the server's children may hold its output open for long after it has gone.
+/// Calls `on_line` for each line of `from`, and copies every byte to `to`, if given. Returns
+/// when either side closes, or when `stop` is readable and `from` is not. `stop` is needed
+/// because the server's children may hold its output open long after it has exited.
 pub fn relay(
     mut from: File,
-    mut lines: LineSplitter,
+    line_max: usize,
     mut to: Option<File>,
     stop: Option<BorrowedFd>,
     mut on_line: impl FnMut(McpLine) -> io::Result<()>,
 ) -> io::Result<()> {
+    let mut lines = LineSplitter::with_limit(line_max);
     let mut buffer = vec![0; 64 * 1024];
     while wait_ready(from.as_fd(), PollFlags::POLLIN, stop) {
         let chunk = match from.read(&mut buffer) {
@@ -29,18 +31,26 @@ pub fn relay(
             }
             Err(error) => return Err(error),
         };
-        // A call is reported before its last bytes go on, so the collector knows it before any of its effects.
-        let mut taken = Ok(());
+        // A call is reported before its last bytes are forwarded, so the collector knows of it
+        // before any of its effects.
+        let mut result = Ok(());
         lines.feed(chunk, |line| {
-            taken = std::mem::replace(&mut taken, Ok(())).and_then(|()| on_line(line))
+            if result.is_ok() {
+                result = on_line(line);
+            }
         });
-        taken.and_then(|()| to.as_mut().map_or(Ok(()), |to| write_all(to, chunk)))?;
+        result?;
+        if let Some(to) = &mut to {
+            write_all(to, chunk)?;
+        }
     }
-    lines.finish(|line| drop(on_line(line)));
+    lines.finish(|line| {
+        let _ = on_line(line);
+    });
     Ok(())
 }
 
-/// The client may have made its end of the pipe non-blocking.
+/// Like `Write::write_all`, but also waits on a pipe that the client has made non-blocking.
 pub fn write_all(to: &mut File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match to.write(bytes) {

@@ -1,4 +1,4 @@
-//! Sending reports to the collector, without ever letting it hold up the session.
+//! Sends reports to the collector, without letting a slow collector stall the MCP session.
 
 use std::io::{ErrorKind, Write};
 use std::os::fd::AsFd;
@@ -18,7 +18,7 @@ const BACKLOG_MAX: usize = 4 << 20;
 
 const RECONNECT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Looks for the collector again, which may be a daemon that has restarted.
+/// Reconnects to the collector, which may be a daemon that has restarted.
 pub type CollectorFinder = Box<dyn Fn() -> Option<UnixStream> + Send>;
 
 pub struct Reporter {
@@ -32,7 +32,7 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    /// A sender on the host gives the id of the `sandbox` that it speaks for.
+    /// A sender on the host passes the id of the `sandbox` that it reports for.
     pub fn new(
         stream: Option<UnixStream>,
         find: Option<CollectorFinder>,
@@ -58,7 +58,8 @@ impl Reporter {
             Duration::ZERO
         };
         for message in messages {
-            // Ends are small, and a call left open would take the blame for all that follows.
+            // Ends get extra room: they are small, and later events would be attributed to a call
+            // that was left open.
             let limit = if matches!(
                 message,
                 Message::CallEnd { .. } | Message::CallDenied { .. }
@@ -113,18 +114,18 @@ impl Reporter {
             );
         }
         self.dropped += self.backlog.iter().filter(|byte| **byte == b'\n').count() as u64;
-        (self.stream, self.backlog) = (None, Vec::new());
+        self.stream = None;
+        self.backlog = Vec::new();
     }
 
     pub fn finish(&mut self) {
         let deadline = Instant::now() + EXIT_TIMEOUT;
         self.flush(EXIT_TIMEOUT);
         self.find = None;
-        let ended = self
-            .stream
-            .take()
-            .map(|stream| socket::hang_up(&stream, deadline));
-        if matches!(ended, Some(Err(error)) if error.kind() == ErrorKind::WouldBlock) {
+        if let Some(stream) = self.stream.take()
+            && let Err(error) = socket::hang_up(&stream, deadline)
+            && error.kind() == ErrorKind::WouldBlock
+        {
             log::warn!("the collector is stopped or behind, so the last calls may not be recorded");
         }
     }
@@ -149,7 +150,9 @@ impl Reporter {
                 continue;
             }
             match stream.write(&self.backlog) {
-                Ok(written) => drop(self.backlog.drain(..written)),
+                Ok(written) => {
+                    self.backlog.drain(..written);
+                }
                 Err(error)
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
                 {

@@ -1,25 +1,30 @@
-//! The stdio tap.
+//! The stdio tap: runs an MCP server, and relays this process's stdin and stdout to it.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, PipeReader};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
-
-use sandtrail_common::ingest::Message;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
 use super::Reporter;
 use super::enforce::PolicyEnforcer;
+use super::recorder::TapRecorder;
 use super::relay::relay;
-use crate::clock;
 use crate::source::mcp::Policy;
-use crate::source::mcp::lines::{LineSplitter, MESSAGE_MAX, McpLine};
+use crate::source::mcp::lines::MESSAGE_MAX;
 use crate::source::mcp::session::McpSession;
 use crate::supervise::{Ending, Signals, program_name};
 
-pub(super) type SharedTapState = Arc<Mutex<(McpSession, Reporter)>>;
+struct TapPipes {
+    from_client: File,
+    to_client: File,
+    from_server: File,
+    to_server: File,
+    /// Becomes readable when the server has exited.
+    server_exited: PipeReader,
+}
 
 /// Runs `server` with this process's stdin and stdout relayed to it, until it ends.
 pub fn tap(
@@ -29,13 +34,11 @@ pub fn tap(
     reporter: Reporter,
     signals: &Signals,
 ) -> io::Result<Ending> {
-    let shared: SharedTapState = Arc::new(Mutex::new((
-        McpSession::new(name, program_name(server.get_program())),
-        reporter,
-    )));
-    let client_out = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let client_in = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let (has_ended, announce_end) = io::pipe()?;
+    let session = McpSession::new(name, program_name(server.get_program()));
+    let recorder = Arc::new(TapRecorder::new(session, reporter));
+    let from_client = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let to_client = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let (server_exited, exit_notifier) = io::pipe()?;
 
     signals.prepare(&mut server);
     #[expect(unsafe_code)]
@@ -47,77 +50,74 @@ pub fn tap(
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()?;
-    let pipes = child
-        .stdin
-        .take()
-        .map(OwnedFd::from)
-        .zip(child.stdout.take().map(OwnedFd::from));
-    let (server_in, server_out) = pipes.ok_or(ErrorKind::BrokenPipe)?;
-
-    let (requests, answers, mut server_in) =
-        (shared.clone(), shared.clone(), File::from(server_in));
-    let lines = || LineSplitter::with_limit(MESSAGE_MAX);
-    let answering = match policy {
-        Some(policy) => {
-            let enforcer = Arc::new(PolicyEnforcer {
-                policy,
-                to_client: Mutex::new(client_in),
-            });
-            let judge = enforcer.clone();
-            thread::spawn(move || {
-                relay(client_out, lines(), None, None, |line| {
-                    judge.handle_client_line(line, &mut server_in, &requests)
-                })
-            });
-            thread::spawn(move || {
-                relay(
-                    server_out.into(),
-                    lines(),
-                    None,
-                    Some(has_ended.as_fd()),
-                    |line| enforcer.handle_server_line(line, &answers),
-                )
-            })
-        }
-        None => {
-            let note =
-                |shared: &SharedTapState,
-                 line: McpLine,
-                 parse: fn(&mut McpSession, McpLine, u64) -> Vec<Message>| {
-                    report(shared, |session, time| parse(session, line, time));
-                    Ok(())
-                };
-            thread::spawn(move || {
-                relay(client_out, lines(), Some(server_in), None, |line| {
-                    note(&requests, line, McpSession::handle_client_line)
-                })
-            });
-            thread::spawn(move || {
-                relay(
-                    server_out.into(),
-                    lines(),
-                    Some(client_in),
-                    Some(has_ended.as_fd()),
-                    |line| note(&answers, line, McpSession::handle_server_line),
-                )
-            })
-        }
+    let (Some(stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
+        return Err(ErrorKind::BrokenPipe.into());
+    };
+    let pipes = TapPipes {
+        from_client,
+        to_client,
+        from_server: OwnedFd::from(stdout).into(),
+        to_server: OwnedFd::from(stdin).into(),
+        server_exited,
+    };
+    let response_relay = match policy {
+        Some(policy) => pipes.enforce(policy, recorder.clone()),
+        None => pipes.observe(recorder.clone()),
     };
 
     let ending = signals.wait_for(child.id(), None);
-    drop(announce_end);
+    drop(exit_notifier);
     signals.release();
-    let _ = answering.join();
-    let (session, reporter) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
-    reporter.send(session.close(clock::since_boot()));
-    reporter.finish();
+    let _ = response_relay.join();
+    recorder.finish();
     Ok(ending)
 }
 
-pub(super) fn report(
-    shared: &SharedTapState,
-    parse: impl FnOnce(&mut McpSession, u64) -> Vec<Message>,
-) {
-    let (session, reporter) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
-    reporter.send(parse(session, clock::since_boot()));
+impl TapPipes {
+    /// Passes on every byte unchanged. Returns the thread that relays the server's output.
+    fn observe(self, recorder: Arc<TapRecorder>) -> JoinHandle<io::Result<()>> {
+        let request_recorder = recorder.clone();
+        thread::spawn(move || {
+            relay(
+                self.from_client,
+                MESSAGE_MAX,
+                Some(self.to_server),
+                None,
+                |line| {
+                    request_recorder.record(|session, time| session.handle_client_line(line, time));
+                    Ok(())
+                },
+            )
+        });
+        thread::spawn(move || {
+            let stop = Some(self.server_exited.as_fd());
+            relay(
+                self.from_server,
+                MESSAGE_MAX,
+                Some(self.to_client),
+                stop,
+                |line| {
+                    recorder.record(|session, time| session.handle_server_line(line, time));
+                    Ok(())
+                },
+            )
+        })
+    }
+
+    /// Passes on only what `policy` allows. Returns the thread that relays the server's output.
+    fn enforce(mut self, policy: Policy, recorder: Arc<TapRecorder>) -> JoinHandle<io::Result<()>> {
+        let enforcer = Arc::new(PolicyEnforcer::new(policy, recorder, self.to_client));
+        let request_enforcer = enforcer.clone();
+        thread::spawn(move || {
+            relay(self.from_client, MESSAGE_MAX, None, None, |line| {
+                request_enforcer.handle_client_line(line, &mut self.to_server)
+            })
+        });
+        thread::spawn(move || {
+            let stop = Some(self.server_exited.as_fd());
+            relay(self.from_server, MESSAGE_MAX, None, stop, |line| {
+                enforcer.handle_server_line(line)
+            })
+        })
+    }
 }

@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod queue;
+mod response_stream;
 mod router;
 mod stateless;
 mod supervisor;
@@ -36,7 +37,7 @@ impl SharedRouter {
 }
 
 impl Bridge {
-    /// Serves until it is told to end, or its sandbox has. `announce` is called once it is listening.
+    /// Serves until it is terminated, or its sandbox ends. Calls `announce` once it is listening.
     pub fn serve(
         self,
         listener: TcpListener,
@@ -44,24 +45,28 @@ impl Bridge {
         announce: impl FnOnce() -> Result<()>,
     ) -> Result<Ending> {
         let termination = Termination::hold()?;
-        let session = McpSession::new(
-            self.name.clone(),
-            self.command
-                .first()
-                .map(|it| program_name(it))
-                .unwrap_or_default(),
-        );
+        let program = self
+            .command
+            .first()
+            .map(|program| program_name(program))
+            .unwrap_or_default();
+        let session = McpSession::new(self.name.clone(), program);
         let router = SharedRouter(Arc::new(Mutex::new(BridgeRouter::new(
             session,
             self.policy,
         ))));
-        let served = router.clone();
+        let endpoint_router = router.clone();
         http::serve(listener, guard, move |request, _| {
-            endpoint::handle(served.clone(), request)
+            endpoint::handle(endpoint_router.clone(), request)
         })?;
-        let (supervised, name) = (router.clone(), self.name);
+        let supervisor_router = router.clone();
         let supervisor = std::thread::spawn(move || {
-            let ending = supervisor::supervise(&self.command, name, &self.placement, &supervised);
+            let ending = supervisor::supervise(
+                &self.command,
+                self.name,
+                &self.placement,
+                &supervisor_router,
+            );
             Termination::ask();
             ending
         });

@@ -1,4 +1,4 @@
-//! The messages that wait for the server to read them.
+//! A bounded queue of messages for the server, so that a slow server does not block the bridge.
 
 use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,18 +15,17 @@ pub struct ServerQueue {
 impl ServerQueue {
     /// The server's input is closed when the queue is dropped.
     pub fn new(mut server: impl Write + Send + 'static) -> ServerQueue {
-        let ((sender, lines), bytes) = (
-            mpsc::sync_channel::<String>(MESSAGES_MAX),
-            Arc::new(AtomicUsize::new(0)),
-        );
-        let waiting = bytes.clone();
+        let (sender, lines) = mpsc::sync_channel::<String>(MESSAGES_MAX);
+        let bytes = Arc::new(AtomicUsize::new(0));
+        let queued_bytes = bytes.clone();
         std::thread::spawn(move || {
-            lines.iter().try_for_each(|line| {
+            for line in lines {
                 let len = line.len();
-                server
-                    .write_all((line + "\n").as_bytes())
-                    .map(|()| _ = waiting.fetch_sub(len, Ordering::Relaxed))
-            })
+                if server.write_all((line + "\n").as_bytes()).is_err() {
+                    break;
+                }
+                queued_bytes.fetch_sub(len, Ordering::Relaxed);
+            }
         });
         ServerQueue { sender, bytes }
     }
@@ -37,11 +36,16 @@ impl ServerQueue {
 
     /// Returns whether there was room.
     pub fn push(&self, message: String) -> bool {
-        let (len, is_full) = (message.len(), self.is_full());
+        if self.is_full() {
+            return false;
+        }
+        // Counted before it is sent, because the writer may subtract it at once.
+        let len = message.len();
         self.bytes.fetch_add(len, Ordering::Relaxed);
-        let is_queued = !is_full && self.sender.try_send(message).is_ok();
-        self.bytes
-            .fetch_sub(if is_queued { 0 } else { len }, Ordering::Relaxed);
+        let is_queued = self.sender.try_send(message).is_ok();
+        if !is_queued {
+            self.bytes.fetch_sub(len, Ordering::Relaxed);
+        }
         is_queued
     }
 }

@@ -1,4 +1,4 @@
-//! What the stateless revision of MCP asks of an HTTP server.
+//! The HTTP rules of the stateless revision of MCP.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -16,14 +16,12 @@ pub fn is_stateless(headers: &HeaderMap, message: &Object) -> bool {
     header(headers, "mcp-protocol-version").or(in_body.as_deref()) >= Some(FIRST_REVISION)
 }
 
-/// A gateway in front of us may have judged the request by its headers alone, so they must say what its body does.
+/// Returns an error response if a request's headers disagree with its body. A gateway in front
+/// of the bridge may have checked only the headers.
 pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
-    let (method, params) = (
-        message
-            .text("method")
-            .filter(|_| message.raw("id").is_some())?,
-        message.object("params"),
-    );
+    let id = message.raw("id")?;
+    let method = message.text("method")?;
+    let params = message.object("params");
     let name = match &*method {
         "tools/call" | "prompts/get" => params.text("name"),
         "resources/read" => params.text("uri"),
@@ -39,7 +37,7 @@ pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
     };
     let (name, _) = expected.into_iter().find(differs)?;
     Some(rpc::error(
-        message.raw("id"),
+        Some(id),
         rpc::HEADER_MISMATCH,
         &format!("the header {name} is missing, or differs from the body"),
         ().into(),

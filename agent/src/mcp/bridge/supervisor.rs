@@ -1,4 +1,4 @@
-//! Keeping the bridge's server running, and recorded.
+//! Starts the bridge's server, has it recorded, and restarts it when it fails.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -24,24 +24,27 @@ use crate::http::{BODY_MAX, TOKEN_VARIABLE};
 use crate::mcp::Reporter;
 use crate::mcp::relay::relay;
 use crate::sandbox::cgroups;
-use crate::source::mcp::lines::LineSplitter;
+
 use crate::supervise::{Ending, gate, program_name};
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(250);
+/// The longest wait before a restart. A server that ran for longer than this resets the
+/// backoff.
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
-/// A server that has run for this long works; one that has run for as long as the longest backoff starts afresh.
+/// A server that has run for this long is considered healthy.
 const HEALTHY_AFTER: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const SANDBOX_POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a server waits to be recorded, and at the end, to be asked more firmly.
+/// How long to wait for a server to be recorded, and for it to exit after each signal.
 const GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// How long a restarted server has to answer the handshake that is repeated for it.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Where the bridge's calls are recorded.
 pub struct Placement {
     pub sandbox: Option<String>,
     pub data_folder: Option<PathBuf>,
-    /// For a trail of its own.
+    /// The rules to apply if the bridge keeps its own trail.
     pub rules: Arc<crate::findings::Policy>,
 }
 
@@ -49,12 +52,12 @@ struct ServerSupervisor<'a> {
     router: &'a SharedRouter,
     placement: &'a Placement,
     sandbox: Option<Running>,
-    /// A client came before the sandbox did.
+    /// A client connected before the sandbox started, so the bridge keeps looking for it.
     awaits_sandbox: bool,
     last_sandbox_check: Instant,
 }
 
-/// Returns when the bridge is to end.
+/// Keeps the server running until the bridge shuts down.
 pub fn supervise(
     command: &[OsString],
     name: Option<String>,
@@ -72,16 +75,13 @@ pub fn supervise(
         last_sandbox_check: Instant::now(),
     };
     let own_collector = supervisor.connect_collector(name.unwrap_or_else(|| program_name(program)));
-    let (mut backoff, mut ending, mut has_run) = (BACKOFF_FIRST, Ending::Exited(0), false);
+    let mut backoff = BACKOFF_FIRST;
+    let mut ending = Ending::Exited(0);
+    let mut has_run = false;
     while !supervisor.should_stop() {
         let started = Instant::now();
         let complaint = match supervisor.start(program, arguments) {
-            Ok(child) => supervisor
-                .monitor(child)
-                .map(|status| match status.signal() {
-                    Some(signal) => format!("was killed by signal {signal}"),
-                    None => format!("exited with {}", status.code().unwrap_or_default()),
-                }),
+            Ok(child) => supervisor.monitor(child).map(describe_exit),
             Err(error) if has_run => Some(format!("cannot be started: {error}")),
             Err(error) => {
                 ending = Ending::of_failed_start(program, &error);
@@ -91,11 +91,9 @@ pub fn supervise(
         has_run = true;
         router.lock().server_ended(complaint.clone());
         let Some(complaint) = complaint else { break };
-        backoff = if started.elapsed() > BACKOFF_MAX {
-            BACKOFF_FIRST
-        } else {
-            backoff
-        };
+        if started.elapsed() > BACKOFF_MAX {
+            backoff = BACKOFF_FIRST;
+        }
         log::warn!(
             "the server {complaint}; starting it again in {}",
             crate::view::text::duration(backoff)
@@ -106,84 +104,100 @@ pub fn supervise(
         }
         backoff = (backoff * 2).min(BACKOFF_MAX);
     }
-    router
-        .lock()
-        .reporter
-        .take()
-        .iter_mut()
-        .for_each(Reporter::finish);
+    if let Some(mut reporter) = router.lock().reporter.take() {
+        reporter.finish();
+    }
     if let Some(Ok(Err(error))) = own_collector.map(JoinHandle::join) {
         log::warn!("{error:#}");
     }
     ending
 }
 
+fn describe_exit(status: ExitStatus) -> String {
+    match status.signal() {
+        Some(signal) => format!("was killed by signal {signal}"),
+        None => format!("exited with {}", status.code().unwrap_or_default()),
+    }
+}
+
 impl ServerSupervisor<'_> {
-    /// Finds the collector to report to. Returns that which it has had to start, if any.
+    /// Finds a collector to report to. If it has to start its own, it returns that one's thread.
     fn connect_collector(&mut self, name: String) -> Option<JoinHandle<Result<()>>> {
-        let (placement, folder) = (self.placement, self.placement.data_folder.clone());
+        let folder = self.placement.data_folder.clone();
         if let Some(stream) = control::find_collector(folder.as_deref()) {
             let find = move || control::find_collector(folder.as_deref());
             self.router.lock().reporter =
                 Some(Reporter::new(Some(stream), Some(Box::new(find)), None));
             return None;
         }
-        // The bridge is often started first, since the sandbox must be told its port.
-        while let Some(wanted) = placement
-            .sandbox
-            .as_ref()
-            .filter(|_| !self.router.lock().is_closing)
-        {
-            let is_last_look = self.router.lock().has_waiting_client;
-            if self.join_sandbox().is_some() {
-                return None;
+        if self.wait_for_sandbox() || self.router.lock().is_closing {
+            return None;
+        }
+        let name = self.placement.sandbox.clone().unwrap_or(name);
+        match collector::standalone(name, folder, self.placement.rules.clone()) {
+            Ok((stream, collector)) => {
+                self.router.lock().reporter = Some(Reporter::new(Some(stream), None, None));
+                Some(collector)
             }
-            if is_last_look {
+            Err(error) => {
+                log::warn!("calls will not be recorded: {error:#}");
+                None
+            }
+        }
+    }
+
+    /// Waits for the named sandbox until a client connects, and returns whether it joined it. The
+    /// bridge is often started first, since the sandbox must be given its port.
+    fn wait_for_sandbox(&mut self) -> bool {
+        let Some(name) = &self.placement.sandbox else {
+            return false;
+        };
+        while !self.router.lock().is_closing {
+            let is_last_attempt = self.router.lock().has_waiting_client;
+            if self.join_sandbox() {
+                return true;
+            }
+            if is_last_attempt {
                 log::warn!(
-                    "a client has come, but no sandbox called {wanted:?} is being recorded; until it is, calls go to a trail of their own"
+                    "a client has connected, but no sandbox called {name:?} is being recorded; \
+                     until it is, calls go to a trail of their own"
                 );
                 self.awaits_sandbox = true;
                 break;
             }
             thread::sleep(5 * POLL_INTERVAL);
         }
-        let started = (!self.router.lock().is_closing).then(|| {
-            collector::standalone(
-                placement.sandbox.clone().unwrap_or(name),
-                folder,
-                placement.rules.clone(),
-            )
-        })?;
-        let (stream, collector) = started
-            .inspect_err(|error| log::warn!("calls will not be recorded: {error:#}"))
-            .ok()?;
-        self.router.lock().reporter = Some(Reporter::new(Some(stream), None, None));
-        Some(collector)
+        false
     }
 
-    fn join_sandbox(&mut self) -> Option<()> {
-        let sandbox = Running::find(
-            self.placement.sandbox.as_ref()?,
-            self.placement.data_folder.as_deref(),
-        )?;
-        let (stream, again, id) = (
-            sandbox.connect()?,
-            sandbox.clone(),
-            Some(sandbox.id.clone()),
-        );
-        let reporter = Reporter::new(Some(stream), Some(Box::new(move || again.connect())), id);
-        let earlier = self.router.lock().reporter.replace(reporter);
-        if let Some(mut earlier) = earlier {
-            earlier.finish();
+    /// Starts reporting to the named sandbox's collector. Returns whether that is running.
+    fn join_sandbox(&mut self) -> bool {
+        let Some(name) = &self.placement.sandbox else {
+            return false;
+        };
+        let Some(sandbox) = Running::find(name, self.placement.data_folder.as_deref()) else {
+            return false;
+        };
+        let Some(stream) = sandbox.connect() else {
+            return false;
+        };
+        let id = sandbox.id.clone();
+        self.sandbox = Some(sandbox.clone());
+        let reconnect = Box::new(move || sandbox.connect());
+        let reporter = Reporter::new(Some(stream), Some(reconnect), Some(id));
+        let previous = self.router.lock().reporter.replace(reporter);
+        if let Some(mut previous) = previous {
+            previous.finish();
         }
-        self.sandbox = Some(sandbox);
-        Some(())
+        true
     }
 
     fn should_stop(&mut self) -> bool {
         if self.last_sandbox_check.elapsed() > SANDBOX_POLL_INTERVAL {
             self.last_sandbox_check = Instant::now();
-            self.awaits_sandbox = self.awaits_sandbox && self.join_sandbox().is_none();
+            if self.awaits_sandbox && self.join_sandbox() {
+                self.awaits_sandbox = false;
+            }
             if self
                 .sandbox
                 .take_if(|sandbox| sandbox.has_ended())
@@ -198,7 +212,8 @@ impl ServerSupervisor<'_> {
 
     fn start(&self, program: &OsString, arguments: &[OsString]) -> io::Result<Child> {
         let mut server = Command::new(program);
-        // In a group of its own, so that Ctrl-C is not taken for a crash, and so that all of it can be ended.
+        // In its own process group, Ctrl-C does not look like a crash, and the server can be killed
+        // together with its children.
         server
             .args(arguments)
             .env_remove(TOKEN_VARIABLE)
@@ -216,14 +231,15 @@ impl ServerSupervisor<'_> {
         }
         let wait_until_recorded = |pid: u32| {
             if self.sandbox.as_ref().is_some_and(Running::is_observed) {
-                let (before, started) = (cgroups::folder_of(pid).ok(), Instant::now());
-                self.router
-                    .lock()
-                    .reporter
-                    .iter_mut()
-                    .for_each(|reporter| reporter.send(vec![Message::Server { pid }]));
-                // The collector never answers, but moves it.
-                while cgroups::folder_of(pid).ok() == before && started.elapsed() < GRACE_PERIOD {
+                let original_cgroup = cgroups::folder_of(pid).ok();
+                let started = Instant::now();
+                if let Some(reporter) = &mut self.router.lock().reporter {
+                    reporter.send(vec![Message::Server { pid }]);
+                }
+                // The collector never replies, but it moves the process to another cgroup.
+                while cgroups::folder_of(pid).ok() == original_cgroup
+                    && started.elapsed() < GRACE_PERIOD
+                {
                     thread::sleep(Duration::from_millis(1));
                 }
             }
@@ -236,18 +252,16 @@ impl ServerSupervisor<'_> {
 
     /// Returns how the server ended, unless it was stopped.
     fn monitor(&mut self, mut child: Child) -> Option<ExitStatus> {
-        let (to_server, from_server) = (
-            child.stdin.take()?,
-            File::from(OwnedFd::from(child.stdout.take()?)),
-        );
-        let (has_ended, announce_end) = io::pipe().ok()?;
+        let to_server = child.stdin.take()?;
+        let from_server = File::from(OwnedFd::from(child.stdout.take()?));
+        let (server_exited, exit_notifier) = io::pipe().ok()?;
         let router = self.router.clone();
         let reader = thread::spawn(move || {
             relay(
                 from_server,
-                LineSplitter::with_limit(BODY_MAX),
+                BODY_MAX,
                 None,
-                Some(has_ended.as_fd()),
+                Some(server_exited.as_fd()),
                 |line| {
                     router.lock().handle_server_line(line);
                     Ok(())
@@ -258,9 +272,10 @@ impl ServerSupervisor<'_> {
             .lock()
             .server_started(ServerQueue::new(to_server));
 
-        let (started, group) = (Instant::now(), Pid::from_raw(child.id() as i32));
+        let started = Instant::now();
+        let group = Pid::from_raw(child.id() as i32);
         let status = loop {
-            // Its answers are all that it is good for.
+            // A server that runs but cannot respond is restarted too.
             let is_stuck = started.elapsed() > REPLAY_TIMEOUT && !self.router.lock().is_up();
             let is_unresponsive =
                 is_stuck || (reader.is_finished() && started.elapsed() > HEALTHY_AFTER);
@@ -284,22 +299,24 @@ impl ServerSupervisor<'_> {
         };
         // What it has left running in its group would otherwise pile up with each restart.
         let _ = killpg(group, Signal::SIGKILL);
-        drop(announce_end);
+        drop(exit_notifier);
         let _ = reader.join();
         status
     }
 }
 
-/// Sends each signal in turn, until the server has ended. With none, it has only had its input closed.
+/// Sends each signal in turn until the server exits. `None` only waits, which gives the server
+/// time to notice that its input has closed.
 fn stop(child: &mut Child, signals: &[Option<Signal>]) -> Option<ExitStatus> {
-    signals.iter().find_map(|signal| {
-        let (_, started) = (
-            killpg(Pid::from_raw(child.id() as i32), *signal),
-            Instant::now(),
-        );
-        while matches!(child.try_wait(), Ok(None)) && started.elapsed() < GRACE_PERIOD {
+    for signal in signals {
+        let _ = killpg(Pid::from_raw(child.id() as i32), *signal);
+        let sent = Instant::now();
+        while matches!(child.try_wait(), Ok(None)) && sent.elapsed() < GRACE_PERIOD {
             thread::sleep(POLL_INTERVAL);
         }
-        child.try_wait().ok().flatten()
-    })
+        if let Ok(Some(status)) = child.try_wait() {
+            return Some(status);
+        }
+    }
+    None
 }
