@@ -1,22 +1,22 @@
-//! How every HTTP client starts.
+//! Builders for the HTTP clients that sandtrail uses.
 
 use std::path::Path;
 
 use reqwest::{Client, ClientBuilder};
 use url::Url;
 
-/// One that speaks for sandtrail.
+/// A client for sandtrail's own requests.
 pub fn own() -> ClientBuilder {
     bare().user_agent(concat!("sandtrail/", env!("CARGO_PKG_VERSION")))
 }
 
-/// One that passes on another's requests.
+/// A client that adds no user agent, for forwarding another program's requests.
 pub fn bare() -> ClientBuilder {
     choose_cryptography();
     Client::builder().http1_only()
 }
 
-/// One for a container runtime. It must work on a host that has no certificates.
+/// A client for a container runtime's socket. It works on a host without CA certificates.
 pub fn through_socket(socket: &Path) -> reqwest::Result<Client> {
     own()
         .tls_certs_only([])
@@ -24,7 +24,7 @@ pub fn through_socket(socket: &Path) -> reqwest::Result<Client> {
         .build()
 }
 
-/// Must come before any use of TLS.
+/// Installs the TLS crypto provider. It must be called before any use of TLS.
 pub fn choose_cryptography() {
     #[expect(
         deprecated,
@@ -33,7 +33,7 @@ pub fn choose_cryptography() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
-/// A URL as it may be shown: with no password and no query.
+/// Formats a URL for display, without its password and its query.
 pub fn shown(url: &Url) -> String {
     format!(
         "{}{}",

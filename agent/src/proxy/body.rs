@@ -1,4 +1,4 @@
-//! Bodies that are shown to the hook as they pass.
+//! Request and response bodies that are copied to the inference hook as they stream.
 
 use std::io;
 use std::pin::Pin;
@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use sandtrail_common::inference::Exchange;
+
 use tokio::time::{Instant, Sleep};
 
 use super::SharedExchange;
@@ -23,7 +23,7 @@ pub struct ObservedRequestBody {
     exchange: SharedExchange,
     len: usize,
     began: Instant,
-    /// While the client is being waited for.
+    /// Runs while the body waits for the client.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
@@ -101,13 +101,14 @@ impl Body for ObservedResponseBody {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> FramePoll {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         match &frame {
-            // A copy, or each small chunk would hold on to the whole buffer that it was read into.
-            Some(Ok(frame)) => frame
-                .data_ref()
-                .into_iter()
-                .for_each(|bytes| self.exchange.with(|it| it.chunk(&bytes[..]))),
-            Some(Err(_)) => self.exchange.take().into_iter().for_each(Exchange::fail),
-            None => self.exchange.take().into_iter().for_each(Exchange::end),
+            Some(Ok(frame)) => {
+                if let Some(bytes) = frame.data_ref() {
+                    // A copy, or each small chunk would keep its whole read buffer alive.
+                    self.exchange.with(|exchange| exchange.chunk(&bytes[..]));
+                }
+            }
+            Some(Err(_)) => self.exchange.fail(),
+            None => self.exchange.end(),
         }
         Poll::Ready(frame.map(|frame| frame.map_err(io::Error::other)))
     }
@@ -121,13 +122,13 @@ impl Body for ObservedResponseBody {
     }
 }
 
-/// A body whose length is known is not asked for more once it is whole.
+/// A body of known length is not polled again after its last byte, so it ends here.
 impl Drop for ObservedResponseBody {
     fn drop(&mut self) {
-        self.exchange
-            .take()
-            .filter(|_| self.body.is_end_stream())
-            .into_iter()
-            .for_each(Exchange::end);
+        if self.body.is_end_stream() {
+            self.exchange.end();
+        } else {
+            self.exchange.cancel();
+        }
     }
 }

@@ -1,11 +1,12 @@
-//! A streaming reverse proxy for model APIs, built on the inference hook as any other proxy would be.
+//! A streaming reverse proxy for model APIs. It reports through the public inference hook.
 
 mod body;
+mod exchange;
 pub mod shared;
 mod websocket;
 
 use std::net::TcpListener;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,6 +19,7 @@ use sandtrail_common::inference::{Exchange, Hook, Request};
 use url::Url;
 
 use self::body::{ObservedRequestBody, ObservedResponseBody};
+use self::exchange::SharedExchange;
 use crate::http::{self, ConnectionAddresses, Guard, Response, error_response, header};
 
 const SANDBOX_PREFIX: &str = "/sandbox/";
@@ -34,14 +36,14 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-/// Gives the hook for a request that names this sandbox in its path, or none; and the name to report it under.
+/// Chooses where to report a request, given the sandbox name in its path, if any.
 pub type HookResolver = Arc<dyn Fn(Option<&str>) -> HookTarget + Send + Sync>;
 
 #[derive(Clone)]
 pub struct HookTarget {
     pub hook: Hook,
     pub sandbox: Option<String>,
-    /// Whether the connection that the kernel saw may say otherwise.
+    /// Whether the collector may find the sandbox from the request's connection instead.
     pub may_match_connection: bool,
 }
 
@@ -50,10 +52,6 @@ struct ReverseProxy {
     client: Client,
     hooks: HookResolver,
 }
-
-/// The request's body may still be coming when the response begins.
-#[derive(Clone)]
-struct SharedExchange(Arc<Mutex<Option<Exchange>>>);
 
 /// What is needed to report each request on one connection or WebSocket.
 #[derive(Clone)]
@@ -94,25 +92,14 @@ impl ReverseProxy {
         mut request: hyper::Request<Incoming>,
         addresses: ConnectionAddresses,
     ) -> Response {
-        let path = request.uri().path();
-        let prefix = path
-            .strip_prefix(SANDBOX_PREFIX)
-            .map(|rest| rest.split_at(rest.find('/').unwrap_or(rest.len())));
-        let name =
-            prefix.map(|(name, _)| percent_encoding::percent_decode_str(name).decode_utf8_lossy());
-        let url = self.upstream_url(prefix.map_or(path, |(_, rest)| rest), request.uri().query());
-        let context = RequestContext {
-            target: (self.hooks)(name.as_deref()),
-            url,
-            addresses,
-        };
+        let context = self.request_context(request.uri(), addresses);
 
         let is_websocket = header(request.headers(), "upgrade")
             .is_some_and(|to| to.eq_ignore_ascii_case("websocket"));
         let upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
         let (mut head, body) = request.into_parts();
         let exchange = (head.method == Method::POST).then(|| context.open(&head.headers));
-        let exchange = SharedExchange(Arc::new(Mutex::new(exchange)));
+        let exchange = SharedExchange::new(exchange);
         remove_hop_by_hop(&mut head.headers, is_websocket);
         // Compressed frames could not be read.
         head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
@@ -130,54 +117,73 @@ impl ReverseProxy {
             (Ok(answer), _) => answer,
             (Err(_), Some((status, reason))) => return error_response(*status, reason),
             (Err(error), None) => {
-                exchange.take().into_iter().for_each(Exchange::fail);
-                let cause = anyhow::Error::from(error.without_url());
-                return error_response(
-                    StatusCode::BAD_GATEWAY,
-                    &format!(
-                        "cannot reach {}: {}",
-                        http::client::shown(&self.upstream),
-                        cause.root_cause()
-                    ),
-                );
+                exchange.fail();
+                return self.bad_gateway(error);
             }
         };
 
-        let (status, mut headers) = (answer.status(), answer.headers().clone());
+        let status = answer.status();
+        let mut headers = answer.headers().clone();
         exchange.with(|exchange| {
             exchange.response(status.as_u16(), header(&headers, "content-encoding"))
         });
-        let upgrade = upgrade.filter(|_| status == StatusCode::SWITCHING_PROTOCOLS);
-        remove_hop_by_hop(&mut headers, upgrade.is_some());
         let mut response = match upgrade {
-            Some(upgrade) => {
+            Some(upgrade) if status == StatusCode::SWITCHING_PROTOCOLS => {
+                remove_hop_by_hop(&mut headers, true);
                 tokio::spawn(websocket::relay(upgrade, answer, context));
                 http::json_response(status, String::new())
             }
-            None => {
+            _ => {
+                remove_hop_by_hop(&mut headers, false);
                 Response::new(ObservedResponseBody::new(answer.into(), exchange).boxed_unsync())
             }
         };
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
         response
     }
 
-    /// A client may or may not repeat the upstream's own path or its end, such as `/v1`.
-    fn upstream_url(&self, path: &str, query: Option<&str>) -> Url {
-        let (mut url, base) = (
-            self.upstream.clone(),
-            self.upstream.path().trim_end_matches('/'),
-        );
-        let after = |(at, _): (usize, &str)| {
-            path.strip_prefix(&base[at..])
-                .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+    /// A path may start with `/sandbox/NAME`, which says where to report it, and is not forwarded.
+    fn request_context(&self, uri: &hyper::Uri, addresses: ConnectionAddresses) -> RequestContext {
+        let (sandbox, path) = match uri.path().strip_prefix(SANDBOX_PREFIX) {
+            Some(rest) => {
+                let (name, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+                (
+                    Some(percent_encoding::percent_decode_str(name).decode_utf8_lossy()),
+                    path,
+                )
+            }
+            None => (None, uri.path()),
         };
-        url.set_path(&format!(
-            "{base}{}",
-            base.match_indices('/').find_map(after).unwrap_or(path)
-        ));
+        RequestContext {
+            target: (self.hooks)(sandbox.as_deref()),
+            url: self.upstream_url(path, uri.query()),
+            addresses,
+        }
+    }
+
+    fn bad_gateway(&self, error: reqwest::Error) -> Response {
+        let error = anyhow::Error::from(error.without_url());
+        let upstream = http::client::shown(&self.upstream);
+        let reason = format!("cannot reach {upstream}: {}", error.root_cause());
+        error_response(StatusCode::BAD_GATEWAY, &reason)
+    }
+
+    /// Joins `path` to the upstream's URL. A client may repeat the upstream's own path, or its
+    /// last segments such as `/v1`, and these are not added twice.
+    fn upstream_url(&self, path: &str, query: Option<&str>) -> Url {
+        let base = self.upstream.path().trim_end_matches('/');
+        let rest = base
+            .match_indices('/')
+            .filter_map(|(start, _)| path.strip_prefix(&base[start..]))
+            .find(|rest| rest.is_empty() || rest.starts_with('/'))
+            .unwrap_or(path);
+        let mut url = self.upstream.clone();
+        url.set_path(&format!("{base}{rest}"));
         let queries: Vec<&str> = self.upstream.query().into_iter().chain(query).collect();
-        url.set_query(Some(&*queries.join("&")).filter(|_| !queries.is_empty()));
+        if !queries.is_empty() {
+            url.set_query(Some(&queries.join("&")));
+        }
         url
     }
 }
@@ -195,31 +201,10 @@ impl RequestContext {
             .traceparent(header(headers, "traceparent"));
         let request = request.sandbox(sandbox.as_deref());
         hook.request(if *may_match_connection {
-            request.connection(self.addresses.0, self.addresses.1)
+            request.connection(self.addresses.client, self.addresses.local)
         } else {
             request
         })
-    }
-}
-
-impl SharedExchange {
-    fn with(&self, act: impl FnOnce(&mut Exchange)) {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .as_mut()
-            .map(act);
-    }
-
-    fn take(&self) -> Option<Exchange> {
-        self.replace(None)
-    }
-
-    fn replace(&self, next: Option<Exchange>) -> Option<Exchange> {
-        std::mem::replace(
-            &mut self.0.lock().unwrap_or_else(PoisonError::into_inner),
-            next,
-        )
     }
 }
 
@@ -227,11 +212,10 @@ fn remove_hop_by_hop(headers: &mut HeaderMap, is_upgrade: bool) {
     let named = header(headers, "connection")
         .unwrap_or_default()
         .to_ascii_lowercase();
-    let is_for_the_upgrade = |name: &&str| is_upgrade && matches!(*name, "connection" | "upgrade");
-    named
-        .split(',')
-        .map(str::trim)
-        .chain(HOP_BY_HOP)
-        .filter(|name| !is_for_the_upgrade(name))
-        .for_each(|name| drop(headers.remove(name)));
+    for name in named.split(',').map(str::trim).chain(HOP_BY_HOP) {
+        let is_needed = is_upgrade && matches!(name, "connection" | "upgrade");
+        if !is_needed {
+            headers.remove(name);
+        }
+    }
 }

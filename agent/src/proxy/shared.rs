@@ -1,4 +1,4 @@
-//! Where a proxy that serves several sandboxes reports the requests of each.
+//! Finds a collector for each sandbox that a shared proxy serves.
 
 use std::io::ErrorKind;
 use std::net::Shutdown;
@@ -31,11 +31,11 @@ pub struct Reporters {
     sandbox: Option<String>,
     capture: Capture,
     data_folder: Option<PathBuf>,
-    /// For the trails of its own.
+    /// The rules to apply to trails that the proxy keeps itself.
     rules: Arc<Policy>,
     /// One for each name, since each may have a collector of its own.
     hooks: Mutex<HashMap<Option<String>, Hook>>,
-    /// The newest stream of each hook to a collector in another process.
+    /// Each hook's latest connection to a collector in another process.
     streams: Mutex<HashMap<Option<String>, UnixStream>>,
     has_had_daemon: AtomicBool,
     embedded: Mutex<Vec<EmbeddedCollector>>,
@@ -70,28 +70,28 @@ impl Reporters {
 
     pub fn hooks(self: &Arc<Self>) -> HookResolver {
         let this = self.clone();
-        Arc::new(move |named: Option<&str>| {
-            let sandbox = Address::of(this.sandbox.as_deref().or(named).map(str::to_owned))
-                .sandbox
-                .map(|name| name.to_string());
-            let mut hooks = lock(&this.hooks);
-            let name = sandbox
-                .clone()
-                .filter(|_| hooks.len() < NAMES_MAX || hooks.contains_key(&sandbox));
-            if this.has_better_collector(name.as_deref()) {
-                // The earlier trail is sealed when the requests that still use its hook are over.
-                hooks.remove(&name);
-            }
-            let (reporters, capture) = (this.clone(), this.capture);
-            let hook = hooks.entry(name.clone()).or_insert_with(|| {
-                Hook::through(move || reporters.connect(name.as_deref()), capture)
-            });
-            HookTarget {
-                hook: hook.clone(),
-                sandbox,
-                may_match_connection: this.sandbox.is_none(),
-            }
-        })
+        Arc::new(move |name_in_path: Option<&str>| this.resolve(name_in_path))
+    }
+
+    fn resolve(self: &Arc<Self>, name_in_path: Option<&str>) -> HookTarget {
+        let requested = self.sandbox.as_deref().or(name_in_path).map(str::to_owned);
+        let sandbox = Address::of(requested).sandbox.map(|name| name.to_string());
+        let mut hooks = lock(&self.hooks);
+        let has_room = hooks.len() < NAMES_MAX || hooks.contains_key(&sandbox);
+        let name = if has_room { sandbox.clone() } else { None };
+        if self.has_better_collector(name.as_deref()) {
+            // The earlier trail is sealed when the requests that still use its hook are over.
+            hooks.remove(&name);
+        }
+        let reporters = self.clone();
+        let hook = hooks.entry(name.clone()).or_insert_with(|| {
+            Hook::through(move || reporters.connect(name.as_deref()), self.capture)
+        });
+        HookTarget {
+            hook: hook.clone(),
+            sandbox,
+            may_match_connection: self.sandbox.is_none(),
+        }
     }
 
     /// Passes on what is queued, and seals the trails that it keeps itself.
@@ -100,18 +100,15 @@ impl Reporters {
         for hook in &hooks {
             hook.flush(FLUSH_TIMEOUT);
         }
-        let (streams, deadline) = (
-            std::mem::take(&mut *lock(&self.streams)),
-            Instant::now() + FLUSH_TIMEOUT,
-        );
-        let failures = streams
-            .values()
-            .filter_map(|stream| socket::hang_up(stream, deadline).err());
-        if failures
-            .filter(|error| error.kind() == ErrorKind::WouldBlock)
-            .count()
-            > 0
-        {
+        let streams = std::mem::take(&mut *lock(&self.streams));
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
+        let mut has_timed_out = false;
+        for stream in streams.values() {
+            if let Err(error) = socket::hang_up(stream, deadline) {
+                has_timed_out |= error.kind() == ErrorKind::WouldBlock;
+            }
+        }
+        if has_timed_out {
             log::warn!(
                 "the collector is stopped or behind, so the last requests may not be recorded"
             );
@@ -127,20 +124,20 @@ impl Reporters {
         }
     }
 
+    /// If a real collector for `name` has appeared, forgets the embedded one and returns true.
     fn has_better_collector(&self, name: Option<&str>) -> bool {
-        let is_outdone = |own: &mut EmbeddedCollector| {
-            let is_due = own.name.as_deref() == name && own.last_search.elapsed() > SEARCH_INTERVAL;
-            own.last_search = if is_due {
-                Instant::now()
-            } else {
-                own.last_search
-            };
-            is_due && self.find(name).is_some()
+        let is_superseded = |own: &mut EmbeddedCollector| {
+            if own.name.as_deref() != name || own.last_search.elapsed() <= SEARCH_INTERVAL {
+                return false;
+            }
+            own.last_search = Instant::now();
+            self.find(name).is_some()
         };
-        lock(&self.embedded).extract_if(.., is_outdone).count() > 0
+        lock(&self.embedded).extract_if(.., is_superseded).count() > 0
     }
 
-    /// The sandbox that the proxy is in; else the named one's collector; else the daemon.
+    /// Tries the collector of the sandbox that the proxy is in, then that of the named sandbox, and
+    /// then the daemon.
     fn find(&self, name: Option<&str>) -> Option<UnixStream> {
         let folder = self.data_folder.as_deref();
         let found =
@@ -149,19 +146,20 @@ impl Reporters {
     }
 
     fn connect(&self, name: Option<&str>) -> Option<UnixStream> {
-        let (found, daemon) = (
-            self.find(name),
-            DaemonPaths::of(self.data_folder.as_deref()).ingest,
-        );
-        // A daemon that has been there is restarting, and will be told what it has missed.
+        let found = self.find(name);
+        let daemon = DaemonPaths::of(self.data_folder.as_deref()).ingest;
+        // A daemon that was there earlier is restarting, and will be told what it has missed.
         if found.is_some()
             || (self.has_had_daemon.load(Ordering::Relaxed)
                 && daemon.parent().is_some_and(Path::exists))
         {
             self.has_had_daemon
                 .fetch_or(daemon.exists(), Ordering::Relaxed);
-            let kept = found.as_ref().and_then(|stream| stream.try_clone().ok());
-            lock(&self.streams).extend(kept.map(|stream| (name.map(str::to_owned), stream)));
+            if let Some(stream) = &found
+                && let Ok(stream) = stream.try_clone()
+            {
+                lock(&self.streams).insert(name.map(str::to_owned), stream);
+            }
             return found;
         }
         let started = collector::standalone(

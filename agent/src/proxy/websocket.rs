@@ -1,11 +1,12 @@
-//! Relaying a WebSocket. Its bytes pass unchanged; each message of the client's is a request, and the server's answer it.
+//! Relays a WebSocket unchanged. Each client message is reported as a request, and the server
+//! messages that follow as its response.
 
 use std::io::{self, Cursor};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use sandtrail_common::inference::Exchange;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
@@ -14,59 +15,68 @@ use super::{RequestContext, SharedExchange};
 
 const HEADER_MAX: usize = 14;
 
-/// Finds the payloads of data frames in a stream, without holding any.
+/// Finds the payloads of data frames in a stream, without buffering them.
 #[derive(Default)]
 struct FrameParser {
+    /// The bytes of an incomplete header.
     header: Vec<u8>,
-    /// The frame under way, and how much of it has passed, and is left.
-    current: Option<(FrameHeader, usize, u64)>,
+    current: Option<OpenFrame>,
 }
 
-pub async fn relay(
-    client: OnUpgrade,
-    server: reqwest::Response,
-    context: RequestContext,
-) -> Option<()> {
-    let (from_client, to_client) = tokio::io::split(TokioIo::new(client.await.ok()?));
-    let (from_server, to_server) = tokio::io::split(server.upgrade().await.ok()?);
-    let exchange = SharedExchange(Arc::new(Mutex::new(None)));
-    let (asking, is_answered) = (
-        exchange.clone(),
-        Arc::new(std::sync::atomic::AtomicBool::new(true)),
-    );
-    let (was_answered, order) = (is_answered.clone(), std::sync::atomic::Ordering::Relaxed);
-    let upward = tokio::spawn(async move {
-        let on_payload = |starts: bool, payload: &[u8]| {
-            if starts {
-                was_answered.store(false, order);
-                drop(asking.replace(Some(context.open(&hyper::HeaderMap::new()))));
-            }
-            asking.with(|exchange| exchange.request_body(payload));
-        };
-        let _ = copy(from_client, to_server, on_payload).await;
-        drop(asking.take());
+/// A frame whose payload is arriving.
+struct OpenFrame {
+    header: FrameHeader,
+    offset: usize,
+    remaining: u64,
+}
+
+pub async fn relay(client: OnUpgrade, server: reqwest::Response, context: RequestContext) {
+    let Ok(client) = client.await else { return };
+    let Ok(server) = server.upgrade().await else {
+        return;
+    };
+    let (from_client, to_client) = tokio::io::split(TokioIo::new(client));
+    let (from_server, to_server) = tokio::io::split(server);
+    let exchange = SharedExchange::new(None);
+    let has_response = Arc::new(AtomicBool::new(true));
+
+    let client_relay = tokio::spawn({
+        let exchange = exchange.clone();
+        let has_response = has_response.clone();
+        async move {
+            let on_payload = |starts_message: bool, payload: &[u8]| {
+                if starts_message {
+                    has_response.store(false, Ordering::Relaxed);
+                    exchange.replace(context.open(&hyper::HeaderMap::new()));
+                }
+                exchange.with(|exchange| exchange.request_body(payload));
+            };
+            let _ = copy(from_client, to_server, on_payload).await;
+            exchange.cancel();
+        }
     });
     let on_payload = |_: bool, payload: &[u8]| {
         exchange.with(|exchange| {
-            if !is_answered.swap(true, order) {
+            if !has_response.swap(true, Ordering::Relaxed) {
                 exchange.response(200, None);
             }
             exchange.chunk(payload);
         })
     };
     let _ = copy(from_server, to_client, on_payload).await;
-    exchange.take().into_iter().for_each(Exchange::end);
-    upward.abort();
-    Some(())
+    exchange.end();
+    client_relay.abort();
 }
 
-/// `on_payload` gets each piece of a message before it goes on, and whether that is the message's first.
+/// `on_payload` gets each piece of a message before it is forwarded, and whether it is the
+/// first.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     mut on_payload: impl FnMut(bool, &[u8]),
 ) -> io::Result<()> {
-    let (mut frames, mut buffer) = (FrameParser::default(), vec![0; 64 * 1024]);
+    let mut frames = FrameParser::default();
+    let mut buffer = vec![0; 64 * 1024];
     while let len @ 1.. = from.read(&mut buffer).await? {
         frames.feed(&buffer[..len], &mut on_payload);
         to.write_all(&buffer[..len]).await?;
@@ -78,39 +88,55 @@ async fn copy(
 impl FrameParser {
     fn feed(&mut self, mut bytes: &[u8], on_payload: &mut impl FnMut(bool, &[u8])) {
         while let Some((first, rest)) = bytes.split_first() {
-            let Some((header, passed, left)) = &mut self.current else {
-                // What is no frame is for the two addresses to refuse.
-                self.header
-                    .extend((self.header.len() < HEADER_MAX).then_some(*first));
-                if let Ok(Some((header, len))) = FrameHeader::parse(&mut Cursor::new(&self.header))
-                {
-                    (self.current, self.header) =
-                        (Some((header, 0, len)).filter(|_| len > 0), Vec::new());
-                }
+            let Some(frame) = &mut self.current else {
+                self.push_header_byte(*first);
                 bytes = rest;
                 continue;
             };
-            let (piece, rest) =
-                bytes.split_at(bytes.len().min((*left).try_into().unwrap_or(usize::MAX)));
-            if let OpCode::Data(data) = header.opcode {
-                let mask = header
-                    .mask
-                    .unwrap_or_default()
-                    .into_iter()
-                    .cycle()
-                    .skip(*passed % 4);
-                on_payload(
-                    data != Data::Continue && *passed == 0,
-                    &piece
-                        .iter()
-                        .zip(mask)
-                        .map(|(byte, mask)| byte ^ mask)
-                        .collect::<Vec<_>>(),
-                );
+            let len = bytes
+                .len()
+                .min(frame.remaining.try_into().unwrap_or(usize::MAX));
+            let (piece, rest) = bytes.split_at(len);
+            if let OpCode::Data(data) = frame.header.opcode {
+                let starts_message = data != Data::Continue && frame.offset == 0;
+                on_payload(starts_message, &frame.unmask(piece));
             }
-            (*passed, *left, bytes) = (*passed + piece.len(), *left - piece.len() as u64, rest);
-            self.current.take_if(|(_, _, left)| *left == 0);
+            frame.offset += len;
+            frame.remaining -= len as u64;
+            if frame.remaining == 0 {
+                self.current = None;
+            }
+            bytes = rest;
         }
+    }
+
+    fn push_header_byte(&mut self, byte: u8) {
+        // An invalid header never parses. It is for the client and the server to reject.
+        if self.header.len() < HEADER_MAX {
+            self.header.push(byte);
+        }
+        if let Ok(Some((header, len))) = FrameHeader::parse(&mut Cursor::new(&self.header)) {
+            self.header.clear();
+            if len > 0 {
+                self.current = Some(OpenFrame {
+                    header,
+                    offset: 0,
+                    remaining: len,
+                });
+            }
+        }
+    }
+}
+
+impl OpenFrame {
+    fn unmask(&self, piece: &[u8]) -> Vec<u8> {
+        let mask = self.header.mask.unwrap_or_default();
+        let mask = mask.into_iter().cycle().skip(self.offset % 4);
+        piece
+            .iter()
+            .zip(mask)
+            .map(|(byte, mask)| byte ^ mask)
+            .collect()
     }
 }
 
@@ -137,9 +163,9 @@ mod tests {
                     str::from_utf8(piece).unwrap()
                 )
             };
-            stream
-                .chunks(size)
-                .for_each(|chunk| frames.feed(chunk, &mut on_payload));
+            for chunk in stream.chunks(size) {
+                frames.feed(chunk, &mut on_payload);
+            }
             assert_eq!(seen, "|abc|d");
         }
     }

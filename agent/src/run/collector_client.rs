@@ -1,4 +1,4 @@
-//! `run`'s end of the line to its collector.
+//! `run`'s end of the control connection to its collector.
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -23,7 +23,8 @@ pub struct CollectorClient {
 }
 
 impl CollectorClient {
-    /// Each reply also raises `SIGCHLD`, so that the main thread can wait for signals and replies at once.
+    /// Each reply also raises `SIGCHLD`, so the main thread can wait for signals and replies at
+    /// once.
     pub fn new(stream: UnixStream) -> Result<CollectorClient> {
         let (sender, replies) = mpsc::channel();
         let incoming = stream.try_clone()?;
@@ -32,7 +33,10 @@ impl CollectorClient {
             while let Some(reply) = control::receive(&incoming) {
                 match reply {
                     Reply::Log(line) => log::warn!("{line}"),
-                    reply => drop((sender.send(reply), wake())),
+                    reply => {
+                        let _ = sender.send(reply);
+                        let _ = wake();
+                    }
                 }
             }
             drop(sender);
@@ -46,13 +50,13 @@ impl CollectorClient {
         let _ = control::send(&self.stream, request);
     }
 
-    /// For other threads.
+    /// Returns a function with which other threads can report changes in health.
     pub fn health_reporter(&self) -> impl Fn(Health) + Clone + use<> {
         let stream = std::sync::Arc::new(self.stream.try_clone());
         move |health| {
-            stream
-                .iter()
-                .for_each(|stream| drop(control::send(stream, &Request::Health(health.clone()))))
+            if let Ok(stream) = &*stream {
+                let _ = control::send(stream, &Request::Health(health));
+            }
         }
     }
 

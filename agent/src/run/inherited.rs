@@ -1,4 +1,5 @@
-//! The descriptors that the caller passed in. They are the command's alone: when it closes one, the other end must see that.
+//! The descriptors that `run` inherited. Only the command may hold them, so that when it closes
+//! one, the other end sees that.
 
 use std::fs::{self, File};
 use std::os::fd::RawFd;
@@ -7,32 +8,32 @@ use std::process::Command;
 
 use nix::unistd::{dup2_stdin, dup2_stdout};
 
-/// Those beyond stdin, stdout and stderr.
+/// The descriptors other than stdin, stdout and stderr.
 pub struct InheritedDescriptors(Vec<RawFd>);
 
 #[expect(unsafe_code)]
 impl InheritedDescriptors {
-    /// Keeps them from our own helpers. Must come before we open anything that we keep.
+    /// Marks them close-on-exec, so that helper processes do not get them. It must be called before
+    /// this process opens anything that it keeps.
     pub fn take() -> InheritedDescriptors {
-        let names = fs::read_dir(if cfg!(target_os = "linux") {
+        let folder = if cfg!(target_os = "linux") {
             "/proc/self/fd"
         } else {
             "/dev/fd"
-        })
-        .into_iter()
-        .flatten()
-        .flatten();
-        let open: Vec<RawFd> = names
+        };
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        let open: Vec<RawFd> = entries
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
             .collect();
-        // SAFETY: this changes only a flag, and fails for the listing's own descriptor, which has been closed.
-        InheritedDescriptors(
-            open.into_iter()
-                .filter(|fd| {
-                    *fd > 2 && unsafe { libc::fcntl(*fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0
-                })
-                .collect(),
-        )
+        let mut inherited = Vec::new();
+        for fd in open {
+            // SAFETY: this only changes a flag. It fails for the listing's own descriptor, which is
+            // closed by now.
+            if fd > 2 && unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0 {
+                inherited.push(fd);
+            }
+        }
+        InheritedDescriptors(inherited)
     }
 
     pub fn pass_to(&self, command: &mut Command) {
@@ -48,14 +49,15 @@ impl InheritedDescriptors {
         }
     }
 
-    /// Gives up all but stderr, which the summary needs.
+    /// Closes them, and replaces stdin and stdout too. The summary needs stderr.
     pub fn close(self) {
         for fd in self.0 {
             // SAFETY: nothing in this process owns it.
             unsafe { libc::close(fd) };
         }
         if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-            let _ = (dup2_stdin(&null), dup2_stdout(&null));
+            let _ = dup2_stdin(&null);
+            let _ = dup2_stdout(&null);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Starting the collector, with the privileges that it needs if they can be had.
+//! Starts the collector, with the privileges for the probes if they are available.
 
 use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
@@ -14,24 +14,13 @@ use crate::folder::DataFolder;
 use crate::sandbox::host;
 use crate::source::socket;
 
-/// Returns the socket to a collector: the daemon; else one that sudo started, if this process lacks only privileges;
-/// else its own.
+/// Returns a control connection. It prefers the daemon, then a collector started with sudo if
+/// only privileges are missing, and then a collector with this process's own privileges.
 pub fn connect_collector(plan: &mut Plan) -> Result<UnixStream> {
-    if plan.without_probes.is_none() {
-        let daemon = socket::DaemonPaths::of(plan.data_folder.as_deref()).control;
-        match control::call_daemon(
-            &daemon,
-            &Request::Offer {
-                protocol: control::PROTOCOL,
-            },
-        ) {
-            Ok((control, Reply::Answer(true))) => return Ok(control),
-            Ok((_, Reply::Failed(reason))) => log::warn!("not using the daemon: {reason}"),
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                log::warn!("not using the daemon: it does not answer")
-            }
-            _ => {}
-        }
+    if plan.without_probes.is_none()
+        && let Some(control) = connect_daemon(plan)
+    {
+        return Ok(control);
     }
     let unmet: Vec<_> = host::needs(std::process::id())
         .into_iter()
@@ -56,8 +45,24 @@ pub fn connect_collector(plan: &mut Plan) -> Result<UnixStream> {
     Ok(control)
 }
 
-/// sudo passes no descriptors, so the collector calls back; and sudo must be gone before the command starts, or the two
-/// would compete for the terminal.
+fn connect_daemon(plan: &Plan) -> Option<UnixStream> {
+    let daemon = socket::DaemonPaths::of(plan.data_folder.as_deref()).control;
+    let offer = Request::Offer {
+        protocol: control::PROTOCOL,
+    };
+    match control::call_daemon(&daemon, &offer) {
+        Ok((control, Reply::Answer(true))) => return Some(control),
+        Ok((_, Reply::Failed(reason))) => log::warn!("not using the daemon: {reason}"),
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+            log::warn!("not using the daemon: it does not answer")
+        }
+        _ => {}
+    }
+    None
+}
+
+/// sudo passes no descriptors, so the collector connects back to this process. sudo itself must
+/// exit before the command starts, or the two would compete for the terminal.
 fn start_with_sudo() -> Result<UnixStream> {
     let name = format!("sandtrail-control-{}", ulid::Ulid::generate());
     let listener = UnixListener::bind_addr(&socket::abstract_address(name.as_bytes())?)?;
@@ -90,14 +95,15 @@ fn start_with_sudo() -> Result<UnixStream> {
     })
 }
 
-/// What sudo runs: it calls `run` back, leaves a collector on that line, and ends.
+/// Runs under sudo: connects back to `run`, starts a collector on that connection, and returns.
 pub fn relaunch_detached(name: &str) -> Result<()> {
     let control = UnixStream::connect_addr(&socket::abstract_address(name.as_bytes())?)
         .context("cannot reach `sandtrail run`")?;
     Ok(spawn_detached(control)?)
 }
 
-/// In a session of its own, the collector gets none of the terminal's signals, and holds none of the caller's pipes.
+/// The collector gets its own session, so that it receives none of the terminal's signals. It
+/// holds none of the caller's pipes.
 fn spawn_detached(control: UnixStream) -> io::Result<()> {
     let mut collector = Command::new(std::env::current_exe()?);
     collector.arg("collect").current_dir("/");

@@ -1,4 +1,5 @@
-//! The unprivileged side of `run`: it has a collector started, starts the command, and reads the trail as it grows.
+//! The unprivileged side of `run`. It starts a collector and the command, and reads the trail as it
+//! grows.
 
 mod collector_client;
 mod inherited;
@@ -27,6 +28,7 @@ use crate::sandbox::process::{self, Survivor};
 use crate::sandbox::{Cgroup, User, capabilities, cgroups};
 use crate::supervise::{self, Ending, Signals, Witness, gate};
 
+const UNEXPECTED_REPLY: &str = "the collector sent an unexpected reply";
 const SUDO_VARIABLES: [&str; 6] = [
     "SUDO_COMMAND",
     "SUDO_GID",
@@ -38,13 +40,13 @@ const SUDO_VARIABLES: [&str; 6] = [
 
 /// How model requests are to go through the proxy.
 pub struct Inference {
-    /// Where all of them go, in place of where the usual variables say.
+    /// Sends all requests here, instead of where the base URL variables say.
     pub upstream: Option<url::Url>,
     pub listen: Option<std::net::SocketAddr>,
     pub capture: Capture,
 }
 
-/// Records `argv`, and returns the exit status. An error means that it never started.
+/// Records `program`, and returns its exit status. An error means that it never started.
 pub fn run(
     mut plan: Plan,
     program: &OsString,
@@ -58,21 +60,15 @@ pub fn run(
     let control = launch::connect_collector(&mut plan)?;
     let mut command = Command::new(program);
     command.args(arguments);
-    if let Some(user) = User::behind_sudo() {
-        user.assume()?;
-        SUDO_VARIABLES
-            .iter()
-            .fold(command.envs(user.variables()), |command, name| {
-                command.env_remove(name)
-            });
-    }
-    capabilities::keep_from_children();
-    // What is being recorded must not be able to write to its own record.
-    outputs
+    drop_privileges(&mut command)?;
+    // The command must not be able to write to the places where its record is exported.
+    for name in outputs
         .exports
         .iter()
         .flat_map(|target| &target.secret_variable)
-        .for_each(|name| _ = command.env_remove(name));
+    {
+        command.env_remove(name);
+    }
     let outputs = outputs.open()?;
 
     let mut redirect = inference
@@ -80,13 +76,12 @@ pub fn run(
         .transpose()?;
 
     let signals = Signals::hold()?;
-    redirect
-        .as_mut()
-        .map(InferenceRedirect::serve)
-        .transpose()?;
+    if let Some(redirect) = &mut redirect {
+        redirect.serve()?;
+    }
     let mut client = CollectorClient::new(control)?;
     let Reply::Prepared { socket } = client.request(&Request::Prepare(Box::new(plan)))? else {
-        bail!("the collector spoke out of turn")
+        bail!(UNEXPECTED_REPLY)
     };
     command.env(SOCKET_VARIABLE, &socket);
     signals.prepare(&mut command);
@@ -94,15 +89,15 @@ pub fn run(
 
     let witness = Witness::start();
     let (child, trail) = gate::spawn(command, |pid| {
-        // It may go to another thread, but not be shared with one.
+        // The client is `Send` but not `Sync`, so the closure must borrow it mutably.
         let client = &mut client;
         let Reply::Recording { trail, coverage } = client.request(&Request::Admit(pid))? else {
-            bail!("the collector spoke out of turn")
+            bail!(UNEXPECTED_REPLY)
         };
         if wants_probes {
             warn_of_missing_coverage(&coverage);
         }
-        // Without a cgroup, only being their parent tells when the last descendant has ended.
+        // Without a cgroup, only their parent can tell when the last descendant has ended.
         if wait && coverage.mode == Mode::Logs {
             process::adopt_orphans()?;
         }
@@ -123,25 +118,41 @@ pub fn run(
         }
     };
 
-    redirect.iter().for_each(InferenceRedirect::flush);
+    if let Some(redirect) = &redirect {
+        redirect.flush();
+    }
     let survivors = finish(&client, &signals, wait);
     signals.release();
-    let gate = readers.finish(
+    let fail_on_code = readers.finish(
         child.is_ok().then_some((ending, started.elapsed())),
         &survivors,
     );
-    redirect
-        .iter()
-        .filter(|_| child.is_ok())
-        .filter_map(InferenceRedirect::complaint)
-        .for_each(|complaint| log::warn!("{complaint}"));
+    if child.is_ok()
+        && let Some(redirect) = &redirect
+        && let Some(warning) = redirect.warning()
+    {
+        log::warn!("{warning}");
+    }
     drop(client);
     signals.die_if_interrupted(ending);
     Ok(if ending.code() == 0 {
-        gate
+        fail_on_code
     } else {
         ending.code()
     })
+}
+
+/// Under sudo, switches back to the user who ran it. The command inherits no capabilities.
+fn drop_privileges(command: &mut Command) -> Result<()> {
+    if let Some(user) = User::behind_sudo() {
+        user.assume()?;
+        command.envs(user.variables());
+        for name in SUDO_VARIABLES {
+            command.env_remove(name);
+        }
+    }
+    capabilities::keep_from_children();
+    Ok(())
 }
 
 fn warn_of_missing_coverage(coverage: &Coverage) {
@@ -162,7 +173,7 @@ fn warn_of_missing_coverage(coverage: &Coverage) {
     log::warn!("{lead} {}: {}{fix}", what.join("; "), first.reason);
 }
 
-/// Waits for the collector to store the last event. While it waits for descendants, a signal ends that wait.
+/// Waits for the collector to store the last event. A signal ends any wait for descendants.
 fn finish(client: &CollectorClient, signals: &Signals, wait: bool) -> Vec<Survivor> {
     /// After this long, a second signal gives up on the collector.
     const GIVE_UP_AFTER: Duration = Duration::from_secs(1);

@@ -1,4 +1,4 @@
-//! Stands in for `redirect.rs` in a build without the proxy.
+//! Stands in for the `redirect` module in a build without the proxy.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -7,10 +7,12 @@ use anyhow::{Result, bail};
 
 use super::Inference;
 
-pub enum InferenceRedirect {}
+pub use self::NoRedirect as InferenceRedirect;
 
-impl InferenceRedirect {
-    pub fn prepare(_: Inference, _: &mut Command) -> Result<InferenceRedirect> {
+pub enum NoRedirect {}
+
+impl NoRedirect {
+    pub fn prepare(_: Inference, _: &mut Command) -> Result<NoRedirect> {
         bail!("this build has no proxy; build it with the default features")
     }
 

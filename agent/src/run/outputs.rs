@@ -1,4 +1,4 @@
-//! What `run` makes of the trail: the live lines, the files, the export and the summary.
+//! What `run` produces from the trail: live lines, files, exports and the summary.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ pub struct Outputs {
     pub data_folder: Option<PathBuf>,
 }
 
-/// Outputs that have been checked, so that a wrong path or endpoint is known before the command starts.
+/// Outputs that are open, so that a wrong path or endpoint fails before the command starts.
 pub struct OpenedOutputs {
     options: Outputs,
     lines: Option<File>,
@@ -63,8 +63,12 @@ impl Outputs {
         for destination in &mut destinations {
             destination.with_routine |= self.all;
         }
-        self.lines.as_deref().map(ensure_no_trail).transpose()?;
-        self.copy.as_ref().map(create).transpose()?;
+        if let Some(path) = &self.lines {
+            ensure_no_trail(path)?;
+        }
+        if let Some(path) = &self.copy {
+            create(path)?;
+        }
         Ok(OpenedOutputs {
             lines: self.lines.as_ref().map(create).transpose()?,
             destinations,
@@ -75,11 +79,11 @@ impl Outputs {
 
 impl OpenedOutputs {
     pub fn announce(&self) {
-        let firsts = self
-            .destinations
-            .iter()
-            .filter(|destination| destination.is_first);
-        firsts.for_each(|destination| log::info!("sending events to {}", destination.name));
+        for destination in &self.destinations {
+            if destination.is_first {
+                log::info!("sending events to {}", destination.name);
+            }
+        }
     }
 
     /// `report_health` puts a change in a destination's health in the trail.
@@ -103,13 +107,17 @@ impl OpenedOutputs {
         };
 
         let mut printers = Vec::new();
-        if let Some(follower) = options.follow.then(|| follower(Duration::ZERO)).flatten() {
+        if options.follow
+            && let Some(follower) = follower(Duration::ZERO)
+        {
             let json = options.json;
             printers.push(thread::spawn(move || {
                 print(follower, Printer::to_stderr(json))
             }));
         }
-        if let Some((file, follower)) = lines.and_then(|file| Some((file, follower(SETTLE)?))) {
+        if let Some(file) = lines
+            && let Some(follower) = follower(SETTLE)
+        {
             let to_file = || Printer::json_to(Box::new(file));
             printers.push(thread::spawn(|| {
                 print(follower, to_file()).context("cannot write the --output file")
@@ -137,19 +145,18 @@ impl OpenedOutputs {
 }
 
 impl RunningOutputs {
-    /// Lets each reader reach the end of the trail. With no `outcome`, the command never started. Returns
-    /// the exit status that `--fail-on` asks for.
+    /// Waits for each output to reach the end of the trail, and prints the summary. `outcome` is
+    /// `None` if the command never started. Returns the exit status that `--fail-on` asks for.
     pub fn finish(self, outcome: Option<(Ending, Duration)>, survivors: &[Survivor]) -> u8 {
         let warn = |result: Result<()>| result.unwrap_or_else(|error| log::warn!("{error:#}"));
         self.is_complete.store(true, Ordering::Release);
-        self.printers
-            .into_iter()
-            .flat_map(JoinHandle::join)
-            .for_each(warn);
+        for result in self.printers.into_iter().flat_map(JoinHandle::join) {
+            warn(result);
+        }
         let id = id_of(&self.trail);
-        Delivery::finish_all(self.deliveries, Patience::Short, &id)
-            .into_iter()
-            .for_each(warn);
+        for result in Delivery::finish_all(self.deliveries, Patience::Short, &id) {
+            warn(result);
+        }
         if let Some(copy) = &self.options.copy {
             let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));
@@ -176,10 +183,10 @@ impl RunningOutputs {
                 doubts: vec!["the trail cannot be read".into()],
             }
         });
-        self.options
-            .fail_on
-            .filter(|_| ending.code() == 0)
-            .map_or(0, |level| verdict.gate(level))
+        match self.options.fail_on {
+            Some(level) if ending.code() == 0 => verdict.gate(level),
+            _ => 0,
+        }
     }
 }
 
