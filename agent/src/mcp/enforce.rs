@@ -73,6 +73,11 @@ impl PolicyEnforcer {
             McpLine::Whole(bytes) => bytes,
             McpLine::TooLong { head, tail } => {
                 let id = id_of_oversized(head, tail).map(|id| id.to_string());
+                if id.is_none() {
+                    // No call can be ended with the error, so the session counts the line as lost.
+                    self.recorder
+                        .record(|session, time| session.handle_server_line(line, time));
+                }
                 let error = rpc::error(
                     id.as_deref(),
                     rpc::INTERNAL_ERROR,
@@ -114,5 +119,34 @@ impl PolicyEnforcer {
                 .unwrap_or_else(PoisonError::into_inner),
             &line,
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::mcp::Reporter;
+    use crate::source::mcp::session::McpSession;
+
+    #[test]
+    fn an_oversized_message_without_an_id_leaves_a_gap() {
+        let (stream, mut collector) = UnixStream::pair().unwrap();
+        let reporter = Reporter::new(Some(stream), None, None);
+        let session = McpSession::new(None, "server".into());
+        let policy = Policy::new(&[], &[], true).unwrap();
+        let line = McpLine::TooLong {
+            head: b"{",
+            tail: b"}",
+        };
+        let recorder = Arc::new(TapRecorder::new(session, reporter));
+        let enforcer = PolicyEnforcer::new(policy, recorder, tempfile::tempfile().unwrap());
+        enforcer.handle_server_line(line).unwrap();
+        drop(enforcer);
+        let mut reports = String::new();
+        collector.read_to_string(&mut reports).unwrap();
+        assert!(reports.contains(r#""type":"dropped""#), "{reports}");
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use sandtrail_common::inference::wire::{Kind as Frame, Opening, PAYLOAD_MAX};
 use sandtrail_common::ingest::Capture;
 
-use super::api::{self, ApiParser, ModelReply};
+use super::api::{self, ApiParser, CALLS_MAX, ModelReply};
 use super::decode::BodyDecoder;
 use super::framing::JsonFramer;
 use super::prompt::capture_prompt;
@@ -288,6 +288,11 @@ impl Exchange {
             return;
         }
         self.has_ended = true;
+        if self.reply.has_dropped_calls {
+            let problem = format!("a model's reply had more than {CALLS_MAX} tool calls");
+            let gap = Event::gap(time, Source::Proxy, GapReason::TableFull, None);
+            self.emit(Claim::new(gap.because(problem)));
+        }
         let status = if self.is_http_error() {
             Status::Error
         } else {

@@ -6,6 +6,7 @@ use proptest::prelude::*;
 use sandtrail_common::inference::wire::{Api, Kind as Frame, Opening};
 use sandtrail_common::ingest::Capture;
 
+use super::api::CALLS_MAX;
 use super::exchange::Exchange;
 use crate::event::{Time, Trust};
 
@@ -246,6 +247,37 @@ fn each_way_of_ending_has_its_status() {
         exchange.end(how, Time(2));
         assert_eq!(summary(&exchange), format!("inference.start; {expected}"));
     }
+}
+
+#[test]
+fn too_many_tool_calls_in_a_reply_leave_a_gap() {
+    for api in [Api::Chat, Api::Ollama] {
+        for count in [CALLS_MAX, CALLS_MAX + 1] {
+            let call =
+                |id: usize| serde_json::json!({"id": id.to_string(), "function": {"name": "ls"}});
+            let calls: Vec<_> = (0..count).map(call).collect();
+            let body = serde_json::json!({
+                "choices": [{"message": {"tool_calls": calls}, "finish_reason": "tool_calls"}],
+                "message": {"tool_calls": calls},
+            });
+            let mut exchange = open(api, "{}", 200, "");
+            exchange.chunk(body.to_string().as_bytes(), Time(1));
+            exchange.end(Frame::End, Time(2));
+            let summary = summary(&exchange);
+            assert_eq!(summary.matches("tool.start").count(), CALLS_MAX);
+            assert_eq!(summary.contains("gap table_full"), count > CALLS_MAX);
+        }
+    }
+}
+
+#[test]
+fn every_result_of_many_parallel_calls_is_reported() {
+    let output =
+        |id: usize| serde_json::json!({"type": "function_call_output", "call_id": id.to_string()});
+    let outputs: Vec<_> = (0..100).map(output).collect();
+    let request = serde_json::json!({"input": outputs}).to_string();
+    let exchange = open(Api::Responses, &request, 200, "");
+    assert_eq!(summary(&exchange).matches("tool.end").count(), 100);
 }
 
 proptest! {

@@ -251,14 +251,7 @@ impl Ingest {
                     return false;
                 }
                 Ok(Message::Inference { capture, .. }) => {
-                    if let Ok(stream) = connection.stream.try_clone() {
-                        out.push(Report::Inference(Handover {
-                            stream,
-                            unread: bytes[used..].to_vec(),
-                            capture,
-                            trust: connection.trust,
-                        }));
-                    }
+                    out.push(self.hand_over(connection, &bytes[used..], capture));
                     connection.is_handed_over = true;
                     return false;
                 }
@@ -279,6 +272,21 @@ impl Ingest {
             out.push(connection.gap(self.clock.now(), GapReason::BadLine, bad_lines));
         }
         is_open
+    }
+
+    fn hand_over(&self, connection: &TapConnection, unread: &[u8], capture: Capture) -> Report {
+        match connection.stream.try_clone() {
+            Ok(stream) => Report::Inference(Handover {
+                stream,
+                unread: unread.to_vec(),
+                capture,
+                trust: connection.trust,
+            }),
+            // The collector is out of descriptors.
+            Err(error) => Event::gap(self.clock.now(), Source::Proxy, GapReason::TableFull, None)
+                .because(format!("a proxy's connection could not be kept: {error}"))
+                .into(),
+        }
     }
 
     fn spend_budget(&mut self, bytes: &[u8]) {

@@ -16,7 +16,7 @@ use crate::source::json::{Object, strict};
 
 /// The `_meta` keys in which agents put their own id for a call.
 const CALL_ID_META_KEYS: [&str; 2] = ["claudecode/toolUseId", "callId"];
-/// When there are this many unanswered calls, the oldest is given up as lost.
+/// With this many unanswered calls, a new one ends the oldest as lost, and leaves a gap.
 const OPEN_MAX: usize = 256;
 const NAME_MAX: usize = 1024;
 
@@ -163,14 +163,13 @@ impl McpSession {
 
     fn start(&mut self, request: &Object, time: u64, reports: &mut Vec<Message>) {
         let id: Option<Value> = request.get("id");
-        let oldest = if self.open.len() >= OPEN_MAX {
-            Some(self.open[0].0.clone())
-        } else {
-            None
-        };
         // If the client reuses an id, the earlier call's response cannot be recognised.
         reports.extend(self.end(id.clone(), time, Outcome::Lost));
-        reports.extend(self.end(oldest, time, Outcome::Lost));
+        if self.open.len() >= OPEN_MAX {
+            let oldest = self.open[0].0.clone();
+            reports.extend(self.end(Some(oldest), time, Outcome::Lost));
+            reports.push(Message::Dropped { time, count: 1 });
+        }
 
         reports.push(self.call_start(request, time));
         match id {

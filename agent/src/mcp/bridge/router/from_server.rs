@@ -33,6 +33,9 @@ impl BridgeRouter {
                         &id.to_string(),
                         "the server's answer is over 64 MiB",
                     ));
+                } else {
+                    // No call can be ended with an error, so the session counts the line as lost.
+                    self.report(|session, time| session.handle_server_line(line, time));
                 }
             }
         }
@@ -223,4 +226,34 @@ fn try_deliver(outbox: &Sender<ClientMessage>, text: &str) -> bool {
         && outbox
             .try_send(ClientMessage::Interim(text.to_owned()))
             .is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::mcp::Reporter;
+    use crate::source::mcp::Policy;
+    use crate::source::mcp::session::McpSession;
+
+    #[test]
+    fn an_oversized_message_without_an_id_leaves_a_gap() {
+        let (stream, mut collector) = UnixStream::pair().unwrap();
+        let reporter = Reporter::new(Some(stream), None, None);
+        let session = McpSession::new(None, "server".into());
+        let policy = Policy::new(&[], &[], true).unwrap();
+        let line = McpLine::TooLong {
+            head: b"{",
+            tail: b"}",
+        };
+        let mut router = BridgeRouter::new(session, policy);
+        router.reporter = Some(reporter);
+        router.handle_server_line(line);
+        drop(router);
+        let mut reports = String::new();
+        collector.read_to_string(&mut reports).unwrap();
+        assert!(reports.contains(r#""type":"dropped""#), "{reports}");
+    }
 }

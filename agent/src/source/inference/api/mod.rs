@@ -11,7 +11,7 @@ mod responses;
 use sandtrail_common::inference::wire::Api;
 
 use self::reply::ModelToolCall;
-pub use self::reply::{CAPTURE_MAX, ModelReply, format_digest};
+pub use self::reply::{CALLS_MAX, CAPTURE_MAX, ModelReply, format_digest};
 use crate::source::json::Object;
 
 pub struct ApiParser {

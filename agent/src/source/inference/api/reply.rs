@@ -13,7 +13,8 @@ use crate::source::json::{Object, value_or_text};
 
 pub const CAPTURE_MAX: usize = 64 * 1024;
 
-const CALLS_MAX: usize = 256;
+/// The most tool calls that are recorded for one reply.
+pub const CALLS_MAX: usize = 256;
 
 #[derive(Default)]
 pub struct ModelToolCall {
@@ -43,6 +44,8 @@ pub struct ModelReply {
     pub is_complete: bool,
     /// Calls whose arguments are complete, and which have not been reported yet.
     pub ready: Vec<ModelToolCall>,
+    /// Some calls were left out, because there were more than `CALLS_MAX`.
+    pub has_dropped_calls: bool,
     partial: BTreeMap<u64, PartialToolCall>,
     capture: Capture,
     hash: Context,
@@ -56,6 +59,7 @@ impl ModelReply {
             has_finished: false,
             is_complete: false,
             ready: Vec::new(),
+            has_dropped_calls: false,
             partial: BTreeMap::new(),
             capture,
             hash: Context::new(&SHA256),
@@ -120,6 +124,8 @@ impl ModelReply {
         self.has_output = true;
         if self.inference.calls.len() + self.ready.len() < CALLS_MAX {
             self.ready.push(call);
+        } else {
+            self.has_dropped_calls = true;
         }
     }
 
@@ -131,7 +137,9 @@ impl ModelReply {
             .partial
             .get(&index)
             .is_none_or(|known| call.id.is_some() && call.id != known.id);
-        if is_new && self.partial.len() < CALLS_MAX {
+        if is_new && self.partial.len() >= CALLS_MAX {
+            self.has_dropped_calls = true;
+        } else if is_new {
             self.close_call(index);
             let partial = PartialToolCall {
                 id: call.id.clone(),

@@ -2,25 +2,29 @@
 
 use serde_json::json;
 
-use super::{ModelReply, ModelToolCall, ModelToolResult};
+use super::{CALLS_MAX, ModelReply, ModelToolCall, ModelToolResult};
 use crate::event::Status;
 use crate::source::json::{Object, value_or_text};
 
-/// How many of a request's last results are reported. Calls and outputs can alternate, so the
-/// last reply's results cannot be separated from older ones. They are matched by id later.
-const RESULTS_MAX: usize = 64;
+/// How many of a request's last results are reported, unless it ends with a longer run of them.
+/// Calls and outputs can alternate, so the last reply's results cannot always be separated from
+/// older ones. They are matched by id later.
+const RECENT_RESULTS: usize = 64;
 
 pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
     let is_output = |item: &Object| {
         item.text("type")
             .is_some_and(|kind| kind.ends_with("_call_output"))
     };
-    let mut outputs: Vec<_> = request
-        .objects("input")
-        .into_iter()
-        .filter(is_output)
-        .collect();
-    let latest = outputs.split_off(outputs.len().saturating_sub(RESULTS_MAX));
+    let input = request.objects("input");
+    let trailing = input
+        .iter()
+        .rev()
+        .take_while(|item| is_output(item))
+        .count();
+    let limit = trailing.clamp(RECENT_RESULTS, CALLS_MAX);
+    let mut outputs: Vec<_> = input.into_iter().filter(is_output).collect();
+    let latest = outputs.split_off(outputs.len().saturating_sub(limit));
     let to_result = |item: &Object| ModelToolResult {
         id: item.text("call_id"),
         terminal: item.raw("output").and_then(crate::source::result::terminal),

@@ -107,6 +107,18 @@ fn an_answer_too_long_to_parse_still_ends_its_call() {
     }
 }
 
+#[test]
+fn too_many_open_calls_leave_a_gap() {
+    let calls: Vec<String> = (0..=OPEN_MAX)
+        .map(|id| format!(r#">{{"id":{id},"method":"tools/call"}}"#))
+        .collect();
+    let found = reports(&calls.iter().map(String::as_str).collect::<Vec<_>>());
+    assert_eq!(
+        found[OPEN_MAX..OPEN_MAX + 2],
+        ["1 Lost", "Dropped { time: 0, count: 1 }"]
+    );
+}
+
 proptest! {
     #![proptest_config(crate::seeded(500))]
 
