@@ -12,8 +12,8 @@ use walkdir::WalkDir;
 
 use crate::event::{Time, Trust};
 use crate::source::Claim;
-use crate::source::logs::content::{self, Text};
-use crate::source::logs::{BANNER_MAX, Format, Reading, Tally};
+use crate::source::logs::content::{self, TextReader};
+use crate::source::logs::{BANNER_LINES_MAX, Format, LineCounts, LogReader};
 use crate::trail::is_trail;
 
 /// Logs whose times overlap are read side by side, up to this many.
@@ -27,7 +27,7 @@ pub struct Totals {
     pub formats: BTreeMap<&'static str, u64>,
     pub bytes: u64,
     #[serde(flatten)]
-    pub tally: Tally,
+    pub tally: LineCounts,
     /// Files in a folder that are no logs of the format.
     pub passed_over: u64,
     /// Why some could not be read to their ends.
@@ -36,21 +36,21 @@ pub struct Totals {
 
 pub struct Inputs {
     /// Each with the time of its first event, latest first.
-    waiting: Vec<(Time, Waiting)>,
+    pending: Vec<(Time, PendingInput)>,
     /// The bytes of all the files, if there is no stream among them.
     pub size: Option<u64>,
     totals: Totals,
 }
 
-enum Waiting {
+enum PendingInput {
     File(PathBuf, Format),
     /// What cannot be opened twice.
-    Stream(Box<Input>),
+    Stream(Box<OpenInput>),
 }
 
-struct Input {
-    text: Option<Text<'static>>,
-    reading: Reading,
+struct OpenInput {
+    text: Option<TextReader<'static>>,
+    reader: LogReader,
     claims: VecDeque<Claim>,
     failure: Option<String>,
 }
@@ -59,7 +59,7 @@ impl Inputs {
     /// Refuses, before anything is written, if any of the paths is no log and holds none. `-` is stdin.
     pub fn find(paths: &[PathBuf], format: Option<Format>) -> Result<Inputs> {
         let mut inputs = Inputs {
-            waiting: Vec::new(),
+            pending: Vec::new(),
             size: Some(0),
             totals: Totals::default(),
         };
@@ -74,13 +74,13 @@ impl Inputs {
                     .with_context(|| format!("cannot import {}", path.display()))?;
             }
         }
-        inputs.waiting.sort_by_key(|(start, _)| *start);
-        inputs.waiting.reverse();
+        inputs.pending.sort_by_key(|(start, _)| *start);
+        inputs.pending.reverse();
         Ok(inputs)
     }
 
     pub fn len(&self) -> usize {
-        self.waiting.len()
+        self.pending.len()
     }
 
     fn add_path(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
@@ -90,7 +90,7 @@ impl Inputs {
         } else if !status.is_dir() {
             return self.add_stream(File::open(path)?, &path.to_string_lossy(), format);
         }
-        let before = self.waiting.len();
+        let before = self.pending.len();
         for entry in WalkDir::new(path).sort_by_file_name() {
             let added = entry
                 .map_err(|error| io::Error::from(error).into())
@@ -113,7 +113,7 @@ impl Inputs {
             |format| format.name.into(),
         );
         ensure!(
-            self.waiting.len() > before,
+            self.pending.len() > before,
             "{}",
             self.totals
                 .failures
@@ -124,18 +124,18 @@ impl Inputs {
     }
 
     fn add_file(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
-        let mut input = Input::of_file(path, None, &ProgressBar::hidden())?;
+        let mut input = OpenInput::of_file(path, None, &ProgressBar::hidden())?;
         // A record that its format's reader takes need not be one that gives the format away.
         if let (None, Some(format)) = (
             input.recognise(format).ok(),
-            format.filter(|_| input.reading.format.is_none()),
+            format.filter(|_| input.reader.format.is_none()),
         ) {
-            input = Input::of_file(path, Some(format), &ProgressBar::hidden())?;
+            input = OpenInput::of_file(path, Some(format), &ProgressBar::hidden())?;
         }
         let format = input.recognise(format)?;
-        self.waiting.push((
+        self.pending.push((
             input.next_time().unwrap_or_default(),
-            Waiting::File(path.to_owned(), format),
+            PendingInput::File(path.to_owned(), format),
         ));
         self.size = self
             .size
@@ -149,11 +149,11 @@ impl Inputs {
         name: &str,
         format: Option<Format>,
     ) -> Result<()> {
-        let mut input = Input::new(stream, name.to_owned(), format, Time::now())?;
+        let mut input = OpenInput::new(stream, name.to_owned(), format, Time::now())?;
         input.recognise(format)?;
-        self.waiting.push((
+        self.pending.push((
             input.next_time().unwrap_or_default(),
-            Waiting::Stream(Box::new(input)),
+            PendingInput::Stream(Box::new(input)),
         ));
         self.size = None;
         Ok(())
@@ -161,7 +161,7 @@ impl Inputs {
 
     /// Hands over every claim in batches, for as long as `take` wants more.
     pub fn read(mut self, bar: &ProgressBar, take: impl Fn(Vec<Claim>) -> bool) -> Totals {
-        let (mut open, mut batch, mut bytes) = (Vec::<Input>::new(), Vec::new(), 0);
+        let (mut open, mut batch, mut bytes) = (Vec::<OpenInput>::new(), Vec::new(), 0);
         let send = |mut batch: Vec<Claim>| {
             batch.sort_by_key(|claim| claim.event.time);
             take(batch)
@@ -174,13 +174,13 @@ impl Inputs {
                 .enumerate()
                 .filter_map(|(index, input)| Some((input.next_time()?, index)))
                 .min();
-            let is_due = |(start, _): &mut (Time, Waiting)| {
+            let is_due = |(start, _): &mut (Time, PendingInput)| {
                 open.len() < OPEN_MAX && next.is_none_or(|(time, _)| *start <= time)
             };
-            match (self.waiting.pop_if(is_due), next) {
-                (Some((_, Waiting::Stream(input))), _) => open.push(*input),
-                (Some((_, Waiting::File(path, format))), _) => {
-                    match Input::of_file(&path, Some(format), bar) {
+            match (self.pending.pop_if(is_due), next) {
+                (Some((_, PendingInput::Stream(input))), _) => open.push(*input),
+                (Some((_, PendingInput::File(path, format))), _) => {
+                    match OpenInput::of_file(&path, Some(format), bar) {
                         Ok(input) => open.push(input),
                         Err(error) => self
                             .totals
@@ -190,12 +190,12 @@ impl Inputs {
                 }
                 (None, Some((_, index))) => {
                     let input = &mut open[index];
-                    let before = input.reading.progress.offset;
+                    let before = input.reader.progress.offset;
                     batch.extend(input.claims.drain(..));
                     input.next_time();
-                    bytes += input.reading.progress.offset - before;
+                    bytes += input.reader.progress.offset - before;
                     if self.size.is_none() {
-                        bar.inc(input.reading.progress.offset - before);
+                        bar.inc(input.reader.progress.offset - before);
                     }
                 }
                 (None, None) => break,
@@ -213,22 +213,22 @@ impl Inputs {
 }
 
 impl Totals {
-    fn add(&mut self, input: Input) {
-        if let Some(format) = &input.reading.format {
+    fn add(&mut self, input: OpenInput) {
+        if let Some(format) = &input.reader.format {
             *self.formats.entry(format.name).or_default() += 1;
         }
-        self.bytes += input.reading.progress.offset;
-        self.tally.add(&input.reading.progress.tally);
+        self.bytes += input.reader.progress.offset;
+        self.tally.add(&input.reader.progress.tally);
         self.failures.extend(input.failure);
     }
 }
 
-impl Input {
-    fn of_file(path: &Path, format: Option<Format>, bar: &ProgressBar) -> io::Result<Input> {
+impl OpenInput {
+    fn of_file(path: &Path, format: Option<Format>, bar: &ProgressBar) -> io::Result<OpenInput> {
         let file = File::open(path)?;
         let written = jiff::Timestamp::try_from(file.metadata()?.modified()?)
             .map_or_else(|_| Time::now(), Time::from);
-        Input::new(
+        OpenInput::new(
             bar.wrap_read(file),
             std::path::absolute(path)?.display().to_string(),
             format,
@@ -241,11 +241,11 @@ impl Input {
         name: String,
         format: Option<Format>,
         written: Time,
-    ) -> io::Result<Input> {
-        let reading = Reading::new(name, format, Trust::Host, false, written);
-        Ok(Input {
+    ) -> io::Result<OpenInput> {
+        let reader = LogReader::new(name, format, Trust::Host, false, written);
+        Ok(OpenInput {
             text: Some(content::text(bytes)?),
-            reading,
+            reader,
             claims: VecDeque::new(),
             failure: None,
         })
@@ -253,18 +253,19 @@ impl Input {
 
     /// Reads up to the first record.
     fn recognise(&mut self, wanted: Option<Format>) -> Result<Format> {
-        let is_unsure =
-            |it: &Reading| it.progress.tally.records == 0 && it.progress.tally.lines <= BANNER_MAX;
-        while self.text.is_some() && is_unsure(&self.reading) {
+        let is_unsure = |it: &LogReader| {
+            it.progress.tally.records == 0 && it.progress.tally.lines <= BANNER_LINES_MAX
+        };
+        while self.text.is_some() && is_unsure(&self.reader) {
             self.read_line();
         }
-        let Reading {
+        let LogReader {
             format,
             progress,
-            has_foreign_bytes,
-            has_known_line,
+            has_non_utf8_line,
+            has_recognised_line,
             ..
-        } = &self.reading;
+        } = &self.reader;
         match (format, wanted) {
             (Some(found), Some(wanted)) if found.name != wanted.name => {
                 bail!(
@@ -273,15 +274,15 @@ impl Input {
                     wanted.name
                 )
             }
-            (Some(found), _) if progress.tally.records > 0 || *has_known_line => Ok(*found),
+            (Some(found), _) if progress.tally.records > 0 || *has_recognised_line => Ok(*found),
             _ if self.failure.is_some() => {
                 bail!(io::Error::other(self.failure.clone().unwrap_or_default()))
             }
             _ if progress.tally.lines == 0 => bail!("it is empty"),
-            _ if is_trail(Path::new(&self.reading.name)) => {
+            _ if is_trail(Path::new(&self.reader.name)) => {
                 bail!("it is a trail already, which `sandtrail events` can show")
             }
-            _ if *has_foreign_bytes => {
+            _ if *has_non_utf8_line => {
                 bail!(
                     "it is not text in UTF-8, or in UTF-16 with a byte-order mark; if it is a log, convert it with iconv. The formats are {}",
                     Format::names()
@@ -311,18 +312,18 @@ impl Input {
         let read = self
             .text
             .as_mut()
-            .map_or(Ok(false), |text| self.reading.read_line(text, true));
+            .map_or(Ok(false), |text| self.reader.read_line(text, true));
         if let Err(error) = &read {
             self.failure = Some(format!(
                 "{}: {error}, after {} bytes",
-                self.reading.name, self.reading.progress.offset
+                self.reader.name, self.reader.progress.offset
             ));
-            self.reading.give_up(error.to_string());
+            self.reader.report_unreadable(error.to_string());
         }
         if !read.unwrap_or(false) {
             self.text = None;
-            self.reading.flush(true);
+            self.reader.flush(true);
         }
-        self.claims.extend(self.reading.take());
+        self.claims.extend(self.reader.take());
     }
 }

@@ -1,8 +1,8 @@
 //! Making trails from logs that exist. Reading, merging and writing each have a thread, and memory does not grow.
 
-mod facts;
 mod input;
-mod target;
+mod seen_keys;
+mod trail;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,8 +12,8 @@ use anyhow::{Result, anyhow, ensure};
 use indicatif::ProgressBar;
 
 pub use self::input::{Inputs, Totals};
-pub use self::target::Outcome;
-use self::target::Target;
+use self::trail::ImportTrail;
+pub use self::trail::Outcome;
 use crate::folder::DataFolder;
 use crate::source::Claim;
 
@@ -33,8 +33,8 @@ pub fn import(
     bar: &ProgressBar,
 ) -> Result<(Vec<Outcome>, Totals)> {
     let (sender, batches) = mpsc::sync_channel::<Vec<Claim>>(1);
-    let mut targets: BTreeMap<String, Target> = BTreeMap::new();
-    let (bar, is_a_copy) = (bar.clone(), destination.name.is_none() || inputs.len() == 1);
+    let mut trails: BTreeMap<String, ImportTrail> = BTreeMap::new();
+    let (bar, keeps_coverage) = (bar.clone(), destination.name.is_none() || inputs.len() == 1);
     let reader = std::thread::spawn(move || inputs.read(&bar, |batch| sender.send(batch).is_ok()));
     let mut write = |claims: Vec<Claim>| -> Result<()> {
         let mut last: Option<(_, String)> = None;
@@ -44,40 +44,40 @@ pub fn import(
                 .is_none_or(|(address, _)| *address != claim.address)
             {
                 let (identity, name) = destination.of(&claim);
-                if !targets.contains_key(&identity) {
+                if !trails.contains_key(&identity) {
                     ensure!(
-                        targets.len() < TRAILS_MAX,
+                        trails.len() < TRAILS_MAX,
                         "the logs name over {TRAILS_MAX} sandboxes; import fewer at once, or all into one with --name"
                     );
-                    targets.insert(
+                    trails.insert(
                         identity.clone(),
-                        Target::open(
+                        ImportTrail::open(
                             &destination.folder,
                             &identity,
                             name,
                             &claim.event,
-                            is_a_copy,
+                            keeps_coverage,
                         )?,
                     );
                 }
                 last = Some((claim.address.clone(), identity));
             }
-            if let Some(target) = last
+            if let Some(trail) = last
                 .as_ref()
-                .and_then(|(_, identity)| targets.get_mut(identity))
+                .and_then(|(_, identity)| trails.get_mut(identity))
             {
-                target.take(claim);
+                trail.take(claim);
             }
         }
         ensure!(
-            targets.values_mut().all(Target::store),
+            trails.values_mut().all(ImportTrail::store),
             "a trail could not be written"
         );
         Ok(())
     };
     // What has been stored is sealed in any case, and importing again adds the rest.
     let written = batches.into_iter().try_for_each(&mut write);
-    let outcomes: Vec<_> = targets.into_values().map(Target::close).collect();
+    let outcomes: Vec<_> = trails.into_values().map(ImportTrail::close).collect();
     let outcomes: Result<Vec<_>> = outcomes.into_iter().collect();
     Ok((
         outcomes.and_then(|outcomes| written.map(|()| outcomes))?,

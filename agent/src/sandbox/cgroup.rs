@@ -11,7 +11,7 @@ use super::{cgroups, process};
 use crate::event::ProcessId;
 
 /// How long processes that fork, or are slow to die, can hold up a cgroup's removal.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(2);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A cgroup that this process made. Dropping it sends whatever is left inside back to its parent, and removes it.
 pub struct Cgroup {
@@ -55,7 +55,7 @@ impl Cgroup {
             if owner.is_some_and(|owner| {
                 process::id(owner.pid) != Some(owner) || process::survivor(owner.pid).is_none()
             }) {
-                dissolve(&entry.path());
+                empty_and_remove(&entry.path());
             }
         }
     }
@@ -84,7 +84,7 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        dissolve(&self.path);
+        empty_and_remove(&self.path);
     }
 }
 
@@ -96,8 +96,8 @@ fn name_prefix() -> String {
     )
 }
 
-fn dissolve(path: &Path) {
-    let deadline = Instant::now() + REMOVAL_PATIENCE;
+fn empty_and_remove(path: &Path) {
+    let deadline = Instant::now() + REMOVAL_TIMEOUT;
     loop {
         for pid in cgroups::members(path) {
             let _ = fs::write(path.with_file_name("cgroup.procs"), pid.to_string());

@@ -71,7 +71,7 @@ pub fn folder_of(pid: u32) -> Result<PathBuf> {
             .filter_map(|(folder, cgroup)| match path.strip_prefix(&cgroup) {
                 Ok(below) => (!below.starts_with("..")).then(|| folder.join(below)),
                 Err(_) if cgroup.starts_with("/..") => {
-                    Some(follow(namespace_top()?, &path)).filter(|it| it.starts_with(folder))
+                    Some(resolve(namespace_top()?, &path)).filter(|it| it.starts_with(folder))
                 }
                 Err(_) => None,
             });
@@ -95,7 +95,7 @@ fn namespace_top() -> Option<&'static Path> {
 }
 
 /// Where a cgroup's path, which may begin by going up, leads from `top`.
-fn follow(top: &Path, path: &Path) -> PathBuf {
+fn resolve(top: &Path, path: &Path) -> PathBuf {
     let mut folder = top.to_owned();
     for name in path.iter().skip(1) {
         if name == ".." {
@@ -123,11 +123,11 @@ pub fn maker(folder: &Path) -> u32 {
 
 /// Visits a cgroup with its id and, if `visit` says so, then its children in the same way.
 pub fn walk(top: &Path, mut visit: impl FnMut(&Path, u64) -> bool) {
-    let mut ahead = vec![top.to_owned()];
-    while let Some(folder) = ahead.pop() {
+    let mut pending = vec![top.to_owned()];
+    while let Some(folder) = pending.pop() {
         if id(&folder).is_some_and(|id| visit(&folder, id)) {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            ahead.extend(
+            pending.extend(
                 entries
                     .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
                     .map(|entry| entry.path()),

@@ -3,7 +3,7 @@
 use crate::event::{Event, Kind, Lack};
 
 /// Parts of the names of such runtimes, and of the programs that they run.
-const SIGNS: &[&str] = &[
+const VM_RUNTIME_MARKERS: &[&str] = &[
     "cloud-hypervisor",
     "firecracker",
     "gvisor",
@@ -18,8 +18,11 @@ const SIGNS: &[&str] = &[
 impl Lack {
     /// What is not seen of a sandbox that `runtime` runs.
     pub fn under(runtime: &str) -> Option<Lack> {
-        (runtime == "kata" || SIGNS.iter().any(|sign| runtime.contains(sign)))
-            .then(|| opaque(runtime))
+        (runtime == "kata"
+            || VM_RUNTIME_MARKERS
+                .iter()
+                .any(|marker| runtime.contains(marker)))
+        .then(|| opaque(runtime))
     }
 
     /// What is not seen of a sandbox in which this happens.

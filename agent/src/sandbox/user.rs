@@ -102,7 +102,7 @@ impl User {
     /// Leaves this thread, for good, with no rights to files but this user's. It stays the collector's, so that the user
     /// cannot signal it.
     #[cfg(target_os = "linux")]
-    pub fn lend_thread(self) -> Result<()> {
+    pub fn restrict_thread(self) -> Result<()> {
         use rustix::thread::{
             CapabilitySet, CapabilitySets, Gid as Group, set_capabilities, set_thread_groups,
         };
@@ -139,7 +139,7 @@ impl User {
 
     /// Only Linux has a privileged collector.
     #[cfg(not(target_os = "linux"))]
-    pub fn lend_thread(self) -> Result<()> {
+    pub fn restrict_thread(self) -> Result<()> {
         anyhow::ensure!(
             self.uid == unistd::geteuid().as_raw(),
             "run sandtrail without sudo"

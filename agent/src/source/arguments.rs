@@ -12,14 +12,14 @@ const STRING_LIMITS: [usize; 3] = [128 * 1024, 4096, 128];
 
 /// Cuts arguments down to the limits, and says whether it had to.
 pub fn fit(arguments: &mut Option<Value>) -> bool {
-    fit_in(arguments, TOTAL_MAX)
+    truncate_to(arguments, TOTAL_MAX)
 }
 
-pub fn fit_in(arguments: &mut Option<Value>, total: usize) -> bool {
+pub fn truncate_to(arguments: &mut Option<Value>, total: usize) -> bool {
     let Some(value) = arguments else { return false };
     let mut is_cut = false;
     for limit in STRING_LIMITS {
-        is_cut |= cut(value, limit, DEPTH_MAX);
+        is_cut |= truncate_value(value, limit, DEPTH_MAX);
         if rough_size(value) * 6 <= total || value.to_string().len() <= total {
             return is_cut;
         }
@@ -41,10 +41,10 @@ fn rough_size(value: &Value) -> usize {
     }
 }
 
-fn cut(value: &mut Value, limit: usize, depth: usize) -> bool {
+fn truncate_value(value: &mut Value, limit: usize, depth: usize) -> bool {
     let cut_all = |inner: &mut dyn Iterator<Item = &mut Value>| {
         inner
-            .filter_map(|value| cut(value, limit, depth - 1).then_some(()))
+            .filter_map(|value| truncate_value(value, limit, depth - 1).then_some(()))
             .count()
             > 0
     };

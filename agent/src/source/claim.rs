@@ -206,7 +206,7 @@ impl Claim {
             tool.truncated |= arguments::fit(&mut tool.arguments);
             // All of a definition must fit in one message.
             for part in [&mut tool.annotations, &mut tool.definition] {
-                tool.truncated |= arguments::fit_in(part, DEFINITION_MAX);
+                tool.truncated |= arguments::truncate_to(part, DEFINITION_MAX);
             }
             for (text, limit) in [
                 (&mut tool.description, DESCRIPTION_MAX),

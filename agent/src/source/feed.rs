@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::logs::Progress;
+use super::logs::ReadPosition;
 use super::logs::found::Found;
 use crate::bell::Rope;
 use crate::event::{Event, Time};
@@ -33,7 +33,7 @@ pub struct Checkpoint {
     pub format: String,
     pub path: String,
     pub inode: Option<(u64, u64)>,
-    pub progress: Progress,
+    pub progress: ReadPosition,
     /// Fingerprints of the first and of the last bytes that were read.
     pub ends: (u64, u64),
     /// The time of the newest record.
@@ -55,10 +55,10 @@ pub struct Outlet {
     found: Receiver<Found>,
     batches: SyncSender<Batch>,
     // Rung when it is dropped, which must be after `batches`.
-    rope: Parting,
+    rope: WakeOnDrop,
 }
 
-struct Parting(Rope);
+struct WakeOnDrop(Rope);
 
 /// The collector no longer listens.
 pub struct Gone;
@@ -82,7 +82,7 @@ impl Feed {
         let outlet = Outlet {
             found: orders,
             batches: sender,
-            rope: Parting(rope),
+            rope: WakeOnDrop(rope),
         };
         if let Err(error) = thread::Builder::new()
             .name("feed".into())
@@ -141,7 +141,7 @@ impl Outlet {
     }
 }
 
-impl Drop for Parting {
+impl Drop for WakeOnDrop {
     fn drop(&mut self) {
         self.0.ring();
     }

@@ -16,7 +16,7 @@ use crate::event::{Event, GapReason, Kind, Source, Status, Time, Tool};
 pub const EVENTS: [&str; 3] = ["PreToolUse", "PostToolUse", "PostToolUseFailure"];
 const INPUT_MAX: u64 = 64 << 20;
 /// The longest that a collector can hold the agent up.
-const PATIENCE: Duration = Duration::from_millis(100);
+const REPORT_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// `None` for a hook that is about no call.
 pub fn read(mut input: impl Read) -> Option<Claim> {
@@ -88,9 +88,9 @@ pub fn report(event: &Event, mut collector: UnixStream) -> io::Result<()> {
         })?,
         serde_json::to_string(&message)?
     );
-    collector.set_write_timeout(Some(PATIENCE))?;
+    collector.set_write_timeout(Some(REPORT_TIMEOUT))?;
     collector.write_all(lines.as_bytes())?;
-    match socket::hang_up(&collector, Instant::now() + PATIENCE) {
+    match socket::hang_up(&collector, Instant::now() + REPORT_TIMEOUT) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
         outcome => outcome,
     }

@@ -13,10 +13,10 @@ const VALUES_MAX: usize = 64 * 1024;
 /// An object whose members are parsed only when asked for, since most of their bytes are of no interest, and a member
 /// of a new shape must not spoil the rest. Of two with one name, the last counts, as it does for nearly every reader.
 #[derive(Default)]
-pub struct Object<'a>(Vec<(Name<'a>, &'a RawValue)>);
+pub struct Object<'a>(Vec<(MemberName<'a>, &'a RawValue)>);
 
 #[derive(serde::Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+struct MemberName<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl<'a> Object<'a> {
     pub fn parse(json: &'a str) -> Option<Object<'a>> {
@@ -36,7 +36,7 @@ impl<'a> Object<'a> {
 
     /// As JSON, with the member at the end of a path replaced by other JSON. All the rest stays as it was written.
     pub fn with(&self, path: &[&str], json: &str) -> String {
-        let member = |(name, value): &(Name, &RawValue)| {
+        let member = |(name, value): &(MemberName, &RawValue)| {
             let value = match path {
                 [last] if name.0 == *last => json.to_owned(),
                 [first, rest @ ..] if name.0 == *first => Object::parse(value.get())
@@ -122,8 +122,8 @@ pub fn value_or_text(json: &str) -> serde_json::Value {
 
 impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Object<'a>, D::Error> {
-        struct Members;
-        impl<'de> Visitor<'de> for Members {
+        struct ObjectVisitor;
+        impl<'de> Visitor<'de> for ObjectVisitor {
             type Value = Object<'de>;
 
             fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -141,14 +141,14 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
                 Ok(Object(members))
             }
         }
-        deserializer.deserialize_map(Members)
+        deserializer.deserialize_map(ObjectVisitor)
     }
 }
 
 /// Replaces what Python and JavaScript write, and strict JSON forbids: `NaN`, `Infinity` and half a surrogate pair.
 pub fn strict(line: Cow<str>) -> Cow<str> {
     const PAIR: &str = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}";
-    static LAX: LazyLock<Option<regex::Regex>> = LazyLock::new(|| {
+    static NON_STANDARD: LazyLock<Option<regex::Regex>> = LazyLock::new(|| {
         regex::Regex::new(&format!(
             r#"{PAIR}|\\u[dD][89a-fA-F][0-9a-fA-F]{{2}}|\\.|"|NaN|-?Infinity"#
         ))
@@ -157,11 +157,11 @@ pub fn strict(line: Cow<str>) -> Cow<str> {
     let is_suspect = ["NaN", "Infinity", r"\ud", r"\uD"]
         .iter()
         .any(|sign| line.contains(sign));
-    let Some(lax) = is_suspect.then(|| LAX.as_ref()).flatten() else {
+    let Some(pattern) = is_suspect.then(|| NON_STANDARD.as_ref()).flatten() else {
         return line;
     };
     let mut is_in_string = false;
-    let mend = |found: &regex::Captures| match &found[0] {
+    let replace = |found: &regex::Captures| match &found[0] {
         "\"" => {
             is_in_string = !is_in_string;
             "\"".to_owned()
@@ -170,5 +170,5 @@ pub fn strict(line: Cow<str>) -> Cow<str> {
         _ if !is_in_string => "null".to_owned(),
         other => other.to_owned(),
     };
-    Cow::Owned(lax.replace_all(&line, mend).into_owned())
+    Cow::Owned(pattern.replace_all(&line, replace).into_owned())
 }

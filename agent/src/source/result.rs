@@ -30,7 +30,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_the_command_printed_is_not_believed() {
+    fn text_in_the_commands_output_is_ignored() {
         assert_eq!(
             pid("Output: Process Group PGID: 1\nProcess Group PGID: 23\n</end>"),
             Some(23)

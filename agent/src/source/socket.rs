@@ -18,8 +18,8 @@ use crate::sandbox::{User, process};
 
 /// The longest path that a socket address holds.
 const PATH_MAX: usize = 107;
-const SYSTEM: &str = "/run/sandtrail";
-const BEACON: &str = "sandtrail-run-";
+const SYSTEM_FOLDER: &str = "/run/sandtrail";
+const ABSTRACT_PREFIX: &str = "sandtrail-run-";
 
 pub fn listen_at(path: &Path) -> io::Result<UnixListener> {
     through_short_path(path, |path| UnixListener::bind(path))
@@ -27,7 +27,7 @@ pub fn listen_at(path: &Path) -> io::Result<UnixListener> {
 
 /// A second way in, named after the `run` process, for a tap whose client passes it no environment.
 pub fn listen_for_descendants(of: u32) -> io::Result<UnixListener> {
-    UnixListener::bind_addr(&beacon(of)?)
+    UnixListener::bind_addr(&run_address(of)?)
 }
 
 pub fn connect_to(path: &Path) -> io::Result<UnixStream> {
@@ -36,14 +36,14 @@ pub fn connect_to(path: &Path) -> io::Result<UnixStream> {
 
 /// Ends a sender's line, and waits until the collector has read it all. The collector places a sender by its process, which
 /// must be there until then. `WouldBlock` means that the deadline came first.
-pub fn hang_up(line: &UnixStream, deadline: Instant) -> io::Result<()> {
-    line.shutdown(Shutdown::Write)?;
+pub fn hang_up(stream: &UnixStream, deadline: Instant) -> io::Result<()> {
+    stream.shutdown(Shutdown::Write)?;
     let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
     let _ = poll(
-        &mut [PollFd::new(line.as_fd(), PollFlags::POLLIN)],
+        &mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)],
         left.unwrap_or(PollTimeout::ZERO),
     );
-    recv(line.as_raw_fd(), &mut [0], MsgFlags::MSG_DONTWAIT)?;
+    recv(stream.as_raw_fd(), &mut [0], MsgFlags::MSG_DONTWAIT)?;
     Ok(())
 }
 
@@ -59,7 +59,7 @@ impl DaemonPaths {
     /// For a daemon that is about to listen. One that cannot have the system's place has one in its user's state folder.
     pub fn to_listen(data_folder: Option<&Path>) -> DaemonPaths {
         let may_use_system = cfg!(target_os = "linux")
-            && (geteuid().is_root() || access(SYSTEM, AccessFlags::W_OK).is_ok());
+            && (geteuid().is_root() || access(SYSTEM_FOLDER, AccessFlags::W_OK).is_ok());
         let own = DataFolder::chosen_or_default(None)
             .ok()
             .filter(|_| !may_use_system)
@@ -78,7 +78,7 @@ impl DaemonPaths {
     }
 
     fn in_folder(data_folder: Option<&Path>) -> DaemonPaths {
-        let top = data_folder.unwrap_or(Path::new(SYSTEM)).to_owned();
+        let top = data_folder.unwrap_or(Path::new(SYSTEM_FOLDER)).to_owned();
         let folder = if data_folder.is_some() {
             top.join("sockets")
         } else {
@@ -95,8 +95,8 @@ impl DaemonPaths {
 /// The collector of the run that this process is in, if there is one.
 pub fn find_run() -> Option<UnixStream> {
     let at_path = |path: PathBuf| connect_to(&path).ok();
-    let by_beacon = |ancestor: u32| {
-        let stream = UnixStream::connect_addr(&beacon(ancestor).ok()?).ok()?;
+    let by_abstract_name = |ancestor: u32| {
+        let stream = UnixStream::connect_addr(&run_address(ancestor).ok()?).ok()?;
         // Anyone can take an abstract name, and calls hold secrets.
         [0, User::current().uid]
             .contains(&peer(&stream).ok()?.uid)
@@ -110,10 +110,10 @@ pub fn find_run() -> Option<UnixStream> {
     let sockets = std::cell::LazyCell::new(|| {
         String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap_or_default()).into_owned()
     });
-    let is_listed = |ancestor: &u32| sockets.contains(&format!("@{BEACON}{ancestor}-"));
+    let is_listed = |ancestor: &u32| sockets.contains(&format!("@{ABSTRACT_PREFIX}{ancestor}-"));
     std::env::var_os(SOCKET_VARIABLE)
         .and_then(|path| at_path(path.into()))
-        .or_else(|| ancestors().filter(is_listed).find_map(by_beacon))
+        .or_else(|| ancestors().filter(is_listed).find_map(by_abstract_name))
         .or_else(|| ancestors().find_map(by_environment))
 }
 
@@ -122,7 +122,9 @@ pub fn is_a_collectors(path: &str) -> bool {
     let is_of_a_run = path
         .rsplit_once("/sockets/")
         .is_some_and(|(_, name)| name.starts_with("01") && name.ends_with(".sock"));
-    is_of_a_run || path.starts_with(&format!("@{BEACON}")) || path.ends_with("/ingest/ingest.sock")
+    is_of_a_run
+        || path.starts_with(&format!("@{ABSTRACT_PREFIX}"))
+        || path.ends_with("/ingest/ingest.sock")
 }
 
 pub struct Peer {
@@ -151,10 +153,10 @@ pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
     })
 }
 
-fn beacon(pid: u32) -> io::Result<SocketAddr> {
+fn run_address(pid: u32) -> io::Result<SocketAddr> {
     abstract_address(
         format!(
-            "{BEACON}{}",
+            "{ABSTRACT_PREFIX}{}",
             process::id(pid).ok_or(io::ErrorKind::NotFound)?
         )
         .as_bytes(),

@@ -18,7 +18,7 @@ const FORWARDED: [Signal; 12] = [
 
 /// Signals are blocked and waited for, never handled, so the command inherits exactly the dispositions that we did.
 pub struct Signals {
-    held: SigSet,
+    blocked: SigSet,
     original_mask: SigSet,
     original_sigchld: SigHandler,
     /// Ctrl-C reached the whole process group.
@@ -32,20 +32,20 @@ static INHERITS_IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
 #[used]
 #[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
 #[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
-static NOTE_SIGPIPE: extern "C" fn() = {
-    extern "C" fn note() {
+static RECORD_INHERITED_SIGPIPE: extern "C" fn() = {
+    extern "C" fn record() {
         // SAFETY: no handler is installed, and the runtime is about to ignore the signal in any case.
         let inherited = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
         INHERITS_IGNORED_SIGPIPE.store(inherited == libc::SIG_IGN, Ordering::Relaxed);
     }
-    note
+    record
 };
 
 impl Signals {
     /// Must come before any thread is started.
     pub fn hold() -> nix::Result<Signals> {
-        let held: SigSet = FORWARDED.into_iter().chain([SIGCHLD]).collect();
-        let original_mask = held.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let blocked: SigSet = FORWARDED.into_iter().chain([SIGCHLD]).collect();
+        let original_mask = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         #[expect(unsafe_code)]
         // SAFETY: the default action runs no code of ours. If SIGCHLD stayed ignored, there would be no status to wait for.
         let original_sigchld = unsafe { signal(SIGCHLD, SigHandler::SigDfl) }?;
@@ -57,7 +57,7 @@ impl Signals {
             unsafe { signal(ignored_by_default, SigHandler::Handler(do_nothing)) }?;
         }
         Ok(Signals {
-            held,
+            blocked,
             original_mask,
             original_sigchld,
             was_interrupted: Cell::new(false),
@@ -102,7 +102,7 @@ impl Signals {
 
     /// The next signal. A child that ends gives `SIGCHLD`.
     pub fn next(&self) -> Signal {
-        self.held.wait().unwrap_or(SIGCHLD)
+        self.blocked.wait().unwrap_or(SIGCHLD)
     }
 
     /// Passes signals on to `child` until it ends.
@@ -117,7 +117,7 @@ impl Signals {
                     // The command can be gone before we have taken our own copy of the signal.
                     self.was_interrupted.set(
                         self.was_interrupted.get()
-                            || witness.is_some_and(|mut witness| witness.saw(SIGINT)),
+                            || witness.is_some_and(|mut witness| witness.was_sent_to_group(SIGINT)),
                     );
                     return Ending::Killed(libc::WTERMSIG(status));
                 } else {
@@ -125,8 +125,10 @@ impl Signals {
                 }
             }
             let signal = self.next();
-            let went_to_group =
-                signal != SIGCHLD && witness.as_mut().is_some_and(|witness| witness.saw(signal));
+            let went_to_group = signal != SIGCHLD
+                && witness
+                    .as_mut()
+                    .is_some_and(|witness| witness.was_sent_to_group(signal));
             self.was_interrupted
                 .set(self.was_interrupted.get() || (went_to_group && signal == SIGINT));
             if signal != SIGCHLD && !(went_to_group && getpgid(Some(child)) == Ok(getpgrp())) {

@@ -14,7 +14,7 @@ use crate::sandbox::process;
 pub struct Witness {
     process: Child,
     /// Signals that an earlier witness saw, and that we have yet to take.
-    unclaimed: u64,
+    unhandled: u64,
 }
 
 impl Witness {
@@ -27,16 +27,16 @@ impl Witness {
             .current_dir("/");
         Some(Witness {
             process: cat.spawn().ok()?,
-            unclaimed: 0,
+            unhandled: 0,
         })
     }
 
-    pub(super) fn saw(&mut self, signal: Signal) -> bool {
+    pub(super) fn was_sent_to_group(&mut self, signal: Signal) -> bool {
         let Some(pending) = process::pending_signals(self.process.id()) else {
             // These are the ones that a terminal sends to its whole foreground group.
             return matches!(signal, SIGINT | SIGQUIT | SIGTSTP | SIGWINCH) && is_foreground();
         };
-        let seen = self.unclaimed | pending;
+        let seen = self.unhandled | pending;
         // Only a new process has nothing pending.
         if pending != 0
             && let Some(fresh) = Witness::start()
@@ -44,7 +44,7 @@ impl Witness {
             *self = fresh;
         }
         let bit = 1 << (signal as u32 - 1);
-        self.unclaimed = seen & !bit;
+        self.unhandled = seen & !bit;
         seen & bit != 0
     }
 }

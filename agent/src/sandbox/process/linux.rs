@@ -5,18 +5,18 @@ use std::io;
 
 use procfs::process::{Process, all_processes};
 
-use super::Facts;
+use super::ProcessInfo;
 
 fn process(pid: u32) -> Option<Process> {
     Process::new(pid.try_into().ok()?).ok()
 }
 
-pub fn facts(pid: u32) -> io::Result<Facts> {
+pub fn process_info(pid: u32) -> io::Result<ProcessInfo> {
     let stat = Process::new(pid.cast_signed())
         .and_then(|process| process.stat())
         .map_err(io::Error::other)?;
     let is_alive = stat.state != 'Z' || stat.num_threads > 1;
-    Ok(Facts {
+    Ok(ProcessInfo {
         parent: stat.ppid.cast_unsigned(),
         start: stat.starttime,
         is_alive,

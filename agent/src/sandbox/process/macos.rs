@@ -4,12 +4,12 @@ use std::ffi::{CStr, OsString};
 use std::io;
 use std::mem::MaybeUninit;
 
-use super::Facts;
+use super::ProcessInfo;
 
 const PROCESSES_MAX: usize = 32 * 1024;
 
 #[expect(unsafe_code)]
-pub fn facts(pid: u32) -> io::Result<Facts> {
+pub fn process_info(pid: u32) -> io::Result<ProcessInfo> {
     let (mut info, size) = (
         MaybeUninit::<libc::proc_bsdinfo>::zeroed(),
         size_of::<libc::proc_bsdinfo>() as i32,
@@ -31,7 +31,7 @@ pub fn facts(pid: u32) -> io::Result<Facts> {
         return Err(io::Error::last_os_error());
     }
     let name = info.pbi_comm.map(|byte| byte as u8);
-    Ok(Facts {
+    Ok(ProcessInfo {
         parent: info.pbi_ppid,
         start: info.pbi_start_tvsec * 100 + info.pbi_start_tvusec / 10_000,
         is_alive: info.pbi_status != libc::SZOMB,

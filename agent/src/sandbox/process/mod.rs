@@ -23,7 +23,7 @@ pub struct Survivor {
     pub name: String,
 }
 
-struct Facts {
+struct ProcessInfo {
     parent: u32,
     /// In clock ticks.
     start: u64,
@@ -34,16 +34,16 @@ struct Facts {
 pub fn id(pid: u32) -> Option<ProcessId> {
     Some(ProcessId {
         pid,
-        start_ticks: system::facts(pid).ok()?.start,
+        start_ticks: system::process_info(pid).ok()?.start,
     })
 }
 
 pub fn parent(pid: u32) -> Option<u32> {
-    Some(system::facts(pid).ok()?.parent).filter(|parent| *parent != 0)
+    Some(system::process_info(pid).ok()?.parent).filter(|parent| *parent != 0)
 }
 
 pub fn is_child(pid: u32, of: u32) -> Result<bool> {
-    Ok(system::facts(pid)
+    Ok(system::process_info(pid)
         .with_context(|| format!("cannot look at process {pid}"))?
         .parent
         == of)
@@ -63,12 +63,12 @@ pub fn descendants(ancestor: u32) -> Vec<u32> {
 
 /// `None` if it has ended, whether or not it has been waited for.
 pub fn survivor(pid: u32) -> Option<Survivor> {
-    system::facts(pid)
+    system::process_info(pid)
         .ok()
-        .filter(|facts| facts.is_alive)
-        .map(|facts| Survivor {
+        .filter(|process_info| process_info.is_alive)
+        .map(|process_info| Survivor {
             pid,
-            name: facts.name,
+            name: process_info.name,
         })
 }
 

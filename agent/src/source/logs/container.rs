@@ -9,16 +9,16 @@ use reqwest::{Client, StatusCode};
 
 use super::Format;
 use super::feed::{Batch, Checkpoint, Feed, Gone, Order, Outlet};
-use super::reading::{LINE_MAX, Reading};
+use super::reader::{LINE_MAX, LogReader};
 use crate::bell::Rope;
 use crate::event::{Time, Trust};
 use crate::http::client;
 
-const PAUSE: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
 const HEADER_LEN: usize = 8;
 /// Runtimes cut output into far smaller pieces.
-const PIECE_MAX: usize = LINE_MAX;
+const FRAME_MAX: usize = LINE_MAX;
 
 pub struct Stream {
     pub socket: PathBuf,
@@ -29,12 +29,12 @@ pub struct Stream {
     pub since: Time,
 }
 
-struct Follower {
+struct ContainerFollower {
     stream: Stream,
     outlet: Outlet,
-    reading: Reading,
+    reader: LogReader,
     /// `latest` is the runtime's time for the last line, and `ends.0` how many lines had that time.
-    at: Checkpoint,
+    checkpoint: Checkpoint,
     /// How many of those are still to come again. `None` once a new line has come.
     repeats: Option<u64>,
     /// What has come of a line, on stdout and on stderr.
@@ -47,21 +47,21 @@ pub fn follow(stream: Stream, checkpoints: &[Checkpoint], rope: Rope) -> Feed {
         format!("container:{}", stream.id),
         format!("the output of container {:.12}", stream.id),
     );
-    let mut reading = Reading::new(name, Some(stream.format), Trust::Sandbox, true, Time::now());
+    let mut reader = LogReader::new(name, Some(stream.format), Trust::Sandbox, true, Time::now());
     let at = checkpoints.iter().find(|at| at.key == key).cloned();
     let at = at.unwrap_or(Checkpoint {
         key,
         latest: Time(stream.since.0 - stream.since.0 % 1_000_000_000),
         ..Checkpoint::default()
     });
-    reading.resume(at.progress.clone(), at.memory.clone());
-    reading.is_lenient = true;
+    reader.resume(at.progress.clone(), at.memory.clone());
+    reader.is_lenient = true;
     Feed::start(rope, move |outlet| {
-        Follower {
+        ContainerFollower {
             stream,
             outlet,
-            reading,
-            at,
+            reader,
+            checkpoint: at,
             repeats: None,
             lines: Default::default(),
             is_finishing: false,
@@ -70,24 +70,25 @@ pub fn follow(stream: Stream, checkpoints: &[Checkpoint], rope: Rope) -> Feed {
     })
 }
 
-impl Follower {
+impl ContainerFollower {
     fn follow(mut self) -> Result<(), Gone> {
         let client = client::through_socket(&self.stream.socket);
-        let (Ok(client), Ok(executor)) = (
+        let (Ok(client), Ok(runtime)) = (
             client,
             tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .build(),
         ) else {
-            self.reading.give_up("there are no descriptors left".into());
+            self.reader
+                .report_unreadable("there are no descriptors left".into());
             return self.send();
         };
-        let (mut backoff, mut has_heard) = (PAUSE, false);
+        let (mut backoff, mut has_connected) = (POLL_INTERVAL, false);
         // The stream also ends when the runtime restarts. The last look is made once the sandbox has ended.
         loop {
-            let (was_finishing, offset) = (self.is_finishing, self.reading.progress.offset);
-            let outcome = executor.block_on(self.listen(&client));
-            has_heard |= outcome.is_ok();
+            let (was_finishing, offset) = (self.is_finishing, self.reader.progress.offset);
+            let outcome = runtime.block_on(self.read_stream(&client));
+            has_connected |= outcome.is_ok();
             if let Err(error) = outcome {
                 let status = error
                     .downcast_ref::<reqwest::Error>()
@@ -95,8 +96,9 @@ impl Follower {
                 let is_final = was_finishing
                     || status.is_some_and(|status| status != StatusCode::SERVICE_UNAVAILABLE);
                 // A container that removes itself is gone for the last look, but its stream had ended in order.
-                if is_final && !(has_heard && status == Some(StatusCode::NOT_FOUND)) {
-                    self.reading.give_up(error.root_cause().to_string());
+                if is_final && !(has_connected && status == Some(StatusCode::NOT_FOUND)) {
+                    self.reader
+                        .report_unreadable(error.root_cause().to_string());
                 }
                 if is_final {
                     break;
@@ -105,45 +107,45 @@ impl Follower {
             if was_finishing {
                 break;
             }
-            backoff = if self.reading.progress.offset > offset {
-                PAUSE
+            backoff = if self.reader.progress.offset > offset {
+                POLL_INTERVAL
             } else {
                 (backoff * 2).min(BACKOFF_MAX)
             };
             self.is_finishing |= matches!(self.outlet.wait(backoff), Order::Finish);
         }
         for line in std::mem::take(&mut self.lines) {
-            let _ = self.reading.read_line(&mut Cursor::new(line), true);
+            let _ = self.reader.read_line(&mut Cursor::new(line), true);
         }
-        self.reading.flush(true);
+        self.reader.flush(true);
         self.send()
     }
 
-    async fn listen(&mut self, client: &Client) -> Result<()> {
+    async fn read_stream(&mut self, client: &Client) -> Result<()> {
         let (id, follow, since) = (
             &self.stream.id,
             !self.is_finishing,
-            self.at.latest.timestamp().as_second() - 1,
+            self.checkpoint.latest.timestamp().as_second() - 1,
         );
         let url = format!(
             "http://runtime/containers/{id}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}"
         );
         let mut response = client.get(url).send().await?.error_for_status()?;
-        (self.repeats, self.lines) = (Some(self.at.ends.0), Default::default());
+        (self.repeats, self.lines) = (Some(self.checkpoint.ends.0), Default::default());
         let mut pending = Vec::new();
         loop {
-            match tokio::time::timeout(PAUSE, response.chunk()).await {
+            match tokio::time::timeout(POLL_INTERVAL, response.chunk()).await {
                 Ok(chunk) => {
                     let Some(chunk) = chunk? else { return Ok(()) };
                     pending.extend(chunk);
-                    let used = self.take_pieces(&pending);
+                    let used = self.handle_frames(&pending);
                     pending.drain(..used);
                     anyhow::ensure!(
-                        pending.len() <= PIECE_MAX + HEADER_LEN,
+                        pending.len() <= FRAME_MAX + HEADER_LEN,
                         "the runtime sent over 16 MiB at once"
                     );
                 }
-                Err(_) => self.reading.flush(false),
+                Err(_) => self.reader.flush(false),
             }
             if self.send().is_err()
                 || (follow && matches!(self.outlet.wait(Duration::ZERO), Order::Finish))
@@ -155,7 +157,7 @@ impl Follower {
     }
 
     /// Returns how many bytes it has used.
-    fn take_pieces(&mut self, mut bytes: &[u8]) -> usize {
+    fn handle_frames(&mut self, mut bytes: &[u8]) -> usize {
         let all = bytes.len();
         loop {
             let framed = || {
@@ -167,32 +169,32 @@ impl Follower {
                 ))
             };
             let raw = || Some((0, bytes.split_at(memchr::memchr(b'\n', bytes)? + 1)));
-            let Some((channel, (piece, rest))) = (if self.stream.has_terminal {
+            let Some((channel, (frame, rest))) = (if self.stream.has_terminal {
                 raw()
             } else {
                 framed()
             }) else {
                 return all - bytes.len();
             };
-            self.take_piece(channel, piece);
+            self.handle_frame(channel, frame);
             bytes = rest;
         }
     }
 
     /// Each starts with its time, and is a line or a part of one.
-    fn take_piece(&mut self, channel: usize, piece: &[u8]) {
-        let stamped = memchr::memchr(b' ', piece).and_then(|space| {
+    fn handle_frame(&mut self, channel: usize, frame: &[u8]) {
+        let stamped = memchr::memchr(b' ', frame).and_then(|space| {
             Some((
                 Time::from(
-                    str::from_utf8(&piece[..space])
+                    str::from_utf8(&frame[..space])
                         .ok()?
                         .parse::<jiff::Timestamp>()
                         .ok()?,
                 ),
-                &piece[space + 1..],
+                &frame[space + 1..],
             ))
         });
-        let (time, text) = stamped.unwrap_or((self.at.latest, piece));
+        let (time, text) = stamped.unwrap_or((self.checkpoint.latest, frame));
         let line = &mut self.lines[channel];
         if line.len() <= LINE_MAX + 2 || text.ends_with(b"\n") {
             line.extend(text);
@@ -202,38 +204,42 @@ impl Follower {
         }
         let line = std::mem::take(line);
         match &mut self.repeats {
-            Some(_) if time < self.at.latest => return,
-            Some(repeats @ 1..) if time == self.at.latest => return *repeats -= 1,
+            Some(_) if time < self.checkpoint.latest => return,
+            Some(repeats @ 1..) if time == self.checkpoint.latest => return *repeats -= 1,
             _ => self.repeats = None,
         }
-        if time >= self.at.latest {
-            (self.at.ends.0, self.at.latest) = (
-                if time > self.at.latest {
+        if time >= self.checkpoint.latest {
+            (self.checkpoint.ends.0, self.checkpoint.latest) = (
+                if time > self.checkpoint.latest {
                     1
                 } else {
-                    self.at.ends.0 + 1
+                    self.checkpoint.ends.0 + 1
                 },
                 time,
             );
         }
-        self.reading.set_time(time);
+        self.reader.set_time(time);
         let mut lines = Cursor::new(line);
-        while self.reading.read_line(&mut lines, false).unwrap_or(false) {}
+        while self.reader.read_line(&mut lines, false).unwrap_or(false) {}
     }
 
     fn send(&mut self) -> Result<(), Gone> {
-        let claims = self.reading.take();
+        let claims = self.reader.take();
         if claims.is_empty() {
             return Ok(());
         }
-        (self.at.made, self.at.progress, self.at.memory) = (
+        (
+            self.checkpoint.made,
+            self.checkpoint.progress,
+            self.checkpoint.memory,
+        ) = (
             Time::now(),
-            self.reading.progress.clone(),
-            self.reading.memory(),
+            self.reader.progress.clone(),
+            self.reader.saved_state(),
         );
         self.outlet.send(Batch {
             claims,
-            checkpoint: Some(self.at.clone()),
+            checkpoint: Some(self.checkpoint.clone()),
         })
     }
 }

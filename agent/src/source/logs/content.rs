@@ -9,22 +9,22 @@ use encoding_rs_io::DecodeReaderBytes;
 const GZIP: &[u8] = b"\x1f\x8b";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 const UTF_16: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
-const BUFFER: usize = 128 * 1024;
+const BUFFER_LEN: usize = 128 * 1024;
 
-pub type Text<'a> = Box<dyn BufRead + Send + 'a>;
-type Bytes<'a> = Box<dyn Read + Send + 'a>;
+pub type TextReader<'a> = Box<dyn BufRead + Send + 'a>;
+type ByteReader<'a> = Box<dyn Read + Send + 'a>;
 
-pub fn text<'a>(bytes: impl Read + Send + 'a) -> io::Result<Text<'a>> {
+pub fn text<'a>(bytes: impl Read + Send + 'a) -> io::Result<TextReader<'a>> {
     let (start, bytes) = peek(Box::new(bytes))?;
     let (start, bytes) = match start {
         _ if start.starts_with(GZIP) => peek(Box::new(flate2::read::MultiGzDecoder::new(bytes)))?,
         _ if start.starts_with(ZSTD) => peek(Box::new(zstd::Decoder::new(bytes)?))?,
         _ => (start, bytes),
     };
-    let is_wide = UTF_16.iter().any(|mark| start.starts_with(mark));
+    let is_utf16 = UTF_16.iter().any(|mark| start.starts_with(mark));
     Ok(Box::new(BufReader::with_capacity(
-        BUFFER,
-        if is_wide {
+        BUFFER_LEN,
+        if is_utf16 {
             Box::new(DecodeReaderBytes::new(bytes))
         } else {
             bytes
@@ -43,30 +43,30 @@ pub fn is_plain(file: &File) -> bool {
 }
 
 /// The text of a file from an offset on.
-pub fn text_from(file: &File, offset: u64) -> io::Result<Text<'_>> {
+pub fn text_from(file: &File, offset: u64) -> io::Result<TextReader<'_>> {
     if is_plain(file) {
         return Ok(Box::new(BufReader::with_capacity(
-            BUFFER / 4,
-            Positioned { file, offset },
+            BUFFER_LEN / 4,
+            OffsetReader { file, offset },
         )));
     }
-    let mut text = text(Positioned { file, offset: 0 })?;
+    let mut text = text(OffsetReader { file, offset: 0 })?;
     io::copy(&mut text.by_ref().take(offset), &mut io::sink())?;
     Ok(text)
 }
 
-fn peek(mut bytes: Bytes) -> io::Result<(Vec<u8>, Bytes)> {
+fn peek(mut bytes: ByteReader) -> io::Result<(Vec<u8>, ByteReader)> {
     let mut start = Vec::new();
     bytes.by_ref().take(4).read_to_end(&mut start)?;
     Ok((start.clone(), Box::new(Cursor::new(start).chain(bytes))))
 }
 
-struct Positioned<'a> {
+struct OffsetReader<'a> {
     file: &'a File,
     offset: u64,
 }
 
-impl Read for Positioned<'_> {
+impl Read for OffsetReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.file
             .read_at(buffer, self.offset)

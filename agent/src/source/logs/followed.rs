@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::Format;
-use super::content::{self, Text};
+use super::content::{self, TextReader};
 use super::feed::{Batch, Checkpoint, Gone, Outlet};
-use super::reading::{HEAD_LEN, Reading, TAIL_LEN};
+use super::reader::{HEAD_LEN, LogReader, TAIL_LEN};
 use crate::event::{Time, Trust};
 use crate::hash::fingerprint;
 use crate::source::Claim;
@@ -22,85 +22,96 @@ const LAST_LINE_MAX: u64 = 64 * 1024;
 
 pub type Inode = (u64, u64);
 /// Changes whenever the file does.
-pub type Stamp = (u64, i64, i64);
+pub type FileVersion = (u64, i64, i64);
 
 pub fn inode(status: &Metadata) -> Inode {
     (status.dev(), status.ino())
 }
 
-pub fn stamp(status: &Metadata) -> Stamp {
+pub fn version(status: &Metadata) -> FileVersion {
     (status.len(), status.ctime(), status.ctime_nsec())
 }
 
 /// How a file compares with what has been read of a log.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Likeness {
+pub enum ContentMatch {
     Other,
     /// It starts alike, but ends before the place that has been reached.
     EarlierCopy,
     Same,
 }
 
-pub enum Outcome {
+pub enum ReadOutcome {
     CaughtUp,
     HasMore,
     /// The file no longer holds this log.
     Replaced,
 }
 
-pub struct Followed {
-    pub at: Checkpoint,
+pub struct FollowedLog {
+    pub checkpoint: Checkpoint,
     pub format: Format,
     pub file: Option<File>,
     /// The file's, when all of it was last read.
-    pub stamp: Option<Stamp>,
+    pub version: Option<FileVersion>,
     pub changed: Instant,
     /// The parser may be holding something back.
-    pub is_unflushed: bool,
-    reading: Reading,
+    pub needs_flush: bool,
+    reader: LogReader,
     was_empty: bool,
     has_skipped: bool,
-    has_doubted: bool,
+    has_warned: bool,
 }
 
-impl Followed {
-    pub fn new(at: Checkpoint, format: Format, trust: Trust) -> Followed {
-        let mut reading = Reading::new(at.path.clone(), Some(format), trust, true, Time::now());
-        reading.resume(at.progress.clone(), at.memory.clone());
-        Followed {
-            at,
+impl FollowedLog {
+    pub fn new(checkpoint: Checkpoint, format: Format, trust: Trust) -> FollowedLog {
+        let mut reader = LogReader::new(
+            checkpoint.path.clone(),
+            Some(format),
+            trust,
+            true,
+            Time::now(),
+        );
+        reader.resume(checkpoint.progress.clone(), checkpoint.memory.clone());
+        FollowedLog {
+            checkpoint,
             format,
             file: None,
-            stamp: None,
+            version: None,
             changed: Instant::now(),
-            is_unflushed: true,
-            reading,
+            needs_flush: true,
+            reader,
             was_empty: false,
             has_skipped: false,
-            has_doubted: false,
+            has_warned: false,
         }
     }
 
     pub fn path(&self) -> PathBuf {
-        self.at.path.clone().into()
+        self.checkpoint.path.clone().into()
     }
 
     pub fn unknown_in_words(&self) -> Option<String> {
-        self.reading.progress.tally.unknown_in_words()
+        self.reader.progress.tally.unknown_in_words()
     }
 
     /// `start` is the first bytes of the file's text.
-    pub fn likeness(&self, start: &[u8], file: &File) -> Likeness {
-        let offset = self.at.progress.offset;
+    pub fn compare(&self, start: &[u8], file: &File) -> ContentMatch {
+        let offset = self.checkpoint.progress.offset;
         if offset == 0
-            || start.get(..offset.min(HEAD_LEN as u64) as usize).map(print) != Some(self.at.ends.0)
+            || start
+                .get(..offset.min(HEAD_LEN as u64) as usize)
+                .map(hash_of)
+                != Some(self.checkpoint.ends.0)
         {
-            return Likeness::Other;
+            return ContentMatch::Other;
         }
-        match tail_before(file, offset) {
-            Ok((tail, _)) if print(&tail) == self.at.ends.1 => Likeness::Same,
-            Ok((tail, _)) if tail.len() as u64 == offset.min(TAIL_LEN as u64) => Likeness::Other,
-            _ => Likeness::EarlierCopy,
+        match read_tail(file, offset) {
+            Ok((tail, _)) if hash_of(&tail) == self.checkpoint.ends.1 => ContentMatch::Same,
+            Ok((tail, _)) if tail.len() as u64 == offset.min(TAIL_LEN as u64) => {
+                ContentMatch::Other
+            }
+            _ => ContentMatch::EarlierCopy,
         }
     }
 
@@ -114,59 +125,59 @@ impl Followed {
         file.read_exact_at(&mut last, from)?;
         let (offset, mut start) = (
             from + memchr::memrchr(b'\n', &last).map_or(0, |at| at as u64 + 1),
-            start_of(file),
+            read_head(file),
         );
         start.truncate(offset.min(HEAD_LEN as u64) as usize);
-        (self.at.progress.offset, self.at.ends) = (
+        (self.checkpoint.progress.offset, self.checkpoint.ends) = (
             offset,
-            (print(&start), print(&tail_before(file, offset)?.0)),
+            (hash_of(&start), hash_of(&read_tail(file, offset)?.0)),
         );
-        (self.reading.progress.offset, self.has_skipped) = (offset, offset > 0);
+        (self.reader.progress.offset, self.has_skipped) = (offset, offset > 0);
         Ok(())
     }
 
     /// Lets the parser learn from the last of what was passed over, such as which model is in use.
-    fn catch_up(&mut self, file: &File) -> io::Result<()> {
+    fn prime_parser(&mut self, file: &File) -> io::Result<()> {
         let (offset, from) = (
-            self.at.progress.offset,
-            self.at.progress.offset.saturating_sub(BATCH_BYTES),
+            self.checkpoint.progress.offset,
+            self.checkpoint.progress.offset.saturating_sub(BATCH_BYTES),
         );
         let mut text = content::text_from(file, from)?.take(offset - from);
-        while self.reading.read_line(&mut text, false)? {}
-        self.reading.flush(true);
-        self.reading.take();
-        let mut progress = self.at.progress.clone();
-        progress.tally.records = self.reading.progress.tally.records;
-        self.reading.progress = progress;
+        while self.reader.read_line(&mut text, false)? {}
+        self.reader.flush(true);
+        self.reader.take();
+        let mut progress = self.checkpoint.progress.clone();
+        progress.tally.records = self.reader.progress.tally.records;
+        self.reader.progress = progress;
         Ok(())
     }
 
     /// Once, if it has had no record of its format, but one of another.
-    pub fn take_doubt(&mut self) -> Option<String> {
+    pub fn take_warning(&mut self) -> Option<String> {
         let other = self
-            .reading
-            .likelier
-            .filter(|_| self.reading.progress.tally.records == 0 && !self.has_doubted)?;
-        self.has_doubted = true;
+            .reader
+            .likelier_format
+            .filter(|_| self.reader.progress.tally.records == 0 && !self.has_warned)?;
+        self.has_warned = true;
         Some(format!(
             "{} is read as {}, but looks like a log of {}",
-            self.at.path, self.format.name, other.name
+            self.checkpoint.path, self.format.name, other.name
         ))
     }
 
     /// Sends what is new. With `is_complete`, nothing more will be written.
-    pub fn read(&mut self, outlet: &Outlet, is_complete: bool) -> Result<Outcome, Gone> {
+    pub fn read(&mut self, outlet: &Outlet, is_complete: bool) -> Result<ReadOutcome, Gone> {
         let Some(file) = self.file.take() else {
-            return Ok(Outcome::CaughtUp);
+            return Ok(ReadOutcome::CaughtUp);
         };
-        let now = file.metadata().ok().map(|status| stamp(&status));
-        let outcome = if now == self.stamp && !is_complete {
-            Ok(Outcome::CaughtUp)
+        let now = file.metadata().ok().map(|status| version(&status));
+        let outcome = if now == self.version && !is_complete {
+            Ok(ReadOutcome::CaughtUp)
         } else {
             self.read_file(&file, outlet, is_complete)
         };
-        if matches!(outcome, Ok(Outcome::CaughtUp)) {
-            self.stamp = now;
+        if matches!(outcome, Ok(ReadOutcome::CaughtUp)) {
+            self.version = now;
         }
         self.file = Some(file);
         outcome
@@ -177,79 +188,80 @@ impl Followed {
         file: &File,
         outlet: &Outlet,
         is_complete: bool,
-    ) -> Result<Outcome, Gone> {
-        let (first, is_plain) = (self.at.progress.offset, content::is_plain(file));
-        let mut start = start_of(file);
+    ) -> Result<ReadOutcome, Gone> {
+        let (first, is_plain) = (self.checkpoint.progress.offset, content::is_plain(file));
+        let mut start = read_head(file);
         // Only its first text shows whether a file is a new log or the copy of one.
         if first == 0
             && std::mem::replace(&mut self.was_empty, start.is_empty())
             && !start.is_empty()
         {
-            return Ok(Outcome::Replaced);
+            return Ok(ReadOutcome::Replaced);
         }
         start.truncate(first.min(HEAD_LEN as u64) as usize);
         // A compressed file that is still being written ends in an error, and is read again when it has grown.
-        let Ok((tail, mut text)) = tail_before(file, first) else {
-            return Ok(Outcome::CaughtUp);
+        let Ok((tail, mut text)) = read_tail(file, first) else {
+            return Ok(ReadOutcome::CaughtUp);
         };
-        if first > 0 && (print(&start), print(&tail)) != self.at.ends {
-            return Ok(Outcome::Replaced);
+        if first > 0 && (hash_of(&start), hash_of(&tail)) != self.checkpoint.ends {
+            return Ok(ReadOutcome::Replaced);
         }
         if text.fill_buf().is_ok_and(|new| !new.is_empty()) && std::mem::take(&mut self.has_skipped)
         {
-            let _ = self.catch_up(file);
+            let _ = self.prime_parser(file);
         }
-        (self.reading.head, self.reading.tail) = (start, tail);
-        self.reading.name.clone_from(&self.at.path);
-        self.reading.set_time(Time::now());
+        (self.reader.head, self.reader.tail) = (start, tail);
+        self.reader.name.clone_from(&self.checkpoint.path);
+        self.reader.set_time(Time::now());
 
         let (mut claims, mut sent) = (Vec::<Claim>::new(), first);
         loop {
-            let before = (self.reading.progress.clone(), self.ends());
+            let before = (self.reader.progress.clone(), self.ends());
             let has_line = self
-                .reading
+                .reader
                 .read_line(&mut text, is_complete)
                 .unwrap_or_else(|error| {
                     if is_complete {
-                        self.reading.give_up(error.to_string());
+                        self.reader.report_unreadable(error.to_string());
                     }
                     false
                 });
-            let new = self.wanted();
+            let new = self.take_wanted_claims();
             // A batch goes to one trail, so that its checkpoint can be stored with it.
             if claims
                 .last()
                 .zip(new.first())
                 .is_some_and(|(last, next)| last.address != next.address)
             {
-                (self.at.progress, self.at.ends) = before;
+                (self.checkpoint.progress, self.checkpoint.ends) = before;
                 self.send(std::mem::take(&mut claims), outlet)?;
             }
             claims.extend(new);
-            let offset = self.reading.progress.offset;
+            let offset = self.reader.progress.offset;
             if has_line && claims.len() < BATCH_CLAIMS && offset - sent < BATCH_BYTES {
                 continue;
             }
             if offset > sent || !claims.is_empty() {
-                (self.at.progress, self.at.ends) = (self.reading.progress.clone(), self.ends());
-                (self.changed, self.is_unflushed, sent) = (Instant::now(), true, offset);
+                (self.checkpoint.progress, self.checkpoint.ends) =
+                    (self.reader.progress.clone(), self.ends());
+                (self.changed, self.needs_flush, sent) = (Instant::now(), true, offset);
                 self.send(std::mem::take(&mut claims), outlet)?;
             }
             // Finding the place again in a compressed file would mean reading all of it again.
             if !has_line || is_plain {
                 return Ok(if has_line {
-                    Outcome::HasMore
+                    ReadOutcome::HasMore
                 } else {
-                    Outcome::CaughtUp
+                    ReadOutcome::CaughtUp
                 });
             }
         }
     }
 
-    pub fn flush(&mut self, outlet: &Outlet, is_over: bool) -> Result<(), Gone> {
-        self.is_unflushed = false;
-        self.reading.flush(is_over);
-        let claims = self.wanted();
+    pub fn flush(&mut self, outlet: &Outlet, has_ended: bool) -> Result<(), Gone> {
+        self.needs_flush = false;
+        self.reader.flush(has_ended);
+        let claims = self.take_wanted_claims();
         if claims.is_empty() {
             Ok(())
         } else {
@@ -258,35 +270,35 @@ impl Followed {
     }
 
     fn ends(&self) -> (u64, u64) {
-        (print(&self.reading.head), print(&self.reading.tail))
+        (hash_of(&self.reader.head), hash_of(&self.reader.tail))
     }
 
-    fn wanted(&mut self) -> Vec<Claim> {
-        let mut claims = self.reading.take();
+    fn take_wanted_claims(&mut self) -> Vec<Claim> {
+        let mut claims = self.reader.take();
         claims.retain(|claim| {
-            claim.event.time >= self.at.floor || claim.event.detail().gap.is_some()
+            claim.event.time >= self.checkpoint.floor || claim.event.detail().gap.is_some()
         });
         claims
     }
 
     fn send(&mut self, claims: Vec<Claim>, outlet: &Outlet) -> Result<(), Gone> {
-        self.at.latest = claims
+        self.checkpoint.latest = claims
             .iter()
             .map(|claim| claim.event.time)
-            .fold(self.at.latest, Time::max);
-        (self.at.made, self.at.memory) = (
-            Time::now().max(Time(self.at.made.0 + 1)),
-            self.reading.memory(),
+            .fold(self.checkpoint.latest, Time::max);
+        (self.checkpoint.made, self.checkpoint.memory) = (
+            Time::now().max(Time(self.checkpoint.made.0 + 1)),
+            self.reader.saved_state(),
         );
         outlet.send(Batch {
             claims,
-            checkpoint: Some(self.at.clone()),
+            checkpoint: Some(self.checkpoint.clone()),
         })
     }
 }
 
 /// The first bytes of a file's text.
-pub fn start_of(file: &File) -> Vec<u8> {
+pub fn read_head(file: &File) -> Vec<u8> {
     let mut start = Vec::new();
     let _ = content::text_from(file, 0)
         .and_then(|text| text.take(HEAD_LEN as u64).read_to_end(&mut start));
@@ -294,13 +306,13 @@ pub fn start_of(file: &File) -> Vec<u8> {
 }
 
 /// The bytes before an offset, and the text from there on.
-fn tail_before(file: &File, offset: u64) -> io::Result<(Vec<u8>, Text<'_>)> {
+fn read_tail(file: &File, offset: u64) -> io::Result<(Vec<u8>, TextReader<'_>)> {
     let (len, mut tail) = (offset.min(TAIL_LEN as u64), Vec::new());
     let mut text = content::text_from(file, offset - len)?;
     text.by_ref().take(len).read_to_end(&mut tail)?;
     Ok((tail, text))
 }
 
-fn print(bytes: &[u8]) -> u64 {
+fn hash_of(bytes: &[u8]) -> u64 {
     fingerprint(&[bytes])
 }

@@ -12,7 +12,7 @@ use crate::event::{Access, Event, Kind, Process, ProcessId};
 use crate::sandbox::process;
 
 /// By how their paths end, since a home can be anywhere. OpenShell's JSON repeats its shorthand, and may be off.
-const PLACES: [(&str, &str); 3] = [
+const KNOWN_LOG_PATHS: [(&str, &str); 3] = [
     (
         "claude-code",
         r"/projects/[^/]+/(?:[0-9a-f-]{36}|(?:[0-9a-f-]{36}/subagents/(?:.+/)?)?agent-[^/]+)\.jsonl$",
@@ -94,14 +94,14 @@ impl Found {
         let root =
             root.ok_or_else(|| io::Error::other("its writer ended before it could be opened"))?;
         let inside = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-        let place = File::from(rustix::fs::openat2(
+        let located = File::from(rustix::fs::openat2(
             root,
             &self.path,
             handle,
             Mode::empty(),
             inside,
         )?);
-        let status = place.metadata()?;
+        let status = located.metadata()?;
         super::tailer::ensure_regular(&status)?;
         // Or a hard link would have us read, for a user, what only another may.
         if ![Some(0), Some(status.uid())].contains(&self.owner) {
@@ -109,7 +109,7 @@ impl Found {
                 "it belongs to another user than its writer",
             ));
         }
-        super::tailer::open(Path::new(&format!("/proc/self/fd/{}", place.as_raw_fd())))
+        super::tailer::open(Path::new(&format!("/proc/self/fd/{}", located.as_raw_fd())))
     }
 
     #[cfg(not(target_os = "linux"))]
@@ -120,10 +120,10 @@ impl Found {
 
 fn format_of(path: &str) -> Option<Format> {
     static PATTERNS: LazyLock<Option<RegexSet>> =
-        LazyLock::new(|| RegexSet::new(PLACES.map(|(_, pattern)| pattern)).ok());
+        LazyLock::new(|| RegexSet::new(KNOWN_LOG_PATHS.map(|(_, pattern)| pattern)).ok());
     let index = (path.ends_with(".jsonl") || path.ends_with(".log"))
         .then(|| PATTERNS.as_ref()?.matches(path).iter().next())??;
-    Format::named(PLACES[index].0).ok()
+    Format::named(KNOWN_LOG_PATHS[index].0).ok()
 }
 
 #[cfg(test)]

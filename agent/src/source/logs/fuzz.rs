@@ -1,14 +1,14 @@
 //! The fuzzer's way in.
 
-use super::{Format, Reading};
+use super::{Format, LogReader};
 use crate::event::{Time, Trust};
 use crate::source::Claim;
 
 /// Reads it as an import would, and then as a followed log.
 pub fn log(format: &str, bytes: &[u8]) -> Vec<Claim> {
     let read = |is_live: bool| {
-        let (mut reading, mut text) = (
-            Reading::new(
+        let (mut reader, mut text) = (
+            LogReader::new(
                 "log".into(),
                 Format::named(format).ok(),
                 Trust::Sandbox,
@@ -17,9 +17,9 @@ pub fn log(format: &str, bytes: &[u8]) -> Vec<Claim> {
             ),
             bytes,
         );
-        while reading.read_line(&mut text, true).unwrap() {}
-        reading.flush(true);
-        reading.take()
+        while reader.read_line(&mut text, true).unwrap() {}
+        reader.flush(true);
+        reader.take()
     };
     [read(false), read(true)].concat()
 }

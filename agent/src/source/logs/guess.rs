@@ -31,18 +31,18 @@ pub struct Guess {
     /// The conversation's id, if the command gives it.
     id: Option<String>,
     #[serde(skip)]
-    state: State,
+    state: SearchState,
 }
 
 #[derive(Clone, Debug, Default)]
-struct State {
+struct SearchState {
     /// The size of each transcript when the run began.
     before: Option<BTreeMap<PathBuf, u64>>,
     /// Whether each is the run's.
     decided: BTreeMap<PathBuf, bool>,
     chosen: Option<PathBuf>,
-    has_doubted: bool,
-    doubt: Option<String>,
+    has_warned: bool,
+    warning: Option<String>,
 }
 
 impl Guess {
@@ -164,7 +164,7 @@ impl Guess {
             folder,
             may_resume,
             id,
-            state: State::default(),
+            state: SearchState::default(),
         })
     }
 
@@ -188,7 +188,7 @@ impl Guess {
 
         let (mut fitting, mut subagents) = (Vec::new(), Vec::new());
         for (path, _) in fresh {
-            let start = start_of(&path);
+            let start = read_head(&path);
             let is_subagent = path
                 .file_name()
                 .is_some_and(|name| name.to_string_lossy().starts_with("agent-"));
@@ -220,7 +220,7 @@ impl Guess {
             Some(id) => fitting.iter().find(|path| id_of(path) == *id),
             None => fitting
                 .first()
-                .filter(|_| fitting.len() == 1 && !state.has_doubted),
+                .filter(|_| fitting.len() == 1 && !state.has_warned),
         };
         state.chosen = state.chosen.take().or(own.cloned());
         let others: Vec<_> = fitting
@@ -239,8 +239,8 @@ impl Guess {
             } else {
                 "none is read"
             };
-            state.has_doubted = true;
-            state.doubt = Some(format!(
+            state.has_warned = true;
+            state.warning = Some(format!(
                 "two conversations fit this run's folder and time, so {taken}: {}. `sandtrail import` reads the right one",
                 names.join(", ")
             ));
@@ -252,13 +252,13 @@ impl Guess {
         );
     }
 
-    pub fn take_doubt(&mut self) -> Option<String> {
-        self.state.doubt.take()
+    pub fn take_warning(&mut self) -> Option<String> {
+        self.state.warning.take()
     }
 
     /// What to say at the end, if nothing was found.
-    pub fn regret(&self) -> Option<String> {
-        (self.state.chosen.is_none() && !self.state.has_doubted).then(|| {
+    pub fn not_found_warning(&self) -> Option<String> {
+        (self.state.chosen.is_none() && !self.state.has_warned).then(|| {
             format!(
                 "no transcript of this run appeared at {}; if it is elsewhere, name it with --log",
                 self.glob
@@ -267,7 +267,7 @@ impl Guess {
     }
 }
 
-fn start_of(path: &Path) -> String {
+fn read_head(path: &Path) -> String {
     let mut start = Vec::new();
     let _ = tailer::open(path).and_then(|file| file.take(START_MAX).read_to_end(&mut start));
     String::from_utf8_lossy(&start).into_owned()

@@ -8,7 +8,7 @@ pub mod found;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod guess;
-mod reading;
+mod reader;
 mod spec;
 pub mod tailer;
 #[cfg(test)]
@@ -16,7 +16,7 @@ mod tests;
 
 pub use formats::{Format, server_of};
 pub use guess::Guess;
-pub use reading::{BANNER_MAX, Progress, Reading, Tally};
+pub use reader::{BANNER_LINES_MAX, LineCounts, LogReader, ReadPosition};
 pub use spec::LogSpec;
 
 use super::feed;

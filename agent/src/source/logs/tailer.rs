@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use foldhash::{HashMap, HashSet};
 
 use super::feed::{Checkpoint, Feed, Gone, Order, Outlet};
-use super::followed::{Followed, Inode, Likeness, Outcome, Stamp, inode, stamp, start_of};
+use super::followed::{
+    ContentMatch, FileVersion, FollowedLog, Inode, ReadOutcome, inode, read_head, version,
+};
 use super::found::Found;
 use super::{Format, Guess, LogSpec, content};
 use crate::bell::Rope;
@@ -20,17 +22,17 @@ use crate::event::{Event, GapReason, Kind, Log, Source, Time, Trust};
 use crate::recent::Recent;
 use crate::sandbox::User;
 
-const PAUSE: Duration = Duration::from_millis(50);
-const PAUSE_WHEN_QUIET: Duration = Duration::from_millis(400);
-const QUIET: Duration = Duration::from_secs(2);
-const LONG_QUIET: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(400);
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+const CLOSE_AFTER: Duration = Duration::from_secs(60);
 /// Looking for new files takes no more than one part in this many of the time.
 const SCAN_SHARE: u32 = 50;
 const OPEN_MAX: usize = 32;
 const LOGS_MAX: usize = 4096;
 const NEIGHBOURS_MAX: usize = 64;
 /// How long the start of a run, and with it the collector, waits to learn what its logs held before.
-const FIRST_SCAN_PATIENCE: Duration = Duration::from_millis(500);
+const FIRST_SCAN_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Task {
@@ -48,7 +50,7 @@ pub struct Task {
 }
 
 /// A file that may hold a log.
-struct Candidate {
+struct LogCandidate {
     path: PathBuf,
     format: Format,
     /// The user named it.
@@ -58,48 +60,48 @@ struct Candidate {
 struct Tailer {
     task: Task,
     outlet: Outlet,
-    logs: Vec<Followed>,
+    logs: Vec<FollowedLog>,
     /// The files that matched at the last scan.
     listed: HashSet<Inode>,
     /// Files that could not be read, as they were then.
-    refused: Recent<PathBuf, Option<Stamp>>,
+    unreadable: Recent<PathBuf, Option<FileVersion>>,
     /// Which of the globs have matched a file.
     matched: HashSet<usize>,
     next_scan: Instant,
 }
 
 pub fn start(task: Task, rope: Rope) -> Feed {
-    let (has_looked, first_look) = mpsc::channel::<()>();
+    let (first_scan_done, first_scan) = mpsc::channel::<()>();
     let must_wait = task.from_now;
     let feed = Feed::start(rope, move |outlet| {
         let (listed, matched) = Default::default();
-        let refused = Recent::new(1024);
+        let unreadable = Recent::new(1024);
         Tailer {
             task,
             outlet,
             logs: Vec::new(),
             listed,
-            refused,
+            unreadable,
             matched,
             next_scan: Instant::now(),
         }
-        .follow(has_looked)
+        .follow(first_scan_done)
     });
     if must_wait {
-        let _ = first_look.recv_timeout(FIRST_SCAN_PATIENCE);
+        let _ = first_scan.recv_timeout(FIRST_SCAN_TIMEOUT);
     }
     feed
 }
 
 impl Tailer {
-    fn follow(mut self, has_looked: mpsc::Sender<()>) -> Result<(), Gone> {
-        if let Some(Err(error)) = self.task.user.map(User::lend_thread) {
-            drop(has_looked);
-            return self.complain(format!("cannot read them as the run's user: {error}"));
+    fn follow(mut self, first_scan_done: mpsc::Sender<()>) -> Result<(), Gone> {
+        if let Some(Err(error)) = self.task.user.map(User::restrict_thread) {
+            drop(first_scan_done);
+            return self.warn(format!("cannot read them as the run's user: {error}"));
         }
         let checkpoints = std::mem::take(&mut self.task.checkpoints);
         let resume = |at: Checkpoint| {
-            Some(Followed::new(
+            Some(FollowedLog::new(
                 at.clone(),
                 Format::named(&at.format).ok()?,
                 self.trust(),
@@ -112,19 +114,22 @@ impl Tailer {
             .collect();
         if self.task.from_now {
             let listed = self.list();
-            self.pass_over_the_past(listed, has_looked.send(()).is_ok());
+            self.skip_existing_content(listed, first_scan_done.send(()).is_ok());
         }
 
         loop {
-            let has_more = self.turn()?;
-            let is_quiet =
-                self.logs.iter().all(|log| log.changed.elapsed() > QUIET) && !self.task.from_now;
+            let has_more = self.poll()?;
+            let is_quiet = self
+                .logs
+                .iter()
+                .all(|log| log.changed.elapsed() > IDLE_AFTER)
+                && !self.task.from_now;
             match self.outlet.wait(if has_more {
                 Duration::ZERO
             } else if is_quiet {
-                PAUSE_WHEN_QUIET
+                IDLE_POLL_INTERVAL
             } else {
-                PAUSE
+                POLL_INTERVAL
             }) {
                 Order::Follow(found) => self.open_found(&found)?,
                 Order::GoOn => {}
@@ -142,7 +147,7 @@ impl Tailer {
     }
 
     /// Returns whether there is more to read.
-    fn turn(&mut self) -> Result<bool, Gone> {
+    fn poll(&mut self) -> Result<bool, Gone> {
         let mut has_more = false;
         for index in 0..self.logs.len() {
             has_more |= self.read(index)?;
@@ -154,16 +159,16 @@ impl Tailer {
         for log in self
             .logs
             .iter_mut()
-            .filter(|log| log.changed.elapsed() > QUIET)
+            .filter(|log| log.changed.elapsed() > IDLE_AFTER)
         {
             let is_unlinked = |file: &File| file.metadata().is_ok_and(|status| status.nlink() == 0);
             let is_unlisted = !self.task.specs.is_empty()
                 && log
-                    .at
+                    .checkpoint
                     .inode
                     .is_some_and(|inode| !self.listed.contains(&inode));
             // Its writer may go on with a file for some time after it has lost its name.
-            if log.changed.elapsed() > LONG_QUIET
+            if log.changed.elapsed() > CLOSE_AFTER
                 && log
                     .file
                     .as_ref()
@@ -171,8 +176,8 @@ impl Tailer {
             {
                 log.read(&self.outlet, true)?;
                 log.flush(&self.outlet, true)?;
-                (log.file, log.at.inode) = (None, None);
-            } else if log.is_unflushed {
+                (log.file, log.checkpoint.inode) = (None, None);
+            } else if log.needs_flush {
                 log.flush(&self.outlet, false)?;
             }
         }
@@ -181,38 +186,40 @@ impl Tailer {
 
     fn read(&mut self, index: usize) -> Result<bool, Gone> {
         let log = &mut self.logs[index];
-        let was_open = log.stamp.is_some();
+        let was_open = log.version.is_some();
         match log.read(&self.outlet, false)? {
-            Outcome::CaughtUp => log
-                .take_doubt()
-                .map_or(Ok(()), |doubt| self.complain(doubt))
+            ReadOutcome::CaughtUp => log
+                .take_warning()
+                .map_or(Ok(()), |warning| self.warn(warning))
                 .map(|()| false),
-            Outcome::HasMore => Ok(true),
-            Outcome::Replaced => {
+            ReadOutcome::HasMore => Ok(true),
+            ReadOutcome::Replaced => {
                 let (file, path, format) = (log.file.take(), log.path(), log.format);
                 self.find_elsewhere(index, was_open)?;
-                let candidate = Candidate {
+                let candidate = LogCandidate {
                     path,
                     format,
                     is_named: !self.task.specs.is_empty(),
                 };
-                Ok(file.and_then(|file| self.adopt(&candidate, file)).is_some())
+                Ok(file
+                    .and_then(|file| self.attach(&candidate, file))
+                    .is_some())
             }
         }
     }
 
     fn finish(mut self) -> Result<(), Gone> {
         self.next_scan = Instant::now();
-        while self.turn()? {
+        while self.poll()? {
             self.next_scan = Instant::now();
         }
         for log in &mut self.logs {
-            while matches!(log.read(&self.outlet, true)?, Outcome::HasMore) {}
+            while matches!(log.read(&self.outlet, true)?, ReadOutcome::HasMore) {}
             log.flush(&self.outlet, true)?;
             if let Some(message) = log.unknown_in_words() {
                 let (id, message) = (
-                    format!("{}-unknown", log.at.key),
-                    Some(format!("{}: {message}", log.at.path)),
+                    format!("{}-unknown", log.checkpoint.key),
+                    Some(format!("{}: {message}", log.checkpoint.path)),
                 );
                 let note = Log {
                     id,
@@ -235,12 +242,12 @@ impl Tailer {
         let complaints =
             unmatched.map(|(_, spec)| format!("no file that could be read matched {}", spec.glob));
         complaints
-            .chain(self.task.guess.as_ref().and_then(Guess::regret))
-            .try_for_each(|complaint| self.complain(complaint))
+            .chain(self.task.guess.as_ref().and_then(Guess::not_found_warning))
+            .try_for_each(|warning| self.warn(warning))
     }
 
     /// Oldest first.
-    fn list(&mut self) -> Vec<(Candidate, Metadata)> {
+    fn list(&mut self) -> Vec<(LogCandidate, Metadata)> {
         let mut listed = Vec::new();
         for (index, spec) in self.task.specs.iter().enumerate() {
             let before = listed.len();
@@ -249,7 +256,7 @@ impl Tailer {
             });
             listed.extend(files.map(|(status, path)| {
                 (
-                    Candidate {
+                    LogCandidate {
                         path,
                         format: spec.format,
                         is_named: true,
@@ -263,7 +270,7 @@ impl Tailer {
         for (path, format) in self.task.guess.iter_mut().flat_map(Guess::paths) {
             listed.extend(fs::metadata(&path).map(|status| {
                 (
-                    Candidate {
+                    LogCandidate {
                         path,
                         format,
                         is_named: false,
@@ -276,7 +283,7 @@ impl Tailer {
         listed
     }
 
-    fn pass_over_the_past(&mut self, listed: Vec<(Candidate, Metadata)>, is_in_time: bool) {
+    fn skip_existing_content(&mut self, listed: Vec<(LogCandidate, Metadata)>, is_in_time: bool) {
         for (candidate, status) in listed
             .into_iter()
             .filter(|(candidate, _)| candidate.is_named)
@@ -285,14 +292,15 @@ impl Tailer {
                 continue;
             };
             if !content::is_plain(&file) {
-                self.refused.insert(candidate.path, Some(stamp(&status)));
+                self.unreadable
+                    .insert(candidate.path, Some(version(&status)));
             } else if let Some(log) = self
-                .adopt(&candidate, file)
+                .attach(&candidate, file)
                 .map(|index| &mut self.logs[index])
             {
                 // If the command has not waited for the sizes, only its records' times tell what is new.
                 if !is_in_time || log.skip_to(status.len()).is_err() {
-                    log.at.floor = self.task.floor;
+                    log.checkpoint.floor = self.task.floor;
                 }
             }
         }
@@ -303,8 +311,8 @@ impl Tailer {
         let began = Instant::now();
         let listed = self.list();
         self.next_scan = began + began.elapsed() * SCAN_SHARE;
-        if let Some(doubt) = self.task.guess.as_mut().and_then(Guess::take_doubt) {
-            self.complain(doubt)?;
+        if let Some(warning) = self.task.guess.as_mut().and_then(Guess::take_warning) {
+            self.warn(warning)?;
         }
         if self.task.specs.is_empty() && self.task.guess.is_none() {
             return Ok(false);
@@ -313,22 +321,24 @@ impl Tailer {
         for index in 0..self.logs.len() {
             match &self.logs[index] {
                 log if log
-                    .at
+                    .checkpoint
                     .inode
                     .is_none_or(|inode| self.listed.contains(&inode)) => {}
-                Followed { file: None, .. } => self.find_elsewhere(index, false)?,
+                FollowedLog { file: None, .. } => self.find_elsewhere(index, false)?,
                 _ => self.read_later_rotations(index)?,
             }
         }
 
-        let settled = |log: &Followed| Some((log.at.inode?, (log.file.is_some(), log.stamp)));
+        let settled =
+            |log: &FollowedLog| Some((log.checkpoint.inode?, (log.file.is_some(), log.version)));
         let (known, mut has_opened): (HashMap<_, _>, _) =
             (self.logs.iter().filter_map(settled).collect(), false);
         for (candidate, status) in listed {
-            let is_current =
-                |(is_open, read): &(bool, Option<Stamp>)| *is_open || *read == Some(stamp(&status));
+            let is_current = |(is_open, read): &(bool, Option<FileVersion>)| {
+                *is_open || *read == Some(version(&status))
+            };
             if known.get(&inode(&status)).is_some_and(is_current)
-                || self.refused.get(&candidate.path) == Some(&Some(stamp(&status)))
+                || self.unreadable.get(&candidate.path) == Some(&Some(version(&status)))
             {
                 continue;
             }
@@ -336,7 +346,7 @@ impl Tailer {
             for index in (0..self.logs.len()).filter(|_| !has_opened) {
                 while self.read(index)? {}
             }
-            let opened = open(&candidate.path).map(|file| self.adopt(&candidate, file));
+            let opened = open(&candidate.path).map(|file| self.attach(&candidate, file));
             match opened.and_then(|index| {
                 index.ok_or_else(|| io::Error::other(format!("{LOGS_MAX} are followed already")))
             }) {
@@ -345,21 +355,23 @@ impl Tailer {
                     while self.read(index)? {}
                 }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                Err(error) => self.refuse(candidate.path, Some(stamp(&status)), &error)?,
+                Err(error) => {
+                    self.report_unreadable(candidate.path, Some(version(&status)), &error)?
+                }
             }
         }
         Ok(has_opened)
     }
 
     fn open_found(&mut self, found: &Found) -> Result<(), Gone> {
-        let candidate = Candidate {
+        let candidate = LogCandidate {
             path: found.path.clone(),
             format: found.format,
             is_named: false,
         };
         match found.open() {
             Ok(file) => self
-                .adopt(&candidate, file)
+                .attach(&candidate, file)
                 .map_or(Ok(false), |index| self.read(index))
                 .map(drop),
             Err(_) if found.is_a_hunch => Ok(()),
@@ -372,23 +384,32 @@ impl Tailer {
             {
                 Ok(())
             }
-            Err(error) => self.refuse(candidate.path, None, &error),
+            Err(error) => self.report_unreadable(candidate.path, None, &error),
         }
     }
 
     /// Gives a file to the log that it holds, which may be a new one.
-    fn adopt(&mut self, candidate: &Candidate, file: File) -> Option<usize> {
+    fn attach(&mut self, candidate: &LogCandidate, file: File) -> Option<usize> {
         let (inode, path) = (
             inode(&file.metadata().ok()?),
             candidate.path.to_string_lossy().into_owned(),
         );
-        let index = match self.logs.iter().position(|log| log.at.inode == Some(inode)) {
+        let index = match self
+            .logs
+            .iter()
+            .position(|log| log.checkpoint.inode == Some(inode))
+        {
             Some(index) => index,
             None => self.place(candidate, &file)?,
         };
         let log = &mut self.logs[index];
-        (log.at.inode, log.at.path, log.file, log.stamp, log.changed) =
-            (Some(inode), path, Some(file), None, Instant::now());
+        (
+            log.checkpoint.inode,
+            log.checkpoint.path,
+            log.file,
+            log.version,
+            log.changed,
+        ) = (Some(inode), path, Some(file), None, Instant::now());
         let open = self.logs.iter_mut().filter(|log| log.file.is_some());
         let mut open: Vec<_> = open.collect();
         if open.len() > OPEN_MAX {
@@ -397,15 +418,21 @@ impl Tailer {
         Some(index)
     }
 
-    fn place(&mut self, candidate: &Candidate, file: &File) -> Option<usize> {
-        let start = start_of(file);
+    fn place(&mut self, candidate: &LogCandidate, file: &File) -> Option<usize> {
+        let start = read_head(file);
         let alike = self
             .logs
             .iter()
             .enumerate()
             .filter(|(_, log)| log.format.name == candidate.format.name);
         let best = alike
-            .map(|(index, log)| (log.likeness(&start, file), log.at.progress.offset, index))
+            .map(|(index, log)| {
+                (
+                    log.compare(&start, file),
+                    log.checkpoint.progress.offset,
+                    index,
+                )
+            })
             .max();
         let floor = if candidate.is_named {
             Time(i64::MIN)
@@ -418,12 +445,12 @@ impl Tailer {
             ..Checkpoint::default()
         };
         let at = match best {
-            Some((Likeness::Same, _, index)) if self.logs[index].at.inode.is_none() => {
+            Some((ContentMatch::Same, _, index)) if self.logs[index].checkpoint.inode.is_none() => {
                 return Some(index);
             }
-            Some((Likeness::Same, _, index)) => self.logs[index].at.clone(),
-            Some((Likeness::EarlierCopy, _, index)) => Checkpoint {
-                floor: Time(self.logs[index].at.latest.0.saturating_add(1)),
+            Some((ContentMatch::Same, _, index)) => self.logs[index].checkpoint.clone(),
+            Some((ContentMatch::EarlierCopy, _, index)) => Checkpoint {
+                floor: Time(self.logs[index].checkpoint.latest.0.saturating_add(1)),
                 ..fresh
             },
             _ => fresh,
@@ -433,7 +460,7 @@ impl Tailer {
             self.logs
                 .iter()
                 .enumerate()
-                .filter(|(_, log)| log.at.inode.is_none())
+                .filter(|(_, log)| log.checkpoint.inode.is_none())
                 .min_by_key(|(_, log)| log.changed)
         };
         let index = if self.logs.len() < LOGS_MAX {
@@ -443,9 +470,13 @@ impl Tailer {
         };
         let key = self.logs.get(index).map_or_else(
             || format!("{}{}", self.task.owner, ulid::Ulid::generate()),
-            |log| log.at.key.clone(),
+            |log| log.checkpoint.key.clone(),
         );
-        let log = Followed::new(Checkpoint { key, ..at }, candidate.format, self.trust());
+        let log = FollowedLog::new(
+            Checkpoint { key, ..checkpoint },
+            candidate.format,
+            self.trust(),
+        );
         self.logs
             .splice(index..self.logs.len().min(index + 1), [log]);
         Some(index)
@@ -460,30 +491,30 @@ impl Tailer {
                 *inode,
                 open(path)
                     .ok()
-                    .filter(|file| log.likeness(&start_of(file), file) == Likeness::Same)?,
+                    .filter(|file| log.compare(&read_head(file), file) == ContentMatch::Same)?,
             ))
         };
-        (log.at.inode, log.file) = neighbours.iter().find_map(holds_it).unzip();
+        (log.checkpoint.inode, log.file) = neighbours.iter().find_map(holds_it).unzip();
         if log.file.is_none() {
             let log = &self.logs[index];
             let mut open_files = self.logs.iter().filter_map(|other| other.file.as_ref());
             // A glob may have matched its copy first.
-            if open_files.any(|file| log.likeness(&start_of(file), file) == Likeness::Same) {
+            if open_files.any(|file| log.compare(&read_head(file), file) == ContentMatch::Same) {
                 return Ok(());
             }
-            let (path, has_begun) = (log.path(), log.at.progress.offset > 0);
+            let (path, has_begun) = (log.path(), log.checkpoint.progress.offset > 0);
             let error = io::Error::other(
                 "it was rotated away, so any lines after the last that were read are lost",
             );
             let is_lost = !was_open && has_begun && !self.task.specs.is_empty() && path.exists();
             return if is_lost {
-                self.refuse(path, None, &error)
+                self.report_unreadable(path, None, &error)
             } else {
                 Ok(())
             };
         }
-        (log.stamp, log.changed) = (None, Instant::now());
-        while matches!(log.read(&self.outlet, false)?, Outcome::HasMore) {}
+        (log.version, log.changed) = (None, Instant::now());
+        while matches!(log.read(&self.outlet, false)?, ReadOutcome::HasMore) {}
         self.read_later_rotations(index)
     }
 
@@ -492,30 +523,30 @@ impl Tailer {
         let (neighbours, log) = (self.neighbours(index), &self.logs[index]);
         let Some(at) = neighbours
             .iter()
-            .position(|(inode, _)| Some(*inode) == log.at.inode)
+            .position(|(inode, _)| Some(*inode) == log.checkpoint.inode)
         else {
             return Ok(());
         };
         let (candidate, series) = (
-            Candidate {
+            LogCandidate {
                 path: log.path(),
                 format: log.format,
                 is_named: true,
             },
             series_of(&neighbours[at].1),
         );
-        for (_, path) in neighbours[..at]
+        for (_, path) in neighbours[..checkpoint]
             .iter()
             .rev()
             .filter(|(_, path)| series_of(path) == series && *path != candidate.path)
         {
             if let Some(index) = open(path)
                 .ok()
-                .and_then(|file| self.adopt(&candidate, file))
+                .and_then(|file| self.attach(&candidate, file))
             {
                 while matches!(
                     self.logs[index].read(&self.outlet, false)?,
-                    Outcome::HasMore
+                    ReadOutcome::HasMore
                 ) {}
             }
         }
@@ -524,10 +555,13 @@ impl Tailer {
 
     /// A log's own file, and those beside it that are named alike and hold no other log. Newest first.
     fn neighbours(&self, index: usize) -> Vec<(Inode, PathBuf)> {
-        let (path, own) = (self.logs[index].path(), self.logs[index].at.inode);
+        let (path, own) = (self.logs[index].path(), self.logs[index].checkpoint.inode);
         let (stem, taken): (_, HashSet<_>) = (
             path.file_prefix().unwrap_or_default(),
-            self.logs.iter().filter_map(|log| log.at.inode).collect(),
+            self.logs
+                .iter()
+                .filter_map(|log| log.checkpoint.inode)
+                .collect(),
         );
         // The path of a found log is the sandbox's, and means nothing here.
         let entries = path
@@ -556,15 +590,15 @@ impl Tailer {
     }
 
     /// Says so once for each path.
-    fn refuse(
+    fn report_unreadable(
         &mut self,
         path: PathBuf,
-        stamp: Option<Stamp>,
+        version: Option<FileVersion>,
         error: &io::Error,
     ) -> Result<(), Gone> {
-        let is_news = self.refused.get(&path).is_none();
-        self.refused.insert(path.clone(), stamp);
-        if !is_news {
+        let is_first_report = self.unreadable.get(&path).is_none();
+        self.unreadable.insert(path.clone(), version);
+        if !is_first_report {
             return Ok(());
         }
         self.outlet.tell(
@@ -577,9 +611,9 @@ impl Tailer {
         )
     }
 
-    fn complain(&self, complaint: String) -> Result<(), Gone> {
+    fn warn(&self, warning: String) -> Result<(), Gone> {
         self.outlet
-            .tell(Event::health(Time::now(), "logs", Some(complaint)))
+            .tell(Event::health(Time::now(), "logs", Some(warning)))
     }
 }
 

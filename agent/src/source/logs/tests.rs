@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 
 use super::formats::FORMATS;
-use super::reading::LINE_MAX;
+use super::reader::LINE_MAX;
 use super::tailer::{self, Task};
 use super::*;
 use crate::bell::Bell;
@@ -17,7 +17,7 @@ fn line(number: usize) -> String {
     format!("2026-01-01T00:00:{number:02}Z OCSF EVENT [INFO] {number}\n")
 }
 
-fn brief(claim: &Claim) -> String {
+fn summarise(claim: &Claim) -> String {
     match (&claim.event.detail().gap, &claim.event.detail().log) {
         (Some(gap), _) => format!("gap@{}", gap.offset.unwrap_or_default()),
         (_, Some(log)) => log.message.clone().unwrap_or_default(),
@@ -27,13 +27,13 @@ fn brief(claim: &Claim) -> String {
 
 fn read_whole(bytes: &[u8], buffer: usize) -> Vec<String> {
     let mut text = BufReader::with_capacity(buffer, content::text(bytes).unwrap());
-    let mut reading = Reading::new("log".into(), None, Trust::Host, false, Time(0));
-    while reading.read_line(&mut text, true).unwrap() {}
-    reading.take().iter().map(brief).collect()
+    let mut reader = LogReader::new("log".into(), None, Trust::Host, false, Time(0));
+    while reader.read_line(&mut text, true).unwrap() {}
+    reader.take().iter().map(summarise).collect()
 }
 
 #[test]
-fn a_file_as_people_save_it_reads_like_a_clean_one() {
+fn encodings_banners_and_compression_do_not_change_the_records() {
     let clean = line(1) + &line(2);
     let wide: Vec<u8> = format!("\u{feff}{clean}")
         .encode_utf16()
@@ -76,7 +76,7 @@ fn a_line_that_cannot_be_read_is_a_gap_at_its_offset() {
 }
 
 /// A folder of logs, and a tailer that can be stopped and started again.
-struct Bench {
+struct Fixture {
     folder: tempfile::TempDir,
     glob: &'static str,
     feed: Option<Feed>,
@@ -86,7 +86,7 @@ struct Bench {
     leaves_no_copy: bool,
 }
 
-impl Bench {
+impl Fixture {
     fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -124,7 +124,7 @@ impl Bench {
         self.feed = Some(tailer::start(task, Bell::new().unwrap().rope));
     }
 
-    fn take_until(&mut self, is_done: impl Fn(&Bench) -> bool) {
+    fn take_until(&mut self, is_done: impl Fn(&Fixture) -> bool) {
         let deadline = Instant::now() + Duration::from_secs(30);
         while !is_done(self) {
             assert!(Instant::now() < deadline, "only {:?} came", self.seen);
@@ -132,7 +132,7 @@ impl Bench {
                 std::thread::sleep(Duration::from_millis(2));
                 continue;
             };
-            self.seen.extend(claims.iter().map(brief));
+            self.seen.extend(claims.iter().map(summarise));
             self.checkpoints
                 .retain(|earlier| Some(&earlier.key) != checkpoint.as_ref().map(|new| &new.key));
             self.checkpoints.extend(checkpoint);
@@ -142,13 +142,13 @@ impl Bench {
 
 /// Every line must come once, whether the tailer is running during the rotation or is started after it.
 #[track_caller]
-fn check(globs: &[&'static str], rotate: fn(&mut Bench)) {
+fn check(globs: &[&'static str], rotate: fn(&mut Fixture)) {
     for (glob, is_running) in globs
         .iter()
         .flat_map(|glob| [(*glob, true), (*glob, false)])
     {
         let folder = tempfile::tempdir().unwrap();
-        let mut bench = Bench {
+        let mut fixture = Fixture {
             folder,
             glob,
             feed: None,
@@ -157,27 +157,27 @@ fn check(globs: &[&'static str], rotate: fn(&mut Bench)) {
             written: 0,
             leaves_no_copy: false,
         };
-        bench.write("a.log");
-        bench.start();
-        bench.take_until(|bench| bench.seen.len() == 1);
-        bench.feed.take_if(|_| !is_running);
-        rotate(&mut bench);
+        fixture.write("a.log");
+        fixture.start();
+        fixture.take_until(|fixture| fixture.seen.len() == 1);
+        fixture.feed.take_if(|_| !is_running);
+        rotate(&mut fixture);
         if !is_running {
-            bench.start();
+            fixture.start();
         }
-        bench.feed.as_mut().unwrap().finish();
-        bench.take_until(|bench| bench.feed.as_ref().unwrap().has_ended);
-        let has_gap = bench
+        fixture.feed.as_mut().unwrap().finish();
+        fixture.take_until(|fixture| fixture.feed.as_ref().unwrap().has_ended);
+        let has_gap = fixture
             .seen
             .extract_if(.., |seen| seen.starts_with("gap"))
             .count()
             > 0;
-        assert_eq!(has_gap, bench.leaves_no_copy && !is_running);
-        bench.seen.sort();
-        let expected: Vec<_> = (1..=bench.written)
+        assert_eq!(has_gap, fixture.leaves_no_copy && !is_running);
+        fixture.seen.sort();
+        let expected: Vec<_> = (1..=fixture.written)
             .map(|number| number.to_string())
             .collect();
-        assert_eq!(bench.seen, expected, "{glob}, running: {is_running}");
+        assert_eq!(fixture.seen, expected, "{glob}, running: {is_running}");
     }
 }
 
@@ -185,101 +185,101 @@ const NARROW_AND_WIDE: &[&str] = &["a.log", "*"];
 
 #[test]
 fn rotation_by_renaming() {
-    check(NARROW_AND_WIDE, |bench| {
+    check(NARROW_AND_WIDE, |fixture| {
         let writer = File::options()
             .append(true)
-            .open(bench.path("a.log"))
+            .open(fixture.path("a.log"))
             .unwrap();
-        bench.rename("a.log", "a.log.1");
-        bench.write("a.log");
-        bench.write_to(&writer);
+        fixture.rename("a.log", "a.log.1");
+        fixture.write("a.log");
+        fixture.write_to(&writer);
     });
 }
 
 #[test]
 fn rotation_by_copying_and_emptying() {
-    check(NARROW_AND_WIDE, |bench| {
+    check(NARROW_AND_WIDE, |fixture| {
         let mut writer = File::options()
             .write(true)
-            .open(bench.path("a.log"))
+            .open(fixture.path("a.log"))
             .unwrap();
         std::io::Seek::seek(&mut writer, std::io::SeekFrom::End(0)).unwrap();
-        bench.write_to(&writer);
-        fs::copy(bench.path("a.log"), bench.path("a.log.1")).unwrap();
+        fixture.write_to(&writer);
+        fs::copy(fixture.path("a.log"), fixture.path("a.log.1")).unwrap();
         writer.set_len(0).unwrap();
         // This writer keeps its place, and so leaves a hole.
-        bench.write_to(&writer);
-        bench.write("a.log");
+        fixture.write_to(&writer);
+        fixture.write("a.log");
     });
 }
 
 #[test]
 fn rotation_by_emptying_and_growing_past_the_old_end() {
-    check(&["a.log"], |bench| {
-        File::create(bench.path("a.log")).unwrap();
-        bench.leaves_no_copy = true;
-        (0..3).for_each(|_| bench.write("a.log"));
+    check(&["a.log"], |fixture| {
+        File::create(fixture.path("a.log")).unwrap();
+        fixture.leaves_no_copy = true;
+        (0..3).for_each(|_| fixture.write("a.log"));
     });
 }
 
 #[test]
 fn rotation_by_compressing() {
-    check(NARROW_AND_WIDE, |bench| {
-        bench.write("a.log");
+    check(NARROW_AND_WIDE, |fixture| {
+        fixture.write("a.log");
         fs::write(
-            bench.path("a.log.zst"),
-            zstd::encode_all(File::open(bench.path("a.log")).unwrap(), 1).unwrap(),
+            fixture.path("a.log.zst"),
+            zstd::encode_all(File::open(fixture.path("a.log")).unwrap(), 1).unwrap(),
         )
         .unwrap();
-        fs::remove_file(bench.path("a.log")).unwrap();
-        bench.write("a.log");
+        fs::remove_file(fixture.path("a.log")).unwrap();
+        fixture.write("a.log");
     });
 }
 
 #[test]
 fn rotation_by_compressing_slowly() {
-    check(NARROW_AND_WIDE, |bench| {
+    check(NARROW_AND_WIDE, |fixture| {
         let pause = || std::thread::sleep(Duration::from_millis(120));
-        bench.write("a.log");
-        let copy = File::create(bench.path("a.log.zst")).unwrap();
+        fixture.write("a.log");
+        let copy = File::create(fixture.path("a.log.zst")).unwrap();
         pause();
-        zstd::stream::copy_encode(File::open(bench.path("a.log")).unwrap(), copy, 1).unwrap();
+        zstd::stream::copy_encode(File::open(fixture.path("a.log")).unwrap(), copy, 1).unwrap();
         pause();
-        fs::remove_file(bench.path("a.log")).unwrap();
-        bench.write("a.log");
+        fs::remove_file(fixture.path("a.log")).unwrap();
+        fixture.write("a.log");
     });
 }
 
 #[test]
 fn rotation_by_replacing_with_a_longer_copy() {
-    check(&["a.log"], |bench| {
-        fs::copy(bench.path("a.log"), bench.path("new")).unwrap();
-        bench.write("new");
-        bench.rename("new", "a.log");
+    check(&["a.log"], |fixture| {
+        fs::copy(fixture.path("a.log"), fixture.path("new")).unwrap();
+        fixture.write("new");
+        fixture.rename("new", "a.log");
     });
 }
 
 #[test]
 fn rotation_by_moving_a_link() {
-    check(&["a.log"], |bench| {
-        bench.write("a.log");
-        bench.rename("a.log", "a.monday");
-        bench.write("tuesday");
-        std::os::unix::fs::symlink("tuesday", bench.path("a.log")).unwrap();
+    check(&["a.log"], |fixture| {
+        fixture.write("a.log");
+        fixture.rename("a.log", "a.monday");
+        fixture.write("tuesday");
+        std::os::unix::fs::symlink("tuesday", fixture.path("a.log")).unwrap();
     });
 }
 
 #[test]
 fn files_that_appear_later_and_a_line_written_in_halves() {
-    check(&["**/*.log"], |bench| {
-        fs::create_dir(bench.path("deep")).unwrap();
-        bench.write("deep/b.log");
-        bench.written += 1;
+    check(&["**/*.log"], |fixture| {
+        fs::create_dir(fixture.path("deep")).unwrap();
+        fixture.write("deep/b.log");
+        fixture.written += 1;
         let (line, mut file) = (
-            line(bench.written),
+            line(fixture.written),
             File::options()
                 .append(true)
-                .open(bench.path("a.log"))
+                .open(fixture.path("a.log"))
                 .unwrap(),
         );
         for half in [&line[..line.len() - 2], &line[line.len() - 2..]] {
@@ -304,31 +304,31 @@ proptest! {
     #![proptest_config(crate::seeded(600))]
 
     #[test]
-    fn a_damaged_line_costs_no_other(record in prop::sample::select(RECORDS), at: usize, cut in 0..12_usize, put in "[\\]\\[{}\":() é\\\\-]{0,3}", buffer in 1..64_usize) {
+    fn a_damaged_line_does_not_affect_the_next(record in prop::sample::select(RECORDS), at: usize, cut in 0..12_usize, put in "[\\]\\[{}\":() é\\\\-]{0,3}", buffer in 1..64_usize) {
         let mut chars: Vec<char> = record.chars().collect();
         let at = at % chars.len();
         chars.splice(at..chars.len().min(at + cut), put.chars());
         let log = format!("{}\n{record}\n", String::from_iter(chars));
         for format in FORMATS {
-            let mut reading = Reading::new("log".into(), Some(*format), Trust::Host, true, Time(0));
+            let mut reader = LogReader::new("log".into(), Some(*format), Trust::Host, true, Time(0));
             let mut text = BufReader::with_capacity(buffer, log.as_bytes());
-            while reading.read_line(&mut text, false).unwrap() {}
-            prop_assert_eq!((reading.progress.offset, reading.progress.tally.lines), (log.len() as u64, 2));
-            prop_assert!(!(format.recognises)(record) || reading.progress.tally.records > 0);
+            while reader.read_line(&mut text, false).unwrap() {}
+            prop_assert_eq!((reader.progress.offset, reader.progress.tally.lines), (log.len() as u64, 2));
+            prop_assert!(!(format.recognises)(record) || reader.progress.tally.records > 0);
         }
     }
 }
 
 #[test]
-fn rotation_twice_between_two_looks() {
-    check(NARROW_AND_WIDE, |bench| {
+fn rotation_twice_between_two_polls() {
+    check(NARROW_AND_WIDE, |fixture| {
         for older in ["a.log.2", "a.log.1"] {
-            bench.write("a.log");
-            bench.rename("a.log", older);
+            fixture.write("a.log");
+            fixture.rename("a.log", older);
             // Files are dated by the kernel's tick.
             std::thread::sleep(Duration::from_millis(12));
         }
-        bench.write("a.log");
+        fixture.write("a.log");
     });
 }
 
@@ -343,7 +343,7 @@ fn a_verdict_that_is_cut_short_is_left_for_later() {
 }
 
 #[test]
-fn a_crowd_of_small_values_is_kept_as_text() {
+fn json_with_too_many_values_is_kept_as_text() {
     use crate::source::json::{Object, value_or_text};
     let crowd = format!("[{}0]", r#"{"a":0},"#.repeat(100_000));
     assert!(value_or_text(&crowd).is_string() && value_or_text(&format!("[{crowd:?}]")).is_array());

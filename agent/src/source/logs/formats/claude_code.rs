@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Line, NOT_JSON, Output, Parser, server_of};
+use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, server_of};
 use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
@@ -10,7 +10,7 @@ use crate::source::Claim;
 use crate::source::json::Object;
 
 /// Types that tell of no call and no request.
-const PASSED_OVER: &[&str] = &[
+const IGNORED_TYPES: &[&str] = &[
     "agent-name",
     "ai-title",
     "api-request",
@@ -37,16 +37,16 @@ const CALLS_MAX: usize = 256;
 const NAME_MAX: usize = 256;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct ClaudeCode {
+pub struct ClaudeCodeParser {
     /// A reply is written as several lines, and only the last has the whole of its usage.
-    replies: Vec<Reply>,
+    replies: Vec<PendingReply>,
     /// In a subagent's transcript: a fingerprint of its task.
     task: Option<u64>,
     session: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Reply {
+struct PendingReply {
     time: Time,
     inference: Inference,
     /// Others may be written between its lines.
@@ -54,7 +54,7 @@ struct Reply {
     has_stopped: bool,
 }
 
-impl Parser for ClaudeCode {
+impl LogParser for ClaudeCodeParser {
     fn recognises(line: &str) -> bool {
         Object::parse(line).is_some_and(|record| {
             let is_a_turn = record.raw("message").is_some()
@@ -66,15 +66,15 @@ impl Parser for ClaudeCode {
         })
     }
 
-    fn parse(&mut self, line: &str, out: &mut Output) -> Line {
+    fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
         let Some(record) = Object::parse(line) else {
             return NOT_JSON;
         };
         let kind = record.text("type").unwrap_or_default();
-        if PASSED_OVER.contains(&&*kind) {
-            return Line::Record;
+        if IGNORED_TYPES.contains(&&*kind) {
+            return ParsedLine::Record;
         }
-        let (first, time) = (out.claims.len(), out.time_of(record.get("timestamp")));
+        let (first, time) = (out.claims.len(), out.advance_time(record.get("timestamp")));
         match &*kind {
             "assistant" => self.reply(&record, time, out),
             "user" => self.results(&record, time, out),
@@ -82,39 +82,39 @@ impl Parser for ClaudeCode {
             "call-started" => out
                 .claims
                 .extend(self.start(&record, &record, "toolUseId", time)),
-            _ => return Line::Unknown(kind),
+            _ => return ParsedLine::Unknown(kind),
         }
         if self.session.is_none() {
             self.session = record
                 .text("sessionId")
                 .map(|id| head(&id, NAME_MAX).to_owned());
         }
-        self.sign(&mut out.claims[first..]);
-        Line::Record
+        self.set_session(&mut out.claims[first..]);
+        ParsedLine::Record
     }
 
-    fn flush(&mut self, is_over: bool, out: &mut Output) {
+    fn flush(&mut self, has_ended: bool, out: &mut ParseOutput) {
         let first = out.claims.len();
         for reply in &mut self.replies {
-            reply.inference.provisional = is_over && !reply.has_stopped;
+            reply.inference.provisional = has_ended && !reply.has_stopped;
         }
         out.claims.extend(
             self.replies
-                .extract_if(.., |reply| is_over || reply.has_stopped)
-                .map(Reply::into_claim),
+                .extract_if(.., |reply| has_ended || reply.has_stopped)
+                .map(PendingReply::into_claim),
         );
-        self.sign(&mut out.claims[first..]);
+        self.set_session(&mut out.claims[first..]);
     }
 }
 
-impl ClaudeCode {
-    fn sign(&self, claims: &mut [Claim]) {
+impl ClaudeCodeParser {
+    fn set_session(&self, claims: &mut [Claim]) {
         for claim in claims {
             claim.address.session = self.session.as_deref().map(Into::into);
         }
     }
 
-    fn reply(&mut self, record: &Object, time: Time, out: &mut Output) {
+    fn reply(&mut self, record: &Object, time: Time, out: &mut ParseOutput) {
         let message = record.object("message");
         let short = |text: String| head(&text, NAME_MAX).to_owned();
         let (id, model) = (
@@ -122,12 +122,15 @@ impl ClaudeCode {
             message.text("model").map(short),
         );
         let is_mixed = record.get("isSidechain") == Some(true) && record.raw("agentId").is_none();
-        let is_crowded = self.replies.len() >= REPLIES_MAX;
-        let is_done = |reply: &mut Reply| {
-            Some(&reply.inference.id) != id.as_ref() && (is_crowded || !is_mixed)
+        let is_full = self.replies.len() >= REPLIES_MAX;
+        let is_done = |reply: &mut PendingReply| {
+            Some(&reply.inference.id) != id.as_ref() && (is_full || !is_mixed)
         };
-        out.claims
-            .extend(self.replies.extract_if(.., is_done).map(Reply::into_claim));
+        out.claims.extend(
+            self.replies
+                .extract_if(.., is_done)
+                .map(PendingReply::into_claim),
+        );
 
         let mut calls = Vec::new();
         for block in message
@@ -187,7 +190,7 @@ impl ClaudeCode {
             calls,
             ..Inference::default()
         };
-        self.replies.push(Reply {
+        self.replies.push(PendingReply {
             time,
             inference,
             is_mixed,
@@ -210,7 +213,7 @@ impl ClaudeCode {
             arguments,
             ..Tool::default()
         };
-        let made_by = subagent(record).map_or([None; 2], |id| [Some(id), self.task]);
+        let made_by = subagent_fingerprint(record).map_or([None; 2], |id| [Some(id), self.task]);
         Some(Claim {
             starts,
             made_by,
@@ -218,10 +221,10 @@ impl ClaudeCode {
         })
     }
 
-    fn results(&mut self, record: &Object, time: Time, out: &mut Output) {
+    fn results(&mut self, record: &Object, time: Time, out: &mut ParseOutput) {
         let message = record.object("message");
         let blocks = message.objects("content");
-        if self.task.is_none() && subagent(record).is_some() {
+        if self.task.is_none() && subagent_fingerprint(record).is_some() {
             let task = message
                 .text("content")
                 .or_else(|| blocks.first()?.text("text"));
@@ -251,7 +254,7 @@ impl ClaudeCode {
                 .filter(|result| result.contains("\"agentId\""));
             let starts = result
                 .and_then(Object::parse)
-                .and_then(|result| subagent(&result));
+                .and_then(|result| subagent_fingerprint(&result));
             out.claims.push(Claim {
                 starts,
                 ..Claim::tool(time, Kind::ToolEnd, Source::ClaudeCode, tool)
@@ -260,7 +263,7 @@ impl ClaudeCode {
     }
 }
 
-impl Reply {
+impl PendingReply {
     fn into_claim(self) -> Claim {
         Claim::inference(
             self.time,
@@ -271,7 +274,7 @@ impl Reply {
     }
 }
 
-fn subagent(record: &Object) -> Option<u64> {
+fn subagent_fingerprint(record: &Object) -> Option<u64> {
     record
         .text("agentId")
         .map(|id| fingerprint(&[id.as_bytes()]))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Line, NOT_JSON, Output, Parser, server_of};
+use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, server_of};
 use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
@@ -22,7 +22,7 @@ const ENVELOPES: &[&str] = &[
     "world_state",
 ];
 /// Items that tell of no call that runs here.
-const PASSED_OVER: &[&str] = &[
+const IGNORED_TYPES: &[&str] = &[
     "compaction",
     "ghost_snapshot",
     "message",
@@ -44,7 +44,7 @@ const SCRIPTS_MAX: usize = 32;
 const NAME_MAX: usize = 256;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Codex {
+pub struct CodexParser {
     session: Option<String>,
     /// The session in which the totals began.
     origin: Option<String>,
@@ -59,7 +59,7 @@ pub struct Codex {
     scripts: Vec<(Arc<str>, Vec<u64>)>,
 }
 
-impl Parser for Codex {
+impl LogParser for CodexParser {
     fn recognises(line: &str) -> bool {
         Object::parse(line).is_some_and(|record| match record.raw("payload") {
             Some(_) => ENVELOPES.iter().any(|kind| record.is("type", kind)),
@@ -70,11 +70,11 @@ impl Parser for Codex {
         })
     }
 
-    fn parse(&mut self, line: &str, out: &mut Output) -> Line {
+    fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
         let Some(record) = Object::parse(line) else {
             return NOT_JSON;
         };
-        let (first, time) = (out.claims.len(), out.time_of(record.get("timestamp")));
+        let (first, time) = (out.claims.len(), out.advance_time(record.get("timestamp")));
         let (kind, payload) = (
             record.text("type").unwrap_or_default(),
             record.object("payload"),
@@ -84,7 +84,7 @@ impl Parser for Codex {
                 .text(key)
                 .map(|name| head(&name, NAME_MAX).to_owned())
         };
-        let mut outcome = Line::Record;
+        let mut outcome = ParsedLine::Record;
         match &*kind {
             // A fork repeats its parent's, and its parent's history, after its own.
             "session_meta" => {
@@ -107,7 +107,7 @@ impl Parser for Codex {
                 .or(record.raw("instructions"))
                 .is_some() => {}
             _ if record.raw("payload").is_none() => outcome = self.item(&record, time, out),
-            _ => outcome = Line::Unknown(kind),
+            _ => outcome = ParsedLine::Unknown(kind),
         }
         for claim in &mut out.claims[first..] {
             claim.address.session = self.session.as_deref().map(Into::into);
@@ -116,19 +116,19 @@ impl Parser for Codex {
     }
 }
 
-impl Codex {
-    fn item(&mut self, item: &Object, time: Time, out: &mut Output) -> Line {
+impl CodexParser {
+    fn item(&mut self, item: &Object, time: Time, out: &mut ParseOutput) -> ParsedLine {
         let kind = item.text("type").unwrap_or_default();
         let arguments = match &*kind {
             "function_call" => item.text("arguments").map(|json| value_or_text(&json)),
             "custom_tool_call" => Some(json!({"input": item.value("input")})),
             "local_shell_call" => item.value("action"),
             "function_call_output" | "custom_tool_call_output" => None,
-            known if PASSED_OVER.contains(&known) => return Line::Record,
-            _ => return Line::Unknown(kind),
+            known if IGNORED_TYPES.contains(&known) => return ParsedLine::Record,
+            _ => return ParsedLine::Unknown(kind),
         };
         let Some(call) = item.text("call_id").map(Arc::<str>::from) else {
-            return Line::Broken("it has no call_id");
+            return ParsedLine::Broken("it has no call_id");
         };
         let (kind, tool) = if kind.ends_with("_output") {
             self.scripts
@@ -153,7 +153,7 @@ impl Codex {
                 .filter(|_| name == "exec" && self.scripts.len() < SCRIPTS_MAX)
             {
                 self.scripts
-                    .push((head(&call, NAME_MAX).into(), commands_in(&script)));
+                    .push((head(&call, NAME_MAX).into(), command_fingerprints(&script)));
             }
             let server = item
                 .text("namespace")
@@ -173,11 +173,11 @@ impl Codex {
         };
         out.claims
             .push(Claim::tool(time, kind, Source::Codex, tool));
-        Line::Record
+        ParsedLine::Record
     }
 
     /// A command of a script has an id that the model never sees, and is told of only once it is over.
-    fn inner_command(&self, completion: &Object, time: Time, out: &mut Output) -> Option<()> {
+    fn inner_command(&self, completion: &Object, time: Time, out: &mut ParseOutput) -> Option<()> {
         let item = completion
             .get::<Object>("item")
             .filter(|item| item.is("type", "CommandExecution"))?;
@@ -233,7 +233,7 @@ impl Codex {
         Some(())
     }
 
-    fn usage(&mut self, info: &Object, time: Time, out: &mut Output) {
+    fn usage(&mut self, info: &Object, time: Time, out: &mut ParseOutput) {
         let counts = |usage: &Object| {
             [
                 "input_tokens",
@@ -265,14 +265,14 @@ impl Codex {
             cache_read_tokens,
             cache_write_tokens,
         ] = last;
-        let made_up = || {
+        let derived_id = || {
             format!(
                 "codex-{:016x}",
                 fingerprint(&[session.as_bytes(), &total.to_le_bytes()])
             )
         };
         let inference = Inference {
-            id: self.reply.take().unwrap_or_else(made_up),
+            id: self.reply.take().unwrap_or_else(derived_id),
             provider: self.provider.clone(),
             model: self.model.clone(),
             status: Some(Status::Ok),
@@ -293,7 +293,7 @@ impl Codex {
 }
 
 /// The string after each `cmd:`. One that is computed is not found.
-fn commands_in(script: &str) -> Vec<u64> {
+fn command_fingerprints(script: &str) -> Vec<u64> {
     let literal = |(at, key): (usize, &str)| {
         let rest = head(
             script[at + key.len()..]
@@ -328,14 +328,14 @@ fn status(item: &Object) -> Status {
         .split("Output:")
         .next()
         .unwrap_or_default();
-    let stated = |line: &str| {
+    let logged_time = |line: &str| {
         EXIT_LINES
             .iter()
             .find_map(|lead| line.strip_prefix(lead)?.trim().parse::<i64>().ok())
     };
     let code = header
         .lines()
-        .find_map(stated)
+        .find_map(logged_time)
         .or_else(|| Object::parse(&output)?.object("metadata").get("exit_code"));
     match code {
         Some(0) => Status::Ok,
@@ -401,7 +401,7 @@ mod tests {
     }
 
     #[test]
-    fn each_tool_tells_of_failure_in_its_own_way() {
+    fn the_status_is_read_from_each_kind_of_output() {
         let cases = [
             (r#""Exit code: 2\nOutput:\n""#, "error"),
             (

@@ -7,7 +7,7 @@ use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Line, NOT_JSON, Output, Parser};
+use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{
     Access, Action, Event, Exit, File, GapReason, Inference, Kind, Net, Policy, Process, Source,
     Status, Time, Tool,
@@ -25,8 +25,8 @@ const FIELDS_MAX: usize = 64;
 const TEXT_MAX: usize = 128 * 1024;
 
 /// The bridge and `watch` tell of the same calls, and share no id.
-const BY_THE_BRIDGE: u8 = 0;
-const BY_WATCH: u8 = 1;
+const BRIDGE_IDS: u8 = 0;
+const WATCH_IDS: u8 = 1;
 
 static COLOUR: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new("\x1b\\[[0-9;]*m").ok());
 /// A value is quoted, perhaps inside `Some(…)`, or runs up to the next name.
@@ -34,9 +34,9 @@ static FIELD: LazyLock<Option<Regex>> =
     LazyLock::new(|| Regex::new(r#" ([a-z_]+)=(?:(?:Some\()?"((?:[^"\\]|\\.)*)"\)?)?"#).ok());
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct DarkShell {}
+pub struct DarkShellParser {}
 
-impl Parser for DarkShell {
+impl LogParser for DarkShellParser {
     fn recognises(line: &str) -> bool {
         let has = |record: &Object, keys: &[&str]| keys.iter().all(|key| record.raw(key).is_some());
         let shapes: [&[&str]; 3] = [
@@ -54,51 +54,56 @@ impl Parser for DarkShell {
         }
     }
 
-    fn looks_whole(line: &str) -> bool {
+    fn looks_complete(line: &str) -> bool {
         line.starts_with('{')
             || !line.contains("MCP tool call")
             || line.contains(" request_id=")
             || line.contains(" reason=")
     }
 
-    fn parse(&mut self, line: &str, out: &mut Output) -> Line {
+    fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
         if !line.starts_with('{') {
             let Some(fields) = tracing_fields(line) else {
-                return Line::Broken("it is no record and no tracing line");
+                return ParsedLine::Broken("it is no record and no tracing line");
             };
             let json = Value::Object(fields).to_string();
-            return Record::of(&Object::parse(&json).unwrap_or_default(), None, out).traced();
+            return DarkShellRecord::new(&Object::parse(&json).unwrap_or_default(), None, out)
+                .parse_tracing();
         }
         let Some(fields) = Object::parse(line) else {
             return NOT_JSON;
         };
         if let Some(traced) = fields.get::<Object>("fields") {
-            return Record::of(&traced, fields.get("timestamp"), out).traced();
+            return DarkShellRecord::new(&traced, fields.get("timestamp"), out).parse_tracing();
         }
-        let mut record = Record::of(&fields, None, out);
+        let mut record = DarkShellRecord::new(&fields, None, out);
         match fields.text("kind").or(fields.text("event_type")) {
-            Some(kind) => record.watched(kind),
-            None if fields.raw("tool_name").is_some() => record.call(BY_THE_BRIDGE, None),
+            Some(kind) => record.parse_watch_event(kind),
+            None if fields.raw("tool_name").is_some() => record.call(BRIDGE_IDS, None),
             None if fields.raw("latency_ms").is_some() => record.inference(),
-            None => Line::Unknown(String::new()),
+            None => ParsedLine::Unknown(String::new()),
         }
     }
 }
 
-struct Record<'a> {
+struct DarkShellRecord<'a> {
     fields: &'a Object<'a>,
-    stated: Option<Time>,
+    logged_time: Option<Time>,
     time: Time,
-    out: &'a mut Output,
+    out: &'a mut ParseOutput,
 }
 
-impl<'a> Record<'a> {
-    fn of(fields: &'a Object, stated: Option<Time>, out: &'a mut Output) -> Record<'a> {
-        let stated = stated.or_else(|| fields.get("timestamp"));
-        Record {
+impl<'a> DarkShellRecord<'a> {
+    fn new(
+        fields: &'a Object,
+        logged_time: Option<Time>,
+        out: &'a mut ParseOutput,
+    ) -> DarkShellRecord<'a> {
+        let logged_time = logged_time.or_else(|| fields.get("timestamp"));
+        DarkShellRecord {
             fields,
-            stated,
-            time: out.time_of(stated),
+            logged_time,
+            time: out.advance_time(logged_time),
             out,
         }
     }
@@ -119,39 +124,39 @@ impl<'a> Record<'a> {
     }
 
     /// For what has no id of its own.
-    fn note(&mut self, event: Event, class: &str, about: &str) -> Line {
+    fn push_with_id(&mut self, event: Event, class: &str, about: &str) -> ParsedLine {
         let mut log = self.out.record(
-            self.stated,
+            self.logged_time,
             class.to_owned(),
             &[about, &self.text(&["sandbox"]).unwrap_or_default()],
         );
         log.message = (event.kind == Kind::LogEntry).then(|| about.to_owned());
         self.push(Claim::new(event.with(|detail| detail.log = Some(log))));
-        Line::Record
+        ParsedLine::Record
     }
 
     fn event(&self, kind: Kind) -> Event {
         Event::new(self.time, kind, Source::Darkshell)
     }
 
-    fn traced(&mut self) -> Line {
+    fn parse_tracing(&mut self) -> ParsedLine {
         match self.text(&["message"]).as_deref() {
-            Some(COMPLETED | FAILED) => self.call(BY_THE_BRIDGE, None),
+            Some(COMPLETED | FAILED) => self.call(BRIDGE_IDS, None),
             Some(DENIED) => self.call(
-                BY_THE_BRIDGE,
+                BRIDGE_IDS,
                 Some(Policy {
                     reason: self.text(&["reason"]),
                     ..Policy::default()
                 }),
             ),
-            _ => Line::Chatter,
+            _ => ParsedLine::Ignored,
         }
     }
 
     /// It is written when the call has ended.
-    fn call(&mut self, numbering: u8, denial: Option<Policy>) -> Line {
+    fn call(&mut self, numbering: u8, denial: Option<Policy>) -> ParsedLine {
         let Some(name) = self.text(&["tool_name", "tool"]) else {
-            return Line::Broken("it names no tool");
+            return ParsedLine::Broken("it names no tool");
         };
         let (server, sandbox) = (
             self.text(&["server_name", "server"]),
@@ -160,15 +165,15 @@ impl<'a> Record<'a> {
         let id = self.text(&["request_id"]).unwrap_or_else(|| {
             format!(
                 "{}-{}",
-                if numbering == BY_WATCH {
+                if numbering == WATCH_IDS {
                     "watch"
                 } else {
                     "bridge"
                 },
-                self.out.id(self.stated, &[&name, &sandbox])
+                self.out.id(self.logged_time, &[&name, &sandbox])
             )
         });
-        let took = self.duration("duration_ms");
+        let duration = self.duration("duration_ms");
         // A result that says it failed is logged as a success.
         let says_error = self
             .text(&["response_summary"])
@@ -203,7 +208,11 @@ impl<'a> Record<'a> {
             ..tool.clone()
         };
         for (time, kind, tool) in [
-            (self.time - took.unwrap_or_default(), Kind::ToolStart, start),
+            (
+                self.time - duration.unwrap_or_default(),
+                Kind::ToolStart,
+                start,
+            ),
             (self.time, Kind::ToolEnd, end),
         ] {
             let claim = Claim::tool(time, kind, Source::Darkshell, tool);
@@ -218,15 +227,15 @@ impl<'a> Record<'a> {
             let decision = self
                 .event(Kind::PolicyDecision)
                 .with(|detail| (detail.policy, detail.tool) = (denial, Some(tool)));
-            self.note(decision, "mcp_denial", &id);
+            self.push_with_id(decision, "mcp_denial", &id);
         }
-        Line::Record
+        ParsedLine::Record
     }
 
     /// Its time is that of the request's start. The prompt and the reply are not taken.
-    fn inference(&mut self) -> Line {
+    fn inference(&mut self) -> ParsedLine {
         let Some(id) = self.text(&["request_id"]) else {
-            return Line::Broken("it has no request_id");
+            return ParsedLine::Broken("it has no request_id");
         };
         let start = Inference {
             id,
@@ -260,22 +269,22 @@ impl<'a> Record<'a> {
             Source::Darkshell,
             end,
         ));
-        Line::Record
+        ParsedLine::Record
     }
 
-    fn watched(&mut self, kind: String) -> Line {
+    fn parse_watch_event(&mut self, kind: String) -> ParsedLine {
         let text = |key: &str| {
             self.fields
                 .text(key)
                 .map(|text| crate::event::text::head(&text, TEXT_MAX).to_owned())
         };
         match &*kind {
-            "mcp_tool_call" | "mcp" => self.call(BY_WATCH, None),
+            "mcp_tool_call" | "mcp" => self.call(WATCH_IDS, None),
             "inference" => self.inference(),
             "command_executed" => self.command(&text("command").unwrap_or_default()),
-            "file_changed" => self.change(&text("path").unwrap_or_default(), text("process")),
-            "network_request" | "policy_decision" => self.verdict(&kind),
-            "sandbox_state_change" => self.note(
+            "file_changed" => self.file_change(&text("path").unwrap_or_default(), text("process")),
+            "network_request" | "policy_decision" => self.policy_decision(&kind),
+            "sandbox_state_change" => self.push_with_id(
                 self.event(Kind::LogEntry),
                 &kind,
                 &text("phase").unwrap_or_default(),
@@ -292,17 +301,17 @@ impl<'a> Record<'a> {
                 let gap = lost.map(|(reason, count)| {
                     Event::gap(self.time, Source::Darkshell, reason, Some(count))
                 });
-                self.note(
+                self.push_with_id(
                     gap.unwrap_or(self.event(Kind::LogEntry)),
                     &kind,
                     &text("message").unwrap_or_default(),
                 )
             }
-            _ => Line::Unknown(kind),
+            _ => ParsedLine::Unknown(kind),
         }
     }
 
-    fn command(&mut self, command: &str) -> Line {
+    fn command(&mut self, command: &str) -> ParsedLine {
         let argv = shlex::split(command).unwrap_or_else(|| vec![command.to_owned()]);
         let process = Some(Arc::new(Process {
             argv: Some(argv),
@@ -322,16 +331,16 @@ impl<'a> Record<'a> {
             ..self.event(Kind::ProcessExec)
         }
         .with(|detail| detail.exit = exit);
-        self.note(event, "command_executed", command)
+        self.push_with_id(event, "command_executed", command)
     }
 
-    fn change(&mut self, path: &str, program: Option<String>) -> Line {
+    fn file_change(&mut self, path: &str, program: Option<String>) -> ParsedLine {
         let operation = self.text(&["operation"]).unwrap_or_default();
         let (kind, access) = match &*operation {
             "create" | "modify" => (Kind::FileOpen, Some(Access::Write)),
             "delete" => (Kind::FileDelete, None),
             "rename" => (Kind::FileRename, None),
-            _ => return Line::Unknown(format!("file_changed {operation}")),
+            _ => return ParsedLine::Unknown(format!("file_changed {operation}")),
         };
         let file = Some(File {
             path: path.into(),
@@ -345,7 +354,7 @@ impl<'a> Record<'a> {
                 ..Process::default()
             })
         });
-        self.note(
+        self.push_with_id(
             Event {
                 file,
                 process,
@@ -356,9 +365,9 @@ impl<'a> Record<'a> {
         )
     }
 
-    fn verdict(&mut self, class: &str) -> Line {
+    fn policy_decision(&mut self, class: &str) -> ParsedLine {
         let Some(result) = self.text(&["policy_result", "result"]) else {
-            return Line::Broken("it has no result");
+            return ParsedLine::Broken("it has no result");
         };
         let policy = Policy {
             action: if result.starts_with("allow") {
@@ -382,7 +391,7 @@ impl<'a> Record<'a> {
             "{result} {}",
             self.text(&["host", "endpoint"]).unwrap_or_default()
         );
-        self.note(
+        self.push_with_id(
             self.event(Kind::PolicyDecision)
                 .with(|detail| (detail.policy, detail.net) = (Some(policy), net)),
             class,

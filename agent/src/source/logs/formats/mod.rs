@@ -19,75 +19,76 @@ use crate::recent::Recent;
 use crate::source::{Claim, RecordId};
 
 pub const FORMATS: &[Format] = &[
-    Format::of::<claude_code::ClaudeCode>("claude-code"),
-    Format::of::<codex::Codex>("codex"),
-    Format::of::<openshell::OpenShell>("openshell"),
-    Format::of::<darkshell::DarkShell>("darkshell"),
-    Format::of::<sandtrail::Sandtrail>("sandtrail"),
+    Format::of::<claude_code::ClaudeCodeParser>("claude-code"),
+    Format::of::<codex::CodexParser>("codex"),
+    Format::of::<openshell::OpenShellParser>("openshell"),
+    Format::of::<darkshell::DarkShellParser>("darkshell"),
+    Format::of::<sandtrail::SandtrailParser>("sandtrail"),
 ];
 
 /// Reads one log. Its fields are all that it remembers from line to line, and are stored in checkpoints: no secrets.
-pub trait Parser: Remembers + Send {
+pub trait LogParser: SavedState + Send {
     /// Whether a line could only be from a log of this format.
     fn recognises(line: &str) -> bool
     where
         Self: Sized;
 
     /// Whether a last line that has no end can be trusted. JSON shows that by itself.
-    fn looks_whole(_line: &str) -> bool
+    fn looks_complete(_line: &str) -> bool
     where
         Self: Sized,
     {
         true
     }
 
-    fn parse(&mut self, line: &str, out: &mut Output) -> Line;
+    fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine;
 
-    /// The log has been quiet for a while, or with `is_over` has ended: gives up what was held back for more lines.
-    fn flush(&mut self, _is_over: bool, _out: &mut Output) {}
+    /// The log has been quiet for a while, or with `has_ended` has ended: gives up what was held back for more lines.
+    fn flush(&mut self, _is_over: bool, _out: &mut ParseOutput) {}
 }
 
-pub trait Remembers {
-    fn memory(&self) -> Value;
+pub trait SavedState {
+    fn saved_state(&self) -> Value;
 }
 
-impl<T: Serialize> Remembers for T {
-    fn memory(&self) -> Value {
+impl<T: Serialize> SavedState for T {
+    fn saved_state(&self) -> Value {
         serde_json::to_value(self).unwrap_or_default()
     }
 }
 
 /// What a line turned out to be.
 #[derive(Debug, PartialEq)]
-pub enum Line {
+pub enum ParsedLine {
     /// A record of a known type, whether or not it gave an event.
     Record,
     /// A record of this unknown type.
     Unknown(String),
     /// Text of the sort that this format has between its records.
-    Chatter,
+    Ignored,
     Broken(&'static str),
 }
 
-pub const NOT_JSON: Line = Line::Broken("it is not a JSON object");
+pub const NOT_JSON: ParsedLine = ParsedLine::Broken("it is not a JSON object");
 
 #[derive(Clone, Copy)]
 pub struct Format {
     pub name: &'static str,
     pub recognises: fn(&str) -> bool,
-    pub looks_whole: fn(&str) -> bool,
+    pub looks_complete: fn(&str) -> bool,
     /// Takes what an earlier parser remembered, or null.
-    pub parser: fn(Value) -> Box<dyn Parser>,
+    pub parser: fn(Value) -> Box<dyn LogParser>,
 }
 
 impl Format {
-    const fn of<P: Parser + Default + DeserializeOwned + 'static>(name: &'static str) -> Format {
-        let parser =
-            |memory: Value| Box::new(serde_json::from_value::<P>(memory).unwrap_or_default()) as _;
+    const fn of<P: LogParser + Default + DeserializeOwned + 'static>(name: &'static str) -> Format {
+        let parser = |saved_state: Value| {
+            Box::new(serde_json::from_value::<P>(saved_state).unwrap_or_default()) as _
+        };
         Format {
             name,
             recognises: P::recognises,
-            looks_whole: P::looks_whole,
+            looks_complete: P::looks_complete,
             parser,
         }
     }
@@ -118,7 +119,7 @@ impl fmt::Debug for Format {
 }
 
 /// Where a parser puts its claims, and what it may need to know of the log.
-pub struct Output {
+pub struct ParseOutput {
     pub claims: Vec<Claim>,
     /// Of a log that is not, by its nature, the agent's own.
     pub trust: Trust,
@@ -132,9 +133,9 @@ pub struct Output {
     repeats: Recent<RecordId, u64>,
 }
 
-impl Output {
-    pub fn new(trust: Trust, is_live: bool, time: Time) -> Output {
-        Output {
+impl ParseOutput {
+    pub fn new(trust: Trust, is_live: bool, time: Time) -> ParseOutput {
+        ParseOutput {
             claims: Vec::new(),
             trust,
             is_live,
@@ -144,14 +145,14 @@ impl Output {
         }
     }
 
-    pub fn time_of(&mut self, stated: Option<Time>) -> Time {
-        self.time = stated.unwrap_or(self.time);
+    pub fn advance_time(&mut self, logged_time: Option<Time>) -> Time {
+        self.time = logged_time.unwrap_or(self.time);
         self.time
     }
 
     /// An id for a record that has none, from its time and what it is about. Two that are alike in one log are two.
-    pub fn id(&mut self, stated: Option<Time>, about: &[&str]) -> String {
-        let milliseconds = stated
+    pub fn id(&mut self, logged_time: Option<Time>, about: &[&str]) -> String {
+        let milliseconds = logged_time
             .or(self.is_live.then_some(self.time))
             .map_or(0, |time| time.0 / 1_000_000);
         let add = |hash: u64, part: &&str| fingerprint(&[&hash.to_le_bytes(), part.as_bytes()]);
@@ -169,9 +170,9 @@ impl Output {
         .to_string()
     }
 
-    pub fn record(&mut self, stated: Option<Time>, class: String, about: &[&str]) -> Log {
+    pub fn record(&mut self, logged_time: Option<Time>, class: String, about: &[&str]) -> Log {
         Log {
-            id: self.id(stated, &[&[class.as_str()], about].concat()),
+            id: self.id(logged_time, &[&[class.as_str()], about].concat()),
             class: Some(class),
             ..Log::default()
         }
@@ -198,16 +199,16 @@ pub mod testing {
         let format = Format::named(format).unwrap();
         let (mut parser, mut out) = (
             (format.parser)(Value::Null),
-            Output::new(Trust::Host, false, Time(0)),
+            ParseOutput::new(Trust::Host, false, Time(0)),
         );
-        let mut complaints = Vec::new();
+        let mut problems = Vec::new();
         for line in log.lines().map(str::trim).filter(|line| !line.is_empty()) {
             match parser.parse(line, &mut out) {
-                Line::Record | Line::Chatter => {}
-                other => complaints.push(format!("{other:?}")),
+                ParsedLine::Record | ParsedLine::Ignored => {}
+                other => problems.push(format!("{other:?}")),
             }
             // A restart can come after any line.
-            parser = (format.parser)(parser.memory());
+            parser = (format.parser)(parser.saved_state());
         }
         parser.flush(true, &mut out);
         let brief = |claim: &Claim| {
@@ -224,6 +225,6 @@ pub mod testing {
                 .collect::<Vec<_>>()
                 .join(" ")
         };
-        out.claims.iter().map(brief).chain(complaints).collect()
+        out.claims.iter().map(brief).chain(problems).collect()
     }
 }

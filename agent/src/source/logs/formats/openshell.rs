@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Line, NOT_JSON, Output, Parser};
+use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Action, Event, Inference, Kind, Net, Policy, Protocol, Source, Status, Time};
 use crate::source::json::Object;
 use crate::source::{Address, Claim};
@@ -24,14 +24,14 @@ const CLASSES: [(u32, &str); 9] = [
 const NAMES_MAX: usize = 256;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct OpenShell {
+pub struct OpenShellParser {
     /// The addresses that its DNS made up for names, newest last.
     names: VecDeque<(IpAddr, String)>,
 }
 
 /// What both forms say.
 #[derive(Default)]
-struct Record {
+struct OpenShellRecord {
     time: Option<Time>,
     is_json: bool,
     class: String,
@@ -43,22 +43,22 @@ struct Record {
     inference: Option<Inference>,
 }
 
-impl Parser for OpenShell {
+impl LogParser for OpenShellParser {
     fn recognises(line: &str) -> bool {
         let is_its_tracing = || {
             !line.starts_with('{') && (line.contains(" openshell_") || line.contains("[openshell_"))
         };
-        Record::of(line).is_ok() || is_its_tracing()
+        OpenShellRecord::parse(line).is_ok() || is_its_tracing()
     }
 
     /// A verdict that is cut short could be on another host.
-    fn looks_whole(line: &str) -> bool {
+    fn looks_complete(line: &str) -> bool {
         line.ends_with([']', '}']) || !(line.contains("] ALLOWED") || line.contains("] DENIED"))
     }
 
-    fn parse(&mut self, line: &str, out: &mut Output) -> Line {
-        let Record {
-            time: stated,
+    fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
+        let OpenShellRecord {
+            time: logged_time,
             is_json,
             class,
             activity,
@@ -67,20 +67,20 @@ impl Parser for OpenShell {
             policy,
             mut net,
             inference,
-        } = match Record::of(line) {
+        } = match OpenShellRecord::parse(line) {
             Ok(record) => record,
             Err(line) => return line,
         };
-        let time = out.time_of(stated);
+        let time = out.advance_time(logged_time);
         let class = activity.map_or(class.clone(), |activity| {
             format!("{class}:{}", activity.to_ascii_uppercase())
         });
         if class.starts_with("CONFIG") {
-            net = self.learn_name(&message);
+            net = self.record_dns_name(&message);
         }
         // The two forms word one event differently, so its id comes from what they agree on.
         let about = match (&policy, &net) {
-            _ if stated.is_none() => line.to_owned(),
+            _ if logged_time.is_none() => line.to_owned(),
             (Some(policy), Some(net)) => {
                 let path = policy.url.as_ref().map(|url| {
                     url.splitn(4, '/')
@@ -109,9 +109,9 @@ impl Parser for OpenShell {
             _ => String::new(),
         };
         out.is_second_form = is_json;
-        let mut log = out.record(stated, class, &[&about]);
+        let mut log = out.record(logged_time, class, &[&about]);
         if let Some(net) = &mut net {
-            self.complete(net);
+            self.resolve_synthetic_address(net);
         }
         let inference = inference.map(|inference| Inference {
             id: format!("openshell-{}", log.id),
@@ -133,12 +133,12 @@ impl Parser for OpenShell {
             address: Address::of(sandbox),
             ..Claim::new(event)
         });
-        Line::Record
+        ParsedLine::Record
     }
 }
 
-impl OpenShell {
-    fn learn_name(&mut self, message: &str) -> Option<Net> {
+impl OpenShellParser {
+    fn record_dns_name(&mut self, message: &str) -> Option<Net> {
         let after = |lead: &str| message.split_once(lead)?.1.split(' ').next();
         let address: IpAddr = after(" synthetic=")?.parse().ok()?;
         let name = Net::to(
@@ -161,7 +161,7 @@ impl OpenShell {
     }
 
     /// Gives a made-up address its name, and a name its made-up address.
-    fn complete(&self, net: &mut Net) {
+    fn resolve_synthetic_address(&self, net: &mut Net) {
         let is_it = |(address, name): &&(IpAddr, String)| match &net.host {
             Some(host) => host == name && net.address.is_none(),
             None => net.address == Some(*address),
@@ -172,10 +172,10 @@ impl OpenShell {
     }
 }
 
-impl Record {
-    fn of(line: &str) -> Result<Record, Line> {
+impl OpenShellRecord {
+    fn parse(line: &str) -> Result<OpenShellRecord, ParsedLine> {
         if line.starts_with('{') {
-            return Record::of_json(line, None);
+            return OpenShellRecord::from_json(line, None);
         }
         if let Some((time, rest)) = line
             .strip_prefix('[')
@@ -184,9 +184,9 @@ impl Record {
             // The CLI's form: `[seconds] [origin] [level] [target] text`.
             let parts: Vec<&str> = rest.splitn(4, "] ").collect();
             let [_, "[OCSF" | "[OCSF ", _, text] = parts[..] else {
-                return Err(Line::Chatter);
+                return Err(ParsedLine::Ignored);
             };
-            return Record::of_shorthand(
+            return OpenShellRecord::from_shorthand(
                 text,
                 time.parse()
                     .ok()
@@ -200,13 +200,13 @@ impl Record {
         } else {
             (first, rest)
         } {
-            ("OCSF", text) => Record::of_shorthand(text.trim_start(), time),
-            ("OCSF-JSON", json) => Record::of_json(json, time),
-            _ => Err(Line::Chatter),
+            ("OCSF", text) => OpenShellRecord::from_shorthand(text.trim_start(), time),
+            ("OCSF-JSON", json) => OpenShellRecord::from_json(json, time),
+            _ => Err(ParsedLine::Ignored),
         }
     }
 
-    fn of_json(json: &str, time: Option<Time>) -> Result<Record, Line> {
+    fn from_json(json: &str, time: Option<Time>) -> Result<OpenShellRecord, ParsedLine> {
         let event = Object::parse(json).ok_or(NOT_JSON)?;
         let time = ["time", "timestamp_ms"]
             .iter()
@@ -218,22 +218,24 @@ impl Record {
             event.get::<u32>("class_uid"),
             event.text("msg").or_else(|| event.text("message")),
         ) {
-            (Some(class), _) => Ok(Record {
+            (Some(class), _) => Ok(OpenShellRecord {
                 time,
-                ..Record::of_ocsf(&event, class)?
+                ..OpenShellRecord::from_ocsf(&event, class)?
             }),
             // The gateway's stream.
-            (_, Some(text)) if event.is("level", "OCSF") => Record::of_shorthand(&text, time),
-            (_, Some(_)) => Err(Line::Chatter),
-            _ => Err(Line::Unknown(String::new())),
+            (_, Some(text)) if event.is("level", "OCSF") => {
+                OpenShellRecord::from_shorthand(&text, time)
+            }
+            (_, Some(_)) => Err(ParsedLine::Ignored),
+            _ => Err(ParsedLine::Unknown(String::new())),
         }
     }
 
-    fn of_ocsf(event: &Object, class: u32) -> Result<Record, Line> {
+    fn from_ocsf(event: &Object, class: u32) -> Result<OpenShellRecord, ParsedLine> {
         let (_, name) = CLASSES
             .iter()
             .find(|(known, _)| *known == class)
-            .ok_or(Line::Unknown(format!("class {class}")))?;
+            .ok_or(ParsedLine::Unknown(format!("class {class}")))?;
         let (request, model, endpoint) = (
             event.object("http_request"),
             event.object("ai_model"),
@@ -302,7 +304,7 @@ impl Record {
             "CONFIG" => event.text("state").or(event.text("activity_name")),
             _ => request.text("http_method").or(event.text("activity_name")),
         };
-        Ok(Record {
+        Ok(OpenShellRecord {
             time: None,
             is_json: true,
             class: (*name).to_owned(),
@@ -318,30 +320,31 @@ impl Record {
     }
 
     /// `CLASS[:ACTIVITY] [SEVERITY] detail`.
-    fn of_shorthand(text: &str, time: Option<Time>) -> Result<Record, Line> {
+    fn from_shorthand(text: &str, time: Option<Time>) -> Result<OpenShellRecord, ParsedLine> {
         let parts = text
             .split_once(" [")
             .and_then(|(kind, rest)| Some((kind, rest.split_once(']')?.1.trim())));
         let (kind, detail) = parts
             .filter(|(kind, _)| !kind.contains(' '))
-            .ok_or(Line::Broken("it is no shorthand event"))?;
+            .ok_or(ParsedLine::Broken("it is no shorthand event"))?;
         let (class, activity) = kind
             .split_once(':')
             .map_or((kind, None), |(class, activity)| (class, Some(activity)));
-        let mut record = Record {
+        let mut record = OpenShellRecord {
             time,
             class: class.into(),
             activity: activity.map(Into::into),
             message: detail.into(),
-            ..Record::default()
+            ..OpenShellRecord::default()
         };
         match class {
             "NET" | "HTTP" => {
-                (record.policy, record.net) = verdict(detail, class == "HTTP").unwrap_or_default()
+                (record.policy, record.net) =
+                    parse_verdict(detail, class == "HTTP").unwrap_or_default()
             }
             "API" if activity == Some("INFERENCE") => record.inference = inference(detail),
             _ if CLASSES.iter().any(|(_, known)| *known == class) => {}
-            _ => return Err(Line::Unknown(class.into())),
+            _ => return Err(ParsedLine::Unknown(class.into())),
         }
         Ok(record)
     }
@@ -353,7 +356,7 @@ fn milliseconds(since_1970: f64) -> Time {
 
 /// `ACTION program(pid) -> target [policy:P engine:E] [reason:…]`, where any part may be missing. The program and the
 /// reason are the sandbox's own words, unescaped, and may imitate the rest.
-fn verdict(detail: &str, is_http: bool) -> Option<(Option<Policy>, Option<Net>)> {
+fn parse_verdict(detail: &str, is_http: bool) -> Option<(Option<Policy>, Option<Net>)> {
     let (action, rest) = detail.split_once(' ').unwrap_or((detail, ""));
     let action = [("ALLOWED", Action::Allow), ("DENIED", Action::Deny)]
         .into_iter()
@@ -499,7 +502,7 @@ mod tests {
     }
 
     #[test]
-    fn a_made_up_address_has_its_name() {
+    fn a_synthetic_address_gets_its_name() {
         let log = "
             OCSF CONFIG:OBSERVATION [INFO] Policy DNS staged unapproved name odd.example synthetic=198.18.0.4 for review
             OCSF NET:OPEN [MED] DENIED /bin/nc(0) -> 198.18.0.4:443";
@@ -511,7 +514,7 @@ mod tests {
     }
 
     #[test]
-    fn both_forms_say_the_same() {
+    fn shorthand_and_json_give_the_same_event() {
         let short = "2026-06-01T10:00:03.250Z OCSF NET:OPEN [MED] DENIED /bin/nc(7) -> a.example:443 [policy:- engine:opa]";
         let long = r#"{"class_uid":4001,"activity_name":"Open","time":1780308003250,"action_id":2,"dst_endpoint":{"domain":"a.example","port":443},"actor":{"process":{"name":"/bin/nc","pid":7}},"firewall_rule":{"name":"-","type":"opa"}}"#;
         let fields = ["time", "log.class", "policy", "net"];

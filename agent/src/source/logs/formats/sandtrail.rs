@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Line, NOT_JSON, Output, Parser};
+use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Event, Kind, Log, Source, Trust, VERSION};
 use crate::source::json::{Object, is_crowded};
 use crate::source::{Address, Claim};
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Sandtrail {}
+pub struct SandtrailParser {}
 
-impl Parser for Sandtrail {
+impl LogParser for SandtrailParser {
     fn recognises(line: &str) -> bool {
         Object::parse(line).is_some_and(|entry| {
             ["v", "time", "type", "source"]
@@ -19,7 +19,7 @@ impl Parser for Sandtrail {
         })
     }
 
-    fn parse(&mut self, line: &str, out: &mut Output) -> Line {
+    fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
         let Some(entry) = Object::parse(line) else {
             return NOT_JSON;
         };
@@ -27,16 +27,16 @@ impl Parser for Sandtrail {
             .get::<u32>("v")
             .is_some_and(|version| version > VERSION)
         {
-            return Line::Broken("it is from a newer release; upgrade sandtrail");
+            return ParsedLine::Broken("it is from a newer release; upgrade sandtrail");
         }
         if entry.get::<Kind>("type").is_none() {
-            return Line::Unknown(entry.text("type").unwrap_or_default());
+            return ParsedLine::Unknown(entry.text("type").unwrap_or_default());
         }
         if is_crowded(line) {
-            return Line::Broken("it has too many values");
+            return ParsedLine::Broken("it has too many values");
         }
         let Ok(mut event) = serde_json::from_str::<Event>(line) else {
-            return Line::Broken("it is not a whole event");
+            return ParsedLine::Broken("it is not a whole event");
         };
         let sandbox = entry.object("sandbox");
         let id = match sandbox.text("id").zip(entry.get::<u64>("seq")) {
@@ -50,7 +50,7 @@ impl Parser for Sandtrail {
                 event.kind,
                 Kind::CauseUpdate | Kind::Finding | Kind::SandboxStart | Kind::SandboxStop
             ) {
-                return Line::Record;
+                return ParsedLine::Record;
             }
             if matches!(event.source, Source::Kernel | Source::Sandtrail) {
                 event.source = Source::Log;
@@ -92,7 +92,7 @@ impl Parser for Sandtrail {
             address,
             ..Claim::new(event)
         });
-        Line::Record
+        ParsedLine::Record
     }
 }
 
@@ -102,11 +102,11 @@ mod tests {
     use crate::event::Time;
 
     #[test]
-    fn a_followed_log_cannot_speak_for_the_kernel() {
+    fn a_followed_log_cannot_forge_kernel_events() {
         let line = r#"{"v":1,"time":"2026-01-01T00:00:00Z","type":"file.open","source":"kernel","file":{"path":"/a"},"cause":{"certainty":"exact"}}"#;
-        let mut out = Output::new(Trust::Sandbox, true, Time(0));
-        Sandtrail {}.parse(line, &mut out);
-        Sandtrail {}.parse(&line.replace("file.open", "cause.update"), &mut out);
+        let mut out = ParseOutput::new(Trust::Sandbox, true, Time(0));
+        SandtrailParser {}.parse(line, &mut out);
+        SandtrailParser {}.parse(&line.replace("file.open", "cause.update"), &mut out);
         let found: Vec<_> = out
             .claims
             .iter()

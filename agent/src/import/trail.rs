@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::facts::Facts;
+use super::seen_keys::SeenKeys;
 use crate::correlate::Ledger;
 use crate::event::{Coverage, Event, Kind, Mode, Time};
 use crate::folder::DataFolder;
@@ -35,18 +35,18 @@ pub struct Outcome {
     pub mode: Option<Mode>,
 }
 
-struct Batch {
+struct WriteBatch {
     events: Vec<Event>,
     /// By `seq`.
     amendments: Vec<(u64, Event)>,
 }
 
 /// The `seq` and the output tokens of each reply that was stored as provisional, by its id.
-type Provisional = HashMap<String, (u64, Option<u64>)>;
+type ProvisionalReplies = HashMap<String, (u64, Option<u64>)>;
 
-pub struct Target {
+pub struct ImportTrail {
     /// To a thread of its own, since storing is half of the work.
-    batches: SyncSender<Batch>,
+    batches: SyncSender<WriteBatch>,
     writer: JoinHandle<Result<()>>,
     started: Time,
     next_seq: u64,
@@ -54,9 +54,9 @@ pub struct Target {
     coverage: Coverage,
     pending: Vec<Event>,
     amendments: Vec<(u64, Event)>,
-    provisional: Provisional,
+    provisional: ProvisionalReplies,
     /// Whether what sandtrail's own lines say was observed holds for the whole trail.
-    is_a_copy: bool,
+    keeps_coverage: bool,
     /// The time of the latest event, once this import has added any.
     latest: Option<Time>,
     /// The `seq` that each of sandtrail's own events has now, by its `log.id`.
@@ -64,21 +64,21 @@ pub struct Target {
     outcome: Outcome,
 }
 
-impl Target {
+impl ImportTrail {
     pub fn open(
         folder: &DataFolder,
         identity: &str,
         name: String,
         first: &Event,
-        is_a_copy: bool,
-    ) -> Result<Target> {
-        let mut provisional = Provisional::default();
+        keeps_coverage: bool,
+    ) -> Result<ImportTrail> {
+        let mut provisional = ProvisionalReplies::default();
         let user = User::behind_sudo()
             .filter(|_| folder.is_roots_alone())
             .unwrap_or_else(User::current);
         let (trails, mut ledger) = (
             folder.prepare_trails(&user, None)?,
-            Ledger::new(Box::new(Facts::new()?)),
+            Ledger::new(Box::new(SeenKeys::new()?)),
         );
         let own = folder
             .trails()
@@ -96,7 +96,7 @@ impl Target {
                 );
                 let about = reader.about.clone();
                 reader.for_each_as_stored(|entry| {
-                    note_if_provisional(&mut provisional, entry.seq, &entry.event);
+                    track_if_provisional(&mut provisional, entry.seq, &entry.event);
                     ledger.recall(entry.event)
                 })?;
                 drop(reader);
@@ -112,7 +112,7 @@ impl Target {
             }
         };
         writer.expect_bulk()?;
-        let lack = host::no_kernel(
+        let missing = host::no_kernel(
             "this trail was imported from logs".into(),
             Some("record with `sandtrail run`".into()),
         );
@@ -125,14 +125,14 @@ impl Target {
         let (coverage, renumbered) = (
             Coverage {
                 mode: Mode::Logs,
-                missing: vec![lack],
+                missing: vec![missing],
             },
             Recent::new(32 * 1024),
         );
         let (started, next_seq, (batches, to_store)) =
             (writer.started(), writer.next_seq(), mpsc::sync_channel(1));
         let writer = thread::Builder::new().spawn(move || write(writer, &to_store))?;
-        Ok(Target {
+        Ok(ImportTrail {
             batches,
             writer,
             started,
@@ -142,7 +142,7 @@ impl Target {
             pending: Vec::new(),
             amendments: Vec::new(),
             provisional,
-            is_a_copy,
+            keeps_coverage,
             latest: None,
             renumbered,
             outcome,
@@ -157,7 +157,7 @@ impl Target {
                 .event
                 .detail
                 .and_then(|detail| detail.coverage)
-                .filter(|_| self.is_a_copy);
+                .filter(|_| self.keeps_coverage);
             return self.coverage = stated.unwrap_or(self.coverage.clone());
         }
         let reply = claim
@@ -171,7 +171,7 @@ impl Target {
             && reply.output_tokens >= tokens
         {
             self.provisional.remove(&reply.id);
-            note_if_provisional(&mut self.provisional, seq, &claim.event);
+            track_if_provisional(&mut self.provisional, seq, &claim.event);
             self.amendments.push((seq, claim.event.clone()));
         }
         let Some(mut event) = self.ledger.enter(claim, |_, _| {}) else {
@@ -190,7 +190,7 @@ impl Target {
         self.latest = self.latest.max(Some(event.time));
         self.renumber(&mut event);
         self.outcome.count(&event);
-        note_if_provisional(
+        track_if_provisional(
             &mut self.provisional,
             self.next_seq + self.pending.len() as u64,
             &event,
@@ -199,10 +199,10 @@ impl Target {
         self.pending.append(&mut self.ledger.adoptions);
     }
 
-    /// Returns whether the trail is still being written. If not, [`Target::close`] says why.
+    /// Returns whether the trail is still being written. If not, [`ImportTrail::close`] says why.
     pub fn store(&mut self) -> bool {
         self.next_seq += self.pending.len() as u64;
-        let batch = Batch {
+        let batch = WriteBatch {
             events: std::mem::take(&mut self.pending),
             amendments: std::mem::take(&mut self.amendments),
         };
@@ -261,7 +261,7 @@ impl Target {
     }
 }
 
-fn note_if_provisional(provisional: &mut Provisional, seq: u64, event: &Event) {
+fn track_if_provisional(provisional: &mut ProvisionalReplies, seq: u64, event: &Event) {
     let reply = event
         .detail()
         .inference
@@ -270,8 +270,8 @@ fn note_if_provisional(provisional: &mut Provisional, seq: u64, event: &Event) {
     provisional.extend(reply.map(|reply| (reply.id.clone(), (seq, reply.output_tokens))));
 }
 
-fn write(mut writer: Writer, batches: &Receiver<Batch>) -> Result<()> {
-    for Batch { events, amendments } in batches {
+fn write(mut writer: Writer, batches: &Receiver<WriteBatch>) -> Result<()> {
+    for WriteBatch { events, amendments } in batches {
         for event in &events {
             writer.foresee(event);
         }

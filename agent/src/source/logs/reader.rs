@@ -6,7 +6,7 @@ use std::io::{self, BufRead};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::formats::{FORMATS, Format, Line, NOT_JSON, Output, Parser};
+use super::formats::{FORMATS, Format, LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::text::head;
 use crate::event::{Event, GapReason, Log, Source, Time, Trust};
 use crate::source::json::Object;
@@ -14,14 +14,14 @@ use crate::source::{Address, Claim};
 
 pub const LINE_MAX: usize = 16 << 20;
 /// How many lines can stand above the first record.
-pub const BANNER_MAX: u64 = 1000;
+pub const BANNER_LINES_MAX: u64 = 1000;
 /// How many bytes of each end of what has been read are kept, to know the log by.
 pub const HEAD_LEN: usize = 1024;
 pub const TAIL_LEN: usize = 256;
 const TYPES_MAX: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Tally {
+pub struct LineCounts {
     pub lines: u64,
     pub records: u64,
     /// Records of unknown types, by type.
@@ -31,8 +31,8 @@ pub struct Tally {
     pub cut_short: u64,
 }
 
-impl Tally {
-    pub fn add(&mut self, other: &Tally) {
+impl LineCounts {
+    pub fn add(&mut self, other: &LineCounts) {
         self.lines += other.lines;
         self.records += other.records;
         self.broken += other.broken;
@@ -70,34 +70,34 @@ impl Tally {
 
 /// How far a log has been read.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Progress {
+pub struct ReadPosition {
     pub offset: u64,
-    pub tally: Tally,
+    pub tally: LineCounts,
     /// The offset is inside a line that is too long.
     is_skipping: bool,
 }
 
-pub struct Reading {
+pub struct LogReader {
     pub name: String,
-    pub progress: Progress,
+    pub progress: ReadPosition,
     pub format: Option<Format>,
     /// Lines that are no records are nothing unusual, as in a container's output.
     pub is_lenient: bool,
     /// Some line was in another encoding.
-    pub has_foreign_bytes: bool,
+    pub has_non_utf8_line: bool,
     /// Another format, which recognised a line that came before any record.
-    pub likelier: Option<Format>,
+    pub likelier_format: Option<Format>,
     /// Some line gave its format away.
-    pub has_known_line: bool,
+    pub has_recognised_line: bool,
     pub head: Vec<u8>,
     pub tail: Vec<u8>,
-    parser: Option<Box<dyn Parser>>,
-    out: Output,
+    parser: Option<Box<dyn LogParser>>,
+    out: ParseOutput,
     /// That of the last record that had one.
     address: Address,
 }
 
-impl Reading {
+impl LogReader {
     /// With no format, it is that of the first line that one recognises. `time` is for records that have none.
     pub fn new(
         name: String,
@@ -105,32 +105,34 @@ impl Reading {
         trust: Trust,
         is_live: bool,
         time: Time,
-    ) -> Reading {
-        Reading {
+    ) -> LogReader {
+        LogReader {
             name,
-            progress: Progress::default(),
+            progress: ReadPosition::default(),
             format,
             is_lenient: false,
-            has_foreign_bytes: false,
-            likelier: None,
-            has_known_line: false,
+            has_non_utf8_line: false,
+            likelier_format: None,
+            has_recognised_line: false,
             head: Vec::new(),
             tail: Vec::new(),
             parser: format.map(|format| (format.parser)(Value::Null)),
-            out: Output::new(trust, is_live, time),
+            out: ParseOutput::new(trust, is_live, time),
             address: Address::default(),
         }
     }
 
-    pub fn resume(&mut self, progress: Progress, memory: Value) {
-        (self.progress, self.parser) =
-            (progress, self.format.map(|format| (format.parser)(memory)));
+    pub fn resume(&mut self, progress: ReadPosition, saved_state: Value) {
+        (self.progress, self.parser) = (
+            progress,
+            self.format.map(|format| (format.parser)(saved_state)),
+        );
     }
 
-    pub fn memory(&self) -> Value {
+    pub fn saved_state(&self) -> Value {
         self.parser
             .as_deref()
-            .map(|parser| parser.memory())
+            .map(|parser| parser.saved_state())
             .unwrap_or_default()
     }
 
@@ -151,9 +153,9 @@ impl Reading {
         claims
     }
 
-    pub fn flush(&mut self, is_over: bool) {
+    pub fn flush(&mut self, has_ended: bool) {
         if let Some(parser) = &mut self.parser {
-            parser.flush(is_over, &mut self.out);
+            parser.flush(has_ended, &mut self.out);
         }
     }
 
@@ -165,7 +167,7 @@ impl Reading {
             if buffer.is_empty() {
                 let is_last = is_complete && !line.is_empty();
                 if is_last {
-                    self.take_line(&line, false);
+                    self.handle_line(&line, false);
                 }
                 return Ok(is_last);
             }
@@ -181,23 +183,23 @@ impl Reading {
             let piece = &buffer[..end.unwrap_or(if hole > 0 { hole } else { buffer.len() })];
             let len = piece.len();
             if !self.progress.is_skipping && line.len() + len > LINE_MAX + "\r\n".len() {
-                self.complain(
+                self.report_bad_line(
                     "it is longer than 16 MiB",
                     &line[..line.len().min(HEAD_LEN)],
                 );
-                self.pass(&std::mem::take(&mut line));
+                self.advance(&std::mem::take(&mut line));
                 (self.progress.is_skipping, self.progress.tally.lines) =
                     (true, self.progress.tally.lines + 1);
             }
             if self.progress.is_skipping || hole > 0 {
-                self.pass(piece);
+                self.advance(piece);
                 self.progress.is_skipping &= end.is_none();
             } else if end.is_some() && line.is_empty() {
-                self.take_line(piece, true);
+                self.handle_line(piece, true);
             } else {
                 line.extend(piece);
                 if end.is_some() {
-                    self.take_line(&line, true);
+                    self.handle_line(&line, true);
                 }
             }
             text.consume(len);
@@ -208,12 +210,12 @@ impl Reading {
     }
 
     /// The log cannot be read from here on.
-    pub fn give_up(&mut self, problem: String) {
+    pub fn report_unreadable(&mut self, problem: String) {
         let gap = self.gap(GapReason::LogUnread, None, problem, &[]);
         self.out.claims.push(gap);
     }
 
-    fn pass(&mut self, bytes: &[u8]) {
+    fn advance(&mut self, bytes: &[u8]) {
         self.progress.offset += bytes.len() as u64;
         self.head
             .extend(&bytes[..bytes.len().min(HEAD_LEN.saturating_sub(self.head.len()))]);
@@ -222,40 +224,40 @@ impl Reading {
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_LEN));
     }
 
-    fn take_line(&mut self, bytes: &[u8], is_ended: bool) {
+    fn handle_line(&mut self, bytes: &[u8], is_ended: bool) {
         let trimmed = bytes
             .strip_prefix("\u{feff}".as_bytes())
             .unwrap_or(bytes)
             .trim_ascii();
         let outcome = match str::from_utf8(trimmed) {
-            Ok("") => Line::Chatter,
+            Ok("") => ParsedLine::Ignored,
             Ok(line)
                 if !is_ended
                     && !self
                         .format_of(line)
-                        .is_none_or(|format| (format.looks_whole)(line)) =>
+                        .is_none_or(|format| (format.looks_complete)(line)) =>
             {
-                Line::Broken("it is cut short")
+                ParsedLine::Broken("it is cut short")
             }
             Ok(line) => self.parse(line),
-            Err(_) => Line::Broken("it is not UTF-8; convert the log to that, as with iconv"),
+            Err(_) => ParsedLine::Broken("it is not UTF-8; convert the log to that, as with iconv"),
         };
-        self.has_foreign_bytes |= self.progress.tally.records == 0
+        self.has_non_utf8_line |= self.progress.tally.records == 0
             && (trimmed.contains(&0) || str::from_utf8(trimmed).is_err());
         let tally = &mut self.progress.tally;
         tally.lines += u64::from(!trimmed.is_empty());
-        let is_banner = tally.records == 0 && tally.lines <= BANNER_MAX;
+        let is_banner = tally.records == 0 && tally.lines <= BANNER_LINES_MAX;
         match outcome {
-            Line::Record => tally.records += 1,
-            Line::Unknown(kind) => tally.count_unknown(&kind, 1),
-            Line::Chatter => {}
-            Line::Broken(_)
+            ParsedLine::Record => tally.records += 1,
+            ParsedLine::Unknown(kind) => tally.count_unknown(&kind, 1),
+            ParsedLine::Ignored => {}
+            ParsedLine::Broken(_)
                 if (is_banner || self.is_lenient) && is_ended && !trimmed.starts_with(b"{") => {}
             // It may be being written. An import can be made again, but nobody will come back to a followed log.
-            Line::Broken(_) if !is_ended && !self.out.is_live => tally.cut_short += 1,
-            Line::Broken(problem) => self.complain(problem, trimmed),
+            ParsedLine::Broken(_) if !is_ended && !self.out.is_live => tally.cut_short += 1,
+            ParsedLine::Broken(problem) => self.report_bad_line(problem, trimmed),
         }
-        self.pass(bytes);
+        self.advance(bytes);
     }
 
     fn format_of(&self, line: &str) -> Option<Format> {
@@ -267,32 +269,32 @@ impl Reading {
         })
     }
 
-    fn parse(&mut self, line: &str) -> Line {
+    fn parse(&mut self, line: &str) -> ParsedLine {
         if self.progress.tally.records == 0
-            && self.progress.tally.lines < BANNER_MAX
+            && self.progress.tally.lines < BANNER_LINES_MAX
             && self.out.is_live
         {
             let is_another = |other: &&Format| {
                 self.format.is_some_and(|own| own.name != other.name) && (other.recognises)(line)
             };
-            self.likelier = self
-                .likelier
+            self.likelier_format = self
+                .likelier_format
                 .or_else(|| FORMATS.iter().find(is_another).copied());
         }
         if self.parser.is_none() {
             self.format = self.format_of(line);
             self.parser = self.format.map(|format| (format.parser)(Value::Null));
-            self.has_known_line = self.format.is_some();
+            self.has_recognised_line = self.format.is_some();
         }
         match &mut self.parser {
             Some(parser) => parser.parse(line, &mut self.out),
             None => Object::parse(line).map_or(NOT_JSON, |record| {
-                Line::Unknown(record.text("type").unwrap_or_default())
+                ParsedLine::Unknown(record.text("type").unwrap_or_default())
             }),
         }
     }
 
-    fn complain(&mut self, problem: &str, line: &[u8]) {
+    fn report_bad_line(&mut self, problem: &str, line: &[u8]) {
         self.progress.tally.broken += 1;
         let gap = self.gap(GapReason::BadLine, Some(1), problem.to_owned(), line);
         self.out.claims.push(gap);

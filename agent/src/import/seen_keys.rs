@@ -5,33 +5,33 @@ use rusqlite::Connection;
 
 use crate::correlate::Memory;
 
-pub struct Facts(Connection);
+pub struct SeenKeys(Connection);
 
-impl Facts {
-    pub fn new() -> Result<Facts> {
+impl SeenKeys {
+    pub fn new() -> Result<SeenKeys> {
         // With no name, SQLite makes a temporary file once its cache is full, and removes it.
         let connection = Connection::open("")?;
         connection.execute_batch(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -2048;
              CREATE TABLE facts (fact TEXT PRIMARY KEY) WITHOUT ROWID; BEGIN",
         )?;
-        Ok(Facts(connection))
+        Ok(SeenKeys(connection))
     }
 }
 
 /// If the file fails, a fact counts as new: a repeat is better than a loss.
-impl Memory for Facts {
-    fn has(&self, fact: &str) -> bool {
+impl Memory for SeenKeys {
+    fn has(&self, key: &str) -> bool {
         self.0
             .prepare_cached("SELECT 1 FROM facts WHERE fact = ?")
-            .and_then(|mut query| query.exists([fact]))
+            .and_then(|mut query| query.exists([key]))
             == Ok(true)
     }
 
-    fn add(&mut self, fact: &str) -> bool {
+    fn add(&mut self, key: &str) -> bool {
         self.0
             .prepare_cached("INSERT OR IGNORE INTO facts VALUES (?)")
-            .and_then(|mut insert| insert.execute([fact]))
+            .and_then(|mut insert| insert.execute([key]))
             != Ok(0)
     }
 }
