@@ -5,12 +5,12 @@ use serde_json::Value;
 use crate::event::text::head;
 
 const DEPTH_MAX: usize = 32;
-/// As JSON.
+/// The size limit of the arguments, serialised as JSON.
 const TOTAL_MAX: usize = 512 * 1024;
-/// Strings are cut at the first of these that makes the whole fit. The first is the limit on an argv.
+/// String lengths to try in turn until the whole fits. The first equals the limit on an argv.
 const STRING_LIMITS: [usize; 3] = [128 * 1024, 4096, 128];
 
-/// Cuts arguments down to the limits, and says whether it had to.
+/// Truncates arguments to the limits. Returns whether anything was removed.
 pub fn fit(arguments: &mut Option<Value>) -> bool {
     truncate_to(arguments, TOTAL_MAX)
 }
@@ -28,7 +28,7 @@ pub fn truncate_to(arguments: &mut Option<Value>, total: usize) -> bool {
     true
 }
 
-/// As JSON, it is at most six times this.
+/// A cheap estimate. Escaping makes the JSON at most six times this size.
 fn rough_size(value: &Value) -> usize {
     4 + match value {
         Value::String(text) => text.len(),
@@ -42,12 +42,6 @@ fn rough_size(value: &Value) -> usize {
 }
 
 fn truncate_value(value: &mut Value, limit: usize, depth: usize) -> bool {
-    let cut_all = |inner: &mut dyn Iterator<Item = &mut Value>| {
-        inner
-            .filter_map(|value| truncate_value(value, limit, depth - 1).then_some(()))
-            .count()
-            > 0
-    };
     match value {
         Value::String(text) if text.len() > limit => {
             text.truncate(head(text, limit).len());
@@ -57,10 +51,22 @@ fn truncate_value(value: &mut Value, limit: usize, depth: usize) -> bool {
             *value = Value::Null;
             true
         }
-        Value::Array(items) => cut_all(&mut items.iter_mut()),
-        Value::Object(members) => cut_all(&mut members.values_mut()),
+        Value::Array(items) => truncate_each(items.iter_mut(), limit, depth - 1),
+        Value::Object(members) => truncate_each(members.values_mut(), limit, depth - 1),
         _ => false,
     }
+}
+
+fn truncate_each<'a>(
+    values: impl Iterator<Item = &'a mut Value>,
+    limit: usize,
+    depth: usize,
+) -> bool {
+    let mut is_cut = false;
+    for value in values {
+        is_cut |= truncate_value(value, limit, depth);
+    }
+    is_cut
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! The line between the collector and a thread that follows logs or a proxy. Those can be slow, and it cannot wait.
+//! The channel between the collector and a thread that follows logs or a proxy. Those can be slow,
+//! and the collector must never wait for them.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TryRecvError, TrySendError};
 use std::thread;
@@ -13,7 +14,7 @@ use crate::bell::Rope;
 use crate::event::{Event, Time};
 use crate::source::Claim;
 
-/// A follower that has this many batches waiting, waits too. The log keeps the rest.
+/// A follower blocks once this many batches are queued. Nothing is lost: the rest stays in the log.
 const BATCHES_MAX: usize = 4;
 const FOUND_MAX: usize = 64;
 
@@ -24,22 +25,29 @@ pub struct Batch {
     pub checkpoint: Option<Checkpoint>,
 }
 
-/// Where to go on from after a restart. It holds nothing of the log's text.
+/// Where to resume a log after a restart. It holds none of the log's text. It is stored in trails,
+/// so its serialised names must not change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub key: String,
-    /// Of two with one key, the later counts.
+    /// When it was made. Of two checkpoints with the same key, the later one counts.
+    #[serde(rename = "made")]
     pub made: Time,
     pub format: String,
     pub path: String,
     pub inode: Option<(u64, u64)>,
     pub progress: ReadPosition,
     /// Fingerprints of the first and of the last bytes that were read.
+    #[serde(rename = "ends")]
     pub ends: (u64, u64),
     /// The time of the newest record.
+    #[serde(rename = "latest")]
     pub latest: Time,
     /// Records from before this time are not wanted.
+    #[serde(rename = "floor")]
     pub floor: Time,
+    /// The saved state of the log's parser.
+    #[serde(rename = "memory")]
     pub memory: Value,
 }
 
@@ -54,15 +62,17 @@ pub struct Feed {
 pub struct Outlet {
     found: Receiver<Found>,
     batches: SyncSender<Batch>,
-    // Rung when it is dropped, which must be after `batches`.
+    // Declared after `batches`, so that the collector wakes to find the channel closed.
     rope: WakeOnDrop,
 }
 
+/// Wakes the collector when the follower ends.
 struct WakeOnDrop(Rope);
 
-/// The collector no longer listens.
+/// The collector has closed its end.
 pub struct Gone;
 
+/// What the collector wants a follower to do next.
 pub enum Order {
     Follow(Found),
     GoOn,
@@ -75,10 +85,8 @@ impl Feed {
         rope: Rope,
         follow: impl FnOnce(Outlet) -> Result<(), Gone> + Send + 'static,
     ) -> Feed {
-        let ((found, orders), (sender, batches)) = (
-            mpsc::sync_channel(FOUND_MAX),
-            mpsc::sync_channel(BATCHES_MAX),
-        );
+        let (found, orders) = mpsc::sync_channel(FOUND_MAX);
+        let (sender, batches) = mpsc::sync_channel(BATCHES_MAX);
         let outlet = Outlet {
             found: orders,
             batches: sender,
@@ -97,7 +105,7 @@ impl Feed {
         }
     }
 
-    /// Gives it back if the follower has no room for it now.
+    /// Hands a log to the follower. Returns it if the follower's queue is full.
     pub fn offer(&self, found: Found) -> Option<Found> {
         match self.found.as_ref()?.try_send(found) {
             Err(TrySendError::Full(found)) => Some(found),
@@ -110,19 +118,21 @@ impl Feed {
     }
 
     pub fn take(&mut self) -> Option<Batch> {
-        self.batches
-            .try_recv()
-            .inspect_err(|error| self.has_ended = *error == TryRecvError::Disconnected)
-            .ok()
+        match self.batches.try_recv() {
+            Ok(batch) => Some(batch),
+            Err(error) => {
+                self.has_ended = error == TryRecvError::Disconnected;
+                None
+            }
+        }
     }
 }
 
 impl Outlet {
     pub fn send(&self, batch: Batch) -> Result<(), Gone> {
-        self.batches
-            .send(batch)
-            .map(|()| self.rope.0.ring())
-            .map_err(|_| Gone)
+        self.batches.send(batch).map_err(|_| Gone)?;
+        self.rope.0.ring();
+        Ok(())
     }
 
     pub fn tell(&self, event: Event) -> Result<(), Gone> {

@@ -1,4 +1,5 @@
-//! An agent's hook: one JSON object about one tool call, from a process that the agent waits for.
+//! An agent's hook: a short process that gets one JSON object about one tool call, while the agent
+//! waits.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -12,58 +13,57 @@ use super::{Claim, socket};
 use crate::clock;
 use crate::event::{Event, GapReason, Kind, Source, Status, Time, Tool};
 
-/// The names under which Claude Code and Codex call a hook before a tool, after it, and after it has failed.
-pub const EVENTS: [&str; 3] = ["PreToolUse", "PostToolUse", "PostToolUseFailure"];
+/// The hook events of Claude Code and Codex: before a tool, after it, and after it has failed.
+pub const EVENTS: [&str; 3] = [BEFORE_TOOL, AFTER_TOOL, AFTER_FAILURE];
+const BEFORE_TOOL: &str = "PreToolUse";
+const AFTER_TOOL: &str = "PostToolUse";
+const AFTER_FAILURE: &str = "PostToolUseFailure";
 const INPUT_MAX: u64 = 64 << 20;
 /// The longest that a collector can hold the agent up.
 const REPORT_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// `None` for a hook that is about no call.
+/// Reads a hook's input. Returns `None` if it is not about a tool call, and a gap if it is malformed.
 pub fn read(mut input: impl Read) -> Option<Claim> {
     let mut bytes = Vec::new();
     let _ = input.by_ref().take(INPUT_MAX).read_to_end(&mut bytes);
-    // The agent would take a closed pipe for a failure.
+    // Drain the rest: the agent would treat a closed pipe as a failure.
     let _ = io::copy(&mut input, &mut io::sink());
-    let (text, now) = (String::from_utf8_lossy(&bytes), Time::now());
+    let text = String::from_utf8_lossy(&bytes);
     let text = text.trim_start_matches('\u{feff}').trim();
+    if text.is_empty() {
+        return None;
+    }
+    parse(text, Time::now())
+}
+
+fn parse(text: &str, now: Time) -> Option<Claim> {
     let gap = || Claim::new(Event::gap(now, Source::Hook, GapReason::BadLine, Some(1)));
     let Some(hook) = Object::parse(text) else {
-        return (!text.is_empty()).then(gap);
-    };
-    let moment = EVENTS
-        .iter()
-        .position(|name| hook.is("hook_event_name", name))?;
-    let Some((call, name)) = hook.text("tool_use_id").zip(hook.text("tool_name")) else {
         return Some(gap());
     };
-    let tool = Tool {
+    let end_status = match hook.get::<&str>("hook_event_name")? {
+        BEFORE_TOOL => None,
+        AFTER_TOOL => Some(Status::Ok),
+        AFTER_FAILURE if hook.get("is_interrupt") == Some(true) => Some(Status::Cancelled),
+        AFTER_FAILURE => Some(Status::Error),
+        _ => return None,
+    };
+    let (Some(call), Some(name)) = (hook.text("tool_use_id"), hook.text("tool_name")) else {
+        return Some(gap());
+    };
+    let mut tool = Tool {
         call: call.into(),
         server: server_of(&name),
         name: name.into(),
+        status: end_status,
         ..Tool::default()
     };
-    let ended = |status: Status| Tool {
-        status: Some(status),
-        duration_ms: hook.get("duration_ms"),
-        ..tool.clone()
-    };
-    let (kind, tool) = match moment {
-        0 => (
-            Kind::ToolStart,
-            Tool {
-                arguments: hook.value("tool_input"),
-                ..tool
-            },
-        ),
-        1 => (Kind::ToolEnd, ended(Status::Ok)),
-        _ => (
-            Kind::ToolEnd,
-            ended(if hook.get("is_interrupt") == Some(true) {
-                Status::Cancelled
-            } else {
-                Status::Error
-            }),
-        ),
+    let kind = if end_status.is_some() {
+        tool.duration_ms = hook.get("duration_ms");
+        Kind::ToolEnd
+    } else {
+        tool.arguments = hook.value("tool_input");
+        Kind::ToolStart
     };
     let mut claim = Claim::tool(now, kind, Source::Hook, tool);
     claim.address.session = hook.text("session_id").map(Into::into);
@@ -71,6 +71,7 @@ pub fn read(mut input: impl Read) -> Option<Claim> {
     Some(claim)
 }
 
+/// Sends a hook's event to the collector, and waits briefly for it to be read.
 pub fn report(event: &Event, mut collector: UnixStream) -> io::Result<()> {
     let time = clock::since_boot();
     let message = match event.kind {

@@ -1,4 +1,4 @@
-//! JSON as other programs write it.
+//! Tolerant, bounded parsing of the JSON that other programs write.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -10,8 +10,9 @@ use serde_json::value::RawValue;
 const MEMBERS_MAX: usize = 8192;
 const VALUES_MAX: usize = 64 * 1024;
 
-/// An object whose members are parsed only when asked for, since most of their bytes are of no interest, and a member
-/// of a new shape must not spoil the rest. Of two with one name, the last counts, as it does for nearly every reader.
+/// A JSON object whose members are parsed on demand. Most members are never needed, and one with an
+/// unexpected shape must not make the rest unreadable. If a name occurs twice the last one counts,
+/// as in most JSON parsers.
 #[derive(Default)]
 pub struct Object<'a>(Vec<(MemberName<'a>, &'a RawValue)>);
 
@@ -34,7 +35,8 @@ impl<'a> Object<'a> {
         self.0.iter().map(|(name, _)| &*name.0)
     }
 
-    /// As JSON, with the member at the end of a path replaced by other JSON. All the rest stays as it was written.
+    /// Serialises the object with the member at `path` replaced by `json`. Other values are
+    /// unchanged.
     pub fn with(&self, path: &[&str], json: &str) -> String {
         let member = |(name, value): &(MemberName, &RawValue)| {
             let value = match path {
@@ -65,50 +67,57 @@ impl<'a> Object<'a> {
         self.get::<&str>(key) == Some(value)
     }
 
-    /// Empty if it is absent, or no object.
+    /// A member that is an object. Empty if it is absent or of another type.
     pub fn object(&self, key: &str) -> Object<'a> {
         self.get(key).unwrap_or_default()
     }
 
-    /// The objects in a list; of a very long one, the last.
+    /// The objects in an array. Of a very long array, only the last are returned.
     pub fn objects(&self, key: &str) -> Vec<Object<'a>> {
-        let one_by_one = || {
-            let items: Vec<&RawValue> = self.get(key)?;
-            Some(
-                items[items.len().saturating_sub(MEMBERS_MAX)..]
-                    .iter()
-                    .filter_map(|it| Object::parse(it.get()))
-                    .collect(),
-            )
+        let Some(json) = self.raw(key) else {
+            return Vec::new();
         };
-        let is_short = self.raw(key).is_some_and(|json| json.len() <= VALUES_MAX);
-        is_short
-            .then(|| self.get(key))
-            .flatten()
-            .or_else(one_by_one)
-            .unwrap_or_default()
+        if json.len() <= VALUES_MAX
+            && let Ok(objects) = serde_json::from_str(json)
+        {
+            return objects;
+        }
+        // The array is long, or some of its items are not objects.
+        let items: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
+        let skipped = items.len().saturating_sub(MEMBERS_MAX);
+        items[skipped..]
+            .iter()
+            .filter_map(|item| Object::parse(item.get()))
+            .collect()
     }
 
-    /// What is too deep or too crowded to parse is kept as its text.
+    /// A member as a value. One that is too deep or has too many values is kept as a string.
     pub fn value(&self, key: &str) -> Option<serde_json::Value> {
         self.raw(key).map(value_or_text)
     }
 }
 
-/// Whether a text has so many values that, parsed, it would take a hundred times its size.
+/// Whether a text has so many values that parsing could take a hundred times its size in memory.
 pub fn is_crowded(json: &str) -> bool {
-    let (mut is_in_string, mut is_escaped) = (false, false);
-    let starts_a_value = |byte: &u8| {
-        is_in_string ^= *byte == b'"' && !is_escaped;
-        is_escaped = *byte == b'\\' && !is_escaped;
-        !is_in_string && matches!(byte, b',' | b'[' | b'{')
-    };
-    json.len() > VALUES_MAX
-        && json
-            .bytes()
-            .filter(starts_a_value)
-            .nth(VALUES_MAX)
-            .is_some()
+    if json.len() <= VALUES_MAX {
+        return false;
+    }
+    let mut is_in_string = false;
+    let mut is_escaped = false;
+    let mut values = 0;
+    for byte in json.bytes() {
+        if byte == b'"' && !is_escaped {
+            is_in_string = !is_in_string;
+        }
+        is_escaped = byte == b'\\' && !is_escaped;
+        if !is_in_string && matches!(byte, b',' | b'[' | b'{') {
+            values += 1;
+            if values > VALUES_MAX {
+                return true;
+            }
+        }
+    }
+    false
 }
 
 pub fn value_or_text(json: &str) -> serde_json::Value {
@@ -145,7 +154,8 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
     }
 }
 
-/// Replaces what Python and JavaScript write, and strict JSON forbids: `NaN`, `Infinity` and half a surrogate pair.
+/// Replaces what Python and JavaScript write but JSON forbids: `NaN`, `Infinity` and unpaired
+/// surrogates.
 pub fn strict(line: Cow<str>) -> Cow<str> {
     const PAIR: &str = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}";
     static NON_STANDARD: LazyLock<Option<regex::Regex>> = LazyLock::new(|| {
@@ -157,7 +167,10 @@ pub fn strict(line: Cow<str>) -> Cow<str> {
     let is_suspect = ["NaN", "Infinity", r"\ud", r"\uD"]
         .iter()
         .any(|sign| line.contains(sign));
-    let Some(pattern) = is_suspect.then(|| NON_STANDARD.as_ref()).flatten() else {
+    if !is_suspect {
+        return line;
+    }
+    let Some(pattern) = NON_STANDARD.as_ref() else {
         return line;
     };
     let mut is_in_string = false;

@@ -1,4 +1,4 @@
-//! Where events come from. A source knows its own format, and nothing of what happens to its events.
+//! Where events come from. A source knows its own format, and nothing about later stages.
 
 mod arguments;
 mod claim;
@@ -10,12 +10,15 @@ pub mod ingest;
 pub mod json;
 #[cfg(probes)]
 pub mod kernel;
+mod limits;
 pub mod logs;
 pub mod mcp;
+mod record_id;
 mod result;
 pub mod socket;
 
-pub use claim::{Address, Claim, RecordId, Seat, ServerId};
+pub use claim::{Address, Claim, Seat, ServerId};
+pub use record_id::RecordId;
 
 /// `None` in a build without the feature `inference`.
 #[cfg_attr(not(feature = "inference"), expect(unused_variables))]

@@ -1,21 +1,28 @@
-//! What a tool's result says of the processes behind it. The rest of a result is never kept.
+//! Finds the process or terminal id in a tool's result. The rest of a result is never kept.
 
-/// How much of each end of a result is looked at.
+/// How many bytes at each end of a result are searched.
 const END_LEN: usize = 512;
+/// Gemini CLI writes this and the process group after the command's output.
+#[cfg(any(feature = "inference", test))]
+const PID_LABEL: &str = "Process Group PGID: ";
+/// Codex writes this and the terminal's id before [`OUTPUT_LABEL`].
+const TERMINAL_LABEL: &str = "Process running with session ID ";
+/// In a result from Codex, the command's own output follows this.
+pub const OUTPUT_LABEL: &str = "Output:";
 
-/// Gemini CLI states the process group after the command's output.
+/// The process group that ran the command.
 #[cfg(any(feature = "inference", test))]
 pub fn pid(result: &str) -> Option<u32> {
     let tail = &result[result.ceil_char_boundary(result.len().saturating_sub(END_LEN))..];
-    number(tail.rsplit_once("Process Group PGID: ")?.1)
+    number(tail.rsplit_once(PID_LABEL)?.1)
 }
 
-/// Codex states the session before the command's output.
+/// The terminal in which the command is still running.
 pub fn terminal(result: &str) -> Option<u32> {
     let header = crate::event::text::head(result, END_LEN)
-        .split("Output:")
+        .split(OUTPUT_LABEL)
         .next()?;
-    number(header.split_once("Process running with session ID ")?.1)
+    number(header.split_once(TERMINAL_LABEL)?.1)
 }
 
 fn number(text: &str) -> Option<u32> {

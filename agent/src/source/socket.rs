@@ -25,7 +25,8 @@ pub fn listen_at(path: &Path) -> io::Result<UnixListener> {
     through_short_path(path, |path| UnixListener::bind(path))
 }
 
-/// A second way in, named after the `run` process, for a tap whose client passes it no environment.
+/// Listens at an abstract name derived from the `run` process, for taps whose client does not pass
+/// the environment on.
 pub fn listen_for_descendants(of: u32) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&run_address(of)?)
 }
@@ -34,8 +35,9 @@ pub fn connect_to(path: &Path) -> io::Result<UnixStream> {
     through_short_path(path, |path| UnixStream::connect(path))
 }
 
-/// Ends a sender's line, and waits until the collector has read it all. The collector places a sender by its process, which
-/// must be there until then. `WouldBlock` means that the deadline came first.
+/// Closes the sending side and waits until the collector has read everything. The collector
+/// identifies a sender by its process, so that must stay alive until then. `WouldBlock` means that
+/// the deadline passed.
 pub fn hang_up(stream: &UnixStream, deadline: Instant) -> io::Result<()> {
     stream.shutdown(Shutdown::Write)?;
     let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
@@ -56,13 +58,16 @@ pub struct DaemonPaths {
 }
 
 impl DaemonPaths {
-    /// For a daemon that is about to listen. One that cannot have the system's place has one in its user's state folder.
+    /// For a daemon that is about to listen. If it cannot write to the system folder, it uses its
+    /// user's data folder.
     pub fn to_listen(data_folder: Option<&Path>) -> DaemonPaths {
         let may_use_system = cfg!(target_os = "linux")
             && (geteuid().is_root() || access(SYSTEM_FOLDER, AccessFlags::W_OK).is_ok());
+        if may_use_system {
+            return DaemonPaths::in_folder(data_folder);
+        }
         let own = DataFolder::chosen_or_default(None)
             .ok()
-            .filter(|_| !may_use_system)
             .map(|folder| folder.0);
         DaemonPaths::in_folder(data_folder.or(own.as_deref()))
     }
@@ -97,16 +102,18 @@ pub fn find_run() -> Option<UnixStream> {
     let at_path = |path: PathBuf| connect_to(&path).ok();
     let by_abstract_name = |ancestor: u32| {
         let stream = UnixStream::connect_addr(&run_address(ancestor).ok()?).ok()?;
-        // Anyone can take an abstract name, and calls hold secrets.
-        [0, User::current().uid]
-            .contains(&peer(&stream).ok()?.uid)
-            .then_some(stream)
+        // Anyone can bind an abstract name, and calls hold secrets, so check who is listening.
+        let listener = peer(&stream).ok()?.uid;
+        if listener != 0 && listener != User::current().uid {
+            return None;
+        }
+        Some(stream)
     };
     // Abstract names do not cross network namespaces, but paths do.
     let by_environment =
         |ancestor: u32| at_path(process::variable(ancestor, SOCKET_VARIABLE)?.into());
     let ancestors = || process::ancestors(std::process::id());
-    // Looking first keeps failed tries out of the trail.
+    // Checking that a name exists before connecting keeps failed connects out of the trail.
     let sockets = std::cell::LazyCell::new(|| {
         String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap_or_default()).into_owned()
     });
@@ -117,7 +124,7 @@ pub fn find_run() -> Option<UnixStream> {
         .or_else(|| ancestors().find_map(by_environment))
 }
 
-/// Whether a socket's name is of the sort that a collector listens at.
+/// Whether a socket's name looks like one that a collector listens at.
 pub fn is_a_collectors(path: &str) -> bool {
     let is_of_a_run = path
         .rsplit_once("/sockets/")

@@ -17,14 +17,14 @@ use crate::http::client;
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
 const HEADER_LEN: usize = 8;
-/// Runtimes cut output into far smaller pieces.
+/// Runtimes split output into far smaller frames.
 const FRAME_MAX: usize = LINE_MAX;
 
 pub struct Stream {
     pub socket: PathBuf,
     pub id: String,
     pub format: Format,
-    /// Its output comes as it is, and not in frames.
+    /// With a terminal, the output is raw and not in frames.
     pub has_terminal: bool,
     pub since: Time,
 }
@@ -35,18 +35,17 @@ struct ContainerFollower {
     reader: LogReader,
     /// `latest` is the runtime's time for the last line, and `ends.0` how many lines had that time.
     checkpoint: Checkpoint,
-    /// How many of those are still to come again. `None` once a new line has come.
+    /// How many of those lines the runtime has yet to send again after a reconnect. `None` once a
+    /// new line has arrived.
     repeats: Option<u64>,
-    /// What has come of a line, on stdout and on stderr.
+    /// The incomplete line of stdout, and that of stderr.
     lines: [Vec<u8>; 2],
     is_finishing: bool,
 }
 
 pub fn follow(stream: Stream, checkpoints: &[Checkpoint], rope: Rope) -> Feed {
-    let (key, name) = (
-        format!("container:{}", stream.id),
-        format!("the output of container {:.12}", stream.id),
-    );
+    let key = format!("container:{}", stream.id);
+    let name = format!("the output of container {:.12}", stream.id);
     let mut reader = LogReader::new(name, Some(stream.format), Trust::Sandbox, true, Time::now());
     let at = checkpoints.iter().find(|at| at.key == key).cloned();
     let at = at.unwrap_or(Checkpoint {
@@ -83,10 +82,13 @@ impl ContainerFollower {
                 .report_unreadable("there are no descriptors left".into());
             return self.send();
         };
-        let (mut backoff, mut has_connected) = (POLL_INTERVAL, false);
-        // The stream also ends when the runtime restarts. The last look is made once the sandbox has ended.
+        let mut backoff = POLL_INTERVAL;
+        let mut has_connected = false;
+        // The stream also ends when the runtime restarts, so reconnect. The last request is made
+        // after the sandbox has ended.
         loop {
-            let (was_finishing, offset) = (self.is_finishing, self.reader.progress.offset);
+            let was_finishing = self.is_finishing;
+            let offset = self.reader.progress.offset;
             let outcome = runtime.block_on(self.read_stream(&client));
             has_connected |= outcome.is_ok();
             if let Err(error) = outcome {
@@ -95,7 +97,8 @@ impl ContainerFollower {
                     .and_then(reqwest::Error::status);
                 let is_final = was_finishing
                     || status.is_some_and(|status| status != StatusCode::SERVICE_UNAVAILABLE);
-                // A container that removes itself is gone for the last look, but its stream had ended in order.
+                // A container that removes itself is gone by the last request, but its stream ended
+                // normally, so nothing was lost.
                 if is_final && !(has_connected && status == Some(StatusCode::NOT_FOUND)) {
                     self.reader
                         .report_unreadable(error.root_cause().to_string());
@@ -122,16 +125,15 @@ impl ContainerFollower {
     }
 
     async fn read_stream(&mut self, client: &Client) -> Result<()> {
-        let (id, follow, since) = (
-            &self.stream.id,
-            !self.is_finishing,
-            self.checkpoint.latest.timestamp().as_second() - 1,
-        );
+        let id = &self.stream.id;
+        let follow = !self.is_finishing;
+        let since = self.checkpoint.latest.timestamp().as_second() - 1;
         let url = format!(
             "http://runtime/containers/{id}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}"
         );
         let mut response = client.get(url).send().await?.error_for_status()?;
-        (self.repeats, self.lines) = (Some(self.checkpoint.ends.0), Default::default());
+        self.repeats = Some(self.checkpoint.ends.0);
+        self.lines = Default::default();
         let mut pending = Vec::new();
         loop {
             match tokio::time::timeout(POLL_INTERVAL, response.chunk()).await {
@@ -156,45 +158,24 @@ impl ContainerFollower {
         }
     }
 
-    /// Returns how many bytes it has used.
-    fn handle_frames(&mut self, mut bytes: &[u8]) -> usize {
-        let all = bytes.len();
-        loop {
-            let framed = || {
-                let ([channel, _, _, _, len @ ..], rest) =
-                    bytes.split_first_chunk::<HEADER_LEN>()?;
-                Some((
-                    usize::from(*channel == 2),
-                    rest.split_at_checked(u32::from_be_bytes(*len) as usize)?,
-                ))
-            };
-            let raw = || Some((0, bytes.split_at(memchr::memchr(b'\n', bytes)? + 1)));
-            let Some((channel, (frame, rest))) = (if self.stream.has_terminal {
-                raw()
-            } else {
-                framed()
-            }) else {
-                return all - bytes.len();
-            };
+    /// Handles every complete frame, and returns how many bytes those took.
+    fn handle_frames(&mut self, bytes: &[u8]) -> usize {
+        let split = if self.stream.has_terminal {
+            split_raw_line
+        } else {
+            split_frame
+        };
+        let mut rest = bytes;
+        while let Some((channel, frame, after)) = split(rest) {
             self.handle_frame(channel, frame);
-            bytes = rest;
+            rest = after;
         }
+        bytes.len() - rest.len()
     }
 
-    /// Each starts with its time, and is a line or a part of one.
+    /// A frame starts with a timestamp, and holds a line or part of one.
     fn handle_frame(&mut self, channel: usize, frame: &[u8]) {
-        let stamped = memchr::memchr(b' ', frame).and_then(|space| {
-            Some((
-                Time::from(
-                    str::from_utf8(&frame[..space])
-                        .ok()?
-                        .parse::<jiff::Timestamp>()
-                        .ok()?,
-                ),
-                &frame[space + 1..],
-            ))
-        });
-        let (time, text) = stamped.unwrap_or((self.checkpoint.latest, frame));
+        let (time, text) = split_timestamp(frame).unwrap_or((self.checkpoint.latest, frame));
         let line = &mut self.lines[channel];
         if line.len() <= LINE_MAX + 2 || text.ends_with(b"\n") {
             line.extend(text);
@@ -205,18 +186,17 @@ impl ContainerFollower {
         let line = std::mem::take(line);
         match &mut self.repeats {
             Some(_) if time < self.checkpoint.latest => return,
-            Some(repeats @ 1..) if time == self.checkpoint.latest => return *repeats -= 1,
+            Some(repeats @ 1..) if time == self.checkpoint.latest => {
+                *repeats -= 1;
+                return;
+            }
             _ => self.repeats = None,
         }
-        if time >= self.checkpoint.latest {
-            (self.checkpoint.ends.0, self.checkpoint.latest) = (
-                if time > self.checkpoint.latest {
-                    1
-                } else {
-                    self.checkpoint.ends.0 + 1
-                },
-                time,
-            );
+        if time > self.checkpoint.latest {
+            self.checkpoint.latest = time;
+            self.checkpoint.ends.0 = 1;
+        } else if time == self.checkpoint.latest {
+            self.checkpoint.ends.0 += 1;
         }
         self.reader.set_time(time);
         let mut lines = Cursor::new(line);
@@ -228,18 +208,31 @@ impl ContainerFollower {
         if claims.is_empty() {
             return Ok(());
         }
-        (
-            self.checkpoint.made,
-            self.checkpoint.progress,
-            self.checkpoint.memory,
-        ) = (
-            Time::now(),
-            self.reader.progress.clone(),
-            self.reader.saved_state(),
-        );
+        self.checkpoint.made = Time::now();
+        self.checkpoint.progress = self.reader.progress.clone();
+        self.checkpoint.memory = self.reader.saved_state();
         self.outlet.send(Batch {
             claims,
             checkpoint: Some(self.checkpoint.clone()),
         })
     }
+}
+
+/// The first frame's channel (0 for stdout, 1 for stderr), its content, and the bytes after it.
+fn split_frame(bytes: &[u8]) -> Option<(usize, &[u8], &[u8])> {
+    let ([stream, _, _, _, len @ ..], rest) = bytes.split_first_chunk::<HEADER_LEN>()?;
+    let (frame, rest) = rest.split_at_checked(u32::from_be_bytes(*len) as usize)?;
+    Some((usize::from(*stream == 2), frame, rest))
+}
+
+/// The same for a terminal, where each line counts as a frame of stdout.
+fn split_raw_line(bytes: &[u8]) -> Option<(usize, &[u8], &[u8])> {
+    let (line, rest) = bytes.split_at(memchr::memchr(b'\n', bytes)? + 1);
+    Some((0, line, rest))
+}
+
+fn split_timestamp(frame: &[u8]) -> Option<(Time, &[u8])> {
+    let space = memchr::memchr(b' ', frame)?;
+    let timestamp: jiff::Timestamp = str::from_utf8(&frame[..space]).ok()?.parse().ok()?;
+    Some((timestamp.into(), &frame[space + 1..]))
 }

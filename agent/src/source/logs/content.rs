@@ -32,7 +32,7 @@ pub fn text<'a>(bytes: impl Read + Send + 'a) -> io::Result<TextReader<'a>> {
     )))
 }
 
-/// Whether a file is its own text, so that any part of it can be read without the rest.
+/// Whether a file is neither compressed nor in UTF-16, so that it can be read from any offset.
 pub fn is_plain(file: &File) -> bool {
     let mut start = [0; 4];
     let _ = file.read_at(&mut start, 0);
@@ -68,8 +68,8 @@ struct OffsetReader<'a> {
 
 impl Read for OffsetReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.file
-            .read_at(buffer, self.offset)
-            .inspect(|len| self.offset += *len as u64)
+        let len = self.file.read_at(buffer, self.offset)?;
+        self.offset += len as u64;
+        Ok(len)
     }
 }

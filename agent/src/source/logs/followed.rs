@@ -1,14 +1,15 @@
-//! One log that is being followed. A log is known by its content, since rotation moves that from file to file.
+//! One followed log. It is identified by its content, because rotation moves that between files.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use super::Format;
 use super::content::{self, TextReader};
 use super::feed::{Batch, Checkpoint, Gone, Outlet};
+use super::file::{FileVersion, read_head, version};
 use super::reader::{HEAD_LEN, LogReader, TAIL_LEN};
 use crate::event::{Time, Trust};
 use crate::hash::fingerprint;
@@ -20,23 +21,11 @@ const BATCH_CLAIMS: usize = 512;
 /// How far back the start of a half-written line is looked for.
 const LAST_LINE_MAX: u64 = 64 * 1024;
 
-pub type Inode = (u64, u64);
-/// Changes whenever the file does.
-pub type FileVersion = (u64, i64, i64);
-
-pub fn inode(status: &Metadata) -> Inode {
-    (status.dev(), status.ino())
-}
-
-pub fn version(status: &Metadata) -> FileVersion {
-    (status.len(), status.ctime(), status.ctime_nsec())
-}
-
 /// How a file compares with what has been read of a log.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ContentMatch {
     Other,
-    /// It starts alike, but ends before the place that has been reached.
+    /// It starts the same, but ends before the position that has been reached.
     EarlierCopy,
     Same,
 }
@@ -52,7 +41,7 @@ pub struct FollowedLog {
     pub checkpoint: Checkpoint,
     pub format: Format,
     pub file: Option<File>,
-    /// The file's, when all of it was last read.
+    /// The file's version when it was last read to its end.
     pub version: Option<FileVersion>,
     pub changed: Instant,
     /// The parser may be holding something back.
@@ -95,7 +84,7 @@ impl FollowedLog {
         self.reader.progress.tally.unknown_in_words()
     }
 
-    /// `start` is the first bytes of the file's text.
+    /// Compares a file, whose text begins with `start`, with what has been read of this log.
     pub fn compare(&self, start: &[u8], file: &File) -> ContentMatch {
         let offset = self.checkpoint.progress.offset;
         if offset == 0
@@ -115,33 +104,28 @@ impl FollowedLog {
         }
     }
 
-    /// Passes over the whole lines among the first `size` bytes of a plain file.
+    /// Skips the whole lines among the first `size` bytes of a plain file.
     pub fn skip_to(&mut self, size: u64) -> io::Result<()> {
-        let (file, from) = (
-            self.file.as_ref().ok_or(io::ErrorKind::NotFound)?,
-            size.saturating_sub(LAST_LINE_MAX),
-        );
+        let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let from = size.saturating_sub(LAST_LINE_MAX);
         let mut last = vec![0; (size - from) as usize];
         file.read_exact_at(&mut last, from)?;
-        let (offset, mut start) = (
-            from + memchr::memrchr(b'\n', &last).map_or(0, |at| at as u64 + 1),
-            read_head(file),
-        );
-        start.truncate(offset.min(HEAD_LEN as u64) as usize);
-        (self.checkpoint.progress.offset, self.checkpoint.ends) = (
-            offset,
-            (hash_of(&start), hash_of(&read_tail(file, offset)?.0)),
-        );
-        (self.reader.progress.offset, self.has_skipped) = (offset, offset > 0);
+        let offset = from + memchr::memrchr(b'\n', &last).map_or(0, |at| at as u64 + 1);
+        let mut head = read_head(file);
+        head.truncate(offset.min(HEAD_LEN as u64) as usize);
+        let (tail, _) = read_tail(file, offset)?;
+        self.checkpoint.progress.offset = offset;
+        self.checkpoint.ends = (hash_of(&head), hash_of(&tail));
+        self.reader.progress.offset = offset;
+        self.has_skipped = offset > 0;
         Ok(())
     }
 
-    /// Lets the parser learn from the last of what was passed over, such as which model is in use.
+    /// Feeds the parser the end of the skipped part and discards the claims, so that it learns
+    /// state such as the model in use.
     fn prime_parser(&mut self, file: &File) -> io::Result<()> {
-        let (offset, from) = (
-            self.checkpoint.progress.offset,
-            self.checkpoint.progress.offset.saturating_sub(BATCH_BYTES),
-        );
+        let offset = self.checkpoint.progress.offset;
+        let from = offset.saturating_sub(BATCH_BYTES);
         let mut text = content::text_from(file, from)?.take(offset - from);
         while self.reader.read_line(&mut text, false)? {}
         self.reader.flush(true);
@@ -152,12 +136,12 @@ impl FollowedLog {
         Ok(())
     }
 
-    /// Once, if it has had no record of its format, but one of another.
+    /// Warns, once, if the log has had no record of its own format but one of another.
     pub fn take_warning(&mut self) -> Option<String> {
-        let other = self
-            .reader
-            .likelier_format
-            .filter(|_| self.reader.progress.tally.records == 0 && !self.has_warned)?;
+        if self.has_warned || self.reader.progress.tally.records > 0 {
+            return None;
+        }
+        let other = self.reader.likelier_format?;
         self.has_warned = true;
         Some(format!(
             "{} is read as {}, but looks like a log of {}",
@@ -189,14 +173,16 @@ impl FollowedLog {
         outlet: &Outlet,
         is_complete: bool,
     ) -> Result<ReadOutcome, Gone> {
-        let (first, is_plain) = (self.checkpoint.progress.offset, content::is_plain(file));
+        let first = self.checkpoint.progress.offset;
+        let is_plain = content::is_plain(file);
         let mut start = read_head(file);
         // Only its first text shows whether a file is a new log or the copy of one.
-        if first == 0
-            && std::mem::replace(&mut self.was_empty, start.is_empty())
-            && !start.is_empty()
-        {
-            return Ok(ReadOutcome::Replaced);
+        if first == 0 {
+            let has_first_text = self.was_empty && !start.is_empty();
+            self.was_empty = start.is_empty();
+            if has_first_text {
+                return Ok(ReadOutcome::Replaced);
+            }
         }
         start.truncate(first.min(HEAD_LEN as u64) as usize);
         // A compressed file that is still being written ends in an error, and is read again when it has grown.
@@ -210,52 +196,76 @@ impl FollowedLog {
         {
             let _ = self.prime_parser(file);
         }
-        (self.reader.head, self.reader.tail) = (start, tail);
+        self.reader.head = start;
+        self.reader.tail = tail;
         self.reader.name.clone_from(&self.checkpoint.path);
         self.reader.set_time(Time::now());
+        self.read_lines(&mut text, outlet, is_complete, is_plain)
+    }
 
-        let (mut claims, mut sent) = (Vec::<Claim>::new(), first);
+    /// Sends one batch from a plain file. A compressed file is read to its end, because finding
+    /// the position in it again would mean decompressing it again.
+    fn read_lines(
+        &mut self,
+        text: &mut TextReader,
+        outlet: &Outlet,
+        is_complete: bool,
+        is_plain: bool,
+    ) -> Result<ReadOutcome, Gone> {
+        let mut claims = Vec::<Claim>::new();
+        let mut sent_offset = self.checkpoint.progress.offset;
         loop {
-            let before = (self.reader.progress.clone(), self.ends());
-            let has_line = self
-                .reader
-                .read_line(&mut text, is_complete)
-                .unwrap_or_else(|error| {
+            let progress_before = self.reader.progress.clone();
+            let ends_before = self.ends();
+            let has_line = match self.reader.read_line(text, is_complete) {
+                Ok(has_line) => has_line,
+                Err(error) => {
                     if is_complete {
                         self.reader.report_unreadable(error.to_string());
                     }
                     false
-                });
+                }
+            };
             let new = self.take_wanted_claims();
             // A batch goes to one trail, so that its checkpoint can be stored with it.
-            if claims
-                .last()
-                .zip(new.first())
-                .is_some_and(|(last, next)| last.address != next.address)
+            if let (Some(last), Some(next)) = (claims.last(), new.first())
+                && last.address != next.address
             {
-                (self.checkpoint.progress, self.checkpoint.ends) = before;
+                self.checkpoint.progress = progress_before;
+                self.checkpoint.ends = ends_before;
                 self.send(std::mem::take(&mut claims), outlet)?;
             }
             claims.extend(new);
             let offset = self.reader.progress.offset;
-            if has_line && claims.len() < BATCH_CLAIMS && offset - sent < BATCH_BYTES {
+            if has_line && claims.len() < BATCH_CLAIMS && offset - sent_offset < BATCH_BYTES {
                 continue;
             }
-            if offset > sent || !claims.is_empty() {
-                (self.checkpoint.progress, self.checkpoint.ends) =
-                    (self.reader.progress.clone(), self.ends());
-                (self.changed, self.needs_flush, sent) = (Instant::now(), true, offset);
+            if offset > sent_offset || !claims.is_empty() {
+                self.checkpoint.progress = self.reader.progress.clone();
+                self.checkpoint.ends = self.ends();
+                self.changed = Instant::now();
+                self.needs_flush = true;
+                sent_offset = offset;
                 self.send(std::mem::take(&mut claims), outlet)?;
             }
-            // Finding the place again in a compressed file would mean reading all of it again.
-            if !has_line || is_plain {
-                return Ok(if has_line {
-                    ReadOutcome::HasMore
-                } else {
-                    ReadOutcome::CaughtUp
-                });
+            if !has_line {
+                return Ok(ReadOutcome::CaughtUp);
+            }
+            if is_plain {
+                return Ok(ReadOutcome::HasMore);
             }
         }
+    }
+
+    /// Reads until the file has nothing new.
+    pub fn read_all(&mut self, outlet: &Outlet, is_complete: bool) -> Result<(), Gone> {
+        while matches!(self.read(outlet, is_complete)?, ReadOutcome::HasMore) {}
+        Ok(())
+    }
+
+    /// Whether `file` holds everything that has been read of this log.
+    pub fn is_in(&self, file: &File) -> bool {
+        self.compare(&read_head(file), file) == ContentMatch::Same
     }
 
     pub fn flush(&mut self, outlet: &Outlet, has_ended: bool) -> Result<(), Gone> {
@@ -286,10 +296,8 @@ impl FollowedLog {
             .iter()
             .map(|claim| claim.event.time)
             .fold(self.checkpoint.latest, Time::max);
-        (self.checkpoint.made, self.checkpoint.memory) = (
-            Time::now().max(Time(self.checkpoint.made.0 + 1)),
-            self.reader.saved_state(),
-        );
+        self.checkpoint.made = Time::now().max(Time(self.checkpoint.made.0 + 1));
+        self.checkpoint.memory = self.reader.saved_state();
         outlet.send(Batch {
             claims,
             checkpoint: Some(self.checkpoint.clone()),
@@ -297,17 +305,10 @@ impl FollowedLog {
     }
 }
 
-/// The first bytes of a file's text.
-pub fn read_head(file: &File) -> Vec<u8> {
-    let mut start = Vec::new();
-    let _ = content::text_from(file, 0)
-        .and_then(|text| text.take(HEAD_LEN as u64).read_to_end(&mut start));
-    start
-}
-
 /// The bytes before an offset, and the text from there on.
 fn read_tail(file: &File, offset: u64) -> io::Result<(Vec<u8>, TextReader<'_>)> {
-    let (len, mut tail) = (offset.min(TAIL_LEN as u64), Vec::new());
+    let len = offset.min(TAIL_LEN as u64);
+    let mut tail = Vec::new();
     let mut text = content::text_from(file, offset - len)?;
     text.by_ref().take(len).read_to_end(&mut tail)?;
     Ok((tail, text))

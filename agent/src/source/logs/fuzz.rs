@@ -1,4 +1,4 @@
-//! The fuzzer's way in.
+//! The fuzzer's entry point for logs.
 
 use super::{Format, LogReader};
 use crate::event::{Time, Trust};
@@ -7,16 +7,9 @@ use crate::source::Claim;
 /// Reads it as an import would, and then as a followed log.
 pub fn log(format: &str, bytes: &[u8]) -> Vec<Claim> {
     let read = |is_live: bool| {
-        let (mut reader, mut text) = (
-            LogReader::new(
-                "log".into(),
-                Format::named(format).ok(),
-                Trust::Sandbox,
-                is_live,
-                Time(0),
-            ),
-            bytes,
-        );
+        let format = Format::named(format).ok();
+        let mut reader = LogReader::new("log".into(), format, Trust::Sandbox, is_live, Time(0));
+        let mut text = bytes;
         while reader.read_line(&mut text, true).unwrap() {}
         reader.flush(true);
         reader.take()

@@ -1,72 +1,24 @@
-//! One log's lines on their way to its parser: in bounded memory, and with a gap for each that cannot be read.
+//! Splits one log into lines and feeds them to its parser, in bounded memory. Each line that cannot
+//! be read leaves a gap.
 
-use std::collections::BTreeMap;
 use std::io::{self, BufRead};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::LineCounts;
 use super::formats::{FORMATS, Format, LogParser, NOT_JSON, ParseOutput, ParsedLine};
-use crate::event::text::head;
+
 use crate::event::{Event, GapReason, Log, Source, Time, Trust};
 use crate::source::json::Object;
 use crate::source::{Address, Claim};
 
 pub const LINE_MAX: usize = 16 << 20;
-/// How many lines can stand above the first record.
+/// How many lines of other text may precede the first record.
 pub const BANNER_LINES_MAX: u64 = 1000;
-/// How many bytes of each end of what has been read are kept, to know the log by.
+/// How many of the first and last bytes read are kept, to recognise the log after a rotation.
 pub const HEAD_LEN: usize = 1024;
 pub const TAIL_LEN: usize = 256;
-const TYPES_MAX: usize = 16;
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct LineCounts {
-    pub lines: u64,
-    pub records: u64,
-    /// Records of unknown types, by type.
-    pub unknown: BTreeMap<String, u64>,
-    pub broken: u64,
-    /// Logs that end in the middle of a record.
-    pub cut_short: u64,
-}
-
-impl LineCounts {
-    pub fn add(&mut self, other: &LineCounts) {
-        self.lines += other.lines;
-        self.records += other.records;
-        self.broken += other.broken;
-        self.cut_short += other.cut_short;
-        for (kind, count) in &other.unknown {
-            self.count_unknown(kind, *count);
-        }
-    }
-
-    fn count_unknown(&mut self, kind: &str, count: u64) {
-        let kind = if kind.is_empty() {
-            "no type"
-        } else {
-            head(kind, 40)
-        };
-        let is_listed = self.unknown.len() < TYPES_MAX || self.unknown.contains_key(kind);
-        *self
-            .unknown
-            .entry(if is_listed { kind } else { "others" }.to_owned())
-            .or_default() += count;
-    }
-
-    /// As in "3 of unknown types (a, b)".
-    pub fn unknown_in_words(&self) -> Option<String> {
-        let kinds: Vec<&str> = self.unknown.keys().map(String::as_str).collect();
-        let count: u64 = self.unknown.values().sum();
-        (count > 0).then(|| {
-            format!(
-                "records of unknown types were passed over: {count} ({})",
-                kinds.join(", ")
-            )
-        })
-    }
-}
 
 /// How far a log has been read.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -81,24 +33,25 @@ pub struct LogReader {
     pub name: String,
     pub progress: ReadPosition,
     pub format: Option<Format>,
-    /// Lines that are no records are nothing unusual, as in a container's output.
+    /// Lines that are not records are expected, as in a container's output.
     pub is_lenient: bool,
     /// Some line was in another encoding.
     pub has_non_utf8_line: bool,
     /// Another format, which recognised a line that came before any record.
     pub likelier_format: Option<Format>,
-    /// Some line gave its format away.
+    /// The format was detected from one of the lines.
     pub has_recognised_line: bool,
     pub head: Vec<u8>,
     pub tail: Vec<u8>,
     parser: Option<Box<dyn LogParser>>,
     out: ParseOutput,
-    /// That of the last record that had one.
+    /// The address of the last record that had one. Records without one inherit it.
     address: Address,
 }
 
 impl LogReader {
-    /// With no format, it is that of the first line that one recognises. `time` is for records that have none.
+    /// Without a `format`, the first recognised line decides it. `time` is the time of records that
+    /// have none.
     pub fn new(
         name: String,
         format: Option<Format>,
@@ -123,10 +76,8 @@ impl LogReader {
     }
 
     pub fn resume(&mut self, progress: ReadPosition, saved_state: Value) {
-        (self.progress, self.parser) = (
-            progress,
-            self.format.map(|format| (format.parser)(saved_state)),
-        );
+        self.progress = progress;
+        self.parser = self.format.map(|format| (format.parser)(saved_state));
     }
 
     pub fn saved_state(&self) -> Value {
@@ -145,9 +96,10 @@ impl LogReader {
         let mut claims = std::mem::take(&mut self.out.claims);
         for claim in &mut claims {
             claim.fit();
-            match claim.address == Address::default() {
-                true => claim.address = self.address.clone(),
-                false => self.address = claim.address.clone(),
+            if claim.address == Address::default() {
+                claim.address = self.address.clone();
+            } else {
+                self.address = claim.address.clone();
             }
         }
         claims
@@ -159,7 +111,8 @@ impl LogReader {
         }
     }
 
-    /// Reads a line, and says whether there was one. Unless the log `is_complete`, a last line with no end is left.
+    /// Reads one line, and returns whether there was one. A last line without a newline is left
+    /// unread unless the log `is_complete`.
     pub fn read_line(&mut self, text: &mut dyn BufRead, is_complete: bool) -> io::Result<bool> {
         let mut line = Vec::new();
         loop {
@@ -171,29 +124,22 @@ impl LogReader {
                 }
                 return Ok(is_last);
             }
-            // A file that was emptied under a writer who keeps its place starts with a hole.
-            let hole = if line.is_empty() {
-                buffer.iter().take_while(|byte| **byte == 0).count()
-            } else {
-                0
-            };
-            let end = memchr::memchr(b'\n', buffer)
-                .map(|at| at + 1)
-                .filter(|_| hole == 0);
-            let piece = &buffer[..end.unwrap_or(if hole > 0 { hole } else { buffer.len() })];
-            let len = piece.len();
-            if !self.progress.is_skipping && line.len() + len > LINE_MAX + "\r\n".len() {
-                self.report_bad_line(
-                    "it is longer than 16 MiB",
-                    &line[..line.len().min(HEAD_LEN)],
-                );
-                self.advance(&std::mem::take(&mut line));
-                (self.progress.is_skipping, self.progress.tally.lines) =
-                    (true, self.progress.tally.lines + 1);
+            // A log that was truncated while its writer kept its offset starts with zero bytes.
+            if line.is_empty() && buffer[0] == 0 {
+                let hole = buffer.iter().take_while(|byte| **byte == 0).count();
+                self.advance(&buffer[..hole]);
+                text.consume(hole);
+                continue;
             }
-            if self.progress.is_skipping || hole > 0 {
+            let end = memchr::memchr(b'\n', buffer).map(|at| at + 1);
+            let len = end.unwrap_or(buffer.len());
+            let piece = &buffer[..len];
+            if !self.progress.is_skipping && line.len() + len > LINE_MAX + "\r\n".len() {
+                self.start_skipping(&std::mem::take(&mut line));
+            }
+            if self.progress.is_skipping {
                 self.advance(piece);
-                self.progress.is_skipping &= end.is_none();
+                self.progress.is_skipping = end.is_none();
             } else if end.is_some() && line.is_empty() {
                 self.handle_line(piece, true);
             } else {
@@ -209,12 +155,24 @@ impl LogReader {
         }
     }
 
-    /// The log cannot be read from here on.
+    /// Records a gap for the rest of the log.
     pub fn report_unreadable(&mut self, problem: String) {
         let gap = self.gap(GapReason::LogUnread, None, problem, &[]);
         self.out.claims.push(gap);
     }
 
+    /// Reports a line that is too long, of which `start` has been read.
+    fn start_skipping(&mut self, start: &[u8]) {
+        self.report_bad_line(
+            "it is longer than 16 MiB",
+            &start[..start.len().min(HEAD_LEN)],
+        );
+        self.advance(start);
+        self.progress.is_skipping = true;
+        self.progress.tally.lines += 1;
+    }
+
+    /// Moves the position past these bytes.
     fn advance(&mut self, bytes: &[u8]) {
         self.progress.offset += bytes.len() as u64;
         self.head
@@ -231,12 +189,7 @@ impl LogReader {
             .trim_ascii();
         let outcome = match str::from_utf8(trimmed) {
             Ok("") => ParsedLine::Ignored,
-            Ok(line)
-                if !is_ended
-                    && !self
-                        .format_of(line)
-                        .is_none_or(|format| (format.looks_complete)(line)) =>
-            {
+            Ok(line) if !is_ended && !self.looks_complete(line) => {
                 ParsedLine::Broken("it is cut short")
             }
             Ok(line) => self.parse(line),
@@ -253,11 +206,17 @@ impl LogReader {
             ParsedLine::Ignored => {}
             ParsedLine::Broken(_)
                 if (is_banner || self.is_lenient) && is_ended && !trimmed.starts_with(b"{") => {}
-            // It may be being written. An import can be made again, but nobody will come back to a followed log.
+            // The line may still be being written. A later import will get it, but a followed log
+            // is never read again, so there it is a gap.
             ParsedLine::Broken(_) if !is_ended && !self.out.is_live => tally.cut_short += 1,
             ParsedLine::Broken(problem) => self.report_bad_line(problem, trimmed),
         }
         self.advance(bytes);
+    }
+
+    fn looks_complete(&self, line: &str) -> bool {
+        self.format_of(line)
+            .is_none_or(|format| (format.looks_complete)(line))
     }
 
     fn format_of(&self, line: &str) -> Option<Format> {
@@ -310,7 +269,7 @@ impl LogReader {
         let id = self
             .out
             .id(None, &[&problem, &String::from_utf8_lossy(line)]);
-        let (log, offset) = (Some(self.name.clone()), Some(self.progress.offset));
+
         Claim::new(
             Event::gap(self.out.time, Source::Sandtrail, reason, count).with(|detail| {
                 detail.log = Some(Log {
@@ -318,7 +277,9 @@ impl LogReader {
                     ..Log::default()
                 });
                 if let Some(gap) = &mut detail.gap {
-                    (gap.log, gap.offset, gap.problem) = (log, offset, Some(problem));
+                    gap.log = Some(self.name.clone());
+                    gap.offset = Some(self.progress.offset);
+                    gap.problem = Some(problem);
                 }
             }),
         )

@@ -70,7 +70,8 @@ impl FromStr for LogSpec {
         } else {
             format!("{}/{rest}", escape(&base).trim_end_matches('/'))
         };
-        Pattern::new(&glob).map_err(|error| anyhow::anyhow!("{rest} is no glob: {}", error.msg))?;
+        Pattern::new(&glob)
+            .map_err(|error| anyhow::anyhow!("{rest} is not a valid glob: {}", error.msg))?;
         Ok(LogSpec { format, glob })
     }
 }
@@ -82,7 +83,8 @@ impl TryFrom<String> for LogSpec {
         let (format, glob) = text
             .split_once(":/")
             .context("give FORMAT:GLOB, with a glob that starts at /")?;
-        Pattern::new(glob).map_err(|error| anyhow::anyhow!("/{glob} is no glob: {}", error.msg))?;
+        Pattern::new(glob)
+            .map_err(|error| anyhow::anyhow!("/{glob} is not a valid glob: {}", error.msg))?;
         Ok(LogSpec {
             format: Format::named(format)?,
             glob: format!("/{glob}"),

@@ -1,3 +1,5 @@
+//! Tests of reading logs, and of following them through rotations.
+
 use std::fs::{self, File};
 use std::io::{BufReader, Write};
 use std::path::PathBuf;
@@ -160,7 +162,9 @@ fn check(globs: &[&'static str], rotate: fn(&mut Fixture)) {
         fixture.write("a.log");
         fixture.start();
         fixture.take_until(|fixture| fixture.seen.len() == 1);
-        fixture.feed.take_if(|_| !is_running);
+        if !is_running {
+            fixture.feed = None;
+        }
         rotate(&mut fixture);
         if !is_running {
             fixture.start();
@@ -218,7 +222,9 @@ fn rotation_by_emptying_and_growing_past_the_old_end() {
     check(&["a.log"], |fixture| {
         File::create(fixture.path("a.log")).unwrap();
         fixture.leaves_no_copy = true;
-        (0..3).for_each(|_| fixture.write("a.log"));
+        for _ in 0..3 {
+            fixture.write("a.log");
+        }
     });
 }
 

@@ -1,0 +1,128 @@
+//! Finding the agent in a command line such as `env HOME=/h npx codex exec`.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::locations::{TRANSCRIPT_LOCATIONS, TranscriptLocation, project_glob};
+use super::spec::escape;
+
+/// Programs that run the command that follows them.
+const LAUNCHERS: &[&str] = &[
+    "bash", "bunx", "command", "dlx", "env", "exec", "nice", "node", "nohup", "npx", "setpriv",
+    "setsid", "sh", "sudo", "time", "timeout", "zsh",
+];
+
+pub struct AgentLaunch {
+    pub agent: &'static TranscriptLocation,
+    /// The words before the agent's program.
+    prefix: Vec<String>,
+    /// The agent's program and its arguments.
+    pub arguments: Vec<String>,
+}
+
+impl AgentLaunch {
+    pub fn parse(argv: &[OsString]) -> Option<AgentLaunch> {
+        let mut words = split_shell_scripts(argv);
+        for index in 0..words.len() {
+            if let Some(agent) = agent_named(&words[index])
+                && expects_command(&words[..index])
+            {
+                let arguments = words.split_off(index);
+                return Some(AgentLaunch {
+                    agent,
+                    prefix: words,
+                    arguments,
+                });
+            }
+        }
+        None
+    }
+
+    pub fn working_folder(&self) -> Option<PathBuf> {
+        let current = std::env::current_dir().ok()?;
+        let option = self
+            .arguments
+            .windows(2)
+            .find(|pair| self.agent.folder_options.contains(&&*pair[0]));
+        let chosen = option.and_then(|pair| current.join(&pair[1]).canonicalize().ok());
+        Some(chosen.unwrap_or(current))
+    }
+
+    pub fn may_resume(&self) -> bool {
+        self.arguments.iter().any(|word| {
+            let option = word.split('=').next().unwrap_or_default();
+            self.agent.resume_arguments.contains(&option)
+        })
+    }
+
+    pub fn transcript_glob(&self, folder: &Path, home: Option<PathBuf>) -> Option<String> {
+        let root = std::path::absolute(self.agent_home(home)?).ok()?;
+        let glob = self.agent.glob.replace("{project}", &project_glob(folder));
+        Some(format!("{}/{glob}", escape(&root)))
+    }
+
+    fn agent_home(&self, user_home: Option<PathBuf>) -> Option<PathBuf> {
+        if let Some(folder) = self.assigned(self.agent.home_variable) {
+            return Some(folder);
+        }
+        let clears_environment = self.prefix.iter().any(|word| word == "-i");
+        if !clears_environment && let Some(folder) = std::env::var_os(self.agent.home_variable) {
+            return Some(folder.into());
+        }
+        Some(
+            self.assigned("HOME")
+                .or(user_home)?
+                .join(self.agent.default_home),
+        )
+    }
+
+    /// The value that the command line gives to a variable.
+    fn assigned(&self, variable: &str) -> Option<PathBuf> {
+        self.prefix
+            .iter()
+            .rev()
+            .find_map(|word| word.strip_prefix(variable)?.strip_prefix('='))
+            .map(PathBuf::from)
+    }
+}
+
+/// The words of a command, with the script of `sh -c` split into its own words.
+fn split_shell_scripts(argv: &[OsString]) -> Vec<String> {
+    let argv: Vec<_> = argv.iter().map(|word| word.to_string_lossy()).collect();
+    let mut words = Vec::new();
+    for (index, word) in argv.iter().enumerate() {
+        let is_script = index > 0 && argv[index - 1].ends_with('c') && argv[0].ends_with("sh");
+        if is_script && let Some(script) = shlex::split(word) {
+            words.extend(script);
+        } else {
+            words.push(word.to_string());
+        }
+    }
+    words
+}
+
+fn agent_named(word: &str) -> Option<&'static TranscriptLocation> {
+    if word.contains('=') {
+        return None;
+    }
+    TRANSCRIPT_LOCATIONS
+        .iter()
+        .find(|agent| agent.programs.contains(&program_name(word)))
+}
+
+/// Whether the word after these would be run as a command.
+fn expects_command(words: &[String]) -> bool {
+    let is_option_or_assignment = |word: &str| {
+        word.starts_with(|c: char| c == '-' || c.is_ascii_digit()) || word.contains('=')
+    };
+    match words.iter().rfind(|word| !is_option_or_assignment(word)) {
+        Some(word) => word.ends_with([';', '&', '|']) || LAUNCHERS.contains(&program_name(word)),
+        None => true,
+    }
+}
+
+/// `@openai/codex@1` and `/opt/codex` both give `codex`.
+fn program_name(word: &str) -> &str {
+    let name = word.rsplit('/').next().unwrap_or_default();
+    name.split('@').next().unwrap_or_default()
+}

@@ -1,0 +1,323 @@
+//! Following files: those that match a glob, now or later, and those that a sandbox was seen to
+//! write. It polls, which works on every system and file system, and costs one `stat` per file.
+
+mod attach;
+mod rotation;
+mod scan;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashSet;
+
+use super::feed::{Checkpoint, Feed, Gone, Order, Outlet};
+use super::file::{FileVersion, Inode};
+use super::followed::{FollowedLog, ReadOutcome};
+use super::found::Found;
+use super::{Format, Guess, LogSpec};
+use crate::bell::Rope;
+use crate::event::{Event, GapReason, Kind, Log, Source, Time, Trust};
+use crate::recent::Recent;
+use crate::sandbox::User;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(400);
+/// A log that has not changed for this long is idle, and its parser is flushed.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// A writer may keep using a file after it is renamed or removed, so that stays open this long.
+const CLOSE_AFTER: Duration = Duration::from_secs(60);
+/// How long the start of a run, and with it the collector, waits for its logs' initial sizes.
+const FIRST_SCAN_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Which logs to follow, and how.
+#[derive(Default)]
+pub struct Task {
+    /// The prefix of its checkpoints' keys.
+    pub owner: &'static str,
+    pub specs: Vec<LogSpec>,
+    pub guess: Option<Guess>,
+    /// Whose rights to read with.
+    pub user: Option<User>,
+    /// Skip what the named logs already hold.
+    pub from_now: bool,
+    /// In logs that the user did not name, records from before this time are skipped.
+    pub floor: Time,
+    pub checkpoints: Vec<Checkpoint>,
+}
+
+/// A file that may hold a log.
+struct LogCandidate {
+    path: PathBuf,
+    format: Format,
+    /// The user named it.
+    is_named: bool,
+}
+
+struct Tailer {
+    task: Task,
+    outlet: Outlet,
+    logs: Vec<FollowedLog>,
+    /// The files that matched at the last scan.
+    listed: HashSet<Inode>,
+    /// Files that could not be read, with their versions at that time.
+    unreadable: Recent<PathBuf, Option<FileVersion>>,
+    /// Which of the globs have matched a file.
+    matched: HashSet<usize>,
+    next_scan: Instant,
+}
+
+/// Starts a thread that follows the task's logs.
+pub fn start(task: Task, rope: Rope) -> Feed {
+    let (first_scan_done, first_scan) = mpsc::channel::<()>();
+    let must_wait = task.from_now;
+    let feed = Feed::start(rope, move |outlet| {
+        Tailer::new(task, outlet).follow(first_scan_done)
+    });
+    if must_wait {
+        let _ = first_scan.recv_timeout(FIRST_SCAN_TIMEOUT);
+    }
+    feed
+}
+
+impl Tailer {
+    fn new(task: Task, outlet: Outlet) -> Tailer {
+        Tailer {
+            task,
+            outlet,
+            logs: Vec::new(),
+            listed: HashSet::default(),
+            unreadable: Recent::new(1024),
+            matched: HashSet::default(),
+            next_scan: Instant::now(),
+        }
+    }
+
+    fn follow(mut self, first_scan_done: mpsc::Sender<()>) -> Result<(), Gone> {
+        if let Some(user) = self.task.user
+            && let Err(error) = user.restrict_thread()
+        {
+            drop(first_scan_done);
+            return self.warn(format!("cannot read them as the run's user: {error}"));
+        }
+        self.resume_from_checkpoints();
+        if self.task.from_now {
+            let listed = self.list();
+            let is_in_time = first_scan_done.send(()).is_ok();
+            self.skip_existing_content(listed, is_in_time);
+        }
+        loop {
+            let has_more = self.poll()?;
+            let pause = if has_more {
+                Duration::ZERO
+            } else {
+                self.poll_interval()
+            };
+            match self.outlet.wait(pause) {
+                Order::Follow(found) => self.open_found(&found)?,
+                Order::GoOn => {}
+                Order::Finish => return self.finish(),
+            }
+        }
+    }
+
+    fn resume_from_checkpoints(&mut self) {
+        for checkpoint in std::mem::take(&mut self.task.checkpoints) {
+            if checkpoint.key.starts_with(self.task.owner)
+                && let Ok(format) = Format::named(&checkpoint.format)
+            {
+                self.logs
+                    .push(FollowedLog::new(checkpoint, format, self.trust()));
+            }
+        }
+    }
+
+    fn poll_interval(&self) -> Duration {
+        let is_idle = self
+            .logs
+            .iter()
+            .all(|log| log.changed.elapsed() > IDLE_AFTER);
+        if is_idle && !self.task.from_now {
+            IDLE_POLL_INTERVAL
+        } else {
+            POLL_INTERVAL
+        }
+    }
+
+    /// Whether the user named these logs. If not, they are the sandbox's own files.
+    fn has_named_logs(&self) -> bool {
+        !self.task.specs.is_empty()
+    }
+
+    fn trust(&self) -> Trust {
+        if self.has_named_logs() {
+            Trust::Host
+        } else {
+            Trust::Sandbox
+        }
+    }
+
+    /// Reads from each log once. Returns whether there is more to read.
+    fn poll(&mut self) -> Result<bool, Gone> {
+        let mut has_more = false;
+        for index in 0..self.logs.len() {
+            has_more |= self.read(index)?;
+        }
+        // A rotated file is read to its end before the file that replaced it.
+        if !has_more && Instant::now() >= self.next_scan {
+            has_more = self.scan()?;
+        }
+        self.flush_idle_logs()?;
+        Ok(has_more)
+    }
+
+    /// Also closes the files that were renamed or removed long ago.
+    fn flush_idle_logs(&mut self) -> Result<(), Gone> {
+        let has_named_logs = self.has_named_logs();
+        for log in &mut self.logs {
+            let idle_for = log.changed.elapsed();
+            if idle_for <= IDLE_AFTER {
+                continue;
+            }
+            let is_unlisted = has_named_logs
+                && log
+                    .checkpoint
+                    .inode
+                    .is_some_and(|inode| !self.listed.contains(&inode));
+            let is_gone = |file: &File| is_unlisted || is_unlinked(file);
+            if idle_for > CLOSE_AFTER && log.file.as_ref().is_some_and(is_gone) {
+                log.read(&self.outlet, true)?;
+                log.flush(&self.outlet, true)?;
+                log.file = None;
+                log.checkpoint.inode = None;
+            } else if log.needs_flush {
+                log.flush(&self.outlet, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads a batch from one log. Returns whether there is more to read.
+    fn read(&mut self, index: usize) -> Result<bool, Gone> {
+        let log = &mut self.logs[index];
+        let was_open = log.version.is_some();
+        match log.read(&self.outlet, false)? {
+            ReadOutcome::CaughtUp => {
+                if let Some(warning) = log.take_warning() {
+                    self.warn(warning)?;
+                }
+                Ok(false)
+            }
+            ReadOutcome::HasMore => Ok(true),
+            ReadOutcome::Replaced => {
+                let file = log.file.take();
+                let candidate = LogCandidate {
+                    path: log.path(),
+                    format: log.format,
+                    is_named: self.has_named_logs(),
+                };
+                self.find_rotated_file(index, was_open)?;
+                let Some(file) = file else {
+                    return Ok(false);
+                };
+                Ok(self.attach(&candidate, file).is_ok())
+            }
+        }
+    }
+
+    fn open_found(&mut self, found: &Found) -> Result<(), Gone> {
+        let candidate = LogCandidate {
+            path: found.path.clone(),
+            format: found.format,
+            is_named: false,
+        };
+        match found.open() {
+            Ok(file) => {
+                if let Ok(index) = self.attach(&candidate, file) {
+                    self.read(index)?;
+                }
+                Ok(())
+            }
+            Err(error) => {
+                // Its writer may have ended since an earlier open that succeeded.
+                let is_open = self
+                    .logs
+                    .iter()
+                    .any(|log| log.file.is_some() && log.path() == found.path);
+                if found.is_a_hunch || is_open {
+                    return Ok(());
+                }
+                self.report_unreadable(candidate.path, None, &error)
+            }
+        }
+    }
+
+    /// Reads every log to its end, and reports what was skipped or never found.
+    fn finish(mut self) -> Result<(), Gone> {
+        self.next_scan = Instant::now();
+        while self.poll()? {
+            self.next_scan = Instant::now();
+        }
+        for log in &mut self.logs {
+            log.read_all(&self.outlet, true)?;
+            log.flush(&self.outlet, true)?;
+            if let Some(event) = unknown_records_event(log) {
+                self.outlet.tell(event)?;
+            }
+        }
+        for (index, spec) in self.task.specs.iter().enumerate() {
+            if !self.matched.contains(&index) {
+                self.warn(format!("no file that could be read matched {}", spec.glob))?;
+            }
+        }
+        if let Some(warning) = self.task.guess.as_ref().and_then(Guess::not_found_warning) {
+            self.warn(warning)?;
+        }
+        Ok(())
+    }
+
+    /// Records a gap, once for each path.
+    fn report_unreadable(
+        &mut self,
+        path: PathBuf,
+        version: Option<FileVersion>,
+        error: &io::Error,
+    ) -> Result<(), Gone> {
+        let is_reported = self.unreadable.get(&path).is_some();
+        self.unreadable.insert(path.clone(), version);
+        if is_reported {
+            return Ok(());
+        }
+        let event = Event::gap(Time::now(), Source::Sandtrail, GapReason::LogUnread, None)
+            .because(error.to_string());
+        self.outlet.tell(event.with(|detail| {
+            if let Some(gap) = &mut detail.gap {
+                gap.log = Some(path.to_string_lossy().into());
+            }
+        }))
+    }
+
+    fn warn(&self, warning: String) -> Result<(), Gone> {
+        self.outlet
+            .tell(Event::health(Time::now(), "logs", Some(warning)))
+    }
+}
+
+fn is_unlinked(file: &File) -> bool {
+    file.metadata().is_ok_and(|status| status.nlink() == 0)
+}
+
+fn unknown_records_event(log: &FollowedLog) -> Option<Event> {
+    let message = log.unknown_in_words()?;
+    let entry = Log {
+        id: format!("{}-unknown", log.checkpoint.key),
+        class: Some("unknown".into()),
+        message: Some(format!("{}: {message}", log.checkpoint.path)),
+        truncated: false,
+    };
+    let event = Event::new(Time::now(), Kind::LogEntry, Source::Sandtrail);
+    Some(event.with(|detail| detail.log = Some(entry)))
+}
