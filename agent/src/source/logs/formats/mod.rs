@@ -5,6 +5,8 @@ mod codex;
 mod darkshell;
 mod openshell;
 mod sandtrail;
+#[cfg(test)]
+mod testing;
 
 use std::fmt;
 
@@ -26,14 +28,15 @@ pub const FORMATS: &[Format] = &[
     Format::of::<sandtrail::SandtrailParser>("sandtrail"),
 ];
 
-/// Reads one log. Its fields are all that it remembers from line to line, and are stored in checkpoints: no secrets.
+/// Parses the lines of one log. A parser's fields are its whole state between lines. They are
+/// stored in checkpoints, so they must hold no secrets, and their serialised names must not change.
 pub trait LogParser: SavedState + Send {
     /// Whether a line could only be from a log of this format.
     fn recognises(line: &str) -> bool
     where
         Self: Sized;
 
-    /// Whether a last line that has no end can be trusted. JSON shows that by itself.
+    /// Whether a last line without a newline is complete. Incomplete JSON simply fails to parse.
     fn looks_complete(_line: &str) -> bool
     where
         Self: Sized,
@@ -43,7 +46,7 @@ pub trait LogParser: SavedState + Send {
 
     fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine;
 
-    /// The log has been quiet for a while, or with `has_ended` has ended: gives up what was held back for more lines.
+    /// Emits what was held back for later lines, because the log is idle or `has_ended`.
     fn flush(&mut self, _is_over: bool, _out: &mut ParseOutput) {}
 }
 
@@ -64,7 +67,7 @@ pub enum ParsedLine {
     Record,
     /// A record of this unknown type.
     Unknown(String),
-    /// Text of the sort that this format has between its records.
+    /// Other text that this format normally has between its records.
     Ignored,
     Broken(&'static str),
 }
@@ -76,7 +79,7 @@ pub struct Format {
     pub name: &'static str,
     pub recognises: fn(&str) -> bool,
     pub looks_complete: fn(&str) -> bool,
-    /// Takes what an earlier parser remembered, or null.
+    /// Makes a parser from the saved state of an earlier one, or from null.
     pub parser: fn(Value) -> Box<dyn LogParser>,
 }
 
@@ -121,15 +124,16 @@ impl fmt::Debug for Format {
 /// Where a parser puts its claims, and what it may need to know of the log.
 pub struct ParseOutput {
     pub claims: Vec<Claim>,
-    /// Of a log that is not, by its nature, the agent's own.
+    /// The trust of the records, in formats that can be written either inside or outside the
+    /// sandbox.
     pub trust: Trust,
     /// The log is being followed, and not imported.
     pub is_live: bool,
-    /// For a record that has none: the last one's, or when the log was written.
+    /// The time for a record that has none: that of the last record, or of the file.
     pub time: Time,
     /// The record is in the second of two forms in which its writer logs each event.
     pub is_second_form: bool,
-    /// How often each id has come lately.
+    /// How often each id has occurred recently.
     repeats: Recent<RecordId, u64>,
 }
 
@@ -145,16 +149,21 @@ impl ParseOutput {
         }
     }
 
+    /// A record's time: its own if it has one, or else that of the record before.
     pub fn advance_time(&mut self, logged_time: Option<Time>) -> Time {
         self.time = logged_time.unwrap_or(self.time);
         self.time
     }
 
-    /// An id for a record that has none, from its time and what it is about. Two that are alike in one log are two.
+    /// Derives an id for a record that has none, from its time and content. Identical records in
+    /// one log get different ids.
     pub fn id(&mut self, logged_time: Option<Time>, about: &[&str]) -> String {
-        let milliseconds = logged_time
-            .or(self.is_live.then_some(self.time))
-            .map_or(0, |time| time.0 / 1_000_000);
+        let milliseconds = match logged_time {
+            Some(time) => time.0 / 1_000_000,
+            None if self.is_live => self.time.0 / 1_000_000,
+            // An import must derive the same id every time.
+            None => 0,
+        };
         let add = |hash: u64, part: &&str| fingerprint(&[&hash.to_le_bytes(), part.as_bytes()]);
         let id = RecordId {
             milliseconds,
@@ -187,44 +196,4 @@ pub fn server_of(tool: &str) -> Option<String> {
             .map_or(rest, |(server, _)| server)
             .to_owned(),
     )
-}
-
-#[cfg(test)]
-pub mod testing {
-    use super::*;
-    use crate::event::name_of;
-
-    /// These fields of each event that a log gives, and what was wrong with any line.
-    pub fn read(format: &str, log: &str, fields: &[&str]) -> Vec<String> {
-        let format = Format::named(format).unwrap();
-        let (mut parser, mut out) = (
-            (format.parser)(Value::Null),
-            ParseOutput::new(Trust::Host, false, Time(0)),
-        );
-        let mut problems = Vec::new();
-        for line in log.lines().map(str::trim).filter(|line| !line.is_empty()) {
-            match parser.parse(line, &mut out) {
-                ParsedLine::Record | ParsedLine::Ignored => {}
-                other => problems.push(format!("{other:?}")),
-            }
-            // A restart can come after any line.
-            parser = (format.parser)(parser.saved_state());
-        }
-        parser.flush(true, &mut out);
-        let brief = |claim: &Claim| {
-            let json = serde_json::to_value(&claim.event).unwrap();
-            let values = fields
-                .iter()
-                .map(|field| field.split('.').fold(&json, |value, name| &value[name]));
-            let words = values
-                .filter(|it| !it.is_null())
-                .map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned));
-            [name_of(&claim.event.kind)]
-                .into_iter()
-                .chain(words)
-                .collect::<Vec<_>>()
-                .join(" ")
-        };
-        out.claims.iter().map(brief).chain(problems).collect()
-    }
 }

@@ -45,7 +45,7 @@ impl LogParser for SandtrailParser {
         };
         out.time = event.time;
         if out.is_live {
-            // Whoever can write the log could otherwise put words in the kernel's mouth, or revise its events.
+            // Otherwise whoever can write the log could forge kernel events, or revise them.
             if matches!(
                 event.kind,
                 Kind::CauseUpdate | Kind::Finding | Kind::SandboxStart | Kind::SandboxStop
@@ -58,15 +58,17 @@ impl LogParser for SandtrailParser {
             event.cause = None;
             let trust = out.trust;
             event = event.with(|detail| {
-                (detail.update, detail.coverage, detail.finding) = (None, None, None);
-                detail
-                    .tool
-                    .iter_mut()
-                    .filter(|_| trust == Trust::Sandbox)
-                    .for_each(|tool| tool.trust = trust);
+                detail.update = None;
+                detail.coverage = None;
+                detail.finding = None;
+                if trust == Trust::Sandbox
+                    && let Some(tool) = &mut detail.tool
+                {
+                    tool.trust = trust;
+                }
             });
         }
-        // A tap numbers its calls afresh in each sandbox, so its ids name nothing beyond it.
+        // A tap restarts its numbering in each sandbox, so its ids are not unique across sandboxes.
         let has_own_id = match event.kind {
             Kind::ToolStart | Kind::ToolEnd => event
                 .detail()

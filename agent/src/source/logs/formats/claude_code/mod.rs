@@ -1,5 +1,7 @@
 //! Claude Code's transcripts, of conversations and of their subagents.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, server_of};
@@ -9,7 +11,7 @@ use crate::hash::fingerprint;
 use crate::source::Claim;
 use crate::source::json::Object;
 
-/// Types that tell of no call and no request.
+/// Record types that describe neither a call nor a request.
 const IGNORED_TYPES: &[&str] = &[
     "agent-name",
     "ai-title",
@@ -31,7 +33,7 @@ const IGNORED_TYPES: &[&str] = &[
     "tools-used",
 ];
 const SUBAGENT_TOOLS: [&str; 2] = ["Agent", "Task"];
-/// In the oldest transcripts, the replies of subagents are mixed. This many can be under way.
+/// In the oldest transcripts, the replies of subagents are interleaved. This many can be pending.
 const REPLIES_MAX: usize = 16;
 const CALLS_MAX: usize = 256;
 const NAME_MAX: usize = 256;
@@ -49,7 +51,7 @@ pub struct ClaudeCodeParser {
 struct PendingReply {
     time: Time,
     inference: Inference,
-    /// Others may be written between its lines.
+    /// Other replies may be written between its lines.
     is_mixed: bool,
     has_stopped: bool,
 }
@@ -74,7 +76,8 @@ impl LogParser for ClaudeCodeParser {
         if IGNORED_TYPES.contains(&&*kind) {
             return ParsedLine::Record;
         }
-        let (first, time) = (out.claims.len(), out.advance_time(record.get("timestamp")));
+        let first = out.claims.len();
+        let time = out.advance_time(record.get("timestamp"));
         match &*kind {
             "assistant" => self.reply(&record, time, out),
             "user" => self.results(&record, time, out),
@@ -117,10 +120,8 @@ impl ClaudeCodeParser {
     fn reply(&mut self, record: &Object, time: Time, out: &mut ParseOutput) {
         let message = record.object("message");
         let short = |text: String| head(&text, NAME_MAX).to_owned();
-        let (id, model) = (
-            message.text("id").map(short),
-            message.text("model").map(short),
-        );
+        let id = message.text("id").map(short);
+        let model = message.text("model").map(short);
         let is_mixed = record.get("isSidechain") == Some(true) && record.raw("agentId").is_none();
         let is_full = self.replies.len() >= REPLIES_MAX;
         let is_done = |reply: &mut PendingReply| {
@@ -132,34 +133,14 @@ impl ClaudeCodeParser {
                 .map(PendingReply::into_claim),
         );
 
-        let mut calls = Vec::new();
-        for block in message
-            .objects("content")
-            .iter()
-            .filter(|block| block.is("type", "tool_use"))
-        {
-            let Some(mut start) = self.start(record, block, "id", time) else {
-                continue;
-            };
-            if let Some(tool) = start
-                .event
-                .detail
-                .as_mut()
-                .and_then(|detail| detail.tool.as_mut())
-            {
-                tool.inference = id.clone();
-                calls.push(head(&tool.call, NAME_MAX).into());
-            }
-            out.claims.push(start);
-        }
-
-        let usage: Option<Object> = message.get("usage");
-        let (Some(id), Some(usage)) = (
-            id,
-            usage.filter(|_| model.as_deref() != Some("<synthetic>")),
-        ) else {
+        let mut calls = self.start_calls(record, &message, id.as_deref(), time, out);
+        let (Some(id), Some(usage)) = (id, message.get::<Object>("usage")) else {
             return;
         };
+        // Claude Code wrote this reply itself, without a request.
+        if model.as_deref() == Some("<synthetic>") {
+            return;
+        }
         if let Some(earlier) = self
             .replies
             .extract_if(.., |reply| reply.inference.id == id)
@@ -168,10 +149,8 @@ impl ClaudeCodeParser {
             calls.splice(..0, earlier.inference.calls);
             calls.truncate(CALLS_MAX);
         }
-        let (read, written) = (
-            usage.get("cache_read_input_tokens"),
-            usage.get("cache_creation_input_tokens"),
-        );
+        let read = usage.get("cache_read_input_tokens");
+        let written = usage.get("cache_creation_input_tokens");
         let with_cache = |fresh: u64| {
             [read, written]
                 .into_iter()
@@ -198,14 +177,47 @@ impl ClaudeCodeParser {
         });
     }
 
+    /// Emits the calls in one line of a reply, and returns their ids.
+    fn start_calls(
+        &self,
+        record: &Object,
+        message: &Object,
+        reply_id: Option<&str>,
+        time: Time,
+        out: &mut ParseOutput,
+    ) -> Vec<Arc<str>> {
+        let mut calls = Vec::new();
+        for block in message
+            .objects("content")
+            .iter()
+            .filter(|block| block.is("type", "tool_use"))
+        {
+            let Some(mut start) = self.start(record, block, "id", time) else {
+                continue;
+            };
+            if let Some(tool) = start
+                .event
+                .detail
+                .as_mut()
+                .and_then(|detail| detail.tool.as_mut())
+            {
+                tool.inference = reply_id.map(str::to_owned);
+                calls.push(head(&tool.call, NAME_MAX).into());
+            }
+            out.claims.push(start);
+        }
+        calls
+    }
+
     fn start(&self, record: &Object, call: &Object, id_key: &str, time: Time) -> Option<Claim> {
         let (id, name, arguments) = (call.text(id_key)?, call.text("name")?, call.value("input"));
-        let task = arguments
-            .as_ref()
-            .and_then(|arguments| arguments["prompt"].as_str());
-        let starts = task
-            .filter(|_| SUBAGENT_TOOLS.contains(&&*name))
-            .map(|task| fingerprint(&[task.as_bytes()]));
+        let mut starts = None;
+        if SUBAGENT_TOOLS.contains(&&*name)
+            && let Some(arguments) = &arguments
+            && let Some(task) = arguments["prompt"].as_str()
+        {
+            starts = Some(fingerprint(&[task.as_bytes()]));
+        }
         let tool = Tool {
             call: id.into(),
             server: server_of(&name),
@@ -248,7 +260,7 @@ impl ClaudeCodeParser {
                 status: Some(status),
                 ..Tool::default()
             };
-            // Looking for the name first spares parsing most results.
+            // Searching for the key first avoids parsing most results.
             let result = record
                 .raw("toolUseResult")
                 .filter(|result| result.contains("\"agentId\""));
@@ -281,53 +293,4 @@ fn subagent_fingerprint(record: &Object) -> Option<u64> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::super::testing::read;
-
-    const FIELDS: &[&str] = &[
-        "tool.call",
-        "tool.server",
-        "tool.arguments",
-        "tool.status",
-        "inference.id",
-        "inference.input_tokens",
-        "inference.output_tokens",
-        "inference.calls",
-    ];
-
-    #[test]
-    fn a_reply_counts_once_with_its_last_usage() {
-        let log = r#"
-            {"type":"assistant","message":{"id":"m1","model":"x","content":[{"type":"tool_use","id":"a","name":"mcp__notes__find","input":{"q":"\ud83d"}}],"usage":{"input_tokens":4,"cache_read_input_tokens":6,"output_tokens":1}}}
-            {"type":"user","message":{"content":[{"type":"tool_result","tool_use_id":"a","is_error":true}]},"toolUseResult":"Error"}
-            {"type":"assistant","message":{"id":"m1","model":"x","content":["odd",{"type":"tool_use","id":"b","name":"Bash"}],"usage":{"input_tokens":4,"cache_read_input_tokens":6,"output_tokens":15}}}
-            {"type":"user","message":{"content":[{"type":"tool_result","tool_use_id":"b","is_error":true}]},"toolDenialKind":"user-rejected"}
-            {"type":"assistant","message":{"id":"m2","model":"<synthetic>","content":"text","usage":{"input_tokens":0}}}
-            {"type":"hologram","message":7}"#;
-        let expected = [
-            "tool.start a notes {\"q\":\"\u{fffd}\"}",
-            "tool.end a error",
-            "tool.start b",
-            "tool.end b denied",
-            r#"inference.end m1 10 15 ["a","b"]"#,
-            r#"Unknown("hologram")"#,
-        ];
-        assert_eq!(read("claude-code", log, FIELDS), expected);
-    }
-
-    #[test]
-    fn the_mixed_replies_of_old_subagents_are_kept_apart() {
-        let line = |(id, tokens): (&str, u8)| {
-            format!(
-                r#"{{"type":"assistant","isSidechain":true,"message":{{"id":"{id}","usage":{{"output_tokens":{tokens}}}}}}}"#
-            )
-        };
-        let log = [("a", 1), ("b", 1), ("a", 5), ("b", 7)]
-            .map(line)
-            .join("\n");
-        assert_eq!(
-            read("claude-code", &log, FIELDS),
-            ["inference.end a 5", "inference.end b 7"]
-        );
-    }
-}
+mod tests;

@@ -1,0 +1,50 @@
+//! Tests of the `claude_code` format.
+
+use super::super::testing::read;
+
+const FIELDS: &[&str] = &[
+    "tool.call",
+    "tool.server",
+    "tool.arguments",
+    "tool.status",
+    "inference.id",
+    "inference.input_tokens",
+    "inference.output_tokens",
+    "inference.calls",
+];
+
+#[test]
+fn a_reply_counts_once_with_its_last_usage() {
+    let log = r#"
+            {"type":"assistant","message":{"id":"m1","model":"x","content":[{"type":"tool_use","id":"a","name":"mcp__notes__find","input":{"q":"\ud83d"}}],"usage":{"input_tokens":4,"cache_read_input_tokens":6,"output_tokens":1}}}
+            {"type":"user","message":{"content":[{"type":"tool_result","tool_use_id":"a","is_error":true}]},"toolUseResult":"Error"}
+            {"type":"assistant","message":{"id":"m1","model":"x","content":["odd",{"type":"tool_use","id":"b","name":"Bash"}],"usage":{"input_tokens":4,"cache_read_input_tokens":6,"output_tokens":15}}}
+            {"type":"user","message":{"content":[{"type":"tool_result","tool_use_id":"b","is_error":true}]},"toolDenialKind":"user-rejected"}
+            {"type":"assistant","message":{"id":"m2","model":"<synthetic>","content":"text","usage":{"input_tokens":0}}}
+            {"type":"hologram","message":7}"#;
+    let expected = [
+        "tool.start a notes {\"q\":\"\u{fffd}\"}",
+        "tool.end a error",
+        "tool.start b",
+        "tool.end b denied",
+        r#"inference.end m1 10 15 ["a","b"]"#,
+        r#"Unknown("hologram")"#,
+    ];
+    assert_eq!(read("claude-code", log, FIELDS), expected);
+}
+
+#[test]
+fn the_mixed_replies_of_old_subagents_are_kept_apart() {
+    let line = |(id, tokens): (&str, u8)| {
+        format!(
+            r#"{{"type":"assistant","isSidechain":true,"message":{{"id":"{id}","usage":{{"output_tokens":{tokens}}}}}}}"#
+        )
+    };
+    let log = [("a", 1), ("b", 1), ("a", 5), ("b", 7)]
+        .map(line)
+        .join("\n");
+    assert_eq!(
+        read("claude-code", &log, FIELDS),
+        ["inference.end a 5", "inference.end b 7"]
+    );
+}

@@ -1,0 +1,78 @@
+//! Tests of the `codex` format.
+
+use super::super::testing::read;
+
+#[test]
+fn a_request_is_a_change_of_the_total() {
+    let count = |total: u8, last: u8| {
+        format!(
+            r#"{{"type":"event_msg","payload":{{"type":"token_count","info":{{"total_token_usage":{{"input_tokens":{total}}},"last_token_usage":{{"input_tokens":{last}}}}}}}}}"#
+        )
+    };
+    let context = r#"{"type":"turn_context","payload":{"model":"m"}}"#.to_owned();
+    let empty = r#"{"type":"event_msg","payload":{"type":"token_count","info":null}}"#.to_owned();
+    let log = [context, empty, count(5, 5), count(5, 5), count(12, 7)].join("\n");
+    let fields = [
+        "inference.model",
+        "inference.input_tokens",
+        "inference.output_tokens",
+    ];
+    assert_eq!(
+        read("codex", &log, &fields),
+        ["inference.end m 5", "inference.end m 7"]
+    );
+}
+
+#[test]
+fn a_scripts_command_has_a_parent_only_if_that_is_clear() {
+    let script = |id: &str, input: &str| {
+        serde_json::json!({"type": "custom_tool_call", "call_id": id, "name": "exec", "input": input}).to_string()
+    };
+    let command = |id: &str, text: &str| {
+        let item = serde_json::json!({"type": "CommandExecution", "id": id, "command": ["sh", "-c", text]});
+        serde_json::json!({"type": "event_msg", "payload": {"type": "item_completed", "item": item}}).to_string()
+    };
+    let log = [
+        script("a", "run({cmd: 'ls'})"),
+        command("exec-1", "x"),
+        script("b", r#"run({"cmd":"a\nb"})"#),
+        command("exec-2", "ls"),
+        command("exec-3", "a\nb"),
+        command("exec-4", "x"),
+    ];
+    let mut starts = read("codex", &log.join("\n"), &["tool.call", "tool.parent"]);
+    starts.retain(|line| line.starts_with("tool.start exec"));
+    assert_eq!(
+        starts,
+        ["exec-1 a", "exec-2 a", "exec-3 b", "exec-4"].map(|it| format!("tool.start {it}"))
+    );
+}
+
+#[test]
+fn the_status_is_read_from_each_kind_of_output() {
+    let cases = [
+        (r#""Exit code: 2\nOutput:\n""#, "error"),
+        (
+            r#""Chunk ID: 1\nProcess exited with code 0\nOutput:\nExit code: 1""#,
+            "ok",
+        ),
+        (
+            r#""Process running with session ID 3\nOutput:\nExit code: 1""#,
+            "ok",
+        ),
+        (
+            r#""{\"output\":\"\",\"metadata\":{\"exit_code\":1}}""#,
+            "error",
+        ),
+        (r#"[{"type":"input_text","text":"Script failed"}]"#, "error"),
+        (r#""exec command rejected by user""#, "denied"),
+    ];
+    for (output, status) in cases {
+        let log = format!(r#"{{"type":"function_call_output","call_id":"a","output":{output}}}"#);
+        assert_eq!(
+            read("codex", &log, &["tool.status"]),
+            [format!("tool.end {status}")],
+            "{output}"
+        );
+    }
+}
