@@ -1,20 +1,19 @@
-//! The logs of an import: finding them, telling their formats, and reading them all in the order of time.
+//! The logs of an import: finding them, and merging their claims in order of time.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use indicatif::ProgressBar;
 use serde::Serialize;
 use walkdir::WalkDir;
 
-use crate::event::{Time, Trust};
+use super::open_input::OpenInput;
+use crate::event::Time;
 use crate::source::Claim;
-use crate::source::logs::content::{self, TextReader};
-use crate::source::logs::{BANNER_LINES_MAX, Format, LineCounts, LogReader};
-use crate::trail::is_trail;
+use crate::source::logs::{Format, LineCounts};
 
 /// Logs whose times overlap are read side by side, up to this many.
 const OPEN_MAX: usize = 64;
@@ -28,7 +27,7 @@ pub struct Totals {
     pub bytes: u64,
     #[serde(flatten)]
     pub tally: LineCounts,
-    /// Files in a folder that are no logs of the format.
+    /// Files in a folder that were skipped because they are not logs of the wanted format.
     pub passed_over: u64,
     /// Why some could not be read to their ends.
     pub failures: Vec<String>,
@@ -44,19 +43,12 @@ pub struct Inputs {
 
 enum PendingInput {
     File(PathBuf, Format),
-    /// What cannot be opened twice.
+    /// A pipe, which cannot be opened a second time.
     Stream(Box<OpenInput>),
 }
 
-struct OpenInput {
-    text: Option<TextReader<'static>>,
-    reader: LogReader,
-    claims: VecDeque<Claim>,
-    failure: Option<String>,
-}
-
 impl Inputs {
-    /// Refuses, before anything is written, if any of the paths is no log and holds none. `-` is stdin.
+    /// Fails, before anything is written, if a path neither is nor contains a log. `-` is stdin.
     pub fn find(paths: &[PathBuf], format: Option<Format>) -> Result<Inputs> {
         let mut inputs = Inputs {
             pending: Vec::new(),
@@ -90,16 +82,19 @@ impl Inputs {
         } else if !status.is_dir() {
             return self.add_stream(File::open(path)?, &path.to_string_lossy(), format);
         }
+        self.add_folder(path, format)
+    }
+
+    fn add_folder(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
         let before = self.pending.len();
         for entry in WalkDir::new(path).sort_by_file_name() {
-            let added = entry
-                .map_err(|error| io::Error::from(error).into())
-                .and_then(|entry| match entry.path() {
-                    file if file.is_file() => self
-                        .add_file(file, format)
-                        .with_context(|| file.display().to_string()),
-                    _ => Ok(()),
-                });
+            let added = match entry {
+                Ok(entry) if entry.path().is_file() => self
+                    .add_file(entry.path(), format)
+                    .with_context(|| entry.path().display().to_string()),
+                Ok(_) => continue,
+                Err(error) => Err(io::Error::from(error).into()),
+            };
             match added {
                 Err(error) if error.root_cause().is::<io::Error>() => {
                     self.totals.failures.push(format!("{error:#}"))
@@ -108,29 +103,21 @@ impl Inputs {
                 Ok(()) => {}
             }
         }
-        let wanted = format.map_or_else(
-            || format!("any of the formats {}", Format::names()),
-            |format| format.name.into(),
-        );
-        ensure!(
-            self.pending.len() > before,
-            "{}",
-            self.totals
-                .failures
-                .pop()
-                .unwrap_or(format!("it holds no log of {wanted}"))
-        );
-        Ok(())
+        if self.pending.len() > before {
+            return Ok(());
+        }
+        match (self.totals.failures.pop(), format) {
+            (Some(failure), _) => bail!("{failure}"),
+            (None, Some(format)) => bail!("it holds no log of {}", format.name),
+            (None, None) => bail!("it holds no log of any of the formats {}", Format::names()),
+        }
     }
 
     fn add_file(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
         let mut input = OpenInput::of_file(path, None, &ProgressBar::hidden())?;
-        // A record that its format's reader takes need not be one that gives the format away.
-        if let (None, Some(format)) = (
-            input.recognise(format).ok(),
-            format.filter(|_| input.reader.format.is_none()),
-        ) {
-            input = OpenInput::of_file(path, Some(format), &ProgressBar::hidden())?;
+        // A parser accepts more records than detection recognises, so retry with the given format.
+        if input.recognise(format).is_err() && format.is_some() && input.reader.format.is_none() {
+            input = OpenInput::of_file(path, format, &ProgressBar::hidden())?;
         }
         let format = input.recognise(format)?;
         self.pending.push((
@@ -159,16 +146,19 @@ impl Inputs {
         Ok(())
     }
 
-    /// Hands over every claim in batches, for as long as `take` wants more.
+    /// Passes every claim to `take` in batches, until that returns false.
     pub fn read(mut self, bar: &ProgressBar, take: impl Fn(Vec<Claim>) -> bool) -> Totals {
-        let (mut open, mut batch, mut bytes) = (Vec::<OpenInput>::new(), Vec::new(), 0);
+        let mut open = Vec::<OpenInput>::new();
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         let send = |mut batch: Vec<Claim>| {
             batch.sort_by_key(|claim| claim.event.time);
             take(batch)
         };
         loop {
-            open.extract_if(.., |input| input.next_time().is_none())
-                .for_each(|input| self.totals.add(input));
+            for finished in open.extract_if(.., |input| input.next_time().is_none()) {
+                self.totals.add(finished);
+            }
             let next = open
                 .iter_mut()
                 .enumerate()
@@ -205,7 +195,9 @@ impl Inputs {
             {
                 break;
             }
-            bytes *= u64::from(!batch.is_empty());
+            if batch.is_empty() {
+                bytes = 0;
+            }
         }
         send(batch);
         self.totals
@@ -220,110 +212,5 @@ impl Totals {
         self.bytes += input.reader.progress.offset;
         self.tally.add(&input.reader.progress.tally);
         self.failures.extend(input.failure);
-    }
-}
-
-impl OpenInput {
-    fn of_file(path: &Path, format: Option<Format>, bar: &ProgressBar) -> io::Result<OpenInput> {
-        let file = File::open(path)?;
-        let written = jiff::Timestamp::try_from(file.metadata()?.modified()?)
-            .map_or_else(|_| Time::now(), Time::from);
-        OpenInput::new(
-            bar.wrap_read(file),
-            std::path::absolute(path)?.display().to_string(),
-            format,
-            written,
-        )
-    }
-
-    fn new(
-        bytes: impl Read + Send + 'static,
-        name: String,
-        format: Option<Format>,
-        written: Time,
-    ) -> io::Result<OpenInput> {
-        let reader = LogReader::new(name, format, Trust::Host, false, written);
-        Ok(OpenInput {
-            text: Some(content::text(bytes)?),
-            reader,
-            claims: VecDeque::new(),
-            failure: None,
-        })
-    }
-
-    /// Reads up to the first record.
-    fn recognise(&mut self, wanted: Option<Format>) -> Result<Format> {
-        let is_unsure = |it: &LogReader| {
-            it.progress.tally.records == 0 && it.progress.tally.lines <= BANNER_LINES_MAX
-        };
-        while self.text.is_some() && is_unsure(&self.reader) {
-            self.read_line();
-        }
-        let LogReader {
-            format,
-            progress,
-            has_non_utf8_line,
-            has_recognised_line,
-            ..
-        } = &self.reader;
-        match (format, wanted) {
-            (Some(found), Some(wanted)) if found.name != wanted.name => {
-                bail!(
-                    "it is a log of {}, not of {}; leave --format out",
-                    found.name,
-                    wanted.name
-                )
-            }
-            (Some(found), _) if progress.tally.records > 0 || *has_recognised_line => Ok(*found),
-            _ if self.failure.is_some() => {
-                bail!(io::Error::other(self.failure.clone().unwrap_or_default()))
-            }
-            _ if progress.tally.lines == 0 => bail!("it is empty"),
-            _ if is_trail(Path::new(&self.reader.name)) => {
-                bail!("it is a trail already, which `sandtrail events` can show")
-            }
-            _ if *has_non_utf8_line => {
-                bail!(
-                    "it is not text in UTF-8, or in UTF-16 with a byte-order mark; if it is a log, convert it with iconv. The formats are {}",
-                    Format::names()
-                )
-            }
-            (_, Some(wanted)) => bail!(
-                "it holds no record of {}; the formats are {}",
-                wanted.name,
-                Format::names()
-            ),
-            _ => bail!(
-                "it is a log of no known format; the formats are {}",
-                Format::names()
-            ),
-        }
-    }
-
-    /// The time of the next claim; `None` at the end.
-    fn next_time(&mut self) -> Option<Time> {
-        while self.claims.is_empty() && self.text.is_some() {
-            self.read_line();
-        }
-        self.claims.front().map(|claim| claim.event.time)
-    }
-
-    fn read_line(&mut self) {
-        let read = self
-            .text
-            .as_mut()
-            .map_or(Ok(false), |text| self.reader.read_line(text, true));
-        if let Err(error) = &read {
-            self.failure = Some(format!(
-                "{}: {error}, after {} bytes",
-                self.reader.name, self.reader.progress.offset
-            ));
-            self.reader.report_unreadable(error.to_string());
-        }
-        if !read.unwrap_or(false) {
-            self.text = None;
-            self.reader.flush(true);
-        }
-        self.claims.extend(self.reader.take());
     }
 }

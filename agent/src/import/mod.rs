@@ -1,10 +1,14 @@
-//! Making trails from logs that exist. Reading, merging and writing each have a thread, and memory does not grow.
+//! Making trails from existing logs. Reading, merging and writing each have a thread, and memory
+//! use does not grow with the logs.
 
 mod input;
+mod open_input;
+mod renumber;
 mod seen_keys;
 mod trail;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::PathBuf;
 use std::sync::mpsc;
 
@@ -32,64 +36,84 @@ pub fn import(
     destination: &Destination,
     bar: &ProgressBar,
 ) -> Result<(Vec<Outcome>, Totals)> {
+    let mut importer = Importer {
+        destination,
+        trails: BTreeMap::new(),
+        keeps_coverage: destination.name.is_none() || inputs.len() == 1,
+    };
     let (sender, batches) = mpsc::sync_channel::<Vec<Claim>>(1);
-    let mut trails: BTreeMap<String, ImportTrail> = BTreeMap::new();
-    let (bar, keeps_coverage) = (bar.clone(), destination.name.is_none() || inputs.len() == 1);
+    let bar = bar.clone();
     let reader = std::thread::spawn(move || inputs.read(&bar, |batch| sender.send(batch).is_ok()));
-    let mut write = |claims: Vec<Claim>| -> Result<()> {
-        let mut last: Option<(_, String)> = None;
-        for claim in claims {
-            if last
-                .as_ref()
-                .is_none_or(|(address, _)| *address != claim.address)
-            {
-                let (identity, name) = destination.of(&claim);
-                if !trails.contains_key(&identity) {
-                    ensure!(
-                        trails.len() < TRAILS_MAX,
-                        "the logs name over {TRAILS_MAX} sandboxes; import fewer at once, or all into one with --name"
-                    );
-                    trails.insert(
-                        identity.clone(),
-                        ImportTrail::open(
-                            &destination.folder,
-                            &identity,
-                            name,
-                            &claim.event,
-                            keeps_coverage,
-                        )?,
-                    );
-                }
-                last = Some((claim.address.clone(), identity));
-            }
-            if let Some(trail) = last
-                .as_ref()
-                .and_then(|(_, identity)| trails.get_mut(identity))
-            {
-                trail.take(claim);
+    let written = batches
+        .into_iter()
+        .try_for_each(|batch| importer.write(batch));
+    // Every trail is sealed even after an error, so that importing again adds the rest.
+    let closed: Vec<_> = importer
+        .trails
+        .into_values()
+        .map(ImportTrail::close)
+        .collect();
+    let outcomes = closed.into_iter().collect::<Result<_>>()?;
+    written?;
+    let totals = reader
+        .join()
+        .map_err(|_| anyhow!("reading the logs failed"))?;
+    Ok((outcomes, totals))
+}
+
+/// Routes each claim to its sandbox's trail.
+struct Importer<'a> {
+    destination: &'a Destination,
+    /// By identity.
+    trails: BTreeMap<String, ImportTrail>,
+    keeps_coverage: bool,
+}
+
+impl Importer<'_> {
+    fn write(&mut self, claims: Vec<Claim>) -> Result<()> {
+        let mut claims = claims.into_iter().peekable();
+        while let Some(first) = claims.next() {
+            let address = first.address.clone();
+            let trail = self.trail_for(&first)?;
+            trail.add(first);
+            while let Some(claim) = claims.next_if(|claim| claim.address == address) {
+                trail.add(claim);
             }
         }
-        ensure!(
-            trails.values_mut().all(ImportTrail::store),
-            "a trail could not be written"
-        );
+        for trail in self.trails.values_mut() {
+            ensure!(trail.flush(), "a trail could not be written");
+        }
         Ok(())
-    };
-    // What has been stored is sealed in any case, and importing again adds the rest.
-    let written = batches.into_iter().try_for_each(&mut write);
-    let outcomes: Vec<_> = trails.into_values().map(ImportTrail::close).collect();
-    let outcomes: Result<Vec<_>> = outcomes.into_iter().collect();
-    Ok((
-        outcomes.and_then(|outcomes| written.map(|()| outcomes))?,
-        reader
-            .join()
-            .map_err(|_| anyhow!("reading the logs failed"))?,
-    ))
+    }
+
+    fn trail_for(&mut self, claim: &Claim) -> Result<&mut ImportTrail> {
+        let (identity, name) = self.destination.identity_and_name(claim);
+        let is_full = self.trails.len() >= TRAILS_MAX;
+        match self.trails.entry(identity) {
+            Entry::Occupied(entry) => Ok(entry.into_mut()),
+            Entry::Vacant(entry) => {
+                ensure!(
+                    !is_full,
+                    "the logs name over {TRAILS_MAX} sandboxes; import fewer at once, or all into one \
+                     with --name"
+                );
+                let trail = ImportTrail::open(
+                    &self.destination.folder,
+                    entry.key(),
+                    name,
+                    &claim.event,
+                    self.keeps_coverage,
+                )?;
+                Ok(entry.insert(trail))
+            }
+        }
+    }
 }
 
 impl Destination {
-    /// What a later import finds a claim's trail by, and the trail's name.
-    fn of(&self, claim: &Claim) -> (String, String) {
+    /// The identity and the name of a claim's trail. The identity is stored, so that a later import
+    /// finds the same trail.
+    fn identity_and_name(&self, claim: &Claim) -> (String, String) {
         let address = &claim.address;
         match (&self.name, &address.sandbox, self.origins.first()) {
             (Some(name), ..) => (format!("import:name:{name}"), name.clone()),

@@ -1,4 +1,5 @@
-//! What an import has entered, on disk, so that a repeat is known however far from the first it comes.
+//! The keys of the events that an import has seen. They are kept on disk, so that a duplicate is
+//! detected at any distance without memory growing.
 
 use anyhow::Result;
 use rusqlite::Connection;
@@ -19,7 +20,7 @@ impl SeenKeys {
     }
 }
 
-/// If the file fails, a fact counts as new: a repeat is better than a loss.
+/// If the database fails, a key counts as new: a duplicate is better than a loss.
 impl Memory for SeenKeys {
     fn has(&self, key: &str) -> bool {
         self.0

@@ -1,6 +1,6 @@
 //! The trail that an import writes to: a new one, or that of an earlier import of the same logs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 
@@ -8,11 +8,12 @@ use anyhow::{Result, anyhow, ensure};
 use foldhash::HashMap;
 use serde::Serialize;
 
+use super::renumber::Renumbering;
 use super::seen_keys::SeenKeys;
 use crate::correlate::Ledger;
 use crate::event::{Coverage, Event, Kind, Mode, Time};
 use crate::folder::DataFolder;
-use crate::recent::Recent;
+
 use crate::sandbox::{User, host};
 use crate::source::Claim;
 use crate::trail::{About, Reader, Writer};
@@ -45,7 +46,7 @@ struct WriteBatch {
 type ProvisionalReplies = HashMap<String, (u64, Option<u64>)>;
 
 pub struct ImportTrail {
-    /// To a thread of its own, since storing is half of the work.
+    /// To the writer thread. Storing is about half of the work, so it runs in parallel.
     batches: SyncSender<WriteBatch>,
     writer: JoinHandle<Result<()>>,
     started: Time,
@@ -55,12 +56,11 @@ pub struct ImportTrail {
     pending: Vec<Event>,
     amendments: Vec<(u64, Event)>,
     provisional: ProvisionalReplies,
-    /// Whether what sandtrail's own lines say was observed holds for the whole trail.
+    /// Whether the coverage that sandtrail's own lines state applies to the whole trail.
     keeps_coverage: bool,
     /// The time of the latest event, once this import has added any.
     latest: Option<Time>,
-    /// The `seq` that each of sandtrail's own events has now, by its `log.id`.
-    renumbered: Recent<String, u64>,
+    renumbering: Renumbering,
     outcome: Outcome,
 }
 
@@ -72,23 +72,14 @@ impl ImportTrail {
         first: &Event,
         keeps_coverage: bool,
     ) -> Result<ImportTrail> {
+        let user = match User::behind_sudo() {
+            Some(user) if folder.is_roots_alone() => user,
+            _ => User::current(),
+        };
+        let trails = folder.prepare_trails(&user, None)?;
+        let mut ledger = Ledger::new(Box::new(SeenKeys::new()?));
         let mut provisional = ProvisionalReplies::default();
-        let user = User::behind_sudo()
-            .filter(|_| folder.is_roots_alone())
-            .unwrap_or_else(User::current);
-        let (trails, mut ledger) = (
-            folder.prepare_trails(&user, None)?,
-            Ledger::new(Box::new(SeenKeys::new()?)),
-        );
-        let own = folder
-            .trails()
-            .into_iter()
-            .filter(|trail| trail.starts_with(&trails));
-        let earlier = own.filter_map(|trail| Some((Reader::open(&trail).ok()?, trail)));
-        let (mut writer, about) = match earlier
-            .into_iter()
-            .find(|(it, _)| it.about.identity.as_deref() == Some(identity))
-        {
+        let (mut writer, about) = match find_earlier_import(folder, &trails, identity) {
             Some((mut reader, trail)) => {
                 ensure!(
                     !reader.is_live(),
@@ -122,15 +113,13 @@ impl ImportTrail {
             trail: writer.path().into(),
             ..Outcome::default()
         };
-        let (coverage, renumbered) = (
-            Coverage {
-                mode: Mode::Logs,
-                missing: vec![missing],
-            },
-            Recent::new(32 * 1024),
-        );
-        let (started, next_seq, (batches, to_store)) =
-            (writer.started(), writer.next_seq(), mpsc::sync_channel(1));
+        let coverage = Coverage {
+            mode: Mode::Logs,
+            missing: vec![missing],
+        };
+        let started = writer.started();
+        let next_seq = writer.next_seq();
+        let (batches, to_store) = mpsc::sync_channel(1);
         let writer = thread::Builder::new().spawn(move || write(writer, &to_store))?;
         Ok(ImportTrail {
             batches,
@@ -144,63 +133,69 @@ impl ImportTrail {
             provisional,
             keeps_coverage,
             latest: None,
-            renumbered,
+            renumbering: Renumbering::new(),
             outcome,
         })
     }
 
-    pub fn take(&mut self, claim: Claim) {
+    pub fn add(&mut self, claim: Claim) {
         if claim.event.kind.family() == "sandbox" {
-            // sandtrail's own lines say when they were recorded, and what was observed then.
-            self.latest = self.latest.map(|latest| latest.max(claim.event.time));
-            let stated = claim
-                .event
-                .detail
-                .and_then(|detail| detail.coverage)
-                .filter(|_| self.keeps_coverage);
-            return self.coverage = stated.unwrap_or(self.coverage.clone());
+            self.apply_sandbox_event(claim.event);
+            return;
         }
-        let reply = claim
-            .event
-            .detail()
-            .inference
-            .as_ref()
-            .filter(|_| claim.event.kind == Kind::InferenceEnd);
-        if let Some((reply, (seq, tokens))) =
-            reply.and_then(|it| Some((it, *self.provisional.get(&it.id)?)))
-            && reply.output_tokens >= tokens
-        {
-            self.provisional.remove(&reply.id);
-            track_if_provisional(&mut self.provisional, seq, &claim.event);
-            self.amendments.push((seq, claim.event.clone()));
-        }
+        self.amend_provisional_reply(&claim.event);
         let Some(mut event) = self.ledger.enter(claim, |_, _| {}) else {
-            return self.outcome.repeats += 1;
+            self.outcome.repeats += 1;
+            return;
         };
         if self.latest.is_none() {
-            self.mark(
-                Kind::SandboxStart,
-                if self.next_seq == 1 {
-                    self.started
-                } else {
-                    event.time
-                },
-            );
+            let time = if self.is_empty() {
+                self.started
+            } else {
+                event.time
+            };
+            self.mark(Kind::SandboxStart, time);
         }
         self.latest = self.latest.max(Some(event.time));
-        self.renumber(&mut event);
+        let seq = self.next_seq + self.pending.len() as u64;
+        self.renumbering.apply(&mut event, seq);
         self.outcome.count(&event);
-        track_if_provisional(
-            &mut self.provisional,
-            self.next_seq + self.pending.len() as u64,
-            &event,
-        );
+        track_if_provisional(&mut self.provisional, seq, &event);
         self.pending.push(event);
         self.pending.append(&mut self.ledger.adoptions);
     }
 
-    /// Returns whether the trail is still being written. If not, [`ImportTrail::close`] says why.
-    pub fn store(&mut self) -> bool {
+    /// Whether nothing has been stored, by this import or an earlier one.
+    fn is_empty(&self) -> bool {
+        self.next_seq == 1
+    }
+
+    /// sandtrail's own start and stop lines are not copied, but give the time span and the coverage.
+    fn apply_sandbox_event(&mut self, event: Event) {
+        self.latest = self.latest.map(|latest| latest.max(event.time));
+        if self.keeps_coverage
+            && let Some(coverage) = event.detail.and_then(|detail| detail.coverage)
+        {
+            self.coverage = coverage;
+        }
+    }
+
+    /// Replaces a reply that was stored as provisional, if this event is a fuller version of it.
+    fn amend_provisional_reply(&mut self, event: &Event) {
+        if event.kind == Kind::InferenceEnd
+            && let Some(reply) = &event.detail().inference
+            && let Some(&(seq, tokens)) = self.provisional.get(&reply.id)
+            && reply.output_tokens >= tokens
+        {
+            self.provisional.remove(&reply.id);
+            track_if_provisional(&mut self.provisional, seq, event);
+            self.amendments.push((seq, event.clone()));
+        }
+    }
+
+    /// Sends the pending events to the writer. Returns false if that has failed, and then
+    /// [`ImportTrail::close`] says why.
+    pub fn flush(&mut self) -> bool {
         self.next_seq += self.pending.len() as u64;
         let batch = WriteBatch {
             events: std::mem::take(&mut self.pending),
@@ -210,10 +205,12 @@ impl ImportTrail {
     }
 
     pub fn close(mut self) -> Result<Outcome> {
-        if let Some(time) = self.latest.or((self.next_seq == 1).then_some(self.started)) {
-            self.mark(Kind::SandboxStop, time);
+        if let Some(latest) = self.latest {
+            self.mark(Kind::SandboxStop, latest);
+        } else if self.is_empty() {
+            self.mark(Kind::SandboxStop, self.started);
         }
-        self.store();
+        self.flush();
         drop(self.batches);
         self.writer
             .join()
@@ -227,47 +224,30 @@ impl ImportTrail {
     fn mark(&mut self, kind: Kind, time: Time) {
         self.pending.push(Event::mark(time, kind, &self.coverage));
     }
+}
 
-    /// A revision or a finding names events by their numbers in the trail that it came from.
-    fn renumber(&mut self, event: &mut Event) {
-        let Some(detail) = event
-            .detail
-            .as_mut()
-            .filter(|it| event.cause.is_some() || it.finding.is_some())
-        else {
-            return;
-        };
-        let Some((id, sandbox)) = detail
-            .log
-            .as_ref()
-            .and_then(|log| Some((&log.id, log.id.rsplit_once('-')?.0)))
-        else {
-            return;
-        };
-        self.renumbered
-            .insert(id.clone(), self.next_seq + self.pending.len() as u64);
-        let of_finding = detail.finding.iter_mut().map(|finding| &mut finding.events);
-        for events in detail
-            .update
-            .iter_mut()
-            .map(|update| &mut update.events)
-            .chain(of_finding)
+fn find_earlier_import(
+    folder: &DataFolder,
+    trails: &Path,
+    identity: &str,
+) -> Option<(Reader, PathBuf)> {
+    for path in folder.trails() {
+        if path.starts_with(trails)
+            && let Ok(reader) = Reader::open(&path)
+            && reader.about.identity.as_deref() == Some(identity)
         {
-            *events = events
-                .iter()
-                .filter_map(|seq| self.renumbered.get(&format!("{sandbox}-{seq}")).copied())
-                .collect();
+            return Some((reader, path));
         }
     }
+    None
 }
 
 fn track_if_provisional(provisional: &mut ProvisionalReplies, seq: u64, event: &Event) {
-    let reply = event
-        .detail()
-        .inference
-        .as_ref()
-        .filter(|reply| reply.provisional);
-    provisional.extend(reply.map(|reply| (reply.id.clone(), (seq, reply.output_tokens))));
+    if let Some(reply) = &event.detail().inference
+        && reply.provisional
+    {
+        provisional.insert(reply.id.clone(), (seq, reply.output_tokens));
+    }
 }
 
 fn write(mut writer: Writer, batches: &Receiver<WriteBatch>) -> Result<()> {
@@ -276,9 +256,9 @@ fn write(mut writer: Writer, batches: &Receiver<WriteBatch>) -> Result<()> {
             writer.foresee(event);
         }
         writer.append(&events)?;
-        amendments
-            .iter()
-            .try_for_each(|(seq, event)| writer.amend(*seq, event))?;
+        for (seq, event) in &amendments {
+            writer.amend(*seq, event)?;
+        }
     }
     writer.seal()
 }

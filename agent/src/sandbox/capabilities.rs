@@ -10,7 +10,7 @@ pub fn may_watch_packets() -> bool {
     has(CapabilitySet::NET_ADMIN)
 }
 
-/// Capabilities that were lent for recording are not the command's to inherit.
+/// Keeps the command from inheriting the capabilities that were granted for recording.
 pub fn keep_from_children() {
     for capability in [
         CapabilitySet::BPF,

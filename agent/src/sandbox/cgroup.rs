@@ -29,7 +29,7 @@ impl Cgroup {
         let cgroup = Cgroup { path };
         fs::set_permissions(&cgroup.path, fs::Permissions::from_mode(0o755))?;
         // Whoever could make cgroups in the parent can still make them here.
-        let delegate = fs::metadata(parent)?;
+        let parent_status = fs::metadata(parent)?;
         for file in [
             "",
             "cgroup.procs",
@@ -38,8 +38,8 @@ impl Cgroup {
         ] {
             let _ = chown(
                 cgroup.path.join(file),
-                Some(delegate.uid()),
-                Some(delegate.gid()),
+                Some(parent_status.uid()),
+                Some(parent_status.gid()),
             );
         }
         Ok(cgroup)
@@ -67,7 +67,7 @@ impl Cgroup {
             && path.join("cgroup.procs").exists()
     }
 
-    /// Takes charge again of one that was made before a restart.
+    /// Takes ownership of a cgroup that was made before a restart.
     pub fn reclaim(path: PathBuf) -> Cgroup {
         Cgroup { path }
     }
@@ -88,7 +88,7 @@ impl Drop for Cgroup {
     }
 }
 
-/// The name goes on with its owner's process id, which means something only in this PID namespace.
+/// A cgroup's name ends with its owner's process id, which is valid only in one PID namespace.
 fn name_prefix() -> String {
     format!(
         "sandtrail-{}-",
@@ -111,7 +111,8 @@ fn empty_and_remove(path: &Path) {
                 if error.kind() != std::io::ErrorKind::ResourceBusy
                     || Instant::now() > deadline =>
             {
-                return log::warn!("cannot remove the cgroup {}: {error}", path.display());
+                log::warn!("cannot remove the cgroup {}: {error}", path.display());
+                return;
             }
             _ => std::thread::sleep(Duration::from_millis(5)),
         }

@@ -65,17 +65,26 @@ pub fn root() -> Result<PathBuf> {
 /// The folder of a process's cgroup.
 pub fn folder_of(pid: u32) -> Result<PathBuf> {
     let path = membership(pid)?;
-    let mut folders =
-        mounts()?
-            .into_iter()
-            .filter_map(|(folder, cgroup)| match path.strip_prefix(&cgroup) {
-                Ok(below) => (!below.starts_with("..")).then(|| folder.join(below)),
-                Err(_) if cgroup.starts_with("/..") => {
-                    Some(resolve(namespace_top()?, &path)).filter(|it| it.starts_with(folder))
-                }
-                Err(_) => None,
-            });
-    folders.find(|folder| folder.exists()).context(NOT_MOUNTED)
+    for (mount_point, mount_root) in mounts()? {
+        if let Some(folder) = folder_in_mount(&path, &mount_point, &mount_root)
+            && folder.exists()
+        {
+            return Ok(folder);
+        }
+    }
+    anyhow::bail!(NOT_MOUNTED)
+}
+
+/// The folder of the cgroup at `path`, if this mount includes it.
+fn folder_in_mount(path: &Path, mount_point: &Path, mount_root: &str) -> Option<PathBuf> {
+    match path.strip_prefix(mount_root) {
+        Ok(below) if below.starts_with("..") => None,
+        Ok(below) => Some(mount_point.join(below)),
+        Err(_) if mount_root.starts_with("/..") => {
+            Some(resolve(namespace_top()?, path)).filter(|folder| folder.starts_with(mount_point))
+        }
+        Err(_) => None,
+    }
 }
 
 /// The folder of our cgroup namespace's top, in a container that is given the host's mount. The kernel does not name
@@ -99,9 +108,9 @@ fn resolve(top: &Path, path: &Path) -> PathBuf {
     let mut folder = top.to_owned();
     for name in path.iter().skip(1) {
         if name == ".." {
-            _ = folder.pop()
+            folder.pop();
         } else {
-            folder.push(name)
+            folder.push(name);
         }
     }
     folder
@@ -156,7 +165,7 @@ pub fn members(top: &Path) -> Vec<u32> {
 
 fn own_members(folder: &Path) -> Vec<u32> {
     let list = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-    // One from another PID namespace is listed as 0, which to the kernel would mean the writer itself.
+    // A process of another PID namespace is listed as 0, and writing 0 back would move the writer.
     list.lines()
         .filter_map(|pid| pid.parse().ok())
         .filter(|pid| *pid != 0)

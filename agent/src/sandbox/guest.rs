@@ -18,11 +18,15 @@ const VM_RUNTIME_MARKERS: &[&str] = &[
 impl Lack {
     /// What is not seen of a sandbox that `runtime` runs.
     pub fn under(runtime: &str) -> Option<Lack> {
-        (runtime == "kata"
+        let has_own_kernel = runtime == "kata"
             || VM_RUNTIME_MARKERS
                 .iter()
-                .any(|marker| runtime.contains(marker)))
-        .then(|| opaque(runtime))
+                .any(|marker| runtime.contains(marker));
+        if has_own_kernel {
+            Some(opaque(runtime))
+        } else {
+            None
+        }
     }
 
     /// What is not seen of a sandbox in which this happens.

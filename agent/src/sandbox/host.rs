@@ -22,14 +22,21 @@ pub struct Need {
     pub lack: Option<Lack>,
 }
 
-/// In the order in which they are worth mending. `cgroup_of` is the process beneath whose cgroup the run would be.
+/// The requirements, in the order in which to fix them. The run would be beneath the cgroup of the
+/// process `cgroup_of`.
 pub fn needs(cgroup_of: u32) -> Vec<Need> {
-    let need =
-        |name: &'static str, is_privilege: bool, is_met: bool, reason: &str, fix: String| Need {
+    let need = |name, is_privilege, is_met: bool, reason: &str, fix: String| {
+        let lack = if is_met {
+            None
+        } else {
+            Some(no_kernel(reason.to_owned(), Some(fix)))
+        };
+        Need {
             name,
             is_privilege,
-            lack: (!is_met).then(|| no_kernel(reason.to_owned(), Some(fix))),
-        };
+            lack,
+        }
+    };
     if cfg!(not(target_os = "linux")) {
         let fix = "run the agent in a Linux container or VM, with sandtrail there".into();
         return vec![need(
@@ -43,10 +50,20 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
     let cgroup = cgroups::folder_of(cgroup_of);
     let is_writable =
         |folder: &Path| faccessat(AT_FDCWD, folder, AccessFlags::W_OK, AtFlags::AT_EACCESS).is_ok();
-    let (is_root, has_cgroup) = (
-        nix::unistd::geteuid().is_root(),
-        cgroup.as_ref().map_or(true, |folder| is_writable(folder)),
-    );
+    let is_root = nix::unistd::geteuid().is_root();
+    let has_cgroup = cgroup.as_ref().map_or(true, |folder| is_writable(folder));
+    let scope = "`systemd-run --user --scope sandtrail run …`";
+    let capability_fix = if has_cgroup || is_root {
+        capability_fix()
+    } else {
+        format!("{} and then {scope}", capability_fix())
+    };
+    let cgroup_fix = if is_root {
+        let folder = cgroup.as_deref().unwrap_or(Path::new(""));
+        format!("`mount -o remount,rw {}`", folder.display())
+    } else {
+        format!("{}, or {scope}", with_sudo("run …"))
+    };
     vec![
         need(
             "probes in this build",
@@ -60,7 +77,8 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
             false,
             std::fs::metadata(BTF).is_ok_and(|btf| btf.len() > 0),
             "the kernel has no BTF",
-            "boot a kernel built with CONFIG_DEBUG_INFO_BTF, such as Debian's: `sudo apt install linux-image-amd64`"
+            "boot a kernel built with CONFIG_DEBUG_INFO_BTF, such as Debian's: \
+             `sudo apt install linux-image-amd64`"
                 .into(),
         ),
         need(
@@ -75,19 +93,14 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
             true,
             capabilities::may_trace(),
             "CAP_BPF or CAP_PERFMON is missing",
-            capability_fix()
-                + if has_cgroup || is_root { "" } else { " and then `systemd-run --user --scope sandtrail run …`" },
+            capability_fix,
         ),
         need(
             WRITABLE_CGROUP,
             true,
             has_cgroup,
             "the caller's cgroup is not writable",
-            if is_root {
-                format!("`mount -o remount,rw {}`", cgroup.as_deref().unwrap_or(Path::new("")).display())
-            } else {
-                format!("{}, or `systemd-run --user --scope sandtrail run …`", with_sudo("run …"))
-            },
+            cgroup_fix,
         ),
     ]
 }
@@ -109,7 +122,9 @@ pub fn no_kernel(reason: String, fix: Option<String>) -> Lack {
 
 pub fn capability_fix() -> String {
     if nix::unistd::geteuid().is_root() {
-        return "grant them to this container or service: `--cap-add BPF --cap-add PERFMON --cap-add NET_ADMIN`".into();
+        return "grant them to this container or service: \
+                `--cap-add BPF --cap-add PERFMON --cap-add NET_ADMIN`"
+            .into();
     }
     let program = std::env::current_exe().unwrap_or_else(|_| "sandtrail".into());
     format!(
@@ -119,7 +134,7 @@ pub fn capability_fix() -> String {
     )
 }
 
-/// A command to suggest. sudo has a PATH of its own, which lacks the folder that cargo installs to.
+/// A command to suggest. It gives the full path if sandtrail is not on sudo's own PATH.
 pub fn with_sudo(arguments: &str) -> String {
     let is_off_its_path = |program: &PathBuf| {
         !program.starts_with("/usr/bin") && !program.starts_with("/usr/local/bin")
@@ -131,7 +146,7 @@ pub fn with_sudo(arguments: &str) -> String {
     format!("`sudo {} {arguments}`", program.display())
 }
 
-/// Takes all the descriptors that this process is allowed, and says how many that is.
+/// Raises the limit on open descriptors as far as is allowed, and returns it.
 pub fn raise_descriptor_limit() -> u64 {
     let limit = getrlimit(Resource::Nofile);
     // macOS has no hard limit, and refuses a soft one above this.

@@ -1,4 +1,4 @@
-//! The user whose sandbox it is.
+//! The user who owns a sandbox, and acting as that user.
 
 #[cfg(target_os = "linux")]
 use std::ffi::CString;
@@ -71,7 +71,7 @@ impl User {
         ]
     }
 
-    /// Gives up root for good.
+    /// Becomes this user, and gives up root permanently.
     pub fn assume(self) -> Result<()> {
         let changed = self
             .join_groups()
@@ -99,8 +99,8 @@ impl User {
         }
     }
 
-    /// Leaves this thread, for good, with no rights to files but this user's. It stays the collector's, so that the user
-    /// cannot signal it.
+    /// Permanently restricts this thread to this user's file access. Its real uid stays the
+    /// collector's, so that the user cannot signal it.
     #[cfg(target_os = "linux")]
     pub fn restrict_thread(self) -> Result<()> {
         use rustix::thread::{

@@ -22,7 +22,7 @@ impl Ending {
         }
     }
 
-    /// Says why a command did not start, and gives the shell's code for it.
+    /// Logs why a command did not start, and returns the shell's exit code for that.
     pub fn of_failed_start(program: &OsStr, error: &io::Error) -> Ending {
         let is_absent = error.kind() == io::ErrorKind::NotFound;
         let fix = if is_absent {

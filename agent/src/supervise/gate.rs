@@ -43,7 +43,8 @@ pub fn spawn<T: Send>(
             let _ = ours.shutdown(Shutdown::Write);
             (admitted, ours)
         });
-        // It returns only after the exec. It is on this thread, since a child may have asked to end with its parent's.
+        // `spawn` returns only after the exec. It runs on this thread, because the child may have
+        // asked to be killed when the thread that forked it ends.
         let child = command.spawn();
         drop(command);
         match admitting.join().ok().and_then(|(admitted, _)| admitted) {

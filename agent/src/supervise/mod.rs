@@ -1,4 +1,4 @@
-//! Standing between a command and whoever started it, so that neither can tell: signals, job control, exit status.
+//! Running a command transparently: its signals, job control and exit status are passed on.
 
 mod ending;
 pub mod gate;

@@ -25,7 +25,8 @@ pub struct Signals {
     was_interrupted: Cell<bool>,
 }
 
-/// Rust's runtime ignores SIGPIPE before `main`, so what we inherited is noted earlier still.
+/// Rust's runtime ignores SIGPIPE before `main`, so the inherited disposition is recorded before
+/// that.
 static INHERITS_IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
 
 #[expect(unsafe_code)]
@@ -88,8 +89,8 @@ impl Signals {
         let _ = self.original_mask.thread_set_mask();
     }
 
-    /// A script that Ctrl-C reached too goes on with its next command unless this one dies of it. Anyone else gets
-    /// the exit status.
+    /// If Ctrl-C killed the command, and we run in a script, dies of SIGINT too: otherwise the
+    /// script would continue with its next command. Other callers get the exit status.
     pub fn die_if_interrupted(&self, ending: Ending) {
         let is_in_a_script = getpgid(Some(nix::unistd::getppid())) == Ok(getpgrp());
         if matches!(ending, Ending::Killed(libc::SIGINT))
@@ -108,34 +109,50 @@ impl Signals {
     /// Passes signals on to `child` until it ends.
     pub fn wait_for(&self, child: u32, mut witness: Option<Witness>) -> Ending {
         let child = Pid::from_raw(child as i32);
+        let mut was_sent_to_group = |signal| {
+            witness
+                .as_mut()
+                .is_some_and(|witness| witness.was_sent_to_group(signal))
+        };
         loop {
-            while let Some((pid, status)) = reap() {
-                if pid != child {
-                } else if libc::WIFSTOPPED(status) {
-                    stop_as(libc::WSTOPSIG(status));
-                } else if libc::WIFSIGNALED(status) {
-                    // The command can be gone before we have taken our own copy of the signal.
-                    self.was_interrupted.set(
-                        self.was_interrupted.get()
-                            || witness.is_some_and(|mut witness| witness.was_sent_to_group(SIGINT)),
-                    );
-                    return Ending::Killed(libc::WTERMSIG(status));
-                } else {
-                    return Ending::Exited(libc::WEXITSTATUS(status) as u8);
+            if let Some(ending) = check_child(child) {
+                // The command can die before we have received our own copy of the signal.
+                if matches!(ending, Ending::Killed(_)) && !self.was_interrupted.get() {
+                    self.was_interrupted.set(was_sent_to_group(SIGINT));
                 }
+                return ending;
             }
             let signal = self.next();
-            let went_to_group = signal != SIGCHLD
-                && witness
-                    .as_mut()
-                    .is_some_and(|witness| witness.was_sent_to_group(signal));
-            self.was_interrupted
-                .set(self.was_interrupted.get() || (went_to_group && signal == SIGINT));
-            if signal != SIGCHLD && !(went_to_group && getpgid(Some(child)) == Ok(getpgrp())) {
+            if signal == SIGCHLD {
+                continue;
+            }
+            let went_to_group = was_sent_to_group(signal);
+            if went_to_group && signal == SIGINT {
+                self.was_interrupted.set(true);
+            }
+            let has_reached_child = went_to_group && getpgid(Some(child)) == Ok(getpgrp());
+            if !has_reached_child {
                 let _ = kill(child, signal);
             }
         }
     }
+}
+
+/// Reaps children, and returns how `child` ended if it has. If it has stopped, so do we.
+fn check_child(child: Pid) -> Option<Ending> {
+    while let Some((pid, status)) = reap() {
+        if pid != child {
+            continue;
+        }
+        if libc::WIFSTOPPED(status) {
+            stop_as(libc::WSTOPSIG(status));
+        } else if libc::WIFSIGNALED(status) {
+            return Some(Ending::Killed(libc::WTERMSIG(status)));
+        } else {
+            return Some(Ending::Exited(libc::WEXITSTATUS(status) as u8));
+        }
+    }
+    None
 }
 
 /// Any child that has ended or stopped. The raw status is used because `nix` cannot name real-time signals.
@@ -144,7 +161,10 @@ pub fn reap() -> Option<(Pid, i32)> {
     #[expect(unsafe_code)]
     // SAFETY: the kernel writes one integer to `status`.
     let pid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG | libc::WUNTRACED) };
-    (pid > 0).then(|| (Pid::from_raw(pid), status))
+    if pid <= 0 {
+        return None;
+    }
+    Some((Pid::from_raw(pid), status))
 }
 
 /// Stops as the command did, so that the shell sees its job stop.

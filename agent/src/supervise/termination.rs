@@ -1,10 +1,10 @@
-//! Being asked to end.
+//! Waiting for a signal to shut down.
 
 use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGTERM};
 use nix::sys::signal::{SigSet, kill};
 use nix::unistd::Pid;
 
-/// For a server of our own, which ends in order when it is asked to.
+/// Lets one of our own servers shut down cleanly on SIGHUP, SIGINT or SIGTERM.
 pub struct Termination(SigSet);
 
 impl Termination {

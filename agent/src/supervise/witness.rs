@@ -1,4 +1,4 @@
-//! Who a signal was sent to.
+//! Detecting whether a signal was sent to the whole process group.
 
 use std::process::{Child, Command, Stdio};
 
@@ -7,13 +7,13 @@ use nix::sys::signal::Signal::{self, SIGINT, SIGQUIT, SIGTSTP, SIGWINCH};
 use super::signals::is_foreground;
 use crate::sandbox::process;
 
-/// Tells a signal sent to the whole process group, which has reached the command already, from one sent to us alone.
-///
-/// The kernel does not say which it was, so an idle process stands in the group with those signals blocked: what is
-/// pending there went to the group. It is `cat`, so that `pkill sandtrail` passes it by.
+/// Distinguishes a signal sent to the whole process group, which has already reached the command,
+/// from one sent only to us. The kernel does not say which it was, so an idle process waits in the
+/// group with the signals blocked: whatever is pending there went to the group. It is `cat`, so
+/// that `pkill sandtrail` does not hit it.
 pub struct Witness {
     process: Child,
-    /// Signals that an earlier witness saw, and that we have yet to take.
+    /// A bit for each signal that an earlier `cat` received, and that we have not yet handled.
     unhandled: u64,
 }
 
@@ -37,7 +37,7 @@ impl Witness {
             return matches!(signal, SIGINT | SIGQUIT | SIGTSTP | SIGWINCH) && is_foreground();
         };
         let seen = self.unhandled | pending;
-        // Only a new process has nothing pending.
+        // A pending signal cannot be cleared from outside, so replace the process.
         if pending != 0
             && let Some(fresh) = Witness::start()
         {

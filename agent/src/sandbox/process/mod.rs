@@ -72,7 +72,7 @@ pub fn survivor(pid: u32) -> Option<Survivor> {
         })
 }
 
-/// As the process sees them.
+/// The files that a process has open for writing, by their paths as it sees them.
 pub fn files_being_written(pid: u32) -> Vec<PathBuf> {
     let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd"))
         .into_iter()
