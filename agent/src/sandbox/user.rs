@@ -8,6 +8,9 @@ use anyhow::{Context, Result};
 use nix::unistd::{self, Uid};
 use serde::{Deserialize, Serialize};
 
+/// The exit code for sandtrail's own failures.
+const SWITCH_FAILED: i32 = 125;
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct User {
     pub uid: u32,
@@ -117,11 +120,7 @@ impl User {
                     .map(|group| Group::from_raw(group.as_raw()))
                     .collect::<Vec<_>>(),
             )?;
-            self.own_files();
-            anyhow::ensure!(
-                unistd::setfsuid(self.uid.into()).as_raw() == self.uid,
-                "CAP_SETUID is missing"
-            );
+            self.switch_file_identity()?;
         }
         let none = CapabilitySet::empty();
         if self.uid != 0 {
@@ -147,12 +146,102 @@ impl User {
         Ok(())
     }
 
-    /// From now on this thread has this user's rights to files, and makes them as this user.
-    pub fn own_files(self) {
-        #[cfg(target_os = "linux")]
-        let _ = (
-            unistd::setfsgid(self.gid.into()),
-            unistd::setfsuid(self.uid.into()),
+    /// From now on this thread accesses and creates files as this user. If it cannot, this returns
+    /// an error, and the work that needed the switch must not be done.
+    #[cfg(target_os = "linux")]
+    pub fn switch_file_identity(self) -> Result<()> {
+        // Neither call reports failure: each returns the previous id, so the ids are read back.
+        let previous_gid = unistd::setfsgid(self.gid.into());
+        let (_, gid) = file_identity();
+        anyhow::ensure!(
+            gid == self.gid,
+            "cannot access files as the group {}; sandtrail needs CAP_SETGID for that",
+            self.gid
         );
+        unistd::setfsuid(self.uid.into());
+        let (uid, _) = file_identity();
+        if uid != self.uid {
+            unistd::setfsgid(previous_gid);
+            anyhow::ensure!(
+                file_identity().1 == previous_gid.as_raw(),
+                "cannot access files as the user {}, nor return to the group {previous_gid}",
+                self.name()
+            );
+            anyhow::bail!(
+                "cannot access files as the user {}; sandtrail needs CAP_SETUID for that",
+                self.name()
+            );
+        }
+        Ok(())
+    }
+
+    /// Only Linux has a privileged collector.
+    #[cfg(not(target_os = "linux"))]
+    pub fn switch_file_identity(self) -> Result<()> {
+        self.restrict_thread()
+    }
+
+    /// [`User::switch_file_identity`] for a caller that cannot return an error. On failure it ends
+    /// the process, because going on would access files with another user's rights.
+    pub fn own_files(self) {
+        if let Err(error) = self.switch_file_identity() {
+            log::error!("{error:#}");
+            std::process::exit(SWITCH_FAILED);
+        }
+    }
+}
+
+/// The uid and the gid with which this thread accesses files.
+#[cfg(target_os = "linux")]
+fn file_identity() -> (u32, u32) {
+    // An invalid id changes nothing, and the call returns the current one.
+    let uid = unistd::setfsuid(u32::MAX.into());
+    let gid = unistd::setfsgid(u32::MAX.into());
+    (uid.as_raw(), gid.as_raw())
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+    use super::*;
+
+    const OTHER: User = User {
+        uid: 54_321,
+        gid: 54_322,
+    };
+
+    /// Capabilities and the file identity belong to one thread, so other tests are unaffected.
+    fn in_thread_without(dropped: CapabilitySet, test: fn()) {
+        let thread = std::thread::spawn(move || {
+            let mut held = capabilities(None).unwrap();
+            held.effective.remove(dropped);
+            set_capabilities(None, held).unwrap();
+            test();
+        });
+        thread.join().unwrap();
+    }
+
+    #[test]
+    fn a_refused_group_is_an_error_and_changes_nothing() {
+        in_thread_without(CapabilitySet::SETGID, || {
+            let before = file_identity();
+            let error = OTHER.switch_file_identity().unwrap_err();
+            assert!(error.to_string().contains("CAP_SETGID"), "{error}");
+            assert_eq!(file_identity(), before);
+        });
+    }
+
+    #[test]
+    fn a_refused_user_is_an_error_and_restores_the_group() {
+        in_thread_without(CapabilitySet::SETUID, || {
+            let before = file_identity();
+            // Without privileges, only the thread's own group gets as far as the uid.
+            let gid = if before.0 == 0 { OTHER.gid } else { before.1 };
+            let error = User { gid, ..OTHER }.switch_file_identity().unwrap_err();
+            assert!(error.to_string().contains("CAP_SETUID"), "{error}");
+            assert_eq!(file_identity(), before);
+            User::current().switch_file_identity().unwrap();
+        });
     }
 }
