@@ -206,6 +206,10 @@ impl ImportTrail {
 
     pub fn close(mut self) -> Result<Outcome> {
         if let Some(latest) = self.latest {
+            if let Some(gap) = self.renumbering.gap(latest) {
+                self.outcome.count(&gap);
+                self.pending.push(gap);
+            }
             self.mark(Kind::SandboxStop, latest);
         } else if self.is_empty() {
             self.mark(Kind::SandboxStop, self.started);

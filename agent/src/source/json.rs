@@ -74,21 +74,26 @@ impl<'a> Object<'a> {
 
     /// The objects in an array. Of a very long array, only the last are returned.
     pub fn objects(&self, key: &str) -> Vec<Object<'a>> {
+        self.objects_and_skipped(key).0
+    }
+
+    /// [`Object::objects`], and how many items it skipped because the array is too long.
+    pub fn objects_and_skipped(&self, key: &str) -> (Vec<Object<'a>>, usize) {
         let Some(json) = self.raw(key) else {
-            return Vec::new();
+            return (Vec::new(), 0);
         };
         if json.len() <= VALUES_MAX
             && let Ok(objects) = serde_json::from_str(json)
         {
-            return objects;
+            return (objects, 0);
         }
         // The array is long, or some of its items are not objects.
         let items: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
         let skipped = items.len().saturating_sub(MEMBERS_MAX);
-        items[skipped..]
+        let objects = items[skipped..]
             .iter()
-            .filter_map(|item| Object::parse(item.get()))
-            .collect()
+            .filter_map(|item| Object::parse(item.get()));
+        (objects.collect(), skipped)
     }
 
     /// A member as a value. One that is too deep or has too many values is kept as a string.

@@ -11,7 +11,7 @@ use super::content::{self, TextReader};
 use super::feed::{Batch, Checkpoint, Gone, Outlet};
 use super::file::{FileVersion, read_head, version};
 use super::reader::{HEAD_LEN, LogReader, TAIL_LEN};
-use crate::event::{Time, Trust};
+use crate::event::{ProcessId, Time, Trust};
 use crate::hash::fingerprint;
 use crate::source::Claim;
 
@@ -46,6 +46,8 @@ pub struct FollowedLog {
     pub changed: Instant,
     /// The parser may be holding something back.
     pub needs_flush: bool,
+    /// For a discovered log, the process that last opened it.
+    pub writer: Option<ProcessId>,
     reader: LogReader,
     was_empty: bool,
     has_skipped: bool,
@@ -69,6 +71,7 @@ impl FollowedLog {
             version: None,
             changed: Instant::now(),
             needs_flush: true,
+            writer: None,
             reader,
             was_empty: false,
             has_skipped: false,

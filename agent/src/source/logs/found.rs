@@ -64,6 +64,11 @@ impl Found {
         }
     }
 
+    /// The process that opened the log.
+    pub(super) fn writer(&self) -> Option<ProcessId> {
+        self.processes.first().copied()
+    }
+
     /// Opens the log inside its writer's root. The kernel reported the path with every link
     /// resolved, so a link in it was planted since, and is not followed.
     #[cfg(target_os = "linux")]

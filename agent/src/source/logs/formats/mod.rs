@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::event::{Log, Time, Trust};
+use crate::event::{Event, GapReason, Log, Source, Time, Trust};
 use crate::hash::fingerprint;
 use crate::recent::Recent;
 use crate::source::{Claim, RecordId};
@@ -177,6 +177,25 @@ impl ParseOutput {
             ..id
         }
         .to_string()
+    }
+
+    /// Records a gap for what a parser's limit left out of the record that `about` identifies.
+    pub fn report_overflow(&mut self, count: usize, problem: &str, about: &str) {
+        // With an id, importing the log again does not repeat the gap.
+        let log = Log {
+            id: self.id(None, &[problem, about]),
+            ..Log::default()
+        };
+        let gap = Event::gap(
+            self.time,
+            Source::Sandtrail,
+            GapReason::TableFull,
+            Some(count as u64),
+        );
+        let gap = gap
+            .because(problem.to_owned())
+            .with(|detail| detail.log = Some(log));
+        self.claims.push(Claim::new(gap));
     }
 
     pub fn record(&mut self, logged_time: Option<Time>, class: String, about: &[&str]) -> Log {

@@ -5,25 +5,41 @@ use std::io;
 use std::time::Instant;
 
 use super::{LogCandidate, Tailer};
-use crate::event::Time;
-use crate::source::feed::Checkpoint;
-use crate::source::logs::file::{inode, read_head};
+use crate::event::{Event, GapReason, Source, Time};
+use crate::sandbox::process;
+use crate::source::feed::{Checkpoint, Gone};
+use crate::source::logs::file::{inode, read_head, version};
 use crate::source::logs::followed::{ContentMatch, FollowedLog};
 
 pub(super) const OPEN_MAX: usize = 32;
 pub(super) const LOGS_MAX: usize = 4096;
 
 impl Tailer {
-    /// Gives a file to the log that it holds, and returns that log's index.
-    pub(super) fn attach(&mut self, candidate: &LogCandidate, file: File) -> io::Result<usize> {
-        let inode = Some(inode(&file.metadata()?));
-        let index = match self
+    /// Gives a file to the log that it holds, and returns that log's index. If there is no room for
+    /// another log, it records a gap and returns `None`.
+    pub(super) fn attach(
+        &mut self,
+        candidate: &LogCandidate,
+        file: File,
+    ) -> Result<Option<usize>, Gone> {
+        let status = match file.metadata() {
+            Ok(status) => status,
+            Err(error) => {
+                self.report_unreadable(candidate.path.clone(), None, &error)?;
+                return Ok(None);
+            }
+        };
+        let inode = Some(inode(&status));
+        let known = self
             .logs
             .iter()
-            .position(|log| log.checkpoint.inode == inode)
-        {
-            Some(index) => index,
-            None => self.find_or_add_log(candidate, &file)?,
+            .position(|log| log.checkpoint.inode == inode);
+        let index = match known.map_or_else(|| self.find_or_add_log(candidate, &file), Ok) {
+            Ok(index) => index,
+            Err(error) => {
+                self.report_unreadable(candidate.path.clone(), Some(version(&status)), &error)?;
+                return Ok(None);
+            }
         };
         let log = &mut self.logs[index];
         log.checkpoint.inode = inode;
@@ -31,23 +47,43 @@ impl Tailer {
         log.file = Some(file);
         log.version = None;
         log.changed = Instant::now();
-        self.close_excess_file();
-        Ok(index)
+        self.close_excess_file()?;
+        Ok(Some(index))
     }
 
     /// If too many files are open, closes the one that has been idle longest.
-    fn close_excess_file(&mut self) {
+    fn close_excess_file(&mut self) -> Result<(), Gone> {
         let open: Vec<_> = self
             .logs
             .iter_mut()
             .filter(|log| log.file.is_some())
             .collect();
         if open.len() <= OPEN_MAX {
-            return;
+            return Ok(());
         }
-        if let Some(log) = open.into_iter().min_by_key(|log| log.changed) {
-            log.file = None;
+        let Some(log) = open.into_iter().min_by_key(|log| log.changed) else {
+            return Ok(());
+        };
+        // A scan reopens a log that matches a glob. A discovered log is reopened only when its
+        // writer opens it again, which a writer that holds it open never does.
+        if let Some(writer) = log.writer {
+            let is_held_open = process::files_being_written(writer.pid).contains(&log.path());
+            log.read_all(&self.outlet, false)?;
+            if is_held_open {
+                let gap = Event::gap(
+                    Time::now(),
+                    Source::Sandtrail,
+                    GapReason::TableFull,
+                    Some(1),
+                );
+                self.outlet.tell(gap.because(format!(
+                    "over {OPEN_MAX} logs are open, so {} is no longer followed",
+                    log.checkpoint.path
+                )))?;
+            }
         }
+        log.file = None;
+        Ok(())
     }
 
     fn find_or_add_log(&mut self, candidate: &LogCandidate, file: &File) -> io::Result<usize> {

@@ -4,6 +4,8 @@
 mod attach;
 mod rotation;
 mod scan;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 
 use std::fs::File;
 use std::io;
@@ -107,7 +109,7 @@ impl Tailer {
         if self.task.from_now {
             let listed = self.list();
             let is_in_time = first_scan_done.send(()).is_ok();
-            self.skip_existing_content(listed, is_in_time);
+            self.skip_existing_content(listed, is_in_time)?;
         }
         loop {
             let has_more = self.poll()?;
@@ -223,7 +225,7 @@ impl Tailer {
                 let Some(file) = file else {
                     return Ok(false);
                 };
-                Ok(self.attach(&candidate, file).is_ok())
+                Ok(self.attach(&candidate, file)?.is_some())
             }
         }
     }
@@ -236,7 +238,8 @@ impl Tailer {
         };
         match found.open() {
             Ok(file) => {
-                if let Ok(index) = self.attach(&candidate, file) {
+                if let Some(index) = self.attach(&candidate, file)? {
+                    self.logs[index].writer = found.writer();
                     self.read(index)?;
                 }
                 Ok(())

@@ -100,7 +100,7 @@ impl Tailer {
             let Ok(file) = open(path) else {
                 continue;
             };
-            if let Ok(index) = self.attach(&candidate, file) {
+            if let Some(index) = self.attach(&candidate, file)? {
                 self.logs[index].read_all(&self.outlet, false)?;
             }
         }

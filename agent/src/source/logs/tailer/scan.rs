@@ -52,7 +52,11 @@ impl Tailer {
 
     /// Starts each named log at its present end. `is_in_time` says that the sizes in `listed`
     /// were taken before the command started.
-    pub(super) fn skip_existing_content(&mut self, listed: ListedFiles, is_in_time: bool) {
+    pub(super) fn skip_existing_content(
+        &mut self,
+        listed: ListedFiles,
+        is_in_time: bool,
+    ) -> Result<(), Gone> {
         for (candidate, status) in listed {
             if !candidate.is_named {
                 continue;
@@ -63,7 +67,7 @@ impl Tailer {
             if !content::is_plain(&file) {
                 self.unreadable
                     .insert(candidate.path, Some(version(&status)));
-            } else if let Ok(index) = self.attach(&candidate, file) {
+            } else if let Some(index) = self.attach(&candidate, file)? {
                 let log = &mut self.logs[index];
                 // Without a reliable size, only the records' times tell what is new.
                 if !is_in_time || log.skip_to(status.len()).is_err() {
@@ -71,6 +75,7 @@ impl Tailer {
                 }
             }
         }
+        Ok(())
     }
 
     /// Returns whether it opened any file.
@@ -112,10 +117,12 @@ impl Tailer {
                     while self.read(index)? {}
                 }
             }
-            match open(&candidate.path).and_then(|file| self.attach(&candidate, file)) {
-                Ok(index) => {
-                    has_opened = true;
-                    while self.read(index)? {}
+            match open(&candidate.path) {
+                Ok(file) => {
+                    if let Some(index) = self.attach(&candidate, file)? {
+                        has_opened = true;
+                        while self.read(index)? {}
+                    }
                 }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) => self.report_unreadable(candidate.path, current, &error)?,

@@ -187,8 +187,7 @@ impl ClaudeCodeParser {
         out: &mut ParseOutput,
     ) -> Vec<Arc<str>> {
         let mut calls = Vec::new();
-        for block in message
-            .objects("content")
+        for block in content_blocks(record, message, out)
             .iter()
             .filter(|block| block.is("type", "tool_use"))
         {
@@ -235,7 +234,7 @@ impl ClaudeCodeParser {
 
     fn results(&mut self, record: &Object, time: Time, out: &mut ParseOutput) {
         let message = record.object("message");
-        let blocks = message.objects("content");
+        let blocks = content_blocks(record, &message, out);
         if self.task.is_none() && subagent_fingerprint(record).is_some() {
             let task = message
                 .text("content")
@@ -284,6 +283,19 @@ impl PendingReply {
             self.inference,
         )
     }
+}
+
+fn content_blocks<'a>(
+    record: &Object,
+    message: &Object<'a>,
+    out: &mut ParseOutput,
+) -> Vec<Object<'a>> {
+    let (blocks, skipped) = message.objects_and_skipped("content");
+    if skipped > 0 {
+        let problem = "a message has too many blocks, so its first ones were not read";
+        out.report_overflow(skipped, problem, record.raw("uuid").unwrap_or_default());
+    }
+    blocks
 }
 
 fn subagent_fingerprint(record: &Object) -> Option<u64> {

@@ -48,3 +48,15 @@ fn the_mixed_replies_of_old_subagents_are_kept_apart() {
         ["inference.end a 5", "inference.end b 7"]
     );
 }
+
+#[test]
+fn blocks_beyond_the_limit_are_a_gap() {
+    let blocks = [r#"{"type":"text"}"#; 8192 + 3].join(",");
+    for role in ["user", "assistant"] {
+        let log = format!(r#"{{"type":"{role}","message":{{"content":[{blocks}]}}}}"#);
+        assert_eq!(
+            read("claude-code", &log, &["gap.reason", "gap.count"]),
+            ["gap table_full 3"]
+        );
+    }
+}

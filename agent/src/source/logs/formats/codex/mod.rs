@@ -137,7 +137,7 @@ impl CodexParser {
         } else {
             let tool = Tool {
                 arguments,
-                ..self.start_call(call, item)
+                ..self.start_call(call, item, out)
             };
             Claim::tool(time, Kind::ToolStart, Source::Codex, tool)
         };
@@ -145,17 +145,25 @@ impl CodexParser {
         ParsedLine::Record
     }
 
-    fn start_call(&mut self, call: Arc<str>, item: &Object) -> Tool {
+    fn start_call(&mut self, call: Arc<str>, item: &Object, out: &mut ParseOutput) -> Tool {
         if self.calls.len() < CALLS_MAX {
             self.calls.push(head(&call, NAME_MAX).into());
+        } else if self.origin.is_some() {
+            // The oldest transcripts record no requests, so there is no link to lose.
+            let problem = "a reply made too many calls, so one is not linked to its request";
+            out.report_overflow(1, problem, &call);
         }
         let name = item.text("name").unwrap_or("shell".into());
         if name == "exec"
             && let Some(script) = item.text("input")
-            && self.scripts.len() < SCRIPTS_MAX
         {
-            self.scripts
-                .push((head(&call, NAME_MAX).into(), command_fingerprints(&script)));
+            if self.scripts.len() < SCRIPTS_MAX {
+                self.scripts
+                    .push((head(&call, NAME_MAX).into(), command_fingerprints(&script)));
+            } else {
+                let problem = "too many scripts are running, so one is not linked to its commands";
+                out.report_overflow(1, problem, &call);
+            }
         }
         let namespace = item.text("namespace").unwrap_or_default();
         let server = server_of(&namespace).or_else(|| server_of(&name));

@@ -76,3 +76,18 @@ fn the_status_is_read_from_each_kind_of_output() {
         );
     }
 }
+
+#[test]
+fn calls_and_scripts_beyond_their_limits_are_gaps() {
+    for (name, limit) in [("patch", super::CALLS_MAX), ("exec", super::SCRIPTS_MAX)] {
+        let mut log = vec![r#"{"type":"session_meta","payload":{"id":"s"}}"#.to_owned()];
+        for id in 0..=limit {
+            log.push(format!(
+                r#"{{"type":"custom_tool_call","call_id":"{id}","name":"{name}","input":""}}"#
+            ));
+        }
+        let mut events = read("codex", &log.join("\n"), &["gap.reason"]);
+        events.retain(|event| event != "tool.start");
+        assert_eq!(events, ["gap table_full"], "{name}");
+    }
+}

@@ -82,3 +82,13 @@ fn watch_events_take_the_nearest_type() {
     ];
     assert_eq!(read("darkshell", log, &fields), expected);
 }
+
+#[test]
+fn a_command_that_is_cut_is_flagged() {
+    let command = "x".repeat(200_000);
+    let log = format!(r#"{{"kind":"command_executed","command":"{command}"}}"#);
+    assert_eq!(
+        read("darkshell", &log, &["process.truncated"]),
+        ["process.exec true"]
+    );
+}

@@ -20,7 +20,7 @@ impl DarkShellRecord<'_> {
         match &*kind {
             "mcp_tool_call" | "mcp" => self.call(WATCH_IDS, None),
             "inference" => self.inference(),
-            "command_executed" => self.command(&text("command").unwrap_or_default()),
+            "command_executed" => self.command(&self.text(&["command"]).unwrap_or_default()),
             "file_changed" => self.file_change(&text("path").unwrap_or_default(), text("process")),
             "network_request" | "policy_decision" => self.policy_decision(&kind),
             "sandbox_state_change" => self.push_with_id(
@@ -49,10 +49,12 @@ impl DarkShellRecord<'_> {
         }
     }
 
-    fn command(&mut self, command: &str) -> ParsedLine {
+    fn command(&mut self, whole: &str) -> ParsedLine {
+        let command = head(whole, TEXT_MAX);
         let argv = shlex::split(command).unwrap_or_else(|| vec![command.to_owned()]);
         let process = Some(Arc::new(Process {
             argv: Some(argv),
+            truncated: command.len() < whole.len(),
             ..Process::default()
         }));
         let exit = self

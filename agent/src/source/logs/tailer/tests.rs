@@ -1,0 +1,77 @@
+//! Tests that the tailer's limits leave gaps.
+
+use std::path::Path;
+
+use super::attach::{LOGS_MAX, OPEN_MAX};
+use super::*;
+use crate::bell::Bell;
+use crate::event::Process;
+use crate::sandbox::process;
+
+/// The reasons of the gaps that a tailer records in this scenario.
+fn gaps_in(scenario: fn(&mut Tailer, &Path)) -> Vec<GapReason> {
+    let mut feed = Feed::start(Bell::new().unwrap().rope, move |outlet| {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().canonicalize().unwrap();
+        scenario(&mut Tailer::new(Task::default(), outlet), &path);
+        Ok(())
+    });
+    let mut reasons = Vec::new();
+    while !feed.has_ended {
+        for claim in feed.take().unwrap_or_default().claims {
+            reasons.extend(claim.event.detail().gap.as_ref().map(|gap| gap.reason));
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    reasons
+}
+
+/// Creates a log, and gives it to the tailer as one that this process writes.
+fn discover(tailer: &mut Tailer, folder: &Path, number: usize) -> File {
+    let path = folder.join(number.to_string());
+    let file = File::create(&path).unwrap();
+    let writer = Process {
+        id: process::id(std::process::id()).unwrap(),
+        uid: Some(User::current().uid),
+        ..Process::default()
+    };
+    let found = Found::hunch(&path, Format::named("codex").unwrap(), &writer);
+    assert!(tailer.open_found(&found).is_ok());
+    file
+}
+
+#[test]
+fn a_discovered_log_that_does_not_fit_is_a_gap() {
+    let gaps = gaps_in(|tailer, folder| {
+        let checkpoint = Checkpoint {
+            inode: Some((0, 0)),
+            ..Checkpoint::default()
+        };
+        let format = Format::named("codex").unwrap();
+        tailer.logs.resize_with(LOGS_MAX, || {
+            FollowedLog::new(checkpoint.clone(), format, Trust::Sandbox)
+        });
+        discover(tailer, folder, 0);
+    });
+    assert_eq!(gaps, [GapReason::LogUnread]);
+}
+
+#[test]
+fn closing_a_log_that_its_writer_holds_open_is_a_gap() {
+    let gaps = gaps_in(|tailer, folder| {
+        let _held: Vec<File> = (0..=OPEN_MAX)
+            .map(|number| discover(tailer, folder, number))
+            .collect();
+    });
+    assert_eq!(gaps, [GapReason::TableFull]);
+}
+
+#[test]
+fn closing_a_log_that_its_writer_has_closed_is_no_gap() {
+    let gaps = gaps_in(|tailer, folder| {
+        for number in 0..=OPEN_MAX {
+            discover(tailer, folder, number);
+        }
+    });
+    assert_eq!(gaps, []);
+}
