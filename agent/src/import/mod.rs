@@ -27,7 +27,8 @@ pub struct Destination {
     pub folder: DataFolder,
     /// Everything goes to the one trail of this name.
     pub name: Option<String>,
-    /// The files and folders that were given. The first names the trail of records that name no sandbox.
+    /// The files and folders that were given. The first names the trail of records that name no
+    /// sandbox.
     pub origins: Vec<PathBuf>,
 }
 
@@ -94,8 +95,8 @@ impl Importer<'_> {
             Entry::Vacant(entry) => {
                 ensure!(
                     !is_full,
-                    "the logs name over {TRAILS_MAX} sandboxes; import fewer at once, or all into one \
-                     with --name"
+                    "the logs name over {TRAILS_MAX} sandboxes; import fewer at once, or all \
+                     into one with --name"
                 );
                 let trail = ImportTrail::open(
                     &self.destination.folder,

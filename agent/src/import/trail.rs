@@ -170,7 +170,8 @@ impl ImportTrail {
         self.next_seq == 1
     }
 
-    /// sandtrail's own start and stop lines are not copied, but give the time span and the coverage.
+    /// sandtrail's own start and stop lines are not copied, but give the time span and the
+    /// coverage.
     fn apply_sandbox_event(&mut self, event: Event) {
         self.latest = self.latest.map(|latest| latest.max(event.time));
         if self.keeps_coverage

@@ -13,7 +13,8 @@ use crate::event::ProcessId;
 /// How long processes that fork, or are slow to die, can hold up a cgroup's removal.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A cgroup that this process made. Dropping it sends whatever is left inside back to its parent, and removes it.
+/// A cgroup that this process made. Dropping it sends whatever is left inside back to its parent,
+/// and removes it.
 pub struct Cgroup {
     path: PathBuf,
 }

@@ -11,8 +11,8 @@ use procfs::process::Process;
 
 const NOT_MOUNTED: &str = "cgroup v2 is not mounted";
 
-/// Each mount's folder, and the cgroup that it shows, which is `/..` or the like if that is above our namespace's top.
-/// One that is hidden under another is left out.
+/// Each mount's folder, and the cgroup that it shows, which is `/..` or the like if that is above
+/// our namespace's top. One that is hidden under another is left out.
 #[cfg(target_os = "linux")]
 fn mounts() -> Result<Vec<(PathBuf, String)>> {
     let mounts = Process::myself()?.mountinfo()?.into_iter().rev();
@@ -87,8 +87,9 @@ fn folder_in_mount(path: &Path, mount_point: &Path, mount_root: &str) -> Option<
     }
 }
 
-/// The folder of our cgroup namespace's top, in a container that is given the host's mount. The kernel does not name
-/// the cgroups on the way there, so this looks for the one that lists this process.
+/// The folder of our cgroup namespace's top, in a container that is given the host's mount. The
+/// kernel does not name the cgroups on the way there, so this looks for the one that lists this
+/// process.
 fn namespace_top() -> Option<&'static Path> {
     static TOP: OnceLock<Option<PathBuf>> = OnceLock::new();
     let search = || {
@@ -121,7 +122,8 @@ pub fn id(folder: &Path) -> Option<u64> {
     fs::metadata(folder).ok().map(|status| status.ino())
 }
 
-/// Who could have made a cgroup: its parent's owner, or that of the nearest ancestor that is still there.
+/// Who could have made a cgroup: its parent's owner, or that of the nearest ancestor that is still
+/// there.
 pub fn maker(folder: &Path) -> u32 {
     folder
         .ancestors()

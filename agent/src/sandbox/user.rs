@@ -43,7 +43,10 @@ impl User {
             uid: id("SUDO_UID")?,
             gid: id("SUDO_GID")?,
         };
-        (unistd::getuid().is_root() && user.uid != 0).then_some(user)
+        if !unistd::getuid().is_root() || user.uid == 0 {
+            return None;
+        }
+        Some(user)
     }
 
     fn entry(self) -> Option<unistd::User> {

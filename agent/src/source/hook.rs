@@ -22,7 +22,8 @@ const INPUT_MAX: u64 = 64 << 20;
 /// The longest that a collector can hold the agent up.
 const REPORT_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// Reads a hook's input. Returns `None` if it is not about a tool call, and a gap if it is malformed.
+/// Reads a hook's input. Returns `None` if it is not about a tool call, and a gap if it is
+/// malformed.
 pub fn read(mut input: impl Read) -> Option<Claim> {
     let mut bytes = Vec::new();
     let _ = input.by_ref().take(INPUT_MAX).read_to_end(&mut bytes);

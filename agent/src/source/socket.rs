@@ -49,7 +49,8 @@ pub fn hang_up(stream: &UnixStream, deadline: Instant) -> io::Result<()> {
     Ok(())
 }
 
-/// Where a daemon listens. The ingest socket is alone in its folder, so that the folder can be mounted into containers.
+/// Where a daemon listens. The ingest socket is alone in its folder, so that the folder can be
+/// mounted into containers.
 pub struct DaemonPaths {
     /// The topmost folder that is sandtrail's own.
     pub top: PathBuf,

@@ -10,7 +10,8 @@ use std::thread;
 
 use anyhow::{Context, Result};
 
-/// Forks `command`, calls `admit` with its pid, and lets it exec only if that succeeds. The inner result is the exec's.
+/// Forks `command`, calls `admit` with its pid, and lets it exec only if that succeeds. The inner
+/// result is the exec's.
 pub fn spawn<T: Send>(
     mut command: Command,
     admit: impl FnOnce(u32) -> Result<T> + Send,
@@ -18,8 +19,9 @@ pub fn spawn<T: Send>(
     let (mut ours, theirs) = UnixStream::pair()?;
     let inherited = ours.as_raw_fd();
     #[expect(unsafe_code)]
-    // SAFETY: the child only closes, writes and reads, which are async-signal-safe and allocate nothing. The descriptor
-    // that it closes is its own copy of our end, which would otherwise keep it waiting if we died.
+    // SAFETY: the child only closes, writes and reads, which are async-signal-safe and allocate
+    // nothing. The descriptor that it closes is its own copy of our end, which would otherwise keep
+    // it waiting if we died.
     unsafe {
         command.pre_exec(move || {
             libc::close(inherited);

@@ -16,7 +16,8 @@ const FORWARDED: [Signal; 12] = [
     SIGTTIN, SIGTTOU,
 ];
 
-/// Signals are blocked and waited for, never handled, so the command inherits exactly the dispositions that we did.
+/// Signals are blocked and waited for, never handled, so the command inherits exactly the
+/// dispositions that we did.
 pub struct Signals {
     blocked: SigSet,
     original_mask: SigSet,
@@ -35,7 +36,8 @@ static INHERITS_IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
 #[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func"))]
 static RECORD_INHERITED_SIGPIPE: extern "C" fn() = {
     extern "C" fn record() {
-        // SAFETY: no handler is installed, and the runtime is about to ignore the signal in any case.
+        // SAFETY: no handler is installed, and the runtime is about to ignore the signal in any
+        // case.
         let inherited = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
         INHERITS_IGNORED_SIGPIPE.store(inherited == libc::SIG_IGN, Ordering::Relaxed);
     }
@@ -48,13 +50,15 @@ impl Signals {
         let blocked: SigSet = FORWARDED.into_iter().chain([SIGCHLD]).collect();
         let original_mask = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         #[expect(unsafe_code)]
-        // SAFETY: the default action runs no code of ours. If SIGCHLD stayed ignored, there would be no status to wait for.
+        // SAFETY: the default action runs no code of ours. If SIGCHLD stayed ignored, there would
+        // be no status to wait for.
         let original_sigchld = unsafe { signal(SIGCHLD, SigHandler::SigDfl) }?;
         #[cfg(target_os = "macos")]
         for ignored_by_default in [SIGCHLD, SIGCONT, SIGWINCH] {
             extern "C" fn do_nothing(_: i32) {}
             #[expect(unsafe_code)]
-            // SAFETY: the handler does nothing. Without one, macOS drops these signals even while they are blocked.
+            // SAFETY: the handler does nothing. Without one, macOS drops these signals even while
+            // they are blocked.
             unsafe { signal(ignored_by_default, SigHandler::Handler(do_nothing)) }?;
         }
         Ok(Signals {
@@ -74,7 +78,8 @@ impl Signals {
             SigHandler::SigDfl
         };
         #[expect(unsafe_code)]
-        // SAFETY: these calls are async-signal-safe, and an inherited disposition is never a handler.
+        // SAFETY: these calls are async-signal-safe, and an inherited disposition is never a
+        // handler.
         unsafe {
             command.pre_exec(move || {
                 Ok(signal(SIGCHLD, sigchld)
@@ -155,7 +160,8 @@ fn check_child(child: Pid) -> Option<Ending> {
     None
 }
 
-/// Any child that has ended or stopped. The raw status is used because `nix` cannot name real-time signals.
+/// Any child that has ended or stopped. The raw status is used because `nix` cannot name real-time
+/// signals.
 pub fn reap() -> Option<(Pid, i32)> {
     let mut status = 0;
     #[expect(unsafe_code)]
@@ -172,7 +178,8 @@ fn stop_as(number: i32) {
     let Ok(signal) = Signal::try_from(number) else {
         return;
     };
-    // With no shell to continue the job, whoever stopped the command will continue only the command.
+    // With no shell to continue the job, whoever stopped the command will continue only the
+    // command.
     if signal != SIGSTOP || is_foreground() {
         let only = SigSet::from(signal);
         let _ = raise(signal)

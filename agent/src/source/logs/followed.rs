@@ -188,7 +188,8 @@ impl FollowedLog {
             }
         }
         start.truncate(first.min(HEAD_LEN as u64) as usize);
-        // A compressed file that is still being written ends in an error, and is read again when it has grown.
+        // A compressed file that is still being written ends in an error, and is read again when it
+        // has grown.
         let Ok((tail, mut text)) = read_tail(file, first) else {
             return Ok(ReadOutcome::CaughtUp);
         };

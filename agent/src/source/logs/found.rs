@@ -43,7 +43,8 @@ impl Found {
         }
     }
 
-    /// The logs that a kernel event shows to be written: by an open, or by a process that has them open already.
+    /// The logs that a kernel event shows to be written: by an open, or by a process that has them
+    /// open already.
     pub fn shown_by(event: &Event) -> Vec<Found> {
         let Some(process) = event.process.as_deref() else {
             return Vec::new();

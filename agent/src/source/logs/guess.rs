@@ -131,7 +131,8 @@ impl Guess {
             };
             state.has_warned = true;
             state.warning = Some(format!(
-                "two conversations fit this run's folder and time, so {consequence}: {}. `sandtrail import` reads the right one",
+                "two conversations fit this run's folder and time, so {consequence}: {}. \
+                 `sandtrail import` reads the right one",
                 names.join(", ")
             ));
         }

@@ -142,7 +142,8 @@ impl Fixture {
     }
 }
 
-/// Every line must come once, whether the tailer is running during the rotation or is started after it.
+/// Every line must come once, whether the tailer is running during the rotation or is started after
+/// it.
 #[track_caller]
 fn check(globs: &[&'static str], rotate: fn(&mut Fixture)) {
     for (glob, is_running) in globs

@@ -35,7 +35,8 @@ impl Tailer {
         Ok(())
     }
 
-    /// A log is no longer in its file. Reads its last lines from a neighbouring file, if any has them.
+    /// A log is no longer in its file. Reads its last lines from a neighbouring file, if any has
+    /// them.
     pub(super) fn find_rotated_file(&mut self, index: usize, was_open: bool) -> Result<(), Gone> {
         let neighbours = self.neighbours(index);
         let log = &mut self.logs[index];

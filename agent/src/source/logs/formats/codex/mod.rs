@@ -52,7 +52,8 @@ pub struct CodexParser {
     reply: Option<String>,
     /// The calls made since the last request was counted.
     calls: Vec<Arc<str>>,
-    /// In code mode: the open calls that run a script, each with fingerprints of the commands that it spells out.
+    /// In code mode: the open calls that run a script, each with fingerprints of the commands that
+    /// it spells out.
     scripts: Vec<(Arc<str>, Vec<u64>)>,
 }
 
