@@ -1,4 +1,5 @@
-//! An event in OCSF 1.8. What has no place there, its cause above all, is under `unmapped.sandtrail`.
+//! An event in OCSF 1.8. What has no place there, its cause above all, is under
+//! `unmapped.sandtrail`.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -340,7 +341,9 @@ fn endpoint_object(net: &Net) -> Value {
 fn drop_nulls(json: &mut Value) {
     if let Value::Object(members) = json {
         members.retain(|_, member| !member.is_null());
-        members.values_mut().for_each(drop_nulls);
+        for member in members.values_mut() {
+            drop_nulls(member);
+        }
     }
 }
 
@@ -353,9 +356,11 @@ fn shorten(json: &mut Value, limit: usize) {
                 shorten(item, limit);
             }
         }
-        Value::Object(members) => members
-            .values_mut()
-            .for_each(|member| shorten(member, limit)),
+        Value::Object(members) => {
+            for member in members.values_mut() {
+                shorten(member, limit);
+            }
+        }
         _ => {}
     }
 }

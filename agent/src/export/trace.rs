@@ -1,6 +1,7 @@
 //! Builds one trace for each turn: a model request, the calls that it asked for, their commands.
 //!
-//! Ids are derived from the trail's, so logs and spans agree, and a span that is resent is the same.
+//! Ids are derived from the trail's, so logs and spans agree, and a span that is resent is the
+//! same.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

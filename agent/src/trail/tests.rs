@@ -52,9 +52,9 @@ fn events_come_back_as_they_went_in() {
     let folder = tempfile::tempdir().unwrap();
     let mut writer = writer(&folder);
     let events: Vec<Event> = (0..5000).map(|time| open(time, time as u32 % 3)).collect();
-    events
-        .chunks(70)
-        .for_each(|batch| writer.append(batch).unwrap());
+    for batch in events.chunks(70) {
+        writer.append(batch).unwrap();
+    }
     let path = writer.path().to_owned();
     assert!(Reader::open(&path).unwrap().is_live());
     writer.seal().unwrap();

@@ -190,7 +190,8 @@ impl Writer {
         })
     }
 
-    /// Removes the oldest segment if it ended before `before`, and stores a gap that says so. Returns whether it did.
+    /// Removes the oldest segment if it ended before `before`, and stores a gap that says so.
+    /// Returns whether it did.
     pub fn trim(&mut self, before: Time, now: Time) -> Result<bool> {
         self.with_connection(|writer, connection| {
             connection.execute_batch("BEGIN")?;

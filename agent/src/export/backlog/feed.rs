@@ -166,7 +166,8 @@ mod tests {
     use crate::event::{Event, Kind, Source, Tool};
     use crate::trail::{ROWS_DECODED, Writer};
 
-    /// Exports complete trails of `events` events each. Returns how many rows that decoded per event.
+    /// Exports complete trails of `events` events each. Returns how many rows that decoded per
+    /// event.
     fn rows_decoded_per_event(trails: u64, events: u64) -> u64 {
         let folder = tempfile::tempdir().unwrap();
         let shared = Arc::new(BacklogState::default());

@@ -13,7 +13,8 @@ use crate::event::{Cause, Event, Kind, Process, Sandbox, Severity};
 use crate::export::{ExportRecord, SendOutcome, Sink, fill_batch, severity};
 use crate::view;
 
-/// Loki refuses a record whose attributes pass 64 KB, so a long argv or long arguments are cut to this.
+/// Loki refuses a record whose attributes pass 64 KB, so a long argv or long arguments are cut to
+/// this.
 const ATTRIBUTE_MAX: usize = 16 * 1024;
 const BODY_MAX: usize = 1024;
 const CACHED_OBJECTS_MAX: usize = 8;

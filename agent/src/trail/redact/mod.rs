@@ -155,7 +155,8 @@ pub fn sandbox(sandbox: &Sandbox) -> serde_json::Result<Sandbox> {
     serde_json::from_value(scope.to_json("sandbox", sandbox)?)
 }
 
-/// Visits each string, keys included, with the secrets that the patterns or its key show it to hold.
+/// Visits each string, keys included, with the secrets that the patterns or its key show it to
+/// hold.
 fn scan_json(
     value: &mut Value,
     is_secret: bool,

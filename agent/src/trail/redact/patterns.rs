@@ -262,7 +262,8 @@ pub fn in_argument(argv: &[String], index: usize) -> Vec<Range<usize>> {
     found
 }
 
-/// A token that is split between two arguments: where it starts in the first, and ends in the second.
+/// A token that is split between two arguments: where it starts in the first, and ends in the
+/// second.
 fn split_token(first: &str, second: &str) -> Option<(usize, usize)> {
     const LOOK_BACK: usize = 256;
     // A flag, a word or a file name after a token is no part of it.
@@ -328,7 +329,8 @@ pub fn is_secret_name(name: &str) -> bool {
     looks_secret && !is_working_folder && !is_switch
 }
 
-/// `$NAME`, `${…}` and `$(…)` say where a secret comes from, which is worth keeping; `{` and `[` start a structure.
+/// `$NAME`, `${…}` and `$(…)` say where a secret comes from, which is worth keeping; `{` and `[`
+/// start a structure.
 fn is_reference(value: &str) -> bool {
     let after_dollar = value.trim_start_matches(['"', '\\']).strip_prefix('$');
     value.starts_with(['{', '['])
