@@ -54,14 +54,14 @@ const ENTRY_KEYS: [(&str, &[&str]); 2] = [
 #[serde(default)]
 pub struct Config {
     pub data_dir: Option<PathBuf>,
-    pub daemon: Daemon,
+    pub daemon: DaemonConfig,
     pub findings: Settings,
-    pub retention: Retention,
+    pub retention: RetentionConfig,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
-pub struct Daemon {
+pub struct DaemonConfig {
     pub cgroups: Vec<String>,
     pub runtime_sockets: Vec<PathBuf>,
     pub labels: Vec<String>,
@@ -69,7 +69,7 @@ pub struct Daemon {
     pub logs: Vec<LogSpec>,
     pub exports: Vec<crate::export::Target>,
     pub baseline: Option<PathBuf>,
-    pub probes: Probes,
+    pub probes: ProbeMode,
     pub require_kernel: bool,
     /// The group whose members may read every trail.
     pub readers: Option<String>,
@@ -79,7 +79,7 @@ pub struct Daemon {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum Probes {
+pub enum ProbeMode {
     /// If it can be done
     #[default]
     Auto,
@@ -89,7 +89,7 @@ pub enum Probes {
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default)]
-pub struct Retention {
+pub struct RetentionConfig {
     #[serde(deserialize_with = "age")]
     pub max_age: Duration,
     #[serde(deserialize_with = "size")]
@@ -98,8 +98,8 @@ pub struct Retention {
     pub max_total_size: u64,
 }
 
-impl Default for Daemon {
-    fn default() -> Daemon {
+impl Default for DaemonConfig {
+    fn default() -> DaemonConfig {
         let (
             cgroups,
             runtime_sockets,
@@ -110,7 +110,7 @@ impl Default for Daemon {
             require_kernel,
             readers,
         ) = Default::default();
-        Daemon {
+        DaemonConfig {
             cgroups,
             runtime_sockets,
             labels,
@@ -126,9 +126,9 @@ impl Default for Daemon {
     }
 }
 
-impl Default for Retention {
-    fn default() -> Retention {
-        Retention {
+impl Default for RetentionConfig {
+    fn default() -> RetentionConfig {
+        RetentionConfig {
             max_age: Duration::from_hours(30 * 24),
             max_sandbox_size: 1 << 30,
             max_total_size: 10 << 30,
@@ -154,7 +154,7 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<(Config, Vec<String>)> {
-        let table = versioned(text, VERSION)?;
+        let table = parse_versioned(text, VERSION)?;
         let keys = table
             .iter()
             .flat_map(|(key, value)| match value.as_table() {
@@ -203,7 +203,7 @@ impl Config {
 pub fn load_baseline(path: &Path) -> Result<Baseline> {
     let read = || -> Result<Baseline> {
         let text = read_text(path, BASELINE_MAX)?;
-        let baseline = versioned(&text, Baseline::VERSION).and_then(|_| parse_toml(&text))?;
+        let baseline = parse_versioned(&text, Baseline::VERSION).and_then(|_| parse_toml(&text))?;
         Known::new(&baseline).map(|_| baseline)
     };
     read().with_context(|| format!("cannot use the baseline {}", path.display()))
@@ -231,7 +231,7 @@ fn parse_toml<T: de::DeserializeOwned>(text: &str) -> Result<T> {
     })
 }
 
-fn versioned(text: &str, version: i64) -> Result<toml::Table> {
+fn parse_versioned(text: &str, version: i64) -> Result<toml::Table> {
     let table: toml::Table = parse_toml(text)?;
     match table.get("version").and_then(toml::Value::as_integer) {
         Some(found) if found == version => Ok(table),
@@ -339,9 +339,9 @@ mod tests {
         );
         assert_eq!(
             format!("{:?}", config.retention),
-            format!("{:?}", Retention::default())
+            format!("{:?}", RetentionConfig::default())
         );
-        assert_eq!(config.daemon.ring_size, Daemon::default().ring_size);
+        assert_eq!(config.daemon.ring_size, DaemonConfig::default().ring_size);
     }
 
     /// The fixture is never edited: it stands for the configs that users already have.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Global;
-use crate::config::{Config, Probes};
+use crate::config::{Config, ProbeMode};
 use crate::source::logs::LogSpec;
 
 /// These add to what the config selects.
@@ -33,7 +33,7 @@ pub struct Daemon {
     baseline: Option<PathBuf>,
     /// Whether to record from the kernel [default: auto]
     #[arg(long, value_enum)]
-    probes: Option<Probes>,
+    probes: Option<ProbeMode>,
     /// Refuse to start if the probes cannot be loaded
     #[arg(long)]
     require_kernel: bool,

@@ -8,7 +8,7 @@ use sandtrail_common::ingest::Capture;
 use super::Global;
 use super::proxy::CaptureOption;
 use crate::collector::control::{LINE_MAX, Plan};
-use crate::config::{Probes, load_baseline, parse_ring_size};
+use crate::config::{ProbeMode, load_baseline, parse_ring_size};
 use crate::event::Severity;
 use crate::run::{self, Inference, Outputs};
 use crate::sandbox::{User, host};
@@ -62,8 +62,8 @@ pub struct Run {
     #[command(flatten)]
     capture: CaptureOption,
     /// Whether to record from the kernel, asking sudo if need be
-    #[arg(long, value_enum, default_value_t = Probes::Auto)]
-    probes: Probes,
+    #[arg(long, value_enum, default_value_t = ProbeMode::Auto)]
+    probes: ProbeMode,
     /// The size of the kernel's buffer for events: a power of two from 4K to 1G. A daemon uses its own
     #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = parse_ring_size)]
     ring_size: u32,
@@ -81,7 +81,7 @@ impl Run {
             name: self.name.unwrap_or_else(|| program_name(program)),
             user: sudoer.unwrap_or_else(User::current),
             data_folder: global.data_dir.clone(),
-            without_probes: (self.probes == Probes::Off)
+            without_probes: (self.probes == ProbeMode::Off)
                 .then(|| host::no_kernel("--probes off was given".into(), None)),
             require_kernel: self.require_kernel,
             ring_bytes: self.ring_size,

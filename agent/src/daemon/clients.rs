@@ -1,4 +1,5 @@
-//! Callers of the control socket. Any user may be one, so each is read on a thread of its own and cannot stall the loop.
+//! Callers of the control socket. Any user may be one, so each is read on a thread of its own and
+//! cannot stall the loop.
 
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -6,28 +7,28 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
-use super::inbox::{Message, Post};
+use super::inbox::{InboxMessage, InboxSender};
 use crate::collector::control::{self, Reply, Request};
 use crate::sandbox::User;
 use crate::source::socket;
 
 const CLIENTS_MAX: usize = 96;
-const CLIENTS_OF_ONE_USER_MAX: usize = 32;
+const CLIENTS_PER_USER_MAX: usize = 32;
 /// A run makes four or five requests.
 const REQUESTS_MAX: usize = 32;
-const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(5);
-const REPLY_PATIENCE: Duration = Duration::from_millis(20);
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const REPLY_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// Who it is comes from the kernel, not from anything that it says.
 #[derive(Clone)]
-pub struct Client {
+pub struct ControlClient {
     pub number: u64,
     pub pid: u32,
     pub user: User,
     stream: Arc<UnixStream>,
 }
 
-impl Client {
+impl ControlClient {
     pub fn reply(&self, reply: &Reply) {
         if control::send(&self.stream, reply).is_err() {
             let _ = self.stream.shutdown(Shutdown::Both);
@@ -35,7 +36,7 @@ impl Client {
     }
 }
 
-pub fn serve(listener: UnixListener, post: Post) {
+pub fn serve(listener: UnixListener, sender: InboxSender) {
     let mut connected: Vec<(u32, Weak<UnixStream>)> = Vec::new();
     for (number, stream) in (1..).zip(listener.incoming()) {
         let Ok((peer, stream)) =
@@ -46,10 +47,10 @@ pub fn serve(listener: UnixListener, post: Post) {
             continue;
         };
         let _ = (
-            stream.set_write_timeout(Some(REPLY_PATIENCE)),
-            stream.set_read_timeout(Some(FIRST_REQUEST_PATIENCE)),
+            stream.set_write_timeout(Some(REPLY_TIMEOUT)),
+            stream.set_read_timeout(Some(FIRST_REQUEST_TIMEOUT)),
         );
-        let client = Client {
+        let client = ControlClient {
             number,
             pid: peer.pid,
             user: User {
@@ -61,8 +62,7 @@ pub fn serve(listener: UnixListener, post: Post) {
         connected.retain(|(_, stream)| stream.strong_count() > 0);
         let of_this_user = connected.iter().filter(|(uid, _)| *uid == peer.uid).count();
         // The host is trusted, and root must always be able to ask how things are.
-        if peer.uid != 0
-            && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_OF_ONE_USER_MAX)
+        if peer.uid != 0 && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_PER_USER_MAX)
         {
             client.reply(&Reply::Failed(
                 "the daemon has as many callers as it takes".into(),
@@ -70,17 +70,17 @@ pub fn serve(listener: UnixListener, post: Post) {
             continue;
         }
         connected.push((peer.uid, Arc::downgrade(&client.stream)));
-        let post = post.clone();
-        let _ = thread::Builder::new().spawn(move || relay(client, &post));
+        let sender = sender.clone();
+        let _ = thread::Builder::new().spawn(move || relay(client, &sender));
     }
 }
 
-fn relay(client: Client, post: &Post) {
+fn relay(client: ControlClient, sender: &InboxSender) {
     for request in
         std::iter::from_fn(|| control::receive::<Request>(&client.stream)).take(REQUESTS_MAX)
     {
         let _ = client.stream.set_read_timeout(None);
-        post.send(Message::Client(client.clone(), Some(request)));
+        sender.send(InboxMessage::Client(client.clone(), Some(request)));
     }
-    post.send(Message::Client(client, None));
+    sender.send(InboxMessage::Client(client, None));
 }

@@ -9,71 +9,72 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use nix::sys::signal::Signal;
 
-use super::clients::Client;
-use super::runtime::News;
+use super::clients::ControlClient;
+use super::runtime::RuntimeUpdate;
 use crate::collector::control::Request;
 use crate::source::socket::Peer;
 
 /// A thread that has more to say than this waits.
 const MESSAGES_MAX: usize = 64;
 
-pub enum Message {
+pub enum InboxMessage {
     Signal(Signal),
-    Runtime(PathBuf, News),
+    Runtime(PathBuf, RuntimeUpdate),
     Exporter(crate::event::Health),
     /// With no request, the client has gone.
-    Client(Client, Option<Request>),
+    Client(ControlClient, Option<Request>),
     /// A sender that is in no sandbox, with its first message.
-    Outsider(UnixStream, Peer, sandtrail_common::ingest::Message),
+    HostSender(UnixStream, Peer, sandtrail_common::ingest::Message),
 }
 
 pub struct Inbox {
-    messages: Receiver<Message>,
-    bell: UnixStream,
-    post: Post,
+    messages: Receiver<InboxMessage>,
+    wakeups: UnixStream,
+    sender: InboxSender,
 }
 
 #[derive(Clone)]
-pub struct Post {
-    messages: SyncSender<Message>,
-    bell: Arc<UnixStream>,
+pub struct InboxSender {
+    messages: SyncSender<InboxMessage>,
+    wakeups: Arc<UnixStream>,
 }
 
 impl Inbox {
     pub fn new() -> io::Result<Inbox> {
-        let ((sender, messages), (bell, rope)) =
+        let ((sender, messages), (wakeups, wakeup_writer)) =
             (mpsc::sync_channel(MESSAGES_MAX), UnixStream::pair()?);
-        bell.set_nonblocking(true)?;
+        wakeups.set_nonblocking(true)?;
         Ok(Inbox {
             messages,
-            bell,
-            post: Post {
+            wakeups,
+            sender: InboxSender {
                 messages: sender,
-                bell: Arc::new(rope),
+                wakeups: Arc::new(wakeup_writer),
             },
         })
     }
 
-    pub fn post(&self) -> Post {
-        self.post.clone()
+    pub fn sender(&self) -> InboxSender {
+        self.sender.clone()
     }
 
-    /// One message for each ring of the bell, so that the bell is readable for as long as any are left.
-    pub fn take(&self) -> Vec<Message> {
-        let rings = (&self.bell).read(&mut [0; MESSAGES_MAX]).unwrap_or(0);
-        self.messages.try_iter().take(rings).collect()
+    /// One message for each ring of the wakeups, so that the wakeups is readable for as long as any
+    /// are left.
+    pub fn take(&self) -> Vec<InboxMessage> {
+        let count = (&self.wakeups).read(&mut [0; MESSAGES_MAX]).unwrap_or(0);
+        self.messages.try_iter().take(count).collect()
     }
 }
 
 impl AsFd for Inbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.wakeups.as_fd()
     }
 }
 
-impl Post {
+impl InboxSender {
     /// Returns whether the daemon is still there.
-    pub fn send(&self, message: Message) -> bool {
-        self.messages.send(message).is_ok() && (&*self.bell).write_all(&[0]).is_ok()
+    pub fn send(&self, message: InboxMessage) -> bool {
+        self.messages.send(message).is_ok() && (&*self.wakeups).write_all(&[0]).is_ok()
     }
 }

@@ -1,35 +1,37 @@
-//! Pods' names without the Kubernetes API: the kubelet links each container's log as `POD_NAMESPACE_CONTAINER-ID.log`.
+//! Pods' names without the Kubernetes API: the kubelet links each container's log as
+//! `POD_NAMESPACE_CONTAINER-ID.log`.
 
 use std::io;
 use std::path::Path;
 
-/// A long name is cut at 255 bytes, and the id with it. Fewer digits than this could be another container's.
+/// A long name is cut at 255 bytes, and the id with it. Fewer digits than this could be another
+/// container's.
 const ID_LEN_MIN: usize = 12;
 
 #[derive(Debug, PartialEq)]
-pub struct Log {
+pub struct PodLog {
     pub pod: String,
     pub namespace: String,
     id_start: String,
 }
 
-impl Log {
+impl PodLog {
     pub fn is_of(&self, container: &str) -> bool {
         container.starts_with(&self.id_start)
     }
 }
 
-pub fn logs(folder: &Path) -> io::Result<Vec<Log>> {
+pub fn logs(folder: &Path) -> io::Result<Vec<PodLog>> {
     Ok(std::fs::read_dir(folder)?
         .flatten()
         .filter_map(|entry| parse(entry.file_name().to_str()?))
         .collect())
 }
 
-fn parse(name: &str) -> Option<Log> {
+fn parse(name: &str) -> Option<PodLog> {
     let (names, id) = name.strip_suffix(".log")?.rsplit_once('-')?;
     let mut names = names.splitn(3, '_');
-    let log = Log {
+    let log = PodLog {
         pod: names.next()?.into(),
         namespace: names.next()?.into(),
         id_start: id.into(),

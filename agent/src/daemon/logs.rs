@@ -1,7 +1,8 @@
 //! The host's logs, whose records go to the sandboxes that they name.
 //!
-//! One log can feed many trails. Its batches are stored in order, each with its checkpoint, so the latest checkpoint in
-//! any trail is exactly where to go on from. A file keeps those of trails that have been closed.
+//! One log can feed many trails. Its batches are stored in order, each with its checkpoint, so the
+//! latest checkpoint in any trail is exactly where to go on from. A file keeps those of trails that
+//! have been closed.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
-use super::registry::{Found, LOGGED, Registry};
+use super::registry::{FoundSandbox, LOG_IDENTITY_PREFIX, SandboxRegistry};
 use crate::collector::{Collector, RecordingKey};
 use crate::event::{Event, Health};
 use crate::folder::DataFolder;
@@ -23,14 +24,15 @@ use crate::source::logs::{Batch, Checkpoint, Feed, LogSpec};
 use crate::trail::Reader;
 use crate::view::sentence;
 
-const OWNER: &str = "host:";
-const BATCHES_AT_ONCE: usize = 32;
-const SAVE_EVERY: Duration = Duration::from_secs(5);
+const CHECKPOINT_KEY_PREFIX: &str = "host:";
+const BATCHES_PER_TICK: usize = 32;
+const SAVE_INTERVAL: Duration = Duration::from_secs(5);
 /// Longer than a quiet tailer's pause.
 const LINGER: Duration = Duration::from_millis(600);
 const LINGER_FOR_PROXIES: Duration = Duration::from_millis(30);
-/// A sandbox that is only a name has ended when its logs have been quiet for this long, or when there are too many.
-const QUIET: Duration = Duration::from_secs(3600);
+/// A sandbox that is only a name has ended when its logs have been quiet for this long, or when
+/// there are too many.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 const SANDBOXES_MAX: usize = 256;
 
 pub struct HostLogs {
@@ -46,16 +48,16 @@ pub struct HostLogs {
     closing: HashSet<RecordingKey>,
     /// The names of other sandboxes that have ended.
     ended: Recent<String, ()>,
-    complaint: Option<String>,
+    error: Option<String>,
 }
 
 impl HostLogs {
     pub fn resume(
         folder: DataFolder,
-        registry: &mut Registry,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> HostLogs {
-        let saved = fs::read(file(&folder))
+        let saved = fs::read(checkpoint_file(&folder))
             .ok()
             .and_then(|json| serde_json::from_slice::<Vec<Checkpoint>>(&json).ok());
         let stored = registry
@@ -65,11 +67,11 @@ impl HostLogs {
             .into_iter()
             .chain(stored)
             .flatten()
-            .filter(|at| at.key.starts_with(OWNER))
+            .filter(|at| at.key.starts_with(CHECKPOINT_KEY_PREFIX))
             .collect();
         all.sort_by_key(|at| at.made);
         let checkpoints: HashMap<_, _> = all.into_iter().map(|at| (at.key.clone(), at)).collect();
-        let (specs, feed, unstored, sandboxes, closing, complaint) = Default::default();
+        let (specs, feed, unstored, sandboxes, closing, error) = Default::default();
         let (changed, ended) = (
             (!checkpoints.is_empty()).then(Instant::now),
             Recent::new(1024),
@@ -84,18 +86,18 @@ impl HostLogs {
             sandboxes,
             closing,
             ended,
-            complaint,
+            error,
         };
         logs.save();
         let observed = registry
             .orphans()
-            .filter(|(identity, _)| !identity.starts_with(LOGGED));
+            .filter(|(identity, _)| !identity.starts_with(LOG_IDENTITY_PREFIX));
         observed
             .flat_map(|(_, trail)| Reader::open(trail))
             .for_each(|trail| logs.ended.insert(trail.about.sandbox.name, ()));
-        let parts = registry
-            .orphans()
-            .filter_map(|(identity, _)| identity.strip_prefix(LOGGED)?.split_once(':'));
+        let parts = registry.orphans().filter_map(|(identity, _)| {
+            identity.strip_prefix(LOG_IDENTITY_PREFIX)?.split_once(':')
+        });
         let names: Vec<_> = parts
             .filter_map(|(uid, name)| Some((name.to_owned(), uid.parse().ok()?)))
             .collect();
@@ -111,12 +113,12 @@ impl HostLogs {
             .extend(self.unstored.take().map(|(_, at)| (at.key.clone(), at)));
         let checkpoints = self.checkpoints.values().cloned().collect();
         let task = Task {
-            owner: OWNER,
+            owner: CHECKPOINT_KEY_PREFIX,
             specs: specs.iter().cloned().chain([hooks]).collect(),
             checkpoints,
             ..Task::default()
         };
-        (self.specs, self.feed, self.complaint) = (
+        (self.specs, self.feed, self.error) = (
             specs.to_vec(),
             Some(tailer::start(task, collector.waker_handle())),
             None,
@@ -137,25 +139,25 @@ impl HostLogs {
         Ok(())
     }
 
-    pub fn tend(&mut self, registry: &mut Registry, collector: &mut Collector) {
+    pub fn tick(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
         // Whatever is left after these has no ring of its own.
-        for turn in 1..=BATCHES_AT_ONCE {
+        for turn in 1..=BATCHES_PER_TICK {
             let Some(batch) = self
-                .settle(collector)
+                .confirm_stored(collector)
                 .then(|| self.feed.as_mut()?.take())
                 .flatten()
             else {
                 break;
             };
             self.deliver(batch, registry, collector);
-            if turn == BATCHES_AT_ONCE {
+            if turn == BATCHES_PER_TICK {
                 collector.waker_handle().ring();
             }
         }
         let quiet: Vec<_> = self
             .sandboxes
             .iter()
-            .filter(|(_, heard)| heard.elapsed() > QUIET)
+            .filter(|(_, last_record)| last_record.elapsed() > IDLE_TIMEOUT)
             .map(|(key, _)| *key)
             .collect();
         for key in quiet {
@@ -163,14 +165,14 @@ impl HostLogs {
         }
         if self
             .changed
-            .is_some_and(|changed| changed.elapsed() > SAVE_EVERY)
+            .is_some_and(|changed| changed.elapsed() > SAVE_INTERVAL)
         {
             self.save();
         }
     }
 
     /// A trail has been closed, and the next daemon will not look into it.
-    pub fn closed(&mut self, key: RecordingKey, name: Option<String>, collector: &Collector) {
+    pub fn trail_closed(&mut self, key: RecordingKey, name: Option<String>, collector: &Collector) {
         let was_only_a_name = self.closing.remove(&key);
         name.filter(|_| !was_only_a_name)
             .into_iter()
@@ -179,17 +181,17 @@ impl HostLogs {
     }
 
     pub fn save_all(&mut self, collector: &Collector) {
-        self.settle(collector);
+        self.confirm_stored(collector);
         self.save();
     }
 
-    pub fn parts(&self) -> Vec<Health> {
+    pub fn health(&self) -> Vec<Health> {
         let of_spec = |spec: &LogSpec| Health::new(format!("logs {}", spec.glob), None);
         self.specs
             .iter()
             .map(of_spec)
             .chain(
-                self.complaint
+                self.error
                     .clone()
                     .map(|why| Health::new("logs".into(), Some(why))),
             )
@@ -197,7 +199,7 @@ impl HostLogs {
     }
 
     /// Returns whether the last batch has been stored.
-    fn settle(&mut self, collector: &Collector) -> bool {
+    fn confirm_stored(&mut self, collector: &Collector) -> bool {
         let is_stored = |(key, _): &mut (RecordingKey, _)| {
             collector
                 .recordings
@@ -215,17 +217,14 @@ impl HostLogs {
         self.changed.get_or_insert_with(Instant::now);
     }
 
-    fn deliver(&mut self, batch: Batch, registry: &mut Registry, collector: &mut Collector) {
+    fn deliver(&mut self, batch: Batch, registry: &mut SandboxRegistry, collector: &mut Collector) {
         let (at, address) = match (batch.checkpoint.clone(), batch.claims.first()) {
             (Some(at), Some(first)) => (at, &first.address),
             (Some(at), None) => return self.advance(at),
             // It is about a log as a whole, and so about no one sandbox.
             (None, first) => {
-                self.complaint = first.map(|claim| sentence(&claim.event));
-                return self
-                    .complaint
-                    .iter()
-                    .for_each(|complaint| log::warn!("{complaint}"));
+                self.error = first.map(|claim| sentence(&claim.event));
+                return self.error.iter().for_each(|error| log::warn!("{error}"));
             }
         };
         let (path, hooks) = (Path::new(&at.path), self.folder.hooks());
@@ -265,27 +264,33 @@ impl HostLogs {
         &mut self,
         name: &str,
         uid: u32,
-        registry: &mut Registry,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> Option<RecordingKey> {
         // A name leads to its newest trail, which must not be one that has only the last records.
-        let has_ended = registry.named(name, uid).is_none() && self.ended.get(name).is_some();
+        let has_ended =
+            registry.find_by_name(name, uid).is_none() && self.ended.get(name).is_some();
         let name = if has_ended {
             format!("{name}.late")
         } else {
             name.to_owned()
         };
         let key = registry
-            .named(&name, uid)
+            .find_by_name(&name, uid)
             .or_else(|| self.open(name, uid, registry, collector))?;
         self.sandboxes
             .entry(key)
-            .and_modify(|heard| *heard = Instant::now());
+            .and_modify(|last_record| *last_record = Instant::now());
         Some(key)
     }
 
     /// Only a sandbox that is only a name is ended by its logs.
-    fn close(&mut self, key: RecordingKey, registry: &mut Registry, collector: &mut Collector) {
+    fn close(
+        &mut self,
+        key: RecordingKey,
+        registry: &mut SandboxRegistry,
+        collector: &mut Collector,
+    ) {
         if self.sandboxes.remove(&key).is_some() {
             self.closing.insert(key);
             registry.close(key, collector);
@@ -296,20 +301,20 @@ impl HostLogs {
         &mut self,
         name: String,
         uid: u32,
-        registry: &mut Registry,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> Option<RecordingKey> {
         let quietest = self
             .sandboxes
             .iter()
-            .min_by_key(|(_, heard)| **heard)
+            .min_by_key(|(_, last_record)| **last_record)
             .map(|(key, _)| *key);
         if let Some(key) = quietest.filter(|_| self.sandboxes.len() >= SANDBOXES_MAX) {
             self.close(key, registry, collector);
         }
-        let found = Found {
+        let found = FoundSandbox {
             user: Some(User::with_uid(uid)),
-            ..Found::new(format!("{LOGGED}{uid}:{name}"), name)
+            ..FoundSandbox::new(format!("{LOG_IDENTITY_PREFIX}{uid}:{name}"), name)
         };
         let key = registry.open(found, None, collector.clock.now(), collector)?;
         self.sandboxes.insert(key, Instant::now());
@@ -317,7 +322,10 @@ impl HostLogs {
     }
 
     fn save(&mut self) {
-        let (file, all): (_, Vec<_>) = (file(&self.folder), self.checkpoints.values().collect());
+        let (file, all): (_, Vec<_>) = (
+            checkpoint_file(&self.folder),
+            self.checkpoints.values().collect(),
+        );
         let write = || -> Result<()> {
             self.folder.prepare("cursors")?;
             let unfinished = file.with_extension("new");
@@ -339,7 +347,7 @@ impl HostLogs {
     }
 }
 
-fn file(folder: &DataFolder) -> PathBuf {
+fn checkpoint_file(folder: &DataFolder) -> PathBuf {
     folder.0.join("cursors/logs.json")
 }
 

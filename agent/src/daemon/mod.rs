@@ -2,10 +2,10 @@
 
 mod clients;
 mod discovery;
+mod host_senders;
 mod inbox;
 mod kubernetes;
 mod logs;
-mod outsiders;
 mod packets;
 mod registry;
 mod retention;
@@ -25,19 +25,19 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{SigSet, Signal};
 
 use self::discovery::Discovery;
-use self::inbox::{Inbox, Message};
+use self::host_senders::HostSenders;
+use self::inbox::{Inbox, InboxMessage};
 use self::logs::HostLogs;
-use self::outsiders::Outsiders;
-use self::registry::Registry;
-use self::retention::Keeper;
+use self::registry::SandboxRegistry;
+use self::retention::RetentionManager;
 use self::runs::Runs;
 use self::selectors::Selectors;
-use self::sockets::Sockets;
+use self::sockets::DaemonSockets;
 use crate::clock::Clock;
 use crate::collector::control::{self, Reply, Request};
 use crate::collector::kernel::KernelSource;
 use crate::collector::{Collector, CollectorNotice};
-use crate::config::{self, Config, Probes};
+use crate::config::{self, Config, ProbeMode};
 use crate::event::{Event, Health, Lack};
 use crate::export::{Backlog, Destination};
 use crate::findings::Policy;
@@ -48,30 +48,32 @@ use crate::sandbox::{cgroups, host, process};
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const IDLE_PAUSE: Duration = Duration::from_secs(10);
 /// How long the host's logs wait at the start for the sandboxes that they may name to be found.
-const DISCOVERY_PATIENCE: Duration = Duration::from_secs(3);
-/// Of the five seconds that stopping may take: for reading the ring, for sealing finished trails, and for metrics.
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(3);
+/// Of the five seconds that stopping may take: for reading the ring, for sealing finished trails,
+/// and for metrics.
 const DRAIN_MAX: Duration = Duration::from_millis(1500);
 const SEAL_MAX: Duration = Duration::from_millis(1000);
 const FLUSH_MAX: Duration = Duration::from_millis(1000);
 
 struct Daemon {
     collector: Collector,
-    registry: Registry,
+    registry: SandboxRegistry,
     discovery: Discovery,
     runs: Runs,
     logs: HostLogs,
-    outsiders: Outsiders,
-    keeper: Keeper,
-    sockets: Sockets,
+    host_senders: HostSenders,
+    retention: RetentionManager,
+    sockets: DaemonSockets,
     backlogs: Vec<Backlog>,
     config: Config,
     /// Why the config on disk is not the one in force.
-    config_complaint: Option<String>,
+    config_error: Option<String>,
     taps_max: usize,
     started: Instant,
 }
 
-/// Runs until it is told to stop. `configure` reads the config, with the command line's options added.
+/// Runs until it is told to stop. `configure` reads the config, with the command line's options
+/// added.
 pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
     let signals = SigSet::from_iter([
         Signal::SIGHUP,
@@ -82,61 +84,71 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
     signals.thread_block()?;
     let inbox = Inbox::new()?;
     let mut daemon = Daemon::start(configure()?, &inbox)?;
-    let post = inbox.post();
+    let sender = inbox.sender();
     std::thread::spawn(move || {
         while signals
             .wait()
-            .is_ok_and(|signal| post.send(Message::Signal(signal)))
+            .is_ok_and(|signal| sender.send(InboxMessage::Signal(signal)))
         {}
     });
     systemd::notify("READY=1");
 
     loop {
         let is_busy = daemon.discovery.is_busy()
-            || (!daemon.discovery.has_settled() && daemon.started.elapsed() <= DISCOVERY_PATIENCE)
-            || daemon.sockets.is_resting()
+            || (!daemon.discovery.is_initial_scan_done()
+                && daemon.started.elapsed() <= DISCOVERY_TIMEOUT)
+            || daemon.sockets.is_rate_limited()
             || daemon.backlogs.iter().any(Backlog::is_settling);
         let pause = if is_busy {
             BUSY_PAUSE
         } else {
-            IDLE_PAUSE.min(daemon.keeper.interval())
+            IDLE_PAUSE.min(daemon.retention.interval())
         };
-        let taps = (!daemon.sockets.is_resting()).then(|| daemon.sockets.ingest.as_fd());
+        let taps = (!daemon.sockets.is_rate_limited()).then(|| daemon.sockets.ingest.as_fd());
         let callers: Vec<_> = [inbox.as_fd()].into_iter().chain(taps).collect();
         let is_called = daemon.collector.wait(
             &callers,
-            Some(daemon.runs.pause().map_or(pause, |soon| soon.min(pause))),
+            Some(
+                daemon
+                    .runs
+                    .check_interval()
+                    .map_or(pause, |soon| soon.min(pause)),
+            ),
         );
         daemon.collect();
         if is_called {
             daemon.accept_taps(&inbox);
             for message in inbox.take() {
                 match message {
-                    Message::Signal(Signal::SIGHUP) => daemon.reload(configure(), &inbox),
-                    Message::Signal(Signal::SIGXFSZ) => {}
-                    Message::Signal(_) => return daemon.stop(),
-                    Message::Runtime(socket, news) => daemon.discovery.hear(
-                        &socket,
-                        news,
-                        &mut daemon.registry,
-                        &mut daemon.collector,
-                    ),
-                    Message::Exporter(Health { part, reason, .. }) => {
-                        let event = Event::health(daemon.collector.clock.now(), &part, reason);
-                        daemon.registry.tell_all(&event, &mut daemon.collector)
+                    InboxMessage::Signal(Signal::SIGHUP) => daemon.reload(configure(), &inbox),
+                    InboxMessage::Signal(Signal::SIGXFSZ) => {}
+                    InboxMessage::Signal(_) => return daemon.stop(),
+                    InboxMessage::Runtime(socket, update) => {
+                        daemon.discovery.handle_runtime_update(
+                            &socket,
+                            update,
+                            &mut daemon.registry,
+                            &mut daemon.collector,
+                        )
                     }
-                    Message::Client(client, request) => daemon.answer(client, request),
-                    Message::Outsider(stream, peer, greeting) => daemon.outsiders.greet(
-                        stream,
-                        peer,
-                        greeting,
-                        &daemon.registry,
-                        &mut daemon.collector,
-                    ),
+                    InboxMessage::Exporter(Health { part, reason, .. }) => {
+                        let event = Event::health(daemon.collector.clock.now(), &part, reason);
+                        daemon.registry.broadcast(&event, &mut daemon.collector)
+                    }
+                    InboxMessage::Client(client, request) => daemon.handle_request(client, request),
+                    InboxMessage::HostSender(stream, peer, greeting) => {
+                        daemon.host_senders.handle_greeting(
+                            stream,
+                            peer,
+                            greeting,
+                            &daemon.registry,
+                            &mut daemon.collector,
+                        )
+                    }
                 }
             }
         }
-        daemon.tend();
+        daemon.tick();
     }
 }
 
@@ -144,8 +156,8 @@ impl Daemon {
     fn start(config: Config, inbox: &Inbox) -> Result<Daemon> {
         let (selectors, readers, policy) = (
             Selectors::new(&config.daemon)?,
-            readers(&config)?,
-            policy(&config)?,
+            readers_group(&config)?,
+            load_policy(&config)?,
         );
         let folder = DataFolder::chosen_or_default(config.data_dir.clone())?;
         let clock = Clock::new();
@@ -158,7 +170,7 @@ impl Daemon {
             }
             Err(lack) => (None, Some(lack)),
         };
-        let sockets = Sockets::open(config.data_dir.as_deref(), inbox.post())?;
+        let sockets = DaemonSockets::open(config.data_dir.as_deref(), inbox.sender())?;
         for Lack { what, reason, .. } in kernel
             .iter()
             .flat_map(KernelSource::missing_coverage)
@@ -177,7 +189,7 @@ impl Daemon {
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
         collector.open_trails_max = (descriptors / 7).clamp(8, 160);
         let backlogs = start_exports(&config, &folder, inbox)?;
-        let mut registry = Registry::new(folder.clone(), root, readers, no_probes)?;
+        let mut registry = SandboxRegistry::new(folder.clone(), root, readers, no_probes)?;
         registry.policy = policy;
         let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
         logs.configure(&config.daemon.logs, &mut collector)?;
@@ -185,19 +197,19 @@ impl Daemon {
         let mut discovery = Discovery::new(clock.now(), collector.kernel.is_some());
         discovery.configure(selectors, inbox, &mut registry, &mut collector)?;
         log::info!("keeping trails in {}", folder.0.display());
-        let keeper = Keeper::new(folder, config.retention);
+        let retention = RetentionManager::new(folder, config.retention);
         Ok(Daemon {
             collector,
             registry,
             discovery,
             runs,
             logs,
-            outsiders: Outsiders::default(),
-            keeper,
+            host_senders: HostSenders::default(),
+            retention,
             sockets,
             backlogs,
             config,
-            config_complaint: None,
+            config_error: None,
             taps_max: descriptors / 3,
             started: Instant::now(),
         })
@@ -214,65 +226,65 @@ impl Daemon {
         for notice in collector.collect() {
             match notice {
                 CollectorNotice::CgroupCreated(token, path, time) => {
-                    discovery.appeared(token, &path, time, registry, collector)
+                    discovery.cgroup_created(token, &path, time, registry, collector)
                 }
                 CollectorNotice::CgroupRemoved(token) => {
-                    discovery.removed(token, registry, collector)
+                    discovery.cgroup_removed(token, registry, collector)
                 }
                 CollectorNotice::RecordsLost => discovery.scan_soon(),
                 CollectorNotice::Connected(key, from, to) => {
-                    self.outsiders.connected(key, from, to)
+                    self.host_senders.add_connection(key, from, to)
                 }
                 CollectorNotice::ServerWaiting(key, bridge, pid) => {
                     collector.record_server(key, bridge, pid, |kernel, folder| {
-                        (!registry.packets.are_watched_in(folder))
+                        (!registry.packets.are_attached_to(folder))
                             .then(|| kernel.watch_packets(folder).ok())?
                     })
                 }
                 CollectorNotice::Closed(key, writer) => {
-                    self.outsiders.forget(key);
+                    self.host_senders.forget(key);
                     for cgroup in collector.release_servers(key) {
                         std::thread::spawn(move || drop(cgroup));
                     }
-                    self.logs.closed(key, registry.forget(key), collector);
-                    self.keeper.forget(key);
+                    self.logs.trail_closed(key, registry.forget(key), collector);
+                    self.retention.forget(key);
                     for backlog in &self.backlogs {
                         backlog.finish(writer.path(), writer.next_seq() - 1);
                     }
-                    runs.closed(key, *writer, registry);
+                    runs.trail_closed(key, *writer, registry);
                 }
             }
         }
     }
 
-    fn tend(&mut self) {
+    fn tick(&mut self) {
         let Daemon {
             collector,
             registry,
             discovery,
             runs,
             logs,
-            outsiders,
-            keeper,
+            host_senders,
+            retention,
             backlogs,
             ..
         } = self;
-        discovery.tend(registry, collector);
+        discovery.tick(registry, collector);
         let knows_all_names =
-            discovery.has_settled() || self.started.elapsed() > DISCOVERY_PATIENCE;
+            discovery.is_initial_scan_done() || self.started.elapsed() > DISCOVERY_TIMEOUT;
         if knows_all_names {
-            logs.tend(registry, collector);
+            logs.tick(registry, collector);
         }
-        outsiders.tend(knows_all_names, logs, registry, collector);
-        runs.tend(collector);
-        if discovery.has_settled() {
+        host_senders.tick(knows_all_names, logs, registry, collector);
+        runs.tick(collector);
+        if discovery.is_initial_scan_done() {
             for (trail, last) in registry.close_orphans(collector) {
                 for backlog in &*backlogs {
                     backlog.finish(&trail, last);
                 }
             }
         }
-        keeper.tend(collector, registry);
+        retention.tick(collector, registry);
         for backlog in backlogs {
             backlog.grow(
                 collector
@@ -295,7 +307,7 @@ impl Daemon {
             let pid = peer.pid;
             match self.sandbox_of(pid) {
                 Some(token) if connected + index < self.taps_max => {
-                    self.discovery.place_tap(
+                    self.discovery.assign_tap(
                         token,
                         stream,
                         pid,
@@ -306,7 +318,8 @@ impl Daemon {
                 Some(token) => self.registry.refuse_tap(token, &mut self.collector),
                 // One that has ended may have been in a sandbox.
                 None if process::survivor(pid).is_some() => {
-                    self.outsiders.await_greeting(stream, peer, inbox.post())
+                    self.host_senders
+                        .await_greeting(stream, peer, inbox.sender())
                 }
                 None => {}
             }
@@ -319,13 +332,14 @@ impl Daemon {
     }
 
     /// `None` means that the client has gone.
-    fn answer(&mut self, client: clients::Client, request: Option<Request>) {
+    fn handle_request(&mut self, client: clients::ControlClient, request: Option<Request>) {
         let reply = match request {
             Some(Request::Status) => Ok(Some(Reply::Status(Box::new(self.status())))),
             Some(Request::AmIRecorded) => {
                 Ok(Some(Reply::Answer(self.sandbox_of(client.pid).is_some())))
             }
-            // With no probes to offer, the daemon can do nothing for a run that its own collector cannot.
+            // With no probes to offer, the daemon can do nothing for a run that its own collector
+            // cannot.
             Some(Request::Offer { .. }) if self.collector.kernel.is_none() => {
                 Ok(Some(Reply::Answer(false)))
             }
@@ -372,8 +386,8 @@ impl Daemon {
         let applied = config.and_then(|config| {
             let (selectors, readers, policy) = (
                 Selectors::new(&config.daemon)?,
-                readers(&config)?,
-                policy(&config)?,
+                readers_group(&config)?,
+                load_policy(&config)?,
             );
             ensure!(
                 fixed(&config) == fixed(&self.config),
@@ -385,22 +399,23 @@ impl Daemon {
                 .configure(&config.daemon.logs, &mut self.collector)?;
             self.registry.set_readers(readers);
             self.registry.policy = policy;
-            self.keeper.configure(config.retention);
+            self.retention.configure(config.retention);
             self.config = config;
             Ok(())
         });
-        let complaint = applied
+        let error = applied
             .err()
             .map(|error| format!("{error:#}; the old config stays in force"));
-        log::info!("{}", complaint.as_deref().unwrap_or("reloaded the config"));
-        if complaint.is_some() || self.config_complaint.is_some() {
-            let event = Event::health(self.collector.clock.now(), "config", complaint.clone());
-            self.registry.tell_all(&event, &mut self.collector);
+        log::info!("{}", error.as_deref().unwrap_or("reloaded the config"));
+        if error.is_some() || self.config_error.is_some() {
+            let event = Event::health(self.collector.clock.now(), "config", error.clone());
+            self.registry.broadcast(&event, &mut self.collector);
         }
-        self.config_complaint = complaint;
+        self.config_error = error;
     }
 
-    /// Stores what the kernel has seen, and leaves the trails of running sandboxes for the next daemon.
+    /// Stores what the kernel has seen, and leaves the trails of running sandboxes for the next
+    /// daemon.
     fn stop(mut self) -> Result<()> {
         systemd::notify("STOPPING=1");
         let (asked, began) = (self.collector.clock.now(), Instant::now());
@@ -408,7 +423,7 @@ impl Daemon {
             self.collect();
         }
         self.collect();
-        self.runs.leave(&self.registry);
+        self.runs.detach(&self.registry);
         for key in self
             .collector
             .recordings
@@ -422,7 +437,7 @@ impl Daemon {
             });
         }
         self.logs.save_all(&self.collector);
-        self.registry.await_sealing(SEAL_MAX);
+        self.registry.wait_for_sealing(SEAL_MAX);
         Backlog::flush_all(self.backlogs, FLUSH_MAX);
         log::info!("stopped");
         Ok(())
@@ -451,17 +466,17 @@ fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<
     Destination::introduce(&mut destinations);
     Backlog::warn_of_abandoned(&destinations, folder);
     let start = |destination: Destination| {
-        let post = inbox.post();
+        let sender = inbox.sender();
         destination
             .standing
-            .report_to(move |health| _ = post.send(Message::Exporter(health)));
+            .report_to(move |health| _ = sender.send(InboxMessage::Exporter(health)));
         Backlog::start(destination, folder)
     };
     destinations.into_iter().map(start).collect()
 }
 
 fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, Lack> {
-    if config.daemon.probes == Probes::Off {
+    if config.daemon.probes == ProbeMode::Off {
         return Err(host::no_kernel("the probes are turned off".into(), None));
     }
     // Only a run needs a cgroup made for it.
@@ -477,7 +492,7 @@ fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, Lack> {
     )
 }
 
-fn policy(config: &Config) -> Result<Arc<Policy>> {
+fn load_policy(config: &Config) -> Result<Arc<Policy>> {
     let baseline = config
         .daemon
         .baseline
@@ -488,7 +503,7 @@ fn policy(config: &Config) -> Result<Arc<Policy>> {
 }
 
 /// The readers' group. With none, it is the daemon's own, which lets nobody else in.
-fn readers(config: &Config) -> Result<u32> {
+fn readers_group(config: &Config) -> Result<u32> {
     let Some(name) = &config.daemon.readers else {
         return Ok(nix::unistd::getegid().as_raw());
     };

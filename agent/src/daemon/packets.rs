@@ -8,22 +8,22 @@ use crate::collector::kernel::PacketLinks;
 use crate::event::Lack;
 use crate::sandbox::cgroups;
 
-pub struct Packets {
+pub struct PacketProbes {
     /// The folder of the root cgroup.
     root: PathBuf,
     /// Each with its cgroup's id. None is beneath another, or it would see packets twice.
     links: BTreeMap<PathBuf, (Option<u64>, PacketLinks)>,
 }
 
-impl Packets {
-    pub fn new(root: PathBuf) -> Packets {
-        Packets {
+impl PacketProbes {
+    pub fn new(root: PathBuf) -> PacketProbes {
+        PacketProbes {
             root,
             links: BTreeMap::new(),
         }
     }
 
-    pub fn are_watched_in(&self, folder: &Path) -> bool {
+    pub fn are_attached_to(&self, folder: &Path) -> bool {
         folder.ancestors().any(|above| {
             self.links
                 .get(above)
@@ -31,10 +31,14 @@ impl Packets {
         })
     }
 
-    /// Attaches at the parent, so that one pair of links serves all its sandboxes and is there before the next one;
-    /// but never at the root.
-    pub fn watch_sandbox(&mut self, sandbox: &Path, collector: &mut Collector) -> Option<Lack> {
-        self.watch_in(
+    /// Attaches at the parent, so that one pair of links serves all its sandboxes and is there
+    /// before the next one; but never at the root.
+    pub fn attach_for_sandbox(
+        &mut self,
+        sandbox: &Path,
+        collector: &mut Collector,
+    ) -> Option<Lack> {
+        self.attach(
             sandbox
                 .parent()
                 .filter(|parent| *parent != self.root)
@@ -44,8 +48,8 @@ impl Packets {
     }
 
     /// Returns what is lacking if it cannot be done.
-    pub fn watch_in(&mut self, folder: &Path, collector: &mut Collector) -> Option<Lack> {
-        if self.are_watched_in(folder) {
+    pub fn attach(&mut self, folder: &Path, collector: &mut Collector) -> Option<Lack> {
+        if self.are_attached_to(folder) {
             return None;
         }
         self.prune();

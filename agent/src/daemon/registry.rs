@@ -1,4 +1,5 @@
-//! The sandboxes that are being recorded: their cgroups, and the beginning, resuming and ending of their trails.
+//! The sandboxes that are being recorded: their cgroups, and the beginning, resuming and ending of
+//! their trails.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
-use super::packets::Packets;
+use super::packets::PacketProbes;
 use crate::collector::{Collector, Recording, RecordingKey};
 use crate::event::text::head;
 use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time, Trust};
@@ -25,10 +26,10 @@ use crate::trail::{About, Reader, Writer};
 
 const NAME_MAX: usize = 253;
 /// The start of the identity of a sandbox that is only a name in a log.
-pub const LOGGED: &str = "log:";
+pub const LOG_IDENTITY_PREFIX: &str = "log:";
 
 /// What is known of a sandbox when it is found.
-pub struct Found {
+pub struct FoundSandbox {
     /// Cgroups with one identity are one sandbox, also across a restart.
     pub identity: String,
     pub name: String,
@@ -43,9 +44,9 @@ pub struct Found {
     pub policy: Option<Arc<Policy>>,
 }
 
-impl Found {
-    pub fn new(identity: String, name: String) -> Found {
-        Found {
+impl FoundSandbox {
+    pub fn new(identity: String, name: String) -> FoundSandbox {
+        FoundSandbox {
             identity,
             name,
             user: None,
@@ -58,25 +59,25 @@ impl Found {
     }
 }
 
-struct Member {
+struct RecordedCgroup {
     key: RecordingKey,
     folder: PathBuf,
     has_ended: bool,
 }
 
-struct Named {
+struct SandboxName {
     name: String,
     id: String,
     owner: u32,
 }
 
-type Job = Box<dyn FnOnce() + Send>;
+type SealJob = Box<dyn FnOnce() + Send>;
 
-pub struct Registry {
+pub struct SandboxRegistry {
     /// The folder of the root cgroup.
     pub root: PathBuf,
     /// Why the last trail could not be begun.
-    pub complaint: Option<String>,
+    pub error: Option<String>,
     /// For the sandboxes that are found from now on.
     pub policy: Arc<Policy>,
     folder: DataFolder,
@@ -84,46 +85,46 @@ pub struct Registry {
     lock: Lock,
     boot: String,
     /// By token.
-    members: HashMap<u32, Member>,
+    cgroups: HashMap<u32, RecordedCgroup>,
     identities: HashMap<String, RecordingKey>,
-    names: HashMap<RecordingKey, Named>,
+    names: HashMap<RecordingKey, SandboxName>,
     /// Without probes: the containers that are being recorded, by id.
     containers: HashMap<String, RecordingKey>,
     /// Why there are no probes.
     pub no_probes: Option<Lack>,
     /// The unfinished trails of an earlier daemon, by identity.
     orphans: HashMap<String, PathBuf>,
-    pub packets: Packets,
+    pub packets: PacketProbes,
     /// Sealing waits for the disk and for watchers, so another thread does it.
-    sealer: Sender<Job>,
+    sealer: Sender<SealJob>,
 }
 
-impl Registry {
+impl SandboxRegistry {
     pub fn new(
         folder: DataFolder,
         root: PathBuf,
         readers: u32,
         no_probes: Option<Lack>,
-    ) -> Result<Registry> {
+    ) -> Result<SandboxRegistry> {
         let lock = Lock::take(folder.prepare("trails")?.join("daemon.lock"))
             .context("cannot lock the data folder")?;
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
             .unwrap_or_default()
             .trim()
             .to_owned();
-        let (sealer, jobs) = mpsc::channel::<Job>();
+        let (sealer, jobs) = mpsc::channel::<SealJob>();
         std::thread::spawn(move || jobs.into_iter().for_each(|job| job()));
-        let (members, identities, names, containers, orphans) = Default::default();
-        let packets = Packets::new(root.clone());
-        let mut registry = Registry {
+        let (cgroups, identities, names, containers, orphans) = Default::default();
+        let packets = PacketProbes::new(root.clone());
+        let mut registry = SandboxRegistry {
             root,
-            complaint: None,
+            error: None,
             policy: Arc::default(),
             folder,
             readers,
             lock,
             boot,
-            members,
+            cgroups,
             identities,
             names,
             containers,
@@ -174,19 +175,19 @@ impl Registry {
     }
 
     /// The identity of a sandbox that is one cgroup.
-    pub fn identify(&self, token: u32) -> String {
+    pub fn cgroup_identity(&self, token: u32) -> String {
         format!("cgroup:{}:{token}", self.boot)
     }
 
-    pub fn has(&self, identity: &str) -> bool {
+    pub fn is_recording(&self, identity: &str) -> bool {
         self.identities.contains_key(identity)
     }
 
     pub fn cgroups(&self) -> impl Iterator<Item = (u32, &Path)> {
-        self.members
+        self.cgroups
             .iter()
-            .filter(|(_, member)| !member.has_ended)
-            .map(|(token, member)| (*token, &*member.folder))
+            .filter(|(_, cgroup)| !cgroup.has_ended)
+            .map(|(token, cgroup)| (*token, &*cgroup.folder))
     }
 
     pub fn orphans(&self) -> impl Iterator<Item = (&str, &Path)> {
@@ -195,17 +196,18 @@ impl Registry {
             .map(|(identity, trail)| (&**identity, &**trail))
     }
 
-    /// Records an enrolled cgroup, as a new sandbox or as part of one. If no trail can be had, it is let go.
-    pub fn record(
+    /// Records an enrolled cgroup, as a new sandbox or as part of one. If no trail can be had, it
+    /// is let go.
+    pub fn record_cgroup(
         &mut self,
         token: u32,
         folder: &Path,
-        found: Found,
+        found: FoundSandbox,
         since: Time,
         collector: &mut Collector,
     ) -> Option<RecordingKey> {
-        let packets = self.packets.watch_sandbox(folder, collector);
-        // A sandbox that lived for a moment has left only its parent to ask.
+        let packets = self.packets.attach_for_sandbox(folder, collector);
+        // A sandbox that lived for a moment has left only sandbox parent to ask.
         let owner = || {
             folder
                 .ancestors()
@@ -214,7 +216,7 @@ impl Registry {
         };
         let user = Some(found.user.unwrap_or_else(|| User::with_uid(owner())));
         let (Some(key), Some(kernel)) = (
-            self.open(Found { user, ..found }, packets, since, collector),
+            self.open(FoundSandbox { user, ..found }, packets, since, collector),
             &mut collector.kernel,
         ) else {
             if let Some(kernel) = &mut collector.kernel {
@@ -223,9 +225,9 @@ impl Registry {
             return None;
         };
         kernel.assign(token, key, None);
-        self.members.insert(
+        self.cgroups.insert(
             token,
-            Member {
+            RecordedCgroup {
                 key,
                 folder: folder.to_owned(),
                 has_ended: false,
@@ -237,24 +239,24 @@ impl Registry {
     /// The recording of a sandbox, which is begun if need be.
     pub fn open(
         &mut self,
-        found: Found,
+        found: FoundSandbox,
         packets: Option<Lack>,
         since: Time,
         collector: &mut Collector,
     ) -> Option<RecordingKey> {
         let key = match self.identities.get(&found.identity) {
             Some(key) => Ok(*key),
-            None => self.begin(&found, packets, since, collector),
+            None => self.start_trail(&found, packets, since, collector),
         };
-        let complaint = key
+        let error = key
             .as_ref()
             .err()
             .map(|error| format!("a sandbox could not be recorded: {error:#}"));
-        complaint
+        error
             .iter()
-            .filter(|_| self.complaint.is_none())
-            .for_each(|complaint| log::warn!("{complaint}; trying again"));
-        self.complaint = complaint;
+            .filter(|_| self.error.is_none())
+            .for_each(|error| log::warn!("{error}; trying again"));
+        self.error = error;
         let (key, Recording { logs, writer, .. }) = key
             .ok()
             .and_then(|key| Some((key, collector.recordings.get_mut(&key)?)))?;
@@ -266,7 +268,7 @@ impl Registry {
         self.identities.insert(found.identity, key);
         self.names.insert(
             key,
-            Named {
+            SandboxName {
                 name: found.name,
                 id,
                 owner,
@@ -281,26 +283,26 @@ impl Registry {
     }
 
     /// The newest of that name or id that a user may speak for, though it may be closing.
-    pub fn named(&self, name: &str, uid: u32) -> Option<RecordingKey> {
+    pub fn find_by_name(&self, name: &str, uid: u32) -> Option<RecordingKey> {
         let fitting = self
             .names
             .iter()
-            .filter(|(_, its)| its.name == name || its.id == name)
+            .filter(|(_, sandbox)| sandbox.name == name || sandbox.id == name)
             .map(|(key, _)| *key);
-        fitting.filter(|key| self.is_open_to(*key, uid)).max()
+        fitting.filter(|key| self.may_report_to(*key, uid)).max()
     }
 
-    pub fn is_open_to(&self, key: RecordingKey, uid: u32) -> bool {
+    pub fn may_report_to(&self, key: RecordingKey, uid: u32) -> bool {
         self.names
             .get(&key)
-            .is_some_and(|its| [0, User::current().uid, its.owner].contains(&uid))
+            .is_some_and(|sandbox| [0, User::current().uid, sandbox.owner].contains(&uid))
     }
 
     /// Without probes, a container is a sandbox from when its runtime says that it runs.
     pub fn record_container(
         &mut self,
         id: &str,
-        found: Found,
+        found: FoundSandbox,
         since: Time,
         collector: &mut Collector,
     ) {
@@ -320,10 +322,10 @@ impl Registry {
         }
     }
 
-    /// The cgroup has been removed, and all its records taken.
+    /// The cgroup has been removed, and all sandbox records taken.
     pub fn remove_cgroup(&mut self, token: u32, collector: &mut Collector) {
         self.end_cgroup(token, collector);
-        self.members.remove(&token);
+        self.cgroups.remove(&token);
         if let Some(kernel) = &mut collector.kernel {
             kernel.discard(token);
         }
@@ -331,26 +333,26 @@ impl Registry {
 
     /// Nothing more will run in the cgroup. The sandbox ends with its last.
     pub fn end_cgroup(&mut self, token: u32, collector: &mut Collector) {
-        let Some(member) = self.members.get_mut(&token) else {
+        let Some(cgroup) = self.cgroups.get_mut(&token) else {
             return;
         };
-        member.has_ended = true;
-        let key = member.key;
+        cgroup.has_ended = true;
+        let key = cgroup.key;
         if self
-            .members
+            .cgroups
             .values()
-            .all(|member| member.key != key || member.has_ended)
+            .all(|cgroup| cgroup.key != key || cgroup.has_ended)
         {
             self.close(key, collector);
         }
     }
 
-    /// The sandbox's trail has been closed. Returns its name.
+    /// The sandbox's trail has been closed. Returns sandbox name.
     pub fn forget(&mut self, key: RecordingKey) -> Option<String> {
-        self.members.retain(|_, member| member.key != key);
+        self.cgroups.retain(|_, cgroup| cgroup.key != key);
         self.identities.retain(|_, other| *other != key);
         self.packets.prune();
-        self.names.remove(&key).map(|its| its.name)
+        self.names.remove(&key).map(|sandbox| sandbox.name)
     }
 
     /// `kept` is dropped once that is done.
@@ -363,13 +365,14 @@ impl Registry {
         }));
     }
 
-    pub fn await_sealing(&self, patience: Duration) {
+    pub fn wait_for_sealing(&self, timeout: Duration) {
         let (done, sealed) = mpsc::channel::<()>();
         let _ = self.sealer.send(Box::new(move || drop(done)));
-        let _ = sealed.recv_timeout(patience);
+        let _ = sealed.recv_timeout(timeout);
     }
 
-    /// Ends the trails whose sandboxes went while no daemon was running. Returns each with its last `seq`.
+    /// Ends the trails whose sandboxes went while no daemon was running. Returns each with its last
+    /// `seq`.
     pub fn close_orphans(&mut self, collector: &Collector) -> Vec<(PathBuf, u64)> {
         let mut closed = Vec::new();
         for (identity, trail) in std::mem::take(&mut self.orphans) {
@@ -395,22 +398,22 @@ impl Registry {
         closed
     }
 
-    pub fn tell_all(&self, event: &Event, collector: &mut Collector) {
+    pub fn broadcast(&self, event: &Event, collector: &mut Collector) {
         self.identities
             .values()
             .for_each(|key| collector.add_event(*key, event.clone()));
     }
 
     pub fn add_tap(&self, token: u32, stream: UnixStream, pid: u32, collector: &mut Collector) {
-        if let Some(member) = self.members.get(&token) {
-            collector.add_tap(member.key, stream, pid, Trust::Sandbox);
+        if let Some(cgroup) = self.cgroups.get(&token) {
+            collector.add_tap(cgroup.key, stream, pid, Trust::Sandbox);
         }
     }
 
     pub fn refuse_tap(&self, token: u32, collector: &mut Collector) {
-        if let Some(member) = self.members.get(&token) {
+        if let Some(cgroup) = self.cgroups.get(&token) {
             collector.add_event(
-                member.key,
+                cgroup.key,
                 Event::gap(
                     collector.clock.now(),
                     Source::Mcp,
@@ -421,9 +424,9 @@ impl Registry {
         }
     }
 
-    fn begin(
+    fn start_trail(
         &mut self,
-        found: &Found,
+        found: &FoundSandbox,
         packets: Option<Lack>,
         since: Time,
         collector: &mut Collector,
@@ -479,7 +482,7 @@ impl Registry {
             .about
             .identity
             .as_ref()
-            .is_some_and(|identity| identity.starts_with(LOGGED));
+            .is_some_and(|identity| identity.starts_with(LOG_IDENTITY_PREFIX));
         let gap = Event::gap(now, Source::Sandtrail, GapReason::Restart, None).with(|detail| {
             detail
                 .gap
@@ -517,14 +520,14 @@ impl Registry {
         match collector
             .kernel
             .as_ref()
-            .filter(|_| !identity.starts_with(LOGGED))
+            .filter(|_| !identity.starts_with(LOG_IDENTITY_PREFIX))
         {
             Some(kernel) => Coverage {
                 mode: Mode::Kernel,
                 missing: kernel.missing_coverage().into_iter().chain(lacks).collect(),
             },
             None => {
-                let fix = Some("select its container or its cgroup too".into());
+                let fix = Some("select sandbox container or its cgroup too".into());
                 let unselected = || host::no_kernel("only a log tells of this sandbox".into(), fix);
                 Coverage {
                     mode: Mode::Logs,

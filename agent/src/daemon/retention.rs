@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
-use super::registry::Registry;
+use super::registry::SandboxRegistry;
 use crate::collector::{Collector, RecordingKey};
-use crate::config::Retention;
+use crate::config::RetentionConfig;
 use crate::event::Time;
 use crate::folder::DataFolder;
 use crate::trail::{self, Writer, lock};
@@ -19,10 +19,10 @@ const EVENTS_BETWEEN_CHECKS: u64 = 2000;
 const SEGMENT_MAX: u64 = 2 << 20;
 /// A trail within its limits has about this many segments.
 const SEGMENTS: u32 = 16;
-const QUIET: Duration = Duration::from_secs(60);
+const IDLE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-struct Growth {
+struct TrailGrowth {
     /// The trail's next `seq`, the time and its size, when it was last measured.
     seq: u64,
     time: Time,
@@ -33,19 +33,19 @@ struct Growth {
     aged: Option<Time>,
 }
 
-pub struct Keeper {
+pub struct RetentionManager {
     folder: DataFolder,
-    pub limits: Retention,
+    pub limits: RetentionConfig,
     /// The bytes of all trails and their logs, and when they were counted.
     used: Option<(u64, Instant)>,
-    growth: HashMap<RecordingKey, Growth>,
+    growth: HashMap<RecordingKey, TrailGrowth>,
     grown_since_sweep: u64,
     swept: Option<Instant>,
 }
 
-impl Keeper {
-    pub fn new(folder: DataFolder, limits: Retention) -> Keeper {
-        Keeper {
+impl RetentionManager {
+    pub fn new(folder: DataFolder, limits: RetentionConfig) -> RetentionManager {
+        RetentionManager {
             folder,
             limits,
             used: None,
@@ -55,7 +55,7 @@ impl Keeper {
         }
     }
 
-    pub fn configure(&mut self, limits: Retention) {
+    pub fn configure(&mut self, limits: RetentionConfig) {
         (self.limits, self.swept) = (limits, None);
         self.growth.values_mut().for_each(|growth| growth.seq = 0);
     }
@@ -65,7 +65,7 @@ impl Keeper {
     }
 
     pub fn interval(&self) -> Duration {
-        (self.limits.max_age / 4).min(QUIET)
+        (self.limits.max_age / 4).min(IDLE_AFTER)
     }
 
     pub fn used_bytes(&mut self) -> u64 {
@@ -91,7 +91,7 @@ impl Keeper {
             .map(|disk| disk.f_bavail * disk.f_frsize)
     }
 
-    pub fn tend(&mut self, collector: &mut Collector, registry: &Registry) {
+    pub fn tick(&mut self, collector: &mut Collector, registry: &SandboxRegistry) {
         let now = collector.clock.now();
         for (key, recording) in collector
             .recordings
@@ -105,7 +105,7 @@ impl Keeper {
             {
                 self.grown_since_sweep += growth
                     .measure(&mut recording.writer, &self.limits, now)
-                    .unwrap_or_else(complain);
+                    .unwrap_or_else(log_trim_error);
             }
         }
         let is_due = self
@@ -117,7 +117,7 @@ impl Keeper {
         }
     }
 
-    fn sweep(&mut self, collector: &mut Collector, registry: &Registry, now: Time) {
+    fn sweep(&mut self, collector: &mut Collector, registry: &SandboxRegistry, now: Time) {
         let cutoff = now - self.limits.max_age;
         for (key, recording) in &mut collector.recordings {
             let (growth, was_open) = (
@@ -131,10 +131,10 @@ impl Keeper {
                 growth.aged = Some(now);
                 let _ = growth
                     .age(&mut recording.writer, cutoff, now)
-                    .map_err(complain);
+                    .map_err(log_trim_error);
             }
-            if !was_open || now > recording.last_written + QUIET {
-                recording.release_resources(now > recording.last_written + QUIET);
+            if !was_open || now > recording.last_written + IDLE_AFTER {
+                recording.release_resources(now > recording.last_written + IDLE_AFTER);
             }
         }
 
@@ -169,7 +169,7 @@ impl Keeper {
             .flatten()
             .map(|entry| entry.path());
         hook_logs
-            .filter(|log| changed(log) < cutoff - QUIET)
+            .filter(|log| changed(log) < cutoff - IDLE_AFTER)
             .for_each(|log| drop(std::fs::remove_file(log)));
 
         // Each user's trails are in one folder.
@@ -194,7 +194,8 @@ impl Keeper {
         }
     }
 
-    /// Deletes the oldest finished trail in `folder`, or else trims the largest live one. Returns the bytes freed.
+    /// Deletes the oldest finished trail in `folder`, or else trims the largest live one. Returns
+    /// the bytes freed.
     fn make_room(
         &mut self,
         folder: &Path,
@@ -220,7 +221,7 @@ impl Keeper {
                 .entry(*key)
                 .or_default()
                 .cut(&mut it.writer, now)
-                .unwrap_or_else(complain)
+                .unwrap_or_else(log_trim_error)
         })
     }
 }
@@ -233,9 +234,9 @@ fn delete(path: &Path, limit: &str) {
     );
 }
 
-impl Growth {
+impl TrailGrowth {
     /// Returns how much the trail has grown.
-    fn measure(&mut self, writer: &mut Writer, limits: &Retention, now: Time) -> Result<u64> {
+    fn measure(&mut self, writer: &mut Writer, limits: &RetentionConfig, now: Time) -> Result<u64> {
         let size = writer.size()?;
         let grown = size.saturating_sub(std::mem::replace(&mut self.size, size));
         (self.time, self.in_segment) = (now, self.in_segment + grown);
@@ -272,7 +273,7 @@ impl Growth {
     }
 }
 
-fn complain(error: anyhow::Error) -> u64 {
+fn log_trim_error(error: anyhow::Error) -> u64 {
     log::debug!("cannot trim a trail: {error:#}");
     0
 }

@@ -1,4 +1,5 @@
-//! Recording for `sandtrail run`, so that it needs no sudo. A caller can have only its own child recorded.
+//! Recording for `sandtrail run`, so that it needs no sudo. A caller can have only its own child
+//! recorded.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
 
-use super::clients::Client;
-use super::registry::{Found, Registry};
+use super::clients::ControlClient;
+use super::registry::{FoundSandbox, SandboxRegistry};
 use crate::collector::control::{Plan, Reply, Request};
 use crate::collector::shutdown::RunShutdown;
 use crate::collector::{Collector, RecordingKey};
@@ -20,11 +21,11 @@ use crate::source::socket;
 use crate::trail::Writer;
 
 /// A run's identity is this and the path of its cgroup.
-const IDENTITY: &str = "run:";
+const RUN_IDENTITY_PREFIX: &str = "run:";
 
-struct Run {
+struct DaemonRun {
     /// `None` once it has gone.
-    client: Option<Client>,
+    client: Option<ControlClient>,
     cgroup: Option<Cgroup>,
     shutdown: Option<RunShutdown>,
     survivors: Vec<Survivor>,
@@ -34,30 +35,33 @@ struct Run {
 pub struct Runs {
     /// By client, as is `unsealed`.
     planned: HashMap<u64, Plan>,
-    running: HashMap<RecordingKey, Run>,
+    running: HashMap<RecordingKey, DaemonRun>,
     /// Trails that `run` is still reading.
     unsealed: HashMap<u64, Writer>,
 }
 
 impl Runs {
     /// Takes up the runs that an earlier daemon left. Each ends when its cgroup is empty.
-    pub fn resume(registry: &mut Registry, collector: &mut Collector) -> Runs {
+    pub fn resume(registry: &mut SandboxRegistry, collector: &mut Collector) -> Runs {
         let mut runs = Runs::default();
         let folders = registry
             .orphans()
-            .filter_map(|(identity, _)| identity.strip_prefix(IDENTITY))
+            .filter_map(|(identity, _)| identity.strip_prefix(RUN_IDENTITY_PREFIX))
             .map(PathBuf::from);
         for folder in folders
             .filter(|folder| Cgroup::is_of_a_run(folder))
             .collect::<Vec<_>>()
         {
-            let found = Found::new(format!("{IDENTITY}{}", folder.display()), "run".into());
+            let found = FoundSandbox::new(
+                format!("{RUN_IDENTITY_PREFIX}{}", folder.display()),
+                "run".into(),
+            );
             if let Ok(key) = record(&folder, found, registry, collector) {
                 let (cgroup, shutdown) =
                     (Some(Cgroup::reclaim(folder)), Some(RunShutdown::default()));
                 runs.running.insert(
                     key,
-                    Run {
+                    DaemonRun {
                         client: None,
                         cgroup,
                         shutdown,
@@ -72,13 +76,13 @@ impl Runs {
     /// With no request, the client has gone.
     pub fn handle(
         &mut self,
-        client: &Client,
+        client: &ControlClient,
         request: Option<Request>,
         ingest: &Path,
-        registry: &mut Registry,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> Result<Option<Reply>> {
-        let is_its = |run: &Run| {
+        let is_its = |run: &DaemonRun| {
             run.client
                 .as_ref()
                 .is_some_and(|its| its.number == client.number)
@@ -122,9 +126,9 @@ impl Runs {
 
     fn admit(
         &mut self,
-        client: &Client,
+        client: &ControlClient,
         command: u32,
-        registry: &mut Registry,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> Result<Reply> {
         let plan = self
@@ -154,10 +158,13 @@ impl Runs {
             client.user
         };
         let logs = plan.log_task(user, Mode::Kernel);
-        let found = Found {
+        let found = FoundSandbox {
             user: Some(user),
             policy,
-            ..Found::new(format!("{IDENTITY}{}", cgroup.path().display()), plan.name)
+            ..FoundSandbox::new(
+                format!("{RUN_IDENTITY_PREFIX}{}", cgroup.path().display()),
+                plan.name,
+            )
         };
         let key = record(cgroup.path(), found, registry, collector)?;
         if let Some(kernel) = &mut collector.kernel {
@@ -176,7 +183,7 @@ impl Runs {
             .and_then(|beacon| recording.ingest.listen(beacon));
         self.running.insert(
             key,
-            Run {
+            DaemonRun {
                 client: Some(client.clone()),
                 cgroup: Some(cgroup),
                 shutdown: None,
@@ -189,8 +196,8 @@ impl Runs {
         })
     }
 
-    /// How soon [`Runs::tend`] is needed again.
-    pub fn pause(&self) -> Option<Duration> {
+    /// How soon [`Runs::tick`] is needed again.
+    pub fn check_interval(&self) -> Option<Duration> {
         self.running
             .values()
             .filter_map(|run| run.shutdown.as_ref())
@@ -199,9 +206,9 @@ impl Runs {
     }
 
     /// Releases the runs that are over.
-    pub fn tend(&mut self, collector: &mut Collector) {
+    pub fn tick(&mut self, collector: &mut Collector) {
         for (key, run) in &mut self.running {
-            let Run {
+            let DaemonRun {
                 cgroup: Some(cgroup),
                 shutdown: Some(shutdown),
                 ..
@@ -213,7 +220,8 @@ impl Runs {
                 if let Some(kernel) = &mut collector.kernel {
                     kernel.expect_release(*key);
                 }
-                // The removal of the cgroup ends the trail. It can take seconds, which the loop cannot spare.
+                // The removal of the cgroup ends the trail. It can take seconds, which the loop
+                // cannot spare.
                 let cgroup = run.cgroup.take();
                 std::thread::spawn(move || drop(cgroup));
                 (run.survivors, run.shutdown) = (survivors, Some(RunShutdown::released()));
@@ -230,9 +238,9 @@ impl Runs {
     }
 
     /// Takes any closed trail, and has it sealed once no `run` is reading it.
-    pub fn closed(&mut self, key: RecordingKey, writer: Writer, registry: &Registry) {
+    pub fn trail_closed(&mut self, key: RecordingKey, writer: Writer, registry: &SandboxRegistry) {
         match self.running.remove(&key) {
-            Some(Run {
+            Some(DaemonRun {
                 client: Some(client),
                 survivors,
                 ..
@@ -245,7 +253,7 @@ impl Runs {
     }
 
     /// Leaves the cgroups as they are, for the next daemon.
-    pub fn leave(self, registry: &Registry) {
+    pub fn detach(self, registry: &SandboxRegistry) {
         self.unsealed
             .into_values()
             .for_each(|writer| registry.seal(writer, ()));
@@ -262,8 +270,8 @@ impl Runs {
 
 fn record(
     folder: &Path,
-    found: Found,
-    registry: &mut Registry,
+    found: FoundSandbox,
+    registry: &mut SandboxRegistry,
     collector: &mut Collector,
 ) -> Result<RecordingKey> {
     let now = collector.clock.now();
@@ -272,6 +280,6 @@ fn record(
         .as_mut()
         .context("there are no probes")?
         .enrol(folder)?;
-    let key = registry.record(token, folder, found, now, collector);
-    key.with_context(|| registry.complaint.clone().unwrap_or_default())
+    let key = registry.record_cgroup(token, folder, found, now, collector);
+    key.with_context(|| registry.error.clone().unwrap_or_default())
 }

@@ -9,14 +9,14 @@ use anyhow::{Result, bail, ensure};
 use reqwest::{Client, Response};
 use serde_json::Value;
 
-use super::inbox::{Message, Post};
+use super::inbox::{InboxMessage, InboxSender};
 use crate::event::Time;
 use crate::http::client;
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
-const LIST_PATIENCE: Duration = Duration::from_secs(30);
-const INSPECT_PATIENCE: Duration = Duration::from_secs(2);
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
+const INSPECT_TIMEOUT: Duration = Duration::from_secs(2);
 const REPLY_MAX: usize = 32 << 20;
 /// What an event's attributes hold beside the container's labels.
 const NOT_LABELS: [&str; 7] = [
@@ -29,15 +29,15 @@ const NOT_LABELS: [&str; 7] = [
     "podId",
 ];
 
-pub enum News {
+pub enum RuntimeUpdate {
     /// Every running container has been told of.
     Connected,
     Disconnected(String),
-    Container(Box<Container>),
+    Container(Box<ContainerInfo>),
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Container {
+pub struct ContainerInfo {
     pub id: String,
     pub name: String,
     pub image: String,
@@ -45,7 +45,7 @@ pub struct Container {
     /// What runs it: runc, runsc, kata.
     pub runtime: String,
     pub is_running: bool,
-    /// With news of its start, when that was; of one that was running already, now.
+    /// With update of its start, when that was; of one that was running already, now.
     pub started: Option<Time>,
     pub has_terminal: bool,
     pub socket: PathBuf,
@@ -54,27 +54,27 @@ pub struct Container {
 }
 
 /// Dropping it lets the thread end.
-pub struct Follower {
+pub struct RuntimeWatcher {
     _wanted: Arc<()>,
 }
 
-struct Connection {
+struct RuntimeConnection {
     socket: PathBuf,
-    post: Post,
+    sender: InboxSender,
     wanted: Weak<()>,
     /// Events from this time on may not have been seen.
     since: Time,
 }
 
-pub fn follow(socket: &Path, since: Time, post: Post) -> Result<Follower> {
+pub fn follow(socket: &Path, since: Time, sender: InboxSender) -> Result<RuntimeWatcher> {
     let client = client::through_socket(socket)?;
     let executor = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
     let wanted = Arc::new(());
-    let mut connection = Connection {
+    let mut connection = RuntimeConnection {
         socket: socket.to_owned(),
-        post,
+        sender,
         wanted: Arc::downgrade(&wanted),
         since,
     };
@@ -83,7 +83,7 @@ pub fn follow(socket: &Path, since: Time, post: Post) -> Result<Follower> {
         while connection.wanted.strong_count() > 0 {
             let began = Instant::now();
             let Err(error) = executor.block_on(connection.listen(&client));
-            let _ = connection.tell(News::Disconnected(error.root_cause().to_string()));
+            let _ = connection.send(RuntimeUpdate::Disconnected(error.root_cause().to_string()));
             if began.elapsed() > Duration::from_secs(1) {
                 backoff = BACKOFF_FIRST;
             }
@@ -91,30 +91,31 @@ pub fn follow(socket: &Path, since: Time, post: Post) -> Result<Follower> {
             backoff = (backoff * 2).min(BACKOFF_MAX);
         }
     });
-    Ok(Follower { _wanted: wanted })
+    Ok(RuntimeWatcher { _wanted: wanted })
 }
 
-impl Connection {
-    /// Lists first, then asks for the events since before that, so that nothing falls between the two.
+impl RuntimeConnection {
+    /// Lists first, then asks for the events since before that, so that nothing falls between the
+    /// two.
     async fn listen(&mut self, client: &Client) -> Result<std::convert::Infallible> {
-        for listed in get(client, "containers/json", LIST_PATIENCE)
+        for listed in get(client, "containers/json", LIST_TIMEOUT)
             .await?
             .as_array()
             .into_iter()
             .flatten()
         {
             let (id, name) = (text(&listed["Id"]), text(&listed["Names"][0]));
-            let basics = Container {
+            let basics = ContainerInfo {
                 id,
                 name,
                 image: text(&listed["Image"]),
                 labels: labels(&listed["Labels"]),
-                ..Container::default()
+                ..ContainerInfo::default()
             };
-            self.tell_of(
-                inspected(
+            self.send_container(
+                inspect(
                     client,
-                    Container {
+                    ContainerInfo {
                         is_running: true,
                         started: Some(Time::now()),
                         ..basics
@@ -128,7 +129,7 @@ impl Connection {
             "http://runtime/events?since={since}&filters=%7B%22type%22%3A%5B%22container%22%5D%7D"
         );
         let mut events = client.get(url).send().await?.error_for_status()?;
-        self.tell(News::Connected)?;
+        self.send(RuntimeUpdate::Connected)?;
 
         let mut pending = Vec::new();
         while let Some(chunk) = events.chunk().await? {
@@ -148,23 +149,25 @@ impl Connection {
             {
                 self.since = event["timeNano"].as_i64().map_or(self.since, Time);
                 if let Some(container) = from_event(&event) {
-                    self.tell_of(inspected(client, container).await)?;
+                    self.send_container(inspect(client, container).await)?;
                 }
             }
         }
         bail!("it closed the connection")
     }
 
-    fn tell_of(&self, mut container: Container) -> Result<()> {
+    fn send_container(&self, mut container: ContainerInfo) -> Result<()> {
         (container.owner, container.socket) = (owner(&self.socket), self.socket.clone());
         container.name = container.name.trim_start_matches('/').to_owned();
-        self.tell(News::Container(Box::new(container)))
+        self.send(RuntimeUpdate::Container(Box::new(container)))
     }
 
-    fn tell(&self, news: News) -> Result<()> {
+    fn send(&self, update: RuntimeUpdate) -> Result<()> {
         ensure!(
             self.wanted.strong_count() > 0
-                && self.post.send(Message::Runtime(self.socket.clone(), news)),
+                && self
+                    .sender
+                    .send(InboxMessage::Runtime(self.socket.clone(), update)),
             "no longer wanted"
         );
         Ok(())
@@ -176,7 +179,7 @@ pub fn owner(socket: &Path) -> u32 {
 }
 
 /// An event tells enough to name a container that has already been removed.
-fn from_event(event: &Value) -> Option<Container> {
+fn from_event(event: &Value) -> Option<ContainerInfo> {
     let action = event["Action"]
         .as_str()
         .filter(|action| matches!(*action, "create" | "start" | "die" | "died"))?;
@@ -191,28 +194,28 @@ fn from_event(event: &Value) -> Option<Container> {
     // A runtime tells of a start once the container has run for a moment.
     let started = (action == "start")
         .then(|| event["timeNano"].as_i64().map_or_else(Time::now, Time) - Duration::from_secs(2));
-    Some(Container {
+    Some(ContainerInfo {
         id,
         name,
         image,
         labels,
         is_running: started.is_some(),
         started,
-        ..Container::default()
+        ..ContainerInfo::default()
     })
 }
 
 /// The reply also holds the container's environment, and none of that is kept.
-async fn inspected(client: &Client, known: Container) -> Container {
+async fn inspect(client: &Client, known: ContainerInfo) -> ContainerInfo {
     let is_id = known.id.bytes().all(|byte| byte.is_ascii_hexdigit());
     match get(
         client,
         &format!("containers/{}/json", if is_id { &known.id } else { "-" }),
-        INSPECT_PATIENCE,
+        INSPECT_TIMEOUT,
     )
     .await
     {
-        Ok(found) => Container {
+        Ok(found) => ContainerInfo {
             labels: labels(&found["Config"]["Labels"]),
             runtime: text(&found["HostConfig"]["Runtime"]),
             has_terminal: found["Config"]["Tty"] == true,
@@ -225,10 +228,10 @@ async fn inspected(client: &Client, known: Container) -> Container {
     }
 }
 
-async fn get(client: &Client, path: &str, patience: Duration) -> Result<Value> {
+async fn get(client: &Client, path: &str, timeout: Duration) -> Result<Value> {
     let mut response: Response = client
         .get(format!("http://runtime/{path}"))
-        .timeout(patience)
+        .timeout(timeout)
         .send()
         .await?
         .error_for_status()?;

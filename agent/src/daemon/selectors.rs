@@ -11,14 +11,14 @@ use crate::config;
 use crate::source::logs::Format;
 
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
-const USUAL_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
+const DEFAULT_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
 
 /// Labels under their names in today's OpenShell and DarkShell, and in early ones.
 const OPENSHELL_ID: [&str; 2] = ["openshell.ai/sandbox-id", "openshell.sandbox-id"];
 const OPENSHELL_NAME: [&str; 2] = ["openshell.ai/sandbox-name", "openshell.sandbox-name"];
 const OPENSHELL_ROLE: &str = "openshell.ai/isolation-role";
 const LOG_LABEL: &str = "sandtrail.log";
-const RECORD_ME: &str = "sandtrail.record=true";
+const RECORD_LABEL: &str = "sandtrail.record=true";
 
 #[derive(Default)]
 pub struct Selectors {
@@ -26,12 +26,12 @@ pub struct Selectors {
     labels: Vec<String>,
     pub sockets: Vec<PathBuf>,
     /// Nobody named the sockets, so one that is not there is no fault.
-    pub are_sockets_guessed: bool,
+    pub are_sockets_default: bool,
     pub kubernetes_logs: Option<PathBuf>,
 }
 
 impl Selectors {
-    pub fn new(config: &config::Daemon) -> Result<Selectors> {
+    pub fn new(config: &config::DaemonConfig) -> Result<Selectors> {
         ensure!(
             config.cgroups.len() <= GLOBS_MAX,
             "at most {GLOBS_MAX} cgroup globs can be given; join some with {{a,b}}"
@@ -47,12 +47,12 @@ impl Selectors {
             || (config.cgroups.is_empty()
                 && config.kubernetes_logs.is_none()
                 && config.logs.is_empty());
-        let are_sockets_guessed = config.runtime_sockets.is_empty() && wants_containers;
+        let are_sockets_default = config.runtime_sockets.is_empty() && wants_containers;
         let docker_host = std::env::var("DOCKER_HOST")
             .ok()
             .and_then(|host| Some(PathBuf::from(host.strip_prefix("unix://")?)));
-        let mut sockets = match are_sockets_guessed {
-            true => USUAL_SOCKETS
+        let mut sockets = match are_sockets_default {
+            true => DEFAULT_SOCKETS
                 .iter()
                 .map(PathBuf::from)
                 .chain(docker_host)
@@ -70,7 +70,7 @@ impl Selectors {
             globs,
             labels: config.labels.clone(),
             sockets,
-            are_sockets_guessed,
+            are_sockets_default,
             kubernetes_logs: config.kubernetes_logs.clone(),
         })
     }
@@ -80,7 +80,7 @@ impl Selectors {
     }
 
     /// For each glob, the part of each component that comes before any wildcard.
-    pub fn outlines(&self) -> Vec<Vec<&str>> {
+    pub fn literal_prefixes(&self) -> Vec<Vec<&str>> {
         self.globs()
             .map(|glob| {
                 glob.split('/')
@@ -107,14 +107,14 @@ impl Selectors {
     }
 
     pub fn matches_labels(&self, labels: &BTreeMap<String, String>) -> bool {
-        let fits = |selector: &str| match selector.split_once('=') {
+        let matches = |selector: &str| match selector.split_once('=') {
             Some((key, value)) => labels.get(key).is_some_and(|found| found == value),
             None => labels.contains_key(selector),
         };
         if self.labels.is_empty() {
-            fits(RECORD_ME) || openshell(labels).is_some()
+            matches(RECORD_LABEL) || openshell(labels).is_some()
         } else {
-            self.labels.iter().any(|label| fits(label))
+            self.labels.iter().any(|label| matches(label))
         }
     }
 
@@ -131,7 +131,7 @@ impl Selectors {
         );
         if !self.sockets.is_empty() {
             lines.push(match self.labels.is_empty() {
-                true => format!("containers labelled as OpenShell sandboxes or {RECORD_ME}, since no label was given"),
+                true => format!("containers labelled as OpenShell sandboxes or {RECORD_LABEL}, since no label was given"),
                 false => format!("containers labelled {}", self.labels.join(" or ")),
             });
         }
@@ -145,13 +145,13 @@ fn compile(glob: &str) -> Result<(String, GlobMatcher)> {
         .filter(|part| !matches!(*part, "" | "."))
         .collect();
     // A level names nothing if it takes both halves of a host, under systemd's names for them.
-    let is_vague = |part: &str| {
+    let matches_whole_host = |part: &str| {
         let takes = |name: &str| {
             globset::Glob::new(part).is_ok_and(|glob| glob.compile_matcher().is_match(name))
         };
         takes("system.slice") && takes("user.slice")
     };
-    let names_something = !parts.iter().all(|part| is_vague(part));
+    let names_something = !parts.iter().all(|part| matches_whole_host(part));
     ensure!(
         names_something,
         "the cgroup glob {glob:?} would record the whole host; name a part of it, as in 'agents/*'"
@@ -190,8 +190,9 @@ pub fn openshell(labels: &BTreeMap<String, String>) -> Option<(&str, Option<&str
     Some((first(OPENSHELL_ID)?, first(OPENSHELL_NAME)))
 }
 
-/// The format of a container's output, if that is a log. An OpenShell supervisor's is. Where the supervisor shares its
-/// container with the agent, the probes find its files, which are the better source.
+/// The format of a container's output, if that is a log. An OpenShell supervisor's is. Where the
+/// supervisor shares its container with the agent, the probes find its files, which are the better
+/// source.
 pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Option<Format> {
     if let Some(name) = labels.get(LOG_LABEL) {
         return Format::named(name)
@@ -206,7 +207,8 @@ pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Opt
         .filter(|_| is_supervisor && openshell(labels).is_some())
 }
 
-/// The container whose cgroup this is, under any runtime's way of naming them. A monitor's cgroup has the id too.
+/// The container whose cgroup this is, under any runtime's way of naming them. A monitor's cgroup
+/// has the id too.
 pub fn container_id(cgroup: &Path) -> Option<&str> {
     let name = cgroup
         .file_name()?

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::clients;
-use super::inbox::Post;
+use super::inbox::InboxSender;
 use crate::folder::DataFolder;
 use crate::source::socket::{self, DaemonPaths, Peer};
 
@@ -17,7 +17,7 @@ use crate::source::socket::{self, DaemonPaths, Peer};
 const ACCEPTS_MAX: usize = 32;
 const WINDOW: Duration = Duration::from_millis(50);
 
-pub struct Sockets {
+pub struct DaemonSockets {
     pub ingest: UnixListener,
     pub ingest_path: PathBuf,
     control_path: PathBuf,
@@ -25,8 +25,8 @@ pub struct Sockets {
     window: (Instant, usize),
 }
 
-impl Sockets {
-    pub fn open(data_folder: Option<&Path>, post: Post) -> Result<Sockets> {
+impl DaemonSockets {
+    pub fn open(data_folder: Option<&Path>, sender: InboxSender) -> Result<DaemonSockets> {
         let DaemonPaths {
             top,
             control,
@@ -48,8 +48,8 @@ impl Sockets {
         };
         let (callers, taps) = (listen(&control)?, listen(&ingest)?);
         taps.set_nonblocking(true)?;
-        std::thread::spawn(move || clients::serve(callers, post));
-        Ok(Sockets {
+        std::thread::spawn(move || clients::serve(callers, sender));
+        Ok(DaemonSockets {
             ingest: taps,
             ingest_path: ingest,
             control_path: control,
@@ -57,7 +57,7 @@ impl Sockets {
         })
     }
 
-    pub fn is_resting(&self) -> bool {
+    pub fn is_rate_limited(&self) -> bool {
         self.window.1 == ACCEPTS_MAX && self.window.0.elapsed() < WINDOW
     }
 
@@ -78,7 +78,7 @@ impl Sockets {
     }
 }
 
-impl Drop for Sockets {
+impl Drop for DaemonSockets {
     fn drop(&mut self) {
         let _ = (
             fs::remove_file(&self.control_path),

@@ -9,28 +9,28 @@ const FREE_MIN: u64 = 16 << 20;
 
 impl Daemon {
     pub(super) fn status(&mut self) -> Status {
-        let used_bytes = self.keeper.used_bytes();
+        let used_bytes = self.retention.used_bytes();
         let recordings = || self.collector.recordings.values();
-        let free_bytes = self.keeper.free_bytes();
+        let free_bytes = self.retention.free_bytes();
         let disk = if recordings().any(|recording| recording.unwritten > 0) {
             Some("trails cannot be written".into())
         } else if free_bytes.is_none_or(|free| free < FREE_MIN) {
             Some("the data folder is full or gone".into())
         } else {
-            self.registry.complaint.clone()
+            self.registry.error.clone()
         };
-        let mut parts = self.discovery.parts();
+        let mut parts = self.discovery.health();
         // Without probes, the hooks' log is a source by itself.
         if parts.is_empty() && self.config.daemon.logs.is_empty() && self.collector.kernel.is_some()
         {
-            let complaint = "there is no Docker or Podman socket; start one, or give --runtime-socket or --cgroup";
-            parts.push(Health::new("runtime".into(), Some(complaint.into())));
+            let error = "there is no Docker or Podman socket; start one, or give --runtime-socket or --cgroup";
+            parts.push(Health::new("runtime".into(), Some(error.into())));
         }
         parts.push(Health::new("disk".into(), disk));
         // The rest can be wrong while every event is still being stored.
         let ready = parts.iter().all(|part| part.reason.is_none());
-        parts.extend(self.logs.parts());
-        parts.push(Health::new("config".into(), self.config_complaint.clone()));
+        parts.extend(self.logs.health());
+        parts.push(Health::new("config".into(), self.config_error.clone()));
         parts.extend(
             self.backlogs
                 .iter()
@@ -62,7 +62,7 @@ impl Daemon {
                 .max(),
             disk: DiskUsage {
                 used_bytes,
-                limit_bytes: self.keeper.limits.max_total_size,
+                limit_bytes: self.retention.limits.max_total_size,
                 free_bytes,
             },
         }

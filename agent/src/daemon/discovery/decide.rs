@@ -3,21 +3,26 @@
 use std::path::Path;
 
 use super::Discovery;
-use crate::daemon::registry::{Found, Registry};
-use crate::daemon::runtime::{self, Container};
+use crate::daemon::registry::{FoundSandbox, SandboxRegistry};
+use crate::daemon::runtime::{self, ContainerInfo};
 use crate::daemon::selectors::{self};
 use crate::event::{Lack, Time};
 use crate::sandbox::cgroups;
 use crate::source::logs::container::Stream;
 
-pub enum Decision {
-    Keep(Box<Found>),
+pub enum CgroupDecision {
+    Keep(Box<FoundSandbox>),
     Discard,
     Wait,
 }
 
 impl Discovery {
-    pub(super) fn decide(&self, folder: &Path, token: u32, registry: &Registry) -> Decision {
+    pub(super) fn decide(
+        &self,
+        folder: &Path,
+        token: u32,
+        registry: &SandboxRegistry,
+    ) -> CgroupDecision {
         let path = folder.strip_prefix(&registry.root).unwrap_or(folder);
         // Anyone who has a cgroup of their own can name a child after someone else's container.
         let maker = std::cell::LazyCell::new(|| cgroups::maker(folder));
@@ -29,8 +34,8 @@ impl Discovery {
                     .any(|socket| runtime::owner(socket) == *maker)
         };
         let id = selectors::container_id(path).filter(|_| is_a_runtimes());
-        let unnamed = Found::new(
-            registry.identify(token),
+        let unnamed = FoundSandbox::new(
+            registry.cgroup_identity(token),
             path.file_name()
                 .unwrap_or_default()
                 .to_string_lossy()
@@ -46,18 +51,19 @@ impl Discovery {
             [0, container.owner].contains(&maker)
                 && self.selectors.matches_labels(&container.labels)
         }) {
-            found_as(container, unnamed.identity, true)
+            sandbox_of_container(container, unnamed.identity, true)
         } else if let Some((id, uid)) = id.zip(pod) {
             let identity = format!("pod:{uid}");
-            let Some(log) = self.logs.iter().flatten().find(|log| log.is_of(id)) else {
-                // The pause container has no log. It lasts as long as the pod, and so holds the trail open between the others.
-                return if registry.has(&identity) {
-                    Decision::Keep(Box::new(Found {
+            let Some(log) = self.pod_logs.iter().flatten().find(|log| log.is_of(id)) else {
+                // The pause container has no log. It lasts as long as the pod, and so holds the
+                // trail open between the others.
+                return if registry.is_recording(&identity) {
+                    CgroupDecision::Keep(Box::new(FoundSandbox {
                         identity,
                         ..unnamed
                     }))
                 } else {
-                    Decision::Wait
+                    CgroupDecision::Wait
                 };
             };
             let labels = [
@@ -69,23 +75,27 @@ impl Discovery {
                 .into_iter()
                 .map(|(key, value)| (key.to_owned(), value.clone()))
                 .collect();
-            Found {
+            FoundSandbox {
                 labels,
-                ..Found::new(identity, log.pod.clone())
+                ..FoundSandbox::new(identity, log.pod.clone())
             }
         } else {
             return if id.is_some() && container.is_none() && !self.runtimes.is_empty() {
-                Decision::Wait
+                CgroupDecision::Wait
             } else {
-                Decision::Discard
+                CgroupDecision::Discard
             };
         };
-        Decision::Keep(Box::new(found))
+        CgroupDecision::Keep(Box::new(found))
     }
 }
 
 /// `identity` is for a container that is a sandbox by itself.
-pub fn found_as(container: &Container, identity: String, has_probes: bool) -> Found {
+pub fn sandbox_of_container(
+    container: &ContainerInfo,
+    identity: String,
+    has_probes: bool,
+) -> FoundSandbox {
     let openshell = selectors::openshell(&container.labels);
     let stream = |format| Stream {
         socket: container.socket.clone(),
@@ -94,7 +104,7 @@ pub fn found_as(container: &Container, identity: String, has_probes: bool) -> Fo
         has_terminal: container.has_terminal,
         since: Time::default(),
     };
-    Found {
+    FoundSandbox {
         policy: None,
         name: openshell
             .and_then(|(_, name)| name)

@@ -1,4 +1,5 @@
-//! Finding sandboxes. The probes enrol a likely cgroup as it is made; here it is named and kept, or else discarded.
+//! Finding sandboxes. The probes enrol a likely cgroup as it is made; here it is named and kept, or
+//! else discarded.
 
 mod decide;
 mod scan;
@@ -11,56 +12,58 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
-use self::decide::{Decision, found_as};
+use self::decide::{CgroupDecision, sandbox_of_container};
 use super::inbox::Inbox;
-use super::kubernetes::{self, Log};
-use super::registry::Registry;
-use super::runtime::{self, Container, Follower, News};
+use super::kubernetes::{self, PodLog};
+use super::registry::SandboxRegistry;
+use super::runtime::{self, ContainerInfo, RuntimeUpdate, RuntimeWatcher};
 use super::selectors::{self, Selectors};
 use crate::collector::Collector;
 use crate::event::{Event, Health, Time};
 use crate::recent::Recent;
 use crate::sandbox::cgroups;
 
-/// How long a container's events are held for its name. A runtime that is away gets longer than its longest backoff.
-const NAME_PATIENCE: Duration = Duration::from_secs(30);
-const NAME_PATIENCE_WHEN_AWAY: Duration = Duration::from_secs(120);
-const SCAN_PAUSE_MIN: Duration = Duration::from_millis(500);
-const SWEEP_PAUSE: Duration = Duration::from_secs(1);
-const SCAN_PAUSE_MAX: Duration = Duration::from_secs(60);
-const LOGS_PAUSE: Duration = Duration::from_millis(200);
+/// How long a container's events are held for its name. A runtime that is away gets longer than its
+/// longest backoff.
+const NAME_TIMEOUT: Duration = Duration::from_secs(30);
+const NAME_TIMEOUT_WHEN_DISCONNECTED: Duration = Duration::from_secs(120);
+const SCAN_INTERVAL_MIN: Duration = Duration::from_millis(500);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+const SCAN_INTERVAL_MAX: Duration = Duration::from_secs(60);
+const POD_LOGS_INTERVAL: Duration = Duration::from_millis(200);
 const HELD_TAPS_MAX: usize = 4;
 
 /// A cgroup that is being recorded, but only into memory.
-struct Candidate {
+struct PendingCgroup {
     folder: PathBuf,
     made: Time,
     is_removed: bool,
     taps: Vec<(UnixStream, u32)>,
 }
 
-struct Runtime {
-    _follower: Follower,
+struct WatchedRuntime {
+    _watcher: RuntimeWatcher,
     /// `None` until the first attempt has ended.
     state: Option<Result<(), String>>,
 }
 
 pub struct Discovery {
     selectors: Selectors,
-    runtimes: BTreeMap<PathBuf, Runtime>,
-    containers: Recent<String, Container>,
-    logs: Result<Vec<Log>, String>,
-    candidates: HashMap<u32, Candidate>,
+    runtimes: BTreeMap<PathBuf, WatchedRuntime>,
+    containers: Recent<String, ContainerInfo>,
+    pod_logs: Result<Vec<PodLog>, String>,
+    candidates: HashMap<u32, PendingCgroup>,
     /// Tokens that the probes had at the last scan and we had not heard of.
-    strays: HashSet<u32>,
-    /// Cgroups that were made under our eyes and not recorded. If one is wanted after all, its trail has a gap.
+    unannounced: HashSet<u32>,
+    /// Cgroups that were made under our eyes and not recorded. If one is wanted after all, its
+    /// trail has a gap.
     missed: Recent<u32, ()>,
     started: Time,
     scanned: Instant,
     logs_read: Instant,
     swept: Instant,
     /// The cgroups of stopped containers that were empty at the last sweep.
-    deserted: Vec<u32>,
+    empty_cgroups: Vec<u32>,
     wants_scan: bool,
     has_unrecorded: bool,
     has_probes: bool,
@@ -68,21 +71,21 @@ pub struct Discovery {
 
 impl Discovery {
     pub fn new(started: Time, has_probes: bool) -> Discovery {
-        let (selectors, runtimes, candidates, strays) = Default::default();
+        let (selectors, runtimes, candidates, unannounced) = Default::default();
         let (containers, logs, now) = (Recent::new(2048), Ok(Vec::new()), Instant::now());
         Discovery {
             selectors,
             runtimes,
             containers,
-            logs,
+            pod_logs: logs,
             candidates,
-            strays,
+            unannounced,
             missed: Recent::new(1024),
             started,
             scanned: now,
             logs_read: now,
             swept: now,
-            deserted: Vec::new(),
+            empty_cgroups: Vec::new(),
             wants_scan: false,
             has_unrecorded: false,
             has_probes,
@@ -94,7 +97,7 @@ impl Discovery {
         &mut self,
         selectors: Selectors,
         inbox: &Inbox,
-        registry: &mut Registry,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> Result<()> {
         for socket in selectors
@@ -104,11 +107,11 @@ impl Discovery {
             .cloned()
             .collect::<Vec<_>>()
         {
-            let follower = runtime::follow(&socket, collector.clock.now(), inbox.post())?;
+            let watcher = runtime::follow(&socket, collector.clock.now(), inbox.sender())?;
             self.runtimes.insert(
                 socket,
-                Runtime {
-                    _follower: follower,
+                WatchedRuntime {
+                    _watcher: watcher,
                     state: None,
                 },
             );
@@ -119,7 +122,7 @@ impl Discovery {
             kernel.scope().discover(
                 &registry.root,
                 selectors.wants_containers(),
-                &selectors.outlines(),
+                &selectors.literal_prefixes(),
             )?;
         }
         for parent in selectors
@@ -128,7 +131,7 @@ impl Discovery {
             .filter(|parent| parent.exists())
             .collect::<Vec<_>>()
         {
-            registry.packets.watch_in(&parent, collector);
+            registry.packets.attach(&parent, collector);
         }
         for what in &selectors.describe() {
             log::info!("recording {what}");
@@ -138,12 +141,12 @@ impl Discovery {
         Ok(())
     }
 
-    pub fn appeared(
+    pub fn cgroup_created(
         &mut self,
         token: u32,
         path: &Path,
         made: Time,
-        registry: &mut Registry,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) {
         let folder = registry.root.join(path);
@@ -152,7 +155,7 @@ impl Discovery {
         }
         self.candidates.insert(
             token,
-            Candidate {
+            PendingCgroup {
                 folder: folder.clone(),
                 made,
                 is_removed: false,
@@ -161,49 +164,56 @@ impl Discovery {
         );
         self.review(token, registry, collector);
         if self.candidates.contains_key(&token) {
-            registry.packets.watch_sandbox(&folder, collector);
+            registry.packets.attach_for_sandbox(&folder, collector);
         }
     }
 
-    pub fn removed(&mut self, token: u32, registry: &mut Registry, collector: &mut Collector) {
+    pub fn cgroup_removed(
+        &mut self,
+        token: u32,
+        registry: &mut SandboxRegistry,
+        collector: &mut Collector,
+    ) {
         match self.candidates.get_mut(&token) {
             Some(candidate) => candidate.is_removed = true,
             None => registry.remove_cgroup(token, collector),
         }
     }
 
-    pub fn hear(
+    pub fn handle_runtime_update(
         &mut self,
         socket: &Path,
-        news: News,
-        registry: &mut Registry,
+        update: RuntimeUpdate,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) {
         let Some(runtime) = self.runtimes.get_mut(socket) else {
             return;
         };
-        let state = match news {
-            News::Container(container) => return self.learn(*container, registry, collector),
-            News::Connected => Ok(()),
-            News::Disconnected(reason) => Err(reason),
+        let state = match update {
+            RuntimeUpdate::Container(container) => {
+                return self.update_container(*container, registry, collector);
+            }
+            RuntimeUpdate::Connected => Ok(()),
+            RuntimeUpdate::Disconnected(reason) => Err(reason),
         };
         let earlier = runtime.state.replace(state.clone());
-        let is_absent = earlier.is_none() && self.selectors.are_sockets_guessed && !socket.exists();
+        let is_absent = earlier.is_none() && self.selectors.are_sockets_default && !socket.exists();
         if earlier
             .as_ref()
             .is_none_or(|earlier| earlier.is_ok() != state.is_ok())
             && !is_absent
         {
-            let (part, complaint) = (runtime_part(socket), state.err());
+            let (part, error) = (runtime_part(socket), state.err());
             log::info!(
                 "{part}: {}",
-                complaint.as_ref().map_or("connected".into(), |why| format!(
+                error.as_ref().map_or("connected".into(), |why| format!(
                     "{why}; trying again, for ever"
                 ))
             );
-            if earlier.is_some() || complaint.is_some() {
-                registry.tell_all(
-                    &Event::health(collector.clock.now(), &part, complaint),
+            if earlier.is_some() || error.is_some() {
+                registry.broadcast(
+                    &Event::health(collector.clock.now(), &part, error),
                     collector,
                 );
             }
@@ -213,12 +223,12 @@ impl Discovery {
         }
     }
 
-    pub fn place_tap(
+    pub fn assign_tap(
         &mut self,
         token: u32,
         stream: UnixStream,
         pid: u32,
-        registry: &Registry,
+        registry: &SandboxRegistry,
         collector: &mut Collector,
     ) {
         match self.candidates.get_mut(&token) {
@@ -238,58 +248,58 @@ impl Discovery {
     }
 
     /// Whether every sandbox that was running at the start has been found, or has had its chance.
-    pub fn has_settled(&self) -> bool {
-        let is_heard = |(socket, runtime): (&PathBuf, &Runtime)| {
+    pub fn is_initial_scan_done(&self) -> bool {
+        let is_listed = |(socket, runtime): (&PathBuf, &WatchedRuntime)| {
             matches!(runtime.state, Some(Ok(()))) || self.is_absent(socket, runtime)
         };
-        (!self.wants_scan && self.runtimes.iter().all(is_heard))
-            || Time::now() > self.started + NAME_PATIENCE_WHEN_AWAY
+        (!self.wants_scan && self.runtimes.iter().all(is_listed))
+            || Time::now() > self.started + NAME_TIMEOUT_WHEN_DISCONNECTED
     }
 
-    pub fn tend(&mut self, registry: &mut Registry, collector: &mut Collector) {
+    pub fn tick(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
         if self.scanned.elapsed()
             >= if self.wants_scan || self.has_unrecorded {
-                SCAN_PAUSE_MIN
+                SCAN_INTERVAL_MIN
             } else {
-                SCAN_PAUSE_MAX
+                SCAN_INTERVAL_MAX
             }
         {
             self.scan(registry, collector);
         }
-        if !self.candidates.is_empty() && self.logs_read.elapsed() >= LOGS_PAUSE {
-            self.read_logs();
+        if !self.candidates.is_empty() && self.logs_read.elapsed() >= POD_LOGS_INTERVAL {
+            self.read_pod_logs();
             self.review_all(registry, collector);
         }
-        if self.swept.elapsed() >= SWEEP_PAUSE {
+        if self.swept.elapsed() >= SWEEP_INTERVAL {
             self.sweep(registry, collector);
         }
     }
 
-    /// Ends the cgroups that a runtime has left behind, of containers that were over before it said that they ran.
-    /// One that is about to start is empty too, but not twice.
-    fn sweep(&mut self, registry: &mut Registry, collector: &mut Collector) {
-        let is_deserted = |folder: &Path| {
+    /// Ends the cgroups that a runtime has left behind, of containers that were over before it said
+    /// that they ran. One that is about to start is empty too, but not twice.
+    fn sweep(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
+        let is_left_empty = |folder: &Path| {
             let container = selectors::container_id(folder).and_then(|id| self.containers.get(id));
             container.is_some_and(|container| !container.is_running)
                 && cgroups::members(folder).is_empty()
         };
-        let deserted: Vec<_> = registry
+        let empty_cgroups: Vec<_> = registry
             .cgroups()
-            .filter(|(_, folder)| is_deserted(folder))
+            .filter(|(_, folder)| is_left_empty(folder))
             .map(|(token, _)| token)
             .collect();
-        for token in deserted
+        for token in empty_cgroups
             .iter()
-            .filter(|token| self.deserted.contains(token))
+            .filter(|token| self.empty_cgroups.contains(token))
         {
             registry.end_cgroup(*token, collector);
             self.missed.insert(*token, ());
         }
-        (self.swept, self.deserted) = (Instant::now(), deserted);
+        (self.swept, self.empty_cgroups) = (Instant::now(), empty_cgroups);
     }
 
     /// Each source of sandboxes, and what is wrong with it.
-    pub fn parts(&self) -> Vec<Health> {
+    pub fn health(&self) -> Vec<Health> {
         let blind =
             || (!self.has_probes).then(|| "there are no probes to record them with".to_owned());
         let mut parts: Vec<_> = self
@@ -301,7 +311,7 @@ impl Discovery {
         parts.extend(logs.map(|logs| {
             Health::new(
                 format!("pods {}", logs.display()),
-                blind().or(self.logs.as_ref().err().cloned()),
+                blind().or(self.pod_logs.as_ref().err().cloned()),
             )
         }));
         for (socket, runtime) in self
@@ -321,19 +331,25 @@ impl Discovery {
         parts
     }
 
-    fn is_absent(&self, socket: &Path, runtime: &Runtime) -> bool {
-        self.selectors.are_sockets_guessed
+    fn is_absent(&self, socket: &Path, runtime: &WatchedRuntime) -> bool {
+        self.selectors.are_sockets_default
             && matches!(runtime.state, Some(Err(_)))
             && !socket.exists()
     }
 
-    fn learn(&mut self, container: Container, registry: &mut Registry, collector: &mut Collector) {
+    fn update_container(
+        &mut self,
+        container: ContainerInfo,
+        registry: &mut SandboxRegistry,
+        collector: &mut Collector,
+    ) {
         if !self.has_probes {
             if let Some(since) = container
                 .started
                 .filter(|_| self.selectors.matches_labels(&container.labels))
             {
-                let found = found_as(&container, format!("container:{}", container.id), false);
+                let found =
+                    sandbox_of_container(&container, format!("container:{}", container.id), false);
                 registry.record_container(&container.id, found, since, collector);
             }
             if !container.is_running {
@@ -375,7 +391,7 @@ impl Discovery {
         }
     }
 
-    fn review_all(&mut self, registry: &mut Registry, collector: &mut Collector) {
+    fn review_all(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
         self.candidates
             .keys()
             .copied()
@@ -384,25 +400,25 @@ impl Discovery {
             .for_each(|token| self.review(token, registry, collector));
     }
 
-    fn review(&mut self, token: u32, registry: &mut Registry, collector: &mut Collector) {
+    fn review(&mut self, token: u32, registry: &mut SandboxRegistry, collector: &mut Collector) {
         let Some(candidate) = self.candidates.get(&token) else {
             return;
         };
-        let is_any_away = self.runtimes.iter().any(|(socket, runtime)| {
+        let is_any_disconnected = self.runtimes.iter().any(|(socket, runtime)| {
             runtime.state != Some(Ok(())) && !self.is_absent(socket, runtime)
         });
         let is_overdue = collector.clock.now()
             > candidate.made
-                + if is_any_away {
-                    NAME_PATIENCE_WHEN_AWAY
+                + if is_any_disconnected {
+                    NAME_TIMEOUT_WHEN_DISCONNECTED
                 } else {
-                    NAME_PATIENCE
+                    NAME_TIMEOUT
                 };
         let decision = self.decide(&candidate.folder, token, registry);
-        if matches!(decision, Decision::Wait) && !is_overdue {
+        if matches!(decision, CgroupDecision::Wait) && !is_overdue {
             return;
         }
-        let Some(Candidate {
+        let Some(PendingCgroup {
             folder,
             made,
             is_removed,
@@ -411,13 +427,14 @@ impl Discovery {
         else {
             return;
         };
-        if let Decision::Keep(found) = decision {
-            let is_a_new_pod = found.identity.starts_with("pod:") && !registry.has(&found.identity);
+        if let CgroupDecision::Keep(found) = decision {
+            let is_a_new_pod =
+                found.identity.starts_with("pod:") && !registry.is_recording(&found.identity);
             if registry
-                .record(token, &folder, *found, made, collector)
+                .record_cgroup(token, &folder, *found, made, collector)
                 .is_none()
             {
-                self.try_again(token);
+                self.retry_later(token);
             }
             if is_a_new_pod {
                 self.review_all(registry, collector);
@@ -434,7 +451,7 @@ impl Discovery {
                 kernel.discard(token);
             }
             registry.packets.prune();
-            if matches!(decision, Decision::Wait) {
+            if matches!(decision, CgroupDecision::Wait) {
                 self.missed.insert(token, ());
             }
             // A sandbox may have been made beneath it meanwhile.
@@ -443,18 +460,18 @@ impl Discovery {
     }
 
     /// A sandbox could not be given a trail.
-    fn try_again(&mut self, token: u32) {
+    fn retry_later(&mut self, token: u32) {
         self.missed.insert(token, ());
         self.has_unrecorded = true;
     }
 
-    fn read_logs(&mut self) {
+    fn read_pod_logs(&mut self) {
         let logs = self
             .selectors
             .kubernetes_logs
             .as_deref()
             .map_or(Ok(Vec::new()), kubernetes::logs);
-        (self.logs, self.logs_read) = (logs.map_err(|error| error.to_string()), Instant::now());
+        (self.pod_logs, self.logs_read) = (logs.map_err(|error| error.to_string()), Instant::now());
     }
 }
 

@@ -1,4 +1,5 @@
-//! Going through all cgroups, for the sandboxes that were there before the daemon, or whose news was lost.
+//! Going through all cgroups, for the sandboxes that were there before the daemon, or whose update
+//! was lost.
 
 use std::path::Path;
 use std::time::Instant;
@@ -6,24 +7,24 @@ use std::time::Instant;
 use foldhash::HashSet;
 use sandtrail_common::kernel::token;
 
-use super::decide::Decision;
-use super::{Discovery, SCAN_PAUSE_MIN};
+use super::decide::CgroupDecision;
+use super::{Discovery, SCAN_INTERVAL_MIN};
 use crate::collector::Collector;
-use crate::daemon::registry::Registry;
+use crate::daemon::registry::SandboxRegistry;
 use crate::daemon::selectors::{self};
 use crate::event::{Event, GapReason, Source};
 use crate::sandbox::cgroups;
 
 impl Discovery {
-    pub(super) fn scan(&mut self, registry: &mut Registry, collector: &mut Collector) {
+    pub(super) fn scan(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
         self.has_unrecorded = false;
-        self.read_logs();
+        self.read_pod_logs();
         registry.packets.prune();
-        let is_current = collector.drained_up_to >= collector.clock.now() - SCAN_PAUSE_MIN;
+        let is_current = collector.drained_up_to >= collector.clock.now() - SCAN_INTERVAL_MIN;
         let Some(kernel) = &mut collector.kernel else {
             return;
         };
-        let unheard_of: HashSet<u32> = kernel
+        let unknown_tokens: HashSet<u32> = kernel
             .scope()
             .sandboxes()
             .into_iter()
@@ -36,9 +37,10 @@ impl Discovery {
         cgroups::walk(&registry.root, |folder, id| {
             let token = token(id);
             present.insert(token);
-            // The news of a new one may still be in the ring. By the next scan it has come, or it was lost.
+            // The update of a new one may still be in the ring. By the next scan it has come, or it
+            // was lost.
             if kernel.has_token(token)
-                || (unheard_of.contains(&token) && !self.strays.contains(&token))
+                || (unknown_tokens.contains(&token) && !self.unannounced.contains(&token))
             {
                 return false;
             }
@@ -49,7 +51,7 @@ impl Discovery {
             };
             match self.decide(folder, token, registry) {
                 // Recording itself, the daemon would never be done.
-                Decision::Keep(found) if !is_own(folder) && !has_stopped() => {
+                CgroupDecision::Keep(found) if !is_own(folder) && !has_stopped() => {
                     wanted.push((folder.to_owned(), *found))
                 }
                 _ => return true,
@@ -57,7 +59,7 @@ impl Discovery {
             false
         });
 
-        for stray in unheard_of.intersection(&self.strays) {
+        for stray in unknown_tokens.intersection(&self.unannounced) {
             if !wanted
                 .iter()
                 .any(|(folder, _)| cgroups::id(folder).map(token) == Some(*stray))
@@ -74,20 +76,19 @@ impl Discovery {
             {
                 Some(Ok(token)) => {
                     let is_late =
-                        self.missed.take(&token).is_some() || self.strays.contains(&token);
-                    match registry.record(token, &folder, found, now, collector) {
+                        self.missed.take(&token).is_some() || self.unannounced.contains(&token);
+                    match registry.record_cgroup(token, &folder, found, now, collector) {
                         Some(key) if is_late => collector.add_event(
                             key,
                             Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None),
                         ),
                         Some(_) => {}
-                        None => self.try_again(token),
+                        None => self.retry_later(token),
                     }
                 }
                 Some(Err(error)) if folder.exists() => {
                     log::warn!("cannot record {}: {error:#}", folder.display());
-                    registry.complaint =
-                        Some(format!("a sandbox could not be recorded: {error:#}"));
+                    registry.error = Some(format!("a sandbox could not be recorded: {error:#}"));
                     if let Some(id) = cgroups::id(&folder) {
                         self.missed.insert(token(id), ());
                     }
@@ -103,7 +104,7 @@ impl Discovery {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|token| registry.end_cgroup(token, collector));
-        (self.wants_scan, self.strays, self.scanned) =
-            (!unheard_of.is_empty(), unheard_of, Instant::now());
+        (self.wants_scan, self.unannounced, self.scanned) =
+            (!unknown_tokens.is_empty(), unknown_tokens, Instant::now());
     }
 }

@@ -1,5 +1,5 @@
-//! Senders that are in no sandbox: bridges and proxies on the host. They name the sandbox that they speak for, which must
-//! be their user's unless they are root.
+//! Senders that are in no sandbox: bridges and proxies on the host. They name the sandbox that they
+//! speak for, which must be their user's unless they are root.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use sandtrail_common::ingest::{Message as Greeting, PROTOCOL};
 
-use super::inbox::{Message, Post};
+use super::inbox::{InboxMessage, InboxSender};
 use super::logs::HostLogs;
-use super::registry::Registry;
+use super::registry::SandboxRegistry;
 use crate::collector::{Collector, RecordingKey, control};
 use crate::event::Trust;
 use crate::source::feed::{Batch, Feed};
@@ -19,15 +19,15 @@ use crate::source::ingest::Handover;
 use crate::source::socket::Peer;
 use crate::source::{Address, listen_to_proxy};
 
-const GREETING_PATIENCE: Duration = Duration::from_secs(2);
-const UNGREETED_MAX: usize = 16;
-const PROXIES_OF_ONE_USER_MAX: usize = 32;
-const BATCHES_AT_ONCE: usize = 32;
+const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+const PENDING_GREETINGS_MAX: usize = 16;
+const PROXIES_PER_USER_MAX: usize = 32;
+const BATCHES_PER_TICK: usize = 32;
 const CONNECTIONS_MAX: usize = 4096;
 /// The trail of requests from no known sandbox.
-const UNPLACED: &str = "proxy";
+const FALLBACK_SANDBOX: &str = "proxy";
 
-struct Proxy {
+struct HostProxy {
     uid: u32,
     feed: Feed,
     /// It waits until the kernel's events are as far.
@@ -36,7 +36,7 @@ struct Proxy {
     last: Option<RecordingKey>,
 }
 
-struct Connection {
+struct SandboxConnection {
     ports: (u16, u16),
     key: RecordingKey,
     /// Containers have ports of their own, so two can use the same.
@@ -44,35 +44,36 @@ struct Connection {
 }
 
 #[derive(Default)]
-pub struct Outsiders {
+pub struct HostSenders {
     /// Each thread that waits for a greeting has a clone.
-    ungreeted: Arc<()>,
-    proxies: Vec<Proxy>,
+    pending_greetings: Arc<()>,
+    proxies: Vec<HostProxy>,
     /// Those that sandboxes made lately; and those that a proxy has told of, most recent last.
-    connections: VecDeque<Connection>,
+    connections: VecDeque<SandboxConnection>,
 }
 
-impl Outsiders {
-    pub fn await_greeting(&self, stream: UnixStream, peer: Peer, post: Post) {
-        let place = self.ungreeted.clone();
-        if peer.uid == 0 || Arc::strong_count(&place) <= UNGREETED_MAX {
+impl HostSenders {
+    pub fn await_greeting(&self, stream: UnixStream, peer: Peer, sender: InboxSender) {
+        let place = self.pending_greetings.clone();
+        if peer.uid == 0 || Arc::strong_count(&place) <= PENDING_GREETINGS_MAX {
             let _ = std::thread::Builder::new().spawn(move || {
                 let greeting = stream
-                    .set_read_timeout(Some(GREETING_PATIENCE))
+                    .set_read_timeout(Some(GREETING_TIMEOUT))
                     .ok()
                     .and_then(|()| control::receive(&stream));
-                greeting.map(|greeting| post.send(Message::Outsider(stream, peer, greeting)));
+                greeting
+                    .map(|greeting| sender.send(InboxMessage::HostSender(stream, peer, greeting)));
                 drop(place);
             });
         }
     }
 
-    pub fn greet(
+    pub fn handle_greeting(
         &mut self,
         stream: UnixStream,
         peer: Peer,
         greeting: Greeting,
-        registry: &Registry,
+        registry: &SandboxRegistry,
         collector: &mut Collector,
     ) {
         let has_room = self
@@ -80,13 +81,13 @@ impl Outsiders {
             .iter()
             .filter(|proxy| proxy.uid == peer.uid)
             .count()
-            < PROXIES_OF_ONE_USER_MAX;
+            < PROXIES_PER_USER_MAX;
         match greeting {
             Greeting::Hello {
                 protocol: PROTOCOL,
                 sandbox: Some(sandbox),
             } => {
-                let key = registry.named(&sandbox, peer.uid);
+                let key = registry.find_by_name(&sandbox, peer.uid);
                 key.into_iter().zip([stream]).for_each(|(key, stream)| {
                     collector.add_tap(key, stream, peer.pid, Trust::Host)
                 });
@@ -105,7 +106,7 @@ impl Outsiders {
                     collector.clock,
                     collector.waker_handle(),
                 );
-                self.proxies.extend(feed.map(|feed| Proxy {
+                self.proxies.extend(feed.map(|feed| HostProxy {
                     uid: peer.uid,
                     feed,
                     next: None,
@@ -119,10 +120,10 @@ impl Outsiders {
         }
     }
 
-    pub fn connected(&mut self, key: RecordingKey, from: u16, to: u16) {
+    pub fn add_connection(&mut self, key: RecordingKey, from: u16, to: u16) {
         self.connections
             .drain(..self.connections.len().saturating_sub(CONNECTIONS_MAX));
-        self.connections.push_back(Connection {
+        self.connections.push_back(SandboxConnection {
             ports: (from, to),
             key,
             client: None,
@@ -134,16 +135,16 @@ impl Outsiders {
     }
 
     /// Until the daemon `knows_all_names`, a request that would begin a trail of its own waits.
-    pub fn tend(
+    pub fn tick(
         &mut self,
         knows_all_names: bool,
         logs: &mut HostLogs,
-        registry: &mut Registry,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) {
         let mut proxies = std::mem::take(&mut self.proxies);
         for proxy in &mut proxies {
-            for _ in 0..BATCHES_AT_ONCE {
+            for _ in 0..BATCHES_PER_TICK {
                 proxy.next = proxy.next.take().or_else(|| proxy.feed.take());
                 let is_due = |batch: &mut Batch| {
                     batch
@@ -161,16 +162,16 @@ impl Outsiders {
                     .unwrap_or_default();
                 let seen = address
                     .connection
-                    .and_then(|ends| self.sandbox_behind(ends))
-                    .filter(|key| registry.is_open_to(*key, proxy.uid));
+                    .and_then(|ends| self.sandbox_of_connection(ends))
+                    .filter(|key| registry.may_report_to(*key, proxy.uid));
                 let last = proxy.last.filter(|key| {
                     address == Address::default() && collector.recordings.contains_key(key)
                 });
-                let name = address.sandbox.as_deref().unwrap_or(UNPLACED);
+                let name = address.sandbox.as_deref().unwrap_or(FALLBACK_SANDBOX);
                 if !knows_all_names
                     && seen
                         .or(last)
-                        .or_else(|| registry.named(name, proxy.uid))
+                        .or_else(|| registry.find_by_name(name, proxy.uid))
                         .is_none()
                 {
                     proxy.next = Some(batch);
@@ -192,18 +193,18 @@ impl Outsiders {
         self.proxies = proxies;
     }
 
-    fn sandbox_behind(
+    fn sandbox_of_connection(
         &mut self,
         (client, proxy): (SocketAddr, SocketAddr),
     ) -> Option<RecordingKey> {
-        let fits = |it: &Connection| {
+        let fits = |it: &SandboxConnection| {
             it.ports == (client.port(), proxy.port())
                 && it.client.is_none_or(|known| known == client.ip())
         };
         let connection = self
             .connections
             .remove(self.connections.iter().rposition(fits)?)?;
-        self.connections.push_back(Connection {
+        self.connections.push_back(SandboxConnection {
             client: Some(client.ip()),
             ..connection
         });
