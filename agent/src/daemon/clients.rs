@@ -1,5 +1,6 @@
-//! Callers of the control socket. Any user may be one, so each is read on a thread of its own and
-//! cannot stall the loop.
+//! Clients of the control socket.
+//!
+//! Any user may connect, so each client is read on its own thread, where it cannot stall the loop.
 
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -19,7 +20,7 @@ const REQUESTS_MAX: usize = 32;
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_millis(20);
 
-/// Who it is comes from the kernel, not from anything that it says.
+/// A connection to the control socket. Its pid and user come from the kernel, not from the client.
 #[derive(Clone)]
 pub struct ControlClient {
     pub number: u64,
@@ -36,6 +37,7 @@ impl ControlClient {
     }
 }
 
+/// Accepts clients for ever, and passes their requests to the daemon's loop.
 pub fn serve(listener: UnixListener, sender: InboxSender) {
     let mut connected: Vec<(u32, Weak<UnixStream>)> = Vec::new();
     for (number, stream) in (1..).zip(listener.incoming()) {
@@ -46,10 +48,8 @@ pub fn serve(listener: UnixListener, sender: InboxSender) {
             thread::sleep(Duration::from_millis(100));
             continue;
         };
-        let _ = (
-            stream.set_write_timeout(Some(REPLY_TIMEOUT)),
-            stream.set_read_timeout(Some(FIRST_REQUEST_TIMEOUT)),
-        );
+        let _ = stream.set_write_timeout(Some(REPLY_TIMEOUT));
+        let _ = stream.set_read_timeout(Some(FIRST_REQUEST_TIMEOUT));
         let client = ControlClient {
             number,
             pid: peer.pid,
@@ -61,11 +61,11 @@ pub fn serve(listener: UnixListener, sender: InboxSender) {
         };
         connected.retain(|(_, stream)| stream.strong_count() > 0);
         let of_this_user = connected.iter().filter(|(uid, _)| *uid == peer.uid).count();
-        // The host is trusted, and root must always be able to ask how things are.
+        // The host is trusted, and root must always be able to ask for the status.
         if peer.uid != 0 && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_PER_USER_MAX)
         {
             client.reply(&Reply::Failed(
-                "the daemon has as many callers as it takes".into(),
+                "the daemon has too many clients; try again later".into(),
             ));
             continue;
         }
@@ -76,9 +76,10 @@ pub fn serve(listener: UnixListener, sender: InboxSender) {
 }
 
 fn relay(client: ControlClient, sender: &InboxSender) {
-    for request in
-        std::iter::from_fn(|| control::receive::<Request>(&client.stream)).take(REQUESTS_MAX)
-    {
+    for _ in 0..REQUESTS_MAX {
+        let Some(request) = control::receive::<Request>(&client.stream) else {
+            break;
+        };
         let _ = client.stream.set_read_timeout(None);
         sender.send(InboxMessage::Client(client.clone(), Some(request)));
     }

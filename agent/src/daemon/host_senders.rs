@@ -1,5 +1,6 @@
-//! Senders that are in no sandbox: bridges and proxies on the host. They name the sandbox that they
-//! speak for, which must be their user's unless they are root.
+//! Senders that are in no sandbox: bridges and proxies on the host.
+//!
+//! Each names the sandbox that it reports for. Unless it is root, that must be its own user's.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
@@ -13,7 +14,7 @@ use super::inbox::{InboxMessage, InboxSender};
 use super::logs::HostLogs;
 use super::registry::SandboxRegistry;
 use crate::collector::{Collector, RecordingKey, control};
-use crate::event::Trust;
+use crate::event::{Time, Trust};
 use crate::source::feed::{Batch, Feed};
 use crate::source::ingest::Handover;
 use crate::source::socket::Peer;
@@ -24,48 +25,51 @@ const PENDING_GREETINGS_MAX: usize = 16;
 const PROXIES_PER_USER_MAX: usize = 32;
 const BATCHES_PER_TICK: usize = 32;
 const CONNECTIONS_MAX: usize = 4096;
-/// The trail of requests from no known sandbox.
+/// The name of the trail for requests that come from no known sandbox.
 const FALLBACK_SANDBOX: &str = "proxy";
 
 struct HostProxy {
     uid: u32,
     feed: Feed,
-    /// It waits until the kernel's events are as far.
+    /// A batch that waits until the kernel's events have been read up to its time.
     next: Option<Batch>,
-    /// The sandbox of its last request, which is told of losses.
+    /// The sandbox of its last request, which also gets its reports of losses.
     last: Option<RecordingKey>,
 }
 
+/// A TCP connection that a sandbox made, which may turn out to be to a proxy.
 struct SandboxConnection {
+    /// The local port, then the remote port.
     ports: (u16, u16),
     key: RecordingKey,
-    /// Containers have ports of their own, so two can use the same.
+    /// The client's address, once a proxy has reported it. Two containers can use the same ports.
     client: Option<IpAddr>,
 }
 
 #[derive(Default)]
 pub struct HostSenders {
-    /// Each thread that waits for a greeting has a clone.
+    /// Counts the threads that wait for a greeting: each holds a clone.
     pending_greetings: Arc<()>,
     proxies: Vec<HostProxy>,
-    /// Those that sandboxes made lately; and those that a proxy has told of, most recent last.
+    /// The most recently made or used connection is last.
     connections: VecDeque<SandboxConnection>,
 }
 
 impl HostSenders {
+    /// Reads a sender's first message on another thread, and passes it to the daemon's loop.
     pub fn await_greeting(&self, stream: UnixStream, peer: Peer, sender: InboxSender) {
-        let place = self.pending_greetings.clone();
-        if peer.uid == 0 || Arc::strong_count(&place) <= PENDING_GREETINGS_MAX {
-            let _ = std::thread::Builder::new().spawn(move || {
-                let greeting = stream
-                    .set_read_timeout(Some(GREETING_TIMEOUT))
-                    .ok()
-                    .and_then(|()| control::receive(&stream));
-                greeting
-                    .map(|greeting| sender.send(InboxMessage::HostSender(stream, peer, greeting)));
-                drop(place);
-            });
+        let slot = self.pending_greetings.clone();
+        if peer.uid != 0 && Arc::strong_count(&slot) > PENDING_GREETINGS_MAX {
+            return;
         }
+        let _ = std::thread::Builder::new().spawn(move || {
+            if stream.set_read_timeout(Some(GREETING_TIMEOUT)).is_ok()
+                && let Some(greeting) = control::receive(&stream)
+            {
+                sender.send(InboxMessage::HostSender(stream, peer, greeting));
+            }
+            drop(slot);
+        });
     }
 
     pub fn handle_greeting(
@@ -87,10 +91,9 @@ impl HostSenders {
                 protocol: PROTOCOL,
                 sandbox: Some(sandbox),
             } => {
-                let key = registry.find_by_name(&sandbox, peer.uid);
-                key.into_iter().zip([stream]).for_each(|(key, stream)| {
-                    collector.add_tap(key, stream, peer.pid, Trust::Host)
-                });
+                if let Some(key) = registry.find_by_name(&sandbox, peer.uid) {
+                    collector.add_tap(key, stream, peer.pid, Trust::Host);
+                }
             }
             Greeting::Inference {
                 protocol: PROTOCOL,
@@ -134,7 +137,8 @@ impl HostSenders {
         self.connections.retain(|connection| connection.key != key);
     }
 
-    /// Until the daemon `knows_all_names`, a request that would begin a trail of its own waits.
+    /// Stores the proxies' batches that are due. Until the daemon `knows_all_names`, a request
+    /// that would start a trail of its own waits.
     pub fn tick(
         &mut self,
         knows_all_names: bool,
@@ -145,14 +149,7 @@ impl HostSenders {
         let mut proxies = std::mem::take(&mut self.proxies);
         for proxy in &mut proxies {
             for _ in 0..BATCHES_PER_TICK {
-                proxy.next = proxy.next.take().or_else(|| proxy.feed.take());
-                let is_due = |batch: &mut Batch| {
-                    batch
-                        .claims
-                        .iter()
-                        .all(|claim| claim.event.time <= collector.drained_up_to)
-                };
-                let Some(batch) = proxy.next.take_if(is_due) else {
+                let Some(batch) = proxy.take_due(collector.drained_up_to) else {
                     break;
                 };
                 let address = batch
@@ -160,30 +157,19 @@ impl HostSenders {
                     .first()
                     .map(|claim| claim.address.clone())
                     .unwrap_or_default();
-                let seen = address
-                    .connection
-                    .and_then(|ends| self.sandbox_of_connection(ends))
-                    .filter(|key| registry.may_report_to(*key, proxy.uid));
-                let last = proxy.last.filter(|key| {
-                    address == Address::default() && collector.recordings.contains_key(key)
-                });
                 let name = address.sandbox.as_deref().unwrap_or(FALLBACK_SANDBOX);
-                if !knows_all_names
-                    && seen
-                        .or(last)
-                        .or_else(|| registry.find_by_name(name, proxy.uid))
-                        .is_none()
-                {
-                    proxy.next = Some(batch);
-                    break;
+                let mut key = self.observed_sandbox(proxy, &address, registry, collector);
+                if key.is_none() {
+                    if !knows_all_names && registry.find_by_name(name, proxy.uid).is_none() {
+                        proxy.next = Some(batch);
+                        break;
+                    }
+                    key = logs.sandbox_named(name, proxy.uid, registry, collector);
                 }
-                let by_name = || logs.sandbox_named(name, proxy.uid, registry, collector);
-                proxy.last = seen.or(last).or_else(by_name);
-                proxy
-                    .last
-                    .into_iter()
-                    .zip([batch])
-                    .for_each(|(key, batch)| collector.store_log_batch(key, batch));
+                proxy.last = key;
+                if let Some(key) = key {
+                    collector.store_log_batch(key, batch);
+                }
             }
             if proxy.next.is_some() && knows_all_names {
                 collector.waker_handle().ring();
@@ -193,21 +179,51 @@ impl HostSenders {
         self.proxies = proxies;
     }
 
+    /// The sandbox that the probes saw make a request's connection. A batch with no address goes
+    /// to the sandbox of the proxy's last request.
+    fn observed_sandbox(
+        &mut self,
+        proxy: &HostProxy,
+        address: &Address,
+        registry: &SandboxRegistry,
+        collector: &Collector,
+    ) -> Option<RecordingKey> {
+        if *address == Address::default() {
+            return proxy
+                .last
+                .filter(|key| collector.recordings.contains_key(key));
+        }
+        let key = self.sandbox_of_connection(address.connection?)?;
+        registry.may_report_to(key, proxy.uid).then_some(key)
+    }
+
+    /// The sandbox that made this connection to a proxy.
     fn sandbox_of_connection(
         &mut self,
         (client, proxy): (SocketAddr, SocketAddr),
     ) -> Option<RecordingKey> {
-        let fits = |it: &SandboxConnection| {
+        let matches = |it: &SandboxConnection| {
             it.ports == (client.port(), proxy.port())
                 && it.client.is_none_or(|known| known == client.ip())
         };
         let connection = self
             .connections
-            .remove(self.connections.iter().rposition(fits)?)?;
+            .remove(self.connections.iter().rposition(matches)?)?;
         self.connections.push_back(SandboxConnection {
             client: Some(client.ip()),
             ..connection
         });
         Some(connection.key)
+    }
+}
+
+impl HostProxy {
+    /// The next batch, if none of it is later than `until`.
+    fn take_due(&mut self, until: Time) -> Option<Batch> {
+        if self.next.is_none() {
+            self.next = self.feed.take();
+        }
+        self.next
+            .take_if(|batch| batch.claims.iter().all(|claim| claim.event.time <= until))
     }
 }

@@ -1,4 +1,4 @@
-//! How the daemon's threads reach its loop.
+//! The queue of messages from the daemon's threads to its loop, which can wait for it with `poll`.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,21 +14,23 @@ use super::runtime::RuntimeUpdate;
 use crate::collector::control::Request;
 use crate::source::socket::Peer;
 
-/// A thread that has more to say than this waits.
+/// A sender blocks while this many messages are waiting.
 const MESSAGES_MAX: usize = 64;
 
 pub enum InboxMessage {
     Signal(Signal),
+    /// An update from the container runtime at this socket.
     Runtime(PathBuf, RuntimeUpdate),
     Exporter(crate::event::Health),
-    /// With no request, the client has gone.
+    /// A client's request, or `None` when it has disconnected.
     Client(ControlClient, Option<Request>),
-    /// A sender that is in no sandbox, with its first message.
+    /// A bridge or a proxy that is in no sandbox, with its first message.
     HostSender(UnixStream, Peer, sandtrail_common::ingest::Message),
 }
 
 pub struct Inbox {
     messages: Receiver<InboxMessage>,
+    /// Holds one byte for each waiting message.
     wakeups: UnixStream,
     sender: InboxSender,
 }
@@ -41,8 +43,8 @@ pub struct InboxSender {
 
 impl Inbox {
     pub fn new() -> io::Result<Inbox> {
-        let ((sender, messages), (wakeups, wakeup_writer)) =
-            (mpsc::sync_channel(MESSAGES_MAX), UnixStream::pair()?);
+        let (sender, messages) = mpsc::sync_channel(MESSAGES_MAX);
+        let (wakeups, wakeup_writer) = UnixStream::pair()?;
         wakeups.set_nonblocking(true)?;
         Ok(Inbox {
             messages,
@@ -58,8 +60,7 @@ impl Inbox {
         self.sender.clone()
     }
 
-    /// One message for each ring of the wakeups, so that the wakeups is readable for as long as any
-    /// are left.
+    /// Takes one message for each byte read, so that the socket stays readable while any are left.
     pub fn take(&self) -> Vec<InboxMessage> {
         let count = (&self.wakeups).read(&mut [0; MESSAGES_MAX]).unwrap_or(0);
         self.messages.try_iter().take(count).collect()

@@ -1,11 +1,12 @@
-//! Pods' names without the Kubernetes API: the kubelet links each container's log as
-//! `POD_NAMESPACE_CONTAINER-ID.log`.
+//! Finding pods' names without the Kubernetes API.
+//!
+//! The kubelet links each container's log as `POD_NAMESPACE_CONTAINER-ID.log`.
 
 use std::io;
 use std::path::Path;
 
-/// A long name is cut at 255 bytes, and the id with it. Fewer digits than this could be another
-/// container's.
+/// A long file name is cut at 255 bytes, which shortens the id. Fewer digits than this could match
+/// another container.
 const ID_LEN_MIN: usize = 12;
 
 #[derive(Debug, PartialEq)]

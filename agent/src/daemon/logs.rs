@@ -1,8 +1,10 @@
 //! The host's logs, whose records go to the sandboxes that they name.
 //!
-//! One log can feed many trails. Its batches are stored in order, each with its checkpoint, so the
-//! latest checkpoint in any trail is exactly where to go on from. A file keeps those of trails that
-//! have been closed.
+//! One log can feed many trails. Its batches are stored in order, each with its checkpoint, so
+//! the latest checkpoint in any trail says exactly where to resume. The checkpoints of closed
+//! trails are kept in a file.
+//!
+//! A *log-only* sandbox is one that a log names, but that the daemon does not otherwise record.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -27,12 +29,12 @@ use crate::view::sentence;
 const CHECKPOINT_KEY_PREFIX: &str = "host:";
 const BATCHES_PER_TICK: usize = 32;
 const SAVE_INTERVAL: Duration = Duration::from_secs(5);
-/// Longer than a quiet tailer's pause.
+/// How long a recording outlives its sandbox. It is longer than an idle tailer's poll interval.
 const LINGER: Duration = Duration::from_millis(600);
 const LINGER_FOR_PROXIES: Duration = Duration::from_millis(30);
-/// A sandbox that is only a name has ended when its logs have been quiet for this long, or when
-/// there are too many.
+/// A log-only sandbox ends when it has had no record for this long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
+/// Beyond this many log-only sandboxes, the one that has been idle longest is closed.
 const SANDBOXES_MAX: usize = 256;
 
 pub struct HostLogs {
@@ -42,9 +44,11 @@ pub struct HostLogs {
     checkpoints: HashMap<String, Checkpoint>,
     /// The checkpoint of the last batch, until its trail has stored it.
     unstored: Option<(RecordingKey, Checkpoint)>,
+    /// When the checkpoints first differed from the saved ones.
     changed: Option<Instant>,
-    /// The sandboxes that are only names, with when each last had a record.
+    /// The log-only sandboxes, each with the time of its last record.
     sandboxes: HashMap<RecordingKey, Instant>,
+    /// The log-only sandboxes that are being closed.
     closing: HashSet<RecordingKey>,
     /// The names of other sandboxes that have ended.
     ended: Recent<String, ()>,
@@ -52,56 +56,39 @@ pub struct HostLogs {
 }
 
 impl HostLogs {
+    /// Takes over an earlier daemon's checkpoints and log-only sandboxes.
     pub fn resume(
         folder: DataFolder,
         registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> HostLogs {
-        let saved = fs::read(checkpoint_file(&folder))
-            .ok()
-            .and_then(|json| serde_json::from_slice::<Vec<Checkpoint>>(&json).ok());
-        let stored = registry
-            .orphans()
-            .filter_map(|(_, trail)| Reader::open(trail).ok()?.checkpoints().ok());
-        let mut all: Vec<_> = saved
-            .into_iter()
-            .chain(stored)
-            .flatten()
-            .filter(|at| at.key.starts_with(CHECKPOINT_KEY_PREFIX))
-            .collect();
-        all.sort_by_key(|at| at.made);
-        let checkpoints: HashMap<_, _> = all.into_iter().map(|at| (at.key.clone(), at)).collect();
-        let (specs, feed, unstored, sandboxes, closing, error) = Default::default();
-        let (changed, ended) = (
-            (!checkpoints.is_empty()).then(Instant::now),
-            Recent::new(1024),
-        );
+        let checkpoints = load_checkpoints(&folder, registry);
         let mut logs = HostLogs {
             folder,
-            specs,
-            feed,
+            specs: Vec::new(),
+            feed: None,
+            changed: (!checkpoints.is_empty()).then(Instant::now),
             checkpoints,
-            unstored,
-            changed,
-            sandboxes,
-            closing,
-            ended,
-            error,
+            unstored: None,
+            sandboxes: HashMap::default(),
+            closing: HashSet::default(),
+            ended: Recent::new(1024),
+            error: None,
         };
         logs.save();
-        let observed = registry
-            .orphans()
-            .filter(|(identity, _)| !identity.starts_with(LOG_IDENTITY_PREFIX));
-        observed
-            .flat_map(|(_, trail)| Reader::open(trail))
-            .for_each(|trail| logs.ended.insert(trail.about.sandbox.name, ()));
-        let parts = registry.orphans().filter_map(|(identity, _)| {
-            identity.strip_prefix(LOG_IDENTITY_PREFIX)?.split_once(':')
-        });
-        let names: Vec<_> = parts
-            .filter_map(|(uid, name)| Some((name.to_owned(), uid.parse().ok()?)))
-            .collect();
-        for (name, uid) in names {
+        let mut log_only = Vec::new();
+        for (identity, trail) in registry.orphans() {
+            if let Some(rest) = identity.strip_prefix(LOG_IDENTITY_PREFIX) {
+                if let Some((uid, name)) = rest.split_once(':')
+                    && let Ok(uid) = uid.parse()
+                {
+                    log_only.push((name.to_owned(), uid));
+                }
+            } else if let Ok(reader) = Reader::open(trail) {
+                logs.ended.insert(reader.about.sandbox.name, ());
+            }
+        }
+        for (name, uid) in log_only {
             logs.open(name, uid, registry, collector);
         }
         logs
@@ -109,8 +96,11 @@ impl HostLogs {
 
     pub fn configure(&mut self, specs: &[LogSpec], collector: &mut Collector) -> Result<()> {
         let hooks = LogSpec::in_folder("sandtrail", &self.folder.hooks(), ".jsonl")?;
-        self.checkpoints
-            .extend(self.unstored.take().map(|(_, at)| (at.key.clone(), at)));
+        self.checkpoints.extend(
+            self.unstored
+                .take()
+                .map(|(_, checkpoint)| (checkpoint.key.clone(), checkpoint)),
+        );
         let checkpoints = self.checkpoints.values().cloned().collect();
         let task = Task {
             owner: CHECKPOINT_KEY_PREFIX,
@@ -118,11 +108,9 @@ impl HostLogs {
             checkpoints,
             ..Task::default()
         };
-        (self.specs, self.feed, self.error) = (
-            specs.to_vec(),
-            Some(tailer::start(task, collector.waker_handle())),
-            None,
-        );
+        self.specs = specs.to_vec();
+        self.feed = Some(tailer::start(task, collector.waker_handle()));
+        self.error = None;
         collector.linger = if specs.is_empty() {
             LINGER_FOR_PROXIES
         } else {
@@ -140,17 +128,16 @@ impl HostLogs {
     }
 
     pub fn tick(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
-        // Whatever is left after these has no ring of its own.
         for turn in 1..=BATCHES_PER_TICK {
-            let Some(batch) = self
-                .confirm_stored(collector)
-                .then(|| self.feed.as_mut()?.take())
-                .flatten()
-            else {
+            if !self.confirm_stored(collector) {
+                break;
+            }
+            let Some(batch) = self.feed.as_mut().and_then(Feed::take) else {
                 break;
             };
             self.deliver(batch, registry, collector);
             if turn == BATCHES_PER_TICK {
+                // The feed will not wake the loop again for batches that it has already sent.
                 collector.waker_handle().ring();
             }
         }
@@ -171,12 +158,12 @@ impl HostLogs {
         }
     }
 
-    /// A trail has been closed, and the next daemon will not look into it.
+    /// Saves the checkpoints, because the next daemon will not look into a closed trail.
     pub fn trail_closed(&mut self, key: RecordingKey, name: Option<String>, collector: &Collector) {
-        let was_only_a_name = self.closing.remove(&key);
-        name.filter(|_| !was_only_a_name)
-            .into_iter()
-            .for_each(|name| self.ended.insert(name, ()));
+        let was_log_only = self.closing.remove(&key);
+        if !was_log_only && let Some(name) = name {
+            self.ended.insert(name, ());
+        }
         self.save_all(collector);
     }
 
@@ -198,7 +185,8 @@ impl HostLogs {
             .collect()
     }
 
-    /// Returns whether the last batch has been stored.
+    /// Advances past the last batch if its trail has stored it. Returns whether nothing is
+    /// unstored.
     fn confirm_stored(&mut self, collector: &Collector) -> bool {
         let is_stored = |(key, _): &mut (RecordingKey, _)| {
             collector
@@ -206,45 +194,35 @@ impl HostLogs {
                 .get(key)
                 .is_none_or(|it| it.has_stored_logs())
         };
-        if let Some((_, at)) = self.unstored.take_if(is_stored) {
-            self.advance(at);
+        if let Some((_, checkpoint)) = self.unstored.take_if(is_stored) {
+            self.advance(checkpoint);
         }
         self.unstored.is_none()
     }
 
-    fn advance(&mut self, at: Checkpoint) {
-        self.checkpoints.insert(at.key.clone(), at);
+    fn advance(&mut self, checkpoint: Checkpoint) {
+        self.checkpoints.insert(checkpoint.key.clone(), checkpoint);
         self.changed.get_or_insert_with(Instant::now);
     }
 
     fn deliver(&mut self, batch: Batch, registry: &mut SandboxRegistry, collector: &mut Collector) {
-        let (at, address) = match (batch.checkpoint.clone(), batch.claims.first()) {
-            (Some(at), Some(first)) => (at, &first.address),
-            (Some(at), None) => return self.advance(at),
-            // It is about a log as a whole, and so about no one sandbox.
-            (None, first) => {
-                self.error = first.map(|claim| sentence(&claim.event));
-                return self.error.iter().for_each(|error| log::warn!("{error}"));
+        let Some(checkpoint) = batch.checkpoint.clone() else {
+            // It reports a problem with a log as a whole, which belongs to no one sandbox.
+            self.error = batch.claims.first().map(|claim| sentence(&claim.event));
+            if let Some(error) = &self.error {
+                log::warn!("{error}");
             }
+            return;
         };
-        let (path, hooks) = (Path::new(&at.path), self.folder.hooks());
-        let folder = path
-            .parent()
-            .filter(|folder| *folder != hooks)
-            .and_then(Path::file_name);
-        let of_file = || {
-            folder
-                .into_iter()
-                .chain(path.file_prefix())
-                .map(|part| part.to_string_lossy())
-                .collect::<Vec<_>>()
-                .join("-")
+        let Some(first) = batch.claims.first() else {
+            self.advance(checkpoint);
+            return;
         };
-        let name = address
-            .sandbox
-            .as_deref()
-            .or(address.session.as_deref())
-            .map_or_else(of_file, str::to_owned);
+        let address = &first.address;
+        let name = match address.sandbox.as_deref().or(address.session.as_deref()) {
+            Some(name) => name.to_owned(),
+            None => self.name_from_path(Path::new(&checkpoint.path)),
+        };
         let Some(key) = self.sandbox_named(&name, User::current().uid, registry, collector) else {
             return;
         };
@@ -253,13 +231,27 @@ impl HostLogs {
             .last()
             .is_some_and(|last| is_deletion(&last.event));
         collector.store_log_batch(key, batch);
-        self.unstored = Some((key, at));
+        self.unstored = Some((key, checkpoint));
         if is_deleted {
             self.close(key, registry, collector);
         }
     }
 
-    /// The sandbox that a user's record names, or else a logs-only one of that user's.
+    /// The sandbox's name for records that give none: `FOLDER-FILE`, or `FILE` for a hook's log.
+    fn name_from_path(&self, path: &Path) -> String {
+        let hooks = self.folder.hooks();
+        let folder = path
+            .parent()
+            .filter(|folder| *folder != hooks)
+            .and_then(Path::file_name);
+        let parts = [folder, path.file_prefix()].into_iter().flatten();
+        parts
+            .map(|part| part.to_string_lossy())
+            .collect::<Vec<_>>()
+            .join("-")
+    }
+
+    /// The recording of the sandbox with this name. If the user has none, starts a log-only one.
     pub fn sandbox_named(
         &mut self,
         name: &str,
@@ -267,7 +259,7 @@ impl HostLogs {
         registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> Option<RecordingKey> {
-        // A name leads to its newest trail, which must not be one that has only the last records.
+        // Commands resolve a name to its newest trail, so late records get a name of their own.
         let has_ended =
             registry.find_by_name(name, uid).is_none() && self.ended.get(name).is_some();
         let name = if has_ended {
@@ -278,13 +270,13 @@ impl HostLogs {
         let key = registry
             .find_by_name(&name, uid)
             .or_else(|| self.open(name, uid, registry, collector))?;
-        self.sandboxes
-            .entry(key)
-            .and_modify(|last_record| *last_record = Instant::now());
+        if let Some(last_record) = self.sandboxes.get_mut(&key) {
+            *last_record = Instant::now();
+        }
         Some(key)
     }
 
-    /// Only a sandbox that is only a name is ended by its logs.
+    /// Closes a log-only sandbox. Any other is left alone, since logs cannot end it.
     fn close(
         &mut self,
         key: RecordingKey,
@@ -309,7 +301,9 @@ impl HostLogs {
             .iter()
             .min_by_key(|(_, last_record)| **last_record)
             .map(|(key, _)| *key);
-        if let Some(key) = quietest.filter(|_| self.sandboxes.len() >= SANDBOXES_MAX) {
+        if self.sandboxes.len() >= SANDBOXES_MAX
+            && let Some(key) = quietest
+        {
             self.close(key, registry, collector);
         }
         let found = FoundSandbox {
@@ -322,28 +316,30 @@ impl HostLogs {
     }
 
     fn save(&mut self) {
-        let (file, all): (_, Vec<_>) = (
-            checkpoint_file(&self.folder),
-            self.checkpoints.values().collect(),
-        );
-        let write = || -> Result<()> {
-            self.folder.prepare("cursors")?;
-            let unfinished = file.with_extension("new");
-            File::options()
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(0o600)
-                .open(&unfinished)?
-                .write_all(&serde_json::to_vec(&all)?)?;
-            Ok(fs::rename(unfinished, &file)?)
-        };
-        if let Some(Err(error)) = self.changed.take().map(|_| write()) {
+        if self.changed.take().is_none() {
+            return;
+        }
+        let file = checkpoint_file(&self.folder);
+        if let Err(error) = self.write_checkpoints(&file) {
             log::warn!(
                 "cannot write {}: {error:#}; after a restart, logs may be read twice",
                 file.display()
             );
         }
+    }
+
+    fn write_checkpoints(&self, file: &Path) -> Result<()> {
+        self.folder.prepare("cursors")?;
+        let all: Vec<_> = self.checkpoints.values().collect();
+        let temporary = file.with_extension("new");
+        File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&temporary)?
+            .write_all(&serde_json::to_vec(&all)?)?;
+        Ok(fs::rename(temporary, file)?)
     }
 }
 
@@ -357,4 +353,23 @@ fn is_deletion(event: &Event) -> bool {
         (log.class.as_deref(), log.message.as_deref())
             == (Some("sandbox_state_change"), Some("deleted"))
     })
+}
+
+/// The latest checkpoint of each log, from the saved file and from the unfinished trails.
+fn load_checkpoints(
+    folder: &DataFolder,
+    registry: &SandboxRegistry,
+) -> HashMap<String, Checkpoint> {
+    let saved = fs::read(checkpoint_file(folder)).unwrap_or_default();
+    let mut all: Vec<Checkpoint> = serde_json::from_slice(&saved).unwrap_or_default();
+    for (_, trail) in registry.orphans() {
+        if let Ok(reader) = Reader::open(trail) {
+            all.extend(reader.checkpoints().unwrap_or_default());
+        }
+    }
+    all.retain(|checkpoint| checkpoint.key.starts_with(CHECKPOINT_KEY_PREFIX));
+    all.sort_by_key(|checkpoint| checkpoint.made);
+    all.into_iter()
+        .map(|checkpoint| (checkpoint.key.clone(), checkpoint))
+        .collect()
 }

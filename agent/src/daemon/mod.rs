@@ -12,16 +12,15 @@ mod retention;
 mod runs;
 mod runtime;
 mod selectors;
+mod setup;
 mod sockets;
 mod status;
 mod systemd;
 
 use std::os::fd::AsFd;
-use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 
 use self::discovery::Discovery;
@@ -31,26 +30,22 @@ use self::logs::HostLogs;
 use self::registry::SandboxRegistry;
 use self::retention::RetentionManager;
 use self::runs::Runs;
-use self::selectors::Selectors;
 use self::sockets::DaemonSockets;
-use crate::clock::Clock;
 use crate::collector::control::{self, Reply, Request};
-use crate::collector::kernel::KernelSource;
 use crate::collector::{Collector, CollectorNotice};
-use crate::config::{self, Config, ProbeMode};
-use crate::event::{Event, Health, Lack};
-use crate::export::{Backlog, Destination};
-use crate::findings::Policy;
-use crate::folder::DataFolder;
-use crate::sandbox::{cgroups, host, process};
+use crate::config::Config;
+use crate::event::{Event, Health};
+use crate::export::Backlog;
+use crate::sandbox::{cgroups, process};
 
-/// How often the daemon looks up when it has something to wait for, and when it has not.
+/// How long the loop sleeps at most while it has work under way.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
+/// The same when it has none.
 const IDLE_PAUSE: Duration = Duration::from_secs(10);
-/// How long the host's logs wait at the start for the sandboxes that they may name to be found.
+/// At the start, how long the host's logs wait for discovery to find the sandboxes that they name.
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(3);
-/// Of the five seconds that stopping may take: for reading the ring, for sealing finished trails,
-/// and for metrics.
+/// Stopping may take five seconds. These are the shares for reading the ring, sealing finished
+/// trails, and flushing exports.
 const DRAIN_MAX: Duration = Duration::from_millis(1500);
 const SEAL_MAX: Duration = Duration::from_millis(1000);
 const FLUSH_MAX: Duration = Duration::from_millis(1000);
@@ -94,33 +89,14 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
     systemd::notify("READY=1");
 
     loop {
-        let is_busy = daemon.discovery.is_busy()
-            || (!daemon.discovery.is_initial_scan_done()
-                && daemon.started.elapsed() <= DISCOVERY_TIMEOUT)
-            || daemon.sockets.is_rate_limited()
-            || daemon.backlogs.iter().any(Backlog::is_settling);
-        let pause = if is_busy {
-            BUSY_PAUSE
-        } else {
-            IDLE_PAUSE.min(daemon.retention.interval())
-        };
-        let taps = (!daemon.sockets.is_rate_limited()).then(|| daemon.sockets.ingest.as_fd());
-        let callers: Vec<_> = [inbox.as_fd()].into_iter().chain(taps).collect();
-        let is_called = daemon.collector.wait(
-            &callers,
-            Some(
-                daemon
-                    .runs
-                    .check_interval()
-                    .map_or(pause, |soon| soon.min(pause)),
-            ),
-        );
+        let has_input = daemon.wait(&inbox);
         daemon.collect();
-        if is_called {
+        if has_input {
             daemon.accept_taps(&inbox);
             for message in inbox.take() {
                 match message {
                     InboxMessage::Signal(Signal::SIGHUP) => daemon.reload(configure(), &inbox),
+                    // A write past the limit on file size fails, and is counted in a gap.
                     InboxMessage::Signal(Signal::SIGXFSZ) => {}
                     InboxMessage::Signal(_) => return daemon.stop(),
                     InboxMessage::Runtime(socket, update) => {
@@ -132,8 +108,7 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
                         )
                     }
                     InboxMessage::Exporter(Health { part, reason, .. }) => {
-                        let event = Event::health(daemon.collector.clock.now(), &part, reason);
-                        daemon.registry.broadcast(&event, &mut daemon.collector)
+                        daemon.broadcast_health(&part, reason)
                     }
                     InboxMessage::Client(client, request) => daemon.handle_request(client, request),
                     InboxMessage::HostSender(stream, peer, greeting) => {
@@ -153,66 +128,36 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
 }
 
 impl Daemon {
-    fn start(config: Config, inbox: &Inbox) -> Result<Daemon> {
-        let (selectors, readers, policy) = (
-            Selectors::new(&config.daemon)?,
-            readers_group(&config)?,
-            load_policy(&config)?,
-        );
-        let folder = DataFolder::chosen_or_default(config.data_dir.clone())?;
-        let clock = Clock::new();
-        let (kernel, no_probes) = match start_probes(&config, clock) {
-            Ok(kernel) => (Some(kernel), None),
-            Err(Lack { reason, .. }) if config.daemon.require_kernel => {
-                bail!(
-                    "the kernel's probes are required, but {reason}; `sandtrail doctor` says how to get them"
-                )
-            }
-            Err(lack) => (None, Some(lack)),
-        };
-        let sockets = DaemonSockets::open(config.data_dir.as_deref(), inbox.sender())?;
-        for Lack { what, reason, .. } in kernel
-            .iter()
-            .flat_map(KernelSource::missing_coverage)
-            .chain(no_probes.clone())
-        {
-            log::warn!("not recording {what}: {reason}");
-        }
-
-        let root = if kernel.is_some() {
-            cgroups::root()?
+    /// Sleeps until there is work. Returns whether a message or a new tap is waiting.
+    fn wait(&self, inbox: &Inbox) -> bool {
+        let is_busy = self.discovery.is_busy()
+            || !self.knows_all_names()
+            || self.sockets.is_rate_limited()
+            || self.backlogs.iter().any(Backlog::is_settling);
+        let mut pause = if is_busy {
+            BUSY_PAUSE
         } else {
-            PathBuf::new()
+            IDLE_PAUSE.min(self.retention.interval())
         };
-        let mut collector = Collector::new(clock, kernel)?;
-        // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
-        let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
-        collector.open_trails_max = (descriptors / 7).clamp(8, 160);
-        let backlogs = start_exports(&config, &folder, inbox)?;
-        let mut registry = SandboxRegistry::new(folder.clone(), root, readers, no_probes)?;
-        registry.policy = policy;
-        let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
-        logs.configure(&config.daemon.logs, &mut collector)?;
-        let runs = Runs::resume(&mut registry, &mut collector);
-        let mut discovery = Discovery::new(clock.now(), collector.kernel.is_some());
-        discovery.configure(selectors, inbox, &mut registry, &mut collector)?;
-        log::info!("keeping trails in {}", folder.0.display());
-        let retention = RetentionManager::new(folder, config.retention);
-        Ok(Daemon {
-            collector,
-            registry,
-            discovery,
-            runs,
-            logs,
-            host_senders: HostSenders::default(),
-            retention,
-            sockets,
-            backlogs,
-            config,
-            config_error: None,
-            taps_max: descriptors / 3,
-            started: Instant::now(),
-        })
+        if let Some(interval) = self.runs.check_interval() {
+            pause = pause.min(interval);
+        }
+        let mut inputs = vec![inbox.as_fd()];
+        if !self.sockets.is_rate_limited() {
+            inputs.push(self.sockets.ingest.as_fd());
+        }
+        self.collector.wait(&inputs, Some(pause))
+    }
+
+    /// Whether a name that discovery has not found can be taken to be a log-only sandbox's.
+    fn knows_all_names(&self) -> bool {
+        self.discovery.is_initial_scan_done() || self.started.elapsed() > DISCOVERY_TIMEOUT
+    }
+
+    /// Records in every trail that a part of the daemon has failed, or with no `error`, recovered.
+    fn broadcast_health(&mut self, part: &str, error: Option<String>) {
+        let event = Event::health(self.collector.clock.now(), part, error);
+        self.registry.broadcast(&event, &mut self.collector);
     }
 
     fn collect(&mut self) {
@@ -237,8 +182,10 @@ impl Daemon {
                 }
                 CollectorNotice::ServerWaiting(key, bridge, pid) => {
                     collector.record_server(key, bridge, pid, |kernel, folder| {
-                        (!registry.packets.are_attached_to(folder))
-                            .then(|| kernel.watch_packets(folder).ok())?
+                        if registry.packets.are_attached_to(folder) {
+                            return None;
+                        }
+                        kernel.watch_packets(folder).ok()
                     })
                 }
                 CollectorNotice::Closed(key, writer) => {
@@ -257,7 +204,10 @@ impl Daemon {
         }
     }
 
+    /// Does the periodic work of every part.
     fn tick(&mut self) {
+        self.discovery.tick(&mut self.registry, &mut self.collector);
+        let knows_all_names = self.knows_all_names();
         let Daemon {
             collector,
             registry,
@@ -269,9 +219,6 @@ impl Daemon {
             backlogs,
             ..
         } = self;
-        discovery.tick(registry, collector);
-        let knows_all_names =
-            discovery.is_initial_scan_done() || self.started.elapsed() > DISCOVERY_TIMEOUT;
         if knows_all_names {
             logs.tick(registry, collector);
         }
@@ -295,7 +242,7 @@ impl Daemon {
         }
     }
 
-    /// A sender belongs to the sandbox that its process is in, whatever it says.
+    /// Gives each new tap to the sandbox that its process is in, whichever sandbox it names.
     fn accept_taps(&mut self, inbox: &Inbox) {
         let connected: usize = self
             .collector
@@ -316,7 +263,7 @@ impl Daemon {
                     );
                 }
                 Some(token) => self.registry.refuse_tap(token, &mut self.collector),
-                // One that has ended may have been in a sandbox.
+                // A process that has exited may have been in a sandbox, so it is not trusted.
                 None if process::survivor(pid).is_some() => {
                     self.host_senders
                         .await_greeting(stream, peer, inbox.sender())
@@ -326,12 +273,13 @@ impl Daemon {
         }
     }
 
+    /// The token of the recorded cgroup that a process is in.
     fn sandbox_of(&mut self, pid: u32) -> Option<u32> {
         let cgroup = cgroups::id(&cgroups::folder_of(pid).ok()?)?;
         self.collector.kernel.as_mut()?.scope().sandbox_of(cgroup)
     }
 
-    /// `None` means that the client has gone.
+    /// Handles a client's request. `None` means that the client has disconnected.
     fn handle_request(&mut self, client: clients::ControlClient, request: Option<Request>) {
         let reply = match request {
             Some(Request::Status) => Ok(Some(Reply::Status(Box::new(self.status())))),
@@ -355,7 +303,8 @@ impl Daemon {
                 Ok(Some(Reply::Answer(true)))
             }
             Some(Request::Offer { protocol }) => Ok(Some(Reply::Failed(format!(
-                "the daemon speaks protocol {}, and this sandtrail {protocol}; restart the daemon after an upgrade",
+                "the daemon speaks protocol {}, and this sandtrail {protocol}; \
+                 restart the daemon after an upgrade",
                 control::PROTOCOL
             )))),
             request => self.runs.handle(
@@ -366,59 +315,19 @@ impl Daemon {
                 &mut self.collector,
             ),
         };
-        if let Some(reply) = reply.unwrap_or_else(|error| Some(Reply::Failed(format!("{error:#}"))))
-        {
-            client.reply(&reply);
+        match reply {
+            Ok(Some(reply)) => client.reply(&reply),
+            Ok(None) => {}
+            Err(error) => client.reply(&Reply::Failed(format!("{error:#}"))),
         }
-    }
-
-    fn reload(&mut self, config: Result<Config>, inbox: &Inbox) {
-        let fixed = |Config {
-                         data_dir, daemon, ..
-                     }: &Config| {
-            let exports: Vec<_> = daemon
-                .exports
-                .iter()
-                .map(|target| target.written.clone())
-                .collect();
-            (data_dir.clone(), daemon.probes, daemon.ring_size, exports)
-        };
-        let applied = config.and_then(|config| {
-            let (selectors, readers, policy) = (
-                Selectors::new(&config.daemon)?,
-                readers_group(&config)?,
-                load_policy(&config)?,
-            );
-            ensure!(
-                fixed(&config) == fixed(&self.config),
-                "a change to data_dir, exports, probes or ring_size needs a restart"
-            );
-            self.discovery
-                .configure(selectors, inbox, &mut self.registry, &mut self.collector)?;
-            self.logs
-                .configure(&config.daemon.logs, &mut self.collector)?;
-            self.registry.set_readers(readers);
-            self.registry.policy = policy;
-            self.retention.configure(config.retention);
-            self.config = config;
-            Ok(())
-        });
-        let error = applied
-            .err()
-            .map(|error| format!("{error:#}; the old config stays in force"));
-        log::info!("{}", error.as_deref().unwrap_or("reloaded the config"));
-        if error.is_some() || self.config_error.is_some() {
-            let event = Event::health(self.collector.clock.now(), "config", error.clone());
-            self.registry.broadcast(&event, &mut self.collector);
-        }
-        self.config_error = error;
     }
 
     /// Stores what the kernel has seen, and leaves the trails of running sandboxes for the next
     /// daemon.
     fn stop(mut self) -> Result<()> {
         systemd::notify("STOPPING=1");
-        let (asked, began) = (self.collector.clock.now(), Instant::now());
+        let asked = self.collector.clock.now();
+        let began = Instant::now();
         while self.collector.drained_up_to < asked && began.elapsed() < DRAIN_MAX {
             self.collect();
         }
@@ -442,73 +351,4 @@ impl Daemon {
         log::info!("stopped");
         Ok(())
     }
-}
-
-fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<Vec<Backlog>> {
-    let by_variables = Destination::from_environment()?
-        .into_iter()
-        .map(Destination::wherever_it_moves);
-    let named = config
-        .daemon
-        .exports
-        .iter()
-        .map(Destination::open)
-        .collect::<Result<Vec<_>>>()?;
-    let mut destinations: Vec<_> = named.into_iter().flatten().chain(by_variables).collect();
-    let keys: foldhash::HashSet<_> = destinations
-        .iter()
-        .map(|destination| &destination.key)
-        .collect();
-    ensure!(
-        keys.len() == destinations.len(),
-        "two exports have one target; join their filters with +"
-    );
-    Destination::introduce(&mut destinations);
-    Backlog::warn_of_abandoned(&destinations, folder);
-    let start = |destination: Destination| {
-        let sender = inbox.sender();
-        destination
-            .standing
-            .report_to(move |health| _ = sender.send(InboxMessage::Exporter(health)));
-        Backlog::start(destination, folder)
-    };
-    destinations.into_iter().map(start).collect()
-}
-
-fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, Lack> {
-    if config.daemon.probes == ProbeMode::Off {
-        return Err(host::no_kernel("the probes are turned off".into(), None));
-    }
-    // Only a run needs a cgroup made for it.
-    let mut needs = host::needs(std::process::id())
-        .into_iter()
-        .filter(|need| need.name != host::WRITABLE_CGROUP);
-    let unforeseen = |error: anyhow::Error| {
-        host::no_kernel(format!("the probes cannot be loaded: {error:#}"), None)
-    };
-    needs.find_map(|need| need.lack).map_or_else(
-        || KernelSource::start(config.daemon.ring_size, true, clock).map_err(unforeseen),
-        Err,
-    )
-}
-
-fn load_policy(config: &Config) -> Result<Arc<Policy>> {
-    let baseline = config
-        .daemon
-        .baseline
-        .as_deref()
-        .map(config::load_baseline)
-        .transpose()?;
-    Policy::new(&config.findings, baseline.as_ref()).map(Arc::new)
-}
-
-/// The readers' group. With none, it is the daemon's own, which lets nobody else in.
-fn readers_group(config: &Config) -> Result<u32> {
-    let Some(name) = &config.daemon.readers else {
-        return Ok(nix::unistd::getegid().as_raw());
-    };
-    let by_name = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());
-    name.parse().ok().or_else(by_name).with_context(|| {
-        format!("there is no group {name}; make it with `groupadd --system {name}`")
-    })
 }

@@ -1,4 +1,4 @@
-//! Where the packet probes are attached.
+//! Attaching the packet probes to cgroups, so that each packet is seen once.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,8 @@ use crate::sandbox::cgroups;
 pub struct PacketProbes {
     /// The folder of the root cgroup.
     root: PathBuf,
-    /// Each with its cgroup's id. None is beneath another, or it would see packets twice.
+    /// By cgroup folder, with the cgroup's id. None is beneath another, which would see packets
+    /// twice.
     links: BTreeMap<PathBuf, (Option<u64>, PacketLinks)>,
 }
 
@@ -31,8 +32,8 @@ impl PacketProbes {
         })
     }
 
-    /// Attaches at the parent, so that one pair of links serves all its sandboxes and is there
-    /// before the next one; but never at the root.
+    /// Attaches to the sandbox's parent, so that one pair of links serves all its children,
+    /// including future ones. It never attaches to the root cgroup.
     pub fn attach_for_sandbox(
         &mut self,
         sandbox: &Path,
@@ -47,7 +48,8 @@ impl PacketProbes {
         )
     }
 
-    /// Returns what is lacking if it cannot be done.
+    /// Attaches to a cgroup, unless it is covered already. On failure, returns the missing
+    /// coverage.
     pub fn attach(&mut self, folder: &Path, collector: &mut Collector) -> Option<Lack> {
         if self.are_attached_to(folder) {
             return None;

@@ -1,5 +1,6 @@
-//! Keeping trails within their limits of age and size. What is oldest goes, and recording goes on.
+//! Keeping trails within their limits of age and size, by removing the oldest events first.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -23,20 +24,20 @@ const IDLE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct TrailGrowth {
-    /// The trail's next `seq`, the time and its size, when it was last measured.
+    /// The trail's next `seq` when it was last measured. `time` and `size` are from then too.
     seq: u64,
     time: Time,
     size: u64,
     /// How much it has grown since its last segment ended.
     in_segment: u64,
-    /// When its segments were last looked at for their age; at first, when it began.
+    /// When its old segments were last removed, or at first when the trail started.
     aged: Option<Time>,
 }
 
 pub struct RetentionManager {
     folder: DataFolder,
     pub limits: RetentionConfig,
-    /// The bytes of all trails and their logs, and when they were counted.
+    /// The bytes of all trails and their write-ahead logs, and when they were counted.
     used: Option<(u64, Instant)>,
     growth: HashMap<RecordingKey, TrailGrowth>,
     grown_since_sweep: u64,
@@ -56,33 +57,38 @@ impl RetentionManager {
     }
 
     pub fn configure(&mut self, limits: RetentionConfig) {
-        (self.limits, self.swept) = (limits, None);
-        self.growth.values_mut().for_each(|growth| growth.seq = 0);
+        self.limits = limits;
+        // Have the next tick measure and sweep every trail.
+        self.swept = None;
+        for growth in self.growth.values_mut() {
+            growth.seq = 0;
+        }
     }
 
     pub fn forget(&mut self, key: RecordingKey) {
         self.growth.remove(&key);
     }
 
+    /// The time between sweeps.
     pub fn interval(&self) -> Duration {
         (self.limits.max_age / 4).min(IDLE_AFTER)
     }
 
+    /// The size of all trails. It is counted at most once a second, since any user can ask.
     pub fn used_bytes(&mut self) -> u64 {
-        self.used
-            .take_if(|(_, counted)| counted.elapsed() > Duration::from_secs(1));
-        self.used
-            .get_or_insert_with(|| {
-                (
-                    self.folder
-                        .trails()
-                        .iter()
-                        .map(|path| trail::size_on_disk(path))
-                        .sum(),
-                    Instant::now(),
-                )
-            })
-            .0
+        if let Some((bytes, counted)) = self.used
+            && counted.elapsed() <= Duration::from_secs(1)
+        {
+            return bytes;
+        }
+        let bytes = self
+            .folder
+            .trails()
+            .iter()
+            .map(|path| trail::size_on_disk(path))
+            .sum();
+        self.used = Some((bytes, Instant::now()));
+        bytes
     }
 
     pub fn free_bytes(&self) -> Option<u64> {
@@ -112,84 +118,94 @@ impl RetentionManager {
             .swept
             .is_none_or(|swept| swept.elapsed() >= self.interval());
         if is_due || self.grown_since_sweep >= self.limits.max_total_size / u64::from(SEGMENTS) {
-            (self.swept, self.grown_since_sweep) = (Some(Instant::now()), 0);
+            self.swept = Some(Instant::now());
+            self.grown_since_sweep = 0;
             self.sweep(collector, registry, now);
         }
     }
 
     fn sweep(&mut self, collector: &mut Collector, registry: &SandboxRegistry, now: Time) {
         let cutoff = now - self.limits.max_age;
-        for (key, recording) in &mut collector.recordings {
-            let (growth, was_open) = (
-                self.growth.entry(*key).or_default(),
-                recording.writer.is_open(),
-            );
-            if now
-                >= *growth.aged.get_or_insert(recording.writer.started())
-                    + self.limits.max_age / SEGMENTS
-            {
-                growth.aged = Some(now);
-                let _ = growth
-                    .age(&mut recording.writer, cutoff, now)
-                    .map_err(log_trim_error);
-            }
-            if !was_open || now > recording.last_written + IDLE_AFTER {
-                recording.release_resources(now > recording.last_written + IDLE_AFTER);
-            }
-        }
+        self.sweep_recordings(collector, cutoff, now);
 
-        let ours: HashSet<_> = collector
+        let mut ours: HashSet<_> = collector
             .recordings
             .values()
             .map(|recording| recording.writer.path())
-            .chain(registry.orphans().map(|(_, trail)| trail))
             .collect();
-        let others = self
-            .folder
-            .trails()
-            .into_iter()
-            .filter(|path| !ours.contains(&**path));
+        ours.extend(registry.orphans().map(|(_, trail)| trail));
+        let mut others = self.folder.trails();
+        others.retain(|path| !ours.contains(&**path));
         let (live, mut finished): (Vec<PathBuf>, Vec<PathBuf>) =
-            others.partition(|path| lock::is_held(path));
-        let changed = |path: &PathBuf| {
-            std::fs::metadata(path).map_or(now, |status| {
-                Time(std::os::unix::fs::MetadataExt::mtime(&status).saturating_mul(1_000_000_000))
-            })
+            others.into_iter().partition(|path| lock::is_held(path));
+
+        let modified = |path: &Path| match std::fs::metadata(path) {
+            Ok(status) => Time(status.mtime().saturating_mul(1_000_000_000)),
+            Err(_) => now,
         };
         finished
-            .sort_by_cached_key(|path| (changed(path), path.file_name().map(ToOwned::to_owned)));
-        let is_old = |path: &mut PathBuf| changed(path) + Duration::from_secs(1) < cutoff;
-        finished
-            .extract_if(.., is_old)
-            .for_each(|path| delete(&path, "max_age"));
+            .sort_by_cached_key(|path| (modified(path), path.file_name().map(ToOwned::to_owned)));
+        for path in finished.extract_if(.., |path| modified(path) + Duration::from_secs(1) < cutoff)
+        {
+            delete(&path, "max_age");
+        }
+        if let Ok(hook_logs) = std::fs::read_dir(self.folder.hooks()) {
+            for log in hook_logs.flatten().map(|entry| entry.path()) {
+                if modified(&log) < cutoff - IDLE_AFTER {
+                    let _ = std::fs::remove_file(log);
+                }
+            }
+        }
+        self.enforce_total_size(&live, finished, collector, now);
+    }
 
-        let hook_logs = std::fs::read_dir(self.folder.hooks())
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path());
-        hook_logs
-            .filter(|log| changed(log) < cutoff - IDLE_AFTER)
-            .for_each(|log| drop(std::fs::remove_file(log)));
+    /// Removes old events from the daemon's own trails, and frees the resources of idle ones.
+    fn sweep_recordings(&mut self, collector: &mut Collector, cutoff: Time, now: Time) {
+        for (key, recording) in &mut collector.recordings {
+            let growth = self.growth.entry(*key).or_default();
+            let was_open = recording.writer.is_open();
+            let aged = *growth.aged.get_or_insert(recording.writer.started());
+            if now >= aged + self.limits.max_age / SEGMENTS {
+                growth.aged = Some(now);
+                if let Err(error) = growth.age(&mut recording.writer, cutoff, now) {
+                    log_trim_error(error);
+                }
+            }
+            let is_idle = now > recording.last_written + IDLE_AFTER;
+            if !was_open || is_idle {
+                recording.release_resources(is_idle);
+            }
+        }
+    }
 
+    /// Frees space until all trails fit. `live` are other collectors' trails, which are only
+    /// counted. `finished` is sorted oldest first.
+    fn enforce_total_size(
+        &mut self,
+        live: &[PathBuf],
+        mut finished: Vec<PathBuf>,
+        collector: &mut Collector,
+        now: Time,
+    ) {
         // Each user's trails are in one folder.
         let mut by_user: HashMap<PathBuf, u64> = HashMap::default();
-        let growing = collector
-            .recordings
-            .iter()
-            .filter_map(|(key, it)| Some((it.writer.path(), self.growth.get(key)?.size)));
-        for (path, size) in growing.chain(
-            live.iter()
-                .chain(&finished)
-                .map(|path| (&**path, trail::size_on_disk(path))),
-        ) {
-            *by_user.entry(path.with_file_name("")).or_default() += size;
+        for (key, recording) in &collector.recordings {
+            if let Some(growth) = self.growth.get(key) {
+                let folder = recording.writer.path().with_file_name("");
+                *by_user.entry(folder).or_default() += growth.size;
+            }
         }
-        // Whoever uses most gives way, so that a flood costs no other user's past.
+        for path in live.iter().chain(&finished) {
+            *by_user.entry(path.with_file_name("")).or_default() += trail::size_on_disk(path);
+        }
+        // Take from the user who uses most, so that one user's flood deletes nobody else's trails.
         while by_user.values().sum::<u64>() > self.limits.max_total_size
             && let Some((folder, used)) = by_user.iter_mut().max_by_key(|(_, used)| **used)
-            && let freed @ 1.. = self.make_room(folder, &mut finished, collector, now)
         {
+            let freed = self.make_room(folder, &mut finished, collector, now);
+            if freed == 0 {
+                break;
+            }
             *used = used.saturating_sub(freed);
         }
     }
@@ -239,7 +255,8 @@ impl TrailGrowth {
     fn measure(&mut self, writer: &mut Writer, limits: &RetentionConfig, now: Time) -> Result<u64> {
         let size = writer.size()?;
         let grown = size.saturating_sub(std::mem::replace(&mut self.size, size));
-        (self.time, self.in_segment) = (now, self.in_segment + grown);
+        self.time = now;
+        self.in_segment += grown;
         if self.in_segment
             >= (limits.max_sandbox_size.min(limits.max_total_size) / u64::from(SEGMENTS))
                 .min(SEGMENT_MAX)
@@ -251,6 +268,7 @@ impl TrailGrowth {
         Ok(grown)
     }
 
+    /// Removes the segments that ended before `cutoff`.
     fn age(&mut self, writer: &mut Writer, cutoff: Time, now: Time) -> Result<()> {
         self.end_segment(writer, now)?;
         while writer.trim(cutoff, now)? {}
@@ -273,6 +291,7 @@ impl TrailGrowth {
     }
 }
 
+/// Returns the number of bytes that were freed, which is none.
 fn log_trim_error(error: anyhow::Error) -> u64 {
     log::debug!("cannot trim a trail: {error:#}");
     0

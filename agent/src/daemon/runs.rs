@@ -1,5 +1,6 @@
-//! Recording for `sandtrail run`, so that it needs no sudo. A caller can have only its own child
-//! recorded.
+//! Recording for `sandtrail run`, so that it needs no sudo.
+//!
+//! A client can have only its own child recorded.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,11 +21,11 @@ use crate::sandbox::{Cgroup, cgroups};
 use crate::source::socket;
 use crate::trail::Writer;
 
-/// A run's identity is this and the path of its cgroup.
+/// A run's identity is this prefix and the path of its cgroup.
 const RUN_IDENTITY_PREFIX: &str = "run:";
 
 struct DaemonRun {
-    /// `None` once it has gone.
+    /// `None` once it has disconnected.
     client: Option<ControlClient>,
     cgroup: Option<Cgroup>,
     shutdown: Option<RunShutdown>,
@@ -33,10 +34,10 @@ struct DaemonRun {
 
 #[derive(Default)]
 pub struct Runs {
-    /// By client, as is `unsealed`.
+    /// The plans of runs whose commands have not started yet, by client number.
     planned: HashMap<u64, Plan>,
     running: HashMap<RecordingKey, DaemonRun>,
-    /// Trails that `run` is still reading.
+    /// Trails that `run` is still reading, by client number.
     unsealed: HashMap<u64, Writer>,
 }
 
@@ -57,8 +58,8 @@ impl Runs {
                 "run".into(),
             );
             if let Ok(key) = record(&folder, found, registry, collector) {
-                let (cgroup, shutdown) =
-                    (Some(Cgroup::reclaim(folder)), Some(RunShutdown::default()));
+                let cgroup = Some(Cgroup::reclaim(folder));
+                let shutdown = Some(RunShutdown::default());
                 runs.running.insert(
                     key,
                     DaemonRun {
@@ -73,7 +74,7 @@ impl Runs {
         runs
     }
 
-    /// With no request, the client has gone.
+    /// Handles a client's request. `None` means that the client has disconnected.
     pub fn handle(
         &mut self,
         client: &ControlClient,
@@ -82,12 +83,16 @@ impl Runs {
         registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> Result<Option<Reply>> {
-        let is_its = |run: &DaemonRun| {
+        let is_clients_run = |run: &DaemonRun| {
             run.client
                 .as_ref()
-                .is_some_and(|its| its.number == client.number)
+                .is_some_and(|owner| owner.number == client.number)
         };
-        let (key, run) = self.running.iter_mut().find(|(_, run)| is_its(run)).unzip();
+        let (key, run) = self
+            .running
+            .iter_mut()
+            .find(|(_, run)| is_clients_run(run))
+            .unzip();
         match (request, run) {
             (Some(Request::Prepare(plan)), None) if !self.unsealed.contains_key(&client.number) => {
                 self.planned.insert(client.number, *plan);
@@ -105,25 +110,27 @@ impl Runs {
                 }
             }
             (Some(Request::Finish { .. }), None) => {}
-            (Some(Request::Health(health)), _) => key
-                .into_iter()
-                .for_each(|key| collector.add_exporter_health(*key, health.clone())),
+            (Some(Request::Health(health)), _) => {
+                if let Some(key) = key {
+                    collector.add_exporter_health(*key, health);
+                }
+            }
             (None, Some(run)) => {
                 run.client = None;
                 run.shutdown.get_or_insert_default();
             }
             (None, None) => {
                 self.planned.remove(&client.number);
-                self.unsealed
-                    .remove(&client.number)
-                    .into_iter()
-                    .for_each(|writer| registry.seal(writer, client.clone()));
+                if let Some(writer) = self.unsealed.remove(&client.number) {
+                    registry.seal(writer, client.clone());
+                }
             }
-            _ => bail!("that request is out of turn"),
+            _ => bail!("the daemon did not expect that request at this point of a run"),
         }
         Ok(None)
     }
 
+    /// Moves a run's command into a new cgroup, and starts recording that.
     fn admit(
         &mut self,
         client: &ControlClient,
@@ -134,7 +141,7 @@ impl Runs {
         let plan = self
             .planned
             .remove(&client.number)
-            .context("that request is out of turn")?;
+            .context("the daemon did not expect that request at this point of a run")?;
         let parent = cgroups::folder_of(client.pid)?;
         let is_own = process::is_child(command, client.pid)?
             && cgroups::folder_of(command).is_ok_and(|folder| folder == parent);
@@ -148,9 +155,14 @@ impl Runs {
         );
 
         let has_own_rules = plan.baseline.is_some() || plan.findings != Settings::default();
-        let policy = has_own_rules
-            .then(|| Policy::new(&plan.findings, plan.baseline.as_ref()).map(Arc::new))
-            .transpose()?;
+        let policy = if has_own_rules {
+            Some(Arc::new(Policy::new(
+                &plan.findings,
+                plan.baseline.as_ref(),
+            )?))
+        } else {
+            None
+        };
         let cgroup = Cgroup::create_in(&parent, client.pid)?;
         let user = if client.user.uid == 0 {
             plan.user
@@ -180,7 +192,7 @@ impl Runs {
         recording.logs.follow(logs);
         recording.ingest.senders.cgroup = Some(cgroup.path().to_owned());
         let _ = socket::listen_for_descendants(client.pid)
-            .and_then(|beacon| recording.ingest.listen(beacon));
+            .and_then(|listener| recording.ingest.listen(listener));
         self.running.insert(
             key,
             DaemonRun {
@@ -224,17 +236,20 @@ impl Runs {
                 // cannot spare.
                 let cgroup = run.cgroup.take();
                 std::thread::spawn(move || drop(cgroup));
-                (run.survivors, run.shutdown) = (survivors, Some(RunShutdown::released()));
+                run.survivors = survivors;
+                run.shutdown = Some(RunShutdown::released());
             }
         }
-        let overdue = self.running.iter().filter(|(_, run)| {
-            run.cgroup.is_none()
+        for (key, run) in &self.running {
+            if run.cgroup.is_none()
                 && run
                     .shutdown
                     .as_ref()
                     .is_some_and(RunShutdown::is_past_deadline)
-        });
-        overdue.for_each(|(key, _)| collector.close(*key));
+            {
+                collector.close(*key);
+            }
+        }
     }
 
     /// Takes any closed trail, and has it sealed once no `run` is reading it.
@@ -254,9 +269,9 @@ impl Runs {
 
     /// Leaves the cgroups as they are, for the next daemon.
     pub fn detach(self, registry: &SandboxRegistry) {
-        self.unsealed
-            .into_values()
-            .for_each(|writer| registry.seal(writer, ()));
+        for writer in self.unsealed.into_values() {
+            registry.seal(writer, ());
+        }
         for run in self.running.into_values() {
             if let Some(client) = &run.client {
                 client.reply(&Reply::Log(

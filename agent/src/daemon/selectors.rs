@@ -13,7 +13,7 @@ use crate::source::logs::Format;
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 const DEFAULT_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
 
-/// Labels under their names in today's OpenShell and DarkShell, and in early ones.
+/// Each label's name in current OpenShell and DarkShell releases, then in early ones.
 const OPENSHELL_ID: [&str; 2] = ["openshell.ai/sandbox-id", "openshell.sandbox-id"];
 const OPENSHELL_NAME: [&str; 2] = ["openshell.ai/sandbox-name", "openshell.sandbox-name"];
 const OPENSHELL_ROLE: &str = "openshell.ai/isolation-role";
@@ -25,7 +25,7 @@ pub struct Selectors {
     globs: Vec<(String, GlobMatcher)>,
     labels: Vec<String>,
     pub sockets: Vec<PathBuf>,
-    /// Nobody named the sockets, so one that is not there is no fault.
+    /// The user named no socket, so it is not an error if one of the default ones is missing.
     pub are_sockets_default: bool,
     pub kubernetes_logs: Option<PathBuf>,
 }
@@ -51,13 +51,14 @@ impl Selectors {
         let docker_host = std::env::var("DOCKER_HOST")
             .ok()
             .and_then(|host| Some(PathBuf::from(host.strip_prefix("unix://")?)));
-        let mut sockets = match are_sockets_default {
-            true => DEFAULT_SOCKETS
+        let mut sockets = if are_sockets_default {
+            DEFAULT_SOCKETS
                 .iter()
                 .map(PathBuf::from)
                 .chain(docker_host)
-                .collect(),
-            false => config.runtime_sockets.clone(),
+                .collect()
+        } else {
+            config.runtime_sockets.clone()
         };
         sockets.sort();
         sockets.dedup();
@@ -130,21 +131,26 @@ impl Selectors {
                 .map(|logs| format!("Kubernetes pods that have logs in {}", logs.display())),
         );
         if !self.sockets.is_empty() {
-            lines.push(match self.labels.is_empty() {
-                true => format!("containers labelled as OpenShell sandboxes or {RECORD_LABEL}, since no label was given"),
-                false => format!("containers labelled {}", self.labels.join(" or ")),
+            lines.push(if self.labels.is_empty() {
+                format!(
+                    "containers labelled as OpenShell sandboxes or {RECORD_LABEL}, \
+                     since no label was given"
+                )
+            } else {
+                format!("containers labelled {}", self.labels.join(" or "))
             });
         }
         lines
     }
 }
 
+/// Checks and normalises a cgroup glob.
 fn compile(glob: &str) -> Result<(String, GlobMatcher)> {
     let parts: Vec<&str> = glob
         .split('/')
         .filter(|part| !matches!(*part, "" | "."))
         .collect();
-    // A level names nothing if it takes both halves of a host, under systemd's names for them.
+    // A component that matches both of systemd's top slices narrows nothing down.
     let matches_whole_host = |part: &str| {
         let takes = |name: &str| {
             globset::Glob::new(part).is_ok_and(|glob| glob.compile_matcher().is_match(name))
@@ -168,9 +174,9 @@ fn compile(glob: &str) -> Result<(String, GlobMatcher)> {
         parts.len() <= GLOB_DEPTH_MAX,
         "a cgroup glob can be at most {GLOB_DEPTH_MAX} levels deep"
     );
-    parts
-        .iter()
-        .try_for_each(|part| globset::Glob::new(part).map(drop))?;
+    for part in &parts {
+        globset::Glob::new(part)?;
+    }
     let text = parts.join("/");
     let matcher = GlobBuilder::new(&text)
         .literal_separator(true)
@@ -190,9 +196,9 @@ pub fn openshell(labels: &BTreeMap<String, String>) -> Option<(&str, Option<&str
     Some((first(OPENSHELL_ID)?, first(OPENSHELL_NAME)))
 }
 
-/// The format of a container's output, if that is a log. An OpenShell supervisor's is. Where the
-/// supervisor shares its container with the agent, the probes find its files, which are the better
-/// source.
+/// The log format of a container's output, if it is a log, as an OpenShell supervisor's is. If the
+/// supervisor shares its container with the agent, the probes find its log files, which are the
+/// better source.
 pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Option<Format> {
     if let Some(name) = labels.get(LOG_LABEL) {
         return Format::named(name)
@@ -202,13 +208,14 @@ pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Opt
     let is_supervisor = labels
         .get(OPENSHELL_ROLE)
         .map_or(!has_probes, |role| role == "supervisor");
-    Format::named("openshell")
-        .ok()
-        .filter(|_| is_supervisor && openshell(labels).is_some())
+    if !is_supervisor || openshell(labels).is_none() {
+        return None;
+    }
+    Format::named("openshell").ok()
 }
 
-/// The container whose cgroup this is, under any runtime's way of naming them. A monitor's cgroup
-/// has the id too.
+/// The id of the container whose cgroup this is, under any runtime's naming. The cgroups of conmon
+/// and of Podman's pods contain an id too, but are not containers.
 pub fn container_id(cgroup: &Path) -> Option<&str> {
     let name = cgroup
         .file_name()?

@@ -13,7 +13,8 @@ use super::inbox::InboxSender;
 use crate::folder::DataFolder;
 use crate::source::socket::{self, DaemonPaths, Peer};
 
-/// Placing a tap takes several reads of procfs, so no more than this many are taken in each window.
+/// Finding a tap's sandbox takes several reads of procfs, so at most this many taps are accepted in
+/// each window.
 const ACCEPTS_MAX: usize = 32;
 const WINDOW: Duration = Duration::from_millis(50);
 
@@ -21,8 +22,8 @@ pub struct DaemonSockets {
     pub ingest: UnixListener,
     pub ingest_path: PathBuf,
     control_path: PathBuf,
-    /// When the window began, and how many have been taken in it.
-    window: (Instant, usize),
+    window_start: Instant,
+    accepted_in_window: usize,
 }
 
 impl DaemonSockets {
@@ -46,43 +47,45 @@ impl DaemonSockets {
             fs::set_permissions(path, Permissions::from_mode(0o666))?;
             Ok(listener)
         };
-        let (callers, taps) = (listen(&control)?, listen(&ingest)?);
+        let callers = listen(&control)?;
+        let taps = listen(&ingest)?;
         taps.set_nonblocking(true)?;
         std::thread::spawn(move || clients::serve(callers, sender));
         Ok(DaemonSockets {
             ingest: taps,
             ingest_path: ingest,
             control_path: control,
-            window: (Instant::now(), 0),
+            window_start: Instant::now(),
+            accepted_in_window: 0,
         })
     }
 
     pub fn is_rate_limited(&self) -> bool {
-        self.window.1 == ACCEPTS_MAX && self.window.0.elapsed() < WINDOW
+        self.accepted_in_window == ACCEPTS_MAX && self.window_start.elapsed() < WINDOW
     }
 
-    /// The taps that are waiting, with who they are.
+    /// Accepts the waiting taps, up to the rate limit, and returns each with its credentials.
     pub fn accept_taps(&mut self) -> Vec<(UnixStream, Peer)> {
-        if self.window.0.elapsed() >= WINDOW {
-            self.window = (Instant::now(), 0);
+        if self.window_start.elapsed() >= WINDOW {
+            self.window_start = Instant::now();
+            self.accepted_in_window = 0;
         }
-        let waiting = self
-            .ingest
-            .incoming()
-            .map_while(Result::ok)
-            .take(ACCEPTS_MAX - self.window.1)
-            .inspect(|_| self.window.1 += 1);
-        waiting
-            .filter_map(|stream| socket::peer(&stream).ok().map(|peer| (stream, peer)))
-            .collect()
+        let mut taps = Vec::new();
+        while self.accepted_in_window < ACCEPTS_MAX
+            && let Ok((stream, _)) = self.ingest.accept()
+        {
+            self.accepted_in_window += 1;
+            if let Ok(peer) = socket::peer(&stream) {
+                taps.push((stream, peer));
+            }
+        }
+        taps
     }
 }
 
 impl Drop for DaemonSockets {
     fn drop(&mut self) {
-        let _ = (
-            fs::remove_file(&self.control_path),
-            fs::remove_file(&self.ingest_path),
-        );
+        let _ = fs::remove_file(&self.control_path);
+        let _ = fs::remove_file(&self.ingest_path);
     }
 }

@@ -1,4 +1,4 @@
-//! How the daemon is. Anyone may ask, so this names no sandbox.
+//! The daemon's status. Any user may ask for it, so it names no sandbox.
 
 use super::Daemon;
 use crate::collector::control::{DiskUsage, Status};
@@ -27,7 +27,7 @@ impl Daemon {
             parts.push(Health::new("runtime".into(), Some(error.into())));
         }
         parts.push(Health::new("disk".into(), disk));
-        // The rest can be wrong while every event is still being stored.
+        // The remaining parts can fail while every event is stored, so they do not affect `ready`.
         let ready = parts.iter().all(|part| part.reason.is_none());
         parts.extend(self.logs.health());
         parts.push(Health::new("config".into(), self.config_error.clone()));

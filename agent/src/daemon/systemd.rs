@@ -1,4 +1,4 @@
-//! Telling systemd how the service is.
+//! Notifying systemd of the service's state.
 
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -7,10 +7,10 @@ pub fn notify(state: &str) {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else {
         return;
     };
-    let address = socket.as_bytes().strip_prefix(b"@").map_or_else(
-        || SocketAddr::from_pathname(&socket),
-        crate::source::socket::abstract_address,
-    );
+    let address = match socket.as_bytes().strip_prefix(b"@") {
+        Some(name) => crate::source::socket::abstract_address(name),
+        None => SocketAddr::from_pathname(&socket),
+    };
     if let Err(error) = address
         .and_then(|address| UnixDatagram::unbound()?.send_to_addr(state.as_bytes(), &address))
     {

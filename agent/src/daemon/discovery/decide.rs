@@ -1,11 +1,11 @@
-//! Whether a cgroup is a sandbox, and what it is called.
+//! Deciding whether a cgroup is a sandbox, and what it is called.
 
 use std::path::Path;
 
 use super::Discovery;
 use crate::daemon::registry::{FoundSandbox, SandboxRegistry};
 use crate::daemon::runtime::{self, ContainerInfo};
-use crate::daemon::selectors::{self};
+use crate::daemon::selectors;
 use crate::event::{Lack, Time};
 use crate::sandbox::cgroups;
 use crate::source::logs::container::Stream;
@@ -13,6 +13,7 @@ use crate::source::logs::container::Stream;
 pub enum CgroupDecision {
     Keep(Box<FoundSandbox>),
     Discard,
+    /// It may be a container whose name and labels are not known yet.
     Wait,
 }
 
@@ -24,73 +25,82 @@ impl Discovery {
         registry: &SandboxRegistry,
     ) -> CgroupDecision {
         let path = folder.strip_prefix(&registry.root).unwrap_or(folder);
-        // Anyone who has a cgroup of their own can name a child after someone else's container.
-        let maker = std::cell::LazyCell::new(|| cgroups::maker(folder));
-        let is_a_runtimes = || {
-            *maker == 0
-                || self
-                    .runtimes
-                    .keys()
-                    .any(|socket| runtime::owner(socket) == *maker)
-        };
-        let id = selectors::container_id(path).filter(|_| is_a_runtimes());
-        let unnamed = FoundSandbox::new(
-            registry.cgroup_identity(token),
-            path.file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into(),
-        );
-        let container = id.and_then(|id| self.containers.get(id));
-        let pod = selectors::pod_uid(path)
-            .filter(|_| self.selectors.kubernetes_logs.is_some() && *maker == 0);
+        let name = path
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
+        let identity = registry.cgroup_identity(token);
+        if self.selectors.matches_cgroup(path) {
+            return CgroupDecision::Keep(Box::new(FoundSandbox::new(identity, name)));
+        }
 
-        let found = if self.selectors.matches_cgroup(path) {
-            unnamed
-        } else if let Some(container) = container.filter(|container| {
-            [0, container.owner].contains(&maker)
-                && self.selectors.matches_labels(&container.labels)
-        }) {
-            sandbox_of_container(container, unnamed.identity, true)
-        } else if let Some((id, uid)) = id.zip(pod) {
-            let identity = format!("pod:{uid}");
-            let Some(log) = self.pod_logs.iter().flatten().find(|log| log.is_of(id)) else {
-                // The pause container has no log. It lasts as long as the pod, and so holds the
-                // trail open between the others.
-                return if registry.is_recording(&identity) {
-                    CgroupDecision::Keep(Box::new(FoundSandbox {
-                        identity,
-                        ..unnamed
-                    }))
-                } else {
-                    CgroupDecision::Wait
-                };
-            };
-            let labels = [
-                ("k8s.namespace.name", &log.namespace),
-                ("k8s.pod.name", &log.pod),
-                ("k8s.pod.uid", &uid),
-            ];
-            let labels = labels
-                .into_iter()
-                .map(|(key, value)| (key.to_owned(), value.clone()))
-                .collect();
-            FoundSandbox {
-                labels,
-                ..FoundSandbox::new(identity, log.pod.clone())
-            }
-        } else {
-            return if id.is_some() && container.is_none() && !self.runtimes.is_empty() {
-                CgroupDecision::Wait
-            } else {
-                CgroupDecision::Discard
-            };
+        let Some(id) = selectors::container_id(path) else {
+            return CgroupDecision::Discard;
         };
+        // Anyone who has a cgroup of their own can name a child after someone else's container.
+        let creator = cgroups::maker(folder);
+        if creator != 0
+            && !self
+                .runtimes
+                .keys()
+                .any(|socket| runtime::owner(socket) == creator)
+        {
+            return CgroupDecision::Discard;
+        }
+        let container = self.containers.get(id);
+        if let Some(container) = container
+            && (creator == 0 || creator == container.owner)
+            && self.selectors.matches_labels(&container.labels)
+        {
+            return CgroupDecision::Keep(Box::new(sandbox_of_container(container, identity, true)));
+        }
+        if creator == 0
+            && self.selectors.kubernetes_logs.is_some()
+            && let Some(uid) = selectors::pod_uid(path)
+        {
+            return self.decide_pod(id, uid, name, registry);
+        }
+        if container.is_none() && !self.runtimes.is_empty() {
+            CgroupDecision::Wait
+        } else {
+            CgroupDecision::Discard
+        }
+    }
+
+    /// All the containers of a pod are one sandbox, which is named from the kubelet's logs.
+    fn decide_pod(
+        &self,
+        container_id: &str,
+        uid: String,
+        cgroup_name: String,
+        registry: &SandboxRegistry,
+    ) -> CgroupDecision {
+        let identity = format!("pod:{uid}");
+        let Some(log) = self
+            .pod_logs
+            .iter()
+            .flatten()
+            .find(|log| log.is_of(container_id))
+        else {
+            // The pause container has no log. It lasts as long as the pod, so it keeps the trail
+            // open while the other containers restart.
+            if registry.is_recording(&identity) {
+                return CgroupDecision::Keep(Box::new(FoundSandbox::new(identity, cgroup_name)));
+            }
+            return CgroupDecision::Wait;
+        };
+        let mut found = FoundSandbox::new(identity, log.pod.clone());
+        found.labels.extend([
+            ("k8s.namespace.name".into(), log.namespace.clone()),
+            ("k8s.pod.name".into(), log.pod.clone()),
+            ("k8s.pod.uid".into(), uid),
+        ]);
         CgroupDecision::Keep(Box::new(found))
     }
 }
 
-/// `identity` is for a container that is a sandbox by itself.
+/// `identity` is used unless the container is one of several that make up an OpenShell sandbox.
 pub fn sandbox_of_container(
     container: &ContainerInfo,
     identity: String,

@@ -1,6 +1,8 @@
-//! Finding sandboxes. The probes enrol a likely cgroup as it is made; here it is named and kept, or
-//! else discarded.
+//! Finding sandboxes.
+//!
+//! The probes enrol a likely cgroup as it is created. Here it is named and recorded, or discarded.
 
+mod containers;
 mod decide;
 mod scan;
 
@@ -12,20 +14,20 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
-use self::decide::{CgroupDecision, sandbox_of_container};
+use self::decide::CgroupDecision;
 use super::inbox::Inbox;
 use super::kubernetes::{self, PodLog};
-use super::registry::SandboxRegistry;
-use super::runtime::{self, ContainerInfo, RuntimeUpdate, RuntimeWatcher};
-use super::selectors::{self, Selectors};
+use super::registry::{FoundSandbox, SandboxRegistry};
+use super::runtime::{self, ContainerInfo, RuntimeWatcher};
+use super::selectors::Selectors;
 use crate::collector::Collector;
-use crate::event::{Event, Health, Time};
+use crate::event::{Health, Time};
 use crate::recent::Recent;
 use crate::sandbox::cgroups;
 
-/// How long a container's events are held for its name. A runtime that is away gets longer than its
-/// longest backoff.
+/// How long a container's records are buffered while its name is unknown.
 const NAME_TIMEOUT: Duration = Duration::from_secs(30);
+/// The same while a runtime is disconnected. It is longer than the longest wait to reconnect.
 const NAME_TIMEOUT_WHEN_DISCONNECTED: Duration = Duration::from_secs(120);
 const SCAN_INTERVAL_MIN: Duration = Duration::from_millis(500);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -33,7 +35,7 @@ const SCAN_INTERVAL_MAX: Duration = Duration::from_secs(60);
 const POD_LOGS_INTERVAL: Duration = Duration::from_millis(200);
 const HELD_TAPS_MAX: usize = 4;
 
-/// A cgroup that is being recorded, but only into memory.
+/// A cgroup whose records are buffered until it is known whether it is wanted.
 struct PendingCgroup {
     folder: PathBuf,
     made: Time,
@@ -53,10 +55,10 @@ pub struct Discovery {
     containers: Recent<String, ContainerInfo>,
     pod_logs: Result<Vec<PodLog>, String>,
     candidates: HashMap<u32, PendingCgroup>,
-    /// Tokens that the probes had at the last scan and we had not heard of.
+    /// Tokens that the probes had at the last scan, but whose creation had not been reported.
     unannounced: HashSet<u32>,
-    /// Cgroups that were made under our eyes and not recorded. If one is wanted after all, its
-    /// trail has a gap.
+    /// Cgroups that were created while the daemon ran, but not recorded. If one is wanted after
+    /// all, its trail starts with a gap.
     missed: Recent<u32, ()>,
     started: Time,
     scanned: Instant,
@@ -65,21 +67,21 @@ pub struct Discovery {
     /// The cgroups of stopped containers that were empty at the last sweep.
     empty_cgroups: Vec<u32>,
     wants_scan: bool,
+    /// A wanted sandbox could not be given a trail, so the next scan must try again.
     has_unrecorded: bool,
     has_probes: bool,
 }
 
 impl Discovery {
     pub fn new(started: Time, has_probes: bool) -> Discovery {
-        let (selectors, runtimes, candidates, unannounced) = Default::default();
-        let (containers, logs, now) = (Recent::new(2048), Ok(Vec::new()), Instant::now());
+        let now = Instant::now();
         Discovery {
-            selectors,
-            runtimes,
-            containers,
-            pod_logs: logs,
-            candidates,
-            unannounced,
+            selectors: Selectors::default(),
+            runtimes: BTreeMap::new(),
+            containers: Recent::new(2048),
+            pod_logs: Ok(Vec::new()),
+            candidates: HashMap::default(),
+            unannounced: HashSet::default(),
             missed: Recent::new(1024),
             started,
             scanned: now,
@@ -92,7 +94,8 @@ impl Discovery {
         }
     }
 
-    /// Sandboxes that are being recorded go on being so, whether or not they are still selected.
+    /// Applies new selectors. Sandboxes that are being recorded stay so, even if no longer
+    /// selected.
     pub fn configure(
         &mut self,
         selectors: Selectors,
@@ -100,21 +103,17 @@ impl Discovery {
         registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> Result<()> {
-        for socket in selectors
-            .sockets
-            .iter()
-            .filter(|socket| !self.runtimes.contains_key(*socket))
-            .cloned()
-            .collect::<Vec<_>>()
-        {
-            let watcher = runtime::follow(&socket, collector.clock.now(), inbox.sender())?;
-            self.runtimes.insert(
-                socket,
-                WatchedRuntime {
-                    _watcher: watcher,
-                    state: None,
-                },
-            );
+        for socket in &selectors.sockets {
+            if !self.runtimes.contains_key(socket) {
+                let watcher = runtime::follow(socket, collector.clock.now(), inbox.sender())?;
+                self.runtimes.insert(
+                    socket.clone(),
+                    WatchedRuntime {
+                        _watcher: watcher,
+                        state: None,
+                    },
+                );
+            }
         }
         self.runtimes
             .retain(|socket, _| selectors.sockets.contains(socket));
@@ -125,13 +124,11 @@ impl Discovery {
                 &selectors.literal_prefixes(),
             )?;
         }
-        for parent in selectors
-            .fixed_parents()
-            .map(|parent| registry.root.join(parent))
-            .filter(|parent| parent.exists())
-            .collect::<Vec<_>>()
-        {
-            registry.packets.attach(&parent, collector);
+        for parent in selectors.fixed_parents() {
+            let parent = registry.root.join(parent);
+            if parent.exists() {
+                registry.packets.attach(&parent, collector);
+            }
         }
         for what in &selectors.describe() {
             log::info!("recording {what}");
@@ -180,49 +177,6 @@ impl Discovery {
         }
     }
 
-    pub fn handle_runtime_update(
-        &mut self,
-        socket: &Path,
-        update: RuntimeUpdate,
-        registry: &mut SandboxRegistry,
-        collector: &mut Collector,
-    ) {
-        let Some(runtime) = self.runtimes.get_mut(socket) else {
-            return;
-        };
-        let state = match update {
-            RuntimeUpdate::Container(container) => {
-                return self.update_container(*container, registry, collector);
-            }
-            RuntimeUpdate::Connected => Ok(()),
-            RuntimeUpdate::Disconnected(reason) => Err(reason),
-        };
-        let earlier = runtime.state.replace(state.clone());
-        let is_absent = earlier.is_none() && self.selectors.are_sockets_default && !socket.exists();
-        if earlier
-            .as_ref()
-            .is_none_or(|earlier| earlier.is_ok() != state.is_ok())
-            && !is_absent
-        {
-            let (part, error) = (runtime_part(socket), state.err());
-            log::info!(
-                "{part}: {}",
-                error.as_ref().map_or("connected".into(), |why| format!(
-                    "{why}; trying again, for ever"
-                ))
-            );
-            if earlier.is_some() || error.is_some() {
-                registry.broadcast(
-                    &Event::health(collector.clock.now(), &part, error),
-                    collector,
-                );
-            }
-        }
-        if self.wants_scan {
-            self.scan(registry, collector);
-        }
-    }
-
     pub fn assign_tap(
         &mut self,
         token: u32,
@@ -232,9 +186,11 @@ impl Discovery {
         collector: &mut Collector,
     ) {
         match self.candidates.get_mut(&token) {
-            Some(candidate) => candidate
-                .taps
-                .extend((candidate.taps.len() < HELD_TAPS_MAX).then_some((stream, pid))),
+            Some(candidate) => {
+                if candidate.taps.len() < HELD_TAPS_MAX {
+                    candidate.taps.push((stream, pid));
+                }
+            }
             None => registry.add_tap(token, stream, pid, collector),
         }
     }
@@ -247,7 +203,8 @@ impl Discovery {
         self.wants_scan || self.has_unrecorded || !self.candidates.is_empty()
     }
 
-    /// Whether every sandbox that was running at the start has been found, or has had its chance.
+    /// Whether every sandbox that was running at the start has been found, or the wait has timed
+    /// out.
     pub fn is_initial_scan_done(&self) -> bool {
         let is_listed = |(socket, runtime): (&PathBuf, &WatchedRuntime)| {
             matches!(runtime.state, Some(Ok(()))) || self.is_absent(socket, runtime)
@@ -257,13 +214,12 @@ impl Discovery {
     }
 
     pub fn tick(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
-        if self.scanned.elapsed()
-            >= if self.wants_scan || self.has_unrecorded {
-                SCAN_INTERVAL_MIN
-            } else {
-                SCAN_INTERVAL_MAX
-            }
-        {
+        let scan_interval = if self.wants_scan || self.has_unrecorded {
+            SCAN_INTERVAL_MIN
+        } else {
+            SCAN_INTERVAL_MAX
+        };
+        if self.scanned.elapsed() >= scan_interval {
             self.scan(registry, collector);
         }
         if !self.candidates.is_empty() && self.logs_read.elapsed() >= POD_LOGS_INTERVAL {
@@ -275,43 +231,20 @@ impl Discovery {
         }
     }
 
-    /// Ends the cgroups that a runtime has left behind, of containers that were over before it said
-    /// that they ran. One that is about to start is empty too, but not twice.
-    fn sweep(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
-        let is_left_empty = |folder: &Path| {
-            let container = selectors::container_id(folder).and_then(|id| self.containers.get(id));
-            container.is_some_and(|container| !container.is_running)
-                && cgroups::members(folder).is_empty()
-        };
-        let empty_cgroups: Vec<_> = registry
-            .cgroups()
-            .filter(|(_, folder)| is_left_empty(folder))
-            .map(|(token, _)| token)
-            .collect();
-        for token in empty_cgroups
-            .iter()
-            .filter(|token| self.empty_cgroups.contains(token))
-        {
-            registry.end_cgroup(*token, collector);
-            self.missed.insert(*token, ());
-        }
-        (self.swept, self.empty_cgroups) = (Instant::now(), empty_cgroups);
-    }
-
     /// Each source of sandboxes, and what is wrong with it.
     pub fn health(&self) -> Vec<Health> {
-        let blind =
+        let no_probes =
             || (!self.has_probes).then(|| "there are no probes to record them with".to_owned());
         let mut parts: Vec<_> = self
             .selectors
             .globs()
-            .map(|glob| Health::new(format!("cgroups {glob}"), blind()))
+            .map(|glob| Health::new(format!("cgroups {glob}"), no_probes()))
             .collect();
         let logs = self.selectors.kubernetes_logs.iter();
         parts.extend(logs.map(|logs| {
             Health::new(
                 format!("pods {}", logs.display()),
-                blind().or(self.pod_logs.as_ref().err().cloned()),
+                no_probes().or(self.pod_logs.as_ref().err().cloned()),
             )
         }));
         for (socket, runtime) in self
@@ -331,75 +264,20 @@ impl Discovery {
         parts
     }
 
+    /// Whether this is a default socket of a runtime that is not installed or not started.
     fn is_absent(&self, socket: &Path, runtime: &WatchedRuntime) -> bool {
         self.selectors.are_sockets_default
             && matches!(runtime.state, Some(Err(_)))
             && !socket.exists()
     }
 
-    fn update_container(
-        &mut self,
-        container: ContainerInfo,
-        registry: &mut SandboxRegistry,
-        collector: &mut Collector,
-    ) {
-        if !self.has_probes {
-            if let Some(since) = container
-                .started
-                .filter(|_| self.selectors.matches_labels(&container.labels))
-            {
-                let found =
-                    sandbox_of_container(&container, format!("container:{}", container.id), false);
-                registry.record_container(&container.id, found, since, collector);
-            }
-            if !container.is_running {
-                registry.end_container(&container.id, collector);
-            }
-            return;
-        }
-        let is_its = |folder: &Path| selectors::container_id(folder) == Some(&container.id);
-        let candidates: Vec<u32> = self
-            .candidates
-            .iter()
-            .filter(|(_, held)| is_its(&held.folder))
-            .map(|(token, _)| *token)
-            .collect();
-        let recorded = registry
-            .cgroups()
-            .find(|(_, folder)| is_its(folder))
-            .map(|(token, folder)| (token, folder.to_owned()));
-        let was_running = self
-            .containers
-            .get(&container.id)
-            .is_some_and(|known| known.is_running);
-        match recorded {
-            // A runtime can leave the cgroup of a dead container behind.
-            Some((token, folder))
-                if was_running && !container.is_running && cgroups::members(&folder).is_empty() =>
-            {
-                registry.end_cgroup(token, collector);
-                self.missed.insert(token, ());
-            }
-            None if container.is_running && candidates.is_empty() => {
-                self.wants_scan |= self.selectors.matches_labels(&container.labels)
-            }
-            _ => {}
-        }
-        self.containers.insert(container.id.clone(), container);
-        for token in candidates {
+    fn review_all(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
+        for token in self.candidates.keys().copied().collect::<Vec<_>>() {
             self.review(token, registry, collector);
         }
     }
 
-    fn review_all(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
-        self.candidates
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|token| self.review(token, registry, collector));
-    }
-
+    /// Records or discards a pending cgroup, if that can be decided yet.
     fn review(&mut self, token: u32, registry: &mut SandboxRegistry, collector: &mut Collector) {
         let Some(candidate) = self.candidates.get(&token) else {
             return;
@@ -407,59 +285,63 @@ impl Discovery {
         let is_any_disconnected = self.runtimes.iter().any(|(socket, runtime)| {
             runtime.state != Some(Ok(())) && !self.is_absent(socket, runtime)
         });
-        let is_overdue = collector.clock.now()
-            > candidate.made
-                + if is_any_disconnected {
-                    NAME_TIMEOUT_WHEN_DISCONNECTED
-                } else {
-                    NAME_TIMEOUT
-                };
+        let timeout = if is_any_disconnected {
+            NAME_TIMEOUT_WHEN_DISCONNECTED
+        } else {
+            NAME_TIMEOUT
+        };
+        let is_overdue = collector.clock.now() > candidate.made + timeout;
         let decision = self.decide(&candidate.folder, token, registry);
         if matches!(decision, CgroupDecision::Wait) && !is_overdue {
             return;
         }
-        let Some(PendingCgroup {
-            folder,
-            made,
-            is_removed,
-            taps,
-        }) = self.candidates.remove(&token)
-        else {
+        let Some(candidate) = self.candidates.remove(&token) else {
             return;
         };
         if let CgroupDecision::Keep(found) = decision {
-            let is_a_new_pod =
-                found.identity.starts_with("pod:") && !registry.is_recording(&found.identity);
-            if registry
-                .record_cgroup(token, &folder, *found, made, collector)
-                .is_none()
-            {
-                self.retry_later(token);
-            }
-            if is_a_new_pod {
-                self.review_all(registry, collector);
-                self.wants_scan = true;
-            }
-            for (stream, pid) in taps {
-                registry.add_tap(token, stream, pid, collector);
-            }
-            if is_removed {
-                registry.remove_cgroup(token, collector);
-            }
-        } else {
-            if let Some(kernel) = &mut collector.kernel {
-                kernel.discard(token);
-            }
-            registry.packets.prune();
-            if matches!(decision, CgroupDecision::Wait) {
-                self.missed.insert(token, ());
-            }
-            // A sandbox may have been made beneath it meanwhile.
-            self.wants_scan |= !is_removed && cgroups::subtree(&folder).len() > 1;
+            self.record_candidate(token, candidate, *found, registry, collector);
+            return;
+        }
+        if let Some(kernel) = &mut collector.kernel {
+            kernel.discard(token);
+        }
+        registry.packets.prune();
+        if matches!(decision, CgroupDecision::Wait) {
+            self.missed.insert(token, ());
+        }
+        // A sandbox may have been created beneath it meanwhile.
+        self.wants_scan |= !candidate.is_removed && cgroups::subtree(&candidate.folder).len() > 1;
+    }
+
+    fn record_candidate(
+        &mut self,
+        token: u32,
+        candidate: PendingCgroup,
+        found: FoundSandbox,
+        registry: &mut SandboxRegistry,
+        collector: &mut Collector,
+    ) {
+        let is_new_pod =
+            found.identity.starts_with("pod:") && !registry.is_recording(&found.identity);
+        let key =
+            registry.record_cgroup(token, &candidate.folder, found, candidate.made, collector);
+        if key.is_none() {
+            self.retry_later(token);
+        }
+        // The pod's pause container has been waiting for the pod to get a name.
+        if is_new_pod {
+            self.review_all(registry, collector);
+            self.wants_scan = true;
+        }
+        for (stream, pid) in candidate.taps {
+            registry.add_tap(token, stream, pid, collector);
+        }
+        if candidate.is_removed {
+            registry.remove_cgroup(token, collector);
         }
     }
 
-    /// A sandbox could not be given a trail.
+    /// Has the next scan try again for a sandbox that could not be given a trail.
     fn retry_later(&mut self, token: u32) {
         self.missed.insert(token, ());
         self.has_unrecorded = true;
@@ -471,7 +353,8 @@ impl Discovery {
             .kubernetes_logs
             .as_deref()
             .map_or(Ok(Vec::new()), kubernetes::logs);
-        (self.pod_logs, self.logs_read) = (logs.map_err(|error| error.to_string()), Instant::now());
+        self.pod_logs = logs.map_err(|error| error.to_string());
+        self.logs_read = Instant::now();
     }
 }
 

@@ -1,5 +1,4 @@
-//! Going through all cgroups, for the sandboxes that were there before the daemon, or whose update
-//! was lost.
+//! Scanning all cgroups, for sandboxes that are older than the daemon or whose creation it missed.
 
 use std::path::Path;
 use std::time::Instant;
@@ -10,8 +9,8 @@ use sandtrail_common::kernel::token;
 use super::decide::CgroupDecision;
 use super::{Discovery, SCAN_INTERVAL_MIN};
 use crate::collector::Collector;
-use crate::daemon::registry::SandboxRegistry;
-use crate::daemon::selectors::{self};
+use crate::daemon::registry::{FoundSandbox, SandboxRegistry};
+use crate::daemon::selectors;
 use crate::event::{Event, GapReason, Source};
 use crate::sandbox::cgroups;
 
@@ -30,15 +29,16 @@ impl Discovery {
             .into_iter()
             .filter(|token| !kernel.has_token(*token))
             .collect();
-        // By its members, since in a cgroup namespace of its own the daemon cannot tell its path.
+        // Go by its members: in a cgroup namespace, the daemon cannot tell its own path.
         let is_own = |folder: &Path| cgroups::members(folder).contains(&std::process::id());
 
-        let (mut wanted, mut present) = (Vec::new(), HashSet::default());
+        let mut wanted = Vec::new();
+        let mut present = HashSet::default();
         cgroups::walk(&registry.root, |folder, id| {
             let token = token(id);
             present.insert(token);
-            // The update of a new one may still be in the ring. By the next scan it has come, or it
-            // was lost.
+            // The record of a new cgroup may still be in the ring. By the next scan it has either
+            // arrived or been lost. was lost.
             if kernel.has_token(token)
                 || (unknown_tokens.contains(&token) && !self.unannounced.contains(&token))
             {
@@ -50,7 +50,7 @@ impl Discovery {
                     .is_some_and(|it| !it.is_running)
             };
             match self.decide(folder, token, registry) {
-                // Recording itself, the daemon would never be done.
+                // A daemon that recorded itself would make events without end.
                 CgroupDecision::Keep(found) if !is_own(folder) && !has_stopped() => {
                     wanted.push((folder.to_owned(), *found))
                 }
@@ -68,43 +68,58 @@ impl Discovery {
             }
         }
         for (folder, found) in wanted {
-            let now = collector.clock.now();
-            match collector
-                .kernel
-                .as_mut()
-                .map(|kernel| kernel.enrol(&folder))
-            {
-                Some(Ok(token)) => {
-                    let is_late =
-                        self.missed.take(&token).is_some() || self.unannounced.contains(&token);
-                    match registry.record_cgroup(token, &folder, found, now, collector) {
-                        Some(key) if is_late => collector.add_event(
-                            key,
-                            Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None),
-                        ),
-                        Some(_) => {}
-                        None => self.retry_later(token),
-                    }
-                }
-                Some(Err(error)) if folder.exists() => {
-                    log::warn!("cannot record {}: {error:#}", folder.display());
-                    registry.error = Some(format!("a sandbox could not be recorded: {error:#}"));
-                    if let Some(id) = cgroups::id(&folder) {
-                        self.missed.insert(token(id), ());
-                    }
-                }
-                _ => {}
+            self.record_existing(&folder, found, registry, collector);
+        }
+        // While the ring has a backlog, the last records of a removed cgroup may still be in it.
+        if is_current {
+            let vanished: Vec<_> = registry
+                .cgroups()
+                .filter(|(token, folder)| !present.contains(token) && !folder.exists())
+                .map(|(token, _)| token)
+                .collect();
+            for token in vanished {
+                registry.end_cgroup(token, collector);
             }
         }
-        let vanished = registry
-            .cgroups()
-            .filter(|(token, folder)| is_current && !present.contains(token) && !folder.exists());
-        vanished
-            .map(|(token, _)| token)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|token| registry.end_cgroup(token, collector));
-        (self.wants_scan, self.unannounced, self.scanned) =
-            (!unknown_tokens.is_empty(), unknown_tokens, Instant::now());
+        self.wants_scan = !unknown_tokens.is_empty();
+        self.unannounced = unknown_tokens;
+        self.scanned = Instant::now();
+    }
+
+    /// Enrols and records a cgroup that a scan has found, with a gap if its start was missed.
+    fn record_existing(
+        &mut self,
+        folder: &Path,
+        found: FoundSandbox,
+        registry: &mut SandboxRegistry,
+        collector: &mut Collector,
+    ) {
+        let now = collector.clock.now();
+        let Some(kernel) = &mut collector.kernel else {
+            return;
+        };
+        match kernel.enrol(folder) {
+            Ok(token) => {
+                let is_late =
+                    self.missed.take(&token).is_some() || self.unannounced.contains(&token);
+                match registry.record_cgroup(token, folder, found, now, collector) {
+                    Some(key) if is_late => {
+                        let gap = Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None);
+                        collector.add_event(key, gap);
+                    }
+                    Some(_) => {}
+                    None => self.retry_later(token),
+                }
+            }
+            Err(error) if folder.exists() => {
+                log::warn!("cannot record {}: {error:#}", folder.display());
+                registry.error = Some(format!("a sandbox could not be recorded: {error:#}"));
+                if let Some(id) = cgroups::id(folder) {
+                    self.missed.insert(token(id), ());
+                }
+            }
+            // It was removed during the scan.
+            Err(_) => {}
+        }
     }
 }

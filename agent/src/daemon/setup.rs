@@ -1,0 +1,203 @@
+//! Building the daemon from its config, and applying a reloaded config.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Daemon;
+use super::discovery::Discovery;
+use super::host_senders::HostSenders;
+use super::inbox::{Inbox, InboxMessage};
+use super::logs::HostLogs;
+use super::registry::SandboxRegistry;
+use super::retention::RetentionManager;
+use super::runs::Runs;
+use super::selectors::Selectors;
+use super::sockets::DaemonSockets;
+use crate::clock::Clock;
+use crate::collector::Collector;
+use crate::collector::kernel::KernelSource;
+use crate::config::{self, Config, ProbeMode};
+use crate::event::Lack;
+use crate::export::{Backlog, Destination};
+use crate::findings::Policy;
+use crate::folder::DataFolder;
+use crate::sandbox::{cgroups, host};
+
+impl Daemon {
+    pub(super) fn start(config: Config, inbox: &Inbox) -> Result<Daemon> {
+        let selectors = Selectors::new(&config.daemon)?;
+        let readers = readers_group(&config)?;
+        let policy = load_policy(&config)?;
+        let folder = DataFolder::chosen_or_default(config.data_dir.clone())?;
+        let clock = Clock::new();
+        let (kernel, no_probes) = match start_probes(&config, clock) {
+            Ok(kernel) => (Some(kernel), None),
+            Err(Lack { reason, .. }) if config.daemon.require_kernel => {
+                bail!(
+                    "the kernel's probes are required, but {reason}; \
+                     `sandtrail doctor` says how to get them"
+                )
+            }
+            Err(lack) => (None, Some(lack)),
+        };
+        let sockets = DaemonSockets::open(config.data_dir.as_deref(), inbox.sender())?;
+        for Lack { what, reason, .. } in kernel
+            .iter()
+            .flat_map(KernelSource::missing_coverage)
+            .chain(no_probes.clone())
+        {
+            log::warn!("not recording {what}: {reason}");
+        }
+
+        let root = if kernel.is_some() {
+            cgroups::root()?
+        } else {
+            PathBuf::new()
+        };
+        let mut collector = Collector::new(clock, kernel)?;
+        // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
+        let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
+        collector.open_trails_max = (descriptors / 7).clamp(8, 160);
+        let backlogs = start_exports(&config, &folder, inbox)?;
+        let mut registry = SandboxRegistry::new(folder.clone(), root, readers, no_probes)?;
+        registry.policy = policy;
+        let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
+        logs.configure(&config.daemon.logs, &mut collector)?;
+        let runs = Runs::resume(&mut registry, &mut collector);
+        let mut discovery = Discovery::new(clock.now(), collector.kernel.is_some());
+        discovery.configure(selectors, inbox, &mut registry, &mut collector)?;
+        log::info!("keeping trails in {}", folder.0.display());
+        let retention = RetentionManager::new(folder, config.retention);
+        Ok(Daemon {
+            collector,
+            registry,
+            discovery,
+            runs,
+            logs,
+            host_senders: HostSenders::default(),
+            retention,
+            sockets,
+            backlogs,
+            config,
+            config_error: None,
+            taps_max: descriptors / 3,
+            started: Instant::now(),
+        })
+    }
+
+    pub(super) fn reload(&mut self, config: Result<Config>, inbox: &Inbox) {
+        let applied = config.and_then(|config| self.apply(config, inbox));
+        let error = applied
+            .err()
+            .map(|error| format!("{error:#}; the old config stays in force"));
+        log::info!("{}", error.as_deref().unwrap_or("reloaded the config"));
+        if error.is_some() || self.config_error.is_some() {
+            self.broadcast_health("config", error.clone());
+        }
+        self.config_error = error;
+    }
+
+    fn apply(&mut self, config: Config, inbox: &Inbox) -> Result<()> {
+        let selectors = Selectors::new(&config.daemon)?;
+        let readers = readers_group(&config)?;
+        let policy = load_policy(&config)?;
+        ensure!(
+            !needs_restart(&self.config, &config),
+            "a change to data_dir, exports, probes or ring_size needs a restart"
+        );
+        self.discovery
+            .configure(selectors, inbox, &mut self.registry, &mut self.collector)?;
+        self.logs
+            .configure(&config.daemon.logs, &mut self.collector)?;
+        self.registry.set_readers(readers);
+        self.registry.policy = policy;
+        self.retention.configure(config.retention);
+        self.config = config;
+        Ok(())
+    }
+}
+
+fn needs_restart(old: &Config, new: &Config) -> bool {
+    let old_exports = old.daemon.exports.iter().map(|target| &target.written);
+    let new_exports = new.daemon.exports.iter().map(|target| &target.written);
+    old.data_dir != new.data_dir
+        || old.daemon.probes != new.daemon.probes
+        || old.daemon.ring_size != new.daemon.ring_size
+        || old_exports.ne(new_exports)
+}
+
+fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<Vec<Backlog>> {
+    let from_environment = Destination::from_environment()?
+        .into_iter()
+        .map(Destination::wherever_it_moves);
+    let named = config
+        .daemon
+        .exports
+        .iter()
+        .map(Destination::open)
+        .collect::<Result<Vec<_>>>()?;
+    let mut destinations: Vec<_> = named
+        .into_iter()
+        .flatten()
+        .chain(from_environment)
+        .collect();
+    let keys: foldhash::HashSet<_> = destinations
+        .iter()
+        .map(|destination| &destination.key)
+        .collect();
+    ensure!(
+        keys.len() == destinations.len(),
+        "two exports have one target; join their filters with +"
+    );
+    Destination::introduce(&mut destinations);
+    Backlog::warn_of_abandoned(&destinations, folder);
+    let start = |destination: Destination| {
+        let sender = inbox.sender();
+        destination
+            .standing
+            .report_to(move |health| _ = sender.send(InboxMessage::Exporter(health)));
+        Backlog::start(destination, folder)
+    };
+    destinations.into_iter().map(start).collect()
+}
+
+fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, Lack> {
+    if config.daemon.probes == ProbeMode::Off {
+        return Err(host::no_kernel("the probes are turned off".into(), None));
+    }
+    // Only a run needs a cgroup made for it.
+    for need in host::needs(std::process::id()) {
+        if need.name != host::WRITABLE_CGROUP
+            && let Some(lack) = need.lack
+        {
+            return Err(lack);
+        }
+    }
+    KernelSource::start(config.daemon.ring_size, true, clock)
+        .map_err(|error| host::no_kernel(format!("the probes cannot be loaded: {error:#}"), None))
+}
+
+fn load_policy(config: &Config) -> Result<Arc<Policy>> {
+    let baseline = config
+        .daemon
+        .baseline
+        .as_deref()
+        .map(config::load_baseline)
+        .transpose()?;
+    Policy::new(&config.findings, baseline.as_ref()).map(Arc::new)
+}
+
+/// The group that may read every trail. By default it is the daemon's own, which lets nobody else
+/// in.
+fn readers_group(config: &Config) -> Result<u32> {
+    let Some(name) = &config.daemon.readers else {
+        return Ok(nix::unistd::getegid().as_raw());
+    };
+    let by_name = || Some(nix::unistd::Group::from_name(name).ok()??.gid.as_raw());
+    name.parse().ok().or_else(by_name).with_context(|| {
+        format!("there is no group {name}; make it with `groupadd --system {name}`")
+    })
+}
