@@ -1,4 +1,6 @@
-//! Following a container runtime through Docker's API, which Podman serves too.
+//! Watching a container runtime through Docker's API, which Podman serves too.
+
+mod api;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use reqwest::{Client, Response};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 
+use self::api::{ContainerDetails, ContainerEvent, ContainerSummary};
 use super::inbox::{InboxMessage, InboxSender};
 use crate::event::Time;
 use crate::http::client;
@@ -18,19 +21,9 @@ const BACKOFF_MAX: Duration = Duration::from_secs(60);
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 const INSPECT_TIMEOUT: Duration = Duration::from_secs(2);
 const REPLY_MAX: usize = 32 << 20;
-/// What an event's attributes hold beside the container's labels.
-const NOT_LABELS: [&str; 7] = [
-    "containerExitCode",
-    "execDuration",
-    "exitCode",
-    "image",
-    "name",
-    "oldName",
-    "podId",
-];
 
 pub enum RuntimeUpdate {
-    /// Every running container has been told of.
+    /// The runtime is connected, and every running container has been reported.
     Connected,
     Disconnected(String),
     Container(Box<ContainerInfo>),
@@ -42,18 +35,19 @@ pub struct ContainerInfo {
     pub name: String,
     pub image: String,
     pub labels: BTreeMap<String, String>,
-    /// What runs it: runc, runsc, kata.
+    /// The low-level runtime, such as runc, runsc or kata.
     pub runtime: String,
     pub is_running: bool,
-    /// With update of its start, when that was; of one that was running already, now.
+    /// When it started, if this update reports its start. For a container that was already running,
+    /// when it was listed.
     pub started: Option<Time>,
     pub has_terminal: bool,
     pub socket: PathBuf,
-    /// Whose runtime it is: root, or the user of a rootless one.
+    /// The user who owns the runtime: root, or the user of a rootless one.
     pub owner: u32,
 }
 
-/// Dropping it lets the thread end.
+/// The handle of the thread that watches a runtime. Dropping it lets the thread end.
 pub struct RuntimeWatcher {
     _wanted: Arc<()>,
 }
@@ -66,6 +60,7 @@ struct RuntimeConnection {
     since: Time,
 }
 
+/// Starts a thread that reports a runtime's containers, and reconnects whenever it must.
 pub fn follow(socket: &Path, since: Time, sender: InboxSender) -> Result<RuntimeWatcher> {
     let client = client::through_socket(socket)?;
     let executor = tokio::runtime::Builder::new_current_thread()
@@ -98,31 +93,10 @@ impl RuntimeConnection {
     /// Lists first, then asks for the events since before that, so that nothing falls between the
     /// two.
     async fn listen(&mut self, client: &Client) -> Result<std::convert::Infallible> {
-        for listed in get(client, "containers/json", LIST_TIMEOUT)
-            .await?
-            .as_array()
-            .into_iter()
-            .flatten()
-        {
-            let (id, name) = (text(&listed["Id"]), text(&listed["Names"][0]));
-            let basics = ContainerInfo {
-                id,
-                name,
-                image: text(&listed["Image"]),
-                labels: labels(&listed["Labels"]),
-                ..ContainerInfo::default()
-            };
-            self.send_container(
-                inspect(
-                    client,
-                    ContainerInfo {
-                        is_running: true,
-                        started: Some(Time::now()),
-                        ..basics
-                    },
-                )
-                .await,
-            )?;
+        let listed: Option<Vec<ContainerSummary>> =
+            get(client, "containers/json", LIST_TIMEOUT).await?;
+        for summary in listed.unwrap_or_default() {
+            self.send_container(inspect(client, summary.into_running(Time::now())).await)?;
         }
         let since = self.since.timestamp().as_second() - 1;
         let url = format!(
@@ -145,10 +119,10 @@ impl RuntimeConnection {
             let lines: Vec<u8> = pending.drain(..whole).collect();
             for event in lines
                 .split(|byte| *byte == b'\n')
-                .filter_map(|line| serde_json::from_slice::<Value>(line).ok())
+                .filter_map(|line| serde_json::from_slice::<ContainerEvent>(line).ok())
             {
-                self.since = event["timeNano"].as_i64().map_or(self.since, Time);
-                if let Some(container) = from_event(&event) {
+                self.since = event.time_nano.map_or(self.since, Time);
+                if let Some(container) = event.into_container() {
                     self.send_container(inspect(client, container).await)?;
                 }
             }
@@ -157,7 +131,8 @@ impl RuntimeConnection {
     }
 
     fn send_container(&self, mut container: ContainerInfo) -> Result<()> {
-        (container.owner, container.socket) = (owner(&self.socket), self.socket.clone());
+        container.owner = owner(&self.socket);
+        container.socket = self.socket.clone();
         container.name = container.name.trim_start_matches('/').to_owned();
         self.send(RuntimeUpdate::Container(Box::new(container)))
     }
@@ -178,57 +153,20 @@ pub fn owner(socket: &Path) -> u32 {
     std::fs::metadata(socket).map_or(0, |socket| std::os::unix::fs::MetadataExt::uid(&socket))
 }
 
-/// An event tells enough to name a container that has already been removed.
-fn from_event(event: &Value) -> Option<ContainerInfo> {
-    let action = event["Action"]
-        .as_str()
-        .filter(|action| matches!(*action, "create" | "start" | "die" | "died"))?;
-    let attributes = &event["Actor"]["Attributes"];
-    let mut labels = labels(attributes);
-    labels.retain(|key, _| !NOT_LABELS.contains(&key.as_str()));
-    let (id, name, image) = (
-        text(&event["Actor"]["ID"]),
-        text(&attributes["name"]),
-        text(&attributes["image"]),
-    );
-    // A runtime tells of a start once the container has run for a moment.
-    let started = (action == "start")
-        .then(|| event["timeNano"].as_i64().map_or_else(Time::now, Time) - Duration::from_secs(2));
-    Some(ContainerInfo {
-        id,
-        name,
-        image,
-        labels,
-        is_running: started.is_some(),
-        started,
-        ..ContainerInfo::default()
-    })
-}
-
-/// The reply also holds the container's environment, and none of that is kept.
-async fn inspect(client: &Client, known: ContainerInfo) -> ContainerInfo {
-    let is_id = known.id.bytes().all(|byte| byte.is_ascii_hexdigit());
-    match get(
-        client,
-        &format!("containers/{}/json", if is_id { &known.id } else { "-" }),
-        INSPECT_TIMEOUT,
-    )
-    .await
+/// Adds what the runtime knows of a container. One that has been removed is returned as it is.
+async fn inspect(client: &Client, mut container: ContainerInfo) -> ContainerInfo {
+    // The id goes into a URL.
+    let is_valid_id = container.id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let path = format!("containers/{}/json", container.id);
+    if is_valid_id
+        && let Ok(details) = get::<ContainerDetails>(client, &path, INSPECT_TIMEOUT).await
     {
-        Ok(found) => ContainerInfo {
-            labels: labels(&found["Config"]["Labels"]),
-            runtime: text(&found["HostConfig"]["Runtime"]),
-            has_terminal: found["Config"]["Tty"] == true,
-            is_running: found["State"]["Running"]
-                .as_bool()
-                .unwrap_or(known.is_running),
-            ..known
-        },
-        Err(_) => known,
+        details.update(&mut container);
     }
+    container
 }
 
-async fn get(client: &Client, path: &str, timeout: Duration) -> Result<Value> {
+async fn get<T: DeserializeOwned>(client: &Client, path: &str, timeout: Duration) -> Result<T> {
     let mut response: Response = client
         .get(format!("http://runtime/{path}"))
         .timeout(timeout)
@@ -244,17 +182,4 @@ async fn get(client: &Client, path: &str, timeout: Duration) -> Result<Value> {
         );
     }
     Ok(serde_json::from_slice(&body)?)
-}
-
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().to_owned()
-}
-
-fn labels(value: &Value) -> BTreeMap<String, String> {
-    value
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(|(key, value)| (key.clone(), text(value)))
-        .collect()
 }
