@@ -14,7 +14,7 @@ use super::inbox::{InboxMessage, InboxSender};
 use super::logs::HostLogs;
 use super::registry::SandboxRegistry;
 use crate::collector::{Collector, RecordingKey, control};
-use crate::event::{Time, Trust};
+use crate::event::{Event, GapReason, Source, Time, Trust};
 use crate::source::feed::{Batch, Feed};
 use crate::source::ingest::Handover;
 use crate::source::socket::Peer;
@@ -77,7 +77,8 @@ impl HostSenders {
         stream: UnixStream,
         peer: Peer,
         greeting: Greeting,
-        registry: &SandboxRegistry,
+        logs: &mut HostLogs,
+        registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) {
         let has_room = self
@@ -115,6 +116,20 @@ impl HostSenders {
                     next: None,
                     last: None,
                 }));
+            }
+            Greeting::Inference {
+                protocol: PROTOCOL, ..
+            } => {
+                // It is not known which sandboxes the proxy serves.
+                if let Some(key) =
+                    logs.sandbox_named(FALLBACK_SANDBOX, peer.uid, registry, collector)
+                {
+                    let now = collector.clock.now();
+                    let gap = Event::gap(now, Source::Proxy, GapReason::TableFull, None);
+                    let problem =
+                        format!("a proxy was refused: its user has {PROXIES_PER_USER_MAX} already");
+                    collector.add_event(key, gap.because(problem));
+                }
             }
             _ => log::debug!(
                 "refused a report from process {}, which is in no sandbox",
@@ -225,5 +240,47 @@ impl HostProxy {
         }
         self.next
             .take_if(|batch| batch.claims.iter().all(|claim| claim.event.time <= until))
+    }
+}
+
+#[cfg(all(test, feature = "inference"))]
+mod tests {
+    use sandtrail_common::ingest::Capture;
+
+    use super::*;
+    use crate::clock::Clock;
+    use crate::folder::DataFolder;
+    use crate::source::socket;
+
+    #[test]
+    fn a_refused_proxy_leaves_a_gap() {
+        let temporary = tempfile::tempdir().unwrap();
+        let folder = DataFolder(temporary.path().to_owned());
+        let group = nix::unistd::getegid().as_raw();
+        let mut collector = Collector::new(Clock::new(), None).unwrap();
+        let mut registry = SandboxRegistry::new(folder.clone(), "".into(), group, None).unwrap();
+        let mut logs = HostLogs::resume(folder, &mut registry, &mut collector);
+        let mut senders = HostSenders::default();
+        let mut proxy_ends = Vec::new();
+        for _ in 0..=PROXIES_PER_USER_MAX {
+            assert!(collector.recordings.is_empty());
+            let (stream, proxy_end) = UnixStream::pair().unwrap();
+            proxy_ends.push(proxy_end);
+            let peer = socket::peer(&stream).unwrap();
+            let greeting = Greeting::Inference {
+                protocol: PROTOCOL,
+                capture: Capture::Nothing,
+            };
+            senders.handle_greeting(
+                stream,
+                peer,
+                greeting,
+                &mut logs,
+                &mut registry,
+                &mut collector,
+            );
+        }
+        let lost: Vec<_> = collector.recordings.values().map(|it| it.lost).collect();
+        assert_eq!(lost, [1]);
     }
 }

@@ -116,7 +116,8 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
                             stream,
                             peer,
                             greeting,
-                            &daemon.registry,
+                            &mut daemon.logs,
+                            &mut daemon.registry,
                             &mut daemon.collector,
                         )
                     }

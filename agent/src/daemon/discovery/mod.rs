@@ -4,6 +4,7 @@
 
 mod containers;
 mod decide;
+mod held_taps;
 mod scan;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
 use self::decide::CgroupDecision;
+use self::held_taps::HeldTaps;
 use super::inbox::Inbox;
 use super::kubernetes::{self, PodLog};
 use super::registry::{FoundSandbox, SandboxRegistry};
@@ -33,14 +35,13 @@ const SCAN_INTERVAL_MIN: Duration = Duration::from_millis(500);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const SCAN_INTERVAL_MAX: Duration = Duration::from_secs(60);
 const POD_LOGS_INTERVAL: Duration = Duration::from_millis(200);
-const HELD_TAPS_MAX: usize = 4;
 
 /// A cgroup whose records are buffered until it is known whether it is wanted.
 struct PendingCgroup {
     folder: PathBuf,
     made: Time,
     is_removed: bool,
-    taps: Vec<(UnixStream, u32)>,
+    taps: HeldTaps,
 }
 
 struct WatchedRuntime {
@@ -156,7 +157,7 @@ impl Discovery {
                 folder: folder.clone(),
                 made,
                 is_removed: false,
-                taps: Vec::new(),
+                taps: HeldTaps::default(),
             },
         );
         self.review(token, registry, collector);
@@ -186,11 +187,7 @@ impl Discovery {
         collector: &mut Collector,
     ) {
         match self.candidates.get_mut(&token) {
-            Some(candidate) => {
-                if candidate.taps.len() < HELD_TAPS_MAX {
-                    candidate.taps.push((stream, pid));
-                }
-            }
+            Some(candidate) => candidate.taps.add(stream, pid),
             None => registry.add_tap(token, stream, pid, collector),
         }
     }
@@ -333,7 +330,12 @@ impl Discovery {
             self.review_all(registry, collector);
             self.wants_scan = true;
         }
-        for (stream, pid) in candidate.taps {
+        if let Some(key) = key
+            && let Some(gap) = candidate.taps.gap(collector.clock.now())
+        {
+            collector.add_event(key, gap);
+        }
+        for (stream, pid) in candidate.taps.held {
             registry.add_tap(token, stream, pid, collector);
         }
         if candidate.is_removed {
