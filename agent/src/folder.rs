@@ -1,7 +1,7 @@
 //! Where trails and sockets live, and who owns them.
 //!
-//! A data folder holds `trails/UID/ID.db` and `sockets/ID.sock`. The folder of each user's trails decides who can read
-//! them, since SQLite makes files of its own beside each trail.
+//! A data folder holds `trails/UID/ID.db` and `sockets/ID.sock`. The folder of each user's trails
+//! decides who can read them, since SQLite makes files of its own beside each trail.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
@@ -59,8 +59,8 @@ impl DataFolder {
             .context("there is no home folder to keep the trail in; pass --data-dir")
     }
 
-    /// Whether only root can have decided what this path leads to. Root must not write through any other, or a user
-    /// could aim it with a symbolic link.
+    /// Whether only root can have decided what this path leads to. Root must not write through any
+    /// other, or a user could aim it with a symbolic link.
     pub fn is_roots_alone(&self) -> bool {
         const STICKY: u32 = 0o1000;
         let path = self.0.join("trails");
@@ -69,7 +69,8 @@ impl DataFolder {
             .filter_map(|path| Some((path, fs::symlink_metadata(path).ok()?)))
             .enumerate();
         existing.all(|(index, (path, status))| {
-            // In a sticky folder, nobody else can replace an entry that is root's; but they can add one that is missing.
+            // In a sticky folder, nobody else can replace an entry that is root's; but they can add
+            // one that is missing.
             let is_safe = |status: &fs::Metadata| {
                 status.mode() & 0o022 == 0 || (index > 0 && status.mode() & STICKY != 0)
             };
@@ -85,7 +86,8 @@ impl DataFolder {
         })
     }
 
-    /// Makes the folder for `user`'s trails, which only that user, the writer and the group `readers` can enter.
+    /// Makes the folder for `user`'s trails, which only that user, the writer and the group
+    /// `readers` can enter.
     pub fn prepare_trails(&self, user: &User, readers: Option<u32>) -> Result<PathBuf> {
         let folder = self.prepare("trails")?.join(user.uid.to_string());
         let made = DirBuilder::new()
@@ -103,10 +105,10 @@ impl DataFolder {
                         Permissions::from_mode(if has_readers { 0o750 } else { 0o700 }),
                     ),
                     true => Ok(()),
-                    false => let_read(&folder, user, has_readers),
+                    false => grant_read(&folder, user, has_readers),
                 }
             });
-        made.with_context(|| advice(&folder))?;
+        made.with_context(|| write_error(&folder))?;
         Ok(folder)
     }
 
@@ -143,11 +145,11 @@ impl DataFolder {
             .ancestors()
             .take_while(|path| !path.exists())
             .collect();
-        fs::create_dir_all(&folder).with_context(|| advice(&self.0))?;
+        fs::create_dir_all(&folder).with_context(|| write_error(&self.0))?;
         // A strict umask must not shut a user out of the trail that root keeps for them.
         for made in missing.into_iter().filter(|path| path.starts_with(&self.0)) {
             fs::set_permissions(made, Permissions::from_mode(0o755))
-                .with_context(|| advice(made))?;
+                .with_context(|| write_error(made))?;
         }
         Ok(folder)
     }
@@ -182,7 +184,7 @@ pub fn owner_of(trail: &Path) -> Option<u32> {
     trail.parent()?.file_name()?.to_str()?.parse().ok()
 }
 
-fn advice(folder: &Path) -> String {
+fn write_error(folder: &Path) -> String {
     format!(
         "cannot write to {} (choose another folder with --data-dir)",
         folder.display()
@@ -191,10 +193,10 @@ fn advice(folder: &Path) -> String {
 
 /// By an access control list; where the file system has none, by the user's group.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
-fn let_read(folder: &Path, user: &User, has_readers: bool) -> io::Result<()> {
+fn grant_read(folder: &Path, user: &User, has_readers: bool) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     {
-        const NOBODY_IN_PARTICULAR: u32 = u32::MAX;
+        const NO_ID: u32 = u32::MAX;
         // Tags and permissions: the owner, this user, the group, the mask, and others.
         let entries = [
             (1_u16, 7_u16),
@@ -204,11 +206,7 @@ fn let_read(folder: &Path, user: &User, has_readers: bool) -> io::Result<()> {
             (32, 0),
         ]
         .map(|(tag, permissions)| {
-            let id = if tag == 2 {
-                user.uid
-            } else {
-                NOBODY_IN_PARTICULAR
-            };
+            let id = if tag == 2 { user.uid } else { NO_ID };
             [
                 &tag.to_le_bytes()[..],
                 &permissions.to_le_bytes(),

@@ -8,16 +8,16 @@ use foldhash::HashMap;
 /// Holds at least the `capacity` entries inserted last, and at most twice as many.
 #[derive(Debug)]
 pub struct Recent<K, V> {
-    young: HashMap<K, V>,
-    old: HashMap<K, V>,
+    current: HashMap<K, V>,
+    previous: HashMap<K, V>,
     capacity: usize,
 }
 
 impl<K: Eq + Hash, V> Recent<K, V> {
     pub fn new(capacity: usize) -> Self {
         Recent {
-            young: HashMap::default(),
-            old: HashMap::default(),
+            current: HashMap::default(),
+            previous: HashMap::default(),
             capacity,
         }
     }
@@ -26,17 +26,17 @@ impl<K: Eq + Hash, V> Recent<K, V> {
     where
         K: Borrow<Q>,
     {
-        self.young.get(key).or_else(|| self.old.get(key))
+        self.current.get(key).or_else(|| self.previous.get(key))
     }
 
     pub fn take(&mut self, key: &K) -> Option<V> {
-        let old = self.old.remove(key);
-        self.young.remove(key).or(old)
+        let previous = self.previous.remove(key);
+        self.current.remove(key).or(previous)
     }
 
     pub fn insert(&mut self, key: K, value: V) {
-        self.make_room();
-        self.young.insert(key, value);
+        self.rotate_if_full();
+        self.current.insert(key, value);
     }
 
     pub fn get_or_try<E>(&mut self, key: K, make: impl FnOnce() -> Result<V, E>) -> Result<V, E>
@@ -54,31 +54,35 @@ impl<K: Eq + Hash, V> Recent<K, V> {
     where
         K: Clone,
     {
-        let is_young = self.young.contains_key(key);
-        let earlier = if is_young { None } else { self.old.remove(key) };
-        if !is_young {
-            self.make_room();
+        let is_current = self.current.contains_key(key);
+        let earlier = if is_current {
+            None
+        } else {
+            self.previous.remove(key)
+        };
+        if !is_current {
+            self.rotate_if_full();
         }
-        self.young
+        self.current
             .entry(key.clone())
             .or_insert_with(|| earlier.unwrap_or_else(make))
     }
 
-    fn make_room(&mut self) {
-        if self.young.len() >= self.capacity {
-            std::mem::swap(&mut self.young, &mut self.old);
-            self.young.clear();
+    fn rotate_if_full(&mut self) {
+        if self.current.len() >= self.capacity {
+            std::mem::swap(&mut self.current, &mut self.previous);
+            self.current.clear();
         }
     }
 
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) {
-        self.young.retain(|key, _| keep(key));
-        self.old.retain(|key, _| keep(key));
+        self.current.retain(|key, _| keep(key));
+        self.previous.retain(|key, _| keep(key));
     }
 
     pub fn clear(&mut self) {
-        self.young.clear();
-        self.old.clear();
+        self.current.clear();
+        self.previous.clear();
     }
 }
 

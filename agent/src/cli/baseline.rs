@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::config::BASELINE_MAX;
 use crate::event::{Mode, Severity};
 use crate::findings::baseline::Learner;
@@ -11,16 +11,17 @@ use crate::view::findings::Verdict;
 use crate::view::text::count;
 
 #[derive(Args)]
-pub struct Baseline {
-    /// The runs to learn from: names, ids or their starts, or trail files [default: the newest sandbox]
+pub struct BaselineArgs {
+    /// The runs to learn from: names, ids or their starts, or trail files [default: the newest
+    /// sandbox]
     sandboxes: Vec<String>,
     /// Write it to this file [default: stdout]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 }
 
-impl Baseline {
-    pub fn execute(self, global: &Global) -> Result<()> {
+impl BaselineArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         let mut learner = Learner::default();
         for wanted in self
             .sandboxes

@@ -1,21 +1,21 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::event::Mode;
 use crate::trail::Reader;
 use crate::view::calls::{gather, is_call};
 
 #[derive(Args)]
-pub struct Calls {
+pub struct CallsArgs {
     /// A name, an id or its start, or a trail file [default: the newest sandbox]
     sandbox: Option<String>,
     /// Only this call, with nothing left out
     call: Option<String>,
 }
 
-impl Calls {
-    pub fn execute(mut self, global: &Global) -> Result<()> {
+impl CallsArgs {
+    pub fn execute(mut self, global: &GlobalArgs) -> Result<()> {
         let (catalog, mut printer) = (global.catalog(), global.printer());
         let mut reader = match catalog.find(self.sandbox.as_deref()) {
             // A lone argument may be a call of the newest sandbox.

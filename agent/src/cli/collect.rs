@@ -13,17 +13,18 @@ use crate::collector::control::{self, Reply, Request};
 use crate::{collector, run};
 
 #[derive(Args)]
-pub struct Collect {
+pub struct CollectArgs {
     #[arg(long)]
     call_back: Option<String>,
 }
 
-impl Collect {
+impl CollectArgs {
     pub fn execute(self) -> Result<()> {
         if let Some(name) = self.call_back {
             return run::relaunch_detached(&name);
         }
-        // It ends when its sandbox does. A signal meant for everything, as at shutdown, must not cut the trail short.
+        // It ends when its sandbox does. A signal meant for everything, as at shutdown, must not
+        // cut the trail short.
         SigSet::from_iter([
             Signal::SIGHUP,
             Signal::SIGINT,
@@ -38,7 +39,7 @@ impl Collect {
 
         // `run` may be stopped and not reading. Then messages are dropped, and recording goes on.
         let (sender, lines) = mpsc::sync_channel(256);
-        logging::to(move |line| drop(sender.try_send(line)), plan.verbose);
+        logging::to_sink(move |line| drop(sender.try_send(line)), plan.verbose);
         let to_run = control.try_clone()?;
         std::thread::spawn(move || {
             lines

@@ -3,20 +3,22 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::config::{Config, ProbeMode};
 use crate::source::logs::LogSpec;
 
 /// These add to what the config selects.
 #[derive(Args)]
-pub struct Daemon {
-    /// Record each cgroup that matches, from the cgroup v2 root, as a sandbox named by its last component
+pub struct DaemonArgs {
+    /// Record each cgroup that matches, from the cgroup v2 root, as a sandbox named by its last
+    /// component
     #[arg(long = "cgroup", value_name = "GLOB")]
     cgroups: Vec<String>,
     /// Find containers through this Docker or Podman socket [default: the usual ones]
     #[arg(long = "runtime-socket", value_name = "PATH", value_parser = super::absolute)]
     runtime_sockets: Vec<PathBuf>,
-    /// Record containers that have any of these labels [default: OpenShell's, and sandtrail.record=true]
+    /// Record containers that have any of these labels [default: OpenShell's, and
+    /// sandtrail.record=true]
     #[arg(long = "label", value_name = "KEY[=VALUE]")]
     labels: Vec<String>,
     /// Record Kubernetes pods, named from the node's log folder
@@ -39,12 +41,12 @@ pub struct Daemon {
     require_kernel: bool,
 }
 
-impl Daemon {
-    pub fn execute(self, global: &Global) -> Result<()> {
+impl DaemonArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         crate::daemon::serve(|| self.configure(global))
     }
 
-    fn configure(&self, global: &Global) -> Result<Config> {
+    fn configure(&self, global: &GlobalArgs) -> Result<Config> {
         let mut config = Config::load(global.config.as_deref())?;
         config.data_dir = global.data_dir.clone().or(config.data_dir);
         config.daemon.cgroups.extend(self.cgroups.clone());

@@ -3,14 +3,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::config::load_baseline;
 use crate::findings::baseline::Known;
 use crate::view::diff;
 use crate::view::findings::{FOUND, doubts, fail_in_doubt};
 
 #[derive(Args)]
-pub struct Diff {
+pub struct DiffArgs {
     /// A name, an id or its start, or a trail file [default: the newest sandbox]
     sandbox: Option<String>,
     /// The file that `sandtrail baseline` wrote
@@ -21,8 +21,8 @@ pub struct Diff {
     all: bool,
 }
 
-impl Diff {
-    pub fn execute(self, global: &Global) -> Result<u8> {
+impl DiffArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
         let known = Known::new(&load_baseline(&self.baseline)?)?;
         let (mut reader, mut printer) = (
             global.catalog().find(self.sandbox.as_deref())?,
@@ -36,7 +36,7 @@ impl Diff {
             );
             return Ok(fail_in_doubt(&doubts(&mut reader)?));
         }
-        super::unless_closed(match global.json {
+        super::ignore_broken_pipe(match global.json {
             true => found.iter().try_for_each(|novelty| printer.object(novelty)),
             false => printer.lines(diff::lines(&found, &mut reader, printer.width(), self.all)?),
         })?;

@@ -1,20 +1,20 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::collector::kernel::KernelSource;
 use crate::event::Lack;
 use crate::sandbox::host;
 
 #[derive(Serialize)]
-struct Check {
+struct DoctorCheck {
     check: &'static str,
     ok: bool,
     #[serde(flatten)]
     lack: Option<Lack>,
 }
 
-pub fn execute(global: &Global) -> Result<()> {
+pub fn execute(global: &GlobalArgs) -> Result<()> {
     let needs = host::needs(std::process::id());
     let is_possible = needs
         .iter()
@@ -42,7 +42,7 @@ pub fn execute(global: &Global) -> Result<()> {
     }
     let checks: Vec<_> = results
         .into_iter()
-        .map(|(check, lack)| Check {
+        .map(|(check, lack)| DoctorCheck {
             check,
             ok: lack.is_none(),
             lack,
@@ -53,7 +53,7 @@ pub fn execute(global: &Global) -> Result<()> {
     if global.json {
         return Ok(checks.iter().try_for_each(|check| printer.object(check))?);
     }
-    for Check { check, lack, .. } in &checks {
+    for DoctorCheck { check, lack, .. } in &checks {
         match lack {
             None => printer.lines([format!("ok      {check}")])?,
             Some(_) if will_ask_sudo => printer.lines([format!("by sudo {check}")])?,

@@ -3,21 +3,21 @@ use std::io::IsTerminal;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::view::Filter;
 use crate::view::calls::is_call;
 use crate::view::text::{count, number};
 
 #[derive(Args)]
-pub struct Events {
+pub struct EventsArgs {
     /// A name, an id or its start, or a trail file [default: the newest sandbox]
     sandbox: Option<String>,
     #[command(flatten)]
     filter: Filter,
 }
 
-impl Events {
-    pub fn execute(self, global: &Global) -> Result<()> {
+impl EventsArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         let (mut reader, mut printer) = (
             global.catalog().find(self.sandbox.as_deref())?,
             global.printer(),

@@ -6,18 +6,19 @@ use anyhow::Result;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::Global;
+use super::GlobalArgs;
 use crate::export::{Cursors, Delivery, Destination, Patience, Signal, Target};
 use crate::trail::{Follower, Reader};
 use crate::view::text::{count, number};
 
 #[derive(Args)]
-pub struct Export {
+pub struct ExportArgs {
     /// A name, an id or its start, or a trail file [default: the newest sandbox]
     sandbox: Option<String>,
-    /// otlp=URL, ocsf=FILE (added to; or -), hec=URL, syslog=tcp://HOST:PORT (or tls://) or webhook=URL. Options follow commas:
-    /// types=file+net.connect, severity=low, all, ca_file=PATH, secret_file=PATH, secret_env=NAME; and for otlp,
-    /// protocol=grpc and signals=logs+traces+metrics
+    /// otlp=URL, ocsf=FILE (added to; or -), hec=URL, syslog=tcp://HOST:PORT (or tls://) or
+    /// webhook=URL. Options follow commas: types=file+net.connect, severity=low, all, ca_file=PATH,
+    /// secret_file=PATH, secret_env=NAME; and for otlp, protocol=grpc and
+    /// signals=logs+traces+metrics
     #[arg(long, value_name = "KIND=TARGET")]
     to: Target,
     /// Go on from where an earlier export or run to the same target stopped
@@ -28,8 +29,8 @@ pub struct Export {
     all: bool,
 }
 
-impl Export {
-    pub fn execute(self, global: &Global) -> Result<()> {
+impl ExportArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         let trail = global.catalog().find(self.sandbox.as_deref())?;
         let (mut target, last) = (self.to, trail.last_seq()?);
         target.signals.retain(|signal| *signal != Signal::Metrics);

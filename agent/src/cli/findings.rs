@@ -1,15 +1,16 @@
 use anyhow::Result;
 use clap::Args;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::event::Severity;
 use crate::view::findings::Verdict;
 
 #[derive(Args)]
-pub struct Findings {
+pub struct FindingsArgs {
     /// A name, an id or its start, or a trail file [default: the newest sandbox]
     sandbox: Option<String>,
-    /// Exit with 3 if there is a finding this severe; with 4 if there is none, but one could have gone unseen
+    /// Exit with 3 if there is a finding this severe; with 4 if there is none, but one could have
+    /// gone unseen
     #[arg(long, value_enum, value_name = "SEVERITY")]
     fail_on: Option<Severity>,
     /// Apply today's rules and config, in place of showing what was raised at the time
@@ -17,8 +18,8 @@ pub struct Findings {
     rerun: bool,
 }
 
-impl Findings {
-    pub fn execute(self, global: &Global) -> Result<u8> {
+impl FindingsArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
         let (mut reader, mut printer) = (
             global.catalog().find(self.sandbox.as_deref())?,
             global.printer(),
@@ -32,7 +33,7 @@ impl Findings {
             true => printer.print(&verdict.entries),
             false => printer.lines(verdict.in_full(&mut reader, printer.width())?),
         };
-        super::unless_closed(printed)?;
+        super::ignore_broken_pipe(printed)?;
         if verdict.entries.is_empty() {
             log::info!("{} has no findings", reader.about.sandbox.name);
         }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::{Map, Value, json};
 
-use super::Global;
+use super::GlobalArgs;
 use crate::collector::control;
 use crate::event::VERSION;
 use crate::folder::DataFolder;
@@ -15,14 +15,14 @@ use crate::trail;
 use crate::view::text::command_line;
 
 #[derive(Args)]
-pub struct Hook {
+pub struct HookArgs {
     /// Print what to add to Claude Code's settings.json
     #[arg(long)]
     pub print_settings: bool,
 }
 
-impl Hook {
-    pub fn execute(self, global: &Global) -> Result<()> {
+impl HookArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         if self.print_settings {
             return print_settings(global);
         }
@@ -44,8 +44,9 @@ impl Hook {
     }
 }
 
-/// One file for each conversation, and one write for each line, so that hooks that run at once do not mix.
-fn append_to_log(claim: Claim, global: &Global) -> Result<()> {
+/// One file for each conversation, and one write for each line, so that hooks that run at once do
+/// not mix.
+fn append_to_log(claim: Claim, global: &GlobalArgs) -> Result<()> {
     let folder = DataFolder::chosen_or_default(global.data_dir.clone())?;
     folder.prepare("")?;
     DirBuilder::new()
@@ -78,7 +79,7 @@ fn append_to_log(claim: Claim, global: &Global) -> Result<()> {
     Ok(log.write_all(format!("{}\n", Value::Object(line)).as_bytes())?)
 }
 
-fn print_settings(global: &Global) -> Result<()> {
+fn print_settings(global: &GlobalArgs) -> Result<()> {
     let mut command = vec![
         std::env::current_exe()?.display().to_string(),
         "hook".into(),

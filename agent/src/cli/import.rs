@@ -6,7 +6,7 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::event::Mode;
 use crate::folder::DataFolder;
 use crate::import::{self, Destination, Inputs, Outcome, Totals};
@@ -15,8 +15,9 @@ use crate::view::summary::{next_command, reader_for, requests};
 use crate::view::text::{bytes, count, inert, number};
 
 #[derive(Args)]
-pub struct Import {
-    /// Put everything into the trail of this name [default: the sandbox that each record names, else the first file's name]
+pub struct ImportArgs {
+    /// Put everything into the trail of this name [default: the sandbox that each record names,
+    /// else the first file's name]
     #[arg(long, value_parser = super::run::parse_name)]
     name: Option<String>,
     /// claude-code, codex, openshell, darkshell or sandtrail [default: detected]
@@ -29,15 +30,15 @@ pub struct Import {
 
 /// One for each trail.
 #[derive(Serialize)]
-struct Report<'a> {
+struct ImportJson<'a> {
     #[serde(flatten)]
     added: &'a Outcome,
     /// Of the whole import.
     read: &'a Totals,
 }
 
-impl Import {
-    pub fn execute(mut self, global: &Global) -> Result<u8> {
+impl ImportArgs {
+    pub fn execute(mut self, global: &GlobalArgs) -> Result<u8> {
         if self.paths.is_empty() {
             ensure!(
                 !io::stdin().is_terminal(),
@@ -77,7 +78,7 @@ impl Import {
         let mut printer = global.printer();
         if global.json {
             outcomes.iter().try_for_each(|added| {
-                printer.object(&Report {
+                printer.object(&ImportJson {
                     added,
                     read: &totals,
                 })

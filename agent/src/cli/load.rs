@@ -1,10 +1,10 @@
 use anyhow::Result;
 
-use super::Global;
+use super::GlobalArgs;
 
 /// Nothing is enrolled, so nothing is recorded.
 #[cfg(probes)]
-pub fn execute(global: &Global) -> Result<()> {
+pub fn execute(global: &GlobalArgs) -> Result<()> {
     use crate::source::kernel::{Probes, Ring, Verdict};
     use crate::view::table::table;
     use crate::view::text::{inert, milliseconds, number};
@@ -61,6 +61,6 @@ pub fn execute(global: &Global) -> Result<()> {
 }
 
 #[cfg(not(probes))]
-pub fn execute(_: &Global) -> Result<()> {
+pub fn execute(_: &GlobalArgs) -> Result<()> {
     anyhow::bail!("this build has no probes; build it with the default features")
 }

@@ -9,7 +9,8 @@ use crate::view::text::inert;
 struct Logger<F>(F);
 
 impl<F: Fn(String) + Send + Sync> Log for Logger<F> {
-    /// Libraries have much to say that would mean nothing to a user. `probes` is the crate of the probes.
+    /// Libraries have much to say that would mean nothing to a user. `probes` is the crate of the
+    /// probes.
     fn enabled(&self, metadata: &Metadata) -> bool {
         let is_ours =
             metadata.target().starts_with("sandtrail") || metadata.target().starts_with("probes");
@@ -30,7 +31,7 @@ impl<F: Fn(String) + Send + Sync> Log for Logger<F> {
     fn flush(&self) {}
 }
 
-pub fn to(sink: impl Fn(String) + Send + Sync + 'static, verbose: bool) {
+pub fn to_sink(sink: impl Fn(String) + Send + Sync + 'static, verbose: bool) {
     log::set_max_level(if verbose {
         LevelFilter::Debug
     } else {
@@ -40,7 +41,7 @@ pub fn to(sink: impl Fn(String) + Send + Sync + 'static, verbose: bool) {
 }
 
 pub fn to_stderr(verbose: bool) {
-    to(|line| print(&line), verbose);
+    to_sink(|line| print(&line), verbose);
 }
 
 pub fn print(line: &str) {

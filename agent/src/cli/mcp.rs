@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use clap::Args;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::collector::{self, control};
 use crate::http::{self, Guard, GuardOptions};
 use crate::mcp::bridge::{Bridge, Placement};
@@ -14,17 +14,19 @@ use crate::source::mcp::Policy;
 use crate::supervise::{Ending, Signals, program_name};
 
 #[derive(Args)]
-pub struct Mcp {
+pub struct McpArgs {
     /// What to call the server [default: what it calls itself]
     #[arg(long, value_parser = super::run::parse_name)]
     name: Option<String>,
-    /// Serve it over HTTP at /mcp, in place of stdio [default: the first free port from 9100, on loopback]
+    /// Serve it over HTTP at /mcp, in place of stdio [default: the first free port from 9100, on
+    /// loopback]
     #[arg(long, value_name = "ADDR", value_parser = http::parse_address)]
     listen: Option<Option<SocketAddr>>,
     /// With --listen: file its calls and its processes under this sandbox, and end when that does
     #[arg(long, requires = "listen", value_parser = super::run::parse_name)]
     sandbox: Option<String>,
-    /// Allow the tools that match, and no others; can be repeated. With --listen, none is allowed otherwise
+    /// Allow the tools that match, and no others; can be repeated. With --listen, none is allowed
+    /// otherwise
     #[arg(long, value_name = "GLOB")]
     allow: Vec<String>,
     /// Deny the tools that match, whatever --allow says; can be repeated
@@ -37,8 +39,8 @@ pub struct Mcp {
     server: Vec<OsString>,
 }
 
-impl Mcp {
-    pub fn execute(self, global: &Global) -> Result<u8> {
+impl McpArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
         let policy = Policy::new(&self.allow, &self.deny, self.listen.is_none())?;
         let has_rules = !self.allow.is_empty() || !self.deny.is_empty();
         match self.listen {
@@ -47,7 +49,12 @@ impl Mcp {
         }
     }
 
-    fn bridge(self, address: Option<SocketAddr>, policy: Policy, global: &Global) -> Result<u8> {
+    fn bridge(
+        self,
+        address: Option<SocketAddr>,
+        policy: Policy,
+        global: &GlobalArgs,
+    ) -> Result<u8> {
         let guard = Guard::new(&self.guard)?;
         let listener = guard.bind_or_first_free(address, 9100)?;
         let url = format!("http://{}/mcp", listener.local_addr()?);
@@ -78,7 +85,7 @@ impl Mcp {
             .code())
     }
 
-    fn tap(self, policy: Option<Policy>, global: &Global) -> Result<u8> {
+    fn tap(self, policy: Option<Policy>, global: &GlobalArgs) -> Result<u8> {
         let (program, arguments) = self.server.split_first().context("no server was given")?;
         let data_folder = global.data_dir.clone();
         let find = move || control::find_collector(data_folder.as_deref());

@@ -43,19 +43,20 @@ use crate::supervise::OWN_FAILURE;
 use crate::trail::{Catalog, ensure_no_trail};
 use crate::view::Printer;
 
-/// A flight recorder for AI-agent sandboxes: every process, file and connection, with the tool call that caused it.
+/// A flight recorder for AI-agent sandboxes: every process, file and connection, with the tool call
+/// that caused it.
 #[derive(Parser)]
 #[command(name = "sandtrail", version)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
     #[command(flatten)]
-    global: Global,
+    global: GlobalArgs,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Options for every command")]
-struct Global {
+struct GlobalArgs {
     /// Keep trails and sockets here, not in /var/lib/sandtrail or ~/.local/state/sandtrail
     #[arg(long, global = true, env = "SANDTRAIL_DATA_DIR", value_name = "DIR", value_parser = absolute)]
     data_dir: Option<PathBuf>,
@@ -74,48 +75,49 @@ struct Global {
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Record a command
     #[command(override_usage = "sandtrail run [OPTIONS] -- <COMMAND>...")]
     #[command(after_help = "Example:\n  sandtrail run --name fix-login -- claude")]
-    Run(run::Run),
+    Run(run::RunArgs),
     /// Record many sandboxes: containers, pods or cgroups
-    Daemon(daemon::Daemon),
+    Daemon(daemon::DaemonArgs),
     /// Stand in front of a stdio MCP server, or serve it over HTTP, and report its tool calls
     #[command(override_usage = "sandtrail mcp [OPTIONS] -- <SERVER>...")]
     #[command(
         after_help = "Example, as the command in a client's config:\n  sandtrail mcp -- mcp-server-git"
     )]
-    Mcp(mcp::Mcp),
+    Mcp(mcp::McpArgs),
     /// Stand in front of a model API, and report its requests and tool calls
-    Proxy(proxy::Proxy),
+    Proxy(proxy::ProxyArgs),
     /// Take one tool call from an agent's hook, on stdin
-    Hook(hook::Hook),
+    Hook(hook::HookArgs),
     /// Make a trail from existing logs
-    Import(import::Import),
+    Import(import::ImportArgs),
     /// Show events as they happen
-    Watch(watch::Watch),
+    Watch(watch::WatchArgs),
     /// Show sandboxes, their open calls, rates, findings and losses, live
-    Top(top::Top),
+    Top(top::TopArgs),
     /// Show stored events, with their latest causes
-    Events(events::Events),
+    Events(events::EventsArgs),
     /// Show tool calls, each with what it ran, changed, read and contacted
-    Calls(calls::Calls),
+    Calls(calls::CallsArgs),
     /// Say which call touched a file, contacted a host or started a process, and how sure that is
-    Why(why::Why),
+    Why(why::WhyArgs),
     /// Show what deserves a look
-    Findings(findings::Findings),
-    /// Write one page that says what a sandbox changed, where it connected, and what it should not have done
-    Report(report::Report),
+    Findings(findings::FindingsArgs),
+    /// Write one page that says what a sandbox changed, where it connected, and what it should not
+    /// have done
+    Report(report::ReportArgs),
     /// Learn what a workload usually does, into a file to review and commit
-    Baseline(baseline::Baseline),
+    Baseline(baseline::BaselineArgs),
     /// Show what a sandbox did that its baseline does not have; exit with 3 if anything
-    Diff(diff::Diff),
+    Diff(diff::DiffArgs),
     /// Send a stored trail to an OpenTelemetry receiver, a SIEM, a webhook or a file
     #[command(
         after_help = "Example:\n  sandtrail export fix-login --to otlp=http://127.0.0.1:4318"
     )]
-    Export(export::Export),
+    Export(export::ExportArgs),
     /// List what has been recorded
     #[command(aliases = ["list", "ls"])]
     Sandboxes,
@@ -133,7 +135,7 @@ enum Command {
     #[command(hide = true)]
     Man { folder: PathBuf },
     #[command(hide = true)]
-    Collect(collect::Collect),
+    Collect(collect::CollectArgs),
 }
 
 /// Runs the command line of this process.
@@ -141,14 +143,14 @@ pub fn main() -> ExitCode {
     let Cli { command, global } = match Cli::try_parse() {
         Ok(cli) => cli,
         // To an agent, a hook's status 2 means that it must not run the tool.
-        Err(error) if error.use_stderr() && is_a_hook_at_work() => return ExitCode::SUCCESS,
+        Err(error) if error.use_stderr() && is_hook_run_by_agent() => return ExitCode::SUCCESS,
         Err(error) => error.exit(),
     };
-    let is_silent = matches!(&command, Command::Hook(hook) if !hook.print_settings && !io::stdin().is_terminal());
-    if !matches!(command, Command::Collect(_)) && (global.verbose || !is_silent) {
+    let is_silent = matches!(&command, CliCommand::Hook(hook) if !hook.print_settings && !io::stdin().is_terminal());
+    if !matches!(command, CliCommand::Collect(_)) && (global.verbose || !is_silent) {
         logging::to_stderr(global.verbose);
     }
-    let failure = if matches!(command, Command::Run(_) | Command::Mcp(_)) {
+    let failure = if matches!(command, CliCommand::Run(_) | CliCommand::Mcp(_)) {
         OWN_FAILURE
     } else {
         1
@@ -171,22 +173,22 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn is_a_hook_at_work() -> bool {
+fn is_hook_run_by_agent() -> bool {
     let matches = Cli::command().ignore_errors(true).try_get_matches();
     matches.is_ok_and(|matches| matches.subcommand_name() == Some("hook"))
         && !io::stdin().is_terminal()
 }
 
-fn execute(command: Command, mut global: Global) -> Result<u8> {
+fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
     // The daemon reads its own config, and again on SIGHUP.
-    if !matches!(command, Command::Daemon(_) | Command::Collect(_)) {
+    if !matches!(command, CliCommand::Daemon(_) | CliCommand::Collect(_)) {
         match Config::load(global.config.as_deref()) {
             Ok(config) => {
                 (global.data_dir, global.findings) =
                     (global.data_dir.or(config.data_dir), config.findings)
             }
             // A tap or a hook must not cost its session.
-            Err(error) if matches!(command, Command::Mcp(_) | Command::Hook(_)) => {
+            Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_)) => {
                 log::warn!("{error:#}")
             }
             Err(error) => return Err(error),
@@ -194,27 +196,27 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
     }
     let global = &global;
     match command {
-        Command::Status => return status::execute(global),
-        Command::Daemon(daemon) => daemon.execute(global)?,
-        Command::Run(run) => return run.execute(global),
-        Command::Mcp(mcp) => return mcp.execute(global),
-        Command::Proxy(proxy) => proxy.execute(global)?,
-        Command::Hook(hook) => hook.execute(global)?,
-        Command::Import(import) => return import.execute(global),
-        Command::Watch(watch) => watch.execute(global)?,
-        Command::Why(why) => why.execute(global)?,
-        Command::Findings(findings) => return findings.execute(global),
-        Command::Report(report) => report.execute(global)?,
-        Command::Baseline(baseline) => baseline.execute(global)?,
-        Command::Diff(diff) => return diff.execute(global),
-        Command::Top(top) => top.execute(global)?,
-        Command::Export(export) => export.execute(global)?,
-        Command::Events(events) => events.execute(global)?,
-        Command::Calls(calls) => calls.execute(global)?,
-        Command::Sandboxes => sandboxes::execute(global)?,
-        Command::Doctor => doctor::execute(global)?,
-        Command::Load => load::execute(global)?,
-        Command::Schema => {
+        CliCommand::Status => return status::execute(global),
+        CliCommand::Daemon(daemon) => daemon.execute(global)?,
+        CliCommand::Run(run) => return run.execute(global),
+        CliCommand::Mcp(mcp) => return mcp.execute(global),
+        CliCommand::Proxy(proxy) => proxy.execute(global)?,
+        CliCommand::Hook(hook) => hook.execute(global)?,
+        CliCommand::Import(import) => return import.execute(global),
+        CliCommand::Watch(watch) => watch.execute(global)?,
+        CliCommand::Why(why) => why.execute(global)?,
+        CliCommand::Findings(findings) => return findings.execute(global),
+        CliCommand::Report(report) => report.execute(global)?,
+        CliCommand::Baseline(baseline) => baseline.execute(global)?,
+        CliCommand::Diff(diff) => return diff.execute(global),
+        CliCommand::Top(top) => top.execute(global)?,
+        CliCommand::Export(export) => export.execute(global)?,
+        CliCommand::Events(events) => events.execute(global)?,
+        CliCommand::Calls(calls) => calls.execute(global)?,
+        CliCommand::Sandboxes => sandboxes::execute(global)?,
+        CliCommand::Doctor => doctor::execute(global)?,
+        CliCommand::Load => load::execute(global)?,
+        CliCommand::Schema => {
             let schema = crate::event::schema();
             writeln!(
                 io::stdout(),
@@ -226,18 +228,18 @@ fn execute(command: Command, mut global: Global) -> Result<u8> {
                 }
             )?;
         }
-        Command::Completions { shell } => {
+        CliCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "sandtrail", &mut script);
             io::stdout().write_all(&script)?;
         }
-        Command::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
-        Command::Collect(collect) => collect.execute()?,
+        CliCommand::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
+        CliCommand::Collect(collect) => collect.execute()?,
     }
     Ok(0)
 }
 
-impl Global {
+impl GlobalArgs {
     fn catalog(&self) -> Catalog {
         Catalog::new(self.data_dir.clone())
     }
@@ -252,7 +254,7 @@ impl Global {
 }
 
 /// Says where a listener is: to a person on stderr, and to a script on stdout.
-fn announce(url: &str, words: &str, global: &Global) -> io::Result<()> {
+fn announce(url: &str, words: &str, global: &GlobalArgs) -> io::Result<()> {
     log::info!("{words}");
     let mut printer = global.printer();
     if global.json {
@@ -266,7 +268,7 @@ fn announce(url: &str, words: &str, global: &Global) -> io::Result<()> {
 fn write_output<'a>(
     path: Option<&'a Path>,
     text: &str,
-    global: &Global,
+    global: &GlobalArgs,
 ) -> Result<Option<&'a Path>> {
     let path = path.filter(|path| *path != "-");
     if let Some(path) = path {
@@ -294,7 +296,7 @@ fn is_stdout_closed(within: Duration) -> bool {
 }
 
 /// A check must give its exit status even if nobody reads all of its output.
-fn unless_closed(printed: io::Result<()>) -> io::Result<()> {
+fn ignore_broken_pipe(printed: io::Result<()>) -> io::Result<()> {
     printed.or_else(|error| {
         if error.kind() == io::ErrorKind::BrokenPipe {
             Ok(())

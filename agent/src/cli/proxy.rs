@@ -5,35 +5,36 @@ use clap::{Args, ValueEnum};
 use sandtrail_common::ingest::Capture;
 use url::Url;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::http::{self, GuardOptions};
 
 #[derive(Args)]
-pub struct Proxy {
+pub struct ProxyArgs {
     /// The model API's base URL
     #[arg(long, value_name = "URL", value_parser = http::parse_upstream)]
     upstream: Url,
     /// Where to listen [default: the first free port from 9200, on loopback]
     #[arg(long, value_name = "ADDR", value_parser = http::parse_address)]
     listen: Option<SocketAddr>,
-    /// File every request under this sandbox [default: the one that the kernel saw connect, or the NAME in a path that starts with /sandbox/NAME]
+    /// File every request under this sandbox [default: the one that the kernel saw connect, or the
+    /// NAME in a path that starts with /sandbox/NAME]
     #[arg(long, value_parser = super::run::parse_name)]
     sandbox: Option<String>,
     #[command(flatten)]
-    capture: CaptureOption,
+    capture: CaptureArgs,
     #[command(flatten)]
     guard: GuardOptions,
 }
 
 #[derive(Args)]
-pub struct CaptureOption {
+pub struct CaptureArgs {
     /// Store prompts and replies, which are otherwise left out
     #[arg(long, value_enum, value_name = "WHAT", num_args = 0..=1, default_missing_value = "text")]
-    capture: Option<What>,
+    capture: Option<CaptureMode>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum What {
+enum CaptureMode {
     /// With secrets masked, and up to 64 KiB of each
     #[value(alias = "full")]
     Text,
@@ -42,10 +43,10 @@ enum What {
     Hashes,
 }
 
-impl CaptureOption {
+impl CaptureArgs {
     pub fn wanted(&self) -> Capture {
-        self.capture.map_or(Capture::Nothing, |what| {
-            if matches!(what, What::Text) {
+        self.capture.map_or(Capture::Nothing, |mode| {
+            if matches!(mode, CaptureMode::Text) {
                 Capture::Text
             } else {
                 Capture::Hashes
@@ -54,9 +55,9 @@ impl CaptureOption {
     }
 }
 
-impl Proxy {
+impl ProxyArgs {
     #[cfg(feature = "inference")]
-    pub fn execute(self, global: &Global) -> Result<()> {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         use crate::proxy::{self, shared::Reporters};
 
         let (guard, ending) = (
@@ -92,7 +93,7 @@ impl Proxy {
     }
 
     #[cfg(not(feature = "inference"))]
-    pub fn execute(self, _: &Global) -> Result<()> {
+    pub fn execute(self, _: &GlobalArgs) -> Result<()> {
         anyhow::bail!("this build has no proxy; build it with the default features")
     }
 }

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use super::Global;
+use super::GlobalArgs;
 use crate::view::report;
 
 #[derive(Args)]
-pub struct Report {
+pub struct ReportArgs {
     /// A name, an id or its start, or a trail file [default: the newest sandbox]
     sandbox: Option<String>,
     /// Write it to this file [default: stdout]
@@ -16,11 +16,11 @@ pub struct Report {
     output: Option<PathBuf>,
     /// [default: markdown for a FILE that ends in .md, and otherwise html]
     #[arg(long, value_enum)]
-    format: Option<Format>,
+    format: Option<ReportFormat>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
+enum ReportFormat {
     /// One page that needs nothing else
     Html,
     /// A summary for a pull request
@@ -28,8 +28,8 @@ enum Format {
     Markdown,
 }
 
-impl Report {
-    pub fn execute(self, global: &Global) -> Result<()> {
+impl ReportArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         let is_named_markdown = self
             .output
             .as_ref()
@@ -37,7 +37,7 @@ impl Report {
             .is_some_and(|it| it == "md");
         let is_html = self
             .format
-            .map_or(!is_named_markdown, |format| format == Format::Html);
+            .map_or(!is_named_markdown, |format| format == ReportFormat::Html);
         ensure!(
             !is_html || self.output.is_some() || !std::io::stdout().is_terminal(),
             "give it a file, as in `sandtrail report -o report.html`; or use --format markdown"

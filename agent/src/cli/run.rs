@@ -5,8 +5,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use sandtrail_common::ingest::Capture;
 
-use super::Global;
-use super::proxy::CaptureOption;
+use super::GlobalArgs;
+use super::proxy::CaptureArgs;
 use crate::collector::control::{LINE_MAX, Plan};
 use crate::config::{ProbeMode, load_baseline, parse_ring_size};
 use crate::event::Severity;
@@ -16,7 +16,7 @@ use crate::source::logs::{Guess, LogSpec};
 use crate::supervise::program_name;
 
 #[derive(Args)]
-pub struct Run {
+pub struct RunArgs {
     /// What to call the sandbox [default: the program's name]
     #[arg(long, value_parser = parse_name)]
     name: Option<String>,
@@ -35,7 +35,8 @@ pub struct Run {
     /// Print, write and export routine events too
     #[arg(long)]
     all: bool,
-    /// If the command succeeds, exit with 3 if there is a finding this severe; with 4 if one could have gone unseen
+    /// If the command succeeds, exit with 3 if there is a finding this severe; with 4 if one could
+    /// have gone unseen
     #[arg(long, value_enum, value_name = "SEVERITY")]
     fail_on: Option<Severity>,
     /// Raise a finding for whatever it does that this baseline does not have
@@ -60,11 +61,12 @@ pub struct Run {
     #[arg(long, value_name = "ADDR", requires = "upstream", value_parser = crate::http::parse_address)]
     listen: Option<std::net::SocketAddr>,
     #[command(flatten)]
-    capture: CaptureOption,
+    capture: CaptureArgs,
     /// Whether to record from the kernel, asking sudo if need be
     #[arg(long, value_enum, default_value_t = ProbeMode::Auto)]
     probes: ProbeMode,
-    /// The size of the kernel's buffer for events: a power of two from 4K to 1G. A daemon uses its own
+    /// The size of the kernel's buffer for events: a power of two from 4K to 1G. A daemon uses its
+    /// own
     #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = parse_ring_size)]
     ring_size: u32,
     /// The command and its arguments
@@ -72,8 +74,8 @@ pub struct Run {
     command: Vec<OsString>,
 }
 
-impl Run {
-    pub fn execute(self, global: &Global) -> Result<u8> {
+impl RunArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
         let (program, arguments) = self.command.split_first().context("no command was given")?;
         let sudoer = User::behind_sudo();
         let home = sudoer.map_or_else(std::env::home_dir, User::home);

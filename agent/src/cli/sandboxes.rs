@@ -1,13 +1,13 @@
 use anyhow::Result;
 use jiff::tz::TimeZone;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::event::name_of;
 use crate::trail::Listing;
 use crate::view::table::table;
 use crate::view::text::{duration, number};
 
-pub fn execute(global: &Global) -> Result<()> {
+pub fn execute(global: &GlobalArgs) -> Result<()> {
     let (catalog, mut printer) = (global.catalog(), global.printer());
     let list = |path: &std::path::PathBuf| {
         Listing::of(path)

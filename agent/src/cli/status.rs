@@ -3,7 +3,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::collector::control::{self, Reply, Request, Status};
 use crate::sandbox::host;
 use crate::source::socket::DaemonPaths;
@@ -11,7 +11,7 @@ use crate::view::table::table;
 use crate::view::text::{bytes, count, duration, inert, number};
 
 /// Exits with 1 unless the daemon is ready, which is more than being alive.
-pub fn execute(global: &Global) -> Result<u8> {
+pub fn execute(global: &GlobalArgs) -> Result<u8> {
     let (socket, mut printer) = (
         DaemonPaths::of(global.data_dir.as_deref()).control,
         global.printer(),

@@ -3,18 +3,18 @@ use std::io::{self, IsTerminal};
 use anyhow::Result;
 use clap::Args;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::view::top::{self, Board};
 
 #[derive(Args)]
-pub struct Top {
+pub struct TopArgs {
     /// Print one table and end, as it does when the output is no terminal
     #[arg(long)]
     once: bool,
 }
 
-impl Top {
-    pub fn execute(self, global: &Global) -> Result<()> {
+impl TopArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         // Each live trail takes three descriptors.
         crate::sandbox::host::raise_descriptor_limit();
         let (mut board, mut printer) = (Board::new(global.catalog()), global.printer());

@@ -8,20 +8,21 @@ use anyhow::{Result, bail};
 use clap::Args;
 use nix::sys::signal::{SigSet, Signal};
 
-use super::Global;
+use super::GlobalArgs;
 use crate::event::{Kind, Time};
 use crate::trail::{Catalog, POLL, Reader};
 use crate::view::{Filter, Printer};
 
 /// How often the data folder is looked at for new trails.
-const RESCAN: Duration = Duration::from_millis(100);
-/// To `--wait`, a sandbox that began this shortly before the watch counts as new: the two were started together.
-const TOGETHER: Duration = Duration::from_millis(500);
+const RESCAN_INTERVAL: Duration = Duration::from_millis(100);
+/// To `--wait`, a sandbox that began this shortly before the watch counts as new: the two were
+/// started together.
+const START_TOLERANCE: Duration = Duration::from_millis(500);
 
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Args)]
-pub struct Watch {
+pub struct WatchArgs {
     /// A name, an id or its start, or a trail file [default: all sandboxes]
     sandbox: Option<String>,
     /// Wait for a sandbox of this name to run, and show it from its start
@@ -32,35 +33,35 @@ pub struct Watch {
 }
 
 /// What one look at a trail found.
-enum Progress {
+enum WatchProgress {
     More,
     CaughtUp,
     Stopped,
     CutShort,
 }
 
-impl Watch {
-    pub fn execute(self, global: &Global) -> Result<()> {
-        end_on_signal()?;
+impl WatchArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
+        exit_on_signal()?;
         // Each live trail takes three descriptors.
         crate::sandbox::host::raise_descriptor_limit();
         let (catalog, mut printer) = (global.catalog(), global.printer());
         match &self.sandbox {
             Some(name) if self.wait => match self.await_sandbox(&catalog, name) {
-                Some(reader) => self.one(reader, &mut printer),
+                Some(reader) => self.watch_one(reader, &mut printer),
                 None => Ok(()),
             },
             Some(name) => {
                 let mut reader = catalog.find(Some(name))?;
-                self.skip_the_past(&mut reader)?;
+                self.skip_to_end(&mut reader)?;
                 if reader.cursor > 0 && !reader.is_unfinished() {
                     log::info!(
                         "{name} has ended; `sandtrail events` shows what it did, and --wait waits for its next run"
                     );
                 }
-                self.one(reader, &mut printer)
+                self.watch_one(reader, &mut printer)
             }
-            None => self.all(&catalog, &mut printer),
+            None => self.watch_all(&catalog, &mut printer),
         }
     }
 
@@ -69,7 +70,7 @@ impl Watch {
             .filter
             .since
             .unwrap_or(Time::MAX)
-            .min(Time::now() - TOGETHER);
+            .min(Time::now() - START_TOLERANCE);
         let mut known = Vec::new();
         loop {
             let trails = catalog.trails();
@@ -80,29 +81,29 @@ impl Watch {
                 return Some(reader);
             }
             known = trails;
-            if !pause(RESCAN) {
+            if !pause(RESCAN_INTERVAL) {
                 return None;
             }
         }
     }
 
-    fn one(&self, mut reader: Reader, printer: &mut Printer) -> Result<()> {
+    fn watch_one(&self, mut reader: Reader, printer: &mut Printer) -> Result<()> {
         loop {
             match self.advance(&mut reader, printer)? {
-                Progress::More if pause(Duration::ZERO) => {}
-                Progress::CaughtUp if pause(POLL) && !self.is_past_until() => {}
-                Progress::CutShort => bail!("{}", cut_short(&reader)),
+                WatchProgress::More if pause(Duration::ZERO) => {}
+                WatchProgress::CaughtUp if pause(POLL) && !self.is_past_until() => {}
+                WatchProgress::CutShort => bail!("{}", cut_short(&reader)),
                 _ => return Ok(()),
             }
         }
     }
 
-    fn all(&self, catalog: &Catalog, printer: &mut Printer) -> Result<()> {
+    fn watch_all(&self, catalog: &Catalog, printer: &mut Printer) -> Result<()> {
         printer.with_sandbox = true;
         let (mut known, mut readers) = (HashSet::<PathBuf>::new(), Vec::new());
         let mut scanned: Option<Instant> = None;
         loop {
-            if scanned.is_none_or(|scanned| scanned.elapsed() >= RESCAN) {
+            if scanned.is_none_or(|scanned| scanned.elapsed() >= RESCAN_INTERVAL) {
                 for path in catalog
                     .trails()
                     .into_iter()
@@ -119,10 +120,10 @@ impl Watch {
                         (None, None) if !reader.is_live() && reader.about.identity.is_none() => {
                             continue;
                         }
-                        (None, None) => self.skip_the_past(&mut reader)?,
+                        (None, None) => self.skip_to_end(&mut reader)?,
                         (None, Some(_)) if !reader.is_unfinished() => {
                             // One at a time, so that a long history needs few descriptors.
-                            while matches!(self.advance(&mut reader, printer)?, Progress::More)
+                            while matches!(self.advance(&mut reader, printer)?, WatchProgress::More)
                                 && pause(Duration::ZERO)
                             {}
                             continue;
@@ -139,10 +140,10 @@ impl Watch {
             let mut wait = POLL;
             for mut reader in std::mem::take(&mut readers) {
                 match self.advance(&mut reader, printer)? {
-                    Progress::More => wait = Duration::ZERO,
-                    Progress::CaughtUp => {}
-                    Progress::Stopped => continue,
-                    Progress::CutShort => {
+                    WatchProgress::More => wait = Duration::ZERO,
+                    WatchProgress::CaughtUp => {}
+                    WatchProgress::Stopped => continue,
+                    WatchProgress::CutShort => {
                         log::warn!("{}", cut_short(&reader));
                         continue;
                     }
@@ -156,7 +157,7 @@ impl Watch {
     }
 
     /// Leaves the last event to be read if it is the stop, so that the watch sees it.
-    fn skip_the_past(&self, reader: &mut Reader) -> Result<()> {
+    fn skip_to_end(&self, reader: &mut Reader) -> Result<()> {
         if self.filter.since.is_none() {
             let before_last = reader.last_seq()?.saturating_sub(1);
             let has_stopped = reader
@@ -172,16 +173,16 @@ impl Watch {
         Ok(())
     }
 
-    fn advance(&self, reader: &mut Reader, printer: &mut Printer) -> Result<Progress> {
+    fn advance(&self, reader: &mut Reader, printer: &mut Printer) -> Result<WatchProgress> {
         reader.with_routine = self.filter.all;
         let was_live = reader.is_live();
         let Some(mut entries) = reader.read_up_to(u64::MAX)? else {
             // The daemon goes on with its trails when it comes back.
             let will_resume = reader.about.identity.is_some() && reader.is_unfinished();
             return Ok(if was_live || will_resume {
-                Progress::CaughtUp
+                WatchProgress::CaughtUp
             } else {
-                Progress::CutShort
+                WatchProgress::CutShort
             });
         };
         let has_stopped = entries
@@ -191,9 +192,9 @@ impl Watch {
         entries.retain(|entry| filter.admits(&entry.event, !printer.json));
         printer.print(&entries)?;
         Ok(if has_stopped {
-            Progress::Stopped
+            WatchProgress::Stopped
         } else {
-            Progress::More
+            WatchProgress::More
         })
     }
 
@@ -201,7 +202,7 @@ impl Watch {
     fn is_past_until(&self) -> bool {
         self.filter
             .until
-            .is_some_and(|until| Time::now() > until + RESCAN)
+            .is_some_and(|until| Time::now() > until + RESCAN_INTERVAL)
     }
 }
 
@@ -212,13 +213,14 @@ fn cut_short(reader: &Reader) -> String {
     )
 }
 
-/// Sleeps, and returns whether to go on: not after Ctrl-C, nor when nobody reads the output any more.
+/// Sleeps, and returns whether to go on: not after Ctrl-C, nor when nobody reads the output any
+/// more.
 fn pause(duration: Duration) -> bool {
     !super::is_stdout_closed(duration) && !IS_INTERRUPTED.load(Ordering::Relaxed)
 }
 
 /// Lets the line being written finish, unless the reader has stopped reading.
-fn end_on_signal() -> Result<()> {
+fn exit_on_signal() -> Result<()> {
     let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     signals.thread_block()?;
     std::thread::spawn(move || {

@@ -2,29 +2,30 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
-use super::Global;
+use super::GlobalArgs;
 use crate::event::Mode;
 use crate::trail::Reader;
 use crate::view::text::{count, number};
 use crate::view::why::{Answer, MATCHES_MAX, Wanted};
 
-const STORIES_SHOWN: usize = 5;
+const EXPLANATIONS_SHOWN: usize = 5;
 
 #[derive(Args)]
-pub struct Why {
-    /// A file or program (a relative path fits at any depth), a host or address with or without its port, or a pid
+pub struct WhyArgs {
+    /// A file or program (a relative path fits at any depth), a host or address with or without its
+    /// port, or a pid
     #[arg(value_name = "PATH|HOST|PID", value_parser = NonEmptyStringValueParser::new())]
     wanted: String,
     /// Look only in this sandbox [default: all of them]
     #[arg(long, value_name = "S")]
     sandbox: Option<String>,
-    /// Tell every story, not only the latest five
+    /// Tell every group, not only the latest five
     #[arg(long)]
     all: bool,
 }
 
-impl Why {
-    pub fn execute(self, global: &Global) -> Result<()> {
+impl WhyArgs {
+    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         let (catalog, mut printer, wanted) = (
             global.catalog(),
             global.printer(),
@@ -45,12 +46,13 @@ impl Why {
             }
         };
         if answers.iter().all(|answer| answer.matches.is_empty()) {
-            let blind = answers
+            let incomplete = answers
                 .iter()
                 .filter(|answer| answer.mode != Some(Mode::Kernel) || answer.gaps > 0)
                 .count();
-            let doubt = (blind > 0)
-                .then(|| format!("; {blind} had gaps or no probes, so it may have gone unseen"));
+            let doubt = (incomplete > 0).then(|| {
+                format!("; {incomplete} had gaps or no probes, so it may have gone unseen")
+            });
             bail!(
                 "no event in {} is about {:?}{}",
                 count(answers.len() as u64, "sandbox"),
@@ -70,24 +72,24 @@ impl Why {
                 .flat_map(|answer| answer.matches.iter().map(|found| answer.json(found)));
             return Ok(objects.try_for_each(|object| printer.object(&object))?);
         }
-        let mut stories: Vec<_> = answers
+        let mut groups: Vec<_> = answers
             .iter()
             .flat_map(|answer| {
                 answer
                     .stories()
                     .into_iter()
-                    .map(move |story| (answer, story))
+                    .map(move |group| (answer, group))
             })
             .collect();
-        stories.sort_by_key(|(_, story)| story.last().map(|last| last.entry.event.time));
+        groups.sort_by_key(|(_, group)| group.last().map(|last| last.entry.event.time));
         let hidden = if self.all {
             0
         } else {
-            stories.len().saturating_sub(STORIES_SHOWN)
+            groups.len().saturating_sub(EXPLANATIONS_SHOWN)
         };
-        for (index, (answer, story)) in stories.iter().skip(hidden).enumerate() {
+        for (index, (answer, group)) in groups.iter().skip(hidden).enumerate() {
             let space = (index > 0).then(String::new);
-            printer.lines(space.into_iter().chain(answer.tell(story, printer.width())))?;
+            printer.lines(space.into_iter().chain(answer.tell(group, printer.width())))?;
         }
         if hidden > 0 {
             log::info!(
