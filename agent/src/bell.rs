@@ -1,15 +1,17 @@
-//! Waking a loop that waits on descriptors, from another thread.
+//! Waking a loop that waits in `poll`, from another thread.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+/// A descriptor for the loop to poll. It becomes readable when any of its handles is woken.
 pub struct Bell {
     stream: UnixStream,
     pub rope: Rope,
 }
 
+/// Wakes the loop from any thread.
 #[derive(Clone)]
 pub struct Rope(Arc<UnixStream>);
 
@@ -24,7 +26,7 @@ impl Bell {
         })
     }
 
-    /// Must come before looking for what it was rung for.
+    /// Clears the wakeups so far. Call it before looking for work, or a wakeup could be missed.
     pub fn silence(&self) {
         let _ = (&self.stream).read(&mut [0; 1024]);
     }
@@ -37,7 +39,7 @@ impl AsFd for Bell {
 }
 
 impl Rope {
-    /// If this fails, the bell is ringing already, or nobody listens.
+    /// A failure needs no handling: either a wakeup is pending already, or the loop has ended.
     pub fn ring(&self) {
         let _ = (&*self.0).write(&[0]);
     }

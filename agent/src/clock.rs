@@ -16,8 +16,8 @@ pub fn since_boot() -> u64 {
     clock_gettime(CLOCK).map_or(0, |time| std::time::Duration::from(time).as_nanos() as u64)
 }
 
-/// Turns times since boot into dates. The offset is taken once, so that within a collector time
-/// never jumps; what the wall clock does later is made up for at the trail's door.
+/// Turns times since boot into dates. The offset is taken once, so time never jumps within a
+/// collector. The trail's writer corrects for later changes of the wall clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     boot: Time,
@@ -34,10 +34,11 @@ impl Clock {
         Time(self.boot.0.saturating_add_unsigned(since_boot))
     }
 
-    /// How many nanoseconds the wall clock is now ahead of this one, if it has been set by more
-    /// than a moment.
+    /// How many nanoseconds the wall clock is ahead of this one, or 0 if they are within
+    /// `STEP_MIN`.
     pub fn shift(self) -> i64 {
-        // Between its two readings a thread can be held up, but hardly twice.
+        // A thread that is preempted between the two clock reads gets too small a value. That is
+        // unlikely to happen twice, so take the larger.
         let shift = [Clock::new(), Clock::new()].map(|now| now.boot.0.saturating_sub(self.boot.0));
         let shift = shift[0].max(shift[1]);
         if shift.abs() > STEP_MIN { shift } else { 0 }

@@ -1,4 +1,4 @@
-//! The config file, and the files of baselines.
+//! Reading and checking the config file and baseline files.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
+use strsim::levenshtein;
 
 use crate::findings::baseline::{Baseline, Known};
 use crate::findings::{Policy, Settings};
@@ -16,7 +17,7 @@ const VERSION: i64 = 1;
 const FILE_MAX: u64 = 1 << 20;
 pub const BASELINE_MAX: u64 = 128 << 10;
 
-/// Every key, to tell a misspelt one from the rest.
+/// Every known key, so that a misspelt one gets a warning.
 const KEYS: &[&str] = &[
     "version",
     "data_dir",
@@ -39,7 +40,7 @@ const KEYS: &[&str] = &[
     "retention.max_total_size",
 ];
 
-/// The same for each entry of the two lists.
+/// The known keys of each `[[findings.silence]]` and `[[findings.rule]]`.
 const ENTRY_KEYS: [(&str, &[&str]); 2] = [
     ("silence", &["rule", "path", "program", "host", "tool"]),
     (
@@ -80,10 +81,10 @@ pub struct DaemonConfig {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum ProbeMode {
-    /// If it can be done
+    /// Use the kernel probes if they can be loaded
     #[default]
     Auto,
-    /// Record logs and tool calls only
+    /// Do not use the probes, and record only logs and tool calls
     Off,
 }
 
@@ -100,27 +101,17 @@ pub struct RetentionConfig {
 
 impl Default for DaemonConfig {
     fn default() -> DaemonConfig {
-        let (
-            cgroups,
-            runtime_sockets,
-            labels,
-            kubernetes_logs,
-            logs,
-            probes,
-            require_kernel,
-            readers,
-        ) = Default::default();
         DaemonConfig {
-            cgroups,
-            runtime_sockets,
-            labels,
-            kubernetes_logs,
-            logs,
+            cgroups: Vec::new(),
+            runtime_sockets: Vec::new(),
+            labels: Vec::new(),
+            kubernetes_logs: None,
+            logs: Vec::new(),
             exports: Vec::new(),
             baseline: None,
-            probes,
-            require_kernel,
-            readers,
+            probes: ProbeMode::default(),
+            require_kernel: false,
+            readers: None,
             ring_size: 16 << 20,
         }
     }
@@ -155,32 +146,7 @@ impl Config {
 
     fn parse(text: &str) -> Result<(Config, Vec<String>)> {
         let table = parse_versioned(text, VERSION)?;
-        let keys = table
-            .iter()
-            .flat_map(|(key, value)| match value.as_table() {
-                Some(section) => section
-                    .keys()
-                    .map(|inner| format!("{key}.{inner}"))
-                    .collect(),
-                None => vec![key.clone()],
-            });
-        let warn = |key: String| {
-            let leaf = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
-            let nearest = KEYS.iter().min_by_key(|known| {
-                (
-                    strsim::levenshtein(&leaf(&key), &leaf(known)),
-                    strsim::levenshtein(&key, known),
-                )
-            });
-            format!(
-                "the key {key} is unknown, and is ignored; did you mean {}?",
-                nearest.unwrap_or(&"")
-            )
-        };
-        let mut warnings: Vec<_> = keys
-            .filter(|key| !KEYS.contains(&key.as_str()))
-            .map(warn)
-            .collect();
+        let mut warnings = unknown_key_warnings(&table);
         let mut config: Config = parse_toml(text)?;
         warnings.extend(drop_misspelt_entries(&table, &mut config.findings));
         let unknown = config.findings.unknown_rules().into_iter();
@@ -217,7 +183,7 @@ fn read_text(path: &Path, max: u64) -> Result<String> {
     ensure!(bytes.len() as u64 <= max, "it is over {} KiB", max >> 10);
     String::from_utf8(bytes)
         .ok()
-        .context("it is not UTF-8; save it as that")
+        .context("it is not UTF-8; save it as UTF-8")
 }
 
 fn parse_toml<T: de::DeserializeOwned>(text: &str) -> Result<T> {
@@ -242,7 +208,36 @@ fn parse_versioned(text: &str, version: i64) -> Result<toml::Table> {
     }
 }
 
-/// Without its misspelt condition, a silence would cover more than was meant. Returns the warnings.
+fn unknown_key_warnings(table: &toml::Table) -> Vec<String> {
+    let mut keys = Vec::new();
+    for (key, value) in table {
+        match value.as_table() {
+            Some(section) => keys.extend(section.keys().map(|inner| format!("{key}.{inner}"))),
+            None => keys.push(key.clone()),
+        }
+    }
+    keys.retain(|key| !KEYS.contains(&key.as_str()));
+    keys.iter()
+        .map(|key| {
+            let nearest = nearest_key(key);
+            format!("the key {key} is unknown, and is ignored; did you mean {nearest}?")
+        })
+        .collect()
+}
+
+/// Compares the last components first, so that a key in the wrong section is recognised.
+fn nearest_key(key: &str) -> &'static str {
+    fn leaf(key: &str) -> &str {
+        key.rsplit('.').next().unwrap_or_default()
+    }
+    let nearest = KEYS
+        .iter()
+        .min_by_key(|known| (levenshtein(leaf(key), leaf(known)), levenshtein(key, known)));
+    nearest.unwrap_or(&"")
+}
+
+/// Drops each silence or rule that has an unknown key, because without its misspelt condition it
+/// would match more than was meant. Returns the warnings.
 fn drop_misspelt_entries(table: &toml::Table, settings: &mut Settings) -> Vec<String> {
     let mut warnings = Vec::new();
     for ((list, known), entries) in ENTRY_KEYS
@@ -257,12 +252,17 @@ fn drop_misspelt_entries(table: &toml::Table, settings: &mut Settings) -> Vec<St
             .flatten()
             .filter_map(toml::Value::as_table);
         entries.retain(|_| {
-            let Some(key) = written.next().and_then(|entry| entry.keys().find(|key| !known.contains(&&***key))) else {
+            let mut keys = written.next().into_iter().flat_map(toml::Table::keys);
+            let Some(key) = keys.find(|key| !known.contains(&key.as_str())) else {
                 return true;
             };
-            let nearest = known.iter().min_by_key(|known| strsim::levenshtein(key, known)).unwrap_or(&"");
+            let nearest = known
+                .iter()
+                .min_by_key(|known| levenshtein(key, known))
+                .unwrap_or(&"");
             warnings.push(format!(
-                "the key {key} is unknown, so its [[findings.{list}]] is ignored; did you mean {nearest}?"
+                "the key {key} is unknown, so its [[findings.{list}]] is ignored; \
+                 did you mean {nearest}?"
             ));
             false
         });

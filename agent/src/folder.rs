@@ -24,7 +24,7 @@ impl DataFolder {
         DataFolder(SYSTEM.into())
     }
 
-    /// Where any other does.
+    /// Where an unprivileged collector writes.
     pub fn of_user() -> Option<DataFolder> {
         let state = env::var_os("XDG_STATE_HOME")
             .map(PathBuf::from)
@@ -36,7 +36,7 @@ impl DataFolder {
         ))
     }
 
-    /// The one that a trail is in.
+    /// The data folder that contains a trail.
     pub fn holding(trail: &Path) -> Option<DataFolder> {
         trail
             .ancestors()
@@ -44,7 +44,7 @@ impl DataFolder {
             .map(|folder| DataFolder(folder.to_owned()))
     }
 
-    /// Where this process writes.
+    /// The given folder, or else the default one for this process's user.
     pub fn chosen_or_default(chosen: Option<PathBuf>) -> Result<DataFolder> {
         let default = || {
             if geteuid().is_root() {
@@ -60,29 +60,27 @@ impl DataFolder {
     }
 
     /// Whether only root can have decided what this path leads to. Root must not write through any
-    /// other, or a user could aim it with a symbolic link.
+    /// other path, because a user could redirect it with a symbolic link.
     pub fn is_roots_alone(&self) -> bool {
         const STICKY: u32 = 0o1000;
+        const WRITABLE_BY_OTHERS: u32 = 0o022;
         let path = self.0.join("trails");
         let mut existing = path
             .ancestors()
             .filter_map(|path| Some((path, fs::symlink_metadata(path).ok()?)))
             .enumerate();
         existing.all(|(index, (path, status))| {
-            // In a sticky folder, nobody else can replace an entry that is root's; but they can add
-            // one that is missing.
-            let is_safe = |status: &fs::Metadata| {
-                status.mode() & 0o022 == 0 || (index > 0 && status.mode() & STICKY != 0)
-            };
-            match status.is_symlink() {
-                true => {
-                    status.uid() == 0
-                        && path
-                            .canonicalize()
-                            .is_ok_and(|target| DataFolder(target).is_roots_alone())
-                }
-                false => status.uid() == 0 && is_safe(&status),
+            if status.uid() != 0 {
+                return false;
             }
+            if status.is_symlink() {
+                return path
+                    .canonicalize()
+                    .is_ok_and(|target| DataFolder(target).is_roots_alone());
+            }
+            // In a sticky folder others cannot replace root's entry, but they can add a missing
+            // one. So the innermost existing folder must not be writable at all.
+            status.mode() & WRITABLE_BY_OTHERS == 0 || (index > 0 && status.mode() & STICKY != 0)
         })
     }
 
@@ -90,25 +88,7 @@ impl DataFolder {
     /// `readers` can enter.
     pub fn prepare_trails(&self, user: &User, readers: Option<u32>) -> Result<PathBuf> {
         let folder = self.prepare("trails")?.join(user.uid.to_string());
-        let made = DirBuilder::new()
-            .mode(0o700)
-            .recursive(true)
-            .create(&folder)
-            .and_then(|()| {
-                chown(&folder, None, readers)?;
-                let status = fs::metadata(&folder)?;
-                let has_readers =
-                    status.gid() != getegid().as_raw() && status.uid() == geteuid().as_raw();
-                match status.uid() == user.uid {
-                    true if readers.is_some() => fs::set_permissions(
-                        &folder,
-                        Permissions::from_mode(if has_readers { 0o750 } else { 0o700 }),
-                    ),
-                    true => Ok(()),
-                    false => grant_read(&folder, user, has_readers),
-                }
-            });
-        made.with_context(|| write_error(&folder))?;
+        create_private(&folder, user, readers).with_context(|| write_error(&folder))?;
         Ok(folder)
     }
 
@@ -184,6 +164,24 @@ pub fn owner_of(trail: &Path) -> Option<u32> {
     trail.parent()?.file_name()?.to_str()?.parse().ok()
 }
 
+fn create_private(folder: &Path, user: &User, readers: Option<u32>) -> io::Result<()> {
+    DirBuilder::new()
+        .mode(0o700)
+        .recursive(true)
+        .create(folder)?;
+    chown(folder, None, readers)?;
+    let status = fs::metadata(folder)?;
+    let has_readers = status.gid() != getegid().as_raw() && status.uid() == geteuid().as_raw();
+    if status.uid() != user.uid {
+        return grant_read(folder, user, has_readers);
+    }
+    if readers.is_some() {
+        let mode = if has_readers { 0o750 } else { 0o700 };
+        fs::set_permissions(folder, Permissions::from_mode(mode))?;
+    }
+    Ok(())
+}
+
 fn write_error(folder: &Path) -> String {
     format!(
         "cannot write to {} (choose another folder with --data-dir)",
@@ -191,41 +189,40 @@ fn write_error(folder: &Path) -> String {
     )
 }
 
-/// By an access control list; where the file system has none, by the user's group.
+/// Lets `user` read a folder: by an ACL, or by the user's group where the file system has no ACLs.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 fn grant_read(folder: &Path, user: &User, has_readers: bool) -> io::Result<()> {
     #[cfg(target_os = "linux")]
-    {
-        const NO_ID: u32 = u32::MAX;
-        // Tags and permissions: the owner, this user, the group, the mask, and others.
-        let entries = [
-            (1_u16, 7_u16),
-            (2, 5),
-            (4, if has_readers { 5 } else { 0 }),
-            (16, 5),
-            (32, 0),
-        ]
-        .map(|(tag, permissions)| {
-            let id = if tag == 2 { user.uid } else { NO_ID };
-            [
-                &tag.to_le_bytes()[..],
-                &permissions.to_le_bytes(),
-                &id.to_le_bytes(),
-            ]
-            .concat()
-        });
-        let list = [2_u32.to_le_bytes().to_vec(), entries.concat()].concat();
-        if rustix::fs::setxattr(
-            folder,
-            "system.posix_acl_access",
-            &list,
-            rustix::fs::XattrFlags::empty(),
-        )
-        .is_ok()
-        {
-            return Ok(());
-        }
+    if set_read_acl(folder, user, has_readers).is_ok() {
+        return Ok(());
     }
     chown(folder, None, Some(user.gid))?;
     fs::set_permissions(folder, Permissions::from_mode(0o750))
+}
+
+/// Writes the folder's access ACL in the kernel's format (`posix_acl_xattr.h`).
+#[cfg(target_os = "linux")]
+fn set_read_acl(folder: &Path, user: &User, has_readers: bool) -> rustix::io::Result<()> {
+    const VERSION: u32 = 2;
+    const USER_OBJ: u16 = 0x01;
+    const USER: u16 = 0x02;
+    const GROUP_OBJ: u16 = 0x04;
+    const MASK: u16 = 0x10;
+    const OTHER: u16 = 0x20;
+    const NO_ID: u32 = u32::MAX;
+    let entries: [(u16, u16, u32); 5] = [
+        (USER_OBJ, 0o7, NO_ID),
+        (USER, 0o5, user.uid),
+        (GROUP_OBJ, if has_readers { 0o5 } else { 0 }, NO_ID),
+        (MASK, 0o5, NO_ID),
+        (OTHER, 0, NO_ID),
+    ];
+    let mut acl = VERSION.to_le_bytes().to_vec();
+    for (tag, permissions, id) in entries {
+        acl.extend(tag.to_le_bytes());
+        acl.extend(permissions.to_le_bytes());
+        acl.extend(id.to_le_bytes());
+    }
+    let flags = rustix::fs::XattrFlags::empty();
+    rustix::fs::setxattr(folder, "system.posix_acl_access", &acl, flags)
 }

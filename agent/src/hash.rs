@@ -2,13 +2,14 @@
 
 use serde_json::Value;
 
+/// Hashes a sequence of byte strings.
 pub fn fingerprint(parts: &[&[u8]]) -> u64 {
     parts.iter().fold(0, |seed, part| {
         xxhash_rust::xxh3::xxh3_64_with_seed(part, seed)
     })
 }
 
-/// The same whatever the order of members.
+/// Hashes a JSON value. The order of an object's members makes no difference.
 pub fn digest(value: &Value) -> u64 {
     match value {
         Value::String(text) => fingerprint(&[text.as_bytes()]),

@@ -1,4 +1,4 @@
-//! A cache with a bound.
+//! A bounded cache with two generations: when the current one is full, the previous one is dropped.
 
 use std::borrow::Borrow;
 use std::hash::Hash;
@@ -39,6 +39,7 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         self.current.insert(key, value);
     }
 
+    /// Returns the cached value, or else makes and caches one.
     pub fn get_or_try<E>(&mut self, key: K, make: impl FnOnce() -> Result<V, E>) -> Result<V, E>
     where
         V: Clone,
@@ -49,7 +50,7 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         make().inspect(|value| self.insert(key, value.clone()))
     }
 
-    /// The value for a key, made if need be, which now counts as inserted last.
+    /// Returns the value for a key, making it if need be, and marks it as the latest inserted.
     pub fn refresh(&mut self, key: &K, make: impl FnOnce() -> V) -> &mut V
     where
         K: Clone,
@@ -93,7 +94,9 @@ mod tests {
     #[test]
     fn keeps_the_latest_and_forgets_the_rest() {
         let mut cache = Recent::new(10);
-        (0..1000).for_each(|n| cache.insert(n, n));
+        for n in 0..1000 {
+            cache.insert(n, n);
+        }
         assert!((990..1000).all(|n| cache.get(&n) == Some(&n)));
         assert!((0..980).all(|n| cache.get(&n).is_none()));
     }

@@ -1,3 +1,5 @@
+//! `sandtrail baseline`: learns what a workload usually does from its trails.
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -23,27 +25,28 @@ pub struct BaselineArgs {
 impl BaselineArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         let mut learner = Learner::default();
-        for wanted in self
-            .sandboxes
-            .iter()
-            .map(|it| Some(&**it))
-            .chain(self.sandboxes.is_empty().then_some(None))
-        {
+        let mut sandboxes: Vec<_> = self.sandboxes.iter().map(|it| Some(it.as_str())).collect();
+        if sandboxes.is_empty() {
+            // The newest sandbox.
+            sandboxes.push(None);
+        }
+        for wanted in sandboxes {
             let mut reader = global.catalog().find(wanted)?;
             let name = reader.about.sandbox.name.clone();
             ensure!(
                 reader.mode() != Some(Mode::Logs),
-                "{name} was recorded without the probes, so what it did is not known; `sandtrail doctor` says how to get them"
+                "{name} was recorded without the probes, so what it did is not known; \
+                 `sandtrail doctor` says how to get them"
             );
             let verdict = Verdict::stored(&mut reader)?;
             if verdict.reaches(Severity::Medium) {
                 log::warn!(
-                    "{name} has findings ({}), and what they are about is learned too",
+                    "{name} has findings ({}), and the activity behind them is learned too",
                     verdict.tally()
                 );
             }
             for doubt in &verdict.doubts {
-                log::warn!("not all that {name} does may be learned: {doubt}");
+                log::warn!("the baseline may miss some of what {name} did: {doubt}");
             }
             reader.with_routine = false;
             reader
@@ -55,7 +58,8 @@ impl BaselineArgs {
         let text = baseline.to_text()?;
         if text.len() as u64 > BASELINE_MAX {
             log::warn!(
-                "it is over the {} KiB that can be used; join some of its lines with wildcards",
+                "the baseline is over the limit of {} KiB; \
+                 join some of its lines with wildcards",
                 BASELINE_MAX >> 10
             );
         }

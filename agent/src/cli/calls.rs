@@ -1,3 +1,5 @@
+//! `sandtrail calls`: shows tool calls and their effects.
+
 use anyhow::{Result, ensure};
 use clap::Args;
 
@@ -16,27 +18,31 @@ pub struct CallsArgs {
 
 impl CallsArgs {
     pub fn execute(mut self, global: &GlobalArgs) -> Result<()> {
-        let (catalog, mut printer) = (global.catalog(), global.printer());
+        let catalog = global.catalog();
+        let mut printer = global.printer();
         let mut reader = match catalog.find(self.sandbox.as_deref()) {
             // A lone argument may be a call of the newest sandbox.
             Err(error) if self.call.is_none() => {
                 self.call = self.sandbox.take();
-                let has_it = |newest: &mut Reader| {
-                    let is_wanted = |call: &str| {
-                        self.call
-                            .as_ref()
-                            .is_some_and(|wanted| is_call(call, wanted))
-                    };
-                    newest.has_call(is_wanted) || newest.call_behind(is_wanted).is_some()
+                let is_wanted = |call: &str| {
+                    self.call
+                        .as_ref()
+                        .is_some_and(|wanted| is_call(call, wanted))
                 };
-                catalog.find(None).ok().take_if(has_it).ok_or(error)?
+                let Ok(mut newest) = catalog.find(None) else {
+                    return Err(error);
+                };
+                if !has_call(&mut newest, is_wanted) {
+                    return Err(error);
+                }
+                newest
             }
             found => found?,
         };
         let mut calls = gather(&mut reader)?;
         if reader.mode() == Some(Mode::Logs) && !calls.is_empty() {
             log::info!(
-                "these are the calls as logs and taps tell of them; what they did was not observed"
+                "these calls are known only from logs and taps; what they did was not observed"
             );
         }
         let name = &reader.about.sandbox.name;
@@ -48,21 +54,24 @@ impl CallsArgs {
             );
         } else if calls.is_empty() {
             log::info!(
-                "{name} has no tool calls; record them with `run --inference`, or have an MCP client start `sandtrail mcp -- SERVER`"
+                "{name} has no tool calls; record them with `run --inference`, \
+                 or have an MCP client start `sandtrail mcp -- SERVER`"
             );
         }
         for (index, call) in calls.iter().enumerate() {
             if global.json {
                 printer.object(call)?;
             } else {
-                let space = (index > 0).then(String::new);
-                printer.lines(
-                    space
-                        .into_iter()
-                        .chain(call.lines(printer.width(), self.call.is_some())),
-                )?;
+                if index > 0 {
+                    printer.lines([String::new()])?;
+                }
+                printer.lines(call.lines(printer.width(), self.call.is_some()))?;
             }
         }
         Ok(())
     }
+}
+
+fn has_call(reader: &mut Reader, is_wanted: impl Fn(&str) -> bool + Copy) -> bool {
+    reader.has_call(is_wanted) || reader.call_behind(is_wanted).is_some()
 }

@@ -1,4 +1,4 @@
-//! The hidden command that `run` starts as its collector, with the line between them as stdin.
+//! The hidden command that `run` starts as its collector. Its stdin is the control socket.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -34,7 +34,7 @@ impl CollectArgs {
         .thread_block()?;
         let control = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
         let Some(Request::Prepare(plan)) = control::receive(&control) else {
-            bail!("this command is for `sandtrail run` to start")
+            bail!("this command is internal; use `sandtrail run`")
         };
 
         // `run` may be stopped and not reading. Then messages are dropped, and recording goes on.

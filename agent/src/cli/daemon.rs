@@ -1,3 +1,5 @@
+//! `sandtrail daemon`: adds the command line's options to the config, and starts the daemon.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -7,7 +9,6 @@ use super::GlobalArgs;
 use crate::config::{Config, ProbeMode};
 use crate::source::logs::LogSpec;
 
-/// These add to what the config selects.
 #[derive(Args)]
 pub struct DaemonArgs {
     /// Record each cgroup that matches, from the cgroup v2 root, as a sandbox named by its last

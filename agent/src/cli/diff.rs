@@ -1,3 +1,5 @@
+//! `sandtrail diff`: compares a trail with a baseline.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -24,22 +26,22 @@ pub struct DiffArgs {
 impl DiffArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
         let known = Known::new(&load_baseline(&self.baseline)?)?;
-        let (mut reader, mut printer) = (
-            global.catalog().find(self.sandbox.as_deref())?,
-            global.printer(),
-        );
+        let mut reader = global.catalog().find(self.sandbox.as_deref())?;
+        let mut printer = global.printer();
         let found = diff::gather(&mut reader, &known)?;
         if found.is_empty() {
             log::info!(
-                "{} has nothing that the baseline has not",
+                "{} did nothing that is not in the baseline",
                 reader.about.sandbox.name
             );
             return Ok(fail_in_doubt(&doubts(&mut reader)?));
         }
-        super::ignore_broken_pipe(match global.json {
-            true => found.iter().try_for_each(|novelty| printer.object(novelty)),
-            false => printer.lines(diff::lines(&found, &mut reader, printer.width(), self.all)?),
-        })?;
+        let printed = if global.json {
+            found.iter().try_for_each(|novelty| printer.object(novelty))
+        } else {
+            printer.lines(diff::lines(&found, &mut reader, printer.width(), self.all)?)
+        };
+        super::ignore_broken_pipe(printed)?;
         Ok(FOUND)
     }
 }

@@ -1,3 +1,5 @@
+//! `sandtrail doctor`: checks what this host lets sandtrail observe.
+
 use anyhow::Result;
 use serde::Serialize;
 
@@ -33,7 +35,9 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
                 Some("boot Linux 5.8 or later, with BPF allowed".into()),
             )]
         });
-        results.extend(lacks.is_empty().then_some(("every probe loads", None)));
+        if lacks.is_empty() {
+            results.push(("every probe loads", None));
+        }
         results.extend(
             lacks
                 .into_iter()
@@ -70,14 +74,16 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     let verdict = match (has_kernel, checks.iter().all(|check| check.ok)) {
         (true, true) => "`sandtrail run` will record processes, files, connections and tool calls.",
         (true, false) => {
-            "`sandtrail run` will record from the kernel, but for what is missing above."
+            "`sandtrail run` will record from the kernel, except for what is missing above."
         }
         _ if will_ask_sudo => &format!(
-            "`sandtrail run` will ask sudo for its collector; if refused, it records logs and tool calls only.\n{} tries the probes too.",
+            "`sandtrail run` will ask sudo for its collector; \
+             if refused, it records logs and tool calls only.\n{} tries the probes too.",
             host::with_sudo("doctor")
         ),
         _ => "`sandtrail run` will record logs and tool calls only.",
     };
-    let never = "Never seen: the contents of files and connections, and whatever runs on a kernel of its own (gVisor, a VM).";
+    let never = "Never seen: the contents of files and connections, \
+                 and whatever runs on a kernel of its own (gVisor, a VM).";
     Ok(printer.lines(["", verdict, never].map(str::to_owned))?)
 }

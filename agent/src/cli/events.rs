@@ -1,3 +1,5 @@
+//! `sandtrail events`: prints a trail's stored events.
+
 use std::io::IsTerminal;
 
 use anyhow::{Result, ensure};
@@ -18,10 +20,8 @@ pub struct EventsArgs {
 
 impl EventsArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
-        let (mut reader, mut printer) = (
-            global.catalog().find(self.sandbox.as_deref())?,
-            global.printer(),
-        );
+        let mut reader = global.catalog().find(self.sandbox.as_deref())?;
+        let mut printer = global.printer();
         let filter = self.filter.for_trail(&mut reader);
         if let Some(wanted) = &filter.call {
             ensure!(

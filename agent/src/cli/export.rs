@@ -1,3 +1,5 @@
+//! `sandtrail export`: sends a stored trail to a destination.
+
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,10 +44,11 @@ impl ExportArgs {
             destination.with_routine |= self.all;
             let cursors = Cursors::of_user(&destination.key, global.data_dir.as_deref());
             let mut reader = Reader::open(trail.path())?;
-            reader.cursor = cursors
-                .load(Path::new(&trail.about.sandbox.id))
-                .filter(|_| self.resume)
-                .unwrap_or(0);
+            if self.resume {
+                reader.cursor = cursors
+                    .load(Path::new(&trail.about.sandbox.id))
+                    .unwrap_or(0);
+            }
             first = first.min(reader.cursor + 1);
             let shown = if destination.is_first {
                 bar.clone()
@@ -73,7 +76,7 @@ impl ExportArgs {
         }
         outcome?;
         if first > last {
-            log::info!("{} has had all of it already", target.name())
+            log::info!("{} has been sent all of it already", target.name())
         } else {
             let sent = standings.iter().map(|it| it.offered()).max().unwrap_or(0);
             let rest = if sent <= last - first {

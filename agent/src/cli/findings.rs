@@ -1,3 +1,5 @@
+//! `sandtrail findings`: shows a trail's findings.
+
 use anyhow::Result;
 use clap::Args;
 
@@ -20,18 +22,18 @@ pub struct FindingsArgs {
 
 impl FindingsArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
-        let (mut reader, mut printer) = (
-            global.catalog().find(self.sandbox.as_deref())?,
-            global.printer(),
-        );
+        let mut reader = global.catalog().find(self.sandbox.as_deref())?;
+        let mut printer = global.printer();
+        let policy = global.policy()?;
         let verdict = if self.rerun {
-            Verdict::rerun
+            Verdict::rerun(&mut reader, policy)?
         } else {
-            Verdict::of
-        }(&mut reader, global.policy()?)?;
-        let printed = match global.json {
-            true => printer.print(&verdict.entries),
-            false => printer.lines(verdict.in_full(&mut reader, printer.width())?),
+            Verdict::of(&mut reader, policy)?
+        };
+        let printed = if global.json {
+            printer.print(&verdict.entries)
+        } else {
+            printer.lines(verdict.in_full(&mut reader, printer.width())?)
         };
         super::ignore_broken_pipe(printed)?;
         if verdict.entries.is_empty() {

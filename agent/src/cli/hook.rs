@@ -1,3 +1,5 @@
+//! `sandtrail hook`: records one tool call that an agent's hook passes on stdin.
+
 use std::fs::{DirBuilder, File};
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -27,7 +29,7 @@ impl HookArgs {
             return print_settings(global);
         }
         if io::stdin().is_terminal() {
-            log::info!("this is for an agent to run; `sandtrail hook --print-settings` shows how");
+            log::info!("an agent runs this command; `sandtrail hook --print-settings` shows how");
             return Ok(());
         }
         // An agent shows what a hook prints, and blocks the tool if it fails.
@@ -36,9 +38,13 @@ impl HookArgs {
             return Ok(());
         };
         let collector = control::find_collector(global.data_dir.as_deref());
-        if collector.is_none_or(|collector| hook::report(&claim.event, collector).is_err()) {
-            let _ = append_to_log(claim, global)
-                .inspect_err(|error| log::debug!("the call is not recorded: {error:#}"));
+        if let Some(collector) = collector
+            && hook::report(&claim.event, collector).is_ok()
+        {
+            return Ok(());
+        }
+        if let Err(error) = append_to_log(claim, global) {
+            log::debug!("the call is not recorded: {error:#}");
         }
         Ok(())
     }
@@ -90,15 +96,8 @@ fn print_settings(global: &GlobalArgs) -> Result<()> {
             .iter()
             .flat_map(|folder| ["--data-dir".into(), folder.display().to_string()]),
     );
-    let entry = json!([{"matcher": "*", "hooks": [{"type": "command", "command": command_line(&command), "timeout": 5}]}]);
-    let settings = json!({"hooks": Map::from_iter(hook::EVENTS.map(|event| (event.to_owned(), entry.clone())))});
-    Ok(writeln!(
-        io::stdout(),
-        "{}",
-        if global.json {
-            settings.to_string()
-        } else {
-            format!("{settings:#}")
-        }
-    )?)
+    let handler = json!({"type": "command", "command": command_line(&command), "timeout": 5});
+    let entry = json!([{"matcher": "*", "hooks": [handler]}]);
+    let hooks = Map::from_iter(hook::EVENTS.map(|event| (event.to_owned(), entry.clone())));
+    Ok(super::print_json(&json!({"hooks": hooks}), global)?)
 }

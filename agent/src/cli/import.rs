@@ -1,3 +1,5 @@
+//! `sandtrail import`: makes trails from existing logs.
+
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
@@ -28,12 +30,12 @@ pub struct ImportArgs {
     paths: Vec<PathBuf>,
 }
 
-/// One for each trail.
+/// What `--json` prints for each trail.
 #[derive(Serialize)]
 struct ImportJson<'a> {
     #[serde(flatten)]
     added: &'a Outcome,
-    /// Of the whole import.
+    /// The totals of the whole import.
     read: &'a Totals,
 }
 
@@ -92,7 +94,7 @@ impl ImportArgs {
             )?;
         }
         if outcomes.is_empty() {
-            log::info!("the logs tell of no call, request or decision, so no trail was made");
+            log::info!("the logs contain no call, request or decision, so no trail was made");
         }
         for failure in &totals.failures {
             log::error!("cannot read {failure}");
@@ -110,38 +112,30 @@ fn describe_reading(totals: &Totals) -> Vec<String> {
         .iter()
         .map(|(format, logs)| count(*logs, &format!("{format} log")))
         .collect();
-    let notes = [
-        tally.unknown_in_words(),
-        (*passed_over > 0).then(|| {
-            format!(
-                "files that are no such logs were passed over: {}",
-                number(*passed_over)
-            )
-        }),
-        (tally.broken > 0).then(|| {
-            format!(
-                "lines that could not be read, each now a gap: {}",
-                number(tally.broken)
-            )
-        }),
-        (tally.cut_short > 0)
-            .then(|| "a half-written last line was left for the next import".into()),
-    ];
-    let lead = format!(
+    let mut notes = Vec::from_iter(tally.unknown_in_words());
+    if *passed_over > 0 {
+        notes.push(format!(
+            "files in no known log format were passed over: {}",
+            number(*passed_over)
+        ));
+    }
+    if tally.broken > 0 {
+        notes.push(format!(
+            "lines that could not be read, each now a gap: {}",
+            number(tally.broken)
+        ));
+    }
+    if tally.cut_short > 0 {
+        notes.push("a half-written last line was left for the next import".into());
+    }
+    let mut lines = vec![format!(
         "read {}: {}, {}",
         logs.join(" and "),
         count(tally.lines, "line"),
         bytes(totals.bytes)
-    );
-    [lead]
-        .into_iter()
-        .chain(
-            notes
-                .into_iter()
-                .flatten()
-                .map(|note| inert(&format!("  {note}"))),
-        )
-        .collect()
+    )];
+    lines.extend(notes.iter().map(|note| inert(&format!("  {note}"))));
+    lines
 }
 
 fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
@@ -152,26 +146,30 @@ fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
             [outcome.input_tokens, outcome.output_tokens],
         ));
     }
-    parts.extend((outcome.decisions > 0).then(|| count(outcome.decisions, "policy decision")));
-    parts.extend((outcome.gaps > 0).then(|| count(outcome.gaps, "gap")));
-    let repeats =
-        (outcome.repeats > 0).then(|| format!("; it had {} already", number(outcome.repeats)));
-    let lines = [
-        Some(format!(
-            "{}: {} added{}",
-            inert(&outcome.name),
-            count(outcome.events, "event"),
-            repeats.unwrap_or_default()
-        )),
-        (outcome.events > 0).then(|| format!("  {}", parts.join(", "))),
-        (outcome.mode == Some(Mode::Logs)).then(|| {
-            "  this is what the logs claim; processes, files and connections were not observed"
-                .into()
-        }),
-        Some(format!(
-            "  more: {}",
-            next_command(reader_for(outcome.calls), &outcome.id, data_folder)
-        )),
-    ];
-    lines.into_iter().flatten().collect()
+    if outcome.decisions > 0 {
+        parts.push(count(outcome.decisions, "policy decision"));
+    }
+    if outcome.gaps > 0 {
+        parts.push(count(outcome.gaps, "gap"));
+    }
+    let mut heading = format!(
+        "{}: {} added",
+        inert(&outcome.name),
+        count(outcome.events, "event")
+    );
+    if outcome.repeats > 0 {
+        heading += &format!("; it had {} already", number(outcome.repeats));
+    }
+    let mut lines = vec![heading];
+    if outcome.events > 0 {
+        lines.push(format!("  {}", parts.join(", ")));
+    }
+    if outcome.mode == Some(Mode::Logs) {
+        let caveat =
+            "this is what the logs claim; processes, files and connections were not observed";
+        lines.push(format!("  {caveat}"));
+    }
+    let next = next_command(reader_for(outcome.calls), &outcome.id, data_folder);
+    lines.push(format!("  more: {next}"));
+    lines
 }

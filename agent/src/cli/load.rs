@@ -1,3 +1,5 @@
+//! `sandtrail load`: loads the probes, and shows the verifier's answer for each.
+
 use anyhow::Result;
 
 use super::GlobalArgs;
@@ -9,12 +11,13 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     use crate::view::table::table;
     use crate::view::text::{inert, milliseconds, number};
 
-    /// The verifier's complaint is at the end of what it says.
+    /// The verifier gives its reason at the end of its log.
     const LOG_LINES: usize = 30;
 
     let probes = Probes::load(Ring::SMALLEST)
         .map_err(|error| anyhow::anyhow!("{error:#}; `sandtrail doctor` says what is missing"))?;
-    let (verdicts, mut printer) = (&probes.verdicts, global.printer());
+    let verdicts = &probes.verdicts;
+    let mut printer = global.printer();
     if global.json {
         verdicts
             .iter()

@@ -1,4 +1,4 @@
-//! sandtrail's own messages: single inert lines on stderr.
+//! sandtrail's own messages: single lines on stderr, with control characters escaped.
 
 use std::io::Write;
 
@@ -9,8 +9,8 @@ use crate::view::text::inert;
 struct Logger<F>(F);
 
 impl<F: Fn(String) + Send + Sync> Log for Logger<F> {
-    /// Libraries have much to say that would mean nothing to a user. `probes` is the crate of the
-    /// probes.
+    /// Libraries' messages would mean nothing to a user, so only their warnings are shown, and only
+    /// with `--verbose`. The target `probes` is the eBPF crate.
     fn enabled(&self, metadata: &Metadata) -> bool {
         let is_ours =
             metadata.target().starts_with("sandtrail") || metadata.target().starts_with("probes");

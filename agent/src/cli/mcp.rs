@@ -1,3 +1,5 @@
+//! `sandtrail mcp`: runs an MCP server behind a tap (stdio) or a bridge (HTTP).
+
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::process::Command;
@@ -12,6 +14,8 @@ use crate::mcp::bridge::{Bridge, Placement};
 use crate::mcp::{Reporter, tap};
 use crate::source::mcp::Policy;
 use crate::supervise::{Ending, Signals, program_name};
+
+const FIRST_BRIDGE_PORT: u16 = 9100;
 
 #[derive(Args)]
 pub struct McpArgs {
@@ -56,7 +60,7 @@ impl McpArgs {
         global: &GlobalArgs,
     ) -> Result<u8> {
         let guard = Guard::new(&self.guard)?;
-        let listener = guard.bind_or_first_free(address, 9100)?;
+        let listener = guard.bind_or_first_free(address, FIRST_BRIDGE_PORT)?;
         let url = format!("http://{}/mcp", listener.local_addr()?);
         let advice = if self.allow.is_empty() {
             "; every tool is denied, since no --allow was given"
@@ -74,15 +78,9 @@ impl McpArgs {
             policy,
             placement,
         };
-        Ok(bridge
-            .serve(listener, guard, || {
-                Ok(super::announce(
-                    &url,
-                    &format!("listening at {url}{advice}"),
-                    global,
-                )?)
-            })?
-            .code())
+        let message = format!("listening at {url}{advice}");
+        let announce = || Ok(super::announce(&url, &message, global)?);
+        Ok(bridge.serve(listener, guard, announce)?.code())
     }
 
     fn tap(self, policy: Option<Policy>, global: &GlobalArgs) -> Result<u8> {

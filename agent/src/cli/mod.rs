@@ -69,7 +69,7 @@ struct GlobalArgs {
     /// Print diagnostics on stderr, the probes' own included
     #[arg(long, short, global = true)]
     verbose: bool,
-    /// From the config.
+    /// The findings settings of the config file.
     #[arg(skip)]
     findings: Settings,
 }
@@ -146,7 +146,10 @@ pub fn main() -> ExitCode {
         Err(error) if error.use_stderr() && is_hook_run_by_agent() => return ExitCode::SUCCESS,
         Err(error) => error.exit(),
     };
-    let is_silent = matches!(&command, CliCommand::Hook(hook) if !hook.print_settings && !io::stdin().is_terminal());
+    let is_silent = match &command {
+        CliCommand::Hook(hook) => !hook.print_settings && !io::stdin().is_terminal(),
+        _ => false,
+    };
     if !matches!(command, CliCommand::Collect(_)) && (global.verbose || !is_silent) {
         logging::to_stderr(global.verbose);
     }
@@ -157,7 +160,7 @@ pub fn main() -> ExitCode {
     };
     match execute(command, global) {
         Ok(code) => ExitCode::from(code),
-        // Whoever was reading has seen enough.
+        // The reader of the output has gone, as `head` does.
         Err(error)
             if failure == 1
                 && error
@@ -184,10 +187,10 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
     if !matches!(command, CliCommand::Daemon(_) | CliCommand::Collect(_)) {
         match Config::load(global.config.as_deref()) {
             Ok(config) => {
-                (global.data_dir, global.findings) =
-                    (global.data_dir.or(config.data_dir), config.findings)
+                global.data_dir = global.data_dir.or(config.data_dir);
+                global.findings = config.findings;
             }
-            // A tap or a hook must not cost its session.
+            // A bad config must not make a tap or a hook break the agent's session.
             Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_)) => {
                 log::warn!("{error:#}")
             }
@@ -216,18 +219,7 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
         CliCommand::Sandboxes => sandboxes::execute(global)?,
         CliCommand::Doctor => doctor::execute(global)?,
         CliCommand::Load => load::execute(global)?,
-        CliCommand::Schema => {
-            let schema = crate::event::schema();
-            writeln!(
-                io::stdout(),
-                "{}",
-                if global.json {
-                    schema.to_string()
-                } else {
-                    format!("{schema:#}")
-                }
-            )?;
-        }
+        CliCommand::Schema => print_json(&crate::event::schema(), global)?,
         CliCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "sandtrail", &mut script);
@@ -253,14 +245,25 @@ impl GlobalArgs {
     }
 }
 
-/// Says where a listener is: to a person on stderr, and to a script on stdout.
-fn announce(url: &str, words: &str, global: &GlobalArgs) -> io::Result<()> {
-    log::info!("{words}");
+/// Prints a listener's address: `message` on stderr for a person, and `url` on stdout for a script.
+fn announce(url: &str, message: &str, global: &GlobalArgs) -> io::Result<()> {
+    log::info!("{message}");
     let mut printer = global.printer();
     if global.json {
         printer.object(&serde_json::json!({"url": url}))
+    } else if io::stdout().is_terminal() {
+        Ok(())
     } else {
-        printer.lines((!io::stdout().is_terminal()).then(|| url.to_owned()))
+        printer.lines([url.to_owned()])
+    }
+}
+
+/// Prints JSON on one line with `--json`, and otherwise indented.
+fn print_json(value: &serde_json::Value, global: &GlobalArgs) -> io::Result<()> {
+    if global.json {
+        writeln!(io::stdout(), "{value}")
+    } else {
+        writeln!(io::stdout(), "{value:#}")
     }
 }
 
@@ -288,7 +291,7 @@ fn write_output<'a>(
     Ok(path)
 }
 
-/// Whether nobody reads the output any more, or stops within this time.
+/// Whether stdout's reader has gone, or goes within this time.
 fn is_stdout_closed(within: Duration) -> bool {
     let stdout = io::stdout();
     let mut closed = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
@@ -297,16 +300,13 @@ fn is_stdout_closed(within: Duration) -> bool {
 
 /// A check must give its exit status even if nobody reads all of its output.
 fn ignore_broken_pipe(printed: io::Result<()>) -> io::Result<()> {
-    printed.or_else(|error| {
-        if error.kind() == io::ErrorKind::BrokenPipe {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    match printed {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
 }
 
-/// The collector has another working folder.
+/// Paths are made absolute because the collector has a different working folder.
 fn absolute(path: &str) -> io::Result<PathBuf> {
     std::path::absolute(path)
 }

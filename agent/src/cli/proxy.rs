@@ -1,3 +1,5 @@
+//! `sandtrail proxy`: runs a recording reverse proxy in front of a model API.
+
 use std::net::SocketAddr;
 
 use anyhow::Result;
@@ -7,6 +9,8 @@ use url::Url;
 
 use super::GlobalArgs;
 use crate::http::{self, GuardOptions};
+
+const FIRST_PROXY_PORT: u16 = 9200;
 
 #[derive(Args)]
 pub struct ProxyArgs {
@@ -45,13 +49,11 @@ enum CaptureMode {
 
 impl CaptureArgs {
     pub fn wanted(&self) -> Capture {
-        self.capture.map_or(Capture::Nothing, |mode| {
-            if matches!(mode, CaptureMode::Text) {
-                Capture::Text
-            } else {
-                Capture::Hashes
-            }
-        })
+        match self.capture {
+            None => Capture::Nothing,
+            Some(CaptureMode::Text) => Capture::Text,
+            Some(CaptureMode::Hashes) => Capture::Hashes,
+        }
     }
 }
 
@@ -60,11 +62,9 @@ impl ProxyArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         use crate::proxy::{self, shared::Reporters};
 
-        let (guard, ending) = (
-            http::Guard::new(&self.guard)?,
-            crate::supervise::Termination::hold()?,
-        );
-        let listener = guard.bind_or_first_free(self.listen, 9200)?;
+        let guard = http::Guard::new(&self.guard)?;
+        let ending = crate::supervise::Termination::hold()?;
+        let listener = guard.bind_or_first_free(self.listen, FIRST_PROXY_PORT)?;
         let url = format!("http://{}", listener.local_addr()?);
         let reporters = Reporters::new(
             self.sandbox,

@@ -1,3 +1,5 @@
+//! `sandtrail report`: writes a one-page report of a trail.
+
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
@@ -40,7 +42,8 @@ impl ReportArgs {
             .map_or(!is_named_markdown, |format| format == ReportFormat::Html);
         ensure!(
             !is_html || self.output.is_some() || !std::io::stdout().is_terminal(),
-            "give it a file, as in `sandtrail report -o report.html`; or use --format markdown"
+            "an HTML report needs a file, as in `sandtrail report -o report.html`; \
+             or use --format markdown"
         );
         let report = report::Report::of(
             &mut global.catalog().find(self.sandbox.as_deref())?,

@@ -1,3 +1,5 @@
+//! `sandtrail run`: turns its options into a plan, and records a command.
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -88,7 +90,7 @@ impl RunArgs {
             require_kernel: self.require_kernel,
             ring_bytes: self.ring_size,
             verbose: global.verbose,
-            // Whoever names the agent's log knows better.
+            // A log that the user names replaces the guess for its format.
             guess: Guess::for_command(&self.command, home)
                 .filter(|guess| self.logs.iter().all(|it| it.format.name != guess.format)),
             logs: self.logs,
@@ -97,7 +99,8 @@ impl RunArgs {
         };
         ensure!(
             serde_json::to_vec(&plan)?.len() + 64 <= LINE_MAX,
-            "the config's rules and the baseline are over 256 KiB together; join some of their lines with wildcards"
+            "the config's rules and the baseline are over 256 KiB together; \
+             join some of their lines with wildcards"
         );
         let outputs = Outputs {
             follow: self.follow,

@@ -1,3 +1,5 @@
+//! `sandtrail sandboxes`: lists the trails.
+
 use anyhow::Result;
 use jiff::tz::TimeZone;
 
@@ -8,7 +10,8 @@ use crate::view::table::table;
 use crate::view::text::{duration, number};
 
 pub fn execute(global: &GlobalArgs) -> Result<()> {
-    let (catalog, mut printer) = (global.catalog(), global.printer());
+    let catalog = global.catalog();
+    let mut printer = global.printer();
     let list = |path: &std::path::PathBuf| {
         Listing::of(path)
             .inspect_err(|error| log::warn!("{error:#}"))

@@ -1,3 +1,5 @@
+//! `sandtrail status`: asks the daemon how it is doing.
+
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -12,23 +14,22 @@ use crate::view::text::{bytes, count, duration, inert, number};
 
 /// Exits with 1 unless the daemon is ready, which is more than being alive.
 pub fn execute(global: &GlobalArgs) -> Result<u8> {
-    let (socket, mut printer) = (
-        DaemonPaths::of(global.data_dir.as_deref()).control,
-        global.printer(),
-    );
+    let socket = DaemonPaths::of(global.data_dir.as_deref()).control;
+    let mut printer = global.printer();
     let status = match control::call_daemon(&socket, &Request::Status) {
         Ok((_, Reply::Status(status))) => status,
         other => {
             let reason = match other {
                 Ok((_, Reply::Failed(reason))) => reason,
                 Err(error) if error.kind() != std::io::ErrorKind::TimedOut => {
+                    let command = match &global.data_dir {
+                        Some(folder) => format!("daemon --data-dir {}", folder.display()),
+                        None => "daemon".into(),
+                    };
                     format!(
                         "no daemon is listening at {}; start one with {}",
                         socket.display(),
-                        host::with_sudo(&global.data_dir.as_ref().map_or(
-                            "daemon".into(),
-                            |it| format!("daemon --data-dir {}", it.display())
-                        ))
+                        host::with_sudo(&command)
                     )
                 }
                 _ => format!("the daemon at {} does not answer", socket.display()),
@@ -75,12 +76,9 @@ fn describe(status: &Status) -> Vec<String> {
             .exporter_lag
             .map(|lag| format!("  export     {} behind", count(lag, "event"))),
     );
-    lines.extend(
-        status
-            .missing
-            .is_empty()
-            .then(|| "  coverage   every probe is loaded".into()),
-    );
+    if status.missing.is_empty() {
+        lines.push("  coverage   every probe is loaded".into());
+    }
     lines.extend(
         status
             .missing

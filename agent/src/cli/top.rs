@@ -1,3 +1,5 @@
+//! `sandtrail top`: shows a live table of sandboxes.
+
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
@@ -17,17 +19,18 @@ impl TopArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         // Each live trail takes three descriptors.
         crate::sandbox::host::raise_descriptor_limit();
-        let (mut board, mut printer) = (Board::new(global.catalog()), global.printer());
+        let mut board = Board::new(global.catalog());
+        let mut printer = global.printer();
         if !self.once && !global.json && io::stdout().is_terminal() && io::stdin().is_terminal() {
             return top::show(board);
         }
         board.measure_once();
-        match global.json {
-            true => board
-                .rows
-                .iter()
-                .try_for_each(|row| printer.object(&row.json()))?,
-            false => printer.lines(board.table())?,
+        if global.json {
+            for row in &board.rows {
+                printer.object(&row.json())?;
+            }
+        } else {
+            printer.lines(board.table())?;
         }
         Ok(())
     }

@@ -1,3 +1,5 @@
+//! `sandtrail watch`: prints events as they are stored.
+
 use std::collections::HashSet;
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -15,8 +17,7 @@ use crate::view::{Filter, Printer};
 
 /// How often the data folder is looked at for new trails.
 const RESCAN_INTERVAL: Duration = Duration::from_millis(100);
-/// To `--wait`, a sandbox that began this shortly before the watch counts as new: the two were
-/// started together.
+/// For `--wait`, a sandbox that started this shortly before the watch still counts as new.
 const START_TOLERANCE: Duration = Duration::from_millis(500);
 
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -32,7 +33,7 @@ pub struct WatchArgs {
     filter: Filter,
 }
 
-/// What one look at a trail found.
+/// The result of reading a trail once.
 enum WatchProgress {
     More,
     CaughtUp,
@@ -45,7 +46,8 @@ impl WatchArgs {
         exit_on_signal()?;
         // Each live trail takes three descriptors.
         crate::sandbox::host::raise_descriptor_limit();
-        let (catalog, mut printer) = (global.catalog(), global.printer());
+        let catalog = global.catalog();
+        let mut printer = global.printer();
         match &self.sandbox {
             Some(name) if self.wait => match self.await_sandbox(&catalog, name) {
                 Some(reader) => self.watch_one(reader, &mut printer),
@@ -56,7 +58,8 @@ impl WatchArgs {
                 self.skip_to_end(&mut reader)?;
                 if reader.cursor > 0 && !reader.is_unfinished() {
                     log::info!(
-                        "{name} has ended; `sandtrail events` shows what it did, and --wait waits for its next run"
+                        "{name} has ended; `sandtrail events` shows what it did, \
+                         and --wait waits for its next run"
                     );
                 }
                 self.watch_one(reader, &mut printer)
@@ -100,37 +103,20 @@ impl WatchArgs {
 
     fn watch_all(&self, catalog: &Catalog, printer: &mut Printer) -> Result<()> {
         printer.with_sandbox = true;
-        let (mut known, mut readers) = (HashSet::<PathBuf>::new(), Vec::new());
+        let mut known = HashSet::<PathBuf>::new();
+        let mut readers = Vec::new();
         let mut scanned: Option<Instant> = None;
         loop {
             if scanned.is_none_or(|scanned| scanned.elapsed() >= RESCAN_INTERVAL) {
-                for path in catalog
-                    .trails()
-                    .into_iter()
-                    .rev()
-                    .filter(|path| known.insert(path.clone()))
-                {
-                    let Ok(mut reader) =
-                        Reader::open(&path).inspect_err(|error| log::warn!("{error:#}"))
-                    else {
+                for path in catalog.trails().into_iter().rev() {
+                    if !known.insert(path.clone()) {
                         continue;
-                    };
-                    match (scanned, self.filter.since) {
-                        (None, None) if !reader.is_unfinished() => continue,
-                        (None, None) if !reader.is_live() && reader.about.identity.is_none() => {
-                            continue;
-                        }
-                        (None, None) => self.skip_to_end(&mut reader)?,
-                        (None, Some(_)) if !reader.is_unfinished() => {
-                            // One at a time, so that a long history needs few descriptors.
-                            while matches!(self.advance(&mut reader, printer)?, WatchProgress::More)
-                                && pause(Duration::ZERO)
-                            {}
-                            continue;
-                        }
-                        _ => {}
                     }
-                    readers.push(reader);
+                    match Reader::open(&path) {
+                        Ok(reader) if scanned.is_some() => readers.push(reader),
+                        Ok(reader) => readers.extend(self.start_existing(reader, printer)?),
+                        Err(error) => log::warn!("{error:#}"),
+                    }
                 }
                 if scanned.is_none() && readers.is_empty() && std::io::stdout().is_terminal() {
                     log::info!("no sandbox is running; waiting for one");
@@ -154,6 +140,26 @@ impl WatchArgs {
                 return Ok(());
             }
         }
+    }
+
+    /// Prepares a trail that existed before the watch. Returns it if it is worth following.
+    fn start_existing(&self, mut reader: Reader, printer: &mut Printer) -> Result<Option<Reader>> {
+        if !reader.is_unfinished() {
+            if self.filter.since.is_some() {
+                // Replay finished trails one at a time, so that a long history needs few
+                // descriptors.
+                while matches!(self.advance(&mut reader, printer)?, WatchProgress::More)
+                    && pause(Duration::ZERO)
+                {}
+            }
+            return Ok(None);
+        }
+        let can_grow = reader.is_live() || reader.about.identity.is_some();
+        if !can_grow && self.filter.since.is_none() {
+            return Ok(None);
+        }
+        self.skip_to_end(&mut reader)?;
+        Ok(Some(reader))
     }
 
     /// Leaves the last event to be read if it is the stop, so that the watch sees it.
@@ -198,7 +204,7 @@ impl WatchArgs {
         })
     }
 
-    /// With a moment to spare for events that are still on their way.
+    /// Allows a moment for events that have not been stored yet.
     fn is_past_until(&self) -> bool {
         self.filter
             .until

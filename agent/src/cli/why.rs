@@ -1,3 +1,5 @@
+//! `sandtrail why`: explains which tool call caused an event.
+
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
@@ -26,11 +28,9 @@ pub struct WhyArgs {
 
 impl WhyArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
-        let (catalog, mut printer, wanted) = (
-            global.catalog(),
-            global.printer(),
-            Wanted::parse(&self.wanted),
-        );
+        let catalog = global.catalog();
+        let mut printer = global.printer();
+        let wanted = Wanted::parse(&self.wanted);
         let answers = match &self.sandbox {
             Some(sandbox) => vec![Answer::find(&mut catalog.find(Some(sandbox))?, &wanted)?],
             None => {
@@ -62,7 +62,7 @@ impl WhyArgs {
         }
         if answers.iter().any(|answer| answer.dropped > 0) {
             log::warn!(
-                "only the latest {} events of each sandbox are told of",
+                "only the latest {} events of each sandbox are explained",
                 number(MATCHES_MAX as u64)
             );
         }
@@ -88,8 +88,10 @@ impl WhyArgs {
             groups.len().saturating_sub(EXPLANATIONS_SHOWN)
         };
         for (index, (answer, group)) in groups.iter().skip(hidden).enumerate() {
-            let space = (index > 0).then(String::new);
-            printer.lines(space.into_iter().chain(answer.tell(group, printer.width())))?;
+            if index > 0 {
+                printer.lines([String::new()])?;
+            }
+            printer.lines(answer.tell(group, printer.width()))?;
         }
         if hidden > 0 {
             log::info!(
