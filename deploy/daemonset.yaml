@@ -1,4 +1,5 @@
-# Records every pod on each node. Build the image from the Containerfile beside this, and push it to your registry.
+# Records every pod on each node.
+# Build the image from the Containerfile beside this, and push it to your registry.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -11,7 +12,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: sandtrail}
     spec:
-      # To name the processes of other pods.
+      # The daemon needs the host's pids to identify the processes of other pods.
       hostPID: true
       automountServiceAccountToken: false
       containers:
@@ -23,9 +24,11 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              # The first three load the probes. The others read pods' processes and agents' logs.
+              # BPF, PERFMON and NET_ADMIN load the probes.
+              # SYS_PTRACE and DAC_OVERRIDE read pods' processes and agents' logs.
               add: [BPF, PERFMON, NET_ADMIN, SYS_PTRACE, DAC_OVERRIDE]
-            # Some runtimes' default profiles allow bpf() only with CAP_SYS_ADMIN, and AppArmor's hides others' processes.
+            # Some runtimes' default seccomp profiles allow bpf() only with CAP_SYS_ADMIN.
+            # The default AppArmor profile hides other pods' processes.
             seccompProfile: {type: Unconfined}
             appArmorProfile: {type: Unconfined}
           readinessProbe:

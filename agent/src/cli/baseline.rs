@@ -14,10 +14,10 @@ use crate::view::text::count;
 
 #[derive(Args)]
 pub struct BaselineArgs {
-    /// The runs to learn from: names, ids or their starts, or trail files [default: the newest
-    /// sandbox]
+    /// The sandboxes to learn from. Each is a name, an id or a prefix of one, or the path of a
+    /// trail file [default: the newest sandbox]
     sandboxes: Vec<String>,
-    /// Write it to this file [default: stdout]
+    /// Write the result to this file [default: stdout]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 }

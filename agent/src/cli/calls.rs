@@ -10,9 +10,10 @@ use crate::view::calls::{gather, is_call};
 
 #[derive(Args)]
 pub struct CallsArgs {
-    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    /// The sandbox's name, its id or a prefix of the id, or the path of a trail file [default: the
+    /// newest sandbox]
     sandbox: Option<String>,
-    /// Only this call, with nothing left out
+    /// Show only the call with this id, in full detail
     call: Option<String>,
 }
 

@@ -11,30 +11,33 @@ use crate::source::logs::LogSpec;
 
 #[derive(Args)]
 pub struct DaemonArgs {
-    /// Record each cgroup that matches, from the cgroup v2 root, as a sandbox named by its last
-    /// component
+    /// Record each cgroup that matches this glob as a sandbox. The path starts at the cgroup v2
+    /// root, and its last component names the sandbox
     #[arg(long = "cgroup", value_name = "GLOB")]
     cgroups: Vec<String>,
-    /// Find containers through this Docker or Podman socket [default: the usual ones]
+    /// Find containers through this Docker or Podman socket [default: their standard system
+    /// sockets, and DOCKER_HOST]
     #[arg(long = "runtime-socket", value_name = "PATH", value_parser = super::absolute)]
     runtime_sockets: Vec<PathBuf>,
-    /// Record containers that have any of these labels [default: OpenShell's, and
-    /// sandtrail.record=true]
+    /// Record containers that have this label. You can repeat this option [default: OpenShell's
+    /// labels, and sandtrail.record=true]
     #[arg(long = "label", value_name = "KEY[=VALUE]")]
     labels: Vec<String>,
-    /// Record Kubernetes pods, named from the node's log folder
+    /// Record Kubernetes pods. Their names are read from the node's container log folder, which is
+    /// /var/log/containers unless you give DIR
     #[arg(long, value_name = "DIR", num_args = 0..=1, default_missing_value = "/var/log/containers", value_parser = super::absolute)]
     kubernetes_logs: Option<PathBuf>,
-    /// Follow these logs, and give each record to the sandbox that it names
+    /// Follow these logs, and add each record to the trail of the sandbox that it names
     #[arg(long = "log", value_name = "FORMAT:GLOB")]
     logs: Vec<LogSpec>,
-    /// Send events there as they settle; see `export --help`. Can be repeated
+    /// Also send events to this destination, which has the form of `export --to`. You can repeat
+    /// this option
     #[arg(long = "export", value_name = "KIND=TARGET")]
     exports: Vec<crate::export::Target>,
-    /// Raise a finding for whatever a sandbox does that this baseline does not have
+    /// Raise a finding for any activity that is not in this baseline file
     #[arg(long, value_name = "FILE", value_parser = super::absolute)]
     baseline: Option<PathBuf>,
-    /// Whether to record from the kernel [default: auto]
+    /// Choose whether to use the kernel probes [default: auto]
     #[arg(long, value_enum)]
     probes: Option<ProbeMode>,
     /// Refuse to start if the probes cannot be loaded

@@ -13,12 +13,13 @@ use crate::view::findings::{FOUND, doubts, fail_in_doubt};
 
 #[derive(Args)]
 pub struct DiffArgs {
-    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    /// The sandbox's name, its id or a prefix of the id, or the path of a trail file [default: the
+    /// newest sandbox]
     sandbox: Option<String>,
-    /// The file that `sandtrail baseline` wrote
+    /// Compare with this file, which `sandtrail baseline` wrote
     #[arg(long, value_name = "FILE")]
     baseline: PathBuf,
-    /// List everything, not only the first ten of each sort
+    /// List every difference. By default, only the first ten of each kind are listed
     #[arg(long)]
     all: bool,
 }

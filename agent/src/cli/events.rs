@@ -12,7 +12,8 @@ use crate::view::text::{count, number};
 
 #[derive(Args)]
 pub struct EventsArgs {
-    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    /// The sandbox's name, its id or a prefix of the id, or the path of a trail file [default: the
+    /// newest sandbox]
     sandbox: Option<String>,
     #[command(flatten)]
     filter: Filter,

@@ -15,18 +15,33 @@ use crate::view::text::{count, number};
 
 #[derive(Args)]
 pub struct ExportArgs {
-    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    /// The sandbox's name, its id or a prefix of the id, or the path of a trail file [default: the
+    /// newest sandbox]
     sandbox: Option<String>,
-    /// otlp=URL, ocsf=FILE (added to; or -), hec=URL, syslog=tcp://HOST:PORT (or tls://) or
-    /// webhook=URL. Options follow commas: types=file+net.connect, severity=low, all, ca_file=PATH,
-    /// secret_file=PATH, secret_env=NAME; and for otlp, protocol=grpc and
-    /// signals=logs+traces+metrics
-    #[arg(long, value_name = "KIND=TARGET")]
+    /// Send the events to this destination
+    ///
+    /// The destination is one of these:
+    ///   otlp=URL                 an OpenTelemetry receiver
+    ///   ocsf=FILE                a file to append OCSF events to, or - for stdout
+    ///   hec=URL                  a Splunk HTTP Event Collector
+    ///   syslog=tcp://HOST:PORT   a syslog server (use tls:// for TLS)
+    ///   webhook=URL              a webhook
+    ///
+    /// You can add options after it, separated by commas:
+    ///   types=file+net.connect   send only these types of event
+    ///   severity=low             send only events of at least this severity
+    ///   all                      send routine events too
+    ///   ca_file=PATH             trust the certificates in this file
+    ///   secret_file=PATH         read the token or secret from this file
+    ///   secret_env=NAME          read the token or secret from this variable
+    ///   protocol=grpc            use gRPC instead of HTTP (otlp only)
+    ///   signals=logs+traces      choose from logs, traces and metrics (otlp only)
+    #[arg(long, value_name = "KIND=TARGET", verbatim_doc_comment)]
     to: Target,
-    /// Go on from where an earlier export or run to the same target stopped
+    /// Continue from where an earlier export or run to the same destination stopped
     #[arg(long)]
     resume: bool,
-    /// Routine events too
+    /// Also send routine events, such as reads of system files
     #[arg(long)]
     all: bool,
 }

@@ -9,13 +9,15 @@ use crate::view::findings::Verdict;
 
 #[derive(Args)]
 pub struct FindingsArgs {
-    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    /// The sandbox's name, its id or a prefix of the id, or the path of a trail file [default: the
+    /// newest sandbox]
     sandbox: Option<String>,
-    /// Exit with 3 if there is a finding this severe; with 4 if there is none, but one could have
-    /// gone unseen
+    /// Exit with status 3 if there is a finding of at least this severity. Exit with status 4 if
+    /// there is none, but the recording is incomplete
     #[arg(long, value_enum, value_name = "SEVERITY")]
     fail_on: Option<Severity>,
-    /// Apply today's rules and config, in place of showing what was raised at the time
+    /// Apply the current rules and config to the trail, instead of showing the findings that were
+    /// raised during recording
     #[arg(long)]
     rerun: bool,
 }

@@ -18,7 +18,7 @@ use crate::view::text::command_line;
 
 #[derive(Args)]
 pub struct HookArgs {
-    /// Print what to add to Claude Code's settings.json
+    /// Print the hook settings to add to Claude Code's settings.json
     #[arg(long)]
     pub print_settings: bool,
 }

@@ -18,14 +18,16 @@ use crate::view::text::{bytes, count, inert, number};
 
 #[derive(Args)]
 pub struct ImportArgs {
-    /// Put everything into the trail of this name [default: the sandbox that each record names,
-    /// else the first file's name]
+    /// Put all records into one trail with this name [default: the sandbox that each record names,
+    /// or else the name of the first file]
     #[arg(long, value_parser = super::run::parse_name)]
     name: Option<String>,
-    /// claude-code, codex, openshell, darkshell or sandtrail [default: detected]
+    /// Read the logs in this format: claude-code, codex, openshell, darkshell or sandtrail
+    /// [default: detected from each file]
     #[arg(long, value_parser = Format::named)]
     format: Option<Format>,
-    /// Logs, or folders to look for them in; - is stdin, as is giving none
+    /// The log files to import, or folders to search for them. If you give - or nothing, stdin is
+    /// read
     #[arg(value_name = "FILE")]
     paths: Vec<PathBuf>,
 }

@@ -19,21 +19,23 @@ const FIRST_BRIDGE_PORT: u16 = 9100;
 
 #[derive(Args)]
 pub struct McpArgs {
-    /// What to call the server [default: what it calls itself]
+    /// Use this name for the server [default: the name that the server reports]
     #[arg(long, value_parser = super::run::parse_name)]
     name: Option<String>,
-    /// Serve it over HTTP at /mcp, in place of stdio [default: the first free port from 9100, on
-    /// loopback]
+    /// Serve over HTTP at the path /mcp, instead of over stdio [default: the first free loopback
+    /// port from 9100]
     #[arg(long, value_name = "ADDR", value_parser = http::parse_address)]
     listen: Option<Option<SocketAddr>>,
-    /// With --listen: file its calls and its processes under this sandbox, and end when that does
+    /// Record the server's calls and processes as part of this sandbox, and exit when the sandbox
+    /// ends. This needs --listen
     #[arg(long, requires = "listen", value_parser = super::run::parse_name)]
     sandbox: Option<String>,
-    /// Allow the tools that match, and no others; can be repeated. With --listen, none is allowed
-    /// otherwise
+    /// Allow only the tools that match this glob. You can repeat this option. With --listen, all
+    /// tools are denied unless you allow them
     #[arg(long, value_name = "GLOB")]
     allow: Vec<String>,
-    /// Deny the tools that match, whatever --allow says; can be repeated
+    /// Deny the tools that match this glob, even if --allow matches them. You can repeat this
+    /// option
     #[arg(long, value_name = "GLOB")]
     deny: Vec<String>,
     #[command(flatten)]

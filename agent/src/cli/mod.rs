@@ -43,10 +43,11 @@ use crate::supervise::OWN_FAILURE;
 use crate::trail::{Catalog, ensure_no_trail};
 use crate::view::Printer;
 
-/// A flight recorder for AI-agent sandboxes: every process, file and connection, with the tool call
-/// that caused it.
+/// A flight recorder for AI-agent sandboxes. It records every process, file and connection,
+/// together with the tool call that caused it.
 #[derive(Parser)]
 #[command(name = "sandtrail", version)]
+#[command(after_help = examples(&["run -- claude", "calls", "why src/main.rs"]))]
 struct Cli {
     #[command(subcommand)]
     command: CliCommand,
@@ -57,16 +58,17 @@ struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Options for every command")]
 struct GlobalArgs {
-    /// Keep trails and sockets here, not in /var/lib/sandtrail or ~/.local/state/sandtrail
+    /// Keep trails and sockets in this folder [default: /var/lib/sandtrail for root, otherwise
+    /// ~/.local/state/sandtrail]
     #[arg(long, global = true, env = "SANDTRAIL_DATA_DIR", value_name = "DIR", value_parser = absolute)]
     data_dir: Option<PathBuf>,
-    /// Read this config, not /etc/sandtrail/config.toml
+    /// Read the config from this file [default: /etc/sandtrail/config.toml]
     #[arg(long, global = true, env = "SANDTRAIL_CONFIG", value_name = "FILE", value_parser = absolute)]
     config: Option<PathBuf>,
-    /// Print one JSON object a line, and nothing else on stdout
+    /// Print only JSON on stdout, with one object on each line
     #[arg(long, global = true)]
     json: bool,
-    /// Print diagnostics on stderr, the probes' own included
+    /// Print diagnostic messages on stderr, including those from the kernel probes
     #[arg(long, short, global = true)]
     verbose: bool,
     /// The findings settings of the config file.
@@ -76,66 +78,118 @@ struct GlobalArgs {
 
 #[derive(Subcommand)]
 enum CliCommand {
-    /// Record a command
+    /// Run a command and record what it does
     #[command(override_usage = "sandtrail run [OPTIONS] -- <COMMAND>...")]
-    #[command(after_help = "Example:\n  sandtrail run --name fix-login -- claude")]
+    #[command(after_help = examples(&[
+        "run --name fix-login -- claude",
+        "run --inference --fail-on high -- codex exec 'fix the tests'",
+    ]))]
     Run(run::RunArgs),
-    /// Record many sandboxes: containers, pods or cgroups
+    /// Record containers, pods or cgroups as they start
+    ///
+    /// The options add to what the config file selects.
+    #[command(after_help = examples(&["daemon --label team=agents", "daemon --cgroup 'agents/*'"]))]
     Daemon(daemon::DaemonArgs),
-    /// Stand in front of a stdio MCP server, or serve it over HTTP, and report its tool calls
+    /// Run a stdio MCP server and record its tool calls
+    ///
+    /// Use this in place of the server's command in your MCP client's config. With --listen, the
+    /// server is offered over HTTP instead.
     #[command(override_usage = "sandtrail mcp [OPTIONS] -- <SERVER>...")]
-    #[command(
-        after_help = "Example, as the command in a client's config:\n  sandtrail mcp -- mcp-server-git"
-    )]
+    #[command(after_help = examples(&[
+        "mcp -- mcp-server-git",
+        "mcp --listen --allow 'git_*' -- mcp-server-git",
+    ]))]
     Mcp(mcp::McpArgs),
-    /// Stand in front of a model API, and report its requests and tool calls
+    /// Forward requests to a model API and record them
+    #[command(after_help = examples(&["proxy --upstream https://api.anthropic.com"]))]
     Proxy(proxy::ProxyArgs),
-    /// Take one tool call from an agent's hook, on stdin
+    /// Record one tool call that an agent's hook passes on stdin
+    #[command(after_help = examples(&["hook --print-settings"]))]
     Hook(hook::HookArgs),
-    /// Make a trail from existing logs
+    /// Create trails from existing logs
+    #[command(after_help = examples(&[
+        "import ~/.claude/projects",
+        "import --name fix-login --format codex rollout.jsonl",
+    ]))]
     Import(import::ImportArgs),
     /// Show events as they happen
+    #[command(after_help = examples(&["watch", "watch fix-login --wait --type net"]))]
     Watch(watch::WatchArgs),
-    /// Show sandboxes, their open calls, rates, findings and losses, live
+    /// Show a live table of sandboxes and their activity
+    #[command(after_help = examples(&["top", "top --once"]))]
     Top(top::TopArgs),
-    /// Show stored events, with their latest causes
+    /// Show recorded events and the tool calls that caused them
+    #[command(after_help = examples(&["events", "events fix-login --type file,net.connect"]))]
     Events(events::EventsArgs),
-    /// Show tool calls, each with what it ran, changed, read and contacted
+    /// Show each tool call and what it ran, changed, read and contacted
+    #[command(after_help = examples(&["calls", "calls fix-login mcp-3"]))]
     Calls(calls::CallsArgs),
-    /// Say which call touched a file, contacted a host or started a process, and how sure that is
+    /// Explain which tool call touched a file, contacted a host or started a process
+    #[command(after_help = examples(&["why src/main.rs", "why pypi.org:443 --sandbox fix-login"]))]
     Why(why::WhyArgs),
-    /// Show what deserves a look
+    /// Show suspicious activity that the rules have found
+    #[command(after_help = examples(&["findings", "findings fix-login --fail-on high"]))]
     Findings(findings::FindingsArgs),
-    /// Write one page that says what a sandbox changed, where it connected, and what it should not
-    /// have done
+    /// Write a one-page report of a sandbox's changes, connections and findings
+    #[command(after_help = examples(&[
+        "report -o report.html",
+        "report fix-login --format markdown",
+    ]))]
     Report(report::ReportArgs),
-    /// Learn what a workload usually does, into a file to review and commit
+    /// Write a baseline, which lists what a workload usually does
+    ///
+    /// Review the file, then pass it to `diff`, `run` or `daemon` with --baseline.
+    #[command(after_help = examples(&["baseline monday tuesday -o baseline.toml"]))]
     Baseline(baseline::BaselineArgs),
-    /// Show what a sandbox did that its baseline does not have; exit with 3 if anything
+    /// Show what a sandbox did that is not in a baseline
+    ///
+    /// The exit status is 3 if there is any such activity. It is 4 if there is none, but the
+    /// recording is incomplete.
+    #[command(after_help = examples(&["diff fix-login --baseline baseline.toml"]))]
     Diff(diff::DiffArgs),
-    /// Send a stored trail to an OpenTelemetry receiver, a SIEM, a webhook or a file
-    #[command(
-        after_help = "Example:\n  sandtrail export fix-login --to otlp=http://127.0.0.1:4318"
-    )]
+    /// Send a trail to an OpenTelemetry receiver, a SIEM, a webhook or a file
+    #[command(after_help = examples(&[
+        "export fix-login --to otlp=http://127.0.0.1:4318",
+        "export --to ocsf=events.jsonl,types=file+net.connect",
+    ]))]
     Export(export::ExportArgs),
-    /// List what has been recorded
-    #[command(aliases = ["list", "ls"])]
+    /// List the sandboxes that have been recorded
+    #[command(aliases = ["list", "ls"], after_help = examples(&["sandboxes"]))]
     Sandboxes,
-    /// Say whether the daemon is ready, and how it is doing
+    /// Show whether the daemon is ready, and the health of its parts
+    ///
+    /// The exit status is 1 unless the daemon is ready.
+    #[command(after_help = examples(&["status", "status --json"]))]
     Status,
-    /// Say what this host can observe, and how to get the rest
+    /// Check what can be recorded on this host, and show how to fix what is missing
+    #[command(after_help = examples(&["doctor"]))]
     Doctor,
-    /// Load every probe, and report the kernel's answer
+    /// Check that the kernel accepts each probe, without recording anything
+    #[command(after_help = examples(&["load"]))]
     Load,
     /// Print the JSON Schema of events
+    #[command(after_help = examples(&["schema > event.schema.json"]))]
     Schema,
     /// Print a completion script for a shell
-    Completions { shell: Shell },
+    #[command(after_help = examples(&["completions fish | source"]))]
+    Completions {
+        /// The shell that the script is for
+        shell: Shell,
+    },
     /// Write the man pages into a folder
     #[command(hide = true)]
     Man { folder: PathBuf },
     #[command(hide = true)]
     Collect(collect::CollectArgs),
+}
+
+/// The end of a command's help, from the arguments of each example.
+fn examples(examples: &[&str]) -> String {
+    let mut text = String::from("Examples:");
+    for arguments in examples {
+        text += &format!("\n  sandtrail {arguments}");
+    }
+    text
 }
 
 /// Runs the command line of this process.

@@ -14,14 +14,14 @@ const FIRST_PROXY_PORT: u16 = 9200;
 
 #[derive(Args)]
 pub struct ProxyArgs {
-    /// The model API's base URL
+    /// Forward requests to the model API at this base URL
     #[arg(long, value_name = "URL", value_parser = http::parse_upstream)]
     upstream: Url,
-    /// Where to listen [default: the first free port from 9200, on loopback]
+    /// Listen at this address [default: the first free loopback port from 9200]
     #[arg(long, value_name = "ADDR", value_parser = http::parse_address)]
     listen: Option<SocketAddr>,
-    /// File every request under this sandbox [default: the one that the kernel saw connect, or the
-    /// NAME in a path that starts with /sandbox/NAME]
+    /// Record every request as part of this sandbox. By default, a request belongs to the sandbox
+    /// that made the connection, or to NAME if its path starts with /sandbox/NAME
     #[arg(long, value_parser = super::run::parse_name)]
     sandbox: Option<String>,
     #[command(flatten)]
@@ -32,17 +32,17 @@ pub struct ProxyArgs {
 
 #[derive(Args)]
 pub struct CaptureArgs {
-    /// Store prompts and replies, which are otherwise left out
+    /// Also store prompts and replies. By default they are not stored
     #[arg(long, value_enum, value_name = "WHAT", num_args = 0..=1, default_missing_value = "text")]
     capture: Option<CaptureMode>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum CaptureMode {
-    /// With secrets masked, and up to 64 KiB of each
+    /// Store up to 64 KiB of each, with secrets masked
     #[value(alias = "full")]
     Text,
-    /// Only their SHA-256
+    /// Store only the SHA-256 hash of each
     #[value(alias = "hash")]
     Hashes,
 }

@@ -11,19 +11,20 @@ use crate::view::report;
 
 #[derive(Args)]
 pub struct ReportArgs {
-    /// A name, an id or its start, or a trail file [default: the newest sandbox]
+    /// The sandbox's name, its id or a prefix of the id, or the path of a trail file [default: the
+    /// newest sandbox]
     sandbox: Option<String>,
-    /// Write it to this file [default: stdout]
+    /// Write the result to this file [default: stdout]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// [default: markdown for a FILE that ends in .md, and otherwise html]
+    /// Write the report in this format [default: markdown if FILE ends in .md, otherwise html]
     #[arg(long, value_enum)]
     format: Option<ReportFormat>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum ReportFormat {
-    /// One page that needs nothing else
+    /// A self-contained web page
     Html,
     /// A summary for a pull request
     #[value(alias = "md")]

@@ -19,56 +19,60 @@ use crate::supervise::program_name;
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// What to call the sandbox [default: the program's name]
+    /// Use this name for the sandbox [default: the program's name]
     #[arg(long, value_parser = parse_name)]
     name: Option<String>,
     /// Print events on stderr as they happen
     #[arg(long)]
     follow: bool,
-    /// Write events to this file, as JSON lines
+    /// Also write events to this file, with one JSON object on each line
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Leave a copy of the trail in this file
+    /// Save a copy of the trail to this file when the run ends
     #[arg(long, value_name = "FILE")]
     trail: Option<PathBuf>,
-    /// Send events there as they settle; see `export --help`. Can be repeated
+    /// Also send events to this destination, which has the form of `export --to`. You can repeat
+    /// this option
     #[arg(long = "export", value_name = "KIND=TARGET")]
     exports: Vec<crate::export::Target>,
-    /// Print, write and export routine events too
+    /// Include routine events, such as reads of system files, in --follow, --output and --export
     #[arg(long)]
     all: bool,
-    /// If the command succeeds, exit with 3 if there is a finding this severe; with 4 if one could
-    /// have gone unseen
+    /// Exit with status 3 if there is a finding of at least this severity, or with 4 if the
+    /// recording is incomplete. A command that fails keeps its own status
     #[arg(long, value_enum, value_name = "SEVERITY")]
     fail_on: Option<Severity>,
-    /// Raise a finding for whatever it does that this baseline does not have
+    /// Raise a finding for any activity that is not in this baseline file
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
-    /// Keep recording until the last descendant has ended
+    /// Keep recording after the command exits, until all the processes that it started have ended
     #[arg(long)]
     wait: bool,
-    /// Exit with 125, before the command starts, if the probes cannot be loaded
+    /// If the kernel probes cannot be loaded, exit with status 125 and do not start the command
     #[arg(long)]
     require_kernel: bool,
-    /// Read what is added to these logs during the run; can be repeated
+    /// Also record what is appended to these logs during the run. You can repeat this option
     #[arg(long = "log", value_name = "FORMAT:GLOB")]
     logs: Vec<LogSpec>,
-    /// Route model requests through a proxy, to record them and the tool calls in their replies
+    /// Send the agent's model requests through a proxy, which records them and the tool calls in
+    /// their replies
     #[arg(long)]
     inference: bool,
-    /// Where that proxy sends them [default: where the agent's variables say]
+    /// Have the proxy forward requests to this base URL [default: taken from the agent's
+    /// environment variables]
     #[arg(long, value_name = "URL", value_parser = crate::http::parse_upstream)]
     upstream: Option<url::Url>,
-    /// Where it listens, for an agent whose base URL is in a config file
+    /// Have the proxy listen at this address. Use this if the agent reads its base URL from a
+    /// config file
     #[arg(long, value_name = "ADDR", requires = "upstream", value_parser = crate::http::parse_address)]
     listen: Option<std::net::SocketAddr>,
     #[command(flatten)]
     capture: CaptureArgs,
-    /// Whether to record from the kernel, asking sudo if need be
+    /// Choose whether to use the kernel probes. Loading them may ask for sudo
     #[arg(long, value_enum, default_value_t = ProbeMode::Auto)]
     probes: ProbeMode,
-    /// The size of the kernel's buffer for events: a power of two from 4K to 1G. A daemon uses its
-    /// own
+    /// Set the size of the kernel's event buffer, as a power of two from 4K to 1G. This is ignored
+    /// when a daemon records the run
     #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = parse_ring_size)]
     ring_size: u32,
     /// The command and its arguments

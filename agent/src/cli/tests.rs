@@ -228,3 +228,19 @@ fn the_manual_links_to_files_and_names_tests_that_are_there() {
         None
     );
 }
+
+#[test]
+fn every_command_has_examples_that_parse() {
+    let cli = super::Cli::command();
+    for command in cli.get_subcommands().filter(|it| !it.is_hide_set()) {
+        let name = command.get_name();
+        let help = command.get_after_help().expect(name);
+        for example in help.to_string().lines().skip(1) {
+            let line = example.split(['>', '|']).next().unwrap();
+            let parsed = cli
+                .clone()
+                .try_get_matches_from(shlex::split(line).unwrap());
+            assert_eq!(parsed.expect(example).subcommand_name(), Some(name));
+        }
+    }
+}

@@ -10,7 +10,7 @@ use crate::view::top::{self, Board};
 
 #[derive(Args)]
 pub struct TopArgs {
-    /// Print one table and end, as it does when the output is no terminal
+    /// Print the table once and exit. This is the default when stdout is not a terminal
     #[arg(long)]
     once: bool,
 }

@@ -24,9 +24,10 @@ static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Args)]
 pub struct WatchArgs {
-    /// A name, an id or its start, or a trail file [default: all sandboxes]
+    /// The sandbox's name, its id or a prefix of the id, or the path of a trail file [default: all
+    /// sandboxes]
     sandbox: Option<String>,
-    /// Wait for a sandbox of this name to run, and show it from its start
+    /// Wait for a sandbox with this name to start, and show its events from the beginning
     #[arg(long, requires = "sandbox")]
     wait: bool,
     #[command(flatten)]

@@ -14,14 +14,14 @@ const EXPLANATIONS_SHOWN: usize = 5;
 
 #[derive(Args)]
 pub struct WhyArgs {
-    /// A file or program (a relative path fits at any depth), a host or address with or without its
-    /// port, or a pid
+    /// The file, program, host, address or process id to explain. A relative path matches in any
+    /// folder. A host or address may include a port
     #[arg(value_name = "PATH|HOST|PID", value_parser = NonEmptyStringValueParser::new())]
     wanted: String,
-    /// Look only in this sandbox [default: all of them]
+    /// Search only this sandbox [default: all sandboxes]
     #[arg(long, value_name = "S")]
     sandbox: Option<String>,
-    /// Tell every group, not only the latest five
+    /// Show every explanation. By default, only the five most recent are shown
     #[arg(long)]
     all: bool,
 }
