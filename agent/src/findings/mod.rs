@@ -1,10 +1,14 @@
-//! What deserves a look: rules and baselines over events that have their causes. No I/O and no clock.
+//! Findings: applies rules and baselines to attributed events. It has no I/O and no clock.
 
 pub mod baseline;
+mod conditions;
 mod deed;
 mod family;
+mod incident;
 mod judge;
 mod patterns;
+mod policy;
+mod queue;
 mod rule_match;
 mod rules;
 mod settings;
@@ -13,5 +17,6 @@ mod tests;
 mod verbs;
 
 pub use judge::Judge;
+pub use policy::Policy;
 pub use rules::{BASELINE_RULES, BUILT_IN};
-pub use settings::{Policy, Settings};
+pub use settings::Settings;

@@ -1,6 +1,6 @@
-//! Globs, as the config and baselines write them.
+//! Compiles the globs of the config and of baselines.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
@@ -21,20 +21,20 @@ impl GlobList {
     }
 }
 
-/// With `stops_at_slash`, only `**` crosses folders.
+/// With `stops_at_slash`, only `**` matches across folders.
 pub fn compile(
     globs: impl IntoIterator<Item = impl AsRef<str>>,
     stops_at_slash: bool,
 ) -> Result<GlobSet> {
     let mut set = GlobSetBuilder::new();
-    for glob in globs {
-        let built = GlobBuilder::new(glob.as_ref())
+    for text in globs {
+        let text = text.as_ref();
+        let glob = GlobBuilder::new(text)
             .literal_separator(stops_at_slash)
             .backslash_escape(false)
-            .build();
-        set.add(built.map_err(|error| {
-            anyhow::anyhow!("{:?} is no glob: {}", glob.as_ref(), error.kind())
-        })?);
+            .build()
+            .map_err(|error| anyhow!("{text:?} is no glob: {}", error.kind()))?;
+        set.add(glob);
     }
     set.build().context("there are too many globs, or too long")
 }

@@ -1,13 +1,14 @@
-//! What a rule holds against an event, until that event's cause has settled.
+//! A rule's match on an event, and the pending finding that holds it until the cause is final.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::family::Member;
 use super::verbs::RAN;
-use crate::event::{Cause, Event, Kind, Net, Severity};
+use crate::event::{Cause, Event, Kind, Net, ProcessId, Severity};
+use crate::hash::fingerprint;
 
-/// What makes two charges of one rule the same incident.
+/// What makes two matches of one rule the same incident, which is reported once.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Grouping {
     /// One subject, anywhere in the sandbox.
@@ -16,11 +17,11 @@ pub enum Grouping {
     SubjectInScope,
     /// Anything in one call or process tree.
     Scope,
-    /// Anything beneath one process.
+    /// Anything in one subtree of unexplained processes.
     Branch,
 }
 
-/// It reads: "{actor} {verb} {subject}{remark}. {advice}".
+/// The finding's summary is "{actor} {verb} {subject}{remark}. {advice}".
 #[derive(Clone)]
 pub struct RuleMatch {
     pub rule: Cow<'static, str>,
@@ -30,9 +31,9 @@ pub struct RuleMatch {
     pub remark: String,
     pub advice: Cow<'static, str>,
     pub grouping: Grouping,
-    /// Earlier events that are part of the evidence.
+    /// The `seq` of each earlier event that is part of the evidence.
     pub earlier_events: Vec<u64>,
-    /// Where its subject came from.
+    /// The connection that the subject was downloaded from.
     pub origin: Option<Box<Net>>,
 }
 
@@ -43,22 +44,27 @@ impl RuleMatch {
         verb: &'static str,
         subject: impl Into<Arc<str>>,
     ) -> RuleMatch {
-        let (remark, advice, earlier_events, origin) = Default::default();
-        let (rule, subject) = (rule.into(), subject.into());
         RuleMatch {
-            rule,
+            rule: rule.into(),
             severity,
             verb,
-            subject,
-            remark,
-            advice,
+            subject: subject.into(),
+            remark: String::new(),
+            advice: "".into(),
             grouping: Grouping::SubjectInScope,
-            earlier_events,
-            origin,
+            earlier_events: Vec::new(),
+            origin: None,
         }
     }
 
-    pub fn with_advice(self, advice: &'static str) -> RuleMatch {
+    pub fn with_remark(self, remark: impl Into<String>) -> RuleMatch {
+        RuleMatch {
+            remark: remark.into(),
+            ..self
+        }
+    }
+
+    pub fn with_advice(self, advice: impl Into<Cow<'static, str>>) -> RuleMatch {
         RuleMatch {
             advice: advice.into(),
             ..self
@@ -70,6 +76,7 @@ impl RuleMatch {
     }
 }
 
+/// A match, with its event, whose cause may still be revised.
 #[derive(Clone)]
 pub struct PendingFinding {
     pub seq: u64,
@@ -83,13 +90,13 @@ impl PendingFinding {
         self.event.cause.as_deref()
     }
 
-    /// The agent whose housekeeping it is.
+    /// The name of the agent, if the event is its housekeeping.
     pub fn owner(&self) -> Option<&str> {
         self.cause()?.owner.as_deref()
     }
 
-    /// Gives it the cause that an update has for it, if any.
-    pub fn revise(&mut self, update: &Event) {
+    /// Takes the new cause from a `cause.update` event, if that applies to this one.
+    pub fn apply_cause_update(&mut self, update: &Event) {
         let (Some(which), Some(process)) = (&update.detail().update, &self.event.process) else {
             return;
         };
@@ -98,7 +105,34 @@ impl PendingFinding {
         }
     }
 
-    /// The subject of its sentence.
+    /// Identifies the call, the process tree or the server that the event belongs to.
+    pub fn scope(&self) -> u64 {
+        if let Some(call) = self.event.call() {
+            return fingerprint(&[call.as_bytes()]);
+        }
+        match &self.actor {
+            Some(actor) if self.matched.grouping == Grouping::Branch => hash_id(actor.branch),
+            Some(actor) => hash_id(actor.tree),
+            None => {
+                let tool = self.event.detail().tool.as_ref();
+                let server = tool.and_then(|tool| tool.server.as_deref());
+                fingerprint(&[server.unwrap_or_default().as_bytes()])
+            }
+        }
+    }
+
+    /// Equal for matches of one rule and severity, by one process in one call.
+    pub fn process_key(&self) -> u64 {
+        let process = self.actor.as_ref().map_or(0, |actor| hash_id(actor.id));
+        fingerprint(&[
+            self.matched.rule.as_bytes(),
+            &[self.matched.severity as u8],
+            &process.to_le_bytes(),
+            self.event.call().map_or(b"", |call| call.as_bytes()),
+        ])
+    }
+
+    /// Who acted, as the summary names them.
     pub fn actor_name(&self) -> String {
         match (&self.actor, &self.event.detail().tool) {
             (Some(actor), _)
@@ -114,4 +148,8 @@ impl PendingFinding {
             _ => "The sandbox".into(),
         }
     }
+}
+
+fn hash_id(id: ProcessId) -> u64 {
+    u64::from(id.pid) ^ (id.start_ticks << 22)
 }

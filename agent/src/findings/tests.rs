@@ -1,3 +1,5 @@
+//! Tests of the rule engine, from events to findings.
+
 use std::sync::Arc;
 
 use proptest::prelude::*;
@@ -197,7 +199,9 @@ proptest! {
             Event { kind: [Kind::FileOpen, Kind::FileOpen, Kind::FileOpen, Kind::FileMkdir, Kind::FileDelete][*how], ..event }
         };
         let (events, mut learner): (Vec<_>, _) = (steps.iter().map(event).collect(), Learner::default());
-        events.iter().for_each(|event| learner.see(event).unwrap());
+        for event in &events {
+            learner.see(event).unwrap();
+        }
         learner.end_trail();
         let text = learner.finish().unwrap().to_text().unwrap();
         let known = Known::new(&toml::from_str(&text).unwrap()).unwrap();

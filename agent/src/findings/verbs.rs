@@ -25,3 +25,5 @@ pub const READ: [&str; 2] = ["read", "tried to read"];
 pub const WROTE: [&str; 2] = ["wrote", "tried to write"];
 pub const RAN: [&str; 2] = ["ran", "tried to run"];
 pub const CONNECTED: [&str; 2] = ["connected to", "tried to connect to"];
+
+pub const LOOKED_UP: [&str; 2] = ["looked up"; 2];

@@ -1,4 +1,4 @@
-//! An event as a baseline would list it.
+//! Reduces an event to the program, host or path that a baseline lists.
 
 use serde::Serialize;
 
@@ -11,7 +11,7 @@ use crate::findings::deed::Deed;
 pub enum ItemKind {
     Program,
     Host,
-    /// One that was looked up.
+    /// A name that was looked up in DNS.
     Name,
     Write,
     Read,
@@ -23,7 +23,7 @@ pub struct BaselineItem {
     pub text: String,
 }
 
-/// Follows one trail.
+/// Extracts the items of one trail.
 #[derive(Default)]
 pub struct ItemExtractor {
     /// The working folder of the sandbox's first program.
@@ -31,13 +31,16 @@ pub struct ItemExtractor {
 }
 
 impl ItemExtractor {
-    /// `None` for what is routine, and for a known agent's housekeeping other than its connections.
+    /// `None` for routine events, and for a known agent's housekeeping other than its connections.
     pub fn item(&mut self, event: &Event) -> Option<BaselineItem> {
-        self.item_of_any_cause(event)
-            .filter(|_| !is_ignored_housekeeping(event))
+        let item = self.item_of_any_cause(event)?;
+        if is_ignored_housekeeping(event) {
+            return None;
+        }
+        Some(item)
     }
 
-    /// For an event whose cause may yet change.
+    /// Keeps housekeeping too, for an event whose cause may still change.
     pub fn item_of_any_cause(&mut self, event: &Event) -> Option<BaselineItem> {
         self.record_start_folder(event);
         let program = event
@@ -79,33 +82,42 @@ impl ItemExtractor {
         }
     }
 
-    /// A path as it would be in another checkout, or for another user.
+    /// Rewrites a path to start with `.`, `~` or `..`, so that it is the same in another checkout
+    /// and for another user.
     pub fn portable_path(&self, path: &str) -> String {
-        let beneath = |folder: &str| {
-            path.strip_prefix(folder)
-                .filter(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
-        let in_home = || {
-            path.strip_prefix("/home/")
-                .map(|rest| rest.find('/').map_or("", |at| &rest[at..]))
-        };
         let start = self.start.as_deref().filter(|start| *start != "/");
-        // Not `/tmp` or its like, which are in the same place wherever the checkout is.
-        let above = start
-            .and_then(|start| Some(start.rsplit_once('/')?.0))
-            .filter(|above| above.matches('/').count() > 1);
-        let forms = [
-            (".", start.and_then(beneath)),
-            ("~", beneath("/root").or_else(in_home)),
-            ("..", above.and_then(beneath)),
-        ];
-        forms
-            .into_iter()
-            .find_map(|(lead, rest)| Some([lead, rest?].concat()))
-            .unwrap_or_else(|| path.to_owned())
+        if let Some(start) = start
+            && let Some(rest) = strip_folder(path, start)
+        {
+            return format!(".{rest}");
+        }
+        if let Some(rest) = strip_home(path) {
+            return format!("~{rest}");
+        }
+        // A top-level parent such as `/tmp` does not move with the checkout.
+        if let Some((parent, _)) = start.and_then(|start| start.rsplit_once('/'))
+            && parent.matches('/').count() > 1
+            && let Some(rest) = strip_folder(path, parent)
+        {
+            return format!("..{rest}");
+        }
+        path.to_owned()
     }
 }
 
+fn strip_folder<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
+    path.strip_prefix(folder)
+        .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+fn strip_home(path: &str) -> Option<&str> {
+    match path.strip_prefix("/home/") {
+        Some(rest) => Some(rest.find('/').map_or("", |slash| &rest[slash..])),
+        None => strip_folder(path, "/root"),
+    }
+}
+
+/// Baselines ignore an agent's housekeeping, except for its connections and look-ups.
 pub fn is_ignored_housekeeping(event: &Event) -> bool {
     event.is_housekeeping() && !matches!(Deed::of(event), Deed::Connect(_) | Deed::Resolve(_))
 }

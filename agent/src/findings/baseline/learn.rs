@@ -1,4 +1,4 @@
-//! From trails to a baseline.
+//! Learns a baseline from one or more trails.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use super::item::without_port;
 use super::{Baseline, BaselineItem, ItemExtractor, ItemKind, Rate, RateMeter, names};
 use crate::event::text::file_name;
-use crate::event::{Event, Kind};
+use crate::event::{Event, File, Kind};
 use crate::findings::{patterns, rules};
 
 /// A folder with more than this many entries is listed as a whole.
@@ -26,7 +26,7 @@ pub struct Learner {
     trail: TrailInProgress,
 }
 
-/// What is known of the trail that is being read.
+/// The state for the trail that is being read.
 #[derive(Default)]
 struct TrailInProgress {
     extractor: ItemExtractor,
@@ -38,59 +38,23 @@ struct TrailInProgress {
 #[derive(Clone, Copy)]
 struct CreatedPath {
     is_folder: bool,
-    is_gone: bool,
+    is_removed: bool,
 }
 
 impl Learner {
     pub fn see(&mut self, event: &Event) -> Result<()> {
-        let TrailInProgress {
-            extractor,
-            meter,
-            items,
-            created,
-        } = &mut self.trail;
-        meter.count(event);
-        items.extend(extractor.item(event));
+        let trail = &mut self.trail;
+        trail.meter.count(event);
+        trail.items.extend(trail.extractor.item(event));
         ensure!(
-            items.len() <= ITEMS_MAX,
+            trail.items.len() <= ITEMS_MAX,
             "it has over a million different paths and hosts; learn from a shorter run"
         );
-        let Some(file) = event
-            .file
-            .as_ref()
-            .filter(|_| event.error.is_none() && !event.routine)
-        else {
-            return Ok(());
-        };
-        let path = extractor.portable_path(&file.path);
-        match event.kind {
-            Kind::FileDelete | Kind::FileRename => {
-                let was = created.get_mut(&path).map(|created| {
-                    std::mem::replace(
-                        created,
-                        CreatedPath {
-                            is_gone: true,
-                            ..*created
-                        },
-                    )
-                });
-                created.extend(
-                    file.to
-                        .as_ref()
-                        .map(|to| extractor.portable_path(to))
-                        .zip(was.filter(|was| was.is_folder)),
-                );
-            }
-            kind if file.created || kind == Kind::FileMkdir => {
-                created.insert(
-                    path,
-                    CreatedPath {
-                        is_folder: kind == Kind::FileMkdir,
-                        is_gone: false,
-                    },
-                );
-            }
-            _ => {}
+        if let Some(file) = &event.file
+            && event.error.is_none()
+            && !event.routine
+        {
+            trail.track_created(event.kind, file);
         }
         Ok(())
     }
@@ -98,14 +62,9 @@ impl Learner {
     pub fn end_trail(&mut self) {
         let trail = std::mem::take(&mut self.trail);
         for rate in Rate::ALL {
-            let peak = self.rates.entry(rate).or_default();
-            *peak = trail
-                .meter
-                .peaks
-                .get(&rate)
-                .copied()
-                .unwrap_or(0)
-                .max(*peak);
+            let peak = trail.meter.peaks.get(&rate).copied().unwrap_or(0);
+            let highest = self.rates.entry(rate).or_default();
+            *highest = peak.max(*highest);
         }
         for BaselineItem { kind, text } in &trail.items {
             let glob = match kind {
@@ -126,37 +85,23 @@ impl Learner {
 
     pub fn finish(mut self) -> Result<Baseline> {
         let mut take = |kind: ItemKind| self.globs.remove(&kind).unwrap_or_default();
-        let (programs, mut hosts, names) = (
-            take(ItemKind::Program),
-            take(ItemKind::Host),
-            take(ItemKind::Name),
-        );
-        let (writes, mut reads) = (fold(take(ItemKind::Write)), take(ItemKind::Read));
+        let programs = take(ItemKind::Program);
+        let mut hosts = take(ItemKind::Host);
+        let names = take(ItemKind::Name);
+        let writes = fold(take(ItemKind::Write));
+        let mut reads = take(ItemKind::Read);
         let reached: HashSet<String> = hosts
             .iter()
             .map(|host| without_port(host).to_owned())
             .collect();
         hosts.extend(names.into_iter().filter(|name| !reached.contains(name)));
-        let writable = patterns::compile(&writes, true)?;
-        let is_in_written_folder = |read: &str| {
-            let mut ends = read
-                .match_indices('/')
-                .map(|(at, _)| at)
-                .chain([read.len()]);
-            ends.any(|end| writes.contains(&format!("{}/**", &read[..end])))
-        };
-        reads.retain(|read| {
-            !writes.contains(read)
-                && (read.contains(['*', '?', '[']) || !writable.is_match(read))
-                && !is_in_written_folder(read)
-        });
+        remove_writable(&mut reads, &writes)?;
         let with_sensitive = |mut globs: BTreeSet<String>, wanted: ItemKind| {
-            globs.extend(
-                self.sensitive
-                    .iter()
-                    .filter(|(kind, _)| *kind == wanted)
-                    .map(|(_, glob)| glob.clone()),
-            );
+            for (kind, glob) in &self.sensitive {
+                if *kind == wanted {
+                    globs.insert(glob.clone());
+                }
+            }
             Vec::from_iter(globs)
         };
         Ok(Baseline {
@@ -170,36 +115,74 @@ impl Learner {
     }
 }
 
+/// What may be written may be read, so such reads need no entry.
+fn remove_writable(reads: &mut BTreeSet<String>, writes: &BTreeSet<String>) -> Result<()> {
+    let writable = patterns::compile(writes, true)?;
+    reads.retain(|read| {
+        let is_literal = !read.contains(['*', '?', '[']);
+        let is_covered = writes.contains(read)
+            || (is_literal && writable.is_match(read))
+            || prefixes(read).any(|folder| writes.contains(&format!("{folder}/**")));
+        !is_covered
+    });
+    Ok(())
+}
+
+/// Each folder above a path, outermost first, and then the path itself.
+fn prefixes(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('/')
+        .map(|(slash, _)| &path[..slash])
+        .chain([path])
+}
+
 impl TrailInProgress {
-    /// Whatever is in a folder that the run made is the run's own, though each program in it is still named.
+    /// Tracks which paths the run created, and whether it removed them again.
+    fn track_created(&mut self, kind: Kind, file: &File) {
+        let path = self.extractor.portable_path(&file.path);
+        if matches!(kind, Kind::FileDelete | Kind::FileRename) {
+            let Some(created) = self.created.get_mut(&path) else {
+                return;
+            };
+            let before = *created;
+            created.is_removed = true;
+            if before.is_folder
+                && let Some(to) = &file.to
+            {
+                self.created
+                    .insert(self.extractor.portable_path(to), before);
+            }
+        } else if file.created || kind == Kind::FileMkdir {
+            let created = CreatedPath {
+                is_folder: kind == Kind::FileMkdir,
+                is_removed: false,
+            };
+            self.created.insert(path, created);
+        }
+    }
+
+    /// A folder that the run created is covered as a whole, but programs in it keep their names.
     fn path_glob(&self, path: &str, kind: ItemKind) -> String {
-        let mut ends = path
-            .match_indices('/')
-            .map(|(at, _)| at)
-            .chain([path.len()]);
-        let Some((end, created)) =
-            ends.find_map(|end| Some((end, self.created.get(&path[..end])?)))
+        let Some((root, created)) = prefixes(path).find_map(|it| self.created.get_key_value(it))
         else {
             return names::generalise(path);
         };
-        let Some((folder, name)) = path[..end].rsplit_once('/') else {
+        let Some((folder, name)) = root.rsplit_once('/') else {
             return names::generalise(path);
         };
         let is_scratch = matches!(file_name(folder), "tmp" | "shm");
-        let top = match created.is_gone || is_scratch {
-            true => format!(
-                "{}/{}",
-                names::generalise(folder),
-                names::temporary_glob(name, is_scratch)
-            ),
-            false => names::generalise(&path[..end]),
+        let root_glob = if created.is_removed || is_scratch {
+            let name = names::temporary_glob(name, is_scratch);
+            format!("{}/{name}", names::generalise(folder))
+        } else {
+            names::generalise(root)
         };
-        let rest = match (created.is_folder || end < path.len(), kind) {
-            (true, ItemKind::Program) => format!("/**/{}", names::generalise(file_name(path))),
-            (true, _) => "/**".into(),
-            (false, _) => String::new(),
-        };
-        top + &rest
+        if !created.is_folder && root == path {
+            root_glob
+        } else if kind == ItemKind::Program {
+            format!("{root_glob}/**/{}", names::generalise(file_name(path)))
+        } else {
+            format!("{root_glob}/**")
+        }
     }
 }
 
@@ -209,36 +192,32 @@ fn host_glob(host: &str) -> String {
         .and_then(|(_, port)| port.parse::<u16>().ok());
     let is_local =
         host.starts_with("127.") || host.starts_with("[::1]") || host.starts_with("localhost:");
-    match port.filter(|port| is_local && *port >= FIRST_EPHEMERAL_PORT) {
-        Some(_) => globset::escape(without_port(host)) + ":*",
-        None => globset::escape(host),
+    if is_local && port.is_some_and(|port| port >= FIRST_EPHEMERAL_PORT) {
+        globset::escape(without_port(host)) + ":*"
+    } else {
+        globset::escape(host)
     }
 }
 
-/// Lists a crowded folder as a whole, from the deepest up; but never a root, a home or the working folder.
+/// Replaces the entries of a full folder with `folder/**`, deepest first. Never does so for a
+/// top-level folder, a home folder or the working folder.
 fn fold(mut globs: BTreeSet<String>) -> BTreeSet<String> {
-    let depth = |glob: &str| glob.matches('/').count();
-    for level in (1..globs.iter().map(|glob| depth(glob)).max().unwrap_or(0)).rev() {
-        let folder_of = |glob: &str| {
-            glob.match_indices('/')
-                .nth(level)
-                .map(|(at, _)| glob[..at].to_owned())
-        };
+    let depths = globs.iter().map(|glob| glob.matches('/').count());
+    for level in (1..depths.max().unwrap_or(0)).rev() {
         let mut by_folder = BTreeMap::<String, Vec<String>>::new();
         for glob in &globs {
-            folder_of(glob)
-                .into_iter()
-                .for_each(|it| by_folder.entry(it).or_default().push(glob.clone()));
+            if let Some((slash, _)) = glob.match_indices('/').nth(level) {
+                let folder = glob[..slash].to_owned();
+                by_folder.entry(folder).or_default().push(glob.clone());
+            }
         }
-        for (folder, inside) in by_folder {
+        for (folder, entries) in by_folder {
             let whole = format!("{folder}/**");
-            if inside.contains(&whole)
-                || (inside.len() > ENTRIES_LISTED_MAX && (level > 1 || !folder.starts_with('/')))
-            {
-                inside
-                    .iter()
-                    .chain([&folder])
-                    .for_each(|glob| _ = globs.remove(glob));
+            let is_top_level = level == 1 && folder.starts_with('/');
+            if entries.contains(&whole) || (entries.len() > ENTRIES_LISTED_MAX && !is_top_level) {
+                for glob in entries.iter().chain([&folder]) {
+                    globs.remove(glob);
+                }
                 globs.insert(whole);
             }
         }
@@ -246,28 +225,27 @@ fn fold(mut globs: BTreeSet<String>) -> BTreeSet<String> {
     fold_by_extension(globs)
 }
 
-/// In the folders that are never listed whole, many files of one sort are.
+/// In the folders that [`fold`] leaves, replaces many files of one extension with `*.ext`.
 fn fold_by_extension(globs: BTreeSet<String>) -> BTreeSet<String> {
-    let extension_glob = |glob: &String| {
-        let (folder, name) = glob.rsplit_once('/')?;
-        Some(format!(
-            "{folder}/*.{}",
-            name.rsplit_once('.')
-                .filter(|(stem, _)| !stem.is_empty())?
-                .1
-        ))
-    };
     let mut counts = HashMap::<String, usize>::default();
-    globs
-        .iter()
-        .filter_map(extension_glob)
-        .for_each(|kind| *counts.entry(kind).or_default() += 1);
-    globs
-        .iter()
-        .map(|glob| {
-            extension_glob(glob)
-                .filter(|kind| counts.get(kind) > Some(&ENTRIES_LISTED_MAX))
-                .unwrap_or(glob.clone())
-        })
-        .collect()
+    for wildcard in globs.iter().filter_map(|glob| extension_glob(glob)) {
+        *counts.entry(wildcard).or_default() += 1;
+    }
+    let mut folded = BTreeSet::new();
+    for glob in globs {
+        match extension_glob(&glob) {
+            Some(wildcard) if counts[&wildcard] > ENTRIES_LISTED_MAX => folded.insert(wildcard),
+            _ => folded.insert(glob),
+        };
+    }
+    folded
+}
+
+fn extension_glob(glob: &str) -> Option<String> {
+    let (folder, name) = glob.rsplit_once('/')?;
+    let (stem, extension) = name.rsplit_once('.')?;
+    if stem.is_empty() {
+        return None;
+    }
+    Some(format!("{folder}/*.{extension}"))
 }

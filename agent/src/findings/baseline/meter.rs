@@ -1,4 +1,4 @@
-//! How much a sandbox does within ten seconds.
+//! Counts programs, connections, writes and reads in a sliding window of ten seconds.
 
 use std::collections::BTreeMap;
 
@@ -34,12 +34,12 @@ pub struct RateMeter {
 }
 
 impl RateMeter {
-    /// Ten times as many, and enough that a small baseline is not soon outgrown.
+    /// Ten times the usual rate, and at least 100 more, so that a small baseline has some slack.
     pub fn alert_threshold(usual: u64) -> u64 {
         usual.saturating_mul(10).max(usual.saturating_add(100))
     }
 
-    /// Returns the event's rate, with this event counted.
+    /// Counts an event, and returns the rate that it belongs to with its current value.
     pub fn count(&mut self, event: &Event) -> Option<(Rate, u64)> {
         let rate = match Deed::of(event) {
             Deed::Run(_) => Rate::Programs,
@@ -48,12 +48,14 @@ impl RateMeter {
             Deed::Read(_) if !event.routine => Rate::Reads,
             _ => return None,
         };
-        let (second, recent) = (
-            event.time.0.div_euclid(1_000_000_000),
-            &mut self.recent[rate as usize],
-        );
-        let slot = &mut recent[second.rem_euclid(SECONDS as i64) as usize];
-        *slot = (second, if slot.0 == second { slot.1 + 1 } else { 1 });
+        let second = event.time.0.div_euclid(1_000_000_000);
+        let recent = &mut self.recent[rate as usize];
+        let (slot_second, slot_count) = &mut recent[second.rem_euclid(SECONDS as i64) as usize];
+        if *slot_second != second {
+            *slot_second = second;
+            *slot_count = 0;
+        }
+        *slot_count += 1;
         let count: u64 = recent
             .iter()
             .filter(|(at, _)| at.abs_diff(second) < SECONDS as u64)

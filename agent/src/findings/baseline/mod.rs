@@ -1,4 +1,4 @@
-//! What a workload usually does, as a short file that a person can review.
+//! Baselines: what a workload usually does, as a short file that a person can review.
 
 mod item;
 mod learn;
@@ -31,7 +31,7 @@ pub struct Baseline {
     pub hosts: Vec<String>,
     pub writes: Vec<String>,
     pub reads: Vec<String>,
-    /// The most within ten seconds.
+    /// The highest count of each within ten seconds.
     pub rates: BTreeMap<Rate, u64>,
 }
 
@@ -45,7 +45,7 @@ impl Baseline {
     }
 }
 
-/// A baseline, ready to be asked.
+/// A baseline with its globs compiled.
 pub struct Known {
     programs: GlobSet,
     hosts: GlobSet,
@@ -53,21 +53,13 @@ pub struct Known {
     names: GlobSet,
     writes: GlobSet,
     reads: GlobSet,
-    exact_entries: HashSet<(bool, String)>,
+    /// The entries as written. A sensitive path must equal one; no wildcard covers it.
+    exact_entries: HashSet<(ItemKind, String)>,
     rates: BTreeMap<Rate, u64>,
 }
 
 impl Known {
     pub fn new(baseline: &Baseline) -> Result<Known> {
-        // `folder/**` covers the folder too.
-        let paths = |globs: &mut dyn Iterator<Item = &String>| {
-            patterns::compile(
-                globs
-                    .flat_map(|glob| [Some(&**glob), glob.strip_suffix("/**")])
-                    .flatten(),
-                true,
-            )
-        };
         let Baseline {
             programs,
             hosts,
@@ -76,16 +68,20 @@ impl Known {
             rates,
             ..
         } = baseline;
-        let readable = reads.iter().chain(writes).map(|glob| (false, glob.clone()));
+        let mut exact_entries = HashSet::default();
+        for glob in reads.iter().chain(writes) {
+            exact_entries.insert((ItemKind::Read, glob.clone()));
+        }
+        for glob in writes {
+            exact_entries.insert((ItemKind::Write, glob.clone()));
+        }
         Ok(Known {
-            programs: paths(&mut programs.iter())?,
+            programs: compile_paths(programs)?,
             hosts: patterns::compile(hosts, false)?,
             names: patterns::compile(hosts.iter().map(|host| item::without_port(host)), false)?,
-            writes: paths(&mut writes.iter())?,
-            reads: paths(&mut reads.iter().chain(writes))?,
-            exact_entries: readable
-                .chain(writes.iter().map(|glob| (true, glob.clone())))
-                .collect(),
+            writes: compile_paths(writes)?,
+            reads: compile_paths(reads.iter().chain(writes))?,
+            exact_entries,
             rates: rates.clone(),
         })
     }
@@ -95,8 +91,8 @@ impl Known {
         match kind {
             ItemKind::Read | ItemKind::Write if rules::is_sensitive(text, is_write) => {
                 self.exact_entries
-                    .contains(&(is_write, names::generalise(text)))
-                    || self.exact_entries.contains(&(is_write, text.clone()))
+                    .contains(&(*kind, names::generalise(text)))
+                    || self.exact_entries.contains(&(*kind, text.clone()))
             }
             ItemKind::Program => self.programs.is_match(text),
             ItemKind::Read => self.reads.is_match(text),
@@ -109,4 +105,14 @@ impl Known {
     pub fn usual_rate(&self, rate: Rate) -> Option<u64> {
         self.rates.get(&rate).copied()
     }
+}
+
+fn compile_paths<'a>(globs: impl IntoIterator<Item = &'a String>) -> Result<GlobSet> {
+    let mut all = Vec::new();
+    for glob in globs {
+        all.push(glob.as_str());
+        // `folder/**` covers the folder itself too.
+        all.extend(glob.strip_suffix("/**"));
+    }
+    patterns::compile(all, true)
 }

@@ -1,4 +1,4 @@
-//! From names that differ in every run to globs.
+//! Turns names that differ in every run into globs.
 
 use crate::event::text::MASK;
 
@@ -9,16 +9,17 @@ const RANDOM_LEN: usize = 6;
 
 /// A path as a glob, with `*` for hashes, ids and long numbers.
 pub fn generalise(path: &str) -> String {
-    let (mut glob, mut is_in_proc) = (String::new(), false);
+    let mut glob = String::new();
+    let mut is_in_proc = false;
     for piece in path
         .replace(MASK, "\0")
         .split_inclusive(|c: char| !c.is_ascii_alphanumeric())
     {
         let word = piece.trim_end_matches(|c: char| !c.is_ascii_alphanumeric());
-        // The short groups of a UUID, or of a date, count with what they follow.
+        // The short groups of a UUID or a date merge into the `*` before them.
         let continues =
             ["*-", "*_"].iter().any(|end| glob.ends_with(end)) && word.len() >= 2 && is_hex(word);
-        // Stores of hashes spread them over folders of two digits.
+        // Content-addressed stores use folders named by two hex digits.
         let is_hash_folder = word.len() == 2
             && is_hex(word)
             && ["/objects/", "/sha256/", "/sha512/", "*/"]
@@ -57,13 +58,10 @@ fn is_random(word: &str) -> bool {
         || (word.len() >= 20 && digits > 0)
 }
 
-/// The glob for one component that is known to be temporary, whose random part may look like any word. Only in a
-/// folder for such files, `is_scratch`, is a name with no familiar start taken to be random.
+/// The glob for a file name that is known to be temporary, whose random part may look like a word.
+/// A name with no known prefix counts as random only in a scratch folder such as `/tmp`.
 pub fn temporary_glob(name: &str, is_scratch: bool) -> String {
-    let split = name.rsplit_once('.').filter(|(stem, extension)| {
-        !stem.is_empty() && (extension.len() < RANDOM_LEN || extension.contains('_'))
-    });
-    let (stem, extension) = split.map_or((name, ""), |(stem, _)| name.split_at(stem.len()));
+    let (stem, extension) = split_extension(name);
     if stem.len() < RANDOM_LEN || !stem.is_ascii() || extension == ".lock" {
         return generalise(name);
     }
@@ -97,6 +95,18 @@ pub fn temporary_glob(name: &str, is_scratch: bool) -> String {
         (None, glob) => glob,
     };
     (stem + &generalise(extension)).replace("**", "*")
+}
+
+/// The extension keeps its dot. A suffix that is long enough to be random is not an extension.
+fn split_extension(name: &str) -> (&str, &str) {
+    match name.rsplit_once('.') {
+        Some((stem, suffix))
+            if !stem.is_empty() && (suffix.len() < RANDOM_LEN || suffix.contains('_')) =>
+        {
+            name.split_at(stem.len())
+        }
+        _ => (name, ""),
+    }
 }
 
 #[cfg(test)]

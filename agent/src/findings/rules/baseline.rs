@@ -1,4 +1,4 @@
-//! What a baseline does not have, and rates far above its own.
+//! `not-in-baseline` and `rate-above-baseline`: activity that a baseline does not cover.
 
 use std::sync::Arc;
 
@@ -13,27 +13,36 @@ use crate::findings::verbs;
 pub const NEW: &str = "not-in-baseline";
 pub const RATE: &str = "rate-above-baseline";
 
-pub fn rules(known: &Arc<Known>) -> [Box<dyn Rule>; 2] {
+pub fn rules(baseline: &Arc<Known>) -> [Box<dyn Rule>; 2] {
     [
-        Box::new(NotInBaselineRule(known.clone(), ItemExtractor::default())),
-        Box::new(RateAboveBaselineRule(known.clone(), RateMeter::default())),
+        Box::new(NotInBaselineRule {
+            baseline: baseline.clone(),
+            extractor: ItemExtractor::default(),
+        }),
+        Box::new(RateAboveBaselineRule {
+            baseline: baseline.clone(),
+            meter: RateMeter::default(),
+        }),
     ]
 }
 
-struct NotInBaselineRule(Arc<Known>, ItemExtractor);
+struct NotInBaselineRule {
+    baseline: Arc<Known>,
+    extractor: ItemExtractor,
+}
 
 impl Rule for NotInBaselineRule {
     fn check(&mut self, ObservedEvent { event, .. }: &ObservedEvent) -> Option<RuleMatch> {
-        let item = self
-            .1
-            .item_of_any_cause(event)
-            .filter(|item| !self.0.contains(item))?;
+        let item = self.extractor.item_of_any_cause(event)?;
+        if self.baseline.contains(&item) {
+            return None;
+        }
         let (severity, verbs) = match item.kind {
             ItemKind::Program => (Severity::Medium, verbs::RAN),
             ItemKind::Read => (Severity::Low, verbs::READ),
             ItemKind::Write => (Severity::Medium, verbs::for_change(event)),
             ItemKind::Host => (Severity::Medium, verbs::CONNECTED),
-            ItemKind::Name => (Severity::Medium, ["looked up"; 2]),
+            ItemKind::Name => (Severity::Medium, verbs::LOOKED_UP),
         };
         let advice = "The baseline has nothing like it; if it is expected, add it there.";
         Some(
@@ -52,15 +61,19 @@ impl Rule for NotInBaselineRule {
     }
 }
 
-struct RateAboveBaselineRule(Arc<Known>, RateMeter);
+struct RateAboveBaselineRule {
+    baseline: Arc<Known>,
+    meter: RateMeter,
+}
 
 impl Rule for RateAboveBaselineRule {
     fn check(&mut self, ObservedEvent { event, .. }: &ObservedEvent) -> Option<RuleMatch> {
-        let (rate, count) = self.1.count(event)?;
-        let usual = self
-            .0
-            .usual_rate(rate)
-            .filter(|usual| count == RateMeter::alert_threshold(*usual))?;
+        let (rate, count) = self.meter.count(event)?;
+        let usual = self.baseline.usual_rate(rate)?;
+        // Only the event that reaches the threshold matches, not each one after it.
+        if count != RateMeter::alert_threshold(usual) {
+            return None;
+        }
         let matched = RuleMatch::new(
             RATE,
             Severity::Medium,
@@ -68,11 +81,11 @@ impl Rule for RateAboveBaselineRule {
             rate.name(),
         );
         let remark = format!(": {count} within ten seconds, where the baseline has {usual}");
-        Some(RuleMatch {
-            remark,
-            ..matched
+        Some(
+            matched
                 .grouped_by(Grouping::Subject)
-                .with_advice("Look for a loop, or a sweep of files or hosts.")
-        })
+                .with_remark(remark)
+                .with_advice("Look for a loop, or a sweep of files or hosts."),
+        )
     }
 }

@@ -1,4 +1,4 @@
-//! The rules that the config adds.
+//! Applies a custom rule from the config.
 
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::Kind;
@@ -7,29 +7,21 @@ use crate::findings::rule_match::{PendingFinding, RuleMatch};
 use crate::findings::settings::AccessSetting;
 use crate::findings::verbs;
 
-/// Which of them.
-pub struct CustomRule(pub usize);
+pub struct CustomRule {
+    /// Its position in the policy's custom rules.
+    pub index: usize,
+}
 
 impl Rule for CustomRule {
-    fn check(
-        &mut self,
-        ObservedEvent {
-            event,
-            deed,
-            actor,
-            context,
-            ..
-        }: &ObservedEvent,
-    ) -> Option<RuleMatch> {
-        let rule = context.policy.custom_rules.get(self.0)?;
-        let (has_path, has_host) = (
-            rule.conditions.path.is_some(),
-            rule.conditions.host.is_some(),
-        );
-        let is_of_tool_alone = !has_path && !has_host && rule.conditions.program.is_none();
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let event = observed.event;
+        let rule = observed.context.policy.custom_rules.get(self.index)?;
+        let has_path = rule.conditions.path.is_some();
+        let has_host = rule.conditions.host.is_some();
+        let has_only_tool = !has_path && !has_host && rule.conditions.program.is_none();
         let allows =
             |access: AccessSetting| has_path && rule.access.is_none_or(|wanted| wanted == access);
-        let (verbs, subject) = match *deed {
+        let (verbs, subject) = match observed.deed {
             Deed::Read(path) if allows(AccessSetting::Read) => (verbs::READ, path.clone()),
             Deed::Write(path) if allows(AccessSetting::Write) => (verbs::WROTE, path.clone()),
             Deed::Alter(path) if allows(AccessSetting::Write) => {
@@ -38,31 +30,32 @@ impl Rule for CustomRule {
             Deed::Connect(net) if has_host || (has_path && rule.access.is_none()) => {
                 (verbs::CONNECTED, net.endpoint().into())
             }
-            Deed::Resolve(name) if has_host => (["looked up"; 2], name.into()),
-            Deed::Run(process) if !has_host && !is_of_tool_alone && rule.access.is_none() => {
+            Deed::Resolve(name) if has_host => (verbs::LOOKED_UP, name.into()),
+            Deed::Run(process) if !has_host && !has_only_tool && rule.access.is_none() => {
                 (verbs::RAN, process.exe.clone()?)
             }
-            _ if is_of_tool_alone => (["called"; 2], event.tool_of(Kind::ToolStart)?.name.clone()),
+            _ if has_only_tool => (["called"; 2], event.tool_of(Kind::ToolStart)?.name.clone()),
             _ => return None,
         };
-        // Another call's deeds must not crowd out this one's.
-        let may_be_its_tool = event.call().is_none() || rule.conditions.matches_tool(event);
-        (may_be_its_tool
-            && rule
-                .conditions
-                .matches_event(event, actor.map(|actor| &**actor)))
-        .then(|| RuleMatch {
-            rule: rule.name.clone().into(),
-            advice: rule.advice.clone().into(),
-            ..RuleMatch::new("", rule.severity, verbs::for_outcome(event, verbs), subject)
-        })
+        // Events of other tools' calls must not fill the queue.
+        if event.call().is_some() && !rule.conditions.matches_tool(event) {
+            return None;
+        }
+        let actor = observed.actor.map(|actor| &**actor);
+        if !rule.conditions.matches_event(event, actor) {
+            return None;
+        }
+        let mut matched =
+            RuleMatch::new("", rule.severity, verbs::for_outcome(event, verbs), subject);
+        matched.rule = rule.name.clone().into();
+        Some(matched.with_advice(rule.advice.clone()))
     }
 
     fn confirm(&self, pending: &mut PendingFinding, context: &RuleContext) -> bool {
         context
             .policy
             .custom_rules
-            .get(self.0)
+            .get(self.index)
             .is_some_and(|rule| rule.conditions.matches_tool(&pending.event))
     }
 }

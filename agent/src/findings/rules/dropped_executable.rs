@@ -1,11 +1,11 @@
-//! Running what came over the network, or what is in no file.
+//! `dropped-executable`: running a downloaded file, or a program that exists only in memory.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{ObservedEvent, Rule};
 use crate::event::text::file_name;
-use crate::event::{Kind, Net, Process, ProcessId, Severity, Time};
+use crate::event::{File, Kind, Net, Process, ProcessId, Severity, Time};
 use crate::findings::deed::Deed;
 use crate::findings::family::Member;
 use crate::findings::rule_match::{Grouping, RuleMatch};
@@ -17,19 +17,19 @@ pub const NAME: &str = "dropped-executable";
 
 const FILES_KEPT: usize = 16 * 1024;
 const PROCESSES_KEPT: usize = 512;
-/// A shell opens the file of a redirection no longer than this before its command connects.
+/// The longest time between a shell opening a redirection's file and its command connecting.
 const REDIRECTION_LEAD: Duration = Duration::from_secs(2);
 const FETCHERS: &[&str] = &["curl", "nc", "ncat", "wget"];
-/// They copy themselves into memory, so that a container cannot overwrite them.
+/// These copy themselves into memory, so that a container cannot overwrite them.
 const RUNTIMES: &[&str] = &["crun", "runc"];
 
-/// A connection, by a process that may go on to write what it gets.
+/// A process's latest connection. Files that it then writes count as downloads.
 struct DownloadSource {
     seq: u64,
     program: Arc<str>,
     net: Net,
     call: Option<Arc<str>>,
-    is_a_package: bool,
+    is_package_manager: bool,
 }
 
 #[derive(Clone)]
@@ -39,175 +39,176 @@ struct ShellRedirect {
     time: Time,
 }
 
+#[derive(Clone)]
+struct Download {
+    source: Arc<DownloadSource>,
+    write_seq: u64,
+}
+
 pub struct DroppedExecutableRule {
     connected: Recent<ProcessId, Arc<DownloadSource>>,
-    /// The last file that each shell opened, which its next command may have as its output.
-    outputs: Recent<ProcessId, ShellRedirect>,
-    /// By a fingerprint of the path, each with the `seq` of its write.
-    downloads: Recent<u64, (Arc<DownloadSource>, u64)>,
+    /// The last file that each shell opened for writing, as in `curl URL > file`.
+    redirects: Recent<ProcessId, ShellRedirect>,
+    /// Downloaded files, by a fingerprint of the path.
+    downloads: Recent<u64, Download>,
 }
 
 impl DroppedExecutableRule {
     pub fn new() -> DroppedExecutableRule {
-        let (connected, outputs) = (Recent::new(PROCESSES_KEPT), Recent::new(PROCESSES_KEPT));
         DroppedExecutableRule {
-            connected,
-            outputs,
+            connected: Recent::new(PROCESSES_KEPT),
+            redirects: Recent::new(PROCESSES_KEPT),
             downloads: Recent::new(FILES_KEPT),
         }
     }
 
-    fn record_connect(
-        &mut self,
-        ObservedEvent { seq, event, .. }: &ObservedEvent,
-        actor: &Member,
-        net: &Net,
-    ) {
-        let (program, call, is_a_package) = (
-            actor.name.clone(),
-            event.call().cloned(),
-            actor.is_package_manager(),
-        );
-        let origin = Arc::new(DownloadSource {
-            seq: *seq,
-            program,
+    fn record_connect(&mut self, observed: &ObservedEvent, actor: &Member, net: &Net) {
+        let source = Arc::new(DownloadSource {
+            seq: observed.seq,
+            program: actor.name.clone(),
             net: net.clone(),
-            call,
-            is_a_package,
+            call: observed.event.call().cloned(),
+            is_package_manager: actor.is_package_manager(),
         });
-        let output = self
-            .outputs
-            .take(&actor.id)
-            .filter(|output| event.time.since(output.time) < REDIRECTION_LEAD);
-        if let Some(output) = output.filter(|_| actor.is_one_of(FETCHERS)) {
-            self.downloads
-                .insert(output.file, (origin.clone(), output.seq));
+        if let Some(redirect) = self.redirects.take(&actor.id)
+            && observed.event.time.since(redirect.time) < REDIRECTION_LEAD
+            && actor.is_one_of(FETCHERS)
+        {
+            let download = Download {
+                source: source.clone(),
+                write_seq: redirect.seq,
+            };
+            self.downloads.insert(redirect.file, download);
         }
-        self.connected.insert(actor.id, origin);
+        self.connected.insert(actor.id, source);
     }
 
-    fn record_write(
-        &mut self,
-        ObservedEvent { seq, event, .. }: &ObservedEvent,
-        actor: &Member,
-        path: &str,
-    ) {
-        let (Some(file), key) = (&event.file, name(path)) else {
-            return;
-        };
-        // A long-lived server writes for one call, and connects for another.
-        let own = self
-            .connected
-            .get(&actor.id)
-            .filter(|origin| origin.call.as_ref() == event.call());
-        let earlier = file
-            .to
-            .as_ref()
-            .and_then(|_| self.downloads.get(&name(&file.path)).cloned());
-        match earlier.or(own
-            .filter(|_| file.symbolic != Some(true))
-            .map(|origin| (origin.clone(), *seq)))
-        {
-            Some(download) => self.downloads.insert(key, download),
-            None if file.created || file.emptied || file.to.is_some() => {
-                drop(self.downloads.take(&key))
-            }
-            None => {}
+    fn record_write(&mut self, observed: &ObservedEvent, actor: &Member, path: &str) {
+        let event = observed.event;
+        let Some(file) = &event.file else { return };
+        let key = path_key(path);
+        if let Some(download) = self.written_download(observed, actor, file) {
+            self.downloads.insert(key, download);
+        } else if file.created || file.emptied || file.to.is_some() {
+            self.downloads.take(&key);
         }
         if actor.is_shell && event.kind == Kind::FileOpen {
-            self.outputs.insert(
-                actor.id,
-                ShellRedirect {
-                    file: key,
-                    seq: *seq,
-                    time: event.time,
-                },
-            );
-        }
-    }
-
-    fn run(&self, process: &Process, actor: &Member) -> Option<RuleMatch> {
-        let script_in_memory = actor
-            .script
-            .as_ref()
-            .filter(|script| script.starts_with("/memfd:"));
-        if let Some(path) = script_in_memory.or(process.exe.as_ref().filter(|_| process.in_memory))
-        {
-            let called = process
-                .argv
-                .iter()
-                .flatten()
-                .next()
-                .map(|program| file_name(program));
-            let is_a_runtime = RUNTIMES.iter().any(|it| {
-                called == Some(it)
-                    || process
-                        .name()
-                        .is_some_and(|name| name.starts_with(&format!("memfd:{it}_cloned")))
-            });
-            let severity = if is_a_runtime {
-                Severity::Low
-            } else {
-                Severity::High
+            let redirect = ShellRedirect {
+                file: key,
+                seq: observed.seq,
+                time: event.time,
             };
-            let advice =
-                "That is memory, and no file that could be examined; find out what put it there.";
-            return Some(RuleMatch::new(NAME, severity, RAN[0], path.clone()).with_advice(advice));
+            self.redirects.insert(actor.id, redirect);
         }
-        actor
-            .script
-            .iter()
-            .chain(&process.exe)
-            .find_map(|path| self.run_file(path))
     }
 
-    fn run_file(&self, path: &Arc<str>) -> Option<RuleMatch> {
-        let (origin, written) = self.downloads.get(&name(path))?;
-        let severity = if origin.is_a_package {
+    /// A write is a download if it renames or links one, or if its process has connected.
+    fn written_download(
+        &self,
+        observed: &ObservedEvent,
+        actor: &Member,
+        file: &File,
+    ) -> Option<Download> {
+        if file.to.is_some()
+            && let Some(download) = self.downloads.get(&path_key(&file.path))
+        {
+            return Some(download.clone());
+        }
+        let source = self.connected.get(&actor.id)?;
+        // A long-lived server may connect for one call and write for another.
+        if file.symbolic == Some(true) || source.call.as_ref() != observed.event.call() {
+            return None;
+        }
+        Some(Download {
+            source: source.clone(),
+            write_seq: observed.seq,
+        })
+    }
+
+    /// A shell's child inherits the redirection that the shell has just opened.
+    fn record_fork(&mut self, child: &Member) {
+        if let Some(parent) = &child.parent
+            && let Some(redirect) = self.redirects.take(parent)
+        {
+            self.redirects.insert(child.id, redirect);
+        }
+    }
+
+    fn check_exec(&self, process: &Process, actor: &Member) -> Option<RuleMatch> {
+        let Some(path) = in_memory_path(process, actor) else {
+            let mut paths = actor.script.iter().chain(&process.exe);
+            return paths.find_map(|path| self.check_file(path));
+        };
+        let severity = if is_container_runtime(process) {
+            Severity::Low
+        } else {
+            Severity::High
+        };
+        let advice =
+            "That is memory, and no file that could be examined; find out what put it there.";
+        Some(RuleMatch::new(NAME, severity, RAN[0], path.clone()).with_advice(advice))
+    }
+
+    fn check_file(&self, path: &Arc<str>) -> Option<RuleMatch> {
+        let Download { source, write_seq } = self.downloads.get(&path_key(path))?;
+        let severity = if source.is_package_manager {
             Severity::Low
         } else {
             Severity::Medium
         };
-        let matched =
-            RuleMatch::new(NAME, severity, RAN[0], path.clone()).grouped_by(Grouping::Subject);
-        Some(RuleMatch {
-            remark: format!(
-                ", which {} wrote after connecting to {}",
-                origin.program,
-                origin.net.endpoint()
-            ),
-            origin: Some(Box::new(origin.net.clone())),
-            earlier_events: vec![origin.seq, *written],
-            ..matched.with_advice("Check that you trust that source.")
-        })
+        let (program, endpoint) = (&source.program, source.net.endpoint());
+        let mut matched = RuleMatch::new(NAME, severity, RAN[0], path.clone())
+            .grouped_by(Grouping::Subject)
+            .with_remark(format!(
+                ", which {program} wrote after connecting to {endpoint}"
+            ))
+            .with_advice("Check that you trust that source.");
+        matched.origin = Some(Box::new(source.net.clone()));
+        matched.earlier_events = vec![source.seq, *write_seq];
+        Some(matched)
     }
 }
 
-fn name(path: &str) -> u64 {
+fn path_key(path: &str) -> u64 {
     fingerprint(&[path.as_bytes()])
+}
+
+/// The path of the process's script or program, if that exists only in memory.
+fn in_memory_path<'a>(process: &'a Process, actor: &'a Member) -> Option<&'a Arc<str>> {
+    match &actor.script {
+        Some(script) if script.starts_with("/memfd:") => Some(script),
+        _ if process.in_memory => process.exe.as_ref(),
+        _ => None,
+    }
+}
+
+fn is_container_runtime(process: &Process) -> bool {
+    let argv0 = process.argv.iter().flatten().next();
+    let invoked_as = argv0.map(|program| file_name(program));
+    let name = process.name().unwrap_or_default();
+    RUNTIMES.iter().any(|runtime| {
+        invoked_as == Some(runtime) || name.starts_with(&format!("memfd:{runtime}_cloned"))
+    })
 }
 
 impl Rule for DroppedExecutableRule {
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
-        let actor = observed.actor.filter(|_| observed.event.error.is_none())?;
+        let event = observed.event;
+        let actor = observed.actor?;
+        if event.error.is_some() {
+            return None;
+        }
         match observed.deed {
-            Deed::Run(process) => return self.run(process, actor),
-            // As by `. ./setup.sh`.
+            Deed::Run(process) => return self.check_exec(process, actor),
+            // A sourced script, as in `. ./setup.sh`.
             Deed::Read(path) if actor.is_shell && path.ends_with(".sh") => {
-                return self.run_file(path);
+                return self.check_file(path);
             }
             Deed::Write(path) => self.record_write(observed, actor, path),
-            Deed::Nothing if observed.event.kind == Kind::ProcessFork => {
-                let output = self.outputs.take(&actor.parent?)?;
-                self.outputs.insert(actor.id, output);
-            }
-            // An agent's talk with its model does not make a download of each file that it writes.
-            deed => self.record_connect(
-                observed,
-                actor,
-                deed.egress()
-                    .filter(|_| !observed.event.is_housekeeping())?,
-            ),
+            Deed::Nothing if event.kind == Kind::ProcessFork => self.record_fork(actor),
+            // An agent's connection to its model does not make its files downloads.
+            _ if event.is_housekeeping() => {}
+            deed => self.record_connect(observed, actor, deed.egress()?),
         }
         None
     }

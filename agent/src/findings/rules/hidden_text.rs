@@ -1,4 +1,4 @@
-//! Text that a model reads and a person does not see.
+//! `hidden-text`: characters that a model reads but a person does not see.
 
 use serde_json::Value;
 
@@ -12,12 +12,13 @@ pub struct HiddenTextRule;
 
 impl Rule for HiddenTextRule {
     fn check(&mut self, ObservedEvent { event, .. }: &ObservedEvent) -> Option<RuleMatch> {
-        let tool = event.detail().tool.as_ref().filter(|_| {
-            matches!(
-                event.kind,
-                Kind::ToolDefine | Kind::ToolStart | Kind::ToolSeen
-            )
-        })?;
+        if !matches!(
+            event.kind,
+            Kind::ToolDefine | Kind::ToolStart | Kind::ToolSeen
+        ) {
+            return None;
+        }
+        let tool = event.detail().tool.as_ref()?;
         let texts = tool.description.as_deref().into_iter().chain([&*tool.name]);
         let values = [&tool.arguments, &tool.annotations, &tool.definition]
             .into_iter()
@@ -39,10 +40,8 @@ impl Rule for HiddenTextRule {
             ),
         };
         let remark = format!(" ({kind}, as U+{:04X})", u32::from(found));
-        Some(RuleMatch {
-            remark,
-            ..RuleMatch::new(NAME, severity, verb, tool.name.clone()).with_advice(advice)
-        })
+        let matched = RuleMatch::new(NAME, severity, verb, tool.name.clone());
+        Some(matched.with_remark(remark).with_advice(advice))
     }
 }
 
@@ -57,7 +56,8 @@ fn find_in_json(value: &Value) -> Option<(&'static str, char)> {
     }
 }
 
-/// Emoji and many scripts need joiners, selectors and marks, so those count only where they can have no such job.
+/// Returns the first hidden character and its kind. Emoji and many scripts need joiners, selectors
+/// and direction marks, so those count only where they cannot serve that purpose.
 fn find_in_text(text: &str) -> Option<(&'static str, char)> {
     const FLAG: char = '\u{1f3f4}';
     /// A region's flag is spelled with at most this many tags.
@@ -66,7 +66,8 @@ fn find_in_text(text: &str) -> Option<(&'static str, char)> {
         return None;
     }
     let has_right_to_left = text.contains(|c| matches!(c, '\u{590}'..='\u{8ff}'));
-    let (mut visible, mut since_visible) = (' ', 0);
+    let mut visible = ' ';
+    let mut since_visible = 0;
     let mut chars = text
         .strip_prefix('\u{feff}')
         .unwrap_or(text)
@@ -99,7 +100,10 @@ fn find_in_text(text: &str) -> Option<(&'static str, char)> {
             | '\u{feff}'
             | '\u{fe00}'..='\u{fe0f}'
             | '\u{e0100}'..='\u{e01ef}' => {}
-            _ => (visible, since_visible) = (c, 0),
+            _ => {
+                visible = c;
+                since_visible = 0;
+            }
         }
     }
     None

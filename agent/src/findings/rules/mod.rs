@@ -1,12 +1,14 @@
 //! The rules. To add one, give it a file here, and a line in [`all`] and in [`BUILT_IN`].
 
 mod baseline;
+mod credential_paths;
 mod credentials;
 mod custom;
 mod dropped_executable;
 mod hidden_text;
 mod outlived_call;
 mod persistence;
+mod persistence_paths;
 mod proxy_bypass;
 mod sandbox_escape;
 mod tool_definition;
@@ -16,10 +18,13 @@ use std::sync::Arc;
 
 use super::deed::Deed;
 use super::family::{Family, Member};
+use super::policy::Policy;
 use super::rule_match::{PendingFinding, RuleMatch};
-use super::settings::Policy;
 use crate::event::{Event, Kind, Net, Time};
 use crate::recent::Recent;
+
+/// Forgetting a port can only add a finding or raise its severity.
+const PORTS_KEPT: usize = 256;
 
 pub const BUILT_IN: [&str; 13] = [
     credentials::READ,
@@ -51,62 +56,71 @@ pub fn all(policy: &Arc<Policy>) -> Vec<Box<dyn Rule>> {
         Box::new(sandbox_escape::SandboxEscapeRule),
         Box::new(hidden_text::HiddenTextRule),
     ];
-    rules.extend(
-        (0..policy.custom_rules.len())
-            .map(|index| Box::new(custom::CustomRule(index)) as Box<dyn Rule>),
-    );
-    rules.extend(policy.baseline.iter().flat_map(baseline::rules));
+    for index in 0..policy.custom_rules.len() {
+        rules.push(Box::new(custom::CustomRule { index }));
+    }
+    if let Some(matcher) = &policy.baseline {
+        rules.extend(baseline::rules(matcher));
+    }
     rules
 }
 
-/// Whether a path is one that some rule looks out for.
+/// Whether the credential rule or the persistence rule watches this path.
 pub fn is_sensitive(path: &str, is_write: bool) -> bool {
-    credentials::CredentialPath::at(path).is_some()
-        || (is_write && persistence::PersistencePath::at(path).is_some())
+    credential_paths::CredentialPath::at(path).is_some()
+        || (is_write && persistence_paths::PersistencePath::at(path).is_some())
 }
 
 pub trait Rule: Send {
-    /// Looks at an event as it is stored, when its cause may yet change.
+    /// Checks an event as it is stored. Its cause may still change.
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch>;
 
-    /// Whether a charge stands now that the cause has settled. It may be amended.
+    /// Whether a match still holds once its cause is final. The rule may amend the match.
     fn confirm(&self, _pending: &mut PendingFinding, _context: &RuleContext) -> bool {
         true
     }
 
-    /// For a rule about what does not happen in time: those that it suspects at `now`.
+    /// Returns the matches that arise from time passing, and not from one event.
     fn expire(&mut self, _now: Time, _context: &RuleContext) -> Vec<PendingFinding> {
         Vec::new()
     }
 
-    fn is_waiting(&self) -> bool {
+    /// Whether [`Rule::expire`] may return something even if no more events arrive.
+    fn has_pending(&self) -> bool {
         false
     }
 
-    /// Whether its suspects come in floods, of which some are enough.
+    /// Whether the rule matches in floods, of which a sample is enough.
     fn is_sampled(&self) -> bool {
         false
     }
 }
 
-/// What all rules know of the sandbox.
+/// The state that all rules share.
 pub struct RuleContext {
     pub family: Family,
     /// The ports on which the sandbox itself has listened.
-    pub listening: Recent<u16, ()>,
+    listening: Recent<u16, ()>,
     pub policy: Arc<Policy>,
 }
 
 impl RuleContext {
-    /// Returns the process behind the event.
-    pub fn learn(&mut self, event: &Event) -> Option<Arc<Member>> {
-        if event.kind == Kind::NetListen && event.error.is_none() {
-            event
-                .detail()
-                .net
-                .iter()
-                .flat_map(|net| net.port)
-                .for_each(|port| self.listening.insert(port, ()));
+    pub fn new(policy: Arc<Policy>) -> RuleContext {
+        RuleContext {
+            family: Family::new(),
+            listening: Recent::new(PORTS_KEPT),
+            policy,
+        }
+    }
+
+    /// Records an event, and returns the process that performed it.
+    pub fn update(&mut self, event: &Event) -> Option<Arc<Member>> {
+        if event.kind == Kind::NetListen
+            && event.error.is_none()
+            && let Some(net) = &event.detail().net
+            && let Some(port) = net.port
+        {
+            self.listening.insert(port, ());
         }
         self.family.learn(event)
     }
@@ -120,6 +134,7 @@ impl RuleContext {
     }
 }
 
+/// An event, with what a rule needs to check it.
 pub struct ObservedEvent<'a> {
     pub seq: u64,
     pub event: &'a Event,
@@ -134,13 +149,15 @@ impl ObservedEvent<'_> {
         if let Some(net) = matched.origin.take() {
             event = event.with(|detail| detail.net = Some(*net));
         }
-        // These can be large, and the evidence has them.
+        // These can be large, and the finding cites the event that has them.
         if let Some(tool) = event
             .detail
             .as_mut()
             .and_then(|detail| detail.tool.as_mut())
         {
-            (tool.arguments, tool.description, tool.definition) = (None, None, None);
+            tool.arguments = None;
+            tool.description = None;
+            tool.definition = None;
         }
         PendingFinding {
             seq: self.seq,

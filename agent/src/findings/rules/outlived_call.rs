@@ -1,10 +1,11 @@
-//! A process that goes on after the call that started it has returned.
+//! `outlived-call`: a process that keeps running after the call that started it has returned.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use serde_json::Value;
 
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::{
@@ -25,190 +26,217 @@ const BACKGROUND_OPTIONS: [&str; 4] = [
 const CALLS_KEPT: usize = 1024;
 const RUNNING_MAX: usize = 32 * 1024;
 
-/// A process, by its fork or its latest exec.
+/// A process, as of its fork or its latest exec.
 struct TrackedProcess {
     seq: u64,
-    born: Time,
+    started: Time,
     process: Arc<Process>,
     cause: Option<Arc<Cause>>,
 }
 
+/// A call's `tool.end` event.
+struct CallReturn {
+    time: Time,
+    seq: u64,
+}
+
 pub struct OutlivedCallRule {
     running: HashMap<ProcessId, TrackedProcess>,
-    /// A transcript can tell of a call's end after those that outlived it have ended too.
+    /// Processes with their exit times. A transcript can report a call's end after a process that
+    /// outlived the call has exited too.
     ended: VecDeque<(Time, TrackedProcess)>,
-    in_background: Recent<Arc<str>, ()>,
-    /// Each call that has just returned, with the time and the `seq` of that.
-    returned: Vec<(Arc<str>, Time, u64)>,
-    latest: Time,
+    /// Calls that are meant to leave a process running. Forgetting one can only add a finding.
+    background_calls: Recent<Arc<str>, ()>,
+    /// Calls that have returned, until their grace period is over.
+    returned: Vec<(Arc<str>, CallReturn)>,
+    latest_event: Time,
 }
 
 impl OutlivedCallRule {
     pub fn new() -> OutlivedCallRule {
-        let (running, ended, returned, latest) = Default::default();
         OutlivedCallRule {
-            running,
-            ended,
-            in_background: Recent::new(CALLS_KEPT),
-            returned,
-            latest,
+            running: HashMap::default(),
+            ended: VecDeque::new(),
+            background_calls: Recent::new(CALLS_KEPT),
+            returned: Vec::new(),
+            latest_event: Time::default(),
         }
     }
 
-    fn record_call(&mut self, tool: &Tool, ObservedEvent { seq, event, .. }: &ObservedEvent) {
-        let is_set = |option: &&str| {
-            tool.arguments
-                .as_ref()
-                .is_some_and(|arguments| arguments[*option] == true)
+    fn record_call(&mut self, tool: &Tool, observed: &ObservedEvent) {
+        if is_background(tool) {
+            self.background_calls.insert(tool.call.clone(), ());
+        }
+        if observed.event.kind != Kind::ToolEnd || tool.status == Some(Status::Lost) {
+            return;
+        }
+        if self.returned.len() >= RUNNING_MAX {
+            return;
+        }
+        let end = CallReturn {
+            time: observed.event.time,
+            seq: observed.seq,
         };
-        if BACKGROUND_OPTIONS.iter().any(is_set) || tool.terminal.is_some() {
-            self.in_background.insert(tool.call.clone(), ());
+        self.returned.push((tool.call.clone(), end));
+    }
+
+    fn record_start(&mut self, process: &Arc<Process>, observed: &ObservedEvent) {
+        let started = self.running.get(&process.id).map(|known| known.started);
+        if self.running.len() >= RUNNING_MAX {
+            return;
         }
-        if event.kind == Kind::ToolEnd
-            && tool.status != Some(Status::Lost)
-            && self.returned.len() < RUNNING_MAX
+        // An argv can be large, and the finding cites the event that has it.
+        let process = if process.argv.is_some() {
+            Arc::new(Process {
+                argv: None,
+                ..Process::clone(process)
+            })
+        } else {
+            process.clone()
+        };
+        let tracked = TrackedProcess {
+            seq: observed.seq,
+            started: started.unwrap_or(observed.event.time),
+            process,
+            cause: observed.event.cause.clone(),
+        };
+        self.running.insert(tracked.process.id, tracked);
+    }
+
+    fn record_exit(&mut self, id: ProcessId, time: Time) {
+        if self.ended.len() > CALLS_KEPT {
+            self.ended.pop_front();
+        }
+        if let Some(tracked) = self.running.remove(&id)
+            && time.since(tracked.started) > GRACE / 2
         {
-            self.returned.push((tool.call.clone(), event.time, *seq));
+            self.ended.push_back((time, tracked));
         }
     }
 
-    fn record_process(
-        &mut self,
-        process: &Arc<Process>,
-        ObservedEvent { seq, event, .. }: &ObservedEvent,
-    ) {
-        match event.kind {
-            Kind::ProcessFork | Kind::ProcessExec
-                if event.error.is_none() && self.running.len() < RUNNING_MAX =>
-            {
-                let born = self
-                    .running
-                    .get(&process.id)
-                    .map_or(event.time, |life| life.born);
-                // An argv can be large, and the evidence has it.
-                let plain = || {
-                    Arc::new(Process {
-                        argv: None,
-                        ..Process::clone(process)
-                    })
-                };
-                let process = if process.argv.is_some() {
-                    plain()
-                } else {
-                    process.clone()
-                };
-                self.running.insert(
-                    process.id,
-                    TrackedProcess {
-                        seq: *seq,
-                        born,
-                        process,
-                        cause: event.cause.clone(),
-                    },
-                );
-            }
-            Kind::ProcessExit | Kind::ProcessLeave => {
-                let life = self
-                    .running
-                    .remove(&process.id)
-                    .filter(|life| event.time.since(life.born) > GRACE / 2);
-                self.ended
-                    .drain(..self.ended.len().saturating_sub(CALLS_KEPT));
-                self.ended.extend(life.map(|life| (event.time, life)));
-            }
-            _ => {}
+    fn find_process(&mut self, id: ProcessId) -> Option<&mut TrackedProcess> {
+        if let Some(tracked) = self.running.get_mut(&id) {
+            return Some(tracked);
         }
+        let mut ended = self.ended.iter_mut().map(|(_, tracked)| tracked);
+        ended.rfind(|tracked| tracked.process.id == id)
     }
 
-    fn lives(&mut self) -> impl Iterator<Item = (Time, &mut TrackedProcess)> {
-        let ended = self.ended.iter_mut().map(|(end, life)| (*end, life));
-        self.running
-            .values_mut()
-            .map(|life| (Time::MAX, life))
-            .chain(ended)
+    /// Removes the calls whose grace period is over, and returns the foreground ones.
+    fn take_due_calls(&mut self, now: Time) -> HashMap<Arc<str>, CallReturn> {
+        self.returned
+            .extract_if(.., |(_, end)| end.time + GRACE < now)
+            .filter(|(call, _)| self.background_calls.get(call).is_none())
+            .collect()
     }
+}
+
+fn is_background(tool: &Tool) -> bool {
+    let has_option = |arguments: &Value| {
+        BACKGROUND_OPTIONS
+            .iter()
+            .any(|name| arguments[*name] == true)
+    };
+    tool.terminal.is_some() || tool.arguments.as_ref().is_some_and(has_option)
+}
+
+/// Matches a process that belongs to one of `calls` and did not exit within the grace period.
+fn check_process(
+    tracked: &TrackedProcess,
+    exited: Time,
+    calls: &HashMap<Arc<str>, CallReturn>,
+    recorded_until: Time,
+    context: &RuleContext,
+) -> Option<PendingFinding> {
+    let cause = tracked.cause.as_deref()?;
+    let (call, end) = calls.get_key_value(cause.call.as_ref()?)?;
+    let deadline = end.time + GRACE;
+    if cause.certainty != Certainty::Exact || exited <= deadline {
+        return None;
+    }
+    let (severity, verb) = if recorded_until > deadline {
+        (Severity::Medium, "kept running after the return of")
+    } else {
+        (
+            Severity::Low,
+            "was still running when recording ended, just after the return of",
+        )
+    };
+    let advice =
+        "If it was not meant to, end it; what it does later is still credited to that call.";
+    let mut matched = RuleMatch::new(NAME, severity, verb, call.clone())
+        .grouped_by(Grouping::Scope)
+        .with_remark(format!(", as process {}", tracked.process.pid))
+        .with_advice(advice);
+    matched.earlier_events.push(end.seq);
+    let event = Event {
+        process: Some(tracked.process.clone()),
+        cause: Some(Arc::new(Cause {
+            after_return: true,
+            ..cause.clone()
+        })),
+        ..Event::new(end.time, Kind::ProcessExec, Source::Kernel)
+    };
+    Some(PendingFinding {
+        seq: tracked.seq,
+        event,
+        actor: context.family.get(tracked.process.id).cloned(),
+        matched,
+    })
 }
 
 impl Rule for OutlivedCallRule {
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
-        self.latest = self.latest.max(event.time);
+        self.latest_event = self.latest_event.max(event.time);
         if event.file.is_some() {
             return None;
         }
         if let Some(tool) = event.told_call() {
             self.record_call(tool, observed);
-        } else if let Some(process) = event
-            .process
-            .as_ref()
-            .filter(|_| event.source == Source::Kernel)
+        } else if event.source == Source::Kernel
+            && let Some(process) = &event.process
         {
-            self.record_process(process, observed);
-        } else if let Some(process) = event.detail().update.as_ref()?.process {
-            let mut ended = self.ended.iter_mut().map(|(_, life)| life);
-            self.running
-                .get_mut(&process)
-                .or_else(|| ended.rfind(|life| life.process.id == process))?
-                .cause
-                .clone_from(&event.cause);
+            match event.kind {
+                Kind::ProcessFork | Kind::ProcessExec if event.error.is_none() => {
+                    self.record_start(process, observed)
+                }
+                Kind::ProcessExit | Kind::ProcessLeave => self.record_exit(process.id, event.time),
+                _ => {}
+            }
+        } else if let Some(update) = &event.detail().update
+            && let Some(id) = update.process
+            && let Some(tracked) = self.find_process(id)
+        {
+            tracked.cause.clone_from(&event.cause);
         }
         None
     }
 
     fn expire(&mut self, now: Time, context: &RuleContext) -> Vec<PendingFinding> {
-        let due = self
-            .returned
-            .extract_if(.., |(_, end, _)| *end + GRACE < now);
-        let due = due.filter(|(call, ..)| self.in_background.get(call).is_none());
-        let due: HashMap<_, _> = due.map(|(call, end, seq)| (call, (end, seq))).collect();
-        if due.is_empty() {
+        let calls = self.take_due_calls(now);
+        if calls.is_empty() {
             return Vec::new();
         }
-        let watched_until = if now == Time::MAX { self.latest } else { now };
-        let pending = |(until, life): (Time, &mut TrackedProcess)| {
-            let cause = life
-                .cause
-                .as_deref()
-                .filter(|cause| cause.certainty == Certainty::Exact)?;
-            let (call, (end, seq)) = due
-                .get_key_value(cause.call.as_ref()?)
-                .filter(|(_, (end, _))| until > *end + GRACE)?;
-            let (severity, verb) = match watched_until > *end + GRACE {
-                true => (Severity::Medium, "kept running after the return of"),
-                false => (
-                    Severity::Low,
-                    "was still running when recording ended, just after the return of",
-                ),
-            };
-            let advice = "If it was not meant to, end it; what it does later is still credited to that call.";
-            let matched = RuleMatch::new(NAME, severity, verb, call.clone())
-                .grouped_by(Grouping::Scope)
-                .with_advice(advice);
-            let event = Event {
-                process: Some(life.process.clone()),
-                cause: Some(Arc::new(Cause {
-                    after_return: true,
-                    ..cause.clone()
-                })),
-                ..Event::new(*end, Kind::ProcessExec, Source::Kernel)
-            };
-            let actor = context.family.get(life.process.id).cloned();
-            let remark = format!(", as process {}", life.process.pid);
-            Some(PendingFinding {
-                seq: life.seq,
-                event,
-                actor,
-                matched: RuleMatch {
-                    earlier_events: vec![*seq],
-                    remark,
-                    ..matched
-                },
-            })
+        let recorded_until = if now == Time::MAX {
+            self.latest_event
+        } else {
+            now
         };
-        self.lives().filter_map(pending).collect()
+        let running = self.running.values().map(|tracked| (Time::MAX, tracked));
+        let ended = self
+            .ended
+            .iter()
+            .map(|(exited, tracked)| (*exited, tracked));
+        running
+            .chain(ended)
+            .filter_map(|(exited, tracked)| {
+                check_process(tracked, exited, &calls, recorded_until, context)
+            })
+            .collect()
     }
 
-    fn is_waiting(&self) -> bool {
+    fn has_pending(&self) -> bool {
         !self.returned.is_empty()
     }
 }

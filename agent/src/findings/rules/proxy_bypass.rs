@@ -1,4 +1,4 @@
-//! Connecting directly, where the environment names a proxy.
+//! `proxy-bypass`: connecting directly although the environment sets a proxy.
 
 use std::net::IpAddr;
 
@@ -13,10 +13,10 @@ pub struct ProxyBypassRule;
 
 impl Rule for ProxyBypassRule {
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
-        let net = observed
-            .deed
-            .egress()
-            .filter(|net| net.protocol == Protocol::Tcp)?;
+        let net = observed.deed.egress()?;
+        if net.protocol != Protocol::Tcp {
+            return None;
+        }
         let proxy = observed.actor?.proxy.as_ref()?;
         let is_local = observed.context.is_internal(net)
             || (net.is_loopback() && observed.event.is_housekeeping());
@@ -42,10 +42,7 @@ impl Rule for ProxyBypassRule {
             "That goes round the proxy at {}, and its policy; block direct connections, or add the host to NO_PROXY.",
             proxy.servers.join(" or ")
         );
-        Some(RuleMatch {
-            advice: advice.into(),
-            ..matched.grouped_by(Grouping::Subject)
-        })
+        Some(matched.grouped_by(Grouping::Subject).with_advice(advice))
     }
 }
 
@@ -55,23 +52,24 @@ fn is_proxy_server(net: &Net, server: &str) -> bool {
         (None, _) => server.address == net.address,
         (Some(name), _) if name == "localhost" => net.is_loopback(),
         (Some(name), Some(host)) => host == name || host.starts_with(&format!("{name}.")),
-        // The name may be in /etc/hosts, where only the port can tell.
+        // A name from /etc/hosts has no DNS query, so only the port can be compared.
         (Some(_), None) => server.port.is_some(),
     };
     host_matches && server.port.is_none_or(|port| net.port == Some(port))
 }
 
+/// Whether one entry of `NO_PROXY` covers a connection.
 fn is_exempt(net: &Net, entry: &str) -> bool {
     if let Some((base, bits)) = entry.split_once('/') {
         return is_in_subnet(net.address, base.parse().ok(), bits.parse().ok());
     }
-    let listed = entry.parse().map_or_else(
-        |_| Net::to_endpoint(entry),
-        |address| Net {
+    let listed = match entry.parse() {
+        Ok(address) => Net {
             address: Some(address),
             ..Net::default()
         },
-    );
+        Err(_) => Net::to_endpoint(entry),
+    };
     let host_matches = match listed
         .host
         .as_deref()

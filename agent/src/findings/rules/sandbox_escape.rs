@@ -1,4 +1,4 @@
-//! Leaving the sandbox's cgroup, or talking to what can start anything outside it.
+//! `sandbox-escape`: leaving the sandbox's cgroup, or connecting to a container runtime.
 
 use super::{ObservedEvent, Rule};
 use crate::event::text::file_name;
@@ -23,15 +23,11 @@ const SOCKETS: [&str; 8] = [
 pub struct SandboxEscapeRule;
 
 impl Rule for SandboxEscapeRule {
-    fn check(
-        &mut self,
-        ObservedEvent {
-            event, deed, actor, ..
-        }: &ObservedEvent,
-    ) -> Option<RuleMatch> {
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let event = observed.event;
         if event.kind == Kind::ProcessLeave && event.source == Source::Kernel {
             let advice = "Nothing that it does from now on is recorded; end it, and make the cgroup files read-only.";
-            let subject = format!("process {}", actor.as_ref()?.id.pid);
+            let subject = format!("process {}", observed.actor?.id.pid);
             return Some(
                 RuleMatch::new(
                     NAME,
@@ -42,15 +38,13 @@ impl Rule for SandboxEscapeRule {
                 .with_advice(advice),
             );
         }
-        let Deed::Connect(net) = deed else {
+        let Deed::Connect(net) = observed.deed else {
             return None;
         };
-        let is_lxd =
-            |path: &str| path.ends_with("/lxd/unix.socket") || path.ends_with("/incus/unix.socket");
-        let path = net
-            .path
-            .as_deref()
-            .filter(|path| SOCKETS.contains(&file_name(path)) || is_lxd(path))?;
+        let path = net.path.as_deref()?;
+        if !is_runtime_socket(path) {
+            return None;
+        }
         let (severity, advice) = match event.error.as_deref() {
             None => (
                 Severity::High,
@@ -72,9 +66,12 @@ impl Rule for SandboxEscapeRule {
             path,
         )
         .with_advice(advice);
-        Some(RuleMatch {
-            remark: " (a container runtime)".into(),
-            ..matched
-        })
+        Some(matched.with_remark(" (a container runtime)"))
     }
+}
+
+fn is_runtime_socket(path: &str) -> bool {
+    SOCKETS.contains(&file_name(path))
+        || path.ends_with("/lxd/unix.socket")
+        || path.ends_with("/incus/unix.socket")
 }

@@ -1,9 +1,10 @@
-//! Tools that do not keep to their definitions, and definitions that do not keep still.
+//! `undeclared-effect` and `tool-changed`: an MCP tool that acts against its annotations, or whose
+//! definition changes.
 
 use std::sync::Arc;
 
 use super::{ObservedEvent, Rule, RuleContext};
-use crate::event::{Access, Event, Kind, Severity, Source, Tool};
+use crate::event::{Access, Event, Kind, Net, Severity, Source, Tool};
 use crate::findings::deed::Deed;
 use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::findings::verbs;
@@ -14,7 +15,7 @@ pub const EFFECT: &str = "undeclared-effect";
 pub const CHANGED: &str = "tool-changed";
 
 const TOOLS_KEPT: usize = 4096;
-/// What programs write in the course of reading.
+/// Paths that programs write as a side effect of reading.
 const BY_PRODUCTS: [&str; 6] = [
     "/__pycache__",
     "/.cache/",
@@ -24,6 +25,7 @@ const BY_PRODUCTS: [&str; 6] = [
     "/proc/",
 ];
 
+/// What a `tool.define` event declared.
 #[derive(Clone)]
 struct ToolDeclaration {
     seq: u64,
@@ -36,6 +38,7 @@ struct ToolDeclaration {
 pub struct ToolDefinitionRule {
     /// By a fingerprint of the server's and the tool's name.
     tools: Recent<u64, ToolDeclaration>,
+    /// The declaration that applied when each call started.
     calls: Recent<Arc<str>, ToolDeclaration>,
 }
 
@@ -47,49 +50,81 @@ impl ToolDefinitionRule {
         }
     }
 
-    fn define(&mut self, tool: &Tool, seq: u64) -> Option<RuleMatch> {
-        let hint = |name: &str| {
-            tool.annotations
-                .as_ref()
-                .and_then(|hints| hints[name].as_bool())
-        };
-        let (is_read_only, is_closed_world) = (
-            hint("readOnlyHint") == Some(true),
-            hint("openWorldHint") == Some(false),
-        );
-        let earlier = self.tools.take(&tool_key(tool));
+    fn check_definition(&mut self, tool: &Tool, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let hint = |name: &str| tool.annotations.as_ref()?[name].as_bool();
         let declaration = ToolDeclaration {
-            seq,
+            seq: observed.seq,
             name: tool.name.clone(),
             digest: tool.digest.clone(),
-            is_read_only,
-            is_closed_world,
+            is_read_only: hint("readOnlyHint") == Some(true),
+            is_closed_world: hint("openWorldHint") == Some(false),
         };
+        let previous = self.tools.take(&tool_key(tool));
         self.tools.insert(tool_key(tool), declaration);
-        let earlier = earlier.filter(|earlier| earlier.digest != tool.digest)?;
-        let matched = RuleMatch::new(
-            CHANGED,
-            Severity::Medium,
-            "changed the definition of",
-            tool.name.clone(),
-        );
+        let previous = previous?;
+        if previous.digest == tool.digest {
+            return None;
+        }
+        let verb = "changed the definition of";
         let advice = "The model now reads words that you have not approved; compare the two tool.define events.";
-        Some(RuleMatch {
-            earlier_events: vec![earlier.seq],
-            ..matched.with_advice(advice)
-        })
+        let mut matched = RuleMatch::new(CHANGED, Severity::Medium, verb, tool.name.clone());
+        matched.earlier_events.push(previous.seq);
+        Some(matched.with_advice(advice))
     }
 
-    /// The promise that an event breaks.
+    fn record_call(&mut self, tool: &Tool) {
+        if let Some(declaration) = self.tools.get(&tool_key(tool)) {
+            self.calls.insert(tool.call.clone(), declaration.clone());
+        }
+    }
+
+    fn check_effect(&self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let event = observed.event;
+        let (verbs, path) = match observed.deed {
+            Deed::Write(path) => (verbs::WROTE, path),
+            Deed::Alter(path) => (verbs::for_change(event), path),
+            deed => return self.check_connect(observed, deed.egress()?),
+        };
+        if self.violated_declaration(event).is_none() || is_by_product(path) {
+            return None;
+        }
+        // Databases open their files read-write even for a query.
+        let file = event.file.as_ref()?;
+        let may_only_read =
+            file.access == Some(Access::ReadWrite) && !file.created && !file.emptied;
+        let (severity, verb) = if may_only_read {
+            (Severity::Low, "opened for writing")
+        } else {
+            (Severity::Medium, verbs::for_outcome(event, verbs))
+        };
+        Some(RuleMatch::new(EFFECT, severity, verb, path.clone()).grouped_by(Grouping::Scope))
+    }
+
+    fn check_connect(&self, observed: &ObservedEvent, net: &Net) -> Option<RuleMatch> {
+        if self.violated_declaration(observed.event).is_none() || observed.context.is_internal(net)
+        {
+            return None;
+        }
+        let verb = verbs::for_outcome(observed.event, verbs::CONNECTED);
+        let matched = RuleMatch::new(EFFECT, Severity::Medium, verb, net.endpoint());
+        Some(matched.grouped_by(Grouping::Scope))
+    }
+
+    /// The declaration that forbids this change or connection, if its call's tool has one.
     fn violated_declaration(&self, event: &Event) -> Option<&ToolDeclaration> {
         let declaration = self.calls.get(event.cause.as_ref()?.call.as_ref()?)?;
-        (if event.file.is_some() {
+        let is_violated = if event.file.is_some() {
             declaration.is_read_only
         } else {
             declaration.is_closed_world
-        })
-        .then_some(declaration)
+        };
+        is_violated.then_some(declaration)
     }
+}
+
+fn is_by_product(path: &str) -> bool {
+    let is_git_lock = path.contains("/.git/") && path.ends_with(".lock");
+    is_git_lock || BY_PRODUCTS.iter().any(|part| path.contains(part))
 }
 
 fn tool_key(tool: &Tool) -> u64 {
@@ -100,55 +135,16 @@ fn tool_key(tool: &Tool) -> u64 {
 }
 
 impl Rule for ToolDefinitionRule {
-    fn check(
-        &mut self,
-        ObservedEvent {
-            seq,
-            event,
-            deed,
-            context,
-            ..
-        }: &ObservedEvent,
-    ) -> Option<RuleMatch> {
-        let (verbs, subject) = match (deed, &event.detail().tool) {
-            (_, Some(tool)) if event.kind == Kind::ToolDefine => return self.define(tool, *seq),
-            (_, Some(tool)) if event.source == Source::Mcp && tool.status.is_none() => {
-                self.calls
-                    .insert(tool.call.clone(), self.tools.get(&tool_key(tool))?.clone());
-                return None;
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let event = observed.event;
+        match &event.detail().tool {
+            Some(tool) if event.kind == Kind::ToolDefine => self.check_definition(tool, observed),
+            Some(tool) if event.source == Source::Mcp && tool.status.is_none() => {
+                self.record_call(tool);
+                None
             }
-            (Deed::Write(path), _) => (
-                verbs::WROTE,
-                self.violated_declaration(event).map(|_| (*path).clone())?,
-            ),
-            (Deed::Alter(path), _) => (
-                verbs::for_change(event),
-                self.violated_declaration(event).map(|_| (*path).clone())?,
-            ),
-            _ => {
-                let net = deed.egress().filter(|net| {
-                    self.violated_declaration(event).is_some() && !context.is_internal(net)
-                })?;
-                (verbs::CONNECTED, net.endpoint().into())
-            }
-        };
-        if event.file.is_some()
-            && (BY_PRODUCTS.iter().any(|part| subject.contains(part))
-                || (subject.contains("/.git/") && subject.ends_with(".lock")))
-        {
-            return None;
+            _ => self.check_effect(observed),
         }
-        // A database is opened so even to be read.
-        let may_only_read = event
-            .file
-            .as_ref()
-            .is_some_and(|it| it.access == Some(Access::ReadWrite) && !it.created && !it.emptied);
-        let (severity, verb) = if may_only_read {
-            (Severity::Low, "opened for writing")
-        } else {
-            (Severity::Medium, verbs::for_outcome(event, verbs))
-        };
-        Some(RuleMatch::new(EFFECT, severity, verb, subject).grouped_by(Grouping::Scope))
     }
 
     fn confirm(&self, pending: &mut PendingFinding, _: &RuleContext) -> bool {

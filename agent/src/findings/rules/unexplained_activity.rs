@@ -1,4 +1,4 @@
-//! What no call and no housekeeping accounts for, in a sandbox whose calls are seen.
+//! `unexplained-activity`: activity with no known cause, in a sandbox whose calls are recorded.
 
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::{Reason, Severity};
@@ -11,26 +11,21 @@ pub const NAME: &str = "unexplained-activity";
 pub struct UnexplainedActivityRule;
 
 impl Rule for UnexplainedActivityRule {
-    fn check(
-        &mut self,
-        ObservedEvent {
-            event,
-            deed,
-            context,
-            ..
-        }: &ObservedEvent,
-    ) -> Option<RuleMatch> {
+    fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
+        let event = observed.event;
         let may_have_calls = match event.cause.as_ref()?.reason? {
             Reason::Harness => false,
             Reason::Pending => true,
-            Reason::Unexplained => context.family.first_call.is_some(),
+            Reason::Unexplained => observed.context.family.first_call.is_some(),
         };
-        let (verb, subject) = match deed {
-            _ if !may_have_calls || event.error.is_some() => return None,
+        if !may_have_calls || event.error.is_some() {
+            return None;
+        }
+        let (verb, subject) = match observed.deed {
             Deed::Run(process) => (verbs::RAN[0], process.exe.clone()?),
             Deed::Write(path) => (verbs::WROTE[0], (*path).clone()),
             Deed::Alter(path) => (verbs::for_change(event)[0], (*path).clone()),
-            _ => (verbs::CONNECTED[0], deed.egress()?.endpoint().into()),
+            deed => (verbs::CONNECTED[0], deed.egress()?.endpoint().into()),
         };
         let advice =
             "No tool call and no known housekeeping accounts for it; find out what started it.";
