@@ -1,4 +1,4 @@
-//! The net effect of file events: what is different at the end from how it was at the start.
+//! The net effect of file events: which paths differ between the start and the end.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub enum ChangeKind {
 #[derive(Debug, Default)]
 pub struct FileChanges {
     by_path: BTreeMap<Arc<str>, ChangeKind>,
-    /// The last temporary file to go, which may still be open.
+    /// The last file that was created and then removed. It may still be open.
     last_temporary: Option<Arc<str>>,
 }
 
@@ -26,9 +26,9 @@ impl FileChanges {
         self.by_path.len()
     }
 
-    /// `has_read` says whether a path is known to have been there.
+    /// `has_read` says whether a path was read earlier, and so already existed.
     pub fn add(&mut self, kind: Kind, file: &File, has_read: impl Fn(&str) -> bool) {
-        // The kernel calls a file that has no name by its inode's number.
+        // The kernel shows an unnamed file as `#` and its inode number.
         let is_nameless = file
             .path
             .rsplit_once("/#")
@@ -48,20 +48,19 @@ impl FileChanges {
             (Kind::FileDelete, _) => self.record_removal(&file.path),
             (Kind::FileRename, Some(to)) if !file.exchanged => {
                 self.record_removal(&file.path);
-                self.record_write(
-                    to,
-                    if has_read(to) {
-                        ChangeKind::Changed
-                    } else {
-                        ChangeKind::Placed
-                    },
-                );
+                let change = if has_read(to) {
+                    ChangeKind::Changed
+                } else {
+                    ChangeKind::Placed
+                };
+                self.record_write(to, change);
                 self.move_contents(&file.path, to);
             }
-            (_, to) => to
-                .iter()
-                .chain([&file.path])
-                .for_each(|path| self.record_write(path, ChangeKind::Changed)),
+            (_, to) => {
+                for path in to.iter().chain([&file.path]) {
+                    self.record_write(path, ChangeKind::Changed);
+                }
+            }
         }
     }
 
@@ -69,10 +68,10 @@ impl FileChanges {
         self.by_path.get(path) == Some(&ChangeKind::Created)
     }
 
-    pub fn paths_with(&self, by_path: &[ChangeKind]) -> Vec<String> {
+    pub fn paths_with(&self, kinds: &[ChangeKind]) -> Vec<String> {
         self.by_path
             .iter()
-            .filter(|(_, change)| by_path.contains(change))
+            .filter(|(_, change)| kinds.contains(change))
             .map(|(path, _)| path.to_string())
             .collect()
     }
@@ -92,7 +91,7 @@ impl FileChanges {
         }
     }
 
-    /// What was written in a folder goes with it.
+    /// When a folder is renamed, the changes inside it move with it.
     fn move_contents(&mut self, from: &str, to: &str) {
         // `0` is the character after `/`.
         let inside = Arc::<str>::from(format!("{from}/"))..Arc::from(format!("{from}0"));
@@ -100,11 +99,10 @@ impl FileChanges {
             .by_path
             .extract_if(inside, |_, change| *change != ChangeKind::Deleted)
             .collect();
-        self.by_path.extend(
-            moved
-                .into_iter()
-                .map(|(path, change)| (format!("{to}{}", &path[from.len()..]).into(), change)),
-        );
+        for (path, change) in moved {
+            let new_path = format!("{to}{}", &path[from.len()..]);
+            self.by_path.insert(new_path.into(), change);
+        }
     }
 }
 

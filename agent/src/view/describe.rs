@@ -1,25 +1,34 @@
-//! An event in words.
+//! Describes an event in words: a verb and its object.
 
 use anstyle::Style;
 
 use super::style::{CALL, CHANGE, ERROR, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, severity_style};
 use super::text::{self, command_line, count, inert};
 use crate::event::{
-    Access, Action, Coverage, Detail, Dns, Event, Exit, File, GapReason, Inference, Kind, Log,
-    Mode, Net, Policy, Protocol, Status, Tool, name_of,
+    Access, Action, Coverage, Detail, Dns, Event, Exit, File, Finding, Gap, GapReason, Inference,
+    Kind, Log, Mode, Net, Policy, Protocol, Status, Tool, Update, name_of,
 };
 
 pub struct EventDescription {
     pub verb: &'static str,
     pub style: Style,
-    /// Raw text from the sandbox.
+    /// Text from the sandbox, not yet escaped.
     pub object: String,
 }
 
 pub fn describe(event: &Event) -> EventDescription {
-    let (detail, process) = (event.detail(), event.process.as_deref());
+    let (verb, style) = verb_and_style(event);
+    EventDescription {
+        verb,
+        style,
+        object: describe_object(event).unwrap_or_default(),
+    }
+}
+
+fn verb_and_style(event: &Event) -> (&'static str, Style) {
+    let detail = event.detail();
     let file = event.file.as_ref();
-    let (verb, style) = match event.kind {
+    match event.kind {
         Kind::ProcessFork => ("fork", QUIET),
         Kind::ProcessExec => ("exec", PROGRAM),
         Kind::ProcessExit => ("exit", QUIET),
@@ -59,7 +68,7 @@ pub fn describe(event: &Event) -> EventDescription {
                 .map_or(ERROR, |it| severity_style(it.severity)),
         ),
         Kind::CauseUpdate => ("revised", QUIET),
-        // The rest go by the second half of their names.
+        // The verb of any other type is the part of its name after the dot.
         kind => {
             let style = match kind.family() {
                 "file" => CHANGE,
@@ -68,102 +77,104 @@ pub fn describe(event: &Event) -> EventDescription {
             };
             (kind.name().rsplit('.').next().unwrap_or_default(), style)
         }
-    };
+    }
+}
 
-    let describe_process = || match (event.kind, process?) {
-        (_, process) if process.argv.is_some() && event.error.is_none() => {
-            process.argv.as_deref().map(command_line)
-        }
-        (Kind::ProcessFork, process) => process.parent.map(|parent| format!("from {}", parent.pid)),
-        (_, process) => process.exe.as_deref().map(str::to_owned),
+/// Describes the most specific part that the event has.
+fn describe_object(event: &Event) -> Option<String> {
+    let detail = event.detail();
+    let text = if let Some(gap) = &detail.gap {
+        describe_gap(gap, event)
+    } else if let Some(Finding {
+        severity,
+        rule,
+        summary,
+        ..
+    }) = &detail.finding
+    {
+        format!("{} {rule}: {summary}", name_of(severity))
+    } else if let Some(health) = &detail.health {
+        let state = health.reason.clone().unwrap_or(name_of(&health.state));
+        format!("{}: {state}", health.part)
+    } else if let Some(update) = &detail.update {
+        describe_update(update)
+    } else if let Some(policy) = &detail.policy {
+        describe_policy(policy, detail)
+    } else if let Some(inference) = &detail.inference {
+        describe_inference(inference)
+    } else if event.kind == Kind::LogEntry
+        && let Some(log) = &detail.log
+    {
+        describe_log(log)
+    } else if event.kind == Kind::ProcessExec
+        && let Some(program) = describe_process(event)
+    {
+        program
+    } else if let Some(file) = &event.file {
+        describe_file(file)
+    } else if let Some(net) = &detail.net {
+        describe_net(net)
+    } else if let Some(dns) = &detail.dns {
+        describe_dns(dns)
+    } else if let Some(exit) = &detail.exit {
+        describe_exit(exit)
+    } else if let Some(tool) = &detail.tool {
+        describe_tool(tool)
+    } else if event.kind == Kind::SandboxStart
+        && let Some(coverage) = &detail.coverage
+    {
+        describe_coverage(coverage)
+    } else {
+        describe_process(event)?
     };
-    let gap = detail.gap.as_ref().map(|gap| {
-        let lost = gap
-            .count
-            .map_or("events".into(), |lost| count(lost, "event"));
-        let offset = gap
-            .offset
-            .map(|offset| format!(" at byte {offset}"))
-            .unwrap_or_default();
-        let describe_log = gap.problem.as_ref().map(|problem| match &gap.log {
-            Some(log) => format!(", {log}{offset}: {problem}"),
-            None => format!(", {problem}"),
-        });
-        let about = describe_log
-            .or(file.map(|file| format!(", about {}", file.path)))
-            .unwrap_or_default();
-        let since = gap
-            .since
-            .map(|since| format!(" for {}", text::duration(event.time.since(since))))
-            .unwrap_or_default();
-        let fate = if gap.reason == GapReason::Retention {
-            "removed"
-        } else {
-            "not recorded"
-        };
-        format!("{lost} {fate}{since}: {}{about}", name_of(&gap.reason))
-    });
-    let update = detail.update.as_ref().map(|update| match update.process {
+    Some(text)
+}
+
+fn describe_process(event: &Event) -> Option<String> {
+    let process = event.process.as_deref()?;
+    match &process.argv {
+        Some(argv) if event.error.is_none() => Some(command_line(argv)),
+        _ if event.kind == Kind::ProcessFork => Some(format!("from {}", process.parent?.pid)),
+        _ => process.exe.as_deref().map(str::to_owned),
+    }
+}
+
+fn describe_gap(gap: &Gap, event: &Event) -> String {
+    let mut words = gap
+        .count
+        .map_or("events".into(), |lost| count(lost, "event"));
+    words += if gap.reason == GapReason::Retention {
+        " removed"
+    } else {
+        " not recorded"
+    };
+    if let Some(since) = gap.since {
+        words += &format!(" for {}", text::duration(event.time.since(since)));
+    }
+    words += &format!(": {}", name_of(&gap.reason));
+    words += &match (&gap.problem, &gap.log, gap.offset, &event.file) {
+        (Some(problem), Some(log), Some(offset), _) => {
+            format!(", {log} at byte {offset}: {problem}")
+        }
+        (Some(problem), Some(log), ..) => format!(", {log}: {problem}"),
+        (Some(problem), ..) => format!(", {problem}"),
+        (.., Some(file)) => format!(", about {}", file.path),
+        _ => String::new(),
+    };
+    words
+}
+
+fn describe_update(update: &Update) -> String {
+    match update.process {
         Some(process) => format!("the cause of what process {} has done", process.pid),
         None => format!(
             "the cause of {}",
             count(update.events.len() as u64, "earlier event")
         ),
-    });
-    let health = detail.health.as_ref().map(|health| {
-        format!(
-            "{}: {}",
-            health.part,
-            health
-                .reason
-                .clone()
-                .unwrap_or_else(|| name_of(&health.state))
-        )
-    });
-    let finding = detail
-        .finding
-        .as_ref()
-        .map(|it| format!("{} {}: {}", name_of(&it.severity), it.rule, it.summary));
-    let object = gap
-        .or(finding)
-        .or(health)
-        .or(update)
-        .or_else(|| {
-            detail
-                .policy
-                .as_ref()
-                .map(|policy| describe_policy(policy, detail))
-        })
-        .or_else(|| detail.inference.as_ref().map(describe_inference))
-        .or_else(|| {
-            detail
-                .log
-                .as_ref()
-                .filter(|_| event.kind == Kind::LogEntry)
-                .map(describe_log)
-        })
-        .or_else(|| describe_process().filter(|_| event.kind == Kind::ProcessExec))
-        .or_else(|| file.map(describe_file))
-        .or_else(|| detail.net.as_ref().map(describe_net))
-        .or_else(|| detail.dns.as_ref().map(describe_dns))
-        .or_else(|| detail.exit.as_ref().map(describe_exit))
-        .or_else(|| detail.tool.as_ref().map(describe_tool))
-        .or_else(|| {
-            detail
-                .coverage
-                .as_ref()
-                .filter(|_| event.kind == Kind::SandboxStart)
-                .map(describe_coverage)
-        })
-        .or_else(describe_process);
-    EventDescription {
-        verb,
-        style,
-        object: object.unwrap_or_default(),
     }
 }
 
-/// One inert line, such as `write /etc/hosts (EACCES)`.
+/// One escaped line, such as `write /etc/hosts (EACCES)`.
 pub fn sentence(event: &Event) -> String {
     let EventDescription { verb, object, .. } = describe(event);
     let error = event
@@ -191,7 +202,9 @@ fn describe_file(file: &File) -> String {
 
 fn describe_net(net: &Net) -> String {
     let mut words = net.endpoint();
-    if let Some(address) = net.address.filter(|_| net.host.is_some()) {
+    if net.host.is_some()
+        && let Some(address) = net.address
+    {
         words += &format!(" ({address})");
     }
     if net.protocol != Protocol::Tcp {
@@ -250,22 +263,23 @@ fn describe_policy(policy: &Policy, detail: &Detail) -> String {
 }
 
 fn describe_inference(inference: &Inference) -> String {
-    let parts = [
-        inference.model.clone(),
-        inference
-            .status
-            .filter(|status| *status != Status::Ok || inference.duration_ms.is_some())
-            .map(|it| outcome(it, inference.duration_ms)),
-        inference.error.clone(),
-        inference
-            .input_tokens
-            .map(|tokens| format!("{} in", count(tokens, "token"))),
-        inference
-            .output_tokens
-            .map(|tokens| format!("{} out", text::number(tokens))),
-        (!inference.calls.is_empty()).then(|| count(inference.calls.len() as u64, "call")),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let mut parts = Vec::from_iter(inference.model.clone());
+    if let Some(status) = inference.status
+        && (status != Status::Ok || inference.duration_ms.is_some())
+    {
+        parts.push(outcome(status, inference.duration_ms));
+    }
+    parts.extend(inference.error.clone());
+    if let Some(tokens) = inference.input_tokens {
+        parts.push(format!("{} in", count(tokens, "token")));
+    }
+    if let Some(tokens) = inference.output_tokens {
+        parts.push(format!("{} out", text::number(tokens)));
+    }
+    if !inference.calls.is_empty() {
+        parts.push(count(inference.calls.len() as u64, "call"));
+    }
+    parts.join(", ")
 }
 
 fn describe_log(log: &Log) -> String {
@@ -298,18 +312,13 @@ pub fn outcome(status: Status, duration_ms: Option<f64>) -> String {
 }
 
 fn describe_coverage(coverage: &Coverage) -> String {
-    let lead = if coverage.mode == Mode::Kernel {
-        "recording from the kernel"
+    let mut words = if coverage.mode == Mode::Kernel {
+        "recording from the kernel".to_owned()
     } else {
-        "recording logs and tool calls only"
+        "recording logs and tool calls only".to_owned()
     };
-    coverage
-        .missing
-        .iter()
-        .fold(lead.into(), |words, missing_part| {
-            format!(
-                "{words}; not {}: {}",
-                missing_part.what, missing_part.reason
-            )
-        })
+    for missing in &coverage.missing {
+        words += &format!("; not {}: {}", missing.what, missing.reason);
+    }
+    words
 }

@@ -1,4 +1,4 @@
-//! What a trail has that a baseline has not, by call.
+//! Lists what a trail did that a baseline does not cover, grouped by call.
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use serde::Serialize;
 use serde_with::skip_serializing_none;
 
 use super::calls;
-use super::style::{CALL, QUIET, STRONG, paint};
-use super::text::{cell, clip, clip_middle, inert, number};
+use super::style::{CALL, QUIET, STRONG, labelled_line, paint};
+use super::text::{and_more, clip, clip_middle, inert, number};
 use crate::event::{Entry, name_of};
-use crate::findings::baseline::{ItemExtractor, Known, Rate, RateMeter};
+use crate::findings::baseline::{ItemExtractor, Known, RateMeter};
 use crate::trail::Reader;
 
 const ITEMS_MAX: usize = 100_000;
-/// Of one sort, under one call.
+/// How many items of one kind are shown under one call.
 const SHOWN: usize = 10;
 const LABEL_WIDTH: usize = 8;
 
@@ -26,39 +26,34 @@ pub struct DiffItem {
     /// `program`, `host`, `name`, `write`, `read` or `rate`.
     kind: String,
     value: String,
-    /// Of the first such event.
+    /// The `seq` of the first such event.
     seq: Option<u64>,
     call: Option<Arc<str>>,
     tool: Option<Arc<str>>,
 }
 
-pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<DiffItem>> {
-    let (mut extractor, mut meter) = (ItemExtractor::default(), RateMeter::default());
-    let (mut seen, mut found) = (HashSet::default(), Vec::new());
+pub fn gather(reader: &mut Reader, baseline: &Known) -> Result<Vec<DiffItem>> {
+    let mut extractor = ItemExtractor::default();
+    let mut meter = RateMeter::default();
+    let mut seen = HashSet::default();
+    let mut found = Vec::new();
     reader.with_routine = false;
     reader.for_each(|Entry { seq, event, .. }| {
         meter.count(&event);
-        let Some(item) = extractor
-            .item(&event)
-            .filter(|item| found.len() < ITEMS_MAX && !known.contains(item))
-        else {
-            return Ok(());
-        };
-        let (call, tool) = (
-            event.call().cloned(),
-            event.cause.as_ref().and_then(|cause| cause.tool.clone()),
-        );
-        if seen.insert((call.clone(), item.clone())) {
-            found.push((
-                item.kind,
-                DiffItem {
-                    kind: name_of(&item.kind),
-                    value: item.text,
-                    seq: Some(seq),
-                    call,
-                    tool,
-                },
-            ));
+        let call = event.call();
+        if let Some(item) = extractor.item(&event)
+            && found.len() < ITEMS_MAX
+            && !baseline.contains(&item)
+            && seen.insert((call.cloned(), item.clone()))
+        {
+            let new = DiffItem {
+                kind: name_of(&item.kind),
+                value: item.text,
+                seq: Some(seq),
+                call: call.cloned(),
+                tool: event.cause.as_ref().and_then(|cause| cause.tool.clone()),
+            };
+            found.push((item.kind, new));
         }
         Ok(())
     })?;
@@ -68,34 +63,39 @@ pub fn gather(reader: &mut Reader, known: &Known) -> Result<Vec<DiffItem>> {
             number(ITEMS_MAX as u64)
         );
     }
-    let mut firsts = HashMap::default();
+    // Calls are ordered by their first new item, and items without a call go last.
+    let mut first_seq = HashMap::default();
     for (_, item) in &found {
-        firsts.entry(item.call.clone()).or_insert(item.seq);
+        first_seq.entry(item.call.clone()).or_insert(item.seq);
     }
-    found.sort_by_key(|(sort, item)| (item.call.is_none(), firsts.get(&item.call).copied(), *sort));
-    let surge = |(rate, peak): (&Rate, &u64)| {
-        let usual = known
-            .usual_rate(*rate)
-            .filter(|usual| *peak >= RateMeter::alert_threshold(*usual))?;
-        let value = format!(
-            "{} {} within ten seconds, where the baseline has {}",
-            number(*peak),
-            rate.name(),
-            number(usual)
-        );
-        Some(DiffItem {
-            kind: "rate".into(),
-            value,
-            seq: None,
-            call: None,
-            tool: None,
-        })
-    };
-    Ok(found
-        .into_iter()
-        .map(|(_, item)| item)
-        .chain(meter.peaks.iter().filter_map(surge))
-        .collect())
+    found.sort_by_key(|(kind, item)| (item.call.is_none(), first_seq[&item.call], *kind));
+    let mut items: Vec<_> = found.into_iter().map(|(_, item)| item).collect();
+    items.extend(excess_rates(&meter, baseline));
+    Ok(items)
+}
+
+fn excess_rates(meter: &RateMeter, baseline: &Known) -> Vec<DiffItem> {
+    let mut items = Vec::new();
+    for (&rate, &peak) in &meter.peaks {
+        if let Some(usual) = baseline.usual_rate(rate)
+            && peak >= RateMeter::alert_threshold(usual)
+        {
+            let value = format!(
+                "{} {} within ten seconds, where the baseline has {}",
+                number(peak),
+                rate.name(),
+                number(usual)
+            );
+            items.push(DiffItem {
+                kind: "rate".into(),
+                value,
+                seq: None,
+                call: None,
+                tool: None,
+            });
+        }
+    }
+    items
 }
 
 pub fn lines(
@@ -104,44 +104,33 @@ pub fn lines(
     width: usize,
     in_full: bool,
 ) -> Result<Vec<String>> {
-    let calls: HashMap<_, _> = calls::list(reader)?
-        .into_iter()
-        .map(|call| (call.call.clone(), call))
-        .collect();
-    let (mut lines, width) = (Vec::new(), width.clamp(60, 400));
-    for of_call in found.chunk_by(|a, b| a.call == b.call) {
-        lines.extend((!lines.is_empty()).then(String::new));
-        lines.push(match &of_call[0].call {
-            Some(id) => paint(
-                CALL,
-                clip(
-                    &calls
-                        .get(id)
-                        .map_or_else(|| inert(id), |call| call.one_line()),
-                    width,
-                ),
-            ),
+    let calls = calls::by_id(reader)?;
+    let width = width.clamp(60, 400);
+    let limit = if in_full { usize::MAX } else { SHOWN };
+    let mut lines = Vec::new();
+    for same_call in found.chunk_by(|a, b| a.call == b.call) {
+        if !lines.is_empty() {
+            lines.push(String::new());
+        }
+        lines.push(match &same_call[0].call {
+            Some(id) => {
+                let call = calls
+                    .get(id)
+                    .map_or_else(|| inert(id), |call| call.one_line());
+                paint(CALL, clip(&call, width))
+            }
             None => paint(STRONG, "outside any one call"),
         });
-        for alike in of_call.chunk_by(|a, b| a.kind == b.kind) {
-            let (shown, rest) = alike.split_at(if in_full {
-                alike.len()
-            } else {
-                alike.len().min(SHOWN)
-            });
-            let values = shown
-                .iter()
-                .map(|item| clip_middle(&inert(&item.value), width - LABEL_WIDTH - 3));
-            let more = (!rest.is_empty()).then(|| {
-                paint(
-                    QUIET,
-                    format!("and {} more; --all shows them", number(rest.len() as u64)),
-                )
-            });
-            let labels = [&*alike[0].kind].into_iter().chain(std::iter::repeat(""));
-            lines.extend(labels.zip(values.chain(more)).map(|(label, text)| {
-                format!("  {} {text}", paint(QUIET, cell(label, LABEL_WIDTH)))
-            }));
+        for same_kind in same_call.chunk_by(|a, b| a.kind == b.kind) {
+            for (index, item) in same_kind.iter().take(limit).enumerate() {
+                let label = if index == 0 { &item.kind } else { "" };
+                let text = clip_middle(&inert(&item.value), width - LABEL_WIDTH - 3);
+                lines.push(labelled_line(label, LABEL_WIDTH, text));
+            }
+            if same_kind.len() > limit {
+                let more = format!("{}; --all shows them", and_more(same_kind.len() - limit));
+                lines.push(labelled_line("", LABEL_WIDTH, paint(QUIET, more)));
+            }
         }
     }
     Ok(lines)

@@ -1,4 +1,4 @@
-//! What a number of events add up to.
+//! Sums up events as programs run, files changed and read, hosts contacted and failures.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
@@ -11,13 +11,13 @@ use super::changes::{ChangeKind, FileChanges};
 use super::describe::sentence;
 use super::text::{clip, command_line};
 use crate::correlate::profiles;
-use crate::event::{Access, Event, Kind, Process, ProcessId, Source};
+use crate::event::{Access, Event, File, Kind, Process, ProcessId, Source};
 
-/// How many distinct things of one sort are kept, and how long each may be.
+/// How many distinct items of one kind are kept, and how long each may be.
 const ITEMS_MAX: usize = 100_000;
 const ITEM_WIDTH_MAX: usize = 4096;
 
-/// Distinct things, in the order in which they first came.
+/// Distinct strings, in order of first appearance.
 #[derive(Debug, Default)]
 pub struct DistinctItems {
     pub list: Vec<String>,
@@ -39,7 +39,7 @@ pub struct Effects {
 }
 
 impl DistinctItems {
-    /// Returns whether it had to be left out.
+    /// Returns true if the list is full, and so the item was dropped.
     fn add(&mut self, item: &str) -> bool {
         let is_full = self.list.len() >= ITEMS_MAX;
         if !is_full && self.seen.insert(self.seen.hasher().hash_one(item)) {
@@ -58,69 +58,68 @@ impl DistinctItems {
 }
 
 impl Effects {
-    /// The wrappers that an agent puts round a command, and their files, are left out.
+    /// The wrappers that an agent puts around a command, and their files, are left out.
     pub fn add(&mut self, event: &Event) {
-        // What a log says of files and programs was not observed.
-        let observed = event
-            .process
-            .as_deref()
-            .filter(|_| event.source == Source::Kernel || event.kind == Kind::ProcessLeave);
-        let is_scaffolding = |path: &str| {
-            profiles::is_scaffolding(observed.and_then(Process::name).unwrap_or_default(), path)
+        if event.is_denial() {
+            self.truncated |= self.refused.add(&sentence(event));
+            return;
+        }
+        // Files and programs that only a log reports were not observed.
+        let is_observed = event.source == Source::Kernel || event.kind == Kind::ProcessLeave;
+        let Some(process) = event.process.as_deref() else {
+            return;
         };
-        self.truncated |= match (event.kind, observed, &event.file, &event.detail().net) {
-            _ if event.is_denial() => self.refused.add(&sentence(event)),
-            (_, None, ..) | (Kind::Gap | Kind::NetClose, ..) => false,
-            (_, _, Some(file), _) if is_scaffolding(file.to.as_ref().unwrap_or(&file.path)) => {
-                false
+        if !is_observed || is_noise(event, process) {
+            return;
+        }
+        match (event.kind, &event.file, &event.detail().net) {
+            _ if event.error.is_some() => self.truncated |= self.refused.add(&sentence(event)),
+            (Kind::ProcessExec, ..) => self.add_exec(process),
+            // A subshell has had no exec, so it is not listed yet.
+            (Kind::ProcessLeave, ..) => {
+                let line = format!("{} {}", process.pid, process.name().unwrap_or("?"));
+                self.running.entry(process.id).or_insert(line);
             }
-            // Making a path from its end up fails on the way.
-            (Kind::FileMkdir, ..) if event.error.as_deref() == Some("ENOENT") => false,
-            // `mv` first tries not to replace.
-            (Kind::FileRename, ..) if event.error.as_deref() == Some("EEXIST") => false,
-            _ if event.error.is_some() => self.refused.add(&sentence(event)),
-            (Kind::ProcessExec, Some(process), ..) => self.run(process),
-            // A subshell has had no exec.
-            (Kind::ProcessLeave, Some(process), ..) => {
-                self.running.entry(process.id).or_insert_with(|| {
-                    format!("{} {}", process.pid, process.name().unwrap_or("?"))
-                });
-                false
+            (Kind::NetConnect, _, Some(net)) => {
+                self.truncated |= self.contacted.add(&net.endpoint())
             }
-            (Kind::NetConnect, _, _, Some(net)) => self.contacted.add(&net.endpoint()),
-            (_, _, Some(file), _) if file.access == Some(Access::Read) && !file.created => {
-                !self.changes.has_created(&file.path) && self.read.add(&file.path)
-            }
-            (kind, _, Some(file), _) if self.changes.len() < ITEMS_MAX => {
-                self.changes.add(kind, file, |path| self.read.has(path));
-                false
-            }
-            (_, _, file, _) => file.is_some(),
-        };
+            (kind, Some(file), _) => self.add_file(kind, file),
+            _ => {}
+        }
     }
 
-    /// Whoever the exit is credited to.
+    fn add_file(&mut self, kind: Kind, file: &File) {
+        if file.access == Some(Access::Read) && !file.created {
+            if !self.changes.has_created(&file.path) {
+                self.truncated |= self.read.add(&file.path);
+            }
+        } else if self.changes.len() < ITEMS_MAX {
+            self.changes.add(kind, file, |path| self.read.has(path));
+        } else {
+            self.truncated = true;
+        }
+    }
+
+    /// Called for every exit, even one that is attributed to another call.
     pub fn record_exit(&mut self, process: ProcessId) {
         self.running.remove(&process);
     }
 
-    fn run(&mut self, process: &Process) -> bool {
-        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else {
-            return false;
+    fn add_exec(&mut self, process: &Process) {
+        let Some(argv) = process.argv.as_deref() else {
+            return;
         };
-        // What the command itself starts is shown as it is, however much it looks like a wrapper.
-        let is_within = process
-            .parent
-            .into_iter()
-            .chain([process.id])
-            .any(|id| self.running.contains_key(&id));
-        let line = clip(
-            &command_line(process.argv.as_ref().filter(|_| is_within).unwrap_or(&argv)),
-            ITEM_WIDTH_MAX,
-        );
+        let Some(unwrapped) = profiles::without_wrapper(argv) else {
+            return;
+        };
+        // What the command itself starts is shown whole, even if it looks like a wrapper.
+        let mut lineage = process.parent.into_iter().chain([process.id]);
+        let is_within_command = lineage.any(|id| self.running.contains_key(&id));
+        let shown = if is_within_command { argv } else { &unwrapped };
+        let line = clip(&command_line(shown), ITEM_WIDTH_MAX);
         self.running
             .insert(process.id, format!("{} {line}", process.pid));
-        self.ran.add(&line)
+        self.truncated |= self.ran.add(&line);
     }
 
     pub fn by_label(&self) -> [(&'static str, Vec<String>); 9] {
@@ -143,19 +142,30 @@ impl Effects {
     }
 }
 
-/// For programs, `wrote` takes in `created` and `changed` too.
+fn is_noise(event: &Event, process: &Process) -> bool {
+    match (event.kind, event.error.as_deref()) {
+        (Kind::Gap | Kind::NetClose, _) => true,
+        // Some programs create a path by trying the deepest folder first.
+        (Kind::FileMkdir, Some("ENOENT")) => true,
+        // `mv` first tries a rename that does not replace.
+        (Kind::FileRename, Some("EEXIST")) => true,
+        _ => event.file.as_ref().is_some_and(|file| {
+            let path = file.to.as_ref().unwrap_or(&file.path);
+            profiles::is_scaffolding(process.name().unwrap_or_default(), path)
+        }),
+    }
+}
+
+/// In JSON, `wrote` also includes `created` and `changed`.
 impl Serialize for Effects {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
-        for (label, items) in self.by_label() {
-            let written = (label == "wrote").then(|| {
-                self.changes.paths_with(&[
-                    ChangeKind::Created,
-                    ChangeKind::Changed,
-                    ChangeKind::Placed,
-                ])
-            });
-            map.serialize_entry(label, &written.unwrap_or(items))?;
+        for (label, mut items) in self.by_label() {
+            if label == "wrote" {
+                let written = [ChangeKind::Created, ChangeKind::Changed, ChangeKind::Placed];
+                items = self.changes.paths_with(&written);
+            }
+            map.serialize_entry(label, &items)?;
         }
         if self.truncated {
             map.serialize_entry("truncated", &true)?;

@@ -1,4 +1,4 @@
-//! Which events to show.
+//! The command-line options that select which events are shown.
 
 use anyhow::{Result, anyhow};
 use clap::Args;
@@ -31,24 +31,24 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// With `--call` given as the id under which this trail has that call.
+    /// Resolves `--call`, which may be an alias, to the id that this trail uses.
     pub fn for_trail(&self, reader: &mut Reader) -> Filter {
-        let behind = self
+        let resolved = self
             .call
             .as_ref()
             .and_then(|wanted| reader.call_behind(|alias| is_call(alias, wanted)));
         Filter {
-            call: behind.map(|call| call.to_string()).or(self.call.clone()),
+            call: resolved.map(|call| call.to_string()).or(self.call.clone()),
             ..self.clone()
         }
     }
 
     /// Routine events are left to the reader, which can skip them cheaply.
-    pub fn admits(&self, event: &Event, is_for_people: bool) -> bool {
-        let is_asked_for =
-            self.all || !is_for_people || self.path.is_some() || !self.types.is_empty();
+    pub fn admits(&self, event: &Event, is_text_output: bool) -> bool {
+        let shows_housekeeping =
+            self.all || !is_text_output || self.path.is_some() || !self.types.is_empty();
 
-        (is_asked_for || !is_folded(event))
+        (shows_housekeeping || !is_folded(event))
             && event.kind.is_among(&self.types)
             && self.since.is_none_or(|since| event.time >= since)
             && self.until.is_none_or(|until| event.time <= until)
@@ -63,7 +63,8 @@ impl Filter {
     }
 }
 
-/// A known agent's housekeeping is the bulk of a trail. Where it connects is still of interest.
+/// Whether an event is hidden by default. A known agent's housekeeping is most of a trail, so only
+/// its connections are shown.
 pub fn is_folded(event: &Event) -> bool {
     event.is_housekeeping()
         && !matches!(
@@ -72,7 +73,7 @@ pub fn is_folded(event: &Event) -> bool {
         )
 }
 
-/// By its id, or by the last eight characters of it, which is what lines show.
+/// Whether `wanted` is the id, or its last eight or more characters, which is what lines show.
 pub fn is_call(id: &str, wanted: &str) -> bool {
     id == wanted || (wanted.len() >= 8 && id.ends_with(wanted))
 }
@@ -90,21 +91,22 @@ fn parse_glob(glob: &str) -> Result<GlobMatcher> {
 fn parse_time(text: &str) -> Result<Time> {
     let now = ZonedDateTime::now();
     let local = |time: civil::DateTime| time.to_zoned_datetime(now.time_zone().clone());
-    let zoned = (text.parse::<civil::DateTime>().and_then(local))
-        .or_else(|_| {
-            text.parse::<civil::Time>()
-                .and_then(|time| local(now.date().to_datetime(time)))
-        })
-        .or_else(|_| {
-            text.parse::<Span>()
-                .and_then(|span| now.checked_sub(span.abs()))
-        });
+    // jiff would read a bare number such as `10` as an hour.
     let is_bare_number = text.bytes().all(|byte| byte.is_ascii_digit());
-    let timestamp = text
-        .parse::<Timestamp>()
-        .or(zoned.map(|zoned| zoned.timestamp()))
-        .ok()
-        .filter(|_| !is_bare_number);
+    let timestamp = if is_bare_number {
+        None
+    } else if let Ok(timestamp) = text.parse::<Timestamp>() {
+        Some(timestamp)
+    } else {
+        let date_time = text.parse::<civil::DateTime>().and_then(local);
+        let today = |_| local(now.date().to_datetime(text.parse::<civil::Time>()?));
+        let ago = |_| now.checked_sub(text.parse::<Span>()?.abs());
+        date_time
+            .or_else(today)
+            .or_else(ago)
+            .ok()
+            .map(|zoned| zoned.timestamp())
+    };
     timestamp.map(Time::from).ok_or_else(|| {
         anyhow!("give a span such as 10m or 2h, or a time such as 14:30 or 2026-03-22T10:15:00Z")
     })

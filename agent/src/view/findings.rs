@@ -1,35 +1,31 @@
-//! A trail's findings, and whatever could have hidden one.
+//! Loads a trail's findings, or runs the rules again, and decides the status of `--fail-on`.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
 use anyhow::Result;
-use jiff::tz::TimeZone;
 
-use super::calls;
-use super::describe::sentence;
-use super::style::{CALL, PLAIN, QUIET, STRONG, paint, severity_style};
-use super::text::{cell, clip, clip_middle, count, inert, number, wrap};
-use crate::event::{self, Entry, Event, Finding, Kind, Mode, Severity, Source, Time, name_of};
+use super::completeness::coverage_problems;
+use super::text::number;
+use crate::event::{self, Entry, Event, Finding, Kind, Severity, Time, name_of};
 use crate::findings::{BASELINE_RULES, Judge, Policy};
 use crate::trail::Reader;
 
-/// Exit statuses: something was found; nothing was, but it could have gone unseen.
+/// The exit status when something was found.
 pub const FOUND: u8 = 3;
+/// The exit status when nothing was found, but the trail is incomplete.
 pub const EXIT_INCOMPLETE: u8 = 4;
 
-const LABEL_WIDTH: usize = 9;
-const EVIDENCE_SHOWN: usize = 4;
-const SUMMARY_FINDINGS_MAX: usize = 3;
-
+/// A trail's findings, and the reasons why there could be more.
 pub struct Verdict {
     /// In the order in which they were raised.
     pub entries: Vec<Entry>,
+    /// Why the trail may be incomplete.
     pub doubts: Vec<String>,
 }
 
 impl Verdict {
-    /// Those that were raised as it was recorded.
+    /// The findings that were raised while the trail was recorded.
     pub fn stored(reader: &mut Reader) -> Result<Verdict> {
         let mut landmarks = reader.landmarks(0)?;
         let doubts = coverage_problems(&landmarks, reader.is_live());
@@ -40,7 +36,7 @@ impl Verdict {
         })
     }
 
-    /// The same, unless the trail was made without rules.
+    /// The stored findings or, if the trail was made without rules, those of running them now.
     pub fn of(reader: &mut Reader, policy: Arc<Policy>) -> Result<Verdict> {
         if reader.about.is_judged {
             Verdict::stored(reader)
@@ -49,29 +45,28 @@ impl Verdict {
         }
     }
 
-    /// What these rules make of it. The trail stays as it is, so the findings are numbered on from its end.
+    /// Runs the rules over a trail. The trail is not changed; the findings are numbered from its
+    /// end.
     pub fn rerun(reader: &mut Reader, policy: Arc<Policy>) -> Result<Verdict> {
-        let (mut judge, mut raised, mut now, mut last) =
-            (Judge::new(policy), Vec::new(), Time::default(), 0);
+        let mut engine = Judge::new(policy);
+        let mut raised = Vec::new();
+        let mut now = Time::default();
+        let mut last = 0;
         reader.for_each_as_stored(|Entry { seq, event, .. }| {
-            (now, last) = (now.max(event.time), seq);
-            raised.extend(judge.settle(now));
-            judge.see(seq, &event);
-            // The baseline that they were raised against is not at hand.
-            raised.extend(
-                event
-                    .detail()
-                    .finding
-                    .as_ref()
-                    .is_some_and(|it| BASELINE_RULES.contains(&&*it.rule))
-                    .then_some(event),
-            );
+            now = now.max(event.time);
+            last = seq;
+            raised.extend(engine.settle(now));
+            engine.see(seq, &event);
+            // The baseline is not available here, so its stored findings are kept.
+            if let Some(finding) = &event.detail().finding
+                && BASELINE_RULES.contains(&&*finding.rule)
+            {
+                raised.push(event);
+            }
         })?;
-        raised.extend(judge.settle(Time::MAX));
-        let (host, sandbox) = (
-            reader.about.host.clone(),
-            Arc::new(reader.about.sandbox.clone()),
-        );
+        raised.extend(engine.settle(Time::MAX));
+        let host = reader.about.host.clone();
+        let sandbox = Arc::new(reader.about.sandbox.clone());
         let entry = |(event, seq)| Entry {
             v: event::VERSION,
             seq,
@@ -90,7 +85,7 @@ impl Verdict {
         })
     }
 
-    /// The gravest first.
+    /// The findings, highest severity first.
     pub fn by_severity(&self) -> Vec<(&Event, &Finding)> {
         let each = self
             .entries
@@ -117,7 +112,7 @@ impl Verdict {
             .join(", ")
     }
 
-    /// The exit status under `--fail-on`, which is explained on stderr.
+    /// Returns the exit status for `--fail-on`, and explains a failure on stderr.
     pub fn gate(&self, level: Severity) -> u8 {
         if self.reaches(level) {
             log::error!(
@@ -129,119 +124,6 @@ impl Verdict {
         }
         fail_in_doubt(&self.doubts)
     }
-
-    /// For the end of a run.
-    pub fn summary_lines(&self) -> Vec<String> {
-        let all = self.by_severity();
-        let Some((_, highest)) = all.first() else {
-            return Vec::new();
-        };
-        let heading = paint(
-            severity_style(highest.severity),
-            format!("{}: {}", count(all.len() as u64, "finding"), self.tally()),
-        );
-        let grave = all
-            .iter()
-            .filter(|(_, finding)| finding.severity > Severity::Low)
-            .take(SUMMARY_FINDINGS_MAX);
-        let line = |(_, it): &(&Event, &Finding)| {
-            let what = it
-                .summary
-                .rsplit_once(". ")
-                .map_or(&*it.summary, |(what, _advice)| what);
-            format!(
-                "  {} {} {}",
-                paint(
-                    severity_style(it.severity),
-                    cell(&name_of(&it.severity), LABEL_WIDTH)
-                ),
-                clip(&inert(what), 200),
-                paint(QUIET, format!("({})", inert(&it.rule)))
-            )
-        };
-        [heading].into_iter().chain(grave.map(line)).collect()
-    }
-
-    /// Each finding, with its call and its evidence.
-    pub fn in_full(&self, reader: &mut Reader, width: usize) -> Result<Vec<String>> {
-        let calls: foldhash::HashMap<_, _> = calls::list(reader)?
-            .into_iter()
-            .map(|call| (call.call.clone(), call))
-            .collect();
-        let (mut lines, room, zone) = (
-            Vec::new(),
-            width.clamp(60, 120) - LABEL_WIDTH - 3,
-            TimeZone::system(),
-        );
-        for (event, finding) in self.by_severity() {
-            lines.extend((!lines.is_empty()).then(String::new));
-            lines.push(format!(
-                "{} {} {}",
-                paint(severity_style(finding.severity), name_of(&finding.severity)),
-                paint(STRONG, inert(&finding.rule)),
-                paint(
-                    QUIET,
-                    zone.to_datetime(event.time.timestamp()).strftime("%F %T")
-                ),
-            ));
-            lines.extend(
-                wrap(&inert(&finding.summary), room + LABEL_WIDTH)
-                    .into_iter()
-                    .map(|line| format!("  {line}")),
-            );
-            let mut add = |label: &str, style, text: String| {
-                lines.push(format!(
-                    "  {} {}",
-                    paint(QUIET, cell(label, LABEL_WIDTH)),
-                    paint(style, text)
-                ));
-            };
-            let label = if event.call().is_some() {
-                "call"
-            } else {
-                "call?"
-            };
-            let mut ids: Vec<_> = event.calls().collect();
-            ids.dedup();
-            ids.iter()
-                .filter_map(|id| calls.get(*id))
-                .take(EVIDENCE_SHOWN)
-                .for_each(|it| add(label, CALL, clip(&it.one_line(), room)));
-            for (index, line) in evidence(finding, reader, EVIDENCE_SHOWN)?
-                .into_iter()
-                .enumerate()
-            {
-                add(
-                    if index == 0 { "evidence" } else { "" },
-                    PLAIN,
-                    clip_middle(&line, room),
-                );
-            }
-        }
-        Ok(lines)
-    }
-}
-
-/// The first few of a finding's events, as inert lines.
-pub fn evidence(finding: &Finding, reader: &mut Reader, most: usize) -> Result<Vec<String>> {
-    let mut lines = Vec::new();
-    for seq in finding.events.iter().take(most) {
-        let what = reader
-            .at(*seq)?
-            .map_or("no longer in the trail".into(), |entry| {
-                sentence(&entry.event)
-            });
-        lines.push(format!("#{seq} {what}"));
-    }
-    lines.extend(
-        finding
-            .events
-            .len()
-            .checked_sub(most)
-            .filter(|more| *more > 0)
-            .map(|more| format!("and {more} more")),
-    );
-    Ok(lines)
 }
 
 /// The exit status of a check that found nothing.
@@ -256,61 +138,7 @@ pub fn fail_in_doubt(doubts: &[String]) -> u8 {
     EXIT_INCOMPLETE
 }
 
-/// Why a trail may not hold all that happened.
+/// The reasons why a trail may be incomplete.
 pub fn doubts(reader: &mut Reader) -> Result<Vec<String>> {
     Ok(coverage_problems(&reader.landmarks(0)?, reader.is_live()))
-}
-
-fn coverage_problems(landmarks: &[Entry], is_live: bool) -> Vec<String> {
-    let (details, mut doubts) = (
-        || landmarks.iter().map(|entry| entry.event.detail()),
-        Vec::new(),
-    );
-    for coverage in details().filter_map(|detail| detail.coverage.as_ref()) {
-        let blind = (coverage.mode == Mode::Logs)
-            .then(|| "only logs and tool calls were recorded".to_owned());
-        let missing = coverage
-            .missing
-            .iter()
-            .filter(|_| blind.is_none())
-            .map(|missing_part| inert(&format!("not recorded: {}", missing_part.what)));
-        let new: Vec<_> = missing
-            .chain(blind.clone())
-            .filter(|doubt| !doubts.contains(doubt))
-            .collect();
-        doubts.extend(new);
-    }
-    let mut reasons: Vec<_> = details()
-        .filter_map(|detail| Some(name_of(&detail.gap.as_ref()?.reason)))
-        .collect();
-    let gaps = count(reasons.len() as u64, "gap");
-    reasons.sort();
-    reasons.dedup();
-    doubts.extend(
-        (!reasons.is_empty()).then(|| format!("the trail has {gaps} ({})", reasons.join(", "))),
-    );
-    let left = landmarks
-        .iter()
-        .filter(|it| (it.event.kind, it.event.source) == (Kind::ProcessLeave, Source::Sandtrail))
-        .count();
-    doubts.extend((left > 0).then(|| {
-        format!(
-            "{} outlasted the recording, which --wait would have prolonged",
-            count(left as u64, "process")
-        )
-    }));
-    let last_mark = landmarks
-        .iter()
-        .rfind(|entry| entry.event.kind.family() == "sandbox");
-    if last_mark.is_none_or(|last| last.event.kind != Kind::SandboxStop) {
-        doubts.push(
-            if is_live {
-                "the sandbox is still running"
-            } else {
-                "the trail is cut short"
-            }
-            .into(),
-        );
-    }
-    doubts
 }

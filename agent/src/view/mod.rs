@@ -1,11 +1,14 @@
-//! What people read. Text from a sandbox passes through [`text::inert`] before it reaches a terminal.
+//! Output for people. Text from a sandbox is escaped (see [`text`]) before it reaches a terminal.
 
+mod call_lines;
 pub mod calls;
 mod changes;
+mod completeness;
 mod describe;
 pub mod diff;
 mod effects;
 mod filter;
+mod finding_lines;
 pub mod findings;
 mod printer;
 pub mod report;

@@ -1,4 +1,4 @@
-//! Events as lines: aligned for people, or as JSON.
+//! Prints events, as aligned text or as JSON lines.
 
 use std::io::{self, Write};
 
@@ -9,11 +9,11 @@ use terminal_size::{Width, terminal_size_of};
 use super::describe::{EventDescription, describe};
 use super::style::{CALL, CHANGE, ERROR, QUIET, paint};
 use super::text::{cell, clip, clip_middle, inert, is_unsafe_char};
-use crate::event::{Certainty, Entry, Event, Kind, Source, Tool, name_of};
+use crate::event::{Certainty, Entry, Event, Kind, Source, name_of};
 
 const VERB_WIDTH: usize = 8;
 
-/// How a line is laid out: the widths of its columns, and the least that is shown of what happened.
+/// The time format, the widths of the columns, and the least width of the description.
 struct LineLayout {
     time: &'static str,
     sandbox: usize,
@@ -43,7 +43,7 @@ pub struct Printer {
     pub json: bool,
     /// Whether lines say which sandbox they are from.
     pub with_sandbox: bool,
-    /// The terminal's width just now, if the output is one.
+    /// Returns the current width of the terminal, if the output is one.
     measure: fn() -> Option<usize>,
     zone: TimeZone,
 }
@@ -120,30 +120,10 @@ impl Printer {
             style,
             object,
         } = describe(event);
-        let is_about_sandbox = matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop);
-        let who = match (&event.process, &event.detail().tool) {
-            (Some(process), _) if event.cause.is_some() => {
-                format!("{} {}", process.pid, process.name().unwrap_or("?"))
-            }
-            (
-                _,
-                Some(Tool {
-                    server: Some(server),
-                    ..
-                }),
-            ) if event.source == Source::Mcp => server.clone(),
-            _ if is_about_sandbox => entry.sandbox.name.clone(),
-            _ if matches!(event.source, Source::Kernel | Source::Sandtrail)
-                || event.kind == Kind::Gap =>
-            {
-                String::new()
-            }
-            _ => format!("{} says", name_of(&event.source)),
-        };
         line += &format!(
             "{} {} {}",
-            call(event, layout.call),
-            cell(&inert(&who), layout.process),
+            call_column(event, layout.call),
+            cell(&inert(&actor_column(entry)), layout.process),
             paint(style, cell(verb, VERB_WIDTH))
         );
 
@@ -157,15 +137,11 @@ impl Printer {
         } else {
             ""
         };
-        let columns = time.len() + layout.call + layout.process + VERB_WIDTH + 3;
-        let taken = columns
-            + if self.with_sandbox {
-                layout.sandbox + 1
-            } else {
-                0
-            }
-            + error.len()
-            + late.len();
+        let mut taken = time.len() + layout.call + layout.process + VERB_WIDTH + 3;
+        taken += error.len() + late.len();
+        if self.with_sandbox {
+            taken += layout.sandbox + 1;
+        }
         let room = width.saturating_sub(taken).max(layout.object_min);
         let object = match (event.kind, &event.file) {
             (Kind::Finding, _) => inert(&object),
@@ -180,10 +156,35 @@ impl Printer {
     }
 }
 
+/// Who acted: a process, an MCP server, the sandbox, or the log that reported it.
+fn actor_column(Entry { event, sandbox, .. }: &Entry) -> String {
+    let server = event
+        .detail()
+        .tool
+        .as_ref()
+        .and_then(|it| it.server.as_ref());
+    if event.cause.is_some()
+        && let Some(process) = &event.process
+    {
+        format!("{} {}", process.pid, process.name().unwrap_or("?"))
+    } else if event.source == Source::Mcp
+        && let Some(server) = server
+    {
+        server.clone()
+    } else if matches!(event.kind, Kind::SandboxStart | Kind::SandboxStop) {
+        sandbox.name.clone()
+    } else if matches!(event.source, Source::Kernel | Source::Sandtrail) || event.kind == Kind::Gap
+    {
+        String::new()
+    } else {
+        format!("{} says", name_of(&event.source))
+    }
+}
+
 /// The call's column: `=` exact, `~` inferred, `?` ambiguous.
-fn call(event: &Event, width: usize) -> String {
+fn call_column(event: &Event, width: usize) -> String {
     // Clients' ids are long, and differ at their ends.
-    let named = |id: &str, tool: &str| {
+    let short_call = |id: &str, tool: &str| {
         format!(
             "{} {tool}",
             &id[id.ceil_char_boundary(id.len().saturating_sub(8))..]
@@ -192,10 +193,10 @@ fn call(event: &Event, width: usize) -> String {
     let (style, text) = match (&event.detail().tool, &event.cause) {
         (Some(tool), _) => (
             CALL.bold(),
-            format!("  {}", named(&tool.call, &tool.name).trim_start()),
+            format!("  {}", short_call(&tool.call, &tool.name).trim_start()),
         ),
         (_, Some(cause)) => {
-            let call = named(
+            let call = short_call(
                 cause.call.as_deref().unwrap_or_default(),
                 cause.tool.as_deref().unwrap_or_default(),
             );
@@ -217,30 +218,26 @@ fn call(event: &Event, width: usize) -> String {
     paint(style, cell(&inert(&text), width))
 }
 
-/// JSON escapes only ASCII's controls, and people read it on terminals too.
+/// JSON escapes only ASCII controls, but people read it on terminals too.
 fn json(value: &impl Serialize) -> io::Result<String> {
     Ok(without_treachery(serde_json::to_string(value)?))
 }
 
-/// The same lines of JSON, with nothing in them that a terminal would act on.
+/// Escapes the characters in JSON lines that a terminal would act on.
 pub fn without_treachery(json: String) -> String {
     let is_unsafe_char = |c: char| c != '\n' && is_unsafe_char(c);
     if !json.contains(is_unsafe_char) {
         return json;
     }
-    let escaped = |c: char| {
-        c.encode_utf16(&mut [0; 2])
-            .iter()
-            .map(|unit| format!("\\u{unit:04x}"))
-            .collect()
-    };
-    json.chars()
-        .map(|c| {
-            if is_unsafe_char(c) {
-                escaped(c)
-            } else {
-                c.to_string()
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if is_unsafe_char(c) {
+            for unit in c.encode_utf16(&mut [0; 2]) {
+                escaped += &format!("\\u{unit:04x}");
             }
-        })
-        .collect()
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
 }

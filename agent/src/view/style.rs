@@ -1,9 +1,10 @@
-//! The colours. They reach only a terminal, and never under `NO_COLOR`.
+//! Colours and styles. They are written only to a terminal, and never under `NO_COLOR`.
 
 use std::fmt::Display;
 
 use anstyle::{AnsiColor, Style};
 
+use super::text::cell;
 use crate::event::Severity;
 
 pub const PLAIN: Style = Style::new();
@@ -25,4 +26,9 @@ pub fn severity_style(severity: Severity) -> Style {
         Severity::Medium => CHANGE.bold(),
         Severity::High => ERROR.bold(),
     }
+}
+
+/// An indented line: a dim label in a column of `label_width`, and then the text.
+pub fn labelled_line(label: &str, label_width: usize, text: impl Display) -> String {
+    format!("  {} {text}", paint(QUIET, cell(label, label_width)))
 }

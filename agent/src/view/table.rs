@@ -1,4 +1,4 @@
-//! Rows in columns.
+//! Formats rows as a table with aligned columns.
 
 use unicode_width::UnicodeWidthStr;
 
@@ -20,16 +20,15 @@ pub fn table<const N: usize>(
             .max()
             .unwrap_or(0)
     });
-    let line = |(index, row): (usize, &[String; N])| {
+    let mut lines = Vec::new();
+    for (index, row) in rows.iter().enumerate() {
         let cells: Vec<_> = row
             .iter()
             .zip(widths)
             .map(|(text, width)| cell(text, width))
             .collect();
-        paint(
-            if index == 0 { STRONG } else { PLAIN },
-            cells.join("  ").trim_end(),
-        )
-    };
-    rows.iter().enumerate().map(line).collect()
+        let style = if index == 0 { STRONG } else { PLAIN };
+        lines.push(paint(style, cells.join("  ").trim_end()));
+    }
+    lines
 }

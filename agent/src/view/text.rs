@@ -1,11 +1,11 @@
-//! Text that is safe and tidy on a terminal.
+//! Escapes, clips and formats text for a terminal.
 
 use std::fmt::Write;
 use std::time::Duration;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-/// Spells out whatever could move the cursor, reorder the line or hide.
+/// Escapes every character that could move the cursor, reorder the line or be invisible.
 pub fn inert(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -19,7 +19,7 @@ pub fn inert(text: &str) -> String {
     safe
 }
 
-/// Beyond ASCII: controls, and characters that are invisible or set the direction of text.
+/// Whether a character is DEL, a non-ASCII control, invisible, or sets the direction of text.
 pub fn is_unsafe_char(c: char) -> bool {
     matches!(
         c,
@@ -54,7 +54,7 @@ fn take_columns(chars: impl Iterator<Item = char>, mut width: usize) -> impl Ite
     })
 }
 
-/// Exactly `width` columns.
+/// Clips or pads text to exactly `width` columns.
 pub fn cell(text: &str, width: usize) -> String {
     let clipped = clip(text, width);
     let padding = width.saturating_sub(clipped.width());
@@ -62,20 +62,22 @@ pub fn cell(text: &str, width: usize) -> String {
 }
 
 pub fn wrap(text: &str, width: usize) -> Vec<String> {
-    text.split_whitespace()
-        .fold(Vec::new(), |mut lines: Vec<String>, word| {
-            match lines
-                .last_mut()
-                .filter(|line| line.width() + 1 + word.width() <= width)
-            {
-                Some(line) => *line += &format!(" {word}"),
-                None => lines.push(word.to_owned()),
-            }
-            lines
-        })
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split_whitespace() {
+        match lines.last_mut() {
+            Some(line) if line.width() + 1 + word.width() <= width => *line += &format!(" {word}"),
+            _ => lines.push(word.to_owned()),
+        }
+    }
+    lines
 }
 
-/// An argv as a shell would take it.
+/// The end of a list that was cut, as in "and 3 more".
+pub fn and_more(hidden: usize) -> String {
+    format!("and {} more", number(hidden as u64))
+}
+
+/// Joins an argv with shell quoting.
 pub fn command_line(argv: &[String]) -> String {
     let is_plain = |word: &str| {
         !word.is_empty()
@@ -108,7 +110,7 @@ pub fn milliseconds(milliseconds: f64) -> String {
     duration(crate::event::from_milliseconds(milliseconds))
 }
 
-/// With commas between the thousands.
+/// Formats a number with commas between the thousands.
 pub fn number(value: u64) -> String {
     match value / 1000 {
         0 => value.to_string(),

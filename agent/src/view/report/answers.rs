@@ -1,4 +1,4 @@
-//! The top of the page: the three answers, and what is behind each.
+//! The top of the HTML report: the three answers, then findings, changes and connections.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use super::{ChangedFolder, Report, verb};
 use crate::event::name_of;
 use crate::view::changes::ChangeKind;
-use crate::view::text::{clip, clip_middle, count, inert, number};
+use crate::view::text::{and_more, clip, clip_middle, count, inert};
 
 const FINDINGS_MAX: usize = 500;
 const FOLDERS_MAX: usize = 200;
@@ -24,14 +24,11 @@ impl Report {
             .by_severity()
             .first()
             .map(|(_, finding)| name_of(&finding.severity));
-        let tone = highest.unwrap_or(
-            if self.verdict.doubts.is_empty() {
-                "clear"
-            } else {
-                "low"
-            }
-            .into(),
-        );
+        let tone = match highest {
+            Some(severity) => severity,
+            None if self.verdict.doubts.is_empty() => "clear".into(),
+            None => "low".into(),
+        };
         html! {
             nav.answers aria-label="The three answers" {
                 @for ([question, answer, more], (id, tone)) in self.answers().iter().zip([("changes", ""), ("hosts", ""), ("findings", &tone)]) {
@@ -75,7 +72,7 @@ impl Report {
 
     fn changed_files(&self) -> Markup {
         let folders = self.changes();
-        let most = FILES_MAX / folders.len().clamp(1, FOLDERS_MAX);
+        let limit = FILES_MAX / folders.len().clamp(1, FOLDERS_MAX);
         let file = |(change, path, call): &(ChangeKind, String, Option<Arc<str>>)| {
             html! {
                 li.item {
@@ -94,7 +91,7 @@ impl Report {
                             code.grow { (if name.is_empty() { "./".into() } else { clip_middle(name, TEXT_WIDTH) }) }
                             span.quiet { (count(files.len() as u64, "file")) }
                         }
-                        ul.rows { (first_items(files, most, file)) }
+                        ul.rows { (first_items(files, limit, file)) }
                     } }
                 }
             }
@@ -128,10 +125,10 @@ impl Report {
     }
 }
 
-/// A list's first `most` items, and how many more it has.
-fn first_items<T>(items: &[T], most: usize, each: impl Fn(&T) -> Markup) -> Markup {
+/// Renders the first `limit` items, and says how many more there are.
+fn first_items<T>(items: &[T], limit: usize, each: impl Fn(&T) -> Markup) -> Markup {
     html! {
-        @for item in items.iter().take(most) { (each(item)) }
-        @if items.len() > most { li.quiet { "and " (number((items.len() - most) as u64)) " more" } }
+        @for item in items.iter().take(limit) { (each(item)) }
+        @if items.len() > limit { li.quiet { (and_more(items.len() - limit)) } }
     }
 }

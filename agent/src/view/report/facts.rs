@@ -1,4 +1,4 @@
-//! What the report needs of the events, beyond the summary and the calls.
+//! Collects the hosts, programs, model requests and problems that the report shows.
 
 use std::sync::Arc;
 
@@ -13,8 +13,9 @@ use crate::view::text::{self, clip, command_line, count, inert, number};
 
 const HOSTS_MAX: usize = 2000;
 const PATHS_MAX: usize = 100_000;
-/// Of one call, and of all.
-pub const PROGRAMS_MAX: [usize; 2] = [200, 20_000];
+pub const PROGRAMS_PER_CALL_MAX: usize = 200;
+const PROGRAMS_MAX: usize = 20_000;
+const CALLS_PER_HOST_MAX: usize = 3;
 const PROBLEMS_MAX: usize = 200;
 const LINE_WIDTH: usize = 400;
 
@@ -27,7 +28,7 @@ pub struct ReportFacts {
     /// The call that last changed each path.
     pub last_changed_by: HashMap<Arc<str>, Arc<str>>,
     pub hosts: HashMap<String, HostActivity>,
-    /// By call; with `None`, those that are no call's and no known housekeeping.
+    /// By call. `None` holds those that belong to no call and are not housekeeping.
     pub programs: HashMap<Option<Arc<str>>, Vec<ProgramRun>>,
     running: HashMap<ProcessId, (Option<Arc<str>>, usize)>,
     programs_kept: usize,
@@ -41,11 +42,11 @@ pub struct HostActivity {
     pub connections: u64,
     pub failures: u64,
     pub last_error: Option<Arc<str>>,
-    /// Sent, and received.
+    /// Bytes sent and received.
     pub bytes: [u64; 2],
-    /// The first few.
+    /// The first few calls that contacted it.
     pub calls: Vec<Arc<str>>,
-    /// The agent that went there for its own purposes.
+    /// The agent that contacted it as housekeeping.
     pub owner: Option<Arc<str>>,
 }
 
@@ -54,26 +55,30 @@ pub struct ProgramRun {
     pub depth: usize,
     pub parent: Option<usize>,
     pub line: String,
-    /// How it ended, and whether that was well.
+    /// How it ended, and whether its exit code was 0.
     pub exit: Option<(String, bool)>,
 }
 
 impl HostActivity {
     pub fn outcome(&self) -> String {
-        let refusal = self
-            .last_error
-            .as_ref()
-            .map(|error| format!("{} failed ({})", number(self.failures), inert(error)));
-        let made = (self.connections > 0).then(|| count(self.connections, "connection"));
-        let [sent, received] = self.bytes.map(|bytes| {
-            if bytes < 1024 {
-                format!("{bytes} B")
-            } else {
-                text::bytes(bytes)
-            }
-        });
-        let traffic = (self.bytes != [0, 0]).then(|| format!("{sent} sent, {received} received"));
-        let parts: Vec<_> = [made, refusal, traffic].into_iter().flatten().collect();
+        let mut parts = Vec::new();
+        if self.connections > 0 {
+            parts.push(count(self.connections, "connection"));
+        }
+        if let Some(error) = &self.last_error {
+            parts.push(format!(
+                "{} failed ({})",
+                number(self.failures),
+                inert(error)
+            ));
+        }
+        if self.bytes != [0, 0] {
+            let [sent, received] = self.bytes.map(|bytes| match bytes {
+                ..1024 => format!("{bytes} B"),
+                _ => text::bytes(bytes),
+            });
+            parts.push(format!("{sent} sent, {received} received"));
+        }
         if parts.is_empty() {
             "looked up".into()
         } else {
@@ -104,13 +109,16 @@ impl ReportFacts {
                 self.add_host(event)
             }
             _ if event.source != Source::Kernel || event.error.is_some() => {}
-            (Kind::ProcessExec | Kind::ProcessExit, _) => self.add_program(event),
+            (Kind::ProcessExec, _) => self.add_exec(event),
+            (Kind::ProcessExit, _) => self.add_exit(event),
             (_, Some(file))
                 if file.access != Some(Access::Read) && self.last_changed_by.len() < PATHS_MAX =>
             {
-                let paths = file.to.iter().chain([&file.path]).cloned();
-                self.last_changed_by
-                    .extend(paths.filter_map(|path| Some((path, event.call()?.clone()))));
+                if let Some(call) = event.call() {
+                    for path in file.to.iter().chain([&file.path]) {
+                        self.last_changed_by.insert(path.clone(), call.clone());
+                    }
+                }
             }
             _ => {}
         }
@@ -119,99 +127,96 @@ impl ReportFacts {
     fn add_host(&mut self, event: &Event) {
         let detail = event.detail();
         let net = detail.net.as_ref().filter(|net| !net.is_a_lookup());
-        let Some(name) = net
-            .map(|net| net.endpoint())
-            .or(detail.dns.as_ref().map(|dns| dns.name.clone()))
-        else {
-            return;
+        let name = match (net, &detail.dns) {
+            (Some(net), _) => net.endpoint(),
+            (None, Some(dns)) => dns.name.clone(),
+            (None, None) => return,
         };
-        // The kernel has told of a connection that a verdict is joined to.
-        let is_denial = detail
+        let is_denied = detail
             .policy
             .as_ref()
-            .map(|policy| policy.action == Action::Deny);
-        let may_be_new = event.kind != Kind::NetClose && self.hosts.len() < HOSTS_MAX;
-        if !(may_be_new || self.hosts.contains_key(&name))
-            || (is_denial == Some(false) && event.cause.is_some())
-        {
+            .is_some_and(|policy| policy.action == Action::Deny);
+        // An allow decision with a cause belongs to a connection that the kernel has reported.
+        if detail.policy.is_some() && !is_denied && event.cause.is_some() {
+            return;
+        }
+        let may_add = event.kind != Kind::NetClose && self.hosts.len() < HOSTS_MAX;
+        if !may_add && !self.hosts.contains_key(&name) {
             return;
         }
         let host = self.hosts.entry(name).or_insert_with(|| HostActivity {
             first: event.time,
             ..HostActivity::default()
         });
-        match (
-            event.kind,
-            event
-                .error
-                .clone()
-                .or(is_denial.filter(|it| *it).map(|_| "denied".into())),
-        ) {
-            (Kind::NetClose, _) => {
-                let moved = net.map_or([None; 2], |net| [net.bytes_sent, net.bytes_received]);
-                host.bytes =
-                    [0, 1].map(|way| host.bytes[way].saturating_add(moved[way].unwrap_or(0)));
+        match (event.kind, net) {
+            (Kind::NetClose, Some(net)) => {
+                let [sent, received] = &mut host.bytes;
+                *sent = sent.saturating_add(net.bytes_sent.unwrap_or(0));
+                *received = received.saturating_add(net.bytes_received.unwrap_or(0));
             }
-            (Kind::DnsQuery, _) => {}
-            (_, Some(error)) => (host.failures, host.last_error) = (host.failures + 1, Some(error)),
-            (_, None) => host.connections += 1,
+            (Kind::NetClose | Kind::DnsQuery, _) => {}
+            _ if is_denied || event.error.is_some() => {
+                host.failures += 1;
+                host.last_error = Some(event.error.clone().unwrap_or("denied".into()));
+            }
+            _ => host.connections += 1,
         }
-        host.owner = host
-            .owner
-            .take()
-            .or_else(|| event.cause.as_ref()?.owner.clone());
-        host.calls.extend(
-            event
-                .call()
-                .filter(|call| host.calls.len() < 3 && !host.calls.contains(call))
-                .cloned(),
-        );
+        if host.owner.is_none()
+            && let Some(cause) = &event.cause
+        {
+            host.owner.clone_from(&cause.owner);
+        }
+        if let Some(call) = event.call()
+            && host.calls.len() < CALLS_PER_HOST_MAX
+            && !host.calls.contains(call)
+        {
+            host.calls.push(call.clone());
+        }
     }
 
-    fn add_program(&mut self, event: &Event) {
+    fn add_exit(&mut self, event: &Event) {
+        if let Some(process) = &event.process
+            && let Some(exit) = &event.detail().exit
+            && let Some((call, index)) = self.running.remove(&process.id)
+            && let Some(programs) = self.programs.get_mut(&call)
+            && let Some(program) = programs.get_mut(index)
+        {
+            program.exit = Some((describe(event).object, exit.code == Some(0)));
+        }
+    }
+
+    fn add_exec(&mut self, event: &Event) {
+        if is_folded(event) {
+            return;
+        }
         let Some(process) = &event.process else {
             return;
         };
-        if let Some(exit) = &event.detail().exit {
-            let program = self
-                .running
-                .remove(&process.id)
-                .and_then(|(call, at)| self.programs.get_mut(&call)?.get_mut(at));
-            return program
-                .into_iter()
-                .for_each(|it| it.exit = Some((describe(event).object, exit.code == Some(0))));
-        }
-        let Some(argv) = process
-            .argv
-            .as_deref()
-            .and_then(profiles::without_wrapper)
-            .filter(|_| !is_folded(event))
-        else {
+        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else {
             return;
         };
         let call = event.call().cloned();
         let list = self.programs.entry(call.clone()).or_default();
-        if list.len() < PROGRAMS_MAX[0] && self.programs_kept < PROGRAMS_MAX[1] {
-            // A process that runs one program after another is shown beneath itself.
-            let place = |id: &ProcessId| {
-                self.running
-                    .get(id)
-                    .filter(|(its, _)| *its == call)
-                    .map(|(_, at)| *at)
-            };
-            let parent = place(&process.id).or_else(|| place(process.parent.as_ref()?));
-            let depth = parent
-                .and_then(|parent| list.get(parent))
-                .map_or(0, |parent| parent.depth + 1);
-            list.push(ProgramRun {
-                id: process.id,
-                depth,
-                parent,
-                line: clip(&inert(&command_line(&argv)), LINE_WIDTH),
-                exit: None,
-            });
-            self.running.insert(process.id, (call, list.len() - 1));
-            self.programs_kept += 1;
+        if list.len() >= PROGRAMS_PER_CALL_MAX || self.programs_kept >= PROGRAMS_MAX {
+            return;
         }
+        let index_in_call = |id: &ProcessId| match self.running.get(id) {
+            Some((its_call, index)) if *its_call == call => Some(*index),
+            _ => None,
+        };
+        // A process that runs one program after another is shown beneath itself.
+        let parent = index_in_call(&process.id).or_else(|| index_in_call(process.parent.as_ref()?));
+        let depth = parent
+            .and_then(|parent| list.get(parent))
+            .map_or(0, |parent| parent.depth + 1);
+        list.push(ProgramRun {
+            id: process.id,
+            depth,
+            parent,
+            line: clip(&inert(&command_line(&argv)), LINE_WIDTH),
+            exit: None,
+        });
+        self.running.insert(process.id, (call, list.len() - 1));
+        self.programs_kept += 1;
     }
 }

@@ -1,4 +1,4 @@
-//! The report as one page. It is whole without its script, which adds only the search, the keys and the theme's switch.
+//! The report as one HTML page. Its script adds only search, keys and the theme switch.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -47,12 +47,10 @@ impl Report {
 
     fn header(&self) -> Markup {
         let sandbox = &self.summary.sandbox;
-        let place = sandbox
-            .user
-            .iter()
-            .map(|user| format!("{user}@"))
-            .collect::<String>()
-            + &self.host;
+        let place = match &sandbox.user {
+            Some(user) => format!("{user}@{}", self.host),
+            None => self.host.to_string(),
+        };
         let started = self
             .started
             .timestamp()
@@ -91,9 +89,9 @@ impl Report {
                 it.cache_read_tokens,
                 it.output_tokens,
             ];
-            sums.iter_mut()
-                .zip(counts)
-                .for_each(|(sum, count)| *sum = sum.saturating_add(count.unwrap_or(0)));
+            for (sum, count) in sums.iter_mut().zip(counts) {
+                *sum = sum.saturating_add(count.unwrap_or(0));
+            }
         }
         html! {
             section #tokens {
@@ -113,13 +111,12 @@ impl Report {
     }
 
     fn coverage(&self) -> Markup {
-        let (summary, missing) = (
-            &self.summary,
-            self.facts
-                .coverage
-                .iter()
-                .flat_map(|coverage| &coverage.missing),
-        );
+        let summary = &self.summary;
+        let missing = self
+            .facts
+            .coverage
+            .iter()
+            .flat_map(|coverage| &coverage.missing);
         html! {
             section #coverage {
                 h2 { "Coverage and gaps" }

@@ -1,9 +1,9 @@
-//! The report as a summary for a pull request.
+//! The report in Markdown, short enough for a pull request.
 
 use super::{ChangedFolder, Report, verb};
 use crate::event::name_of;
 use crate::view::summary::requests;
-use crate::view::text::{clip, clip_middle, count, inert, number};
+use crate::view::text::{and_more, clip, clip_middle, count, inert};
 
 const LINES_MAX: usize = 20;
 const UNFOLDED_MAX: usize = 8;
@@ -11,96 +11,96 @@ const TEXT_WIDTH: usize = 200;
 
 impl Report {
     pub fn markdown(&self) -> String {
-        let findings = self
-            .verdict
-            .by_severity()
-            .into_iter()
-            .map(|(event, finding)| {
-                let call = event
-                    .call()
-                    .map(|call| format!(" (call {})", code(call)))
-                    .unwrap_or_default();
-                format!(
-                    "**{}** {}{call}: {}",
-                    name_of(&finding.severity),
-                    code(&finding.rule),
-                    prose(&finding.summary)
-                )
-            });
-        let changes = self
-            .changes()
-            .into_iter()
-            .flat_map(|ChangedFolder { name, files }| match files.len() {
-                len if len > UNFOLDED_MAX && !name.is_empty() => {
-                    vec![format!("{} in {}", count(len as u64, "file"), code(&name))]
-                }
-                _ => files
-                    .iter()
-                    .map(|(change, path, _)| format!("{} {}", verb(*change), code(path)))
-                    .collect(),
-            });
-        let hosts = self
-            .hosts()
-            .into_iter()
-            .map(|(name, host)| format!("{}: {}", code(name), prose(&host.outcome())));
-
-        let mut lines = vec![
-            format!("## sandtrail: {}", code(&self.summary.sandbox.name)),
-            String::new(),
-            self.totals().join(" · "),
-        ];
-        for ([question, answer, more], items) in self.answers().into_iter().zip([
-            changes.collect(),
-            hosts.collect(),
-            Vec::from_iter(findings),
-        ]) {
-            let more = if more.is_empty() {
-                more
+        let title = format!("## sandtrail: {}", code(&self.summary.sandbox.name));
+        let mut paragraphs = vec![title, self.totals().join(" · ")];
+        let lists = [self.change_items(), self.host_items(), self.finding_items()];
+        for ([question, answer, detail], items) in self.answers().into_iter().zip(lists) {
+            if detail.is_empty() {
+                paragraphs.push(format!("**{question}** {answer}."));
             } else {
-                format!(" ({})", prose(&more))
-            };
-            lines.extend([String::new(), format!("**{question}** {answer}{more}.")]);
-            lines.extend((!items.is_empty()).then(String::new));
-            lines.extend(items.iter().take(LINES_MAX).map(|item| format!("- {item}")));
-            lines.extend(
-                (items.len() > LINES_MAX)
-                    .then(|| format!("- and {} more", number((items.len() - LINES_MAX) as u64))),
-            );
+                paragraphs.push(format!("**{question}** {answer} ({}).", prose(&detail)));
+            }
+            if !items.is_empty() {
+                paragraphs.push(bullet_list(&items));
+            }
         }
-        let coverage = match &self.verdict.doubts[..] {
-            [] => "No event was lost".to_owned(),
-            doubts => format!(
-                "**Something could have gone unseen:** {}",
-                prose(&doubts.join("; "))
-            ),
-        };
-        let tokens = (self.summary.requests > 0)
-            .then(|| requests(self.summary.requests, self.summary.tokens));
-        let notes: Vec<_> = [Some(coverage), self.summary.explained_share(), tokens]
+        paragraphs.push(self.closing_notes());
+        paragraphs.join("\n\n") + "\n"
+    }
+
+    fn change_items(&self) -> Vec<String> {
+        let mut items = Vec::new();
+        for ChangedFolder { name, files } in self.changes() {
+            if files.len() > UNFOLDED_MAX && !name.is_empty() {
+                let files = count(files.len() as u64, "file");
+                items.push(format!("{files} in {}", code(&name)));
+                continue;
+            }
+            for (change, path, _) in files {
+                items.push(format!("{} {}", verb(change), code(&path)));
+            }
+        }
+        items
+    }
+
+    fn host_items(&self) -> Vec<String> {
+        self.hosts()
             .into_iter()
-            .flatten()
-            .collect();
-        lines.extend([String::new(), notes.join(". ") + ".\n"]);
-        lines.join("\n")
+            .map(|(name, host)| format!("{}: {}", code(name), prose(&host.outcome())))
+            .collect()
+    }
+
+    fn finding_items(&self) -> Vec<String> {
+        let mut items = Vec::new();
+        for (event, finding) in self.verdict.by_severity() {
+            let mut item = format!("**{}** {}", name_of(&finding.severity), code(&finding.rule));
+            if let Some(call) = event.call() {
+                item += &format!(" (call {})", code(call));
+            }
+            items.push(format!("{item}: {}", prose(&finding.summary)));
+        }
+        items
+    }
+
+    fn closing_notes(&self) -> String {
+        let coverage = if self.verdict.doubts.is_empty() {
+            "No event was lost".to_owned()
+        } else {
+            let problems = prose(&self.verdict.doubts.join("; "));
+            format!("**Something could have gone unseen:** {problems}")
+        };
+        let mut notes = vec![coverage];
+        notes.extend(self.summary.explained_share());
+        if self.summary.requests > 0 {
+            notes.push(requests(self.summary.requests, self.summary.tokens));
+        }
+        notes.join(". ") + "."
     }
 }
 
-/// Within this, nothing is markup, a link or a mention.
+fn bullet_list(items: &[String]) -> String {
+    let mut lines: Vec<_> = items
+        .iter()
+        .take(LINES_MAX)
+        .map(|item| format!("- {item}"))
+        .collect();
+    if items.len() > LINES_MAX {
+        lines.push(format!("- {}", and_more(items.len() - LINES_MAX)));
+    }
+    lines.join("\n")
+}
+
+/// Quotes text as code, inside which nothing is markup, a link or a mention.
 fn code(text: &str) -> String {
     let text = clip_middle(&inert(text), TEXT_WIDTH);
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
-    let (fence, padding) = (
-        "`".repeat(longest + 1),
-        if longest > 0 || text.is_empty() {
-            " "
-        } else {
-            ""
-        },
-    );
+    let fence = "`".repeat(longest + 1);
+    let needs_padding = longest > 0 || text.is_empty();
+    let padding = if needs_padding { " " } else { "" };
     format!("{fence}{padding}{text}{padding}{fence}")
 }
 
-/// A sentence that may quote the sandbox: whatever is not a plain word becomes code.
+/// Escapes a sentence that may quote the sandbox: anything but a plain word becomes code.
 fn prose(text: &str) -> String {
     let word = |word: &str| {
         let core = word.trim_end_matches([',', '.', ';', ':', ')']);

@@ -1,9 +1,10 @@
-//! What a person wants to know of a sandbox in one minute, gathered in one pass.
+//! The report on one sandbox: the data that its HTML and Markdown forms share.
 
 mod answers;
 mod facts;
 mod html;
 mod markdown;
+mod questions;
 mod timeline;
 
 use std::sync::Arc;
@@ -14,8 +15,9 @@ use self::facts::{HostActivity, ReportFacts};
 use super::Summary;
 use super::calls::{self, CallDetails, EffectCollector};
 use super::changes::ChangeKind;
-use super::findings::{self, Verdict};
-use super::text::{count, inert, number};
+use super::finding_lines;
+use super::findings::Verdict;
+use super::text::{count, inert};
 use crate::event::{Mode, Time};
 use crate::findings::Policy;
 use crate::trail::Reader;
@@ -27,10 +29,10 @@ pub struct Report {
     started: Time,
     summary: Summary,
     verdict: Verdict,
-    /// For each finding, by severity.
+    /// The evidence lines of each finding, highest severity first.
     evidence: Vec<Vec<String>>,
     calls: Vec<CallDetails>,
-    /// Where each is among those.
+    /// The index of each call in `calls`.
     index_by_id: foldhash::HashMap<Arc<str>, usize>,
     facts: ReportFacts,
 }
@@ -43,17 +45,18 @@ struct ChangedFolder {
 
 impl Report {
     pub fn of(reader: &mut Reader, policy: Arc<Policy>) -> Result<Report> {
-        let (verdict, mut facts) = (Verdict::of(reader, policy)?, ReportFacts::default());
+        let verdict = Verdict::of(reader, policy)?;
+        let mut facts = ReportFacts::default();
         let mut collector = EffectCollector::new(calls::list(reader)?);
         let summary = Summary::of(reader, |event| {
             collector.add(event);
             facts.add(event);
         })?;
-        let evidence = verdict
-            .by_severity()
-            .into_iter()
-            .map(|(_, it)| findings::evidence(it, reader, EVIDENCE_SHOWN));
-        let (evidence, about) = (evidence.collect::<Result<_>>()?, &reader.about);
+        let mut evidence = Vec::new();
+        for (_, finding) in verdict.by_severity() {
+            evidence.push(finding_lines::evidence(finding, reader, EVIDENCE_SHOWN)?);
+        }
+        let about = &reader.about;
         let EffectCollector {
             calls, index_by_id, ..
         } = collector;
@@ -73,8 +76,8 @@ impl Report {
         self.summary.mode != Some(Mode::Logs)
     }
 
-    /// A path from the sandbox's working folder or its home, and safe to show.
-    fn short(&self, path: &str) -> String {
+    /// An escaped path, relative to the working folder or the home folder where possible.
+    fn short_path(&self, path: &str) -> String {
         inert(
             self.facts
                 .paths
@@ -83,7 +86,7 @@ impl Report {
         )
     }
 
-    /// By the folder that they are in, the working folder's own first.
+    /// The changed paths, grouped by folder, starting with the working folder.
     fn changes(&self) -> Vec<ChangedFolder> {
         let mut files = Vec::new();
         for change in [
@@ -92,40 +95,24 @@ impl Report {
             ChangeKind::Placed,
             ChangeKind::Deleted,
         ] {
-            let paths = self
-                .summary
-                .effects
-                .changes
-                .paths_with(&[change])
-                .into_iter();
-            files.extend(paths.map(|path| {
-                (
-                    change,
-                    self.short(&path),
-                    self.facts.last_changed_by.get(&*path).cloned(),
-                )
-            }));
+            for path in self.summary.effects.changes.paths_with(&[change]) {
+                let call = self.facts.last_changed_by.get(&*path).cloned();
+                files.push((change, self.short_path(&path), call));
+            }
         }
-        let folder = |path: &str| {
-            let depth = if is_outside(path) { 2 } else { 1 };
-            path.match_indices('/')
-                .filter(|(at, _)| *at > 0)
-                .take(depth)
-                .last()
-                .map_or("", |(at, _)| &path[..=at])
-                .to_owned()
-        };
-        files.sort_by_cached_key(|(_, path, _)| (is_outside(path), folder(path), path.clone()));
-        let groups = files.chunk_by(|(_, a, _), (_, b, _)| folder(a) == folder(b));
+        files.sort_by_cached_key(|(_, path, _)| {
+            (is_outside(path), group_folder(path), path.clone())
+        });
+        let groups = files.chunk_by(|(_, a, _), (_, b, _)| group_folder(a) == group_folder(b));
         groups
             .map(|files| ChangedFolder {
-                name: folder(&files[0].1),
+                name: group_folder(&files[0].1),
                 files: files.to_vec(),
             })
             .collect()
     }
 
-    /// In the order in which they were first tried. A name that was looked up counts only if it led nowhere.
+    /// Hosts in the order of first contact. A DNS name is listed only if no connection followed.
     fn hosts(&self) -> Vec<(&str, &HostActivity)> {
         let reached: foldhash::HashSet<_> = self
             .facts
@@ -145,84 +132,6 @@ impl Report {
         hosts
     }
 
-    /// Each question, with its answer and a line more.
-    fn answers(&self) -> [[String; 3]; 3] {
-        let unseen = || {
-            (
-                "Not observed".to_owned(),
-                "only logs and tool calls were recorded".to_owned(),
-            )
-        };
-        let or_nothing = |len: usize, noun: &str, nothing: &str| {
-            if len == 0 {
-                nothing.to_owned()
-            } else {
-                count(len as u64, noun)
-            }
-        };
-        let listed = |parts: &[(usize, &str)]| {
-            let words = parts
-                .iter()
-                .filter(|(len, _)| *len > 0)
-                .map(|(len, word)| format!("{} {word}", number(*len as u64)));
-            words.collect::<Vec<_>>().join(", ")
-        };
-        let (effects, hosts) = (&self.summary.effects, self.hosts());
-        let with = |kinds: &[ChangeKind]| effects.changes.paths_with(kinds).len();
-        let kinds = [
-            (with(&[ChangeKind::Created]), "created"),
-            (with(&[ChangeKind::Changed, ChangeKind::Placed]), "written"),
-            (with(&[ChangeKind::Deleted]), "deleted"),
-        ];
-        let at_least = if effects.truncated { "At least " } else { "" };
-        let changed = (
-            at_least.to_owned() + &or_nothing(effects.changes.len(), "file", "Nothing"),
-            listed(&kinds),
-        );
-        let reached = hosts
-            .iter()
-            .filter(|(_, host)| host.connections > 0)
-            .count();
-        let connected = (
-            or_nothing(hosts.len(), "address", "Nowhere"),
-            listed(&[(reached, "reached"), (hosts.len() - reached, "only tried")]),
-        );
-        let doubt = self
-            .verdict
-            .doubts
-            .first()
-            .map(|doubt| format!("but {doubt}"));
-        let remarks: Vec<_> = Some(self.verdict.tally())
-            .filter(|tally| !tally.is_empty())
-            .into_iter()
-            .chain(doubt)
-            .collect();
-        let found = (
-            or_nothing(self.verdict.entries.len(), "finding", "Nothing was found"),
-            remarks.join("; "),
-        );
-        [
-            (
-                "What did it change?",
-                if self.is_observed() {
-                    changed
-                } else {
-                    unseen()
-                },
-            ),
-            (
-                "Where did it connect?",
-                if self.is_observed() || !hosts.is_empty() {
-                    connected
-                } else {
-                    unseen()
-                },
-            ),
-            ("Did it do anything it should not have?", found),
-        ]
-        .map(|(question, (answer, more))| [question.to_owned(), answer, more])
-    }
-
     /// As in "4 tool calls", "7 programs" and "1,776 events".
     fn totals(&self) -> Vec<String> {
         let Summary {
@@ -238,16 +147,13 @@ impl Report {
             (programs, "program"),
             (events, "event"),
         ];
-        let took = super::text::duration(self.facts.ended.since(self.started));
-        [took]
-            .into_iter()
-            .chain(
-                counts
-                    .into_iter()
-                    .filter(|(len, _)| *len > 0)
-                    .map(|(len, noun)| count(len, noun)),
-            )
-            .collect()
+        let mut totals = vec![super::text::duration(self.facts.ended.since(self.started))];
+        for (total, noun) in counts {
+            if total > 0 {
+                totals.push(count(total, noun));
+            }
+        }
+        totals
     }
 }
 
@@ -257,6 +163,16 @@ fn verb(change: ChangeKind) -> &'static str {
         ChangeKind::Changed => "changed",
         ChangeKind::Placed => "wrote",
         ChangeKind::Deleted => "deleted",
+    }
+}
+
+/// The folder that a path is listed under: one level deep in the working folder, two outside it.
+fn group_folder(path: &str) -> String {
+    let depth = if is_outside(path) { 2 } else { 1 };
+    let slashes = path.match_indices('/').filter(|(at, _)| *at > 0);
+    match slashes.take(depth).last() {
+        Some((at, _)) => path[..=at].to_owned(),
+        None => String::new(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Model requests and calls in their order, each call opening to what it did.
+//! The HTML report's timeline: model requests and calls in order, each call with its effects.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use maud::{Markup, html};
 
 use super::Report;
-use super::facts::{PROGRAMS_MAX, ProgramRun};
+use super::facts::{PROGRAMS_PER_CALL_MAX, ProgramRun};
 use crate::event::{Inference, Status, Time, from_milliseconds, name_of};
 use crate::hash::fingerprint;
 use crate::view::calls::CallDetails;
@@ -30,7 +30,7 @@ fn anchor(call: &str) -> String {
     format!("call-{:x}", fingerprint(&[call.as_bytes()]))
 }
 
-fn length(duration_ms: Option<f64>) -> Duration {
+fn to_duration(duration_ms: Option<f64>) -> Duration {
     from_milliseconds(duration_ms.unwrap_or(0.0))
 }
 
@@ -48,11 +48,12 @@ impl Report {
     }
 
     pub(super) fn timeline(&self) -> Markup {
-        let requests = self
-            .facts
-            .requests
-            .iter()
-            .map(|(end, it)| (*end - length(it.duration_ms), TimelineStep::Request(it)));
+        let requests = self.facts.requests.iter().map(|(end, it)| {
+            (
+                *end - to_duration(it.duration_ms),
+                TimelineStep::Request(it),
+            )
+        });
         let mut steps: Vec<_> = requests
             .chain(
                 self.calls
@@ -67,15 +68,15 @@ impl Report {
                 highest.entry(call).or_insert(name_of(&finding.severity));
             }
         }
-        let (all, mut places) = (steps.len(), 0..);
+        let all = steps.len();
+        let mut index: usize = 0;
         steps.retain(|(_, step)| {
-            let is_near_an_end = places
-                .next()
-                .is_some_and(|at: usize| at.min(all - 1 - at) < STEPS_MAX / 2);
+            let is_near_an_end = index.min(all - 1 - index) < STEPS_MAX / 2;
+            index += 1;
             is_near_an_end
                 || matches!(step, TimelineStep::ToolCall(call) if highest.contains_key(&call.call))
         });
-        let share = steps.len().max(1);
+        let step_count = steps.len().max(1);
         html! {
             section #timeline {
                 h2 { "Timeline" }
@@ -87,7 +88,7 @@ impl Report {
                     @for (time, step) in &steps {
                         @match step {
                             TimelineStep::Request(request) => (self.request(*time, request)),
-                            TimelineStep::ToolCall(call) => (self.call(call, highest.get(&call.call), share)),
+                            TimelineStep::ToolCall(call) => (self.call(call, highest.get(&call.call), step_count)),
                         }
                     }
                     @if self.facts.programs.get(&None).is_some_and(|programs| !programs.is_empty()) {
@@ -121,8 +122,8 @@ impl Report {
         }
     }
 
-    /// It gets one of `share` equal parts of the room.
-    fn call(&self, call: &CallDetails, highest: Option<&String>, share: usize) -> Markup {
+    /// The page limits are divided equally among `step_count` steps.
+    fn call(&self, call: &CallDetails, highest: Option<&String>, step_count: usize) -> Markup {
         let arguments = call
             .arguments
             .as_ref()
@@ -143,21 +144,21 @@ impl Report {
                     dt { "call" }
                     dd { code { (inert(&call.call)) } @if let Some(server) = &call.server { " to " (inert(server)) } }
                     @if let Some(parent) = &call.parent { dt { "part of" } dd { (self.link(parent)) } }
-                    @if arguments.is_some() { dt { "arguments" } dd { pre { (clip(&lines, (ARGUMENTS_MAX / share).min(8000))) } } }
+                    @if arguments.is_some() { dt { "arguments" } dd { pre { (clip(&lines, (ARGUMENTS_MAX / step_count).min(8000))) } } }
                     (self.programs(Some(call.call.clone())))
-                    (self.effects(&call.effects, "", share)) (self.effects(&call.possible_effects, "?", share))
+                    (self.effects(&call.effects, "", step_count)) (self.effects(&call.possible_effects, "?", step_count))
                 }
             } }
         }
     }
 
-    fn effects(&self, effects: &Effects, mark: &str, share: usize) -> Markup {
-        let most = (LINES_MAX / share / 3).clamp(3, 200);
-        // One element for the list, since it is the number of elements that makes a large report slow to open.
+    fn effects(&self, effects: &Effects, mark: &str, step_count: usize) -> Markup {
+        let limit = (LINES_MAX / step_count / 3).clamp(3, 200);
+        // One element holds the whole list, since many elements make a large report slow to open.
         let list = |items: &[String]| {
             html! {
-                pre { @for item in items.iter().take(most) { (clip_middle(&self.short(item), TEXT_WIDTH)) "\n" } }
-                @if items.len() > most { span.quiet { "and " (number((items.len() - most) as u64)) " more" } }
+                pre { @for item in items.iter().take(limit) { (clip_middle(&self.short_path(item), TEXT_WIDTH)) "\n" } }
+                @if items.len() > limit { span.quiet { "and " (number((items.len() - limit) as u64)) " more" } }
             }
         };
         html! {
@@ -173,14 +174,14 @@ impl Report {
             .programs
             .get(&call)
             .map_or(&[][..], Vec::as_slice);
-        let line_of = |at: usize| {
+        let path_to_root = |at: usize| {
             let mut line: Vec<_> =
                 std::iter::successors(Some(at), |at| programs[*at].parent).collect();
             line.reverse();
             line
         };
         let mut order: Vec<_> = (0..programs.len()).collect();
-        order.sort_by_cached_key(|at| line_of(*at));
+        order.sort_by_cached_key(|at| path_to_root(*at));
         html! {
             @if !programs.is_empty() {
                 dt { "ran" }
@@ -196,13 +197,13 @@ impl Report {
                             }
                         }
                     }
-                    @if programs.len() == PROGRAMS_MAX[0] { li.quiet { "These are the first " (programs.len()) "." } }
+                    @if programs.len() == PROGRAMS_PER_CALL_MAX { li.quiet { "These are the first " (programs.len()) "." } }
                 } }
             }
         }
     }
 
-    /// How it ended, and where in the whole run it lies.
+    /// The status and duration of a step, and a bar that places it in the whole run.
     fn bar(&self, start: Time, duration_ms: Option<f64>, status: Option<Status>) -> Markup {
         let whole = self
             .facts
@@ -210,11 +211,9 @@ impl Report {
             .since(self.started)
             .as_secs_f64()
             .max(0.001);
-        let part = |span: Duration| (span.as_secs_f64() / whole * 100.0).min(100.0);
-        let (x, width) = (
-            part(start.since(self.started)).min(98.5),
-            part(length(duration_ms)).max(1.5),
-        );
+        let percent = |span: Duration| (span.as_secs_f64() / whole * 100.0).min(100.0);
+        let x = percent(start.since(self.started)).min(98.5);
+        let width = percent(to_duration(duration_ms)).max(1.5);
         let is_ok = status == Some(Status::Ok);
         html! {
             span.took.warn[!is_ok] {

@@ -1,4 +1,4 @@
-//! The sandboxes that `top` shows, kept up to date from their trails' landmarks.
+//! The sandboxes that `top` shows, kept up to date from their trails.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -28,7 +28,7 @@ const LANDMARKS_AT_ONCE: u32 = 512;
 pub struct Board {
     pub catalog: Catalog,
     known: HashSet<PathBuf>,
-    /// Those that run first, and then the newest.
+    /// Running sandboxes first, and then the newest first.
     pub rows: Vec<SandboxRow>,
 }
 
@@ -57,16 +57,21 @@ impl Board {
     }
 
     pub fn refresh(&mut self) {
-        let mut ended = 0..ENDED_MAX;
-        let new = self
-            .catalog
-            .trails()
-            .into_iter()
-            .filter(|path| self.known.insert(path.clone()));
-        self.rows.extend(
-            new.filter(|path| lock::is_held(path) || ended.next().is_some())
-                .filter_map(|path| SandboxRow::open(&path).ok()),
-        );
+        let mut ended = 0;
+        for path in self.catalog.trails() {
+            if !self.known.insert(path.clone()) {
+                continue;
+            }
+            if !lock::is_held(&path) {
+                ended += 1;
+                if ended > ENDED_MAX {
+                    continue;
+                }
+            }
+            if let Ok(row) = SandboxRow::open(&path) {
+                self.rows.push(row);
+            }
+        }
         self.rows
             .retain_mut(|row| row.state == State::Stopped || row.refresh().is_ok());
         self.rows.sort_by(|a, b| {
@@ -75,7 +80,7 @@ impl Board {
         self.rows.truncate(self.running() + ENDED_MAX);
     }
 
-    /// A rate takes two looks.
+    /// Refreshes twice if need be, since a rate needs two samples.
     pub fn measure_once(&mut self) {
         self.refresh();
         if self.running() > 0 {
@@ -98,46 +103,44 @@ impl Board {
 
 impl SandboxRow {
     fn open(path: &Path) -> Result<SandboxRow> {
-        let (calls, findings, rates, lost, call_count, events, stopped, last_landmark, measured) =
-            Default::default();
-        let (reader, state) = (Reader::open(path)?, State::Running);
         Ok(SandboxRow {
-            reader,
-            state,
-            calls,
-            findings,
-            rates,
-            lost,
-            call_count,
-            events,
-            stopped,
-            last_landmark,
-            measured,
+            reader: Reader::open(path)?,
+            state: State::Running,
+            calls: CallList::default(),
+            findings: Vec::new(),
+            rates: VecDeque::new(),
+            lost: 0,
+            call_count: 0,
+            events: 0,
+            stopped: None,
+            last_landmark: 0,
+            measured: None,
         })
     }
 
     fn refresh(&mut self) -> Result<()> {
-        let (is_live, events) = (self.reader.is_live(), self.reader.last_seq()?);
-        while let landmarks @ [_, ..] = &self
-            .reader
-            .some_landmarks(self.last_landmark, LANDMARKS_AT_ONCE)?[..]
-        {
-            for landmark in landmarks {
+        let is_live = self.reader.is_live();
+        let events = self.reader.last_seq()?;
+        loop {
+            let landmarks = self
+                .reader
+                .some_landmarks(self.last_landmark, LANDMARKS_AT_ONCE)?;
+            if landmarks.is_empty() {
+                break;
+            }
+            for landmark in &landmarks {
                 self.add_landmark(landmark);
             }
             self.calls.keep_latest(CALLS_KEPT);
         }
         if let Some(measured) = self.measured.replace(Instant::now()) {
-            self.rates.push_front(
-                (events.saturating_sub(self.events) as f64 / measured.elapsed().as_secs_f64())
-                    as u64,
-            );
+            let new_events = events.saturating_sub(self.events) as f64;
+            let rate = new_events / measured.elapsed().as_secs_f64();
+            self.rates.push_front(rate as u64);
             self.rates.truncate(RATES_KEPT);
         }
-        (self.events, self.state) = (
-            events,
-            State::of(&self.reader.about, self.stopped.is_some(), is_live),
-        );
+        self.events = events;
+        self.state = State::of(&self.reader.about, self.stopped.is_some(), is_live);
         Ok(())
     }
 
@@ -147,13 +150,12 @@ impl SandboxRow {
         match event.kind {
             Kind::ToolStart => self.call_count += 1,
             Kind::Finding => self.findings.push(event.clone()),
-            Kind::SandboxStart | Kind::SandboxStop => {
-                self.stopped = (event.kind == Kind::SandboxStop).then_some(event.time)
-            }
+            Kind::SandboxStart => self.stopped = None,
+            Kind::SandboxStop => self.stopped = Some(event.time),
             _ => {
-                self.lost = self
-                    .lost
-                    .saturating_add(event.detail().gap.as_ref().map_or(0, |gap| gap.lost()))
+                if let Some(gap) = &event.detail().gap {
+                    self.lost = self.lost.saturating_add(gap.lost());
+                }
             }
         }
     }
@@ -163,11 +165,10 @@ impl SandboxRow {
     }
 
     pub fn rate(&self) -> u64 {
-        self.rates
-            .front()
-            .copied()
-            .filter(|_| self.state == State::Running)
-            .unwrap_or(0)
+        if self.state != State::Running {
+            return 0;
+        }
+        self.rates.front().copied().unwrap_or(0)
     }
 
     pub fn open_calls(&self) -> impl Iterator<Item = &CallDetails> {
@@ -177,7 +178,7 @@ impl SandboxRow {
             .filter(|call| call.status.is_none() && self.state == State::Running)
     }
 
-    /// How many findings it has of each severity, the gravest first.
+    /// How many findings it has of each severity, the highest first.
     pub fn severity_counts(&self) -> [(Severity, u64); 3] {
         let severities = || {
             self.findings
@@ -189,10 +190,11 @@ impl SandboxRow {
     }
 
     pub fn cells(&self) -> [String; HEADING.len()] {
-        let end = self
-            .stopped
-            .or((self.state == State::Running).then(Time::now));
-        let some = |count: u64| {
+        let end = match self.stopped {
+            None if self.state == State::Running => Some(Time::now()),
+            stopped => stopped,
+        };
+        let number_or_dash = |count: u64| {
             if count == 0 {
                 "-".into()
             } else {
@@ -211,16 +213,16 @@ impl SandboxRow {
             name_of(&self.state).replace('_', " "),
             end.map(|end| duration(end.since(Time(self.reader.about.started))))
                 .unwrap_or_default(),
-            some(self.rate()),
+            number_or_dash(self.rate()),
             number(self.events),
-            some(self.call_count),
-            some(self.open_calls().count() as u64),
+            number_or_dash(self.call_count),
+            number_or_dash(self.open_calls().count() as u64),
             if tally.is_empty() {
                 "-".into()
             } else {
                 tally.join(", ")
             },
-            some(self.lost),
+            number_or_dash(self.lost),
         ]
     }
 
@@ -235,8 +237,15 @@ impl SandboxRow {
             .map(CallDetails::json_without_effects)
             .collect();
         json!({
-            "id": self.id(), "name": self.reader.about.sandbox.name, "state": self.state, "events": self.events,
-            "events_per_second": self.rate(), "calls": self.call_count, "open_calls": open, "findings": findings, "lost": self.lost,
+            "id": self.id(),
+            "name": self.reader.about.sandbox.name,
+            "state": self.state,
+            "events": self.events,
+            "events_per_second": self.rate(),
+            "calls": self.call_count,
+            "open_calls": open,
+            "findings": findings,
+            "lost": self.lost,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! What `top` puts on the screen.
+//! Draws the screens of `top`.
 
 use jiff::tz::TimeZone;
 use ratatui::Frame;
@@ -96,6 +96,35 @@ fn all_sandboxes(
     ];
     let [list, chart, calls, findings] = Layout::vertical(parts).areas(area);
 
+    sandbox_table(frame, list, board, index);
+    rate_chart(frame, chart, selected);
+    let or_none = |lines: Vec<Line<'static>>| {
+        Paragraph::new(if lines.is_empty() {
+            vec!["none".dim().into()]
+        } else {
+            lines
+        })
+    };
+    let open = selected
+        .open_calls()
+        .map(|call| call_line(call, selected.state));
+    frame.render_widget(
+        or_none(open.collect()).block(titled("open calls".into())),
+        calls,
+    );
+    let latest = selected
+        .findings
+        .iter()
+        .rev()
+        .take(findings.height.into())
+        .map(finding_line);
+    frame.render_widget(
+        or_none(latest.collect()).block(titled("findings".into())),
+        findings,
+    );
+}
+
+fn sandbox_table(frame: &mut Frame, area: Rect, board: &Board, index: usize) {
     let cells: Vec<_> = board
         .rows
         .iter()
@@ -134,48 +163,26 @@ fn all_sandboxes(
         .column_spacing(2)
         .highlight_symbol("› ")
         .row_highlight_style(Style::new().bold());
-    frame.render_stateful_widget(table, list, &mut TableState::new().with_selected(index));
+    frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(index));
+}
 
-    let peak = selected
+fn rate_chart(frame: &mut Frame, area: Rect, row: &SandboxRow) {
+    let peak = row
         .rates
         .iter()
-        .take(chart.width.into())
+        .take(area.width.into())
         .max()
         .copied()
         .unwrap_or(0);
     let title = format!(
         "{}: events a second, up to {}",
-        inert(&selected.reader.about.sandbox.name),
+        inert(&row.reader.about.sandbox.name),
         number(peak)
     );
     let rates = Sparkline::default()
-        .data(Vec::from(selected.rates.clone()))
+        .data(Vec::from(row.rates.clone()))
         .direction(RenderDirection::RightToLeft);
-    frame.render_widget(rates.style(Color::Cyan).block(titled(title)), chart);
-    let or_none = |lines: Vec<Line<'static>>| {
-        Paragraph::new(if lines.is_empty() {
-            vec!["none".dim().into()]
-        } else {
-            lines
-        })
-    };
-    let open = selected
-        .open_calls()
-        .map(|call| call_line(call, selected.state));
-    frame.render_widget(
-        or_none(open.collect()).block(titled("open calls".into())),
-        calls,
-    );
-    let latest = selected
-        .findings
-        .iter()
-        .rev()
-        .take(findings.height.into())
-        .map(finding_line);
-    frame.render_widget(
-        or_none(latest.collect()).block(titled("findings".into())),
-        findings,
-    );
+    frame.render_widget(rates.style(Color::Cyan).block(titled(title)), area);
 }
 
 fn one_sandbox(frame: &mut Frame, area: Rect, row: &SandboxRow, tab: Tab, selection: &Selection) {
@@ -224,7 +231,11 @@ fn titled(title: String) -> Block<'static> {
 }
 
 fn severity_style(severity: Severity) -> Style {
-    [Style::new(), Style::new().yellow(), Style::new().red()][severity as usize]
+    match severity {
+        Severity::Low => Style::new(),
+        Severity::Medium => Style::new().yellow(),
+        Severity::High => Style::new().red(),
+    }
 }
 
 fn clock(time: Time) -> Span<'static> {
@@ -236,10 +247,11 @@ fn clock(time: Time) -> Span<'static> {
 }
 
 fn call_line(call: &CallDetails, state: State) -> Line<'static> {
-    let outcome = match call
-        .status
-        .or((state != State::Running).then_some(Status::Lost))
-    {
+    let status = match call.status {
+        None if state != State::Running => Some(Status::Lost),
+        status => status,
+    };
+    let outcome = match status {
         None => cell(
             &format!("for {}", duration(Time::now().since(call.time))),
             15,

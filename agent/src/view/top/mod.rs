@@ -1,4 +1,4 @@
-//! The live overview: from the sandboxes, to one sandbox's calls and findings, to one of those in full.
+//! `top`: the terminal loop and its keys. It shows sandboxes, then the lists of one, then one item.
 
 mod board;
 mod draw;
@@ -19,7 +19,7 @@ use super::findings::Verdict;
 use crate::event::{Entry, Event};
 use crate::trail::Reader;
 
-/// How far back the events of a sandbox are looked for.
+/// How many of a sandbox's latest events are read.
 const EVENTS_READ: u64 = 4096;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -30,13 +30,25 @@ enum Tab {
     Events,
 }
 
+impl Tab {
+    fn next(self) -> Tab {
+        match self {
+            Tab::Calls => Tab::Findings,
+            Tab::Findings => Tab::Events,
+            Tab::Events => Tab::Calls,
+        }
+    }
+}
+
+/// What the user has selected and opened.
 #[derive(Default)]
 struct Selection {
-    /// The id of the chosen sandbox, since rows move.
+    /// The id of the selected sandbox. An index would not do, since rows move.
     sandbox: String,
-    /// `None` among the sandboxes.
+    /// `None` while the list of sandboxes is shown.
     tab: Option<Tab>,
-    /// Counted from the oldest, so that it stays put as more come; `None` follows the newest.
+    /// The selected item, counted from the oldest so that new ones do not move it. `None` follows
+    /// the newest.
     item: Option<usize>,
     events: Vec<Event>,
     /// A call or a finding in full, and how far it is scrolled.
@@ -44,11 +56,9 @@ struct Selection {
 }
 
 pub fn show(board: Board) -> Result<()> {
-    // The terminal must be put back as it was.
-    let (signals, should_exit) = (
-        SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]),
-        Arc::<AtomicBool>::default(),
-    );
+    // Signals are caught so that the terminal can be restored.
+    let signals = SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]);
+    let should_exit = Arc::new(AtomicBool::new(false));
     signals.thread_block()?;
     let flag = should_exit.clone();
     std::thread::spawn(move || {
@@ -69,7 +79,8 @@ fn interact(
     mut board: Board,
     should_exit: &AtomicBool,
 ) -> Result<()> {
-    let (mut selection, mut refreshed) = (Selection::default(), None::<Instant>);
+    let mut selection = Selection::default();
+    let mut refreshed: Option<Instant> = None;
     while !should_exit.load(Ordering::Relaxed) {
         if refreshed.is_none_or(|last| last.elapsed() >= REFRESH) {
             board.refresh();
@@ -114,7 +125,7 @@ impl Selection {
             .map(|last| self.item.map_or(last, |item| item.min(last)))
     }
 
-    /// Returns whether to go on.
+    /// Returns false to quit.
     fn handle_key(
         &mut self,
         KeyEvent {
@@ -135,8 +146,8 @@ impl Selection {
             }
             KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => self.tab = None,
             KeyCode::Tab if self.page.is_none() => {
-                let tabs = [Tab::Findings, Tab::Events, Tab::Calls];
-                (self.tab, self.item) = (self.tab.map(|tab| tabs[tab as usize]), None);
+                self.tab = self.tab.map(Tab::next);
+                self.item = None;
                 self.read_events(board);
             }
             KeyCode::Enter | KeyCode::Right if self.page.is_none() => {
@@ -166,11 +177,9 @@ impl Selection {
                 self.item = item.filter(|item| item + 1 < self.len(row));
             }
             _ => {
-                self.sandbox = board.rows[index
-                    .saturating_add_signed(down.into())
-                    .min(board.rows.len() - 1)]
-                .id()
-                .to_owned()
+                let last = board.rows.len() - 1;
+                let index = index.saturating_add_signed(down.into()).min(last);
+                self.sandbox = board.rows[index].id().to_owned();
             }
         }
     }
@@ -181,7 +190,9 @@ impl Selection {
         };
         match (self.tab, self.selected(row)) {
             (None, _) => {
-                (self.sandbox, self.tab, self.item) = (row.id().to_owned(), Some(Tab::Calls), None)
+                self.sandbox = row.id().to_owned();
+                self.tab = Some(Tab::Calls);
+                self.item = None;
             }
             (Some(tab), Some(item)) => {
                 let lines = self
@@ -233,24 +244,22 @@ impl Selection {
         })
     }
 
-    /// The list stands still while one of its events is chosen.
+    /// Reloads the events, unless one is selected.
     fn read_events(&mut self, board: &mut Board) {
-        let (index, is_following) = (
-            self.index(board),
-            self.tab == Some(Tab::Events) && self.item.is_none(),
-        );
-        let Some(SandboxRow { reader, .. }) = board.rows.get_mut(index).filter(|_| is_following)
-        else {
+        if self.tab != Some(Tab::Events) || self.item.is_some() {
+            return;
+        }
+        let index = self.index(board);
+        let Some(SandboxRow { reader, .. }) = board.rows.get_mut(index) else {
             return;
         };
-        (reader.cursor, reader.with_routine) = (
-            reader.last_seq().unwrap_or(0).saturating_sub(EVENTS_READ),
-            false,
-        );
+        reader.cursor = reader.last_seq().unwrap_or(0).saturating_sub(EVENTS_READ);
+        reader.with_routine = false;
         self.events.clear();
         let _ = reader.for_each(|Entry { event, .. }| {
-            self.events
-                .extend((!super::is_folded(&event)).then_some(event));
+            if !super::is_folded(&event) {
+                self.events.push(event);
+            }
             Ok(())
         });
     }

@@ -1,19 +1,23 @@
-//! The few lines that tell why something happened.
+//! Formats the answer of `why`: the model reply, call, process chain, events and cause.
 
-use super::super::calls::CallDetails;
-use super::super::describe::sentence;
-use super::super::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, paint};
-use super::super::text::{cell, clip, clip_middle, command_line, count, inert, number, wrap};
+use std::sync::Arc;
+
+use jiff::tz::TimeZone;
+
 use super::{Ancestor, Answer, WhyMatch};
 use crate::event::text::file_name;
-use crate::event::{Cause, Certainty, Evidence, Reason, Trust, name_of};
+use crate::event::{Cause, Certainty, Evidence, Inference, Reason, Trust, name_of};
+use crate::view::calls::CallDetails;
+use crate::view::describe::sentence;
+use crate::view::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, labelled_line, paint};
+use crate::view::text::{and_more, clip, clip_middle, command_line, count, inert, number, wrap};
 
 const LABEL_WIDTH: usize = 9;
 const EVENTS_SHOWN: usize = 4;
 const CANDIDATES_SHOWN: usize = 4;
 
 impl Answer {
-    /// The matches, in groups that have one cause and one chain, by their last events.
+    /// Groups the matches by cause and process, ordered by the last event of each group.
     pub fn stories(&self) -> Vec<Vec<&WhyMatch>> {
         let mut groups = foldhash::HashMap::<_, Vec<&WhyMatch>>::default();
         for found in &self.matches {
@@ -26,128 +30,72 @@ impl Answer {
                 .push(found);
         }
         let mut stories: Vec<_> = groups.into_values().collect();
-        stories.sort_by_key(|story| story.last().map(|last| last.entry.seq));
+        stories.sort_by_key(|group| group.last().map(|last| last.entry.seq));
         stories
     }
 
-    pub fn tell(&self, story: &[&WhyMatch], width: usize) -> Vec<String> {
-        let Some(WhyMatch { entry, chain }) = story.last() else {
+    /// The lines that explain one group of matches.
+    pub fn tell(&self, group: &[&WhyMatch], width: usize) -> Vec<String> {
+        let Some(WhyMatch { entry, chain }) = group.last() else {
             return Vec::new();
         };
-        let when = entry
-            .event
-            .time
-            .timestamp()
-            .to_zoned_datetime(jiff::tz::TimeZone::system());
+        let time = TimeZone::system().to_datetime(entry.event.time.timestamp());
+        let name = paint(STRONG, inert(&entry.sandbox.name));
         let mut lines = vec![format!(
-            "{} {}",
-            paint(STRONG, inert(&entry.sandbox.name)),
-            paint(QUIET, when.strftime("%F %T%.3f"))
+            "{name} {}",
+            paint(QUIET, time.strftime("%F %T%.3f"))
         )];
         let room = width.clamp(60, 400) - LABEL_WIDTH - 3;
         let mut add = |label: &str, style, texts: Vec<String>| {
             for (index, text) in texts.iter().enumerate() {
-                lines.push(format!(
-                    "  {} {}",
-                    paint(
-                        QUIET,
-                        cell(if index == 0 { label } else { "" }, LABEL_WIDTH)
-                    ),
-                    paint(style, text)
-                ));
+                let label = if index == 0 { label } else { "" };
+                lines.push(labelled_line(label, LABEL_WIDTH, paint(style, text)));
             }
         };
-        let brief = |call: &CallDetails| {
-            let arguments = call
-                .arguments
-                .as_ref()
-                .map(ToString::to_string)
-                .unwrap_or_default();
-            clip(
-                &inert(format!("{} {} {arguments}", call.call, call.tool).trim_end()),
-                room,
-            )
-        };
-        let cause = entry.event.cause.as_deref().cloned().unwrap_or_default();
-        if let Some(call) = self.call_of(&entry.event) {
-            let reply = self.requesting_reply(call).map(|reply| {
-                let tokens = reply
-                    .input_tokens
-                    .zip(reply.output_tokens)
-                    .map(|(read, written)| {
-                        format!(", {} tokens in, {} out", number(read), number(written))
-                    });
-                let model = reply.model.as_deref().unwrap_or("a model");
-                clip(
-                    &inert(&format!(
-                        "{model}, reply {}{}",
-                        reply.id,
-                        tokens.unwrap_or_default()
-                    )),
-                    room,
-                )
-            });
-            add("model", PLAIN, Vec::from_iter(reply));
-            add(
-                "part of",
-                CALL,
-                call.parent
-                    .iter()
-                    .filter_map(|parent| self.calls.get(parent))
-                    .map(brief)
-                    .collect(),
-            );
-            add("call", CALL, vec![brief(call)]);
+
+        let call = self.call_of(&entry.event);
+        if let Some(call) = call {
+            if let Some(reply) = self.requesting_reply(call) {
+                add("model", PLAIN, vec![reply_line(reply, room)]);
+            }
+            if let Some(parent) = call.parent.as_ref().and_then(|id| self.calls.get(id)) {
+                add("part of", CALL, vec![call_line(parent, room)]);
+            }
+            add("call", CALL, vec![call_line(call, room)]);
         }
-        let candidates = cause
-            .candidates
-            .iter()
-            .filter_map(|id| self.calls.get(id))
-            .map(brief)
-            .collect();
+        let cause = entry.event.cause.as_deref().cloned().unwrap_or_default();
+        let candidates = cause.candidates.iter().filter_map(|id| self.calls.get(id));
+        let candidates = candidates.map(|call| call_line(call, room)).collect();
         add("one of", CALL, first_items(candidates, CANDIDATES_SHOWN));
-        let step = |(depth, link): (usize, &std::sync::Arc<Ancestor>)| {
-            let mut argv = link.argv.clone();
-            argv.iter_mut()
-                .take(1)
-                .for_each(|program| *program = file_name(program).to_owned());
-            let branch = if depth == 0 {
-                String::new()
-            } else {
-                format!("{}└ ", "  ".repeat((depth - 1).min(8)))
-            };
-            clip(
-                &format!("{branch}{} {}", link.pid, inert(&command_line(&argv))),
-                room,
-            )
-        };
-        add(
-            "process",
-            PLAIN,
-            chain.iter().enumerate().map(step).collect(),
-        );
-        let mut events: Vec<_> = story
+        add("process", PLAIN, chain_lines(chain, room));
+
+        let mut events: Vec<_> = group
             .iter()
             .map(|found| clip_middle(&sentence(&found.entry.event), room))
             .collect();
         events.dedup();
         add("event", CHANGE, first_items(events, EVENTS_SHOWN));
-        let (grounds, remedy) = self.grounds(&cause, self.call_of(&entry.event));
-        let verdict = cause
-            .reason
-            .as_ref()
-            .map_or_else(|| name_of(&cause.certainty), name_of);
-        add("cause", PLAIN, wrap(&format!("{verdict}: {grounds}"), room));
-        add("advice", PLAIN, wrap(remedy, room));
+
+        let (explanation, advice) = self.explain_cause(&cause, call);
+        let label = match &cause.reason {
+            Some(reason) => name_of(reason),
+            None => name_of(&cause.certainty),
+        };
+        add(
+            "cause",
+            PLAIN,
+            wrap(&format!("{label}: {explanation}"), room),
+        );
+        add("advice", PLAIN, wrap(advice, room));
         lines
     }
 
-    /// Why the cause is what it is, and what would make it surer.
-    fn grounds(&self, cause: &Cause, call: Option<&CallDetails>) -> (String, &'static str) {
+    /// Explains the evidence for a cause, and advises how to get stronger evidence.
+    fn explain_cause(&self, cause: &Cause, call: Option<&CallDetails>) -> (String, &'static str) {
         const NAME_IT: &str = "have the agent or the server start each call's process with SANDTRAIL_CALL set to the call's id";
         const NOTHING: &str = "no setting helps: one long-lived process does this for every call";
         let owner = inert(cause.owner.as_deref().unwrap_or("the agent or a server"));
-        let (grounds, remedy) = match (cause.evidence, cause.reason) {
+        let (explanation, advice) = match (cause.evidence, cause.reason) {
             (Some(Evidence::Id), _) => (
                 "the process, an ancestor or a program that it started had the call's id",
                 "",
@@ -213,23 +161,57 @@ impl Answer {
                 "if an MCP server did it, have the agent start that as `sandtrail mcp -- SERVER`",
             ),
         };
-        let late = if cause.after_return {
-            ". The call had already returned"
-        } else {
-            ""
-        };
-        let is_hearsay = call.is_some_and(|call| call.trust == Trust::Sandbox);
-        let word = if is_hearsay {
-            ". The call was reported from inside the sandbox"
-        } else {
-            ""
-        };
-        (format!("{grounds}{late}{word}"), remedy)
+        let mut explanation = explanation.to_owned();
+        if cause.after_return {
+            explanation += ". The call had already returned";
+        }
+        if call.is_some_and(|call| call.trust == Trust::Sandbox) {
+            explanation += ". The call was reported from inside the sandbox";
+        }
+        (explanation, advice)
     }
 }
 
-fn first_items(mut lines: Vec<String>, shown: usize) -> Vec<String> {
-    let more = lines.split_off(shown.min(lines.len())).len();
-    lines.extend((more > 0).then(|| format!("and {} more", number(more as u64))));
+fn reply_line(reply: &Inference, width: usize) -> String {
+    let model = reply.model.as_deref().unwrap_or("a model");
+    let mut line = format!("{model}, reply {}", reply.id);
+    if let (Some(input), Some(output)) = (reply.input_tokens, reply.output_tokens) {
+        line += &format!(", {} tokens in, {} out", number(input), number(output));
+    }
+    clip(&inert(&line), width)
+}
+
+fn call_line(call: &CallDetails, width: usize) -> String {
+    let mut line = format!("{} {}", call.call, call.tool);
+    if let Some(arguments) = &call.arguments {
+        line += &format!(" {arguments}");
+    }
+    clip(&inert(line.trim_end()), width)
+}
+
+/// Draws the processes as a tree, one on each line.
+fn chain_lines(chain: &[Arc<Ancestor>], width: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (depth, process) in chain.iter().enumerate() {
+        let mut argv = process.argv.clone();
+        if let Some(program) = argv.first_mut() {
+            *program = file_name(program).to_owned();
+        }
+        let branch = match depth {
+            0 => String::new(),
+            _ => format!("{}└ ", "  ".repeat((depth - 1).min(8))),
+        };
+        let line = format!("{branch}{} {}", process.pid, inert(&command_line(&argv)));
+        lines.push(clip(&line, width));
+    }
+    lines
+}
+
+fn first_items(mut lines: Vec<String>, limit: usize) -> Vec<String> {
+    if lines.len() > limit {
+        let hidden = lines.len() - limit;
+        lines.truncate(limit);
+        lines.push(and_more(hidden));
+    }
     lines
 }

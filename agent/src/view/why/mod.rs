@@ -1,4 +1,4 @@
-//! From a path, a host or a pid back to the calls that touched it.
+//! `why`: finds the events about a path, a host or a pid, and the calls that caused them.
 
 mod explanation;
 mod query;
@@ -25,7 +25,7 @@ const WORDS_MAX: usize = 32;
 const WORD_WIDTH_MAX: usize = 256;
 const CHAIN_MAX: usize = 64;
 
-/// One process on the way from the sandbox's first to the one that acted.
+/// One process in the chain from the sandbox's first process to the one that acted.
 #[derive(Clone, PartialEq, Serialize)]
 pub struct Ancestor {
     id: ProcessId,
@@ -38,10 +38,10 @@ pub struct WhyMatch {
     pub chain: Vec<Arc<Ancestor>>,
 }
 
-/// What one trail has to say.
+/// The matching events of one trail.
 pub struct Answer {
     pub matches: VecDeque<WhyMatch>,
-    /// At least this many earlier ones are left out.
+    /// At least this many earlier matches were left out.
     pub dropped: u64,
     pub mode: Option<Mode>,
     pub gaps: u64,
@@ -107,45 +107,59 @@ impl Family {
     }
 }
 
+/// The latest matches, up to [`MATCHES_MAX`].
+#[derive(Default)]
+struct LatestMatches {
+    matches: VecDeque<WhyMatch>,
+    dropped: u64,
+}
+
+impl LatestMatches {
+    fn push(&mut self, found: WhyMatch) {
+        if self.matches.len() >= MATCHES_MAX {
+            self.matches.pop_front();
+            self.dropped += 1;
+        }
+        self.matches.push_back(found);
+    }
+}
+
 impl Answer {
     /// Routine events count only if there are no others.
     pub fn find(reader: &mut Reader, wanted: &Wanted) -> Result<Answer> {
-        let (mut family, mut replies, mut gaps) = (Family::default(), Vec::new(), 0);
-        let mut found: [(VecDeque<WhyMatch>, u64); 2] = Default::default();
-        reader.for_each_near(
-            |path| wanted.is_path(Path::new(path)),
-            MATCHES_MAX as u64 + 1,
-            |entry| {
-                let event = &entry.event;
-                family.learn(event);
-                gaps += u64::from(event.kind == Kind::Gap);
-                replies.extend(
-                    event
-                        .detail()
-                        .inference
-                        .iter()
-                        .filter(|reply| !reply.calls.is_empty())
-                        .cloned(),
-                );
-                if wanted.matches(event) {
-                    let (matches, dropped) = &mut found[usize::from(event.routine)];
-                    *dropped +=
-                        u64::from(matches.len() >= MATCHES_MAX && matches.pop_front().is_some());
-                    matches.push_back(WhyMatch {
-                        chain: family.chain(event.process.as_ref().map(|it| it.id)),
-                        entry,
-                    });
-                }
-            },
-        )?;
-        let (matches, dropped) = found
-            .into_iter()
-            .find(|(matches, _)| !matches.is_empty())
-            .unwrap_or_default();
-        let calls = calls::list(reader)?
-            .into_iter()
-            .map(|call| (call.call.clone(), call))
-            .collect();
+        let mut family = Family::default();
+        let mut replies = Vec::new();
+        let mut gaps = 0;
+        let mut notable = LatestMatches::default();
+        let mut routine = LatestMatches::default();
+        let is_wanted_path = |path: &str| wanted.is_path(Path::new(path));
+        reader.for_each_near(is_wanted_path, MATCHES_MAX as u64 + 1, |entry| {
+            let event = &entry.event;
+            family.learn(event);
+            if event.kind == Kind::Gap {
+                gaps += 1;
+            }
+            if let Some(reply) = &event.detail().inference
+                && !reply.calls.is_empty()
+            {
+                replies.push(reply.clone());
+            }
+            if wanted.matches(event) {
+                let chain = family.chain(event.process.as_ref().map(|process| process.id));
+                let list = if event.routine {
+                    &mut routine
+                } else {
+                    &mut notable
+                };
+                list.push(WhyMatch { entry, chain });
+            }
+        })?;
+        let LatestMatches { matches, dropped } = if notable.matches.is_empty() {
+            routine
+        } else {
+            notable
+        };
+        let calls = calls::by_id(reader)?;
         Ok(Answer {
             matches,
             dropped,
@@ -158,7 +172,11 @@ impl Answer {
 
     pub fn json(&self, found: &WhyMatch) -> serde_json::Value {
         let call = self.call_of(&found.entry.event);
-        let mut json = serde_json::json!({"event": found.entry, "chain": found.chain, "call": call.map(CallDetails::json_without_effects)});
+        let mut json = serde_json::json!({
+            "event": found.entry,
+            "chain": found.chain,
+            "call": call.map(CallDetails::json_without_effects),
+        });
         if let Some(reply) = call.and_then(|call| self.requesting_reply(call)) {
             json["inference"] = serde_json::json!(reply);
         }
@@ -169,7 +187,8 @@ impl Answer {
         self.calls.get(event.cause.as_ref()?.call.as_ref()?)
     }
 
-    /// The model never sees the commands of a script, so theirs is the script's.
+    /// The model reply that asked for a call. For a command in a script, that is the reply that
+    /// asked for the script.
     fn requesting_reply(&self, call: &CallDetails) -> Option<&Inference> {
         let asking = |id: &Arc<str>| self.replies.iter().rfind(|reply| reply.calls.contains(id));
         let named = || {

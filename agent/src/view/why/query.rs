@@ -1,22 +1,24 @@
-//! What `why` is asked about.
+//! Parses the argument of `why`, and matches events against it.
 
 use std::path::{Path, PathBuf};
 
-use crate::event::{Event, Kind, Net};
+use crate::event::{Detail, Event, Kind, Net};
 
-/// A word such as `example.com` may be a file or a host, so it is looked for as both.
+/// A word such as `example.com` may be a file or a host, so both are searched for.
 pub struct Wanted {
     pid: Option<u32>,
     host: Option<Net>,
-    /// As given, and with its links resolved.
+    /// The absolute path, with and without its links resolved.
     paths: Vec<PathBuf>,
-    /// A relative path fits at any depth, since the sandbox's working folder need not be ours.
-    ending: Option<PathBuf>,
+    /// A relative path matches at any depth, since the sandbox's working folder may differ from
+    /// ours.
+    suffix: Option<PathBuf>,
 }
 
 impl Wanted {
     pub fn parse(word: &str) -> Wanted {
-        let (pid, path) = (word.parse().ok(), Path::new(word));
+        let pid = word.parse().ok();
+        let path = Path::new(word);
         let may_be_host = pid.is_none() && (word.contains("://") || !word.contains('/'));
         // The file itself may be gone.
         let in_folder = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
@@ -29,48 +31,57 @@ impl Wanted {
             pid,
             host: may_be_host.then(|| Net::to_endpoint(word)),
             paths: forms.into_iter().flatten().collect(),
-            ending: (pid.is_none() && path.is_relative() && !word.starts_with("./"))
+            suffix: (pid.is_none() && path.is_relative() && !word.starts_with("./"))
                 .then(|| path.into()),
         }
     }
 
     pub fn matches(&self, event: &Event) -> bool {
-        let (detail, process) = (event.detail(), event.process.as_deref());
-        let starts = matches!(
+        if matches!(event.kind, Kind::NetClose | Kind::Finding) {
+            return false;
+        }
+        self.matches_pid(event) || self.matches_path(event) || self.matches_host(event)
+    }
+
+    fn matches_pid(&self, event: &Event) -> bool {
+        let is_start = matches!(
             event.kind,
             Kind::ProcessExec | Kind::ProcessFork | Kind::ProcessJoin
         );
-        let is_asked = |host: &Net| {
-            detail
-                .dns
+        is_start
+            && event
+                .process
                 .as_ref()
-                .is_some_and(|dns| Some(&dns.name) == host.host.as_ref())
+                .is_some_and(|process| Some(process.pid) == self.pid)
+    }
+
+    fn matches_path(&self, event: &Event) -> bool {
+        // Renaming a folder puts everything in it at a new path.
+        if event.kind == Kind::FileRename
+            && let Some(to) = event.file.as_ref().and_then(|file| file.to.as_deref())
+            && self.paths.iter().any(|wanted| wanted.starts_with(to))
+        {
+            return true;
+        }
+        event.paths().any(|path| self.is_path(Path::new(path)))
+    }
+
+    fn matches_host(&self, event: &Event) -> bool {
+        let Some(wanted) = &self.host else {
+            return false;
         };
-        let moved = event
-            .file
-            .as_ref()
-            .filter(|_| event.kind == Kind::FileRename)
-            .and_then(|file| file.to.as_deref());
-        !matches!(event.kind, Kind::NetClose | Kind::Finding)
-            && (moved
-                .is_some_and(|folder| self.paths.iter().any(|wanted| wanted.starts_with(folder)))
-                || (starts && process.is_some_and(|process| Some(process.pid) == self.pid))
-                || event.paths().any(|path| self.is_path(Path::new(path)))
-                || self.host.as_ref().is_some_and(|host| {
-                    is_asked(host)
-                        || detail
-                            .net
-                            .as_ref()
-                            .is_some_and(|net| is_endpoint(net, host))
-                }))
+        let Detail { dns, net, .. } = event.detail();
+        dns.as_ref()
+            .is_some_and(|dns| Some(&dns.name) == wanted.host.as_ref())
+            || net.as_ref().is_some_and(|net| is_endpoint(net, wanted))
     }
 
     pub fn is_path(&self, path: &Path) -> bool {
         self.paths.iter().any(|wanted| wanted == path)
             || self
-                .ending
+                .suffix
                 .as_ref()
-                .is_some_and(|ending| path.ends_with(ending))
+                .is_some_and(|suffix| path.ends_with(suffix))
     }
 }
 

@@ -1,0 +1,87 @@
+//! The three questions at the top of a report, and their short answers.
+
+use super::Report;
+use crate::view::changes::ChangeKind;
+use crate::view::text::{count, number};
+
+impl Report {
+    /// Each question, with its answer and a line of detail.
+    pub(super) fn answers(&self) -> [[String; 3]; 3] {
+        [
+            ("What did it change?", self.changes_answer()),
+            ("Where did it connect?", self.connections_answer()),
+            (
+                "Did it do anything it should not have?",
+                self.findings_answer(),
+            ),
+        ]
+        .map(|(question, (answer, detail))| [question.to_owned(), answer, detail])
+    }
+
+    fn changes_answer(&self) -> (String, String) {
+        if !self.is_observed() {
+            return not_observed();
+        }
+        let effects = &self.summary.effects;
+        let total = |kinds: &[ChangeKind]| effects.changes.paths_with(kinds).len();
+        let at_least = if effects.truncated { "At least " } else { "" };
+        let files = count_or(effects.changes.len(), "file", "Nothing");
+        let detail = nonzero_counts(&[
+            (total(&[ChangeKind::Created]), "created"),
+            (total(&[ChangeKind::Changed, ChangeKind::Placed]), "written"),
+            (total(&[ChangeKind::Deleted]), "deleted"),
+        ]);
+        (format!("{at_least}{files}"), detail)
+    }
+
+    fn connections_answer(&self) -> (String, String) {
+        let hosts = self.hosts();
+        if !self.is_observed() && hosts.is_empty() {
+            return not_observed();
+        }
+        let reached = hosts
+            .iter()
+            .filter(|(_, host)| host.connections > 0)
+            .count();
+        let detail = nonzero_counts(&[(reached, "reached"), (hosts.len() - reached, "only tried")]);
+        (count_or(hosts.len(), "address", "Nowhere"), detail)
+    }
+
+    fn findings_answer(&self) -> (String, String) {
+        let mut details = Vec::new();
+        let tally = self.verdict.tally();
+        if !tally.is_empty() {
+            details.push(tally);
+        }
+        if let Some(problem) = self.verdict.doubts.first() {
+            details.push(format!("but {problem}"));
+        }
+        let answer = count_or(self.verdict.entries.len(), "finding", "Nothing was found");
+        (answer, details.join("; "))
+    }
+}
+
+fn not_observed() -> (String, String) {
+    (
+        "Not observed".into(),
+        "only logs and tool calls were recorded".into(),
+    )
+}
+
+fn count_or(total: usize, noun: &str, if_zero: &str) -> String {
+    if total == 0 {
+        if_zero.to_owned()
+    } else {
+        count(total as u64, noun)
+    }
+}
+
+/// As in "2 created, 1 deleted".
+fn nonzero_counts(counts: &[(usize, &str)]) -> String {
+    let parts: Vec<_> = counts
+        .iter()
+        .filter(|(total, _)| *total > 0)
+        .map(|(total, label)| format!("{} {label}", number(*total as u64)))
+        .collect();
+    parts.join(", ")
+}
