@@ -169,8 +169,11 @@ impl Config {
 pub fn load_baseline(path: &Path) -> Result<Baseline> {
     let read = || -> Result<Baseline> {
         let text = read_text(path, BASELINE_MAX)?;
-        let baseline = parse_versioned(&text, Baseline::VERSION).and_then(|_| parse_toml(&text))?;
-        Known::new(&baseline).map(|_| baseline)
+        parse_versioned(&text, Baseline::VERSION)?;
+        let baseline = parse_toml(&text)?;
+        // Compiling its patterns checks them.
+        Known::new(&baseline)?;
+        Ok(baseline)
     };
     read().with_context(|| format!("cannot use the baseline {}", path.display()))
 }
@@ -385,9 +388,10 @@ mod tests {
                 .iter()
                 .any(|warning| warning.ends_with("did you mean daemon.labels?"))
         );
-        let (config, warnings) =
-            Config::parse("version = 1\n[[findings.silence]]\nrule = 'hiden-text'\n[[findings.silence]]\npth = 'a'")
-                .unwrap();
+        let misspelt = "version = 1\n\
+                        [[findings.silence]]\nrule = 'hiden-text'\n\
+                        [[findings.silence]]\npth = 'a'";
+        let (config, warnings) = Config::parse(misspelt).unwrap();
         assert!(
             config.findings.silence.len() == 1
                 && warnings[0].ends_with("path?")

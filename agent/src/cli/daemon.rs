@@ -25,7 +25,8 @@ pub struct DaemonArgs {
     labels: Vec<String>,
     /// Record Kubernetes pods. Their names are read from the node's container log folder, which is
     /// /var/log/containers unless you give DIR
-    #[arg(long, value_name = "DIR", num_args = 0..=1, default_missing_value = "/var/log/containers", value_parser = super::absolute)]
+    #[arg(long, value_name = "DIR", num_args = 0..=1, default_missing_value = "/var/log/containers")]
+    #[arg(value_parser = super::absolute)]
     kubernetes_logs: Option<PathBuf>,
     /// Follow these logs, and add each record to the trail of the sandbox that it names
     #[arg(long = "log", value_name = "FORMAT:GLOB")]

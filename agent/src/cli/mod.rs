@@ -60,10 +60,12 @@ struct Cli {
 struct GlobalArgs {
     /// Keep trails and sockets in this folder [default: /var/lib/sandtrail for root, otherwise
     /// ~/.local/state/sandtrail]
-    #[arg(long, global = true, env = "SANDTRAIL_DATA_DIR", value_name = "DIR", value_parser = absolute)]
+    #[arg(long, global = true, env = "SANDTRAIL_DATA_DIR", value_name = "DIR")]
+    #[arg(value_parser = absolute)]
     data_dir: Option<PathBuf>,
     /// Read the config from this file [default: /etc/sandtrail/config.toml]
-    #[arg(long, global = true, env = "SANDTRAIL_CONFIG", value_name = "FILE", value_parser = absolute)]
+    #[arg(long, global = true, env = "SANDTRAIL_CONFIG", value_name = "FILE")]
+    #[arg(value_parser = absolute)]
     config: Option<PathBuf>,
     /// Print only JSON on stdout, with one object on each line
     #[arg(long, global = true)]

@@ -64,7 +64,8 @@ pub struct RunArgs {
     upstream: Option<url::Url>,
     /// Have the proxy listen at this address. Use this if the agent reads its base URL from a
     /// config file
-    #[arg(long, value_name = "ADDR", requires = "upstream", value_parser = crate::http::parse_address)]
+    #[arg(long, value_name = "ADDR", requires = "upstream")]
+    #[arg(value_parser = crate::http::parse_address)]
     listen: Option<std::net::SocketAddr>,
     #[command(flatten)]
     capture: CaptureArgs,

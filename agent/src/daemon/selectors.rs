@@ -258,7 +258,8 @@ mod tests {
             ("machine.slice/libpod-ID.scope/container", false, false),
             ("kubepods/burstable/podUID/ID", true, true),
             (
-                "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-podU_D.slice/cri-containerd-ID.scope",
+                "kubepods.slice/kubepods-besteffort.slice/\
+                 kubepods-besteffort-podU_D.slice/cri-containerd-ID.scope",
                 true,
                 true,
             ),

@@ -23,7 +23,8 @@ impl Daemon {
         // Without probes, the hooks' log is a source by itself.
         if parts.is_empty() && self.config.daemon.logs.is_empty() && self.collector.kernel.is_some()
         {
-            let error = "there is no Docker or Podman socket; start one, or give --runtime-socket or --cgroup";
+            let error = "there is no Docker or Podman socket; \
+                         start one, or give --runtime-socket or --cgroup";
             parts.push(Health::new("runtime".into(), Some(error.into())));
         }
         parts.push(Health::new("disk".into(), disk));
