@@ -30,6 +30,8 @@ jobs:
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
+      # The heavy tests compare the committed probes with a rebuild, which needs the same compiler.
+      - run: rustup default "$(sed -n 's/^rustc //p' agent-ebpf/probes.stamp)"
       - run: rustup component add clippy rust-src
       - run: cargo xtask test --heavy
       - run: cargo xtask vm --kernel 6.12 --kernel arm64-6.1

@@ -32,7 +32,7 @@ pub fn folder() -> PathBuf {
 }
 
 pub fn make(shell: &Shell) -> Result<()> {
-    probes::check()?;
+    probes::check_stamp()?;
     let (folder, binary) = (
         folder(),
         if OS == "linux" {

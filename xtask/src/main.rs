@@ -30,7 +30,7 @@ enum Task {
     Build,
     /// Rebuild the committed probe object
     Probes {
-        /// Change nothing, and fail if the object is stale
+        /// Change nothing, and fail if a rebuild differs from the committed object
         #[arg(long)]
         check: bool,
     },
@@ -88,7 +88,7 @@ fn main() -> Result<ExitCode> {
     shell.change_dir(workspace::root());
     match task {
         Task::Build => drop(workspace::build(&shell)?),
-        Task::Probes { check: true } => probes::check()?,
+        Task::Probes { check: true } => probes::check_rebuild(&shell)?,
         Task::Probes { check: false } => probes::rebuild(&shell)?,
         Task::Load => {
             let mut load = workspace::as_root(&workspace::build(&shell)?, &[]);

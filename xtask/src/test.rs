@@ -26,7 +26,7 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
             "cargo fmt --manifest-path agent-ebpf/Cargo.toml --check"
         )
         .run()?;
-        probes::check()?;
+        probes::check_stamp()?;
         lint(shell, &["--workspace"])?;
         lint(shell, &["--no-default-features"])?;
         let without_probes = cmd!(
@@ -40,6 +40,7 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
         );
         check_hook_off(shell)?;
         unit_tests(shell)?;
+        cmd!(shell, "cargo test --locked --package xtask").run()?;
     }
     end_to_end(
         shell,
@@ -114,6 +115,7 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         while_installing(install_for_heavy, || {
             probes::lint(shell)?;
+            probes::check_rebuild(shell)?;
             apple::check(shell)?;
             check_licences_and_workflows(shell)
         })?;

@@ -34,7 +34,7 @@ pub fn cache() -> Result<PathBuf> {
 
 /// Builds the release binary and returns its path.
 pub fn build(shell: &Shell) -> Result<PathBuf> {
-    if probes::check().is_err() {
+    if probes::check_stamp().is_err() {
         probes::rebuild(shell)?;
     }
     cmd!(shell, "cargo build --release --locked").run()?;
