@@ -76,17 +76,17 @@ pub fn source_of(shell: &Shell, name: &str) -> Result<PathBuf> {
     let metadata = cmd!(shell, "cargo metadata --locked --format-version 1")
         .quiet()
         .read()?;
-    let folders = metadata
-        .split('"')
-        .filter_map(|text| text.strip_suffix("/Cargo.toml"))
-        .map(Path::new);
-    let mut folders = folders.filter(|folder| {
-        folder
-            .file_name()
-            .is_some_and(|it| it.to_string_lossy().starts_with(name))
-    });
-    folders
-        .next()
-        .map(Path::to_owned)
-        .with_context(|| format!("{name} is no dependency"))
+    let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
+    let packages = metadata["packages"]
+        .as_array()
+        .context("cargo metadata lists no packages")?;
+    let package = packages
+        .iter()
+        .find(|package| package["name"] == name)
+        .with_context(|| format!("{name} is not a dependency"))?;
+    let folder = package["manifest_path"]
+        .as_str()
+        .and_then(|manifest| Path::new(manifest).parent())
+        .with_context(|| format!("cargo metadata gives no manifest path for {name}"))?;
+    Ok(folder.to_owned())
 }
