@@ -1,14 +1,16 @@
 //! Calls that open, change or try to run files.
 
-use sandtrail_common::kernel::{Kind, Member as M, Op, Operand, Tag, opened, part, traits};
+use sandtrail_common::kernel::{
+    Member as M, Op, Operand, RecordKind, Tag, open_flags, part, quirks,
+};
 
-use crate::draft::{Draft, slot};
-use crate::frame::Frame;
-use crate::memory::{Space, follow, get, user_pointer};
-use crate::name::{how, push_name};
+use crate::builder::{RecordBuilder, slot};
+use crate::memory::{AddressSpace, read_member, read_pointer, user_pointer};
+use crate::name::{name_flags, push_name};
+use crate::operands::SyscallFrame;
 use crate::syscall::errno;
 use crate::task;
-use crate::walk::{path_of_file, push_root, push_walk};
+use crate::walk::{path_of_file, push_path, push_root};
 
 const FMODE_PATH: u32 = 0x4000;
 const FMODE_CREATED: u32 = 0x10_0000;
@@ -24,7 +26,7 @@ const REFUSED_ARGV_MAX: u64 = 12 * 1024;
 #[inline(always)]
 pub fn on_return(
     sandbox: u32,
-    frame: Frame,
+    frame: SyscallFrame,
     index: u64,
     registers: u64,
     result: i32,
@@ -33,8 +35,8 @@ pub fn on_return(
     if frame.is(Op::Exec) && result >= 0 {
         return None;
     }
-    let draft = Draft::begin(slot::SYSCALL, task::header(sandbox, Kind::Call))?;
-    draft.header.errno = errno(result);
+    let record = RecordBuilder::begin(slot::SYSCALL, task::header(sandbox, RecordKind::Syscall))?;
+    record.header.errno = errno(result);
     // Another thread may have closed the descriptor already; then the name will have to do.
     let file = if frame.is(Op::Open) && result >= 0 {
         task::file_at(result)
@@ -42,15 +44,15 @@ pub fn on_return(
         0
     };
     if file != 0 {
-        draft.header.kind = Kind::Opened as u8;
-        draft.header.opened = how_opened(file);
-        if draft.header.opened & opened::PATH_ONLY != 0 {
+        record.header.kind = RecordKind::Opened as u8;
+        record.header.open_flags = open_flags_of(file);
+        if record.header.open_flags & open_flags::PATH_ONLY != 0 {
             return None;
         }
-        if frame.flags() & O_TRUNC != 0 || frame.has_trait(traits::CREAT) {
-            draft.header.opened |= opened::EMPTIED;
+        if frame.flags() & O_TRUNC != 0 || frame.has_quirk(quirks::CREAT) {
+            record.header.open_flags |= open_flags::TRUNCATED;
         }
-        push_walk(
+        push_path(
             slot::SYSCALL,
             Tag::Path as u32,
             0,
@@ -63,23 +65,23 @@ pub fn on_return(
         if frame.is(Op::Exec) && result != -ENOENT {
             push_refused_argv(
                 frame.pointer(Operand::ToName),
-                frame.has_trait(traits::NARROW).into(),
+                frame.has_quirk(quirks::POINTERS_32).into(),
             );
         }
     }
-    draft.send();
+    record.send();
     None
 }
 
 #[inline(always)]
-pub fn how_opened(file: u64) -> u8 {
-    let mode: u32 = get(file, M::FileMode);
-    let mut bits = mode as u8 & (opened::READ | opened::WRITE);
+pub fn open_flags_of(file: u64) -> u8 {
+    let mode: u32 = read_member(file, M::FileMode);
+    let mut bits = mode as u8 & (open_flags::READ | open_flags::WRITE);
     if mode & FMODE_CREATED != 0 {
-        bits |= opened::CREATED;
+        bits |= open_flags::CREATED;
     }
     if mode & FMODE_PATH != 0 {
-        bits |= opened::PATH_ONLY;
+        bits |= open_flags::PATH_ONLY;
     }
     bits
 }
@@ -88,18 +90,19 @@ pub fn how_opened(file: u64) -> u8 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
-    let (Some(draft), Some(frame)) = (Draft::of(slot), Frame::new(index, base)) else {
+    let (Some(record), Some(frame)) = (RecordBuilder::get(slot), SyscallFrame::new(index, base))
+    else {
         return 0;
     };
-    draft.push(Tag::Act, frame.act());
-    push_root(draft);
+    record.push(Tag::Syscall, frame.syscall_info());
+    push_root(record);
 
-    let in_request = frame.has_trait(traits::URING);
-    let space = if in_request { how::IN_KERNEL } else { 0 };
+    let in_request = frame.has_quirk(quirks::URING);
+    let space = if in_request { name_flags::IN_KERNEL } else { 0 };
     let text = |operand: Operand| {
         let pointer = frame.pointer(operand);
         if in_request {
-            follow(pointer, M::FilenameText)
+            read_pointer(pointer, M::FilenameText)
         } else {
             pointer
         }
@@ -107,7 +110,7 @@ pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
 
     let name = text(Operand::Name);
     if name == 0 {
-        push_walk(
+        push_path(
             slot,
             Tag::Base as u32,
             0,
@@ -116,30 +119,30 @@ pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
         );
     } else {
         let options = if frame.is(Op::Symlink) {
-            how::TEXT_ONLY
-        } else if frame.has_trait(traits::OPEN_HOW) && resolve_flags(frame) & RESOLVE_IN_ROOT != 0 {
-            how::IN_ROOT
+            name_flags::TEXT_ONLY
+        } else if frame.has_quirk(quirks::OPEN_HOW) && resolve_flags(frame) & RESOLVE_IN_ROOT != 0 {
+            name_flags::IN_ROOT
         } else {
             0
         };
         push_name(
             slot,
             Tag::Name as u32,
-            frame.folder(Operand::Fd),
+            frame.dir_fd(Operand::Fd),
             name,
             space | options,
         );
     }
     if frame.has(Operand::ToName) && !frame.is(Op::Exec) {
         let (name, options) = if frame.is(Op::Xattr) {
-            (frame.pointer(Operand::ToName), how::TEXT_ONLY)
+            (frame.pointer(Operand::ToName), name_flags::TEXT_ONLY)
         } else {
             (text(Operand::ToName), 0)
         };
         push_name(
             slot,
             Tag::ToName as u32,
-            frame.folder(Operand::ToFd),
+            frame.dir_fd(Operand::ToFd),
             name,
             space | options,
         );
@@ -149,36 +152,39 @@ pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {
 
 /// The third member of an `open_how`.
 #[inline(always)]
-fn resolve_flags(frame: Frame) -> u64 {
-    Space::User.read(frame.pointer(Operand::Flags) + 16)
+fn resolve_flags(frame: SyscallFrame) -> u64 {
+    AddressSpace::User.read(frame.pointer(Operand::Flags) + 16)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn push_refused_argv(argv: u64, narrow: u32) -> u32 {
-    let Some(draft) = Draft::of(slot::SYSCALL) else {
+pub extern "C" fn push_refused_argv(argv: u64, is_32_bit: u32) -> u32 {
+    let Some(record) = RecordBuilder::get(slot::SYSCALL) else {
         return 0;
     };
-    draft.open_part();
-    let mut flags = part::CUT;
+    record.open_part();
+    let mut flags = part::TRUNCATED;
     for index in 0..REFUSED_ARGUMENTS {
-        let argument = user_pointer(argv + index * if narrow != 0 { 4 } else { 8 }, narrow != 0);
+        let argument = user_pointer(
+            argv + index * if is_32_bit != 0 { 4 } else { 8 },
+            is_32_bit != 0,
+        );
         if argument == 0 {
             flags = 0;
             break;
         }
-        let Some(room) = draft.room::<REFUSED_ARGUMENT_MAX>() else {
+        let Some(buffer) = record.spare::<REFUSED_ARGUMENT_MAX>() else {
             break;
         };
-        let copied = Space::User.copy_text(room, argument);
+        let copied = AddressSpace::User.copy_string(buffer, argument);
         if copied <= 0 {
             break;
         }
-        draft.advance(copied as u64);
-        if copied as usize == REFUSED_ARGUMENT_MAX || draft.part_len() > REFUSED_ARGV_MAX {
+        record.advance(copied as u64);
+        if copied as usize == REFUSED_ARGUMENT_MAX || record.part_len() > REFUSED_ARGV_MAX {
             break;
         }
     }
-    draft.close_part(Tag::Argv as u8, flags);
+    record.close_part(Tag::Argv as u8, flags);
     0
 }

@@ -11,13 +11,13 @@
 #![allow(internal_features)]
 #![feature(core_intrinsics)]
 
+mod builder;
 mod discover;
-mod draft;
 mod environment;
 mod file;
-mod frame;
 mod memory;
 mod name;
+mod operands;
 mod packet;
 mod process;
 mod ring;

@@ -3,11 +3,11 @@
 use core::mem::{MaybeUninit, size_of};
 
 use aya_ebpf::helpers::generated as helper;
-use sandtrail_common::kernel::{Member, Settings};
+use sandtrail_common::kernel::{Member, ProbeSettings};
 
 /// Filled in by the collector before loading.
 #[unsafe(no_mangle)]
-static SETTINGS: Settings = Settings::UNSET;
+static SETTINGS: ProbeSettings = ProbeSettings::UNSET;
 
 /// Reads a value that the compiler must not assume it knows.
 ///
@@ -20,7 +20,7 @@ pub fn opaque<T: Copy>(value: &T) -> T {
 }
 
 #[inline(always)]
-pub fn setting(pick: impl FnOnce(&Settings) -> &u32) -> u32 {
+pub fn setting(pick: impl FnOnce(&ProbeSettings) -> &u32) -> u32 {
     opaque(pick(&SETTINGS))
 }
 
@@ -30,21 +30,21 @@ pub fn offset(member: Member) -> u64 {
 }
 
 /// An integer or an array of them: any bit pattern is a value.
-pub trait Plain: Copy {}
-impl Plain for u8 {}
-impl Plain for u16 {}
-impl Plain for u32 {}
-impl Plain for i32 {}
-impl Plain for u64 {}
-impl<T: Plain, const N: usize> Plain for [T; N] {}
+pub trait Pod: Copy {}
+impl Pod for u8 {}
+impl Pod for u16 {}
+impl Pod for u32 {}
+impl Pod for i32 {}
+impl Pod for u64 {}
+impl<T: Pod, const N: usize> Pod for [T; N] {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Space {
+pub enum AddressSpace {
     Kernel,
     User,
 }
 
-impl Space {
+impl AddressSpace {
     /// Fills `to`, with zeros if `from` cannot be read. Returns whether it could.
     #[inline(always)]
     pub fn copy(self, to: &mut [u8], from: u64) -> bool {
@@ -52,8 +52,8 @@ impl Space {
         // SAFETY: the helpers write `len` bytes to `to`, and check `from` themselves.
         let status = unsafe {
             match self {
-                Space::Kernel => helper::bpf_probe_read_kernel(to, len, from as *const _),
-                Space::User => helper::bpf_probe_read_user(to, len, from as *const _),
+                AddressSpace::Kernel => helper::bpf_probe_read_kernel(to, len, from as *const _),
+                AddressSpace::User => helper::bpf_probe_read_user(to, len, from as *const _),
             }
         };
         status == 0
@@ -61,13 +61,15 @@ impl Space {
 
     /// Copies a C string, and returns its length with the NUL, or a negative errno.
     #[inline(always)]
-    pub fn copy_text(self, to: &mut [u8], from: u64) -> i64 {
+    pub fn copy_string(self, to: &mut [u8], from: u64) -> i64 {
         let (to, len) = (to.as_mut_ptr().cast(), to.len() as u32);
         // SAFETY: the helpers write at most `len` bytes to `to`, and check `from` themselves.
         let copied = unsafe {
             match self {
-                Space::Kernel => helper::bpf_probe_read_kernel_str(to, len, from as *const _),
-                Space::User => helper::bpf_probe_read_user_str(to, len, from as *const _),
+                AddressSpace::Kernel => {
+                    helper::bpf_probe_read_kernel_str(to, len, from as *const _)
+                }
+                AddressSpace::User => helper::bpf_probe_read_user_str(to, len, from as *const _),
             }
         };
         // Older kernels, 6.12 among them, do not count the NUL of an empty string in user memory.
@@ -76,14 +78,14 @@ impl Space {
 
     /// The value at `from`, or zero if it cannot be read.
     #[inline(always)]
-    pub fn read<T: Plain>(self, from: u64) -> T {
+    pub fn read<T: Pod>(self, from: u64) -> T {
         let mut value = MaybeUninit::<T>::uninit();
         let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
         // SAFETY: the helpers fill the whole value, with zeros on failure, and any bit pattern is a `T`.
         unsafe {
             match self {
-                Space::Kernel => helper::bpf_probe_read_kernel(to, len, from as *const _),
-                Space::User => helper::bpf_probe_read_user(to, len, from as *const _),
+                AddressSpace::Kernel => helper::bpf_probe_read_kernel(to, len, from as *const _),
+                AddressSpace::User => helper::bpf_probe_read_user(to, len, from as *const _),
             };
             value.assume_init()
         }
@@ -92,22 +94,22 @@ impl Space {
 
 /// A member of the kernel structure at `base`. A null `base` gives zero, so that reads can be chained.
 #[inline(always)]
-pub fn get<T: Plain>(base: u64, member: Member) -> T {
-    Space::Kernel.read(base.wrapping_add(offset(member)))
+pub fn read_member<T: Pod>(base: u64, member: Member) -> T {
+    AddressSpace::Kernel.read(base.wrapping_add(offset(member)))
 }
 
 /// A member that is a pointer.
 #[inline(always)]
-pub fn follow(base: u64, member: Member) -> u64 {
-    get(base, member)
+pub fn read_pointer(base: u64, member: Member) -> u64 {
+    read_member(base, member)
 }
 
 /// A pointer in the program's memory.
 #[inline(always)]
-pub fn user_pointer(from: u64, narrow: bool) -> u64 {
-    if narrow {
-        u64::from(Space::User.read::<u32>(from))
+pub fn user_pointer(from: u64, is_32_bit: bool) -> u64 {
+    if is_32_bit {
+        u64::from(AddressSpace::User.read::<u32>(from))
     } else {
-        Space::User.read(from)
+        AddressSpace::User.read(from)
     }
 }

@@ -2,15 +2,15 @@
 
 use sandtrail_common::kernel::{PATH_MAX, Tag, part};
 
-use crate::draft::Draft;
-use crate::memory::{Space, opaque};
+use crate::builder::RecordBuilder;
+use crate::memory::{AddressSpace, opaque};
 use crate::task;
-use crate::walk::{AT_FDCWD, path_of_fd, push_walk};
+use crate::walk::{AT_FDCWD, path_of_fd, push_path};
 
 const NOT_A_LINK: i32 = -1;
 
 /// Options of [`push_name`].
-pub mod how {
+pub mod name_flags {
     pub const IN_KERNEL: u32 = 1;
     /// The name is only text, and starts from no folder.
     pub const TEXT_ONLY: u32 = 2;
@@ -22,35 +22,39 @@ pub mod how {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u32) -> u32 {
-    let Some(draft) = Draft::of(slot) else {
+    let Some(record) = RecordBuilder::get(slot) else {
         return 0;
     };
-    let space = if options & how::IN_KERNEL == 0 {
-        Space::User
+    let space = if options & name_flags::IN_KERNEL == 0 {
+        AddressSpace::User
     } else {
-        Space::Kernel
+        AddressSpace::Kernel
     };
-    draft.open_part();
-    let Some(room) = draft.room::<{ PATH_MAX + 1 }>() else {
+    record.open_part();
+    let Some(buffer) = record.spare::<{ PATH_MAX + 1 }>() else {
         return 0;
     };
-    let copied = space.copy_text(room, text);
+    let copied = space.copy_string(buffer, text);
     if copied <= 0 {
-        draft.close_part(tag as u8, part::UNREADABLE);
+        record.close_part(tag as u8, part::UNREADABLE);
         return 0;
     }
-    let absolute = room[0] == b'/' && options & how::IN_ROOT == 0;
-    let linked = if absolute { own_link(slot) } else { NOT_A_LINK };
-    draft.advance(copied as u64 - 1);
-    draft.close_part(
+    let absolute = buffer[0] == b'/' && options & name_flags::IN_ROOT == 0;
+    let linked = if absolute {
+        self_link_fd(slot)
+    } else {
+        NOT_A_LINK
+    };
+    record.advance(copied as u64 - 1);
+    record.close_part(
         tag as u8,
         if copied as usize > PATH_MAX {
-            part::CUT
+            part::TRUNCATED
         } else {
             0
         },
     );
-    if options & how::TEXT_ONLY != 0 {
+    if options & name_flags::TEXT_ONLY != 0 {
         return 0;
     }
     const {
@@ -59,15 +63,15 @@ pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u3
         )
     };
     if linked != NOT_A_LINK {
-        push_walk(
+        push_path(
             slot,
             tag + 1,
-            part::OWN_LINK.into(),
+            part::SELF_LINK.into(),
             task::current(),
             path_of_fd(linked),
         );
     } else if !absolute {
-        push_walk(slot, tag + 1, 0, task::current(), path_of_fd(fd));
+        push_path(slot, tag + 1, 0, task::current(), path_of_fd(fd));
     }
     0
 }
@@ -76,31 +80,31 @@ pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u3
 /// `/proc/self/fd/N` or `/proc/self/cwd`. By the time the collector looked, that descriptor would be closed.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn own_link(slot: u32) -> i32 {
-    let Some(text) = Draft::of(slot).and_then(|draft| draft.room::<128>()) else {
+pub extern "C" fn self_link_fd(slot: u32) -> i32 {
+    let Some(text) = RecordBuilder::get(slot).and_then(|record| record.spare::<128>()) else {
         return NOT_A_LINK;
     };
-    if has(text, 0, b"/dev/fd/") {
+    if has_at(text, 0, b"/dev/fd/") {
         return descriptor(text, 8);
     }
-    for (fd, is_it) in [
-        has(text, 0, b"/dev/stdin\0"),
-        has(text, 0, b"/dev/stdout\0"),
-        has(text, 0, b"/dev/stderr\0"),
+    for (fd, is_match) in [
+        has_at(text, 0, b"/dev/stdin\0"),
+        has_at(text, 0, b"/dev/stdout\0"),
+        has_at(text, 0, b"/dev/stderr\0"),
     ]
     .into_iter()
     .enumerate()
     {
-        if is_it {
+        if is_match {
             return fd as i32;
         }
     }
-    if !has(text, 0, b"/proc/") {
+    if !has_at(text, 0, b"/proc/") {
         return NOT_A_LINK;
     }
-    let rest = if has(text, 6, b"self") {
+    let rest = if has_at(text, 6, b"self") {
         10
-    } else if has(text, 6, b"thread-self") {
+    } else if has_at(text, 6, b"thread-self") {
         17
     } else {
         let (pid, end) = number(text, 6);
@@ -109,9 +113,9 @@ pub extern "C" fn own_link(slot: u32) -> i32 {
         }
         end
     };
-    if has(text, rest, b"/fd/") {
+    if has_at(text, rest, b"/fd/") {
         descriptor(text, rest + 4)
-    } else if has(text, rest, b"/cwd") && ends_component(text, rest + 4) {
+    } else if has_at(text, rest, b"/cwd") && ends_component(text, rest + 4) {
         AT_FDCWD
     } else {
         NOT_A_LINK
@@ -124,7 +128,7 @@ fn byte(text: &[u8; 128], at: usize) -> u8 {
 }
 
 #[inline(always)]
-fn has<const N: usize>(text: &[u8; 128], at: usize, word: &[u8; N]) -> bool {
+fn has_at<const N: usize>(text: &[u8; 128], at: usize, word: &[u8; N]) -> bool {
     let mut difference = 0;
     for (index, expected) in word.iter().enumerate() {
         difference |= byte(text, at + index) ^ expected;

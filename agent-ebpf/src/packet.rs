@@ -5,10 +5,12 @@ use core::mem::size_of;
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::cgroup_skb;
 use aya_ebpf::programs::SkBuffContext;
-use sandtrail_common::kernel::{DNS_MAX, Header, Kind, Loss, Member as M, PartHeader, Socket, Tag};
+use sandtrail_common::kernel::{
+    DNS_MAX, Loss, Member as M, PartHeader, RecordHeader, RecordKind, SocketInfo, Tag,
+};
 
-use crate::memory::{Space, get, opaque};
-use crate::ring::{self, RECORDS, part_of};
+use crate::memory::{AddressSpace, opaque, read_member};
+use crate::ring::{self, RECORDS, part_header};
 use crate::socket::{AF_INET, AF_INET6, Flow, describe, inode_of};
 use crate::tcp::{ESTABLISHED, IPPROTO_TCP};
 use crate::{scope, task};
@@ -19,12 +21,12 @@ const DNS_PORT: u16 = 53;
 
 /// The kernel may run these programs one inside another, so their records are built in the ring, not in a draft.
 #[repr(C)]
-struct Record<const PAYLOAD: usize> {
-    header: Header,
+struct PacketRecord<const PAYLOAD: usize> {
+    header: RecordHeader,
     /// An empty part that brings `socket` to its alignment.
     padding_part: PartHeader,
     socket_part: PartHeader,
-    socket: Socket,
+    socket: SocketInfo,
     payload_part: PartHeader,
     payload: [u8; PAYLOAD],
 }
@@ -61,9 +63,9 @@ fn on_egress(context: &SkBuffContext) -> Option<()> {
     // TCP may send from an interrupt; a datagram leaves on its sender's time.
     let sender = task::current();
     let header = if !is_tcp && scope::of_task(sender) == Some(sandbox) {
-        task::header_for(sender, sandbox, Kind::Datagram)
+        task::header_for(sender, sandbox, RecordKind::Datagram)
     } else {
-        task::header_for_none(sandbox, Kind::Datagram)
+        task::header_without_task(sandbox, RecordKind::Datagram)
     };
     if !is_tcp {
         let address = if packet.family == AF_INET6 {
@@ -84,8 +86,8 @@ fn on_egress(context: &SkBuffContext) -> Option<()> {
     if packet.destination_port == DNS_PORT && context.len() > packet.payload {
         report::<DNS_MAX>(
             context,
-            Header {
-                kind: Kind::DnsSent as u8,
+            RecordHeader {
+                kind: RecordKind::DnsSent as u8,
                 ..header
             },
             sock,
@@ -103,7 +105,7 @@ fn on_ingress(context: &SkBuffContext) -> Option<()> {
         let (sandbox, sock) = owner(context)?;
         report::<DNS_MAX>(
             context,
-            task::header_for_none(sandbox, Kind::DnsReceived),
+            task::header_without_task(sandbox, RecordKind::DnsReceived),
             sock,
             &packet,
             None,
@@ -121,21 +123,22 @@ fn owner(context: &SkBuffContext) -> Option<(u32, u64)> {
     // SAFETY: the same, and the verifier checks the member.
     let typed = unsafe { (*skb).__bindgen_anon_2.sk };
     // The verifier forbids arithmetic on a socket pointer, so it is turned into a number by copying it.
-    Some((sandbox, Space::Kernel.read(&raw const typed as u64)))
+    Some((sandbox, AddressSpace::Kernel.read(&raw const typed as u64)))
 }
 
 /// Whether the socket's `connect` has already told of this destination.
 #[inline(always)]
 fn is_connected_to(sock: u64, flow: &Flow, family: u16) -> bool {
     let peer = if family == AF_INET6 {
-        get(sock, M::SockPeer6)
+        read_member(sock, M::SockPeer6)
     } else {
-        [get::<u32>(sock, M::SockPeer).into(), 0]
+        [read_member::<u32>(sock, M::SockPeer).into(), 0]
     };
-    u32::from(get::<u8>(sock, M::SockState)) == ESTABLISHED
+    u32::from(read_member::<u8>(sock, M::SockState)) == ESTABLISHED
         && peer[0] == flow.address[0]
         && peer[1] == flow.address[1]
-        && (flow.port == 0 || u32::from(u16::from_be(get(sock, M::SockPeerPort))) == flow.port)
+        && (flow.port == 0
+            || u32::from(u16::from_be(read_member(sock, M::SockPeerPort))) == flow.port)
 }
 
 #[inline(always)]
@@ -177,26 +180,26 @@ fn parse(context: &SkBuffContext) -> Option<Packet> {
 #[inline(always)]
 fn report<const PAYLOAD: usize>(
     context: &SkBuffContext,
-    header: Header,
+    header: RecordHeader,
     sock: u64,
     packet: &Packet,
     destination: Option<[u64; 2]>,
 ) {
-    let entry = if ring::admits(&header, size_of::<Record<PAYLOAD>>()) {
-        RECORDS.reserve::<Record<PAYLOAD>>(0)
+    let entry = if ring::has_room_for(&header, size_of::<PacketRecord<PAYLOAD>>()) {
+        RECORDS.reserve::<PacketRecord<PAYLOAD>>(0)
     } else {
         None
     };
     let Some(mut entry) = entry else {
-        return ring::count(header.sandbox, Loss::RingFull);
+        return ring::count_loss(header.sandbox, Loss::RingFull);
     };
     // SAFETY: the record is all integers, so whatever the ring held there is a valid one.
     let record = unsafe { entry.assume_init_mut() };
     record.header = header;
-    record.padding_part = part_of::<()>(Tag::Number);
-    record.socket_part = part_of::<Socket>(Tag::Socket);
+    record.padding_part = part_header::<()>(Tag::Number);
+    record.socket_part = part_header::<SocketInfo>(Tag::Socket);
     describe(sock, &mut record.socket);
-    record.payload_part = part_of::<()>(Tag::Payload);
+    record.payload_part = part_header::<()>(Tag::Payload);
     if let Some(address) = destination {
         record.socket.family = packet.family;
         record.socket.peer_port = packet.destination_port;

@@ -3,12 +3,14 @@
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::{debug, warn};
-use sandtrail_common::kernel::{ARGV_CHUNK, ARGV_MAX, Exit, Kind, Member as M, Program, Tag};
+use sandtrail_common::kernel::{
+    ARGV_CHUNK, ARGV_MAX, ExecInfo, ExitStatus, Member as M, RecordKind, Tag,
+};
 
-use crate::draft::{Draft, slot};
-use crate::memory::{Space, follow, get};
-use crate::name::{how, push_name};
-use crate::walk::{AT_FDCWD, path_of_fd, path_of_file, push_root, push_walk};
+use crate::builder::{RecordBuilder, slot};
+use crate::memory::{AddressSpace, read_member, read_pointer};
+use crate::name::{name_flags, push_name};
+use crate::walk::{AT_FDCWD, path_of_fd, path_of_file, push_path, push_root};
 use crate::{environment, scope, task};
 
 const SIGNAL_GROUP_EXIT: u32 = 4;
@@ -22,21 +24,21 @@ pub fn sched_process_fork(context: RawTracePointContext) -> u32 {
     if from.is_none() && to.is_none() {
         return 0;
     }
-    let tgid: u32 = get(child, M::TaskTgid);
-    let is_thread = get::<u32>(child, M::TaskTid) != tgid;
+    let tgid: u32 = read_member(child, M::TaskTgid);
+    let is_thread = read_member::<u32>(child, M::TaskTid) != tgid;
     if is_thread {
         return 0;
     }
     if let Some(sandbox) = from {
-        announce(slot::FORK, sandbox, Kind::Fork as u32, child, parent);
+        report_process(slot::FORK, sandbox, RecordKind::Fork as u32, child, parent);
         if from != to {
-            announce(slot::FORK, sandbox, Kind::Leave as u32, child, parent);
+            report_process(slot::FORK, sandbox, RecordKind::Leave as u32, child, parent);
         }
     }
     if let Some(sandbox) = to {
         scope::add_member(tgid, sandbox);
         if from != to {
-            announce(slot::FORK, sandbox, Kind::Join as u32, child, parent);
+            report_process(slot::FORK, sandbox, RecordKind::Join as u32, child, parent);
         }
     }
     0
@@ -45,46 +47,54 @@ pub fn sched_process_fork(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint]
 pub fn cgroup_attach_task(context: RawTracePointContext) -> u32 {
     let moved: u64 = context.arg(2);
-    let tgid: u32 = get(moved, M::TaskTgid);
+    let tgid: u32 = read_member(moved, M::TaskTgid);
     let (from, to) = (scope::of_member(tgid), scope::of_task(moved));
     if from == to {
         return 0;
     }
-    let parent = follow(moved, M::TaskParent);
+    let parent = read_pointer(moved, M::TaskParent);
     if let Some(sandbox) = from {
         debug!(&context, "process {} left sandbox {}", tgid, sandbox);
         scope::remove_member(tgid);
-        announce(slot::MOVE, sandbox, Kind::Leave as u32, moved, parent);
+        report_process(slot::MOVE, sandbox, RecordKind::Leave as u32, moved, parent);
     }
     if let Some(sandbox) = to {
         debug!(&context, "process {} entered sandbox {}", tgid, sandbox);
         scope::add_member(tgid, sandbox);
-        announce(slot::MOVE, sandbox, Kind::Join as u32, moved, parent);
+        report_process(slot::MOVE, sandbox, RecordKind::Join as u32, moved, parent);
     }
     0
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn announce(slot: u32, sandbox: u32, kind: u32, process: u64, parent: u64) -> u32 {
-    let Some(draft) = Draft::begin(slot, task::header_for(process, sandbox, Kind::Fork)) else {
+pub extern "C" fn report_process(
+    slot: u32,
+    sandbox: u32,
+    kind: u32,
+    process: u64,
+    parent: u64,
+) -> u32 {
+    let Some(record) =
+        RecordBuilder::begin(slot, task::header_for(process, sandbox, RecordKind::Fork))
+    else {
         return 0;
     };
-    draft.header.kind = kind as u8;
-    draft.push(Tag::Lineage, task::lineage(process, parent));
+    record.header.kind = kind as u8;
+    record.push(Tag::Lineage, task::lineage(process, parent));
     push_exe(slot, process);
-    draft.send();
+    record.send();
     0
 }
 
 #[inline(always)]
 fn push_exe(slot: u32, process: u64) {
-    push_walk(
+    push_path(
         slot,
         Tag::Path as u32,
         0,
         process,
-        path_of_file(follow(follow(process, M::TaskMm), M::MmExe)),
+        path_of_file(read_pointer(read_pointer(process, M::TaskMm), M::MmExe)),
     );
 }
 
@@ -99,9 +109,9 @@ pub fn sched_process_exec(context: RawTracePointContext) -> u32 {
 fn on_exec(context: &RawTracePointContext) -> Option<()> {
     let sandbox = scope::of_current()?;
     let (process, binprm): (u64, u64) = (task::current(), context.arg(2));
-    let mm = follow(process, M::TaskMm);
-    let argv = follow(mm, M::MmArgStart);
-    let argv_len = follow(mm, M::MmArgEnd).wrapping_sub(argv);
+    let mm = read_pointer(process, M::TaskMm);
+    let argv = read_pointer(mm, M::MmArgStart);
+    let argv_len = read_pointer(mm, M::MmArgEnd).wrapping_sub(argv);
     if argv_len > ARGV_MAX as u64 {
         warn!(
             context,
@@ -109,55 +119,60 @@ fn on_exec(context: &RawTracePointContext) -> Option<()> {
         );
     }
 
-    let header = task::header(sandbox, Kind::ArgvChunk);
+    let header = task::header(sandbox, RecordKind::ArgvChunk);
     for chunk in 0..(ARGV_MAX / ARGV_CHUNK) as u64 {
         let start = chunk * ARGV_CHUNK as u64;
         if start >= argv_len {
             break;
         }
-        let draft = Draft::begin(slot::EXEC, header)?;
-        draft.push(Tag::Number, start);
-        draft.push_bytes::<ARGV_CHUNK>(Tag::Argv, Space::User, argv + start, argv_len - start);
-        draft.send();
+        let record = RecordBuilder::begin(slot::EXEC, header)?;
+        record.push(Tag::Number, start);
+        record.push_bytes::<ARGV_CHUNK>(
+            Tag::Argv,
+            AddressSpace::User,
+            argv + start,
+            argv_len - start,
+        );
+        record.send();
     }
 
-    let draft = Draft::begin(slot::EXEC, header)?;
-    draft.header.kind = Kind::Exec as u8;
-    let cred = follow(process, M::TaskCred);
-    let program = Program {
+    let record = RecordBuilder::begin(slot::EXEC, header)?;
+    record.header.kind = RecordKind::Exec as u8;
+    let cred = read_pointer(process, M::TaskCred);
+    let program = ExecInfo {
         argv_len,
-        capabilities: get(cred, M::CredCapabilities),
-        euid: get(cred, M::CredEuid),
-        seccomp: get(process, M::TaskSeccomp),
-        no_new_privs: (get::<u64>(process, M::TaskAtomicFlags) & PFA_NO_NEW_PRIVS) as u16,
+        capabilities: read_member(cred, M::CredCapabilities),
+        euid: read_member(cred, M::CredEuid),
+        seccomp: read_member(process, M::TaskSeccomp),
+        no_new_privs: (read_member::<u64>(process, M::TaskAtomicFlags) & PFA_NO_NEW_PRIVS) as u16,
     };
-    draft.push(Tag::Program, program);
-    draft.push(
+    record.push(Tag::Exec, program);
+    record.push(
         Tag::Lineage,
-        task::lineage(process, follow(process, M::TaskParent)),
+        task::lineage(process, read_pointer(process, M::TaskParent)),
     );
-    environment::push_call_variables(mm);
+    environment::push_variables(mm);
     push_exe(slot::EXEC, process);
-    push_walk(
+    push_path(
         slot::EXEC,
         Tag::Cwd as u32,
         0,
         process,
         path_of_fd(AT_FDCWD),
     );
-    let asked_for = follow(binprm, M::BinprmFilename);
-    let is_script = follow(binprm, M::BinprmInterpreter) != asked_for;
+    let filename = read_pointer(binprm, M::BinprmFilename);
+    let is_script = read_pointer(binprm, M::BinprmInterpreter) != filename;
     if is_script {
-        push_root(draft);
+        push_root(record);
         push_name(
             slot::EXEC,
             Tag::Name as u32,
             AT_FDCWD,
-            asked_for,
-            how::IN_KERNEL,
+            filename,
+            name_flags::IN_KERNEL,
         );
     }
-    draft.send();
+    record.send();
     None
 }
 
@@ -179,18 +194,18 @@ fn on_exit() -> Option<()> {
         );
         return None;
     };
-    let signal = follow(thread, M::TaskSignal);
-    if get::<u32>(signal, M::SignalLive) != 0 {
+    let signal = read_pointer(thread, M::TaskSignal);
+    if read_member::<u32>(signal, M::SignalLive) != 0 {
         return None;
     }
-    scope::remove_member(get(thread, M::TaskTgid));
-    let status = if get::<u32>(signal, M::SignalFlags) & SIGNAL_GROUP_EXIT != 0 {
-        get(signal, M::SignalExitCode)
+    scope::remove_member(read_member(thread, M::TaskTgid));
+    let status = if read_member::<u32>(signal, M::SignalFlags) & SIGNAL_GROUP_EXIT != 0 {
+        read_member(signal, M::SignalExitCode)
     } else {
-        get(follow(thread, M::TaskLeader), M::TaskExitCode)
+        read_member(read_pointer(thread, M::TaskLeader), M::TaskExitCode)
     };
-    let draft = Draft::begin(slot::EXIT, task::header(sandbox, Kind::Exit))?;
-    draft.push(Tag::Exit, Exit { status });
-    draft.send();
+    let record = RecordBuilder::begin(slot::EXIT, task::header(sandbox, RecordKind::Exit))?;
+    record.push(Tag::Exit, ExitStatus { status });
+    record.send();
     None
 }

@@ -5,9 +5,9 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::debug;
-use sandtrail_common::kernel::{Account, Kind, Loss, Member as M, token};
+use sandtrail_common::kernel::{Loss, Member as M, RecordKind, SandboxCounters, token};
 
-use crate::memory::{follow, get};
+use crate::memory::{read_member, read_pointer};
 use crate::{discover, ring, task};
 
 /// From cgroup id to the sandbox's token.
@@ -32,7 +32,10 @@ pub fn of_current() -> Option<u32> {
 
 #[inline(always)]
 pub fn of_task(task: u64) -> Option<u32> {
-    of_cgroup(id_of(follow(follow(task, M::TaskCgroups), M::CssSetCgroup)))
+    of_cgroup(id_of(read_pointer(
+        read_pointer(task, M::TaskCgroups),
+        M::CssSetCgroup,
+    )))
 }
 
 #[inline(always)]
@@ -44,7 +47,7 @@ pub fn of_member(tgid: u32) -> Option<u32> {
 #[inline(always)]
 pub fn add_member(tgid: u32, sandbox: u32) {
     if MEMBERS.insert(tgid, sandbox, 0).is_err() {
-        ring::count(sandbox, Loss::TableFull);
+        ring::count_loss(sandbox, Loss::TableFull);
     }
 }
 
@@ -55,13 +58,13 @@ pub fn remove_member(tgid: u32) {
 
 #[inline(always)]
 pub fn id_of(cgroup: u64) -> u64 {
-    get(follow(cgroup, M::CgroupNode), M::KernfsId)
+    read_member(read_pointer(cgroup, M::CgroupNode), M::KernfsId)
 }
 
 /// Version 1 hierarchies number their cgroups separately, so their ids mean nothing here.
 #[inline(always)]
 fn is_unified(cgroup: u64) -> bool {
-    get::<u32>(follow(cgroup, M::CgroupRoot), M::CgroupRootHierarchy) == 0
+    read_member::<u32>(read_pointer(cgroup, M::CgroupRoot), M::CgroupRootHierarchy) == 0
 }
 
 /// Enrols a cgroup made beneath a watched one, or one that may be a new sandbox, before anything can run in it.
@@ -72,20 +75,20 @@ pub fn cgroup_mkdir(context: RawTracePointContext) -> u32 {
         return 0;
     }
     let id = id_of(cgroup);
-    if let Some(sandbox) = of_cgroup(id_of(follow(cgroup, M::CgroupParent))) {
+    if let Some(sandbox) = of_cgroup(id_of(read_pointer(cgroup, M::CgroupParent))) {
         debug!(&context, "cgroup {} is new in sandbox {}", id, sandbox);
         if SCOPE.insert(id, sandbox, 0).is_err() {
-            ring::count(sandbox, Loss::TableFull);
+            ring::count_loss(sandbox, Loss::TableFull);
         }
     } else if let Some(depth) = discover::depth_if_wanted(cgroup) {
-        if ring::ACCOUNTS
-            .insert(token(id), Account::default(), 0)
+        if ring::COUNTERS
+            .insert(token(id), SandboxCounters::default(), 0)
             .is_ok()
             && SCOPE.insert(id, token(id), 0).is_ok()
         {
-            discover::announce_cgroup(token(id), depth, context.arg(1));
+            discover::report_cgroup(token(id), depth, context.arg(1));
         } else {
-            ring::count(token(id), Loss::TableFull);
+            ring::count_loss(token(id), Loss::TableFull);
         }
     }
     0
@@ -97,7 +100,7 @@ pub fn cgroup_rmdir(context: RawTracePointContext) -> u32 {
     if is_unified(cgroup) {
         let id = id_of(cgroup);
         if of_cgroup(id) == Some(token(id)) {
-            let header = task::header_for_none(token(id), Kind::CgroupRemoved);
+            let header = task::header_without_task(token(id), RecordKind::CgroupRemoved);
             ring::send(&header, &header);
         }
         let _ = SCOPE.remove(id);

@@ -3,13 +3,13 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::LruHashMap;
-use sandtrail_common::kernel::{Kind, Member as M, Op, Operand, Socket, Tag, traits};
+use sandtrail_common::kernel::{Member as M, Op, Operand, RecordKind, SocketInfo, Tag, quirks};
 
-use crate::draft::Draft;
-use crate::frame::{Frame, op_at};
-use crate::memory::{Space, follow, get, offset, opaque, user_pointer};
+use crate::builder::RecordBuilder;
+use crate::memory::{AddressSpace, offset, opaque, read_member, read_pointer, user_pointer};
+use crate::operands::{SyscallFrame, op_at};
 use crate::syscall::errno;
-use crate::walk::{AT_FDCWD, path_of_fd, push_root, push_walk};
+use crate::walk::{AT_FDCWD, path_of_fd, push_path, push_root};
 use crate::{task, tcp};
 
 const AF_UNIX: u16 = 1;
@@ -47,9 +47,10 @@ impl Flow {
 /// The `struct sock` behind a `struct file`, or 0.
 #[inline(always)]
 pub fn sock_of(file: u64) -> u64 {
-    let is_socket = get::<u16>(follow(file, M::FileInode), M::InodeMode) & S_IFMT == S_IFSOCK;
+    let is_socket =
+        read_member::<u16>(read_pointer(file, M::FileInode), M::InodeMode) & S_IFMT == S_IFSOCK;
     if is_socket {
-        follow(follow(file, M::FilePrivate), M::SocketSock)
+        read_pointer(read_pointer(file, M::FilePrivate), M::SocketSock)
     } else {
         0
     }
@@ -57,9 +58,9 @@ pub fn sock_of(file: u64) -> u64 {
 
 #[inline(always)]
 pub fn inode_of(sock: u64) -> u64 {
-    get(
-        follow(
-            follow(follow(sock, M::SockSocket), M::SocketFile),
+    read_member(
+        read_pointer(
+            read_pointer(read_pointer(sock, M::SockSocket), M::SocketFile),
             M::FileInode,
         ),
         M::InodeNumber,
@@ -67,22 +68,22 @@ pub fn inode_of(sock: u64) -> u64 {
 }
 
 #[inline(always)]
-pub fn describe(sock: u64, socket: &mut Socket) {
+pub fn describe(sock: u64, socket: &mut SocketInfo) {
     socket.inode = inode_of(sock);
-    socket.family = get(sock, M::SockFamily);
-    socket.style = get(sock, M::SockStyle);
-    socket.protocol = get(sock, M::SockProtocol);
-    socket.state = get::<u8>(sock, M::SockState).into();
-    socket.local_port = get(sock, M::SockLocalPort);
-    socket.peer_port = u16::from_be(get(sock, M::SockPeerPort));
+    socket.family = read_member(sock, M::SockFamily);
+    socket.socket_type = read_member(sock, M::SockType);
+    socket.protocol = read_member(sock, M::SockProtocol);
+    socket.state = read_member::<u8>(sock, M::SockState).into();
+    socket.local_port = read_member(sock, M::SockLocalPort);
+    socket.peer_port = u16::from_be(read_member(sock, M::SockPeerPort));
     socket.padding = 0;
     let (local, peer) = if socket.family == AF_INET6 {
         (offset(M::SockLocal6), offset(M::SockPeer6))
     } else {
         (offset(M::SockLocal), offset(M::SockPeer))
     };
-    Space::Kernel.copy(&mut socket.local, sock + local);
-    Space::Kernel.copy(&mut socket.peer, sock + peer);
+    AddressSpace::Kernel.copy(&mut socket.local, sock + local);
+    AddressSpace::Kernel.copy(&mut socket.peer, sock + peer);
 }
 
 #[unsafe(no_mangle)]
@@ -94,7 +95,7 @@ pub extern "C" fn on_socket_call(
     base: u64,
     result: i32,
 ) -> u32 {
-    let Some(frame) = Frame::new(index, base) else {
+    let Some(frame) = SyscallFrame::new(index, base) else {
         return 0;
     };
     if op_at(index) == 0 || (frame.is(Op::Socket) && result >= 0) {
@@ -105,7 +106,7 @@ pub extern "C" fn on_socket_call(
     if result == -EAGAIN && (is_send || frame.is(Op::Accept)) {
         return 0;
     }
-    let narrow = frame.has_trait(traits::NARROW);
+    let is_32_bit = frame.has_quirk(quirks::POINTERS_32);
     let name = frame.pointer(Operand::Name);
     let messages = if frame.is(Op::SendMmsg) {
         result.max(1) as u32
@@ -115,18 +116,19 @@ pub extern "C" fn on_socket_call(
     // Most sends go to a connected peer, and name none.
     if is_send
         && messages == 1
-        && (name == 0 || (!frame.is(Op::SendTo) && user_pointer(name, narrow) == 0))
+        && (name == 0 || (!frame.is(Op::SendTo) && user_pointer(name, is_32_bit) == 0))
     {
         return 0;
     }
 
-    let Some(draft) = Draft::begin(slot, task::header(sandbox, Kind::Call)) else {
+    let Some(record) = RecordBuilder::begin(slot, task::header(sandbox, RecordKind::Syscall))
+    else {
         return 0;
     };
-    draft.header.errno = errno(result);
-    draft.push(Tag::Act, frame.act());
+    record.header.errno = errno(result);
+    record.push(Tag::Syscall, frame.syscall_info());
     if frame.is(Op::Socket) {
-        draft.send();
+        record.send();
         return 0;
     }
     let accepted = frame.is(Op::Accept) && result >= 0;
@@ -138,15 +140,18 @@ pub extern "C" fn on_socket_call(
     if sock == 0 {
         // A connection came in, but its descriptor is gone: the collector makes a gap of that.
         if accepted {
-            draft.send();
+            record.send();
         }
         return 0;
     }
-    if !matches!(get(sock, M::SockFamily), AF_UNIX | AF_INET | AF_INET6) {
+    if !matches!(
+        read_member(sock, M::SockFamily),
+        AF_UNIX | AF_INET | AF_INET6
+    ) {
         return 0;
     }
     if frame.is(Op::SendMsg) || frame.is(Op::SendMmsg) {
-        report_messages(slot, sock, name, messages, narrow.into());
+        report_messages(slot, sock, name, messages, is_32_bit.into());
     } else if is_send {
         report_destination(slot, sock, name, frame.number(Operand::Value));
     } else {
@@ -166,9 +171,9 @@ pub extern "C" fn report_messages(
     sock: u64,
     first: u64,
     count: u32,
-    narrow: u32,
+    is_32_bit: u32,
 ) -> u32 {
-    let (pointer_size, message_size) = if narrow != 0 { (4, 32) } else { (8, 64) };
+    let (pointer_size, message_size) = if is_32_bit != 0 { (4, 32) } else { (8, 64) };
     for index in 0..UIO_MAXIOV {
         if index >= opaque(&count) {
             break;
@@ -177,8 +182,8 @@ pub extern "C" fn report_messages(
         report_destination(
             slot,
             sock,
-            user_pointer(message, narrow != 0),
-            Space::User.read(message + pointer_size),
+            user_pointer(message, is_32_bit != 0),
+            AddressSpace::User.read(message + pointer_size),
         );
     }
     0
@@ -199,23 +204,23 @@ pub extern "C" fn report_destination(slot: u32, sock: u64, address: u64, len: u3
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn is_new_flow(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
-    let Some(draft) = Draft::of(slot) else {
+    let Some(record) = RecordBuilder::get(slot) else {
         return 0;
     };
     if address == 0 || len == 0 {
         return 0;
     }
-    let [family, port]: [u16; 2] = Space::User.read(address);
+    let [family, port]: [u16; 2] = AddressSpace::User.read(address);
     let mut flow = Flow {
         inode: inode_of(sock),
         address: [0; 2],
         port: u16::from_be(port).into(),
-        errno: draft.header.errno.into(),
+        errno: record.header.errno.into(),
     };
     match family {
-        AF_INET6 => flow.address = unmapped(Space::User.read(address + 8)),
-        AF_UNIX => flow.address[0] = digest(slot, address, len),
-        _ => flow.address[0] = Space::User.read::<u32>(address + 4).into(),
+        AF_INET6 => flow.address = unmapped(AddressSpace::User.read(address + 8)),
+        AF_UNIX => flow.address[0] = hash_address(slot, address, len),
+        _ => flow.address[0] = AddressSpace::User.read::<u32>(address + 4).into(),
     }
     flow.is_new().into()
 }
@@ -233,14 +238,15 @@ fn unmapped(address: [u64; 2]) -> [u64; 2] {
 /// A hash of a Unix address, worked out in the draft's free space.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn digest(slot: u32, address: u64, len: u32) -> u64 {
-    let Some(room) = Draft::of(slot).and_then(|draft| draft.room::<SOCKADDR_MAX>()) else {
+pub extern "C" fn hash_address(slot: u32, address: u64, len: u32) -> u64 {
+    let Some(buffer) = RecordBuilder::get(slot).and_then(|record| record.spare::<SOCKADDR_MAX>())
+    else {
         return 0;
     };
     let len = opaque(&u64::from(len)).min(SOCKADDR_MAX as u64) as usize;
-    Space::User.copy(&mut room[..len], address);
+    AddressSpace::User.copy(&mut buffer[..len], address);
     let mut hash = 0xcbf2_9ce4_8422_2325_u64;
-    for (index, byte) in room.iter().enumerate() {
+    for (index, byte) in buffer.iter().enumerate() {
         if index >= opaque(&len) {
             break;
         }
@@ -253,12 +259,12 @@ pub extern "C" fn digest(slot: u32, address: u64, len: u32) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_socket(slot: u32, sock: u64) -> u32 {
-    let Some(draft) = Draft::of(slot) else {
+    let Some(record) = RecordBuilder::get(slot) else {
         return 0;
     };
-    let mut socket = Socket::default();
+    let mut socket = SocketInfo::default();
     describe(sock, &mut socket);
-    draft.push(Tag::Socket, socket);
+    record.push(Tag::Socket, socket);
     socket.family.into()
 }
 
@@ -266,17 +272,17 @@ pub extern "C" fn push_socket(slot: u32, sock: u64) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
-    let Some(draft) = Draft::of(slot) else {
+    let Some(record) = RecordBuilder::get(slot) else {
         return 0;
     };
-    let mark = draft.mark();
+    let mark = record.mark();
     let family = push_socket(slot, sock);
     if address != 0 {
-        draft.push_bytes::<SOCKADDR_MAX>(Tag::Address, Space::User, address, len.into());
+        record.push_bytes::<SOCKADDR_MAX>(Tag::Address, AddressSpace::User, address, len.into());
     }
     if family == u32::from(AF_UNIX) {
-        push_root(draft);
-        push_walk(
+        push_root(record);
+        push_path(
             slot,
             Tag::Base as u32,
             0,
@@ -285,19 +291,24 @@ pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) ->
         );
         // A connect is about the other end; listen and accept are about this one.
         let named = if address != 0 {
-            follow(sock, M::UnixPeer)
+            read_pointer(sock, M::UnixPeer)
         } else {
             sock
         };
         let named = if named == 0 { sock } else { named };
-        let bound = follow(named, M::UnixAddress);
+        let bound = read_pointer(named, M::UnixAddress);
         if bound != 0 {
-            let len: u32 = get(bound, M::UnixAddressLen);
+            let len: u32 = read_member(bound, M::UnixAddressLen);
             let name = bound + offset(M::UnixAddressName);
-            draft.push_bytes::<SOCKADDR_MAX>(Tag::BoundAddress, Space::Kernel, name, len.into());
+            record.push_bytes::<SOCKADDR_MAX>(
+                Tag::BoundAddress,
+                AddressSpace::Kernel,
+                name,
+                len.into(),
+            );
         }
-        if follow(named, M::UnixPath) != 0 {
-            push_walk(
+        if read_pointer(named, M::UnixPath) != 0 {
+            push_path(
                 slot,
                 Tag::Path as u32,
                 0,
@@ -306,7 +317,7 @@ pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) ->
             );
         }
     }
-    draft.send();
-    draft.rewind(mark);
+    record.send();
+    record.rewind(mark);
     0
 }

@@ -5,11 +5,11 @@
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use sandtrail_common::kernel::{Kind, Member as M, Op, Operand, Tag, section};
+use sandtrail_common::kernel::{Member as M, Op, Operand, RecordKind, Tag, section};
 
-use crate::draft::{Draft, slot};
-use crate::frame::{Frame, op_at};
-use crate::memory::{get, setting};
+use crate::builder::{RecordBuilder, slot};
+use crate::memory::{read_member, setting};
+use crate::operands::{SyscallFrame, op_at};
 use crate::{file, scope, socket, task};
 
 /// Set in the numbers of the x32 ABI, which otherwise shares the native table.
@@ -25,7 +25,7 @@ pub fn sys_exit(context: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn on_return(registers: u64, result: i32) -> Option<()> {
-    let number = u64::from(get::<u32>(registers, M::SyscallNumber) & !X32_BIT);
+    let number = u64::from(read_member::<u32>(registers, M::SyscallNumber) & !X32_BIT);
     let (native, compat) = (
         section::NATIVE as u64 + number,
         section::COMPAT as u64 + number,
@@ -34,15 +34,16 @@ fn on_return(registers: u64, result: i32) -> Option<()> {
         return None;
     }
     let sandbox = scope::of_current()?;
-    let is_compat =
-        get::<u32>(task::current(), M::TaskMode) & setting(|settings| &settings.compat_bit) != 0;
+    let is_compat = read_member::<u32>(task::current(), M::TaskMode)
+        & setting(|settings| &settings.compat_bit)
+        != 0;
     let index = if is_compat { compat } else { native };
     if op_at(index) == 0 || result <= -ERESTARTSYS {
         return None;
     }
 
-    let frame = Frame::new(index, registers)?;
-    if frame.is_on_files() {
+    let frame = SyscallFrame::new(index, registers)?;
+    if frame.is_file_op() {
         file::on_return(sandbox, frame, index, registers, result);
     } else if frame.is(Op::Socketcall) {
         let call = u64::from(frame.number(Operand::Value));
@@ -59,9 +60,10 @@ fn on_return(registers: u64, result: i32) -> Option<()> {
     } else if !frame.is(Op::UringSetup) {
         socket::on_socket_call(slot::SYSCALL, sandbox, index, registers, result);
     } else if result >= 0 {
-        let draft = Draft::begin(slot::SYSCALL, task::header(sandbox, Kind::Call))?;
-        draft.push(Tag::Act, frame.act());
-        draft.send();
+        let record =
+            RecordBuilder::begin(slot::SYSCALL, task::header(sandbox, RecordKind::Syscall))?;
+        record.push(Tag::Syscall, frame.syscall_info());
+        record.send();
     }
     None
 }

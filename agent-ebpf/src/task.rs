@@ -1,9 +1,9 @@
 //! Who a task is, and what it holds.
 
 use aya_ebpf::helpers::generated as helper;
-use sandtrail_common::kernel::{Header, Kind, Lineage, Member as M};
+use sandtrail_common::kernel::{Lineage, Member as M, RecordHeader, RecordKind};
 
-use crate::memory::{Space, follow, get, offset, opaque, setting};
+use crate::memory::{AddressSpace, offset, opaque, read_member, read_pointer, setting};
 
 /// PID namespaces nest at most this deep.
 const PID_LEVELS: u64 = 33;
@@ -16,37 +16,37 @@ pub fn current() -> u64 {
 
 /// A header for something that the kernel did on no process's time.
 #[inline(always)]
-pub fn header_for_none(sandbox: u32, kind: Kind) -> Header {
+pub fn header_without_task(sandbox: u32, kind: RecordKind) -> RecordHeader {
     // SAFETY: the helper takes nothing and returns a number.
     let time = unsafe { helper::bpf_ktime_get_boot_ns() };
-    Header {
+    RecordHeader {
         time,
-        born: 0,
+        start_time: 0,
         pid: 0,
         uid: 0,
         sandbox,
         errno: 0,
         kind: kind as u8,
-        opened: 0,
+        open_flags: 0,
     }
 }
 
 #[inline(always)]
-pub fn header_for(task: u64, sandbox: u32, kind: Kind) -> Header {
-    let leader = follow(task, M::TaskLeader);
-    let uid = get(follow(task, M::TaskCred), M::CredUid);
-    Header {
-        born: get(leader, M::TaskBorn),
+pub fn header_for(task: u64, sandbox: u32, kind: RecordKind) -> RecordHeader {
+    let leader = read_pointer(task, M::TaskLeader);
+    let uid = read_member(read_pointer(task, M::TaskCred), M::CredUid);
+    RecordHeader {
+        start_time: read_member(leader, M::TaskStartTime),
         pid: pid_of(leader),
         uid,
-        ..header_for_none(sandbox, kind)
+        ..header_without_task(sandbox, kind)
     }
 }
 
 /// The same as [`header_for`] the current task, with fewer reads.
 #[inline(always)]
-pub fn header(sandbox: u32, kind: Kind) -> Header {
-    let leader = follow(current(), M::TaskLeader);
+pub fn header(sandbox: u32, kind: RecordKind) -> RecordHeader {
+    let leader = read_pointer(current(), M::TaskLeader);
     // SAFETY: the helpers take nothing and return numbers.
     let (ids, uid) = unsafe {
         (
@@ -59,19 +59,19 @@ pub fn header(sandbox: u32, kind: Kind) -> Header {
     } else {
         pid_in_our_namespace(leader)
     };
-    Header {
-        born: get(leader, M::TaskBorn),
+    RecordHeader {
+        start_time: read_member(leader, M::TaskStartTime),
         pid,
         uid,
-        ..header_for_none(sandbox, kind)
+        ..header_without_task(sandbox, kind)
     }
 }
 
 #[inline(always)]
 pub fn lineage(task: u64, parent: u64) -> Lineage {
-    let parent = follow(parent, M::TaskLeader);
+    let parent = read_pointer(parent, M::TaskLeader);
     Lineage {
-        parent_born: get(parent, M::TaskBorn),
+        parent_start_time: read_member(parent, M::TaskStartTime),
         parent_pid: pid_of(parent),
         inner_pid: inner_pid(task),
     }
@@ -79,9 +79,9 @@ pub fn lineage(task: u64, parent: u64) -> Lineage {
 
 #[inline(always)]
 pub fn inner_pid(task: u64) -> u32 {
-    let pid = follow(follow(task, M::TaskLeader), M::TaskPid);
-    get(
-        numbers(pid, get::<u32>(pid, M::PidLevel).into()),
+    let pid = read_pointer(read_pointer(task, M::TaskLeader), M::TaskPid);
+    read_member(
+        numbers(pid, read_member::<u32>(pid, M::PidLevel).into()),
         M::UpidNumber,
     )
 }
@@ -94,7 +94,7 @@ fn in_initial_namespace() -> bool {
 #[inline(always)]
 fn pid_of(leader: u64) -> u32 {
     if in_initial_namespace() {
-        get(leader, M::TaskTgid)
+        read_member(leader, M::TaskTgid)
     } else {
         pid_in_our_namespace(leader)
     }
@@ -109,29 +109,29 @@ fn numbers(pid: u64, level: u64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn pid_in_our_namespace(leader: u64) -> u32 {
-    let pid = follow(leader, M::TaskPid);
-    let deepest = u64::from(get::<u32>(pid, M::PidLevel));
+    let pid = read_pointer(leader, M::TaskPid);
+    let deepest = u64::from(read_member::<u32>(pid, M::PidLevel));
     for level in 1..PID_LEVELS {
         if level > opaque(&deepest) {
             break;
         }
-        let namespace: u32 = get(
-            follow(numbers(pid, level), M::UpidNamespace),
+        let namespace: u32 = read_member(
+            read_pointer(numbers(pid, level), M::UpidNamespace),
             M::PidNamespaceInode,
         );
         if namespace == setting(|settings| &settings.pid_namespace) {
-            return get(numbers(pid, level), M::UpidNumber);
+            return read_member(numbers(pid, level), M::UpidNumber);
         }
     }
-    get(leader, M::TaskTgid)
+    read_member(leader, M::TaskTgid)
 }
 
 /// The `struct file` behind one of the current task's descriptors, or 0.
 #[inline(always)]
 pub fn file_at(fd: i32) -> u64 {
-    let table = follow(follow(current(), M::TaskFiles), M::FilesTable);
-    if fd as u32 >= get(table, M::TableSize) {
+    let table = read_pointer(read_pointer(current(), M::TaskFiles), M::FilesTable);
+    if fd as u32 >= read_member(table, M::TableSize) {
         return 0;
     }
-    Space::Kernel.read(follow(table, M::TableFiles) + u64::from(fd as u32) * 8)
+    AddressSpace::Kernel.read(read_pointer(table, M::TableFiles) + u64::from(fd as u32) * 8)
 }

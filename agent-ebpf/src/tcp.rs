@@ -4,10 +4,12 @@
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::RawTracePointContext;
-use sandtrail_common::kernel::{Header, Kind, Loss, Member as M, PartHeader, Socket, Tag, Traffic};
+use sandtrail_common::kernel::{
+    Loss, Member as M, PartHeader, RecordHeader, RecordKind, SocketInfo, Tag, Traffic,
+};
 
-use crate::memory::get;
-use crate::ring::{self, part_of};
+use crate::memory::read_member;
+use crate::ring::{self, part_header};
 use crate::socket::{describe, inode_of};
 use crate::{scope, task};
 
@@ -21,7 +23,7 @@ const SOCK_DONE: u64 = 1 << 1;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Tracked {
+struct TrackedSocket {
     /// Kept here because a closed socket loses its inode before the connection ends.
     inode: u64,
     sandbox: u32,
@@ -31,14 +33,14 @@ struct Tracked {
 
 /// State changes happen in interrupts, on no process's time, so the socket's address must tell whose they are.
 #[map]
-static CONNECTIONS: HashMap<u64, Tracked> = HashMap::with_max_entries(16 * 1024, 0);
+static CONNECTIONS: HashMap<u64, TrackedSocket> = HashMap::with_max_entries(16 * 1024, 0);
 
 /// Built on the stack: an interrupt may arrive while the draft of this CPU is in use.
 #[repr(C, packed(4))]
-struct Record {
-    header: Header,
+struct TcpRecord {
+    header: RecordHeader,
     socket_part: PartHeader,
-    socket: Socket,
+    socket: SocketInfo,
     traffic_part: PartHeader,
     traffic: Traffic,
 }
@@ -58,13 +60,13 @@ fn on_state(sock: u64, from: u32, to: u32) -> Option<()> {
     if from == CLOSE && to == SYN_SENT {
         let sandbox = scope::of_current()?;
         if track(sandbox, sock) {
-            report_tcp(sandbox, Kind::TcpOpening as u32, sock, inode_of(sock));
+            report_tcp(sandbox, RecordKind::TcpOpening as u32, sock, inode_of(sock));
         }
     } else if to == ESTABLISHED {
         let tracked = tracked(sock)?;
         report_tcp(
             tracked.sandbox,
-            Kind::TcpEstablished as u32,
+            RecordKind::TcpEstablished as u32,
             sock,
             tracked.inode,
         );
@@ -76,11 +78,11 @@ fn on_state(sock: u64, from: u32, to: u32) -> Option<()> {
 
 #[inline(always)]
 fn peer_port(sock: u64) -> u32 {
-    get::<u16>(sock, M::SockPeerPort).into()
+    read_member::<u16>(sock, M::SockPeerPort).into()
 }
 
 #[inline(always)]
-fn tracked(sock: u64) -> Option<Tracked> {
+fn tracked(sock: u64) -> Option<TrackedSocket> {
     // SAFETY: the value is copied out at once.
     let tracked = unsafe { CONNECTIONS.get(sock).copied() }?;
     (tracked.peer_port == peer_port(sock)).then_some(tracked)
@@ -88,16 +90,16 @@ fn tracked(sock: u64) -> Option<Tracked> {
 
 #[inline(always)]
 fn track(sandbox: u32, sock: u64) -> bool {
-    if get::<u16>(sock, M::SockProtocol) != IPPROTO_TCP {
+    if read_member::<u16>(sock, M::SockProtocol) != IPPROTO_TCP {
         return false;
     }
-    let tracked = Tracked {
+    let tracked = TrackedSocket {
         inode: inode_of(sock),
         sandbox,
         peer_port: peer_port(sock),
     };
     if CONNECTIONS.insert(sock, tracked, 0).is_err() {
-        ring::count(sandbox, Loss::TableFull);
+        ring::count_loss(sandbox, Loss::TableFull);
     }
     true
 }
@@ -107,14 +109,19 @@ fn finish(sock: u64) {
     if let Some(tracked) = tracked(sock)
         && CONNECTIONS.remove(sock).is_ok()
     {
-        report_tcp(tracked.sandbox, Kind::TcpClosed as u32, sock, tracked.inode);
+        report_tcp(
+            tracked.sandbox,
+            RecordKind::TcpClosed as u32,
+            sock,
+            tracked.inode,
+        );
     }
 }
 
 #[inline(always)]
 pub fn track_accepted(sandbox: u32, sock: u64) {
     // The peer may have reset the connection while it waited to be accepted.
-    if track(sandbox, sock) && u32::from(get::<u8>(sock, M::SockState)) == CLOSE {
+    if track(sandbox, sock) && u32::from(read_member::<u8>(sock, M::SockState)) == CLOSE {
         finish(sock);
     }
 }
@@ -122,31 +129,31 @@ pub fn track_accepted(sandbox: u32, sock: u64) {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn report_tcp(sandbox: u32, kind: u32, sock: u64, inode: u64) -> u32 {
-    let mut header = if kind == Kind::TcpOpening as u32 {
-        task::header(sandbox, Kind::TcpOpening)
+    let mut header = if kind == RecordKind::TcpOpening as u32 {
+        task::header(sandbox, RecordKind::TcpOpening)
     } else {
-        Header {
+        RecordHeader {
             kind: kind as u8,
-            ..task::header_for_none(sandbox, Kind::TcpClosed)
+            ..task::header_without_task(sandbox, RecordKind::TcpClosed)
         }
     };
-    header.errno = get::<u32>(sock, M::SockError) as u16;
-    let mut socket = Socket::default();
+    header.errno = read_member::<u32>(sock, M::SockError) as u16;
+    let mut socket = SocketInfo::default();
     describe(sock, &mut socket);
     socket.inode = inode;
     // The kernel counts a received FIN as a byte.
-    let fin = u64::from(get::<u64>(sock, M::SockFlags) & SOCK_DONE != 0);
+    let fin = u64::from(read_member::<u64>(sock, M::SockFlags) & SOCK_DONE != 0);
     let traffic = Traffic {
-        sent: get::<u64>(sock, M::TcpSent).saturating_sub(get(sock, M::TcpResent)),
-        received: get::<u64>(sock, M::TcpReceived).saturating_sub(fin),
+        sent: read_member::<u64>(sock, M::TcpSent).saturating_sub(read_member(sock, M::TcpResent)),
+        received: read_member::<u64>(sock, M::TcpReceived).saturating_sub(fin),
     };
     let (socket_part, traffic_part) = (
-        part_of::<Socket>(Tag::Socket),
-        part_of::<Traffic>(Tag::Traffic),
+        part_header::<SocketInfo>(Tag::Socket),
+        part_header::<Traffic>(Tag::Traffic),
     );
     ring::send(
         &header,
-        &Record {
+        &TcpRecord {
             header,
             socket_part,
             socket,

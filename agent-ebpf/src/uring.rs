@@ -6,15 +6,15 @@
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::RawTracePointContext;
-use sandtrail_common::kernel::{Kind, Member as M, Op, Operand, Tag, section};
+use sandtrail_common::kernel::{Member as M, Op, Operand, RecordKind, Tag, section};
 
-use crate::draft::{Draft, slot};
-use crate::file::{how_opened, push_operands};
-use crate::frame::{Frame, op_at};
-use crate::memory::{Space, get, setting};
+use crate::builder::{RecordBuilder, slot};
+use crate::file::{open_flags_of, push_operands};
+use crate::memory::{AddressSpace, read_member, setting};
+use crate::operands::{SyscallFrame, op_at};
 use crate::socket::on_socket_call;
 use crate::syscall::errno;
-use crate::walk::{path_of_file, push_walk};
+use crate::walk::{path_of_file, push_path};
 use crate::{scope, task};
 
 const IOSQE_CQE_SKIP_SUCCESS: u32 = 1 << 6;
@@ -26,14 +26,14 @@ static ACCEPTS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(1024, 0
 /// The table's row for a request, if it is one that we record.
 #[inline(always)]
 fn index_of(request: u64) -> Option<u64> {
-    let index = section::URING as u64 + u64::from(get::<u8>(request, M::RequestOpcode));
+    let index = section::URING as u64 + u64::from(read_member::<u8>(request, M::RequestOpcode));
     (op_at(index) != 0).then_some(index)
 }
 
 /// Whether the request's outcome is all in its completion, so that nothing need be said before.
 #[inline(always)]
-fn is_told_at_completion(frame: Frame) -> bool {
-    !frame.is_on_files() || frame.is(Op::Truncate)
+fn is_reported_at_completion(frame: SyscallFrame) -> bool {
+    !frame.is_file_op() || frame.is(Op::Truncate)
 }
 
 #[raw_tracepoint]
@@ -46,31 +46,35 @@ pub fn io_uring_submit_req(context: RawTracePointContext) -> u32 {
 fn on_submit(request: u64) -> Option<()> {
     let sandbox = scope::of_current()?;
     let index = index_of(request)?;
-    let frame = Frame::new(index, request)?;
+    let frame = SyscallFrame::new(index, request)?;
     if frame.is(Op::Accept) {
         let _ = ACCEPTS.insert(
             [
-                get(request, M::RequestRing),
-                get(request, M::RequestUserData),
+                read_member(request, M::RequestRing),
+                read_member(request, M::RequestUserData),
             ],
             request,
             0,
         );
     }
-    let is_silent = get::<u32>(request, M::RequestFlags) & IOSQE_CQE_SKIP_SUCCESS != 0;
-    let is_noteworthy = !frame.is(Op::Socket) && !frame.is(Op::SendTo) && !frame.is(Op::SendMsg);
-    if is_told_at_completion(frame) && !(is_silent && is_noteworthy) {
+    let skips_completion =
+        read_member::<u32>(request, M::RequestFlags) & IOSQE_CQE_SKIP_SUCCESS != 0;
+    let is_recorded = !frame.is(Op::Socket) && !frame.is(Op::SendTo) && !frame.is(Op::SendMsg);
+    if is_reported_at_completion(frame) && !(skips_completion && is_recorded) {
         return None;
     }
-    let draft = Draft::begin(slot::SUBMIT, task::header(sandbox, Kind::Submitted))?;
-    draft.push(Tag::Number, request);
-    if is_told_at_completion(frame) {
+    let record = RecordBuilder::begin(
+        slot::SUBMIT,
+        task::header(sandbox, RecordKind::UringSubmitted),
+    )?;
+    record.push(Tag::Number, request);
+    if is_reported_at_completion(frame) {
         // No completion will come, and the collector will make a gap of that.
-        draft.push(Tag::Act, frame.act());
+        record.push(Tag::Syscall, frame.syscall_info());
     } else {
         push_operands(slot::SUBMIT, index, request);
     }
-    draft.send();
+    record.send();
     None
 }
 
@@ -85,7 +89,10 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
     let sandbox = scope::of_current()?;
     let (ring, request, third): (u64, u64, u64) = (context.arg(0), context.arg(1), context.arg(2));
     let (user_data, result) = if setting(|settings| &settings.completion_by_pointer) != 0 {
-        (Space::Kernel.read(third), Space::Kernel.read(third + 8))
+        (
+            AddressSpace::Kernel.read(third),
+            AddressSpace::Kernel.read(third + 8),
+        )
     } else {
         (third, context.arg::<u64>(3) as i32)
     };
@@ -97,7 +104,7 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
         request
     };
     let index = index_of(request)?;
-    let frame = Frame::new(index, request)?;
+    let frame = SyscallFrame::new(index, request)?;
     // A direct descriptor is a slot in the ring's own table, and the result is then no descriptor of the process.
     let is_direct = frame.number(Operand::SecondValue) != 0;
 
@@ -119,22 +126,25 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
         return None;
     } else if is_repeat {
         return None;
-    } else if !frame.is_on_files() {
+    } else if !frame.is_file_op() {
         on_socket_call(slot::COMPLETE, sandbox, index, request, result);
         return None;
     }
 
-    let draft = Draft::begin(slot::COMPLETE, task::header(sandbox, Kind::Completed))?;
-    draft.header.errno = errno(result);
-    draft.push(Tag::Number, request);
+    let record = RecordBuilder::begin(
+        slot::COMPLETE,
+        task::header(sandbox, RecordKind::UringCompleted),
+    )?;
+    record.header.errno = errno(result);
+    record.push(Tag::Number, request);
     if frame.is(Op::Truncate) {
-        draft.header.kind = Kind::Call as u8;
+        record.header.kind = RecordKind::Syscall as u8;
         push_operands(slot::COMPLETE, index, request);
     } else if frame.is(Op::Open) && result >= 0 && !is_direct {
         let file = task::file_at(result);
         if file != 0 {
-            draft.header.opened = how_opened(file);
-            push_walk(
+            record.header.open_flags = open_flags_of(file);
+            push_path(
                 slot::COMPLETE,
                 Tag::Path as u32,
                 0,
@@ -143,6 +153,6 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
             );
         }
     }
-    draft.send();
+    record.send();
     None
 }

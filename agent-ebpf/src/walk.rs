@@ -1,9 +1,9 @@
 //! The path of a kernel object, found by walking from its dentry up to the process's root.
 
-use sandtrail_common::kernel::{Member as M, PATH_MAX, PATH_STEPS, Root, Tag, part};
+use sandtrail_common::kernel::{Member as M, PATH_MAX, PATH_STEPS_MAX, RootId, Tag, part};
 
-use crate::draft::Draft;
-use crate::memory::{Space, follow, get, offset, opaque};
+use crate::builder::RecordBuilder;
+use crate::memory::{AddressSpace, offset, opaque, read_member, read_pointer};
 use crate::task;
 
 const NAME_MAX: usize = 255;
@@ -15,79 +15,79 @@ pub const AT_FDCWD: i32 = -100;
 /// Adds the path of the `struct path` at `path`, as `task` sees it. A null `path` adds an unreadable part.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn push_walk(slot: u32, tag: u32, flags: u32, task: u64, path: u64) -> u32 {
-    let Some(draft) = Draft::of(slot) else {
+pub extern "C" fn push_path(slot: u32, tag: u32, flags: u32, task: u64, path: u64) -> u32 {
+    let Some(record) = RecordBuilder::get(slot) else {
         return 0;
     };
-    draft.open_part();
+    record.open_part();
     let outcome = if path == 0 {
         part::UNREADABLE
     } else {
         walk(slot, task, path)
     };
-    draft.close_part(tag as u8, flags as u8 | outcome);
+    record.close_part(tag as u8, flags as u8 | outcome);
     0
 }
 
 #[inline(always)]
 fn walk(slot: u32, task: u64, path: u64) -> u8 {
-    let [root_vfs, root_dentry]: [u64; 2] = get(follow(task, M::TaskFs), M::FsRoot);
-    let [mut vfs, mut dentry]: [u64; 2] = Space::Kernel.read(path);
-    let mut top = follow(vfs, M::VfsRoot);
-    for _ in 0..PATH_STEPS {
+    let [root_vfs, root_dentry]: [u64; 2] = read_member(read_pointer(task, M::TaskFs), M::FsRoot);
+    let [mut vfs, mut dentry]: [u64; 2] = AddressSpace::Kernel.read(path);
+    let mut top = read_pointer(vfs, M::VfsRoot);
+    for _ in 0..PATH_STEPS_MAX {
         // One test, not two: each branch here multiplies the verifier's work.
         if opaque(&((dentry ^ root_dentry) | (vfs ^ root_vfs))) == 0 {
             return 0;
         }
         if dentry == top {
             let mount = vfs.wrapping_sub(offset(M::MountVfs));
-            let parent = follow(mount, M::MountParent);
+            let parent = read_pointer(mount, M::MountParent);
             if parent == mount {
                 return part::OUTSIDE_ROOT;
             }
-            dentry = follow(mount, M::MountPoint);
+            dentry = read_pointer(mount, M::MountPoint);
             vfs = parent.wrapping_add(offset(M::MountVfs));
-            top = follow(vfs, M::VfsRoot);
+            top = read_pointer(vfs, M::VfsRoot);
             continue;
         }
-        let parent = push_step(slot, dentry);
+        let parent = push_component(slot, dentry);
         if parent == 0 {
-            return part::CUT;
+            return part::TRUNCATED;
         }
         if parent == dentry {
             return part::DETACHED;
         }
         dentry = parent;
     }
-    part::CUT
+    part::TRUNCATED
 }
 
 /// Adds a dentry's name and returns its parent, or 0 if the path is too long. As a function of its own it is verified
 /// once, and not at each step of a walk, which is more than older verifiers will do.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn push_step(slot: u32, dentry: u64) -> u64 {
-    let Some(draft) = Draft::of(slot) else {
+pub extern "C" fn push_component(slot: u32, dentry: u64) -> u64 {
+    let Some(record) = RecordBuilder::get(slot) else {
         return 0;
     };
-    if draft.part_len() >= PATH_MAX as u64 {
+    if record.part_len() >= PATH_MAX as u64 {
         return 0;
     }
-    let Some(room) = draft.room::<{ NAME_MAX + 1 }>() else {
+    let Some(buffer) = record.spare::<{ NAME_MAX + 1 }>() else {
         return 0;
     };
     // A name is a hash, a length and a pointer. It nearly always follows the parent, and a short one's text comes two
     // words later, so one read does for all. It goes to the room, since older kernels leave no stack for it.
     let is_adjacent = offset(M::DentryName) == offset(M::DentryParent) + 8;
     let start = dentry.wrapping_add(offset(M::DentryName) - 8);
-    Space::Kernel.copy(&mut room[..(SHORT_NAME_AT + SHORT_NAME_WORDS) * 8], start);
-    let words = room.as_mut_ptr().cast::<u64>();
+    AddressSpace::Kernel.copy(&mut buffer[..(SHORT_NAME_AT + SHORT_NAME_WORDS) * 8], start);
+    let words = buffer.as_mut_ptr().cast::<u64>();
     // SAFETY: the room holds these words, and both architectures that we support allow unaligned access.
     let word = |index: usize| unsafe { words.add(index).read_volatile() };
     let parent = if is_adjacent {
         word(0)
     } else {
-        follow(dentry, M::DentryParent)
+        read_pointer(dentry, M::DentryParent)
     };
     let (len, text) = ((word(1) >> 32) as usize & NAME_MAX, word(2));
     if text == start + SHORT_NAME_AT as u64 * 8 && len <= SHORT_NAME_WORDS * 8 {
@@ -96,10 +96,10 @@ pub extern "C" fn push_step(slot: u32, dentry: u64) -> u64 {
             unsafe { words.add(index).write_volatile(word(SHORT_NAME_AT + index)) };
         }
     } else {
-        Space::Kernel.copy(&mut room[..len], text);
+        AddressSpace::Kernel.copy(&mut buffer[..len], text);
     }
-    room[len] = 0;
-    draft.advance(len as u64 + 1);
+    buffer[len] = 0;
+    record.advance(len as u64 + 1);
     parent
 }
 
@@ -117,21 +117,21 @@ pub fn path_of_file(file: u64) -> u64 {
 #[inline(always)]
 pub fn path_of_fd(fd: i32) -> u64 {
     if fd == AT_FDCWD {
-        follow(task::current(), M::TaskFs) + offset(M::FsCwd)
+        read_pointer(task::current(), M::TaskFs) + offset(M::FsCwd)
     } else {
         path_of_file(task::file_at(fd))
     }
 }
 
 #[inline(always)]
-pub fn push_root(draft: &mut Draft) {
-    let [vfs, dentry]: [u64; 2] = get(follow(task::current(), M::TaskFs), M::FsRoot);
-    let mount: u32 = get(vfs.wrapping_sub(offset(M::MountVfs)), M::MountId);
-    draft.push(
+pub fn push_root(record: &mut RecordBuilder) {
+    let [vfs, dentry]: [u64; 2] = read_member(read_pointer(task::current(), M::TaskFs), M::FsRoot);
+    let mount: u32 = read_member(vfs.wrapping_sub(offset(M::MountVfs)), M::MountId);
+    record.push(
         Tag::Root,
-        Root {
+        RootId {
             mount: mount.into(),
-            inode: get(follow(dentry, M::DentryInode), M::InodeNumber),
+            inode: read_member(read_pointer(dentry, M::DentryInode), M::InodeNumber),
         },
     );
 }

@@ -9,9 +9,9 @@ use crate::source::{self, Claim};
 use crate::{trail, view};
 
 /// From any bytes to claims.
-type Parser = fn(&[u8]) -> Vec<Claim>;
+type FuzzParser = fn(&[u8]) -> Vec<Claim>;
 
-const PARSERS: &[(&str, Parser)] = &[
+const PARSERS: &[(&str, FuzzParser)] = &[
     #[cfg(probes)]
     ("kernel", source::kernel::fuzz::records),
     #[cfg(probes)]
@@ -80,10 +80,10 @@ pub fn parse(parser: &str, bytes: &[u8]) {
 
 /// The seeds, and each input that has ever found a fault.
 #[test]
-fn every_kept_input_is_read() {
-    let kept = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/inputs");
+fn every_saved_input_parses() {
+    let corpus = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/inputs");
     for (parser, claims_in) in PARSERS {
-        let inputs = std::fs::read_dir(kept.join(parser))
+        let inputs = std::fs::read_dir(corpus.join(parser))
             .unwrap()
             .flatten()
             .map(|input| std::fs::read(input.path()).unwrap());

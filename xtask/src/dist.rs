@@ -43,7 +43,7 @@ pub fn make(shell: &Shell) -> Result<()> {
     );
     shell.remove_path(&folder)?;
     let tree = folder.join("tree");
-    lay_out(shell, &binary, &tree)?;
+    install_tree(shell, &binary, &tree)?;
     let tarball = folder.join(format!("sandtrail-{VERSION}-{ARCH}-{OS}.tar.gz"));
     // Unpacked by root, it must not hand /usr/local to whoever built it.
     let as_root: &[&str] = if OS == "linux" {
@@ -84,7 +84,7 @@ fn build_static(shell: &Shell) -> Result<PathBuf> {
 }
 
 /// As it is to lie under `/usr` or `/usr/local`.
-fn lay_out(shell: &Shell, binary: &Path, tree: &Path) -> Result<()> {
+fn install_tree(shell: &Shell, binary: &Path, tree: &Path) -> Result<()> {
     shell.copy_file(binary, shell.create_dir(tree.join("bin"))?)?;
     let (pages, documents) = (
         shell.create_dir(tree.join("share/man/man1"))?,
@@ -125,13 +125,13 @@ fn package(shell: &Shell, tree: &Path, folder: &Path) -> Result<()> {
         root.join("DEBIAN"),
         if ARCH == "aarch64" { "arm64" } else { "amd64" },
     );
-    let facts = format!(
+    let control_file = format!(
         "Package: sandtrail\nVersion: {VERSION}\nArchitecture: {architecture}\nSection: admin\nPriority: optional\n\
          Maintainer: The sandtrail project\nRecommends: ca-certificates, sudo\n\
          Description: flight recorder for AI-agent sandboxes\n \
          Records every process, file and connection, with the tool call that caused it.\n"
     );
-    shell.write_file(control.join("control"), facts)?;
+    shell.write_file(control.join("control"), control_file)?;
     shell.write_file(control.join("conffiles"), "/etc/sandtrail/config.toml\n")?;
     cmd!(shell, "chmod -R u=rwX,go=rX {root}").run()?;
     for (name, commands) in SCRIPTS {

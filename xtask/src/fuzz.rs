@@ -16,8 +16,8 @@ pub fn run(shell: &Shell, wanted: Option<&str>, seconds: u32) -> Result<()> {
         seconds.to_string(),
         Vec::new(),
     );
-    for kept in shell.read_dir("fuzz/inputs")? {
-        let parser = kept
+    for inputs in shell.read_dir("fuzz/inputs")? {
+        let parser = inputs
             .file_name()
             .unwrap_or_default()
             .to_string_lossy()
@@ -27,11 +27,11 @@ pub fn run(shell: &Shell, wanted: Option<&str>, seconds: u32) -> Result<()> {
             // The parsers have no unsafe code for a sanitizer to check.
             let fuzz = cmd!(
                 shell,
-                "cargo fuzz run --sanitizer none --codegen-units 16 --target-dir {target} parse {corpus} {kept}"
+                "cargo fuzz run --sanitizer none --codegen-units 16 --target-dir {target} parse {corpus} {inputs}"
             );
             let limits = [
                 format!("-max_total_time={seconds}"),
-                format!("-artifact_prefix={}/", kept.display()),
+                format!("-artifact_prefix={}/", inputs.display()),
             ];
             let outcome = fuzz
                 .args([

@@ -256,7 +256,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
             "E2E_BROWSER_DRIVER",
             tools::npm(shell, tools::BROWSER_DRIVER)?.into(),
         ));
-        let victoria = vm::Archive::of_trixie(shell, "victoria-metrics")?;
+        let victoria = vm::Archive::unpack_from_trixie(shell, "victoria-metrics")?;
         variables.push((
             "E2E_VICTORIA",
             victoria.join("usr/bin/victoria-metrics").into(),

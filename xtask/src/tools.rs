@@ -125,7 +125,7 @@ fn install(packages: &[&str]) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
-    let _alone = APT.lock();
+    let _lock = APT.lock();
     let names = packages.join(" ");
     ensure!(
         workspace::find_program("apt-get").is_some(),

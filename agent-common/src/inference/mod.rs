@@ -30,7 +30,7 @@ use core::time::Duration;
 #[derive(Clone)]
 pub struct Hook {
     #[cfg(feature = "inference-hook")]
-    queue: queue::Handle,
+    queue: queue::QueueHandle,
 }
 
 /// What is known of a request before its body.
@@ -49,7 +49,7 @@ pub struct Request<'a> {
 #[must_use = "dropping it records the request as cancelled"]
 pub struct Exchange {
     #[cfg(feature = "inference-hook")]
-    open: Option<queue::Open>,
+    open: Option<queue::OpenExchange>,
 }
 
 /// Bytes that the hook can keep for a moment. A slice is copied; a `bytes::Bytes` is only cloned.
@@ -137,7 +137,7 @@ impl Hook {
     pub fn new() -> Hook {
         Hook {
             #[cfg(feature = "inference-hook")]
-            queue: queue::Handle::to_path(queue::usual_socket()),
+            queue: queue::QueueHandle::to_path(queue::default_socket()),
         }
     }
 
@@ -146,7 +146,7 @@ impl Hook {
     pub fn at(socket: &str) -> Hook {
         Hook {
             #[cfg(feature = "inference-hook")]
-            queue: queue::Handle::to_path(socket.into()),
+            queue: queue::QueueHandle::to_path(socket.into()),
         }
     }
 
@@ -157,7 +157,7 @@ impl Hook {
         capture: crate::ingest::Capture,
     ) -> Hook {
         Hook {
-            queue: queue::Handle::start(Box::new(connect), capture),
+            queue: queue::QueueHandle::start(Box::new(connect), capture),
         }
     }
 
@@ -178,11 +178,11 @@ impl Hook {
         0
     }
 
-    /// For the end of a process: waits, for at most `patience`, until all has been passed on.
+    /// For the end of a process: waits, for at most `timeout`, until all has been passed on.
     #[inline]
-    pub fn flush(&self, patience: Duration) {
+    pub fn flush(&self, timeout: Duration) {
         #[cfg(feature = "inference-hook")]
-        self.queue.flush(patience);
+        self.queue.flush(timeout);
     }
 }
 
@@ -192,14 +192,14 @@ impl Exchange {
     #[inline]
     pub fn request_body(&mut self, bytes: &(impl Piece + ?Sized)) {
         #[cfg(feature = "inference-hook")]
-        self.note(wire::Kind::RequestBody, || bytes.keep());
+        self.send_frame(wire::Kind::RequestBody, || bytes.keep());
     }
 
     /// The response's status, and its `Content-Encoding` if its chunks are given still encoded.
     #[inline]
     pub fn response(&mut self, status: u16, encoding: Option<&str>) {
         #[cfg(feature = "inference-hook")]
-        self.note(wire::Kind::Response, || {
+        self.send_frame(wire::Kind::Response, || {
             Box::new(
                 [
                     &status.to_le_bytes(),
@@ -215,7 +215,7 @@ impl Exchange {
     #[inline]
     pub fn chunk(&mut self, bytes: &(impl Piece + ?Sized)) {
         #[cfg(feature = "inference-hook")]
-        self.note(wire::Kind::Chunk, || bytes.keep());
+        self.send_frame(wire::Kind::Chunk, || bytes.keep());
     }
 
     /// The response has ended.
@@ -237,8 +237,8 @@ impl Exchange {
     }
 
     #[cfg(feature = "inference-hook")]
-    fn note(&mut self, kind: wire::Kind, payload: impl FnOnce() -> queue::Payload) {
-        if let Some(open) = self.open.take_if(|open| !open.note(kind, payload())) {
+    fn send_frame(&mut self, kind: wire::Kind, payload: impl FnOnce() -> queue::Payload) {
+        if let Some(open) = self.open.take_if(|open| !open.send_frame(kind, payload())) {
             open.close(wire::Kind::Lost);
         }
     }

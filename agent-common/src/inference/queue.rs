@@ -19,37 +19,37 @@ use crate::ingest::{Capture, DAEMON_SOCKET, Message, PROTOCOL, SOCKET_VARIABLE};
 
 const QUEUED_MAX: usize = 96 << 20;
 /// What a frame takes beside its payload.
-const FRAME_COST: usize = 128;
+const FRAME_OVERHEAD: usize = 128;
 /// A frame waits this long, so that passing it on does not compete with the bytes that it tells of.
 const DELAY: Duration = Duration::from_millis(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 pub type Payload = Box<dyn AsRef<[u8]> + Send>;
-type Connect = Box<dyn FnMut() -> Option<UnixStream> + Send>;
+type Connector = Box<dyn FnMut() -> Option<UnixStream> + Send>;
 
 #[derive(Clone)]
-pub struct Handle {
+pub struct QueueHandle {
     frames: Sender<(Header, Payload)>,
-    counts: Arc<Counts>,
+    counts: Arc<QueueCounters>,
 }
 
 #[derive(Default)]
-struct Counts {
+struct QueueCounters {
     queued: AtomicUsize,
     opened: AtomicU64,
     dropped: AtomicU64,
     /// Those of the dropped that no collector has heard of.
-    untold: AtomicU64,
+    unreported: AtomicU64,
 }
 
-pub struct Open {
-    handle: Handle,
+pub struct OpenExchange {
+    handle: QueueHandle,
     key: u64,
     /// What dropping this will say.
     ending: Kind,
 }
 
-pub fn usual_socket() -> PathBuf {
+pub fn default_socket() -> PathBuf {
     std::env::var_os(SOCKET_VARIABLE)
         .unwrap_or(DAEMON_SOCKET.into())
         .into()
@@ -63,32 +63,32 @@ fn now() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-impl Handle {
-    pub fn to_path(socket: PathBuf) -> Handle {
-        Handle::start(
+impl QueueHandle {
+    pub fn to_path(socket: PathBuf) -> QueueHandle {
+        QueueHandle::start(
             Box::new(move || UnixStream::connect(&socket).ok()),
             Capture::Nothing,
         )
     }
 
-    pub fn start(connect: Connect, capture: Capture) -> Handle {
-        let ((frames, queue), counts) = (mpsc::channel(), Arc::<Counts>::default());
-        let courier = Courier {
+    pub fn start(connect: Connector, capture: Capture) -> QueueHandle {
+        let ((frames, queue), counts) = (mpsc::channel(), Arc::<QueueCounters>::default());
+        let forwarder = Forwarder {
             connect,
             capture,
             counts: counts.clone(),
-            line: None,
-            tried: None,
+            stream: None,
+            last_attempt: None,
             open: HashSet::new(),
         };
         // With no thread, every frame is refused, and so counted.
         let _ = thread::Builder::new()
             .name("sandtrail-hook".into())
-            .spawn(move || courier.carry(&queue));
-        Handle { frames, counts }
+            .spawn(move || forwarder.run(&queue));
+        QueueHandle { frames, counts }
     }
 
-    pub fn open(&self, request: Request) -> Option<Open> {
+    pub fn open(&self, request: Request) -> Option<OpenExchange> {
         let (api, model) = Api::at(request.path)?;
         let [model, host, encoding, sandbox] =
             [model, request.host, request.encoding, request.sandbox]
@@ -105,10 +105,10 @@ impl Handle {
         .ok()?;
         let key = self.counts.opened.fetch_add(1, Relaxed);
         if !(self.has_room(opening.len()) && self.send(Kind::Request, key, Box::new(opening))) {
-            self.counts.drop_untold(1);
+            self.counts.count_dropped(1);
             return None;
         }
-        Some(Open {
+        Some(OpenExchange {
             handle: self.clone(),
             key,
             ending: Kind::Cancelled,
@@ -119,9 +119,9 @@ impl Handle {
         self.counts.dropped.load(Relaxed)
     }
 
-    pub fn flush(&self, patience: Duration) {
-        let began = Instant::now();
-        while self.counts.queued.load(Relaxed) > 0 && began.elapsed() < patience {
+    pub fn flush(&self, timeout: Duration) {
+        let started = Instant::now();
+        while self.counts.queued.load(Relaxed) > 0 && started.elapsed() < timeout {
             thread::sleep(Duration::from_millis(1));
         }
     }
@@ -132,7 +132,7 @@ impl Handle {
 
     fn send(&self, kind: Kind, key: u64, payload: Payload) -> bool {
         let len = (*payload).as_ref().len();
-        self.counts.queued.fetch_add(len + FRAME_COST, Relaxed);
+        self.counts.queued.fetch_add(len + FRAME_OVERHEAD, Relaxed);
         self.frames
             .send((
                 Header {
@@ -147,9 +147,9 @@ impl Handle {
     }
 }
 
-impl Open {
+impl OpenExchange {
     /// Returns whether there was room.
-    pub fn note(&self, kind: Kind, payload: Payload) -> bool {
+    pub fn send_frame(&self, kind: Kind, payload: Payload) -> bool {
         self.handle.has_room((*payload).as_ref().len()) && self.handle.send(kind, self.key, payload)
     }
 
@@ -159,40 +159,40 @@ impl Open {
 }
 
 /// There is always room for an end, since there was for its start.
-impl Drop for Open {
+impl Drop for OpenExchange {
     fn drop(&mut self) {
         self.handle.send(self.ending, self.key, Box::new([]));
     }
 }
 
-impl Counts {
-    fn drop_untold(&self, count: u64) {
+impl QueueCounters {
+    fn count_dropped(&self, count: u64) {
         self.dropped.fetch_add(count, Relaxed);
-        self.untold.fetch_add(count, Relaxed);
+        self.unreported.fetch_add(count, Relaxed);
     }
 }
 
-struct Courier {
-    connect: Connect,
+struct Forwarder {
+    connect: Connector,
     capture: Capture,
-    counts: Arc<Counts>,
-    line: Option<BufWriter<UnixStream>>,
-    tried: Option<Instant>,
+    counts: Arc<QueueCounters>,
+    stream: Option<BufWriter<UnixStream>>,
+    last_attempt: Option<Instant>,
     /// The exchanges whose starts have gone down this line.
     open: HashSet<u64>,
 }
 
-impl Courier {
-    fn carry(mut self, queue: &Receiver<(Header, Payload)>) {
+impl Forwarder {
+    fn run(mut self, queue: &Receiver<(Header, Payload)>) {
         loop {
-            let has_news = self.counts.untold.load(Relaxed) > 0;
-            let first = match queue.recv_timeout(if has_news {
+            let has_unreported = self.counts.unreported.load(Relaxed) > 0;
+            let first = match queue.recv_timeout(if has_unreported {
                 RETRY_PAUSE
             } else {
                 Duration::from_secs(3600)
             }) {
                 Ok(frame) => Some(frame),
-                Err(RecvTimeoutError::Timeout) if has_news => None,
+                Err(RecvTimeoutError::Timeout) if has_unreported => None,
                 Err(RecvTimeoutError::Timeout) => continue,
                 Err(RecvTimeoutError::Disconnected) => return,
             };
@@ -207,7 +207,7 @@ impl Courier {
             // A line is found to be dead only by writing to it, and what starts in this batch can go down a new one.
             let is_sent = (0..2).any(|_| self.deliver(&frames).is_ok());
             if !is_sent {
-                self.counts.drop_untold(
+                self.counts.count_dropped(
                     frames
                         .iter()
                         .filter(|(header, _)| header.kind == Kind::Request)
@@ -217,7 +217,7 @@ impl Courier {
             self.counts.queued.fetch_sub(
                 frames
                     .iter()
-                    .map(|(header, _)| header.len as usize + FRAME_COST)
+                    .map(|(header, _)| header.len as usize + FRAME_OVERHEAD)
                     .sum(),
                 Relaxed,
             );
@@ -225,29 +225,30 @@ impl Courier {
     }
 
     fn deliver(&mut self, frames: &[(Header, Payload)]) -> io::Result<()> {
-        let mut line = self.line.take().map_or_else(|| self.reconnect(), Ok)?;
-        let (under_way, untold) = (self.open.len() as u64, self.counts.untold.load(Relaxed));
-        if let Err(error) = self.write(&mut line, frames, untold) {
+        let mut stream = self.stream.take().map_or_else(|| self.reconnect(), Ok)?;
+        let (in_flight, unreported) =
+            (self.open.len() as u64, self.counts.unreported.load(Relaxed));
+        if let Err(error) = self.write(&mut stream, frames, unreported) {
             self.open.clear();
-            self.counts.drop_untold(under_way);
+            self.counts.count_dropped(in_flight);
             return Err(error);
         }
-        self.counts.untold.fetch_sub(untold, Relaxed);
-        self.line = Some(line);
+        self.counts.unreported.fetch_sub(unreported, Relaxed);
+        self.stream = Some(stream);
         Ok(())
     }
 
     fn write(
         &mut self,
-        line: &mut BufWriter<UnixStream>,
+        stream: &mut BufWriter<UnixStream>,
         frames: &[(Header, Payload)],
-        untold: u64,
+        unreported: u64,
     ) -> io::Result<()> {
-        if untold > 0 {
-            line.write_all(
+        if unreported > 0 {
+            stream.write_all(
                 &Header {
                     kind: Kind::Dropped,
-                    key: untold,
+                    key: unreported,
                     time: now(),
                     len: 0,
                 }
@@ -264,36 +265,36 @@ impl Courier {
                 self.counts
                     .dropped
                     .fetch_add(u64::from(header.kind == Kind::Lost), Relaxed);
-                line.write_all(&header.to_bytes())?;
-                line.write_all((**payload).as_ref())?;
+                stream.write_all(&header.to_bytes())?;
+                stream.write_all((**payload).as_ref())?;
             }
         }
-        line.flush()
+        stream.flush()
     }
 
     fn reconnect(&mut self) -> io::Result<BufWriter<UnixStream>> {
         let is_due = self
-            .tried
-            .is_none_or(|tried| tried.elapsed() >= RETRY_PAUSE);
-        self.tried = if is_due {
+            .last_attempt
+            .is_none_or(|last_attempt| last_attempt.elapsed() >= RETRY_PAUSE);
+        self.last_attempt = if is_due {
             Some(Instant::now())
         } else {
-            self.tried
+            self.last_attempt
         };
-        let mut line = BufWriter::new(
+        let mut stream = BufWriter::new(
             is_due
                 .then(&mut self.connect)
                 .flatten()
                 .ok_or(io::ErrorKind::NotConnected)?,
         );
         serde_json::to_writer(
-            &mut line,
+            &mut stream,
             &Message::Inference {
                 protocol: PROTOCOL,
                 capture: self.capture,
             },
         )?;
-        line.write_all(b"\n").map(|()| line)
+        stream.write_all(b"\n").map(|()| stream)
     }
 }
 
@@ -303,10 +304,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_collector_that_does_not_read_costs_exchanges_and_no_time() {
-        let (line, _collector) = UnixStream::pair().unwrap();
-        let (mut line, body) = (Some(line), Arc::<[u8]>::from(vec![0; 8 << 20]));
-        let hook = Hook::through(move || line.take(), Capture::Nothing);
+    fn a_stalled_collector_neither_blocks_nor_grows_the_queue() {
+        let (stream, _collector) = UnixStream::pair().unwrap();
+        let (mut stream, body) = (Some(stream), Arc::<[u8]>::from(vec![0; 8 << 20]));
+        let hook = Hook::through(move || stream.take(), Capture::Nothing);
         for _ in 0..100 {
             hook.request(Request::new("/v1/messages"))
                 .request_body(&body);

@@ -26,7 +26,7 @@ members! {
     TaskTgid = "task_struct.tgid",
     TaskLeader = "task_struct.group_leader",
     TaskParent = "task_struct.real_parent",
-    TaskBorn = "task_struct.start_boottime",
+    TaskStartTime = "task_struct.start_boottime",
     TaskPid = "task_struct.thread_pid",
     TaskCred = "task_struct.cred",
     TaskMm = "task_struct.mm",
@@ -85,7 +85,7 @@ members! {
     SocketSock = "socket.sk",
     SocketFile = "socket.file",
     SockSocket = "sock.sk_socket",
-    SockStyle = "sock.sk_type",
+    SockType = "sock.sk_type",
     SockProtocol = "sock.sk_protocol",
     SockError = "sock.sk_err",
     SockFamily = "sock_common.skc_family",
@@ -114,14 +114,14 @@ members! {
 /// The facts about this kernel and this collector that the probes treat as constants.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Settings {
-    /// By [`Member`]; [`Settings::ABSENT`] where this kernel has no such member.
+pub struct ProbeSettings {
+    /// By [`Member`]; [`ProbeSettings::ABSENT`] where this kernel has no such member.
     pub offsets: [u32; Member::ALL.len()],
     /// The bit of [`Member::TaskMode`] that is set during a 32-bit system call.
     pub compat_bit: u32,
     /// The inode of the collector's PID namespace, or 0 if that is the initial one.
     pub pid_namespace: u32,
-    /// By [`Worth`](super::Worth): once the ring holds this many bytes, only a sandbox that has taken little may add more.
+    /// By [`Priority`](super::Worth): once the ring holds this many bytes, only a sandbox that has taken little may add more.
     pub high_water: [u32; 3],
     /// The ring's size is 2 to this power.
     pub ring_order: u32,
@@ -129,10 +129,10 @@ pub struct Settings {
     pub completion_by_pointer: u32,
 }
 
-impl Settings {
+impl ProbeSettings {
     pub const ABSENT: u32 = u32::MAX;
-    pub const UNSET: Settings = Settings {
-        offsets: [Settings::ABSENT; Member::ALL.len()],
+    pub const UNSET: ProbeSettings = ProbeSettings {
+        offsets: [ProbeSettings::ABSENT; Member::ALL.len()],
         compat_bit: 0,
         pid_namespace: 0,
         high_water: [0; 3],

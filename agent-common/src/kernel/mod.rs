@@ -1,11 +1,11 @@
 //! Everything that crosses between the probes and the collector, defined once for both.
 
-mod calls;
 mod layout;
 mod record;
 mod scope;
+mod syscalls;
 
-pub use calls::*;
 pub use layout::*;
 pub use record::*;
 pub use scope::*;
+pub use syscalls::*;

@@ -1,4 +1,4 @@
-//! The records that the probes put in the ring: a [`Header`], then parts, each a [`PartHeader`] and its bytes.
+//! The records that the probes put in the ring: a [`RecordHeader`], then parts, each a [`PartHeader`] and its bytes.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
@@ -9,15 +9,15 @@ pub const ARGV_CHUNK: usize = 16 * 1024;
 /// The longest path that is recorded whole.
 pub const PATH_MAX: usize = 4096;
 /// The most folders and mount points that one path may pass through.
-pub const PATH_STEPS: usize = 320;
+pub const PATH_STEPS_MAX: usize = 320;
 /// How much of a DNS message is recorded.
 pub const DNS_MAX: usize = 1500;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
 #[repr(u8)]
-pub enum Kind {
+pub enum RecordKind {
     /// A cgroup that may be a sandbox was made, and has been enrolled.
-    CgroupMade = 1,
+    CgroupCreated = 1,
     /// An enrolled cgroup was removed: it has no more records to come.
     CgroupRemoved,
     Fork,
@@ -28,11 +28,11 @@ pub enum Kind {
     Exit,
     /// A successful open, resolved from its descriptor.
     Opened,
-    /// Any other system call that has returned. Its [`Act`] says which.
-    Call,
-    /// An io_uring request that names files. A `Completed` record gives its outcome.
-    Submitted,
-    Completed,
+    /// Any other system call that has returned. Its [`SyscallInfo`] says which.
+    Syscall,
+    /// An io_uring request that names files. A `UringCompleted` record gives its outcome.
+    UringSubmitted,
+    UringCompleted,
     /// A TCP socket sent its SYN.
     TcpOpening,
     TcpEstablished,
@@ -46,11 +46,11 @@ pub enum Kind {
 /// What happened, when, and to whom. `pid` is 0 where the kernel acted for a socket, outside any process.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Header {
+pub struct RecordHeader {
     /// Nanoseconds on `CLOCK_BOOTTIME`.
     pub time: u64,
     /// When the process started, on the same clock.
-    pub born: u64,
+    pub start_time: u64,
     /// As the collector's PID namespace numbers it.
     pub pid: u32,
     pub uid: u32,
@@ -58,17 +58,17 @@ pub struct Header {
     pub sandbox: u32,
     pub errno: u16,
     pub kind: u8,
-    /// The `opened` bits, where the record carries an open file.
-    pub opened: u8,
+    /// The `open_flags` bits, where the record carries an open file.
+    pub open_flags: u8,
 }
 
 /// How a file was opened. The first two are the kernel's own `FMODE_` bits.
-pub mod opened {
+pub mod open_flags {
     pub const READ: u8 = 1;
     pub const WRITE: u8 = 2;
     pub const CREATED: u8 = 4;
     /// `O_TRUNC`, which Linux honours even on a descriptor that cannot write.
-    pub const EMPTIED: u8 = 8;
+    pub const TRUNCATED: u8 = 8;
     /// `O_PATH`: a handle on a name, with no access to the content.
     pub const PATH_ONLY: u8 = 16;
 }
@@ -88,9 +88,9 @@ pub enum Tag {
     /// A walk: the working folder.
     Cwd,
     Root,
-    Act,
+    Syscall,
     Lineage,
-    Program,
+    Exec,
     Exit,
     /// Arguments, each ending in NUL.
     Argv,
@@ -118,7 +118,7 @@ pub struct PartHeader {
 
 pub mod part {
     /// There was more than fits.
-    pub const CUT: u8 = 1;
+    pub const TRUNCATED: u8 = 1;
     /// The program's memory or descriptor could not be read.
     pub const UNREADABLE: u8 = 2;
     /// The walk ended at an object that is in no folder: a pipe, a memfd.
@@ -126,17 +126,17 @@ pub mod part {
     /// The walk never met the process's root.
     pub const OUTSIDE_ROOT: u8 = 8;
     /// The name starts with one of the process's own links in `/proc` or `/dev/fd`, and the base is that link's target.
-    pub const OWN_LINK: u8 = 16;
+    pub const SELF_LINK: u8 = 16;
 }
 
 /// Which call this was, and its operands that are numbers.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Act {
+pub struct SyscallInfo {
     pub flags: u32,
     pub value: u32,
     pub second_value: u32,
-    pub traits: u16,
+    pub quirks: u16,
     pub op: u16,
 }
 
@@ -145,7 +145,7 @@ pub struct Act {
     Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
 #[repr(C)]
-pub struct Root {
+pub struct RootId {
     pub mount: u64,
     pub inode: u64,
 }
@@ -153,7 +153,7 @@ pub struct Root {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Lineage {
-    pub parent_born: u64,
+    pub parent_start_time: u64,
     pub parent_pid: u32,
     /// The pid in the process's own namespace.
     pub inner_pid: u32,
@@ -162,7 +162,7 @@ pub struct Lineage {
 /// A program that has just started, and what confines it.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Program {
+pub struct ExecInfo {
     /// The size of all its arguments, recorded or not.
     pub argv_len: u64,
     pub capabilities: u64,
@@ -173,14 +173,14 @@ pub struct Program {
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Exit {
+pub struct ExitStatus {
     /// As `wait` would report it.
     pub status: i32,
 }
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Socket {
+pub struct SocketInfo {
     /// Ties together the records about one socket.
     pub inode: u64,
     /// An IPv4 address fills the first four bytes.
@@ -190,7 +190,7 @@ pub struct Socket {
     pub peer_port: u16,
     pub family: u16,
     /// `SOCK_STREAM` and its like.
-    pub style: u16,
+    pub socket_type: u16,
     pub protocol: u16,
     /// The kernel's `TCP_` state, which other sockets use too.
     pub state: u16,

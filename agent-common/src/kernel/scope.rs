@@ -20,18 +20,18 @@ pub type LossCounters = [u64; 2];
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Account {
+pub struct SandboxCounters {
     /// By [`Loss`].
     pub losses: LossCounters,
-    /// How many times the ring had been gone round when `taken` was last added to.
+    /// How many times the ring had been gone round when `bytes_used` was last added to.
     pub lap: u64,
     /// The bytes of a crowded ring that this sandbox has taken on that lap.
-    pub taken: u64,
+    pub bytes_used: u64,
 }
 
 /// What is given up first when the ring is crowded.
 #[derive(Clone, Copy, Debug)]
-pub enum Worth {
+pub enum Priority {
     FileRead,
     Ordinary,
     /// Without these, no later event can be placed.
@@ -44,28 +44,28 @@ pub const GLOB_DEPTH_MAX: usize = 8;
 /// Which new cgroups are enrolled before the collector has heard of them. It then keeps or discards each.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Discovery {
+pub struct DiscoveryConfig {
     /// The id of the cgroup that all must be beneath, or 0 to enrol none.
     pub root: u64,
     /// Whether to enrol those with a container's id, 64 hexadecimal digits, in their names.
     pub containers: u64,
-    pub globs: [Outline; GLOBS_MAX],
+    pub globs: [GlobFilter; GLOBS_MAX],
 }
 
 /// As much of a glob as is cheap to check: its depth, and how each of its components starts.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Outline {
+pub struct GlobFilter {
     /// 0 for an unused place.
     pub depth: u64,
     /// Leaf first.
-    pub starts: [Start; GLOB_DEPTH_MAX],
+    pub prefixes: [NamePrefix; GLOB_DEPTH_MAX],
 }
 
 /// The first bytes of a name, of which only those under the mask count.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Start {
+pub struct NamePrefix {
     pub bytes: [u64; 4],
     pub mask: [u64; 4],
 }

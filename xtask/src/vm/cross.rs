@@ -10,7 +10,7 @@ use crate::{toolchain, tools, workspace};
 const TARGET: &str = "aarch64-unknown-linux-gnu";
 const COMPILER: &str = "aarch64-linux-gnu-gcc";
 /// The large crates that the kernel tests hardly run. They are not optimised at all, which saves minutes.
-const IDLE: &str = "brotli-decompressor clap_complete encoding_rs h2 hyper indicatif jiff nix opentelemetry-otlp \
+const UNOPTIMISED_CRATES: &str = "brotli-decompressor clap_complete encoding_rs h2 hyper indicatif jiff nix opentelemetry-otlp \
     opentelemetry-proto opentelemetry_sdk procfs procfs-core ratatui-core ratatui-widgets reqwest ring rustls schemars \
     simple-dns tokio toml zstd-sys";
 
@@ -31,7 +31,8 @@ pub fn build_for_arm64(shell: &Shell) -> Result<PathBuf> {
     )
     .args(["--package", "sandtrail", "--package", "sandtrail-tests"])
     .args(
-        IDLE.split_whitespace()
+        UNOPTIMISED_CRATES
+            .split_whitespace()
             .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
     )
     .env("RUSTC_BOOTSTRAP", "1")

@@ -14,11 +14,11 @@ use crate::workspace;
 const SUITES: [&str; 3] = ["bookworm", "bookworm-updates", "bookworm-security"];
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-pub enum Wanted<'a> {
+pub enum PackageSelection<'a> {
     Only(&'a [&'a str]),
     WithDependencies(&'a [&'a str]),
     /// The one package that a metapackage stands for.
-    Behind(&'a str),
+    Metapackage(&'a str),
 }
 
 pub struct Archive<'a> {
@@ -39,7 +39,7 @@ impl<'a> Archive<'a> {
     }
 
     /// The files of a package of Debian 13 that runs on Debian 12 too.
-    pub fn of_trixie(shell: &'a Shell, name: &str) -> Result<PathBuf> {
+    pub fn unpack_from_trixie(shell: &'a Shell, name: &str) -> Result<PathBuf> {
         let architecture = if cfg!(target_arch = "aarch64") {
             Architecture::Arm64
         } else {
@@ -50,15 +50,19 @@ impl<'a> Archive<'a> {
             apt: None,
             suite: Some("trixie"),
         }
-        .unpack(architecture, Wanted::Only(&[name]))
+        .unpack(architecture, PackageSelection::Only(&[name]))
     }
 
     /// Returns a folder that holds the packages' files.
-    pub fn unpack(&mut self, architecture: Architecture, wanted: Wanted) -> Result<PathBuf> {
+    pub fn unpack(
+        &mut self,
+        architecture: Architecture,
+        wanted: PackageSelection,
+    ) -> Result<PathBuf> {
         let (shell, architecture) = (self.shell, architecture.debian_name());
         let names = match &wanted {
-            Wanted::Only(names) | Wanted::WithDependencies(names) => names,
-            Wanted::Behind(name) => std::slice::from_ref(name),
+            PackageSelection::Only(names) | PackageSelection::WithDependencies(names) => names,
+            PackageSelection::Metapackage(name) => std::slice::from_ref(name),
         };
         let parent =
             shell.create_dir(workspace::cache()?.join(format!("debian-{architecture}")))?;
@@ -81,13 +85,13 @@ impl<'a> Archive<'a> {
             .map(|name| format!("{name}:{architecture}"))
             .collect();
         match wanted {
-            Wanted::Only(_) => apt_get().arg("download").args(packages).run()?,
-            Wanted::WithDependencies(_) => apt_get()
+            PackageSelection::Only(_) => apt_get().arg("download").args(packages).run()?,
+            PackageSelection::WithDependencies(_) => apt_get()
                 .arg(format!("-oDir::Cache::archives={}", downloads.display()))
                 .args(["install", "--download-only", "--no-install-recommends"])
                 .args(packages)
                 .run()?,
-            Wanted::Behind(name) => {
+            PackageSelection::Metapackage(name) => {
                 let relations = cmd!(shell, "apt-cache -c {config} depends {packages...}")
                     .env("LC_ALL", "C")
                     .read()?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 use xshell::{Shell, cmd};
 
-use super::debian::{Archive, Wanted};
+use super::debian::{Archive, PackageSelection};
 use super::kernel::{Architecture, Kernel};
 use crate::{tools, workspace};
 
@@ -41,8 +41,11 @@ impl Image {
     ) -> Result<Image> {
         tools::require(&[("cpio", "cpio")])?;
         let architecture = kernel.architecture();
-        let linux = archive.unpack(architecture, Wanted::Behind(kernel.metapackage()))?;
-        let userland = archive.unpack(architecture, Wanted::Only(PACKAGES))?;
+        let linux = archive.unpack(
+            architecture,
+            PackageSelection::Metapackage(kernel.metapackage()),
+        )?;
+        let userland = archive.unpack(architecture, PackageSelection::Only(PACKAGES))?;
         let kernel = find(shell, &linux, "vmlinuz-*")?;
         let release = kernel
             .to_string_lossy()

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::debian::{Archive, Wanted};
+use super::debian::{Archive, PackageSelection};
 use super::image::Image;
 use super::kernel::Architecture;
 
@@ -21,7 +21,7 @@ pub struct Qemu {
 impl Qemu {
     /// Unpacked with all its libraries, since installing it makes apt remove the tools of any other version.
     pub fn fetch(archive: &mut Archive) -> Result<Qemu> {
-        let packages = Wanted::WithDependencies(&["qemu-system-x86", "qemu-system-arm"]);
+        let packages = PackageSelection::WithDependencies(&["qemu-system-x86", "qemu-system-arm"]);
         Ok(Qemu {
             root: archive.unpack(Architecture::Amd64, packages)?,
         })

@@ -13,7 +13,7 @@ const WANTED: [&str; 4] = [
     "daemon::discovery::the_containers_of_a_pod",
 ];
 /// Those among them that need a compiler, git, Python or strace.
-const LEFT_OUT: [&str; 2] = [
+const EXCLUDED: [&str; 2] = [
     "kernel::differential::",
     "kernel::compat::a_32_bit_program_gives_the_same_events",
 ];
@@ -30,7 +30,7 @@ pub fn skipped(shell: &Shell, programs: &Path, filter: Option<&str>) -> Result<V
         .partition(|name| is_among(name, &WANTED) && name.contains(filter.unwrap_or_default()));
     let (left_out, chosen): (Vec<_>, Vec<_>) = wanted
         .into_iter()
-        .partition(|name| is_among(name, &LEFT_OUT));
+        .partition(|name| is_among(name, &EXCLUDED));
     for name in &left_out {
         println!("left out, since it needs programs that the guests lack: {name}");
     }

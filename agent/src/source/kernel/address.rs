@@ -2,19 +2,19 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use sandtrail_common::kernel::{Socket, Tag, part};
+use sandtrail_common::kernel::{SocketInfo, Tag, part};
 
-use super::files::Files;
-use super::path::{RawPath, Spelled, components};
-use super::record::{Part, Record};
+use super::files::FileTranslator;
+use super::path::{RawPath, UnresolvedPath, components};
+use super::record::{ProbeRecord, RecordPart};
 use crate::event::text::Encoding;
 use crate::event::{Event, Net, Protocol};
 
 const SOCK_TYPE_MASK: i32 = 0xf;
 
 /// `None` for a family that is not recorded.
-pub fn protocol(family: i32, style: i32, protocol: i32) -> Option<Protocol> {
-    Some(match (family, style & SOCK_TYPE_MASK, protocol) {
+pub fn protocol(family: i32, socket_type: i32, protocol: i32) -> Option<Protocol> {
+    Some(match (family, socket_type & SOCK_TYPE_MASK, protocol) {
         (libc::AF_UNIX, ..) => Protocol::Unix,
         (other, ..) if other != libc::AF_INET && other != libc::AF_INET6 => return None,
         (_, _, libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6) => Protocol::Icmp,
@@ -24,19 +24,19 @@ pub fn protocol(family: i32, style: i32, protocol: i32) -> Option<Protocol> {
     })
 }
 
-pub fn protocol_of(socket: &Socket) -> Option<Protocol> {
+pub fn protocol_of(socket: &SocketInfo) -> Option<Protocol> {
     protocol(
         socket.family.into(),
-        socket.style.into(),
+        socket.socket_type.into(),
         socket.protocol.into(),
     )
 }
 
-pub fn peer(socket: &Socket) -> SocketAddr {
+pub fn peer(socket: &SocketInfo) -> SocketAddr {
     SocketAddr::new(ip(socket.family, socket.peer), socket.peer_port)
 }
 
-pub fn local(socket: &Socket) -> SocketAddr {
+pub fn local(socket: &SocketInfo) -> SocketAddr {
     SocketAddr::new(ip(socket.family, socket.local), socket.local_port)
 }
 
@@ -50,18 +50,18 @@ fn ip(family: u16, bytes: [u8; 16]) -> IpAddr {
 }
 
 /// The family of the `sockaddr` that the program passed, and the bytes after it.
-fn sockaddr<'a>(record: &Record<'a>, tag: Tag) -> Option<(i32, &'a [u8])> {
+fn sockaddr<'a>(record: &ProbeRecord<'a>, tag: Tag) -> Option<(i32, &'a [u8])> {
     let (family, rest) = record.part(tag)?.bytes.split_first_chunk()?;
     Some((u16::from_ne_bytes(*family).into(), rest))
 }
 
 /// Connecting to `AF_UNSPEC` undoes a connection.
-pub fn asks_to_disconnect(record: &Record) -> bool {
+pub fn is_disconnect(record: &ProbeRecord) -> bool {
     sockaddr(record, Tag::Address).is_some_and(|(family, _)| family == libc::AF_UNSPEC)
 }
 
 /// The IP address that the program passed.
-pub fn asked(record: &Record) -> Option<SocketAddr> {
+pub fn requested(record: &ProbeRecord) -> Option<SocketAddr> {
     let (family, rest) = sockaddr(record, Tag::Address)?;
     let (port, rest) = rest.split_first_chunk()?;
     let address = match family {
@@ -95,15 +95,20 @@ pub fn inet(protocol: Protocol, address: Option<SocketAddr>) -> Net {
 }
 
 /// A Unix socket's name. With `trust_kernel`, the socket that the kernel found comes before the one asked for.
-pub fn unix(record: &Record, trust_kernel: bool, files: &Files, event: &Event) -> Net {
+pub fn unix(
+    record: &ProbeRecord,
+    trust_kernel: bool,
+    files: &FileTranslator,
+    event: &Event,
+) -> Net {
     let found = record
         .part(Tag::Path)
         .filter(|_| trust_kernel)
-        .and_then(Part::readable);
+        .and_then(RecordPart::readable);
     let bound = sockaddr(record, Tag::BoundAddress).filter(|_| trust_kernel);
     let path = match (found, bound, sockaddr(record, Tag::Address)) {
         // A socket bound in another mount namespace has a path that means nothing in this one.
-        (Some(walk), _, asked) if asked.is_none() || !walk.has(part::OUTSIDE_ROOT) => {
+        (Some(walk), _, requested) if requested.is_none() || !walk.has(part::OUTSIDE_ROOT) => {
             Some(RawPath::from_walk(walk))
         }
         (_, Some((_, [0, name @ ..])), _) | (_, _, Some((_, [0, name @ ..]))) => {
@@ -112,7 +117,7 @@ pub fn unix(record: &Record, trust_kernel: bool, files: &Files, event: &Event) -
                 .map(|byte| if *byte == 0 { b'@' } else { *byte });
             Some(RawPath {
                 bytes: [b'@'].into_iter().chain(name).collect(),
-                cut: false,
+                truncated: false,
             })
         }
         (_, _, Some((_, name @ [first, ..]))) => {
@@ -121,18 +126,18 @@ pub fn unix(record: &Record, trust_kernel: bool, files: &Files, event: &Event) -
                 .part(Tag::Base)
                 .filter(|_| *first != b'/')
                 .map(RawPath::from_walk);
-            let spelled = Spelled {
+            let unresolved = UnresolvedPath {
                 base: cwd.unwrap_or_default().or_root(),
                 rest: components(name).collect(),
             };
-            Some(files.follow(&spelled, record, event, true))
+            Some(files.follow(&unresolved, record, event, true))
         }
         _ => None,
     };
     let encoding = Encoding::for_all(path.iter().map(|path| &path.bytes[..]));
     Net {
         protocol: Protocol::Unix,
-        truncated: path.as_ref().is_some_and(|path| path.cut),
+        truncated: path.as_ref().is_some_and(|path| path.truncated),
         path: path.map(|path| encoding.text(&path.bytes)),
         escaped: encoding.escaped,
         ..Net::default()

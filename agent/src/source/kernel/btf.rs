@@ -41,7 +41,7 @@ pub struct Btf<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Type {
+struct BtfType {
     name: u32,
     kind: u32,
     items: usize,
@@ -54,8 +54,8 @@ impl<'a> Btf<'a> {
     pub fn parse(data: &'a [u8]) -> Result<Btf<'a>> {
         ensure!(data.starts_with(&MAGIC.to_ne_bytes()), "it is not BTF");
         let section = |at: usize| {
-            let start = word(data, 4)? as usize + word(data, at)? as usize;
-            data.get(start..start + word(data, at + 4)? as usize)
+            let start = read_u32(data, 4)? as usize + read_u32(data, at)? as usize;
+            data.get(start..start + read_u32(data, at + 4)? as usize)
         };
         let (types, strings) = section(8).zip(section(16)).context("it is cut short")?;
         let mut btf = Btf {
@@ -97,7 +97,7 @@ impl<'a> Btf<'a> {
                 if members.is_empty() {
                     return Some(outer.size_or_target);
                 }
-                let step = |(at, within): (u32, Type), name: &str| {
+                let step = |(at, within): (u32, BtfType), name: &str| {
                     let (offset, member) = self.member(within, name.as_bytes(), 0)?;
                     Some((at.checked_add(offset)?, member))
                 };
@@ -121,7 +121,7 @@ impl<'a> Btf<'a> {
         prototype.items.checked_sub(1)
     }
 
-    fn named(&self, name: &str) -> impl Iterator<Item = Type> {
+    fn named(&self, name: &str) -> impl Iterator<Item = BtfType> {
         self.by_name
             .get(name.as_bytes())
             .into_iter()
@@ -130,17 +130,17 @@ impl<'a> Btf<'a> {
     }
 
     /// Looks inside anonymous members too, as C does.
-    fn member(&self, within: Type, wanted: &[u8], depth: usize) -> Option<(u32, Type)> {
+    fn member(&self, within: BtfType, wanted: &[u8], depth: usize) -> Option<(u32, BtfType)> {
         if depth > DEPTH_MAX || !matches!(within.kind, kind::STRUCT | kind::UNION) {
             return None;
         }
         (0..within.items).find_map(|index| {
             let at = within.items_at + index * MEMBER_SIZE;
             let (name, member) = (
-                self.string(word(self.types, at)?),
-                self.resolve(word(self.types, at + 4)?)?,
+                self.string(read_u32(self.types, at)?),
+                self.resolve(read_u32(self.types, at + 4)?)?,
             );
-            let bits = word(self.types, at + 8)?;
+            let bits = read_u32(self.types, at + 8)?;
             let offset = if within.has_bitfields {
                 bits & 0xff_ffff
             } else {
@@ -156,7 +156,7 @@ impl<'a> Btf<'a> {
     }
 
     /// The type behind any aliases and qualifiers.
-    fn resolve(&self, mut id: u32) -> Option<Type> {
+    fn resolve(&self, mut id: u32) -> Option<BtfType> {
         for _ in 0..DEPTH_MAX {
             let found = self.type_of(id)?;
             if !matches!(
@@ -170,18 +170,18 @@ impl<'a> Btf<'a> {
         None
     }
 
-    fn type_of(&self, id: u32) -> Option<Type> {
+    fn type_of(&self, id: u32) -> Option<BtfType> {
         self.type_at(*self.starts.get(id.checked_sub(1)? as usize)? as usize)
     }
 
-    fn type_at(&self, at: usize) -> Option<Type> {
-        let info = word(self.types, at + 4)?;
-        Some(Type {
-            name: word(self.types, at)?,
+    fn type_at(&self, at: usize) -> Option<BtfType> {
+        let info = read_u32(self.types, at + 4)?;
+        Some(BtfType {
+            name: read_u32(self.types, at)?,
             kind: info >> 24 & 0x7f,
             items: info as usize & 0xff_ffff,
             has_bitfields: info >> 31 == 1,
-            size_or_target: word(self.types, at + 8)?,
+            size_or_target: read_u32(self.types, at + 8)?,
             items_at: at + TYPE_SIZE,
         })
     }
@@ -192,7 +192,7 @@ impl<'a> Btf<'a> {
     }
 }
 
-fn word(data: &[u8], at: usize) -> Option<u32> {
+fn read_u32(data: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*data.get(at..)?.first_chunk()?))
 }
 
@@ -241,7 +241,7 @@ mod tests {
         #![proptest_config(crate::seeded(2000))]
 
         #[test]
-        fn damage_is_an_error_or_an_answer(at in 0..sample().len(), byte: u8) {
+        fn corrupt_btf_does_not_panic(at in 0..sample().len(), byte: u8) {
             let mut data = sample();
             data[at] = byte;
             if let Ok(btf) = Btf::parse(&data) {

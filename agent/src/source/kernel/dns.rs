@@ -12,8 +12,8 @@ use crate::event::{Dns, Event, Kind, Time};
 use crate::recent::Recent;
 
 /// How long a question waits for its answer before it is recorded without one.
-const PATIENCE: Duration = Duration::from_secs(5);
-const WAITING_MAX: usize = 4096;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const PENDING_MAX: usize = 4096;
 /// Servers take one question to a message. Far more than that is not DNS.
 const QUESTIONS_MAX: u8 = 16;
 const HEADER_LEN: usize = 12;
@@ -22,17 +22,17 @@ const RCODES: [&str; 6] = [
 ];
 
 /// The socket, the message's id, the name and the type.
-type Question = (u64, u16, String, String);
+type QuestionKey = (u64, u16, String, String);
 
-pub struct Lookups {
-    waiting: HashMap<Question, Event>,
+pub struct DnsLookups {
+    pending: HashMap<QuestionKey, Event>,
     names: Recent<IpAddr, String>,
 }
 
-impl Lookups {
-    pub fn new() -> Lookups {
-        Lookups {
-            waiting: HashMap::default(),
+impl DnsLookups {
+    pub fn new() -> DnsLookups {
+        DnsLookups {
+            pending: HashMap::default(),
             names: Recent::new(4096),
         }
     }
@@ -41,25 +41,25 @@ impl Lookups {
         self.names.get(&address).cloned()
     }
 
-    /// Takes what a socket sent to or got from port 53. `blank` has the time and the socket's process.
-    pub fn observe(
+    /// Takes what a socket sent to or got from port 53. `template` has the time and the socket's process.
+    pub fn on_payload(
         &mut self,
         socket: u64,
         payload: &[u8],
         is_stream: bool,
-        blank: &Event,
+        template: &Event,
         out: &mut Vec<Event>,
     ) {
         for (id, dns) in messages(payload, is_stream)
             .into_iter()
-            .filter_map(read)
+            .filter_map(parse_message)
             .flatten()
         {
             let question = (socket, id, dns.name.clone(), dns.kind.clone());
-            let event = |asked: Event| {
+            let event = |query: Event| {
                 Event {
                     kind: Kind::DnsQuery,
-                    ..asked
+                    ..query
                 }
                 .with(|detail| detail.dns = Some(dns.clone()))
             };
@@ -74,30 +74,30 @@ impl Lookups {
                 }
                 // With no question, the query was redirected to another port on its way out, as Docker does.
                 out.push(event(
-                    self.waiting
+                    self.pending
                         .remove(&question)
-                        .unwrap_or_else(|| blank.clone()),
+                        .unwrap_or_else(|| template.clone()),
                 ));
-            } else if self.waiting.len() >= WAITING_MAX {
-                out.push(event(blank.clone()));
+            } else if self.pending.len() >= PENDING_MAX {
+                out.push(event(template.clone()));
             } else {
-                self.waiting
+                self.pending
                     .entry(question)
-                    .or_insert_with(|| event(blank.clone()));
+                    .or_insert_with(|| event(template.clone()));
             }
         }
     }
 
     pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {
         out.extend(
-            self.waiting
-                .extract_if(|_, asked| asked.time + PATIENCE <= now)
-                .map(|(_, asked)| asked),
+            self.pending
+                .extract_if(|_, query| query.time + TIMEOUT <= now)
+                .map(|(_, query)| query),
         );
     }
 
     pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty()
+        self.pending.is_empty()
     }
 }
 
@@ -123,7 +123,7 @@ fn has_questions(message: &[u8]) -> bool {
     message.len() > HEADER_LEN && message[4] == 0 && (1..=QUESTIONS_MAX).contains(&message[5])
 }
 
-fn read(message: &[u8]) -> Option<Vec<(u16, Dns)>> {
+fn parse_message(message: &[u8]) -> Option<Vec<(u16, Dns)>> {
     if !has_questions(message) {
         return None;
     }
@@ -148,7 +148,7 @@ fn describe(
     message: &[u8],
     truncated: bool,
 ) -> Dns {
-    let name = dotted(&question.qname);
+    let name = dotted_name(&question.qname);
     let answers: Vec<Vec<u8>> = packet
         .answers
         .iter()
@@ -178,16 +178,16 @@ fn answer(data: &RData) -> Option<Vec<u8>> {
     Some(match data {
         RData::A(record) => Ipv4Addr::from(record.address).to_string().into(),
         RData::AAAA(record) => Ipv6Addr::from(record.address).to_string().into(),
-        RData::CNAME(record) => dotted(record),
-        RData::NS(record) => dotted(record),
-        RData::PTR(record) => dotted(record),
-        RData::MX(record) => dotted(&record.exchange),
-        RData::SRV(record) => dotted(&record.target),
+        RData::CNAME(record) => dotted_name(record),
+        RData::NS(record) => dotted_name(record),
+        RData::PTR(record) => dotted_name(record),
+        RData::MX(record) => dotted_name(&record.exchange),
+        RData::SRV(record) => dotted_name(&record.target),
         _ => return None,
     })
 }
 
-fn dotted(name: &Name) -> Vec<u8> {
+fn dotted_name(name: &Name) -> Vec<u8> {
     name.as_bytes()
         .collect::<Vec<_>>()
         .join(&b'.')
@@ -214,10 +214,10 @@ mod tests {
         reply
     }
 
-    fn observe(payloads: &[&[u8]], is_stream: bool) -> (Lookups, Vec<Dns>) {
-        let (mut lookups, mut out) = (Lookups::new(), Vec::new());
+    fn observe(payloads: &[&[u8]], is_stream: bool) -> (DnsLookups, Vec<Dns>) {
+        let (mut lookups, mut out) = (DnsLookups::new(), Vec::new());
         for payload in payloads {
-            lookups.observe(
+            lookups.on_payload(
                 1,
                 payload,
                 is_stream,
@@ -257,14 +257,14 @@ mod tests {
     }
 
     #[test]
-    fn a_second_question_is_not_hidden() {
+    fn each_question_gives_an_event() {
         let mut both = [QUESTION, b"\x01b\x00\x00\x10\x00\x01"].concat();
         both[5] = 2;
         assert_eq!(observe(&[&both], false).1.len(), 2);
     }
 
     #[test]
-    fn a_cut_answer_keeps_its_question() {
+    fn a_truncated_answer_keeps_its_question() {
         let (_, found) = observe(&[QUESTION, &reply()[..QUESTION.len() + 5]], false);
         assert_eq!(
             (found.len(), &*found[0].name, found[0].truncated),

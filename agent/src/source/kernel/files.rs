@@ -2,34 +2,34 @@
 
 use std::sync::Arc;
 
-use sandtrail_common::kernel::{Act, Op, Tag, opened, traits};
+use sandtrail_common::kernel::{Op, SyscallInfo, Tag, open_flags, quirks};
 
-use super::path::{RawPath, Spelled};
-use super::record::{Part, Record};
+use super::path::{RawPath, UnresolvedPath};
+use super::record::{ProbeRecord, RecordPart};
 use super::routine::Interest;
-use super::symlinks::{self, Links, Viewpoint};
+use super::symlinks::{self, ResolveContext, SymlinkCache};
 use crate::event::text::Encoding;
 use crate::event::{Access, Event, File, Kind, Owner};
 
 /// A piece of the record could not be read in the kernel, so the event cannot be told.
-pub struct Unreadable;
+pub struct UnreadableOperand;
 
-pub struct Files {
+pub struct FileTranslator {
     /// The last walk with its flags, and its file: a program often opens one path again and again.
     last: (Vec<u8>, u8, Option<(File, Interest)>),
-    links: Links,
+    links: SymlinkCache,
 }
 
-impl Files {
-    pub fn new() -> Files {
-        Files {
+impl FileTranslator {
+    pub fn new() -> FileTranslator {
+        FileTranslator {
             last: Default::default(),
-            links: Links::new(256),
+            links: SymlinkCache::new(256),
         }
     }
 
-    /// An open that the kernel resolved. `blank` has the event's time and process.
-    pub fn opened(&mut self, walk: Part, how: u8, blank: Event, out: &mut Vec<Event>) {
+    /// An open that the kernel resolved. `template` has the event's time and process.
+    pub fn on_open(&mut self, walk: RecordPart, flags: u8, template: Event, out: &mut Vec<Event>) {
         let (bytes, flags, known) = &mut self.last;
         if (&bytes[..], *flags) != (walk.bytes, walk.flags) {
             walk.bytes.clone_into(bytes);
@@ -41,27 +41,28 @@ impl Files {
             (file, interest)
         };
         let (file, interest) = known.get_or_insert_with(find).clone();
-        open(file, interest, how, 0, blank, out);
+        open(file, interest, flags, 0, template, out);
     }
 
-    /// A call that named its files. `blank` has the event's time, process and error.
-    pub fn called(
+    /// A call that named its files. `template` has the event's time, process and error.
+    pub fn on_syscall(
         &mut self,
-        record: &Record,
+        record: &ProbeRecord,
         op: Op,
-        act: Act,
-        blank: Event,
+        syscall: SyscallInfo,
+        template: Event,
         out: &mut Vec<Event>,
-    ) -> Result<(), Unreadable> {
-        let flags = act.flags as i32;
-        let follows = act.traits & traits::NO_FOLLOW == 0 && flags & libc::AT_SYMLINK_NOFOLLOW == 0;
-        let first = |follow: bool| self.resolve(record, &blank, Tag::Name, follow);
+    ) -> Result<(), UnreadableOperand> {
+        let flags = syscall.flags as i32;
+        let follows =
+            syscall.quirks & quirks::NO_FOLLOW == 0 && flags & libc::AT_SYMLINK_NOFOLLOW == 0;
+        let first = |follow: bool| self.resolve(record, &template, Tag::Name, follow);
         let one = |follow: bool| Ok(file(&first(follow)?, None));
-        let second = || self.resolve(record, &blank, Tag::ToName, false);
-        let mode = Some(format!("{:04o}", act.value & 0o7777).into());
+        let second = || self.resolve(record, &template, Tag::ToName, false);
+        let mode = Some(format!("{:04o}", syscall.value & 0o7777).into());
         let (kind, file) = match op {
             Op::Open => {
-                let flags = if act.traits & traits::CREAT == 0 {
+                let flags = if syscall.quirks & quirks::CREAT == 0 {
                     flags
                 } else {
                     libc::O_WRONLY
@@ -72,9 +73,9 @@ impl Files {
                     open(
                         file,
                         interest,
-                        how_asked(flags, record.errno()),
+                        flags_from_request(flags, record.errno()),
                         record.errno(),
-                        blank,
+                        template,
                         out,
                     );
                 }
@@ -106,7 +107,7 @@ impl Files {
             Op::Chown => (
                 Kind::FileChown,
                 File {
-                    owner: Some(owner(act)),
+                    owner: Some(owner(syscall)),
                     ..one(follows)?
                 },
             ),
@@ -114,7 +115,7 @@ impl Files {
                 (Kind::FileChmod, one(follows)?)
             }
             Op::Rename => {
-                let exchanged = act.flags & libc::RENAME_EXCHANGE != 0;
+                let exchanged = syscall.flags & libc::RENAME_EXCHANGE != 0;
                 (
                     Kind::FileRename,
                     File {
@@ -169,7 +170,7 @@ impl Files {
             kind,
             file: Some(file),
             routine,
-            ..blank
+            ..template
         });
         Ok(())
     }
@@ -177,24 +178,24 @@ impl Files {
     /// The absolute path of the name under `tag`.
     pub fn resolve(
         &self,
-        record: &Record,
+        record: &ProbeRecord,
         event: &Event,
         tag: Tag,
         follow_last: bool,
-    ) -> Result<RawPath, Unreadable> {
+    ) -> Result<RawPath, UnreadableOperand> {
         let base = if tag == Tag::Name {
             Tag::Base
         } else {
             Tag::ToBase
         };
-        let name = Spelled::from_record(record, tag, base).ok_or(Unreadable)?;
+        let name = UnresolvedPath::from_record(record, tag, base).ok_or(UnreadableOperand)?;
         Ok(self.follow(&name, record, event, follow_last))
     }
 
     pub fn follow(
         &self,
-        name: &Spelled,
-        record: &Record,
+        name: &UnresolvedPath,
+        record: &ProbeRecord,
         event: &Event,
         follow_last: bool,
     ) -> RawPath {
@@ -202,29 +203,36 @@ impl Files {
         if record.errno() == libc::ENOENT {
             return name.lexical();
         }
-        let viewpoint = Viewpoint {
+        let context = ResolveContext {
             pid: record.header.pid,
             root: record.value(Tag::Root),
             time: event.time,
             links: &self.links,
         };
-        symlinks::resolve(name, follow_last, viewpoint)
+        symlinks::resolve(name, follow_last, context)
     }
 }
 
-fn open(file: File, interest: Interest, how: u8, errno: i32, blank: Event, out: &mut Vec<Event>) {
-    let access = match how & (opened::READ | opened::WRITE) {
-        opened::READ => Access::Read,
-        opened::WRITE => Access::Write,
+fn open(
+    file: File,
+    interest: Interest,
+    flags: u8,
+    errno: i32,
+    template: Event,
+    out: &mut Vec<Event>,
+) {
+    let access = match flags & (open_flags::READ | open_flags::WRITE) {
+        open_flags::READ => Access::Read,
+        open_flags::WRITE => Access::Write,
         _ => Access::ReadWrite,
     };
-    let created = how & opened::CREATED != 0;
-    let emptied = how & opened::EMPTIED != 0 && !created && interest != Interest::Sink;
+    let created = flags & open_flags::CREATED != 0;
+    let emptied = flags & open_flags::TRUNCATED != 0 && !created && interest != Interest::Sink;
     // Nobody would look for a change among the reads.
     let truncation = (emptied && access == Access::Read).then(|| Event {
         kind: Kind::FileTruncate,
         file: Some(file.clone()),
-        ..blank.clone()
+        ..template.clone()
     });
     let routine = interest.is_routine(access != Access::Read || created, errno);
     out.push(Event {
@@ -236,30 +244,30 @@ fn open(file: File, interest: Interest, how: u8, errno: i32, blank: Event, out: 
             ..file
         }),
         routine,
-        ..blank
+        ..template
     });
     out.extend(truncation);
 }
 
 /// The `opened` bits that can be told from the flags alone.
-pub fn how_asked(flags: i32, errno: i32) -> u8 {
+pub fn flags_from_request(flags: i32, errno: i32) -> u8 {
     let must_create = libc::O_CREAT | libc::O_EXCL;
     let created = if errno == 0 && flags & must_create == must_create {
-        opened::CREATED
+        open_flags::CREATED
     } else {
         0
     };
     let emptied = if errno == 0 && flags & libc::O_TRUNC != 0 {
-        opened::EMPTIED
+        open_flags::TRUNCATED
     } else {
         0
     };
     created
         | emptied
         | match flags & libc::O_ACCMODE {
-            libc::O_RDONLY => opened::READ,
-            libc::O_WRONLY => opened::WRITE,
-            _ => opened::READ | opened::WRITE,
+            libc::O_RDONLY => open_flags::READ,
+            libc::O_WRONLY => open_flags::WRITE,
+            _ => open_flags::READ | open_flags::WRITE,
         }
 }
 
@@ -267,13 +275,13 @@ fn file(path: &RawPath, to: Option<&RawPath>) -> File {
     if let (Ok(text), None) = (str::from_utf8(&path.bytes), to) {
         return File {
             path: text.into(),
-            truncated: path.cut,
+            truncated: path.truncated,
             ..File::default()
         };
     }
     let encoding = Encoding::for_all([path].into_iter().chain(to).map(|path| &path.bytes[..]));
     let text = |path: &RawPath| Arc::from(encoding.text(&path.bytes));
-    let truncated = path.cut || to.is_some_and(|to| to.cut);
+    let truncated = path.truncated || to.is_some_and(|to| to.truncated);
     File {
         path: text(path),
         to: to.map(text),
@@ -283,23 +291,23 @@ fn file(path: &RawPath, to: Option<&RawPath>) -> File {
     }
 }
 
-fn text<'a>(record: &Record<'a>, tag: Tag) -> Result<&'a [u8], Unreadable> {
+fn text<'a>(record: &ProbeRecord<'a>, tag: Tag) -> Result<&'a [u8], UnreadableOperand> {
     record
         .part(tag)
-        .and_then(Part::readable)
+        .and_then(RecordPart::readable)
         .map(|part| part.bytes)
-        .ok_or(Unreadable)
+        .ok_or(UnreadableOperand)
 }
 
-fn owner(act: Act) -> Owner {
-    let unchanged = if act.traits & traits::SHORT_IDS == 0 {
+fn owner(syscall: SyscallInfo) -> Owner {
+    let unchanged = if syscall.quirks & quirks::SHORT_IDS == 0 {
         u32::MAX
     } else {
         u16::MAX.into()
     };
     let id = |value: u32| (value & unchanged != unchanged).then_some(value & unchanged);
     Owner {
-        uid: id(act.value),
-        gid: id(act.second_value),
+        uid: id(syscall.value),
+        gid: id(syscall.second_value),
     }
 }

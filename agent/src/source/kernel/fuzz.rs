@@ -1,25 +1,25 @@
 //! The fuzzer's ways in.
 
 use super::Translator;
-use super::dns::Lookups;
+use super::dns::DnsLookups;
 use crate::clock::Clock;
 use crate::event::{Event, Kind, Source, Time};
 use crate::source::Claim;
 
 /// Each record has its length in the byte before it.
 pub fn records(mut bytes: &[u8]) -> Vec<Claim> {
-    use sandtrail_common::kernel::Header;
+    use sandtrail_common::kernel::RecordHeader;
     use zerocopy::{FromBytes, IntoBytes};
     let (mut translator, mut events) = (Translator::new(Clock::new()), Vec::new());
     while let Some((record, rest)) = bytes
         .split_first()
         .and_then(|(len, rest)| rest.split_at_checked((*len).into()))
     {
-        if let Ok((header, parts)) = Header::read_from_prefix(record) {
+        if let Ok((header, parts)) = RecordHeader::read_from_prefix(record) {
             // No process has such a pid, so none is looked at in procfs.
             translator.translate(
                 &[
-                    Header {
+                    RecordHeader {
                         pid: header.pid | 1 << 30,
                         ..header
                     }
@@ -37,14 +37,14 @@ pub fn records(mut bytes: &[u8]) -> Vec<Claim> {
 }
 
 pub fn dns(bytes: &[u8]) -> Vec<Claim> {
-    let (mut lookups, mut events, blank) = (
-        Lookups::new(),
+    let (mut lookups, mut events, template) = (
+        DnsLookups::new(),
         Vec::new(),
         Event::new(Time(0), Kind::Gap, Source::Kernel),
     );
     [false, true]
         .into_iter()
-        .for_each(|is_stream| lookups.observe(1, bytes, is_stream, &blank, &mut events));
+        .for_each(|is_stream| lookups.on_payload(1, bytes, is_stream, &template, &mut events));
     lookups.expire(Time::MAX, &mut events);
     events.into_iter().map(Claim::new).collect()
 }

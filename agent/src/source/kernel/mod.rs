@@ -2,7 +2,6 @@
 
 mod address;
 mod btf;
-mod calls;
 mod dns;
 mod files;
 #[cfg(any(fuzzing, test))]
@@ -16,6 +15,7 @@ mod routine;
 mod scope;
 mod settings;
 mod symlinks;
+mod syscall_table;
 mod syscalls;
 mod tcp;
 mod translate;

@@ -3,78 +3,78 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use sandtrail_common::kernel::{self as wire, Act, Op, Socket, Tag};
+use sandtrail_common::kernel::{Op, RecordKind, SocketInfo, SyscallInfo, Tag};
 
 use super::address::{self, inet};
-use super::dns::Lookups;
-use super::files::{Files, Unreadable};
-use super::record::Record;
+use super::dns::DnsLookups;
+use super::files::{FileTranslator, UnreadableOperand};
+use super::record::ProbeRecord;
 use super::routine;
-use super::tcp::Connections;
+use super::tcp::TcpConnections;
 use crate::event::{Event, Kind, Net, Process, Protocol, Time};
 use crate::recent::Recent;
 
 const ESTABLISHED: u16 = 1;
 
-pub struct Network {
-    connections: Connections,
-    lookups: Lookups,
+pub struct NetworkTranslator {
+    connections: TcpConnections,
+    lookups: DnsLookups,
     /// Who last connected or sent on each socket: an answer arrives on no process's time.
     owners: Recent<u64, Arc<Process>>,
     /// What each socket has been said to reach. A datagram is seen both as a system call and as a packet.
-    told: Recent<(u64, Net, i32), ()>,
+    reported: Recent<(u64, Net, i32), ()>,
 }
 
-impl Network {
-    pub fn new() -> Network {
-        Network {
-            connections: Connections::new(),
-            lookups: Lookups::new(),
+impl NetworkTranslator {
+    pub fn new() -> NetworkTranslator {
+        NetworkTranslator {
+            connections: TcpConnections::new(),
+            lookups: DnsLookups::new(),
             owners: Recent::new(4096),
-            told: Recent::new(4096),
+            reported: Recent::new(4096),
         }
     }
 
-    /// What the network stack itself reported. `blank` has the time and, where there was one, the process.
-    pub fn observed(
+    /// What the network stack itself reported. `template` has the time and, where there was one, the process.
+    pub fn on_stack_record(
         &mut self,
-        record: &Record,
-        mut blank: Event,
+        record: &ProbeRecord,
+        mut template: Event,
         out: &mut Vec<Event>,
     ) -> Option<()> {
-        let socket: Socket = record.value(Tag::Socket)?;
+        let socket: SocketInfo = record.value(Tag::Socket)?;
         let (protocol, peer) = (address::protocol_of(&socket)?, address::peer(&socket));
-        blank.process = blank
+        template.process = template
             .process
             .or_else(|| self.owners.get(&socket.inode).cloned());
         match record.kind {
-            wire::Kind::TcpOpening => {
-                let event = self.connect(socket.inode, inet(protocol, Some(peer)), blank);
-                self.connections.dial(socket.inode, peer, event, out);
+            RecordKind::TcpOpening => {
+                let event = self.connect(socket.inode, inet(protocol, Some(peer)), template);
+                self.connections.on_syn_sent(socket.inode, peer, event, out);
             }
-            wire::Kind::TcpEstablished => {
+            RecordKind::TcpEstablished => {
                 self.connections
-                    .establish(socket.inode, socket.local_port, out)
+                    .on_established(socket.inode, socket.local_port, out)
             }
-            wire::Kind::TcpClosed => {
+            RecordKind::TcpClosed => {
                 self.connections.close(
                     socket.inode,
                     record.errno(),
                     record.value(Tag::Traffic)?,
-                    blank.time,
+                    template.time,
                     out,
                 );
             }
-            wire::Kind::Datagram => {
-                self.sent(socket.inode, inet(protocol, Some(peer)), 0, blank, out)
+            RecordKind::Datagram => {
+                self.on_datagram(socket.inode, inet(protocol, Some(peer)), 0, template, out)
             }
             _ => {
                 let payload = record.part(Tag::Payload)?.bytes;
-                self.lookups.observe(
+                self.lookups.on_payload(
                     socket.inode,
                     payload,
                     protocol == Protocol::Tcp,
-                    &blank,
+                    &template,
                     out,
                 );
             }
@@ -82,52 +82,59 @@ impl Network {
         Some(())
     }
 
-    /// A call on a socket. `blank` has the event's time, process and error.
-    pub fn called(
+    /// A call on a socket. `template` has the event's time, process and error.
+    pub fn on_syscall(
         &mut self,
-        record: &Record,
-        (op, act): (Op, Act),
-        files: &Files,
-        mut blank: Event,
+        record: &ProbeRecord,
+        (op, syscall): (Op, SyscallInfo),
+        files: &FileTranslator,
+        mut template: Event,
         out: &mut Vec<Event>,
-    ) -> Result<(), Unreadable> {
+    ) -> Result<(), UnreadableOperand> {
         if op == Op::Socket {
-            let protocol =
-                address::protocol(act.flags as i32, act.value as i32, act.second_value as i32);
+            let protocol = address::protocol(
+                syscall.flags as i32,
+                syscall.value as i32,
+                syscall.second_value as i32,
+            );
             out.extend(
-                protocol.map(|protocol| event(Kind::NetConnect, inet(protocol, None), blank)),
+                protocol.map(|protocol| event(Kind::NetConnect, inet(protocol, None), template)),
             );
             return Ok(());
         }
-        let socket: Socket = record.value(Tag::Socket).ok_or(Unreadable)?;
+        let socket: SocketInfo = record.value(Tag::Socket).ok_or(UnreadableOperand)?;
         let Some(protocol) = address::protocol_of(&socket) else {
             return Ok(());
         };
-        let (errno, asked) = (record.errno(), address::asked(record));
-        let dialled = asked.map(address::destination);
+        let (errno, requested) = (record.errno(), address::requested(record));
+        let destination = requested.map(address::destination);
         let net = |ip: Option<SocketAddr>, trust_kernel: bool| match protocol {
-            Protocol::Unix => address::unix(record, trust_kernel, files, &blank),
+            Protocol::Unix => address::unix(record, trust_kernel, files, &template),
             _ => inet(protocol, ip),
         };
-        let is_datagram = i32::from(socket.style) == libc::SOCK_DGRAM;
+        let is_datagram = i32::from(socket.socket_type) == libc::SOCK_DGRAM;
         let is_send = matches!(op, Op::SendTo | Op::SendMsg | Op::SendMmsg);
 
         match op {
-            Op::Connect if address::asks_to_disconnect(record) => {}
+            Op::Connect if address::is_disconnect(record) => {}
             // On a stream, only Fast Open makes a send connect.
             _ if is_send
                 && protocol == Protocol::Tcp
-                && act.flags as i32 & libc::MSG_FASTOPEN == 0 => {}
+                && syscall.flags as i32 & libc::MSG_FASTOPEN == 0 => {}
             _ if (is_send || op == Op::Connect) && protocol == Protocol::Tcp => {
-                let is_told = self
-                    .connections
-                    .covers(socket.inode, dialled, errno, &blank, out);
-                if !is_told {
-                    let net = net(dialled, false);
-                    blank
+                let is_reported = self.connections.on_connect_return(
+                    socket.inode,
+                    destination,
+                    errno,
+                    &template,
+                    out,
+                );
+                if !is_reported {
+                    let net = net(destination, false);
+                    template
                         .error
                         .take_if(|_| errno == libc::EINPROGRESS && socket.state == ESTABLISHED);
-                    out.push(self.connect(socket.inode, net, blank));
+                    out.push(self.connect(socket.inode, net, template));
                 }
             }
             Op::Connect => {
@@ -136,29 +143,31 @@ impl Network {
                     if is_connected {
                         Some(address::peer(&socket))
                     } else {
-                        dialled
+                        destination
                     },
                     errno == 0,
                 );
-                self.told.insert((socket.inode, net.clone(), errno), ());
-                out.push(self.connect(socket.inode, net, blank));
+                self.reported.insert((socket.inode, net.clone(), errno), ());
+                out.push(self.connect(socket.inode, net, template));
             }
-            _ if is_send => self.sent(socket.inode, net(dialled, false), errno, blank, out),
+            _ if is_send => {
+                self.on_datagram(socket.inode, net(destination, false), errno, template, out)
+            }
             Op::Bind | Op::Listen => {
                 // A client binds to port 0. A datagram socket has no listen call, and serves once it is bound.
-                let is_serving =
-                    asked.is_none_or(|asked| asked.port() != 0) && (errno != 0 || is_datagram);
+                let is_serving = requested.is_none_or(|requested| requested.port() != 0)
+                    && (errno != 0 || is_datagram);
                 if op == Op::Listen || is_serving {
                     let is_bound = op == Op::Listen || errno == 0;
                     let net = net(
                         if is_bound {
                             Some(address::local(&socket))
                         } else {
-                            asked
+                            requested
                         },
                         is_bound,
                     );
-                    out.push(event(Kind::NetListen, net, blank));
+                    out.push(event(Kind::NetListen, net, template));
                 }
             }
             Op::Accept if errno == 0 => {
@@ -167,15 +176,15 @@ impl Network {
                     local_port,
                     ..net(Some(address::peer(&socket)), true)
                 };
-                match event(Kind::NetAccept, net, blank) {
+                match event(Kind::NetAccept, net, template) {
                     accepted if protocol == Protocol::Tcp => {
-                        self.connections.begin(socket.inode, accepted, out)
+                        self.connections.report_open(socket.inode, accepted, out)
                     }
                     accepted => out.push(accepted),
                 }
             }
             Op::Accept if matches!(errno, libc::EPERM | libc::EACCES) => {
-                out.push(event(Kind::NetAccept, net(None, true), blank));
+                out.push(event(Kind::NetAccept, net(None, true), template));
             }
             _ => {}
         }
@@ -192,16 +201,23 @@ impl Network {
     }
 
     /// The first datagram to an address counts as connecting to it.
-    fn sent(&mut self, socket: u64, net: Net, errno: i32, blank: Event, out: &mut Vec<Event>) {
+    fn on_datagram(
+        &mut self,
+        socket: u64,
+        net: Net,
+        errno: i32,
+        template: Event,
+        out: &mut Vec<Event>,
+    ) {
         let flow = (socket, net, errno);
-        if self.told.get(&flow).is_none() {
-            out.push(self.connect(socket, flow.1.clone(), blank));
-            self.told.insert(flow, ());
+        if self.reported.get(&flow).is_none() {
+            out.push(self.connect(socket, flow.1.clone(), template));
+            self.reported.insert(flow, ());
         }
     }
 
-    fn connect(&mut self, socket: u64, mut net: Net, blank: Event) -> Event {
-        if let Some(process) = &blank.process {
+    fn connect(&mut self, socket: u64, mut net: Net, template: Event) -> Event {
+        if let Some(process) = &template.process {
             self.owners.insert(socket, process.clone());
         }
         net.host = net
@@ -210,14 +226,14 @@ impl Network {
         let routine = net
             .path
             .as_deref()
-            .is_some_and(|path| routine::is_routine_socket(path, &blank));
+            .is_some_and(|path| routine::is_routine_socket(path, &template));
         Event {
             routine,
-            ..event(Kind::NetConnect, net, blank)
+            ..event(Kind::NetConnect, net, template)
         }
     }
 }
 
-fn event(kind: Kind, net: Net, blank: Event) -> Event {
-    Event { kind, ..blank }.with(|detail| detail.net = Some(net))
+fn event(kind: Kind, net: Net, template: Event) -> Event {
+    Event { kind, ..template }.with(|detail| detail.net = Some(net))
 }

@@ -2,7 +2,7 @@
 
 use sandtrail_common::kernel::{Tag, part};
 
-use super::record::{Part, Record};
+use super::record::{ProbeRecord, RecordPart};
 
 /// Stands for the folders that a path too deep to record has lost.
 const ELLIPSIS: &[u8] = "/…".as_bytes();
@@ -10,26 +10,26 @@ const ELLIPSIS: &[u8] = "/…".as_bytes();
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RawPath {
     pub bytes: Vec<u8>,
-    pub cut: bool,
+    pub truncated: bool,
 }
 
 impl RawPath {
-    pub fn from_walk(walk: Part) -> RawPath {
+    pub fn from_walk(walk: RecordPart) -> RawPath {
         let mut components = walk.bytes.split(|byte| *byte == 0).rev().skip(1).peekable();
         let mut path = RawPath {
             bytes: Vec::with_capacity(walk.bytes.len() + 1),
-            cut: walk.has(part::CUT),
+            truncated: walk.has(part::TRUNCATED),
         };
         if walk.has(part::DETACHED) {
             match components.peek() {
                 Some([]) => path.bytes.extend(b"/pipe:"),
                 // The kernel knows the object, but none of its names.
-                Some([b'/']) => path.cut = true,
+                Some([b'/']) => path.truncated = true,
                 _ => {}
             }
             components.next_if(|name| matches!(name, [] | [b'/']));
         }
-        if path.cut {
+        if path.truncated {
             path.bytes.extend(ELLIPSIS);
         }
         components.for_each(|component| path.push(component));
@@ -82,14 +82,18 @@ pub fn components(name: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 }
 
 /// A name as a program gave it: a folder that the kernel resolved, and the components that remain.
-pub struct Spelled<'a> {
+pub struct UnresolvedPath<'a> {
     pub base: RawPath,
     pub rest: Vec<&'a [u8]>,
 }
 
-impl<'a> Spelled<'a> {
+impl<'a> UnresolvedPath<'a> {
     /// `None` if the probe could not read a piece of it.
-    pub fn from_record(record: &Record<'a>, name: Tag, base: Tag) -> Option<Spelled<'a>> {
+    pub fn from_record(
+        record: &ProbeRecord<'a>,
+        name: Tag,
+        base: Tag,
+    ) -> Option<UnresolvedPath<'a>> {
         let (name, base) = (record.part(name), record.part(base));
         name.or(base)?;
         let mut rest: Vec<&[u8]> = match name {
@@ -99,10 +103,10 @@ impl<'a> Spelled<'a> {
         let mut start = RawPath::default().or_root();
         match base {
             // The link led nowhere, so its own name is the best there is.
-            Some(base) if base.has(part::OWN_LINK) && base.has(part::UNREADABLE) => {}
+            Some(base) if base.has(part::SELF_LINK) && base.has(part::UNREADABLE) => {}
             Some(base) => {
                 start = RawPath::from_walk(base.readable()?);
-                if base.has(part::OWN_LINK) {
+                if base.has(part::SELF_LINK) {
                     // `/proc/self/fd/N` has one component more than the others, and `/dev/stdin` one fewer.
                     let link_len = if rest.starts_with(&[b"proc"])
                         && rest.get(2).is_some_and(|c| c == b"fd")
@@ -116,8 +120,8 @@ impl<'a> Spelled<'a> {
             }
             None => {}
         }
-        start.cut |= name.is_some_and(|name| name.has(part::CUT));
-        Some(Spelled { base: start, rest })
+        start.truncated |= name.is_some_and(|name| name.has(part::TRUNCATED));
+        Some(UnresolvedPath { base: start, rest })
     }
 
     pub fn lexical(&self) -> RawPath {
@@ -132,15 +136,15 @@ mod tests {
     use super::*;
 
     fn walked(bytes: &[u8], flags: u8) -> (String, bool) {
-        let path = RawPath::from_walk(Part { bytes, flags });
-        (String::from_utf8(path.bytes).unwrap(), path.cut)
+        let path = RawPath::from_walk(RecordPart { bytes, flags });
+        (String::from_utf8(path.bytes).unwrap(), path.truncated)
     }
 
     #[test]
     fn walks_are_reversed() {
         assert_eq!(walked(b"c\0b\0a\0", 0), ("/a/b/c".into(), false));
         assert_eq!(walked(b"", 0), ("/".into(), false));
-        assert_eq!(walked(b"c\0b\0", part::CUT), ("/…/b/c".into(), true));
+        assert_eq!(walked(b"c\0b\0", part::TRUNCATED), ("/…/b/c".into(), true));
         assert_eq!(
             walked(b"memfd:x\0", part::DETACHED),
             ("/memfd:x".into(), false)
@@ -150,7 +154,7 @@ mod tests {
     }
 
     #[test]
-    fn joining_gives_one_form() {
+    fn join_normalises_the_path() {
         let join = |name: &str| {
             String::from_utf8(RawPath::default().join(b"/a/b").join(name.as_bytes()).bytes).unwrap()
         };

@@ -21,7 +21,7 @@ use super::btf::Btf;
 use super::scope::Scope;
 use super::settings::Ring;
 use super::syscalls::Architecture;
-use super::{calls, settings};
+use super::{settings, syscall_table};
 use crate::event::Lack;
 use crate::sandbox::{capabilities, host};
 
@@ -31,72 +31,72 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
 const SKIP_VARIABLE: &str = "SANDTRAIL_SKIP_PROBE";
 
 #[derive(Clone, Copy)]
-enum Hook {
+enum AttachPoint {
     /// Raw tracepoints: the first of these names that the kernel has.
     Tracepoint(&'static [&'static str]),
     Packets(CgroupSkbAttachType),
 }
 
 /// Each program, where it attaches, and what is not seen without it.
-const PROGRAMS: &[(&str, Hook, &str)] = &[
+const PROGRAMS: &[(&str, AttachPoint, &str)] = &[
     (
         "sched_process_fork",
-        Hook::Tracepoint(&["sched_process_fork"]),
+        AttachPoint::Tracepoint(&["sched_process_fork"]),
         "new processes",
     ),
     (
         "sched_process_exec",
-        Hook::Tracepoint(&["sched_process_exec"]),
+        AttachPoint::Tracepoint(&["sched_process_exec"]),
         "programs being run",
     ),
     (
         "sched_process_exit",
-        Hook::Tracepoint(&["sched_process_exit"]),
+        AttachPoint::Tracepoint(&["sched_process_exit"]),
         "processes ending",
     ),
     (
         "cgroup_attach_task",
-        Hook::Tracepoint(&["cgroup_attach_task"]),
+        AttachPoint::Tracepoint(&["cgroup_attach_task"]),
         "processes moving in and out",
     ),
     (
         "cgroup_mkdir",
-        Hook::Tracepoint(&["cgroup_mkdir"]),
+        AttachPoint::Tracepoint(&["cgroup_mkdir"]),
         "cgroups made inside the sandbox",
     ),
     (
         "cgroup_rmdir",
-        Hook::Tracepoint(&["cgroup_rmdir"]),
+        AttachPoint::Tracepoint(&["cgroup_rmdir"]),
         "cgroups beyond the first 16,384",
     ),
     (
         "sys_exit",
-        Hook::Tracepoint(&["sys_exit"]),
+        AttachPoint::Tracepoint(&["sys_exit"]),
         "files, listening and Unix sockets, and refused attempts",
     ),
     (
         "inet_sock_set_state",
-        Hook::Tracepoint(&["inet_sock_set_state"]),
+        AttachPoint::Tracepoint(&["inet_sock_set_state"]),
         "outcomes and sizes of TCP connections",
     ),
     (
         "io_uring_submit_req",
-        Hook::Tracepoint(&["io_uring_submit_req", "io_uring_submit_sqe"]),
+        AttachPoint::Tracepoint(&["io_uring_submit_req", "io_uring_submit_sqe"]),
         "io_uring requests",
     ),
     (
         "io_uring_complete",
-        Hook::Tracepoint(&["io_uring_complete"]),
+        AttachPoint::Tracepoint(&["io_uring_complete"]),
         "io_uring results",
     ),
     (
         "packet_out",
-        Hook::Packets(CgroupSkbAttachType::Egress),
+        AttachPoint::Packets(CgroupSkbAttachType::Egress),
         "DNS questions, and datagrams sent through io_uring",
     ),
     (
         "packet_in",
-        Hook::Packets(CgroupSkbAttachType::Ingress),
+        AttachPoint::Packets(CgroupSkbAttachType::Ingress),
         "DNS answers, and host names on connections",
     ),
 ];
@@ -110,6 +110,7 @@ pub struct Verdict {
     /// How many instructions the verifier went through, where the kernel tells.
     pub verified_instructions: Option<u32>,
     pub duration_ms: f64,
+    #[serde(rename = "lack")]
     pub lack: Option<Lack>,
     pub verifier_log: Option<String>,
 }
@@ -137,13 +138,13 @@ impl Probes {
         let btf = Btf::parse(&description).with_context(|| format!("cannot use {}", host::BTF))?;
         let follows_io_uring = settings::can_follow_io_uring(&btf);
         let settings = settings::settings(&btf, architecture, ring)?;
-        let calls = calls::table(&btf, architecture, follows_io_uring)?;
+        let syscalls = syscall_table::build(&btf, architecture, follows_io_uring)?;
         let verbose = log::log_enabled!(log::Level::Debug);
 
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", settings.as_bytes(), true)
-            .override_global("CALLS", calls.as_bytes(), true)
+            .override_global("SYSCALLS", syscalls.as_bytes(), true)
             .override_global("AYA_LOG_LEVEL", if verbose { &u8::MAX } else { &0 }, true)
             .map_max_entries("RECORDS", ring.bytes)
             .load(OBJECT)
@@ -156,7 +157,7 @@ impl Probes {
 
         let has_io_uring = btf.offset("io_kiocb").is_some();
         let mut verdicts = Vec::new();
-        for &(name, hook, what) in PROGRAMS {
+        for &(name, attach_point, coverage) in PROGRAMS {
             let is_for_io_uring = name.starts_with("io_uring");
             if is_for_io_uring && !has_io_uring {
                 continue;
@@ -167,13 +168,21 @@ impl Probes {
                 Err(anyhow!("{SKIP_VARIABLE} names it"))
             } else if is_for_io_uring && !follows_io_uring {
                 Err(anyhow!("it needs Linux 6.0"))
-            } else if matches!(hook, Hook::Packets(_)) && !capabilities::may_watch_packets() {
+            } else if matches!(attach_point, AttachPoint::Packets(_))
+                && !capabilities::may_watch_packets()
+            {
                 // It would load, and then be refused its cgroup.
                 Err(anyhow!("it needs CAP_NET_ADMIN"))
             } else {
-                start(&mut ebpf, name, hook)
+                load_and_attach(&mut ebpf, name, attach_point)
             };
-            verdicts.push(verdict(name, hook, what, outcome, started.elapsed()));
+            verdicts.push(load_result(
+                name,
+                attach_point,
+                coverage,
+                outcome,
+                started.elapsed(),
+            ));
         }
         if let [
             Verdict {
@@ -213,13 +222,13 @@ impl Probes {
     /// may. Whose event that was is not known. TCP's probe is left out: interrupts do this to it on any busy host, and
     /// a connect that it misses is told of by its system call.
     pub fn times_skipped(&self) -> u64 {
-        let skipped = |(_, program): (&str, &aya::programs::Program)| {
-            let facts = std::fs::read_to_string(format!(
+        let skipped = |(_, program): (&str, &aya::programs::ExecInfo)| {
+            let fdinfo = std::fs::read_to_string(format!(
                 "/proc/self/fdinfo/{}",
                 program.fd().ok()?.as_fd().as_raw_fd()
             ))
             .ok()?;
-            facts.lines().find_map(|line| {
+            fdinfo.lines().find_map(|line| {
                 line.strip_prefix("recursion_misses:")?
                     .trim()
                     .parse::<u64>()
@@ -236,15 +245,15 @@ impl Probes {
     /// Attaches the packet programs to a cgroup, for the sandboxes in it or beneath it, until the links are dropped.
     pub fn watch_packets(&mut self, cgroup: &Path) -> Result<PacketLinks, Lack> {
         let mut links = Vec::new();
-        for &(name, hook, what) in PROGRAMS {
+        for &(name, attach_point, coverage) in PROGRAMS {
             let is_loaded = self
                 .verdicts
                 .iter()
                 .any(|verdict| verdict.probe == name && verdict.loaded);
-            if let (Hook::Packets(direction), true) = (hook, is_loaded) {
+            if let (AttachPoint::Packets(direction), true) = (attach_point, is_loaded) {
                 links.push(
                     self.attach(name, direction, cgroup)
-                        .map_err(|error| lack(name, hook, what, &error))?,
+                        .map_err(|error| describe_failure(name, attach_point, coverage, &error))?,
                 );
             }
         }
@@ -295,13 +304,13 @@ impl AsFd for Probes {
 }
 
 /// Loads a program and, unless it waits for a cgroup, attaches it.
-fn start(ebpf: &mut Ebpf, name: &str, hook: Hook) -> Result<Option<u32>> {
+fn load_and_attach(ebpf: &mut Ebpf, name: &str, attach_point: AttachPoint) -> Result<Option<u32>> {
     let program = ebpf
         .program_mut(name)
         .context("the probe object lacks it")?;
-    match hook {
-        Hook::Packets(_) => <&mut CgroupSkb>::try_from(&mut *program)?.load()?,
-        Hook::Tracepoint(names) => {
+    match attach_point {
+        AttachPoint::Packets(_) => <&mut CgroupSkb>::try_from(&mut *program)?.load()?,
+        AttachPoint::Tracepoint(names) => {
             let tracepoint = <&mut RawTracePoint>::try_from(&mut *program)?;
             tracepoint.load()?;
             let mut attempts = names.iter().map(|name| tracepoint.attach(name));
@@ -318,12 +327,12 @@ fn start(ebpf: &mut Ebpf, name: &str, hook: Hook) -> Result<Option<u32>> {
         .and_then(|info| info.verified_instruction_count()))
 }
 
-fn verdict(
+fn load_result(
     probe: &'static str,
-    hook: Hook,
-    what: &str,
+    attach_point: AttachPoint,
+    coverage: &str,
     outcome: Result<Option<u32>>,
-    took: Duration,
+    duration: Duration,
 ) -> Verdict {
     let error = outcome.as_ref().err();
     let verifier_log = error.and_then(|error| match error.downcast_ref() {
@@ -333,24 +342,29 @@ fn verdict(
     Verdict {
         probe,
         loaded: outcome.is_ok(),
-        lack: error.map(|error| lack(probe, hook, what, error)),
+        lack: error.map(|error| describe_failure(probe, attach_point, coverage, error)),
         verifier_log: verifier_log.filter(|log| !log.is_empty()),
         verified_instructions: outcome.ok().flatten(),
-        duration_ms: crate::event::milliseconds(took),
+        duration_ms: crate::event::milliseconds(duration),
     }
 }
 
-fn lack(probe: &str, hook: Hook, what: &str, error: &anyhow::Error) -> Lack {
-    if matches!(hook, Hook::Packets(_)) && !capabilities::may_watch_packets() {
+fn describe_failure(
+    probe: &str,
+    attach_point: AttachPoint,
+    coverage: &str,
+    error: &anyhow::Error,
+) -> Lack {
+    if matches!(attach_point, AttachPoint::Packets(_)) && !capabilities::may_watch_packets() {
         return Lack {
-            what: what.into(),
+            what: coverage.into(),
             reason: "CAP_NET_ADMIN is missing".into(),
             fix: Some(host::capability_fix()),
         };
     }
     let reason = format!("the probe {probe} did not start: {}", error.root_cause());
     Lack {
-        what: what.into(),
+        what: coverage.into(),
         reason,
         fix: Some(format!(
             "{} shows the kernel's whole answer",

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use nix::sys::signal::Signal;
-use sandtrail_common::kernel::{self as wire, ARGV_MAX, Lineage, Program, Tag, part};
+use sandtrail_common::kernel::{ARGV_MAX, ExecInfo, ExitStatus, Lineage, Tag, part};
 
 use super::path::RawPath;
-use super::record::{Part, Record, process_id};
+use super::record::{ProbeRecord, RecordPart, process_id};
 use super::variables;
 use crate::event::text::Encoding;
 use crate::event::{Exit, Process, ProcessId, Seccomp, milliseconds};
@@ -21,18 +21,18 @@ use crate::sandbox::process;
 /// Twice as many processes as the probes can track. More than this means that exits were lost.
 const LIVE_MAX: usize = 64 * 1024;
 /// Execs whose arguments have arrived but not they themselves: one for each CPU, unless some were lost.
-const ASSEMBLING_MAX: usize = 1024;
+const PENDING_ARGV_MAX: usize = 1024;
 
-pub struct Processes {
+pub struct ProcessTranslator {
     live: HashMap<ProcessId, Arc<Process>>,
     /// A socket can outlive its process by a moment, and two threads can both report its exit.
     ended: Recent<ProcessId, Arc<Process>>,
     arguments: HashMap<ProcessId, Vec<u8>>,
 }
 
-impl Processes {
-    pub fn new() -> Processes {
-        Processes {
+impl ProcessTranslator {
+    pub fn new() -> ProcessTranslator {
+        ProcessTranslator {
             live: HashMap::default(),
             ended: Recent::new(256),
             arguments: HashMap::default(),
@@ -40,11 +40,11 @@ impl Processes {
     }
 
     /// The process that made a record.
-    pub fn behind(&mut self, record: &Record) -> Arc<Process> {
+    pub fn process_of(&mut self, record: &ProbeRecord) -> Arc<Process> {
         let (id, uid) = (record.process_id(), Some(record.header.uid));
         match self.live.get(&id) {
             Some(known) if known.uid == uid => known.clone(),
-            Some(known) => self.remember(Process {
+            Some(known) => self.insert(Process {
                 uid,
                 ..Process::clone(known)
             }),
@@ -52,13 +52,13 @@ impl Processes {
                 .ended
                 .get(&id)
                 .cloned()
-                .unwrap_or_else(|| self.remember(identity(record))),
+                .unwrap_or_else(|| self.insert(from_record(record))),
         }
     }
 
     /// A process that has just been forked or moved in.
-    pub fn arrive(&mut self, record: &Record) -> Arc<Process> {
-        self.remember(identity(record))
+    pub fn add(&mut self, record: &ProbeRecord) -> Arc<Process> {
+        self.insert(from_record(record))
     }
 
     /// Those of these processes that are not known yet, as procfs has them, parents first.
@@ -68,26 +68,26 @@ impl Processes {
         found.sort_by_key(|(known, _)| (known.id.start_ticks, known.pid));
         let (known, described): (Vec<_>, Vec<_>) = found.into_iter().unzip();
         for process in known {
-            self.remember(process);
+            self.insert(process);
         }
         described
     }
 
     /// A process that has exited or moved out; `None` if that is old news.
-    pub fn depart(&mut self, record: &Record) -> Option<Arc<Process>> {
+    pub fn remove(&mut self, record: &ProbeRecord) -> Option<Arc<Process>> {
         let id = record.process_id();
         let process = match self.live.remove(&id) {
             Some(process) => process,
             None if self.ended.get(&id).is_some() => return None,
-            None => Arc::new(identity(record)),
+            None => Arc::new(from_record(record)),
         };
         self.ended.insert(id, process.clone());
         Some(process)
     }
 
-    pub fn add_arguments(&mut self, record: &Record) -> Option<()> {
+    pub fn add_argv_chunk(&mut self, record: &ProbeRecord) -> Option<()> {
         let (start, chunk) = (record.value::<u64>(Tag::Number)?, record.part(Tag::Argv)?);
-        if self.arguments.len() >= ASSEMBLING_MAX {
+        if self.arguments.len() >= PENDING_ARGV_MAX {
             self.arguments.clear();
         }
         let arguments = self.arguments.entry(record.process_id()).or_default();
@@ -101,29 +101,29 @@ impl Processes {
         Some(())
     }
 
-    pub fn exec(&mut self, record: &Record, script: Option<RawPath>) -> Option<Process> {
-        let program: Program = record.value(Tag::Program)?;
+    pub fn exec(&mut self, record: &ProbeRecord, script: Option<RawPath>) -> Option<Process> {
+        let program: ExecInfo = record.value(Tag::Exec)?;
         let arguments = self
             .arguments
             .remove(&record.process_id())
             .unwrap_or_default();
-        let mut process = identity(record);
+        let mut process = from_record(record);
         // The process that forked it, which by now may have left it to another.
         process.parent = self
             .live
             .get(&process.id)
             .and_then(|known| known.parent)
             .or(process.parent);
-        self.remember(process.clone());
+        self.insert(process.clone());
 
-        let (exe, cwd) = (walk(record, Tag::Path), walk(record, Tag::Cwd));
-        describe(&mut process, exe, cwd, script, Some(&arguments));
+        let (exe, cwd) = (path_part(record, Tag::Path), path_part(record, Tag::Cwd));
+        set_strings(&mut process, exe, cwd, script, Some(&arguments));
         process.truncated |= (arguments.len() as u64) < program.argv_len;
         process.euid = (Some(program.euid) != process.uid).then_some(program.euid);
-        if let Some(Part { bytes, .. }) = record.part(Tag::Variables) {
+        if let Some(RecordPart { bytes, .. }) = record.part(Tag::Variables) {
             (process.env, process.proxy) = (
-                variables::of_call(bytes),
-                variables::of_proxy(bytes).map(Arc::new),
+                variables::call_variables(bytes),
+                variables::proxy_settings(bytes).map(Arc::new),
             );
         }
         process.no_new_privs = Some(program.no_new_privs != 0);
@@ -135,24 +135,24 @@ impl Processes {
         Some(process)
     }
 
-    pub fn refused_exec(&mut self, record: &Record, wanted: RawPath) -> Process {
+    pub fn failed_exec(&mut self, record: &ProbeRecord, wanted: RawPath) -> Process {
         let mut process = Process {
             in_memory: false,
-            ..Process::clone(&self.behind(record))
+            ..Process::clone(&self.process_of(record))
         };
         let arguments = record.part(Tag::Argv);
-        describe(
+        set_strings(
             &mut process,
             Some(wanted),
             None,
             None,
             arguments.map(|arguments| arguments.bytes),
         );
-        process.truncated |= arguments.is_some_and(|arguments| arguments.has(part::CUT));
+        process.truncated |= arguments.is_some_and(|arguments| arguments.has(part::TRUNCATED));
         process
     }
 
-    fn remember(&mut self, process: Process) -> Arc<Process> {
+    fn insert(&mut self, process: Process) -> Arc<Process> {
         let process = Arc::new(process);
         if self.live.len() < LIVE_MAX || self.live.contains_key(&process.id) {
             self.live.insert(process.id, process.clone());
@@ -161,8 +161,8 @@ impl Processes {
     }
 }
 
-pub fn exit(record: &Record) -> Option<Exit> {
-    let status = record.value::<wire::Exit>(Tag::Exit)?.status;
+pub fn exit(record: &ProbeRecord) -> Option<Exit> {
+    let status = record.value::<ExitStatus>(Tag::Exit)?.status;
     let signal = status & 0x7f;
     let name = || {
         Signal::try_from(signal).map_or_else(
@@ -174,13 +174,13 @@ pub fn exit(record: &Record) -> Option<Exit> {
         code: (signal == 0).then_some(status >> 8 & 0xff),
         signal: (signal != 0).then(name),
         duration_ms: milliseconds(Duration::from_nanos(
-            record.header.time.saturating_sub(record.header.born),
+            record.header.time.saturating_sub(record.header.start_time),
         )),
     })
 }
 
 /// What the record alone says of its process.
-fn identity(record: &Record) -> Process {
+fn from_record(record: &ProbeRecord) -> Process {
     let mut process = Process {
         id: record.process_id(),
         pid: record.header.pid,
@@ -188,12 +188,12 @@ fn identity(record: &Record) -> Process {
         ..Process::default()
     };
     if let Some(lineage) = record.value::<Lineage>(Tag::Lineage) {
-        process.parent = Some(process_id(lineage.parent_pid, lineage.parent_born));
+        process.parent = Some(process_id(lineage.parent_pid, lineage.parent_start_time));
         process.inner_pid = (lineage.inner_pid != process.pid).then_some(lineage.inner_pid);
         process.in_memory = record
             .part(Tag::Path)
             .is_some_and(|exe| exe.has(part::DETACHED) && exe.bytes.starts_with(b"memfd:"));
-        describe(&mut process, walk(record, Tag::Path), None, None, None);
+        set_strings(&mut process, path_part(record, Tag::Path), None, None, None);
     }
     process
 }
@@ -205,7 +205,7 @@ fn from_procfs(pid: u32) -> Option<(Process, Process)> {
     let path = |link: procfs::ProcResult<PathBuf>| {
         link.ok().map(|path| RawPath {
             bytes: path.into_os_string().into_vec(),
-            cut: false,
+            truncated: false,
         })
     };
     let mut known = Process {
@@ -219,14 +219,14 @@ fn from_procfs(pid: u32) -> Option<(Process, Process)> {
         uid: Some(status.ruid),
         ..Process::default()
     };
-    describe(&mut known, path(entry.exe()), None, None, None);
+    set_strings(&mut known, path(entry.exe()), None, None, None);
 
     let mut argv = Vec::new();
     let _ = entry
         .open_relative("cmdline")
         .map(|file| file.take(ARGV_MAX as u64 + 1).read_to_end(&mut argv));
     let mut described = known.clone();
-    describe(
+    set_strings(
         &mut described,
         path(entry.exe()),
         path(entry.cwd()),
@@ -237,15 +237,15 @@ fn from_procfs(pid: u32) -> Option<(Process, Process)> {
     Some((known, described))
 }
 
-fn walk(record: &Record, tag: Tag) -> Option<RawPath> {
+fn path_part(record: &ProbeRecord, tag: Tag) -> Option<RawPath> {
     record
         .part(tag)
-        .and_then(Part::readable)
+        .and_then(RecordPart::readable)
         .map(RawPath::from_walk)
 }
 
 /// Sets all of a process's strings at once, since they share one encoding.
-fn describe(
+fn set_strings(
     process: &mut Process,
     exe: Option<RawPath>,
     cwd: Option<RawPath>,
@@ -255,7 +255,7 @@ fn describe(
     let paths = || [&exe, &cwd, &script].into_iter().flatten();
     let encoding = Encoding::for_all(paths().map(|path| &path.bytes[..]).chain(argv));
     process.escaped = encoding.escaped;
-    process.truncated = paths().any(|path| path.cut);
+    process.truncated = paths().any(|path| path.truncated);
     process.exe = exe.map(|path| encoding.text(&path.bytes).into());
     process.cwd = cwd.map(|path| encoding.text(&path.bytes));
     process.script = script.map(|path| encoding.text(&path.bytes));

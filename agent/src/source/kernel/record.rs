@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sandtrail_common::kernel::{Act, Header, Kind, Op, PartHeader, Tag, part};
+use sandtrail_common::kernel::{Op, PartHeader, RecordHeader, RecordKind, SyscallInfo, Tag, part};
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use crate::event::ProcessId;
@@ -13,19 +13,19 @@ use crate::event::ProcessId;
 const TICK_NANOSECONDS: u64 = 10_000_000;
 
 #[derive(Clone, Copy)]
-pub struct Record<'a> {
-    pub header: Header,
-    pub kind: Kind,
+pub struct ProbeRecord<'a> {
+    pub header: RecordHeader,
+    pub kind: RecordKind,
     parts: &'a [u8],
 }
 
 #[derive(Clone, Copy)]
-pub struct Part<'a> {
+pub struct RecordPart<'a> {
     pub bytes: &'a [u8],
     pub flags: u8,
 }
 
-impl Part<'_> {
+impl RecordPart<'_> {
     pub fn has(self, flag: u8) -> bool {
         self.flags & flag != 0
     }
@@ -35,23 +35,23 @@ impl Part<'_> {
     }
 }
 
-impl<'a> Record<'a> {
-    pub fn parse(bytes: &'a [u8]) -> Option<Record<'a>> {
-        let (header, parts) = Header::read_from_prefix(bytes).ok()?;
-        Some(Record {
+impl<'a> ProbeRecord<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Option<ProbeRecord<'a>> {
+        let (header, parts) = RecordHeader::read_from_prefix(bytes).ok()?;
+        Some(ProbeRecord {
             header,
-            kind: Kind::try_read_from_bytes(&[header.kind]).ok()?,
+            kind: RecordKind::try_read_from_bytes(&[header.kind]).ok()?,
             parts,
         })
     }
 
-    pub fn part(&self, tag: Tag) -> Option<Part<'a>> {
+    pub fn part(&self, tag: Tag) -> Option<RecordPart<'a>> {
         let mut rest = self.parts;
         loop {
             let (header, after) = PartHeader::read_from_prefix(rest).ok()?;
             let (bytes, after) = after.split_at_checked(header.len.into())?;
             if header.tag == tag as u8 {
-                return Some(Part {
+                return Some(RecordPart {
                     bytes,
                     flags: header.flags,
                 });
@@ -68,13 +68,16 @@ impl<'a> Record<'a> {
         T::read_from_bytes(self.part(tag)?.bytes).ok()
     }
 
-    pub fn act(&self) -> Option<(Op, Act)> {
-        let act: Act = self.value(Tag::Act)?;
-        Some((Op::try_read_from_bytes(act.op.as_bytes()).ok()?, act))
+    pub fn syscall_info(&self) -> Option<(Op, SyscallInfo)> {
+        let syscall: SyscallInfo = self.value(Tag::Syscall)?;
+        Some((
+            Op::try_read_from_bytes(syscall.op.as_bytes()).ok()?,
+            syscall,
+        ))
     }
 
     pub fn process_id(&self) -> ProcessId {
-        process_id(self.header.pid, self.header.born)
+        process_id(self.header.pid, self.header.start_time)
     }
 
     /// The errno, or 0.
@@ -93,9 +96,9 @@ pub enum Routing {
 
 /// The token of a record's sandbox, its time since boot, and what to do with it.
 pub fn routing(bytes: &[u8]) -> Option<(u32, u64, Routing)> {
-    let record = Record::parse(bytes)?;
+    let record = ProbeRecord::parse(bytes)?;
     let routing = match record.kind {
-        Kind::CgroupMade => {
+        RecordKind::CgroupCreated => {
             let components: Vec<_> = Path::new(OsStr::from_bytes(record.part(Tag::Name)?.bytes))
                 .iter()
                 .collect();
@@ -104,15 +107,15 @@ pub fn routing(bytes: &[u8]) -> Option<(u32, u64, Routing)> {
                 .checked_sub(record.value::<u64>(Tag::Number)? as usize)?;
             Routing::CgroupMade(components[above..].iter().collect())
         }
-        Kind::CgroupRemoved => Routing::CgroupRemoved,
+        RecordKind::CgroupRemoved => Routing::CgroupRemoved,
         _ => Routing::Events,
     };
     Some((record.header.sandbox, record.header.time, routing))
 }
 
-pub fn process_id(pid: u32, born: u64) -> ProcessId {
+pub fn process_id(pid: u32, start_time: u64) -> ProcessId {
     ProcessId {
         pid,
-        start_ticks: born / TICK_NANOSECONDS,
+        start_ticks: start_time / TICK_NANOSECONDS,
     }
 }

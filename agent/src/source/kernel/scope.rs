@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
-use sandtrail_common::kernel::{Account, Discovery, LossCounters, token};
+use sandtrail_common::kernel::{DiscoveryConfig, LossCounters, SandboxCounters, token};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
 use crate::sandbox::cgroups;
@@ -16,15 +16,15 @@ const ONLY_IF_ABSENT: u64 = 1;
 pub struct Scope {
     cgroups: HashMap<MapData, u64, u32>,
     members: HashMap<MapData, u32, u32>,
-    accounts: HashMap<MapData, u32, [u8; size_of::<Account>()]>,
+    counters: HashMap<MapData, u32, [u8; size_of::<SandboxCounters>()]>,
     lost: Array<MapData, u64>,
-    discovery: Array<MapData, [u8; size_of::<Discovery>()]>,
+    discovery: Array<MapData, [u8; size_of::<DiscoveryConfig>()]>,
     /// Whether our pids are the ones that the kernel uses.
-    has_kernels_pids: bool,
+    in_initial_pid_namespace: bool,
 }
 
 impl Scope {
-    pub(super) fn take_from(ebpf: &mut Ebpf, has_kernels_pids: bool) -> Result<Scope> {
+    pub(super) fn take_from(ebpf: &mut Ebpf, in_initial_pid_namespace: bool) -> Result<Scope> {
         let mut take = |name: &str| {
             ebpf.take_map(name)
                 .with_context(|| format!("the probes have no map {name}"))
@@ -32,10 +32,10 @@ impl Scope {
         Ok(Scope {
             cgroups: take("SCOPE")?.try_into()?,
             members: take("MEMBERS")?.try_into()?,
-            accounts: take("ACCOUNTS")?.try_into()?,
+            counters: take("COUNTERS")?.try_into()?,
             lost: take("LOST")?.try_into()?,
             discovery: take("DISCOVERY")?.try_into()?,
-            has_kernels_pids,
+            in_initial_pid_namespace,
         })
     }
 
@@ -43,8 +43,8 @@ impl Scope {
     pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
         let sandbox = token(std::fs::metadata(folder)?.ino());
         let _ = self
-            .accounts
-            .insert(sandbox, [0; size_of::<Account>()], ONLY_IF_ABSENT);
+            .counters
+            .insert(sandbox, [0; size_of::<SandboxCounters>()], ONLY_IF_ABSENT);
         self.losses(sandbox)
             .context("more sandboxes are running than the probes can keep apart")?;
         // Each is enrolled before its children are listed, so the probes catch those that the listing misses.
@@ -73,7 +73,7 @@ impl Scope {
                 let _ = self.cgroups.remove(id);
             }
         }
-        let _ = self.accounts.remove(&sandbox);
+        let _ = self.counters.remove(&sandbox);
     }
 
     pub fn sandbox_of(&self, cgroup_id: u64) -> Option<u32> {
@@ -82,20 +82,20 @@ impl Scope {
 
     /// Every sandbox that has an account.
     pub fn sandboxes(&self) -> Vec<u32> {
-        self.accounts.keys().flatten().collect()
+        self.counters.keys().flatten().collect()
     }
 
     /// Tells the probes of a process that was there before them, so that they notice if it leaves.
     pub fn add_member(&mut self, pid: u32, sandbox: u32) {
-        if self.has_kernels_pids {
+        if self.in_initial_pid_namespace {
             let _ = self.members.insert(pid, sandbox, 0);
         }
     }
 
     /// Everything that a sandbox has lost so far.
     pub fn losses(&self, sandbox: u32) -> Option<LossCounters> {
-        let account: Account = transmute!(self.accounts.get(&sandbox, 0).ok()?);
-        Some(account.losses)
+        let counters: SandboxCounters = transmute!(self.counters.get(&sandbox, 0).ok()?);
+        Some(counters.losses)
     }
 
     /// The losses of all sandboxes that there have ever been.
@@ -104,25 +104,20 @@ impl Scope {
     }
 
     /// Has the probes enrol new cgroups beneath `root`: containers', and those whose components start as one of
-    /// `outlines` says.
-    pub fn discover(
-        &mut self,
-        root: &Path,
-        containers: bool,
-        outlines: &[Vec<&str>],
-    ) -> Result<()> {
-        let mut discovery = Discovery::new_zeroed();
+    /// `globs` says.
+    pub fn discover(&mut self, root: &Path, containers: bool, globs: &[Vec<&str>]) -> Result<()> {
+        let mut discovery = DiscoveryConfig::new_zeroed();
         (discovery.root, discovery.containers) =
             (std::fs::metadata(root)?.ino(), containers.into());
-        for (outline, starts) in discovery.globs.iter_mut().zip(outlines) {
-            outline.depth = starts.len() as u64;
-            for (start, text) in outline.starts.iter_mut().zip(starts.iter().rev()) {
-                let len = text.len().min(size_of_val(&start.bytes));
-                start.bytes.as_mut_bytes()[..len].copy_from_slice(&text.as_bytes()[..len]);
-                start.mask.as_mut_bytes()[..len].fill(u8::MAX);
+        for (filter, prefixes) in discovery.globs.iter_mut().zip(globs) {
+            filter.depth = prefixes.len() as u64;
+            for (prefix, text) in filter.prefixes.iter_mut().zip(prefixes.iter().rev()) {
+                let len = text.len().min(size_of_val(&prefix.bytes));
+                prefix.bytes.as_mut_bytes()[..len].copy_from_slice(&text.as_bytes()[..len]);
+                prefix.mask.as_mut_bytes()[..len].fill(u8::MAX);
             }
         }
-        let bytes: [u8; size_of::<Discovery>()] = transmute!(discovery);
+        let bytes: [u8; size_of::<DiscoveryConfig>()] = transmute!(discovery);
         Ok(self.discovery.set(0, bytes, 0)?)
     }
 }

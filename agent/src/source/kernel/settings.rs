@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, ensure};
-use sandtrail_common::kernel::{Member, Settings};
+use sandtrail_common::kernel::{Member, ProbeSettings};
 
 use super::btf::Btf;
 use super::syscalls::Architecture;
@@ -26,8 +26,8 @@ impl Ring {
     };
 }
 
-pub fn settings(btf: &Btf, architecture: &Architecture, ring: Ring) -> Result<Settings> {
-    let mut settings = Settings::UNSET;
+pub fn settings(btf: &Btf, architecture: &Architecture, ring: Ring) -> Result<ProbeSettings> {
+    let mut settings = ProbeSettings::UNSET;
     let mut missing = Vec::new();
     for member in Member::ALL {
         match member.paths().iter().find_map(|path| btf.offset(path)) {

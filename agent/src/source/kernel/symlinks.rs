@@ -11,9 +11,9 @@ use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, open, openat2, readlinkat, statx,
 };
 use rustix::io::Errno;
-use sandtrail_common::kernel::Root;
+use sandtrail_common::kernel::RootId;
 
-use super::path::{RawPath, Spelled, components};
+use super::path::{RawPath, UnresolvedPath, components};
 use crate::event::Time;
 use crate::recent::Recent;
 
@@ -21,46 +21,41 @@ use crate::recent::Recent;
 const LINKS_MAX: usize = 40;
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-static OWN_ROOT: LazyLock<Option<(Root, OwnedFd)>> = LazyLock::new(|| {
+static OWN_ROOT: LazyLock<Option<(RootId, OwnedFd)>> = LazyLock::new(|| {
     let root = open("/", FOLDER, Mode::empty()).ok()?;
     Some((identify(root.as_fd())?, root))
 });
 
 /// The links that the sandbox has made and not yet removed, as of the record in hand: they may be gone by now.
-pub type Links = Recent<Box<[u8]>, Box<[u8]>>;
+pub type SymlinkCache = Recent<Box<[u8]>, Box<[u8]>>;
 
 /// Whose view to resolve a name in, and as of when.
 #[derive(Clone, Copy)]
-pub struct Viewpoint<'a> {
-    pub links: &'a Links,
+pub struct ResolveContext<'a> {
+    pub links: &'a SymlinkCache,
     pub pid: u32,
-    pub root: Option<Root>,
+    pub root: Option<RootId>,
     pub time: Time,
 }
 
-pub fn resolve(name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {
+pub fn resolve(name: &UnresolvedPath, follow_last: bool, context: ResolveContext) -> RawPath {
     let followed = if follow_last {
         name.rest.len()
     } else {
         name.rest.len().saturating_sub(1)
     };
-    if followed == 0 || name.base.cut {
+    if followed == 0 || name.base.truncated {
         return name.lexical();
     }
     let foreign_root;
     let root = match &*OWN_ROOT {
-        Some((own, root)) if Some(*own) == viewpoint.root => root.as_fd(),
+        Some((own, root)) if Some(*own) == context.root => root.as_fd(),
         _ => {
-            foreign_root = open(
-                format!("/proc/{}/root", viewpoint.pid),
-                FOLDER,
-                Mode::empty(),
-            )
-            .ok();
+            foreign_root = open(format!("/proc/{}/root", context.pid), FOLDER, Mode::empty()).ok();
             match foreign_root
                 .as_ref()
                 .map(AsFd::as_fd)
-                .filter(|root| identify(*root) == viewpoint.root)
+                .filter(|root| identify(*root) == context.root)
             {
                 Some(root) => root,
                 None => return name.lexical(),
@@ -74,45 +69,50 @@ pub fn resolve(name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPa
     if look_up(root, &whole, OFlags::empty()).is_ok() {
         return name.lexical();
     }
-    follow(root, name, follow_last, viewpoint)
+    follow(root, name, follow_last, context)
 }
 
-fn follow(root: BorrowedFd, name: &Spelled, follow_last: bool, viewpoint: Viewpoint) -> RawPath {
+fn follow(
+    root: BorrowedFd,
+    name: &UnresolvedPath,
+    follow_last: bool,
+    context: ResolveContext,
+) -> RawPath {
     let mut path = name.base.clone();
-    let mut ahead: Vec<Vec<u8>> = name
+    let mut remaining: Vec<Vec<u8>> = name
         .rest
         .iter()
         .rev()
         .map(|component| component.to_vec())
         .collect();
     let mut links = 0;
-    while let Some(component) = ahead.pop() {
+    while let Some(component) = remaining.pop() {
         path = path.join(&component);
         // Links in /proc would be read as the collector's own.
-        let may_follow = (follow_last || !ahead.is_empty())
+        let may_follow = (follow_last || !remaining.is_empty())
             && links < LINKS_MAX
             && !path.bytes.starts_with(b"/proc/");
         let remembered = || {
-            viewpoint
+            context
                 .links
                 .get(&path.bytes[..])
                 .map(|target| target.to_vec())
         };
         if may_follow
-            && let Some(target) = remembered().or_else(|| link_target(root, &path.bytes, viewpoint))
+            && let Some(target) = remembered().or_else(|| link_target(root, &path.bytes, context))
         {
             links += 1;
             path.pop();
             if target.starts_with(b"/") {
                 path = path.join(b"/");
             }
-            ahead.extend(components(&target).rev().map(<[u8]>::to_vec));
+            remaining.extend(components(&target).rev().map(<[u8]>::to_vec));
         }
     }
     path
 }
 
-fn link_target(root: BorrowedFd, path: &[u8], viewpoint: Viewpoint) -> Option<Vec<u8>> {
+fn link_target(root: BorrowedFd, path: &[u8], context: ResolveContext) -> Option<Vec<u8>> {
     let link = look_up(root, path, OFlags::NOFOLLOW).ok()?;
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let status = statx(
@@ -123,18 +123,19 @@ fn link_target(root: BorrowedFd, path: &[u8], viewpoint: Viewpoint) -> Option<Ve
     )
     .ok()?;
     // Unlike the time of modification, neither of these can be set.
-    let made = if status.stx_mask & StatxFlags::BTIME.bits() != 0 {
+    let created = if status.stx_mask & StatxFlags::BTIME.bits() != 0 {
         status.stx_btime
     } else {
         status.stx_ctime
     };
-    let made = Time(
-        made.tv_sec
+    let created = Time(
+        created
+            .tv_sec
             .saturating_mul(1_000_000_000)
-            .saturating_add(made.tv_nsec.into()),
+            .saturating_add(created.tv_nsec.into()),
     );
     let is_link = FileType::from_raw_mode(status.stx_mode.into()) == FileType::Symlink;
-    if !is_link || made > viewpoint.time || is_on_fuse(status.stx_mnt_id, viewpoint.pid) {
+    if !is_link || created > context.time || is_on_fuse(status.stx_mnt_id, context.pid) {
         return None;
     }
     Some(readlinkat(&link, "", Vec::new()).ok()?.into_bytes())
@@ -162,10 +163,10 @@ fn look_up(root: BorrowedFd, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errn
     )
 }
 
-fn identify(file: BorrowedFd) -> Option<Root> {
+fn identify(file: BorrowedFd) -> Option<RootId> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let status = statx(file, "", flags, StatxFlags::MNT_ID | StatxFlags::INO).ok()?;
-    Some(Root {
+    Some(RootId {
         mount: status.stx_mnt_id,
         inode: status.stx_ino,
     })

@@ -2,7 +2,7 @@
 
 use sandtrail_common::kernel::Op;
 use sandtrail_common::kernel::Operand::{self, *};
-use sandtrail_common::kernel::traits::{CREAT, NO_FOLLOW, OPEN_HOW, SHORT_IDS};
+use sandtrail_common::kernel::quirks::{CREAT, NO_FOLLOW, OPEN_HOW, SHORT_IDS};
 
 /// A column of [`Syscall::numbers`].
 #[derive(Clone, Copy)]
@@ -27,7 +27,7 @@ pub struct Architecture {
     /// The bit in the thread's state that marks a call of the 32-bit ABI.
     pub compat_bit: u32,
     /// Calls that x32 numbers apart because they take pointers to pointers: its number, and the native one.
-    pub narrow_twins: &'static [(u16, u16)],
+    pub x32_aliases: &'static [(u16, u16)],
 }
 
 const X86: Architecture = Architecture {
@@ -54,7 +54,7 @@ const X86: Architecture = Architecture {
         ],
     },
     compat_bit: 1 << 1,
-    narrow_twins: &[(518, 46), (520, 59), (538, 307), (545, 322)],
+    x32_aliases: &[(518, 46), (520, 59), (538, 307), (545, 322)],
 };
 
 /// The result has overwritten `x0`, but the kernel keeps a copy.
@@ -77,7 +77,7 @@ const ARM: Architecture = Architecture {
         arguments: ARM_ARGUMENTS,
     },
     compat_bit: 1 << 22,
-    narrow_twins: &[],
+    x32_aliases: &[],
 };
 
 impl Architecture {
@@ -94,7 +94,7 @@ pub struct Syscall {
     /// By [`Numbering`]; [`NO`] where the ABI lacks the call.
     pub numbers: [u16; 5],
     pub op: Op,
-    pub traits: u16,
+    pub quirks: u16,
     /// The role of each argument, in order.
     pub arguments: &'static [Option<Operand>],
 }
@@ -104,11 +104,11 @@ pub const NO: u16 = u16::MAX;
 macro_rules! syscalls {
     (@role _) => { None };
     (@role $role:ident) => { Some($role) };
-    ($($_name:ident $numbers:tt $op:ident($($role:tt),*) $($traits:ident)|*;)+) => {
+    ($($_name:ident $numbers:tt $op:ident($($role:tt),*) $($quirks:ident)|*;)+) => {
         pub const SYSCALLS: &[Syscall] = &[$(Syscall {
             numbers: $numbers,
             op: Op::$op,
-            traits: 0 $(| $traits)*,
+            quirks: 0 $(| $quirks)*,
             arguments: &[$(syscalls!(@role $role)),*],
         }),+];
     };

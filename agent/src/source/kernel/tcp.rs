@@ -12,66 +12,72 @@ use crate::event::{Event, Kind, ProcessId, Time};
 use crate::recent::Recent;
 
 /// How long an attempt waits for its outcome before it is recorded as still in progress.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an attempt that ended with no error waits for its system call to name one.
-const GRACE: Duration = Duration::from_millis(5);
+const ERRNO_TIMEOUT: Duration = Duration::from_millis(5);
 /// Twice what the probes can track. More than this means that closes were lost.
 const TRACKED_MAX: usize = 32 * 1024;
 
-struct Opening {
+struct PendingConnect {
     event: Event,
-    due: Time,
-    is_over: bool,
+    deadline: Time,
+    is_closed: bool,
 }
 
 /// Sockets are known by their inode.
-pub struct Connections {
-    opening: HashMap<u64, Opening>,
+pub struct TcpConnections {
+    pending: HashMap<u64, PendingConnect>,
     /// The event that told of each connection, to be told again when it closes.
     open: HashMap<u64, Event>,
     /// Who dialled what on each socket, and whether their system call has returned.
     attempts: Recent<u64, (Option<ProcessId>, SocketAddr, bool)>,
 }
 
-impl Connections {
-    pub fn new() -> Connections {
-        Connections {
-            opening: HashMap::default(),
+impl TcpConnections {
+    pub fn new() -> TcpConnections {
+        TcpConnections {
+            pending: HashMap::default(),
             open: HashMap::default(),
             attempts: Recent::new(8192),
         }
     }
 
-    pub fn dial(&mut self, socket: u64, peer: SocketAddr, event: Event, out: &mut Vec<Event>) {
+    pub fn on_syn_sent(
+        &mut self,
+        socket: u64,
+        peer: SocketAddr,
+        event: Event,
+        out: &mut Vec<Event>,
+    ) {
         self.attempts
             .insert(socket, (process_of(&event), peer, false));
         let event = Event {
             error: error_name(libc::EINPROGRESS),
             ..event
         };
-        if self.opening.len() >= TRACKED_MAX {
+        if self.pending.len() >= TRACKED_MAX {
             return out.push(event);
         }
-        let earlier = self.opening.insert(
+        let earlier = self.pending.insert(
             socket,
-            Opening {
-                due: event.time + PATIENCE,
+            PendingConnect {
+                deadline: event.time + TIMEOUT,
                 event,
-                is_over: false,
+                is_closed: false,
             },
         );
         out.extend(earlier.map(|earlier| earlier.event));
     }
 
-    pub fn establish(&mut self, socket: u64, local_port: u16, out: &mut Vec<Event>) {
-        if let Some(Opening { event, .. }) = self.opening.remove(&socket) {
+    pub fn on_established(&mut self, socket: u64, local_port: u16, out: &mut Vec<Event>) {
+        if let Some(PendingConnect { event, .. }) = self.pending.remove(&socket) {
             let event = event.with(|detail| {
                 detail
                     .net
                     .iter_mut()
                     .for_each(|net| net.local_port = Some(local_port))
             });
-            self.begin(
+            self.report_open(
                 socket,
                 Event {
                     error: None,
@@ -83,7 +89,7 @@ impl Connections {
     }
 
     /// Tells of a connection that is now open.
-    pub fn begin(&mut self, socket: u64, event: Event, out: &mut Vec<Event>) {
+    pub fn report_open(&mut self, socket: u64, event: Event, out: &mut Vec<Event>) {
         if self.open.len() < TRACKED_MAX {
             self.open.insert(socket, event.clone());
         }
@@ -92,10 +98,10 @@ impl Connections {
 
     /// Takes a system call that may have started an attempt. Returns whether the kernel's own news covers it; if not,
     /// it was refused before any SYN, or another process made it on this one's behalf.
-    pub fn covers(
+    pub fn on_connect_return(
         &mut self,
         socket: u64,
-        asked: Option<SocketAddr>,
+        requested: Option<SocketAddr>,
         errno: i32,
         call: &Event,
         out: &mut Vec<Event>,
@@ -107,12 +113,12 @@ impl Connections {
         let Some(&(process, peer, returned)) = self.attempts.get(&socket) else {
             return false;
         };
-        if process != process_of(call) || (returned && asked != Some(peer)) {
+        if process != process_of(call) || (returned && requested != Some(peer)) {
             return false;
         }
         self.attempts.insert(socket, (process, peer, true));
         if !matches!(errno, 0 | libc::EINPROGRESS | libc::EINTR)
-            && let Some(Opening { event, .. }) = self.opening.remove(&socket)
+            && let Some(PendingConnect { event, .. }) = self.pending.remove(&socket)
         {
             out.push(Event {
                 error: error_name(errno),
@@ -130,9 +136,9 @@ impl Connections {
         time: Time,
         out: &mut Vec<Event>,
     ) {
-        if let Some(opening) = self.opening.get_mut(&socket) {
-            opening.event.error = error_name(if errno == 0 { libc::ECANCELED } else { errno });
-            (opening.due, opening.is_over) = (time + GRACE, true);
+        if let Some(pending) = self.pending.get_mut(&socket) {
+            pending.event.error = error_name(if errno == 0 { libc::ECANCELED } else { errno });
+            (pending.deadline, pending.is_closed) = (time + ERRNO_TIMEOUT, true);
         } else if let Some(opened) = self.open.remove(&socket) {
             out.push(
                 Event {
@@ -152,22 +158,28 @@ impl Connections {
     }
 
     pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {
-        let due: Vec<_> = self
-            .opening
-            .extract_if(|_, opening| opening.due <= now)
+        let deadline: Vec<_> = self
+            .pending
+            .extract_if(|_, pending| pending.deadline <= now)
             .collect();
-        for (socket, Opening { event, is_over, .. }) in due {
+        for (
+            socket,
+            PendingConnect {
+                event, is_closed, ..
+            },
+        ) in deadline
+        {
             // One that is still in progress will have its outcome on its `net.close`.
-            if is_over {
+            if is_closed {
                 out.push(event)
             } else {
-                self.begin(socket, event, out)
+                self.report_open(socket, event, out)
             }
         }
     }
 
     pub fn is_waiting(&self) -> bool {
-        !self.opening.is_empty()
+        !self.pending.is_empty()
     }
 }
 

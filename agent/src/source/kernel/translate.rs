@@ -3,23 +3,23 @@
 use std::sync::{Arc, LazyLock};
 
 use nix::errno::Errno;
-use sandtrail_common::kernel::{self as wire, Op, Tag, opened, traits};
+use sandtrail_common::kernel::{Op, RecordKind, Tag, open_flags, quirks};
 
-use super::files::{Files, Unreadable, how_asked};
-use super::network::Network;
-use super::processes::{self, Processes};
-use super::record::Record;
+use super::files::{FileTranslator, UnreadableOperand, flags_from_request};
+use super::network::NetworkTranslator;
+use super::processes::{self, ProcessTranslator};
+use super::record::ProbeRecord;
 use super::routine::Interest;
-use super::uring::{Requests, Submitted};
+use super::uring::{PendingRequest, UringRequests};
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Kind, Source, Time};
 
 pub struct Translator {
     clock: Clock,
-    processes: Processes,
-    files: Files,
-    network: Network,
-    requests: Requests,
+    processes: ProcessTranslator,
+    files: FileTranslator,
+    network: NetworkTranslator,
+    requests: UringRequests,
     /// A process that was forked in order to be moved in, so that its arrival is a birth.
     pub newborn: Option<u32>,
 }
@@ -28,16 +28,16 @@ impl Translator {
     pub fn new(clock: Clock) -> Translator {
         Translator {
             clock,
-            processes: Processes::new(),
-            files: Files::new(),
-            network: Network::new(),
-            requests: Requests::default(),
+            processes: ProcessTranslator::new(),
+            files: FileTranslator::new(),
+            network: NetworkTranslator::new(),
+            requests: UringRequests::default(),
             newborn: None,
         }
     }
 
     pub fn translate(&mut self, bytes: &[u8], out: &mut Vec<Event>) {
-        if Record::parse(bytes)
+        if ProbeRecord::parse(bytes)
             .and_then(|record| self.dispatch(&record, bytes, out))
             .is_none()
         {
@@ -72,16 +72,15 @@ impl Translator {
     }
 
     /// `None` if the record lacks a part that it must have.
-    fn dispatch(&mut self, record: &Record, bytes: &[u8], out: &mut Vec<Event>) -> Option<()> {
-        use wire::Kind as Wire;
+    fn dispatch(&mut self, record: &ProbeRecord, bytes: &[u8], out: &mut Vec<Event>) -> Option<()> {
         let mut event = Event::new(
             self.clock.date(record.header.time),
             Kind::Gap,
             Source::Kernel,
         );
         match record.kind {
-            Wire::Fork | Wire::Join => {
-                let is_new = record.kind == Wire::Fork
+            RecordKind::Fork | RecordKind::Join => {
+                let is_new = record.kind == RecordKind::Fork
                     || self
                         .newborn
                         .take_if(|pid| *pid == record.header.pid)
@@ -93,13 +92,13 @@ impl Translator {
                 };
                 out.push(Event {
                     kind,
-                    process: Some(self.processes.arrive(record)),
+                    process: Some(self.processes.add(record)),
                     routine: is_new,
                     ..event
                 });
             }
-            Wire::Leave | Wire::Exit => {
-                let Some(process) = self.processes.depart(record) else {
+            RecordKind::Leave | RecordKind::Exit => {
+                let Some(process) = self.processes.remove(record) else {
                     return Some(());
                 };
                 event.process = Some(process);
@@ -115,9 +114,9 @@ impl Translator {
                     },
                 });
             }
-            Wire::CgroupMade | Wire::CgroupRemoved => {}
-            Wire::ArgvChunk => self.processes.add_arguments(record)?,
-            Wire::Exec => {
+            RecordKind::CgroupCreated | RecordKind::CgroupRemoved => {}
+            RecordKind::ArgvChunk => self.processes.add_argv_chunk(record)?,
+            RecordKind::Exec => {
                 let script = self.files.resolve(record, &event, Tag::Name, true).ok();
                 let process = Some(Arc::new(self.processes.exec(record, script)?));
                 out.push(Event {
@@ -126,19 +125,23 @@ impl Translator {
                     ..event
                 });
             }
-            Wire::Opened => {
-                event.process = Some(self.processes.behind(record));
-                self.files
-                    .opened(record.part(Tag::Path)?, record.header.opened, event, out);
+            RecordKind::Opened => {
+                event.process = Some(self.processes.process_of(record));
+                self.files.on_open(
+                    record.part(Tag::Path)?,
+                    record.header.open_flags,
+                    event,
+                    out,
+                );
             }
-            Wire::Call => {
-                event.process = Some(self.processes.behind(record));
-                self.call(record, event, out)?;
+            RecordKind::Syscall => {
+                event.process = Some(self.processes.process_of(record));
+                self.on_syscall(record, event, out)?;
             }
-            Wire::Submitted => {
-                event.process = Some(self.processes.behind(record));
-                let request = Submitted {
-                    blank: event,
+            RecordKind::UringSubmitted => {
+                event.process = Some(self.processes.process_of(record));
+                let request = PendingRequest {
+                    template: event,
                     record: bytes.into(),
                 };
                 if let Some(unfinished) = self.requests.submit(record.value(Tag::Number)?, request)
@@ -146,29 +149,34 @@ impl Translator {
                     self.abandon(unfinished, out);
                 }
             }
-            Wire::Completed => self.complete(record, out)?,
-            Wire::TcpOpening
-            | Wire::TcpEstablished
-            | Wire::TcpClosed
-            | Wire::Datagram
-            | Wire::DnsSent
-            | Wire::DnsReceived => {
-                event.process = (record.header.pid != 0).then(|| self.processes.behind(record));
-                self.network.observed(record, event, out)?;
+            RecordKind::UringCompleted => self.complete(record, out)?,
+            RecordKind::TcpOpening
+            | RecordKind::TcpEstablished
+            | RecordKind::TcpClosed
+            | RecordKind::Datagram
+            | RecordKind::DnsSent
+            | RecordKind::DnsReceived => {
+                event.process = (record.header.pid != 0).then(|| self.processes.process_of(record));
+                self.network.on_stack_record(record, event, out)?;
             }
         }
         Some(())
     }
 
-    fn call(&mut self, record: &Record, blank: Event, out: &mut Vec<Event>) -> Option<()> {
-        let (op, act) = record.act()?;
+    fn on_syscall(
+        &mut self,
+        record: &ProbeRecord,
+        template: Event,
+        out: &mut Vec<Event>,
+    ) -> Option<()> {
+        let (op, syscall) = record.syscall_info()?;
         let event = Event {
             error: error_name(record.errno()),
-            ..blank.clone()
+            ..template.clone()
         };
-        let told = match op {
+        let result = match op {
             Op::UringSetup => {
-                out.push(gap(blank, GapReason::IoUring, None));
+                out.push(gap(template, GapReason::IoUring, None));
                 return Some(());
             }
             Op::Exec => self
@@ -176,7 +184,7 @@ impl Translator {
                 .resolve(record, &event, Tag::Name, true)
                 .map(|wanted| {
                     let routine = Interest::Ordinary.is_routine(false, record.errno());
-                    let process = Some(Arc::new(self.processes.refused_exec(record, wanted)));
+                    let process = Some(Arc::new(self.processes.failed_exec(record, wanted)));
                     out.push(Event {
                         kind: Kind::ProcessExec,
                         process,
@@ -184,70 +192,76 @@ impl Translator {
                         ..event
                     });
                 }),
-            _ if op as u16 <= Op::LAST_ON_FILES as u16 => {
-                self.files.called(record, op, act, event, out)
+            _ if op as u16 <= Op::LAST_FILE_OP as u16 => {
+                self.files.on_syscall(record, op, syscall, event, out)
             }
             _ => self
                 .network
-                .called(record, (op, act), &self.files, event, out),
+                .on_syscall(record, (op, syscall), &self.files, event, out),
         };
         // If the kernel could make no sense of the operands either, the call was about nothing.
-        if matches!(told, Err(Unreadable)) && !matches!(record.errno(), libc::EFAULT | libc::EBADF)
+        if matches!(result, Err(UnreadableOperand))
+            && !matches!(record.errno(), libc::EFAULT | libc::EBADF)
         {
-            let reason = if act.traits & traits::URING == 0 {
+            let reason = if syscall.quirks & quirks::URING == 0 {
                 GapReason::Unreadable
             } else {
                 GapReason::IoUring
             };
-            out.push(gap(blank, reason, Some(1)));
+            out.push(gap(template, reason, Some(1)));
         }
         Some(())
     }
 
-    fn complete(&mut self, completion: &Record, out: &mut Vec<Event>) -> Option<()> {
+    fn complete(&mut self, completion: &ProbeRecord, out: &mut Vec<Event>) -> Option<()> {
         // Without a submission, its loss has been counted already.
         let Some(request) = self.requests.complete(completion.value(Tag::Number)?) else {
             return Some(());
         };
-        let mut submitted = Record::parse(&request.record)?;
+        let mut submitted = ProbeRecord::parse(&request.record)?;
         submitted.header.errno = completion.header.errno;
         match completion.part(Tag::Path) {
-            Some(_) if completion.header.opened & opened::PATH_ONLY != 0 => {}
+            Some(_) if completion.header.open_flags & open_flags::PATH_ONLY != 0 => {}
             Some(walk) => {
-                let emptied = how_asked(submitted.act()?.1.flags as i32, 0) & opened::EMPTIED;
-                self.files
-                    .opened(walk, completion.header.opened | emptied, request.blank, out);
+                let emptied = flags_from_request(submitted.syscall_info()?.1.flags as i32, 0)
+                    & open_flags::TRUNCATED;
+                self.files.on_open(
+                    walk,
+                    completion.header.open_flags | emptied,
+                    request.template,
+                    out,
+                );
             }
-            None => self.call(&submitted, request.blank, out)?,
+            None => self.on_syscall(&submitted, request.template, out)?,
         }
         Some(())
     }
 
     /// Makes a gap of a request with no known outcome, naming the file that it asked for.
-    fn abandon(&mut self, request: Submitted, out: &mut Vec<Event>) {
-        let mut asked = Vec::new();
-        if let Some(mut record) = Record::parse(&request.record)
-            && let Some((op, act)) = record.act()
+    fn abandon(&mut self, request: PendingRequest, out: &mut Vec<Event>) {
+        let mut events = Vec::new();
+        if let Some(mut record) = ProbeRecord::parse(&request.record)
+            && let Some((op, syscall)) = record.syscall_info()
         {
             // It must not be taken to have worked.
             record.header.errno = libc::EINPROGRESS as u16;
-            let _ = self
-                .files
-                .called(&record, op, act, request.blank.clone(), &mut asked);
+            let _ =
+                self.files
+                    .on_syscall(&record, op, syscall, request.template.clone(), &mut events);
         }
-        let file = asked.into_iter().next().and_then(|event| event.file);
+        let file = events.into_iter().next().and_then(|event| event.file);
         out.push(Event {
             file,
-            ..gap(request.blank, GapReason::IoUring, Some(1))
+            ..gap(request.template, GapReason::IoUring, Some(1))
         });
     }
 }
 
-/// A gap that names the process of `blank`.
-fn gap(blank: Event, reason: GapReason, count: Option<u64>) -> Event {
+/// A gap that names the process of `template`.
+fn gap(template: Event, reason: GapReason, count: Option<u64>) -> Event {
     Event {
-        process: blank.process,
-        ..Event::gap(blank.time, Source::Kernel, reason, count)
+        process: template.process,
+        ..Event::gap(template.time, Source::Kernel, reason, count)
     }
 }
 
@@ -272,7 +286,7 @@ pub fn error_name(errno: i32) -> Option<Arc<str>> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use sandtrail_common::kernel::{Header, PartHeader};
+    use sandtrail_common::kernel::{PartHeader, RecordHeader};
     use zerocopy::IntoBytes;
 
     use super::*;
@@ -311,8 +325,8 @@ mod tests {
             records in prop::collection::vec((0..20_u8, 0..3_u16, any::<u8>(), prop::collection::vec(part(), 0..8)), 1..8),
         ) {
             let (mut translator, mut events) = (Translator::new(Clock::new()), Vec::new());
-            for (kind, errno, opened, parts) in records {
-                let header = Header { kind, errno, opened, pid: u32::MAX, ..Header::default() };
+            for (kind, errno, open_flags, parts) in records {
+                let header = RecordHeader { kind, errno, open_flags, pid: u32::MAX, ..RecordHeader::default() };
                 translator.translate(&[header.as_bytes(), &parts.concat()].concat(), &mut events);
             }
             translator.expire(Time::MAX, &mut events);

@@ -4,9 +4,9 @@ use core::mem::size_of;
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
-use sandtrail_common::kernel::{Header, PartHeader, Tag, part};
+use sandtrail_common::kernel::{PartHeader, RecordHeader, Tag, part};
 
-use crate::memory::{Space, opaque};
+use crate::memory::{AddressSpace, opaque};
 use crate::ring;
 
 const CAPACITY: usize = 31 * 1024;
@@ -27,32 +27,34 @@ pub mod slot {
 }
 
 #[map]
-static DRAFTS: PerCpuArray<Draft> = PerCpuArray::with_max_entries(slot::COUNT, 0);
+static BUILDERS: PerCpuArray<RecordBuilder> = PerCpuArray::with_max_entries(slot::COUNT, 0);
 
 #[repr(C)]
-pub struct Draft {
+pub struct RecordBuilder {
     /// Where the open part starts in `bytes`.
     start: u64,
     /// Where the next byte goes. Kept here and not in a register so that the verifier sees the same state on each turn
     /// of a loop, and does not explore every length.
     end: u64,
-    pub header: Header,
+    pub header: RecordHeader,
     bytes: [u8; CAPACITY],
 }
 
-impl Draft {
+impl RecordBuilder {
     #[inline(always)]
-    pub fn of(slot: u32) -> Option<&'static mut Draft> {
+    pub fn get(slot: u32) -> Option<&'static mut RecordBuilder> {
         // SAFETY: the slot is this program's alone on this CPU, and lives as long as the program.
-        DRAFTS.get_ptr_mut(slot).map(|draft| unsafe { &mut *draft })
+        BUILDERS
+            .get_ptr_mut(slot)
+            .map(|record| unsafe { &mut *record })
     }
 
     #[inline(always)]
-    pub fn begin(slot: u32, header: Header) -> Option<&'static mut Draft> {
-        let draft = Draft::of(slot)?;
-        draft.header = header;
-        draft.end = 0;
-        Some(draft)
+    pub fn begin(slot: u32, header: RecordHeader) -> Option<&'static mut RecordBuilder> {
+        let record = RecordBuilder::get(slot)?;
+        record.header = header;
+        record.end = 0;
+        Some(record)
     }
 
     #[inline(always)]
@@ -64,7 +66,7 @@ impl Draft {
 
     /// The free space after what has been written.
     #[inline(always)]
-    pub fn room<const N: usize>(&mut self) -> Option<&mut [u8; N]> {
+    pub fn spare<const N: usize>(&mut self) -> Option<&mut [u8; N]> {
         self.window(opaque(&self.end))
     }
 
@@ -73,7 +75,7 @@ impl Draft {
         self.end = opaque(&self.end) + len;
     }
 
-    /// The present length, to [`Draft::rewind`] to.
+    /// The present length, to [`RecordBuilder::rewind`] to.
     #[inline(always)]
     pub fn mark(&self) -> u64 {
         opaque(&self.end)
@@ -115,7 +117,7 @@ impl Draft {
         const LARGEST: usize = 64;
         const { assert!(size_of::<T>() <= LARGEST) };
         self.open_part();
-        if let Some(to) = self.room::<LARGEST>() {
+        if let Some(to) = self.spare::<LARGEST>() {
             // SAFETY: the value fits, and both architectures that we support allow unaligned stores.
             unsafe { to.as_mut_ptr().cast::<T>().write(value) };
             self.advance(size_of::<T>() as u64);
@@ -125,11 +127,17 @@ impl Draft {
 
     /// Adds a part of `len` bytes copied from memory, cut at `MAX`.
     #[inline(always)]
-    pub fn push_bytes<const MAX: usize>(&mut self, tag: Tag, space: Space, from: u64, len: u64) {
+    pub fn push_bytes<const MAX: usize>(
+        &mut self,
+        tag: Tag,
+        space: AddressSpace,
+        from: u64,
+        len: u64,
+    ) {
         self.open_part();
         let len = opaque(&len).min(MAX as u64);
         let copied = self
-            .room::<MAX>()
+            .spare::<MAX>()
             .is_some_and(|to| space.copy(&mut to[..len as usize], from));
         self.advance(if copied { len } else { 0 });
         self.close_part(tag as u8, if copied { 0 } else { part::UNREADABLE });
@@ -137,10 +145,10 @@ impl Draft {
 
     #[inline(always)]
     pub fn send(&self) {
-        let len = opaque(&self.end).min(CAPACITY as u64) as usize + size_of::<Header>();
+        let len = opaque(&self.end).min(CAPACITY as u64) as usize + size_of::<RecordHeader>();
         // SAFETY: `bytes` directly follows `header`, and `len` covers no more than the two.
-        let record =
+        let bytes =
             unsafe { core::slice::from_raw_parts((&raw const self.header).cast::<u8>(), len) };
-        ring::send(&self.header, record);
+        ring::send(&self.header, bytes);
     }
 }

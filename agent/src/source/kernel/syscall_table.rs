@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result};
 use sandtrail_common::kernel::Operand::{self, *};
-use sandtrail_common::kernel::{Call, CallTable, Op, section, traits};
+use sandtrail_common::kernel::{Op, SyscallSpec, SyscallTable, quirks, section};
 
 use super::btf::Btf;
 use super::syscalls::{Abi, Architecture, NO, Numbering, SYSCALLS};
 
 /// An io_uring opcode, what it does, the struct that holds its operands, and their members.
-type Request = (usize, Op, &'static str, &'static [(Operand, &'static str)]);
+type UringOpcode = (usize, Op, &'static str, &'static [(Operand, &'static str)]);
 
 const OPEN: &[(Operand, &str)] = &[
     (Fd, "dfd"),
@@ -24,7 +24,7 @@ const TWO_NAMES: &[(Operand, &str)] = &[
     (Flags, "flags"),
 ];
 
-const REQUESTS: &[Request] = &[
+const URING_OPCODES: &[UringOpcode] = &[
     (
         9,
         Op::SendMsg,
@@ -75,12 +75,12 @@ const REQUESTS: &[Request] = &[
     (57, Op::Listen, "io_listen", &[]),
 ];
 
-pub fn table(
+pub fn build(
     btf: &Btf,
     architecture: &Architecture,
     follows_io_uring: bool,
-) -> Result<Box<CallTable>> {
-    let mut table = Box::new([Call::IGNORED; section::END]);
+) -> Result<Box<SyscallTable>> {
+    let mut table = Box::new([SyscallSpec::IGNORED; section::END]);
     let (native, compat) = (&architecture.native, &architecture.compat);
     let sections = [
         (
@@ -93,16 +93,16 @@ pub fn table(
             section::COMPAT,
             compat.numbering,
             registers(btf, compat)?,
-            traits::NARROW,
+            quirks::POINTERS_32,
         ),
         (
             section::SOCKETCALL,
             Numbering::Socketcall,
             [0, 4, 8, 12, 16, 20],
-            traits::NARROW | traits::USER_FRAME,
+            quirks::POINTERS_32 | quirks::USER_FRAME,
         ),
     ];
-    for (start, numbering, offsets, abi_traits) in sections {
+    for (start, numbering, offsets, abi_quirks) in sections {
         for syscall in SYSCALLS
             .iter()
             .filter(|syscall| syscall.op != Op::UringSetup || !follows_io_uring)
@@ -115,37 +115,37 @@ pub fn table(
                     .zip(offsets)
                     .filter_map(|(role, at)| Some(((*role)?, at)));
                 table[start + usize::from(number)] =
-                    call(syscall.op, syscall.traits | abi_traits, operands);
+                    call(syscall.op, syscall.quirks | abi_quirks, operands);
             }
         }
     }
-    for (twin, native) in architecture.narrow_twins {
+    for (alias, native) in architecture.x32_aliases {
         let original = table[section::NATIVE + usize::from(*native)];
-        table[section::NATIVE + usize::from(*twin)] = Call {
-            traits: original.traits | traits::NARROW,
+        table[section::NATIVE + usize::from(*alias)] = SyscallSpec {
+            quirks: original.quirks | quirks::POINTERS_32,
             ..original
         };
     }
-    for (opcode, op, holder, members) in REQUESTS {
+    for (opcode, op, struct_name, members) in URING_OPCODES {
         let offset_of = |(role, member): &(Operand, &str)| {
-            Some((*role, btf.offset(&format!("{holder}.{member}"))?))
+            Some((*role, btf.offset(&format!("{struct_name}.{member}"))?))
         };
         // A kernel without the struct has no such request.
         if let Some(operands) = btf
-            .offset(holder)
+            .offset(struct_name)
             .and(members.iter().map(offset_of).collect::<Option<Vec<_>>>())
         {
-            table[section::URING + opcode] = call(*op, traits::URING, operands);
+            table[section::URING + opcode] = call(*op, quirks::URING, operands);
         }
     }
     Ok(table)
 }
 
-fn call(op: Op, traits: u16, operands: impl IntoIterator<Item = (Operand, u32)>) -> Call {
-    let mut call = Call {
+fn call(op: Op, quirks: u16, operands: impl IntoIterator<Item = (Operand, u32)>) -> SyscallSpec {
+    let mut call = SyscallSpec {
         op: op as u16,
-        traits,
-        ..Call::IGNORED
+        quirks,
+        ..SyscallSpec::IGNORED
     };
     for (role, offset) in operands {
         call.offsets[role as usize] = offset as u16;

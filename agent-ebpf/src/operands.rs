@@ -1,36 +1,38 @@
 //! The operands of a call, wherever it keeps them.
 
-use sandtrail_common::kernel::{Act, Call, CallTable, Op, Operand, section, traits};
+use sandtrail_common::kernel::{
+    Op, Operand, SyscallInfo, SyscallSpec, SyscallTable, quirks, section,
+};
 
-use crate::memory::{Space, opaque};
+use crate::memory::{AddressSpace, opaque};
 use crate::task;
 use crate::walk::AT_FDCWD;
 
 /// Filled in by the collector before loading.
 #[unsafe(no_mangle)]
-static CALLS: CallTable = [Call::IGNORED; section::END];
+static SYSCALLS: SyscallTable = [SyscallSpec::IGNORED; section::END];
 
 /// The operation at `index` in the table, or 0.
 #[inline(always)]
 pub fn op_at(index: u64) -> u16 {
-    CALLS
+    SYSCALLS
         .get(opaque(&index) as usize)
         .map_or(0, |call| opaque(&call.op))
 }
 
 /// One call being made: its row of the table, and the address of its operands.
 #[derive(Clone, Copy)]
-pub struct Frame {
-    call: &'static Call,
+pub struct SyscallFrame {
+    call: &'static SyscallSpec,
     base: u64,
 }
 
-impl Frame {
+impl SyscallFrame {
     #[inline(always)]
-    pub fn new(index: u64, base: u64) -> Option<Frame> {
-        CALLS
+    pub fn new(index: u64, base: u64) -> Option<SyscallFrame> {
+        SYSCALLS
             .get(opaque(&index) as usize)
-            .map(|call| Frame { call, base })
+            .map(|call| SyscallFrame { call, base })
     }
 
     #[inline(always)]
@@ -39,13 +41,13 @@ impl Frame {
     }
 
     #[inline(always)]
-    pub fn is_on_files(self) -> bool {
-        opaque(&self.call.op) <= Op::LAST_ON_FILES as u16
+    pub fn is_file_op(self) -> bool {
+        opaque(&self.call.op) <= Op::LAST_FILE_OP as u16
     }
 
     #[inline(always)]
-    pub fn has_trait(self, bits: u16) -> bool {
-        opaque(&self.call.traits) & bits != 0
+    pub fn has_quirk(self, bits: u16) -> bool {
+        opaque(&self.call.quirks) & bits != 0
     }
 
     #[inline(always)]
@@ -55,7 +57,7 @@ impl Frame {
 
     #[inline(always)]
     pub fn has(self, operand: Operand) -> bool {
-        self.offset(operand) != Call::ABSENT
+        self.offset(operand) != SyscallSpec::ABSENT
     }
 
     /// An operand that is a pointer; 0 if the call has none.
@@ -64,7 +66,7 @@ impl Frame {
         read_operand(
             self.base,
             self.offset(operand).into(),
-            opaque(&self.call.traits).into(),
+            opaque(&self.call.quirks).into(),
         )
     }
 
@@ -75,7 +77,7 @@ impl Frame {
 
     /// A descriptor that a name starts from.
     #[inline(always)]
-    pub fn folder(self, operand: Operand) -> i32 {
+    pub fn dir_fd(self, operand: Operand) -> i32 {
         if self.has(operand) {
             self.number(operand) as i32
         } else {
@@ -86,9 +88,9 @@ impl Frame {
     /// The `struct file` that the call works on.
     #[inline(always)]
     pub fn file(self) -> u64 {
-        if self.has_trait(traits::URING) {
+        if self.has_quirk(quirks::URING) {
             // A request starts with its file, which may be a registered one that has no descriptor.
-            Space::Kernel.read(self.base)
+            AddressSpace::Kernel.read(self.base)
         } else {
             task::file_at(self.number(Operand::Fd) as i32)
         }
@@ -97,20 +99,20 @@ impl Frame {
     #[inline(always)]
     pub fn flags(self) -> u32 {
         let flags = self.pointer(Operand::Flags);
-        if self.has_trait(traits::OPEN_HOW) {
-            Space::User.read(flags)
+        if self.has_quirk(quirks::OPEN_HOW) {
+            AddressSpace::User.read(flags)
         } else {
             flags as u32
         }
     }
 
     #[inline(always)]
-    pub fn act(self) -> Act {
-        Act {
+    pub fn syscall_info(self) -> SyscallInfo {
+        SyscallInfo {
             flags: self.flags(),
             value: self.number(Operand::Value),
             second_value: self.number(Operand::SecondValue),
-            traits: opaque(&self.call.traits),
+            quirks: opaque(&self.call.quirks),
             op: opaque(&self.call.op),
         }
     }
@@ -118,16 +120,16 @@ impl Frame {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn read_operand(base: u64, offset: u32, call_traits: u32) -> u64 {
-    if offset == u32::from(Call::ABSENT) {
+pub extern "C" fn read_operand(base: u64, offset: u32, call_quirks: u32) -> u64 {
+    if offset == u32::from(SyscallSpec::ABSENT) {
         return 0;
     }
     let at = base + u64::from(offset);
-    if call_traits & u32::from(traits::USER_FRAME) != 0 {
-        Space::User.read::<u32>(at).into()
-    } else if call_traits & u32::from(traits::NARROW) != 0 {
-        Space::Kernel.read::<u32>(at).into()
+    if call_quirks & u32::from(quirks::USER_FRAME) != 0 {
+        AddressSpace::User.read::<u32>(at).into()
+    } else if call_quirks & u32::from(quirks::POINTERS_32) != 0 {
+        AddressSpace::Kernel.read::<u32>(at).into()
     } else {
-        Space::Kernel.read(at)
+        AddressSpace::Kernel.read(at)
     }
 }

@@ -16,7 +16,7 @@ pub mod section {
     pub const END: usize = URING + URING_OPCODES;
 }
 
-pub type CallTable = [Call; section::END];
+pub type SyscallTable = [SyscallSpec; section::END];
 
 /// What a call does. The operations on files come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
@@ -49,7 +49,7 @@ pub enum Op {
 }
 
 impl Op {
-    pub const LAST_ON_FILES: Op = Op::Xattr;
+    pub const LAST_FILE_OP: Op = Op::Xattr;
 }
 
 /// The roles that a call's arguments can play.
@@ -71,9 +71,9 @@ pub enum Operand {
 pub const OPERANDS: usize = 7;
 
 /// How a call differs from the plain form of its operation.
-pub mod traits {
+pub mod quirks {
     /// Pointers are 32 bits wide.
-    pub const NARROW: u16 = 1;
+    pub const POINTERS_32: u16 = 1;
     /// The operands are in the program's memory, not in the kernel's.
     pub const USER_FRAME: u16 = 1 << 1;
     /// An io_uring request: names are kernel copies, and the file is already looked up.
@@ -90,19 +90,19 @@ pub mod traits {
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Call {
+pub struct SyscallSpec {
     /// An [`Op`], or 0 for a call that is not recorded.
     pub op: u16,
-    pub traits: u16,
+    pub quirks: u16,
     /// Where each [`Operand`] is in the call's frame: the saved registers, an array of arguments or a request.
     pub offsets: [u16; OPERANDS],
 }
 
-impl Call {
+impl SyscallSpec {
     pub const ABSENT: u16 = u16::MAX;
-    pub const IGNORED: Call = Call {
+    pub const IGNORED: SyscallSpec = SyscallSpec {
         op: 0,
-        traits: 0,
-        offsets: [Call::ABSENT; OPERANDS],
+        quirks: 0,
+        offsets: [SyscallSpec::ABSENT; OPERANDS],
     };
 }
