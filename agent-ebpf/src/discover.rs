@@ -105,12 +105,11 @@ pub extern "C" fn matches_glob(mut cgroup: u64, depth: u64, glob: u64) -> u32 {
     let mut difference = 0;
     // Levels above the glob's depth have an empty mask.
     for level in 0..GLOB_DEPTH_MAX {
-        let (mut name, prefix) = ([0_u64; 5], &filter.prefixes[level]);
+        let mut name = [0_u64; 5];
+        let prefix = &filter.prefixes[level];
         // SAFETY: any bytes are valid integers, and the sizes are equal.
-        AddressSpace::Kernel.copy_string(
-            unsafe { &mut *(&raw mut name).cast::<[u8; 40]>() },
-            name_of(cgroup),
-        );
+        let bytes = unsafe { &mut *(&raw mut name).cast::<[u8; 40]>() };
+        AddressSpace::Kernel.copy_string(bytes, name_of(cgroup));
         for ((word, expected), mask) in name.iter().zip(prefix.bytes).zip(prefix.mask) {
             difference |= (word ^ expected) & mask;
         }

@@ -24,18 +24,16 @@ const REFUSED_ARGUMENT_MAX: usize = 4096;
 const REFUSED_ARGV_MAX: u64 = 12 * 1024;
 
 #[inline(always)]
-pub fn on_return(
-    sandbox: u32,
-    frame: SyscallFrame,
-    index: u64,
-    registers: u64,
-    result: i32,
-) -> Option<()> {
+pub fn on_return(sandbox: u32, frame: SyscallFrame, index: u64, registers: u64, result: i32) {
     // A successful exec has its own tracepoint, and its registers are gone.
     if frame.is(Op::Exec) && result >= 0 {
-        return None;
+        return;
     }
-    let record = RecordBuilder::begin(slot::SYSCALL, task::header(sandbox, RecordKind::Syscall))?;
+    let Some(record) =
+        RecordBuilder::begin(slot::SYSCALL, task::header(sandbox, RecordKind::Syscall))
+    else {
+        return;
+    };
     record.header.errno = errno(result);
     // Another thread may have closed the descriptor already; then the name will have to do.
     let file = if frame.is(Op::Open) && result >= 0 {
@@ -47,7 +45,7 @@ pub fn on_return(
         record.header.kind = RecordKind::Opened as u8;
         record.header.open_flags = open_flags_of(file);
         if record.header.open_flags & open_flags::PATH_ONLY != 0 {
-            return None;
+            return;
         }
         if frame.flags() & O_TRUNC != 0 || frame.has_quirk(quirks::CREAT) {
             record.header.open_flags |= open_flags::TRUNCATED;
@@ -70,7 +68,6 @@ pub fn on_return(
         }
     }
     record.send();
-    None
 }
 
 #[inline(always)]

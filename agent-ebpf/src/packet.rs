@@ -18,6 +18,8 @@ use crate::{scope, task};
 const ALLOW: i32 = 1;
 const IPPROTO_UDP: u16 = 17;
 const DNS_PORT: u16 = 53;
+const IPV4_DESTINATION_OFFSET: usize = 16;
+const IPV6_DESTINATION_OFFSET: usize = 24;
 
 /// The kernel may run these programs one inside another, so their records are built in the ring, not in a draft.
 #[repr(C)]
@@ -53,13 +55,17 @@ pub fn packet_in(context: SkBuffContext) -> i32 {
 }
 
 #[inline(always)]
-fn on_egress(context: &SkBuffContext) -> Option<()> {
-    let packet = parse(context)?;
+fn on_egress(context: &SkBuffContext) {
+    let Some(packet) = parse(context) else {
+        return;
+    };
     let is_tcp = packet.protocol == IPPROTO_TCP;
     if is_tcp && packet.destination_port != DNS_PORT {
-        return None;
+        return;
     }
-    let (sandbox, sock) = owner(context)?;
+    let Some((sandbox, sock)) = owner(context) else {
+        return;
+    };
     // TCP may send from an interrupt; a datagram leaves on its sender's time.
     let sender = task::current();
     let header = if !is_tcp && scope::of_task(sender) == Some(sandbox) {
@@ -69,9 +75,15 @@ fn on_egress(context: &SkBuffContext) -> Option<()> {
     };
     if !is_tcp {
         let address = if packet.family == AF_INET6 {
-            context.load::<[u64; 2]>(24).ok()?
+            let Ok(address) = context.load::<[u64; 2]>(IPV6_DESTINATION_OFFSET) else {
+                return;
+            };
+            address
         } else {
-            [context.load::<u32>(16).ok()?.into(), 0]
+            let Ok(address) = context.load::<u32>(IPV4_DESTINATION_OFFSET) else {
+                return;
+            };
+            [address.into(), 0]
         };
         let flow = Flow {
             inode: inode_of(sock),
@@ -95,14 +107,17 @@ fn on_egress(context: &SkBuffContext) -> Option<()> {
             None,
         );
     }
-    None
 }
 
 #[inline(always)]
-fn on_ingress(context: &SkBuffContext) -> Option<()> {
-    let packet = parse(context)?;
+fn on_ingress(context: &SkBuffContext) {
+    let Some(packet) = parse(context) else {
+        return;
+    };
     if packet.source_port == DNS_PORT && context.len() > packet.payload {
-        let (sandbox, sock) = owner(context)?;
+        let Some((sandbox, sock)) = owner(context) else {
+            return;
+        };
         report::<DNS_MAX>(
             context,
             task::header_without_task(sandbox, RecordKind::DnsReceived),
@@ -111,7 +126,6 @@ fn on_ingress(context: &SkBuffContext) -> Option<()> {
             None,
         );
     }
-    None
 }
 
 /// The packet's sandbox and the address of its `struct sock`.
@@ -191,7 +205,8 @@ fn report<const PAYLOAD: usize>(
         None
     };
     let Some(mut entry) = entry else {
-        return ring::count_loss(header.sandbox, Loss::RingFull);
+        ring::count_loss(header.sandbox, Loss::RingFull);
+        return;
     };
     // SAFETY: the record is all integers, so whatever the ring held there is a valid one.
     let record = unsafe { entry.assume_init_mut() };

@@ -106,8 +106,10 @@ pub fn sched_process_exec(context: RawTracePointContext) -> u32 {
 
 /// The arguments are on the new program's stack, and it has not run yet: nothing has had the chance to change them.
 #[inline(always)]
-fn on_exec(context: &RawTracePointContext) -> Option<()> {
-    let sandbox = scope::of_current()?;
+fn on_exec(context: &RawTracePointContext) {
+    let Some(sandbox) = scope::of_current() else {
+        return;
+    };
     let (process, binprm): (u64, u64) = (task::current(), context.arg(2));
     let mm = read_pointer(process, M::TaskMm);
     let argv = read_pointer(mm, M::MmArgStart);
@@ -125,7 +127,9 @@ fn on_exec(context: &RawTracePointContext) -> Option<()> {
         if start >= argv_len {
             break;
         }
-        let record = RecordBuilder::begin(slot::EXEC, header)?;
+        let Some(record) = RecordBuilder::begin(slot::EXEC, header) else {
+            return;
+        };
         record.push(Tag::Number, start);
         record.push_bytes::<ARGV_CHUNK>(
             Tag::Argv,
@@ -136,7 +140,9 @@ fn on_exec(context: &RawTracePointContext) -> Option<()> {
         record.send();
     }
 
-    let record = RecordBuilder::begin(slot::EXEC, header)?;
+    let Some(record) = RecordBuilder::begin(slot::EXEC, header) else {
+        return;
+    };
     record.header.kind = RecordKind::Exec as u8;
     let cred = read_pointer(process, M::TaskCred);
     let program = ExecInfo {
@@ -173,7 +179,6 @@ fn on_exec(context: &RawTracePointContext) -> Option<()> {
         );
     }
     record.send();
-    None
 }
 
 #[raw_tracepoint]
@@ -184,7 +189,7 @@ pub fn sched_process_exit(_context: RawTracePointContext) -> u32 {
 
 /// Runs for each thread. Two that end together can both find themselves last; the collector keeps the first.
 #[inline(always)]
-fn on_exit() -> Option<()> {
+fn on_exit() {
     let thread = task::current();
     let Some(sandbox) = scope::of_current() else {
         // It may have been in a cgroup that the collector has since let go.
@@ -192,11 +197,11 @@ fn on_exit() -> Option<()> {
         scope::remove_member(
             unsafe { aya_ebpf::helpers::generated::bpf_get_current_pid_tgid() } as u32,
         );
-        return None;
+        return;
     };
     let signal = read_pointer(thread, M::TaskSignal);
     if read_member::<u32>(signal, M::SignalLive) != 0 {
-        return None;
+        return;
     }
     scope::remove_member(read_member(thread, M::TaskTgid));
     let status = if read_member::<u32>(signal, M::SignalFlags) & SIGNAL_GROUP_EXIT != 0 {
@@ -204,8 +209,10 @@ fn on_exit() -> Option<()> {
     } else {
         read_member(read_pointer(thread, M::TaskLeader), M::TaskExitCode)
     };
-    let record = RecordBuilder::begin(slot::EXIT, task::header(sandbox, RecordKind::Exit))?;
+    let Some(record) = RecordBuilder::begin(slot::EXIT, task::header(sandbox, RecordKind::Exit))
+    else {
+        return;
+    };
     record.push(Tag::Exit, ExitStatus { status });
     record.send();
-    None
 }

@@ -24,25 +24,27 @@ pub fn sys_exit(context: RawTracePointContext) -> u32 {
 }
 
 #[inline(always)]
-fn on_return(registers: u64, result: i32) -> Option<()> {
+fn on_return(registers: u64, result: i32) {
     let number = u64::from(read_member::<u32>(registers, M::SyscallNumber) & !X32_BIT);
-    let (native, compat) = (
-        section::NATIVE as u64 + number,
-        section::COMPAT as u64 + number,
-    );
+    let native = section::NATIVE as u64 + number;
+    let compat = section::COMPAT as u64 + number;
     if number >= section::SYSCALL_NUMBERS as u64 || op_at(native) | op_at(compat) == 0 {
-        return None;
+        return;
     }
-    let sandbox = scope::of_current()?;
+    let Some(sandbox) = scope::of_current() else {
+        return;
+    };
     let is_compat = read_member::<u32>(task::current(), M::TaskMode)
         & setting(|settings| &settings.compat_bit)
         != 0;
     let index = if is_compat { compat } else { native };
     if op_at(index) == 0 || result <= -ERESTARTSYS {
-        return None;
+        return;
     }
 
-    let frame = SyscallFrame::new(index, registers)?;
+    let Some(frame) = SyscallFrame::new(index, registers) else {
+        return;
+    };
     if frame.is_file_op() {
         file::on_return(sandbox, frame, index, registers, result);
     } else if frame.is(Op::Socketcall) {
@@ -60,12 +62,14 @@ fn on_return(registers: u64, result: i32) -> Option<()> {
     } else if !frame.is(Op::UringSetup) {
         socket::on_socket_call(slot::SYSCALL, sandbox, index, registers, result);
     } else if result >= 0 {
-        let record =
-            RecordBuilder::begin(slot::SYSCALL, task::header(sandbox, RecordKind::Syscall))?;
+        let Some(record) =
+            RecordBuilder::begin(slot::SYSCALL, task::header(sandbox, RecordKind::Syscall))
+        else {
+            return;
+        };
         record.push(Tag::Syscall, frame.syscall_info());
         record.send();
     }
-    None
 }
 
 /// The error in a call's result, or 0.

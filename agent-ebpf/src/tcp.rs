@@ -56,14 +56,18 @@ pub fn inet_sock_set_state(context: RawTracePointContext) -> u32 {
 }
 
 #[inline(always)]
-fn on_state(sock: u64, from: u32, to: u32) -> Option<()> {
+fn on_state(sock: u64, from: u32, to: u32) {
     if from == CLOSE && to == SYN_SENT {
-        let sandbox = scope::of_current()?;
+        let Some(sandbox) = scope::of_current() else {
+            return;
+        };
         if track(sandbox, sock) {
             report_tcp(sandbox, RecordKind::TcpOpening as u32, sock, inode_of(sock));
         }
     } else if to == ESTABLISHED {
-        let tracked = tracked(sock)?;
+        let Some(tracked) = tracked(sock) else {
+            return;
+        };
         report_tcp(
             tracked.sandbox,
             RecordKind::TcpEstablished as u32,
@@ -73,7 +77,6 @@ fn on_state(sock: u64, from: u32, to: u32) -> Option<()> {
     } else if to == CLOSE || to == LAST_ACK {
         finish(sock);
     }
-    None
 }
 
 #[inline(always)]
@@ -147,10 +150,8 @@ pub extern "C" fn report_tcp(sandbox: u32, kind: u32, sock: u64, inode: u64) -> 
         sent: read_member::<u64>(sock, M::TcpSent).saturating_sub(read_member(sock, M::TcpResent)),
         received: read_member::<u64>(sock, M::TcpReceived).saturating_sub(fin),
     };
-    let (socket_part, traffic_part) = (
-        part_header::<SocketInfo>(Tag::Socket),
-        part_header::<Traffic>(Tag::Traffic),
-    );
+    let socket_part = part_header::<SocketInfo>(Tag::Socket);
+    let traffic_part = part_header::<Traffic>(Tag::Traffic);
     ring::send(
         &header,
         &TcpRecord {

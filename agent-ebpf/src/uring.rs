@@ -43,10 +43,16 @@ pub fn io_uring_submit_req(context: RawTracePointContext) -> u32 {
 }
 
 #[inline(always)]
-fn on_submit(request: u64) -> Option<()> {
-    let sandbox = scope::of_current()?;
-    let index = index_of(request)?;
-    let frame = SyscallFrame::new(index, request)?;
+fn on_submit(request: u64) {
+    let Some(sandbox) = scope::of_current() else {
+        return;
+    };
+    let Some(index) = index_of(request) else {
+        return;
+    };
+    let Some(frame) = SyscallFrame::new(index, request) else {
+        return;
+    };
     if frame.is(Op::Accept) {
         let _ = ACCEPTS.insert(
             [
@@ -61,12 +67,14 @@ fn on_submit(request: u64) -> Option<()> {
         read_member::<u32>(request, M::RequestFlags) & IOSQE_CQE_SKIP_SUCCESS != 0;
     let is_recorded = !frame.is(Op::Socket) && !frame.is(Op::SendTo) && !frame.is(Op::SendMsg);
     if is_reported_at_completion(frame) && !(skips_completion && is_recorded) {
-        return None;
+        return;
     }
-    let record = RecordBuilder::begin(
+    let Some(record) = RecordBuilder::begin(
         slot::SUBMIT,
         task::header(sandbox, RecordKind::UringSubmitted),
-    )?;
+    ) else {
+        return;
+    };
     record.push(Tag::Number, request);
     if is_reported_at_completion(frame) {
         // No completion will come, and the collector will make a gap of that.
@@ -75,7 +83,6 @@ fn on_submit(request: u64) -> Option<()> {
         push_operands(slot::SUBMIT, index, request);
     }
     record.send();
-    None
 }
 
 #[raw_tracepoint]
@@ -85,8 +92,10 @@ pub fn io_uring_complete(context: RawTracePointContext) -> u32 {
 }
 
 #[inline(always)]
-fn on_complete(context: &RawTracePointContext) -> Option<()> {
-    let sandbox = scope::of_current()?;
+fn on_complete(context: &RawTracePointContext) {
+    let Some(sandbox) = scope::of_current() else {
+        return;
+    };
     let (ring, request, third): (u64, u64, u64) = (context.arg(0), context.arg(1), context.arg(2));
     let (user_data, result) = if setting(|settings| &settings.completion_by_pointer) != 0 {
         (
@@ -97,14 +106,21 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
         (third, context.arg::<u64>(3) as i32)
     };
     let is_repeat = request == 0;
-    // SAFETY: the value is copied out at once.
     let request = if is_repeat {
-        unsafe { ACCEPTS.get([ring, user_data]).copied() }?
+        // SAFETY: the value is copied out at once.
+        let Some(first) = (unsafe { ACCEPTS.get([ring, user_data]).copied() }) else {
+            return;
+        };
+        first
     } else {
         request
     };
-    let index = index_of(request)?;
-    let frame = SyscallFrame::new(index, request)?;
+    let Some(index) = index_of(request) else {
+        return;
+    };
+    let Some(frame) = SyscallFrame::new(index, request) else {
+        return;
+    };
     // A direct descriptor is a slot in the ring's own table, and the result is then no descriptor of the process.
     let is_direct = frame.number(Operand::SecondValue) != 0;
 
@@ -123,18 +139,20 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
                 result
             },
         );
-        return None;
+        return;
     } else if is_repeat {
-        return None;
+        return;
     } else if !frame.is_file_op() {
         on_socket_call(slot::COMPLETE, sandbox, index, request, result);
-        return None;
+        return;
     }
 
-    let record = RecordBuilder::begin(
+    let Some(record) = RecordBuilder::begin(
         slot::COMPLETE,
         task::header(sandbox, RecordKind::UringCompleted),
-    )?;
+    ) else {
+        return;
+    };
     record.header.errno = errno(result);
     record.push(Tag::Number, request);
     if frame.is(Op::Truncate) {
@@ -154,5 +172,4 @@ fn on_complete(context: &RawTracePointContext) -> Option<()> {
         }
     }
     record.send();
-    None
 }

@@ -33,14 +33,12 @@ pub fn folder() -> PathBuf {
 
 pub fn make(shell: &Shell) -> Result<()> {
     probes::check_stamp()?;
-    let (folder, binary) = (
-        folder(),
-        if OS == "linux" {
-            build_static(shell)?
-        } else {
-            workspace::build(shell)?
-        },
-    );
+    let folder = folder();
+    let binary = if OS == "linux" {
+        build_static(shell)?
+    } else {
+        workspace::build(shell)?
+    };
     shell.remove_path(&folder)?;
     let tree = folder.join("tree");
     install_tree(shell, &binary, &tree)?;
@@ -60,14 +58,10 @@ pub fn make(shell: &Shell) -> Result<()> {
 
 /// Against musl, since a static glibc still loads libraries to look up users and hosts.
 fn build_static(shell: &Shell) -> Result<PathBuf> {
-    let (target, folder) = (
-        format!("{ARCH}-unknown-linux-musl"),
-        workspace::target().join("static"),
-    );
-    let ([compiler, archiver], name) = (
-        zig::toolchain(shell, &folder, &format!("{ARCH}-linux-musl"))?,
-        target.replace('-', "_"),
-    );
+    let target = format!("{ARCH}-unknown-linux-musl");
+    let folder = workspace::target().join("static");
+    let [compiler, archiver] = zig::toolchain(shell, &folder, &format!("{ARCH}-linux-musl"))?;
+    let name = target.replace('-', "_");
     // The standard library is built from the source that the probes need anyway, so no other download must be had.
     cmd!(shell, "cargo build --release --locked -Zbuild-std --target {target} --target-dir {folder}")
         .env("RUSTC_BOOTSTRAP", "1")
@@ -86,10 +80,8 @@ fn build_static(shell: &Shell) -> Result<PathBuf> {
 /// As it is to lie under `/usr` or `/usr/local`.
 fn install_tree(shell: &Shell, binary: &Path, tree: &Path) -> Result<()> {
     shell.copy_file(binary, shell.create_dir(tree.join("bin"))?)?;
-    let (pages, documents) = (
-        shell.create_dir(tree.join("share/man/man1"))?,
-        shell.create_dir(tree.join("share/doc/sandtrail"))?,
-    );
+    let pages = shell.create_dir(tree.join("share/man/man1"))?;
+    let documents = shell.create_dir(tree.join("share/doc/sandtrail"))?;
     cmd!(shell, "{binary} man {pages}").run()?;
     cmd!(shell, "gzip -9nr {pages}").run()?;
     for (name, path) in COMPLETIONS {
@@ -121,10 +113,8 @@ fn package(shell: &Shell, tree: &Path, folder: &Path) -> Result<()> {
         shell.read_file("deploy/config.toml")?,
     )?;
 
-    let (control, architecture) = (
-        root.join("DEBIAN"),
-        if ARCH == "aarch64" { "arm64" } else { "amd64" },
-    );
+    let control = root.join("DEBIAN");
+    let architecture = if ARCH == "aarch64" { "arm64" } else { "amd64" };
     let control_file = format!(
         "Package: sandtrail\nVersion: {VERSION}\nArchitecture: {architecture}\nSection: admin\nPriority: optional\n\
          Maintainer: The sandtrail project\nRecommends: ca-certificates, sudo\n\

@@ -11,11 +11,9 @@ pub fn run(shell: &Shell, wanted: Option<&str>, seconds: u32) -> Result<()> {
         cmd!(shell, "cargo install --locked cargo-fuzz").run()?;
     }
     shell.copy_file("Cargo.lock", "fuzz/Cargo.lock")?;
-    let (target, seconds, mut failed) = (
-        workspace::target().join("fuzz"),
-        seconds.to_string(),
-        Vec::new(),
-    );
+    let target = workspace::target().join("fuzz");
+    let seconds = seconds.to_string();
+    let mut failed = Vec::new();
     for inputs in shell.read_dir("fuzz/inputs")? {
         let parser = inputs
             .file_name()
@@ -44,7 +42,9 @@ pub fn run(shell: &Shell, wanted: Option<&str>, seconds: u32) -> Result<()> {
                 .args(limits)
                 .env("PARSER", &parser)
                 .run();
-            failed.extend(outcome.is_err().then_some(parser));
+            if outcome.is_err() {
+                failed.push(parser);
+            }
         }
     }
     ensure!(

@@ -87,7 +87,9 @@ fn main() -> Result<ExitCode> {
     let shell = Shell::new()?;
     shell.change_dir(workspace::root());
     match task {
-        Task::Build => drop(workspace::build(&shell)?),
+        Task::Build => {
+            workspace::build(&shell)?;
+        }
         Task::Probes { check: true } => probes::check_rebuild(&shell)?,
         Task::Probes { check: false } => probes::rebuild(&shell)?,
         Task::Load => {
@@ -109,8 +111,9 @@ fn main() -> Result<ExitCode> {
         Task::Vm { kernels, filter } => vm::run(&shell, &kernels, filter.as_deref())?,
         Task::Dist { test } => {
             dist::make(&shell)?;
-            test.then(|| test::end_to_end(&shell, &[test::INSTALL]))
-                .transpose()?;
+            if test {
+                test::end_to_end(&shell, &[test::INSTALL])?;
+            }
         }
         Task::Fuzz { parser, seconds } => fuzz::run(&shell, parser.as_deref(), seconds)?,
         Task::Apple => apple::check(&shell)?,

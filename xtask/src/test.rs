@@ -1,7 +1,7 @@
 //! The test runs.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, thread};
 
 use anyhow::{Result, anyhow, ensure};
@@ -154,9 +154,10 @@ fn while_installing(
 
 fn install_for_heavy(shell: &Shell) -> Result<()> {
     tools::python(shell, tools::MINI)?;
-    [tools::AGENTS, tools::GRAMMARS, tools::BROWSER_DRIVER]
-        .iter()
-        .try_for_each(|set| tools::npm(shell, set).map(drop))
+    for packages in [tools::AGENTS, tools::GRAMMARS, tools::BROWSER_DRIVER] {
+        tools::npm(shell, packages)?;
+    }
+    Ok(())
 }
 
 fn check_licences_and_workflows(shell: &Shell) -> Result<()> {
@@ -206,6 +207,20 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("time", "time"),
         ("tmux", "tmux"),
     ])?;
+    let variables = suite_variables(shell, &programs, arguments)?;
+    let status = workspace::as_root(&programs.join("e2e"), &variables)
+        .args(arguments)
+        .status()?;
+    ensure!(status.success(), "the end-to-end tests failed");
+    Ok(())
+}
+
+/// Installs the tools that the selected tests need, and returns the variables that point to them.
+fn suite_variables(
+    shell: &Shell,
+    programs: &Path,
+    arguments: &[&str],
+) -> Result<Vec<(&'static str, OsString)>> {
     let mut variables: Vec<(&str, OsString)> = vec![
         ("E2E_SANDTRAIL", programs.join("sandtrail").into()),
         (
@@ -280,9 +295,5 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
             .into_iter()
             .filter_map(|name| Some((name, env::var_os(name)?))),
     );
-    let status = workspace::as_root(&programs.join("e2e"), &variables)
-        .args(arguments)
-        .status()?;
-    ensure!(status.success(), "the end-to-end tests failed");
-    Ok(())
+    Ok(variables)
 }

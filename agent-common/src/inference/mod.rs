@@ -222,23 +222,27 @@ impl Exchange {
     #[inline]
     pub fn end(self) {
         #[cfg(feature = "inference-hook")]
-        self.open
-            .into_iter()
-            .for_each(|open| open.close(wire::Kind::End));
+        if let Some(open) = self.open {
+            open.close(wire::Kind::End);
+        }
     }
 
     /// The server could not be reached, or broke off.
     #[inline]
     pub fn fail(self) {
         #[cfg(feature = "inference-hook")]
-        self.open
-            .into_iter()
-            .for_each(|open| open.close(wire::Kind::Failed));
+        if let Some(open) = self.open {
+            open.close(wire::Kind::Failed);
+        }
     }
 
     #[cfg(feature = "inference-hook")]
     fn send_frame(&mut self, kind: wire::Kind, payload: impl FnOnce() -> queue::Payload) {
-        if let Some(open) = self.open.take_if(|open| !open.send_frame(kind, payload())) {
+        let Some(open) = &self.open else {
+            return;
+        };
+        let is_queued = open.send_frame(kind, payload());
+        if !is_queued && let Some(open) = self.open.take() {
             open.close(wire::Kind::Lost);
         }
     }

@@ -22,6 +22,7 @@ const QUEUED_MAX: usize = 96 << 20;
 const FRAME_OVERHEAD: usize = 128;
 /// A frame waits this long, so that passing it on does not compete with the bytes that it tells of.
 const DELAY: Duration = Duration::from_millis(2);
+const BATCH_FRAMES: usize = 1024;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 pub type Payload = Box<dyn AsRef<[u8]> + Send>;
@@ -72,7 +73,8 @@ impl QueueHandle {
     }
 
     pub fn start(connect: Connector, capture: Capture) -> QueueHandle {
-        let ((frames, queue), counts) = (mpsc::channel(), Arc::<QueueCounters>::default());
+        let (frames, queue) = mpsc::channel();
+        let counts = Arc::<QueueCounters>::default();
         let forwarder = Forwarder {
             connect,
             capture,
@@ -186,11 +188,12 @@ impl Forwarder {
     fn run(mut self, queue: &Receiver<(Header, Payload)>) {
         loop {
             let has_unreported = self.counts.unreported.load(Relaxed) > 0;
-            let first = match queue.recv_timeout(if has_unreported {
+            let timeout = if has_unreported {
                 RETRY_PAUSE
             } else {
                 Duration::from_secs(3600)
-            }) {
+            };
+            let first = match queue.recv_timeout(timeout) {
                 Ok(frame) => Some(frame),
                 Err(RecvTimeoutError::Timeout) if has_unreported => None,
                 Err(RecvTimeoutError::Timeout) => continue,
@@ -202,32 +205,35 @@ impl Forwarder {
             thread::sleep(DELAY.saturating_sub(age));
             let frames: Vec<_> = first
                 .into_iter()
-                .chain(queue.try_iter().take(1024))
+                .chain(queue.try_iter().take(BATCH_FRAMES))
                 .collect();
-            // A line is found to be dead only by writing to it, and what starts in this batch can go down a new one.
-            let is_sent = (0..2).any(|_| self.deliver(&frames).is_ok());
-            if !is_sent {
-                self.counts.count_dropped(
-                    frames
-                        .iter()
-                        .filter(|(header, _)| header.kind == Kind::Request)
-                        .count() as u64,
-                );
-            }
-            self.counts.queued.fetch_sub(
-                frames
-                    .iter()
-                    .map(|(header, _)| header.len as usize + FRAME_OVERHEAD)
-                    .sum(),
-                Relaxed,
-            );
+            self.send_batch(&frames);
         }
     }
 
+    fn send_batch(&mut self, frames: &[(Header, Payload)]) {
+        // Only a write shows that a connection is dead, so a batch that fails is tried once more on a new one.
+        let sent = self.deliver(frames).or_else(|_| self.deliver(frames));
+        if sent.is_err() {
+            let requests = frames
+                .iter()
+                .filter(|(header, _)| header.kind == Kind::Request);
+            self.counts.count_dropped(requests.count() as u64);
+        }
+        let bytes = frames
+            .iter()
+            .map(|(header, _)| header.len as usize + FRAME_OVERHEAD)
+            .sum();
+        self.counts.queued.fetch_sub(bytes, Relaxed);
+    }
+
     fn deliver(&mut self, frames: &[(Header, Payload)]) -> io::Result<()> {
-        let mut stream = self.stream.take().map_or_else(|| self.reconnect(), Ok)?;
-        let (in_flight, unreported) =
-            (self.open.len() as u64, self.counts.unreported.load(Relaxed));
+        let mut stream = match self.stream.take() {
+            Some(stream) => stream,
+            None => self.reconnect()?,
+        };
+        let in_flight = self.open.len() as u64;
+        let unreported = self.counts.unreported.load(Relaxed);
         if let Err(error) = self.write(&mut stream, frames, unreported) {
             self.open.clear();
             self.counts.count_dropped(in_flight);
@@ -262,9 +268,9 @@ impl Forwarder {
                 _ => self.open.remove(&header.key),
             };
             if is_known {
-                self.counts
-                    .dropped
-                    .fetch_add(u64::from(header.kind == Kind::Lost), Relaxed);
+                if header.kind == Kind::Lost {
+                    self.counts.dropped.fetch_add(1, Relaxed);
+                }
                 stream.write_all(&header.to_bytes())?;
                 stream.write_all((**payload).as_ref())?;
             }
@@ -273,20 +279,14 @@ impl Forwarder {
     }
 
     fn reconnect(&mut self) -> io::Result<BufWriter<UnixStream>> {
-        let is_due = self
+        if self
             .last_attempt
-            .is_none_or(|last_attempt| last_attempt.elapsed() >= RETRY_PAUSE);
-        self.last_attempt = if is_due {
-            Some(Instant::now())
-        } else {
-            self.last_attempt
-        };
-        let mut stream = BufWriter::new(
-            is_due
-                .then(&mut self.connect)
-                .flatten()
-                .ok_or(io::ErrorKind::NotConnected)?,
-        );
+            .is_some_and(|last| last.elapsed() < RETRY_PAUSE)
+        {
+            return Err(io::ErrorKind::NotConnected.into());
+        }
+        self.last_attempt = Some(Instant::now());
+        let mut stream = BufWriter::new((self.connect)().ok_or(io::ErrorKind::NotConnected)?);
         serde_json::to_writer(
             &mut stream,
             &Message::Inference {
@@ -294,7 +294,8 @@ impl Forwarder {
                 capture: self.capture,
             },
         )?;
-        stream.write_all(b"\n").map(|()| stream)
+        stream.write_all(b"\n")?;
+        Ok(stream)
     }
 }
 
@@ -306,7 +307,8 @@ mod tests {
     #[test]
     fn a_stalled_collector_neither_blocks_nor_grows_the_queue() {
         let (stream, _collector) = UnixStream::pair().unwrap();
-        let (mut stream, body) = (Some(stream), Arc::<[u8]>::from(vec![0; 8 << 20]));
+        let mut stream = Some(stream);
+        let body = Arc::<[u8]>::from(vec![0; 8 << 20]);
         let hook = Hook::through(move || stream.take(), Capture::Nothing);
         for _ in 0..100 {
             hook.request(Request::new("/v1/messages"))
@@ -321,9 +323,9 @@ mod tests {
     #[test]
     fn with_no_collector_each_exchange_is_counted() {
         let hook = Hook::through(|| None, Capture::Nothing);
-        ["/v1/messages", "/v1/models", "/api/chat?key=x"]
-            .into_iter()
-            .for_each(|path| hook.request(Request::new(path)).end());
+        for path in ["/v1/messages", "/v1/models", "/api/chat?key=x"] {
+            hook.request(Request::new(path)).end();
+        }
         hook.flush(Duration::from_secs(30));
         assert_eq!(hook.dropped(), 2);
     }

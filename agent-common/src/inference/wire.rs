@@ -106,10 +106,8 @@ impl Header {
             Dropped,
         ]
         .get(usize::from(bytes[0]))?;
-        let (key, time) = (
-            u64::from_le_bytes(*bytes[1..].first_chunk()?),
-            u64::from_le_bytes(*bytes[9..].first_chunk()?),
-        );
+        let key = u64::from_le_bytes(*bytes[1..].first_chunk()?);
+        let time = u64::from_le_bytes(*bytes[9..].first_chunk()?);
         let len = u32::from_le_bytes(*bytes.last_chunk()?);
         (len as usize <= PAYLOAD_MAX).then_some(Header {
             kind,

@@ -59,7 +59,8 @@ impl<'a> Archive<'a> {
         architecture: Architecture,
         wanted: PackageSelection,
     ) -> Result<PathBuf> {
-        let (shell, architecture) = (self.shell, architecture.debian_name());
+        let shell = self.shell;
+        let architecture = architecture.debian_name();
         let names = match &wanted {
             PackageSelection::Only(names) | PackageSelection::WithDependencies(names) => names,
             PackageSelection::Metapackage(name) => std::slice::from_ref(name),
@@ -74,10 +75,8 @@ impl<'a> Archive<'a> {
         eprintln!("fetching {} for {architecture}", names.join(" "));
         let config = self.config()?;
         let scratch = tempfile::tempdir_in(parent)?;
-        let (downloads, files) = (
-            shell.create_dir(scratch.path().join("downloads"))?,
-            scratch.path().join("files"),
-        );
+        let downloads = shell.create_dir(scratch.path().join("downloads"))?;
+        let files = scratch.path().join("files");
         let _folder = shell.push_dir(&downloads);
         let apt_get = || cmd!(shell, "apt-get -qq -c {config}").quiet();
         let packages: Vec<_> = names
@@ -133,7 +132,8 @@ fn config_in(folder: &Path) -> PathBuf {
 
 fn private_apt(shell: &Shell, suite: Option<&str>) -> Result<TempDir> {
     let apt = tempfile::tempdir()?;
-    let (folder, config) = (apt.path().display(), config_in(apt.path()));
+    let folder = apt.path().display();
+    let config = config_in(apt.path());
     shell.write_file(apt.path().join("sources.list"), sources(shell, suite)?)?;
     shell.write_file(apt.path().join("status"), "")?;
     shell.create_dir(apt.path().join("lists/partial"))?;
@@ -179,10 +179,9 @@ fn sources(shell: &Shell, instead: Option<&str>) -> Result<String> {
                 .split_once(' ')
                 .is_some_and(|(_, suite)| SUITES.contains(&suite))
         })
-        .filter_map(|source| {
-            instead.map_or(Some(source.into()), |suite| {
-                Some(format!("{} {suite}", source.strip_suffix(" bookworm")?))
-            })
+        .filter_map(|source| match instead {
+            Some(suite) => Some(format!("{} {suite}", source.strip_suffix(" bookworm")?)),
+            None => Some(source.to_owned()),
         })
         .map(|source| format!("deb [signed-by={KEYRING} target=Packages] {source} main\n"))
         .collect();

@@ -88,7 +88,8 @@ impl Image {
         cmd!(shell, "chmod -R a+rX {root}").quiet().run()?;
 
         let initramfs = NamedTempFile::new_in(folder)?;
-        let (_folder, output) = (shell.push_dir(root), initramfs.path());
+        let _folder = shell.push_dir(root);
+        let output = initramfs.path();
         let names = cmd!(shell, "find .").read()?;
         cmd!(
             shell,

@@ -54,7 +54,8 @@ pub fn run(shell: &Shell, kernels: &[Kernel], filter: Option<&str>) -> Result<()
         )?);
     }
 
-    let (waiting, failed) = (Mutex::new(images.iter()), Mutex::new(Vec::new()));
+    let waiting = Mutex::new(images.iter());
+    let failed = Mutex::new(Vec::new());
     let next = || waiting.lock().ok()?.next();
     thread::scope(|scope| {
         for _ in 0..GUESTS_AT_ONCE {
@@ -81,14 +82,14 @@ pub fn run(shell: &Shell, kernels: &[Kernel], filter: Option<&str>) -> Result<()
 
 /// Boots one guest, and prints how it went.
 fn passes(qemu: &Qemu, image: &Image) -> bool {
-    let (release, log, started) = (&image.release, log_of(image), Instant::now());
+    let release = &image.release;
+    let log = log_of(image);
+    let started = Instant::now();
     println!("Linux {release}: running; its console is {}", log.display());
     let ended = qemu.boot(image, &log);
     let console = String::from_utf8_lossy(&fs::read(&log).unwrap_or_default()).replace('\r', "");
-    let (outcome, seconds) = (
-        ended.and_then(|()| verdict::passed(&console)),
-        started.elapsed().as_secs(),
-    );
+    let outcome = ended.and_then(|()| verdict::passed(&console));
+    let seconds = started.elapsed().as_secs();
     match &outcome {
         Ok(count) => println!("Linux {release}: {count} passed in {seconds} s"),
         Err(error) => println!("{console}\nLinux {release}: FAILED after {seconds} s: {error:#}"),

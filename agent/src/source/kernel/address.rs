@@ -85,7 +85,10 @@ pub fn destination(address: SocketAddr) -> SocketAddr {
 
 pub fn inet(protocol: Protocol, address: Option<SocketAddr>) -> Net {
     let has_ports = matches!(protocol, Protocol::Tcp | Protocol::Udp);
-    let port = address.filter(|_| has_ports).map(|address| address.port());
+    let port = match address {
+        Some(address) if has_ports => Some(address.port()),
+        _ => None,
+    };
     Net {
         protocol,
         address: address.map(|address| address.ip()),
@@ -101,11 +104,12 @@ pub fn unix(
     files: &FileTranslator,
     event: &Event,
 ) -> Net {
-    let found = record
-        .part(Tag::Path)
-        .filter(|_| trust_kernel)
-        .and_then(RecordPart::readable);
-    let bound = sockaddr(record, Tag::BoundAddress).filter(|_| trust_kernel);
+    let mut found = None;
+    let mut bound = None;
+    if trust_kernel {
+        found = record.part(Tag::Path).and_then(RecordPart::readable);
+        bound = sockaddr(record, Tag::BoundAddress);
+    }
     let path = match (found, bound, sockaddr(record, Tag::Address)) {
         // A socket bound in another mount namespace has a path that means nothing in this one.
         (Some(walk), _, requested) if requested.is_none() || !walk.has(part::OUTSIDE_ROOT) => {
@@ -122,12 +126,12 @@ pub fn unix(
         }
         (_, _, Some((_, name @ [first, ..]))) => {
             let name = name.split(|byte| *byte == 0).next().unwrap_or_default();
-            let cwd = record
-                .part(Tag::Base)
-                .filter(|_| *first != b'/')
-                .map(RawPath::from_walk);
+            let base = match record.part(Tag::Base) {
+                Some(cwd) if *first != b'/' => RawPath::from_walk(cwd),
+                _ => RawPath::root(),
+            };
             let unresolved = UnresolvedPath {
-                base: cwd.unwrap_or_default().or_root(),
+                base,
                 rest: components(name).collect(),
             };
             Some(files.follow(&unresolved, record, event, true))

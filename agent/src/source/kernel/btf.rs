@@ -115,9 +115,10 @@ impl<'a> Btf<'a> {
                 .next()?
                 .size_or_target,
         )?;
-        let prototype = self
-            .resolve(pointer.size_or_target)
-            .filter(|_| pointer.kind == kind::POINTER)?;
+        if pointer.kind != kind::POINTER {
+            return None;
+        }
+        let prototype = self.resolve(pointer.size_or_target)?;
         prototype.items.checked_sub(1)
     }
 
@@ -136,10 +137,8 @@ impl<'a> Btf<'a> {
         }
         (0..within.items).find_map(|index| {
             let at = within.items_at + index * MEMBER_SIZE;
-            let (name, member) = (
-                self.string(read_u32(self.types, at)?),
-                self.resolve(read_u32(self.types, at + 4)?)?,
-            );
+            let name = self.string(read_u32(self.types, at)?);
+            let member = self.resolve(read_u32(self.types, at + 4)?)?;
             let bits = read_u32(self.types, at + 8)?;
             let offset = if within.has_bitfields {
                 bits & 0xff_ffff

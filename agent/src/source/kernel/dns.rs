@@ -64,26 +64,27 @@ impl DnsLookups {
                 .with(|detail| detail.dns = Some(dns.clone()))
             };
             if dns.rcode.is_some() {
-                let addresses = dns
-                    .answers
-                    .iter()
-                    .flatten()
-                    .filter_map(|answer| answer.parse::<IpAddr>().ok());
-                for address in addresses.filter(|_| !dns.escaped) {
-                    self.names.insert(address.to_canonical(), dns.name.clone());
-                }
+                self.cache_names(&dns);
                 // With no question, the query was redirected to another port on its way out, as Docker does.
-                out.push(event(
-                    self.pending
-                        .remove(&question)
-                        .unwrap_or_else(|| template.clone()),
-                ));
+                let query = self.pending.remove(&question);
+                out.push(event(query.unwrap_or_else(|| template.clone())));
             } else if self.pending.len() >= PENDING_MAX {
                 out.push(event(template.clone()));
             } else {
                 self.pending
                     .entry(question)
                     .or_insert_with(|| event(template.clone()));
+            }
+        }
+    }
+
+    fn cache_names(&mut self, dns: &Dns) {
+        if dns.escaped {
+            return;
+        }
+        for answer in dns.answers.iter().flatten() {
+            if let Ok(address) = answer.parse::<IpAddr>() {
+                self.names.insert(address.to_canonical(), dns.name.clone());
             }
         }
     }
@@ -103,7 +104,8 @@ impl DnsLookups {
 
 /// Over TCP each message has its length in front, which is sometimes sent in a segment of its own.
 fn messages(payload: &[u8], is_stream: bool) -> Vec<&[u8]> {
-    let (mut found, mut rest) = (Vec::new(), payload);
+    let mut found = Vec::new();
+    let mut rest = payload;
     while is_stream
         && let Some((len, after)) = rest.split_first_chunk()
         && let (message, after) = after.split_at(after.len().min(u16::from_be_bytes(*len).into()))
@@ -155,7 +157,8 @@ fn describe(
         .filter_map(|record| answer(&record.rdata))
         .collect();
     let encoding = Encoding::for_all(answers.iter().chain([&name]).map(Vec::as_slice));
-    let (is_answer, rcode) = (message[2] & 0x80 != 0, usize::from(message[3] & 0xf));
+    let is_answer = message[2] & 0x80 != 0;
+    let rcode = usize::from(message[3] & 0xf);
     Dns {
         name: encoding.text(&name),
         kind: match question.qtype {
@@ -215,7 +218,8 @@ mod tests {
     }
 
     fn observe(payloads: &[&[u8]], is_stream: bool) -> (DnsLookups, Vec<Dns>) {
-        let (mut lookups, mut out) = (DnsLookups::new(), Vec::new());
+        let mut lookups = DnsLookups::new();
+        let mut out = Vec::new();
         for payload in payloads {
             lookups.on_payload(
                 1,

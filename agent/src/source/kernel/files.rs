@@ -15,9 +15,17 @@ use crate::event::{Access, Event, File, Kind, Owner};
 pub struct UnreadableOperand;
 
 pub struct FileTranslator {
-    /// The last walk with its flags, and its file: a program often opens one path again and again.
-    last: (Vec<u8>, u8, Option<(File, Interest)>),
+    /// A cache of one entry: a program often opens the same path many times.
+    last: LastOpen,
     links: SymlinkCache,
+}
+
+/// The path of the last open as the probes sent it, and what it translated to.
+#[derive(Default)]
+struct LastOpen {
+    bytes: Vec<u8>,
+    flags: u8,
+    translated: Option<(File, Interest)>,
 }
 
 impl FileTranslator {
@@ -30,18 +38,19 @@ impl FileTranslator {
 
     /// An open that the kernel resolved. `template` has the event's time and process.
     pub fn on_open(&mut self, walk: RecordPart, flags: u8, template: Event, out: &mut Vec<Event>) {
-        let (bytes, flags, known) = &mut self.last;
-        if (&bytes[..], *flags) != (walk.bytes, walk.flags) {
-            walk.bytes.clone_into(bytes);
-            (*flags, *known) = (walk.flags, None);
+        let last = &mut self.last;
+        if last.bytes != walk.bytes || last.flags != walk.flags {
+            walk.bytes.clone_into(&mut last.bytes);
+            last.flags = walk.flags;
+            last.translated = None;
         }
         let find = || {
-            let file = file(&RawPath::from_walk(walk), None);
+            let file = file_detail(&RawPath::from_walk(walk), None);
             let interest = Interest::of(&file.path);
             (file, interest)
         };
-        let (file, interest) = known.get_or_insert_with(find).clone();
-        open(file, interest, flags, 0, template, out);
+        let (file, interest) = last.translated.get_or_insert_with(find).clone();
+        push_open_events(file, interest, flags, 0, template, out);
     }
 
     /// A call that named its files. `template` has the event's time, process and error.
@@ -53,114 +62,16 @@ impl FileTranslator {
         template: Event,
         out: &mut Vec<Event>,
     ) -> Result<(), UnreadableOperand> {
-        let flags = syscall.flags as i32;
-        let follows =
-            syscall.quirks & quirks::NO_FOLLOW == 0 && flags & libc::AT_SYMLINK_NOFOLLOW == 0;
-        let first = |follow: bool| self.resolve(record, &template, Tag::Name, follow);
-        let one = |follow: bool| Ok(file(&first(follow)?, None));
-        let second = || self.resolve(record, &template, Tag::ToName, false);
-        let mode = Some(format!("{:04o}", syscall.value & 0o7777).into());
-        let (kind, file) = match op {
-            Op::Open => {
-                let flags = if syscall.quirks & quirks::CREAT == 0 {
-                    flags
-                } else {
-                    libc::O_WRONLY
-                };
-                if flags & libc::O_PATH == 0 {
-                    let file = one(flags & libc::O_NOFOLLOW == 0)?;
-                    let interest = Interest::of(&file.path);
-                    open(
-                        file,
-                        interest,
-                        flags_from_request(flags, record.errno()),
-                        record.errno(),
-                        template,
-                        out,
-                    );
-                }
-                return Ok(());
-            }
-            Op::Delete => (Kind::FileDelete, one(false)?),
-            Op::Mkdir => (
-                Kind::FileMkdir,
-                File {
-                    mode,
-                    ..one(false)?
-                },
-            ),
-            Op::Mknod => (
-                Kind::FileMknod,
-                File {
-                    mode,
-                    ..one(false)?
-                },
-            ),
-            Op::Truncate => (Kind::FileTruncate, one(true)?),
-            Op::Chmod => (
-                Kind::FileChmod,
-                File {
-                    mode,
-                    ..one(follows)?
-                },
-            ),
-            Op::Chown => (
-                Kind::FileChown,
-                File {
-                    owner: Some(owner(syscall)),
-                    ..one(follows)?
-                },
-            ),
-            Op::Xattr if text(record, Tag::ToName)?.starts_with(b"system.posix_acl_") => {
-                (Kind::FileChmod, one(follows)?)
-            }
-            Op::Rename => {
-                let exchanged = syscall.flags & libc::RENAME_EXCHANGE != 0;
-                (
-                    Kind::FileRename,
-                    File {
-                        exchanged,
-                        ..file(&first(false)?, Some(&second()?))
-                    },
-                )
-            }
-            Op::Link => {
-                let target = first(flags & libc::AT_SYMLINK_FOLLOW != 0)?;
-                (
-                    Kind::FileLink,
-                    File {
-                        symbolic: Some(false),
-                        ..file(&target, Some(&second()?))
-                    },
-                )
-            }
-            Op::Symlink => {
-                let link = second()?;
-                let target = link.clone().join(b"..").join(text(record, Tag::Name)?);
-                (
-                    Kind::FileLink,
-                    File {
-                        symbolic: Some(true),
-                        ..file(&target, Some(&link))
-                    },
-                )
-            }
-            _ => return Ok(()),
-        };
-        match (op, record.errno(), &file.to) {
-            (Op::Symlink, 0, Some(link)) => self
-                .links
-                .insert(link.as_bytes().into(), text(record, Tag::Name)?.into()),
-            (Op::Delete, 0, _) => drop(self.links.take(&file.path.as_bytes().into())),
-            // It may have been a folder with links in it.
-            (Op::Rename, 0, Some(to)) => {
-                self.links.retain(|link| {
-                    !link.starts_with(file.path.as_bytes()) && !link.starts_with(to.as_bytes())
-                });
-            }
-            _ => {}
+        if op == Op::Open {
+            return self.on_open_by_name(record, syscall, template, out);
         }
-        // Programs clear the way and make folders without looking first.
+        let Some((kind, file)) = self.describe_change(record, op, syscall, &template)? else {
+            return Ok(());
+        };
+        if record.errno() == 0 {
+            self.update_symlinks(record, op, &file)?;
+        }
+        // Programs often delete a file or create a folder without checking first.
         let changed_nothing = matches!(
             (op, record.errno()),
             (Op::Mkdir, libc::EEXIST) | (Op::Delete, libc::ENOENT)
@@ -172,6 +83,148 @@ impl FileTranslator {
             routine,
             ..template
         });
+        Ok(())
+    }
+
+    /// Handles an open that failed, or whose descriptor the probes could not read.
+    fn on_open_by_name(
+        &self,
+        record: &ProbeRecord,
+        syscall: SyscallInfo,
+        template: Event,
+        out: &mut Vec<Event>,
+    ) -> Result<(), UnreadableOperand> {
+        let flags = if syscall.quirks & quirks::CREAT == 0 {
+            syscall.flags as i32
+        } else {
+            libc::O_WRONLY
+        };
+        if flags & libc::O_PATH != 0 {
+            return Ok(());
+        }
+        let path = self.resolve(record, &template, Tag::Name, flags & libc::O_NOFOLLOW == 0)?;
+        let file = file_detail(&path, None);
+        let interest = Interest::of(&file.path);
+        let errno = record.errno();
+        push_open_events(
+            file,
+            interest,
+            flags_from_request(flags, errno),
+            errno,
+            template,
+            out,
+        );
+        Ok(())
+    }
+
+    /// The kind and the file of a system call that changes a file. `None` if it is not recorded.
+    fn describe_change(
+        &self,
+        record: &ProbeRecord,
+        op: Op,
+        syscall: SyscallInfo,
+        template: &Event,
+    ) -> Result<Option<(Kind, File)>, UnreadableOperand> {
+        let flags = syscall.flags as i32;
+        let follows =
+            syscall.quirks & quirks::NO_FOLLOW == 0 && flags & libc::AT_SYMLINK_NOFOLLOW == 0;
+        let first = |follow: bool| self.resolve(record, template, Tag::Name, follow);
+        let first_file = |follow: bool| Ok(file_detail(&first(follow)?, None));
+        let second = || self.resolve(record, template, Tag::ToName, false);
+        let mode = Some(format!("{:04o}", syscall.value & 0o7777).into());
+        let change = match op {
+            Op::Delete => (Kind::FileDelete, first_file(false)?),
+            Op::Mkdir => (
+                Kind::FileMkdir,
+                File {
+                    mode,
+                    ..first_file(false)?
+                },
+            ),
+            Op::Mknod => (
+                Kind::FileMknod,
+                File {
+                    mode,
+                    ..first_file(false)?
+                },
+            ),
+            Op::Truncate => (Kind::FileTruncate, first_file(true)?),
+            Op::Chmod => (
+                Kind::FileChmod,
+                File {
+                    mode,
+                    ..first_file(follows)?
+                },
+            ),
+            Op::Chown => (
+                Kind::FileChown,
+                File {
+                    owner: Some(owner(syscall)),
+                    ..first_file(follows)?
+                },
+            ),
+            Op::Xattr if text(record, Tag::ToName)?.starts_with(b"system.posix_acl_") => {
+                (Kind::FileChmod, first_file(follows)?)
+            }
+            Op::Rename => {
+                let exchanged = syscall.flags & libc::RENAME_EXCHANGE != 0;
+                (
+                    Kind::FileRename,
+                    File {
+                        exchanged,
+                        ..file_detail(&first(false)?, Some(&second()?))
+                    },
+                )
+            }
+            Op::Link => {
+                let target = first(flags & libc::AT_SYMLINK_FOLLOW != 0)?;
+                (
+                    Kind::FileLink,
+                    File {
+                        symbolic: Some(false),
+                        ..file_detail(&target, Some(&second()?))
+                    },
+                )
+            }
+            Op::Symlink => {
+                let link = second()?;
+                let target = link.clone().join(b"..").join(text(record, Tag::Name)?);
+                (
+                    Kind::FileLink,
+                    File {
+                        symbolic: Some(true),
+                        ..file_detail(&target, Some(&link))
+                    },
+                )
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(change))
+    }
+
+    /// Updates the cache of symbolic links after a system call that succeeded.
+    fn update_symlinks(
+        &mut self,
+        record: &ProbeRecord,
+        op: Op,
+        file: &File,
+    ) -> Result<(), UnreadableOperand> {
+        let path = file.path.as_bytes();
+        match (op, &file.to) {
+            (Op::Symlink, Some(link)) => {
+                let target = text(record, Tag::Name)?;
+                self.links.insert(link.as_bytes().into(), target.into());
+            }
+            (Op::Delete, _) => {
+                self.links.take(&path.into());
+            }
+            // It may have been a folder with links in it.
+            (Op::Rename, Some(to)) => {
+                self.links
+                    .retain(|link| !link.starts_with(path) && !link.starts_with(to.as_bytes()));
+            }
+            _ => {}
+        }
         Ok(())
     }
 
@@ -213,7 +266,7 @@ impl FileTranslator {
     }
 }
 
-fn open(
+fn push_open_events(
     file: File,
     interest: Interest,
     flags: u8,
@@ -251,27 +304,22 @@ fn open(
 
 /// The `opened` bits that can be told from the flags alone.
 pub fn flags_from_request(flags: i32, errno: i32) -> u8 {
+    let mut bits = match flags & libc::O_ACCMODE {
+        libc::O_RDONLY => open_flags::READ,
+        libc::O_WRONLY => open_flags::WRITE,
+        _ => open_flags::READ | open_flags::WRITE,
+    };
     let must_create = libc::O_CREAT | libc::O_EXCL;
-    let created = if errno == 0 && flags & must_create == must_create {
-        open_flags::CREATED
-    } else {
-        0
-    };
-    let emptied = if errno == 0 && flags & libc::O_TRUNC != 0 {
-        open_flags::TRUNCATED
-    } else {
-        0
-    };
-    created
-        | emptied
-        | match flags & libc::O_ACCMODE {
-            libc::O_RDONLY => open_flags::READ,
-            libc::O_WRONLY => open_flags::WRITE,
-            _ => open_flags::READ | open_flags::WRITE,
-        }
+    if errno == 0 && flags & must_create == must_create {
+        bits |= open_flags::CREATED;
+    }
+    if errno == 0 && flags & libc::O_TRUNC != 0 {
+        bits |= open_flags::TRUNCATED;
+    }
+    bits
 }
 
-fn file(path: &RawPath, to: Option<&RawPath>) -> File {
+fn file_detail(path: &RawPath, to: Option<&RawPath>) -> File {
     if let (Ok(text), None) = (str::from_utf8(&path.bytes), to) {
         return File {
             path: text.into(),

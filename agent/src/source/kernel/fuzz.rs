@@ -10,25 +10,19 @@ use crate::source::Claim;
 pub fn records(mut bytes: &[u8]) -> Vec<Claim> {
     use sandtrail_common::kernel::RecordHeader;
     use zerocopy::{FromBytes, IntoBytes};
-    let (mut translator, mut events) = (Translator::new(Clock::new()), Vec::new());
+    let mut translator = Translator::new(Clock::new());
+    let mut events = Vec::new();
     while let Some((record, rest)) = bytes
         .split_first()
         .and_then(|(len, rest)| rest.split_at_checked((*len).into()))
     {
         if let Ok((header, parts)) = RecordHeader::read_from_prefix(record) {
             // No process has such a pid, so none is looked at in procfs.
-            translator.translate(
-                &[
-                    RecordHeader {
-                        pid: header.pid | 1 << 30,
-                        ..header
-                    }
-                    .as_bytes(),
-                    parts,
-                ]
-                .concat(),
-                &mut events,
-            );
+            let header = RecordHeader {
+                pid: header.pid | 1 << 30,
+                ..header
+            };
+            translator.translate(&[header.as_bytes(), parts].concat(), &mut events);
         }
         bytes = rest;
     }
@@ -37,14 +31,12 @@ pub fn records(mut bytes: &[u8]) -> Vec<Claim> {
 }
 
 pub fn dns(bytes: &[u8]) -> Vec<Claim> {
-    let (mut lookups, mut events, template) = (
-        DnsLookups::new(),
-        Vec::new(),
-        Event::new(Time(0), Kind::Gap, Source::Kernel),
-    );
-    [false, true]
-        .into_iter()
-        .for_each(|is_stream| lookups.on_payload(1, bytes, is_stream, &template, &mut events));
+    let mut lookups = DnsLookups::new();
+    let mut events = Vec::new();
+    let template = Event::new(Time(0), Kind::Gap, Source::Kernel);
+    for is_stream in [false, true] {
+        lookups.on_payload(1, bytes, is_stream, &template, &mut events);
+    }
     lookups.expire(Time::MAX, &mut events);
     events.into_iter().map(Claim::new).collect()
 }

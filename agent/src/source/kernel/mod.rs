@@ -10,6 +10,7 @@ mod network;
 mod path;
 mod probes;
 mod processes;
+mod programs;
 mod record;
 mod routine;
 mod scope;

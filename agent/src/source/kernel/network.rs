@@ -8,7 +8,7 @@ use sandtrail_common::kernel::{Op, RecordKind, SocketInfo, SyscallInfo, Tag};
 use super::address::{self, inet};
 use super::dns::DnsLookups;
 use super::files::{FileTranslator, UnreadableOperand};
-use super::record::ProbeRecord;
+use super::record::{MalformedRecord, ProbeRecord};
 use super::routine;
 use super::tcp::TcpConnections;
 use crate::event::{Event, Kind, Net, Process, Protocol, Time};
@@ -41,9 +41,10 @@ impl NetworkTranslator {
         record: &ProbeRecord,
         mut template: Event,
         out: &mut Vec<Event>,
-    ) -> Option<()> {
-        let socket: SocketInfo = record.value(Tag::Socket)?;
-        let (protocol, peer) = (address::protocol_of(&socket)?, address::peer(&socket));
+    ) -> Result<(), MalformedRecord> {
+        let socket: SocketInfo = record.value(Tag::Socket).ok_or(MalformedRecord)?;
+        let protocol = address::protocol_of(&socket).ok_or(MalformedRecord)?;
+        let peer = address::peer(&socket);
         template.process = template
             .process
             .or_else(|| self.owners.get(&socket.inode).cloned());
@@ -60,7 +61,7 @@ impl NetworkTranslator {
                 self.connections.close(
                     socket.inode,
                     record.errno(),
-                    record.value(Tag::Traffic)?,
+                    record.value(Tag::Traffic).ok_or(MalformedRecord)?,
                     template.time,
                     out,
                 );
@@ -69,7 +70,7 @@ impl NetworkTranslator {
                 self.on_datagram(socket.inode, inet(protocol, Some(peer)), 0, template, out)
             }
             _ => {
-                let payload = record.part(Tag::Payload)?.bytes;
+                let payload = record.part(Tag::Payload).ok_or(MalformedRecord)?.bytes;
                 self.lookups.on_payload(
                     socket.inode,
                     payload,
@@ -79,7 +80,7 @@ impl NetworkTranslator {
                 );
             }
         }
-        Some(())
+        Ok(())
     }
 
     /// A call on a socket. `template` has the event's time, process and error.
@@ -97,16 +98,17 @@ impl NetworkTranslator {
                 syscall.value as i32,
                 syscall.second_value as i32,
             );
-            out.extend(
-                protocol.map(|protocol| event(Kind::NetConnect, inet(protocol, None), template)),
-            );
+            if let Some(protocol) = protocol {
+                out.push(event(Kind::NetConnect, inet(protocol, None), template));
+            }
             return Ok(());
         }
         let socket: SocketInfo = record.value(Tag::Socket).ok_or(UnreadableOperand)?;
         let Some(protocol) = address::protocol_of(&socket) else {
             return Ok(());
         };
-        let (errno, requested) = (record.errno(), address::requested(record));
+        let errno = record.errno();
+        let requested = address::requested(record);
         let destination = requested.map(address::destination);
         let net = |ip: Option<SocketAddr>, trust_kernel: bool| match protocol {
             Protocol::Unix => address::unix(record, trust_kernel, files, &template),
@@ -131,9 +133,9 @@ impl NetworkTranslator {
                 );
                 if !is_reported {
                     let net = net(destination, false);
-                    template
-                        .error
-                        .take_if(|_| errno == libc::EINPROGRESS && socket.state == ESTABLISHED);
+                    if errno == libc::EINPROGRESS && socket.state == ESTABLISHED {
+                        template.error = None;
+                    }
                     out.push(self.connect(socket.inode, net, template));
                 }
             }
@@ -176,11 +178,11 @@ impl NetworkTranslator {
                     local_port,
                     ..net(Some(address::peer(&socket)), true)
                 };
-                match event(Kind::NetAccept, net, template) {
-                    accepted if protocol == Protocol::Tcp => {
-                        self.connections.report_open(socket.inode, accepted, out)
-                    }
-                    accepted => out.push(accepted),
+                let accepted = event(Kind::NetAccept, net, template);
+                if protocol == Protocol::Tcp {
+                    self.connections.report_open(socket.inode, accepted, out);
+                } else {
+                    out.push(accepted);
                 }
             }
             Op::Accept if matches!(errno, libc::EPERM | libc::EACCES) => {

@@ -14,6 +14,11 @@ pub struct RawPath {
 }
 
 impl RawPath {
+    pub fn root() -> RawPath {
+        RawPath::default().or_root()
+    }
+
+    /// Builds a path from the components that the probes collected, leaf first.
     pub fn from_walk(walk: RecordPart) -> RawPath {
         let mut components = walk.bytes.split(|byte| *byte == 0).rev().skip(1).peekable();
         let mut path = RawPath {
@@ -32,7 +37,9 @@ impl RawPath {
         if path.truncated {
             path.bytes.extend(ELLIPSIS);
         }
-        components.for_each(|component| path.push(component));
+        for component in components {
+            path.push(component);
+        }
         path.or_root()
     }
 
@@ -44,16 +51,11 @@ impl RawPath {
     }
 
     pub fn pop(&mut self) {
-        self.bytes.truncate(
-            self.bytes
-                .iter()
-                .rposition(|byte| *byte == b'/')
-                .unwrap_or(0)
-                .max(1),
-        );
+        let last_slash = self.bytes.iter().rposition(|byte| *byte == b'/');
+        self.bytes.truncate(last_slash.unwrap_or(0).max(1));
     }
 
-    pub fn or_root(mut self) -> RawPath {
+    fn or_root(mut self) -> RawPath {
         if self.bytes.is_empty() {
             self.bytes.push(b'/');
         }
@@ -63,7 +65,7 @@ impl RawPath {
     /// Follows `name` from here as if nothing on the way were a symbolic link.
     pub fn join(mut self, name: &[u8]) -> RawPath {
         if name.starts_with(b"/") {
-            self = RawPath::default().or_root();
+            self = RawPath::root();
         }
         for component in components(name) {
             if component == b".." {
@@ -94,13 +96,16 @@ impl<'a> UnresolvedPath<'a> {
         name: Tag,
         base: Tag,
     ) -> Option<UnresolvedPath<'a>> {
-        let (name, base) = (record.part(name), record.part(base));
-        name.or(base)?;
+        let name = record.part(name);
+        let base = record.part(base);
+        if name.is_none() && base.is_none() {
+            return None;
+        }
         let mut rest: Vec<&[u8]> = match name {
             Some(name) => components(name.readable()?.bytes).collect(),
             None => Vec::new(),
         };
-        let mut start = RawPath::default().or_root();
+        let mut start = RawPath::root();
         match base {
             // The link led nowhere, so its own name is the best there is.
             Some(base) if base.has(part::SELF_LINK) && base.has(part::UNREADABLE) => {}

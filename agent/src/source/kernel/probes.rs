@@ -18,6 +18,7 @@ use serde_with::skip_serializing_none;
 use zerocopy::IntoBytes;
 
 use super::btf::Btf;
+use super::programs::{AttachPoint, PROGRAMS};
 use super::scope::Scope;
 use super::settings::Ring;
 use super::syscalls::Architecture;
@@ -29,77 +30,6 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
 
 /// Names a probe to leave out, so that its loss can be tested.
 const SKIP_VARIABLE: &str = "SANDTRAIL_SKIP_PROBE";
-
-#[derive(Clone, Copy)]
-enum AttachPoint {
-    /// Raw tracepoints: the first of these names that the kernel has.
-    Tracepoint(&'static [&'static str]),
-    Packets(CgroupSkbAttachType),
-}
-
-/// Each program, where it attaches, and what is not seen without it.
-const PROGRAMS: &[(&str, AttachPoint, &str)] = &[
-    (
-        "sched_process_fork",
-        AttachPoint::Tracepoint(&["sched_process_fork"]),
-        "new processes",
-    ),
-    (
-        "sched_process_exec",
-        AttachPoint::Tracepoint(&["sched_process_exec"]),
-        "programs being run",
-    ),
-    (
-        "sched_process_exit",
-        AttachPoint::Tracepoint(&["sched_process_exit"]),
-        "processes ending",
-    ),
-    (
-        "cgroup_attach_task",
-        AttachPoint::Tracepoint(&["cgroup_attach_task"]),
-        "processes moving in and out",
-    ),
-    (
-        "cgroup_mkdir",
-        AttachPoint::Tracepoint(&["cgroup_mkdir"]),
-        "cgroups made inside the sandbox",
-    ),
-    (
-        "cgroup_rmdir",
-        AttachPoint::Tracepoint(&["cgroup_rmdir"]),
-        "cgroups beyond the first 16,384",
-    ),
-    (
-        "sys_exit",
-        AttachPoint::Tracepoint(&["sys_exit"]),
-        "files, listening and Unix sockets, and refused attempts",
-    ),
-    (
-        "inet_sock_set_state",
-        AttachPoint::Tracepoint(&["inet_sock_set_state"]),
-        "outcomes and sizes of TCP connections",
-    ),
-    (
-        "io_uring_submit_req",
-        AttachPoint::Tracepoint(&["io_uring_submit_req", "io_uring_submit_sqe"]),
-        "io_uring requests",
-    ),
-    (
-        "io_uring_complete",
-        AttachPoint::Tracepoint(&["io_uring_complete"]),
-        "io_uring results",
-    ),
-    (
-        "packet_out",
-        AttachPoint::Packets(CgroupSkbAttachType::Egress),
-        "DNS questions, and datagrams sent through io_uring",
-    ),
-    (
-        "packet_in",
-        AttachPoint::Packets(CgroupSkbAttachType::Ingress),
-        "DNS answers, and host names on connections",
-    ),
-];
 
 /// The kernel's answer to one program.
 #[skip_serializing_none]
@@ -195,7 +125,11 @@ impl Probes {
             return Err(anyhow!("{}", lack.reason));
         }
 
-        let logger = verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
+        let logger = if verbose {
+            Some(EbpfLogger::init(&mut ebpf)?)
+        } else {
+            None
+        };
         let ring = ebpf
             .take_map("RECORDS")
             .context("the probes have no ring")?
@@ -222,23 +156,10 @@ impl Probes {
     /// may. Whose event that was is not known. TCP's probe is left out: interrupts do this to it on any busy host, and
     /// a connect that it misses is told of by its system call.
     pub fn times_skipped(&self) -> u64 {
-        let skipped = |(_, program): (&str, &aya::programs::ExecInfo)| {
-            let fdinfo = std::fs::read_to_string(format!(
-                "/proc/self/fdinfo/{}",
-                program.fd().ok()?.as_fd().as_raw_fd()
-            ))
-            .ok()?;
-            fdinfo.lines().find_map(|line| {
-                line.strip_prefix("recursion_misses:")?
-                    .trim()
-                    .parse::<u64>()
-                    .ok()
-            })
-        };
         self.ebpf
             .programs()
             .filter(|(name, _)| *name != "inet_sock_set_state")
-            .filter_map(skipped)
+            .filter_map(|(_, program)| recursion_misses(program))
             .sum()
     }
 
@@ -250,7 +171,7 @@ impl Probes {
                 .verdicts
                 .iter()
                 .any(|verdict| verdict.probe == name && verdict.loaded);
-            if let (AttachPoint::Packets(direction), true) = (attach_point, is_loaded) {
+            if is_loaded && let AttachPoint::Packets(direction) = attach_point {
                 links.push(
                     self.attach(name, direction, cgroup)
                         .map_err(|error| describe_failure(name, attach_point, coverage, &error))?,
@@ -301,6 +222,15 @@ impl AsFd for Probes {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.ring.as_fd()
     }
+}
+
+fn recursion_misses(program: &aya::programs::Program) -> Option<u64> {
+    let fd = program.fd().ok()?.as_fd().as_raw_fd();
+    let fdinfo = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).ok()?;
+    let count = fdinfo
+        .lines()
+        .find_map(|line| line.strip_prefix("recursion_misses:"))?;
+    count.trim().parse().ok()
 }
 
 /// Loads a program and, unless it waits for a cgroup, attaches it.

@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use sandtrail_common::kernel::{ARGV_MAX, ExecInfo, ExitStatus, Lineage, Tag, part};
 
 use super::path::RawPath;
-use super::record::{ProbeRecord, RecordPart, process_id};
+use super::record::{MalformedRecord, ProbeRecord, RecordPart, process_id};
 use super::variables;
 use crate::event::text::Encoding;
 use crate::event::{Exit, Process, ProcessId, Seccomp, milliseconds};
@@ -41,7 +41,8 @@ impl ProcessTranslator {
 
     /// The process that made a record.
     pub fn process_of(&mut self, record: &ProbeRecord) -> Arc<Process> {
-        let (id, uid) = (record.process_id(), Some(record.header.uid));
+        let id = record.process_id();
+        let uid = Some(record.header.uid);
         match self.live.get(&id) {
             Some(known) if known.uid == uid => known.clone(),
             Some(known) => self.insert(Process {
@@ -85,8 +86,9 @@ impl ProcessTranslator {
         Some(process)
     }
 
-    pub fn add_argv_chunk(&mut self, record: &ProbeRecord) -> Option<()> {
-        let (start, chunk) = (record.value::<u64>(Tag::Number)?, record.part(Tag::Argv)?);
+    pub fn add_argv_chunk(&mut self, record: &ProbeRecord) -> Result<(), MalformedRecord> {
+        let start: u64 = record.value(Tag::Number).ok_or(MalformedRecord)?;
+        let chunk = record.part(Tag::Argv).ok_or(MalformedRecord)?;
         if self.arguments.len() >= PENDING_ARGV_MAX {
             self.arguments.clear();
         }
@@ -98,7 +100,7 @@ impl ProcessTranslator {
         if arguments.len() as u64 == start {
             arguments.extend(chunk.bytes);
         }
-        Some(())
+        Ok(())
     }
 
     pub fn exec(&mut self, record: &ProbeRecord, script: Option<RawPath>) -> Option<Process> {
@@ -116,21 +118,21 @@ impl ProcessTranslator {
             .or(process.parent);
         self.insert(process.clone());
 
-        let (exe, cwd) = (path_part(record, Tag::Path), path_part(record, Tag::Cwd));
+        let exe = path_part(record, Tag::Path);
+        let cwd = path_part(record, Tag::Cwd);
         set_strings(&mut process, exe, cwd, script, Some(&arguments));
         process.truncated |= (arguments.len() as u64) < program.argv_len;
         process.euid = (Some(program.euid) != process.uid).then_some(program.euid);
         if let Some(RecordPart { bytes, .. }) = record.part(Tag::Variables) {
-            (process.env, process.proxy) = (
-                variables::call_variables(bytes),
-                variables::proxy_settings(bytes).map(Arc::new),
-            );
+            process.env = variables::call_variables(bytes);
+            process.proxy = variables::proxy_settings(bytes).map(Arc::new);
         }
         process.no_new_privs = Some(program.no_new_privs != 0);
-        process.seccomp = Some(
-            [Seccomp::Disabled, Seccomp::Strict, Seccomp::Filter]
-                [usize::from(program.seccomp.min(2))],
-        );
+        process.seccomp = Some(match program.seccomp {
+            0 => Seccomp::Disabled,
+            1 => Seccomp::Strict,
+            _ => Seccomp::Filter,
+        });
         process.capabilities = Some(format!("{:016x}", program.capabilities));
         Some(process)
     }
@@ -222,9 +224,9 @@ fn from_procfs(pid: u32) -> Option<(Process, Process)> {
     set_strings(&mut known, path(entry.exe()), None, None, None);
 
     let mut argv = Vec::new();
-    let _ = entry
-        .open_relative("cmdline")
-        .map(|file| file.take(ARGV_MAX as u64 + 1).read_to_end(&mut argv));
+    if let Ok(file) = entry.open_relative("cmdline") {
+        let _ = file.take(ARGV_MAX as u64 + 1).read_to_end(&mut argv);
+    }
     let mut described = known.clone();
     set_strings(
         &mut described,

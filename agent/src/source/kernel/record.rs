@@ -12,6 +12,9 @@ use crate::event::ProcessId;
 /// The length of a clock tick as `/proc` reports it.
 const TICK_NANOSECONDS: u64 = 10_000_000;
 
+/// A record cannot be parsed, or is missing a part that its kind requires.
+pub struct MalformedRecord;
+
 #[derive(Clone, Copy)]
 pub struct ProbeRecord<'a> {
     pub header: RecordHeader,

@@ -107,8 +107,8 @@ impl Scope {
     /// `globs` says.
     pub fn discover(&mut self, root: &Path, containers: bool, globs: &[Vec<&str>]) -> Result<()> {
         let mut discovery = DiscoveryConfig::new_zeroed();
-        (discovery.root, discovery.containers) =
-            (std::fs::metadata(root)?.ino(), containers.into());
+        discovery.root = std::fs::metadata(root)?.ino();
+        discovery.containers = containers.into();
         for (filter, prefixes) in discovery.globs.iter_mut().zip(globs) {
             filter.depth = prefixes.len() as u64;
             for (prefix, text) in filter.prefixes.iter_mut().zip(prefixes.iter().rev()) {

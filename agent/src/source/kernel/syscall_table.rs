@@ -81,7 +81,8 @@ pub fn build(
     follows_io_uring: bool,
 ) -> Result<Box<SyscallTable>> {
     let mut table = Box::new([SyscallSpec::IGNORED; section::END]);
-    let (native, compat) = (&architecture.native, &architecture.compat);
+    let native = &architecture.native;
+    let compat = &architecture.compat;
     let sections = [
         (
             section::NATIVE,
@@ -103,10 +104,10 @@ pub fn build(
         ),
     ];
     for (start, numbering, offsets, abi_quirks) in sections {
-        for syscall in SYSCALLS
-            .iter()
-            .filter(|syscall| syscall.op != Op::UringSetup || !follows_io_uring)
-        {
+        for syscall in SYSCALLS {
+            if syscall.op == Op::UringSetup && follows_io_uring {
+                continue;
+            }
             let number = syscall.numbers[numbering as usize];
             if number != NO {
                 let operands = syscall
@@ -131,10 +132,10 @@ pub fn build(
             Some((*role, btf.offset(&format!("{struct_name}.{member}"))?))
         };
         // A kernel without the struct has no such request.
-        if let Some(operands) = btf
-            .offset(struct_name)
-            .and(members.iter().map(offset_of).collect::<Option<Vec<_>>>())
-        {
+        if btf.offset(struct_name).is_none() {
+            continue;
+        }
+        if let Some(operands) = members.iter().map(offset_of).collect::<Option<Vec<_>>>() {
             table[section::URING + opcode] = call(*op, quirks::URING, operands);
         }
     }

@@ -24,13 +24,20 @@ struct PendingConnect {
     is_closed: bool,
 }
 
+#[derive(Clone, Copy)]
+struct ConnectAttempt {
+    process: Option<ProcessId>,
+    peer: SocketAddr,
+    syscall_returned: bool,
+}
+
 /// Sockets are known by their inode.
 pub struct TcpConnections {
     pending: HashMap<u64, PendingConnect>,
     /// The event that told of each connection, to be told again when it closes.
     open: HashMap<u64, Event>,
-    /// Who dialled what on each socket, and whether their system call has returned.
-    attempts: Recent<u64, (Option<ProcessId>, SocketAddr, bool)>,
+    /// The latest attempt on each socket.
+    attempts: Recent<u64, ConnectAttempt>,
 }
 
 impl TcpConnections {
@@ -49,14 +56,21 @@ impl TcpConnections {
         event: Event,
         out: &mut Vec<Event>,
     ) {
-        self.attempts
-            .insert(socket, (process_of(&event), peer, false));
+        self.attempts.insert(
+            socket,
+            ConnectAttempt {
+                process: process_of(&event),
+                peer,
+                syscall_returned: false,
+            },
+        );
         let event = Event {
             error: error_name(libc::EINPROGRESS),
             ..event
         };
         if self.pending.len() >= TRACKED_MAX {
-            return out.push(event);
+            out.push(event);
+            return;
         }
         let earlier = self.pending.insert(
             socket,
@@ -66,16 +80,17 @@ impl TcpConnections {
                 is_closed: false,
             },
         );
-        out.extend(earlier.map(|earlier| earlier.event));
+        if let Some(earlier) = earlier {
+            out.push(earlier.event);
+        }
     }
 
     pub fn on_established(&mut self, socket: u64, local_port: u16, out: &mut Vec<Event>) {
         if let Some(PendingConnect { event, .. }) = self.pending.remove(&socket) {
             let event = event.with(|detail| {
-                detail
-                    .net
-                    .iter_mut()
-                    .for_each(|net| net.local_port = Some(local_port))
+                if let Some(net) = &mut detail.net {
+                    net.local_port = Some(local_port);
+                }
             });
             self.report_open(
                 socket,
@@ -110,13 +125,21 @@ impl TcpConnections {
         if matches!(errno, libc::EALREADY | libc::EISCONN) {
             return true;
         }
-        let Some(&(process, peer, returned)) = self.attempts.get(&socket) else {
+        let Some(&attempt) = self.attempts.get(&socket) else {
             return false;
         };
-        if process != process_of(call) || (returned && requested != Some(peer)) {
+        if attempt.process != process_of(call)
+            || (attempt.syscall_returned && requested != Some(attempt.peer))
+        {
             return false;
         }
-        self.attempts.insert(socket, (process, peer, true));
+        self.attempts.insert(
+            socket,
+            ConnectAttempt {
+                syscall_returned: true,
+                ..attempt
+            },
+        );
         if !matches!(errno, 0 | libc::EINPROGRESS | libc::EINTR)
             && let Some(PendingConnect { event, .. }) = self.pending.remove(&socket)
         {
@@ -138,7 +161,8 @@ impl TcpConnections {
     ) {
         if let Some(pending) = self.pending.get_mut(&socket) {
             pending.event.error = error_name(if errno == 0 { libc::ECANCELED } else { errno });
-            (pending.deadline, pending.is_closed) = (time + ERRNO_TIMEOUT, true);
+            pending.deadline = time + ERRNO_TIMEOUT;
+            pending.is_closed = true;
         } else if let Some(opened) = self.open.remove(&socket) {
             out.push(
                 Event {
@@ -149,8 +173,8 @@ impl TcpConnections {
                 }
                 .with(|detail| {
                     if let Some(net) = &mut detail.net {
-                        (net.bytes_sent, net.bytes_received) =
-                            (Some(traffic.sent), Some(traffic.received));
+                        net.bytes_sent = Some(traffic.sent);
+                        net.bytes_received = Some(traffic.received);
                     }
                 }),
             );
@@ -158,7 +182,7 @@ impl TcpConnections {
     }
 
     pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {
-        let deadline: Vec<_> = self
+        let overdue: Vec<_> = self
             .pending
             .extract_if(|_, pending| pending.deadline <= now)
             .collect();
@@ -167,7 +191,7 @@ impl TcpConnections {
             PendingConnect {
                 event, is_closed, ..
             },
-        ) in deadline
+        ) in overdue
         {
             // One that is still in progress will have its outcome on its `net.close`.
             if is_closed {

@@ -8,7 +8,7 @@ use sandtrail_common::kernel::{Op, RecordKind, Tag, open_flags, quirks};
 use super::files::{FileTranslator, UnreadableOperand, flags_from_request};
 use super::network::NetworkTranslator;
 use super::processes::{self, ProcessTranslator};
-use super::record::ProbeRecord;
+use super::record::{MalformedRecord, ProbeRecord};
 use super::routine::Interest;
 use super::uring::{PendingRequest, UringRequests};
 use crate::clock::Clock;
@@ -37,10 +37,7 @@ impl Translator {
     }
 
     pub fn translate(&mut self, bytes: &[u8], out: &mut Vec<Event>) {
-        if ProbeRecord::parse(bytes)
-            .and_then(|record| self.dispatch(&record, bytes, out))
-            .is_none()
-        {
+        if self.dispatch(bytes, out).is_err() {
             out.push(Event::gap(
                 self.clock.now(),
                 Source::Kernel,
@@ -71,54 +68,22 @@ impl Translator {
         self.network.is_waiting() || !self.requests.is_empty()
     }
 
-    /// `None` if the record lacks a part that it must have.
-    fn dispatch(&mut self, record: &ProbeRecord, bytes: &[u8], out: &mut Vec<Event>) -> Option<()> {
+    fn dispatch(&mut self, bytes: &[u8], out: &mut Vec<Event>) -> Result<(), MalformedRecord> {
+        let record = &ProbeRecord::parse(bytes).ok_or(MalformedRecord)?;
         let mut event = Event::new(
             self.clock.date(record.header.time),
             Kind::Gap,
             Source::Kernel,
         );
         match record.kind {
-            RecordKind::Fork | RecordKind::Join => {
-                let is_new = record.kind == RecordKind::Fork
-                    || self
-                        .newborn
-                        .take_if(|pid| *pid == record.header.pid)
-                        .is_some();
-                let kind = if is_new {
-                    Kind::ProcessFork
-                } else {
-                    Kind::ProcessJoin
-                };
-                out.push(Event {
-                    kind,
-                    process: Some(self.processes.add(record)),
-                    routine: is_new,
-                    ..event
-                });
-            }
-            RecordKind::Leave | RecordKind::Exit => {
-                let Some(process) = self.processes.remove(record) else {
-                    return Some(());
-                };
-                event.process = Some(process);
-                out.push(match processes::exit(record) {
-                    Some(exit) => Event {
-                        kind: Kind::ProcessExit,
-                        ..event
-                    }
-                    .with(|detail| detail.exit = Some(exit)),
-                    None => Event {
-                        kind: Kind::ProcessLeave,
-                        ..event
-                    },
-                });
-            }
+            RecordKind::Fork | RecordKind::Join => self.on_fork_or_join(record, event, out),
+            RecordKind::Leave | RecordKind::Exit => self.on_leave_or_exit(record, event, out),
             RecordKind::CgroupCreated | RecordKind::CgroupRemoved => {}
             RecordKind::ArgvChunk => self.processes.add_argv_chunk(record)?,
             RecordKind::Exec => {
                 let script = self.files.resolve(record, &event, Tag::Name, true).ok();
-                let process = Some(Arc::new(self.processes.exec(record, script)?));
+                let process = self.processes.exec(record, script).ok_or(MalformedRecord)?;
+                let process = Some(Arc::new(process));
                 out.push(Event {
                     kind: Kind::ProcessExec,
                     process,
@@ -128,7 +93,7 @@ impl Translator {
             RecordKind::Opened => {
                 event.process = Some(self.processes.process_of(record));
                 self.files.on_open(
-                    record.part(Tag::Path)?,
+                    record.part(Tag::Path).ok_or(MalformedRecord)?,
                     record.header.open_flags,
                     event,
                     out,
@@ -144,8 +109,8 @@ impl Translator {
                     template: event,
                     record: bytes.into(),
                 };
-                if let Some(unfinished) = self.requests.submit(record.value(Tag::Number)?, request)
-                {
+                let address = record.value(Tag::Number).ok_or(MalformedRecord)?;
+                if let Some(unfinished) = self.requests.submit(address, request) {
                     self.abandon(unfinished, out);
                 }
             }
@@ -156,11 +121,43 @@ impl Translator {
             | RecordKind::Datagram
             | RecordKind::DnsSent
             | RecordKind::DnsReceived => {
-                event.process = (record.header.pid != 0).then(|| self.processes.process_of(record));
+                if record.header.pid != 0 {
+                    event.process = Some(self.processes.process_of(record));
+                }
                 self.network.on_stack_record(record, event, out)?;
             }
         }
-        Some(())
+        Ok(())
+    }
+
+    fn on_fork_or_join(&mut self, record: &ProbeRecord, mut event: Event, out: &mut Vec<Event>) {
+        let mut is_new = record.kind == RecordKind::Fork;
+        if !is_new && self.newborn == Some(record.header.pid) {
+            self.newborn = None;
+            is_new = true;
+        }
+        event.kind = if is_new {
+            Kind::ProcessFork
+        } else {
+            Kind::ProcessJoin
+        };
+        event.process = Some(self.processes.add(record));
+        event.routine = is_new;
+        out.push(event);
+    }
+
+    fn on_leave_or_exit(&mut self, record: &ProbeRecord, mut event: Event, out: &mut Vec<Event>) {
+        let Some(process) = self.processes.remove(record) else {
+            return;
+        };
+        event.process = Some(process);
+        if let Some(exit) = processes::exit(record) {
+            event.kind = Kind::ProcessExit;
+            out.push(event.with(|detail| detail.exit = Some(exit)));
+        } else {
+            event.kind = Kind::ProcessLeave;
+            out.push(event);
+        }
     }
 
     fn on_syscall(
@@ -168,8 +165,8 @@ impl Translator {
         record: &ProbeRecord,
         template: Event,
         out: &mut Vec<Event>,
-    ) -> Option<()> {
-        let (op, syscall) = record.syscall_info()?;
+    ) -> Result<(), MalformedRecord> {
+        let (op, syscall) = record.syscall_info().ok_or(MalformedRecord)?;
         let event = Event {
             error: error_name(record.errno()),
             ..template.clone()
@@ -177,21 +174,9 @@ impl Translator {
         let result = match op {
             Op::UringSetup => {
                 out.push(gap(template, GapReason::IoUring, None));
-                return Some(());
+                return Ok(());
             }
-            Op::Exec => self
-                .files
-                .resolve(record, &event, Tag::Name, true)
-                .map(|wanted| {
-                    let routine = Interest::Ordinary.is_routine(false, record.errno());
-                    let process = Some(Arc::new(self.processes.failed_exec(record, wanted)));
-                    out.push(Event {
-                        kind: Kind::ProcessExec,
-                        process,
-                        routine,
-                        ..event
-                    });
-                }),
+            Op::Exec => self.on_failed_exec(record, event, out),
             _ if op as u16 <= Op::LAST_FILE_OP as u16 => {
                 self.files.on_syscall(record, op, syscall, event, out)
             }
@@ -210,21 +195,40 @@ impl Translator {
             };
             out.push(gap(template, reason, Some(1)));
         }
-        Some(())
+        Ok(())
     }
 
-    fn complete(&mut self, completion: &ProbeRecord, out: &mut Vec<Event>) -> Option<()> {
-        // Without a submission, its loss has been counted already.
-        let Some(request) = self.requests.complete(completion.value(Tag::Number)?) else {
-            return Some(());
+    fn on_failed_exec(
+        &mut self,
+        record: &ProbeRecord,
+        mut event: Event,
+        out: &mut Vec<Event>,
+    ) -> Result<(), UnreadableOperand> {
+        let program = self.files.resolve(record, &event, Tag::Name, true)?;
+        event.kind = Kind::ProcessExec;
+        event.process = Some(Arc::new(self.processes.failed_exec(record, program)));
+        event.routine = Interest::Ordinary.is_routine(false, record.errno());
+        out.push(event);
+        Ok(())
+    }
+
+    fn complete(
+        &mut self,
+        completion: &ProbeRecord,
+        out: &mut Vec<Event>,
+    ) -> Result<(), MalformedRecord> {
+        let address = completion.value(Tag::Number).ok_or(MalformedRecord)?;
+        // If the submission is missing, its loss has been counted already.
+        let Some(request) = self.requests.complete(address) else {
+            return Ok(());
         };
-        let mut submitted = ProbeRecord::parse(&request.record)?;
+        let mut submitted = ProbeRecord::parse(&request.record).ok_or(MalformedRecord)?;
         submitted.header.errno = completion.header.errno;
         match completion.part(Tag::Path) {
             Some(_) if completion.header.open_flags & open_flags::PATH_ONLY != 0 => {}
             Some(walk) => {
-                let emptied = flags_from_request(submitted.syscall_info()?.1.flags as i32, 0)
-                    & open_flags::TRUNCATED;
+                let (_, syscall) = submitted.syscall_info().ok_or(MalformedRecord)?;
+                let emptied = flags_from_request(syscall.flags as i32, 0) & open_flags::TRUNCATED;
                 self.files.on_open(
                     walk,
                     completion.header.open_flags | emptied,
@@ -234,7 +238,7 @@ impl Translator {
             }
             None => self.on_syscall(&submitted, request.template, out)?,
         }
-        Some(())
+        Ok(())
     }
 
     /// Makes a gap of a request with no known outcome, naming the file that it asked for.
@@ -318,20 +322,21 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(1000))]
+            #![proptest_config(crate::seeded(1000))]
 
-        #[test]
-        fn any_records_give_absolute_paths_and_leave_nothing_waiting(
-            records in prop::collection::vec((0..20_u8, 0..3_u16, any::<u8>(), prop::collection::vec(part(), 0..8)), 1..8),
-        ) {
-            let (mut translator, mut events) = (Translator::new(Clock::new()), Vec::new());
-            for (kind, errno, open_flags, parts) in records {
-                let header = RecordHeader { kind, errno, open_flags, pid: u32::MAX, ..RecordHeader::default() };
-                translator.translate(&[header.as_bytes(), &parts.concat()].concat(), &mut events);
+            #[test]
+            fn any_records_give_absolute_paths_and_leave_nothing_waiting(
+                records in prop::collection::vec((0..20_u8, 0..3_u16, any::<u8>(), prop::collection::vec(part(), 0..8)), 1..8),
+            ) {
+                let mut translator = Translator::new(Clock::new());
+    let mut events = Vec::new();
+                for (kind, errno, open_flags, parts) in records {
+                    let header = RecordHeader { kind, errno, open_flags, pid: u32::MAX, ..RecordHeader::default() };
+                    translator.translate(&[header.as_bytes(), &parts.concat()].concat(), &mut events);
+                }
+                translator.expire(Time::MAX, &mut events);
+                prop_assert!(!translator.is_waiting());
+                prop_assert!(events.iter().flat_map(|event| &event.file).all(|file| file.path.starts_with('/')));
             }
-            translator.expire(Time::MAX, &mut events);
-            prop_assert!(!translator.is_waiting());
-            prop_assert!(events.iter().flat_map(|event| &event.file).all(|file| file.path.starts_with('/')));
         }
-    }
 }

@@ -47,9 +47,9 @@ pub fn proxy_settings(bytes: &[u8]) -> Option<Proxy> {
                 // People leave a password's own `/` and `#` unescaped, so the last `@` is looked for first.
                 let server = Net::to_endpoint(value.rsplit('@').next().unwrap_or_default().trim())
                     .endpoint();
-                proxy
-                    .servers
-                    .extend(is_made_of(&server, "_-.:[]").then_some(server));
+                if is_made_of(&server, "_-.:[]") {
+                    proxy.servers.push(server);
+                }
             }
             _ => {}
         }
