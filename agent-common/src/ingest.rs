@@ -1,4 +1,5 @@
-//! What taps tell the collector: one JSON object a line, over a Unix socket on which nothing is ever sent back.
+//! The messages that taps send to the collector: one JSON object per line, over a one-way Unix
+//! socket.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -11,21 +12,22 @@ pub const LINE_MAX: usize = 1 << 20;
 pub const SOCKET_VARIABLE: &str = "SANDTRAIL_SOCKET";
 pub const DAEMON_SOCKET: &str = "/run/sandtrail/ingest/ingest.sock";
 
-/// Times are nanoseconds on `CLOCK_BOOTTIME`, the clock of the kernel's events. `key` pairs a start with its end, and
-/// is unique on one connection.
+/// Times are nanoseconds on `CLOCK_BOOTTIME`, the clock of the kernel's events. `key` pairs a start
+/// with its end, and is unique on one connection.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Message {
-    /// The first message. The sender is a part of sandtrail; if it is an MCP tap, its child is the server that runs its calls.
+    /// The first message. The sender is a part of sandtrail; if it is an MCP tap, its child is the
+    /// server that runs its calls.
     Hello {
         protocol: u32,
-        /// The id of the sandbox that a sender on the host speaks for.
+        /// The id of the sandbox that a sender on the host reports for.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         sandbox: Option<String>,
     },
     /// The first message of the inference hook. All that follows is its frames.
     Inference { protocol: u32, capture: Capture },
-    /// From a bridge on the host: this child of its own is about to become its server, and is to be recorded.
+    /// From a bridge on the host: record this child process, which is about to run its server.
     Server { pid: u32 },
     /// A policy refused this call, which has started.
     CallDenied {
@@ -34,7 +36,7 @@ pub enum Message {
         rule: String,
         reason: String,
     },
-    /// With a `complaint`, the server is not working.
+    /// A server's health. `complaint` is the error, if it is not working.
     Health {
         time: u64,
         server: String,
@@ -43,7 +45,7 @@ pub enum Message {
     CallStart {
         time: u64,
         key: u64,
-        /// The id under which the client knows this call, if it said.
+        /// The client's own id for this call, if it sent one.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         id: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]

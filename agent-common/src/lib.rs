@@ -1,4 +1,4 @@
-//! What sandtrail shares with whatever feeds it.
+//! Types that sandtrail shares with its probes, its taps and proxies that embed its hook.
 //!
 //! Only [`inference`] is a stable API. The rest changes together with the probes and the collector.
 

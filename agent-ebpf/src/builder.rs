@@ -1,4 +1,4 @@
-//! A record being put together. The stack is too small for one, so each program has a buffer on each CPU.
+//! Builds a record in a per-CPU buffer, because the stack is too small for one.
 
 use core::mem::size_of;
 
@@ -12,8 +12,8 @@ use crate::ring;
 const CAPACITY: usize = 31 * 1024;
 const PART_HEADER: usize = size_of::<PartHeader>();
 
-/// Whose buffer. The kernel never runs a tracepoint's program twice at once on one CPU, but it may interrupt it with
-/// another.
+/// The index of each program's buffer. The kernel never runs one tracepoint program twice at once
+/// on a CPU, but another program may interrupt it.
 pub mod slot {
     pub const SYSCALL: u32 = 0;
     pub const FORK: u32 = 1;
@@ -33,8 +33,8 @@ static BUILDERS: PerCpuArray<RecordBuilder> = PerCpuArray::with_max_entries(slot
 pub struct RecordBuilder {
     /// Where the open part starts in `bytes`.
     start: u64,
-    /// Where the next byte goes. Kept here and not in a register so that the verifier sees the same state on each turn
-    /// of a loop, and does not explore every length.
+    /// Where the next byte goes. Kept here and not in a register so that the verifier sees the same
+    /// state on each turn of a loop, and does not explore every length.
     end: u64,
     pub header: RecordHeader,
     bytes: [u8; CAPACITY],
@@ -118,7 +118,8 @@ impl RecordBuilder {
         const { assert!(size_of::<T>() <= LARGEST) };
         self.open_part();
         if let Some(to) = self.spare::<LARGEST>() {
-            // SAFETY: the value fits, and both architectures that we support allow unaligned stores.
+            // SAFETY: the value fits, and both architectures that we support allow unaligned
+            // stores.
             unsafe { to.as_mut_ptr().cast::<T>().write(value) };
             self.advance(size_of::<T>() as u64);
         }

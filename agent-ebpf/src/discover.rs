@@ -1,4 +1,5 @@
-//! Recognising a new cgroup that may be a sandbox. One can start and end before the collector hears of it.
+//! Recognises new cgroups that may be sandboxes. This runs in the kernel because a sandbox can
+//! start and end before the collector could react.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
@@ -48,7 +49,7 @@ pub fn report_cgroup(sandbox: u32, depth: u64, path: u64) {
     }
 }
 
-/// 0 if it is not beneath `root`.
+/// How many levels the cgroup is beneath `root`, or 0 if it is not beneath it.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn depth_beneath(mut cgroup: u64, root: u64) -> u64 {

@@ -1,11 +1,13 @@
-//! Picking the variables that name a tool call or a proxy out of a new program's environment. The rest stays in the kernel.
+//! Copies the variables that name a tool call or a proxy from a new program's environment. No other
+//! variable leaves the kernel.
 
 use sandtrail_common::kernel::{CALL_VARIABLES, Member as M, PROXY_VARIABLES, Tag};
 
 use crate::builder::{RecordBuilder, slot};
 use crate::memory::{AddressSpace, opaque, read_pointer};
 
-/// How many pieces of an environment are looked at. A variable is one piece, or more if it is longer than this.
+/// How many chunks of an environment are read. A variable is one chunk, or several if it is longer
+/// than `CHUNK_LEN`.
 const CHUNKS_MAX: u32 = 512;
 const CHUNK_LEN: usize = 4096;
 const CALL_VARIABLE_LEN_MAX: u64 = 160;
@@ -31,7 +33,7 @@ pub extern "C" fn push_variables(mm: u64) -> u32 {
     0
 }
 
-/// Returns how far on the next piece starts.
+/// Keeps the variable at `at` if it is wanted. Returns the distance to the next chunk.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn filter_variable(at: u64) -> u32 {
@@ -56,7 +58,7 @@ pub extern "C" fn filter_variable(at: u64) -> u32 {
     if is_wanted && record.part_len() < TOTAL_LEN_MAX {
         record.advance(len);
     }
-    // A full piece has had its last byte replaced by a NUL.
+    // The last byte of a full chunk was replaced by a NUL, so it is read again.
     len.min(CHUNK_LEN as u64 - 1) as u32
 }
 
@@ -69,7 +71,7 @@ fn is_call_variable<const INDEX: usize>(chunk: &[u8; CHUNK_LEN]) -> bool {
     }) == 0
 }
 
-/// In either case of letters.
+/// Ignores the case of letters.
 #[inline(always)]
 fn is_proxy_variable<const INDEX: usize>(chunk: &[u8; CHUNK_LEN]) -> bool {
     const { assert!(PROXY_VARIABLES.len() == 4) };

@@ -1,4 +1,4 @@
-//! Calls that open, change or try to run files.
+//! Records system calls that open, change or fail to execute files.
 
 use sandtrail_common::kernel::{
     Member as M, Op, Operand, RecordKind, Tag, open_flags, part, quirks,
@@ -18,7 +18,7 @@ const O_TRUNC: u32 = 0o1000;
 const ENOENT: i32 = 2;
 const RESOLVE_IN_ROOT: u64 = 0x10;
 
-/// A refused exec leaves its arguments scattered in the program's memory. This much of them is gathered.
+/// A failed exec leaves its arguments scattered in the program's memory. These bound the copy.
 const REFUSED_ARGUMENTS: u64 = 128;
 const REFUSED_ARGUMENT_MAX: usize = 4096;
 const REFUSED_ARGV_MAX: u64 = 12 * 1024;
@@ -35,7 +35,7 @@ pub fn on_return(sandbox: u32, frame: SyscallFrame, index: u64, registers: u64, 
         return;
     };
     record.header.errno = errno(result);
-    // Another thread may have closed the descriptor already; then the name will have to do.
+    // If another thread has closed the descriptor already, the record falls back to the name.
     let file = if frame.is(Op::Open) && result >= 0 {
         task::file_at(result)
     } else {
@@ -83,7 +83,7 @@ pub fn open_flags_of(file: u64) -> u8 {
     bits
 }
 
-/// Adds what a call was asked to do, and to which files.
+/// Adds a system call's numeric operands and its paths.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_operands(slot: u32, index: u64, base: u64) -> u32 {

@@ -1,10 +1,11 @@
 //! sandtrail's probes: raw tracepoints and cgroup socket programs.
 //!
-//! Each checks the cgroup before it reads anything about a process. Kernel addresses are plain integers here, and are
-//! only ever read through helpers that cannot fault.
+//! Each checks the cgroup before it reads anything about a process. Kernel addresses are plain
+//! integers here, and are only ever read through helpers that cannot fault.
 //!
-//! A function marked `no_mangle` and `inline(never)` is a *global* function: the verifier checks it once, not at each
-//! call, which keeps loading quick. Such a function can take only integers and must return one.
+//! A function marked `no_mangle` and `inline(never)` is a *global* function: the verifier checks it
+//! once, not at each call, which keeps loading quick. Such a function can take only integers and
+//! must return one.
 
 #![no_std]
 #![no_main]
@@ -29,7 +30,7 @@ mod tcp;
 mod uring;
 mod walk;
 
-/// The kernel lends its memory-reading helpers only to programs under a GPL-compatible licence.
+/// Only programs under a GPL-compatible licence may call the kernel's memory-reading helpers.
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -11,8 +11,9 @@ static SETTINGS: ProbeSettings = ProbeSettings::UNSET;
 
 /// Reads a value that the compiler must not assume it knows.
 ///
-/// A loop needs a constant bound, with any earlier end read through this. Otherwise the compiler merges the two into
-/// one test for inequality, from which the verifier of Linux 6.1 cannot tell that the loop ends.
+/// A loop needs a constant bound, with any earlier end read through this. Otherwise the compiler
+/// merges the two into one test for inequality, from which the verifier of Linux 6.1 cannot tell
+/// that the loop ends.
 #[inline(always)]
 pub fn opaque<T: Copy>(value: &T) -> T {
     // SAFETY: a reference is valid for reading.
@@ -81,7 +82,8 @@ impl AddressSpace {
     pub fn read<T: Pod>(self, from: u64) -> T {
         let mut value = MaybeUninit::<T>::uninit();
         let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
-        // SAFETY: the helpers fill the whole value, with zeros on failure, and any bit pattern is a `T`.
+        // SAFETY: the helpers fill the whole value, with zeros on failure, and any bit pattern is a
+        // `T`.
         unsafe {
             match self {
                 AddressSpace::Kernel => helper::bpf_probe_read_kernel(to, len, from as *const _),
@@ -92,7 +94,8 @@ impl AddressSpace {
     }
 }
 
-/// A member of the kernel structure at `base`. A null `base` gives zero, so that reads can be chained.
+/// A member of the kernel structure at `base`. A null `base` gives zero, so that reads can be
+/// chained.
 #[inline(always)]
 pub fn read_member<T: Pod>(base: u64, member: Member) -> T {
     AddressSpace::Kernel.read(base.wrapping_add(offset(member)))

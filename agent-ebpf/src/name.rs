@@ -1,4 +1,4 @@
-//! A name that a program passed in, together with the folder that it starts from.
+//! Records a path that a program passed in, with the folder that it is relative to.
 
 use sandtrail_common::kernel::{PATH_MAX, Tag, part};
 
@@ -12,7 +12,7 @@ const NOT_A_LINK: i32 = -1;
 /// Options of [`push_name`].
 pub mod name_flags {
     pub const IN_KERNEL: u32 = 1;
-    /// The name is only text, and starts from no folder.
+    /// The name is plain text, not a path, so it has no base folder.
     pub const TEXT_ONLY: u32 = 2;
     /// Even an absolute name starts from the descriptor.
     pub const IN_ROOT: u32 = 4;
@@ -76,8 +76,9 @@ pub extern "C" fn push_name(slot: u32, tag: u32, fd: i32, text: u64, options: u3
     0
 }
 
-/// The descriptor that the text just copied into the draft goes through, if it starts with `/dev/stdin`, `/dev/fd/N`,
-/// `/proc/self/fd/N` or `/proc/self/cwd`. By the time the collector looked, that descriptor would be closed.
+/// The descriptor that the text just copied into the record goes through, if it starts with
+/// `/dev/stdin`, `/dev/fd/N`, `/proc/self/fd/N` or `/proc/self/cwd`. By the time the collector
+/// looked, that descriptor would be closed.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn self_link_fd(slot: u32) -> i32 {

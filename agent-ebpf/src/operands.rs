@@ -1,4 +1,4 @@
-//! The operands of a call, wherever it keeps them.
+//! Reads the operands of a system call or io_uring request, wherever they are stored.
 
 use sandtrail_common::kernel::{
     Op, Operand, SyscallInfo, SyscallSpec, SyscallTable, quirks, section,
@@ -20,7 +20,7 @@ pub fn op_at(index: u64) -> u16 {
         .map_or(0, |call| opaque(&call.op))
 }
 
-/// One call being made: its row of the table, and the address of its operands.
+/// A system call in progress: its row of the table, and the address of its operands.
 #[derive(Clone, Copy)]
 pub struct SyscallFrame {
     call: &'static SyscallSpec,

@@ -1,4 +1,4 @@
-//! Packets of the sandbox's own sockets: where datagrams really go, and DNS. Every packet is let through.
+//! Watches a sandbox's packets for datagram destinations and DNS. No packet is ever blocked.
 
 use core::mem::size_of;
 
@@ -21,7 +21,7 @@ const DNS_PORT: u16 = 53;
 const IPV4_DESTINATION_OFFSET: usize = 16;
 const IPV6_DESTINATION_OFFSET: usize = 24;
 
-/// The kernel may run these programs one inside another, so their records are built in the ring, not in a draft.
+/// These programs can nest, so they build their records in the ring, not in a per-CPU buffer.
 #[repr(C)]
 struct PacketRecord<const PAYLOAD: usize> {
     header: RecordHeader,
@@ -66,7 +66,7 @@ fn on_egress(context: &SkBuffContext) {
     let Some((sandbox, sock)) = owner(context) else {
         return;
     };
-    // TCP may send from an interrupt; a datagram leaves on its sender's time.
+    // TCP may send from an interrupt, but a datagram is sent in its sender's process context.
     let sender = task::current();
     let header = if !is_tcp && scope::of_task(sender) == Some(sandbox) {
         task::header_for(sender, sandbox, RecordKind::Datagram)
@@ -136,11 +136,12 @@ fn owner(context: &SkBuffContext) -> Option<(u32, u64)> {
     let sandbox = scope::of_cgroup(unsafe { helper::bpf_skb_cgroup_id(skb) })?;
     // SAFETY: the same, and the verifier checks the member.
     let typed = unsafe { (*skb).__bindgen_anon_2.sk };
-    // The verifier forbids arithmetic on a socket pointer, so it is turned into a number by copying it.
+    // The verifier forbids arithmetic on a socket pointer, so it is turned into a number by copying
+    // it.
     Some((sandbox, AddressSpace::Kernel.read(&raw const typed as u64)))
 }
 
-/// Whether the socket's `connect` has already told of this destination.
+/// Whether this destination was already reported when the socket connected.
 #[inline(always)]
 fn is_connected_to(sock: u64, flow: &Flow, family: u16) -> bool {
     let peer = if family == AF_INET6 {

@@ -104,7 +104,8 @@ pub fn sched_process_exec(context: RawTracePointContext) -> u32 {
     0
 }
 
-/// The arguments are on the new program's stack, and it has not run yet: nothing has had the chance to change them.
+/// Reads the arguments from the new program's stack. It has not run yet, so it cannot have changed
+/// them.
 #[inline(always)]
 fn on_exec(context: &RawTracePointContext) {
     let Some(sandbox) = scope::of_current() else {
@@ -187,12 +188,13 @@ pub fn sched_process_exit(_context: RawTracePointContext) -> u32 {
     0
 }
 
-/// Runs for each thread. Two that end together can both find themselves last; the collector keeps the first.
+/// Runs for each thread. Two threads that exit together can both report the process's exit, and the
+/// collector keeps the first report.
 #[inline(always)]
 fn on_exit() {
     let thread = task::current();
     let Some(sandbox) = scope::of_current() else {
-        // It may have been in a cgroup that the collector has since let go.
+        // It may have been in a cgroup that the collector has stopped recording.
         // SAFETY: the helper takes nothing and returns a number.
         scope::remove_member(
             unsafe { aya_ebpf::helpers::generated::bpf_get_current_pid_tgid() } as u32,

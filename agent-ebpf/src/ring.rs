@@ -1,4 +1,4 @@
-//! The way out of the kernel, who may take it, and the count of what did not get out.
+//! The ring buffer to the collector: shares it fairly among sandboxes, and counts lost records.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 use core::mem::{size_of, size_of_val};
@@ -18,23 +18,25 @@ const ENOENT: u16 = 2;
 #[map]
 pub static RECORDS: RingBuf = RingBuf::with_byte_size(4096, 0);
 
-/// By token.
+/// Keyed by the sandbox's token.
 #[map]
 pub static COUNTERS: HashMap<u32, SandboxCounters> = HashMap::with_max_entries(4096, 0);
 
-/// The losses of all sandboxes together, so that the collector need look at the accounts only when this has moved.
+/// The sum of all losses, so that the collector reads `COUNTERS` only when this has changed.
 #[map]
 static LOST: Array<u64> = Array::with_max_entries(1, 0);
 
 #[inline(always)]
 fn add(counter: *mut u64, amount: u64) {
-    // SAFETY: the counter is in a map's value, which outlives the program's run, and other CPUs add atomically too.
+    // SAFETY: the counter is in a map's value, which outlives the program's run, and other CPUs add
+    // atomically too.
     unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, amount) };
 }
 
 #[inline(always)]
 fn counters_of(sandbox: u32) -> Option<&'static mut SandboxCounters> {
-    // SAFETY: the map's values are allocated in advance, and a race on `lap` only blurs an estimate.
+    // SAFETY: the map's values are allocated in advance, and a race on `lap` only blurs an
+    // estimate.
     COUNTERS
         .get_ptr_mut(sandbox)
         .map(|counters| unsafe { &mut *counters })
@@ -50,8 +52,9 @@ pub fn count_loss(sandbox: u32, loss: Loss) {
     }
 }
 
-/// Whether a record may enter the ring. As it fills, the sandboxes that fill it lose their file reads, then all but
-/// their process records, then those; one that has taken less than half of what is still free loses nothing.
+/// Whether a record may enter the ring. As it fills, busy sandboxes lose first their file reads,
+/// then their other events, and last their process records. A sandbox that has used less than half
+/// of the free space loses nothing.
 #[inline(always)]
 pub fn has_room_for(header: &RecordHeader, len: usize) -> bool {
     let used = RECORDS.query(BPF_RB_AVAIL_DATA.into());
@@ -97,8 +100,8 @@ pub extern "C" fn charge_sandbox(sandbox: u32, len: u64, used: u64, high_water: 
 
 /// Sends a record that starts with `header`, or counts its loss.
 ///
-/// The kernel wakes the collector only when the ring was empty, and the collector pauses between batches, so a busy
-/// sandbox causes few wake-ups.
+/// The kernel wakes the collector only when the ring was empty, and the collector pauses between
+/// batches, so a busy sandbox causes few wake-ups.
 #[inline(always)]
 pub fn send<T: ?Sized>(header: &RecordHeader, record: &T) {
     let sent = has_room_for(header, size_of_val(record)) && RECORDS.output::<T>(record, 0).is_ok();

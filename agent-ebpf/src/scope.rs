@@ -14,7 +14,8 @@ use crate::{discover, ring, task};
 #[map]
 static SCOPE: HashMap<u64, u32> = HashMap::with_max_entries(16 * 1024, 0);
 
-/// From pid to the sandbox's token. When a process is moved, the kernel no longer says where it was.
+/// From pid to the sandbox's token. When a process is moved, the kernel no longer says where it
+/// was.
 #[map]
 static MEMBERS: HashMap<u32, u32> = HashMap::with_max_entries(32 * 1024, 0);
 
@@ -67,7 +68,8 @@ fn is_unified(cgroup: u64) -> bool {
     read_member::<u32>(read_pointer(cgroup, M::CgroupRoot), M::CgroupRootHierarchy) == 0
 }
 
-/// Enrols a cgroup made beneath a watched one, or one that may be a new sandbox, before anything can run in it.
+/// Enrols a cgroup made beneath a watched one, or one that may be a new sandbox, before anything
+/// can run in it.
 #[raw_tracepoint]
 pub fn cgroup_mkdir(context: RawTracePointContext) -> u32 {
     let cgroup: u64 = context.arg(0);

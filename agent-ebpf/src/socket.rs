@@ -1,4 +1,4 @@
-//! Calls on sockets. The records say what the socket is and what was asked; the collector decides what that means.
+//! Records system calls on sockets: the socket and the request. The collector interprets them.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
@@ -102,7 +102,7 @@ pub extern "C" fn on_socket_call(
         return 0;
     }
     let is_send = frame.is(Op::SendTo) || frame.is(Op::SendMsg) || frame.is(Op::SendMmsg);
-    // A full buffer or an empty queue is no refusal, and the program will try again.
+    // A full buffer or an empty queue is not a failure: the program will try again.
     if result == -EAGAIN && (is_send || frame.is(Op::Accept)) {
         return 0;
     }
@@ -138,7 +138,7 @@ pub extern "C" fn on_socket_call(
         frame.file()
     });
     if sock == 0 {
-        // A connection came in, but its descriptor is gone: the collector makes a gap of that.
+        // A connection was accepted, but its descriptor is gone. The collector records a gap.
         if accepted {
             record.send();
         }
@@ -199,8 +199,8 @@ pub extern "C" fn report_destination(slot: u32, sock: u64, address: u64, len: u3
     0
 }
 
-/// Apart from its caller, so that its frame is gone before the deepest calls. A chain of calls gets 512 bytes of stack,
-/// and older kernels round each frame up to 32.
+/// A separate function, so that its stack frame is gone before the deepest calls. A chain of calls
+/// gets 512 bytes of stack, and older kernels round each frame up to 32.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn is_new_flow(slot: u32, sock: u64, address: u64, len: u32) -> u32 {
@@ -225,7 +225,7 @@ pub extern "C" fn is_new_flow(slot: u32, sock: u64, address: u64, len: u32) -> u
     flow.is_new().into()
 }
 
-/// An IPv4 address in IPv6 dress becomes what the packet will carry.
+/// Converts an IPv4-mapped IPv6 address to the IPv4 address that the packet will carry.
 #[inline(always)]
 fn unmapped(address: [u64; 2]) -> [u64; 2] {
     if address[0] == 0 && address[1] as u32 == 0xffff_0000 {
@@ -235,7 +235,7 @@ fn unmapped(address: [u64; 2]) -> [u64; 2] {
     }
 }
 
-/// A hash of a Unix address, worked out in the draft's free space.
+/// Hashes a Unix address, using the record's spare space as scratch.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn hash_address(slot: u32, address: u64, len: u32) -> u64 {
@@ -255,7 +255,8 @@ pub extern "C" fn hash_address(slot: u32, address: u64, len: u32) -> u64 {
     hash
 }
 
-/// Adds a socket's description, and returns its family. Apart from its caller for the same reason as [`is_new_flow`].
+/// Adds a socket's description, and returns its family. A separate function for the same reason as
+/// [`is_new_flow`].
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_socket(slot: u32, sock: u64) -> u32 {
@@ -268,7 +269,7 @@ pub extern "C" fn push_socket(slot: u32, sock: u64) -> u32 {
     socket.family.into()
 }
 
-/// Sends the draft with a socket and an address added, then takes those off again.
+/// Sends the record with a socket and an address added, then removes those parts again.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn report_socket(slot: u32, sock: u64, address: u64, len: u32) -> u32 {

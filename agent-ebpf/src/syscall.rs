@@ -1,7 +1,7 @@
 //! Every system call on the machine returns through here, so the common case must leave quickly.
 //!
-//! The exit is the one place that sees a call's outcome, and also the calls that seccomp refused or that a broker made
-//! on the program's behalf.
+//! The exit is the one place that sees a call's outcome, and also the calls that seccomp refused or
+//! that a broker made on the program's behalf.
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
@@ -14,7 +14,8 @@ use crate::{file, scope, socket, task};
 
 /// Set in the numbers of the x32 ABI, which otherwise shares the native table.
 const X32_BIT: u32 = 0x4000_0000;
-/// From this error on, the kernel is about to restart the call, or to report that a signal came first.
+/// From this error on, the kernel is about to restart the call, or to report that a signal came
+/// first.
 const ERESTARTSYS: i32 = 512;
 
 #[raw_tracepoint]

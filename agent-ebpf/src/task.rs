@@ -1,4 +1,4 @@
-//! Who a task is, and what it holds.
+//! Reads a task's identity and its open files.
 
 use aya_ebpf::helpers::generated as helper;
 use sandtrail_common::kernel::{Lineage, Member as M, RecordHeader, RecordKind};
@@ -14,7 +14,7 @@ pub fn current() -> u64 {
     unsafe { helper::bpf_get_current_task() }
 }
 
-/// A header for something that the kernel did on no process's time.
+/// A header for something that the kernel did outside process context.
 #[inline(always)]
 pub fn header_without_task(sandbox: u32, kind: RecordKind) -> RecordHeader {
     // SAFETY: the helper takes nothing and returns a number.

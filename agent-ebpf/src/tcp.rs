@@ -1,5 +1,6 @@
-//! TCP connections, followed through the kernel's own state changes. These give the address really dialled and the
-//! real outcome, however the connection was asked for: blocking or not, by Fast Open, or through io_uring.
+//! TCP connections, followed through the kernel's own state changes. These give the address really
+//! dialled and the real outcome, however the connection was asked for: blocking or not, by Fast
+//! Open, or through io_uring.
 
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::HashMap;
@@ -27,15 +28,16 @@ struct TrackedSocket {
     /// Kept here because a closed socket loses its inode before the connection ends.
     inode: u64,
     sandbox: u32,
-    /// Guards against an entry that outlived its socket, whose address another now has.
+    /// Detects a stale entry whose address has been reused by another socket.
     peer_port: u32,
 }
 
-/// State changes happen in interrupts, on no process's time, so the socket's address must tell whose they are.
+/// Keyed by the socket's address. State changes happen in interrupts, where the current task does
+/// not show which sandbox owns the socket.
 #[map]
 static CONNECTIONS: HashMap<u64, TrackedSocket> = HashMap::with_max_entries(16 * 1024, 0);
 
-/// Built on the stack: an interrupt may arrive while the draft of this CPU is in use.
+/// Built on the stack, because an interrupt may arrive while this CPU's buffer is in use.
 #[repr(C, packed(4))]
 struct TcpRecord {
     header: RecordHeader,

@@ -1,7 +1,8 @@
 //! Work done through io_uring, which makes no system call of its own.
 //!
-//! A request's names are freed before it completes, so they are reported when it is submitted, and the collector pairs
-//! that record with the outcome. Requests on sockets still have all they need at completion.
+//! A request's names are freed before it completes, so they are reported when it is submitted, and
+//! the collector pairs that record with the outcome. Requests on sockets still have all they need
+//! at completion.
 
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::LruHashMap;
@@ -19,7 +20,8 @@ use crate::{scope, task};
 
 const IOSQE_CQE_SKIP_SUCCESS: u32 = 1 << 6;
 
-/// A multishot accept completes many times, without its request. From ring and user data to the request.
+/// A multishot accept completes many times, without its request. From ring and user data to the
+/// request.
 #[map]
 static ACCEPTS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(1024, 0);
 
@@ -30,7 +32,7 @@ fn index_of(request: u64) -> Option<u64> {
     (op_at(index) != 0).then_some(index)
 }
 
-/// Whether the request's outcome is all in its completion, so that nothing need be said before.
+/// Whether the completion has all the information, so that the submission needs no record.
 #[inline(always)]
 fn is_reported_at_completion(frame: SyscallFrame) -> bool {
     !frame.is_file_op() || frame.is(Op::Truncate)
@@ -77,7 +79,7 @@ fn on_submit(request: u64) {
     };
     record.push(Tag::Number, request);
     if is_reported_at_completion(frame) {
-        // No completion will come, and the collector will make a gap of that.
+        // No completion will come, so the collector will record a gap.
         record.push(Tag::Syscall, frame.syscall_info());
     } else {
         push_operands(slot::SUBMIT, index, request);
@@ -121,7 +123,8 @@ fn on_complete(context: &RawTracePointContext) {
     let Some(frame) = SyscallFrame::new(index, request) else {
         return;
     };
-    // A direct descriptor is a slot in the ring's own table, and the result is then no descriptor of the process.
+    // A direct descriptor is a slot in the ring's own table, and the result is then no descriptor
+    // of the process.
     let is_direct = frame.number(Operand::SecondValue) != 0;
 
     if frame.is(Op::Accept) {

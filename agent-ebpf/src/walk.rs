@@ -12,7 +12,8 @@ const SHORT_NAME_WORDS: usize = 5;
 const SHORT_NAME_AT: usize = 4;
 pub const AT_FDCWD: i32 = -100;
 
-/// Adds the path of the `struct path` at `path`, as `task` sees it. A null `path` adds an unreadable part.
+/// Adds the path of the `struct path` at `path`, as `task` sees it. A null `path` adds an
+/// unreadable part.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_path(slot: u32, tag: u32, flags: u32, task: u64, path: u64) -> u32 {
@@ -62,8 +63,9 @@ fn walk(slot: u32, task: u64, path: u64) -> u8 {
     part::TRUNCATED
 }
 
-/// Adds a dentry's name and returns its parent, or 0 if the path is too long. As a function of its own it is verified
-/// once, and not at each step of a walk, which is more than older verifiers will do.
+/// Adds a dentry's name and returns its parent, or 0 if the path is too long. As a function of its
+/// own it is verified once, and not at each step of a walk, which is more than older verifiers will
+/// do.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn push_component(slot: u32, dentry: u64) -> u64 {
@@ -76,13 +78,15 @@ pub extern "C" fn push_component(slot: u32, dentry: u64) -> u64 {
     let Some(buffer) = record.spare::<{ NAME_MAX + 1 }>() else {
         return 0;
     };
-    // A name is a hash, a length and a pointer. It nearly always follows the parent, and a short one's text comes two
-    // words later, so one read does for all. It goes to the room, since older kernels leave no stack for it.
+    // `d_name` is a hash, a length and a pointer. It nearly always follows `d_parent`, and a short
+    // name's text comes two words later, so one read gets all three. It is read into the buffer
+    // because older kernels leave no stack for it.
     let is_adjacent = offset(M::DentryName) == offset(M::DentryParent) + 8;
     let start = dentry.wrapping_add(offset(M::DentryName) - 8);
     AddressSpace::Kernel.copy(&mut buffer[..(SHORT_NAME_AT + SHORT_NAME_WORDS) * 8], start);
     let words = buffer.as_mut_ptr().cast::<u64>();
-    // SAFETY: the room holds these words, and both architectures that we support allow unaligned access.
+    // SAFETY: the room holds these words, and both architectures that we support allow unaligned
+    // access.
     let word = |index: usize| unsafe { words.add(index).read_volatile() };
     let parent = if is_adjacent {
         word(0)

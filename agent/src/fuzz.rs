@@ -1,4 +1,4 @@
-//! What the fuzzer in `fuzz/` drives: each of our parsers, and all that is done with the events that it gives.
+//! The fuzz target: runs one parser, and passes its events through the rest of the pipeline.
 
 use std::sync::Arc;
 
@@ -42,7 +42,7 @@ const PARSERS: &[(&str, FuzzParser)] = &[
     }),
 ];
 
-/// Panics if anything is amiss.
+/// Panics if it finds a fault.
 pub fn parse(parser: &str, bytes: &[u8]) {
     let (_, parse) = PARSERS
         .iter()

@@ -20,7 +20,8 @@ pub fn check(shell: &Shell) -> Result<()> {
         println!("SKIPPED: the check for macOS needs `rustup target add {TARGET}`, or micromamba");
         return Ok(());
     };
-    // SQLite, zstd and ring are built by their crates' scripts even for a check, and zig has Apple's C headers.
+    // SQLite, zstd and ring are built by their crates' scripts even for a check, and zig has
+    // Apple's C headers.
     let folder = workspace::target().join("apple");
     let [compiler, archiver] = zig::toolchain(shell, &folder, "aarch64-macos")?;
     let path = std::env::join_paths(
@@ -44,7 +45,7 @@ pub fn check(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// One whose compiler has the target.
+/// Finds a cargo whose compiler has the macOS target.
 fn cargo(shell: &Shell) -> Result<Option<PathBuf>> {
     if PathBuf::from(
         cmd!(shell, "rustc --print target-libdir --target {TARGET}")

@@ -27,7 +27,7 @@ pub fn demo(shell: &Shell) -> Result<ExitCode> {
     record(&sandtrail, "demo", &command)
 }
 
-/// Something on loopback for the calls to contact, which agrees to everything. Returns its URL.
+/// Starts a loopback HTTP server that answers 200 to everything. Returns its URL.
 fn serve_http() -> Result<String> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let url = format!("http://{}", listener.local_addr()?);

@@ -56,13 +56,14 @@ pub fn make(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// Against musl, since a static glibc still loads libraries to look up users and hosts.
+/// Links against musl, since a static glibc still loads libraries to look up users and hosts.
 fn build_static(shell: &Shell) -> Result<PathBuf> {
     let target = format!("{ARCH}-unknown-linux-musl");
     let folder = workspace::target().join("static");
     let [compiler, archiver] = zig::toolchain(shell, &folder, &format!("{ARCH}-linux-musl"))?;
     let name = target.replace('-', "_");
-    // The standard library is built from the source that the probes need anyway, so no other download must be had.
+    // The standard library is built from the source that the probes need anyway, so no other
+    // download must be had.
     cmd!(shell, "cargo build --release --locked -Zbuild-std --target {target} --target-dir {folder}")
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", toolchain::library_source(shell)?)
@@ -77,7 +78,7 @@ fn build_static(shell: &Shell) -> Result<PathBuf> {
     Ok(folder.join(target).join("release/sandtrail"))
 }
 
-/// As it is to lie under `/usr` or `/usr/local`.
+/// Writes the files as they are installed under `/usr` or `/usr/local`.
 fn install_tree(shell: &Shell, binary: &Path, tree: &Path) -> Result<()> {
     shell.copy_file(binary, shell.create_dir(tree.join("bin"))?)?;
     let pages = shell.create_dir(tree.join("share/man/man1"))?;

@@ -5,7 +5,8 @@ use xshell::{Shell, cmd};
 
 use crate::workspace;
 
-/// Each folder of `fuzz/inputs` is a parser. An input that finds a fault is left there, where the unit tests read it.
+/// Each folder of `fuzz/inputs` is a parser. An input that finds a fault is left there, where the
+/// unit tests read it.
 pub fn run(shell: &Shell, wanted: Option<&str>, seconds: u32) -> Result<()> {
     if workspace::find_program("cargo-fuzz").is_none() {
         cmd!(shell, "cargo install --locked cargo-fuzz").run()?;

@@ -67,9 +67,9 @@ enum Task {
     },
     /// Fuzz each parser in turn
     Fuzz {
-        /// Only the one that has this folder in fuzz/inputs
+        /// Fuzz only this parser, named as its folder in fuzz/inputs
         parser: Option<String>,
-        /// For each
+        /// How long to fuzz each parser
         #[arg(long, default_value_t = 60)]
         seconds: u32,
     },

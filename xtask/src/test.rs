@@ -1,4 +1,4 @@
-//! The test runs.
+//! `cargo xtask test`: lints, unit tests and end-to-end tests.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -61,7 +61,8 @@ fn lint(shell: &Shell, selection: &[&str]) -> Result<()> {
     .run()?)
 }
 
-/// Our own crates are built as for debugging, over the release's dependencies, so that those are compiled only once.
+/// Our own crates are built as for debugging, over the release's dependencies, so that those are
+/// compiled only once.
 fn unit_tests(shell: &Shell) -> Result<()> {
     let mut command = cmd!(shell, "cargo test --release --locked");
     for package in ["sandtrail", "sandtrail-common"] {
@@ -80,7 +81,8 @@ fn unit_tests(shell: &Shell) -> Result<()> {
     Ok(command.run()?)
 }
 
-/// Without its feature, the inference hook must bring no dependency, and leave no code in a proxy that calls it.
+/// Without its feature, the inference hook must bring no dependency, and leave no code in a proxy
+/// that calls it.
 fn check_hook_off(shell: &Shell) -> Result<()> {
     let crates = cmd!(
         shell,
@@ -128,7 +130,8 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
         None => {
             end_to_end(shell, &[AGENTS])?;
             end_to_end(shell, &[VIEWERS])?;
-            // Each guest takes up to eight minutes, and arm64 a build besides. The host stands for the newest kernel.
+            // Each guest takes up to eight minutes, and arm64 a build besides. The host stands for
+            // the newest kernel.
             println!(
                 "left out, and run by `cargo xtask vm`: arm64, and on 6.12 all but the loading of the probes"
             );

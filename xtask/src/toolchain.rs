@@ -37,7 +37,8 @@ pub fn linker(shell: &Shell) -> Result<PathBuf> {
     Ok(linker)
 }
 
-/// The standard library's source: the toolchain's own, or else conda-forge's copy of the same version.
+/// The standard library's source: the toolchain's own, or else conda-forge's copy of the same
+/// version.
 pub fn library_source(shell: &Shell) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let version = rust_version(shell)?;

@@ -108,7 +108,8 @@ pub fn conda(shell: &Shell, packages: &[&str]) -> Result<Option<PathBuf>> {
     Ok(Some(environment))
 }
 
-/// Installs the Debian package of each program that is missing. A file that is no program is named by its path.
+/// Installs the Debian package of each program that is missing. A file that is no program is named
+/// by its path.
 pub fn require(programs_and_packages: &[(&str, &str)]) -> Result<()> {
     let is_present = |program: &str| {
         workspace::find_program(program).is_some() || Path::new("/usr/sbin").join(program).exists()

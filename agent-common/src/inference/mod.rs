@@ -1,8 +1,9 @@
 //! Lets a proxy that holds the plaintext of model traffic show it to sandtrail.
 //!
-//! The hook is read-only. No call here blocks, fails or changes a byte: each puts a note in a bounded queue, and a thread
-//! takes that to the collector. What cannot be passed on is counted, and becomes a `gap` in the trail. The hook is never
-//! given a header or a query, and so no key.
+//! The hook is read-only. No call here blocks, fails or changes a byte: each adds a frame to a
+//! bounded queue, which a thread sends to the collector. What cannot be sent is counted, and
+//! becomes a `gap` in the trail. The hook never sees credentials, because it is given no query and
+//! no authentication header.
 //!
 //! Without the feature `inference-hook`, all of this is empty and compiles to nothing.
 //!
@@ -26,7 +27,7 @@ pub mod wire;
 use core::net::SocketAddr;
 use core::time::Duration;
 
-/// The line to a collector. Clones share it.
+/// A connection to a collector. Clones share it.
 #[derive(Clone)]
 pub struct Hook {
     #[cfg(feature = "inference-hook")]
@@ -45,7 +46,8 @@ pub struct Request<'a> {
     connection: Option<(SocketAddr, SocketAddr)>,
 }
 
-/// One request and its response. Dropping it without [`Exchange::end`] or [`Exchange::fail`] means that the client gave up.
+/// One request and its response. Dropping it without [`Exchange::end`] or [`Exchange::fail`] means
+/// that the client gave up.
 #[must_use = "dropping it records the request as cancelled"]
 pub struct Exchange {
     #[cfg(feature = "inference-hook")]
@@ -75,8 +77,8 @@ mod sealed {
 }
 
 impl<'a> Request<'a> {
-    /// A `POST` to this path, or a message on a WebSocket that was opened at it. A query is dropped. If the path is that of
-    /// no model API, the exchange does nothing.
+    /// A `POST` to this path, or a message on a WebSocket that was opened at it. A query is
+    /// dropped. If the path is that of no model API, the exchange does nothing.
     #[inline]
     pub fn new(path: &'a str) -> Self {
         Request {
@@ -104,7 +106,8 @@ impl<'a> Request<'a> {
         Request { encoding, ..self }
     }
 
-    /// The name or id of the sandbox that made it. A proxy that runs inside a sandbox cannot name another.
+    /// The name or id of the sandbox that made it. A proxy that runs inside a sandbox cannot name
+    /// another.
     #[inline]
     pub fn sandbox(self, sandbox: Option<&'a str>) -> Self {
         Request { sandbox, ..self }
@@ -119,7 +122,7 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The two ends of the client's connection, by which the daemon can tell its sandbox.
+    /// The two ends of the client's connection, which let the daemon find its sandbox.
     #[inline]
     pub fn connection(self, client: SocketAddr, proxy: SocketAddr) -> Self {
         Request {
@@ -131,7 +134,8 @@ impl<'a> Request<'a> {
 
 #[cfg_attr(not(feature = "inference-hook"), expect(unused_variables))]
 impl Hook {
-    /// Reports to the socket in `SANDTRAIL_SOCKET`, or else to the daemon's, which need not be there yet.
+    /// Reports to the socket in `SANDTRAIL_SOCKET`, or else to the daemon's, which need not be
+    /// there yet.
     #[inline]
     #[expect(clippy::new_without_default, reason = "it starts a thread")]
     pub fn new() -> Hook {
@@ -169,7 +173,7 @@ impl Hook {
         }
     }
 
-    /// How many exchanges have not been passed on whole.
+    /// How many exchanges were not sent to the collector in full.
     #[inline]
     pub fn dropped(&self) -> u64 {
         #[cfg(feature = "inference-hook")]
@@ -178,7 +182,7 @@ impl Hook {
         0
     }
 
-    /// For the end of a process: waits, for at most `timeout`, until all has been passed on.
+    /// Waits, for at most `timeout`, until the queue is empty. Call it before the process exits.
     #[inline]
     pub fn flush(&self, timeout: Duration) {
         #[cfg(feature = "inference-hook")]
@@ -210,8 +214,8 @@ impl Exchange {
         });
     }
 
-    /// The next bytes of the response's body, cut anywhere. Call this before they go on: it takes the time, and an agent
-    /// starts a tool as soon as it has read the call.
+    /// The next bytes of the response's body, split anywhere. Call this before forwarding them: it
+    /// records the time, and an agent starts a tool as soon as it has read the call.
     #[inline]
     pub fn chunk(&mut self, bytes: &(impl Piece + ?Sized)) {
         #[cfg(feature = "inference-hook")]

@@ -18,9 +18,9 @@ use super::wire::{Api, Header, Kind, Opening, PAYLOAD_MAX};
 use crate::ingest::{Capture, DAEMON_SOCKET, Message, PROTOCOL, SOCKET_VARIABLE};
 
 const QUEUED_MAX: usize = 96 << 20;
-/// What a frame takes beside its payload.
+/// The memory that a queued frame uses besides its payload.
 const FRAME_OVERHEAD: usize = 128;
-/// A frame waits this long, so that passing it on does not compete with the bytes that it tells of.
+/// A frame waits this long, so that sending it does not compete with the proxy's own traffic.
 const DELAY: Duration = Duration::from_millis(2);
 const BATCH_FRAMES: usize = 1024;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -39,14 +39,14 @@ struct QueueCounters {
     queued: AtomicUsize,
     opened: AtomicU64,
     dropped: AtomicU64,
-    /// Those of the dropped that no collector has heard of.
+    /// Dropped exchanges that have not been reported to a collector yet.
     unreported: AtomicU64,
 }
 
 pub struct OpenExchange {
     handle: QueueHandle,
     key: u64,
-    /// What dropping this will say.
+    /// The frame that is sent when this is dropped.
     ending: Kind,
 }
 
@@ -83,7 +83,7 @@ impl QueueHandle {
             last_attempt: None,
             open: HashSet::new(),
         };
-        // With no thread, every frame is refused, and so counted.
+        // If the thread cannot start, every send fails and is counted as dropped.
         let _ = thread::Builder::new()
             .name("sandtrail-hook".into())
             .spawn(move || forwarder.run(&queue));
@@ -160,7 +160,7 @@ impl OpenExchange {
     }
 }
 
-/// There is always room for an end, since there was for its start.
+/// The final frame ignores the queue's bound: there is only one for each accepted request.
 impl Drop for OpenExchange {
     fn drop(&mut self) {
         self.handle.send(self.ending, self.key, Box::new([]));
@@ -180,7 +180,7 @@ struct Forwarder {
     counts: Arc<QueueCounters>,
     stream: Option<BufWriter<UnixStream>>,
     last_attempt: Option<Instant>,
-    /// The exchanges whose starts have gone down this line.
+    /// The exchanges whose request frame was sent on the current connection.
     open: HashSet<u64>,
 }
 
@@ -212,7 +212,8 @@ impl Forwarder {
     }
 
     fn send_batch(&mut self, frames: &[(Header, Payload)]) {
-        // Only a write shows that a connection is dead, so a batch that fails is tried once more on a new one.
+        // Only a write shows that a connection is dead, so a batch that fails is tried once more on
+        // a new one.
         let sent = self.deliver(frames).or_else(|_| self.deliver(frames));
         if sent.is_err() {
             let requests = frames

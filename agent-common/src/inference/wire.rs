@@ -1,12 +1,12 @@
-//! What the hook sends after its greeting: frames of raw bytes. The collector does all the parsing, so that a proxy needs
-//! no new release when an API changes.
+//! What the hook sends after its greeting: frames of raw bytes. The collector does all the parsing,
+//! so that a proxy needs no new release when an API changes.
 
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
 pub const HEADER_LEN: usize = 21;
-/// Of one frame, and of a request's body.
+/// The largest payload of one frame, and the largest request body.
 pub const PAYLOAD_MAX: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ pub struct Header {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Opening {
     pub api: Api,
-    /// Where the path names it.
+    /// The model, if the path names it.
     pub model: Option<String>,
     pub host: Option<String>,
     pub encoding: Option<String>,
@@ -58,7 +58,7 @@ pub enum Api {
 }
 
 impl Api {
-    /// With the model, where the path names it.
+    /// The API that a path belongs to, and the model if the path names it.
     pub fn at(path: &str) -> Option<(Api, Option<&str>)> {
         let path = path.split('?').next()?.trim_end_matches('/');
         let (folder, last) = path.rsplit_once('/')?;

@@ -1,5 +1,6 @@
-//! The members of kernel structures that the probes read. Their offsets differ from kernel to kernel, so the collector
-//! looks them up in the running kernel's BTF and hands them over as constants.
+//! The members of kernel structures that the probes read. Their offsets differ from kernel to
+//! kernel, so the collector looks them up in the running kernel's BTF and hands them over as
+//! constants.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -11,7 +12,8 @@ macro_rules! members {
         impl Member {
             pub const ALL: &[Member] = &[$(Member::$name),+];
 
-            /// `struct.member.member`, once for each spelling that kernels use. A lone `struct` means its size.
+            /// `struct.member.member`, once for each spelling that kernels use. A lone `struct`
+            /// means its size.
             pub const fn paths(self) -> &'static [&'static str] {
                 match self { $(Member::$name => &[$($path),+]),+ }
             }
@@ -111,17 +113,18 @@ members! {
     RequestFlags = "io_kiocb.flags",
 }
 
-/// The facts about this kernel and this collector that the probes treat as constants.
+/// Constants that the collector writes into the probes before it loads them.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct ProbeSettings {
-    /// By [`Member`]; [`ProbeSettings::ABSENT`] where this kernel has no such member.
+    /// Indexed by [`Member`]. [`ProbeSettings::ABSENT`] if this kernel has no such member.
     pub offsets: [u32; Member::ALL.len()],
     /// The bit of [`Member::TaskMode`] that is set during a 32-bit system call.
     pub compat_bit: u32,
     /// The inode of the collector's PID namespace, or 0 if that is the initial one.
     pub pid_namespace: u32,
-    /// By [`Priority`](super::Worth): once the ring holds this many bytes, only a sandbox that has taken little may add more.
+    /// Indexed by [`Priority`](super::Priority). Once the ring holds this many bytes, only a
+    /// sandbox that has used little of it may add a record.
     pub high_water: [u32; 3],
     /// The ring's size is 2 to this power.
     pub ring_order: u32,

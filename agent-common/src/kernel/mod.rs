@@ -1,4 +1,4 @@
-//! Everything that crosses between the probes and the collector, defined once for both.
+//! The types that the probes and the collector share.
 
 mod layout;
 mod record;

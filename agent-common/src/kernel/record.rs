@@ -1,4 +1,5 @@
-//! The records that the probes put in the ring: a [`RecordHeader`], then parts, each a [`PartHeader`] and its bytes.
+//! The records that the probes put in the ring: a [`RecordHeader`], then parts, each a
+//! [`PartHeader`] and its bytes.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
@@ -16,9 +17,9 @@ pub const DNS_MAX: usize = 1500;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
 #[repr(u8)]
 pub enum RecordKind {
-    /// A cgroup that may be a sandbox was made, and has been enrolled.
+    /// A cgroup that may be a sandbox was created, and the probes have enrolled it.
     CgroupCreated = 1,
-    /// An enrolled cgroup was removed: it has no more records to come.
+    /// An enrolled cgroup was removed. This is its last record.
     CgroupRemoved,
     Fork,
     Join,
@@ -43,7 +44,7 @@ pub enum RecordKind {
     DnsReceived,
 }
 
-/// What happened, when, and to whom. `pid` is 0 where the kernel acted for a socket, outside any process.
+/// The start of every record. `pid` is 0 if the kernel acted outside process context.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct RecordHeader {
@@ -51,7 +52,7 @@ pub struct RecordHeader {
     pub time: u64,
     /// When the process started, on the same clock.
     pub start_time: u64,
-    /// As the collector's PID namespace numbers it.
+    /// The pid in the collector's PID namespace.
     pub pid: u32,
     pub uid: u32,
     /// The [`token`](super::token) of the sandbox's topmost cgroup.
@@ -69,17 +70,19 @@ pub mod open_flags {
     pub const CREATED: u8 = 4;
     /// `O_TRUNC`, which Linux honours even on a descriptor that cannot write.
     pub const TRUNCATED: u8 = 8;
-    /// `O_PATH`: a handle on a name, with no access to the content.
+    /// `O_PATH`: the descriptor gives no access to the file's content.
     pub const PATH_ONLY: u8 = 16;
 }
 
-/// What a part holds. A *walk* is a path that the kernel resolved: its components leaf first, each ending in NUL.
+/// What a part holds. A *walk* is a path that the kernel resolved: its components leaf first, each
+/// ending in NUL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
 #[repr(u8)]
 pub enum Tag {
-    /// A walk: the file that was opened, the program being run, or the Unix socket that was reached.
+    /// A walk: the file that was opened, the program being run, or the Unix socket that was
+    /// reached.
     Path = 1,
-    /// A name as the program spelled it.
+    /// A path as the program passed it.
     Name,
     /// A walk: the folder that `Name` starts from. Absent when that is the root.
     Base,
@@ -94,7 +97,8 @@ pub enum Tag {
     Exit,
     /// Arguments, each ending in NUL.
     Argv,
-    /// A `u64`: where an `Argv` chunk starts, which io_uring request this is, or how deep a cgroup is.
+    /// A `u64`: where an `Argv` chunk starts, which io_uring request this is, or how deep a cgroup
+    /// is.
     Number,
     Socket,
     /// A `sockaddr` as the program passed it.
@@ -102,7 +106,8 @@ pub enum Tag {
     /// The `sockaddr_un` that a Unix socket is bound to.
     BoundAddress,
     Traffic,
-    /// Those of [`CALL_VARIABLES`] and [`PROXY_VARIABLES`] that are set, each as `NAME=value` and a NUL.
+    /// Those of [`CALL_VARIABLES`] and [`PROXY_VARIABLES`] that are set, each as `NAME=value` and a
+    /// NUL.
     Variables,
     /// A DNS message. Always the last part.
     Payload,
@@ -117,19 +122,20 @@ pub struct PartHeader {
 }
 
 pub mod part {
-    /// There was more than fits.
+    /// The content did not fit, and was cut short.
     pub const TRUNCATED: u8 = 1;
     /// The program's memory or descriptor could not be read.
     pub const UNREADABLE: u8 = 2;
     /// The walk ended at an object that is in no folder: a pipe, a memfd.
     pub const DETACHED: u8 = 4;
-    /// The walk never met the process's root.
+    /// The walk did not reach the process's root folder.
     pub const OUTSIDE_ROOT: u8 = 8;
-    /// The name starts with one of the process's own links in `/proc` or `/dev/fd`, and the base is that link's target.
+    /// The name starts with one of the process's own links in `/proc` or `/dev/fd`, and the base is
+    /// that link's target.
     pub const SELF_LINK: u8 = 16;
 }
 
-/// Which call this was, and its operands that are numbers.
+/// A system call's operation and its numeric operands.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct SyscallInfo {
@@ -181,7 +187,7 @@ pub struct ExitStatus {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct SocketInfo {
-    /// Ties together the records about one socket.
+    /// Identifies the socket across records.
     pub inode: u64,
     /// An IPv4 address fills the first four bytes.
     pub local: [u8; 16],
@@ -205,7 +211,8 @@ pub struct Traffic {
     pub received: u64,
 }
 
-/// These and [`PROXY_VARIABLES`] are the only variables of an environment that leave the kernel. They name the tool call
-/// that a program runs for.
+/// The environment variables that name the tool call that a program runs for. Only these and
+/// [`PROXY_VARIABLES`] leave the kernel. They are compiled into the probes: after a change, update
+/// `filter_variable` there and run `cargo xtask probes`.
 pub const CALL_VARIABLES: [&str; 3] = ["CODEX_TOOL_CALL_ID=", "SANDTRAIL_CALL=", "TRACEPARENT="];
 pub const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY=", "HTTP_PROXY=", "ALL_PROXY=", "NO_PROXY="];

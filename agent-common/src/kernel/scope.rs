@@ -2,7 +2,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// What a sandbox is known by in the kernel: the half of its cgroup's id that is unique among living cgroups.
+/// A sandbox's key in the kernel: the low half of its cgroup's id, which is unique among live
+/// cgroups.
 #[inline(always)]
 pub const fn token(cgroup_id: u64) -> u32 {
     cgroup_id as u32
@@ -21,27 +22,27 @@ pub type LossCounters = [u64; 2];
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct SandboxCounters {
-    /// By [`Loss`].
+    /// Indexed by [`Loss`].
     pub losses: LossCounters,
-    /// How many times the ring had been gone round when `bytes_used` was last added to.
+    /// How many times the ring had wrapped around when `bytes_used` was last updated.
     pub lap: u64,
-    /// The bytes of a crowded ring that this sandbox has taken on that lap.
+    /// The bytes that this sandbox wrote on that lap while the ring was at least a quarter full.
     pub bytes_used: u64,
 }
 
-/// What is given up first when the ring is crowded.
+/// When the ring fills up, records of the lowest priority, listed first, are dropped first.
 #[derive(Clone, Copy, Debug)]
 pub enum Priority {
     FileRead,
     Ordinary,
-    /// Without these, no later event can be placed.
+    /// Later events cannot be assigned to a process without these.
     Process,
 }
 
 pub const GLOBS_MAX: usize = 16;
 pub const GLOB_DEPTH_MAX: usize = 8;
 
-/// Which new cgroups are enrolled before the collector has heard of them. It then keeps or discards each.
+/// Which new cgroups the probes enrol on their own. The collector later keeps or discards each.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct DiscoveryConfig {
@@ -52,11 +53,11 @@ pub struct DiscoveryConfig {
     pub globs: [GlobFilter; GLOBS_MAX],
 }
 
-/// As much of a glob as is cheap to check: its depth, and how each of its components starts.
+/// The part of a glob that is cheap to check: its depth, and each component's literal prefix.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct GlobFilter {
-    /// 0 for an unused place.
+    /// 0 if this entry is unused.
     pub depth: u64,
     /// Leaf first.
     pub prefixes: [NamePrefix; GLOB_DEPTH_MAX],

@@ -1,9 +1,10 @@
-//! System calls and io_uring requests as data. The collector fills one table for the machine's architecture, and the
-//! probes read every operand through it, so that one probe object serves them all.
+//! The table that describes system calls and io_uring requests. The collector fills it for the
+//! machine's architecture and the probes read every operand through it, so one probe object runs on
+//! all architectures.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
-/// Where each way of asking the kernel starts in the table, and how many numbers it has.
+/// The table's sections, one for each way to enter the kernel: their sizes and first indexes.
 pub mod section {
     pub const SYSCALL_NUMBERS: usize = 576;
     pub const SOCKETCALL_NUMBERS: usize = 32;
@@ -70,7 +71,7 @@ pub enum Operand {
 
 pub const OPERANDS: usize = 7;
 
-/// How a call differs from the plain form of its operation.
+/// Flags for the ways in which a system call differs from the usual form of its operation.
 pub mod quirks {
     /// Pointers are 32 bits wide.
     pub const POINTERS_32: u16 = 1;
@@ -94,7 +95,8 @@ pub struct SyscallSpec {
     /// An [`Op`], or 0 for a call that is not recorded.
     pub op: u16,
     pub quirks: u16,
-    /// Where each [`Operand`] is in the call's frame: the saved registers, an array of arguments or a request.
+    /// Where each [`Operand`] is in the call's frame: the saved registers, an array of arguments or
+    /// a request.
     pub offsets: [u16; OPERANDS],
 }
 

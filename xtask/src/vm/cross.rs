@@ -9,7 +9,8 @@ use crate::{toolchain, tools, workspace};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
 const COMPILER: &str = "aarch64-linux-gnu-gcc";
-/// The large crates that the kernel tests hardly run. They are not optimised at all, which saves minutes.
+/// The large crates that the kernel tests hardly run. They are not optimised at all, which saves
+/// minutes.
 const UNOPTIMISED_CRATES: &str = "brotli-decompressor clap_complete encoding_rs h2 hyper indicatif jiff nix opentelemetry-otlp \
     opentelemetry-proto opentelemetry_sdk procfs procfs-core ratatui-core ratatui-widgets reqwest ring rustls schemars \
     simple-dns tokio toml zstd-sys";
@@ -24,7 +25,8 @@ pub fn build_for_arm64(shell: &Shell) -> Result<PathBuf> {
         ),
     ])?;
     let folder = workspace::target().join("cross");
-    // The standard library is built from the source that the probes need anyway, so no other download must be had.
+    // The standard library is built from the source that the probes need anyway, so no other
+    // download must be had.
     cmd!(
         shell,
         "cargo build --release --locked -Zbuild-std --target {TARGET} --target-dir {folder}"

@@ -1,4 +1,5 @@
-//! Debian 12's packages, unpacked into the cache. Nothing is installed, and the system's apt state is left alone.
+//! Debian 12's packages, unpacked into the cache. Nothing is installed, and the system's apt state
+//! is left alone.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -23,7 +24,8 @@ pub enum PackageSelection<'a> {
 
 pub struct Archive<'a> {
     shell: &'a Shell,
-    /// A private apt configuration and its package lists, made when something is first missing from the cache.
+    /// A private apt configuration and its package lists, made when something is first missing from
+    /// the cache.
     apt: Option<TempDir>,
     /// A later release to take packages from instead.
     suite: Option<&'a str>,
@@ -154,7 +156,8 @@ fn private_apt(shell: &Shell, suite: Option<&str>) -> Result<TempDir> {
         "#
     );
     shell.write_file(&config, settings)?;
-    // Other publishers name suites after Debian's, and their keys are refused. A list that matters is missed later.
+    // Errors are ignored: third-party sources reuse Debian's suite names and fail the key check. If
+    // a list that matters is missing, the download fails later.
     cmd!(shell, "apt-get -qq -c {config} update")
         .quiet()
         .ignore_status()

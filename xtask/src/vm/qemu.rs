@@ -19,7 +19,8 @@ pub struct Qemu {
 }
 
 impl Qemu {
-    /// Unpacked with all its libraries, since installing it makes apt remove the tools of any other version.
+    /// Unpacked with all its libraries, since installing it makes apt remove the tools of any other
+    /// version.
     pub fn fetch(archive: &mut Archive) -> Result<Qemu> {
         let packages = PackageSelection::WithDependencies(&["qemu-system-x86", "qemu-system-arm"]);
         Ok(Qemu {

@@ -1,4 +1,4 @@
-//! Socket addresses in their one form.
+//! Reads socket addresses from records, and normalises them.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -73,7 +73,8 @@ pub fn requested(record: &ProbeRecord) -> Option<SocketAddr> {
     Some(SocketAddr::new(address, u16::from_be_bytes(*port)))
 }
 
-/// Where a connection to `address` really goes: Linux takes the unspecified address to mean this host.
+/// Where a connection to `address` really goes: Linux takes the unspecified address to mean this
+/// host.
 pub fn destination(address: SocketAddr) -> SocketAddr {
     let ip = match address.ip() {
         IpAddr::V4(ip) if ip.is_unspecified() => std::net::Ipv4Addr::LOCALHOST.into(),
@@ -97,7 +98,8 @@ pub fn inet(protocol: Protocol, address: Option<SocketAddr>) -> Net {
     }
 }
 
-/// A Unix socket's name. With `trust_kernel`, the socket that the kernel found comes before the one asked for.
+/// A Unix socket's name. With `trust_kernel`, the socket that the kernel found comes before the one
+/// asked for.
 pub fn unix(
     record: &ProbeRecord,
     trust_kernel: bool,

@@ -1,7 +1,8 @@
 //! Offsets of struct members, from the kernel's description of its own types.
 //!
-//! General BTF libraries build every one of some 150,000 types, which takes a third of a second and tens of megabytes.
-//! Skipping from header to header takes a few milliseconds, so nothing needs to be cached between runs.
+//! General BTF libraries build every one of some 150,000 types, which takes a third of a second and
+//! tens of megabytes. Skipping from header to header takes a few milliseconds, so nothing needs to
+//! be cached between runs.
 
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;

@@ -41,7 +41,7 @@ impl DnsLookups {
         self.names.get(&address).cloned()
     }
 
-    /// Takes what a socket sent to or got from port 53. `template` has the time and the socket's process.
+    /// Handles a payload to or from port 53. `template` has the time and the socket's process.
     pub fn on_payload(
         &mut self,
         socket: u64,
@@ -65,7 +65,8 @@ impl DnsLookups {
             };
             if dns.rcode.is_some() {
                 self.cache_names(&dns);
-                // With no question, the query was redirected to another port on its way out, as Docker does.
+                // With no question, the query was redirected to another port on its way out, as
+                // Docker does.
                 let query = self.pending.remove(&question);
                 out.push(event(query.unwrap_or_else(|| template.clone())));
             } else if self.pending.len() >= PENDING_MAX {

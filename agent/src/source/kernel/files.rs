@@ -1,4 +1,4 @@
-//! File events.
+//! Translates records about files into events.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::symlinks::{self, ResolveContext, SymlinkCache};
 use crate::event::text::Encoding;
 use crate::event::{Access, Event, File, Kind, Owner};
 
-/// A piece of the record could not be read in the kernel, so the event cannot be told.
+/// The probes could not read an operand, so no event can be made.
 pub struct UnreadableOperand;
 
 pub struct FileTranslator {
@@ -53,7 +53,7 @@ impl FileTranslator {
         push_open_events(file, interest, flags, 0, template, out);
     }
 
-    /// A call that named its files. `template` has the event's time, process and error.
+    /// Handles a system call that names its files. `template` has the time, process and error.
     pub fn on_syscall(
         &mut self,
         record: &ProbeRecord,
@@ -281,7 +281,8 @@ fn push_open_events(
     };
     let created = flags & open_flags::CREATED != 0;
     let emptied = flags & open_flags::TRUNCATED != 0 && !created && interest != Interest::Sink;
-    // Nobody would look for a change among the reads.
+    // A read-only open that truncates also gets a truncate event, or the change would be hidden
+    // among the reads.
     let truncation = (emptied && access == Access::Read).then(|| Event {
         kind: Kind::FileTruncate,
         file: Some(file.clone()),
@@ -302,7 +303,7 @@ fn push_open_events(
     out.extend(truncation);
 }
 
-/// The `opened` bits that can be told from the flags alone.
+/// The `open_flags` bits that follow from the flags of `open` alone.
 pub fn flags_from_request(flags: i32, errno: i32) -> u8 {
     let mut bits = match flags & libc::O_ACCMODE {
         libc::O_RDONLY => open_flags::READ,

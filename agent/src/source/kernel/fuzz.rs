@@ -1,4 +1,4 @@
-//! The fuzzer's ways in.
+//! Entry points for the fuzzer.
 
 use super::Translator;
 use super::dns::DnsLookups;

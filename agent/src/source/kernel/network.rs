@@ -1,4 +1,4 @@
-//! Network events.
+//! Translates records about sockets and packets into events.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,9 +19,10 @@ const ESTABLISHED: u16 = 1;
 pub struct NetworkTranslator {
     connections: TcpConnections,
     lookups: DnsLookups,
-    /// Who last connected or sent on each socket: an answer arrives on no process's time.
+    /// The process that last used each socket. Replies arrive outside process context.
     owners: Recent<u64, Arc<Process>>,
-    /// What each socket has been said to reach. A datagram is seen both as a system call and as a packet.
+    /// The (socket, destination, errno) flows already reported. A datagram is seen twice: as a
+    /// system call and as a packet.
     reported: Recent<(u64, Net, i32), ()>,
 }
 
@@ -35,7 +36,7 @@ impl NetworkTranslator {
         }
     }
 
-    /// What the network stack itself reported. `template` has the time and, where there was one, the process.
+    /// Handles a record from the network stack. `template` has the time and any process.
     pub fn on_stack_record(
         &mut self,
         record: &ProbeRecord,
@@ -156,7 +157,8 @@ impl NetworkTranslator {
                 self.on_datagram(socket.inode, net(destination, false), errno, template, out)
             }
             Op::Bind | Op::Listen => {
-                // A client binds to port 0. A datagram socket has no listen call, and serves once it is bound.
+                // A client binds to port 0. A datagram socket has no listen call, and serves once
+                // it is bound.
                 let is_serving = requested.is_none_or(|requested| requested.port() != 0)
                     && (errno != 0 || is_datagram);
                 if op == Op::Listen || is_serving {

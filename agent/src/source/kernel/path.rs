@@ -4,7 +4,7 @@ use sandtrail_common::kernel::{Tag, part};
 
 use super::record::{ProbeRecord, RecordPart};
 
-/// Stands for the folders that a path too deep to record has lost.
+/// Replaces the leading folders of a path that was too deep to record.
 const ELLIPSIS: &[u8] = "/…".as_bytes();
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -107,12 +107,13 @@ impl<'a> UnresolvedPath<'a> {
         };
         let mut start = RawPath::root();
         match base {
-            // The link led nowhere, so its own name is the best there is.
+            // The link's target is unknown, so the path keeps the link's own name.
             Some(base) if base.has(part::SELF_LINK) && base.has(part::UNREADABLE) => {}
             Some(base) => {
                 start = RawPath::from_walk(base.readable()?);
                 if base.has(part::SELF_LINK) {
-                    // `/proc/self/fd/N` has one component more than the others, and `/dev/stdin` one fewer.
+                    // `/proc/self/fd/N` has one component more than the others, and `/dev/stdin`
+                    // one fewer.
                     let link_len = if rest.starts_with(&[b"proc"])
                         && rest.get(2).is_some_and(|c| c == b"fd")
                     {

@@ -31,13 +31,13 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
 /// Names a probe to leave out, so that its loss can be tested.
 const SKIP_VARIABLE: &str = "SANDTRAIL_SKIP_PROBE";
 
-/// The kernel's answer to one program.
+/// The result of loading one program.
 #[skip_serializing_none]
 #[derive(Debug, Serialize)]
 pub struct Verdict {
     pub probe: &'static str,
     pub loaded: bool,
-    /// How many instructions the verifier went through, where the kernel tells.
+    /// How many instructions the verifier processed, if the kernel reports that.
     pub verified_instructions: Option<u32>,
     pub duration_ms: f64,
     #[serde(rename = "lack")]
@@ -58,7 +58,8 @@ pub struct Probes {
 }
 
 impl Probes {
-    /// Loads and attaches what the kernel will take. Until a cgroup is enrolled, nothing is recorded.
+    /// Loads and attaches every program that the kernel accepts. Nothing is recorded until a cgroup
+    /// is enrolled.
     pub fn load(mut ring: Ring) -> Result<Probes> {
         ring.bytes = ring.bytes.max(procfs::page_size() as u32);
         let architecture =
@@ -101,7 +102,7 @@ impl Probes {
             } else if matches!(attach_point, AttachPoint::Packets(_))
                 && !capabilities::may_watch_packets()
             {
-                // It would load, and then be refused its cgroup.
+                // It would load, but then fail to attach to a cgroup.
                 Err(anyhow!("it needs CAP_NET_ADMIN"))
             } else {
                 load_and_attach(&mut ebpf, name, attach_point)
@@ -152,9 +153,10 @@ impl Probes {
             .collect()
     }
 
-    /// How often the kernel has passed over a probe because it was already running on that CPU, as a preemptible kernel
-    /// may. Whose event that was is not known. TCP's probe is left out: interrupts do this to it on any busy host, and
-    /// a connect that it misses is told of by its system call.
+    /// How often the kernel skipped a probe because it was already running on that CPU, which can
+    /// happen on a preemptible kernel. The sandbox is unknown. The TCP probe is not counted:
+    /// interrupts skip it on any busy host, and a connect that it misses is reported by its system
+    /// call.
     pub fn times_skipped(&self) -> u64 {
         self.ebpf
             .programs()
@@ -163,7 +165,8 @@ impl Probes {
             .sum()
     }
 
-    /// Attaches the packet programs to a cgroup, for the sandboxes in it or beneath it, until the links are dropped.
+    /// Attaches the packet programs to a cgroup, for the sandboxes in it or beneath it, until the
+    /// links are dropped.
     pub fn watch_packets(&mut self, cgroup: &Path) -> Result<PacketLinks, Lack> {
         let mut links = Vec::new();
         for &(name, attach_point, coverage) in PROGRAMS {
@@ -192,7 +195,8 @@ impl Probes {
             .program_mut(name)
             .context("no such program")?
             .try_into()?;
-        // A link always lets other programs attach beside it, and the kernel refuses the flag that says so.
+        // A link always lets other programs attach beside it, and the kernel refuses the flag that
+        // says so.
         let link = program.attach(
             std::fs::File::open(cgroup)?,
             direction,
@@ -201,7 +205,7 @@ impl Probes {
         Ok(program.take_link(link)?)
     }
 
-    /// Hands over at most `limit` records, and says how many there were.
+    /// Passes at most `limit` records to `take`, and returns how many.
     pub fn drain(&mut self, limit: usize, mut take: impl FnMut(&[u8])) -> usize {
         if let Some(logger) = &mut self.logger {
             logger.flush();

@@ -20,7 +20,8 @@ use crate::sandbox::process;
 
 /// Twice as many processes as the probes can track. More than this means that exits were lost.
 const LIVE_MAX: usize = 64 * 1024;
-/// Execs whose arguments have arrived but not they themselves: one for each CPU, unless some were lost.
+/// Bounds the argument lists that wait for their exec record. There is one for each CPU, unless
+/// records were lost. An exec whose list is dropped is marked as truncated.
 const PENDING_ARGV_MAX: usize = 1024;
 
 pub struct ProcessTranslator {
@@ -62,7 +63,7 @@ impl ProcessTranslator {
         self.insert(from_record(record))
     }
 
-    /// Those of these processes that are not known yet, as procfs has them, parents first.
+    /// Reads from procfs the processes that are not known yet. Returns them parents first.
     pub fn adopt(&mut self, pids: &[u32]) -> Vec<Process> {
         let mut found: Vec<_> = pids.iter().filter_map(|pid| from_procfs(*pid)).collect();
         found.retain(|(known, _)| !self.live.contains_key(&known.id));
@@ -74,7 +75,7 @@ impl ProcessTranslator {
         described
     }
 
-    /// A process that has exited or moved out; `None` if that is old news.
+    /// Removes a process that has exited or moved out. `None` if it was removed already.
     pub fn remove(&mut self, record: &ProbeRecord) -> Option<Arc<Process>> {
         let id = record.process_id();
         let process = match self.live.remove(&id) {
@@ -110,7 +111,7 @@ impl ProcessTranslator {
             .remove(&record.process_id())
             .unwrap_or_default();
         let mut process = from_record(record);
-        // The process that forked it, which by now may have left it to another.
+        // Keep the parent that forked it, even if it has since been reparented.
         process.parent = self
             .live
             .get(&process.id)
@@ -181,7 +182,7 @@ pub fn exit(record: &ProbeRecord) -> Option<Exit> {
     })
 }
 
-/// What the record alone says of its process.
+/// Builds a process from the record alone.
 fn from_record(record: &ProbeRecord) -> Process {
     let mut process = Process {
         id: record.process_id(),
@@ -200,7 +201,8 @@ fn from_record(record: &ProbeRecord) -> Process {
     process
 }
 
-/// A running process, as its later events will name it, and with its argv and working folder too.
+/// Reads a running process twice over: as later events will name it, and in full, with its argv and
+/// working folder.
 fn from_procfs(pid: u32) -> Option<(Process, Process)> {
     let entry = procfs::process::Process::new(pid as i32).ok()?;
     let status = entry.status().ok()?;

@@ -1,4 +1,4 @@
-//! Taking a probe's record apart.
+//! Parses the records that the probes send.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -89,7 +89,7 @@ impl<'a> ProbeRecord<'a> {
     }
 }
 
-/// What a record means before it is known whose it is.
+/// How the collector routes a record.
 pub enum Routing {
     Events,
     /// With the cgroup's path from the root that discovery was given.

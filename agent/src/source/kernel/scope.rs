@@ -19,7 +19,7 @@ pub struct Scope {
     counters: HashMap<MapData, u32, [u8; size_of::<SandboxCounters>()]>,
     lost: Array<MapData, u64>,
     discovery: Array<MapData, [u8; size_of::<DiscoveryConfig>()]>,
-    /// Whether our pids are the ones that the kernel uses.
+    /// If not, the collector's pids differ from those that the probes use as keys.
     in_initial_pid_namespace: bool,
 }
 
@@ -39,7 +39,7 @@ impl Scope {
         })
     }
 
-    /// Starts recording a cgroup and all beneath it, but for other sandboxes. Returns its token.
+    /// Starts recording a cgroup and its descendants, except other sandboxes. Returns its token.
     pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
         let sandbox = token(std::fs::metadata(folder)?.ino());
         let _ = self
@@ -47,7 +47,8 @@ impl Scope {
             .insert(sandbox, [0; size_of::<SandboxCounters>()], ONLY_IF_ABSENT);
         self.losses(sandbox)
             .context("more sandboxes are running than the probes can keep apart")?;
-        // Each is enrolled before its children are listed, so the probes catch those that the listing misses.
+        // Each is enrolled before its children are listed, so the probes catch those that the
+        // listing misses.
         cgroups::walk(folder, |_, id| {
             let _ = self.cgroups.insert(id, sandbox, ONLY_IF_ABSENT);
             self.sandbox_of(id) == Some(sandbox)
@@ -55,7 +56,8 @@ impl Scope {
         Ok(sandbox)
     }
 
-    /// Stops recording a sandbox. Those of its cgroups that have been removed are forgotten already.
+    /// Stops recording a sandbox. Those of its cgroups that have been removed are forgotten
+    /// already.
     pub fn forget(&mut self, sandbox: u32, folder: Option<&Path>) {
         if let Some(folder) = folder {
             cgroups::walk(folder, |_, id| {
@@ -80,12 +82,13 @@ impl Scope {
         self.cgroups.get(&cgroup_id, 0).ok()
     }
 
-    /// Every sandbox that has an account.
+    /// The tokens of all enrolled sandboxes.
     pub fn sandboxes(&self) -> Vec<u32> {
         self.counters.keys().flatten().collect()
     }
 
-    /// Tells the probes of a process that was there before them, so that they notice if it leaves.
+    /// Registers a process that was running before enrolment, so that the probes notice if it
+    /// leaves.
     pub fn add_member(&mut self, pid: u32, sandbox: u32) {
         if self.in_initial_pid_namespace {
             let _ = self.members.insert(pid, sandbox, 0);
@@ -103,8 +106,8 @@ impl Scope {
         self.lost.get(&0, 0).unwrap_or_default()
     }
 
-    /// Has the probes enrol new cgroups beneath `root`: containers', and those whose components start as one of
-    /// `globs` says.
+    /// Makes the probes enrol new cgroups beneath `root`: those of containers, and those that match
+    /// one of `globs`, each given as the literal prefixes of its components.
     pub fn discover(&mut self, root: &Path, containers: bool, globs: &[Vec<&str>]) -> Result<()> {
         let mut discovery = DiscoveryConfig::new_zeroed();
         discovery.root = std::fs::metadata(root)?.ino();

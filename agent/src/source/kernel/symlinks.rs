@@ -1,7 +1,8 @@
 //! Following the symbolic links in a name that the kernel did not resolve for us.
 //!
-//! This happens a moment after the act, in the process's own root. A link made since then is not followed, and only
-//! what the kernel has cached is looked at, so a sandbox cannot hang the collector on a file system of its own.
+//! This happens a moment after the act, in the process's own root. A link made since then is not
+//! followed, and only what the kernel has cached is looked at, so a sandbox cannot hang the
+//! collector on a file system of its own.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::LazyLock;
@@ -26,10 +27,11 @@ static OWN_ROOT: LazyLock<Option<(RootId, OwnedFd)>> = LazyLock::new(|| {
     Some((identify(root.as_fd())?, root))
 });
 
-/// The links that the sandbox has made and not yet removed, as of the record in hand: they may be gone by now.
+/// The links that the sandbox had created at the time of the current record, from path to target.
+/// They may be gone from the disk by now.
 pub type SymlinkCache = Recent<Box<[u8]>, Box<[u8]>>;
 
-/// Whose view to resolve a name in, and as of when.
+/// The process whose root a name is resolved in, and the time of its system call.
 #[derive(Clone, Copy)]
 pub struct ResolveContext<'a> {
     pub links: &'a SymlinkCache,
@@ -62,7 +64,7 @@ pub fn resolve(name: &UnresolvedPath, follow_last: bool, context: ResolveContext
             }
         }
     };
-    // Nearly always there is no link, and one look-up tells.
+    // There is usually no link, which one look-up can confirm.
     let whole = [&[&name.base.bytes[..]], &name.rest[..followed]]
         .concat()
         .join(&b'/');

@@ -1,4 +1,5 @@
-//! Every system call that the probes record: what it does, what its arguments mean, and its number in each ABI.
+//! Every system call that the probes record: what it does, what its arguments mean, and its number
+//! in each ABI.
 
 use sandtrail_common::kernel::Op;
 use sandtrail_common::kernel::Operand::{self, *};
@@ -17,7 +18,8 @@ pub enum Numbering {
 
 pub struct Abi {
     pub numbering: Numbering,
-    /// The member of `pt_regs` that holds each argument when the call returns, and how many bytes into it.
+    /// The member of `pt_regs` that holds each argument when the call returns, and how many bytes
+    /// into it.
     pub arguments: [(&'static str, u32); 6],
 }
 
@@ -26,7 +28,8 @@ pub struct Architecture {
     pub compat: Abi,
     /// The bit in the thread's state that marks a call of the 32-bit ABI.
     pub compat_bit: u32,
-    /// Calls that x32 numbers apart because they take pointers to pointers: its number, and the native one.
+    /// Calls that have a separate x32 number because they take pointers to pointers: that number,
+    /// and the native one.
     pub x32_aliases: &'static [(u16, u16)],
 }
 

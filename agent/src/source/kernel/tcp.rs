@@ -1,5 +1,5 @@
-//! The life of each TCP connection. One attempt is one `net.connect`, with its real outcome, though the kernel tells of
-//! it in pieces: the SYN, the return of the call, and the answer.
+//! Tracks TCP connections. The kernel reports an attempt in pieces (the SYN, the system call's
+//! return and the answer), which are merged into one `net.connect` with its real outcome.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -31,10 +31,10 @@ struct ConnectAttempt {
     syscall_returned: bool,
 }
 
-/// Sockets are known by their inode.
+/// All tables are keyed by the socket's inode.
 pub struct TcpConnections {
     pending: HashMap<u64, PendingConnect>,
-    /// The event that told of each connection, to be told again when it closes.
+    /// Each connection's opening event, from which its `net.close` is built.
     open: HashMap<u64, Event>,
     /// The latest attempt on each socket.
     attempts: Recent<u64, ConnectAttempt>,
@@ -103,7 +103,7 @@ impl TcpConnections {
         }
     }
 
-    /// Tells of a connection that is now open.
+    /// Reports a connection as open, and remembers it until it closes.
     pub fn report_open(&mut self, socket: u64, event: Event, out: &mut Vec<Event>) {
         if self.open.len() < TRACKED_MAX {
             self.open.insert(socket, event.clone());
@@ -111,8 +111,9 @@ impl TcpConnections {
         out.push(event);
     }
 
-    /// Takes a system call that may have started an attempt. Returns whether the kernel's own news covers it; if not,
-    /// it was refused before any SYN, or another process made it on this one's behalf.
+    /// Handles a system call that may have started an attempt. Returns whether the TCP probe
+    /// reports that attempt. If not, it failed before any SYN, or another process made it on this
+    /// one's behalf.
     pub fn on_connect_return(
         &mut self,
         socket: u64,

@@ -1,4 +1,4 @@
-//! From one sandbox's records to its events.
+//! Translates one sandbox's probe records into events.
 
 use std::sync::{Arc, LazyLock};
 
@@ -20,7 +20,7 @@ pub struct Translator {
     files: FileTranslator,
     network: NetworkTranslator,
     requests: UringRequests,
-    /// A process that was forked in order to be moved in, so that its arrival is a birth.
+    /// A process that was forked only to be moved in. Its arrival is reported as a fork.
     pub newborn: Option<u32>,
 }
 
@@ -47,7 +47,7 @@ impl Translator {
         }
     }
 
-    /// Tells of processes that were running before their sandbox was being recorded.
+    /// Reports the processes that were already running when recording began.
     pub fn adopt(&mut self, pids: &[u32], time: Time, out: &mut Vec<Event>) {
         let joined = |process| Event {
             process: Some(Arc::new(process)),
@@ -184,7 +184,7 @@ impl Translator {
                 .network
                 .on_syscall(record, (op, syscall), &self.files, event, out),
         };
-        // If the kernel could make no sense of the operands either, the call was about nothing.
+        // If the kernel could not read the operands either, the call did nothing and needs no gap.
         if matches!(result, Err(UnreadableOperand))
             && !matches!(record.errno(), libc::EFAULT | libc::EBADF)
         {
@@ -241,13 +241,13 @@ impl Translator {
         Ok(())
     }
 
-    /// Makes a gap of a request with no known outcome, naming the file that it asked for.
+    /// Records a gap for a request with no known outcome, with the file that it named.
     fn abandon(&mut self, request: PendingRequest, out: &mut Vec<Event>) {
         let mut events = Vec::new();
         if let Some(mut record) = ProbeRecord::parse(&request.record)
             && let Some((op, syscall)) = record.syscall_info()
         {
-            // It must not be taken to have worked.
+            // An error keeps the request from being treated as successful.
             record.header.errno = libc::EINPROGRESS as u16;
             let _ =
                 self.files

@@ -6,7 +6,8 @@ use foldhash::HashMap;
 
 use crate::event::{Event, Time};
 
-/// An open of a FIFO can wait for ever, and a request can ask for no completion. After this long, it becomes a gap.
+/// An open of a FIFO can wait for ever, and a request can ask for no completion. After this long,
+/// it becomes a gap.
 const TIMEOUT: Duration = Duration::from_secs(5);
 const PENDING_MAX: usize = 4096;
 
@@ -23,7 +24,8 @@ pub struct UringRequests {
 }
 
 impl UringRequests {
-    /// Returns a request whose outcome will never be known: this one, or the one whose address it has taken over.
+    /// Returns a request whose outcome will never be known: this one, or the one whose address it
+    /// has taken over.
     pub fn submit(&mut self, address: u64, request: PendingRequest) -> Option<PendingRequest> {
         if self.pending.len() >= PENDING_MAX {
             Some(request)

@@ -44,7 +44,8 @@ pub fn proxy_settings(bytes: &[u8]) -> Option<Proxy> {
                 proxy.except.extend(hosts.map(str::to_ascii_lowercase));
             }
             "HTTPS_PROXY" | "HTTP_PROXY" | "ALL_PROXY" => {
-                // People leave a password's own `/` and `#` unescaped, so the last `@` is looked for first.
+                // People leave a password's own `/` and `#` unescaped, so the last `@` is looked
+                // for first.
                 let server = Net::to_endpoint(value.rsplit('@').next().unwrap_or_default().trim())
                     .endpoint();
                 if is_made_of(&server, "_-.:[]") {
