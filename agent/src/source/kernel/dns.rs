@@ -8,7 +8,7 @@ use simple_dns::rdata::RData;
 use simple_dns::{Name, Packet, QTYPE, TYPE};
 
 use crate::event::text::Encoding;
-use crate::event::{Dns, Event, Kind, Time};
+use crate::event::{Dns, Event, GapReason, Kind, Source, Time};
 use crate::recent::Recent;
 
 /// How long a question waits for its answer before it is recorded without one.
@@ -50,6 +50,18 @@ impl DnsLookups {
         template: &Event,
         out: &mut Vec<Event>,
     ) {
+        if let Some(count) = count_excess_questions(payload, is_stream) {
+            let gap = Event::gap(
+                template.time,
+                Source::Kernel,
+                GapReason::TableFull,
+                Some(count),
+            );
+            out.push(Event {
+                process: template.process.clone(),
+                ..gap.because("a DNS message has too many questions to record".into())
+            });
+        }
         for (id, dns) in messages(payload, is_stream)
             .into_iter()
             .filter_map(parse_message)
@@ -124,6 +136,22 @@ fn messages(payload: &[u8], is_stream: bool) -> Vec<&[u8]> {
 
 fn has_questions(message: &[u8]) -> bool {
     message.len() > HEADER_LEN && message[4] == 0 && (1..=QUESTIONS_MAX).contains(&message[5])
+}
+
+/// The number of questions, if the payload is a valid message that is skipped for having too many.
+fn count_excess_questions(payload: &[u8], is_stream: bool) -> Option<u64> {
+    let count_in = |message: &[u8]| {
+        let count = usize::from(u16::from_be_bytes(*message.get(4..)?.first_chunk()?));
+        // The length check keeps other protocols on port 53 away from the parser.
+        if count <= usize::from(QUESTIONS_MAX) || count > message.len() {
+            return None;
+        }
+        Packet::parse(message).is_ok().then_some(count as u64)
+    };
+    if is_stream && let Some(count) = payload.get(2..).and_then(count_in) {
+        return Some(count);
+    }
+    count_in(payload)
 }
 
 fn parse_message(message: &[u8]) -> Option<Vec<(u16, Dns)>> {
@@ -203,7 +231,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::event::Source;
 
     const QUESTION: &[u8] =
         b"\x00\x07\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00\x03API\x04test\x00\x00\x01\x00\x01";
@@ -266,6 +293,21 @@ mod tests {
         let mut both = [QUESTION, b"\x01b\x00\x00\x10\x00\x01"].concat();
         both[5] = 2;
         assert_eq!(observe(&[&both], false).1.len(), 2);
+    }
+
+    #[test]
+    fn a_message_with_too_many_questions_leaves_a_gap() {
+        let extra = b"\x01b\x00\x00\x10\x00\x01".repeat(QUESTIONS_MAX.into());
+        let mut message = [QUESTION, &extra].concat();
+        message[5] = QUESTIONS_MAX + 1;
+        let framed = [&[0, message.len() as u8], &message[..]].concat();
+        let template = Event::new(Time(0), Kind::DnsQuery, Source::Kernel);
+        for (payload, is_stream) in [(&message, false), (&message, true), (&framed, true)] {
+            let mut out = Vec::new();
+            DnsLookups::new().on_payload(1, payload, is_stream, &template, &mut out);
+            assert_eq!(out.len(), 1);
+            assert_eq!(out[0].detail().gap.as_ref().unwrap().count, Some(17));
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use sandtrail_common::kernel::Traffic;
 
 use super::translate::error_name;
-use crate::event::{Event, Kind, ProcessId, Time};
+use crate::event::{Event, GapReason, Kind, ProcessId, Source, Time};
 use crate::recent::Recent;
 
 /// How long an attempt waits for its outcome before it is recorded as still in progress.
@@ -69,6 +69,7 @@ impl TcpConnections {
             ..event
         };
         if self.pending.len() >= TRACKED_MAX {
+            out.push(table_full_gap(&event));
             out.push(event);
             return;
         }
@@ -107,6 +108,8 @@ impl TcpConnections {
     pub fn report_open(&mut self, socket: u64, event: Event, out: &mut Vec<Event>) {
         if self.open.len() < TRACKED_MAX {
             self.open.insert(socket, event.clone());
+        } else {
+            out.push(table_full_gap(&event));
         }
         out.push(event);
     }
@@ -210,4 +213,50 @@ impl TcpConnections {
 
 fn process_of(event: &Event) -> Option<ProcessId> {
     event.process.as_ref().map(|process| process.id)
+}
+
+/// The gap for a connection that is reported but not tracked, so that its close will be missing.
+fn table_full_gap(connection: &Event) -> Event {
+    let gap = Event::gap(
+        connection.time,
+        Source::Kernel,
+        GapReason::TableFull,
+        Some(1),
+    );
+    Event {
+        process: connection.process.clone(),
+        ..gap.because("too many TCP connections to track how this one ends".into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Adds one connection more than a table holds, and expects a gap for that one only.
+    fn assert_overflow_leaves_a_gap(add: fn(&mut TcpConnections, u64, Event, &mut Vec<Event>)) {
+        let mut connections = TcpConnections::new();
+        let event = Event::new(Time(0), Kind::NetConnect, Source::Kernel);
+        let mut out = Vec::new();
+        for socket in 0..TRACKED_MAX as u64 {
+            add(&mut connections, socket, event.clone(), &mut out);
+        }
+        assert!(out.iter().all(|event| event.kind != Kind::Gap));
+        out.clear();
+        add(&mut connections, u64::MAX, event, &mut out);
+        let kinds: Vec<_> = out.iter().map(|event| event.kind).collect();
+        assert_eq!(kinds, [Kind::Gap, Kind::NetConnect]);
+    }
+
+    #[test]
+    fn too_many_open_connections_leave_a_gap() {
+        assert_overflow_leaves_a_gap(TcpConnections::report_open);
+    }
+
+    #[test]
+    fn too_many_pending_connects_leave_a_gap() {
+        assert_overflow_leaves_a_gap(|connections, socket, event, out| {
+            connections.on_syn_sent(socket, ([127, 0, 0, 1], 80).into(), event, out);
+        });
+    }
 }
