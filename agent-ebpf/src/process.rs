@@ -196,9 +196,8 @@ fn on_exit() {
     let Some(sandbox) = scope::of_current() else {
         // It may have been in a cgroup that the collector has stopped recording.
         // SAFETY: the helper takes nothing and returns a number.
-        scope::remove_member(
-            unsafe { aya_ebpf::helpers::generated::bpf_get_current_pid_tgid() } as u32,
-        );
+        let ids = unsafe { aya_ebpf::helpers::generated::bpf_get_current_pid_tgid() };
+        scope::remove_member(ids as u32);
         return;
     };
     let signal = read_pointer(thread, M::TaskSignal);
