@@ -19,6 +19,8 @@ use crate::event::{Event, GapReason, Kind, Severity, Source, Time};
 
 /// The queues are scanned no more often than this.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
+/// A limit that stays exceeded leaves a gap no more often than this.
+const GAP_INTERVAL: Duration = Duration::from_secs(1);
 /// How many findings one rule may raise at one severity.
 const FINDINGS_MAX: u32 = 500;
 
@@ -27,6 +29,7 @@ pub struct Judge {
     context: RuleContext,
     queues: Vec<RuleQueue>,
     next_flush: Time,
+    next_gaps: Time,
     reported: ReportedIncidents,
     /// How many findings have been raised, by rule and severity.
     counts: HashMap<(String, Severity), u32>,
@@ -41,6 +44,7 @@ impl Judge {
                 .collect(),
             context: RuleContext::new(policy),
             next_flush: Time::default(),
+            next_gaps: Time::default(),
             reported: ReportedIncidents::new(),
             counts: HashMap::default(),
         }
@@ -71,7 +75,7 @@ impl Judge {
             let pending = observed.to_pending(matched);
             // Silenced matches must not fill the queue.
             if !self.context.policy.is_silenced(&pending) {
-                queue.push(pending);
+                queue.push(pending, &self.context);
             }
         }
     }
@@ -79,6 +83,7 @@ impl Judge {
     /// Whether a later flush has work to do even if no more events arrive.
     pub fn is_waiting(&self) -> bool {
         self.queues.iter().any(RuleQueue::has_pending)
+            || !self.context.overflows.borrow().is_empty()
     }
 
     /// Returns the findings and gaps that are due, once every event up to `now` has been
@@ -87,29 +92,19 @@ impl Judge {
         if now < self.next_flush {
             return Vec::new();
         }
-        self.next_flush = if now == Time::MAX {
-            Time::default()
-        } else {
-            now + FLUSH_INTERVAL
-        };
-        let mut confirmed = Vec::new();
+        self.next_flush = next_time(now, FLUSH_INTERVAL);
         let mut events = Vec::new();
-        for queue in &mut self.queues {
-            let due = queue.take_confirmed(now, &self.context);
-            if let Some(last) = due.last()
-                && queue.dropped > 0
-                && !queue.rule.is_sampled()
-            {
-                let count = std::mem::take(&mut queue.dropped);
-                events.push(limit_gap(last, Some(count), "were too many to weigh"));
-            }
-            confirmed.push(due);
-        }
-        for mut matches in confirmed {
+        for index in 0..self.queues.len() {
+            let mut matches = self.queues[index].take_confirmed(now, &self.context);
             matches.retain(|pending| self.reported.insert_subject(pending));
             for incident in incident::group(matches) {
                 events.extend(self.raise(incident));
             }
+        }
+        let overflows = self.context.overflows.get_mut();
+        if now >= self.next_gaps && !overflows.is_empty() {
+            self.next_gaps = next_time(now, GAP_INTERVAL);
+            events.extend(overflows.take_gaps(self.context.latest_event));
         }
         events.sort_by_key(|event| event.time);
         events
@@ -128,19 +123,26 @@ impl Judge {
         if *count <= FINDINGS_MAX {
             incident::to_finding(&matches)
         } else if *count == FINDINGS_MAX + 1 {
-            Some(limit_gap(first, None, "are no longer raised, after 500"))
+            let rule = &first.matched.rule;
+            let gap = Event::gap(
+                first.event.time,
+                Source::Sandtrail,
+                GapReason::TableFull,
+                None,
+            );
+            let problem = format!("{rule} reached its limit of {FINDINGS_MAX} findings");
+            Some(gap.because(problem))
         } else {
             None
         }
     }
 }
 
-fn limit_gap(pending: &PendingFinding, count: Option<u64>, problem: &str) -> Event {
-    Event::gap(
-        pending.event.time,
-        Source::Sandtrail,
-        GapReason::TableFull,
-        count,
-    )
-    .because(format!("findings of {} {problem}", pending.matched.rule))
+/// Recording can go on after a flush at [`Time::MAX`], which must not block later ones.
+fn next_time(now: Time, interval: Duration) -> Time {
+    if now == Time::MAX {
+        Time::default()
+    } else {
+        now + interval
+    }
 }

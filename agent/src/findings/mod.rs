@@ -6,6 +6,7 @@ mod deed;
 mod family;
 mod incident;
 mod judge;
+mod limits;
 mod patterns;
 mod policy;
 mod queue;

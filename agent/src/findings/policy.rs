@@ -54,6 +54,10 @@ impl Policy {
         self.silences.iter().any(|silence| silence.matches(pending))
     }
 
+    pub(super) fn is_off(&self, rule: &str) -> bool {
+        self.severities.get(rule) == Some(&SeveritySetting::Off)
+    }
+
     /// Gives a match its configured severity. Returns false if it is off or silenced.
     pub(super) fn apply(&self, pending: &mut PendingFinding) -> bool {
         pending.matched.severity = match self.severities.get(&*pending.matched.rule) {

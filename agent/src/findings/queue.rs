@@ -19,92 +19,119 @@ const PER_PROCESS_MAX: usize = 32;
 /// A rule and its pending findings.
 pub struct RuleQueue {
     pub rule: Box<dyn Rule>,
-    pending: Vec<PendingFinding>,
-    /// The pending subjects, by [`PendingFinding::process_key`].
-    subjects: HashMap<u64, Vec<Arc<str>>>,
-    /// How many matches did not fit.
-    pub dropped: u64,
+    entries: Vec<QueueEntry>,
+    /// Indexes into `entries`, by [`PendingFinding::process_key`].
+    by_process: HashMap<u64, Vec<usize>>,
+}
+
+struct QueueEntry {
+    pending: PendingFinding,
+    /// How many later matches of the same process were over [`PER_PROCESS_MAX`]. If this one
+    /// becomes a finding, it stands for them. Otherwise they are a gap.
+    dropped_after: u64,
 }
 
 impl RuleQueue {
     pub fn new(rule: Box<dyn Rule>) -> RuleQueue {
         RuleQueue {
             rule,
-            pending: Vec::new(),
-            subjects: HashMap::default(),
-            dropped: 0,
+            entries: Vec::new(),
+            by_process: HashMap::default(),
         }
     }
 
     pub fn has_pending(&self) -> bool {
-        !self.pending.is_empty() || self.rule.has_pending()
+        !self.entries.is_empty() || self.rule.has_pending()
     }
 
-    pub fn push(&mut self, pending: PendingFinding) {
-        if self.pending.len() >= PENDING_MAX {
-            self.dropped += 1;
+    pub fn push(&mut self, mut pending: PendingFinding, context: &RuleContext) {
+        let key = pending.process_key();
+        let same_process = self.by_process.get(&key).map_or(&[][..], Vec::as_slice);
+        let mut subjects = same_process
+            .iter()
+            .map(|index| &self.entries[*index].pending.matched.subject);
+        if subjects.any(|subject| *subject == pending.matched.subject) {
             return;
         }
-        let subjects = self.subjects.entry(pending.process_key()).or_default();
-        if subjects.len() < PER_PROCESS_MAX && !subjects.contains(&pending.matched.subject) {
-            subjects.push(pending.matched.subject.clone());
-            self.pending.push(pending);
+        let last_allowed = same_process.get(PER_PROCESS_MAX - 1).copied();
+        if last_allowed.is_none() && self.entries.len() < PENDING_MAX {
+            self.by_process
+                .entry(key)
+                .or_default()
+                .push(self.entries.len());
+            self.entries.push(QueueEntry {
+                pending,
+                dropped_after: 0,
+            });
+            return;
+        }
+        if self.rule.is_sampled() && !self.rule.confirm(&mut pending, context) {
+            return;
+        }
+        match last_allowed {
+            Some(index) => self.entries[index].dropped_after += 1,
+            None => context.report_overflow(&pending.matched.rule, "matches at once", 1),
         }
     }
 
     pub fn apply_cause_update(&mut self, update: &Event) {
-        for pending in &mut self.pending {
-            pending.apply_cause_update(update);
+        for entry in &mut self.entries {
+            let is_revised = entry.pending.apply_cause_update(update);
+            // The dropped matches would have been revised too, and then judged like this one.
+            if is_revised && (update.call().is_some() || self.rule.is_sampled()) {
+                entry.dropped_after = 0;
+            }
         }
     }
 
     /// Removes the matches that are due, and returns those that the rule and the config accept.
     pub fn take_confirmed(&mut self, now: Time, context: &RuleContext) -> Vec<PendingFinding> {
         for pending in self.rule.expire(now, context) {
-            self.push(pending);
+            self.push(pending, context);
         }
         let mut confirmed = Vec::new();
-        for mut pending in self.take_due(now) {
+        for QueueEntry {
+            mut pending,
+            dropped_after,
+        } in self.take_due(now)
+        {
+            if let Some(cause) = &mut pending.event.cause
+                && cause.reason == Some(Reason::Pending)
+            {
+                Arc::make_mut(cause).reason = Some(Reason::Unexplained);
+            }
             if self.rule.confirm(&mut pending, context) && context.policy.apply(&mut pending) {
                 confirmed.push(pending);
+            } else {
+                let rule = &pending.matched.rule;
+                context.report_overflow(rule, "matches by one process", dropped_after);
             }
         }
         confirmed
     }
 
     /// Removes the matches that have waited long enough, with the rest of their incidents.
-    fn take_due(&mut self, now: Time) -> Vec<PendingFinding> {
-        let due_scopes: HashSet<u64> = self
-            .pending
-            .iter()
-            .filter(|pending| is_due(pending, now))
-            .map(PendingFinding::scope)
-            .collect();
+    fn take_due(&mut self, now: Time) -> Vec<QueueEntry> {
+        let mut due_scopes = HashSet::default();
+        for QueueEntry { pending, .. } in &self.entries {
+            if is_due(pending, now) {
+                due_scopes.insert(pending.scope());
+            }
+        }
         if due_scopes.is_empty() {
             return Vec::new();
         }
-        let is_ready = |pending: &mut PendingFinding| {
+        let is_ready = |QueueEntry { pending, .. }: &mut QueueEntry| {
             is_due(pending, now)
                 || (!awaits_transcript(pending) && due_scopes.contains(&pending.scope()))
         };
-        let mut due: Vec<_> = self.pending.extract_if(.., is_ready).collect();
-        for pending in &mut due {
-            if let Some(cause) = &mut pending.event.cause
-                && cause.reason == Some(Reason::Pending)
-            {
-                Arc::make_mut(cause).reason = Some(Reason::Unexplained);
-            }
+        let due = self.entries.extract_if(.., is_ready).collect();
+        self.by_process.clear();
+        for (index, entry) in self.entries.iter().enumerate() {
+            let key = entry.pending.process_key();
+            self.by_process.entry(key).or_default().push(index);
         }
-        self.rebuild_index();
         due
-    }
-
-    fn rebuild_index(&mut self) {
-        self.subjects.clear();
-        for pending in &self.pending {
-            let subjects = self.subjects.entry(pending.process_key()).or_default();
-            subjects.push(pending.matched.subject.clone());
-        }
     }
 }
 

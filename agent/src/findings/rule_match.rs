@@ -95,14 +95,16 @@ impl PendingFinding {
         self.cause()?.owner.as_deref()
     }
 
-    /// Takes the new cause from a `cause.update` event, if that applies to this one.
-    pub fn apply_cause_update(&mut self, update: &Event) {
-        let (Some(which), Some(process)) = (&update.detail().update, &self.event.process) else {
-            return;
+    /// Takes the new cause from a `cause.update` event, and returns whether that applied to it.
+    pub fn apply_cause_update(&mut self, update: &Event) -> bool {
+        let (Some(target), Some(process)) = (&update.detail().update, &self.event.process) else {
+            return false;
         };
-        if which.process == Some(process.id) || which.events.contains(&self.seq) {
+        let applies = target.process == Some(process.id) || target.events.contains(&self.seq);
+        if applies {
             self.event.cause.clone_from(&update.cause);
         }
+        applies
     }
 
     /// Identifies the call, the process tree or the server that the event belongs to.

@@ -1,5 +1,7 @@
 //! Tests of the rule engine, from events to findings.
 
+mod limits;
+
 use std::sync::Arc;
 
 use proptest::prelude::*;

@@ -28,6 +28,8 @@ pub struct CredentialRule {
     reads: VecDeque<PendingFinding>,
     /// Open TCP connections, oldest first. A credential that is read later can leave through one.
     open_connections: VecDeque<PendingFinding>,
+    /// How many were evicted from `open_connections`. That matters only if a read follows.
+    evicted_connections: u64,
     /// Connections that were open during a read, until the engine collects them.
     late_matches: Vec<PendingFinding>,
 }
@@ -38,6 +40,7 @@ impl CredentialRule {
             created: Recent::new(CREATED_KEPT),
             reads: VecDeque::new(),
             open_connections: VecDeque::new(),
+            evicted_connections: 0,
             late_matches: Vec::new(),
         }
     }
@@ -90,33 +93,41 @@ impl CredentialRule {
         .with_advice(advice);
         if !is_expected && event.error.is_none() {
             let read = observed.to_pending(matched.clone());
-            self.match_open_connection(&read);
-            self.record_read(read);
+            self.match_open_connection(&read, observed.context);
+            self.record_read(read, observed.context);
         }
         Some(matched)
     }
 
     /// Keeps only the latest read of each process in each call.
-    fn record_read(&mut self, read: PendingFinding) {
+    fn record_read(&mut self, read: PendingFinding, context: &RuleContext) {
         self.reads.retain(|earlier| {
             earlier.event.process != read.event.process || earlier.event.call() != read.event.call()
         });
-        if self.reads.len() > TRACKED_MAX {
-            self.reads.pop_front();
+        if self.reads.len() > TRACKED_MAX
+            && let Some(evicted) = self.reads.pop_front()
+            && can_leak(&evicted, context)
+        {
+            context.report_overflow(THEN_EGRESS, "credential reads", 1);
         }
         self.reads.push_back(read);
     }
 
     /// Matches the latest connection that the reader's process tree has open in the same call.
-    fn match_open_connection(&mut self, read: &PendingFinding) {
+    fn match_open_connection(&mut self, read: &PendingFinding, context: &RuleContext) {
         let tree = |pending: &PendingFinding| pending.actor.as_ref().map(|actor| actor.tree);
         let is_related = |connection: &&PendingFinding| {
             tree(connection) == tree(read) && connection.event.call() == read.event.call()
         };
         let Some(connection) = self.open_connections.iter().rfind(is_related) else {
+            if can_leak(read, context) {
+                let evicted = std::mem::take(&mut self.evicted_connections);
+                context.report_overflow(THEN_EGRESS, "open connections", evicted);
+            }
             return;
         };
         if self.late_matches.len() >= TRACKED_MAX {
+            context.report_overflow(THEN_EGRESS, "matches at once", 1);
             return;
         }
         let mut pending = connection.clone();
@@ -140,6 +151,7 @@ impl CredentialRule {
         if net.protocol == Protocol::Tcp && event.error.is_none() && !event.is_housekeeping() {
             if self.open_connections.len() > TRACKED_MAX {
                 self.open_connections.pop_front();
+                self.evicted_connections += 1;
             }
             self.open_connections
                 .push_back(observed.to_pending(matched.clone()));

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ObservedEvent, Rule};
+use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::text::file_name;
 use crate::event::{File, Kind, Net, Process, ProcessId, Severity, Time};
 use crate::findings::deed::Deed;
 use crate::findings::family::Member;
+use crate::findings::limits::BoundedMap;
 use crate::findings::rule_match::{Grouping, RuleMatch};
 use crate::findings::verbs::RAN;
 use crate::hash::fingerprint;
@@ -16,7 +17,7 @@ use crate::recent::Recent;
 pub const NAME: &str = "dropped-executable";
 
 const FILES_KEPT: usize = 16 * 1024;
-const PROCESSES_KEPT: usize = 512;
+const PROCESSES_KEPT: usize = 1024;
 /// The longest time between a shell opening a redirection's file and its command connecting.
 const REDIRECTION_LEAD: Duration = Duration::from_secs(2);
 const FETCHERS: &[&str] = &["curl", "nc", "ncat", "wget"];
@@ -45,20 +46,50 @@ struct Download {
     write_seq: u64,
 }
 
+/// Downloaded files, by a fingerprint of the path.
+struct DownloadTable {
+    /// What package managers wrote. An ordinary install overflows this, and running such a file is
+    /// only a low finding, so these are kept apart and forgotten without a gap.
+    packages: Recent<u64, Download>,
+    others: BoundedMap<u64, Download>,
+}
+
+impl DownloadTable {
+    fn get(&self, key: &u64) -> Option<&Download> {
+        self.others.get(key).or_else(|| self.packages.get(key))
+    }
+
+    fn remove(&mut self, key: &u64) {
+        self.packages.take(key);
+        self.others.remove(key);
+    }
+
+    fn insert(&mut self, key: u64, download: Download, context: &RuleContext) {
+        self.remove(&key);
+        if download.source.is_package_manager {
+            self.packages.insert(key, download);
+        } else if self.others.insert(key, download).is_some() {
+            context.report_overflow(NAME, "downloaded files", 1);
+        }
+    }
+}
+
 pub struct DroppedExecutableRule {
-    connected: Recent<ProcessId, Arc<DownloadSource>>,
+    connected: BoundedMap<ProcessId, Arc<DownloadSource>>,
     /// The last file that each shell opened for writing, as in `curl URL > file`.
-    redirects: Recent<ProcessId, ShellRedirect>,
-    /// Downloaded files, by a fingerprint of the path.
-    downloads: Recent<u64, Download>,
+    redirects: BoundedMap<ProcessId, ShellRedirect>,
+    downloads: DownloadTable,
 }
 
 impl DroppedExecutableRule {
     pub fn new() -> DroppedExecutableRule {
         DroppedExecutableRule {
-            connected: Recent::new(PROCESSES_KEPT),
-            redirects: Recent::new(PROCESSES_KEPT),
-            downloads: Recent::new(FILES_KEPT),
+            connected: BoundedMap::new(PROCESSES_KEPT),
+            redirects: BoundedMap::new(PROCESSES_KEPT),
+            downloads: DownloadTable {
+                packages: Recent::new(FILES_KEPT),
+                others: BoundedMap::new(2 * FILES_KEPT),
+            },
         }
     }
 
@@ -70,7 +101,7 @@ impl DroppedExecutableRule {
             call: observed.event.call().cloned(),
             is_package_manager: actor.is_package_manager(),
         });
-        if let Some(redirect) = self.redirects.take(&actor.id)
+        if let Some(redirect) = self.redirects.remove(&actor.id)
             && observed.event.time.since(redirect.time) < REDIRECTION_LEAD
             && actor.is_one_of(FETCHERS)
         {
@@ -78,9 +109,14 @@ impl DroppedExecutableRule {
                 source: source.clone(),
                 write_seq: redirect.seq,
             };
-            self.downloads.insert(redirect.file, download);
+            self.downloads
+                .insert(redirect.file, download, observed.context);
         }
-        self.connected.insert(actor.id, source);
+        if self.connected.insert(actor.id, source).is_some() {
+            observed
+                .context
+                .report_overflow(NAME, "connected processes", 1);
+        }
     }
 
     fn record_write(&mut self, observed: &ObservedEvent, actor: &Member, path: &str) {
@@ -88,9 +124,9 @@ impl DroppedExecutableRule {
         let Some(file) = &event.file else { return };
         let key = path_key(path);
         if let Some(download) = self.written_download(observed, actor, file) {
-            self.downloads.insert(key, download);
+            self.downloads.insert(key, download, observed.context);
         } else if file.created || file.emptied || file.to.is_some() {
-            self.downloads.take(&key);
+            self.downloads.remove(&key);
         }
         if actor.is_shell && event.kind == Kind::FileOpen {
             let redirect = ShellRedirect {
@@ -98,7 +134,20 @@ impl DroppedExecutableRule {
                 seq: observed.seq,
                 time: event.time,
             };
-            self.redirects.insert(actor.id, redirect);
+            self.record_redirect(observed, actor, redirect);
+        }
+    }
+
+    fn record_redirect(
+        &mut self,
+        observed: &ObservedEvent,
+        actor: &Member,
+        redirect: ShellRedirect,
+    ) {
+        if let Some(evicted) = self.redirects.insert(actor.id, redirect)
+            && observed.event.time.since(evicted.time) < REDIRECTION_LEAD
+        {
+            observed.context.report_overflow(NAME, "redirections", 1);
         }
     }
 
@@ -126,11 +175,11 @@ impl DroppedExecutableRule {
     }
 
     /// A shell's child inherits the redirection that the shell has just opened.
-    fn record_fork(&mut self, child: &Member) {
+    fn record_fork(&mut self, observed: &ObservedEvent, child: &Member) {
         if let Some(parent) = &child.parent
-            && let Some(redirect) = self.redirects.take(parent)
+            && let Some(redirect) = self.redirects.remove(parent)
         {
-            self.redirects.insert(child.id, redirect);
+            self.record_redirect(observed, child, redirect);
         }
     }
 
@@ -205,7 +254,11 @@ impl Rule for DroppedExecutableRule {
                 return self.check_file(path);
             }
             Deed::Write(path) => self.record_write(observed, actor, path),
-            Deed::Nothing if event.kind == Kind::ProcessFork => self.record_fork(actor),
+            Deed::Nothing if event.kind == Kind::ProcessFork => self.record_fork(observed, actor),
+            Deed::Nothing if event.kind == Kind::ProcessExit => {
+                self.connected.remove(&actor.id);
+                self.redirects.remove(&actor.id);
+            }
             // An agent's connection to its model does not make its files downloads.
             _ if event.is_housekeeping() => {}
             deed => self.record_connect(observed, actor, deed.egress()?),

@@ -14,10 +14,12 @@ mod sandbox_escape;
 mod tool_definition;
 mod unexplained_activity;
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::deed::Deed;
 use super::family::{Family, Member};
+use super::limits::OverflowCounts;
 use super::policy::Policy;
 use super::rule_match::{PendingFinding, RuleMatch};
 use crate::event::{Event, Kind, Net, Time};
@@ -90,7 +92,8 @@ pub trait Rule: Send {
         false
     }
 
-    /// Whether the rule matches in floods, of which a sample is enough.
+    /// Whether the rule matches in floods that [`Rule::confirm`] mostly rejects. A match that does
+    /// not fit in the queue then leaves a gap only if it would be confirmed as it stands.
     fn is_sampled(&self) -> bool {
         false
     }
@@ -102,6 +105,10 @@ pub struct RuleContext {
     /// The ports on which the sandbox itself has listened.
     listening: Recent<u16, ()>,
     pub policy: Arc<Policy>,
+    /// The time of the latest event so far.
+    pub latest_event: Time,
+    /// Rules share the context immutably, hence the cell.
+    pub(super) overflows: RefCell<OverflowCounts>,
 }
 
 impl RuleContext {
@@ -110,11 +117,14 @@ impl RuleContext {
             family: Family::new(),
             listening: Recent::new(PORTS_KEPT),
             policy,
+            latest_event: Time::default(),
+            overflows: RefCell::default(),
         }
     }
 
     /// Records an event, and returns the process that performed it.
     pub fn update(&mut self, event: &Event) -> Option<Arc<Member>> {
+        self.latest_event = self.latest_event.max(event.time);
         if event.kind == Kind::NetListen
             && event.error.is_none()
             && let Some(net) = &event.detail().net
@@ -123,6 +133,13 @@ impl RuleContext {
             self.listening.insert(port, ());
         }
         self.family.learn(event)
+    }
+
+    /// Leaves a gap saying that a limit made `rule` drop `count` of `what`, a plural noun.
+    pub fn report_overflow(&self, rule: &str, what: &'static str, count: u64) {
+        if count > 0 && !self.policy.is_off(rule) {
+            self.overflows.borrow_mut().add(rule, what, count);
+        }
     }
 
     /// Whether a connection is to the sandbox itself.

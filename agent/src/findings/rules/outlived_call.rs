@@ -24,6 +24,8 @@ const BACKGROUND_OPTIONS: [&str; 4] = [
     "background",
 ];
 const CALLS_KEPT: usize = 1024;
+const ENDED_KEPT: usize = 1024;
+const RETURNED_MAX: usize = 32 * 1024;
 const RUNNING_MAX: usize = 32 * 1024;
 
 /// A process, as of its fork or its latest exec.
@@ -45,11 +47,12 @@ pub struct OutlivedCallRule {
     /// Processes with their exit times. A transcript can report a call's end after a process that
     /// outlived the call has exited too.
     ended: VecDeque<(Time, TrackedProcess)>,
+    /// The exit time of the last process that was evicted from `ended`.
+    last_evicted_exit: Time,
     /// Calls that are meant to leave a process running. Forgetting one can only add a finding.
     background_calls: Recent<Arc<str>, ()>,
     /// Calls that have returned, until their grace period is over.
     returned: Vec<(Arc<str>, CallReturn)>,
-    latest_event: Time,
 }
 
 impl OutlivedCallRule {
@@ -59,7 +62,7 @@ impl OutlivedCallRule {
             ended: VecDeque::new(),
             background_calls: Recent::new(CALLS_KEPT),
             returned: Vec::new(),
-            latest_event: Time::default(),
+            last_evicted_exit: Time::default(),
         }
     }
 
@@ -70,7 +73,8 @@ impl OutlivedCallRule {
         if observed.event.kind != Kind::ToolEnd || tool.status == Some(Status::Lost) {
             return;
         }
-        if self.returned.len() >= RUNNING_MAX {
+        if self.returned.len() >= RETURNED_MAX {
+            observed.context.report_overflow(NAME, "returned calls", 1);
             return;
         }
         let end = CallReturn {
@@ -82,7 +86,10 @@ impl OutlivedCallRule {
 
     fn record_start(&mut self, process: &Arc<Process>, observed: &ObservedEvent) {
         let started = self.running.get(&process.id).map(|known| known.started);
-        if self.running.len() >= RUNNING_MAX {
+        if started.is_none() && self.running.len() >= RUNNING_MAX {
+            observed
+                .context
+                .report_overflow(NAME, "running processes", 1);
             return;
         }
         // An argv can be large, and the finding cites the event that has it.
@@ -104,8 +111,10 @@ impl OutlivedCallRule {
     }
 
     fn record_exit(&mut self, id: ProcessId, time: Time) {
-        if self.ended.len() > CALLS_KEPT {
-            self.ended.pop_front();
+        if self.ended.len() > ENDED_KEPT
+            && let Some((exited, _)) = self.ended.pop_front()
+        {
+            self.last_evicted_exit = exited;
         }
         if let Some(tracked) = self.running.remove(&id)
             && time.since(tracked.started) > GRACE / 2
@@ -188,7 +197,7 @@ fn check_process(
 impl Rule for OutlivedCallRule {
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
-        self.latest_event = self.latest_event.max(event.time);
+
         if event.file.is_some() {
             return None;
         }
@@ -218,8 +227,13 @@ impl Rule for OutlivedCallRule {
         if calls.is_empty() {
             return Vec::new();
         }
+        for end in calls.values() {
+            if end.time + GRACE < self.last_evicted_exit {
+                context.report_overflow(NAME, "exited processes", 1);
+            }
+        }
         let recorded_until = if now == Time::MAX {
-            self.latest_event
+            context.latest_event
         } else {
             now
         };

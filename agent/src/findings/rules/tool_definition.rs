@@ -6,15 +6,16 @@ use std::sync::Arc;
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::{Access, Event, Kind, Net, Severity, Source, Tool};
 use crate::findings::deed::Deed;
+use crate::findings::limits::BoundedMap;
 use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::findings::verbs;
 use crate::hash::fingerprint;
-use crate::recent::Recent;
 
 pub const EFFECT: &str = "undeclared-effect";
 pub const CHANGED: &str = "tool-changed";
 
-const TOOLS_KEPT: usize = 4096;
+const TOOLS_KEPT: usize = 8192;
+const CALLS_KEPT: usize = 8192;
 /// Paths that programs write as a side effect of reading.
 const BY_PRODUCTS: [&str; 6] = [
     "/__pycache__",
@@ -35,18 +36,23 @@ struct ToolDeclaration {
     is_closed_world: bool,
 }
 
+/// A call, with the declaration that applied when it started.
+struct DeclaredCall {
+    declaration: ToolDeclaration,
+    is_open: bool,
+}
+
 pub struct ToolDefinitionRule {
     /// By a fingerprint of the server's and the tool's name.
-    tools: Recent<u64, ToolDeclaration>,
-    /// The declaration that applied when each call started.
-    calls: Recent<Arc<str>, ToolDeclaration>,
+    tools: BoundedMap<u64, ToolDeclaration>,
+    calls: BoundedMap<Arc<str>, DeclaredCall>,
 }
 
 impl ToolDefinitionRule {
     pub fn new() -> ToolDefinitionRule {
         ToolDefinitionRule {
-            tools: Recent::new(TOOLS_KEPT),
-            calls: Recent::new(TOOLS_KEPT),
+            tools: BoundedMap::new(TOOLS_KEPT),
+            calls: BoundedMap::new(CALLS_KEPT),
         }
     }
 
@@ -59,8 +65,12 @@ impl ToolDefinitionRule {
             is_read_only: hint("readOnlyHint") == Some(true),
             is_closed_world: hint("openWorldHint") == Some(false),
         };
-        let previous = self.tools.take(&tool_key(tool));
-        self.tools.insert(tool_key(tool), declaration);
+        let previous = self.tools.remove(&tool_key(tool));
+        if self.tools.insert(tool_key(tool), declaration).is_some() {
+            for rule in [CHANGED, EFFECT] {
+                observed.context.report_overflow(rule, "tools", 1);
+            }
+        }
         let previous = previous?;
         if previous.digest == tool.digest {
             return None;
@@ -72,9 +82,24 @@ impl ToolDefinitionRule {
         Some(matched.with_advice(advice))
     }
 
-    fn record_call(&mut self, tool: &Tool) {
-        if let Some(declaration) = self.tools.get(&tool_key(tool)) {
-            self.calls.insert(tool.call.clone(), declaration.clone());
+    fn record_call(&mut self, tool: &Tool, context: &RuleContext) {
+        if tool.status.is_some() {
+            if let Some(call) = self.calls.get_mut(&tool.call) {
+                call.is_open = false;
+            }
+            return;
+        }
+        let Some(declaration) = self.tools.get(&tool_key(tool)).cloned() else {
+            return;
+        };
+        let call = DeclaredCall {
+            declaration,
+            is_open: true,
+        };
+        if let Some(evicted) = self.calls.insert(tool.call.clone(), call)
+            && evicted.is_open
+        {
+            context.report_overflow(EFFECT, "calls", 1);
         }
     }
 
@@ -112,7 +137,8 @@ impl ToolDefinitionRule {
 
     /// The declaration that forbids this change or connection, if its call's tool has one.
     fn violated_declaration(&self, event: &Event) -> Option<&ToolDeclaration> {
-        let declaration = self.calls.get(event.cause.as_ref()?.call.as_ref()?)?;
+        let call = self.calls.get(event.cause.as_ref()?.call.as_ref()?)?;
+        let declaration = &call.declaration;
         let is_violated = if event.file.is_some() {
             declaration.is_read_only
         } else {
@@ -139,8 +165,8 @@ impl Rule for ToolDefinitionRule {
         let event = observed.event;
         match &event.detail().tool {
             Some(tool) if event.kind == Kind::ToolDefine => self.check_definition(tool, observed),
-            Some(tool) if event.source == Source::Mcp && tool.status.is_none() => {
-                self.record_call(tool);
+            Some(tool) if event.source == Source::Mcp => {
+                self.record_call(tool, observed.context);
                 None
             }
             _ => self.check_effect(observed),
