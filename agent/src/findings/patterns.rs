@@ -36,5 +36,6 @@ pub fn compile(
             .map_err(|error| anyhow!("{text:?} is no glob: {}", error.kind()))?;
         set.add(glob);
     }
-    set.build().context("there are too many globs, or too long")
+    set.build()
+        .context("the globs are too many, too long or too deeply nested")
 }

@@ -174,6 +174,25 @@ fn a_flood_leaves_a_gap_and_hides_no_higher_severity() {
     );
 }
 
+#[test]
+fn a_glob_that_cannot_be_compiled_is_an_error_that_names_its_entry() {
+    let nested = "{a,".repeat(300) + &"}".repeat(300);
+    for (glob, problem) in [("[", "is no glob"), (&nested, "too deeply nested")] {
+        for table in ["rule", "silence"] {
+            let text = format!("[[{table}]]\nname = 'a'\npath = '{glob}'");
+            let error = Policy::new(&toml::from_str(&text).unwrap(), None).err();
+            let message = format!("{:#}", error.unwrap());
+            assert!(message.starts_with(&format!("[[findings.{table}]] number 1")));
+            assert!(message.contains(problem), "{message}");
+        }
+        let baseline = Baseline {
+            reads: vec![glob.into()],
+            ..Baseline::default()
+        };
+        assert!(Known::new(&baseline).is_err());
+    }
+}
+
 proptest! {
     #![proptest_config(crate::seeded(100))]
 

@@ -1,8 +1,8 @@
 //! The command-line options that select which events are shown.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use globset::{Glob, GlobMatcher};
+use globset::{Glob, GlobSet};
 use jiff::{Span, Timestamp, ZonedDateTime, civil};
 
 use crate::event::{Event, Kind, Time, parse_type};
@@ -18,7 +18,7 @@ pub struct Filter {
     pub call: Option<String>,
     /// Only events about files or programs whose path matches, as in `*/.ssh/*`
     #[arg(long, value_name = "GLOB", value_parser = parse_glob)]
-    path: Option<GlobMatcher>,
+    path: Option<GlobSet>,
     /// From this long ago (`10m`) or this time (`14:30`, `2026-03-22T10:15:00Z`)
     #[arg(long, value_name = "WHEN", value_parser = parse_time)]
     pub since: Option<Time>,
@@ -79,13 +79,14 @@ pub fn is_call(id: &str, wanted: &str) -> bool {
 }
 
 /// Paths are absolute, so a glob that is not matches at any depth.
-fn parse_glob(glob: &str) -> Result<GlobMatcher> {
+fn parse_glob(glob: &str) -> Result<GlobSet> {
     let anchored = if glob.starts_with(['/', '*']) {
         glob.to_owned()
     } else {
         format!("**/{glob}")
     };
-    Ok(Glob::new(&anchored)?.compile_matcher())
+    // `Glob::compile_matcher` panics on a glob that is too complex, where a set returns an error.
+    GlobSet::new([Glob::new(&anchored)?]).context("the glob is too long or too deeply nested")
 }
 
 fn parse_time(text: &str) -> Result<Time> {
@@ -115,6 +116,14 @@ fn parse_time(text: &str) -> Result<Time> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_glob_that_cannot_be_compiled_is_an_error() {
+        let nested = "{a,".repeat(300) + &"}".repeat(300);
+        assert!(parse_glob(&nested).is_err() && parse_glob("[").is_err());
+        let glob = parse_glob(".ssh/*").unwrap();
+        assert!(glob.is_match("/h/.ssh/id") && !glob.is_match("/h/id"));
+    }
 
     #[test]
     fn times_are_spans_or_moments() {
