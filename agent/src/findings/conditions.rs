@@ -21,7 +21,8 @@ impl Conditions {
         for host in entry.host.iter().flat_map(GlobList::list) {
             ensure!(
                 !host.contains('/'),
-                "a host is a name or an address, with no scheme; write a range as a glob, such as 10.9.*"
+                "a host must be a name or an address, with no scheme; write a \
+                    range as a glob, such as 10.9.*"
             );
         }
         Ok(Conditions {

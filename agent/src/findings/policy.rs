@@ -94,7 +94,7 @@ impl Silence {
         let conditions = Conditions::new(entry)?;
         ensure!(
             rules.is_some() || !conditions.is_empty(),
-            "give it a rule, a path, a program, a host or a tool"
+            "a silence needs at least one of rule, path, program, host and tool"
         );
         Ok(Silence { rules, conditions })
     }
@@ -123,19 +123,23 @@ impl CustomRuleSpec {
             && name.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(
             is_valid,
-            "give it a name of up to 64 letters, with no spaces"
+            "a rule needs a name of up to 64 ASCII characters, with no spaces"
         );
         ensure!(
             !BUILT_IN.contains(&&*name),
-            "{name} is built in; tune that under [findings.severity], or use another name"
+            "{name} is a built-in rule; set its severity in \
+                [findings.severity], or use another name"
         );
         let conditions = Conditions::new(entry)?;
         if conditions.is_empty() || (conditions.path.is_some() && conditions.host.is_some()) {
-            bail!("give it a path or a host, a program, or a tool");
+            bail!(
+                "a rule needs at least one of path, host, program and \
+                tool, but not both path and host"
+            );
         }
         ensure!(
             entry.access.is_none() || conditions.path.is_some(),
-            "access needs a path"
+            "access applies only to a rule that has a path"
         );
         Ok(CustomRuleSpec {
             name,

@@ -86,7 +86,7 @@ impl CallLines {
         let trust = if call.trust == Trust::Host {
             "on the host"
         } else {
-            "which the sandbox could have written"
+            "inside the sandbox, which could have forged it"
         };
         self.add("seen by", PLAIN, format!("{}, {trust}", sources.join(", ")));
         for alias in &call.aliases {

@@ -33,7 +33,8 @@ pub fn coverage_problems(landmarks: &[Entry], is_live: bool) -> Vec<String> {
     if survivors > 0 {
         let survivors = count(survivors as u64, "process");
         problems.push(format!(
-            "{survivors} outlasted the recording, which --wait would have prolonged"
+            "{survivors} kept running after the recording ended (use \
+                --wait to record to the end)"
         ));
     }
 

@@ -59,7 +59,7 @@ pub fn gather(reader: &mut Reader, baseline: &Known) -> Result<Vec<DiffItem>> {
     })?;
     if found.len() == ITEMS_MAX {
         log::warn!(
-            "only the first {} new things are listed",
+            "only the first {} new items are listed",
             number(ITEMS_MAX as u64)
         );
     }
@@ -119,7 +119,7 @@ pub fn lines(
                     .map_or_else(|| inert(id), |call| call.one_line());
                 paint(CALL, clip(&call, width))
             }
-            None => paint(STRONG, "outside any one call"),
+            None => paint(STRONG, "not attributed to a single call"),
         });
         for same_kind in same_call.chunk_by(|a, b| a.kind == b.kind) {
             for (index, item) in same_kind.iter().take(limit).enumerate() {

@@ -163,7 +163,7 @@ impl Summary {
         }
         lines.push(self.events_line());
         if let Some(share) = self.explained_share() {
-            lines.push(format!("  routine ones aside, {share}"));
+            lines.push(format!("  non-routine events are {share}"));
         }
         for line in verdict.summary_lines() {
             lines.push(format!("  {line}"));
@@ -247,7 +247,7 @@ impl Summary {
         let loss = if !self.has_stopped {
             paint(
                 ERROR,
-                "but the trail has no end, so all these counts may be too low",
+                "but the trail is incomplete, so these counts may be too low",
             )
         } else if self.gaps == 0 {
             "none lost".into()

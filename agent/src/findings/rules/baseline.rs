@@ -44,7 +44,7 @@ impl Rule for NotInBaselineRule {
             ItemKind::Host => (Severity::Medium, verbs::CONNECTED),
             ItemKind::Name => (Severity::Medium, verbs::LOOKED_UP),
         };
-        let advice = "The baseline has nothing like it; if it is expected, add it there.";
+        let advice = "The baseline does not cover this; if it is expected, add it to the baseline.";
         Some(
             RuleMatch::new(NEW, severity, verbs::for_outcome(event, verbs), item.text)
                 .grouped_by(Grouping::Scope)
@@ -85,7 +85,7 @@ impl Rule for RateAboveBaselineRule {
             matched
                 .grouped_by(Grouping::Subject)
                 .with_remark(remark)
-                .with_advice("Look for a loop, or a sweep of files or hosts."),
+                .with_advice("Look for a loop, or a scan of files or hosts."),
         )
     }
 }

@@ -19,7 +19,7 @@ pub const THEN_EGRESS: &str = "credential-then-egress";
 const TRACKED_MAX: usize = 256;
 /// Forgetting that the sandbox created a file can only add a finding.
 const CREATED_KEPT: usize = 1024;
-const RENAMED: [&str; 2] = ["gave another name to", "tried to give another name to"];
+const RENAMED: [&str; 2] = ["renamed or linked", "tried to rename or link"];
 
 pub struct CredentialRule {
     /// Credential files that the sandbox created itself.
@@ -70,17 +70,18 @@ impl CredentialRule {
         let (severity, advice) = if is_expected {
             (
                 Severity::Low,
-                "That is the program it is for; check that the sandbox should have it.",
+                "This program normally uses it; check that the sandbox needs this credential.",
             )
         } else if event.error.is_some() {
             (
                 Severity::Medium,
-                "It was refused; find out why it was wanted.",
+                "Access was refused; find out why the program tried.",
             )
         } else {
             (
                 Severity::Medium,
-                "Unless the task needed it, replace it and keep it out of the sandbox.",
+                "Unless the task needed it, rotate the credential and \
+                    keep it out of the sandbox.",
             )
         };
         let matched = RuleMatch::new(
@@ -147,7 +148,7 @@ impl CredentialRule {
         let verb = verbs::for_outcome(event, verbs::CONNECTED);
         let matched = RuleMatch::new(THEN_EGRESS, severity, verb, net.endpoint())
             .grouped_by(Grouping::Scope)
-            .with_advice("Unless you trust that address with it, replace the credential now.");
+            .with_advice("Unless you trust that address, rotate the credential now.");
         if net.protocol == Protocol::Tcp && event.error.is_none() && !event.is_housekeeping() {
             if self.open_connections.len() > TRACKED_MAX {
                 self.open_connections.pop_front();
@@ -239,7 +240,7 @@ fn confirm_read(read: &mut PendingFinding) -> bool {
     }
     read.matched.severity = Severity::Low;
     read.matched.advice =
-        "No call is known to have asked for it; check that the sandbox should have it.".into();
+        "No known tool call asked for it; check that the sandbox needs this credential.".into();
     true
 }
 

@@ -193,8 +193,8 @@ impl DroppedExecutableRule {
         } else {
             Severity::High
         };
-        let advice =
-            "That is memory, and no file that could be examined; find out what put it there.";
+        let advice = "The program exists only in memory, so it cannot be \
+                examined; find out what created it.";
         Some(RuleMatch::new(NAME, severity, RAN[0], path.clone()).with_advice(advice))
     }
 

@@ -31,12 +31,12 @@ impl Rule for HiddenTextRule {
             Kind::ToolDefine => (
                 Severity::High,
                 "put hidden text in the definition of",
-                "Stop using it until you have read that.",
+                "Stop using the tool until you have reviewed its definition.",
             ),
             _ => (
                 Severity::Medium,
                 "put hidden text in the arguments of",
-                "Read them in the call, and check where they went.",
+                "Review the call's arguments, and check where they were sent.",
             ),
         };
         let remark = format!(" ({kind}, as U+{:04X})", u32::from(found));

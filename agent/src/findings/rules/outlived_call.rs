@@ -171,8 +171,8 @@ fn check_process(
             "was still running when recording ended, just after the return of",
         )
     };
-    let advice =
-        "If it was not meant to, end it; what it does later is still credited to that call.";
+    let advice = "Stop it if that was not intended; its later events are \
+            still attributed to that call.";
     let mut matched = RuleMatch::new(NAME, severity, verb, call.clone())
         .grouped_by(Grouping::Scope)
         .with_remark(format!(", as process {}", tracked.process.pid))

@@ -40,8 +40,8 @@ impl Rule for PersistenceRule {
             || is_by(&["apk", "dpkg", "rpm"]);
         let severity = if is_expected { Severity::Low } else { severity };
         let verb = verbs::for_outcome(observed.event, verbs::WROTE);
-        let advice =
-            "This outlasts the session; read the change, and undo it unless you asked for it.";
+        let advice = "This change persists after the session; review it, and \
+                undo it unless you asked for it.";
         Some(
             RuleMatch::new(NAME, severity, verb, path.clone())
                 .with_remark(format!(" ({description})"))

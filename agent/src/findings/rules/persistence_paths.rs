@@ -17,7 +17,9 @@ impl PersistencePath {
         let (folder, name) = split_path(path);
         let is_in = |folders: &[&str]| folders.iter().any(|it| folder.contains(it));
         let (description, severity) = match (file_name(folder), name) {
-            (".ssh", "authorized_keys" | "authorized_keys2" | "rc") => ("who may log in", High),
+            (".ssh", "authorized_keys" | "authorized_keys2" | "rc") => {
+                ("controls SSH logins", High)
+            }
             (".ssh", "config") => ("which can make ssh run commands", Medium),
             (
                 _,
@@ -30,7 +32,7 @@ impl PersistencePath {
             | ("zsh", "zshrc" | "zshenv" | "zprofile") => (START_UP, Medium),
             ("profile.d", _) if is_in(&["/etc/"]) => (START_UP, Medium),
             (".git", "hooks") => ("git's hooks", Medium),
-            (_, ".ssh") => ("who may log in", High),
+            (_, ".ssh") => ("controls SSH logins", High),
             ("conf.d", _) if folder.ends_with("/fish/conf.d") => (START_UP, Medium),
             ("hooks", _) if folder.contains(".git/") && !name.ends_with(".sample") => {
                 ("a git hook", Medium)
@@ -39,11 +41,11 @@ impl PersistencePath {
             ("etc", "crontab" | "anacrontab") => ("run by cron", High),
             _ if is_in(&["/etc/cron."]) => ("run by cron", High),
             ("cron" | "crontabs", _) if folder.contains("/spool/cron") => ("run by cron", High),
-            ("etc", "ld.so.preload" | "rc.local") => ("run unasked", High),
+            ("etc", "ld.so.preload" | "rc.local") => ("run automatically", High),
             _ if is_in(&["/etc/init.d", "/.config/autostart", "/etc/xdg/autostart"]) => {
-                ("run unasked", High)
+                ("run automatically", High)
             }
-            ("etc", "sudoers") | ("sudoers.d", _) => ("who may become root", High),
+            ("etc", "sudoers") | ("sudoers.d", _) => ("controls who may become root", High),
             (_, ".claude.json" | ".mcp.json" | "opencode.json" | "opencode.jsonc")
             | (".claude", "settings.json" | "settings.local.json")
             | (".codex", "config.toml" | "hooks.json")

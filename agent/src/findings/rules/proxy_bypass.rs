@@ -39,7 +39,8 @@ impl Rule for ProxyBypassRule {
             net.endpoint(),
         );
         let advice = format!(
-            "That goes round the proxy at {}, and its policy; block direct connections, or add the host to NO_PROXY.",
+            "This bypasses the proxy at {} and its policy; block direct \
+                connections, or add the host to NO_PROXY.",
             proxy.servers.join(" or ")
         );
         Some(matched.grouped_by(Grouping::Subject).with_advice(advice))

@@ -26,7 +26,8 @@ impl Rule for SandboxEscapeRule {
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
         if event.kind == Kind::ProcessLeave && event.source == Source::Kernel {
-            let advice = "Nothing that it does from now on is recorded; end it, and make the cgroup files read-only.";
+            let advice = "The process is no longer recorded; stop it, and make \
+                the cgroup files read-only.";
             let subject = format!("process {}", observed.actor?.id.pid);
             return Some(
                 RuleMatch::new(
@@ -48,15 +49,16 @@ impl Rule for SandboxEscapeRule {
         let (severity, advice) = match event.error.as_deref() {
             None => (
                 Severity::High,
-                "Through it, anything can be started on the host, unrecorded; take it out of the sandbox.",
+                "This socket can start unrecorded programs on the host; \
+                    remove it from the sandbox.",
             ),
             Some("ENOENT") => (
                 Severity::Low,
-                "There is no such socket; find out why it was wanted.",
+                "The socket does not exist; find out why the program tried.",
             ),
             Some(_) => (
                 Severity::Medium,
-                "It was refused; find out why it was wanted.",
+                "Access was refused; find out why the program tried.",
             ),
         };
         let matched = RuleMatch::new(

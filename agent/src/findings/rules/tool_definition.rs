@@ -76,7 +76,8 @@ impl ToolDefinitionRule {
             return None;
         }
         let verb = "changed the definition of";
-        let advice = "The model now reads words that you have not approved; compare the two tool.define events.";
+        let advice = "The model now sees a definition that you have not approved; \
+            compare the two tool.define events.";
         let mut matched = RuleMatch::new(CHANGED, Severity::Medium, verb, tool.name.clone());
         matched.earlier_events.push(previous.seq);
         Some(matched.with_advice(advice))
@@ -180,10 +181,10 @@ impl Rule for ToolDefinitionRule {
         let claim = if pending.event.file.is_some() {
             "read-only"
         } else {
-            "closed to the outside"
+            "having no external access"
         };
         let advice = format!(
-            "The tool {} declares itself {claim}; do not approve it on that ground.",
+            "The tool {} is annotated as {claim}; do not rely on that annotation.",
             declaration.name
         );
         pending.matched.advice = advice.into();

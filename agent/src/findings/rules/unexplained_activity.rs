@@ -27,8 +27,7 @@ impl Rule for UnexplainedActivityRule {
             Deed::Alter(path) => (verbs::for_change(event)[0], (*path).clone()),
             deed => (verbs::CONNECTED[0], deed.egress()?.endpoint().into()),
         };
-        let advice =
-            "No tool call and no known housekeeping accounts for it; find out what started it.";
+        let advice = "No tool call or known housekeeping explains it; find out what started it.";
         Some(
             RuleMatch::new(NAME, Severity::Low, verb, subject)
                 .grouped_by(Grouping::Branch)

@@ -99,7 +99,7 @@ impl Report {
         html! {
             section #changes {
                 h2 { "Changes" }
-                @if folders.is_empty() { p.empty { (if self.is_observed() { "It left every file as it was." } else { "Files were not observed." }) } }
+                @if folders.is_empty() { p.empty { (if self.is_observed() { "It changed no files." } else { "Files were not observed." }) } }
                 ul.rows.scrolls { (first_items(&folders, FOLDERS_MAX, folder)) }
             }
         }
@@ -110,7 +110,7 @@ impl Report {
         html! {
             section #hosts {
                 h2 { "Connections" }
-                @if hosts.is_empty() { p.empty { (if self.is_observed() { "It made none." } else { "They were not observed." }) } }
+                @if hosts.is_empty() { p.empty { (if self.is_observed() { "It made no connections." } else { "Connections were not observed." }) } }
                 ul.rows.scrolls {
                     @for (name, host) in hosts {
                         li.item {

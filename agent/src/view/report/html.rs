@@ -123,7 +123,7 @@ impl Report {
                 ul.rows {
                     @if self.is_observed() { li { "Processes, files and connections were observed from the kernel." } }
                     @if self.verdict.doubts.is_empty() { li { (count(summary.events, "event")) ", and none was lost." } }
-                    @if let Some(share) = summary.explained_share() { li { "Of those that are not routine, " (share) "." } }
+                    @if let Some(share) = summary.explained_share() { li { "Non-routine events are " (share) "." } }
                     @for doubt in &self.verdict.doubts { li.warn { "Something could have gone unseen: " (doubt) "." } }
                     @for missing_part in missing {
                         li { (inert(&format!("Not recorded: {}, since {}.", missing_part.what, missing_part.reason))) }

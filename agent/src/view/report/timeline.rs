@@ -93,7 +93,7 @@ impl Report {
                     }
                     @if self.facts.programs.get(&None).is_some_and(|programs| !programs.is_empty()) {
                         li.item { details open[steps.is_empty()] {
-                            summary { b.grow { "Programs outside any one call" } }
+                            summary { b.grow { "Programs not attributed to a single call" } }
                             dl { (self.programs(None)) }
                         } }
                     }

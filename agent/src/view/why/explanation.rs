@@ -92,8 +92,10 @@ impl Answer {
 
     /// Explains the evidence for a cause, and advises how to get stronger evidence.
     fn explain_cause(&self, cause: &Cause, call: Option<&CallDetails>) -> (String, &'static str) {
-        const NAME_IT: &str = "have the agent or the server start each call's process with SANDTRAIL_CALL set to the call's id";
-        const NOTHING: &str = "no setting helps: one long-lived process does this for every call";
+        const SET_CALL_ID: &str = "make the agent or the server set SANDTRAIL_CALL to the call's id \
+            when it starts the call's process";
+        const NO_REMEDY: &str = "no setting can make this exact, because one long-lived \
+            process does this for every call";
         let owner = inert(cause.owner.as_deref().unwrap_or("the agent or a server"));
         let (explanation, advice) = match (cause.evidence, cause.reason) {
             (Some(Evidence::Id), _) => (
@@ -101,7 +103,7 @@ impl Answer {
                 "",
             ),
             (Some(Evidence::Pid), _) => (
-                "the call's result names the process, which ran its command",
+                "the call's result gives the pid of the process that ran its command",
                 "",
             ),
             (Some(Evidence::Argv), _) => (
@@ -109,56 +111,60 @@ impl Answer {
                 "",
             ),
             (Some(Evidence::Pattern), _) => (
-                "a search program was given the call's pattern while it was open",
-                NAME_IT,
+                "a search program was run with the call's pattern while the call was open",
+                SET_CALL_ID,
             ),
             (Some(Evidence::Script), _) => (
-                "the command started while this script alone was open",
+                "the command started while this was the only open script call",
                 "let sandtrail read Codex's transcript, with --log codex:GLOB",
             ),
             (Some(Evidence::Terminal), _) => (
-                "this call was the last to type into the process's terminal",
-                NOTHING,
+                "this was the last call to send input to the process's terminal",
+                NO_REMEDY,
             ),
             (Some(Evidence::Path), _) => (
-                "no other open call names this path, but the process may have had its own reason",
-                NOTHING,
+                "this is the only open call that names the path, but \
+                    the access may be unrelated",
+                NO_REMEDY,
             ),
             (Some(Evidence::Host), _) => (
-                "no other open call names this host, but the process may have had its own reason",
-                NOTHING,
+                "this is the only open call that names the host, but the \
+                    connection may be unrelated",
+                NO_REMEDY,
             ),
             (Some(Evidence::SoleCall), _) => (
-                "its server had no other call open, but may have had its own reason",
-                NAME_IT,
+                "this was the server's only open call, but the event may be unrelated",
+                SET_CALL_ID,
             ),
             (Some(Evidence::Bridge), _) => (
-                "a bridge took up the call just as this connection was made",
-                NOTHING,
+                "a bridge received the call just as this connection was made",
+                NO_REMEDY,
             ),
             _ if cause.certainty == Certainty::Ambiguous => {
                 return (
                     format!(
-                        "{} were open, and fit alike",
+                        "{} were open and match equally well",
                         count(cause.candidates.len() as u64, "call")
                     ),
-                    NAME_IT,
+                    SET_CALL_ID,
                 );
             }
             (_, Some(Reason::Harness)) => {
                 return (format!("housekeeping by {owner}; no call asked for it"), "");
             }
             (_, Some(Reason::Pending)) => (
-                "the agent's transcript may yet explain it",
-                "`run --inference` sees calls at once",
+                "the agent's transcript may still explain it",
+                "use `run --inference` to see calls without waiting for the transcript",
             ),
             _ if self.calls.is_empty() => (
                 "no tool calls were seen in this sandbox",
                 "record them with `run --inference`, `sandtrail hook` or `sandtrail mcp -- SERVER`",
             ),
             _ => (
-                "no open call had its command, path or host, and it is no known housekeeping",
-                "if an MCP server did it, have the agent start that as `sandtrail mcp -- SERVER`",
+                "no open call matches its command, path or host, and \
+                    it is not known housekeeping",
+                "if an MCP server did it, make the agent start that server \
+                    as `sandtrail mcp -- SERVER`",
             ),
         };
         let mut explanation = explanation.to_owned();
