@@ -36,6 +36,5 @@ pub fn compile(
             .map_err(|error| anyhow!("{text:?} is no glob: {}", error.kind()))?;
         set.add(glob);
     }
-    set.build()
-        .context("the globs are too many, too long or too deeply nested")
+    set.build().context("the globs are too many or too long")
 }

@@ -176,8 +176,8 @@ fn a_flood_leaves_a_gap_and_hides_no_higher_severity() {
 
 #[test]
 fn a_glob_that_cannot_be_compiled_is_an_error_that_names_its_entry() {
-    let nested = "{a,".repeat(300) + &"}".repeat(300);
-    for (glob, problem) in [("[", "is no glob"), (&nested, "too deeply nested")] {
+    let huge = "?".repeat(400_000);
+    for (glob, problem) in [("[", "is no glob"), (&huge, "too long")] {
         for table in ["rule", "silence"] {
             let text = format!("[[{table}]]\nname = 'a'\npath = '{glob}'");
             let error = Policy::new(&toml::from_str(&text).unwrap(), None).err();

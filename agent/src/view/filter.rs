@@ -86,7 +86,7 @@ fn parse_glob(glob: &str) -> Result<GlobSet> {
         format!("**/{glob}")
     };
     // `Glob::compile_matcher` panics on a glob that is too complex, where a set returns an error.
-    GlobSet::new([Glob::new(&anchored)?]).context("the glob is too long or too deeply nested")
+    GlobSet::new([Glob::new(&anchored)?]).context("the glob is too long")
 }
 
 fn parse_time(text: &str) -> Result<Time> {
@@ -119,8 +119,8 @@ mod tests {
 
     #[test]
     fn a_glob_that_cannot_be_compiled_is_an_error() {
-        let nested = "{a,".repeat(300) + &"}".repeat(300);
-        assert!(parse_glob(&nested).is_err() && parse_glob("[").is_err());
+        let huge = "?".repeat(400_000);
+        assert!(parse_glob(&huge).is_err() && parse_glob("[").is_err());
         let glob = parse_glob(".ssh/*").unwrap();
         assert!(glob.is_match("/h/.ssh/id") && !glob.is_match("/h/id"));
     }
