@@ -29,10 +29,13 @@ impl Report {
             None if self.verdict.doubts.is_empty() => "clear".into(),
             None => "low".into(),
         };
+        let sections = [("changes", ""), ("hosts", ""), ("findings", &tone)];
+        let answers = self.answers();
         html! {
             nav.answers aria-label="The three answers" {
-                @for ([question, answer, more], (id, tone)) in self.answers().iter().zip([("changes", ""), ("hosts", ""), ("findings", &tone)]) {
-                    a.(tone) href={ "#" (id) } { span { (question) } strong { (answer) } span { (more) } }
+                @for ([question, answer, more], (id, tone)) in answers.iter().zip(sections) {
+                    a.(tone) href={ "#" (id) }
+                    { span { (question) } strong { (answer) } span { (more) } }
                 }
             }
             (self.findings())
@@ -54,14 +57,27 @@ impl Report {
                     (first_items(&findings, FINDINGS_MAX, |((event, finding), evidence)| html! {
                         li.item { details {
                             summary {
-                                span.badge.(name_of(&finding.severity)) { (name_of(&finding.severity)) }
-                                span.grow { b { (inert(&finding.rule)) } " " (clip(&inert(&finding.summary), 4 * TEXT_WIDTH)) }
+                                span.badge.(name_of(&finding.severity)) {
+                                    (name_of(&finding.severity))
+                                }
+                                span.grow {
+                                    b { (inert(&finding.rule)) }
+                                    " " (clip(&inert(&finding.summary), 4 * TEXT_WIDTH))
+                                }
                                 (self.clock(event.time))
                             }
                             dl {
-                                @if let Some(call) = event.call() { dt { "call" } dd { (self.link(call)) } }
+                                @if let Some(call) = event.call() {
+                                    dt { "call" } dd { (self.link(call)) }
+                                }
                                 dt { "evidence" }
-                                dd { ul { @for line in *evidence { li { code { (clip_middle(line, TEXT_WIDTH)) } } } } }
+                                dd {
+                                    ul {
+                                        @for line in *evidence {
+                                            li { code { (clip_middle(line, TEXT_WIDTH)) } }
+                                        }
+                                    }
+                                }
                             }
                         } }
                     }))
@@ -76,7 +92,8 @@ impl Report {
         let file = |(change, path, call): &(ChangeKind, String, Option<Arc<str>>)| {
             html! {
                 li.item {
-                    span.verb.(verb(*change)) { (verb(*change)) } code.grow { (clip_middle(path, TEXT_WIDTH)) }
+                    span.verb.(verb(*change)) { (verb(*change)) }
+                    code.grow { (clip_middle(path, TEXT_WIDTH)) }
                     @if let Some(call) = call { (self.link(call)) }
                 }
             }
@@ -88,7 +105,13 @@ impl Report {
                 } @else {
                     li.group { details {
                         summary {
-                            code.grow { (if name.is_empty() { "./".into() } else { clip_middle(name, TEXT_WIDTH) }) }
+                            code.grow {
+                                @if name.is_empty() {
+                                    "./"
+                                } @else {
+                                    (clip_middle(name, TEXT_WIDTH))
+                                }
+                            }
                             span.quiet { (count(files.len() as u64, "file")) }
                         }
                         ul.rows { (first_items(files, limit, file)) }
@@ -99,7 +122,15 @@ impl Report {
         html! {
             section #changes {
                 h2 { "Changes" }
-                @if folders.is_empty() { p.empty { (if self.is_observed() { "It changed no files." } else { "Files were not observed." }) } }
+                @if folders.is_empty() {
+                    p.empty {
+                        @if self.is_observed() {
+                            "It changed no files."
+                        } @else {
+                            "Files were not observed."
+                        }
+                    }
+                }
                 ul.rows.scrolls { (first_items(&folders, FOLDERS_MAX, folder)) }
             }
         }
@@ -110,12 +141,25 @@ impl Report {
         html! {
             section #hosts {
                 h2 { "Connections" }
-                @if hosts.is_empty() { p.empty { (if self.is_observed() { "It made no connections." } else { "Connections were not observed." }) } }
+                @if hosts.is_empty() {
+                    p.empty {
+                        @if self.is_observed() {
+                            "It made no connections."
+                        } @else {
+                            "Connections were not observed."
+                        }
+                    }
+                }
                 ul.rows.scrolls {
                     @for (name, host) in hosts {
                         li.item {
-                            span.grow { code { (clip_middle(&inert(name), TEXT_WIDTH)) } br; span.quiet.warn[host.failures > 0] { (host.outcome()) } }
-                            @if let Some(owner) = &host.owner { span.quiet { (inert(owner)) " itself" } }
+                            span.grow {
+                                code { (clip_middle(&inert(name), TEXT_WIDTH)) }
+                                br; span.quiet.warn[host.failures > 0] { (host.outcome()) }
+                            }
+                            @if let Some(owner) = &host.owner {
+                                span.quiet { (inert(owner)) " itself" }
+                            }
                             @for call in &host.calls { (self.link(call)) }
                         }
                     }

@@ -33,9 +33,13 @@ impl Report {
                 }
                 body {
                     (self.header())
-                    main { (self.answers_in_html()) (self.timeline()) div.pair { (self.tokens()) (self.coverage()) } }
+                    main {
+                        (self.answers_in_html())
+                        (self.timeline()) div.pair { (self.tokens()) (self.coverage()) }
+                    }
                     footer {
-                        "Made by sandtrail " (env!("CARGO_PKG_VERSION")) ". Keys: " kbd { "/" } " search, " kbd { "j" } " " kbd { "k" }
+                        "Made by sandtrail " (env!("CARGO_PKG_VERSION")) ". Keys: " kbd { "/" }
+                        " search, " kbd { "j" } " " kbd { "k" }
                         " next and previous, " kbd { "Enter" } " open, " kbd { "t" } " theme."
                     }
                     script { (PreEscaped(SCRIPT)) }
@@ -97,12 +101,21 @@ impl Report {
             section #tokens {
                 h2 { "Tokens" }
                 @if models.is_empty() {
-                    p.empty { "No model requests were seen. " code { "run --inference" } " records them." }
+                    p.empty {
+                        "No model requests were seen. " code { "run --inference" } " records them."
+                    }
                 } @else {
                     table {
-                        tr { @for title in ["Model", "Requests", "In", "Of those, cached", "Out"] { th { (title) } } }
+                        tr {
+                            @for title in ["Model", "Requests", "In", "Of those, cached", "Out"] {
+                                th { (title) }
+                            }
+                        }
                         @for (model, sums) in models.iter().take(100) {
-                            tr { td { code { (inert(model)) } } @for sum in sums { td { (number(*sum)) } } }
+                            tr {
+                                td { code { (inert(model)) } }
+                                @for sum in sums { td { (number(*sum)) } }
+                            }
                         }
                     }
                 }
@@ -121,14 +134,26 @@ impl Report {
             section #coverage {
                 h2 { "Coverage and gaps" }
                 ul.rows {
-                    @if self.is_observed() { li { "Processes, files and connections were observed from the kernel." } }
-                    @if self.verdict.doubts.is_empty() { li { (count(summary.events, "event")) ", and none was lost." } }
-                    @if let Some(share) = summary.explained_share() { li { "Non-routine events are " (share) "." } }
-                    @for doubt in &self.verdict.doubts { li.warn { "Something could have gone unseen: " (doubt) "." } }
-                    @for missing_part in missing {
-                        li { (inert(&format!("Not recorded: {}, since {}.", missing_part.what, missing_part.reason))) }
+                    @if self.is_observed() {
+                        li { "Processes, files and connections were observed from the kernel." }
                     }
-                    @for (time, problem) in &self.facts.problems { li.item { (self.clock(*time)) span { (problem) } } }
+                    @if self.verdict.doubts.is_empty() {
+                        li { (count(summary.events, "event")) ", and none was lost." }
+                    }
+                    @if let Some(share) = summary.explained_share() {
+                        li { "Non-routine events are " (share) "." }
+                    }
+                    @for doubt in &self.verdict.doubts {
+                        li.warn { "Something could have gone unseen: " (doubt) "." }
+                    }
+                    @for missing_part in missing {
+                        li {
+                            (inert(&format!("Not recorded: {}, since {}.", missing_part.what, missing_part.reason)))
+                        }
+                    }
+                    @for (time, problem) in &self.facts.problems {
+                        li.item { (self.clock(*time)) span { (problem) } }
+                    }
                 }
             }
         }

@@ -42,7 +42,11 @@ impl Report {
             .and_then(|at| self.calls.get(*at));
         html! {
             a.call href={ "#" (anchor(call)) } title=(inert(call)) {
-                @if let Some(it) = known { (clip(&inert(&it.tool), 16)) " " (self.elapsed_text(it.time)) } @else { (clip(&inert(call), 24)) }
+                @if let Some(it) = known {
+                    (clip(&inert(&it.tool), 16)) " " (self.elapsed_text(it.time))
+                } @else {
+                    (clip(&inert(call), 24))
+                }
             }
         }
     }
@@ -81,7 +85,12 @@ impl Report {
             section #timeline {
                 h2 { "Timeline" }
                 @if steps.len() < all {
-                    p.empty { (number((all - steps.len()) as u64)) " steps in the middle are left out; " code { "sandtrail calls" } " lists every call." }
+                    p.empty {
+                        (number((all - steps.len()) as u64)) " steps in the middle are left out; " code {
+                            "sandtrail calls"
+                        }
+                        " lists every call."
+                    }
                 }
                 @if steps.is_empty() { p.empty { "No model requests or tool calls were seen." } }
                 ol.rows {
@@ -136,17 +145,27 @@ impl Report {
         html! {
             li.item id=(anchor(&call.call)) { details {
                 summary {
-                    (self.clock(call.time)) span.tool { (inert(&call.tool)) } code.grow.line { (clip(&inert(&call.main_argument()), TEXT_WIDTH / 2)) }
+                    (self.clock(call.time)) span.tool { (inert(&call.tool)) }
+                    code.grow.line { (clip(&inert(&call.main_argument()), TEXT_WIDTH / 2)) }
                     @if let Some(severity) = highest { span.badge.(severity) { (severity) } }
                     (self.bar(call.time, call.duration_ms, call.status))
                 }
                 dl {
                     dt { "call" }
-                    dd { code { (inert(&call.call)) } @if let Some(server) = &call.server { " to " (inert(server)) } }
-                    @if let Some(parent) = &call.parent { dt { "part of" } dd { (self.link(parent)) } }
-                    @if arguments.is_some() { dt { "arguments" } dd { pre { (clip(&lines, (ARGUMENTS_MAX / step_count).min(8000))) } } }
+                    dd {
+                        code { (inert(&call.call)) }
+                        @if let Some(server) = &call.server { " to " (inert(server)) }
+                    }
+                    @if let Some(parent) = &call.parent {
+                        dt { "part of" } dd { (self.link(parent)) }
+                    }
+                    @if arguments.is_some() {
+                        dt { "arguments" }
+                        dd { pre { (clip(&lines, (ARGUMENTS_MAX / step_count).min(8000))) } }
+                    }
                     (self.programs(Some(call.call.clone())))
-                    (self.effects(&call.effects, "", step_count)) (self.effects(&call.possible_effects, "?", step_count))
+                    (self.effects(&call.effects, "", step_count))
+                    (self.effects(&call.possible_effects, "?", step_count))
                 }
             } }
         }
@@ -157,13 +176,21 @@ impl Report {
         // One element holds the whole list, since many elements make a large report slow to open.
         let list = |items: &[String]| {
             html! {
-                pre { @for item in items.iter().take(limit) { (clip_middle(&self.short_path(item), TEXT_WIDTH)) "\n" } }
-                @if items.len() > limit { span.quiet { "and " (number((items.len() - limit) as u64)) " more" } }
+                pre {
+                    @for item in items.iter().take(limit) {
+                        (clip_middle(&self.short_path(item), TEXT_WIDTH)) "\n"
+                    }
+                }
+                @if items.len() > limit {
+                    span.quiet { "and " (number((items.len() - limit) as u64)) " more" }
+                }
             }
         };
         html! {
             @for (label, items) in effects.by_label() {
-                @if !items.is_empty() && (label != "ran" || !mark.is_empty()) { dt { (label) (mark) } dd { (list(&items)) } }
+                @if !items.is_empty() && (label != "ran" || !mark.is_empty()) {
+                    dt { (label) (mark) } dd { (list(&items)) }
+                }
             }
         }
     }
@@ -188,16 +215,24 @@ impl Report {
                 dd { ul.tree {
                     @for ProgramRun { id, depth, line, exit, .. } in order.iter().map(|at| &programs[*at]) {
                         li {
-                            span.branch { ("  ".repeat(depth.saturating_sub(1).min(DEPTH_MAX))) @if *depth > 0 { "└ " } }
+                            span.branch {
+                                ("  ".repeat(depth.saturating_sub(1).min(DEPTH_MAX))) @if *depth > 0 {
+                                    "└ "
+                                }
+                            }
                             span {
                                 code { (line) } " "
                                 span.quiet.warn[exit.as_ref().is_some_and(|(_, is_ok)| !is_ok)] {
-                                    "pid " (id.pid) @if let Some((how, _)) = exit { ", exit " (how) }
+                                    "pid " (id.pid) @if let Some((how, _)) = exit {
+                                        ", exit " (how)
+                                    }
                                 }
                             }
                         }
                     }
-                    @if programs.len() == PROGRAMS_PER_CALL_MAX { li.quiet { "These are the first " (programs.len()) "." } }
+                    @if programs.len() == PROGRAMS_PER_CALL_MAX {
+                        li.quiet { "These are the first " (programs.len()) "." }
+                    }
                 } }
             }
         }

@@ -92,8 +92,8 @@ impl Answer {
 
     /// Explains the evidence for a cause, and advises how to get stronger evidence.
     fn explain_cause(&self, cause: &Cause, call: Option<&CallDetails>) -> (String, &'static str) {
-        const SET_CALL_ID: &str = "make the agent or the server set SANDTRAIL_CALL to the call's id \
-            when it starts the call's process";
+        const SET_CALL_ID: &str = "make the agent or the server set SANDTRAIL_CALL to the \
+            call's id when it starts the call's process";
         const NO_REMEDY: &str = "no setting can make this exact, because one long-lived \
             process does this for every call";
         let owner = inert(cause.owner.as_deref().unwrap_or("the agent or a server"));
