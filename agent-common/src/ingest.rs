@@ -16,7 +16,7 @@ pub const DAEMON_SOCKET: &str = "/run/sandtrail/ingest/ingest.sock";
 /// with its end, and is unique on one connection.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum Message {
+pub enum IngestMessage {
     /// The first message. The sender is a part of sandtrail; if it is an MCP tap, its child is the
     /// server that runs its calls.
     Hello {
@@ -60,7 +60,7 @@ pub enum Message {
     CallEnd {
         time: u64,
         key: u64,
-        outcome: Outcome,
+        outcome: ToolCallOutcome,
     },
     /// An event of a call, as `sandtrail schema` describes it. The collector sets its time and its
     /// trust. Unlike a tap's call, such a call outlives the connection.
@@ -71,7 +71,7 @@ pub enum Message {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum ToolCallOutcome {
     Ok,
     Error,
     Cancelled,

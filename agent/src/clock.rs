@@ -30,7 +30,7 @@ impl Clock {
         }
     }
 
-    pub fn date(self, since_boot: u64) -> Time {
+    pub fn to_wall_time(self, since_boot: u64) -> Time {
         Time(self.boot.0.saturating_add_unsigned(since_boot))
     }
 
@@ -45,6 +45,6 @@ impl Clock {
     }
 
     pub fn now(self) -> Time {
-        self.date(since_boot())
+        self.to_wall_time(since_boot())
     }
 }

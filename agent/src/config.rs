@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
 use strsim::levenshtein;
 
-use crate::findings::baseline::{Baseline, Known};
-use crate::findings::{Policy, Settings};
+use crate::findings::baseline::{Baseline, BaselineMatcher};
+use crate::findings::{FindingsPolicy, FindingsSettings};
 use crate::source::logs::LogSpec;
 
 const DEFAULT_PATH: &str = "/etc/sandtrail/config.toml";
@@ -56,7 +56,7 @@ const ENTRY_KEYS: [(&str, &[&str]); 2] = [
 pub struct Config {
     pub data_dir: Option<PathBuf>,
     pub daemon: DaemonConfig,
-    pub findings: Settings,
+    pub findings: FindingsSettings,
     pub retention: RetentionConfig,
 }
 
@@ -68,7 +68,7 @@ pub struct DaemonConfig {
     pub labels: Vec<String>,
     pub kubernetes_logs: Option<PathBuf>,
     pub logs: Vec<LogSpec>,
-    pub exports: Vec<crate::export::Target>,
+    pub exports: Vec<crate::export::ExportTarget>,
     pub baseline: Option<PathBuf>,
     pub probes: ProbeMode,
     pub require_kernel: bool,
@@ -154,7 +154,7 @@ impl Config {
             .extend(unknown.map(|(name, nearest)| {
                 format!("there is no rule {name}; did you mean {nearest}?")
             }));
-        Policy::new(&config.findings, None)?;
+        FindingsPolicy::new(&config.findings, None)?;
         ensure!(
             config
                 .data_dir
@@ -172,7 +172,7 @@ pub fn load_baseline(path: &Path) -> Result<Baseline> {
         parse_versioned(&text, Baseline::VERSION)?;
         let baseline = parse_toml(&text)?;
         // Compiling its patterns checks them.
-        Known::new(&baseline)?;
+        BaselineMatcher::new(&baseline)?;
         Ok(baseline)
     };
     read().with_context(|| format!("cannot use the baseline {}", path.display()))
@@ -241,7 +241,7 @@ fn nearest_key(key: &str) -> &'static str {
 
 /// Drops each silence or rule that has an unknown key, because without its misspelt condition it
 /// would match more than was meant. Returns the warnings.
-fn drop_misspelt_entries(table: &toml::Table, settings: &mut Settings) -> Vec<String> {
+fn drop_misspelt_entries(table: &toml::Table, settings: &mut FindingsSettings) -> Vec<String> {
     let mut warnings = Vec::new();
     for ((list, known), entries) in ENTRY_KEYS
         .into_iter()

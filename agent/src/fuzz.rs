@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::correlate::{Correlator, Ledger};
 use crate::event::{Event, Time};
-use crate::findings::Judge;
+use crate::findings::RuleEngine;
 use crate::source::{self, Claim};
 use crate::{trail, view};
 
@@ -17,7 +17,7 @@ const PARSERS: &[(&str, FuzzParser)] = &[
     #[cfg(probes)]
     ("dns", source::kernel::fuzz::dns),
     ("json-rpc", |bytes| {
-        source::ingest::claims_in(&source::mcp::fuzz::conversation(bytes))
+        source::ingest::parse_claims(&source::mcp::fuzz::conversation(bytes))
     }),
     #[cfg(feature = "inference")]
     ("streams", source::inference::fuzz::exchange),
@@ -35,7 +35,7 @@ const PARSERS: &[(&str, FuzzParser)] = &[
         source::logs::fuzz::log("sandtrail", bytes)
     }),
     ("ingest", |bytes| {
-        source::ingest::claims_in(bytes)
+        source::ingest::parse_claims(bytes)
             .into_iter()
             .chain(source::hook::read(bytes))
             .collect()
@@ -51,11 +51,11 @@ pub fn parse(parser: &str, bytes: &[u8]) {
     let (mut ledger, mut correlator, mut judge) = (
         Ledger::default(),
         Correlator::new(),
-        Judge::new(Arc::default()),
+        RuleEngine::new(Arc::default()),
     );
     let check = |event: Event| {
         let event = trail::redacted(event);
-        assert!(!view::sentence(&event).contains(char::is_control));
+        assert!(!view::describe_line(&event).contains(char::is_control));
         // What is stored must be readable.
         serde_json::from_str::<Event>(&serde_json::to_string(&event).unwrap()).unwrap();
     };
@@ -65,16 +65,16 @@ pub fn parse(parser: &str, bytes: &[u8]) {
             continue;
         };
         if event.detail().tool.is_none() {
-            correlator.learn(&event, source::Seat::Agent);
+            correlator.learn(&event, source::Executor::Agent);
         }
         correlator.explain(seq, &mut event);
-        judge.see(seq, &event);
+        judge.observe(seq, &event);
         check(event);
     }
     correlator
         .revise(Time::MAX)
         .into_iter()
-        .chain(judge.settle(Time::MAX))
+        .chain(judge.flush(Time::MAX))
         .for_each(check);
 }
 

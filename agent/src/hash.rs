@@ -10,15 +10,15 @@ pub fn fingerprint(parts: &[&[u8]]) -> u64 {
 }
 
 /// Hashes a JSON value. The order of an object's members makes no difference.
-pub fn digest(value: &Value) -> u64 {
+pub fn hash_json(value: &Value) -> u64 {
     match value {
         Value::String(text) => fingerprint(&[text.as_bytes()]),
         Value::Array(items) => items.iter().fold(1, |sum, item| {
-            fingerprint(&[&sum.to_le_bytes(), &digest(item).to_le_bytes()])
+            fingerprint(&[&sum.to_le_bytes(), &hash_json(item).to_le_bytes()])
         }),
         Value::Object(members) => {
             let member = |(name, value): (&String, &Value)| {
-                fingerprint(&[name.as_bytes(), &digest(value).to_le_bytes()])
+                fingerprint(&[name.as_bytes(), &hash_json(value).to_le_bytes()])
             };
             members.iter().map(member).fold(2, u64::wrapping_add)
         }

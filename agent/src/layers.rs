@@ -3,9 +3,9 @@
 use std::path::Path;
 
 const LAYERS: &[&[&str]] = &[
-    &["bell", "event", "hash", "http", "recent"],
+    &["waker", "event", "hash", "http", "bounded_cache"],
     &["clock", "sandbox"],
-    &["folder", "supervise"],
+    &["data_dir", "supervise"],
     &["source"],
     &["correlate"],
     &["findings"],

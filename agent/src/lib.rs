@@ -5,17 +5,17 @@
 // Without probes or the proxy, the parts that only they use are unused.
 #![cfg_attr(not(all(probes, feature = "inference")), allow(dead_code))]
 
-mod bell;
+mod bounded_cache;
 mod cli;
 mod clock;
 mod collector;
 mod config;
 mod correlate;
 mod daemon;
+mod data_dir;
 mod event;
 mod export;
 mod findings;
-mod folder;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod hash;
@@ -26,13 +26,13 @@ mod layers;
 mod mcp;
 #[cfg(feature = "inference")]
 mod proxy;
-mod recent;
 mod run;
 mod sandbox;
 mod source;
 mod supervise;
 mod trail;
 mod view;
+mod waker;
 
 pub use cli::main;
 

@@ -156,7 +156,7 @@ impl Hook {
 
     #[cfg(feature = "inference-hook")]
     #[doc(hidden)]
-    pub fn through(
+    pub fn with_connector(
         connect: impl FnMut() -> Option<std::os::unix::net::UnixStream> + Send + 'static,
         capture: crate::ingest::Capture,
     ) -> Hook {
@@ -196,14 +196,14 @@ impl Exchange {
     #[inline]
     pub fn request_body(&mut self, bytes: &(impl Piece + ?Sized)) {
         #[cfg(feature = "inference-hook")]
-        self.send_frame(wire::Kind::RequestBody, || bytes.keep());
+        self.send_frame(wire::FrameKind::RequestBody, || bytes.keep());
     }
 
     /// The response's status, and its `Content-Encoding` if its chunks are given still encoded.
     #[inline]
     pub fn response(&mut self, status: u16, encoding: Option<&str>) {
         #[cfg(feature = "inference-hook")]
-        self.send_frame(wire::Kind::Response, || {
+        self.send_frame(wire::FrameKind::Response, || {
             Box::new(
                 [
                     &status.to_le_bytes(),
@@ -219,7 +219,7 @@ impl Exchange {
     #[inline]
     pub fn chunk(&mut self, bytes: &(impl Piece + ?Sized)) {
         #[cfg(feature = "inference-hook")]
-        self.send_frame(wire::Kind::Chunk, || bytes.keep());
+        self.send_frame(wire::FrameKind::Chunk, || bytes.keep());
     }
 
     /// The response has ended.
@@ -227,7 +227,7 @@ impl Exchange {
     pub fn end(self) {
         #[cfg(feature = "inference-hook")]
         if let Some(open) = self.open {
-            open.close(wire::Kind::End);
+            open.close(wire::FrameKind::End);
         }
     }
 
@@ -236,18 +236,18 @@ impl Exchange {
     pub fn fail(self) {
         #[cfg(feature = "inference-hook")]
         if let Some(open) = self.open {
-            open.close(wire::Kind::Failed);
+            open.close(wire::FrameKind::Failed);
         }
     }
 
     #[cfg(feature = "inference-hook")]
-    fn send_frame(&mut self, kind: wire::Kind, payload: impl FnOnce() -> queue::Payload) {
+    fn send_frame(&mut self, kind: wire::FrameKind, payload: impl FnOnce() -> queue::Payload) {
         let Some(open) = &self.open else {
             return;
         };
         let is_queued = open.send_frame(kind, payload());
         if !is_queued && let Some(open) = self.open.take() {
-            open.close(wire::Kind::Lost);
+            open.close(wire::FrameKind::Lost);
         }
     }
 }

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Request;
-use super::wire::{Api, Header, Kind, Opening, PAYLOAD_MAX};
-use crate::ingest::{Capture, DAEMON_SOCKET, Message, PROTOCOL, SOCKET_VARIABLE};
+use super::wire::{Api, FrameHeader, FrameKind, PAYLOAD_MAX, RequestMetadata};
+use crate::ingest::{Capture, DAEMON_SOCKET, IngestMessage, PROTOCOL, SOCKET_VARIABLE};
 
 const QUEUED_MAX: usize = 96 << 20;
 /// The memory that a queued frame uses besides its payload.
@@ -30,7 +30,7 @@ type Connector = Box<dyn FnMut() -> Option<UnixStream> + Send>;
 
 #[derive(Clone)]
 pub struct QueueHandle {
-    frames: Sender<(Header, Payload)>,
+    frames: Sender<(FrameHeader, Payload)>,
     counts: Arc<QueueCounters>,
 }
 
@@ -47,7 +47,7 @@ pub struct OpenExchange {
     handle: QueueHandle,
     key: u64,
     /// The frame that is sent when this is dropped.
-    ending: Kind,
+    ending: FrameKind,
 }
 
 pub fn default_socket() -> PathBuf {
@@ -91,11 +91,11 @@ impl QueueHandle {
     }
 
     pub fn open(&self, request: Request) -> Option<OpenExchange> {
-        let (api, model) = Api::at(request.path)?;
+        let (api, model) = Api::from_path(request.path)?;
         let [model, host, encoding, sandbox] =
             [model, request.host, request.encoding, request.sandbox]
                 .map(|it| it.map(str::to_owned));
-        let opening = serde_json::to_vec(&Opening {
+        let opening = serde_json::to_vec(&RequestMetadata {
             api,
             model,
             host,
@@ -106,14 +106,15 @@ impl QueueHandle {
         })
         .ok()?;
         let key = self.counts.opened.fetch_add(1, Relaxed);
-        if !(self.has_room(opening.len()) && self.send(Kind::Request, key, Box::new(opening))) {
+        if !(self.has_room(opening.len()) && self.send(FrameKind::Request, key, Box::new(opening)))
+        {
             self.counts.count_dropped(1);
             return None;
         }
         Some(OpenExchange {
             handle: self.clone(),
             key,
-            ending: Kind::Cancelled,
+            ending: FrameKind::Cancelled,
         })
     }
 
@@ -132,12 +133,12 @@ impl QueueHandle {
         len <= PAYLOAD_MAX && self.counts.queued.load(Relaxed) + len < QUEUED_MAX
     }
 
-    fn send(&self, kind: Kind, key: u64, payload: Payload) -> bool {
+    fn send(&self, kind: FrameKind, key: u64, payload: Payload) -> bool {
         let len = (*payload).as_ref().len();
         self.counts.queued.fetch_add(len + FRAME_OVERHEAD, Relaxed);
         self.frames
             .send((
-                Header {
+                FrameHeader {
                     kind,
                     key,
                     time: now(),
@@ -151,11 +152,11 @@ impl QueueHandle {
 
 impl OpenExchange {
     /// Returns whether there was room.
-    pub fn send_frame(&self, kind: Kind, payload: Payload) -> bool {
+    pub fn send_frame(&self, kind: FrameKind, payload: Payload) -> bool {
         self.handle.has_room((*payload).as_ref().len()) && self.handle.send(kind, self.key, payload)
     }
 
-    pub fn close(mut self, ending: Kind) {
+    pub fn close(mut self, ending: FrameKind) {
         self.ending = ending;
     }
 }
@@ -185,7 +186,7 @@ struct Forwarder {
 }
 
 impl Forwarder {
-    fn run(mut self, queue: &Receiver<(Header, Payload)>) {
+    fn run(mut self, queue: &Receiver<(FrameHeader, Payload)>) {
         loop {
             let has_unreported = self.counts.unreported.load(Relaxed) > 0;
             let timeout = if has_unreported {
@@ -211,14 +212,14 @@ impl Forwarder {
         }
     }
 
-    fn send_batch(&mut self, frames: &[(Header, Payload)]) {
+    fn send_batch(&mut self, frames: &[(FrameHeader, Payload)]) {
         // Only a write shows that a connection is dead, so a batch that fails is tried once more on
         // a new one.
         let sent = self.deliver(frames).or_else(|_| self.deliver(frames));
         if sent.is_err() {
             let requests = frames
                 .iter()
-                .filter(|(header, _)| header.kind == Kind::Request);
+                .filter(|(header, _)| header.kind == FrameKind::Request);
             self.counts.count_dropped(requests.count() as u64);
         }
         let bytes = frames
@@ -228,7 +229,7 @@ impl Forwarder {
         self.counts.queued.fetch_sub(bytes, Relaxed);
     }
 
-    fn deliver(&mut self, frames: &[(Header, Payload)]) -> io::Result<()> {
+    fn deliver(&mut self, frames: &[(FrameHeader, Payload)]) -> io::Result<()> {
         let mut stream = match self.stream.take() {
             Some(stream) => stream,
             None => self.reconnect()?,
@@ -248,13 +249,13 @@ impl Forwarder {
     fn write(
         &mut self,
         stream: &mut BufWriter<UnixStream>,
-        frames: &[(Header, Payload)],
+        frames: &[(FrameHeader, Payload)],
         unreported: u64,
     ) -> io::Result<()> {
         if unreported > 0 {
             stream.write_all(
-                &Header {
-                    kind: Kind::Dropped,
+                &FrameHeader {
+                    kind: FrameKind::Dropped,
                     key: unreported,
                     time: now(),
                     len: 0,
@@ -264,12 +265,14 @@ impl Forwarder {
         }
         for (header, payload) in frames {
             let is_known = match header.kind {
-                Kind::Request => self.open.insert(header.key),
-                Kind::RequestBody | Kind::Response | Kind::Chunk => self.open.contains(&header.key),
+                FrameKind::Request => self.open.insert(header.key),
+                FrameKind::RequestBody | FrameKind::Response | FrameKind::Chunk => {
+                    self.open.contains(&header.key)
+                }
                 _ => self.open.remove(&header.key),
             };
             if is_known {
-                if header.kind == Kind::Lost {
+                if header.kind == FrameKind::Lost {
                     self.counts.dropped.fetch_add(1, Relaxed);
                 }
                 stream.write_all(&header.to_bytes())?;
@@ -290,7 +293,7 @@ impl Forwarder {
         let mut stream = BufWriter::new((self.connect)().ok_or(io::ErrorKind::NotConnected)?);
         serde_json::to_writer(
             &mut stream,
-            &Message::Inference {
+            &IngestMessage::Inference {
                 protocol: PROTOCOL,
                 capture: self.capture,
             },
@@ -310,7 +313,7 @@ mod tests {
         let (stream, _collector) = UnixStream::pair().unwrap();
         let mut stream = Some(stream);
         let body = Arc::<[u8]>::from(vec![0; 8 << 20]);
-        let hook = Hook::through(move || stream.take(), Capture::Nothing);
+        let hook = Hook::with_connector(move || stream.take(), Capture::Nothing);
         for _ in 0..100 {
             hook.request(Request::new("/v1/messages"))
                 .request_body(&body);
@@ -323,7 +326,7 @@ mod tests {
 
     #[test]
     fn with_no_collector_each_exchange_is_counted() {
-        let hook = Hook::through(|| None, Capture::Nothing);
+        let hook = Hook::with_connector(|| None, Capture::Nothing);
         for path in ["/v1/messages", "/v1/models", "/api/chat?key=x"] {
             hook.request(Request::new(path)).end();
         }

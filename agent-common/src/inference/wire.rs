@@ -10,7 +10,7 @@ pub const HEADER_LEN: usize = 21;
 pub const PAYLOAD_MAX: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FrameKind {
     /// With an [`Opening`] as JSON.
     Request,
     RequestBody,
@@ -27,8 +27,8 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Header {
-    pub kind: Kind,
+pub struct FrameHeader {
+    pub kind: FrameKind,
     pub key: u64,
     /// Nanoseconds on the clock of the kernel's events.
     pub time: u64,
@@ -36,7 +36,7 @@ pub struct Header {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Opening {
+pub struct RequestMetadata {
     pub api: Api,
     /// The model, if the path names it.
     pub model: Option<String>,
@@ -59,7 +59,7 @@ pub enum Api {
 
 impl Api {
     /// The API that a path belongs to, and the model if the path names it.
-    pub fn at(path: &str) -> Option<(Api, Option<&str>)> {
+    pub fn from_path(path: &str) -> Option<(Api, Option<&str>)> {
         let path = path.split('?').next()?.trim_end_matches('/');
         let (folder, last) = path.rsplit_once('/')?;
         match (last, last.rsplit_once(':')) {
@@ -81,7 +81,7 @@ impl Api {
     }
 }
 
-impl Header {
+impl FrameHeader {
     pub fn to_bytes(self) -> Vec<u8> {
         [
             &[self.kind as u8][..],
@@ -92,8 +92,8 @@ impl Header {
         .concat()
     }
 
-    pub fn parse(bytes: &[u8; HEADER_LEN]) -> Option<Header> {
-        use Kind::*;
+    pub fn parse(bytes: &[u8; HEADER_LEN]) -> Option<FrameHeader> {
+        use FrameKind::*;
         let kind = *[
             Request,
             RequestBody,
@@ -109,7 +109,7 @@ impl Header {
         let key = u64::from_le_bytes(*bytes[1..].first_chunk()?);
         let time = u64::from_le_bytes(*bytes[9..].first_chunk()?);
         let len = u32::from_le_bytes(*bytes.last_chunk()?);
-        (len as usize <= PAYLOAD_MAX).then_some(Header {
+        (len as usize <= PAYLOAD_MAX).then_some(FrameHeader {
             kind,
             key,
             time,

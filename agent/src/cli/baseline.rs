@@ -8,8 +8,8 @@ use clap::Args;
 use super::GlobalArgs;
 use crate::config::BASELINE_MAX;
 use crate::event::{Mode, Severity};
-use crate::findings::baseline::Learner;
-use crate::view::findings::Verdict;
+use crate::findings::baseline::BaselineLearner;
+use crate::view::findings::TrailFindings;
 use crate::view::text::count;
 
 #[derive(Args)]
@@ -24,7 +24,7 @@ pub struct BaselineArgs {
 
 impl BaselineArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
-        let mut learner = Learner::default();
+        let mut learner = BaselineLearner::default();
         let mut sandboxes: Vec<_> = self.sandboxes.iter().map(|it| Some(it.as_str())).collect();
         if sandboxes.is_empty() {
             // The newest sandbox.
@@ -32,25 +32,25 @@ impl BaselineArgs {
         }
         for wanted in sandboxes {
             let mut reader = global.catalog().find(wanted)?;
-            let name = reader.about.sandbox.name.clone();
+            let name = reader.header.sandbox.name.clone();
             ensure!(
                 reader.mode() != Some(Mode::Logs),
                 "{name} was recorded without the probes, so what it did is not known; \
                  `sandtrail doctor` says how to get them"
             );
-            let verdict = Verdict::stored(&mut reader)?;
-            if verdict.reaches(Severity::Medium) {
+            let verdict = TrailFindings::stored(&mut reader)?;
+            if verdict.has_at_least(Severity::Medium) {
                 log::warn!(
                     "{name} has findings ({}), and the activity behind them is learned too",
-                    verdict.tally()
+                    verdict.severity_counts()
                 );
             }
-            for doubt in &verdict.doubts {
+            for doubt in &verdict.coverage_problems {
                 log::warn!("the baseline may miss some of what {name} did: {doubt}");
             }
             reader.with_routine = false;
             reader
-                .for_each(|entry| learner.see(&entry.event))
+                .for_each(|entry| learner.observe(&entry.event))
                 .with_context(|| format!("cannot learn from {name}"))?;
             learner.end_trail();
         }

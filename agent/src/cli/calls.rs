@@ -5,8 +5,8 @@ use clap::Args;
 
 use super::GlobalArgs;
 use crate::event::Mode;
-use crate::trail::Reader;
-use crate::view::calls::{gather, is_call};
+use crate::trail::TrailReader;
+use crate::view::calls::{matches_call_id, with_effects};
 
 #[derive(Args)]
 pub struct CallsArgs {
@@ -28,7 +28,7 @@ impl CallsArgs {
                 let is_wanted = |call: &str| {
                     self.call
                         .as_ref()
-                        .is_some_and(|wanted| is_call(call, wanted))
+                        .is_some_and(|wanted| matches_call_id(call, wanted))
                 };
                 let Ok(mut newest) = catalog.find(None) else {
                     return Err(error);
@@ -40,15 +40,15 @@ impl CallsArgs {
             }
             found => found?,
         };
-        let mut calls = gather(&mut reader)?;
+        let mut calls = with_effects(&mut reader)?;
         if reader.mode() == Some(Mode::Logs) && !calls.is_empty() {
             log::info!(
                 "these calls are known only from logs and taps; what they did was not observed"
             );
         }
-        let name = &reader.about.sandbox.name;
+        let name = &reader.header.sandbox.name;
         if let Some(wanted) = &self.call {
-            calls.retain(|call| call.is(wanted));
+            calls.retain(|call| call.has_id(wanted));
             ensure!(
                 !calls.is_empty(),
                 "{name} has no call {wanted:?}; leave it out to list them all"
@@ -73,6 +73,6 @@ impl CallsArgs {
     }
 }
 
-fn has_call(reader: &mut Reader, is_wanted: impl Fn(&str) -> bool + Copy) -> bool {
-    reader.has_call(is_wanted) || reader.call_behind(is_wanted).is_some()
+fn has_call(reader: &mut TrailReader, is_wanted: impl Fn(&str) -> bool + Copy) -> bool {
+    reader.has_call(is_wanted) || reader.call_with_alias(is_wanted).is_some()
 }

@@ -9,7 +9,7 @@ use clap::Args;
 use nix::sys::signal::{SigSet, Signal};
 
 use super::logging;
-use crate::collector::control::{self, Reply, Request};
+use crate::collector::control::{self, ControlReply, ControlRequest};
 use crate::{collector, run};
 
 #[derive(Args)]
@@ -33,7 +33,7 @@ impl CollectArgs {
         ])
         .thread_block()?;
         let control = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-        let Some(Request::Prepare(plan)) = control::receive(&control) else {
+        let Some(ControlRequest::Prepare(plan)) = control::receive(&control) else {
             bail!("this command is internal; use `sandtrail run`")
         };
 
@@ -44,7 +44,7 @@ impl CollectArgs {
         std::thread::spawn(move || {
             lines
                 .iter()
-                .try_for_each(|line| control::send(&to_run, &Reply::Log(line)))
+                .try_for_each(|line| control::send(&to_run, &ControlReply::Log(line)))
         });
         collector::serve(&control, &plan);
         Ok(())

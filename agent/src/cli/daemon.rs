@@ -34,7 +34,7 @@ pub struct DaemonArgs {
     /// Also send events to this destination, which has the form of `export --to`. You can repeat
     /// this option
     #[arg(long = "export", value_name = "KIND=TARGET")]
-    exports: Vec<crate::export::Target>,
+    exports: Vec<crate::export::ExportTarget>,
     /// Raise a finding for any activity that is not in this baseline file
     #[arg(long, value_name = "FILE", value_parser = super::absolute)]
     baseline: Option<PathBuf>,

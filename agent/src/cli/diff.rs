@@ -7,9 +7,9 @@ use clap::Args;
 
 use super::GlobalArgs;
 use crate::config::load_baseline;
-use crate::findings::baseline::Known;
+use crate::findings::baseline::BaselineMatcher;
 use crate::view::diff;
-use crate::view::findings::{FOUND, doubts, fail_in_doubt};
+use crate::view::findings::{EXIT_FOUND, fail_if_incomplete, read_coverage_problems};
 
 #[derive(Args)]
 pub struct DiffArgs {
@@ -26,16 +26,16 @@ pub struct DiffArgs {
 
 impl DiffArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
-        let known = Known::new(&load_baseline(&self.baseline)?)?;
+        let known = BaselineMatcher::new(&load_baseline(&self.baseline)?)?;
         let mut reader = global.catalog().find(self.sandbox.as_deref())?;
         let mut printer = global.printer();
-        let found = diff::gather(&mut reader, &known)?;
+        let found = diff::new_items(&mut reader, &known)?;
         if found.is_empty() {
             log::info!(
                 "{} did nothing that is not in the baseline",
-                reader.about.sandbox.name
+                reader.header.sandbox.name
             );
-            return Ok(fail_in_doubt(&doubts(&mut reader)?));
+            return Ok(fail_if_incomplete(&read_coverage_problems(&mut reader)?));
         }
         let printed = if global.json {
             found.iter().try_for_each(|novelty| printer.object(novelty))
@@ -43,6 +43,6 @@ impl DiffArgs {
             printer.lines(diff::lines(&found, &mut reader, printer.width(), self.all)?)
         };
         super::ignore_broken_pipe(printed)?;
-        Ok(FOUND)
+        Ok(EXIT_FOUND)
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::GlobalArgs;
 use crate::collector::kernel::KernelSource;
-use crate::event::Lack;
+use crate::event::MissingCoverage;
 use crate::sandbox::host;
 
 #[derive(Serialize)]
@@ -13,24 +13,24 @@ struct DoctorCheck {
     check: &'static str,
     ok: bool,
     #[serde(flatten)]
-    lack: Option<Lack>,
+    lack: Option<MissingCoverage>,
 }
 
 pub fn execute(global: &GlobalArgs) -> Result<()> {
-    let needs = host::needs(std::process::id());
+    let needs = host::requirements(std::process::id());
     let is_possible = needs
         .iter()
-        .all(|need| need.is_privilege || need.lack.is_none());
+        .all(|need| need.is_met_by_root || need.missing.is_none());
     let mut results: Vec<_> = needs
         .into_iter()
-        .map(|need| (need.name, need.lack))
+        .map(|need| (need.name, need.missing))
         .collect();
     let mut has_kernel = results.iter().all(|(_, lack)| lack.is_none());
     let will_ask_sudo = !has_kernel && is_possible && !nix::unistd::geteuid().is_root();
     if has_kernel {
         let lacks = KernelSource::dry_run().unwrap_or_else(|error| {
             has_kernel = false;
-            vec![host::no_kernel(
+            vec![host::missing_kernel_events(
                 format!("{error:#}"),
                 Some("boot Linux 5.8 or later, with BPF allowed".into()),
             )]
@@ -61,7 +61,7 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         match lack {
             None => printer.lines([format!("ok      {check}")])?,
             Some(_) if will_ask_sudo => printer.lines([format!("by sudo {check}")])?,
-            Some(Lack { what, reason, fix }) => {
+            Some(MissingCoverage { what, reason, fix }) => {
                 printer.lines([
                     format!("MISSING {check}"),
                     format!("        not seen: {what}"),

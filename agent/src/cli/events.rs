@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::GlobalArgs;
-use crate::view::Filter;
-use crate::view::calls::is_call;
+use crate::view::EventFilter;
+use crate::view::calls::matches_call_id;
 use crate::view::text::{count, number};
 
 #[derive(Args)]
@@ -16,7 +16,7 @@ pub struct EventsArgs {
     /// newest sandbox]
     sandbox: Option<String>,
     #[command(flatten)]
-    filter: Filter,
+    filter: EventFilter,
 }
 
 impl EventsArgs {
@@ -26,14 +26,14 @@ impl EventsArgs {
         let filter = self.filter.for_trail(&mut reader);
         if let Some(wanted) = &filter.call {
             ensure!(
-                reader.has_call(|call| is_call(call, wanted)),
+                reader.has_call(|call| matches_call_id(call, wanted)),
                 "there is no call {wanted:?}; `sandtrail calls` lists them"
             );
         }
         reader.with_routine = self.filter.all;
         let (last, mut shown) = (reader.last_seq()?, 0);
         while let Some(mut entries) = reader.read_up_to(last)? {
-            entries.retain(|entry| filter.admits(&entry.event, !printer.json));
+            entries.retain(|entry| filter.matches(&entry.event, !printer.json));
             printer.print(&entries)?;
             shown += entries.len() as u64;
         }

@@ -9,8 +9,10 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::GlobalArgs;
-use crate::export::{Cursors, Delivery, Destination, Patience, Signal, Target};
-use crate::trail::{Follower, Reader};
+use crate::export::{
+    Delivery, ExportCursors, ExportDestination, ExportTarget, FinishTimeout, OtlpSignal,
+};
+use crate::trail::{TrailFollower, TrailReader};
 use crate::view::text::{count, number};
 
 #[derive(Args)]
@@ -37,7 +39,7 @@ pub struct ExportArgs {
     ///   protocol=grpc            use gRPC instead of HTTP (otlp only)
     ///   signals=logs+traces      choose from logs, traces and metrics (otlp only)
     #[arg(long, value_name = "KIND=TARGET", verbatim_doc_comment)]
-    to: Target,
+    to: ExportTarget,
     /// Continue from where an earlier export or run to the same destination stopped
     #[arg(long)]
     resume: bool,
@@ -50,18 +52,20 @@ impl ExportArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         let trail = global.catalog().find(self.sandbox.as_deref())?;
         let (mut target, last) = (self.to, trail.last_seq()?);
-        target.signals.retain(|signal| *signal != Signal::Metrics);
+        target
+            .signals
+            .retain(|signal| *signal != OtlpSignal::Metrics);
         let bar = ProgressBar::new(last).with_style(ProgressStyle::with_template(
             "exporting {wide_bar} {percent}%, {eta} left",
         )?);
         let (mut deliveries, mut first) = (Vec::new(), last + 1);
-        for mut destination in Destination::open(&target)? {
+        for mut destination in ExportDestination::open(&target)? {
             destination.with_routine |= self.all;
-            let cursors = Cursors::of_user(&destination.key, global.data_dir.as_deref());
-            let mut reader = Reader::open(trail.path())?;
+            let cursors = ExportCursors::of_user(&destination.key, global.data_dir.as_deref());
+            let mut reader = TrailReader::open(trail.path())?;
             if self.resume {
                 reader.cursor = cursors
-                    .load(Path::new(&trail.about.sandbox.id))
+                    .load(Path::new(&trail.header.sandbox.id))
                     .unwrap_or(0);
             }
             first = first.min(reader.cursor + 1);
@@ -70,8 +74,8 @@ impl ExportArgs {
             } else {
                 ProgressBar::hidden()
             };
-            let follower = Follower::new(reader, Duration::ZERO, Arc::new(true.into()));
-            deliveries.push(Delivery::of_trail(
+            let follower = TrailFollower::new(reader, Duration::ZERO, Arc::new(true.into()));
+            deliveries.push(Delivery::start_for_trail(
                 destination,
                 follower,
                 cursors,
@@ -80,11 +84,12 @@ impl ExportArgs {
         }
         let standings: Vec<_> = deliveries
             .iter()
-            .map(|delivery| delivery.standing.clone())
+            .map(|delivery| delivery.status.clone())
             .collect();
-        let outcome = Delivery::finish_all(deliveries, Patience::Long, &trail.about.sandbox.id)
-            .into_iter()
-            .collect::<Result<()>>();
+        let outcome =
+            Delivery::finish_all(deliveries, FinishTimeout::Long, &trail.header.sandbox.id)
+                .into_iter()
+                .collect::<Result<()>>();
         bar.finish_and_clear();
         if super::is_stdout_closed(Duration::ZERO) && target.is_stdout() {
             return Ok(());

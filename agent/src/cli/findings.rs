@@ -5,7 +5,7 @@ use clap::Args;
 
 use super::GlobalArgs;
 use crate::event::Severity;
-use crate::view::findings::Verdict;
+use crate::view::findings::TrailFindings;
 
 #[derive(Args)]
 pub struct FindingsArgs {
@@ -28,25 +28,25 @@ impl FindingsArgs {
         let mut printer = global.printer();
         let policy = global.policy()?;
         let verdict = if self.rerun {
-            Verdict::rerun(&mut reader, policy)?
+            TrailFindings::rerun(&mut reader, policy)?
         } else {
-            Verdict::of(&mut reader, policy)?
+            TrailFindings::load(&mut reader, policy)?
         };
         let printed = if global.json {
             printer.print(&verdict.entries)
         } else {
-            printer.lines(verdict.in_full(&mut reader, printer.width())?)
+            printer.lines(verdict.detailed_lines(&mut reader, printer.width())?)
         };
         super::ignore_broken_pipe(printed)?;
         if verdict.entries.is_empty() {
-            log::info!("{} has no findings", reader.about.sandbox.name);
+            log::info!("{} has no findings", reader.header.sandbox.name);
         }
-        if self.fail_on.is_none() && !verdict.doubts.is_empty() {
+        if self.fail_on.is_none() && !verdict.coverage_problems.is_empty() {
             log::warn!(
                 "something could have gone unseen: {}",
-                verdict.doubts.join("; ")
+                verdict.coverage_problems.join("; ")
             );
         }
-        Ok(self.fail_on.map_or(0, |level| verdict.gate(level)))
+        Ok(self.fail_on.map_or(0, |level| verdict.exit_status(level)))
     }
 }

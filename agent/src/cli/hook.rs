@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 
 use super::GlobalArgs;
 use crate::collector::control;
+use crate::data_dir::DataDir;
 use crate::event::VERSION;
-use crate::folder::DataFolder;
 use crate::source::{Claim, hook};
 use crate::trail;
 use crate::view::text::command_line;
@@ -53,7 +53,7 @@ impl HookArgs {
 /// One file for each conversation, and one write for each line, so that hooks that run at once do
 /// not mix.
 fn append_to_log(claim: Claim, global: &GlobalArgs) -> Result<()> {
-    let folder = DataFolder::chosen_or_default(global.data_dir.clone())?;
+    let folder = DataDir::chosen_or_default(global.data_dir.clone())?;
     folder.prepare("")?;
     DirBuilder::new()
         .recursive(true)
@@ -98,6 +98,6 @@ fn print_settings(global: &GlobalArgs) -> Result<()> {
     );
     let handler = json!({"type": "command", "command": command_line(&command), "timeout": 5});
     let entry = json!([{"matcher": "*", "hooks": [handler]}]);
-    let hooks = Map::from_iter(hook::EVENTS.map(|event| (event.to_owned(), entry.clone())));
+    let hooks = Map::from_iter(hook::HOOK_EVENTS.map(|event| (event.to_owned(), entry.clone())));
     Ok(super::print_json(&json!({"hooks": hooks}), global)?)
 }

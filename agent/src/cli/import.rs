@@ -9,12 +9,12 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use super::GlobalArgs;
+use crate::data_dir::DataDir;
 use crate::event::Mode;
-use crate::folder::DataFolder;
-use crate::import::{self, Destination, Inputs, Outcome, Totals};
-use crate::source::logs::Format;
-use crate::view::summary::{next_command, reader_for, requests};
-use crate::view::text::{bytes, count, inert, number};
+use crate::import::{self, ImportDestination, ImportInputs, ImportSummary, ImportTotals};
+use crate::source::logs::LogFormat;
+use crate::view::summary::{describe_requests, next_command, suggested_command};
+use crate::view::text::{bytes, count, escape, number};
 
 #[derive(Args)]
 pub struct ImportArgs {
@@ -24,8 +24,8 @@ pub struct ImportArgs {
     name: Option<String>,
     /// Read the logs in this format: claude-code, codex, openshell, darkshell or sandtrail
     /// [default: detected from each file]
-    #[arg(long, value_parser = Format::named)]
-    format: Option<Format>,
+    #[arg(long, value_parser = LogFormat::named)]
+    format: Option<LogFormat>,
     /// The log files to import, or folders to search for them. If you give - or nothing, stdin is
     /// read
     #[arg(value_name = "FILE")]
@@ -36,9 +36,9 @@ pub struct ImportArgs {
 #[derive(Serialize)]
 struct ImportJson<'a> {
     #[serde(flatten)]
-    added: &'a Outcome,
+    added: &'a ImportSummary,
     /// The totals of the whole import.
-    read: &'a Totals,
+    read: &'a ImportTotals,
 }
 
 impl ImportArgs {
@@ -52,7 +52,7 @@ impl ImportArgs {
         }
         // Each trail takes five descriptors.
         crate::sandbox::host::raise_descriptor_limit();
-        let inputs = Inputs::find(&self.paths, self.format)?;
+        let inputs = ImportInputs::find(&self.paths, self.format)?;
         let named = self
             .paths
             .iter()
@@ -61,8 +61,8 @@ impl ImportArgs {
         let origins = named
             .filter(|path| path.is_file() || path.is_dir())
             .collect();
-        let destination = Destination {
-            folder: DataFolder::chosen_or_default(global.data_dir.clone())?,
+        let destination = ImportDestination {
+            folder: DataDir::chosen_or_default(global.data_dir.clone())?,
             name: self.name,
             origins,
         };
@@ -105,16 +105,18 @@ impl ImportArgs {
     }
 }
 
-fn describe_reading(totals: &Totals) -> Vec<String> {
-    let Totals {
-        tally, passed_over, ..
+fn describe_reading(totals: &ImportTotals) -> Vec<String> {
+    let ImportTotals {
+        counts: tally,
+        passed_over,
+        ..
     } = totals;
     let logs: Vec<_> = totals
         .formats
         .iter()
         .map(|(format, logs)| count(*logs, &format!("{format} log")))
         .collect();
-    let mut notes = Vec::from_iter(tally.unknown_in_words());
+    let mut notes = Vec::from_iter(tally.describe_unknown());
     if *passed_over > 0 {
         notes.push(format!(
             "files in no known log format were passed over: {}",
@@ -136,14 +138,14 @@ fn describe_reading(totals: &Totals) -> Vec<String> {
         count(tally.lines, "line"),
         bytes(totals.bytes)
     )];
-    lines.extend(notes.iter().map(|note| inert(&format!("  {note}"))));
+    lines.extend(notes.iter().map(|note| escape(&format!("  {note}"))));
     lines
 }
 
-fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
+fn describe(outcome: &ImportSummary, data_folder: Option<&Path>) -> Vec<String> {
     let mut parts = vec![count(outcome.calls, "tool call")];
     if outcome.requests > 0 {
-        parts.push(requests(
+        parts.push(describe_requests(
             outcome.requests,
             [outcome.input_tokens, outcome.output_tokens],
         ));
@@ -156,7 +158,7 @@ fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
     }
     let mut heading = format!(
         "{}: {} added",
-        inert(&outcome.name),
+        escape(&outcome.name),
         count(outcome.events, "event")
     );
     if outcome.repeats > 0 {
@@ -171,7 +173,7 @@ fn describe(outcome: &Outcome, data_folder: Option<&Path>) -> Vec<String> {
             "this is what the logs claim; processes, files and connections were not observed";
         lines.push(format!("  {caveat}"));
     }
-    let next = next_command(reader_for(outcome.calls), &outcome.id, data_folder);
+    let next = next_command(suggested_command(outcome.calls), &outcome.id, data_folder);
     lines.push(format!("  more: {next}"));
     lines
 }

@@ -7,23 +7,23 @@ use super::GlobalArgs;
 /// Nothing is enrolled, so nothing is recorded.
 #[cfg(probes)]
 pub fn execute(global: &GlobalArgs) -> Result<()> {
-    use crate::source::kernel::{Probes, Ring, Verdict};
+    use crate::source::kernel::{ProbeLoadResult, Probes, RingConfig};
     use crate::view::table::table;
-    use crate::view::text::{inert, milliseconds, number};
+    use crate::view::text::{escape, milliseconds, number};
 
     /// The verifier gives its reason at the end of its log.
     const LOG_LINES: usize = 30;
 
-    let probes = Probes::load(Ring::SMALLEST)
+    let probes = Probes::load(RingConfig::SMALLEST)
         .map_err(|error| anyhow::anyhow!("{error:#}; `sandtrail doctor` says what is missing"))?;
-    let verdicts = &probes.verdicts;
+    let verdicts = &probes.load_results;
     let mut printer = global.printer();
     if global.json {
         verdicts
             .iter()
             .try_for_each(|verdict| printer.object(verdict))?;
     } else {
-        let row = |verdict: &Verdict| {
+        let row = |verdict: &ProbeLoadResult| {
             [
                 verdict.probe.to_owned(),
                 verdict
@@ -32,7 +32,7 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
                     .unwrap_or_default(),
                 milliseconds(verdict.duration_ms),
                 verdict
-                    .lack
+                    .missing_coverage
                     .as_ref()
                     .map_or("accepted".into(), |lack| lack.reason.clone()),
             ]
@@ -48,7 +48,7 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
             let end = log
                 .lines()
                 .skip(log.lines().count().saturating_sub(LOG_LINES))
-                .map(inert);
+                .map(escape);
             printer.lines(
                 [format!("\nThe verifier on {probe}:")]
                     .into_iter()

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use crate::view::text::inert;
+use crate::view::text::escape;
 
 struct Logger<F>(F);
 
@@ -45,5 +45,5 @@ pub fn to_stderr(verbose: bool) {
 }
 
 pub fn print(line: &str) {
-    let _ = std::io::stderr().write_all(format!("sandtrail: {}\n", inert(line)).as_bytes());
+    let _ = std::io::stderr().write_all(format!("sandtrail: {}\n", escape(line)).as_bytes());
 }

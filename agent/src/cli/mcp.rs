@@ -9,11 +9,11 @@ use clap::Args;
 
 use super::GlobalArgs;
 use crate::collector::{self, control};
-use crate::http::{self, Guard, GuardOptions};
-use crate::mcp::bridge::{Bridge, Placement};
-use crate::mcp::{Reporter, tap};
-use crate::source::mcp::Policy;
-use crate::supervise::{Ending, Signals, program_name};
+use crate::http::{self, AccessArgs, AccessGuard};
+use crate::mcp::bridge::{Bridge, RecordingTarget};
+use crate::mcp::{TapReporter, tap};
+use crate::source::mcp::ToolPolicy;
+use crate::supervise::{CommandExit, SignalForwarder, program_name};
 
 const FIRST_BRIDGE_PORT: u16 = 9100;
 
@@ -39,7 +39,7 @@ pub struct McpArgs {
     #[arg(long, value_name = "GLOB")]
     deny: Vec<String>,
     #[command(flatten)]
-    guard: GuardOptions,
+    guard: AccessArgs,
     /// The server's command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "SERVER")]
     server: Vec<OsString>,
@@ -47,7 +47,7 @@ pub struct McpArgs {
 
 impl McpArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
-        let policy = Policy::new(&self.allow, &self.deny, self.listen.is_none())?;
+        let policy = ToolPolicy::new(&self.allow, &self.deny, self.listen.is_none())?;
         let has_rules = !self.allow.is_empty() || !self.deny.is_empty();
         match self.listen {
             Some(address) => self.bridge(address, policy, global),
@@ -58,10 +58,10 @@ impl McpArgs {
     fn bridge(
         self,
         address: Option<SocketAddr>,
-        policy: Policy,
+        policy: ToolPolicy,
         global: &GlobalArgs,
     ) -> Result<u8> {
-        let guard = Guard::new(&self.guard)?;
+        let guard = AccessGuard::new(&self.guard)?;
         let listener = guard.bind_or_first_free(address, FIRST_BRIDGE_PORT)?;
         let url = format!("http://{}/mcp", listener.local_addr()?);
         let advice = if self.allow.is_empty() {
@@ -69,7 +69,7 @@ impl McpArgs {
         } else {
             ""
         };
-        let placement = Placement {
+        let placement = RecordingTarget {
             sandbox: self.sandbox,
             data_folder: global.data_dir.clone(),
             rules: global.policy()?,
@@ -78,18 +78,18 @@ impl McpArgs {
             command: self.server,
             name: self.name,
             policy,
-            placement,
+            target: placement,
         };
         let message = format!("listening at {url}{advice}");
         let announce = || Ok(super::announce(&url, &message, global)?);
         Ok(bridge.serve(listener, guard, announce)?.code())
     }
 
-    fn tap(self, policy: Option<Policy>, global: &GlobalArgs) -> Result<u8> {
+    fn tap(self, policy: Option<ToolPolicy>, global: &GlobalArgs) -> Result<u8> {
         let (program, arguments) = self.server.split_first().context("no server was given")?;
         let data_folder = global.data_dir.clone();
         let find = move || control::find_collector(data_folder.as_deref());
-        let signals = Signals::hold()?;
+        let signals = SignalForwarder::block()?;
         let (stream, own_collector) = match find() {
             Some(stream) => (Some(stream), None),
             None => {
@@ -109,7 +109,7 @@ impl McpArgs {
             server,
             self.name,
             policy,
-            Reporter::new(
+            TapReporter::new(
                 stream,
                 own_collector.is_none().then(|| Box::new(find) as _),
                 None,
@@ -120,7 +120,7 @@ impl McpArgs {
             log::warn!("{error:#}");
         }
         Ok(ending
-            .unwrap_or_else(|error| Ending::of_failed_start(program, &error))
+            .unwrap_or_else(|error| CommandExit::from_spawn_error(program, &error))
             .code())
     }
 }

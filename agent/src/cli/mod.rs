@@ -38,9 +38,9 @@ use clap_complete::Shell;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::config::Config;
-use crate::findings::{Policy, Settings};
-use crate::supervise::OWN_FAILURE;
-use crate::trail::{Catalog, ensure_no_trail};
+use crate::findings::{FindingsPolicy, FindingsSettings};
+use crate::supervise::INTERNAL_FAILURE;
+use crate::trail::{Catalog, ensure_not_a_trail};
 use crate::view::Printer;
 
 /// A flight recorder for AI-agent sandboxes. It records every process, file and connection,
@@ -75,7 +75,7 @@ struct GlobalArgs {
     verbose: bool,
     /// The findings settings of the config file.
     #[arg(skip)]
-    findings: Settings,
+    findings: FindingsSettings,
 }
 
 #[derive(Subcommand)]
@@ -210,7 +210,7 @@ pub fn main() -> ExitCode {
         logging::to_stderr(global.verbose);
     }
     let failure = if matches!(command, CliCommand::Run(_) | CliCommand::Mcp(_)) {
-        OWN_FAILURE
+        INTERNAL_FAILURE
     } else {
         1
     };
@@ -292,8 +292,8 @@ impl GlobalArgs {
         Catalog::new(self.data_dir.clone())
     }
 
-    fn policy(&self) -> Result<Arc<Policy>> {
-        Policy::new(&self.findings, None).map(Arc::new)
+    fn policy(&self) -> Result<Arc<FindingsPolicy>> {
+        FindingsPolicy::new(&self.findings, None).map(Arc::new)
     }
 
     fn printer(&self) -> Printer {
@@ -331,7 +331,7 @@ fn write_output<'a>(
 ) -> Result<Option<&'a Path>> {
     let path = path.filter(|path| *path != "-");
     if let Some(path) = path {
-        ensure_no_trail(path)?;
+        ensure_not_a_trail(path)?;
         std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     }
     match (path, global.json) {

@@ -8,7 +8,7 @@ use sandtrail_common::ingest::Capture;
 use url::Url;
 
 use super::GlobalArgs;
-use crate::http::{self, GuardOptions};
+use crate::http::{self, AccessArgs};
 
 const FIRST_PROXY_PORT: u16 = 9200;
 
@@ -27,7 +27,7 @@ pub struct ProxyArgs {
     #[command(flatten)]
     capture: CaptureArgs,
     #[command(flatten)]
-    guard: GuardOptions,
+    guard: AccessArgs,
 }
 
 #[derive(Args)]
@@ -60,13 +60,13 @@ impl CaptureArgs {
 impl ProxyArgs {
     #[cfg(feature = "inference")]
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
-        use crate::proxy::{self, shared::Reporters};
+        use crate::proxy::{self, registry::HookRegistry};
 
-        let guard = http::Guard::new(&self.guard)?;
-        let ending = crate::supervise::Termination::hold()?;
+        let guard = http::AccessGuard::new(&self.guard)?;
+        let ending = crate::supervise::ShutdownSignals::block()?;
         let listener = guard.bind_or_first_free(self.listen, FIRST_PROXY_PORT)?;
         let url = format!("http://{}", listener.local_addr()?);
-        let reporters = Reporters::new(
+        let reporters = HookRegistry::new(
             self.sandbox,
             self.capture.wanted(),
             global.data_dir.clone(),
@@ -77,13 +77,13 @@ impl ProxyArgs {
             guard,
             self.upstream.clone(),
             proxy::client()?,
-            reporters.hooks(),
+            reporters.resolver(),
         )?;
         super::announce(
             &url,
             &format!(
                 "listening at {url}, for {}",
-                http::client::shown(&self.upstream)
+                http::client::display_url(&self.upstream)
             ),
             global,
         )?;

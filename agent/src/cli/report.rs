@@ -46,7 +46,7 @@ impl ReportArgs {
             "an HTML report needs a file, as in `sandtrail report -o report.html`; \
              or use --format markdown"
         );
-        let report = report::Report::of(
+        let report = report::SandboxReport::read(
             &mut global.catalog().find(self.sandbox.as_deref())?,
             global.policy()?,
         )?;

@@ -9,12 +9,12 @@ use sandtrail_common::ingest::Capture;
 
 use super::GlobalArgs;
 use super::proxy::CaptureArgs;
-use crate::collector::control::{LINE_MAX, Plan};
+use crate::collector::control::{LINE_MAX, RunPlan};
 use crate::config::{ProbeMode, load_baseline, parse_ring_size};
 use crate::event::Severity;
-use crate::run::{self, Inference, Outputs};
+use crate::run::{self, InferenceOptions, OutputOptions};
 use crate::sandbox::{User, host};
-use crate::source::logs::{Guess, LogSpec};
+use crate::source::logs::{LogSpec, TranscriptSearch};
 use crate::supervise::program_name;
 
 #[derive(Args)]
@@ -34,7 +34,7 @@ pub struct RunArgs {
     /// Also send events to this destination, which has the form of `export --to`. You can repeat
     /// this option
     #[arg(long = "export", value_name = "KIND=TARGET")]
-    exports: Vec<crate::export::Target>,
+    exports: Vec<crate::export::ExportTarget>,
     /// Include routine events, such as reads of system files, in --follow, --output and --export
     #[arg(long)]
     all: bool,
@@ -84,19 +84,19 @@ pub struct RunArgs {
 impl RunArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
         let (program, arguments) = self.command.split_first().context("no command was given")?;
-        let sudoer = User::behind_sudo();
+        let sudoer = User::sudo_caller();
         let home = sudoer.map_or_else(std::env::home_dir, User::home);
-        let plan = Plan {
+        let plan = RunPlan {
             name: self.name.unwrap_or_else(|| program_name(program)),
             user: sudoer.unwrap_or_else(User::current),
             data_folder: global.data_dir.clone(),
             without_probes: (self.probes == ProbeMode::Off)
-                .then(|| host::no_kernel("--probes off was given".into(), None)),
+                .then(|| host::missing_kernel_events("--probes off was given".into(), None)),
             require_kernel: self.require_kernel,
             ring_bytes: self.ring_size,
             verbose: global.verbose,
             // A log that the user names replaces the guess for its format.
-            guess: Guess::for_command(&self.command, home)
+            guess: TranscriptSearch::for_command(&self.command, home)
                 .filter(|guess| self.logs.iter().all(|it| it.format.name != guess.format)),
             logs: self.logs,
             findings: global.findings.clone(),
@@ -107,19 +107,19 @@ impl RunArgs {
             "the config's rules and the baseline are over 256 KiB together; \
              join some of their lines with wildcards"
         );
-        let outputs = Outputs {
+        let outputs = OutputOptions {
             follow: self.follow,
-            all: self.all,
+            include_routine: self.all,
             json: global.json,
-            lines: self.output,
-            copy: self.trail,
+            json_lines_path: self.output,
+            trail_copy_path: self.trail,
             exports: self.exports,
             fail_on: self.fail_on,
             data_folder: global.data_dir.clone(),
         };
         let capture = self.capture.wanted();
         let wants_proxy = self.inference || self.upstream.is_some() || capture != Capture::Nothing;
-        let inference = wants_proxy.then_some(Inference {
+        let inference = wants_proxy.then_some(InferenceOptions {
             upstream: self.upstream,
             listen: self.listen,
             capture,

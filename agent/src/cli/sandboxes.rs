@@ -5,7 +5,7 @@ use jiff::tz::TimeZone;
 
 use super::GlobalArgs;
 use crate::event::name_of;
-use crate::trail::Listing;
+use crate::trail::TrailListing;
 use crate::view::table::table;
 use crate::view::text::{duration, number};
 
@@ -13,22 +13,22 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     let catalog = global.catalog();
     let mut printer = global.printer();
     let list = |path: &std::path::PathBuf| {
-        Listing::of(path)
+        TrailListing::of(path)
             .inspect_err(|error| log::warn!("{error:#}"))
             .ok()
     };
-    let listings: Vec<Listing> = catalog.trails().iter().filter_map(list).collect();
+    let listings: Vec<TrailListing> = catalog.trails().iter().filter_map(list).collect();
     if global.json {
         return Ok(listings
             .iter()
             .try_for_each(|listing| printer.object(listing))?);
     }
     if listings.is_empty() {
-        log::info!("{}", catalog.nothing_recorded());
+        log::info!("{}", catalog.no_trails_message());
         return Ok(());
     }
     let zone = TimeZone::system();
-    let row = |listing: Listing| {
+    let row = |listing: TrailListing| {
         [
             listing.id,
             listing.name,

@@ -6,21 +6,21 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::GlobalArgs;
-use crate::collector::control::{self, Reply, Request, Status};
+use crate::collector::control::{self, ControlReply, ControlRequest, DaemonStatus};
 use crate::sandbox::host;
 use crate::source::socket::DaemonPaths;
 use crate::view::table::table;
-use crate::view::text::{bytes, count, duration, inert, number};
+use crate::view::text::{bytes, count, duration, escape, number};
 
 /// Exits with 1 unless the daemon is ready, which is more than being alive.
 pub fn execute(global: &GlobalArgs) -> Result<u8> {
-    let socket = DaemonPaths::of(global.data_dir.as_deref()).control;
+    let socket = DaemonPaths::for_client(global.data_dir.as_deref()).control;
     let mut printer = global.printer();
-    let status = match control::call_daemon(&socket, &Request::Status) {
-        Ok((_, Reply::Status(status))) => status,
+    let status = match control::call_daemon(&socket, &ControlRequest::Status) {
+        Ok((_, ControlReply::Status(status))) => status,
         other => {
             let reason = match other {
-                Ok((_, Reply::Failed(reason))) => reason,
+                Ok((_, ControlReply::Failed(reason))) => reason,
                 Err(error) if error.kind() != std::io::ErrorKind::TimedOut => {
                     let command = match &global.data_dir {
                         Some(folder) => format!("daemon --data-dir {}", folder.display()),
@@ -48,8 +48,8 @@ pub fn execute(global: &GlobalArgs) -> Result<u8> {
     Ok((!status.ready).into())
 }
 
-fn describe(status: &Status) -> Vec<String> {
-    let Status {
+fn describe(status: &DaemonStatus) -> Vec<String> {
+    let DaemonStatus {
         version, pid, disk, ..
     } = status;
     let lead = if status.ready { "ready" } else { "NOT READY" };
@@ -83,7 +83,7 @@ fn describe(status: &Status) -> Vec<String> {
         status
             .missing
             .iter()
-            .map(|lack| inert(&format!("  coverage   not {}: {}", lack.what, lack.reason))),
+            .map(|lack| escape(&format!("  coverage   not {}: {}", lack.what, lack.reason))),
     );
     lines.push(String::new());
     let row = |part: &crate::event::Health| {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::GlobalArgs;
-use crate::view::top::{self, Board};
+use crate::view::top::{self, SandboxList};
 
 #[derive(Args)]
 pub struct TopArgs {
@@ -19,7 +19,7 @@ impl TopArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         // Each live trail takes three descriptors.
         crate::sandbox::host::raise_descriptor_limit();
-        let mut board = Board::new(global.catalog());
+        let mut board = SandboxList::new(global.catalog());
         let mut printer = global.printer();
         if !self.once && !global.json && io::stdout().is_terminal() && io::stdin().is_terminal() {
             return top::show(board);

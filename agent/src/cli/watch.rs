@@ -12,8 +12,8 @@ use nix::sys::signal::{SigSet, Signal};
 
 use super::GlobalArgs;
 use crate::event::{Kind, Time};
-use crate::trail::{Catalog, POLL, Reader};
-use crate::view::{Filter, Printer};
+use crate::trail::{Catalog, POLL_INTERVAL, TrailReader};
+use crate::view::{EventFilter, Printer};
 
 /// How often the data folder is looked at for new trails.
 const RESCAN_INTERVAL: Duration = Duration::from_millis(100);
@@ -31,7 +31,7 @@ pub struct WatchArgs {
     #[arg(long, requires = "sandbox")]
     wait: bool,
     #[command(flatten)]
-    filter: Filter,
+    filter: EventFilter,
 }
 
 /// The result of reading a trail once.
@@ -69,7 +69,7 @@ impl WatchArgs {
         }
     }
 
-    fn await_sandbox(&self, catalog: &Catalog, name: &str) -> Option<Reader> {
+    fn await_sandbox(&self, catalog: &Catalog, name: &str) -> Option<TrailReader> {
         let since = self
             .filter
             .since
@@ -80,7 +80,7 @@ impl WatchArgs {
             let trails = catalog.trails();
             if trails != known
                 && let Ok(reader) = catalog.find(Some(name))
-                && (reader.is_live() || Time(reader.about.started) >= since)
+                && (reader.is_live() || Time(reader.header.started) >= since)
             {
                 return Some(reader);
             }
@@ -91,11 +91,11 @@ impl WatchArgs {
         }
     }
 
-    fn watch_one(&self, mut reader: Reader, printer: &mut Printer) -> Result<()> {
+    fn watch_one(&self, mut reader: TrailReader, printer: &mut Printer) -> Result<()> {
         loop {
             match self.advance(&mut reader, printer)? {
                 WatchProgress::More if pause(Duration::ZERO) => {}
-                WatchProgress::CaughtUp if pause(POLL) && !self.is_past_until() => {}
+                WatchProgress::CaughtUp if pause(POLL_INTERVAL) && !self.is_past_until() => {}
                 WatchProgress::CutShort => bail!("{}", cut_short(&reader)),
                 _ => return Ok(()),
             }
@@ -113,7 +113,7 @@ impl WatchArgs {
                     if !known.insert(path.clone()) {
                         continue;
                     }
-                    match Reader::open(&path) {
+                    match TrailReader::open(&path) {
                         Ok(reader) if scanned.is_some() => readers.push(reader),
                         Ok(reader) => readers.extend(self.start_existing(reader, printer)?),
                         Err(error) => log::warn!("{error:#}"),
@@ -124,7 +124,7 @@ impl WatchArgs {
                 }
                 scanned = Some(Instant::now());
             }
-            let mut wait = POLL;
+            let mut wait = POLL_INTERVAL;
             for mut reader in std::mem::take(&mut readers) {
                 match self.advance(&mut reader, printer)? {
                     WatchProgress::More => wait = Duration::ZERO,
@@ -144,7 +144,11 @@ impl WatchArgs {
     }
 
     /// Prepares a trail that existed before the watch. Returns it if it is worth following.
-    fn start_existing(&self, mut reader: Reader, printer: &mut Printer) -> Result<Option<Reader>> {
+    fn start_existing(
+        &self,
+        mut reader: TrailReader,
+        printer: &mut Printer,
+    ) -> Result<Option<TrailReader>> {
         if !reader.is_unfinished() {
             if self.filter.since.is_some() {
                 // Replay finished trails one at a time, so that a long history needs few
@@ -155,7 +159,7 @@ impl WatchArgs {
             }
             return Ok(None);
         }
-        let can_grow = reader.is_live() || reader.about.identity.is_some();
+        let can_grow = reader.is_live() || reader.header.identity.is_some();
         if !can_grow && self.filter.since.is_none() {
             return Ok(None);
         }
@@ -164,7 +168,7 @@ impl WatchArgs {
     }
 
     /// Leaves the last event to be read if it is the stop, so that the watch sees it.
-    fn skip_to_end(&self, reader: &mut Reader) -> Result<()> {
+    fn skip_to_end(&self, reader: &mut TrailReader) -> Result<()> {
         if self.filter.since.is_none() {
             let before_last = reader.last_seq()?.saturating_sub(1);
             let has_stopped = reader
@@ -180,12 +184,12 @@ impl WatchArgs {
         Ok(())
     }
 
-    fn advance(&self, reader: &mut Reader, printer: &mut Printer) -> Result<WatchProgress> {
+    fn advance(&self, reader: &mut TrailReader, printer: &mut Printer) -> Result<WatchProgress> {
         reader.with_routine = self.filter.all;
         let was_live = reader.is_live();
         let Some(mut entries) = reader.read_up_to(u64::MAX)? else {
             // The daemon goes on with its trails when it comes back.
-            let will_resume = reader.about.identity.is_some() && reader.is_unfinished();
+            let will_resume = reader.header.identity.is_some() && reader.is_unfinished();
             return Ok(if was_live || will_resume {
                 WatchProgress::CaughtUp
             } else {
@@ -196,7 +200,7 @@ impl WatchArgs {
             .last()
             .is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
         let filter = self.filter.for_trail(reader);
-        entries.retain(|entry| filter.admits(&entry.event, !printer.json));
+        entries.retain(|entry| filter.matches(&entry.event, !printer.json));
         printer.print(&entries)?;
         Ok(if has_stopped {
             WatchProgress::Stopped
@@ -213,10 +217,10 @@ impl WatchArgs {
     }
 }
 
-fn cut_short(reader: &Reader) -> String {
+fn cut_short(reader: &TrailReader) -> String {
     format!(
         "the trail of {} is cut short: its collector ended before the sandbox did",
-        reader.about.sandbox.name
+        reader.header.sandbox.name
     )
 }
 

@@ -6,9 +6,9 @@ use clap::builder::NonEmptyStringValueParser;
 
 use super::GlobalArgs;
 use crate::event::Mode;
-use crate::trail::Reader;
+use crate::trail::TrailReader;
 use crate::view::text::{count, number};
-use crate::view::why::{Answer, MATCHES_MAX, Wanted};
+use crate::view::why::{MATCHES_MAX, WhyQuery, WhyResult};
 
 const EXPLANATIONS_SHOWN: usize = 5;
 
@@ -30,16 +30,16 @@ impl WhyArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         let catalog = global.catalog();
         let mut printer = global.printer();
-        let wanted = Wanted::parse(&self.wanted);
+        let wanted = WhyQuery::parse(&self.wanted);
         let answers = match &self.sandbox {
-            Some(sandbox) => vec![Answer::find(&mut catalog.find(Some(sandbox))?, &wanted)?],
+            Some(sandbox) => vec![WhyResult::find(&mut catalog.find(Some(sandbox))?, &wanted)?],
             None => {
                 let trails = catalog.trails();
-                ensure!(!trails.is_empty(), "{}", catalog.nothing_recorded());
+                ensure!(!trails.is_empty(), "{}", catalog.no_trails_message());
                 let answers = trails
                     .iter()
                     .rev()
-                    .map(|path| Answer::find(&mut Reader::open(path)?, &wanted));
+                    .map(|path| WhyResult::find(&mut TrailReader::open(path)?, &wanted));
                 answers
                     .filter_map(|answer| answer.inspect_err(|error| log::warn!("{error:#}")).ok())
                     .collect()
@@ -76,7 +76,7 @@ impl WhyArgs {
             .iter()
             .flat_map(|answer| {
                 answer
-                    .stories()
+                    .groups()
                     .into_iter()
                     .map(move |group| (answer, group))
             })
@@ -91,7 +91,7 @@ impl WhyArgs {
             if index > 0 {
                 printer.lines([String::new()])?;
             }
-            printer.lines(answer.tell(group, printer.width()))?;
+            printer.lines(answer.explain(group, printer.width()))?;
         }
         if hidden > 0 {
             log::info!(

@@ -8,13 +8,13 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Coverage, Health, Lack, Mode};
-use crate::findings::Settings;
+use crate::event::{Coverage, Health, MissingCoverage, Mode};
+use crate::findings::FindingsSettings;
 use crate::findings::baseline::Baseline;
 use crate::sandbox::User;
-use crate::sandbox::process::Survivor;
-use crate::source::logs::tailer::Task;
-use crate::source::logs::{Guess, LogSpec};
+use crate::sandbox::process::SurvivingProcess;
+use crate::source::logs::tailer::TailTask;
+use crate::source::logs::{LogSpec, TranscriptSearch};
 use crate::source::socket::{self, DaemonPaths};
 
 /// Increase this when `run` and a daemon of another release would misunderstand each other.
@@ -24,40 +24,40 @@ const DAEMON_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What `run` asks its collector to record.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Plan {
+pub struct RunPlan {
     pub name: String,
     /// Used only if the caller is root. Any other caller is recorded as itself.
     pub user: User,
     pub data_folder: Option<PathBuf>,
     /// If set, the probes are not loaded, for this reason.
-    pub without_probes: Option<Lack>,
+    pub without_probes: Option<MissingCoverage>,
     pub require_kernel: bool,
     pub ring_bytes: u32,
     pub verbose: bool,
     #[serde(default)]
     pub logs: Vec<LogSpec>,
     /// Where the agent's transcript is likely to be. Used only when there are no probes to find it.
-    pub guess: Option<Guess>,
+    pub guess: Option<TranscriptSearch>,
     #[serde(default)]
-    pub findings: Settings,
+    pub findings: FindingsSettings,
     pub baseline: Option<Baseline>,
 }
 
-impl Plan {
+impl RunPlan {
     /// The logs are read with the rights of the run's user, whoever the collector is.
-    pub fn log_task(&self, user: User, mode: Mode) -> Task {
+    pub fn log_task(&self, user: User, mode: Mode) -> TailTask {
         let guess = if mode == Mode::Logs {
             self.guess.clone()
         } else {
             None
         };
-        Task {
-            owner: "run:",
+        TailTask {
+            key_prefix: "run:",
             specs: self.logs.clone(),
-            guess,
+            transcript_search: guess,
             user: Some(user),
             from_now: true,
-            ..Task::default()
+            ..TailTask::default()
         }
     }
 }
@@ -65,7 +65,7 @@ impl Plan {
 /// A message to a collector. `run` sends the last four in order, then closes the socket, which lets
 /// the collector seal the trail.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
+pub enum ControlRequest {
     Status,
     /// Whether the caller is in one of the daemon's sandboxes.
     AmIRecorded,
@@ -73,7 +73,7 @@ pub enum Request {
     Offer {
         protocol: u32,
     },
-    Prepare(Box<Plan>),
+    Prepare(Box<RunPlan>),
     /// This child of `run` is about to become the command.
     Admit(u32),
     /// One of the run's exporters has changed its state.
@@ -85,8 +85,8 @@ pub enum Request {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
-    Status(Box<Status>),
+pub enum ControlReply {
+    Status(Box<DaemonStatus>),
     Answer(bool),
     Prepared {
         socket: PathBuf,
@@ -96,7 +96,7 @@ pub enum Reply {
         coverage: Coverage,
     },
     Stopped {
-        survivors: Vec<Survivor>,
+        survivors: Vec<SurvivingProcess>,
     },
     Failed(String),
     /// A message for the user's terminal, which the collector cannot write to.
@@ -105,7 +105,7 @@ pub enum Reply {
 
 /// What `sandtrail status` prints.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Status {
+pub struct DaemonStatus {
     /// Every source of sandboxes is working, and trails can be written.
     pub ready: bool,
     pub version: String,
@@ -117,7 +117,7 @@ pub struct Status {
     /// How many events have been lost since the daemon started.
     pub lost: u64,
     pub parts: Vec<Health>,
-    pub missing: Vec<Lack>,
+    pub missing: Vec<MissingCoverage>,
     /// Stored events that the exporter has yet to deal with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exporter_lag: Option<u64>,
@@ -135,12 +135,12 @@ pub struct DiskUsage {
 /// Connects to the collector of the run that this process is in, or else to the daemon if that
 /// records this process.
 pub fn find_collector(data_folder: Option<&Path>) -> Option<UnixStream> {
-    if let Some(stream) = socket::find_run() {
+    if let Some(stream) = socket::connect_to_run() {
         return Some(stream);
     }
     let DaemonPaths {
         control, ingest, ..
-    } = DaemonPaths::of(data_folder);
+    } = DaemonPaths::for_client(data_folder);
     if !ingest.exists() {
         return None;
     }
@@ -153,13 +153,16 @@ pub fn find_collector(data_folder: Option<&Path>) -> Option<UnixStream> {
 
 fn is_recorded_by_daemon(control: &Path) -> bool {
     matches!(
-        call_daemon(control, &Request::AmIRecorded),
-        Ok((_, Reply::Answer(true)))
+        call_daemon(control, &ControlRequest::AmIRecorded),
+        Ok((_, ControlReply::Answer(true)))
     )
 }
 
 /// Sends one request to the daemon. Returns the connection, still open, and the reply.
-pub fn call_daemon(socket: &Path, request: &Request) -> io::Result<(UnixStream, Reply)> {
+pub fn call_daemon(
+    socket: &Path,
+    request: &ControlRequest,
+) -> io::Result<(UnixStream, ControlReply)> {
     let stream = socket::connect_to(socket)?;
     stream.set_read_timeout(Some(DAEMON_REPLY_TIMEOUT))?;
     // A daemon that refuses the connection may have closed it already, but its reason can be read.

@@ -10,10 +10,12 @@ use sandtrail_common::kernel::{Loss, LossCounters};
 
 use super::{CollectorNotice, KernelBatch, RecordingKey};
 use crate::clock::Clock;
-use crate::event::{Event, GapReason, Kind, Lack, Source, Time};
+use crate::event::{Event, GapReason, Kind, MissingCoverage, Source, Time};
 use crate::sandbox::cgroups;
 pub use crate::source::kernel::PacketLinks;
-use crate::source::kernel::{Probes, Ring, Routing, Scope, Translator, routing};
+use crate::source::kernel::{
+    Probes, RecordRouting, RecordTranslator, RingConfig, ScopeMaps, routing,
+};
 
 const SKIP_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const BATCH_RECORDS_MAX: usize = 2048;
@@ -53,7 +55,7 @@ struct CgroupRoute {
 }
 
 struct TracedSandbox {
-    translator: Translator,
+    translator: RecordTranslator,
     /// From this time on, processes leave because the run has ended, not by their own act.
     released: Time,
     packets: Vec<PacketLinks>,
@@ -62,11 +64,11 @@ struct TracedSandbox {
 impl KernelSource {
     /// Until a cgroup is enrolled, nothing is recorded.
     pub fn start(ring_bytes: u32, is_shared: bool, clock: Clock) -> Result<KernelSource> {
-        let probes = Probes::load(Ring {
+        let probes = Probes::load(RingConfig {
             bytes: ring_bytes,
             is_shared,
         })?;
-        for verdict in probes.verdicts.iter().filter(|verdict| verdict.loaded) {
+        for verdict in probes.load_results.iter().filter(|verdict| verdict.loaded) {
             log::debug!(
                 "the probe {} loaded in {} ms",
                 verdict.probe,
@@ -89,20 +91,20 @@ impl KernelSource {
     }
 
     /// Loads the probes without recording anything, and returns what they would not see.
-    pub fn dry_run() -> Result<Vec<Lack>> {
-        Ok(Probes::load(Ring::SMALLEST)?.lacks())
+    pub fn dry_run() -> Result<Vec<MissingCoverage>> {
+        Ok(Probes::load(RingConfig::SMALLEST)?.missing_coverage())
     }
 
-    pub fn missing_coverage(&self) -> Vec<Lack> {
-        self.probes.lacks()
+    pub fn missing_coverage(&self) -> Vec<MissingCoverage> {
+        self.probes.missing_coverage()
     }
 
-    pub fn scope(&mut self) -> &mut Scope {
+    pub fn scope(&mut self) -> &mut ScopeMaps {
         &mut self.probes.scope
     }
 
-    pub fn watch_packets(&mut self, folder: &Path) -> Result<PacketLinks, Lack> {
-        self.probes.watch_packets(folder)
+    pub fn watch_packets(&mut self, folder: &Path) -> Result<PacketLinks, MissingCoverage> {
+        self.probes.attach_packet_probes(folder)
     }
 
     /// Starts recording an existing cgroup, and returns its token. Its records are buffered until
@@ -131,7 +133,7 @@ impl KernelSource {
             return;
         };
         let new = || TracedSandbox {
-            translator: Translator::new(self.clock),
+            translator: RecordTranslator::new(self.clock),
             released: Time::MAX,
             packets: Vec::new(),
         };
@@ -162,7 +164,7 @@ impl KernelSource {
         self.report_losses(token);
         let route = self.routes.remove(&token).unwrap_or_default();
         self.buffered_total -= route.buffered_bytes;
-        self.probes.scope.forget(
+        self.probes.scope.remove(
             token,
             Some(&*route.folder).filter(|folder| folder.is_absolute()),
         );
@@ -180,7 +182,7 @@ impl KernelSource {
     /// Marks `pid` as a new process, although it enters the cgroup by being moved there.
     pub fn expect_command(&mut self, key: RecordingKey, pid: u32) {
         if let Some(sandbox) = self.sandboxes.get_mut(&key) {
-            sandbox.translator.newborn = Some(pid);
+            sandbox.translator.expected_command_pid = Some(pid);
         }
     }
 
@@ -202,13 +204,13 @@ impl KernelSource {
         // An outcome that seems overdue may still be in the ring, so use the last record's time.
         let until = stopped_at.unwrap_or(now);
         for (key, sandbox) in &mut self.sandboxes {
-            if sandbox.translator.is_waiting() {
+            if sandbox.translator.has_pending() {
                 sandbox
                     .translator
                     .expire(until, self.ready.entry(*key).or_default());
             }
         }
-        let lost_total = self.probes.scope.lost_in_all();
+        let lost_total = self.probes.scope.total_losses();
         if lost_total != self.lost_total {
             self.lost_total = lost_total;
             for token in self.routes.keys().copied().collect::<Vec<_>>() {
@@ -244,18 +246,18 @@ impl KernelSource {
             };
             latest = time;
             match (routing, routes.get_mut(&token)) {
-                (Routing::CgroupMade(path), None) => {
+                (RecordRouting::CgroupCreated(path), None) => {
                     routes.insert(token, CgroupRoute::default());
                     notices.push(CollectorNotice::CgroupCreated(
                         token,
                         path,
-                        clock.date(time),
+                        clock.to_wall_time(time),
                     ));
                 }
-                (Routing::CgroupRemoved, Some(_)) => {
+                (RecordRouting::CgroupRemoved, Some(_)) => {
                     notices.push(CollectorNotice::CgroupRemoved(token))
                 }
-                (Routing::Events, Some(route)) => {
+                (RecordRouting::Events, Some(route)) => {
                     if let Some(key) = route.sandbox
                         && let Some(sandbox) = sandboxes.get_mut(&key)
                     {
@@ -268,14 +270,14 @@ impl KernelSource {
                 _ => {}
             }
         });
-        (count == BATCH_RECORDS_MAX).then(|| self.clock.date(latest))
+        (count == BATCH_RECORDS_MAX).then(|| self.clock.to_wall_time(latest))
     }
 
     /// Whether an event still waits for its outcome.
     pub(super) fn is_waiting(&self) -> bool {
         self.sandboxes
             .values()
-            .any(|sandbox| sandbox.translator.is_waiting())
+            .any(|sandbox| sandbox.translator.has_pending())
     }
 
     /// Stops recording a sandbox, and gives up on the outcomes that are still unknown.

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::path::Path;
 
-use crate::bell::Rope;
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Kind, Process, Source, Time};
-use crate::source::ingest::Handover;
+use crate::source::ingest::HookConnection;
 use crate::source::listen_to_proxy;
-use crate::source::logs::found::Found;
-use crate::source::logs::tailer::{self, Task};
-use crate::source::logs::{Batch, Checkpoint, Feed, Format, container};
+use crate::source::logs::discovered::DiscoveredLog;
+use crate::source::logs::tailer::{self, TailTask};
+use crate::source::logs::{Checkpoint, ClaimBatch, LogFormat, SourceFeed, container};
+use crate::waker::WakerHandle;
 
 /// The prefix of the checkpoint keys of logs that were discovered, not named by the user.
 const FOUND_KEY_PREFIX: &str = "found:";
@@ -26,19 +26,19 @@ pub struct SandboxLogs {
     checkpoints: Vec<Checkpoint>,
     /// Records older than this are from before the sandbox started.
     floor: Time,
-    waker: Rope,
+    waker: WakerHandle,
     /// The feeds of the logs that the user named, of containers' output, and of proxies.
-    named: Vec<Feed>,
+    named: Vec<SourceFeed>,
     /// The feed of all discovered logs. It starts when the first one is discovered.
-    found: Option<Feed>,
+    found: Option<SourceFeed>,
     /// Discovered logs that their feed has had no room for yet.
-    pending: VecDeque<Found>,
+    pending: VecDeque<DiscoveredLog>,
     processes_searched: usize,
 }
 
 impl SandboxLogs {
-    pub fn new(waker: Rope, started: Time, mut checkpoints: Vec<Checkpoint>) -> SandboxLogs {
-        checkpoints.sort_by_key(|checkpoint| std::cmp::Reverse(checkpoint.made));
+    pub fn new(waker: WakerHandle, started: Time, mut checkpoints: Vec<Checkpoint>) -> SandboxLogs {
+        checkpoints.sort_by_key(|checkpoint| std::cmp::Reverse(checkpoint.saved_at));
         // SandboxLogs count whole milliseconds.
         let floor = Time(started.0 - started.0 % 1_000_000);
         SandboxLogs {
@@ -53,11 +53,11 @@ impl SandboxLogs {
         }
     }
 
-    pub fn follow(&mut self, task: Task) {
-        if !task.specs.is_empty() || task.guess.is_some() {
+    pub fn follow(&mut self, task: TailTask) {
+        if !task.specs.is_empty() || task.transcript_search.is_some() {
             self.named.push(tailer::start(
-                Task {
-                    floor: self.floor,
+                TailTask {
+                    ignore_before: self.floor,
                     ..task
                 },
                 self.waker.clone(),
@@ -65,7 +65,7 @@ impl SandboxLogs {
         }
     }
 
-    pub fn follow_container(&mut self, stream: container::Stream) {
+    pub fn follow_container(&mut self, stream: container::ContainerLogStream) {
         self.named.push(container::follow(
             stream,
             &self.checkpoints,
@@ -74,7 +74,7 @@ impl SandboxLogs {
     }
 
     /// Starts reading a proxy's reports. Returns false if that could not be done.
-    pub fn listen_to_proxy(&mut self, connection: Handover, clock: Clock) -> bool {
+    pub fn listen_to_proxy(&mut self, connection: HookConnection, clock: Clock) -> bool {
         self.named.retain(|feed| !feed.has_ended);
         if self.named.len() >= FEEDS_MAX {
             return false;
@@ -93,7 +93,7 @@ impl SandboxLogs {
     /// Queues the logs that a kernel event shows the sandbox to be writing.
     /// Returns a gap if some did not fit in the queue.
     pub fn discover(&mut self, event: &Event) -> Option<Event> {
-        let mut logs = Found::shown_by(event);
+        let mut logs = DiscoveredLog::in_event(event);
         if event.kind == Kind::ProcessJoin
             && self.processes_searched < RESUMED_MAX
             && let Some(process) = &event.process
@@ -104,7 +104,7 @@ impl SandboxLogs {
         let mut dropped = 0;
         for mut log in logs {
             log.is_on_host = self.is_on_host;
-            if !log.is_a_hunch {
+            if !log.is_speculative {
                 self.pending.retain(|earlier| earlier.path != log.path);
             }
             if self.pending.len() < PENDING_MAX {
@@ -122,36 +122,40 @@ impl SandboxLogs {
             GapReason::TableFull,
             Some(dropped),
         );
-        Some(gap.because(format!(
+        Some(gap.with_problem(format!(
             "a log is not read, because {PENDING_MAX} others are waiting to be opened"
         )))
     }
 
     /// The latest logs that an earlier collector discovered, which `process` may still be writing.
-    fn earlier_logs(&self, process: &Process) -> impl Iterator<Item = Found> {
+    fn earlier_logs(&self, process: &Process) -> impl Iterator<Item = DiscoveredLog> {
         self.checkpoints
             .iter()
             .filter(|checkpoint| checkpoint.key.starts_with(FOUND_KEY_PREFIX))
             .take(RESUMED_MAX)
             .filter_map(|checkpoint| {
-                let format = Format::named(&checkpoint.format).ok()?;
-                Some(Found::hunch(Path::new(&checkpoint.path), format, process))
+                let format = LogFormat::named(&checkpoint.format).ok()?;
+                Some(DiscoveredLog::from_checkpoint(
+                    Path::new(&checkpoint.path),
+                    format,
+                    process,
+                ))
             })
     }
 
     /// Takes at most one batch from each feed.
-    pub fn take(&mut self) -> Vec<Batch> {
+    pub fn take(&mut self) -> Vec<ClaimBatch> {
         while let Some(log) = self.pending.pop_front() {
-            let task = || Task {
-                owner: FOUND_KEY_PREFIX,
-                floor: self.floor,
+            let task = || TailTask {
+                key_prefix: FOUND_KEY_PREFIX,
+                ignore_before: self.floor,
                 checkpoints: self.checkpoints.clone(),
-                ..Task::default()
+                ..TailTask::default()
             };
             let feed = self
                 .found
                 .get_or_insert_with(|| tailer::start(task(), self.waker.clone()));
-            if let Some(log) = feed.offer(log) {
+            if let Some(log) = feed.try_follow(log) {
                 self.pending.push_front(log);
                 break;
             }
@@ -159,7 +163,7 @@ impl SandboxLogs {
         self.named
             .iter_mut()
             .chain(&mut self.found)
-            .filter_map(Feed::take)
+            .filter_map(SourceFeed::try_recv)
             .collect()
     }
 
@@ -185,8 +189,8 @@ impl SandboxLogs {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bell::Bell;
     use crate::event::{Access, File};
+    use crate::waker::Waker;
 
     fn transcript_opened(number: usize) -> Event {
         let path = format!("/h/.claude/projects/p/00000000-0000-0000-0000-{number:012}.jsonl");
@@ -203,7 +207,7 @@ mod tests {
 
     #[test]
     fn a_log_that_does_not_fit_in_the_queue_leaves_a_gap() {
-        let mut logs = SandboxLogs::new(Bell::new().unwrap().rope, Time(0), Vec::new());
+        let mut logs = SandboxLogs::new(Waker::new().unwrap().handle, Time(0), Vec::new());
         for number in 0..PENDING_MAX {
             assert!(logs.discover(&transcript_opened(number)).is_none());
         }

@@ -6,8 +6,8 @@ pub mod control;
 #[cfg_attr(not(probes), path = "no_kernel.rs")]
 pub mod kernel;
 mod logs;
-pub mod reach;
 mod recording;
+pub mod running_sandbox;
 mod serve;
 mod servers;
 pub mod shutdown;
@@ -26,11 +26,11 @@ use self::kernel::KernelSource;
 pub use self::recording::Recording;
 pub use self::serve::serve;
 pub use self::standalone::standalone;
-use crate::bell::{Bell, Rope};
 use crate::clock::Clock;
 use crate::event::text::head;
 use crate::event::{Event, Health, Kind, Time, Trust};
-use crate::trail::Writer;
+use crate::trail::TrailWriter;
+use crate::waker::{Waker, WakerHandle};
 
 /// The pause between batches. Waking for each record would slow the sandbox more than all the other
 /// work does.
@@ -61,7 +61,7 @@ pub enum CollectorNotice {
     /// The sandbox made a TCP connection: the local port, then the remote port.
     Connected(RecordingKey, u16, u16),
     /// The sandbox's last event is stored. The owner must seal the trail.
-    Closed(RecordingKey, Box<Writer>),
+    Closed(RecordingKey, Box<TrailWriter>),
 }
 
 /// What the probes have reported since the last batch.
@@ -87,7 +87,7 @@ pub struct Collector {
     pub closed_lost: u64,
     /// How long a recording goes on after its sandbox, for the host's logs to catch up.
     pub linger: Duration,
-    waker: Bell,
+    waker: Waker,
     servers: Vec<servers::HostServer>,
     last_key: u64,
     /// How long until the next batch. `None` if the loop can sleep until a source is readable.
@@ -105,7 +105,7 @@ impl Collector {
             closed_stored: 0,
             closed_lost: 0,
             linger: Duration::ZERO,
-            waker: Bell::new()?,
+            waker: Waker::new()?,
             servers: Vec::new(),
             last_key: 0,
             pause: Some(TICK),
@@ -113,12 +113,12 @@ impl Collector {
     }
 
     /// Lets another thread wake the loop.
-    pub fn waker_handle(&self) -> Rope {
-        self.waker.rope.clone()
+    pub fn waker_handle(&self) -> WakerHandle {
+        self.waker.handle.clone()
     }
 
     /// Adds a batch from one of the host's logs or proxies to a recording, and stores what is due.
-    pub fn store_log_batch(&mut self, key: RecordingKey, batch: crate::source::logs::Batch) {
+    pub fn store_log_batch(&mut self, key: RecordingKey, batch: crate::source::logs::ClaimBatch) {
         if let Some(recording) = self.recordings.get_mut(&key) {
             recording.accept_log_batch(batch, self.clock.now());
             recording.store(self.drained_up_to - STORE_DELAY, self.clock.now());
@@ -152,7 +152,9 @@ impl Collector {
     pub fn add_tap(&mut self, key: RecordingKey, stream: UnixStream, pid: u32, trust: Trust) {
         if let Some(recording) = self.recordings.get_mut(&key) {
             let mut reports = Vec::new();
-            recording.ingest.admit(stream, pid, trust, &mut reports);
+            recording
+                .ingest
+                .try_add_connection(stream, pid, trust, &mut reports);
             recording.accept(reports, Vec::new());
         }
     }
@@ -201,7 +203,7 @@ impl Collector {
 
     /// How soon the loop must run again even if no source is readable.
     fn next_wakeup(&self) -> Option<Duration> {
-        if self.pause.is_none() && self.recordings.values().any(|it| it.rules.is_waiting()) {
+        if self.pause.is_none() && self.recordings.values().any(|it| it.rules.has_pending()) {
             return Some(FINDINGS_POLL_INTERVAL);
         }
         self.pause
@@ -221,7 +223,7 @@ impl Collector {
             None => KernelBatch::default(),
         };
         self.drained_up_to = stopped_at.unwrap_or(now);
-        self.waker.silence();
+        self.waker.reset();
         let mut has_more = stopped_at.is_some();
         let mut is_active =
             !events.is_empty() || self.kernel.as_ref().is_some_and(KernelSource::is_waiting);
@@ -268,7 +270,7 @@ impl Collector {
     }
 
     /// Closes the collector's only recording, and runs the loop until its last event is stored.
-    pub fn stop(&mut self, key: RecordingKey) -> Option<Writer> {
+    pub fn stop(&mut self, key: RecordingKey) -> Option<TrailWriter> {
         self.close(key);
         while self.recordings.contains_key(&key) {
             self.wait(&[], None);
@@ -283,8 +285,8 @@ impl Collector {
     pub fn finish(
         &mut self,
         key: RecordingKey,
-        end: impl FnOnce(Recording, Time) -> Writer,
-    ) -> Option<Writer> {
+        end: impl FnOnce(Recording, Time) -> TrailWriter,
+    ) -> Option<TrailWriter> {
         let mut recording = self.recordings.remove(&key)?;
         let observed = self.kernel.as_mut().map(|kernel| kernel.finish(key));
         let mut reports = Vec::new();
@@ -295,7 +297,7 @@ impl Collector {
         self.closed_lost = self.closed_lost.saturating_add(recording.lost);
         let mut writer = end(recording, self.clock.now());
         self.closed_stored += stored + writer.next_seq() - first;
-        writer.park();
+        writer.close_connection();
         Some(writer)
     }
 
@@ -311,7 +313,7 @@ impl Collector {
                 .iter_mut()
                 .min_by_key(|(_, recording)| recording.last_written)
         {
-            quietest.writer.park();
+            quietest.writer.close_connection();
         }
     }
 }

@@ -7,15 +7,15 @@ use anyhow::{Result, bail};
 
 use super::{KernelBatch, RecordingKey};
 use crate::clock::Clock;
-use crate::event::{Event, Lack, Time};
+use crate::event::{Event, MissingCoverage, Time};
 
 pub enum KernelSource {}
 
 pub struct PacketLinks;
 
-pub enum Scope {}
+pub enum ScopeMaps {}
 
-impl Scope {
+impl ScopeMaps {
     pub fn sandbox_of(&self, _cgroup_id: u64) -> Option<u32> {
         match *self {}
     }
@@ -24,7 +24,7 @@ impl Scope {
         match *self {}
     }
 
-    pub fn discover(
+    pub fn enable_discovery(
         &mut self,
         _root: &Path,
         _containers: bool,
@@ -39,15 +39,15 @@ impl KernelSource {
         bail!("this build has no probes")
     }
 
-    pub fn dry_run() -> Result<Vec<Lack>> {
+    pub fn dry_run() -> Result<Vec<MissingCoverage>> {
         bail!("this build has no probes")
     }
 
-    pub fn missing_coverage(&self) -> Vec<Lack> {
+    pub fn missing_coverage(&self) -> Vec<MissingCoverage> {
         match *self {}
     }
 
-    pub fn watch_packets(&mut self, _: &Path) -> Result<PacketLinks, Lack> {
+    pub fn watch_packets(&mut self, _: &Path) -> Result<PacketLinks, MissingCoverage> {
         match *self {}
     }
 
@@ -57,7 +57,7 @@ impl KernelSource {
 
     pub fn assign(&mut self, _token: u32, _: RecordingKey, _: Option<PacketLinks>) {}
 
-    pub fn scope(&mut self) -> &mut Scope {
+    pub fn scope(&mut self) -> &mut ScopeMaps {
         match *self {}
     }
 

@@ -10,25 +10,25 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
-use super::control::{self, Plan, Reply, Request};
+use super::control::{self, ControlReply, ControlRequest, RunPlan};
 use super::kernel::{KernelSource, PacketLinks};
 use super::shutdown::RunShutdown;
 use super::{Collector, CollectorNotice, Recording, RecordingKey};
 use crate::clock::Clock;
 use crate::correlate::profiles;
-use crate::event::{Coverage, Event, Kind, Lack, Mode, Process, Source, Time};
-use crate::findings::Policy;
-use crate::folder::DataFolder;
-use crate::sandbox::process::{self, Survivor};
+use crate::data_dir::DataDir;
+use crate::event::{Coverage, Event, Kind, MissingCoverage, Mode, Process, Source, Time};
+use crate::findings::FindingsPolicy;
+use crate::sandbox::process::{self, SurvivingProcess};
 use crate::sandbox::{Cgroup, User, cgroups, host};
-use crate::source::ingest::{Ingest, Senders};
+use crate::source::ingest::{AllowedSenders, Ingest};
 use crate::source::socket;
-use crate::trail::{About, Redactor, Writer};
+use crate::trail::{Redactor, TrailHeader, TrailWriter};
 
 /// Records the run at the other end of `control`.
-pub fn serve(control: &UnixStream, plan: &Plan) {
+pub fn serve(control: &UnixStream, plan: &RunPlan) {
     if let Err(error) = record(control, plan) {
-        let _ = control::send(control, &Reply::Failed(format!("{error:#}")));
+        let _ = control::send(control, &ControlReply::Failed(format!("{error:#}")));
     }
 }
 
@@ -42,7 +42,7 @@ struct RunResources {
     files_as: Option<User>,
 }
 
-fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
+fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     let peer = socket::peer(control)?;
     let user = if peer.uid == 0 {
         plan.user
@@ -59,7 +59,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         files_as: None,
     };
     let clock = Clock::new();
-    let policy = Arc::new(Policy::new(&plan.findings, plan.baseline.as_ref())?);
+    let policy = Arc::new(FindingsPolicy::new(&plan.findings, plan.baseline.as_ref())?);
     let patterns = std::thread::Builder::new().spawn(compile_patterns);
     let probes = run.start_probes(plan, clock);
     if let Ok(thread) = patterns {
@@ -67,20 +67,20 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     }
     check_kernel_requirement(plan, &probes)?;
 
-    let folder = DataFolder::chosen_or_default(plan.data_folder.clone())?;
-    if geteuid().is_root() && user.uid != 0 && !folder.is_roots_alone() {
+    let folder = DataDir::chosen_or_default(plan.data_folder.clone())?;
+    if geteuid().is_root() && user.uid != 0 && !folder.is_controlled_by_root() {
         user.join_groups()?;
-        user.own_files();
+        user.switch_file_identity_or_exit();
         run.files_as = Some(user);
     }
-    let about = About::new(plan.name.clone(), Some(user.name()), clock.now());
+    let about = TrailHeader::new(plan.name.clone(), Some(user.name()), clock.now());
     let trails = folder.prepare_trails(&user, None)?;
     folder.prepare_sockets()?;
-    let socket = folder.socket_of_run(&about.sandbox.id);
+    let socket = folder.run_socket(&about.sandbox.id);
     let mut ingest = run.listen(socket.clone(), user, clock)?;
-    control::send(control, &Reply::Prepared { socket })?;
+    control::send(control, &ControlReply::Prepared { socket })?;
 
-    let Some(Request::Admit(command)) = control::receive(control) else {
+    let Some(ControlRequest::Admit(command)) = control::receive(control) else {
         return Ok(());
     };
     ensure!(
@@ -90,7 +90,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     let probes = probes.and_then(|probes| run.admit(command).map(|()| probes));
     check_kernel_requirement(plan, &probes)?;
     let mut collector = Collector::new(clock, None)?;
-    let writer = Writer::create(&trails, &about, None)?;
+    let writer = TrailWriter::create(&trails, &about, None)?;
     let trail = writer.path().to_owned();
     let waker = collector.waker_handle();
     let key = match probes {
@@ -118,7 +118,7 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
         .context("the recording has vanished")?;
     let coverage = recording.coverage.clone();
     recording.logs.follow(plan.log_task(user, coverage.mode));
-    let _ = control::send(control, &Reply::Recording { trail, coverage });
+    let _ = control::send(control, &ControlReply::Recording { trail, coverage });
 
     let survivors = run.follow(&mut collector, key, control);
     if let Some(kernel) = &mut collector.kernel {
@@ -128,9 +128,9 @@ fn record(control: &UnixStream, plan: &Plan) -> Result<()> {
     run.as_root(|_| drop(collector.release_servers(key)));
     let writer = collector.stop(key).context("the recording has vanished")?;
     run.remove_socket();
-    let _ = control::send(control, &Reply::Stopped { survivors });
+    let _ = control::send(control, &ControlReply::Stopped { survivors });
     // `run` reads the trail until it closes the connection. Only then can the trail be sealed.
-    while control::receive::<Request>(control).is_some() {}
+    while control::receive::<ControlRequest>(control).is_some() {}
     writer.seal()
 }
 
@@ -149,9 +149,9 @@ fn compile_patterns() {
     });
 }
 
-fn check_kernel_requirement<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<()> {
+fn check_kernel_requirement<T>(plan: &RunPlan, probes: &Result<T, MissingCoverage>) -> Result<()> {
     match probes {
-        Err(Lack { reason, fix, .. }) if plan.require_kernel => {
+        Err(MissingCoverage { reason, fix, .. }) if plan.require_kernel => {
             let fix = fix
                 .as_ref()
                 .map(|fix| format!("; to get it: {fix}"))
@@ -164,22 +164,26 @@ fn check_kernel_requirement<T>(plan: &Plan, probes: &Result<T, Lack>) -> Result<
 
 impl RunResources {
     /// Creates the run's cgroup and enrols it. Returns the probes and the cgroup's token.
-    fn start_probes(&mut self, plan: &Plan, clock: Clock) -> Result<(KernelSource, u32), Lack> {
+    fn start_probes(
+        &mut self,
+        plan: &RunPlan,
+        clock: Clock,
+    ) -> Result<(KernelSource, u32), MissingCoverage> {
         if let Some(lack) = &plan.without_probes {
             return Err(lack.clone());
         }
-        if let Some(lack) = host::needs(self.caller)
+        if let Some(lack) = host::requirements(self.caller)
             .into_iter()
-            .find_map(|need| need.lack)
+            .find_map(|need| need.missing)
         {
             return Err(lack);
         }
         self.load_and_enrol(plan, clock).map_err(unexpected_failure)
     }
 
-    fn load_and_enrol(&mut self, plan: &Plan, clock: Clock) -> Result<(KernelSource, u32)> {
+    fn load_and_enrol(&mut self, plan: &RunPlan, clock: Clock) -> Result<(KernelSource, u32)> {
         let parent = cgroups::folder_of(self.caller)?;
-        Cgroup::clear_abandoned(&parent);
+        Cgroup::remove_abandoned(&parent);
         let cgroup = self
             .cgroup
             .insert(Cgroup::create_in(&parent, std::process::id())?);
@@ -216,7 +220,7 @@ impl RunResources {
         // Senders are told apart by who they are, not by the socket's mode.
         fs::set_permissions(self.socket.insert(path), fs::Permissions::from_mode(0o666))?;
         let mut ingest = Ingest::new(clock, clock.now());
-        ingest.senders = Senders {
+        ingest.senders = AllowedSenders {
             uid: user.uid,
             caller: Some(self.caller),
             cgroup: self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()),
@@ -232,11 +236,11 @@ impl RunResources {
         Ok(ingest)
     }
 
-    fn admit(&mut self, command: u32) -> Result<(), Lack> {
+    fn admit(&mut self, command: u32) -> Result<(), MissingCoverage> {
         self.as_root(|run| {
             run.cgroup
                 .as_ref()
-                .map_or(Ok(()), |cgroup| cgroup.admit(command))
+                .map_or(Ok(()), |cgroup| cgroup.add_process(command))
         })
         .map_err(unexpected_failure)
     }
@@ -247,7 +251,7 @@ impl RunResources {
         collector: &mut Collector,
         key: RecordingKey,
         control: &UnixStream,
-    ) -> Vec<Survivor> {
+    ) -> Vec<SurvivingProcess> {
         let mut control = Some(control);
         let mut shutdown: Option<RunShutdown> = None;
         let cgroup = self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned());
@@ -273,8 +277,10 @@ impl RunResources {
             }
             if has_request {
                 match control.and_then(control::receive) {
-                    Some(Request::Health(health)) => collector.add_exporter_health(key, health),
-                    Some(Request::Finish { wait: false }) => {
+                    Some(ControlRequest::Health(health)) => {
+                        collector.add_exporter_health(key, health)
+                    }
+                    Some(ControlRequest::Finish { wait: false }) => {
                         shutdown.get_or_insert_default().stop_waiting()
                     }
                     request => {
@@ -303,9 +309,9 @@ impl RunResources {
         let Some(user) = self.files_as else {
             return act(self);
         };
-        User::ROOT.own_files();
+        User::ROOT.switch_file_identity_or_exit();
         let outcome = act(self);
-        user.own_files();
+        user.switch_file_identity_or_exit();
         outcome
     }
 }
@@ -317,8 +323,8 @@ impl Drop for RunResources {
     }
 }
 
-fn unexpected_failure(error: anyhow::Error) -> Lack {
-    host::no_kernel(
+fn unexpected_failure(error: anyhow::Error) -> MissingCoverage {
+    host::missing_kernel_events(
         format!("{error:#}"),
         Some(format!("{} says more", host::with_sudo("doctor"))),
     )

@@ -81,7 +81,7 @@ impl Collector {
         self.servers
             .iter()
             .find(is_this_server)
-            .map_or(Ok(()), |server| server.cgroup.admit(pid))
+            .map_or(Ok(()), |server| server.cgroup.add_process(pid))
     }
 
     /// Gives up the servers' cgroups of a sandbox that has ended. Dropping one can take seconds.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::sandbox::process::{self, Survivor};
+use crate::sandbox::process::{self, SurvivingProcess};
 
 /// A command's children often end just after it does, and are not worth reporting as left behind.
 const GRACE: Duration = Duration::from_millis(200);
@@ -58,7 +58,7 @@ impl RunShutdown {
     }
 
     /// Returns the surviving processes if the run is over, or `None` if the wait goes on.
-    pub fn check(&mut self, members: impl FnOnce() -> Vec<u32>) -> Option<Vec<Survivor>> {
+    pub fn check(&mut self, members: impl FnOnce() -> Vec<u32>) -> Option<Vec<SurvivingProcess>> {
         if self
             .checked
             .is_some_and(|checked| checked.elapsed() < CHECK_INTERVAL)
@@ -70,7 +70,7 @@ impl RunShutdown {
         let others = members()
             .into_iter()
             .filter(|pid| *pid != std::process::id());
-        let mut survivors = others.filter_map(process::survivor);
+        let mut survivors = others.filter_map(process::if_alive);
         if is_past_deadline {
             Some(survivors.take(SURVIVORS_MAX).collect())
         } else if survivors.next().is_none() {

@@ -9,29 +9,29 @@ use anyhow::Result;
 
 use super::{Collector, Recording};
 use crate::clock::Clock;
+use crate::data_dir::DataDir;
 use crate::event::{Coverage, Mode, Time, Trust};
-use crate::findings::Policy;
-use crate::folder::DataFolder;
+use crate::findings::FindingsPolicy;
 use crate::sandbox::{User, host};
 use crate::source::ingest::Ingest;
-use crate::trail::{About, Writer};
+use crate::trail::{TrailHeader, TrailWriter};
 
 /// Returns the stream to report on, and the thread that seals the trail once that is closed.
 pub fn standalone(
     name: String,
     folder: Option<PathBuf>,
-    policy: Arc<Policy>,
+    policy: Arc<FindingsPolicy>,
 ) -> Result<(UnixStream, JoinHandle<Result<()>>)> {
     let user = User::current();
     let clock = Clock::new();
-    let folder = DataFolder::chosen_or_default(folder)?;
-    let about = About::new(name, Some(user.name()), clock.now());
-    let writer = Writer::create(&folder.prepare_trails(&user, None)?, &about, None)?;
+    let folder = DataDir::chosen_or_default(folder)?;
+    let about = TrailHeader::new(name, Some(user.name()), clock.now());
+    let writer = TrailWriter::create(&folder.prepare_trails(&user, None)?, &about, None)?;
 
     let (tap, stream) = UnixStream::pair()?;
     let mut ingest = Ingest::new(clock, Time(about.started));
-    ingest.adopt(stream, None, Trust::Host);
-    let lack = host::no_kernel(
+    ingest.add_connection(stream, None, Trust::Host);
+    let lack = host::missing_kernel_events(
         "no run and no daemon records its client".into(),
         Some("start that with `sandtrail run`".into()),
     );
@@ -47,11 +47,11 @@ pub fn standalone(
             collector.wait(&[], None);
             collector.collect();
         }
-        collector.stop(key).map_or(Ok(()), Writer::seal)
+        collector.stop(key).map_or(Ok(()), TrailWriter::seal)
     };
     Ok((tap, thread::spawn(collect)))
 }
 
 fn has_senders(recording: &Recording) -> bool {
-    recording.ingest.connections() > 0 || recording.logs.is_following()
+    recording.ingest.connection_count() > 0 || recording.logs.is_following()
 }

@@ -146,7 +146,7 @@ fn replay(events: &[Event], are_calls_late: bool) -> Vec<Option<Arc<Cause>>> {
         )
     });
     for at in order {
-        correlator.learn(&events[at], Seat::Agent);
+        correlator.learn(&events[at], Executor::Agent);
         correlator.explain(at as u64, &mut events[at]);
         for revision in correlator.revise(events[at].time) {
             let update = revision.detail().update.clone().unwrap();

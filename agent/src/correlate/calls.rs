@@ -8,9 +8,9 @@ use super::arguments::{Subject, Targets};
 use super::command::{self, Digest};
 use super::duty::Deed;
 use super::terminals::Terminals;
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Cause, Certainty, Evidence, Status, Time, Tool, Trust};
-use crate::recent::Recent;
-use crate::source::{Seat, ServerId};
+use crate::source::{Executor, ServerId};
 
 const ENDED_MAX: usize = 8192;
 const OPEN_MAX: usize = 4096;
@@ -24,7 +24,7 @@ const AFTER_CONNECTING: Duration = Duration::from_millis(250);
 pub struct Call {
     pub id: Arc<str>,
     tool: Arc<str>,
-    pub seat: Seat,
+    pub seat: Executor,
     is_bridged: bool,
     pub start: Time,
     pub commands: Vec<Digest>,
@@ -42,7 +42,7 @@ pub struct Call {
 pub struct Calls {
     pub terminals: Terminals,
     /// When each server first ended a call.
-    first_answers: Recent<ServerId, Time>,
+    first_answers: BoundedCache<ServerId, Time>,
     open: Vec<Arc<Call>>,
     /// In the order of their ends.
     ended: VecDeque<(Time, Arc<Call>)>,
@@ -52,7 +52,7 @@ impl Calls {
     pub fn new() -> Calls {
         Calls {
             terminals: Terminals::new(),
-            first_answers: Recent::new(1024),
+            first_answers: BoundedCache::new(1024),
             open: Vec::new(),
             ended: VecDeque::new(),
         }
@@ -66,10 +66,10 @@ impl Calls {
 
     /// Every source's start is before the real one, and its end after it. The earliest of each is taken. Returns
     /// the start: one that may be the command of a script counts from the script's, since no source knows better.
-    pub fn start(&mut self, tool: &Tool, seat: Seat, start: Time) -> Time {
+    pub fn start(&mut self, tool: &Tool, seat: Executor, start: Time) -> Time {
         let scripts = self
             .not_ended_by(start)
-            .filter(|(_, call)| call.is_script && seat == Seat::Agent && !is_script(tool));
+            .filter(|(_, call)| call.is_script && seat == Executor::Agent && !is_script(tool));
         let start = scripts.fold(start, |start, (_, script)| start.min(script.start));
         let names = [
             Some(&*tool.call),
@@ -133,7 +133,7 @@ impl Calls {
         });
         self.terminals.note_call(&call, arguments);
         self.open.push(call);
-        if let Some(end) = end.filter(|_| seat == Seat::Agent) {
+        if let Some(end) = end.filter(|_| seat == Executor::Agent) {
             self.end(&tool.call, seat, end);
         }
         start
@@ -154,9 +154,9 @@ impl Calls {
     }
 
     /// When its server has answered, a call is over for the agent too.
-    pub fn end(&mut self, id: &str, seat: Seat, time: Time) {
+    pub fn end(&mut self, id: &str, seat: Executor, time: Time) {
         let is_it =
-            |call: &Call| *call.id == *id && (call.seat == seat || call.seat == Seat::Agent);
+            |call: &Call| *call.id == *id && (call.seat == seat || call.seat == Executor::Agent);
         let mut calls: Vec<_> = self.open.extract_if(.., |call| is_it(call)).collect();
         while let Some(index) = self
             .ended
@@ -256,7 +256,7 @@ impl Call {
             })
         };
         let may_be_in_process =
-            self.commands.is_empty() || self.targets.has_patch || self.seat == Seat::Bridge;
+            self.commands.is_empty() || self.targets.has_patch || self.seat == Executor::Bridge;
         may_be_in_process
             && !self.is_refused
             && match deed {
@@ -267,7 +267,7 @@ impl Call {
     }
 
     fn server(&self) -> Option<ServerId> {
-        if let Seat::Server(server) = self.seat {
+        if let Executor::McpServer(server) = self.seat {
             Some(server)
         } else {
             None
@@ -278,14 +278,16 @@ impl Call {
 /// Each call once, though it is seen from two seats.
 fn in_order<'a>(calls: impl Iterator<Item = &'a Arc<Call>>) -> Vec<Arc<Call>> {
     let mut calls: Vec<_> = calls.cloned().collect();
-    calls.sort_by(|a, b| (&a.id, a.seat == Seat::Agent).cmp(&(&b.id, b.seat == Seat::Agent)));
+    calls.sort_by(|a, b| {
+        (&a.id, a.seat == Executor::Agent).cmp(&(&b.id, b.seat == Executor::Agent))
+    });
     calls.dedup_by(|a, b| a.id == b.id);
     calls.sort_by_key(|call| call.start);
     calls
 }
 
 /// How long before a call's start its seat can have acted for it.
-pub fn lead(tool: &Tool, seat: Seat) -> Duration {
+pub fn lead(tool: &Tool, seat: Executor) -> Duration {
     if is_bridged(tool, seat) {
         AFTER_CONNECTING
     } else {
@@ -302,8 +304,8 @@ fn is_script(tool: &Tool) -> bool {
 }
 
 /// A tap on the host is sandtrail's own bridge.
-fn is_bridged(tool: &Tool, seat: Seat) -> bool {
-    seat == Seat::Bridge || (seat != Seat::Agent && tool.trust == Trust::Host)
+fn is_bridged(tool: &Tool, seat: Executor) -> bool {
+    seat == Executor::Bridge || (seat != Executor::Agent && tool.trust == Trust::Host)
 }
 
 /// The call, if only one fits; or all of them, as candidates.

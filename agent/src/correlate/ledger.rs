@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Source, Status, Time, Tool, Trust, milliseconds};
-use crate::hash::{digest, fingerprint};
-use crate::recent::Recent;
-use crate::source::{Claim, RecordId, Seat};
+use crate::hash::{fingerprint, hash_json};
+use crate::source::{Claim, Executor, RecordId};
 
 const OPEN_MAX: usize = 1024;
 /// How many calls to servers are kept, to be matched with those of a source that has other ids.
@@ -26,7 +26,7 @@ pub trait Memory: Send {
     fn add(&mut self, fact: &str) -> bool;
 }
 
-impl Memory for Recent<u64, ()> {
+impl Memory for BoundedCache<u64, ()> {
     fn has(&self, fact: &str) -> bool {
         self.get(&fingerprint(&[fact.as_bytes()])).is_some()
     }
@@ -61,9 +61,9 @@ pub struct Ledger {
     memory: Box<dyn Memory>,
     open: HashMap<Arc<str>, Open>,
     served: VecDeque<Served>,
-    aliases: Recent<Arc<str>, Arc<str>>,
+    aliases: BoundedCache<Arc<str>, Arc<str>>,
     /// The call that started each subagent; `None` if two could have.
-    starters: Recent<u64, Option<Arc<str>>>,
+    starters: BoundedCache<u64, Option<Arc<str>>>,
     /// Calls of subagents whose starters have yet to come, since each has a log of its own.
     orphans: VecDeque<([Option<u64>; 2], Event)>,
     /// For those whose starters have now come: `tool.seen` events that say so.
@@ -74,7 +74,7 @@ pub struct Ledger {
 
 impl Default for Ledger {
     fn default() -> Ledger {
-        Ledger::new(Box::new(Recent::<u64, ()>::new(32 * 1024)))
+        Ledger::new(Box::new(BoundedCache::<u64, ()>::new(32 * 1024)))
     }
 }
 
@@ -87,14 +87,14 @@ impl Ledger {
             served,
             orphans,
             adoptions,
-            aliases: Recent::new(1024),
-            starters: Recent::new(1024),
+            aliases: BoundedCache::new(1024),
+            starters: BoundedCache::new(1024),
             has_forms: [false; 2],
         }
     }
 
     /// Returns what there is to store of a claim. `learn` gets each start and end that is news, under its call's id.
-    pub fn enter(&mut self, claim: Claim, learn: impl FnOnce(&Event, Seat)) -> Option<Event> {
+    pub fn enter(&mut self, claim: Claim, learn: impl FnOnce(&Event, Executor)) -> Option<Event> {
         let detail = claim.event.detail();
         let fact = match (claim.event.kind, &detail.log, &detail.inference) {
             (_, Some(log), _) if claim.event.source == Source::Openshell => {
@@ -135,7 +135,7 @@ impl Ledger {
             let numbering = numbered.map(|tool| tool.call.starts_with("watch-").into());
             return drop(self.enter(
                 Claim {
-                    numbering,
+                    id_scheme: numbering,
                     ..Claim::new(event)
                 },
                 |_, _| {},
@@ -185,7 +185,7 @@ impl Ledger {
         };
         self.has_forms[usize::from(id.is_second_form)] = true;
         let mut others = id
-            .in_other_form()
+            .ids_in_other_form()
             .into_iter()
             .filter(|_| self.has_forms == [true; 2]);
         others.any(|other| {
@@ -206,13 +206,13 @@ impl Ledger {
         }
     }
 
-    fn start(&mut self, claim: Claim, learn: impl FnOnce(&Event, Seat)) -> Option<Event> {
+    fn start(&mut self, claim: Claim, learn: impl FnOnce(&Event, Executor)) -> Option<Event> {
         let Claim {
             mut event,
-            seat,
-            numbering,
-            starts,
-            made_by,
+            executor: seat,
+            id_scheme: numbering,
+            starts_subagent: starts,
+            made_by_subagent: made_by,
             ..
         } = claim;
         let (time, source) = (event.time, event.source);
@@ -222,7 +222,7 @@ impl Ledger {
             tool.arguments
                 .as_ref()
                 .filter(|_| !tool.truncated)
-                .map(digest),
+                .map(hash_json),
         );
         if !self.sight(&own, source, tool.arguments.is_some()) {
             return None;
@@ -302,11 +302,11 @@ impl Ledger {
         Some(event)
     }
 
-    fn end(&mut self, claim: Claim, learn: impl FnOnce(&Event, Seat)) -> Option<Event> {
+    fn end(&mut self, claim: Claim, learn: impl FnOnce(&Event, Executor)) -> Option<Event> {
         let Claim {
             mut event,
-            seat,
-            starts,
+            executor: seat,
+            starts_subagent: starts,
             ..
         } = claim;
         let (time, source) = (event.time, event.source);
@@ -474,7 +474,7 @@ mod tests {
                 };
                 [(0, Kind::ToolStart, start), (1, Kind::ToolEnd, end)].map(|(late, kind, tool)| {
                     Claim {
-                        numbering,
+                        id_scheme: numbering,
                         ..Claim::tool(Time((n * 10 + late) * 1_000_000_000), kind, source, tool)
                     }
                 })

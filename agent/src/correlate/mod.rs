@@ -31,7 +31,7 @@ pub use self::pairing::Pairing;
 use self::tree::{Role, Tree};
 pub use self::verdicts::Verdicts;
 use crate::event::{Cause, Event, Evidence, Kind, ProcessId, Source, Status, Time, Update};
-use crate::source::{Seat, ServerId};
+use crate::source::{Executor, ServerId};
 
 /// How long events, ended calls and ended processes are kept for evidence that comes late. A bridge waits a
 /// minute for its server, and only then writes its record.
@@ -86,11 +86,11 @@ impl Correlator {
     }
 
     /// Takes note of a kernel event, or of the start or the end of a call, which `seat` runs.
-    pub fn learn(&mut self, event: &Event, seat: Seat) {
+    pub fn learn(&mut self, event: &Event, seat: Executor) {
         match (event.kind, &event.detail().tool, &event.process) {
             (Kind::ToolStart, Some(tool), _) => {
                 // A bridge counts whole milliseconds.
-                let start = event.time - Duration::from_millis(u64::from(seat == Seat::Bridge));
+                let start = event.time - Duration::from_millis(u64::from(seat == Executor::Bridge));
                 let start = self.calls.start(tool, seat, start);
                 self.reconsider(start - calls::lead(tool, seat));
             }
@@ -271,7 +271,7 @@ impl Correlator {
                 let can_serve = |call: &calls::Call| match node.duty {
                     Duty::FileHelper(_) => true,
                     Duty::Chore(_) | Duty::OwnHook => false,
-                    _ => node.born < call.start || call.seat == Seat::Bridge,
+                    _ => node.born < call.start || call.seat == Executor::Bridge,
                 };
                 let mut open = self.calls.open_among(None, time, |call| {
                     can_serve(call) && call.asks_for(deed, subject, cwd)

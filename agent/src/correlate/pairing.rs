@@ -5,8 +5,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind};
-use crate::recent::Recent;
 
 const OPEN_MAX: usize = 1024;
 /// A shorter id is a number within one reply.
@@ -22,14 +22,14 @@ struct Open {
 
 pub struct Pairing {
     open: VecDeque<Open>,
-    used: Recent<Arc<str>, ()>,
+    used: BoundedCache<Arc<str>, ()>,
 }
 
 impl Default for Pairing {
     fn default() -> Pairing {
         Pairing {
             open: VecDeque::new(),
-            used: Recent::new(4096),
+            used: BoundedCache::new(4096),
         }
     }
 }

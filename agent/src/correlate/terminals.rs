@@ -5,23 +5,23 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::calls::Call;
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Time, Tool};
-use crate::recent::Recent;
 
 const TERMINALS_MAX: usize = 256;
 /// How many of the latest calls that typed into a terminal are kept.
 const TYPISTS_MAX: usize = 64;
 
 pub struct Terminals {
-    by_opener: Recent<Arc<str>, u32>,
-    typists: Recent<u32, Vec<Arc<Call>>>,
+    by_opener: BoundedCache<Arc<str>, u32>,
+    typists: BoundedCache<u32, Vec<Arc<Call>>>,
 }
 
 impl Terminals {
     pub fn new() -> Terminals {
         Terminals {
-            by_opener: Recent::new(TERMINALS_MAX),
-            typists: Recent::new(TERMINALS_MAX),
+            by_opener: BoundedCache::new(TERMINALS_MAX),
+            typists: BoundedCache::new(TERMINALS_MAX),
         }
     }
 
@@ -36,7 +36,7 @@ impl Terminals {
             .and_then(Value::as_u64)
             .and_then(|it| u32::try_from(it).ok());
         if let Some(terminal) = terminal.filter(|_| types) {
-            let mut typists = self.typists.take(&terminal).unwrap_or_default();
+            let mut typists = self.typists.remove(&terminal).unwrap_or_default();
             typists.drain(..typists.len().saturating_sub(TYPISTS_MAX - 1));
             typists.push(call.clone());
             self.typists.insert(terminal, typists);

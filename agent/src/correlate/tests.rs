@@ -15,7 +15,7 @@ const STEP: i64 = 10_000_000;
 
 enum Step {
     Tap(ProcessId),
-    Event(Event, Seat),
+    Event(Event, Executor),
 }
 
 fn id(pid: &str) -> ProcessId {
@@ -30,7 +30,7 @@ fn step(index: usize, line: &str) -> Step {
     let word = |at: usize| words[at].as_str();
     let mut event = Event::new(Time(index as i64 * STEP), Kind::Gap, Source::Kernel);
     let mut process = Process::default();
-    let mut seat = Seat::Agent;
+    let mut seat = Executor::Agent;
     match word(0) {
         "tap" => return Step::Tap(id(word(1))),
         "call" | "agent-call" | "bridge-call" | "end" | "bridge-end" | "cancel" | "agent-end" => {
@@ -52,9 +52,9 @@ fn step(index: usize, line: &str) -> Step {
             );
             let tool = serde_json::from_value(json).unwrap();
             seat = match word(0).split_once('-') {
-                Some(("agent", _)) => Seat::Agent,
-                Some(_) => Seat::Bridge,
-                None => Seat::Server(ServerId(1)),
+                Some(("agent", _)) => Executor::Agent,
+                Some(_) => Executor::Bridge,
+                None => Executor::McpServer(ServerId(1)),
             };
             event.kind = if word(0).ends_with("call") {
                 Kind::ToolStart
@@ -101,7 +101,7 @@ fn step(index: usize, line: &str) -> Step {
                 kind: Kind::NetConnect,
                 ..event
             }
-            .with(|detail| detail.net = Some(Net::to_endpoint(word(2))));
+            .with(|detail| detail.net = Some(Net::from_endpoint(word(2))));
         }
         other => panic!("no such step: {other}"),
     }
@@ -395,7 +395,7 @@ fn ended_processes_are_forgotten() {
             let Step::Event(mut event, _) = step(pid, &line) else {
                 unreachable!()
             };
-            correlator.learn(&event, Seat::Agent);
+            correlator.learn(&event, Executor::Agent);
             correlator.explain(0, &mut event);
         }
     }

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Net, Policy, Process, Source, Time};
-use crate::recent::Recent;
 
 const CONNECTS_MAX: usize = 512;
 /// How far apart a connect and its verdict can be.
@@ -28,14 +28,14 @@ struct Connect {
 pub struct Verdicts {
     connects: VecDeque<Connect>,
     /// The names that a log has given for made-up addresses.
-    names: Recent<IpAddr, String>,
+    names: BoundedCache<IpAddr, String>,
 }
 
 impl Verdicts {
     pub fn new() -> Verdicts {
         Verdicts {
             connects: VecDeque::new(),
-            names: Recent::new(256),
+            names: BoundedCache::new(256),
         }
     }
 
@@ -196,13 +196,13 @@ mod tests {
             process: Some(Arc::new(process)),
             ..Event::new(Time(0), Kind::NetConnect, Source::Kernel)
         };
-        event.with(|detail| detail.net = Some(Net::to_endpoint(to)))
+        event.with(|detail| detail.net = Some(Net::from_endpoint(to)))
     }
 
     fn joined(verdicts: &mut Verdicts, policy: Policy, to: &str) -> Option<u32> {
         let mut event =
             Event::new(Time(1), Kind::PolicyDecision, Source::Openshell).with(|detail| {
-                (detail.policy, detail.net) = (Some(policy), Some(Net::to_endpoint(to)))
+                (detail.policy, detail.net) = (Some(policy), Some(Net::from_endpoint(to)))
             });
         verdicts.join(&mut event);
         event.process.map(|process| process.pid)

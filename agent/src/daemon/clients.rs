@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::inbox::{InboxMessage, InboxSender};
-use crate::collector::control::{self, Reply, Request};
+use crate::collector::control::{self, ControlReply, ControlRequest};
 use crate::sandbox::User;
 use crate::source::socket;
 
@@ -30,7 +30,7 @@ pub struct ControlClient {
 }
 
 impl ControlClient {
-    pub fn reply(&self, reply: &Reply) {
+    pub fn reply(&self, reply: &ControlReply) {
         if control::send(&self.stream, reply).is_err() {
             let _ = self.stream.shutdown(Shutdown::Both);
         }
@@ -64,7 +64,7 @@ pub fn serve(listener: UnixListener, sender: InboxSender) {
         // The host is trusted, and root must always be able to ask for the status.
         if peer.uid != 0 && (connected.len() >= CLIENTS_MAX || of_this_user >= CLIENTS_PER_USER_MAX)
         {
-            client.reply(&Reply::Failed(
+            client.reply(&ControlReply::Failed(
                 "the daemon has too many clients; try again later".into(),
             ));
             continue;
@@ -77,7 +77,7 @@ pub fn serve(listener: UnixListener, sender: InboxSender) {
 
 fn relay(client: ControlClient, sender: &InboxSender) {
     for _ in 0..REQUESTS_MAX {
-        let Some(request) = control::receive::<Request>(&client.stream) else {
+        let Some(request) = control::receive::<ControlRequest>(&client.stream) else {
             break;
         };
         let _ = client.stream.set_read_timeout(None);

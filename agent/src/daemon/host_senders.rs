@@ -8,17 +8,17 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandtrail_common::ingest::{Message as Greeting, PROTOCOL};
+use sandtrail_common::ingest::{IngestMessage as Greeting, PROTOCOL};
 
 use super::inbox::{InboxMessage, InboxSender};
 use super::logs::HostLogs;
 use super::registry::SandboxRegistry;
 use crate::collector::{Collector, RecordingKey, control};
 use crate::event::{Event, GapReason, Source, Time, Trust};
-use crate::source::feed::{Batch, Feed};
-use crate::source::ingest::Handover;
-use crate::source::socket::Peer;
-use crate::source::{Address, listen_to_proxy};
+use crate::source::feed::{ClaimBatch, SourceFeed};
+use crate::source::ingest::HookConnection;
+use crate::source::socket::PeerIdentity;
+use crate::source::{ClaimAddress, listen_to_proxy};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
 const PENDING_GREETINGS_MAX: usize = 16;
@@ -30,9 +30,9 @@ const FALLBACK_SANDBOX: &str = "proxy";
 
 struct HostProxy {
     uid: u32,
-    feed: Feed,
+    feed: SourceFeed,
     /// A batch that waits until the kernel's events have been read up to its time.
-    next: Option<Batch>,
+    next: Option<ClaimBatch>,
     /// The sandbox of its last request, which also gets its reports of losses.
     last: Option<RecordingKey>,
 }
@@ -57,7 +57,7 @@ pub struct HostSenders {
 
 impl HostSenders {
     /// Reads a sender's first message on another thread, and passes it to the daemon's loop.
-    pub fn await_greeting(&self, stream: UnixStream, peer: Peer, sender: InboxSender) {
+    pub fn await_greeting(&self, stream: UnixStream, peer: PeerIdentity, sender: InboxSender) {
         let slot = self.pending_greetings.clone();
         if peer.uid != 0 && Arc::strong_count(&slot) > PENDING_GREETINGS_MAX {
             return;
@@ -75,7 +75,7 @@ impl HostSenders {
     pub fn handle_greeting(
         &mut self,
         stream: UnixStream,
-        peer: Peer,
+        peer: PeerIdentity,
         greeting: Greeting,
         logs: &mut HostLogs,
         registry: &mut SandboxRegistry,
@@ -101,7 +101,7 @@ impl HostSenders {
                 capture,
             } if has_room => {
                 let feed = listen_to_proxy(
-                    Handover {
+                    HookConnection {
                         stream,
                         unread: Vec::new(),
                         capture,
@@ -128,7 +128,7 @@ impl HostSenders {
                     let gap = Event::gap(now, Source::Proxy, GapReason::TableFull, None);
                     let problem =
                         format!("a proxy was refused: its user has {PROXIES_PER_USER_MAX} already");
-                    collector.add_event(key, gap.because(problem));
+                    collector.add_event(key, gap.with_problem(problem));
                 }
             }
             _ => log::debug!(
@@ -187,7 +187,7 @@ impl HostSenders {
                 }
             }
             if proxy.next.is_some() && knows_all_names {
-                collector.waker_handle().ring();
+                collector.waker_handle().wake();
             }
         }
         proxies.retain(|proxy| !proxy.feed.has_ended || proxy.next.is_some());
@@ -199,11 +199,11 @@ impl HostSenders {
     fn observed_sandbox(
         &mut self,
         proxy: &HostProxy,
-        address: &Address,
+        address: &ClaimAddress,
         registry: &SandboxRegistry,
         collector: &Collector,
     ) -> Option<RecordingKey> {
-        if *address == Address::default() {
+        if *address == ClaimAddress::default() {
             return proxy
                 .last
                 .filter(|key| collector.recordings.contains_key(key));
@@ -234,9 +234,9 @@ impl HostSenders {
 
 impl HostProxy {
     /// The next batch, if none of it is later than `until`.
-    fn take_due(&mut self, until: Time) -> Option<Batch> {
+    fn take_due(&mut self, until: Time) -> Option<ClaimBatch> {
         if self.next.is_none() {
-            self.next = self.feed.take();
+            self.next = self.feed.try_recv();
         }
         self.next
             .take_if(|batch| batch.claims.iter().all(|claim| claim.event.time <= until))
@@ -249,13 +249,13 @@ mod tests {
 
     use super::*;
     use crate::clock::Clock;
-    use crate::folder::DataFolder;
+    use crate::data_dir::DataDir;
     use crate::source::socket;
 
     #[test]
     fn a_refused_proxy_leaves_a_gap() {
         let temporary = tempfile::tempdir().unwrap();
-        let folder = DataFolder(temporary.path().to_owned());
+        let folder = DataDir(temporary.path().to_owned());
         let group = nix::unistd::getegid().as_raw();
         let mut collector = Collector::new(Clock::new(), None).unwrap();
         let mut registry = SandboxRegistry::new(folder.clone(), "".into(), group, None).unwrap();

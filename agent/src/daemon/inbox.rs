@@ -11,8 +11,8 @@ use nix::sys::signal::Signal;
 
 use super::clients::ControlClient;
 use super::runtime::RuntimeUpdate;
-use crate::collector::control::Request;
-use crate::source::socket::Peer;
+use crate::collector::control::ControlRequest;
+use crate::source::socket::PeerIdentity;
 
 /// A sender blocks while this many messages are waiting.
 const MESSAGES_MAX: usize = 64;
@@ -23,9 +23,13 @@ pub enum InboxMessage {
     Runtime(PathBuf, RuntimeUpdate),
     Exporter(crate::event::Health),
     /// A client's request, or `None` when it has disconnected.
-    Client(ControlClient, Option<Request>),
+    Client(ControlClient, Option<ControlRequest>),
     /// A bridge or a proxy that is in no sandbox, with its first message.
-    HostSender(UnixStream, Peer, sandtrail_common::ingest::Message),
+    HostSender(
+        UnixStream,
+        PeerIdentity,
+        sandtrail_common::ingest::IngestMessage,
+    ),
 }
 
 pub struct Inbox {

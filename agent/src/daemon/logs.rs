@@ -16,15 +16,15 @@ use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
 use super::registry::{FoundSandbox, LOG_IDENTITY_PREFIX, SandboxRegistry};
+use crate::bounded_cache::BoundedCache;
 use crate::collector::{Collector, RecordingKey};
+use crate::data_dir::DataDir;
 use crate::event::{Event, Health};
-use crate::folder::DataFolder;
-use crate::recent::Recent;
 use crate::sandbox::User;
-use crate::source::logs::tailer::{self, Task};
-use crate::source::logs::{Batch, Checkpoint, Feed, LogSpec};
-use crate::trail::Reader;
-use crate::view::sentence;
+use crate::source::logs::tailer::{self, TailTask};
+use crate::source::logs::{Checkpoint, ClaimBatch, LogSpec, SourceFeed};
+use crate::trail::TrailReader;
+use crate::view::describe_line;
 
 const CHECKPOINT_KEY_PREFIX: &str = "host:";
 const BATCHES_PER_TICK: usize = 32;
@@ -38,9 +38,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 const SANDBOXES_MAX: usize = 256;
 
 pub struct HostLogs {
-    folder: DataFolder,
+    folder: DataDir,
     specs: Vec<LogSpec>,
-    feed: Option<Feed>,
+    feed: Option<SourceFeed>,
     checkpoints: HashMap<String, Checkpoint>,
     /// The checkpoint of the last batch, until its trail has stored it.
     unstored: Option<(RecordingKey, Checkpoint)>,
@@ -51,14 +51,14 @@ pub struct HostLogs {
     /// The log-only sandboxes that are being closed.
     closing: HashSet<RecordingKey>,
     /// The names of other sandboxes that have ended.
-    ended: Recent<String, ()>,
+    ended: BoundedCache<String, ()>,
     error: Option<String>,
 }
 
 impl HostLogs {
     /// Takes over an earlier daemon's checkpoints and log-only sandboxes.
     pub fn resume(
-        folder: DataFolder,
+        folder: DataDir,
         registry: &mut SandboxRegistry,
         collector: &mut Collector,
     ) -> HostLogs {
@@ -72,7 +72,7 @@ impl HostLogs {
             unstored: None,
             sandboxes: HashMap::default(),
             closing: HashSet::default(),
-            ended: Recent::new(1024),
+            ended: BoundedCache::new(1024),
             error: None,
         };
         logs.save();
@@ -84,8 +84,8 @@ impl HostLogs {
                 {
                     log_only.push((name.to_owned(), uid));
                 }
-            } else if let Ok(reader) = Reader::open(trail) {
-                logs.ended.insert(reader.about.sandbox.name, ());
+            } else if let Ok(reader) = TrailReader::open(trail) {
+                logs.ended.insert(reader.header.sandbox.name, ());
             }
         }
         for (name, uid) in log_only {
@@ -102,11 +102,11 @@ impl HostLogs {
                 .map(|(_, checkpoint)| (checkpoint.key.clone(), checkpoint)),
         );
         let checkpoints = self.checkpoints.values().cloned().collect();
-        let task = Task {
-            owner: CHECKPOINT_KEY_PREFIX,
+        let task = TailTask {
+            key_prefix: CHECKPOINT_KEY_PREFIX,
             specs: specs.iter().cloned().chain([hooks]).collect(),
             checkpoints,
-            ..Task::default()
+            ..TailTask::default()
         };
         self.specs = specs.to_vec();
         self.feed = Some(tailer::start(task, collector.waker_handle()));
@@ -132,13 +132,13 @@ impl HostLogs {
             if !self.confirm_stored(collector) {
                 break;
             }
-            let Some(batch) = self.feed.as_mut().and_then(Feed::take) else {
+            let Some(batch) = self.feed.as_mut().and_then(SourceFeed::try_recv) else {
                 break;
             };
             self.deliver(batch, registry, collector);
             if turn == BATCHES_PER_TICK {
                 // The feed will not wake the loop again for batches that it has already sent.
-                collector.waker_handle().ring();
+                collector.waker_handle().wake();
             }
         }
         let quiet: Vec<_> = self
@@ -205,10 +205,18 @@ impl HostLogs {
         self.changed.get_or_insert_with(Instant::now);
     }
 
-    fn deliver(&mut self, batch: Batch, registry: &mut SandboxRegistry, collector: &mut Collector) {
+    fn deliver(
+        &mut self,
+        batch: ClaimBatch,
+        registry: &mut SandboxRegistry,
+        collector: &mut Collector,
+    ) {
         let Some(checkpoint) = batch.checkpoint.clone() else {
             // It reports a problem with a log as a whole, which belongs to no one sandbox.
-            self.error = batch.claims.first().map(|claim| sentence(&claim.event));
+            self.error = batch
+                .claims
+                .first()
+                .map(|claim| describe_line(&claim.event));
             if let Some(error) = &self.error {
                 log::warn!("{error}");
             }
@@ -343,7 +351,7 @@ impl HostLogs {
     }
 }
 
-fn checkpoint_file(folder: &DataFolder) -> PathBuf {
+fn checkpoint_file(folder: &DataDir) -> PathBuf {
     folder.0.join("cursors/logs.json")
 }
 
@@ -356,19 +364,16 @@ fn is_deletion(event: &Event) -> bool {
 }
 
 /// The latest checkpoint of each log, from the saved file and from the unfinished trails.
-fn load_checkpoints(
-    folder: &DataFolder,
-    registry: &SandboxRegistry,
-) -> HashMap<String, Checkpoint> {
+fn load_checkpoints(folder: &DataDir, registry: &SandboxRegistry) -> HashMap<String, Checkpoint> {
     let saved = fs::read(checkpoint_file(folder)).unwrap_or_default();
     let mut all: Vec<Checkpoint> = serde_json::from_slice(&saved).unwrap_or_default();
     for (_, trail) in registry.orphans() {
-        if let Ok(reader) = Reader::open(trail) {
+        if let Ok(reader) = TrailReader::open(trail) {
             all.extend(reader.checkpoints().unwrap_or_default());
         }
     }
     all.retain(|checkpoint| checkpoint.key.starts_with(CHECKPOINT_KEY_PREFIX));
-    all.sort_by_key(|checkpoint| checkpoint.made);
+    all.sort_by_key(|checkpoint| checkpoint.saved_at);
     all.into_iter()
         .map(|checkpoint| (checkpoint.key.clone(), checkpoint))
         .collect()

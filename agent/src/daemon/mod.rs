@@ -31,11 +31,11 @@ use self::registry::SandboxRegistry;
 use self::retention::RetentionManager;
 use self::runs::Runs;
 use self::sockets::DaemonSockets;
-use crate::collector::control::{self, Reply, Request};
+use crate::collector::control::{self, ControlReply, ControlRequest};
 use crate::collector::{Collector, CollectorNotice};
 use crate::config::Config;
 use crate::event::{Event, Health};
-use crate::export::Backlog;
+use crate::export::ExportBacklog;
 use crate::sandbox::{cgroups, process};
 
 /// How long the loop sleeps at most while it has work under way.
@@ -59,7 +59,7 @@ struct Daemon {
     host_senders: HostSenders,
     retention: RetentionManager,
     sockets: DaemonSockets,
-    backlogs: Vec<Backlog>,
+    backlogs: Vec<ExportBacklog>,
     config: Config,
     /// Why the config on disk is not the one in force.
     config_error: Option<String>,
@@ -134,7 +134,7 @@ impl Daemon {
         let is_busy = self.discovery.is_busy()
             || !self.knows_all_names()
             || self.sockets.is_rate_limited()
-            || self.backlogs.iter().any(Backlog::is_settling);
+            || self.backlogs.iter().any(ExportBacklog::is_settling);
         let mut pause = if is_busy {
             BUSY_PAUSE
         } else {
@@ -234,7 +234,7 @@ impl Daemon {
         }
         retention.tick(collector, registry);
         for backlog in backlogs {
-            backlog.grow(
+            backlog.update_live_trails(
                 collector
                     .recordings
                     .values()
@@ -249,7 +249,7 @@ impl Daemon {
             .collector
             .recordings
             .values()
-            .map(|recording| recording.ingest.connections())
+            .map(|recording| recording.ingest.connection_count())
             .sum();
         for (index, (stream, peer)) in self.sockets.accept_taps().into_iter().enumerate() {
             let pid = peer.pid;
@@ -265,7 +265,7 @@ impl Daemon {
                 }
                 Some(token) => self.registry.refuse_tap(token, &mut self.collector),
                 // A process that has exited may have been in a sandbox, so it is not trusted.
-                None if process::survivor(pid).is_some() => {
+                None if process::if_alive(pid).is_some() => {
                     self.host_senders
                         .await_greeting(stream, peer, inbox.sender())
                 }
@@ -281,29 +281,29 @@ impl Daemon {
     }
 
     /// Handles a client's request. `None` means that the client has disconnected.
-    fn handle_request(&mut self, client: clients::ControlClient, request: Option<Request>) {
+    fn handle_request(&mut self, client: clients::ControlClient, request: Option<ControlRequest>) {
         let reply = match request {
-            Some(Request::Status) => Ok(Some(Reply::Status(Box::new(self.status())))),
-            Some(Request::AmIRecorded) => {
-                Ok(Some(Reply::Answer(self.sandbox_of(client.pid).is_some())))
-            }
+            Some(ControlRequest::Status) => Ok(Some(ControlReply::Status(Box::new(self.status())))),
+            Some(ControlRequest::AmIRecorded) => Ok(Some(ControlReply::Answer(
+                self.sandbox_of(client.pid).is_some(),
+            ))),
             // With no probes to offer, the daemon can do nothing for a run that its own collector
             // cannot.
-            Some(Request::Offer { .. }) if self.collector.kernel.is_none() => {
-                Ok(Some(Reply::Answer(false)))
+            Some(ControlRequest::Offer { .. }) if self.collector.kernel.is_none() => {
+                Ok(Some(ControlReply::Answer(false)))
             }
             // Moving its command would take it out of the trail of the sandbox that it is in.
-            Some(Request::Offer { .. } | Request::Prepare(_))
+            Some(ControlRequest::Offer { .. } | ControlRequest::Prepare(_))
                 if self.sandbox_of(client.pid).is_some() =>
             {
                 Err(anyhow::anyhow!(
                     "this run is inside a sandbox that it records already"
                 ))
             }
-            Some(Request::Offer { protocol }) if protocol == control::PROTOCOL => {
-                Ok(Some(Reply::Answer(true)))
+            Some(ControlRequest::Offer { protocol }) if protocol == control::PROTOCOL => {
+                Ok(Some(ControlReply::Answer(true)))
             }
-            Some(Request::Offer { protocol }) => Ok(Some(Reply::Failed(format!(
+            Some(ControlRequest::Offer { protocol }) => Ok(Some(ControlReply::Failed(format!(
                 "the daemon speaks protocol {}, and this sandtrail {protocol}; \
                  restart the daemon after an upgrade",
                 control::PROTOCOL
@@ -319,7 +319,7 @@ impl Daemon {
         match reply {
             Ok(Some(reply)) => client.reply(&reply),
             Ok(None) => {}
-            Err(error) => client.reply(&Reply::Failed(format!("{error:#}"))),
+            Err(error) => client.reply(&ControlReply::Failed(format!("{error:#}"))),
         }
     }
 
@@ -348,7 +348,7 @@ impl Daemon {
         }
         self.logs.save_all(&self.collector);
         self.registry.wait_for_sealing(SEAL_MAX);
-        Backlog::flush_all(self.backlogs, FLUSH_MAX);
+        ExportBacklog::flush_all(self.backlogs, FLUSH_MAX);
         log::info!("stopped");
         Ok(())
     }

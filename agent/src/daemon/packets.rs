@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::collector::Collector;
 use crate::collector::kernel::PacketLinks;
-use crate::event::Lack;
+use crate::event::MissingCoverage;
 use crate::sandbox::cgroups;
 
 pub struct PacketProbes {
@@ -38,7 +38,7 @@ impl PacketProbes {
         &mut self,
         sandbox: &Path,
         collector: &mut Collector,
-    ) -> Option<Lack> {
+    ) -> Option<MissingCoverage> {
         self.attach(
             sandbox
                 .parent()
@@ -50,7 +50,7 @@ impl PacketProbes {
 
     /// Attaches to a cgroup, unless it is covered already. On failure, returns the missing
     /// coverage.
-    pub fn attach(&mut self, folder: &Path, collector: &mut Collector) -> Option<Lack> {
+    pub fn attach(&mut self, folder: &Path, collector: &mut Collector) -> Option<MissingCoverage> {
         if self.are_attached_to(folder) {
             return None;
         }

@@ -10,9 +10,9 @@ use foldhash::{HashMap, HashSet};
 use super::registry::SandboxRegistry;
 use crate::collector::{Collector, RecordingKey};
 use crate::config::RetentionConfig;
+use crate::data_dir::DataDir;
 use crate::event::Time;
-use crate::folder::DataFolder;
-use crate::trail::{self, Writer, lock};
+use crate::trail::{self, TrailWriter, lock};
 
 /// A trail is measured after this many events, or after a second if it has had any.
 const EVENTS_BETWEEN_CHECKS: u64 = 2000;
@@ -35,7 +35,7 @@ struct TrailGrowth {
 }
 
 pub struct RetentionManager {
-    folder: DataFolder,
+    folder: DataDir,
     pub limits: RetentionConfig,
     /// The bytes of all trails and their write-ahead logs, and when they were counted.
     used: Option<(u64, Instant)>,
@@ -45,7 +45,7 @@ pub struct RetentionManager {
 }
 
 impl RetentionManager {
-    pub fn new(folder: DataFolder, limits: RetentionConfig) -> RetentionManager {
+    pub fn new(folder: DataDir, limits: RetentionConfig) -> RetentionManager {
         RetentionManager {
             folder,
             limits,
@@ -252,7 +252,12 @@ fn delete(path: &Path, limit: &str) {
 
 impl TrailGrowth {
     /// Returns how much the trail has grown.
-    fn measure(&mut self, writer: &mut Writer, limits: &RetentionConfig, now: Time) -> Result<u64> {
+    fn measure(
+        &mut self,
+        writer: &mut TrailWriter,
+        limits: &RetentionConfig,
+        now: Time,
+    ) -> Result<u64> {
         let size = writer.size()?;
         let grown = size.saturating_sub(std::mem::replace(&mut self.size, size));
         self.time = now;
@@ -269,20 +274,20 @@ impl TrailGrowth {
     }
 
     /// Removes the segments that ended before `cutoff`.
-    fn age(&mut self, writer: &mut Writer, cutoff: Time, now: Time) -> Result<()> {
+    fn age(&mut self, writer: &mut TrailWriter, cutoff: Time, now: Time) -> Result<()> {
         self.end_segment(writer, now)?;
         while writer.trim(cutoff, now)? {}
         self.size = writer.size()?;
         Ok(())
     }
 
-    fn end_segment(&mut self, writer: &mut Writer, now: Time) -> Result<()> {
+    fn end_segment(&mut self, writer: &mut TrailWriter, now: Time) -> Result<()> {
         self.in_segment = 0;
         writer.end_segment(now)
     }
 
     /// Removes segments until that has freed something, and returns how many bytes.
-    fn cut(&mut self, writer: &mut Writer, now: Time) -> Result<u64> {
+    fn cut(&mut self, writer: &mut TrailWriter, now: Time) -> Result<u64> {
         let before = self.size;
         while self.size >= before && writer.trim(Time::MAX, now)? {
             self.size = writer.size()?;

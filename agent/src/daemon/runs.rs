@@ -11,15 +11,15 @@ use foldhash::HashMap;
 
 use super::clients::ControlClient;
 use super::registry::{FoundSandbox, SandboxRegistry};
-use crate::collector::control::{Plan, Reply, Request};
+use crate::collector::control::{ControlReply, ControlRequest, RunPlan};
 use crate::collector::shutdown::RunShutdown;
 use crate::collector::{Collector, RecordingKey};
 use crate::event::Mode;
-use crate::findings::{Policy, Settings};
-use crate::sandbox::process::{self, Survivor};
+use crate::findings::{FindingsPolicy, FindingsSettings};
+use crate::sandbox::process::{self, SurvivingProcess};
 use crate::sandbox::{Cgroup, cgroups};
 use crate::source::socket;
-use crate::trail::Writer;
+use crate::trail::TrailWriter;
 
 /// A run's identity is this prefix and the path of its cgroup.
 const RUN_IDENTITY_PREFIX: &str = "run:";
@@ -29,16 +29,16 @@ struct DaemonRun {
     client: Option<ControlClient>,
     cgroup: Option<Cgroup>,
     shutdown: Option<RunShutdown>,
-    survivors: Vec<Survivor>,
+    survivors: Vec<SurvivingProcess>,
 }
 
 #[derive(Default)]
 pub struct Runs {
     /// The plans of runs whose commands have not started yet, by client number.
-    planned: HashMap<u64, Plan>,
+    planned: HashMap<u64, RunPlan>,
     running: HashMap<RecordingKey, DaemonRun>,
     /// Trails that `run` is still reading, by client number.
-    unsealed: HashMap<u64, Writer>,
+    unsealed: HashMap<u64, TrailWriter>,
 }
 
 impl Runs {
@@ -50,7 +50,7 @@ impl Runs {
             .filter_map(|(identity, _)| identity.strip_prefix(RUN_IDENTITY_PREFIX))
             .map(PathBuf::from);
         for folder in folders
-            .filter(|folder| Cgroup::is_of_a_run(folder))
+            .filter(|folder| Cgroup::is_run_cgroup(folder))
             .collect::<Vec<_>>()
         {
             let found = FoundSandbox::new(
@@ -78,11 +78,11 @@ impl Runs {
     pub fn handle(
         &mut self,
         client: &ControlClient,
-        request: Option<Request>,
+        request: Option<ControlRequest>,
         ingest: &Path,
         registry: &mut SandboxRegistry,
         collector: &mut Collector,
-    ) -> Result<Option<Reply>> {
+    ) -> Result<Option<ControlReply>> {
         let is_clients_run = |run: &DaemonRun| {
             run.client
                 .as_ref()
@@ -94,23 +94,25 @@ impl Runs {
             .find(|(_, run)| is_clients_run(run))
             .unzip();
         match (request, run) {
-            (Some(Request::Prepare(plan)), None) if !self.unsealed.contains_key(&client.number) => {
+            (Some(ControlRequest::Prepare(plan)), None)
+                if !self.unsealed.contains_key(&client.number) =>
+            {
                 self.planned.insert(client.number, *plan);
-                return Ok(Some(Reply::Prepared {
+                return Ok(Some(ControlReply::Prepared {
                     socket: ingest.to_owned(),
                 }));
             }
-            (Some(Request::Admit(command)), None) => {
+            (Some(ControlRequest::Admit(command)), None) => {
                 return self.admit(client, command, registry, collector).map(Some);
             }
-            (Some(Request::Finish { wait }), Some(run)) => {
+            (Some(ControlRequest::Finish { wait }), Some(run)) => {
                 let shutdown = run.shutdown.get_or_insert_default();
                 if !wait {
                     shutdown.stop_waiting();
                 }
             }
-            (Some(Request::Finish { .. }), None) => {}
-            (Some(Request::Health(health)), _) => {
+            (Some(ControlRequest::Finish { .. }), None) => {}
+            (Some(ControlRequest::Health(health)), _) => {
                 if let Some(key) = key {
                     collector.add_exporter_health(*key, health);
                 }
@@ -137,7 +139,7 @@ impl Runs {
         command: u32,
         registry: &mut SandboxRegistry,
         collector: &mut Collector,
-    ) -> Result<Reply> {
+    ) -> Result<ControlReply> {
         let plan = self
             .planned
             .remove(&client.number)
@@ -154,9 +156,9 @@ impl Runs {
             "the caller is being recorded already"
         );
 
-        let has_own_rules = plan.baseline.is_some() || plan.findings != Settings::default();
+        let has_own_rules = plan.baseline.is_some() || plan.findings != FindingsSettings::default();
         let policy = if has_own_rules {
-            Some(Arc::new(Policy::new(
+            Some(Arc::new(FindingsPolicy::new(
                 &plan.findings,
                 plan.baseline.as_ref(),
             )?))
@@ -183,7 +185,7 @@ impl Runs {
             kernel.expect_command(key, command);
         }
         // If this fails, removing the cgroup ends the trail.
-        cgroup.admit(command)?;
+        cgroup.add_process(command)?;
 
         let recording = collector
             .recordings
@@ -202,7 +204,7 @@ impl Runs {
                 survivors: Vec::new(),
             },
         );
-        Ok(Reply::Recording {
+        Ok(ControlReply::Recording {
             trail: recording.writer.path().to_owned(),
             coverage: recording.coverage.clone(),
         })
@@ -253,14 +255,19 @@ impl Runs {
     }
 
     /// Takes any closed trail, and has it sealed once no `run` is reading it.
-    pub fn trail_closed(&mut self, key: RecordingKey, writer: Writer, registry: &SandboxRegistry) {
+    pub fn trail_closed(
+        &mut self,
+        key: RecordingKey,
+        writer: TrailWriter,
+        registry: &SandboxRegistry,
+    ) {
         match self.running.remove(&key) {
             Some(DaemonRun {
                 client: Some(client),
                 survivors,
                 ..
             }) => {
-                client.reply(&Reply::Stopped { survivors });
+                client.reply(&ControlReply::Stopped { survivors });
                 self.unsealed.insert(client.number, writer);
             }
             _ => registry.seal(writer, ()),
@@ -274,7 +281,7 @@ impl Runs {
         }
         for run in self.running.into_values() {
             if let Some(client) = &run.client {
-                client.reply(&Reply::Log(
+                client.reply(&ControlReply::Log(
                     "the daemon is stopping; recording resumes when it is back".into(),
                 ));
             }

@@ -8,7 +8,7 @@ use globset::{GlobBuilder, GlobMatcher};
 use sandtrail_common::kernel::{GLOB_DEPTH_MAX, GLOBS_MAX};
 
 use crate::config;
-use crate::source::logs::Format;
+use crate::source::logs::LogFormat;
 
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 const DEFAULT_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
@@ -199,9 +199,9 @@ pub fn openshell(labels: &BTreeMap<String, String>) -> Option<(&str, Option<&str
 /// The log format of a container's output, if it is a log, as an OpenShell supervisor's is. If the
 /// supervisor shares its container with the agent, the probes find its log files, which are the
 /// better source.
-pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Option<Format> {
+pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Option<LogFormat> {
     if let Some(name) = labels.get(LOG_LABEL) {
-        return Format::named(name)
+        return LogFormat::named(name)
             .inspect_err(|error| log::warn!("the label {LOG_LABEL} is ignored: {error}"))
             .ok();
     }
@@ -211,7 +211,7 @@ pub fn output_format(labels: &BTreeMap<String, String>, has_probes: bool) -> Opt
     if !is_supervisor || openshell(labels).is_none() {
         return None;
     }
-    Format::named("openshell").ok()
+    LogFormat::named("openshell").ok()
 }
 
 /// The id of the container whose cgroup this is, under any runtime's naming. The cgroups of conmon

@@ -20,10 +20,10 @@ use crate::clock::Clock;
 use crate::collector::Collector;
 use crate::collector::kernel::KernelSource;
 use crate::config::{self, Config, ProbeMode};
-use crate::event::Lack;
-use crate::export::{Backlog, Destination};
-use crate::findings::Policy;
-use crate::folder::DataFolder;
+use crate::data_dir::DataDir;
+use crate::event::MissingCoverage;
+use crate::export::{ExportBacklog, ExportDestination};
+use crate::findings::FindingsPolicy;
 use crate::sandbox::{cgroups, host};
 
 impl Daemon {
@@ -31,11 +31,11 @@ impl Daemon {
         let selectors = Selectors::new(&config.daemon)?;
         let readers = readers_group(&config)?;
         let policy = load_policy(&config)?;
-        let folder = DataFolder::chosen_or_default(config.data_dir.clone())?;
+        let folder = DataDir::chosen_or_default(config.data_dir.clone())?;
         let clock = Clock::new();
         let (kernel, no_probes) = match start_probes(&config, clock) {
             Ok(kernel) => (Some(kernel), None),
-            Err(Lack { reason, .. }) if config.daemon.require_kernel => {
+            Err(MissingCoverage { reason, .. }) if config.daemon.require_kernel => {
                 bail!(
                     "the kernel's probes are required, but {reason}; \
                      `sandtrail doctor` says how to get them"
@@ -44,7 +44,7 @@ impl Daemon {
             Err(lack) => (None, Some(lack)),
         };
         let sockets = DaemonSockets::open(config.data_dir.as_deref(), inbox.sender())?;
-        for Lack { what, reason, .. } in kernel
+        for MissingCoverage { what, reason, .. } in kernel
             .iter()
             .flat_map(KernelSource::missing_coverage)
             .chain(no_probes.clone())
@@ -121,23 +121,23 @@ impl Daemon {
 }
 
 fn needs_restart(old: &Config, new: &Config) -> bool {
-    let old_exports = old.daemon.exports.iter().map(|target| &target.written);
-    let new_exports = new.daemon.exports.iter().map(|target| &target.written);
+    let old_exports = old.daemon.exports.iter().map(|target| &target.spec);
+    let new_exports = new.daemon.exports.iter().map(|target| &target.spec);
     old.data_dir != new.data_dir
         || old.daemon.probes != new.daemon.probes
         || old.daemon.ring_size != new.daemon.ring_size
         || old_exports.ne(new_exports)
 }
 
-fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<Vec<Backlog>> {
-    let from_environment = Destination::from_environment()?
+fn start_exports(config: &Config, folder: &DataDir, inbox: &Inbox) -> Result<Vec<ExportBacklog>> {
+    let from_environment = ExportDestination::from_environment()?
         .into_iter()
-        .map(Destination::wherever_it_moves);
+        .map(ExportDestination::keyed_by_kind);
     let named = config
         .daemon
         .exports
         .iter()
-        .map(Destination::open)
+        .map(ExportDestination::open)
         .collect::<Result<Vec<_>>>()?;
     let mut destinations: Vec<_> = named
         .into_iter()
@@ -152,42 +152,46 @@ fn start_exports(config: &Config, folder: &DataFolder, inbox: &Inbox) -> Result<
         keys.len() == destinations.len(),
         "two exports have one target; join their filters with +"
     );
-    Destination::introduce(&mut destinations);
-    Backlog::warn_of_abandoned(&destinations, folder);
-    let start = |destination: Destination| {
+    ExportDestination::link_all(&mut destinations);
+    ExportBacklog::warn_about_abandoned(&destinations, folder);
+    let start = |destination: ExportDestination| {
         let sender = inbox.sender();
         destination
-            .standing
-            .report_to(move |health| _ = sender.send(InboxMessage::Exporter(health)));
-        Backlog::start(destination, folder)
+            .status
+            .on_health_change(move |health| _ = sender.send(InboxMessage::Exporter(health)));
+        ExportBacklog::start(destination, folder)
     };
     destinations.into_iter().map(start).collect()
 }
 
-fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, Lack> {
+fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, MissingCoverage> {
     if config.daemon.probes == ProbeMode::Off {
-        return Err(host::no_kernel("the probes are turned off".into(), None));
+        return Err(host::missing_kernel_events(
+            "the probes are turned off".into(),
+            None,
+        ));
     }
     // Only a run needs a cgroup made for it.
-    for need in host::needs(std::process::id()) {
+    for need in host::requirements(std::process::id()) {
         if need.name != host::WRITABLE_CGROUP
-            && let Some(lack) = need.lack
+            && let Some(lack) = need.missing
         {
             return Err(lack);
         }
     }
-    KernelSource::start(config.daemon.ring_size, true, clock)
-        .map_err(|error| host::no_kernel(format!("the probes cannot be loaded: {error:#}"), None))
+    KernelSource::start(config.daemon.ring_size, true, clock).map_err(|error| {
+        host::missing_kernel_events(format!("the probes cannot be loaded: {error:#}"), None)
+    })
 }
 
-fn load_policy(config: &Config) -> Result<Arc<Policy>> {
+fn load_policy(config: &Config) -> Result<Arc<FindingsPolicy>> {
     let baseline = config
         .daemon
         .baseline
         .as_deref()
         .map(config::load_baseline)
         .transpose()?;
-    Policy::new(&config.findings, baseline.as_ref()).map(Arc::new)
+    FindingsPolicy::new(&config.findings, baseline.as_ref()).map(Arc::new)
 }
 
 /// The group that may read every trail. By default it is the daemon's own, which lets nobody else

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::clients;
 use super::inbox::InboxSender;
-use crate::folder::DataFolder;
-use crate::source::socket::{self, DaemonPaths, Peer};
+use crate::data_dir::DataDir;
+use crate::source::socket::{self, DaemonPaths, PeerIdentity};
 
 /// Finding a tap's sandbox takes several reads of procfs, so at most this many taps are accepted in
 /// each window.
@@ -29,17 +29,17 @@ pub struct DaemonSockets {
 impl DaemonSockets {
     pub fn open(data_folder: Option<&Path>, sender: InboxSender) -> Result<DaemonSockets> {
         let DaemonPaths {
-            top,
+            root: top,
             control,
             ingest,
-        } = DaemonPaths::to_listen(data_folder);
+        } = DaemonPaths::for_daemon(data_folder);
         ensure!(
             socket::connect_to(&control).is_err(),
             "another daemon is already listening at {}",
             control.display()
         );
         let listen = |path: &Path| -> Result<UnixListener> {
-            DataFolder(top.clone()).prepare(path.parent().unwrap_or(path))?;
+            DataDir(top.clone()).prepare(path.parent().unwrap_or(path))?;
             let _ = fs::remove_file(path);
             let listener = socket::listen_at(path)
                 .with_context(|| format!("cannot listen at {}", path.display()))?;
@@ -65,7 +65,7 @@ impl DaemonSockets {
     }
 
     /// Accepts the waiting taps, up to the rate limit, and returns each with its credentials.
-    pub fn accept_taps(&mut self) -> Vec<(UnixStream, Peer)> {
+    pub fn accept_taps(&mut self) -> Vec<(UnixStream, PeerIdentity)> {
         if self.window_start.elapsed() >= WINDOW {
             self.window_start = Instant::now();
             self.accepted_in_window = 0;

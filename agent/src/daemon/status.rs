@@ -1,14 +1,14 @@
 //! The daemon's status. Any user may ask for it, so it names no sandbox.
 
 use super::Daemon;
-use crate::collector::control::{DiskUsage, Status};
+use crate::collector::control::{DaemonStatus, DiskUsage};
 use crate::event::Health;
 
 /// With less free than this, the next writes may fail.
 const FREE_MIN: u64 = 16 << 20;
 
 impl Daemon {
-    pub(super) fn status(&mut self) -> Status {
+    pub(super) fn status(&mut self) -> DaemonStatus {
         let used_bytes = self.retention.used_bytes();
         let recordings = || self.collector.recordings.values();
         let free_bytes = self.retention.free_bytes();
@@ -32,12 +32,8 @@ impl Daemon {
         let ready = parts.iter().all(|part| part.reason.is_none());
         parts.extend(self.logs.health());
         parts.push(Health::new("config".into(), self.config_error.clone()));
-        parts.extend(
-            self.backlogs
-                .iter()
-                .map(|backlog| backlog.standing.health()),
-        );
-        Status {
+        parts.extend(self.backlogs.iter().map(|backlog| backlog.status.health()));
+        DaemonStatus {
             ready,
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
@@ -59,7 +55,7 @@ impl Daemon {
             exporter_lag: self
                 .backlogs
                 .iter()
-                .map(|backlog| backlog.standing.lag())
+                .map(|backlog| backlog.status.lag())
                 .max(),
             disk: DiskUsage {
                 used_bytes,

@@ -55,7 +55,7 @@ kinds! {
 
 impl Kind {
     /// Whether it is among some types and families, as every type is if none is given.
-    pub fn is_among(self, wanted: &[&str]) -> bool {
+    pub fn is_one_of(self, wanted: &[&str]) -> bool {
         wanted.is_empty()
             || wanted
                 .iter()

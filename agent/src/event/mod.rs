@@ -121,7 +121,7 @@ impl Event {
     }
 
     /// A gap, with what is wrong.
-    pub fn because(mut self, problem: String) -> Event {
+    pub fn with_problem(mut self, problem: String) -> Event {
         if let Some(gap) = self.detail.as_mut().and_then(|detail| detail.gap.as_mut()) {
             gap.problem = Some(problem);
         }
@@ -129,7 +129,7 @@ impl Event {
     }
 
     /// The start or the stop of a sandbox.
-    pub fn mark(time: Time, kind: Kind, coverage: &Coverage) -> Event {
+    pub fn lifecycle(time: Time, kind: Kind, coverage: &Coverage) -> Event {
         Event::new(time, kind, Source::Sandtrail)
             .with(|detail| detail.coverage = Some(coverage.clone()))
     }
@@ -156,7 +156,7 @@ impl Event {
     }
 
     /// The call, if this event tells of its start, its end or a verdict on it.
-    pub fn told_call(&self) -> Option<&Tool> {
+    pub fn reported_call(&self) -> Option<&Tool> {
         self.detail()
             .tool
             .as_ref()

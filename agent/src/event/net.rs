@@ -45,7 +45,7 @@ impl Net {
     }
 
     /// A datagram to a name server, of which a `dns.query` tells more.
-    pub fn is_a_lookup(&self) -> bool {
+    pub fn is_dns_lookup(&self) -> bool {
         self.protocol == Protocol::Udp && self.port == Some(53)
     }
 
@@ -55,7 +55,7 @@ impl Net {
     }
 
     /// A destination as a log gives it, by name or by address.
-    pub fn to(host: &str, port: Option<u16>) -> Net {
+    pub fn from_host(host: &str, port: Option<u16>) -> Net {
         let host = host.trim_matches(['[', ']']).trim_end_matches('.');
         let address = host
             .parse::<IpAddr>()
@@ -70,7 +70,7 @@ impl Net {
     }
 
     /// `HOST:PORT` or `HOST`. An IPv6 address need not be in brackets: its last part is the port if it can be.
-    pub fn to_endpoint(endpoint: &str) -> Net {
+    pub fn from_endpoint(endpoint: &str) -> Net {
         // Of a URL, the rest may hold secrets.
         let authority = endpoint
             .split_once("://")
@@ -80,12 +80,13 @@ impl Net {
         let endpoint = authority
             .and_then(|authority| authority.rsplit('@').next())
             .unwrap_or_default();
-        let is_host = |host: &str| !host.contains(':') || Net::to(host, None).address.is_some();
+        let is_host =
+            |host: &str| !host.contains(':') || Net::from_host(host, None).address.is_some();
         let split = endpoint
             .rsplit_once(':')
             .and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) = split.filter(|(host, _)| is_host(host)).unzip();
-        Net::to(host.unwrap_or(endpoint), port)
+        Net::from_host(host.unwrap_or(endpoint), port)
     }
 }
 

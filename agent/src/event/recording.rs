@@ -10,7 +10,7 @@ use super::Time;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Coverage {
     pub mode: Mode,
-    pub missing: Vec<Lack>,
+    pub missing: Vec<MissingCoverage>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -21,7 +21,8 @@ pub enum Mode {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Lack {
+#[schemars(rename = "Lack")]
+pub struct MissingCoverage {
     /// What cannot be seen.
     pub what: String,
     pub reason: String,
@@ -88,7 +89,7 @@ pub enum GapReason {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Health {
     pub part: String,
-    pub state: Condition,
+    pub state: HealthState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
@@ -99,9 +100,9 @@ impl Health {
         Health {
             part,
             state: if complaint.is_some() {
-                Condition::Degraded
+                HealthState::Degraded
             } else {
-                Condition::Ok
+                HealthState::Ok
             },
             reason: complaint,
         }
@@ -110,7 +111,8 @@ impl Health {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Condition {
+#[schemars(rename = "Condition")]
+pub enum HealthState {
     Ok,
     Degraded,
 }

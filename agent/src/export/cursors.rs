@@ -3,21 +3,21 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::folder::DataFolder;
+use crate::data_dir::DataDir;
 
 #[derive(Clone)]
-pub struct Cursors(PathBuf);
+pub struct ExportCursors(PathBuf);
 
-impl Cursors {
-    pub(super) fn new(folder: PathBuf) -> Cursors {
-        Cursors(folder)
+impl ExportCursors {
+    pub(super) fn new(folder: PathBuf) -> ExportCursors {
+        ExportCursors(folder)
     }
 
     /// The cursors of `run` and `export`. They are kept in the user's data folder, since the user
     /// may not be able to write beside the trail.
-    pub fn of_user(key: &str, data_folder: Option<&Path>) -> Cursors {
-        let own = DataFolder::of_user().map(|folder| folder.0);
-        Cursors(
+    pub fn of_user(key: &str, data_folder: Option<&Path>) -> ExportCursors {
+        let own = DataDir::user_default().map(|folder| folder.0);
+        ExportCursors(
             data_folder
                 .map(Path::to_owned)
                 .or(own)

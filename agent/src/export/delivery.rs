@@ -8,8 +8,8 @@ use anyhow::{Result, anyhow, bail};
 
 use super::record::to_records;
 use super::trace::SpanBuilder;
-use super::{Cursors, Destination, ExportRecord, SendOutcome, SinkStatus};
-use crate::trail::{Follower, Reader};
+use super::{ExportCursors, ExportDestination, ExportRecord, SendOutcome, SinkStatus};
+use crate::trail::{TrailFollower, TrailReader};
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(100);
 const BACKOFF_MAX: Duration = Duration::from_secs(30);
@@ -22,7 +22,7 @@ const FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long the last events are waited for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Patience {
+pub enum FinishTimeout {
     /// Someone is waiting for a command to end.
     Short,
     /// Sending is the job, so a receiver that is slow, or asks for time, gets it.
@@ -30,7 +30,7 @@ pub enum Patience {
 }
 
 pub struct Delivery {
-    pub standing: SinkStatus,
+    pub status: SinkStatus,
     /// Metrics are never sent later, so there is no advice to give about them.
     can_resume: bool,
     kind: &'static str,
@@ -40,11 +40,11 @@ pub struct Delivery {
 impl Delivery {
     /// `feed` waits for more events, and gives `None` when there will be no more.
     pub(super) fn start(
-        mut destination: Destination,
+        mut destination: ExportDestination,
         mut feed: impl FnMut() -> Result<Option<Vec<ExportRecord>>> + Send + 'static,
     ) -> Delivery {
-        let status = destination.standing.clone();
-        let can_resume = !destination.is_of_metrics();
+        let status = destination.status.clone();
+        let can_resume = !destination.is_metrics();
         let kind = destination.kind;
         let thread = thread::spawn(move || {
             let mut limit = usize::MAX;
@@ -52,15 +52,15 @@ impl Delivery {
                 let last = records.last().map(|record| record.seq);
                 records.retain(|record| destination.accepts(record));
                 deliver(&mut destination, &records, &mut limit);
-                destination.standing.get().offered += records.len() as u64;
+                destination.status.get().offered += records.len() as u64;
                 if let Some(last) = last {
-                    destination.standing.get().cursor = last;
+                    destination.status.get().cursor = last;
                 }
             }
             Ok(())
         });
         Delivery {
-            standing: status,
+            status,
             can_resume,
             kind,
             thread,
@@ -68,23 +68,23 @@ impl Delivery {
     }
 
     /// Delivers one trail. Its progress is saved in `cursors`, and passed to `show`.
-    pub fn of_trail(
-        destination: Destination,
-        mut follower: Follower,
-        cursors: Cursors,
+    pub fn start_for_trail(
+        destination: ExportDestination,
+        mut follower: TrailFollower,
+        cursors: ExportCursors,
         show: impl Fn(u64) + Send + 'static,
     ) -> Delivery {
-        let id = follower.reader.about.sandbox.id.clone();
+        let id = follower.reader.header.sandbox.id.clone();
         let path = follower.reader.path().to_owned();
         let trail = PathBuf::from(&id);
         let mut saved = follower.reader.cursor;
-        let status = destination.standing.clone();
-        let can_resume = !destination.is_of_metrics();
+        let status = destination.status.clone();
+        let can_resume = !destination.is_metrics();
         let mut span_builder = destination.needs_traces().then(|| SpanBuilder::new(id));
         follower.reader.with_routine = destination.with_routine;
         status.get().cursor = saved;
         status.set_lag_probe(move |cursor| {
-            Reader::open(&path)
+            TrailReader::open(&path)
                 .and_then(|reader| reader.last_seq())
                 .map_or(0, |last| last.saturating_sub(cursor))
         });
@@ -108,9 +108,9 @@ impl Delivery {
     }
 
     /// Waits for the remaining events for as long as they make progress. `id` is the sandbox id.
-    fn finish(self, wait: Patience, id: &str) -> Result<()> {
+    fn finish(self, wait: FinishTimeout, id: &str) -> Result<()> {
         let Delivery {
-            standing: status,
+            status,
             can_resume,
             kind,
             thread,
@@ -119,7 +119,7 @@ impl Delivery {
         let mut cursor = 0;
         let mut moved = Instant::now();
         let allowed = || {
-            if wait == Patience::Long && !status.get().is_unreachable {
+            if wait == FinishTimeout::Long && !status.get().is_unreachable {
                 RETRY_AFTER_MAX
             } else {
                 FINISH_TIMEOUT
@@ -164,7 +164,7 @@ impl Delivery {
     }
 
     /// Finishes several at once, so that a dead one delays no other.
-    pub fn finish_all(deliveries: Vec<Delivery>, wait: Patience, id: &str) -> Vec<Result<()>> {
+    pub fn finish_all(deliveries: Vec<Delivery>, wait: FinishTimeout, id: &str) -> Vec<Result<()>> {
         let finish = |delivery: Delivery| {
             let id = id.to_owned();
             thread::spawn(move || delivery.finish(wait, &id))
@@ -177,11 +177,7 @@ impl Delivery {
 /// Returns once each event has been accepted or finally rejected. `limit` is the largest batch
 /// that the receiver is known to take.
 fn deliver(
-    Destination {
-        sink,
-        standing: status,
-        ..
-    }: &mut Destination,
+    ExportDestination { sink, status, .. }: &mut ExportDestination,
     mut records: &[ExportRecord],
     limit: &mut usize,
 ) {

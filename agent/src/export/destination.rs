@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result};
 
-use super::{ExportRecord, Signal, Sink, SinkStatus, Target, otlp, severity};
+use super::{ExportRecord, ExportTarget, OtlpSignal, Sink, SinkStatus, otlp, severity};
 use crate::event::Severity;
 use crate::hash::fingerprint;
 
-pub struct Destination {
+pub struct ExportDestination {
     pub name: String,
     /// Its kind, as `--to` has it.
     pub kind: &'static str,
@@ -15,27 +15,27 @@ pub struct Destination {
     pub with_routine: bool,
     /// Whether it is the first of its target, so that messages name each target only once.
     pub is_first: bool,
-    pub standing: SinkStatus,
+    pub status: SinkStatus,
     types: Vec<&'static str>,
     severity: Option<Severity>,
     pub(super) sink: Box<dyn Sink>,
 }
 
-impl Destination {
-    pub fn open(target: &Target) -> Result<Vec<Destination>> {
+impl ExportDestination {
+    pub fn open(target: &ExportTarget) -> Result<Vec<ExportDestination>> {
         let sinks =
             (target.open)(target).with_context(|| format!("cannot export to {}", target.kind))?;
         let open = |(index, sink): (usize, Box<dyn Sink>)| {
             let name = target.name() + &signal_suffix(&*sink, " ");
-            let plain = Destination::new(
+            let plain = ExportDestination::new(
                 name,
                 target.kind,
-                target.place.trim_end_matches('/'),
+                target.address.trim_end_matches('/'),
                 index,
                 sink,
             );
             let with_routine = plain.with_routine || target.all;
-            Destination {
+            ExportDestination {
                 with_routine,
                 types: target.types.clone(),
                 severity: target.severity,
@@ -46,16 +46,16 @@ impl Destination {
     }
 
     /// The destinations that the standard `OTEL_*` variables name, if any.
-    pub fn from_environment() -> Result<Vec<Destination>> {
+    pub fn from_environment() -> Result<Vec<ExportDestination>> {
         let open = |(index, (name, sink)): (usize, (String, Box<dyn Sink>))| {
-            let base = Signal::base_of(&name).to_owned();
+            let base = OtlpSignal::base_of(&name).to_owned();
             let is_apart = base == name;
             let name = if is_apart {
                 name + &signal_suffix(&*sink, " ")
             } else {
                 name
             };
-            Destination::new(name, "otlp", &base, index, sink)
+            ExportDestination::new(name, "otlp", &base, index, sink)
         };
         Ok(otlp::from_environment()?
             .into_iter()
@@ -70,15 +70,15 @@ impl Destination {
         place: &str,
         index: usize,
         sink: Box<dyn Sink>,
-    ) -> Destination {
-        Destination {
+    ) -> ExportDestination {
+        ExportDestination {
             key: format!(
                 "{kind}-{:016x}{}",
                 fingerprint(&[place.as_bytes()]),
                 signal_suffix(&*sink, "-")
             ),
-            standing: SinkStatus::new(name.clone()),
-            with_routine: sink.signal() == Some(Signal::Metrics),
+            status: SinkStatus::new(name.clone()),
+            with_routine: sink.signal() == Some(OtlpSignal::Metrics),
             is_first: index == 0,
             types: Vec::new(),
             severity: None,
@@ -89,49 +89,50 @@ impl Destination {
     }
 
     /// Keys the cursors by kind alone, so that correcting the address sends the unsent events.
-    pub fn wherever_it_moves(self) -> Destination {
-        Destination {
+    pub fn keyed_by_kind(self) -> ExportDestination {
+        ExportDestination {
             key: format!("{}{}", self.kind, signal_suffix(&*self.sink, "-")),
             ..self
         }
     }
 
     /// Makes duplicate names unique, and lets the metrics sinks report on the other destinations.
-    pub fn introduce(all: &mut [Destination]) {
+    pub fn link_all(all: &mut [ExportDestination]) {
         let mut name_counts = foldhash::HashMap::<String, u32>::default();
         for destination in all.iter_mut() {
             let count = name_counts.entry(destination.name.clone()).or_default();
             *count += 1;
             if *count > 1 {
                 destination.name += &format!(" ({count})");
-                destination.standing = SinkStatus::new(destination.name.clone());
+                destination.status = SinkStatus::new(destination.name.clone());
             }
         }
-        let others = all
-            .iter()
-            .filter(|destination| !destination.is_of_metrics());
+        let others = all.iter().filter(|destination| !destination.is_metrics());
         let statuses: Vec<_> = others
-            .map(|destination| destination.standing.clone())
+            .map(|destination| destination.status.clone())
             .collect();
         for destination in all {
             destination.sink.observe(&statuses);
         }
     }
 
-    pub fn is_of_metrics(&self) -> bool {
-        self.sink.signal() == Some(Signal::Metrics)
+    pub fn is_metrics(&self) -> bool {
+        self.sink.signal() == Some(OtlpSignal::Metrics)
     }
 
     pub(super) fn needs_traces(&self) -> bool {
-        matches!(self.sink.signal(), Some(Signal::Logs | Signal::Traces))
+        matches!(
+            self.sink.signal(),
+            Some(OtlpSignal::Logs | OtlpSignal::Traces)
+        )
     }
 
     pub(super) fn accepts(&self, record: &ExportRecord) -> bool {
         match self.sink.signal() {
-            Some(Signal::Traces) => !record.spans.is_empty(),
-            Some(Signal::Metrics) => true,
+            Some(OtlpSignal::Traces) => !record.spans.is_empty(),
+            Some(OtlpSignal::Metrics) => true,
             _ => {
-                record.event.kind.is_among(&self.types)
+                record.event.kind.is_one_of(&self.types)
                     && severity::of(&record.event) >= self.severity
             }
         }
@@ -140,7 +141,7 @@ impl Destination {
 
 /// The suffix that sets a target's traces and metrics apart from its logs.
 fn signal_suffix(sink: &dyn Sink, separator: &str) -> String {
-    let signal = sink.signal().filter(|signal| *signal != Signal::Logs);
+    let signal = sink.signal().filter(|signal| *signal != OtlpSignal::Logs);
     signal
         .map(|signal| format!("{separator}{}", signal.name()))
         .unwrap_or_default()

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, fill_batch, ocsf};
-use crate::trail::ensure_no_trail;
+use super::{ExportRecord, ExportTarget, SendOutcome, Sink, Sinks, fill_batch, ocsf};
+use crate::trail::ensure_not_a_trail;
 
 const FILE_MAX: u64 = 128 << 20;
 /// How many full files are kept, as `NAME.1` and so on.
@@ -19,13 +19,13 @@ const WRITE_MAX: usize = 1 << 20;
 /// With no path, stdout.
 struct FileSink(Option<PathBuf>);
 
-pub fn open(target: &Target) -> Result<Sinks> {
+pub fn open(target: &ExportTarget) -> Result<Sinks> {
     if target.is_stdout() {
         return Ok(vec![Box::new(FileSink(None))]);
     }
-    let path = std::path::absolute(&target.place)?;
-    ensure_no_trail(&path)?;
-    append_to(&path).with_context(|| format!("cannot write {}", target.place))?;
+    let path = std::path::absolute(&target.address)?;
+    ensure_not_a_trail(&path)?;
+    append_to(&path).with_context(|| format!("cannot write {}", target.address))?;
     Ok(vec![Box::new(FileSink(Some(path)))])
 }
 
@@ -66,7 +66,7 @@ impl Sink for FileSink {
             Some(path) => append(path, &lines.concat())
                 .map_err(|error| SendOutcome::Retry(None, error.to_string())),
             None => {
-                let text = crate::view::without_treachery(lines.concat());
+                let text = crate::view::escape_json(lines.concat());
                 io::stdout()
                     .write_all(text.as_bytes())
                     .map_err(|error| SendOutcome::Rejected(error.to_string()))

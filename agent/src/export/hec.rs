@@ -5,7 +5,7 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use serde_json::{Value, json};
 
 use super::http::HttpSender;
-use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, fill_batch, ocsf};
+use super::{ExportRecord, ExportTarget, SendOutcome, Sink, Sinks, fill_batch, ocsf};
 
 const REQUEST_MAX: usize = 800_000;
 const EVENT_MAX: usize = 64 * 1024;
@@ -17,7 +17,7 @@ struct HecSink {
     token: HeaderValue,
 }
 
-pub fn open(target: &Target) -> Result<Sinks> {
+pub fn open(target: &ExportTarget) -> Result<Sinks> {
     let mut url = target.url(["https", "http"])?;
     if url.path() == "/" {
         url.set_path("/services/collector/event");

@@ -30,7 +30,7 @@ impl HttpSender {
         ca_file: Option<&Path>,
         adjust: impl FnOnce(ClientBuilder) -> ClientBuilder,
     ) -> Result<HttpSender> {
-        let mut client = client::own()
+        let mut client = client::builder()
             .redirect(redirect::Policy::none())
             .timeout(TIMEOUT);
         // Plain HTTP must work on a host that has no certificates at all.

@@ -20,18 +20,18 @@ mod webhook;
 
 use std::time::Duration;
 
-pub use backlog::Backlog;
-pub use cursors::Cursors;
-pub use delivery::{Delivery, Patience};
-pub use destination::Destination;
-pub use otlp::Signal;
-pub use target::Target;
+pub use backlog::ExportBacklog;
+pub use cursors::ExportCursors;
+pub use delivery::{Delivery, FinishTimeout};
+pub use destination::ExportDestination;
+pub use otlp::OtlpSignal;
+pub use target::ExportTarget;
 
 use self::record::ExportRecord;
 use self::status::SinkStatus;
 
 /// How long an event waits, at the least, for its cause to be revised before it is exported.
-pub const SETTLE: Duration = Duration::from_millis(500);
+pub const SETTLE_DELAY: Duration = Duration::from_millis(500);
 
 /// The sinks of one target. OTLP has one for each signal, and the other kinds have just one.
 type Sinks = Vec<Box<dyn Sink>>;
@@ -44,7 +44,7 @@ trait Sink: Send + Sync {
     fn send(&mut self, entries: &[ExportRecord]) -> (usize, SendOutcome);
 
     /// Which of OTLP's signals it sends, if any.
-    fn signal(&self) -> Option<Signal> {
+    fn signal(&self) -> Option<OtlpSignal> {
         None
     }
 

@@ -153,7 +153,7 @@ fn convert(entry: &Entry) -> OcsfEvent<'_> {
         } else {
             event.error.as_deref()
         },
-        message: head(&view::sentence(event), 1024).to_owned(),
+        message: head(&view::describe_line(event), 1024).to_owned(),
         metadata: OcsfMetadata {
             version: "1.8.0",
             product: OcsfProduct {

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::trace::{SpanBuilder, SpanContext, TraceSpan};
 use crate::event::{self, Entry, Event, GapReason, Sandbox, Source, Time};
-use crate::trail::{About, Reader};
+use crate::trail::{TrailHeader, TrailReader};
 
 pub struct ExportRecord {
     entry: Entry,
@@ -38,14 +38,14 @@ impl From<Entry> for ExportRecord {
 impl ExportRecord {
     /// A gap for the events after `sent` and up to `last`, which were removed before they could
     /// be exported. It has the `seq` of the last of them.
-    pub fn retention_gap(about: &About, sent: u64, last: u64) -> ExportRecord {
+    pub fn retention_gap(about: &TrailHeader, sent: u64, last: u64) -> ExportRecord {
         let event = Event::gap(
             Time::now(),
             Source::Sandtrail,
             GapReason::Retention,
             Some(last.saturating_sub(sent)),
         )
-        .because("before they were exported".into());
+        .with_problem("before they were exported".into());
         let Sandbox { id, name, .. } = about.sandbox.clone();
         let sandbox = Arc::new(Sandbox {
             id,
@@ -67,7 +67,7 @@ impl ExportRecord {
 pub fn to_records(
     entries: Vec<Entry>,
     sent: u64,
-    reader: &mut Reader,
+    reader: &mut TrailReader,
     span_builder: Option<&mut SpanBuilder>,
 ) -> Result<Vec<ExportRecord>> {
     let removed = reader
@@ -76,7 +76,7 @@ pub fn to_records(
         .min(entries.first().map_or(reader.cursor, |it| it.seq - 1));
     let mut records = Vec::with_capacity(entries.len() + 1);
     if removed > sent {
-        records.push(ExportRecord::retention_gap(&reader.about, sent, removed));
+        records.push(ExportRecord::retention_gap(&reader.header, sent, removed));
     }
     records.extend(entries.into_iter().map(ExportRecord::from));
     if let Some(span_builder) = span_builder {

@@ -3,14 +3,14 @@
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
 
-use crate::event::{Condition, Event, Severity};
+use crate::event::{Event, HealthState, Severity};
 
 pub fn of(event: &Event) -> Option<Severity> {
     let detail = event.detail();
     let is_degraded = detail
         .health
         .as_ref()
-        .is_some_and(|health| health.state == Condition::Degraded);
+        .is_some_and(|health| health.state == HealthState::Degraded);
     match &detail.finding {
         Some(finding) => Some(finding.severity),
         None if event.is_denial() || is_degraded || detail.gap.is_some() => Some(Severity::Medium),

@@ -53,7 +53,7 @@ impl SinkStatus {
     }
 
     /// Calls `on_change` whenever the destination becomes degraded or recovers.
-    pub fn report_to(&self, on_change: impl Fn(Health) + Send + Sync + 'static) {
+    pub fn on_health_change(&self, on_change: impl Fn(Health) + Send + Sync + 'static) {
         let _ = self.0.on_change.set(Box::new(on_change));
     }
 

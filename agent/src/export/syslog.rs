@@ -13,7 +13,9 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use rustls_platform_verifier::ConfigVerifierExt;
 use url::Url;
 
-use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, fill_batch, http, ocsf, severity};
+use super::{
+    ExportRecord, ExportTarget, SendOutcome, Sink, Sinks, fill_batch, http, ocsf, severity,
+};
 use crate::event::{Entry, Severity};
 use crate::http::client;
 
@@ -35,9 +37,9 @@ struct SyslogSink {
     recent_writes: VecDeque<String>,
 }
 
-pub fn open(target: &Target) -> Result<Sinks> {
+pub fn open(target: &ExportTarget) -> Result<Sinks> {
     let url = target.url(["tls", "tcp"])?;
-    client::choose_cryptography();
+    client::install_crypto_provider();
     let tls = match &target.ca_file {
         _ if url.scheme() == "tcp" => None,
         None => Some(ClientConfig::with_platform_verifier()?),

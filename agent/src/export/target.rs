@@ -7,10 +7,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use url::Url;
 
-use super::{Signal, Sinks, severity};
+use super::{OtlpSignal, Sinks, severity};
 use crate::event::{Severity, parse_type};
 
-type SinkOpener = fn(&Target) -> Result<Sinks>;
+type SinkOpener = fn(&ExportTarget) -> Result<Sinks>;
 
 /// Each kind of destination: its name, its constructor, and the default variable for its secret.
 const KINDS: &[(&str, SinkOpener, Option<&str>)] = &[
@@ -26,14 +26,14 @@ const KINDS: &[(&str, SinkOpener, Option<&str>)] = &[
 ];
 
 #[derive(Clone, Debug)]
-pub struct Target {
+pub struct ExportTarget {
     pub kind: &'static str,
-    pub written: String,
-    pub place: String,
+    pub spec: String,
+    pub address: String,
     pub(super) open: SinkOpener,
     pub(super) types: Vec<&'static str>,
     pub(super) severity: Option<Severity>,
-    pub signals: Vec<Signal>,
+    pub signals: Vec<OtlpSignal>,
     pub(super) protocol: Option<String>,
     pub(super) all: bool,
     pub(super) ca_file: Option<PathBuf>,
@@ -41,10 +41,10 @@ pub struct Target {
     pub secret_variable: Option<String>,
 }
 
-impl FromStr for Target {
+impl FromStr for ExportTarget {
     type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Target> {
+    fn from_str(text: &str) -> Result<ExportTarget> {
         let mut parts = text.split(',');
         let (name, place) = parts
             .next()
@@ -61,14 +61,14 @@ impl FromStr for Target {
             .iter()
             .find(|(kind, ..)| *kind == name && !place.is_empty())
             .ok_or_else(|| anyhow!("write KIND=TARGET, where the kinds are {}", names()))?;
-        let mut target = Target {
+        let mut target = ExportTarget {
             kind,
-            written: text.to_owned(),
-            place: place.to_owned(),
+            spec: text.to_owned(),
+            address: place.to_owned(),
             open,
             types: Vec::new(),
             severity: None,
-            signals: Signal::ALL.into(),
+            signals: OtlpSignal::ALL.into(),
             protocol: None,
             all: false,
             ca_file: None,
@@ -82,15 +82,15 @@ impl FromStr for Target {
     }
 }
 
-impl<'de> Deserialize<'de> for Target {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Target, D::Error> {
+impl<'de> Deserialize<'de> for ExportTarget {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<ExportTarget, D::Error> {
         String::deserialize(deserializer)?
             .parse()
             .map_err(serde::de::Error::custom)
     }
 }
 
-impl Target {
+impl ExportTarget {
     fn set_option(&mut self, option: &str) -> Result<()> {
         let is_otlp = self.kind == "otlp";
         match option.split_once('=').unwrap_or((option, "")) {
@@ -100,7 +100,10 @@ impl Target {
             }
             ("severity", least) => self.severity = severity::parse(least)?,
             ("signals", list) if is_otlp => {
-                self.signals = list.split('+').map(Signal::parse).collect::<Result<_>>()?
+                self.signals = list
+                    .split('+')
+                    .map(OtlpSignal::parse)
+                    .collect::<Result<_>>()?
             }
             ("protocol", name) if is_otlp => self.protocol = Some(name.into()),
             ("ca_file", path) => self.ca_file = Some(path.into()),
@@ -115,11 +118,11 @@ impl Target {
     }
 
     pub fn is_stdout(&self) -> bool {
-        self.place == "-"
+        self.address == "-"
     }
 
     pub(super) fn url(&self, schemes: [&str; 2]) -> Result<Url> {
-        let url = Url::parse(&self.place)
+        let url = Url::parse(&self.address)
             .ok()
             .filter(|url| schemes.contains(&url.scheme()) && url.has_host());
         url.with_context(|| {
@@ -151,7 +154,7 @@ impl Target {
 
     /// A name for messages. It omits a URL's user and path, since both can hold credentials.
     pub fn name(&self) -> String {
-        let url = Url::parse(&self.place).ok().filter(Url::has_host);
+        let url = Url::parse(&self.address).ok().filter(Url::has_host);
         let origin = url.map(|url| {
             format!(
                 "{}://{}",
@@ -162,7 +165,7 @@ impl Target {
         format!(
             "{} at {}",
             self.kind,
-            origin.as_ref().unwrap_or(&self.place)
+            origin.as_ref().unwrap_or(&self.address)
         )
     }
 }

@@ -10,13 +10,13 @@ use anyhow::Result;
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::bounded_cache::BoundedCache;
 use crate::correlate::profiles;
 use crate::event::{
     Entry, Exit, Inference, Kind, Process, ProcessId, Source, Status, Time, Tool, TraceParent,
     from_milliseconds,
 };
-use crate::recent::Recent;
-use crate::trail::Reader;
+use crate::trail::TrailReader;
 
 /// Tempo refuses a trace of over 5 MB, and a build starts thousands of programs.
 const COMMANDS_PER_CALL_MAX: usize = 256;
@@ -66,9 +66,9 @@ struct TracedCall {
 
 pub struct SpanBuilder {
     sandbox: String,
-    calls: Recent<Arc<str>, TracedCall>,
+    calls: BoundedCache<Arc<str>, TracedCall>,
     /// The trace contexts that model requests carried.
-    requests: Recent<String, TraceParent>,
+    requests: BoundedCache<String, TraceParent>,
     running: HashMap<ProcessId, TraceSpan>,
     open: BTreeSet<Arc<str>>,
     /// The first and the last `seq` of the landmarks that were read last.
@@ -80,8 +80,8 @@ impl SpanBuilder {
     pub fn new(sandbox: String) -> SpanBuilder {
         SpanBuilder {
             sandbox,
-            calls: Recent::new(CALLS_CACHED),
-            requests: Recent::new(CALLS_CACHED),
+            calls: BoundedCache::new(CALLS_CACHED),
+            requests: BoundedCache::new(CALLS_CACHED),
             running: HashMap::default(),
             open: BTreeSet::new(),
             read_ahead_range: (0, 0),
@@ -90,9 +90,9 @@ impl SpanBuilder {
     }
 
     /// Call this before each batch, which runs from `sent` to the reader's cursor.
-    pub fn prepare(&mut self, reader: &mut Reader, sent: u64) -> Result<()> {
+    pub fn prepare(&mut self, reader: &mut TrailReader, sent: u64) -> Result<()> {
         if !std::mem::replace(&mut self.has_started, true) && sent > 0 {
-            let mut past = Reader::open(reader.path())?;
+            let mut past = TrailReader::open(reader.path())?;
             past.cursor = sent.saturating_sub(REPLAYED_EVENTS);
             past.with_routine = false;
             while let Some(entries) = past.read_up_to(sent)? {
@@ -109,7 +109,7 @@ impl SpanBuilder {
     pub fn process_entry(
         &mut self,
         Entry { event, .. }: &Entry,
-        reader: &mut Reader,
+        reader: &mut TrailReader,
     ) -> Result<(Option<SpanContext>, Vec<TraceSpan>)> {
         let detail = event.detail();
         let mut spans = Vec::new();
@@ -173,12 +173,17 @@ impl SpanBuilder {
     }
 
     /// `end` and `start` serve if nothing more is known of the call.
-    fn call_span(&mut self, end: &Tool, start: Time, reader: &mut Reader) -> Result<TraceSpan> {
+    fn call_span(
+        &mut self,
+        end: &Tool,
+        start: Time,
+        reader: &mut TrailReader,
+    ) -> Result<TraceSpan> {
         let context = self.call_context(&end.call, NESTING_MAX);
         let call = self.calls.get(&end.call);
         let reported = call
             .and_then(|call| call.arguments_at)
-            .map(|seq| reader.at(seq))
+            .map(|seq| reader.entry_at(seq))
             .transpose()?
             .flatten();
         let arguments = reported.and_then(|entry| entry.event.detail?.tool?.arguments);
@@ -193,9 +198,9 @@ impl SpanBuilder {
         })
     }
 
-    fn read_ahead(&mut self, reader: &mut Reader) -> Result<()> {
+    fn read_ahead(&mut self, reader: &mut TrailReader) -> Result<()> {
         while self.read_ahead_range.0 <= reader.cursor {
-            let landmarks = reader.some_landmarks(self.read_ahead_range.1, READ_AHEAD)?;
+            let landmarks = reader.landmarks_page(self.read_ahead_range.1, READ_AHEAD)?;
             let (Some(first), Some(last)) = (landmarks.first(), landmarks.last()) else {
                 break;
             };
@@ -266,7 +271,7 @@ impl SpanBuilder {
     }
 
     fn call(&mut self, id: &Arc<str>) -> &mut TracedCall {
-        self.calls.refresh(id, || TracedCall {
+        self.calls.touch_or_insert_with(id, || TracedCall {
             tool: Tool {
                 call: id.clone(),
                 ..Tool::default()

@@ -7,7 +7,7 @@ use reqwest::header::CONTENT_TYPE;
 use ring::hmac;
 
 use super::http::HttpSender;
-use super::{ExportRecord, SendOutcome, Sink, Sinks, Target, ocsf};
+use super::{ExportRecord, ExportTarget, SendOutcome, Sink, Sinks, ocsf};
 use crate::event::Time;
 
 const EVENT_MAX: usize = 19_000;
@@ -17,7 +17,7 @@ struct WebhookSink {
     key: hmac::Key,
 }
 
-pub fn open(target: &Target) -> Result<Sinks> {
+pub fn open(target: &ExportTarget) -> Result<Sinks> {
     let sender = HttpSender::new(
         target.url(["https", "http"])?,
         target.ca_file.as_deref(),

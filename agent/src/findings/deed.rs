@@ -54,7 +54,7 @@ impl<'a> Deed<'a> {
         let Deed::Connect(net) = self else {
             return None;
         };
-        (net.protocol != Protocol::Unix && net.address.is_some() && !net.is_a_lookup())
+        (net.protocol != Protocol::Unix && net.address.is_some() && !net.is_dns_lookup())
             .then_some(net)
     }
 }

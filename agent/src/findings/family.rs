@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use crate::bounded_cache::BoundedCache;
 use crate::event::text::file_name;
 use crate::event::text::head;
 use crate::event::{Event, Kind, Process, ProcessId, Proxy, Reason, Source, Time};
-use crate::recent::Recent;
 
 /// As many as the probes can track. More than this means that exits were lost.
 const LIVING_MAX: usize = 32 * 1024;
@@ -91,7 +91,7 @@ impl Member {
 
 pub struct Family {
     living: HashMap<ProcessId, Arc<Member>>,
-    ended: Recent<ProcessId, Arc<Member>>,
+    ended: BoundedCache<ProcessId, Arc<Member>>,
     /// When the sandbox was first seen to use tools.
     pub first_call: Option<Time>,
 }
@@ -100,7 +100,7 @@ impl Family {
     pub fn new() -> Family {
         Family {
             living: HashMap::default(),
-            ended: Recent::new(512),
+            ended: BoundedCache::new(512),
             first_call: None,
         }
     }

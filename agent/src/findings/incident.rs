@@ -3,9 +3,9 @@
 use foldhash::{HashMap, HashSet};
 
 use super::rule_match::{Grouping, PendingFinding};
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Finding, Kind, Severity, Source, Tool};
 use crate::hash::fingerprint;
-use crate::recent::Recent;
 
 /// An incident that is forgotten is only reported again.
 const INCIDENTS_KEPT: usize = 8192;
@@ -17,11 +17,11 @@ const ANY_SUBJECT: &str = "";
 const ANY_SCOPE: u64 = 0;
 
 /// The incidents already reported, so that repeating one raises no second finding.
-pub struct ReportedIncidents(Recent<u64, ()>);
+pub struct ReportedIncidents(BoundedCache<u64, ()>);
 
 impl ReportedIncidents {
     pub fn new() -> ReportedIncidents {
-        ReportedIncidents(Recent::new(INCIDENTS_KEPT))
+        ReportedIncidents(BoundedCache::new(INCIDENTS_KEPT))
     }
 
     /// Records a match's subject, and returns whether the match is new.

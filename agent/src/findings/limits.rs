@@ -28,7 +28,7 @@ impl OverflowCounts {
         for ((rule, what), count) in std::mem::take(&mut self.0) {
             let gap = Event::gap(time, Source::Sandtrail, GapReason::TableFull, Some(count));
             let problem = format!("{rule} may have missed findings: too many {what}");
-            gaps.push(gap.because(problem));
+            gaps.push(gap.with_problem(problem));
         }
         gaps
     }

@@ -3,9 +3,9 @@
 pub mod baseline;
 mod conditions;
 mod deed;
+mod engine;
 mod family;
 mod incident;
-mod judge;
 mod limits;
 mod patterns;
 mod policy;
@@ -17,7 +17,7 @@ mod settings;
 mod tests;
 mod verbs;
 
-pub use judge::Judge;
-pub use policy::Policy;
+pub use engine::RuleEngine;
+pub use policy::FindingsPolicy;
 pub use rules::{BASELINE_RULES, BUILT_IN};
-pub use settings::Settings;
+pub use settings::FindingsSettings;

@@ -6,22 +6,22 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use globset::GlobSet;
 
-use super::baseline::{Baseline, Known};
+use super::baseline::{Baseline, BaselineMatcher};
 use super::conditions::Conditions;
 use super::patterns;
 use super::rule_match::PendingFinding;
 use super::rules::BUILT_IN;
-use super::settings::{AccessSetting, RuleEntry, Settings, SeveritySetting};
+use super::settings::{AccessSetting, FindingsSettings, RuleEntry, SeveritySetting};
 use crate::event::Severity;
 
 const NAME_MAX: usize = 64;
 
 #[derive(Default)]
-pub struct Policy {
+pub struct FindingsPolicy {
     severities: BTreeMap<String, SeveritySetting>,
     silences: Vec<Silence>,
     pub(super) custom_rules: Vec<CustomRuleSpec>,
-    pub(super) baseline: Option<Arc<Known>>,
+    pub(super) baseline: Option<Arc<BaselineMatcher>>,
 }
 
 /// A compiled `[[findings.silence]]`.
@@ -40,13 +40,16 @@ pub struct CustomRuleSpec {
     pub conditions: Conditions,
 }
 
-impl Policy {
-    pub fn new(settings: &Settings, baseline: Option<&Baseline>) -> Result<Policy> {
-        Ok(Policy {
+impl FindingsPolicy {
+    pub fn new(settings: &FindingsSettings, baseline: Option<&Baseline>) -> Result<FindingsPolicy> {
+        Ok(FindingsPolicy {
             severities: settings.severity.clone(),
             silences: compile_entries(&settings.silence, "silence", Silence::new)?,
             custom_rules: compile_entries(&settings.rule, "rule", CustomRuleSpec::new)?,
-            baseline: baseline.map(Known::new).transpose()?.map(Arc::new),
+            baseline: baseline
+                .map(BaselineMatcher::new)
+                .transpose()?
+                .map(Arc::new),
         })
     }
 

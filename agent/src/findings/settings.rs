@@ -10,7 +10,7 @@ use crate::event::Severity;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Settings {
+pub struct FindingsSettings {
     pub severity: BTreeMap<String, SeveritySetting>,
     pub silence: Vec<RuleEntry>,
     pub rule: Vec<RuleEntry>,
@@ -47,7 +47,7 @@ pub enum AccessSetting {
     Write,
 }
 
-impl Settings {
+impl FindingsSettings {
     /// Each rule name in the settings that no rule has, with the most similar real name.
     pub fn unknown_rules(&self) -> Vec<(&str, &str)> {
         let custom = self.rule.iter().filter_map(|entry| entry.name.as_deref());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 
-use super::baseline::{Baseline, ItemExtractor, Known, Learner};
+use super::baseline::{Baseline, BaselineLearner, BaselineMatcher, ItemExtractor};
 use super::*;
 use crate::event::{
     Access, Cause, Certainty, Event, File, Kind, Net, Process, ProcessId, Reason, Source, Time,
@@ -48,17 +48,17 @@ fn open(second: i64, pid: u32, path: &str, access: Access, cause: Cause) -> Even
 }
 
 fn findings_of(events: impl IntoIterator<Item = Event>) -> Vec<String> {
-    findings_with(Policy::default(), events)
+    findings_with(FindingsPolicy::default(), events)
 }
 
-fn findings_with(policy: Policy, events: impl IntoIterator<Item = Event>) -> Vec<String> {
-    let (mut engine, mut raised) = (Judge::new(Arc::new(policy)), Vec::new());
+fn findings_with(policy: FindingsPolicy, events: impl IntoIterator<Item = Event>) -> Vec<String> {
+    let (mut engine, mut raised) = (RuleEngine::new(Arc::new(policy)), Vec::new());
     for (event, seq) in events.into_iter().zip(1..) {
-        raised.extend(engine.settle(event.time));
-        engine.see(seq, &event);
+        raised.extend(engine.flush(event.time));
+        engine.observe(seq, &event);
     }
-    raised.extend(engine.settle(Time::MAX));
-    assert!(!engine.is_waiting());
+    raised.extend(engine.flush(Time::MAX));
+    assert!(!engine.has_pending());
     let brief = |event: &Event| match &event.detail().finding {
         Some(it) => format!(
             "{} {:?} {:?} {}",
@@ -111,7 +111,8 @@ fn the_baseline_rule_uses_the_revised_cause() {
                 events: vec![1],
             })
         });
-        let policy = Policy::new(&Settings::default(), Some(&Baseline::default())).unwrap();
+        let policy =
+            FindingsPolicy::new(&FindingsSettings::default(), Some(&Baseline::default())).unwrap();
         findings_with(policy, [open(0, 1, "/a", Access::Write, first), update])
     };
     assert_eq!(
@@ -180,7 +181,7 @@ fn a_glob_that_cannot_be_compiled_is_an_error_that_names_its_entry() {
     for (glob, problem) in [("[", "is no glob"), (&huge, "too long")] {
         for table in ["rule", "silence"] {
             let text = format!("[[{table}]]\nname = 'a'\npath = '{glob}'");
-            let error = Policy::new(&toml::from_str(&text).unwrap(), None).err();
+            let error = FindingsPolicy::new(&toml::from_str(&text).unwrap(), None).err();
             let message = format!("{:#}", error.unwrap());
             assert!(message.starts_with(&format!("[[findings.{table}]] number 1")));
             assert!(message.contains(problem), "{message}");
@@ -189,7 +190,7 @@ fn a_glob_that_cannot_be_compiled_is_an_error_that_names_its_entry() {
             reads: vec![glob.into()],
             ..Baseline::default()
         };
-        assert!(Known::new(&baseline).is_err());
+        assert!(BaselineMatcher::new(&baseline).is_err());
     }
 }
 
@@ -203,7 +204,7 @@ proptest! {
             second += wait;
             let event = open(second, pid, paths[step], if step == 0 { Access::Read } else { Access::Write }, by_call("a"));
             let connect = Event { kind: Kind::NetConnect, file: None, ..event.clone() };
-            if step == 2 { connect.with(|detail| detail.net = Some(Net { protocol: crate::event::Protocol::Udp, ..Net::to("192.0.2.1", Some(443)) })) } else { event }
+            if step == 2 { connect.with(|detail| detail.net = Some(Net { protocol: crate::event::Protocol::Udp, ..Net::from_host("192.0.2.1", Some(443)) })) } else { event }
         };
         let first = |wanted: usize| steps.iter().position(|(step, ..)| *step == wanted);
         let has_leaked = first(0).is_some_and(|read| steps[read..].iter().any(|(step, ..)| *step == 2));
@@ -219,13 +220,13 @@ proptest! {
             let event = open(0, 1, path, if *how < 2 { Access::Read } else { Access::Write }, by_call("a"));
             Event { kind: [Kind::FileOpen, Kind::FileOpen, Kind::FileOpen, Kind::FileMkdir, Kind::FileDelete][*how], ..event }
         };
-        let (events, mut learner): (Vec<_>, _) = (steps.iter().map(event).collect(), Learner::default());
+        let (events, mut learner): (Vec<_>, _) = (steps.iter().map(event).collect(), BaselineLearner::default());
         for event in &events {
-            learner.see(event).unwrap();
+            learner.observe(event).unwrap();
         }
         learner.end_trail();
         let text = learner.finish().unwrap().to_text().unwrap();
-        let known = Known::new(&toml::from_str(&text).unwrap()).unwrap();
+        let known = BaselineMatcher::new(&toml::from_str(&text).unwrap()).unwrap();
         let new = events.iter().filter_map(|event| ItemExtractor::default().item(event)).find(|item| !known.contains(item));
         prop_assert_eq!(new, None, "{}", text);
     }

@@ -18,7 +18,7 @@ const PORT_RANGE_LEN: u16 = 100;
 const TOKEN_HEADER: &str = "x-sandtrail-token";
 
 #[derive(Args, Clone, Default)]
-pub struct GuardOptions {
+pub struct AccessArgs {
     /// Require clients to send the token in this file. Listening beyond loopback needs a token
     /// [default: SANDTRAIL_TOKEN, if set]
     #[arg(long, value_name = "FILE")]
@@ -30,13 +30,13 @@ pub struct GuardOptions {
 }
 
 #[derive(Clone, Default)]
-pub struct Guard {
+pub struct AccessGuard {
     pub token: Option<String>,
     hosts: Vec<String>,
 }
 
-impl Guard {
-    pub fn new(options: &GuardOptions) -> Result<Guard> {
+impl AccessGuard {
+    pub fn new(options: &AccessArgs) -> Result<AccessGuard> {
         let token = match &options.token_file {
             Some(path) => Some(
                 std::fs::read_to_string(path)
@@ -53,7 +53,7 @@ impl Guard {
             token.as_ref().is_none_or(is_plain),
             "the token must be one word of ASCII; `openssl rand -hex 32` makes one"
         );
-        Ok(Guard {
+        Ok(AccessGuard {
             token,
             hosts: options.hosts.iter().map(|host| host_name(host)).collect(),
         })

@@ -16,7 +16,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 
-pub use self::guard::{Guard, GuardOptions, TOKEN_VARIABLE};
+pub use self::guard::{AccessArgs, AccessGuard, TOKEN_VARIABLE};
 pub use self::server::serve;
 
 pub const BODY_MAX: usize = 64 << 20;

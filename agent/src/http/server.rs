@@ -12,21 +12,21 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
-use super::{CLIENT_TIMEOUT, ConnectionAddresses, Guard, Response, error_response};
+use super::{AccessGuard, CLIENT_TIMEOUT, ConnectionAddresses, Response, error_response};
 
 /// Further connections wait in the listener's backlog.
 const CONNECTIONS_MAX: usize = 512;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 struct HttpServer<H> {
-    guard: Guard,
+    guard: AccessGuard,
     handler: H,
 }
 
 /// Serves on a new thread, until the process ends. `handler` gets what `guard` lets through.
 pub fn serve<F>(
     listener: std::net::TcpListener,
-    guard: Guard,
+    guard: AccessGuard,
     handler: impl Fn(Request<Incoming>, ConnectionAddresses) -> F + Send + Sync + 'static,
 ) -> Result<()>
 where

@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 use super::open_input::OpenInput;
 use crate::event::Time;
 use crate::source::Claim;
-use crate::source::logs::{Format, LineCounts};
+use crate::source::logs::{LineCounts, LogFormat};
 
 /// Logs whose times overlap are read side by side, up to this many.
 const OPEN_MAX: usize = 64;
@@ -21,39 +21,39 @@ const BATCH_CLAIMS: usize = 512;
 const BATCH_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, Default, Serialize)]
-pub struct Totals {
+pub struct ImportTotals {
     /// How many logs there were of each format.
     pub formats: BTreeMap<&'static str, u64>,
     pub bytes: u64,
     #[serde(flatten)]
-    pub tally: LineCounts,
+    pub counts: LineCounts,
     /// Files in a folder that were skipped because they are not logs of the wanted format.
     pub passed_over: u64,
     /// Why some could not be read to their ends.
     pub failures: Vec<String>,
 }
 
-pub struct Inputs {
+pub struct ImportInputs {
     /// Each with the time of its first event, latest first.
     pending: Vec<(Time, PendingInput)>,
     /// The bytes of all the files, if there is no stream among them.
     pub size: Option<u64>,
-    totals: Totals,
+    totals: ImportTotals,
 }
 
 enum PendingInput {
-    File(PathBuf, Format),
+    File(PathBuf, LogFormat),
     /// A pipe, which cannot be opened a second time.
     Stream(Box<OpenInput>),
 }
 
-impl Inputs {
+impl ImportInputs {
     /// Fails, before anything is written, if a path neither is nor contains a log. `-` is stdin.
-    pub fn find(paths: &[PathBuf], format: Option<Format>) -> Result<Inputs> {
-        let mut inputs = Inputs {
+    pub fn find(paths: &[PathBuf], format: Option<LogFormat>) -> Result<ImportInputs> {
+        let mut inputs = ImportInputs {
             pending: Vec::new(),
             size: Some(0),
-            totals: Totals::default(),
+            totals: ImportTotals::default(),
         };
         for path in paths {
             if path == Path::new("-") {
@@ -75,7 +75,7 @@ impl Inputs {
         self.pending.len()
     }
 
-    fn add_path(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
+    fn add_path(&mut self, path: &Path, format: Option<LogFormat>) -> Result<()> {
         let status = path.metadata()?;
         if status.is_file() {
             return self.add_file(path, format);
@@ -85,7 +85,7 @@ impl Inputs {
         self.add_folder(path, format)
     }
 
-    fn add_folder(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
+    fn add_folder(&mut self, path: &Path, format: Option<LogFormat>) -> Result<()> {
         let before = self.pending.len();
         for entry in WalkDir::new(path).sort_by_file_name() {
             let added = match entry {
@@ -109,11 +109,14 @@ impl Inputs {
         match (self.totals.failures.pop(), format) {
             (Some(failure), _) => bail!("{failure}"),
             (None, Some(format)) => bail!("it holds no log of {}", format.name),
-            (None, None) => bail!("it holds no log of any of the formats {}", Format::names()),
+            (None, None) => bail!(
+                "it holds no log of any of the formats {}",
+                LogFormat::names()
+            ),
         }
     }
 
-    fn add_file(&mut self, path: &Path, format: Option<Format>) -> Result<()> {
+    fn add_file(&mut self, path: &Path, format: Option<LogFormat>) -> Result<()> {
         let mut input = OpenInput::of_file(path, None, &ProgressBar::hidden())?;
         // A parser accepts more records than detection recognises, so retry with the given format.
         if input.recognise(format).is_err() && format.is_some() && input.reader.format.is_none() {
@@ -134,7 +137,7 @@ impl Inputs {
         &mut self,
         stream: impl Read + Send + 'static,
         name: &str,
-        format: Option<Format>,
+        format: Option<LogFormat>,
     ) -> Result<()> {
         let mut input = OpenInput::new(stream, name.to_owned(), format, Time::now())?;
         input.recognise(format)?;
@@ -147,7 +150,7 @@ impl Inputs {
     }
 
     /// Passes every claim to `take` in batches, until that returns false.
-    pub fn read(mut self, bar: &ProgressBar, take: impl Fn(Vec<Claim>) -> bool) -> Totals {
+    pub fn read(mut self, bar: &ProgressBar, take: impl Fn(Vec<Claim>) -> bool) -> ImportTotals {
         let mut open = Vec::<OpenInput>::new();
         let mut batch = Vec::new();
         let mut bytes = 0;
@@ -204,13 +207,13 @@ impl Inputs {
     }
 }
 
-impl Totals {
+impl ImportTotals {
     fn add(&mut self, input: OpenInput) {
         if let Some(format) = &input.reader.format {
             *self.formats.entry(format.name).or_default() += 1;
         }
         self.bytes += input.reader.progress.offset;
-        self.tally.add(&input.reader.progress.tally);
+        self.counts.add(&input.reader.progress.tally);
         self.failures.extend(input.failure);
     }
 }

@@ -15,16 +15,16 @@ use std::sync::mpsc;
 use anyhow::{Result, anyhow, ensure};
 use indicatif::ProgressBar;
 
-pub use self::input::{Inputs, Totals};
+pub use self::input::{ImportInputs, ImportTotals};
+pub use self::trail::ImportSummary;
 use self::trail::ImportTrail;
-pub use self::trail::Outcome;
-use crate::folder::DataFolder;
+use crate::data_dir::DataDir;
 use crate::source::Claim;
 
 const TRAILS_MAX: usize = 200;
 
-pub struct Destination {
-    pub folder: DataFolder,
+pub struct ImportDestination {
+    pub folder: DataDir,
     /// Everything goes to the one trail of this name.
     pub name: Option<String>,
     /// The files and folders that were given. The first names the trail of records that name no
@@ -33,10 +33,10 @@ pub struct Destination {
 }
 
 pub fn import(
-    inputs: Inputs,
-    destination: &Destination,
+    inputs: ImportInputs,
+    destination: &ImportDestination,
     bar: &ProgressBar,
-) -> Result<(Vec<Outcome>, Totals)> {
+) -> Result<(Vec<ImportSummary>, ImportTotals)> {
     let mut importer = Importer {
         destination,
         trails: BTreeMap::new(),
@@ -64,7 +64,7 @@ pub fn import(
 
 /// Routes each claim to its sandbox's trail.
 struct Importer<'a> {
-    destination: &'a Destination,
+    destination: &'a ImportDestination,
     /// By identity.
     trails: BTreeMap<String, ImportTrail>,
     keeps_coverage: bool,
@@ -111,7 +111,7 @@ impl Importer<'_> {
     }
 }
 
-impl Destination {
+impl ImportDestination {
     /// The identity and the name of a claim's trail. The identity is stored, so that a later import
     /// finds the same trail.
     fn identity_and_name(&self, claim: &Claim) -> (String, String) {

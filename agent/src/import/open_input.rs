@@ -11,7 +11,7 @@ use indicatif::ProgressBar;
 use crate::event::{Time, Trust};
 use crate::source::Claim;
 use crate::source::logs::content::{self, TextReader};
-use crate::source::logs::{BANNER_LINES_MAX, Format, LogReader};
+use crate::source::logs::{BANNER_LINES_MAX, LogFormat, LogReader};
 use crate::trail::is_trail;
 
 pub struct OpenInput {
@@ -24,7 +24,7 @@ pub struct OpenInput {
 impl OpenInput {
     pub fn of_file(
         path: &Path,
-        format: Option<Format>,
+        format: Option<LogFormat>,
         bar: &ProgressBar,
     ) -> io::Result<OpenInput> {
         let file = File::open(path)?;
@@ -41,7 +41,7 @@ impl OpenInput {
     pub fn new(
         bytes: impl Read + Send + 'static,
         name: String,
-        format: Option<Format>,
+        format: Option<LogFormat>,
         written: Time,
     ) -> io::Result<OpenInput> {
         let reader = LogReader::new(name, format, Trust::Host, false, written);
@@ -54,7 +54,7 @@ impl OpenInput {
     }
 
     /// Reads up to the first record, and returns the format, or why this is not a log.
-    pub fn recognise(&mut self, wanted: Option<Format>) -> Result<Format> {
+    pub fn recognise(&mut self, wanted: Option<LogFormat>) -> Result<LogFormat> {
         let is_unsure = |it: &LogReader| {
             it.progress.tally.records == 0 && it.progress.tally.lines <= BANNER_LINES_MAX
         };
@@ -88,17 +88,17 @@ impl OpenInput {
                 bail!(
                     "it is not text in UTF-8, or in UTF-16 with a byte-order mark; if it is \
                      a log, convert it with iconv. The formats are {}",
-                    Format::names()
+                    LogFormat::names()
                 )
             }
             (_, Some(wanted)) => bail!(
                 "it holds no record of {}; the formats are {}",
                 wanted.name,
-                Format::names()
+                LogFormat::names()
             ),
             _ => bail!(
                 "it is a log of no known format; the formats are {}",
-                Format::names()
+                LogFormat::names()
             ),
         }
     }
@@ -130,6 +130,6 @@ impl OpenInput {
             self.text = None;
             self.reader.flush(true);
         }
-        self.claims.extend(self.reader.take());
+        self.claims.extend(self.reader.take_claims());
     }
 }

@@ -1,14 +1,14 @@
 //! Revisions and findings refer to events by their `seq` in the trail that they were exported
 //! from. This translates those to the events' `seq` in the imported trail.
 
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, GapReason, Source, Time};
-use crate::recent::Recent;
 
 const EVENTS_MAX: usize = 32 * 1024;
 
 pub struct Renumbering {
     /// By `log.id`, which is `SANDBOX-SEQ` for sandtrail's own events.
-    new_seqs: Recent<String, u64>,
+    new_seqs: BoundedCache<String, u64>,
     recorded: usize,
     /// References that could not be translated after the table had begun to forget events.
     lost: u64,
@@ -17,7 +17,7 @@ pub struct Renumbering {
 impl Renumbering {
     pub fn new() -> Renumbering {
         Renumbering {
-            new_seqs: Recent::new(EVENTS_MAX),
+            new_seqs: BoundedCache::new(EVENTS_MAX),
             recorded: 0,
             lost: 0,
         }
@@ -58,7 +58,7 @@ impl Renumbering {
             GapReason::TableFull,
             Some(self.lost),
         );
-        Some(gap.because("revisions or findings name events that are too far back".into()))
+        Some(gap.with_problem("revisions or findings name events that are too far back".into()))
     }
 
     fn translate(&mut self, sandbox: &str, seqs: &mut Vec<u64>) {

@@ -11,16 +11,16 @@ use serde::Serialize;
 use super::renumber::Renumbering;
 use super::seen_keys::SeenKeys;
 use crate::correlate::Ledger;
+use crate::data_dir::DataDir;
 use crate::event::{Coverage, Event, Kind, Mode, Time};
-use crate::folder::DataFolder;
 
 use crate::sandbox::{User, host};
 use crate::source::Claim;
-use crate::trail::{About, Reader, Writer};
+use crate::trail::{TrailHeader, TrailReader, TrailWriter};
 
 /// What an import added to a trail.
 #[derive(Debug, Default, Serialize)]
-pub struct Outcome {
+pub struct ImportSummary {
     pub id: String,
     pub name: String,
     pub trail: PathBuf,
@@ -61,19 +61,19 @@ pub struct ImportTrail {
     /// The time of the latest event, once this import has added any.
     latest: Option<Time>,
     renumbering: Renumbering,
-    outcome: Outcome,
+    outcome: ImportSummary,
 }
 
 impl ImportTrail {
     pub fn open(
-        folder: &DataFolder,
+        folder: &DataDir,
         identity: &str,
         name: String,
         first: &Event,
         keeps_coverage: bool,
     ) -> Result<ImportTrail> {
-        let user = match User::behind_sudo() {
-            Some(user) if folder.is_roots_alone() => user,
+        let user = match User::sudo_caller() {
+            Some(user) if folder.is_controlled_by_root() => user,
             _ => User::current(),
         };
         let trails = folder.prepare_trails(&user, None)?;
@@ -85,33 +85,33 @@ impl ImportTrail {
                     !reader.is_live(),
                     "another import is writing to {name}; wait for it, or give another --name"
                 );
-                let about = reader.about.clone();
+                let about = reader.header.clone();
                 reader.for_each_as_stored(|entry| {
                     track_if_provisional(&mut provisional, entry.seq, &entry.event);
                     ledger.recall(entry.event)
                 })?;
                 drop(reader);
-                (Writer::resume(&trail, &about, None)?, about)
+                (TrailWriter::resume(&trail, &about, None)?, about)
             }
             None => {
-                let about = About {
+                let about = TrailHeader {
                     identity: Some(identity.to_owned()),
-                    is_judged: false,
-                    ..About::new(name, Some(user.name()), first.time)
+                    has_findings: false,
+                    ..TrailHeader::new(name, Some(user.name()), first.time)
                 };
-                (Writer::create(&trails, &about, None)?, about)
+                (TrailWriter::create(&trails, &about, None)?, about)
             }
         };
-        writer.expect_bulk()?;
-        let missing = host::no_kernel(
+        writer.enable_bulk_mode()?;
+        let missing = host::missing_kernel_events(
             "this trail was imported from logs".into(),
             Some("record with `sandtrail run`".into()),
         );
-        let outcome = Outcome {
+        let outcome = ImportSummary {
             id: about.sandbox.id,
             name: about.sandbox.name,
             trail: writer.path().into(),
-            ..Outcome::default()
+            ..ImportSummary::default()
         };
         let coverage = Coverage {
             mode: Mode::Logs,
@@ -205,7 +205,7 @@ impl ImportTrail {
         (batch.events.is_empty() && batch.amendments.is_empty()) || self.batches.send(batch).is_ok()
     }
 
-    pub fn close(mut self) -> Result<Outcome> {
+    pub fn close(mut self) -> Result<ImportSummary> {
         if let Some(latest) = self.latest {
             if let Some(gap) = self.renumbering.gap(latest) {
                 self.outcome.count(&gap);
@@ -220,26 +220,27 @@ impl ImportTrail {
         self.writer
             .join()
             .map_err(|_| anyhow!("writing the trail failed"))??;
-        Ok(Outcome {
+        Ok(ImportSummary {
             mode: Some(self.coverage.mode),
             ..self.outcome
         })
     }
 
     fn mark(&mut self, kind: Kind, time: Time) {
-        self.pending.push(Event::mark(time, kind, &self.coverage));
+        self.pending
+            .push(Event::lifecycle(time, kind, &self.coverage));
     }
 }
 
 fn find_earlier_import(
-    folder: &DataFolder,
+    folder: &DataDir,
     trails: &Path,
     identity: &str,
-) -> Option<(Reader, PathBuf)> {
+) -> Option<(TrailReader, PathBuf)> {
     for path in folder.trails() {
         if path.starts_with(trails)
-            && let Ok(reader) = Reader::open(&path)
-            && reader.about.identity.as_deref() == Some(identity)
+            && let Ok(reader) = TrailReader::open(&path)
+            && reader.header.identity.as_deref() == Some(identity)
         {
             return Some((reader, path));
         }
@@ -255,20 +256,20 @@ fn track_if_provisional(provisional: &mut ProvisionalReplies, seq: u64, event: &
     }
 }
 
-fn write(mut writer: Writer, batches: &Receiver<WriteBatch>) -> Result<()> {
+fn write(mut writer: TrailWriter, batches: &Receiver<WriteBatch>) -> Result<()> {
     for WriteBatch { events, amendments } in batches {
         for event in &events {
-            writer.foresee(event);
+            writer.learn_secrets(event);
         }
         writer.append(&events)?;
         for (seq, event) in &amendments {
-            writer.amend(*seq, event)?;
+            writer.update_detail(*seq, event)?;
         }
     }
     writer.seal()
 }
 
-impl Outcome {
+impl ImportSummary {
     fn count(&mut self, event: &Event) {
         self.events += 1;
         match (event.kind, &event.detail().inference) {

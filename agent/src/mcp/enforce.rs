@@ -6,21 +6,21 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::recorder::TapRecorder;
 use super::relay::write_all;
-use crate::source::json::{Object, strict};
+use crate::source::json::{LazyObject, to_standard_json};
 use crate::source::mcp::lines::McpLine;
-use crate::source::mcp::policy::{Denial, Policy};
+use crate::source::mcp::policy::{Denial, ToolPolicy};
 use crate::source::mcp::rpc;
 use crate::source::mcp::session::id_of_oversized;
 
 pub struct PolicyEnforcer {
-    policy: Policy,
+    policy: ToolPolicy,
     recorder: Arc<TapRecorder>,
     /// Locked, because responses to denied calls are written between the server's lines.
     to_client: Mutex<File>,
 }
 
 impl PolicyEnforcer {
-    pub fn new(policy: Policy, recorder: Arc<TapRecorder>, to_client: File) -> PolicyEnforcer {
+    pub fn new(policy: ToolPolicy, recorder: Arc<TapRecorder>, to_client: File) -> PolicyEnforcer {
         PolicyEnforcer {
             policy,
             recorder,
@@ -44,7 +44,7 @@ impl PolicyEnforcer {
         };
         let (mut allowed, mut refusals) = (Vec::new(), Vec::new());
         for text in messages {
-            let message = Object::parse(&text).unwrap_or_default();
+            let message = LazyObject::parse(&text).unwrap_or_default();
             let Some(denial) = self.policy.check(&message) else {
                 allowed.push(text);
                 continue;
@@ -99,10 +99,10 @@ impl PolicyEnforcer {
     fn filter_tool_lists(&self, line: &[u8]) -> Option<String> {
         memchr::memmem::find(line, b"\"tools\"")?;
         let (mut messages, is_batch) =
-            rpc::split(strict(String::from_utf8_lossy(line)).as_bytes())?;
+            rpc::split(to_standard_json(String::from_utf8_lossy(line)).as_bytes())?;
         for text in &mut messages {
             let filtered =
-                Object::parse(text).and_then(|message| self.policy.filter_list(&message));
+                LazyObject::parse(text).and_then(|message| self.policy.filter_list(&message));
             if let Some(filtered) = filtered {
                 *text = filtered;
             }
@@ -128,15 +128,15 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
-    use crate::mcp::Reporter;
+    use crate::mcp::TapReporter;
     use crate::source::mcp::session::McpSession;
 
     #[test]
     fn an_oversized_message_without_an_id_leaves_a_gap() {
         let (stream, mut collector) = UnixStream::pair().unwrap();
-        let reporter = Reporter::new(Some(stream), None, None);
+        let reporter = TapReporter::new(Some(stream), None, None);
         let session = McpSession::new(None, "server".into());
-        let policy = Policy::new(&[], &[], true).unwrap();
+        let policy = ToolPolicy::new(&[], &[], true).unwrap();
         let line = McpLine::TooLong {
             head: b"{",
             tail: b"}",

@@ -8,5 +8,5 @@ mod relay;
 mod reporter;
 mod tap;
 
-pub use reporter::Reporter;
+pub use reporter::TapReporter;
 pub use tap::tap;

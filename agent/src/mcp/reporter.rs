@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sandtrail_common::ingest::{Message, PROTOCOL};
+use sandtrail_common::ingest::{IngestMessage, PROTOCOL};
 
 use crate::clock;
 use crate::source::socket;
@@ -21,7 +21,7 @@ const RECONNECT_INTERVAL: Duration = Duration::from_secs(1);
 /// Reconnects to the collector, which may be a daemon that has restarted.
 pub type CollectorFinder = Box<dyn Fn() -> Option<UnixStream> + Send>;
 
-pub struct Reporter {
+pub struct TapReporter {
     sandbox: Option<String>,
     find: Option<CollectorFinder>,
     last_attempt: Option<Instant>,
@@ -31,14 +31,14 @@ pub struct Reporter {
     dropped: u64,
 }
 
-impl Reporter {
+impl TapReporter {
     /// A sender on the host passes the id of the `sandbox` that it reports for.
     pub fn new(
         stream: Option<UnixStream>,
         find: Option<CollectorFinder>,
         sandbox: Option<String>,
-    ) -> Reporter {
-        let mut reporter = Reporter {
+    ) -> TapReporter {
+        let mut reporter = TapReporter {
             sandbox,
             find,
             last_attempt: None,
@@ -50,7 +50,7 @@ impl Reporter {
         reporter
     }
 
-    pub fn send(&mut self, messages: Vec<Message>) {
+    pub fn send(&mut self, messages: Vec<IngestMessage>) {
         self.reconnect_if_gone();
         let timeout = if self.backlog.is_empty() {
             SEND_TIMEOUT
@@ -62,7 +62,7 @@ impl Reporter {
             // that was left open.
             let limit = if matches!(
                 message,
-                Message::CallEnd { .. } | Message::CallDenied { .. }
+                IngestMessage::CallEnd { .. } | IngestMessage::CallDenied { .. }
             ) {
                 2 * BACKLOG_MAX
             } else {
@@ -79,7 +79,7 @@ impl Reporter {
 
     fn connect(&mut self, stream: Option<UnixStream>) {
         self.stream = stream.filter(|stream| stream.set_nonblocking(true).is_ok());
-        self.queue(&Message::Hello {
+        self.queue(&IngestMessage::Hello {
             protocol: PROTOCOL,
             sandbox: self.sandbox.clone(),
         });
@@ -123,14 +123,14 @@ impl Reporter {
         self.flush(EXIT_TIMEOUT);
         self.find = None;
         if let Some(stream) = self.stream.take()
-            && let Err(error) = socket::hang_up(&stream, deadline)
+            && let Err(error) = socket::close_and_wait(&stream, deadline)
             && error.kind() == ErrorKind::WouldBlock
         {
             log::warn!("the collector is stopped or behind, so the last calls may not be recorded");
         }
     }
 
-    fn queue(&mut self, message: &Message) {
+    fn queue(&mut self, message: &IngestMessage) {
         if self.stream.is_some() && serde_json::to_writer(&mut self.backlog, message).is_ok() {
             self.backlog.push(b'\n');
         }
@@ -142,7 +142,7 @@ impl Reporter {
             if self.backlog.is_empty() {
                 match std::mem::take(&mut self.dropped) {
                     0 => return,
-                    count => self.queue(&Message::Dropped {
+                    count => self.queue(&IngestMessage::Dropped {
                         time: clock::since_boot(),
                         count,
                     }),

@@ -8,14 +8,14 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use super::Reporter;
+use super::TapReporter;
 use super::enforce::PolicyEnforcer;
 use super::recorder::TapRecorder;
 use super::relay::relay;
-use crate::source::mcp::Policy;
+use crate::source::mcp::ToolPolicy;
 use crate::source::mcp::lines::MESSAGE_MAX;
 use crate::source::mcp::session::McpSession;
-use crate::supervise::{Ending, Signals, program_name};
+use crate::supervise::{CommandExit, SignalForwarder, program_name};
 
 struct TapPipes {
     from_client: File,
@@ -30,10 +30,10 @@ struct TapPipes {
 pub fn tap(
     mut server: Command,
     name: Option<String>,
-    policy: Option<Policy>,
-    reporter: Reporter,
-    signals: &Signals,
-) -> io::Result<Ending> {
+    policy: Option<ToolPolicy>,
+    reporter: TapReporter,
+    signals: &SignalForwarder,
+) -> io::Result<CommandExit> {
     let session = McpSession::new(name, program_name(server.get_program()));
     let recorder = Arc::new(TapRecorder::new(session, reporter));
     let from_client = File::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -67,7 +67,7 @@ pub fn tap(
 
     let ending = signals.wait_for(child.id(), None);
     drop(exit_notifier);
-    signals.release();
+    signals.unblock();
     let _ = response_relay.join();
     recorder.finish();
     Ok(ending)
@@ -105,7 +105,11 @@ impl TapPipes {
     }
 
     /// Passes on only what `policy` allows. Returns the thread that relays the server's output.
-    fn enforce(mut self, policy: Policy, recorder: Arc<TapRecorder>) -> JoinHandle<io::Result<()>> {
+    fn enforce(
+        mut self,
+        policy: ToolPolicy,
+        recorder: Arc<TapRecorder>,
+    ) -> JoinHandle<io::Result<()>> {
         let enforcer = Arc::new(PolicyEnforcer::new(policy, recorder, self.to_client));
         let request_enforcer = enforcer.clone();
         thread::spawn(move || {

@@ -2,7 +2,7 @@
 
 mod body;
 mod exchange;
-pub mod shared;
+pub mod registry;
 mod websocket;
 
 use std::net::TcpListener;
@@ -20,7 +20,7 @@ use url::Url;
 
 use self::body::{ObservedRequestBody, ObservedResponseBody};
 use self::exchange::SharedExchange;
-use crate::http::{self, ConnectionAddresses, Guard, Response, error_response, header};
+use crate::http::{self, AccessGuard, ConnectionAddresses, Response, error_response, header};
 
 const SANDBOX_PREFIX: &str = "/sandbox/";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -62,7 +62,7 @@ struct RequestContext {
 }
 
 pub fn client() -> Result<Client> {
-    let builder = http::client::bare().redirect(reqwest::redirect::Policy::none());
+    let builder = http::client::forwarding_builder().redirect(reqwest::redirect::Policy::none());
     builder
         .connect_timeout(CONNECT_TIMEOUT)
         .build()
@@ -71,7 +71,7 @@ pub fn client() -> Result<Client> {
 
 pub fn serve(
     listener: TcpListener,
-    guard: Guard,
+    guard: AccessGuard,
     upstream: Url,
     client: Client,
     hooks: HookResolver,
@@ -164,7 +164,7 @@ impl ReverseProxy {
 
     fn bad_gateway(&self, error: reqwest::Error) -> Response {
         let error = anyhow::Error::from(error.without_url());
-        let upstream = http::client::shown(&self.upstream);
+        let upstream = http::client::display_url(&self.upstream);
         let reason = format!("cannot reach {upstream}: {}", error.root_cause());
         error_response(StatusCode::BAD_GATEWAY, &reason)
     }

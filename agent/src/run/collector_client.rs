@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::collector::control::{self, Reply, Request};
+use crate::collector::control::{self, ControlReply, ControlRequest};
 use crate::event::Health;
 
 const COLLECTOR_GONE: &str = "the collector has ended before the run did";
@@ -19,7 +19,7 @@ const SEAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct CollectorClient {
     stream: UnixStream,
-    replies: Receiver<Reply>,
+    replies: Receiver<ControlReply>,
 }
 
 impl CollectorClient {
@@ -32,7 +32,7 @@ impl CollectorClient {
             let wake = || kill(Pid::this(), Signal::SIGCHLD);
             while let Some(reply) = control::receive(&incoming) {
                 match reply {
-                    Reply::Log(line) => log::warn!("{line}"),
+                    ControlReply::Log(line) => log::warn!("{line}"),
                     reply => {
                         let _ = sender.send(reply);
                         let _ = wake();
@@ -45,7 +45,7 @@ impl CollectorClient {
         Ok(CollectorClient { stream, replies })
     }
 
-    pub fn send(&self, request: &Request) {
+    pub fn send(&self, request: &ControlRequest) {
         // If the collector has gone, waiting for its reply says so.
         let _ = control::send(&self.stream, request);
     }
@@ -55,17 +55,17 @@ impl CollectorClient {
         let stream = std::sync::Arc::new(self.stream.try_clone());
         move |health| {
             if let Ok(stream) = &*stream {
-                let _ = control::send(stream, &Request::Health(health));
+                let _ = control::send(stream, &ControlRequest::Health(health));
             }
         }
     }
 
-    pub fn request(&self, request: &Request) -> Result<Reply> {
+    pub fn request(&self, request: &ControlRequest) -> Result<ControlReply> {
         self.send(request);
         into_result(self.replies.recv().map_err(|_| anyhow!(COLLECTOR_GONE))?)
     }
 
-    pub fn poll(&self) -> Result<Option<Reply>> {
+    pub fn poll(&self) -> Result<Option<ControlReply>> {
         match self.replies.try_recv() {
             Ok(reply) => into_result(reply).map(Some),
             Err(TryRecvError::Empty) => Ok(None),
@@ -80,7 +80,7 @@ impl Drop for CollectorClient {
         let _ = self.stream.shutdown(Shutdown::Write);
         loop {
             match self.replies.recv_timeout(SEAL_TIMEOUT) {
-                Ok(Reply::Failed(reason)) => log::warn!("{reason}"),
+                Ok(ControlReply::Failed(reason)) => log::warn!("{reason}"),
                 Ok(_) => {}
                 Err(RecvTimeoutError::Disconnected | RecvTimeoutError::Timeout) => return,
             }
@@ -88,9 +88,9 @@ impl Drop for CollectorClient {
     }
 }
 
-fn into_result(reply: Reply) -> Result<Reply> {
+fn into_result(reply: ControlReply) -> Result<ControlReply> {
     match reply {
-        Reply::Failed(reason) => Err(anyhow!(reason)),
+        ControlReply::Failed(reason) => Err(anyhow!(reason)),
         reply => Ok(reply),
     }
 }

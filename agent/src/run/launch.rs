@@ -9,50 +9,50 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 use nix::unistd::{geteuid, setsid};
 
-use crate::collector::control::{self, Plan, Reply, Request};
-use crate::folder::DataFolder;
+use crate::collector::control::{self, ControlReply, ControlRequest, RunPlan};
+use crate::data_dir::DataDir;
 use crate::sandbox::host;
 use crate::source::socket;
 
 /// Returns a control connection. It prefers the daemon, then a collector started with sudo if
 /// only privileges are missing, and then a collector with this process's own privileges.
-pub fn connect_collector(plan: &mut Plan) -> Result<UnixStream> {
+pub fn connect_collector(plan: &mut RunPlan) -> Result<UnixStream> {
     if plan.without_probes.is_none()
         && let Some(control) = connect_daemon(plan)
     {
         return Ok(control);
     }
-    let unmet: Vec<_> = host::needs(std::process::id())
+    let unmet: Vec<_> = host::requirements(std::process::id())
         .into_iter()
-        .filter(|need| need.lack.is_some())
+        .filter(|need| need.missing.is_some())
         .collect();
     let would_sudo_help =
-        !geteuid().is_root() && !unmet.is_empty() && unmet.iter().all(|need| need.is_privilege);
+        !geteuid().is_root() && !unmet.is_empty() && unmet.iter().all(|need| need.is_met_by_root);
     if plan.without_probes.is_none() && would_sudo_help {
         match start_with_sudo() {
             Ok(control) => return Ok(control),
             Err(error) => {
-                plan.without_probes = unmet.into_iter().find_map(|need| need.lack);
+                plan.without_probes = unmet.into_iter().find_map(|need| need.missing);
                 if let Some(lack) = &mut plan.without_probes {
                     lack.reason += &format!(", and {error:#}");
                 }
             }
         }
     }
-    plan.data_folder = Some(DataFolder::chosen_or_default(plan.data_folder.take())?.0);
+    plan.data_folder = Some(DataDir::chosen_or_default(plan.data_folder.take())?.0);
     let (control, theirs) = UnixStream::pair()?;
     spawn_detached(theirs).context("cannot start the collector")?;
     Ok(control)
 }
 
-fn connect_daemon(plan: &Plan) -> Option<UnixStream> {
-    let daemon = socket::DaemonPaths::of(plan.data_folder.as_deref()).control;
-    let offer = Request::Offer {
+fn connect_daemon(plan: &RunPlan) -> Option<UnixStream> {
+    let daemon = socket::DaemonPaths::for_client(plan.data_folder.as_deref()).control;
+    let offer = ControlRequest::Offer {
         protocol: control::PROTOCOL,
     };
     match control::call_daemon(&daemon, &offer) {
-        Ok((control, Reply::Answer(true))) => return Some(control),
-        Ok((_, Reply::Failed(reason))) => log::warn!("not using the daemon: {reason}"),
+        Ok((control, ControlReply::Answer(true))) => return Some(control),
+        Ok((_, ControlReply::Failed(reason))) => log::warn!("not using the daemon: {reason}"),
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             log::warn!("not using the daemon: it does not answer")
         }

@@ -19,14 +19,14 @@ use sandtrail_common::ingest::{Capture, SOCKET_VARIABLE};
 use self::collector_client::CollectorClient;
 use self::inherited::InheritedDescriptors;
 pub use self::launch::relaunch_detached;
-pub use self::outputs::Outputs;
+pub use self::outputs::OutputOptions;
 use self::redirect::InferenceRedirect;
-use crate::collector::control::{Plan, Reply, Request};
+use crate::collector::control::{ControlReply, ControlRequest, RunPlan};
+use crate::data_dir::trail_id;
 use crate::event::{Coverage, Mode};
-use crate::folder::id_of;
-use crate::sandbox::process::{self, Survivor};
+use crate::sandbox::process::{self, SurvivingProcess};
 use crate::sandbox::{Cgroup, User, capabilities, cgroups};
-use crate::supervise::{self, Ending, Signals, Witness, gate};
+use crate::supervise::{self, CommandExit, GroupSignalDetector, SignalForwarder, gate};
 
 const UNEXPECTED_REPLY: &str = "the collector sent an unexpected reply";
 const SUDO_VARIABLES: [&str; 6] = [
@@ -39,7 +39,7 @@ const SUDO_VARIABLES: [&str; 6] = [
 ];
 
 /// How model requests are to go through the proxy.
-pub struct Inference {
+pub struct InferenceOptions {
     /// Sends all requests here, instead of where the base URL variables say.
     pub upstream: Option<url::Url>,
     pub listen: Option<std::net::SocketAddr>,
@@ -48,12 +48,12 @@ pub struct Inference {
 
 /// Records `program`, and returns its exit status. An error means that it never started.
 pub fn run(
-    mut plan: Plan,
+    mut plan: RunPlan,
     program: &OsString,
     arguments: &[OsString],
     wait: bool,
-    inference: Option<Inference>,
-    outputs: Outputs,
+    inference: Option<InferenceOptions>,
+    outputs: OutputOptions,
 ) -> Result<u8> {
     let inherited = InheritedDescriptors::take();
     let wants_probes = plan.without_probes.is_none();
@@ -75,23 +75,27 @@ pub fn run(
         .map(|options| InferenceRedirect::prepare(options, &mut command))
         .transpose()?;
 
-    let signals = Signals::hold()?;
+    let signals = SignalForwarder::block()?;
     if let Some(redirect) = &mut redirect {
         redirect.serve()?;
     }
     let mut client = CollectorClient::new(control)?;
-    let Reply::Prepared { socket } = client.request(&Request::Prepare(Box::new(plan)))? else {
+    let ControlReply::Prepared { socket } =
+        client.request(&ControlRequest::Prepare(Box::new(plan)))?
+    else {
         bail!(UNEXPECTED_REPLY)
     };
     command.env(SOCKET_VARIABLE, &socket);
     signals.prepare(&mut command);
     inherited.pass_to(&mut command);
 
-    let witness = Witness::start();
+    let witness = GroupSignalDetector::start();
     let (child, trail) = gate::spawn(command, |pid| {
         // The client is `Send` but not `Sync`, so the closure must borrow it mutably.
         let client = &mut client;
-        let Reply::Recording { trail, coverage } = client.request(&Request::Admit(pid))? else {
+        let ControlReply::Recording { trail, coverage } =
+            client.request(&ControlRequest::Admit(pid))?
+        else {
             bail!(UNEXPECTED_REPLY)
         };
         if wants_probes {
@@ -103,7 +107,7 @@ pub fn run(
         }
         outputs.announce();
         if let Some(redirect) = &redirect {
-            redirect.report_to(socket.clone(), id_of(&trail));
+            redirect.report_to(socket.clone(), trail_id(&trail));
         }
         Ok(trail)
     })?;
@@ -114,7 +118,7 @@ pub fn run(
         Ok(child) => signals.wait_for(child.id(), witness),
         Err(error) => {
             drop(witness);
-            Ending::of_failed_start(program, error)
+            CommandExit::from_spawn_error(program, error)
         }
     };
 
@@ -122,7 +126,7 @@ pub fn run(
         redirect.flush();
     }
     let survivors = finish(&client, &signals, wait);
-    signals.release();
+    signals.unblock();
     let fail_on_code = readers.finish(
         child.is_ok().then_some((ending, started.elapsed())),
         &survivors,
@@ -144,14 +148,14 @@ pub fn run(
 
 /// Under sudo, switches back to the user who ran it. The command inherits no capabilities.
 fn drop_privileges(command: &mut Command) -> Result<()> {
-    if let Some(user) = User::behind_sudo() {
-        user.assume()?;
-        command.envs(user.variables());
+    if let Some(user) = User::sudo_caller() {
+        user.become_permanently()?;
+        command.envs(user.login_variables());
         for name in SUDO_VARIABLES {
             command.env_remove(name);
         }
     }
-    capabilities::keep_from_children();
+    capabilities::clear_ambient();
     Ok(())
 }
 
@@ -174,19 +178,23 @@ fn warn_of_missing_coverage(coverage: &Coverage) {
 }
 
 /// Waits for the collector to store the last event. A signal ends any wait for descendants.
-fn finish(client: &CollectorClient, signals: &Signals, wait: bool) -> Vec<Survivor> {
+fn finish(
+    client: &CollectorClient,
+    signals: &SignalForwarder,
+    wait: bool,
+) -> Vec<SurvivingProcess> {
     /// After this long, a second signal gives up on the collector.
     const GIVE_UP_AFTER: Duration = Duration::from_secs(1);
     let mut interrupted = None;
-    client.send(&Request::Finish { wait });
+    client.send(&ControlRequest::Finish { wait });
     loop {
         match client.poll() {
-            Ok(Some(Reply::Stopped { survivors })) => return survivors,
+            Ok(Some(ControlReply::Stopped { survivors })) => return survivors,
             Ok(_) => {}
             Err(error) => {
                 log::error!("{error:#}");
                 if let Ok(own) = cgroups::folder_of(std::process::id()) {
-                    Cgroup::clear_abandoned(&own);
+                    Cgroup::remove_abandoned(&own);
                 }
                 return Vec::new();
             }
@@ -200,7 +208,7 @@ fn finish(client: &CollectorClient, signals: &Signals, wait: bool) -> Vec<Surviv
                     );
                     return Vec::new();
                 }
-                client.send(&Request::Finish { wait: false });
+                client.send(&ControlRequest::Finish { wait: false });
             }
             _ => while supervise::reap().is_some() {},
         }

@@ -5,14 +5,14 @@ use std::process::Command;
 
 use anyhow::{Result, bail};
 
-use super::Inference;
+use super::InferenceOptions;
 
 pub use self::NoRedirect as InferenceRedirect;
 
 pub enum NoRedirect {}
 
 impl NoRedirect {
-    pub fn prepare(_: Inference, _: &mut Command) -> Result<NoRedirect> {
+    pub fn prepare(_: InferenceOptions, _: &mut Command) -> Result<NoRedirect> {
         bail!("this build has no proxy; build it with the default features")
     }
 

@@ -9,23 +9,25 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use crate::data_dir::trail_id;
 use crate::event::{Health, Severity};
-use crate::export::{Cursors, Delivery, Destination, Patience, SETTLE, Target};
-use crate::folder::id_of;
-use crate::sandbox::process::Survivor;
-use crate::supervise::Ending;
-use crate::trail::{Follower, Reader, ensure_no_trail};
-use crate::view::findings::Verdict;
-use crate::view::{Printer, Summary};
+use crate::export::{
+    Delivery, ExportCursors, ExportDestination, ExportTarget, FinishTimeout, SETTLE_DELAY,
+};
+use crate::sandbox::process::SurvivingProcess;
+use crate::supervise::CommandExit;
+use crate::trail::{TrailFollower, TrailReader, ensure_not_a_trail};
+use crate::view::findings::TrailFindings;
+use crate::view::{Printer, RunSummary};
 
-pub struct Outputs {
+pub struct OutputOptions {
     pub follow: bool,
     /// Whether to print and export routine events too.
-    pub all: bool,
+    pub include_routine: bool,
     pub json: bool,
-    pub lines: Option<PathBuf>,
-    pub copy: Option<PathBuf>,
-    pub exports: Vec<Target>,
+    pub json_lines_path: Option<PathBuf>,
+    pub trail_copy_path: Option<PathBuf>,
+    pub exports: Vec<ExportTarget>,
     pub fail_on: Option<Severity>,
     /// How to name the data folder in advice, if it is not a default one.
     pub data_folder: Option<PathBuf>,
@@ -33,44 +35,44 @@ pub struct Outputs {
 
 /// Outputs that are open, so that a wrong path or endpoint fails before the command starts.
 pub struct OpenedOutputs {
-    options: Outputs,
+    options: OutputOptions,
     lines: Option<File>,
-    destinations: Vec<Destination>,
+    destinations: Vec<ExportDestination>,
 }
 
 pub struct RunningOutputs {
-    options: Outputs,
+    options: OutputOptions,
     trail: PathBuf,
     is_complete: Arc<AtomicBool>,
     printers: Vec<JoinHandle<Result<()>>>,
     deliveries: Vec<Delivery>,
 }
 
-impl Outputs {
+impl OutputOptions {
     pub fn open(self) -> Result<OpenedOutputs> {
         let create = |path: &PathBuf| {
             File::create(path).with_context(|| format!("cannot write {}", path.display()))
         };
-        let otlp = Destination::from_environment()
+        let otlp = ExportDestination::from_environment()
             .inspect_err(|error| log::warn!("events will not be exported: {error:#}"));
         let named = self
             .exports
             .iter()
-            .map(Destination::open)
+            .map(ExportDestination::open)
             .collect::<Result<Vec<_>>>()?;
         let mut destinations: Vec<_> = named.into_iter().chain(otlp).flatten().collect();
-        Destination::introduce(&mut destinations);
+        ExportDestination::link_all(&mut destinations);
         for destination in &mut destinations {
-            destination.with_routine |= self.all;
+            destination.with_routine |= self.include_routine;
         }
-        if let Some(path) = &self.lines {
-            ensure_no_trail(path)?;
+        if let Some(path) = &self.json_lines_path {
+            ensure_not_a_trail(path)?;
         }
-        if let Some(path) = &self.copy {
+        if let Some(path) = &self.trail_copy_path {
             create(path)?;
         }
         Ok(OpenedOutputs {
-            lines: self.lines.as_ref().map(create).transpose()?,
+            lines: self.json_lines_path.as_ref().map(create).transpose()?,
             destinations,
             options: self,
         })
@@ -99,11 +101,11 @@ impl OpenedOutputs {
         } = self;
         let is_complete = Arc::new(AtomicBool::new(false));
         let follower = |settle: Duration| {
-            let mut reader = Reader::open(trail)
+            let mut reader = TrailReader::open(trail)
                 .inspect_err(|error| log::warn!("{error:#}"))
                 .ok()?;
-            reader.with_routine = options.all;
-            Some(Follower::new(reader, settle, is_complete.clone()))
+            reader.with_routine = options.include_routine;
+            Some(TrailFollower::new(reader, settle, is_complete.clone()))
         };
 
         let mut printers = Vec::new();
@@ -116,19 +118,19 @@ impl OpenedOutputs {
             }));
         }
         if let Some(file) = lines
-            && let Some(follower) = follower(SETTLE)
+            && let Some(follower) = follower(SETTLE_DELAY)
         {
             let to_file = || Printer::json_to(Box::new(file));
             printers.push(thread::spawn(|| {
                 print(follower, to_file()).context("cannot write the --output file")
             }));
         }
-        let deliver = |destination: Destination| {
-            destination.standing.report_to(report_health.clone());
-            let cursors = Cursors::of_user(&destination.key, options.data_folder.as_deref());
-            Some(Delivery::of_trail(
+        let deliver = |destination: ExportDestination| {
+            destination.status.on_health_change(report_health.clone());
+            let cursors = ExportCursors::of_user(&destination.key, options.data_folder.as_deref());
+            Some(Delivery::start_for_trail(
                 destination,
-                follower(SETTLE)?,
+                follower(SETTLE_DELAY)?,
                 cursors,
                 drop,
             ))
@@ -147,27 +149,31 @@ impl OpenedOutputs {
 impl RunningOutputs {
     /// Waits for each output to reach the end of the trail, and prints the summary. `outcome` is
     /// `None` if the command never started. Returns the exit status that `--fail-on` asks for.
-    pub fn finish(self, outcome: Option<(Ending, Duration)>, survivors: &[Survivor]) -> u8 {
+    pub fn finish(
+        self,
+        outcome: Option<(CommandExit, Duration)>,
+        survivors: &[SurvivingProcess],
+    ) -> u8 {
         let warn = |result: Result<()>| result.unwrap_or_else(|error| log::warn!("{error:#}"));
         self.is_complete.store(true, Ordering::Release);
         for result in self.printers.into_iter().flat_map(JoinHandle::join) {
             warn(result);
         }
-        let id = id_of(&self.trail);
-        for result in Delivery::finish_all(self.deliveries, Patience::Short, &id) {
+        let id = trail_id(&self.trail);
+        for result in Delivery::finish_all(self.deliveries, FinishTimeout::Short, &id) {
             warn(result);
         }
-        if let Some(copy) = &self.options.copy {
-            let copied = Reader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
+        if let Some(copy) = &self.options.trail_copy_path {
+            let copied = TrailReader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));
         }
         let Some((ending, elapsed)) = outcome else {
             return 0;
         };
-        let conclude = || -> Result<Verdict> {
-            let mut reader = Reader::open(&self.trail)?;
-            let verdict = Verdict::stored(&mut reader)?;
-            Summary::of(&mut reader, |_| {})?.print(
+        let conclude = || -> Result<TrailFindings> {
+            let mut reader = TrailReader::open(&self.trail)?;
+            let verdict = TrailFindings::stored(&mut reader)?;
+            RunSummary::read(&mut reader, |_| {})?.print(
                 ending,
                 elapsed,
                 survivors,
@@ -178,21 +184,21 @@ impl RunningOutputs {
         };
         let verdict = conclude().unwrap_or_else(|error| {
             log::warn!("{error:#}");
-            Verdict {
+            TrailFindings {
                 entries: Vec::new(),
-                doubts: vec!["the trail cannot be read".into()],
+                coverage_problems: vec!["the trail cannot be read".into()],
             }
         });
         match self.options.fail_on {
-            Some(level) if ending.code() == 0 => verdict.gate(level),
+            Some(level) if ending.code() == 0 => verdict.exit_status(level),
             _ => 0,
         }
     }
 }
 
-fn print(mut follower: Follower, mut printer: Printer) -> Result<()> {
+fn print(mut follower: TrailFollower, mut printer: Printer) -> Result<()> {
     while let Some(mut entries) = follower.next_batch()? {
-        entries.retain(|entry| printer.json || !crate::view::is_folded(&entry.event));
+        entries.retain(|entry| printer.json || !crate::view::is_hidden_by_default(&entry.event));
         printer.print(&entries)?;
     }
     Ok(())

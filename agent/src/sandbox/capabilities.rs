@@ -11,7 +11,7 @@ pub fn may_watch_packets() -> bool {
 }
 
 /// Keeps the command from inheriting the capabilities that were granted for recording.
-pub fn keep_from_children() {
+pub fn clear_ambient() {
     for capability in [
         CapabilitySet::BPF,
         CapabilitySet::PERFMON,

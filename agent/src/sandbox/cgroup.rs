@@ -47,14 +47,14 @@ impl Cgroup {
     }
 
     /// Removes the cgroups in `parent` whose owners were killed.
-    pub fn clear_abandoned(parent: &Path) {
+    pub fn remove_abandoned(parent: &Path) {
         for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             let owner = name
                 .strip_prefix(&name_prefix())
                 .and_then(|owner| ProcessId::try_from(owner.to_owned()).ok());
             if owner.is_some_and(|owner| {
-                process::id(owner.pid) != Some(owner) || process::survivor(owner.pid).is_none()
+                process::id(owner.pid) != Some(owner) || process::if_alive(owner.pid).is_none()
             }) {
                 empty_and_remove(&entry.path());
             }
@@ -62,7 +62,7 @@ impl Cgroup {
     }
 
     /// Whether a path is that of a cgroup that was made for a run, and still there.
-    pub fn is_of_a_run(path: &Path) -> bool {
+    pub fn is_run_cgroup(path: &Path) -> bool {
         path.file_name()
             .is_some_and(|name| name.to_string_lossy().starts_with(&name_prefix()))
             && path.join("cgroup.procs").exists()
@@ -77,7 +77,7 @@ impl Cgroup {
         &self.path
     }
 
-    pub fn admit(&self, pid: u32) -> Result<()> {
+    pub fn add_process(&self, pid: u32) -> Result<()> {
         let moved = fs::write(self.path.join("cgroup.procs"), pid.to_string());
         moved.with_context(|| format!("cannot move the command into {}", self.path.display()))
     }

@@ -124,7 +124,7 @@ pub fn id(folder: &Path) -> Option<u64> {
 
 /// Who could have made a cgroup: its parent's owner, or that of the nearest ancestor that is still
 /// there.
-pub fn maker(folder: &Path) -> u32 {
+pub fn creator_uid(folder: &Path) -> u32 {
     folder
         .ancestors()
         .skip(1)

@@ -1,6 +1,6 @@
 //! Guests that have a kernel of their own, and are opaque to the host's probes.
 
-use crate::event::{Event, Kind, Lack};
+use crate::event::{Event, Kind, MissingCoverage};
 
 /// Parts of the names of such runtimes, and of the programs that they run.
 const VM_RUNTIME_MARKERS: &[&str] = &[
@@ -15,9 +15,9 @@ const VM_RUNTIME_MARKERS: &[&str] = &[
     "runsc",
 ];
 
-impl Lack {
+impl MissingCoverage {
     /// What is not seen of a sandbox that `runtime` runs.
-    pub fn under(runtime: &str) -> Option<Lack> {
+    pub fn for_runtime(runtime: &str) -> Option<MissingCoverage> {
         let has_own_kernel = runtime == "kata"
             || VM_RUNTIME_MARKERS
                 .iter()
@@ -30,7 +30,7 @@ impl Lack {
     }
 
     /// What is not seen of a sandbox in which this happens.
-    pub fn shown_by(event: &Event) -> Option<Lack> {
+    pub fn from_event(event: &Event) -> Option<MissingCoverage> {
         let is_kvm = || {
             event
                 .file
@@ -39,7 +39,7 @@ impl Lack {
         };
         match event.kind {
             Kind::ProcessExec | Kind::ProcessJoin if event.error.is_none() => {
-                Lack::under(event.process.as_ref()?.name()?)
+                MissingCoverage::for_runtime(event.process.as_ref()?.name()?)
             }
             Kind::FileOpen if is_kvm() => Some(opaque("KVM")),
             _ => None,
@@ -47,8 +47,8 @@ impl Lack {
     }
 }
 
-fn opaque(runtime: &str) -> Lack {
-    Lack {
+fn opaque(runtime: &str) -> MissingCoverage {
+    MissingCoverage {
         what: "what happens inside its guest".into(),
         reason: format!("it is opaque: {runtime} gives it a kernel of its own"),
         fix: Some("run sandtrail inside the guest".into()),

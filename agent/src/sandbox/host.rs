@@ -7,34 +7,34 @@ use nix::unistd::{AccessFlags, faccessat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{capabilities, cgroups};
-use crate::event::Lack;
+use crate::event::MissingCoverage;
 
-pub const BTF: &str = "/sys/kernel/btf/vmlinux";
+pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 /// What is not seen in logs-only mode.
 pub const KERNEL_EVENTS: &str = "processes, files and connections";
 
 pub const WRITABLE_CGROUP: &str = "a writable cgroup";
 
-pub struct Need {
+pub struct HostRequirement {
     pub name: &'static str,
     /// Whether running as root would meet it.
-    pub is_privilege: bool,
-    pub lack: Option<Lack>,
+    pub is_met_by_root: bool,
+    pub missing: Option<MissingCoverage>,
 }
 
 /// The requirements, in the order in which to fix them. The run would be beneath the cgroup of the
 /// process `cgroup_of`.
-pub fn needs(cgroup_of: u32) -> Vec<Need> {
+pub fn requirements(cgroup_of: u32) -> Vec<HostRequirement> {
     let need = |name, is_privilege, is_met: bool, reason: &str, fix: String| {
         let lack = if is_met {
             None
         } else {
-            Some(no_kernel(reason.to_owned(), Some(fix)))
+            Some(missing_kernel_events(reason.to_owned(), Some(fix)))
         };
-        Need {
+        HostRequirement {
             name,
-            is_privilege,
-            lack,
+            is_met_by_root: is_privilege,
+            missing: lack,
         }
     };
     if cfg!(not(target_os = "linux")) {
@@ -75,7 +75,7 @@ pub fn needs(cgroup_of: u32) -> Vec<Need> {
         need(
             "kernel type information (BTF)",
             false,
-            std::fs::metadata(BTF).is_ok_and(|btf| btf.len() > 0),
+            std::fs::metadata(BTF_PATH).is_ok_and(|btf| btf.len() > 0),
             "the kernel has no BTF",
             "boot a kernel built with CONFIG_DEBUG_INFO_BTF, such as Debian's: \
              `sudo apt install linux-image-amd64`"
@@ -112,8 +112,8 @@ pub fn name() -> String {
         .into_owned()
 }
 
-pub fn no_kernel(reason: String, fix: Option<String>) -> Lack {
-    Lack {
+pub fn missing_kernel_events(reason: String, fix: Option<String>) -> MissingCoverage {
+    MissingCoverage {
         what: KERNEL_EVENTS.into(),
         reason,
         fix,

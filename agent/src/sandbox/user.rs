@@ -37,7 +37,7 @@ impl User {
     }
 
     /// The user who typed `sudo sandtrail`.
-    pub fn behind_sudo() -> Option<User> {
+    pub fn sudo_caller() -> Option<User> {
         let id = |name: &str| std::env::var(name).ok()?.parse().ok();
         let user = User {
             uid: id("SUDO_UID")?,
@@ -65,7 +65,7 @@ impl User {
     }
 
     /// The variables that sudo set to root's, as this user has them.
-    pub fn variables(self) -> Vec<(&'static str, PathBuf)> {
+    pub fn login_variables(self) -> Vec<(&'static str, PathBuf)> {
         let Some(entry) = self.entry() else {
             return Vec::new();
         };
@@ -78,7 +78,7 @@ impl User {
     }
 
     /// Becomes this user, and gives up root permanently.
-    pub fn assume(self) -> Result<()> {
+    pub fn become_permanently(self) -> Result<()> {
         let changed = self
             .join_groups()
             .and_then(|()| unistd::setgid(self.gid.into()))
@@ -186,7 +186,7 @@ impl User {
 
     /// [`User::switch_file_identity`] for a caller that cannot return an error. On failure it ends
     /// the process, because going on would access files with another user's rights.
-    pub fn own_files(self) {
+    pub fn switch_file_identity_or_exit(self) {
         if let Err(error) = self.switch_file_identity() {
             log::error!("{error:#}");
             std::process::exit(SWITCH_FAILED);

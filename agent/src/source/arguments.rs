@@ -11,7 +11,7 @@ const TOTAL_MAX: usize = 512 * 1024;
 const STRING_LIMITS: [usize; 3] = [128 * 1024, 4096, 128];
 
 /// Truncates arguments to the limits. Returns whether anything was removed.
-pub fn fit(arguments: &mut Option<Value>) -> bool {
+pub fn truncate(arguments: &mut Option<Value>) -> bool {
     truncate_to(arguments, TOTAL_MAX)
 }
 
@@ -78,17 +78,17 @@ mod tests {
     #[test]
     fn only_what_is_over_a_limit_is_cut() {
         let mut small = Some(json!({"a": ["é"]}));
-        assert!(!fit(&mut small));
+        assert!(!truncate(&mut small));
 
         let mut long = Some(json!({"path": "/a", "text": "é".repeat(1 << 20)}));
-        assert!(fit(&mut long));
+        assert!(truncate(&mut long));
         assert_eq!(
             long,
             Some(json!({"path": "/a", "text": "é".repeat(64 * 1024)}))
         );
 
         let mut deep = Some((0..100).fold(json!(1), |inner, _| json!([inner])));
-        assert!(fit(&mut deep));
+        assert!(truncate(&mut deep));
         assert_eq!(deep.unwrap().to_string().matches('[').count(), DEPTH_MAX);
     }
 }

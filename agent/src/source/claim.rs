@@ -13,17 +13,17 @@ pub struct ServerId(pub u64);
 
 /// Who executes a call, as far as its source can tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Seat {
+pub enum Executor {
     Agent,
     /// An MCP server that a tap started.
-    Server(ServerId),
+    McpServer(ServerId),
     /// A server behind someone else's bridge, which the sandbox reaches over TCP.
     Bridge,
 }
 
 /// The sandbox, conversation and connection that a record says it belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Address {
+pub struct ClaimAddress {
     pub sandbox: Option<Arc<str>>,
     pub sandbox_id: Option<Arc<str>>,
     /// The id of the agent's conversation.
@@ -32,12 +32,12 @@ pub struct Address {
     pub connection: Option<(SocketAddr, SocketAddr)>,
 }
 
-impl Address {
-    pub fn of(sandbox: Option<String>) -> Address {
+impl ClaimAddress {
+    pub fn for_sandbox(sandbox: Option<String>) -> ClaimAddress {
         let plain = |name: String| head(&name, NAME_MAX).replace(char::is_control, "?").into();
-        Address {
+        ClaimAddress {
             sandbox: sandbox.filter(|name| !name.is_empty()).map(plain),
-            ..Address::default()
+            ..ClaimAddress::default()
         }
     }
 }
@@ -46,26 +46,26 @@ impl Address {
 #[derive(Clone, Debug)]
 pub struct Claim {
     pub event: Event,
-    pub seat: Seat,
-    pub address: Address,
+    pub executor: Executor,
+    pub address: ClaimAddress,
     /// Set if the call's id is private to its source, and so cannot be compared with the ids of
     /// other sources. The number says which of the source's id schemes it is from.
-    pub numbering: Option<u8>,
+    pub id_scheme: Option<u8>,
     /// A fingerprint of the id or of the task of the subagent that this call starts.
-    pub starts: Option<u64>,
+    pub starts_subagent: Option<u64>,
     /// Fingerprints of the id and of the task of the subagent that makes this call.
-    pub made_by: [Option<u64>; 2],
+    pub made_by_subagent: [Option<u64>; 2],
 }
 
 impl Claim {
     pub fn new(event: Event) -> Claim {
         Claim {
             event,
-            seat: Seat::Agent,
-            address: Address::default(),
-            numbering: None,
-            starts: None,
-            made_by: [None; 2],
+            executor: Executor::Agent,
+            address: ClaimAddress::default(),
+            id_scheme: None,
+            starts_subagent: None,
+            made_by_subagent: [None; 2],
         }
     }
 

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::logs::ReadPosition;
-use super::logs::found::Found;
-use crate::bell::Rope;
+use super::logs::discovered::DiscoveredLog;
 use crate::event::{Event, Time};
 use crate::source::Claim;
+use crate::waker::WakerHandle;
 
 /// A follower blocks once this many batches are queued. Nothing is lost: the rest stays in the log.
 const BATCHES_MAX: usize = 4;
@@ -20,7 +20,7 @@ const FOUND_MAX: usize = 64;
 
 /// Claims of one sandbox, and the checkpoint to store in the same transaction.
 #[derive(Default)]
-pub struct Batch {
+pub struct ClaimBatch {
     pub claims: Vec<Claim>,
     pub checkpoint: Option<Checkpoint>,
 }
@@ -32,65 +32,65 @@ pub struct Checkpoint {
     pub key: String,
     /// When it was made. Of two checkpoints with the same key, the later one counts.
     #[serde(rename = "made")]
-    pub made: Time,
+    pub saved_at: Time,
     pub format: String,
     pub path: String,
     pub inode: Option<(u64, u64)>,
     pub progress: ReadPosition,
     /// Fingerprints of the first and of the last bytes that were read.
     #[serde(rename = "ends")]
-    pub ends: (u64, u64),
+    pub head_and_tail_hashes: (u64, u64),
     /// The time of the newest record.
     #[serde(rename = "latest")]
-    pub latest: Time,
+    pub latest_record: Time,
     /// Records from before this time are not wanted.
     #[serde(rename = "floor")]
-    pub floor: Time,
+    pub ignore_before: Time,
     /// The saved state of the log's parser.
     #[serde(rename = "memory")]
-    pub memory: Value,
+    pub parser_state: Value,
 }
 
 /// The collector's end.
-pub struct Feed {
-    found: Option<SyncSender<Found>>,
-    batches: Receiver<Batch>,
+pub struct SourceFeed {
+    found: Option<SyncSender<DiscoveredLog>>,
+    batches: Receiver<ClaimBatch>,
     pub has_ended: bool,
 }
 
 /// The follower's end.
-pub struct Outlet {
-    found: Receiver<Found>,
-    batches: SyncSender<Batch>,
+pub struct FeedSender {
+    found: Receiver<DiscoveredLog>,
+    batches: SyncSender<ClaimBatch>,
     // Declared after `batches`, so that the collector wakes to find the channel closed.
-    rope: WakeOnDrop,
+    waker: WakeOnDrop,
 }
 
 /// Wakes the collector when the follower ends.
-struct WakeOnDrop(Rope);
+struct WakeOnDrop(WakerHandle);
 
 /// The collector has closed its end.
-pub struct Gone;
+pub struct FeedClosed;
 
 /// What the collector wants a follower to do next.
-pub enum Order {
-    Follow(Found),
-    GoOn,
+pub enum FeedCommand {
+    Follow(DiscoveredLog),
+    Continue,
     /// Read what is there, and end.
     Finish,
 }
 
-impl Feed {
+impl SourceFeed {
     pub fn start(
-        rope: Rope,
-        follow: impl FnOnce(Outlet) -> Result<(), Gone> + Send + 'static,
-    ) -> Feed {
+        rope: WakerHandle,
+        follow: impl FnOnce(FeedSender) -> Result<(), FeedClosed> + Send + 'static,
+    ) -> SourceFeed {
         let (found, orders) = mpsc::sync_channel(FOUND_MAX);
         let (sender, batches) = mpsc::sync_channel(BATCHES_MAX);
-        let outlet = Outlet {
+        let outlet = FeedSender {
             found: orders,
             batches: sender,
-            rope: WakeOnDrop(rope),
+            waker: WakeOnDrop(rope),
         };
         if let Err(error) = thread::Builder::new()
             .name("feed".into())
@@ -98,7 +98,7 @@ impl Feed {
         {
             log::warn!("cannot start a thread for a source: {error}");
         }
-        Feed {
+        SourceFeed {
             found: Some(found),
             batches,
             has_ended: false,
@@ -106,7 +106,7 @@ impl Feed {
     }
 
     /// Hands a log to the follower. Returns it if the follower's queue is full.
-    pub fn offer(&self, found: Found) -> Option<Found> {
+    pub fn try_follow(&self, found: DiscoveredLog) -> Option<DiscoveredLog> {
         match self.found.as_ref()?.try_send(found) {
             Err(TrySendError::Full(found)) => Some(found),
             _ => None,
@@ -117,7 +117,7 @@ impl Feed {
         self.found = None;
     }
 
-    pub fn take(&mut self) -> Option<Batch> {
+    pub fn try_recv(&mut self) -> Option<ClaimBatch> {
         match self.batches.try_recv() {
             Ok(batch) => Some(batch),
             Err(error) => {
@@ -128,31 +128,31 @@ impl Feed {
     }
 }
 
-impl Outlet {
-    pub fn send(&self, batch: Batch) -> Result<(), Gone> {
-        self.batches.send(batch).map_err(|_| Gone)?;
-        self.rope.0.ring();
+impl FeedSender {
+    pub fn send(&self, batch: ClaimBatch) -> Result<(), FeedClosed> {
+        self.batches.send(batch).map_err(|_| FeedClosed)?;
+        self.waker.0.wake();
         Ok(())
     }
 
-    pub fn tell(&self, event: Event) -> Result<(), Gone> {
-        self.send(Batch {
+    pub fn send_event(&self, event: Event) -> Result<(), FeedClosed> {
+        self.send(ClaimBatch {
             claims: vec![Claim::new(event)],
             checkpoint: None,
         })
     }
 
-    pub fn wait(&self, pause: Duration) -> Order {
+    pub fn wait(&self, pause: Duration) -> FeedCommand {
         match self.found.recv_timeout(pause) {
-            Ok(found) => Order::Follow(found),
-            Err(RecvTimeoutError::Timeout) => Order::GoOn,
-            Err(RecvTimeoutError::Disconnected) => Order::Finish,
+            Ok(found) => FeedCommand::Follow(found),
+            Err(RecvTimeoutError::Timeout) => FeedCommand::Continue,
+            Err(RecvTimeoutError::Disconnected) => FeedCommand::Finish,
         }
     }
 }
 
 impl Drop for WakeOnDrop {
     fn drop(&mut self) {
-        self.0.ring();
+        self.0.wake();
     }
 }

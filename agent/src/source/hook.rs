@@ -5,16 +5,16 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use sandtrail_common::ingest::{Message, PROTOCOL};
+use sandtrail_common::ingest::{IngestMessage, PROTOCOL};
 
-use super::json::Object;
-use super::logs::server_of;
+use super::json::LazyObject;
+use super::logs::mcp_server_of;
 use super::{Claim, socket};
 use crate::clock;
 use crate::event::{Event, GapReason, Kind, Source, Status, Time, Tool};
 
 /// The hook events of Claude Code and Codex: before a tool, after it, and after it has failed.
-pub const EVENTS: [&str; 3] = [BEFORE_TOOL, AFTER_TOOL, AFTER_FAILURE];
+pub const HOOK_EVENTS: [&str; 3] = [BEFORE_TOOL, AFTER_TOOL, AFTER_FAILURE];
 const BEFORE_TOOL: &str = "PreToolUse";
 const AFTER_TOOL: &str = "PostToolUse";
 const AFTER_FAILURE: &str = "PostToolUseFailure";
@@ -39,7 +39,7 @@ pub fn read(mut input: impl Read) -> Option<Claim> {
 
 fn parse(text: &str, now: Time) -> Option<Claim> {
     let gap = || Claim::new(Event::gap(now, Source::Hook, GapReason::BadLine, Some(1)));
-    let Some(hook) = Object::parse(text) else {
+    let Some(hook) = LazyObject::parse(text) else {
         return Some(gap());
     };
     let end_status = match hook.get::<&str>("hook_event_name")? {
@@ -54,7 +54,7 @@ fn parse(text: &str, now: Time) -> Option<Claim> {
     };
     let mut tool = Tool {
         call: call.into(),
-        server: server_of(&name),
+        server: mcp_server_of(&name),
         name: name.into(),
         status: end_status,
         ..Tool::default()
@@ -68,7 +68,7 @@ fn parse(text: &str, now: Time) -> Option<Claim> {
     };
     let mut claim = Claim::tool(now, kind, Source::Hook, tool);
     claim.address.session = hook.text("session_id").map(Into::into);
-    claim.fit();
+    claim.truncate();
     Some(claim)
 }
 
@@ -76,15 +76,15 @@ fn parse(text: &str, now: Time) -> Option<Claim> {
 pub fn report(event: &Event, mut collector: UnixStream) -> io::Result<()> {
     let time = clock::since_boot();
     let message = match event.kind {
-        Kind::Gap => Message::Dropped { time, count: 1 },
-        _ => Message::Event {
+        Kind::Gap => IngestMessage::Dropped { time, count: 1 },
+        _ => IngestMessage::Event {
             time,
             event: serde_json::to_value(event)?,
         },
     };
     let lines = format!(
         "{}\n{}\n",
-        serde_json::to_string(&Message::Hello {
+        serde_json::to_string(&IngestMessage::Hello {
             protocol: PROTOCOL,
             sandbox: None
         })?,
@@ -92,7 +92,7 @@ pub fn report(event: &Event, mut collector: UnixStream) -> io::Result<()> {
     );
     collector.set_write_timeout(Some(REPORT_TIMEOUT))?;
     collector.write_all(lines.as_bytes())?;
-    match socket::hang_up(&collector, Instant::now() + REPORT_TIMEOUT) {
+    match socket::close_and_wait(&collector, Instant::now() + REPORT_TIMEOUT) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
         outcome => outcome,
     }

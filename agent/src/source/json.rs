@@ -14,13 +14,13 @@ const VALUES_MAX: usize = 64 * 1024;
 /// unexpected shape must not make the rest unreadable. If a name occurs twice the last one counts,
 /// as in most JSON parsers.
 #[derive(Default)]
-pub struct Object<'a>(Vec<(MemberName<'a>, &'a RawValue)>);
+pub struct LazyObject<'a>(Vec<(MemberName<'a>, &'a RawValue)>);
 
 #[derive(serde::Deserialize)]
 struct MemberName<'a>(#[serde(borrow)] Cow<'a, str>);
 
-impl<'a> Object<'a> {
-    pub fn parse(json: &'a str) -> Option<Object<'a>> {
+impl<'a> LazyObject<'a> {
+    pub fn parse(json: &'a str) -> Option<LazyObject<'a>> {
         serde_json::from_str(json).ok()
     }
 
@@ -37,13 +37,13 @@ impl<'a> Object<'a> {
 
     /// Serialises the object with the member at `path` replaced by `json`. Other values are
     /// unchanged.
-    pub fn with(&self, path: &[&str], json: &str) -> String {
+    pub fn to_json_replacing(&self, path: &[&str], json: &str) -> String {
         let member = |(name, value): &(MemberName, &RawValue)| {
             let value = match path {
                 [last] if name.0 == *last => json.to_owned(),
-                [first, rest @ ..] if name.0 == *first => Object::parse(value.get())
+                [first, rest @ ..] if name.0 == *first => LazyObject::parse(value.get())
                     .unwrap_or_default()
-                    .with(rest, json),
+                    .to_json_replacing(rest, json),
                 _ => value.get().to_owned(),
             };
             format!("{}:{value}", serde_json::Value::from(&*name.0))
@@ -63,22 +63,22 @@ impl<'a> Object<'a> {
     }
 
     /// Whether a member is this plain string.
-    pub fn is(&self, key: &str, value: &str) -> bool {
+    pub fn has_string(&self, key: &str, value: &str) -> bool {
         self.get::<&str>(key) == Some(value)
     }
 
     /// A member that is an object. Empty if it is absent or of another type.
-    pub fn object(&self, key: &str) -> Object<'a> {
+    pub fn object(&self, key: &str) -> LazyObject<'a> {
         self.get(key).unwrap_or_default()
     }
 
     /// The objects in an array. Of a very long array, only the last are returned.
-    pub fn objects(&self, key: &str) -> Vec<Object<'a>> {
+    pub fn objects(&self, key: &str) -> Vec<LazyObject<'a>> {
         self.objects_and_skipped(key).0
     }
 
-    /// [`Object::objects`], and how many items it skipped because the array is too long.
-    pub fn objects_and_skipped(&self, key: &str) -> (Vec<Object<'a>>, usize) {
+    /// [`LazyObject::objects`], and how many items it skipped because the array is too long.
+    pub fn objects_and_skipped(&self, key: &str) -> (Vec<LazyObject<'a>>, usize) {
         let Some(json) = self.raw(key) else {
             return (Vec::new(), 0);
         };
@@ -92,7 +92,7 @@ impl<'a> Object<'a> {
         let skipped = items.len().saturating_sub(MEMBERS_MAX);
         let objects = items[skipped..]
             .iter()
-            .filter_map(|item| Object::parse(item.get()));
+            .filter_map(|item| LazyObject::parse(item.get()));
         (objects.collect(), skipped)
     }
 
@@ -103,7 +103,7 @@ impl<'a> Object<'a> {
 }
 
 /// Whether a text has so many values that parsing could take a hundred times its size in memory.
-pub fn is_crowded(json: &str) -> bool {
+pub fn has_too_many_values(json: &str) -> bool {
     if json.len() <= VALUES_MAX {
         return false;
     }
@@ -126,25 +126,25 @@ pub fn is_crowded(json: &str) -> bool {
 }
 
 pub fn value_or_text(json: &str) -> serde_json::Value {
-    if is_crowded(json) {
+    if has_too_many_values(json) {
         return json.into();
     }
     serde_json::from_str(json)
-        .or_else(|_| serde_json::from_str(&strict(json.into())))
+        .or_else(|_| serde_json::from_str(&to_standard_json(json.into())))
         .unwrap_or_else(|_| json.into())
 }
 
-impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Object<'a>, D::Error> {
+impl<'de: 'a, 'a> Deserialize<'de> for LazyObject<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<LazyObject<'a>, D::Error> {
         struct ObjectVisitor;
         impl<'de> Visitor<'de> for ObjectVisitor {
-            type Value = Object<'de>;
+            type Value = LazyObject<'de>;
 
             fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
                 formatter.write_str("an object")
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Object<'de>, A::Error> {
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<LazyObject<'de>, A::Error> {
                 let mut members = Vec::new();
                 while let Some(member) = map.next_entry()? {
                     if members.len() >= MEMBERS_MAX {
@@ -152,7 +152,7 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
                     }
                     members.push(member);
                 }
-                Ok(Object(members))
+                Ok(LazyObject(members))
             }
         }
         deserializer.deserialize_map(ObjectVisitor)
@@ -161,7 +161,7 @@ impl<'de: 'a, 'a> Deserialize<'de> for Object<'a> {
 
 /// Replaces what Python and JavaScript write but JSON forbids: `NaN`, `Infinity` and unpaired
 /// surrogates.
-pub fn strict(line: Cow<str>) -> Cow<str> {
+pub fn to_standard_json(line: Cow<str>) -> Cow<str> {
     const PAIR: &str = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}";
     static NON_STANDARD: LazyLock<Option<regex::Regex>> = LazyLock::new(|| {
         regex::Regex::new(&format!(

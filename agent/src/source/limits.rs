@@ -17,7 +17,7 @@ const DEFINITION_MAX: usize = 128 * 1024;
 
 impl Claim {
     /// Truncates every field to its limit, and flags the tool or log record if that removed text.
-    pub fn fit(&mut self) {
+    pub fn truncate(&mut self) {
         let Some(detail) = &mut self.event.detail else {
             return;
         };
@@ -93,7 +93,7 @@ fn truncate_tool(tool: &mut Tool) -> bool {
     is_cut |= truncate_optional(&mut tool.description, DESCRIPTION_MAX);
     tool.traceparent
         .take_if(|header| TraceParent::parse(header).is_none());
-    is_cut |= arguments::fit(&mut tool.arguments);
+    is_cut |= arguments::truncate(&mut tool.arguments);
     // All of a definition must fit in one message.
     for part in [&mut tool.annotations, &mut tool.definition] {
         is_cut |= arguments::truncate_to(part, DEFINITION_MAX);

@@ -14,19 +14,19 @@ mod limits;
 pub mod logs;
 pub mod mcp;
 mod record_id;
-mod result;
 pub mod socket;
+mod tool_result;
 
-pub use claim::{Address, Claim, Seat, ServerId};
+pub use claim::{Claim, ClaimAddress, Executor, ServerId};
 pub use record_id::RecordId;
 
 /// `None` in a build without the feature `inference`.
 #[cfg_attr(not(feature = "inference"), expect(unused_variables))]
 pub fn listen_to_proxy(
-    line: ingest::Handover,
+    line: ingest::HookConnection,
     clock: crate::clock::Clock,
-    rope: crate::bell::Rope,
-) -> Option<feed::Feed> {
+    rope: crate::waker::WakerHandle,
+) -> Option<feed::SourceFeed> {
     #[cfg(feature = "inference")]
     return Some(inference::listen(line, clock, rope));
     #[cfg(not(feature = "inference"))]

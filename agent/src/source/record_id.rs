@@ -6,7 +6,7 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RecordId {
     pub milliseconds: i64,
-    pub content: u64,
+    pub content_hash: u64,
     /// OpenShell logs each event twice: as shorthand, and (the second form) as JSON.
     pub is_second_form: bool,
 }
@@ -16,14 +16,14 @@ impl RecordId {
         let (milliseconds, rest) = id.split_once('-')?;
         Some(RecordId {
             milliseconds: i64::from_str_radix(milliseconds, 16).ok()?,
-            content: u64::from_str_radix(rest.trim_end_matches('j'), 16).ok()?,
+            content_hash: u64::from_str_radix(rest.trim_end_matches('j'), 16).ok()?,
             is_second_form: rest.ends_with('j'),
         })
     }
 
     /// The ids that the same event could have in its writer's other form, whose timestamp can
     /// differ by up to two milliseconds.
-    pub fn in_other_form(self) -> [RecordId; 5] {
+    pub fn ids_in_other_form(self) -> [RecordId; 5] {
         let other = RecordId {
             is_second_form: !self.is_second_form,
             ..self
@@ -41,7 +41,7 @@ impl fmt::Display for RecordId {
             formatter,
             "{:x}-{:x}{}",
             self.milliseconds,
-            self.content,
+            self.content_hash,
             if self.is_second_form { "j" } else { "" }
         )
     }

@@ -13,7 +13,7 @@ use nix::sys::socket::{MsgFlags, getsockopt, recv, sockopt};
 use nix::unistd::{AccessFlags, access, geteuid};
 use sandtrail_common::ingest::SOCKET_VARIABLE;
 
-use crate::folder::DataFolder;
+use crate::data_dir::DataDir;
 use crate::sandbox::{User, process};
 
 /// The longest path that a socket address holds.
@@ -38,7 +38,7 @@ pub fn connect_to(path: &Path) -> io::Result<UnixStream> {
 /// Closes the sending side and waits until the collector has read everything. The collector
 /// identifies a sender by its process, so that must stay alive until then. `WouldBlock` means that
 /// the deadline passed.
-pub fn hang_up(stream: &UnixStream, deadline: Instant) -> io::Result<()> {
+pub fn close_and_wait(stream: &UnixStream, deadline: Instant) -> io::Result<()> {
     stream.shutdown(Shutdown::Write)?;
     let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
     let _ = poll(
@@ -53,7 +53,7 @@ pub fn hang_up(stream: &UnixStream, deadline: Instant) -> io::Result<()> {
 /// mounted into containers.
 pub struct DaemonPaths {
     /// The topmost folder that is sandtrail's own.
-    pub top: PathBuf,
+    pub root: PathBuf,
     pub control: PathBuf,
     pub ingest: PathBuf,
 }
@@ -61,25 +61,23 @@ pub struct DaemonPaths {
 impl DaemonPaths {
     /// For a daemon that is about to listen. If it cannot write to the system folder, it uses its
     /// user's data folder.
-    pub fn to_listen(data_folder: Option<&Path>) -> DaemonPaths {
+    pub fn for_daemon(data_folder: Option<&Path>) -> DaemonPaths {
         let may_use_system = cfg!(target_os = "linux")
             && (geteuid().is_root() || access(SYSTEM_FOLDER, AccessFlags::W_OK).is_ok());
         if may_use_system {
             return DaemonPaths::in_folder(data_folder);
         }
-        let own = DataFolder::chosen_or_default(None)
-            .ok()
-            .map(|folder| folder.0);
+        let own = DataDir::chosen_or_default(None).ok().map(|folder| folder.0);
         DaemonPaths::in_folder(data_folder.or(own.as_deref()))
     }
 
     /// For a caller: the system's daemon if there is one, else the user's own.
-    pub fn of(data_folder: Option<&Path>) -> DaemonPaths {
+    pub fn for_client(data_folder: Option<&Path>) -> DaemonPaths {
         let usual = DaemonPaths::in_folder(data_folder);
         if usual.ingest.exists() {
             usual
         } else {
-            DaemonPaths::to_listen(data_folder)
+            DaemonPaths::for_daemon(data_folder)
         }
     }
 
@@ -91,7 +89,7 @@ impl DaemonPaths {
             top.clone()
         };
         DaemonPaths {
-            top,
+            root: top,
             control: folder.join("control.sock"),
             ingest: folder.join("ingest/ingest.sock"),
         }
@@ -99,7 +97,7 @@ impl DaemonPaths {
 }
 
 /// The collector of the run that this process is in, if there is one.
-pub fn find_run() -> Option<UnixStream> {
+pub fn connect_to_run() -> Option<UnixStream> {
     let at_path = |path: PathBuf| connect_to(&path).ok();
     let by_abstract_name = |ancestor: u32| {
         let stream = UnixStream::connect_addr(&run_address(ancestor).ok()?).ok()?;
@@ -126,7 +124,7 @@ pub fn find_run() -> Option<UnixStream> {
 }
 
 /// Whether a socket's name looks like one that a collector listens at.
-pub fn is_a_collectors(path: &str) -> bool {
+pub fn is_collector_socket(path: &str) -> bool {
     let is_of_a_run = path
         .rsplit_once("/sockets/")
         .is_some_and(|(_, name)| name.starts_with("01") && name.ends_with(".sock"));
@@ -135,16 +133,16 @@ pub fn is_a_collectors(path: &str) -> bool {
         || path.ends_with("/ingest/ingest.sock")
 }
 
-pub struct Peer {
+pub struct PeerIdentity {
     pub pid: u32,
     pub uid: u32,
     pub gid: u32,
 }
 
 #[cfg(target_os = "linux")]
-pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
+pub fn peer(stream: &UnixStream) -> io::Result<PeerIdentity> {
     let peer = getsockopt(stream, sockopt::PeerCredentials)?;
-    Ok(Peer {
+    Ok(PeerIdentity {
         pid: peer.pid() as u32,
         uid: peer.uid(),
         gid: peer.gid(),
@@ -152,9 +150,9 @@ pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
 }
 
 #[cfg(not(target_os = "linux"))]
-pub fn peer(stream: &UnixStream) -> io::Result<Peer> {
+pub fn peer(stream: &UnixStream) -> io::Result<PeerIdentity> {
     let (uid, gid) = nix::unistd::getpeereid(stream)?;
-    Ok(Peer {
+    Ok(PeerIdentity {
         pid: getsockopt(stream, sockopt::LocalPeerPid)? as u32,
         uid: uid.as_raw(),
         gid: gid.as_raw(),

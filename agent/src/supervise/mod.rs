@@ -1,18 +1,18 @@
 //! Running a command transparently: its signals, job control and exit status are passed on.
 
-mod ending;
+mod exit;
 pub mod gate;
+mod group_signals;
+mod shutdown;
 mod signals;
-mod termination;
-mod witness;
 
 use std::ffi::OsStr;
 use std::path::Path;
 
-pub use ending::{Ending, OWN_FAILURE};
-pub use signals::{Signals, reap};
-pub use termination::Termination;
-pub use witness::Witness;
+pub use exit::{CommandExit, INTERNAL_FAILURE};
+pub use group_signals::GroupSignalDetector;
+pub use shutdown::ShutdownSignals;
+pub use signals::{SignalForwarder, reap};
 
 pub fn program_name(program: &OsStr) -> String {
     Path::new(program)

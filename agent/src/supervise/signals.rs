@@ -9,7 +9,7 @@ use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, kill, raise, signal};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
-use super::{Ending, Witness};
+use super::{CommandExit, GroupSignalDetector};
 
 const FORWARDED: [Signal; 12] = [
     SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCONT, SIGTSTP,
@@ -18,7 +18,7 @@ const FORWARDED: [Signal; 12] = [
 
 /// Signals are blocked and waited for, never handled, so the command inherits exactly the
 /// dispositions that we did.
-pub struct Signals {
+pub struct SignalForwarder {
     blocked: SigSet,
     original_mask: SigSet,
     original_sigchld: SigHandler,
@@ -44,9 +44,9 @@ static RECORD_INHERITED_SIGPIPE: extern "C" fn() = {
     record
 };
 
-impl Signals {
+impl SignalForwarder {
     /// Must come before any thread is started.
-    pub fn hold() -> nix::Result<Signals> {
+    pub fn block() -> nix::Result<SignalForwarder> {
         let blocked: SigSet = FORWARDED.into_iter().chain([SIGCHLD]).collect();
         let original_mask = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         #[expect(unsafe_code)]
@@ -61,7 +61,7 @@ impl Signals {
             // they are blocked.
             unsafe { signal(ignored_by_default, SigHandler::Handler(do_nothing)) }?;
         }
-        Ok(Signals {
+        Ok(SignalForwarder {
             blocked,
             original_mask,
             original_sigchld,
@@ -90,15 +90,15 @@ impl Signals {
     }
 
     /// From now on a signal ends this process as it would any other.
-    pub fn release(&self) {
+    pub fn unblock(&self) {
         let _ = self.original_mask.thread_set_mask();
     }
 
     /// If Ctrl-C killed the command, and we run in a script, dies of SIGINT too: otherwise the
     /// script would continue with its next command. Other callers get the exit status.
-    pub fn die_if_interrupted(&self, ending: Ending) {
+    pub fn die_if_interrupted(&self, ending: CommandExit) {
         let is_in_a_script = getpgid(Some(nix::unistd::getppid())) == Ok(getpgrp());
-        if matches!(ending, Ending::Killed(libc::SIGINT))
+        if matches!(ending, CommandExit::Killed(libc::SIGINT))
             && self.was_interrupted.get()
             && is_in_a_script
         {
@@ -112,7 +112,7 @@ impl Signals {
     }
 
     /// Passes signals on to `child` until it ends.
-    pub fn wait_for(&self, child: u32, mut witness: Option<Witness>) -> Ending {
+    pub fn wait_for(&self, child: u32, mut witness: Option<GroupSignalDetector>) -> CommandExit {
         let child = Pid::from_raw(child as i32);
         let mut was_sent_to_group = |signal| {
             witness
@@ -122,7 +122,7 @@ impl Signals {
         loop {
             if let Some(ending) = check_child(child) {
                 // The command can die before we have received our own copy of the signal.
-                if matches!(ending, Ending::Killed(_)) && !self.was_interrupted.get() {
+                if matches!(ending, CommandExit::Killed(_)) && !self.was_interrupted.get() {
                     self.was_interrupted.set(was_sent_to_group(SIGINT));
                 }
                 return ending;
@@ -144,7 +144,7 @@ impl Signals {
 }
 
 /// Reaps children, and returns how `child` ended if it has. If it has stopped, so do we.
-fn check_child(child: Pid) -> Option<Ending> {
+fn check_child(child: Pid) -> Option<CommandExit> {
     while let Some((pid, status)) = reap() {
         if pid != child {
             continue;
@@ -152,9 +152,9 @@ fn check_child(child: Pid) -> Option<Ending> {
         if libc::WIFSTOPPED(status) {
             stop_as(libc::WSTOPSIG(status));
         } else if libc::WIFSIGNALED(status) {
-            return Some(Ending::Killed(libc::WTERMSIG(status)));
+            return Some(CommandExit::Killed(libc::WTERMSIG(status)));
         } else {
-            return Some(Ending::Exited(libc::WEXITSTATUS(status) as u8));
+            return Some(CommandExit::Exited(libc::WEXITSTATUS(status) as u8));
         }
     }
     None

@@ -6,17 +6,17 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
-use super::{About, Reader};
+use super::{TrailHeader, TrailReader};
+use crate::data_dir::DataDir;
 use crate::event::{Kind, Mode, Time};
-use crate::folder::DataFolder;
 
 pub struct Catalog {
-    folders: Vec<DataFolder>,
+    folders: Vec<DataDir>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum TrailState {
     Running,
     Stopped,
     /// The collector died before the sandbox ended.
@@ -28,10 +28,10 @@ pub enum State {
 /// One line of `sandtrail sandboxes`.
 #[skip_serializing_none]
 #[derive(Debug, Serialize)]
-pub struct Listing {
+pub struct TrailListing {
     pub id: String,
     pub name: String,
-    pub state: State,
+    pub state: TrailState,
     pub mode: Option<Mode>,
     pub started: Time,
     pub stopped: Option<Time>,
@@ -45,41 +45,44 @@ impl Catalog {
     /// With no folder given, both the system's and the user's.
     pub fn new(folder: Option<PathBuf>) -> Catalog {
         let defaults = || {
-            [DataFolder::system()]
+            [DataDir::system()]
                 .into_iter()
-                .chain(DataFolder::of_user())
+                .chain(DataDir::user_default())
                 .collect()
         };
         Catalog {
-            folders: folder.map_or_else(defaults, |folder| vec![DataFolder(folder)]),
+            folders: folder.map_or_else(defaults, |folder| vec![DataDir(folder)]),
         }
     }
 
     /// Newest first.
     pub fn trails(&self) -> Vec<PathBuf> {
-        let mut trails: Vec<PathBuf> = self.folders.iter().flat_map(DataFolder::trails).collect();
+        let mut trails: Vec<PathBuf> = self.folders.iter().flat_map(DataDir::trails).collect();
         trails.sort_by(|a, b| b.file_name().cmp(&a.file_name()));
         trails
     }
 
     /// The trail that a user means by a name, an id or its start, or a path; with none, the newest.
-    pub fn find(&self, wanted: Option<&str>) -> Result<Reader> {
+    pub fn find(&self, wanted: Option<&str>) -> Result<TrailReader> {
         let trails = self.trails();
         let Some(wanted) = wanted else {
             return match trails.first() {
-                Some(newest) => Reader::open(newest),
-                None => bail!("{}", self.nothing_recorded()),
+                Some(newest) => TrailReader::open(newest),
+                None => bail!("{}", self.no_trails_message()),
             };
         };
         if wanted.contains('/') && Path::new(wanted).is_file() {
-            return Reader::open(Path::new(wanted));
+            return TrailReader::open(Path::new(wanted));
         }
         let mut names: Vec<String> = Vec::new();
-        for reader in trails.iter().filter_map(|path| Reader::open(path).ok()) {
-            if reader.about.sandbox.name == wanted {
+        for reader in trails
+            .iter()
+            .filter_map(|path| TrailReader::open(path).ok())
+        {
+            if reader.header.sandbox.name == wanted {
                 return Ok(reader);
             }
-            names.push(reader.about.sandbox.name);
+            names.push(reader.header.sandbox.name);
         }
         let prefix = wanted.to_ascii_uppercase();
         let has_id = |path: &&PathBuf| {
@@ -87,14 +90,14 @@ impl Catalog {
                 .is_some_and(|id| id.to_string_lossy().starts_with(&prefix))
         };
         match trails.iter().filter(has_id).collect::<Vec<_>>()[..] {
-            [only] => Reader::open(only),
-            _ if Path::new(wanted).is_file() => Reader::open(Path::new(wanted)),
+            [only] => TrailReader::open(only),
+            _ if Path::new(wanted).is_file() => TrailReader::open(Path::new(wanted)),
             [] if wanted.contains('/') || wanted.ends_with(".db") => {
                 bail!("there is no file or sandbox called {wanted:?}")
             }
             [] if names.is_empty() => bail!(
                 "no sandbox is called {wanted:?}: {}",
-                self.nothing_recorded()
+                self.no_trails_message()
             ),
             [] => bail!(
                 "no sandbox is called {wanted:?}; the nearest names are: {}",
@@ -107,7 +110,7 @@ impl Catalog {
         }
     }
 
-    pub fn nothing_recorded(&self) -> String {
+    pub fn no_trails_message(&self) -> String {
         let folders: Vec<_> = self
             .folders
             .iter()
@@ -120,20 +123,20 @@ impl Catalog {
     }
 }
 
-impl State {
-    pub fn of(about: &About, has_stopped: bool, is_live: bool) -> State {
+impl TrailState {
+    pub fn of(about: &TrailHeader, has_stopped: bool, is_live: bool) -> TrailState {
         match (has_stopped, is_live) {
-            (true, _) => State::Stopped,
-            (_, true) => State::Running,
-            _ if about.identity.is_some() => State::Paused,
-            _ => State::CutShort,
+            (true, _) => TrailState::Stopped,
+            (_, true) => TrailState::Running,
+            _ if about.identity.is_some() => TrailState::Paused,
+            _ => TrailState::CutShort,
         }
     }
 }
 
-impl Listing {
-    pub fn of(path: &Path) -> Result<Listing> {
-        let mut reader = Reader::open(path)?;
+impl TrailListing {
+    pub fn of(path: &Path) -> Result<TrailListing> {
+        let mut reader = TrailReader::open(path)?;
         let is_live = reader.is_live();
         let landmarks = reader.landmarks(0)?;
         let of_kind = |kind: Kind| {
@@ -150,19 +153,19 @@ impl Listing {
         let stopped = last
             .filter(|last| last.kind == Kind::SandboxStop)
             .map(|stop| stop.time);
-        Ok(Listing {
-            state: State::of(&reader.about, stopped.is_some(), is_live),
+        Ok(TrailListing {
+            state: TrailState::of(&reader.header, stopped.is_some(), is_live),
             mode: landmarks
                 .iter()
                 .find_map(|entry| Some(entry.event.detail().coverage.as_ref()?.mode)),
-            started: Time(reader.about.started),
+            started: Time(reader.header.started),
             stopped,
             events: reader.last_seq()?,
             calls: of_kind(Kind::ToolStart).count() as u64,
             gaps: of_kind(Kind::Gap).count() as u64,
             trail: path.display().to_string(),
-            id: reader.about.sandbox.id,
-            name: reader.about.sandbox.name,
+            id: reader.header.sandbox.id,
+            name: reader.header.sandbox.name,
         })
     }
 }

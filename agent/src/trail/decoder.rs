@@ -6,9 +6,9 @@ use anyhow::Result;
 use rusqlite::{Connection, Row};
 use serde::de::DeserializeOwned;
 
-use super::format::{About, EventShape};
+use super::format::{EventShape, TrailHeader};
+use crate::bounded_cache::BoundedCache;
 use crate::event::{self, Cause, Entry, Event, Kind, Process, Sandbox, Time};
-use crate::recent::Recent;
 
 /// The columns that [`RowDecoder::entry`] reads, in order.
 pub const COLUMNS: &str = "seq, time, shape, process, cause, path, to_path, detail";
@@ -22,24 +22,24 @@ thread_local! {
 /// Decodes rows, and caches the values that their ids refer to.
 pub struct RowDecoder {
     sandbox: Arc<Sandbox>,
-    shapes: Recent<i64, Arc<EventShape>>,
-    processes: Recent<i64, Arc<Process>>,
-    causes: Recent<i64, Arc<Cause>>,
-    paths: Recent<i64, Arc<str>>,
+    shapes: BoundedCache<i64, Arc<EventShape>>,
+    processes: BoundedCache<i64, Arc<Process>>,
+    causes: BoundedCache<i64, Arc<Cause>>,
+    paths: BoundedCache<i64, Arc<str>>,
 }
 
 impl RowDecoder {
-    pub fn new(about: &About) -> RowDecoder {
+    pub fn new(about: &TrailHeader) -> RowDecoder {
         RowDecoder {
             sandbox: Arc::new(Sandbox {
                 id: about.sandbox.id.clone(),
                 name: about.sandbox.name.clone(),
                 ..Sandbox::default()
             }),
-            shapes: Recent::new(1024),
-            processes: Recent::new(256),
-            causes: Recent::new(1024),
-            paths: Recent::new(56 * 1024),
+            shapes: BoundedCache::new(1024),
+            processes: BoundedCache::new(256),
+            causes: BoundedCache::new(1024),
+            paths: BoundedCache::new(56 * 1024),
         }
     }
 
@@ -75,7 +75,12 @@ impl RowDecoder {
         })
     }
 
-    pub fn entry(&mut self, connection: &Connection, about: &About, row: &Row) -> Result<Entry> {
+    pub fn entry(
+        &mut self,
+        connection: &Connection,
+        about: &TrailHeader,
+        row: &Row,
+    ) -> Result<Entry> {
         #[cfg(test)]
         ROWS_DECODED.set(ROWS_DECODED.get() + 1);
         let shape = self.shape(connection, row.get(2)?)?;
@@ -128,12 +133,12 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<Arc<T>> {
 
 fn look_up<T: Clone>(
     connection: &Connection,
-    cache: &mut Recent<i64, T>,
+    cache: &mut BoundedCache<i64, T>,
     query: &str,
     id: i64,
     build: impl FnOnce(&str) -> Result<T>,
 ) -> Result<T> {
-    cache.get_or_try(id, || {
+    cache.get_or_try_insert_with(id, || {
         build(
             &connection
                 .prepare_cached(query)?

@@ -11,8 +11,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::format::{self, EventShape};
 use super::index::{IndexPacker, IndexRow};
 use super::redact::{MaskScope, Redactor};
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Cause, Event, Process};
-use crate::recent::Recent;
 
 const COLUMNS: usize = 8;
 /// Inserting this many rows in one statement is more than twice as fast as one at a time.
@@ -21,27 +21,27 @@ const ROWS_PER_INSERT: usize = 32;
 /// Inserts events, and caches the row ids of recent values. A value that has left the cache is
 /// simply stored again.
 pub struct RowEncoder {
-    shapes: Recent<EventShape, i64>,
+    shapes: BoundedCache<EventShape, i64>,
     last_shape: Option<(EventShape, i64)>,
-    causes: Recent<Arc<Cause>, i64>,
+    causes: BoundedCache<Arc<Cause>, i64>,
     /// Keyed by a hash with a secret seed: the paths would take five times the memory.
-    paths: Recent<u64, i64>,
+    paths: BoundedCache<u64, i64>,
     seed: u64,
     /// Keyed by address. Holding the `Arc` keeps that address from being reused.
-    processes: Recent<usize, (Arc<Process>, i64)>,
+    processes: BoundedCache<usize, (Arc<Process>, i64)>,
     index: IndexPacker,
 }
 
 impl RowEncoder {
     pub fn new() -> RowEncoder {
         RowEncoder {
-            shapes: Recent::new(1024),
+            shapes: BoundedCache::new(1024),
             last_shape: None,
-            causes: Recent::new(1024),
-            paths: Recent::new(112 * 1024),
+            causes: BoundedCache::new(1024),
+            paths: BoundedCache::new(112 * 1024),
             seed: ulid::Ulid::generate().random() as u64,
             index: IndexPacker::default(),
-            processes: Recent::new(1024),
+            processes: BoundedCache::new(1024),
         }
     }
 
@@ -232,7 +232,7 @@ pub fn json(value: &impl Serialize) -> Result<String> {
 
 fn intern<T: Clone + Eq + Hash>(
     connection: &Connection,
-    cache: &mut Recent<T, i64>,
+    cache: &mut BoundedCache<T, i64>,
     insert: &str,
     value: &T,
     text: impl FnOnce(&T) -> Result<String>,

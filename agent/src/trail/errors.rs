@@ -15,11 +15,11 @@ fn code(error: &anyhow::Error) -> Option<ErrorCode> {
 }
 
 /// Whether the error only means that a reader has the trail locked for a moment.
-pub fn is_locked_out(error: &anyhow::Error) -> bool {
+pub fn is_busy(error: &anyhow::Error) -> bool {
     code(error) == Some(ErrorCode::DatabaseBusy)
 }
 
-pub fn is_damage(error: &anyhow::Error) -> bool {
+pub fn is_corrupt(error: &anyhow::Error) -> bool {
     matches!(
         code(error),
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)
@@ -40,13 +40,13 @@ pub fn explain_open_error(error: anyhow::Error) -> anyhow::Error {
 }
 
 pub fn explain_read_error(error: anyhow::Error, path: &Path) -> anyhow::Error {
-    if is_damage(&error) && !is_trail(path) && path.extension().is_none_or(|it| it != "db") {
+    if is_corrupt(&error) && !is_trail(path) && path.extension().is_none_or(|it| it != "db") {
         return anyhow!(
             "{} is not a trail; give a sandbox's name, or make a trail of a log with `sandtrail import`",
             path.display()
         );
     }
-    let advice = if is_damage(&error) {
+    let advice = if is_corrupt(&error) {
         ", which is damaged or is not a trail (`sqlite3 FILE .recover` may save some of it)"
     } else {
         ""

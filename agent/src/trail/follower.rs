@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::Reader;
+use super::TrailReader;
 use crate::event::Entry;
 
 /// How often a reader that has caught up looks again.
-pub const POLL: Duration = Duration::from_millis(10);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-pub struct Follower {
-    pub reader: Reader,
+pub struct TrailFollower {
+    pub reader: TrailReader,
     /// How long to wait before reading an event, so that its cause has time to be revised.
     settle: Duration,
     is_complete: Arc<AtomicBool>,
@@ -23,11 +23,15 @@ pub struct Follower {
     settling: Option<(u64, Instant)>,
 }
 
-impl Follower {
+impl TrailFollower {
     /// `is_complete` is set once the last event is in the trail.
-    pub fn new(mut reader: Reader, settle: Duration, is_complete: Arc<AtomicBool>) -> Follower {
+    pub fn new(
+        mut reader: TrailReader,
+        settle: Duration,
+        is_complete: Arc<AtomicBool>,
+    ) -> TrailFollower {
         reader.awaits_pending = !settle.is_zero();
-        Follower {
+        TrailFollower {
             reader,
             settle,
             is_complete,
@@ -58,7 +62,7 @@ impl Follower {
             if batch.is_some() || is_complete {
                 return Ok(batch);
             }
-            std::thread::sleep(POLL);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 }

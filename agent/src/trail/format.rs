@@ -67,7 +67,7 @@ pub fn is_landmark(kind: Kind) -> bool {
 
 /// The header of a trail: what applies to all of its events.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct About {
+pub struct TrailHeader {
     pub sandbox: Sandbox,
     pub host: Arc<str>,
     /// Nanoseconds since 1970.
@@ -77,11 +77,11 @@ pub struct About {
     pub identity: Option<String>,
     /// Whether rules ran while it was recorded, so that the trail holds its own findings.
     #[serde(default, rename = "is_judged")]
-    pub is_judged: bool,
+    pub has_findings: bool,
 }
 
-impl About {
-    pub fn new(name: String, user: Option<String>, started: Time) -> About {
+impl TrailHeader {
+    pub fn new(name: String, user: Option<String>, started: Time) -> TrailHeader {
         // The time, then 30 random bits: ids sort by age.
         let id = ulid::Ulid::generate().to_string()[..16].to_owned();
         let host = crate::sandbox::host::name().into();
@@ -91,12 +91,12 @@ impl About {
             user,
             ..Sandbox::default()
         };
-        About {
+        TrailHeader {
             sandbox,
             host,
             started: started.0,
             identity: None,
-            is_judged: true,
+            has_findings: true,
         }
     }
 }
@@ -167,7 +167,7 @@ pub fn is_trail(path: &Path) -> bool {
 }
 
 /// Refuses an output path that would overwrite a trail.
-pub fn ensure_no_trail(path: &Path) -> anyhow::Result<()> {
+pub fn ensure_not_a_trail(path: &Path) -> anyhow::Result<()> {
     anyhow::ensure!(
         !is_trail(path),
         "{} is a trail, which writing there would destroy; name another file",

@@ -7,22 +7,22 @@ use std::path::{Path, PathBuf};
 
 /// Held for as long as this process lives. The lock files of many trails can be hard links to one
 /// lock, which then costs a single descriptor.
-pub struct Lock {
+pub struct TrailLock {
     path: PathBuf,
     _file: File,
 }
 
-impl Lock {
+impl TrailLock {
     /// Always a new file, since a reader could be holding the old one.
-    pub fn take(path: PathBuf) -> io::Result<Lock> {
+    pub fn acquire(path: PathBuf) -> io::Result<TrailLock> {
         let _ = fs::remove_file(&path);
         let file = File::create_new(&path)?;
         system::lock(&file)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
-        Ok(Lock { path, _file: file })
+        Ok(TrailLock { path, _file: file })
     }
 
-    pub fn extend_to(&self, trail: &Path) -> io::Result<()> {
+    pub fn link_to(&self, trail: &Path) -> io::Result<()> {
         remove(trail);
         fs::hard_link(&self.path, path_for(trail))
     }

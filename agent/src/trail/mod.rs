@@ -17,14 +17,14 @@ mod revisions;
 mod tests;
 mod writer;
 
-pub use catalog::{Catalog, Listing, State};
+pub use catalog::{Catalog, TrailListing, TrailState};
 #[cfg(test)]
 pub use decoder::ROWS_DECODED;
-pub use errors::{is_damage, is_locked_out};
-pub use follower::{Follower, POLL};
-pub use format::{About, ensure_no_trail, is_trail};
-pub use reader::Reader;
+pub use errors::{is_busy, is_corrupt};
+pub use follower::{POLL_INTERVAL, TrailFollower};
+pub use format::{TrailHeader, ensure_not_a_trail, is_trail};
+pub use reader::TrailReader;
 pub use redact::{Redactor, redacted};
 pub use retention::{delete, size_on_disk};
 pub use revisions::CauseRevisions;
-pub use writer::Writer;
+pub use writer::TrailWriter;

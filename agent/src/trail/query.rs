@@ -10,9 +10,9 @@ use foldhash::{HashMap, HashSet};
 use super::decoder::COLUMNS;
 use super::errors::explain_read_error;
 use super::index::{self, IndexRow};
-use super::reader::Reader;
+use super::reader::TrailReader;
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Access, Cause, Entry, Kind};
-use crate::recent::Recent;
 
 /// How many different opens are remembered. One that has been forgotten is just visited again.
 const OPENS_CACHED: usize = 112 * 1024;
@@ -37,11 +37,11 @@ struct Repeats {
 
 /// Picks the events that are not routine and do not repeat an earlier open.
 struct RepeatFilter {
-    classes: Recent<i64, ShapeClass>,
+    classes: BoundedCache<i64, ShapeClass>,
     /// From a process's row id to its actor: see [`RepeatFilter::actor`].
-    actors: Recent<i64, u64>,
+    actors: BoundedCache<i64, u64>,
     /// For a read, its hash. For a write, its path and the hash of the last write there.
-    seen: Recent<u64, u64>,
+    seen: BoundedCache<u64, u64>,
     /// By the cause's row id and the actor.
     repeats: HashMap<(i64, u64), Repeats>,
     other_changes: u64,
@@ -51,19 +51,19 @@ struct RepeatFilter {
 impl RepeatFilter {
     fn new() -> RepeatFilter {
         RepeatFilter {
-            classes: Recent::new(1024),
-            actors: Recent::new(1024),
-            seen: Recent::new(OPENS_CACHED),
+            classes: BoundedCache::new(1024),
+            actors: BoundedCache::new(1024),
+            seen: BoundedCache::new(OPENS_CACHED),
             repeats: HashMap::default(),
             other_changes: 0,
             hasher: Default::default(),
         }
     }
 
-    fn accepts(&mut self, reader: &mut Reader, row: IndexRow) -> Result<bool> {
+    fn accepts(&mut self, reader: &mut TrailReader, row: IndexRow) -> Result<bool> {
         let class = self
             .classes
-            .get_or_try(row.shape, || reader.class_of(row.shape))?;
+            .get_or_try_insert_with(row.shape, || reader.class_of(row.shape))?;
         if class == ShapeClass::OtherChange {
             self.other_changes += 1;
         }
@@ -98,8 +98,8 @@ impl RepeatFilter {
     }
 
     /// A hash that the processes of one program share, unless one has had its cause revised.
-    fn actor(&mut self, reader: &mut Reader, process_row: i64) -> Result<u64> {
-        self.actors.get_or_try(process_row, || {
+    fn actor(&mut self, reader: &mut TrailReader, process_row: i64) -> Result<u64> {
+        self.actors.get_or_try_insert_with(process_row, || {
             let process = reader.decoder.process(&reader.connection, process_row)?;
             let is_revised = reader.revisions.by_process.contains_key(&process.id);
             Ok(self
@@ -109,10 +109,10 @@ impl RepeatFilter {
     }
 }
 
-impl Reader {
+impl TrailReader {
     /// Visits each event that is not routine, skipping opens that only repeat an earlier one.
     /// Returns how many opens were skipped for each cause.
-    pub fn for_each_once(
+    pub fn for_each_distinct(
         &mut self,
         visit: impl FnMut(Entry),
     ) -> Result<Vec<(Option<Arc<Cause>>, u64)>> {
@@ -124,7 +124,7 @@ impl Reader {
         )?;
         let mut counts = Vec::new();
         for Repeats { example_seq, count } in filter.repeats.into_values() {
-            let mut example = self.at(example_seq)?;
+            let mut example = self.entry_at(example_seq)?;
             if let Some(entry) = &mut example {
                 self.revisions.apply(entry);
             }
@@ -135,7 +135,7 @@ impl Reader {
 
     /// Visits every event, except plain file events on paths that are not wanted. Of the plain
     /// file events on wanted paths, visits the last `most` routine ones and the last `most` others.
-    pub fn for_each_near(
+    pub fn for_each_on_paths(
         &mut self,
         is_wanted: impl Fn(&str) -> bool,
         most: u64,
@@ -143,15 +143,16 @@ impl Reader {
     ) -> Result<()> {
         let last = self.last_seq()?;
         let wanted = self.path_ids(is_wanted)?;
-        let mut classes = Recent::new(1024);
+        let mut classes = BoundedCache::new(1024);
         let mut routine = VecDeque::new();
         let mut notable = VecDeque::new();
         let mut chosen = Vec::new();
-        let collect = |reader: &mut Reader, row: IndexRow| {
+        let collect = |reader: &mut TrailReader, row: IndexRow| {
             if row.path == 0 {
                 chosen.push(row.seq);
             } else if wanted.contains(&row.path) {
-                let class = classes.get_or_try(row.shape, || reader.class_of(row.shape))?;
+                let class =
+                    classes.get_or_try_insert_with(row.shape, || reader.class_of(row.shape))?;
                 let latest = if class == ShapeClass::Routine {
                     &mut routine
                 } else {
@@ -201,7 +202,7 @@ impl Reader {
     fn scan_index(
         &mut self,
         last: u64,
-        mut choose: impl FnMut(&mut Reader, IndexRow) -> Result<bool>,
+        mut choose: impl FnMut(&mut TrailReader, IndexRow) -> Result<bool>,
         mut visit: impl FnMut(Entry),
     ) -> Result<()> {
         self.in_transaction(|reader| reader.load_revisions(0))?;
@@ -223,7 +224,7 @@ impl Reader {
     }
 
     /// Reads from one snapshot, so that retention cannot delete a row after it has been chosen.
-    fn in_transaction(&mut self, read: impl FnOnce(&mut Reader) -> Result<()>) -> Result<()> {
+    fn in_transaction(&mut self, read: impl FnOnce(&mut TrailReader) -> Result<()>) -> Result<()> {
         self.connection.execute_batch("BEGIN")?;
         let outcome = read(self);
         self.connection.execute_batch("ROLLBACK")?;
@@ -238,7 +239,7 @@ impl Reader {
             let mut rows = statement.query([near[0] as i64, near[near.len() - 1] as i64])?;
             while let Some(row) = rows.next()? {
                 if near.binary_search(&(row.get::<_, i64>(0)? as u64)).is_ok() {
-                    let mut entry = self.decoder.entry(&self.connection, &self.about, row)?;
+                    let mut entry = self.decoder.entry(&self.connection, &self.header, row)?;
                     self.revisions.apply(&mut entry);
                     visit(entry);
                 }

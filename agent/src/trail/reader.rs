@@ -10,7 +10,7 @@ use rusqlite::{Connection, OpenFlags};
 
 use super::decoder::{COLUMNS, RowDecoder};
 use super::errors::explain_read_error;
-use super::format::{self, About};
+use super::format::{self, TrailHeader};
 use super::lock;
 use super::revisions::CauseRevisions;
 use crate::event::{Entry, Kind, Mode, Reason};
@@ -22,13 +22,13 @@ const ROWS_PER_READ: i64 = 2048;
 const LANDMARKS_PER_READ: u32 = 256;
 const PENDING_PAUSE: Duration = Duration::from_millis(50);
 
-pub struct Reader {
+pub struct TrailReader {
     path: PathBuf,
     pub(super) connection: Connection,
     pub(super) version: usize,
     /// The inode of the open file. A collector replaces a trail that is deleted or damaged.
     inode: u64,
-    pub about: About,
+    pub header: TrailHeader,
     /// Every event up to this one has been read.
     pub cursor: u64,
     /// If false, routine events are skipped without being decoded.
@@ -39,12 +39,12 @@ pub struct Reader {
     pub(super) revisions: CauseRevisions,
 }
 
-impl Reader {
-    pub fn open(path: &Path) -> Result<Reader> {
-        Reader::connect(path).map_err(|error| explain_read_error(error, path))
+impl TrailReader {
+    pub fn open(path: &Path) -> Result<TrailReader> {
+        TrailReader::connect(path).map_err(|error| explain_read_error(error, path))
     }
 
-    fn connect(path: &Path) -> Result<Reader> {
+    fn connect(path: &Path) -> Result<TrailReader> {
         let connection = Connection::open_with_flags(
             path,
             OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX,
@@ -63,14 +63,14 @@ impl Reader {
             format::VERSION
         );
         let about: String = connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
-        let about: About = serde_json::from_str(&about)?;
+        let about: TrailHeader = serde_json::from_str(&about)?;
         let decoder = RowDecoder::new(&about);
-        Ok(Reader {
+        Ok(TrailReader {
             path: path.to_owned(),
             connection,
             version: version as usize,
             inode: std::fs::metadata(path)?.ino(),
-            about,
+            header: about,
             cursor: 0,
             with_routine: true,
             awaits_pending: false,
@@ -106,7 +106,7 @@ impl Reader {
         ))?;
         statement
             .query_and_then([], |row| {
-                self.decoder.entry(&self.connection, &self.about, row)
+                self.decoder.entry(&self.connection, &self.header, row)
             })?
             .next()
             .transpose()
@@ -136,7 +136,7 @@ impl Reader {
         if !is_replaced {
             return false;
         }
-        let Ok(reopened) = Reader::open(&self.path) else {
+        let Ok(reopened) = TrailReader::open(&self.path) else {
             return false;
         };
         self.connection = reopened.connection;
@@ -160,34 +160,34 @@ impl Reader {
             .connection
             .prepare(&format!("SELECT {COLUMNS} FROM events ORDER BY seq"))?;
         let mut entries = statement.query_and_then([], |row| {
-            self.decoder.entry(&self.connection, &self.about, row)
+            self.decoder.entry(&self.connection, &self.header, row)
         })?;
         entries.try_for_each(|entry| entry.map(&mut visit))
     }
 
     /// The calls, replies, gaps, revisions, start and stop after `seq`, found without a scan.
     pub fn landmarks(&mut self, after: u64) -> Result<Vec<Entry>> {
-        self.some_landmarks(after, u32::MAX)
+        self.landmarks_page(after, u32::MAX)
     }
 
-    pub fn some_landmarks(&mut self, after: u64, most: u32) -> Result<Vec<Entry>> {
+    pub fn landmarks_page(&mut self, after: u64, most: u32) -> Result<Vec<Entry>> {
         let query = format!(
             "SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) WHERE seq > ? ORDER BY seq LIMIT ?"
         );
         let mut statement = self.connection.prepare_cached(&query)?;
         let entries = statement.query_and_then([after as i64, most.into()], |row| {
-            self.decoder.entry(&self.connection, &self.about, row)
+            self.decoder.entry(&self.connection, &self.header, row)
         })?;
         entries.collect()
     }
 
     /// One event, as it was stored.
-    pub fn at(&mut self, seq: u64) -> Result<Option<Entry>> {
+    pub fn entry_at(&mut self, seq: u64) -> Result<Option<Entry>> {
         let mut statement = self
             .connection
             .prepare_cached(&format!("SELECT {COLUMNS} FROM events WHERE seq = ?"))?;
         let mut found = statement.query_and_then([seq as i64], |row| {
-            self.decoder.entry(&self.connection, &self.about, row)
+            self.decoder.entry(&self.connection, &self.header, row)
         })?;
         found.next().transpose()
     }
@@ -202,7 +202,7 @@ impl Reader {
     }
 
     /// The trail's own id for a call that has a matching alias.
-    pub fn call_behind(&mut self, is_wanted: impl Fn(&str) -> bool) -> Option<Arc<str>> {
+    pub fn call_with_alias(&mut self, is_wanted: impl Fn(&str) -> bool) -> Option<Arc<str>> {
         let mut tools = self
             .landmarks(0)
             .ok()?
@@ -217,7 +217,7 @@ impl Reader {
     pub fn mode(&mut self) -> Option<Mode> {
         let query = format!("SELECT {COLUMNS} FROM events ORDER BY seq LIMIT 1");
         let first = self.connection.query_row_and_then(&query, [], |row| {
-            self.decoder.entry(&self.connection, &self.about, row)
+            self.decoder.entry(&self.connection, &self.header, row)
         });
         Some(first.ok()?.event.detail?.coverage?.mode)
     }
@@ -249,7 +249,7 @@ impl Reader {
         self.revisions.rewind(cursor);
         loop {
             self.revisions.prune(cursor);
-            let landmarks = self.some_landmarks(self.revisions.read_up_to, LANDMARKS_PER_READ)?;
+            let landmarks = self.landmarks_page(self.revisions.read_up_to, LANDMARKS_PER_READ)?;
             if landmarks.is_empty() {
                 return Ok(());
             }
@@ -282,7 +282,7 @@ impl Reader {
         let mut ends = foldhash::HashMap::default();
         let mut after = 0;
         loop {
-            let landmarks = self.some_landmarks(after, LANDMARKS_PER_READ)?;
+            let landmarks = self.landmarks_page(after, LANDMARKS_PER_READ)?;
             let Some(last) = landmarks.last() else { break };
             after = last.seq;
             for Entry { event, .. } in &landmarks {
@@ -314,7 +314,7 @@ impl Reader {
                 cursor = row.get::<_, i64>(0)? as u64;
                 if self.with_routine || !self.decoder.shape(&self.connection, row.get(2)?)?.routine
                 {
-                    entries.push(self.decoder.entry(&self.connection, &self.about, row)?);
+                    entries.push(self.decoder.entry(&self.connection, &self.header, row)?);
                 }
             }
         }

@@ -71,7 +71,7 @@ impl CauseRevisions {
         self.calls.insert(call, CallEnd { time, last_seq });
     }
 
-    /// Gives an event its latest cause. For a reader that prunes, see `Reader::revise` instead.
+    /// Gives an event its latest cause. For a reader that prunes, see `TrailReader::revise` instead.
     pub(super) fn apply(&mut self, entry: &mut Entry) {
         self.apply_updates(entry);
         self.mark_after_return(entry);

@@ -8,10 +8,10 @@ use crate::event::{
     Tool, Update,
 };
 
-fn writer(folder: &tempfile::TempDir) -> Writer {
-    Writer::create(
+fn writer(folder: &tempfile::TempDir) -> TrailWriter {
+    TrailWriter::create(
         folder.path(),
-        &About::new("test".into(), None, Time(1000)),
+        &TrailHeader::new("test".into(), None, Time(1000)),
         None,
     )
     .unwrap()
@@ -23,7 +23,7 @@ fn read_all(path: &std::path::Path) -> Vec<Entry> {
         entries.push(entry);
         Ok(())
     };
-    Reader::open(path).unwrap().for_each(collect).unwrap();
+    TrailReader::open(path).unwrap().for_each(collect).unwrap();
     entries
 }
 
@@ -56,10 +56,10 @@ fn events_come_back_as_they_went_in() {
         writer.append(batch).unwrap();
     }
     let path = writer.path().to_owned();
-    assert!(Reader::open(&path).unwrap().is_live());
+    assert!(TrailReader::open(&path).unwrap().is_live());
     writer.seal().unwrap();
 
-    assert!(!Reader::open(&path).unwrap().is_live());
+    assert!(!TrailReader::open(&path).unwrap().is_live());
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1);
     let entries = read_all(&path);
     assert!(entries.iter().map(|entry| entry.seq).eq(1..=5000));
@@ -177,7 +177,7 @@ fn cause_update(call: &str, process: Option<ProcessId>, events: Vec<u64>) -> Eve
 fn a_following_reader_prunes_revisions_and_loses_none() {
     let folder = tempfile::tempdir().unwrap();
     let mut writer = writer(&folder);
-    let mut reader = Reader::open(writer.path()).unwrap();
+    let mut reader = TrailReader::open(writer.path()).unwrap();
     let mut followed = Vec::new();
     for first in (0..5000).step_by(100) {
         writer
@@ -197,7 +197,7 @@ fn a_following_reader_prunes_revisions_and_loses_none() {
     }
     let mut queried = Vec::new();
     reader
-        .for_each_near(|_| true, u64::MAX, |entry| queried.push(entry))
+        .for_each_on_paths(|_| true, u64::MAX, |entry| queried.push(entry))
         .unwrap();
 
     let expected = Vec::from_iter((0..5000).flat_map(|call| [call, call]).chain([0]));
@@ -238,14 +238,14 @@ fn a_trail_of_each_format_opens_whole_and_can_be_resumed() {
                 .lines()
                 .map(|line| line.parse::<serde_json::Value>().unwrap()),
         );
-        let (mut reader, mut by_index) = (Reader::open(&path).unwrap(), Vec::new());
+        let (mut reader, mut by_index) = (TrailReader::open(&path).unwrap(), Vec::new());
         reader
-            .for_each_near(|_| true, u64::MAX, |entry| by_index.push(entry))
+            .for_each_on_paths(|_| true, u64::MAX, |entry| by_index.push(entry))
             .unwrap();
         assert_eq!(serde_json::to_value(by_index).unwrap(), expected);
         assert_eq!(serde_json::to_value(read_all(&path)).unwrap(), expected);
 
-        Writer::resume(&path, &reader.about, None)
+        TrailWriter::resume(&path, &reader.header, None)
             .unwrap()
             .append(&[open(1, 1)])
             .unwrap();
@@ -266,7 +266,7 @@ fn a_newer_format_is_refused_and_left_as_it_is() {
         .pragma_update(None, "user_version", 99)
         .unwrap();
     let before = std::fs::read(&path).unwrap();
-    let error = format!("{:#}", Reader::open(&path).err().unwrap());
+    let error = format!("{:#}", TrailReader::open(&path).err().unwrap());
     assert!(
         error.contains("format 99") && error.contains("upgrade sandtrail"),
         "{error}"
@@ -285,7 +285,7 @@ fn a_pending_cause_is_awaited_until_the_sandbox_stops() {
         ..open(Time::now().0, 1)
     };
     writer.append(&[open(1, 1), pending]).unwrap();
-    let mut reader = Reader::open(writer.path()).unwrap();
+    let mut reader = TrailReader::open(writer.path()).unwrap();
     reader.awaits_pending = true;
     assert_eq!(
         [(); 2].map(|()| reader.read_up_to(u64::MAX).unwrap().unwrap().len()),
@@ -322,14 +322,14 @@ proptest::proptest! {
                 _ => {}
             }
         }
-        let (all, mut reader) = (read_all(writer.path()), Reader::open(writer.path()).unwrap());
+        let (all, mut reader) = (read_all(writer.path()), TrailReader::open(writer.path()).unwrap());
         let mut near = Vec::new();
-        reader.for_each_near(|path| path == "/file-3", u64::MAX, |entry| near.push(entry.seq)).unwrap();
+        reader.for_each_on_paths(|path| path == "/file-3", u64::MAX, |entry| near.push(entry.seq)).unwrap();
         let is_near = |entry: &&Entry| entry.event.file.as_ref().is_none_or(|file| &*file.path == "/file-3");
         assert_eq!(near, Vec::from_iter(all.iter().filter(is_near).map(|entry| entry.seq)));
 
         let mut once = Vec::new();
-        let repeats = reader.for_each_once(|entry| once.push(entry)).unwrap();
+        let repeats = reader.for_each_distinct(|entry| once.push(entry)).unwrap();
         let paths = |entries: &[Entry]| std::collections::BTreeSet::from_iter(entries.iter().map(|it| it.event.file.clone().map(|it| it.path)));
         assert!(once.len() < 100 && paths(&once) == paths(&all));
         assert_eq!(once.len() as u64 + repeats.iter().map(|(_, count)| count).sum::<u64>(), all.len() as u64);

@@ -10,13 +10,13 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, params};
 
 use super::encoder::{RowEncoder, json};
-use super::errors::{explain_open_error, is_damage, is_locked_out};
-use super::format::{self, About};
-use super::lock::{self, Lock};
+use super::errors::{explain_open_error, is_busy, is_corrupt};
+use super::format::{self, TrailHeader};
+use super::lock::{self, TrailLock};
 use super::redact::{self, Redactor};
 use super::retention;
+use crate::data_dir::{DataDir, trail_owner};
 use crate::event::{Event, GapReason, Source, Time};
-use crate::folder::{DataFolder, owner_of};
 use crate::sandbox::User;
 use crate::source::logs::Checkpoint;
 
@@ -25,29 +25,37 @@ const SEAL_TRIES: usize = 10;
 /// How long sealing waits for readers to close the trail.
 const SEAL_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub struct Writer {
+pub struct TrailWriter {
     path: PathBuf,
     connection: Option<Connection>,
-    lock: Option<Lock>,
-    about: About,
+    lock: Option<TrailLock>,
+    header: TrailHeader,
     /// Nanoseconds to add to each event's time, to follow steps of the wall clock.
-    pub shift: i64,
+    pub clock_offset: i64,
     next_seq: u64,
     redactor: Redactor,
     encoder: RowEncoder,
 }
 
-impl Writer {
+impl TrailWriter {
     /// With no `shared` lock, the trail takes one of its own.
-    pub fn create(folder: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
+    pub fn create(
+        folder: &Path,
+        about: &TrailHeader,
+        shared: Option<&TrailLock>,
+    ) -> Result<TrailWriter> {
         let path = folder.join(format!("{}.db", about.sandbox.id));
-        let created = Writer::create_at(&path, about, shared)
+        let created = TrailWriter::create_at(&path, about, shared)
             .map_err(explain_open_error)
             .inspect_err(|_| retention::delete(&path));
         created.with_context(|| format!("cannot create a trail in {}", folder.display()))
     }
 
-    fn create_at(path: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
+    fn create_at(
+        path: &Path,
+        about: &TrailHeader,
+        shared: Option<&TrailLock>,
+    ) -> Result<TrailWriter> {
         let lock = take_lock(path, shared)?;
         // Readers never see a trail without its tables. The folder decides who may read.
         let unfinished = path.with_extension("new");
@@ -58,7 +66,7 @@ impl Writer {
         )?;
         connection.pragma_update(None, "application_id", format::APPLICATION_ID)?;
         format::MIGRATIONS.to_latest(&mut connection)?;
-        let about = About {
+        let about = TrailHeader {
             sandbox: redact::sandbox(&about.sandbox)?,
             ..about.clone()
         };
@@ -69,11 +77,15 @@ impl Writer {
         connection.execute_batch("PRAGMA journal_mode = WAL")?;
         drop(connection);
         fs::rename(unfinished, path)?;
-        Writer::open(path, lock, about.clone())
+        TrailWriter::open(path, lock, about.clone())
     }
 
     /// Continues a trail that another process began.
-    pub fn resume(path: &Path, about: &About, shared: Option<&Lock>) -> Result<Writer> {
+    pub fn resume(
+        path: &Path,
+        about: &TrailHeader,
+        shared: Option<&TrailLock>,
+    ) -> Result<TrailWriter> {
         let resume = || {
             let lock = take_lock(path, shared)?;
             let mut connection = connect(path)?;
@@ -81,23 +93,23 @@ impl Writer {
             connection.busy_timeout(SEAL_TIMEOUT)?;
             connection.execute_batch("PRAGMA journal_mode = WAL")?;
             format::MIGRATIONS.to_latest(&mut connection)?;
-            Writer::open(path, lock, about.clone())
+            TrailWriter::open(path, lock, about.clone())
         };
         resume().with_context(|| format!("cannot resume {}", path.display()))
     }
 
-    fn open(path: &Path, lock: Option<Lock>, about: About) -> Result<Writer> {
+    fn open(path: &Path, lock: Option<TrailLock>, about: TrailHeader) -> Result<TrailWriter> {
         let connection = connect(path)?;
         let next_seq =
             connection.query_row("SELECT ifnull(max(seq), 0) + 1 FROM events", [], |row| {
                 row.get::<_, i64>(0)
             })?;
-        Ok(Writer {
+        Ok(TrailWriter {
             path: path.to_owned(),
             connection: Some(connection),
             lock,
-            about,
-            shift: 0,
+            header: about,
+            clock_offset: 0,
             next_seq: next_seq as u64,
             redactor: Redactor::new(),
             encoder: RowEncoder::new(),
@@ -105,12 +117,12 @@ impl Writer {
     }
 
     /// Returns "deleted" or "damaged" if the trail can no longer be written.
-    pub fn harm(&self) -> Option<&'static str> {
+    pub fn check_damage(&self) -> Option<&'static str> {
         if self.path.try_exists().is_ok_and(|exists| !exists) {
             return Some("deleted");
         }
         // Damage shows only on a new connection: the open one has the first pages cached.
-        if self.is_open() && connect(&self.path).is_err_and(|error| is_damage(&error)) {
+        if self.is_open() && connect(&self.path).is_err_and(|error| is_corrupt(&error)) {
             return Some("damaged");
         }
         None
@@ -118,10 +130,11 @@ impl Writer {
 
     /// Starts an empty trail from the next `seq`. The remains of the old one are kept beside it.
     pub fn replace(&mut self) -> Result<()> {
-        self.park();
+        self.close_connection();
         let is_folder_gone = self.path.parent().is_some_and(|folder| !folder.exists());
         if is_folder_gone
-            && let Some((folder, user)) = DataFolder::holding(&self.path).zip(owner_of(&self.path))
+            && let Some((folder, user)) =
+                DataDir::containing(&self.path).zip(trail_owner(&self.path))
         {
             folder.prepare_trails(&User::with_uid(user), None)?;
         }
@@ -129,7 +142,7 @@ impl Writer {
         for extension in ["db-wal", "db-shm", "new"] {
             let _ = fs::remove_file(self.path.with_extension(extension));
         }
-        let fresh = Writer::create_at(&self.path, &self.about, None)?;
+        let fresh = TrailWriter::create_at(&self.path, &self.header, None)?;
         self.connection = fresh.connection;
         self.lock = fresh.lock;
         self.encoder = fresh.encoder;
@@ -141,18 +154,18 @@ impl Writer {
     }
 
     /// Closes the connection, to free its descriptors and memory. The next write reopens it.
-    pub fn park(&mut self) {
+    pub fn close_connection(&mut self) {
         self.connection = None;
     }
 
     /// Syncs to disk less often. For imports, where latency does not matter.
-    pub fn expect_bulk(&mut self) -> Result<()> {
+    pub fn enable_bulk_mode(&mut self) -> Result<()> {
         let settings = "PRAGMA wal_autocheckpoint = 16384; PRAGMA journal_size_limit = -1";
         self.with_connection(|_, connection| Ok(connection.execute_batch(settings)?))
     }
 
     /// Clears the caches of row ids, to free their memory.
-    pub fn shed(&mut self) {
+    pub fn clear_caches(&mut self) {
         self.encoder = RowEncoder::new();
     }
 
@@ -165,13 +178,13 @@ impl Writer {
 
     fn with_connection<T>(
         &mut self,
-        work: impl FnOnce(&mut Writer, &Connection) -> Result<T>,
+        work: impl FnOnce(&mut TrailWriter, &Connection) -> Result<T>,
     ) -> Result<T> {
         let connection = self.take_connection()?;
         let outcome = work(self, &connection);
         if outcome.is_err() {
             let _ = connection.execute_batch("ROLLBACK");
-            self.shed();
+            self.clear_caches();
         }
         self.connection = Some(connection);
         outcome
@@ -184,7 +197,7 @@ impl Writer {
 
     /// Marks a place where the front can later be cut off.
     pub fn end_segment(&mut self, now: Time) -> Result<()> {
-        self.shed();
+        self.clear_caches();
         self.with_connection(|writer, connection| {
             retention::end_segment(connection, writer.next_seq - 1, now)
         })
@@ -217,7 +230,7 @@ impl Writer {
     }
 
     pub fn started(&self) -> Time {
-        Time(self.about.started)
+        Time(self.header.started)
     }
 
     pub fn next_seq(&self) -> u64 {
@@ -225,7 +238,7 @@ impl Writer {
     }
 
     /// Learns the secrets in an event. Call it before storing any event that may repeat them.
-    pub fn foresee(&mut self, event: &Event) {
+    pub fn learn_secrets(&mut self, event: &Event) {
         if self.redactor.learn(event) {
             self.encoder.clear_path_cache();
         }
@@ -233,11 +246,15 @@ impl Writer {
 
     /// Stores all of the events or, on an error, none.
     pub fn append(&mut self, events: &[Event]) -> Result<()> {
-        self.append_with(events, &[])
+        self.append_with_checkpoints(events, &[])
     }
 
     /// Like `append`, and stores the checkpoints of followed logs in the same transaction.
-    pub fn append_with(&mut self, events: &[Event], checkpoints: &[Checkpoint]) -> Result<()> {
+    pub fn append_with_checkpoints(
+        &mut self,
+        events: &[Event],
+        checkpoints: &[Checkpoint],
+    ) -> Result<()> {
         let stored = self.with_connection(|writer, connection| {
             connection.prepare_cached("BEGIN")?.execute([])?;
             for checkpoint in checkpoints {
@@ -253,7 +270,7 @@ impl Writer {
     }
 
     /// Replaces the detail of a stored event. Only for a trail that is not being watched.
-    pub fn amend(&mut self, seq: u64, event: &Event) -> Result<()> {
+    pub fn update_detail(&mut self, seq: u64, event: &Event) -> Result<()> {
         let detail = json(&self.redactor.scope(event).to_json("", event.detail())?)?;
         self.with_connection(|_, connection| {
             connection.execute(
@@ -266,7 +283,7 @@ impl Writer {
 
     /// Adds events to the open transaction, and commits it.
     fn store(&mut self, connection: &Connection, events: &[Event]) -> Result<()> {
-        let origin = self.about.started.saturating_sub(self.shift);
+        let origin = self.header.started.saturating_sub(self.clock_offset);
         self.encoder
             .insert(connection, events, self.next_seq, origin, &self.redactor)?;
         connection.prepare_cached("COMMIT")?.execute([])?;
@@ -280,7 +297,7 @@ impl Writer {
         let mut outcome = self.merge_wal();
         // A reader that opens a closed trail locks it for a moment, to recover the log.
         for _ in 0..SEAL_TRIES {
-            if outcome.as_ref().is_err_and(is_locked_out) {
+            if outcome.as_ref().is_err_and(is_busy) {
                 std::thread::sleep(Duration::from_millis(20));
                 outcome = self.merge_wal();
             }
@@ -310,12 +327,12 @@ impl Writer {
     }
 }
 
-fn take_lock(path: &Path, shared: Option<&Lock>) -> std::io::Result<Option<Lock>> {
+fn take_lock(path: &Path, shared: Option<&TrailLock>) -> std::io::Result<Option<TrailLock>> {
     // A link cannot cross into another file system.
-    if shared.is_some_and(|shared| shared.extend_to(path).is_ok()) {
+    if shared.is_some_and(|shared| shared.link_to(path).is_ok()) {
         return Ok(None);
     }
-    Lock::take(lock::path_for(path)).map(Some)
+    TrailLock::acquire(lock::path_for(path)).map(Some)
 }
 
 fn connect(path: &Path) -> Result<Connection> {

@@ -6,7 +6,7 @@ use super::calls::CallDetails;
 use super::describe::outcome;
 use super::effects::Effects;
 use super::style::{CALL, CHANGE, ERROR, PLAIN, QUIET, STRONG, labelled_line, paint};
-use super::text::{and_more, clip, clip_middle, inert};
+use super::text::{and_more, clip, clip_middle, escape};
 use crate::event::{Status, Trust, name_of};
 
 /// How many effects of each kind the overview shows for a call.
@@ -37,10 +37,10 @@ impl CallDetails {
             out.add_sources(self);
         }
         if let Some(parent) = &self.parent {
-            out.add("part of", PLAIN, inert(parent));
+            out.add("part of", PLAIN, escape(parent));
         }
         if let Some(arguments) = &self.arguments {
-            let text = clip(&inert(&arguments.to_string()), out.text_width);
+            let text = clip(&escape(&arguments.to_string()), out.text_width);
             out.add("arguments", PLAIN, text);
         }
         out.add_effects(&self.effects, PLAIN, "");
@@ -65,8 +65,8 @@ impl CallDetails {
         };
         format!(
             "{} {} {}",
-            paint(CALL, inert(&self.call)),
-            paint(STRONG, inert(tool)),
+            paint(CALL, escape(&self.call)),
+            paint(STRONG, escape(tool)),
             paint(status_style, format!("({status})"))
         )
     }
@@ -80,7 +80,7 @@ impl CallLines {
 
     fn add_sources(&mut self, call: &CallDetails) {
         if let Some(server) = &call.server {
-            self.add("server", PLAIN, inert(server));
+            self.add("server", PLAIN, escape(server));
         }
         let sources: Vec<_> = call.sources.iter().map(name_of).collect();
         let trust = if call.trust == Trust::Host {
@@ -90,7 +90,7 @@ impl CallLines {
         };
         self.add("seen by", PLAIN, format!("{}, {trust}", sources.join(", ")));
         for alias in &call.aliases {
-            self.add("alias", PLAIN, inert(alias));
+            self.add("alias", PLAIN, escape(alias));
         }
     }
 
@@ -101,7 +101,7 @@ impl CallLines {
             let label = format!("{label}{label_suffix}");
             for (index, item) in items.iter().take(self.effects_shown).enumerate() {
                 let label = if index == 0 { &label } else { "" };
-                self.add(label, style, shorten(&inert(item), self.text_width));
+                self.add(label, style, shorten(&escape(item), self.text_width));
             }
             if items.len() > self.effects_shown {
                 self.add("", QUIET, and_more(items.len() - self.effects_shown));

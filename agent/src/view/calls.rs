@@ -8,10 +8,10 @@ use serde::Serialize;
 use serde_with::skip_serializing_none;
 
 use super::effects::Effects;
-pub use super::filter::is_call;
-use super::text::inert;
+pub use super::filter::matches_call_id;
+use super::text::escape;
 use crate::event::{Certainty, Event, Kind, ProcessId, Source, Status, Time, Tool, Trust};
-use crate::trail::Reader;
+use crate::trail::TrailReader;
 
 #[skip_serializing_none]
 #[derive(Debug, Default, Serialize)]
@@ -93,7 +93,7 @@ impl CallList {
 }
 
 /// The calls alone, without their effects.
-pub fn list(reader: &mut Reader) -> Result<Vec<CallDetails>> {
+pub fn list(reader: &mut TrailReader) -> Result<Vec<CallDetails>> {
     let is_live = reader.is_live();
     let mut calls = CallList::default();
     for entry in reader.landmarks(0)? {
@@ -108,15 +108,15 @@ pub fn list(reader: &mut Reader) -> Result<Vec<CallDetails>> {
 }
 
 /// The calls by their ids, without their effects.
-pub fn by_id(reader: &mut Reader) -> Result<HashMap<Arc<str>, CallDetails>> {
+pub fn by_id(reader: &mut TrailReader) -> Result<HashMap<Arc<str>, CallDetails>> {
     let calls = list(reader)?.into_iter();
     Ok(calls.map(|call| (call.call.clone(), call)).collect())
 }
 
 /// The calls with their effects.
-pub fn gather(reader: &mut Reader) -> Result<Vec<CallDetails>> {
+pub fn with_effects(reader: &mut TrailReader) -> Result<Vec<CallDetails>> {
     let mut collector = EffectCollector::new(list(reader)?);
-    reader.for_each_once(|entry| collector.add(&entry.event))?;
+    reader.for_each_distinct(|entry| collector.add(&entry.event))?;
     Ok(collector.calls)
 }
 
@@ -166,11 +166,11 @@ impl EffectCollector {
 }
 
 impl CallDetails {
-    pub fn is(&self, wanted: &str) -> bool {
+    pub fn has_id(&self, wanted: &str) -> bool {
         self.aliases
             .iter()
             .chain([&self.call])
-            .any(|id| is_call(id, wanted))
+            .any(|id| matches_call_id(id, wanted))
     }
 
     /// A report from the host overrides one from the sandbox, and a failure overrides a success.
@@ -205,7 +205,7 @@ impl CallDetails {
 
     /// One escaped line: its id, its tool and its main argument.
     pub fn one_line(&self) -> String {
-        inert(format!("{} {} {}", self.call, self.tool, self.main_argument()).trim_end())
+        escape(format!("{} {} {}", self.call, self.tool, self.main_argument()).trim_end())
     }
 
     /// Its command, pattern, URL, path or only argument; otherwise all its arguments as JSON.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::text::{count, inert};
+use super::text::{count, escape};
 use crate::event::{Coverage, Entry, Kind, Mode, Source, name_of};
 
 /// Returns one escaped phrase for each reason, or none if the trail is complete.
@@ -57,6 +57,6 @@ fn not_recorded(coverage: &Coverage) -> Vec<String> {
     coverage
         .missing
         .iter()
-        .map(|missing| inert(&format!("not recorded: {}", missing.what)))
+        .map(|missing| escape(&format!("not recorded: {}", missing.what)))
         .collect()
 }

@@ -3,7 +3,7 @@
 use anstyle::Style;
 
 use super::style::{CALL, CHANGE, ERROR, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, severity_style};
-use super::text::{self, command_line, count, inert};
+use super::text::{self, command_line, count, escape};
 use crate::event::{
     Access, Action, Coverage, Detail, Dns, Event, Exit, File, Finding, Gap, GapReason, Inference,
     Kind, Log, Mode, Net, Policy, Protocol, Status, Tool, Update, name_of,
@@ -175,14 +175,14 @@ fn describe_update(update: &Update) -> String {
 }
 
 /// One escaped line, such as `write /etc/hosts (EACCES)`.
-pub fn sentence(event: &Event) -> String {
+pub fn describe_line(event: &Event) -> String {
     let EventDescription { verb, object, .. } = describe(event);
     let error = event
         .error
         .as_ref()
         .map(|error| format!(" ({error})"))
         .unwrap_or_default();
-    inert(format!("{verb} {object}{error}").trim_end())
+    escape(format!("{verb} {object}{error}").trim_end())
 }
 
 fn describe_file(file: &File) -> String {

@@ -9,10 +9,10 @@ use serde_with::skip_serializing_none;
 
 use super::calls;
 use super::style::{CALL, QUIET, STRONG, labelled_line, paint};
-use super::text::{and_more, clip, clip_middle, inert, number};
+use super::text::{and_more, clip, clip_middle, escape, number};
 use crate::event::{Entry, name_of};
-use crate::findings::baseline::{ItemExtractor, Known, RateMeter};
-use crate::trail::Reader;
+use crate::findings::baseline::{BaselineMatcher, ItemExtractor, RateMeter};
+use crate::trail::TrailReader;
 
 const ITEMS_MAX: usize = 100_000;
 /// How many items of one kind are shown under one call.
@@ -32,7 +32,7 @@ pub struct DiffItem {
     tool: Option<Arc<str>>,
 }
 
-pub fn gather(reader: &mut Reader, baseline: &Known) -> Result<Vec<DiffItem>> {
+pub fn new_items(reader: &mut TrailReader, baseline: &BaselineMatcher) -> Result<Vec<DiffItem>> {
     let mut extractor = ItemExtractor::default();
     let mut meter = RateMeter::default();
     let mut seen = HashSet::default();
@@ -74,7 +74,7 @@ pub fn gather(reader: &mut Reader, baseline: &Known) -> Result<Vec<DiffItem>> {
     Ok(items)
 }
 
-fn excess_rates(meter: &RateMeter, baseline: &Known) -> Vec<DiffItem> {
+fn excess_rates(meter: &RateMeter, baseline: &BaselineMatcher) -> Vec<DiffItem> {
     let mut items = Vec::new();
     for (&rate, &peak) in &meter.peaks {
         if let Some(usual) = baseline.usual_rate(rate)
@@ -100,7 +100,7 @@ fn excess_rates(meter: &RateMeter, baseline: &Known) -> Vec<DiffItem> {
 
 pub fn lines(
     found: &[DiffItem],
-    reader: &mut Reader,
+    reader: &mut TrailReader,
     width: usize,
     in_full: bool,
 ) -> Result<Vec<String>> {
@@ -116,7 +116,7 @@ pub fn lines(
             Some(id) => {
                 let call = calls
                     .get(id)
-                    .map_or_else(|| inert(id), |call| call.one_line());
+                    .map_or_else(|| escape(id), |call| call.one_line());
                 paint(CALL, clip(&call, width))
             }
             None => paint(STRONG, "not attributed to a single call"),
@@ -124,7 +124,7 @@ pub fn lines(
         for same_kind in same_call.chunk_by(|a, b| a.kind == b.kind) {
             for (index, item) in same_kind.iter().take(limit).enumerate() {
                 let label = if index == 0 { &item.kind } else { "" };
-                let text = clip_middle(&inert(&item.value), width - LABEL_WIDTH - 3);
+                let text = clip_middle(&escape(&item.value), width - LABEL_WIDTH - 3);
                 lines.push(labelled_line(label, LABEL_WIDTH, text));
             }
             if same_kind.len() > limit {

@@ -8,7 +8,7 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::changes::{ChangeKind, FileChanges};
-use super::describe::sentence;
+use super::describe::describe_line;
 use super::text::{clip, command_line};
 use crate::correlate::profiles;
 use crate::event::{Access, Event, File, Kind, Process, ProcessId, Source};
@@ -61,7 +61,7 @@ impl Effects {
     /// The wrappers that an agent puts around a command, and their files, are left out.
     pub fn add(&mut self, event: &Event) {
         if event.is_denial() {
-            self.truncated |= self.refused.add(&sentence(event));
+            self.truncated |= self.refused.add(&describe_line(event));
             return;
         }
         // Files and programs that only a log reports were not observed.
@@ -73,7 +73,7 @@ impl Effects {
             return;
         }
         match (event.kind, &event.file, &event.detail().net) {
-            _ if event.error.is_some() => self.truncated |= self.refused.add(&sentence(event)),
+            _ if event.error.is_some() => self.truncated |= self.refused.add(&describe_line(event)),
             (Kind::ProcessExec, ..) => self.add_exec(process),
             // A subshell has had no exec, so it is not listed yet.
             (Kind::ProcessLeave, ..) => {

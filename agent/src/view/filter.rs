@@ -6,10 +6,10 @@ use globset::{Glob, GlobSet};
 use jiff::{Span, Timestamp, ZonedDateTime, civil};
 
 use crate::event::{Event, Kind, Time, parse_type};
-use crate::trail::Reader;
+use crate::trail::TrailReader;
 
 #[derive(Args, Clone)]
-pub struct Filter {
+pub struct EventFilter {
     /// Only these types or families, as in `file,net.connect`
     #[arg(long = "type", value_name = "TYPE", value_delimiter = ',', value_parser = parse_type)]
     types: Vec<&'static str>,
@@ -30,32 +30,32 @@ pub struct Filter {
     pub all: bool,
 }
 
-impl Filter {
+impl EventFilter {
     /// Resolves `--call`, which may be an alias, to the id that this trail uses.
-    pub fn for_trail(&self, reader: &mut Reader) -> Filter {
+    pub fn for_trail(&self, reader: &mut TrailReader) -> EventFilter {
         let resolved = self
             .call
             .as_ref()
-            .and_then(|wanted| reader.call_behind(|alias| is_call(alias, wanted)));
-        Filter {
+            .and_then(|wanted| reader.call_with_alias(|alias| matches_call_id(alias, wanted)));
+        EventFilter {
             call: resolved.map(|call| call.to_string()).or(self.call.clone()),
             ..self.clone()
         }
     }
 
     /// Routine events are left to the reader, which can skip them cheaply.
-    pub fn admits(&self, event: &Event, is_text_output: bool) -> bool {
+    pub fn matches(&self, event: &Event, is_text_output: bool) -> bool {
         let shows_housekeeping =
             self.all || !is_text_output || self.path.is_some() || !self.types.is_empty();
 
-        (shows_housekeeping || !is_folded(event))
-            && event.kind.is_among(&self.types)
+        (shows_housekeeping || !is_hidden_by_default(event))
+            && event.kind.is_one_of(&self.types)
             && self.since.is_none_or(|since| event.time >= since)
             && self.until.is_none_or(|until| event.time <= until)
             && self
                 .call
                 .as_deref()
-                .is_none_or(|wanted| event.calls().any(|call| is_call(call, wanted)))
+                .is_none_or(|wanted| event.calls().any(|call| matches_call_id(call, wanted)))
             && self
                 .path
                 .as_ref()
@@ -65,7 +65,7 @@ impl Filter {
 
 /// Whether an event is hidden by default. A known agent's housekeeping is most of a trail, so only
 /// its connections are shown.
-pub fn is_folded(event: &Event) -> bool {
+pub fn is_hidden_by_default(event: &Event) -> bool {
     event.is_housekeeping()
         && !matches!(
             event.kind,
@@ -74,7 +74,7 @@ pub fn is_folded(event: &Event) -> bool {
 }
 
 /// Whether `wanted` is the id, or its last eight or more characters, which is what lines show.
-pub fn is_call(id: &str, wanted: &str) -> bool {
+pub fn matches_call_id(id: &str, wanted: &str) -> bool {
     id == wanted || (wanted.len() >= 8 && id.ends_with(wanted))
 }
 

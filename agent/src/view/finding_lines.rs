@@ -4,25 +4,29 @@ use anyhow::Result;
 use jiff::tz::TimeZone;
 
 use super::calls;
-use super::describe::sentence;
-use super::findings::Verdict;
+use super::describe::describe_line;
+use super::findings::TrailFindings;
 use super::style::{CALL, PLAIN, QUIET, STRONG, labelled_line, paint, severity_style};
-use super::text::{cell, clip, clip_middle, count, inert, wrap};
+use super::text::{cell, clip, clip_middle, count, escape, wrap};
 use crate::event::{Event, Finding, Severity, name_of};
-use crate::trail::Reader;
+use crate::trail::TrailReader;
 
 const LABEL_WIDTH: usize = 9;
 const EVIDENCE_SHOWN: usize = 4;
 const SUMMARY_FINDINGS_MAX: usize = 3;
 
-impl Verdict {
+impl TrailFindings {
     /// For the end of a run: the counts, and the first few findings above low severity.
     pub fn summary_lines(&self) -> Vec<String> {
         let all = self.by_severity();
         let Some((_, highest)) = all.first() else {
             return Vec::new();
         };
-        let heading = format!("{}: {}", count(all.len() as u64, "finding"), self.tally());
+        let heading = format!(
+            "{}: {}",
+            count(all.len() as u64, "finding"),
+            self.severity_counts()
+        );
         let mut lines = vec![paint(severity_style(highest.severity), heading)];
         for (_, finding) in all.iter().take(SUMMARY_FINDINGS_MAX) {
             if finding.severity > Severity::Low {
@@ -33,7 +37,7 @@ impl Verdict {
     }
 
     /// Each finding, with its call and its evidence.
-    pub fn in_full(&self, reader: &mut Reader, width: usize) -> Result<Vec<String>> {
+    pub fn detailed_lines(&self, reader: &mut TrailReader, width: usize) -> Result<Vec<String>> {
         let calls = calls::by_id(reader)?;
         let text_width = width.clamp(60, 120) - LABEL_WIDTH - 3;
         let zone = TimeZone::system();
@@ -43,7 +47,7 @@ impl Verdict {
                 lines.push(String::new());
             }
             lines.push(title(event, finding, &zone));
-            for line in wrap(&inert(&finding.summary), text_width + LABEL_WIDTH) {
+            for line in wrap(&escape(&finding.summary), text_width + LABEL_WIDTH) {
                 lines.push(format!("  {line}"));
             }
             let label = if event.call().is_some() {
@@ -78,8 +82,8 @@ fn summary_line(finding: &Finding) -> String {
     format!(
         "  {} {} {}",
         paint(severity_style(finding.severity), severity),
-        clip(&inert(without_advice), 200),
-        paint(QUIET, format!("({})", inert(&finding.rule)))
+        clip(&escape(without_advice), 200),
+        paint(QUIET, format!("({})", escape(&finding.rule)))
     )
 }
 
@@ -88,17 +92,17 @@ fn title(event: &Event, finding: &Finding, zone: &TimeZone) -> String {
     format!(
         "{} {} {}",
         paint(severity_style(finding.severity), name_of(&finding.severity)),
-        paint(STRONG, inert(&finding.rule)),
+        paint(STRONG, escape(&finding.rule)),
         paint(QUIET, time.strftime("%F %T"))
     )
 }
 
 /// The first `limit` of a finding's events, as escaped lines.
-pub fn evidence(finding: &Finding, reader: &mut Reader, limit: usize) -> Result<Vec<String>> {
+pub fn evidence(finding: &Finding, reader: &mut TrailReader, limit: usize) -> Result<Vec<String>> {
     let mut lines = Vec::new();
     for seq in finding.events.iter().take(limit) {
-        let description = match reader.at(*seq)? {
-            Some(entry) => sentence(&entry.event),
+        let description = match reader.entry_at(*seq)? {
+            Some(entry) => describe_line(&entry.event),
             None => "no longer in the trail".into(),
         };
         lines.push(format!("#{seq} {description}"));

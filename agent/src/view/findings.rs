@@ -8,55 +8,55 @@ use anyhow::Result;
 use super::completeness::coverage_problems;
 use super::text::number;
 use crate::event::{self, Entry, Event, Finding, Kind, Severity, Time, name_of};
-use crate::findings::{BASELINE_RULES, Judge, Policy};
-use crate::trail::Reader;
+use crate::findings::{BASELINE_RULES, FindingsPolicy, RuleEngine};
+use crate::trail::TrailReader;
 
 /// The exit status when something was found.
-pub const FOUND: u8 = 3;
+pub const EXIT_FOUND: u8 = 3;
 /// The exit status when nothing was found, but the trail is incomplete.
 pub const EXIT_INCOMPLETE: u8 = 4;
 
 /// A trail's findings, and the reasons why there could be more.
-pub struct Verdict {
+pub struct TrailFindings {
     /// In the order in which they were raised.
     pub entries: Vec<Entry>,
     /// Why the trail may be incomplete.
-    pub doubts: Vec<String>,
+    pub coverage_problems: Vec<String>,
 }
 
-impl Verdict {
+impl TrailFindings {
     /// The findings that were raised while the trail was recorded.
-    pub fn stored(reader: &mut Reader) -> Result<Verdict> {
+    pub fn stored(reader: &mut TrailReader) -> Result<TrailFindings> {
         let mut landmarks = reader.landmarks(0)?;
         let doubts = coverage_problems(&landmarks, reader.is_live());
         landmarks.retain(|entry| entry.event.kind == Kind::Finding);
-        Ok(Verdict {
+        Ok(TrailFindings {
             entries: landmarks,
-            doubts,
+            coverage_problems: doubts,
         })
     }
 
     /// The stored findings or, if the trail was made without rules, those of running them now.
-    pub fn of(reader: &mut Reader, policy: Arc<Policy>) -> Result<Verdict> {
-        if reader.about.is_judged {
-            Verdict::stored(reader)
+    pub fn load(reader: &mut TrailReader, policy: Arc<FindingsPolicy>) -> Result<TrailFindings> {
+        if reader.header.has_findings {
+            TrailFindings::stored(reader)
         } else {
-            Verdict::rerun(reader, policy)
+            TrailFindings::rerun(reader, policy)
         }
     }
 
     /// Runs the rules over a trail. The trail is not changed; the findings are numbered from its
     /// end.
-    pub fn rerun(reader: &mut Reader, policy: Arc<Policy>) -> Result<Verdict> {
-        let mut engine = Judge::new(policy);
+    pub fn rerun(reader: &mut TrailReader, policy: Arc<FindingsPolicy>) -> Result<TrailFindings> {
+        let mut engine = RuleEngine::new(policy);
         let mut raised = Vec::new();
         let mut now = Time::default();
         let mut last = 0;
         reader.for_each_as_stored(|Entry { seq, event, .. }| {
             now = now.max(event.time);
             last = seq;
-            raised.extend(engine.settle(now));
-            engine.see(seq, &event);
+            raised.extend(engine.flush(now));
+            engine.observe(seq, &event);
             // The baseline is not available here, so its stored findings are kept.
             if let Some(finding) = &event.detail().finding
                 && BASELINE_RULES.contains(&&*finding.rule)
@@ -64,9 +64,9 @@ impl Verdict {
                 raised.push(event);
             }
         })?;
-        raised.extend(engine.settle(Time::MAX));
-        let host = reader.about.host.clone();
-        let sandbox = Arc::new(reader.about.sandbox.clone());
+        raised.extend(engine.flush(Time::MAX));
+        let host = reader.header.host.clone();
+        let sandbox = Arc::new(reader.header.sandbox.clone());
         let entry = |(event, seq)| Entry {
             v: event::VERSION,
             seq,
@@ -79,9 +79,12 @@ impl Verdict {
             .zip(last + 1..)
             .map(entry)
             .partition(|entry| entry.event.kind == Kind::Finding);
-        Ok(Verdict {
+        Ok(TrailFindings {
             entries,
-            doubts: coverage_problems(&[reader.landmarks(0)?, gaps].concat(), reader.is_live()),
+            coverage_problems: coverage_problems(
+                &[reader.landmarks(0)?, gaps].concat(),
+                reader.is_live(),
+            ),
         })
     }
 
@@ -96,14 +99,14 @@ impl Verdict {
         all
     }
 
-    pub fn reaches(&self, level: Severity) -> bool {
+    pub fn has_at_least(&self, level: Severity) -> bool {
         self.by_severity()
             .first()
             .is_some_and(|(_, highest)| highest.severity >= level)
     }
 
     /// As in "1 high, 2 low".
-    pub fn tally(&self) -> String {
+    pub fn severity_counts(&self) -> String {
         let all = self.by_severity();
         let groups = all.chunk_by(|(_, a), (_, b)| a.severity == b.severity);
         groups
@@ -113,21 +116,21 @@ impl Verdict {
     }
 
     /// Returns the exit status for `--fail-on`, and explains a failure on stderr.
-    pub fn gate(&self, level: Severity) -> u8 {
-        if self.reaches(level) {
+    pub fn exit_status(&self, level: Severity) -> u8 {
+        if self.has_at_least(level) {
             log::error!(
                 "failing, since there are findings of {} severity or above: {}",
                 name_of(&level),
-                self.tally()
+                self.severity_counts()
             );
-            return FOUND;
+            return EXIT_FOUND;
         }
-        fail_in_doubt(&self.doubts)
+        fail_if_incomplete(&self.coverage_problems)
     }
 }
 
 /// The exit status of a check that found nothing.
-pub fn fail_in_doubt(doubts: &[String]) -> u8 {
+pub fn fail_if_incomplete(doubts: &[String]) -> u8 {
     if doubts.is_empty() {
         return 0;
     }
@@ -139,6 +142,6 @@ pub fn fail_in_doubt(doubts: &[String]) -> u8 {
 }
 
 /// The reasons why a trail may be incomplete.
-pub fn doubts(reader: &mut Reader) -> Result<Vec<String>> {
+pub fn read_coverage_problems(reader: &mut TrailReader) -> Result<Vec<String>> {
     Ok(coverage_problems(&reader.landmarks(0)?, reader.is_live()))
 }

@@ -19,7 +19,7 @@ pub mod text;
 pub mod top;
 pub mod why;
 
-pub use describe::sentence;
-pub use filter::{Filter, is_folded};
-pub use printer::{Printer, without_treachery};
-pub use summary::Summary;
+pub use describe::describe_line;
+pub use filter::{EventFilter, is_hidden_by_default};
+pub use printer::{Printer, escape_json};
+pub use summary::RunSummary;

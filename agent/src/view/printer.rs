@@ -8,7 +8,7 @@ use terminal_size::{Width, terminal_size_of};
 
 use super::describe::{EventDescription, describe};
 use super::style::{CALL, CHANGE, ERROR, QUIET, paint};
-use super::text::{cell, clip, clip_middle, inert, is_unsafe_char};
+use super::text::{cell, clip, clip_middle, escape, is_unsafe_char};
 use crate::event::{Certainty, Entry, Event, Kind, Source, name_of};
 
 const VERB_WIDTH: usize = 8;
@@ -113,7 +113,7 @@ impl Printer {
         let time = time.strftime(layout.time).to_string();
         let mut line = paint(QUIET, &time);
         if self.with_sandbox {
-            line += &(cell(&inert(&entry.sandbox.name), layout.sandbox) + " ");
+            line += &(cell(&escape(&entry.sandbox.name), layout.sandbox) + " ");
         }
         let EventDescription {
             verb,
@@ -123,14 +123,14 @@ impl Printer {
         line += &format!(
             "{} {} {}",
             call_column(event, layout.call),
-            cell(&inert(&actor_column(entry)), layout.process),
+            cell(&escape(&actor_column(entry)), layout.process),
             paint(style, cell(verb, VERB_WIDTH))
         );
 
         let error = event
             .error
             .as_deref()
-            .map(|error| format!(" {}", inert(error)))
+            .map(|error| format!(" {}", escape(error)))
             .unwrap_or_default();
         let late = if event.cause.as_ref().is_some_and(|cause| cause.after_return) {
             " (after return)"
@@ -144,9 +144,9 @@ impl Printer {
         }
         let room = width.saturating_sub(taken).max(layout.object_min);
         let object = match (event.kind, &event.file) {
-            (Kind::Finding, _) => inert(&object),
-            (_, Some(_)) => clip_middle(&inert(&object), room),
-            _ => clip(&inert(&object), room),
+            (Kind::Finding, _) => escape(&object),
+            (_, Some(_)) => clip_middle(&escape(&object), room),
+            _ => clip(&escape(&object), room),
         };
         format!(
             "{line} {object}{}{}",
@@ -215,16 +215,16 @@ fn call_column(event: &Event, width: usize) -> String {
         }
         _ => (QUIET, String::new()),
     };
-    paint(style, cell(&inert(&text), width))
+    paint(style, cell(&escape(&text), width))
 }
 
 /// JSON escapes only ASCII controls, but people read it on terminals too.
 fn json(value: &impl Serialize) -> io::Result<String> {
-    Ok(without_treachery(serde_json::to_string(value)?))
+    Ok(escape_json(serde_json::to_string(value)?))
 }
 
 /// Escapes the characters in JSON lines that a terminal would act on.
-pub fn without_treachery(json: String) -> String {
+pub fn escape_json(json: String) -> String {
     let is_unsafe_char = |c: char| c != '\n' && is_unsafe_char(c);
     if !json.contains(is_unsafe_char) {
         return json;

@@ -8,19 +8,19 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::changes::ChangeKind;
-use super::describe::sentence;
+use super::describe::describe_line;
 use super::effects::Effects;
-use super::filter::is_folded;
-use super::findings::Verdict;
+use super::filter::is_hidden_by_default;
+use super::findings::TrailFindings;
 use super::style::{CHANGE, ERROR, QUIET, STRONG, labelled_line, paint};
-use super::text::{self, command_line, count, inert};
+use super::text::{self, command_line, count, escape};
 use crate::correlate::profiles;
 use crate::event::{
     Cause, Event, GapReason, Kind, Mode, Reason, Sandbox, Severity, Source, name_of,
 };
-use crate::sandbox::process::Survivor;
-use crate::supervise::Ending;
-use crate::trail::Reader;
+use crate::sandbox::process::SurvivingProcess;
+use crate::supervise::CommandExit;
+use crate::trail::TrailReader;
 
 const LABEL_WIDTH: usize = 9;
 const NAMES_SHOWN: usize = 3;
@@ -29,7 +29,7 @@ const SURVIVORS_SHOWN: usize = 5;
 const LOG_PROBLEMS_SHOWN: usize = 5;
 
 #[derive(Default)]
-pub struct Summary {
+pub struct RunSummary {
     pub(super) sandbox: Sandbox,
     pub(super) mode: Option<Mode>,
     pub(super) has_stopped: bool,
@@ -66,15 +66,15 @@ impl AttributionCounts {
     }
 }
 
-impl Summary {
+impl RunSummary {
     /// Passes every event to `also` too, which saves the caller a second pass.
-    pub fn of(reader: &mut Reader, mut also: impl FnMut(&Event)) -> Result<Summary> {
-        let mut summary = Summary {
-            sandbox: reader.about.sandbox.clone(),
+    pub fn read(reader: &mut TrailReader, mut also: impl FnMut(&Event)) -> Result<RunSummary> {
+        let mut summary = RunSummary {
+            sandbox: reader.header.sandbox.clone(),
             events: reader.last_seq()?,
-            ..Summary::default()
+            ..RunSummary::default()
         };
-        let repeats = reader.for_each_once(|entry| {
+        let repeats = reader.for_each_distinct(|entry| {
             summary.add(&entry.event);
             also(&entry.event);
         })?;
@@ -115,7 +115,7 @@ impl Summary {
         if is_from_kernel && let Some(cause) = &event.cause {
             self.attribution.add(cause, 1);
         }
-        if is_folded(event) {
+        if is_hidden_by_default(event) {
             return;
         }
         if is_from_kernel && event.kind == Kind::ProcessExec && event.error.is_none() {
@@ -150,16 +150,19 @@ impl Summary {
 
     pub fn print(
         &self,
-        ending: Ending,
+        ending: CommandExit,
         took: Duration,
-        survivors: &[Survivor],
-        verdict: &Verdict,
+        survivors: &[SurvivingProcess],
+        verdict: &TrailFindings,
         data_folder: Option<&Path>,
     ) {
         let mut lines = vec![self.title(ending, took), self.activity_line()];
         lines.extend(self.effect_lines());
         if self.requests > 0 {
-            lines.push(format!("  {}", requests(self.requests, self.tokens)));
+            lines.push(format!(
+                "  {}",
+                describe_requests(self.requests, self.tokens)
+            ));
         }
         lines.push(self.events_line());
         if let Some(share) = self.explained_share() {
@@ -172,23 +175,23 @@ impl Summary {
             lines.push(survivors_line(survivors));
         }
         for problem in &self.log_problems {
-            lines.push(format!("  {}", paint(CHANGE, inert(problem))));
+            lines.push(format!("  {}", paint(CHANGE, escape(problem))));
         }
-        let command = if verdict.reaches(Severity::Medium) {
+        let command = if verdict.has_at_least(Severity::Medium) {
             "findings"
         } else {
-            reader_for(self.calls)
+            suggested_command(self.calls)
         };
         let next = next_command(command, &self.sandbox.id, data_folder);
         lines.push(paint(QUIET, format!("  more: {next}")));
         let _ = writeln!(anstream::stderr(), "{}", lines.join("\n"));
     }
 
-    fn title(&self, ending: Ending, took: Duration) -> String {
-        let name = paint(STRONG, inert(&self.sandbox.name));
+    fn title(&self, ending: CommandExit, took: Duration) -> String {
+        let name = paint(STRONG, escape(&self.sandbox.name));
         let how = match ending {
-            Ending::Exited(code) => format!("exited with {code}"),
-            Ending::Killed(signal) => format!("was killed by signal {signal}"),
+            CommandExit::Exited(code) => format!("exited with {code}"),
+            CommandExit::Killed(signal) => format!("was killed by signal {signal}"),
         };
         format!("sandtrail: {name} {how} after {}", text::duration(took))
     }
@@ -264,7 +267,7 @@ impl Summary {
 fn log_problem(event: &Event) -> Option<String> {
     match (&event.detail().health, &event.detail().gap) {
         (Some(health), _) if health.part == "logs" => health.reason.clone(),
-        (_, Some(gap)) if gap.reason == GapReason::LogUnread => Some(sentence(event)),
+        (_, Some(gap)) if gap.reason == GapReason::LogUnread => Some(describe_line(event)),
         _ => None,
     }
 }
@@ -276,13 +279,13 @@ fn short_name(item: &str, cwd: &Path) -> String {
         .ok()
         .and_then(Path::to_str);
     let name = relative.filter(|rest| !rest.is_empty()).unwrap_or(item);
-    text::clip_middle(&inert(name), NAME_WIDTH)
+    text::clip_middle(&escape(name), NAME_WIDTH)
 }
 
-fn survivors_line(survivors: &[Survivor]) -> String {
+fn survivors_line(survivors: &[SurvivingProcess]) -> String {
     let mut names = Vec::new();
     for process in survivors.iter().take(SURVIVORS_SHOWN) {
-        names.push(format!("{} {}", process.pid, inert(&process.name)));
+        names.push(format!("{} {}", process.pid, escape(&process.name)));
     }
     if survivors.len() > SURVIVORS_SHOWN {
         names.push("…".into());
@@ -293,7 +296,7 @@ fn survivors_line(survivors: &[Survivor]) -> String {
 }
 
 /// The command that best shows a trail with this many calls.
-pub fn reader_for(calls: u64) -> &'static str {
+pub fn suggested_command(calls: u64) -> &'static str {
     if calls > 0 { "calls" } else { "events" }
 }
 
@@ -304,11 +307,11 @@ pub fn next_command(command: &str, id: &str, data_folder: Option<&Path>) -> Stri
         next.push("--data-dir".into());
         next.push(folder.display().to_string());
     }
-    inert(&command_line(&next))
+    escape(&command_line(&next))
 }
 
 /// As in "2 model requests (80 tokens in, 15 out)".
-pub fn requests(requests: u64, tokens: [u64; 2]) -> String {
+pub fn describe_requests(requests: u64, tokens: [u64; 2]) -> String {
     let requests = count(requests, "model request");
     if tokens == [0, 0] {
         return requests;

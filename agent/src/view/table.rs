@@ -3,7 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use super::style::{PLAIN, STRONG, paint};
-use super::text::{cell, inert};
+use super::text::{cell, escape};
 
 pub fn table<const N: usize>(
     heading: [&str; N],
@@ -12,7 +12,7 @@ pub fn table<const N: usize>(
     let rows: Vec<[String; N]> = [heading.map(str::to_owned)]
         .into_iter()
         .chain(rows)
-        .map(|row| row.map(|text| inert(&text)))
+        .map(|row| row.map(|text| escape(&text)))
         .collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter()

@@ -6,7 +6,7 @@ use std::time::Duration;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// Escapes every character that could move the cursor, reorder the line or be invisible.
-pub fn inert(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         let _ = match c {
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn escapes_are_spelled_out() {
         assert_eq!(
-            inert("a\n\x1b[2J\u{9b}\u{202e}é"),
+            escape("a\n\x1b[2J\u{9b}\u{202e}é"),
             r"a\n\x1b[2J\u{9b}\u{202e}é"
         );
     }
@@ -160,10 +160,10 @@ mod tests {
 
         #[test]
         fn cells_are_escaped_and_line_up(text in "[a\x00-\x1f\u{80}-\u{9f}é漢 ]{0,30}", width in 3..40_usize) {
-            let cell = cell(&inert(&text), width);
+            let cell = cell(&escape(&text), width);
             prop_assert_eq!(cell.width(), width);
             prop_assert!(!cell.chars().any(char::is_control));
-            prop_assert!(clip_middle(&inert(&text), width).width() <= width);
+            prop_assert!(clip_middle(&escape(&text), width).width() <= width);
         }
     }
 }

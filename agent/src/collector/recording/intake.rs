@@ -1,22 +1,22 @@
 //! Accepting a recording's events from the probes, taps and logs, and queueing them to be stored.
 
 use super::Recording;
-use crate::event::{Event, GapReason, Kind, Lack, Source, Time};
+use crate::event::{Event, GapReason, Kind, MissingCoverage, Source, Time};
 use crate::sandbox::process;
-use crate::source::ingest::Report;
-use crate::source::logs::Batch;
-use crate::source::{Claim, Seat};
+use crate::source::ingest::IngestReport;
+use crate::source::logs::ClaimBatch;
+use crate::source::{Claim, Executor};
 
 /// No more is taken from logs while this many of their events wait.
 const PENDING_LOG_EVENTS_MAX: usize = 4096;
 
 impl Recording {
     /// Accepts reports from taps, and events that the probes or sandtrail itself observed.
-    pub fn accept(&mut self, reports: Vec<Report>, observed: Vec<Event>) {
+    pub fn accept(&mut self, reports: Vec<IngestReport>, observed: Vec<Event>) {
         for report in reports {
             match report {
-                Report::Tap(server, process) => self.correlator.learn_tap(process, server),
-                Report::Server(server, bridge, pid) => {
+                IngestReport::Tap(server, process) => self.correlator.learn_tap(process, server),
+                IngestReport::Server(server, bridge, pid) => {
                     // A bridge may have only its own child recorded.
                     if let Some(id) = process::id(pid)
                         && process::parent(pid) == Some(bridge)
@@ -25,7 +25,7 @@ impl Recording {
                         self.servers.push((bridge, pid));
                     }
                 }
-                Report::Inference(line) => {
+                IngestReport::Inference(line) => {
                     if !self.logs.listen_to_proxy(line, self.ingest.clock) {
                         self.pending.push(Event::gap(
                             self.ingest.clock.now(),
@@ -35,7 +35,7 @@ impl Recording {
                         ));
                     }
                 }
-                Report::Claim(claim) => {
+                IngestReport::Claim(claim) => {
                     let event = self.merge_claim(*claim);
                     self.pending.extend(event);
                 }
@@ -66,7 +66,7 @@ impl Recording {
     }
 
     /// Accepts a batch from a log, or from a live proxy, whose batches have no checkpoint.
-    pub fn accept_log_batch(&mut self, Batch { claims, checkpoint }: Batch, now: Time) {
+    pub fn accept_log_batch(&mut self, ClaimBatch { claims, checkpoint }: ClaimBatch, now: Time) {
         self.track_clock_step(now);
         let mut events = Vec::new();
         for mut claim in claims {
@@ -74,7 +74,7 @@ impl Recording {
             let is_from_live_proxy = event.source == Source::Proxy && checkpoint.is_none();
             if !is_from_live_proxy {
                 // Logs use the wall clock, and the writer will add the shift back.
-                event.time.0 = event.time.0.saturating_sub(self.writer.shift);
+                event.time.0 = event.time.0.saturating_sub(self.writer.clock_offset);
             }
             // A log is not trusted with the time, nor with the process that a verdict is about.
             event.time = event.time.min(now);
@@ -92,7 +92,7 @@ impl Recording {
 
     /// Passes a claim to the ledger. Returns the event to store, unless it is a duplicate.
     fn merge_claim(&mut self, claim: Claim) -> Option<Event> {
-        self.writer.foresee(&claim.event);
+        self.writer.learn_secrets(&claim.event);
         let mut event = self
             .ledger
             .enter(claim, |event, seat| self.correlator.learn(event, seat))?;
@@ -101,14 +101,14 @@ impl Recording {
     }
 
     fn accept_observed(&mut self, mut event: Event) {
-        self.writer.foresee(&event);
-        self.correlator.learn(&event, Seat::Agent);
+        self.writer.learn_secrets(&event);
+        self.correlator.learn(&event, Executor::Agent);
         if let Some(mut gap) = self.logs.discover(&event) {
             self.track_verdicts_and_losses(&mut gap);
             self.pending.push(gap);
         }
         self.track_verdicts_and_losses(&mut event);
-        let lack = Lack::shown_by(&event);
+        let lack = MissingCoverage::from_event(&event);
         let time = event.time;
         self.pending.push(event);
         // An event can show that part of the sandbox is out of the probes' sight, as a VM is.

@@ -10,13 +10,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::logs::SandboxLogs;
-use crate::bell::Rope;
 use crate::correlate::{Correlator, Ledger, Pairing, Verdicts};
 use crate::event::{Coverage, Event, GapReason, Kind, Source, Time};
-use crate::findings::{Judge, Policy};
+use crate::findings::{FindingsPolicy, RuleEngine};
 use crate::source::ingest::Ingest;
 use crate::source::logs::Checkpoint;
-use crate::trail::{Reader, Writer};
+use crate::trail::{TrailReader, TrailWriter};
+use crate::waker::WakerHandle;
 
 /// How long busy taps and unfinished logs can delay the end of a recording.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,7 +25,7 @@ const REPLAYED_EVENTS: u64 = 4096;
 const FINAL_RETRIES: usize = 4;
 
 pub struct Recording {
-    pub writer: Writer,
+    pub writer: TrailWriter,
     pub ingest: Ingest,
     pub logs: SandboxLogs,
     pub coverage: Coverage,
@@ -41,7 +41,7 @@ pub struct Recording {
     pairing: Pairing,
     ledger: Ledger,
     verdicts: Verdicts,
-    pub rules: Judge,
+    pub rules: RuleEngine,
     /// Events that are not yet due to be stored.
     pending: Vec<Event>,
     /// Batches from logs. Each is stored whole, with its checkpoint.
@@ -58,13 +58,13 @@ pub struct Recording {
 
 impl Recording {
     fn new(
-        mut writer: Writer,
+        mut writer: TrailWriter,
         ingest: Ingest,
         logs: SandboxLogs,
         coverage: Coverage,
-        policy: Arc<Policy>,
+        policy: Arc<FindingsPolicy>,
     ) -> Recording {
-        writer.shift = ingest.clock.shift();
+        writer.clock_offset = ingest.clock.shift();
 
         Recording {
             writer,
@@ -79,7 +79,7 @@ impl Recording {
             pairing: Pairing::default(),
             ledger: Ledger::default(),
             verdicts: Verdicts::new(),
-            rules: Judge::new(policy),
+            rules: RuleEngine::new(policy),
             pending: Vec::new(),
             log_batches: VecDeque::new(),
             blocked: Vec::new(),
@@ -91,11 +91,11 @@ impl Recording {
     }
 
     pub fn start(
-        writer: Writer,
+        writer: TrailWriter,
         ingest: Ingest,
         coverage: Coverage,
-        policy: Arc<Policy>,
-        waker: Rope,
+        policy: Arc<FindingsPolicy>,
+        waker: WakerHandle,
     ) -> Recording {
         let started = writer.started();
         let mut recording = Recording::new(
@@ -107,26 +107,26 @@ impl Recording {
         );
         recording.store_mark(
             Kind::SandboxStart,
-            Time(started.0.saturating_sub(recording.writer.shift)),
+            Time(started.0.saturating_sub(recording.writer.clock_offset)),
         );
         recording
     }
 
     /// Continues an existing trail. The calls that taps had open are closed as abandoned.
     pub fn resume(
-        writer: Writer,
+        writer: TrailWriter,
         ingest: Ingest,
         coverage: Coverage,
-        policy: Arc<Policy>,
-        waker: Rope,
-        mut past: Reader,
+        policy: Arc<FindingsPolicy>,
+        waker: WakerHandle,
+        mut past: TrailReader,
         now: Time,
     ) -> anyhow::Result<Recording> {
         let logs = SandboxLogs::new(waker, writer.started(), past.checkpoints()?);
         let mut recording = Recording::new(writer, ingest, logs, coverage, policy);
         past.cursor = past.last_seq()?.saturating_sub(REPLAYED_EVENTS);
         for entry in past.landmarks(0)? {
-            recording.ingest.recall(&entry.event);
+            recording.ingest.reserve_call_id(&entry.event);
             recording.ledger.recall(entry.event);
         }
         past.with_routine = false;
@@ -139,7 +139,7 @@ impl Recording {
     }
 
     /// Stores all that is left, and the `sandbox.stop`.
-    pub fn stop(mut self, now: Time) -> Writer {
+    pub fn stop(mut self, now: Time) -> TrailWriter {
         self.check_trail(now);
         if !self.logs.finish() {
             self.pending.push(Event::gap(
@@ -151,19 +151,19 @@ impl Recording {
         }
         self.pending.extend(self.ledger.abandon(None, now));
         self.store(Time::MAX, now);
-        self.pending.extend(self.rules.settle(Time::MAX));
+        self.pending.extend(self.rules.flush(Time::MAX));
         self.store_mark(Kind::SandboxStop, now);
         self.into_writer(now)
     }
 
     /// Stores all that is left, without ending the trail, so that a later daemon can resume it.
     /// That daemon's gap will start at `drained_up_to`.
-    pub fn interrupt(mut self, drained_up_to: Time, now: Time) -> Writer {
+    pub fn interrupt(mut self, drained_up_to: Time, now: Time) -> TrailWriter {
         if self.closing.is_some() {
             return self.stop(now);
         }
         self.store(Time::MAX, now);
-        self.pending.extend(self.rules.settle(Time::MAX));
+        self.pending.extend(self.rules.flush(Time::MAX));
         self.pending.push(Event::health(
             drained_up_to,
             "daemon",
@@ -179,7 +179,7 @@ impl Recording {
     }
 
     /// Retries the blocked events a few times, and then gives up the writer.
-    fn into_writer(mut self, now: Time) -> Writer {
+    fn into_writer(mut self, now: Time) -> TrailWriter {
         for _ in 0..FINAL_RETRIES {
             if !self.blocked.is_empty() {
                 std::thread::sleep(Duration::from_millis(5));
@@ -198,9 +198,9 @@ impl Recording {
 
     /// Closes the trail's files. If the sandbox is quiet, also frees spare memory.
     pub fn release_resources(&mut self, is_quiet: bool) {
-        self.writer.park();
+        self.writer.close_connection();
         if is_quiet {
-            self.writer.shed();
+            self.writer.clear_caches();
             self.correlator.shrink();
             self.pending.shrink_to_fit();
         }
@@ -225,7 +225,8 @@ impl Recording {
     }
 
     fn store_mark(&mut self, kind: Kind, time: Time) {
-        self.pending.push(Event::mark(time, kind, &self.coverage));
+        self.pending
+            .push(Event::lifecycle(time, kind, &self.coverage));
         self.store(Time::MAX, time);
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Recording;
 use crate::clock::STEP_MIN;
 use crate::event::{Event, GapReason, Kind, Mode, Source, Time};
-use crate::trail::{is_damage, is_locked_out};
+use crate::trail::{is_busy, is_corrupt};
 /// How long a verdict waits for the connect that it is about, which can end after it.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A trail that had to give up its descriptors is opened again no more often than this, unless much
@@ -24,7 +24,7 @@ impl Recording {
         }
         let revisions = self.correlator.revise(now);
         // A pending finding is decided only once its event's cause is up to date.
-        if revisions.is_empty() && self.blocked.is_empty() && self.rules.is_waiting() {
+        if revisions.is_empty() && self.blocked.is_empty() && self.rules.has_pending() {
             self.settle_findings(until.min(now));
         }
         let due = self.take_due(until);
@@ -63,7 +63,7 @@ impl Recording {
             .iter()
             .map(|event| event.time)
             .fold(until, Time::min);
-        self.pending.extend(self.rules.settle(until));
+        self.pending.extend(self.rules.flush(until));
     }
 
     /// Removes the events up to `until` from the queues, and returns them sorted by time.
@@ -132,15 +132,15 @@ impl Recording {
         let first = self.writer.next_seq();
         self.last_written = now;
         let checkpoints = std::mem::take(&mut self.checkpoints);
-        match self.writer.append_with(&batch, &checkpoints) {
+        match self.writer.append_with_checkpoints(&batch, &checkpoints) {
             Ok(()) => {
                 self.stored += batch.len() as u64;
                 self.unwritten = 0;
                 for (event, seq) in batch.iter().zip(first..) {
-                    self.rules.see(seq, event);
+                    self.rules.observe(seq, event);
                 }
             }
-            Err(error) if is_locked_out(&error) && batch.len() < BLOCKED_MAX => {
+            Err(error) if is_busy(&error) && batch.len() < BLOCKED_MAX => {
                 self.blocked = batch;
                 self.checkpoints = checkpoints;
             }
@@ -151,7 +151,7 @@ impl Recording {
                 if self.unwritten == 0 {
                     log::warn!("{error:#}; events are counted as lost until it can be written");
                 }
-                if is_damage(&error) {
+                if is_corrupt(&error) {
                     self.last_checked = None;
                 }
                 self.correlator.retract(first);
@@ -163,9 +163,13 @@ impl Recording {
 
     /// If the wall clock has been set, shifts the times of later events and records the change.
     pub(super) fn track_clock_step(&mut self, now: Time) {
-        let step = self.ingest.clock.shift().saturating_sub(self.writer.shift);
+        let step = self
+            .ingest
+            .clock
+            .shift()
+            .saturating_sub(self.writer.clock_offset);
         if step.abs() > STEP_MIN {
-            self.writer.shift += step;
+            self.writer.clock_offset += step;
             let reason = format!(
                 "it was set {} by {:.1} s",
                 if step < 0 { "back" } else { "forward" },
@@ -181,7 +185,7 @@ impl Recording {
     /// Starts the trail again if it has been deleted or damaged, with a gap for all that it held.
     pub(super) fn check_trail(&mut self, now: Time) {
         let is_known_damaged = self.last_checked.replace(now).is_none();
-        let damage = match self.writer.harm() {
+        let damage = match self.writer.check_damage() {
             Some(damage) => damage,
             None if is_known_damaged => "damaged",
             None => return,
@@ -189,8 +193,8 @@ impl Recording {
         let lost = self.writer.next_seq() - 1;
         let problem = format!("the trail was {damage}");
         let gap = Event::gap(now, Source::Sandtrail, GapReason::WriteFailed, Some(lost))
-            .because(problem.clone());
-        let start = Event::mark(now, Kind::SandboxStart, &self.coverage);
+            .with_problem(problem.clone());
+        let start = Event::lifecycle(now, Kind::SandboxStart, &self.coverage);
         // Blocked events were numbered for the old trail, so they cannot go into the new one.
         self.unwritten += std::mem::take(&mut self.blocked).len() as u64;
         self.correlator.retract(0);

@@ -6,9 +6,9 @@ use super::Discovery;
 use crate::daemon::registry::{FoundSandbox, SandboxRegistry};
 use crate::daemon::runtime::{self, ContainerInfo};
 use crate::daemon::selectors;
-use crate::event::{Lack, Time};
+use crate::event::{MissingCoverage, Time};
 use crate::sandbox::cgroups;
-use crate::source::logs::container::Stream;
+use crate::source::logs::container::ContainerLogStream;
 
 pub enum CgroupDecision {
     Keep(Box<FoundSandbox>),
@@ -39,7 +39,7 @@ impl Discovery {
             return CgroupDecision::Discard;
         };
         // Anyone who has a cgroup of their own can name a child after someone else's container.
-        let creator = cgroups::maker(folder);
+        let creator = cgroups::creator_uid(folder);
         if creator != 0
             && !self
                 .runtimes
@@ -107,7 +107,7 @@ pub fn sandbox_of_container(
     has_probes: bool,
 ) -> FoundSandbox {
     let openshell = selectors::openshell(&container.labels);
-    let stream = |format| Stream {
+    let stream = |format| ContainerLogStream {
         socket: container.socket.clone(),
         id: container.id.clone(),
         format,
@@ -125,7 +125,7 @@ pub fn sandbox_of_container(
         }),
         image: Some(container.image.clone()),
         labels: container.labels.clone(),
-        lack: Lack::under(&container.runtime),
+        lack: MissingCoverage::for_runtime(&container.runtime),
         user: None,
         output: selectors::output_format(&container.labels, has_probes).map(stream),
     }

@@ -28,7 +28,7 @@ impl HeldTaps {
             return None;
         }
         let gap = Event::gap(now, Source::Mcp, GapReason::TableFull, Some(self.refused));
-        Some(gap.because(format!(
+        Some(gap.with_problem(format!(
             "more than {HELD_TAPS_MAX} taps connected before the sandbox's name was known"
         )))
     }

@@ -22,9 +22,9 @@ use super::kubernetes::{self, PodLog};
 use super::registry::{FoundSandbox, SandboxRegistry};
 use super::runtime::{self, ContainerInfo, RuntimeWatcher};
 use super::selectors::Selectors;
+use crate::bounded_cache::BoundedCache;
 use crate::collector::Collector;
 use crate::event::{Health, Time};
-use crate::recent::Recent;
 use crate::sandbox::cgroups;
 
 /// How long a container's records are buffered while its name is unknown.
@@ -53,14 +53,14 @@ struct WatchedRuntime {
 pub struct Discovery {
     selectors: Selectors,
     runtimes: BTreeMap<PathBuf, WatchedRuntime>,
-    containers: Recent<String, ContainerInfo>,
+    containers: BoundedCache<String, ContainerInfo>,
     pod_logs: Result<Vec<PodLog>, String>,
     candidates: HashMap<u32, PendingCgroup>,
     /// Tokens that the probes had at the last scan, but whose creation had not been reported.
     unannounced: HashSet<u32>,
     /// Cgroups that were created while the daemon ran, but not recorded. If one is wanted after
     /// all, its trail starts with a gap.
-    missed: Recent<u32, ()>,
+    missed: BoundedCache<u32, ()>,
     started: Time,
     scanned: Instant,
     logs_read: Instant,
@@ -79,11 +79,11 @@ impl Discovery {
         Discovery {
             selectors: Selectors::default(),
             runtimes: BTreeMap::new(),
-            containers: Recent::new(2048),
+            containers: BoundedCache::new(2048),
             pod_logs: Ok(Vec::new()),
             candidates: HashMap::default(),
             unannounced: HashSet::default(),
-            missed: Recent::new(1024),
+            missed: BoundedCache::new(1024),
             started,
             scanned: now,
             logs_read: now,
@@ -119,7 +119,7 @@ impl Discovery {
         self.runtimes
             .retain(|socket, _| selectors.sockets.contains(socket));
         if let Some(kernel) = &mut collector.kernel {
-            kernel.scope().discover(
+            kernel.scope().enable_discovery(
                 &registry.root,
                 selectors.wants_containers(),
                 &selectors.literal_prefixes(),

@@ -101,7 +101,7 @@ impl Discovery {
         match kernel.enrol(folder) {
             Ok(token) => {
                 let is_late =
-                    self.missed.take(&token).is_some() || self.unannounced.contains(&token);
+                    self.missed.remove(&token).is_some() || self.unannounced.contains(&token);
                 match registry.record_cgroup(token, folder, found, now, collector) {
                     Some(key) if is_late => {
                         let gap = Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None);

@@ -16,12 +16,12 @@ use foldhash::HashMap;
 
 use super::packets::PacketProbes;
 use crate::collector::{Collector, Recording, RecordingKey};
-use crate::event::{Event, GapReason, Lack, Source, Time, Trust};
-use crate::findings::Policy;
-use crate::folder::{DataFolder, id_of, owner_of};
+use crate::data_dir::{DataDir, trail_id, trail_owner};
+use crate::event::{Event, GapReason, MissingCoverage, Source, Time, Trust};
+use crate::findings::FindingsPolicy;
 use crate::sandbox::User;
-use crate::source::logs::container::Stream;
-use crate::trail::lock::Lock;
+use crate::source::logs::container::ContainerLogStream;
+use crate::trail::lock::TrailLock;
 
 /// The prefix of the identity of a sandbox that is known only from a log.
 pub const LOG_IDENTITY_PREFIX: &str = "log:";
@@ -36,11 +36,11 @@ pub struct FoundSandbox {
     pub image: Option<String>,
     pub labels: BTreeMap<String, String>,
     /// What the probes cannot see in it, for example because it runs under gVisor.
-    pub lack: Option<Lack>,
+    pub lack: Option<MissingCoverage>,
     /// Its output, if that is a log.
-    pub output: Option<Stream>,
+    pub output: Option<ContainerLogStream>,
     /// Its own rules, in place of the daemon's.
-    pub policy: Option<Arc<Policy>>,
+    pub policy: Option<Arc<FindingsPolicy>>,
 }
 
 impl FoundSandbox {
@@ -78,10 +78,10 @@ pub struct SandboxRegistry {
     /// Why the last trail could not be started.
     pub error: Option<String>,
     /// For the sandboxes that are found from now on.
-    pub policy: Arc<Policy>,
-    folder: DataFolder,
+    pub policy: Arc<FindingsPolicy>,
+    folder: DataDir,
     readers: u32,
-    lock: Lock,
+    lock: TrailLock,
     boot: String,
     /// The recorded cgroups, by token.
     cgroups: HashMap<u32, RecordedCgroup>,
@@ -90,7 +90,7 @@ pub struct SandboxRegistry {
     /// Without probes: the containers that are being recorded, by id.
     containers: HashMap<String, RecordingKey>,
     /// Why there are no probes.
-    pub no_probes: Option<Lack>,
+    pub no_probes: Option<MissingCoverage>,
     /// The unfinished trails of an earlier daemon, by identity.
     orphans: HashMap<String, PathBuf>,
     pub packets: PacketProbes,
@@ -100,12 +100,12 @@ pub struct SandboxRegistry {
 
 impl SandboxRegistry {
     pub fn new(
-        folder: DataFolder,
+        folder: DataDir,
         root: PathBuf,
         readers: u32,
-        no_probes: Option<Lack>,
+        no_probes: Option<MissingCoverage>,
     ) -> Result<SandboxRegistry> {
-        let lock = Lock::take(folder.prepare("trails")?.join("daemon.lock"))
+        let lock = TrailLock::acquire(folder.prepare("trails")?.join("daemon.lock"))
             .context("cannot lock the data folder")?;
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
             .unwrap_or_default()
@@ -210,7 +210,7 @@ impl SandboxRegistry {
     pub fn open(
         &mut self,
         found: FoundSandbox,
-        packets: Option<Lack>,
+        packets: Option<MissingCoverage>,
         since: Time,
         collector: &mut Collector,
     ) -> Option<RecordingKey> {
@@ -231,11 +231,11 @@ impl SandboxRegistry {
         };
         self.error = None;
         let Recording { logs, writer, .. } = collector.recordings.get_mut(&key)?;
-        let id = id_of(writer.path());
-        let owner = owner_of(writer.path()).unwrap_or(0);
+        let id = trail_id(writer.path());
+        let owner = trail_owner(writer.path()).unwrap_or(0);
         logs.is_on_host &= found.image.is_none() && found.labels.is_empty();
         if let Some(stream) = found.output {
-            logs.follow_container(Stream { since, ..stream });
+            logs.follow_container(ContainerLogStream { since, ..stream });
         }
         self.identities.insert(found.identity, key);
         self.names.insert(

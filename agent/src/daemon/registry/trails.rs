@@ -11,33 +11,33 @@ use foldhash::HashMap;
 
 use super::{FoundSandbox, LOG_IDENTITY_PREFIX, SandboxRegistry};
 use crate::collector::{Collector, Recording, RecordingKey};
+use crate::data_dir::DataDir;
 use crate::event::text::head;
-use crate::event::{Coverage, Event, GapReason, Kind, Lack, Mode, Source, Time};
-use crate::folder::DataFolder;
+use crate::event::{Coverage, Event, GapReason, Kind, MissingCoverage, Mode, Source, Time};
 use crate::sandbox::{User, host};
 use crate::source::ingest::Ingest;
-use crate::trail::{About, Reader, Writer, lock};
+use crate::trail::{TrailHeader, TrailReader, TrailWriter, lock};
 
 const NAME_MAX: usize = 253;
 
 /// The orphans in a data folder, by the identities of their sandboxes.
-pub(super) fn find_orphans(folder: &DataFolder) -> HashMap<String, PathBuf> {
+pub(super) fn find_orphans(folder: &DataDir) -> HashMap<String, PathBuf> {
     let mut orphans = HashMap::default();
     for trail in folder.trails() {
         if !lock::exists(&trail) || lock::is_held(&trail) {
             continue;
         }
-        let Ok(mut reader) = Reader::open(&trail) else {
+        let Ok(mut reader) = TrailReader::open(&trail) else {
             continue;
         };
         let has_stopped =
             matches!(reader.last(), Ok(Some(last)) if last.event.kind == Kind::SandboxStop);
-        let Some(identity) = reader.about.identity else {
+        let Some(identity) = reader.header.identity else {
             continue;
         };
         // A trail that only lacks its seal must not be resumed, so no sandbox may match its key.
         let key = if has_stopped {
-            reader.about.sandbox.id
+            reader.header.sandbox.id
         } else {
             identity
         };
@@ -50,7 +50,7 @@ impl SandboxRegistry {
     pub(super) fn start_trail(
         &mut self,
         found: &FoundSandbox,
-        packets: Option<Lack>,
+        packets: Option<MissingCoverage>,
         since: Time,
         collector: &mut Collector,
     ) -> Result<RecordingKey> {
@@ -67,7 +67,7 @@ impl SandboxRegistry {
         }
         let user = found.user.unwrap_or_else(User::current);
         let started = Time(since.0.saturating_add(collector.clock.shift()));
-        let mut about = About::new(
+        let mut about = TrailHeader::new(
             head(&found.name, NAME_MAX).to_owned(),
             Some(user.name()),
             started,
@@ -75,7 +75,7 @@ impl SandboxRegistry {
         about.sandbox.image = found.image.clone();
         about.sandbox.labels = found.labels.clone();
         about.identity = Some(found.identity.clone());
-        let writer = Writer::create(
+        let writer = TrailWriter::create(
             &self.folder.prepare_trails(&user, Some(self.readers))?,
             &about,
             Some(&self.lock),
@@ -99,11 +99,11 @@ impl SandboxRegistry {
         now: Time,
         collector: &Collector,
     ) -> Result<(Recording, bool)> {
-        let mut reader = Reader::open(trail)?;
+        let mut reader = TrailReader::open(trail)?;
         let last = reader.last()?.map(|last| last.event);
         // A log-only sandbox has missed nothing: its log still holds what was written meanwhile.
         let has_missed = !reader
-            .about
+            .header
             .identity
             .as_ref()
             .is_some_and(|identity| identity.starts_with(LOG_IDENTITY_PREFIX));
@@ -112,7 +112,7 @@ impl SandboxRegistry {
                 gap.since = last.as_ref().map(|last| last.time);
             }
         });
-        let writer = Writer::resume(trail, &reader.about, Some(&self.lock))?;
+        let writer = TrailWriter::resume(trail, &reader.header, Some(&self.lock))?;
         let ingest = Ingest::new(collector.clock, now);
         let mut recording = Recording::resume(
             writer,
@@ -136,7 +136,12 @@ impl SandboxRegistry {
         ))
     }
 
-    fn coverage(&self, identity: &str, lacks: Vec<Lack>, collector: &Collector) -> Coverage {
+    fn coverage(
+        &self,
+        identity: &str,
+        lacks: Vec<MissingCoverage>,
+        collector: &Collector,
+    ) -> Coverage {
         if let Some(kernel) = &collector.kernel
             && !identity.starts_with(LOG_IDENTITY_PREFIX)
         {
@@ -149,7 +154,7 @@ impl SandboxRegistry {
         }
         let lack = self.no_probes.clone().unwrap_or_else(|| {
             let fix = "select its container or its cgroup too";
-            host::no_kernel(
+            host::missing_kernel_events(
                 "this sandbox is known only from a log".into(),
                 Some(fix.into()),
             )
@@ -178,7 +183,7 @@ impl SandboxRegistry {
                         recording.stop(collector.clock.now())
                     };
                     closed.push((trail, writer.next_seq() - 1));
-                    writer.park();
+                    writer.close_connection();
                     self.seal(writer, ());
                 }
                 Err(error) => log::warn!("{error:#}"),
@@ -188,7 +193,7 @@ impl SandboxRegistry {
     }
 
     /// Has the trail sealed on another thread, which then drops `kept`.
-    pub fn seal(&self, writer: Writer, kept: impl Send + 'static) {
+    pub fn seal(&self, writer: TrailWriter, kept: impl Send + 'static) {
         let _ = self.sealer.send(Box::new(move || {
             if let Err(error) = writer.seal() {
                 log::warn!("cannot seal a trail: {error:#}");

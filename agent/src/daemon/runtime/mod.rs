@@ -62,7 +62,7 @@ struct RuntimeConnection {
 
 /// Starts a thread that reports a runtime's containers, and reconnects whenever it must.
 pub fn follow(socket: &Path, since: Time, sender: InboxSender) -> Result<RuntimeWatcher> {
-    let client = client::through_socket(socket)?;
+    let client = client::for_unix_socket(socket)?;
     let executor = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;

@@ -7,13 +7,13 @@ use std::sync::{Arc, PoisonError};
 use anyhow::Result;
 
 use super::{BacklogState, TrailProgress};
+use crate::bounded_cache::BoundedCache;
+use crate::data_dir::trail_id;
 use crate::event::Time;
-use crate::export::Cursors;
+use crate::export::ExportCursors;
 use crate::export::record::{ExportRecord, to_records};
 use crate::export::trace::SpanBuilder;
-use crate::folder::id_of;
-use crate::recent::Recent;
-use crate::trail::{About, CauseRevisions, Reader};
+use crate::trail::{CauseRevisions, TrailHeader, TrailReader};
 
 /// Up to twice this many readers stay open. The daemon has too few descriptors for one per trail.
 const OPEN_READERS: usize = 8;
@@ -28,8 +28,8 @@ struct TrailReadState {
 
 pub struct BacklogFeed {
     shared: Arc<BacklogState>,
-    cursors: Cursors,
-    readers: Recent<PathBuf, Reader>,
+    cursors: ExportCursors,
+    readers: BoundedCache<PathBuf, TrailReader>,
     with_routine: bool,
     needs_traces: bool,
     states: BTreeMap<PathBuf, TrailReadState>,
@@ -40,14 +40,14 @@ pub struct BacklogFeed {
 impl BacklogFeed {
     pub fn new(
         shared: Arc<BacklogState>,
-        cursors: Cursors,
+        cursors: ExportCursors,
         with_routine: bool,
         needs_traces: bool,
     ) -> BacklogFeed {
         BacklogFeed {
             shared,
             cursors,
-            readers: Recent::new(OPEN_READERS),
+            readers: BoundedCache::new(OPEN_READERS),
             with_routine,
             needs_traces,
             states: BTreeMap::new(),
@@ -66,8 +66,8 @@ impl BacklogFeed {
                 progress.settled
             );
             // The trail cannot be read, so only its id is known.
-            let id = id_of(&trail);
-            let mut about = About::new(id.clone(), None, Time::now());
+            let id = trail_id(&trail);
+            let mut about = TrailHeader::new(id.clone(), None, Time::now());
             about.sandbox.id = id;
             (
                 vec![ExportRecord::retention_gap(
@@ -101,7 +101,7 @@ impl BacklogFeed {
             }) {
                 self.cursors.remove(&trail);
                 self.states.remove(&trail);
-                self.readers.take(&trail);
+                self.readers.remove(&trail);
             }
             let later = trails.iter().filter(|(trail, _)| *trail > previous);
             let mut in_turn = later.chain(trails.iter());
@@ -122,17 +122,17 @@ impl BacklogFeed {
         trail: &PathBuf,
         progress: TrailProgress,
     ) -> Result<(Vec<ExportRecord>, u64)> {
-        let mut reader = match self.readers.take(trail) {
+        let mut reader = match self.readers.remove(trail) {
             // A complete trail may have been deleted by retention since the last batch.
             Some(reader) if !progress.is_complete || trail.exists() => reader,
-            _ => Reader::open(trail)?,
+            _ => TrailReader::open(trail)?,
         };
         reader.cursor = progress.sent;
         reader.with_routine = self.with_routine;
         reader.awaits_pending = true;
         let state = self.states.entry(trail.clone()).or_default();
         if self.needs_traces && state.span_builder.is_none() {
-            state.span_builder = Some(SpanBuilder::new(reader.about.sandbox.id.clone()));
+            state.span_builder = Some(SpanBuilder::new(reader.header.sandbox.id.clone()));
         }
 
         reader.swap_revisions(&mut state.revisions);
@@ -164,7 +164,7 @@ impl BacklogFeed {
 mod tests {
     use super::*;
     use crate::event::{Event, Kind, Source, Tool};
-    use crate::trail::{ROWS_DECODED, Writer};
+    use crate::trail::{ROWS_DECODED, TrailWriter};
 
     /// Exports complete trails of `events` events each. Returns how many rows that decoded per
     /// event.
@@ -179,8 +179,8 @@ mod tests {
             Event::new(Time(0), Kind::ToolEnd, Source::Mcp).with(|detail| detail.tool = Some(tool))
         };
         for _ in 0..trails {
-            let about = About::new("test".into(), None, Time(0));
-            let mut writer = Writer::create(folder.path(), &about, None).unwrap();
+            let about = TrailHeader::new("test".into(), None, Time(0));
+            let mut writer = TrailWriter::create(folder.path(), &about, None).unwrap();
             writer
                 .append(&Vec::from_iter((0..events).map(end)))
                 .unwrap();
@@ -193,7 +193,7 @@ mod tests {
             shared.trails().insert(writer.path().to_owned(), progress);
             writer.seal().unwrap();
         }
-        let cursors = Cursors::new(folder.path().join("cursors"));
+        let cursors = ExportCursors::new(folder.path().join("cursors"));
         let mut feed = BacklogFeed::new(shared, cursors, false, false);
         ROWS_DECODED.set(0);
         let mut exported = 0;

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use self::feed::BacklogFeed;
-use super::{Cursors, Delivery, Destination, Flusher, SETTLE, SinkStatus};
-use crate::folder::{DataFolder, id_of};
-use crate::trail::Reader;
+use super::{Delivery, ExportCursors, ExportDestination, Flusher, SETTLE_DELAY, SinkStatus};
+use crate::data_dir::{DataDir, trail_id};
+use crate::trail::TrailReader;
 use crate::view::text::count;
 
 const CURSORS_FOLDER: &str = "cursors";
@@ -38,26 +38,26 @@ impl BacklogState {
     }
 }
 
-pub struct Backlog {
+pub struct ExportBacklog {
     shared: Arc<BacklogState>,
-    cursors: Cursors,
-    pub standing: SinkStatus,
+    cursors: ExportCursors,
+    pub status: SinkStatus,
     last_update: Instant,
     is_settling: bool,
     flusher: Option<Flusher>,
 }
 
-impl Backlog {
-    pub fn start(destination: Destination, folder: &DataFolder) -> Result<Backlog> {
+impl ExportBacklog {
+    pub fn start(destination: ExportDestination, folder: &DataDir) -> Result<ExportBacklog> {
         if destination.is_first {
             log::info!("sending events to {}", destination.name);
         }
         let shared = Arc::new(BacklogState::default());
         let cursors =
-            Cursors::new(folder.prepare(format!("{CURSORS_FOLDER}/{}", destination.key))?);
+            ExportCursors::new(folder.prepare(format!("{CURSORS_FOLDER}/{}", destination.key))?);
         for trail in folder.trails() {
             if let Some(sent) = cursors.load(&trail)
-                && let Ok(reader) = Reader::open(&trail)
+                && let Ok(reader) = TrailReader::open(&trail)
             {
                 let written = reader.last_seq()?;
                 shared.trails().insert(
@@ -78,9 +78,7 @@ impl Backlog {
             destination.needs_traces(),
         );
         let flusher = destination.sink.flusher();
-        let Delivery {
-            standing: status, ..
-        } = Delivery::start(destination, move || Ok(Some(feed.next())));
+        let Delivery { status, .. } = Delivery::start(destination, move || Ok(Some(feed.next())));
         let measured = shared.clone();
         status.set_lag_probe(move |_| {
             measured
@@ -89,10 +87,10 @@ impl Backlog {
                 .map(|it| it.written.saturating_sub(it.sent))
                 .sum()
         });
-        Ok(Backlog {
+        Ok(ExportBacklog {
             shared,
             cursors,
-            standing: status,
+            status,
             last_update: Instant::now(),
             is_settling: false,
             flusher,
@@ -100,7 +98,7 @@ impl Backlog {
     }
 
     /// Warns about unsent events of destinations that are no longer configured.
-    pub fn warn_of_abandoned(destinations: &[Destination], folder: &DataFolder) {
+    pub fn warn_about_abandoned(destinations: &[ExportDestination], folder: &DataDir) {
         let all = std::fs::read_dir(folder.0.join(CURSORS_FOLDER))
             .into_iter()
             .flatten()
@@ -110,10 +108,10 @@ impl Backlog {
                 .iter()
                 .all(|destination| old.file_name() != *destination.key)
         }) {
-            let cursors = Cursors::new(old.path());
+            let cursors = ExportCursors::new(old.path());
             let is_owed = |trail: &PathBuf| {
                 let last = || {
-                    Reader::open(trail)
+                    TrailReader::open(trail)
                         .and_then(|reader| reader.last_seq())
                         .unwrap_or(0)
                 };
@@ -123,7 +121,7 @@ impl Backlog {
                 .trails()
                 .into_iter()
                 .filter(is_owed)
-                .map(|trail| id_of(&trail))
+                .map(|trail| trail_id(&trail))
                 .collect();
             if let Some(first) = owed.first() {
                 log::warn!(
@@ -137,8 +135,8 @@ impl Backlog {
     }
 
     /// Records the last `seq` of each live trail. The previous call's events have now settled.
-    pub fn grow<'a>(&mut self, live: impl Iterator<Item = (&'a Path, u64)>) {
-        if self.last_update.elapsed() < SETTLE {
+    pub fn update_live_trails<'a>(&mut self, live: impl Iterator<Item = (&'a Path, u64)>) {
+        if self.last_update.elapsed() < SETTLE_DELAY {
             self.is_settling = true;
             return;
         }
@@ -166,7 +164,7 @@ impl Backlog {
     }
 
     /// Sends the last metrics. Events need no flush, since their cursors are saved.
-    pub fn flush_all(backlogs: Vec<Backlog>, timeout: Duration) {
+    pub fn flush_all(backlogs: Vec<ExportBacklog>, timeout: Duration) {
         let (busy, done) = std::sync::mpsc::channel::<()>();
         for flush in backlogs.into_iter().filter_map(|backlog| backlog.flusher) {
             let busy = busy.clone();
@@ -179,7 +177,7 @@ impl Backlog {
         let _ = done.recv_timeout(timeout);
     }
 
-    /// Whether [`Backlog::grow`] needs to be called again soon.
+    /// Whether [`Self::update_live_trails`] needs to be called again soon.
     pub fn is_settling(&self) -> bool {
         self.is_settling
     }

@@ -16,7 +16,7 @@ use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
 use super::attributes::{self, attribute};
 use super::environment::OtlpSettings;
-use super::{Signal, grpc};
+use super::{OtlpSignal, grpc};
 use crate::event::text::head;
 use crate::export::SendOutcome;
 use crate::export::http::{self, HttpReply, HttpSender};
@@ -159,7 +159,7 @@ impl OtlpChannel {
     fn accepts_logs(&self) -> bool {
         let OtlpSettings { url, is_grpc, .. } = &self.settings;
         let Ok(url) = url.join(if *is_grpc {
-            grpc::path(Signal::Logs)
+            grpc::path(OtlpSignal::Logs)
         } else {
             "logs"
         }) else {
@@ -203,7 +203,7 @@ fn is_unsupported(answer: &HttpReply) -> bool {
 
 /// A receiver's error message, shortened and escaped for a terminal and a trail.
 pub fn reason(message: &str) -> String {
-    crate::view::text::inert(head(message, REASON_MAX))
+    crate::view::text::escape(head(message, REASON_MAX))
 }
 
 fn gzip(body: &[u8]) -> Option<Vec<u8>> {

@@ -8,10 +8,10 @@ use percent_encoding::percent_decode_str;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
-use super::Signal;
+use super::OtlpSignal;
 
 pub struct OtlpSettings {
-    pub signal: Signal,
+    pub signal: OtlpSignal,
     pub url: Url,
     pub is_grpc: bool,
     /// The signal shares the endpoint of the logs, which may accept only logs.
@@ -28,7 +28,7 @@ pub struct OtlpSettings {
 impl OtlpSettings {
     /// `None` if the signal is not to be sent.
     pub fn read(
-        signal: Signal,
+        signal: OtlpSignal,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<OtlpSettings>> {
         let get = |name: &str| {
@@ -72,7 +72,7 @@ impl OtlpSettings {
             .filter(|url| matches!(url.scheme(), "http" | "https"));
         let url =
             url.context("OTEL_EXPORTER_OTLP_ENDPOINT must be a URL such as http://localhost:4318")?;
-        let is_optional = signal != Signal::Logs
+        let is_optional = signal != OtlpSignal::Logs
             && own("ENDPOINT").is_none()
             && !is("OTEL_LOGS_EXPORTER", "none");
 
@@ -110,7 +110,7 @@ impl OtlpSettings {
 
     /// The endpoint, less any credentials that it holds.
     pub fn shown(&self) -> String {
-        crate::http::client::shown(&self.url)
+        crate::http::client::display_url(&self.url)
     }
 }
 
@@ -173,7 +173,7 @@ mod tests {
                 .iter()
                 .find(|(suffix, _)| name == format!("OTEL_{suffix}"))
         };
-        OtlpSettings::read(Signal::Logs, |name| {
+        OtlpSettings::read(OtlpSignal::Logs, |name| {
             find(name).map(|(_, value)| value.to_string())
         })
     }

@@ -9,7 +9,7 @@ use prost::Message;
 use reqwest::RequestBuilder;
 use tonic_types::{RpcStatusExt, Status};
 
-use super::Signal;
+use super::OtlpSignal;
 use super::channel::reason;
 use crate::export::SendOutcome;
 use crate::export::http::HttpReply;
@@ -22,11 +22,11 @@ const UNIMPLEMENTED: u8 = 12;
 /// Unknown, failed precondition and internal: these events may have made the receiver fail.
 const SERVER_FAILURES: [u8; 3] = [2, 9, 13];
 
-pub fn path(signal: Signal) -> &'static str {
+pub fn path(signal: OtlpSignal) -> &'static str {
     match signal {
-        Signal::Logs => "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
-        Signal::Traces => "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
-        Signal::Metrics => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
+        OtlpSignal::Logs => "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
+        OtlpSignal::Traces => "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+        OtlpSignal::Metrics => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use opentelemetry_proto::tonic::logs::v1::{LogRecord, SeverityNumber};
 use prost::Message;
 
-use super::Signal;
+use super::OtlpSignal;
 use super::attributes::{AttributeList, text};
 use super::channel::{OtlpChannel, REQUEST_MAX};
 use crate::event::text::head;
@@ -115,7 +115,7 @@ impl LogSink {
             severity_number: severity.into(),
             severity_text: severity_text.into(),
             event_name: ["sandtrail.", event.kind.name()].concat(),
-            body: Some(text(head(&view::sentence(event), BODY_MAX))),
+            body: Some(text(head(&view::describe_line(event), BODY_MAX))),
             attributes: own.list,
             trace_id: record
                 .context
@@ -156,7 +156,7 @@ impl Sink for LogSink {
         )
     }
 
-    fn signal(&self) -> Option<Signal> {
-        Some(Signal::Logs)
+    fn signal(&self) -> Option<OtlpSignal> {
+        Some(OtlpSignal::Logs)
     }
 }

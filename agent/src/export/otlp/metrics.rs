@@ -13,7 +13,7 @@ use strum::VariantArray;
 
 use super::channel::OtlpChannel;
 use super::metric_transport::MetricTransport;
-use super::{Signal, attributes};
+use super::{OtlpSignal, attributes};
 use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
 use crate::export::{ExportRecord, Flusher, SendOutcome, Sink, SinkStatus};
 use crate::findings::BUILT_IN;
@@ -303,8 +303,8 @@ impl Sink for MetricSink {
         (records.len(), SendOutcome::Accepted)
     }
 
-    fn signal(&self) -> Option<Signal> {
-        Some(Signal::Metrics)
+    fn signal(&self) -> Option<OtlpSignal> {
+        Some(OtlpSignal::Metrics)
     }
 
     fn flusher(&self) -> Option<Flusher> {

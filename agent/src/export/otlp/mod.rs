@@ -16,24 +16,24 @@ use url::Url;
 
 use self::channel::OtlpChannel;
 use self::environment::OtlpSettings;
-use super::{Sink, Sinks, Target};
+use super::{ExportTarget, Sink, Sinks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Signal {
+pub enum OtlpSignal {
     Logs,
     Traces,
     Metrics,
 }
 
-impl Signal {
-    pub const ALL: [Signal; 3] = [Signal::Logs, Signal::Traces, Signal::Metrics];
+impl OtlpSignal {
+    pub const ALL: [OtlpSignal; 3] = [OtlpSignal::Logs, OtlpSignal::Traces, OtlpSignal::Metrics];
 
     pub fn name(self) -> &'static str {
         ["logs", "traces", "metrics"][self as usize]
     }
 
-    pub fn parse(name: &str) -> Result<Signal> {
-        Signal::ALL
+    pub fn parse(name: &str) -> Result<OtlpSignal> {
+        OtlpSignal::ALL
             .into_iter()
             .find(|signal| signal.name() == name)
             .context("the signals are logs, traces and metrics")
@@ -41,8 +41,8 @@ impl Signal {
 
     /// An endpoint without a signal's own path.
     pub fn base_of(endpoint: &str) -> &str {
-        let base = |signal: Signal| endpoint.strip_suffix(signal.name())?.strip_suffix("/v1/");
-        Signal::ALL
+        let base = |signal: OtlpSignal| endpoint.strip_suffix(signal.name())?.strip_suffix("/v1/");
+        OtlpSignal::ALL
             .into_iter()
             .find_map(base)
             .unwrap_or(endpoint)
@@ -53,7 +53,7 @@ impl Signal {
 /// The sinks that the `OTEL_*` variables name, each with its endpoint without credentials.
 pub fn from_environment() -> Result<Vec<(String, Box<dyn Sink>)>> {
     let mut sinks = Vec::new();
-    for signal in Signal::ALL {
+    for signal in OtlpSignal::ALL {
         if let Some(settings) = OtlpSettings::read(signal, |name| std::env::var(name).ok())? {
             sinks.push((settings.shown(), connect(settings)?));
         }
@@ -62,7 +62,7 @@ pub fn from_environment() -> Result<Vec<(String, Box<dyn Sink>)>> {
 }
 
 /// The target overrides the variables that say whether and where to send. The others still apply.
-pub fn open(target: &Target) -> Result<Sinks> {
+pub fn open(target: &ExportTarget) -> Result<Sinks> {
     let url = target.url(["https", "http"])?;
     ensure!(
         !target.signals.is_empty(),
@@ -87,8 +87,8 @@ pub fn open(target: &Target) -> Result<Sinks> {
     let inherits_headers = own_headers.is_none() && !std::env::vars_os().any(is_elsewhere);
     let variable = |name: &str| match name {
         _ if name.ends_with("_HEADERS") && !inherits_headers => own_headers.clone(),
-        "OTEL_EXPORTER_OTLP_ENDPOINT" => Some(Signal::base_of(url.as_str()).to_owned()),
-        "OTEL_LOGS_EXPORTER" if !target.signals.contains(&Signal::Logs) => Some("none".into()),
+        "OTEL_EXPORTER_OTLP_ENDPOINT" => Some(OtlpSignal::base_of(url.as_str()).to_owned()),
+        "OTEL_LOGS_EXPORTER" if !target.signals.contains(&OtlpSignal::Logs) => Some("none".into()),
         _ if name.ends_with("_ENDPOINT")
             || name.ends_with("_EXPORTER")
             || name == "OTEL_SDK_DISABLED" =>
@@ -98,14 +98,14 @@ pub fn open(target: &Target) -> Result<Sinks> {
         _ if name.ends_with("_PROTOCOL") && target.protocol.is_some() => target.protocol.clone(),
         _ => std::env::var(name).ok(),
     };
-    let open = |signal: Signal| {
+    let open = |signal: OtlpSignal| {
         let settings = OtlpSettings::read(signal, variable)?.context("it has no endpoint")?;
         connect(OtlpSettings {
             ca_file: target.ca_file.clone().or(settings.ca_file.clone()),
             ..settings
         })
     };
-    Signal::ALL
+    OtlpSignal::ALL
         .into_iter()
         .filter(|signal| target.signals.contains(signal))
         .map(open)
@@ -115,8 +115,8 @@ pub fn open(target: &Target) -> Result<Sinks> {
 fn connect(settings: OtlpSettings) -> Result<Box<dyn Sink>> {
     let channel = OtlpChannel::open(settings)?;
     Ok(match channel.settings.signal {
-        Signal::Logs => Box::new(logs::LogSink::new(channel)),
-        Signal::Traces => Box::new(spans::SpanSink(channel)),
-        Signal::Metrics => Box::new(metrics::MetricSink::new(channel)?),
+        OtlpSignal::Logs => Box::new(logs::LogSink::new(channel)),
+        OtlpSignal::Traces => Box::new(spans::SpanSink(channel)),
+        OtlpSignal::Metrics => Box::new(metrics::MetricSink::new(channel)?),
     })
 }

@@ -5,7 +5,7 @@ use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_proto::tonic::trace::v1::{self as wire};
 use prost::Message;
 
-use super::Signal;
+use super::OtlpSignal;
 use super::attributes::AttributeList;
 use super::channel::{OtlpChannel, REQUEST_MAX};
 use crate::event::text::head;
@@ -39,8 +39,8 @@ impl Sink for SpanSink {
         )
     }
 
-    fn signal(&self) -> Option<Signal> {
-        Some(Signal::Traces)
+    fn signal(&self) -> Option<OtlpSignal> {
+        Some(OtlpSignal::Traces)
     }
 }
 

@@ -51,7 +51,7 @@ impl ItemExtractor {
         let (kind, text) = match Deed::of(event) {
             _ if event.routine => return None,
             Deed::Connect(net)
-                if net.is_a_lookup() || (net.path.is_none() && net.address.is_none()) =>
+                if net.is_dns_lookup() || (net.path.is_none() && net.address.is_none()) =>
             {
                 return None;
             }

@@ -18,7 +18,7 @@ const ITEMS_MAX: usize = 1_000_000;
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 #[derive(Default)]
-pub struct Learner {
+pub struct BaselineLearner {
     globs: BTreeMap<ItemKind, BTreeSet<String>>,
     /// Credentials and start-up files, which no wildcard covers.
     sensitive: BTreeSet<(ItemKind, String)>,
@@ -41,8 +41,8 @@ struct CreatedPath {
     is_removed: bool,
 }
 
-impl Learner {
-    pub fn see(&mut self, event: &Event) -> Result<()> {
+impl BaselineLearner {
+    pub fn observe(&mut self, event: &Event) -> Result<()> {
         let trail = &mut self.trail;
         trail.meter.count(event);
         trail.items.extend(trail.extractor.item(event));

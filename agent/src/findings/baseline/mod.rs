@@ -13,7 +13,7 @@ use globset::GlobSet;
 use serde::{Deserialize, Serialize};
 
 pub use self::item::{BaselineItem, ItemExtractor, ItemKind, is_ignored_housekeeping};
-pub use self::learn::Learner;
+pub use self::learn::BaselineLearner;
 pub use self::meter::{Rate, RateMeter};
 use super::{patterns, rules};
 
@@ -46,7 +46,7 @@ impl Baseline {
 }
 
 /// A baseline with its globs compiled.
-pub struct Known {
+pub struct BaselineMatcher {
     programs: GlobSet,
     hosts: GlobSet,
     /// The hosts without their ports.
@@ -58,8 +58,8 @@ pub struct Known {
     rates: BTreeMap<Rate, u64>,
 }
 
-impl Known {
-    pub fn new(baseline: &Baseline) -> Result<Known> {
+impl BaselineMatcher {
+    pub fn new(baseline: &Baseline) -> Result<BaselineMatcher> {
         let Baseline {
             programs,
             hosts,
@@ -75,7 +75,7 @@ impl Known {
         for glob in writes {
             exact_entries.insert((ItemKind::Write, glob.clone()));
         }
-        Ok(Known {
+        Ok(BaselineMatcher {
             programs: compile_paths(programs)?,
             hosts: patterns::compile(hosts, false)?,
             names: patterns::compile(hosts.iter().map(|host| item::without_port(host)), false)?,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::Severity;
 use crate::findings::baseline::{
-    ItemExtractor, ItemKind, Known, RateMeter, is_ignored_housekeeping,
+    BaselineMatcher, ItemExtractor, ItemKind, RateMeter, is_ignored_housekeeping,
 };
 use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::findings::verbs;
@@ -13,7 +13,7 @@ use crate::findings::verbs;
 pub const NEW: &str = "not-in-baseline";
 pub const RATE: &str = "rate-above-baseline";
 
-pub fn rules(baseline: &Arc<Known>) -> [Box<dyn Rule>; 2] {
+pub fn rules(baseline: &Arc<BaselineMatcher>) -> [Box<dyn Rule>; 2] {
     [
         Box::new(NotInBaselineRule {
             baseline: baseline.clone(),
@@ -27,7 +27,7 @@ pub fn rules(baseline: &Arc<Known>) -> [Box<dyn Rule>; 2] {
 }
 
 struct NotInBaselineRule {
-    baseline: Arc<Known>,
+    baseline: Arc<BaselineMatcher>,
     extractor: ItemExtractor,
 }
 
@@ -62,7 +62,7 @@ impl Rule for NotInBaselineRule {
 }
 
 struct RateAboveBaselineRule {
-    baseline: Arc<Known>,
+    baseline: Arc<BaselineMatcher>,
     meter: RateMeter,
 }
 

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::credential_paths::CredentialPath;
 use super::{ObservedEvent, Rule, RuleContext};
+use crate::bounded_cache::BoundedCache;
 use crate::correlate::profiles;
 use crate::event::{Access, Event, Kind, Net, Protocol, Severity, Time};
 use crate::findings::deed::Deed;
 use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::findings::verbs;
-use crate::recent::Recent;
 
 pub const READ: &str = "credential-read";
 pub const THEN_EGRESS: &str = "credential-then-egress";
@@ -23,7 +23,7 @@ const RENAMED: [&str; 2] = ["renamed or linked", "tried to rename or link"];
 
 pub struct CredentialRule {
     /// Credential files that the sandbox created itself.
-    created: Recent<Arc<str>, ()>,
+    created: BoundedCache<Arc<str>, ()>,
     /// Successful reads by unexpected programs, oldest first.
     reads: VecDeque<PendingFinding>,
     /// Open TCP connections, oldest first. A credential that is read later can leave through one.
@@ -37,7 +37,7 @@ pub struct CredentialRule {
 impl CredentialRule {
     pub fn new() -> CredentialRule {
         CredentialRule {
-            created: Recent::new(CREATED_KEPT),
+            created: BoundedCache::new(CREATED_KEPT),
             reads: VecDeque::new(),
             open_connections: VecDeque::new(),
             evicted_connections: 0,

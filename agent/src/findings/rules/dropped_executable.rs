@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{ObservedEvent, Rule, RuleContext};
+use crate::bounded_cache::BoundedCache;
 use crate::event::text::file_name;
 use crate::event::{File, Kind, Net, Process, ProcessId, Severity, Time};
 use crate::findings::deed::Deed;
@@ -12,7 +13,6 @@ use crate::findings::limits::BoundedMap;
 use crate::findings::rule_match::{Grouping, RuleMatch};
 use crate::findings::verbs::RAN;
 use crate::hash::fingerprint;
-use crate::recent::Recent;
 
 pub const NAME: &str = "dropped-executable";
 
@@ -50,7 +50,7 @@ struct Download {
 struct DownloadTable {
     /// What package managers wrote. An ordinary install overflows this, and running such a file is
     /// only a low finding, so these are kept apart and forgotten without a gap.
-    packages: Recent<u64, Download>,
+    packages: BoundedCache<u64, Download>,
     others: BoundedMap<u64, Download>,
 }
 
@@ -60,7 +60,7 @@ impl DownloadTable {
     }
 
     fn remove(&mut self, key: &u64) {
-        self.packages.take(key);
+        self.packages.remove(key);
         self.others.remove(key);
     }
 
@@ -87,7 +87,7 @@ impl DroppedExecutableRule {
             connected: BoundedMap::new(PROCESSES_KEPT),
             redirects: BoundedMap::new(PROCESSES_KEPT),
             downloads: DownloadTable {
-                packages: Recent::new(FILES_KEPT),
+                packages: BoundedCache::new(FILES_KEPT),
                 others: BoundedMap::new(2 * FILES_KEPT),
             },
         }

@@ -20,10 +20,10 @@ use std::sync::Arc;
 use super::deed::Deed;
 use super::family::{Family, Member};
 use super::limits::OverflowCounts;
-use super::policy::Policy;
+use super::policy::FindingsPolicy;
 use super::rule_match::{PendingFinding, RuleMatch};
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Net, Time};
-use crate::recent::Recent;
 
 /// Forgetting a port can only add a finding or raise its severity.
 const PORTS_KEPT: usize = 256;
@@ -46,7 +46,7 @@ pub const BUILT_IN: [&str; 13] = [
 
 pub const BASELINE_RULES: [&str; 2] = [baseline::NEW, baseline::RATE];
 
-pub fn all(policy: &Arc<Policy>) -> Vec<Box<dyn Rule>> {
+pub fn all(policy: &Arc<FindingsPolicy>) -> Vec<Box<dyn Rule>> {
     let mut rules: Vec<Box<dyn Rule>> = vec![
         Box::new(credentials::CredentialRule::new()),
         Box::new(persistence::PersistenceRule),
@@ -103,8 +103,8 @@ pub trait Rule: Send {
 pub struct RuleContext {
     pub family: Family,
     /// The ports on which the sandbox itself has listened.
-    listening: Recent<u16, ()>,
-    pub policy: Arc<Policy>,
+    listening: BoundedCache<u16, ()>,
+    pub policy: Arc<FindingsPolicy>,
     /// The time of the latest event so far.
     pub latest_event: Time,
     /// Rules share the context immutably, hence the cell.
@@ -112,10 +112,10 @@ pub struct RuleContext {
 }
 
 impl RuleContext {
-    pub fn new(policy: Arc<Policy>) -> RuleContext {
+    pub fn new(policy: Arc<FindingsPolicy>) -> RuleContext {
         RuleContext {
             family: Family::new(),
-            listening: Recent::new(PORTS_KEPT),
+            listening: BoundedCache::new(PORTS_KEPT),
             policy,
             latest_event: Time::default(),
             overflows: RefCell::default(),

@@ -8,11 +8,11 @@ use foldhash::HashMap;
 use serde_json::Value;
 
 use super::{ObservedEvent, Rule, RuleContext};
+use crate::bounded_cache::BoundedCache;
 use crate::event::{
     Cause, Certainty, Event, Kind, Process, ProcessId, Severity, Source, Status, Time, Tool,
 };
 use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
-use crate::recent::Recent;
 
 pub const NAME: &str = "outlived-call";
 
@@ -50,7 +50,7 @@ pub struct OutlivedCallRule {
     /// The exit time of the last process that was evicted from `ended`.
     last_evicted_exit: Time,
     /// Calls that are meant to leave a process running. Forgetting one can only add a finding.
-    background_calls: Recent<Arc<str>, ()>,
+    background_calls: BoundedCache<Arc<str>, ()>,
     /// Calls that have returned, until their grace period is over.
     returned: Vec<(Arc<str>, CallReturn)>,
 }
@@ -60,7 +60,7 @@ impl OutlivedCallRule {
         OutlivedCallRule {
             running: HashMap::default(),
             ended: VecDeque::new(),
-            background_calls: Recent::new(CALLS_KEPT),
+            background_calls: BoundedCache::new(CALLS_KEPT),
             returned: Vec::new(),
             last_evicted_exit: Time::default(),
         }
@@ -201,7 +201,7 @@ impl Rule for OutlivedCallRule {
         if event.file.is_some() {
             return None;
         }
-        if let Some(tool) = event.told_call() {
+        if let Some(tool) = event.reported_call() {
             self.record_call(tool, observed);
         } else if event.source == Source::Kernel
             && let Some(process) = &event.process

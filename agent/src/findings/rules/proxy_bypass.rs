@@ -48,7 +48,7 @@ impl Rule for ProxyBypassRule {
 }
 
 fn is_proxy_server(net: &Net, server: &str) -> bool {
-    let server = Net::to_endpoint(server);
+    let server = Net::from_endpoint(server);
     let host_matches = match (&server.host, &net.host) {
         (None, _) => server.address == net.address,
         (Some(name), _) if name == "localhost" => net.is_loopback(),
@@ -69,7 +69,7 @@ fn is_exempt(net: &Net, entry: &str) -> bool {
             address: Some(address),
             ..Net::default()
         },
-        Err(_) => Net::to_endpoint(entry),
+        Err(_) => Net::from_endpoint(entry),
     };
     let host_matches = match listed
         .host
@@ -108,7 +108,7 @@ mod tests {
     fn no_proxy_is_read_as_curl_reads_it() {
         let net = Net {
             host: Some("git.corp.example".into()),
-            ..Net::to("10.1.2.3", Some(443))
+            ..Net::from_host("10.1.2.3", Some(443))
         };
         let exempt = [
             "*",

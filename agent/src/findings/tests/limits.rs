@@ -6,13 +6,13 @@ use super::*;
 use crate::event::{Status, Tool};
 
 /// What there was too much of, for each gap. Nothing is flushed until the end.
-fn overflows_with(policy: Policy, events: impl IntoIterator<Item = Event>) -> Vec<String> {
-    let mut engine = Judge::new(Arc::new(policy));
+fn overflows_with(policy: FindingsPolicy, events: impl IntoIterator<Item = Event>) -> Vec<String> {
+    let mut engine = RuleEngine::new(Arc::new(policy));
     for (event, seq) in events.into_iter().zip(1..) {
-        engine.see(seq, &event);
+        engine.observe(seq, &event);
     }
-    let raised = engine.settle(Time::MAX);
-    assert!(!engine.is_waiting());
+    let raised = engine.flush(Time::MAX);
+    assert!(!engine.has_pending());
     let problems = raised
         .iter()
         .filter_map(|event| event.detail().gap.as_ref()?.problem.as_ref());
@@ -22,7 +22,7 @@ fn overflows_with(policy: Policy, events: impl IntoIterator<Item = Event>) -> Ve
 }
 
 fn overflows(events: impl IntoIterator<Item = Event>) -> Vec<String> {
-    overflows_with(Policy::default(), events)
+    overflows_with(FindingsPolicy::default(), events)
 }
 
 fn write(pid: u32, path: &str) -> Event {
@@ -43,7 +43,7 @@ fn by_process(kind: Kind, second: i64, pid: u32) -> Event {
 
 fn connect(pid: u32) -> Event {
     by_process(Kind::NetConnect, 0, pid)
-        .with(|detail| detail.net = Some(Net::to("192.0.2.1", Some(443))))
+        .with(|detail| detail.net = Some(Net::from_host("192.0.2.1", Some(443))))
 }
 
 fn exec(pid: u32, program: &str) -> Event {
@@ -70,13 +70,14 @@ fn a_full_queue_leaves_a_gap_unless_its_rule_is_off() {
     let flood = || (0..3000).map(|pid| write(pid, "/h/.bashrc"));
     assert_eq!(overflows(flood()), ["matches at once"]);
     let settings = toml::from_str("severity.persistence-write = 'off'").unwrap();
-    let policy = Policy::new(&settings, None).unwrap();
+    let policy = FindingsPolicy::new(&settings, None).unwrap();
     assert_eq!(overflows_with(policy, flood()), [""; 0]);
 }
 
 #[test]
 fn a_sampled_rule_leaves_a_gap_only_for_matches_that_it_would_confirm() {
-    let policy = || Policy::new(&Settings::default(), Some(&Baseline::default())).unwrap();
+    let policy =
+        || FindingsPolicy::new(&FindingsSettings::default(), Some(&Baseline::default())).unwrap();
     let by_calls = (0..3000).map(|pid| write(pid, "/a"));
     assert_eq!(overflows_with(policy(), by_calls), ["matches at once"]);
 

@@ -15,7 +15,7 @@ use super::{SharedRouter, stateless};
 use crate::http::{
     BODY_MAX, BODY_TIMEOUT, CLIENT_TIMEOUT, Response, error_response, header, json_response,
 };
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 use crate::source::mcp::rpc;
 
 const SESSION_HEADER: &str = "mcp-session-id";
@@ -98,7 +98,7 @@ async fn post(
     };
     let parsed: Vec<_> = messages
         .iter()
-        .filter_map(|message| Object::parse(message))
+        .filter_map(|message| LazyObject::parse(message))
         .collect();
     let is_stateless = parsed
         .iter()
@@ -112,7 +112,7 @@ async fn post(
     }
     let is_handshake = parsed
         .iter()
-        .any(|message| message.is("method", "initialize"));
+        .any(|message| message.has_string("method", "initialize"));
     if is_handshake {
         session = Some(router.lock().open_session());
     }

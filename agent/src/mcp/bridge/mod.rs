@@ -14,17 +14,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 
 use self::router::BridgeRouter;
-pub use self::supervisor::Placement;
-use crate::http::{self, Guard};
-use crate::source::mcp::Policy;
+pub use self::supervisor::RecordingTarget;
+use crate::http::{self, AccessGuard};
+use crate::source::mcp::ToolPolicy;
 use crate::source::mcp::session::McpSession;
-use crate::supervise::{Ending, Termination, program_name};
+use crate::supervise::{CommandExit, ShutdownSignals, program_name};
 
 pub struct Bridge {
     pub command: Vec<OsString>,
     pub name: Option<String>,
-    pub policy: Policy,
-    pub placement: Placement,
+    pub policy: ToolPolicy,
+    pub target: RecordingTarget,
 }
 
 #[derive(Clone)]
@@ -41,10 +41,10 @@ impl Bridge {
     pub fn serve(
         self,
         listener: TcpListener,
-        guard: Guard,
+        guard: AccessGuard,
         announce: impl FnOnce() -> Result<()>,
-    ) -> Result<Ending> {
-        let termination = Termination::hold()?;
+    ) -> Result<CommandExit> {
+        let termination = ShutdownSignals::block()?;
         let program = self
             .command
             .first()
@@ -61,13 +61,9 @@ impl Bridge {
         })?;
         let supervisor_router = router.clone();
         let supervisor = std::thread::spawn(move || {
-            let ending = supervisor::supervise(
-                &self.command,
-                self.name,
-                &self.placement,
-                &supervisor_router,
-            );
-            Termination::ask();
+            let ending =
+                supervisor::supervise(&self.command, self.name, &self.target, &supervisor_router);
+            ShutdownSignals::request();
             ending
         });
         announce()?;

@@ -5,20 +5,20 @@ use base64::prelude::BASE64_STANDARD;
 use hyper::{HeaderMap, StatusCode};
 
 use crate::http::header;
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 use crate::source::mcp::rpc;
 
 const FIRST_REVISION: &str = "2026-07-28";
 const VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 
-pub fn is_stateless(headers: &HeaderMap, message: &Object) -> bool {
+pub fn is_stateless(headers: &HeaderMap, message: &LazyObject) -> bool {
     let in_body = message.object("params").object("_meta").text(VERSION);
     header(headers, "mcp-protocol-version").or(in_body.as_deref()) >= Some(FIRST_REVISION)
 }
 
 /// Returns an error response if a request's headers disagree with its body. A gateway in front
 /// of the bridge may have checked only the headers.
-pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
+pub fn mismatch(headers: &HeaderMap, message: &LazyObject) -> Option<String> {
     let id = message.raw("id")?;
     let method = message.text("method")?;
     let params = message.object("params");
@@ -45,7 +45,7 @@ pub fn mismatch(headers: &HeaderMap, message: &Object) -> Option<String> {
 }
 
 pub fn status_of(answer: &str) -> StatusCode {
-    match Object::parse(answer).and_then(|answer| answer.object("error").get("code")) {
+    match LazyObject::parse(answer).and_then(|answer| answer.object("error").get("code")) {
         Some(rpc::METHOD_NOT_FOUND) => StatusCode::NOT_FOUND,
         Some(-32022..=rpc::HEADER_MISMATCH) => StatusCode::BAD_REQUEST,
         _ => StatusCode::OK,

@@ -14,18 +14,18 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;
-use sandtrail_common::ingest::Message;
+use sandtrail_common::ingest::IngestMessage;
 
 use super::SharedRouter;
 use super::queue::ServerQueue;
-use crate::collector::reach::Running;
+use crate::collector::running_sandbox::RunningSandbox;
 use crate::collector::{self, control};
 use crate::http::{BODY_MAX, TOKEN_VARIABLE};
-use crate::mcp::Reporter;
+use crate::mcp::TapReporter;
 use crate::mcp::relay::relay;
 use crate::sandbox::cgroups;
 
-use crate::supervise::{Ending, gate, program_name};
+use crate::supervise::{CommandExit, gate, program_name};
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 /// The longest wait before a restart. A server that ran for longer than this resets the
@@ -41,17 +41,17 @@ const GRACE_PERIOD: Duration = Duration::from_secs(1);
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Where the bridge's calls are recorded.
-pub struct Placement {
+pub struct RecordingTarget {
     pub sandbox: Option<String>,
     pub data_folder: Option<PathBuf>,
     /// The rules to apply if the bridge keeps its own trail.
-    pub rules: Arc<crate::findings::Policy>,
+    pub rules: Arc<crate::findings::FindingsPolicy>,
 }
 
 struct ServerSupervisor<'a> {
     router: &'a SharedRouter,
-    placement: &'a Placement,
-    sandbox: Option<Running>,
+    placement: &'a RecordingTarget,
+    sandbox: Option<RunningSandbox>,
     /// A client connected before the sandbox started, so the bridge keeps looking for it.
     awaits_sandbox: bool,
     last_sandbox_check: Instant,
@@ -61,11 +61,11 @@ struct ServerSupervisor<'a> {
 pub fn supervise(
     command: &[OsString],
     name: Option<String>,
-    placement: &Placement,
+    placement: &RecordingTarget,
     router: &SharedRouter,
-) -> Ending {
+) -> CommandExit {
     let Some((program, arguments)) = command.split_first() else {
-        return Ending::Exited(0);
+        return CommandExit::Exited(0);
     };
     let mut supervisor = ServerSupervisor {
         router,
@@ -76,7 +76,7 @@ pub fn supervise(
     };
     let own_collector = supervisor.connect_collector(name.unwrap_or_else(|| program_name(program)));
     let mut backoff = BACKOFF_FIRST;
-    let mut ending = Ending::Exited(0);
+    let mut ending = CommandExit::Exited(0);
     let mut has_run = false;
     while !supervisor.should_stop() {
         let started = Instant::now();
@@ -84,7 +84,7 @@ pub fn supervise(
             Ok(child) => supervisor.monitor(child).map(describe_exit),
             Err(error) if has_run => Some(format!("cannot be started: {error}")),
             Err(error) => {
-                ending = Ending::of_failed_start(program, &error);
+                ending = CommandExit::from_spawn_error(program, &error);
                 break;
             }
         };
@@ -127,7 +127,7 @@ impl ServerSupervisor<'_> {
         if let Some(stream) = control::find_collector(folder.as_deref()) {
             let find = move || control::find_collector(folder.as_deref());
             self.router.lock().reporter =
-                Some(Reporter::new(Some(stream), Some(Box::new(find)), None));
+                Some(TapReporter::new(Some(stream), Some(Box::new(find)), None));
             return None;
         }
         if self.wait_for_sandbox() || self.router.lock().is_closing {
@@ -136,7 +136,7 @@ impl ServerSupervisor<'_> {
         let name = self.placement.sandbox.clone().unwrap_or(name);
         match collector::standalone(name, folder, self.placement.rules.clone()) {
             Ok((stream, collector)) => {
-                self.router.lock().reporter = Some(Reporter::new(Some(stream), None, None));
+                self.router.lock().reporter = Some(TapReporter::new(Some(stream), None, None));
                 Some(collector)
             }
             Err(error) => {
@@ -175,7 +175,8 @@ impl ServerSupervisor<'_> {
         let Some(name) = &self.placement.sandbox else {
             return false;
         };
-        let Some(sandbox) = Running::find(name, self.placement.data_folder.as_deref()) else {
+        let Some(sandbox) = RunningSandbox::find(name, self.placement.data_folder.as_deref())
+        else {
             return false;
         };
         let Some(stream) = sandbox.connect() else {
@@ -184,7 +185,7 @@ impl ServerSupervisor<'_> {
         let id = sandbox.id.clone();
         self.sandbox = Some(sandbox.clone());
         let reconnect = Box::new(move || sandbox.connect());
-        let reporter = Reporter::new(Some(stream), Some(reconnect), Some(id));
+        let reporter = TapReporter::new(Some(stream), Some(reconnect), Some(id));
         let previous = self.router.lock().reporter.replace(reporter);
         if let Some(mut previous) = previous {
             previous.finish();
@@ -230,11 +231,15 @@ impl ServerSupervisor<'_> {
             });
         }
         let wait_until_recorded = |pid: u32| {
-            if self.sandbox.as_ref().is_some_and(Running::is_observed) {
+            if self
+                .sandbox
+                .as_ref()
+                .is_some_and(RunningSandbox::has_probes)
+            {
                 let original_cgroup = cgroups::folder_of(pid).ok();
                 let started = Instant::now();
                 if let Some(reporter) = &mut self.router.lock().reporter {
-                    reporter.send(vec![Message::Server { pid }]);
+                    reporter.send(vec![IngestMessage::Server { pid }]);
                 }
                 // The collector never replies, but it moves the process to another cgroup.
                 while cgroups::folder_of(pid).ok() == original_cgroup

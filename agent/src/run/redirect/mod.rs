@@ -14,8 +14,8 @@ use sandtrail_common::inference::Hook;
 use url::Url;
 
 use self::base_urls::{BaseUrl, variable};
-use super::Inference;
-use crate::http::{Guard, GuardOptions};
+use super::InferenceOptions;
+use crate::http::{AccessArgs, AccessGuard};
 use crate::proxy::{self, HookTarget};
 use crate::source::socket;
 
@@ -27,23 +27,23 @@ const UNUSED_WARNING: &str = "no model request came through --inference. If the 
     --upstream URL";
 
 pub struct InferenceRedirect {
-    guard: Guard,
+    guard: AccessGuard,
     /// Each listener with its upstream. `serve` takes them.
     listeners: Vec<(TcpListener, Url)>,
     /// The run's collector, and its sandbox's id.
     collector: Arc<OnceLock<(PathBuf, String)>>,
-    options: Inference,
+    options: InferenceOptions,
     hook: Option<Hook>,
     was_used: Arc<AtomicBool>,
 }
 
 impl InferenceRedirect {
     /// Binds the listeners, and sets the command's variables. It starts no thread.
-    pub fn prepare(options: Inference, command: &mut Command) -> Result<InferenceRedirect> {
+    pub fn prepare(options: InferenceOptions, command: &mut Command) -> Result<InferenceRedirect> {
         let guard = if options.listen.is_some() {
-            Guard::new(&GuardOptions::default())?
+            AccessGuard::new(&AccessArgs::default())?
         } else {
-            Guard::default()
+            AccessGuard::default()
         };
         let mut redirect = InferenceRedirect {
             guard,
@@ -81,7 +81,7 @@ impl InferenceRedirect {
     pub fn serve(&mut self) -> Result<()> {
         let collector = self.collector.clone();
         let client = proxy::client()?;
-        let hook = Hook::through(
+        let hook = Hook::with_connector(
             move || socket::connect_to(&collector.get()?.0).ok(),
             self.options.capture,
         );

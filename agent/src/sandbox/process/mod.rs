@@ -18,7 +18,7 @@ const DESCRIPTORS_MAX: usize = 256;
 
 /// A process that is still there when its run ends.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Survivor {
+pub struct SurvivingProcess {
     pub pid: u32,
     pub name: String,
 }
@@ -62,11 +62,11 @@ pub fn descendants(ancestor: u32) -> Vec<u32> {
 }
 
 /// `None` if it has ended, whether or not it has been waited for.
-pub fn survivor(pid: u32) -> Option<Survivor> {
+pub fn if_alive(pid: u32) -> Option<SurvivingProcess> {
     system::process_info(pid)
         .ok()
         .filter(|process_info| process_info.is_alive)
-        .map(|process_info| Survivor {
+        .map(|process_info| SurvivingProcess {
             pid,
             name: process_info.name,
         })

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use sandtrail_common::inference::wire::{Kind as Frame, Opening, PAYLOAD_MAX};
+use sandtrail_common::inference::wire::{FrameKind as Frame, PAYLOAD_MAX, RequestMetadata};
 use sandtrail_common::ingest::Capture;
 
 use super::api::{self, ApiParser, CALLS_MAX, ModelReply};
@@ -12,13 +12,13 @@ use super::prompt::capture_prompt;
 use crate::event::{
     Event, GapReason, Inference, Kind, Source, Status, Time, Tool, Trust, milliseconds,
 };
-use crate::source::json::Object;
-use crate::source::logs::server_of;
-use crate::source::{Address, Claim};
+use crate::source::json::LazyObject;
+use crate::source::logs::mcp_server_of;
+use crate::source::{Claim, ClaimAddress};
 
 pub struct Exchange {
     parser: ApiParser,
-    address: Address,
+    address: ClaimAddress,
     trust: Trust,
     capture: Capture,
     started: Time,
@@ -33,7 +33,12 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(opening: Opening, started: Time, trust: Trust, capture: Capture) -> Exchange {
+    pub fn new(
+        opening: RequestMetadata,
+        started: Time,
+        trust: Trust,
+        capture: Capture,
+    ) -> Exchange {
         let parser = api::parser_for(opening.api);
         let id = format!("req-{}", ulid::Ulid::generate());
         let provider = Some(parser.provider.to_owned());
@@ -50,9 +55,9 @@ impl Exchange {
                 capture,
             ),
             parser,
-            address: Address {
+            address: ClaimAddress {
                 connection: opening.connection,
-                ..Address::of(opening.sandbox)
+                ..ClaimAddress::for_sandbox(opening.sandbox)
             },
             trust,
             capture,
@@ -96,7 +101,7 @@ impl Exchange {
                 let text = String::from_utf8_lossy(&body);
                 let may_be_complete = is_last || text.trim_end().ends_with('}');
                 let parsed = if may_be_complete {
-                    Object::parse(&text)
+                    LazyObject::parse(&text)
                 } else {
                     None
                 };
@@ -110,14 +115,14 @@ impl Exchange {
             Some(Err(error)) if is_last => {
                 let problem = format!("a request could not be read: {error}");
                 self.emit_gap(self.started, GapReason::BadLine, problem);
-                self.emit_request(&Object::default(), &[]);
+                self.emit_request(&LazyObject::default(), &[]);
             }
             Some(Err(_)) => {}
         }
     }
 
     /// Ends the tool calls whose results are in the request, and starts the inference.
-    fn emit_request(&mut self, request: &Object, body: &[u8]) {
+    fn emit_request(&mut self, request: &LazyObject, body: &[u8]) {
         self.request = None;
         for result in (self.parser.parse_results)(request) {
             let status = if result.is_error {
@@ -236,7 +241,7 @@ impl Exchange {
             parser,
             ..
         } = self;
-        let mut on_object = |text: &str| match Object::parse(text) {
+        let mut on_object = |text: &str| match LazyObject::parse(text) {
             _ if reply.is_complete => {}
             Some(object) if !reply.read_error(&object) => (parser.parse_response)(&object, reply),
             None if text == "[DONE]" => {
@@ -266,8 +271,8 @@ impl Exchange {
             let server = call
                 .namespace
                 .as_deref()
-                .and_then(server_of)
-                .or_else(|| server_of(&call.name));
+                .and_then(mcp_server_of)
+                .or_else(|| mcp_server_of(&call.name));
             let tool = Tool {
                 call: call.id.unwrap_or_default().into(),
                 name: call.name.into(),
@@ -291,7 +296,7 @@ impl Exchange {
         if self.reply.has_dropped_calls {
             let problem = format!("a model's reply had more than {CALLS_MAX} tool calls");
             let gap = Event::gap(time, Source::Proxy, GapReason::TableFull, None);
-            self.emit(Claim::new(gap.because(problem)));
+            self.emit(Claim::new(gap.with_problem(problem)));
         }
         let status = if self.is_http_error() {
             Status::Error
@@ -322,11 +327,11 @@ impl Exchange {
 
     fn emit_gap(&mut self, time: Time, reason: GapReason, problem: String) {
         let gap = Event::gap(time, Source::Proxy, reason, Some(1));
-        self.emit(Claim::new(gap.because(problem)));
+        self.emit(Claim::new(gap.with_problem(problem)));
     }
 
     fn emit(&mut self, mut claim: Claim) {
-        claim.fit();
+        claim.truncate();
         self.claims.push(Claim {
             address: self.address.clone(),
             ..claim

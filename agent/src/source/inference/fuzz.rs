@@ -1,6 +1,6 @@
 //! The fuzz target for model traffic.
 
-use sandtrail_common::inference::wire::{Api, Kind as Frame, Opening};
+use sandtrail_common::inference::wire::{Api, FrameKind as Frame, RequestMetadata};
 use sandtrail_common::ingest::Capture;
 
 use super::exchange::Exchange;
@@ -22,7 +22,7 @@ pub fn exchange(bytes: &[u8]) -> Vec<Claim> {
     ][usize::from(api % 5)];
     let (request, response) =
         rest.split_at(rest.iter().position(|byte| *byte == b'\n').unwrap_or(0));
-    let opening = Opening {
+    let opening = RequestMetadata {
         api,
         model: None,
         host: None,

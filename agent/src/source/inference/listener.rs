@@ -6,15 +6,15 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use sandtrail_common::inference::wire::{HEADER_LEN, Header, Kind as Frame};
+use sandtrail_common::inference::wire::{FrameHeader, FrameKind as Frame, HEADER_LEN};
 use sandtrail_common::ingest::Capture;
 
 use super::exchange::Exchange;
-use crate::bell::Rope;
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Source, Time, Trust};
-use crate::source::feed::{Batch, Feed, Gone, Order, Outlet};
-use crate::source::ingest::Handover;
+use crate::source::feed::{ClaimBatch, FeedClosed, FeedCommand, FeedSender, SourceFeed};
+use crate::source::ingest::HookConnection;
+use crate::waker::WakerHandle;
 
 const EXCHANGES_MAX: usize = 1024;
 /// The most bytes that all the exchanges of one hook may buffer.
@@ -23,21 +23,21 @@ const BUFFERED_MAX: usize = 128 << 20;
 const READ_TIMEOUT: Duration = Duration::from_millis(100);
 
 struct HookListener {
-    outlet: Outlet,
+    outlet: FeedSender,
     exchanges: HashMap<u64, Exchange>,
     clock: Clock,
     trust: Trust,
     capture: Capture,
 }
 
-pub fn listen(handover: Handover, clock: Clock, rope: Rope) -> Feed {
-    let Handover {
+pub fn listen(handover: HookConnection, clock: Clock, rope: WakerHandle) -> SourceFeed {
+    let HookConnection {
         stream,
         unread,
         capture,
         trust,
     } = handover;
-    Feed::start(rope, move |outlet| {
+    SourceFeed::start(rope, move |outlet| {
         let mut listener = HookListener {
             outlet,
             exchanges: HashMap::default(),
@@ -62,13 +62,13 @@ pub fn listen(handover: Handover, clock: Clock, rope: Rope) -> Feed {
 type HookStream = BufReader<io::Chain<Cursor<Vec<u8>>, UnixStream>>;
 
 impl HookListener {
-    fn listen(&mut self, mut stream: HookStream) -> Result<(), Gone> {
+    fn listen(&mut self, mut stream: HookStream) -> Result<(), FeedClosed> {
         // Exchanges whose request has grown. To save work, they are parsed only once the buffer
         // is empty.
         let mut pending_requests = Vec::new();
         while let Some(header) = self.read_exact(&mut stream, HEADER_LEN) {
-            let Some(header) = header.first_chunk().and_then(Header::parse) else {
-                return self.outlet.tell(Event::gap(
+            let Some(header) = header.first_chunk().and_then(FrameHeader::parse) else {
+                return self.outlet.send_event(Event::gap(
                     self.clock.now(),
                     Source::Proxy,
                     GapReason::BadLine,
@@ -110,32 +110,34 @@ impl HookListener {
                 {
                     return None;
                 }
-                Err(_) if matches!(self.outlet.wait(Duration::ZERO), Order::Finish) => return None,
+                Err(_) if matches!(self.outlet.wait(Duration::ZERO), FeedCommand::Finish) => {
+                    return None;
+                }
                 Err(_) => {}
             }
         }
         Some(bytes)
     }
 
-    fn handle_frame(&mut self, header: Header, payload: &[u8]) -> Result<(), Gone> {
-        let Header {
+    fn handle_frame(&mut self, header: FrameHeader, payload: &[u8]) -> Result<(), FeedClosed> {
+        let FrameHeader {
             kind, key, time, ..
         } = header;
-        let time = self.clock.date(time).min(self.clock.now());
+        let time = self.clock.to_wall_time(time).min(self.clock.now());
         let gap =
             |reason: GapReason, count: u64| Event::gap(time, Source::Proxy, reason, Some(count));
         let is_full = self.exchanges.len() >= EXCHANGES_MAX;
         match (kind, self.exchanges.get_mut(&key)) {
-            (Frame::Dropped, _) => return self.outlet.tell(gap(GapReason::TapDropped, key)),
+            (Frame::Dropped, _) => return self.outlet.send_event(gap(GapReason::TapDropped, key)),
             (Frame::Request, _) if is_full => {
-                return self.outlet.tell(gap(GapReason::TableFull, 1));
+                return self.outlet.send_event(gap(GapReason::TableFull, 1));
             }
             (Frame::Request, _) => match serde_json::from_slice(payload) {
                 Ok(opening) => {
                     let exchange = Exchange::new(opening, time, self.trust, self.capture);
                     self.exchanges.insert(key, exchange);
                 }
-                Err(_) => return self.outlet.tell(gap(GapReason::BadLine, 1)),
+                Err(_) => return self.outlet.send_event(gap(GapReason::BadLine, 1)),
             },
             (_, None) => {}
             (Frame::RequestBody, Some(exchange)) => exchange.request_body(payload),
@@ -160,7 +162,7 @@ impl HookListener {
         self.send_claims(key)
     }
 
-    fn end(&mut self, key: u64, ending: Frame, time: Time) -> Result<(), Gone> {
+    fn end(&mut self, key: u64, ending: Frame, time: Time) -> Result<(), FeedClosed> {
         if let Some(exchange) = self.exchanges.get_mut(&key) {
             exchange.end(ending, time);
         }
@@ -169,9 +171,9 @@ impl HookListener {
         Ok(())
     }
 
-    fn send_claims(&mut self, key: u64) -> Result<(), Gone> {
+    fn send_claims(&mut self, key: u64) -> Result<(), FeedClosed> {
         match self.exchanges.get_mut(&key) {
-            Some(exchange) if !exchange.claims.is_empty() => self.outlet.send(Batch {
+            Some(exchange) if !exchange.claims.is_empty() => self.outlet.send(ClaimBatch {
                 claims: std::mem::take(&mut exchange.claims),
                 checkpoint: None,
             }),

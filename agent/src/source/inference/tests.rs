@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use proptest::prelude::*;
-use sandtrail_common::inference::wire::{Api, Kind as Frame, Opening};
+use sandtrail_common::inference::wire::{Api, FrameKind as Frame, RequestMetadata};
 use sandtrail_common::ingest::Capture;
 
 use super::api::CALLS_MAX;
@@ -25,7 +25,7 @@ const FIELDS: [&str; 11] = [
 ];
 
 fn open(api: Api, request: &str, status: u16, encoding: &str) -> Exchange {
-    let opening = Opening {
+    let opening = RequestMetadata {
         api,
         model: None,
         host: None,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::NAME_MAX;
-use crate::recent::Recent;
+use crate::bounded_cache::BoundedCache;
 
 /// Gives each call an id that no other in the sandbox has.
 pub struct CallIdAllocator {
     last_number: u64,
-    used: Recent<Arc<str>, ()>,
+    used: BoundedCache<Arc<str>, ()>,
 }
 
 impl CallIdAllocator {
@@ -17,7 +17,7 @@ impl CallIdAllocator {
     pub fn new() -> CallIdAllocator {
         CallIdAllocator {
             last_number: 0,
-            used: Recent::new(16 * 1024),
+            used: BoundedCache::new(16 * 1024),
         }
     }
 

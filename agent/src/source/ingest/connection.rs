@@ -4,16 +4,16 @@ use std::io::Read;
 use std::os::unix::net::UnixStream;
 
 use foldhash::HashMap;
-use sandtrail_common::ingest::{Message, Outcome};
+use sandtrail_common::ingest::{IngestMessage, ToolCallOutcome};
 
 use super::call_ids::CallIdAllocator;
-use super::{NAME_MAX, Report};
+use super::{IngestReport, NAME_MAX};
 use crate::event::text::head;
 use crate::event::{
     Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, TraceParent, Trust,
     milliseconds,
 };
-use crate::source::{Claim, Seat, ServerId, arguments};
+use crate::source::{Claim, Executor, ServerId, arguments};
 
 const OPEN_CALLS_MAX: usize = 256;
 /// The longest reason for a denial, or for a server being unhealthy.
@@ -53,30 +53,32 @@ impl TapConnection {
     /// `to_time` converts a timestamp that the sender gave into one that can be trusted.
     pub fn handle(
         &mut self,
-        message: Message,
+        message: IngestMessage,
         call_ids: &mut CallIdAllocator,
         to_time: impl Fn(u64) -> Time,
-        out: &mut Vec<Report>,
+        out: &mut Vec<IngestReport>,
     ) {
         match message {
-            Message::Hello { .. } if self.trust == Trust::Sandbox => {
+            IngestMessage::Hello { .. } if self.trust == Trust::Sandbox => {
                 if let Some(tap) = self.process.take() {
-                    out.push(Report::Tap(ServerId(self.number), tap));
+                    out.push(IngestReport::Tap(ServerId(self.number), tap));
                 }
             }
-            Message::Server { pid } if self.trust == Trust::Host => {
+            IngestMessage::Server { pid } if self.trust == Trust::Host => {
                 if let Some(bridge) = self.process {
-                    out.push(Report::Server(ServerId(self.number), bridge.pid, pid));
+                    out.push(IngestReport::Server(ServerId(self.number), bridge.pid, pid));
                 }
             }
-            Message::Hello { .. } | Message::Server { .. } | Message::Inference { .. } => {}
-            Message::CallDenied {
+            IngestMessage::Hello { .. }
+            | IngestMessage::Server { .. }
+            | IngestMessage::Inference { .. } => {}
+            IngestMessage::CallDenied {
                 time,
                 key,
                 rule,
                 reason,
             } => self.deny_call(key, to_time(time), &rule, &reason, out),
-            Message::Health {
+            IngestMessage::Health {
                 time,
                 server,
                 complaint,
@@ -87,10 +89,10 @@ impl TapConnection {
                 event.source = Source::Mcp;
                 out.push(event.into());
             }
-            Message::CallStart { time, .. } if self.open.len() >= OPEN_CALLS_MAX => {
+            IngestMessage::CallStart { time, .. } if self.open.len() >= OPEN_CALLS_MAX => {
                 out.push(self.gap(to_time(time), GapReason::TableFull, 1));
             }
-            Message::CallStart {
+            IngestMessage::CallStart {
                 time,
                 key,
                 id,
@@ -110,7 +112,7 @@ impl TapConnection {
                     ..Tool::default()
                 };
                 self.open.insert(key, (time, tool.clone()));
-                let truncated = arguments::fit(&mut arguments)
+                let truncated = arguments::truncate(&mut arguments)
                     || truncated
                     || name.len().max(server.len()) > NAME_MAX;
                 let traceparent = traceparent.filter(|it| TraceParent::parse(it).is_some());
@@ -125,31 +127,38 @@ impl TapConnection {
                     },
                 ));
             }
-            Message::CallEnd { time, key, outcome } => {
+            IngestMessage::CallEnd { time, key, outcome } => {
                 let status = match outcome {
-                    Outcome::Ok => Status::Ok,
-                    Outcome::Error => Status::Error,
-                    Outcome::Cancelled => Status::Cancelled,
-                    Outcome::Lost => Status::Lost,
+                    ToolCallOutcome::Ok => Status::Ok,
+                    ToolCallOutcome::Error => Status::Error,
+                    ToolCallOutcome::Cancelled => Status::Cancelled,
+                    ToolCallOutcome::Lost => Status::Lost,
                 };
                 self.end_call(key, to_time(time), status, out);
             }
-            Message::Event { time, event } => {
+            IngestMessage::Event { time, event } => {
                 let claim = serde_json::from_value(event)
                     .ok()
                     .and_then(|event| self.validate_event(event, to_time(time)));
                 out.push(match claim {
-                    Some(claim) => Report::Claim(Box::new(claim)),
+                    Some(claim) => IngestReport::Claim(Box::new(claim)),
                     None => self.gap(to_time(time), GapReason::BadLine, 1),
                 });
             }
-            Message::Dropped { time, count } => {
+            IngestMessage::Dropped { time, count } => {
                 out.push(self.gap(to_time(time), GapReason::TapDropped, count))
             }
         }
     }
 
-    fn deny_call(&mut self, key: u64, time: Time, rule: &str, reason: &str, out: &mut Vec<Report>) {
+    fn deny_call(
+        &mut self,
+        key: u64,
+        time: Time,
+        rule: &str,
+        reason: &str,
+        out: &mut Vec<IngestReport>,
+    ) {
         let policy = Policy {
             rule: Some(head(rule, NAME_MAX).into()),
             reason: Some(head(reason, REASON_MAX).into()),
@@ -164,7 +173,7 @@ impl TapConnection {
         self.end_call(key, time, Status::Denied, out);
     }
 
-    fn end_call(&mut self, key: u64, time: Time, status: Status, out: &mut Vec<Report>) {
+    fn end_call(&mut self, key: u64, time: Time, status: Status, out: &mut Vec<IngestReport>) {
         if let Some((start, tool)) = self.open.remove(&key) {
             let tool = Tool {
                 status: Some(status),
@@ -198,12 +207,12 @@ impl TapConnection {
             _ => return None,
         };
         let mut claim = Claim::tool(time, event.kind, event.source, tool);
-        claim.fit();
+        claim.truncate();
         Some(claim)
     }
 
     /// Ends the open calls as lost, and leaves a gap for any input that was not read.
-    pub fn close(&mut self, now: Time, out: &mut Vec<Report>) {
+    pub fn close(&mut self, now: Time, out: &mut Vec<IngestReport>) {
         if !self.line.is_empty() {
             out.push(self.gap(now, GapReason::BadLine, 1));
         } else if (&self.stream).read(&mut [0]).is_ok_and(|unread| unread > 0) {
@@ -214,17 +223,17 @@ impl TapConnection {
         }
     }
 
-    fn call_report(&self, time: Time, kind: Kind, tool: Tool) -> Report {
-        let seat = Seat::Server(ServerId(self.number));
+    fn call_report(&self, time: Time, kind: Kind, tool: Tool) -> IngestReport {
+        let seat = Executor::McpServer(ServerId(self.number));
         let numbering = tool.call.starts_with(CallIdAllocator::PREFIX).then_some(0);
-        Report::Claim(Box::new(Claim {
-            seat,
-            numbering,
+        IngestReport::Claim(Box::new(Claim {
+            executor: seat,
+            id_scheme: numbering,
             ..Claim::tool(time, kind, Source::Mcp, tool)
         }))
     }
 
-    pub fn gap(&self, time: Time, reason: GapReason, count: u64) -> Report {
+    pub fn gap(&self, time: Time, reason: GapReason, count: u64) -> IngestReport {
         Event::gap(time, Source::Mcp, reason, Some(count)).into()
     }
 }

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sandtrail_common::ingest::{Capture, LINE_MAX, Message, PROTOCOL};
+use sandtrail_common::ingest::{Capture, IngestMessage, LINE_MAX, PROTOCOL};
 
 use self::call_ids::CallIdAllocator;
 use self::connection::TapConnection;
@@ -33,17 +33,17 @@ const BURST_MAX: f64 = 16e6;
 /// Each line counts as this many bytes more.
 const LINE_COST: f64 = 1000.0;
 
-pub enum Report {
+pub enum IngestReport {
     /// This process is an MCP tap, and so a part of sandtrail.
     Tap(ServerId, ProcessId),
     Claim(Box<Claim>),
     /// A bridge on the host is about to start its server. The bridge's pid comes first.
     Server(ServerId, u32, u32),
-    Inference(Handover),
+    Inference(HookConnection),
 }
 
 /// An inference hook's connection after its greeting, to be read by another thread.
-pub struct Handover {
+pub struct HookConnection {
     pub stream: UnixStream,
     /// Bytes after the greeting that were read from the stream, but not parsed.
     pub unread: Vec<u8>,
@@ -51,15 +51,15 @@ pub struct Handover {
     pub trust: Trust,
 }
 
-impl From<Event> for Report {
-    fn from(event: Event) -> Report {
-        Report::Claim(Box::new(Claim::new(event)))
+impl From<Event> for IngestReport {
+    fn from(event: Event) -> IngestReport {
+        IngestReport::Claim(Box::new(Claim::new(event)))
     }
 }
 
 /// Who may report, besides root.
 #[derive(Default)]
-pub struct Senders {
+pub struct AllowedSenders {
     pub uid: u32,
     /// Any process in here, whatever user it has become.
     pub cgroup: Option<PathBuf>,
@@ -68,9 +68,9 @@ pub struct Senders {
 }
 
 pub struct Ingest {
-    pub senders: Senders,
+    pub senders: AllowedSenders,
     listeners: Vec<UnixListener>,
-    connections: Vec<TapConnection>,
+    connection_count: Vec<TapConnection>,
     last_connection_number: u64,
     call_ids: CallIdAllocator,
     pub clock: Clock,
@@ -82,9 +82,9 @@ pub struct Ingest {
 impl Ingest {
     pub fn new(clock: Clock, started: Time) -> Ingest {
         Ingest {
-            senders: Senders::default(),
+            senders: AllowedSenders::default(),
             listeners: Vec::new(),
-            connections: Vec::new(),
+            connection_count: Vec::new(),
             last_connection_number: 0,
             call_ids: CallIdAllocator::new(),
             clock,
@@ -99,10 +99,10 @@ impl Ingest {
         Ok(())
     }
 
-    pub fn adopt(&mut self, stream: UnixStream, process: Option<ProcessId>, trust: Trust) {
+    pub fn add_connection(&mut self, stream: UnixStream, process: Option<ProcessId>, trust: Trust) {
         if stream.set_nonblocking(true).is_ok() {
             self.last_connection_number += 1;
-            self.connections.push(TapConnection::new(
+            self.connection_count.push(TapConnection::new(
                 self.last_connection_number,
                 stream,
                 process,
@@ -112,31 +112,37 @@ impl Ingest {
     }
 
     /// Adds an authorised sender, if there is room for it.
-    pub fn admit(&mut self, stream: UnixStream, pid: u32, trust: Trust, out: &mut Vec<Report>) {
-        if self.connections.len() >= CONNECTIONS_MAX {
+    pub fn try_add_connection(
+        &mut self,
+        stream: UnixStream,
+        pid: u32,
+        trust: Trust,
+        out: &mut Vec<IngestReport>,
+    ) {
+        if self.connection_count.len() >= CONNECTIONS_MAX {
             out.push(Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None).into());
         } else {
-            self.adopt(stream, process::id(pid), trust);
+            self.add_connection(stream, process::id(pid), trust);
         }
     }
 
     /// Reserves the call id in an earlier collector's event, so that ids stay unique.
-    pub fn recall(&mut self, event: &Event) {
+    pub fn reserve_call_id(&mut self, event: &Event) {
         if event.source == Source::Mcp
-            && let Some(tool) = event.told_call()
+            && let Some(tool) = event.reported_call()
         {
             self.call_ids
                 .reserve(tool.alias.as_ref().unwrap_or(&tool.call));
         }
     }
 
-    pub fn connections(&self) -> usize {
-        self.connections.len()
+    pub fn connection_count(&self) -> usize {
+        self.connection_count.len()
     }
 
     /// Whether the sandbox has sent too much, and is not being read for now.
     pub fn is_throttled(&self) -> bool {
-        !self.connections.is_empty()
+        !self.connection_count.is_empty()
             && self
                 .budget_spent_until
                 .since(self.clock.now())
@@ -157,7 +163,7 @@ impl Ingest {
         let connections = if self.is_throttled() {
             &[]
         } else {
-            &self.connections[..]
+            &self.connection_count[..]
         };
         self.listeners.iter().map(AsFd::as_fd).chain(
             connections
@@ -167,7 +173,7 @@ impl Ingest {
     }
 
     /// Reads what has arrived, without waiting.
-    pub fn read(&mut self, out: &mut Vec<Report>) {
+    pub fn read(&mut self, out: &mut Vec<IngestReport>) {
         let waiting = self.listeners.iter().flat_map(|listener| {
             listener
                 .incoming()
@@ -180,7 +186,7 @@ impl Ingest {
         if self.is_throttled() {
             return;
         }
-        let mut connections = std::mem::take(&mut self.connections);
+        let mut connections = std::mem::take(&mut self.connection_count);
         connections.retain_mut(|connection| {
             let is_open = self.read_from(connection, out);
             if !is_open && !connection.is_handed_over {
@@ -188,17 +194,17 @@ impl Ingest {
             }
             is_open
         });
-        self.connections = connections;
+        self.connection_count = connections;
     }
 
     /// Ends the calls that are still open.
-    pub fn close(&mut self, out: &mut Vec<Report>) {
-        for mut connection in self.connections.drain(..) {
+    pub fn close(&mut self, out: &mut Vec<IngestReport>) {
+        for mut connection in self.connection_count.drain(..) {
             connection.close(self.clock.now(), out);
         }
     }
 
-    fn accept(&mut self, stream: UnixStream, out: &mut Vec<Report>) {
+    fn accept(&mut self, stream: UnixStream, out: &mut Vec<IngestReport>) {
         let Ok(peer) = socket::peer(&stream) else {
             return;
         };
@@ -218,11 +224,11 @@ impl Ingest {
         } else {
             Trust::Sandbox
         };
-        self.admit(stream, pid, trust, out);
+        self.try_add_connection(stream, pid, trust, out);
     }
 
     /// Returns whether the connection is still open.
-    fn read_from(&mut self, connection: &mut TapConnection, out: &mut Vec<Report>) -> bool {
+    fn read_from(&mut self, connection: &mut TapConnection, out: &mut Vec<IngestReport>) -> bool {
         let mut bytes = Vec::new();
         let is_open = match (&connection.stream)
             .take(READ_MAX as u64)
@@ -243,14 +249,15 @@ impl Ingest {
             }
             let line = std::mem::take(&mut connection.line);
             match serde_json::from_slice(&line) {
-                Ok(Message::Hello { protocol, .. } | Message::Inference { protocol, .. })
-                    if protocol != PROTOCOL =>
-                {
+                Ok(
+                    IngestMessage::Hello { protocol, .. }
+                    | IngestMessage::Inference { protocol, .. },
+                ) if protocol != PROTOCOL => {
                     out.push(self.protocol_mismatch(protocol));
                     connection.line = line;
                     return false;
                 }
-                Ok(Message::Inference { capture, .. }) => {
+                Ok(IngestMessage::Inference { capture, .. }) => {
                     out.push(self.hand_over(connection, &bytes[used..], capture));
                     connection.is_handed_over = true;
                     return false;
@@ -259,7 +266,7 @@ impl Ingest {
                     // A sender can lie about the time, or live in a time namespace.
                     let to_time = |time: u64| {
                         self.clock
-                            .date(time)
+                            .to_wall_time(time)
                             .min(self.clock.now())
                             .max(self.started)
                     };
@@ -274,9 +281,14 @@ impl Ingest {
         is_open
     }
 
-    fn hand_over(&self, connection: &TapConnection, unread: &[u8], capture: Capture) -> Report {
+    fn hand_over(
+        &self,
+        connection: &TapConnection,
+        unread: &[u8],
+        capture: Capture,
+    ) -> IngestReport {
         match connection.stream.try_clone() {
-            Ok(stream) => Report::Inference(Handover {
+            Ok(stream) => IngestReport::Inference(HookConnection {
                 stream,
                 unread: unread.to_vec(),
                 capture,
@@ -284,7 +296,7 @@ impl Ingest {
             }),
             // The collector is out of descriptors.
             Err(error) => Event::gap(self.clock.now(), Source::Proxy, GapReason::TableFull, None)
-                .because(format!("a proxy's connection could not be kept: {error}"))
+                .with_problem(format!("a proxy's connection could not be kept: {error}"))
                 .into(),
         }
     }
@@ -296,7 +308,7 @@ impl Ingest {
         self.budget_spent_until = self.budget_spent_until.max(self.clock.now()) + delay;
     }
 
-    fn protocol_mismatch(&self, protocol: u32) -> Report {
+    fn protocol_mismatch(&self, protocol: u32) -> IngestReport {
         let reason = format!(
             "a tap speaks protocol {protocol}, and this collector {PROTOCOL}; \
              use one release of sandtrail for both"
@@ -308,13 +320,13 @@ impl Ingest {
 
 /// The claims that result from a sender writing `bytes`.
 #[cfg(any(fuzzing, test))]
-pub fn claims_in(bytes: &[u8]) -> Vec<Claim> {
+pub fn parse_claims(bytes: &[u8]) -> Vec<Claim> {
     let (mut sender, stream) = UnixStream::pair().unwrap();
     let mut ingest = Ingest::new(Clock::new(), Time(0));
     let mut reports = Vec::new();
     let mut rest = bytes.chunks(64 * 1024);
-    ingest.adopt(stream, None, Trust::Sandbox);
-    while ingest.connections() > 0 {
+    ingest.add_connection(stream, None, Trust::Sandbox);
+    while ingest.connection_count() > 0 {
         let _ = match rest.next() {
             Some(chunk) => std::io::Write::write_all(&mut sender, chunk),
             None => sender.shutdown(std::net::Shutdown::Write),
@@ -324,7 +336,7 @@ pub fn claims_in(bytes: &[u8]) -> Vec<Claim> {
     reports
         .into_iter()
         .filter_map(|report| {
-            if let Report::Claim(claim) = report {
+            if let IngestReport::Claim(claim) = report {
                 Some(*claim)
             } else {
                 None
@@ -344,7 +356,7 @@ mod tests {
             } => format!("{} {:?}", tool.call, tool.status),
             other => format!("{:?}", other.gap.as_ref().unwrap().reason),
         };
-        claims_in(&bytes).iter().map(describe).collect()
+        parse_claims(&bytes).iter().map(describe).collect()
     }
 
     fn start(key: u64, id: &str) -> String {

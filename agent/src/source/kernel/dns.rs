@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use simple_dns::rdata::RData;
 use simple_dns::{Name, Packet, QTYPE, TYPE};
 
+use crate::bounded_cache::BoundedCache;
 use crate::event::text::Encoding;
 use crate::event::{Dns, Event, GapReason, Kind, Source, Time};
-use crate::recent::Recent;
 
 /// How long a question waits for its answer before it is recorded without one.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,14 +26,14 @@ type QuestionKey = (u64, u16, String, String);
 
 pub struct DnsLookups {
     pending: HashMap<QuestionKey, Event>,
-    names: Recent<IpAddr, String>,
+    names: BoundedCache<IpAddr, String>,
 }
 
 impl DnsLookups {
     pub fn new() -> DnsLookups {
         DnsLookups {
             pending: HashMap::default(),
-            names: Recent::new(4096),
+            names: BoundedCache::new(4096),
         }
     }
 
@@ -59,7 +59,7 @@ impl DnsLookups {
             );
             out.push(Event {
                 process: template.process.clone(),
-                ..gap.because("a DNS message has too many questions to record".into())
+                ..gap.with_problem("a DNS message has too many questions to record".into())
             });
         }
         for (id, dns) in messages(payload, is_stream)

@@ -216,7 +216,7 @@ impl FileTranslator {
                 self.links.insert(link.as_bytes().into(), target.into());
             }
             (Op::Delete, _) => {
-                self.links.take(&path.into());
+                self.links.remove(&path.into());
             }
             // It may have been a folder with links in it.
             (Op::Rename, Some(to)) => {

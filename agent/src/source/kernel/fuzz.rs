@@ -1,6 +1,6 @@
 //! Entry points for the fuzzer.
 
-use super::Translator;
+use super::RecordTranslator;
 use super::dns::DnsLookups;
 use crate::clock::Clock;
 use crate::event::{Event, Kind, Source, Time};
@@ -10,7 +10,7 @@ use crate::source::Claim;
 pub fn records(mut bytes: &[u8]) -> Vec<Claim> {
     use sandtrail_common::kernel::RecordHeader;
     use zerocopy::{FromBytes, IntoBytes};
-    let mut translator = Translator::new(Clock::new());
+    let mut translator = RecordTranslator::new(Clock::new());
     let mut events = Vec::new();
     while let Some((record, rest)) = bytes
         .split_first()

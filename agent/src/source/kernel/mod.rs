@@ -23,8 +23,8 @@ mod translate;
 mod uring;
 mod variables;
 
-pub use probes::{PacketLinks, Probes, Verdict};
-pub use record::{Routing, routing};
-pub use scope::Scope;
-pub use settings::Ring;
-pub use translate::Translator;
+pub use probes::{PacketLinks, ProbeLoadResult, Probes};
+pub use record::{RecordRouting, routing};
+pub use scope::ScopeMaps;
+pub use settings::RingConfig;
+pub use translate::RecordTranslator;

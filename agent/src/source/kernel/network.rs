@@ -11,8 +11,8 @@ use super::files::{FileTranslator, UnreadableOperand};
 use super::record::{MalformedRecord, ProbeRecord};
 use super::routine;
 use super::tcp::TcpConnections;
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Net, Process, Protocol, Time};
-use crate::recent::Recent;
 
 const ESTABLISHED: u16 = 1;
 
@@ -20,10 +20,10 @@ pub struct NetworkTranslator {
     connections: TcpConnections,
     lookups: DnsLookups,
     /// The process that last used each socket. Replies arrive outside process context.
-    owners: Recent<u64, Arc<Process>>,
+    owners: BoundedCache<u64, Arc<Process>>,
     /// The (socket, destination, errno) flows already reported. A datagram is seen twice: as a
     /// system call and as a packet.
-    reported: Recent<(u64, Net, i32), ()>,
+    reported: BoundedCache<(u64, Net, i32), ()>,
 }
 
 impl NetworkTranslator {
@@ -31,8 +31,8 @@ impl NetworkTranslator {
         NetworkTranslator {
             connections: TcpConnections::new(),
             lookups: DnsLookups::new(),
-            owners: Recent::new(4096),
-            reported: Recent::new(4096),
+            owners: BoundedCache::new(4096),
+            reported: BoundedCache::new(4096),
         }
     }
 
@@ -200,8 +200,8 @@ impl NetworkTranslator {
         self.lookups.expire(now, out);
     }
 
-    pub fn is_waiting(&self) -> bool {
-        self.connections.is_waiting() || !self.lookups.is_empty()
+    pub fn has_pending(&self) -> bool {
+        self.connections.has_pending() || !self.lookups.is_empty()
     }
 
     /// The first datagram to an address counts as connecting to it.

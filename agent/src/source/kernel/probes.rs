@@ -19,11 +19,11 @@ use zerocopy::IntoBytes;
 
 use super::btf::Btf;
 use super::programs::{AttachPoint, PROGRAMS};
-use super::scope::Scope;
-use super::settings::Ring;
+use super::scope::ScopeMaps;
+use super::settings::RingConfig;
 use super::syscalls::Architecture;
 use super::{settings, syscall_table};
-use crate::event::Lack;
+use crate::event::MissingCoverage;
 use crate::sandbox::{capabilities, host};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
@@ -34,14 +34,14 @@ const SKIP_VARIABLE: &str = "SANDTRAIL_SKIP_PROBE";
 /// The result of loading one program.
 #[skip_serializing_none]
 #[derive(Debug, Serialize)]
-pub struct Verdict {
+pub struct ProbeLoadResult {
     pub probe: &'static str,
     pub loaded: bool,
     /// How many instructions the verifier processed, if the kernel reports that.
     pub verified_instructions: Option<u32>,
     pub duration_ms: f64,
     #[serde(rename = "lack")]
-    pub lack: Option<Lack>,
+    pub missing_coverage: Option<MissingCoverage>,
     pub verifier_log: Option<String>,
 }
 
@@ -52,21 +52,22 @@ pub struct PacketLinks {
 pub struct Probes {
     ebpf: Ebpf,
     ring: RingBuf<MapData>,
-    pub scope: Scope,
+    pub scope: ScopeMaps,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
-    pub verdicts: Vec<Verdict>,
+    pub load_results: Vec<ProbeLoadResult>,
 }
 
 impl Probes {
     /// Loads and attaches every program that the kernel accepts. Nothing is recorded until a cgroup
     /// is enrolled.
-    pub fn load(mut ring: Ring) -> Result<Probes> {
+    pub fn load(mut ring: RingConfig) -> Result<Probes> {
         ring.bytes = ring.bytes.max(procfs::page_size() as u32);
         let architecture =
             Architecture::of_this_machine().context("the probes run only on x86-64 and arm64")?;
-        let description =
-            std::fs::read(host::BTF).with_context(|| format!("cannot read {}", host::BTF))?;
-        let btf = Btf::parse(&description).with_context(|| format!("cannot use {}", host::BTF))?;
+        let description = std::fs::read(host::BTF_PATH)
+            .with_context(|| format!("cannot read {}", host::BTF_PATH))?;
+        let btf =
+            Btf::parse(&description).with_context(|| format!("cannot use {}", host::BTF_PATH))?;
         let follows_io_uring = settings::can_follow_io_uring(&btf);
         let settings = settings::settings(&btf, architecture, ring)?;
         let syscalls = syscall_table::build(&btf, architecture, follows_io_uring)?;
@@ -116,8 +117,9 @@ impl Probes {
             ));
         }
         if let [
-            Verdict {
-                lack: Some(lack), ..
+            ProbeLoadResult {
+                missing_coverage: Some(lack),
+                ..
             },
             ..,
         ] = &verdicts[..]
@@ -135,21 +137,21 @@ impl Probes {
             .take_map("RECORDS")
             .context("the probes have no ring")?
             .try_into()?;
-        let scope = Scope::take_from(&mut ebpf, settings.pid_namespace == 0)?;
+        let scope = ScopeMaps::take_from(&mut ebpf, settings.pid_namespace == 0)?;
         Ok(Probes {
             ebpf,
             ring,
             scope,
             logger,
-            verdicts,
+            load_results: verdicts,
         })
     }
 
     /// What the probes that did not load would have seen.
-    pub fn lacks(&self) -> Vec<Lack> {
-        self.verdicts
+    pub fn missing_coverage(&self) -> Vec<MissingCoverage> {
+        self.load_results
             .iter()
-            .filter_map(|verdict| verdict.lack.clone())
+            .filter_map(|verdict| verdict.missing_coverage.clone())
             .collect()
     }
 
@@ -167,11 +169,11 @@ impl Probes {
 
     /// Attaches the packet programs to a cgroup, for the sandboxes in it or beneath it, until the
     /// links are dropped.
-    pub fn watch_packets(&mut self, cgroup: &Path) -> Result<PacketLinks, Lack> {
+    pub fn attach_packet_probes(&mut self, cgroup: &Path) -> Result<PacketLinks, MissingCoverage> {
         let mut links = Vec::new();
         for &(name, attach_point, coverage) in PROGRAMS {
             let is_loaded = self
-                .verdicts
+                .load_results
                 .iter()
                 .any(|verdict| verdict.probe == name && verdict.loaded);
             if is_loaded && let AttachPoint::Packets(direction) = attach_point {
@@ -267,16 +269,16 @@ fn load_result(
     coverage: &str,
     outcome: Result<Option<u32>>,
     duration: Duration,
-) -> Verdict {
+) -> ProbeLoadResult {
     let error = outcome.as_ref().err();
     let verifier_log = error.and_then(|error| match error.downcast_ref() {
         Some(ProgramError::LoadError { verifier_log, .. }) => Some(verifier_log.to_string()),
         _ => None,
     });
-    Verdict {
+    ProbeLoadResult {
         probe,
         loaded: outcome.is_ok(),
-        lack: error.map(|error| describe_failure(probe, attach_point, coverage, error)),
+        missing_coverage: error.map(|error| describe_failure(probe, attach_point, coverage, error)),
         verifier_log: verifier_log.filter(|log| !log.is_empty()),
         verified_instructions: outcome.ok().flatten(),
         duration_ms: crate::event::milliseconds(duration),
@@ -288,16 +290,16 @@ fn describe_failure(
     attach_point: AttachPoint,
     coverage: &str,
     error: &anyhow::Error,
-) -> Lack {
+) -> MissingCoverage {
     if matches!(attach_point, AttachPoint::Packets(_)) && !capabilities::may_watch_packets() {
-        return Lack {
+        return MissingCoverage {
             what: coverage.into(),
             reason: "CAP_NET_ADMIN is missing".into(),
             fix: Some(host::capability_fix()),
         };
     }
     let reason = format!("the probe {probe} did not start: {}", error.root_cause());
-    Lack {
+    MissingCoverage {
         what: coverage.into(),
         reason,
         fix: Some(format!(

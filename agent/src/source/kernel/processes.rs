@@ -13,9 +13,9 @@ use sandtrail_common::kernel::{ARGV_MAX, ExecInfo, ExitStatus, Lineage, Tag, par
 use super::path::RawPath;
 use super::record::{MalformedRecord, ProbeRecord, RecordPart, process_id};
 use super::variables;
+use crate::bounded_cache::BoundedCache;
 use crate::event::text::Encoding;
 use crate::event::{Exit, Process, ProcessId, Seccomp, milliseconds};
-use crate::recent::Recent;
 use crate::sandbox::process;
 
 /// Twice as many processes as the probes can track. More than this means that exits were lost.
@@ -27,7 +27,7 @@ const PENDING_ARGV_MAX: usize = 1024;
 pub struct ProcessTranslator {
     live: HashMap<ProcessId, Arc<Process>>,
     /// A socket can outlive its process by a moment, and two threads can both report its exit.
-    ended: Recent<ProcessId, Arc<Process>>,
+    ended: BoundedCache<ProcessId, Arc<Process>>,
     arguments: HashMap<ProcessId, Vec<u8>>,
 }
 
@@ -35,7 +35,7 @@ impl ProcessTranslator {
     pub fn new() -> ProcessTranslator {
         ProcessTranslator {
             live: HashMap::default(),
-            ended: Recent::new(256),
+            ended: BoundedCache::new(256),
             arguments: HashMap::default(),
         }
     }

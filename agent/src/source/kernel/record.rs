@@ -90,15 +90,15 @@ impl<'a> ProbeRecord<'a> {
 }
 
 /// How the collector routes a record.
-pub enum Routing {
+pub enum RecordRouting {
     Events,
     /// With the cgroup's path from the root that discovery was given.
-    CgroupMade(PathBuf),
+    CgroupCreated(PathBuf),
     CgroupRemoved,
 }
 
 /// The token of a record's sandbox, its time since boot, and what to do with it.
-pub fn routing(bytes: &[u8]) -> Option<(u32, u64, Routing)> {
+pub fn routing(bytes: &[u8]) -> Option<(u32, u64, RecordRouting)> {
     let record = ProbeRecord::parse(bytes)?;
     let routing = match record.kind {
         RecordKind::CgroupCreated => {
@@ -108,10 +108,10 @@ pub fn routing(bytes: &[u8]) -> Option<(u32, u64, Routing)> {
             let above = components
                 .len()
                 .checked_sub(record.value::<u64>(Tag::Number)? as usize)?;
-            Routing::CgroupMade(components[above..].iter().collect())
+            RecordRouting::CgroupCreated(components[above..].iter().collect())
         }
-        RecordKind::CgroupRemoved => Routing::CgroupRemoved,
-        _ => Routing::Events,
+        RecordKind::CgroupRemoved => RecordRouting::CgroupRemoved,
+        _ => RecordRouting::Events,
     };
     Some((record.header.sandbox, record.header.time, routing))
 }

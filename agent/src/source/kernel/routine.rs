@@ -159,7 +159,7 @@ pub fn is_routine_socket(path: &str, connect: &Event) -> bool {
         .process
         .as_ref()
         .is_some_and(|process| process.name() == Some("sandtrail"));
-    is_absent_cache || (is_by_a_tap && socket::is_a_collectors(path))
+    is_absent_cache || (is_by_a_tap && socket::is_collector_socket(path))
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use crate::sandbox::cgroups;
 
 const ONLY_IF_ABSENT: u64 = 1;
 
-pub struct Scope {
+pub struct ScopeMaps {
     cgroups: HashMap<MapData, u64, u32>,
     members: HashMap<MapData, u32, u32>,
     counters: HashMap<MapData, u32, [u8; size_of::<SandboxCounters>()]>,
@@ -23,13 +23,13 @@ pub struct Scope {
     in_initial_pid_namespace: bool,
 }
 
-impl Scope {
-    pub(super) fn take_from(ebpf: &mut Ebpf, in_initial_pid_namespace: bool) -> Result<Scope> {
+impl ScopeMaps {
+    pub(super) fn take_from(ebpf: &mut Ebpf, in_initial_pid_namespace: bool) -> Result<ScopeMaps> {
         let mut take = |name: &str| {
             ebpf.take_map(name)
                 .with_context(|| format!("the probes have no map {name}"))
         };
-        Ok(Scope {
+        Ok(ScopeMaps {
             cgroups: take("SCOPE")?.try_into()?,
             members: take("MEMBERS")?.try_into()?,
             counters: take("COUNTERS")?.try_into()?,
@@ -58,7 +58,7 @@ impl Scope {
 
     /// Stops recording a sandbox. Those of its cgroups that have been removed are forgotten
     /// already.
-    pub fn forget(&mut self, sandbox: u32, folder: Option<&Path>) {
+    pub fn remove(&mut self, sandbox: u32, folder: Option<&Path>) {
         if let Some(folder) = folder {
             cgroups::walk(folder, |_, id| {
                 self.sandbox_of(id) == Some(sandbox) && self.cgroups.remove(&id).is_ok()
@@ -102,13 +102,18 @@ impl Scope {
     }
 
     /// The losses of all sandboxes that there have ever been.
-    pub fn lost_in_all(&self) -> u64 {
+    pub fn total_losses(&self) -> u64 {
         self.lost.get(&0, 0).unwrap_or_default()
     }
 
     /// Makes the probes enrol new cgroups beneath `root`: those of containers, and those that match
     /// one of `globs`, each given as the literal prefixes of its components.
-    pub fn discover(&mut self, root: &Path, containers: bool, globs: &[Vec<&str>]) -> Result<()> {
+    pub fn enable_discovery(
+        &mut self,
+        root: &Path,
+        containers: bool,
+        globs: &[Vec<&str>],
+    ) -> Result<()> {
         let mut discovery = DiscoveryConfig::new_zeroed();
         discovery.root = std::fs::metadata(root)?.ino();
         discovery.containers = containers.into();

@@ -12,21 +12,21 @@ use super::syscalls::Architecture;
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 #[derive(Clone, Copy)]
-pub struct Ring {
+pub struct RingConfig {
     /// A power of two.
     pub bytes: u32,
     /// Whether several sandboxes write to it.
     pub is_shared: bool,
 }
 
-impl Ring {
-    pub const SMALLEST: Ring = Ring {
+impl RingConfig {
+    pub const SMALLEST: RingConfig = RingConfig {
         bytes: 4096,
         is_shared: false,
     };
 }
 
-pub fn settings(btf: &Btf, architecture: &Architecture, ring: Ring) -> Result<ProbeSettings> {
+pub fn settings(btf: &Btf, architecture: &Architecture, ring: RingConfig) -> Result<ProbeSettings> {
     let mut settings = ProbeSettings::UNSET;
     let mut missing = Vec::new();
     for member in Member::ALL {

@@ -15,8 +15,8 @@ use rustix::io::Errno;
 use sandtrail_common::kernel::RootId;
 
 use super::path::{RawPath, UnresolvedPath, components};
+use crate::bounded_cache::BoundedCache;
 use crate::event::Time;
-use crate::recent::Recent;
 
 /// The kernel's own limit for one look-up.
 const LINKS_MAX: usize = 40;
@@ -29,7 +29,7 @@ static OWN_ROOT: LazyLock<Option<(RootId, OwnedFd)>> = LazyLock::new(|| {
 
 /// The links that the sandbox had created at the time of the current record, from path to target.
 /// They may be gone from the disk by now.
-pub type SymlinkCache = Recent<Box<[u8]>, Box<[u8]>>;
+pub type SymlinkCache = BoundedCache<Box<[u8]>, Box<[u8]>>;
 
 /// The process whose root a name is resolved in, and the time of its system call.
 #[derive(Clone, Copy)]

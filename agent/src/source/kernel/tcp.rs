@@ -8,8 +8,8 @@ use foldhash::HashMap;
 use sandtrail_common::kernel::Traffic;
 
 use super::translate::error_name;
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, GapReason, Kind, ProcessId, Source, Time};
-use crate::recent::Recent;
 
 /// How long an attempt waits for its outcome before it is recorded as still in progress.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -37,7 +37,7 @@ pub struct TcpConnections {
     /// Each connection's opening event, from which its `net.close` is built.
     open: HashMap<u64, Event>,
     /// The latest attempt on each socket.
-    attempts: Recent<u64, ConnectAttempt>,
+    attempts: BoundedCache<u64, ConnectAttempt>,
 }
 
 impl TcpConnections {
@@ -45,7 +45,7 @@ impl TcpConnections {
         TcpConnections {
             pending: HashMap::default(),
             open: HashMap::default(),
-            attempts: Recent::new(8192),
+            attempts: BoundedCache::new(8192),
         }
     }
 
@@ -206,7 +206,7 @@ impl TcpConnections {
         }
     }
 
-    pub fn is_waiting(&self) -> bool {
+    pub fn has_pending(&self) -> bool {
         !self.pending.is_empty()
     }
 }
@@ -225,7 +225,7 @@ fn table_full_gap(connection: &Event) -> Event {
     );
     Event {
         process: connection.process.clone(),
-        ..gap.because("too many TCP connections to track how this one ends".into())
+        ..gap.with_problem("too many TCP connections to track how this one ends".into())
     }
 }
 

@@ -10,29 +10,29 @@ use super::network::NetworkTranslator;
 use super::processes::{self, ProcessTranslator};
 use super::record::{MalformedRecord, ProbeRecord};
 use super::routine::Interest;
-use super::uring::{PendingRequest, UringRequests};
+use super::uring::{PendingUringRequest, UringRequests};
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Kind, Source, Time};
 
-pub struct Translator {
+pub struct RecordTranslator {
     clock: Clock,
     processes: ProcessTranslator,
     files: FileTranslator,
     network: NetworkTranslator,
     requests: UringRequests,
     /// A process that was forked only to be moved in. Its arrival is reported as a fork.
-    pub newborn: Option<u32>,
+    pub expected_command_pid: Option<u32>,
 }
 
-impl Translator {
-    pub fn new(clock: Clock) -> Translator {
-        Translator {
+impl RecordTranslator {
+    pub fn new(clock: Clock) -> RecordTranslator {
+        RecordTranslator {
             clock,
             processes: ProcessTranslator::new(),
             files: FileTranslator::new(),
             network: NetworkTranslator::new(),
             requests: UringRequests::default(),
-            newborn: None,
+            expected_command_pid: None,
         }
     }
 
@@ -64,14 +64,14 @@ impl Translator {
         }
     }
 
-    pub fn is_waiting(&self) -> bool {
-        self.network.is_waiting() || !self.requests.is_empty()
+    pub fn has_pending(&self) -> bool {
+        self.network.has_pending() || !self.requests.is_empty()
     }
 
     fn dispatch(&mut self, bytes: &[u8], out: &mut Vec<Event>) -> Result<(), MalformedRecord> {
         let record = &ProbeRecord::parse(bytes).ok_or(MalformedRecord)?;
         let mut event = Event::new(
-            self.clock.date(record.header.time),
+            self.clock.to_wall_time(record.header.time),
             Kind::Gap,
             Source::Kernel,
         );
@@ -105,7 +105,7 @@ impl Translator {
             }
             RecordKind::UringSubmitted => {
                 event.process = Some(self.processes.process_of(record));
-                let request = PendingRequest {
+                let request = PendingUringRequest {
                     template: event,
                     record: bytes.into(),
                 };
@@ -132,8 +132,8 @@ impl Translator {
 
     fn on_fork_or_join(&mut self, record: &ProbeRecord, mut event: Event, out: &mut Vec<Event>) {
         let mut is_new = record.kind == RecordKind::Fork;
-        if !is_new && self.newborn == Some(record.header.pid) {
-            self.newborn = None;
+        if !is_new && self.expected_command_pid == Some(record.header.pid) {
+            self.expected_command_pid = None;
             is_new = true;
         }
         event.kind = if is_new {
@@ -242,7 +242,7 @@ impl Translator {
     }
 
     /// Records a gap for a request with no known outcome, with the file that it named.
-    fn abandon(&mut self, request: PendingRequest, out: &mut Vec<Event>) {
+    fn abandon(&mut self, request: PendingUringRequest, out: &mut Vec<Event>) {
         let mut events = Vec::new();
         if let Some(mut record) = ProbeRecord::parse(&request.record)
             && let Some((op, syscall)) = record.syscall_info()
@@ -328,14 +328,14 @@ mod tests {
             fn any_records_give_absolute_paths_and_leave_nothing_waiting(
                 records in prop::collection::vec((0..20_u8, 0..3_u16, any::<u8>(), prop::collection::vec(part(), 0..8)), 1..8),
             ) {
-                let mut translator = Translator::new(Clock::new());
+                let mut translator = RecordTranslator::new(Clock::new());
     let mut events = Vec::new();
                 for (kind, errno, open_flags, parts) in records {
                     let header = RecordHeader { kind, errno, open_flags, pid: u32::MAX, ..RecordHeader::default() };
                     translator.translate(&[header.as_bytes(), &parts.concat()].concat(), &mut events);
                 }
                 translator.expire(Time::MAX, &mut events);
-                prop_assert!(!translator.is_waiting());
+                prop_assert!(!translator.has_pending());
                 prop_assert!(events.iter().flat_map(|event| &event.file).all(|file| file.path.starts_with('/')));
             }
         }

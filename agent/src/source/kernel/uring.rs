@@ -11,7 +11,7 @@ use crate::event::{Event, Time};
 const TIMEOUT: Duration = Duration::from_secs(5);
 const PENDING_MAX: usize = 4096;
 
-pub struct PendingRequest {
+pub struct PendingUringRequest {
     /// The time and the process.
     pub template: Event,
     pub record: Box<[u8]>,
@@ -20,13 +20,17 @@ pub struct PendingRequest {
 #[derive(Default)]
 pub struct UringRequests {
     /// By the request's address in the kernel.
-    pending: HashMap<u64, PendingRequest>,
+    pending: HashMap<u64, PendingUringRequest>,
 }
 
 impl UringRequests {
     /// Returns a request whose outcome will never be known: this one, or the one whose address it
     /// has taken over.
-    pub fn submit(&mut self, address: u64, request: PendingRequest) -> Option<PendingRequest> {
+    pub fn submit(
+        &mut self,
+        address: u64,
+        request: PendingUringRequest,
+    ) -> Option<PendingUringRequest> {
         if self.pending.len() >= PENDING_MAX {
             Some(request)
         } else {
@@ -34,11 +38,11 @@ impl UringRequests {
         }
     }
 
-    pub fn complete(&mut self, address: u64) -> Option<PendingRequest> {
+    pub fn complete(&mut self, address: u64) -> Option<PendingUringRequest> {
         self.pending.remove(&address)
     }
 
-    pub fn expire(&mut self, now: Time) -> Vec<PendingRequest> {
+    pub fn expire(&mut self, now: Time) -> Vec<PendingUringRequest> {
         self.pending
             .extract_if(|_, request| request.template.time + TIMEOUT <= now)
             .map(|(_, request)| request)

@@ -46,8 +46,9 @@ pub fn proxy_settings(bytes: &[u8]) -> Option<Proxy> {
             "HTTPS_PROXY" | "HTTP_PROXY" | "ALL_PROXY" => {
                 // People leave a password's own `/` and `#` unescaped, so the last `@` is looked
                 // for first.
-                let server = Net::to_endpoint(value.rsplit('@').next().unwrap_or_default().trim())
-                    .endpoint();
+                let server =
+                    Net::from_endpoint(value.rsplit('@').next().unwrap_or_default().trim())
+                        .endpoint();
                 if is_made_of(&server, "_-.:[]") {
                     proxy.servers.push(server);
                 }

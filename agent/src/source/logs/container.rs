@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::Result;
 use reqwest::{Client, StatusCode};
 
-use super::Format;
-use super::feed::{Batch, Checkpoint, Feed, Gone, Order, Outlet};
+use super::LogFormat;
+use super::feed::{Checkpoint, ClaimBatch, FeedClosed, FeedCommand, FeedSender, SourceFeed};
 use super::reader::{LINE_MAX, LogReader};
-use crate::bell::Rope;
 use crate::event::{Time, Trust};
 use crate::http::client;
+use crate::waker::WakerHandle;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
@@ -20,18 +20,18 @@ const HEADER_LEN: usize = 8;
 /// Runtimes split output into far smaller frames.
 const FRAME_MAX: usize = LINE_MAX;
 
-pub struct Stream {
+pub struct ContainerLogStream {
     pub socket: PathBuf,
     pub id: String,
-    pub format: Format,
+    pub format: LogFormat,
     /// With a terminal, the output is raw and not in frames.
     pub has_terminal: bool,
     pub since: Time,
 }
 
 struct ContainerFollower {
-    stream: Stream,
-    outlet: Outlet,
+    stream: ContainerLogStream,
+    outlet: FeedSender,
     reader: LogReader,
     /// `latest` is the runtime's time for the last line, and `ends.0` how many lines had that time.
     checkpoint: Checkpoint,
@@ -43,19 +43,23 @@ struct ContainerFollower {
     is_finishing: bool,
 }
 
-pub fn follow(stream: Stream, checkpoints: &[Checkpoint], rope: Rope) -> Feed {
+pub fn follow(
+    stream: ContainerLogStream,
+    checkpoints: &[Checkpoint],
+    rope: WakerHandle,
+) -> SourceFeed {
     let key = format!("container:{}", stream.id);
     let name = format!("the output of container {:.12}", stream.id);
     let mut reader = LogReader::new(name, Some(stream.format), Trust::Sandbox, true, Time::now());
     let at = checkpoints.iter().find(|at| at.key == key).cloned();
     let at = at.unwrap_or(Checkpoint {
         key,
-        latest: Time(stream.since.0 - stream.since.0 % 1_000_000_000),
+        latest_record: Time(stream.since.0 - stream.since.0 % 1_000_000_000),
         ..Checkpoint::default()
     });
-    reader.resume(at.progress.clone(), at.memory.clone());
+    reader.resume(at.progress.clone(), at.parser_state.clone());
     reader.is_lenient = true;
-    Feed::start(rope, move |outlet| {
+    SourceFeed::start(rope, move |outlet| {
         ContainerFollower {
             stream,
             outlet,
@@ -70,8 +74,8 @@ pub fn follow(stream: Stream, checkpoints: &[Checkpoint], rope: Rope) -> Feed {
 }
 
 impl ContainerFollower {
-    fn follow(mut self) -> Result<(), Gone> {
-        let client = client::through_socket(&self.stream.socket);
+    fn follow(mut self) -> Result<(), FeedClosed> {
+        let client = client::for_unix_socket(&self.stream.socket);
         let (Ok(client), Ok(runtime)) = (
             client,
             tokio::runtime::Builder::new_current_thread()
@@ -115,7 +119,7 @@ impl ContainerFollower {
             } else {
                 (backoff * 2).min(BACKOFF_MAX)
             };
-            self.is_finishing |= matches!(self.outlet.wait(backoff), Order::Finish);
+            self.is_finishing |= matches!(self.outlet.wait(backoff), FeedCommand::Finish);
         }
         for line in std::mem::take(&mut self.lines) {
             let _ = self.reader.read_line(&mut Cursor::new(line), true);
@@ -127,12 +131,12 @@ impl ContainerFollower {
     async fn read_stream(&mut self, client: &Client) -> Result<()> {
         let id = &self.stream.id;
         let follow = !self.is_finishing;
-        let since = self.checkpoint.latest.timestamp().as_second() - 1;
+        let since = self.checkpoint.latest_record.timestamp().as_second() - 1;
         let url = format!(
             "http://runtime/containers/{id}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}"
         );
         let mut response = client.get(url).send().await?.error_for_status()?;
-        self.repeats = Some(self.checkpoint.ends.0);
+        self.repeats = Some(self.checkpoint.head_and_tail_hashes.0);
         self.lines = Default::default();
         let mut pending = Vec::new();
         loop {
@@ -150,7 +154,7 @@ impl ContainerFollower {
                 Err(_) => self.reader.flush(false),
             }
             if self.send().is_err()
-                || (follow && matches!(self.outlet.wait(Duration::ZERO), Order::Finish))
+                || (follow && matches!(self.outlet.wait(Duration::ZERO), FeedCommand::Finish))
             {
                 self.is_finishing = true;
                 return Ok(());
@@ -175,7 +179,7 @@ impl ContainerFollower {
 
     /// A frame starts with a timestamp, and holds a line or part of one.
     fn handle_frame(&mut self, channel: usize, frame: &[u8]) {
-        let (time, text) = split_timestamp(frame).unwrap_or((self.checkpoint.latest, frame));
+        let (time, text) = split_timestamp(frame).unwrap_or((self.checkpoint.latest_record, frame));
         let line = &mut self.lines[channel];
         if line.len() <= LINE_MAX + 2 || text.ends_with(b"\n") {
             line.extend(text);
@@ -185,33 +189,33 @@ impl ContainerFollower {
         }
         let line = std::mem::take(line);
         match &mut self.repeats {
-            Some(_) if time < self.checkpoint.latest => return,
-            Some(repeats @ 1..) if time == self.checkpoint.latest => {
+            Some(_) if time < self.checkpoint.latest_record => return,
+            Some(repeats @ 1..) if time == self.checkpoint.latest_record => {
                 *repeats -= 1;
                 return;
             }
             _ => self.repeats = None,
         }
-        if time > self.checkpoint.latest {
-            self.checkpoint.latest = time;
-            self.checkpoint.ends.0 = 1;
-        } else if time == self.checkpoint.latest {
-            self.checkpoint.ends.0 += 1;
+        if time > self.checkpoint.latest_record {
+            self.checkpoint.latest_record = time;
+            self.checkpoint.head_and_tail_hashes.0 = 1;
+        } else if time == self.checkpoint.latest_record {
+            self.checkpoint.head_and_tail_hashes.0 += 1;
         }
         self.reader.set_time(time);
         let mut lines = Cursor::new(line);
         while self.reader.read_line(&mut lines, false).unwrap_or(false) {}
     }
 
-    fn send(&mut self) -> Result<(), Gone> {
-        let claims = self.reader.take();
+    fn send(&mut self) -> Result<(), FeedClosed> {
+        let claims = self.reader.take_claims();
         if claims.is_empty() {
             return Ok(());
         }
-        self.checkpoint.made = Time::now();
+        self.checkpoint.saved_at = Time::now();
         self.checkpoint.progress = self.reader.progress.clone();
-        self.checkpoint.memory = self.reader.saved_state();
-        self.outlet.send(Batch {
+        self.checkpoint.parser_state = self.reader.saved_state();
+        self.outlet.send(ClaimBatch {
             claims,
             checkpoint: Some(self.checkpoint.clone()),
         })

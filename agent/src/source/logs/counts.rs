@@ -45,7 +45,7 @@ impl LineCounts {
     }
 
     /// A sentence about the records of unknown types, if there were any.
-    pub fn unknown_in_words(&self) -> Option<String> {
+    pub fn describe_unknown(&self) -> Option<String> {
         let count: u64 = self.unknown.values().sum();
         if count == 0 {
             return None;

@@ -6,9 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use super::Format;
+use super::LogFormat;
 use super::content::{self, TextReader};
-use super::feed::{Batch, Checkpoint, Gone, Outlet};
+use super::feed::{Checkpoint, ClaimBatch, FeedClosed, FeedSender};
 use super::file::{FileVersion, read_head, version};
 use super::reader::{HEAD_LEN, LogReader, TAIL_LEN};
 use crate::event::{ProcessId, Time, Trust};
@@ -39,7 +39,7 @@ pub enum ReadOutcome {
 
 pub struct FollowedLog {
     pub checkpoint: Checkpoint,
-    pub format: Format,
+    pub format: LogFormat,
     pub file: Option<File>,
     /// The file's version when it was last read to its end.
     pub version: Option<FileVersion>,
@@ -55,7 +55,7 @@ pub struct FollowedLog {
 }
 
 impl FollowedLog {
-    pub fn new(checkpoint: Checkpoint, format: Format, trust: Trust) -> FollowedLog {
+    pub fn new(checkpoint: Checkpoint, format: LogFormat, trust: Trust) -> FollowedLog {
         let mut reader = LogReader::new(
             checkpoint.path.clone(),
             Some(format),
@@ -63,7 +63,7 @@ impl FollowedLog {
             true,
             Time::now(),
         );
-        reader.resume(checkpoint.progress.clone(), checkpoint.memory.clone());
+        reader.resume(checkpoint.progress.clone(), checkpoint.parser_state.clone());
         FollowedLog {
             checkpoint,
             format,
@@ -83,8 +83,8 @@ impl FollowedLog {
         self.checkpoint.path.clone().into()
     }
 
-    pub fn unknown_in_words(&self) -> Option<String> {
-        self.reader.progress.tally.unknown_in_words()
+    pub fn describe_unknown(&self) -> Option<String> {
+        self.reader.progress.tally.describe_unknown()
     }
 
     /// Compares a file, whose text begins with `start`, with what has been read of this log.
@@ -94,12 +94,14 @@ impl FollowedLog {
             || start
                 .get(..offset.min(HEAD_LEN as u64) as usize)
                 .map(hash_of)
-                != Some(self.checkpoint.ends.0)
+                != Some(self.checkpoint.head_and_tail_hashes.0)
         {
             return ContentMatch::Other;
         }
         match read_tail(file, offset) {
-            Ok((tail, _)) if hash_of(&tail) == self.checkpoint.ends.1 => ContentMatch::Same,
+            Ok((tail, _)) if hash_of(&tail) == self.checkpoint.head_and_tail_hashes.1 => {
+                ContentMatch::Same
+            }
             Ok((tail, _)) if tail.len() as u64 == offset.min(TAIL_LEN as u64) => {
                 ContentMatch::Other
             }
@@ -118,7 +120,7 @@ impl FollowedLog {
         head.truncate(offset.min(HEAD_LEN as u64) as usize);
         let (tail, _) = read_tail(file, offset)?;
         self.checkpoint.progress.offset = offset;
-        self.checkpoint.ends = (hash_of(&head), hash_of(&tail));
+        self.checkpoint.head_and_tail_hashes = (hash_of(&head), hash_of(&tail));
         self.reader.progress.offset = offset;
         self.has_skipped = offset > 0;
         Ok(())
@@ -132,7 +134,7 @@ impl FollowedLog {
         let mut text = content::text_from(file, from)?.take(offset - from);
         while self.reader.read_line(&mut text, false)? {}
         self.reader.flush(true);
-        self.reader.take();
+        self.reader.take_claims();
         let mut progress = self.checkpoint.progress.clone();
         progress.tally.records = self.reader.progress.tally.records;
         self.reader.progress = progress;
@@ -153,7 +155,11 @@ impl FollowedLog {
     }
 
     /// Sends what is new. With `is_complete`, nothing more will be written.
-    pub fn read(&mut self, outlet: &Outlet, is_complete: bool) -> Result<ReadOutcome, Gone> {
+    pub fn read(
+        &mut self,
+        outlet: &FeedSender,
+        is_complete: bool,
+    ) -> Result<ReadOutcome, FeedClosed> {
         let Some(file) = self.file.take() else {
             return Ok(ReadOutcome::CaughtUp);
         };
@@ -173,9 +179,9 @@ impl FollowedLog {
     fn read_file(
         &mut self,
         file: &File,
-        outlet: &Outlet,
+        outlet: &FeedSender,
         is_complete: bool,
-    ) -> Result<ReadOutcome, Gone> {
+    ) -> Result<ReadOutcome, FeedClosed> {
         let first = self.checkpoint.progress.offset;
         let is_plain = content::is_plain(file);
         let mut start = read_head(file);
@@ -193,7 +199,7 @@ impl FollowedLog {
         let Ok((tail, mut text)) = read_tail(file, first) else {
             return Ok(ReadOutcome::CaughtUp);
         };
-        if first > 0 && (hash_of(&start), hash_of(&tail)) != self.checkpoint.ends {
+        if first > 0 && (hash_of(&start), hash_of(&tail)) != self.checkpoint.head_and_tail_hashes {
             return Ok(ReadOutcome::Replaced);
         }
         if text.fill_buf().is_ok_and(|new| !new.is_empty()) && std::mem::take(&mut self.has_skipped)
@@ -212,10 +218,10 @@ impl FollowedLog {
     fn read_lines(
         &mut self,
         text: &mut TextReader,
-        outlet: &Outlet,
+        outlet: &FeedSender,
         is_complete: bool,
         is_plain: bool,
-    ) -> Result<ReadOutcome, Gone> {
+    ) -> Result<ReadOutcome, FeedClosed> {
         let mut claims = Vec::<Claim>::new();
         let mut sent_offset = self.checkpoint.progress.offset;
         loop {
@@ -236,7 +242,7 @@ impl FollowedLog {
                 && last.address != next.address
             {
                 self.checkpoint.progress = progress_before;
-                self.checkpoint.ends = ends_before;
+                self.checkpoint.head_and_tail_hashes = ends_before;
                 self.send(std::mem::take(&mut claims), outlet)?;
             }
             claims.extend(new);
@@ -246,7 +252,7 @@ impl FollowedLog {
             }
             if offset > sent_offset || !claims.is_empty() {
                 self.checkpoint.progress = self.reader.progress.clone();
-                self.checkpoint.ends = self.ends();
+                self.checkpoint.head_and_tail_hashes = self.ends();
                 self.changed = Instant::now();
                 self.needs_flush = true;
                 sent_offset = offset;
@@ -262,7 +268,7 @@ impl FollowedLog {
     }
 
     /// Reads until the file has nothing new.
-    pub fn read_all(&mut self, outlet: &Outlet, is_complete: bool) -> Result<(), Gone> {
+    pub fn read_all(&mut self, outlet: &FeedSender, is_complete: bool) -> Result<(), FeedClosed> {
         while matches!(self.read(outlet, is_complete)?, ReadOutcome::HasMore) {}
         Ok(())
     }
@@ -272,7 +278,7 @@ impl FollowedLog {
         self.compare(&read_head(file), file) == ContentMatch::Same
     }
 
-    pub fn flush(&mut self, outlet: &Outlet, has_ended: bool) -> Result<(), Gone> {
+    pub fn flush(&mut self, outlet: &FeedSender, has_ended: bool) -> Result<(), FeedClosed> {
         self.needs_flush = false;
         self.reader.flush(has_ended);
         let claims = self.take_wanted_claims();
@@ -288,21 +294,21 @@ impl FollowedLog {
     }
 
     fn take_wanted_claims(&mut self) -> Vec<Claim> {
-        let mut claims = self.reader.take();
+        let mut claims = self.reader.take_claims();
         claims.retain(|claim| {
-            claim.event.time >= self.checkpoint.floor || claim.event.detail().gap.is_some()
+            claim.event.time >= self.checkpoint.ignore_before || claim.event.detail().gap.is_some()
         });
         claims
     }
 
-    fn send(&mut self, claims: Vec<Claim>, outlet: &Outlet) -> Result<(), Gone> {
-        self.checkpoint.latest = claims
+    fn send(&mut self, claims: Vec<Claim>, outlet: &FeedSender) -> Result<(), FeedClosed> {
+        self.checkpoint.latest_record = claims
             .iter()
             .map(|claim| claim.event.time)
-            .fold(self.checkpoint.latest, Time::max);
-        self.checkpoint.made = Time::now().max(Time(self.checkpoint.made.0 + 1));
-        self.checkpoint.memory = self.reader.saved_state();
-        outlet.send(Batch {
+            .fold(self.checkpoint.latest_record, Time::max);
+        self.checkpoint.saved_at = Time::now().max(Time(self.checkpoint.saved_at.0 + 1));
+        self.checkpoint.parser_state = self.reader.saved_state();
+        outlet.send(ClaimBatch {
             claims,
             checkpoint: Some(self.checkpoint.clone()),
         })

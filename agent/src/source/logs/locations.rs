@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::RegexSet;
 
-use super::Format;
+use super::LogFormat;
 
 /// Formats, and patterns for the ends of their logs' paths, since a home can be anywhere.
 /// OpenShell's JSON log is left out: it repeats the shorthand log, and may be turned off.
@@ -125,7 +125,7 @@ pub fn working_folder_in(head: &str) -> Option<std::path::PathBuf> {
 }
 
 /// The format of the log at a path, if the path is that of a known log.
-pub fn format_of(path: &str) -> Option<Format> {
+pub fn format_of(path: &str) -> Option<LogFormat> {
     static PATTERNS: LazyLock<Option<RegexSet>> =
         LazyLock::new(|| RegexSet::new(KNOWN_LOG_PATHS.map(|(_, pattern)| pattern)).ok());
     // This runs for every file that a sandbox writes, so most paths must skip the patterns.
@@ -136,7 +136,7 @@ pub fn format_of(path: &str) -> Option<Format> {
         return None;
     }
     let index = PATTERNS.as_ref()?.matches(path).iter().next()?;
-    Format::named(KNOWN_LOG_PATHS[index].0).ok()
+    LogFormat::named(KNOWN_LOG_PATHS[index].0).ok()
 }
 
 #[cfg(test)]

@@ -3,13 +3,12 @@
 pub mod container;
 pub mod content;
 mod counts;
+pub mod discovered;
 mod file;
 mod followed;
 mod formats;
-pub mod found;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
-mod guess;
 mod launch;
 mod locations;
 mod reader;
@@ -17,12 +16,13 @@ mod spec;
 pub mod tailer;
 #[cfg(test)]
 mod tests;
+mod transcript_search;
 
 pub use counts::LineCounts;
-pub use formats::{Format, server_of};
-pub use guess::Guess;
+pub use formats::{LogFormat, mcp_server_of};
 pub use reader::{BANNER_LINES_MAX, LogReader, ReadPosition};
 pub use spec::LogSpec;
+pub use transcript_search::TranscriptSearch;
 
 use super::feed;
-pub use super::feed::{Batch, Checkpoint, Feed};
+pub use super::feed::{Checkpoint, ClaimBatch, SourceFeed};

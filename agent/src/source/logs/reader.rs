@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::LineCounts;
-use super::formats::{FORMATS, Format, LogParser, NOT_JSON, ParseOutput, ParsedLine};
+use super::formats::{FORMATS, LogFormat, LogParser, NOT_JSON, ParseOutput, ParsedLine};
 
 use crate::event::{Event, GapReason, Log, Source, Time, Trust};
-use crate::source::json::Object;
-use crate::source::{Address, Claim};
+use crate::source::json::LazyObject;
+use crate::source::{Claim, ClaimAddress};
 
 pub const LINE_MAX: usize = 16 << 20;
 /// How many lines of other text may precede the first record.
@@ -32,13 +32,13 @@ pub struct ReadPosition {
 pub struct LogReader {
     pub name: String,
     pub progress: ReadPosition,
-    pub format: Option<Format>,
+    pub format: Option<LogFormat>,
     /// Lines that are not records are expected, as in a container's output.
     pub is_lenient: bool,
     /// Some line was in another encoding.
     pub has_non_utf8_line: bool,
     /// Another format, which recognised a line that came before any record.
-    pub likelier_format: Option<Format>,
+    pub likelier_format: Option<LogFormat>,
     /// The format was detected from one of the lines.
     pub has_recognised_line: bool,
     pub head: Vec<u8>,
@@ -46,7 +46,7 @@ pub struct LogReader {
     parser: Option<Box<dyn LogParser>>,
     out: ParseOutput,
     /// The address of the last record that had one. Records without one inherit it.
-    address: Address,
+    address: ClaimAddress,
 }
 
 impl LogReader {
@@ -54,7 +54,7 @@ impl LogReader {
     /// have none.
     pub fn new(
         name: String,
-        format: Option<Format>,
+        format: Option<LogFormat>,
         trust: Trust,
         is_live: bool,
         time: Time,
@@ -71,7 +71,7 @@ impl LogReader {
             tail: Vec::new(),
             parser: format.map(|format| (format.parser)(Value::Null)),
             out: ParseOutput::new(trust, is_live, time),
-            address: Address::default(),
+            address: ClaimAddress::default(),
         }
     }
 
@@ -92,11 +92,11 @@ impl LogReader {
     }
 
     /// The claims of the lines read so far.
-    pub fn take(&mut self) -> Vec<Claim> {
+    pub fn take_claims(&mut self) -> Vec<Claim> {
         let mut claims = std::mem::take(&mut self.out.claims);
         for claim in &mut claims {
-            claim.fit();
-            if claim.address == Address::default() {
+            claim.truncate();
+            if claim.address == ClaimAddress::default() {
                 claim.address = self.address.clone();
             } else {
                 self.address = claim.address.clone();
@@ -219,7 +219,7 @@ impl LogReader {
             .is_none_or(|format| (format.looks_complete)(line))
     }
 
-    fn format_of(&self, line: &str) -> Option<Format> {
+    fn format_of(&self, line: &str) -> Option<LogFormat> {
         self.format.or_else(|| {
             FORMATS
                 .iter()
@@ -233,7 +233,7 @@ impl LogReader {
             && self.progress.tally.lines < BANNER_LINES_MAX
             && self.out.is_live
         {
-            let is_another = |other: &&Format| {
+            let is_another = |other: &&LogFormat| {
                 self.format.is_some_and(|own| own.name != other.name) && (other.recognises)(line)
             };
             self.likelier_format = self
@@ -247,7 +247,7 @@ impl LogReader {
         }
         match &mut self.parser {
             Some(parser) => parser.parse(line, &mut self.out),
-            None => Object::parse(line).map_or(NOT_JSON, |record| {
+            None => LazyObject::parse(line).map_or(NOT_JSON, |record| {
                 ParsedLine::Unknown(record.text("type").unwrap_or_default())
             }),
         }

@@ -7,12 +7,12 @@ use anyhow::{Context, Error, Result, ensure};
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
-use super::Format;
+use super::LogFormat;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct LogSpec {
-    pub format: Format,
+    pub format: LogFormat,
     /// Absolute.
     pub glob: String,
 }
@@ -21,7 +21,7 @@ impl LogSpec {
     /// Every file with this ending in a folder.
     pub fn in_folder(format: &str, folder: &Path, ending: &str) -> Result<LogSpec> {
         Ok(LogSpec {
-            format: Format::named(format)?,
+            format: LogFormat::named(format)?,
             glob: format!("{}/*{ending}", escape(folder)),
         })
     }
@@ -42,14 +42,14 @@ impl FromStr for LogSpec {
         let usage = || {
             format!(
                 "give FORMAT:GLOB, as in 'codex:logs/*.jsonl'; the formats are {}",
-                Format::names()
+                LogFormat::names()
             )
         };
         let (format, glob) = text
             .split_once(':')
             .filter(|(_, glob)| !glob.is_empty())
             .with_context(usage)?;
-        let format = Format::named(format)?;
+        let format = LogFormat::named(format)?;
         // No shell expands a tilde after a colon.
         let (base, rest) = match glob.strip_prefix("~/") {
             Some(rest) => (
@@ -86,7 +86,7 @@ impl TryFrom<String> for LogSpec {
         Pattern::new(glob)
             .map_err(|error| anyhow::anyhow!("/{glob} is not a valid glob: {}", error.msg))?;
         Ok(LogSpec {
-            format: Format::named(format)?,
+            format: LogFormat::named(format)?,
             glob: format!("/{glob}"),
         })
     }

@@ -9,11 +9,11 @@ use proptest::prelude::*;
 
 use super::formats::FORMATS;
 use super::reader::LINE_MAX;
-use super::tailer::{self, Task};
+use super::tailer::{self, TailTask};
 use super::*;
-use crate::bell::Bell;
 use crate::event::{Time, Trust};
 use crate::source::Claim;
+use crate::waker::Waker;
 
 fn line(number: usize) -> String {
     format!("2026-01-01T00:00:{number:02}Z OCSF EVENT [INFO] {number}\n")
@@ -31,7 +31,7 @@ fn read_whole(bytes: &[u8], buffer: usize) -> Vec<String> {
     let mut text = BufReader::with_capacity(buffer, content::text(bytes).unwrap());
     let mut reader = LogReader::new("log".into(), None, Trust::Host, false, Time(0));
     while reader.read_line(&mut text, true).unwrap() {}
-    reader.take().iter().map(summarise).collect()
+    reader.take_claims().iter().map(summarise).collect()
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn a_line_that_cannot_be_read_is_a_gap_at_its_offset() {
 struct Fixture {
     folder: tempfile::TempDir,
     glob: &'static str,
-    feed: Option<Feed>,
+    feed: Option<SourceFeed>,
     checkpoints: Vec<Checkpoint>,
     seen: Vec<String>,
     written: usize,
@@ -118,19 +118,20 @@ impl Fixture {
                 .parse()
                 .unwrap(),
         ];
-        let task = Task {
+        let task = TailTask {
             specs,
             checkpoints: self.checkpoints.clone(),
-            ..Task::default()
+            ..TailTask::default()
         };
-        self.feed = Some(tailer::start(task, Bell::new().unwrap().rope));
+        self.feed = Some(tailer::start(task, Waker::new().unwrap().handle));
     }
 
     fn take_until(&mut self, is_done: impl Fn(&Fixture) -> bool) {
         let deadline = Instant::now() + Duration::from_secs(30);
         while !is_done(self) {
             assert!(Instant::now() < deadline, "only {:?} came", self.seen);
-            let Some(Batch { claims, checkpoint }) = self.feed.as_mut().unwrap().take() else {
+            let Some(ClaimBatch { claims, checkpoint }) = self.feed.as_mut().unwrap().try_recv()
+            else {
                 std::thread::sleep(Duration::from_millis(2));
                 continue;
             };
@@ -351,11 +352,11 @@ fn a_verdict_that_is_cut_short_is_left_for_later() {
 
 #[test]
 fn json_with_too_many_values_is_kept_as_text() {
-    use crate::source::json::{Object, value_or_text};
+    use crate::source::json::{LazyObject, value_or_text};
     let crowd = format!("[{}0]", r#"{"a":0},"#.repeat(100_000));
     assert!(value_or_text(&crowd).is_string() && value_or_text(&format!("[{crowd:?}]")).is_array());
     assert!(
-        Object::parse(&format!(r#"{{"x":{crowd}}}"#))
+        LazyObject::parse(&format!(r#"{{"x":{crowd}}}"#))
             .unwrap()
             .objects("x")
             .len()
@@ -371,7 +372,7 @@ fn only_a_command_that_starts_an_agent_has_a_transcript() {
             .into_iter()
             .map(Into::into)
             .collect();
-        Guess::for_command(&argv, Some("/home".into())).is_some()
+        TranscriptSearch::for_command(&argv, Some("/home".into())).is_some()
     };
     let agents = [
         "claude",

@@ -2,24 +2,24 @@
 
 use serde_json::{Map, Value};
 
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Source, Time, Tool};
-use crate::hash::{digest, fingerprint};
-use crate::recent::Recent;
+use crate::hash::{fingerprint, hash_json};
 use crate::source::Claim;
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
 const TOOLS_MAX: usize = 4096;
 
 /// The digest of each tool, by a fingerprint of its name.
-pub struct ToolDefinitions(Recent<u64, u64>);
+pub struct ToolDefinitions(BoundedCache<u64, u64>);
 
 impl ToolDefinitions {
     pub fn new() -> ToolDefinitions {
-        ToolDefinitions(Recent::new(TOOLS_MAX))
+        ToolDefinitions(BoundedCache::new(TOOLS_MAX))
     }
 
     /// Returns a `tool.define` event for each new or changed tool that `result` lists.
-    pub fn changed(&mut self, result: &Object, server: &str) -> Vec<Event> {
+    pub fn changed(&mut self, result: &LazyObject, server: &str) -> Vec<Event> {
         result
             .objects("tools")
             .iter()
@@ -27,7 +27,7 @@ impl ToolDefinitions {
             .collect()
     }
 
-    fn define(&mut self, listed: &Object, server: &str) -> Option<Event> {
+    fn define(&mut self, listed: &LazyObject, server: &str) -> Option<Event> {
         let name = listed.text("name")?;
         let members = listed
             .keys()
@@ -38,7 +38,7 @@ impl ToolDefinitions {
                 .collect(),
         );
         let key = fingerprint(&[name.as_bytes()]);
-        let digest = digest(&whole);
+        let digest = hash_json(&whole);
         if self.0.get(&key) == Some(&digest) {
             return None;
         }
@@ -58,7 +58,7 @@ impl ToolDefinitions {
             ..Tool::default()
         };
         let mut claim = Claim::tool(Time::default(), Kind::ToolDefine, Source::Mcp, tool);
-        claim.fit();
+        claim.truncate();
         Some(claim.event)
     }
 }

@@ -2,13 +2,13 @@
 
 use super::lines::McpLine;
 use super::session::McpSession;
-use super::{Policy, rpc};
-use crate::source::json::Object;
+use super::{ToolPolicy, rpc};
+use crate::source::json::LazyObject;
 
 /// Treats the lines as alternately the client's and the server's. Returns the tap's reports.
 pub fn conversation(bytes: &[u8]) -> Vec<u8> {
     let mut session = McpSession::new(None, "server".into());
-    let policy = Policy::new(&[], &["rm".into()], true).unwrap();
+    let policy = ToolPolicy::new(&[], &["rm".into()], true).unwrap();
     let mut reports = Vec::new();
     for (line, turn) in bytes.split(|byte| *byte == b'\n').zip(0..) {
         reports.extend(if turn % 2 == 0 {
@@ -17,12 +17,12 @@ pub fn conversation(bytes: &[u8]) -> Vec<u8> {
             session.handle_server_line(McpLine::Whole(line), turn)
         });
         for text in rpc::split(line).unwrap_or_default().0 {
-            let message = Object::parse(&text).unwrap();
+            let message = LazyObject::parse(&text).unwrap();
             if let Some(denial) = policy.check(&message) {
                 reports.extend(session.report_denial(&text, &denial, turn));
             }
             if let Some(answer) = &policy.filter_list(&message) {
-                assert!(Object::parse(answer).is_some());
+                assert!(LazyObject::parse(answer).is_some());
             }
         }
     }

@@ -8,4 +8,4 @@ pub mod policy;
 pub mod rpc;
 pub mod session;
 
-pub use policy::Policy;
+pub use policy::ToolPolicy;

@@ -6,12 +6,12 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::rpc;
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
 /// The members that decide what a message does.
 const ROUTING_KEYS: [&str; 4] = ["id", "method", "name", "params"];
 
-pub struct Policy {
+pub struct ToolPolicy {
     allow: Vec<GlobMatcher>,
     deny: Vec<GlobMatcher>,
     /// Whether a tool that no rule matches is denied.
@@ -25,9 +25,9 @@ pub struct Denial {
     pub reason: String,
 }
 
-impl Policy {
+impl ToolPolicy {
     /// A tool that no rule matches is allowed only with `allow_by_default` and an empty `allow`.
-    pub fn new(allow: &[String], deny: &[String], allow_by_default: bool) -> Result<Policy> {
+    pub fn new(allow: &[String], deny: &[String], allow_by_default: bool) -> Result<ToolPolicy> {
         let compile = |globs: &[String]| -> Result<Vec<_>> {
             globs
                 .iter()
@@ -38,7 +38,7 @@ impl Policy {
                 })
                 .collect()
         };
-        Ok(Policy {
+        Ok(ToolPolicy {
             allow: compile(allow)?,
             deny: compile(deny)?,
             denies_by_default: !allow_by_default || !allow.is_empty(),
@@ -46,7 +46,7 @@ impl Policy {
     }
 
     /// Returns a denial if the client's message must not reach the server.
-    pub fn check(&self, message: &Object) -> Option<Denial> {
+    pub fn check(&self, message: &LazyObject) -> Option<Denial> {
         let params = message.object("params");
         let method = message.text("method");
         let has_invalid_method = message.raw("method").is_some() && method.is_none();
@@ -64,10 +64,10 @@ impl Policy {
     }
 
     /// Removes denied tools from a server's list. Returns `None` if there is nothing to remove.
-    pub fn filter_list(&self, answer: &Object) -> Option<String> {
+    pub fn filter_list(&self, answer: &LazyObject) -> Option<String> {
         let tools: Vec<&RawValue> = answer.object("result").get("tools")?;
         let is_allowed = |tool: &&str| {
-            Object::parse(tool)
+            LazyObject::parse(tool)
                 .and_then(|it| it.text("name"))
                 .is_some_and(|it| self.check_tool(it).is_none())
         };
@@ -79,7 +79,7 @@ impl Policy {
         if allowed.len() == tools.len() {
             return None;
         }
-        Some(answer.with(&["result", "tools"], &format!("[{}]", allowed.join(","))))
+        Some(answer.to_json_replacing(&["result", "tools"], &format!("[{}]", allowed.join(","))))
     }
 
     fn check_tool(&self, tool: String) -> Option<Denial> {
@@ -138,7 +138,7 @@ impl Denial {
 
 /// Whether a server could read a routing key differently. Parsers disagree on which of two
 /// duplicate keys counts, and Go's ignores case, even matching `ſ` to `s`.
-fn is_ambiguous(object: &Object) -> bool {
+fn is_ambiguous(object: &LazyObject) -> bool {
     ROUTING_KEYS.iter().any(|name| {
         let alike: Vec<_> = object
             .keys()
@@ -154,7 +154,7 @@ mod tests {
 
     #[test]
     fn deny_wins_and_what_could_be_misread_does_not_pass() {
-        let policy = Policy::new(&["git_*".into()], &["*_push".into()], true).unwrap();
+        let policy = ToolPolicy::new(&["git_*".into()], &["*_push".into()], true).unwrap();
         let cases = [
             (r#"{"method":"tools/call","params":{"name":"git_log"}}"#, ""),
             (r#"{"method":"tools/list"}"#, ""),
@@ -196,14 +196,14 @@ mod tests {
         for (message, rule) in cases {
             assert_eq!(
                 policy
-                    .check(&Object::parse(message).unwrap())
+                    .check(&LazyObject::parse(message).unwrap())
                     .map(|denial| denial.rule)
                     .unwrap_or_default(),
                 rule,
                 "{message}"
             );
         }
-        let list = Object::parse(
+        let list = LazyObject::parse(
             r#"{"id":1,"result":{"tools":[{"name":"rm"},{"name":"git_log","n":1e999}],"nextCursor":"c"}}"#,
         )
         .unwrap();

@@ -3,7 +3,7 @@
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
 pub const PARSE_ERROR: i64 = -32700;
 pub const INVALID_REQUEST: i64 = -32600;
@@ -30,7 +30,7 @@ pub fn split(bytes: &[u8]) -> Option<(Vec<String>, bool)> {
     }
     let mut messages = Vec::with_capacity(parts.len());
     for part in parts {
-        Object::parse(part.get())?;
+        LazyObject::parse(part.get())?;
         // In JSON, line breaks are only whitespace, but a server would end the message at one.
         messages.push(part.get().replace(['\r', '\n'], " "));
     }

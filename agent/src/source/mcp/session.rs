@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
-use sandtrail_common::ingest::{Message, Outcome};
+use sandtrail_common::ingest::{IngestMessage, ToolCallOutcome};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -12,7 +12,7 @@ use super::lines::McpLine;
 use super::policy::Denial;
 use crate::event::text::head;
 use crate::source::arguments;
-use crate::source::json::{Object, strict};
+use crate::source::json::{LazyObject, to_standard_json};
 
 /// The `_meta` keys in which agents put their own id for a call.
 const CALL_ID_META_KEYS: [&str; 2] = ["claudecode/toolUseId", "callId"];
@@ -52,16 +52,16 @@ impl McpSession {
         }
     }
 
-    pub fn handle_client_line(&mut self, line: McpLine, time: u64) -> Vec<Message> {
+    pub fn handle_client_line(&mut self, line: McpLine, time: u64) -> Vec<IngestMessage> {
         let McpLine::Whole(bytes) = line else {
-            return vec![Message::Dropped { time, count: 1 }];
+            return vec![IngestMessage::Dropped { time, count: 1 }];
         };
         let mut reports = Vec::new();
-        let text = strict(String::from_utf8_lossy(bytes));
+        let text = to_standard_json(String::from_utf8_lossy(bytes));
         let messages = parse_messages(&text);
         // A more lenient server might find a call in a line that we cannot parse.
         if messages.is_empty() && text.contains("tools") {
-            reports.push(Message::Dropped { time, count: 1 });
+            reports.push(IngestMessage::Dropped { time, count: 1 });
         }
         for message in messages {
             match message.get::<String>("method").as_deref() {
@@ -70,7 +70,7 @@ impl McpSession {
                     reports.extend(self.end(
                         message.object("params").get("requestId"),
                         time,
-                        Outcome::Cancelled,
+                        ToolCallOutcome::Cancelled,
                     ));
                 }
                 _ => {}
@@ -79,19 +79,19 @@ impl McpSession {
         reports
     }
 
-    pub fn handle_server_line(&mut self, line: McpLine, time: u64) -> Vec<Message> {
+    pub fn handle_server_line(&mut self, line: McpLine, time: u64) -> Vec<IngestMessage> {
         let bytes = match line {
             McpLine::Whole(bytes) => bytes,
             McpLine::TooLong { head, tail } => {
                 let id = id_of_oversized(head, tail);
                 return vec![
-                    self.end(id, time, Outcome::Ok)
-                        .unwrap_or(Message::Dropped { time, count: 1 }),
+                    self.end(id, time, ToolCallOutcome::Ok)
+                        .unwrap_or(IngestMessage::Dropped { time, count: 1 }),
                 ];
             }
         };
         let mut reports = Vec::new();
-        let text = strict(String::from_utf8_lossy(bytes));
+        let text = to_standard_json(String::from_utf8_lossy(bytes));
         for message in parse_messages(&text) {
             // The server numbers its own requests, and may use an id that the client has open.
             if message.raw("method").is_none() {
@@ -101,7 +101,12 @@ impl McpSession {
         reports
     }
 
-    fn handle_response(&mut self, response: &Object, time: u64, reports: &mut Vec<Message>) {
+    fn handle_response(
+        &mut self,
+        response: &LazyObject,
+        time: u64,
+        reports: &mut Vec<IngestMessage>,
+    ) {
         let result = response.object("result");
         if !self.has_user_name
             && let Some(name) = server_name(&result)
@@ -110,9 +115,9 @@ impl McpSession {
         }
         let has_error = response.raw("error").is_some_and(|error| error != "null");
         let outcome = if has_error || result.get("isError") == Some(true) {
-            Outcome::Error
+            ToolCallOutcome::Error
         } else {
-            Outcome::Ok
+            ToolCallOutcome::Ok
         };
         if let Some(end) = self.end(response.get("id"), time, outcome) {
             reports.push(end);
@@ -120,23 +125,28 @@ impl McpSession {
         }
         for definition in self.definitions.changed(&result, &self.server) {
             if let Ok(event) = serde_json::to_value(definition) {
-                reports.push(Message::Event { time, event });
+                reports.push(IngestMessage::Event { time, event });
             }
         }
     }
 
     /// Reports a client's message that was not passed on.
-    pub fn report_denial(&mut self, message: &str, denial: &Denial, time: u64) -> Vec<Message> {
+    pub fn report_denial(
+        &mut self,
+        message: &str,
+        denial: &Denial,
+        time: u64,
+    ) -> Vec<IngestMessage> {
         let mut reports = Vec::new();
         let mut key = 0;
         if denial.tool.is_some()
-            && let Some(request) = Object::parse(message)
+            && let Some(request) = LazyObject::parse(message)
         {
             // The call is not added to `open`, since its id may be that of another open call.
             reports.push(self.call_start(&request, time));
             key = self.last_key;
         }
-        reports.push(Message::CallDenied {
+        reports.push(IngestMessage::CallDenied {
             time,
             key,
             rule: denial.rule.clone(),
@@ -150,47 +160,47 @@ impl McpSession {
     }
 
     /// The server has gone, and will answer nothing more.
-    pub fn close(&mut self, time: u64) -> Vec<Message> {
+    pub fn close(&mut self, time: u64) -> Vec<IngestMessage> {
         self.open
             .drain(..)
-            .map(|(_, key)| Message::CallEnd {
+            .map(|(_, key)| IngestMessage::CallEnd {
                 time,
                 key,
-                outcome: Outcome::Lost,
+                outcome: ToolCallOutcome::Lost,
             })
             .collect()
     }
 
-    fn start(&mut self, request: &Object, time: u64, reports: &mut Vec<Message>) {
+    fn start(&mut self, request: &LazyObject, time: u64, reports: &mut Vec<IngestMessage>) {
         let id: Option<Value> = request.get("id");
         // If the client reuses an id, the earlier call's response cannot be recognised.
-        reports.extend(self.end(id.clone(), time, Outcome::Lost));
+        reports.extend(self.end(id.clone(), time, ToolCallOutcome::Lost));
         if self.open.len() >= OPEN_MAX {
             let oldest = self.open[0].0.clone();
-            reports.extend(self.end(Some(oldest), time, Outcome::Lost));
-            reports.push(Message::Dropped { time, count: 1 });
+            reports.extend(self.end(Some(oldest), time, ToolCallOutcome::Lost));
+            reports.push(IngestMessage::Dropped { time, count: 1 });
         }
 
         reports.push(self.call_start(request, time));
         match id {
             Some(id) => self.open.push((id, self.last_key)),
             // A notification gets no answer.
-            None => reports.push(Message::CallEnd {
+            None => reports.push(IngestMessage::CallEnd {
                 time,
                 key: self.last_key,
-                outcome: Outcome::Lost,
+                outcome: ToolCallOutcome::Lost,
             }),
         }
     }
 
-    fn call_start(&mut self, request: &Object, time: u64) -> Message {
+    fn call_start(&mut self, request: &LazyObject, time: u64) -> IngestMessage {
         let params = request.object("params");
         let mut arguments = params.value("arguments");
-        let truncated = arguments::fit(&mut arguments);
+        let truncated = arguments::truncate(&mut arguments);
         let short = |text: String| head(&text, NAME_MAX).to_owned();
         let meta = params.object("_meta");
         self.last_key += 1;
-        Message::CallStart {
+        IngestMessage::CallStart {
             time,
             key: self.last_key,
             id: CALL_ID_META_KEYS
@@ -205,12 +215,17 @@ impl McpSession {
         }
     }
 
-    fn end(&mut self, id: Option<Value>, time: u64, outcome: Outcome) -> Option<Message> {
+    fn end(
+        &mut self,
+        id: Option<Value>,
+        time: u64,
+        outcome: ToolCallOutcome,
+    ) -> Option<IngestMessage> {
         let index = self
             .open
             .iter()
             .position(|(open, _)| Some(open) == id.as_ref())?;
-        Some(Message::CallEnd {
+        Some(IngestMessage::CallEnd {
             time,
             key: self.open.remove(index).1,
             outcome,
@@ -219,7 +234,7 @@ impl McpSession {
 }
 
 /// The name that a server gives itself in a result.
-fn server_name(result: &Object) -> Option<String> {
+fn server_name(result: &LazyObject) -> Option<String> {
     result.object("serverInfo").get("name").or_else(|| {
         result
             .object("_meta")
@@ -240,16 +255,16 @@ pub fn id_of_oversized(head: &[u8], tail: &[u8]) -> Option<Value> {
 }
 
 /// The messages on a line: one, a batch, or none if it is not JSON.
-fn parse_messages(line: &str) -> Vec<Object<'_>> {
+fn parse_messages(line: &str) -> Vec<LazyObject<'_>> {
     let line = line.trim_start_matches('\u{feff}').trim_start();
     if line.starts_with('[') {
         let batch: Vec<&RawValue> = serde_json::from_str(line).unwrap_or_default();
         batch
             .into_iter()
-            .filter_map(|message| Object::parse(message.get()))
+            .filter_map(|message| LazyObject::parse(message.get()))
             .collect()
     } else {
-        Vec::from_iter(Object::parse(line))
+        Vec::from_iter(LazyObject::parse(line))
     }
 }
 

@@ -21,9 +21,9 @@ use serde_json::Value;
 
 use self::learned::SecretMatcher;
 pub use self::scope::MaskScope;
+use crate::bounded_cache::BoundedCache;
 use crate::event::text::MASK;
 use crate::event::{Event, Sandbox};
-use crate::recent::Recent;
 
 /// A secret this long is unlikely to be anything else, so it is masked in the whole sandbox. A
 /// shorter one may be a common word, so it is masked only in the events of its own call.
@@ -38,7 +38,7 @@ const LEARNED_BYTES_MAX: usize = 32 * 1024;
 pub struct Redactor {
     long_secrets: VecDeque<String>,
     sandbox_wide: SecretMatcher,
-    by_call: Recent<Arc<str>, SecretMatcher>,
+    by_call: BoundedCache<Arc<str>, SecretMatcher>,
 }
 
 impl Redactor {
@@ -46,7 +46,7 @@ impl Redactor {
         Redactor {
             long_secrets: VecDeque::new(),
             sandbox_wide: SecretMatcher::default(),
-            by_call: Recent::new(256),
+            by_call: BoundedCache::new(256),
         }
     }
 

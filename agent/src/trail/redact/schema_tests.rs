@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::fields::EXEMPT;
 use super::{Redactor, redacted};
 use crate::event::{self, Event, Kind, Time};
-use crate::trail::{About, Reader, Writer};
+use crate::trail::{TrailHeader, TrailReader, TrailWriter};
 
 fn secret() -> String {
     ["gh", "p_", &"a1B2".repeat(9)].concat()
@@ -108,21 +108,21 @@ fn full_entry() -> (SchemaFiller, Value) {
 fn only_exempt_fields_keep_a_secret_in_the_trail() {
     let (filler, mut original) = full_entry();
     let folder = tempfile::tempdir().unwrap();
-    let about = About {
+    let about = TrailHeader {
         sandbox: serde_json::from_value(original["sandbox"].clone()).unwrap(),
         host: secret().into(),
-        ..About::new(String::new(), None, Time(0))
+        ..TrailHeader::new(String::new(), None, Time(0))
     };
-    let mut writer = Writer::create(folder.path(), &about, None).unwrap();
-    let mut reader = Reader::open(writer.path()).unwrap();
+    let mut writer = TrailWriter::create(folder.path(), &about, None).unwrap();
+    let mut reader = TrailReader::open(writer.path()).unwrap();
     for (&kind, seq) in Kind::ALL.iter().zip(1..) {
         original["type"] = json!(kind);
         let event: Event = serde_json::from_value(original.clone()).unwrap();
-        writer.foresee(&event);
+        writer.learn_secrets(&event);
         writer.append(std::slice::from_ref(&event)).unwrap();
-        let mut stored = json!(reader.at(seq).unwrap().unwrap());
+        let mut stored = json!(reader.entry_at(seq).unwrap().unwrap());
         // Most types of event show only a part of the sandbox.
-        stored["sandbox"] = json!(reader.about.sandbox);
+        stored["sandbox"] = json!(reader.header.sandbox);
         filler.assert_masked(&original, &stored);
         filler.assert_masked(&json!(event), &json!(redacted(event)));
     }

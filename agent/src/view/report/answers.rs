@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use maud::{Markup, html};
 
-use super::{ChangedFolder, Report, verb};
+use super::{ChangedFolder, SandboxReport, verb};
 use crate::event::name_of;
 use crate::view::changes::ChangeKind;
-use crate::view::text::{and_more, clip, clip_middle, count, inert};
+use crate::view::text::{and_more, clip, clip_middle, count, escape};
 
 const FINDINGS_MAX: usize = 500;
 const FOLDERS_MAX: usize = 200;
@@ -17,7 +17,7 @@ const FILES_MAX: usize = 10_000;
 const UNFOLDED_MAX: usize = 5;
 const TEXT_WIDTH: usize = 400;
 
-impl Report {
+impl SandboxReport {
     pub(super) fn answers_in_html(&self) -> Markup {
         let highest = self
             .verdict
@@ -26,7 +26,7 @@ impl Report {
             .map(|(_, finding)| name_of(&finding.severity));
         let tone = match highest {
             Some(severity) => severity,
-            None if self.verdict.doubts.is_empty() => "clear".into(),
+            None if self.verdict.coverage_problems.is_empty() => "clear".into(),
             None => "low".into(),
         };
         let sections = [("changes", ""), ("hosts", ""), ("findings", &tone)];
@@ -61,8 +61,8 @@ impl Report {
                                     (name_of(&finding.severity))
                                 }
                                 span.grow {
-                                    b { (inert(&finding.rule)) }
-                                    " " (clip(&inert(&finding.summary), 4 * TEXT_WIDTH))
+                                    b { (escape(&finding.rule)) }
+                                    " " (clip(&escape(&finding.summary), 4 * TEXT_WIDTH))
                                 }
                                 (self.clock(event.time))
                             }
@@ -154,11 +154,11 @@ impl Report {
                     @for (name, host) in hosts {
                         li.item {
                             span.grow {
-                                code { (clip_middle(&inert(name), TEXT_WIDTH)) }
+                                code { (clip_middle(&escape(name), TEXT_WIDTH)) }
                                 br; span.quiet.warn[host.failures > 0] { (host.outcome()) }
                             }
                             @if let Some(owner) = &host.owner {
-                                span.quiet { (inert(owner)) " itself" }
+                                span.quiet { (escape(owner)) " itself" }
                             }
                             @for call in &host.calls { (self.link(call)) }
                         }

@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use crate::correlate::profiles;
 use crate::event::{Access, Action, Coverage, Event, Inference, Kind, ProcessId, Source, Time};
 use crate::findings::baseline::ItemExtractor;
-use crate::view::describe::{describe, sentence};
-use crate::view::filter::is_folded;
-use crate::view::text::{self, clip, command_line, count, inert, number};
+use crate::view::describe::{describe, describe_line};
+use crate::view::filter::is_hidden_by_default;
+use crate::view::text::{self, clip, command_line, count, escape, number};
 
 const HOSTS_MAX: usize = 2000;
 const PATHS_MAX: usize = 100_000;
@@ -69,7 +69,7 @@ impl HostActivity {
             parts.push(format!(
                 "{} failed ({})",
                 number(self.failures),
-                inert(error)
+                escape(error)
             ));
         }
         if self.bytes != [0, 0] {
@@ -103,7 +103,7 @@ impl ReportFacts {
                     .map(|request| (event.time, request)),
             ),
             (Kind::Gap | Kind::Health, _) if self.problems.len() < PROBLEMS_MAX => {
-                self.problems.push((event.time, sentence(event)))
+                self.problems.push((event.time, describe_line(event)))
             }
             (Kind::NetConnect | Kind::NetClose | Kind::DnsQuery | Kind::PolicyDecision, _) => {
                 self.add_host(event)
@@ -126,7 +126,7 @@ impl ReportFacts {
 
     fn add_host(&mut self, event: &Event) {
         let detail = event.detail();
-        let net = detail.net.as_ref().filter(|net| !net.is_a_lookup());
+        let net = detail.net.as_ref().filter(|net| !net.is_dns_lookup());
         let name = match (net, &detail.dns) {
             (Some(net), _) => net.endpoint(),
             (None, Some(dns)) => dns.name.clone(),
@@ -186,7 +186,7 @@ impl ReportFacts {
     }
 
     fn add_exec(&mut self, event: &Event) {
-        if is_folded(event) {
+        if is_hidden_by_default(event) {
             return;
         }
         let Some(process) = &event.process else {
@@ -213,7 +213,7 @@ impl ReportFacts {
             id: process.id,
             depth,
             parent,
-            line: clip(&inert(&command_line(&argv)), LINE_WIDTH),
+            line: clip(&escape(&command_line(&argv)), LINE_WIDTH),
             exit: None,
         });
         self.running.insert(process.id, (call, list.len() - 1));

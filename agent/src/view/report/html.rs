@@ -6,14 +6,14 @@ use jiff::tz::TimeZone;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use ring::digest::{SHA256, digest};
 
-use super::Report;
+use super::SandboxReport;
 use crate::event::Time;
-use crate::view::text::{count, duration, inert, number};
+use crate::view::text::{count, duration, escape, number};
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
 
-impl Report {
+impl SandboxReport {
     pub fn html(&self) -> String {
         let hash = |text: &str| BASE64_STANDARD.encode(digest(&SHA256, text.as_bytes()));
         let policy = format!(
@@ -28,7 +28,7 @@ impl Report {
                     meta charset="utf-8";
                     meta http-equiv="Content-Security-Policy" content=(policy);
                     meta name="viewport" content="width=device-width, initial-scale=1";
-                    title { (inert(&self.summary.sandbox.name)) " · sandtrail" }
+                    title { (escape(&self.summary.sandbox.name)) " · sandtrail" }
                     style { (PreEscaped(STYLE)) }
                 }
                 body {
@@ -69,8 +69,8 @@ impl Report {
         html! {
             header {
                 div {
-                    h1 { (inert(&sandbox.name)) " " small { (inert(&sandbox.id)) } }
-                    p.quiet { (inert(&facts.collect::<Vec<_>>().join(" · "))) }
+                    h1 { (escape(&sandbox.name)) " " small { (escape(&sandbox.id)) } }
+                    p.quiet { (escape(&facts.collect::<Vec<_>>().join(" · "))) }
                 }
                 div #tools role="search" hidden {
                     output #matches.quiet aria-live="polite" {}
@@ -113,7 +113,7 @@ impl Report {
                         }
                         @for (model, sums) in models.iter().take(100) {
                             tr {
-                                td { code { (inert(model)) } }
+                                td { code { (escape(model)) } }
                                 @for sum in sums { td { (number(*sum)) } }
                             }
                         }
@@ -137,18 +137,18 @@ impl Report {
                     @if self.is_observed() {
                         li { "Processes, files and connections were observed from the kernel." }
                     }
-                    @if self.verdict.doubts.is_empty() {
+                    @if self.verdict.coverage_problems.is_empty() {
                         li { (count(summary.events, "event")) ", and none was lost." }
                     }
                     @if let Some(share) = summary.explained_share() {
                         li { "Non-routine events are " (share) "." }
                     }
-                    @for doubt in &self.verdict.doubts {
+                    @for doubt in &self.verdict.coverage_problems {
                         li.warn { "Something could have gone unseen: " (doubt) "." }
                     }
                     @for missing_part in missing {
                         li {
-                            (inert(&format!("Not recorded: {}, since {}.", missing_part.what, missing_part.reason)))
+                            (escape(&format!("Not recorded: {}, since {}.", missing_part.what, missing_part.reason)))
                         }
                     }
                     @for (time, problem) in &self.facts.problems {

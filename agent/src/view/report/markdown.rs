@@ -1,15 +1,15 @@
 //! The report in Markdown, short enough for a pull request.
 
-use super::{ChangedFolder, Report, verb};
+use super::{ChangedFolder, SandboxReport, verb};
 use crate::event::name_of;
-use crate::view::summary::requests;
-use crate::view::text::{and_more, clip, clip_middle, count, inert};
+use crate::view::summary::describe_requests;
+use crate::view::text::{and_more, clip, clip_middle, count, escape};
 
 const LINES_MAX: usize = 20;
 const UNFOLDED_MAX: usize = 8;
 const TEXT_WIDTH: usize = 200;
 
-impl Report {
+impl SandboxReport {
     pub fn markdown(&self) -> String {
         let title = format!("## sandtrail: {}", code(&self.summary.sandbox.name));
         let mut paragraphs = vec![title, self.totals().join(" · ")];
@@ -63,16 +63,19 @@ impl Report {
     }
 
     fn closing_notes(&self) -> String {
-        let coverage = if self.verdict.doubts.is_empty() {
+        let coverage = if self.verdict.coverage_problems.is_empty() {
             "No event was lost".to_owned()
         } else {
-            let problems = prose(&self.verdict.doubts.join("; "));
+            let problems = prose(&self.verdict.coverage_problems.join("; "));
             format!("**Something could have gone unseen:** {problems}")
         };
         let mut notes = vec![coverage];
         notes.extend(self.summary.explained_share());
         if self.summary.requests > 0 {
-            notes.push(requests(self.summary.requests, self.summary.tokens));
+            notes.push(describe_requests(
+                self.summary.requests,
+                self.summary.tokens,
+            ));
         }
         notes.join(". ") + "."
     }
@@ -92,7 +95,7 @@ fn bullet_list(items: &[String]) -> String {
 
 /// Quotes text as code, inside which nothing is markup, a link or a mention.
 fn code(text: &str) -> String {
-    let text = clip_middle(&inert(text), TEXT_WIDTH);
+    let text = clip_middle(&escape(text), TEXT_WIDTH);
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let fence = "`".repeat(longest + 1);
     let needs_padding = longest > 0 || text.is_empty();
@@ -116,7 +119,7 @@ fn prose(text: &str) -> String {
             format!("{start}{}{end}", code(core))
         }
     };
-    clip(&inert(text), 4 * TEXT_WIDTH)
+    clip(&escape(text), 4 * TEXT_WIDTH)
         .split(' ')
         .map(word)
         .collect::<Vec<_>>()

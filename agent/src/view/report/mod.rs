@@ -12,23 +12,23 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use self::facts::{HostActivity, ReportFacts};
-use super::Summary;
+use super::RunSummary;
 use super::calls::{self, CallDetails, EffectCollector};
 use super::changes::ChangeKind;
 use super::finding_lines;
-use super::findings::Verdict;
-use super::text::{count, inert};
+use super::findings::TrailFindings;
+use super::text::{count, escape};
 use crate::event::{Mode, Time};
-use crate::findings::Policy;
-use crate::trail::Reader;
+use crate::findings::FindingsPolicy;
+use crate::trail::TrailReader;
 
 const EVIDENCE_SHOWN: usize = 8;
 
-pub struct Report {
+pub struct SandboxReport {
     host: Arc<str>,
     started: Time,
-    summary: Summary,
-    verdict: Verdict,
+    summary: RunSummary,
+    verdict: TrailFindings,
     /// The evidence lines of each finding, highest severity first.
     evidence: Vec<Vec<String>>,
     calls: Vec<CallDetails>,
@@ -43,12 +43,12 @@ struct ChangedFolder {
     files: Vec<(ChangeKind, String, Option<Arc<str>>)>,
 }
 
-impl Report {
-    pub fn of(reader: &mut Reader, policy: Arc<Policy>) -> Result<Report> {
-        let verdict = Verdict::of(reader, policy)?;
+impl SandboxReport {
+    pub fn read(reader: &mut TrailReader, policy: Arc<FindingsPolicy>) -> Result<SandboxReport> {
+        let verdict = TrailFindings::load(reader, policy)?;
         let mut facts = ReportFacts::default();
         let mut collector = EffectCollector::new(calls::list(reader)?);
-        let summary = Summary::of(reader, |event| {
+        let summary = RunSummary::read(reader, |event| {
             collector.add(event);
             facts.add(event);
         })?;
@@ -56,11 +56,11 @@ impl Report {
         for (_, finding) in verdict.by_severity() {
             evidence.push(finding_lines::evidence(finding, reader, EVIDENCE_SHOWN)?);
         }
-        let about = &reader.about;
+        let about = &reader.header;
         let EffectCollector {
             calls, index_by_id, ..
         } = collector;
-        Ok(Report {
+        Ok(SandboxReport {
             index_by_id,
             host: about.host.clone(),
             started: Time(about.started),
@@ -78,7 +78,7 @@ impl Report {
 
     /// An escaped path, relative to the working folder or the home folder where possible.
     fn short_path(&self, path: &str) -> String {
-        inert(
+        escape(
             self.facts
                 .paths
                 .portable_path(path)
@@ -134,7 +134,7 @@ impl Report {
 
     /// As in "4 tool calls", "7 programs" and "1,776 events".
     fn totals(&self) -> Vec<String> {
-        let Summary {
+        let RunSummary {
             calls,
             programs,
             events,

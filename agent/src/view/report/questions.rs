@@ -1,10 +1,10 @@
 //! The three questions at the top of a report, and their short answers.
 
-use super::Report;
+use super::SandboxReport;
 use crate::view::changes::ChangeKind;
 use crate::view::text::{count, number};
 
-impl Report {
+impl SandboxReport {
     /// Each question, with its answer and a line of detail.
     pub(super) fn answers(&self) -> [[String; 3]; 3] {
         [
@@ -49,11 +49,11 @@ impl Report {
 
     fn findings_answer(&self) -> (String, String) {
         let mut details = Vec::new();
-        let tally = self.verdict.tally();
+        let tally = self.verdict.severity_counts();
         if !tally.is_empty() {
             details.push(tally);
         }
-        if let Some(problem) = self.verdict.doubts.first() {
+        if let Some(problem) = self.verdict.coverage_problems.first() {
             details.push(format!("but {problem}"));
         }
         let answer = count_or(self.verdict.entries.len(), "finding", "Nothing was found");

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::Report;
+use super::SandboxReport;
 use super::facts::{PROGRAMS_PER_CALL_MAX, ProgramRun};
 use crate::event::{Inference, Status, Time, from_milliseconds, name_of};
 use crate::hash::fingerprint;
 use crate::view::calls::CallDetails;
 use crate::view::effects::Effects;
-use crate::view::text::{clip, clip_middle, inert, milliseconds, number};
+use crate::view::text::{clip, clip_middle, escape, milliseconds, number};
 
 /// Beyond this many, the steps in the middle are left out, unless they have findings.
 const STEPS_MAX: usize = 4000;
@@ -34,18 +34,18 @@ fn to_duration(duration_ms: Option<f64>) -> Duration {
     from_milliseconds(duration_ms.unwrap_or(0.0))
 }
 
-impl Report {
+impl SandboxReport {
     pub(super) fn link(&self, call: &str) -> Markup {
         let known = self
             .index_by_id
             .get(call)
             .and_then(|at| self.calls.get(*at));
         html! {
-            a.call href={ "#" (anchor(call)) } title=(inert(call)) {
+            a.call href={ "#" (anchor(call)) } title=(escape(call)) {
                 @if let Some(it) = known {
-                    (clip(&inert(&it.tool), 16)) " " (self.elapsed_text(it.time))
+                    (clip(&escape(&it.tool), 16)) " " (self.elapsed_text(it.time))
                 } @else {
-                    (clip(&inert(call), 24))
+                    (clip(&escape(call), 24))
                 }
             }
         }
@@ -125,7 +125,7 @@ impl Report {
             .collect();
         html! {
             li.item.request {
-                (self.clock(time)) span.tool { "model" } span.grow { (inert(&words.join(" · "))) }
+                (self.clock(time)) span.tool { "model" } span.grow { (escape(&words.join(" · "))) }
                 (self.bar(time, request.duration_ms, request.status.or(Some(Status::Ok))))
             }
         }
@@ -139,22 +139,22 @@ impl Report {
             .map(|arguments| format!("{arguments:#}"));
         let lines = arguments
             .iter()
-            .flat_map(|json| json.lines().map(inert))
+            .flat_map(|json| json.lines().map(escape))
             .collect::<Vec<_>>()
             .join("\n");
         html! {
             li.item id=(anchor(&call.call)) { details {
                 summary {
-                    (self.clock(call.time)) span.tool { (inert(&call.tool)) }
-                    code.grow.line { (clip(&inert(&call.main_argument()), TEXT_WIDTH / 2)) }
+                    (self.clock(call.time)) span.tool { (escape(&call.tool)) }
+                    code.grow.line { (clip(&escape(&call.main_argument()), TEXT_WIDTH / 2)) }
                     @if let Some(severity) = highest { span.badge.(severity) { (severity) } }
                     (self.bar(call.time, call.duration_ms, call.status))
                 }
                 dl {
                     dt { "call" }
                     dd {
-                        code { (inert(&call.call)) }
-                        @if let Some(server) = &call.server { " to " (inert(server)) }
+                        code { (escape(&call.call)) }
+                        @if let Some(server) = &call.server { " to " (escape(server)) }
                     }
                     @if let Some(parent) = &call.parent {
                         dt { "part of" } dd { (self.link(parent)) }

@@ -10,19 +10,19 @@ use ratatui::widgets::{
     TableState, Wrap,
 };
 
-use super::board::{Board, HEADING, SandboxRow};
+use super::sandbox_list::{HEADING, SandboxList, SandboxRow};
 use super::{Selection, Tab};
 use crate::event::{Event, Severity, Status, Time, name_of};
-use crate::trail::State;
+use crate::trail::TrailState;
 use crate::view::calls::CallDetails;
-use crate::view::describe::sentence;
-use crate::view::text::{cell, clip, count, duration, inert, milliseconds, number};
+use crate::view::describe::describe_line;
+use crate::view::text::{cell, clip, count, duration, escape, milliseconds, number};
 
 const FINDINGS_COLUMN: usize = 7;
 const LOST_COLUMN: usize = 8;
 const LINE_WIDTH: usize = 400;
 
-pub fn screen(frame: &mut Frame, board: &Board, selection: &Selection) {
+pub fn screen(frame: &mut Frame, board: &SandboxList, selection: &Selection) {
     let [title, body, help] = Layout::vertical([
         Constraint::Length(2),
         Constraint::Fill(1),
@@ -37,7 +37,8 @@ pub fn screen(frame: &mut Frame, board: &Board, selection: &Selection) {
     ) {
         (None, ..) => {
             frame.render_widget(
-                Paragraph::new(inert(&board.catalog.nothing_recorded())).wrap(Wrap { trim: true }),
+                Paragraph::new(escape(&board.catalog.no_trails_message()))
+                    .wrap(Wrap { trim: true }),
                 body,
             );
             ""
@@ -64,7 +65,7 @@ pub fn screen(frame: &mut Frame, board: &Board, selection: &Selection) {
     frame.render_widget(format!("{keys}q quit").dim(), help);
 }
 
-fn totals(board: &Board) -> Line<'static> {
+fn totals(board: &SandboxList) -> Line<'static> {
     let sum = |of: fn(&SandboxRow) -> u64| board.rows.iter().map(of).fold(0, u64::saturating_add);
     let figures = [
         format!("{} running", board.running()),
@@ -82,7 +83,7 @@ fn totals(board: &Board) -> Line<'static> {
 fn all_sandboxes(
     frame: &mut Frame,
     area: Rect,
-    board: &Board,
+    board: &SandboxList,
     selected: &SandboxRow,
     index: usize,
 ) {
@@ -124,11 +125,11 @@ fn all_sandboxes(
     );
 }
 
-fn sandbox_table(frame: &mut Frame, area: Rect, board: &Board, index: usize) {
+fn sandbox_table(frame: &mut Frame, area: Rect, board: &SandboxList, index: usize) {
     let cells: Vec<_> = board
         .rows
         .iter()
-        .map(|row| row.cells().map(|text| clip(&inert(&text), 32)))
+        .map(|row| row.cells().map(|text| clip(&escape(&text), 32)))
         .collect();
     let width = |column: usize| {
         cells
@@ -152,7 +153,7 @@ fn sandbox_table(frame: &mut Frame, area: Rect, board: &Board, index: usize) {
         let cell = |(column, text): (usize, &String)| match column {
             FINDINGS_COLUMN => Cell::new(text.clone()).style(highest.unwrap_or_default()),
             LOST_COLUMN if row.lost > 0 => Cell::new(text.clone()).style(Color::Red),
-            _ if row.state != State::Running => Cell::new(text.clone()).dim(),
+            _ if row.state != TrailState::Running => Cell::new(text.clone()).dim(),
             _ => Cell::new(text.clone()),
         };
         ratatui::widgets::Row::new(cells.iter().enumerate().map(cell))
@@ -176,7 +177,7 @@ fn rate_chart(frame: &mut Frame, area: Rect, row: &SandboxRow) {
         .unwrap_or(0);
     let title = format!(
         "{}: events a second, up to {}",
-        inert(&row.reader.about.sandbox.name),
+        escape(&row.reader.header.sandbox.name),
         number(peak)
     );
     let rates = Sparkline::default()
@@ -186,7 +187,7 @@ fn rate_chart(frame: &mut Frame, area: Rect, row: &SandboxRow) {
 }
 
 fn one_sandbox(frame: &mut Frame, area: Rect, row: &SandboxRow, tab: Tab, selection: &Selection) {
-    let mut title = vec![format!("{}  ", inert(&row.reader.about.sandbox.name)).bold()];
+    let mut title = vec![format!("{}  ", escape(&row.reader.header.sandbox.name)).bold()];
     for (it, name) in [
         (Tab::Calls, " calls "),
         (Tab::Findings, " findings "),
@@ -246,9 +247,9 @@ fn clock(time: Time) -> Span<'static> {
         .dim()
 }
 
-fn call_line(call: &CallDetails, state: State) -> Line<'static> {
+fn call_line(call: &CallDetails, state: TrailState) -> Line<'static> {
     let status = match call.status {
-        None if state != State::Running => Some(Status::Lost),
+        None if state != TrailState::Running => Some(Status::Lost),
         status => status,
     };
     let outcome = match status {
@@ -260,11 +261,11 @@ fn call_line(call: &CallDetails, state: State) -> Line<'static> {
         Some(Status::Ok) => cell(&call.duration_ms.map_or("ok".into(), milliseconds), 15).dim(),
         Some(status) => cell(&name_of(&status), 15).red(),
     };
-    let main_argument = inert(crate::event::text::head(&call.main_argument(), LINE_WIDTH));
+    let main_argument = escape(crate::event::text::head(&call.main_argument(), LINE_WIDTH));
     Line::from(vec![
         clock(call.time),
         outcome,
-        cell(&inert(&call.tool), 16).cyan(),
+        cell(&escape(&call.tool), 16).cyan(),
         format!(" {main_argument}").into(),
     ])
 }
@@ -280,8 +281,8 @@ fn finding_line(event: &Event) -> Line<'static> {
     Line::from(vec![
         clock(event.time),
         severity,
-        cell(&inert(&finding.rule), 23).into(),
-        clip(&inert(&finding.summary), LINE_WIDTH).into(),
+        cell(&escape(&finding.rule), 23).into(),
+        clip(&escape(&finding.summary), LINE_WIDTH).into(),
     ])
 }
 
@@ -291,11 +292,11 @@ fn event_line(event: &Event) -> Line<'static> {
         tool.map(|it| &**it),
         event.process.as_ref().and_then(|it| it.name()),
     ]
-    .map(|it| cell(&inert(it.unwrap_or_default()), 12) + " ");
+    .map(|it| cell(&escape(it.unwrap_or_default()), 12) + " ");
     Line::from(vec![
         clock(event.time),
         tool.cyan(),
         program.into(),
-        clip(&sentence(event), LINE_WIDTH).into(),
+        clip(&describe_line(event), LINE_WIDTH).into(),
     ])
 }

@@ -1,7 +1,7 @@
 //! `top`: the terminal loop and its keys. It shows sandboxes, then the lists of one, then one item.
 
-mod board;
 mod draw;
+mod sandbox_list;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,12 +12,12 @@ use nix::sys::signal::{SigSet, Signal};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self as input, KeyCode, KeyEvent, KeyModifiers};
 
-pub use self::board::Board;
-use self::board::{REFRESH, SandboxRow};
+pub use self::sandbox_list::SandboxList;
+use self::sandbox_list::{REFRESH, SandboxRow};
 use super::calls;
-use super::findings::Verdict;
+use super::findings::TrailFindings;
 use crate::event::{Entry, Event};
-use crate::trail::Reader;
+use crate::trail::TrailReader;
 
 /// How many of a sandbox's latest events are read.
 const EVENTS_READ: u64 = 4096;
@@ -55,7 +55,7 @@ struct Selection {
     page: Option<(Vec<String>, u16)>,
 }
 
-pub fn show(board: Board) -> Result<()> {
+pub fn show(board: SandboxList) -> Result<()> {
     // Signals are caught so that the terminal can be restored.
     let signals = SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]);
     let should_exit = Arc::new(AtomicBool::new(false));
@@ -76,7 +76,7 @@ pub fn show(board: Board) -> Result<()> {
 
 fn interact(
     terminal: &mut DefaultTerminal,
-    mut board: Board,
+    mut board: SandboxList,
     should_exit: &AtomicBool,
 ) -> Result<()> {
     let mut selection = Selection::default();
@@ -102,7 +102,7 @@ fn interact(
 }
 
 impl Selection {
-    fn index(&self, board: &Board) -> usize {
+    fn index(&self, board: &SandboxList) -> usize {
         board
             .rows
             .iter()
@@ -131,7 +131,7 @@ impl Selection {
         KeyEvent {
             code, modifiers, ..
         }: KeyEvent,
-        board: &mut Board,
+        board: &mut SandboxList,
         width: usize,
     ) -> bool {
         match code {
@@ -158,7 +158,7 @@ impl Selection {
         true
     }
 
-    fn move_by(&mut self, down: i16, board: &Board) {
+    fn move_by(&mut self, down: i16, board: &SandboxList) {
         let index = self.index(board);
         let Some(row) = board.rows.get(index) else {
             return;
@@ -184,7 +184,7 @@ impl Selection {
         }
     }
 
-    fn open_selected(&mut self, board: &Board, width: usize) {
+    fn open_selected(&mut self, board: &SandboxList, width: usize) {
         let Some(row) = board.rows.get(self.index(board)) else {
             return;
         };
@@ -197,7 +197,7 @@ impl Selection {
             (Some(tab), Some(item)) => {
                 let lines = self
                     .in_full(row, tab, item, width)
-                    .unwrap_or_else(|error| vec![super::text::inert(&format!("{error:#}"))]);
+                    .unwrap_or_else(|error| vec![super::text::escape(&format!("{error:#}"))]);
                 self.page = Some((
                     lines
                         .iter()
@@ -217,35 +217,35 @@ impl Selection {
         item: usize,
         width: usize,
     ) -> Result<Vec<String>> {
-        let mut reader = Reader::open(row.reader.path())?;
+        let mut reader = TrailReader::open(row.reader.path())?;
         Ok(match tab {
             Tab::Calls => {
-                let mut calls = calls::gather(&mut reader)?.into_iter();
+                let mut calls = calls::with_effects(&mut reader)?.into_iter();
                 calls
                     .find(|call| call.call == row.calls.list[item].call)
                     .map(|call| call.lines(width, true))
                     .unwrap_or_default()
             }
             Tab::Findings => {
-                let entries = Verdict::stored(&mut reader)?
+                let entries = TrailFindings::stored(&mut reader)?
                     .entries
                     .into_iter()
                     .filter(|entry| entry.event == row.findings[item]);
-                Verdict {
+                TrailFindings {
                     entries: entries.collect(),
-                    doubts: Vec::new(),
+                    coverage_problems: Vec::new(),
                 }
-                .in_full(&mut reader, width)?
+                .detailed_lines(&mut reader, width)?
             }
             Tab::Events => serde_json::to_string_pretty(&self.events[item])?
                 .lines()
-                .map(super::text::inert)
+                .map(super::text::escape)
                 .collect(),
         })
     }
 
     /// Reloads the events, unless one is selected.
-    fn read_events(&mut self, board: &mut Board) {
+    fn read_events(&mut self, board: &mut SandboxList) {
         if self.tab != Some(Tab::Events) || self.item.is_some() {
             return;
         }
@@ -257,7 +257,7 @@ impl Selection {
         reader.with_routine = false;
         self.events.clear();
         let _ = reader.for_each(|Entry { event, .. }| {
-            if !super::is_folded(&event) {
+            if !super::is_hidden_by_default(&event) {
                 self.events.push(event);
             }
             Ok(())

@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use jiff::tz::TimeZone;
 
-use super::{Ancestor, Answer, WhyMatch};
+use super::{Ancestor, WhyMatch, WhyResult};
 use crate::event::text::file_name;
 use crate::event::{Cause, Certainty, Evidence, Inference, Reason, Trust, name_of};
 use crate::view::calls::CallDetails;
-use crate::view::describe::sentence;
+use crate::view::describe::describe_line;
 use crate::view::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, labelled_line, paint};
-use crate::view::text::{and_more, clip, clip_middle, command_line, count, inert, number, wrap};
+use crate::view::text::{and_more, clip, clip_middle, command_line, count, escape, number, wrap};
 
 const LABEL_WIDTH: usize = 9;
 const EVENTS_SHOWN: usize = 4;
 const CANDIDATES_SHOWN: usize = 4;
 
-impl Answer {
+impl WhyResult {
     /// Groups the matches by cause and process, ordered by the last event of each group.
-    pub fn stories(&self) -> Vec<Vec<&WhyMatch>> {
+    pub fn groups(&self) -> Vec<Vec<&WhyMatch>> {
         let mut groups = foldhash::HashMap::<_, Vec<&WhyMatch>>::default();
         for found in &self.matches {
             groups
@@ -35,12 +35,12 @@ impl Answer {
     }
 
     /// The lines that explain one group of matches.
-    pub fn tell(&self, group: &[&WhyMatch], width: usize) -> Vec<String> {
+    pub fn explain(&self, group: &[&WhyMatch], width: usize) -> Vec<String> {
         let Some(WhyMatch { entry, chain }) = group.last() else {
             return Vec::new();
         };
         let time = TimeZone::system().to_datetime(entry.event.time.timestamp());
-        let name = paint(STRONG, inert(&entry.sandbox.name));
+        let name = paint(STRONG, escape(&entry.sandbox.name));
         let mut lines = vec![format!(
             "{name} {}",
             paint(QUIET, time.strftime("%F %T%.3f"))
@@ -71,7 +71,7 @@ impl Answer {
 
         let mut events: Vec<_> = group
             .iter()
-            .map(|found| clip_middle(&sentence(&found.entry.event), room))
+            .map(|found| clip_middle(&describe_line(&found.entry.event), room))
             .collect();
         events.dedup();
         add("event", CHANGE, first_items(events, EVENTS_SHOWN));
@@ -96,7 +96,7 @@ impl Answer {
             call's id when it starts the call's process";
         const NO_REMEDY: &str = "no setting can make this exact, because one long-lived \
             process does this for every call";
-        let owner = inert(cause.owner.as_deref().unwrap_or("the agent or a server"));
+        let owner = escape(cause.owner.as_deref().unwrap_or("the agent or a server"));
         let (explanation, advice) = match (cause.evidence, cause.reason) {
             (Some(Evidence::Id), _) => (
                 "the process, an ancestor or a program that it started had the call's id",
@@ -184,7 +184,7 @@ fn reply_line(reply: &Inference, width: usize) -> String {
     if let (Some(input), Some(output)) = (reply.input_tokens, reply.output_tokens) {
         line += &format!(", {} tokens in, {} out", number(input), number(output));
     }
-    clip(&inert(&line), width)
+    clip(&escape(&line), width)
 }
 
 fn call_line(call: &CallDetails, width: usize) -> String {
@@ -192,7 +192,7 @@ fn call_line(call: &CallDetails, width: usize) -> String {
     if let Some(arguments) = &call.arguments {
         line += &format!(" {arguments}");
     }
-    clip(&inert(line.trim_end()), width)
+    clip(&escape(line.trim_end()), width)
 }
 
 /// Draws the processes as a tree, one on each line.
@@ -207,7 +207,7 @@ fn chain_lines(chain: &[Arc<Ancestor>], width: usize) -> Vec<String> {
             0 => String::new(),
             _ => format!("{}└ ", "  ".repeat((depth - 1).min(8))),
         };
-        let line = format!("{branch}{} {}", process.pid, inert(&command_line(&argv)));
+        let line = format!("{branch}{} {}", process.pid, escape(&command_line(&argv)));
         lines.push(clip(&line, width));
     }
     lines

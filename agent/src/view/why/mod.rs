@@ -11,12 +11,12 @@ use anyhow::Result;
 use foldhash::HashMap;
 use serde::Serialize;
 
-pub use self::query::Wanted;
+pub use self::query::WhyQuery;
 use super::calls::{self, CallDetails};
 use super::text::clip;
 use crate::correlate::profiles;
 use crate::event::{Entry, Event, Inference, Kind, Mode, ProcessId, Source};
-use crate::trail::Reader;
+use crate::trail::TrailReader;
 
 /// How many of the latest matching events are kept from one trail.
 pub const MATCHES_MAX: usize = 10_000;
@@ -39,7 +39,7 @@ pub struct WhyMatch {
 }
 
 /// The matching events of one trail.
-pub struct Answer {
+pub struct WhyResult {
     pub matches: VecDeque<WhyMatch>,
     /// At least this many earlier matches were left out.
     pub dropped: u64,
@@ -124,16 +124,16 @@ impl LatestMatches {
     }
 }
 
-impl Answer {
+impl WhyResult {
     /// Routine events count only if there are no others.
-    pub fn find(reader: &mut Reader, wanted: &Wanted) -> Result<Answer> {
+    pub fn find(reader: &mut TrailReader, wanted: &WhyQuery) -> Result<WhyResult> {
         let mut family = Family::default();
         let mut replies = Vec::new();
         let mut gaps = 0;
         let mut notable = LatestMatches::default();
         let mut routine = LatestMatches::default();
         let is_wanted_path = |path: &str| wanted.is_path(Path::new(path));
-        reader.for_each_near(is_wanted_path, MATCHES_MAX as u64 + 1, |entry| {
+        reader.for_each_on_paths(is_wanted_path, MATCHES_MAX as u64 + 1, |entry| {
             let event = &entry.event;
             family.learn(event);
             if event.kind == Kind::Gap {
@@ -160,7 +160,7 @@ impl Answer {
             notable
         };
         let calls = calls::by_id(reader)?;
-        Ok(Answer {
+        Ok(WhyResult {
             matches,
             dropped,
             mode: reader.mode(),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::event::{Detail, Event, Kind, Net};
 
 /// A word such as `example.com` may be a file or a host, so both are searched for.
-pub struct Wanted {
+pub struct WhyQuery {
     pid: Option<u32>,
     host: Option<Net>,
     /// The absolute path, with and without its links resolved.
@@ -15,8 +15,8 @@ pub struct Wanted {
     suffix: Option<PathBuf>,
 }
 
-impl Wanted {
-    pub fn parse(word: &str) -> Wanted {
+impl WhyQuery {
+    pub fn parse(word: &str) -> WhyQuery {
         let pid = word.parse().ok();
         let path = Path::new(word);
         let may_be_host = pid.is_none() && (word.contains("://") || !word.contains('/'));
@@ -27,9 +27,9 @@ impl Wanted {
             path.canonicalize().ok(),
             in_folder(),
         ];
-        Wanted {
+        WhyQuery {
             pid,
-            host: may_be_host.then(|| Net::to_endpoint(word)),
+            host: may_be_host.then(|| Net::from_endpoint(word)),
             paths: forms.into_iter().flatten().collect(),
             suffix: (pid.is_none() && path.is_relative() && !word.starts_with("./"))
                 .then(|| path.into()),

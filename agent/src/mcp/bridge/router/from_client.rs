@@ -6,7 +6,7 @@ use super::{
     BridgeCaller, BridgeRouter, CachedHandshake, HandshakeTerms, INITIALIZED, PendingRequest,
     internal_error,
 };
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 use crate::source::mcp::lines::McpLine;
 
 const REQUESTS_MAX: usize = 1024;
@@ -23,7 +23,7 @@ pub enum Dispatch {
 
 impl BridgeRouter {
     pub fn handle_client_message(&mut self, text: &str, caller: &BridgeCaller) -> Dispatch {
-        let Some(message) = Object::parse(text) else {
+        let Some(message) = LazyObject::parse(text) else {
             return Dispatch::NoResponse;
         };
         let id = message.raw("id");
@@ -46,7 +46,7 @@ impl BridgeRouter {
         Dispatch::NoResponse
     }
 
-    fn handle_cancellation(&mut self, message: &Object, caller: &BridgeCaller) {
+    fn handle_cancellation(&mut self, message: &LazyObject, caller: &BridgeCaller) {
         // Without a session, the id could be any client's.
         if caller.session.is_none() {
             return;
@@ -74,22 +74,22 @@ impl BridgeRouter {
 
     fn handle_request(
         &mut self,
-        message: &Object,
+        message: &LazyObject,
         method: &str,
         id: &str,
         caller: &BridgeCaller,
     ) -> Dispatch {
         let params = message.object("params");
         let key = self.last_key + 1;
-        let mut text = message.with(&["id"], &key.to_string());
+        let mut text = message.to_json_replacing(&["id"], &key.to_string());
         let token = params
             .object("_meta")
             .raw("progressToken")
             .map(str::to_owned);
         if token.is_some() {
-            text = Object::parse(&text)
+            text = LazyObject::parse(&text)
                 .unwrap_or_default()
-                .with(&["params", "_meta", "progressToken"], &key.to_string());
+                .to_json_replacing(&["params", "_meta", "progressToken"], &key.to_string());
         }
         if method == "initialize" {
             let terms = HandshakeTerms {
@@ -97,7 +97,7 @@ impl BridgeRouter {
                 capabilities: self.merge_capabilities(params.value("capabilities"), caller),
             };
             if let Some(response) = self.cached_handshake_response(&terms) {
-                return Dispatch::Answered(response.with(&["id"], id));
+                return Dispatch::Answered(response.to_json_replacing(&["id"], id));
             }
             text = self.begin_handshake(text, terms);
         }
@@ -121,20 +121,20 @@ impl BridgeRouter {
 
     /// Some servers refuse a second handshake, or refuse other clients' calls during one. So a
     /// handshake on the same terms gets the earlier response.
-    fn cached_handshake_response(&self, terms: &HandshakeTerms) -> Option<Object<'_>> {
+    fn cached_handshake_response(&self, terms: &HandshakeTerms) -> Option<LazyObject<'_>> {
         let handshake = self.handshake.as_ref()?;
         if handshake.terms != *terms {
             return None;
         }
-        Object::parse(handshake.response.as_ref()?)
+        LazyObject::parse(handshake.response.as_ref()?)
     }
 
     /// Caches a new handshake, and returns its request with the merged capabilities.
     fn begin_handshake(&mut self, mut text: String, terms: HandshakeTerms) -> String {
         if let Some(capabilities) = &terms.capabilities {
-            text = Object::parse(&text)
+            text = LazyObject::parse(&text)
                 .unwrap_or_default()
-                .with(&["params", "capabilities"], &capabilities.to_string());
+                .to_json_replacing(&["params", "capabilities"], &capabilities.to_string());
         }
         let response = self.handshake.take().and_then(|earlier| earlier.response);
         self.handshake = Some(CachedHandshake {

@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::sync::mpsc::Sender;
 
 use super::{BridgeRouter, ClientMessage, INITIALIZED, PendingRequest, REPLAY_KEY, internal_error};
-use crate::source::json::{Object, strict};
+use crate::source::json::{LazyObject, to_standard_json};
 use crate::source::mcp::lines::McpLine;
 use crate::source::mcp::rpc;
 use crate::source::mcp::session::id_of_oversized;
@@ -21,7 +21,7 @@ impl BridgeRouter {
     pub fn handle_server_line(&mut self, line: McpLine) {
         match line {
             McpLine::Whole(bytes) => {
-                let text = strict(String::from_utf8_lossy(bytes));
+                let text = to_standard_json(String::from_utf8_lossy(bytes));
                 let (messages, _) = rpc::split(text.as_bytes()).unwrap_or_default();
                 for message in messages {
                     self.route(&message);
@@ -42,7 +42,7 @@ impl BridgeRouter {
     }
 
     pub(super) fn route(&mut self, text: &str) {
-        let Some(message) = Object::parse(text) else {
+        let Some(message) = LazyObject::parse(text) else {
             return;
         };
         match message.text("method") {
@@ -52,7 +52,7 @@ impl BridgeRouter {
     }
 
     /// Routes a notification, or a request of the server's own.
-    fn route_server_initiated(&mut self, message: &Object, method: &str, text: &str) {
+    fn route_server_initiated(&mut self, message: &LazyObject, method: &str, text: &str) {
         let params = message.object("params");
         let find_request = |key: Option<u64>| self.requests.get(&key?);
         let (request, text) = if method == "notifications/progress" {
@@ -64,12 +64,12 @@ impl BridgeRouter {
             };
             (
                 Some(request),
-                message.with(&["params", "progressToken"], token),
+                message.to_json_replacing(&["params", "progressToken"], token),
             )
         } else if let Some(request) = find_request(params.object("_meta").get(SUBSCRIPTION)) {
             (
                 Some(request),
-                message.with(&["params", "_meta", SUBSCRIPTION], &request.id),
+                message.to_json_replacing(&["params", "_meta", SUBSCRIPTION], &request.id),
             )
         } else {
             // Nothing says which request it is about, so it is passed on only if all the
@@ -181,7 +181,7 @@ impl BridgeRouter {
         client.is_none_or(|client| client.capabilities.get(capability).is_some())
     }
 
-    fn route_response(&mut self, response: &Object, text: &str) {
+    fn route_response(&mut self, response: &LazyObject, text: &str) {
         let key = response.get::<u64>("id");
         self.report(|session, time| {
             session.handle_server_line(McpLine::Whole(text.as_bytes()), time)
@@ -210,9 +210,9 @@ impl BridgeRouter {
                 text = earlier.clone();
             }
         }
-        let restored = Object::parse(&text)
+        let restored = LazyObject::parse(&text)
             .unwrap_or_default()
-            .with(&["id"], &request.id);
+            .to_json_replacing(&["id"], &request.id);
         let _ = request
             .caller
             .outbox
@@ -234,16 +234,16 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
-    use crate::mcp::Reporter;
-    use crate::source::mcp::Policy;
+    use crate::mcp::TapReporter;
+    use crate::source::mcp::ToolPolicy;
     use crate::source::mcp::session::McpSession;
 
     #[test]
     fn an_oversized_message_without_an_id_leaves_a_gap() {
         let (stream, mut collector) = UnixStream::pair().unwrap();
-        let reporter = Reporter::new(Some(stream), None, None);
+        let reporter = TapReporter::new(Some(stream), None, None);
         let session = McpSession::new(None, "server".into());
-        let policy = Policy::new(&[], &[], true).unwrap();
+        let policy = ToolPolicy::new(&[], &[], true).unwrap();
         let line = McpLine::TooLong {
             head: b"{",
             tail: b"}",

@@ -8,19 +8,19 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use foldhash::HashMap;
-use sandtrail_common::ingest::Message;
+use sandtrail_common::ingest::IngestMessage;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Sender;
 
 pub use self::from_client::Dispatch;
 use super::queue::ServerQueue;
 use crate::clock;
-use crate::mcp::Reporter;
-use crate::source::json::Object;
+use crate::mcp::TapReporter;
+use crate::source::json::LazyObject;
 use crate::source::mcp::lines::McpLine;
 use crate::source::mcp::policy::Denial;
 use crate::source::mcp::session::McpSession;
-use crate::source::mcp::{Policy, rpc};
+use crate::source::mcp::{ToolPolicy, rpc};
 
 const SESSIONS_MAX: usize = 256;
 const INITIALIZED: &str = "notifications/initialized";
@@ -85,12 +85,12 @@ pub struct BridgeRouter {
     pub is_closing: bool,
     /// A client is waiting for the server's first start.
     pub has_waiting_client: bool,
-    pub reporter: Option<Reporter>,
+    pub reporter: Option<TapReporter>,
     /// `None` while the server is not running.
     to_server: Option<ServerQueue>,
     has_crashed: bool,
     session: McpSession,
-    policy: Policy,
+    policy: ToolPolicy,
     requests: BTreeMap<u64, PendingRequest>,
     last_key: u64,
     clients: HashMap<String, BridgeClient>,
@@ -100,7 +100,7 @@ pub struct BridgeRouter {
 }
 
 impl BridgeRouter {
-    pub fn new(session: McpSession, policy: Policy) -> BridgeRouter {
+    pub fn new(session: McpSession, policy: ToolPolicy) -> BridgeRouter {
         BridgeRouter {
             is_closing: false,
             has_waiting_client: false,
@@ -199,9 +199,9 @@ impl BridgeRouter {
     pub fn server_started(&mut self, to_server: ServerQueue) {
         if let Some(handshake) = &self.handshake
             && handshake.response.is_some()
-            && let Some(request) = Object::parse(&handshake.request)
+            && let Some(request) = LazyObject::parse(&handshake.request)
         {
-            to_server.push(request.with(&["id"], &REPLAY_KEY.to_string()));
+            to_server.push(request.to_json_replacing(&["id"], &REPLAY_KEY.to_string()));
             self.replaying = Some(to_server);
         } else {
             self.to_server = Some(to_server);
@@ -249,7 +249,7 @@ impl BridgeRouter {
 
     fn report_health(&mut self, complaint: Option<String>) {
         self.report(|session, time| {
-            vec![Message::Health {
+            vec![IngestMessage::Health {
                 time,
                 server: session.server().to_owned(),
                 complaint,
@@ -257,7 +257,7 @@ impl BridgeRouter {
         });
     }
 
-    fn report(&mut self, parse: impl FnOnce(&mut McpSession, u64) -> Vec<Message>) {
+    fn report(&mut self, parse: impl FnOnce(&mut McpSession, u64) -> Vec<IngestMessage>) {
         let reports = parse(&mut self.session, clock::since_boot());
         if !reports.is_empty()
             && let Some(reporter) = &mut self.reporter
@@ -268,7 +268,7 @@ impl BridgeRouter {
 }
 
 fn is_response(text: &str) -> bool {
-    Object::parse(text).is_some_and(|message| message.raw("method").is_none())
+    LazyObject::parse(text).is_some_and(|message| message.raw("method").is_none())
 }
 
 fn internal_error(id: &str, reason: &str) -> String {

@@ -1,12 +1,12 @@
 //! OpenAI's Chat Completions, and the many servers that imitate it.
 
 use super::{ModelReply, ModelToolCall, ModelToolResult, since_last_reply};
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
-pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
+pub fn parse_results(request: &LazyObject) -> Vec<ModelToolResult> {
     let results = since_last_reply(request.objects("messages"), "assistant")
         .into_iter()
-        .filter(|message| message.is("role", "tool"));
+        .filter(|message| message.has_string("role", "tool"));
     results
         .map(|it| ModelToolResult {
             id: it.text("tool_call_id"),
@@ -16,7 +16,7 @@ pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
         .collect()
 }
 
-pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
+pub fn parse_response(chunk: &LazyObject, reply: &mut ModelReply) {
     reply.set_identity(chunk.text("id"), chunk.text("model"));
     for choice in chunk.objects("choices") {
         let message = choice
@@ -58,7 +58,7 @@ pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
             reply.finish_calls(first..=first | u64::from(u32::MAX));
         }
     }
-    if let Some(usage) = chunk.get::<Object>("usage") {
+    if let Some(usage) = chunk.get::<LazyObject>("usage") {
         let details = usage.object("prompt_tokens_details");
         reply.inference.input_tokens = usage.get("prompt_tokens");
         reply.inference.output_tokens = usage.get("completion_tokens");

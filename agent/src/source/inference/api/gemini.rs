@@ -1,11 +1,11 @@
 //! Gemini's generateContent.
 
 use super::{ModelReply, ModelToolCall, ModelToolResult, since_last_reply};
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
-pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
+pub fn parse_results(request: &LazyObject) -> Vec<ModelToolResult> {
     // Google's Code Assist wraps both request and response.
-    let contents = request.get::<Object>("request").map_or_else(
+    let contents = request.get::<LazyObject>("request").map_or_else(
         || request.objects("contents"),
         |inner| inner.objects("contents"),
     );
@@ -13,7 +13,7 @@ pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
         .into_iter()
         .flat_map(|content| content.objects("parts"));
     let results = parts.filter_map(|part| {
-        part.get::<Object>("functionResponse")
+        part.get::<LazyObject>("functionResponse")
             .or_else(|| part.get("function_response"))
     });
     results
@@ -24,14 +24,14 @@ pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
             pid: it
                 .object("response")
                 .raw("output")
-                .and_then(crate::source::result::pid),
+                .and_then(crate::source::tool_result::process_group),
             terminal: None,
         })
         .collect()
 }
 
-pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
-    let inner = chunk.get::<Object>("response");
+pub fn parse_response(chunk: &LazyObject, reply: &mut ModelReply) {
+    let inner = chunk.get::<LazyObject>("response");
     let chunk = inner.as_ref().unwrap_or(chunk);
     reply.set_identity(chunk.text("responseId"), chunk.text("modelVersion"));
     for candidate in chunk.objects("candidates") {
@@ -40,7 +40,7 @@ pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
             if part.get("thought") != Some(true) {
                 reply.push_text(part.text("text"));
             }
-            if let Some(call) = part.get::<Object>("functionCall") {
+            if let Some(call) = part.get::<LazyObject>("functionCall") {
                 reply.push_call(ModelToolCall {
                     id: call.text("id"),
                     name: call.text("name").unwrap_or_default(),
@@ -53,7 +53,7 @@ pub fn parse_response(chunk: &Object, reply: &mut ModelReply) {
     }
     reply.has_finished |= chunk.object("promptFeedback").raw("blockReason").is_some();
     if let Some(usage) = chunk
-        .get::<Object>("usageMetadata")
+        .get::<LazyObject>("usageMetadata")
         .filter(|usage| usage.raw("promptTokenCount").is_some())
     {
         let output = ["candidatesTokenCount", "thoughtsTokenCount"]

@@ -1,25 +1,25 @@
 //! Anthropic's Messages.
 
 use super::{ModelReply, ModelToolCall, ModelToolResult, since_last_reply};
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
-pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
+pub fn parse_results(request: &LazyObject) -> Vec<ModelToolResult> {
     let blocks = since_last_reply(request.objects("messages"), "assistant")
         .into_iter()
         .flat_map(|message| message.objects("content"));
-    let result = |block: Object| ModelToolResult {
+    let result = |block: LazyObject| ModelToolResult {
         id: block.text("tool_use_id"),
         name: None,
         is_error: block.get("is_error") == Some(true),
         ..ModelToolResult::default()
     };
     blocks
-        .filter(|block| block.is("type", "tool_result"))
+        .filter(|block| block.has_string("type", "tool_result"))
         .map(result)
         .collect()
 }
 
-pub fn parse_response(event: &Object, reply: &mut ModelReply) {
+pub fn parse_response(event: &LazyObject, reply: &mut ModelReply) {
     let index = event.get("index").unwrap_or(0);
     let delta = event.object("delta");
     match &*event.text("type").unwrap_or_default() {
@@ -59,9 +59,9 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
 }
 
 /// Ignores `server_tool_use` blocks, because those tools do not run in the sandbox.
-fn parse_block(block: &Object, index: u64, reply: &mut ModelReply) {
+fn parse_block(block: &LazyObject, index: u64, reply: &mut ModelReply) {
     reply.push_text(block.text("text"));
-    if block.is("type", "tool_use") {
+    if block.has_string("type", "tool_use") {
         let name = block.text("name").unwrap_or_default();
         reply.begin_call(
             index,
@@ -77,7 +77,7 @@ fn parse_block(block: &Object, index: u64, reply: &mut ModelReply) {
 
 /// Each count is a running total. The API's `input_tokens` excludes cached tokens, whereas ours
 /// includes them.
-fn parse_usage(usage: &Object, reply: &mut ModelReply) {
+fn parse_usage(usage: &LazyObject, reply: &mut ModelReply) {
     let counts = &mut reply.inference;
     let cached = |read: Option<u64>, written: Option<u64>| {
         read.unwrap_or(0).saturating_add(written.unwrap_or(0))

@@ -12,13 +12,13 @@ use sandtrail_common::inference::wire::Api;
 
 use self::reply::ModelToolCall;
 pub use self::reply::{CALLS_MAX, CAPTURE_MAX, ModelReply, format_digest};
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
 pub struct ApiParser {
     pub provider: &'static str,
     /// Finds a request's results for the tool calls of the previous reply.
-    pub parse_results: fn(&Object) -> Vec<ModelToolResult>,
-    pub parse_response: fn(&Object, &mut ModelReply),
+    pub parse_results: fn(&LazyObject) -> Vec<ModelToolResult>,
+    pub parse_response: fn(&LazyObject, &mut ModelReply),
 }
 
 pub fn parser_for(api: Api) -> ApiParser {
@@ -62,9 +62,12 @@ pub struct ModelToolResult {
 }
 
 /// The messages that follow the model's last one.
-fn since_last_reply<'a>(mut messages: Vec<Object<'a>>, model_role: &str) -> Vec<Object<'a>> {
+fn since_last_reply<'a>(
+    mut messages: Vec<LazyObject<'a>>,
+    model_role: &str,
+) -> Vec<LazyObject<'a>> {
     let last_reply = messages
         .iter()
-        .rposition(|message| message.is("role", model_role));
+        .rposition(|message| message.has_string("role", model_role));
     messages.split_off(last_reply.map_or(0, |index| index + 1))
 }

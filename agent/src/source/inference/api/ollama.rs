@@ -1,9 +1,9 @@
 //! Ollama's own API. Its requests are those of Chat Completions.
 
 use super::{ModelReply, ModelToolCall};
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
-pub fn parse_response(line: &Object, reply: &mut ModelReply) {
+pub fn parse_response(line: &LazyObject, reply: &mut ModelReply) {
     reply.set_identity(None, line.text("model"));
     let message = line.object("message");
     reply.push_text(message.text("content").or(line.text("response")));

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::event::text::head;
 use crate::event::{Inference, Status};
 use crate::source::inference::framing::JsonNesting;
-use crate::source::json::{Object, value_or_text};
+use crate::source::json::{LazyObject, value_or_text};
 
 pub const CAPTURE_MAX: usize = 64 * 1024;
 
@@ -82,11 +82,11 @@ impl ModelReply {
     }
 
     /// Records `object` if it is an error, and returns whether it is. All APIs use a similar shape.
-    pub fn read_error(&mut self, object: &Object) -> bool {
-        let is_error =
-            object.is("type", "error") || object.raw("error").is_some_and(|error| error != "null");
+    pub fn read_error(&mut self, object: &LazyObject) -> bool {
+        let is_error = object.has_string("type", "error")
+            || object.raw("error").is_some_and(|error| error != "null");
         if is_error {
-            let error = object.get::<Object>("error");
+            let error = object.get::<LazyObject>("error");
             let code = ["code", "type", "status"]
                 .into_iter()
                 .find_map(|key| error.as_ref().unwrap_or(object).text(key));

@@ -4,15 +4,15 @@ use serde_json::json;
 
 use super::{CALLS_MAX, ModelReply, ModelToolCall, ModelToolResult};
 use crate::event::Status;
-use crate::source::json::{Object, value_or_text};
+use crate::source::json::{LazyObject, value_or_text};
 
 /// How many of a request's last results are reported, unless it ends with a longer run of them.
 /// Calls and outputs can alternate, so the last reply's results cannot always be separated from
 /// older ones. They are matched by id later.
 const RECENT_RESULTS: usize = 64;
 
-pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
-    let is_output = |item: &Object| {
+pub fn parse_results(request: &LazyObject) -> Vec<ModelToolResult> {
+    let is_output = |item: &LazyObject| {
         item.text("type")
             .is_some_and(|kind| kind.ends_with("_call_output"))
     };
@@ -25,15 +25,17 @@ pub fn parse_results(request: &Object) -> Vec<ModelToolResult> {
     let limit = trailing.clamp(RECENT_RESULTS, CALLS_MAX);
     let mut outputs: Vec<_> = input.into_iter().filter(is_output).collect();
     let latest = outputs.split_off(outputs.len().saturating_sub(limit));
-    let to_result = |item: &Object| ModelToolResult {
+    let to_result = |item: &LazyObject| ModelToolResult {
         id: item.text("call_id"),
-        terminal: item.raw("output").and_then(crate::source::result::terminal),
+        terminal: item
+            .raw("output")
+            .and_then(crate::source::tool_result::terminal_id),
         ..ModelToolResult::default()
     };
     latest.iter().map(to_result).collect()
 }
 
-pub fn parse_response(event: &Object, reply: &mut ModelReply) {
+pub fn parse_response(event: &LazyObject, reply: &mut ModelReply) {
     let kind = event.text("type").unwrap_or_default();
     let index = event.get("output_index").unwrap_or(0);
     match kind.strip_prefix("response.") {
@@ -42,7 +44,7 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
             let texts = event
                 .objects("output")
                 .into_iter()
-                .filter(|item| item.is("type", "message"))
+                .filter(|item| item.has_string("type", "message"))
                 .flat_map(|it| it.objects("content"));
             for part in texts {
                 reply.push_text(part.text("text"));
@@ -53,7 +55,7 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
             event.object("response").text("id"),
             event.object("response").text("model"),
         ),
-        Some("output_item.added") if event.object("item").is("type", "function_call") => {
+        Some("output_item.added") if event.object("item").has_string("type", "function_call") => {
             if let Some(call) = parse_call(&event.object("item")) {
                 reply.begin_call(index, call);
             }
@@ -69,7 +71,7 @@ pub fn parse_response(event: &Object, reply: &mut ModelReply) {
     }
 }
 
-fn parse_complete_response(response: &Object, reply: &mut ModelReply) {
+fn parse_complete_response(response: &LazyObject, reply: &mut ModelReply) {
     reply.set_identity(response.text("id"), response.text("model"));
     for (index, item) in (0..).zip(response.objects("output")) {
         parse_item(&item, index, reply);
@@ -80,7 +82,7 @@ fn parse_complete_response(response: &Object, reply: &mut ModelReply) {
     reply.inference.output_tokens = usage.get("output_tokens");
     reply.inference.cache_read_tokens = details.get("cached_tokens");
     reply.inference.cache_write_tokens = details.get("cache_write_tokens");
-    if !reply.read_error(response) && response.is("status", "failed") {
+    if !reply.read_error(response) && response.has_string("status", "failed") {
         reply.inference.status = Some(Status::Error);
     }
     reply.has_finished = true;
@@ -88,14 +90,14 @@ fn parse_complete_response(response: &Object, reply: &mut ModelReply) {
 }
 
 /// An item is sent in full when it is done, and again in the last event.
-fn parse_item(item: &Object, index: u64, reply: &mut ModelReply) {
+fn parse_item(item: &LazyObject, index: u64, reply: &mut ModelReply) {
     if let Some(call) = parse_call(item) {
         reply.complete_call(index, call);
     }
 }
 
 /// Tools that the server runs itself have no `call_id`.
-fn parse_call(item: &Object) -> Option<ModelToolCall> {
+fn parse_call(item: &LazyObject) -> Option<ModelToolCall> {
     let kind = item.text("type").filter(|kind| kind.ends_with("_call"))?;
     let arguments = item
         .text("arguments")

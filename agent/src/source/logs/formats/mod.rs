@@ -15,17 +15,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, GapReason, Log, Source, Time, Trust};
 use crate::hash::fingerprint;
-use crate::recent::Recent;
 use crate::source::{Claim, RecordId};
 
-pub const FORMATS: &[Format] = &[
-    Format::of::<claude_code::ClaudeCodeParser>("claude-code"),
-    Format::of::<codex::CodexParser>("codex"),
-    Format::of::<openshell::OpenShellParser>("openshell"),
-    Format::of::<darkshell::DarkShellParser>("darkshell"),
-    Format::of::<sandtrail::SandtrailParser>("sandtrail"),
+pub const FORMATS: &[LogFormat] = &[
+    LogFormat::of::<claude_code::ClaudeCodeParser>("claude-code"),
+    LogFormat::of::<codex::CodexParser>("codex"),
+    LogFormat::of::<openshell::OpenShellParser>("openshell"),
+    LogFormat::of::<darkshell::DarkShellParser>("darkshell"),
+    LogFormat::of::<sandtrail::SandtrailParser>("sandtrail"),
 ];
 
 /// Parses the lines of one log. A parser's fields are its whole state between lines. They are
@@ -75,7 +75,7 @@ pub enum ParsedLine {
 pub const NOT_JSON: ParsedLine = ParsedLine::Broken("it is not a JSON object");
 
 #[derive(Clone, Copy)]
-pub struct Format {
+pub struct LogFormat {
     pub name: &'static str,
     pub recognises: fn(&str) -> bool,
     pub looks_complete: fn(&str) -> bool,
@@ -83,12 +83,14 @@ pub struct Format {
     pub parser: fn(Value) -> Box<dyn LogParser>,
 }
 
-impl Format {
-    const fn of<P: LogParser + Default + DeserializeOwned + 'static>(name: &'static str) -> Format {
+impl LogFormat {
+    const fn of<P: LogParser + Default + DeserializeOwned + 'static>(
+        name: &'static str,
+    ) -> LogFormat {
         let parser = |saved_state: Value| {
             Box::new(serde_json::from_value::<P>(saved_state).unwrap_or_default()) as _
         };
-        Format {
+        LogFormat {
             name,
             recognises: P::recognises,
             looks_complete: P::looks_complete,
@@ -96,12 +98,12 @@ impl Format {
         }
     }
 
-    pub fn named(name: &str) -> Result<Format> {
+    pub fn named(name: &str) -> Result<LogFormat> {
         let found = FORMATS.iter().find(|format| format.name == name);
         found.copied().with_context(|| {
             format!(
                 "there is no format {name:?}; the formats are {}",
-                Format::names()
+                LogFormat::names()
             )
         })
     }
@@ -115,7 +117,7 @@ impl Format {
     }
 }
 
-impl fmt::Debug for Format {
+impl fmt::Debug for LogFormat {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(self.name)
     }
@@ -134,7 +136,7 @@ pub struct ParseOutput {
     /// The record is in the second of two forms in which its writer logs each event.
     pub is_second_form: bool,
     /// How often each id has occurred recently.
-    repeats: Recent<RecordId, u64>,
+    repeats: BoundedCache<RecordId, u64>,
 }
 
 impl ParseOutput {
@@ -145,7 +147,7 @@ impl ParseOutput {
             is_live,
             time,
             is_second_form: false,
-            repeats: Recent::new(4096),
+            repeats: BoundedCache::new(4096),
         }
     }
 
@@ -167,13 +169,13 @@ impl ParseOutput {
         let add = |hash: u64, part: &&str| fingerprint(&[&hash.to_le_bytes(), part.as_bytes()]);
         let id = RecordId {
             milliseconds,
-            content: about.iter().fold(0, add),
+            content_hash: about.iter().fold(0, add),
             is_second_form: self.is_second_form,
         };
         let earlier = self.repeats.get(&id).copied().unwrap_or(0);
         self.repeats.insert(id, earlier + 1);
         RecordId {
-            content: id.content.wrapping_add(earlier),
+            content_hash: id.content_hash.wrapping_add(earlier),
             ..id
         }
         .to_string()
@@ -193,7 +195,7 @@ impl ParseOutput {
             Some(count as u64),
         );
         let gap = gap
-            .because(problem.to_owned())
+            .with_problem(problem.to_owned())
             .with(|detail| detail.log = Some(log));
         self.claims.push(Claim::new(gap));
     }
@@ -208,7 +210,7 @@ impl ParseOutput {
 }
 
 /// `mcp__notes__find` is a tool of the server `notes`.
-pub fn server_of(tool: &str) -> Option<String> {
+pub fn mcp_server_of(tool: &str) -> Option<String> {
     let rest = tool.strip_prefix("mcp__")?;
     Some(
         rest.split_once("__")

@@ -4,15 +4,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Event, Kind, Log, Source, Trust, VERSION};
-use crate::source::json::{Object, is_crowded};
-use crate::source::{Address, Claim};
+use crate::source::json::{LazyObject, has_too_many_values};
+use crate::source::{Claim, ClaimAddress};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct SandtrailParser {}
 
 impl LogParser for SandtrailParser {
     fn recognises(line: &str) -> bool {
-        Object::parse(line).is_some_and(|entry| {
+        LazyObject::parse(line).is_some_and(|entry| {
             ["v", "time", "type", "source"]
                 .iter()
                 .all(|key| entry.raw(key).is_some())
@@ -20,7 +20,7 @@ impl LogParser for SandtrailParser {
     }
 
     fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
-        let Some(entry) = Object::parse(line) else {
+        let Some(entry) = LazyObject::parse(line) else {
             return NOT_JSON;
         };
         if entry
@@ -32,7 +32,7 @@ impl LogParser for SandtrailParser {
         if entry.get::<Kind>("type").is_none() {
             return ParsedLine::Unknown(entry.text("type").unwrap_or_default());
         }
-        if is_crowded(line) {
+        if has_too_many_values(line) {
             return ParsedLine::Broken("it has too many values");
         }
         let Ok(mut event) = serde_json::from_str::<Event>(line) else {
@@ -86,9 +86,9 @@ impl LogParser for SandtrailParser {
                 })
             });
         }
-        let address = Address {
+        let address = ClaimAddress {
             sandbox_id: sandbox.text("id").map(Into::into),
-            ..Address::of(sandbox.text("name"))
+            ..ClaimAddress::for_sandbox(sandbox.text("name"))
         };
         out.claims.push(Claim {
             address,

@@ -5,7 +5,7 @@ use crate::event::name_of;
 
 /// These fields of each event that a log gives, and what was wrong with any line.
 pub fn read(format: &str, log: &str, fields: &[&str]) -> Vec<String> {
-    let format = Format::named(format).unwrap();
+    let format = LogFormat::named(format).unwrap();
     let (mut parser, mut out) = (
         (format.parser)(Value::Null),
         ParseOutput::new(Trust::Host, false, Time(0)),

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::{LogCandidate, Tailer};
 use crate::event::{Event, GapReason, Source, Time};
 use crate::sandbox::process;
-use crate::source::feed::{Checkpoint, Gone};
+use crate::source::feed::{Checkpoint, FeedClosed};
 use crate::source::logs::file::{inode, read_head, version};
 use crate::source::logs::followed::{ContentMatch, FollowedLog};
 
@@ -21,7 +21,7 @@ impl Tailer {
         &mut self,
         candidate: &LogCandidate,
         file: File,
-    ) -> Result<Option<usize>, Gone> {
+    ) -> Result<Option<usize>, FeedClosed> {
         let status = match file.metadata() {
             Ok(status) => status,
             Err(error) => {
@@ -52,7 +52,7 @@ impl Tailer {
     }
 
     /// If too many files are open, closes the one that has been idle longest.
-    fn close_excess_file(&mut self) -> Result<(), Gone> {
+    fn close_excess_file(&mut self) -> Result<(), FeedClosed> {
         let open: Vec<_> = self
             .logs
             .iter_mut()
@@ -76,7 +76,7 @@ impl Tailer {
                     GapReason::TableFull,
                     Some(1),
                 );
-                self.outlet.tell(gap.because(format!(
+                self.outlet.send_event(gap.with_problem(format!(
                     "over {OPEN_MAX} logs are open, so {} is no longer followed",
                     log.checkpoint.path
                 )))?;
@@ -89,10 +89,10 @@ impl Tailer {
     fn find_or_add_log(&mut self, candidate: &LogCandidate, file: &File) -> io::Result<usize> {
         let mut checkpoint = Checkpoint {
             format: candidate.format.name.into(),
-            floor: if candidate.is_named {
+            ignore_before: if candidate.is_named {
                 Time(i64::MIN)
             } else {
-                self.task.floor
+                self.task.ignore_before
             },
             ..Checkpoint::default()
         };
@@ -103,7 +103,7 @@ impl Tailer {
                 ContentMatch::Same if original.inode.is_none() => return Ok(index),
                 ContentMatch::Same => checkpoint = original.clone(),
                 ContentMatch::EarlierCopy => {
-                    checkpoint.floor = Time(original.latest.0.saturating_add(1))
+                    checkpoint.ignore_before = Time(original.latest_record.0.saturating_add(1))
                 }
                 ContentMatch::Other => {}
             }
@@ -137,7 +137,7 @@ impl Tailer {
     ) -> io::Result<usize> {
         let trust = self.trust();
         if self.logs.len() < LOGS_MAX {
-            checkpoint.key = format!("{}{}", self.task.owner, ulid::Ulid::generate());
+            checkpoint.key = format!("{}{}", self.task.key_prefix, ulid::Ulid::generate());
             self.logs
                 .push(FollowedLog::new(checkpoint, candidate.format, trust));
             return Ok(self.logs.len() - 1);

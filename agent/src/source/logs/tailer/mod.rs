@@ -16,15 +16,15 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
 
-use super::feed::{Checkpoint, Feed, Gone, Order, Outlet};
+use super::discovered::DiscoveredLog;
+use super::feed::{Checkpoint, FeedClosed, FeedCommand, FeedSender, SourceFeed};
 use super::file::{FileVersion, Inode};
 use super::followed::{FollowedLog, ReadOutcome};
-use super::found::Found;
-use super::{Format, Guess, LogSpec};
-use crate::bell::Rope;
+use super::{LogFormat, LogSpec, TranscriptSearch};
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, GapReason, Kind, Log, Source, Time, Trust};
-use crate::recent::Recent;
 use crate::sandbox::User;
+use crate::waker::WakerHandle;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(400);
@@ -37,46 +37,46 @@ const FIRST_SCAN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Which logs to follow, and how.
 #[derive(Default)]
-pub struct Task {
+pub struct TailTask {
     /// The prefix of its checkpoints' keys.
-    pub owner: &'static str,
+    pub key_prefix: &'static str,
     pub specs: Vec<LogSpec>,
-    pub guess: Option<Guess>,
+    pub transcript_search: Option<TranscriptSearch>,
     /// Whose rights to read with.
     pub user: Option<User>,
     /// Skip what the named logs already hold.
     pub from_now: bool,
     /// In logs that the user did not name, records from before this time are skipped.
-    pub floor: Time,
+    pub ignore_before: Time,
     pub checkpoints: Vec<Checkpoint>,
 }
 
 /// A file that may hold a log.
 struct LogCandidate {
     path: PathBuf,
-    format: Format,
+    format: LogFormat,
     /// The user named it.
     is_named: bool,
 }
 
 struct Tailer {
-    task: Task,
-    outlet: Outlet,
+    task: TailTask,
+    outlet: FeedSender,
     logs: Vec<FollowedLog>,
     /// The files that matched at the last scan.
     listed: HashSet<Inode>,
     /// Files that could not be read, with their versions at that time.
-    unreadable: Recent<PathBuf, Option<FileVersion>>,
+    unreadable: BoundedCache<PathBuf, Option<FileVersion>>,
     /// Which of the globs have matched a file.
     matched: HashSet<usize>,
     next_scan: Instant,
 }
 
 /// Starts a thread that follows the task's logs.
-pub fn start(task: Task, rope: Rope) -> Feed {
+pub fn start(task: TailTask, rope: WakerHandle) -> SourceFeed {
     let (first_scan_done, first_scan) = mpsc::channel::<()>();
     let must_wait = task.from_now;
-    let feed = Feed::start(rope, move |outlet| {
+    let feed = SourceFeed::start(rope, move |outlet| {
         Tailer::new(task, outlet).follow(first_scan_done)
     });
     if must_wait {
@@ -86,19 +86,19 @@ pub fn start(task: Task, rope: Rope) -> Feed {
 }
 
 impl Tailer {
-    fn new(task: Task, outlet: Outlet) -> Tailer {
+    fn new(task: TailTask, outlet: FeedSender) -> Tailer {
         Tailer {
             task,
             outlet,
             logs: Vec::new(),
             listed: HashSet::default(),
-            unreadable: Recent::new(1024),
+            unreadable: BoundedCache::new(1024),
             matched: HashSet::default(),
             next_scan: Instant::now(),
         }
     }
 
-    fn follow(mut self, first_scan_done: mpsc::Sender<()>) -> Result<(), Gone> {
+    fn follow(mut self, first_scan_done: mpsc::Sender<()>) -> Result<(), FeedClosed> {
         if let Some(user) = self.task.user
             && let Err(error) = user.restrict_thread()
         {
@@ -119,17 +119,17 @@ impl Tailer {
                 self.poll_interval()
             };
             match self.outlet.wait(pause) {
-                Order::Follow(found) => self.open_found(&found)?,
-                Order::GoOn => {}
-                Order::Finish => return self.finish(),
+                FeedCommand::Follow(found) => self.open_found(&found)?,
+                FeedCommand::Continue => {}
+                FeedCommand::Finish => return self.finish(),
             }
         }
     }
 
     fn resume_from_checkpoints(&mut self) {
         for checkpoint in std::mem::take(&mut self.task.checkpoints) {
-            if checkpoint.key.starts_with(self.task.owner)
-                && let Ok(format) = Format::named(&checkpoint.format)
+            if checkpoint.key.starts_with(self.task.key_prefix)
+                && let Ok(format) = LogFormat::named(&checkpoint.format)
             {
                 self.logs
                     .push(FollowedLog::new(checkpoint, format, self.trust()));
@@ -163,7 +163,7 @@ impl Tailer {
     }
 
     /// Reads from each log once. Returns whether there is more to read.
-    fn poll(&mut self) -> Result<bool, Gone> {
+    fn poll(&mut self) -> Result<bool, FeedClosed> {
         let mut has_more = false;
         for index in 0..self.logs.len() {
             has_more |= self.read(index)?;
@@ -177,7 +177,7 @@ impl Tailer {
     }
 
     /// Also closes the files that were renamed or removed long ago.
-    fn flush_idle_logs(&mut self) -> Result<(), Gone> {
+    fn flush_idle_logs(&mut self) -> Result<(), FeedClosed> {
         let has_named_logs = self.has_named_logs();
         for log in &mut self.logs {
             let idle_for = log.changed.elapsed();
@@ -203,7 +203,7 @@ impl Tailer {
     }
 
     /// Reads a batch from one log. Returns whether there is more to read.
-    fn read(&mut self, index: usize) -> Result<bool, Gone> {
+    fn read(&mut self, index: usize) -> Result<bool, FeedClosed> {
         let log = &mut self.logs[index];
         let was_open = log.version.is_some();
         match log.read(&self.outlet, false)? {
@@ -230,7 +230,7 @@ impl Tailer {
         }
     }
 
-    fn open_found(&mut self, found: &Found) -> Result<(), Gone> {
+    fn open_found(&mut self, found: &DiscoveredLog) -> Result<(), FeedClosed> {
         let candidate = LogCandidate {
             path: found.path.clone(),
             format: found.format,
@@ -250,7 +250,7 @@ impl Tailer {
                     .logs
                     .iter()
                     .any(|log| log.file.is_some() && log.path() == found.path);
-                if found.is_a_hunch || is_open {
+                if found.is_speculative || is_open {
                     return Ok(());
                 }
                 self.report_unreadable(candidate.path, None, &error)
@@ -259,7 +259,7 @@ impl Tailer {
     }
 
     /// Reads every log to its end, and reports what was skipped or never found.
-    fn finish(mut self) -> Result<(), Gone> {
+    fn finish(mut self) -> Result<(), FeedClosed> {
         self.next_scan = Instant::now();
         while self.poll()? {
             self.next_scan = Instant::now();
@@ -268,7 +268,7 @@ impl Tailer {
             log.read_all(&self.outlet, true)?;
             log.flush(&self.outlet, true)?;
             if let Some(event) = unknown_records_event(log) {
-                self.outlet.tell(event)?;
+                self.outlet.send_event(event)?;
             }
         }
         for (index, spec) in self.task.specs.iter().enumerate() {
@@ -276,7 +276,12 @@ impl Tailer {
                 self.warn(format!("no file that could be read matched {}", spec.glob))?;
             }
         }
-        if let Some(warning) = self.task.guess.as_ref().and_then(Guess::not_found_warning) {
+        if let Some(warning) = self
+            .task
+            .transcript_search
+            .as_ref()
+            .and_then(TranscriptSearch::not_found_warning)
+        {
             self.warn(warning)?;
         }
         Ok(())
@@ -288,24 +293,24 @@ impl Tailer {
         path: PathBuf,
         version: Option<FileVersion>,
         error: &io::Error,
-    ) -> Result<(), Gone> {
+    ) -> Result<(), FeedClosed> {
         let is_reported = self.unreadable.get(&path).is_some();
         self.unreadable.insert(path.clone(), version);
         if is_reported {
             return Ok(());
         }
         let event = Event::gap(Time::now(), Source::Sandtrail, GapReason::LogUnread, None)
-            .because(error.to_string());
-        self.outlet.tell(event.with(|detail| {
+            .with_problem(error.to_string());
+        self.outlet.send_event(event.with(|detail| {
             if let Some(gap) = &mut detail.gap {
                 gap.log = Some(path.to_string_lossy().into());
             }
         }))
     }
 
-    fn warn(&self, warning: String) -> Result<(), Gone> {
+    fn warn(&self, warning: String) -> Result<(), FeedClosed> {
         self.outlet
-            .tell(Event::health(Time::now(), "logs", Some(warning)))
+            .send_event(Event::health(Time::now(), "logs", Some(warning)))
     }
 }
 
@@ -314,7 +319,7 @@ fn is_unlinked(file: &File) -> bool {
 }
 
 fn unknown_records_event(log: &FollowedLog) -> Option<Event> {
-    let message = log.unknown_in_words()?;
+    let message = log.describe_unknown()?;
     let entry = Log {
         id: format!("{}-unknown", log.checkpoint.key),
         class: Some("unknown".into()),

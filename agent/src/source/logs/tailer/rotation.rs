@@ -9,14 +9,14 @@ use std::{fs, io};
 use foldhash::HashSet;
 
 use super::{LogCandidate, Tailer};
-use crate::source::feed::Gone;
+use crate::source::feed::FeedClosed;
 use crate::source::logs::file::{Inode, inode, open};
 
 const NEIGHBOURS_MAX: usize = 64;
 
 impl Tailer {
     /// Catches up with each log whose file was not listed by the last scan.
-    pub(super) fn follow_rotations(&mut self) -> Result<(), Gone> {
+    pub(super) fn follow_rotations(&mut self) -> Result<(), FeedClosed> {
         for index in 0..self.logs.len() {
             let log = &self.logs[index];
             if log
@@ -37,7 +37,11 @@ impl Tailer {
 
     /// A log is no longer in its file. Reads its last lines from a neighbouring file, if any has
     /// them.
-    pub(super) fn find_rotated_file(&mut self, index: usize, was_open: bool) -> Result<(), Gone> {
+    pub(super) fn find_rotated_file(
+        &mut self,
+        index: usize,
+        was_open: bool,
+    ) -> Result<(), FeedClosed> {
         let neighbours = self.neighbours(index);
         let log = &mut self.logs[index];
         log.checkpoint.inode = None;
@@ -61,7 +65,7 @@ impl Tailer {
     }
 
     /// Records a gap for a log that was rotated away while its file was not open.
-    fn report_if_lost(&mut self, index: usize) -> Result<(), Gone> {
+    fn report_if_lost(&mut self, index: usize) -> Result<(), FeedClosed> {
         let log = &self.logs[index];
         // A glob may have matched its copy first.
         let mut open_files = self.logs.iter().filter_map(|other| other.file.as_ref());
@@ -79,7 +83,7 @@ impl Tailer {
     }
 
     /// A log can be rotated more than once between two polls. Reads those files, oldest first.
-    fn read_later_rotations(&mut self, index: usize) -> Result<(), Gone> {
+    fn read_later_rotations(&mut self, index: usize) -> Result<(), FeedClosed> {
         let neighbours = self.neighbours(index);
         let log = &self.logs[index];
         let Some(own) = neighbours

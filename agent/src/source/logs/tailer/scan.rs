@@ -8,9 +8,9 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 use super::{LogCandidate, Tailer};
-use crate::source::feed::Gone;
+use crate::source::feed::FeedClosed;
 use crate::source::logs::file::{inode, open, version};
-use crate::source::logs::{Guess, content};
+use crate::source::logs::{TranscriptSearch, content};
 
 /// The next scan waits this many times as long as the last one took.
 const SCAN_BACKOFF_FACTOR: u32 = 50;
@@ -36,7 +36,12 @@ impl Tailer {
                 }
             }
         }
-        for (path, format) in self.task.guess.iter_mut().flat_map(Guess::paths) {
+        for (path, format) in self
+            .task
+            .transcript_search
+            .iter_mut()
+            .flat_map(TranscriptSearch::paths)
+        {
             if let Ok(status) = fs::metadata(&path) {
                 let candidate = LogCandidate {
                     path,
@@ -56,7 +61,7 @@ impl Tailer {
         &mut self,
         listed: ListedFiles,
         is_in_time: bool,
-    ) -> Result<(), Gone> {
+    ) -> Result<(), FeedClosed> {
         for (candidate, status) in listed {
             if !candidate.is_named {
                 continue;
@@ -71,7 +76,7 @@ impl Tailer {
                 let log = &mut self.logs[index];
                 // Without a reliable size, only the records' times tell what is new.
                 if !is_in_time || log.skip_to(status.len()).is_err() {
-                    log.checkpoint.floor = self.task.floor;
+                    log.checkpoint.ignore_before = self.task.ignore_before;
                 }
             }
         }
@@ -79,14 +84,19 @@ impl Tailer {
     }
 
     /// Returns whether it opened any file.
-    pub(super) fn scan(&mut self) -> Result<bool, Gone> {
+    pub(super) fn scan(&mut self) -> Result<bool, FeedClosed> {
         let began = Instant::now();
         let listed = self.list();
         self.next_scan = began + began.elapsed() * SCAN_BACKOFF_FACTOR;
-        if let Some(warning) = self.task.guess.as_mut().and_then(Guess::take_warning) {
+        if let Some(warning) = self
+            .task
+            .transcript_search
+            .as_mut()
+            .and_then(TranscriptSearch::take_warning)
+        {
             self.warn(warning)?;
         }
-        if !self.has_named_logs() && self.task.guess.is_none() {
+        if !self.has_named_logs() && self.task.transcript_search.is_none() {
             return Ok(false);
         }
         self.listed = listed.iter().map(|(_, status)| inode(status)).collect();
@@ -94,7 +104,7 @@ impl Tailer {
         self.open_changed_files(listed)
     }
 
-    fn open_changed_files(&mut self, listed: ListedFiles) -> Result<bool, Gone> {
+    fn open_changed_files(&mut self, listed: ListedFiles) -> Result<bool, FeedClosed> {
         let mut followed = HashMap::default();
         for log in &self.logs {
             if let Some(inode) = log.checkpoint.inode {

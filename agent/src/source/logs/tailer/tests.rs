@@ -4,21 +4,21 @@ use std::path::Path;
 
 use super::attach::{LOGS_MAX, OPEN_MAX};
 use super::*;
-use crate::bell::Bell;
 use crate::event::Process;
 use crate::sandbox::process;
+use crate::waker::Waker;
 
 /// The reasons of the gaps that a tailer records in this scenario.
 fn gaps_in(scenario: fn(&mut Tailer, &Path)) -> Vec<GapReason> {
-    let mut feed = Feed::start(Bell::new().unwrap().rope, move |outlet| {
+    let mut feed = SourceFeed::start(Waker::new().unwrap().handle, move |outlet| {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().canonicalize().unwrap();
-        scenario(&mut Tailer::new(Task::default(), outlet), &path);
+        scenario(&mut Tailer::new(TailTask::default(), outlet), &path);
         Ok(())
     });
     let mut reasons = Vec::new();
     while !feed.has_ended {
-        for claim in feed.take().unwrap_or_default().claims {
+        for claim in feed.try_recv().unwrap_or_default().claims {
             reasons.extend(claim.event.detail().gap.as_ref().map(|gap| gap.reason));
         }
         std::thread::sleep(Duration::from_millis(1));
@@ -35,7 +35,7 @@ fn discover(tailer: &mut Tailer, folder: &Path, number: usize) -> File {
         uid: Some(User::current().uid),
         ..Process::default()
     };
-    let found = Found::hunch(&path, Format::named("codex").unwrap(), &writer);
+    let found = DiscoveredLog::from_checkpoint(&path, LogFormat::named("codex").unwrap(), &writer);
     assert!(tailer.open_found(&found).is_ok());
     file
 }
@@ -47,7 +47,7 @@ fn a_discovered_log_that_does_not_fit_is_a_gap() {
             inode: Some((0, 0)),
             ..Checkpoint::default()
         };
-        let format = Format::named("codex").unwrap();
+        let format = LogFormat::named("codex").unwrap();
         tailer.logs.resize_with(LOGS_MAX, || {
             FollowedLog::new(checkpoint.clone(), format, Trust::Sandbox)
         });

@@ -17,8 +17,8 @@ fn reports(lines: &[&str]) -> Vec<String> {
         });
     }
     reports.extend(session.close(0));
-    let describe = |report: Message| match report {
-        Message::CallStart {
+    let describe = |report: IngestMessage| match report {
+        IngestMessage::CallStart {
             key,
             id,
             server,
@@ -27,7 +27,7 @@ fn reports(lines: &[&str]) -> Vec<String> {
         } => {
             format!("{key} {server} {name} {}", id.unwrap_or_default())
         }
-        Message::CallEnd { key, outcome, .. } => format!("{key} {outcome:?}"),
+        IngestMessage::CallEnd { key, outcome, .. } => format!("{key} {outcome:?}"),
         other => format!("{other:?}"),
     };
     reports
@@ -55,7 +55,7 @@ fn answers_are_paired_by_typed_id_and_direction() {
 fn lax_json_is_read_and_the_unreadable_is_counted() {
     let lax = r#"{"a":[NaN,-Infinity],"b":"NaN \" \ud800 \ud83d\ude00 \\ud800"}"#;
     assert_eq!(
-        strict(lax.into()),
+        to_standard_json(lax.into()),
         r#"{"a":[null,null],"b":"NaN \" \ufffd \ud83d\ude00 \\ud800"}"#
     );
     let found = reports(&[
@@ -98,10 +98,10 @@ fn an_answer_too_long_to_parse_still_ends_its_call() {
         session.handle_client_line(McpLine::Whole(br#"{"id":7,"method":"tools/call"}"#), 0);
         assert_eq!(
             session.handle_server_line(McpLine::TooLong { head, tail }, 0),
-            [Message::CallEnd {
+            [IngestMessage::CallEnd {
                 time: 0,
                 key: 1,
-                outcome: Outcome::Ok
+                outcome: ToolCallOutcome::Ok
             }]
         );
     }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, server_of};
+use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, mcp_server_of};
 use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
 use crate::source::Claim;
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
 /// Record types that describe neither a call nor a request.
 const IGNORED_TYPES: &[&str] = &[
@@ -58,9 +58,9 @@ struct PendingReply {
 
 impl LogParser for ClaudeCodeParser {
     fn recognises(line: &str) -> bool {
-        Object::parse(line).is_some_and(|record| {
+        LazyObject::parse(line).is_some_and(|record| {
             let is_a_turn = record.raw("message").is_some()
-                && (record.is("type", "user") || record.is("type", "assistant"));
+                && (record.has_string("type", "user") || record.has_string("type", "assistant"));
             let has_an_id = ["sessionId", "leafUuid", "messageId"]
                 .iter()
                 .any(|key| record.raw(key).is_some());
@@ -69,7 +69,7 @@ impl LogParser for ClaudeCodeParser {
     }
 
     fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
-        let Some(record) = Object::parse(line) else {
+        let Some(record) = LazyObject::parse(line) else {
             return NOT_JSON;
         };
         let kind = record.text("type").unwrap_or_default();
@@ -117,7 +117,7 @@ impl ClaudeCodeParser {
         }
     }
 
-    fn reply(&mut self, record: &Object, time: Time, out: &mut ParseOutput) {
+    fn reply(&mut self, record: &LazyObject, time: Time, out: &mut ParseOutput) {
         let message = record.object("message");
         let short = |text: String| head(&text, NAME_MAX).to_owned();
         let id = message.text("id").map(short);
@@ -134,7 +134,7 @@ impl ClaudeCodeParser {
         );
 
         let mut calls = self.start_calls(record, &message, id.as_deref(), time, out);
-        let (Some(id), Some(usage)) = (id, message.get::<Object>("usage")) else {
+        let (Some(id), Some(usage)) = (id, message.get::<LazyObject>("usage")) else {
             return;
         };
         // Claude Code wrote this reply itself, without a request.
@@ -180,8 +180,8 @@ impl ClaudeCodeParser {
     /// Emits the calls in one line of a reply, and returns their ids.
     fn start_calls(
         &self,
-        record: &Object,
-        message: &Object,
+        record: &LazyObject,
+        message: &LazyObject,
         reply_id: Option<&str>,
         time: Time,
         out: &mut ParseOutput,
@@ -189,7 +189,7 @@ impl ClaudeCodeParser {
         let mut calls = Vec::new();
         for block in content_blocks(record, message, out)
             .iter()
-            .filter(|block| block.is("type", "tool_use"))
+            .filter(|block| block.has_string("type", "tool_use"))
         {
             let Some(mut start) = self.start(record, block, "id", time) else {
                 continue;
@@ -208,7 +208,13 @@ impl ClaudeCodeParser {
         calls
     }
 
-    fn start(&self, record: &Object, call: &Object, id_key: &str, time: Time) -> Option<Claim> {
+    fn start(
+        &self,
+        record: &LazyObject,
+        call: &LazyObject,
+        id_key: &str,
+        time: Time,
+    ) -> Option<Claim> {
         let (id, name, arguments) = (call.text(id_key)?, call.text("name")?, call.value("input"));
         let mut starts = None;
         if SUBAGENT_TOOLS.contains(&&*name)
@@ -219,20 +225,20 @@ impl ClaudeCodeParser {
         }
         let tool = Tool {
             call: id.into(),
-            server: server_of(&name),
+            server: mcp_server_of(&name),
             name: name.into(),
             arguments,
             ..Tool::default()
         };
         let made_by = subagent_fingerprint(record).map_or([None; 2], |id| [Some(id), self.task]);
         Some(Claim {
-            starts,
-            made_by,
+            starts_subagent: starts,
+            made_by_subagent: made_by,
             ..Claim::tool(time, Kind::ToolStart, Source::ClaudeCode, tool)
         })
     }
 
-    fn results(&mut self, record: &Object, time: Time, out: &mut ParseOutput) {
+    fn results(&mut self, record: &LazyObject, time: Time, out: &mut ParseOutput) {
         let message = record.object("message");
         let blocks = content_blocks(record, &message, out);
         if self.task.is_none() && subagent_fingerprint(record).is_some() {
@@ -243,7 +249,7 @@ impl ClaudeCodeParser {
         }
         for block in blocks
             .iter()
-            .filter(|block| block.is("type", "tool_result"))
+            .filter(|block| block.has_string("type", "tool_result"))
         {
             let Some(id) = block.text("tool_use_id") else {
                 continue;
@@ -264,10 +270,10 @@ impl ClaudeCodeParser {
                 .raw("toolUseResult")
                 .filter(|result| result.contains("\"agentId\""));
             let starts = result
-                .and_then(Object::parse)
+                .and_then(LazyObject::parse)
                 .and_then(|result| subagent_fingerprint(&result));
             out.claims.push(Claim {
-                starts,
+                starts_subagent: starts,
                 ..Claim::tool(time, Kind::ToolEnd, Source::ClaudeCode, tool)
             });
         }
@@ -286,10 +292,10 @@ impl PendingReply {
 }
 
 fn content_blocks<'a>(
-    record: &Object,
-    message: &Object<'a>,
+    record: &LazyObject,
+    message: &LazyObject<'a>,
     out: &mut ParseOutput,
-) -> Vec<Object<'a>> {
+) -> Vec<LazyObject<'a>> {
     let (blocks, skipped) = message.objects_and_skipped("content");
     if skipped > 0 {
         let problem = "a message has too many blocks, so its first ones were not read";
@@ -298,7 +304,7 @@ fn content_blocks<'a>(
     blocks
 }
 
-fn subagent_fingerprint(record: &Object) -> Option<u64> {
+fn subagent_fingerprint(record: &LazyObject) -> Option<u64> {
     record
         .text("agentId")
         .map(|id| fingerprint(&[id.as_bytes()]))

@@ -10,12 +10,12 @@ use serde_json::json;
 
 use self::script::command_fingerprints;
 use self::status::output_status;
-use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, server_of};
+use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, mcp_server_of};
 use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
-use crate::source::json::{Object, value_or_text};
-use crate::source::{Claim, result};
+use crate::source::json::{LazyObject, value_or_text};
+use crate::source::{Claim, tool_result};
 
 const ENVELOPES: &[&str] = &[
     "compacted",
@@ -59,17 +59,18 @@ pub struct CodexParser {
 
 impl LogParser for CodexParser {
     fn recognises(line: &str) -> bool {
-        Object::parse(line).is_some_and(|record| match record.raw("payload") {
-            Some(_) => ENVELOPES.iter().any(|kind| record.is("type", kind)),
+        LazyObject::parse(line).is_some_and(|record| match record.raw("payload") {
+            Some(_) => ENVELOPES.iter().any(|kind| record.has_string("type", kind)),
             None => {
                 record.raw("record_type").is_some()
-                    || (record.is("type", "function_call") && record.raw("call_id").is_some())
+                    || (record.has_string("type", "function_call")
+                        && record.raw("call_id").is_some())
             }
         })
     }
 
     fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
-        let Some(record) = Object::parse(line) else {
+        let Some(record) = LazyObject::parse(line) else {
             return NOT_JSON;
         };
         let first = out.claims.len();
@@ -91,10 +92,10 @@ impl LogParser for CodexParser {
             }
             "turn_context" => self.model = name("model"),
             "token_usage_record" => self.reply = name("response_id"),
-            "event_msg" if payload.is("type", "token_count") => {
+            "event_msg" if payload.has_string("type", "token_count") => {
                 self.usage(&payload.object("info"), time, out)
             }
-            "event_msg" if payload.is("type", "item_completed") => {
+            "event_msg" if payload.has_string("type", "item_completed") => {
                 self.script_command(&payload, time, out)
             }
             "response_item" => outcome = self.item(&payload, time, out),
@@ -115,7 +116,7 @@ impl LogParser for CodexParser {
 }
 
 impl CodexParser {
-    fn item(&mut self, item: &Object, time: Time, out: &mut ParseOutput) -> ParsedLine {
+    fn item(&mut self, item: &LazyObject, time: Time, out: &mut ParseOutput) -> ParsedLine {
         let kind = item.text("type").unwrap_or_default();
         let arguments = match &*kind {
             "function_call" => item.text("arguments").map(|json| value_or_text(&json)),
@@ -146,7 +147,7 @@ impl CodexParser {
         ParsedLine::Record
     }
 
-    fn start_call(&mut self, call: Arc<str>, item: &Object, out: &mut ParseOutput) -> Tool {
+    fn start_call(&mut self, call: Arc<str>, item: &LazyObject, out: &mut ParseOutput) -> Tool {
         if self.calls.len() < CALLS_MAX {
             self.calls.push(head(&call, NAME_MAX).into());
         } else if self.origin.is_some() {
@@ -167,7 +168,7 @@ impl CodexParser {
             }
         }
         let namespace = item.text("namespace").unwrap_or_default();
-        let server = server_of(&namespace).or_else(|| server_of(&name));
+        let server = mcp_server_of(&namespace).or_else(|| mcp_server_of(&name));
         Tool {
             call,
             name: name.into(),
@@ -176,19 +177,19 @@ impl CodexParser {
         }
     }
 
-    fn end_call(&mut self, call: Arc<str>, item: &Object) -> Tool {
+    fn end_call(&mut self, call: Arc<str>, item: &LazyObject) -> Tool {
         self.scripts
             .retain(|(script, _)| **script != *head(&call, NAME_MAX));
         Tool {
             call,
             status: Some(output_status(item)),
-            terminal: item.raw("output").and_then(result::terminal),
+            terminal: item.raw("output").and_then(tool_result::terminal_id),
             ..Tool::default()
         }
     }
 
-    fn usage(&mut self, info: &Object, time: Time, out: &mut ParseOutput) {
-        let counts = |usage: &Object| {
+    fn usage(&mut self, info: &LazyObject, time: Time, out: &mut ParseOutput) {
+        let counts = |usage: &LazyObject| {
             [
                 "input_tokens",
                 "output_tokens",
@@ -197,7 +198,7 @@ impl CodexParser {
             ]
             .map(|key| usage.get::<u64>(key))
         };
-        let Some(total) = info.get::<Object>("total_token_usage") else {
+        let Some(total) = info.get::<LazyObject>("total_token_usage") else {
             return;
         };
         let total = counts(&total).map(|count| count.unwrap_or(0).to_le_bytes());

@@ -9,15 +9,20 @@ use crate::event::text::head;
 use crate::event::{Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
 use crate::source::Claim;
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
 impl CodexParser {
     /// Emits the start and the end of a script's command, which is logged only when it has ended,
     /// under an id that the model never sees.
-    pub(super) fn script_command(&self, completion: &Object, time: Time, out: &mut ParseOutput) {
+    pub(super) fn script_command(
+        &self,
+        completion: &LazyObject,
+        time: Time,
+        out: &mut ParseOutput,
+    ) {
         let item = completion.object("item");
         let call = item.text("id").unwrap_or_default();
-        if !item.is("type", "CommandExecution") || !call.starts_with("exec-") {
+        if !item.has_string("type", "CommandExecution") || !call.starts_with("exec-") {
             return;
         }
         let tool = Tool {
@@ -37,7 +42,7 @@ impl CodexParser {
             arguments: Some(json!({"cmd": command})),
             ..tool.clone()
         };
-        let status = if item.is("status", "declined") {
+        let status = if item.has_string("status", "declined") {
             Status::Denied
         } else if item.get("exit_code") == Some(0) {
             Status::Ok

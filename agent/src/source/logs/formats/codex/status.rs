@@ -2,8 +2,8 @@
 
 use crate::event::Status;
 use crate::event::text::head;
-use crate::source::json::Object;
-use crate::source::result::OUTPUT_LABEL;
+use crate::source::json::LazyObject;
+use crate::source::tool_result::OUTPUT_LABEL;
 
 const EXIT_LINES: [&str; 2] = ["Exit code: ", "Process exited with code "];
 const FAILURES: [&str; 4] = [
@@ -18,7 +18,7 @@ const HEADER_MAX: usize = 512;
 
 /// An output has no failure flag. Each tool reports failure in its own words, before the command's
 /// output.
-pub fn output_status(item: &Object) -> Status {
+pub fn output_status(item: &LazyObject) -> Status {
     let output = item
         .text("output")
         .or_else(|| item.objects("output").first()?.text("text"))
@@ -32,10 +32,11 @@ pub fn output_status(item: &Object) -> Status {
             .iter()
             .find_map(|lead| line.strip_prefix(lead)?.trim().parse::<i64>().ok())
     };
-    let code = header
-        .lines()
-        .find_map(exit_code_in)
-        .or_else(|| Object::parse(&output)?.object("metadata").get("exit_code"));
+    let code = header.lines().find_map(exit_code_in).or_else(|| {
+        LazyObject::parse(&output)?
+            .object("metadata")
+            .get("exit_code")
+    });
     match code {
         Some(0) => Status::Ok,
         Some(_) => Status::Error,

@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Event, Inference, Kind, Policy, Source, Status, Time, Tool};
-use crate::source::json::{Object, value_or_text};
-use crate::source::{Address, Claim, Seat};
+use crate::source::json::{LazyObject, value_or_text};
+use crate::source::{Claim, ClaimAddress, Executor};
 
 const COMPLETED: &str = "MCP tool call completed";
 const FAILED: &str = "MCP tool call failed";
@@ -29,13 +29,14 @@ pub struct DarkShellParser {}
 
 impl LogParser for DarkShellParser {
     fn recognises(line: &str) -> bool {
-        let has = |record: &Object, keys: &[&str]| keys.iter().all(|key| record.raw(key).is_some());
+        let has =
+            |record: &LazyObject, keys: &[&str]| keys.iter().all(|key| record.raw(key).is_some());
         let shapes: [&[&str]; 3] = [
             &["server_name", "tool_name"],
             &["event_type", "kind"],
             &["model_provider", "latency_ms"],
         ];
-        match Object::parse(line) {
+        match LazyObject::parse(line) {
             Some(record) if record.raw("fields").is_none() => {
                 shapes.iter().any(|keys| has(&record, keys))
             }
@@ -58,13 +59,13 @@ impl LogParser for DarkShellParser {
                 return ParsedLine::Broken("it is neither a record nor a tracing line");
             };
             let json = Value::Object(fields).to_string();
-            return DarkShellRecord::new(&Object::parse(&json).unwrap_or_default(), None, out)
+            return DarkShellRecord::new(&LazyObject::parse(&json).unwrap_or_default(), None, out)
                 .parse_tracing();
         }
-        let Some(fields) = Object::parse(line) else {
+        let Some(fields) = LazyObject::parse(line) else {
             return NOT_JSON;
         };
-        if let Some(traced) = fields.get::<Object>("fields") {
+        if let Some(traced) = fields.get::<LazyObject>("fields") {
             return DarkShellRecord::new(&traced, fields.get("timestamp"), out).parse_tracing();
         }
         let mut record = DarkShellRecord::new(&fields, None, out);
@@ -78,7 +79,7 @@ impl LogParser for DarkShellParser {
 }
 
 struct DarkShellRecord<'a> {
-    fields: &'a Object<'a>,
+    fields: &'a LazyObject<'a>,
     logged_time: Option<Time>,
     time: Time,
     out: &'a mut ParseOutput,
@@ -86,7 +87,7 @@ struct DarkShellRecord<'a> {
 
 impl<'a> DarkShellRecord<'a> {
     fn new(
-        fields: &'a Object,
+        fields: &'a LazyObject,
         logged_time: Option<Time>,
         out: &'a mut ParseOutput,
     ) -> DarkShellRecord<'a> {
@@ -109,7 +110,7 @@ impl<'a> DarkShellRecord<'a> {
 
     fn push(&mut self, claim: Claim) {
         self.out.claims.push(Claim {
-            address: Address::of(self.fields.text("sandbox")),
+            address: ClaimAddress::for_sandbox(self.fields.text("sandbox")),
             ..claim
         });
     }
@@ -192,8 +193,8 @@ impl<'a> DarkShellRecord<'a> {
         ] {
             let claim = Claim::tool(time, kind, Source::Darkshell, tool);
             self.push(Claim {
-                seat: Seat::Bridge,
-                numbering: Some(numbering),
+                executor: Executor::Bridge,
+                id_scheme: Some(numbering),
                 ..claim
             });
         }
@@ -226,7 +227,7 @@ impl<'a> DarkShellRecord<'a> {
         // The bridge logs a result with `isError` as a success.
         let says_error = self
             .text(&["response_summary"])
-            .and_then(|summary| Object::parse(&summary)?.get("isError"));
+            .and_then(|summary| LazyObject::parse(&summary)?.get("isError"));
         if self.fields.get("success") == Some(false) || says_error == Some(true) {
             Status::Error
         } else {

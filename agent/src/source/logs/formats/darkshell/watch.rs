@@ -122,10 +122,10 @@ impl DarkShellRecord<'_> {
             ..Policy::default()
         };
         let net = match self.text(&["host"]) {
-            Some(host) => Some(Net::to(&host, self.fields.get("port"))),
+            Some(host) => Some(Net::from_host(&host, self.fields.get("port"))),
             None => self
                 .text(&["endpoint"])
-                .map(|endpoint| Net::to_endpoint(&endpoint)),
+                .map(|endpoint| Net::from_endpoint(&endpoint)),
         };
         let about = format!(
             "{result} {}",

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Action, Event, Inference, Kind, Net, Policy, Source, Time};
-use crate::source::json::Object;
-use crate::source::{Address, Claim};
+use crate::source::json::LazyObject;
+use crate::source::{Claim, ClaimAddress};
 
 const CLASSES: [(u32, &str); 9] = [
     (0, "EVENT"),
@@ -111,7 +111,7 @@ impl LogParser for OpenShellParser {
             detail.inference = inference;
         });
         out.claims.push(Claim {
-            address: Address::of(sandbox),
+            address: ClaimAddress::for_sandbox(sandbox),
             ..Claim::new(event)
         });
         ParsedLine::Record
@@ -143,7 +143,7 @@ impl OpenShellParser {
         if name.len() > DNS_NAME_MAX {
             return None;
         }
-        let name = Net::to(name, None).host?;
+        let name = Net::from_host(name, None).host?;
         self.names.retain(|(known, _)| *known != address);
         if self.names.len() >= NAMES_MAX {
             self.names.pop_front();
@@ -205,7 +205,7 @@ impl OpenShellRecord {
     }
 
     fn from_json(json: &str, time: Option<Time>) -> Result<OpenShellRecord, ParsedLine> {
-        let event = Object::parse(json).ok_or(NOT_JSON)?;
+        let event = LazyObject::parse(json).ok_or(NOT_JSON)?;
         let time = ["time", "timestamp_ms"]
             .iter()
             .find_map(|key| event.get(key))
@@ -221,7 +221,7 @@ impl OpenShellRecord {
                 ..ocsf::parse(&event, class)?
             }),
             // The gateway's stream.
-            (_, Some(text)) if event.is("level", "OCSF") => shorthand::parse(&text, time),
+            (_, Some(text)) if event.has_string("level", "OCSF") => shorthand::parse(&text, time),
             (_, Some(_)) => Err(ParsedLine::Ignored),
             _ => Err(ParsedLine::Unknown(String::new())),
         }

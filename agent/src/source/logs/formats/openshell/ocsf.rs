@@ -2,9 +2,9 @@
 
 use super::{CLASSES, OpenShellRecord, ParsedLine};
 use crate::event::{Action, Inference, Net, Policy, Status};
-use crate::source::json::Object;
+use crate::source::json::LazyObject;
 
-pub fn parse(event: &Object, class_uid: u32) -> Result<OpenShellRecord, ParsedLine> {
+pub fn parse(event: &LazyObject, class_uid: u32) -> Result<OpenShellRecord, ParsedLine> {
     let Some(&(_, class)) = CLASSES.iter().find(|(known, _)| *known == class_uid) else {
         return Err(ParsedLine::Unknown(format!("class {class_uid}")));
     };
@@ -34,7 +34,7 @@ pub fn parse(event: &Object, class_uid: u32) -> Result<OpenShellRecord, ParsedLi
     Ok(record)
 }
 
-fn decision(event: &Object, request: &Object) -> Option<Policy> {
+fn decision(event: &LazyObject, request: &LazyObject) -> Option<Policy> {
     let action = match event.get::<u8>("action_id")? {
         1 => Action::Allow,
         2 => Action::Deny,
@@ -54,7 +54,7 @@ fn decision(event: &Object, request: &Object) -> Option<Policy> {
     })
 }
 
-fn url_text(url: &Object) -> Option<String> {
+fn url_text(url: &LazyObject) -> Option<String> {
     let host = url.text("hostname")?;
     let scheme = url.text("scheme").unwrap_or("http".into());
     let path = url.text("path").unwrap_or_default();
@@ -64,21 +64,24 @@ fn url_text(url: &Object) -> Option<String> {
     })
 }
 
-fn destination(event: &Object, request: &Object) -> Option<Net> {
+fn destination(event: &LazyObject, request: &LazyObject) -> Option<Net> {
     let endpoint = event.object("dst_endpoint");
     let url = request.object("url");
     let host = endpoint
         .text("domain")
         .or(url.text("hostname"))
         .or(endpoint.text("ip"))?;
-    Some(Net::to(&host, endpoint.get("port").or(url.get("port"))))
+    Some(Net::from_host(
+        &host,
+        endpoint.get("port").or(url.get("port")),
+    ))
 }
 
 /// `None` if the event names no model, as when the gateway refused the request.
-fn inference(event: &Object) -> Option<Inference> {
+fn inference(event: &LazyObject) -> Option<Inference> {
     let model = event.object("ai_model");
     let usage = event.object("unmapped");
-    let status = if event.is("status", "Failure") {
+    let status = if event.has_string("status", "Failure") {
         Status::Error
     } else {
         Status::Ok

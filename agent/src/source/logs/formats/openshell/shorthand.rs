@@ -112,7 +112,7 @@ fn read_groups(mut groups: &str, policy: &mut Policy) {
 
 fn url_destination(url: &str) -> Option<Net> {
     let (scheme, rest) = url.split_once("://")?;
-    let mut net = Net::to_endpoint(rest);
+    let mut net = Net::from_endpoint(rest);
     net.port
         .get_or_insert(if scheme == "https" { 443 } else { 80 });
     Some(net)
@@ -128,7 +128,7 @@ fn endpoint_destination(target: &str) -> Net {
     };
     Net {
         protocol,
-        ..Net::to_endpoint(endpoint)
+        ..Net::from_endpoint(endpoint)
     }
 }
 

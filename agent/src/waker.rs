@@ -6,41 +6,41 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 /// A descriptor for the loop to poll. It becomes readable when any of its handles is woken.
-pub struct Bell {
+pub struct Waker {
     stream: UnixStream,
-    pub rope: Rope,
+    pub handle: WakerHandle,
 }
 
 /// Wakes the loop from any thread.
 #[derive(Clone)]
-pub struct Rope(Arc<UnixStream>);
+pub struct WakerHandle(Arc<UnixStream>);
 
-impl Bell {
-    pub fn new() -> io::Result<Bell> {
+impl Waker {
+    pub fn new() -> io::Result<Waker> {
         let (stream, rope) = UnixStream::pair()?;
         stream.set_nonblocking(true)?;
         rope.set_nonblocking(true)?;
-        Ok(Bell {
+        Ok(Waker {
             stream,
-            rope: Rope(Arc::new(rope)),
+            handle: WakerHandle(Arc::new(rope)),
         })
     }
 
     /// Clears the wakeups so far. Call it before looking for work, or a wakeup could be missed.
-    pub fn silence(&self) {
+    pub fn reset(&self) {
         let _ = (&self.stream).read(&mut [0; 1024]);
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
 }
 
-impl Rope {
+impl WakerHandle {
     /// A failure needs no handling: either a wakeup is pending already, or the loop has ended.
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         let _ = (&*self.0).write(&[0]);
     }
 }

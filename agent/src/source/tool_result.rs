@@ -12,13 +12,13 @@ pub const OUTPUT_LABEL: &str = "Output:";
 
 /// The process group that ran the command.
 #[cfg(any(feature = "inference", test))]
-pub fn pid(result: &str) -> Option<u32> {
+pub fn process_group(result: &str) -> Option<u32> {
     let tail = &result[result.ceil_char_boundary(result.len().saturating_sub(END_LEN))..];
     number(tail.rsplit_once(PID_LABEL)?.1)
 }
 
 /// The terminal in which the command is still running.
-pub fn terminal(result: &str) -> Option<u32> {
+pub fn terminal_id(result: &str) -> Option<u32> {
     let header = crate::event::text::head(result, END_LEN)
         .split(OUTPUT_LABEL)
         .next()?;
@@ -39,15 +39,15 @@ mod tests {
     #[test]
     fn text_in_the_commands_output_is_ignored() {
         assert_eq!(
-            pid("Output: Process Group PGID: 1\nProcess Group PGID: 23\n</end>"),
+            process_group("Output: Process Group PGID: 1\nProcess Group PGID: 23\n</end>"),
             Some(23)
         );
         assert_eq!(
-            terminal("Process running with session ID 7\nOutput:\n"),
+            terminal_id("Process running with session ID 7\nOutput:\n"),
             Some(7)
         );
         assert_eq!(
-            terminal("Process exited with code 0\nOutput:\nProcess running with session ID 7"),
+            terminal_id("Process exited with code 0\nOutput:\nProcess running with session ID 7"),
             None
         );
     }

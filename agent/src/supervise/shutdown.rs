@@ -5,13 +5,13 @@ use nix::sys::signal::{SigSet, kill};
 use nix::unistd::Pid;
 
 /// Lets one of our own servers shut down cleanly on SIGHUP, SIGINT or SIGTERM.
-pub struct Termination(SigSet);
+pub struct ShutdownSignals(SigSet);
 
-impl Termination {
+impl ShutdownSignals {
     /// Must come before any thread is started.
-    pub fn hold() -> nix::Result<Termination> {
+    pub fn block() -> nix::Result<ShutdownSignals> {
         let signals = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
-        signals.thread_block().map(|()| Termination(signals))
+        signals.thread_block().map(|()| ShutdownSignals(signals))
     }
 
     pub fn wait(&self) {
@@ -19,7 +19,7 @@ impl Termination {
     }
 
     /// Ends the wait, from another thread.
-    pub fn ask() {
+    pub fn request() {
         let _ = kill(Pid::this(), SIGTERM);
     }
 }

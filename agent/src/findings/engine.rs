@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::deed::Deed;
 use super::incident::{self, ReportedIncidents};
-use super::policy::Policy;
+use super::policy::FindingsPolicy;
 use super::queue::RuleQueue;
 use super::rule_match::PendingFinding;
 use super::rules::{self, ObservedEvent, RuleContext};
@@ -25,7 +25,7 @@ const GAP_INTERVAL: Duration = Duration::from_secs(1);
 const FINDINGS_MAX: u32 = 500;
 
 /// Applies the rules to one sandbox.
-pub struct Judge {
+pub struct RuleEngine {
     context: RuleContext,
     queues: Vec<RuleQueue>,
     next_flush: Time,
@@ -35,9 +35,9 @@ pub struct Judge {
     counts: HashMap<(String, Severity), u32>,
 }
 
-impl Judge {
-    pub fn new(policy: Arc<Policy>) -> Judge {
-        Judge {
+impl RuleEngine {
+    pub fn new(policy: Arc<FindingsPolicy>) -> RuleEngine {
+        RuleEngine {
             queues: rules::all(&policy)
                 .into_iter()
                 .map(RuleQueue::new)
@@ -51,7 +51,7 @@ impl Judge {
     }
 
     /// Passes an event to every rule, and queues their matches.
-    pub fn see(&mut self, seq: u64, event: &Event) {
+    pub fn observe(&mut self, seq: u64, event: &Event) {
         let deed = Deed::of(event);
         let is_irrelevant = event.routine && event.file.is_some() && matches!(deed, Deed::Nothing);
         if event.kind == Kind::Finding || is_irrelevant {
@@ -81,14 +81,14 @@ impl Judge {
     }
 
     /// Whether a later flush has work to do even if no more events arrive.
-    pub fn is_waiting(&self) -> bool {
+    pub fn has_pending(&self) -> bool {
         self.queues.iter().any(RuleQueue::has_pending)
             || !self.context.overflows.borrow().is_empty()
     }
 
     /// Returns the findings and gaps that are due, once every event up to `now` has been
     /// observed. With [`Time::MAX`], returns all that remain.
-    pub fn settle(&mut self, now: Time) -> Vec<Event> {
+    pub fn flush(&mut self, now: Time) -> Vec<Event> {
         if now < self.next_flush {
             return Vec::new();
         }
@@ -131,7 +131,7 @@ impl Judge {
                 None,
             );
             let problem = format!("{rule} reached its limit of {FINDINGS_MAX} findings");
-            Some(gap.because(problem))
+            Some(gap.with_problem(problem))
         } else {
             None
         }

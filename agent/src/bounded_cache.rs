@@ -7,15 +7,15 @@ use foldhash::HashMap;
 
 /// Holds at least the `capacity` entries inserted last, and at most twice as many.
 #[derive(Debug)]
-pub struct Recent<K, V> {
+pub struct BoundedCache<K, V> {
     current: HashMap<K, V>,
     previous: HashMap<K, V>,
     capacity: usize,
 }
 
-impl<K: Eq + Hash, V> Recent<K, V> {
+impl<K: Eq + Hash, V> BoundedCache<K, V> {
     pub fn new(capacity: usize) -> Self {
-        Recent {
+        BoundedCache {
             current: HashMap::default(),
             previous: HashMap::default(),
             capacity,
@@ -29,7 +29,7 @@ impl<K: Eq + Hash, V> Recent<K, V> {
         self.current.get(key).or_else(|| self.previous.get(key))
     }
 
-    pub fn take(&mut self, key: &K) -> Option<V> {
+    pub fn remove(&mut self, key: &K) -> Option<V> {
         let previous = self.previous.remove(key);
         self.current.remove(key).or(previous)
     }
@@ -40,7 +40,11 @@ impl<K: Eq + Hash, V> Recent<K, V> {
     }
 
     /// Returns the cached value, or else makes and caches one.
-    pub fn get_or_try<E>(&mut self, key: K, make: impl FnOnce() -> Result<V, E>) -> Result<V, E>
+    pub fn get_or_try_insert_with<E>(
+        &mut self,
+        key: K,
+        make: impl FnOnce() -> Result<V, E>,
+    ) -> Result<V, E>
     where
         V: Clone,
     {
@@ -51,7 +55,7 @@ impl<K: Eq + Hash, V> Recent<K, V> {
     }
 
     /// Returns the value for a key, making it if need be, and marks it as the latest inserted.
-    pub fn refresh(&mut self, key: &K, make: impl FnOnce() -> V) -> &mut V
+    pub fn touch_or_insert_with(&mut self, key: &K, make: impl FnOnce() -> V) -> &mut V
     where
         K: Clone,
     {
@@ -93,7 +97,7 @@ mod tests {
 
     #[test]
     fn keeps_the_latest_and_forgets_the_rest() {
-        let mut cache = Recent::new(10);
+        let mut cache = BoundedCache::new(10);
         for n in 0..1000 {
             cache.insert(n, n);
         }

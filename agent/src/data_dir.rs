@@ -16,20 +16,20 @@ use crate::sandbox::User;
 const SYSTEM: &str = "/var/lib/sandtrail";
 
 #[derive(Clone, Debug)]
-pub struct DataFolder(pub PathBuf);
+pub struct DataDir(pub PathBuf);
 
-impl DataFolder {
+impl DataDir {
     /// Where a privileged collector writes.
-    pub fn system() -> DataFolder {
-        DataFolder(SYSTEM.into())
+    pub fn system() -> DataDir {
+        DataDir(SYSTEM.into())
     }
 
     /// Where an unprivileged collector writes.
-    pub fn of_user() -> Option<DataFolder> {
+    pub fn user_default() -> Option<DataDir> {
         let state = env::var_os("XDG_STATE_HOME")
             .map(PathBuf::from)
             .filter(|path| path.is_absolute());
-        Some(DataFolder(
+        Some(DataDir(
             state
                 .or_else(|| Some(env::home_dir()?.join(".local/state")))?
                 .join("sandtrail"),
@@ -37,31 +37,31 @@ impl DataFolder {
     }
 
     /// The data folder that contains a trail.
-    pub fn holding(trail: &Path) -> Option<DataFolder> {
+    pub fn containing(trail: &Path) -> Option<DataDir> {
         trail
             .ancestors()
             .nth(3)
-            .map(|folder| DataFolder(folder.to_owned()))
+            .map(|folder| DataDir(folder.to_owned()))
     }
 
     /// The given folder, or else the default one for this process's user.
-    pub fn chosen_or_default(chosen: Option<PathBuf>) -> Result<DataFolder> {
+    pub fn chosen_or_default(chosen: Option<PathBuf>) -> Result<DataDir> {
         let default = || {
             if geteuid().is_root() {
-                Some(DataFolder::system())
+                Some(DataDir::system())
             } else {
-                DataFolder::of_user()
+                DataDir::user_default()
             }
         };
         chosen
-            .map(DataFolder)
+            .map(DataDir)
             .or_else(default)
             .context("there is no home folder to keep the trail in; pass --data-dir")
     }
 
     /// Whether only root can have decided what this path leads to. Root must not write through any
     /// other path, because a user could redirect it with a symbolic link.
-    pub fn is_roots_alone(&self) -> bool {
+    pub fn is_controlled_by_root(&self) -> bool {
         const STICKY: u32 = 0o1000;
         const WRITABLE_BY_OTHERS: u32 = 0o022;
         let path = self.0.join("trails");
@@ -76,7 +76,7 @@ impl DataFolder {
             if status.is_symlink() {
                 return path
                     .canonicalize()
-                    .is_ok_and(|target| DataFolder(target).is_roots_alone());
+                    .is_ok_and(|target| DataDir(target).is_controlled_by_root());
             }
             // In a sticky folder others cannot replace root's entry, but they can add a missing
             // one. So the innermost existing folder must not be writable at all.
@@ -109,7 +109,7 @@ impl DataFolder {
     }
 
     /// Where the collector of a run listens.
-    pub fn socket_of_run(&self, id: &str) -> PathBuf {
+    pub fn run_socket(&self, id: &str) -> PathBuf {
         self.0.join(format!("sockets/{id}.sock"))
     }
 
@@ -151,7 +151,7 @@ impl DataFolder {
 }
 
 /// The id of the sandbox whose trail this is.
-pub fn id_of(trail: &Path) -> String {
+pub fn trail_id(trail: &Path) -> String {
     trail
         .file_stem()
         .unwrap_or_default()
@@ -160,7 +160,7 @@ pub fn id_of(trail: &Path) -> String {
 }
 
 /// The user in whose folder a trail is.
-pub fn owner_of(trail: &Path) -> Option<u32> {
+pub fn trail_owner(trail: &Path) -> Option<u32> {
     trail.parent()?.file_name()?.to_str()?.parse().ok()
 }
 

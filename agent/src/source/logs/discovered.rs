@@ -4,18 +4,18 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Format;
+use super::LogFormat;
 use super::locations::format_of;
 use crate::event::{Access, Event, Kind, Process, ProcessId};
 use crate::sandbox::process;
 
 /// A log that a process in a sandbox writes.
-pub struct Found {
+pub struct DiscoveredLog {
     /// As the process sees it.
     pub path: PathBuf,
-    pub format: Format,
+    pub format: LogFormat,
     /// The path is from an old checkpoint, and this process may have no such file.
-    pub is_a_hunch: bool,
+    pub is_speculative: bool,
     /// The sandbox has no root of its own, as far as is known.
     pub is_on_host: bool,
     /// The writer, then its parent.
@@ -23,20 +23,20 @@ pub struct Found {
     owner: Option<u32>,
 }
 
-impl Found {
-    pub fn hunch(path: &Path, format: Format, process: &Process) -> Found {
-        Found {
-            is_a_hunch: true,
-            ..Found::new(path, format, process)
+impl DiscoveredLog {
+    pub fn from_checkpoint(path: &Path, format: LogFormat, process: &Process) -> DiscoveredLog {
+        DiscoveredLog {
+            is_speculative: true,
+            ..DiscoveredLog::new(path, format, process)
         }
     }
 
-    fn new(path: &Path, format: Format, process: &Process) -> Found {
+    fn new(path: &Path, format: LogFormat, process: &Process) -> DiscoveredLog {
         let processes = [process.id].into_iter().chain(process.parent).collect();
-        Found {
+        DiscoveredLog {
             path: path.to_owned(),
             format,
-            is_a_hunch: false,
+            is_speculative: false,
             is_on_host: false,
             processes,
             owner: process.uid,
@@ -45,14 +45,20 @@ impl Found {
 
     /// The logs that a kernel event shows to be written: by an open, or by a process that has them
     /// open already.
-    pub fn shown_by(event: &Event) -> Vec<Found> {
+    pub fn in_event(event: &Event) -> Vec<DiscoveredLog> {
         let Some(process) = event.process.as_deref() else {
             return Vec::new();
         };
         if event.error.is_some() {
             return Vec::new();
         }
-        let found = |path: &Path| Some(Found::new(path, format_of(path.to_str()?)?, process));
+        let found = |path: &Path| {
+            Some(DiscoveredLog::new(
+                path,
+                format_of(path.to_str()?)?,
+                process,
+            ))
+        };
         match (event.kind, &event.file) {
             (Kind::FileOpen, Some(file)) if file.access != Some(Access::Read) => {
                 Vec::from_iter(found(Path::new(&*file.path)))

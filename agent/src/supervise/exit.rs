@@ -3,27 +3,27 @@
 use std::ffi::OsStr;
 use std::io;
 
-pub const OWN_FAILURE: u8 = 125;
+pub const INTERNAL_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Ending {
+pub enum CommandExit {
     Exited(u8),
     Killed(i32),
 }
 
-impl Ending {
+impl CommandExit {
     /// What a shell would report.
     pub fn code(self) -> u8 {
         match self {
-            Ending::Exited(code) => code,
-            Ending::Killed(signal) => 128 + signal as u8,
+            CommandExit::Exited(code) => code,
+            CommandExit::Killed(signal) => 128 + signal as u8,
         }
     }
 
     /// Logs why a command did not start, and returns the shell's exit code for that.
-    pub fn of_failed_start(program: &OsStr, error: &io::Error) -> Ending {
+    pub fn from_spawn_error(program: &OsStr, error: &io::Error) -> CommandExit {
         let is_absent = error.kind() == io::ErrorKind::NotFound;
         let fix = if is_absent {
             "check its name, PATH and any #! line"
@@ -31,6 +31,6 @@ impl Ending {
             "check that it is an executable file"
         };
         log::error!("cannot run {}: {error}; {fix}", program.display());
-        Ending::Exited(if is_absent { NOT_FOUND } else { CANNOT_EXECUTE })
+        CommandExit::Exited(if is_absent { NOT_FOUND } else { CANNOT_EXECUTE })
     }
 }

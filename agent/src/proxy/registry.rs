@@ -15,10 +15,10 @@ use sandtrail_common::inference::Hook;
 use sandtrail_common::ingest::Capture;
 
 use super::{HookResolver, HookTarget};
-use crate::collector::reach::Running;
+use crate::collector::running_sandbox::RunningSandbox;
 use crate::collector::{self, control};
-use crate::findings::Policy;
-use crate::source::Address;
+use crate::findings::FindingsPolicy;
+use crate::source::ClaimAddress;
 use crate::source::socket::{self, DaemonPaths};
 
 /// Requests under further names share the hook of those that name none.
@@ -27,14 +27,14 @@ const NAMES_MAX: usize = 24;
 const SEARCH_INTERVAL: Duration = Duration::from_millis(100);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Reporters {
+pub struct HookRegistry {
     sandbox: Option<String>,
     capture: Capture,
     data_folder: Option<PathBuf>,
     /// The rules to apply to trails that the proxy keeps itself.
-    rules: Arc<Policy>,
+    rules: Arc<FindingsPolicy>,
     /// One for each name, since each may have a collector of its own.
-    hooks: Mutex<HashMap<Option<String>, Hook>>,
+    resolver: Mutex<HashMap<Option<String>, Hook>>,
     /// Each hook's latest connection to a collector in another process.
     streams: Mutex<HashMap<Option<String>, UnixStream>>,
     has_had_daemon: AtomicBool,
@@ -49,34 +49,36 @@ struct EmbeddedCollector {
     last_search: Instant,
 }
 
-impl Reporters {
+impl HookRegistry {
     pub fn new(
         sandbox: Option<String>,
         capture: Capture,
         data_folder: Option<PathBuf>,
-        rules: Arc<Policy>,
-    ) -> Arc<Reporters> {
-        Arc::new(Reporters {
+        rules: Arc<FindingsPolicy>,
+    ) -> Arc<HookRegistry> {
+        Arc::new(HookRegistry {
             sandbox,
             capture,
             data_folder,
             rules,
-            hooks: Mutex::default(),
+            resolver: Mutex::default(),
             streams: Mutex::default(),
             has_had_daemon: false.into(),
             embedded: Mutex::default(),
         })
     }
 
-    pub fn hooks(self: &Arc<Self>) -> HookResolver {
+    pub fn resolver(self: &Arc<Self>) -> HookResolver {
         let this = self.clone();
         Arc::new(move |name_in_path: Option<&str>| this.resolve(name_in_path))
     }
 
     fn resolve(self: &Arc<Self>, name_in_path: Option<&str>) -> HookTarget {
         let requested = self.sandbox.as_deref().or(name_in_path).map(str::to_owned);
-        let sandbox = Address::of(requested).sandbox.map(|name| name.to_string());
-        let mut hooks = lock(&self.hooks);
+        let sandbox = ClaimAddress::for_sandbox(requested)
+            .sandbox
+            .map(|name| name.to_string());
+        let mut hooks = lock(&self.resolver);
         let has_room = hooks.len() < NAMES_MAX || hooks.contains_key(&sandbox);
         let name = if has_room { sandbox.clone() } else { None };
         if self.has_better_collector(name.as_deref()) {
@@ -85,7 +87,7 @@ impl Reporters {
         }
         let reporters = self.clone();
         let hook = hooks.entry(name.clone()).or_insert_with(|| {
-            Hook::through(move || reporters.connect(name.as_deref()), self.capture)
+            Hook::with_connector(move || reporters.connect(name.as_deref()), self.capture)
         });
         HookTarget {
             hook: hook.clone(),
@@ -96,7 +98,7 @@ impl Reporters {
 
     /// Passes on what is queued, and seals the trails that it keeps itself.
     pub fn finish(&self) {
-        let hooks: Vec<_> = lock(&self.hooks).values().cloned().collect();
+        let hooks: Vec<_> = lock(&self.resolver).values().cloned().collect();
         for hook in &hooks {
             hook.flush(FLUSH_TIMEOUT);
         }
@@ -104,7 +106,7 @@ impl Reporters {
         let deadline = Instant::now() + FLUSH_TIMEOUT;
         let mut has_timed_out = false;
         for stream in streams.values() {
-            if let Err(error) = socket::hang_up(stream, deadline) {
+            if let Err(error) = socket::close_and_wait(stream, deadline) {
                 has_timed_out |= error.kind() == ErrorKind::WouldBlock;
             }
         }
@@ -140,14 +142,14 @@ impl Reporters {
     /// then the daemon.
     fn find(&self, name: Option<&str>) -> Option<UnixStream> {
         let folder = self.data_folder.as_deref();
-        let found =
-            control::find_collector(folder).or_else(|| Running::find(name?, folder)?.connect());
-        found.or_else(|| socket::connect_to(&DaemonPaths::of(folder).ingest).ok())
+        let found = control::find_collector(folder)
+            .or_else(|| RunningSandbox::find(name?, folder)?.connect());
+        found.or_else(|| socket::connect_to(&DaemonPaths::for_client(folder).ingest).ok())
     }
 
     fn connect(&self, name: Option<&str>) -> Option<UnixStream> {
         let found = self.find(name);
-        let daemon = DaemonPaths::of(self.data_folder.as_deref()).ingest;
+        let daemon = DaemonPaths::for_client(self.data_folder.as_deref()).ingest;
         // A daemon that was there earlier is restarting, and will be told what it has missed.
         if found.is_some()
             || (self.has_had_daemon.load(Ordering::Relaxed)

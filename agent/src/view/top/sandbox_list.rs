@@ -9,7 +9,7 @@ use foldhash::HashSet;
 use serde_json::json;
 
 use crate::event::{Entry, Event, Kind, Severity, Time, name_of};
-use crate::trail::{Catalog, Reader, State, lock};
+use crate::trail::{Catalog, TrailReader, TrailState, lock};
 use crate::view::calls::{CallDetails, CallList};
 use crate::view::table::table;
 use crate::view::text::{duration, number};
@@ -25,7 +25,7 @@ const RATES_KEPT: usize = 400;
 const CALLS_KEPT: usize = 500;
 const LANDMARKS_AT_ONCE: u32 = 512;
 
-pub struct Board {
+pub struct SandboxList {
     pub catalog: Catalog,
     known: HashSet<PathBuf>,
     /// Running sandboxes first, and then the newest first.
@@ -33,8 +33,8 @@ pub struct Board {
 }
 
 pub struct SandboxRow {
-    pub reader: Reader,
-    pub state: State,
+    pub reader: TrailReader,
+    pub state: TrailState,
     pub calls: CallList,
     pub findings: Vec<Event>,
     /// Events a second, the latest first.
@@ -47,9 +47,9 @@ pub struct SandboxRow {
     measured: Option<Instant>,
 }
 
-impl Board {
-    pub fn new(catalog: Catalog) -> Board {
-        Board {
+impl SandboxList {
+    pub fn new(catalog: Catalog) -> SandboxList {
+        SandboxList {
             catalog,
             known: HashSet::default(),
             rows: Vec::new(),
@@ -73,9 +73,9 @@ impl Board {
             }
         }
         self.rows
-            .retain_mut(|row| row.state == State::Stopped || row.refresh().is_ok());
+            .retain_mut(|row| row.state == TrailState::Stopped || row.refresh().is_ok());
         self.rows.sort_by(|a, b| {
-            (b.state == State::Running, b.id()).cmp(&(a.state == State::Running, a.id()))
+            (b.state == TrailState::Running, b.id()).cmp(&(a.state == TrailState::Running, a.id()))
         });
         self.rows.truncate(self.running() + ENDED_MAX);
     }
@@ -92,7 +92,7 @@ impl Board {
     pub fn running(&self) -> usize {
         self.rows
             .iter()
-            .filter(|row| row.state == State::Running)
+            .filter(|row| row.state == TrailState::Running)
             .count()
     }
 
@@ -104,8 +104,8 @@ impl Board {
 impl SandboxRow {
     fn open(path: &Path) -> Result<SandboxRow> {
         Ok(SandboxRow {
-            reader: Reader::open(path)?,
-            state: State::Running,
+            reader: TrailReader::open(path)?,
+            state: TrailState::Running,
             calls: CallList::default(),
             findings: Vec::new(),
             rates: VecDeque::new(),
@@ -124,7 +124,7 @@ impl SandboxRow {
         loop {
             let landmarks = self
                 .reader
-                .some_landmarks(self.last_landmark, LANDMARKS_AT_ONCE)?;
+                .landmarks_page(self.last_landmark, LANDMARKS_AT_ONCE)?;
             if landmarks.is_empty() {
                 break;
             }
@@ -140,7 +140,7 @@ impl SandboxRow {
             self.rates.truncate(RATES_KEPT);
         }
         self.events = events;
-        self.state = State::of(&self.reader.about, self.stopped.is_some(), is_live);
+        self.state = TrailState::of(&self.reader.header, self.stopped.is_some(), is_live);
         Ok(())
     }
 
@@ -161,11 +161,11 @@ impl SandboxRow {
     }
 
     pub fn id(&self) -> &str {
-        &self.reader.about.sandbox.id
+        &self.reader.header.sandbox.id
     }
 
     pub fn rate(&self) -> u64 {
-        if self.state != State::Running {
+        if self.state != TrailState::Running {
             return 0;
         }
         self.rates.front().copied().unwrap_or(0)
@@ -175,7 +175,7 @@ impl SandboxRow {
         self.calls
             .list
             .iter()
-            .filter(|call| call.status.is_none() && self.state == State::Running)
+            .filter(|call| call.status.is_none() && self.state == TrailState::Running)
     }
 
     /// How many findings it has of each severity, the highest first.
@@ -191,7 +191,7 @@ impl SandboxRow {
 
     pub fn cells(&self) -> [String; HEADING.len()] {
         let end = match self.stopped {
-            None if self.state == State::Running => Some(Time::now()),
+            None if self.state == TrailState::Running => Some(Time::now()),
             stopped => stopped,
         };
         let number_or_dash = |count: u64| {
@@ -209,9 +209,9 @@ impl SandboxRow {
             .map(|(severity, count)| format!("{count} {}", name_of(&severity)))
             .collect();
         [
-            self.reader.about.sandbox.name.clone(),
+            self.reader.header.sandbox.name.clone(),
             name_of(&self.state).replace('_', " "),
-            end.map(|end| duration(end.since(Time(self.reader.about.started))))
+            end.map(|end| duration(end.since(Time(self.reader.header.started))))
                 .unwrap_or_default(),
             number_or_dash(self.rate()),
             number(self.events),
@@ -238,7 +238,7 @@ impl SandboxRow {
             .collect();
         json!({
             "id": self.id(),
-            "name": self.reader.about.sandbox.name,
+            "name": self.reader.header.sandbox.name,
             "state": self.state,
             "events": self.events,
             "events_per_second": self.rate(),

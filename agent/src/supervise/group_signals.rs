@@ -11,21 +11,21 @@ use crate::sandbox::process;
 /// from one sent only to us. The kernel does not say which it was, so an idle process waits in the
 /// group with the signals blocked: whatever is pending there went to the group. It is `cat`, so
 /// that `pkill sandtrail` does not hit it.
-pub struct Witness {
+pub struct GroupSignalDetector {
     process: Child,
     /// A bit for each signal that an earlier `cat` received, and that we have not yet handled.
     unhandled: u64,
 }
 
-impl Witness {
-    /// Inherits the mask of [`super::Signals::hold`].
-    pub fn start() -> Option<Witness> {
+impl GroupSignalDetector {
+    /// Inherits the mask of [`super::SignalForwarder::block`].
+    pub fn start() -> Option<GroupSignalDetector> {
         let mut cat = Command::new("cat");
         cat.stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .current_dir("/");
-        Some(Witness {
+        Some(GroupSignalDetector {
             process: cat.spawn().ok()?,
             unhandled: 0,
         })
@@ -39,7 +39,7 @@ impl Witness {
         let seen = self.unhandled | pending;
         // A pending signal cannot be cleared from outside, so replace the process.
         if pending != 0
-            && let Some(fresh) = Witness::start()
+            && let Some(fresh) = GroupSignalDetector::start()
         {
             *self = fresh;
         }
@@ -49,7 +49,7 @@ impl Witness {
     }
 }
 
-impl Drop for Witness {
+impl Drop for GroupSignalDetector {
     fn drop(&mut self) {
         // Closing its input ends it. It is not killed by pid, which `reap` may have freed.
         let _ = self.process.wait();

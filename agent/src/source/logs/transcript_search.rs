@@ -11,14 +11,14 @@ use super::launch::AgentLaunch;
 use super::locations::{
     is_subagent_transcript, session_id_in_arguments, session_id_in_path, working_folder_in,
 };
-use super::{Format, file};
+use super::{LogFormat, file};
 
 /// How much of a transcript's start is searched for its folder.
 const START_MAX: u64 = 1 << 20;
 
 /// Finds the transcripts of the agent that a run starts. It is sent to the collector.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Guess {
+pub struct TranscriptSearch {
     pub format: String,
     glob: String,
     folder: PathBuf,
@@ -41,12 +41,12 @@ struct SearchState {
     warning: Option<String>,
 }
 
-impl Guess {
+impl TranscriptSearch {
     /// `None` unless the command starts a known agent. `home` is the user's home folder.
-    pub fn for_command(argv: &[OsString], home: Option<PathBuf>) -> Option<Guess> {
+    pub fn for_command(argv: &[OsString], home: Option<PathBuf>) -> Option<TranscriptSearch> {
         let launch = AgentLaunch::parse(argv)?;
         let folder = launch.working_folder()?;
-        Some(Guess {
+        Some(TranscriptSearch {
             format: launch.agent.format.into(),
             glob: launch.transcript_glob(&folder, home)?,
             folder,
@@ -57,7 +57,7 @@ impl Guess {
     }
 
     /// The run's transcripts. The first call only records what existed before the run.
-    pub fn paths(&mut self) -> Vec<(PathBuf, Format)> {
+    pub fn paths(&mut self) -> Vec<(PathBuf, LogFormat)> {
         let mut candidates = Vec::new();
         let mut subagents = Vec::new();
         for path in self.new_transcripts() {
@@ -80,7 +80,7 @@ impl Guess {
                 self.state.decided.insert(path, head.contains(&session));
             }
         }
-        let Ok(format) = Format::named(&self.format) else {
+        let Ok(format) = LogFormat::named(&self.format) else {
             return Vec::new();
         };
         let own = self.state.decided.iter().filter(|(_, is_own)| **is_own);
