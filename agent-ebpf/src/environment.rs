@@ -1,10 +1,16 @@
 //! Copies the variables that name a tool call or a proxy from a new program's environment. No other
 //! variable leaves the kernel.
 
-use sandtrail_common::kernel::{CALL_VARIABLES, Member as M, PROXY_VARIABLES, Tag};
+use sandtrail_common::kernel::{
+    CALL_VARIABLES_MAX, CallVariables, Member as M, NamePrefix, PROXY_VARIABLES, Tag,
+};
 
 use crate::builder::{RecordBuilder, slot};
 use crate::memory::{AddressSpace, opaque, read_pointer};
+
+/// Filled in by the collector before loading.
+#[unsafe(no_mangle)]
+static CALL_VARIABLES: CallVariables = [NamePrefix::EMPTY; CALL_VARIABLES_MAX];
 
 /// How many chunks of an environment are read. A variable is one chunk, or several if it is longer
 /// than `CHUNK_LEN`.
@@ -46,9 +52,7 @@ pub extern "C" fn filter_variable(at: u64) -> u32 {
     let Ok(len) = u64::try_from(AddressSpace::User.copy_string(buffer, at)) else {
         return u32::MAX;
     };
-    let is_listed = is_call_variable::<0>(buffer)
-        || is_call_variable::<1>(buffer)
-        || is_call_variable::<2>(buffer);
+    let is_listed = is_call_variable(buffer);
     let is_proxy = is_proxy_variable::<0>(buffer)
         || is_proxy_variable::<1>(buffer)
         || is_proxy_variable::<2>(buffer)
@@ -62,13 +66,30 @@ pub extern "C" fn filter_variable(at: u64) -> u32 {
     len.min(CHUNK_LEN as u64 - 1) as u32
 }
 
+/// Stale bytes after the variable's end cannot match, because no name contains a NUL.
 #[inline(always)]
-fn is_call_variable<const INDEX: usize>(chunk: &[u8; CHUNK_LEN]) -> bool {
-    const { assert!(CALL_VARIABLES.len() == 3) };
-    let name = const { CALL_VARIABLES[INDEX].as_bytes() };
-    (0..name.len()).fold(0, |difference, at| {
-        difference | (opaque(&chunk[at]) ^ name[at])
-    }) == 0
+fn is_call_variable(chunk: &[u8; CHUNK_LEN]) -> bool {
+    let (words, _) = chunk.as_chunks::<8>();
+    let first_word = u64::from_ne_bytes(words[0]);
+    for name in &CALL_VARIABLES {
+        let first_mask = opaque(&name.mask[0]);
+        if first_mask == 0 {
+            break;
+        }
+        // Nearly every variable is ruled out here.
+        if first_word & first_mask != opaque(&name.bytes[0]) {
+            continue;
+        }
+        let mut difference = 0;
+        for at in 1..name.bytes.len() {
+            let word = u64::from_ne_bytes(opaque(&words[at]));
+            difference |= (word ^ opaque(&name.bytes[at])) & opaque(&name.mask[at]);
+        }
+        if difference == 0 {
+            return true;
+        }
+    }
+    false
 }
 
 /// Ignores the case of letters.

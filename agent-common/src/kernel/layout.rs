@@ -113,6 +113,12 @@ members! {
     RequestFlags = "io_kiocb.flags",
 }
 
+pub const CALL_VARIABLES_MAX: usize = 8;
+
+/// The environment variables that name the tool call that a program runs for, each as `NAME=`. The
+/// first empty prefix ends the list. The collector writes it into the probes before it loads them.
+pub type CallVariables = [super::NamePrefix; CALL_VARIABLES_MAX];
+
 /// Constants that the collector writes into the probes before it loads them.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

@@ -106,8 +106,8 @@ pub enum Tag {
     /// The `sockaddr_un` that a Unix socket is bound to.
     BoundAddress,
     Traffic,
-    /// Those of [`CALL_VARIABLES`] and [`PROXY_VARIABLES`] that are set, each as `NAME=value` and a
-    /// NUL.
+    /// Those of the [`CallVariables`](super::CallVariables) and [`PROXY_VARIABLES`] that are set,
+    /// each as `NAME=value` and a NUL.
     Variables,
     /// A DNS message. Always the last part.
     Payload,
@@ -211,8 +211,6 @@ pub struct Traffic {
     pub received: u64,
 }
 
-/// The environment variables that name the tool call that a program runs for. Only these and
-/// [`PROXY_VARIABLES`] leave the kernel. They are compiled into the probes: after a change, update
-/// `filter_variable` there and run `cargo xtask probes`.
-pub const CALL_VARIABLES: [&str; 3] = ["CODEX_TOOL_CALL_ID=", "SANDTRAIL_CALL=", "TRACEPARENT="];
+/// Only these and the [`CallVariables`](super::CallVariables) leave the kernel. These are compiled
+/// into the probes: after a change, update `filter_variable` there and run `cargo xtask probes`.
 pub const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY=", "HTTP_PROXY=", "ALL_PROXY=", "NO_PROXY="];

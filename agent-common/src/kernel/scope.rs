@@ -70,3 +70,20 @@ pub struct NamePrefix {
     pub bytes: [u64; 4],
     pub mask: [u64; 4],
 }
+
+impl NamePrefix {
+    pub const LEN_MAX: usize = 32;
+    pub const EMPTY: NamePrefix = NamePrefix {
+        bytes: [0; 4],
+        mask: [0; 4],
+    };
+
+    /// Keeps the first [`NamePrefix::LEN_MAX`] bytes of `text`.
+    pub fn new(text: &str) -> NamePrefix {
+        let mut prefix = NamePrefix::EMPTY;
+        let len = text.len().min(NamePrefix::LEN_MAX);
+        prefix.bytes.as_mut_bytes()[..len].copy_from_slice(&text.as_bytes()[..len]);
+        prefix.mask.as_mut_bytes()[..len].fill(u8::MAX);
+        prefix
+    }
+}

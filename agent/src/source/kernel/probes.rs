@@ -22,7 +22,7 @@ use super::programs::{AttachPoint, PROGRAMS};
 use super::scope::ScopeMaps;
 use super::settings::RingConfig;
 use super::syscalls::Architecture;
-use super::{settings, syscall_table};
+use super::{settings, syscall_table, variables};
 use crate::event::MissingCoverage;
 use crate::sandbox::{capabilities, host};
 
@@ -71,12 +71,14 @@ impl Probes {
         let follows_io_uring = settings::can_follow_io_uring(&btf);
         let settings = settings::settings(&btf, architecture, ring)?;
         let syscalls = syscall_table::build(&btf, architecture, follows_io_uring)?;
+        let call_variables = variables::encode_names(variables::call_variable_names())?;
         let verbose = log::log_enabled!(log::Level::Debug);
 
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .override_global("SYSCALLS", syscalls.as_bytes(), true)
+            .override_global("CALL_VARIABLES", call_variables.as_bytes(), true)
             .override_global("AYA_LOG_LEVEL", if verbose { &u8::MAX } else { &0 }, true)
             .map_max_entries("RECORDS", ring.bytes)
             .load(OBJECT)

@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
-use sandtrail_common::kernel::{DiscoveryConfig, LossCounters, SandboxCounters, token};
-use zerocopy::{FromZeros, IntoBytes, transmute};
+use sandtrail_common::kernel::{DiscoveryConfig, LossCounters, NamePrefix, SandboxCounters, token};
+use zerocopy::{FromZeros, transmute};
 
 use crate::sandbox::cgroups;
 
@@ -120,9 +120,7 @@ impl ScopeMaps {
         for (filter, prefixes) in discovery.globs.iter_mut().zip(globs) {
             filter.depth = prefixes.len() as u64;
             for (prefix, text) in filter.prefixes.iter_mut().zip(prefixes.iter().rev()) {
-                let len = text.len().min(size_of_val(&prefix.bytes));
-                prefix.bytes.as_mut_bytes()[..len].copy_from_slice(&text.as_bytes()[..len]);
-                prefix.mask.as_mut_bytes()[..len].fill(u8::MAX);
+                *prefix = NamePrefix::new(text);
             }
         }
         let bytes: [u8; size_of::<DiscoveryConfig>()] = transmute!(discovery);

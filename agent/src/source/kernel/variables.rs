@@ -2,9 +2,34 @@
 
 use std::collections::BTreeMap;
 
-use sandtrail_common::kernel::CALL_VARIABLES;
+use anyhow::{Result, ensure};
+use sandtrail_common::kernel::{CALL_VARIABLES_MAX, CallVariables, NamePrefix};
 
 use crate::event::{Net, Proxy};
+
+/// The variables that name the tool call that a program runs for.
+pub fn call_variable_names() -> &'static [&'static str] {
+    &["CODEX_TOOL_CALL_ID", "SANDTRAIL_CALL", "TRACEPARENT"]
+}
+
+/// Encodes the names for the probes. One that does not fit is an error, since its calls would go
+/// unrecognised.
+pub fn encode_names(names: &[&str]) -> Result<CallVariables> {
+    ensure!(
+        names.len() <= CALL_VARIABLES_MAX,
+        "the probes can look for at most {CALL_VARIABLES_MAX} variables that name a call"
+    );
+    let mut prefixes = [NamePrefix::EMPTY; CALL_VARIABLES_MAX];
+    for (prefix, name) in prefixes.iter_mut().zip(names) {
+        ensure!(
+            name.len() < NamePrefix::LEN_MAX && is_made_of(name, "_"),
+            "the variable name {name:?} must be 1 to {} letters, digits or underscores",
+            NamePrefix::LEN_MAX - 1
+        );
+        *prefix = NamePrefix::new(&format!("{name}="));
+    }
+    Ok(prefixes)
+}
 
 fn parse_variables(bytes: &[u8]) -> impl Iterator<Item = (&str, &str)> {
     bytes
@@ -21,13 +46,9 @@ fn is_made_of(text: &str, punctuation: &str) -> bool {
 
 /// A value that does not look like an id is left out.
 pub fn call_variables(bytes: &[u8]) -> BTreeMap<String, String> {
-    let is_listed = |name: &str| {
-        CALL_VARIABLES
-            .iter()
-            .any(|listed| listed.strip_suffix('=') == Some(name))
-    };
+    let names = call_variable_names();
     let wanted = parse_variables(bytes)
-        .filter(|(name, value)| is_listed(name) && is_made_of(value, "_-.:|"));
+        .filter(|(name, value)| names.contains(name) && is_made_of(value, "_-.:|"));
     wanted
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .collect()
@@ -80,5 +101,21 @@ mod tests {
             ["SANDTRAIL_CALL"]
         );
         assert_eq!(proxy_settings(b"NO_PROXY=a"), None);
+    }
+
+    #[test]
+    fn names_are_encoded_whole_or_refused() {
+        use zerocopy::IntoBytes;
+
+        let longest = "A".repeat(31);
+        let [short, long, unused, ..] = encode_names(&["ID", &longest]).unwrap();
+        assert_eq!(&short.bytes.as_bytes()[..4], b"ID=\0");
+        assert_eq!(short.mask.as_bytes()[..4], [255, 255, 255, 0]);
+        assert_eq!(long.bytes.as_bytes(), format!("{longest}=").as_bytes());
+        assert_eq!(unused.mask, [0; 4]);
+        assert!(encode_names(call_variable_names()).is_ok());
+        for names in [&[&*"A".repeat(32)][..], &["A"; 9], &[""], &["A=B"]] {
+            assert!(encode_names(names).is_err(), "{names:?}");
+        }
     }
 }
