@@ -46,7 +46,8 @@ struct CgroupRoute {
     folder: PathBuf,
     buffered: Vec<Box<[u8]>>,
     buffered_bytes: usize,
-    /// Records that there was no room to hold.
+    /// Records that there was no room to hold, and cgroups and processes that there was no room to
+    /// enrol.
     dropped: u64,
     /// The kernel's counts of losses that gaps have been made for.
     reported: LossCounters,
@@ -111,15 +112,18 @@ impl KernelSource {
     /// it is assigned or discarded.
     pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
         let now = self.clock.now();
-        let token = self.probes.scope.enrol(folder)?;
+        let (token, mut dropped) = self.probes.scope.enrol(folder)?;
         let pids = cgroups::members(folder);
         for pid in &pids {
-            self.probes.scope.add_member(*pid, token);
+            if !self.probes.scope.add_member(*pid, token) {
+                dropped += 1;
+            }
         }
         self.routes.insert(
             token,
             CgroupRoute {
                 folder: folder.to_owned(),
+                dropped,
                 existing_processes: Some((now, pids)),
                 ..CgroupRoute::default()
             },

@@ -39,21 +39,21 @@ impl ScopeMaps {
         })
     }
 
-    /// Starts recording a cgroup and its descendants, except other sandboxes. Returns its token.
-    pub fn enrol(&mut self, folder: &Path) -> Result<u32> {
+    /// Starts recording a cgroup and its descendants, except other sandboxes. Returns its token,
+    /// and how many of the cgroups there was no room for.
+    pub fn enrol(&mut self, folder: &Path) -> Result<(u32, u64)> {
         let sandbox = token(std::fs::metadata(folder)?.ino());
         let _ = self
             .counters
             .insert(sandbox, [0; size_of::<SandboxCounters>()], ONLY_IF_ABSENT);
         self.losses(sandbox)
             .context("more sandboxes are running than the probes can keep apart")?;
-        // Each is enrolled before its children are listed, so the probes catch those that the
-        // listing misses.
-        cgroups::walk(folder, |_, id| {
+        let refused = enrol_subtree(folder, sandbox, |id| {
+            // One that belongs to a sandbox already keeps it.
             let _ = self.cgroups.insert(id, sandbox, ONLY_IF_ABSENT);
-            self.sandbox_of(id) == Some(sandbox)
+            self.sandbox_of(id)
         });
-        Ok(sandbox)
+        Ok((sandbox, refused))
     }
 
     /// Stops recording a sandbox. Those of its cgroups that have been removed are forgotten
@@ -88,11 +88,10 @@ impl ScopeMaps {
     }
 
     /// Registers a process that was running before enrolment, so that the probes notice if it
-    /// leaves.
-    pub fn add_member(&mut self, pid: u32, sandbox: u32) {
-        if self.in_initial_pid_namespace {
-            let _ = self.members.insert(pid, sandbox, 0);
-        }
+    /// leaves. Returns false if there was no room for it.
+    #[must_use]
+    pub fn add_member(&mut self, pid: u32, sandbox: u32) -> bool {
+        !self.in_initial_pid_namespace || self.members.insert(pid, sandbox, 0).is_ok()
     }
 
     /// Everything that a sandbox has lost so far.
@@ -125,5 +124,37 @@ impl ScopeMaps {
         }
         let bytes: [u8; size_of::<DiscoveryConfig>()] = transmute!(discovery);
         Ok(self.discovery.set(0, bytes, 0)?)
+    }
+}
+
+/// Passes each cgroup's id to `insert`, which returns the sandbox that the cgroup then belongs to.
+/// Returns how many were left without one.
+fn enrol_subtree(top: &Path, sandbox: u32, mut insert: impl FnMut(u64) -> Option<u32>) -> u64 {
+    let mut refused = 0;
+    // Each is enrolled before its children are listed, so the probes catch those that the listing
+    // misses.
+    cgroups::walk(top, |folder, id| {
+        let owner = insert(id);
+        // The probes forget a cgroup that is removed meanwhile, which is no loss.
+        if owner.is_none() && folder.exists() {
+            refused += 1;
+        }
+        owner == Some(sandbox)
+    });
+    refused
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cgroups_that_do_not_fit_are_counted_and_those_of_other_sandboxes_are_not() {
+        let top = tempfile::tempdir().unwrap();
+        for name in ["a", "b", "c", "d"] {
+            std::fs::create_dir(top.path().join(name)).unwrap();
+        }
+        let mut owners = [Some(1), Some(1), Some(2), None, None].into_iter();
+        assert_eq!(enrol_subtree(top.path(), 1, |_| owners.next().unwrap()), 2);
     }
 }
