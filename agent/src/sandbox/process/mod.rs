@@ -14,7 +14,6 @@ use crate::event::ProcessId;
 
 /// No real chain of parents is longer; a changing one must not be followed for ever.
 const ANCESTORS_MAX: usize = 256;
-const DESCRIPTORS_MAX: usize = 256;
 
 /// A process that is still there when its run ends.
 #[derive(Debug, Serialize, Deserialize)]
@@ -72,13 +71,13 @@ pub fn if_alive(pid: u32) -> Option<SurvivingProcess> {
         })
 }
 
-/// The files that a process has open for writing, by their paths as it sees them.
+/// The files that a process has open for writing, by their paths as it sees them. Every
+/// descriptor is looked at, because any of them may be a transcript.
 pub fn files_being_written(pid: u32) -> Vec<PathBuf> {
     let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd"))
         .into_iter()
         .flatten()
-        .flatten()
-        .take(DESCRIPTORS_MAX);
+        .flatten();
     let written = descriptors.filter(|link| {
         link.metadata()
             .is_ok_and(|link| !link.permissions().readonly())
@@ -86,4 +85,21 @@ pub fn files_being_written(pid: u32) -> Vec<PathBuf> {
     written
         .filter_map(|link| std::fs::read_link(link.path()).ok())
         .collect()
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_found_behind_many_other_descriptors() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().canonicalize().unwrap().join("transcript");
+        let first = File::create(&path).unwrap();
+        let _copies: Vec<File> = (0..260).map(|_| first.try_clone().unwrap()).collect();
+        let written = files_being_written(std::process::id());
+        assert_eq!(written.iter().filter(|it| **it == path).count(), 261);
+    }
 }

@@ -12,8 +12,6 @@ use super::{LogCandidate, Tailer};
 use crate::source::feed::FeedClosed;
 use crate::source::logs::file::{Inode, inode, open};
 
-const NEIGHBOURS_MAX: usize = 64;
-
 impl Tailer {
     /// Catches up with each log whose file was not listed by the last scan.
     pub(super) fn follow_rotations(&mut self) -> Result<(), FeedClosed> {
@@ -142,7 +140,6 @@ impl Tailer {
             }
         }
         files.sort_by_key(|(status, _)| Reverse((status.mtime(), status.mtime_nsec())));
-        files.truncate(NEIGHBOURS_MAX);
         files
             .into_iter()
             .map(|(status, path)| (inode(&status), path))

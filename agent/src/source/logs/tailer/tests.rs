@@ -10,10 +10,12 @@ use crate::waker::Waker;
 
 /// The reasons of the gaps that a tailer records in this scenario.
 fn gaps_in(scenario: fn(&mut Tailer, &Path)) -> Vec<GapReason> {
+    let (finished, has_finished) = mpsc::channel();
     let mut feed = SourceFeed::start(Waker::new().unwrap().handle, move |outlet| {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().canonicalize().unwrap();
         scenario(&mut Tailer::new(TailTask::default(), outlet), &path);
+        finished.send(()).unwrap();
         Ok(())
     });
     let mut reasons = Vec::new();
@@ -23,6 +25,7 @@ fn gaps_in(scenario: fn(&mut Tailer, &Path)) -> Vec<GapReason> {
         }
         std::thread::sleep(Duration::from_millis(1));
     }
+    has_finished.recv().expect("the scenario panicked");
     reasons
 }
 
@@ -72,6 +75,29 @@ fn closing_a_log_that_its_writer_has_closed_is_no_gap() {
         for number in 0..=OPEN_MAX {
             discover(tailer, folder, number);
         }
+    });
+    assert_eq!(gaps, []);
+}
+
+#[test]
+fn a_rotated_log_is_found_behind_many_newer_files() {
+    let gaps = gaps_in(|tailer, folder| {
+        let path = folder.join("agent.log");
+        let spec = format!("codex:{}", path.display());
+        tailer.task.specs.push(spec.parse().unwrap());
+        std::fs::write(&path, "{\"type\":\"turn_context\",\"payload\":{}}\n").unwrap();
+        assert!(tailer.poll().is_ok());
+        assert!(tailer.logs[0].checkpoint.progress.offset > 0);
+
+        let rotated = tailer.logs[0].file.take().unwrap();
+        rotated.set_modified(std::time::UNIX_EPOCH).unwrap();
+        std::fs::rename(&path, folder.join("agent.log.old")).unwrap();
+        File::create(&path).unwrap();
+        for number in 0..100 {
+            File::create(folder.join(format!("agent.log.{number}"))).unwrap();
+        }
+        assert!(tailer.find_rotated_file(0, false).is_ok());
+        assert!(tailer.logs[0].file.is_some());
     });
     assert_eq!(gaps, []);
 }
