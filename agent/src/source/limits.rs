@@ -16,7 +16,7 @@ const DESCRIPTION_MAX: usize = 64 * 1024;
 const DEFINITION_MAX: usize = 128 * 1024;
 
 impl Claim {
-    /// Truncates every field to its limit, and flags the tool or log record if that removed text.
+    /// Truncates every field to its limit, and flags the object that lost something.
     pub fn truncate(&mut self) {
         let Some(detail) = &mut self.event.detail else {
             return;
@@ -63,10 +63,12 @@ fn truncate_inference(inference: &mut Inference) -> bool {
     inference
         .traceparent
         .take_if(|header| TraceParent::parse(header).is_none());
+    is_cut |= inference.calls.len() > CALLS_MAX;
     inference.calls.truncate(CALLS_MAX);
     for call in &mut inference.calls {
         shorten(call);
     }
+    inference.truncated |= is_cut;
     is_cut
 }
 
@@ -123,4 +125,25 @@ fn shorten(name: &mut Arc<str>) -> bool {
         .into();
     }
     is_long
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::{Kind, Source, Time};
+
+    #[test]
+    fn a_cut_list_of_calls_is_flagged() {
+        for count in [CALLS_MAX, CALLS_MAX + 1] {
+            let inference = Inference {
+                calls: vec!["call".into(); count],
+                ..Inference::default()
+            };
+            let mut claim = Claim::inference(Time(0), Kind::InferenceEnd, Source::Proxy, inference);
+            claim.truncate();
+            let inference = claim.event.detail().inference.as_ref().unwrap();
+            assert_eq!(inference.calls.len(), CALLS_MAX);
+            assert_eq!(inference.truncated, count > CALLS_MAX);
+        }
+    }
 }

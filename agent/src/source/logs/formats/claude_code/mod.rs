@@ -141,14 +141,17 @@ impl ClaudeCodeParser {
         if model.as_deref() == Some("<synthetic>") {
             return;
         }
+        let mut truncated = false;
         if let Some(earlier) = self
             .replies
             .extract_if(.., |reply| reply.inference.id == id)
             .next()
         {
             calls.splice(..0, earlier.inference.calls);
-            calls.truncate(CALLS_MAX);
+            truncated = earlier.inference.truncated;
         }
+        truncated |= calls.len() > CALLS_MAX;
+        calls.truncate(CALLS_MAX);
         let read = usage.get("cache_read_input_tokens");
         let written = usage.get("cache_creation_input_tokens");
         let with_cache = |fresh: u64| {
@@ -167,6 +170,7 @@ impl ClaudeCodeParser {
             cache_read_tokens: read,
             cache_write_tokens: written,
             calls,
+            truncated,
             ..Inference::default()
         };
         self.replies.push(PendingReply {

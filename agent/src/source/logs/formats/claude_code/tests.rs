@@ -60,3 +60,22 @@ fn blocks_beyond_the_limit_are_a_gap() {
         );
     }
 }
+
+#[test]
+fn a_reply_with_too_many_calls_is_flagged() {
+    let line = |block: String| {
+        format!(r#"{{"type":"assistant","message":{{"id":"m","content":[{block}],"usage":{{}}}}}}"#)
+    };
+    for (count, expected) in [(256, "inference.end"), (257, "inference.end true")] {
+        let mut lines: Vec<_> = (0..count)
+            .map(|id| {
+                line(format!(
+                    r#"{{"type":"tool_use","id":"{id}","name":"Bash"}}"#
+                ))
+            })
+            .collect();
+        lines.push(line(r#"{"type":"text"}"#.into()));
+        let events = read("claude-code", &lines.join("\n"), &["inference.truncated"]);
+        assert_eq!(events.last().unwrap(), expected);
+    }
+}
