@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::logs::ReadPosition;
 use super::logs::discovered::DiscoveredLog;
-use crate::event::{Event, Time};
+use crate::event::{Event, GapReason, Source, Time};
 use crate::source::Claim;
 use crate::waker::WakerHandle;
 
@@ -81,25 +81,49 @@ pub enum FeedCommand {
 }
 
 impl SourceFeed {
+    /// Runs `follow` on a new thread. If none can be started, the feed yields a gap and ends.
     pub fn start(
-        rope: WakerHandle,
+        waker: WakerHandle,
         follow: impl FnOnce(FeedSender) -> Result<(), FeedClosed> + Send + 'static,
     ) -> SourceFeed {
-        let (found, orders) = mpsc::sync_channel(FOUND_MAX);
-        let (sender, batches) = mpsc::sync_channel(BATCHES_MAX);
-        let outlet = FeedSender {
-            found: orders,
-            batches: sender,
-            waker: WakeOnDrop(rope),
+        SourceFeed::start_on(thread::Builder::new().name("feed".into()), waker, follow)
+    }
+
+    fn start_on(
+        thread: thread::Builder,
+        waker: WakerHandle,
+        follow: impl FnOnce(FeedSender) -> Result<(), FeedClosed> + Send + 'static,
+    ) -> SourceFeed {
+        let (found, found_receiver) = mpsc::sync_channel(FOUND_MAX);
+        let (batch_sender, batches) = mpsc::sync_channel(BATCHES_MAX);
+        let sender = FeedSender {
+            found: found_receiver,
+            batches: batch_sender,
+            waker: WakeOnDrop(waker),
         };
-        if let Err(error) = thread::Builder::new()
-            .name("feed".into())
-            .spawn(move || drop(follow(outlet)))
-        {
-            log::warn!("cannot start a thread for a source: {error}");
+        match thread.spawn(move || drop(follow(sender))) {
+            Ok(_) => SourceFeed {
+                found: Some(found),
+                batches,
+                has_ended: false,
+            },
+            Err(error) => SourceFeed::failed(format!(
+                "a log or a proxy is not read, because its thread could not start: {error}"
+            )),
         }
+    }
+
+    /// A feed that holds only a gap.
+    fn failed(problem: String) -> SourceFeed {
+        log::warn!("{problem}");
+        let gap = Event::gap(Time::now(), Source::Sandtrail, GapReason::TableFull, None);
+        let (sender, batches) = mpsc::sync_channel(1);
+        let _ = sender.send(ClaimBatch {
+            claims: vec![Claim::new(gap.with_problem(problem))],
+            checkpoint: None,
+        });
         SourceFeed {
-            found: Some(found),
+            found: None,
             batches,
             has_ended: false,
         }
@@ -154,5 +178,20 @@ impl FeedSender {
 impl Drop for WakeOnDrop {
     fn drop(&mut self) {
         self.0.wake();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::waker::Waker;
+
+    #[test]
+    fn a_thread_that_cannot_start_leaves_a_gap() {
+        let too_large = thread::Builder::new().stack_size(1 << 60);
+        let mut feed = SourceFeed::start_on(too_large, Waker::new().unwrap().handle, |_| Ok(()));
+        let claims = feed.try_recv().unwrap().claims;
+        assert!(claims[0].event.detail().gap.is_some());
+        assert!(feed.try_recv().is_none() && feed.has_ended);
     }
 }
