@@ -7,13 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use sandtrail_common::inference::Exchange;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
 use super::{RequestContext, SharedExchange};
 
-const HEADER_MAX: usize = 14;
+/// No collector can decode this, so a response that is said to have it becomes a gap.
+const UNREADABLE_ENCODING: &str = "invalid-websocket-frame";
 
 /// Finds the payloads of data frames in a stream, without buffering them.
 #[derive(Default)]
@@ -21,6 +23,8 @@ struct FrameParser {
     /// The bytes of an incomplete header.
     header: Vec<u8>,
     current: Option<OpenFrame>,
+    /// A header was invalid, so no later frame can be found.
+    has_failed: bool,
 }
 
 /// A frame whose payload is arriving.
@@ -37,10 +41,12 @@ pub async fn relay(client: OnUpgrade, server: reqwest::Response, context: Reques
     };
     let (from_client, to_client) = tokio::io::split(TokioIo::new(client));
     let (from_server, to_server) = tokio::io::split(server);
+    let context = Arc::new(context);
     let exchange = SharedExchange::new(None);
     let has_response = Arc::new(AtomicBool::new(true));
 
     let client_relay = tokio::spawn({
+        let context = context.clone();
         let exchange = exchange.clone();
         let has_response = has_response.clone();
         async move {
@@ -51,7 +57,8 @@ pub async fn relay(client: OnUpgrade, server: reqwest::Response, context: Reques
                 }
                 exchange.with(|exchange| exchange.request_body(payload));
             };
-            let _ = copy(from_client, to_server, on_payload).await;
+            let on_invalid = || report_gap(context.open(&hyper::HeaderMap::new()));
+            let _ = copy(from_client, to_server, on_payload, on_invalid).await;
             exchange.cancel();
         }
     });
@@ -63,22 +70,36 @@ pub async fn relay(client: OnUpgrade, server: reqwest::Response, context: Reques
             exchange.chunk(payload);
         })
     };
-    let _ = copy(from_server, to_client, on_payload).await;
+    let on_invalid = || report_gap(context.open(&hyper::HeaderMap::new()));
+    let _ = copy(from_server, to_client, on_payload, on_invalid).await;
     exchange.end();
     client_relay.abort();
 }
 
+/// Reports traffic that cannot be read, as an exchange that is lost.
+fn report_gap(mut exchange: Exchange) {
+    exchange.response(200, Some(UNREADABLE_ENCODING));
+    exchange.end();
+}
+
 /// `on_payload` gets each piece of a message before it is forwarded, and whether it is the
-/// first.
+/// first. After an invalid frame, which is for the client and the server to reject, `on_invalid` is
+/// called once and the rest is forwarded unread.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     mut on_payload: impl FnMut(bool, &[u8]),
+    on_invalid: impl Fn(),
 ) -> io::Result<()> {
     let mut frames = FrameParser::default();
     let mut buffer = vec![0; 64 * 1024];
     while let len @ 1.. = from.read(&mut buffer).await? {
-        frames.feed(&buffer[..len], &mut on_payload);
+        if !frames.has_failed {
+            frames.feed(&buffer[..len], &mut on_payload);
+            if frames.has_failed {
+                on_invalid();
+            }
+        }
         to.write_all(&buffer[..len]).await?;
         to.flush().await?;
     }
@@ -87,7 +108,9 @@ async fn copy(
 
 impl FrameParser {
     fn feed(&mut self, mut bytes: &[u8], on_payload: &mut impl FnMut(bool, &[u8])) {
-        while let Some((first, rest)) = bytes.split_first() {
+        while !self.has_failed
+            && let Some((first, rest)) = bytes.split_first()
+        {
             let Some(frame) = &mut self.current else {
                 self.push_header_byte(*first);
                 bytes = rest;
@@ -111,19 +134,20 @@ impl FrameParser {
     }
 
     fn push_header_byte(&mut self, byte: u8) {
-        // An invalid header never parses. It is for the client and the server to reject.
-        if self.header.len() < HEADER_MAX {
-            self.header.push(byte);
-        }
-        if let Ok(Some((header, len))) = FrameHeader::parse(&mut Cursor::new(&self.header)) {
-            self.header.clear();
-            if len > 0 {
-                self.current = Some(OpenFrame {
-                    header,
-                    offset: 0,
-                    remaining: len,
-                });
+        self.header.push(byte);
+        match FrameHeader::parse(&mut Cursor::new(&self.header)) {
+            Ok(Some((header, len))) => {
+                self.header.clear();
+                if len > 0 {
+                    self.current = Some(OpenFrame {
+                        header,
+                        offset: 0,
+                        remaining: len,
+                    });
+                }
             }
+            Ok(None) => {}
+            Err(_) => self.has_failed = true,
         }
     }
 }
@@ -168,5 +192,40 @@ mod tests {
             }
             assert_eq!(seen, "|abc|d");
         }
+    }
+
+    #[test]
+    fn an_invalid_frame_is_forwarded_and_leaves_one_gap() {
+        use std::io::{BufRead, BufReader, Read};
+        use std::os::unix::net::UnixStream;
+
+        use sandtrail_common::inference::{Hook, Request};
+        use sandtrail_common::ingest::Capture;
+
+        use crate::event::Kind;
+
+        let (hook_end, collector_end) = UnixStream::pair().unwrap();
+        let mut hook_end = Some(hook_end);
+        let hook = Hook::with_connector(move || hook_end.take(), Capture::Nothing);
+        let on_invalid = || report_gap(hook.request(Request::new("/v1/responses")));
+        // Opcode 3 is reserved.
+        let (invalid, valid) = (&[0x83, 1, b'a'][..], &[0x81, 1, b'b'][..]);
+        let mut forwarded = Vec::new();
+        let from = AsyncReadExt::chain(invalid, valid);
+        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        let copying = copy(from, &mut forwarded, |_, _| {}, on_invalid);
+        runtime.unwrap().block_on(copying).unwrap();
+        assert_eq!(forwarded, [invalid, valid].concat());
+
+        hook.flush(std::time::Duration::from_secs(10));
+        drop(hook);
+        let mut collector_end = BufReader::new(collector_end);
+        let mut frames = Vec::new();
+        collector_end.skip_until(b'\n').unwrap();
+        collector_end.read_to_end(&mut frames).unwrap();
+        assert_eq!(
+            crate::source::inference::kinds_of_events(frames),
+            [Kind::InferenceStart, Kind::Gap, Kind::InferenceEnd]
+        );
     }
 }

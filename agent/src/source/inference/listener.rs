@@ -126,6 +126,10 @@ impl HookListener {
         let time = self.clock.to_wall_time(time).min(self.clock.now());
         let gap =
             |reason: GapReason, count: u64| Event::gap(time, Source::Proxy, reason, Some(count));
+        if kind == Frame::Request {
+            // A hook that reuses a key can send no more of the exchange that had it.
+            self.end(key, Frame::Lost, time)?;
+        }
         let is_full = self.exchanges.len() >= EXCHANGES_MAX;
         match (kind, self.exchanges.get_mut(&key)) {
             (Frame::Dropped, _) => return self.outlet.send_event(gap(GapReason::TapDropped, key)),
@@ -179,5 +183,56 @@ impl HookListener {
             }),
             _ => Ok(()),
         }
+    }
+}
+
+/// The kinds of the events that a hook's bytes give, once it has disconnected.
+#[cfg(test)]
+pub fn kinds_of_events(frames: Vec<u8>) -> Vec<crate::event::Kind> {
+    let connection = HookConnection {
+        stream: UnixStream::pair().unwrap().0,
+        unread: frames,
+        capture: Capture::Nothing,
+        trust: Trust::Host,
+    };
+    let waker = crate::waker::Waker::new().unwrap();
+    let mut feed = listen(connection, Clock::new(), waker.handle);
+    let mut kinds = Vec::new();
+    while !feed.has_ended {
+        let claims = feed.try_recv().unwrap_or_default().claims;
+        kinds.extend(claims.iter().map(|claim| claim.event.kind));
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    kinds
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::Kind::{Gap, InferenceEnd, InferenceStart};
+
+    #[test]
+    fn reusing_the_key_of_an_open_exchange_leaves_a_gap() {
+        let frame = |kind: Frame, payload: &str| {
+            let header = FrameHeader {
+                kind,
+                key: 1,
+                time: 0,
+                len: payload.len() as u32,
+            };
+            [header.to_bytes(), payload.into()].concat()
+        };
+        let request = frame(Frame::Request, r#"{"api":"chat"}"#);
+        let frames = [request.clone(), request, frame(Frame::Cancelled, "")];
+        assert_eq!(
+            kinds_of_events(frames.concat()),
+            [
+                InferenceStart,
+                Gap,
+                InferenceEnd,
+                InferenceStart,
+                InferenceEnd
+            ]
+        );
     }
 }

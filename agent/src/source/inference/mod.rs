@@ -11,4 +11,6 @@ mod prompt;
 #[cfg(test)]
 mod tests;
 
+#[cfg(test)]
+pub use self::listener::kinds_of_events;
 pub use listener::listen;

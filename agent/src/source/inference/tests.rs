@@ -280,6 +280,19 @@ fn every_result_of_many_parallel_calls_is_reported() {
     assert_eq!(summary(&exchange).matches("tool.end").count(), 100);
 }
 
+#[test]
+fn every_result_that_alternates_with_its_call_is_reported() {
+    let mut input = Vec::new();
+    for id in 0..CALLS_MAX {
+        for kind in ["function_call", "function_call_output"] {
+            input.push(serde_json::json!({"type": kind, "call_id": id.to_string()}));
+        }
+    }
+    let request = serde_json::json!({"input": input}).to_string();
+    let exchange = open(Api::Responses, &request, 200, "");
+    assert_eq!(summary(&exchange).matches("tool.end").count(), CALLS_MAX);
+}
+
 proptest! {
     #![proptest_config(crate::seeded(500))]
 

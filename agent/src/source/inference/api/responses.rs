@@ -6,25 +6,17 @@ use super::{CALLS_MAX, ModelReply, ModelToolCall, ModelToolResult};
 use crate::event::Status;
 use crate::source::json::{LazyObject, value_or_text};
 
-/// How many of a request's last results are reported, unless it ends with a longer run of them.
-/// Calls and outputs can alternate, so the last reply's results cannot always be separated from
-/// older ones. They are matched by id later.
-const RECENT_RESULTS: usize = 64;
-
+/// Returns as many of a request's last results as one reply may have calls. Calls and outputs can
+/// alternate, so the last reply's results cannot always be separated from older ones. They are
+/// matched by id later.
 pub fn parse_results(request: &LazyObject) -> Vec<ModelToolResult> {
     let is_output = |item: &LazyObject| {
         item.text("type")
             .is_some_and(|kind| kind.ends_with("_call_output"))
     };
     let input = request.objects("input");
-    let trailing = input
-        .iter()
-        .rev()
-        .take_while(|item| is_output(item))
-        .count();
-    let limit = trailing.clamp(RECENT_RESULTS, CALLS_MAX);
     let mut outputs: Vec<_> = input.into_iter().filter(is_output).collect();
-    let latest = outputs.split_off(outputs.len().saturating_sub(limit));
+    let latest = outputs.split_off(outputs.len().saturating_sub(CALLS_MAX));
     let to_result = |item: &LazyObject| ModelToolResult {
         id: item.text("call_id"),
         terminal: item
