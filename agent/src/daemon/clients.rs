@@ -15,8 +15,11 @@ use crate::source::socket;
 
 const CLIENTS_MAX: usize = 96;
 const CLIENTS_PER_USER_MAX: usize = 32;
-/// A run makes four or five requests.
+/// A run makes four or five requests, not counting the changes of its exporters' health.
 const REQUESTS_MAX: usize = 32;
+/// Health can change any number of times, so a pause after each change keeps a client from
+/// flooding the daemon's loop.
+const HEALTH_PAUSE: Duration = Duration::from_millis(10);
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_millis(20);
 
@@ -76,12 +79,49 @@ pub fn serve(listener: UnixListener, sender: InboxSender) {
 }
 
 fn relay(client: ControlClient, sender: &InboxSender) {
-    for _ in 0..REQUESTS_MAX {
+    let mut requests = 0;
+    while requests < REQUESTS_MAX {
         let Some(request) = control::receive::<ControlRequest>(&client.stream) else {
             break;
         };
         let _ = client.stream.set_read_timeout(None);
+        let is_health = matches!(request, ControlRequest::Health(_));
         sender.send(InboxMessage::Client(client.clone(), Some(request)));
+        if is_health {
+            thread::sleep(HEALTH_PAUSE);
+        } else {
+            requests += 1;
+        }
     }
     sender.send(InboxMessage::Client(client, None));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::daemon::inbox::Inbox;
+    use crate::event::Health;
+
+    #[test]
+    fn finish_is_read_after_many_changes_of_health() {
+        let (stream, run) = UnixStream::pair().unwrap();
+        let health = ControlRequest::Health(Health::new("otlp".into(), None));
+        for _ in 0..=REQUESTS_MAX {
+            control::send(&run, &health).unwrap();
+        }
+        control::send(&run, &ControlRequest::Finish { wait: true }).unwrap();
+        run.shutdown(Shutdown::Write).unwrap();
+        let client = ControlClient {
+            number: 1,
+            pid: std::process::id(),
+            user: User::current(),
+            stream: Arc::new(stream),
+        };
+        let inbox = Inbox::new().unwrap();
+        relay(client, &inbox.sender());
+        assert!(inbox.take().iter().any(|message| matches!(
+            message,
+            InboxMessage::Client(_, Some(ControlRequest::Finish { .. }))
+        )));
+    }
 }

@@ -50,6 +50,8 @@ struct SandboxConnection {
 pub struct HostSenders {
     /// Counts the threads that wait for a greeting: each holds a clone.
     pending_greetings: Arc<()>,
+    /// Senders that were closed before their greeting was read.
+    refused: u64,
     proxies: Vec<HostProxy>,
     /// The most recently made or used connection is last.
     connections: VecDeque<SandboxConnection>,
@@ -57,12 +59,17 @@ pub struct HostSenders {
 
 impl HostSenders {
     /// Reads a sender's first message on another thread, and passes it to the daemon's loop.
-    pub fn await_greeting(&self, stream: UnixStream, peer: PeerIdentity, sender: InboxSender) {
+    pub fn await_greeting(&mut self, stream: UnixStream, peer: PeerIdentity, sender: InboxSender) {
         let slot = self.pending_greetings.clone();
         if peer.uid != 0 && Arc::strong_count(&slot) > PENDING_GREETINGS_MAX {
+            self.log_refusal(
+                peer.pid,
+                "too many others have yet to send their first message",
+            );
             return;
         }
-        let _ = std::thread::Builder::new().spawn(move || {
+        let pid = peer.pid;
+        let spawned = std::thread::Builder::new().spawn(move || {
             if stream.set_read_timeout(Some(GREETING_TIMEOUT)).is_ok()
                 && let Some(greeting) = control::receive(&stream)
             {
@@ -70,6 +77,21 @@ impl HostSenders {
             }
             drop(slot);
         });
+        if let Err(error) = spawned {
+            self.log_refusal(pid, &format!("no thread could start: {error}"));
+        }
+    }
+
+    /// There is no trail for a gap, because the sender has not named its sandbox. Any user can
+    /// cause refusals, so they are logged less and less often.
+    fn log_refusal(&mut self, pid: u32, reason: &str) {
+        self.refused += 1;
+        if self.refused.is_power_of_two() {
+            log::warn!(
+                "refused a bridge or proxy (process {pid}), because {reason}; {} refused so far",
+                self.refused
+            );
+        }
     }
 
     pub fn handle_greeting(
@@ -282,5 +304,17 @@ mod tests {
         }
         let lost: Vec<_> = collector.recordings.values().map(|it| it.lost).collect();
         assert_eq!(lost, [1]);
+    }
+
+    #[test]
+    fn a_sender_that_cannot_wait_for_its_greeting_is_counted() {
+        let inbox = crate::daemon::inbox::Inbox::new().unwrap();
+        let mut senders = HostSenders::default();
+        let _pending = vec![senders.pending_greetings.clone(); PENDING_GREETINGS_MAX];
+        let (stream, _sender_end) = UnixStream::pair().unwrap();
+        let mut peer = socket::peer(&stream).unwrap();
+        peer.uid = 1000;
+        senders.await_greeting(stream, peer, inbox.sender());
+        assert_eq!(senders.refused, 1);
     }
 }
