@@ -14,12 +14,14 @@ use strum::VariantArray;
 use super::channel::OtlpChannel;
 use super::metric_transport::MetricTransport;
 use super::{OtlpSignal, attributes};
+use crate::bounded_cache::BoundedCache;
 use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
 use crate::export::{ExportRecord, Flusher, SendOutcome, Sink, SinkStatus};
 use crate::findings::BUILT_IN;
 
 /// A sandbox chooses the names of tools and models. Those beyond this many are all `other`.
 const NAMES_MAX: usize = 64;
+const STOPPED_KEPT: usize = 4096;
 
 pub struct MetricSink {
     /// Dropping it sends the last values.
@@ -30,8 +32,39 @@ pub struct MetricSink {
     counters: HashMap<&'static str, Counter<u64>>,
     histograms: HashMap<&'static str, Histogram<f64>>,
     sandboxes: Gauge<u64>,
-    running: HashSet<String>,
+    running: RunningSandboxes,
     names: BTreeMap<&'static str, HashSet<String>>,
+}
+
+/// Any event shows that a sandbox runs, since an export can resume in the middle of a trail.
+struct RunningSandboxes {
+    ids: HashSet<String>,
+    /// Events can follow a sandbox's stop, also in a later batch.
+    stopped: BoundedCache<String, ()>,
+}
+
+impl RunningSandboxes {
+    fn new() -> RunningSandboxes {
+        RunningSandboxes {
+            ids: HashSet::default(),
+            stopped: BoundedCache::new(STOPPED_KEPT),
+        }
+    }
+
+    /// Takes the kinds of the events in one batch of a sandbox.
+    fn update(&mut self, id: &str, mut kinds: impl DoubleEndedIterator<Item = Kind>) {
+        let id = id.to_owned();
+        match kinds.rfind(|kind| matches!(kind, Kind::SandboxStart | Kind::SandboxStop)) {
+            Some(Kind::SandboxStop) => {
+                self.ids.remove(&id);
+                self.stopped.insert(id, ());
+            }
+            None if self.stopped.get(&id).is_some() => {}
+            _ => {
+                self.ids.insert(id);
+            }
+        }
+    }
 }
 
 type MetricLabels<'a> = &'a [(&'static str, &'a str)];
@@ -64,7 +97,7 @@ impl MetricSink {
             host: KeyValue::new("host.name", host),
             counters: HashMap::default(),
             histograms: HashMap::default(),
-            running: HashSet::default(),
+            running: RunningSandboxes::new(),
             names: BTreeMap::new(),
         };
         metrics.start_at_zero();
@@ -292,14 +325,11 @@ impl Sink for MetricSink {
         }
         // All records of a batch come from one sandbox.
         if let Some(last) = records.last() {
-            if last.event.kind == Kind::SandboxStop {
-                self.running.remove(&last.sandbox.id);
-            } else {
-                self.running.insert(last.sandbox.id.clone());
-            }
+            let kinds = records.iter().map(|record| record.event.kind);
+            self.running.update(&last.sandbox.id, kinds);
         }
         self.sandboxes
-            .record(self.running.len() as u64, &self.labels(&[]));
+            .record(self.running.ids.len() as u64, &self.labels(&[]));
         (records.len(), SendOutcome::Accepted)
     }
 
@@ -341,5 +371,25 @@ impl Sink for MetricSink {
             .u64_observable_counter("sandtrail.exporter.rejected")
             .with_callback(each(|it| it.get().rejected))
             .build();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_after_its_stop_do_not_keep_a_sandbox_running() {
+        let mut running = RunningSandboxes::new();
+        for (batch, expected) in [
+            (&[Kind::ProcessExec][..], 1),
+            (&[Kind::SandboxStop, Kind::Health], 0),
+            (&[Kind::Gap], 0),
+            (&[Kind::SandboxStart], 1),
+            (&[Kind::ProcessExec], 1),
+        ] {
+            running.update("a", batch.iter().copied());
+            assert_eq!(running.ids.len(), expected, "{batch:?}");
+        }
     }
 }
