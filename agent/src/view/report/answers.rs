@@ -150,6 +150,7 @@ impl SandboxReport {
                         }
                     }
                 }
+                @if let Some(note) = self.host_limit_note() { p.quiet { (note) "." } }
                 ul.rows.scrolls {
                     @for (name, host) in hosts {
                         li.item {

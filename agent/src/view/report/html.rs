@@ -8,7 +8,7 @@ use ring::digest::{SHA256, digest};
 
 use super::SandboxReport;
 use crate::event::Time;
-use crate::view::text::{count, duration, escape, number};
+use crate::view::text::{and_more, count, duration, escape, number};
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
@@ -153,6 +153,9 @@ impl SandboxReport {
                     }
                     @for (time, problem) in &self.facts.problems {
                         li.item { (self.clock(*time)) span { (problem) } }
+                    }
+                    @if self.problems_left_out > 0 {
+                        li.quiet { (and_more(self.problems_left_out)) }
                     }
                 }
             }

@@ -70,6 +70,7 @@ impl SandboxReport {
             format!("**Something could have gone unseen:** {problems}")
         };
         let mut notes = vec![coverage];
+        notes.extend(self.host_limit_note());
         notes.extend(self.summary.explained_share());
         if self.summary.requests > 0 {
             notes.push(describe_requests(

@@ -5,6 +5,8 @@ mod facts;
 mod html;
 mod markdown;
 mod questions;
+#[cfg(test)]
+mod tests;
 mod timeline;
 
 use std::sync::Arc;
@@ -17,12 +19,14 @@ use super::calls::{self, CallDetails, EffectCollector};
 use super::changes::ChangeKind;
 use super::finding_lines;
 use super::findings::TrailFindings;
-use super::text::{count, escape};
-use crate::event::{Mode, Time};
+use super::text::{count, escape, number};
+use crate::event::{Kind, Mode, Time};
 use crate::findings::FindingsPolicy;
 use crate::trail::TrailReader;
 
 const EVIDENCE_SHOWN: usize = 8;
+/// How many hosts [`ReportFacts`] keeps.
+const HOSTS_KEPT: usize = 2000;
 
 pub struct SandboxReport {
     host: Arc<str>,
@@ -35,6 +39,8 @@ pub struct SandboxReport {
     /// The index of each call in `calls`.
     index_by_id: foldhash::HashMap<Arc<str>, usize>,
     facts: ReportFacts,
+    /// How many gaps and changes of health `facts` had no room for.
+    problems_left_out: usize,
 }
 
 /// Changed paths that are shown together.
@@ -48,9 +54,13 @@ impl SandboxReport {
         let verdict = TrailFindings::load(reader, policy)?;
         let mut facts = ReportFacts::default();
         let mut collector = EffectCollector::new(calls::list(reader)?);
+        let mut problems = 0_usize;
         let summary = RunSummary::read(reader, |event| {
             collector.add(event);
             facts.add(event);
+            if matches!(event.kind, Kind::Gap | Kind::Health) {
+                problems += 1;
+            }
         })?;
         let mut evidence = Vec::new();
         for (_, finding) in verdict.by_severity() {
@@ -68,6 +78,7 @@ impl SandboxReport {
             verdict,
             evidence,
             calls,
+            problems_left_out: problems.saturating_sub(facts.problems.len()),
             facts,
         })
     }
@@ -110,6 +121,17 @@ impl SandboxReport {
                 files: files.to_vec(),
             })
             .collect()
+    }
+
+    /// A sentence to show if later hosts may have been left out.
+    fn host_limit_note(&self) -> Option<String> {
+        if self.facts.hosts.len() < HOSTS_KEPT {
+            return None;
+        }
+        let kept = number(HOSTS_KEPT as u64);
+        Some(format!(
+            "Only the first {kept} names and addresses are counted"
+        ))
     }
 
     /// Hosts in the order of first contact. A DNS name is listed only if no connection followed.

@@ -44,7 +44,10 @@ impl SandboxReport {
             .filter(|(_, host)| host.connections > 0)
             .count();
         let detail = nonzero_counts(&[(reached, "reached"), (hosts.len() - reached, "only tried")]);
-        (count_or(hosts.len(), "address", "Nowhere"), detail)
+        let is_cut = self.host_limit_note().is_some();
+        let at_least = if is_cut { "At least " } else { "" };
+        let addresses = count_or(hosts.len(), "address", "Nowhere");
+        (format!("{at_least}{addresses}"), detail)
     }
 
     fn findings_answer(&self) -> (String, String) {
