@@ -80,12 +80,12 @@ fn is_call_variable(chunk: &[u8; CHUNK_LEN]) -> bool {
         if first_word & first_mask != opaque(&name.bytes[0]) {
             continue;
         }
-        let mut difference = 0;
-        for at in 1..name.bytes.len() {
+        // Comparing one word at a time keeps the stack small.
+        let is_equal = |at: usize| {
             let word = u64::from_ne_bytes(opaque(&words[at]));
-            difference |= (word ^ opaque(&name.bytes[at])) & opaque(&name.mask[at]);
-        }
-        if difference == 0 {
+            word & opaque(&name.mask[at]) == opaque(&name.bytes[at])
+        };
+        if (1..name.bytes.len()).all(is_equal) {
             return true;
         }
     }
