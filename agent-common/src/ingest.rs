@@ -24,6 +24,9 @@ pub enum IngestMessage {
         /// The id of the sandbox that a sender on the host reports for.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         sandbox: Option<String>,
+        /// The port on which the sender listens, if it is a bridge.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        bridge_port: Option<u16>,
     },
     /// The first message of the inference hook. All that follows is its frames.
     Inference { protocol: u32, capture: Capture },

@@ -8,19 +8,22 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de};
 use strsim::levenshtein;
 
+use crate::agents::{self, Profile, Profiles};
 use crate::findings::baseline::{Baseline, BaselineMatcher};
 use crate::findings::{FindingsPolicy, FindingsSettings};
-use crate::source::logs::LogSpec;
+use crate::source::logs::{LogFormat, LogSpec};
 
 const DEFAULT_PATH: &str = "/etc/sandtrail/config.toml";
 const VERSION: i64 = 1;
 const FILE_MAX: u64 = 1 << 20;
+const PROFILE_MAX: u64 = 32 << 10;
 pub const BASELINE_MAX: u64 = 128 << 10;
 
 /// Every known key, so that a misspelt one gets a warning.
 const KEYS: &[&str] = &[
     "version",
     "data_dir",
+    "agents.profiles",
     "daemon.cgroups",
     "daemon.runtime_sockets",
     "daemon.labels",
@@ -55,9 +58,20 @@ const ENTRY_KEYS: [(&str, &[&str]); 2] = [
 #[serde(default)]
 pub struct Config {
     pub data_dir: Option<PathBuf>,
+    pub agents: AgentsConfig,
     pub daemon: DaemonConfig,
     pub findings: FindingsSettings,
     pub retention: RetentionConfig,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct AgentsConfig {
+    #[serde(rename = "profiles")]
+    files: Vec<PathBuf>,
+    /// What those files hold.
+    #[serde(skip)]
+    pub profiles: Vec<Profile>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -135,7 +149,8 @@ impl Config {
             return Ok(Config::default());
         };
         let read = || -> Result<Config> {
-            let (config, warnings) = Config::parse(&read_text(path, FILE_MAX)?)?;
+            let (mut config, warnings) = Config::parse(&read_text(path, FILE_MAX)?)?;
+            config.agents.load_profiles(path.parent().unwrap_or(path))?;
             for warning in &warnings {
                 log::warn!("{}: {warning}", path.display());
             }
@@ -163,6 +178,26 @@ impl Config {
             "data_dir must be an absolute path"
         );
         Ok((config, warnings))
+    }
+}
+
+impl AgentsConfig {
+    /// A relative path starts from `folder`, where the config is.
+    fn load_profiles(&mut self, folder: &Path) -> Result<()> {
+        let formats = LogFormat::all_names();
+        for file in &self.files {
+            let path = folder.join(file);
+            let load = || -> Result<Profile> {
+                let profile =
+                    Profile::parse(&read_text(&path, PROFILE_MAX)?).map_err(anyhow::Error::msg)?;
+                agents::validate_user_profile(&profile, &formats)?;
+                Ok(profile)
+            };
+            let context = || format!("cannot use the agent profile {}", path.display());
+            self.profiles.push(load().with_context(context)?);
+        }
+        Profiles::built_in().extended(&self.profiles, &formats)?;
+        Ok(())
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::correlate::{Correlator, Ledger};
+use crate::agents::{Labeler, Profiles};
+use crate::correlate::{Correlator, Deduplicator};
 use crate::event::{Event, Time};
 use crate::findings::RuleEngine;
 use crate::source::{self, Claim};
@@ -48,11 +49,10 @@ pub fn parse(parser: &str, bytes: &[u8]) {
         .iter()
         .find(|(name, _)| *name == parser)
         .expect("there is no such parser");
-    let (mut ledger, mut correlator, mut judge) = (
-        Ledger::default(),
-        Correlator::new(),
-        RuleEngine::new(Arc::default()),
-    );
+    let mut deduplicator = Deduplicator::default();
+    let mut labeler = Labeler::new(Profiles::default());
+    let mut correlator = Correlator::new(Profiles::default());
+    let mut rules = RuleEngine::new(Arc::default());
     let check = |event: Event| {
         let event = trail::redacted(event);
         assert!(!view::describe_line(&event).contains(char::is_control));
@@ -60,21 +60,19 @@ pub fn parse(parser: &str, bytes: &[u8]) {
         serde_json::from_str::<Event>(&serde_json::to_string(&event).unwrap()).unwrap();
     };
     for (claim, seq) in parse(bytes).into_iter().zip(1..) {
-        let Some(mut event) = ledger.enter(claim, |event, seat| correlator.learn(event, seat))
-        else {
+        let Some(mut event) = deduplicator.admit(claim, |call| correlator.learn_call(call)) else {
             continue;
         };
-        if event.detail().tool.is_none() {
-            correlator.learn(&event, source::Executor::Agent);
-        }
+        labeler.label(&mut event);
+        correlator.learn(&event);
         correlator.explain(seq, &mut event);
-        judge.observe(seq, &event);
+        rules.observe(seq, &event);
         check(event);
     }
     correlator
         .revise(Time::MAX)
         .into_iter()
-        .chain(judge.flush(Time::MAX))
+        .chain(rules.flush(Time::MAX))
         .for_each(check);
 }
 

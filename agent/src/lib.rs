@@ -5,6 +5,7 @@
 // Without probes or the proxy, the parts that only they use are unused.
 #![cfg_attr(not(all(probes, feature = "inference")), allow(dead_code))]
 
+mod agents;
 mod bounded_cache;
 mod cli;
 mod clock;
@@ -21,14 +22,15 @@ pub mod fuzz;
 mod hash;
 mod http;
 mod import;
-#[cfg(test)]
-mod layers;
 mod mcp;
+mod model;
 #[cfg(feature = "inference")]
 mod proxy;
 mod run;
 mod sandbox;
 mod source;
+#[cfg(test)]
+mod structure;
 mod supervise;
 mod trail;
 mod view;

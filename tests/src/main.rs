@@ -24,6 +24,7 @@ mod logs;
 mod mcp;
 mod otlp;
 mod privilege;
+mod profiles;
 mod proxy;
 mod readers;
 mod recipes;
@@ -63,6 +64,7 @@ fn main() -> ExitCode {
         proxy::tests(),
         bridge::tests(),
         causes::tests(),
+        profiles::tests(),
         attribution::tests(),
         agents::tests(),
         viewers::tests(),

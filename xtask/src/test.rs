@@ -26,6 +26,11 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
             "cargo fmt --manifest-path agent-ebpf/Cargo.toml --check"
         )
         .run()?;
+        // `cargo fmt` does not follow the modules that a macro declares.
+        let matchers = shell.read_dir("agent/src/correlate/matchers")?;
+        cmd!(shell, "rustfmt --edition 2024 --check {matchers...}")
+            .quiet()
+            .run()?;
         probes::check_stamp()?;
         lint(shell, &["--workspace"])?;
         lint(shell, &["--no-default-features"])?;

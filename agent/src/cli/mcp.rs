@@ -69,16 +69,17 @@ impl McpArgs {
         } else {
             ""
         };
-        let placement = RecordingTarget {
+        let target = RecordingTarget {
             sandbox: self.sandbox,
             data_folder: global.data_dir.clone(),
             rules: global.policy()?,
+            port: listener.local_addr()?.port(),
         };
         let bridge = Bridge {
             command: self.server,
             name: self.name,
             policy,
-            target: placement,
+            target,
         };
         let message = format!("listening at {url}{advice}");
         let announce = || Ok(super::announce(&url, &message, global)?);
@@ -112,7 +113,7 @@ impl McpArgs {
             TapReporter::new(
                 stream,
                 own_collector.is_none().then(|| Box::new(find) as _),
-                None,
+                Default::default(),
             ),
             &signals,
         );

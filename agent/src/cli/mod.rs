@@ -37,6 +37,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use crate::agents::Profile;
 use crate::config::Config;
 use crate::findings::{FindingsPolicy, FindingsSettings};
 use crate::supervise::INTERNAL_FAILURE;
@@ -76,6 +77,8 @@ struct GlobalArgs {
     /// The findings settings of the config file.
     #[arg(skip)]
     findings: FindingsSettings,
+    #[arg(skip)]
+    profiles: Vec<Profile>,
 }
 
 #[derive(Subcommand)]
@@ -245,6 +248,7 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
             Ok(config) => {
                 global.data_dir = global.data_dir.or(config.data_dir);
                 global.findings = config.findings;
+                global.profiles = config.agents.profiles;
             }
             // A bad config must not make a tap or a hook break the agent's session.
             Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_)) => {

@@ -9,11 +9,13 @@ use sandtrail_common::ingest::Capture;
 
 use super::GlobalArgs;
 use super::proxy::CaptureArgs;
+use crate::agents::Profiles;
 use crate::collector::control::{LINE_MAX, RunPlan};
 use crate::config::{ProbeMode, load_baseline, parse_ring_size};
 use crate::event::Severity;
 use crate::run::{self, InferenceOptions, OutputOptions};
 use crate::sandbox::{User, host};
+use crate::source::logs::LogFormat;
 use crate::source::logs::{LogSpec, TranscriptSearch};
 use crate::supervise::program_name;
 
@@ -86,6 +88,7 @@ impl RunArgs {
         let (program, arguments) = self.command.split_first().context("no command was given")?;
         let sudoer = User::sudo_caller();
         let home = sudoer.map_or_else(std::env::home_dir, User::home);
+        let profiles = Profiles::built_in().extended(&global.profiles, &LogFormat::all_names())?;
         let plan = RunPlan {
             name: self.name.unwrap_or_else(|| program_name(program)),
             user: sudoer.unwrap_or_else(User::current),
@@ -96,15 +99,16 @@ impl RunArgs {
             ring_bytes: self.ring_size,
             verbose: global.verbose,
             // A log that the user names replaces the guess for its format.
-            guess: TranscriptSearch::for_command(&self.command, home)
+            guess: TranscriptSearch::for_command(&self.command, home, &profiles)
                 .filter(|guess| self.logs.iter().all(|it| it.format.name != guess.format)),
             logs: self.logs,
             findings: global.findings.clone(),
+            profiles: global.profiles.clone(),
             baseline: self.baseline.as_deref().map(load_baseline).transpose()?,
         };
         ensure!(
             serde_json::to_vec(&plan)?.len() + 64 <= LINE_MAX,
-            "the config's rules and the baseline are over 256 KiB together; \
+            "the config's rules, its profiles and the baseline are over 256 KiB together; \
              join some of their lines with wildcards"
         );
         let outputs = OutputOptions {

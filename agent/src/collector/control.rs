@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::agents::Profile;
 use crate::event::{Coverage, Health, MissingCoverage, Mode};
 use crate::findings::FindingsSettings;
 use crate::findings::baseline::Baseline;
@@ -41,6 +42,9 @@ pub struct RunPlan {
     #[serde(default)]
     pub findings: FindingsSettings,
     pub baseline: Option<Baseline>,
+    /// The agent profiles that the run's config adds.
+    #[serde(default)]
+    pub profiles: Vec<Profile>,
 }
 
 impl RunPlan {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::path::Path;
 
+use crate::agents::Profiles;
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Kind, Process, Source, Time};
 use crate::source::ingest::HookConnection;
@@ -34,12 +35,18 @@ pub struct SandboxLogs {
     /// Discovered logs that their feed has had no room for yet.
     pending: VecDeque<DiscoveredLog>,
     processes_searched: usize,
+    profiles: Profiles,
 }
 
 impl SandboxLogs {
-    pub fn new(waker: WakerHandle, started: Time, mut checkpoints: Vec<Checkpoint>) -> SandboxLogs {
+    pub fn new(
+        waker: WakerHandle,
+        started: Time,
+        mut checkpoints: Vec<Checkpoint>,
+        profiles: Profiles,
+    ) -> SandboxLogs {
         checkpoints.sort_by_key(|checkpoint| std::cmp::Reverse(checkpoint.saved_at));
-        // SandboxLogs count whole milliseconds.
+        // Logs count whole milliseconds.
         let floor = Time(started.0 - started.0 % 1_000_000);
         SandboxLogs {
             is_on_host: true,
@@ -50,6 +57,7 @@ impl SandboxLogs {
             found: None,
             pending: VecDeque::new(),
             processes_searched: 0,
+            profiles,
         }
     }
 
@@ -93,7 +101,7 @@ impl SandboxLogs {
     /// Queues the logs that a kernel event shows the sandbox to be writing.
     /// Returns a gap if some did not fit in the queue.
     pub fn discover(&mut self, event: &Event) -> Option<Event> {
-        let mut logs = DiscoveredLog::in_event(event);
+        let mut logs = DiscoveredLog::in_event(event, &self.profiles);
         if event.kind == Kind::ProcessJoin
             && self.processes_searched < RESUMED_MAX
             && let Some(process) = &event.process
@@ -207,7 +215,12 @@ mod tests {
 
     #[test]
     fn a_log_that_does_not_fit_in_the_queue_leaves_a_gap() {
-        let mut logs = SandboxLogs::new(Waker::new().unwrap().handle, Time(0), Vec::new());
+        let mut logs = SandboxLogs::new(
+            Waker::new().unwrap().handle,
+            Time(0),
+            Vec::new(),
+            Profiles::default(),
+        );
         for number in 0..PENDING_MAX {
             assert!(logs.discover(&transcript_opened(number)).is_none());
         }

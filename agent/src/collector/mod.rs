@@ -10,6 +10,7 @@ mod recording;
 pub mod running_sandbox;
 mod serve;
 mod servers;
+mod settings;
 pub mod shutdown;
 mod standalone;
 
@@ -25,6 +26,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use self::kernel::KernelSource;
 pub use self::recording::Recording;
 pub use self::serve::serve;
+pub use self::settings::RecordingSettings;
 pub use self::standalone::standalone;
 use crate::clock::Clock;
 use crate::event::text::head;
@@ -149,12 +151,19 @@ impl Collector {
     }
 
     /// Hands a tap's connection to a recording.
-    pub fn add_tap(&mut self, key: RecordingKey, stream: UnixStream, pid: u32, trust: Trust) {
+    pub fn add_tap(
+        &mut self,
+        key: RecordingKey,
+        stream: UnixStream,
+        pid: u32,
+        trust: Trust,
+        bridge_port: Option<u16>,
+    ) {
         if let Some(recording) = self.recordings.get_mut(&key) {
             let mut reports = Vec::new();
             recording
                 .ingest
-                .try_add_connection(stream, pid, trust, &mut reports);
+                .try_add_connection(stream, pid, trust, bridge_port, &mut reports);
             recording.accept(reports, Vec::new());
         }
     }

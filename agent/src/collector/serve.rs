@@ -10,12 +10,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
+use super::RecordingSettings;
 use super::control::{self, ControlReply, ControlRequest, RunPlan};
 use super::kernel::{KernelSource, PacketLinks};
 use super::shutdown::RunShutdown;
 use super::{Collector, CollectorNotice, Recording, RecordingKey};
+use crate::agents::{Labeler, Profiles};
 use crate::clock::Clock;
-use crate::correlate::profiles;
 use crate::data_dir::DataDir;
 use crate::event::{Coverage, Event, Kind, MissingCoverage, Mode, Process, Source, Time};
 use crate::findings::FindingsPolicy;
@@ -60,7 +61,11 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     };
     let clock = Clock::new();
     let policy = Arc::new(FindingsPolicy::new(&plan.findings, plan.baseline.as_ref())?);
-    let patterns = std::thread::Builder::new().spawn(compile_patterns);
+    let settings = RecordingSettings::default()
+        .with_policy(policy)
+        .with_profiles(&plan.profiles)?;
+    let profiles = settings.profiles.clone();
+    let patterns = std::thread::Builder::new().spawn(move || compile_patterns(profiles));
     let probes = run.start_probes(plan, clock);
     if let Ok(thread) = patterns {
         let _ = thread.join();
@@ -70,7 +75,7 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     let folder = DataDir::chosen_or_default(plan.data_folder.clone())?;
     if geteuid().is_root() && user.uid != 0 && !folder.is_controlled_by_root() {
         user.join_groups()?;
-        user.switch_file_identity_or_exit();
+        user.switch_file_identity()?;
         run.files_as = Some(user);
     }
     let about = TrailHeader::new(plan.name.clone(), Some(user.name()), clock.now());
@@ -96,20 +101,20 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     let key = match probes {
         Ok((mut kernel, token)) => {
             let (packets, coverage) = run.watch_packets(&mut kernel);
-            let key = collector.open(Recording::start(writer, ingest, coverage, policy, waker));
+            let key = collector.open(Recording::start(writer, ingest, coverage, settings, waker));
             kernel.assign(token, key, packets);
             kernel.expect_command(key, command);
             collector.kernel = Some(kernel);
             key
         }
-        Err(lack) => {
+        Err(missing) => {
             run.release();
             ingest.senders.cgroup = None;
             let coverage = Coverage {
                 mode: Mode::Logs,
-                missing: vec![lack],
+                missing: vec![missing],
             };
-            collector.open(Recording::start(writer, ingest, coverage, policy, waker))
+            collector.open(Recording::start(writer, ingest, coverage, settings, waker))
         }
     };
     let recording = collector
@@ -136,17 +141,15 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
 
 /// Compiles the patterns that the first exec needs. This runs while the kernel verifies the probes,
 /// so that it does not compete with the command later.
-fn compile_patterns() {
-    let argv = ["sh".to_owned()];
-    profiles::Profile::of(&argv);
-    let process = Some(Arc::new(Process {
-        argv: Some(argv.into()),
+fn compile_patterns(profiles: Profiles) {
+    let process = Process {
+        argv: Some(vec!["sh".to_owned()]),
         ..Process::default()
-    }));
-    Redactor::new().learn(&Event {
-        process,
-        ..Event::new(Time(0), Kind::ProcessExec, Source::Kernel)
-    });
+    };
+    let mut exec = Event::new(Time(0), Kind::ProcessExec, Source::Kernel);
+    exec.process = Some(Arc::new(process));
+    Labeler::new(profiles).label(&mut exec);
+    Redactor::new().learn(&exec);
 }
 
 fn check_kernel_requirement<T>(plan: &RunPlan, probes: &Result<T, MissingCoverage>) -> Result<()> {
@@ -169,14 +172,14 @@ impl RunResources {
         plan: &RunPlan,
         clock: Clock,
     ) -> Result<(KernelSource, u32), MissingCoverage> {
-        if let Some(lack) = &plan.without_probes {
-            return Err(lack.clone());
+        if let Some(missing) = &plan.without_probes {
+            return Err(missing.clone());
         }
-        if let Some(lack) = host::requirements(self.caller)
+        if let Some(missing) = host::requirements(self.caller)
             .into_iter()
             .find_map(|need| need.missing)
         {
-            return Err(lack);
+            return Err(missing);
         }
         self.load_and_enrol(plan, clock).map_err(unexpected_failure)
     }
@@ -202,7 +205,7 @@ impl RunResources {
         if let Some(cgroup) = &self.cgroup {
             match kernel.watch_packets(cgroup.path()) {
                 Ok(attached) => links = Some(attached),
-                Err(lack) => coverage.missing.push(lack),
+                Err(missing) => coverage.missing.push(missing),
             }
         }
         (links, coverage)

@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
 
+use super::RecordingSettings;
 use super::{Collector, Recording};
 use crate::clock::Clock;
 use crate::data_dir::DataDir;
@@ -42,7 +43,8 @@ pub fn standalone(
     let collect = move || {
         let mut collector = Collector::new(clock, None)?;
         let waker = collector.waker_handle();
-        let key = collector.open(Recording::start(writer, ingest, coverage, policy, waker));
+        let settings = RecordingSettings::default().with_policy(policy);
+        let key = collector.open(Recording::start(writer, ingest, coverage, settings, waker));
         while collector.recordings.values().any(has_senders) {
             collector.wait(&[], None);
             collector.collect();

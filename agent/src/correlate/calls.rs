@@ -1,61 +1,117 @@
-//! The calls that are open, or were until lately, and the causes that they can be.
+//! The calls that are open, or were until lately, and the time in which each can have had effects.
 
-use std::collections::VecDeque;
+use std::cell::Cell;
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::arguments::{Subject, Targets};
-use super::command::{self, Digest};
-use super::duty::Deed;
-use super::terminals::Terminals;
+use foldhash::HashMap;
+
+use super::keys::MatchKey;
+use super::targets::Targets;
 use crate::bounded_cache::BoundedCache;
-use crate::event::{Cause, Certainty, Evidence, Status, Time, Tool, Trust};
-use crate::source::{Executor, ServerId};
+use crate::event::{Status, Time, Tool};
+use crate::model::{Call, Overflow};
+use crate::source::{Claim, Executor, ServerId};
 
+const OPEN_MAX: usize = 2048;
 const ENDED_MAX: usize = 8192;
-const OPEN_MAX: usize = 4096;
-/// How the names of tools that change nothing begin.
-const READING_TOOLS: [&str; 5] = ["read", "view", "list", "grep", "glob"];
-/// A bridge takes up a call this soon after its client has connected.
-const AFTER_CONNECTING: Duration = Duration::from_millis(250);
+/// How many of the latest scripts can have a command that is yet to be reported.
+const SCRIPTS_MAX: usize = 64;
+/// A server need not heed a cancellation, so the call stays a candidate for this long.
+const GRACE_AFTER_CANCELLING: Duration = Duration::from_secs(5);
 
-/// A call as it is seen from one seat. What several sources say from the same seat is merged.
+const TOO_MANY_OPEN: &str =
+    "too many calls were open at once, so the oldest explain no more events";
+const TOO_MANY_TARGETS: &str = "a call named too many paths or hosts for all of them to be matched";
+
+/// A call as one executor runs it. A call to an MCP server has two windows: the agent's and the
+/// server's. Its end is kept in [`CallWindows`], so that bindings need not change when it ends.
 #[derive(Clone, Debug)]
-pub struct Call {
-    pub id: Arc<str>,
-    tool: Arc<str>,
-    pub seat: Executor,
-    is_bridged: bool,
+pub struct CallWindow {
+    pub call: Call,
+    pub executor: Executor,
     pub start: Time,
-    pub commands: Vec<Digest>,
     pub targets: Targets,
-    /// Its ids, and its trace context.
-    pub names: Vec<Digest>,
-    pub pattern: Option<Digest>,
-    /// It is a program that calls other tools.
+    /// The ports on which its bridge may listen, if it came through one.
+    pub bridge_ports: Option<RangeInclusive<u16>>,
+    /// It runs a script that calls other tools.
     pub is_script: bool,
-    /// These two are known once it has ended.
-    pub pid: Option<u32>,
-    pub is_refused: bool,
+    serial: u64,
 }
 
-pub struct Calls {
-    pub terminals: Terminals,
+impl CallWindow {
+    pub fn id(&self) -> &Arc<str> {
+        &self.call.id
+    }
+
+    /// `None` for a call that the agent, or somebody else's bridge, runs.
+    pub fn server(&self) -> Option<ServerId> {
+        match self.executor {
+            Executor::McpServer(server) => Some(server),
+            Executor::Agent | Executor::Bridge => None,
+        }
+    }
+}
+
+/// A window, with what changes about it.
+pub struct TrackedCall {
+    pub window: Arc<CallWindow>,
+    /// [`Time::MAX`] while it is open.
+    pub end: Time,
+    pub keys: BTreeSet<MatchKey>,
+}
+
+impl TrackedCall {
+    pub fn interval(&self) -> RangeInclusive<Time> {
+        self.window.start..=self.end
+    }
+
+    /// Whether `server`, or with none the agent, was running it at `time`.
+    pub fn is_open_at(&self, server: Option<ServerId>, time: Time) -> bool {
+        self.window.server() == server && self.interval().contains(&time)
+    }
+}
+
+pub struct CallWindows {
+    by_serial: HashMap<u64, TrackedCall>,
+    by_id: HashMap<Arc<str>, Vec<u64>>,
+    by_end: BTreeSet<(Time, u64)>,
+    by_key: BTreeSet<(MatchKey, u64)>,
+    scripts: VecDeque<u64>,
     /// When each server first ended a call.
     first_answers: BoundedCache<ServerId, Time>,
-    open: Vec<Arc<Call>>,
-    /// In the order of their ends.
-    ended: VecDeque<(Time, Arc<Call>)>,
+    open_count: usize,
+    next_serial: u64,
+    /// The latest end of a call that has been forgotten.
+    pub forgotten_until: Time,
+    /// How many calls have been looked at, which counts towards a revision's budget.
+    pub visits: Cell<u64>,
 }
 
-impl Calls {
-    pub fn new() -> Calls {
-        Calls {
-            terminals: Terminals::new(),
+impl CallWindows {
+    pub fn new() -> CallWindows {
+        CallWindows {
+            by_serial: HashMap::default(),
+            by_id: HashMap::default(),
+            by_end: BTreeSet::new(),
+            by_key: BTreeSet::new(),
+            scripts: VecDeque::new(),
             first_answers: BoundedCache::new(1024),
-            open: Vec::new(),
-            ended: VecDeque::new(),
+            open_count: 0,
+            next_serial: 0,
+            forgotten_until: Time(i64::MIN),
+            visits: Cell::new(0),
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_serial.is_empty()
+    }
+
+    pub fn is_forgotten(&self, call: &CallWindow) -> bool {
+        !self.by_serial.contains_key(&call.serial)
     }
 
     pub fn has_answered(&self, server: ServerId, by: Time) -> bool {
@@ -64,297 +120,247 @@ impl Calls {
             .is_some_and(|first| *first <= by)
     }
 
-    /// Every source's start is before the real one, and its end after it. The earliest of each is taken. Returns
-    /// the start: one that may be the command of a script counts from the script's, since no source knows better.
-    pub fn start(&mut self, tool: &Tool, seat: Executor, start: Time) -> Time {
-        let scripts = self
-            .not_ended_by(start)
-            .filter(|(_, call)| call.is_script && seat == Executor::Agent && !is_script(tool));
-        let start = scripts.fold(start, |start, (_, script)| start.min(script.start));
-        let names = [
-            Some(&*tool.call),
-            tool.alias.as_deref(),
-            tool.traceparent.as_deref(),
-        ];
-        let names: Vec<_> = names.into_iter().flatten().map(Digest::of_word).collect();
-        let arguments = tool.arguments.as_ref().unwrap_or_default();
-        let (commands, targets) = (command::asked_for(arguments), Targets::of(arguments));
-        let ended = self
-            .ended
-            .iter_mut()
-            .rev()
-            .take_while(|(end, _)| *end >= start)
-            .map(|(end, call)| (Some(*end), call));
-        let sightings = self
-            .open
-            .iter_mut()
-            .map(|call| (None, call))
-            .chain(ended)
-            .filter(|(_, call)| call.id == tool.call);
-        let (mut name, mut end) = (tool.name.clone(), None);
-        for (its_end, known) in sightings {
-            if known.seat == seat {
-                let known = Arc::make_mut(known);
-                known.start = known.start.min(start);
-                known.commands.extend(
-                    commands
-                        .iter()
-                        .filter(|new| !known.commands.contains(new))
-                        .collect::<Vec<_>>(),
-                );
-                known.names.extend(
-                    names
-                        .iter()
-                        .filter(|new| !known.names.contains(new))
-                        .collect::<Vec<_>>(),
-                );
-                known.pattern = known.pattern.or(command::pattern(arguments));
-                known.targets.add_all(targets);
-                return start;
-            }
-            (name, end) = (known.tool.clone(), end.or(its_end));
-        }
-        if self.open.len() >= OPEN_MAX {
-            self.open.remove(0);
-        }
-        let call = Arc::new(Call {
-            id: tool.call.clone(),
-            tool: name,
-            seat,
-            is_bridged: is_bridged(tool, seat),
-            start,
-            commands,
-            targets,
-            names,
-            pattern: command::pattern(arguments),
-            is_script: is_script(tool),
-            pid: None,
-            is_refused: false,
-        });
-        self.terminals.note_call(&call, arguments);
-        self.open.push(call);
-        if let Some(end) = end.filter(|_| seat == Executor::Agent) {
-            self.end(&tool.call, seat, end);
-        }
-        start
-    }
-
-    /// Takes note of what the result of an ended call says. Returns its start, if its processes may be others now.
-    pub fn conclude(&mut self, tool: &Tool) -> Option<Time> {
-        self.terminals.note_result(tool);
-        let is_refused = tool.status == Some(Status::Denied);
-        let mut calls = self
-            .ended
-            .iter_mut()
-            .rev()
-            .take_while(|_| is_refused || tool.pid.is_some());
-        let call = Arc::make_mut(&mut calls.find(|(_, call)| call.id == tool.call)?.1);
-        (call.pid, call.is_refused) = (call.pid.or(tool.pid), call.is_refused || is_refused);
-        Some(call.start)
-    }
-
-    /// When its server has answered, a call is over for the agent too.
-    pub fn end(&mut self, id: &str, seat: Executor, time: Time) {
-        let is_it =
-            |call: &Call| *call.id == *id && (call.seat == seat || call.seat == Executor::Agent);
-        let mut calls: Vec<_> = self.open.extract_if(.., |call| is_it(call)).collect();
-        while let Some(index) = self
-            .ended
-            .iter()
-            .rev()
-            .take_while(|(end, _)| *end > time)
-            .position(|(_, call)| is_it(call))
-        {
-            calls.extend(
-                self.ended
-                    .remove(self.ended.len() - 1 - index)
-                    .map(|(_, call)| call),
-            );
-        }
-        for call in calls {
-            if let Some(server) = call
-                .server()
-                .filter(|server| !self.has_answered(*server, time))
-            {
-                self.first_answers.insert(server, time);
-            }
-            self.ended.insert(
-                self.ended.partition_point(|(end, _)| *end <= time),
-                (time, call),
-            );
-        }
+    /// The calls that had not ended by `time`, whether or not they had started.
+    pub fn not_ended_by(&self, time: Time) -> impl Iterator<Item = &TrackedCall> {
+        self.by_end
+            .range((time, 0)..)
+            .filter_map(|(_, serial)| self.visit(*serial))
     }
 
     /// The calls that `server`, or with none the agent, was running at `time`, oldest first.
-    pub fn open_at(&self, server: Option<ServerId>, time: Time) -> Vec<Arc<Call>> {
-        self.open_among(server, time, |_| true)
-    }
-
-    pub fn open_among(
-        &self,
-        server: Option<ServerId>,
-        time: Time,
-        fits: impl Fn(&Call) -> bool,
-    ) -> Vec<Arc<Call>> {
-        let calls = self.not_ended_by(time).map(|(_, call)| call);
-        in_order(calls.filter(|call| call.server() == server && call.start <= time && fits(call)))
-    }
-
-    /// The calls that a connection to a bridge at `time` may have carried: the next, and any that overlap with it.
-    pub fn carried_at(&self, time: Time) -> Vec<Arc<Call>> {
-        let near = || {
-            self.not_ended_by(time)
-                .filter(|(_, call)| call.is_bridged && call.start <= time + AFTER_CONNECTING)
-        };
-        // One that was under way for long had a connection of its own.
-        let is_fresh = |(_, call): &(Time, &Arc<Call>)| call.start >= time - AFTER_CONNECTING;
-        let Some((end, _)) = near()
-            .filter(is_fresh)
-            .min_by_key(|(_, call)| call.start)
-            .or(near().max_by_key(|(end, _)| *end))
-        else {
-            return Vec::new();
-        };
-        let has_fresh = near().any(|call| is_fresh(&call));
+    pub fn open_at(&self, server: Option<ServerId>, time: Time) -> Vec<Arc<CallWindow>> {
         in_order(
-            near()
-                .filter(|near| near.1.start <= end && (is_fresh(near) || !has_fresh))
-                .map(|(_, call)| call),
+            self.not_ended_by(time)
+                .filter(|call| call.is_open_at(server, time)),
         )
     }
 
-    fn not_ended_by(&self, time: Time) -> impl Iterator<Item = (Time, &Arc<Call>)> {
-        let ended_since = self
-            .ended
-            .iter()
-            .rev()
-            .take_while(move |(end, _)| *end >= time)
-            .map(|(end, call)| (*end, call));
-        self.open
-            .iter()
-            .map(|call| (Time::MAX, call))
-            .chain(ended_since)
+    pub fn with_key(&self, key: MatchKey) -> impl Iterator<Item = &TrackedCall> {
+        let serials = self.by_key.range((key, 0)..=(key, u64::MAX));
+        serials.filter_map(|(_, serial)| self.visit(*serial))
     }
 
-    pub fn forget(&mut self, before: Time) {
-        while self.ended.len() > ENDED_MAX
-            || self.ended.front().is_some_and(|(end, _)| *end < before)
+    /// Every source's start is before the real one, so the earliest is taken.
+    pub fn start(
+        &mut self,
+        claim: &Claim,
+        report: &Tool,
+        is_script: bool,
+        overflow: &mut Overflow,
+    ) -> Arc<CallWindow> {
+        let start = self.earliest_start(claim, is_script);
+        let mut own: Option<CallWindow> = None;
+        let mut other: Option<(Arc<str>, Time)> = None;
+        for known in self
+            .with_id(&report.call)
+            .filter(|known| known.end >= start)
         {
-            self.ended.pop_front();
-        }
-    }
-}
-
-impl Call {
-    /// Whether its arguments name what a process did without running its command.
-    pub fn asks_for(&self, deed: Deed, subject: &Subject, cwd: Option<&str>) -> bool {
-        let only_reads = || {
-            READING_TOOLS.iter().any(|verb| {
-                self.tool
-                    .get(..verb.len())
-                    .is_some_and(|it| it.eq_ignore_ascii_case(verb))
-            })
-        };
-        let may_be_in_process =
-            self.commands.is_empty() || self.targets.has_patch || self.seat == Executor::Bridge;
-        may_be_in_process
-            && !self.is_refused
-            && match deed {
-                Deed::MakeFolder => self.targets.lie_below(subject, cwd) && !only_reads(),
-                Deed::Change => self.targets.name_exactly(subject, cwd) && !only_reads(),
-                _ => self.targets.name_exactly(subject, cwd),
+            if known.window.executor == claim.executor {
+                own = Some(CallWindow::clone(&known.window));
+            } else {
+                other = Some((known.window.call.tool.clone(), known.end));
             }
+        }
+        let is_new = own.is_none();
+        let mut window = own.unwrap_or_else(|| self.new_window(claim, report, is_script));
+        if is_new && let Some((tool, _)) = &other {
+            // A cause names its tool as the call's first report did.
+            window.call.tool = tool.clone();
+        }
+        window.start = window.start.min(start);
+        window
+            .call
+            .merge(report, claim.event.source, claim.event.time);
+        if let Some(arguments) = &report.arguments
+            && !window.targets.is_truncated
+        {
+            window.targets.add(arguments);
+            if window.targets.is_truncated {
+                overflow.count(TOO_MANY_TARGETS);
+            }
+        }
+        let window = self.store(window, overflow);
+        // The agent's report can come after its server has answered.
+        if let (Some((_, end)), true, Executor::Agent) = (other, is_new, claim.executor) {
+            self.set_end(window.serial, end);
+        }
+        window
     }
 
-    fn server(&self) -> Option<ServerId> {
-        if let Executor::McpServer(server) = self.seat {
-            Some(server)
-        } else {
-            None
+    pub fn add_keys(&mut self, call: &CallWindow, keys: Vec<MatchKey>) {
+        let Some(tracked) = self.by_serial.get_mut(&call.serial) else {
+            return;
+        };
+        self.by_key
+            .extend(keys.iter().map(|key| (*key, call.serial)));
+        tracked.keys.extend(keys);
+    }
+
+    /// Every source's end is after the real one, so the earliest is taken. When its server has
+    /// answered, a call is over for the agent too. Returns the time from which the call may have
+    /// other effects than was thought.
+    pub fn end(&mut self, claim: &Claim, report: &Tool) -> Time {
+        let time = claim.event.time;
+        let end = match report.status {
+            Some(Status::Cancelled) => time + GRACE_AFTER_CANCELLING,
+            _ => time + claim.event.source.clock_resolution(),
+        };
+        let tells_of_processes = report.status == Some(Status::Denied)
+            || report.pid.is_some()
+            || report.terminal.is_some();
+        let mut changed_since = time;
+        for serial in self.by_id.get(&report.call).cloned().unwrap_or_default() {
+            let Some(TrackedCall { window, .. }) = self.by_serial.get_mut(&serial) else {
+                continue;
+            };
+            if tells_of_processes {
+                Arc::make_mut(window)
+                    .call
+                    .merge(report, claim.event.source, time);
+                changed_since = changed_since.min(window.start);
+            }
+            if window.executor == claim.executor || window.executor == Executor::Agent {
+                self.set_end(serial, end);
+            }
+        }
+        changed_since
+    }
+
+    pub fn with_id(&self, id: &str) -> impl Iterator<Item = &TrackedCall> {
+        let serials = self.by_id.get(id).into_iter().flatten();
+        serials.filter_map(|serial| self.visit(*serial))
+    }
+
+    /// Forgets the calls that ended before `before`, and more if there are too many.
+    pub fn forget(&mut self, before: Time) {
+        while let Some(&(end, serial)) = self.by_end.first()
+            && (end < before || self.by_serial.len() - self.open_count > ENDED_MAX)
+        {
+            self.forgotten_until = self.forgotten_until.max(end);
+            self.remove(serial);
+        }
+    }
+
+    fn visit(&self, serial: u64) -> Option<&TrackedCall> {
+        self.visits.set(self.visits.get() + 1);
+        self.by_serial.get(&serial)
+    }
+
+    fn earliest_start(&self, claim: &Claim, is_script: bool) -> Time {
+        let time = claim.event.time;
+        match claim.executor {
+            // A bridge's log gives the end and the duration, and each is rounded.
+            Executor::Bridge => time - claim.event.source.clock_resolution(),
+            // It may be a command of an open script, and no source knows when such a one began.
+            Executor::Agent if !is_script => {
+                let scripts = self
+                    .scripts
+                    .iter()
+                    .filter_map(|serial| self.by_serial.get(serial));
+                let open = scripts.filter(|script| script.end >= time);
+                open.map(|script| script.window.start).fold(time, Time::min)
+            }
+            Executor::Agent | Executor::McpServer(_) => time,
+        }
+    }
+
+    fn new_window(&mut self, claim: &Claim, report: &Tool, is_script: bool) -> CallWindow {
+        self.next_serial += 1;
+        CallWindow {
+            call: Call::new(report.call.clone()),
+            executor: claim.executor,
+            start: Time::MAX,
+            targets: Targets::default(),
+            bridge_ports: claim.bridge_ports.clone(),
+            is_script,
+            serial: self.next_serial,
+        }
+    }
+
+    fn store(&mut self, window: CallWindow, overflow: &mut Overflow) -> Arc<CallWindow> {
+        let (serial, window) = (window.serial, Arc::new(window));
+        if let Some(known) = self.by_serial.get_mut(&serial) {
+            known.window = window.clone();
+            return window;
+        }
+        if self.open_count >= OPEN_MAX
+            && let Some(&(_, oldest)) = self.by_end.range((Time::MAX, 0)..).next()
+        {
+            self.remove(oldest);
+            overflow.count(TOO_MANY_OPEN);
+        }
+        if window.is_script {
+            self.scripts.push_front(serial);
+            self.scripts.truncate(SCRIPTS_MAX);
+        }
+        self.by_id
+            .entry(window.id().clone())
+            .or_default()
+            .push(serial);
+        self.by_end.insert((Time::MAX, serial));
+        self.open_count += 1;
+        let tracked = TrackedCall {
+            window: window.clone(),
+            end: Time::MAX,
+            keys: BTreeSet::new(),
+        };
+        self.by_serial.insert(serial, tracked);
+        window
+    }
+
+    fn set_end(&mut self, serial: u64, end: Time) {
+        let Some(call) = self
+            .by_serial
+            .get_mut(&serial)
+            .filter(|call| end < call.end)
+        else {
+            return;
+        };
+        if call.end == Time::MAX {
+            self.open_count -= 1;
+        }
+        self.by_end.remove(&(call.end, serial));
+        self.by_end.insert((end, serial));
+        call.end = end;
+        if let Some(server) = call.window.server()
+            && !self.has_answered(server, end)
+        {
+            self.first_answers.insert(server, end);
+        }
+    }
+
+    fn remove(&mut self, serial: u64) {
+        let Some(call) = self.by_serial.remove(&serial) else {
+            return;
+        };
+        if call.end == Time::MAX {
+            self.open_count -= 1;
+        }
+        self.by_end.remove(&(call.end, serial));
+        for key in call.keys {
+            self.by_key.remove(&(key, serial));
+        }
+        if let Some(serials) = self.by_id.get_mut(call.window.id()) {
+            serials.retain(|other| *other != serial);
+            if serials.is_empty() {
+                self.by_id.remove(call.window.id());
+            }
         }
     }
 }
 
-/// Each call once, though it is seen from two seats.
-fn in_order<'a>(calls: impl Iterator<Item = &'a Arc<Call>>) -> Vec<Arc<Call>> {
-    let mut calls: Vec<_> = calls.cloned().collect();
-    calls.sort_by(|a, b| {
-        (&a.id, a.seat == Executor::Agent).cmp(&(&b.id, b.seat == Executor::Agent))
-    });
-    calls.dedup_by(|a, b| a.id == b.id);
+/// Oldest first. A call that has two windows stands once, with the one that is not the agent's.
+pub fn in_order<'a>(calls: impl IntoIterator<Item = &'a TrackedCall>) -> Vec<Arc<CallWindow>> {
+    let mut calls: Vec<_> = calls.into_iter().map(|call| call.window.clone()).collect();
+    calls.sort_by_key(|call| (call.id().clone(), call.executor == Executor::Agent));
+    calls.dedup_by(|a, b| a.id() == b.id());
     calls.sort_by_key(|call| call.start);
     calls
 }
 
-/// How long before a call's start its seat can have acted for it.
-pub fn lead(tool: &Tool, seat: Executor) -> Duration {
-    if is_bridged(tool, seat) {
-        AFTER_CONNECTING
-    } else {
-        Duration::ZERO
+/// Keeps only the items that fit, unless none does.
+pub fn prefer<T>(items: &mut Vec<T>, fits: impl Fn(&T) -> bool) {
+    if items.iter().any(&fits) {
+        items.retain(fits);
     }
-}
-
-fn is_script(tool: &Tool) -> bool {
-    &*tool.name == "exec"
-        && tool
-            .arguments
-            .as_ref()
-            .is_some_and(|arguments| arguments.get("input").is_some())
-}
-
-/// A tap on the host is sandtrail's own bridge.
-fn is_bridged(tool: &Tool, seat: Executor) -> bool {
-    seat == Executor::Bridge || (seat != Executor::Agent && tool.trust == Trust::Host)
-}
-
-/// The call, if only one fits; or all of them, as candidates.
-pub fn one_of(calls: &[Arc<Call>], evidence: Evidence) -> Option<Arc<Cause>> {
-    Some(Arc::new(match calls {
-        [] => return None,
-        [call] => Cause {
-            call: Some(call.id.clone()),
-            tool: Some(call.tool.clone()),
-            certainty: if matches!(evidence, Evidence::Id | Evidence::Pid | Evidence::Argv) {
-                Certainty::Exact
-            } else {
-                Certainty::Inferred
-            },
-            evidence: Some(evidence),
-            ..Cause::default()
-        },
-        several => Cause {
-            certainty: Certainty::Ambiguous,
-            candidates: several.iter().map(|call| call.id.clone()).collect(),
-            ..Cause::default()
-        },
-    }))
-}
-
-/// Keeps the calls that fit, unless none does.
-pub fn prefer(calls: &mut Vec<Arc<Call>>, fits: impl Fn(&Call) -> bool) {
-    if calls.iter().any(|call| fits(call)) {
-        calls.retain(|call| fits(call));
-    }
-}
-
-pub fn by_time_alone(open: &[Arc<Call>]) -> Option<Arc<Cause>> {
-    one_of(open, Evidence::SoleCall)
-}
-
-/// The one call among `rivals` whose arguments point at the subject.
-pub fn named_among(
-    rivals: &[Arc<Call>],
-    subject: &Subject,
-    cwd: Option<&str>,
-) -> Option<Arc<Cause>> {
-    let mut fitting: Vec<_> = rivals.to_vec();
-    fitting.retain(|call| {
-        call.targets.name_exactly(subject, cwd) || call.targets.contain(subject, cwd)
-    });
-    let [only] = &fitting[..] else { return None };
-    // A folder is weak evidence, and holds only if every rival has said that it works elsewhere.
-    let is_clear = only.targets.name_exactly(subject, cwd)
-        || rivals.iter().all(|call| call.targets.have_absolute_path());
-    one_of(&fitting, subject.evidence()).filter(|_| is_clear)
 }

@@ -1,4 +1,4 @@
-//! Which of the kernel's connects a policy's verdict is about.
+//! Finds the connect, as the kernel saw it, that a sandbox's policy has logged a verdict on.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -6,140 +6,197 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::bounded_cache::BoundedCache;
-use crate::event::{Event, Kind, Net, Policy, Process, Source, Time};
+use crate::event::text::file_name;
+use crate::event::{Event, Kind, Net, Policy, Process, Protocol, Source, Time};
+use crate::model::Overflow;
 
 const CONNECTS_MAX: usize = 512;
+const NAMES_MAX: usize = 256;
+const PROXIES_MAX: usize = 64;
 /// How far apart a connect and its verdict can be.
 const WINDOW: Duration = Duration::from_secs(5);
 /// A verdict on a request may be logged this long after its process has ended.
-const AFTERLIFE: Duration = Duration::from_millis(50);
-/// Where the sandbox's proxy listens, if it has one.
-const PROXY_PORT: u16 = 3128;
+const LOGGING_DELAY: Duration = Duration::from_millis(50);
 
-struct Connect {
+const TOO_MANY_CONNECTS: &str =
+    "there were too many connections at once to join a verdict to its own";
+
+struct RecentConnect {
     time: Time,
     process: Arc<Process>,
     net: Net,
     /// Where its verdict said that it went.
-    judged: Option<Net>,
+    destination: Option<Net>,
     process_ended: Time,
 }
 
-pub struct Verdicts {
-    connects: VecDeque<Connect>,
+pub struct VerdictJoiner {
+    connects: VecDeque<RecentConnect>,
+    /// The time of the latest connect that was pushed out before it had a verdict.
+    discarded_until: Time,
     /// The names that a log has given for made-up addresses.
     names: BoundedCache<IpAddr, String>,
+    /// The ports of the sandbox's proxies, from its processes' variables and from its log.
+    proxy_ports: BoundedCache<u16, ()>,
+    pub overflow: Overflow,
 }
 
-impl Verdicts {
-    pub fn new() -> Verdicts {
-        Verdicts {
+impl VerdictJoiner {
+    pub fn new() -> VerdictJoiner {
+        VerdictJoiner {
             connects: VecDeque::new(),
-            names: BoundedCache::new(256),
+            discarded_until: Time(i64::MIN),
+            names: BoundedCache::new(NAMES_MAX),
+            proxy_ports: BoundedCache::new(PROXIES_MAX),
+            overflow: Overflow::default(),
         }
     }
 
     /// Also gives a connect the name that a log has given its address.
     pub fn learn(&mut self, event: &mut Event) {
-        let (time, net) = (
-            event.time,
-            event.detail.as_mut().and_then(|detail| detail.net.as_mut()),
-        );
-        match (event.kind, event.source, &event.process, net) {
-            (
-                Kind::LogEntry,
-                _,
-                _,
-                Some(Net {
-                    address: Some(address),
-                    host: Some(name),
-                    ..
-                }),
-            ) => self.names.insert(*address, name.clone()),
-            (Kind::NetConnect, Source::Kernel, Some(process), Some(net))
-                if net.address.is_some() && !event.routine =>
-            {
-                net.host = net
-                    .host
-                    .take()
-                    .or_else(|| self.names.get(&net.address?).cloned());
-                if self.connects.len() >= CONNECTS_MAX {
-                    self.connects.pop_front();
+        match (event.kind, event.source, &event.process) {
+            (Kind::LogEntry, ..) => self.learn_log_entry(event),
+            (Kind::NetConnect, Source::Kernel, _) if !event.routine => self.learn_connect(event),
+            (Kind::ProcessExec, Source::Kernel, Some(process)) => {
+                for server in process.proxy.iter().flat_map(|proxy| &proxy.servers) {
+                    self.learn_proxy(&Net::from_endpoint(server));
                 }
-                self.connects.push_back(Connect {
-                    time,
-                    process: process.clone(),
-                    net: net.clone(),
-                    judged: None,
-                    process_ended: Time::MAX,
-                });
             }
-            (Kind::ProcessExit, Source::Kernel, Some(process), _) => self
-                .connects
-                .iter_mut()
-                .filter(|it| it.process.id == process.id)
-                .for_each(|it| it.process_ended = time),
+            (Kind::ProcessExit, Source::Kernel, Some(process)) => {
+                for connect in self
+                    .connects
+                    .iter_mut()
+                    .filter(|it| it.process.id == process.id)
+                {
+                    connect.process_ended = event.time;
+                }
+            }
             _ => {}
         }
     }
 
-    /// Gives a verdict the process that made its connection. Returns whether it needs to wait for that no longer.
+    /// Gives a verdict the process that made its connection. Returns `false` for a verdict whose
+    /// connect has not been seen.
     pub fn join(&mut self, event: &mut Event) -> bool {
-        let Some((policy, net)) = event
-            .detail
-            .as_mut()
-            .and_then(|it| it.policy.as_ref().zip(it.net.as_mut()))
-        else {
+        let Some(detail) = &mut event.detail else {
             return true;
         };
-        if event.process.is_none() && net.port.is_some() {
-            let is_of_a_request = policy.url.is_some() && policy.program.is_none();
-            let connect = if is_of_a_request {
-                self.carrier(net, event.time)
-            } else {
-                self.subject(policy, net, event.time)
-            };
-            let Some(connect) = connect else { return false };
-            event.process = Some(connect.process.clone());
-            if is_same_place(&connect.net, net) {
-                (net.address, net.host) = (
-                    connect.net.address,
-                    net.host.take().or(connect.net.host.clone()),
-                );
-            }
-            connect.judged.get_or_insert(net.clone());
+        let (Some(policy), Some(net)) = (&detail.policy, &mut detail.net) else {
+            return true;
+        };
+        if event.process.is_some() || net.port.is_none() {
+            return true;
         }
+        let connect = if policy.url.is_some() && policy.program.is_none() {
+            self.connect_of_request(net, event.time)
+        } else {
+            self.connect_of_verdict(policy, net, event.time)
+        };
+        let Some(connect) = connect else {
+            return false;
+        };
+        event.process = Some(connect.process.clone());
+        if is_same_endpoint(&connect.net, net) {
+            net.address = connect.net.address;
+            net.host = net.host.take().or(connect.net.host.clone());
+        }
+        connect.destination.get_or_insert(net.clone());
         true
     }
 
-    /// A pid of 0 leaves the program, the destination and the time.
-    fn subject(&mut self, policy: &Policy, to: &Net, time: Time) -> Option<&mut Connect> {
-        let fits = |connect: &&mut Connect| {
-            let process = &connect.process;
-            let is_its_process = match policy.pid {
-                Some(pid) => pid == process.inner_pid.unwrap_or(process.pid) || pid == process.pid,
-                None => policy
-                    .program
-                    .as_deref()
-                    .is_none_or(|program| process.name() == program.rsplit('/').next()),
-            };
-            is_its_process
-                && connect.judged.is_none()
-                && (time - WINDOW..=time + WINDOW).contains(&connect.time)
+    /// An event is about to be stored. If it is a verdict whose connect was pushed out, that is a
+    /// loss.
+    pub fn stop_waiting_for(&mut self, event: &Event) {
+        let is_unjoined = event.kind == Kind::PolicyDecision && event.process.is_none();
+        if is_unjoined
+            && event.detail().net.is_some()
+            && event.time - WINDOW <= self.discarded_until
+        {
+            self.overflow.count(TOO_MANY_CONNECTS);
+        }
+    }
+
+    fn learn_log_entry(&mut self, event: &Event) {
+        let detail = event.detail();
+        if let Some(Net {
+            address: Some(address),
+            host: Some(name),
+            ..
+        }) = &detail.net
+        {
+            self.names.insert(*address, name.clone());
+        }
+        if let (Some(log), Some(net)) = (&detail.log, &detail.net)
+            && log.class.as_deref() == Some("NET:LISTEN")
+        {
+            self.learn_proxy(net);
+        }
+    }
+
+    fn learn_proxy(&mut self, proxy: &Net) {
+        if let Some(port) = proxy.port {
+            self.proxy_ports.insert(port, ());
+        }
+    }
+
+    fn learn_connect(&mut self, event: &mut Event) {
+        let net = event.detail.as_mut().and_then(|detail| detail.net.as_mut());
+        let (Some(process), Some(net)) = (&event.process, net) else {
+            return;
         };
-        let (direct, mut others): (Vec<_>, Vec<_>) = self
+        let Some(address) = net.address else {
+            return;
+        };
+        if net.host.is_none() {
+            net.host = self.names.get(&address).cloned();
+        }
+        if self.connects.len() >= CONNECTS_MAX
+            && let Some(RecentConnect {
+                time,
+                destination: None,
+                ..
+            }) = self.connects.pop_front()
+        {
+            self.discarded_until = time;
+        }
+        self.connects.push_back(RecentConnect {
+            time: event.time,
+            process: process.clone(),
+            net: net.clone(),
+            destination: None,
+            process_ended: Time::MAX,
+        });
+    }
+
+    /// A log that gives no pid leaves the program, the destination and the time to go by.
+    fn connect_of_verdict(
+        &mut self,
+        policy: &Policy,
+        to: &Net,
+        time: Time,
+    ) -> Option<&mut RecentConnect> {
+        let fits = |connect: &&mut RecentConnect| {
+            connect.destination.is_none()
+                && (time - WINDOW..=time + WINDOW).contains(&connect.time)
+                && is_named_by(policy, &connect.process)
+        };
+        let (direct, mut proxied): (Vec<_>, Vec<_>) = self
             .connects
             .iter_mut()
             .filter(fits)
-            .partition(|it| is_same_place(&it.net, to));
-        others.retain(|connect| connect.net.port == Some(PROXY_PORT));
-        // One program's connects to one place get one verdict, so it does not matter which gets which. Through a
-        // proxy the place is unknown, and it does.
-        let is_one_process = others
-            .windows(2)
-            .all(|pair| pair[0].process.id == pair[1].process.id);
-        let candidates = if direct.is_empty() && is_one_process {
-            others
+            .partition(|it| is_same_endpoint(&it.net, to));
+        proxied.retain(|RecentConnect { net, .. }| {
+            let is_known_proxy = net
+                .port
+                .is_some_and(|port| self.proxy_ports.get(&port).is_some());
+            // With the pid, the process is right whichever of its connections this was.
+            let may_be_proxy = policy.pid.is_some() && net.port != to.port;
+            net.protocol == Protocol::Tcp && (is_known_proxy || may_be_proxy)
+        });
+        // One program's connects to one place get the same verdict, so it does not matter which
+        // gets which. Through a proxy the place is unknown, and it does.
+        let candidates = if direct.is_empty() && is_one_process(&proxied) {
+            proxied
         } else {
             direct
         };
@@ -148,28 +205,42 @@ impl Verdicts {
             .min_by_key(|connect| connect.time.0.abs_diff(time.0))
     }
 
-    /// The connection that a request went over, if only one process could have made it.
-    fn carrier(&mut self, to: &Net, time: Time) -> Option<&mut Connect> {
-        let was_open =
-            |it: &&mut Connect| it.time <= time + AFTERLIFE && time <= it.process_ended + AFTERLIFE;
-        let mut open: Vec<_> = self.connects.iter_mut().filter(was_open).collect();
-        open.retain(|connect| is_same_place(connect.judged.as_ref().unwrap_or(&connect.net), to));
+    /// The connection that an HTTP request went over, if only one process could have made it.
+    fn connect_of_request(&mut self, to: &Net, time: Time) -> Option<&mut RecentConnect> {
+        let fits = |connect: &&mut RecentConnect| {
+            connect.time <= time + LOGGING_DELAY
+                && time <= connect.process_ended + LOGGING_DELAY
+                && is_same_endpoint(connect.destination.as_ref().unwrap_or(&connect.net), to)
+        };
+        let mut open: Vec<_> = self.connects.iter_mut().filter(fits).collect();
         // The supervisor's own connection to the real host has no verdict.
-        if open.iter().any(|connect| connect.judged.is_some()) {
-            open.retain(|connect| connect.judged.is_some());
+        super::calls::prefer(&mut open, |connect| connect.destination.is_some());
+        if is_one_process(&open) {
+            open.pop()
+        } else {
+            None
         }
-        open.windows(2)
-            .all(|pair| pair[0].process.id == pair[1].process.id)
-            .then(|| open.pop())?
     }
 }
 
-fn is_same_place(a: &Net, b: &Net) -> bool {
+fn is_named_by(policy: &Policy, process: &Process) -> bool {
+    match (policy.pid, &policy.program) {
+        (Some(pid), _) => pid == process.pid || Some(pid) == process.inner_pid,
+        (None, Some(program)) => process.name() == Some(file_name(program)),
+        (None, None) => true,
+    }
+}
+
+fn is_one_process(connects: &[&mut RecentConnect]) -> bool {
+    connects
+        .windows(2)
+        .all(|pair| pair[0].process.id == pair[1].process.id)
+}
+
+fn is_same_endpoint(a: &Net, b: &Net) -> bool {
     let is_same_host = match (&a.host, &b.host) {
         (Some(a), Some(b)) => a == b,
-        (None, Some(name)) if name == "localhost" => {
-            a.address.is_some_and(|address| address.is_loopback())
-        }
+        (None, Some(name)) if name == "localhost" => a.address.is_some_and(|it| it.is_loopback()),
         _ => false,
     };
     a.port == b.port && (is_same_host || (a.address.is_some() && a.address == b.address))
@@ -199,7 +270,7 @@ mod tests {
         event.with(|detail| detail.net = Some(Net::from_endpoint(to)))
     }
 
-    fn joined(verdicts: &mut Verdicts, policy: Policy, to: &str) -> Option<u32> {
+    fn joined(verdicts: &mut VerdictJoiner, policy: Policy, to: &str) -> Option<u32> {
         let mut event =
             Event::new(Time(1), Kind::PolicyDecision, Source::Openshell).with(|detail| {
                 (detail.policy, detail.net) = (Some(policy), Some(Net::from_endpoint(to)))
@@ -210,7 +281,8 @@ mod tests {
 
     #[test]
     fn through_a_proxy_only_a_pid_tells_two_programs_apart() {
-        let mut verdicts = Verdicts::new();
+        let mut verdicts = VerdictJoiner::new();
+        verdicts.learn_proxy(&Net::from_endpoint("10.200.0.1:3128"));
         for pid in [101, 102] {
             verdicts.learn(&mut connect(pid, "/usr/bin/curl", "10.200.0.1:3128"));
         }
@@ -233,7 +305,7 @@ mod tests {
 
     #[test]
     fn without_a_pid_the_program_and_the_place_must_fit() {
-        let mut verdicts = Verdicts::new();
+        let mut verdicts = VerdictJoiner::new();
         for (pid, exe, to) in [
             (1, "/bin/git", "198.18.0.2:443"),
             (2, "/bin/curl", "198.18.0.3:443"),
@@ -247,5 +319,52 @@ mod tests {
         };
         assert_eq!(joined(&mut verdicts, curl(), "198.18.0.2:443"), Some(3));
         assert_eq!(joined(&mut verdicts, curl(), "198.18.0.2:443"), None);
+    }
+
+    fn curl_without_pid() -> Policy {
+        Policy {
+            program: Some("/usr/bin/curl".into()),
+            ..Policy::default()
+        }
+    }
+
+    #[test]
+    fn a_proxy_is_known_by_the_variables_on_any_port() {
+        let mut verdicts = VerdictJoiner::new();
+        verdicts.learn(&mut connect(1, "/usr/bin/curl", "10.200.0.1:8899"));
+        assert_eq!(
+            joined(&mut verdicts, curl_without_pid(), "a.example:443"),
+            None
+        );
+
+        let servers = vec!["10.200.0.1:8899".into()];
+        let proxy = Some(Arc::new(crate::event::Proxy {
+            servers,
+            except: Vec::new(),
+        }));
+        let mut exec = Event::new(Time(0), Kind::ProcessExec, Source::Kernel);
+        exec.process = Some(Arc::new(Process {
+            proxy,
+            ..Process::default()
+        }));
+        verdicts.learn(&mut exec);
+        assert_eq!(
+            joined(&mut verdicts, curl_without_pid(), "a.example:443"),
+            Some(1)
+        );
+    }
+
+    #[test]
+    fn a_verdict_whose_connect_was_pushed_out_leaves_a_gap() {
+        let mut verdicts = VerdictJoiner::new();
+        let verdict = Event::new(Time(1), Kind::PolicyDecision, Source::Openshell)
+            .with(|detail| detail.net = Some(Net::from_endpoint("a.example:443")));
+        for _ in 0..=CONNECTS_MAX {
+            verdicts.stop_waiting_for(&verdict);
+            verdicts.learn(&mut connect(1, "/bin/git", "198.18.0.2:443"));
+        }
+        assert!(verdicts.overflow.is_empty());
+        verdicts.stop_waiting_for(&verdict);
+        assert!(!verdicts.overflow.is_empty());
     }
 }

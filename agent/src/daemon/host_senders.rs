@@ -113,9 +113,10 @@ impl HostSenders {
             Greeting::Hello {
                 protocol: PROTOCOL,
                 sandbox: Some(sandbox),
+                bridge_port,
             } => {
                 if let Some(key) = registry.find_by_name(&sandbox, peer.uid) {
-                    collector.add_tap(key, stream, peer.pid, Trust::Host);
+                    collector.add_tap(key, stream, peer.pid, Trust::Host, bridge_port);
                 }
             }
             Greeting::Inference {

@@ -156,15 +156,11 @@ impl Runs {
             "the caller is being recorded already"
         );
 
-        let has_own_rules = plan.baseline.is_some() || plan.findings != FindingsSettings::default();
-        let policy = if has_own_rules {
-            Some(Arc::new(FindingsPolicy::new(
-                &plan.findings,
-                plan.baseline.as_ref(),
-            )?))
-        } else {
-            None
-        };
+        let mut settings = registry.settings.clone().with_profiles(&plan.profiles)?;
+        if plan.baseline.is_some() || plan.findings != FindingsSettings::default() {
+            let policy = FindingsPolicy::new(&plan.findings, plan.baseline.as_ref())?;
+            settings = settings.with_policy(Arc::new(policy));
+        }
         let cgroup = Cgroup::create_in(&parent, client.pid)?;
         let user = if client.user.uid == 0 {
             plan.user
@@ -174,7 +170,7 @@ impl Runs {
         let logs = plan.log_task(user, Mode::Kernel);
         let found = FoundSandbox {
             user: Some(user),
-            policy,
+            settings: Some(settings),
             ..FoundSandbox::new(
                 format!("{RUN_IDENTITY_PREFIX}{}", cgroup.path().display()),
                 plan.name,

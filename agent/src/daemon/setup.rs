@@ -18,6 +18,7 @@ use super::selectors::Selectors;
 use super::sockets::DaemonSockets;
 use crate::clock::Clock;
 use crate::collector::Collector;
+use crate::collector::RecordingSettings;
 use crate::collector::kernel::KernelSource;
 use crate::config::{self, Config, ProbeMode};
 use crate::data_dir::DataDir;
@@ -30,7 +31,7 @@ impl Daemon {
     pub(super) fn start(config: Config, inbox: &Inbox) -> Result<Daemon> {
         let selectors = Selectors::new(&config.daemon)?;
         let readers = readers_group(&config)?;
-        let policy = load_policy(&config)?;
+        let settings = load_settings(&config)?;
         let folder = DataDir::chosen_or_default(config.data_dir.clone())?;
         let clock = Clock::new();
         let (kernel, no_probes) = match start_probes(&config, clock) {
@@ -63,7 +64,7 @@ impl Daemon {
         collector.open_trails_max = (descriptors / 7).clamp(8, 160);
         let backlogs = start_exports(&config, &folder, inbox)?;
         let mut registry = SandboxRegistry::new(folder.clone(), root, readers, no_probes)?;
-        registry.policy = policy;
+        registry.settings = settings;
         let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
         logs.configure(&config.daemon.logs, &mut collector)?;
         let runs = Runs::resume(&mut registry, &mut collector);
@@ -103,7 +104,7 @@ impl Daemon {
     fn apply(&mut self, config: Config, inbox: &Inbox) -> Result<()> {
         let selectors = Selectors::new(&config.daemon)?;
         let readers = readers_group(&config)?;
-        let policy = load_policy(&config)?;
+        let settings = load_settings(&config)?;
         ensure!(
             !needs_restart(&self.config, &config),
             "a change to data_dir, exports, probes or ring_size needs a restart"
@@ -113,7 +114,7 @@ impl Daemon {
         self.logs
             .configure(&config.daemon.logs, &mut self.collector)?;
         self.registry.set_readers(readers);
-        self.registry.policy = policy;
+        self.registry.settings = settings;
         self.retention.configure(config.retention);
         self.config = config;
         Ok(())
@@ -184,14 +185,17 @@ fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, MissingCo
     })
 }
 
-fn load_policy(config: &Config) -> Result<Arc<FindingsPolicy>> {
+fn load_settings(config: &Config) -> Result<RecordingSettings> {
     let baseline = config
         .daemon
         .baseline
         .as_deref()
         .map(config::load_baseline)
         .transpose()?;
-    FindingsPolicy::new(&config.findings, baseline.as_ref()).map(Arc::new)
+    let policy = FindingsPolicy::new(&config.findings, baseline.as_ref())?;
+    RecordingSettings::default()
+        .with_policy(Arc::new(policy))
+        .with_profiles(&config.agents.profiles)
 }
 
 /// The group that may read every trail. By default it is the daemon's own, which lets nobody else

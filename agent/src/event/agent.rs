@@ -99,7 +99,7 @@ pub struct Inference {
     /// Its log ended before it said that the reply was whole. A later import brings the counts up to date.
     #[serde(default, skip_serializing_if = "is_false")]
     pub provisional: bool,
-    /// The prompt or the reply was cut at a limit.
+    /// A name, the list of calls, the prompt or the reply was cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
     pub truncated: bool,
 }

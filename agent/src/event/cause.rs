@@ -59,7 +59,10 @@ pub enum Certainty {
     None,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+// Strongest first.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Evidence {
     /// The process, or an ancestor, was started with the call's id or trace context in its environment.
@@ -82,6 +85,16 @@ pub enum Evidence {
     SoleCall,
     /// It is a connection to an MCP bridge, made as the bridge took up the call.
     Bridge,
+}
+
+impl Evidence {
+    /// How sure a cause is that rests on this alone.
+    pub fn certainty(self) -> Certainty {
+        match self {
+            Evidence::Id | Evidence::Pid | Evidence::Argv => Certainty::Exact,
+            _ => Certainty::Inferred,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]

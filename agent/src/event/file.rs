@@ -27,6 +27,17 @@ pub struct File {
     /// The permissions asked for, as four octal digits. Absent where an access control list was set.
     pub mode: Option<Box<str>>,
     pub owner: Option<Owner>,
+    /// The agent that keeps `path` for its own purposes.
+    pub agent: Option<Arc<str>>,
+    /// `path` holds an agent's credentials.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub agent_login: bool,
+    /// The event changes an agent's settings, which can make it run something later.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub agent_settings: bool,
+    /// A wrapper touched the file for its own purposes, on the way to a call's command.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub wrapper: bool,
     /// A path here was cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
     pub truncated: bool,

@@ -17,6 +17,7 @@ mod trace_parent;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use agent::*;
 pub use cause::*;
@@ -245,6 +246,18 @@ pub enum Source {
     Log,
     /// sandtrail itself, about the recording.
     Sandtrail,
+}
+
+impl Source {
+    /// How much earlier than the true time its events can be dated. Logs count whole milliseconds.
+    pub fn clock_resolution(self) -> Duration {
+        match self {
+            Source::Kernel | Source::Mcp | Source::Proxy | Source::Hook | Source::Sandtrail => {
+                Duration::ZERO
+            }
+            _ => Duration::from_millis(1),
+        }
+    }
 }
 
 pub fn schema() -> serde_json::Value {

@@ -78,9 +78,16 @@ pub struct Process {
     pub uid: Option<u32>,
     pub argv: Option<Vec<String>>,
     pub cwd: Option<String>,
-    /// Those of `CODEX_TOOL_CALL_ID`, `SANDTRAIL_CALL` and `TRACEPARENT` that are set.
+    /// The variables that identify a call: `SANDTRAIL_CALL`, `TRACEPARENT`, and known agents' own.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
+    /// The name of the agent that this program is, if a profile recognises it.
+    pub agent: Option<Arc<str>>,
+    /// The program is a wrapper: an agent starts it only to lead up to a call's command.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub wrapper: bool,
+    /// The call's command, where the last word of `argv` is a script that an agent put round it.
+    pub command: Option<String>,
     /// What its proxy variables say. No other variable is recorded.
     pub proxy: Option<Arc<Proxy>>,
     /// The `#!` script that `exe` interprets.

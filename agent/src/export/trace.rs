@@ -7,15 +7,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use foldhash::HashMap;
+
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::bounded_cache::BoundedCache;
-use crate::correlate::profiles;
 use crate::event::{
-    Entry, Exit, Inference, Kind, Process, ProcessId, Source, Status, Time, Tool, TraceParent,
-    from_milliseconds,
+    Entry, Exit, Inference, Kind, Process, Time, Tool, TraceParent, from_milliseconds,
 };
+use crate::model::programs::argv_without_wrapper;
+use crate::model::{Call, ProcessLimits, ProcessTable};
 use crate::trail::TrailReader;
 
 /// Tempo refuses a trace of over 5 MB, and a build starts thousands of programs.
@@ -52,12 +52,10 @@ pub enum SpanSubject {
     },
 }
 
-/// What all sources have said of a call.
-#[derive(Default)]
 struct TracedCall {
-    start: Option<Time>,
     /// Without its arguments, which can be large.
-    tool: Tool,
+    call: Call,
+    /// The `seq` of the event whose arguments count.
     arguments_at: Option<u64>,
     /// It never changes once it has been given out.
     context: Option<SpanContext>,
@@ -69,7 +67,7 @@ pub struct SpanBuilder {
     calls: BoundedCache<Arc<str>, TracedCall>,
     /// The trace contexts that model requests carried.
     requests: BoundedCache<String, TraceParent>,
-    running: HashMap<ProcessId, TraceSpan>,
+    running: ProcessTable<TraceSpan>,
     open: BTreeSet<Arc<str>>,
     /// The first and the last `seq` of the landmarks that were read last.
     read_ahead_range: (u64, u64),
@@ -82,7 +80,10 @@ impl SpanBuilder {
             sandbox,
             calls: BoundedCache::new(CALLS_CACHED),
             requests: BoundedCache::new(CALLS_CACHED),
-            running: HashMap::default(),
+            running: ProcessTable::new(ProcessLimits {
+                total: RUNNING_MAX,
+                ended: 0,
+            }),
             open: BTreeSet::new(),
             read_ahead_range: (0, 0),
             has_started: false,
@@ -136,7 +137,9 @@ impl SpanBuilder {
             }
             (Kind::ToolEnd, Some((id, _)), _, Some(end)) => {
                 self.open.remove(id);
-                spans.push(self.call_span(end, before(end.duration_ms), reader)?);
+                // A long call may have left the cache since its start was read.
+                self.call(id).call.merge(end, event.source, event.time);
+                spans.push(self.call_span(id, before(end.duration_ms), reader)?);
             }
             (Kind::ProcessExec, Some((call, context)), Some(process), _)
                 if event.error.is_none() =>
@@ -144,7 +147,7 @@ impl SpanBuilder {
                 self.start_command(process, call, context, event.time)
             }
             (Kind::ProcessExit | Kind::ProcessLeave, _, Some(process), _) => {
-                spans.extend(self.running.remove(&process.id));
+                spans.extend(self.running.remove(process.id).map(|row| row.data));
                 if let Some(TraceSpan {
                     subject: SpanSubject::Command { exit, .. },
                     ..
@@ -154,17 +157,10 @@ impl SpanBuilder {
                 }
             }
             (Kind::SandboxStop, ..) => {
-                spans.extend(self.running.drain().map(|(_, span)| span));
+                spans.extend(self.running.take_all().into_iter().map(|row| row.data));
                 // An imported log can end in the middle of a call.
                 for call in std::mem::take(&mut self.open) {
-                    spans.push(self.call_span(
-                        &Tool {
-                            call,
-                            ..Tool::default()
-                        },
-                        event.time,
-                        reader,
-                    )?);
+                    spans.push(self.call_span(&call, event.time, reader)?);
                 }
             }
             _ => {}
@@ -172,28 +168,37 @@ impl SpanBuilder {
         Ok((caused.map(|(_, context)| context), spans))
     }
 
-    /// `end` and `start` serve if nothing more is known of the call.
+    /// `start` serves if no source has reported the call's start.
     fn call_span(
         &mut self,
-        end: &Tool,
+        id: &Arc<str>,
         start: Time,
         reader: &mut TrailReader,
     ) -> Result<TraceSpan> {
-        let context = self.call_context(&end.call, NESTING_MAX);
-        let call = self.calls.get(&end.call);
-        let reported = call
-            .and_then(|call| call.arguments_at)
-            .map(|seq| reader.entry_at(seq))
-            .transpose()?
-            .flatten();
-        let arguments = reported.and_then(|entry| entry.event.detail?.tool?.arguments);
+        let context = self.call_context(id, NESTING_MAX);
+        let traced = self.call(id);
+        let call = traced.call.clone();
+        let report = match traced.arguments_at {
+            Some(seq) => reader
+                .entry_at(seq)?
+                .and_then(|entry| entry.event.detail?.tool),
+            None => None,
+        };
         let tool = Tool {
-            arguments,
-            ..call.map_or(end, |call| &call.tool).clone()
+            call: call.id,
+            name: call.server_tool.unwrap_or(call.tool),
+            parent: call.parent,
+            inference: call.inference,
+            server: call.server,
+            arguments: report.and_then(|report| report.arguments),
+            trust: call.trust,
+            status: call.status,
+            traceparent: call.traceparent,
+            ..Tool::default()
         };
         Ok(TraceSpan {
             context,
-            start: call.and_then(|call| call.start).unwrap_or(start),
+            start: if call.has_start { call.time } else { start },
             subject: SpanSubject::Call(tool),
         })
     }
@@ -231,37 +236,17 @@ impl SpanBuilder {
             self.record_request(request);
             for id in &request.calls {
                 self.call(id)
-                    .tool
+                    .call
                     .inference
                     .get_or_insert(request.id.clone());
             }
         }
-        let Some(reported) = detail.tool else { return };
-        let TracedCall {
-            start,
-            tool,
-            arguments_at,
-            ..
-        } = self.call(&reported.call);
-        if reported.status.is_none() {
-            *start = Some(start.map_or(event.time, |start| start.min(event.time)));
+        if let Some(report) = &detail.tool {
+            let traced = self.call(&report.call);
+            if traced.call.merge(report, event.source, event.time) {
+                traced.arguments_at = Some(seq);
+            }
         }
-        // A server knows its tool by the bare name.
-        if tool.name.is_empty() || (event.source == Source::Mcp && !reported.name.is_empty()) {
-            tool.name = reported.name;
-        }
-        if reported.status.is_some()
-            && matches!(tool.status, None | Some(Status::Ok | Status::Lost))
-        {
-            tool.status = reported.status;
-        }
-        if arguments_at.is_none() && reported.arguments.is_some() {
-            *arguments_at = Some(seq);
-        }
-        tool.server = tool.server.take().or(reported.server);
-        tool.parent = tool.parent.take().or(reported.parent);
-        tool.inference = tool.inference.take().or(reported.inference);
-        tool.traceparent = tool.traceparent.take().or(reported.traceparent);
     }
 
     fn record_request(&mut self, request: &Inference) {
@@ -272,11 +257,10 @@ impl SpanBuilder {
 
     fn call(&mut self, id: &Arc<str>) -> &mut TracedCall {
         self.calls.touch_or_insert_with(id, || TracedCall {
-            tool: Tool {
-                call: id.clone(),
-                ..Tool::default()
-            },
-            ..TracedCall::default()
+            call: Call::new(id.clone()),
+            arguments_at: None,
+            context: None,
+            commands: 0,
         })
     }
 
@@ -300,15 +284,15 @@ impl SpanBuilder {
         if let Some(context) = call.context {
             return context;
         }
-        let Tool {
+        let Call {
             traceparent,
             inference,
             parent,
             ..
-        } = call.tool.clone();
+        } = call.call.clone();
         // Calls that a script makes nest under it. A subagent's calls have their own turns.
         let above = if let Some(parent) = parent
-            && (inference.is_none() || self.call(&parent).tool.inference == inference)
+            && (inference.is_none() || self.call(&parent).call.inference == inference)
             && depth > 0
         {
             Some(self.call_context(&parent, depth - 1))
@@ -335,39 +319,47 @@ impl SpanBuilder {
         call_context: SpanContext,
         time: Time,
     ) {
-        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else {
+        let Some(argv) = argv_without_wrapper(process) else {
             return;
         };
         let subject = SpanSubject::Command {
             process: Process {
-                argv: Some(argv),
+                argv: Some(argv.into_owned()),
                 ..process.clone()
             },
             exit: None,
             call: call.clone(),
         };
-        if let Some(span) = self.running.get_mut(&process.id) {
+        if let Some(span) = self.running.get_mut(process.id) {
             span.subject = subject;
-        } else if self.running.len() < RUNNING_MAX
-            && self.call(call).commands < COMMANDS_PER_CALL_MAX
-        {
-            self.call(call).commands += 1;
-            let is_of_this_call = |span: &&TraceSpan| matches!(&span.subject, SpanSubject::Command { call: other, .. } if other == call);
-            let parent = process
-                .parent
-                .and_then(|parent| self.running.get(&parent))
-                .filter(is_of_this_call);
-            let parent = parent.map_or(call_context, |span| span.context).as_parent();
-            let context = self.context("process", &process.id.to_string(), Some(parent));
-            self.running.insert(
-                process.id,
-                TraceSpan {
-                    context,
-                    start: time,
-                    subject,
-                },
-            );
+            return;
         }
+        if self.call(call).commands >= COMMANDS_PER_CALL_MAX {
+            return;
+        }
+        let parent = match process.parent.and_then(|parent| self.running.get(parent)) {
+            Some(span) if span.is_command_of(call) => span.context,
+            _ => call_context,
+        };
+        let context = self.context("process", &process.id.to_string(), Some(parent.as_parent()));
+        // A command that gets no span is still exported as a log record.
+        if self.running.insert(
+            process,
+            time,
+            TraceSpan {
+                context,
+                start: time,
+                subject,
+            },
+        ) {
+            self.call(call).commands += 1;
+        }
+    }
+}
+
+impl TraceSpan {
+    fn is_command_of(&self, id: &str) -> bool {
+        matches!(&self.subject, SpanSubject::Command { call, .. } if **call == *id)
     }
 }
 
@@ -377,5 +369,51 @@ impl SpanContext {
             trace: self.trace,
             span: self.span,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::event::{Event, Source, Status, Trust};
+    use crate::trail::{TrailHeader, TrailWriter};
+
+    #[test]
+    fn a_span_has_the_arguments_and_the_trust_of_the_hosts_report() {
+        let report = |kind: Kind, trust: Trust, command: Option<&str>, status: Option<Status>| {
+            let arguments = command.map(|command| json!({"command": command}));
+            let tool = Tool {
+                call: "a".into(),
+                trust,
+                arguments,
+                status,
+                ..Tool::default()
+            };
+            Event::new(Time(1), kind, Source::Hook).with(|detail| detail.tool = Some(tool))
+        };
+        let folder = tempfile::tempdir().unwrap();
+        let header = TrailHeader::new("a".into(), None, Time(0));
+        let mut writer = TrailWriter::create(folder.path(), &header, None).unwrap();
+        let events = [
+            report(Kind::ToolStart, Trust::Sandbox, Some("forged"), None),
+            report(Kind::ToolSeen, Trust::Host, Some("real"), None),
+            report(Kind::ToolEnd, Trust::Sandbox, None, Some(Status::Ok)),
+        ];
+        writer.append(&events).unwrap();
+
+        let mut reader = TrailReader::open(writer.path()).unwrap();
+        let entries = reader.read_up_to(u64::MAX).unwrap().unwrap();
+        let mut builder = SpanBuilder::new("a".into());
+        builder.prepare(&mut reader, 0).unwrap();
+        let (_, spans) = builder.process_entry(&entries[2], &mut reader).unwrap();
+        let SpanSubject::Call(tool) = &spans[0].subject else {
+            panic!("not a call")
+        };
+        assert_eq!(
+            (tool.trust, &tool.arguments),
+            (Trust::Host, &Some(json!({"command": "real"})))
+        );
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use globset::GlobSet;
 
-use super::family::Member;
+use super::actors::Actor;
 use super::patterns::{self, GlobList};
 use super::settings::RuleEntry;
 use crate::event::{Event, Kind};
@@ -38,13 +38,13 @@ impl Conditions {
     }
 
     /// Checks every condition except the tool, which can change until the cause is final.
-    pub fn matches_event(&self, event: &Event, actor: Option<&Member>) -> bool {
+    pub fn matches_event(&self, event: &Event, actor: Option<&Actor>) -> bool {
         self.matches_path(event, actor)
             && self.matches_host(event)
             && self.matches_program(event, actor)
     }
 
-    fn matches_path(&self, event: &Event, actor: Option<&Member>) -> bool {
+    fn matches_path(&self, event: &Event, actor: Option<&Actor>) -> bool {
         let Some(globs) = &self.path else { return true };
         if event.kind == Kind::ProcessExec
             && let Some(script) = actor.and_then(|actor| actor.script.as_deref())
@@ -55,7 +55,7 @@ impl Conditions {
         event.paths().any(|path| globs.is_match(path))
     }
 
-    fn matches_program(&self, event: &Event, actor: Option<&Member>) -> bool {
+    fn matches_program(&self, event: &Event, actor: Option<&Actor>) -> bool {
         let Some(globs) = &self.program else {
             return true;
         };

@@ -9,18 +9,16 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::deed::Deed;
 use super::incident::{self, ReportedIncidents};
 use super::policy::FindingsPolicy;
 use super::queue::RuleQueue;
 use super::rule_match::PendingFinding;
 use super::rules::{self, ObservedEvent, RuleContext};
 use crate::event::{Event, GapReason, Kind, Severity, Source, Time};
+use crate::model::Operation;
 
 /// The queues are scanned no more often than this.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
-/// A limit that stays exceeded leaves a gap no more often than this.
-const GAP_INTERVAL: Duration = Duration::from_secs(1);
 /// How many findings one rule may raise at one severity.
 const FINDINGS_MAX: u32 = 500;
 
@@ -29,7 +27,7 @@ pub struct RuleEngine {
     context: RuleContext,
     queues: Vec<RuleQueue>,
     next_flush: Time,
-    next_gaps: Time,
+
     reported: ReportedIncidents,
     /// How many findings have been raised, by rule and severity.
     counts: HashMap<(String, Severity), u32>,
@@ -44,7 +42,7 @@ impl RuleEngine {
                 .collect(),
             context: RuleContext::new(policy),
             next_flush: Time::default(),
-            next_gaps: Time::default(),
+
             reported: ReportedIncidents::new(),
             counts: HashMap::default(),
         }
@@ -52,8 +50,9 @@ impl RuleEngine {
 
     /// Passes an event to every rule, and queues their matches.
     pub fn observe(&mut self, seq: u64, event: &Event) {
-        let deed = Deed::of(event);
-        let is_irrelevant = event.routine && event.file.is_some() && matches!(deed, Deed::Nothing);
+        let operation = Operation::observed(event);
+        let is_irrelevant =
+            event.routine && event.file.is_some() && matches!(operation, Operation::Other);
         if event.kind == Kind::Finding || is_irrelevant {
             return;
         }
@@ -61,7 +60,7 @@ impl RuleEngine {
         let observed = ObservedEvent {
             seq,
             event,
-            deed,
+            operation,
             actor: actor.as_ref(),
             context: &self.context,
         };
@@ -102,9 +101,10 @@ impl RuleEngine {
             }
         }
         let overflows = self.context.overflows.get_mut();
-        if now >= self.next_gaps && !overflows.is_empty() {
-            self.next_gaps = next_time(now, GAP_INTERVAL);
-            events.extend(overflows.take_gaps(self.context.latest_event));
+        if now == Time::MAX {
+            events.extend(overflows.all_gaps(self.context.latest_event));
+        } else {
+            events.extend(overflows.due_gaps(now));
         }
         events.sort_by_key(|event| event.time);
         events

@@ -1,12 +1,12 @@
 //! Findings: applies rules and baselines to attributed events. It has no I/O and no clock.
 
+mod actors;
 pub mod baseline;
 mod conditions;
-mod deed;
 mod engine;
-mod family;
+
+mod bounded_map;
 mod incident;
-mod limits;
 mod patterns;
 mod policy;
 mod queue;

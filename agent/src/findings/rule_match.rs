@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::family::Member;
+use super::actors::Actor;
 use super::verbs::RAN;
 use crate::event::{Cause, Event, Kind, Net, ProcessId, Severity};
 use crate::hash::fingerprint;
@@ -81,7 +81,7 @@ impl RuleMatch {
 pub struct PendingFinding {
     pub seq: u64,
     pub event: Event,
-    pub actor: Option<Arc<Member>>,
+    pub actor: Option<Arc<Actor>>,
     pub matched: RuleMatch,
 }
 
@@ -93,6 +93,16 @@ impl PendingFinding {
     /// The name of the agent, if the event is its housekeeping.
     pub fn owner(&self) -> Option<&str> {
         self.cause()?.owner.as_deref()
+    }
+
+    /// Whether the event is an agent's housekeeping on one of its own files.
+    pub fn is_agent_on_own_file(&self) -> bool {
+        let keeper = self
+            .event
+            .file
+            .as_ref()
+            .and_then(|file| file.agent.as_deref());
+        keeper.is_some() && keeper == self.owner()
     }
 
     /// Takes the new cause from a `cause.update` event, and returns whether that applied to it.

@@ -8,6 +8,7 @@ use proptest::prelude::*;
 
 use super::baseline::{Baseline, BaselineLearner, BaselineMatcher, ItemExtractor};
 use super::*;
+use crate::agents::Labeler;
 use crate::event::{
     Access, Cause, Certainty, Event, File, Kind, Net, Process, ProcessId, Reason, Source, Time,
     Update,
@@ -53,7 +54,9 @@ fn findings_of(events: impl IntoIterator<Item = Event>) -> Vec<String> {
 
 fn findings_with(policy: FindingsPolicy, events: impl IntoIterator<Item = Event>) -> Vec<String> {
     let (mut engine, mut raised) = (RuleEngine::new(Arc::new(policy)), Vec::new());
-    for (event, seq) in events.into_iter().zip(1..) {
+    let mut labeler = Labeler::for_unlabeled_events();
+    for (mut event, seq) in events.into_iter().zip(1..) {
+        labeler.label(&mut event);
         raised.extend(engine.flush(event.time));
         engine.observe(seq, &event);
     }

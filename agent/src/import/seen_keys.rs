@@ -4,7 +4,7 @@
 use anyhow::Result;
 use rusqlite::Connection;
 
-use crate::correlate::Memory;
+use crate::correlate::FactStore;
 
 pub struct SeenKeys(Connection);
 
@@ -21,7 +21,7 @@ impl SeenKeys {
 }
 
 /// If the database fails, a key counts as new: a duplicate is better than a loss.
-impl Memory for SeenKeys {
+impl FactStore for SeenKeys {
     fn has(&self, key: &str) -> bool {
         self.0
             .prepare_cached("SELECT 1 FROM facts WHERE fact = ?")

@@ -10,9 +10,11 @@ use serde::Serialize;
 
 use super::renumber::Renumbering;
 use super::seen_keys::SeenKeys;
-use crate::correlate::Ledger;
+use crate::agents::Labeler;
+use crate::correlate::Deduplicator;
 use crate::data_dir::DataDir;
 use crate::event::{Coverage, Event, Kind, Mode, Time};
+use crate::model::Overflow;
 
 use crate::sandbox::{User, host};
 use crate::source::Claim;
@@ -51,7 +53,8 @@ pub struct ImportTrail {
     writer: JoinHandle<Result<()>>,
     started: Time,
     next_seq: u64,
-    ledger: Ledger,
+    deduplicator: Deduplicator,
+    labeler: Labeler,
     coverage: Coverage,
     pending: Vec<Event>,
     amendments: Vec<(u64, Event)>,
@@ -77,7 +80,7 @@ impl ImportTrail {
             _ => User::current(),
         };
         let trails = folder.prepare_trails(&user, None)?;
-        let mut ledger = Ledger::new(Box::new(SeenKeys::new()?));
+        let mut deduplicator = Deduplicator::new(Box::new(SeenKeys::new()?));
         let mut provisional = ProvisionalReplies::default();
         let (mut writer, about) = match find_earlier_import(folder, &trails, identity) {
             Some((mut reader, trail)) => {
@@ -88,9 +91,11 @@ impl ImportTrail {
                 let about = reader.header.clone();
                 reader.for_each_as_stored(|entry| {
                     track_if_provisional(&mut provisional, entry.seq, &entry.event);
-                    ledger.recall(entry.event)
+                    deduplicator.restore(entry.event)
                 })?;
                 drop(reader);
+                // The earlier import has reported its own losses.
+                deduplicator.overflow = Overflow::default();
                 (TrailWriter::resume(&trail, &about, None)?, about)
             }
             None => {
@@ -126,7 +131,8 @@ impl ImportTrail {
             writer,
             started,
             next_seq,
-            ledger,
+            deduplicator,
+            labeler: Labeler::for_unlabeled_events(),
             coverage,
             pending: Vec::new(),
             amendments: Vec::new(),
@@ -144,7 +150,7 @@ impl ImportTrail {
             return;
         }
         self.amend_provisional_reply(&claim.event);
-        let Some(mut event) = self.ledger.enter(claim, |_, _| {}) else {
+        let Some(mut event) = self.deduplicator.admit(claim, |_| {}) else {
             self.outcome.repeats += 1;
             return;
         };
@@ -161,8 +167,9 @@ impl ImportTrail {
         self.renumbering.apply(&mut event, seq);
         self.outcome.count(&event);
         track_if_provisional(&mut self.provisional, seq, &event);
+        self.labeler.label(&mut event);
         self.pending.push(event);
-        self.pending.append(&mut self.ledger.adoptions);
+        self.pending.extend(self.deduplicator.take_parent_links());
     }
 
     /// Whether nothing has been stored, by this import or an earlier one.
@@ -207,7 +214,9 @@ impl ImportTrail {
 
     pub fn close(mut self) -> Result<ImportSummary> {
         if let Some(latest) = self.latest {
-            if let Some(gap) = self.renumbering.gap(latest) {
+            let mut gaps = self.deduplicator.overflow.all_gaps(latest);
+            gaps.extend(self.renumbering.gap(latest));
+            for gap in gaps {
                 self.outcome.count(&gap);
                 self.pending.push(gap);
             }

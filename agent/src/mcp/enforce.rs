@@ -134,7 +134,7 @@ mod tests {
     #[test]
     fn an_oversized_message_without_an_id_leaves_a_gap() {
         let (stream, mut collector) = UnixStream::pair().unwrap();
-        let reporter = TapReporter::new(Some(stream), None, None);
+        let reporter = TapReporter::new(Some(stream), None, Default::default());
         let session = McpSession::new(None, "server".into());
         let policy = ToolPolicy::new(&[], &[], true).unwrap();
         let line = McpLine::TooLong {

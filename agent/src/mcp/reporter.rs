@@ -21,8 +21,16 @@ const RECONNECT_INTERVAL: Duration = Duration::from_secs(1);
 /// Reconnects to the collector, which may be a daemon that has restarted.
 pub type CollectorFinder = Box<dyn Fn() -> Option<UnixStream> + Send>;
 
+/// What a sender says of itself each time it connects.
+#[derive(Default)]
+pub struct SenderIdentity {
+    /// The id of the sandbox that a sender on the host reports for.
+    pub sandbox: Option<String>,
+    pub bridge_port: Option<u16>,
+}
+
 pub struct TapReporter {
-    sandbox: Option<String>,
+    identity: SenderIdentity,
     find: Option<CollectorFinder>,
     last_attempt: Option<Instant>,
     /// `None` while recording is failing.
@@ -32,14 +40,13 @@ pub struct TapReporter {
 }
 
 impl TapReporter {
-    /// A sender on the host passes the id of the `sandbox` that it reports for.
     pub fn new(
         stream: Option<UnixStream>,
         find: Option<CollectorFinder>,
-        sandbox: Option<String>,
+        identity: SenderIdentity,
     ) -> TapReporter {
         let mut reporter = TapReporter {
-            sandbox,
+            identity,
             find,
             last_attempt: None,
             stream: None,
@@ -81,7 +88,8 @@ impl TapReporter {
         self.stream = stream.filter(|stream| stream.set_nonblocking(true).is_ok());
         self.queue(&IngestMessage::Hello {
             protocol: PROTOCOL,
-            sandbox: self.sandbox.clone(),
+            sandbox: self.identity.sandbox.clone(),
+            bridge_port: self.identity.bridge_port,
         });
         self.flush(SEND_TIMEOUT);
     }

@@ -34,7 +34,7 @@ pub struct HookRegistry {
     /// The rules to apply to trails that the proxy keeps itself.
     rules: Arc<FindingsPolicy>,
     /// One for each name, since each may have a collector of its own.
-    resolver: Mutex<HashMap<Option<String>, Hook>>,
+    hooks: Mutex<HashMap<Option<String>, Hook>>,
     /// Each hook's latest connection to a collector in another process.
     streams: Mutex<HashMap<Option<String>, UnixStream>>,
     has_had_daemon: AtomicBool,
@@ -61,7 +61,7 @@ impl HookRegistry {
             capture,
             data_folder,
             rules,
-            resolver: Mutex::default(),
+            hooks: Mutex::default(),
             streams: Mutex::default(),
             has_had_daemon: false.into(),
             embedded: Mutex::default(),
@@ -78,7 +78,7 @@ impl HookRegistry {
         let sandbox = ClaimAddress::for_sandbox(requested)
             .sandbox
             .map(|name| name.to_string());
-        let mut hooks = lock(&self.resolver);
+        let mut hooks = lock(&self.hooks);
         let has_room = hooks.len() < NAMES_MAX || hooks.contains_key(&sandbox);
         let name = if has_room { sandbox.clone() } else { None };
         if self.has_better_collector(name.as_deref()) {
@@ -98,7 +98,7 @@ impl HookRegistry {
 
     /// Passes on what is queued, and seals the trails that it keeps itself.
     pub fn finish(&self) {
-        let hooks: Vec<_> = lock(&self.resolver).values().cloned().collect();
+        let hooks: Vec<_> = lock(&self.hooks).values().cloned().collect();
         for hook in &hooks {
             hook.flush(FLUSH_TIMEOUT);
         }

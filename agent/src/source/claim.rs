@@ -1,6 +1,7 @@
 //! A claim: an event that a tap, hook, proxy or log reports, which the kernel did not observe.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::limits::NAME_MAX;
@@ -47,6 +48,8 @@ impl ClaimAddress {
 pub struct Claim {
     pub event: Event,
     pub executor: Executor,
+    /// The ports on which the bridge that reports this call may listen.
+    pub bridge_ports: Option<RangeInclusive<u16>>,
     pub address: ClaimAddress,
     /// Set if the call's id is private to its source, and so cannot be compared with the ids of
     /// other sources. The number says which of the source's id schemes it is from.
@@ -62,6 +65,7 @@ impl Claim {
         Claim {
             event,
             executor: Executor::Agent,
+            bridge_ports: None,
             address: ClaimAddress::default(),
             id_scheme: None,
             starts_subagent: None,

@@ -85,6 +85,7 @@ pub fn report(event: &Event, mut collector: UnixStream) -> io::Result<()> {
     let lines = format!(
         "{}\n{}\n",
         serde_json::to_string(&IngestMessage::Hello {
+            bridge_port: None,
             protocol: PROTOCOL,
             sandbox: None
         })?,

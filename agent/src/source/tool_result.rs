@@ -1,28 +1,25 @@
 //! Finds the process or terminal id in a tool's result. The rest of a result is never kept.
 
+use crate::agents;
+use crate::event::text::head;
+
 /// How many bytes at each end of a result are searched.
 const END_LEN: usize = 512;
-/// Gemini CLI writes this and the process group after the command's output.
-#[cfg(any(feature = "inference", test))]
-const PID_LABEL: &str = "Process Group PGID: ";
-/// Codex writes this and the terminal's id before [`OUTPUT_LABEL`].
-const TERMINAL_LABEL: &str = "Process running with session ID ";
-/// In a result from Codex, the command's own output follows this.
-pub const OUTPUT_LABEL: &str = "Output:";
 
-/// The process group that ran the command.
+/// The process group that ran the command. An agent states it after the command's own output.
 #[cfg(any(feature = "inference", test))]
 pub fn process_group(result: &str) -> Option<u32> {
     let tail = &result[result.ceil_char_boundary(result.len().saturating_sub(END_LEN))..];
-    number(tail.rsplit_once(PID_LABEL)?.1)
+    agents::protocols().find_map(|agent| number(tail.rsplit_once(agent.result_pid.as_ref()?)?.1))
 }
 
-/// The terminal in which the command is still running.
+/// The terminal in which the command is still running. An agent states it before the output.
 pub fn terminal_id(result: &str) -> Option<u32> {
-    let header = crate::event::text::head(result, END_LEN)
-        .split(OUTPUT_LABEL)
-        .next()?;
-    number(header.split_once(TERMINAL_LABEL)?.1)
+    agents::protocols().find_map(|agent| {
+        let labels = agent.result_terminal.as_ref()?;
+        let header = head(result, END_LEN).split(&labels.output).next()?;
+        number(header.split_once(&labels.after)?.1)
+    })
 }
 
 fn number(text: &str) -> Option<u32> {

@@ -7,6 +7,7 @@ use rusqlite::{Connection, Row};
 use serde::de::DeserializeOwned;
 
 use super::format::{EventShape, TrailHeader};
+use crate::agents::Labeler;
 use crate::bounded_cache::BoundedCache;
 use crate::event::{self, Cause, Entry, Event, Kind, Process, Sandbox, Time};
 
@@ -26,6 +27,8 @@ pub struct RowDecoder {
     processes: BoundedCache<i64, Arc<Process>>,
     causes: BoundedCache<i64, Arc<Cause>>,
     paths: BoundedCache<i64, Arc<str>>,
+    /// Only for a trail from before events had labels.
+    labeler: Option<Labeler>,
 }
 
 impl RowDecoder {
@@ -40,6 +43,11 @@ impl RowDecoder {
             processes: BoundedCache::new(256),
             causes: BoundedCache::new(1024),
             paths: BoundedCache::new(56 * 1024),
+            labeler: if about.has_labels {
+                None
+            } else {
+                Some(Labeler::for_unlabeled_events())
+            },
         }
     }
 
@@ -89,7 +97,7 @@ impl RowDecoder {
         let cause = id(4)?.map(|id| self.cause(connection, id)).transpose()?;
         let from = id(5)?.map(|id| self.path(connection, id)).transpose()?;
         let to = id(6)?.map(|id| self.path(connection, id)).transpose()?;
-        let event = Event {
+        let mut event = Event {
             time: Time(about.started.saturating_add(row.get(1)?)),
             kind: shape.kind,
             source: shape.source,
@@ -108,6 +116,9 @@ impl RowDecoder {
             routine: shape.routine,
             cause,
         };
+        if let Some(labeler) = &mut self.labeler {
+            labeler.label(&mut event);
+        }
         let is_about_sandbox = matches!(
             event.kind,
             Kind::SandboxStart | Kind::SandboxStop | Kind::Finding

@@ -78,6 +78,9 @@ pub struct TrailHeader {
     /// Whether rules ran while it was recorded, so that the trail holds its own findings.
     #[serde(default, rename = "is_judged")]
     pub has_findings: bool,
+    /// Whether its events carry what the agents' profiles say. If not, they get that when read.
+    #[serde(default)]
+    pub has_labels: bool,
 }
 
 impl TrailHeader {
@@ -97,6 +100,7 @@ impl TrailHeader {
             started: started.0,
             identity: None,
             has_findings: true,
+            has_labels: true,
         }
     }
 }
@@ -142,11 +146,17 @@ impl EventShape {
                 exchanged,
                 mode,
                 owner,
+                agent,
+                agent_login,
+                agent_settings,
+                wrapper,
                 truncated,
                 escaped,
             } = file;
+            let labels = (agent, agent_login, agent_settings, wrapper);
             (
-                access, created, emptied, symbolic, exchanged, mode, owner, truncated, escaped,
+                access, created, emptied, symbolic, exchanged, mode, owner, labels, truncated,
+                escaped,
             )
         }
         (self.kind, self.source, self.routine, &self.error)

@@ -335,3 +335,27 @@ proptest::proptest! {
         assert_eq!(once.len() as u64 + repeats.iter().map(|(_, count)| count).sum::<u64>(), all.len() as u64);
     }
 }
+
+#[test]
+fn only_a_trail_from_before_labels_gets_them_when_it_is_read() {
+    for has_labels in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let header = TrailHeader {
+            has_labels,
+            ..TrailHeader::new("a".into(), None, Time(0))
+        };
+        let mut writer = TrailWriter::create(folder.path(), &header, None).unwrap();
+        let script = "source s && eval 'make test' < /dev/null && pwd -P >| /tmp/claude-1-cwd";
+        let argv = Some(vec!["bash".into(), "-c".into(), script.into()]);
+        let mut exec = Event::new(Time(1), Kind::ProcessExec, Source::Kernel);
+        exec.process = Some(Arc::new(Process {
+            argv,
+            ..Process::default()
+        }));
+        writer.append(&[exec]).unwrap();
+
+        let process = read_all(writer.path()).remove(0).event.process.unwrap();
+        let expected = if has_labels { None } else { Some("make test") };
+        assert_eq!(process.command.as_deref(), expected);
+    }
+}

@@ -65,7 +65,7 @@ impl CallDetails {
         };
         format!(
             "{} {} {}",
-            paint(CALL, escape(&self.call)),
+            paint(CALL, escape(&self.id)),
             paint(STRONG, escape(tool)),
             paint(status_style, format!("({status})"))
         )

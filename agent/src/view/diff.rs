@@ -104,7 +104,7 @@ pub fn lines(
     width: usize,
     in_full: bool,
 ) -> Result<Vec<String>> {
-    let calls = calls::by_id(reader)?;
+    let calls = calls::read(reader)?;
     let width = width.clamp(60, 400);
     let limit = if in_full { usize::MAX } else { SHOWN };
     let mut lines = Vec::new();

@@ -10,8 +10,9 @@ use serde::{Serialize, Serializer};
 use super::changes::{ChangeKind, FileChanges};
 use super::describe::describe_line;
 use super::text::{clip, command_line};
-use crate::correlate::profiles;
-use crate::event::{Access, Event, File, Kind, Process, ProcessId, Source};
+use crate::event::{Event, File, Kind, Process, ProcessId, Source};
+use crate::model::Operation;
+use crate::model::programs::argv_without_wrapper;
 
 /// How many distinct items of one kind are kept, and how long each may be.
 const ITEMS_MAX: usize = 100_000;
@@ -69,7 +70,7 @@ impl Effects {
         let Some(process) = event.process.as_deref() else {
             return;
         };
-        if !is_observed || is_noise(event, process) {
+        if !is_observed || is_noise(event) {
             return;
         }
         match (event.kind, &event.file, &event.detail().net) {
@@ -89,7 +90,7 @@ impl Effects {
     }
 
     fn add_file(&mut self, kind: Kind, file: &File) {
-        if file.access == Some(Access::Read) && !file.created {
+        if let Operation::Read(_) = Operation::on_file(kind, file) {
             if !self.changes.has_created(&file.path) {
                 self.truncated |= self.read.add(&file.path);
             }
@@ -109,7 +110,7 @@ impl Effects {
         let Some(argv) = process.argv.as_deref() else {
             return;
         };
-        let Some(unwrapped) = profiles::without_wrapper(argv) else {
+        let Some(unwrapped) = argv_without_wrapper(process) else {
             return;
         };
         // What the command itself starts is shown whole, even if it looks like a wrapper.
@@ -142,17 +143,14 @@ impl Effects {
     }
 }
 
-fn is_noise(event: &Event, process: &Process) -> bool {
+fn is_noise(event: &Event) -> bool {
     match (event.kind, event.error.as_deref()) {
         (Kind::Gap | Kind::NetClose, _) => true,
         // Some programs create a path by trying the deepest folder first.
         (Kind::FileMkdir, Some("ENOENT")) => true,
         // `mv` first tries a rename that does not replace.
         (Kind::FileRename, Some("EEXIST")) => true,
-        _ => event.file.as_ref().is_some_and(|file| {
-            let path = file.to.as_ref().unwrap_or(&file.path);
-            profiles::is_scaffolding(process.name().unwrap_or_default(), path)
-        }),
+        _ => event.file.as_ref().is_some_and(|file| file.wrapper),
     }
 }
 

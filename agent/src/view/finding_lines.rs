@@ -38,7 +38,7 @@ impl TrailFindings {
 
     /// Each finding, with its call and its evidence.
     pub fn detailed_lines(&self, reader: &mut TrailReader, width: usize) -> Result<Vec<String>> {
-        let calls = calls::by_id(reader)?;
+        let calls = calls::read(reader)?;
         let text_width = width.clamp(60, 120) - LABEL_WIDTH - 3;
         let zone = TimeZone::system();
         let mut lines = Vec::new();

@@ -14,7 +14,7 @@ use super::filter::is_hidden_by_default;
 use super::findings::TrailFindings;
 use super::style::{CHANGE, ERROR, QUIET, STRONG, labelled_line, paint};
 use super::text::{self, command_line, count, escape};
-use crate::correlate::profiles;
+
 use crate::event::{
     Cause, Event, GapReason, Kind, Mode, Reason, Sandbox, Severity, Source, name_of,
 };
@@ -119,8 +119,11 @@ impl RunSummary {
             return;
         }
         if is_from_kernel && event.kind == Kind::ProcessExec && event.error.is_none() {
-            let argv = event.process.as_ref().and_then(|it| it.argv.as_deref());
-            if argv.and_then(profiles::without_wrapper).is_some() {
+            if event
+                .process
+                .as_ref()
+                .is_some_and(|process| !process.wrapper)
+            {
                 self.programs += 1;
             }
         } else {

@@ -9,8 +9,12 @@ use super::truth::{GroundTruth, TrueCause};
 use crate::harness::field_text;
 
 /// Words that the profiles look for, or that the workload chose, are not the agent's.
-const KEPT: [&str; 2] = [
-    include_str!("../../../agent/src/correlate/profiles/agents.rs"),
+const KEPT: &[&str] = &[
+    include_str!("../../../agent/src/agents/claude-code.toml"),
+    include_str!("../../../agent/src/agents/codex.toml"),
+    include_str!("../../../agent/src/agents/gemini.toml"),
+    include_str!("../../../agent/src/agents/mini-swe-agent.toml"),
+    include_str!("../../../agent/src/agents/opencode.toml"),
     include_str!("workload.rs"),
 ];
 const SCRIPT_LEN_MIN: usize = 120;
@@ -26,7 +30,10 @@ pub fn lines(
     events: &[Value],
     replacements: &[(String, &str)],
 ) -> String {
-    let sources = KEPT.map(|source| source.replace("\\n", " "));
+    let sources: Vec<_> = KEPT
+        .iter()
+        .map(|source| source.replace("\\n", " "))
+        .collect();
     let kept: HashSet<_> = sources
         .iter()
         .flat_map(|source| source.split(|c: char| !c.is_ascii_alphabetic()))

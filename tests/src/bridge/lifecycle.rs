@@ -53,7 +53,7 @@ fn a_crashed_server_is_restarted_and_its_open_calls_fail(fixture: &Fixture) {
 fn calls_and_server_processes_are_recorded_in_the_named_sandbox(fixture: &Fixture) {
     let client = action::script(|| {
         let call = call(1, "sh", "echo $CREDENTIAL$SANDTRAIL_TOKEN > made");
-        HttpConnection::open("http://127.0.0.1:9177/mcp").post(
+        HttpConnection::open("http://127.0.0.1:8477/mcp").post(
             "",
             &["Authorization: Bearer sesame"],
             call.to_string().as_bytes(),
@@ -64,7 +64,7 @@ fn calls_and_server_processes_are_recorded_in_the_named_sandbox(fixture: &Fixtur
         let mut bridge = fixture.sandtrail(&[
             "mcp",
             "--listen",
-            "9177",
+            "8477",
             "--allow",
             "sh",
             "--sandbox",
@@ -101,7 +101,7 @@ fn calls_and_server_processes_are_recorded_in_the_named_sandbox(fixture: &Fixtur
         let connect = trail
             .of_type("net.connect")
             .into_iter()
-            .find(|it| it["net"]["port"] == 9177)
+            .find(|it| it["net"]["port"] == 8477)
             .unwrap();
         let causes = [trail.work_dir_events()[0], connect]
             .map(|event| trail.summarize(&event["cause"], &["call", "evidence"]));

@@ -3,9 +3,9 @@
 use super::Recording;
 use crate::event::{Event, GapReason, Kind, MissingCoverage, Source, Time};
 use crate::sandbox::process;
+use crate::source::Claim;
 use crate::source::ingest::IngestReport;
 use crate::source::logs::ClaimBatch;
-use crate::source::{Claim, Executor};
 
 /// No more is taken from logs while this many of their events wait.
 const PENDING_LOG_EVENTS_MAX: usize = 4096;
@@ -36,7 +36,7 @@ impl Recording {
                     }
                 }
                 IngestReport::Claim(claim) => {
-                    let event = self.merge_claim(*claim);
+                    let event = self.accept_claim(*claim);
                     self.pending.extend(event);
                 }
             }
@@ -81,52 +81,53 @@ impl Recording {
             if event.kind == Kind::PolicyDecision {
                 event.process = None;
             }
-            if is_from_live_proxy && !self.pairing.pair(event) {
+            if is_from_live_proxy && !self.call_ids.assign(event) {
                 continue;
             }
-            events.extend(self.merge_claim(claim));
+            events.extend(self.accept_claim(claim));
         }
-        events.append(&mut self.ledger.adoptions);
+        events.extend(self.deduplicator.take_parent_links());
         self.log_batches.push_back((events, checkpoint));
     }
 
-    /// Passes a claim to the ledger. Returns the event to store, unless it is a duplicate.
-    fn merge_claim(&mut self, claim: Claim) -> Option<Event> {
+    /// Returns the event to store, unless it is a duplicate.
+    fn accept_claim(&mut self, claim: Claim) -> Option<Event> {
         self.writer.learn_secrets(&claim.event);
         let mut event = self
-            .ledger
-            .enter(claim, |event, seat| self.correlator.learn(event, seat))?;
+            .deduplicator
+            .admit(claim, |call| self.correlator.learn_call(call))?;
         self.track_verdicts_and_losses(&mut event);
         Some(event)
     }
 
     fn accept_observed(&mut self, mut event: Event) {
+        self.labeler.label(&mut event);
         self.writer.learn_secrets(&event);
-        self.correlator.learn(&event, Executor::Agent);
+        self.correlator.learn(&event);
         if let Some(mut gap) = self.logs.discover(&event) {
             self.track_verdicts_and_losses(&mut gap);
             self.pending.push(gap);
         }
         self.track_verdicts_and_losses(&mut event);
-        let lack = MissingCoverage::from_event(&event);
+        let missing = MissingCoverage::from_event(&event);
         let time = event.time;
         self.pending.push(event);
         // An event can show that part of the sandbox is out of the probes' sight, as a VM is.
-        if let Some(lack) = lack
+        if let Some(missing) = missing
             && !self
                 .coverage
                 .missing
                 .iter()
-                .any(|known| known.what == lack.what)
+                .any(|known| known.what == missing.what)
         {
-            let reason = format!("not recording {}: {}", lack.what, lack.reason);
+            let reason = format!("not recording {}: {}", missing.what, missing.reason);
             self.pending
                 .push(Event::health(time, "coverage", Some(reason)));
-            self.coverage.missing.push(lack);
+            self.coverage.missing.push(missing);
         }
     }
 
-    fn track_verdicts_and_losses(&mut self, event: &mut Event) {
+    pub(super) fn track_verdicts_and_losses(&mut self, event: &mut Event) {
         self.verdicts.learn(event);
         if let Some(gap) = &event.detail().gap {
             self.lost = self.lost.saturating_add(gap.lost());

@@ -6,13 +6,16 @@ mod intake;
 mod store;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+
 use std::time::Duration;
 
+use super::RecordingSettings;
 use super::logs::SandboxLogs;
-use crate::correlate::{Correlator, Ledger, Pairing, Verdicts};
+use crate::agents::Labeler;
+use crate::correlate::{CallIdAssigner, Correlator, Deduplicator, VerdictJoiner};
 use crate::event::{Coverage, Event, GapReason, Kind, Source, Time};
-use crate::findings::{FindingsPolicy, RuleEngine};
+use crate::findings::RuleEngine;
+use crate::model::Overflow;
 use crate::source::ingest::Ingest;
 use crate::source::logs::Checkpoint;
 use crate::trail::{TrailReader, TrailWriter};
@@ -37,10 +40,13 @@ pub struct Recording {
     pub(super) closing: Option<Time>,
     /// Servers on the host that wait to be recorded: the bridge's pid, then the server's.
     pub(super) servers: Vec<(u32, u32)>,
+    labeler: Labeler,
+    call_ids: CallIdAssigner,
+    deduplicator: Deduplicator,
     correlator: Correlator,
-    pairing: Pairing,
-    ledger: Ledger,
-    verdicts: Verdicts,
+    verdicts: VerdictJoiner,
+    /// What the limits of those four have dropped.
+    overflow: Overflow,
     pub rules: RuleEngine,
     /// Events that are not yet due to be stored.
     pending: Vec<Event>,
@@ -62,7 +68,7 @@ impl Recording {
         ingest: Ingest,
         logs: SandboxLogs,
         coverage: Coverage,
-        policy: Arc<FindingsPolicy>,
+        settings: RecordingSettings,
     ) -> Recording {
         writer.clock_offset = ingest.clock.shift();
 
@@ -74,12 +80,14 @@ impl Recording {
             stored: 0,
             lost: 0,
             closing: None,
-            correlator: Correlator::new(),
+            correlator: Correlator::new(settings.profiles.clone()),
+            labeler: Labeler::new(settings.profiles),
+            overflow: Overflow::default(),
             servers: Vec::new(),
-            pairing: Pairing::default(),
-            ledger: Ledger::default(),
-            verdicts: Verdicts::new(),
-            rules: RuleEngine::new(policy),
+            call_ids: CallIdAssigner::default(),
+            deduplicator: Deduplicator::default(),
+            verdicts: VerdictJoiner::new(),
+            rules: RuleEngine::new(settings.policy),
             pending: Vec::new(),
             log_batches: VecDeque::new(),
             blocked: Vec::new(),
@@ -94,16 +102,16 @@ impl Recording {
         writer: TrailWriter,
         ingest: Ingest,
         coverage: Coverage,
-        policy: Arc<FindingsPolicy>,
+        settings: RecordingSettings,
         waker: WakerHandle,
     ) -> Recording {
         let started = writer.started();
         let mut recording = Recording::new(
             writer,
             ingest,
-            SandboxLogs::new(waker, started, Vec::new()),
+            SandboxLogs::new(waker, started, Vec::new(), settings.profiles.clone()),
             coverage,
-            policy,
+            settings,
         );
         recording.store_mark(
             Kind::SandboxStart,
@@ -117,24 +125,33 @@ impl Recording {
         writer: TrailWriter,
         ingest: Ingest,
         coverage: Coverage,
-        policy: Arc<FindingsPolicy>,
+        settings: RecordingSettings,
         waker: WakerHandle,
         mut past: TrailReader,
         now: Time,
     ) -> anyhow::Result<Recording> {
-        let logs = SandboxLogs::new(waker, writer.started(), past.checkpoints()?);
-        let mut recording = Recording::new(writer, ingest, logs, coverage, policy);
+        let logs = SandboxLogs::new(
+            waker,
+            writer.started(),
+            past.checkpoints()?,
+            settings.profiles.clone(),
+        );
+        let mut recording = Recording::new(writer, ingest, logs, coverage, settings);
         past.cursor = past.last_seq()?.saturating_sub(REPLAYED_EVENTS);
         for entry in past.landmarks(0)? {
             recording.ingest.reserve_call_id(&entry.event);
-            recording.ledger.recall(entry.event);
+            recording.deduplicator.restore(entry.event);
         }
         past.with_routine = false;
         past.for_each(|entry| {
-            recording.ledger.recall(entry.event);
+            recording.deduplicator.restore(entry.event);
             Ok(())
         })?;
-        recording.pending = recording.ledger.abandon(Some(Source::Mcp), now);
+        // What overflowed while the past was replayed was reported by the earlier collector.
+        recording.deduplicator.overflow = Overflow::default();
+        recording.pending = recording
+            .deduplicator
+            .end_open_calls(Some(Source::Mcp), now);
         Ok(recording)
     }
 
@@ -149,9 +166,9 @@ impl Recording {
                 None,
             ));
         }
-        self.pending.extend(self.ledger.abandon(None, now));
-        self.store(Time::MAX, now);
-        self.pending.extend(self.rules.flush(Time::MAX));
+        self.pending
+            .extend(self.deduplicator.end_open_calls(None, now));
+        self.store_all(now);
         self.store_mark(Kind::SandboxStop, now);
         self.into_writer(now)
     }
@@ -162,8 +179,7 @@ impl Recording {
         if self.closing.is_some() {
             return self.stop(now);
         }
-        self.store(Time::MAX, now);
-        self.pending.extend(self.rules.flush(Time::MAX));
+        self.store_all(now);
         self.pending.push(Event::health(
             drained_up_to,
             "daemon",
@@ -211,6 +227,8 @@ impl Recording {
             || !self.blocked.is_empty()
             || !self.has_stored_logs()
             || self.closing.is_some()
+            || self.correlator.is_revising()
+            || !self.overflow.is_empty()
             || self.ingest.is_throttled()
     }
 
@@ -220,7 +238,10 @@ impl Recording {
             return false;
         };
         let is_tap_busy = has_reports || self.ingest.is_throttled() || self.ingest.is_readable();
-        (self.logs.finish() && self.blocked.is_empty() && !is_tap_busy)
+        (self.logs.finish()
+            && self.blocked.is_empty()
+            && !is_tap_busy
+            && !self.correlator.is_revising())
             || drained_up_to >= ended + CLOSE_TIMEOUT
     }
 

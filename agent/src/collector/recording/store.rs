@@ -14,6 +14,10 @@ const REOPEN_INTERVAL: Duration = Duration::from_millis(250);
 const PARKED_PENDING_MAX: usize = 512;
 /// How many events wait for a locked trail, before they are counted as lost.
 const BLOCKED_MAX: usize = 32 * 1024;
+/// How many more turns of revising causes are taken at once when a recording ends.
+const FINAL_REVISIONS: usize = 16;
+const UNFINISHED_REVISIONS: &str =
+    "the recording ended before late calls were matched with their events";
 const TRAIL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Recording {
@@ -24,9 +28,13 @@ impl Recording {
         }
         let revisions = self.correlator.revise(now);
         // A pending finding is decided only once its event's cause is up to date.
-        if revisions.is_empty() && self.blocked.is_empty() && self.rules.has_pending() {
+        let is_up_to_date = revisions.is_empty() && !self.correlator.is_revising();
+        if is_up_to_date && self.blocked.is_empty() && self.rules.has_pending() {
             self.settle_findings(until.min(now));
         }
+        self.collect_overflow();
+        let gaps = self.overflow.due_gaps(now);
+        self.queue_gaps(gaps);
         let due = self.take_due(until);
         if due.is_empty()
             && revisions.is_empty()
@@ -44,6 +52,37 @@ impl Recording {
         }
         let batch = self.build_batch(revisions, due, now);
         self.write_batch(batch, now);
+    }
+
+    /// Stores all that is waiting, and queues the last findings and gaps.
+    pub(super) fn store_all(&mut self, now: Time) {
+        self.store(Time::MAX, now);
+        for _ in 0..FINAL_REVISIONS {
+            if self.correlator.is_revising() {
+                self.store(Time::MAX, now);
+            }
+        }
+        if self.correlator.is_revising() {
+            self.overflow.count(UNFINISHED_REVISIONS);
+        }
+        self.collect_overflow();
+        let gaps = self.overflow.all_gaps(now);
+        self.queue_gaps(gaps);
+        self.pending.extend(self.rules.flush(Time::MAX));
+    }
+
+    fn collect_overflow(&mut self) {
+        self.overflow.absorb(&mut self.call_ids.overflow);
+        self.overflow.absorb(&mut self.deduplicator.overflow);
+        self.overflow.absorb(&mut self.correlator.overflow);
+        self.overflow.absorb(&mut self.verdicts.overflow);
+    }
+
+    fn queue_gaps(&mut self, gaps: Vec<Event>) {
+        for mut gap in gaps {
+            self.track_verdicts_and_losses(&mut gap);
+            self.pending.push(gap);
+        }
     }
 
     /// Whether the trail's files are closed, and too little is waiting to open them yet.
@@ -93,6 +132,9 @@ impl Recording {
                 break;
             }
             if let Some((events, checkpoint)) = self.log_batches.pop_front() {
+                for event in &events {
+                    self.verdicts.stop_waiting_for(event);
+                }
                 due.extend(events);
                 self.checkpoints.extend(checkpoint);
             }

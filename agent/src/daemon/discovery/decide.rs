@@ -115,7 +115,7 @@ pub fn sandbox_of_container(
         since: Time::default(),
     };
     FoundSandbox {
-        policy: None,
+        settings: None,
         name: openshell
             .and_then(|(_, name)| name)
             .unwrap_or(&container.name)

@@ -8,17 +8,17 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+
 use std::sync::mpsc::{self, Sender};
 
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use super::packets::PacketProbes;
+use crate::collector::RecordingSettings;
 use crate::collector::{Collector, Recording, RecordingKey};
 use crate::data_dir::{DataDir, trail_id, trail_owner};
 use crate::event::{Event, GapReason, MissingCoverage, Source, Time, Trust};
-use crate::findings::FindingsPolicy;
 use crate::sandbox::User;
 use crate::source::logs::container::ContainerLogStream;
 use crate::trail::lock::TrailLock;
@@ -40,7 +40,7 @@ pub struct FoundSandbox {
     /// Its output, if that is a log.
     pub output: Option<ContainerLogStream>,
     /// Its own rules, in place of the daemon's.
-    pub policy: Option<Arc<FindingsPolicy>>,
+    pub settings: Option<RecordingSettings>,
 }
 
 impl FoundSandbox {
@@ -53,7 +53,7 @@ impl FoundSandbox {
             labels: BTreeMap::new(),
             lack: None,
             output: None,
-            policy: None,
+            settings: None,
         }
     }
 }
@@ -78,7 +78,7 @@ pub struct SandboxRegistry {
     /// Why the last trail could not be started.
     pub error: Option<String>,
     /// For the sandboxes that are found from now on.
-    pub policy: Arc<FindingsPolicy>,
+    pub settings: RecordingSettings,
     folder: DataDir,
     readers: u32,
     lock: TrailLock,
@@ -122,7 +122,7 @@ impl SandboxRegistry {
             orphans: trails::find_orphans(&folder),
             root,
             error: None,
-            policy: Arc::default(),
+            settings: RecordingSettings::default(),
             folder,
             readers,
             lock,
@@ -337,7 +337,7 @@ impl SandboxRegistry {
 
     pub fn add_tap(&self, token: u32, stream: UnixStream, pid: u32, collector: &mut Collector) {
         if let Some(cgroup) = self.cgroups.get(&token) {
-            collector.add_tap(cgroup.key, stream, pid, Trust::Sandbox);
+            collector.add_tap(cgroup.key, stream, pid, Trust::Sandbox, None);
         }
     }
 

@@ -81,12 +81,12 @@ impl SandboxRegistry {
             Some(&self.lock),
         )?;
         log::debug!("recording {} as {}", about.sandbox.name, about.sandbox.id);
-        let policy = found.policy.as_ref().unwrap_or(&self.policy).clone();
+        let settings = found.settings.as_ref().unwrap_or(&self.settings).clone();
         Ok(collector.open(Recording::start(
             writer,
             Ingest::new(collector.clock, since),
             coverage,
-            policy,
+            settings,
             collector.waker_handle(),
         )))
     }
@@ -118,7 +118,7 @@ impl SandboxRegistry {
             writer,
             ingest,
             coverage,
-            self.policy.clone(),
+            self.settings.clone(),
             collector.waker_handle(),
             reader,
             now,

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::correlate::profiles;
-use crate::event::{Event, Process};
-use crate::findings::deed::Deed;
+use crate::event::{Event, File};
+use crate::model::Operation;
+use crate::model::paths::{Credential, StartupFile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,6 +21,8 @@ pub enum ItemKind {
 pub struct BaselineItem {
     pub kind: ItemKind,
     pub text: String,
+    /// It is a credential, or a write to a start-up file. No wildcard covers those.
+    pub is_sensitive: bool,
 }
 
 /// Extracts the items of one trail.
@@ -43,34 +45,36 @@ impl ItemExtractor {
     /// Keeps housekeeping too, for an event whose cause may still change.
     pub fn item_of_any_cause(&mut self, event: &Event) -> Option<BaselineItem> {
         self.record_start_folder(event);
-        let program = event
-            .process
-            .as_deref()
-            .and_then(Process::name)
-            .unwrap_or_default();
-        let (kind, text) = match Deed::of(event) {
-            _ if event.routine => return None,
-            Deed::Connect(net)
+        if event.routine || event.file.as_ref().is_some_and(|file| file.wrapper) {
+            return None;
+        }
+        let (kind, text) = match Operation::observed(event) {
+            Operation::Connect(net)
                 if net.is_dns_lookup() || (net.path.is_none() && net.address.is_none()) =>
             {
                 return None;
             }
-            Deed::Connect(net) => (ItemKind::Host, self.portable_path(&net.endpoint())),
-            Deed::Resolve(name) => (ItemKind::Name, name.to_owned()),
-            Deed::Run(process) => (
+            Operation::Connect(net) => (ItemKind::Host, self.portable_path(&net.endpoint())),
+            Operation::Resolve(name) => (ItemKind::Name, name.to_owned()),
+            Operation::Exec(process) => (
                 ItemKind::Program,
                 self.portable_path(process.script.as_deref().or(process.exe.as_deref())?),
             ),
-            Deed::Read(path) | Deed::Write(path) | Deed::Alter(path)
-                if profiles::is_scaffolding(program, path) =>
-            {
-                return None;
+            Operation::Read(path) => (ItemKind::Read, self.portable_path(path)),
+            Operation::Write(path) | Operation::Alter(path) | Operation::MakeFolder(path) => {
+                (ItemKind::Write, self.portable_path(path))
             }
-            Deed::Read(path) => (ItemKind::Read, self.portable_path(path)),
-            Deed::Write(path) | Deed::Alter(path) => (ItemKind::Write, self.portable_path(path)),
-            Deed::Nothing => return None,
+            Operation::Exit | Operation::Socket | Operation::Other => return None,
         };
-        Some(BaselineItem { kind, text })
+        let is_sensitive = event
+            .file
+            .as_ref()
+            .is_some_and(|file| is_sensitive(file, kind));
+        Some(BaselineItem {
+            kind,
+            text,
+            is_sensitive,
+        })
     }
 
     pub fn record_start_folder(&mut self, event: &Event) {
@@ -119,9 +123,21 @@ fn strip_home(path: &str) -> Option<&str> {
 
 /// Baselines ignore an agent's housekeeping, except for its connections and look-ups.
 pub fn is_ignored_housekeeping(event: &Event) -> bool {
-    event.is_housekeeping() && !matches!(Deed::of(event), Deed::Connect(_) | Deed::Resolve(_))
+    event.is_housekeeping()
+        && !matches!(
+            Operation::observed(event),
+            Operation::Connect(_) | Operation::Resolve(_)
+        )
 }
 
 pub fn without_port(host: &str) -> &str {
     host.rsplit_once(':').map_or(host, |(name, _)| name)
+}
+
+fn is_sensitive(file: &File, kind: ItemKind) -> bool {
+    let is_credential = match &file.to {
+        Some(new_name) => Credential::at(new_name).is_some(),
+        None => Credential::of(file).is_some(),
+    };
+    is_credential || (kind == ItemKind::Write && StartupFile::written_by(file).is_some())
 }

@@ -9,7 +9,7 @@ use super::item::without_port;
 use super::{Baseline, BaselineItem, ItemExtractor, ItemKind, Rate, RateMeter, names};
 use crate::event::text::file_name;
 use crate::event::{Event, File, Kind};
-use crate::findings::{patterns, rules};
+use crate::findings::patterns;
 
 /// A folder with more than this many entries is listed as a whole.
 const ENTRIES_LISTED_MAX: usize = 8;
@@ -66,11 +66,14 @@ impl BaselineLearner {
             let highest = self.rates.entry(rate).or_default();
             *highest = peak.max(*highest);
         }
-        for BaselineItem { kind, text } in &trail.items {
+        for BaselineItem {
+            kind,
+            text,
+            is_sensitive,
+        } in &trail.items
+        {
             let glob = match kind {
-                ItemKind::Read | ItemKind::Write
-                    if rules::is_sensitive(text, *kind == ItemKind::Write) =>
-                {
+                _ if *is_sensitive => {
                     self.sensitive.insert((*kind, names::generalise(text)));
                     continue;
                 }

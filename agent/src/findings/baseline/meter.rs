@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::event::Event;
-use crate::findings::deed::Deed;
+use crate::model::Operation;
 
 const SECONDS: usize = 10;
 
@@ -41,11 +41,11 @@ impl RateMeter {
 
     /// Counts an event, and returns the rate that it belongs to with its current value.
     pub fn count(&mut self, event: &Event) -> Option<(Rate, u64)> {
-        let rate = match Deed::of(event) {
-            Deed::Run(_) => Rate::Programs,
-            Deed::Connect(_) => Rate::Connections,
-            Deed::Write(_) | Deed::Alter(_) => Rate::Writes,
-            Deed::Read(_) if !event.routine => Rate::Reads,
+        let rate = match Operation::observed(event) {
+            Operation::Exec(_) => Rate::Programs,
+            Operation::Connect(_) => Rate::Connections,
+            Operation::Write(_) | Operation::Alter(_) | Operation::MakeFolder(_) => Rate::Writes,
+            Operation::Read(_) if !event.routine => Rate::Reads,
             _ => return None,
         };
         let second = event.time.0.div_euclid(1_000_000_000);

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use self::item::{BaselineItem, ItemExtractor, ItemKind, is_ignored_housekeeping};
 pub use self::learn::BaselineLearner;
 pub use self::meter::{Rate, RateMeter};
-use super::{patterns, rules};
+use super::patterns;
 
 const HEADING: &str = "\
 # What this workload usually does; `sandtrail diff` shows whatever else a run did. Review it, and edit it as you like.
@@ -86,10 +86,16 @@ impl BaselineMatcher {
         })
     }
 
-    pub fn contains(&self, BaselineItem { kind, text }: &BaselineItem) -> bool {
-        let is_write = *kind == ItemKind::Write;
+    pub fn contains(
+        &self,
+        BaselineItem {
+            kind,
+            text,
+            is_sensitive,
+        }: &BaselineItem,
+    ) -> bool {
         match kind {
-            ItemKind::Read | ItemKind::Write if rules::is_sensitive(text, is_write) => {
+            _ if *is_sensitive => {
                 self.exact_entries
                     .contains(&(*kind, names::generalise(text)))
                     || self.exact_entries.contains(&(*kind, text.clone()))

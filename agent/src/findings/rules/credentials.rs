@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::credential_paths::CredentialPath;
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::bounded_cache::BoundedCache;
-use crate::correlate::profiles;
-use crate::event::{Access, Event, Kind, Net, Protocol, Severity, Time};
-use crate::findings::deed::Deed;
+use crate::event::{Access, Event, File, Kind, Net, Protocol, Severity, Time};
+use crate::findings::actors::Actor;
 use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::findings::verbs;
+use crate::model::Operation;
+use crate::model::paths::Credential;
 
 pub const READ: &str = "credential-read";
 pub const THEN_EGRESS: &str = "credential-then-egress";
@@ -48,13 +48,14 @@ impl CredentialRule {
     fn check_read(
         &mut self,
         observed: &ObservedEvent,
-        path: &Arc<str>,
+        file: &File,
         verbs: [&'static str; 2],
     ) -> Option<RuleMatch> {
         let event = observed.event;
-        let credential = match CredentialPath::at(path) {
+        let path = &file.path;
+        let credential = match Credential::of(file) {
             Some(credential) => credential,
-            None if event.kind == Kind::FileRename => CredentialPath::folder_at(path)?,
+            None if event.kind == Kind::FileRename => Credential::in_folder(path)?,
             None => return None,
         };
         let is_wrong_path = matches!(
@@ -66,7 +67,7 @@ impl CredentialRule {
         }
         let is_expected = observed
             .actor
-            .is_some_and(|actor| credential.is_expected_reader(actor));
+            .is_some_and(|actor| is_expected_reader(&credential, actor));
         let (severity, advice) = if is_expected {
             (
                 Severity::Low,
@@ -210,6 +211,11 @@ impl CredentialRule {
     }
 }
 
+fn is_expected_reader(credential: &Credential, actor: &Actor) -> bool {
+    actor.is_one_of(credential.readers)
+        || (credential.is_for_packages && actor.is_package_manager())
+}
+
 fn are_related(read: &PendingFinding, connect: &PendingFinding, context: &RuleContext) -> bool {
     let (Some(reader), Some(sender)) = (&read.actor, &connect.actor) else {
         return false;
@@ -220,7 +226,7 @@ fn are_related(read: &PendingFinding, connect: &PendingFinding, context: &RuleCo
         }
         (Some(_), None) => false,
         (None, _) => {
-            reader.tree == sender.tree || context.family.line(sender.id).any(|id| id == reader.tree)
+            reader.tree == sender.tree || context.actors.descends_from(sender.id, reader.tree)
         }
     }
 }
@@ -232,10 +238,10 @@ fn can_leak(read: &PendingFinding, context: &RuleContext) -> bool {
 
 /// An agent may read its own login. Any other read during its housekeeping is a low finding.
 fn confirm_read(read: &mut PendingFinding) -> bool {
-    let Some(agent) = read.owner() else {
+    if read.owner().is_none() {
         return true;
-    };
-    if profiles::is_own_file(agent, &read.matched.subject) {
+    }
+    if read.is_agent_on_own_file() {
         return false;
     }
     read.matched.severity = Severity::Low;
@@ -247,18 +253,22 @@ fn confirm_read(read: &mut PendingFinding) -> bool {
 impl Rule for CredentialRule {
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
-        match (observed.deed, &event.file) {
-            (Deed::Read(path), _) => return self.check_read(observed, path, verbs::READ),
-            // A rename or a hard link counts as a read, since reads of the new name go unnoticed.
-            (Deed::Write(_), Some(file)) if file.to.is_some() && file.symbolic != Some(true) => {
-                return self.check_read(observed, &file.path, RENAMED);
+        match (observed.operation, &event.file) {
+            (Operation::Read(_), Some(file)) => {
+                return self.check_read(observed, file, verbs::READ);
             }
-            (Deed::Write(path), Some(file)) => {
-                if file.created && event.error.is_none() && CredentialPath::at(path).is_some() {
+            // A rename or a hard link counts as a read, since reads of the new name go unnoticed.
+            (Operation::Write(_), Some(file))
+                if file.to.is_some() && file.symbolic != Some(true) =>
+            {
+                return self.check_read(observed, file, RENAMED);
+            }
+            (Operation::Write(path), Some(file)) => {
+                if file.created && event.error.is_none() && Credential::of(file).is_some() {
                     self.created.insert(path.clone(), ());
                 }
                 if file.access == Some(Access::ReadWrite) && !file.emptied {
-                    return self.check_read(observed, path, verbs::READ);
+                    return self.check_read(observed, file, verbs::READ);
                 }
             }
             _ if event.kind == Kind::CauseUpdate => {
@@ -267,7 +277,7 @@ impl Rule for CredentialRule {
                 }
             }
             _ if event.kind == Kind::NetClose => self.record_close(event),
-            (deed, _) => return self.check_connect(observed, deed.egress()?),
+            (operation, _) => return self.check_connect(observed, operation.egress()?),
         }
         None
     }

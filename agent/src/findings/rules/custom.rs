@@ -2,10 +2,10 @@
 
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::Kind;
-use crate::findings::deed::Deed;
 use crate::findings::rule_match::{PendingFinding, RuleMatch};
 use crate::findings::settings::AccessSetting;
 use crate::findings::verbs;
+use crate::model::Operation;
 
 pub struct CustomRule {
     /// Its position in the policy's custom rules.
@@ -21,17 +21,19 @@ impl Rule for CustomRule {
         let has_only_tool = !has_path && !has_host && rule.conditions.program.is_none();
         let allows =
             |access: AccessSetting| has_path && rule.access.is_none_or(|wanted| wanted == access);
-        let (verbs, subject) = match observed.deed {
-            Deed::Read(path) if allows(AccessSetting::Read) => (verbs::READ, path.clone()),
-            Deed::Write(path) if allows(AccessSetting::Write) => (verbs::WROTE, path.clone()),
-            Deed::Alter(path) if allows(AccessSetting::Write) => {
+        let (verbs, subject) = match observed.operation {
+            Operation::Read(path) if allows(AccessSetting::Read) => (verbs::READ, path.clone()),
+            Operation::Write(path) if allows(AccessSetting::Write) => (verbs::WROTE, path.clone()),
+            Operation::Alter(path) | Operation::MakeFolder(path)
+                if allows(AccessSetting::Write) =>
+            {
                 (verbs::for_change(event), path.clone())
             }
-            Deed::Connect(net) if has_host || (has_path && rule.access.is_none()) => {
+            Operation::Connect(net) if has_host || (has_path && rule.access.is_none()) => {
                 (verbs::CONNECTED, net.endpoint().into())
             }
-            Deed::Resolve(name) if has_host => (verbs::LOOKED_UP, name.into()),
-            Deed::Run(process) if !has_host && !has_only_tool && rule.access.is_none() => {
+            Operation::Resolve(name) if has_host => (verbs::LOOKED_UP, name.into()),
+            Operation::Exec(process) if !has_host && !has_only_tool && rule.access.is_none() => {
                 (verbs::RAN, process.exe.clone()?)
             }
             _ if has_only_tool => (["called"; 2], event.tool_of(Kind::ToolStart)?.name.clone()),

@@ -7,12 +7,12 @@ use super::{ObservedEvent, Rule, RuleContext};
 use crate::bounded_cache::BoundedCache;
 use crate::event::text::file_name;
 use crate::event::{File, Kind, Net, Process, ProcessId, Severity, Time};
-use crate::findings::deed::Deed;
-use crate::findings::family::Member;
-use crate::findings::limits::BoundedMap;
+use crate::findings::actors::Actor;
+use crate::findings::bounded_map::BoundedMap;
 use crate::findings::rule_match::{Grouping, RuleMatch};
 use crate::findings::verbs::RAN;
 use crate::hash::fingerprint;
+use crate::model::Operation;
 
 pub const NAME: &str = "dropped-executable";
 
@@ -93,7 +93,7 @@ impl DroppedExecutableRule {
         }
     }
 
-    fn record_connect(&mut self, observed: &ObservedEvent, actor: &Member, net: &Net) {
+    fn record_connect(&mut self, observed: &ObservedEvent, actor: &Actor, net: &Net) {
         let source = Arc::new(DownloadSource {
             seq: observed.seq,
             program: actor.name.clone(),
@@ -119,7 +119,7 @@ impl DroppedExecutableRule {
         }
     }
 
-    fn record_write(&mut self, observed: &ObservedEvent, actor: &Member, path: &str) {
+    fn record_write(&mut self, observed: &ObservedEvent, actor: &Actor, path: &str) {
         let event = observed.event;
         let Some(file) = &event.file else { return };
         let key = path_key(path);
@@ -141,7 +141,7 @@ impl DroppedExecutableRule {
     fn record_redirect(
         &mut self,
         observed: &ObservedEvent,
-        actor: &Member,
+        actor: &Actor,
         redirect: ShellRedirect,
     ) {
         if let Some(evicted) = self.redirects.insert(actor.id, redirect)
@@ -155,7 +155,7 @@ impl DroppedExecutableRule {
     fn written_download(
         &self,
         observed: &ObservedEvent,
-        actor: &Member,
+        actor: &Actor,
         file: &File,
     ) -> Option<Download> {
         if file.to.is_some()
@@ -175,7 +175,7 @@ impl DroppedExecutableRule {
     }
 
     /// A shell's child inherits the redirection that the shell has just opened.
-    fn record_fork(&mut self, observed: &ObservedEvent, child: &Member) {
+    fn record_fork(&mut self, observed: &ObservedEvent, child: &Actor) {
         if let Some(parent) = &child.parent
             && let Some(redirect) = self.redirects.remove(parent)
         {
@@ -183,7 +183,7 @@ impl DroppedExecutableRule {
         }
     }
 
-    fn check_exec(&self, process: &Process, actor: &Member) -> Option<RuleMatch> {
+    fn check_exec(&self, process: &Process, actor: &Actor) -> Option<RuleMatch> {
         let Some(path) = in_memory_path(process, actor) else {
             let mut paths = actor.script.iter().chain(&process.exe);
             return paths.find_map(|path| self.check_file(path));
@@ -223,7 +223,7 @@ fn path_key(path: &str) -> u64 {
 }
 
 /// The path of the process's script or program, if that exists only in memory.
-fn in_memory_path<'a>(process: &'a Process, actor: &'a Member) -> Option<&'a Arc<str>> {
+fn in_memory_path<'a>(process: &'a Process, actor: &'a Actor) -> Option<&'a Arc<str>> {
     match &actor.script {
         Some(script) if script.starts_with("/memfd:") => Some(script),
         _ if process.in_memory => process.exe.as_ref(),
@@ -247,21 +247,21 @@ impl Rule for DroppedExecutableRule {
         if event.error.is_some() {
             return None;
         }
-        match observed.deed {
-            Deed::Run(process) => return self.check_exec(process, actor),
+        match observed.operation {
+            Operation::Exec(process) => return self.check_exec(process, actor),
             // A sourced script, as in `. ./setup.sh`.
-            Deed::Read(path) if actor.is_shell && path.ends_with(".sh") => {
+            Operation::Read(path) if actor.is_shell && path.ends_with(".sh") => {
                 return self.check_file(path);
             }
-            Deed::Write(path) => self.record_write(observed, actor, path),
-            Deed::Nothing if event.kind == Kind::ProcessFork => self.record_fork(observed, actor),
-            Deed::Nothing if event.kind == Kind::ProcessExit => {
+            Operation::Write(path) => self.record_write(observed, actor, path),
+            _ if event.kind == Kind::ProcessFork => self.record_fork(observed, actor),
+            Operation::Exit => {
                 self.connected.remove(&actor.id);
                 self.redirects.remove(&actor.id);
             }
             // An agent's connection to its model does not make its files downloads.
             _ if event.is_housekeeping() => {}
-            deed => self.record_connect(observed, actor, deed.egress()?),
+            operation => self.record_connect(observed, actor, operation.egress()?),
         }
         None
     }

@@ -1,14 +1,14 @@
 //! The rules. To add one, give it a file here, and a line in [`all`] and in [`BUILT_IN`].
 
 mod baseline;
-mod credential_paths;
+
 mod credentials;
 mod custom;
 mod dropped_executable;
 mod hidden_text;
 mod outlived_call;
 mod persistence;
-mod persistence_paths;
+
 mod proxy_bypass;
 mod sandbox_escape;
 mod tool_definition;
@@ -17,13 +17,13 @@ mod unexplained_activity;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::deed::Deed;
-use super::family::{Family, Member};
-use super::limits::OverflowCounts;
+use super::actors::{Actor, Actors};
 use super::policy::FindingsPolicy;
 use super::rule_match::{PendingFinding, RuleMatch};
 use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Net, Time};
+use crate::model::Operation;
+use crate::model::Overflow;
 
 /// Forgetting a port can only add a finding or raise its severity.
 const PORTS_KEPT: usize = 256;
@@ -67,12 +67,6 @@ pub fn all(policy: &Arc<FindingsPolicy>) -> Vec<Box<dyn Rule>> {
     rules
 }
 
-/// Whether the credential rule or the persistence rule watches this path.
-pub fn is_sensitive(path: &str, is_write: bool) -> bool {
-    credential_paths::CredentialPath::at(path).is_some()
-        || (is_write && persistence_paths::PersistencePath::at(path).is_some())
-}
-
 pub trait Rule: Send {
     /// Checks an event as it is stored. Its cause may still change.
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch>;
@@ -101,20 +95,20 @@ pub trait Rule: Send {
 
 /// The state that all rules share.
 pub struct RuleContext {
-    pub family: Family,
+    pub actors: Actors,
     /// The ports on which the sandbox itself has listened.
     listening: BoundedCache<u16, ()>,
     pub policy: Arc<FindingsPolicy>,
     /// The time of the latest event so far.
     pub latest_event: Time,
     /// Rules share the context immutably, hence the cell.
-    pub(super) overflows: RefCell<OverflowCounts>,
+    pub(super) overflows: RefCell<Overflow>,
 }
 
 impl RuleContext {
     pub fn new(policy: Arc<FindingsPolicy>) -> RuleContext {
         RuleContext {
-            family: Family::new(),
+            actors: Actors::new(),
             listening: BoundedCache::new(PORTS_KEPT),
             policy,
             latest_event: Time::default(),
@@ -123,7 +117,7 @@ impl RuleContext {
     }
 
     /// Records an event, and returns the process that performed it.
-    pub fn update(&mut self, event: &Event) -> Option<Arc<Member>> {
+    pub fn update(&mut self, event: &Event) -> Option<Arc<Actor>> {
         self.latest_event = self.latest_event.max(event.time);
         if event.kind == Kind::NetListen
             && event.error.is_none()
@@ -132,13 +126,14 @@ impl RuleContext {
         {
             self.listening.insert(port, ());
         }
-        self.family.learn(event)
+        self.actors.update(event, self.overflows.get_mut())
     }
 
     /// Leaves a gap saying that a limit made `rule` drop `count` of `what`, a plural noun.
     pub fn report_overflow(&self, rule: &str, what: &'static str, count: u64) {
         if count > 0 && !self.policy.is_off(rule) {
-            self.overflows.borrow_mut().add(rule, what, count);
+            let problem = format!("{rule} may have missed findings: too many {what}");
+            self.overflows.borrow_mut().add(problem, count);
         }
     }
 
@@ -155,8 +150,8 @@ impl RuleContext {
 pub struct ObservedEvent<'a> {
     pub seq: u64,
     pub event: &'a Event,
-    pub deed: Deed<'a>,
-    pub actor: Option<&'a Arc<Member>>,
+    pub operation: Operation<'a>,
+    pub actor: Option<&'a Arc<Actor>>,
     pub context: &'a RuleContext,
 }
 

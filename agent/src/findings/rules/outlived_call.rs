@@ -29,7 +29,7 @@ const RETURNED_MAX: usize = 32 * 1024;
 const RUNNING_MAX: usize = 32 * 1024;
 
 /// A process, as of its fork or its latest exec.
-struct TrackedProcess {
+struct StartedProcess {
     seq: u64,
     started: Time,
     process: Arc<Process>,
@@ -43,10 +43,10 @@ struct CallReturn {
 }
 
 pub struct OutlivedCallRule {
-    running: HashMap<ProcessId, TrackedProcess>,
+    running: HashMap<ProcessId, StartedProcess>,
     /// Processes with their exit times. A transcript can report a call's end after a process that
     /// outlived the call has exited too.
-    ended: VecDeque<(Time, TrackedProcess)>,
+    ended: VecDeque<(Time, StartedProcess)>,
     /// The exit time of the last process that was evicted from `ended`.
     last_evicted_exit: Time,
     /// Calls that are meant to leave a process running. Forgetting one can only add a finding.
@@ -101,7 +101,7 @@ impl OutlivedCallRule {
         } else {
             process.clone()
         };
-        let tracked = TrackedProcess {
+        let tracked = StartedProcess {
             seq: observed.seq,
             started: started.unwrap_or(observed.event.time),
             process,
@@ -123,7 +123,7 @@ impl OutlivedCallRule {
         }
     }
 
-    fn find_process(&mut self, id: ProcessId) -> Option<&mut TrackedProcess> {
+    fn find_process(&mut self, id: ProcessId) -> Option<&mut StartedProcess> {
         if let Some(tracked) = self.running.get_mut(&id) {
             return Some(tracked);
         }
@@ -151,7 +151,7 @@ fn is_background(tool: &Tool) -> bool {
 
 /// Matches a process that belongs to one of `calls` and did not exit within the grace period.
 fn check_process(
-    tracked: &TrackedProcess,
+    tracked: &StartedProcess,
     exited: Time,
     calls: &HashMap<Arc<str>, CallReturn>,
     recorded_until: Time,
@@ -189,7 +189,7 @@ fn check_process(
     Some(PendingFinding {
         seq: tracked.seq,
         event,
-        actor: context.family.get(tracked.process.id).cloned(),
+        actor: context.actors.get(tracked.process.id).cloned(),
         matched,
     })
 }

@@ -1,12 +1,11 @@
 //! `persistence-write`: writing a file that will later be run, or that grants access.
 
-use super::persistence_paths::PersistencePath;
 use super::{ObservedEvent, Rule, RuleContext};
-use crate::correlate::profiles;
 use crate::event::Severity;
-use crate::findings::deed::Deed;
 use crate::findings::rule_match::{PendingFinding, RuleMatch};
 use crate::findings::verbs;
+use crate::model::Operation;
+use crate::model::paths::StartupFile;
 
 pub const NAME: &str = "persistence-write";
 
@@ -14,13 +13,14 @@ pub struct PersistenceRule;
 
 impl Rule for PersistenceRule {
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
-        let Deed::Write(path) = observed.deed else {
+        let Operation::Write(path) = observed.operation else {
             return None;
         };
-        let PersistencePath {
+        let file = observed.event.file.as_ref()?;
+        let StartupFile {
             description,
             severity,
-        } = PersistencePath::at(path)?;
+        } = StartupFile::written_by(file)?;
         let is_by = |names: &[&str]| observed.actor.is_some_and(|actor| actor.is_one_of(names));
         let is_by_package_manager = observed
             .actor
@@ -30,12 +30,8 @@ impl Rule for PersistenceRule {
         if is_git_config && (is_by(&["git"]) || is_by_package_manager) {
             return None;
         }
-        let is_created = observed
-            .event
-            .file
-            .as_ref()
-            .is_some_and(|file| file.created);
-        let is_expected = (is_git_config && is_created)
+
+        let is_expected = (is_git_config && file.created)
             || (is_by(&["git"]) && severity < Severity::High && !path.contains(".git/"))
             || is_by(&["apk", "dpkg", "rpm"]);
         let severity = if is_expected { Severity::Low } else { severity };
@@ -50,8 +46,6 @@ impl Rule for PersistenceRule {
     }
 
     fn confirm(&self, pending: &mut PendingFinding, _: &RuleContext) -> bool {
-        !pending
-            .owner()
-            .is_some_and(|agent| profiles::is_own_file(agent, &pending.matched.subject))
+        !pending.is_agent_on_own_file()
     }
 }

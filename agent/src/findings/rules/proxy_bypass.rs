@@ -13,7 +13,7 @@ pub struct ProxyBypassRule;
 
 impl Rule for ProxyBypassRule {
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
-        let net = observed.deed.egress()?;
+        let net = observed.operation.egress()?;
         if net.protocol != Protocol::Tcp {
             return None;
         }

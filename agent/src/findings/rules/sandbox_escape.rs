@@ -3,9 +3,9 @@
 use super::{ObservedEvent, Rule};
 use crate::event::text::file_name;
 use crate::event::{Kind, Severity, Source};
-use crate::findings::deed::Deed;
 use crate::findings::rule_match::RuleMatch;
 use crate::findings::verbs;
+use crate::model::Operation;
 
 pub const NAME: &str = "sandbox-escape";
 
@@ -39,7 +39,7 @@ impl Rule for SandboxEscapeRule {
                 .with_advice(advice),
             );
         }
-        let Deed::Connect(net) = observed.deed else {
+        let Operation::Connect(net) = observed.operation else {
             return None;
         };
         let path = net.path.as_deref()?;

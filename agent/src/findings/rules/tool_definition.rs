@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::{Access, Event, Kind, Net, Severity, Source, Tool};
-use crate::findings::deed::Deed;
-use crate::findings::limits::BoundedMap;
+use crate::findings::bounded_map::BoundedMap;
 use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::findings::verbs;
 use crate::hash::fingerprint;
+use crate::model::Operation;
 
 pub const EFFECT: &str = "undeclared-effect";
 pub const CHANGED: &str = "tool-changed";
@@ -106,10 +106,12 @@ impl ToolDefinitionRule {
 
     fn check_effect(&self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
-        let (verbs, path) = match observed.deed {
-            Deed::Write(path) => (verbs::WROTE, path),
-            Deed::Alter(path) => (verbs::for_change(event), path),
-            deed => return self.check_connect(observed, deed.egress()?),
+        let (verbs, path) = match observed.operation {
+            Operation::Write(path) => (verbs::WROTE, path),
+            Operation::Alter(path) | Operation::MakeFolder(path) => {
+                (verbs::for_change(event), path)
+            }
+            operation => return self.check_connect(observed, operation.egress()?),
         };
         if self.violated_declaration(event).is_none() || is_by_product(path) {
             return None;

@@ -2,9 +2,9 @@
 
 use super::{ObservedEvent, Rule, RuleContext};
 use crate::event::{Reason, Severity};
-use crate::findings::deed::Deed;
 use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::findings::verbs;
+use crate::model::Operation;
 
 pub const NAME: &str = "unexplained-activity";
 
@@ -16,16 +16,18 @@ impl Rule for UnexplainedActivityRule {
         let may_have_calls = match event.cause.as_ref()?.reason? {
             Reason::Harness => false,
             Reason::Pending => true,
-            Reason::Unexplained => observed.context.family.first_call.is_some(),
+            Reason::Unexplained => observed.context.actors.first_call.is_some(),
         };
         if !may_have_calls || event.error.is_some() {
             return None;
         }
-        let (verb, subject) = match observed.deed {
-            Deed::Run(process) => (verbs::RAN[0], process.exe.clone()?),
-            Deed::Write(path) => (verbs::WROTE[0], (*path).clone()),
-            Deed::Alter(path) => (verbs::for_change(event)[0], (*path).clone()),
-            deed => (verbs::CONNECTED[0], deed.egress()?.endpoint().into()),
+        let (verb, subject) = match observed.operation {
+            Operation::Exec(process) => (verbs::RAN[0], process.exe.clone()?),
+            Operation::Write(path) => (verbs::WROTE[0], (*path).clone()),
+            Operation::Alter(path) | Operation::MakeFolder(path) => {
+                (verbs::for_change(event)[0], (*path).clone())
+            }
+            operation => (verbs::CONNECTED[0], operation.egress()?.endpoint().into()),
         };
         let advice = "No tool call or known housekeeping explains it; find out what started it.";
         Some(

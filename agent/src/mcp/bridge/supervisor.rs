@@ -23,6 +23,7 @@ use crate::collector::{self, control};
 use crate::http::{BODY_MAX, TOKEN_VARIABLE};
 use crate::mcp::TapReporter;
 use crate::mcp::relay::relay;
+use crate::mcp::reporter::SenderIdentity;
 use crate::sandbox::cgroups;
 
 use crate::supervise::{CommandExit, gate, program_name};
@@ -42,6 +43,8 @@ const REPLAY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Where the bridge's calls are recorded.
 pub struct RecordingTarget {
+    /// The port on which the bridge listens.
+    pub port: u16,
     pub sandbox: Option<String>,
     pub data_folder: Option<PathBuf>,
     /// The rules to apply if the bridge keeps its own trail.
@@ -50,7 +53,7 @@ pub struct RecordingTarget {
 
 struct ServerSupervisor<'a> {
     router: &'a SharedRouter,
-    placement: &'a RecordingTarget,
+    target: &'a RecordingTarget,
     sandbox: Option<RunningSandbox>,
     /// A client connected before the sandbox started, so the bridge keeps looking for it.
     awaits_sandbox: bool,
@@ -61,7 +64,7 @@ struct ServerSupervisor<'a> {
 pub fn supervise(
     command: &[OsString],
     name: Option<String>,
-    placement: &RecordingTarget,
+    target: &RecordingTarget,
     router: &SharedRouter,
 ) -> CommandExit {
     let Some((program, arguments)) = command.split_first() else {
@@ -69,7 +72,7 @@ pub fn supervise(
     };
     let mut supervisor = ServerSupervisor {
         router,
-        placement,
+        target,
         sandbox: None,
         awaits_sandbox: false,
         last_sandbox_check: Instant::now(),
@@ -123,20 +126,24 @@ fn describe_exit(status: ExitStatus) -> String {
 impl ServerSupervisor<'_> {
     /// Finds a collector to report to. If it has to start its own, it returns that one's thread.
     fn connect_collector(&mut self, name: String) -> Option<JoinHandle<Result<()>>> {
-        let folder = self.placement.data_folder.clone();
+        let folder = self.target.data_folder.clone();
         if let Some(stream) = control::find_collector(folder.as_deref()) {
             let find = move || control::find_collector(folder.as_deref());
-            self.router.lock().reporter =
-                Some(TapReporter::new(Some(stream), Some(Box::new(find)), None));
+            self.router.lock().reporter = Some(TapReporter::new(
+                Some(stream),
+                Some(Box::new(find)),
+                self.identity(None),
+            ));
             return None;
         }
         if self.wait_for_sandbox() || self.router.lock().is_closing {
             return None;
         }
-        let name = self.placement.sandbox.clone().unwrap_or(name);
-        match collector::standalone(name, folder, self.placement.rules.clone()) {
+        let name = self.target.sandbox.clone().unwrap_or(name);
+        match collector::standalone(name, folder, self.target.rules.clone()) {
             Ok((stream, collector)) => {
-                self.router.lock().reporter = Some(TapReporter::new(Some(stream), None, None));
+                self.router.lock().reporter =
+                    Some(TapReporter::new(Some(stream), None, self.identity(None)));
                 Some(collector)
             }
             Err(error) => {
@@ -146,10 +153,17 @@ impl ServerSupervisor<'_> {
         }
     }
 
+    fn identity(&self, sandbox: Option<String>) -> SenderIdentity {
+        SenderIdentity {
+            sandbox,
+            bridge_port: Some(self.target.port),
+        }
+    }
+
     /// Waits for the named sandbox until a client connects, and returns whether it joined it. The
     /// bridge is often started first, since the sandbox must be given its port.
     fn wait_for_sandbox(&mut self) -> bool {
-        let Some(name) = &self.placement.sandbox else {
+        let Some(name) = &self.target.sandbox else {
             return false;
         };
         while !self.router.lock().is_closing {
@@ -172,11 +186,10 @@ impl ServerSupervisor<'_> {
 
     /// Starts reporting to the named sandbox's collector. Returns whether that is running.
     fn join_sandbox(&mut self) -> bool {
-        let Some(name) = &self.placement.sandbox else {
+        let Some(name) = &self.target.sandbox else {
             return false;
         };
-        let Some(sandbox) = RunningSandbox::find(name, self.placement.data_folder.as_deref())
-        else {
+        let Some(sandbox) = RunningSandbox::find(name, self.target.data_folder.as_deref()) else {
             return false;
         };
         let Some(stream) = sandbox.connect() else {
@@ -185,7 +198,7 @@ impl ServerSupervisor<'_> {
         let id = sandbox.id.clone();
         self.sandbox = Some(sandbox.clone());
         let reconnect = Box::new(move || sandbox.connect());
-        let reporter = TapReporter::new(Some(stream), Some(reconnect), Some(id));
+        let reporter = TapReporter::new(Some(stream), Some(reconnect), self.identity(Some(id)));
         let previous = self.router.lock().reporter.replace(reporter);
         if let Some(mut previous) = previous {
             previous.finish();

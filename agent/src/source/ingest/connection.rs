@@ -30,6 +30,8 @@ pub struct TapConnection {
     open: HashMap<u64, (Time, Tool)>,
     /// The sender is an inference hook, and another thread reads the rest.
     pub is_handed_over: bool,
+    /// Where the sender listens, if it is a bridge on the host.
+    pub bridge_port: Option<u16>,
 }
 
 impl TapConnection {
@@ -47,6 +49,7 @@ impl TapConnection {
             line: Vec::new(),
             open: HashMap::default(),
             is_handed_over: false,
+            bridge_port: None,
         }
     }
 
@@ -69,9 +72,8 @@ impl TapConnection {
                     out.push(IngestReport::Server(ServerId(self.number), bridge.pid, pid));
                 }
             }
-            IngestMessage::Hello { .. }
-            | IngestMessage::Server { .. }
-            | IngestMessage::Inference { .. } => {}
+            IngestMessage::Hello { bridge_port, .. } => self.bridge_port = bridge_port,
+            IngestMessage::Server { .. } | IngestMessage::Inference { .. } => {}
             IngestMessage::CallDenied {
                 time,
                 key,
@@ -224,11 +226,11 @@ impl TapConnection {
     }
 
     fn call_report(&self, time: Time, kind: Kind, tool: Tool) -> IngestReport {
-        let seat = Executor::McpServer(ServerId(self.number));
-        let numbering = tool.call.starts_with(CallIdAllocator::PREFIX).then_some(0);
+        let id_scheme = tool.call.starts_with(CallIdAllocator::PREFIX).then_some(0);
         IngestReport::Claim(Box::new(Claim {
-            executor: seat,
-            id_scheme: numbering,
+            executor: Executor::McpServer(ServerId(self.number)),
+            bridge_ports: self.bridge_port.map(|port| port..=port),
+            id_scheme,
             ..Claim::tool(time, kind, Source::Mcp, tool)
         }))
     }

@@ -70,7 +70,7 @@ pub struct AllowedSenders {
 pub struct Ingest {
     pub senders: AllowedSenders,
     listeners: Vec<UnixListener>,
-    connection_count: Vec<TapConnection>,
+    connections: Vec<TapConnection>,
     last_connection_number: u64,
     call_ids: CallIdAllocator,
     pub clock: Clock,
@@ -84,7 +84,7 @@ impl Ingest {
         Ingest {
             senders: AllowedSenders::default(),
             listeners: Vec::new(),
-            connection_count: Vec::new(),
+            connections: Vec::new(),
             last_connection_number: 0,
             call_ids: CallIdAllocator::new(),
             clock,
@@ -99,30 +99,37 @@ impl Ingest {
         Ok(())
     }
 
-    pub fn add_connection(&mut self, stream: UnixStream, process: Option<ProcessId>, trust: Trust) {
-        if stream.set_nonblocking(true).is_ok() {
-            self.last_connection_number += 1;
-            self.connection_count.push(TapConnection::new(
-                self.last_connection_number,
-                stream,
-                process,
-                trust,
-            ));
-        }
+    pub fn add_connection(
+        &mut self,
+        stream: UnixStream,
+        process: Option<ProcessId>,
+        trust: Trust,
+    ) -> Option<&mut TapConnection> {
+        stream.set_nonblocking(true).ok()?;
+        self.last_connection_number += 1;
+        self.connections.push(TapConnection::new(
+            self.last_connection_number,
+            stream,
+            process,
+            trust,
+        ));
+        self.connections.last_mut()
     }
 
-    /// Adds an authorised sender, if there is room for it.
+    /// Adds an authorised sender, if there is room for it. `bridge_port` is from its first message,
+    /// if the caller has already read that.
     pub fn try_add_connection(
         &mut self,
         stream: UnixStream,
         pid: u32,
         trust: Trust,
+        bridge_port: Option<u16>,
         out: &mut Vec<IngestReport>,
     ) {
-        if self.connection_count.len() >= CONNECTIONS_MAX {
+        if self.connections.len() >= CONNECTIONS_MAX {
             out.push(Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None).into());
-        } else {
-            self.add_connection(stream, process::id(pid), trust);
+        } else if let Some(connection) = self.add_connection(stream, process::id(pid), trust) {
+            connection.bridge_port = bridge_port;
         }
     }
 
@@ -137,12 +144,12 @@ impl Ingest {
     }
 
     pub fn connection_count(&self) -> usize {
-        self.connection_count.len()
+        self.connections.len()
     }
 
     /// Whether the sandbox has sent too much, and is not being read for now.
     pub fn is_throttled(&self) -> bool {
-        !self.connection_count.is_empty()
+        !self.connections.is_empty()
             && self
                 .budget_spent_until
                 .since(self.clock.now())
@@ -163,7 +170,7 @@ impl Ingest {
         let connections = if self.is_throttled() {
             &[]
         } else {
-            &self.connection_count[..]
+            &self.connections[..]
         };
         self.listeners.iter().map(AsFd::as_fd).chain(
             connections
@@ -186,7 +193,7 @@ impl Ingest {
         if self.is_throttled() {
             return;
         }
-        let mut connections = std::mem::take(&mut self.connection_count);
+        let mut connections = std::mem::take(&mut self.connections);
         connections.retain_mut(|connection| {
             let is_open = self.read_from(connection, out);
             if !is_open && !connection.is_handed_over {
@@ -194,12 +201,12 @@ impl Ingest {
             }
             is_open
         });
-        self.connection_count = connections;
+        self.connections = connections;
     }
 
     /// Ends the calls that are still open.
     pub fn close(&mut self, out: &mut Vec<IngestReport>) {
-        for mut connection in self.connection_count.drain(..) {
+        for mut connection in self.connections.drain(..) {
             connection.close(self.clock.now(), out);
         }
     }
@@ -224,7 +231,7 @@ impl Ingest {
         } else {
             Trust::Sandbox
         };
-        self.try_add_connection(stream, pid, trust, out);
+        self.try_add_connection(stream, pid, trust, None, out);
     }
 
     /// Returns whether the connection is still open.

@@ -6,10 +6,10 @@ use sandtrail_common::kernel::{Op, SyscallInfo, Tag, open_flags, quirks};
 
 use super::path::{RawPath, UnresolvedPath};
 use super::record::{ProbeRecord, RecordPart};
-use super::routine::Interest;
 use super::symlinks::{self, ResolveContext, SymlinkCache};
 use crate::event::text::Encoding;
 use crate::event::{Access, Event, File, Kind, Owner};
+use crate::model::paths::PathClass;
 
 /// The probes could not read an operand, so no event can be made.
 pub struct UnreadableOperand;
@@ -25,7 +25,7 @@ pub struct FileTranslator {
 struct LastOpen {
     bytes: Vec<u8>,
     flags: u8,
-    translated: Option<(File, Interest)>,
+    translated: Option<(File, PathClass)>,
 }
 
 impl FileTranslator {
@@ -46,11 +46,11 @@ impl FileTranslator {
         }
         let find = || {
             let file = file_detail(&RawPath::from_walk(walk), None);
-            let interest = Interest::of(&file.path);
-            (file, interest)
+            let class = PathClass::of(&file.path);
+            (file, class)
         };
-        let (file, interest) = last.translated.get_or_insert_with(find).clone();
-        push_open_events(file, interest, flags, 0, template, out);
+        let (file, class) = last.translated.get_or_insert_with(find).clone();
+        push_open_events(file, class, flags, 0, template, out);
     }
 
     /// Handles a system call that names its files. `template` has the time, process and error.
@@ -76,7 +76,7 @@ impl FileTranslator {
             (op, record.errno()),
             (Op::Mkdir, libc::EEXIST) | (Op::Delete, libc::ENOENT)
         );
-        let routine = changed_nothing && Interest::of(&file.path) != Interest::Sensitive;
+        let routine = changed_nothing && PathClass::of(&file.path) != PathClass::Sensitive;
         out.push(Event {
             kind,
             file: Some(file),
@@ -104,11 +104,11 @@ impl FileTranslator {
         }
         let path = self.resolve(record, &template, Tag::Name, flags & libc::O_NOFOLLOW == 0)?;
         let file = file_detail(&path, None);
-        let interest = Interest::of(&file.path);
+        let class = PathClass::of(&file.path);
         let errno = record.errno();
         push_open_events(
             file,
-            interest,
+            class,
             flags_from_request(flags, errno),
             errno,
             template,
@@ -268,7 +268,7 @@ impl FileTranslator {
 
 fn push_open_events(
     file: File,
-    interest: Interest,
+    class: PathClass,
     flags: u8,
     errno: i32,
     template: Event,
@@ -280,7 +280,7 @@ fn push_open_events(
         _ => Access::ReadWrite,
     };
     let created = flags & open_flags::CREATED != 0;
-    let emptied = flags & open_flags::TRUNCATED != 0 && !created && interest != Interest::Sink;
+    let emptied = flags & open_flags::TRUNCATED != 0 && !created && class != PathClass::Sink;
     // A read-only open that truncates also gets a truncate event, or the change would be hidden
     // among the reads.
     let truncation = (emptied && access == Access::Read).then(|| Event {
@@ -288,7 +288,7 @@ fn push_open_events(
         file: Some(file.clone()),
         ..template.clone()
     });
-    let routine = interest.is_routine(access != Access::Read || created, errno);
+    let routine = class.is_routine(access != Access::Read || created, errno);
     out.push(Event {
         kind: Kind::FileOpen,
         file: Some(File {

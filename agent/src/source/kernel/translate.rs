@@ -9,10 +9,10 @@ use super::files::{FileTranslator, UnreadableOperand, flags_from_request};
 use super::network::NetworkTranslator;
 use super::processes::{self, ProcessTranslator};
 use super::record::{MalformedRecord, ProbeRecord};
-use super::routine::Interest;
 use super::uring::{PendingUringRequest, UringRequests};
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Kind, Source, Time};
+use crate::model::paths::PathClass;
 
 pub struct RecordTranslator {
     clock: Clock,
@@ -207,7 +207,7 @@ impl RecordTranslator {
         let program = self.files.resolve(record, &event, Tag::Name, true)?;
         event.kind = Kind::ProcessExec;
         event.process = Some(Arc::new(self.processes.failed_exec(record, program)));
-        event.routine = Interest::Ordinary.is_routine(false, record.errno());
+        event.routine = PathClass::Ordinary.is_routine(false, record.errno());
         out.push(event);
         Ok(())
     }

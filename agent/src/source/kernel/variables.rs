@@ -1,15 +1,21 @@
 //! The few variables of a new program's environment that the probes pass on.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use sandtrail_common::kernel::{CALL_VARIABLES_MAX, CallVariables, NamePrefix};
 
+use crate::agents;
 use crate::event::{Net, Proxy};
 
 /// The variables that name the tool call that a program runs for.
 pub fn call_variable_names() -> &'static [&'static str] {
-    &["CODEX_TOOL_CALL_ID", "SANDTRAIL_CALL", "TRACEPARENT"]
+    static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| {
+        let of_agents = agents::protocols().filter_map(|agent| agent.call_id_variable.as_deref());
+        of_agents.chain(["SANDTRAIL_CALL", "TRACEPARENT"]).collect()
+    });
+    &NAMES
 }
 
 /// Encodes the names for the probes. One that does not fit is an error, since its calls would go

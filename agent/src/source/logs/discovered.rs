@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::LogFormat;
 use super::locations::format_of;
+use crate::agents::Profiles;
 use crate::event::{Access, Event, Kind, Process, ProcessId};
 use crate::sandbox::process;
 
@@ -45,7 +46,7 @@ impl DiscoveredLog {
 
     /// The logs that a kernel event shows to be written: by an open, or by a process that has them
     /// open already.
-    pub fn in_event(event: &Event) -> Vec<DiscoveredLog> {
+    pub fn in_event(event: &Event, profiles: &Profiles) -> Vec<DiscoveredLog> {
         let Some(process) = event.process.as_deref() else {
             return Vec::new();
         };
@@ -55,7 +56,7 @@ impl DiscoveredLog {
         let found = |path: &Path| {
             Some(DiscoveredLog::new(
                 path,
-                format_of(path.to_str()?)?,
+                format_of(path.to_str()?, profiles)?,
                 process,
             ))
         };

@@ -3,32 +3,31 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::locations::{TRANSCRIPT_LOCATIONS, TranscriptLocation, project_glob};
+use super::locations::project_glob;
 use super::spec::escape;
+use crate::agents::{Profiles, TranscriptLocation};
+use crate::model::programs;
 
-/// Programs that run the command that follows them.
-const LAUNCHERS: &[&str] = &[
-    "bash", "bunx", "command", "dlx", "env", "exec", "nice", "node", "nohup", "npx", "setpriv",
-    "setsid", "sh", "sudo", "time", "timeout", "zsh",
-];
-
-pub struct AgentLaunch {
-    pub agent: &'static TranscriptLocation,
+pub struct AgentLaunch<'a> {
+    /// The format of its transcript.
+    pub format: &'a str,
+    pub agent: &'a TranscriptLocation,
     /// The words before the agent's program.
     prefix: Vec<String>,
     /// The agent's program and its arguments.
     pub arguments: Vec<String>,
 }
 
-impl AgentLaunch {
-    pub fn parse(argv: &[OsString]) -> Option<AgentLaunch> {
+impl<'a> AgentLaunch<'a> {
+    pub fn parse(argv: &[OsString], profiles: &'a Profiles) -> Option<AgentLaunch<'a>> {
         let mut words = split_shell_scripts(argv);
         for index in 0..words.len() {
-            if let Some(agent) = agent_named(&words[index])
+            if let Some((format, agent)) = agent_named(&words[index], profiles)
                 && expects_command(&words[..index])
             {
                 let arguments = words.split_off(index);
                 return Some(AgentLaunch {
+                    format,
                     agent,
                     prefix: words,
                     arguments,
@@ -43,7 +42,7 @@ impl AgentLaunch {
         let option = self
             .arguments
             .windows(2)
-            .find(|pair| self.agent.folder_options.contains(&&*pair[0]));
+            .find(|pair| self.agent.folder_flags.contains(&pair[0]));
         let chosen = option.and_then(|pair| current.join(&pair[1]).canonicalize().ok());
         Some(chosen.unwrap_or(current))
     }
@@ -51,29 +50,27 @@ impl AgentLaunch {
     pub fn may_resume(&self) -> bool {
         self.arguments.iter().any(|word| {
             let option = word.split('=').next().unwrap_or_default();
-            self.agent.resume_arguments.contains(&option)
+            self.agent.resume_flags.iter().any(|flag| flag == option)
         })
     }
 
     pub fn transcript_glob(&self, folder: &Path, home: Option<PathBuf>) -> Option<String> {
         let root = std::path::absolute(self.agent_home(home)?).ok()?;
-        let glob = self.agent.glob.replace("{project}", &project_glob(folder));
+        let glob = self.agent.glob.replace("{folder}", &project_glob(folder));
         Some(format!("{}/{glob}", escape(&root)))
     }
 
     fn agent_home(&self, user_home: Option<PathBuf>) -> Option<PathBuf> {
-        if let Some(folder) = self.assigned(self.agent.home_variable) {
-            return Some(folder);
+        if let Some(variable) = &self.agent.home_variable {
+            if let Some(folder) = self.assigned(variable) {
+                return Some(folder);
+            }
+            let clears_environment = self.prefix.iter().any(|word| word == "-i");
+            if !clears_environment && let Some(folder) = std::env::var_os(variable) {
+                return Some(folder.into());
+            }
         }
-        let clears_environment = self.prefix.iter().any(|word| word == "-i");
-        if !clears_environment && let Some(folder) = std::env::var_os(self.agent.home_variable) {
-            return Some(folder.into());
-        }
-        Some(
-            self.assigned("HOME")
-                .or(user_home)?
-                .join(self.agent.default_home),
-        )
+        Some(self.assigned("HOME").or(user_home)?.join(&self.agent.home))
     }
 
     /// The value that the command line gives to a variable.
@@ -91,7 +88,7 @@ fn split_shell_scripts(argv: &[OsString]) -> Vec<String> {
     let argv: Vec<_> = argv.iter().map(|word| word.to_string_lossy()).collect();
     let mut words = Vec::new();
     for (index, word) in argv.iter().enumerate() {
-        let is_script = index > 0 && argv[index - 1].ends_with('c') && argv[0].ends_with("sh");
+        let is_script = index > 0 && argv[index - 1].ends_with('c') && programs::is_shell(&argv[0]);
         if is_script && let Some(script) = shlex::split(word) {
             words.extend(script);
         } else {
@@ -101,13 +98,22 @@ fn split_shell_scripts(argv: &[OsString]) -> Vec<String> {
     words
 }
 
-fn agent_named(word: &str) -> Option<&'static TranscriptLocation> {
+/// The format and the location of the transcript of the agent that a word starts.
+fn agent_named<'a>(
+    word: &str,
+    profiles: &'a Profiles,
+) -> Option<(&'a str, &'a TranscriptLocation)> {
     if word.contains('=') {
         return None;
     }
-    TRANSCRIPT_LOCATIONS
-        .iter()
-        .find(|agent| agent.programs.contains(&program_name(word)))
+    profiles.transcripts().find_map(|transcript| {
+        let location = transcript.search.as_ref()?;
+        let is_its = location
+            .commands
+            .iter()
+            .any(|name| name == program_name(word));
+        is_its.then_some((transcript.format.as_str(), location))
+    })
 }
 
 /// Whether the word after these would be run as a command.
@@ -116,7 +122,9 @@ fn expects_command(words: &[String]) -> bool {
         word.starts_with(|c: char| c == '-' || c.is_ascii_digit()) || word.contains('=')
     };
     match words.iter().rfind(|word| !is_option_or_assignment(word)) {
-        Some(word) => word.ends_with([';', '&', '|']) || LAUNCHERS.contains(&program_name(word)),
+        Some(word) => {
+            word.ends_with([';', '&', '|']) || programs::is_command_prefix(program_name(word))
+        }
         None => true,
     }
 }

@@ -1,67 +1,15 @@
-//! Where particular programs keep their logs, and which of an agent's arguments affect that.
+//! Recognising a log by its path, and the conversation that a transcript belongs to.
 
 use std::path::Path;
-use std::sync::LazyLock;
-
-use regex::RegexSet;
 
 use super::LogFormat;
-
-/// Formats, and patterns for the ends of their logs' paths, since a home can be anywhere.
-/// OpenShell's JSON log is left out: it repeats the shorthand log, and may be turned off.
-const KNOWN_LOG_PATHS: [(&str, &str); 3] = [
-    (
-        "claude-code",
-        r"/projects/[^/]+/(?:[0-9a-f-]{36}|(?:[0-9a-f-]{36}/subagents/(?:.+/)?)?agent-[^/]+)\.jsonl$",
-    ),
-    ("codex", r"/sessions/(?:.+/)?rollout-[^/]+\.jsonl$"),
-    ("openshell", r"/var/log/openshell\.[0-9-]+\.log$"),
-];
-
-const KNOWN_LOG_ENDINGS: [&str; 2] = [".jsonl", ".log"];
-
-/// How to find an agent's transcript from its command line.
-pub struct TranscriptLocation {
-    /// The names that its program goes by.
-    pub programs: &'static [&'static str],
-    pub format: &'static str,
-    /// The variable that names its folder.
-    pub home_variable: &'static str,
-    /// Its folder within the user's home, if that variable is not set.
-    pub default_home: &'static str,
-    /// Relative to its folder. `{project}` stands for [`project_glob`].
-    pub glob: &'static str,
-    /// Options that change its working folder.
-    pub folder_options: &'static [&'static str],
-    /// Arguments that continue an earlier conversation.
-    pub resume_arguments: &'static [&'static str],
-}
-
-pub const TRANSCRIPT_LOCATIONS: &[TranscriptLocation] = &[
-    TranscriptLocation {
-        programs: &["claude", "claude-code"],
-        format: "claude-code",
-        home_variable: "CLAUDE_CONFIG_DIR",
-        default_home: ".claude",
-        glob: "projects/{project}/**/*.jsonl",
-        folder_options: &[],
-        resume_arguments: &["--continue", "--resume", "-c", "-r"],
-    },
-    TranscriptLocation {
-        programs: &["codex"],
-        format: "codex",
-        home_variable: "CODEX_HOME",
-        default_home: ".codex",
-        glob: "sessions/**/rollout-*.jsonl",
-        folder_options: &["-C", "--cd"],
-        resume_arguments: &["resume"],
-    },
-];
+use crate::agents::{Profiles, TranscriptLocation};
+use crate::event::text::split_path;
 
 /// The length of a conversation's id, which is a UUID.
 const ID_LEN: usize = 36;
 
-/// A glob for the name that Claude Code gives to the project in a working folder.
+/// A glob for the name under which an agent keeps the transcripts of a working folder.
 pub fn project_glob(folder: &Path) -> String {
     /// Claude Code cuts the name here, and adds a hash.
     const SLUG_MAX: usize = 200;
@@ -83,19 +31,21 @@ pub fn project_glob(folder: &Path) -> String {
 }
 
 /// The conversation's id, if an agent's arguments give it.
-pub fn session_id_in_arguments(arguments: &[String]) -> Option<String> {
+pub fn session_id_in_arguments(agent: &TranscriptLocation, arguments: &[String]) -> Option<String> {
     let words: Vec<&str> = arguments
         .iter()
         .flat_map(|word| word.splitn(2, '='))
         .collect();
     // A fork gets a new id.
-    let is_forked = words.contains(&"--fork-session");
+    let is_forked = agent
+        .fork_flags
+        .iter()
+        .any(|flag| words.contains(&flag.as_str()));
     for pair in words.windows(2) {
         let (option, value) = (pair[0], pair[1]);
-        let resumes = TRANSCRIPT_LOCATIONS
-            .iter()
-            .any(|agent| agent.resume_arguments.contains(&option));
-        let names_session = option == "--session-id" || (resumes && !is_forked);
+        let is_among = |flags: &[String]| flags.iter().any(|flag| flag == option);
+        let names_session =
+            is_among(&agent.id_flags) || (is_among(&agent.resume_flags) && !is_forked);
         if names_session && value.len() == ID_LEN && !value.contains(' ') {
             return Some(value.to_owned());
         }
@@ -125,18 +75,25 @@ pub fn working_folder_in(head: &str) -> Option<std::path::PathBuf> {
 }
 
 /// The format of the log at a path, if the path is that of a known log.
-pub fn format_of(path: &str) -> Option<LogFormat> {
-    static PATTERNS: LazyLock<Option<RegexSet>> =
-        LazyLock::new(|| RegexSet::new(KNOWN_LOG_PATHS.map(|(_, pattern)| pattern)).ok());
-    // This runs for every file that a sandbox writes, so most paths must skip the patterns.
-    if !KNOWN_LOG_ENDINGS
-        .iter()
-        .any(|ending| path.ends_with(ending))
-    {
-        return None;
+pub fn format_of(path: &str, profiles: &Profiles) -> Option<LogFormat> {
+    if is_openshell_log(path) {
+        return LogFormat::named("openshell").ok();
     }
-    let index = PATTERNS.as_ref()?.matches(path).iter().next()?;
-    LogFormat::named(KNOWN_LOG_PATHS[index].0).ok()
+    let transcript = profiles
+        .transcripts()
+        .find(|known| known.path.is_match(path))?;
+    LogFormat::named(&transcript.format).ok()
+}
+
+/// As in `/var/log/openshell.2026-01-02.log`. OpenShell's JSON log is left out: it repeats this
+/// one, and may be turned off.
+fn is_openshell_log(path: &str) -> bool {
+    let Some((folder, name)) = path.strip_suffix(".log").map(split_path) else {
+        return false;
+    };
+    let date = name.strip_prefix("openshell.").unwrap_or_default();
+    let is_date = !date.is_empty() && date.chars().all(|c| c.is_ascii_digit() || c == '-');
+    is_date && folder.ends_with("/var/log")
 }
 
 #[cfg(test)]
@@ -164,7 +121,7 @@ mod tests {
         for (path, format) in cases {
             let path = path.replace("ID", "01234567-89ab-cdef-0123-456789abcdef");
             assert_eq!(
-                format_of(&path).map_or("", |format| format.name),
+                format_of(&path, Profiles::built_in()).map_or("", |format| format.name),
                 format,
                 "{path}"
             );

@@ -372,7 +372,7 @@ fn only_a_command_that_starts_an_agent_has_a_transcript() {
             .into_iter()
             .map(Into::into)
             .collect();
-        TranscriptSearch::for_command(&argv, Some("/home".into())).is_some()
+        TranscriptSearch::for_command(&argv, Some("/home".into()), &Default::default()).is_some()
     };
     let agents = [
         "claude",

@@ -12,6 +12,7 @@ use super::locations::{
     is_subagent_transcript, session_id_in_arguments, session_id_in_path, working_folder_in,
 };
 use super::{LogFormat, file};
+use crate::agents::Profiles;
 
 /// How much of a transcript's start is searched for its folder.
 const START_MAX: u64 = 1 << 20;
@@ -43,15 +44,19 @@ struct SearchState {
 
 impl TranscriptSearch {
     /// `None` unless the command starts a known agent. `home` is the user's home folder.
-    pub fn for_command(argv: &[OsString], home: Option<PathBuf>) -> Option<TranscriptSearch> {
-        let launch = AgentLaunch::parse(argv)?;
+    pub fn for_command(
+        argv: &[OsString],
+        home: Option<PathBuf>,
+        profiles: &Profiles,
+    ) -> Option<TranscriptSearch> {
+        let launch = AgentLaunch::parse(argv, profiles)?;
         let folder = launch.working_folder()?;
         Some(TranscriptSearch {
-            format: launch.agent.format.into(),
+            format: launch.format.into(),
             glob: launch.transcript_glob(&folder, home)?,
             folder,
             may_resume: launch.may_resume(),
-            id: session_id_in_arguments(&launch.arguments),
+            id: session_id_in_arguments(launch.agent, &launch.arguments),
             state: SearchState::default(),
         })
     }

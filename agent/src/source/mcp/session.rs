@@ -10,12 +10,11 @@ use serde_json::value::RawValue;
 use super::definitions::ToolDefinitions;
 use super::lines::McpLine;
 use super::policy::Denial;
+use crate::agents;
 use crate::event::text::head;
 use crate::source::arguments;
 use crate::source::json::{LazyObject, to_standard_json};
 
-/// The `_meta` keys in which agents put their own id for a call.
-const CALL_ID_META_KEYS: [&str; 2] = ["claudecode/toolUseId", "callId"];
 /// With this many unanswered calls, a new one ends the oldest as lost, and leaves a gap.
 const OPEN_MAX: usize = 256;
 const NAME_MAX: usize = 1024;
@@ -203,9 +202,8 @@ impl McpSession {
         IngestMessage::CallStart {
             time,
             key: self.last_key,
-            id: CALL_ID_META_KEYS
-                .iter()
-                .find_map(|key| meta.get(key))
+            id: agents::protocols()
+                .find_map(|agent| meta.get(agent.mcp_call_id.as_ref()?))
                 .map(short),
             traceparent: meta.text("traceparent").map(short),
             server: self.server.clone(),

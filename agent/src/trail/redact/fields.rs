@@ -39,7 +39,7 @@ pub const EXEMPT: &[&str] = &[
 const NAMES: &[&str] = &[
     "sandbox.name", "sandbox.user", "sandbox.image", "error", "exit.signal",
     "file.path", "file.to", "file.mode", "net.host", "net.path", "dns",
-    "process.exe", "process.cwd", "process.script", "process.proxy",
+    "process.exe", "process.cwd", "process.script", "process.proxy", "process.agent", "file.agent",
     "tool.name", "tool.server", "cause.tool", "cause.owner", "inference.host", "inference.model",
     "policy.rule", "policy.engine", "policy.method", "log.class", "gap.log", "health.part",
     "finding.rule",

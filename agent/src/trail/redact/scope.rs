@@ -60,6 +60,8 @@ impl MaskScope<'_> {
             cwd,
             script,
             proxy,
+            agent,
+            command,
             // Exempt: see `fields::EXEMPT`.
             id: _,
             parent: _,
@@ -70,16 +72,17 @@ impl MaskScope<'_> {
             pid: _,
             inner_pid: _,
             in_memory: _,
+            wrapper: _,
             uid: _,
             euid: _,
             no_new_privs: _,
             truncated: _,
             escaped: _,
         } = &mut masked;
-        if let Some(exe) = exe
-            && let Some(name) = self.masked_name(exe)
-        {
-            *exe = name.into();
+        for name in [exe, agent].into_iter().flatten() {
+            if let Some(masked) = self.masked_name(name) {
+                *name = masked.into();
+            }
         }
         for path in [cwd, script].into_iter().flatten() {
             self.mask_name(path);
@@ -88,6 +91,10 @@ impl MaskScope<'_> {
             for (index, argument) in argv.iter_mut().enumerate() {
                 self.mask_text(argument, patterns::in_argument(original, index));
             }
+        }
+        if let Some(command) = command {
+            let ranges = patterns::in_text(command);
+            self.mask_text(command, ranges);
         }
         if let Some(proxy) = proxy {
             self.mask_proxy(proxy);

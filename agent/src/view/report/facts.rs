@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::correlate::profiles;
 use crate::event::{Access, Action, Coverage, Event, Inference, Kind, ProcessId, Source, Time};
 use crate::findings::baseline::ItemExtractor;
+use crate::model::programs::argv_without_wrapper;
 use crate::view::describe::{describe, describe_line};
 use crate::view::filter::is_hidden_by_default;
 use crate::view::text::{self, clip, command_line, count, escape, number};
 
-const HOSTS_MAX: usize = 2000;
+pub const HOSTS_MAX: usize = 2000;
 const PATHS_MAX: usize = 100_000;
 pub const PROGRAMS_PER_CALL_MAX: usize = 200;
 const PROGRAMS_MAX: usize = 20_000;
@@ -192,7 +192,7 @@ impl ReportFacts {
         let Some(process) = &event.process else {
             return;
         };
-        let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) else {
+        let Some(argv) = argv_without_wrapper(process) else {
             return;
         };
         let call = event.call().cloned();

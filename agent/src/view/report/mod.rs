@@ -25,8 +25,6 @@ use crate::findings::FindingsPolicy;
 use crate::trail::TrailReader;
 
 const EVIDENCE_SHOWN: usize = 8;
-/// How many hosts [`ReportFacts`] keeps.
-const HOSTS_KEPT: usize = 2000;
 
 pub struct SandboxReport {
     host: Arc<str>,
@@ -53,7 +51,7 @@ impl SandboxReport {
     pub fn read(reader: &mut TrailReader, policy: Arc<FindingsPolicy>) -> Result<SandboxReport> {
         let verdict = TrailFindings::load(reader, policy)?;
         let mut facts = ReportFacts::default();
-        let mut collector = EffectCollector::new(calls::list(reader)?);
+        let mut collector = EffectCollector::new(calls::read(reader)?);
         let mut problems = 0_usize;
         let summary = RunSummary::read(reader, |event| {
             collector.add(event);
@@ -125,10 +123,10 @@ impl SandboxReport {
 
     /// A sentence to show if later hosts may have been left out.
     fn host_limit_note(&self) -> Option<String> {
-        if self.facts.hosts.len() < HOSTS_KEPT {
+        if self.facts.hosts.len() < facts::HOSTS_MAX {
             return None;
         }
-        let kept = number(HOSTS_KEPT as u64);
+        let kept = number(facts::HOSTS_MAX as u64);
         Some(format!(
             "Only the first {kept} names and addresses are counted"
         ))

@@ -20,12 +20,12 @@ fn a_cut_list_of_hosts_is_marked() {
         let net = Net::from_endpoint(&format!("host{number}.example:443"));
         Event::new(Time(1), Kind::NetConnect, Source::Kernel).with(|detail| detail.net = Some(net))
     };
-    for total in [HOSTS_KEPT - 1, HOSTS_KEPT + 1] {
+    for total in [facts::HOSTS_MAX - 1, facts::HOSTS_MAX + 1] {
         let report = report_on(&Vec::from_iter((0..total).map(connect)));
-        assert_eq!(report.hosts().len(), total.min(HOSTS_KEPT));
+        assert_eq!(report.hosts().len(), total.min(facts::HOSTS_MAX));
         for text in [report.html(), report.markdown()] {
             for phrase in ["At least 2,000 addresses", "Only the first 2,000 names"] {
-                assert_eq!(text.contains(phrase), total > HOSTS_KEPT, "{phrase}");
+                assert_eq!(text.contains(phrase), total > facts::HOSTS_MAX, "{phrase}");
             }
         }
     }

@@ -78,7 +78,7 @@ impl SandboxReport {
             let is_near_an_end = index.min(all - 1 - index) < STEPS_MAX / 2;
             index += 1;
             is_near_an_end
-                || matches!(step, TimelineStep::ToolCall(call) if highest.contains_key(&call.call))
+                || matches!(step, TimelineStep::ToolCall(call) if highest.contains_key(&call.id))
         });
         let step_count = steps.len().max(1);
         html! {
@@ -97,7 +97,7 @@ impl SandboxReport {
                     @for (time, step) in &steps {
                         @match step {
                             TimelineStep::Request(request) => (self.request(*time, request)),
-                            TimelineStep::ToolCall(call) => (self.call(call, highest.get(&call.call), step_count)),
+                            TimelineStep::ToolCall(call) => (self.call(call, highest.get(&call.id), step_count)),
                         }
                     }
                     @if self.facts.programs.get(&None).is_some_and(|programs| !programs.is_empty()) {
@@ -143,7 +143,7 @@ impl SandboxReport {
             .collect::<Vec<_>>()
             .join("\n");
         html! {
-            li.item id=(anchor(&call.call)) { details {
+            li.item id=(anchor(&call.id)) { details {
                 summary {
                     (self.clock(call.time)) span.tool { (escape(&call.tool)) }
                     code.grow.line { (clip(&escape(&call.main_argument()), TEXT_WIDTH / 2)) }
@@ -153,7 +153,7 @@ impl SandboxReport {
                 dl {
                     dt { "call" }
                     dd {
-                        code { (escape(&call.call)) }
+                        code { (escape(&call.id)) }
                         @if let Some(server) = &call.server { " to " (escape(server)) }
                     }
                     @if let Some(parent) = &call.parent {
@@ -163,7 +163,7 @@ impl SandboxReport {
                         dt { "arguments" }
                         dd { pre { (clip(&lines, (ARGUMENTS_MAX / step_count).min(8000))) } }
                     }
-                    (self.programs(Some(call.call.clone())))
+                    (self.programs(Some(call.id.clone())))
                     (self.effects(&call.effects, "", step_count))
                     (self.effects(&call.possible_effects, "?", step_count))
                 }

@@ -13,8 +13,8 @@ use ratatui::widgets::{
 use super::sandbox_list::{HEADING, SandboxList, SandboxRow};
 use super::{Selection, Tab};
 use crate::event::{Event, Severity, Status, Time, name_of};
+use crate::model::Call;
 use crate::trail::TrailState;
-use crate::view::calls::CallDetails;
 use crate::view::describe::describe_line;
 use crate::view::text::{cell, clip, count, duration, escape, milliseconds, number};
 
@@ -202,7 +202,7 @@ fn one_sandbox(frame: &mut Frame, area: Rect, row: &SandboxRow, tab: Tab, select
     let lines: Vec<_> = match tab {
         Tab::Calls => row
             .calls
-            .list
+            .as_slice()
             .iter()
             .rev()
             .map(|call| call_line(call, row.state))
@@ -247,7 +247,7 @@ fn clock(time: Time) -> Span<'static> {
         .dim()
 }
 
-fn call_line(call: &CallDetails, state: TrailState) -> Line<'static> {
+fn call_line(call: &Call, state: TrailState) -> Line<'static> {
     let status = match call.status {
         None if state != TrailState::Running => Some(Status::Lost),
         status => status,

@@ -112,7 +112,7 @@ impl Selection {
 
     fn len(&self, row: &SandboxRow) -> usize {
         match self.tab.unwrap_or_default() {
-            Tab::Calls => row.calls.list.len(),
+            Tab::Calls => row.calls.as_slice().len(),
             Tab::Findings => row.findings.len(),
             Tab::Events => self.events.len(),
         }
@@ -222,7 +222,7 @@ impl Selection {
             Tab::Calls => {
                 let mut calls = calls::with_effects(&mut reader)?.into_iter();
                 calls
-                    .find(|call| call.call == row.calls.list[item].call)
+                    .find(|call| call.id == row.calls.as_slice()[item].id)
                     .map(|call| call.lines(width, true))
                     .unwrap_or_default()
             }

@@ -9,8 +9,8 @@ use foldhash::HashSet;
 use serde_json::json;
 
 use crate::event::{Entry, Event, Kind, Severity, Time, name_of};
+use crate::model::{Call, CallTable};
 use crate::trail::{Catalog, TrailReader, TrailState, lock};
-use crate::view::calls::{CallDetails, CallList};
 use crate::view::table::table;
 use crate::view::text::{duration, number};
 
@@ -35,7 +35,7 @@ pub struct SandboxList {
 pub struct SandboxRow {
     pub reader: TrailReader,
     pub state: TrailState,
-    pub calls: CallList,
+    pub calls: CallTable,
     pub findings: Vec<Event>,
     /// Events a second, the latest first.
     pub rates: VecDeque<u64>,
@@ -106,7 +106,7 @@ impl SandboxRow {
         Ok(SandboxRow {
             reader: TrailReader::open(path)?,
             state: TrailState::Running,
-            calls: CallList::default(),
+            calls: CallTable::default(),
             findings: Vec::new(),
             rates: VecDeque::new(),
             lost: 0,
@@ -171,9 +171,9 @@ impl SandboxRow {
         self.rates.front().copied().unwrap_or(0)
     }
 
-    pub fn open_calls(&self) -> impl Iterator<Item = &CallDetails> {
+    pub fn open_calls(&self) -> impl Iterator<Item = &Call> {
         self.calls
-            .list
+            .as_slice()
             .iter()
             .filter(|call| call.status.is_none() && self.state == TrailState::Running)
     }
@@ -232,10 +232,7 @@ impl SandboxRow {
             .iter()
             .map(|(it, count)| (name_of(it), json!(count)))
             .collect();
-        let open: Vec<_> = self
-            .open_calls()
-            .map(CallDetails::json_without_effects)
-            .collect();
+        let open: Vec<_> = self.open_calls().collect();
         json!({
             "id": self.id(),
             "name": self.reader.header.sandbox.name,

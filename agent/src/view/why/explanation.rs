@@ -7,7 +7,7 @@ use jiff::tz::TimeZone;
 use super::{Ancestor, WhyMatch, WhyResult};
 use crate::event::text::file_name;
 use crate::event::{Cause, Certainty, Evidence, Inference, Reason, Trust, name_of};
-use crate::view::calls::CallDetails;
+use crate::model::Call;
 use crate::view::describe::describe_line;
 use crate::view::style::{CALL, CHANGE, PLAIN, QUIET, STRONG, labelled_line, paint};
 use crate::view::text::{and_more, clip, clip_middle, command_line, count, escape, number, wrap};
@@ -91,7 +91,7 @@ impl WhyResult {
     }
 
     /// Explains the evidence for a cause, and advises how to get stronger evidence.
-    fn explain_cause(&self, cause: &Cause, call: Option<&CallDetails>) -> (String, &'static str) {
+    fn explain_cause(&self, cause: &Cause, call: Option<&Call>) -> (String, &'static str) {
         const SET_CALL_ID: &str = "make the agent or the server set SANDTRAIL_CALL to the \
             call's id when it starts the call's process";
         const NO_REMEDY: &str = "no setting can make this exact, because one long-lived \
@@ -156,7 +156,7 @@ impl WhyResult {
                 "the agent's transcript may still explain it",
                 "use `run --inference` to see calls without waiting for the transcript",
             ),
-            _ if self.calls.is_empty() => (
+            _ if self.calls.as_slice().is_empty() => (
                 "no tool calls were seen in this sandbox",
                 "record them with `run --inference`, `sandtrail hook` or `sandtrail mcp -- SERVER`",
             ),
@@ -187,8 +187,8 @@ fn reply_line(reply: &Inference, width: usize) -> String {
     clip(&escape(&line), width)
 }
 
-fn call_line(call: &CallDetails, width: usize) -> String {
-    let mut line = format!("{} {}", call.call, call.tool);
+fn call_line(call: &Call, width: usize) -> String {
+    let mut line = format!("{} {}", call.id, call.tool);
     if let Some(arguments) = &call.arguments {
         line += &format!(" {arguments}");
     }

@@ -8,22 +8,22 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use foldhash::HashMap;
+
 use serde::Serialize;
 
 pub use self::query::WhyQuery;
-use super::calls::{self, CallDetails};
+use super::calls;
 use super::text::clip;
-use crate::correlate::profiles;
 use crate::event::{Entry, Event, Inference, Kind, Mode, ProcessId, Source};
+use crate::model::programs::argv_without_wrapper;
+use crate::model::{Call, CallTable, ProcessLimits, ProcessTable};
 use crate::trail::TrailReader;
 
 /// How many of the latest matching events are kept from one trail.
 pub const MATCHES_MAX: usize = 10_000;
-/// How much of a command line is kept, and how many ancestors are shown.
+/// How much of a command line is kept.
 const WORDS_MAX: usize = 32;
 const WORD_WIDTH_MAX: usize = 256;
-const CHAIN_MAX: usize = 64;
 
 /// One process in the chain from the sandbox's first process to the one that acted.
 #[derive(Clone, PartialEq, Serialize)]
@@ -31,6 +31,8 @@ pub struct Ancestor {
     id: ProcessId,
     pid: u32,
     argv: Vec<String>,
+    #[serde(skip)]
+    is_agent: bool,
 }
 
 pub struct WhyMatch {
@@ -45,63 +47,65 @@ pub struct WhyResult {
     pub dropped: u64,
     pub mode: Option<Mode>,
     pub gaps: u64,
-    calls: HashMap<Arc<str>, CallDetails>,
+    calls: CallTable,
     replies: Vec<Inference>,
 }
 
-/// Each process's parent, and its latest program that was no wrapper.
-#[derive(Default)]
-struct Family(HashMap<ProcessId, (Option<ProcessId>, Option<Arc<Ancestor>>)>);
+/// For each process, its latest program that was not a wrapper.
+struct ProgramChains(ProcessTable<Option<Arc<Ancestor>>>);
 
-impl Family {
-    fn learn(&mut self, event: &Event) {
-        let Some(process) = event
-            .process
-            .as_ref()
-            .filter(|_| event.source == Source::Kernel || event.kind == Kind::ProcessJoin)
-        else {
+impl ProgramChains {
+    fn add(&mut self, event: &Event) {
+        let starts_process = match event.kind {
+            Kind::ProcessFork | Kind::ProcessExec => event.source == Source::Kernel,
+            kind => kind == Kind::ProcessJoin,
+        };
+        let Some(process) = &event.process else {
             return;
         };
-        if matches!(
-            event.kind,
-            Kind::ProcessFork | Kind::ProcessJoin | Kind::ProcessExec
-        ) && event.error.is_none()
-        {
-            self.0.entry(process.id).or_insert((process.parent, None));
-            if let Some(argv) = process.argv.as_deref().and_then(profiles::without_wrapper) {
-                // Only an agent's own child has a wrapper to be taken off.
-                let is_agents = || {
-                    self.chain(Some(process.id))
-                        .last()
-                        .is_some_and(|link| profiles::Profile::of(&link.argv).is_some())
-                };
-                let argv = process
-                    .argv
-                    .as_ref()
-                    .filter(|whole| **whole != argv && !is_agents())
-                    .unwrap_or(&argv);
-                let argv = argv
-                    .iter()
-                    .take(WORDS_MAX)
-                    .map(|word| clip(word, WORD_WIDTH_MAX))
-                    .collect();
-                self.0.entry(process.id).or_default().1 = Some(Arc::new(Ancestor {
-                    id: process.id,
-                    pid: process.pid,
-                    argv,
-                }));
-            }
+        if !starts_process || event.error.is_some() || !self.0.insert(process, event.time, None) {
+            return;
+        }
+        let Some(unwrapped) = argv_without_wrapper(process) else {
+            return;
+        };
+        // Only an agent's own child has a wrapper script to be taken off.
+        let is_agents_child = || {
+            self.programs(process.id)
+                .next()
+                .is_some_and(|it| it.is_agent)
+        };
+        let argv = match &process.argv {
+            Some(whole) if process.command.is_some() && !is_agents_child() => whole,
+            _ => &*unwrapped,
+        };
+        let program = Ancestor {
+            id: process.id,
+            pid: process.pid,
+            argv: argv
+                .iter()
+                .take(WORDS_MAX)
+                .map(|word| clip(word, WORD_WIDTH_MAX))
+                .collect(),
+            is_agent: process.agent.is_some(),
+        };
+        if let Some(row) = self.0.get_mut(process.id) {
+            row.data = Some(Arc::new(program));
         }
     }
 
-    fn chain(&self, id: Option<ProcessId>) -> Vec<Arc<Ancestor>> {
-        let line = std::iter::successors(id.and_then(|id| self.0.get(&id)), |(parent, _)| {
-            self.0.get(parent.as_ref()?)
-        });
-        let mut chain: Vec<_> = line
-            .take(CHAIN_MAX)
-            .filter_map(|(_, link)| link.clone())
-            .collect();
+    /// The program of a process, and then those of its ancestors.
+    fn programs(&self, id: ProcessId) -> impl Iterator<Item = &Arc<Ancestor>> {
+        self.0.lineage(id).filter_map(|row| row.data.as_ref())
+    }
+
+    /// From the sandbox's first program to the one that performed the event.
+    fn chain(&self, event: &Event) -> Vec<Arc<Ancestor>> {
+        let programs = event
+            .process
+            .iter()
+            .flat_map(|process| self.programs(process.id));
+        let mut chain: Vec<_> = programs.cloned().collect();
         chain.reverse();
         chain
     }
@@ -127,7 +131,7 @@ impl LatestMatches {
 impl WhyResult {
     /// Routine events count only if there are no others.
     pub fn find(reader: &mut TrailReader, wanted: &WhyQuery) -> Result<WhyResult> {
-        let mut family = Family::default();
+        let mut chains = ProgramChains(ProcessTable::new(ProcessLimits::NONE));
         let mut replies = Vec::new();
         let mut gaps = 0;
         let mut notable = LatestMatches::default();
@@ -135,7 +139,7 @@ impl WhyResult {
         let is_wanted_path = |path: &str| wanted.is_path(Path::new(path));
         reader.for_each_on_paths(is_wanted_path, MATCHES_MAX as u64 + 1, |entry| {
             let event = &entry.event;
-            family.learn(event);
+            chains.add(event);
             if event.kind == Kind::Gap {
                 gaps += 1;
             }
@@ -145,7 +149,7 @@ impl WhyResult {
                 replies.push(reply.clone());
             }
             if wanted.matches(event) {
-                let chain = family.chain(event.process.as_ref().map(|process| process.id));
+                let chain = chains.chain(event);
                 let list = if event.routine {
                     &mut routine
                 } else {
@@ -159,7 +163,7 @@ impl WhyResult {
         } else {
             notable
         };
-        let calls = calls::by_id(reader)?;
+        let calls = calls::read(reader)?;
         Ok(WhyResult {
             matches,
             dropped,
@@ -175,7 +179,7 @@ impl WhyResult {
         let mut json = serde_json::json!({
             "event": found.entry,
             "chain": found.chain,
-            "call": call.map(CallDetails::json_without_effects),
+            "call": call,
         });
         if let Some(reply) = call.and_then(|call| self.requesting_reply(call)) {
             json["inference"] = serde_json::json!(reply);
@@ -183,13 +187,13 @@ impl WhyResult {
         json
     }
 
-    fn call_of(&self, event: &Event) -> Option<&CallDetails> {
+    fn call_of(&self, event: &Event) -> Option<&Call> {
         self.calls.get(event.cause.as_ref()?.call.as_ref()?)
     }
 
     /// The model reply that asked for a call. For a command in a script, that is the reply that
     /// asked for the script.
-    fn requesting_reply(&self, call: &CallDetails) -> Option<&Inference> {
+    fn requesting_reply(&self, call: &Call) -> Option<&Inference> {
         let asking = |id: &Arc<str>| self.replies.iter().rfind(|reply| reply.calls.contains(id));
         let named = || {
             self.replies
@@ -197,7 +201,7 @@ impl WhyResult {
                 .rfind(|reply| Some(&reply.id) == call.inference.as_ref())
         };
         named()
-            .or_else(|| asking(&call.call))
+            .or_else(|| asking(&call.id))
             .or_else(|| asking(call.parent.as_ref()?))
     }
 }

@@ -108,12 +108,13 @@ impl LogFormat {
         })
     }
 
+    pub fn all_names() -> Vec<&'static str> {
+        FORMATS.iter().map(|format| format.name).collect()
+    }
+
+    /// For messages.
     pub fn names() -> String {
-        FORMATS
-            .iter()
-            .map(|format| format.name)
-            .collect::<Vec<_>>()
-            .join(", ")
+        LogFormat::all_names().join(", ")
     }
 }
 

@@ -3,7 +3,9 @@
 use crate::event::Status;
 use crate::event::text::head;
 use crate::source::json::LazyObject;
-use crate::source::tool_result::OUTPUT_LABEL;
+
+/// The command's own output follows this in a result.
+const OUTPUT_LABEL: &str = "Output:";
 
 const EXIT_LINES: [&str; 2] = ["Exit code: ", "Process exited with code "];
 const FAILURES: [&str; 4] = [

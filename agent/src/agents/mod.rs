@@ -1,0 +1,165 @@
+//! What is known of particular agents: one TOML file here for each, which `build.rs` finds and
+//! validates. An agent that has no profile gets the general rules alone.
+//!
+//! Only what comes before the trail may use a profile. The [`Labeler`] puts on each event whatever
+//! rules, views and exporters need to know.
+
+mod labeler;
+mod patterns;
+mod profile;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+pub use self::labeler::Labeler;
+use self::profile::WrappedCommand;
+pub use self::profile::{AgentProtocol, Profile, Transcript, TranscriptLocation};
+use crate::event::Tool;
+use crate::event::text::file_name;
+
+/// The text of each `.toml` file in this folder.
+const BUILT_IN: &[&str] = include!(concat!(env!("OUT_DIR"), "/profiles.rs"));
+const USER_PROFILES_MAX: usize = 32;
+/// How many words of a command line, and of what length, can tell which program it is.
+const PROGRAM_WORDS_MAX: usize = 5;
+const PROGRAM_WORD_LEN_MAX: usize = 512;
+/// How many places in a script are tried as the start of a quoted command. Each costs a pass.
+const COMMAND_STARTS_MAX: usize = 8;
+
+/// The profiles that apply to one sandbox. The first that fits is used.
+#[derive(Clone, Debug)]
+pub struct Profiles(Arc<[Arc<Profile>]>);
+
+impl Default for Profiles {
+    fn default() -> Profiles {
+        Profiles::built_in().clone()
+    }
+}
+
+impl Profiles {
+    pub fn built_in() -> &'static Profiles {
+        static PARSED: LazyLock<Profiles> = LazyLock::new(|| {
+            let parse = |text: &&str| Profile::parse(text).expect("build.rs has validated it");
+            Profiles(BUILT_IN.iter().map(parse).map(Arc::new).collect())
+        });
+        &PARSED
+    }
+
+    /// Puts a user's profiles before these. One with the name of an earlier profile replaces it.
+    pub fn extended(&self, profiles: &[Profile], formats: &[&str]) -> Result<Profiles> {
+        ensure!(
+            profiles.len() <= USER_PROFILES_MAX,
+            "there are more than {USER_PROFILES_MAX} agent profiles; remove some"
+        );
+        let mut added: Vec<Arc<Profile>> = Vec::new();
+        for profile in profiles {
+            validate_user_profile(profile, formats)?;
+            if added.iter().any(|other| other.name == profile.name) {
+                bail!(
+                    "two agent profiles have the name {}; rename one",
+                    profile.name
+                );
+            }
+            added.push(Arc::new(profile.clone()));
+        }
+        let is_replaced = |known: &Profile| added.iter().any(|new| new.name == known.name);
+        let kept = self.iter().filter(|known| !is_replaced(known));
+        Ok(Profiles(added.iter().chain(kept).cloned().collect()))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Profile>> {
+        self.0.iter()
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Arc<Profile>> {
+        self.iter().find(|profile| profile.name == name)
+    }
+
+    /// The profile of the agent that this command line starts.
+    pub fn recognise(&self, argv: &[String]) -> Option<&Arc<Profile>> {
+        let first_words = argv.iter().take(PROGRAM_WORDS_MAX);
+        let count = first_words
+            .take_while(|word| word.len() <= PROGRAM_WORD_LEN_MAX)
+            .count();
+        let line = command_line(&argv[..count]);
+        self.iter().find(|profile| profile.program.is_match(&line))
+    }
+
+    pub fn transcripts(&self) -> impl Iterator<Item = &Transcript> {
+        self.iter()
+            .filter_map(|profile| profile.transcript.as_ref())
+    }
+
+    /// Whether a call runs a script that calls other tools.
+    pub fn is_script(&self, call: &Tool) -> bool {
+        let Some(arguments) = &call.arguments else {
+            return false;
+        };
+        let mut tools = self
+            .iter()
+            .filter_map(|profile| profile.tools.script.as_ref());
+        tools.any(|tool| tool.name == *call.name && arguments.get(&tool.argument).is_some())
+    }
+
+    /// The terminal that a call types into. One that types nothing only waits for output.
+    pub fn terminal_typed_into(&self, call: &Tool) -> Option<u32> {
+        let arguments = call.arguments.as_ref()?;
+        let mut tools = self
+            .iter()
+            .filter_map(|profile| profile.tools.terminal.as_ref());
+        tools.find_map(|tool| {
+            if arguments.get(&tool.input_argument)?.as_str()?.is_empty() {
+                return None;
+            }
+            arguments.get(&tool.id_argument)?.as_u64()?.try_into().ok()
+        })
+    }
+}
+
+/// Where the built-in agents put ids in what they send.
+pub fn protocols() -> impl Iterator<Item = &'static AgentProtocol> {
+    Profiles::built_in()
+        .iter()
+        .filter_map(|profile| profile.protocol.as_ref())
+}
+
+pub fn validate_user_profile(profile: &Profile, formats: &[&str]) -> Result<()> {
+    ensure!(
+        profile.protocol.is_none(),
+        "protocol: only a built-in profile can have it; remove it"
+    );
+    profile.validate(formats).map_err(|reason| anyhow!(reason))
+}
+
+impl WrappedCommand {
+    fn find_in(&self, script: &str) -> Option<String> {
+        let rest = script.get(..self.before.find(script)?.start)?;
+        let mut candidates = rest
+            .match_indices(&self.after)
+            .take(COMMAND_STARTS_MAX)
+            .map(|(at, lead)| &rest[at + lead.len()..]);
+        if !self.quoted {
+            return candidates.next().map(str::to_owned);
+        }
+        candidates.find_map(|quoted| {
+            let [word] = <[String; 1]>::try_from(shlex::split(quoted)?).ok()?;
+            Some(word)
+        })
+    }
+}
+
+/// An argv as the patterns for programs see it.
+pub fn command_line(argv: &[String]) -> String {
+    let Some((program, arguments)) = argv.split_first() else {
+        return String::new();
+    };
+    let mut line = file_name(program).to_owned();
+    for argument in arguments {
+        line.push(' ');
+        line.push_str(argument);
+    }
+    line
+}

@@ -1,0 +1,37 @@
+//! A program was started with a call's id, or its trace context, in its environment.
+
+use std::sync::Arc;
+
+use super::{ExecContext, Matcher};
+use crate::agents::Profiles;
+use crate::correlate::calls::CallWindow;
+use crate::correlate::keys::Digest;
+use crate::event::{Evidence, Tool};
+
+struct IdMatcher;
+
+pub fn new(_: &Profiles) -> impl Matcher + use<> {
+    IdMatcher
+}
+
+impl Matcher for IdMatcher {
+    fn evidence(&self) -> Evidence {
+        Evidence::Id
+    }
+
+    fn call_keys(&mut self, _: &Arc<CallWindow>, report: &Tool) -> Vec<Digest> {
+        let ids = [
+            Some(&*report.call),
+            report.alias.as_deref(),
+            report.traceparent.as_deref(),
+        ];
+        ids.into_iter().flatten().map(Digest::of).collect()
+    }
+
+    fn exec_keys(&self, exec: &ExecContext) -> Vec<Digest> {
+        if !exec.can_run_commands {
+            return Vec::new();
+        }
+        exec.new_ids.iter().map(|(_, id)| Digest::of(id)).collect()
+    }
+}

@@ -1,0 +1,8 @@
+//! The correlator's tests. Most are scenarios, in the small language that `scenario.rs` describes.
+
+mod agents;
+mod general;
+mod limits;
+mod properties;
+mod recordings;
+mod scenario;

@@ -1,0 +1,189 @@
+//! Kinds of program, and what a command line asks them to run.
+
+use std::borrow::Cow;
+
+use crate::event::Process;
+use crate::event::text::file_name;
+
+/// `busybox` is here because it is the program behind `sh` in many containers.
+const SHELLS: &[&str] = &["ash", "bash", "busybox", "dash", "fish", "ksh", "sh", "zsh"];
+const INTERPRETERS: &[&str] = &[
+    "bun", "deno", "node", "nodejs", "perl", "php", "python", "ruby",
+];
+/// They find a package's program, and start it as their child.
+const PACKAGE_RUNNERS: &[&str] = &["bunx", "dlx", "npm", "npx", "pipx", "pnpm", "uv", "uvx"];
+/// They run the rest of their command line.
+const COMMAND_PREFIXES: &[&str] = &[
+    "command", "env", "exec", "nice", "nohup", "setpriv", "setsid", "sudo", "time", "timeout",
+];
+/// They fetch, unpack and run other people's files all day.
+const PACKAGE_MANAGERS: &[&str] = &[
+    "apk",
+    "apt",
+    "apt-get",
+    "bun",
+    "bundle",
+    "cargo",
+    "composer",
+    "conda",
+    "dnf",
+    "dpkg",
+    "gem",
+    "go",
+    "mamba",
+    "micromamba",
+    "npm",
+    "npm-cli",
+    "npx",
+    "npx-cli",
+    "pdm",
+    "pip",
+    "pipx",
+    "pnpm",
+    "poetry",
+    "rpm",
+    "rustup",
+    "twine",
+    "uv",
+    "uvx",
+    "yarn",
+];
+const SEARCH_PROGRAMS: &[&str] = &["grep", "rg", "ugrep"];
+/// An operand that is longer than a path can be is no script's name.
+const OPERAND_LEN_MAX: usize = 4096;
+
+/// A program's name without its version or extension: `python` for `/usr/bin/python3.11`.
+pub fn base_name(program: &str) -> &str {
+    let name = file_name(program);
+    let stem = name.split('.').next().unwrap_or(name);
+    stem.trim_end_matches(|c: char| c.is_ascii_digit())
+}
+
+pub fn is_shell(program: &str) -> bool {
+    // A login shell has a dash in front of its name.
+    SHELLS.contains(&file_name(program).trim_start_matches('-'))
+}
+
+pub fn is_interpreter(program: &str) -> bool {
+    INTERPRETERS.contains(&base_name(program))
+}
+
+pub fn is_package_manager(program: &str) -> bool {
+    PACKAGE_MANAGERS.contains(&base_name(program))
+}
+
+/// Whether a word on a command line can stand before the program that is really meant.
+pub fn is_command_prefix(program: &str) -> bool {
+    let name = file_name(program);
+    is_shell(name)
+        || is_interpreter(name)
+        || PACKAGE_RUNNERS.contains(&name)
+        || COMMAND_PREFIXES.contains(&name)
+}
+
+/// Whether it is of the kind that starts a server as its child, and is not itself the server.
+pub fn is_launcher(argv: &[String]) -> bool {
+    // A script's interpreter comes before the script.
+    let mut names = argv.iter().take(2).map(|word| file_name(word));
+    names.any(|name| is_shell(name) || PACKAGE_RUNNERS.contains(&name))
+}
+
+pub fn is_search(argv: &[String]) -> bool {
+    let name = argv.first().map_or("", |program| file_name(program));
+    SEARCH_PROGRAMS.contains(&name) || (name == "git" && argv.iter().any(|word| word == "grep"))
+}
+
+/// The script that a shell or Python is given after `-c`.
+pub fn inline_script(argv: &[String]) -> Option<&str> {
+    let (program, arguments) = argv.split_first()?;
+    if !is_shell(program) && base_name(program) != "python" {
+        return None;
+    }
+    let flag = arguments
+        .iter()
+        .position(|word| is_short_flags(word) && word.ends_with('c'))?;
+    // As in `bash -c -l SCRIPT` and `sh -c -- SCRIPT`.
+    let is_option = |word: &str| word == "--" || is_short_flags(word);
+    let mut rest = arguments[flag + 1..].iter().map(String::as_str);
+    rest.find(|word| !is_option(word))
+}
+
+/// One flag such as `-c`, or a cluster such as `-lc`.
+fn is_short_flags(word: &str) -> bool {
+    let letters = word.strip_prefix('-').unwrap_or_default();
+    !letters.is_empty() && letters.chars().all(|c| c.is_ascii_alphabetic())
+}
+
+/// What a shell or an interpreter is told to run.
+#[derive(Clone, Copy)]
+pub enum ScriptOperand<'a> {
+    File(&'a str),
+    /// As in `python -m pip`.
+    Module(&'a str),
+}
+
+/// `None` if it is given the code itself, or reads that from its input.
+pub fn script_operand(argv: &[String]) -> Option<ScriptOperand<'_>> {
+    let (program, arguments) = argv.split_first()?;
+    let is_cluster = |word: &str| word.starts_with('-') && !word.starts_with("--");
+    // As in `bash -euo pipefail` and `python -W ignore`.
+    let takes_value = |word: &str| is_cluster(word) && word.ends_with(['o', 'W', 'X']);
+    let takes_code = |word: &str| match word {
+        "-" | "--eval" | "--print" => true,
+        "-e" => !program.ends_with("sh"),
+        _ => is_cluster(word) && word.ends_with(['c', 'p', 'r', 's']),
+    };
+    let mut previous = "";
+    for word in arguments {
+        if takes_code(word) {
+            return None;
+        }
+        if word.starts_with('-') || takes_value(previous) {
+            previous = word;
+        } else if word.len() > OPERAND_LEN_MAX {
+            return None;
+        } else if previous == "-m" {
+            return Some(ScriptOperand::Module(word));
+        } else {
+            return Some(ScriptOperand::File(word));
+        }
+    }
+    None
+}
+
+/// An argv as its call asked for it, without the script that the agent put round the command.
+/// `None` if the program only leads up to the command.
+pub fn argv_without_wrapper(process: &Process) -> Option<Cow<'_, [String]>> {
+    let argv = process.argv.as_deref()?;
+    if process.wrapper {
+        return None;
+    }
+    match (&process.command, argv.split_last()) {
+        (Some(command), Some((_, before))) => {
+            Some([before, std::slice::from_ref(command)].concat().into())
+        }
+        _ => Some(argv.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn argv(line: &str) -> Vec<String> {
+        shlex::split(line).unwrap()
+    }
+
+    #[test]
+    fn an_inline_script_follows_all_the_options() {
+        for line in [
+            "bash -lc 'a b'",
+            "/bin/sh -c -- 'a b'",
+            "bash -c -l 'a b'",
+            "python3.13 -c 'a b'",
+        ] {
+            assert_eq!(inline_script(&argv(line)), Some("a b"), "{line}");
+        }
+        assert_eq!(inline_script(&argv("grep -c 'a b'")), None);
+    }
+}
