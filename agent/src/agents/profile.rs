@@ -43,6 +43,9 @@ pub struct AgentFiles {
     pub own: PatternSet,
     /// How the paths of its credentials end. These are plain text, because every open is checked.
     pub logins: Vec<String>,
+    /// A process that writes one of these is the agent, whatever its command line. This is how a
+    /// library is recognised.
+    pub markers: PatternSet,
     /// What can make it run something in a later session.
     pub settings: PatternSet,
 }
@@ -221,6 +224,7 @@ impl Profile {
             ("helpers", &self.helpers),
             ("file_helpers", &self.file_helpers),
             ("files.own", &self.files.own),
+            ("files.markers", &self.files.markers),
             ("files.settings", &self.files.settings),
             ("wrapper.programs", &self.wrapper.programs),
             ("wrapper.files", &self.wrapper.files),

@@ -20,6 +20,10 @@ pub struct Tool {
     pub parent: Option<Arc<str>>,
     /// The `inference.id` of the reply that asked for it.
     pub inference: Option<String>,
+    /// The `turn.number` of the turn in which the model asked for it.
+    pub turn: Option<u32>,
+    /// Only with `--prompts` or `--capture`: what the model wrote just before it asked for the call.
+    pub preamble: Option<String>,
     pub name: Arc<str>,
     pub server: Option<String>,
     pub arguments: Option<serde_json::Value>,
@@ -40,6 +44,19 @@ pub struct Tool {
     /// A hash of the whole definition, from before any of it was cut or masked.
     pub digest: Option<String>,
     /// The arguments or the definition were cut at a limit.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub truncated: bool,
+}
+
+/// The user spoke. The calls that follow, until the next turn, are the agent's answer.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Turn {
+    /// Counts from 1 in each sandbox.
+    pub number: u32,
+    /// Only with `--prompts` or `--capture`: what the user asked.
+    pub prompt: Option<String>,
+    /// The prompt was cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
     pub truncated: bool,
 }

@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Coverage, Dns, Exit, Finding, Gap, Health, Inference, Log, Net, Policy, Tool, Update};
+use super::{
+    Coverage, Dns, Exit, Finding, Gap, Health, Inference, Log, Net, Policy, Tool, Turn, Update,
+};
 
 macro_rules! detail {
     ($($field:ident: $type:ty,)+) => {
@@ -22,6 +24,7 @@ detail! {
     exit: Exit,
     net: Net,
     dns: Dns,
+    turn: Turn,
     tool: Tool,
     inference: Inference,
     policy: Policy,

@@ -240,6 +240,12 @@ pub enum Source {
     Hook,
     ClaudeCode,
     Codex,
+    Gemini,
+    Opencode,
+    Qwen,
+    Pi,
+    Copilot,
+    Openhands,
     Openshell,
     Darkshell,
     /// A followed log of sandtrail's own lines, which named a source that it cannot vouch for.

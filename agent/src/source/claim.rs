@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::limits::NAME_MAX;
 use crate::event::text::head;
-use crate::event::{Event, Inference, Kind, Source, Time, Tool};
+use crate::event::{Event, Inference, Kind, Source, Time, Tool, Turn};
 
 /// Identifies one MCP server behind one tap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,6 +75,17 @@ impl Claim {
 
     pub fn tool(time: Time, kind: Kind, source: Source, tool: Tool) -> Claim {
         Claim::new(Event::new(time, kind, source).with(|detail| detail.tool = Some(tool)))
+    }
+
+    /// The user has spoken. The turn is numbered later, and its prompt is stored only on request.
+    pub fn turn(time: Time, source: Source, prompt: String) -> Claim {
+        let turn = Turn {
+            prompt: Some(prompt),
+            ..Turn::default()
+        };
+        Claim::new(
+            Event::new(time, Kind::TurnStart, source).with(|detail| detail.turn = Some(turn)),
+        )
     }
 
     pub fn inference(time: Time, kind: Kind, source: Source, inference: Inference) -> Claim {

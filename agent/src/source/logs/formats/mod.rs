@@ -2,8 +2,12 @@
 
 mod claude_code;
 mod codex;
+mod copilot;
 mod darkshell;
+mod gemini;
 mod openshell;
+mod pi;
+mod qwen;
 mod sandtrail;
 #[cfg(test)]
 mod testing;
@@ -23,6 +27,10 @@ use crate::source::{Claim, RecordId};
 pub const FORMATS: &[LogFormat] = &[
     LogFormat::of::<claude_code::ClaudeCodeParser>("claude-code"),
     LogFormat::of::<codex::CodexParser>("codex"),
+    LogFormat::of::<gemini::GeminiParser>("gemini"),
+    LogFormat::of::<qwen::QwenParser>("qwen"),
+    LogFormat::of::<pi::PiParser>("pi"),
+    LogFormat::of::<copilot::CopilotParser>("copilot"),
     LogFormat::of::<openshell::OpenShellParser>("openshell"),
     LogFormat::of::<darkshell::DarkShellParser>("darkshell"),
     LogFormat::of::<sandtrail::SandtrailParser>("sandtrail"),

@@ -1,0 +1,18 @@
+//! Transcripts of Copilot.
+
+use serde::{Deserialize, Serialize};
+
+use super::{LineOutcome, LogParser, ParseOutput};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct CopilotParser {}
+
+impl LogParser for CopilotParser {
+    fn recognises(_: &str) -> bool {
+        false
+    }
+
+    fn parse(&mut self, _: &str, _: &mut ParseOutput) -> LineOutcome {
+        LineOutcome::Unknown(String::new())
+    }
+}

@@ -1,0 +1,18 @@
+//! Transcripts of Gemini.
+
+use serde::{Deserialize, Serialize};
+
+use super::{LineOutcome, LogParser, ParseOutput};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct GeminiParser {}
+
+impl LogParser for GeminiParser {
+    fn recognises(_: &str) -> bool {
+        false
+    }
+
+    fn parse(&mut self, _: &str, _: &mut ParseOutput) -> LineOutcome {
+        LineOutcome::Unknown(String::new())
+    }
+}

@@ -1,0 +1,18 @@
+//! Transcripts of Pi.
+
+use serde::{Deserialize, Serialize};
+
+use super::{LineOutcome, LogParser, ParseOutput};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct PiParser {}
+
+impl LogParser for PiParser {
+    fn recognises(_: &str) -> bool {
+        false
+    }
+
+    fn parse(&mut self, _: &str, _: &mut ParseOutput) -> LineOutcome {
+        LineOutcome::Unknown(String::new())
+    }
+}

@@ -1,0 +1,18 @@
+//! Transcripts of Qwen.
+
+use serde::{Deserialize, Serialize};
+
+use super::{LineOutcome, LogParser, ParseOutput};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct QwenParser {}
+
+impl LogParser for QwenParser {
+    fn recognises(_: &str) -> bool {
+        false
+    }
+
+    fn parse(&mut self, _: &str, _: &mut ParseOutput) -> LineOutcome {
+        LineOutcome::Unknown(String::new())
+    }
+}
