@@ -17,12 +17,12 @@ pub struct WakerHandle(Arc<UnixStream>);
 
 impl Waker {
     pub fn new() -> io::Result<Waker> {
-        let (stream, rope) = UnixStream::pair()?;
+        let (stream, waker) = UnixStream::pair()?;
         stream.set_nonblocking(true)?;
-        rope.set_nonblocking(true)?;
+        waker.set_nonblocking(true)?;
         Ok(Waker {
             stream,
-            handle: WakerHandle(Arc::new(rope)),
+            handle: WakerHandle(Arc::new(waker)),
         })
     }
 

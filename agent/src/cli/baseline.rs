@@ -45,8 +45,8 @@ impl BaselineArgs {
                     verdict.severity_counts()
                 );
             }
-            for doubt in &verdict.coverage_problems {
-                log::warn!("the baseline may miss some of what {name} did: {doubt}");
+            for problem in &verdict.coverage_problems {
+                log::warn!("the baseline may miss some of what {name} did: {problem}");
             }
             reader.with_routine = false;
             reader

@@ -13,7 +13,7 @@ struct DoctorCheck {
     check: &'static str,
     ok: bool,
     #[serde(flatten)]
-    lack: Option<MissingCoverage>,
+    missing: Option<MissingCoverage>,
 }
 
 pub fn execute(global: &GlobalArgs) -> Result<()> {
@@ -25,31 +25,31 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         .into_iter()
         .map(|need| (need.name, need.missing))
         .collect();
-    let mut has_kernel = results.iter().all(|(_, lack)| lack.is_none());
+    let mut has_kernel = results.iter().all(|(_, missing)| missing.is_none());
     let will_ask_sudo = !has_kernel && is_possible && !nix::unistd::geteuid().is_root();
     if has_kernel {
-        let lacks = KernelSource::dry_run().unwrap_or_else(|error| {
+        let missing_parts = KernelSource::dry_run().unwrap_or_else(|error| {
             has_kernel = false;
             vec![host::missing_kernel_events(
                 format!("{error:#}"),
                 Some("boot Linux 5.8 or later, with BPF allowed".into()),
             )]
         });
-        if lacks.is_empty() {
+        if missing_parts.is_empty() {
             results.push(("every probe loads", None));
         }
         results.extend(
-            lacks
+            missing_parts
                 .into_iter()
-                .map(|lack| ("every probe loads", Some(lack))),
+                .map(|missing| ("every probe loads", Some(missing))),
         );
     }
     let checks: Vec<_> = results
         .into_iter()
-        .map(|(check, lack)| DoctorCheck {
+        .map(|(check, missing)| DoctorCheck {
             check,
-            ok: lack.is_none(),
-            lack,
+            ok: missing.is_none(),
+            missing,
         })
         .collect();
 
@@ -57,8 +57,8 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     if global.json {
         return Ok(checks.iter().try_for_each(|check| printer.object(check))?);
     }
-    for DoctorCheck { check, lack, .. } in &checks {
-        match lack {
+    for DoctorCheck { check, missing, .. } in &checks {
+        match missing {
             None => printer.lines([format!("ok      {check}")])?,
             Some(_) if will_ask_sudo => printer.lines([format!("by sudo {check}")])?,
             Some(MissingCoverage { what, reason, fix }) => {

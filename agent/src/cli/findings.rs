@@ -27,26 +27,28 @@ impl FindingsArgs {
         let mut reader = global.catalog().find(self.sandbox.as_deref())?;
         let mut printer = global.printer();
         let policy = global.policy()?;
-        let verdict = if self.rerun {
+        let trail_findings = if self.rerun {
             TrailFindings::rerun(&mut reader, policy)?
         } else {
             TrailFindings::load(&mut reader, policy)?
         };
         let printed = if global.json {
-            printer.print(&verdict.entries)
+            printer.print(&trail_findings.entries)
         } else {
-            printer.lines(verdict.detailed_lines(&mut reader, printer.width())?)
+            printer.lines(trail_findings.detailed_lines(&mut reader, printer.width())?)
         };
         super::ignore_broken_pipe(printed)?;
-        if verdict.entries.is_empty() {
+        if trail_findings.entries.is_empty() {
             log::info!("{} has no findings", reader.header.sandbox.name);
         }
-        if self.fail_on.is_none() && !verdict.coverage_problems.is_empty() {
+        if self.fail_on.is_none() && !trail_findings.coverage_problems.is_empty() {
             log::warn!(
                 "something could have gone unseen: {}",
-                verdict.coverage_problems.join("; ")
+                trail_findings.coverage_problems.join("; ")
             );
         }
-        Ok(self.fail_on.map_or(0, |level| verdict.exit_status(level)))
+        Ok(self
+            .fail_on
+            .map_or(0, |level| trail_findings.exit_status(level)))
     }
 }

@@ -107,7 +107,7 @@ impl ImportArgs {
 
 fn describe_reading(totals: &ImportTotals) -> Vec<String> {
     let ImportTotals {
-        counts: tally,
+        counts,
         passed_over,
         ..
     } = totals;
@@ -116,26 +116,26 @@ fn describe_reading(totals: &ImportTotals) -> Vec<String> {
         .iter()
         .map(|(format, logs)| count(*logs, &format!("{format} log")))
         .collect();
-    let mut notes = Vec::from_iter(tally.describe_unknown());
+    let mut notes = Vec::from_iter(counts.describe_unknown());
     if *passed_over > 0 {
         notes.push(format!(
             "files in no known log format were passed over: {}",
             number(*passed_over)
         ));
     }
-    if tally.broken > 0 {
+    if counts.broken > 0 {
         notes.push(format!(
             "lines that could not be read, each now a gap: {}",
-            number(tally.broken)
+            number(counts.broken)
         ));
     }
-    if tally.cut_short > 0 {
+    if counts.cut_short > 0 {
         notes.push("a half-written last line was left for the next import".into());
     }
     let mut lines = vec![format!(
         "read {}: {}, {}",
         logs.join(" and "),
-        count(tally.lines, "line"),
+        count(counts.lines, "line"),
         bytes(totals.bytes)
     )];
     lines.extend(notes.iter().map(|note| escape(&format!("  {note}"))));

@@ -21,20 +21,20 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     if global.json {
         verdicts
             .iter()
-            .try_for_each(|verdict| printer.object(verdict))?;
+            .try_for_each(|load_result| printer.object(load_result))?;
     } else {
-        let row = |verdict: &ProbeLoadResult| {
+        let row = |load_result: &ProbeLoadResult| {
             [
-                verdict.probe.to_owned(),
-                verdict
+                load_result.probe.to_owned(),
+                load_result
                     .verified_instructions
                     .map(|count| number(count.into()))
                     .unwrap_or_default(),
-                milliseconds(verdict.duration_ms),
-                verdict
+                milliseconds(load_result.duration_ms),
+                load_result
                     .missing_coverage
                     .as_ref()
-                    .map_or("accepted".into(), |lack| lack.reason.clone()),
+                    .map_or("accepted".into(), |missing| missing.reason.clone()),
             ]
         };
         printer.lines(table(
@@ -43,7 +43,7 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         ))?;
         for (probe, log) in verdicts
             .iter()
-            .filter_map(|verdict| Some((verdict.probe, verdict.verifier_log.as_ref()?)))
+            .filter_map(|load_result| Some((load_result.probe, load_result.verifier_log.as_ref()?)))
         {
             let end = log
                 .lines()
@@ -57,7 +57,7 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         }
     }
     anyhow::ensure!(
-        verdicts.iter().all(|verdict| verdict.loaded),
+        verdicts.iter().all(|load_result| load_result.loaded),
         "some probes did not load"
     );
     Ok(())

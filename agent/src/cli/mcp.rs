@@ -106,7 +106,7 @@ impl McpArgs {
         };
         let mut server = Command::new(program);
         server.args(arguments);
-        let ending = tap(
+        let exit = tap(
             server,
             self.name,
             policy,
@@ -120,7 +120,7 @@ impl McpArgs {
         if let Some(Ok(Err(error))) = own_collector.map(|collector| collector.join()) {
             log::warn!("{error:#}");
         }
-        Ok(ending
+        Ok(exit
             .unwrap_or_else(|error| CommandExit::from_spawn_error(program, &error))
             .code())
     }

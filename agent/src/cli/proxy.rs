@@ -63,7 +63,7 @@ impl ProxyArgs {
         use crate::proxy::{self, registry::HookRegistry};
 
         let guard = http::AccessGuard::new(&self.guard)?;
-        let ending = crate::supervise::ShutdownSignals::block()?;
+        let exit = crate::supervise::ShutdownSignals::block()?;
         let listener = guard.bind_or_first_free(self.listen, FIRST_PROXY_PORT)?;
         let url = format!("http://{}", listener.local_addr()?);
         let reporters = HookRegistry::new(
@@ -87,7 +87,7 @@ impl ProxyArgs {
             ),
             global,
         )?;
-        ending.wait();
+        exit.wait();
         reporters.finish();
         Ok(())
     }

@@ -79,12 +79,12 @@ fn describe(status: &DaemonStatus) -> Vec<String> {
     if status.missing.is_empty() {
         lines.push("  coverage   every probe is loaded".into());
     }
-    lines.extend(
-        status
-            .missing
-            .iter()
-            .map(|lack| escape(&format!("  coverage   not {}: {}", lack.what, lack.reason))),
-    );
+    lines.extend(status.missing.iter().map(|missing| {
+        escape(&format!(
+            "  coverage   not {}: {}",
+            missing.what, missing.reason
+        ))
+    }));
     lines.push(String::new());
     let row = |part: &crate::event::Health| {
         [

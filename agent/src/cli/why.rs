@@ -50,14 +50,14 @@ impl WhyArgs {
                 .iter()
                 .filter(|answer| answer.mode != Some(Mode::Kernel) || answer.gaps > 0)
                 .count();
-            let doubt = (incomplete > 0).then(|| {
+            let problem = (incomplete > 0).then(|| {
                 format!("; {incomplete} had gaps or no probes, so it may have gone unseen")
             });
             bail!(
                 "no event in {} is about {:?}{}",
                 count(answers.len() as u64, "sandbox"),
                 self.wanted,
-                doubt.unwrap_or_default()
+                problem.unwrap_or_default()
             );
         }
         if answers.iter().any(|answer| answer.dropped > 0) {

@@ -69,11 +69,15 @@ impl KernelSource {
             bytes: ring_bytes,
             is_shared,
         })?;
-        for verdict in probes.load_results.iter().filter(|verdict| verdict.loaded) {
+        for load_result in probes
+            .load_results
+            .iter()
+            .filter(|load_result| load_result.loaded)
+        {
             log::debug!(
                 "the probe {} loaded in {} ms",
-                verdict.probe,
-                verdict.duration_ms
+                load_result.probe,
+                load_result.duration_ms
             );
         }
         // A busy sandbox must not starve its own recorder.

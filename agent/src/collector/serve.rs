@@ -78,10 +78,10 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
         user.switch_file_identity()?;
         run.files_as = Some(user);
     }
-    let about = TrailHeader::new(plan.name.clone(), Some(user.name()), clock.now());
+    let header = TrailHeader::new(plan.name.clone(), Some(user.name()), clock.now());
     let trails = folder.prepare_trails(&user, None)?;
     folder.prepare_sockets()?;
-    let socket = folder.run_socket(&about.sandbox.id);
+    let socket = folder.run_socket(&header.sandbox.id);
     let mut ingest = run.listen(socket.clone(), user, clock)?;
     control::send(control, &ControlReply::Prepared { socket })?;
 
@@ -95,7 +95,7 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     let probes = probes.and_then(|probes| run.admit(command).map(|()| probes));
     check_kernel_requirement(plan, &probes)?;
     let mut collector = Collector::new(clock, None)?;
-    let writer = TrailWriter::create(&trails, &about, None)?;
+    let writer = TrailWriter::create(&trails, &header, None)?;
     let trail = writer.path().to_owned();
     let waker = collector.waker_handle();
     let key = match probes {

@@ -26,19 +26,19 @@ pub fn standalone(
     let user = User::current();
     let clock = Clock::new();
     let folder = DataDir::chosen_or_default(folder)?;
-    let about = TrailHeader::new(name, Some(user.name()), clock.now());
-    let writer = TrailWriter::create(&folder.prepare_trails(&user, None)?, &about, None)?;
+    let header = TrailHeader::new(name, Some(user.name()), clock.now());
+    let writer = TrailWriter::create(&folder.prepare_trails(&user, None)?, &header, None)?;
 
     let (tap, stream) = UnixStream::pair()?;
-    let mut ingest = Ingest::new(clock, Time(about.started));
+    let mut ingest = Ingest::new(clock, Time(header.started));
     ingest.add_connection(stream, None, Trust::Host);
-    let lack = host::missing_kernel_events(
+    let missing = host::missing_kernel_events(
         "no run and no daemon records its client".into(),
         Some("start that with `sandtrail run`".into()),
     );
     let coverage = Coverage {
         mode: Mode::Logs,
-        missing: vec![lack],
+        missing: vec![missing],
     };
     let collect = move || {
         let mut collector = Collector::new(clock, None)?;

@@ -62,7 +62,7 @@ impl PacketProbes {
                     .insert(folder.to_owned(), (cgroups::id(folder), links));
                 None
             }
-            Err(lack) => Some(lack),
+            Err(missing) => Some(missing),
         }
     }
 

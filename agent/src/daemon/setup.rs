@@ -42,7 +42,7 @@ impl Daemon {
                      `sandtrail doctor` says how to get them"
                 )
             }
-            Err(lack) => (None, Some(lack)),
+            Err(missing) => (None, Some(missing)),
         };
         let sockets = DaemonSockets::open(config.data_dir.as_deref(), inbox.sender())?;
         for MissingCoverage { what, reason, .. } in kernel
@@ -175,9 +175,9 @@ fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, MissingCo
     // Only a run needs a cgroup made for it.
     for need in host::requirements(std::process::id()) {
         if need.name != host::WRITABLE_CGROUP
-            && let Some(lack) = need.missing
+            && let Some(missing) = need.missing
         {
-            return Err(lack);
+            return Err(missing);
         }
     }
     KernelSource::start(config.daemon.ring_size, true, clock).map_err(|error| {

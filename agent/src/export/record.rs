@@ -38,7 +38,7 @@ impl From<Entry> for ExportRecord {
 impl ExportRecord {
     /// A gap for the events after `sent` and up to `last`, which were removed before they could
     /// be exported. It has the `seq` of the last of them.
-    pub fn retention_gap(about: &TrailHeader, sent: u64, last: u64) -> ExportRecord {
+    pub fn retention_gap(header: &TrailHeader, sent: u64, last: u64) -> ExportRecord {
         let event = Event::gap(
             Time::now(),
             Source::Sandtrail,
@@ -46,7 +46,7 @@ impl ExportRecord {
             Some(last.saturating_sub(sent)),
         )
         .with_problem("before they were exported".into());
-        let Sandbox { id, name, .. } = about.sandbox.clone();
+        let Sandbox { id, name, .. } = header.sandbox.clone();
         let sandbox = Arc::new(Sandbox {
             id,
             name,
@@ -55,7 +55,7 @@ impl ExportRecord {
         Entry {
             v: event::VERSION,
             seq: last,
-            host: about.host.clone(),
+            host: header.host.clone(),
             sandbox,
             event,
         }

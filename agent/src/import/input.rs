@@ -213,7 +213,7 @@ impl ImportTotals {
             *self.formats.entry(format.name).or_default() += 1;
         }
         self.bytes += input.reader.progress.offset;
-        self.counts.add(&input.reader.progress.tally);
+        self.counts.add(&input.reader.progress.counts);
         self.failures.extend(input.failure);
     }
 }

@@ -56,7 +56,7 @@ impl OpenInput {
     /// Reads up to the first record, and returns the format, or why this is not a log.
     pub fn recognise(&mut self, wanted: Option<LogFormat>) -> Result<LogFormat> {
         let is_unsure = |it: &LogReader| {
-            it.progress.tally.records == 0 && it.progress.tally.lines <= BANNER_LINES_MAX
+            it.progress.counts.records == 0 && it.progress.counts.lines <= BANNER_LINES_MAX
         };
         while self.text.is_some() && is_unsure(&self.reader) {
             self.read_line();
@@ -76,11 +76,11 @@ impl OpenInput {
                     wanted.name
                 )
             }
-            (Some(found), _) if progress.tally.records > 0 || *has_recognised_line => Ok(*found),
+            (Some(found), _) if progress.counts.records > 0 || *has_recognised_line => Ok(*found),
             _ if self.failure.is_some() => {
                 bail!(io::Error::other(self.failure.clone().unwrap_or_default()))
             }
-            _ if progress.tally.lines == 0 => bail!("it is empty"),
+            _ if progress.counts.lines == 0 => bail!("it is empty"),
             _ if is_trail(Path::new(&self.reader.name)) => {
                 bail!("it is a trail already, which `sandtrail events` can show")
             }

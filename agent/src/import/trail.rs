@@ -82,13 +82,13 @@ impl ImportTrail {
         let trails = folder.prepare_trails(&user, None)?;
         let mut deduplicator = Deduplicator::new(Box::new(SeenKeys::new()?));
         let mut provisional = ProvisionalReplies::default();
-        let (mut writer, about) = match find_earlier_import(folder, &trails, identity) {
+        let (mut writer, header) = match find_earlier_import(folder, &trails, identity) {
             Some((mut reader, trail)) => {
                 ensure!(
                     !reader.is_live(),
                     "another import is writing to {name}; wait for it, or give another --name"
                 );
-                let about = reader.header.clone();
+                let header = reader.header.clone();
                 reader.for_each_as_stored(|entry| {
                     track_if_provisional(&mut provisional, entry.seq, &entry.event);
                     deduplicator.restore(entry.event)
@@ -96,15 +96,15 @@ impl ImportTrail {
                 drop(reader);
                 // The earlier import has reported its own losses.
                 deduplicator.overflow = Overflow::default();
-                (TrailWriter::resume(&trail, &about, None)?, about)
+                (TrailWriter::resume(&trail, &header, None)?, header)
             }
             None => {
-                let about = TrailHeader {
+                let header = TrailHeader {
                     identity: Some(identity.to_owned()),
                     has_findings: false,
                     ..TrailHeader::new(name, Some(user.name()), first.time)
                 };
-                (TrailWriter::create(&trails, &about, None)?, about)
+                (TrailWriter::create(&trails, &header, None)?, header)
             }
         };
         writer.enable_bulk_mode()?;
@@ -113,8 +113,8 @@ impl ImportTrail {
             Some("record with `sandtrail run`".into()),
         );
         let outcome = ImportSummary {
-            id: about.sandbox.id,
-            name: about.sandbox.name,
+            id: header.sandbox.id,
+            name: header.sandbox.name,
             trail: writer.path().into(),
             ..ImportSummary::default()
         };

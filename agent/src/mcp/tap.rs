@@ -65,12 +65,12 @@ pub fn tap(
         None => pipes.observe(recorder.clone()),
     };
 
-    let ending = signals.wait_for(child.id(), None);
+    let exit = signals.wait_for(child.id(), None);
     drop(exit_notifier);
     signals.unblock();
     let _ = response_relay.join();
     recorder.finish();
-    Ok(ending)
+    Ok(exit)
 }
 
 impl TapPipes {

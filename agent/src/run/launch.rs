@@ -33,8 +33,8 @@ pub fn connect_collector(plan: &mut RunPlan) -> Result<UnixStream> {
             Ok(control) => return Ok(control),
             Err(error) => {
                 plan.without_probes = unmet.into_iter().find_map(|need| need.missing);
-                if let Some(lack) = &mut plan.without_probes {
-                    lack.reason += &format!(", and {error:#}");
+                if let Some(missing) = &mut plan.without_probes {
+                    missing.reason += &format!(", and {error:#}");
                 }
             }
         }

@@ -89,7 +89,7 @@ pub fn run(
     signals.prepare(&mut command);
     inherited.pass_to(&mut command);
 
-    let witness = GroupSignalDetector::start();
+    let detector = GroupSignalDetector::start();
     let (child, trail) = gate::spawn(command, |pid| {
         // The client is `Send` but not `Sync`, so the closure must borrow it mutably.
         let client = &mut client;
@@ -114,10 +114,10 @@ pub fn run(
     inherited.close();
     let started = Instant::now();
     let readers = outputs.start(&trail, client.health_reporter());
-    let ending = match &child {
-        Ok(child) => signals.wait_for(child.id(), witness),
+    let exit = match &child {
+        Ok(child) => signals.wait_for(child.id(), detector),
         Err(error) => {
-            drop(witness);
+            drop(detector);
             CommandExit::from_spawn_error(program, error)
         }
     };
@@ -128,7 +128,7 @@ pub fn run(
     let survivors = finish(&client, &signals, wait);
     signals.unblock();
     let fail_on_code = readers.finish(
-        child.is_ok().then_some((ending, started.elapsed())),
+        child.is_ok().then_some((exit, started.elapsed())),
         &survivors,
     );
     if child.is_ok()
@@ -138,11 +138,11 @@ pub fn run(
         log::warn!("{warning}");
     }
     drop(client);
-    signals.die_if_interrupted(ending);
-    Ok(if ending.code() == 0 {
+    signals.die_if_interrupted(exit);
+    Ok(if exit.code() == 0 {
         fail_on_code
     } else {
-        ending.code()
+        exit.code()
     })
 }
 
@@ -163,7 +163,11 @@ fn warn_of_missing_coverage(coverage: &Coverage) {
     let Some(first) = coverage.missing.first() else {
         return;
     };
-    let what: Vec<&str> = coverage.missing.iter().map(|lack| &*lack.what).collect();
+    let what: Vec<&str> = coverage
+        .missing
+        .iter()
+        .map(|missing| &*missing.what)
+        .collect();
     let lead = if coverage.mode == Mode::Logs {
         "recording logs and tool calls only, not"
     } else {

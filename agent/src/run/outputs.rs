@@ -167,22 +167,22 @@ impl RunningOutputs {
             let copied = TrailReader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
             warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));
         }
-        let Some((ending, elapsed)) = outcome else {
+        let Some((exit, elapsed)) = outcome else {
             return 0;
         };
         let conclude = || -> Result<TrailFindings> {
             let mut reader = TrailReader::open(&self.trail)?;
-            let verdict = TrailFindings::stored(&mut reader)?;
+            let trail_findings = TrailFindings::stored(&mut reader)?;
             RunSummary::read(&mut reader, |_| {})?.print(
-                ending,
+                exit,
                 elapsed,
                 survivors,
-                &verdict,
+                &trail_findings,
                 self.options.data_folder.as_deref(),
             );
-            Ok(verdict)
+            Ok(trail_findings)
         };
-        let verdict = conclude().unwrap_or_else(|error| {
+        let trail_findings = conclude().unwrap_or_else(|error| {
             log::warn!("{error:#}");
             TrailFindings {
                 entries: Vec::new(),
@@ -190,7 +190,7 @@ impl RunningOutputs {
             }
         });
         match self.options.fail_on {
-            Some(level) if ending.code() == 0 => verdict.exit_status(level),
+            Some(level) if exit.code() == 0 => trail_findings.exit_status(level),
             _ => 0,
         }
     }

@@ -26,7 +26,7 @@ pub struct HostRequirement {
 /// process `cgroup_of`.
 pub fn requirements(cgroup_of: u32) -> Vec<HostRequirement> {
     let need = |name, is_privilege, is_met: bool, reason: &str, fix: String| {
-        let lack = if is_met {
+        let missing = if is_met {
             None
         } else {
             Some(missing_kernel_events(reason.to_owned(), Some(fix)))
@@ -34,7 +34,7 @@ pub fn requirements(cgroup_of: u32) -> Vec<HostRequirement> {
         HostRequirement {
             name,
             is_met_by_root: is_privilege,
-            missing: lack,
+            missing,
         }
     };
     if cfg!(not(target_os = "linux")) {

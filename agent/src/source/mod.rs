@@ -25,10 +25,10 @@ pub use record_id::RecordId;
 pub fn listen_to_proxy(
     line: ingest::HookConnection,
     clock: crate::clock::Clock,
-    rope: crate::waker::WakerHandle,
+    waker: crate::waker::WakerHandle,
 ) -> Option<feed::SourceFeed> {
     #[cfg(feature = "inference")]
-    return Some(inference::listen(line, clock, rope));
+    return Some(inference::listen(line, clock, waker));
     #[cfg(not(feature = "inference"))]
     None
 }

@@ -96,9 +96,9 @@ impl SignalForwarder {
 
     /// If Ctrl-C killed the command, and we run in a script, dies of SIGINT too: otherwise the
     /// script would continue with its next command. Other callers get the exit status.
-    pub fn die_if_interrupted(&self, ending: CommandExit) {
+    pub fn die_if_interrupted(&self, exit: CommandExit) {
         let is_in_a_script = getpgid(Some(nix::unistd::getppid())) == Ok(getpgrp());
-        if matches!(ending, CommandExit::Killed(libc::SIGINT))
+        if matches!(exit, CommandExit::Killed(libc::SIGINT))
             && self.was_interrupted.get()
             && is_in_a_script
         {
@@ -112,20 +112,20 @@ impl SignalForwarder {
     }
 
     /// Passes signals on to `child` until it ends.
-    pub fn wait_for(&self, child: u32, mut witness: Option<GroupSignalDetector>) -> CommandExit {
+    pub fn wait_for(&self, child: u32, mut detector: Option<GroupSignalDetector>) -> CommandExit {
         let child = Pid::from_raw(child as i32);
         let mut was_sent_to_group = |signal| {
-            witness
+            detector
                 .as_mut()
-                .is_some_and(|witness| witness.was_sent_to_group(signal))
+                .is_some_and(|detector| detector.was_sent_to_group(signal))
         };
         loop {
-            if let Some(ending) = check_child(child) {
+            if let Some(exit) = check_child(child) {
                 // The command can die before we have received our own copy of the signal.
-                if matches!(ending, CommandExit::Killed(_)) && !self.was_interrupted.get() {
+                if matches!(exit, CommandExit::Killed(_)) && !self.was_interrupted.get() {
                     self.was_interrupted.set(was_sent_to_group(SIGINT));
                 }
-                return ending;
+                return exit;
             }
             let signal = self.next();
             if signal == SIGCHLD {

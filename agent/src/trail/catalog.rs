@@ -124,11 +124,11 @@ impl Catalog {
 }
 
 impl TrailState {
-    pub fn of(about: &TrailHeader, has_stopped: bool, is_live: bool) -> TrailState {
+    pub fn of(header: &TrailHeader, has_stopped: bool, is_live: bool) -> TrailState {
         match (has_stopped, is_live) {
             (true, _) => TrailState::Stopped,
             (_, true) => TrailState::Running,
-            _ if about.identity.is_some() => TrailState::Paused,
+            _ if header.identity.is_some() => TrailState::Paused,
             _ => TrailState::CutShort,
         }
     }

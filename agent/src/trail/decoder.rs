@@ -32,18 +32,18 @@ pub struct RowDecoder {
 }
 
 impl RowDecoder {
-    pub fn new(about: &TrailHeader) -> RowDecoder {
+    pub fn new(header: &TrailHeader) -> RowDecoder {
         RowDecoder {
             sandbox: Arc::new(Sandbox {
-                id: about.sandbox.id.clone(),
-                name: about.sandbox.name.clone(),
+                id: header.sandbox.id.clone(),
+                name: header.sandbox.name.clone(),
                 ..Sandbox::default()
             }),
             shapes: BoundedCache::new(1024),
             processes: BoundedCache::new(256),
             causes: BoundedCache::new(1024),
             paths: BoundedCache::new(56 * 1024),
-            labeler: if about.has_labels {
+            labeler: if header.has_labels {
                 None
             } else {
                 Some(Labeler::for_unlabeled_events())
@@ -86,7 +86,7 @@ impl RowDecoder {
     pub fn entry(
         &mut self,
         connection: &Connection,
-        about: &TrailHeader,
+        header: &TrailHeader,
         row: &Row,
     ) -> Result<Entry> {
         #[cfg(test)]
@@ -98,7 +98,7 @@ impl RowDecoder {
         let from = id(5)?.map(|id| self.path(connection, id)).transpose()?;
         let to = id(6)?.map(|id| self.path(connection, id)).transpose()?;
         let mut event = Event {
-            time: Time(about.started.saturating_add(row.get(1)?)),
+            time: Time(header.started.saturating_add(row.get(1)?)),
             kind: shape.kind,
             source: shape.source,
             process,
@@ -124,14 +124,14 @@ impl RowDecoder {
             Kind::SandboxStart | Kind::SandboxStop | Kind::Finding
         );
         let sandbox = if is_about_sandbox {
-            Arc::new(about.sandbox.clone())
+            Arc::new(header.sandbox.clone())
         } else {
             self.sandbox.clone()
         };
         Ok(Entry {
             v: event::VERSION,
             seq: row.get::<_, i64>(0)? as u64,
-            host: about.host.clone(),
+            host: header.host.clone(),
             sandbox,
             event,
         })

@@ -62,15 +62,16 @@ impl TrailReader {
             "it has format {version}, and this release reads up to {}; upgrade sandtrail",
             format::VERSION
         );
-        let about: String = connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
-        let about: TrailHeader = serde_json::from_str(&about)?;
-        let decoder = RowDecoder::new(&about);
+        let header: String =
+            connection.query_row("SELECT json FROM about", [], |row| row.get(0))?;
+        let header: TrailHeader = serde_json::from_str(&header)?;
+        let decoder = RowDecoder::new(&header);
         Ok(TrailReader {
             path: path.to_owned(),
             connection,
             version: version as usize,
             inode: std::fs::metadata(path)?.ino(),
-            header: about,
+            header,
             cursor: 0,
             with_routine: true,
             awaits_pending: false,

@@ -41,11 +41,11 @@ impl TrailWriter {
     /// With no `shared` lock, the trail takes one of its own.
     pub fn create(
         folder: &Path,
-        about: &TrailHeader,
+        header: &TrailHeader,
         shared: Option<&TrailLock>,
     ) -> Result<TrailWriter> {
-        let path = folder.join(format!("{}.db", about.sandbox.id));
-        let created = TrailWriter::create_at(&path, about, shared)
+        let path = folder.join(format!("{}.db", header.sandbox.id));
+        let created = TrailWriter::create_at(&path, header, shared)
             .map_err(explain_open_error)
             .inspect_err(|_| retention::delete(&path));
         created.with_context(|| format!("cannot create a trail in {}", folder.display()))
@@ -53,7 +53,7 @@ impl TrailWriter {
 
     fn create_at(
         path: &Path,
-        about: &TrailHeader,
+        header: &TrailHeader,
         shared: Option<&TrailLock>,
     ) -> Result<TrailWriter> {
         let lock = take_lock(path, shared)?;
@@ -66,24 +66,24 @@ impl TrailWriter {
         )?;
         connection.pragma_update(None, "application_id", format::APPLICATION_ID)?;
         format::MIGRATIONS.to_latest(&mut connection)?;
-        let about = TrailHeader {
-            sandbox: redact::sandbox(&about.sandbox)?,
-            ..about.clone()
+        let header = TrailHeader {
+            sandbox: redact::sandbox(&header.sandbox)?,
+            ..header.clone()
         };
         connection.execute(
             "INSERT INTO about VALUES (?)",
-            [serde_json::to_string(&about)?],
+            [serde_json::to_string(&header)?],
         )?;
         connection.execute_batch("PRAGMA journal_mode = WAL")?;
         drop(connection);
         fs::rename(unfinished, path)?;
-        TrailWriter::open(path, lock, about.clone())
+        TrailWriter::open(path, lock, header.clone())
     }
 
     /// Continues a trail that another process began.
     pub fn resume(
         path: &Path,
-        about: &TrailHeader,
+        header: &TrailHeader,
         shared: Option<&TrailLock>,
     ) -> Result<TrailWriter> {
         let resume = || {
@@ -93,12 +93,12 @@ impl TrailWriter {
             connection.busy_timeout(SEAL_TIMEOUT)?;
             connection.execute_batch("PRAGMA journal_mode = WAL")?;
             format::MIGRATIONS.to_latest(&mut connection)?;
-            TrailWriter::open(path, lock, about.clone())
+            TrailWriter::open(path, lock, header.clone())
         };
         resume().with_context(|| format!("cannot resume {}", path.display()))
     }
 
-    fn open(path: &Path, lock: Option<TrailLock>, about: TrailHeader) -> Result<TrailWriter> {
+    fn open(path: &Path, lock: Option<TrailLock>, header: TrailHeader) -> Result<TrailWriter> {
         let connection = connect(path)?;
         let next_seq =
             connection.query_row("SELECT ifnull(max(seq), 0) + 1 FROM events", [], |row| {
@@ -108,7 +108,7 @@ impl TrailWriter {
             path: path.to_owned(),
             connection: Some(connection),
             lock,
-            header: about,
+            header,
             clock_offset: 0,
             next_seq: next_seq as u64,
             redactor: Redactor::new(),

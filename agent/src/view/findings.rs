@@ -28,11 +28,11 @@ impl TrailFindings {
     /// The findings that were raised while the trail was recorded.
     pub fn stored(reader: &mut TrailReader) -> Result<TrailFindings> {
         let mut landmarks = reader.landmarks(0)?;
-        let doubts = coverage_problems(&landmarks, reader.is_live());
+        let problems = coverage_problems(&landmarks, reader.is_live());
         landmarks.retain(|entry| entry.event.kind == Kind::Finding);
         Ok(TrailFindings {
             entries: landmarks,
-            coverage_problems: doubts,
+            coverage_problems: problems,
         })
     }
 
@@ -130,13 +130,13 @@ impl TrailFindings {
 }
 
 /// The exit status of a check that found nothing.
-pub fn fail_if_incomplete(doubts: &[String]) -> u8 {
-    if doubts.is_empty() {
+pub fn fail_if_incomplete(problems: &[String]) -> u8 {
+    if problems.is_empty() {
         return 0;
     }
     log::error!(
         "failing, since something could have gone unseen: {}",
-        doubts.join("; ")
+        problems.join("; ")
     );
     EXIT_INCOMPLETE
 }

@@ -156,7 +156,7 @@ impl RunSummary {
         ending: CommandExit,
         took: Duration,
         survivors: &[SurvivingProcess],
-        verdict: &TrailFindings,
+        trail_findings: &TrailFindings,
         data_folder: Option<&Path>,
     ) {
         let mut lines = vec![self.title(ending, took), self.activity_line()];
@@ -171,7 +171,7 @@ impl RunSummary {
         if let Some(share) = self.explained_share() {
             lines.push(format!("  non-routine events are {share}"));
         }
-        for line in verdict.summary_lines() {
+        for line in trail_findings.summary_lines() {
             lines.push(format!("  {line}"));
         }
         if !survivors.is_empty() {
@@ -180,7 +180,7 @@ impl RunSummary {
         for problem in &self.log_problems {
             lines.push(format!("  {}", paint(CHANGE, escape(problem))));
         }
-        let command = if verdict.has_at_least(Severity::Medium) {
+        let command = if trail_findings.has_at_least(Severity::Medium) {
             "findings"
         } else {
             suggested_command(self.calls)

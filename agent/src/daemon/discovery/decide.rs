@@ -125,7 +125,7 @@ pub fn sandbox_of_container(
         }),
         image: Some(container.image.clone()),
         labels: container.labels.clone(),
-        lack: MissingCoverage::for_runtime(&container.runtime),
+        missing: MissingCoverage::for_runtime(&container.runtime),
         user: None,
         output: selectors::output_format(&container.labels, has_probes).map(stream),
     }

@@ -38,7 +38,7 @@ impl Discovery {
             let token = token(id);
             present.insert(token);
             // The record of a new cgroup may still be in the ring. By the next scan it has either
-            // arrived or been lost. was lost.
+            // arrived or been lost.
             if kernel.has_token(token)
                 || (unknown_tokens.contains(&token) && !self.unannounced.contains(&token))
             {

@@ -36,7 +36,7 @@ pub struct FoundSandbox {
     pub image: Option<String>,
     pub labels: BTreeMap<String, String>,
     /// What the probes cannot see in it, for example because it runs under gVisor.
-    pub lack: Option<MissingCoverage>,
+    pub missing: Option<MissingCoverage>,
     /// Its output, if that is a log.
     pub output: Option<ContainerLogStream>,
     /// Its own rules, in place of the daemon's.
@@ -51,7 +51,7 @@ impl FoundSandbox {
             user: None,
             image: None,
             labels: BTreeMap::new(),
-            lack: None,
+            missing: None,
             output: None,
             settings: None,
         }

@@ -56,7 +56,7 @@ impl SandboxRegistry {
     ) -> Result<RecordingKey> {
         let coverage = self.coverage(
             &found.identity,
-            found.lack.iter().cloned().chain(packets).collect(),
+            found.missing.iter().cloned().chain(packets).collect(),
             collector,
         );
         if let Some(trail) = self.orphans.remove(&found.identity) {
@@ -67,20 +67,20 @@ impl SandboxRegistry {
         }
         let user = found.user.unwrap_or_else(User::current);
         let started = Time(since.0.saturating_add(collector.clock.shift()));
-        let mut about = TrailHeader::new(
+        let mut header = TrailHeader::new(
             head(&found.name, NAME_MAX).to_owned(),
             Some(user.name()),
             started,
         );
-        about.sandbox.image = found.image.clone();
-        about.sandbox.labels = found.labels.clone();
-        about.identity = Some(found.identity.clone());
+        header.sandbox.image = found.image.clone();
+        header.sandbox.labels = found.labels.clone();
+        header.identity = Some(found.identity.clone());
         let writer = TrailWriter::create(
             &self.folder.prepare_trails(&user, Some(self.readers))?,
-            &about,
+            &header,
             Some(&self.lock),
         )?;
-        log::debug!("recording {} as {}", about.sandbox.name, about.sandbox.id);
+        log::debug!("recording {} as {}", header.sandbox.name, header.sandbox.id);
         let settings = found.settings.as_ref().unwrap_or(&self.settings).clone();
         Ok(collector.open(Recording::start(
             writer,
@@ -139,20 +139,20 @@ impl SandboxRegistry {
     fn coverage(
         &self,
         identity: &str,
-        lacks: Vec<MissingCoverage>,
+        missing_parts: Vec<MissingCoverage>,
         collector: &Collector,
     ) -> Coverage {
         if let Some(kernel) = &collector.kernel
             && !identity.starts_with(LOG_IDENTITY_PREFIX)
         {
             let mut missing = kernel.missing_coverage();
-            missing.extend(lacks);
+            missing.extend(missing_parts);
             return Coverage {
                 mode: Mode::Kernel,
                 missing,
             };
         }
-        let lack = self.no_probes.clone().unwrap_or_else(|| {
+        let missing = self.no_probes.clone().unwrap_or_else(|| {
             let fix = "select its container or its cgroup too";
             host::missing_kernel_events(
                 "this sandbox is known only from a log".into(),
@@ -161,7 +161,7 @@ impl SandboxRegistry {
         });
         Coverage {
             mode: Mode::Logs,
-            missing: vec![lack],
+            missing: vec![missing],
         }
     }
 

@@ -67,11 +67,11 @@ impl BacklogFeed {
             );
             // The trail cannot be read, so only its id is known.
             let id = trail_id(&trail);
-            let mut about = TrailHeader::new(id.clone(), None, Time::now());
-            about.sandbox.id = id;
+            let mut header = TrailHeader::new(id.clone(), None, Time::now());
+            header.sandbox.id = id;
             (
                 vec![ExportRecord::retention_gap(
-                    &about,
+                    &header,
                     progress.sent,
                     progress.settled,
                 )],
@@ -179,8 +179,8 @@ mod tests {
             Event::new(Time(0), Kind::ToolEnd, Source::Mcp).with(|detail| detail.tool = Some(tool))
         };
         for _ in 0..trails {
-            let about = TrailHeader::new("test".into(), None, Time(0));
-            let mut writer = TrailWriter::create(folder.path(), &about, None).unwrap();
+            let header = TrailHeader::new("test".into(), None, Time(0));
+            let mut writer = TrailWriter::create(folder.path(), &header, None).unwrap();
             writer
                 .append(&Vec::from_iter((0..events).map(end)))
                 .unwrap();

@@ -61,10 +61,10 @@ impl Bridge {
         })?;
         let supervisor_router = router.clone();
         let supervisor = std::thread::spawn(move || {
-            let ending =
+            let exit =
                 supervisor::supervise(&self.command, self.name, &self.target, &supervisor_router);
             ShutdownSignals::request();
-            ending
+            exit
         });
         announce()?;
         termination.wait();

@@ -79,7 +79,7 @@ pub fn supervise(
     };
     let own_collector = supervisor.connect_collector(name.unwrap_or_else(|| program_name(program)));
     let mut backoff = BACKOFF_FIRST;
-    let mut ending = CommandExit::Exited(0);
+    let mut exit = CommandExit::Exited(0);
     let mut has_run = false;
     while !supervisor.should_stop() {
         let started = Instant::now();
@@ -87,7 +87,7 @@ pub fn supervise(
             Ok(child) => supervisor.monitor(child).map(describe_exit),
             Err(error) if has_run => Some(format!("cannot be started: {error}")),
             Err(error) => {
-                ending = CommandExit::from_spawn_error(program, &error);
+                exit = CommandExit::from_spawn_error(program, &error);
                 break;
             }
         };
@@ -113,7 +113,7 @@ pub fn supervise(
     if let Some(Ok(Err(error))) = own_collector.map(JoinHandle::join) {
         log::warn!("{error:#}");
     }
-    ending
+    exit
 }
 
 fn describe_exit(status: ExitStatus) -> String {

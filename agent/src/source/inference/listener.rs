@@ -23,23 +23,23 @@ const BUFFERED_MAX: usize = 128 << 20;
 const READ_TIMEOUT: Duration = Duration::from_millis(100);
 
 struct HookListener {
-    outlet: FeedSender,
+    feed_sender: FeedSender,
     exchanges: HashMap<u64, Exchange>,
     clock: Clock,
     trust: Trust,
     capture: Capture,
 }
 
-pub fn listen(handover: HookConnection, clock: Clock, rope: WakerHandle) -> SourceFeed {
+pub fn listen(handover: HookConnection, clock: Clock, waker: WakerHandle) -> SourceFeed {
     let HookConnection {
         stream,
         unread,
         capture,
         trust,
     } = handover;
-    SourceFeed::start(rope, move |outlet| {
+    SourceFeed::start(waker, move |feed_sender| {
         let mut listener = HookListener {
-            outlet,
+            feed_sender,
             exchanges: HashMap::default(),
             clock,
             trust,
@@ -68,7 +68,7 @@ impl HookListener {
         let mut pending_requests = Vec::new();
         while let Some(header) = self.read_exact(&mut stream, HEADER_LEN) {
             let Some(header) = header.first_chunk().and_then(FrameHeader::parse) else {
-                return self.outlet.send_event(Event::gap(
+                return self.feed_sender.send_event(Event::gap(
                     self.clock.now(),
                     Source::Proxy,
                     GapReason::BadLine,
@@ -110,7 +110,7 @@ impl HookListener {
                 {
                     return None;
                 }
-                Err(_) if matches!(self.outlet.wait(Duration::ZERO), FeedCommand::Finish) => {
+                Err(_) if matches!(self.feed_sender.wait(Duration::ZERO), FeedCommand::Finish) => {
                     return None;
                 }
                 Err(_) => {}
@@ -132,16 +132,18 @@ impl HookListener {
         }
         let is_full = self.exchanges.len() >= EXCHANGES_MAX;
         match (kind, self.exchanges.get_mut(&key)) {
-            (Frame::Dropped, _) => return self.outlet.send_event(gap(GapReason::TapDropped, key)),
+            (Frame::Dropped, _) => {
+                return self.feed_sender.send_event(gap(GapReason::TapDropped, key));
+            }
             (Frame::Request, _) if is_full => {
-                return self.outlet.send_event(gap(GapReason::TableFull, 1));
+                return self.feed_sender.send_event(gap(GapReason::TableFull, 1));
             }
             (Frame::Request, _) => match serde_json::from_slice(payload) {
                 Ok(opening) => {
                     let exchange = Exchange::new(opening, time, self.trust, self.capture);
                     self.exchanges.insert(key, exchange);
                 }
-                Err(_) => return self.outlet.send_event(gap(GapReason::BadLine, 1)),
+                Err(_) => return self.feed_sender.send_event(gap(GapReason::BadLine, 1)),
             },
             (_, None) => {}
             (Frame::RequestBody, Some(exchange)) => exchange.request_body(payload),
@@ -177,7 +179,7 @@ impl HookListener {
 
     fn send_claims(&mut self, key: u64) -> Result<(), FeedClosed> {
         match self.exchanges.get_mut(&key) {
-            Some(exchange) if !exchange.claims.is_empty() => self.outlet.send(ClaimBatch {
+            Some(exchange) if !exchange.claims.is_empty() => self.feed_sender.send(ClaimBatch {
                 claims: std::mem::take(&mut exchange.claims),
                 checkpoint: None,
             }),

@@ -120,14 +120,14 @@ impl Probes {
         }
         if let [
             ProbeLoadResult {
-                missing_coverage: Some(lack),
+                missing_coverage: Some(missing),
                 ..
             },
             ..,
         ] = &verdicts[..]
-            && verdicts.iter().all(|verdict| !verdict.loaded)
+            && verdicts.iter().all(|load_result| !load_result.loaded)
         {
-            return Err(anyhow!("{}", lack.reason));
+            return Err(anyhow!("{}", missing.reason));
         }
 
         let logger = if verbose {
@@ -153,7 +153,7 @@ impl Probes {
     pub fn missing_coverage(&self) -> Vec<MissingCoverage> {
         self.load_results
             .iter()
-            .filter_map(|verdict| verdict.missing_coverage.clone())
+            .filter_map(|load_result| load_result.missing_coverage.clone())
             .collect()
     }
 
@@ -177,7 +177,7 @@ impl Probes {
             let is_loaded = self
                 .load_results
                 .iter()
-                .any(|verdict| verdict.probe == name && verdict.loaded);
+                .any(|load_result| load_result.probe == name && load_result.loaded);
             if is_loaded && let AttachPoint::Packets(direction) = attach_point {
                 links.push(
                     self.attach(name, direction, cgroup)

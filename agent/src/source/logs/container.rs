@@ -31,7 +31,7 @@ pub struct ContainerLogStream {
 
 struct ContainerFollower {
     stream: ContainerLogStream,
-    outlet: FeedSender,
+    feed_sender: FeedSender,
     reader: LogReader,
     /// `latest` is the runtime's time for the last line, and `ends.0` how many lines had that time.
     checkpoint: Checkpoint,
@@ -46,7 +46,7 @@ struct ContainerFollower {
 pub fn follow(
     stream: ContainerLogStream,
     checkpoints: &[Checkpoint],
-    rope: WakerHandle,
+    waker: WakerHandle,
 ) -> SourceFeed {
     let key = format!("container:{}", stream.id);
     let name = format!("the output of container {:.12}", stream.id);
@@ -59,10 +59,10 @@ pub fn follow(
     });
     reader.resume(at.progress.clone(), at.parser_state.clone());
     reader.is_lenient = true;
-    SourceFeed::start(rope, move |outlet| {
+    SourceFeed::start(waker, move |feed_sender| {
         ContainerFollower {
             stream,
-            outlet,
+            feed_sender,
             reader,
             checkpoint: at,
             repeats: None,
@@ -119,7 +119,7 @@ impl ContainerFollower {
             } else {
                 (backoff * 2).min(BACKOFF_MAX)
             };
-            self.is_finishing |= matches!(self.outlet.wait(backoff), FeedCommand::Finish);
+            self.is_finishing |= matches!(self.feed_sender.wait(backoff), FeedCommand::Finish);
         }
         for line in std::mem::take(&mut self.lines) {
             let _ = self.reader.read_line(&mut Cursor::new(line), true);
@@ -154,7 +154,7 @@ impl ContainerFollower {
                 Err(_) => self.reader.flush(false),
             }
             if self.send().is_err()
-                || (follow && matches!(self.outlet.wait(Duration::ZERO), FeedCommand::Finish))
+                || (follow && matches!(self.feed_sender.wait(Duration::ZERO), FeedCommand::Finish))
             {
                 self.is_finishing = true;
                 return Ok(());
@@ -215,7 +215,7 @@ impl ContainerFollower {
         self.checkpoint.saved_at = Time::now();
         self.checkpoint.progress = self.reader.progress.clone();
         self.checkpoint.parser_state = self.reader.saved_state();
-        self.outlet.send(ClaimBatch {
+        self.feed_sender.send(ClaimBatch {
             claims,
             checkpoint: Some(self.checkpoint.clone()),
         })

@@ -84,7 +84,7 @@ impl FollowedLog {
     }
 
     pub fn describe_unknown(&self) -> Option<String> {
-        self.reader.progress.tally.describe_unknown()
+        self.reader.progress.counts.describe_unknown()
     }
 
     /// Compares a file, whose text begins with `start`, with what has been read of this log.
@@ -136,14 +136,14 @@ impl FollowedLog {
         self.reader.flush(true);
         self.reader.take_claims();
         let mut progress = self.checkpoint.progress.clone();
-        progress.tally.records = self.reader.progress.tally.records;
+        progress.counts.records = self.reader.progress.counts.records;
         self.reader.progress = progress;
         Ok(())
     }
 
     /// Warns, once, if the log has had no record of its own format but one of another.
     pub fn take_warning(&mut self) -> Option<String> {
-        if self.has_warned || self.reader.progress.tally.records > 0 {
+        if self.has_warned || self.reader.progress.counts.records > 0 {
             return None;
         }
         let other = self.reader.likelier_format?;
@@ -157,7 +157,7 @@ impl FollowedLog {
     /// Sends what is new. With `is_complete`, nothing more will be written.
     pub fn read(
         &mut self,
-        outlet: &FeedSender,
+        feed_sender: &FeedSender,
         is_complete: bool,
     ) -> Result<ReadOutcome, FeedClosed> {
         let Some(file) = self.file.take() else {
@@ -167,7 +167,7 @@ impl FollowedLog {
         let outcome = if now == self.version && !is_complete {
             Ok(ReadOutcome::CaughtUp)
         } else {
-            self.read_file(&file, outlet, is_complete)
+            self.read_file(&file, feed_sender, is_complete)
         };
         if matches!(outcome, Ok(ReadOutcome::CaughtUp)) {
             self.version = now;
@@ -179,7 +179,7 @@ impl FollowedLog {
     fn read_file(
         &mut self,
         file: &File,
-        outlet: &FeedSender,
+        feed_sender: &FeedSender,
         is_complete: bool,
     ) -> Result<ReadOutcome, FeedClosed> {
         let first = self.checkpoint.progress.offset;
@@ -210,7 +210,7 @@ impl FollowedLog {
         self.reader.tail = tail;
         self.reader.name.clone_from(&self.checkpoint.path);
         self.reader.set_time(Time::now());
-        self.read_lines(&mut text, outlet, is_complete, is_plain)
+        self.read_lines(&mut text, feed_sender, is_complete, is_plain)
     }
 
     /// Sends one batch from a plain file. A compressed file is read to its end, because finding
@@ -218,7 +218,7 @@ impl FollowedLog {
     fn read_lines(
         &mut self,
         text: &mut TextReader,
-        outlet: &FeedSender,
+        feed_sender: &FeedSender,
         is_complete: bool,
         is_plain: bool,
     ) -> Result<ReadOutcome, FeedClosed> {
@@ -243,7 +243,7 @@ impl FollowedLog {
             {
                 self.checkpoint.progress = progress_before;
                 self.checkpoint.head_and_tail_hashes = ends_before;
-                self.send(std::mem::take(&mut claims), outlet)?;
+                self.send(std::mem::take(&mut claims), feed_sender)?;
             }
             claims.extend(new);
             let offset = self.reader.progress.offset;
@@ -256,7 +256,7 @@ impl FollowedLog {
                 self.changed = Instant::now();
                 self.needs_flush = true;
                 sent_offset = offset;
-                self.send(std::mem::take(&mut claims), outlet)?;
+                self.send(std::mem::take(&mut claims), feed_sender)?;
             }
             if !has_line {
                 return Ok(ReadOutcome::CaughtUp);
@@ -268,8 +268,12 @@ impl FollowedLog {
     }
 
     /// Reads until the file has nothing new.
-    pub fn read_all(&mut self, outlet: &FeedSender, is_complete: bool) -> Result<(), FeedClosed> {
-        while matches!(self.read(outlet, is_complete)?, ReadOutcome::HasMore) {}
+    pub fn read_all(
+        &mut self,
+        feed_sender: &FeedSender,
+        is_complete: bool,
+    ) -> Result<(), FeedClosed> {
+        while matches!(self.read(feed_sender, is_complete)?, ReadOutcome::HasMore) {}
         Ok(())
     }
 
@@ -278,14 +282,14 @@ impl FollowedLog {
         self.compare(&read_head(file), file) == ContentMatch::Same
     }
 
-    pub fn flush(&mut self, outlet: &FeedSender, has_ended: bool) -> Result<(), FeedClosed> {
+    pub fn flush(&mut self, feed_sender: &FeedSender, has_ended: bool) -> Result<(), FeedClosed> {
         self.needs_flush = false;
         self.reader.flush(has_ended);
         let claims = self.take_wanted_claims();
         if claims.is_empty() {
             Ok(())
         } else {
-            self.send(claims, outlet)
+            self.send(claims, feed_sender)
         }
     }
 
@@ -301,14 +305,14 @@ impl FollowedLog {
         claims
     }
 
-    fn send(&mut self, claims: Vec<Claim>, outlet: &FeedSender) -> Result<(), FeedClosed> {
+    fn send(&mut self, claims: Vec<Claim>, feed_sender: &FeedSender) -> Result<(), FeedClosed> {
         self.checkpoint.latest_record = claims
             .iter()
             .map(|claim| claim.event.time)
             .fold(self.checkpoint.latest_record, Time::max);
         self.checkpoint.saved_at = Time::now().max(Time(self.checkpoint.saved_at.0 + 1));
         self.checkpoint.parser_state = self.reader.saved_state();
-        outlet.send(ClaimBatch {
+        feed_sender.send(ClaimBatch {
             claims,
             checkpoint: Some(self.checkpoint.clone()),
         })

@@ -24,7 +24,8 @@ pub const TAIL_LEN: usize = 256;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ReadPosition {
     pub offset: u64,
-    pub tally: LineCounts,
+    #[serde(rename = "tally")]
+    pub counts: LineCounts,
     /// The offset is inside a line that is too long.
     is_skipping: bool,
 }
@@ -169,7 +170,7 @@ impl LogReader {
         );
         self.advance(start);
         self.progress.is_skipping = true;
-        self.progress.tally.lines += 1;
+        self.progress.counts.lines += 1;
     }
 
     /// Moves the position past these bytes.
@@ -195,20 +196,20 @@ impl LogReader {
             Ok(line) => self.parse(line),
             Err(_) => ParsedLine::Broken("it is not UTF-8; convert the log to that, as with iconv"),
         };
-        self.has_non_utf8_line |= self.progress.tally.records == 0
+        self.has_non_utf8_line |= self.progress.counts.records == 0
             && (trimmed.contains(&0) || str::from_utf8(trimmed).is_err());
-        let tally = &mut self.progress.tally;
-        tally.lines += u64::from(!trimmed.is_empty());
-        let is_banner = tally.records == 0 && tally.lines <= BANNER_LINES_MAX;
+        let counts = &mut self.progress.counts;
+        counts.lines += u64::from(!trimmed.is_empty());
+        let is_banner = counts.records == 0 && counts.lines <= BANNER_LINES_MAX;
         match outcome {
-            ParsedLine::Record => tally.records += 1,
-            ParsedLine::Unknown(kind) => tally.count_unknown(&kind, 1),
+            ParsedLine::Record => counts.records += 1,
+            ParsedLine::Unknown(kind) => counts.count_unknown(&kind, 1),
             ParsedLine::Ignored => {}
             ParsedLine::Broken(_)
                 if (is_banner || self.is_lenient) && is_ended && !trimmed.starts_with(b"{") => {}
             // The line may still be being written. A later import will get it, but a followed log
             // is never read again, so there it is a gap.
-            ParsedLine::Broken(_) if !is_ended && !self.out.is_live => tally.cut_short += 1,
+            ParsedLine::Broken(_) if !is_ended && !self.out.is_live => counts.cut_short += 1,
             ParsedLine::Broken(problem) => self.report_bad_line(problem, trimmed),
         }
         self.advance(bytes);
@@ -229,8 +230,8 @@ impl LogReader {
     }
 
     fn parse(&mut self, line: &str) -> ParsedLine {
-        if self.progress.tally.records == 0
-            && self.progress.tally.lines < BANNER_LINES_MAX
+        if self.progress.counts.records == 0
+            && self.progress.counts.lines < BANNER_LINES_MAX
             && self.out.is_live
         {
             let is_another = |other: &&LogFormat| {
@@ -254,7 +255,7 @@ impl LogReader {
     }
 
     fn report_bad_line(&mut self, problem: &str, line: &[u8]) {
-        self.progress.tally.broken += 1;
+        self.progress.counts.broken += 1;
         let gap = self.gap(GapReason::BadLine, Some(1), problem.to_owned(), line);
         self.out.claims.push(gap);
     }

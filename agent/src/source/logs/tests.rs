@@ -321,8 +321,8 @@ proptest! {
             let mut reader = LogReader::new("log".into(), Some(*format), Trust::Host, true, Time(0));
             let mut text = BufReader::with_capacity(buffer, log.as_bytes());
             while reader.read_line(&mut text, false).unwrap() {}
-            prop_assert_eq!((reader.progress.offset, reader.progress.tally.lines), (log.len() as u64, 2));
-            prop_assert!(!(format.recognises)(record) || reader.progress.tally.records > 0);
+            prop_assert_eq!((reader.progress.offset, reader.progress.counts.lines), (log.len() as u64, 2));
+            prop_assert!(!(format.recognises)(record) || reader.progress.counts.records > 0);
         }
     }
 }

@@ -108,12 +108,12 @@ fn full_entry() -> (SchemaFiller, Value) {
 fn only_exempt_fields_keep_a_secret_in_the_trail() {
     let (filler, mut original) = full_entry();
     let folder = tempfile::tempdir().unwrap();
-    let about = TrailHeader {
+    let header = TrailHeader {
         sandbox: serde_json::from_value(original["sandbox"].clone()).unwrap(),
         host: secret().into(),
         ..TrailHeader::new(String::new(), None, Time(0))
     };
-    let mut writer = TrailWriter::create(folder.path(), &about, None).unwrap();
+    let mut writer = TrailWriter::create(folder.path(), &header, None).unwrap();
     let mut reader = TrailReader::open(writer.path()).unwrap();
     for (&kind, seq) in Kind::ALL.iter().zip(1..) {
         original["type"] = json!(kind);

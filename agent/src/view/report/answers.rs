@@ -20,13 +20,13 @@ const TEXT_WIDTH: usize = 400;
 impl SandboxReport {
     pub(super) fn answers_in_html(&self) -> Markup {
         let highest = self
-            .verdict
+            .trail_findings
             .by_severity()
             .first()
             .map(|(_, finding)| name_of(&finding.severity));
         let tone = match highest {
             Some(severity) => severity,
-            None if self.verdict.coverage_problems.is_empty() => "clear".into(),
+            None if self.trail_findings.coverage_problems.is_empty() => "clear".into(),
             None => "low".into(),
         };
         let sections = [("changes", ""), ("hosts", ""), ("findings", &tone)];
@@ -45,7 +45,7 @@ impl SandboxReport {
 
     fn findings(&self) -> Markup {
         let findings: Vec<_> = self
-            .verdict
+            .trail_findings
             .by_severity()
             .into_iter()
             .zip(&self.evidence)

@@ -137,18 +137,18 @@ impl SandboxReport {
                     @if self.is_observed() {
                         li { "Processes, files and connections were observed from the kernel." }
                     }
-                    @if self.verdict.coverage_problems.is_empty() {
+                    @if self.trail_findings.coverage_problems.is_empty() {
                         li { (count(summary.events, "event")) ", and none was lost." }
                     }
                     @if let Some(share) = summary.explained_share() {
                         li { "Non-routine events are " (share) "." }
                     }
-                    @for doubt in &self.verdict.coverage_problems {
-                        li.warn { "Something could have gone unseen: " (doubt) "." }
+                    @for problem in &self.trail_findings.coverage_problems {
+                        li.warn { "Something could have gone unseen: " (problem) "." }
                     }
-                    @for missing_part in missing {
+                    @for missing in missing {
                         li {
-                            (escape(&format!("Not recorded: {}, since {}.", missing_part.what, missing_part.reason)))
+                            (escape(&format!("Not recorded: {}, since {}.", missing.what, missing.reason)))
                         }
                     }
                     @for (time, problem) in &self.facts.problems {

@@ -52,7 +52,7 @@ impl SandboxReport {
 
     fn finding_items(&self) -> Vec<String> {
         let mut items = Vec::new();
-        for (event, finding) in self.verdict.by_severity() {
+        for (event, finding) in self.trail_findings.by_severity() {
             let mut item = format!("**{}** {}", name_of(&finding.severity), code(&finding.rule));
             if let Some(call) = event.call() {
                 item += &format!(" (call {})", code(call));
@@ -63,10 +63,10 @@ impl SandboxReport {
     }
 
     fn closing_notes(&self) -> String {
-        let coverage = if self.verdict.coverage_problems.is_empty() {
+        let coverage = if self.trail_findings.coverage_problems.is_empty() {
             "No event was lost".to_owned()
         } else {
-            let problems = prose(&self.verdict.coverage_problems.join("; "));
+            let problems = prose(&self.trail_findings.coverage_problems.join("; "));
             format!("**Something could have gone unseen:** {problems}")
         };
         let mut notes = vec![coverage];

@@ -30,7 +30,7 @@ pub struct SandboxReport {
     host: Arc<str>,
     started: Time,
     summary: RunSummary,
-    verdict: TrailFindings,
+    trail_findings: TrailFindings,
     /// The evidence lines of each finding, highest severity first.
     evidence: Vec<Vec<String>>,
     calls: Vec<CallDetails>,
@@ -49,7 +49,7 @@ struct ChangedFolder {
 
 impl SandboxReport {
     pub fn read(reader: &mut TrailReader, policy: Arc<FindingsPolicy>) -> Result<SandboxReport> {
-        let verdict = TrailFindings::load(reader, policy)?;
+        let trail_findings = TrailFindings::load(reader, policy)?;
         let mut facts = ReportFacts::default();
         let mut collector = EffectCollector::new(calls::read(reader)?);
         let mut problems = 0_usize;
@@ -61,19 +61,19 @@ impl SandboxReport {
             }
         })?;
         let mut evidence = Vec::new();
-        for (_, finding) in verdict.by_severity() {
+        for (_, finding) in trail_findings.by_severity() {
             evidence.push(finding_lines::evidence(finding, reader, EVIDENCE_SHOWN)?);
         }
-        let about = &reader.header;
+        let header = &reader.header;
         let EffectCollector {
             calls, index_by_id, ..
         } = collector;
         Ok(SandboxReport {
             index_by_id,
-            host: about.host.clone(),
-            started: Time(about.started),
+            host: header.host.clone(),
+            started: Time(header.started),
             summary,
-            verdict,
+            trail_findings,
             evidence,
             calls,
             problems_left_out: problems.saturating_sub(facts.problems.len()),

@@ -52,14 +52,18 @@ impl SandboxReport {
 
     fn findings_answer(&self) -> (String, String) {
         let mut details = Vec::new();
-        let tally = self.verdict.severity_counts();
-        if !tally.is_empty() {
-            details.push(tally);
+        let counts = self.trail_findings.severity_counts();
+        if !counts.is_empty() {
+            details.push(counts);
         }
-        if let Some(problem) = self.verdict.coverage_problems.first() {
+        if let Some(problem) = self.trail_findings.coverage_problems.first() {
             details.push(format!("but {problem}"));
         }
-        let answer = count_or(self.verdict.entries.len(), "finding", "Nothing was found");
+        let answer = count_or(
+            self.trail_findings.entries.len(),
+            "finding",
+            "Nothing was found",
+        );
         (answer, details.join("; "))
     }
 }

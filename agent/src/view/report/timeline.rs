@@ -67,7 +67,7 @@ impl SandboxReport {
             .collect();
         steps.sort_by_key(|(time, _)| *time);
         let mut highest = foldhash::HashMap::default();
-        for (event, finding) in self.verdict.by_severity() {
+        for (event, finding) in self.trail_findings.by_severity() {
             if let Some(call) = event.call() {
                 highest.entry(call).or_insert(name_of(&finding.severity));
             }

@@ -201,11 +201,11 @@ impl SandboxRow {
                 number(count)
             }
         };
-        let tally = self
+        let counts = self
             .severity_counts()
             .into_iter()
             .filter(|(_, count)| *count > 0);
-        let tally: Vec<_> = tally
+        let counts: Vec<_> = counts
             .map(|(severity, count)| format!("{count} {}", name_of(&severity)))
             .collect();
         [
@@ -217,10 +217,10 @@ impl SandboxRow {
             number(self.events),
             number_or_dash(self.call_count),
             number_or_dash(self.open_calls().count() as u64),
-            if tally.is_empty() {
+            if counts.is_empty() {
                 "-".into()
             } else {
-                tally.join(", ")
+                counts.join(", ")
             },
             number_or_dash(self.lost),
         ]

@@ -29,9 +29,9 @@ impl WhyResult {
                 .or_default()
                 .push(found);
         }
-        let mut stories: Vec<_> = groups.into_values().collect();
-        stories.sort_by_key(|group| group.last().map(|last| last.entry.seq));
-        stories
+        let mut groups: Vec<_> = groups.into_values().collect();
+        groups.sort_by_key(|group| group.last().map(|last| last.entry.seq));
+        groups
     }
 
     /// The lines that explain one group of matches.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{LineOutcome, LogParser, ParseOutput};
+use super::{LogParser, ParseOutput, ParsedLine};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct CopilotParser {}
@@ -12,7 +12,7 @@ impl LogParser for CopilotParser {
         false
     }
 
-    fn parse(&mut self, _: &str, _: &mut ParseOutput) -> LineOutcome {
-        LineOutcome::Unknown(String::new())
+    fn parse(&mut self, _: &str, _: &mut ParseOutput) -> ParsedLine {
+        ParsedLine::Unknown(String::new())
     }
 }

@@ -68,7 +68,7 @@ impl Tailer {
         // writer opens it again, which a writer that holds it open never does.
         if let Some(writer) = log.writer {
             let is_held_open = process::files_being_written(writer.pid).contains(&log.path());
-            log.read_all(&self.outlet, false)?;
+            log.read_all(&self.feed_sender, false)?;
             if is_held_open {
                 let gap = Event::gap(
                     Time::now(),
@@ -76,7 +76,7 @@ impl Tailer {
                     GapReason::TableFull,
                     Some(1),
                 );
-                self.outlet.send_event(gap.with_problem(format!(
+                self.feed_sender.send_event(gap.with_problem(format!(
                     "over {OPEN_MAX} logs are open, so {} is no longer followed",
                     log.checkpoint.path
                 )))?;

@@ -61,7 +61,7 @@ struct LogCandidate {
 
 struct Tailer {
     task: TailTask,
-    outlet: FeedSender,
+    feed_sender: FeedSender,
     logs: Vec<FollowedLog>,
     /// The files that matched at the last scan.
     listed: HashSet<Inode>,
@@ -73,11 +73,11 @@ struct Tailer {
 }
 
 /// Starts a thread that follows the task's logs.
-pub fn start(task: TailTask, rope: WakerHandle) -> SourceFeed {
+pub fn start(task: TailTask, waker: WakerHandle) -> SourceFeed {
     let (first_scan_done, first_scan) = mpsc::channel::<()>();
     let must_wait = task.from_now;
-    let feed = SourceFeed::start(rope, move |outlet| {
-        Tailer::new(task, outlet).follow(first_scan_done)
+    let feed = SourceFeed::start(waker, move |feed_sender| {
+        Tailer::new(task, feed_sender).follow(first_scan_done)
     });
     if must_wait {
         let _ = first_scan.recv_timeout(FIRST_SCAN_TIMEOUT);
@@ -86,10 +86,10 @@ pub fn start(task: TailTask, rope: WakerHandle) -> SourceFeed {
 }
 
 impl Tailer {
-    fn new(task: TailTask, outlet: FeedSender) -> Tailer {
+    fn new(task: TailTask, feed_sender: FeedSender) -> Tailer {
         Tailer {
             task,
-            outlet,
+            feed_sender,
             logs: Vec::new(),
             listed: HashSet::default(),
             unreadable: BoundedCache::new(1024),
@@ -118,7 +118,7 @@ impl Tailer {
             } else {
                 self.poll_interval()
             };
-            match self.outlet.wait(pause) {
+            match self.feed_sender.wait(pause) {
                 FeedCommand::Follow(found) => self.open_found(&found)?,
                 FeedCommand::Continue => {}
                 FeedCommand::Finish => return self.finish(),
@@ -191,12 +191,12 @@ impl Tailer {
                     .is_some_and(|inode| !self.listed.contains(&inode));
             let is_gone = |file: &File| is_unlisted || is_unlinked(file);
             if idle_for > CLOSE_AFTER && log.file.as_ref().is_some_and(is_gone) {
-                log.read(&self.outlet, true)?;
-                log.flush(&self.outlet, true)?;
+                log.read(&self.feed_sender, true)?;
+                log.flush(&self.feed_sender, true)?;
                 log.file = None;
                 log.checkpoint.inode = None;
             } else if log.needs_flush {
-                log.flush(&self.outlet, false)?;
+                log.flush(&self.feed_sender, false)?;
             }
         }
         Ok(())
@@ -206,7 +206,7 @@ impl Tailer {
     fn read(&mut self, index: usize) -> Result<bool, FeedClosed> {
         let log = &mut self.logs[index];
         let was_open = log.version.is_some();
-        match log.read(&self.outlet, false)? {
+        match log.read(&self.feed_sender, false)? {
             ReadOutcome::CaughtUp => {
                 if let Some(warning) = log.take_warning() {
                     self.warn(warning)?;
@@ -265,10 +265,10 @@ impl Tailer {
             self.next_scan = Instant::now();
         }
         for log in &mut self.logs {
-            log.read_all(&self.outlet, true)?;
-            log.flush(&self.outlet, true)?;
+            log.read_all(&self.feed_sender, true)?;
+            log.flush(&self.feed_sender, true)?;
             if let Some(event) = unknown_records_event(log) {
-                self.outlet.send_event(event)?;
+                self.feed_sender.send_event(event)?;
             }
         }
         for (index, spec) in self.task.specs.iter().enumerate() {
@@ -301,7 +301,7 @@ impl Tailer {
         }
         let event = Event::gap(Time::now(), Source::Sandtrail, GapReason::LogUnread, None)
             .with_problem(error.to_string());
-        self.outlet.send_event(event.with(|detail| {
+        self.feed_sender.send_event(event.with(|detail| {
             if let Some(gap) = &mut detail.gap {
                 gap.log = Some(path.to_string_lossy().into());
             }
@@ -309,7 +309,7 @@ impl Tailer {
     }
 
     fn warn(&self, warning: String) -> Result<(), FeedClosed> {
-        self.outlet
+        self.feed_sender
             .send_event(Event::health(Time::now(), "logs", Some(warning)))
     }
 }

@@ -52,7 +52,7 @@ impl Tailer {
                 log.file = Some(file);
                 log.version = None;
                 log.changed = Instant::now();
-                log.read_all(&self.outlet, false)?;
+                log.read_all(&self.feed_sender, false)?;
                 return self.read_later_rotations(index);
             }
         }
@@ -104,7 +104,7 @@ impl Tailer {
                 continue;
             };
             if let Some(index) = self.attach(&candidate, file)? {
-                self.logs[index].read_all(&self.outlet, false)?;
+                self.logs[index].read_all(&self.feed_sender, false)?;
             }
         }
         Ok(())

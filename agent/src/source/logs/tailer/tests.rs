@@ -11,10 +11,10 @@ use crate::waker::Waker;
 /// The reasons of the gaps that a tailer records in this scenario.
 fn gaps_in(scenario: fn(&mut Tailer, &Path)) -> Vec<GapReason> {
     let (finished, has_finished) = mpsc::channel();
-    let mut feed = SourceFeed::start(Waker::new().unwrap().handle, move |outlet| {
+    let mut feed = SourceFeed::start(Waker::new().unwrap().handle, move |feed_sender| {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().canonicalize().unwrap();
-        scenario(&mut Tailer::new(TailTask::default(), outlet), &path);
+        scenario(&mut Tailer::new(TailTask::default(), feed_sender), &path);
         finished.send(()).unwrap();
         Ok(())
     });

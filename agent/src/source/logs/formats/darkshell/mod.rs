@@ -150,12 +150,12 @@ impl<'a> DarkShellRecord<'a> {
     }
 
     /// Emits a call's start and end. Its record is written when the call has ended.
-    fn call(&mut self, numbering: u8, denial: Option<Policy>) -> ParsedLine {
+    fn call(&mut self, id_scheme: u8, denial: Option<Policy>) -> ParsedLine {
         let Some(name) = self.text(&["tool_name", "tool"]) else {
             return ParsedLine::Broken("it names no tool");
         };
         let server = self.text(&["server_name", "server"]);
-        let id = self.call_id(&name, numbering);
+        let id = self.call_id(&name, id_scheme);
         let duration = self.duration("duration_ms");
         let status = if denial.is_some() {
             Status::Denied
@@ -197,7 +197,7 @@ impl<'a> DarkShellRecord<'a> {
             self.push(Claim {
                 executor: Executor::Bridge,
                 bridge_ports: Some(BRIDGE_PORTS),
-                id_scheme: Some(numbering),
+                id_scheme: Some(id_scheme),
                 ..claim
             });
         }
@@ -212,11 +212,11 @@ impl<'a> DarkShellRecord<'a> {
         ParsedLine::Record
     }
 
-    fn call_id(&mut self, tool: &str, numbering: u8) -> String {
+    fn call_id(&mut self, tool: &str, id_scheme: u8) -> String {
         if let Some(id) = self.text(&["request_id"]) {
             return id;
         }
-        let prefix = if numbering == WATCH_IDS {
+        let prefix = if id_scheme == WATCH_IDS {
             "watch"
         } else {
             "bridge"
