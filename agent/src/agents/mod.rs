@@ -10,6 +10,7 @@ mod profile;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -19,6 +20,7 @@ use self::profile::WrappedCommand;
 pub use self::profile::{AgentProtocol, Profile, Transcript, TranscriptLocation};
 use crate::event::Tool;
 use crate::event::text::file_name;
+use crate::model::paths;
 
 /// The text of each `.toml` file in this folder.
 const BUILT_IN: &[&str] = include!(concat!(env!("OUT_DIR"), "/profiles.rs"));
@@ -31,7 +33,18 @@ const COMMAND_STARTS_MAX: usize = 8;
 
 /// The profiles that apply to one sandbox. The first that fits is used.
 #[derive(Clone, Debug)]
-pub struct Profiles(Arc<[Arc<Profile>]>);
+pub struct Profiles {
+    list: Arc<[Arc<Profile>]>,
+    moved_home: Option<Arc<MovedHome>>,
+}
+
+/// An agent's folder that is not where its profile expects, as when it is a link into dotfiles.
+#[derive(Debug)]
+struct MovedHome {
+    real: String,
+    /// Such as `.claude`.
+    usual: String,
+}
 
 impl Default for Profiles {
     fn default() -> Profiles {
@@ -43,9 +56,41 @@ impl Profiles {
     pub fn built_in() -> &'static Profiles {
         static PARSED: LazyLock<Profiles> = LazyLock::new(|| {
             let parse = |text: &&str| Profile::parse(text).expect("build.rs has validated it");
-            Profiles(BUILT_IN.iter().map(parse).map(Arc::new).collect())
+            Profiles {
+                list: BUILT_IN.iter().map(parse).map(Arc::new).collect(),
+                moved_home: None,
+            }
         });
         &PARSED
+    }
+
+    pub fn none() -> Profiles {
+        Profiles {
+            list: Arc::default(),
+            moved_home: None,
+        }
+    }
+
+    /// The agent's folder, which its profile knows as `usual`, is really at the path `real`.
+    pub fn with_moved_home(&self, real: &str, usual: &str) -> Profiles {
+        let home = MovedHome {
+            real: real.trim_end_matches('/').to_owned(),
+            usual: usual.to_owned(),
+        };
+        Profiles {
+            list: self.list.clone(),
+            moved_home: Some(Arc::new(home)),
+        }
+    }
+
+    /// A path as the profiles' patterns expect it.
+    fn usual_path<'a>(&self, path: &'a str) -> Cow<'a, str> {
+        match &self.moved_home {
+            Some(home) if paths::is_within(path, &home.real) => {
+                format!("/{}{}", home.usual, &path[home.real.len()..]).into()
+            }
+            _ => path.into(),
+        }
     }
 
     /// Puts a user's profiles before these. One with the name of an earlier profile replaces it.
@@ -67,11 +112,14 @@ impl Profiles {
         }
         let is_replaced = |known: &Profile| added.iter().any(|new| new.name == known.name);
         let kept = self.iter().filter(|known| !is_replaced(known));
-        Ok(Profiles(added.iter().chain(kept).cloned().collect()))
+        Ok(Profiles {
+            list: added.iter().chain(kept).cloned().collect(),
+            moved_home: self.moved_home.clone(),
+        })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Profile>> {
-        self.0.iter()
+        self.list.iter()
     }
 
     pub fn named(&self, name: &str) -> Option<&Arc<Profile>> {
