@@ -23,6 +23,7 @@ pub const BASELINE_MAX: u64 = 128 << 10;
 const KEYS: &[&str] = &[
     "version",
     "data_dir",
+    "agents.built_in",
     "agents.profiles",
     "daemon.cgroups",
     "daemon.runtime_sockets",
@@ -64,9 +65,11 @@ pub struct Config {
     pub retention: RetentionConfig,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
 pub struct AgentsConfig {
+    /// Whether the built-in profiles apply.
+    pub built_in: bool,
     #[serde(rename = "profiles")]
     files: Vec<PathBuf>,
     /// What those files hold.
@@ -111,6 +114,16 @@ pub struct RetentionConfig {
     pub max_sandbox_size: u64,
     #[serde(deserialize_with = "size")]
     pub max_total_size: u64,
+}
+
+impl Default for AgentsConfig {
+    fn default() -> AgentsConfig {
+        AgentsConfig {
+            built_in: true,
+            files: Vec::new(),
+            profiles: Vec::new(),
+        }
+    }
 }
 
 impl Default for DaemonConfig {

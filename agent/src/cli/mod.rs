@@ -37,8 +37,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::agents::Profile;
-use crate::config::Config;
+use crate::config::{AgentsConfig, Config};
 use crate::findings::{FindingsPolicy, FindingsSettings};
 use crate::supervise::INTERNAL_FAILURE;
 use crate::trail::{Catalog, ensure_not_a_trail};
@@ -78,7 +77,7 @@ struct GlobalArgs {
     #[arg(skip)]
     findings: FindingsSettings,
     #[arg(skip)]
-    profiles: Vec<Profile>,
+    agents: AgentsConfig,
 }
 
 #[derive(Subcommand)]
@@ -248,7 +247,7 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
             Ok(config) => {
                 global.data_dir = global.data_dir.or(config.data_dir);
                 global.findings = config.findings;
-                global.profiles = config.agents.profiles;
+                global.agents = config.agents;
             }
             // A bad config must not make a tap or a hook break the agent's session.
             Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_)) => {

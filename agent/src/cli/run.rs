@@ -9,14 +9,13 @@ use sandtrail_common::ingest::Capture;
 
 use super::GlobalArgs;
 use super::proxy::CaptureArgs;
-use crate::agents::Profiles;
+use crate::collector::RecordingSettings;
 use crate::collector::control::{LINE_MAX, RunPlan};
 use crate::config::{ProbeMode, load_baseline, parse_ring_size};
 use crate::event::Severity;
 use crate::run::{self, InferenceOptions, OutputOptions};
 use crate::sandbox::{User, host};
-use crate::source::logs::LogFormat;
-use crate::source::logs::{LogSpec, TranscriptSearch};
+use crate::source::logs::{LogSpec, MovedAgentHome, TranscriptSearch};
 use crate::supervise::program_name;
 
 #[derive(Args)]
@@ -88,7 +87,9 @@ impl RunArgs {
         let (program, arguments) = self.command.split_first().context("no command was given")?;
         let sudoer = User::sudo_caller();
         let home = sudoer.map_or_else(std::env::home_dir, User::home);
-        let profiles = Profiles::built_in().extended(&global.profiles, &LogFormat::all_names())?;
+        let profiles = RecordingSettings::default()
+            .with_profiles(global.agents.built_in, &global.agents.profiles)?
+            .profiles;
         let plan = RunPlan {
             name: self.name.unwrap_or_else(|| program_name(program)),
             user: sudoer.unwrap_or_else(User::current),
@@ -98,12 +99,14 @@ impl RunArgs {
             require_kernel: self.require_kernel,
             ring_bytes: self.ring_size,
             verbose: global.verbose,
+            moved_home: MovedAgentHome::for_command(&self.command, home.clone(), &profiles),
             // A log that the user names replaces the guess for its format.
             guess: TranscriptSearch::for_command(&self.command, home, &profiles)
                 .filter(|guess| self.logs.iter().all(|it| it.format.name != guess.format)),
             logs: self.logs,
             findings: global.findings.clone(),
-            profiles: global.profiles.clone(),
+            profiles: global.agents.profiles.clone(),
+            without_built_in_profiles: !global.agents.built_in,
             baseline: self.baseline.as_deref().map(load_baseline).transpose()?,
         };
         ensure!(

@@ -15,7 +15,7 @@ use crate::findings::baseline::Baseline;
 use crate::sandbox::User;
 use crate::sandbox::process::SurvivingProcess;
 use crate::source::logs::tailer::TailTask;
-use crate::source::logs::{LogSpec, TranscriptSearch};
+use crate::source::logs::{LogSpec, MovedAgentHome, TranscriptSearch};
 use crate::source::socket::{self, DaemonPaths};
 
 /// Increase this when `run` and a daemon of another release would misunderstand each other.
@@ -45,6 +45,9 @@ pub struct RunPlan {
     /// The agent profiles that the run's config adds.
     #[serde(default)]
     pub profiles: Vec<Profile>,
+    #[serde(default)]
+    pub without_built_in_profiles: bool,
+    pub moved_home: Option<MovedAgentHome>,
 }
 
 impl RunPlan {

@@ -63,7 +63,7 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     let policy = Arc::new(FindingsPolicy::new(&plan.findings, plan.baseline.as_ref())?);
     let settings = RecordingSettings::default()
         .with_policy(policy)
-        .with_profiles(&plan.profiles)?;
+        .for_run(plan)?;
     let profiles = settings.profiles.clone();
     let patterns = std::thread::Builder::new().spawn(move || compile_patterns(profiles));
     let probes = run.start_probes(plan, clock);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::control::RunPlan;
 use crate::agents::{Profile, Profiles};
 use crate::findings::FindingsPolicy;
 use crate::source::logs::LogFormat;
@@ -12,6 +13,7 @@ use crate::source::logs::LogFormat;
 pub struct RecordingSettings {
     pub policy: Arc<FindingsPolicy>,
     pub profiles: Profiles,
+    pub lacks_built_in_profiles: bool,
 }
 
 impl RecordingSettings {
@@ -19,9 +21,34 @@ impl RecordingSettings {
         RecordingSettings { policy, ..self }
     }
 
-    /// Fails if one of them is not valid.
-    pub fn with_profiles(self, added: &[Profile]) -> Result<RecordingSettings> {
-        let profiles = self.profiles.extended(added, &LogFormat::all_names())?;
-        Ok(RecordingSettings { profiles, ..self })
+    /// Fails if an added profile is not valid.
+    pub fn with_profiles(
+        mut self,
+        keeps_built_in: bool,
+        added: &[Profile],
+    ) -> Result<RecordingSettings> {
+        let formats = LogFormat::all_names();
+        if !keeps_built_in {
+            let users = self.profiles.iter().filter(|profile| !is_built_in(profile));
+            let users: Vec<_> = users.map(|profile| Profile::clone(profile)).collect();
+            self.profiles = Profiles::none().extended(&users, &formats)?;
+            self.lacks_built_in_profiles = true;
+        }
+        self.profiles = self.profiles.extended(added, &formats)?;
+        Ok(self)
     }
+
+    pub fn for_run(self, plan: &RunPlan) -> Result<RecordingSettings> {
+        let mut settings = self.with_profiles(!plan.without_built_in_profiles, &plan.profiles)?;
+        if let Some(home) = &plan.moved_home {
+            settings.profiles = settings.profiles.with_moved_home(&home.real, &home.usual);
+        }
+        Ok(settings)
+    }
+}
+
+fn is_built_in(profile: &Arc<Profile>) -> bool {
+    Profiles::built_in()
+        .iter()
+        .any(|known| Arc::ptr_eq(known, profile))
 }

@@ -156,7 +156,7 @@ impl Runs {
             "the caller is being recorded already"
         );
 
-        let mut settings = registry.settings.clone().with_profiles(&plan.profiles)?;
+        let mut settings = registry.settings.clone().for_run(&plan)?;
         if plan.baseline.is_some() || plan.findings != FindingsSettings::default() {
             let policy = FindingsPolicy::new(&plan.findings, plan.baseline.as_ref())?;
             settings = settings.with_policy(Arc::new(policy));

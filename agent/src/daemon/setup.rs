@@ -195,7 +195,7 @@ fn load_settings(config: &Config) -> Result<RecordingSettings> {
     let policy = FindingsPolicy::new(&config.findings, baseline.as_ref())?;
     RecordingSettings::default()
         .with_policy(Arc::new(policy))
-        .with_profiles(&config.agents.profiles)
+        .with_profiles(config.agents.built_in, &config.agents.profiles)
 }
 
 /// The group that may read every trail. By default it is the daemon's own, which lets nobody else

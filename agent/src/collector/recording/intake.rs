@@ -91,7 +91,14 @@ impl Recording {
     }
 
     /// Returns the event to store, unless it is a duplicate.
-    fn accept_claim(&mut self, claim: Claim) -> Option<Event> {
+    fn accept_claim(&mut self, mut claim: Claim) -> Option<Event> {
+        // Sources read these as the built-in profiles tell them to.
+        if self.lacks_built_in_profiles
+            && let Some(tool) = claim.event.detail.as_mut().and_then(|it| it.tool.as_mut())
+        {
+            tool.pid = None;
+            tool.terminal = None;
+        }
         self.writer.learn_secrets(&claim.event);
         let mut event = self
             .deduplicator

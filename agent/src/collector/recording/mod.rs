@@ -41,6 +41,7 @@ pub struct Recording {
     /// Servers on the host that wait to be recorded: the bridge's pid, then the server's.
     pub(super) servers: Vec<(u32, u32)>,
     labeler: Labeler,
+    lacks_built_in_profiles: bool,
     call_ids: CallIdAssigner,
     deduplicator: Deduplicator,
     correlator: Correlator,
@@ -82,6 +83,7 @@ impl Recording {
             closing: None,
             correlator: Correlator::new(settings.profiles.clone()),
             labeler: Labeler::new(settings.profiles),
+            lacks_built_in_profiles: settings.lacks_built_in_profiles,
             overflow: Overflow::default(),
             servers: Vec::new(),
             call_ids: CallIdAssigner::default(),

@@ -3,10 +3,55 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use super::locations::project_glob;
 use super::spec::escape;
 use crate::agents::{Profiles, TranscriptLocation};
 use crate::model::programs;
+
+/// An agent's folder whose real path does not end as its profile expects.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct MovedAgentHome {
+    pub real: String,
+    /// Such as `.claude`.
+    pub usual: String,
+}
+
+impl MovedAgentHome {
+    /// `None` unless a link or a variable has moved the folder of the agent that a command starts.
+    pub fn for_command(
+        argv: &[OsString],
+        user_home: Option<PathBuf>,
+        profiles: &Profiles,
+    ) -> Option<MovedAgentHome> {
+        let launch = AgentLaunch::parse(argv, profiles)?;
+        let real = real_path(&launch.agent_home(user_home.clone())?)?;
+        // Otherwise all of the project, or of the user's files, would pass for the agent's own.
+        let mut others = [launch.working_folder(), launch.assigned("HOME"), user_home]
+            .into_iter()
+            .flatten();
+        let holds_other_files =
+            others.any(|folder| real_path(&folder).is_some_and(|it| it.starts_with(&real)));
+        if holds_other_files || real.ends_with(&launch.agent.home) {
+            return None;
+        }
+        Some(MovedAgentHome {
+            real: real.to_str()?.to_owned(),
+            usual: launch.agent.home.clone(),
+        })
+    }
+}
+
+/// Resolves the links in a path whose last parts may not exist yet.
+fn real_path(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    path.ancestors().find_map(|existing| {
+        let mut real = existing.canonicalize().ok()?;
+        real.extend(path.strip_prefix(existing).ok()?);
+        Some(real)
+    })
+}
 
 pub struct AgentLaunch<'a> {
     /// The format of its transcript.
@@ -133,4 +178,28 @@ fn expects_command(words: &[String]) -> bool {
 fn program_name(word: &str) -> &str {
     let name = word.rsplit('/').next().unwrap_or_default();
     name.split('@').next().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_or_a_variable_moves_an_agents_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = folder.path().canonicalize().unwrap();
+        let moved = |line: &str| {
+            let argv: Vec<_> = line.split(' ').map(OsString::from).collect();
+            let moved =
+                MovedAgentHome::for_command(&argv, Some(home.clone()), Profiles::built_in());
+            moved.map(|moved| PathBuf::from(moved.real))
+        };
+        assert_eq!(moved("env -i claude"), None);
+        std::fs::create_dir(home.join("dotfiles")).unwrap();
+        std::os::unix::fs::symlink("dotfiles", home.join(".claude")).unwrap();
+        assert_eq!(moved("env -i claude"), Some(home.join("dotfiles")));
+        let line = format!("env CODEX_HOME={}/.claude/new codex", home.display());
+        assert_eq!(moved(&line), Some(home.join("dotfiles/new")));
+        assert_eq!(moved("env CODEX_HOME=/ codex"), None);
+    }
 }

@@ -20,6 +20,7 @@ mod transcript_search;
 
 pub use counts::LineCounts;
 pub use formats::{LogFormat, mcp_server_of};
+pub use launch::MovedAgentHome;
 pub use reader::{BANNER_LINES_MAX, LogReader, ReadPosition};
 pub use spec::LogSpec;
 pub use transcript_search::TranscriptSearch;
