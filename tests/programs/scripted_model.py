@@ -11,7 +11,8 @@ generateContent, streaming or not. The script is a JSON list of turns:
 
 turn: text, calls, hold (seconds of silence after each call, before the stream goes on).
 call: name, and args (an object) or input (raw text: a Responses custom tool);
-      namespace is passed on for Responses. "SESSION" stands for the number of Codex's terminal.
+      namespace is passed on for Responses. "SESSION" stands for the number of Codex's latest terminal.
+      Any other key is only logged.
 For subagents use {"main": [turns], "MARKER": [turns]}: a conversation that holds
 MARKER and none of main's call ids plays that list.
 
@@ -38,6 +39,7 @@ from typing import Any
 
 Json = dict[str, Any]
 CALL_ID = re.compile(r"(?:call|toolu)_mock(\d+)x(\d+)x\d+")  # conversation, turn, index
+MADE = re.compile(r"made (same\w+)")
 LOCK = threading.Lock()
 SERIAL = itertools.count(1)
 
@@ -47,16 +49,15 @@ def log(event: str, **fields: Any) -> None:
         print(json.dumps({"t": round(time.time(), 6), "event": event, **fields}), flush=True)
 
 
-def log_created_files(value: Any) -> None:
-    """Only its result tells which of two identical commands a call was."""
+def creators(value: Any) -> Iterator[tuple[str, str]]:
+    """Each file that a result says was made, and its call. Only that tells two identical commands apart."""
     members = value if isinstance(value, dict) else dict(enumerate(value)) if isinstance(value, list) else {}
     ids = [members.get(key) for key in ("tool_use_id", "tool_call_id", "call_id", "id")]
     if call := next((found for each in ids if (found := CALL_ID.search(str(each)))), None):
-        for file in re.findall(r"made (same\w+)", json.dumps(value)):
-            log("made", id=call[0], file=file)
+        yield from ((file, call[0]) for file in MADE.findall(json.dumps(value)))
     else:
         for member in members.values():
-            log_created_files(member)
+            yield from creators(member)
 
 
 class Whole(dict[str, Any]):
@@ -191,6 +192,8 @@ class Handler(BaseHTTPRequestHandler):
     script: dict[str, list[Json]]  # "main" first
     dump: Path | None
     answered: set[str] = set()
+    made: set[str] = set()
+    last_calls: list[Json] = []
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
@@ -217,6 +220,17 @@ class Handler(BaseHTTPRequestHandler):
         self.rfile.readline()
         return body
 
+    def log_created_files(self, body: Json, text: str) -> None:
+        files = [file for file in dict.fromkeys(MADE.findall(text)) if file not in self.made]
+        if not files:
+            return
+        self.made.update(files)
+        # smolagents sends a turn's results as one text, in the order of their ids.
+        by_order = zip(files, sorted(call["id"] for call in self.last_calls if "mktemp" in json.dumps(call)))
+        for file, call in (dict(creators(body)) or dict(by_order)).items():
+            if file in files:
+                log("made", id=call, file=file)
+
     def choose(self, body: Json, prefix: str, serial: int) -> Reply:
         text = json.dumps(body)
         ids = list(CALL_ID.finditer(text))
@@ -224,7 +238,7 @@ class Handler(BaseHTTPRequestHandler):
             if match[0] not in self.answered:
                 self.answered.add(match[0])
                 log("result", id=match[0])
-        log_created_files(body)
+        self.log_created_files(body, text)
         names = list(self.script)
         marked = next((i for i, name in enumerate(names) if i and name in text), 0)
         conversation = min((int(m[1]) for m in ids), default=marked)
@@ -232,9 +246,10 @@ class Handler(BaseHTTPRequestHandler):
         turns = self.script[names[conversation]]
         has_tools = '"tools"' in text and body.get("tools") != []  # Codex may nest them in "input"
         turn = turns[step] if has_tools and step < len(turns) else {}
-        if terminal := re.search(r"running with session ID (\d+)", text):
-            turn = json.loads(json.dumps(turn).replace('"SESSION"', terminal[1]))
+        if terminals := re.findall(r"running with session ID (\d+)", text):
+            turn = json.loads(json.dumps(turn).replace('"SESSION"', terminals[-1]))
         calls = [{"id": f"{prefix}_mock{conversation}x{step}x{i}", **c} for i, c in enumerate(turn.get("calls", []))]
+        Handler.last_calls = calls or self.last_calls
         words = turn.get("text", "" if calls else "done")
         return Reply(f"mock{serial}", body.get("model", "mock"), words, calls, turn.get("hold", 0))
 

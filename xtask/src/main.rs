@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, loads, tests and measures sandtrail.
 
+mod agents;
 mod apple;
 mod demo;
 mod dist;
@@ -48,6 +49,9 @@ enum Task {
         /// Run the slow tests instead: those that need a toolchain or a virtual machine
         #[arg(long)]
         heavy: bool,
+        /// Run the ordinary tests, the slow ones, and those of the agents that CI leaves out
+        #[arg(long, conflicts_with = "heavy")]
+        all: bool,
         /// Run only the end-to-end tests whose names contain this
         filter: Option<String>,
     },
@@ -79,6 +83,13 @@ enum Task {
     Bench {
         /// Run only the benchmark of this name
         name: Option<String>,
+        /// For `attribution`: run only the set-ups that have all these words, such as `codex proxy`
+        ///
+        /// `-WORD` leaves set-ups out, and a comma starts another choice. `short` runs the tests'
+        /// small workload, `no-job` leaves out the 100 s job, and `keep` saves each run's files and
+        /// faults in target/release/attribution.
+        #[arg(last = true, requires = "name")]
+        words: Vec<String>,
     },
 }
 
@@ -100,14 +111,14 @@ fn main() -> Result<ExitCode> {
         Task::Run { command } => {
             return demo::record(&workspace::build(&shell)?, "xtask-run", &command);
         }
-        Task::Test {
-            heavy: false,
-            filter,
-        } => test::ordinary(&shell, filter.as_deref())?,
-        Task::Test {
-            heavy: true,
-            filter,
-        } => test::heavy(&shell, filter.as_deref())?,
+        Task::Test { heavy, all, filter } => {
+            let run = match (all, heavy) {
+                (true, _) => test::all,
+                (_, true) => test::heavy,
+                _ => test::ordinary,
+            };
+            run(&shell, filter.as_deref())?
+        }
         Task::Vm { kernels, filter } => vm::run(&shell, &kernels, filter.as_deref())?,
         Task::Dist { test } => {
             dist::make(&shell)?;
@@ -117,8 +128,10 @@ fn main() -> Result<ExitCode> {
         }
         Task::Fuzz { parser, seconds } => fuzz::run(&shell, parser.as_deref(), seconds)?,
         Task::Apple => apple::check(&shell)?,
-        Task::Bench { name } => {
-            test::end_to_end(&shell, &["benchmark", name.as_deref().unwrap_or_default()])?
+        Task::Bench { name, words } => {
+            let mut arguments = vec!["benchmark", name.as_deref().unwrap_or_default()];
+            arguments.extend(words.iter().map(String::as_str));
+            test::end_to_end(&shell, &arguments)?
         }
     }
     Ok(ExitCode::SUCCESS)

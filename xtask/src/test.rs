@@ -8,11 +8,13 @@ use anyhow::{Result, anyhow, ensure};
 use xshell::{Shell, cmd};
 
 use crate::vm::Kernel;
-use crate::{apple, dist, probes, tools, vm, workspace};
+use crate::{agents, apple, dist, probes, tools, vm, workspace};
 
 /// The end-to-end tests that install real agents, and those that install a back end or a browser.
 const AGENTS: &str = "agents::";
 const VIEWERS: &str = "viewers::";
+/// Those of the rarer agents and set-ups, for which CI has no time.
+const EXTENDED: &str = "extended::";
 /// Those that need the release files.
 pub const INSTALL: &str = "install::";
 
@@ -50,7 +52,9 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
     end_to_end(
         shell,
         &[
-            &["--skip", AGENTS, "--skip", VIEWERS, "--skip", INSTALL],
+            &[
+                "--skip", AGENTS, "--skip", VIEWERS, "--skip", INSTALL, "--skip", EXTENDED,
+            ],
             filter.as_slice(),
         ]
         .concat(),
@@ -146,6 +150,24 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
     }
 }
 
+pub fn all(shell: &Shell, filter: Option<&str>) -> Result<()> {
+    match filter {
+        Some(filter)
+            if [EXTENDED, AGENTS, VIEWERS]
+                .iter()
+                .any(|module| filter.starts_with(module)) =>
+        {
+            end_to_end(shell, &[filter])
+        }
+        Some(_) => ordinary(shell, filter),
+        None => {
+            ordinary(shell, None)?;
+            heavy(shell, None)?;
+            end_to_end(shell, &[EXTENDED])
+        }
+    }
+}
+
 /// pip and npm use one core and often wait, so they run beside a compiler.
 fn while_installing(
     install: fn(&Shell) -> Result<()>,
@@ -161,8 +183,8 @@ fn while_installing(
 }
 
 fn install_for_heavy(shell: &Shell) -> Result<()> {
-    tools::python(shell, tools::MINI)?;
-    for packages in [tools::AGENTS, tools::GRAMMARS, tools::BROWSER_DRIVER] {
+    agents::install_common(shell)?;
+    for packages in [tools::GRAMMARS, tools::BROWSER_DRIVER] {
         tools::npm(shell, packages)?;
     }
     Ok(())
@@ -251,27 +273,23 @@ fn suite_variables(
             tools::python(shell, tools::JSON_SCHEMA)?.into(),
         ),
     ];
-    if arguments
-        .first()
-        .is_some_and(|first| first.starts_with(AGENTS))
-        || matches!(
-            arguments,
-            ["benchmark", "" | "attribution" | "findings" | "recordings"]
-        )
+    let selects = |module: &str| {
+        arguments
+            .first()
+            .is_some_and(|first| first.starts_with(module))
+    };
+    let needs_all_agents =
+        selects(EXTENDED) || matches!(arguments, ["benchmark", "" | "attribution", ..]);
+    if needs_all_agents
+        || selects(AGENTS)
+        || matches!(arguments, ["benchmark", "findings" | "recordings"])
     {
-        variables.push(("E2E_MINI", tools::python(shell, tools::MINI)?.into()));
-        variables.push(("E2E_AGENTS", tools::npm(shell, tools::AGENTS)?.into()));
-        // The conformance suite needs Node.js 22.
-        let node = tools::conda(shell, &["nodejs=22"])?
-            .map(|root| root.join("bin/node"))
-            .or(workspace::find_program("node"));
-        variables.extend(node.map(|node| ("E2E_NODE", node.into())));
+        variables.extend(agents::install_common(shell)?);
     }
-    if arguments
-        .first()
-        .is_some_and(|first| first.starts_with(VIEWERS))
-        || matches!(arguments, ["benchmark", "" | "report"])
-    {
+    if needs_all_agents {
+        variables.extend(agents::install_rare(shell)?);
+    }
+    if selects(VIEWERS) || matches!(arguments, ["benchmark", "" | "report"]) {
         variables.push(("E2E_GRAMMARS", tools::npm(shell, tools::GRAMMARS)?.into()));
         variables.extend(workspace::find_program("node").map(|node| ("E2E_NODE", node.into())));
         tools::require(&[("chromium", "chromium")])?;

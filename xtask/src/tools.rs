@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::workspace;
@@ -13,14 +13,6 @@ pub const MCP: &[&str] = &["mcp==2.4.1", "mcp-server-git==2026.10.19"];
 /// An OpenTelemetry collector.
 pub const ROTEL: &[&str] = &["rotel==0.0.1a15"];
 pub const ZIG: &[&str] = &["ziglang==0.17.1"];
-pub const AGENTS: &[&str] = &[
-    "@anthropic-ai/claude-code@2.1.358",
-    "@google/gemini-cli@0.72.0",
-    "@openai/codex@0.177.3",
-    "opencode-ai@1.19.5",
-    "@modelcontextprotocol/conformance@0.1.16",
-    "@modelcontextprotocol/server-everything@2026.8.31",
-];
 /// The real grammars of the dashboards' queries.
 pub const GRAMMARS: &[&str] = &[
     "@grafana/lezer-logql@0.4.2",
@@ -31,7 +23,6 @@ pub const GRAMMARS: &[&str] = &[
 ];
 pub const BROWSER_DRIVER: &[&str] = &["playwright-core@1.64.1"];
 pub const CHECKERS: &[&str] = &["actionlint=1.7.12", "cargo-deny=0.19.0"];
-pub const MINI: &[&str] = &["mini-swe-agent==2.4.6"];
 pub const MODEL_CLIENTS: &[&str] = &["anthropic==2.25.0", "openai==3.76.1"];
 pub const SIEM: &[&str] = &[
     "grpcio==1.86.1",
@@ -39,6 +30,7 @@ pub const SIEM: &[&str] = &[
     "ocsf-json-schema==1.2.0",
     "standardwebhooks==1.4.2",
 ];
+const UV: &[&str] = &["uv==0.13.15"];
 pub const JSON_SCHEMA: &[&str] = &["jsonschema==4.25.1"];
 
 /// A Python environment that holds these packages. Returns its root.
@@ -62,6 +54,35 @@ pub fn python(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
         .run()?;
         shell.write_file(finished, "")?;
     }
+    Ok(environment)
+}
+
+/// The same with Python 3.12, for large packages: uv installs in seconds what takes pip minutes.
+pub fn python_3_12(shell: &Shell, packages: &[&str]) -> Result<PathBuf> {
+    let name = packages
+        .join("+")
+        .replace("==", "-")
+        .replace(['[', ']'], "_");
+    let environment = workspace::cache()?.join(name);
+    let finished = environment.join("installed");
+    if finished.exists() {
+        return Ok(environment);
+    }
+    let interpreter = match conda(shell, &["python=3.12"])? {
+        Some(root) => root.join("bin/python3"),
+        None => workspace::find_program("python3.12")
+            .context("install micromamba or Python 3.12, then try again")?,
+    };
+    let uv = python(shell, UV)?.join("bin/uv");
+    cmd!(
+        shell,
+        "{interpreter} -m venv --clear --without-pip {environment}"
+    )
+    .run()?;
+    // Like pip, it must trust the system's certificates. Without bytecode, each agent's first run
+    // would write to this folder.
+    cmd!(shell, "{uv} pip install --quiet --system-certs --compile-bytecode --python {environment}/bin/python {packages...}").run()?;
+    shell.write_file(finished, "")?;
     Ok(environment)
 }
 

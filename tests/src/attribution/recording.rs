@@ -16,6 +16,7 @@ const KEPT: &[&str] = &[
     include_str!("../../../agent/src/agents/mini-swe-agent.toml"),
     include_str!("../../../agent/src/agents/opencode.toml"),
     include_str!("workload.rs"),
+    include_str!("../harness/agent/codex.rs"),
 ];
 const SCRIPT_LEN_MIN: usize = 120;
 /// How many characters are kept at each end of a script.
@@ -89,6 +90,10 @@ pub fn lines(
             TrueCause::Effect { call, .. } => json!(["lists", call]),
             TrueCause::InCallTree(call) | TrueCause::IncidentalAccess(call) => {
                 json!(["no other", call])
+            }
+            TrueCause::OneOf(calls) if calls.len() == 1 => json!(["no other", calls[0]]),
+            TrueCause::OneOf(_) | TrueCause::KeptShell(_) => {
+                panic!("a recording has no way to say {truth:?}")
             }
             TrueCause::Housekeeping => json!(["housekeeping", ""]),
         };

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde_json::Value;
 
+use super::setup::AgentSetup;
 use super::truth::{GroundTruth, TrueCause, seconds};
 use crate::harness::field_text;
 
@@ -23,13 +24,24 @@ impl Ratio {
     }
 
     /// False with no samples: a measure that saw nothing proves nothing.
-    fn is_at_least(self, share: f64) -> bool {
+    pub fn is_at_least(self, share: f64) -> bool {
         self.samples > 0 && self.hits as f64 >= share * self.samples as f64
     }
 
     /// False with no samples, like [`Ratio::is_at_least`].
     pub fn is_below(self, share: f64) -> bool {
         self.samples > 0 && !self.is_at_least(share)
+    }
+}
+
+impl std::ops::Add for Ratio {
+    type Output = Ratio;
+
+    fn add(self, other: Ratio) -> Ratio {
+        Ratio {
+            hits: self.hits + other.hits,
+            samples: self.samples + other.samples,
+        }
     }
 }
 
@@ -47,6 +59,7 @@ impl fmt::Display for Ratio {
 /// The kinds of claim of which a set-up may rightly have none.
 #[derive(Clone, Copy, Default)]
 pub struct OptionalClaims {
+    pub exact: bool,
     pub inferred: bool,
     pub ambiguous: bool,
 }
@@ -54,8 +67,8 @@ pub struct OptionalClaims {
 /// `effects` and `credited` for a simpler method of attribution.
 #[derive(Default)]
 pub struct BaselineScore {
-    effects: Ratio,
-    credited: Ratio,
+    pub effects: Ratio,
+    pub credited: Ratio,
 }
 
 #[derive(Default)]
@@ -74,7 +87,10 @@ pub struct AttributionScore {
     pub by_window: BaselineScore,
     /// The method that picks the latest call when the root of the process's tree was forked.
     pub by_lineage: BaselineScore,
-    pub faults: Vec<String>,
+    /// One line for each event that went wrong in one of these ways.
+    pub wrong_claims: Vec<String>,
+    pub missed_effects: Vec<String>,
+    pub unexplained_faults: Vec<String>,
 }
 
 impl AttributionScore {
@@ -95,37 +111,47 @@ impl AttributionScore {
 
     fn add_claim(&mut self, event: &Value, truth: &TrueCause, claimed: &[&str]) {
         let cause = &event["cause"];
-        let is_listed = truth.call().is_some_and(|call| claimed.contains(&call));
-        let is_named = is_listed && claimed.len() == 1;
+        let is_right = !claimed.is_empty() && truth.allows(claimed);
+        let is_named = is_right && claimed.len() == 1;
         match cause["certainty"].as_str() {
-            Some("exact") => self.exact.count(is_listed),
-            Some("inferred") => self.inferred.count(is_listed),
-            Some("ambiguous") => self.ambiguous.count(is_listed),
+            Some("exact") => self.exact.count(is_right),
+            Some("inferred") => self.inferred.count(is_right),
+            Some("ambiguous") => self.ambiguous.count(is_right),
             _ => {}
         }
-        let mut is_fault = !claimed.is_empty() && !is_listed;
+        let fault = || {
+            let what = ["seq", "type", "process.pid", "file.path", "process.argv"]
+                .map(|field| field_text(event, field))
+                .join(" ");
+            format!("{what:.260}: {truth:?}, not {cause}")
+        };
+        if !claimed.is_empty() && !is_right {
+            self.wrong_claims.push(fault());
+        }
         match truth {
             TrueCause::Effect {
                 is_duplicate: true, ..
-            } => self.duplicates.count(is_named),
+            } => {
+                self.duplicates.count(is_named);
+                if claimed.is_empty() {
+                    self.missed_effects.push(fault());
+                }
+            }
             TrueCause::Effect { .. } => {
                 self.effects.count(is_named);
-                is_fault |= !is_named;
+                if claimed.is_empty() || (is_right && !is_named) {
+                    self.missed_effects.push(fault());
+                }
             }
             TrueCause::Housekeeping => {
                 let is_unexplained = cause["reason"] == "unexplained";
                 self.credited.count(!claimed.is_empty());
                 self.unexplained.count(is_unexplained);
-                is_fault |= is_unexplained;
+                if is_unexplained {
+                    self.unexplained_faults.push(fault());
+                }
             }
             _ => {}
-        }
-        if is_fault {
-            let what = ["type", "process.pid", "file.path", "process.argv"]
-                .map(|field| field_text(event, field))
-                .join(" ");
-            self.faults
-                .push(format!("{what:.260}: {truth:?}, not {cause}"));
         }
     }
 
@@ -156,15 +182,17 @@ impl AttributionScore {
         }
     }
 
-    /// Whether the run reaches the figures that the manual promises. Every measure needs samples,
-    /// unless `optional` excuses it; samples that it does have must still be right.
-    pub fn meets_targets(&self, optional: OptionalClaims) -> bool {
-        let has_no_inferred = optional.inferred && self.inferred.samples == 0;
-        let has_no_ambiguous = optional.ambiguous && self.ambiguous.samples == 0;
-        self.exact.is_at_least(0.999)
-            && (has_no_inferred || self.inferred.is_at_least(0.99))
-            && (has_no_ambiguous || self.ambiguous.is_at_least(1.0))
-            && self.effects.is_at_least(0.98)
+    /// Whether a short run is good enough. Every measure needs samples, unless the set-up excuses
+    /// it; samples that it does have must still be right.
+    pub fn meets_targets(&self, setup: AgentSetup) -> bool {
+        let optional = setup.optional_claims();
+        let are_right = |claims: Ratio, is_optional: bool| {
+            (is_optional && claims.samples == 0) || claims.is_at_least(1.0)
+        };
+        are_right(self.exact, optional.exact)
+            && are_right(self.inferred, optional.inferred)
+            && are_right(self.ambiguous, optional.ambiguous)
+            && self.effects.is_at_least(setup.target())
             && self.credited.is_below(0.001)
     }
 }

@@ -1,7 +1,7 @@
 //! Tests of the scoring itself.
 
-use super::optional_claims;
 use super::score::{AttributionScore, Ratio};
+use super::setup::AgentSetup;
 use crate::harness::Fixture;
 
 tests! {
@@ -22,7 +22,7 @@ const NONE: Ratio = Ratio {
 };
 
 /// Whether a perfect score still meets the targets of a set-up after a change.
-fn passes(setup: &str, change: fn(&mut AttributionScore)) -> bool {
+fn passes(setup: &'static str, change: fn(&mut AttributionScore)) -> bool {
     let mut score = AttributionScore {
         exact: ALL,
         inferred: ALL,
@@ -32,7 +32,7 @@ fn passes(setup: &str, change: fn(&mut AttributionScore)) -> bool {
         ..AttributionScore::default()
     };
     change(&mut score);
-    score.meets_targets(optional_claims(setup))
+    score.meets_targets(AgentSetup(setup))
 }
 
 fn a_measure_without_samples_fails_unless_it_is_optional(_: &Fixture) {

@@ -7,6 +7,8 @@ use serde_json::Value;
 
 use crate::harness::field_text;
 
+const SHELLS: [&str; 3] = ["/sh", "/bash", "/dash"];
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum TrueCause {
     /// A change to a call's file, or the read that a call asked for.
@@ -18,16 +20,26 @@ pub enum TrueCause {
     InCallTree(String),
     /// The agent looked at a call's file, for that call or for itself.
     IncidentalAccess(String),
+    /// A process that touched no call's file, but whose command line shows that it served one of
+    /// these calls: `tmux send-keys COMMAND`, or the first half of a pipe in a kept shell.
+    OneOf(Vec<String>),
+    /// What a kept shell does for itself or for its prompt, while these calls are open.
+    KeptShell(Vec<String>),
     Housekeeping,
 }
 
 impl TrueCause {
-    pub fn call(&self) -> Option<&str> {
+    /// Whether it is right to name or to list these calls, of which there is at least one.
+    pub fn allows(&self, claimed: &[&str]) -> bool {
         match self {
             TrueCause::Effect { call, .. }
             | TrueCause::InCallTree(call)
-            | TrueCause::IncidentalAccess(call) => Some(call),
-            TrueCause::Housekeeping => None,
+            | TrueCause::IncidentalAccess(call) => claimed.contains(&call.as_str()),
+            TrueCause::OneOf(calls) => calls.iter().any(|call| claimed.contains(&call.as_str())),
+            TrueCause::KeptShell(open) => {
+                claimed.iter().all(|call| open.iter().any(|it| it == call))
+            }
+            TrueCause::Housekeeping => false,
         }
     }
 }
@@ -36,30 +48,37 @@ impl TrueCause {
 pub struct SentCall {
     pub id: String,
     pub time: f64,
+    /// When the model got the result.
+    end: f64,
     pub arguments: String,
+    /// These three are described in `workload.rs`. The first two may be empty.
+    tag: String,
+    command: String,
     only_reads: bool,
+}
+
+impl SentCall {
+    fn is_open(&self, time: f64) -> bool {
+        (self.time..self.end).contains(&time)
+    }
 }
 
 /// What is known about a run independently of sandtrail's attribution.
 pub struct GroundTruth {
     pub sent: Vec<SentCall>,
     /// By process: its parent, and when it was forked.
-    pub forks: HashMap<String, (String, f64)>,
+    forks: HashMap<String, (String, f64)>,
     /// By event.
     pub causes: Vec<TrueCause>,
 }
 
 pub fn seconds(event: &Value) -> f64 {
-    field_text(event, "time")
-        .parse::<jiff::Timestamp>()
-        .unwrap()
-        .as_microsecond() as f64
-        / 1e6
+    let time: jiff::Timestamp = field_text(event, "time").parse().unwrap();
+    time.as_microsecond() as f64 / 1e6
 }
 
 /// The name in a path that the workload chose, such as `t3x0` in `.t3x0.txt.7.tmp`.
-fn tag(event: &Value, work: &str) -> Option<String> {
-    let path = field_text(event, "file.path");
+fn tag(path: &str, work: &str) -> Option<String> {
     let tag = path
         .strip_prefix(work)?
         .split(['/', '.'])
@@ -70,61 +89,57 @@ fn tag(event: &Value, work: &str) -> Option<String> {
     (is_numbered || tag.starts_with("same")).then(|| tag.to_owned())
 }
 
-impl SentCall {
-    fn from_log(line: &Value) -> SentCall {
-        let tool = field_text(line, "name");
-        SentCall {
-            id: field_text(line, "id"),
-            time: line["t"].as_f64().unwrap(),
-            arguments: format!("{}{}", line["args"], field_text(line, "input")),
-            only_reads: ["read", "Read", "Grep"]
-                .iter()
-                .any(|name| tool.starts_with(name)),
-        }
-    }
+fn log_entries<'a>(log: &'a [Value], kind: &'a str) -> impl Iterator<Item = &'a Value> {
+    log.iter().filter(move |line| line["event"] == kind)
+}
+
+fn sent_calls(log: &[Value]) -> Vec<SentCall> {
+    let ends: HashMap<_, _> = log_entries(log, "result")
+        .map(|line| (field_text(line, "id"), line["t"].as_f64().unwrap()))
+        .collect();
+    let sent_call = |line: &Value| SentCall {
+        id: field_text(line, "id"),
+        time: line["t"].as_f64().unwrap(),
+        end: *ends.get(&field_text(line, "id")).unwrap_or(&f64::INFINITY),
+        arguments: format!("{}{}", line["args"], field_text(line, "input")),
+        tag: field_text(line, "tag"),
+        command: field_text(line, "command"),
+        only_reads: line["only_reads"] == true,
+    };
+    log_entries(log, "call").map(sent_call).collect()
 }
 
 /// Finds the call behind each event on a file that the workload named.
 struct FileClassifier<'a> {
-    ground_truth: &'a GroundTruth,
+    sent: &'a [SentCall],
     work: &'a str,
     /// The call that made each temporary file. Only duplicate calls make those.
     creators: HashMap<String, String>,
-    /// When the model got each call's result.
-    result_times: HashMap<String, f64>,
-    /// The topmost process that was forked for a call, and that call.
-    roots: HashMap<String, String>,
     /// Each call and process whose requested read has been seen.
     counted_reads: HashSet<(String, String)>,
 }
 
 impl<'a> FileClassifier<'a> {
-    fn new(ground_truth: &'a GroundTruth, log: &[Value], work: &'a str) -> FileClassifier<'a> {
+    fn new(sent: &'a [SentCall], log: &[Value], work: &'a str) -> FileClassifier<'a> {
         FileClassifier {
-            ground_truth,
+            sent,
             work,
             creators: log_entries(log, "made")
                 .map(|line| (field_text(line, "file"), field_text(line, "id")))
                 .collect(),
-            result_times: log_entries(log, "result")
-                .map(|line| (field_text(line, "id"), line["t"].as_f64().unwrap()))
-                .collect(),
-            roots: HashMap::new(),
             counted_reads: HashSet::new(),
         }
     }
 
     /// `None` if the event is not about a call's file.
     fn classify(&mut self, event: &Value) -> Option<TrueCause> {
-        let tag = tag(event, self.work)?;
+        let tag = ["file.path", "file.to"]
+            .iter()
+            .find_map(|field| tag(&field_text(event, field), self.work))?;
         let call = self.owner(&tag, seconds(event))?;
         let is_read = event["file"]["access"] == "read";
         if !event["error"].is_null() || (is_read && !self.count_requested_read(event, call)) {
             return Some(TrueCause::IncidentalAccess(call.id.clone()));
-        }
-        let ancestors = self.ground_truth.ancestry(&field_text(event, "process.id"));
-        if let Some((root, _)) = ancestors.filter(|(_, born)| *born >= call.time).last() {
-            self.roots.insert(root, call.id.clone());
         }
         Some(TrueCause::Effect {
             call: call.id.clone(),
@@ -136,21 +151,17 @@ impl<'a> FileClassifier<'a> {
     fn owner(&self, tag: &str, time: f64) -> Option<&'a SentCall> {
         let owns_file = |call: &SentCall| match self.creators.get(tag) {
             Some(creator) => *creator == call.id,
-            None => call.arguments.contains(&format!("{tag}.")),
+            None => call.tag == tag,
         };
-        self.ground_truth
-            .sent
+        self.sent
             .iter()
             .rfind(|call| call.time <= time && owns_file(call))
     }
 
     /// Whether this is the read that the call asked for. Only a process's first one counts.
     fn count_requested_read(&mut self, event: &Value, call: &SentCall) -> bool {
-        let is_open = self
-            .result_times
-            .get(&call.id)
-            .is_some_and(|end| seconds(event) < *end);
-        if !call.only_reads || !is_open || field_text(event, "process.exe").ends_with("/git") {
+        let is_git = field_text(event, "process.exe").ends_with("/git");
+        if !call.only_reads || !call.is_open(seconds(event)) || is_git {
             return false;
         }
         self.counted_reads
@@ -158,8 +169,112 @@ impl<'a> FileClassifier<'a> {
     }
 }
 
-fn log_entries<'a>(log: &'a [Value], kind: &'a str) -> impl Iterator<Item = &'a Value> {
-    log.iter().filter(move |line| line["event"] == kind)
+/// Finds the call behind a process, from the effects that it and its descendants had.
+struct ProcessClassifier<'a> {
+    ground_truth: &'a GroundTruth,
+    /// By process: the calls that had an effect in its tree. One with several serves no one call.
+    served: HashMap<String, HashSet<String>>,
+    /// By process: its last exec.
+    execs: HashMap<String, &'a Value>,
+}
+
+impl<'a> ProcessClassifier<'a> {
+    fn new(
+        ground_truth: &'a GroundTruth,
+        events: &'a [Value],
+        by_file: &[Option<TrueCause>],
+    ) -> Self {
+        let mut served = HashMap::<_, HashSet<_>>::new();
+        let mut execs = HashMap::new();
+        for (event, cause) in events.iter().zip(by_file) {
+            let process = field_text(event, "process.id");
+            if let Some(TrueCause::Effect { call, .. }) = cause {
+                for (id, _) in ground_truth.ancestry(&process) {
+                    served.entry(id).or_default().insert(call.clone());
+                }
+            }
+            if event["type"] == "process.exec" && event["error"].is_null() {
+                execs.insert(process, event);
+            }
+        }
+        ProcessClassifier {
+            ground_truth,
+            served,
+            execs,
+        }
+    }
+
+    /// `None` if the process works for no call.
+    fn classify(&self, event: &Value) -> Option<TrueCause> {
+        // The process and its ancestors, up to the nearest one that serves several calls.
+        let mut job = Vec::new();
+        let mut is_in_kept_shell = false;
+        for (id, born) in self.ground_truth.ancestry(&field_text(event, "process.id")) {
+            if self.served.get(&id).is_some_and(|calls| calls.len() > 1) {
+                is_in_kept_shell = self.is_shell(&id);
+                break;
+            }
+            job.push((id, born));
+        }
+        if let Some(call) = job
+            .iter()
+            .find_map(|(id, born)| self.started_for(id, *born))
+        {
+            return Some(TrueCause::InCallTree(call.id.clone()));
+        }
+        for (id, born) in &job {
+            let calls = self.named_by_command_line(id, *born, is_in_kept_shell);
+            if !calls.is_empty() {
+                return Some(TrueCause::OneOf(calls));
+            }
+        }
+        let time = job.last().map_or_else(|| seconds(event), |(_, born)| *born);
+        is_in_kept_shell.then(|| TrueCause::KeptShell(self.open_calls(time, |_| true)))
+    }
+
+    fn is_shell(&self, process: &str) -> bool {
+        self.execs.get(process).is_some_and(|exec| {
+            let program = field_text(exec, "process.exe");
+            SHELLS.iter().any(|shell| program.ends_with(shell))
+        })
+    }
+
+    /// The one call that a process served, if the process is not older than that call.
+    fn started_for(&self, process: &str, born: f64) -> Option<&SentCall> {
+        let id = self.served.get(process)?.iter().next()?;
+        let call = self.ground_truth.sent.iter().find(|call| call.id == *id)?;
+        (born >= call.time).then_some(call)
+    }
+
+    /// The open calls whose command is in a process's command line. In a kept shell it is the other
+    /// way round: the command line is a part of the command.
+    fn named_by_command_line(
+        &self,
+        process: &str,
+        born: f64,
+        is_in_kept_shell: bool,
+    ) -> Vec<String> {
+        let Some(argv) = self
+            .execs
+            .get(process)
+            .and_then(|exec| exec["process"]["argv"].as_array())
+        else {
+            return Vec::new();
+        };
+        let words: Vec<_> = argv.iter().filter_map(Value::as_str).collect();
+        let line = words.join(" ");
+        self.open_calls(born, |call| {
+            let is_part = is_in_kept_shell && call.command.contains(&line);
+            !call.command.is_empty() && (is_part || line.contains(&call.command))
+        })
+    }
+
+    fn open_calls(&self, time: f64, fits: impl Fn(&SentCall) -> bool) -> Vec<String> {
+        let sent = self.ground_truth.sent.iter();
+        sent.filter(|call| call.is_open(time) && fits(call))
+            .map(|call| call.id.clone())
+            .collect()
+    }
 }
 
 impl GroundTruth {
@@ -175,30 +290,41 @@ impl GroundTruth {
             );
         }
         let mut ground_truth = GroundTruth {
-            sent: log_entries(log, "call").map(SentCall::from_log).collect(),
+            sent: sent_calls(log),
             forks,
             causes: Vec::new(),
         };
 
         // Files come first, since they show which process trees belong to which calls.
-        let mut classifier = FileClassifier::new(&ground_truth, log, work);
-        let by_file: Vec<_> = events
-            .iter()
-            .map(|event| classifier.classify(event))
-            .collect();
-        let roots = classifier.roots;
+        let mut files = FileClassifier::new(&ground_truth.sent, log, work);
+        let by_file: Vec<_> = events.iter().map(|event| files.classify(event)).collect();
+        let processes = ProcessClassifier::new(&ground_truth, events, &by_file);
+        let mut causes = Vec::new();
         for (event, by_file) in events.iter().zip(by_file) {
-            let by_process = ground_truth
-                .ancestry(&field_text(event, "process.id"))
-                .find_map(|(id, _)| roots.get(&id));
-            ground_truth.causes.push(match (by_file, by_process) {
-                (Some(effect @ TrueCause::Effect { .. }), _) => effect,
-                (_, Some(call)) => TrueCause::InCallTree(call.clone()),
-                (Some(incidental), None) => incidental,
-                (None, None) => TrueCause::Housekeeping,
+            causes.push(match by_file {
+                Some(effect @ TrueCause::Effect { .. }) => effect,
+                incidental => processes
+                    .classify(event)
+                    .or(incidental)
+                    .unwrap_or(TrueCause::Housekeeping),
             });
         }
+        ground_truth.causes = causes;
         ground_truth
+    }
+
+    /// The calls that should have had an effect, and had none. The agent refused them or failed, so
+    /// they tested nothing.
+    pub fn calls_without_effect(&self) -> Vec<&SentCall> {
+        let mut with_effect = HashSet::new();
+        for cause in &self.causes {
+            if let TrueCause::Effect { call, .. } = cause {
+                with_effect.insert(call);
+            }
+        }
+        let sent = self.sent.iter();
+        sent.filter(|call| !call.tag.is_empty() && !with_effect.contains(&call.id))
+            .collect()
     }
 
     /// The last call that the model had sent by `time`.

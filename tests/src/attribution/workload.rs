@@ -1,8 +1,12 @@
 //! Seeded tool calls. Each names its files after itself, as `t3x0` for the first call of turn 3.
+//!
+//! The model logs three keys of a call for the ground truth, and does not send them: the `tag` in
+//! its files' names, its shell `command`, and whether it `only_reads`.
 
 use serde_json::{Value, json};
 
 use crate::harness::Fixture;
+use crate::harness::agent::{FileAction, TestedAgent};
 
 const COMMANDS: [&str; 6] = [
     r#"echo 'it'"'"'s' > TAG.txt"#,
@@ -12,135 +16,185 @@ const COMMANDS: [&str; 6] = [
     "cp base.txt TAG.a && mv TAG.a TAG.txt",
     "echo > TAG.txt; (sleep 0.05; cp base.txt TAG.late) > /dev/null 2>&1 &",
 ];
+const JOB: &str = "(sh server.sh &); sleep 100";
+/// It writes every two seconds, and stops well before the job's call ends.
+const SERVER: &str = "for i in $(seq 40); do echo $i > TAG.$i; sleep 2; done\n";
+/// The first and the last file that the server writes.
+pub const JOB_STARTED: &str = "t9999x0.1";
+pub const JOB_FINISHED: &str = "t9999x0.40";
+const JOB_TAG: &str = "t9999x0";
 
 #[derive(Clone, Copy)]
 pub struct AgentWorkload {
-    pub agent: &'static str,
-    pub is_code_mode: bool,
+    /// Turns of assorted calls, and the most calls in one of them.
     pub turns: usize,
     pub at_once_max: usize,
+    /// Edits in a row. A third come one to a turn, and the rest ten to a turn.
+    pub quick_edits: usize,
+    pub has_job: bool,
 }
 
 impl AgentWorkload {
+    pub const SHORT: AgentWorkload = AgentWorkload {
+        turns: 6,
+        at_once_max: 5,
+        quick_edits: 12,
+        has_job: false,
+    };
+    pub const FULL: AgentWorkload = AgentWorkload {
+        turns: 16,
+        at_once_max: 8,
+        quick_edits: 300,
+        has_job: true,
+    };
+
     /// The model's script. The files that it reads are made here.
-    pub fn script(&self, fixture: &Fixture) -> Value {
-        let mut state = 7_usize;
-        let mut roll = move |sides: usize| {
-            state = state
-                .wrapping_mul(6364136223846793005)
-                .wrapping_add(1442695040888963407);
-            (state >> 33) % sides
-        };
+    pub fn script(&self, fixture: &Fixture, agent: &dyn TestedAgent) -> Value {
         fixture.write("base.txt", "old\n");
-        let mut turns = Vec::new();
-        let mut read = Vec::new();
-        for turn in 0..self.turns {
-            let mut calls = Vec::new();
-            let mut editable = std::mem::take(&mut read);
-            for index in 0..1 + roll(self.at_once_max) {
-                let tag = format!("t{turn}x{index}");
-                let file = fixture.path(&format!("{tag}.txt"));
-                let by_file_tool = match (editable.pop(), roll(6)) {
-                    (Some(earlier), _) => self.file_tool("edit", earlier),
-                    (_, 0) => self.file_tool("write", fixture.path(&format!("{tag}/{tag}.txt"))),
-                    (_, 1) => {
-                        fixture.write(&format!("{tag}.txt"), "old\n");
-                        read.push(file.clone());
-                        self.file_tool("read", file)
-                    }
-                    (_, 2) if self.agent == "claude" => {
-                        fixture.write(&format!("{tag}.txt"), "old\n");
-                        Some(json!({
-                            "name": "Grep",
-                            "args": {"pattern": format!("o{turn}?{index}?ld"), "path": file},
-                        }))
-                    }
-                    _ => None,
-                };
-                let command = COMMANDS[roll(COMMANDS.len())].replace("TAG", &tag);
-                calls.push(by_file_tool.unwrap_or_else(|| {
-                    self.shell(&command.replace("WORK", &fixture.work_dir.display().to_string()))
-                }));
-            }
-            if turn % 4 == 1 {
-                let twin = self.shell(&format!(
-                    "sleep 0.02{turn}; mktemp sameXXXXXX | sed 's/^/made /'"
-                ));
-                calls.extend([twin.clone(), twin]);
-            }
-            turns.push(json!({"calls": calls}));
-        }
-        if self.agent == "mini" {
-            let last = format!(
-                "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; echo > t{}x0.txt",
-                self.turns
-            );
-            turns.push(json!({"calls": [self.shell(&last)]}));
-        }
-        turns.into()
-    }
-
-    fn shell(&self, command: &str) -> Value {
-        let name = match self.agent {
-            "codex" if self.is_code_mode => {
-                return script(format!(
-                    "text(await tools.exec_command({{cmd: {}}}))",
-                    json!(command)
-                ));
-            }
-            "codex" => return json!({"name": "exec_command", "args": {"cmd": command}}),
-            "claude" => "Bash",
-            "gemini" => "run_shell_command",
-            _ => "bash",
+        let mut script = ScriptBuilder {
+            fixture,
+            agent,
+            turns: Vec::new(),
+            dice: 7,
+            file_calls: 0,
         };
-        json!({"name": name, "args": {"command": command}})
-    }
-
-    /// `None` if the agent has no such tool.
-    fn file_tool(&self, action: &str, path: String) -> Option<Value> {
-        let (name, args) = match (self.agent, action) {
-            ("mini", _) | ("codex", "read") => return None,
-            ("codex", _) => {
-                let body = if action == "edit" {
-                    format!("Update File: {path}\n@@\n-old\n+new")
-                } else {
-                    format!("Add File: {path}\n+new")
-                };
-                let patch = format!("*** Begin Patch\n*** {body}\n*** End Patch");
-                if self.is_code_mode {
-                    return Some(script(format!("await tools.apply_patch({})", json!(patch))));
-                }
-                return Some(json!({"name": "apply_patch", "input": patch}));
-            }
-            ("claude", "read") => ("Read", json!({"file_path": path})),
-            ("claude", "write") => ("Write", json!({"file_path": path, "content": "new"})),
-            ("claude", _) => (
-                "Edit",
-                json!({"file_path": path, "old_string": "old", "new_string": "new"}),
-            ),
-            ("gemini", "read") => ("read_file", json!({"file_path": path})),
-            ("gemini", "write") => ("write_file", json!({"file_path": path, "content": "new"})),
-            ("gemini", _) => (
-                "replace",
-                json!({
-                    "file_path": path,
-                    "old_string": "old",
-                    "new_string": "new",
-                    "instruction": "i",
-                }),
-            ),
-            ("opencode", "read") => ("read", json!({"filePath": path})),
-            ("opencode", "write") => ("write", json!({"filePath": path, "content": "new"})),
-            ("opencode", _) => (
-                "edit",
-                json!({"filePath": path, "oldString": "old", "newString": "new"}),
-            ),
-            _ => (action, json!({"path": path})),
-        };
-        Some(json!({"name": name, "args": args}))
+        script.add_assorted_turns(self.turns, self.at_once_max);
+        let single = self.quick_edits / 3;
+        script.add_quick_edits(single, 1);
+        script.add_quick_edits(self.quick_edits - single, 10);
+        if self.has_job {
+            script.add_job();
+        }
+        if let Some(mut last) = agent.last_call() {
+            last["command"] = last["args"]["command"].clone();
+            script.turns.push(vec![last]);
+        }
+        let turns = script.turns.into_iter();
+        turns.map(|calls| json!({"calls": calls})).collect()
     }
 }
 
-fn script(input: String) -> Value {
-    json!({"name": "exec", "namespace": "functions", "input": input})
+struct ScriptBuilder<'a> {
+    fixture: &'a Fixture,
+    agent: &'a dyn TestedAgent,
+    turns: Vec<Vec<Value>>,
+    dice: usize,
+    file_calls: usize,
+}
+
+impl ScriptBuilder<'_> {
+    fn roll(&mut self, sides: usize) -> usize {
+        self.dice = self
+            .dice
+            .wrapping_mul(6364136223846793005)
+            .wrapping_add(1442695040888963407);
+        (self.dice >> 33) % sides
+    }
+
+    /// The tag of a call in the turn that is being built.
+    fn tag(&self, index: usize) -> String {
+        format!("t{}x{index}", self.turns.len())
+    }
+
+    fn add_assorted_turns(&mut self, turns: usize, at_once_max: usize) {
+        let mut read = Vec::new();
+        for turn in 0..turns {
+            let mut calls = Vec::new();
+            let mut editable: Vec<String> = std::mem::take(&mut read);
+            for index in 0..1 + self.roll(at_once_max) {
+                let tag = self.tag(index);
+                let by_file_tool = match (editable.pop(), self.roll(6)) {
+                    (Some(earlier), _) => self.file_tool(FileAction::Edit, &earlier, ""),
+                    (_, 0) => self.write_in_new_folder(&tag),
+                    (_, 1) => {
+                        self.fixture.write(&format!("{tag}.txt"), "old\n");
+                        read.push(tag.clone());
+                        self.file_tool(FileAction::Read, &tag, "")
+                    }
+                    (_, 2) => self.search(&tag, &format!("o{turn}?{index}?ld")),
+                    _ => None,
+                };
+                let command = COMMANDS[self.roll(COMMANDS.len())];
+                calls.push(by_file_tool.unwrap_or_else(|| self.shell(command, &tag)));
+            }
+            if turn % 4 == 1 {
+                let command = format!("sleep 0.02{turn}; mktemp sameXXXXXX | sed 's/^/made /'");
+                let twin = self.shell(&command, "same");
+                calls.extend([twin.clone(), twin]);
+            }
+            self.turns.push(calls);
+        }
+    }
+
+    /// One turn writes new files, and the next one changes them.
+    fn add_quick_edits(&mut self, count: usize, at_once: usize) {
+        let mut files_left = count / 2;
+        while files_left > 0 {
+            let files = files_left.min(at_once);
+            files_left -= files;
+            let tags: Vec<_> = (0..files).map(|index| self.tag(index)).collect();
+            for (action, command) in [
+                (FileAction::Write, "echo old > TAG.txt"),
+                (FileAction::Edit, "echo new >> TAG.txt"),
+            ] {
+                let mut calls = Vec::new();
+                for tag in &tags {
+                    let by_file_tool = self.file_tool(action, tag, "");
+                    calls.push(by_file_tool.unwrap_or_else(|| self.shell(command, tag)));
+                }
+                self.turns.push(calls);
+            }
+        }
+    }
+
+    fn add_job(&mut self) {
+        self.fixture
+            .write("server.sh", &SERVER.replace("TAG", JOB_TAG));
+        let mut calls = self.agent.slow_shell(JOB);
+        calls[0]["tag"] = JOB_TAG.into();
+        calls[0]["command"] = JOB.into();
+        self.turns.extend(calls.into_iter().map(|call| vec![call]));
+        // What comes after a long call must not be taken for it.
+        self.turns.push(vec![self.shell(COMMANDS[1], &self.tag(0))]);
+    }
+
+    fn shell(&self, template: &str, tag: &str) -> Value {
+        let work = self.fixture.work_dir.display().to_string();
+        let command = template.replace("TAG", tag).replace("WORK", &work);
+        let mut call = self.agent.shell(&command);
+        call["tag"] = tag.into();
+        call["command"] = command.into();
+        call
+    }
+
+    fn write_in_new_folder(&mut self, tag: &str) -> Option<Value> {
+        if !self.agent.makes_folders() {
+            std::fs::create_dir(self.fixture.path(tag)).unwrap();
+        }
+        self.file_tool(FileAction::Write, tag, &format!("{tag}/"))
+    }
+
+    /// Two paths in three are relative, where the agent takes them.
+    fn file_tool(&mut self, action: FileAction, tag: &str, folder: &str) -> Option<Value> {
+        self.file_calls += 1;
+        let relative = format!("{folder}{tag}.txt");
+        let path = match self.file_calls % 3 {
+            1 if self.agent.takes_relative_paths() => relative,
+            2 if self.agent.takes_relative_paths() => format!("./{relative}"),
+            _ => self.fixture.path(&relative),
+        };
+        let mut call = self.agent.file_tool(action, &path)?;
+        call["tag"] = tag.into();
+        call["only_reads"] = (action == FileAction::Read).into();
+        Some(call)
+    }
+
+    fn search(&self, tag: &str, pattern: &str) -> Option<Value> {
+        let file = format!("{tag}.txt");
+        let mut call = self.agent.search(pattern, &self.fixture.path(&file))?;
+        self.fixture.write(&file, "old\n");
+        call["tag"] = tag.into();
+        call["only_reads"] = true.into();
+        Some(call)
+    }
 }

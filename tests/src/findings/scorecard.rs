@@ -98,7 +98,7 @@ pub fn run(_: &Fixture) {
         "mini proxy",
     ] {
         let fixture = Fixture::new();
-        crate::attribution::run(&fixture, setup, 12, 5);
+        crate::attribution::record_ordinary_work(&fixture, setup);
         scorecard.add_ordinary_work(
             setup,
             &summarize_findings(&fixture.query(&["findings"])),
