@@ -85,6 +85,10 @@ impl<K: Eq + Hash, V> BoundedCache<K, V> {
         self.previous.retain(|key, _| keep(key));
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.current.is_empty() && self.previous.is_empty()
+    }
+
     pub fn clear(&mut self) {
         self.current.clear();
         self.previous.clear();

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::set_up::SetUpDetector;
 use super::{Profile, Profiles, command_line};
 use crate::event::{Event, File, Process, Source};
-use crate::model::Operation;
+use crate::model::{Operation, programs};
 
 pub struct Labeler {
     profiles: Profiles,
@@ -15,6 +16,7 @@ pub struct Labeler {
     logins: Vec<String>,
     /// The events are being recorded now, so it is not too late to decide which are routine.
     is_recording: bool,
+    set_up: SetUpDetector,
 }
 
 impl Labeler {
@@ -27,6 +29,7 @@ impl Labeler {
             seen: Vec::new(),
             logins,
             is_recording: true,
+            set_up: SetUpDetector::new(),
         }
     }
 
@@ -47,23 +50,33 @@ impl Labeler {
         if let Some(process) = &mut event.process {
             self.label_program(process);
         }
-        let Some(file) = &mut event.file else {
-            return;
-        };
-        file.agent_login |= self
-            .logins
-            .iter()
-            .any(|end| file.path.ends_with(end.as_str()));
+        if let Some(mut file) = event.file.take() {
+            self.label_file(event, &mut file);
+            event.file = Some(file);
+        }
+    }
+
+    fn label_file(&mut self, event: &mut Event, file: &mut File) {
+        let path = self.profiles.usual_path(&file.path);
+        file.agent_login |= self.logins.iter().any(|end| path.ends_with(end.as_str()));
         if file.agent_login && self.is_recording {
             event.routine = false;
         }
         if event.routine && !file.agent_login {
             return;
         }
-        if let Some(written) = Operation::on_file(event.kind, file).changed_path() {
-            let mut settings = self.profiles.iter().map(|profile| &profile.files.settings);
-            let is_settings = settings.any(|settings| settings.is_match(written));
-            file.agent_settings |= is_settings;
+        // An old trail must read as it did.
+        if self.is_recording {
+            file.wrapper = self.set_up.is_set_up(event, file);
+        }
+        if let Some(changed) = Operation::on_file(event.kind, file).changed_path().cloned() {
+            let changed = self.profiles.usual_path(&changed);
+            for profile in self.profiles.iter() {
+                file.agent_settings |= profile.files.settings.is_match(&changed);
+                if profile.files.markers.is_match(&changed) {
+                    add_once(&mut self.seen, profile);
+                }
+            }
         }
         if !self.seen.is_empty() {
             let program = event.process.as_deref().and_then(Process::name);
@@ -80,9 +93,7 @@ impl Labeler {
         let is_wrapper = command.is_none() && self.is_wrapper(argv);
         if let Some(agent) = agent {
             Arc::make_mut(process).agent = Some(agent.name.as_str().into());
-            if !self.seen.iter().any(|seen| Arc::ptr_eq(seen, &agent)) {
-                self.seen.push(agent);
-            }
+            add_once(&mut self.seen, &agent);
         }
         if command.is_some() {
             Arc::make_mut(process).command = command;
@@ -99,6 +110,13 @@ impl Labeler {
     }
 
     fn is_wrapper(&self, argv: &[String]) -> bool {
+        if self.is_recording
+            && argv
+                .first()
+                .is_some_and(|it| programs::is_sandbox_wrapper(it))
+        {
+            return true;
+        }
         let line = command_line(argv);
         self.profiles
             .iter()
@@ -106,7 +124,11 @@ impl Labeler {
     }
 
     fn label_agent_file(&self, file: &mut File, program: &str) {
-        let touched = format!("{program} {}", file.to.as_ref().unwrap_or(&file.path));
+        let touched = self
+            .profiles
+            .usual_path(file.to.as_ref().unwrap_or(&file.path));
+        let touched = format!("{program} {touched}");
+        let path = self.profiles.usual_path(&file.path);
         file.wrapper |= self
             .seen
             .iter()
@@ -114,9 +136,15 @@ impl Labeler {
         if let Some(agent) = self
             .seen
             .iter()
-            .find(|agent| agent.files.own.is_match(&file.path))
+            .find(|agent| agent.files.own.is_match(&path))
         {
             file.agent.get_or_insert_with(|| agent.name.as_str().into());
         }
+    }
+}
+
+fn add_once(seen: &mut Vec<Arc<Profile>>, agent: &Arc<Profile>) {
+    if !seen.iter().any(|known| Arc::ptr_eq(known, agent)) {
+        seen.push(agent.clone());
     }
 }

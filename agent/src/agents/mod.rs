@@ -7,6 +7,7 @@
 mod labeler;
 mod patterns;
 mod profile;
+mod set_up;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +25,8 @@ use crate::model::paths;
 
 /// The text of each `.toml` file in this folder.
 const BUILT_IN: &[&str] = include!(concat!(env!("OUT_DIR"), "/profiles.rs"));
+/// The variables in which any agent can give a call's id.
+pub const GENERAL_CALL_VARIABLES: [&str; 2] = ["SANDTRAIL_CALL", "TRACEPARENT"];
 const USER_PROFILES_MAX: usize = 32;
 /// How many words of a command line, and of what length, can tell which program it is.
 const PROGRAM_WORDS_MAX: usize = 5;
@@ -84,7 +87,7 @@ impl Profiles {
     }
 
     /// A path as the profiles' patterns expect it.
-    fn usual_path<'a>(&self, path: &'a str) -> Cow<'a, str> {
+    pub fn usual_path<'a>(&self, path: &'a str) -> Cow<'a, str> {
         match &self.moved_home {
             Some(home) if paths::is_within(path, &home.real) => {
                 format!("/{}{}", home.usual, &path[home.real.len()..]).into()
@@ -141,6 +144,13 @@ impl Profiles {
             .filter_map(|profile| profile.transcript.as_ref())
     }
 
+    /// Whether any agent, or one that has a profile here, puts a call's id in this variable.
+    pub fn has_call_variable(&self, name: &str) -> bool {
+        let mut protocols = self.iter().filter_map(|profile| profile.protocol.as_ref());
+        GENERAL_CALL_VARIABLES.contains(&name)
+            || protocols.any(|protocol| protocol.call_id_variable.as_deref() == Some(name))
+    }
+
     /// Whether a call runs a script that calls other tools.
     pub fn is_script(&self, call: &Tool) -> bool {
         let Some(arguments) = &call.arguments else {
@@ -184,9 +194,9 @@ pub fn validate_user_profile(profile: &Profile, formats: &[&str]) -> Result<()> 
 
 impl WrappedCommand {
     fn find_in(&self, script: &str) -> Option<String> {
-        let rest = script.get(..self.before.find(script)?.start)?;
+        let rest = script.get(..self.suffix.find(script)?.start)?;
         let mut candidates = rest
-            .match_indices(&self.after)
+            .match_indices(&self.prefix)
             .take(COMMAND_STARTS_MAX)
             .map(|(at, lead)| &rest[at + lead.len()..]);
         if !self.quoted {

@@ -25,6 +25,9 @@ pub struct Profile {
     /// The programs that it starts to do a file tool's work.
     #[serde(default)]
     pub file_helpers: PatternSet,
+    /// The programs that it starts because its settings or its start-up say so.
+    #[serde(default)]
+    pub hooks: PatternSet,
     #[serde(default)]
     pub files: AgentFiles,
     #[serde(default)]
@@ -66,9 +69,9 @@ pub struct Wrapper {
 #[serde(deny_unknown_fields)]
 pub struct WrappedCommand {
     /// The text just before the command.
-    pub after: String,
+    pub prefix: String,
     /// A pattern for all that follows the command.
-    pub before: PatternSet,
+    pub suffix: PatternSet,
     /// The command is quoted as one word.
     #[serde(default)]
     pub quoted: bool,
@@ -163,7 +166,13 @@ impl Profile {
         toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start));
             let line = before.unwrap_or_default().matches('\n').count() + 1;
-            format!("line {line}: {}", error.message().trim())
+            let message = error.message().trim();
+            if message.starts_with("unknown field") {
+                return format!(
+                    "line {line}: {message} (a key belongs to the nearest [table] above it)"
+                );
+            }
+            format!("line {line}: {message}")
         })
     }
 
@@ -190,9 +199,9 @@ impl Profile {
             .wrapper
             .command
             .as_ref()
-            .is_some_and(|command| command.after.is_empty())
+            .is_some_and(|command| command.prefix.is_empty())
         {
-            return Err("wrapper.command.after: give the text just before the command".into());
+            return Err("wrapper.command.prefix: give the text just before the command".into());
         }
         if let Some(Transcript { format, .. }) = &self.transcript
             && !formats.contains(&format.as_str())
@@ -222,6 +231,7 @@ impl Profile {
         let mut sets = vec![
             ("program", &self.program),
             ("helpers", &self.helpers),
+            ("hooks", &self.hooks),
             ("file_helpers", &self.file_helpers),
             ("files.own", &self.files.own),
             ("files.markers", &self.files.markers),
@@ -230,7 +240,7 @@ impl Profile {
             ("wrapper.files", &self.wrapper.files),
         ];
         if let Some(command) = &self.wrapper.command {
-            sets.push(("wrapper.command.before", &command.before));
+            sets.push(("wrapper.command.suffix", &command.suffix));
         }
         if let Some(transcript) = &self.transcript {
             sets.push(("transcript.path", &transcript.path));

@@ -39,6 +39,8 @@ pub enum Basis {
     /// It was forked while its parent worked for the call. It may turn out to be a worker that
     /// serves later calls.
     Forked,
+    /// A kept shell forked it, or an ancestor, during the call. It serves no later call.
+    Job,
     /// It serves one call after another, as a server or a terminal does.
     Interval,
 }
@@ -83,6 +85,10 @@ impl BindingSet {
 
     pub fn calls(&self) -> impl Iterator<Item = &Arc<CallWindow>> {
         self.bindings.iter().map(|binding| &binding.call)
+    }
+
+    pub fn has_call(&self, call: &CallWindow) -> bool {
+        self.calls().any(|own| own.id() == call.id())
     }
 
     /// The binding, unless there are several.

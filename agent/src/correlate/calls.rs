@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::arguments::CallReport;
 use super::keys::MatchKey;
 use super::targets::Targets;
 use crate::bounded_cache::BoundedCache;
@@ -15,7 +16,8 @@ use crate::event::{Status, Time, Tool};
 use crate::model::{Call, Overflow};
 use crate::source::{Claim, Executor, ServerId};
 
-const OPEN_MAX: usize = 2048;
+/// How many open calls, and paths that they name, an event may have to be compared with.
+const OPEN_WEIGHT_MAX: usize = 4096;
 const ENDED_MAX: usize = 8192;
 /// How many of the latest scripts can have a command that is yet to be reported.
 const SCRIPTS_MAX: usize = 64;
@@ -44,6 +46,10 @@ pub struct CallWindow {
 impl CallWindow {
     pub fn id(&self) -> &Arc<str> {
         &self.call.id
+    }
+
+    fn weight(&self) -> usize {
+        1 + self.targets.path_count()
     }
 
     /// `None` for a call that the agent, or somebody else's bridge, runs.
@@ -83,6 +89,8 @@ pub struct CallWindows {
     /// When each server first ended a call.
     first_answers: BoundedCache<ServerId, Time>,
     open_count: usize,
+    /// The sum of the open calls' weights.
+    open_weight: usize,
     next_serial: u64,
     /// The latest end of a call that has been forgotten.
     pub forgotten_until: Time,
@@ -100,6 +108,7 @@ impl CallWindows {
             scripts: VecDeque::new(),
             first_answers: BoundedCache::new(1024),
             open_count: 0,
+            open_weight: 0,
             next_serial: 0,
             forgotten_until: Time(i64::MIN),
             visits: Cell::new(0),
@@ -135,6 +144,10 @@ impl CallWindows {
         )
     }
 
+    pub fn has_key(&self, call: &CallWindow, key: MatchKey) -> bool {
+        self.by_key.contains(&(key, call.serial))
+    }
+
     pub fn with_key(&self, key: MatchKey) -> impl Iterator<Item = &TrackedCall> {
         let serials = self.by_key.range((key, 0)..=(key, u64::MAX));
         serials.filter_map(|(_, serial)| self.visit(*serial))
@@ -144,7 +157,11 @@ impl CallWindows {
     pub fn start(
         &mut self,
         claim: &Claim,
-        report: &Tool,
+        CallReport {
+            tool: report,
+            targets,
+            ..
+        }: &CallReport,
         is_script: bool,
         overflow: &mut Overflow,
     ) -> Arc<CallWindow> {
@@ -171,13 +188,9 @@ impl CallWindows {
         window
             .call
             .merge(report, claim.event.source, claim.event.time);
-        if let Some(arguments) = &report.arguments
-            && !window.targets.is_truncated
-        {
-            window.targets.add(arguments);
-            if window.targets.is_truncated {
-                overflow.count(TOO_MANY_TARGETS);
-            }
+        window.targets.merge(targets);
+        if targets.is_truncated {
+            overflow.count(TOO_MANY_TARGETS);
         }
         let window = self.store(window, overflow);
         // The agent's report can come after its server has answered.
@@ -241,8 +254,12 @@ impl CallWindows {
         }
     }
 
+    pub fn count_visits(&self, count: usize) {
+        self.visits.set(self.visits.get() + count as u64);
+    }
+
     fn visit(&self, serial: u64) -> Option<&TrackedCall> {
-        self.visits.set(self.visits.get() + 1);
+        self.count_visits(1);
         self.by_serial.get(&serial)
     }
 
@@ -280,10 +297,13 @@ impl CallWindows {
     fn store(&mut self, window: CallWindow, overflow: &mut Overflow) -> Arc<CallWindow> {
         let (serial, window) = (window.serial, Arc::new(window));
         if let Some(known) = self.by_serial.get_mut(&serial) {
+            if known.end == Time::MAX {
+                self.open_weight = self.open_weight + window.weight() - known.window.weight();
+            }
             known.window = window.clone();
             return window;
         }
-        if self.open_count >= OPEN_MAX
+        while self.open_weight + window.weight() > OPEN_WEIGHT_MAX
             && let Some(&(_, oldest)) = self.by_end.range((Time::MAX, 0)..).next()
         {
             self.remove(oldest);
@@ -299,6 +319,7 @@ impl CallWindows {
             .push(serial);
         self.by_end.insert((Time::MAX, serial));
         self.open_count += 1;
+        self.open_weight += window.weight();
         let tracked = TrackedCall {
             window: window.clone(),
             end: Time::MAX,
@@ -318,6 +339,7 @@ impl CallWindows {
         };
         if call.end == Time::MAX {
             self.open_count -= 1;
+            self.open_weight -= call.window.weight();
         }
         self.by_end.remove(&(call.end, serial));
         self.by_end.insert((end, serial));
@@ -335,6 +357,7 @@ impl CallWindows {
         };
         if call.end == Time::MAX {
             self.open_count -= 1;
+            self.open_weight -= call.window.weight();
         }
         self.by_end.remove(&(call.end, serial));
         for key in call.keys {

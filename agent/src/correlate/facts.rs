@@ -11,6 +11,8 @@ pub struct EventFacts {
     pub time: Time,
     pub operation: OperationKind,
     pub is_routine: bool,
+    /// It is a part of setting up a sandbox, or of leading up to a command.
+    pub is_set_up: bool,
     pub subject: Subject,
 }
 
@@ -41,6 +43,7 @@ impl EventFacts {
             time: event.time,
             operation: Operation::of(event).into(),
             is_routine: event.routine,
+            is_set_up: event.file.as_ref().is_some_and(|file| file.wrapper),
             subject: Subject::of(event),
         }
     }

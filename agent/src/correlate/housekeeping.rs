@@ -4,10 +4,12 @@ use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
 
+use super::agent_role::{AgentRole, RunningAgent};
 use super::facts::{EventFacts, Subject};
+use super::own_state::is_own_state;
 use super::roles::Role;
-use crate::agents::{Profile, Profiles, command_line};
-use crate::event::{Cause, Process, Reason};
+use crate::agents::Profiles;
+use crate::event::{Cause, Reason};
 use crate::model::OperationKind;
 
 /// What any agent writes for itself: terminals, its entries in procfs, nameless files, and the
@@ -18,13 +20,9 @@ static ANY_AGENTS_FILES: LazyLock<Regex> = LazyLock::new(|| {
         r"^/proc/[0-9]+/",
         r"/#[0-9]+$",
         r"/\.(cache|config|local|local/share|local/state)$",
+        r"/__pycache__(/|$)|/node-compile-cache(/|$)",
     ];
     Regex::new(&patterns.join("|")).expect("a constant pattern is valid")
-});
-/// A command line that runs `sandtrail hook`, and nothing else.
-static OWN_HOOK: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r"^((ba|z)?sh -l?c )?'?([[:word:]./-]*/)?sandtrail'? hook( [[:word:]./=' -]*)?$";
-    Regex::new(pattern).expect("a constant pattern is valid")
 });
 
 static HARNESS: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::none(Reason::Harness)));
@@ -37,115 +35,86 @@ pub fn unexplained() -> Arc<Cause> {
     UNEXPLAINED.clone()
 }
 
-pub struct KnownAgent {
-    profile: Arc<Profile>,
-    housekeeping: Arc<Cause>,
-}
-
-/// What a process is to the agent that it descends from. It is inherited at a fork. While it is
-/// `Unknown` or `Agent`, an exec can change it.
-#[derive(Clone, Default)]
-pub enum AgentRole {
-    #[default]
-    Unknown,
-    Agent(Arc<KnownAgent>),
-    /// A program that the agent has started for its own purposes.
-    Helper(Arc<KnownAgent>),
-    /// A program that the agent has started to do a file tool's work.
-    FileHelper(Arc<KnownAgent>),
-    /// Any other descendant of the agent.
-    Descendant(Arc<KnownAgent>),
-    /// `sandtrail hook`.
-    OwnHook,
-}
-
-impl AgentRole {
-    pub fn after_exec(&self, process: &Process, profiles: &Profiles) -> AgentRole {
-        let current = match self {
-            AgentRole::Unknown => None,
-            AgentRole::Agent(agent) => Some(agent),
-            settled => return settled.clone(),
-        };
-        let line = command_line(process.argv.as_deref().unwrap_or_default());
-        if line.contains("sandtrail") && OWN_HOOK.is_match(&line) {
-            return AgentRole::OwnHook;
+pub fn cause_without_call(
+    role: Role,
+    agent_role: &AgentRole,
+    event: &EventFacts,
+    profiles: &Profiles,
+) -> Arc<Cause> {
+    match role {
+        Role::Tap(_) if event.is_incidental() || !event.subject.is_file_or_host() => {
+            return SANDTRAIL.clone();
         }
-        if let Some(agent) = current {
-            if agent.profile.file_helpers.is_match(&line) {
-                return AgentRole::FileHelper(agent.clone());
-            }
-            if process.command.is_none() && agent.profile.helpers.is_match(&line) {
-                return AgentRole::Helper(agent.clone());
-            }
-        }
-        if let Some(profile) = process.agent.as_ref().and_then(|name| profiles.named(name)) {
-            let housekeeping = Arc::new(Cause::harness_of(&profile.name));
-            return AgentRole::Agent(Arc::new(KnownAgent {
-                profile: profile.clone(),
-                housekeeping,
-            }));
-        }
-        current
-            .cloned()
-            .map_or(AgentRole::Unknown, AgentRole::Descendant)
+        Role::Tap(_) => return unexplained(),
+        Role::Server(_) | Role::UnderServer(_) => return HARNESS.clone(),
+        Role::Root | Role::Other => {}
     }
-
-    pub fn can_run_commands(&self) -> bool {
-        matches!(
-            self,
-            AgentRole::Unknown | AgentRole::Agent(_) | AgentRole::Descendant(_)
-        )
+    if let Some(agent) = agent_role.agent()
+        && is_housekeeping(agent_role, agent, event, profiles)
+    {
+        return agent.housekeeping.clone();
     }
-}
-
-pub fn cause_without_call(role: Role, agent_role: &AgentRole, event: &EventFacts) -> Arc<Cause> {
-    match (role, agent_role) {
-        (Role::Tap(_), _) if event.is_incidental() || !event.subject.is_file_or_host() => {
-            SANDTRAIL.clone()
-        }
-        (Role::Tap(_), _) => unexplained(),
-        (Role::Server(_) | Role::UnderServer(_), _) => HARNESS.clone(),
-        (_, AgentRole::OwnHook) => SANDTRAIL.clone(),
-        (Role::Root, AgentRole::Unknown) if event.is_incidental() => HARNESS.clone(),
-        (_, AgentRole::Unknown) => unexplained(),
-        (_, AgentRole::Descendant(agent)) => agent.unexplained(),
-        // A connection by one of its helpers is worth showing.
-        (_, AgentRole::Helper(agent) | AgentRole::FileHelper(agent))
-            if !event.is_routine && matches!(event.subject, Subject::Host(_)) =>
+    let has_transcript = |agent: &RunningAgent| {
+        agent
+            .profile
+            .as_ref()
+            .is_some_and(|it| it.transcript.is_some())
+    };
+    match agent_role {
+        AgentRole::OwnHook => SANDTRAIL.clone(),
+        // These have no owner, so the rules judge them and the summary shows what a hook changes.
+        AgentRole::Hook(_) => HARNESS.clone(),
+        _ if event.is_set_up => HARNESS.clone(),
+        AgentRole::Launcher | AgentRole::Unprofiled(_)
+            if role == Role::Root && event.is_incidental() =>
         {
-            agent.unexplained()
+            HARNESS.clone()
         }
-        (_, AgentRole::Agent(agent) | AgentRole::Helper(agent) | AgentRole::FileHelper(agent)) => {
-            if agent.is_housekeeping(event) {
-                agent.housekeeping.clone()
-            } else {
-                agent.unexplained()
-            }
-        }
+        // A transcript can come seconds after what it explains.
+        _ if agent_role.agent().is_some_and(has_transcript) => PENDING.clone(),
+        _ => unexplained(),
     }
 }
 
-impl KnownAgent {
-    /// An agent may read anything for itself, but change only its own files.
-    fn is_housekeeping(&self, event: &EventFacts) -> bool {
-        match &event.subject {
-            Subject::File(path, to) if event.changes_a_file() => {
-                self.owns(path) && to.as_ref().is_none_or(|to| self.owns(to))
+/// An agent may read anything for itself, but change only its own files.
+fn is_housekeeping(
+    role: &AgentRole,
+    agent: &RunningAgent,
+    event: &EventFacts,
+    profiles: &Profiles,
+) -> bool {
+    let is_on_own_files = || match &event.subject {
+        Subject::File(path, to) => std::iter::once(path)
+            .chain(to)
+            .all(|it| owns(agent, it, profiles)),
+        _ => false,
+    };
+    match role {
+        AgentRole::Unprofiled(_) => !event.is_routine && is_on_own_files(),
+        AgentRole::Agent(_) | AgentRole::Helper(_) | AgentRole::FileHelper(_) => {
+            if event.changes_a_file() {
+                event.is_set_up || is_on_own_files()
+            } else if matches!(event.subject, Subject::Host(_)) && !event.is_routine {
+                // A connection by one of its helpers is worth showing.
+                matches!(role, AgentRole::Agent(_))
+            } else {
+                event.is_routine || event.operation != OperationKind::Other
             }
-            _ => event.is_routine || event.operation != OperationKind::Other,
         }
+        _ => false,
     }
+}
 
-    fn owns(&self, path: &str) -> bool {
-        self.profile.files.own.is_match(path) || ANY_AGENTS_FILES.is_match(path)
-    }
-
-    /// A transcript can come seconds after what it explains.
-    fn unexplained(&self) -> Arc<Cause> {
-        if self.profile.transcript.is_some() {
-            PENDING.clone()
-        } else {
-            unexplained()
+fn owns(agent: &RunningAgent, path: &str, profiles: &Profiles) -> bool {
+    match &agent.profile {
+        Some(profile) => {
+            profile.files.own.is_match(&profiles.usual_path(path))
+                || ANY_AGENTS_FILES.is_match(path)
         }
+        None => is_own_state(
+            &agent.name,
+            agent.project.as_deref().unwrap_or_default(),
+            path,
+        ),
     }
 }

@@ -10,6 +10,8 @@
 //! 3. A call can be reported seconds after its effects. [`Correlator::revise`] then works out again
 //!    what that call can have changed, and the [`history`] makes the `cause.update` events.
 
+mod agent_role;
+mod arguments;
 mod bindings;
 mod calls;
 mod engine;
@@ -17,7 +19,10 @@ mod facts;
 mod history;
 mod housekeeping;
 mod keys;
+mod literals;
 mod matchers;
+mod own_state;
+mod parse_budget;
 mod reports;
 mod roles;
 mod targets;
@@ -105,7 +110,13 @@ impl Correlator {
             Kind::ProcessExit | Kind::ProcessLeave => {
                 self.engine.tree.processes.end(process.id, event.time);
             }
-            _ => {}
+            _ => {
+                if let Some(file) = &event.file
+                    && let Some(agent) = &file.agent
+                {
+                    self.engine.add_agent_file(process.id, agent, &file.path);
+                }
+            }
         }
     }
 
@@ -143,8 +154,14 @@ impl Correlator {
         if !self.engine.is_rebinding() {
             updates = self.history.revise(&mut self.engine, now, last_step);
         }
-        self.history.forget(now - RETENTION);
-        self.engine.forget(now - RETENTION);
+        // A late call must not be forgotten for its age before it has been matched.
+        let before = if self.is_revising() {
+            Time(i64::MIN)
+        } else {
+            now - RETENTION
+        };
+        self.history.forget(before);
+        self.engine.forget(before);
         updates
     }
 
@@ -159,7 +176,7 @@ impl Correlator {
 
     /// Whether something that had no call, and might have been this one's, has been forgotten.
     fn has_forgotten_effects_of(&self, call: &CallWindow) -> bool {
-        let can_match_events = call.executor != Executor::Agent || !call.targets.is_empty();
+        let can_match_events = call.executor != Executor::Agent || !call.targets.may_be_command;
         call.start < self.engine.tree.discarded_until
             || (can_match_events && call.start < self.history.discarded_until)
     }

@@ -1,141 +1,138 @@
-//! The commands, paths and hosts that a call's arguments name.
+//! The paths and hosts that a call names, as they are kept while the call can explain events.
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
-use url::Url;
+use crate::model::paths::is_within;
 
 /// How many paths, and how many hosts, are taken from one call.
 const TARGETS_MAX: usize = 256;
+const FOLDERS_MAX: usize = 4;
 /// Anything longer is no path.
 const TARGET_LEN_MAX: usize = 4096;
-const COMMAND_KEYS: &[&str] = &["command", "cmd", "script", "code", "argv"];
-const PATH_KEY_PARTS: &[&str] = &["path", "file", "dir", "folder", "cwd"];
-const HOST_KEY_PARTS: &[&str] = &["host", "domain", "address"];
-/// How the lines that name a file begin, in the patch format that OpenAI's models write.
-const PATCH_LINE_STARTS: &[&str] = &[
-    "*** Add File: ",
-    "*** Update File: ",
-    "*** Delete File: ",
-    "*** Move to: ",
-];
 
 #[derive(Clone, Debug, Default)]
 pub struct Targets {
-    /// As the call gave them, so some are relative.
-    pub paths: BTreeSet<String>,
+    /// What the agent may open for the call in its own process.
+    pub paths: BTreeSet<NamedPath>,
+    /// The words of its commands. They only tell apart calls that a process is already bound to.
+    pub command_paths: BTreeSet<NamedPath>,
+    /// Where it says that it works. Its relative paths may start there.
+    pub folders: BTreeSet<NamedPath>,
     pub hosts: BTreeSet<String>,
-    /// There were more than can be kept.
+    /// It has a command, or nothing shows that it is about a file.
+    pub may_be_command: bool,
+    /// It named more than can be kept.
     pub is_truncated: bool,
-    has_command: bool,
-    has_patch: bool,
 }
 
-/// The arguments that may be a command, each a string or a list of words.
-pub fn commands(arguments: &Value) -> impl Iterator<Item = &Value> {
-    let given = COMMAND_KEYS.iter().filter_map(|key| arguments.get(key));
-    given.filter(|command| match command {
-        Value::String(script) => !script.trim().is_empty(),
-        Value::Array(words) => !words.is_empty() && words.iter().all(Value::is_string),
-        _ => false,
-    })
+/// A path as a call gives it, with its `.` and `..` worked out.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NamedPath {
+    pub start: PathStart,
+    /// The rest, with a slash in front of each component.
+    pub rest: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PathStart {
+    Root,
+    Home,
+    /// This many folders above the working folder.
+    Relative(usize),
+}
+
+impl NamedPath {
+    fn new(text: &str) -> Option<NamedPath> {
+        if text.is_empty() || text.len() > TARGET_LEN_MAX || text.contains('\n') {
+            return None;
+        }
+        let (mut start, text) = match text.split_once('/') {
+            Some(("", rest)) => (PathStart::Root, rest),
+            Some(("~", rest)) => (PathStart::Home, rest),
+            _ => (PathStart::Relative(0), text),
+        };
+        let mut rest = String::new();
+        for component in text.split('/') {
+            match (component, rest.rfind('/'), &mut start) {
+                ("" | ".", ..) => {}
+                ("..", Some(last), _) => rest.truncate(last),
+                ("..", None, PathStart::Relative(above)) => *above += 1,
+                ("..", None, _) => {}
+                _ => rest.extend(["/", component]),
+            }
+        }
+        Some(NamedPath { start, rest })
+    }
+
+    /// The absolute path, for a tool that works in `folder`. The root itself is empty.
+    pub fn resolve(&self, folder: &str) -> String {
+        let mut base = folder.trim_end_matches('/');
+        match self.start {
+            PathStart::Root | PathStart::Home => base = "",
+            PathStart::Relative(above) => {
+                for _ in 0..above.min(base.len()) {
+                    base = base.rsplit_once('/').map_or("", |(parent, _)| parent);
+                }
+            }
+        }
+        [base, &self.rest].concat()
+    }
+
+    /// Whether `path` is this one, or lies beneath it.
+    pub fn contains(&self, path: &str, folder: &str) -> bool {
+        self.start != PathStart::Home && is_within(path, &self.resolve(folder))
+    }
 }
 
 impl Targets {
-    /// Adds what one report of the call names.
-    pub fn add(&mut self, arguments: &Value) {
-        self.has_command |= commands(arguments).next().is_some();
-        self.add_value("", arguments);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.paths.is_empty() && self.hosts.is_empty()
-    }
-
-    /// Whether the agent may do the call's work in its own process. An agent can apply a patch
-    /// itself, though the call has the form of a command.
-    pub fn may_run_in_agent(&self) -> bool {
-        !self.has_command || self.has_patch
-    }
-
-    /// `key` is the one that the value, or its list, is under.
-    fn add_value(&mut self, key: &str, value: &Value) {
-        match value {
-            Value::String(text) => {
-                self.add_patch(text);
-                self.add_text(&key.to_ascii_lowercase(), text);
-            }
-            Value::Array(items) => {
-                for item in items {
-                    self.add_value(key, item);
-                }
-            }
-            Value::Object(members) => {
-                for (key, member) in members {
-                    self.add_value(key, member);
-                }
-            }
-            _ => {}
-        }
-    }
-
-    fn add_patch(&mut self, text: &str) {
-        let Some((_, patch)) = text.split_once("*** Begin Patch") else {
-            return;
-        };
-        // In a script, the patch is a string whose line breaks are escaped.
-        for line in patch.lines().flat_map(|line| line.split("\\n")) {
-            if let Some(path) = PATCH_LINE_STARTS
-                .iter()
-                .find_map(|start| line.strip_prefix(start))
-            {
-                self.has_patch = true;
-                self.add_path(path.trim());
-            }
-        }
-    }
-
-    fn add_text(&mut self, key: &str, text: &str) {
-        if text.len() > TARGET_LEN_MAX || text.contains('\n') {
-            return;
-        }
-        let key_has = |parts: &[&str]| parts.iter().any(|part| key.contains(part));
-        if text.contains("://")
-            && let Ok(url) = Url::parse(text)
-        {
-            self.add_url(&url);
-        } else if text.starts_with('/') || key_has(PATH_KEY_PARTS) {
-            self.add_path(text);
-        } else if key_has(HOST_KEY_PARTS) {
-            self.add_host(&text.to_ascii_lowercase());
-        }
-    }
-
-    fn add_url(&mut self, url: &Url) {
-        if url.scheme() != "file" {
-            self.add_host(
-                url.host_str()
-                    .unwrap_or_default()
-                    .trim_matches(['[', ']', '.']),
+    /// Adds the paths that a report of the call names. Its hosts are kept as keys.
+    pub fn merge(&mut self, other: &Targets) {
+        let lists = [
+            (&mut self.paths, &other.paths),
+            (&mut self.command_paths, &other.command_paths),
+            (&mut self.folders, &other.folders),
+        ];
+        for (own, more) in lists {
+            own.extend(
+                more.iter()
+                    .take((2 * TARGETS_MAX).saturating_sub(own.len()))
+                    .cloned(),
             );
-        } else if let Ok(path) = url.to_file_path() {
-            self.add_path(&path.to_string_lossy());
         }
+
+        self.may_be_command |= other.may_be_command;
     }
 
-    fn add_path(&mut self, path: &str) {
-        self.is_truncated |= !insert_bounded(&mut self.paths, path);
+    /// How many paths a matcher may have to compare an event with.
+    pub fn path_count(&self) -> usize {
+        self.paths.len() + self.command_paths.len()
     }
 
-    fn add_host(&mut self, host: &str) {
-        self.is_truncated |= !insert_bounded(&mut self.hosts, host);
+    pub fn add_path(&mut self, path: &str) {
+        self.is_truncated |= !insert_bounded(&mut self.paths, NamedPath::new(path), TARGETS_MAX);
+    }
+
+    /// Without it, an event of a kept shell is at worst ambiguous, so the limit loses nothing.
+    pub fn add_command_path(&mut self, path: &str) {
+        insert_bounded(&mut self.command_paths, NamedPath::new(path), TARGETS_MAX);
+    }
+
+    pub fn add_folder(&mut self, path: &str) {
+        insert_bounded(&mut self.folders, NamedPath::new(path), FOLDERS_MAX);
+    }
+
+    pub fn add_host(&mut self, host: &str) {
+        let host = host.trim_matches(['[', ']', '.']).to_ascii_lowercase();
+        if (1..=TARGET_LEN_MAX).contains(&host.len()) {
+            self.is_truncated |= !insert_bounded(&mut self.hosts, Some(host), TARGETS_MAX);
+        }
     }
 }
 
 /// Returns `false` if there was no room for it.
-fn insert_bounded(targets: &mut BTreeSet<String>, target: &str) -> bool {
-    if target.is_empty() || target.len() > TARGET_LEN_MAX || targets.contains(target) {
+fn insert_bounded<T: Ord>(targets: &mut BTreeSet<T>, target: Option<T>, limit: usize) -> bool {
+    let Some(target) = target.filter(|target| !targets.contains(target)) else {
         return true;
-    }
-    targets.len() < TARGETS_MAX && targets.insert(target.to_owned())
+    };
+    targets.len() < limit && targets.insert(target)
 }

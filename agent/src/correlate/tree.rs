@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::agent_role::AgentRole;
 use super::bindings::{Basis, BindingSet};
-use super::housekeeping::AgentRole;
 use super::keys::{Digest, KeyIndex, MatchKey};
 use super::roles::Role;
 use crate::event::{Cause, Process, ProcessId, Time};
@@ -26,7 +26,10 @@ pub type TrackedProcess = ProcessRow<ProcessState>;
 pub struct ProcessState {
     pub role: Role,
     pub agent_role: AgentRole,
-    pub cwd: Option<Arc<str>>,
+    /// As its agent numbers it.
+    pub pid: u32,
+    /// The working folder that it had at its fork.
+    pub first_cwd: Option<Arc<str>>,
     /// The ids in its environment.
     pub ids: Vec<Digest>,
     pub execs: Vec<Exec>,
@@ -65,13 +68,14 @@ pub struct StoredCause {
 
 pub struct Exec {
     pub time: Time,
-    /// As its agent numbers it.
-    pub pid: u32,
+    pub cwd: Option<Arc<str>>,
     /// In the order of their matchers.
     pub keys: Vec<MatchKey>,
     /// The absolute paths among its arguments, and its working folder if it chose one.
     pub paths: Vec<Arc<str>>,
     pub is_launcher: bool,
+    /// It is a shell that reads commands from its input.
+    pub reads_commands: bool,
 }
 
 impl Exec {
@@ -88,22 +92,49 @@ impl Exec {
         let arguments = argv.iter().skip(1).filter(is_path).take(EXEC_PATHS_MAX);
         Exec {
             time,
-            pid: process.inner_pid.unwrap_or(process.pid),
+            cwd: process.cwd.as_deref().map(Arc::from),
             keys,
             paths: chosen_cwd
                 .chain(arguments)
                 .map(|path| path.as_str().into())
                 .collect(),
             is_launcher: programs::is_launcher(argv),
+            reads_commands: programs::reads_commands(argv),
         }
+    }
+
+    pub fn keys_by_matcher(&self) -> impl Iterator<Item = &[MatchKey]> {
+        self.keys.chunk_by(|a, b| a.rank == b.rank)
     }
 }
 
 impl ProcessState {
     /// Whether the program that it was running at `time` is one that only starts a server.
     pub fn was_launcher_at(&self, time: Time) -> bool {
-        let running = self.execs.iter().rfind(|exec| exec.time <= time);
-        running.is_some_and(|exec| exec.is_launcher)
+        self.exec_at(time).is_some_and(|exec| exec.is_launcher)
+    }
+
+    /// Whether it was then a shell that the agent keeps, and writes one command after another to.
+    pub fn is_kept_shell_at(&self, time: Time) -> bool {
+        self.exec_at(time).is_some_and(|exec| exec.reads_commands)
+            && self.agent_role.can_be_kept_shell()
+            && !self.is_matched()
+    }
+
+    /// Whether it, or an ancestor, has run a call's command.
+    pub fn is_matched(&self) -> bool {
+        self.bindings.as_ref().is_some_and(|set| set.is_final())
+    }
+
+    /// A change of folder is seen only at the next exec.
+    pub fn cwd_at(&self, time: Time) -> Option<&str> {
+        self.exec_at(time)
+            .map_or(&self.first_cwd, |exec| &exec.cwd)
+            .as_deref()
+    }
+
+    fn exec_at(&self, time: Time) -> Option<&Exec> {
+        self.execs.iter().rfind(|exec| exec.time <= time)
     }
 
     pub fn add_match_below(&mut self, bindings: &Arc<BindingSet>) {

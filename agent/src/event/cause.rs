@@ -59,7 +59,7 @@ pub enum Certainty {
     None,
 }
 
-// Strongest first.
+// Of two kinds of evidence for one call, a cause gives the earlier.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
 )]
@@ -77,11 +77,13 @@ pub enum Evidence {
     Script,
     /// The call was the last to type into the process's terminal.
     Terminal,
+    /// A shell that the agent keeps ran a part of the call's command.
+    Part,
     /// The call's arguments name the path.
     Path,
     /// The call's arguments name the host.
     Host,
-    /// An MCP server acted while this call alone was open on it.
+    /// An MCP server, or a shell that the agent keeps, acted while this call alone was open on it.
     SoleCall,
     /// It is a connection to an MCP bridge, made as the bridge took up the call.
     Bridge,

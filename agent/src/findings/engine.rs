@@ -64,9 +64,13 @@ impl RuleEngine {
             actor: actor.as_ref(),
             context: &self.context,
         };
+        let is_by_wrapper = event.file.as_ref().is_some_and(|file| file.wrapper);
         for queue in &mut self.queues {
             if event.kind == Kind::CauseUpdate {
                 queue.apply_cause_update(event);
+            }
+            if is_by_wrapper && !queue.rule.checks_wrappers() {
+                continue;
             }
             let Some(matched) = queue.rule.check(&observed) else {
                 continue;

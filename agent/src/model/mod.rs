@@ -1,11 +1,13 @@
 //! What events mean. Correlation, findings, views and export all ask here, so that they agree.
 
 mod calls;
+pub mod escapes;
 mod operation;
 mod overflow;
 pub mod paths;
 mod processes;
 pub mod programs;
+pub mod shell;
 
 pub use calls::{Call, CallTable};
 pub use operation::{Operation, OperationKind};

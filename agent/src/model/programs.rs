@@ -14,7 +14,21 @@ const INTERPRETERS: &[&str] = &[
 const PACKAGE_RUNNERS: &[&str] = &["bunx", "dlx", "npm", "npx", "pipx", "pnpm", "uv", "uvx"];
 /// They run the rest of their command line.
 const COMMAND_PREFIXES: &[&str] = &[
-    "command", "env", "exec", "nice", "nohup", "setpriv", "setsid", "sudo", "time", "timeout",
+    "command",
+    "env",
+    "exec",
+    "nice",
+    "nohup",
+    "setpriv",
+    "setsid",
+    "sudo",
+    "time",
+    "timeout",
+    "docker-init",
+    "dumb-init",
+    "tini",
+    "screen",
+    "tmux",
 ];
 /// They fetch, unpack and run other people's files all day.
 const PACKAGE_MANAGERS: &[&str] = &[
@@ -48,6 +62,9 @@ const PACKAGE_MANAGERS: &[&str] = &[
     "uvx",
     "yarn",
 ];
+/// They confine a command, and run it as their descendant.
+const SANDBOX_WRAPPERS: &[&str] = &["bwrap", "firejail", "minijail0", "nsjail"];
+const CONTAINER_RUNTIMES: &[&str] = &["crun", "runc", "youki"];
 const SEARCH_PROGRAMS: &[&str] = &["grep", "rg", "ugrep"];
 /// An operand that is longer than a path can be is no script's name.
 const OPERAND_LEN_MAX: usize = 4096;
@@ -79,6 +96,27 @@ pub fn is_command_prefix(program: &str) -> bool {
         || is_interpreter(name)
         || PACKAGE_RUNNERS.contains(&name)
         || COMMAND_PREFIXES.contains(&name)
+        || sets_up_sandboxes(name)
+}
+
+pub fn is_sandbox_wrapper(program: &str) -> bool {
+    SANDBOX_WRAPPERS.contains(&file_name(program))
+}
+
+pub fn sets_up_sandboxes(program: &str) -> bool {
+    let name = file_name(program);
+    SANDBOX_WRAPPERS.contains(&name) || CONTAINER_RUNTIMES.contains(&name)
+}
+
+/// Whether it is a shell that is given no script, and so reads commands from its input.
+pub fn reads_commands(argv: &[String]) -> bool {
+    let Some((program, arguments)) = argv.split_first() else {
+        return false;
+    };
+    is_shell(program)
+        && file_name(program) != "busybox"
+        && inline_script(argv).is_none()
+        && first_operand(arguments).is_none()
 }
 
 /// Whether it is of the kind that starts a server as its child, and is not itself the server.
@@ -99,13 +137,25 @@ pub fn inline_script(argv: &[String]) -> Option<&str> {
     if !is_shell(program) && base_name(program) != "python" {
         return None;
     }
-    let flag = arguments
+    let operand = first_operand(arguments)?;
+    // Other options can come between, as in `bash -c -l SCRIPT`.
+    let has_flag = arguments[..operand]
         .iter()
-        .position(|word| is_short_flags(word) && word.ends_with('c'))?;
-    // As in `bash -c -l SCRIPT` and `sh -c -- SCRIPT`.
-    let is_option = |word: &str| word == "--" || is_short_flags(word);
-    let mut rest = arguments[flag + 1..].iter().map(String::as_str);
-    rest.find(|word| !is_option(word))
+        .any(|word| is_short_flags(word) && word.contains('c'));
+    has_flag.then_some(&arguments[operand])
+}
+
+/// The position of the first of a shell's arguments that is no option.
+fn first_operand(arguments: &[String]) -> Option<usize> {
+    let mut previous = "";
+    arguments.iter().position(|word| {
+        let is_option =
+            is_short_flags(word) || (word.starts_with(['-', '+']) && !word.contains(' '));
+        let takes_value = matches!(previous, "--rcfile" | "--init-file" | "+o" | "+O")
+            || (is_short_flags(previous) && previous.ends_with(['o', 'O', 'W', 'X']));
+        previous = word;
+        !is_option && !takes_value
+    })
 }
 
 /// One flag such as `-c`, or a cluster such as `-lc`.
@@ -184,6 +234,28 @@ mod tests {
         ] {
             assert_eq!(inline_script(&argv(line)), Some("a b"), "{line}");
         }
-        assert_eq!(inline_script(&argv("grep -c 'a b'")), None);
+        for line in [
+            "grep -c 'a b'",
+            "python lint.py -c make",
+            "sh run.sh -c make",
+        ] {
+            assert_eq!(inline_script(&argv(line)), None, "{line}");
+        }
+    }
+
+    #[test]
+    fn only_a_shell_without_a_script_reads_commands() {
+        for line in [
+            "bash",
+            "-bash",
+            "/bin/sh -s",
+            "bash --rcfile x -i",
+            "bash -o pipefail",
+        ] {
+            assert!(reads_commands(&argv(line)), "{line}");
+        }
+        for line in ["bash x.sh", "sh -ec ls", "python3", "busybox ls"] {
+            assert!(!reads_commands(&argv(line)), "{line}");
+        }
     }
 }

@@ -133,6 +133,13 @@ fn one_proxy_serves_many_sandboxes(fixture: &Fixture) {
             .env("ANTHROPIC_BASE_URL", format!("{}{prefix}", proxy.url))
             .assert_success();
     }
+    let requests = |name: &str| {
+        fixture
+            .query(&["events", name, "--type", "inference.end"])
+            .len()
+    };
+    // Until its own requests have arrived, the sandbox may not have ended.
+    wait_until("the sandbox's own requests", || requests("reef") == 2);
     for prefix in ["/sandbox/reef", "/sandbox/elsewhere", ""] {
         proxy
             .connect()
@@ -142,11 +149,7 @@ fn one_proxy_serves_many_sandboxes(fixture: &Fixture) {
     wait_until("the trails", || {
         fixture.sandbox_names() == ["dune", "elsewhere", "proxy", "reef"]
     });
-    let requests = |name: &str| {
-        fixture
-            .query(&["events", name, "--type", "inference.end"])
-            .len()
-    };
+
     wait_until("the requests", || {
         ["dune", "reef", "elsewhere", "proxy"].map(requests) == [2, 3, 1, 1]
     });

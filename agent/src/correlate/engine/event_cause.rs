@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::Engine;
+use crate::correlate::agent_role::AgentRole;
 use crate::correlate::bindings::{Basis, BindingSet, cause_of};
 use crate::correlate::calls::CallWindow;
 use crate::correlate::facts::EventFacts;
-use crate::correlate::housekeeping::{self, AgentRole};
+use crate::correlate::housekeeping;
 use crate::correlate::matchers::{Candidates, EventContext};
 use crate::correlate::roles::Role;
 use crate::correlate::tree::TrackedProcess;
@@ -22,22 +23,23 @@ impl Engine {
         let bindings = for_now.as_ref().or(process.bindings.as_ref());
 
         // What the event itself shows can choose among the bindings, or point to a later call.
-        let candidates = self.candidates(process, bindings.map(Arc::as_ref), event.time);
-        if !candidates.calls().is_empty() || bindings.is_none() {
-            let context = EventContext {
-                event,
-                process,
-                candidates: &candidates,
-                calls: &self.calls,
-            };
-            let matched = self.match_event(&context);
-            if let Some(cause) = matched.and_then(|(calls, evidence)| cause_of(&calls, evidence)) {
-                return cause;
-            }
+        let candidates = match bindings {
+            Some(bindings) => self.candidates_of_bound(process, bindings, event.time),
+            None => Candidates::Open(self.calls_in_agent(process, event)),
+        };
+        if let Some((calls, evidence)) = self.match_event(event, process, &candidates)
+            && let Some(cause) = cause_of(&calls, evidence)
+        {
+            return cause;
         }
         match bindings {
             Some(bindings) => bindings.cause.clone(),
-            None => housekeeping::cause_without_call(process.role, &process.agent_role, event),
+            None => housekeeping::cause_without_call(
+                process.role,
+                &process.agent_role,
+                event,
+                &self.profiles,
+            ),
         }
     }
 
@@ -61,13 +63,30 @@ impl Engine {
     /// The calls of the strongest matcher that finds any.
     pub(super) fn match_event(
         &self,
-        context: &EventContext,
+        event: &EventFacts,
+        process: &TrackedProcess,
+        candidates: &Candidates,
     ) -> Option<(Vec<Arc<CallWindow>>, Evidence)> {
-        if self.calls.is_empty() && context.candidates.calls().is_empty() {
+        // A connection to a bridge comes before its call is open.
+        let may_precede_a_call =
+            matches!(candidates, Candidates::Open(_)) && !self.calls.is_empty();
+        if candidates.calls().is_empty() && !may_precede_a_call {
             return None;
         }
-        for matcher in &self.matchers {
-            let calls = matcher.match_event(context);
+        let paths: usize = candidates
+            .calls()
+            .iter()
+            .map(|call| call.targets.path_count())
+            .sum();
+        self.calls.count_visits(paths);
+        for (rank, matcher) in self.matchers.iter().enumerate() {
+            let calls = matcher.match_event(&EventContext {
+                event,
+                process,
+                candidates,
+                calls: &self.calls,
+                rank,
+            });
             if !calls.is_empty() {
                 return Some((calls, matcher.evidence()));
             }
@@ -75,19 +94,19 @@ impl Engine {
         None
     }
 
-    fn candidates(
+    fn candidates_of_bound(
         &self,
         process: &TrackedProcess,
-        bindings: Option<&BindingSet>,
+        bindings: &BindingSet,
         time: Time,
     ) -> Candidates {
-        let Some(bindings) = bindings else {
-            return Candidates::Open(self.calls_in_agent(process, time));
-        };
         if matches!(bindings.basis, Basis::Wrapper | Basis::Forked) {
-            let open = self.calls.open_at(process.role.server(), time);
-            if !open.is_empty() && open.iter().all(|call| call.start > process.born) {
-                return Candidates::Later(open);
+            let mut open = self.calls.open_at(process.role.server(), time);
+            if !open.iter().any(|call| bindings.has_call(call)) {
+                open.retain(|call| bindings.calls().all(|own| own.start < call.start));
+                if !open.is_empty() {
+                    return Candidates::Later(open);
+                }
             }
         }
         if bindings.is_ambiguous() || bindings.basis == Basis::Interval {
@@ -97,21 +116,23 @@ impl Engine {
     }
 
     /// The open calls whose work an unbound process of the agent could be doing itself.
-    fn calls_in_agent(&self, process: &TrackedProcess, time: Time) -> Vec<Arc<CallWindow>> {
+    fn calls_in_agent(&self, process: &TrackedProcess, event: &EventFacts) -> Vec<Arc<CallWindow>> {
         if !matches!(process.role, Role::Root | Role::Other) || self.calls.is_empty() {
             return Vec::new();
         }
-        let mut open = self.calls.open_at(None, time);
+        let mut open = self.calls.open_at(None, event.time);
         open.retain(|window| {
-            let is_bridged = window.executor == Executor::Bridge;
             let can_serve = match process.agent_role {
                 AgentRole::FileHelper(_) => true,
-                AgentRole::Helper(_) | AgentRole::OwnHook => false,
-                _ => is_bridged || process.born < window.start,
+                AgentRole::Helper(_) | AgentRole::Hook(_) | AgentRole::OwnHook => false,
+                // A new process that only reads the file may be taking a snapshot for the agent.
+                _ => {
+                    process.born < window.start
+                        || event.changes_a_file()
+                        || window.executor == Executor::Bridge
+                }
             };
-            can_serve
-                && !window.call.was_refused()
-                && (is_bridged || window.targets.may_run_in_agent())
+            can_serve && !window.call.was_refused()
         });
         open
     }

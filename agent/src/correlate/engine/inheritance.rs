@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Engine, ranked};
 use crate::correlate::bindings::{Basis, BindingSet};
 use crate::correlate::keys::MatchKey;
+use crate::correlate::matchers::ExecRule;
 use crate::correlate::roles::Role;
 use crate::correlate::tree::{RootedBindings, TrackedProcess};
 use crate::event::ProcessId;
@@ -40,13 +41,7 @@ impl Engine {
     }
 
     fn inheritance(&self, process: &TrackedProcess) -> Inheritance {
-        let parent = self.tree.processes.parent_of(process);
-        let has_forgotten_call = process
-            .inherited
-            .as_ref()
-            .is_some_and(|set| self.has_forgotten(set));
-        let Some(parent) = parent.filter(|parent| !has_forgotten_call || parent.bindings.is_some())
-        else {
+        let Some(parent) = self.parent_to_inherit_from(process) else {
             // What it has inherited cannot be worked out again, so it stays.
             let role = self.own_role(process.id, process.inherited.is_some());
             return Inheritance {
@@ -60,7 +55,7 @@ impl Engine {
         let role = own_role.unwrap_or_else(|| self.role_under(parent, process));
         let mut fork_keys = Vec::new();
         for (rank, matcher) in self.matchers.iter().enumerate() {
-            fork_keys.extend(ranked(rank, matcher.fork_keys(parent)));
+            fork_keys.extend(ranked(rank, matcher.fork_keys(parent, process.born)));
         }
         let mut inheritance = Inheritance {
             role,
@@ -77,12 +72,12 @@ impl Engine {
             return inheritance;
         };
         // The child keeps for life the calls that its parent served at that moment.
-        let final_basis = parent
-            .bindings
-            .as_ref()
-            .filter(|set| set.is_final())
-            .map(|set| set.basis);
-        inheritance.bindings = BindingSet::union([&*at_fork], final_basis.unwrap_or(Basis::Forked));
+        let basis = match &parent.bindings {
+            Some(own) if own.is_final() => own.basis,
+            _ if parent.is_kept_shell_at(process.born) => Basis::Job,
+            _ => Basis::Forked,
+        };
+        inheritance.bindings = BindingSet::union([&*at_fork], basis);
         if let Some(bindings) = inheritance
             .bindings
             .clone()
@@ -94,6 +89,23 @@ impl Engine {
             });
         }
         inheritance
+    }
+
+    /// `None` if the parent has been forgotten, or the call that it was serving at the fork has.
+    fn parent_to_inherit_from(&self, process: &TrackedProcess) -> Option<&TrackedProcess> {
+        let parent = self.tree.processes.parent_of(process)?;
+        if let Some(inherited) = &process.inherited
+            && self.has_forgotten(inherited)
+        {
+            let is_parents_for_life = parent
+                .bindings
+                .as_ref()
+                .is_some_and(|own| own.has_same_calls(inherited));
+            if !is_parents_for_life {
+                return None;
+            }
+        }
+        Some(parent)
     }
 
     /// The role that a process has whatever its parent's is.
@@ -130,7 +142,11 @@ impl Engine {
         }
         // If the child runs a call's command, the parent was the server after all.
         let keys = child.execs.iter().flat_map(|exec| &exec.keys);
-        let mut matching = keys.flat_map(|key| self.calls.with_key(*key));
+        let is_of_whole_command =
+            |key: &&MatchKey| self.matchers[key.rank].exec_rule() != ExecRule::InKeptShell;
+        let mut matching = keys
+            .filter(is_of_whole_command)
+            .flat_map(|key| self.calls.with_key(*key));
         !matching.any(|call| call.is_open_at(Some(server), child.born))
     }
 

@@ -13,10 +13,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::agent_role::AgentRole;
+use super::arguments::CallReport;
 use super::bindings::{Basis, BindingSet};
 use super::calls::{CallWindow, CallWindows};
 use super::keys::{Digest, MatchKey};
 use super::matchers::{self, ExecContext, Matcher};
+use super::parse_budget::ParseBudget;
 use super::roles::Role;
 use super::tree::{Exec, PROCESS_LIMITS, ProcessState, ProcessTree, RootedBindings};
 use crate::agents::Profiles;
@@ -25,6 +28,8 @@ use crate::model::Overflow;
 use crate::source::Claim;
 
 const TOO_MANY_PROCESSES: &str = "there were too many processes at once, so some have no cause";
+const TOO_MUCH_SCRIPT: &str =
+    "there was too much script to parse, so some commands may have no call";
 /// Working out one process's bindings costs as much as this many steps of a revision.
 const STEPS_PER_PROCESS: u64 = 10;
 
@@ -43,6 +48,7 @@ pub struct Engine {
     /// The processes to work out again, each after its serial number, so that parents come first.
     queue: BTreeSet<(u64, ProcessId)>,
     steps: u64,
+    parse_budget: ParseBudget,
 }
 
 impl Engine {
@@ -58,6 +64,7 @@ impl Engine {
             root: None,
             queue: BTreeSet::new(),
             steps: 0,
+            parse_budget: ParseBudget::new(),
         }
     }
 
@@ -84,13 +91,18 @@ impl Engine {
         claim: &Claim,
         overflow: &mut Overflow,
     ) -> Option<Arc<CallWindow>> {
-        let report = claim.event.detail().tool.as_ref()?;
+        let tool = claim.event.detail().tool.as_ref()?;
+        // Without its parsed form, a command still matches by its text.
+        let can_parse = self
+            .parse_budget
+            .take(CallReport::cost(tool), claim.event.time);
+        let report = CallReport::new(tool, can_parse);
         let call = self
             .calls
-            .start(claim, report, self.profiles.is_script(report), overflow);
+            .start(claim, &report, self.profiles.is_script(tool), overflow);
         let mut keys = Vec::new();
         for (rank, matcher) in self.matchers.iter_mut().enumerate() {
-            keys.extend(ranked(rank, matcher.call_keys(&call, report)));
+            keys.extend(ranked(rank, matcher.call_keys(&call, &report)));
         }
         self.calls.add_keys(&call, keys);
         self.reconsider(call.id(), call.start);
@@ -105,10 +117,13 @@ impl Engine {
     }
 
     pub fn add_process(&mut self, process: &Process, born: Time, overflow: &mut Overflow) {
-        let mut state = ProcessState::default();
+        let mut state = ProcessState {
+            pid: process.inner_pid.unwrap_or(process.pid),
+            ..ProcessState::default()
+        };
         if let Some(parent) = process.parent.and_then(|id| self.tree.processes.get(id)) {
             state.agent_role = parent.agent_role.clone();
-            state.cwd = parent.cwd.clone();
+            state.first_cwd = parent.cwd_at(born).map(Arc::from);
             state.ids = parent.ids.clone();
         }
         // One that was running before its sandbox was found comes with its argv and its folder.
@@ -116,7 +131,7 @@ impl Engine {
             state.agent_role = state.agent_role.after_exec(process, &self.profiles);
         }
         if let Some(cwd) = &process.cwd {
-            state.cwd = Some(cwd.as_str().into());
+            state.first_cwd = Some(cwd.as_str().into());
         }
         if !self.tree.processes.insert(process, born, state) {
             overflow.count(TOO_MANY_PROCESSES);
@@ -138,20 +153,44 @@ impl Engine {
         let agent_role = known.agent_role.after_exec(process, &self.profiles);
         let has_new_role =
             std::mem::discriminant(&agent_role) != std::mem::discriminant(&known.agent_role);
-        let context = ExecContext::new(process, &known.ids, agent_role.can_run_commands());
+        let mut context = ExecContext::new(process, &known.ids, &self.profiles);
+        context.can_run_commands = agent_role.can_run_commands();
+        // Most programs descend from a command that has matched, and need no parsing.
+        if context.can_run_commands && !known.is_matched() {
+            context.can_parse = self.parse_budget.take(context.script_bytes(), time);
+            if !context.can_parse && self.calls.not_ended_by(time).next().is_some() {
+                overflow.count(TOO_MUCH_SCRIPT);
+            }
+        }
         let mut keys = Vec::new();
         for (rank, matcher) in self.matchers.iter().enumerate() {
             keys.extend(ranked(rank, matcher.exec_keys(&context)));
         }
-        let exec = Exec::new(process, time, known.cwd.as_deref(), keys);
+        let exec = Exec::new(process, time, known.cwd_at(time), keys);
         known.agent_role = agent_role;
         known.ids = process.env.values().map(Digest::of).collect();
-        known.cwd = process.cwd.as_deref().map(Arc::from);
+
         let born = known.born;
 
         self.tree.add_exec(process.id, exec);
         self.bind(process.id);
         if has_new_role {
+            self.mark_stale(born);
+        }
+    }
+
+    /// A process has touched one of an agent's own files, which may show that it is that agent.
+    pub fn add_agent_file(&mut self, id: ProcessId, agent: &str, path: &str) {
+        let Some(process) = self.tree.processes.get_mut(id) else {
+            return;
+        };
+        if let AgentRole::Unprofiled(main) = &process.agent_role
+            && process.bindings.is_none()
+            && let Some(profile) = self.profiles.named(agent)
+            && profile.files.markers.is_match(path)
+        {
+            process.agent_role = AgentRole::recognised_as(profile, main.project.as_deref());
+            let born = process.born;
             self.mark_stale(born);
         }
     }
@@ -271,7 +310,12 @@ fn strongest_bindings(process: &ProcessState) -> Option<Arc<BindingSet>> {
     }
     // 2. It leads up to a call's command. If it leads up to several, it is ambiguous.
     let below = || process.matches_below.iter().map(|(set, _)| &**set);
-    if let Some(wrapped) = BindingSet::union(below().filter(|set| set.is_final()), Basis::Wrapper) {
+    let is_job = process
+        .inherited
+        .as_ref()
+        .is_some_and(|set| set.basis == Basis::Job);
+    let basis = if is_job { Basis::Job } else { Basis::Wrapper };
+    if let Some(wrapped) = BindingSet::union(below().filter(|set| set.is_final()), basis) {
         return Some(wrapped);
     }
     // 3. Its parent does.
@@ -282,8 +326,10 @@ fn strongest_bindings(process: &ProcessState) -> Option<Arc<BindingSet>> {
     {
         return process.inherited.clone();
     }
-    // 4. It was forked during several calls, and a program beneath it works where one of them says.
-    if let Some(narrowed) = BindingSet::union(below(), Basis::Forked) {
+    // 4. It was forked during several calls, and a program beneath it points to one of them.
+    if let Some(overlap) = &process.overlap
+        && let Some(narrowed) = BindingSet::union(below(), overlap.bindings.basis)
+    {
         return Some(narrowed);
     }
     // 5. Its parent was working for a call when it was forked.

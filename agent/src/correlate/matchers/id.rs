@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::{ExecContext, Matcher};
 use crate::agents::Profiles;
+use crate::correlate::arguments::CallReport;
 use crate::correlate::calls::CallWindow;
 use crate::correlate::keys::Digest;
-use crate::event::{Evidence, Tool};
+use crate::event::Evidence;
 
 struct IdMatcher;
 
@@ -19,11 +20,11 @@ impl Matcher for IdMatcher {
         Evidence::Id
     }
 
-    fn call_keys(&mut self, _: &Arc<CallWindow>, report: &Tool) -> Vec<Digest> {
+    fn call_keys(&mut self, _: &Arc<CallWindow>, report: &CallReport) -> Vec<Digest> {
         let ids = [
-            Some(&*report.call),
-            report.alias.as_deref(),
-            report.traceparent.as_deref(),
+            Some(&*report.tool.call),
+            report.tool.alias.as_deref(),
+            report.tool.traceparent.as_deref(),
         ];
         ids.into_iter().flatten().map(Digest::of).collect()
     }

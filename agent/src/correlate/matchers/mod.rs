@@ -6,18 +6,23 @@
 //!   call binds its process, its wrappers and its descendants to that call. `pattern.rs` is short.
 //! - **By interval.** It binds a process that serves many calls to each in turn. What the process
 //!   forks meanwhile keeps that call. `server.rs` is short.
-//! - **By event.** It finds the calls that name what one event touched. `host.rs` is short.
+//! - **By event.** It chooses among the candidates for one event, by what the event touched. What
+//!   it needs of a call's arguments, it keeps as keys. `host.rs` is short.
+
+mod command_keys;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::arguments::CallReport;
 use super::bindings::Binding;
 use super::calls::{CallWindow, CallWindows};
 use super::facts::EventFacts;
-use super::keys::Digest;
+use super::keys::{Digest, MatchKey};
 use super::tree::TrackedProcess;
 use crate::agents::Profiles;
-use crate::event::{Evidence, Process, Time, Tool};
+use crate::event::{Evidence, Process, Time};
+use crate::model::programs;
 
 /// Declares each matcher's module, and lists the matchers.
 macro_rules! matchers {
@@ -36,21 +41,24 @@ matchers! {
     mod script;
     mod argv;
     mod pattern;
+    mod nested;
+    mod part;
     mod terminal;
+    mod kept_shell;
     mod server;
     mod bridge;
     mod path;
     mod host;
-    mod kept_shell;
+    mod old_wrapper;
 }
 
 pub trait Matcher: Send {
     /// What a cause that this matcher finds gives as its `evidence`.
     fn evidence(&self) -> Evidence;
 
-    /// By exec or by interval: the keys of a call. It is asked once for each source that reports
-    /// the call's start, and `report` is what that source says.
-    fn call_keys(&mut self, _call: &Arc<CallWindow>, _report: &Tool) -> Vec<Digest> {
+    /// The keys of a call. It is asked once for each source that reports the call's start. Only
+    /// `report` has the arguments, which are not kept.
+    fn call_keys(&mut self, _call: &Arc<CallWindow>, _report: &CallReport) -> Vec<Digest> {
         Vec::new()
     }
 
@@ -59,9 +67,9 @@ pub trait Matcher: Send {
         Vec::new()
     }
 
-    /// By exec: whether a match also binds the ancestors that were forked during the call.
-    fn claims_wrappers(&self) -> bool {
-        true
+    /// By exec: what a shared key means.
+    fn exec_rule(&self) -> ExecRule {
+        ExecRule::AnyKey
     }
 
     /// By interval: the bindings of a process at about `time`. The engine uses those whose interval
@@ -77,7 +85,7 @@ pub trait Matcher: Send {
 
     /// By interval: the keys of the calls that `parent` can be bound to. When such a call is
     /// reported late, the engine finds by these keys what `parent` has forked during it.
-    fn fork_keys(&self, _parent: &TrackedProcess) -> Vec<Digest> {
+    fn fork_keys(&self, _parent: &TrackedProcess, _time: Time) -> Vec<Digest> {
         Vec::new()
     }
 
@@ -92,11 +100,25 @@ pub trait Matcher: Send {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum ExecRule {
+    /// Each call that shares a key matches, and gets the process's wrappers too.
+    AnyKey,
+    /// The same, but only for the first of the exec's keys that an open call shares.
+    FirstKey,
+    /// Each call that shares a key matches, but gets no wrappers.
+    WithoutWrappers,
+    /// A shared key only chooses among the calls that were open on a kept shell.
+    InKeptShell,
+}
+
 pub struct ExecContext<'a> {
     pub process: &'a Process,
     pub argv: &'a [String],
     /// It is not one of the agent's own helpers.
     pub can_run_commands: bool,
+    /// Its scripts are worth parsing, and the sandbox has not used up its share of that.
+    pub can_parse: bool,
     /// The recorded variables of its environment that it did not inherit, as names and values. An
     /// inherited id may be that of a call which ended long ago.
     pub new_ids: Vec<(&'a str, &'a str)>,
@@ -106,7 +128,7 @@ impl<'a> ExecContext<'a> {
     pub fn new(
         process: &'a Process,
         inherited_ids: &[Digest],
-        can_run_commands: bool,
+        profiles: &Profiles,
     ) -> ExecContext<'a> {
         let ids = process
             .env
@@ -115,11 +137,25 @@ impl<'a> ExecContext<'a> {
         ExecContext {
             process,
             argv: process.argv.as_deref().unwrap_or_default(),
-            can_run_commands,
+            can_run_commands: true,
+            can_parse: false,
             new_ids: ids
-                .filter(|(_, id)| !inherited_ids.contains(&Digest::of(id)))
+                .filter(|(name, id)| {
+                    profiles.has_call_variable(name) && !inherited_ids.contains(&Digest::of(id))
+                })
                 .collect(),
         }
+    }
+
+    /// The arguments that may be scripts, last first.
+    pub fn scripts(&self) -> impl Iterator<Item = &'a str> {
+        let inline = programs::inline_script(self.argv);
+        let arguments = self.argv.iter().skip(1).rev().map(String::as_str);
+        arguments.filter(move |word| Some(*word) == inline || has_several_words(word))
+    }
+
+    pub fn script_bytes(&self) -> usize {
+        self.scripts().map(str::len).sum()
     }
 }
 
@@ -128,6 +164,21 @@ pub struct EventContext<'a> {
     pub process: &'a TrackedProcess,
     pub candidates: &'a Candidates,
     pub calls: &'a CallWindows,
+    /// The position of the matcher that is being asked.
+    pub rank: usize,
+}
+
+impl EventContext<'_> {
+    /// Whether this matcher has given the call this key.
+    pub fn has_key(&self, call: &CallWindow, digest: Digest) -> bool {
+        self.calls.has_key(
+            call,
+            MatchKey {
+                rank: self.rank,
+                digest,
+            },
+        )
+    }
 }
 
 /// The calls that an event's process may be working for, oldest first.
@@ -163,4 +214,8 @@ impl Candidates {
         super::calls::prefer(&mut fitting, |call| !call.is_script);
         fitting
     }
+}
+
+fn has_several_words(text: &str) -> bool {
+    text.trim().contains([' ', '\t', '\n', ';', '|', '>'])
 }

@@ -1,15 +1,16 @@
 //! A call's arguments name the file that an event touched.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use super::{Candidates, EventContext, Matcher};
 use crate::agents::Profiles;
 use crate::correlate::calls::CallWindow;
 use crate::correlate::facts::Subject;
+use crate::correlate::targets::{NamedPath, PathStart};
 use crate::event::Evidence;
-use crate::event::text::file_name;
-use crate::model::{OperationKind, paths};
+use crate::event::text::{file_name, split_path};
+use crate::model::OperationKind;
+use crate::model::paths::is_within;
 
 /// How the names of tools that change nothing begin.
 const READING_TOOLS: [&str; 5] = ["read", "view", "list", "grep", "glob"];
@@ -32,7 +33,8 @@ impl Matcher for PathMatcher {
         let touched = TouchedFile {
             path,
             to: to.as_deref(),
-            cwd: context.process.cwd.as_deref(),
+            cwd: context.process.cwd_at(context.event.time),
+            project: context.process.agent_role.project(),
         };
         if let Candidates::Bound(_) = context.candidates {
             return choose_among_bound(context.candidates, &touched);
@@ -43,8 +45,7 @@ impl Matcher for PathMatcher {
             if changes_it && only_reads(call) {
                 false
             } else if makes_a_folder {
-                // A tool makes the folders on the way to its file.
-                touched.fits_any(call, |touched, named| named.starts_with(touched))
+                touched.is_on_the_way_to_a_file_of(call)
             } else {
                 touched.is_named_by(call)
             }
@@ -52,86 +53,115 @@ impl Matcher for PathMatcher {
     }
 }
 
-/// One of these calls is known to be at work, so the folder that it names counts too.
+/// One of these calls is known to be at work, so weaker evidence counts too.
 fn choose_among_bound(bound: &Candidates, touched: &TouchedFile) -> Vec<Arc<CallWindow>> {
-    let mut fitting = bound.matching(|call| {
-        touched.is_named_by(call)
-            || touched.fits_any(call, |touched, named| touched.starts_with(named))
-    });
+    let names_it =
+        |call: &CallWindow| touched.is_named_by(call) || touched.is_in_a_command_of(call);
+    let mut fitting = bound.matching(|call| names_it(call) || touched.is_in_a_folder_of(call));
     // A folder is weak evidence. It holds only if each other call says that it works elsewhere.
     let says_where =
-        |call: &Arc<CallWindow>| call.targets.paths.iter().any(|it| it.starts_with('/'));
+        |call: &Arc<CallWindow>| folders_of(call).any(|it| it.start == PathStart::Root);
     if !bound.calls().iter().all(says_where) {
-        fitting.retain(|call| touched.is_named_by(call));
+        fitting.retain(|call| names_it(call));
     }
     fitting
 }
 
+fn folders_of(call: &CallWindow) -> impl Iterator<Item = &NamedPath> {
+    call.targets.paths.iter().chain(&call.targets.folders)
+}
+
 fn only_reads(call: &CallWindow) -> bool {
-    let tool = call.call.tool.to_ascii_lowercase();
-    READING_TOOLS.iter().any(|verb| tool.starts_with(verb))
+    let starts_with = |verb: &&str| {
+        let start = call.call.tool.get(..verb.len());
+        start.is_some_and(|start| start.eq_ignore_ascii_case(verb))
+    };
+    READING_TOOLS.iter().any(starts_with)
 }
 
 struct TouchedFile<'a> {
     path: &'a str,
     to: Option<&'a str>,
-    /// The folder that a call's relative paths start from.
+    /// The working folder of the process that touched it.
     cwd: Option<&'a str>,
+    /// The folder in which the agent was started.
+    project: Option<&'a str>,
 }
 
 impl TouchedFile<'_> {
+    fn paths(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.path).chain(self.to)
+    }
+
     fn is_named_by(&self, call: &CallWindow) -> bool {
-        // Most events fail this quick test, which spares resolving the path.
-        let may_be_it = |named: &&String| {
-            let name = file_name(named);
-            name == ".." || name == "." || self.paths().any(|path| file_name(path).contains(name))
-        };
-        let mut named = call.targets.paths.iter().filter(may_be_it);
-        named.any(|named| {
-            self.fits(named, |path, named| {
-                path == named || is_temporary_for(path, named)
-            })
+        call.targets.paths.iter().any(|named| {
+            let name = file_name(&named.rest);
+            // Most events fail this quick test, which spares resolving the path.
+            self.paths().any(|path| file_name(path).contains(name))
+                && self.fits(call, named, |path, named| {
+                    path == named || is_temporary_for(path, named)
+                })
         })
     }
 
-    fn fits_any(&self, call: &CallWindow, fits: fn(&Path, &Path) -> bool) -> bool {
-        call.targets
-            .paths
+    /// A tool makes the folders on the way to its file.
+    fn is_on_the_way_to_a_file_of(&self, call: &CallWindow) -> bool {
+        call.targets.paths.iter().any(|named| {
+            named.rest.contains(file_name(self.path))
+                && self.fits(call, named, |folder, named| is_within(named, folder))
+        })
+    }
+
+    /// A shell's working folder is not known, so only the end of the path can be compared.
+    fn is_in_a_command_of(&self, call: &CallWindow) -> bool {
+        let mut words = call
+            .targets
+            .command_paths
             .iter()
-            .any(|named| self.fits(named, fits))
+            .filter(|it| !it.rest.is_empty());
+        words.any(|word| self.paths().any(|path| path.ends_with(&word.rest)))
     }
 
-    /// `fits` gets a touched path and the named one, both absolute.
-    fn fits(&self, named: &str, fits: fn(&Path, &Path) -> bool) -> bool {
-        if self.cwd.is_none() && !named.starts_with('/') {
-            return false;
+    fn is_in_a_folder_of(&self, call: &CallWindow) -> bool {
+        let cwd = self.cwd.unwrap_or_default();
+        folders_of(call).any(|folder| self.paths().any(|path| folder.contains(path, cwd)))
+    }
+
+    /// Tries each place from which a tool may have started the named path. `fits` gets a touched
+    /// path and the named one, both absolute.
+    fn fits(&self, call: &CallWindow, named: &NamedPath, fits: fn(&str, &str) -> bool) -> bool {
+        let fits_any = |named: &str| self.paths().any(|path| fits(path, named));
+        match named.start {
+            // Some tools take the project as their root.
+            PathStart::Root => {
+                fits_any(&named.rest)
+                    || self
+                        .project
+                        .is_some_and(|it| fits_any(&[it, &named.rest].concat()))
+            }
+            PathStart::Home => self.paths().any(|path| path.ends_with(&named.rest)),
+            PathStart::Relative(_) => [self.cwd, self.project].into_iter().flatten().any(|base| {
+                let mut own_folders = call.targets.folders.iter().map(|it| it.resolve(base));
+                fits_any(&named.resolve(base))
+                    || own_folders.any(|it| fits_any(&named.resolve(&it)))
+            }),
         }
-        let named = paths::resolve(self.cwd.unwrap_or_default(), named);
-        self.paths().any(|path| fits(Path::new(path), &named))
-    }
-
-    fn paths(&self) -> impl Iterator<Item = &str> {
-        std::iter::once(self.path).chain(self.to)
     }
 }
 
 /// Whether a file is a temporary one beside `named`, such as `a.txt.tmp.7` or `.a.txt.1f96.tmp`.
-fn is_temporary_for(touched: &Path, named: &Path) -> bool {
-    let (Some(temporary), Some(name)) = (name_of(touched), name_of(named)) else {
-        return false;
-    };
+fn is_temporary_for(touched: &str, named: &str) -> bool {
+    let ((folder, temporary), (named_folder, name)) = (split_path(touched), split_path(named));
     let hidden = || temporary.strip_prefix('.')?.strip_prefix(name);
     let Some(ending) = temporary.strip_prefix(name).or_else(hidden) else {
         return false;
     };
-    // All but `tmp` must be numbers, or `a.txt.tmp` would be a temporary file for `a`.
-    let parts = || ending.split(['.', '-', '_']);
-    touched.parent() == named.parent()
+    // The rest must look random, or `a.txt.tmp` would be a temporary file for `a`.
+    let is_random =
+        |part: &str| part.len() >= 6 || part.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let parts = || ending.split(['.', '-']);
+    folder == named_folder
         && ending.starts_with('.')
         && parts().any(|part| part == "tmp")
-        && parts().all(|part| part == "tmp" || part.bytes().all(|byte| byte.is_ascii_hexdigit()))
-}
-
-fn name_of(path: &Path) -> Option<&str> {
-    path.file_name()?.to_str()
+        && parts().all(|part| part == "tmp" || is_random(part))
 }

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{ExecContext, Matcher};
+use super::{ExecContext, ExecRule, Matcher};
 use crate::agents::Profiles;
+use crate::correlate::arguments::CallReport;
 use crate::correlate::calls::CallWindow;
 use crate::correlate::keys::Digest;
-use crate::event::{Evidence, Tool};
+use crate::event::Evidence;
 use crate::model::programs;
 
 /// How many arguments of a search program are looked at.
@@ -23,8 +24,9 @@ impl Matcher for PatternMatcher {
         Evidence::Pattern
     }
 
-    fn call_keys(&mut self, _: &Arc<CallWindow>, report: &Tool) -> Vec<Digest> {
+    fn call_keys(&mut self, _: &Arc<CallWindow>, report: &CallReport) -> Vec<Digest> {
         let pattern = report
+            .tool
             .arguments
             .as_ref()
             .and_then(|it| it.get("pattern")?.as_str());
@@ -36,13 +38,15 @@ impl Matcher for PatternMatcher {
             return Vec::new();
         }
         let words = exec.argv.iter().skip(1).take(WORDS_MAX);
+        // A lone dot is where it searches.
+        let words = words.filter(|word| *word != ".");
         words
             .map(|word| Digest::of(word.strip_prefix("--glob=").unwrap_or(word)))
             .collect()
     }
 
     /// An agent starts a search program directly. Under a shell, it is a part of some command.
-    fn claims_wrappers(&self) -> bool {
-        false
+    fn exec_rule(&self) -> ExecRule {
+        ExecRule::WithoutWrappers
     }
 }

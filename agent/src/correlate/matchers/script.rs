@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::{ExecContext, Matcher};
 use crate::agents::Profiles;
+use crate::correlate::arguments::CallReport;
 use crate::correlate::calls::CallWindow;
 use crate::correlate::keys::Digest;
-use crate::event::{Evidence, Tool};
+use crate::event::Evidence;
 
 struct ScriptMatcher;
 
@@ -20,7 +21,7 @@ impl Matcher for ScriptMatcher {
         Evidence::Script
     }
 
-    fn call_keys(&mut self, call: &Arc<CallWindow>, _: &Tool) -> Vec<Digest> {
+    fn call_keys(&mut self, call: &Arc<CallWindow>, _: &CallReport) -> Vec<Digest> {
         if call.is_script {
             vec![any_script()]
         } else {

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::Matcher;
 use crate::agents::Profiles;
+use crate::correlate::arguments::CallReport;
 use crate::correlate::bindings::Binding;
 use crate::correlate::calls::{CallWindow, CallWindows};
 use crate::correlate::keys::Digest;
 use crate::correlate::roles::Role;
 use crate::correlate::tree::TrackedProcess;
-use crate::event::{Evidence, Time, Tool};
+use crate::event::{Evidence, Time};
 use crate::source::ServerId;
 
 struct ServerMatcher;
@@ -23,11 +24,11 @@ impl Matcher for ServerMatcher {
         Evidence::SoleCall
     }
 
-    fn call_keys(&mut self, call: &Arc<CallWindow>, _: &Tool) -> Vec<Digest> {
+    fn call_keys(&mut self, call: &Arc<CallWindow>, _: &CallReport) -> Vec<Digest> {
         Vec::from_iter(call.server().map(Digest::of))
     }
 
-    fn fork_keys(&self, parent: &TrackedProcess) -> Vec<Digest> {
+    fn fork_keys(&self, parent: &TrackedProcess, _: Time) -> Vec<Digest> {
         Vec::from_iter(server_of(parent).map(Digest::of))
     }
 

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use super::Matcher;
 use crate::agents::Profiles;
 use crate::bounded_cache::BoundedCache;
+use crate::correlate::arguments::CallReport;
 use crate::correlate::bindings::Binding;
 use crate::correlate::calls::{CallWindow, CallWindows};
 use crate::correlate::keys::Digest;
 use crate::correlate::tree::TrackedProcess;
-use crate::event::{Evidence, Time, Tool};
+use crate::event::{Evidence, Time};
 
 /// How many terminals are remembered. One that has been idle for longest goes back to the call
 /// that opened it.
-const TERMINALS_MAX: usize = 256;
+const TERMINALS_MAX: usize = 64;
 /// How many of the latest calls are remembered for each.
-const INPUTS_MAX: usize = 64;
+const INPUTS_MAX: usize = 1024;
 
 struct TerminalMatcher {
     profiles: Profiles,
@@ -35,8 +36,8 @@ impl Matcher for TerminalMatcher {
         Evidence::Terminal
     }
 
-    fn call_keys(&mut self, call: &Arc<CallWindow>, report: &Tool) -> Vec<Digest> {
-        let Some(terminal) = self.profiles.terminal_typed_into(report) else {
+    fn call_keys(&mut self, call: &Arc<CallWindow>, report: &CallReport) -> Vec<Digest> {
+        let Some(terminal) = self.profiles.terminal_typed_into(report.tool) else {
             return Vec::new();
         };
         let inputs = self.inputs.touch_or_insert_with(&terminal, Vec::new);
@@ -49,7 +50,7 @@ impl Matcher for TerminalMatcher {
         vec![Digest::of(terminal)]
     }
 
-    fn fork_keys(&self, parent: &TrackedProcess) -> Vec<Digest> {
+    fn fork_keys(&self, parent: &TrackedProcess, _: Time) -> Vec<Digest> {
         Vec::from_iter(terminal_of(parent).map(Digest::of))
     }
 

@@ -84,7 +84,7 @@ fn what_is_typed_into_a_terminal_belongs_to_the_call_that_typed() {
         agent-end b {} '{"terminal":7}'
         agent-call c '{"session_id":7,"chars":"echo > f"}'
         agent-call d '{"session_id":7,"chars":""}'
-        open 4 /f     => inferred c terminal
+        open 4 /g     => inferred c terminal
         open 5 /g     => inferred b terminal"#,
     );
 }
@@ -120,15 +120,15 @@ fn housekeeping_is_no_cover_for_other_work() {
         r#"exec 1 /p opencode
         agent-call a '{"command":"git status"}'
         fork 4 1
-        exec 4 /p git status                     => none harness
-        open 4 /h/.local/share/opencode/index    => none harness
+        exec 4 /p git status                     => none harness of opencode
+        open 4 /h/.local/share/opencode/index    => none harness of opencode
         open 4 /h/.bashrc                        => none unexplained
         connect 4 example.com                    => none unexplained
         fork 5 1
         exec 5 /p sh -c 'git push'               => none unexplained
         exec 5 /p git push                       => none unexplained
         fork 6 1
-        exec 6 /p sh -c '/bin/sandtrail hook'    => none harness"#,
+        exec 6 /p sh -c '/bin/sandtrail hook'    => none harness of sandtrail"#,
     );
 }
 

@@ -113,7 +113,7 @@ fn a_shell_kept_from_an_earlier_call_runs_later_commands() {
         call b '{"command":"ls -l"}'
         fork 11 10
         exec 11 /srv ls -l => exact b argv
-        open 10 /history   => inferred a sole_call"#,
+        open 10 /history   => inferred b sole_call"#,
     );
 }
 

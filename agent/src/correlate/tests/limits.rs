@@ -142,10 +142,10 @@ fn too_many_open_calls_or_named_paths_leave_a_gap() {
     run(
         &mut simulation,
         at(1),
-        &format!("agent-call a '{}'", serde_json::json!(paths)),
+        &format!("agent-call a '{}'", serde_json::json!({"paths": paths})),
     );
     assert!(gaps(&mut simulation)[0].contains("too many paths"));
-    for call in 0..2048 {
+    for call in 0..4096 {
         run(&mut simulation, at(1), &format!("agent-call c{call} {{}}"));
     }
     assert!(gaps(&mut simulation)[0].contains("too many calls"));
@@ -175,4 +175,37 @@ fn a_call_that_comes_after_its_effects_were_forgotten_leaves_a_gap() {
         );
         assert_eq!(gaps(&mut simulation).len(), expected, "{effects}");
     }
+}
+
+#[test]
+fn a_late_call_is_not_forgotten_before_all_its_processes_have_it() {
+    let mut simulation = with_agent();
+    for pid in 2..3000 {
+        run(
+            &mut simulation,
+            at(20),
+            &format!("fork {pid} 1\nexec {pid} / job"),
+        );
+    }
+    run(
+        &mut simulation,
+        at(10),
+        r#"agent-call a '{"command":"job"}'"#,
+    );
+    run(&mut simulation, at(30), "agent-end a");
+    simulation.revise(at(40) + RETENTION);
+    assert_eq!(last_cause(&simulation), "exact a argv");
+}
+
+#[test]
+fn more_script_than_can_be_parsed_leaves_a_gap() {
+    let mut simulation = with_agent();
+    run(&mut simulation, at(1), r#"agent-call a '{"command":"ls"}'"#);
+    let script = "x ".repeat(600_000);
+    run(
+        &mut simulation,
+        at(2),
+        &format!("fork 2 1\nexec 2 / sh -c '{script}'"),
+    );
+    assert!(gaps(&mut simulation)[0].contains("too much script"));
 }

@@ -5,4 +5,6 @@ mod general;
 mod limits;
 mod properties;
 mod recordings;
-mod scenario;
+pub mod scenario;
+mod shells;
+mod wrappers;

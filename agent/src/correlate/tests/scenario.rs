@@ -10,9 +10,11 @@
 //! | `agent-call ID ARGUMENTS [FIELDS]`, `agent-end ID [{} FIELDS]` | a call that the agent runs |
 //! | `call`, `end`, `cancel` | the same for a call to the MCP server, which is process 3 |
 //! | `bridge-call`, `bridge-end` | the same for a call through a bridge on port 7100 |
+//! | `tap PID` | the process says that it is the tap in front of that server |
 //! | `wait SECONDS` | time passes |
 //!
-//! `ARGUMENTS` and `FIELDS`, which are more fields of `tool`, are JSON.
+//! `ARGUMENTS` and `FIELDS`, which are more fields of `tool`, are JSON. Every scenario begins with
+//! [`PROLOGUE`], which takes the pids 1 to 3. A cause can end with `of OWNER`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -224,6 +226,7 @@ pub fn describe(cause: &Cause) -> String {
     let mut words = vec![name_of(&cause.certainty), calls.join(",")];
     words.extend(cause.evidence.as_ref().map(name_of));
     words.extend(cause.reason.as_ref().map(name_of));
+    words.extend(cause.owner.as_ref().map(|owner| format!("of {owner}")));
     words.retain(|word| !word.is_empty());
     words.join(" ")
 }

@@ -251,6 +251,10 @@ fn confirm_read(read: &mut PendingFinding) -> bool {
 }
 
 impl Rule for CredentialRule {
+    fn checks_wrappers(&self) -> bool {
+        true
+    }
+
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
         match (observed.operation, &event.file) {

@@ -71,6 +71,11 @@ pub trait Rule: Send {
     /// Checks an event as it is stored. Its cause may still change.
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch>;
 
+    /// Whether it also checks what wrappers do on the way to a command, as in setting up a sandbox.
+    fn checks_wrappers(&self) -> bool {
+        false
+    }
+
     /// Whether a match still holds once its cause is final. The rule may amend the match.
     fn confirm(&self, _pending: &mut PendingFinding, _context: &RuleContext) -> bool {
         true

@@ -13,7 +13,7 @@ use crate::event::{Net, Proxy};
 pub fn call_variable_names() -> &'static [&'static str] {
     static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| {
         let of_agents = agents::protocols().filter_map(|agent| agent.call_id_variable.as_deref());
-        of_agents.chain(["SANDTRAIL_CALL", "TRACEPARENT"]).collect()
+        of_agents.chain(agents::GENERAL_CALL_VARIABLES).collect()
     });
     &NAMES
 }

@@ -132,8 +132,13 @@ impl WhyResult {
                     connection may be unrelated",
                 NO_REMEDY,
             ),
+            (Some(Evidence::Part), _) => (
+                "a kept shell ran this program, and only this open call's command has it as a part",
+                NO_REMEDY,
+            ),
             (Some(Evidence::SoleCall), _) => (
-                "this was the server's only open call, but the event may be unrelated",
+                "this was the only open call of the server or the kept shell, but the event may \
+                    be unrelated",
                 SET_CALL_ID,
             ),
             (Some(Evidence::Bridge), _) => (
