@@ -26,6 +26,10 @@ const PARSERS: &[(&str, FuzzParser)] = &[
         source::logs::fuzz::log("claude-code", bytes)
     }),
     ("codex", |bytes| source::logs::fuzz::log("codex", bytes)),
+    ("gemini", |bytes| source::logs::fuzz::log("gemini", bytes)),
+    ("qwen", |bytes| source::logs::fuzz::log("qwen", bytes)),
+    ("pi", |bytes| source::logs::fuzz::log("pi", bytes)),
+    ("copilot", |bytes| source::logs::fuzz::log("copilot", bytes)),
     ("openshell", |bytes| {
         source::logs::fuzz::log("openshell", bytes)
     }),

@@ -7,7 +7,6 @@ use crate::event::text::head;
 const END_LEN: usize = 512;
 
 /// The process group that ran the command. An agent states it after the command's own output.
-#[cfg(any(feature = "inference", test))]
 pub fn process_group(result: &str) -> Option<u32> {
     let tail = &result[result.ceil_char_boundary(result.len().saturating_sub(END_LEN))..];
     agents::protocols().find_map(|agent| number(tail.rsplit_once(agent.result_pid.as_ref()?)?.1))

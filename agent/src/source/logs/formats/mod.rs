@@ -2,6 +2,7 @@
 
 mod claude_code;
 mod codex;
+mod conversation;
 mod copilot;
 mod darkshell;
 mod gemini;
@@ -25,10 +26,11 @@ use crate::hash::fingerprint;
 use crate::source::{Claim, RecordId};
 
 pub const FORMATS: &[LogFormat] = &[
+    // Before Claude Code, whose test its records also pass.
+    LogFormat::of::<qwen::QwenParser>("qwen"),
     LogFormat::of::<claude_code::ClaudeCodeParser>("claude-code"),
     LogFormat::of::<codex::CodexParser>("codex"),
     LogFormat::of::<gemini::GeminiParser>("gemini"),
-    LogFormat::of::<qwen::QwenParser>("qwen"),
     LogFormat::of::<pi::PiParser>("pi"),
     LogFormat::of::<copilot::CopilotParser>("copilot"),
     LogFormat::of::<openshell::OpenShellParser>("openshell"),
