@@ -16,9 +16,11 @@ mod causes;
 mod daemon;
 mod degraded;
 mod export;
+mod extended;
 mod faults;
 mod findings;
 mod install;
+mod kept_shell;
 mod kernel;
 mod logs;
 mod mcp;
@@ -64,9 +66,12 @@ fn main() -> ExitCode {
         proxy::tests(),
         bridge::tests(),
         causes::tests(),
+        kept_shell::tests(),
         profiles::tests(),
         attribution::tests(),
         agents::tests(),
+        agents::everyday::tests(),
+        extended::tests(),
         viewers::tests(),
         recipes::tests(),
         install::tests(),

@@ -14,7 +14,7 @@ mod workload;
 pub use self::benchmark::benchmark;
 use self::run::WorkloadRun;
 use self::score::AttributionScore;
-use self::setup::AgentSetup;
+pub use self::setup::AgentSetup;
 pub use self::tests::tests;
 use self::workload::AgentWorkload;
 use crate::harness::{Fixture, env_path};

@@ -84,6 +84,22 @@ impl Trail {
             .collect()
     }
 
+    /// The calls that the changes to a file in the working folder name, each once. A change that
+    /// names no one call shows as its whole cause.
+    pub fn writers(&self, name: &str) -> Vec<String> {
+        let path = format!("{}{name}", self.work_dir);
+        let mut writers = Vec::new();
+        for event in self.of_type("file.") {
+            let file = &event["file"];
+            if (file["path"] == path || file["to"] == path) && file["access"] != "read" {
+                let call = event["cause"]["call"].as_str();
+                writers.push(call.map_or_else(|| event["cause"].to_string(), str::to_owned));
+            }
+        }
+        writers.dedup();
+        writers
+    }
+
     /// Everything that happened to files in the working folder since the action made the folder
     /// `go`, if it did.
     #[track_caller]

@@ -17,7 +17,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-pub use self::model::{ScriptedModel, turn};
+pub use self::model::{ScriptedModel, turn, turn_of};
 use super::{Fixture, PATH, env_path};
 
 const PROMPT: &str = "Do the task.";

@@ -48,6 +48,11 @@ pub fn turn(calls: &[(&str, Value)]) -> Value {
     json!({"calls": calls})
 }
 
+/// A turn with one call of a [`super::TestedAgent`].
+pub fn turn_of(call: Value) -> Value {
+    json!({"calls": [call]})
+}
+
 impl ScriptedModel {
     /// Stops the model, and returns its log of the calls that it sent and the results that it got.
     pub fn into_log(mut self) -> Vec<Value> {

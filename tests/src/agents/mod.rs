@@ -1,5 +1,7 @@
 //! Real agents, and the MCP conformance suite. Only `cargo xtask test --heavy` runs these.
 
+pub mod everyday;
+
 use serde_json::json;
 
 use crate::harness::agent::turn;
@@ -19,6 +21,10 @@ tests! {
     causes_are_right_for_opencode_through_the_proxy ["E2E_AGENTS", "git", "python3"],
     causes_are_right_for_gemini_through_the_proxy ["E2E_AGENTS", "git", "python3"],
     causes_are_right_for_mini_through_the_proxy ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_claude_code_in_its_sandbox ["E2E_AGENTS", "bwrap", "socat", "git", "python3"],
+    causes_are_right_for_claude_code_without_its_profile ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_gemini_by_its_transcript ["E2E_AGENTS", "git", "python3"],
+    causes_are_right_for_opencode_by_its_transcript ["E2E_AGENTS", "git", "python3"],
     codex_terminal_input_belongs_to_the_call_that_typed_it ["E2E_AGENTS", "python3"],
     the_conformance_suite_scores_the_same_through_the_bridge ["E2E_AGENTS", "E2E_NODE"],
 }
@@ -241,6 +247,22 @@ fn causes_are_right_for_gemini_through_the_proxy(fixture: &Fixture) {
 
 fn causes_are_right_for_mini_through_the_proxy(fixture: &Fixture) {
     crate::attribution::check(fixture, "mini proxy");
+}
+
+fn causes_are_right_for_claude_code_in_its_sandbox(fixture: &Fixture) {
+    crate::attribution::check(fixture, "claude sandbox");
+}
+
+fn causes_are_right_for_claude_code_without_its_profile(fixture: &Fixture) {
+    crate::attribution::check(fixture, "claude proxy no-profiles");
+}
+
+fn causes_are_right_for_gemini_by_its_transcript(fixture: &Fixture) {
+    crate::attribution::check(fixture, "gemini");
+}
+
+fn causes_are_right_for_opencode_by_its_transcript(fixture: &Fixture) {
+    crate::attribution::check(fixture, "opencode");
 }
 
 fn codex_terminal_input_belongs_to_the_call_that_typed_it(fixture: &Fixture) {
