@@ -47,7 +47,7 @@ fn copilots_own_files_stay_out_of_the_summary(fixture: &Fixture) {
         "{summary}"
     );
     assert!(
-        !is_shown("copilot/") && !is_shown("home-of-copilot"),
+        is_shown(" 2 files changed") && !is_shown("copilot/"),
         "{summary}"
     );
     assert_eq!(crate::findings::alarms(fixture), [""; 0]);

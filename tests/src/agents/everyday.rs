@@ -82,6 +82,7 @@ fn claude_code_without_its_shell_snapshot_is_still_exact(fixture: &Fixture) {
         trail.summarize(shell, &["cause.call", "cause.certainty"]),
         "toolu_mock0x1x0 exact"
     );
+    assert_eq!(shell["process"]["command"], "echo hi > f");
     assert_eq!(trail.writers("f"), ["toolu_mock0x1x0"]);
 }
 

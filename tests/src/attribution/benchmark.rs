@@ -3,7 +3,6 @@
 use std::fs;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
-use std::time::Instant;
 
 use super::run::WorkloadRun;
 use super::score::AttributionScore;
@@ -85,16 +84,15 @@ fn workload(setup: AgentSetup, selection: &SetupSelection) -> AgentWorkload {
 
 fn measure(setup: AgentSetup, selection: &SetupSelection, permit: CorePermit) -> ScoreRow {
     let fixture = Fixture::new();
-    let started = Instant::now();
-    let mut busy_seconds = 0;
-    let run = WorkloadRun::new(&fixture, setup, workload(setup, selection), || {
-        busy_seconds = started.elapsed().as_secs();
-        drop(permit);
-    });
+    let run = WorkloadRun::new(&fixture, setup, workload(setup, selection), || drop(permit));
     let score = AttributionScore::new(&run.ground_truth, &run.events);
     let alarms = crate::findings::alarms(&fixture);
 
-    let mut report = format!("\n{}, busy for {busy_seconds} s: {score}\n", setup.0);
+    let mut report = format!(
+        "\n{} ({} s of CPU): {score}\n",
+        setup.0,
+        cpu_seconds(&fixture)
+    );
     let mut details = String::new();
     let unexplained = if setup.has_profile() {
         &score.unexplained_faults[..]
@@ -125,6 +123,15 @@ fn measure(setup: AgentSetup, selection: &SetupSelection, permit: CorePermit) ->
         alarms: alarms.len(),
         is_complete: run.problems.is_empty(),
     }
+}
+
+/// What the model, the agent and sandtrail have used together.
+fn cpu_seconds(fixture: &Fixture) -> u64 {
+    let statistics = fs::read_to_string(fixture.cgroup.join("cpu.stat")).unwrap();
+    let usage = statistics
+        .lines()
+        .find_map(|line| line.strip_prefix("usage_usec "));
+    usage.unwrap().parse::<u64>().unwrap() / 1_000_000
 }
 
 /// Copies the run's folder beside the binary, with all its faults, and says where it is.
