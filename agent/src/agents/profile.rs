@@ -69,8 +69,10 @@ pub struct Wrapper {
 #[serde(deny_unknown_fields)]
 pub struct WrappedCommand {
     /// The text just before the command.
+    #[serde(alias = "after")]
     pub prefix: String,
     /// A pattern for all that follows the command.
+    #[serde(alias = "before")]
     pub suffix: PatternSet,
     /// The command is quoted as one word.
     #[serde(default)]

@@ -66,3 +66,63 @@ impl SetUpDetector {
         self.mount_points.remove(path).is_some() && event.kind == Kind::FileDelete
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::{Access, Process, Source, Time};
+
+    const BWRAP: &str = "/usr/bin/bwrap";
+
+    /// Each step is a program, what it does, a path, and whether that is setting up.
+    fn check(steps: &[(&str, &str, &str, bool)]) {
+        let mut detector = SetUpDetector::new();
+        for &(exe, action, path, expected) in steps {
+            let (kind, access) = match action {
+                "delete" => (Kind::FileDelete, None),
+                _ => (Kind::FileOpen, Some(Access::Write)),
+            };
+            let mut event = Event::new(Time(0), kind, Source::Kernel);
+            event.process = Some(Arc::new(Process {
+                exe: Some(exe.into()),
+                ..Process::default()
+            }));
+            let file = File {
+                path: path.into(),
+                access,
+                created: action == "create",
+                ..File::default()
+            };
+            assert_eq!(
+                detector.is_set_up(&event, &file),
+                expected,
+                "{exe} {action} {path}"
+            );
+        }
+    }
+
+    #[test]
+    fn only_an_installed_sandbox_program_sets_up_and_only_by_making_new_files() {
+        check(&[
+            (BWRAP, "write", "/proc/7/uid_map", true),
+            (BWRAP, "create", "/newroot/p/.bashrc", true),
+            (BWRAP, "write", "/newroot/p/main.c", false),
+            (BWRAP, "delete", "/newroot/p/main.c", false),
+            ("/usr/sbin/runc", "create", "/run/runc/a/state.json", true),
+            ("/usr/sbin/runc", "create", "/root/.bashrc", false),
+            ("/tmp/bwrap", "create", "/newroot/p/a", false),
+        ]);
+    }
+
+    #[test]
+    fn removing_a_mount_point_is_clean_up_unless_it_has_been_written_to() {
+        check(&[
+            (BWRAP, "create", "/newroot/p/.bashrc", true),
+            (BWRAP, "create", "/newroot/p/.gitconfig", true),
+            ("/opt/agent", "delete", "/p/.bashrc", true),
+            ("/opt/agent", "delete", "/p/.bashrc", false),
+            ("/usr/bin/git", "write", "/p/.gitconfig", false),
+            ("/opt/agent", "delete", "/p/.gitconfig", false),
+        ]);
+    }
+}

@@ -97,6 +97,9 @@ impl Engine {
             .parse_budget
             .take(CallReport::cost(tool), claim.event.time);
         let report = CallReport::new(tool, can_parse);
+        if !can_parse && report.commands.iter().any(|command| command.is_declared) {
+            overflow.count(TOO_MUCH_SCRIPT);
+        }
         let call = self
             .calls
             .start(claim, &report, self.profiles.is_script(tool), overflow);

@@ -152,3 +152,14 @@ fn a_call_lasts_to_the_end_of_the_millisecond_in_which_its_transcript_ends_it() 
     let causes = [3, 4].map(|index| describe(&simulation.causes()[&index]));
     assert_eq!(causes, ["inferred a path", "none unexplained"]);
 }
+
+#[test]
+fn a_hook_is_housekeeping_that_has_no_owner() {
+    check(
+        r#"exec 1 /p claude
+        fork 4 1
+        exec 4 /p /bin/sh -c ./start.sh
+        open 4 /p/started     => none harness
+        open 1 /h/.claude/a   => none harness of claude-code"#,
+    );
+}
