@@ -77,9 +77,15 @@ pub fn name_in(object: &LazyObject, key: &str) -> Option<String> {
     Some(head(&name, NAME_MAX).to_owned())
 }
 
+/// A count of tokens. An agent may pass on a server's `9.0` or `"9"` as it came.
+pub fn count_in(usage: &LazyObject, key: &str) -> Option<u64> {
+    let number = usage.raw(key)?.trim_matches('"');
+    number.strip_suffix(".0").unwrap_or(number).parse().ok()
+}
+
 /// The sum of those of these counts that are given.
 pub fn sum_of(usage: &LazyObject, keys: &[&str]) -> Option<u64> {
-    let counts = keys.iter().filter_map(|key| usage.get::<u64>(key));
+    let counts = keys.iter().filter_map(|key| count_in(usage, key));
     counts.reduce(u64::saturating_add)
 }
 
@@ -114,9 +120,10 @@ pub fn visible_text(object: &LazyObject, key: &str) -> Option<String> {
 
 /// A call, from an object with these keys for its id and its arguments.
 pub fn call_in(object: &LazyObject, id_key: &str, arguments_key: &str) -> Option<Tool> {
+    let text = |key: &str| object.text(key).filter(|text| !text.is_empty());
     Some(Tool {
-        call: object.text(id_key).filter(|id| !id.is_empty())?.into(),
-        name: object.text("name").or(object.text("toolName"))?.into(),
+        call: text(id_key)?.into(),
+        name: text("name").or(text("toolName"))?.into(),
         arguments: object.value(arguments_key),
         ..Tool::default()
     })

@@ -128,7 +128,7 @@ fn a_subagents_call_names_the_call_that_gave_its_task() {
 }
 
 #[test]
-fn a_call_without_an_id_and_an_unknown_record_are_reported() {
+fn an_incomplete_call_and_an_unknown_record_are_reported() {
     let cases = [
         (
             "gemini",
@@ -144,7 +144,7 @@ fn a_call_without_an_id_and_an_unknown_record_are_reported() {
         ),
         (
             "copilot",
-            r#"{"type":"tool.execution_start","data":{"toolName":"sh"}}"#,
+            r#"{"type":"tool.execution_start","data":{"toolCallId":"a","toolName":""}}"#,
         ),
     ];
     for (format, line) in cases {
@@ -164,6 +164,22 @@ fn an_id_that_the_agent_made_up_is_private() {
             ..Tool::default()
         };
         assert_eq!(start_claim(Time(0), Source::Gemini, call).id_scheme, scheme);
+    }
+}
+
+#[test]
+fn a_count_may_have_a_point_or_quotes() {
+    let count =
+        regex::Regex::new(r#"("(?:input|output|total|cache|cand|thou)\w*"):(\d+)"#).unwrap();
+    let fields = ["inference.input_tokens", "inference.output_tokens"];
+    for (format, log) in LOGS {
+        for spelling in ["$1:$2.0", r#"$1:"$2""#] {
+            let respelled = count.replace_all(log, spelling);
+            assert_eq!(
+                read(format, &respelled, &fields),
+                read(format, log, &fields)
+            );
+        }
     }
 }
 
