@@ -1,5 +1,6 @@
 //! Copilot CLI's transcripts. One file holds a conversation and its subagents.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,8 @@ const IGNORED_FAMILIES: &[&str] = &[
 ];
 /// The replies of subagents are interleaved. With more than this pending, the oldest is emitted.
 const REPLIES_MAX: usize = 16;
+/// The calls of any further subagents that run at once are dated by their replies.
+const SUBAGENTS_MAX: usize = 256;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -39,6 +42,8 @@ pub struct CopilotParser {
     replies: Vec<LoggedReply>,
     /// The calls that a message has asked for, and that have yet to run.
     requested_calls: RecentKeys,
+    /// When each running subagent began its latest request, by the call that started it.
+    request_times: BTreeMap<String, Time>,
 }
 
 impl LogParser for CopilotParser {
@@ -89,6 +94,14 @@ impl CopilotParser {
                 let prompt = visible_text(&data, "content").unwrap_or_default();
                 out.claims.push(Claim::turn(time, Source::Copilot, prompt));
             }
+            "assistant.turn_start" | "assistant.turn_end" => {
+                if let Some(parent) = name_in(&data, "parentToolCallId") {
+                    self.request_times.remove(&parent);
+                    if kind.ends_with("start") && self.request_times.len() < SUBAGENTS_MAX {
+                        self.request_times.insert(parent, time);
+                    }
+                }
+            }
             "assistant.message" => return self.read_reply(&data, time, out),
             "tool.execution_start" | "tool.user_requested" => {
                 let Some(call) = call_of(&data, parent_in(&data)) else {
@@ -132,6 +145,12 @@ impl CopilotParser {
 
     fn read_reply(&mut self, data: &LazyObject, time: Time, out: &mut ParseOutput) -> ParsedLine {
         let mut reply = self.take_reply(data, time);
+        // A subagent's records are dated when they reach its parent, which can be after its
+        // commands have run.
+        let requested_at = name_in(data, "parentToolCallId")
+            .and_then(|parent| self.request_times.get(&parent).copied());
+        let answered_at = reply.as_ref().map_or(time, |reply| reply.time);
+        let time = requested_at.unwrap_or(answered_at).min(answered_at);
         let preamble = visible_text(data, "content");
         let mut parsed = ParsedLine::Record;
         for request in items(data, "toolRequests", out) {

@@ -37,7 +37,7 @@ fn each_call_and_each_request_counts_once() {
     ];
     let expected = [
         "turn.start 1 Fix it.",
-        "tool.start 3 a r1 Testing.",
+        "tool.start 2 a r1 Testing.",
         r#"inference.end 2 r1 9 ["a"]"#,
         "tool.start 4 b a notes",
         "tool.end 5 b denied",
@@ -46,4 +46,14 @@ fn each_call_and_each_request_counts_once() {
         "inference.end 2 r2 7",
     ];
     assert_eq!(seconds(read("copilot", LOG, &fields)), expected);
+}
+
+#[test]
+fn a_subagents_call_starts_with_its_request() {
+    let log = r#"
+        {"type":"assistant.turn_start","data":{"parentToolCallId":"p"},"timestamp":"2026-01-01T00:00:01Z"}
+        {"type":"assistant.turn_start","data":{"parentToolCallId":"q"},"timestamp":"2026-01-01T00:00:02Z"}
+        {"type":"assistant.message","data":{"parentToolCallId":"p","toolRequests":[{"toolCallId":"a","name":"bash"}]},"timestamp":"2026-01-01T00:00:03Z"}"#;
+    let events = read("copilot", log, &["time", "tool.parent"]);
+    assert_eq!(seconds(events), ["tool.start 1 p"]);
 }
