@@ -21,15 +21,18 @@ pub fn is_own_state(name: &str, project: &str, path: &str) -> bool {
         return false;
     }
     let mut places = path.match_indices(name).map(|(at, _)| at);
-    if !places.any(|at| is_own_folder(&path[..at], &path[at..], name, project)) {
+    let Some(at) = places.find(|&at| is_own_folder(&path[..at], &path[at..], name, project)) else {
         return false;
-    }
-    // Whatever a program is called, these stay in sight.
-    let file = File {
+    };
+    let file = |path: &str| File {
         path: path.into(),
         ..File::default()
     };
-    Credential::of(&file).is_none() && StartupFile::written_by(&file).is_none()
+    let is_startup_file = |path: &str| StartupFile::written_by(&file(path)).is_some();
+    // A program can take any name, such as `systemd`. So the folder must not be what makes this a
+    // start-up file.
+    let elsewhere = [&path[..at], "other", &path[at + name.len()..]].concat();
+    Credential::of(&file(path)).is_none() && (!is_startup_file(path) || is_startup_file(&elsewhere))
 }
 
 /// The path is `before` and then `rest`, which starts with the program's name.
@@ -75,6 +78,8 @@ mod tests {
             ("scout", "/h/.scout/.env", false),
             ("ssh", "/h/.ssh/authorized_keys", false),
             ("config", "/h/.config/a", false),
+            ("systemd", "/h/.config/systemd/user/a.service", false),
+            ("scout", "/h/.cache/scout/plugin/.mcp.json", true),
         ];
         for (name, path, expected) in cases {
             assert_eq!(

@@ -12,6 +12,7 @@ use crate::correlate::matchers::{Candidates, EventContext};
 use crate::correlate::roles::Role;
 use crate::correlate::tree::TrackedProcess;
 use crate::event::{Cause, Evidence, Time};
+use crate::model::OperationKind;
 use crate::source::Executor;
 
 impl Engine {
@@ -19,7 +20,14 @@ impl Engine {
         let Some(process) = self.tree.processes.get(event.process) else {
             return housekeeping::unexplained();
         };
-        let for_now = self.interval_bindings(process, event.time);
+        // An agent ends its shells when it likes, so the calls that are open then are no evidence.
+        let ends_a_kept_shell =
+            event.operation == OperationKind::Exit && process.is_kept_shell_at(event.time);
+        let for_now = if ends_a_kept_shell {
+            None
+        } else {
+            self.interval_bindings(process, event.time)
+        };
         let bindings = for_now.as_ref().or(process.bindings.as_ref());
 
         // What the event itself shows can choose among the bindings, or point to a later call.

@@ -22,7 +22,8 @@ fn a_kept_shell_works_for_each_call_in_turn() {
         agent-end b
         agent-call c '{"command":"ls -la"}'
         fork 8 5
-        exec 8 /p ls -la             => exact c argv"#,
+        exec 8 /p ls -la             => exact c argv
+        exit 5                       => none unexplained"#,
     );
 }
 

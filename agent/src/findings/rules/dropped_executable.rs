@@ -253,6 +253,8 @@ impl Rule for DroppedExecutableRule {
             Operation::Read(path) if actor.is_shell && path.ends_with(".sh") => {
                 return self.check_file(path);
             }
+            // What an agent keeps for itself is not a download.
+            Operation::Write(_) if event.is_housekeeping() => {}
             Operation::Write(path) => self.record_write(observed, actor, path),
             _ if event.kind == Kind::ProcessFork => self.record_fork(observed, actor),
             Operation::Exit => {

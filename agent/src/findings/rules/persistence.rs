@@ -46,6 +46,7 @@ impl Rule for PersistenceRule {
     }
 
     fn confirm(&self, pending: &mut PendingFinding, _: &RuleContext) -> bool {
-        !pending.is_agent_on_own_file()
+        // A change is an agent's housekeeping only if it is to one of its own files.
+        pending.owner().is_none()
     }
 }
