@@ -30,6 +30,10 @@ const PARSERS: &[(&str, FuzzParser)] = &[
     ("qwen", |bytes| source::logs::fuzz::log("qwen", bytes)),
     ("pi", |bytes| source::logs::fuzz::log("pi", bytes)),
     ("copilot", |bytes| source::logs::fuzz::log("copilot", bytes)),
+    ("opencode", source::logs::fuzz::database),
+    ("openhands", |bytes| {
+        source::logs::fuzz::log("openhands", bytes)
+    }),
     ("openshell", |bytes| {
         source::logs::fuzz::log("openshell", bytes)
     }),

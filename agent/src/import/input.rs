@@ -13,7 +13,11 @@ use walkdir::WalkDir;
 use super::open_input::OpenInput;
 use crate::event::Time;
 use crate::source::Claim;
+use crate::source::logs::stores::{
+    EventFiles, OpencodeDatabase, Store, StoreFolder, StoreScope, event_number, is_database,
+};
 use crate::source::logs::{LineCounts, LogFormat};
+use crate::trail::is_trail;
 
 /// Logs whose times overlap are read side by side, up to this many.
 const OPEN_MAX: usize = 64;
@@ -38,13 +42,43 @@ pub struct ImportInputs {
     pending: Vec<(Time, PendingInput)>,
     /// The bytes of all the files, if there is no stream among them.
     pub size: Option<u64>,
+    /// The names of OpenHands' event files, by folder. Those of one folder are one log.
+    event_files: BTreeMap<PathBuf, Vec<PathBuf>>,
     totals: ImportTotals,
 }
 
 enum PendingInput {
     File(PathBuf, LogFormat),
+    Database(PathBuf),
+    /// A folder, and the names of the files in it that are wanted.
+    EventFiles(PathBuf, Vec<PathBuf>),
     /// A pipe, which cannot be opened a second time.
     Stream(Box<OpenInput>),
+}
+
+impl PendingInput {
+    fn open(self, bar: &ProgressBar) -> Result<OpenInput> {
+        let of_store = |store: Box<dyn Store>, path: &Path, format: &str| {
+            OpenInput::of_store(store, path, LogFormat::named(format)?)
+                .with_context(|| path.display().to_string())
+        };
+        match self {
+            PendingInput::Stream(input) => Ok(*input),
+            PendingInput::File(path, format) => OpenInput::of_file(&path, Some(format), bar)
+                .with_context(|| path.display().to_string()),
+            PendingInput::Database(path) => of_store(database_at(&path), &path, "opencode"),
+            PendingInput::EventFiles(path, names) => of_store(
+                Box::new(EventFiles::chosen(&path, &names)),
+                &path,
+                "openhands",
+            ),
+        }
+    }
+}
+
+fn database_at(path: &Path) -> Box<dyn Store> {
+    let folder = StoreFolder::holding(path);
+    Box::new(OpencodeDatabase::new(folder, path, StoreScope::default()))
 }
 
 impl ImportInputs {
@@ -53,6 +87,7 @@ impl ImportInputs {
         let mut inputs = ImportInputs {
             pending: Vec::new(),
             size: Some(0),
+            event_files: BTreeMap::new(),
             totals: ImportTotals::default(),
         };
         for path in paths {
@@ -66,6 +101,7 @@ impl ImportInputs {
                     .with_context(|| format!("cannot import {}", path.display()))?;
             }
         }
+        inputs.add_conversations(format)?;
         inputs.pending.sort_by_key(|(start, _)| *start);
         inputs.pending.reverse();
         Ok(inputs)
@@ -86,7 +122,7 @@ impl ImportInputs {
     }
 
     fn add_folder(&mut self, path: &Path, format: Option<LogFormat>) -> Result<()> {
-        let before = self.pending.len();
+        let mut has_log = false;
         for entry in WalkDir::new(path).sort_by_file_name() {
             let added = match entry {
                 Ok(entry) if entry.path().is_file() => self
@@ -100,10 +136,10 @@ impl ImportInputs {
                     self.totals.failures.push(format!("{error:#}"))
                 }
                 Err(_) => self.totals.passed_over += 1,
-                Ok(()) => {}
+                Ok(()) => has_log = true,
             }
         }
-        if self.pending.len() > before {
+        if has_log {
             return Ok(());
         }
         match (self.totals.failures.pop(), format) {
@@ -116,7 +152,71 @@ impl ImportInputs {
         }
     }
 
+    fn add_database(&mut self, path: &Path, format: Option<LogFormat>) -> Result<()> {
+        let opencode = LogFormat::named("opencode")?;
+        if let Some(wanted) = format.filter(|wanted| wanted.name != opencode.name) {
+            bail!("it is a SQLite database, not a log of {}", wanted.name);
+        }
+        let path = path.canonicalize()?;
+        let mut input = match OpenInput::of_store(database_at(&path), &path, opencode) {
+            // In a folder, another program's database is passed over like any other file.
+            Err(error)
+                if path
+                    .file_name()
+                    .is_none_or(|name| !name.as_encoded_bytes().starts_with(b"opencode")) =>
+            {
+                bail!("{error}")
+            }
+            input => input?,
+        };
+        input.recognise(None)?;
+        let start = input.next_time().unwrap_or_default();
+        self.pending.push((start, PendingInput::Database(path)));
+        self.size = None;
+        Ok(())
+    }
+
+    fn add_conversations(&mut self, format: Option<LogFormat>) -> Result<()> {
+        let mut failure = None;
+        for (folder, names) in std::mem::take(&mut self.event_files) {
+            let conversation = PendingInput::EventFiles(folder.clone(), names.clone());
+            let mut input = conversation.open(&ProgressBar::hidden())?;
+            if let Err(error) = input.recognise(format) {
+                let problem = input
+                    .claims
+                    .iter()
+                    .find_map(|claim| claim.event.detail().gap.as_ref()?.problem.clone());
+                let problem = problem.unwrap_or_else(|| error.to_string());
+                self.totals
+                    .failures
+                    .push(format!("{}: {problem}", folder.display()));
+                failure = self.totals.failures.last().cloned();
+                continue;
+            }
+            let start = input.next_time().unwrap_or_default();
+            self.pending
+                .push((start, PendingInput::EventFiles(folder, names)));
+            self.size = None;
+        }
+        match failure {
+            Some(failure) if self.pending.is_empty() => bail!("cannot import {failure}"),
+            _ => Ok(()),
+        }
+    }
+
     fn add_file(&mut self, path: &Path, format: Option<LogFormat>) -> Result<()> {
+        if is_database(path) && !is_trail(path) {
+            return self.add_database(path, format);
+        }
+        if format.is_none_or(|format| format.name == "openhands")
+            && path.file_name().and_then(event_number).is_some()
+            && let Ok(path) = path.canonicalize()
+            && let (Some(folder), Some(name)) = (path.parent(), path.file_name())
+        {
+            let names = self.event_files.entry(folder.to_owned()).or_default();
+            names.push(name.into());
+            return Ok(());
+        }
         let mut input = OpenInput::of_file(path, None, &ProgressBar::hidden())?;
         // A parser accepts more records than detection recognises, so retry with the given format.
         if input.recognise(format).is_err() && format.is_some() && input.reader.format.is_none() {
@@ -171,16 +271,10 @@ impl ImportInputs {
                 open.len() < OPEN_MAX && next.is_none_or(|(time, _)| *start <= time)
             };
             match (self.pending.pop_if(is_due), next) {
-                (Some((_, PendingInput::Stream(input))), _) => open.push(*input),
-                (Some((_, PendingInput::File(path, format))), _) => {
-                    match OpenInput::of_file(&path, Some(format), bar) {
-                        Ok(input) => open.push(input),
-                        Err(error) => self
-                            .totals
-                            .failures
-                            .push(format!("{}: {error}", path.display())),
-                    }
-                }
+                (Some((_, pending)), _) => match pending.open(bar) {
+                    Ok(input) => open.push(input),
+                    Err(error) => self.totals.failures.push(format!("{error:#}")),
+                },
                 (None, Some((_, index))) => {
                     let input = &mut open[index];
                     let before = input.reader.progress.offset;

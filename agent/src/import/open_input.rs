@@ -1,7 +1,7 @@
 //! One log that is open for import: detecting its format, and reading ahead to its next claim.
 
 use std::collections::VecDeque;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -11,6 +11,7 @@ use indicatif::ProgressBar;
 use crate::event::{Time, Trust};
 use crate::source::Claim;
 use crate::source::logs::content::{self, TextReader};
+use crate::source::logs::stores::{Store, StoreText};
 use crate::source::logs::{BANNER_LINES_MAX, LogFormat, LogReader};
 use crate::trail::is_trail;
 
@@ -28,13 +29,26 @@ impl OpenInput {
         bar: &ProgressBar,
     ) -> io::Result<OpenInput> {
         let file = File::open(path)?;
-        let written = jiff::Timestamp::try_from(file.metadata()?.modified()?)
-            .map_or_else(|_| Time::now(), Time::from);
+        let written = modified(&file.metadata()?)?;
         OpenInput::new(
             bar.wrap_read(file),
             std::path::absolute(path)?.display().to_string(),
             format,
             written,
+        )
+    }
+
+    pub fn of_store(
+        store: Box<dyn Store>,
+        path: &Path,
+        format: LogFormat,
+    ) -> io::Result<OpenInput> {
+        let name = path.display().to_string();
+        OpenInput::new(
+            StoreText::new(store),
+            name,
+            Some(format),
+            modified(&path.metadata()?)?,
         )
     }
 
@@ -132,4 +146,8 @@ impl OpenInput {
         }
         self.claims.extend(self.reader.take_claims());
     }
+}
+
+fn modified(status: &Metadata) -> io::Result<Time> {
+    Ok(jiff::Timestamp::try_from(status.modified()?).map_or_else(|_| Time::now(), Time::from))
 }

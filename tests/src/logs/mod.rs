@@ -5,6 +5,7 @@ mod hook;
 mod import;
 mod run;
 mod samples;
+mod stores;
 
 use std::time::{Duration, SystemTime};
 
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
         run::tests(),
         hook::tests(),
         daemon::tests(),
+        stores::tests(),
     ]
     .into_iter()
     .flatten()

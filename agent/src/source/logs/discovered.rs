@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::LogFormat;
 use super::locations::format_of;
+use super::stores::StoreFolder;
+use super::{LogFormat, file};
 use crate::agents::Profiles;
 use crate::event::{Access, Event, Kind, Process, ProcessId};
 use crate::sandbox::process;
@@ -19,6 +20,8 @@ pub struct DiscoveredLog {
     pub is_speculative: bool,
     /// The sandbox has no root of its own, as far as is known.
     pub is_on_host: bool,
+    /// The sandbox was seen to open it, and did not have it open already.
+    pub(super) is_newly_opened: bool,
     /// The writer, then its parent.
     processes: Vec<ProcessId>,
     owner: Option<u32>,
@@ -39,13 +42,14 @@ impl DiscoveredLog {
             format,
             is_speculative: false,
             is_on_host: false,
+            is_newly_opened: false,
             processes,
             owner: process.uid,
         }
     }
 
-    /// The logs that a kernel event shows to be written: by an open, or by a process that has them
-    /// open already.
+    /// The logs that a kernel event shows to be written: by an open, by a rename into place, or by
+    /// a process that has them open already.
     pub fn in_event(event: &Event, profiles: &Profiles) -> Vec<DiscoveredLog> {
         let Some(process) = event.process.as_deref() else {
             return Vec::new();
@@ -54,15 +58,19 @@ impl DiscoveredLog {
             return Vec::new();
         }
         let found = |path: &Path| {
-            Some(DiscoveredLog::new(
-                path,
-                format_of(path.to_str()?, profiles)?,
-                process,
-            ))
+            let format = format_of(path.to_str()?, profiles)?;
+            let path = format.store.map_or(path, |kind| kind.store_path(path));
+            Some(DiscoveredLog {
+                is_newly_opened: event.kind != Kind::ProcessJoin,
+                ..DiscoveredLog::new(path, format, process)
+            })
         };
         match (event.kind, &event.file) {
             (Kind::FileOpen, Some(file)) if file.access != Some(Access::Read) => {
                 Vec::from_iter(found(Path::new(&*file.path)))
+            }
+            (Kind::FileRename, Some(file)) => {
+                Vec::from_iter(file.to.as_deref().and_then(|to| found(Path::new(to))))
             }
             (Kind::ProcessJoin, _) => process::files_being_written(process.pid)
                 .iter()
@@ -79,12 +87,22 @@ impl DiscoveredLog {
 
     /// Opens the log inside its writer's root. The kernel reported the path with every link
     /// resolved, so a link in it was planted since, and is not followed.
-    #[cfg(target_os = "linux")]
     pub fn open(&self) -> io::Result<File> {
-        use std::os::fd::AsRawFd;
-        use std::os::unix::fs::MetadataExt;
+        file::open_inside(&self.root()?, &self.path, self.owner)
+    }
 
-        use rustix::fs::{Mode, OFlags, ResolveFlags};
+    /// Opens the folder that holds a store, with the same care.
+    pub(super) fn open_folder(&self) -> io::Result<StoreFolder> {
+        let folder = self.path.parent().unwrap_or(&self.path);
+        Ok(StoreFolder::Discovered {
+            handle: file::locate_inside(&self.root()?, folder)?,
+            writer: self.owner,
+        })
+    }
+
+    #[cfg(target_os = "linux")]
+    fn root(&self) -> io::Result<File> {
+        use rustix::fs::{Mode, OFlags};
 
         let handle = OFlags::PATH | OFlags::CLOEXEC;
         let root_of = |id: &ProcessId| {
@@ -100,30 +118,18 @@ impl DiscoveredLog {
         if root.is_none() && self.is_on_host {
             root = rustix::fs::open("/", handle, Mode::empty()).ok();
         }
-        let root =
-            root.ok_or_else(|| io::Error::other("its writer ended before it could be opened"))?;
-        let inside = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-        let located = File::from(rustix::fs::openat2(
-            root,
-            &self.path,
-            handle,
-            Mode::empty(),
-            inside,
-        )?);
-        let status = located.metadata()?;
-        super::file::ensure_regular(&status)?;
-        // Otherwise a hard link could make us read, for one user, a file that only another may
-        // read.
-        if ![Some(0), Some(status.uid())].contains(&self.owner) {
-            return Err(io::Error::other(
-                "it belongs to another user than its writer",
-            ));
-        }
-        super::file::open(Path::new(&format!("/proc/self/fd/{}", located.as_raw_fd())))
+        root.map(File::from)
+            .ok_or_else(|| io::Error::other("its writer ended before it could be opened"))
     }
 
     #[cfg(not(target_os = "linux"))]
-    pub fn open(&self) -> io::Result<File> {
+    fn root(&self) -> io::Result<File> {
         Err(io::ErrorKind::Unsupported.into())
     }
+}
+
+/// The working folder of a process that is still running, as it sees it.
+pub(super) fn working_folder(id: ProcessId) -> Option<PathBuf> {
+    let folder = std::fs::read_link(format!("/proc/{}/cwd", id.pid)).ok()?;
+    (process::id(id.pid) == Some(id)).then_some(folder)
 }

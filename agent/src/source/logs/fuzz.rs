@@ -1,5 +1,6 @@
 //! The fuzzer's entry point for logs.
 
+use super::stores::{OpencodeDatabase, Store, StoreFolder, StoreScope};
 use super::{LogFormat, LogReader};
 use crate::event::{Time, Trust};
 use crate::source::Claim;
@@ -15,4 +16,15 @@ pub fn log(format: &str, bytes: &[u8]) -> Vec<Claim> {
         reader.take_claims()
     };
     [read(false), read(true)].concat()
+}
+
+/// Reads the bytes as opencode's database.
+pub fn database(bytes: &[u8]) -> Vec<Claim> {
+    let path = std::env::temp_dir().join(format!("sandtrail-fuzz-{}.db", ulid::Ulid::generate()));
+    std::fs::write(&path, bytes).unwrap();
+    let mut store =
+        OpencodeDatabase::new(StoreFolder::holding(&path), &path, StoreScope::default());
+    let batch = store.read(true).unwrap_or_default();
+    std::fs::remove_file(&path).unwrap();
+    log("opencode", &batch.lines)
 }

@@ -13,6 +13,7 @@ mod launch;
 mod locations;
 mod reader;
 mod spec;
+pub mod stores;
 pub mod tailer;
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,8 @@ mod conversation;
 mod copilot;
 mod darkshell;
 mod gemini;
+mod opencode;
+mod openhands;
 mod openshell;
 mod pi;
 mod qwen;
@@ -20,6 +22,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::stores::StoreKind;
 use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, GapReason, Log, Source, Time, Trust};
 use crate::hash::fingerprint;
@@ -33,6 +36,8 @@ pub const FORMATS: &[LogFormat] = &[
     LogFormat::of::<gemini::GeminiParser>("gemini"),
     LogFormat::of::<pi::PiParser>("pi"),
     LogFormat::of::<copilot::CopilotParser>("copilot"),
+    LogFormat::of::<opencode::OpencodeParser>("opencode").kept_in(StoreKind::Database),
+    LogFormat::of::<openhands::OpenhandsParser>("openhands").kept_in(StoreKind::EventFiles),
     LogFormat::of::<openshell::OpenShellParser>("openshell"),
     LogFormat::of::<darkshell::DarkShellParser>("darkshell"),
     LogFormat::of::<sandtrail::SandtrailParser>("sandtrail"),
@@ -91,6 +96,8 @@ pub struct LogFormat {
     pub looks_complete: fn(&str) -> bool,
     /// Makes a parser from the saved state of an earlier one, or from null.
     pub parser: fn(Value) -> Box<dyn LogParser>,
+    /// What holds the records, if that is not a growing file.
+    pub store: Option<StoreKind>,
 }
 
 impl LogFormat {
@@ -105,7 +112,13 @@ impl LogFormat {
             recognises: P::recognises,
             looks_complete: P::looks_complete,
             parser,
+            store: None,
         }
+    }
+
+    const fn kept_in(mut self, store: StoreKind) -> LogFormat {
+        self.store = Some(store);
+        self
     }
 
     pub fn named(name: &str) -> Result<LogFormat> {
@@ -209,6 +222,20 @@ impl ParseOutput {
             .with_problem(problem.to_owned())
             .with(|detail| detail.log = Some(log));
         self.claims.push(Claim::new(gap));
+    }
+
+    /// Records a gap for something that a store could not give.
+    pub fn report_unread(&mut self, problem: String) -> ParsedLine {
+        let log = Log {
+            id: self.id(None, &[&problem]),
+            ..Log::default()
+        };
+        let gap = Event::gap(self.time, Source::Sandtrail, GapReason::BadLine, Some(1));
+        let gap = gap
+            .with_problem(problem)
+            .with(|detail| detail.log = Some(log));
+        self.claims.push(Claim::new(gap));
+        ParsedLine::Ignored
     }
 
     pub fn record(&mut self, logged_time: Option<Time>, class: String, about: &[&str]) -> Log {

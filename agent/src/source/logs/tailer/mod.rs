@@ -4,6 +4,7 @@
 mod attach;
 mod rotation;
 mod scan;
+mod stores;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
 
+use self::stores::FollowedStore;
 use super::discovered::DiscoveredLog;
 use super::feed::{Checkpoint, FeedClosed, FeedCommand, FeedSender, SourceFeed};
 use super::file::{FileVersion, Inode};
@@ -63,6 +65,9 @@ struct Tailer {
     task: TailTask,
     feed_sender: FeedSender,
     logs: Vec<FollowedLog>,
+    stores: Vec<FollowedStore>,
+    /// The stores that match a glob, with their versions at the last scan.
+    named_stores: BoundedCache<PathBuf, Option<FileVersion>>,
     /// The files that matched at the last scan.
     listed: HashSet<Inode>,
     /// Files that could not be read, with their versions at that time.
@@ -91,6 +96,8 @@ impl Tailer {
             task,
             feed_sender,
             logs: Vec::new(),
+            stores: Vec::new(),
+            named_stores: BoundedCache::new(attach::LOGS_MAX),
             listed: HashSet::default(),
             unreadable: BoundedCache::new(1024),
             matched: HashSet::default(),
@@ -131,17 +138,22 @@ impl Tailer {
             if checkpoint.key.starts_with(self.task.key_prefix)
                 && let Ok(format) = LogFormat::named(&checkpoint.format)
             {
-                self.logs
-                    .push(FollowedLog::new(checkpoint, format, self.trust()));
+                if format.store.is_some() {
+                    self.add_store(checkpoint, format);
+                } else {
+                    self.logs
+                        .push(FollowedLog::new(checkpoint, format, self.trust()));
+                }
             }
         }
     }
 
     fn poll_interval(&self) -> Duration {
-        let is_idle = self
-            .logs
-            .iter()
-            .all(|log| log.changed.elapsed() > IDLE_AFTER);
+        let logs = self.logs.iter().map(|log| log.changed);
+        let stores = self.stores.iter().map(|store| store.changed);
+        let is_idle = logs
+            .chain(stores)
+            .all(|changed| changed.elapsed() > IDLE_AFTER);
         if is_idle && !self.task.from_now {
             IDLE_POLL_INTERVAL
         } else {
@@ -167,6 +179,9 @@ impl Tailer {
         let mut has_more = false;
         for index in 0..self.logs.len() {
             has_more |= self.read(index)?;
+        }
+        for index in 0..self.stores.len() {
+            has_more |= self.read_store(index, false)?;
         }
         // A rotated file is read to its end before the file that replaced it.
         if !has_more && Instant::now() >= self.next_scan {
@@ -231,6 +246,9 @@ impl Tailer {
     }
 
     fn open_found(&mut self, found: &DiscoveredLog) -> Result<(), FeedClosed> {
+        if let Some(kind) = found.format.store {
+            return self.open_found_store(found, kind);
+        }
         let candidate = LogCandidate {
             path: found.path.clone(),
             format: found.format,
@@ -267,7 +285,15 @@ impl Tailer {
         for log in &mut self.logs {
             log.read_all(&self.feed_sender, true)?;
             log.flush(&self.feed_sender, true)?;
-            if let Some(event) = unknown_records_event(log) {
+            if let Some(event) = unknown_records_event(&log.checkpoint, log.describe_unknown()) {
+                self.feed_sender.send_event(event)?;
+            }
+        }
+        for index in 0..self.stores.len() {
+            while self.read_store(index, true)? {}
+            let store = &self.stores[index];
+            let unknown = store.reader.progress.counts.describe_unknown();
+            if let Some(event) = unknown_records_event(&store.checkpoint, unknown) {
                 self.feed_sender.send_event(event)?;
             }
         }
@@ -318,12 +344,12 @@ fn is_unlinked(file: &File) -> bool {
     file.metadata().is_ok_and(|status| status.nlink() == 0)
 }
 
-fn unknown_records_event(log: &FollowedLog) -> Option<Event> {
-    let message = log.describe_unknown()?;
+fn unknown_records_event(checkpoint: &Checkpoint, message: Option<String>) -> Option<Event> {
+    let message = message?;
     let entry = Log {
-        id: format!("{}-unknown", log.checkpoint.key),
+        id: format!("{}-unknown", checkpoint.key),
         class: Some("unknown".into()),
-        message: Some(format!("{}: {message}", log.checkpoint.path)),
+        message: Some(format!("{}: {message}", checkpoint.path)),
         truncated: false,
     };
     let event = Event::new(Time::now(), Kind::LogEntry, Source::Sandtrail);

@@ -22,6 +22,9 @@ impl Tailer {
     pub(super) fn list(&mut self) -> ListedFiles {
         let mut listed = Vec::new();
         for (index, spec) in self.task.specs.iter().enumerate() {
+            if spec.format.store.is_some() {
+                continue;
+            }
             for path in spec.paths() {
                 if let Ok(status) = fs::metadata(&path)
                     && !status.is_dir()
@@ -87,6 +90,7 @@ impl Tailer {
     pub(super) fn scan(&mut self) -> Result<bool, FeedClosed> {
         let began = Instant::now();
         let listed = self.list();
+        self.open_named_stores()?;
         self.next_scan = began + began.elapsed() * SCAN_BACKOFF_FACTOR;
         if let Some(warning) = self
             .task
