@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
+use super::workload::TWIN_TAG;
 use crate::harness::field_text;
 
 const SHELLS: [&str; 3] = ["/sh", "/bash", "/dash"];
@@ -86,7 +87,7 @@ fn tag(path: &str, work: &str) -> Option<String> {
     let is_numbered = tag
         .strip_prefix('t')
         .is_some_and(|rest| rest.split('x').all(|part| part.parse::<u32>().is_ok()));
-    (is_numbered || tag.starts_with("same")).then(|| tag.to_owned())
+    (is_numbered || tag.starts_with(TWIN_TAG)).then(|| tag.to_owned())
 }
 
 fn log_entries<'a>(log: &'a [Value], kind: &'a str) -> impl Iterator<Item = &'a Value> {
@@ -136,6 +137,16 @@ impl<'a> FileClassifier<'a> {
         let tag = ["file.path", "file.to"]
             .iter()
             .find_map(|field| tag(&field_text(event, field), self.work))?;
+        // A busy Qwen Code can lose a command's output, which alone says which twin made the file.
+        if tag.starts_with(TWIN_TAG) && !self.creators.contains_key(&tag) {
+            let twins = self
+                .sent
+                .iter()
+                .filter(|call| call.tag == TWIN_TAG && call.is_open(seconds(event)));
+            return Some(TrueCause::OneOf(
+                twins.map(|call| call.id.clone()).collect(),
+            ));
+        }
         let call = self.owner(&tag, seconds(event))?;
         let is_read = event["file"]["access"] == "read";
         if !event["error"].is_null() || (is_read && !self.count_requested_read(event, call)) {
@@ -323,8 +334,14 @@ impl GroundTruth {
             }
         }
         let sent = self.sent.iter();
-        sent.filter(|call| !call.tag.is_empty() && !with_effect.contains(&call.id))
-            .collect()
+        let (twins, mut others): (Vec<_>, Vec<_>) = sent
+            .filter(|call| !call.tag.is_empty() && !with_effect.contains(&call.id))
+            .partition(|call| call.tag == TWIN_TAG);
+        // Some twins' output may be lost, but not that of all.
+        if twins.len() == self.sent.iter().filter(|call| call.tag == TWIN_TAG).count() {
+            others.extend(twins);
+        }
+        others
     }
 
     /// The last call that the model had sent by `time`.

@@ -22,6 +22,8 @@ const SERVER: &str = "for i in $(seq 40); do echo $i > TAG.$i; sleep 2; done\n";
 /// The first and the last file that the server writes.
 pub const JOB_STARTED: &str = "t9999x0.1";
 pub const JOB_FINISHED: &str = "t9999x0.40";
+/// How the names of the files that identical calls make begin.
+pub const TWIN_TAG: &str = "same";
 const JOB_TAG: &str = "t9999x0";
 
 #[derive(Clone, Copy)]
@@ -109,7 +111,10 @@ impl ScriptBuilder<'_> {
                     (_, 1) => {
                         self.fixture.write(&format!("{tag}.txt"), "old\n");
                         read.push(tag.clone());
+                        // The next turn edits the file, so a command in its place must keep the text.
+                        let by_shell = self.shell("echo old > TAG.txt", &tag);
                         self.file_tool(FileAction::Read, &tag, "")
+                            .or(Some(by_shell))
                     }
                     (_, 2) => self.search(&tag, &format!("o{turn}?{index}?ld")),
                     _ => None,
@@ -119,7 +124,7 @@ impl ScriptBuilder<'_> {
             }
             if turn % 4 == 1 {
                 let command = format!("sleep 0.02{turn}; mktemp sameXXXXXX | sed 's/^/made /'");
-                let twin = self.shell(&command, "same");
+                let twin = self.shell(&command, TWIN_TAG);
                 calls.extend([twin.clone(), twin]);
             }
             self.turns.push(calls);
