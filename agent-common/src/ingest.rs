@@ -90,4 +90,6 @@ pub enum Capture {
     Nothing,
     Hashes,
     Text,
+    /// Only what the user typed, and the model's words before each call.
+    Prompts,
 }

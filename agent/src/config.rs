@@ -32,6 +32,7 @@ const KEYS: &[&str] = &[
     "daemon.logs",
     "daemon.exports",
     "daemon.baseline",
+    "daemon.prompts",
     "daemon.probes",
     "daemon.require_kernel",
     "daemon.readers",
@@ -87,6 +88,7 @@ pub struct DaemonConfig {
     pub logs: Vec<LogSpec>,
     pub exports: Vec<crate::export::ExportTarget>,
     pub baseline: Option<PathBuf>,
+    pub prompts: bool,
     pub probes: ProbeMode,
     pub require_kernel: bool,
     /// The group whose members may read every trail.
@@ -136,6 +138,7 @@ impl Default for DaemonConfig {
             logs: Vec::new(),
             exports: Vec::new(),
             baseline: None,
+            prompts: false,
             probes: ProbeMode::default(),
             require_kernel: false,
             readers: None,

@@ -120,7 +120,7 @@ fn why_suggests_a_fix_for_an_unexplained_event(fixture: &Fixture) {
         .assert_success();
     let story = stdout(&fixture.sandtrail(&["why", "a\x1b[2J"]).assert_success());
     assert!(
-        story.contains("unexplained: no tool calls")
+        story.contains("unexplained: calls were not observed")
             && story.contains("--inference")
             && !story.contains('\x1b'),
         "{story}"

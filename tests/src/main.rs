@@ -34,6 +34,7 @@ mod run;
 mod secrets;
 mod siem;
 mod terminal;
+mod turns;
 mod viewers;
 
 use std::process::ExitCode;
@@ -67,6 +68,7 @@ fn main() -> ExitCode {
         bridge::tests(),
         causes::tests(),
         kept_shell::tests(),
+        turns::tests(),
         profiles::tests(),
         attribution::tests(),
         agents::tests(),

@@ -6,7 +6,9 @@ use clap::Args;
 use super::GlobalArgs;
 use crate::event::Mode;
 use crate::trail::TrailReader;
+use crate::view::call_sources::CallSources;
 use crate::view::calls::{matches_call_id, with_effects};
+use crate::view::turns::TurnTable;
 
 #[derive(Args)]
 pub struct CallsArgs {
@@ -46,6 +48,12 @@ impl CallsArgs {
                 "these calls are known only from logs and taps; what they did was not observed"
             );
         }
+        let mut turns = TurnTable::default();
+        let mut sources = CallSources::default();
+        for entry in reader.landmarks(0)? {
+            turns.add(&entry.event);
+            sources.add(&entry.event);
+        }
         let name = &reader.header.sandbox.name;
         if let Some(wanted) = &self.call {
             calls.retain(|call| call.has_id(wanted));
@@ -53,18 +61,27 @@ impl CallsArgs {
                 !calls.is_empty(),
                 "{name} has no call {wanted:?}; leave it out to list them all"
             );
-        } else if calls.is_empty() {
-            log::info!(
-                "{name} has no tool calls; record them with `run --inference`, \
-                 or have an MCP client start `sandtrail mcp -- SERVER`"
-            );
+        } else if let Some((statement, advice)) = sources.absence() {
+            log::info!("{name} has no tool calls; {statement}: {advice}");
         }
+        if !global.json {
+            calls.sort_by_key(|call| call.turn);
+        }
+        let heading_width = if self.call.is_some() {
+            usize::MAX
+        } else {
+            printer.width().clamp(60, 400)
+        };
         for (index, call) in calls.iter().enumerate() {
             if global.json {
                 printer.object(call)?;
             } else {
                 if index > 0 {
                     printer.lines([String::new()])?;
+                }
+                let starts_turn = index == 0 || calls[index - 1].turn != call.turn;
+                if starts_turn && !turns.is_empty() {
+                    printer.lines([turns.heading(call.turn, heading_width), String::new()])?;
                 }
                 printer.lines(call.lines(printer.width(), self.call.is_some()))?;
             }

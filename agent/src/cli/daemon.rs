@@ -41,6 +41,9 @@ pub struct DaemonArgs {
     /// Choose whether to use the kernel probes [default: auto]
     #[arg(long, value_enum)]
     probes: Option<ProbeMode>,
+    /// Also store what users ask, and the model's words before each call, with secrets masked
+    #[arg(long)]
+    prompts: bool,
     /// Refuse to start if the probes cannot be loaded
     #[arg(long)]
     require_kernel: bool,
@@ -69,6 +72,7 @@ impl DaemonArgs {
         config.daemon.baseline = self.baseline.clone().or(config.daemon.baseline);
         config.daemon.probes = self.probes.unwrap_or(config.daemon.probes);
         config.daemon.require_kernel |= self.require_kernel;
+        config.daemon.prompts |= self.prompts;
         Ok(config)
     }
 }

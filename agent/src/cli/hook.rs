@@ -52,7 +52,11 @@ impl HookArgs {
 
 /// One file for each conversation, and one write for each line, so that hooks that run at once do
 /// not mix.
-fn append_to_log(claim: Claim, global: &GlobalArgs) -> Result<()> {
+fn append_to_log(mut claim: Claim, global: &GlobalArgs) -> Result<()> {
+    // Nobody has asked for prompts to be stored here.
+    if let Some(turn) = claim.event.detail.as_mut().and_then(|it| it.turn.as_mut()) {
+        turn.prompt = None;
+    }
     let folder = DataDir::chosen_or_default(global.data_dir.clone())?;
     folder.prepare("")?;
     DirBuilder::new()

@@ -26,6 +26,9 @@ pub struct ImportArgs {
     /// [default: detected from each file]
     #[arg(long, value_parser = LogFormat::named)]
     format: Option<LogFormat>,
+    /// Also store what the user asked, and the model's words before each call, with secrets masked
+    #[arg(long)]
+    prompts: bool,
     /// The log files to import, or folders to search for them. If you give - or nothing, stdin is
     /// read
     #[arg(value_name = "FILE")]
@@ -65,6 +68,7 @@ impl ImportArgs {
             folder: DataDir::chosen_or_default(global.data_dir.clone())?,
             name: self.name,
             origins,
+            keeps_prompts: self.prompts,
         };
 
         let (bar, template) = match inputs.size {

@@ -24,6 +24,9 @@ pub struct ProxyArgs {
     /// that made the connection, or to NAME if its path starts with /sandbox/NAME
     #[arg(long, value_parser = super::run::parse_name)]
     sandbox: Option<String>,
+    /// Also store what the user asked, and the model's words before each call, with secrets masked
+    #[arg(long)]
+    prompts: bool,
     #[command(flatten)]
     capture: CaptureArgs,
     #[command(flatten)]
@@ -62,13 +65,20 @@ impl ProxyArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
         use crate::proxy::{self, registry::HookRegistry};
 
+        let capture = match self.capture.wanted() {
+            Capture::Nothing if self.prompts => Capture::Prompts,
+            Capture::Hashes if self.prompts => anyhow::bail!(
+                "--prompts stores text and --capture hashes does not; give one of them"
+            ),
+            wanted => wanted,
+        };
         let guard = http::AccessGuard::new(&self.guard)?;
         let exit = crate::supervise::ShutdownSignals::block()?;
         let listener = guard.bind_or_first_free(self.listen, FIRST_PROXY_PORT)?;
         let url = format!("http://{}", listener.local_addr()?);
         let reporters = HookRegistry::new(
             self.sandbox,
-            self.capture.wanted(),
+            capture,
             global.data_dir.clone(),
             global.policy()?,
         );

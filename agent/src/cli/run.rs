@@ -68,6 +68,9 @@ pub struct RunArgs {
     #[arg(long, value_name = "ADDR", requires = "upstream")]
     #[arg(value_parser = crate::http::parse_address)]
     listen: Option<std::net::SocketAddr>,
+    /// Also store what the user asked, and the model's words before each call, with secrets masked
+    #[arg(long)]
+    prompts: bool,
     #[command(flatten)]
     capture: CaptureArgs,
     /// Choose whether to use the kernel probes. Loading them may ask for sudo
@@ -90,7 +93,11 @@ impl RunArgs {
         let profiles = RecordingSettings::default()
             .with_profiles(global.agents.built_in, &global.agents.profiles)?
             .profiles;
+        let capture = self.capture.wanted();
+        let wants_proxy = self.inference || self.upstream.is_some() || capture != Capture::Nothing;
         let plan = RunPlan {
+            keeps_prompts: self.prompts || capture == Capture::Text,
+            has_proxy: wants_proxy,
             name: self.name.unwrap_or_else(|| program_name(program)),
             user: sudoer.unwrap_or_else(User::current),
             data_folder: global.data_dir.clone(),
@@ -124,8 +131,6 @@ impl RunArgs {
             fail_on: self.fail_on,
             data_folder: global.data_dir.clone(),
         };
-        let capture = self.capture.wanted();
-        let wants_proxy = self.inference || self.upstream.is_some() || capture != Capture::Nothing;
         let inference = wants_proxy.then_some(InferenceOptions {
             upstream: self.upstream,
             listen: self.listen,

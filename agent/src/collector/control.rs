@@ -48,6 +48,11 @@ pub struct RunPlan {
     #[serde(default)]
     pub without_built_in_profiles: bool,
     pub moved_home: Option<MovedAgentHome>,
+    #[serde(default)]
+    pub keeps_prompts: bool,
+    /// The command is pointed at a proxy for its model requests.
+    #[serde(default)]
+    pub has_proxy: bool,
 }
 
 impl RunPlan {

@@ -112,6 +112,7 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
             ingest.senders.cgroup = None;
             let coverage = Coverage {
                 mode: Mode::Logs,
+                inference: false,
                 missing: vec![missing],
             };
             collector.open(Recording::start(writer, ingest, coverage, settings, waker))
@@ -199,6 +200,7 @@ impl RunResources {
     fn watch_packets(&self, kernel: &mut KernelSource) -> (Option<PacketLinks>, Coverage) {
         let mut coverage = Coverage {
             mode: Mode::Kernel,
+            inference: false,
             missing: kernel.missing_coverage(),
         };
         let mut links = None;

@@ -14,6 +14,9 @@ pub struct RecordingSettings {
     pub policy: Arc<FindingsPolicy>,
     pub profiles: Profiles,
     pub lacks_built_in_profiles: bool,
+    pub keeps_prompts: bool,
+    /// `run` points the command at a proxy for its model requests.
+    pub has_proxy: bool,
 }
 
 impl RecordingSettings {
@@ -40,6 +43,8 @@ impl RecordingSettings {
 
     pub fn for_run(self, plan: &RunPlan) -> Result<RecordingSettings> {
         let mut settings = self.with_profiles(!plan.without_built_in_profiles, &plan.profiles)?;
+        settings.keeps_prompts |= plan.keeps_prompts;
+        settings.has_proxy = plan.has_proxy;
         if let Some(home) = &plan.moved_home {
             settings.profiles = settings.profiles.with_moved_home(&home.real, &home.usual);
         }

@@ -38,6 +38,7 @@ pub fn standalone(
     );
     let coverage = Coverage {
         mode: Mode::Logs,
+        inference: false,
         missing: vec![missing],
     };
     let collect = move || {

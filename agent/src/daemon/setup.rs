@@ -193,7 +193,11 @@ fn load_settings(config: &Config) -> Result<RecordingSettings> {
         .map(config::load_baseline)
         .transpose()?;
     let policy = FindingsPolicy::new(&config.findings, baseline.as_ref())?;
-    RecordingSettings::default()
+    let settings = RecordingSettings {
+        keeps_prompts: config.daemon.prompts,
+        ..RecordingSettings::default()
+    };
+    settings
         .with_policy(Arc::new(policy))
         .with_profiles(config.agents.built_in, &config.agents.profiles)
 }

@@ -14,7 +14,7 @@ pub struct Tool {
     /// The id under which the call was first seen. Absent where no call is meant, as on `tool.define`.
     #[serde(default, skip_serializing_if = "str::is_empty")]
     pub call: Arc<str>,
-    /// On `tool.seen`: the id that this source has for it, if that is another.
+    /// The id that this source has for it, if that is another. A model may give several calls one id.
     pub alias: Option<Arc<str>>,
     /// The call that this one is a part of, such as the one that started its subagent.
     pub parent: Option<Arc<str>>,
@@ -43,7 +43,7 @@ pub struct Tool {
     pub definition: Option<serde_json::Value>,
     /// A hash of the whole definition, from before any of it was cut or masked.
     pub digest: Option<String>,
-    /// The arguments or the definition were cut at a limit.
+    /// The arguments, the preamble or the definition were cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
     pub truncated: bool,
 }

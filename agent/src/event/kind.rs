@@ -38,7 +38,7 @@ kinds! {
     NetClose = "net.close",
     DnsQuery = "dns.query",
     TurnStart = "turn.start",
-    ToolStart =  "tool.start",
+    ToolStart = "tool.start",
     ToolEnd = "tool.end",
     ToolSeen = "tool.seen",
     ToolDefine = "tool.define",

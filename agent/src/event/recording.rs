@@ -11,6 +11,9 @@ use super::Time;
 pub struct Coverage {
     pub mode: Mode,
     pub missing: Vec<MissingCoverage>,
+    /// `run` pointed the command at a proxy for its model requests.
+    #[serde(default, skip_serializing_if = "super::is_false")]
+    pub inference: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -30,6 +30,7 @@ pub struct ImportDestination {
     /// The files and folders that were given. The first names the trail of records that name no
     /// sandbox.
     pub origins: Vec<PathBuf>,
+    pub keeps_prompts: bool,
 }
 
 pub fn import(
@@ -99,7 +100,7 @@ impl Importer<'_> {
                      into one with --name"
                 );
                 let trail = ImportTrail::open(
-                    &self.destination.folder,
+                    self.destination,
                     entry.key(),
                     name,
                     &claim.event,

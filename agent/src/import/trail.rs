@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use foldhash::HashMap;
 use serde::Serialize;
 
+use super::ImportDestination;
 use super::renumber::Renumbering;
 use super::seen_keys::SeenKeys;
 use crate::agents::Labeler;
@@ -40,6 +41,8 @@ pub struct ImportSummary {
 
 struct WriteBatch {
     events: Vec<Event>,
+    /// Turns with their whole prompts, which are only searched for secrets.
+    turns: Vec<Event>,
     /// By `seq`.
     amendments: Vec<(u64, Event)>,
 }
@@ -57,6 +60,7 @@ pub struct ImportTrail {
     labeler: Labeler,
     coverage: Coverage,
     pending: Vec<Event>,
+    turns: Vec<Event>,
     amendments: Vec<(u64, Event)>,
     provisional: ProvisionalReplies,
     /// Whether the coverage that sandtrail's own lines state applies to the whole trail.
@@ -69,18 +73,20 @@ pub struct ImportTrail {
 
 impl ImportTrail {
     pub fn open(
-        folder: &DataDir,
+        destination: &ImportDestination,
         identity: &str,
         name: String,
         first: &Event,
         keeps_coverage: bool,
     ) -> Result<ImportTrail> {
+        let folder = &destination.folder;
         let user = match User::sudo_caller() {
             Some(user) if folder.is_controlled_by_root() => user,
             _ => User::current(),
         };
         let trails = folder.prepare_trails(&user, None)?;
         let mut deduplicator = Deduplicator::new(Box::new(SeenKeys::new()?));
+        deduplicator.keeps_prompts = destination.keeps_prompts;
         let mut provisional = ProvisionalReplies::default();
         let (mut writer, header) = match find_earlier_import(folder, &trails, identity) {
             Some((mut reader, trail)) => {
@@ -120,6 +126,7 @@ impl ImportTrail {
         };
         let coverage = Coverage {
             mode: Mode::Logs,
+            inference: false,
             missing: vec![missing],
         };
         let started = writer.started();
@@ -135,6 +142,7 @@ impl ImportTrail {
             labeler: Labeler::for_unlabeled_events(),
             coverage,
             pending: Vec::new(),
+            turns: Vec::new(),
             amendments: Vec::new(),
             provisional,
             keeps_coverage,
@@ -150,6 +158,9 @@ impl ImportTrail {
             return;
         }
         self.amend_provisional_reply(&claim.event);
+        if claim.event.kind == Kind::TurnStart {
+            self.turns.push(claim.event.clone());
+        }
         let Some(mut event) = self.deduplicator.admit(claim, |_| {}) else {
             self.outcome.repeats += 1;
             return;
@@ -207,9 +218,12 @@ impl ImportTrail {
         self.next_seq += self.pending.len() as u64;
         let batch = WriteBatch {
             events: std::mem::take(&mut self.pending),
+            turns: std::mem::take(&mut self.turns),
             amendments: std::mem::take(&mut self.amendments),
         };
-        (batch.events.is_empty() && batch.amendments.is_empty()) || self.batches.send(batch).is_ok()
+        let is_empty =
+            batch.events.is_empty() && batch.turns.is_empty() && batch.amendments.is_empty();
+        is_empty || self.batches.send(batch).is_ok()
     }
 
     pub fn close(mut self) -> Result<ImportSummary> {
@@ -266,8 +280,13 @@ fn track_if_provisional(provisional: &mut ProvisionalReplies, seq: u64, event: &
 }
 
 fn write(mut writer: TrailWriter, batches: &Receiver<WriteBatch>) -> Result<()> {
-    for WriteBatch { events, amendments } in batches {
-        for event in &events {
+    for WriteBatch {
+        events,
+        turns,
+        amendments,
+    } in batches
+    {
+        for event in turns.iter().chain(&events) {
             writer.learn_secrets(event);
         }
         writer.append(&events)?;

@@ -23,6 +23,10 @@ pub struct Call {
     pub tool: Arc<str>,
     /// The `inference.id` of the reply that asked for it.
     pub inference: Option<String>,
+    /// The `turn.number` of the turn in which the model asked for it.
+    pub turn: Option<u32>,
+    /// What the model wrote just before. Only a [`CallTable`] fills this in.
+    pub preamble: Option<String>,
     pub server: Option<String>,
     /// `Host` if any report came from the host.
     pub trust: Trust,
@@ -81,6 +85,8 @@ impl Call {
         if report.status.is_some() && !has_failed {
             self.status = report.status;
         }
+        // A call can be reported before its turn is, and then has the turn before.
+        self.turn = self.turn.max(report.turn);
         keep_first(&mut self.parent, &report.parent);
         keep_first(&mut self.inference, &report.inference);
         keep_first(&mut self.server, &report.server);
@@ -144,6 +150,7 @@ impl CallTable {
             self.calls.push(Call::new(report.call.clone()));
         }
         let call = &mut self.calls[position];
+        keep_first(&mut call.preamble, &report.preamble);
         if call.merge(&report, event.source, event.time) {
             call.arguments = report.arguments;
         }
@@ -168,13 +175,15 @@ impl CallTable {
         }
     }
 
-    /// Once there are twice `count` calls, forgets all but the latest `count` and the open ones.
+    /// Once there are three times `count` calls, forgets all but the latest `count`, and as many of
+    /// the latest open ones before those.
     pub fn keep_latest(&mut self, count: usize) {
-        if self.calls.len() <= 2 * count {
+        if self.calls.len() <= 3 * count {
             return;
         }
         let latest = self.calls.split_off(self.calls.len() - count);
         self.calls.retain(|call| call.status.is_none());
+        self.calls.drain(..self.calls.len().saturating_sub(count));
         self.calls.extend(latest);
         let ids = self.calls.iter().map(|call| call.id.clone());
         self.positions = ids.zip(0..).collect();
@@ -220,6 +229,22 @@ mod tests {
                 (Some(json!("real")), Trust::Host)
             );
         }
+    }
+
+    #[test]
+    fn calls_that_never_end_are_forgotten_too() {
+        let mut table = CallTable::default();
+        for number in 0..100 {
+            let tool = Tool {
+                call: number.to_string().into(),
+                ..Tool::default()
+            };
+            let event = Event::new(Time(0), Kind::ToolStart, Source::Hook);
+            table.add(event.with(|detail| detail.tool = Some(tool)));
+            table.keep_latest(5);
+            assert!(table.as_slice().len() <= 15);
+        }
+        assert!(table.get("90").is_some() && table.get("0").is_none());
     }
 
     #[test]

@@ -59,7 +59,6 @@ pub fn run(
     let wants_probes = plan.without_probes.is_none();
     let control = launch::connect_collector(&mut plan)?;
     let mut command = Command::new(program);
-    command.args(arguments);
     drop_privileges(&mut command)?;
     // The command must not be able to write to the places where its record is exported.
     for name in outputs
@@ -71,9 +70,11 @@ pub fn run(
     }
     let outputs = outputs.open()?;
 
+    let mut arguments = arguments.to_vec();
     let mut redirect = inference
-        .map(|options| InferenceRedirect::prepare(options, &mut command))
+        .map(|options| InferenceRedirect::prepare(options, &mut command, &mut arguments))
         .transpose()?;
+    command.args(arguments);
 
     let signals = SignalForwarder::block()?;
     if let Some(redirect) = &mut redirect {

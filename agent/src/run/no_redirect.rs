@@ -1,5 +1,6 @@
 //! Stands in for the `redirect` module in a build without the proxy.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -12,7 +13,11 @@ pub use self::NoRedirect as InferenceRedirect;
 pub enum NoRedirect {}
 
 impl NoRedirect {
-    pub fn prepare(_: InferenceOptions, _: &mut Command) -> Result<NoRedirect> {
+    pub fn prepare(
+        _: InferenceOptions,
+        _: &mut Command,
+        _: &mut Vec<OsString>,
+    ) -> Result<NoRedirect> {
         bail!("this build has no proxy; build it with the default features")
     }
 

@@ -43,6 +43,15 @@ impl ClaimAddress {
     }
 }
 
+/// The model request in which a proxy has found a turn.
+#[derive(Clone, Debug)]
+pub struct TurnRequest {
+    /// Its `inference.id`.
+    pub id: String,
+    /// It holds no earlier reply.
+    pub opens_conversation: bool,
+}
+
 /// A reported event, with what is needed to route it and to merge it with duplicates.
 #[derive(Clone, Debug)]
 pub struct Claim {
@@ -58,6 +67,9 @@ pub struct Claim {
     pub starts_subagent: Option<u64>,
     /// Fingerprints of the id and of the task of the subagent that makes this call.
     pub made_by_subagent: [Option<u64>; 2],
+    pub turn_request: Option<TurnRequest>,
+    /// Its source was told to store prompts and preambles.
+    pub keeps_prompts: bool,
 }
 
 impl Claim {
@@ -70,6 +82,8 @@ impl Claim {
             id_scheme: None,
             starts_subagent: None,
             made_by_subagent: [None; 2],
+            turn_request: None,
+            keeps_prompts: false,
         }
     }
 

@@ -1,4 +1,4 @@
-//! An agent's hook: a short process that gets one JSON object about one tool call, while the agent
+//! An agent's hook: a short process that gets one JSON object about one tool call or prompt, while the agent
 //! waits.
 
 use std::io::{self, Read, Write};
@@ -9,12 +9,15 @@ use sandtrail_common::ingest::{IngestMessage, PROTOCOL};
 
 use super::json::LazyObject;
 use super::logs::mcp_server_of;
+use super::typed_text::typed_text;
 use super::{Claim, socket};
 use crate::clock;
 use crate::event::{Event, GapReason, Kind, Source, Status, Time, Tool};
 
-/// The hook events of Claude Code and Codex: before a tool, after it, and after it has failed.
-pub const HOOK_EVENTS: [&str; 3] = [BEFORE_TOOL, AFTER_TOOL, AFTER_FAILURE];
+/// The hook events of Claude Code and Codex: before a tool, after it, after it has failed, and
+/// when the user has typed a prompt.
+pub const HOOK_EVENTS: [&str; 4] = [BEFORE_TOOL, AFTER_TOOL, AFTER_FAILURE, PROMPT];
+const PROMPT: &str = "UserPromptSubmit";
 const BEFORE_TOOL: &str = "PreToolUse";
 const AFTER_TOOL: &str = "PostToolUse";
 const AFTER_FAILURE: &str = "PostToolUseFailure";
@@ -22,7 +25,7 @@ const INPUT_MAX: u64 = 64 << 20;
 /// The longest that a collector can hold the agent up.
 const REPORT_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// Reads a hook's input. Returns `None` if it is not about a tool call, and a gap if it is
+/// Reads a hook's input. Returns `None` if it is not about a tool call or a turn, and a gap if it is
 /// malformed.
 pub fn read(mut input: impl Read) -> Option<Claim> {
     let mut bytes = Vec::new();
@@ -43,6 +46,10 @@ fn parse(text: &str, now: Time) -> Option<Claim> {
         return Some(gap());
     };
     let end_status = match hook.get::<&str>("hook_event_name")? {
+        PROMPT => {
+            let prompt = typed_text(&[hook.text("prompt")?])?;
+            return Some(addressed(Claim::turn(now, Source::Hook, prompt), &hook));
+        }
         BEFORE_TOOL => None,
         AFTER_TOOL => Some(Status::Ok),
         AFTER_FAILURE if hook.get("is_interrupt") == Some(true) => Some(Status::Cancelled),
@@ -66,10 +73,13 @@ fn parse(text: &str, now: Time) -> Option<Claim> {
         tool.arguments = hook.value("tool_input");
         Kind::ToolStart
     };
-    let mut claim = Claim::tool(now, kind, Source::Hook, tool);
+    Some(addressed(Claim::tool(now, kind, Source::Hook, tool), &hook))
+}
+
+fn addressed(mut claim: Claim, hook: &LazyObject) -> Claim {
     claim.address.session = hook.text("session_id").map(Into::into);
     claim.truncate();
-    Some(claim)
+    claim
 }
 
 /// Sends a hook's event to the collector, and waits briefly for it to be read.

@@ -11,6 +11,8 @@ use crate::hash::fingerprint;
 pub(super) const NAME_MAX: usize = 128;
 /// The longest allowed length of a message, a reason, a path or a URL.
 const TEXT_MAX: usize = 4096;
+/// How much of a prompt or a preamble is searched for secrets. Less of it is stored.
+pub(super) const TURN_TEXT_MAX: usize = 64 * 1024;
 const CALLS_MAX: usize = 256;
 const DESCRIPTION_MAX: usize = 64 * 1024;
 const DEFINITION_MAX: usize = 128 * 1024;
@@ -41,7 +43,12 @@ impl Claim {
             is_cut |= truncate_optional(&mut log.message, TEXT_MAX);
             log.truncated |= is_cut;
         }
+        if let Some(turn) = &mut detail.turn {
+            turn.truncated |= truncate_optional(&mut turn.prompt, TURN_TEXT_MAX);
+        }
         if let Some(tool) = &mut detail.tool {
+            // It is flagged when it is cut again to be stored.
+            truncate_optional(&mut tool.preamble, TURN_TEXT_MAX);
             tool.truncated |= truncate_tool(tool);
         }
     }

@@ -13,11 +13,13 @@ pub mod kernel;
 mod limits;
 pub mod logs;
 pub mod mcp;
+mod preamble;
 mod record_id;
 pub mod socket;
 mod tool_result;
+mod typed_text;
 
-pub use claim::{Claim, ClaimAddress, Executor, ServerId};
+pub use claim::{Claim, ClaimAddress, Executor, ServerId, TurnRequest};
 pub use record_id::RecordId;
 
 /// `None` in a build without the feature `inference`.

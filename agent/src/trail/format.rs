@@ -52,7 +52,8 @@ pub const MIGRATIONS: Migrations = Migrations::from_slice(STEPS);
 pub fn is_landmark(kind: Kind) -> bool {
     matches!(
         kind,
-        Kind::ToolStart
+        Kind::TurnStart
+            | Kind::ToolStart
             | Kind::ToolEnd
             | Kind::ToolSeen
             | Kind::InferenceEnd

@@ -39,6 +39,9 @@ impl CallDetails {
         if let Some(parent) = &self.parent {
             out.add("part of", PLAIN, escape(parent));
         }
+        if let Some(preamble) = &self.preamble {
+            out.add("said", QUIET, clip(&escape(preamble), out.text_width));
+        }
         if let Some(arguments) = &self.arguments {
             let text = clip(&escape(&arguments.to_string()), out.text_width);
             out.add("arguments", PLAIN, text);

@@ -43,6 +43,7 @@ fn verb_and_style(event: &Event) -> (&'static str, Style) {
             ("symlink", CHANGE)
         }
         Kind::DnsQuery => ("dns", NETWORK),
+        Kind::TurnStart => ("turn", STRONG),
         Kind::ToolStart => ("call", CALL.bold()),
         Kind::ToolEnd => ("return", CALL),
         Kind::ToolSeen => ("seen", QUIET),
@@ -100,6 +101,11 @@ fn describe_object(event: &Event) -> Option<String> {
         describe_update(update)
     } else if let Some(policy) = &detail.policy {
         describe_policy(policy, detail)
+    } else if let Some(turn) = &detail.turn {
+        match &turn.prompt {
+            Some(prompt) => format!("{}: {prompt}", turn.number),
+            None => turn.number.to_string(),
+        }
     } else if let Some(inference) = &detail.inference {
         describe_inference(inference)
     } else if event.kind == Kind::LogEntry

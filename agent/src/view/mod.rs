@@ -1,6 +1,7 @@
 //! Output for people. Text from a sandbox is escaped (see [`text`]) before it reaches a terminal.
 
 mod call_lines;
+pub mod call_sources;
 pub mod calls;
 mod changes;
 mod completeness;
@@ -17,6 +18,7 @@ pub mod summary;
 pub mod table;
 pub mod text;
 pub mod top;
+pub mod turns;
 pub mod why;
 
 pub use describe::describe_line;

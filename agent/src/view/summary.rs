@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::call_sources::CallSources;
 use super::changes::ChangeKind;
 use super::describe::describe_line;
 use super::effects::Effects;
@@ -37,6 +38,7 @@ pub struct RunSummary {
     pub(super) calls: u64,
     pub(super) programs: u64,
     attribution: AttributionCounts,
+    call_sources: CallSources,
     pub(super) gaps: u64,
     reasons: BTreeSet<String>,
     lost: u64,
@@ -88,6 +90,7 @@ impl RunSummary {
 
     fn add(&mut self, event: &Event) {
         let detail = event.detail();
+        self.call_sources.add(event);
         if let Some(coverage) = &detail.coverage {
             self.mode.get_or_insert(coverage.mode);
         }
@@ -179,6 +182,9 @@ impl RunSummary {
         }
         for problem in &self.log_problems {
             lines.push(format!("  {}", paint(CHANGE, escape(problem))));
+        }
+        if let Some(hint) = self.call_sources.hint() {
+            lines.push(paint(QUIET, format!("  {hint}")));
         }
         let command = if trail_findings.has_at_least(Severity::Medium) {
             "findings"

@@ -100,9 +100,19 @@ impl Recording {
             tool.terminal = None;
         }
         self.writer.learn_secrets(&claim.event);
-        let mut event = self
-            .deduplicator
-            .admit(claim, |call| self.correlator.learn_call(call))?;
+        let mut event = self.deduplicator.admit(claim, |call| {
+            // Short secrets are kept by the call's id, which may have changed.
+            if call
+                .event
+                .detail()
+                .tool
+                .as_ref()
+                .is_some_and(|tool| tool.alias.is_some())
+            {
+                self.writer.learn_secrets(&call.event);
+            }
+            self.correlator.learn_call(call)
+        })?;
         self.track_verdicts_and_losses(&mut event);
         Some(event)
     }

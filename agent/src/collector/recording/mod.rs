@@ -72,11 +72,16 @@ impl Recording {
         settings: RecordingSettings,
     ) -> Recording {
         writer.clock_offset = ingest.clock.shift();
+        let mut deduplicator = Deduplicator::default();
+        deduplicator.keeps_prompts = settings.keeps_prompts;
 
         Recording {
             writer,
             logs,
-            coverage,
+            coverage: Coverage {
+                inference: settings.has_proxy,
+                ..coverage
+            },
             last_written: Time::default(),
             stored: 0,
             lost: 0,
@@ -87,7 +92,7 @@ impl Recording {
             overflow: Overflow::default(),
             servers: Vec::new(),
             call_ids: CallIdAssigner::default(),
-            deduplicator: Deduplicator::default(),
+            deduplicator,
             verdicts: VerdictJoiner::new(),
             rules: RuleEngine::new(settings.policy),
             pending: Vec::new(),

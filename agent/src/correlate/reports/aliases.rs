@@ -68,11 +68,9 @@ impl AliasFinder {
             return;
         };
         let own_id = std::mem::replace(&mut tool.call, first_id.clone());
-        tool.alias = if own_id == first_id {
-            None
-        } else {
-            Some(own_id.clone())
-        };
+        if own_id != first_id {
+            tool.alias.get_or_insert(own_id.clone());
+        }
         self.insert(own_id, first_id);
     }
 

@@ -73,6 +73,8 @@ impl CallIdAssigner {
                 .count();
             let reply = tool.inference.as_deref().unwrap_or_default();
             tool.call = format!("{reply}-{position}").into();
+            // Other sources know the call by this.
+            tool.alias = Some(api_id.clone()).filter(|id| !id.is_empty());
         }
         self.used_ids.insert(tool.call.clone(), ());
         if self.open.len() >= OPEN_MAX {
@@ -88,13 +90,9 @@ impl CallIdAssigner {
     }
 
     fn position_of(&self, result: &Tool) -> Option<usize> {
-        if !result.call.is_empty()
-            && let Some(position) = self
-                .open
-                .iter()
-                .rposition(|open| open.api_id == result.call)
-        {
-            return Some(position);
+        let has_its_id = |open: &AwaitedCall| open.api_id == result.call;
+        if !result.call.is_empty() && self.open.iter().any(has_its_id) {
+            return self.first_of_latest_reply(has_its_id);
         }
         if self.used_ids.get(&result.call).is_some() {
             return None;
@@ -104,7 +102,11 @@ impl CallIdAssigner {
             (open.api_id.is_empty() || result.call.is_empty())
                 && (result.name.is_empty() || open.tool == result.name)
         };
-        // Of the latest reply that has such a call, the first one.
+        self.first_of_latest_reply(fits)
+    }
+
+    /// Of the latest reply that has a call that fits, the first such call.
+    fn first_of_latest_reply(&self, fits: impl Fn(&AwaitedCall) -> bool) -> Option<usize> {
         let reply = &self.open.iter().rfind(|open| fits(open))?.inference;
         self.open
             .iter()

@@ -1,13 +1,16 @@
 //! Gives each call one id, however many sources report it and however often a log is read.
 //!
 //! The first report of a call is stored as `tool.start`, and other sources' as `tool.seen`. What
-//! they say is merged by [`Call`].
+//! they say is merged by [`Call`]. The user's turns are merged and numbered here too.
 
 mod aliases;
 mod call_ids;
+mod reused_ids;
 mod subagents;
 #[cfg(test)]
 mod tests;
+mod turn_text;
+mod turns;
 
 use std::sync::Arc;
 
@@ -15,7 +18,9 @@ use foldhash::HashMap;
 
 use self::aliases::{AliasFinder, Reporter};
 pub use self::call_ids::CallIdAssigner;
+use self::reused_ids::ReusedIds;
 use self::subagents::SubagentLinks;
+use self::turns::TurnCounter;
 use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Source, Status, Time, Tool, Trust, milliseconds};
 use crate::hash::{fingerprint, hash_json};
@@ -58,6 +63,10 @@ pub struct Deduplicator {
     open: HashMap<Arc<str>, UnfinishedCall>,
     aliases: AliasFinder,
     subagents: SubagentLinks,
+    reused_ids: ReusedIds,
+    turns: TurnCounter,
+    /// Whether prompts and preambles are stored, whatever their source was told.
+    pub keeps_prompts: bool,
     /// Which of the two forms of OpenShell's records have come.
     has_forms: [bool; 2],
     pub overflow: Overflow,
@@ -76,6 +85,9 @@ impl Deduplicator {
             open: HashMap::default(),
             aliases: AliasFinder::new(),
             subagents: SubagentLinks::new(),
+            reused_ids: ReusedIds::new(),
+            turns: TurnCounter::default(),
+            keeps_prompts: false,
             has_forms: [false; 2],
             overflow: Overflow::default(),
         }
@@ -83,12 +95,27 @@ impl Deduplicator {
 
     /// Returns what there is to store of a claim, which is nothing if it is a repeat. `learn_call`
     /// gets each start and end that says something new, under its call's first id.
-    pub fn admit(&mut self, claim: Claim, learn_call: impl FnOnce(&Claim)) -> Option<Event> {
+    pub fn admit(&mut self, mut claim: Claim, learn_call: impl FnOnce(&Claim)) -> Option<Event> {
+        if !self.reused_ids.assign(&mut claim, &mut self.overflow)
+            || !self.turns.admit(&mut claim, &mut *self.facts)
+        {
+            return None;
+        }
+        if !self.keeps_prompts && !claim.keeps_prompts {
+            turn_text::remove(&mut claim.event);
+        }
+        let mut event = self.admit_if_new(claim, learn_call)?;
+        turn_text::truncate(&mut event);
+        Some(event)
+    }
+
+    fn admit_if_new(&mut self, claim: Claim, learn_call: impl FnOnce(&Claim)) -> Option<Event> {
         let detail = claim.event.detail();
         let is_new = match (claim.event.kind, &detail.log, &detail.inference) {
             (_, Some(log), _) if claim.event.source == Source::Openshell => {
                 self.facts.add(&log.id) && !self.is_known_in_other_form(&log.id)
             }
+            (Kind::TurnStart, ..) => true,
             (Kind::InferenceStart, _, Some(request)) => {
                 self.facts.add(&format!("{} asked", request.id))
             }
@@ -121,12 +148,21 @@ impl Deduplicator {
 
     /// Takes in an event that an earlier collector or import has stored.
     pub fn restore(&mut self, event: Event) {
+        self.reused_ids.restore(&event);
+        self.turns.restore(&event, &mut *self.facts);
         let detail = event.detail();
         if let (Kind::ToolSeen, Some(tool), None) = (event.kind, &detail.tool, &detail.log) {
-            let own_id = tool.alias.as_ref().unwrap_or(&tool.call);
+            let own_id = match &tool.alias {
+                Some(alias) if !replaces_reused_id(&tool.call, alias) => alias,
+                _ => &tool.call,
+            };
+            self.add_preamble(tool);
             match tool.status {
                 Some(status) => self.facts.add(&format!("{} {status:?}", tool.call)),
-                None => self.add_report(own_id, event.source, true),
+                None => {
+                    self.add_report(&tool.call, event.source, true);
+                    self.add_report(own_id, event.source, true)
+                }
             };
             self.aliases.insert(own_id.clone(), tool.call.clone());
             return;
@@ -135,7 +171,7 @@ impl Deduplicator {
             .tool
             .as_ref()
             .and_then(|tool| stored_id_scheme(event.source, tool));
-        self.admit(
+        self.admit_if_new(
             Claim {
                 id_scheme,
                 ..Claim::new(event)
@@ -188,11 +224,21 @@ impl Deduplicator {
         !self.facts.has(&in_full) && self.facts.add(&in_part)
     }
 
+    /// Returns whether the report has the first preamble of its call.
+    fn add_preamble(&mut self, tool: &Tool) -> bool {
+        tool.preamble.is_some() && self.facts.add(&format!("{} introduced", tool.call))
+    }
+
     fn admit_start(&mut self, mut claim: Claim, learn_call: impl FnOnce(&Claim)) -> Option<Event> {
         let (time, source) = (claim.event.time, claim.event.source);
         let tool = tool_mut(&mut claim.event)?;
         if !self.add_report(&tool.call, source, tool.arguments.is_some()) {
-            return None;
+            // A transcript can have a call before the reply that asked for it.
+            tool.call = self.aliases.first_id(&tool.call);
+            tool.arguments = None;
+            return self
+                .add_preamble(tool)
+                .then(|| as_further_report(claim.event));
         }
         let arguments_digest = if tool.truncated {
             None
@@ -212,6 +258,9 @@ impl Deduplicator {
             source,
             &mut self.overflow,
         );
+        if !self.add_preamble(tool) {
+            tool.preamble = None;
+        }
         let id = tool.call.clone();
         if let Some(subagent) = claim.starts_subagent {
             self.subagents
@@ -303,6 +352,14 @@ fn report_facts(id: &str, source: Source) -> [String; 2] {
         format!("{id} by {source:?}"),
         format!("{id} by {source:?} in part"),
     ]
+}
+
+/// Whether `id` was made up because `alias` may stand for several calls.
+fn replaces_reused_id(id: &str, alias: &str) -> bool {
+    id.starts_with("req-")
+        || id
+            .strip_prefix(alias)
+            .is_some_and(|rest| rest.starts_with('#'))
 }
 
 /// The [`Claim::id_scheme`] that a stored call had, which its id shows.

@@ -149,6 +149,7 @@ impl SandboxRegistry {
             missing.extend(missing_parts);
             return Coverage {
                 mode: Mode::Kernel,
+                inference: false,
                 missing,
             };
         }
@@ -161,6 +162,7 @@ impl SandboxRegistry {
         });
         Coverage {
             mode: Mode::Logs,
+            inference: false,
             missing: vec![missing],
         }
     }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use url::Url;
 
+use super::environment::CommandEnvironment;
 use crate::http::parse_upstream;
 
 struct BaseUrlSetting {
@@ -60,36 +61,111 @@ const BASE_URL_SETTINGS: &[BaseUrlSetting] = &[
     },
 ];
 
+/// For a variable that is only named like a model's base URL, and whose value ends in `/v1`.
+const VERSIONED: BaseUrlSetting = BaseUrlSetting {
+    includes_version: true,
+    ..PLAIN
+};
+
+/// Where Gemini CLI goes after a Google login. No other server has its API.
+const CODE_ASSIST: BaseUrlSetting = BaseUrlSetting {
+    variables: &["CODE_ASSIST_ENDPOINT"],
+    default: Some("https://cloudcode-pa.googleapis.com"),
+    ..PLAIN
+};
+
+/// A model's base URL is named with one of these words, then any qualifiers, and then an ending.
+/// Amazon's services are left out, because their requests are signed for one host.
+#[rustfmt::skip]
+const MODEL_WORDS: &[&str] = &[
+    "AI", "ANTHROPIC", "CEREBRAS", "CLAUDE", "COHERE", "COPILOT", "DASHSCOPE", "DEEPINFRA",
+    "DEEPSEEK", "FIREWORKS", "GEMINI", "GENAI", "GROQ", "INFERENCE", "KIMI", "LITELLM", "LLM",
+    "LMSTUDIO", "MINIMAX", "MISTRAL", "MODEL", "MOONSHOT", "OLLAMA", "OPENAI", "OPENROUTER",
+    "PERPLEXITY", "QWEN", "TOGETHER", "TOGETHERAI", "VLLM", "XAI", "ZAI",
+];
+const QUALIFIERS: [&str; 8] = [
+    "API",
+    "CHAT",
+    "COMPATIBLE",
+    "FOUNDRY",
+    "GATEWAY",
+    "LIKE",
+    "PROVIDER",
+    "PROXY",
+];
+const ENDINGS: [&str; 6] = [
+    "_BASE_URL",
+    "_BASEURL",
+    "_API_BASE",
+    "_API_URL",
+    "_API_HOST",
+    "_ENDPOINT",
+];
+
 /// A variable to redirect, and the value that clients would otherwise use.
 pub struct BaseUrl {
-    pub variable: &'static str,
+    pub variable: String,
     value: String,
     setting: &'static BaseUrlSetting,
 }
 
-pub fn from_environment() -> Vec<BaseUrl> {
+/// `has_one_upstream` says that all requests will go to a server that the user has named.
+pub fn find(environment: &CommandEnvironment, has_one_upstream: bool) -> Vec<BaseUrl> {
     let mut base_urls = Vec::new();
-    for setting in BASE_URL_SETTINGS {
-        let first_set = setting.variables.iter().find_map(|name| variable(name));
-        let Some(fallback) = first_set.as_deref().or(setting.default) else {
+    let code_assist = (!has_one_upstream).then_some(&CODE_ASSIST);
+    for setting in BASE_URL_SETTINGS.iter().chain(code_assist) {
+        let first_set = setting
+            .variables
+            .iter()
+            .find_map(|name| environment.get(name));
+        let Some(fallback) = first_set.or(setting.default) else {
             continue;
         };
         for name in setting.variables {
             base_urls.push(BaseUrl {
-                variable: name,
-                value: variable(name).unwrap_or_else(|| fallback.to_owned()),
+                variable: name.to_string(),
+                value: environment.get(name).unwrap_or(fallback).to_owned(),
                 setting,
+            });
+        }
+    }
+    for (name, value) in &environment.0 {
+        if !is_listed(name) && is_named_for_a_model(name) && is_plain_http_url(value) {
+            let has_version = value.trim_end_matches('/').ends_with("/v1");
+            base_urls.push(BaseUrl {
+                variable: name.clone(),
+                value: value.clone(),
+                setting: if has_version { &VERSIONED } else { &PLAIN },
             });
         }
     }
     base_urls
 }
 
-/// An environment variable's value, unless it is blank.
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name)
-        .ok()
-        .filter(|value| !value.trim().is_empty())
+pub fn is_base_url_name(name: &str) -> bool {
+    is_listed(name) || is_named_for_a_model(name)
+}
+
+fn is_listed(name: &str) -> bool {
+    BASE_URL_SETTINGS
+        .iter()
+        .chain([&CODE_ASSIST])
+        .any(|setting| setting.variables.contains(&name))
+}
+
+fn is_named_for_a_model(name: &str) -> bool {
+    let Some(stem) = ENDINGS.iter().find_map(|ending| name.strip_suffix(ending)) else {
+        return false;
+    };
+    let subject = stem.rsplit('_').find(|word| !QUALIFIERS.contains(word));
+    subject.is_some_and(|word| MODEL_WORDS.contains(&word))
+}
+
+/// Whether the proxy's URL can stand in for it with nothing lost.
+fn is_plain_http_url(value: &str) -> bool {
+    let is_plain = |url: Url| url.username().is_empty() && url.query().is_none();
+    (value.starts_with("http://") || value.starts_with("https://"))
+        && parse_upstream(value).is_ok_and(is_plain)
 }
 
 impl BaseUrl {
@@ -124,5 +200,46 @@ fn complete_bare_host(value: &str, default_port: u16) -> String {
             format!("http://{host}:{port}{path}")
         }
         _ => format!("http://{authority}:{default_port}{path}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_models_base_url_is_redirected() {
+        let is_redirected = |name: &str, value: &str| {
+            let environment = CommandEnvironment([(name.to_owned(), value.to_owned())].into());
+            find(&environment, false)
+                .iter()
+                .any(|found| found.variable == name)
+        };
+        for name in [
+            "COPILOT_PROVIDER_BASE_URL",
+            "LLM_BASE_URL",
+            "MY_OPENROUTER_API_BASE",
+            "CODE_ASSIST_ENDPOINT",
+        ] {
+            assert!(is_redirected(name, "https://a.test/v1"), "{name}");
+        }
+        for name in [
+            "BASE_URL",
+            "API_BASE_URL",
+            "DATABASE_URL",
+            "AUTH_PROVIDER_BASE_URL",
+            "OPENAI_DOCS_BASE_URL",
+            "ANTHROPIC_BEDROCK_BASE_URL",
+        ] {
+            assert!(!is_redirected(name, "https://a.test/v1"), "{name}");
+        }
+        for value in [
+            "a.test:80",
+            "grpc://a.test",
+            "https://a.test/?key=1",
+            "https://me:pw@a.test",
+        ] {
+            assert!(!is_redirected("LLM_BASE_URL", value), "{value}");
+        }
     }
 }

@@ -1,11 +1,14 @@
 //! `run --inference`: points an agent at local proxies, which forward to its usual upstreams.
 
 mod base_urls;
+mod command_line;
+mod environment;
+mod gemini_sign_in;
 
+use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -13,7 +16,8 @@ use anyhow::{Context, Result};
 use sandtrail_common::inference::Hook;
 use url::Url;
 
-use self::base_urls::{BaseUrl, variable};
+use self::base_urls::BaseUrl;
+use self::environment::{CommandEnvironment, VariableChanges};
 use super::InferenceOptions;
 use crate::http::{AccessArgs, AccessGuard};
 use crate::proxy::{self, HookTarget};
@@ -21,10 +25,6 @@ use crate::source::socket;
 
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
-
-const UNUSED_WARNING: &str = "no model request came through --inference. If the agent's base URL \
-    is in a config file, as Codex's is, set it to http://127.0.0.1:PORT and give --listen PORT \
-    --upstream URL";
 
 pub struct InferenceRedirect {
     guard: AccessGuard,
@@ -34,12 +34,16 @@ pub struct InferenceRedirect {
     collector: Arc<OnceLock<(PathBuf, String)>>,
     options: InferenceOptions,
     hook: Option<Hook>,
-    was_used: Arc<AtomicBool>,
 }
 
 impl InferenceRedirect {
-    /// Binds the listeners, and sets the command's variables. It starts no thread.
-    pub fn prepare(options: InferenceOptions, command: &mut Command) -> Result<InferenceRedirect> {
+    /// Binds the listeners, and sets the command's variables, also where its `arguments` set them.
+    /// It starts no thread.
+    pub fn prepare(
+        options: InferenceOptions,
+        command: &mut Command,
+        arguments: &mut Vec<OsString>,
+    ) -> Result<InferenceRedirect> {
         let guard = if options.listen.is_some() {
             AccessGuard::new(&AccessArgs::default())?
         } else {
@@ -51,13 +55,31 @@ impl InferenceRedirect {
             collector: Arc::default(),
             options,
             hook: None,
-            was_used: Arc::default(),
         };
-        for base_url in base_urls::from_environment() {
-            command.env(base_url.variable, redirect.proxy_url(&base_url)?);
-        }
-        exempt_loopback_from_http_proxy(command);
+        let mut argv = vec![command.get_program().to_owned()];
+        argv.append(arguments);
+        let may_be_gemini = gemini_sign_in::is_named_in(&argv);
+        let mut changes_for =
+            |environment: &CommandEnvironment| redirect.changes_for(environment, may_be_gemini);
+        let environment = CommandEnvironment::of(command);
+        command.envs(changes_for(&environment)?);
+        command_line::add_assignments(&mut argv, &environment, &mut changes_for)?;
+        *arguments = argv.split_off(1);
         Ok(redirect)
+    }
+
+    /// The variables that point a program with this environment at the proxies.
+    fn changes_for(
+        &mut self,
+        environment: &CommandEnvironment,
+        may_be_gemini: bool,
+    ) -> Result<VariableChanges> {
+        let mut changes = exempt_loopback_from_http_proxy(environment);
+        for base_url in base_urls::find(environment, self.options.upstream.is_some()) {
+            changes.push((base_url.variable.clone(), self.proxy_url(&base_url)?));
+        }
+        gemini_sign_in::preserve(environment, may_be_gemini, &mut changes);
+        Ok(changes)
     }
 
     /// Returns the URL of a proxy that replaces `base_url`.
@@ -88,14 +110,10 @@ impl InferenceRedirect {
         for (listener, upstream) in self.listeners.drain(..) {
             let hook = hook.clone();
             let collector = self.collector.clone();
-            let was_used = self.was_used.clone();
-            let resolve = move |_: Option<&str>| {
-                was_used.store(true, Ordering::Relaxed);
-                HookTarget {
-                    hook: hook.clone(),
-                    sandbox: collector.get().map(|(_, id)| id.clone()),
-                    may_match_connection: false,
-                }
+            let resolve = move |_: Option<&str>| HookTarget {
+                hook: hook.clone(),
+                sandbox: collector.get().map(|(_, id)| id.clone()),
+                may_match_connection: false,
             };
             proxy::serve(
                 listener,
@@ -121,9 +139,6 @@ impl InferenceRedirect {
 
     /// What the user should know when the run ends.
     pub fn warning(&self) -> Option<String> {
-        if !self.was_used.load(Ordering::Relaxed) {
-            return Some(UNUSED_WARNING.to_owned());
-        }
         match self.hook.as_ref().map_or(0, Hook::dropped) {
             0 => None,
             dropped => Some(format!(
@@ -156,13 +171,19 @@ impl InferenceRedirect {
 }
 
 /// Keeps the agent from sending its requests for our listeners to an HTTP proxy.
-fn exempt_loopback_from_http_proxy(command: &mut Command) {
-    if PROXY_VARIABLES.iter().all(|name| variable(name).is_none()) {
-        return;
+fn exempt_loopback_from_http_proxy(environment: &CommandEnvironment) -> VariableChanges {
+    if PROXY_VARIABLES
+        .iter()
+        .all(|name| environment.get(name).is_none())
+    {
+        return Vec::new();
     }
-    let exempt = match variable("NO_PROXY").or(variable("no_proxy")) {
+    let exempt = match environment.get("NO_PROXY").or(environment.get("no_proxy")) {
         Some(others) => format!("{others},127.0.0.1"),
         None => "127.0.0.1".to_owned(),
     };
-    command.env("NO_PROXY", &exempt).env("no_proxy", exempt);
+    vec![
+        ("NO_PROXY".into(), exempt.clone()),
+        ("no_proxy".into(), exempt),
+    ]
 }

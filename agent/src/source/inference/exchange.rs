@@ -9,12 +9,13 @@ use super::api::{self, ApiParser, CALLS_MAX, ModelReply};
 use super::decode::BodyDecoder;
 use super::framing::JsonFramer;
 use super::prompt::capture_prompt;
+use super::turn::find_turn;
 use crate::event::{
     Event, GapReason, Inference, Kind, Source, Status, Time, Tool, Trust, milliseconds,
 };
 use crate::source::json::LazyObject;
 use crate::source::logs::mcp_server_of;
-use crate::source::{Claim, ClaimAddress};
+use crate::source::{Claim, ClaimAddress, TurnRequest};
 
 pub struct Exchange {
     parser: ApiParser,
@@ -28,6 +29,8 @@ pub struct Exchange {
     response: Option<BodyDecoder>,
     framer: JsonFramer,
     reply: ModelReply,
+    /// The turn in a request that offered no tools. It counts only if the reply has a call.
+    doubtful_turn: Option<Claim>,
     has_ended: bool,
     pub claims: Vec<Claim>,
 }
@@ -67,6 +70,7 @@ impl Exchange {
             )),
             response: None,
             framer: JsonFramer::default(),
+            doubtful_turn: None,
             has_ended: false,
             claims: Vec::new(),
         }
@@ -146,6 +150,7 @@ impl Exchange {
                 tool,
             ));
         }
+        self.emit_turn(request);
         if let Some(model) = request.text("model") {
             self.reply.inference.model = Some(model);
         }
@@ -160,6 +165,23 @@ impl Exchange {
             Source::Proxy,
             inference,
         ));
+    }
+
+    fn emit_turn(&mut self, request: &LazyObject) {
+        let Some(turn) = find_turn(request) else {
+            return;
+        };
+        let mut claim = Claim::turn(self.started, Source::Proxy, turn.prompt);
+        claim.turn_request = Some(TurnRequest {
+            id: self.reply.inference.id.clone(),
+            opens_conversation: turn.opens_conversation,
+        });
+        if turn.offers_tools {
+            self.emit(claim);
+        } else {
+            claim.truncate();
+            self.doubtful_turn = Some(claim);
+        }
     }
 
     pub fn response(&mut self, status: u16, encoding: &str, time: Time) {
@@ -267,7 +289,10 @@ impl Exchange {
     }
 
     fn emit_calls(&mut self, time: Time) {
-        for call in std::mem::take(&mut self.reply.ready) {
+        for (call, preamble) in std::mem::take(&mut self.reply.ready) {
+            if let Some(turn) = self.doubtful_turn.take() {
+                self.emit(turn);
+            }
             let server = call
                 .namespace
                 .as_deref()
@@ -278,6 +303,7 @@ impl Exchange {
                 name: call.name.into(),
                 server,
                 arguments: call.arguments,
+                preamble,
                 inference: Some(self.reply.inference.id.clone()),
                 trust: self.trust,
                 ..Tool::default()
@@ -334,6 +360,7 @@ impl Exchange {
         claim.truncate();
         self.claims.push(Claim {
             address: self.address.clone(),
+            keeps_prompts: matches!(self.capture, Capture::Text | Capture::Prompts),
             ..claim
         });
     }

@@ -10,6 +10,7 @@ mod listener;
 mod prompt;
 #[cfg(test)]
 mod tests;
+mod turn;
 
 #[cfg(test)]
 pub use self::listener::kinds_of_events;

@@ -26,7 +26,7 @@ pub struct CapturedPrompt {
 
 pub fn capture_prompt(body: &[u8], capture: Capture) -> Option<CapturedPrompt> {
     match capture {
-        Capture::Nothing => None,
+        Capture::Nothing | Capture::Prompts => None,
         Capture::Hashes => {
             let mut hash = Context::new(&SHA256);
             hash.update(body);

@@ -188,7 +188,13 @@ impl TapConnection {
 
     /// Accepts only the kinds of event, and the fields, that a hook or a tap can know.
     fn validate_event(&self, event: Event, time: Time) -> Option<Claim> {
-        let sent = event.detail?.tool?;
+        let detail = event.detail?;
+        if (event.source, event.kind) == (Source::Hook, Kind::TurnStart) {
+            let mut claim = Claim::turn(time, Source::Hook, detail.turn?.prompt?);
+            claim.truncate();
+            return Some(claim);
+        }
+        let sent = detail.tool?;
         let tool = match (event.source, event.kind) {
             (Source::Hook, Kind::ToolStart | Kind::ToolEnd) => Tool {
                 trust: self.trust,

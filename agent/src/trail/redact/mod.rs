@@ -39,6 +39,9 @@ pub struct Redactor {
     long_secrets: VecDeque<String>,
     sandbox_wide: SecretMatcher,
     by_call: BoundedCache<Arc<str>, SecretMatcher>,
+    /// The short secrets that the user has typed, which any later call may use.
+    prompt_secrets: VecDeque<String>,
+    from_prompts: SecretMatcher,
 }
 
 impl Redactor {
@@ -47,11 +50,13 @@ impl Redactor {
             long_secrets: VecDeque::new(),
             sandbox_wide: SecretMatcher::default(),
             by_call: BoundedCache::new(256),
+            prompt_secrets: VecDeque::new(),
+            from_prompts: SecretMatcher::default(),
         }
     }
 
-    /// Learns the secrets in a call's arguments or in an argv. Returns whether any of them is new
-    /// and applies to the whole sandbox.
+    /// Learns the secrets in a prompt, a call's arguments or an argv. Returns whether any of them is
+    /// new and applies to the whole sandbox.
     pub fn learn(&mut self, event: &Event) -> bool {
         let (long_secrets, short): (Vec<_>, Vec<_>) = find_secrets(event)
             .into_iter()
@@ -61,6 +66,12 @@ impl Redactor {
         {
             self.by_call
                 .insert(tool.call.clone(), SecretMatcher::of(&short));
+        } else if !short.is_empty() && event.detail().turn.is_some() {
+            for secret in short {
+                self.prompt_secrets.push_front(secret);
+            }
+            self.prompt_secrets.truncate(LEARNED_MAX);
+            self.from_prompts = SecretMatcher::of(self.prompt_secrets.make_contiguous());
         }
 
         let mut has_new_secrets = false;
@@ -88,17 +99,20 @@ impl Redactor {
     }
 
     pub fn scope(&self, event: &Event) -> MaskScope<'_> {
+        let follows_prompt = !self.prompt_secrets.is_empty()
+            && (event.calls().next().is_some() || event.detail().turn.is_some());
         MaskScope {
             sandbox_wide: &self.sandbox_wide,
             call_matchers: event
                 .calls()
                 .filter_map(|call| self.by_call.get(call))
+                .chain(follows_prompt.then_some(&self.from_prompts))
                 .collect(),
         }
     }
 }
 
-/// The secrets in a call's arguments, or else in a process's argv, that are worth remembering.
+/// The secrets in a prompt, a call's arguments or a process's argv that are worth remembering.
 fn find_secrets(event: &Event) -> Vec<String> {
     let mut found = Vec::new();
     let mut keep = |text: &str, ranges: Vec<Range<usize>>| {
@@ -108,7 +122,14 @@ fn find_secrets(event: &Event) -> Vec<String> {
             }
         }
     };
-    if let Some(tool) = &event.detail().tool
+    if let Some(prompt) = event
+        .detail()
+        .turn
+        .as_ref()
+        .and_then(|turn| turn.prompt.as_ref())
+    {
+        keep(prompt, patterns::in_text(prompt));
+    } else if let Some(tool) = &event.detail().tool
         && let Some(arguments) = &tool.arguments
     {
         scan_json(&mut arguments.clone(), false, &mut |text, ranges| {

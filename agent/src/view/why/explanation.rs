@@ -14,6 +14,8 @@ use crate::view::text::{and_more, clip, clip_middle, command_line, count, escape
 
 const LABEL_WIDTH: usize = 9;
 const EVENTS_SHOWN: usize = 4;
+/// How many lines a prompt or a preamble may take.
+const TEXT_LINES_SHOWN: usize = 3;
 const CANDIDATES_SHOWN: usize = 4;
 
 impl WhyResult {
@@ -55,8 +57,14 @@ impl WhyResult {
 
         let call = self.call_of(&entry.event);
         if let Some(call) = call {
+            if let Some(turn) = call.turn {
+                add("turn", PLAIN, first_lines(&self.turns.describe(turn), room));
+            }
             if let Some(reply) = self.requesting_reply(call) {
                 add("model", PLAIN, vec![reply_line(reply, room)]);
+            }
+            if let Some(preamble) = &call.preamble {
+                add("said", PLAIN, first_lines(&escape(preamble), room));
             }
             if let Some(parent) = call.parent.as_ref().and_then(|id| self.calls.get(id)) {
                 add("part of", CALL, vec![call_line(parent, room)]);
@@ -97,6 +105,15 @@ impl WhyResult {
         const NO_REMEDY: &str = "no setting can make this exact, because one long-lived \
             process does this for every call";
         let owner = escape(cause.owner.as_deref().unwrap_or("the agent or a server"));
+        if let Some((statement, advice)) = self.call_sources.absence() {
+            if cause.reason == Some(Reason::Harness) {
+                return (
+                    format!("it looks like housekeeping by {owner}; {statement}"),
+                    advice,
+                );
+            }
+            return (statement.to_owned(), advice);
+        }
         let (explanation, advice) = match (cause.evidence, cause.reason) {
             (Some(Evidence::Id), _) => (
                 "the process, an ancestor or a program that it started had the call's id",
@@ -157,13 +174,12 @@ impl WhyResult {
             (_, Some(Reason::Harness)) => {
                 return (format!("housekeeping by {owner}; no call asked for it"), "");
             }
+            (_, Some(Reason::Pending)) if self.call_sources.has_proxy() => {
+                ("the agent's transcript may still explain it", "")
+            }
             (_, Some(Reason::Pending)) => (
                 "the agent's transcript may still explain it",
                 "use `run --inference` to see calls without waiting for the transcript",
-            ),
-            _ if self.calls.as_slice().is_empty() => (
-                "no tool calls were seen in this sandbox",
-                "record them with `run --inference`, `sandtrail hook` or `sandtrail mcp -- SERVER`",
             ),
             _ => (
                 "no open call matches its command, path or host, and \
@@ -216,6 +232,15 @@ fn chain_lines(chain: &[Arc<Ancestor>], width: usize) -> Vec<String> {
         lines.push(clip(&line, width));
     }
     lines
+}
+
+fn first_lines(text: &str, width: usize) -> Vec<String> {
+    let mut lines = wrap(text, width);
+    if lines.len() > TEXT_LINES_SHOWN {
+        let rest = lines.split_off(TEXT_LINES_SHOWN - 1).join(" ");
+        lines.push(rest);
+    }
+    lines.iter().map(|line| clip(line, width)).collect()
 }
 
 fn first_items(mut lines: Vec<String>, limit: usize) -> Vec<String> {

@@ -12,8 +12,10 @@ use anyhow::Result;
 use serde::Serialize;
 
 pub use self::query::WhyQuery;
+use super::call_sources::CallSources;
 use super::calls;
 use super::text::clip;
+use super::turns::TurnTable;
 use crate::event::{Entry, Event, Inference, Kind, Mode, ProcessId, Source};
 use crate::model::programs::argv_without_wrapper;
 use crate::model::{Call, CallTable, ProcessLimits, ProcessTable};
@@ -49,6 +51,8 @@ pub struct WhyResult {
     pub gaps: u64,
     calls: CallTable,
     replies: Vec<Inference>,
+    turns: TurnTable,
+    call_sources: CallSources,
 }
 
 /// For each process, its latest program that was not a wrapper.
@@ -134,12 +138,16 @@ impl WhyResult {
         let mut chains = ProgramChains(ProcessTable::new(ProcessLimits::NONE));
         let mut replies = Vec::new();
         let mut gaps = 0;
+        let mut turns = TurnTable::default();
+        let mut call_sources = CallSources::default();
         let mut notable = LatestMatches::default();
         let mut routine = LatestMatches::default();
         let is_wanted_path = |path: &str| wanted.is_path(Path::new(path));
         reader.for_each_on_paths(is_wanted_path, MATCHES_MAX as u64 + 1, |entry| {
             let event = &entry.event;
             chains.add(event);
+            turns.add(event);
+            call_sources.add(event);
             if event.kind == Kind::Gap {
                 gaps += 1;
             }
@@ -171,6 +179,8 @@ impl WhyResult {
             gaps,
             calls,
             replies,
+            turns,
+            call_sources,
         })
     }
 
@@ -183,6 +193,9 @@ impl WhyResult {
         });
         if let Some(reply) = call.and_then(|call| self.requesting_reply(call)) {
             json["inference"] = serde_json::json!(reply);
+        }
+        if let Some(turn) = call.and_then(|call| self.turns.get(call.turn?)) {
+            json["turn"] = serde_json::json!(turn);
         }
         json
     }

@@ -10,6 +10,7 @@ use crate::event::text::head;
 use crate::event::{Inference, Status};
 use crate::source::inference::framing::JsonNesting;
 use crate::source::json::{LazyObject, value_or_text};
+use crate::source::preamble::Preamble;
 
 pub const CAPTURE_MAX: usize = 64 * 1024;
 
@@ -42,11 +43,13 @@ pub struct ModelReply {
     pub has_finished: bool,
     /// Nothing more will come.
     pub is_complete: bool,
-    /// Calls whose arguments are complete, and which have not been reported yet.
-    pub ready: Vec<ModelToolCall>,
+    /// Calls whose arguments are complete, and which have not been reported yet. Each has its
+    /// preamble.
+    pub ready: Vec<(ModelToolCall, Option<String>)>,
     /// Some calls were left out, because there were more than `CALLS_MAX`.
     pub has_dropped_calls: bool,
     partial: BTreeMap<u64, PartialToolCall>,
+    preamble: Preamble,
     capture: Capture,
     hash: Context,
 }
@@ -61,6 +64,7 @@ impl ModelReply {
             ready: Vec::new(),
             has_dropped_calls: false,
             partial: BTreeMap::new(),
+            preamble: Preamble::default(),
             capture,
             hash: Context::new(&SHA256),
         }
@@ -108,8 +112,9 @@ impl ModelReply {
             return;
         };
         self.has_output = true;
+        self.preamble.push(&text);
         match self.capture {
-            Capture::Nothing => {}
+            Capture::Nothing | Capture::Prompts => {}
             Capture::Hashes => self.hash.update(text.as_bytes()),
             Capture::Text => {
                 let kept = self.inference.reply.get_or_insert_default();
@@ -123,7 +128,7 @@ impl ModelReply {
     pub(super) fn push_call(&mut self, call: ModelToolCall) {
         self.has_output = true;
         if self.inference.calls.len() + self.ready.len() < CALLS_MAX {
-            self.ready.push(call);
+            self.ready.push((call, self.preamble.for_call()));
         } else {
             self.has_dropped_calls = true;
         }

@@ -10,6 +10,8 @@ use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
 use crate::source::Claim;
 use crate::source::json::LazyObject;
+use crate::source::preamble::Preamble;
+use crate::source::typed_text::typed_text;
 
 /// Record types that describe neither a call nor a request.
 const IGNORED_TYPES: &[&str] = &[
@@ -45,6 +47,9 @@ pub struct ClaudeCodeParser {
     /// In a subagent's transcript: a fingerprint of its task.
     task: Option<u64>,
     session: Option<String>,
+    /// The id of the latest reply, and its words. Text must not reach a checkpoint.
+    #[serde(skip)]
+    preamble: (Option<String>, Preamble),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -183,7 +188,7 @@ impl ClaudeCodeParser {
 
     /// Emits the calls in one line of a reply, and returns their ids.
     fn start_calls(
-        &self,
+        &mut self,
         record: &LazyObject,
         message: &LazyObject,
         reply_id: Option<&str>,
@@ -191,10 +196,16 @@ impl ClaudeCodeParser {
         out: &mut ParseOutput,
     ) -> Vec<Arc<str>> {
         let mut calls = Vec::new();
-        for block in content_blocks(record, message, out)
-            .iter()
-            .filter(|block| block.has_string("type", "tool_use"))
-        {
+        if self.preamble.0.as_deref() != reply_id {
+            self.preamble = (reply_id.map(str::to_owned), Preamble::default());
+        }
+        for block in &content_blocks(record, message, out) {
+            if let Some(text) = block.text("text") {
+                self.preamble.1.push_block(&text);
+            }
+            if !block.has_string("type", "tool_use") {
+                continue;
+            }
             let Some(mut start) = self.start(record, block, "id", time) else {
                 continue;
             };
@@ -204,6 +215,7 @@ impl ClaudeCodeParser {
                 .as_mut()
                 .and_then(|detail| detail.tool.as_mut())
             {
+                tool.preamble = self.preamble.1.for_call();
                 tool.inference = reply_id.map(str::to_owned);
                 calls.push(head(&tool.call, NAME_MAX).into());
             }
@@ -245,6 +257,10 @@ impl ClaudeCodeParser {
     fn results(&mut self, record: &LazyObject, time: Time, out: &mut ParseOutput) {
         let message = record.object("message");
         let blocks = content_blocks(record, &message, out);
+        if let Some(prompt) = typed_prompt(record, &message, &blocks) {
+            out.claims
+                .push(Claim::turn(time, Source::ClaudeCode, prompt));
+        }
         if self.task.is_none() && subagent_fingerprint(record).is_some() {
             let task = message
                 .text("content")
@@ -306,6 +322,27 @@ fn content_blocks<'a>(
         out.report_overflow(skipped, problem, record.raw("uuid").unwrap_or_default());
     }
     blocks
+}
+
+/// What the user typed, unless the record is a result, a subagent's task or the agent's own note.
+fn typed_prompt(
+    record: &LazyObject,
+    message: &LazyObject,
+    blocks: &[LazyObject],
+) -> Option<String> {
+    let is_agents = ["isMeta", "isSidechain", "isCompactSummary"]
+        .iter()
+        .any(|flag| record.get(flag) == Some(true));
+    let has_result = blocks
+        .iter()
+        .any(|block| block.has_string("type", "tool_result"));
+    if is_agents || has_result || record.raw("agentId").is_some() {
+        return None;
+    }
+    let texts = blocks.iter().filter_map(|block| block.text("text"));
+    typed_text(&Vec::from_iter(
+        message.text("content").into_iter().chain(texts),
+    ))
 }
 
 fn subagent_fingerprint(record: &LazyObject) -> Option<u64> {

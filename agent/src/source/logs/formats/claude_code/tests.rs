@@ -79,3 +79,17 @@ fn a_reply_with_too_many_calls_is_flagged() {
         assert_eq!(events.last().unwrap(), expected);
     }
 }
+
+#[test]
+fn a_turn_is_only_what_the_user_typed() {
+    let log = r#"
+        {"type":"user","message":{"content":"one"}}
+        {"type":"user","isMeta":true,"message":{"content":"note"}}
+        {"type":"user","isSidechain":true,"message":{"content":"task"}}
+        {"type":"user","message":{"content":"<task-notification>done</task-notification>"}}
+        {"type":"user","message":{"content":[{"type":"image"},{"type":"text","text":"two"}]}}"#;
+    assert_eq!(
+        read("claude-code", log, &["turn.prompt"]),
+        ["turn.start one", "turn.start two"]
+    );
+}

@@ -2,6 +2,7 @@
 
 mod script;
 mod status;
+mod turn;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
 use crate::source::json::{LazyObject, value_or_text};
+use crate::source::preamble::Preamble;
 use crate::source::{Claim, tool_result};
 
 const ENVELOPES: &[&str] = &[
@@ -30,7 +32,6 @@ const ENVELOPES: &[&str] = &[
 const IGNORED_TYPES: &[&str] = &[
     "compaction",
     "ghost_snapshot",
-    "message",
     "reasoning",
     "web_search_call",
 ];
@@ -55,6 +56,12 @@ pub struct CodexParser {
     /// In code mode: the open calls that run a script, each with fingerprints of the commands that
     /// it spells out.
     scripts: Vec<(Arc<str>, Vec<u64>)>,
+    /// Its messages come from another agent, and not from the user.
+    #[serde(default)]
+    is_subagent: bool,
+    /// Text must not reach a checkpoint.
+    #[serde(skip)]
+    preamble: Preamble,
 }
 
 impl LogParser for CodexParser {
@@ -86,6 +93,7 @@ impl LogParser for CodexParser {
         match &*kind {
             // A fork's transcript repeats its parent's header and history after its own header.
             "session_meta" => {
+                self.is_subagent |= turn::is_subagent(&payload);
                 self.origin = name("id");
                 self.provider = name("model_provider");
                 self.session = self.session.take().or(self.origin.clone());
@@ -96,8 +104,10 @@ impl LogParser for CodexParser {
                 self.usage(&payload.object("info"), time, out)
             }
             "event_msg" if payload.has_string("type", "item_completed") => {
-                self.script_command(&payload, time, out)
+                self.script_command(&payload, time, out);
+                self.turn(&payload.object("item"), time, out)
             }
+            "event_msg" => self.turn(&payload, time, out),
             "response_item" => outcome = self.item(&payload, time, out),
             known if ENVELOPES.contains(&known) => {}
             // The first versions wrote items bare, after a header with no type.
@@ -123,6 +133,10 @@ impl CodexParser {
             "custom_tool_call" => Some(json!({"input": item.value("input")})),
             "local_shell_call" => item.value("action"),
             "function_call_output" | "custom_tool_call_output" => None,
+            "message" => {
+                self.message(item);
+                return ParsedLine::Record;
+            }
             known if IGNORED_TYPES.contains(&known) => return ParsedLine::Record,
             _ => return ParsedLine::Unknown(kind),
         };
@@ -173,11 +187,13 @@ impl CodexParser {
             call,
             name: name.into(),
             server,
+            preamble: self.preamble.for_call(),
             ..Tool::default()
         }
     }
 
     fn end_call(&mut self, call: Arc<str>, item: &LazyObject) -> Tool {
+        self.preamble = Preamble::default();
         self.scripts
             .retain(|(script, _)| **script != *head(&call, NAME_MAX));
         Tool {

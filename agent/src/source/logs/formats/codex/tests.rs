@@ -91,3 +91,17 @@ fn calls_and_scripts_beyond_their_limits_are_gaps() {
         assert_eq!(events, ["gap table_full"], "{name}");
     }
 }
+
+#[test]
+fn a_turn_is_the_users_message_but_not_a_subagents_task() {
+    let log = r#"
+        {"type":"response_item","payload":{"type":"message","role":"user","content":[{"text":"context"}]}}
+        {"type":"event_msg","payload":{"type":"user_message","message":"one"}}
+        {"type":"event_msg","payload":{"type":"item_completed","item":{"type":"UserMessage","content":[{"text":"two"}]}}}
+        {"type":"session_meta","payload":{"id":"s","source":{"subagent":"review"}}}
+        {"type":"event_msg","payload":{"type":"user_message","message":"task"}}"#;
+    assert_eq!(
+        read("codex", log, &["turn.prompt"]),
+        ["turn.start one", "turn.start two"]
+    );
+}
