@@ -70,6 +70,7 @@ fn no_text_is_stored_unless_it_is_asked_for(fixture: &Fixture) {
     assert_eq!(fixture.latest_trail().of_type("turn.start").len(), 3);
     assert!(!is_stored(&fixture.data_dir, "Zq1"));
 
+    std::fs::remove_file(fixture.path("a.jsonl")).unwrap();
     fixture
         .run_script(
             &["--prompts", "--log", &log],

@@ -208,7 +208,8 @@ impl ImportTrail {
         {
             self.provisional.remove(&reply.id);
             track_if_provisional(&mut self.provisional, seq, event);
-            self.amendments.push((seq, event.clone()));
+            let fuller = self.deduplicator.with_call_ids(Claim::new(event.clone()));
+            self.amendments.push((seq, fuller));
         }
     }
 

@@ -141,6 +141,12 @@ impl Deduplicator {
         Some(event)
     }
 
+    /// The event of a model's reply, with the ids that its calls are stored under.
+    pub fn with_call_ids(&mut self, mut reply: Claim) -> Event {
+        self.reused_ids.assign(&mut reply, &mut self.overflow);
+        reply.event
+    }
+
     /// The `tool.seen` events that give a subagent's calls a parent which has only now come.
     pub fn take_parent_links(&mut self) -> Vec<Event> {
         self.subagents.take_links()
