@@ -10,6 +10,7 @@ use super::decode::BodyDecoder;
 use super::framing::JsonFramer;
 use super::prompt::capture_prompt;
 use super::turn::find_turn;
+use super::unanswered::UnansweredCalls;
 use crate::event::{
     Event, GapReason, Inference, Kind, Source, Status, Time, Tool, Trust, milliseconds,
 };
@@ -32,6 +33,8 @@ pub struct Exchange {
     /// The turn in a request that offered no tools. It counts only if the reply has a call.
     doubtful_turn: Option<Claim>,
     has_ended: bool,
+    /// The calls that had no result when the request began.
+    pub unanswered: UnansweredCalls,
     pub claims: Vec<Claim>,
 }
 
@@ -72,6 +75,7 @@ impl Exchange {
             framer: JsonFramer::default(),
             doubtful_turn: None,
             has_ended: false,
+            unanswered: UnansweredCalls::default(),
             claims: Vec::new(),
         }
     }
@@ -128,7 +132,11 @@ impl Exchange {
     /// Ends the tool calls whose results are in the request, and starts the inference.
     fn emit_request(&mut self, request: &LazyObject, body: &[u8]) {
         self.request = None;
-        for result in (self.parser.parse_results)(request) {
+        let mut results = (self.parser.parse_results)(request);
+        if results.is_empty() {
+            results = self.unanswered.quoted_in(body);
+        }
+        for result in results {
             let status = if result.is_error {
                 Status::Error
             } else {

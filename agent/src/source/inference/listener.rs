@@ -10,6 +10,7 @@ use sandtrail_common::inference::wire::{FrameHeader, FrameKind as Frame, HEADER_
 use sandtrail_common::ingest::Capture;
 
 use super::exchange::Exchange;
+use super::unanswered::UnansweredCalls;
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, Source, Time, Trust};
 use crate::source::feed::{ClaimBatch, FeedClosed, FeedCommand, FeedSender, SourceFeed};
@@ -25,6 +26,7 @@ const READ_TIMEOUT: Duration = Duration::from_millis(100);
 struct HookListener {
     feed_sender: FeedSender,
     exchanges: HashMap<u64, Exchange>,
+    unanswered: UnansweredCalls,
     clock: Clock,
     trust: Trust,
     capture: Capture,
@@ -41,6 +43,7 @@ pub fn listen(handover: HookConnection, clock: Clock, waker: WakerHandle) -> Sou
         let mut listener = HookListener {
             feed_sender,
             exchanges: HashMap::default(),
+            unanswered: UnansweredCalls::default(),
             clock,
             trust,
             capture,
@@ -140,7 +143,8 @@ impl HookListener {
             }
             (Frame::Request, _) => match serde_json::from_slice(payload) {
                 Ok(opening) => {
-                    let exchange = Exchange::new(opening, time, self.trust, self.capture);
+                    let mut exchange = Exchange::new(opening, time, self.trust, self.capture);
+                    exchange.unanswered = self.unanswered.clone();
                     self.exchanges.insert(key, exchange);
                 }
                 Err(_) => return self.feed_sender.send_event(gap(GapReason::BadLine, 1)),
@@ -178,13 +182,20 @@ impl HookListener {
     }
 
     fn send_claims(&mut self, key: u64) -> Result<(), FeedClosed> {
-        match self.exchanges.get_mut(&key) {
-            Some(exchange) if !exchange.claims.is_empty() => self.feed_sender.send(ClaimBatch {
-                claims: std::mem::take(&mut exchange.claims),
-                checkpoint: None,
-            }),
-            _ => Ok(()),
+        let Some(exchange) = self.exchanges.get_mut(&key) else {
+            return Ok(());
+        };
+        let claims = std::mem::take(&mut exchange.claims);
+        if claims.is_empty() {
+            return Ok(());
         }
+        for claim in &claims {
+            self.unanswered.observe(claim);
+        }
+        self.feed_sender.send(ClaimBatch {
+            claims,
+            checkpoint: None,
+        })
     }
 }
 

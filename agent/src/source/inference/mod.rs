@@ -11,6 +11,7 @@ mod prompt;
 #[cfg(test)]
 mod tests;
 mod turn;
+mod unanswered;
 
 #[cfg(test)]
 pub use self::listener::kinds_of_events;

@@ -307,3 +307,24 @@ proptest! {
         prop_assert_eq!(exchange.claims.iter().filter(|claim| claim.event.detail().inference.is_some()).count(), 2);
     }
 }
+
+#[test]
+fn a_request_that_quotes_a_calls_id_in_prose_ends_the_call() {
+    let mut first = open(Api::Chat, "{}", 200, "");
+    let call =
+        |id: &str| format!(r#"{{"id":"{id}","function":{{"name":"sh","arguments":"{{}}"}}}}"#);
+    let calls = ["call_0001", "call_00012", "0"].map(call).join(",");
+    let reply = format!(
+        r#"{{"choices":[{{"message":{{"tool_calls":[{calls}]}},"finish_reason":"tool_calls"}}]}}"#
+    );
+    first.chunk(reply.as_bytes(), Time(0));
+    first.end(Frame::End, Time(0));
+    let mut unanswered = super::unanswered::UnansweredCalls::default();
+    for claim in &first.claims {
+        unanswered.observe(claim);
+    }
+    let results =
+        unanswered.quoted_in(br#"{"messages":[{"content":"Called 'call_00012', got 0"}]}"#);
+    let ids: Vec<_> = results.into_iter().filter_map(|result| result.id).collect();
+    assert_eq!(ids, ["call_00012"]);
+}
