@@ -22,8 +22,8 @@ pub struct ImportArgs {
     /// or else the name of the first file]
     #[arg(long, value_parser = super::run::parse_name)]
     name: Option<String>,
-    /// Read the logs in this format: claude-code, codex, openshell, darkshell or sandtrail
-    /// [default: detected from each file]
+    /// Read the logs in this format: claude-code, codex, gemini, opencode, qwen, pi, copilot,
+    /// openhands, openshell, darkshell or sandtrail [default: detected from each file]
     #[arg(long, value_parser = LogFormat::named)]
     format: Option<LogFormat>,
     /// Also store what the user asked, and the model's words before each call, with secrets masked

@@ -213,8 +213,9 @@ fn the_manual_links_to_files_and_names_tests_that_are_there() {
         );
     }
     let tests = String::from_iter(
-        files(&root().join("tests/src"), "rs")
+        ["tests/src", "agent/src"]
             .into_iter()
+            .flat_map(|folder| files(&root().join(folder), "rs"))
             .map(|(_, text)| text),
     );
     let threats = read("docs/threats.md");

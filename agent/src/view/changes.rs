@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::event::{Access, File, Kind};
+use crate::model::paths::PathClass;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChangeKind {
@@ -35,7 +36,7 @@ impl FileChanges {
             .is_some_and(|(_, inode)| inode.parse::<u64>().is_ok())
             && kind != Kind::FileDelete;
         match (kind, &file.to) {
-            (_, None) if is_nameless => {}
+            (_, None) if is_nameless || is_process_setting(&file.path) => {}
             (Kind::FileChmod | Kind::FileChown | Kind::FileTruncate, _)
                 if self.last_temporary.as_ref() == Some(&file.path)
                     && !self.by_path.contains_key(&file.path) => {}
@@ -106,6 +107,17 @@ impl FileChanges {
     }
 }
 
+/// Such an entry as `/proc/7/uid_map` ends with its process, so writing it changes no file.
+fn is_process_setting(path: &str) -> bool {
+    let Some((pid, _)) = path
+        .strip_prefix("/proc/")
+        .and_then(|rest| rest.split_once('/'))
+    else {
+        return false;
+    };
+    pid.parse::<u32>().is_ok() && PathClass::of(path) != PathClass::Sensitive
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -144,6 +156,10 @@ mod tests {
     fn temporary_files_leave_no_change() {
         assert_eq!(net("create a, write a, delete a"), "");
         assert_eq!(net("create t, rename t a"), "Placed a");
+        assert_eq!(
+            net("write /proc/7/uid_map, write /proc/7/mem"),
+            "Changed /proc/7/mem"
+        );
         assert_eq!(net("create t, rename t read"), "Changed read");
         assert_eq!(net("create t, rename t a, delete a"), "Deleted a");
         assert_eq!(net("delete a, create a, create /t/#12"), "Changed a");

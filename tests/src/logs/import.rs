@@ -144,10 +144,7 @@ fn invalid_input_is_refused_before_anything_is_written(fixture: &Fixture) {
     )
     .unwrap();
     let cases: [(&[&str], &str); 5] = [
-        (
-            &["good", "prose"],
-            "claude-code, codex, openshell, darkshell, sandtrail",
-        ),
+        (&["good", "prose"], "openshell, darkshell, sandtrail"),
         (&["empty"], "it is empty"),
         (&["wide"], "UTF-16"),
         (&["absent"], "No such file"),

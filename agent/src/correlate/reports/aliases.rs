@@ -150,5 +150,5 @@ impl ServerCall {
 fn is_same_tool(a: &str, b: &str) -> bool {
     let (short, long) = if a.len() < b.len() { (a, b) } else { (b, a) };
     long.strip_suffix(short)
-        .is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('_'))
+        .is_some_and(|prefix| prefix.is_empty() || prefix.ends_with(['_', '-']))
 }

@@ -5,6 +5,7 @@
 
 mod aliases;
 mod call_ids;
+mod replies;
 mod reused_ids;
 mod subagents;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use foldhash::HashMap;
 
 use self::aliases::{AliasFinder, Reporter};
 pub use self::call_ids::CallIdAssigner;
+use self::replies::UnpairedReplies;
 use self::reused_ids::ReusedIds;
 use self::subagents::SubagentLinks;
 use self::turns::TurnCounter;
@@ -64,6 +66,7 @@ pub struct Deduplicator {
     aliases: AliasFinder,
     subagents: SubagentLinks,
     reused_ids: ReusedIds,
+    replies: UnpairedReplies,
     turns: TurnCounter,
     /// Whether prompts and preambles are stored, whatever their source was told.
     pub keeps_prompts: bool,
@@ -86,6 +89,7 @@ impl Deduplicator {
             aliases: AliasFinder::new(),
             subagents: SubagentLinks::new(),
             reused_ids: ReusedIds::new(),
+            replies: UnpairedReplies::default(),
             turns: TurnCounter::default(),
             keeps_prompts: false,
             has_forms: [false; 2],
@@ -124,7 +128,11 @@ impl Deduplicator {
                 if let Some(id) = &reply.response_id {
                     self.facts.add(&format!("{id} answered"));
                 }
-                self.facts.add(&format!("{} answered", reply.id))
+                let is_new_id = self.facts.add(&format!("{} answered", reply.id));
+                let is_repeat =
+                    self.replies
+                        .is_repeat(reply, claim.event.source, claim.event.time, is_new_id);
+                is_new_id && !is_repeat
             }
             (_, Some(log), _) => self.facts.add(&log.id),
             (Kind::ToolStart, ..) => return self.admit_start(claim, learn_call),

@@ -238,3 +238,31 @@ fn long_text_is_cut_between_words_and_flagged() {
     );
     assert!(turn.truncated && tool.truncated);
 }
+
+#[test]
+fn a_reply_counts_once_even_if_the_transcript_has_its_own_id_for_it() {
+    let reply = |source: Source, id: &str, output_tokens: u64| {
+        let inference = crate::event::Inference {
+            id: id.into(),
+            input_tokens: Some(10),
+            output_tokens: Some(output_tokens),
+            ..Default::default()
+        };
+        Claim::inference(Time(0), Kind::InferenceEnd, source, inference)
+    };
+    let claims = [
+        reply(Source::Proxy, "req-1", 5),
+        reply(Source::Proxy, "req-2", 5),
+        reply(Source::Gemini, "a", 5),
+        reply(Source::Gemini, "a", 5),
+        reply(Source::Gemini, "b", 7),
+        reply(Source::Gemini, "c", 5),
+        reply(Source::Gemini, "d", 5),
+    ];
+    let stored = admit_all(&mut Deduplicator::default(), &claims);
+    let ids: Vec<_> = stored
+        .iter()
+        .map(|event| event.detail().inference.as_ref().unwrap().id.as_str())
+        .collect();
+    assert_eq!(ids, ["req-1", "req-2", "b", "d"]);
+}

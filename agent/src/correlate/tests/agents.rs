@@ -116,17 +116,18 @@ fn a_file_tool_owns_its_temporary_file_but_not_a_neighbours() {
 
 #[test]
 fn housekeeping_is_no_cover_for_other_work() {
+    // A pending cause reads as `unexplained` once the transcript has had its time.
     check(
         r#"exec 1 /p opencode
         agent-call a '{"command":"git status"}'
         fork 4 1
         exec 4 /p git status                     => none harness of opencode
         open 4 /h/.local/share/opencode/index    => none harness of opencode
-        open 4 /h/.bashrc                        => none unexplained
-        connect 4 example.com                    => none unexplained
+        open 4 /h/.bashrc                        => none pending
+        connect 4 example.com                    => none pending
         fork 5 1
-        exec 5 /p sh -c 'git push'               => none unexplained
-        exec 5 /p git push                       => none unexplained
+        exec 5 /p sh -c 'git push'               => none pending
+        exec 5 /p git push                       => none pending
         fork 6 1
         exec 6 /p sh -c '/bin/sandtrail hook'    => none harness of sandtrail"#,
     );

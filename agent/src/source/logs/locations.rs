@@ -53,10 +53,16 @@ pub fn session_id_in_arguments(agent: &TranscriptLocation, arguments: &[String])
     None
 }
 
-/// Both agents end a transcript's name with its conversation's id.
+/// A conversation's id ends the name of its transcript. Copilot CLI names the folder after it.
 pub fn session_id_in_path(path: &Path) -> String {
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    stem[stem.ceil_char_boundary(stem.len().saturating_sub(ID_LEN))..].to_owned()
+    let mut name = path.file_stem().unwrap_or_default();
+    if let Some(folder) = path.parent().and_then(Path::file_name)
+        && name == "events"
+    {
+        name = folder;
+    }
+    let name = name.to_string_lossy();
+    name[name.ceil_char_boundary(name.len().saturating_sub(ID_LEN))..].to_owned()
 }
 
 /// Claude Code marks a subagent's transcript in its name, and Codex in its first record.
