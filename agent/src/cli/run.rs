@@ -98,6 +98,7 @@ impl RunArgs {
         let plan = RunPlan {
             keeps_prompts: self.prompts || capture == Capture::Text,
             has_proxy: wants_proxy,
+            proxy_ports: Vec::new(),
             name: self.name.unwrap_or_else(|| program_name(program)),
             user: sudoer.unwrap_or_else(User::current),
             data_folder: global.data_dir.clone(),

@@ -53,6 +53,9 @@ pub struct RunPlan {
     /// The command is pointed at a proxy for its model requests.
     #[serde(default)]
     pub has_proxy: bool,
+    /// The ports on which that proxy listens.
+    #[serde(default)]
+    pub proxy_ports: Vec<u16>,
 }
 
 impl RunPlan {

@@ -17,6 +17,7 @@ pub struct RecordingSettings {
     pub keeps_prompts: bool,
     /// `run` points the command at a proxy for its model requests.
     pub has_proxy: bool,
+    pub proxy_ports: Vec<u16>,
 }
 
 impl RecordingSettings {
@@ -45,6 +46,7 @@ impl RecordingSettings {
         let mut settings = self.with_profiles(!plan.without_built_in_profiles, &plan.profiles)?;
         settings.keeps_prompts |= plan.keeps_prompts;
         settings.has_proxy = plan.has_proxy;
+        settings.proxy_ports.clone_from(&plan.proxy_ports);
         if let Some(home) = &plan.moved_home {
             settings.profiles = settings.profiles.with_moved_home(&home.real, &home.usual);
         }

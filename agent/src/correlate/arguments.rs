@@ -24,16 +24,17 @@ const FOLDER_KEY_PARTS: &[&str] = &["dir", "folder", "cwd"];
 const PATH_KEY_PARTS: &[&str] = &["path", "file"];
 const HOST_KEY_PARTS: &[&str] = &["host", "domain", "address"];
 /// Such a string is data, if the call has a command or a path besides.
-const TEXT_KEY_PARTS: &[&str] = &[
-    "content",
-    "text",
-    "str",
-    "body",
+const TEXT_KEY_PARTS: &[&str] = &["content", "text", "str", "body"];
+/// The same, and it is never typed into a shell.
+const PROSE_KEY_PARTS: &[&str] = &[
     "description",
     "pattern",
-    "query",
     "prompt",
+    "query",
+    "question",
+    "reason",
     "summary",
+    "thought",
 ];
 /// How the lines that name a file begin, in the patch format that OpenAI's models write.
 const PATCH_LINE_STARTS: &[&str] = &[
@@ -71,6 +72,7 @@ enum KeyKind {
     Host,
     Code,
     Text,
+    Prose,
     Other,
 }
 
@@ -84,6 +86,8 @@ impl KeyKind {
             KeyKind::Code
         } else if has(FOLDER_KEY_PARTS) {
             KeyKind::Folder
+        } else if has(PROSE_KEY_PARTS) && !key.contains("path") {
+            KeyKind::Prose
         } else if has(TEXT_KEY_PARTS) && !key.contains("path") {
             KeyKind::Text
         } else if has(PATH_KEY_PARTS) {
@@ -113,7 +117,9 @@ impl<'a> CallReport<'a> {
         let has = |wanted: &[KeyKind]| values.iter().any(|(kind, _)| wanted.contains(kind));
         let has_command = has(&[KeyKind::Shell, KeyKind::Code]);
         let has_purpose = has_command || has(&[KeyKind::Path]);
-        report.targets.may_be_command = has_command || !has(&[KeyKind::Path, KeyKind::Folder]);
+        report.targets.may_be_command =
+            has_command || (!has_purpose && values.iter().any(may_be_typed));
+        report.add_keys_that_are_paths(arguments);
 
         // Those whose keys say what they are come first, so that a limit drops only guesses.
         values.sort_by_key(|(kind, _)| *kind);
@@ -145,8 +151,10 @@ impl<'a> CallReport<'a> {
                     report.add_name(text);
                     report.targets.add_host(text);
                 }
-                KeyKind::Text if has_purpose => {}
-                KeyKind::Text | KeyKind::Other => report.add_unknown(text, has_purpose),
+                KeyKind::Text | KeyKind::Prose if has_purpose => {}
+                KeyKind::Text | KeyKind::Prose | KeyKind::Other => {
+                    report.add_unknown(text, has_purpose)
+                }
             }
             // Data can hold any number of strings, and few of them are paths.
             if kind >= KeyKind::Code {
@@ -165,12 +173,25 @@ impl<'a> CallReport<'a> {
             &mut values,
         );
         let has_path = values.iter().any(|(kind, _)| *kind == KeyKind::Path);
-        values.retain(|(kind, _)| !has_path || *kind != KeyKind::Text);
+        values.retain(|(kind, _)| !has_path || !matches!(kind, KeyKind::Text | KeyKind::Prose));
         values
             .iter()
             .filter_map(|(_, value)| value.as_str())
             .map(str::len)
             .sum()
+    }
+
+    /// As in `{"files": {"a.txt": "…"}}`.
+    fn add_keys_that_are_paths(&mut self, arguments: &Value) {
+        for (key, value) in arguments.as_object().into_iter().flatten() {
+            if let Value::Object(files) = value
+                && KeyKind::of(key) == KeyKind::Path
+            {
+                for path in files.keys() {
+                    self.targets.add_path(path);
+                }
+            }
+        }
     }
 
     fn add_declared_command(&mut self, text: &str, kind: KeyKind, more: Option<&[String]>) {
@@ -220,6 +241,7 @@ impl<'a> CallReport<'a> {
             for word in words.filter(|word| word.is_literal && !word.text.starts_with('-')) {
                 self.targets.add_command_path(&word.text);
             }
+            self.targets.has_computed_paths |= command.computes_a_path();
         }
         self.commands.push(CallCommand {
             is_declared,
@@ -285,6 +307,12 @@ impl<'a> CallReport<'a> {
     }
 
     fn add_patch(&mut self, text: &str) {
+        if text.contains("\n+++ ") {
+            for path in text.lines().filter_map(path_in_diff_header) {
+                self.targets.add_path(path);
+            }
+        }
+
         let Some((_, patch)) = text.split_once("*** Begin Patch") else {
             return;
         };
@@ -298,6 +326,30 @@ impl<'a> CallReport<'a> {
             }
         }
     }
+}
+
+/// Whether a value whose key does not call it a command could still be typed into a shell.
+fn may_be_typed((kind, value): &(KeyKind, &Value)) -> bool {
+    let is_url = value
+        .as_str()
+        .is_some_and(|text| text.contains("://") && !text.contains(' '));
+    matches!(kind, KeyKind::Text | KeyKind::Other) && !is_url
+}
+
+/// The path in a line of a unified diff such as `+++ b/src/main.c`.
+fn path_in_diff_header(line: &str) -> Option<&str> {
+    let rest = line
+        .strip_prefix("+++ ")
+        .or_else(|| line.strip_prefix("--- "))?;
+    let path = rest
+        .split('\t')
+        .next()
+        .filter(|path| *path != "/dev/null")?;
+    Some(
+        path.strip_prefix("a/")
+            .or_else(|| path.strip_prefix("b/"))
+            .unwrap_or(path),
+    )
 }
 
 /// Collects each string, and each list of strings, with the kind of the key that it is under.

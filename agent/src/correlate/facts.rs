@@ -53,6 +53,13 @@ impl EventFacts {
         self.is_routine || matches!(self.operation, OperationKind::Exec | OperationKind::Exit)
     }
 
+    pub fn is_to_local_port(&self, ports: &[u16]) -> bool {
+        let Subject::Host(host) = &self.subject else {
+            return false;
+        };
+        host.is_local && host.port.is_some_and(|port| ports.contains(&port))
+    }
+
     pub fn changes_a_file(&self) -> bool {
         !self.is_routine && self.operation.changes_a_file()
     }

@@ -9,7 +9,9 @@ use crate::model::escapes::unescape;
 /// A comment, which may hold a stray quote, or a literal with its prefix.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     let patterns = [
-        r"(?:#|// )[^\n]*",
+        r"#[^\n]*",
+        // After a value, this is Python's division.
+        r"(?m:^|[;{,])[ \t]*//[^\n]*",
         r#"r?"""(?s:\\.|[^\\])*?""""#,
         r"r?'''(?s:\\.|[^\\])*?'''",
         r#"r?"(?:\\(?s:.)|[^"\\\n])*""#,
@@ -66,6 +68,14 @@ mod tests {
         assert_eq!(
             literal_runs(code),
             [&["ls", "-l"][..], &["a\\n"], &["b\n'c"], &["d`"]]
+        );
+    }
+
+    #[test]
+    fn two_slashes_start_a_comment_only_where_no_value_comes_before() {
+        assert_eq!(
+            literal_runs("// it's\nx = 7 // 2; f('a'); // b's 'c'"),
+            [["a"]]
         );
     }
 

@@ -70,6 +70,12 @@ impl Correlator {
         }
     }
 
+    /// The sandbox's model requests go to sandtrail's proxy, on these ports of this machine.
+    pub fn with_proxy_ports(mut self, ports: Vec<u16>) -> Correlator {
+        self.engine.proxy_ports = ports;
+        self
+    }
+
     /// `tap` stands in front of an MCP server. Its child runs the calls reported for `server`.
     pub fn learn_tap(&mut self, tap: ProcessId, server: ServerId) {
         self.engine

@@ -19,8 +19,10 @@ pub struct Targets {
     /// Where it says that it works. Its relative paths may start there.
     pub folders: BTreeSet<NamedPath>,
     pub hosts: BTreeSet<String>,
-    /// It has a command, or nothing shows that it is about a file.
+    /// It has a command, or some text that may be one and no path.
     pub may_be_command: bool,
+    /// A command of it gets a path from a variable or from another command, so it may touch any.
+    pub has_computed_paths: bool,
     /// It named more than can be kept.
     pub is_truncated: bool,
 }
@@ -101,6 +103,7 @@ impl Targets {
         }
 
         self.may_be_command |= other.may_be_command;
+        self.has_computed_paths |= other.has_computed_paths;
     }
 
     /// How many paths a matcher may have to compare an event with.

@@ -35,6 +35,9 @@ pub struct ProcessState {
     pub execs: Vec<Exec>,
     /// The keys under which its fork is in the index.
     pub fork_keys: Vec<MatchKey>,
+    /// It descends from a kept shell. If it is a shell too, as for the command `nix-shell`, the
+    /// later commands go to it.
+    pub is_under_kept_shell: bool,
 
     /// Its bindings for life, which the engine works out from the next four fields.
     pub bindings: Option<Arc<BindingSet>>,
@@ -118,7 +121,7 @@ impl ProcessState {
     pub fn is_kept_shell_at(&self, time: Time) -> bool {
         self.exec_at(time).is_some_and(|exec| exec.reads_commands)
             && self.agent_role.can_be_kept_shell()
-            && !self.is_matched()
+            && (self.is_under_kept_shell || !self.is_matched())
     }
 
     /// Whether it, or an ancestor, has run a call's command.

@@ -63,6 +63,7 @@ const PACKAGE_MANAGERS: &[&str] = &[
     "yarn",
 ];
 /// They confine a command, and run it as their descendant.
+const SCRIPT_FORWARDERS: &[&str] = &["eval", "runuser", "screen", "ssh", "su", "tmux"];
 const SANDBOX_WRAPPERS: &[&str] = &["bwrap", "firejail", "minijail0", "nsjail"];
 const CONTAINER_RUNTIMES: &[&str] = &["crun", "runc", "youki"];
 const SEARCH_PROGRAMS: &[&str] = &["grep", "rg", "ugrep"];
@@ -97,6 +98,11 @@ pub fn is_command_prefix(program: &str) -> bool {
         || PACKAGE_RUNNERS.contains(&name)
         || COMMAND_PREFIXES.contains(&name)
         || sets_up_sandboxes(name)
+}
+
+/// Whether it runs an argument as a script, or passes one on to a shell.
+pub fn takes_scripts(program: &str) -> bool {
+    is_shell(program) || SCRIPT_FORWARDERS.contains(&file_name(program))
 }
 
 pub fn is_sandbox_wrapper(program: &str) -> bool {

@@ -6,6 +6,7 @@ use std::ops::{ControlFlow, Range};
 use tree_sitter::{Node, ParseOptions, ParseState, Parser, Tree};
 
 use super::escapes::unescape;
+use super::programs;
 use crate::event::text::file_name;
 
 /// How many commands are taken from one script.
@@ -163,6 +164,20 @@ impl ShellCommand {
     /// Whether it starts no program.
     pub fn is_builtin(&self) -> bool {
         self.words.is_empty() || self.program().is_some_and(|name| BUILTINS.contains(&name))
+    }
+
+    /// Whether a variable or another command gives it something that may be a path.
+    pub fn computes_a_path(&self) -> bool {
+        let is_computed = |word: &ShellWord| !word.is_literal && word.text.contains(['$', '`']);
+        self.files.iter().any(is_computed)
+            || (!self.is_builtin() && self.words.iter().any(is_computed))
+    }
+
+    /// The words that may be about to run: those after the name of a shell, `eval`, `ssh` or the like.
+    pub fn words_for_a_shell(&self) -> Option<&[ShellWord]> {
+        let runs_words = |word: &ShellWord| programs::takes_scripts(&word.text);
+        let position = self.words.iter().position(runs_words)?;
+        Some(&self.words[position + 1..])
     }
 
     /// Its argv, if all of its words are literal.

@@ -78,6 +78,7 @@ pub fn run(
 
     let signals = SignalForwarder::block()?;
     if let Some(redirect) = &mut redirect {
+        plan.proxy_ports = redirect.ports();
         redirect.serve()?;
     }
     let mut client = CollectorClient::new(control)?;

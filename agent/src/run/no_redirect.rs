@@ -21,6 +21,10 @@ impl NoRedirect {
         bail!("this build has no proxy; build it with the default features")
     }
 
+    pub fn ports(&self) -> Vec<u16> {
+        match *self {}
+    }
+
     pub fn serve(&mut self) -> Result<()> {
         match *self {}
     }

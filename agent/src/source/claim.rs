@@ -94,7 +94,7 @@ impl Claim {
     /// The user has spoken. The turn is numbered later, and its prompt is stored only on request.
     pub fn turn(time: Time, source: Source, prompt: String) -> Claim {
         let turn = Turn {
-            prompt: Some(prompt),
+            prompt: Some(prompt).filter(|text| !text.is_empty()),
             ..Turn::default()
         };
         Claim::new(

@@ -45,8 +45,13 @@ pub fn is_interruption(text: &str) -> bool {
     text.starts_with(INTERRUPTED) || text.starts_with("<turn_aborted>")
 }
 
+/// Whether a text is one that agents are known to write in the user's name.
+pub fn is_injected(text: &str) -> bool {
+    INJECTED_STARTS.iter().any(|start| text.starts_with(start))
+}
+
 fn is_typed(text: &str) -> bool {
-    !text.is_empty() && !INJECTED_STARTS.iter().any(|start| text.starts_with(start))
+    !text.is_empty() && !is_injected(text)
 }
 
 /// A command that stands for a prompt, such as `/review 12`.

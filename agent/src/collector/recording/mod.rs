@@ -86,7 +86,8 @@ impl Recording {
             stored: 0,
             lost: 0,
             closing: None,
-            correlator: Correlator::new(settings.profiles.clone()),
+            correlator: Correlator::new(settings.profiles.clone())
+                .with_proxy_ports(settings.proxy_ports),
             labeler: Labeler::new(settings.profiles),
             lacks_built_in_profiles: settings.lacks_built_in_profiles,
             overflow: Overflow::default(),

@@ -42,6 +42,11 @@ impl Engine {
         }
         match bindings {
             Some(bindings) => bindings.cause.clone(),
+            None if let Some(agent) = process.agent_role.agent()
+                && event.is_to_local_port(&self.proxy_ports) =>
+            {
+                agent.housekeeping.clone()
+            }
             None => housekeeping::cause_without_call(
                 process.role,
                 &process.agent_role,

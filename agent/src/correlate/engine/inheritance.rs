@@ -13,13 +13,14 @@ use crate::source::ServerId;
 
 struct Inheritance {
     role: Role,
+    is_under_kept_shell: bool,
     bindings: Option<Arc<BindingSet>>,
     overlap: Option<RootedBindings>,
     fork_keys: Vec<MatchKey>,
 }
 
 impl Engine {
-    /// Returns whether the process's role, or the overlap that it stems from, has changed.
+    /// Returns whether anything but its bindings has changed that its children inherit.
     pub(super) fn inherit(&mut self, id: ProcessId) -> bool {
         let Some(new) = self
             .tree
@@ -33,8 +34,11 @@ impl Engine {
         let Some(process) = self.tree.processes.get_mut(id) else {
             return false;
         };
-        let has_changed = process.role != new.role || process.overlap != new.overlap;
+        let has_changed = process.role != new.role
+            || process.is_under_kept_shell != new.is_under_kept_shell
+            || process.overlap != new.overlap;
         process.role = new.role;
+        process.is_under_kept_shell = new.is_under_kept_shell;
         process.inherited = new.bindings;
         process.overlap = new.overlap;
         has_changed
@@ -46,6 +50,7 @@ impl Engine {
             let role = self.own_role(process.id, process.inherited.is_some());
             return Inheritance {
                 role: role.unwrap_or(process.role),
+                is_under_kept_shell: process.is_under_kept_shell,
                 bindings: process.inherited.clone(),
                 overlap: process.overlap.clone(),
                 fork_keys: Vec::new(),
@@ -59,6 +64,8 @@ impl Engine {
         }
         let mut inheritance = Inheritance {
             role,
+            is_under_kept_shell: parent.is_under_kept_shell
+                || parent.is_kept_shell_at(process.born),
             bindings: None,
             overlap: None,
             fork_keys,

@@ -40,6 +40,7 @@ pub struct Engine {
     pub rebound: BTreeSet<ProcessId>,
     /// Causes that were given to events from this time on may no longer be right.
     pub stale_since: Option<Time>,
+    pub proxy_ports: Vec<u16>,
     matchers: Vec<Box<dyn Matcher>>,
     profiles: Profiles,
     /// The processes that are known to be taps, or the servers of bridges.
@@ -58,6 +59,7 @@ impl Engine {
             calls: CallWindows::new(),
             rebound: BTreeSet::new(),
             stale_since: None,
+            proxy_ports: Vec::new(),
             matchers: matchers::all(&profiles),
             profiles,
             declared_roles: HashMap::default(),

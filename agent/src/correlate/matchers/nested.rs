@@ -1,6 +1,6 @@
 //! A call's whole command stands somewhere inside a command line, whatever wrapper is round it.
 //!
-//! It may be one word at any depth of quoting, as in `bash -c "cd /a && eval 'make test'"`. Or it
+//! It may be one word that a shell gets, at any depth of quoting, as in `bash -c "cd /a && eval 'make test'"`. Or it
 //! may stand among builtins, as in `bash -c "trap f EXIT; make test; exit $?"`. Any string in the
 //! call's arguments can be the command.
 
@@ -73,8 +73,15 @@ impl Matcher for NestedMatcher {
             .extend(words_key(exec.argv).map(|key| (usize::MAX, key)));
 
         // The command usually comes last, so it is looked for there while there is budget.
+        let inline = programs::inline_script(exec.argv);
+        let has_shell = exec.argv.iter().any(|word| programs::takes_scripts(word));
         for script in exec.scripts() {
-            search.add_text(script, DEPTH_MAX);
+            if has_shell || Some(script) == inline {
+                search.add_script(script, DEPTH_MAX);
+            } else if let Some(script) = search.parse(script) {
+                // It may be only a message, as for `git commit -m`, unless it has a shell in it.
+                search.add_nested_scripts(&script, DEPTH_MAX);
+            }
         }
         // One call's command can be a part of another's, so the longest match must win.
         search.found.sort_by_key(|(length, _)| Reverse(*length));
@@ -93,38 +100,49 @@ struct NestedSearch<'a> {
 }
 
 impl NestedSearch<'_> {
-    fn add_text(&mut self, text: &str, depth: usize) {
+    fn parse(&mut self, text: &str) -> Option<Script> {
+        self.bytes_left = self.bytes_left.checked_sub(text.len())?;
+        Script::parse(text)
+    }
+
+    /// Adds a text that is about to be run.
+    fn add_script(&mut self, text: &str, depth: usize) {
         self.found.push((text.len(), script_key(text)));
         self.found
             .extend(self.cwd.map(|cwd| (text.len(), script_key_in(cwd, text))));
-        if depth == 0 || text.len() > self.bytes_left {
+        if depth == 0 {
             return;
         }
-        self.bytes_left -= text.len();
-        let Some(script) = Script::parse(text) else {
+        let Some(script) = self.parse(text) else {
             return;
         };
         self.add_without_builtins(&script.commands);
         for group in script.groups.iter().rev().take(KEYS_MAX) {
             self.add_without_builtins(&script.commands[group.clone()]);
         }
-        for command in script.commands.iter().rev() {
-            self.add_words_of(command, depth);
-        }
+        self.add_nested_scripts(&script, depth);
     }
 
-    fn add_words_of(&mut self, command: &ShellCommand, depth: usize) {
-        // A single word could be anything, unless it is about to be run.
-        let runs_its_words = command
-            .program()
-            .is_some_and(|it| it == "eval" || programs::is_shell(it));
-        for word in command.words.iter().skip(1).chain(&command.assignments) {
-            if word.is_literal && (runs_its_words || has_several_words(&word.text)) {
-                self.add_text(&word.text, depth - 1);
+    /// Adds what a script hands to another shell, or to `eval`. A word that it only prints or passes
+    /// to a program is not run.
+    fn add_nested_scripts(&mut self, script: &Script, depth: usize) {
+        let has_eval = script
+            .commands
+            .iter()
+            .any(|it| it.program() == Some("eval"));
+        for command in script.commands.iter().rev() {
+            if let Some(words) = command.words_for_a_shell() {
+                let literals = words.iter().filter(|word| word.is_literal);
+                for text in literals.map(|word| &word.text).chain(&command.inputs) {
+                    self.add_script(text, depth - 1);
+                }
             }
-        }
-        for input in &command.inputs {
-            self.add_text(input, depth - 1);
+            // As in `command='make test'; eval "$command"`.
+            for value in &command.assignments {
+                if has_eval && value.is_literal && has_several_words(&value.text) {
+                    self.add_script(&value.text, depth - 1);
+                }
+            }
         }
     }
 

@@ -57,7 +57,11 @@ impl Matcher for PathMatcher {
 fn choose_among_bound(bound: &Candidates, touched: &TouchedFile) -> Vec<Arc<CallWindow>> {
     let names_it =
         |call: &CallWindow| touched.is_named_by(call) || touched.is_in_a_command_of(call);
-    let mut fitting = bound.matching(|call| names_it(call) || touched.is_in_a_folder_of(call));
+    let may_touch_it = |call: &CallWindow| {
+        names_it(call) || touched.is_in_a_folder_of(call) || call.targets.has_computed_paths
+    };
+    let mut fitting = bound.matching(may_touch_it);
+    fitting.retain(|call| names_it(call) || touched.is_in_a_folder_of(call));
     // A folder is weak evidence. It holds only if each other call says that it works elsewhere.
     let says_where =
         |call: &Arc<CallWindow>| folders_of(call).any(|it| it.start == PathStart::Root);

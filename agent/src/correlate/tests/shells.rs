@@ -119,3 +119,44 @@ fn code_in_the_agent_is_matched_by_its_literals() {
         exec 5 /p git add .          => exact b argv"#,
     );
 }
+
+#[test]
+fn a_kept_shell_works_only_for_calls_that_may_have_a_command() {
+    check(
+        r#"fork 4 1
+        exec 4 /p bash
+        agent-call a '{"input":"touch f","cwd":"."}'
+        agent-call b '{"query":"weather in Paris"}'
+        agent-call c '{"url":"https://example.com/a"}'
+        open 4 /q/g   => inferred a sole_call"#,
+    );
+}
+
+#[test]
+fn a_shell_that_a_kept_shell_starts_takes_over_the_later_calls() {
+    check(
+        r#"fork 4 1
+        exec 4 /p bash
+        agent-call a '{"command":"nix-shell"}'
+        fork 5 4
+        exec 5 /p nix-shell   => exact a argv
+        fork 6 5
+        exec 6 /p bash --norc
+        agent-end a
+        agent-call b '{"command":"echo hi > f; touch g"}'
+        open 6 /p/f           => inferred b path
+        fork 7 6
+        exec 7 /p touch g     => inferred b sole_call"#,
+    );
+}
+
+#[test]
+fn a_call_that_computes_a_path_stays_a_candidate() {
+    check(
+        r#"fork 4 1
+        exec 4 /p bash
+        agent-call a '{"command":"f=out; echo hi > $f"}'
+        agent-call b '{"command":"cat out"}'
+        open 4 /p/out   => ambiguous a,b"#,
+    );
+}

@@ -145,3 +145,27 @@ fn an_id_at_a_later_exec_chooses_among_identical_commands_but_names_no_other_cal
         exec 5 / SANDTRAIL_CALL=c ls -l"#,
     );
 }
+
+#[test]
+fn a_command_that_is_only_quoted_has_not_been_run() {
+    check(
+        r#"agent-call a '{"command":"touch a"}'
+        fork 4 1
+        exec 4 / git commit -m 'touch a'                      => none unexplained
+        fork 5 1
+        exec 5 / sh -c 'echo "touch a" >> log; git add .'     => none unexplained
+        fork 6 1
+        exec 6 / sh -c 'line="touch a"; eval "$line"; save'   => exact a argv"#,
+    );
+}
+
+#[test]
+fn a_diff_and_the_keys_of_a_table_name_files() {
+    check(
+        r#"exec 1 /p agent
+        agent-call a '{"patch":"--- /dev/null\n+++ b/a.c\n+x"}'
+        agent-call b '{"files":{"b.c":"x"}}'
+        open 1 /p/a.c   => inferred a path
+        open 1 /p/b.c   => inferred b path"#,
+    );
+}

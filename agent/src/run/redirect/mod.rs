@@ -99,6 +99,15 @@ impl InferenceRedirect {
         })
     }
 
+    /// The ports that it has bound, until `serve` takes the listeners.
+    pub fn ports(&self) -> Vec<u16> {
+        let addresses = self
+            .listeners
+            .iter()
+            .filter_map(|(listener, _)| listener.local_addr().ok());
+        addresses.map(|address| address.port()).collect()
+    }
+
     /// Threads are started here, and inherit the signal mask.
     pub fn serve(&mut self) -> Result<()> {
         let collector = self.collector.clone();

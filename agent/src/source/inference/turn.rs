@@ -2,7 +2,7 @@
 //! only in the names of their fields, so one reading serves them all.
 
 use crate::source::json::LazyObject;
-use crate::source::typed_text::{is_interruption, typed_text};
+use crate::source::typed_text::{is_injected, is_interruption, typed_text};
 
 pub struct RequestedTurn {
     pub prompt: String,
@@ -42,7 +42,13 @@ fn typed_in(messages: &[LazyObject]) -> Option<String> {
     {
         return None;
     }
-    texts.iter().rev().find_map(|parts| typed_text(parts))
+    let typed = texts.iter().rev().find_map(|parts| typed_text(parts));
+    // An image, or a text that is all in tags, has no words that are surely the user's. It still
+    // starts a turn, or else its calls would be put down to the last prompt.
+    let may_be_users = texts
+        .last()
+        .is_some_and(|parts| !parts.iter().any(|text| is_injected(text)));
+    typed.or_else(|| may_be_users.then(String::new))
 }
 
 fn has_tools(object: &LazyObject) -> bool {
@@ -106,6 +112,8 @@ mod tests {
             (format!(r#""messages":[{{"role":"user","content":[{result},{{"text":"a skill"}}]}}]"#), None),
             (format!(r#""messages":[{{"role":"user","content":[{result},{{"text":"[Request interrupted by user]"}},{{"text":"hi"}}]}}]"#), Some("hi")),
             (r#""request":{"contents":[{"parts":[{"text":"<a_b></a_b>"},{"text":"hi"}]}]}"#.into(), Some("hi")),
+            (r#""messages":[{"role":"assistant"},{"role":"user","content":"<a_b>hi</a_b>"}]"#.into(), Some("")),
+            (r#""messages":[{"role":"assistant"},{"role":"user","content":"Observation: 3"}]"#.into(), None),
             (r#""contents":[{"role":"model"},{"parts":[{"functionResponse":{}},{"text":"a file"}]}]"#.into(), None),
         ];
         for (members, expected) in cases {

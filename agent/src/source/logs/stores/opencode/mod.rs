@@ -124,6 +124,14 @@ impl Store for OpencodeDatabase {
         let warning = if self.cursor.has_several_sessions {
             "more than one session of opencode was active in this folder; all are read, though \
              one may have run outside the sandbox"
+        } else if self
+            .scope
+            .folders
+            .as_ref()
+            .is_some_and(|it| it.len() == FOLDERS_MAX)
+        {
+            "opencode ran in 64 folders, so its sessions in any further ones are not read; name \
+             the database with --log opencode:PATH to read them all"
         } else if is_complete && self.cursor.session.is_none() && self.cursor.has_other_folders {
             "opencode's only active sessions were in other folders, so none was read; if one was \
              this sandbox's, name the database with --log opencode:PATH"
