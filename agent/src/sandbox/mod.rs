@@ -8,7 +8,7 @@ pub mod capabilities {
         false
     }
 
-    pub fn keep_from_children() {}
+    pub fn clear_ambient() {}
 }
 mod cgroup;
 pub mod cgroups;
