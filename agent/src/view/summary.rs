@@ -223,10 +223,11 @@ impl RunSummary {
 
     /// The first few files created, changed and deleted, and the first few hosts contacted.
     fn effect_lines(&self) -> Vec<String> {
+        let cwd = std::env::current_dir().unwrap_or_default();
         let files = |kinds: &[ChangeKind]| {
             let mut files = self.effects.changes.paths_with(kinds);
-            // A commit changes dozens of files in `.git`, so those go last.
-            files.sort_by_key(|path| path.contains("/.git/"));
+            // The project's files go first. A commit changes dozens in `.git`, so those go last.
+            files.sort_by_key(|path| (path.contains("/.git/"), !Path::new(path).starts_with(&cwd)));
             files
         };
         let groups = [
@@ -235,7 +236,7 @@ impl RunSummary {
             ("deleted", files(&[ChangeKind::Deleted])),
             ("contacted", self.effects.contacted.list.clone()),
         ];
-        let cwd = std::env::current_dir().unwrap_or_default();
+
         let mut lines = Vec::new();
         for (label, items) in groups {
             if items.is_empty() {

@@ -41,10 +41,6 @@ impl Engine {
         };
         let mut matches = execs().filter_map(|exec| self.match_keys(process, exec));
         if let Some(first) = matches.next() {
-            let is_settled = first.bindings.sole().is_some_and(|it| !it.call.is_script);
-            if is_settled {
-                return Some(first);
-            }
             let by_id = matches.find(|later| chooses_by_id(&later.bindings, &first.bindings));
             return Some(by_id.unwrap_or(first));
         }

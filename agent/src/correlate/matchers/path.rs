@@ -55,8 +55,11 @@ impl Matcher for PathMatcher {
 
 /// One of these calls is known to be at work, so weaker evidence counts too.
 fn choose_among_bound(bound: &Candidates, touched: &TouchedFile) -> Vec<Arc<CallWindow>> {
-    let names_it =
-        |call: &CallWindow| touched.is_named_by(call) || touched.is_in_a_command_of(call);
+    // The words of a command only tell calls apart, so they add nothing if there is just one.
+    let has_rivals = bound.calls().len() > 1;
+    let names_it = |call: &CallWindow| {
+        touched.is_named_by(call) || (has_rivals && touched.is_in_a_command_of(call))
+    };
     let may_touch_it = |call: &CallWindow| {
         names_it(call) || touched.is_in_a_folder_of(call) || call.targets.has_computed_paths
     };

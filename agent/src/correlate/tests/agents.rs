@@ -84,7 +84,7 @@ fn what_is_typed_into_a_terminal_belongs_to_the_call_that_typed() {
         agent-end b {} '{"terminal":7}'
         agent-call c '{"session_id":7,"chars":"echo > f"}'
         agent-call d '{"session_id":7,"chars":""}'
-        open 4 /g     => inferred c terminal
+        open 4 /f     => inferred c terminal
         open 5 /g     => inferred b terminal"#,
     );
 }

@@ -15,7 +15,7 @@ fn a_kept_shell_works_for_each_call_in_turn() {
         agent-end a
         open 5 /p/history            => none unexplained
         agent-call b '{"command":"echo hi > f; cat f | tr a b > g"}'
-        open 5 /p/f                  => inferred b path
+        open 5 /p/f                  => inferred b sole_call
         fork 7 5
         open 7 /p/g                  => inferred b sole_call
         exec 7 /p tr a b             => inferred b sole_call
@@ -144,7 +144,7 @@ fn a_shell_that_a_kept_shell_starts_takes_over_the_later_calls() {
         exec 6 /p bash --norc
         agent-end a
         agent-call b '{"command":"echo hi > f; touch g"}'
-        open 6 /p/f           => inferred b path
+        open 6 /p/f           => inferred b sole_call
         fork 7 6
         exec 7 /p touch g     => inferred b sole_call"#,
     );
