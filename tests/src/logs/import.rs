@@ -144,7 +144,10 @@ fn invalid_input_is_refused_before_anything_is_written(fixture: &Fixture) {
     )
     .unwrap();
     let cases: [(&[&str], &str); 5] = [
-        (&["good", "prose"], "openshell, darkshell, sandtrail"),
+        (
+            &["good", "prose"],
+            "qwen, claude-code, codex, gemini, pi, copilot, opencode, openhands, openshell, darkshell, sandtrail",
+        ),
         (&["empty"], "it is empty"),
         (&["wide"], "UTF-16"),
         (&["absent"], "No such file"),
