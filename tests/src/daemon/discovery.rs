@@ -122,6 +122,9 @@ fn a_call_from_a_short_lived_tap_reaches_a_slow_daemon(fixture: &Fixture) {
     let daemon = fixture.start_daemon(&[]);
     let call = r#"{"id":1,"method":"tools/call","params":{"name":"edit"}}"#;
     let mut shell = daemon.pause_during(|| {
+        // With this backlog in the ring, the daemon meets the tap before it learns of its cgroup.
+        let backlog = "i=0; while [ $i -lt 10000 ]; do : > busy; i=$((i+1)); done";
+        fixture.sandbox_shell("busy", backlog).assert_success();
         let script = format!("echo '{call}' | $SANDTRAIL mcp -- sh -c 'read line; echo > made'");
         let shell = fixture.sandbox_shell("brief", &script).spawn_piped();
         fixture.wait_for_file("made");
@@ -132,7 +135,7 @@ fn a_call_from_a_short_lived_tap_reaches_a_slow_daemon(fixture: &Fixture) {
     wait_until("the call", || {
         stdout(
             &fixture
-                .sandtrail(&["events", "--type", "tool.start"])
+                .sandtrail(&["events", "brief", "--type", "tool.start"])
                 .output()
                 .unwrap(),
         )

@@ -2,14 +2,15 @@
 
 use std::os::unix::net::UnixStream;
 
-use crate::event::{Event, GapReason, Source, Time};
+use crate::collector::{Collector, RecordingKey};
+use crate::event::{Event, GapReason, Source, Time, Trust};
 
 const HELD_TAPS_MAX: usize = 4;
 
 #[derive(Default)]
 pub struct HeldTaps {
     /// Each tap's connection and pid.
-    pub held: Vec<(UnixStream, u32)>,
+    held: Vec<(UnixStream, u32)>,
     refused: u64,
 }
 
@@ -22,8 +23,17 @@ impl HeldTaps {
         }
     }
 
-    /// The gap for the taps that were refused, if any were.
-    pub fn gap(&self, now: Time) -> Option<Event> {
+    /// Gives the taps to their sandbox's recording, with a gap for any that were refused.
+    pub fn hand_over(self, key: RecordingKey, collector: &mut Collector) {
+        if let Some(gap) = self.gap(collector.clock.now()) {
+            collector.add_event(key, gap);
+        }
+        for (stream, pid) in self.held {
+            collector.add_tap(key, stream, pid, Trust::Sandbox, None);
+        }
+    }
+
+    fn gap(&self, now: Time) -> Option<Event> {
         if self.refused == 0 {
             return None;
         }

@@ -56,6 +56,9 @@ pub struct Discovery {
     containers: BoundedCache<String, ContainerInfo>,
     pod_logs: Result<Vec<PodLog>, String>,
     candidates: HashMap<u32, PendingCgroup>,
+    /// Taps from cgroups that the probes have enrolled, but whose creation is still in the ring.
+    early_taps: HashMap<u32, HeldTaps>,
+
     /// Tokens that the probes had at the last scan, but whose creation had not been reported.
     unannounced: HashSet<u32>,
     /// Cgroups that were created while the daemon ran, but not recorded. If one is wanted after
@@ -82,6 +85,7 @@ impl Discovery {
             containers: BoundedCache::new(2048),
             pod_logs: Ok(Vec::new()),
             candidates: HashMap::default(),
+            early_taps: HashMap::default(),
             unannounced: HashSet::default(),
             missed: BoundedCache::new(1024),
             started,
@@ -157,7 +161,7 @@ impl Discovery {
                 folder: folder.clone(),
                 made,
                 is_removed: false,
-                taps: HeldTaps::default(),
+                taps: self.early_taps.remove(&token).unwrap_or_default(),
             },
         );
         self.review(token, registry, collector);
@@ -186,9 +190,12 @@ impl Discovery {
         registry: &SandboxRegistry,
         collector: &mut Collector,
     ) {
-        match self.candidates.get_mut(&token) {
-            Some(candidate) => candidate.taps.add(stream, pid),
-            None => registry.add_tap(token, stream, pid, collector),
+        if let Some(candidate) = self.candidates.get_mut(&token) {
+            candidate.taps.add(stream, pid);
+        } else if registry.has_cgroup(token) {
+            registry.add_tap(token, stream, pid, collector);
+        } else {
+            self.early_taps.entry(token).or_default().add(stream, pid);
         }
     }
 
@@ -320,23 +327,14 @@ impl Discovery {
     ) {
         let is_new_pod =
             found.identity.starts_with("pod:") && !registry.is_recording(&found.identity);
-        let key =
-            registry.record_cgroup(token, &candidate.folder, found, candidate.made, collector);
-        if key.is_none() {
-            self.retry_later(token);
+        match registry.record_cgroup(token, &candidate.folder, found, candidate.made, collector) {
+            Some(key) => candidate.taps.hand_over(key, collector),
+            None => self.retry_later(token),
         }
         // The pod's pause container has been waiting for the pod to get a name.
         if is_new_pod {
             self.review_all(registry, collector);
             self.wants_scan = true;
-        }
-        if let Some(key) = key
-            && let Some(gap) = candidate.taps.gap(collector.clock.now())
-        {
-            collector.add_event(key, gap);
-        }
-        for (stream, pid) in candidate.taps.held {
-            registry.add_tap(token, stream, pid, collector);
         }
         if candidate.is_removed {
             registry.remove_cgroup(token, collector);

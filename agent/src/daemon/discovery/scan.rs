@@ -81,6 +81,8 @@ impl Discovery {
                 registry.end_cgroup(token, collector);
             }
         }
+        self.early_taps
+            .retain(|token, _| unknown_tokens.contains(token));
         self.wants_scan = !unknown_tokens.is_empty();
         self.unannounced = unknown_tokens;
         self.scanned = Instant::now();
@@ -102,13 +104,16 @@ impl Discovery {
             Ok(token) => {
                 let is_late =
                     self.missed.remove(&token).is_some() || self.unannounced.contains(&token);
-                match registry.record_cgroup(token, folder, found, now, collector) {
-                    Some(key) if is_late => {
-                        let gap = Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None);
-                        collector.add_event(key, gap);
-                    }
-                    Some(_) => {}
-                    None => self.retry_later(token),
+                let Some(key) = registry.record_cgroup(token, folder, found, now, collector) else {
+                    self.retry_later(token);
+                    return;
+                };
+                if is_late {
+                    let gap = Event::gap(now, Source::Sandtrail, GapReason::FoundLate, None);
+                    collector.add_event(key, gap);
+                }
+                if let Some(taps) = self.early_taps.remove(&token) {
+                    taps.hand_over(key, collector);
                 }
             }
             Err(error) if folder.exists() => {

@@ -156,6 +156,10 @@ impl SandboxRegistry {
         self.identities.contains_key(identity)
     }
 
+    pub fn has_cgroup(&self, token: u32) -> bool {
+        self.cgroups.contains_key(&token)
+    }
+
     pub fn cgroups(&self) -> impl Iterator<Item = (u32, &Path)> {
         self.cgroups
             .iter()
