@@ -24,6 +24,7 @@ mod process;
 mod ring;
 mod scope;
 mod socket;
+mod stream;
 mod syscall;
 mod task;
 mod tcp;

@@ -1,4 +1,5 @@
-//! Watches a sandbox's packets for datagram destinations and DNS. No packet is ever blocked.
+//! Watches a sandbox's packets for datagram destinations, DNS and the first bytes of TCP
+//! connections. No packet is ever blocked.
 
 use core::mem::size_of;
 
@@ -12,11 +13,13 @@ use sandtrail_common::kernel::{
 use crate::memory::{AddressSpace, opaque, read_member};
 use crate::ring::{self, RECORDS, part_header};
 use crate::socket::{AF_INET, AF_INET6, Flow, describe, inode_of};
+use crate::stream::{self, Segment};
 use crate::tcp::{ESTABLISHED, IPPROTO_TCP};
 use crate::{scope, task};
 
 const ALLOW: i32 = 1;
 const IPPROTO_UDP: u16 = 17;
+const TCP_SYN: u8 = 2;
 const DNS_PORT: u16 = 53;
 const IPV4_DESTINATION_OFFSET: usize = 16;
 const IPV6_DESTINATION_OFFSET: usize = 24;
@@ -40,6 +43,24 @@ struct Packet {
     destination_port: u16,
     /// Where the transport's payload starts.
     payload: u32,
+    /// These three are 0 unless it is TCP.
+    sequence: u32,
+    acknowledged: u32,
+    flags: u8,
+}
+
+impl Packet {
+    #[inline(always)]
+    fn segment(&self, context: &SkBuffContext, peer_port: u16) -> Segment {
+        Segment {
+            sequence: self.sequence,
+            acknowledged: self.acknowledged,
+            is_syn: self.flags & TCP_SYN != 0,
+            peer_port: peer_port.to_be(),
+            payload: self.payload,
+            len: context.len().saturating_sub(self.payload),
+        }
+    }
 }
 
 #[cgroup_skb(egress)]
@@ -61,6 +82,10 @@ fn on_egress(context: &SkBuffContext) {
     };
     let is_tcp = packet.protocol == IPPROTO_TCP;
     if is_tcp && packet.destination_port != DNS_PORT {
+        let segment = packet.segment(context, packet.destination_port);
+        if segment.len > 0 {
+            stream::on_sent(context, sock_of(context), &segment);
+        }
         return;
     }
     let Some((sandbox, sock)) = owner(context) else {
@@ -114,7 +139,12 @@ fn on_ingress(context: &SkBuffContext) {
     let Some(packet) = parse(context) else {
         return;
     };
-    if packet.source_port == DNS_PORT && context.len() > packet.payload {
+    if packet.protocol == IPPROTO_TCP && packet.source_port != DNS_PORT {
+        let segment = packet.segment(context, packet.source_port);
+        if segment.len > 0 || segment.is_syn {
+            stream::on_received(context, sock_of(context), &segment);
+        }
+    } else if packet.source_port == DNS_PORT && context.len() > packet.payload {
         let Some((sandbox, sock)) = owner(context) else {
             return;
         };
@@ -131,14 +161,18 @@ fn on_ingress(context: &SkBuffContext) {
 /// The packet's sandbox and the address of its `struct sock`.
 #[inline(always)]
 fn owner(context: &SkBuffContext) -> Option<(u32, u64)> {
-    let skb = context.skb.skb;
     // SAFETY: `skb` is the program's context.
-    let sandbox = scope::of_cgroup(unsafe { helper::bpf_skb_cgroup_id(skb) })?;
-    // SAFETY: the same, and the verifier checks the member.
-    let typed = unsafe { (*skb).__bindgen_anon_2.sk };
+    let sandbox = scope::of_cgroup(unsafe { helper::bpf_skb_cgroup_id(context.skb.skb) })?;
+    Some((sandbox, sock_of(context)))
+}
+
+#[inline(always)]
+fn sock_of(context: &SkBuffContext) -> u64 {
+    // SAFETY: `skb` is the program's context, and the verifier checks the member.
+    let typed = unsafe { (*context.skb.skb).__bindgen_anon_2.sk };
     // The verifier forbids arithmetic on a socket pointer, so it is turned into a number by copying
     // it.
-    Some((sandbox, AddressSpace::Kernel.read(&raw const typed as u64)))
+    AddressSpace::Kernel.read(&raw const typed as u64)
 }
 
 /// Whether this destination was already reported when the socket connected.
@@ -168,26 +202,24 @@ fn parse(context: &SkBuffContext) -> Option<Packet> {
             usize::from(start[0] & 0xf) * 4,
         )
     };
-    let header_len = match protocol {
-        IPPROTO_UDP => 8,
-        IPPROTO_TCP => usize::from(context.load::<u8>(transport + 12).ok()? >> 4) * 4,
-        _ => {
-            return Some(Packet {
-                family,
-                protocol,
-                source_port: 0,
-                destination_port: 0,
-                payload: 0,
-            });
+    let (header, header_len) = match protocol {
+        IPPROTO_UDP => ([context.load(transport).ok()?, 0, 0, 0], 8),
+        IPPROTO_TCP => {
+            let header: [u32; 4] = context.load(transport).ok()?;
+            (header, (u32::from_be(header[3]) >> 28) * 4)
         }
+        _ => ([0; 4], 0),
     };
-    let [source, destination]: [u16; 2] = context.load(transport).ok()?;
+    let ports = u32::from_be(header[0]);
     Some(Packet {
         family,
         protocol,
-        source_port: u16::from_be(source),
-        destination_port: u16::from_be(destination),
-        payload: (transport + header_len) as u32,
+        source_port: (ports >> 16) as u16,
+        destination_port: ports as u16,
+        payload: transport as u32 + header_len,
+        sequence: u32::from_be(header[1]),
+        acknowledged: u32::from_be(header[2]),
+        flags: (u32::from_be(header[3]) >> 16) as u8,
     })
 }
 

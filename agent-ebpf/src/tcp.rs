@@ -12,7 +12,7 @@ use sandtrail_common::kernel::{
 use crate::memory::read_member;
 use crate::ring::{self, part_header};
 use crate::socket::{describe, inode_of};
-use crate::{scope, task};
+use crate::{scope, stream, task};
 
 pub const IPPROTO_TCP: u16 = 6;
 pub const ESTABLISHED: u32 = 1;
@@ -64,6 +64,7 @@ fn on_state(sock: u64, from: u32, to: u32) {
             return;
         };
         if track(sandbox, sock) {
+            stream::follow(sandbox, sock);
             report_tcp(sandbox, RecordKind::TcpOpening as u32, sock, inode_of(sock));
         }
     } else if to == ESTABLISHED {
@@ -77,6 +78,7 @@ fn on_state(sock: u64, from: u32, to: u32) {
             tracked.inode,
         );
     } else if to == CLOSE || to == LAST_ACK {
+        stream::forget(sock);
         finish(sock);
     }
 }

@@ -17,6 +17,8 @@ const PARSERS: &[(&str, FuzzParser)] = &[
     ("kernel", source::kernel::fuzz::records),
     #[cfg(probes)]
     ("dns", source::kernel::fuzz::dns),
+    #[cfg(probes)]
+    ("handshake", source::kernel::fuzz::handshake),
     ("json-rpc", |bytes| {
         source::ingest::parse_claims(&source::mcp::fuzz::conversation(bytes))
     }),

@@ -15,6 +15,7 @@ mod bridge;
 mod causes;
 mod daemon;
 mod degraded;
+mod destinations;
 mod export;
 mod extended;
 mod faults;
@@ -67,12 +68,14 @@ fn main() -> ExitCode {
         proxy::tests(),
         bridge::tests(),
         causes::tests(),
+        destinations::tests(),
         kept_shell::tests(),
         turns::tests(),
         profiles::tests(),
         attribution::tests(),
         agents::tests(),
         agents::everyday::tests(),
+        destinations::sandboxes::tests(),
         extended::tests(),
         viewers::tests(),
         recipes::tests(),

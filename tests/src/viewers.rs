@@ -47,6 +47,13 @@ fn every_query_of_the_dashboards_parses_and_finds_data(fixture: &Fixture) {
         .env("OTEL_METRIC_EXPORT_INTERVAL", "200")
         .assert_success();
 
+    let (mut run, _origin) = crate::destinations::chain_session(fixture);
+    run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url)
+        .assert_success();
+    wait_until("the denial to arrive", || {
+        rotel.output().contains("denied.test")
+    });
+
     let names = |kinds: [&str; 2]| {
         BTreeSet::from_iter(
             kinds

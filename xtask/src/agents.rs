@@ -16,6 +16,7 @@ const COMMON: &[&str] = &[
     "@modelcontextprotocol/conformance@0.1.16",
     "@modelcontextprotocol/server-everything@2026.8.31",
 ];
+const SANDBOX_RUNTIME: &[&str] = &["@anthropic-ai/sandbox-runtime@0.0.83"];
 const MINI: &[&str] = &["mini-swe-agent==2.4.6"];
 
 /// Each with the variable by which the tests find it.
@@ -35,11 +36,16 @@ const RARE_FROM_PYPI: [(&str, &[&str]); 3] = [
 
 /// Installs the agents that `--heavy` runs, and returns the variables that point to them.
 pub fn install_common(shell: &Shell) -> Result<Vec<(&'static str, OsString)>> {
-    // Claude Code's sandbox needs these.
-    tools::require(&[("bwrap", "bubblewrap"), ("socat", "socat")])?;
+    // Claude Code's sandbox and srt need these.
+    tools::require(&[
+        ("bwrap", "bubblewrap"),
+        ("rg", "ripgrep"),
+        ("socat", "socat"),
+    ])?;
     let mut variables = vec![
         ("E2E_MINI", tools::python(shell, MINI)?.into()),
         ("E2E_AGENTS", tools::npm(shell, COMMON)?.into()),
+        ("E2E_SRT", tools::npm(shell, SANDBOX_RUNTIME)?.into()),
     ];
     // The conformance suite, Pi and Qwen Code need Node.js 22.
     let node = tools::conda(shell, &["nodejs=22"])?

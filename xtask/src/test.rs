@@ -224,6 +224,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("git", "git"),
         ("jq", "jq"),
         ("make", "make"),
+        ("microsocks", "microsocks"),
         ("npm", "npm"),
         ("openssl", "openssl"),
         ("podman", "podman"),
@@ -231,10 +232,13 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("runc", "runc"),
         ("script", "bsdutils"),
         ("setpriv", "util-linux"),
+        ("socat", "socat"),
+        ("squid", "squid"),
         ("strace", "strace"),
         ("sudo", "sudo"),
         ("systemd-analyze", "systemd"),
         ("time", "time"),
+        ("tinyproxy", "tinyproxy-bin"),
         ("tmux", "tmux"),
     ])?;
     let variables = suite_variables(shell, &programs, arguments)?;

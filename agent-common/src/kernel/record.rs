@@ -13,6 +13,11 @@ pub const PATH_MAX: usize = 4096;
 pub const PATH_STEPS_MAX: usize = 320;
 /// How much of a DNS message is recorded.
 pub const DNS_MAX: usize = 1500;
+/// How much is read of what a TCP connection sends before its peer answers. The largest record of
+/// TLS fits.
+pub const REQUEST_MAX: usize = 18 * 1024;
+/// How much is read of the peer's answer.
+pub const REPLY_MAX: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
 #[repr(u8)]
@@ -42,6 +47,10 @@ pub enum RecordKind {
     Datagram,
     DnsSent,
     DnsReceived,
+    /// Some of the first bytes that a TCP connection sent.
+    StreamSent,
+    /// Some of the first bytes that it got back.
+    StreamReceived,
 }
 
 /// The start of every record. `pid` is 0 if the kernel acted outside process context.
@@ -109,7 +118,8 @@ pub enum Tag {
     /// Those of the [`CallVariables`](super::CallVariables) and [`PROXY_VARIABLES`] that are set,
     /// each as `NAME=value` and a NUL.
     Variables,
-    /// A DNS message. Always the last part.
+    StreamPosition,
+    /// A DNS message, or a piece of a TCP stream. Always the last part.
     Payload,
 }
 
@@ -201,6 +211,18 @@ pub struct SocketInfo {
     /// The kernel's `TCP_` state, which other sockets use too.
     pub state: u16,
     pub padding: u32,
+}
+
+/// Where a piece of a TCP stream belongs.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct StreamPosition {
+    /// The socket's inode.
+    pub inode: u64,
+    /// The sequence number at which this direction began to speak, after the other had.
+    pub turn_start: u32,
+    /// The sequence number of the piece's first byte.
+    pub sequence: u32,
 }
 
 /// Payload bytes of a TCP connection, without retransmissions.

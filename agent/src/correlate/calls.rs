@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
+
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use super::targets::Targets;
 use crate::bounded_cache::BoundedCache;
 use crate::event::{Status, Time, Tool};
 use crate::model::{Call, Overflow};
-use crate::source::{Claim, Executor, ServerId};
+use crate::source::{BridgePort, Claim, Executor, ServerId};
 
 /// How many open calls, and paths that they name, an event may have to be compared with.
 const OPEN_WEIGHT_MAX: usize = 4096;
@@ -36,8 +37,8 @@ pub struct CallWindow {
     pub executor: Executor,
     pub start: Time,
     pub targets: Targets,
-    /// The ports on which its bridge may listen, if it came through one.
-    pub bridge_ports: Option<RangeInclusive<u16>>,
+    /// Where its bridge listens, if it came through one.
+    pub bridge_port: Option<BridgePort>,
     /// It runs a script that calls other tools.
     pub is_script: bool,
     serial: u64,
@@ -288,7 +289,7 @@ impl CallWindows {
             executor: claim.executor,
             start: Time::MAX,
             targets: Targets::default(),
-            bridge_ports: claim.bridge_ports.clone(),
+            bridge_port: claim.bridge_port,
             is_script,
             serial: self.next_serial,
         }

@@ -96,11 +96,8 @@ impl Subject {
 impl RemoteHost {
     fn of(net: &Net) -> RemoteHost {
         let is_loopback = net.address.is_some_and(|address| address.is_loopback());
-        let mut names = Vec::new();
-        if let Some(address) = net.address {
-            names.push(address.to_string());
-            names.extend(net.host.clone());
-        }
+        let mut names = Vec::from_iter(net.host.clone());
+        names.extend(net.address.map(|address| address.to_string()));
         if is_loopback {
             names.push("localhost".to_owned());
         }
@@ -110,7 +107,7 @@ impl RemoteHost {
         RemoteHost {
             names,
             port: net.port,
-            is_local: is_loopback || is_containers_host,
+            is_local: net.proxy.is_none() && (is_loopback || is_containers_host),
         }
     }
 }

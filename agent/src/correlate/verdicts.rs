@@ -25,6 +25,8 @@ struct RecentConnect {
     time: Time,
     process: Arc<Process>,
     net: Net,
+    /// The host that it asked its proxy for.
+    asked_for: Option<Net>,
     /// Where its verdict said that it went.
     destination: Option<Net>,
     process_ended: Time,
@@ -57,6 +59,7 @@ impl VerdictJoiner {
         match (event.kind, event.source, &event.process) {
             (Kind::LogEntry, ..) => self.learn_log_entry(event),
             (Kind::NetConnect, Source::Kernel, _) if !event.routine => self.learn_connect(event),
+            (Kind::NetDestination, Source::Kernel, _) => self.learn_destination(event),
             (Kind::ProcessExec, Source::Kernel, Some(process)) => {
                 for server in process.proxy.iter().flat_map(|proxy| &proxy.servers) {
                     self.learn_proxy(&Net::from_endpoint(server));
@@ -150,6 +153,31 @@ impl VerdictJoiner {
         if net.host.is_none() {
             net.host = self.names.get(&address).cloned();
         }
+        // A verdict is about the program that began the chain.
+        if !net.relayed {
+            self.remember(event.time, process.clone(), net.clone(), None);
+        }
+    }
+
+    /// A request to a proxy shows which of the connections to that proxy a verdict is about.
+    fn learn_destination(&mut self, event: &Event) {
+        let (Some(process), Some(net)) = (&event.process, &event.detail().net) else {
+            return;
+        };
+        if net.tunnel.is_some() {
+            return;
+        }
+        let is_its_connect = |connect: &&mut RecentConnect| {
+            connect.process.id == process.id && connect.net.local_port == net.local_port
+        };
+        match self.connects.iter_mut().rfind(is_its_connect) {
+            Some(connect) if connect.asked_for.is_none() => connect.asked_for = Some(net.clone()),
+            // A connection that is kept alive can ask for another host, long after it was made.
+            _ => self.remember(event.time, process.clone(), net.clone(), Some(net.clone())),
+        }
+    }
+
+    fn remember(&mut self, time: Time, process: Arc<Process>, net: Net, asked_for: Option<Net>) {
         if self.connects.len() >= CONNECTS_MAX
             && let Some(RecentConnect {
                 time,
@@ -160,9 +188,10 @@ impl VerdictJoiner {
             self.discarded_until = time;
         }
         self.connects.push_back(RecentConnect {
-            time: event.time,
-            process: process.clone(),
-            net: net.clone(),
+            time,
+            process,
+            net,
+            asked_for,
             destination: None,
             process_ended: Time::MAX,
         });
@@ -184,17 +213,18 @@ impl VerdictJoiner {
             .connects
             .iter_mut()
             .filter(fits)
-            .partition(|it| is_same_endpoint(&it.net, to));
-        proxied.retain(|RecentConnect { net, .. }| {
+            .partition(|it| it.is_to(to));
+        proxied.retain(|RecentConnect { net, asked_for, .. }| {
             let is_known_proxy = net
                 .port
                 .is_some_and(|port| self.proxy_ports.get(&port).is_some());
             // With the pid, the process is right whichever of its connections this was.
             let may_be_proxy = policy.pid.is_some() && net.port != to.port;
-            net.protocol == Protocol::Tcp && (is_known_proxy || may_be_proxy)
+            let asked_for_another = asked_for.as_ref().is_some_and(|it| it.proxy.is_some());
+            net.protocol == Protocol::Tcp && (is_known_proxy || may_be_proxy) && !asked_for_another
         });
         // One program's connects to one place get the same verdict, so it does not matter which
-        // gets which. Through a proxy the place is unknown, and it does.
+        // gets which. Through a proxy whose request was not seen the place is unknown, and it does.
         let candidates = if direct.is_empty() && is_one_process(&proxied) {
             proxied
         } else {
@@ -210,7 +240,10 @@ impl VerdictJoiner {
         let fits = |connect: &&mut RecentConnect| {
             connect.time <= time + LOGGING_DELAY
                 && time <= connect.process_ended + LOGGING_DELAY
-                && is_same_endpoint(connect.destination.as_ref().unwrap_or(&connect.net), to)
+                && match &connect.destination {
+                    Some(destination) => is_same_endpoint(destination, to),
+                    None => connect.is_to(to),
+                }
         };
         let mut open: Vec<_> = self.connects.iter_mut().filter(fits).collect();
         // The supervisor's own connection to the real host has no verdict.
@@ -220,6 +253,13 @@ impl VerdictJoiner {
         } else {
             None
         }
+    }
+}
+
+impl RecentConnect {
+    fn is_to(&self, to: &Net) -> bool {
+        let mut places = self.asked_for.iter().chain([&self.net]);
+        places.any(|place| is_same_endpoint(place, to))
     }
 }
 
@@ -301,6 +341,23 @@ mod tests {
             ..Policy::default()
         };
         assert_eq!(joined(&mut verdicts, request, "a.example:443"), Some(102));
+    }
+
+    #[test]
+    fn through_a_proxy_the_host_tells_two_programs_apart() {
+        let mut verdicts = VerdictJoiner::new();
+        verdicts.learn_proxy(&Net::from_endpoint("10.200.0.1:3128"));
+        for (pid, host) in [(101, "a.example:443"), (102, "b.example:443")] {
+            verdicts.learn(&mut connect(pid, "/usr/bin/curl", "10.200.0.1:3128"));
+            let mut destination = connect(pid, "/usr/bin/curl", host).with(|detail| {
+                detail.net.as_mut().unwrap().proxy = "10.200.0.1:3128".parse().ok();
+            });
+            destination.kind = Kind::NetDestination;
+            verdicts.learn(&mut destination);
+        }
+        let hosts = ["b.example:443", "c.example:443", "a.example:443"];
+        let pids = hosts.map(|host| joined(&mut verdicts, curl_without_pid(), host));
+        assert_eq!(pids, [Some(102), None, Some(101)]);
     }
 
     #[test]

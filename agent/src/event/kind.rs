@@ -33,6 +33,7 @@ kinds! {
     FileChmod = "file.chmod",
     FileChown = "file.chown",
     NetConnect = "net.connect",
+    NetDestination = "net.destination",
     NetListen = "net.listen",
     NetAccept = "net.accept",
     NetClose = "net.close",

@@ -180,11 +180,20 @@ impl Event {
             .is_some_and(|cause| cause.owner.is_some())
     }
 
+    /// Whether it is a refusal by a policy or by a proxy.
     pub fn is_denial(&self) -> bool {
-        self.detail()
-            .policy
-            .as_ref()
-            .is_some_and(|policy| policy.action == Action::Deny)
+        let Detail { policy, net, .. } = self.detail();
+        match (self.kind, policy, net) {
+            (Kind::NetDestination, _, Some(net)) => net.denied == Some(true),
+            (_, Some(policy), _) => policy.action == Action::Deny,
+            _ => false,
+        }
+    }
+
+    /// What identifies the TCP connection that it is about: the process, and this end's port.
+    pub fn connection(&self) -> Option<(ProcessId, u16)> {
+        let port = self.detail().net.as_ref()?.local_port?;
+        Some((self.process.as_ref()?.id, port))
     }
 
     /// Its files, the program and the script that it starts, and its socket.

@@ -19,8 +19,22 @@ pub struct Net {
     pub local_port: Option<u16>,
     /// A Unix socket's path, or its abstract name after `@`.
     pub path: Option<String>,
-    /// The name for which the sandbox was last given this address by DNS.
+    /// The name for which the sandbox was last given this address by DNS. On `net.destination`, it
+    /// is the name or the address that the program asked for, which is the program's own claim.
     pub host: Option<String>,
+    /// How the program named its destination.
+    pub via: Option<Via>,
+    /// The proxy that was asked, as `ADDRESS:PORT`.
+    #[schemars(example = &"127.0.0.1:3128")]
+    pub proxy: Option<SocketAddr>,
+    /// Whether the proxy refused the request. Absent if no proxy answered.
+    pub denied: Option<bool>,
+    /// The `HOST:PORT` that the proxy was asked for, if the program named another host inside the
+    /// tunnel.
+    pub tunnel: Option<String>,
+    /// A proxy or a relay in the sandbox made this connection to pass on another's request.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub relayed: bool,
     pub bytes_sent: Option<u64>,
     pub bytes_received: Option<u64>,
     /// The path was cut at a limit.
@@ -36,6 +50,7 @@ impl Net {
     pub fn endpoint(&self) -> String {
         match (&self.path, &self.host, self.address, self.port) {
             (Some(path), ..) => path.clone(),
+            (_, Some(host), _, Some(port)) if host.contains(':') => format!("[{host}]:{port}"),
             (_, Some(host), _, Some(port)) => format!("{host}:{port}"),
             (_, _, Some(address), Some(port)) => SocketAddr::new(address, port).to_string(),
             (_, Some(host), ..) => host.clone(),
@@ -50,8 +65,22 @@ impl Net {
     }
 
     pub fn is_loopback(&self) -> bool {
-        self.address
-            .is_some_and(|address| address.is_loopback() || address.is_unspecified())
+        match self.address {
+            Some(address) => address.is_loopback() || address.is_unspecified(),
+            None => self.host.as_deref() == Some("localhost"),
+        }
+    }
+
+    /// The address that the socket itself is connected to.
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.proxy
+            .or_else(|| Some(SocketAddr::new(self.address?, self.port?)))
+    }
+
+    /// Whether it only repeats the contact that began its chain of relays. A relay's connection to
+    /// an address that has no name may lead anywhere, so it does not.
+    pub fn repeats_a_contact(&self) -> bool {
+        self.relayed && (self.host.is_some() || self.is_loopback())
     }
 
     /// A destination as a log gives it, by name or by address.
@@ -100,6 +129,20 @@ pub enum Protocol {
     Icmp,
     /// A raw socket, or any other protocol over IP.
     Ip,
+}
+
+/// The part of a connection's first bytes that named its destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Via {
+    /// An HTTP `CONNECT` request.
+    Connect,
+    /// A SOCKS request.
+    Socks,
+    /// The absolute URL or the `Host` header of an HTTP request.
+    Http,
+    /// The server name of a TLS ClientHello.
+    Tls,
 }
 
 #[skip_serializing_none]

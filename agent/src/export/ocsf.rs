@@ -2,6 +2,7 @@
 //! `unmapped.sandtrail`.
 
 use std::cell::Cell;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -37,6 +38,7 @@ const NETWORK_OPEN: u32 = 1;
 const NETWORK_CLOSE: u32 = 2;
 const NETWORK_FAIL: u32 = 4;
 const NETWORK_REFUSE: u32 = 5;
+const NETWORK_TRAFFIC: u32 = 6;
 const NETWORK_LISTEN: u32 = 7;
 const DNS_TRAFFIC: u32 = 6;
 const OTHER: u32 = 99;
@@ -225,7 +227,7 @@ fn class_fields(class: u32, entry: &Entry, process: Option<&RawValue>) -> Value 
             };
             let direction = match event.kind {
                 Kind::NetAccept => 1,
-                Kind::NetConnect => 2,
+                Kind::NetConnect | Kind::NetDestination => 2,
                 _ => 0,
             };
             json!({
@@ -279,6 +281,8 @@ fn classify(event: &Event) -> (u32, u32) {
         (_, _, Some(_)) if severity::of(event) == Some(Severity::Medium) => {
             (NETWORK, NETWORK_REFUSE)
         }
+        // The connect has reported the opening already.
+        (Kind::NetDestination, _, Some(_)) => (NETWORK, NETWORK_TRAFFIC),
         (Kind::NetClose, _, Some(_)) => (NETWORK, NETWORK_CLOSE),
         (Kind::NetListen, _, Some(_)) => (NETWORK, NETWORK_LISTEN),
         (_, _, Some(_)) => (NETWORK, NETWORK_OPEN),
@@ -335,7 +339,14 @@ fn file_object(path: &str) -> Value {
 fn endpoint_object(net: &Net) -> Value {
     let name = (net.address.is_none() && net.host.is_none())
         .then(|| net.path.as_deref().unwrap_or("unknown"));
-    json!({"ip": net.address, "port": net.port, "hostname": net.host, "name": name})
+    let hostname = net
+        .host
+        .as_ref()
+        .filter(|host| host.parse::<IpAddr>().is_err());
+    let proxy = net
+        .proxy
+        .map(|proxy| json!({"ip": proxy.ip(), "port": proxy.port()}));
+    json!({"ip": net.address, "port": net.port, "hostname": hostname, "name": name, "proxy_endpoint": proxy})
 }
 
 fn drop_nulls(json: &mut Value) {

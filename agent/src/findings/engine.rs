@@ -116,7 +116,11 @@ impl RuleEngine {
 
     /// Makes one finding of an incident's matches. The first past the limit becomes a gap.
     fn raise(&mut self, mut matches: Vec<PendingFinding>) -> Option<Event> {
-        matches.sort_by_key(|pending| (Reverse(pending.matched.severity), pending.seq));
+        // A host says more than the address that was connected to for it, so it leads.
+        matches.sort_by_key(|pending| {
+            let is_address = pending.event.kind == Kind::NetConnect;
+            (Reverse(pending.matched.severity), is_address, pending.seq)
+        });
         for pending in &matches {
             self.reported.insert_scope(pending);
         }

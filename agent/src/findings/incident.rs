@@ -137,6 +137,7 @@ fn summary(matches: &[PendingFinding], advice: &str) -> String {
             text += &format!("; {prefix}");
         }
         text += &pending.matched.subject;
+        text += &pending.route();
         text += &pending.matched.remark;
         last_prefix = prefix;
     }

@@ -3,6 +3,7 @@
 mod actors;
 pub mod baseline;
 mod conditions;
+mod connections;
 mod engine;
 
 mod bounded_map;

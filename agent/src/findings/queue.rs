@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
+use super::connections::DESTINATION_DELAY_MAX;
 use super::rule_match::PendingFinding;
 use super::rules::{Rule, RuleContext};
 use crate::event::{Event, Reason, Time};
@@ -93,8 +94,11 @@ impl RuleQueue {
         for QueueEntry {
             mut pending,
             dropped_after,
-        } in self.take_due(now)
+        } in self.take_due(now, context)
         {
+            if !self.rule.checks_proxies() && context.connections.is_replaced(&pending.event) {
+                continue;
+            }
             if let Some(cause) = &mut pending.event.cause
                 && cause.reason == Some(Reason::Pending)
             {
@@ -111,10 +115,15 @@ impl RuleQueue {
     }
 
     /// Removes the matches that have waited long enough, with the rest of their incidents.
-    fn take_due(&mut self, now: Time) -> Vec<QueueEntry> {
+    fn take_due(&mut self, now: Time, context: &RuleContext) -> Vec<QueueEntry> {
+        let awaits_destination = |PendingFinding { event, .. }: &PendingFinding| {
+            !self.rule.checks_proxies()
+                && context.connections.awaits_destination(event)
+                && now < event.time + DESTINATION_DELAY_MAX
+        };
         let mut due_scopes = HashSet::default();
         for QueueEntry { pending, .. } in &self.entries {
-            if is_due(pending, now) {
+            if is_due(pending, now) && !awaits_destination(pending) {
                 due_scopes.insert(pending.scope());
             }
         }
@@ -122,8 +131,8 @@ impl RuleQueue {
             return Vec::new();
         }
         let is_ready = |QueueEntry { pending, .. }: &mut QueueEntry| {
-            is_due(pending, now)
-                || (!awaits_transcript(pending) && due_scopes.contains(&pending.scope()))
+            let is_with_due = !awaits_transcript(pending) && due_scopes.contains(&pending.scope());
+            (is_due(pending, now) || is_with_due) && !awaits_destination(pending)
         };
         let due = self.entries.extract_if(.., is_ready).collect();
         self.by_process.clear();

@@ -144,6 +144,17 @@ impl PendingFinding {
         ])
     }
 
+    /// As in " through 127.0.0.1:3128", for a host that a proxy was asked for.
+    pub fn route(&self) -> String {
+        let Some(net) = &self.event.detail().net else {
+            return String::new();
+        };
+        match (self.event.kind, net.proxy) {
+            (Kind::NetDestination, Some(proxy)) => format!(" through {proxy}"),
+            _ => String::new(),
+        }
+    }
+
     /// Who acted, as the summary names them.
     pub fn actor_name(&self) -> String {
         match (&self.actor, &self.event.detail().tool) {

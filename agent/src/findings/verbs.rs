@@ -4,7 +4,7 @@ use crate::event::{Event, Kind};
 
 /// Picks the first verb if the event succeeded, and the second if it failed.
 pub fn for_outcome(event: &Event, [done, attempted]: [&'static str; 2]) -> &'static str {
-    if event.error.is_none() {
+    if event.error.is_none() && !event.is_denial() {
         done
     } else {
         attempted

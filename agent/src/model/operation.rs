@@ -16,6 +16,7 @@ pub enum Operation<'a> {
     MakeFolder(&'a Arc<str>),
     /// Any other change to a file: a deletion, or new permissions.
     Alter(&'a Arc<str>),
+    /// A connection, or the destination that it asked for.
     Connect(&'a Net),
     /// A question to a name server.
     Resolve(&'a str),
@@ -33,7 +34,7 @@ impl<'a> Operation<'a> {
         match (event.kind, &event.process, &detail.net, &detail.dns) {
             (Kind::ProcessExec, Some(process), ..) => Operation::Exec(process),
             (Kind::ProcessExit, ..) => Operation::Exit,
-            (Kind::NetConnect, _, Some(net), _) => Operation::Connect(net),
+            (Kind::NetConnect | Kind::NetDestination, _, Some(net), _) => Operation::Connect(net),
             (Kind::DnsQuery, _, _, Some(dns)) => Operation::Resolve(&dns.name),
             (_, _, Some(_), _) => Operation::Socket,
             _ => Operation::Other,
@@ -63,10 +64,12 @@ impl<'a> Operation<'a> {
             return Operation::Other;
         }
         let operation = Operation::of(event);
-        if event.routine && !matches!(operation, Operation::Read(_)) {
-            return Operation::Other;
+        match operation {
+            Operation::Read(_) => operation,
+            _ if event.routine => Operation::Other,
+            Operation::Connect(net) if net.repeats_a_contact() => Operation::Other,
+            _ => operation,
         }
-        operation
     }
 
     /// The path that it changes.
@@ -84,7 +87,8 @@ impl<'a> Operation<'a> {
         let Operation::Connect(net) = self else {
             return None;
         };
-        if net.protocol == Protocol::Unix || net.address.is_none() || net.is_dns_lookup() {
+        let has_target = net.address.is_some() || net.host.is_some();
+        if net.protocol == Protocol::Unix || !has_target || net.is_dns_lookup() {
             return None;
         }
         Some(net)

@@ -1,7 +1,7 @@
 //! A claim: an event that a tap, hook, proxy or log reports, which the kernel did not observe.
 
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
+
 use std::sync::Arc;
 
 use super::limits::NAME_MAX;
@@ -52,13 +52,20 @@ pub struct TurnRequest {
     pub opens_conversation: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BridgePort {
+    Known(u16),
+    /// The bridge's log does not say.
+    Unknown,
+}
+
 /// A reported event, with what is needed to route it and to merge it with duplicates.
 #[derive(Clone, Debug)]
 pub struct Claim {
     pub event: Event,
     pub executor: Executor,
-    /// The ports on which the bridge that reports this call may listen.
-    pub bridge_ports: Option<RangeInclusive<u16>>,
+    /// Where the bridge that reports this call listens.
+    pub bridge_port: Option<BridgePort>,
     pub address: ClaimAddress,
     /// Set if the call's id is private to its source, and so cannot be compared with the ids of
     /// other sources. The number says which of the source's id schemes it is from.
@@ -77,7 +84,7 @@ impl Claim {
         Claim {
             event,
             executor: Executor::Agent,
-            bridge_ports: None,
+            bridge_port: None,
             address: ClaimAddress::default(),
             id_scheme: None,
             starts_subagent: None,

@@ -19,7 +19,7 @@ pub mod socket;
 mod tool_result;
 mod typed_text;
 
-pub use claim::{Claim, ClaimAddress, Executor, ServerId, TurnRequest};
+pub use claim::{BridgePort, Claim, ClaimAddress, Executor, ServerId, TurnRequest};
 pub use record_id::RecordId;
 
 /// `None` in a build without the feature `inference`.

@@ -6,7 +6,7 @@ use super::style::{CALL, CHANGE, ERROR, NETWORK, PLAIN, PROGRAM, QUIET, STRONG, 
 use super::text::{self, command_line, count, escape};
 use crate::event::{
     Access, Action, Coverage, Detail, Dns, Event, Exit, File, Finding, Gap, GapReason, Inference,
-    Kind, Log, Mode, Net, Policy, Protocol, Status, Tool, Update, name_of,
+    Kind, Log, Mode, Net, Policy, Protocol, Status, Tool, Update, Via, name_of,
 };
 
 pub struct EventDescription {
@@ -42,6 +42,8 @@ fn verb_and_style(event: &Event) -> (&'static str, Style) {
         Kind::FileLink if file.is_some_and(|file| file.symbolic == Some(true)) => {
             ("symlink", CHANGE)
         }
+        Kind::NetDestination if event.is_denial() => ("denied", ERROR),
+        Kind::NetDestination => ("contact", NETWORK),
         Kind::DnsQuery => ("dns", NETWORK),
         Kind::TurnStart => ("turn", STRONG),
         Kind::ToolStart => ("call", CALL.bold()),
@@ -208,10 +210,20 @@ fn describe_file(file: &File) -> String {
 
 fn describe_net(net: &Net) -> String {
     let mut words = net.endpoint();
-    if net.host.is_some()
-        && let Some(address) = net.address
+    if let (Some(host), Some(address)) = (&net.host, net.address)
+        && *host != address.to_string()
     {
         words += &format!(" ({address})");
+    }
+    if let Some(tunnel) = &net.tunnel {
+        words += &format!(" in a tunnel to {tunnel}");
+    }
+    match (net.proxy, net.via) {
+        (Some(proxy), _) => words += &format!(" through {proxy}"),
+        (None, Some(Via::Tls)) => words += " by its TLS server name",
+        (None, Some(_)) => words += " by its Host header",
+        (None, None) if net.relayed => words += " as a relay",
+        (None, None) => {}
     }
     if net.protocol != Protocol::Tcp {
         words += &format!(" {}", name_of(&net.protocol));

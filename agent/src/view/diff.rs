@@ -11,7 +11,7 @@ use super::calls;
 use super::style::{CALL, QUIET, STRONG, labelled_line, paint};
 use super::text::{and_more, clip, clip_middle, escape, number};
 use crate::event::{Entry, name_of};
-use crate::findings::baseline::{BaselineMatcher, ItemExtractor, RateMeter};
+use crate::findings::baseline::{BaselineMatcher, RateMeter};
 use crate::trail::TrailReader;
 
 const ITEMS_MAX: usize = 100_000;
@@ -33,7 +33,7 @@ pub struct DiffItem {
 }
 
 pub fn new_items(reader: &mut TrailReader, baseline: &BaselineMatcher) -> Result<Vec<DiffItem>> {
-    let mut extractor = ItemExtractor::default();
+    let mut extractor = baseline.extractor();
     let mut meter = RateMeter::default();
     let mut seen = HashSet::default();
     let mut found = Vec::new();

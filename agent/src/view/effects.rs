@@ -8,6 +8,7 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::changes::{ChangeKind, FileChanges};
+use super::contacts::ContactTable;
 use super::describe::describe_line;
 use super::text::{clip, command_line};
 use crate::event::{Event, File, Kind, Process, ProcessId, Source};
@@ -30,7 +31,7 @@ pub struct Effects {
     pub ran: DistinctItems,
     pub changes: FileChanges,
     pub read: DistinctItems,
-    pub contacted: DistinctItems,
+    pub contacts: ContactTable,
     /// Attempts that failed.
     pub refused: DistinctItems,
     /// The programs that have not been seen to end.
@@ -61,8 +62,17 @@ impl DistinctItems {
 impl Effects {
     /// The wrappers that an agent puts around a command, and their files, are left out.
     pub fn add(&mut self, event: &Event) {
+        let net = event.detail().net.as_ref();
+        if !event.routine {
+            self.contacts.add(event);
+            self.truncated |= self.contacts.is_full;
+        }
         if event.is_denial() {
-            self.truncated |= self.refused.add(&describe_line(event));
+            let line = match (event.kind, net) {
+                (Kind::NetDestination, Some(net)) => net.endpoint(),
+                _ => describe_line(event),
+            };
+            self.truncated |= self.refused.add(&line);
             return;
         }
         // Files and programs that only a log reports were not observed.
@@ -70,10 +80,10 @@ impl Effects {
         let Some(process) = event.process.as_deref() else {
             return;
         };
-        if !is_observed || is_noise(event) {
+        if !is_observed || is_noise(event) || net.is_some_and(|net| net.relayed) {
             return;
         }
-        match (event.kind, &event.file, &event.detail().net) {
+        match (event.kind, &event.file) {
             _ if event.error.is_some() => self.truncated |= self.refused.add(&describe_line(event)),
             (Kind::ProcessExec, ..) => self.add_exec(process),
             // A subshell has had no exec, so it is not listed yet.
@@ -81,10 +91,7 @@ impl Effects {
                 let line = format!("{} {}", process.pid, process.name().unwrap_or("?"));
                 self.running.entry(process.id).or_insert(line);
             }
-            (Kind::NetConnect, _, Some(net)) => {
-                self.truncated |= self.contacted.add(&net.endpoint())
-            }
-            (kind, Some(file), _) => self.add_file(kind, file),
+            (kind, Some(file)) => self.add_file(kind, file),
             _ => {}
         }
     }
@@ -123,7 +130,7 @@ impl Effects {
         self.truncated |= self.ran.add(&line);
     }
 
-    pub fn by_label(&self) -> [(&'static str, Vec<String>); 9] {
+    pub fn by_label(&self) -> [(&'static str, Vec<String>); 10] {
         let files = |change: ChangeKind| self.changes.paths_with(&[change]);
         [
             ("ran", self.ran.list.clone()),
@@ -132,7 +139,8 @@ impl Effects {
             ("wrote", files(ChangeKind::Placed)),
             ("deleted", files(ChangeKind::Deleted)),
             ("read", self.read.list.clone()),
-            ("contacted", self.contacted.list.clone()),
+            ("contacted", self.contacts.contacted()),
+            ("through", self.contacts.routes()),
             ("refused", self.refused.list.clone()),
             ("running", self.running.values().cloned().collect()),
         ]

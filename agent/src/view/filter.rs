@@ -5,7 +5,7 @@ use clap::Args;
 use globset::{Glob, GlobSet};
 use jiff::{Span, Timestamp, ZonedDateTime, civil};
 
-use crate::event::{Event, Kind, Time, parse_type};
+use crate::event::{Event, Kind, Net, Time, parse_type};
 use crate::trail::TrailReader;
 
 #[derive(Args, Clone)]
@@ -64,13 +64,15 @@ impl EventFilter {
 }
 
 /// Whether an event is hidden by default. A known agent's housekeeping is most of a trail, so only
-/// its connections are shown.
+/// its connections are shown. A relay's connections only repeat those of its client.
 pub fn is_hidden_by_default(event: &Event) -> bool {
-    event.is_housekeeping()
-        && !matches!(
-            event.kind,
-            Kind::NetConnect | Kind::DnsQuery | Kind::Gap | Kind::Finding
-        )
+    let net = event.detail().net.as_ref();
+    match event.kind {
+        Kind::Gap | Kind::Finding | Kind::DnsQuery | Kind::NetDestination => false,
+        _ if net.is_some_and(Net::repeats_a_contact) => true,
+        Kind::NetConnect => false,
+        _ => event.is_housekeeping(),
+    }
 }
 
 /// Whether `wanted` is the id, or its last eight or more characters, which is what lines show.

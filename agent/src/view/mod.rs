@@ -5,6 +5,7 @@ pub mod call_sources;
 pub mod calls;
 mod changes;
 mod completeness;
+mod contacts;
 mod describe;
 pub mod diff;
 mod effects;

@@ -216,12 +216,12 @@ impl RunSummary {
             count(self.programs, "program"),
             if effects.truncated { "at least " } else { "" },
             count(effects.changes.len() as u64, "file"),
-            count(effects.contacted.list.len() as u64, "address"),
+            count(effects.contacts.contacted().len() as u64, "address"),
             count(effects.refused.list.len() as u64, "attempt"),
         )
     }
 
-    /// The first few files created, changed and deleted, and the first few hosts contacted.
+    /// The first few files created, changed and deleted, and the first few hosts contacted and denied.
     fn effect_lines(&self) -> Vec<String> {
         let cwd = std::env::current_dir().unwrap_or_default();
         let files = |kinds: &[ChangeKind]| {
@@ -234,7 +234,8 @@ impl RunSummary {
             ("created", files(&[ChangeKind::Created])),
             ("changed", files(&[ChangeKind::Changed, ChangeKind::Placed])),
             ("deleted", files(&[ChangeKind::Deleted])),
-            ("contacted", self.effects.contacted.list.clone()),
+            ("contacted", self.effects.contacts.contacted()),
+            ("denied", self.effects.contacts.denied()),
         ];
 
         let mut lines = Vec::new();

@@ -8,6 +8,7 @@ mod flood;
 mod latency;
 mod logs;
 mod measured_run;
+mod network;
 mod probes;
 mod report;
 mod scaling;
@@ -21,6 +22,7 @@ type Benchmark = (&'static str, fn(&Fixture));
 
 const BENCHMARKS: &[Benchmark] = &[
     ("probes", probes::run),
+    ("network", network::run),
     ("build", build::run),
     ("flood", flood::run),
     ("scaling", scaling::run),
@@ -71,10 +73,14 @@ fn spread(mut values: Vec<f64>) -> Spread {
 
 /// Prints the time of each variant, and its ratio to the first, which runs without sandtrail.
 fn compare(title: &str, variants: &[(&str, &dyn Fn() -> f64)]) {
-    let rounds: Vec<Vec<f64>> = (0..ROUNDS)
+    compare_over(ROUNDS, title, variants);
+}
+
+fn compare_over(count: usize, title: &str, variants: &[(&str, &dyn Fn() -> f64)]) {
+    let rounds: Vec<Vec<f64>> = (0..count)
         .map(|_| variants.iter().map(|(_, run)| run()).collect())
         .collect();
-    println!("\n{title}: medians of {ROUNDS} rounds");
+    println!("\n{title}: medians of {count} rounds");
     for (index, (name, _)) in variants.iter().enumerate() {
         let nanoseconds = spread(rounds.iter().map(|round| round[index]).collect()).median;
         let Spread {

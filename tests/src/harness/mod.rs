@@ -26,6 +26,10 @@ pub use trail::{Trail, field_text};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// The names that the suite's own `/etc/hosts` gives to 127.0.0.2.
+pub const TEST_HOSTS: &str =
+    "curl.test python.test node.test git.test pip.test one.test two.test denied.test";
+
 /// The variable that names a folder of other projects' real logs, which cannot be committed here.
 pub const SAMPLES: &str = "SANDTRAIL_SAMPLES";
 
@@ -108,7 +112,18 @@ pub fn isolate() {
         {
             linux::mount("tmpfs", folder, "mode=755");
         }
+        add_test_hosts();
     }
+}
+
+fn add_test_hosts() {
+    // The guests have no such file, and their tests need none.
+    let Ok(hosts) = std::fs::read_to_string("/etc/hosts") else {
+        return;
+    };
+    let copy = "/var/lib/hosts";
+    std::fs::write(copy, format!("{hosts}\n127.0.0.2 {TEST_HOSTS}\n")).unwrap();
+    linux::bind_mount(copy, "/etc/hosts");
 }
 
 /// A path that `cargo xtask` passed in an environment variable.

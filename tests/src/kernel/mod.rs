@@ -3,6 +3,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod compat;
+mod destinations;
 mod differential;
 mod dns;
 mod file;
@@ -20,6 +21,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
         paths::tests(),
         network::tests(),
         dns::tests(),
+        destinations::tests(),
         uring::tests(),
         #[cfg(target_arch = "x86_64")]
         compat::tests(),

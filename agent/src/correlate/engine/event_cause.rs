@@ -30,6 +30,13 @@ impl Engine {
         };
         let bindings = for_now.as_ref().or(process.bindings.as_ref());
 
+        if bindings.is_none()
+            && let Some(agent) = process.agent_role.agent()
+            && event.is_to_local_port(&self.proxy_ports)
+        {
+            return agent.housekeeping.clone();
+        }
+
         // What the event itself shows can choose among the bindings, or point to a later call.
         let candidates = match bindings {
             Some(bindings) => self.candidates_of_bound(process, bindings, event.time),
@@ -42,11 +49,7 @@ impl Engine {
         }
         match bindings {
             Some(bindings) => bindings.cause.clone(),
-            None if let Some(agent) = process.agent_role.agent()
-                && event.is_to_local_port(&self.proxy_ports) =>
-            {
-                agent.housekeeping.clone()
-            }
+
             None => housekeeping::cause_without_call(
                 process.role,
                 &process.agent_role,

@@ -9,9 +9,13 @@ use crate::correlate::calls::{CallWindow, TrackedCall, in_order};
 use crate::correlate::facts::Subject;
 use crate::event::Evidence;
 use crate::model::OperationKind;
+use crate::source::BridgePort;
 
 /// A bridge takes up a call this soon after its client has connected.
 const CONNECT_TO_CALL_MAX: Duration = Duration::from_millis(250);
+
+/// A log gives the end of a call and its duration, from which its start is worked out.
+const CLOCK_ERROR_MAX: Duration = Duration::from_millis(20);
 
 struct BridgeMatcher;
 
@@ -25,7 +29,7 @@ impl Matcher for BridgeMatcher {
     }
 
     fn lead_time(&self, call: &CallWindow) -> Duration {
-        if call.bridge_ports.is_some() {
+        if call.bridge_port.is_some() {
             CONNECT_TO_CALL_MAX
         } else {
             Duration::ZERO
@@ -38,11 +42,12 @@ impl Matcher for BridgeMatcher {
         };
         let time = context.event.time;
         let is_near = |call: &&TrackedCall| {
-            let is_its_port = call
-                .window
-                .bridge_ports
-                .as_ref()
-                .is_some_and(|it| it.contains(&port));
+            let is_its_port = match call.window.bridge_port {
+                Some(BridgePort::Known(its_port)) => its_port == port,
+                // Only the time speaks for this connection, so the call must be a new one.
+                Some(BridgePort::Unknown) => call.window.start >= time - CLOCK_ERROR_MAX,
+                None => false,
+            };
             is_its_port && call.window.start <= time + CONNECT_TO_CALL_MAX
         };
         let (mut fresh, old): (Vec<_>, Vec<_>) = context

@@ -95,7 +95,7 @@ fn parse_call(words: &[String], time: Time) -> Claim {
     );
     if verb.starts_with("bridge-") {
         claim.executor = Executor::Bridge;
-        claim.bridge_ports = Some(BRIDGE_PORT..=BRIDGE_PORT);
+        claim.bridge_port = Some(crate::source::BridgePort::Known(BRIDGE_PORT));
     } else if !verb.starts_with("agent-") {
         claim.executor = Executor::McpServer(SERVER);
     }

@@ -81,6 +81,17 @@ impl LogSink {
         own.add("source", &event.source);
         own.add("error", &event.error);
         own.add("file", &event.file);
+        if event.kind == Kind::NetDestination
+            && let Some(net) = &event.detail().net
+        {
+            // The conventions call the host the server, and a proxy the peer.
+            own.put("server.port", net.port);
+            own.put(
+                "network.peer.address",
+                net.peer().map(|peer| peer.ip().to_string()),
+            );
+            own.put("network.peer.port", net.peer().map(|peer| peer.port()));
+        }
         own.add("", &event.detail);
         own.is_truncated |= self.sandboxes.append(&record.sandbox, &mut encoded, |it| {
             it.add("sandbox", &record.sandbox)

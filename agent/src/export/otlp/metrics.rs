@@ -111,7 +111,9 @@ impl MetricSink {
             self.count("sandtrail.causes", 0, &[("sandtrail.cause", cause)]);
         }
         for action in ["allow", "deny"] {
-            self.count("sandtrail.verdicts", 0, &[("sandtrail.action", action)]);
+            for name in ["sandtrail.verdicts", "sandtrail.proxy_requests"] {
+                self.count(name, 0, &[("sandtrail.action", action)]);
+            }
         }
         for (rule, severity) in BUILT_IN
             .iter()
@@ -258,6 +260,16 @@ impl MetricSink {
                 "sandtrail.verdicts",
                 1,
                 &[("sandtrail.action", &name_of(&policy.action))],
+            );
+        }
+        if event.kind == Kind::NetDestination
+            && let Some(denied) = detail.net.as_ref().and_then(|net| net.denied)
+        {
+            let action = if denied { "deny" } else { "allow" };
+            self.count(
+                "sandtrail.proxy_requests",
+                1,
+                &[("sandtrail.action", action)],
             );
         }
         if let Some(finding) = &detail.finding {

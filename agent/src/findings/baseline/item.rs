@@ -30,6 +30,8 @@ pub struct BaselineItem {
 pub struct ItemExtractor {
     /// The working folder of the sandbox's first program.
     start: Option<String>,
+    /// Leave out the names that direct connections give their servers.
+    pub(super) skips_server_names: bool,
 }
 
 impl ItemExtractor {
@@ -50,7 +52,12 @@ impl ItemExtractor {
         }
         let (kind, text) = match Operation::observed(event) {
             Operation::Connect(net)
-                if net.is_dns_lookup() || (net.path.is_none() && net.address.is_none()) =>
+                if net.is_dns_lookup() || (net.path.is_none() && net.peer().is_none()) =>
+            {
+                return None;
+            }
+            Operation::Connect(net)
+                if self.skips_server_names && net.via.is_some() && net.proxy.is_none() =>
             {
                 return None;
             }

@@ -109,6 +109,7 @@ impl BaselineLearner {
         };
         Ok(Baseline {
             version: Baseline::VERSION,
+            server_names: true,
             programs: programs.into_iter().collect(),
             hosts: hosts.into_iter().collect(),
             reads: with_sensitive(fold(reads), ItemKind::Read),

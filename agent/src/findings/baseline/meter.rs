@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::Event;
+use crate::event::{Event, Kind};
 use crate::model::Operation;
 
 const SECONDS: usize = 10;
@@ -43,7 +43,7 @@ impl RateMeter {
     pub fn count(&mut self, event: &Event) -> Option<(Rate, u64)> {
         let rate = match Operation::observed(event) {
             Operation::Exec(_) => Rate::Programs,
-            Operation::Connect(_) => Rate::Connections,
+            Operation::Connect(_) if event.kind == Kind::NetConnect => Rate::Connections,
             Operation::Write(_) | Operation::Alter(_) | Operation::MakeFolder(_) => Rate::Writes,
             Operation::Read(_) if !event.routine => Rate::Reads,
             _ => return None,

@@ -27,6 +27,9 @@ const HEADING: &str = "\
 #[serde(default, deny_unknown_fields)]
 pub struct Baseline {
     pub version: i64,
+    /// Whether `hosts` has the names that direct connections gave their servers. An older baseline
+    /// has only their addresses, and the same workload must still match it.
+    pub server_names: bool,
     pub programs: Vec<String>,
     pub hosts: Vec<String>,
     pub writes: Vec<String>,
@@ -56,6 +59,7 @@ pub struct BaselineMatcher {
     /// The entries as written. A sensitive path must equal one; no wildcard covers it.
     exact_entries: HashSet<(ItemKind, String)>,
     rates: BTreeMap<Rate, u64>,
+    has_server_names: bool,
 }
 
 impl BaselineMatcher {
@@ -83,7 +87,15 @@ impl BaselineMatcher {
             reads: compile_paths(reads.iter().chain(writes))?,
             exact_entries,
             rates: rates.clone(),
+            has_server_names: baseline.server_names,
         })
+    }
+
+    /// Extracts the kinds of item that this baseline can list.
+    pub fn extractor(&self) -> ItemExtractor {
+        let mut extractor = ItemExtractor::default();
+        extractor.skips_server_names = !self.has_server_names;
+        extractor
     }
 
     pub fn contains(

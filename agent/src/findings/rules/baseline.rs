@@ -17,7 +17,7 @@ pub fn rules(baseline: &Arc<BaselineMatcher>) -> [Box<dyn Rule>; 2] {
     [
         Box::new(NotInBaselineRule {
             baseline: baseline.clone(),
-            extractor: ItemExtractor::default(),
+            extractor: baseline.extractor(),
         }),
         Box::new(RateAboveBaselineRule {
             baseline: baseline.clone(),
@@ -32,6 +32,10 @@ struct NotInBaselineRule {
 }
 
 impl Rule for NotInBaselineRule {
+    fn checks_proxies(&self) -> bool {
+        true
+    }
+
     fn check(&mut self, ObservedEvent { event, .. }: &ObservedEvent) -> Option<RuleMatch> {
         let item = self.extractor.item_of_any_cause(event)?;
         if self.baseline.contains(&item) {
@@ -67,6 +71,10 @@ struct RateAboveBaselineRule {
 }
 
 impl Rule for RateAboveBaselineRule {
+    fn checks_proxies(&self) -> bool {
+        true
+    }
+
     fn check(&mut self, ObservedEvent { event, .. }: &ObservedEvent) -> Option<RuleMatch> {
         let (rate, count) = self.meter.count(event)?;
         let usual = self.baseline.usual_rate(rate)?;

@@ -150,7 +150,8 @@ impl CredentialRule {
         let matched = RuleMatch::new(THEN_EGRESS, severity, verb, net.endpoint())
             .grouped_by(Grouping::Scope)
             .with_advice("Unless you trust that address, rotate the credential now.");
-        if net.protocol == Protocol::Tcp && event.error.is_none() && !event.is_housekeeping() {
+        let is_open = net.protocol == Protocol::Tcp && event.error.is_none() && !event.is_denial();
+        if is_open && !event.is_housekeeping() {
             if self.open_connections.len() > TRACKED_MAX {
                 self.open_connections.pop_front();
                 self.evicted_connections += 1;
@@ -165,17 +166,11 @@ impl CredentialRule {
     }
 
     fn record_close(&mut self, close: &Event) {
-        let peer = |event: &Event| {
-            event
-                .detail()
-                .net
-                .as_ref()
-                .map(|net| (net.address, net.port))
-        };
-        let mut connections = self.open_connections.iter();
-        if let Some(index) = connections.position(|open| peer(&open.event) == peer(close)) {
-            self.open_connections.remove(index);
-        }
+        let peer = |event: &Event| event.detail().net.as_ref().and_then(Net::peer);
+        // A connection is listed with each of its destinations.
+        self.open_connections.retain(|open| {
+            peer(&open.event) != peer(close) || open.event.connection() != close.connection()
+        });
     }
 
     /// The latest read before a connection by the same call, process or process tree.

@@ -13,6 +13,10 @@ pub struct CustomRule {
 }
 
 impl Rule for CustomRule {
+    fn checks_proxies(&self) -> bool {
+        true
+    }
+
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
         let rule = observed.context.policy.custom_rules.get(self.index)?;

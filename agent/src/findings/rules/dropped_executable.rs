@@ -101,7 +101,8 @@ impl DroppedExecutableRule {
             call: observed.event.call().cloned(),
             is_package_manager: actor.is_package_manager(),
         });
-        if let Some(redirect) = self.redirects.remove(&actor.id)
+        // The redirection is kept, since a destination may follow and name the real host.
+        if let Some(redirect) = self.redirects.get(&actor.id)
             && observed.event.time.since(redirect.time) < REDIRECTION_LEAD
             && actor.is_one_of(FETCHERS)
         {

@@ -11,6 +11,7 @@ mod persistence;
 
 mod proxy_bypass;
 mod sandbox_escape;
+mod server_name;
 mod tool_definition;
 mod unexplained_activity;
 
@@ -18,6 +19,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::actors::{Actor, Actors};
+use super::connections::NearbyConnections;
 use super::policy::FindingsPolicy;
 use super::rule_match::{PendingFinding, RuleMatch};
 use crate::bounded_cache::BoundedCache;
@@ -28,7 +30,7 @@ use crate::model::Overflow;
 /// Forgetting a port can only add a finding or raise its severity.
 const PORTS_KEPT: usize = 256;
 
-pub const BUILT_IN: [&str; 13] = [
+pub const BUILT_IN: [&str; 14] = [
     credentials::READ,
     credentials::THEN_EGRESS,
     persistence::NAME,
@@ -38,6 +40,7 @@ pub const BUILT_IN: [&str; 13] = [
     tool_definition::CHANGED,
     dropped_executable::NAME,
     proxy_bypass::NAME,
+    server_name::NAME,
     sandbox_escape::NAME,
     hidden_text::NAME,
     baseline::NEW,
@@ -55,6 +58,7 @@ pub fn all(policy: &Arc<FindingsPolicy>) -> Vec<Box<dyn Rule>> {
         Box::new(tool_definition::ToolDefinitionRule::new()),
         Box::new(dropped_executable::DroppedExecutableRule::new()),
         Box::new(proxy_bypass::ProxyBypassRule),
+        Box::new(server_name::ServerNameRule),
         Box::new(sandbox_escape::SandboxEscapeRule),
         Box::new(hidden_text::HiddenTextRule),
     ];
@@ -73,6 +77,11 @@ pub trait Rule: Send {
 
     /// Whether it also checks what wrappers do on the way to a command, as in setting up a sandbox.
     fn checks_wrappers(&self) -> bool {
+        false
+    }
+
+    /// Whether its match on a connect stands even if a destination names the real host.
+    fn checks_proxies(&self) -> bool {
         false
     }
 
@@ -101,6 +110,7 @@ pub trait Rule: Send {
 /// The state that all rules share.
 pub struct RuleContext {
     pub actors: Actors,
+    pub connections: NearbyConnections,
     /// The ports on which the sandbox itself has listened.
     listening: BoundedCache<u16, ()>,
     pub policy: Arc<FindingsPolicy>,
@@ -114,6 +124,7 @@ impl RuleContext {
     pub fn new(policy: Arc<FindingsPolicy>) -> RuleContext {
         RuleContext {
             actors: Actors::new(),
+            connections: NearbyConnections::new(),
             listening: BoundedCache::new(PORTS_KEPT),
             policy,
             latest_event: Time::default(),
@@ -131,6 +142,7 @@ impl RuleContext {
         {
             self.listening.insert(port, ());
         }
+        self.connections.update(event);
         self.actors.update(event, self.overflows.get_mut())
     }
 

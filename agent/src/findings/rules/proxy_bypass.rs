@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{ObservedEvent, Rule};
-use crate::event::{Net, Protocol, Severity};
+use crate::event::{Kind, Net, Protocol, Severity};
 use crate::findings::rule_match::{Grouping, RuleMatch};
 use crate::findings::verbs;
 
@@ -12,9 +12,13 @@ pub const NAME: &str = "proxy-bypass";
 pub struct ProxyBypassRule;
 
 impl Rule for ProxyBypassRule {
+    fn checks_proxies(&self) -> bool {
+        true
+    }
+
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let net = observed.operation.egress()?;
-        if net.protocol != Protocol::Tcp {
+        if observed.event.kind != Kind::NetConnect || net.protocol != Protocol::Tcp {
             return None;
         }
         let proxy = observed.actor?.proxy.as_ref()?;

@@ -13,7 +13,7 @@ use crate::event::{
     Event, GapReason, Kind, Policy, ProcessId, Source, Status, Time, Tool, TraceParent, Trust,
     milliseconds,
 };
-use crate::source::{Claim, Executor, ServerId, arguments};
+use crate::source::{BridgePort, Claim, Executor, ServerId, arguments};
 
 const OPEN_CALLS_MAX: usize = 256;
 /// The longest reason for a denial, or for a server being unhealthy.
@@ -235,7 +235,7 @@ impl TapConnection {
         let id_scheme = tool.call.starts_with(CallIdAllocator::PREFIX).then_some(0);
         IngestReport::Claim(Box::new(Claim {
             executor: Executor::McpServer(ServerId(self.number)),
-            bridge_ports: self.bridge_port.map(|port| port..=port),
+            bridge_port: self.bridge_port.map(BridgePort::Known),
             id_scheme,
             ..Claim::tool(time, kind, Source::Mcp, tool)
         }))

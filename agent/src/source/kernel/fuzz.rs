@@ -1,6 +1,9 @@
 //! Entry points for the fuzzer.
 
+use sandtrail_common::kernel::StreamPosition;
+
 use super::RecordTranslator;
+use super::destinations::{Destinations, StreamDirection};
 use super::dns::DnsLookups;
 use crate::clock::Clock;
 use crate::event::{Event, Kind, Source, Time};
@@ -38,5 +41,37 @@ pub fn dns(bytes: &[u8]) -> Vec<Claim> {
         lookups.on_payload(1, bytes, is_stream, &template, &mut events);
     }
     lookups.expire(Time::MAX, &mut events);
+    events.into_iter().map(Claim::new).collect()
+}
+
+/// One connection. Each piece has a byte in front: its two highest bits give its direction and
+/// whether it starts a turn, and the rest its length.
+pub fn handshake(mut bytes: &[u8]) -> Vec<Claim> {
+    let mut destinations = Destinations::default();
+    let lookups = DnsLookups::new();
+    let mut events = Vec::new();
+    let mut connect = Event::new(Time(0), Kind::NetConnect, Source::Kernel);
+    destinations.on_opening(0, ([127, 0, 0, 1], 3128).into(), &mut connect);
+    let mut positions = [StreamPosition::default(); 2];
+    while let Some((&mark, rest)) = bytes.split_first() {
+        let (piece, rest) = rest.split_at(rest.len().min((mark & 0x3f).into()));
+        let side = usize::from(mark >> 7);
+        let position = &mut positions[side];
+        if mark & 0x40 != 0 {
+            position.turn_start = position.sequence;
+        }
+        let direction = [StreamDirection::Sent, StreamDirection::Received][side];
+        destinations.on_payload(
+            (direction, *position),
+            piece,
+            Time(0),
+            &lookups,
+            &mut events,
+        );
+        // An empty piece stands for one that was lost.
+        position.sequence += piece.len().max(1) as u32;
+        bytes = rest;
+    }
+    destinations.expire(Time::MAX, &lookups, &mut events);
     events.into_iter().map(Claim::new).collect()
 }

@@ -2,10 +2,12 @@
 
 mod address;
 mod btf;
+mod destinations;
 mod dns;
 mod files;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
+mod handshake;
 mod network;
 mod path;
 mod probes;

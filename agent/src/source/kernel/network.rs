@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use sandtrail_common::kernel::{Op, RecordKind, SocketInfo, SyscallInfo, Tag};
+use sandtrail_common::kernel::{Op, RecordKind, SocketInfo, StreamPosition, SyscallInfo, Tag};
 
 use super::address::{self, inet};
+use super::destinations::{Destinations, StreamDirection, mark_relayed};
 use super::dns::DnsLookups;
 use super::files::{FileTranslator, UnreadableOperand};
 use super::record::{MalformedRecord, ProbeRecord};
@@ -18,6 +19,7 @@ const ESTABLISHED: u16 = 1;
 
 pub struct NetworkTranslator {
     connections: TcpConnections,
+    destinations: Destinations,
     lookups: DnsLookups,
     /// The process that last used each socket. Replies arrive outside process context.
     owners: BoundedCache<u64, Arc<Process>>,
@@ -30,6 +32,7 @@ impl NetworkTranslator {
     pub fn new() -> NetworkTranslator {
         NetworkTranslator {
             connections: TcpConnections::new(),
+            destinations: Destinations::default(),
             lookups: DnsLookups::new(),
             owners: BoundedCache::new(4096),
             reported: BoundedCache::new(4096),
@@ -51,21 +54,29 @@ impl NetworkTranslator {
             .or_else(|| self.owners.get(&socket.inode).cloned());
         match record.kind {
             RecordKind::TcpOpening => {
-                let event = self.connect(socket.inode, inet(protocol, Some(peer)), template);
+                let mut event = self.connect(socket.inode, inet(protocol, Some(peer)), template);
+                self.destinations.on_opening(socket.inode, peer, &mut event);
                 self.connections.on_syn_sent(socket.inode, peer, event, out);
             }
             RecordKind::TcpEstablished => {
-                self.connections
-                    .on_established(socket.inode, socket.local_port, out)
+                let (inode, port) = (socket.inode, socket.local_port);
+                match self.connections.on_established(inode, port, out) {
+                    Some(connect) => self.destinations.on_established(inode, connect, out),
+                    None => self.destinations.set_local_port(inode, port),
+                }
             }
             RecordKind::TcpClosed => {
-                self.connections.close(
-                    socket.inode,
-                    record.errno(),
-                    record.value(Tag::Traffic).ok_or(MalformedRecord)?,
-                    template.time,
-                    out,
-                );
+                let traffic = record.value(Tag::Traffic).ok_or(MalformedRecord)?;
+                let (inode, time) = (socket.inode, template.time);
+                let is_relayed = self.destinations.close(inode, time, &self.lookups, out);
+                if let Some(mut close) =
+                    self.connections.close(inode, record.errno(), traffic, time)
+                {
+                    if is_relayed {
+                        mark_relayed(&mut close);
+                    }
+                    out.push(close);
+                }
             }
             RecordKind::Datagram => {
                 self.on_datagram(socket.inode, inet(protocol, Some(peer)), 0, template, out)
@@ -81,6 +92,25 @@ impl NetworkTranslator {
                 );
             }
         }
+        Ok(())
+    }
+
+    /// Handles some of the first bytes of a TCP connection.
+    pub fn on_stream_record(
+        &mut self,
+        record: &ProbeRecord,
+        time: Time,
+        out: &mut Vec<Event>,
+    ) -> Result<(), MalformedRecord> {
+        let position: StreamPosition = record.value(Tag::StreamPosition).ok_or(MalformedRecord)?;
+        let bytes = record.part(Tag::Payload).ok_or(MalformedRecord)?.bytes;
+        let direction = if record.kind == RecordKind::StreamSent {
+            StreamDirection::Sent
+        } else {
+            StreamDirection::Received
+        };
+        self.destinations
+            .on_payload((direction, position), bytes, time, &self.lookups, out);
         Ok(())
     }
 
@@ -137,6 +167,9 @@ impl NetworkTranslator {
                     if errno == libc::EINPROGRESS && socket.state == ESTABLISHED {
                         template.error = None;
                     }
+                    if matches!(errno, 0 | libc::EINPROGRESS) {
+                        self.destinations.on_brokered(socket.inode, &template);
+                    }
                     out.push(self.connect(socket.inode, net, template));
                 }
             }
@@ -181,6 +214,7 @@ impl NetworkTranslator {
                     ..net(Some(address::peer(&socket)), true)
                 };
                 let accepted = event(Kind::NetAccept, net, template);
+                self.destinations.on_accept(&accepted);
                 if protocol == Protocol::Tcp {
                     self.connections.report_open(socket.inode, accepted, out);
                 } else {
@@ -197,11 +231,14 @@ impl NetworkTranslator {
 
     pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {
         self.connections.expire(now, out);
+        self.destinations.expire(now, &self.lookups, out);
         self.lookups.expire(now, out);
     }
 
     pub fn has_pending(&self) -> bool {
-        self.connections.has_pending() || !self.lookups.is_empty()
+        self.connections.has_pending()
+            || self.destinations.has_pending()
+            || !self.lookups.is_empty()
     }
 
     /// The first datagram to an address counts as connecting to it.

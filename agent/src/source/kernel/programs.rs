@@ -64,11 +64,11 @@ pub const PROGRAMS: &[(&str, AttachPoint, &str)] = &[
     (
         "packet_out",
         AttachPoint::Packets(CgroupSkbAttachType::Egress),
-        "DNS questions, and datagrams sent through io_uring",
+        "DNS questions, hosts behind proxies, and datagrams sent through io_uring",
     ),
     (
         "packet_in",
         AttachPoint::Packets(CgroupSkbAttachType::Ingress),
-        "DNS answers, and host names on connections",
+        "DNS answers, proxies' verdicts, and host names on connections",
     ),
 ];

@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an attempt that ended with no error waits for its system call to name one.
 const ERRNO_TIMEOUT: Duration = Duration::from_millis(5);
 /// Twice what the probes can track. More than this means that closes were lost.
-const TRACKED_MAX: usize = 32 * 1024;
+pub const TRACKED_MAX: usize = 32 * 1024;
 
 struct PendingConnect {
     event: Event,
@@ -86,32 +86,39 @@ impl TcpConnections {
         }
     }
 
-    pub fn on_established(&mut self, socket: u64, local_port: u16, out: &mut Vec<Event>) {
-        if let Some(PendingConnect { event, .. }) = self.pending.remove(&socket) {
-            let event = event.with(|detail| {
-                if let Some(net) = &mut detail.net {
-                    net.local_port = Some(local_port);
-                }
-            });
-            self.report_open(
-                socket,
-                Event {
-                    error: None,
-                    ..event
-                },
-                out,
-            );
+    /// Returns the `net.connect`, unless it has been reported as still in progress.
+    pub fn on_established(
+        &mut self,
+        socket: u64,
+        local_port: u16,
+        out: &mut Vec<Event>,
+    ) -> Option<Event> {
+        let PendingConnect { event, .. } = self.pending.remove(&socket)?;
+        let event = Event {
+            error: None,
+            ..event
         }
+        .with(|detail| {
+            if let Some(net) = &mut detail.net {
+                net.local_port = Some(local_port);
+            }
+        });
+        self.track_open(socket, &event, out);
+        Some(event)
     }
 
     /// Reports a connection as open, and remembers it until it closes.
     pub fn report_open(&mut self, socket: u64, event: Event, out: &mut Vec<Event>) {
+        self.track_open(socket, &event, out);
+        out.push(event);
+    }
+
+    fn track_open(&mut self, socket: u64, event: &Event, out: &mut Vec<Event>) {
         if self.open.len() < TRACKED_MAX {
             self.open.insert(socket, event.clone());
         } else {
-            out.push(table_full_gap(&event));
+            out.push(table_full_gap(event));
         }
-        out.push(event);
     }
 
     /// Handles a system call that may have started an attempt. Returns whether the TCP probe
@@ -155,34 +162,32 @@ impl TcpConnections {
         true
     }
 
+    /// Returns the `net.close`, if the connection had been established.
     pub fn close(
         &mut self,
         socket: u64,
         errno: i32,
         traffic: Traffic,
         time: Time,
-        out: &mut Vec<Event>,
-    ) {
+    ) -> Option<Event> {
         if let Some(pending) = self.pending.get_mut(&socket) {
             pending.event.error = error_name(if errno == 0 { libc::ECANCELED } else { errno });
             pending.deadline = time + ERRNO_TIMEOUT;
             pending.is_closed = true;
-        } else if let Some(opened) = self.open.remove(&socket) {
-            out.push(
-                Event {
-                    kind: Kind::NetClose,
-                    time,
-                    error: error_name(errno),
-                    ..opened
-                }
-                .with(|detail| {
-                    if let Some(net) = &mut detail.net {
-                        net.bytes_sent = Some(traffic.sent);
-                        net.bytes_received = Some(traffic.received);
-                    }
-                }),
-            );
+            return None;
         }
+        let close = Event {
+            kind: Kind::NetClose,
+            time,
+            error: error_name(errno),
+            ..self.open.remove(&socket)?
+        };
+        Some(close.with(|detail| {
+            if let Some(net) = &mut detail.net {
+                net.bytes_sent = Some(traffic.sent);
+                net.bytes_received = Some(traffic.received);
+            }
+        }))
     }
 
     pub fn expire(&mut self, now: Time, out: &mut Vec<Event>) {

@@ -115,6 +115,9 @@ impl RecordTranslator {
                 }
             }
             RecordKind::UringCompleted => self.complete(record, out)?,
+            RecordKind::StreamSent | RecordKind::StreamReceived => {
+                self.network.on_stream_record(record, event.time, out)?
+            }
             RecordKind::TcpOpening
             | RecordKind::TcpEstablished
             | RecordKind::TcpClosed
@@ -326,7 +329,7 @@ mod tests {
 
             #[test]
             fn any_records_give_absolute_paths_and_leave_nothing_waiting(
-                records in prop::collection::vec((0..20_u8, 0..3_u16, any::<u8>(), prop::collection::vec(part(), 0..8)), 1..8),
+                records in prop::collection::vec((0..22_u8, 0..3_u16, any::<u8>(), prop::collection::vec(part(), 0..8)), 1..8),
             ) {
                 let mut translator = RecordTranslator::new(Clock::new());
     let mut events = Vec::new();

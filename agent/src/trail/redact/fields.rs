@@ -30,7 +30,7 @@ pub const EXEMPT: &[&str] = &[
     "type", "source", "file.access", "process.seccomp", "net.protocol", "tool.trust",
     "tool.status", "inference.status", "policy.action", "coverage.mode", "finding.severity",
     "gap.reason", "health.state", "cause.certainty", "cause.evidence", "cause.reason",
-    "time", "gap.since", "net.address",
+    "time", "gap.since", "net.address", "net.via", "net.proxy",
     // Hexadecimal that sandtrail writes itself.
     "tool.digest", "process.capabilities",
 ];
@@ -38,7 +38,7 @@ pub const EXEMPT: &[&str] = &[
 #[rustfmt::skip]
 const NAMES: &[&str] = &[
     "sandbox.name", "sandbox.user", "sandbox.image", "error", "exit.signal",
-    "file.path", "file.to", "file.mode", "net.host", "net.path", "dns",
+    "file.path", "file.to", "file.mode", "net.host", "net.tunnel", "net.path", "dns",
     "process.exe", "process.cwd", "process.script", "process.proxy", "process.agent", "file.agent",
     "tool.name", "tool.server", "cause.tool", "cause.owner", "inference.host", "inference.model",
     "policy.rule", "policy.engine", "policy.method", "log.class", "gap.log", "health.part",

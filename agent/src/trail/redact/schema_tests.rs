@@ -33,7 +33,8 @@ impl SchemaFiller {
         if let Some(first) = schema["anyOf"].get(0).or(schema["oneOf"].get(0)) {
             return self.fill(path, first);
         }
-        if let Some(variant) = schema.get("const").or(schema["enum"].get(0)) {
+        let example = schema["examples"].get(0);
+        if let Some(variant) = schema.get("const").or(schema["enum"].get(0)).or(example) {
             return self.typed(path, variant.clone());
         }
         if let Some(properties) = schema["properties"].as_object() {

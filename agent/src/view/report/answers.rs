@@ -156,7 +156,7 @@ impl SandboxReport {
                         li.item {
                             span.grow {
                                 code { (clip_middle(&escape(name), TEXT_WIDTH)) }
-                                br; span.quiet.warn[host.failures > 0] { (host.outcome()) }
+                                br; span.quiet.warn[host.failures + host.denials() > 0] { (host.outcome()) }
                             }
                             @if let Some(owner) = &host.owner {
                                 span.quiet { (escape(owner)) " itself" }

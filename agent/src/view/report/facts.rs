@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::event::{Access, Action, Coverage, Event, Inference, Kind, ProcessId, Source, Time};
+use crate::event::{Access, Coverage, Event, Inference, Kind, ProcessId, Source, Time};
 use crate::findings::baseline::ItemExtractor;
 use crate::model::programs::argv_without_wrapper;
+use crate::view::contacts::ContactTable;
 use crate::view::describe::{describe, describe_line};
 use crate::view::filter::is_hidden_by_default;
-use crate::view::text::{self, clip, command_line, count, escape, number};
+use crate::view::text::{clip, command_line, escape};
 
 pub const HOSTS_MAX: usize = 2000;
 const PATHS_MAX: usize = 100_000;
 pub const PROGRAMS_PER_CALL_MAX: usize = 200;
 const PROGRAMS_MAX: usize = 20_000;
-const CALLS_PER_HOST_MAX: usize = 3;
+
 const PROBLEMS_MAX: usize = 200;
 const LINE_WIDTH: usize = 400;
 
@@ -27,27 +28,13 @@ pub struct ReportFacts {
     pub requests: Vec<(Time, Inference)>,
     /// The call that last changed each path.
     pub last_changed_by: HashMap<Arc<str>, Arc<str>>,
-    pub hosts: HashMap<String, HostActivity>,
+    pub contacts: ContactTable,
     /// By call. `None` holds those that belong to no call and are not housekeeping.
     pub programs: HashMap<Option<Arc<str>>, Vec<ProgramRun>>,
     running: HashMap<ProcessId, (Option<Arc<str>>, usize)>,
     programs_kept: usize,
     /// Gaps, and changes of health.
     pub problems: Vec<(Time, String)>,
-}
-
-#[derive(Default)]
-pub struct HostActivity {
-    pub first: Time,
-    pub connections: u64,
-    pub failures: u64,
-    pub last_error: Option<Arc<str>>,
-    /// Bytes sent and received.
-    pub bytes: [u64; 2],
-    /// The first few calls that contacted it.
-    pub calls: Vec<Arc<str>>,
-    /// The agent that contacted it as housekeeping.
-    pub owner: Option<Arc<str>>,
 }
 
 pub struct ProgramRun {
@@ -57,34 +44,6 @@ pub struct ProgramRun {
     pub line: String,
     /// How it ended, and whether its exit code was 0.
     pub exit: Option<(String, bool)>,
-}
-
-impl HostActivity {
-    pub fn outcome(&self) -> String {
-        let mut parts = Vec::new();
-        if self.connections > 0 {
-            parts.push(count(self.connections, "connection"));
-        }
-        if let Some(error) = &self.last_error {
-            parts.push(format!(
-                "{} failed ({})",
-                number(self.failures),
-                escape(error)
-            ));
-        }
-        if self.bytes != [0, 0] {
-            let [sent, received] = self.bytes.map(|bytes| match bytes {
-                ..1024 => format!("{bytes} B"),
-                _ => text::bytes(bytes),
-            });
-            parts.push(format!("{sent} sent, {received} received"));
-        }
-        if parts.is_empty() {
-            "looked up".into()
-        } else {
-            parts.join(", ")
-        }
-    }
 }
 
 impl ReportFacts {
@@ -105,9 +64,7 @@ impl ReportFacts {
             (Kind::Gap | Kind::Health, _) if self.problems.len() < PROBLEMS_MAX => {
                 self.problems.push((event.time, describe_line(event)))
             }
-            (Kind::NetConnect | Kind::NetClose | Kind::DnsQuery | Kind::PolicyDecision, _) => {
-                self.add_host(event)
-            }
+            _ if detail.net.is_some() || detail.dns.is_some() => self.contacts.add(event),
             _ if event.source != Source::Kernel || event.error.is_some() => {}
             (Kind::ProcessExec, _) => self.add_exec(event),
             (Kind::ProcessExit, _) => self.add_exit(event),
@@ -121,56 +78,6 @@ impl ReportFacts {
                 }
             }
             _ => {}
-        }
-    }
-
-    fn add_host(&mut self, event: &Event) {
-        let detail = event.detail();
-        let net = detail.net.as_ref().filter(|net| !net.is_dns_lookup());
-        let name = match (net, &detail.dns) {
-            (Some(net), _) => net.endpoint(),
-            (None, Some(dns)) => dns.name.clone(),
-            (None, None) => return,
-        };
-        let is_denied = detail
-            .policy
-            .as_ref()
-            .is_some_and(|policy| policy.action == Action::Deny);
-        // An allow decision with a cause belongs to a connection that the kernel has reported.
-        if detail.policy.is_some() && !is_denied && event.cause.is_some() {
-            return;
-        }
-        let may_add = event.kind != Kind::NetClose && self.hosts.len() < HOSTS_MAX;
-        if !may_add && !self.hosts.contains_key(&name) {
-            return;
-        }
-        let host = self.hosts.entry(name).or_insert_with(|| HostActivity {
-            first: event.time,
-            ..HostActivity::default()
-        });
-        match (event.kind, net) {
-            (Kind::NetClose, Some(net)) => {
-                let [sent, received] = &mut host.bytes;
-                *sent = sent.saturating_add(net.bytes_sent.unwrap_or(0));
-                *received = received.saturating_add(net.bytes_received.unwrap_or(0));
-            }
-            (Kind::NetClose | Kind::DnsQuery, _) => {}
-            _ if is_denied || event.error.is_some() => {
-                host.failures += 1;
-                host.last_error = Some(event.error.clone().unwrap_or("denied".into()));
-            }
-            _ => host.connections += 1,
-        }
-        if host.owner.is_none()
-            && let Some(cause) = &event.cause
-        {
-            host.owner.clone_from(&cause.owner);
-        }
-        if let Some(call) = event.call()
-            && host.calls.len() < CALLS_PER_HOST_MAX
-            && !host.calls.contains(call)
-        {
-            host.calls.push(call.clone());
         }
     }
 

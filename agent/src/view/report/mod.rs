@@ -13,10 +13,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use self::facts::{HostActivity, ReportFacts};
+use self::facts::ReportFacts;
 use super::RunSummary;
 use super::calls::{self, CallDetails, EffectCollector};
 use super::changes::ChangeKind;
+use super::contacts::HostActivity;
 use super::finding_lines;
 use super::findings::TrailFindings;
 use super::text::{count, escape, number};
@@ -123,7 +124,7 @@ impl SandboxReport {
 
     /// A sentence to show if later hosts may have been left out.
     fn host_limit_note(&self) -> Option<String> {
-        if self.facts.hosts.len() < facts::HOSTS_MAX {
+        if self.facts.contacts.hosts().count() < facts::HOSTS_MAX {
             return None;
         }
         let kept = number(facts::HOSTS_MAX as u64);
@@ -134,20 +135,18 @@ impl SandboxReport {
 
     /// Hosts in the order of first contact. A DNS name is listed only if no connection followed.
     fn hosts(&self) -> Vec<(&str, &HostActivity)> {
-        let reached: foldhash::HashSet<_> = self
-            .facts
-            .hosts
-            .keys()
-            .filter_map(|it| Some(it.rsplit_once(':')?.0))
+        let all = || {
+            self.facts
+                .contacts
+                .hosts()
+                .filter(|host| !host.is_name_server)
+                .take(facts::HOSTS_MAX)
+        };
+        let reached: foldhash::HashSet<_> = all()
+            .filter_map(|host| Some(host.name.rsplit_once(':')?.0))
             .collect();
-        let mut hosts: Vec<_> = self
-            .facts
-            .hosts
-            .iter()
-            .map(|(name, host)| (&**name, host))
-            .collect();
-        hosts
-            .retain(|(name, host)| host.connections + host.failures > 0 || !reached.contains(name));
+        let mut hosts: Vec<_> = all().map(|host| (&*host.name, host)).collect();
+        hosts.retain(|(name, host)| host.attempts() > 0 || !reached.contains(name));
         hosts.sort_by_key(|(name, host)| (name.starts_with(['/', '@']), host.first));
         hosts
     }

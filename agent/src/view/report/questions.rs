@@ -43,7 +43,16 @@ impl SandboxReport {
             .iter()
             .filter(|(_, host)| host.connections > 0)
             .count();
-        let detail = nonzero_counts(&[(reached, "reached"), (hosts.len() - reached, "only tried")]);
+        let denied = hosts
+            .iter()
+            .filter(|(_, host)| host.connections == 0 && host.denials() > 0)
+            .count();
+        let tried = hosts.len() - reached - denied;
+        let detail = nonzero_counts(&[
+            (reached, "reached"),
+            (denied, "denied"),
+            (tried, "only tried"),
+        ]);
         let is_cut = self.host_limit_note().is_some();
         let at_least = if is_cut { "At least " } else { "" };
         let addresses = count_or(hosts.len(), "address", "Nowhere");

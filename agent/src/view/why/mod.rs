@@ -133,7 +133,7 @@ impl LatestMatches {
 }
 
 impl WhyResult {
-    /// Routine events count only if there are no others.
+    /// Routine events and relays' connections count only if there are no others.
     pub fn find(reader: &mut TrailReader, wanted: &WhyQuery) -> Result<WhyResult> {
         let mut chains = ProgramChains(ProcessTable::new(ProcessLimits::NONE));
         let mut replies = Vec::new();
@@ -158,7 +158,8 @@ impl WhyResult {
             }
             if wanted.matches(event) {
                 let chain = chains.chain(event);
-                let list = if event.routine {
+                let is_relayed = event.detail().net.as_ref().is_some_and(|net| net.relayed);
+                let list = if event.routine || is_relayed {
                     &mut routine
                 } else {
                     &mut notable

@@ -86,8 +86,13 @@ impl WhyQuery {
 }
 
 fn is_endpoint(net: &Net, wanted: &Net) -> bool {
+    if let Some(tunnel) = &net.tunnel
+        && is_endpoint(&Net::from_endpoint(tunnel), wanted)
+    {
+        return true;
+    }
     let is_host = match wanted.host.as_deref() {
-        Some("localhost") => net.address.is_some_and(|address| address.is_loopback()),
+        Some("localhost") => net.is_loopback(),
         Some(name) => net.host.as_deref() == Some(name),
         None => net.address == wanted.address,
     };

@@ -11,10 +11,8 @@ use serde_json::Value;
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Event, Inference, Kind, Policy, Source, Status, Time, Tool};
 use crate::source::json::{LazyObject, value_or_text};
-use crate::source::{Claim, ClaimAddress, Executor};
+use crate::source::{BridgePort, Claim, ClaimAddress, Executor};
 
-/// DarkShell's bridge takes the first free one of these ports, and its log does not say which.
-const BRIDGE_PORTS: std::ops::RangeInclusive<u16> = 9100..=9199;
 const COMPLETED: &str = "MCP tool call completed";
 const FAILED: &str = "MCP tool call failed";
 const DENIED: &str = "denied MCP tool call by policy";
@@ -196,7 +194,7 @@ impl<'a> DarkShellRecord<'a> {
             let claim = Claim::tool(time, kind, Source::Darkshell, tool);
             self.push(Claim {
                 executor: Executor::Bridge,
-                bridge_ports: Some(BRIDGE_PORTS),
+                bridge_port: Some(BridgePort::Unknown),
                 id_scheme: Some(id_scheme),
                 ..claim
             });
