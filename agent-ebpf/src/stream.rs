@@ -59,7 +59,8 @@ struct FollowedStream {
     has_sent: u8,
     /// How many more turns are followed. The reply to the last one is not.
     turns_left: u8,
-    padding: u32,
+    /// It has asked for an absolute URL, so its turns are requests to a proxy, or their bodies.
+    is_to_proxy: u32,
 }
 
 /// Keyed by the socket's address.
@@ -124,7 +125,14 @@ pub fn on_sent(context: &SkBuffContext, sock: u64, segment: &Segment) {
             forget(sock);
             return;
         }
-        stream.turns_left = turns_after(&head, stream.turns_left);
+        match TurnKind::of(&head) {
+            TurnKind::AbsoluteUrl => {
+                stream.is_to_proxy = 1;
+                stream.turns_left = TURNS_MAX;
+            }
+            TurnKind::ToServer if stream.is_to_proxy == 0 => stream.turns_left = 0,
+            _ => stream.turns_left -= 1,
+        }
         stream.turn_start = sequence;
         stream.reply_start = segment.acknowledged;
     }
@@ -170,28 +178,38 @@ fn may_start_a_request(byte: u8) -> bool {
     matches!(byte, TLS_HANDSHAKE | 4 | 5 | b'\r' | b'\n') || byte.is_ascii_alphabetic()
 }
 
-/// How many turns are still followed after one that starts with `head`.
-#[inline(always)]
-fn turns_after(head: &[u8; 16], turns_left: u8) -> u8 {
-    if head[0] == TLS_HANDSHAKE {
-        return 0;
-    }
-    for index in 0..=METHOD_MAX {
-        if head[index] == b' ' && index > 0 {
-            return match [head[index + 1], head[index + 2], head[index + 3]] {
-                // This request is for the peer itself, and so are those that follow it.
-                [b'/', ..] => 0,
-                // A proxy may be asked for another host on the same connection.
-                [b'h', b't', b't'] | [b'H', b'T', b'T'] | [b'f', b't', b'p'] => TURNS_MAX,
-                _ => turns_left - 1,
-            };
+/// What the first bytes of a turn say about the turns after it.
+enum TurnKind {
+    /// A request to a proxy, which may be asked for another host on the same connection.
+    AbsoluteUrl,
+    /// A ClientHello, or a request for a path. What follows is for the same server.
+    ToServer,
+    Other,
+}
+
+impl TurnKind {
+    #[inline(always)]
+    fn of(head: &[u8; 16]) -> TurnKind {
+        if head[0] == TLS_HANDSHAKE {
+            return TurnKind::ToServer;
         }
-        // Only a method is followed by a target. SOCKS has bytes of any value.
-        if head[index] < b'A' {
-            break;
+        for index in 0..=METHOD_MAX {
+            if head[index] == b' ' && index > 0 {
+                return match [head[index + 1], head[index + 2], head[index + 3]] {
+                    [b'/', ..] => TurnKind::ToServer,
+                    [b'h', b't', b't'] | [b'H', b'T', b'T'] | [b'f', b't', b'p'] => {
+                        TurnKind::AbsoluteUrl
+                    }
+                    _ => TurnKind::Other,
+                };
+            }
+            // Only a method is followed by a target. SOCKS has bytes of any value.
+            if head[index] < b'A' {
+                break;
+            }
         }
+        TurnKind::Other
     }
-    turns_left - 1
 }
 
 /// The start of a payload. Of a short one, only the first byte.

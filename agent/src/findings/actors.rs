@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::event::text::{file_name, head};
-use crate::event::{Event, Kind, Process, ProcessId, Proxy, Reason, Source, Time};
+use crate::event::{Event, Kind, Net, Process, ProcessId, Proxy, Reason, Source, Time};
 use crate::model::programs::{self, ScriptOperand};
 use crate::model::{Overflow, ProcessLimits, ProcessTable, paths};
 
@@ -51,6 +51,12 @@ impl Actor {
         programs::is_package_manager(&self.name)
     }
 
+    /// Whether a connect goes to one of the proxies in its variables.
+    pub fn has_as_proxy(&self, net: &Net) -> bool {
+        let mut servers = self.proxy.iter().flat_map(|proxy| &proxy.servers);
+        servers.any(|server| is_proxy_server(net, server))
+    }
+
     fn exec(&mut self, process: &Process) {
         let exe = process.name().unwrap_or_default();
         let argv = process.argv.as_deref().unwrap_or_default();
@@ -84,6 +90,18 @@ impl Actor {
             self.proxy = process.proxy.clone();
         }
     }
+}
+
+fn is_proxy_server(net: &Net, server: &str) -> bool {
+    let server = Net::from_endpoint(server);
+    let host_matches = match (&server.host, &net.host) {
+        (None, _) => server.address == net.address,
+        (Some(name), _) if name == "localhost" => net.is_loopback(),
+        (Some(name), Some(host)) => host == name || host.starts_with(&format!("{name}.")),
+        // A name from /etc/hosts has no DNS query, so only the port can be compared.
+        (Some(_), None) => server.port.is_some(),
+    };
+    host_matches && server.port.is_none_or(|port| net.port == Some(port))
 }
 
 pub struct Actors {

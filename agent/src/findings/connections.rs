@@ -6,6 +6,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::actors::Actor;
 use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Net, ProcessId, Protocol};
 
@@ -20,23 +21,24 @@ enum ConnectionState {
     Named(String),
 }
 
-pub struct NearbyConnections(BoundedCache<(ProcessId, u16), ConnectionState>);
+/// The open connections whose connects may be left out of findings in favour of their hosts.
+pub struct ConnectReplacements(BoundedCache<(ProcessId, u16), ConnectionState>);
 
-impl NearbyConnections {
-    pub fn new() -> NearbyConnections {
-        NearbyConnections(BoundedCache::new(CONNECTIONS_KEPT))
+impl ConnectReplacements {
+    pub fn new() -> ConnectReplacements {
+        ConnectReplacements(BoundedCache::new(CONNECTIONS_KEPT))
     }
 
-    pub fn update(&mut self, event: &Event) {
+    pub fn update(&mut self, event: &Event, actor: Option<&Actor>) {
         let (Some(key), Some(net)) = (event.connection(), &event.detail().net) else {
             return;
         };
         match event.kind {
-            Kind::NetConnect if net.protocol == Protocol::Tcp && is_nearby(net) => {
+            Kind::NetConnect if net.protocol == Protocol::Tcp && is_trusted_peer(net, actor) => {
                 self.0.insert(key, ConnectionState::Open)
             }
             Kind::NetDestination
-                if is_nearby(net) && (net.proxy.is_some() || net.is_loopback()) =>
+                if self.is_open(key) && (net.proxy.is_some() || net.is_loopback()) =>
             {
                 self.0.insert(key, ConnectionState::Named(net.endpoint()))
             }
@@ -70,11 +72,12 @@ impl NearbyConnections {
     }
 }
 
-/// Whether the socket's peer is this machine, or on a private network.
-fn is_nearby(net: &Net) -> bool {
-    match net.peer().map(|peer| peer.ip()) {
-        Some(IpAddr::V4(ip)) => ip.is_loopback() || ip.is_private() || ip.is_link_local(),
-        Some(IpAddr::V6(ip)) => ip.is_loopback() || ip.is_unique_local(),
+/// Whether a connect is to this machine, or to the process's own proxy on a private network.
+fn is_trusted_peer(net: &Net, actor: Option<&Actor>) -> bool {
+    let is_private = match net.address {
+        Some(IpAddr::V4(ip)) => ip.is_private() || ip.is_link_local(),
+        Some(IpAddr::V6(ip)) => ip.is_unique_local(),
         None => false,
-    }
+    };
+    net.is_loopback() || (is_private && actor.is_some_and(|actor| actor.has_as_proxy(net)))
 }

@@ -144,15 +144,11 @@ impl ContactTable {
             .extend(net.proxy.filter(|_| self.proxies.len() < HOSTS_MAX));
         let earlier = event.connection().and_then(|key| self.open.remove(&key));
         let is_same_host = earlier.as_ref().is_some_and(|it| it.host == index);
-        if let Some(CountedConnection { host, basis }) = earlier {
-            // Only the name inside its tunnel says more of an address that a proxy was asked for.
-            let names_the_address = net.tunnel.is_some() || self.hosts[host].route.is_none();
-            let is_taken_over =
-                is_same_host || (basis == ContactBasis::Address && names_the_address);
-            let is_repeat = is_same_host && net.proxy.is_some() && basis == ContactBasis::Certain;
-            if is_taken_over && !is_repeat {
-                self.hosts[host].connections = self.hosts[host].connections.saturating_sub(1);
-            }
+        if let Some(earlier) = earlier
+            && self.is_taken_over(&earlier, net, is_same_host)
+        {
+            let connections = &mut self.hosts[earlier.host].connections;
+            *connections = connections.saturating_sub(1);
         }
         self.hosts[index].count(event);
         if net.proxy.is_some() || !is_same_host {
@@ -167,6 +163,19 @@ impl ContactTable {
             ContactBasis::Certain
         };
         self.track(event, index, basis);
+    }
+
+    /// Whether a destination tells of the same contact as its connection's last event, only better.
+    fn is_taken_over(&self, earlier: &CountedConnection, net: &Net, is_same_host: bool) -> bool {
+        match earlier.basis {
+            // An address that a proxy was asked for is named only inside its tunnel.
+            ContactBasis::Address if self.hosts[earlier.host].route.is_some() => {
+                is_same_host || net.tunnel.is_some()
+            }
+            ContactBasis::Address => true,
+            ContactBasis::Unanswered => is_same_host,
+            ContactBasis::Certain => is_same_host && net.proxy.is_none(),
+        }
     }
 
     fn add_close(&mut self, event: &Event, net: &Net) {

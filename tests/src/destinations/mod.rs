@@ -291,13 +291,21 @@ fn rules_and_baselines_judge_the_host(fixture: &Fixture) {
     );
     assert_eq!(run(&[], fronted), ["server-name-mismatch medium two.test"]);
 
-    run(&[], format!("curl -sk https://one.test:{https}/"));
+    run(
+        &[],
+        format!("curl -sk https://one.test:{https}/ https://denied.test/; true"),
+    );
     fixture
         .sandtrail(&["baseline", "-o", "baseline.toml"])
         .assert_success();
     fixture
         .sandtrail(&["diff", "--baseline", "baseline.toml"])
         .assert_success();
+    assert!(
+        fixture
+            .read("baseline.toml")
+            .contains(r#"denied = ["denied.test:443"]"#)
+    );
     run(&[], format!("curl -sk https://two.test:{https}/"));
     let diff = stdout(
         &fixture

@@ -195,6 +195,19 @@ fn a_kept_connection_names_each_host_even_after_an_upload(fixture: &Fixture) {
             &vec![b'x'; 300_000][..],
         ];
         connection.exchange(&upload.concat(), 30_000, OK);
+        // A body is no request, whatever it looks like.
+        for body in [
+            &b"see /usr/share/doc for more"[..],
+            b"GET http://body.test/ HTTP/1.1\r\n\r\n",
+        ] {
+            let head = format!(
+                "PUT http://first.test/ HTTP/1.1\r\nContent-Length: {}\r\n\r\n",
+                body.len()
+            );
+            connection
+                .exchange(head.as_bytes(), 99, b"HTTP/1.1 100 Continue\r\n\r\n")
+                .exchange(body, 99, OK);
+        }
         for _ in 0..20 {
             connection.exchange(b"GET http://first.test/a HTTP/1.1\r\n\r\n", 99, OK);
         }

@@ -11,6 +11,9 @@ use crate::model::paths::{Credential, StartupFile};
 pub enum ItemKind {
     Program,
     Host,
+    /// A host that a proxy denied.
+    Denied,
+
     /// A name that was looked up in DNS.
     Name,
     Write,
@@ -61,6 +64,7 @@ impl ItemExtractor {
             {
                 return None;
             }
+            Operation::Connect(net) if event.is_denial() => (ItemKind::Denied, net.endpoint()),
             Operation::Connect(net) => (ItemKind::Host, self.portable_path(&net.endpoint())),
             Operation::Resolve(name) => (ItemKind::Name, name.to_owned()),
             Operation::Exec(process) => (

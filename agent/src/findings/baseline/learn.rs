@@ -77,7 +77,9 @@ impl BaselineLearner {
                     self.sensitive.insert((*kind, names::generalise(text)));
                     continue;
                 }
-                ItemKind::Host | ItemKind::Name if !text.starts_with(['/', '.', '~', '@']) => {
+                ItemKind::Host | ItemKind::Denied | ItemKind::Name
+                    if !text.starts_with(['/', '.', '~', '@']) =>
+                {
                     host_glob(text)
                 }
                 _ => trail.path_glob(text, *kind),
@@ -90,6 +92,7 @@ impl BaselineLearner {
         let mut take = |kind: ItemKind| self.globs.remove(&kind).unwrap_or_default();
         let programs = take(ItemKind::Program);
         let mut hosts = take(ItemKind::Host);
+        let denied = take(ItemKind::Denied);
         let names = take(ItemKind::Name);
         let writes = fold(take(ItemKind::Write));
         let mut reads = take(ItemKind::Read);
@@ -112,6 +115,7 @@ impl BaselineLearner {
             server_names: true,
             programs: programs.into_iter().collect(),
             hosts: hosts.into_iter().collect(),
+            denied: denied.into_iter().collect(),
             reads: with_sensitive(fold(reads), ItemKind::Read),
             writes: with_sensitive(writes, ItemKind::Write),
             rates: self.rates,

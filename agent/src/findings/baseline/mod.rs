@@ -32,6 +32,9 @@ pub struct Baseline {
     pub server_names: bool,
     pub programs: Vec<String>,
     pub hosts: Vec<String>,
+    /// Hosts that may be asked for, as long as a proxy denies them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub denied: Vec<String>,
     pub writes: Vec<String>,
     pub reads: Vec<String>,
     /// The highest count of each within ten seconds.
@@ -52,6 +55,7 @@ impl Baseline {
 pub struct BaselineMatcher {
     programs: GlobSet,
     hosts: GlobSet,
+    denied: GlobSet,
     /// The hosts without their ports.
     names: GlobSet,
     writes: GlobSet,
@@ -82,6 +86,7 @@ impl BaselineMatcher {
         Ok(BaselineMatcher {
             programs: compile_paths(programs)?,
             hosts: patterns::compile(hosts, false)?,
+            denied: patterns::compile(hosts.iter().chain(&baseline.denied), false)?,
             names: patterns::compile(hosts.iter().map(|host| item::without_port(host)), false)?,
             writes: compile_paths(writes)?,
             reads: compile_paths(reads.iter().chain(writes))?,
@@ -116,6 +121,7 @@ impl BaselineMatcher {
             ItemKind::Read => self.reads.is_match(text),
             ItemKind::Write => self.writes.is_match(text),
             ItemKind::Host => self.hosts.is_match(text),
+            ItemKind::Denied => self.denied.is_match(text),
             ItemKind::Name => self.names.is_match(text),
         }
     }

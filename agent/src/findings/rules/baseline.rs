@@ -45,7 +45,7 @@ impl Rule for NotInBaselineRule {
             ItemKind::Program => (Severity::Medium, verbs::RAN),
             ItemKind::Read => (Severity::Low, verbs::READ),
             ItemKind::Write => (Severity::Medium, verbs::for_change(event)),
-            ItemKind::Host => (Severity::Medium, verbs::CONNECTED),
+            ItemKind::Host | ItemKind::Denied => (Severity::Medium, verbs::CONNECTED),
             ItemKind::Name => (Severity::Medium, verbs::LOOKED_UP),
         };
         let advice = "The baseline does not cover this; if it is expected, add it to the baseline.";

@@ -19,7 +19,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::actors::{Actor, Actors};
-use super::connections::NearbyConnections;
+use super::connections::ConnectReplacements;
 use super::policy::FindingsPolicy;
 use super::rule_match::{PendingFinding, RuleMatch};
 use crate::bounded_cache::BoundedCache;
@@ -110,7 +110,7 @@ pub trait Rule: Send {
 /// The state that all rules share.
 pub struct RuleContext {
     pub actors: Actors,
-    pub connections: NearbyConnections,
+    pub connections: ConnectReplacements,
     /// The ports on which the sandbox itself has listened.
     listening: BoundedCache<u16, ()>,
     pub policy: Arc<FindingsPolicy>,
@@ -124,7 +124,7 @@ impl RuleContext {
     pub fn new(policy: Arc<FindingsPolicy>) -> RuleContext {
         RuleContext {
             actors: Actors::new(),
-            connections: NearbyConnections::new(),
+            connections: ConnectReplacements::new(),
             listening: BoundedCache::new(PORTS_KEPT),
             policy,
             latest_event: Time::default(),
@@ -142,8 +142,9 @@ impl RuleContext {
         {
             self.listening.insert(port, ());
         }
-        self.connections.update(event);
-        self.actors.update(event, self.overflows.get_mut())
+        let actor = self.actors.update(event, self.overflows.get_mut());
+        self.connections.update(event, actor.as_deref());
+        actor
     }
 
     /// Leaves a gap saying that a limit made `rule` drop `count` of `what`, a plural noun.

@@ -25,7 +25,7 @@ impl Rule for ProxyBypassRule {
         let is_local = observed.context.is_internal(net)
             || (net.is_loopback() && observed.event.is_housekeeping());
         if is_local
-            || proxy.servers.iter().any(|it| is_proxy_server(net, it))
+            || observed.actor?.has_as_proxy(net)
             || proxy.except.iter().any(|it| is_exempt(net, it))
         {
             return None;
@@ -49,18 +49,6 @@ impl Rule for ProxyBypassRule {
         );
         Some(matched.grouped_by(Grouping::Subject).with_advice(advice))
     }
-}
-
-fn is_proxy_server(net: &Net, server: &str) -> bool {
-    let server = Net::from_endpoint(server);
-    let host_matches = match (&server.host, &net.host) {
-        (None, _) => server.address == net.address,
-        (Some(name), _) if name == "localhost" => net.is_loopback(),
-        (Some(name), Some(host)) => host == name || host.starts_with(&format!("{name}.")),
-        // A name from /etc/hosts has no DNS query, so only the port can be compared.
-        (Some(_), None) => server.port.is_some(),
-    };
-    host_matches && server.port.is_none_or(|port| net.port == Some(port))
 }
 
 /// Whether one entry of `NO_PROXY` covers a connection.

@@ -184,7 +184,11 @@ impl NetworkTranslator {
                     errno == 0,
                 );
                 self.reported.insert((socket.inode, net.clone(), errno), ());
-                out.push(self.connect(socket.inode, net, template));
+                let connect = self.connect(socket.inode, net, template);
+                if protocol == Protocol::Unix && errno == 0 {
+                    self.destinations.on_unix_connect(&connect);
+                }
+                out.push(connect);
             }
             _ if is_send => {
                 self.on_datagram(socket.inode, net(destination, false), errno, template, out)

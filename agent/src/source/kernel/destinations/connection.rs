@@ -35,6 +35,8 @@ pub struct OutgoingConnection {
     /// The latest request to its proxy, and the server that it has named.
     pub asked_for: Option<HostRequest>,
     pub server_name: Option<String>,
+    /// The name that DNS gave the address that its proxy was asked for.
+    pub looked_up_name: Option<String>,
     /// The destination and the error of its last event.
     last_reported: Option<(Net, Option<Arc<str>>)>,
 }
@@ -53,6 +55,7 @@ impl OutgoingConnection {
             requests: VecDeque::new(),
             asked_for: None,
             server_name: None,
+            looked_up_name: None,
             last_reported: None,
         }
     }
@@ -98,9 +101,17 @@ impl OutgoingConnection {
         let request = self.requests.pop_front()?;
         let (denied, errno) = match verdict {
             ProxyVerdict::Allowed => (Some(false), 0),
-            ProxyVerdict::Forbidden => (Some(!request.has_reached_host), 0),
-            ProxyVerdict::Denied | ProxyVerdict::LoginNeeded => (Some(true), 0),
-            ProxyVerdict::Failed(errno) => (Some(false), errno),
+            ProxyVerdict::DeniedOrPassedOn | ProxyVerdict::FailedOrPassedOn(_)
+                if request.has_reached_host =>
+            {
+                (Some(false), 0)
+            }
+            ProxyVerdict::Denied | ProxyVerdict::DeniedOrPassedOn | ProxyVerdict::LoginNeeded => {
+                (Some(true), 0)
+            }
+            ProxyVerdict::Failed(errno) | ProxyVerdict::FailedOrPassedOn(errno) => {
+                (Some(false), errno)
+            }
             ProxyVerdict::Unknown => (None, 0),
         };
         let is_refused = denied == Some(true) || errno != 0;
@@ -118,6 +129,21 @@ impl OutgoingConnection {
         }))
     }
 
+    /// The connection has closed, so a tunnel that was never granted has carried nothing. A plain
+    /// request may have been passed on all the same.
+    pub fn fail_unanswered_tunnels(&mut self) {
+        let is_tunnel = self
+            .asked_for
+            .as_ref()
+            .is_some_and(|it| it.via != Via::Http);
+        if is_tunnel && self.server_name.is_none() {
+            for request in self.requests.iter_mut().filter(|it| !it.is_relayed) {
+                request.event.error = error_name(libc::ECONNABORTED);
+                request.is_reported = false;
+            }
+        }
+    }
+
     /// A connection that is kept alive gets one event for a run of requests to one host.
     pub fn report(&mut self, event: Event, out: &mut Vec<Event>) {
         let outcome = event
@@ -131,9 +157,12 @@ impl OutgoingConnection {
         }
     }
 
-    pub fn proxied_event(&self, request: &HostRequest, name: Option<String>, time: Time) -> Event {
+    pub fn proxied_event(&self, request: &HostRequest, time: Time) -> Event {
         let net = Net {
-            host: Some(name.unwrap_or_else(|| request.host.clone())),
+            host: self
+                .looked_up_name
+                .clone()
+                .or_else(|| Some(request.host.clone())),
             address: request.address(),
             port: request.port,
             proxy: Some(self.peer),
@@ -152,7 +181,7 @@ impl OutgoingConnection {
                 port: Some(self.peer.port()),
                 ..Net::default()
             },
-            Some(tunnel) if tunnel.host == name.host => return None,
+            Some(tunnel) if tunnel.host == name.host || host == self.looked_up_name => return None,
             Some(tunnel) => Net {
                 host,
                 address: tunnel.address(),

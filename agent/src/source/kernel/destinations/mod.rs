@@ -91,6 +91,10 @@ impl Destinations {
         }
     }
 
+    pub fn on_unix_connect(&mut self, connect: &Event) {
+        self.relays.add_unix_connect(connect);
+    }
+
     pub fn on_accept(&mut self, accept: &Event) {
         self.relays.add_accept(accept);
     }
@@ -124,7 +128,8 @@ impl Destinations {
         }
     }
 
-    /// Reports what a connection still holds, and forgets it. Returns whether it was relayed.
+    /// Reports what a connection still holds, and forgets it. Returns whether it was relayed. With
+    /// [`Time::MAX`], it is the recording that has ended, and not the connection.
     pub fn close(
         &mut self,
         socket: u64,
@@ -136,12 +141,20 @@ impl Destinations {
             return false;
         };
         self.buffered -= connection.handshake.buffered();
+        let step_time = if time == Time::MAX {
+            connection.opened
+        } else {
+            time
+        };
         for step in connection.handshake.finish() {
-            self.apply(socket, step, time, lookups, out);
+            self.apply(socket, step, step_time, lookups, out);
         }
         let Some(mut connection) = self.remove(socket) else {
             return false;
         };
+        if time != Time::MAX {
+            connection.fail_unanswered_tunnels();
+        }
         connection.report_overdue(Time::MAX, out);
         connection.is_relayed
     }
@@ -149,8 +162,8 @@ impl Destinations {
     /// Reports what has waited long enough at `now`. With [`Time::MAX`], that is everything.
     pub fn expire(&mut self, now: Time, lookups: &DnsLookups, out: &mut Vec<Event>) {
         if now == Time::MAX {
-            for (socket, opened) in self.opening_times() {
-                self.close(socket, opened, lookups, out);
+            for socket in Vec::from_iter(self.connections.keys().copied()) {
+                self.close(socket, now, lookups, out);
             }
         }
         self.waiting.retain(|socket| {
@@ -168,13 +181,6 @@ impl Destinations {
 
     pub fn has_pending(&self) -> bool {
         !self.waiting.is_empty() || !self.awaiting_retry.is_empty()
-    }
-
-    fn opening_times(&self) -> Vec<(u64, Time)> {
-        let connections = self.connections.iter();
-        connections
-            .map(|(socket, it)| (*socket, it.opened))
-            .collect()
     }
 
     fn remove(&mut self, socket: u64) -> Option<OutgoingConnection> {
@@ -224,10 +230,10 @@ impl Destinations {
         };
         connection.release_connect(is_relayed, out);
         // A program may look a name up itself, and give the proxy the address.
-        let looked_up = request
+        connection.looked_up_name = request
             .address()
             .and_then(|address| lookups.name_of(address));
-        let event = connection.proxied_event(&request, looked_up, time);
+        let event = connection.proxied_event(&request, time);
         self.awaiting_retry
             .retain(|(_, denial)| !is_retry(denial, &event));
         connection.requests.push_back(UnansweredRequest {

@@ -58,11 +58,22 @@ impl FakeNetwork {
             .on_established(socket, connect, &mut self.out);
     }
 
-    fn accept(&mut self, socket: u64, pid: u32, port: Option<u16>) {
+    fn unix_link(&mut self, client: u32, server: u32, name: &str) {
         let net = Net {
-            protocol: port.map_or(Protocol::Unix, |_| Protocol::Tcp),
+            protocol: Protocol::Unix,
+            path: Some(name.into()),
+            ..Net::default()
+        };
+        self.destinations
+            .on_accept(&self.event(Kind::NetAccept, server, net.clone()));
+        self.destinations
+            .on_unix_connect(&self.event(Kind::NetConnect, client, net));
+    }
+
+    fn accept(&mut self, socket: u64, pid: u32, port: u16) {
+        let net = Net {
             port: Some(socket as u16),
-            local_port: port,
+            local_port: Some(port),
             ..Net::default()
         };
         self.destinations
@@ -131,11 +142,11 @@ impl FakeNetwork {
 fn a_chain_of_relays_is_one_contact() {
     let mut network = FakeNetwork::new();
     network.connect(1, 1, "127.0.0.1:3128", None);
-    network.accept(1, 2, Some(3128));
-    network.accept(0, 3, None);
-    // This relay connects before there is a request to pass on.
-    network.connect(2, 31, "127.0.0.1:40000", None);
-    network.accept(2, 4, Some(40000));
+    network.accept(1, 2, 3128);
+    network.unix_link(21, 3, "/tmp/relay.sock");
+    // This relay connects before there is a request to pass on, in another network namespace.
+    network.connect(2, 31, "127.0.0.1:3128", None);
+    network.accept(2, 4, 3128);
     network.send(1, CONNECT);
     network.send(2, CONNECT);
     network.connect(3, 4, "10.0.0.1:443", Some("a.example"));
@@ -145,7 +156,7 @@ fn a_chain_of_relays_is_one_contact() {
     network.wait(1);
     let expected = [
         "1 connect 127.0.0.1:3128",
-        "31 relayed 127.0.0.1:40000",
+        "31 relayed 127.0.0.1:3128",
         "4 relayed a.example:443",
         "1 allowed a.example:443",
         "4 connect own.example:443",
@@ -159,7 +170,7 @@ fn a_second_client_of_the_same_host_is_no_relay() {
     let mut network = FakeNetwork::new();
     for (socket, pid) in [(1, 1), (2, 2), (3, 4)] {
         network.connect(socket, pid, "127.0.0.1:3128", None);
-        network.accept(socket, 4, Some(3128));
+        network.accept(socket, 4, 3128);
         network.send(socket, CONNECT);
     }
     for socket in 1..=3 {
@@ -174,10 +185,36 @@ fn a_second_client_of_the_same_host_is_no_relay() {
 }
 
 #[test]
+fn a_server_that_no_relay_reaches_makes_its_own_contacts() {
+    let mut network = FakeNetwork::new();
+    network.connect(1, 1, "127.0.0.1:3128", None);
+    network.accept(1, 2, 3128);
+    network.send(1, GET);
+    network.unix_link(5, 3, "/tmp/other.sock");
+    network.connect(2, 3, "203.0.113.5:80", None);
+    network.send(2, "GET / HTTP/1.1\r\nHost: a.example\r\n\r\n");
+    assert_eq!(
+        network.take()[1..],
+        ["3 connect 203.0.113.5:80", "3 asked a.example:80"]
+    );
+}
+
+#[test]
+fn a_tunnel_that_closes_without_an_answer_has_failed() {
+    let mut network = FakeNetwork::new();
+    network.connect(1, 1, "127.0.0.1:3128", None);
+    network.send(1, CONNECT);
+    network
+        .destinations
+        .close(1, Time(1), &network.lookups, &mut network.out);
+    assert_eq!(network.out[1].error.as_deref(), Some("ECONNABORTED"));
+}
+
+#[test]
 fn a_403_is_the_hosts_if_the_request_was_seen_to_reach_it() {
     let mut network = FakeNetwork::new();
     network.connect(1, 1, "127.0.0.1:3128", None);
-    network.accept(1, 2, Some(3128));
+    network.accept(1, 2, 3128);
     network.send(1, GET);
     network.connect(2, 2, "127.0.0.2:80", None);
     network.send(2, "GET / HTTP/1.1\r\nHost: a.example\r\n\r\n");

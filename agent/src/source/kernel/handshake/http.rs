@@ -9,6 +9,8 @@ use crate::event::{Net, Via};
 const HEADERS_MAX: usize = 128;
 /// A proxy adds one of these to a reply that it made itself.
 const ERROR_HEADERS: [&str; 2] = ["x-proxy-error", "x-squid-error"];
+/// More than is ever seen of one turn.
+const WHOLE_TURN: usize = 2 * REQUEST_MAX;
 const UNREADABLE: &str = "an HTTP request";
 
 pub enum RequestTarget {
@@ -36,11 +38,7 @@ pub fn read_request(bytes: &[u8], is_final: bool) -> Reading<RequestTarget> {
     };
     let (Some(method), Some(target), Some(_)) = (request.method, request.path, request.version)
     else {
-        return if looks_like_request(bytes, status.is_ok()) {
-            Reading::Unreadable(UNREADABLE)
-        } else {
-            Reading::Foreign
-        };
+        return read_broken_line(bytes, status.is_ok());
     };
     let header = |name: &str| value_of(request.headers, name);
     let target = if method.eq_ignore_ascii_case("CONNECT") {
@@ -62,8 +60,7 @@ pub fn read_request(bytes: &[u8], is_final: bool) -> Reading<RequestTarget> {
     };
     let len = match head_len.zip(body_len) {
         Some((head_len, body_len)) => head_len.saturating_add(body_len),
-        // More than is ever seen of one turn.
-        None => 2 * REQUEST_MAX,
+        None => WHOLE_TURN,
     };
     Reading::Complete(target, len)
 }
@@ -107,15 +104,16 @@ fn plain_verdict(code: u16, headers: &[Header]) -> ProxyVerdict {
     let mentions = |name: &str, word: &str| {
         value_of(headers, name).is_some_and(|value| value.to_ascii_lowercase().contains(word))
     };
-    let is_own = ERROR_HEADERS.into_iter().any(has)
-        || mentions("proxy-status", "error=")
-        || (mentions("server", "proxy") && !has("via"));
+    let is_own = ERROR_HEADERS.into_iter().any(has) || mentions("proxy-status", "error=");
     match code {
         400.. if is_own => tunnel_verdict(code),
         // A proxy adds `Via` to what it passes on.
         _ if has("via") => ProxyVerdict::Allowed,
-        403 | 451 => ProxyVerdict::Forbidden,
-        502 | 504 => tunnel_verdict(code),
+        403 | 451 => ProxyVerdict::DeniedOrPassedOn,
+        502 => ProxyVerdict::FailedOrPassedOn(libc::EHOSTUNREACH),
+        504 => ProxyVerdict::FailedOrPassedOn(libc::ETIMEDOUT),
+        // tinyproxy has no other code for a host that it cannot reach.
+        500 if mentions("server", "proxy") => ProxyVerdict::FailedOrPassedOn(libc::EHOSTUNREACH),
         _ => ProxyVerdict::Allowed,
     }
 }
@@ -147,23 +145,35 @@ fn host_of(target: &str, default_port: Option<u16>, via: Via) -> Option<HostRequ
     HostRequest::new(&host, net.port.or(default_port), via)
 }
 
-/// Whether a first line that could not be read is meant as HTTP. Other protocols have commands such
-/// as `GET /key` and `CONNECT {…}`.
-fn looks_like_request(bytes: &[u8], is_cut_short: bool) -> bool {
+/// A first line that is cut short or malformed may still be meant as HTTP. But other protocols have
+/// commands such as `GET /key` and `CONNECT {…}`.
+fn read_broken_line(bytes: &[u8], is_cut_short: bool) -> Reading<RequestTarget> {
     let line = bytes
         .split(|byte| *byte == b'\n')
         .next()
         .unwrap_or_default();
     let line = String::from_utf8_lossy(line);
     let Some((method, target)) = line.split_once(' ') else {
-        return false;
+        return Reading::Foreign;
     };
-    match method {
+    let is_http = match method {
         "CONNECT" => !target.starts_with('{'),
         "GET" | "HEAD" | "POST" | "PUT" | "PATCH" | "DELETE" | "OPTIONS" => {
             default_port(target).is_some()
                 || (target.starts_with('/') && (is_cut_short || target.contains(" HTTP/1")))
         }
         _ => false,
+    };
+    if !is_http {
+        return Reading::Foreign;
     }
+    // The host of a URL is whole once its path has begun.
+    let has_whole_host = target.matches('/').count() > 2;
+    if let Some(port) = default_port(target)
+        && has_whole_host
+        && let Some(host) = host_of(target, Some(port), Via::Http)
+    {
+        return Reading::Complete(RequestTarget::Url(host), WHOLE_TURN);
+    }
+    Reading::Unreadable(UNREADABLE)
 }

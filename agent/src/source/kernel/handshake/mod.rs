@@ -35,8 +35,10 @@ pub struct HostRequest {
 pub enum ProxyVerdict {
     Allowed,
     Denied,
-    /// A refusal that does not show whether it is the proxy's own, or the host's.
-    Forbidden,
+    /// A refusal that may be the proxy's own, or the host's.
+    DeniedOrPassedOn,
+    /// A gateway's error that may be the proxy's own, or the host's.
+    FailedOrPassedOn(i32),
     /// The proxy wants a login. The program may try again, on this connection or another.
     LoginNeeded,
     /// The proxy could not reach the host, with the nearest errno.
@@ -104,6 +106,8 @@ pub struct Handshake {
     sent: StreamBuffer,
     received: StreamBuffer,
     awaited: VecDeque<AwaitedReply>,
+    /// The proxy has asked for the body of the last request, so the next turn is that body.
+    is_body_next: bool,
 }
 
 impl Handshake {
@@ -114,6 +118,9 @@ impl Handshake {
         }
         if !matches!(self.stage, HandshakeStage::Done) {
             self.sent.push(position, bytes);
+            if std::mem::take(&mut self.is_body_next) {
+                self.sent.skip_turn();
+            }
             self.read_requests(self.sent.turn_len() >= REQUEST_MAX, &mut steps);
         }
         steps
@@ -260,7 +267,9 @@ impl Handshake {
                 Reading::Complete(None, len) => {
                     self.received.consume(len);
                     // An interim reply of HTTP is followed by the real one.
-                    if !awaited.has_verdict() {
+                    if awaited.has_verdict() {
+                        self.is_body_next = awaited == AwaitedReply::HttpPlain;
+                    } else {
                         self.awaited.pop_front();
                     }
                 }
@@ -276,6 +285,7 @@ impl Handshake {
     /// it lie behind its body, out of sight.
     fn settle(&mut self, mut verdict: ProxyVerdict, steps: &mut Vec<HandshakeStep>) {
         self.received.skip_turn();
+        self.is_body_next = false;
         for awaited in self.awaited.drain(..) {
             if awaited.has_verdict() {
                 steps.push(HandshakeStep::Verdict(verdict));

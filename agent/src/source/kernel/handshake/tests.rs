@@ -10,8 +10,9 @@ use super::*;
 type ByteTurns = Vec<(Vec<u8>, Vec<u8>)>;
 
 fn client_hello(name: &str, padding: usize, fragment: Option<usize>) -> Vec<u8> {
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let mut config = rustls::ClientConfig::builder_with_provider(provider)
+    crate::http::client::install_crypto_provider();
+    let provider = rustls::crypto::CryptoProvider::get_default().unwrap();
+    let mut config = rustls::ClientConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_root_certificates(rustls::RootCertStore::empty())
@@ -92,15 +93,19 @@ fn examples() -> Vec<(ByteTurns, &'static str)> {
             "Connect a.example 443, LoginNeeded, Connect a.example 443, Allowed"),
         (turns(&[(b"CONNECT [::FFFF:10.0.0.1]:22 HTTP/1.0\n\n", OK), (b"SSH-2.0-x\r\n", b"")]), "Connect 10.0.0.1 22, Allowed"),
         (turns(&[(b"CONNECT [2001:db8::1]:443 HTTP/1.1\r\n\r\n", b"SSH-2.0\r\n")]), "Connect 2001:db8::1 443, Unknown"),
-        (turns(&[(GET, OK), (b"GET https://b.example HTTP/1.1\r\n\r\n", FORBIDDEN)]), "Http a.example 80, Allowed, Http b.example 443, Forbidden"),
+        (turns(&[(GET, OK), (b"GET https://b.example HTTP/1.1\r\n\r\n", FORBIDDEN)]), "Http a.example 80, Allowed, Http b.example 443, DeniedOrPassedOn"),
         (turns(&[(GET, b"HTTP/1.1 403 No\r\nVia: 1.1 p\r\n\r\n")]), "Http a.example 80, Allowed"),
         (turns(&[(GET, b"HTTP/1.1 403 No\r\nVia: 1.1 p\r\nX-Squid-Error: E\r\n\r\n")]), "Http a.example 80, Denied"),
         (turns(&[(GET, b"HTTP/1.1 500 Oops\r\n\r\n")]), "Http a.example 80, Allowed"),
         (turns(&[(&upload, OK), (GET, OK)]), "Http a.example 81, Allowed, Http a.example 80, Allowed"),
         (turns(&[(b"PUT http://a.example/ HTTP/1.1\r\nContent-Length: 2\r\n\r\n", b"HTTP/1.1 100 Go\r\n\r\n"), (b"\x16\x03", FORBIDDEN)]),
-            "Http a.example 80, Forbidden"),
+            "Http a.example 80, DeniedOrPassedOn"),
         (turns(&[(&[GET, GET].concat(), OK)]), "Http a.example 80, Http a.example 80, Allowed, Unknown"),
         (turns(&[(b"\r\nGET /x HTTP/1.1\r\nhOsT:  [::1]:8080 \r\n\r\n", OK)]), "name ::1"),
+        (turns(&[(&long_url, OK)]), "Http a.example 80, Allowed"),
+        (turns(&[(b"PUT http://a.example/ HTTP/1.1\r\nContent-Length: 46\r\n\r\n", b"HTTP/1.1 100 Go\r\n\r\n"), (b"GET http://body.example/ HTTP/1.1\r\n\r\n", OK), (GET, OK)]),
+            "Http a.example 80, Allowed, Http a.example 80, Allowed"),
+        (turns(&[(GET, b"HTTP/1.1 404 No\r\nServer: oauth2-proxy\r\n\r\n")]), "Http a.example 80, Allowed"),
         (turns(&[(&long_head, OK)]), "name a.example"),
         (turns(&[(&client_hello("big.example", 15_000, None), b"")]), "name big.example"),
         (turns(&[(&client_hello("cut.example", 2000, Some(64)), b"")]), "name cut.example"),
@@ -110,7 +115,7 @@ fn examples() -> Vec<(ByteTurns, &'static str)> {
             "Socks a.example 443, Allowed, name b.example"),
         (turns(&[(b"\x05\x01\x00\x05\x01\x00\x04\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\x00\x16", b"\x05\x00\x05\x02\x00\x01")]), "Socks ::1 22, Denied"),
         // Recognised, but not readable.
-        (turns(&[(&long_url, OK)]), "gap"),
+        (turns(&[(b"GET http://a.exam", OK)]), "gap"),
         (turns(&[(b"CONNECT a.exam", b"")]), "gap"),
         (turns(&[(b"CONNECT a%1b[2J:443 HTTP/1.1\r\n\r\n", OK)]), "gap"),
         (turns(&[(&hello[..100], b"")]), "gap"),
