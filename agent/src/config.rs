@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use globset::{Glob, GlobSet};
 use serde::{Deserialize, Deserializer, de};
 use strsim::levenshtein;
 
 use crate::agents::{self, Profile, Profiles};
+use crate::changes::snapshot::SnapshotLimits;
 use crate::findings::baseline::{Baseline, BaselineMatcher};
 use crate::findings::{FindingsPolicy, FindingsSettings};
 use crate::source::logs::{LogFormat, LogSpec};
@@ -43,6 +45,11 @@ const KEYS: &[&str] = &[
     "retention.max_age",
     "retention.max_sandbox_size",
     "retention.max_total_size",
+    "snapshot.max_age",
+    "snapshot.max_file_size",
+    "snapshot.max_run_size",
+    "snapshot.max_total_size",
+    "snapshot.skip",
 ];
 
 /// The known keys of each `[[findings.silence]]` and `[[findings.rule]]`.
@@ -64,6 +71,7 @@ pub struct Config {
     pub daemon: DaemonConfig,
     pub findings: FindingsSettings,
     pub retention: RetentionConfig,
+    pub snapshot: SnapshotConfig,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -116,6 +124,52 @@ pub struct RetentionConfig {
     pub max_sandbox_size: u64,
     #[serde(deserialize_with = "size")]
     pub max_total_size: u64,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
+pub struct SnapshotConfig {
+    #[serde(deserialize_with = "age")]
+    max_age: Duration,
+    #[serde(deserialize_with = "size")]
+    max_file_size: u64,
+    #[serde(deserialize_with = "size")]
+    max_run_size: u64,
+    #[serde(deserialize_with = "size")]
+    max_total_size: u64,
+    /// Globs for folders, relative to the snapshot's own.
+    skip: Vec<String>,
+}
+
+impl SnapshotConfig {
+    pub fn limits(&self) -> SnapshotLimits {
+        SnapshotLimits {
+            file_size: self.max_file_size,
+            run_size: self.max_run_size,
+            total_size: self.max_total_size,
+            age: self.max_age,
+        }
+    }
+
+    pub fn skipped(&self) -> Result<GlobSet> {
+        let glob = |text: &String| Glob::new(text.trim_start_matches("./").trim_end_matches('/'));
+        let globs = self.skip.iter().map(glob).collect::<Result<Vec<_>, _>>();
+        globs
+            .and_then(GlobSet::new)
+            .context("snapshot.skip must be a list of globs")
+    }
+}
+
+impl Default for SnapshotConfig {
+    fn default() -> SnapshotConfig {
+        SnapshotConfig {
+            max_age: Duration::from_hours(14 * 24),
+            max_file_size: 100 << 20,
+            max_run_size: 4 << 30,
+            max_total_size: 10 << 30,
+            skip: Vec::new(),
+        }
+    }
 }
 
 impl Default for AgentsConfig {
@@ -186,6 +240,7 @@ impl Config {
                 format!("there is no rule {name}; did you mean {nearest}?")
             }));
         FindingsPolicy::new(&config.findings, None)?;
+        config.snapshot.skipped()?;
         ensure!(
             config
                 .data_dir

@@ -1,7 +1,7 @@
 //! Where trails and sockets live, and who owns them.
 //!
-//! A data folder holds `trails/UID/ID.db` and `sockets/ID.sock`. The folder of each user's trails
-//! decides who can read them, since SQLite makes files of its own beside each trail.
+//! A data folder holds `trails/UID/ID.db`, `sockets/ID.sock` and `snapshots/UID/`. The folder of each
+//! user's trails decides who can read them, since SQLite makes files of its own beside each trail.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
@@ -34,6 +34,19 @@ impl DataDir {
                 .or_else(|| Some(env::home_dir()?.join(".local/state")))?
                 .join("sandtrail"),
         ))
+    }
+
+    /// Where a user's snapshots may be, in order of preference. They are kept with the user's own
+    /// rights, so a folder that only a privileged collector can write to will not do.
+    pub fn for_snapshots(chosen: Option<&Path>, sudoer: Option<User>) -> Vec<DataDir> {
+        let default = match sudoer {
+            Some(user) => user
+                .home()
+                .map(|home| DataDir(home.join(".local/state/sandtrail"))),
+            None => DataDir::chosen_or_default(None).ok(),
+        };
+        let chosen = chosen.map(|folder| DataDir(folder.to_owned()));
+        chosen.into_iter().chain(default).collect()
     }
 
     /// The data folder that contains a trail.

@@ -7,6 +7,7 @@
 
 mod agents;
 mod bounded_cache;
+mod changes;
 mod cli;
 mod clock;
 mod collector;

@@ -16,6 +16,7 @@ const LAYERS: &[&[&str]] = &[
     &["correlate"],
     &["findings"],
     &["trail"],
+    &["changes"],
     &["collector", "import", "view"],
     &["export", "mcp", "proxy"],
     &["config", "run"],

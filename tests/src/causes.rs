@@ -81,7 +81,10 @@ fn why_and_calls_show_the_effects_of_a_call(fixture: &Fixture) {
             "effects.wrote",
         ],
     );
-    assert_eq!(files, r#"["copy"] ["old"] ["gone"] ["copy","new","old"]"#);
+    assert_eq!(
+        files,
+        r#"["copy","new"] ["old"] ["gone"] ["copy","new","old"]"#
+    );
     assert!(
         field_text(call, "effects.running").ends_with(r#" sleep 9"]"#)
             && field_text(call, "effects.refused").contains("/proc/no"),

@@ -13,6 +13,7 @@ mod attribution;
 mod benchmark;
 mod bridge;
 mod causes;
+mod changes;
 mod daemon;
 mod degraded;
 mod destinations;
@@ -68,6 +69,7 @@ fn main() -> ExitCode {
         proxy::tests(),
         bridge::tests(),
         causes::tests(),
+        changes::tests(),
         destinations::tests(),
         kept_shell::tests(),
         turns::tests(),
@@ -76,6 +78,7 @@ fn main() -> ExitCode {
         agents::tests(),
         agents::everyday::tests(),
         destinations::sandboxes::tests(),
+        changes::agents::tests(),
         extended::tests(),
         viewers::tests(),
         recipes::tests(),

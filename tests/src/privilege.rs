@@ -57,7 +57,7 @@ fn sudo_run_drops_to_the_invoking_user(fixture: &Fixture) {
         "65534\n65534\nnobody\nCapEff:\t0000000000000000\n"
     );
     assert!(
-        stderr(&output).contains("1 attempt failed"),
+        stderr(&output).contains("1 attempt refused"),
         "{}",
         stderr(&output)
     );

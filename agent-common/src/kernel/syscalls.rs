@@ -87,6 +87,8 @@ pub mod quirks {
     pub const NO_FOLLOW: u16 = 1 << 5;
     /// User and group ids are 16 bits wide.
     pub const SHORT_IDS: u16 = 1 << 6;
+    /// `rmdir`: `AT_REMOVEDIR` is implied.
+    pub const RMDIR: u16 = 1 << 7;
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -21,27 +21,8 @@ pub struct CallsArgs {
 
 impl CallsArgs {
     pub fn execute(mut self, global: &GlobalArgs) -> Result<()> {
-        let catalog = global.catalog();
         let mut printer = global.printer();
-        let mut reader = match catalog.find(self.sandbox.as_deref()) {
-            // A lone argument may be a call of the newest sandbox.
-            Err(error) if self.call.is_none() => {
-                self.call = self.sandbox.take();
-                let is_wanted = |call: &str| {
-                    self.call
-                        .as_ref()
-                        .is_some_and(|wanted| matches_call_id(call, wanted))
-                };
-                let Ok(mut newest) = catalog.find(None) else {
-                    return Err(error);
-                };
-                if !has_call(&mut newest, is_wanted) {
-                    return Err(error);
-                }
-                newest
-            }
-            found => found?,
-        };
+        let mut reader = find_sandbox_or_call(global, self.sandbox, &mut self.call)?;
         let mut calls = with_effects(&mut reader)?;
         if reader.mode() == Some(Mode::Logs) && !calls.is_empty() {
             log::info!(
@@ -88,6 +69,26 @@ impl CallsArgs {
         }
         Ok(())
     }
+}
+
+/// Opens the trail of `[SANDBOX] [CALL]`. A lone argument may be a call of the newest sandbox.
+pub fn find_sandbox_or_call(
+    global: &GlobalArgs,
+    sandbox: Option<String>,
+    call: &mut Option<String>,
+) -> Result<TrailReader> {
+    let catalog = global.catalog();
+    let found = catalog.find(sandbox.as_deref());
+    if found.is_err()
+        && call.is_none()
+        && let Some(wanted) = sandbox
+        && let Ok(mut newest) = catalog.find(None)
+        && has_call(&mut newest, |id| matches_call_id(id, &wanted))
+    {
+        *call = Some(wanted);
+        return Ok(newest);
+    }
+    found
 }
 
 fn has_call(reader: &mut TrailReader, is_wanted: impl Fn(&str) -> bool + Copy) -> bool {

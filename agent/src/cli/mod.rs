@@ -2,6 +2,7 @@
 
 mod baseline;
 mod calls;
+mod changes;
 mod collect;
 mod daemon;
 mod diff;
@@ -22,6 +23,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod top;
+mod undo;
 mod watch;
 mod why;
 
@@ -32,15 +34,20 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::config::{AgentsConfig, Config};
+use crate::changes::WorkspaceFacts;
+use crate::changes::snapshot::SnapshotStore;
+use crate::changes::snapshot::history::SnapshotHistory;
+use crate::config::{AgentsConfig, Config, SnapshotConfig};
+use crate::data_dir::DataDir;
 use crate::findings::{FindingsPolicy, FindingsSettings};
+use crate::sandbox::User;
 use crate::supervise::INTERNAL_FAILURE;
-use crate::trail::{Catalog, ensure_not_a_trail};
+use crate::trail::{Catalog, TrailReader, ensure_not_a_trail};
 use crate::view::Printer;
 
 /// A flight recorder for AI-agent sandboxes. It records every process, file and connection,
@@ -78,6 +85,8 @@ struct GlobalArgs {
     findings: FindingsSettings,
     #[arg(skip)]
     agents: AgentsConfig,
+    #[arg(skip)]
+    snapshot: SnapshotConfig,
 }
 
 #[derive(Subcommand)]
@@ -128,6 +137,15 @@ enum CliCommand {
     /// Show each tool call and what it ran, changed, read and contacted
     #[command(after_help = examples(&["calls", "calls fix-login mcp-3"]))]
     Calls(calls::CallsArgs),
+    /// Show which files a run or one call created, changed, deleted or renamed
+    #[command(after_help = examples(&["changes", "changes fix-login mcp-3 --patch"]))]
+    Changes(changes::ChangesArgs),
+    /// Put files back as they were, from the snapshot of `run --snapshot`
+    ///
+    /// It shows its plan and asks first. If a file has changed since the run, it changes nothing,
+    /// and the exit status is 1.
+    #[command(after_help = examples(&["undo", "undo fix-login --call mcp-3", "undo fix-login notes.md"]))]
+    Undo(undo::UndoArgs),
     /// Explain which tool call touched a file, contacted a host or started a process
     #[command(after_help = examples(&["why src/main.rs", "why pypi.org:443 --sandbox fix-login"]))]
     Why(why::WhyArgs),
@@ -248,6 +266,7 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
                 global.data_dir = global.data_dir.or(config.data_dir);
                 global.findings = config.findings;
                 global.agents = config.agents;
+                global.snapshot = config.snapshot;
             }
             // A bad config must not make a tap or a hook break the agent's session.
             Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_)) => {
@@ -275,6 +294,8 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
         CliCommand::Export(export) => export.execute(global)?,
         CliCommand::Events(events) => events.execute(global)?,
         CliCommand::Calls(calls) => calls.execute(global)?,
+        CliCommand::Changes(changes) => changes.execute(global)?,
+        CliCommand::Undo(undo) => undo.execute(global)?,
         CliCommand::Sandboxes => sandboxes::execute(global)?,
         CliCommand::Doctor => doctor::execute(global)?,
         CliCommand::Load => load::execute(global)?,
@@ -297,6 +318,44 @@ impl GlobalArgs {
 
     fn policy(&self) -> Result<Arc<FindingsPolicy>> {
         FindingsPolicy::new(&self.findings, None).map(Arc::new)
+    }
+
+    /// The snapshot of a trail, if this user has one.
+    fn snapshot_of(
+        &self,
+        reader: &mut TrailReader,
+        sudoer: Option<User>,
+    ) -> Result<Option<SnapshotHistory>> {
+        let mut folders = DataDir::for_snapshots(self.data_dir.as_deref(), sudoer);
+        folders.extend(DataDir::containing(reader.path()));
+        for folder in folders {
+            let store = SnapshotStore::in_folder(&folder);
+            if let Some(history) = SnapshotHistory::open(&store, reader, self.snapshot.limits())? {
+                return Ok(Some(history));
+            }
+        }
+        Ok(None)
+    }
+
+    /// As [`GlobalArgs::snapshot_of`], but the lack of one is an error that says how to get it.
+    fn required_snapshot_of(
+        &self,
+        reader: &mut TrailReader,
+        sudoer: Option<User>,
+    ) -> Result<SnapshotHistory> {
+        if let Some(history) = self.snapshot_of(reader, sudoer)? {
+            return Ok(history);
+        }
+        let had_one = WorkspaceFacts::read(reader)?.had_snapshot;
+        let name = &reader.header.sandbox.name;
+        if had_one {
+            bail!(
+                "the snapshot of {name} is not here: it has expired, or it is another user's or another machine's"
+            );
+        }
+        bail!(
+            "{name} has no snapshot, so its files' contents were not kept; next time, start it with `sandtrail run --snapshot -- COMMAND`"
+        )
     }
 
     fn printer(&self) -> Printer {

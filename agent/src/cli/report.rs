@@ -20,6 +20,10 @@ pub struct ReportArgs {
     /// Write the report in this format [default: markdown if FILE ends in .md, otherwise html]
     #[arg(long, value_enum)]
     format: Option<ReportFormat>,
+    /// Include each call's diff, with secrets masked. This needs the run's snapshot, and puts parts
+    /// of your files in the report
+    #[arg(long)]
+    diffs: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -46,10 +50,11 @@ impl ReportArgs {
             "an HTML report needs a file, as in `sandtrail report -o report.html`; \
              or use --format markdown"
         );
-        let report = report::SandboxReport::read(
-            &mut global.catalog().find(self.sandbox.as_deref())?,
-            global.policy()?,
-        )?;
+        let mut reader = global.catalog().find(self.sandbox.as_deref())?;
+        let mut report = report::SandboxReport::read(&mut reader, global.policy()?)?;
+        if self.diffs {
+            report.add_diffs(&global.required_snapshot_of(&mut reader, None)?)?;
+        }
         let text = if is_html {
             report.html()
         } else {

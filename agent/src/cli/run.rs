@@ -12,8 +12,9 @@ use super::proxy::CaptureArgs;
 use crate::collector::RecordingSettings;
 use crate::collector::control::{LINE_MAX, RunPlan};
 use crate::config::{ProbeMode, load_baseline, parse_ring_size};
+use crate::data_dir::DataDir;
 use crate::event::Severity;
-use crate::run::{self, InferenceOptions, OutputOptions};
+use crate::run::{self, InferenceOptions, OutputOptions, WorkspaceOptions};
 use crate::sandbox::{User, host};
 use crate::source::logs::{LogSpec, MovedAgentHome, TranscriptSearch};
 use crate::supervise::program_name;
@@ -46,6 +47,9 @@ pub struct RunArgs {
     /// Raise a finding for any activity that is not in this baseline file
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
+    /// Keep the contents of the working folder, or of DIR, for `changes --patch` and `undo`
+    #[arg(long, value_name = "DIR", num_args = 0..=1, require_equals = true, default_missing_value = ".")]
+    snapshot: Option<PathBuf>,
     /// Keep recording after the command exits, until all the processes that it started have ended
     #[arg(long)]
     wait: bool,
@@ -109,7 +113,7 @@ impl RunArgs {
             verbose: global.verbose,
             moved_home: MovedAgentHome::for_command(&self.command, home.clone(), &profiles),
             // A log that the user names replaces the guess for its format.
-            guess: TranscriptSearch::for_command(&self.command, home, &profiles)
+            guess: TranscriptSearch::for_command(&self.command, home.clone(), &profiles)
                 .filter(|guess| self.logs.iter().all(|it| it.format.name != guess.format)),
             logs: self.logs,
             findings: global.findings.clone(),
@@ -137,7 +141,16 @@ impl RunArgs {
             listen: self.listen,
             capture,
         });
-        run::run(plan, program, arguments, self.wait, inference, outputs)
+        let workspace = WorkspaceOptions {
+            snapshot: self.snapshot,
+            limits: global.snapshot.limits(),
+            skipped: global.snapshot.skipped()?,
+            data_folders: DataDir::for_snapshots(global.data_dir.as_deref(), sudoer),
+            home,
+        };
+        run::run(
+            plan, program, arguments, self.wait, inference, outputs, workspace,
+        )
     }
 }
 

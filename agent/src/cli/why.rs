@@ -8,7 +8,7 @@ use super::GlobalArgs;
 use crate::event::Mode;
 use crate::trail::TrailReader;
 use crate::view::text::{count, number};
-use crate::view::why::{MATCHES_MAX, WhyQuery, WhyResult};
+use crate::view::why::{MATCHES_MAX, WhyMatch, WhyQuery, WhyResult, is_change};
 
 const EXPLANATIONS_SHOWN: usize = 5;
 
@@ -21,7 +21,7 @@ pub struct WhyArgs {
     /// Search only this sandbox [default: all sandboxes]
     #[arg(long, value_name = "S")]
     sandbox: Option<String>,
-    /// Show every explanation. By default, only the five most recent are shown
+    /// Show every explanation. By default, only five are shown, the latest changes first
     #[arg(long)]
     all: bool,
 }
@@ -81,13 +81,19 @@ impl WhyArgs {
                     .map(move |group| (answer, group))
             })
             .collect();
-        groups.sort_by_key(|(_, group)| group.last().map(|last| last.entry.event.time));
+        // Changes are told first, and only older changes can crowd one out.
+        let has_change =
+            |group: &[&WhyMatch]| group.iter().any(|found| is_change(&found.entry.event));
+        let last_time = |group: &[&WhyMatch]| group.last().map(|last| last.entry.event.time);
+        groups.sort_by_key(|(_, group)| (has_change(group), last_time(group)));
         let hidden = if self.all {
             0
         } else {
             groups.len().saturating_sub(EXPLANATIONS_SHOWN)
         };
-        for (index, (answer, group)) in groups.iter().skip(hidden).enumerate() {
+        groups.drain(..hidden);
+        groups.sort_by_key(|(_, group)| !has_change(group));
+        for (index, (answer, group)) in groups.iter().enumerate() {
             if index > 0 {
                 printer.lines([String::new()])?;
             }
@@ -96,7 +102,7 @@ impl WhyArgs {
         if hidden > 0 {
             log::info!(
                 "{} left out; --all shows them",
-                count(hidden as u64, "earlier one")
+                count(hidden as u64, "other explanation")
             );
         }
         Ok(())

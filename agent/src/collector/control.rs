@@ -5,11 +5,13 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::agents::Profile;
-use crate::event::{Coverage, Health, MissingCoverage, Mode};
+use crate::event::{Coverage, Health, MissingCoverage, Mode, Workspace};
 use crate::findings::FindingsSettings;
 use crate::findings::baseline::Baseline;
 use crate::sandbox::User;
@@ -19,7 +21,7 @@ use crate::source::logs::{LogSpec, MovedAgentHome, TranscriptSearch};
 use crate::source::socket::{self, DaemonPaths};
 
 /// Increase this when `run` and a daemon of another release would misunderstand each other.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 pub const LINE_MAX: usize = 256 * 1024;
 const DAEMON_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -77,8 +79,8 @@ impl RunPlan {
     }
 }
 
-/// A message to a collector. `run` sends the last four in order, then closes the socket, which lets
-/// the collector seal the trail.
+/// A message to a collector. `run` sends those from `Prepare` on in order, then closes the socket,
+/// which lets the collector seal the trail.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ControlRequest {
     Status,
@@ -97,6 +99,10 @@ pub enum ControlRequest {
     Finish {
         wait: bool,
     },
+    /// After `Ending`: a part of what `run` has seen of its folder.
+    Workspace(Box<Workspace>),
+    /// There are no more such parts.
+    Concluded,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -110,6 +116,8 @@ pub enum ControlReply {
         trail: PathBuf,
         coverage: Coverage,
     },
+    /// Every event of the command is stored. The trail stops after `Concluded`.
+    Ending,
     Stopped {
         survivors: Vec<SurvivingProcess>,
     },
@@ -191,15 +199,20 @@ pub fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()>
     stream.write_all(&[serde_json::to_vec(message)?, vec![b'\n']].concat())
 }
 
-/// Reads one message, or returns `None` if the other end has closed. It reads byte by byte, because
-/// `poll` would not see messages that were left in a buffer.
-#[expect(clippy::unbuffered_bytes)]
-pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> Option<T> {
-    let line: Vec<u8> = stream
-        .bytes()
-        .map_while(Result::ok)
-        .take_while(|byte| *byte != b'\n')
-        .take(LINE_MAX)
-        .collect();
+/// Reads one message, or returns `None` if the other end has closed. It takes nothing past the
+/// message's end, because `poll` would not see messages that were left in a buffer.
+pub fn receive<T: DeserializeOwned>(mut stream: &UnixStream) -> Option<T> {
+    let mut line = Vec::new();
+    let mut buffer = [0; 8192];
+    while !line.ends_with(b"\n") && line.len() < LINE_MAX {
+        let waiting = match recv(stream, &mut buffer[..], RecvFlags::PEEK) {
+            Err(Errno::INTR) => continue,
+            Ok((0, _)) | Err(_) => break,
+            Ok((waiting, _)) => waiting,
+        };
+        let len = memchr::memchr(b'\n', &buffer[..waiting]).map_or(waiting, |end| end + 1);
+        stream.read_exact(&mut buffer[..len]).ok()?;
+        line.extend(&buffer[..len]);
+    }
     serde_json::from_slice(&line).ok()
 }

@@ -24,13 +24,13 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use self::kernel::KernelSource;
-pub use self::recording::Recording;
+pub use self::recording::{Conclusion, Recording};
 pub use self::serve::serve;
 pub use self::settings::RecordingSettings;
 pub use self::standalone::standalone;
 use crate::clock::Clock;
 use crate::event::text::head;
-use crate::event::{Event, Health, Kind, Time, Trust};
+use crate::event::{Event, Health, Kind, Time, Trust, Workspace};
 use crate::trail::TrailWriter;
 use crate::waker::{Waker, WakerHandle};
 
@@ -62,6 +62,8 @@ pub enum CollectorNotice {
     ServerWaiting(RecordingKey, u32, u32),
     /// The sandbox made a TCP connection: the local port, then the remote port.
     Connected(RecordingKey, u16, u16),
+    /// A run's events are stored, and its trail waits for [`Collector::conclude`].
+    Ending(RecordingKey),
     /// The sandbox's last event is stored. The owner must seal the trail.
     Closed(RecordingKey, Box<TrailWriter>),
 }
@@ -186,6 +188,18 @@ impl Collector {
         self.add_event(key, event);
     }
 
+    /// Adds a part of what `run` has seen of its folder. `None` means that no more will come.
+    pub fn conclude(&mut self, key: RecordingKey, part: Option<Workspace>) {
+        let Some(recording) = self.recordings.get_mut(&key) else {
+            return;
+        };
+        match part {
+            Some(workspace) => recording.add_workspace(workspace, self.clock.now()),
+            None => recording.conclusion = Conclusion::None,
+        }
+        self.pause = Some(Duration::ZERO);
+    }
+
     /// Waits until a source or one of `others` is readable, for at most `limit`.
     /// Returns whether one of `others` is.
     pub fn wait(&self, others: &[BorrowedFd], limit: Option<Duration>) -> bool {
@@ -256,7 +270,9 @@ impl Collector {
                 notices.push(CollectorNotice::ServerWaiting(key, bridge, pid));
             }
             has_more |= recording.read_logs(self.clock.now());
-            if recording.is_finished(self.drained_up_to, has_reports) {
+            if recording.is_finished(self.drained_up_to, has_reports)
+                && recording.is_concluded(now, || notices.push(CollectorNotice::Ending(key)))
+            {
                 if let Some(writer) = self.finish(key, Recording::stop) {
                     notices.push(CollectorNotice::Closed(key, Box::new(writer)));
                 }
@@ -279,12 +295,19 @@ impl Collector {
     }
 
     /// Closes the collector's only recording, and runs the loop until its last event is stored.
-    pub fn stop(&mut self, key: RecordingKey) -> Option<TrailWriter> {
+    /// `conclude` is called if the recording waits for that.
+    pub fn stop(
+        &mut self,
+        key: RecordingKey,
+        mut conclude: impl FnMut(&mut Collector),
+    ) -> Option<TrailWriter> {
         self.close(key);
         while self.recordings.contains_key(&key) {
             self.wait(&[], None);
-            if let Some(CollectorNotice::Closed(_, writer)) = self.collect().pop() {
-                return Some(*writer);
+            match self.collect().pop() {
+                Some(CollectorNotice::Closed(_, writer)) => return Some(*writer),
+                Some(CollectorNotice::Ending(_)) => conclude(self),
+                _ => {}
             }
         }
         None

@@ -14,7 +14,7 @@ use super::RecordingSettings;
 use super::control::{self, ControlReply, ControlRequest, RunPlan};
 use super::kernel::{KernelSource, PacketLinks};
 use super::shutdown::RunShutdown;
-use super::{Collector, CollectorNotice, Recording, RecordingKey};
+use super::{Collector, CollectorNotice, Conclusion, Recording, RecordingKey};
 use crate::agents::{Labeler, Profiles};
 use crate::clock::Clock;
 use crate::data_dir::DataDir;
@@ -122,6 +122,7 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
         .recordings
         .get_mut(&key)
         .context("the recording has vanished")?;
+    recording.conclusion = Conclusion::Wanted;
     let coverage = recording.coverage.clone();
     recording.logs.follow(plan.log_task(user, coverage.mode));
     let _ = control::send(control, &ControlReply::Recording { trail, coverage });
@@ -132,12 +133,25 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     }
     run.release();
     run.as_root(|_| drop(collector.release_servers(key)));
-    let writer = collector.stop(key).context("the recording has vanished")?;
+    let writer = collector.stop(key, |collector| conclude(collector, key, control));
+    let writer = writer.context("the recording has vanished")?;
     run.remove_socket();
     let _ = control::send(control, &ControlReply::Stopped { survivors });
     // `run` reads the trail until it closes the connection. Only then can the trail be sealed.
     while control::receive::<ControlRequest>(control).is_some() {}
     writer.seal()
+}
+
+/// Stores what `run` has to say of its folder.
+fn conclude(collector: &mut Collector, key: RecordingKey, control: &UnixStream) {
+    let _ = control::send(control, &ControlReply::Ending);
+    loop {
+        match control::receive(control) {
+            Some(ControlRequest::Workspace(part)) => collector.conclude(key, Some(*part)),
+            Some(ControlRequest::Concluded) | None => return collector.conclude(key, None),
+            Some(_) => {}
+        }
+    }
 }
 
 /// Compiles the patterns that the first exec needs. This runs while the kernel verifies the probes,

@@ -50,7 +50,9 @@ pub fn standalone(
             collector.wait(&[], None);
             collector.collect();
         }
-        collector.stop(key).map_or(Ok(()), TrailWriter::seal)
+        collector
+            .stop(key, |_| {})
+            .map_or(Ok(()), TrailWriter::seal)
     };
     Ok((tap, thread::spawn(collect)))
 }

@@ -15,11 +15,11 @@ use crate::source::socket;
 
 const CLIENTS_MAX: usize = 96;
 const CLIENTS_PER_USER_MAX: usize = 32;
-/// A run makes four or five requests, not counting the changes of its exporters' health.
+/// A run makes five or six requests, not counting its reports of health and of its folder.
 const REQUESTS_MAX: usize = 32;
-/// Health can change any number of times, so a pause after each change keeps a client from
-/// flooding the daemon's loop.
-const HEALTH_PAUSE: Duration = Duration::from_millis(10);
+/// There can be any number of reports, so a pause after each keeps a client from flooding the
+/// daemon's loop.
+const REPORT_PAUSE: Duration = Duration::from_millis(10);
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_millis(20);
 
@@ -85,10 +85,13 @@ fn relay(client: ControlClient, sender: &InboxSender) {
             break;
         };
         let _ = client.stream.set_read_timeout(None);
-        let is_health = matches!(request, ControlRequest::Health(_));
+        let is_report = matches!(
+            request,
+            ControlRequest::Health(_) | ControlRequest::Workspace(_)
+        );
         sender.send(InboxMessage::Client(client.clone(), Some(request)));
-        if is_health {
-            thread::sleep(HEALTH_PAUSE);
+        if is_report {
+            thread::sleep(REPORT_PAUSE);
         } else {
             requests += 1;
         }

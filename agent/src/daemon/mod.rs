@@ -189,6 +189,7 @@ impl Daemon {
                         kernel.watch_packets(folder).ok()
                     })
                 }
+                CollectorNotice::Ending(key) => runs.ask_for_conclusion(key),
                 CollectorNotice::Closed(key, writer) => {
                     self.host_senders.forget(key);
                     for cgroup in collector.release_servers(key) {

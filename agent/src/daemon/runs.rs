@@ -13,7 +13,7 @@ use super::clients::ControlClient;
 use super::registry::{FoundSandbox, SandboxRegistry};
 use crate::collector::control::{ControlReply, ControlRequest, RunPlan};
 use crate::collector::shutdown::RunShutdown;
-use crate::collector::{Collector, RecordingKey};
+use crate::collector::{Collector, Conclusion, RecordingKey};
 use crate::event::Mode;
 use crate::findings::{FindingsPolicy, FindingsSettings};
 use crate::sandbox::process::{self, SurvivingProcess};
@@ -117,7 +117,20 @@ impl Runs {
                     collector.add_exporter_health(*key, health);
                 }
             }
+            (Some(ControlRequest::Workspace(part)), _) => {
+                if let Some(key) = key {
+                    collector.conclude(*key, Some(*part));
+                }
+            }
+            (Some(ControlRequest::Concluded), _) => {
+                if let Some(key) = key {
+                    collector.conclude(*key, None);
+                }
+            }
             (None, Some(run)) => {
+                if let Some(key) = key {
+                    collector.conclude(*key, None);
+                }
                 run.client = None;
                 run.shutdown.get_or_insert_default();
             }
@@ -187,6 +200,7 @@ impl Runs {
             .recordings
             .get_mut(&key)
             .context("the recording has vanished")?;
+        recording.conclusion = Conclusion::Wanted;
         recording.logs.follow(logs);
         recording.ingest.senders.cgroup = Some(cgroup.path().to_owned());
         let _ = socket::listen_for_descendants(client.pid)
@@ -247,6 +261,12 @@ impl Runs {
             {
                 collector.close(*key);
             }
+        }
+    }
+
+    pub fn ask_for_conclusion(&self, key: RecordingKey) {
+        if let Some(client) = self.running.get(&key).and_then(|run| run.client.as_ref()) {
+            client.reply(&ControlReply::Ending);
         }
     }
 

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Coverage, Dns, Exit, Finding, Gap, Health, Inference, Log, Net, Policy, Tool, Turn, Update,
+    Workspace,
 };
 
 macro_rules! detail {
@@ -34,4 +35,5 @@ detail! {
     gap: Gap,
     health: Health,
     update: Update,
+    workspace: Workspace,
 }

@@ -24,6 +24,11 @@ pub struct File {
     /// On `file.rename`: the two names were swapped.
     #[serde(default, skip_serializing_if = "is_false")]
     pub exchanged: bool,
+    /// On `file.rename`: false if the rename was told not to replace anything.
+    pub replaced: Option<bool>,
+    /// On `file.delete`, `file.rename`, `file.chmod` and `file.chown`: it is known to be a folder.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub folder: bool,
     /// The permissions asked for, as four octal digits. Absent where an access control list was set.
     pub mode: Option<Box<str>>,
     pub owner: Option<Owner>,

@@ -49,6 +49,7 @@ kinds! {
     LogEntry = "log.entry",
     SandboxStart = "sandbox.start",
     SandboxStop = "sandbox.stop",
+    WorkspaceState = "workspace.state",
     Finding = "finding",
     Gap = "gap",
     Health = "health",

@@ -14,6 +14,7 @@ mod tests;
 pub mod text;
 mod time;
 mod trace_parent;
+mod workspace;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,6 +34,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 pub use time::*;
 pub use trace_parent::*;
+pub use workspace::*;
 
 /// The version of the events' JSON.
 pub const VERSION: u32 = 1;

@@ -36,6 +36,24 @@ impl Encoding {
     }
 }
 
+/// The bytes of a string whose object has `escaped` set.
+pub fn unescape(text: &str) -> Vec<u8> {
+    let hex = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+    let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+    while let Some(first) = rest.first() {
+        let (byte, used) = match rest {
+            [b'\\', b'\\', ..] => (b'\\', 2),
+            [b'\\', b'x', high, low, ..] => {
+                hex(&[*high, *low]).map_or((*first, 1), |byte| (byte, 4))
+            }
+            _ => (*first, 1),
+        };
+        bytes.push(byte);
+        rest = &rest[used..];
+    }
+    bytes
+}
+
 /// A path's folder and its last component. This is done several times for each event, and `rsplit` is slow at it.
 pub fn split_path(path: &str) -> (&str, &str) {
     path.bytes()
@@ -58,23 +76,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    fn unescape(text: &str) -> Vec<u8> {
-        let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
-        while let Some((&first, tail)) = rest.split_first() {
-            let (byte, used) = match (first, tail) {
-                (b'\\', [b'\\', ..]) => (b'\\', 2),
-                (b'\\', _) => (
-                    u8::from_str_radix(str::from_utf8(&tail[1..3]).unwrap(), 16).unwrap(),
-                    4,
-                ),
-                _ => (first, 1),
-            };
-            bytes.push(byte);
-            rest = &rest[used..];
-        }
-        bytes
-    }
 
     proptest! {
         #![proptest_config(crate::seeded(256))]

@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod escapes;
+pub mod git;
 mod operation;
 mod overflow;
 pub mod paths;

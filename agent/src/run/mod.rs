@@ -7,6 +7,7 @@ mod launch;
 mod outputs;
 #[cfg_attr(not(feature = "inference"), path = "no_redirect.rs")]
 mod redirect;
+mod workspace;
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -21,6 +22,8 @@ use self::inherited::InheritedDescriptors;
 pub use self::launch::relaunch_detached;
 pub use self::outputs::OutputOptions;
 use self::redirect::InferenceRedirect;
+pub use self::workspace::WorkspaceOptions;
+use self::workspace::WorkspaceWatch;
 use crate::collector::control::{ControlReply, ControlRequest, RunPlan};
 use crate::data_dir::trail_id;
 use crate::event::{Coverage, Mode};
@@ -54,6 +57,7 @@ pub fn run(
     wait: bool,
     inference: Option<InferenceOptions>,
     outputs: OutputOptions,
+    workspace: WorkspaceOptions,
 ) -> Result<u8> {
     let inherited = InheritedDescriptors::take();
     let wants_probes = plan.without_probes.is_none();
@@ -76,7 +80,12 @@ pub fn run(
         .transpose()?;
     command.args(arguments);
 
+    // A snapshot can take long, so it is taken while a signal still ends this process.
+    let mut workspace = WorkspaceWatch::new(workspace)?;
     let signals = SignalForwarder::block()?;
+    if plan.without_probes.is_none() {
+        workspace.start_listing();
+    }
     if let Some(redirect) = &mut redirect {
         plan.proxy_ports = redirect.ports();
         redirect.serve()?;
@@ -87,6 +96,7 @@ pub fn run(
     else {
         bail!(UNEXPECTED_REPLY)
     };
+    workspace.finish_listing();
     command.env(SOCKET_VARIABLE, &socket);
     signals.prepare(&mut command);
     inherited.pass_to(&mut command);
@@ -107,6 +117,7 @@ pub fn run(
         if wait && coverage.mode == Mode::Logs {
             process::adopt_orphans()?;
         }
+        workspace.attach(&trail, coverage.mode)?;
         outputs.announce();
         if let Some(redirect) = &redirect {
             redirect.report_to(socket.clone(), trail_id(&trail));
@@ -116,6 +127,9 @@ pub fn run(
     inherited.close();
     let started = Instant::now();
     let readers = outputs.start(&trail, client.health_reporter());
+    if child.is_ok() {
+        workspace.follow();
+    }
     let exit = match &child {
         Ok(child) => signals.wait_for(child.id(), detector),
         Err(error) => {
@@ -127,7 +141,7 @@ pub fn run(
     if let Some(redirect) = &redirect {
         redirect.flush();
     }
-    let survivors = finish(&client, &signals, wait);
+    let survivors = finish(&client, &signals, wait, &mut workspace);
     signals.unblock();
     let fail_on_code = readers.finish(
         child.is_ok().then_some((exit, started.elapsed())),
@@ -140,6 +154,7 @@ pub fn run(
         log::warn!("{warning}");
     }
     drop(client);
+    drop(workspace);
     signals.die_if_interrupted(exit);
     Ok(if exit.code() == 0 {
         fail_on_code
@@ -188,6 +203,7 @@ fn finish(
     client: &CollectorClient,
     signals: &SignalForwarder,
     wait: bool,
+    workspace: &mut WorkspaceWatch,
 ) -> Vec<SurvivingProcess> {
     /// After this long, a second signal gives up on the collector.
     const GIVE_UP_AFTER: Duration = Duration::from_secs(1);
@@ -196,6 +212,13 @@ fn finish(
     loop {
         match client.poll() {
             Ok(Some(ControlReply::Stopped { survivors })) => return survivors,
+            Ok(Some(ControlReply::Ending)) => {
+                for part in workspace.conclude() {
+                    client.send(&ControlRequest::Workspace(Box::new(part)));
+                }
+                client.send(&ControlRequest::Concluded);
+                continue;
+            }
             Ok(_) => {}
             Err(error) => {
                 log::error!("{error:#}");

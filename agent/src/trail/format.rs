@@ -62,6 +62,7 @@ pub fn is_landmark(kind: Kind) -> bool {
             | Kind::ProcessLeave
             | Kind::Gap
             | Kind::SandboxStart
+            | Kind::WorkspaceState
             | Kind::SandboxStop
     )
 }
@@ -145,6 +146,8 @@ impl EventShape {
                 emptied,
                 symbolic,
                 exchanged,
+                replaced,
+                folder,
                 mode,
                 owner,
                 agent,
@@ -156,7 +159,15 @@ impl EventShape {
             } = file;
             let labels = (agent, agent_login, agent_settings, wrapper);
             (
-                access, created, emptied, symbolic, exchanged, mode, owner, labels, truncated,
+                access,
+                created,
+                emptied,
+                symbolic,
+                (exchanged, replaced, folder),
+                mode,
+                owner,
+                labels,
+                truncated,
                 escaped,
             )
         }

@@ -24,7 +24,7 @@ pub use errors::{is_busy, is_corrupt};
 pub use follower::{POLL_INTERVAL, TrailFollower};
 pub use format::{TrailHeader, ensure_not_a_trail, is_trail};
 pub use reader::TrailReader;
-pub use redact::{Redactor, redacted};
+pub use redact::{Redactor, mask_lines, redacted};
 pub use retention::{delete, size_on_disk};
 pub use revisions::CauseRevisions;
 pub use writer::TrailWriter;

@@ -134,10 +134,12 @@ impl TrailReader {
     }
 
     /// Visits every event, except plain file events on paths that are not wanted. Of the plain
-    /// file events on wanted paths, visits the last `most` routine ones and the last `most` others.
+    /// file events on wanted paths, visits the last `most` each of routine ones, reads and changes.
+    /// The events in `also` are visited whatever their paths.
     pub fn for_each_on_paths(
         &mut self,
         is_wanted: impl Fn(&str) -> bool,
+        also: &HashSet<u64>,
         most: u64,
         mut visit: impl FnMut(Entry),
     ) -> Result<()> {
@@ -145,18 +147,19 @@ impl TrailReader {
         let wanted = self.path_ids(is_wanted)?;
         let mut classes = BoundedCache::new(1024);
         let mut routine = VecDeque::new();
-        let mut notable = VecDeque::new();
+        let mut reads = VecDeque::new();
+        let mut changes = VecDeque::new();
         let mut chosen = Vec::new();
         let collect = |reader: &mut TrailReader, row: IndexRow| {
             if row.path == 0 {
                 chosen.push(row.seq);
-            } else if wanted.contains(&row.path) {
+            } else if wanted.contains(&row.path) || also.contains(&row.seq) {
                 let class =
                     classes.get_or_try_insert_with(row.shape, || reader.class_of(row.shape))?;
-                let latest = if class == ShapeClass::Routine {
-                    &mut routine
-                } else {
-                    &mut notable
+                let latest = match class {
+                    ShapeClass::Routine => &mut routine,
+                    ShapeClass::Read => &mut reads,
+                    _ => &mut changes,
                 };
                 latest.push_back(row.seq);
                 if latest.len() as u64 > most {
@@ -168,12 +171,21 @@ impl TrailReader {
         };
         self.scan_index(last, collect, drop)?;
         chosen.extend(routine);
-        chosen.extend(notable);
+        chosen.extend(reads);
+        chosen.extend(changes);
         chosen.sort_unstable();
         for seqs in chosen.chunks(4096) {
             self.in_transaction(|reader| reader.fetch(seqs, &mut visit))?;
         }
         Ok(())
+    }
+
+    /// Whether any file may have had a second name.
+    pub fn has_renames(&self) -> Result<bool> {
+        let query =
+            "SELECT EXISTS (SELECT 1 FROM shapes WHERE json_extract(json, '$.type') IN (?, ?))";
+        let kinds = [Kind::FileRename.name(), Kind::FileLink.name()];
+        Ok(self.connection.query_row(query, kinds, |row| row.get(0))?)
     }
 
     fn path_ids(&self, is_wanted: impl Fn(&str) -> bool) -> Result<HashSet<i64>> {

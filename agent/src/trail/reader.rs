@@ -13,13 +13,14 @@ use super::errors::explain_read_error;
 use super::format::{self, TrailHeader};
 use super::lock;
 use super::revisions::CauseRevisions;
-use crate::event::{Entry, Kind, Mode, Reason};
+use crate::event::{Entry, Kind, Mode, Reason, Source, Workspace};
 use crate::source::logs::Checkpoint;
 
 /// The most rows that one read scans. No transaction stays open between reads, so a slow reader
 /// never holds up the writer.
 const ROWS_PER_READ: i64 = 2048;
 const LANDMARKS_PER_READ: u32 = 256;
+const LAST_LANDMARKS: usize = 4 * Workspace::PARTS_MAX;
 const PENDING_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct TrailReader {
@@ -180,6 +181,25 @@ impl TrailReader {
             self.decoder.entry(&self.connection, &self.header, row)
         })?;
         entries.collect()
+    }
+
+    /// What `run` saw of its folder. That is stored at the end, so only the end is searched.
+    pub fn workspace_parts(&mut self) -> Result<Vec<Workspace>> {
+        let query = format!(
+            "SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) ORDER BY seq DESC LIMIT {LAST_LANDMARKS}"
+        );
+        let mut statement = self.connection.prepare(&query)?;
+        let mut parts = Vec::new();
+        for entry in statement.query_and_then([], |row| {
+            self.decoder.entry(&self.connection, &self.header, row)
+        })? {
+            let event = entry?.event;
+            if event.source == Source::Sandtrail {
+                parts.extend(event.detail.and_then(|detail| detail.workspace));
+            }
+        }
+        parts.reverse();
+        Ok(parts)
     }
 
     /// One event, as it was stored.

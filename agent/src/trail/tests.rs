@@ -197,7 +197,12 @@ fn a_following_reader_prunes_revisions_and_loses_none() {
     }
     let mut queried = Vec::new();
     reader
-        .for_each_on_paths(|_| true, u64::MAX, |entry| queried.push(entry))
+        .for_each_on_paths(
+            |_| true,
+            &Default::default(),
+            u64::MAX,
+            |entry| queried.push(entry),
+        )
         .unwrap();
 
     let expected = Vec::from_iter((0..5000).flat_map(|call| [call, call]).chain([0]));
@@ -240,7 +245,12 @@ fn a_trail_of_each_format_opens_whole_and_can_be_resumed() {
         );
         let (mut reader, mut by_index) = (TrailReader::open(&path).unwrap(), Vec::new());
         reader
-            .for_each_on_paths(|_| true, u64::MAX, |entry| by_index.push(entry))
+            .for_each_on_paths(
+                |_| true,
+                &Default::default(),
+                u64::MAX,
+                |entry| by_index.push(entry),
+            )
             .unwrap();
         assert_eq!(serde_json::to_value(by_index).unwrap(), expected);
         assert_eq!(serde_json::to_value(read_all(&path)).unwrap(), expected);
@@ -324,7 +334,7 @@ proptest::proptest! {
         }
         let (all, mut reader) = (read_all(writer.path()), TrailReader::open(writer.path()).unwrap());
         let mut near = Vec::new();
-        reader.for_each_on_paths(|path| path == "/file-3", u64::MAX, |entry| near.push(entry.seq)).unwrap();
+        reader.for_each_on_paths(|path| path == "/file-3", &Default::default(), u64::MAX, |entry| near.push(entry.seq)).unwrap();
         let is_near = |entry: &&Entry| entry.event.file.as_ref().is_none_or(|file| &*file.path == "/file-3");
         assert_eq!(near, Vec::from_iter(all.iter().filter(is_near).map(|entry| entry.seq)));
 

@@ -3,6 +3,7 @@
 use anstyle::Style;
 
 use super::calls::CallDetails;
+use super::changes::label_style;
 use super::describe::outcome;
 use super::effects::Effects;
 use super::style::{CALL, CHANGE, ERROR, PLAIN, QUIET, STRONG, labelled_line, paint};
@@ -101,6 +102,11 @@ impl CallLines {
         for (label, items) in effects.by_label() {
             let is_command = matches!(label, "ran" | "running");
             let shorten = if is_command { clip } else { clip_middle };
+            let style = if style == PLAIN {
+                label_style(label)
+            } else {
+                style
+            };
             let label = format!("{label}{label_suffix}");
             for (index, item) in items.iter().take(self.effects_shown).enumerate() {
                 let label = if index == 0 { &label } else { "" };

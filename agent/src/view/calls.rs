@@ -3,14 +3,15 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use anyhow::Result;
-use foldhash::HashMap;
+use anyhow::{Result, bail};
+use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
 use super::effects::Effects;
 pub use super::filter::matches_call_id;
 use super::text::escape;
-use crate::event::{Certainty, Event, Kind, ProcessId};
+use crate::changes::{ChangeCollector, WorkspaceFacts};
+use crate::event::{Certainty, Entry, Kind, ProcessId};
 use crate::model::{Call, CallTable};
 use crate::trail::TrailReader;
 
@@ -46,23 +47,53 @@ pub fn read(reader: &mut TrailReader) -> Result<CallTable> {
     Ok(calls)
 }
 
+/// The one call that an argument names.
+pub fn find<'a>(calls: &'a [Call], wanted: &str, sandbox: &str) -> Result<&'a Call> {
+    let matching: Vec<_> = calls.iter().filter(|call| call.has_id(wanted)).collect();
+    match (calls.iter().find(|call| *call.id == *wanted), &matching[..]) {
+        (Some(call), _) | (_, &[call]) => Ok(call),
+        (_, []) => bail!("{sandbox} has no call {wanted:?}; `sandtrail calls` lists them"),
+        _ => bail!(
+            "{} calls of {sandbox} match {wanted:?}; give more of the id",
+            matching.len()
+        ),
+    }
+}
+
+/// The ids of a call and of the calls that are a part of it.
+pub fn with_parts(calls: &[Call], whole: &Call) -> HashSet<Arc<str>> {
+    let mut ids = HashSet::from_iter([whole.id.clone()]);
+    for call in calls {
+        if call
+            .parent
+            .as_ref()
+            .is_some_and(|parent| ids.contains(parent))
+        {
+            ids.insert(call.id.clone());
+        }
+    }
+    ids
+}
+
 /// The calls with their effects.
 pub fn with_effects(reader: &mut TrailReader) -> Result<Vec<CallDetails>> {
-    let mut collector = EffectCollector::new(read(reader)?);
-    reader.for_each_distinct(|entry| collector.add(&entry.event))?;
-    Ok(collector.calls)
+    let mut collector = EffectCollector::new(reader)?;
+    reader.for_each_distinct(|entry| collector.add(&entry))?;
+    Ok(collector.finish())
 }
 
 /// Adds each event to the effects of the calls that caused it.
 pub struct EffectCollector {
-    pub calls: Vec<CallDetails>,
-    pub index_by_id: HashMap<Arc<str>, usize>,
+    calls: Vec<CallDetails>,
+    changes: ChangeCollector,
+    index_by_id: HashMap<Arc<str>, usize>,
     /// For each running process, the indexes of the calls for which it has run a program.
     running: HashMap<ProcessId, Vec<usize>>,
 }
 
 impl EffectCollector {
-    pub fn new(calls: CallTable) -> EffectCollector {
+    pub fn new(reader: &mut TrailReader) -> Result<EffectCollector> {
+        let calls = read(reader)?;
         let without_effects = |call: Call| CallDetails {
             call,
             effects: Effects::default(),
@@ -74,14 +105,31 @@ impl EffectCollector {
             .enumerate()
             .map(|(index, call)| (call.id.clone(), index))
             .collect();
-        EffectCollector {
+        Ok(EffectCollector {
             calls,
+            changes: ChangeCollector::for_calls(WorkspaceFacts::read(reader)?),
             index_by_id,
             running: HashMap::default(),
-        }
+        })
     }
 
-    pub fn add(&mut self, event: &Event) {
+    pub fn finish(mut self) -> Vec<CallDetails> {
+        for CallDetails {
+            call,
+            effects,
+            possible_effects,
+        } in &mut self.calls
+        {
+            effects.set_changes(self.changes.of_call(&call.id, false), &self.changes.facts);
+            possible_effects.set_changes(self.changes.of_call(&call.id, true), &self.changes.facts);
+            effects.truncated |= self.changes.is_truncated();
+        }
+        self.calls
+    }
+
+    pub fn add(&mut self, entry: &Entry) {
+        self.changes.add(entry);
+        let event = &entry.event;
         let Some(cause) = &event.cause else { return };
         let process = event.process.as_ref().map(|it| it.id).unwrap_or_default();
         if event.kind == Kind::ProcessExit {

@@ -70,6 +70,7 @@ fn verb_and_style(event: &Event) -> (&'static str, Style) {
                 .as_ref()
                 .map_or(ERROR, |it| severity_style(it.severity)),
         ),
+        Kind::WorkspaceState => ("folder", QUIET),
         Kind::CauseUpdate => ("revised", QUIET),
         // The verb of any other type is the part of its name after the dot.
         kind => {
@@ -99,6 +100,12 @@ fn describe_object(event: &Event) -> Option<String> {
     } else if let Some(health) = &detail.health {
         let state = health.reason.clone().unwrap_or(name_of(&health.state));
         format!("{}: {state}", health.part)
+    } else if let Some(workspace) = &detail.workspace {
+        format!(
+            "{}, with the earlier state of {}",
+            workspace.root,
+            count(workspace.files.len() as u64, "path")
+        )
     } else if let Some(update) = &detail.update {
         describe_update(update)
     } else if let Some(policy) = &detail.policy {

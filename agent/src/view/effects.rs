@@ -7,10 +7,11 @@ use foldhash::HashSet;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
-use super::changes::{ChangeKind, FileChanges};
+use super::changes::{ChangeList, MovedFolders};
 use super::contacts::ContactTable;
 use super::describe::describe_line;
 use super::text::{clip, command_line};
+use crate::changes::{ChangeKind, FileChange, WorkspaceFacts, path};
 use crate::event::{Event, File, Kind, Process, ProcessId, Source};
 use crate::model::Operation;
 use crate::model::programs::argv_without_wrapper;
@@ -18,6 +19,19 @@ use crate::model::programs::argv_without_wrapper;
 /// How many distinct items of one kind are kept, and how long each may be.
 const ITEMS_MAX: usize = 100_000;
 const ITEM_WIDTH_MAX: usize = 4096;
+
+const REFUSALS: [&str; 3] = ["EACCES", "EPERM", "EROFS"];
+/// Programs try a change to find out what is there, and then go another way.
+const ANSWERS: [&str; 8] = [
+    "EEXIST",
+    "EINVAL",
+    "EISDIR",
+    "ENOENT",
+    "ENOTDIR",
+    "ENOTEMPTY",
+    "EOPNOTSUPP",
+    "EXDEV",
+];
 
 /// Distinct strings, in order of first appearance.
 #[derive(Debug, Default)]
@@ -29,11 +43,17 @@ pub struct DistinctItems {
 #[derive(Debug, Default)]
 pub struct Effects {
     pub ran: DistinctItems,
-    pub changes: FileChanges,
+    /// These two are empty until [`Effects::set_changes`].
+    changes: Vec<FileChange>,
+    pub change_list: ChangeList,
+    /// Reading one of its own new files is not worth a line.
+    created: DistinctItems,
     pub read: DistinctItems,
     pub contacts: ContactTable,
-    /// Attempts that failed.
+    /// Attempts that permissions, a policy or a proxy did not allow.
     pub refused: DistinctItems,
+    /// Attempts that went wrong for another reason.
+    pub failed: DistinctItems,
     /// The programs that have not been seen to end.
     running: BTreeMap<ProcessId, String>,
     /// A list was cut at its limit.
@@ -84,7 +104,7 @@ impl Effects {
             return;
         }
         match (event.kind, &event.file) {
-            _ if event.error.is_some() => self.truncated |= self.refused.add(&describe_line(event)),
+            _ if event.error.is_some() => self.add_error(event),
             (Kind::ProcessExec, ..) => self.add_exec(process),
             // A subshell has had no exec, so it is not listed yet.
             (Kind::ProcessLeave, ..) => {
@@ -96,16 +116,29 @@ impl Effects {
         }
     }
 
-    fn add_file(&mut self, kind: Kind, file: &File) {
-        if let Operation::Read(_) = Operation::on_file(kind, file) {
-            if !self.changes.has_created(&file.path) {
-                self.truncated |= self.read.add(&file.path);
-            }
-        } else if self.changes.len() < ITEMS_MAX {
-            self.changes.add(kind, file, |path| self.read.has(path));
-        } else {
-            self.truncated = true;
+    fn add_error(&mut self, event: &Event) {
+        let error = event.error.as_deref().unwrap_or_default();
+        let is_change = Operation::of(event).changed_path().is_some();
+        if REFUSALS.contains(&error) {
+            self.truncated |= self.refused.add(&describe_line(event));
+        } else if !is_change || !ANSWERS.contains(&error) {
+            self.truncated |= self.failed.add(&describe_line(event));
         }
+    }
+
+    fn add_file(&mut self, kind: Kind, file: &File) {
+        if file.created || kind == Kind::FileMkdir {
+            self.created.add(&file.path);
+        } else if matches!(Operation::on_file(kind, file), Operation::Read(_))
+            && !self.created.has(&file.path)
+        {
+            self.truncated |= self.read.add(&file.path);
+        }
+    }
+
+    pub fn set_changes(&mut self, changes: Vec<FileChange>, facts: &WorkspaceFacts) {
+        self.change_list = ChangeList::new(&changes, facts, false);
+        self.changes = changes;
     }
 
     /// Called for every exit, even one that is attributed to another call.
@@ -130,47 +163,79 @@ impl Effects {
         self.truncated |= self.ran.add(&line);
     }
 
-    pub fn by_label(&self) -> [(&'static str, Vec<String>); 10] {
-        let files = |change: ChangeKind| self.changes.paths_with(&[change]);
+    /// As people read it, with short names and with the less important changes folded.
+    pub fn by_label(&self) -> Vec<(&'static str, Vec<String>)> {
+        let mut lists = vec![("ran", self.ran.list.clone())];
+        lists.extend(self.change_list.by_label());
+        lists.extend(self.other_lists());
+        lists
+    }
+
+    fn other_lists(&self) -> [(&'static str, Vec<String>); 6] {
         [
-            ("ran", self.ran.list.clone()),
-            ("created", files(ChangeKind::Created)),
-            ("changed", files(ChangeKind::Changed)),
-            ("wrote", files(ChangeKind::Placed)),
-            ("deleted", files(ChangeKind::Deleted)),
             ("read", self.read.list.clone()),
             ("contacted", self.contacts.contacted()),
             ("through", self.contacts.routes()),
             ("refused", self.refused.list.clone()),
+            ("failed", self.failed.list.clone()),
             ("running", self.running.values().cloned().collect()),
         ]
     }
 
     pub fn is_empty(&self) -> bool {
-        self.by_label().iter().all(|(_, items)| items.is_empty())
+        self.changes.is_empty() && self.by_label().iter().all(|(_, items)| items.is_empty())
+    }
+
+    fn changed_paths(&self, is_wanted: impl Fn(&FileChange) -> bool) -> Vec<String> {
+        self.changes
+            .iter()
+            .filter(|it| is_wanted(it))
+            .map(|it| path::display(&it.path))
+            .collect()
     }
 }
 
 fn is_noise(event: &Event) -> bool {
-    match (event.kind, event.error.as_deref()) {
-        (Kind::Gap | Kind::NetClose, _) => true,
-        // Some programs create a path by trying the deepest folder first.
-        (Kind::FileMkdir, Some("ENOENT")) => true,
-        // `mv` first tries a rename that does not replace.
-        (Kind::FileRename, Some("EEXIST")) => true,
-        _ => event.file.as_ref().is_some_and(|file| file.wrapper),
-    }
+    matches!(event.kind, Kind::Gap | Kind::NetClose)
+        || event.file.as_ref().is_some_and(|file| file.wrapper)
 }
 
-/// In JSON, `wrote` also includes `created` and `changed`.
+/// In JSON, `wrote` also includes `created` and `changed`. A file that was itself renamed is also
+/// in `deleted` by its old name, and in `wrote` by its new one. One that moved with its folder is
+/// only in `renamed`.
 impl Serialize for Effects {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        for (label, mut items) in self.by_label() {
-            if label == "wrote" {
-                let written = [ChangeKind::Created, ChangeKind::Changed, ChangeKind::Placed];
-                items = self.changes.paths_with(&written);
+        let moved = MovedFolders::new(&self.changes);
+        let is_plain_move = |it: &FileChange| !it.is_edited && moved.that_took(it).is_some();
+        let mut deleted = self.changed_paths(|it| it.kind == ChangeKind::Deleted);
+        let mut renamed = Vec::new();
+        for change in &self.changes {
+            let Some(from) = change.from.as_deref().map(path::display) else {
+                continue;
+            };
+            if !change.is_folder && moved.that_took(change).is_none() {
+                deleted.push(from.clone());
             }
+            renamed.push(serde_json::json!({"from": from, "to": path::display(&change.path)}));
+        }
+        deleted.sort();
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("ran", &self.ran.list)?;
+        map.serialize_entry(
+            "created",
+            &self.changed_paths(|it| it.kind == ChangeKind::Created && !it.is_uncertain),
+        )?;
+        map.serialize_entry(
+            "changed",
+            &self.changed_paths(|it| it.kind == ChangeKind::Modified),
+        )?;
+        map.serialize_entry(
+            "wrote",
+            &self.changed_paths(|it| it.kind != ChangeKind::Deleted && !is_plain_move(it)),
+        )?;
+        map.serialize_entry("deleted", &deleted)?;
+        map.serialize_entry("renamed", &renamed)?;
+        for (label, items) in self.other_lists() {
             map.serialize_entry(label, &items)?;
         }
         if self.truncated {

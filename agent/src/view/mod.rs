@@ -3,7 +3,7 @@
 mod call_lines;
 pub mod call_sources;
 pub mod calls;
-mod changes;
+pub mod changes;
 mod completeness;
 mod contacts;
 mod describe;
@@ -22,6 +22,7 @@ pub mod top;
 pub mod turns;
 pub mod why;
 
+pub use completeness::coverage_problems;
 pub use describe::describe_line;
 pub use filter::{EventFilter, is_hidden_by_default};
 pub use printer::{Printer, escape_json};

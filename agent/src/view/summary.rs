@@ -8,16 +8,17 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::call_sources::CallSources;
-use super::changes::ChangeKind;
+use super::changes::label_style;
 use super::describe::describe_line;
 use super::effects::Effects;
 use super::filter::is_hidden_by_default;
 use super::findings::TrailFindings;
 use super::style::{CHANGE, ERROR, QUIET, STRONG, labelled_line, paint};
 use super::text::{self, command_line, count, escape};
+use crate::changes::{ChangeCollector, WorkspaceFacts};
 
 use crate::event::{
-    Cause, Event, GapReason, Kind, Mode, Reason, Sandbox, Severity, Source, name_of,
+    Cause, Entry, Event, GapReason, Kind, Mode, Reason, Sandbox, Severity, Source, name_of,
 };
 use crate::sandbox::process::SurvivingProcess;
 use crate::supervise::CommandExit;
@@ -25,7 +26,7 @@ use crate::trail::TrailReader;
 
 const LABEL_WIDTH: usize = 9;
 const NAMES_SHOWN: usize = 3;
-const NAME_WIDTH: usize = 32;
+const NAME_WIDTH: usize = 48;
 const SURVIVORS_SHOWN: usize = 5;
 const LOG_PROBLEMS_SHOWN: usize = 5;
 
@@ -34,6 +35,7 @@ pub struct RunSummary {
     pub(super) sandbox: Sandbox,
     pub(super) mode: Option<Mode>,
     pub(super) has_stopped: bool,
+    pub(super) had_snapshot: bool,
     pub(super) events: u64,
     pub(super) calls: u64,
     pub(super) programs: u64,
@@ -70,16 +72,23 @@ impl AttributionCounts {
 
 impl RunSummary {
     /// Passes every event to `also` too, which saves the caller a second pass.
-    pub fn read(reader: &mut TrailReader, mut also: impl FnMut(&Event)) -> Result<RunSummary> {
+    pub fn read(reader: &mut TrailReader, mut also: impl FnMut(&Entry)) -> Result<RunSummary> {
         let mut summary = RunSummary {
             sandbox: reader.header.sandbox.clone(),
             events: reader.last_seq()?,
             ..RunSummary::default()
         };
+        let mut changes = ChangeCollector::for_run(WorkspaceFacts::read(reader)?);
         let repeats = reader.for_each_distinct(|entry| {
             summary.add(&entry.event);
-            also(&entry.event);
+            changes.add(&entry);
+            also(&entry);
         })?;
+        summary
+            .effects
+            .set_changes(changes.of_run(), &changes.facts);
+        summary.effects.truncated |= changes.is_truncated();
+        summary.had_snapshot = changes.facts.had_snapshot;
         for (cause, count) in &repeats {
             if let Some(cause) = cause {
                 summary.attribution.add(cause, *count);
@@ -193,6 +202,10 @@ impl RunSummary {
         };
         let next = next_command(command, &self.sandbox.id, data_folder);
         lines.push(paint(QUIET, format!("  more: {next}")));
+        if self.had_snapshot && !self.effects.change_list.is_empty() {
+            let undo = next_command("undo", &self.sandbox.id, data_folder);
+            lines.push(paint(QUIET, format!("  undo: {undo}")));
+        }
         let _ = writeln!(anstream::stderr(), "{}", lines.join("\n"));
     }
 
@@ -211,48 +224,40 @@ impl RunSummary {
             return format!("  {calls}; processes, files and connections were not observed");
         }
         let effects = &self.effects;
-        format!(
-            "  {calls}, {} run, {}{} changed, {} contacted, {} failed",
+        let mut line = format!(
+            "  {calls}, {} run, {}{} changed, {} contacted, {} refused",
             count(self.programs, "program"),
             if effects.truncated { "at least " } else { "" },
-            count(effects.changes.len() as u64, "file"),
+            count(effects.change_list.total() as u64, "file"),
             count(effects.contacts.contacted().len() as u64, "address"),
             count(effects.refused.list.len() as u64, "attempt"),
-        )
+        );
+        if !effects.failed.list.is_empty() {
+            line += &format!(
+                ", {} failed",
+                text::number(effects.failed.list.len() as u64)
+            );
+        }
+        line
     }
 
-    /// The first few files created, changed and deleted, and the first few hosts contacted and denied.
+    /// The first few changes of each kind, and the first few hosts contacted and denied.
     fn effect_lines(&self) -> Vec<String> {
-        let cwd = std::env::current_dir().unwrap_or_default();
-        let files = |kinds: &[ChangeKind]| {
-            let mut files = self.effects.changes.paths_with(kinds);
-            // The project's files go first. A commit changes dozens in `.git`, so those go last.
-            files.sort_by_key(|path| (path.contains("/.git/"), !Path::new(path).starts_with(&cwd)));
-            files
-        };
-        let groups = [
-            ("created", files(&[ChangeKind::Created])),
-            ("changed", files(&[ChangeKind::Changed, ChangeKind::Placed])),
-            ("deleted", files(&[ChangeKind::Deleted])),
-            ("contacted", self.effects.contacts.contacted()),
-            ("denied", self.effects.contacts.denied()),
-        ];
+        let mut groups = self.effects.change_list.by_label();
+        groups.push(("contacted", self.effects.contacts.contacted()));
+        groups.push(("denied", self.effects.contacts.denied()));
 
         let mut lines = Vec::new();
-        for (label, items) in groups {
-            if items.is_empty() {
-                continue;
-            }
-            let names: Vec<_> = items
-                .iter()
-                .take(NAMES_SHOWN)
-                .map(|item| short_name(item, &cwd))
-                .collect();
-            let mut list = names.join(", ");
+        for (label, items) in groups.iter().filter(|(_, items)| !items.is_empty()) {
+            let shorten = |item: &String| text::clip_middle(&escape(item), NAME_WIDTH);
+            let mut list = Vec::from_iter(items.iter().take(NAMES_SHOWN).map(shorten)).join(", ");
             if items.len() > NAMES_SHOWN {
                 list += &format!(" {}", text::and_more(items.len() - NAMES_SHOWN));
             }
-            lines.push(format!("  {}", labelled_line(label, LABEL_WIDTH, list)));
+            lines.push(format!(
+                "  {}",
+                labelled_line(label, LABEL_WIDTH, paint(label_style(label), list))
+            ));
         }
         lines
     }
@@ -281,16 +286,6 @@ fn log_problem(event: &Event) -> Option<String> {
         (_, Some(gap)) if gap.reason == GapReason::LogUnread => Some(describe_line(event)),
         _ => None,
     }
-}
-
-/// A path relative to `cwd` if it is inside it, escaped and clipped.
-fn short_name(item: &str, cwd: &Path) -> String {
-    let relative = Path::new(item)
-        .strip_prefix(cwd)
-        .ok()
-        .and_then(Path::to_str);
-    let name = relative.filter(|rest| !rest.is_empty()).unwrap_or(item);
-    text::clip_middle(&escape(name), NAME_WIDTH)
 }
 
 fn survivors_line(survivors: &[SurvivingProcess]) -> String {

@@ -12,6 +12,7 @@ mod network;
 mod probes;
 mod report;
 mod scaling;
+mod snapshot;
 mod soak;
 
 use crate::harness::{Fixture, RunExt, stderr};
@@ -27,6 +28,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("flood", flood::run),
     ("scaling", scaling::run),
     ("secrets", crate::secrets::scorecard),
+    ("snapshot", snapshot::run),
     ("daemon", daemon::run),
     ("import", logs::import),
     ("export", export::run),

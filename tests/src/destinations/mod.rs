@@ -106,7 +106,7 @@ fn socks_names_its_hosts_and_keeps_no_login(fixture: &Fixture) {
     let contacted = [json!([curl]), json!([git]), json!([one]), json!([])];
     assert_eq!(effects_of_calls(fixture, "contacted"), contacted);
     let failure = format!("contact two.test:1 through 127.0.0.1:{port} (ECONNREFUSED)");
-    assert_eq!(effects_of_calls(fixture, "refused")[3], json!([failure]));
+    assert_eq!(effects_of_calls(fixture, "failed")[3], json!([failure]));
     assert_eq!(alarms(fixture), [""; 0]);
     assert_login_is_not_stored(fixture);
 }

@@ -13,7 +13,7 @@ use super::RecordingSettings;
 use super::logs::SandboxLogs;
 use crate::agents::Labeler;
 use crate::correlate::{CallIdAssigner, Correlator, Deduplicator, VerdictJoiner};
-use crate::event::{Coverage, Event, GapReason, Kind, Source, Time};
+use crate::event::{Coverage, Event, GapReason, Kind, Source, Time, Workspace};
 use crate::findings::RuleEngine;
 use crate::model::Overflow;
 use crate::source::ingest::Ingest;
@@ -27,6 +27,15 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 const REPLAYED_EVENTS: u64 = 4096;
 const FINAL_RETRIES: usize = 4;
 
+/// `run` compares its folder with the trail before that stops.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Conclusion {
+    None,
+    Wanted,
+    /// This many parts have come so far.
+    Awaited(usize),
+}
+
 pub struct Recording {
     pub writer: TrailWriter,
     pub ingest: Ingest,
@@ -38,6 +47,7 @@ pub struct Recording {
     pub lost: u64,
     /// When the sandbox ended.
     pub(super) closing: Option<Time>,
+    pub conclusion: Conclusion,
     /// Servers on the host that wait to be recorded: the bridge's pid, then the server's.
     pub(super) servers: Vec<(u32, u32)>,
     labeler: Labeler,
@@ -86,6 +96,7 @@ impl Recording {
             stored: 0,
             lost: 0,
             closing: None,
+            conclusion: Conclusion::None,
             correlator: Correlator::new(settings.profiles.clone())
                 .with_proxy_ports(settings.proxy_ports),
             labeler: Labeler::new(settings.profiles),
@@ -251,6 +262,30 @@ impl Recording {
             && !is_tap_busy
             && !self.correlator.is_revising())
             || drained_up_to >= ended + CLOSE_TIMEOUT
+    }
+
+    /// Whether the trail can stop. If `run` is to conclude it first, that is asked for once.
+    pub(super) fn is_concluded(&mut self, now: Time, ask: impl FnOnce()) -> bool {
+        if self.conclusion == Conclusion::Wanted {
+            self.store_all(now);
+            self.conclusion = Conclusion::Awaited(0);
+            ask();
+        }
+        self.conclusion == Conclusion::None
+    }
+
+    pub(super) fn add_workspace(&mut self, workspace: Workspace, now: Time) {
+        let Conclusion::Awaited(parts @ ..Workspace::PARTS_MAX) = self.conclusion else {
+            return;
+        };
+        self.conclusion = Conclusion::Awaited(parts + 1);
+        let event = Event {
+            routine: true,
+            ..Event::new(now, Kind::WorkspaceState, Source::Sandtrail)
+        };
+        self.pending
+            .push(event.with(|detail| detail.workspace = Some(workspace)));
+        self.store(Time::MAX, now);
     }
 
     fn store_mark(&mut self, kind: Kind, time: Time) {

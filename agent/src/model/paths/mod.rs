@@ -1,6 +1,7 @@
 //! Kinds of path: the system's own files, credentials, and files that are run later.
 
 mod credentials;
+pub mod folders;
 mod startup;
 
 use std::path::{Component, Path, PathBuf};

@@ -130,10 +130,28 @@ impl FileTranslator {
             syscall.quirks & quirks::NO_FOLLOW == 0 && flags & libc::AT_SYMLINK_NOFOLLOW == 0;
         let first = |follow: bool| self.resolve(record, template, Tag::Name, follow);
         let first_file = |follow: bool| Ok(file_detail(&first(follow)?, None));
+        let is_done = record.errno() == 0;
+        let is_folder =
+            |path: &RawPath| is_done && symlinks::is_folder(path, self.context(record, template));
+        let file_or_folder = || {
+            first(follows).map(|path| File {
+                folder: is_folder(&path),
+                ..file_detail(&path, None)
+            })
+        };
         let second = || self.resolve(record, template, Tag::ToName, false);
         let mode = Some(format!("{:04o}", syscall.value & 0o7777).into());
         let change = match op {
-            Op::Delete => (Kind::FileDelete, first_file(false)?),
+            Op::Delete => {
+                let folder = syscall.quirks & quirks::RMDIR != 0 || flags & libc::AT_REMOVEDIR != 0;
+                (
+                    Kind::FileDelete,
+                    File {
+                        folder,
+                        ..first_file(false)?
+                    },
+                )
+            }
             Op::Mkdir => (
                 Kind::FileMkdir,
                 File {
@@ -153,28 +171,29 @@ impl FileTranslator {
                 Kind::FileChmod,
                 File {
                     mode,
-                    ..first_file(follows)?
+                    ..file_or_folder()?
                 },
             ),
             Op::Chown => (
                 Kind::FileChown,
                 File {
                     owner: Some(owner(syscall)),
-                    ..first_file(follows)?
+                    ..file_or_folder()?
                 },
             ),
             Op::Xattr if text(record, Tag::ToName)?.starts_with(b"system.posix_acl_") => {
-                (Kind::FileChmod, first_file(follows)?)
+                (Kind::FileChmod, file_or_folder()?)
             }
             Op::Rename => {
-                let exchanged = syscall.flags & libc::RENAME_EXCHANGE != 0;
-                (
-                    Kind::FileRename,
-                    File {
-                        exchanged,
-                        ..file_detail(&first(false)?, Some(&second()?))
-                    },
-                )
+                let to = second()?;
+                let file = File {
+                    exchanged: syscall.flags & libc::RENAME_EXCHANGE != 0,
+                    replaced: (is_done && syscall.flags & libc::RENAME_NOREPLACE != 0)
+                        .then_some(false),
+                    folder: is_folder(&to),
+                    ..file_detail(&first(false)?, Some(&to))
+                };
+                (Kind::FileRename, file)
             }
             Op::Link => {
                 let target = first(flags & libc::AT_SYMLINK_FOLLOW != 0)?;
@@ -256,13 +275,16 @@ impl FileTranslator {
         if record.errno() == libc::ENOENT {
             return name.lexical();
         }
-        let context = ResolveContext {
+        symlinks::resolve(name, follow_last, self.context(record, event))
+    }
+
+    fn context(&self, record: &ProbeRecord, event: &Event) -> ResolveContext<'_> {
+        ResolveContext {
             pid: record.header.pid,
             root: record.value(Tag::Root),
             time: event.time,
             links: &self.links,
-        };
-        symlinks::resolve(name, follow_last, context)
+        }
     }
 }
 

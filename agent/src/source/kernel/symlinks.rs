@@ -49,29 +49,35 @@ pub fn resolve(name: &UnresolvedPath, follow_last: bool, context: ResolveContext
     if followed == 0 || name.base.truncated {
         return name.lexical();
     }
-    let foreign_root;
-    let root = match &*OWN_ROOT {
-        Some((own, root)) if Some(*own) == context.root => root.as_fd(),
-        _ => {
-            foreign_root = open(format!("/proc/{}/root", context.pid), FOLDER, Mode::empty()).ok();
-            match foreign_root
-                .as_ref()
-                .map(AsFd::as_fd)
-                .filter(|root| identify(*root) == context.root)
-            {
-                Some(root) => root,
-                None => return name.lexical(),
-            }
-        }
-    };
-    // There is usually no link, which one look-up can confirm.
     let whole = [&[&name.base.bytes[..]], &name.rest[..followed]]
         .concat()
         .join(&b'/');
-    if look_up(root, &whole, OFlags::empty()).is_ok() {
-        return name.lexical();
+    let resolved = in_root(context, |root| {
+        // There is usually no link, which one look-up can confirm.
+        look_up(root, &whole, OFlags::empty()).err()?;
+        Some(follow(root, name, follow_last, context))
+    });
+    resolved.unwrap_or_else(|| name.lexical())
+}
+
+/// Whether a resolved path is a folder now.
+pub fn is_folder(path: &RawPath, context: ResolveContext) -> bool {
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW;
+    in_root(context, |root| look_up(root, &path.bytes, flags).ok()).is_some()
+}
+
+/// `None` if the process's root can no longer be reached.
+fn in_root<T>(context: ResolveContext, look: impl FnOnce(BorrowedFd) -> Option<T>) -> Option<T> {
+    if let Some((own, root)) = &*OWN_ROOT
+        && Some(*own) == context.root
+    {
+        return look(root.as_fd());
     }
-    follow(root, name, follow_last, context)
+    let root = open(format!("/proc/{}/root", context.pid), FOLDER, Mode::empty()).ok()?;
+    if identify(root.as_fd()) != context.root {
+        return None;
+    }
+    look(root.as_fd())
 }
 
 fn follow(

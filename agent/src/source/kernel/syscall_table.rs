@@ -45,7 +45,7 @@ const URING_OPCODES: &[UringOpcode] = &[
         36,
         Op::Delete,
         "io_unlink",
-        &[(Fd, "dfd"), (Name, "filename")],
+        &[(Fd, "dfd"), (Name, "filename"), (Flags, "flags")],
     ),
     (
         37,

@@ -3,7 +3,7 @@
 
 use sandtrail_common::kernel::Op;
 use sandtrail_common::kernel::Operand::{self, *};
-use sandtrail_common::kernel::quirks::{CREAT, NO_FOLLOW, OPEN_HOW, SHORT_IDS};
+use sandtrail_common::kernel::quirks::{CREAT, NO_FOLLOW, OPEN_HOW, RMDIR, SHORT_IDS};
 
 /// A column of [`Syscall::numbers`].
 #[derive(Clone, Copy)]
@@ -127,8 +127,8 @@ syscalls! {
     execve            [ 59,  11, 221,  11, NO] Exec(Name, ToName);
     execveat          [322, 358, 281, 387, NO] Exec(Fd, Name, ToName, _, Flags);
     unlink            [ 87,  10,  NO,  10, NO] Delete(Name);
-    rmdir             [ 84,  40,  NO,  40, NO] Delete(Name);
-    unlinkat          [263, 301,  35, 328, NO] Delete(Fd, Name);
+    rmdir             [ 84,  40,  NO,  40, NO] Delete(Name) RMDIR;
+    unlinkat          [263, 301,  35, 328, NO] Delete(Fd, Name, Flags);
     rename            [ 82,  38,  NO,  38, NO] Rename(Name, ToName);
     renameat          [264, 302,  38, 329, NO] Rename(Fd, Name, ToFd, ToName);
     renameat2         [316, 353, 276, 382, NO] Rename(Fd, Name, ToFd, ToName, Flags);

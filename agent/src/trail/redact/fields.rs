@@ -30,7 +30,8 @@ pub const EXEMPT: &[&str] = &[
     "type", "source", "file.access", "process.seccomp", "net.protocol", "tool.trust",
     "tool.status", "inference.status", "policy.action", "coverage.mode", "finding.severity",
     "gap.reason", "health.state", "cause.certainty", "cause.evidence", "cause.reason",
-    "time", "gap.since", "net.address", "net.via", "net.proxy",
+    "time", "gap.since", "net.address", "net.via", "net.proxy", "workspace.files.before",
+    "workspace.files.end",
     // Hexadecimal that sandtrail writes itself.
     "tool.digest", "process.capabilities",
 ];
@@ -42,7 +43,7 @@ const NAMES: &[&str] = &[
     "process.exe", "process.cwd", "process.script", "process.proxy", "process.agent", "file.agent",
     "tool.name", "tool.server", "cause.tool", "cause.owner", "inference.host", "inference.model",
     "policy.rule", "policy.engine", "policy.method", "log.class", "gap.log", "health.part",
-    "finding.rule",
+    "finding.rule", "workspace.root", "workspace.home", "workspace.temp", "workspace.files.path",
     // These mention passwords and tokens without holding any.
     "finding.summary", "tool.description", "tool.annotations", "tool.definition",
 ];

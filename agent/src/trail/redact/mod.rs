@@ -167,6 +167,29 @@ pub fn redacted(event: Event) -> Event {
         .unwrap_or_else(|_| Event::new(event.time, event.kind, event.source))
 }
 
+/// Masks the secrets in the lines of a file. One secret may span several lines.
+pub fn mask_lines(lines: &[&str]) -> Vec<String> {
+    let mut ranges = patterns::in_text(&lines.join("\n"));
+    ranges.sort_by_key(|range| range.start);
+    let mut ranges = ranges.into_iter().peekable();
+    let mut open = Vec::new();
+    let mut start = 0;
+    let mut masked = Vec::new();
+    for line in lines {
+        let end = start + line.len();
+        open.retain(|range: &Range<usize>| range.end > start);
+        open.extend(std::iter::from_fn(|| {
+            ranges.next_if(|range| range.start <= end)
+        }));
+        let within = open
+            .iter()
+            .map(|range| range.start.max(start) - start..range.end.clamp(start, end) - start);
+        masked.push(mask(line, within.collect()).into_owned());
+        start = end + 1;
+    }
+    masked
+}
+
 /// A sandbox's description with its secrets masked.
 pub fn sandbox(sandbox: &Sandbox) -> serde_json::Result<Sandbox> {
     let scope = MaskScope {

@@ -1,12 +1,10 @@
 //! The top of the HTML report: the three answers, then findings, changes and connections.
 
-use std::sync::Arc;
-
 use maud::{Markup, html};
 
-use super::{ChangedFolder, SandboxReport, verb};
+use super::{ChangeGroup, SandboxReport};
 use crate::event::name_of;
-use crate::view::changes::ChangeKind;
+use crate::view::changes::ChangeLine;
 use crate::view::text::{and_more, clip, clip_middle, count, escape};
 
 const FINDINGS_MAX: usize = 500;
@@ -89,32 +87,45 @@ impl SandboxReport {
     fn changed_files(&self) -> Markup {
         let folders = self.changes();
         let limit = FILES_MAX / folders.len().clamp(1, FOLDERS_MAX);
-        let file = |(change, path, call): &(ChangeKind, String, Option<Arc<str>>)| {
+        let file = |line: &ChangeLine, is_outside: bool| {
             html! {
                 li.item {
-                    span.verb.(verb(*change)) { (verb(*change)) }
-                    code.grow { (clip_middle(path, TEXT_WIDTH)) }
-                    @if let Some(call) = call { (self.link(call)) }
+                    span.verb.(line.verb) { (line.verb) }
+                    code.grow { (clip_middle(&escape(&line.text()), TEXT_WIDTH)) }
+                    @if is_outside { span.badge.medium { "outside" } }
+                    @if let Some(call) = line.calls.last() { (self.link(call)) }
                 }
             }
         };
-        let folder = |ChangedFolder { name, files }: &ChangedFolder| {
+        let folder = |ChangeGroup {
+                          name,
+                          lines,
+                          is_outside,
+                          is_fold,
+                      }: &ChangeGroup| {
+            let unfolded_max = if name.is_empty() {
+                3 * UNFOLDED_MAX
+            } else {
+                UNFOLDED_MAX
+            };
+            let files = lines.iter().map(|line| line.files as u64).sum();
             html! {
-                @if files.len() <= UNFOLDED_MAX || (name.is_empty() && files.len() <= 3 * UNFOLDED_MAX) {
-                    (first_items(files, usize::MAX, file))
+                @if !is_fold && lines.len() <= unfolded_max {
+                    (first_items(lines, usize::MAX, |line| file(line, *is_outside)))
                 } @else {
                     li.group { details {
                         summary {
-                            code.grow {
-                                @if name.is_empty() {
-                                    "./"
-                                } @else {
-                                    (clip_middle(name, TEXT_WIDTH))
+                            @if *is_fold {
+                                span.grow.quiet { (clip_middle(&escape(name), TEXT_WIDTH)) }
+                            } @else {
+                                code.grow {
+                                    @if name.is_empty() { "./" } @else { (clip_middle(&escape(name), TEXT_WIDTH)) }
                                 }
+                                @if *is_outside { span.badge.medium { "outside" } }
+                                span.quiet { (count(files, "file")) }
                             }
-                            span.quiet { (count(files.len() as u64, "file")) }
                         }
-                        ul.rows { (first_items(files, limit, file)) }
+                        ul.rows { (first_items(lines, limit, |line| file(line, false))) }
                     } }
                 }
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::event::{Access, Coverage, Event, Inference, Kind, ProcessId, Source, Time};
+use crate::event::{Coverage, Event, Inference, Kind, ProcessId, Source, Time};
 use crate::findings::baseline::ItemExtractor;
 use crate::model::programs::argv_without_wrapper;
 use crate::view::contacts::ContactTable;
@@ -13,7 +13,6 @@ use crate::view::filter::is_hidden_by_default;
 use crate::view::text::{clip, command_line, escape};
 
 pub const HOSTS_MAX: usize = 2000;
-const PATHS_MAX: usize = 100_000;
 pub const PROGRAMS_PER_CALL_MAX: usize = 200;
 const PROGRAMS_MAX: usize = 20_000;
 
@@ -26,8 +25,6 @@ pub struct ReportFacts {
     pub paths: ItemExtractor,
     pub coverage: Option<Coverage>,
     pub requests: Vec<(Time, Inference)>,
-    /// The call that last changed each path.
-    pub last_changed_by: HashMap<Arc<str>, Arc<str>>,
     pub contacts: ContactTable,
     /// By call. `None` holds those that belong to no call and are not housekeeping.
     pub programs: HashMap<Option<Arc<str>>, Vec<ProgramRun>>,
@@ -51,32 +48,21 @@ impl ReportFacts {
         let detail = event.detail();
         self.ended = self.ended.max(event.time);
         self.paths.record_start_folder(event);
-        match (event.kind, &event.file) {
-            (Kind::SandboxStart | Kind::SandboxStop, _) => {
-                self.coverage.clone_from(&detail.coverage)
-            }
-            (Kind::InferenceEnd, _) => self.requests.extend(
+        match event.kind {
+            Kind::SandboxStart | Kind::SandboxStop => self.coverage.clone_from(&detail.coverage),
+            Kind::InferenceEnd => self.requests.extend(
                 detail
                     .inference
                     .clone()
                     .map(|request| (event.time, request)),
             ),
-            (Kind::Gap | Kind::Health, _) if self.problems.len() < PROBLEMS_MAX => {
+            Kind::Gap | Kind::Health if self.problems.len() < PROBLEMS_MAX => {
                 self.problems.push((event.time, describe_line(event)))
             }
             _ if detail.net.is_some() || detail.dns.is_some() => self.contacts.add(event),
             _ if event.source != Source::Kernel || event.error.is_some() => {}
-            (Kind::ProcessExec, _) => self.add_exec(event),
-            (Kind::ProcessExit, _) => self.add_exit(event),
-            (_, Some(file))
-                if file.access != Some(Access::Read) && self.last_changed_by.len() < PATHS_MAX =>
-            {
-                if let Some(call) = event.call() {
-                    for path in file.to.iter().chain([&file.path]) {
-                        self.last_changed_by.insert(path.clone(), call.clone());
-                    }
-                }
-            }
+            Kind::ProcessExec => self.add_exec(event),
+            Kind::ProcessExit => self.add_exit(event),
             _ => {}
         }
     }

@@ -1,6 +1,6 @@
 //! The report in Markdown, short enough for a pull request.
 
-use super::{ChangedFolder, SandboxReport, verb};
+use super::{ChangeGroup, SandboxReport};
 use crate::event::name_of;
 use crate::view::summary::describe_requests;
 use crate::view::text::{and_more, clip, clip_middle, count, escape};
@@ -24,20 +24,36 @@ impl SandboxReport {
                 paragraphs.push(bullet_list(&items));
             }
         }
+        paragraphs.extend(self.diffs_in_markdown());
         paragraphs.push(self.closing_notes());
         paragraphs.join("\n\n") + "\n"
     }
 
     fn change_items(&self) -> Vec<String> {
         let mut items = Vec::new();
-        for ChangedFolder { name, files } in self.changes() {
-            if files.len() > UNFOLDED_MAX && !name.is_empty() {
-                let files = count(files.len() as u64, "file");
-                items.push(format!("{files} in {}", code(&name)));
-                continue;
-            }
-            for (change, path, _) in files {
-                items.push(format!("{} {}", verb(change), code(&path)));
+        for ChangeGroup {
+            name,
+            lines,
+            is_outside,
+            is_fold,
+        } in self.changes()
+        {
+            let remark = if is_outside {
+                " (**outside** the working folder)"
+            } else {
+                ""
+            };
+            if is_fold {
+                items.push(prose(&name));
+            } else if lines.len() > UNFOLDED_MAX && !name.is_empty() {
+                let files = count(lines.iter().map(|line| line.files as u64).sum(), "file");
+                items.push(format!("{files} in {}{remark}", code(&name)));
+            } else {
+                items.extend(
+                    lines
+                        .iter()
+                        .map(|line| format!("{} {}{remark}", line.verb, code(&line.text()))),
+                );
             }
         }
         items
@@ -95,7 +111,7 @@ fn bullet_list(items: &[String]) -> String {
 }
 
 /// Quotes text as code, inside which nothing is markup, a link or a mention.
-fn code(text: &str) -> String {
+pub(super) fn code(text: &str) -> String {
     let text = clip_middle(&escape(text), TEXT_WIDTH);
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let fence = "`".repeat(longest + 1);

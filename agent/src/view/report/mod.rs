@@ -1,6 +1,7 @@
 //! The report on one sandbox: the data that its HTML and Markdown forms share.
 
 mod answers;
+mod diffs;
 mod facts;
 mod html;
 mod markdown;
@@ -15,8 +16,8 @@ use anyhow::Result;
 
 use self::facts::ReportFacts;
 use super::RunSummary;
-use super::calls::{self, CallDetails, EffectCollector};
-use super::changes::ChangeKind;
+use super::calls::{CallDetails, EffectCollector};
+use super::changes::{ChangeLine, DiffLine};
 use super::contacts::HostActivity;
 use super::finding_lines;
 use super::findings::TrailFindings;
@@ -38,26 +39,31 @@ pub struct SandboxReport {
     /// The index of each call in `calls`.
     index_by_id: foldhash::HashMap<Arc<str>, usize>,
     facts: ReportFacts,
+    /// By call, if they were asked for.
+    diffs: foldhash::HashMap<Arc<str>, Vec<DiffLine>>,
     /// How many gaps and changes of health `facts` had no room for.
     problems_left_out: usize,
 }
 
-/// Changed paths that are shown together.
-struct ChangedFolder {
+/// Changes that are shown together.
+struct ChangeGroup<'a> {
     name: String,
-    files: Vec<(ChangeKind, String, Option<Arc<str>>)>,
+    lines: Vec<&'a ChangeLine>,
+    is_outside: bool,
+    /// It is one line, however few files it has.
+    is_fold: bool,
 }
 
 impl SandboxReport {
     pub fn read(reader: &mut TrailReader, policy: Arc<FindingsPolicy>) -> Result<SandboxReport> {
         let trail_findings = TrailFindings::load(reader, policy)?;
         let mut facts = ReportFacts::default();
-        let mut collector = EffectCollector::new(calls::read(reader)?);
+        let mut collector = EffectCollector::new(reader)?;
         let mut problems = 0_usize;
-        let summary = RunSummary::read(reader, |event| {
-            collector.add(event);
-            facts.add(event);
-            if matches!(event.kind, Kind::Gap | Kind::Health) {
+        let summary = RunSummary::read(reader, |entry| {
+            collector.add(entry);
+            facts.add(&entry.event);
+            if matches!(entry.event.kind, Kind::Gap | Kind::Health) {
                 problems += 1;
             }
         })?;
@@ -66,11 +72,14 @@ impl SandboxReport {
             evidence.push(finding_lines::evidence(finding, reader, EVIDENCE_SHOWN)?);
         }
         let header = &reader.header;
-        let EffectCollector {
-            calls, index_by_id, ..
-        } = collector;
+        let calls = collector.finish();
         Ok(SandboxReport {
-            index_by_id,
+            index_by_id: calls
+                .iter()
+                .enumerate()
+                .map(|(index, call)| (call.id.clone(), index))
+                .collect(),
+            diffs: foldhash::HashMap::default(),
             host: header.host.clone(),
             started: Time(header.started),
             summary,
@@ -96,30 +105,33 @@ impl SandboxReport {
         )
     }
 
-    /// The changed paths, grouped by folder, starting with the working folder.
-    fn changes(&self) -> Vec<ChangedFolder> {
-        let mut files = Vec::new();
-        for change in [
-            ChangeKind::Created,
-            ChangeKind::Changed,
-            ChangeKind::Placed,
-            ChangeKind::Deleted,
-        ] {
-            for path in self.summary.effects.changes.paths_with(&[change]) {
-                let call = self.facts.last_changed_by.get(&*path).cloned();
-                files.push((change, self.short_path(&path), call));
+    /// What is outside the working folder, then the user's files by folder, and then the folds.
+    fn changes(&self) -> Vec<ChangeGroup<'_>> {
+        let list = &self.summary.effects.change_list;
+        let mut groups = Vec::new();
+        for (lines, is_outside) in [(&list.outside, true), (&list.own, false)] {
+            let folder_of =
+                |line: &ChangeLine| group_folder(&line.name, if is_outside { 2 } else { 1 });
+            let mut lines = Vec::from_iter(lines);
+            lines.sort_by_cached_key(|line| folder_of(line));
+            for lines in lines.chunk_by(|a, b| folder_of(a) == folder_of(b)) {
+                groups.push(ChangeGroup {
+                    name: folder_of(lines[0]),
+                    lines: lines.to_vec(),
+                    is_outside,
+                    is_fold: false,
+                });
             }
         }
-        files.sort_by_cached_key(|(_, path, _)| {
-            (is_outside(path), group_folder(path), path.clone())
-        });
-        let groups = files.chunk_by(|(_, a, _), (_, b, _)| group_folder(a) == group_folder(b));
+        for fold in &list.folds {
+            groups.push(ChangeGroup {
+                name: fold.text.clone(),
+                lines: fold.lines.iter().collect(),
+                is_outside: false,
+                is_fold: true,
+            });
+        }
         groups
-            .map(|files| ChangedFolder {
-                name: group_folder(&files[0].1),
-                files: files.to_vec(),
-            })
-            .collect()
     }
 
     /// A sentence to show if later hosts may have been left out.
@@ -176,27 +188,11 @@ impl SandboxReport {
     }
 }
 
-fn verb(change: ChangeKind) -> &'static str {
-    match change {
-        ChangeKind::Created => "created",
-        ChangeKind::Changed => "changed",
-        ChangeKind::Placed => "wrote",
-        ChangeKind::Deleted => "deleted",
-    }
-}
-
-/// The folder that a path is listed under: one level deep in the working folder, two outside it.
-fn group_folder(path: &str) -> String {
-    let depth = if is_outside(path) { 2 } else { 1 };
+/// The folder that a path is listed under, at most `depth` levels deep.
+fn group_folder(path: &str, depth: usize) -> String {
     let slashes = path.match_indices('/').filter(|(at, _)| *at > 0);
     match slashes.take(depth).last() {
         Some((at, _)) => path[..=at].to_owned(),
         None => String::new(),
     }
-}
-
-fn is_outside(short_path: &str) -> bool {
-    ["/", "~/", "../"]
-        .iter()
-        .any(|lead| short_path.starts_with(lead))
 }

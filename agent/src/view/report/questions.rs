@@ -1,7 +1,6 @@
 //! The three questions at the top of a report, and their short answers.
 
 use super::SandboxReport;
-use crate::view::changes::ChangeKind;
 use crate::view::text::{count, number};
 
 impl SandboxReport {
@@ -19,19 +18,19 @@ impl SandboxReport {
     }
 
     fn changes_answer(&self) -> (String, String) {
-        if !self.is_observed() {
+        let effects = &self.summary.effects;
+        let list = &effects.change_list;
+        if !self.is_observed() && list.is_empty() {
             return not_observed();
         }
-        let effects = &self.summary.effects;
-        let total = |kinds: &[ChangeKind]| effects.changes.paths_with(kinds).len();
         let at_least = if effects.truncated { "At least " } else { "" };
-        let files = count_or(effects.changes.len(), "file", "Nothing");
-        let detail = nonzero_counts(&[
-            (total(&[ChangeKind::Created]), "created"),
-            (total(&[ChangeKind::Changed, ChangeKind::Placed]), "written"),
-            (total(&[ChangeKind::Deleted]), "deleted"),
-        ]);
-        (format!("{at_least}{files}"), detail)
+        let nothing = if list.is_empty() {
+            "Nothing"
+        } else {
+            "None of your files"
+        };
+        let files = count_or(list.total(), "file", nothing);
+        (format!("{at_least}{files}"), nonzero_counts(&list.counts()))
     }
 
     fn connections_answer(&self) -> (String, String) {

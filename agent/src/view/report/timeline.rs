@@ -166,6 +166,7 @@ impl SandboxReport {
                     (self.programs(Some(call.id.clone())))
                     (self.effects(&call.effects, "", step_count))
                     (self.effects(&call.possible_effects, "?", step_count))
+                    (self.diff_in_html(&call.id))
                 }
             } }
         }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-
+use foldhash::HashSet;
 use serde::Serialize;
 
 pub use self::query::WhyQuery;
@@ -16,9 +16,10 @@ use super::call_sources::CallSources;
 use super::calls;
 use super::text::clip;
 use super::turns::TurnTable;
+use crate::changes::events_of_files;
 use crate::event::{Entry, Event, Inference, Kind, Mode, ProcessId, Source};
 use crate::model::programs::argv_without_wrapper;
-use crate::model::{Call, CallTable, ProcessLimits, ProcessTable};
+use crate::model::{Call, CallTable, Operation, ProcessLimits, ProcessTable};
 use crate::trail::TrailReader;
 
 /// How many of the latest matching events are kept from one trail.
@@ -132,6 +133,10 @@ impl LatestMatches {
     }
 }
 
+pub fn is_change(event: &Event) -> bool {
+    event.error.is_none() && Operation::of(event).changed_path().is_some()
+}
+
 impl WhyResult {
     /// Routine events and relays' connections count only if there are no others.
     pub fn find(reader: &mut TrailReader, wanted: &WhyQuery) -> Result<WhyResult> {
@@ -141,32 +146,50 @@ impl WhyResult {
         let mut turns = TurnTable::default();
         let mut call_sources = CallSources::default();
         let mut notable = LatestMatches::default();
+        let mut changes = LatestMatches::default();
         let mut routine = LatestMatches::default();
         let is_wanted_path = |path: &str| wanted.is_path(Path::new(path));
-        reader.for_each_on_paths(is_wanted_path, MATCHES_MAX as u64 + 1, |entry| {
-            let event = &entry.event;
-            chains.add(event);
-            turns.add(event);
-            call_sources.add(event);
-            if event.kind == Kind::Gap {
-                gaps += 1;
-            }
-            if let Some(reply) = &event.detail().inference
-                && !reply.calls.is_empty()
-            {
-                replies.push(reply.clone());
-            }
-            if wanted.matches(event) {
-                let chain = chains.chain(event);
-                let is_relayed = event.detail().net.as_ref().is_some_and(|net| net.relayed);
-                let list = if event.routine || is_relayed {
-                    &mut routine
-                } else {
-                    &mut notable
-                };
-                list.push(WhyMatch { entry, chain });
-            }
-        })?;
+        let mut under_other_names = HashSet::default();
+        if wanted.may_be_path() && reader.has_renames()? {
+            under_other_names = events_of_files(reader, |path| wanted.is_path(path))?;
+        }
+        reader.for_each_on_paths(
+            is_wanted_path,
+            &under_other_names,
+            MATCHES_MAX as u64 + 1,
+            |entry| {
+                let event = &entry.event;
+                chains.add(event);
+                turns.add(event);
+                call_sources.add(event);
+                if event.kind == Kind::Gap {
+                    gaps += 1;
+                }
+                if let Some(reply) = &event.detail().inference
+                    && !reply.calls.is_empty()
+                {
+                    replies.push(reply.clone());
+                }
+                if wanted.matches(event) || under_other_names.contains(&entry.seq) {
+                    let chain = chains.chain(event);
+                    let is_relayed = event.detail().net.as_ref().is_some_and(|net| net.relayed);
+                    let list = if event.routine || is_relayed {
+                        &mut routine
+                    } else if is_change(event) {
+                        &mut changes
+                    } else {
+                        &mut notable
+                    };
+                    list.push(WhyMatch { entry, chain });
+                }
+            },
+        )?;
+        notable.dropped += changes.dropped;
+        notable.matches.extend(changes.matches);
+        notable
+            .matches
+            .make_contiguous()
+            .sort_by_key(|found| found.entry.seq);
         let LatestMatches { matches, dropped } = if notable.matches.is_empty() {
             routine
         } else {

@@ -76,6 +76,10 @@ impl WhyQuery {
             || net.as_ref().is_some_and(|net| is_endpoint(net, wanted))
     }
 
+    pub fn may_be_path(&self) -> bool {
+        self.pid.is_none()
+    }
+
     pub fn is_path(&self, path: &Path) -> bool {
         self.paths.iter().any(|wanted| wanted == path)
             || self

@@ -144,6 +144,25 @@ impl OutgoingConnection {
         }
     }
 
+    /// Takes the unanswered plain requests of a connection that has been used before. A proxy may
+    /// close such a connection at any time, and the client then sends its request again.
+    pub fn take_repeatable(&mut self, is_wanted: impl Fn(&Event) -> bool) -> Vec<Event> {
+        let is_plain = self
+            .asked_for
+            .as_ref()
+            .is_some_and(|it| it.via == Via::Http);
+        let mut taken = Vec::new();
+        if is_plain && self.last_reported.is_some() {
+            for request in &mut self.requests {
+                if !request.is_reported && is_wanted(&request.event) {
+                    request.is_reported = true;
+                    taken.push(request.event.clone());
+                }
+            }
+        }
+        taken
+    }
+
     /// A connection that is kept alive gets one event for a run of requests to one host.
     pub fn report(&mut self, event: Event, out: &mut Vec<Event>) {
         let outcome = event

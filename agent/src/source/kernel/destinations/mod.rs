@@ -40,7 +40,8 @@ pub struct Destinations {
     connections: HashMap<u64, OutgoingConnection>,
     /// The connections that have an event waiting for something.
     waiting: HashSet<u64>,
-    /// Denials for want of a login, each with the time until which a retry replaces it.
+    /// Denials for want of a login, and requests on a connection that the proxy had closed. Each has
+    /// the time until which a retry replaces it.
     awaiting_retry: Vec<(Time, Event)>,
     relays: RelayDetector,
     buffered: usize,
@@ -154,6 +155,11 @@ impl Destinations {
         };
         if time != Time::MAX {
             connection.fail_unanswered_tunnels();
+            if self.awaiting_retry.len() < AWAITING_RETRY_MAX {
+                let unanswered = connection.take_repeatable(|_| true).into_iter();
+                self.awaiting_retry
+                    .extend(unanswered.map(|event| (time + RETRY_TIMEOUT, event)));
+            }
         }
         connection.report_overdue(Time::MAX, out);
         connection.is_relayed
@@ -236,6 +242,7 @@ impl Destinations {
         let event = connection.proxied_event(&request, time);
         self.awaiting_retry
             .retain(|(_, denial)| !is_retry(denial, &event));
+        let repeat = event.clone();
         connection.requests.push_back(UnansweredRequest {
             event,
             is_reported: is_relayed,
@@ -245,6 +252,16 @@ impl Destinations {
         connection.asked_for = Some(request);
         if !is_relayed {
             self.waiting.insert(socket);
+            self.forget_repeated(socket, &repeat);
+        }
+    }
+
+    /// A retry can be seen before the close of the connection that it was first sent on.
+    fn forget_repeated(&mut self, socket: u64, request: &Event) {
+        for other in self.waiting.iter().filter(|other| **other != socket) {
+            if let Some(connection) = self.connections.get_mut(other) {
+                connection.take_repeatable(|earlier| is_retry(earlier, request));
+            }
         }
     }
 

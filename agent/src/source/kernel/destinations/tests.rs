@@ -288,3 +288,37 @@ fn unfinished_requests_take_bounded_memory_and_leave_gaps() {
         .expire(Time::MAX, &network.lookups, &mut network.out);
     assert_eq!(network.destinations.buffered, 0);
 }
+
+#[test]
+fn a_request_that_is_sent_again_after_the_proxy_has_closed_counts_once() {
+    const SECOND: &str = "GET http://b.example/ HTTP/1.1\r\n\r\n";
+    for (closes_first, retries) in [(true, true), (false, true), (true, false)] {
+        let mut net = FakeNetwork::new();
+        let close = |net: &mut FakeNetwork| {
+            net.destinations
+                .close(1, net.now, &net.lookups, &mut net.out)
+        };
+        net.connect(1, 2, "10.0.0.1:3128", None);
+        net.send(1, GET);
+        net.reply(1, 200);
+        net.send(1, SECOND);
+        if closes_first {
+            close(&mut net);
+        }
+        if retries {
+            net.connect(3, 2, "10.0.0.1:3128", None);
+            net.send(3, SECOND);
+            net.reply(3, 403);
+        }
+        close(&mut net);
+        net.wait(10);
+        let mut seen = net.take();
+        seen.retain(|line| line.contains("b.example"));
+        let expected = if retries {
+            "2 denied b.example:80"
+        } else {
+            "2 asked b.example:80"
+        };
+        assert_eq!(seen, [expected]);
+    }
+}

@@ -1,0 +1,11 @@
+//! Puts files back as a snapshot has them.
+//!
+//! [`plan`] compares each path with what the run left there, and [`apply`] carries a plan out. It
+//! first keeps all that it will replace, and notes that in the snapshot's [`log`]. Each path then
+//! changes in one step, so an undo that is interrupted loses nothing, and can be run again.
+
+mod apply;
+mod log;
+mod plan;
+
+pub use self::plan::{UndoAction, UndoPlan, UndoStep};

@@ -1,0 +1,181 @@
+//! `sandtrail changes`: shows the net change to files, of a run or of one call.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use foldhash::HashSet;
+
+use super::GlobalArgs;
+use super::calls::find_sandbox_or_call;
+use crate::changes::fold::FoldFinder;
+use crate::changes::snapshot::history::SnapshotHistory;
+use crate::changes::snapshot::patch::{self, PatchBody};
+use crate::changes::{ChangeCollector, FileChange, WorkspaceFacts, path};
+use crate::event::Mode;
+use crate::trail::TrailReader;
+use crate::view::changes::{ChangeList, change_rows, diff_lines, remark_on};
+use crate::view::text::{count, escape};
+use crate::view::{calls, coverage_problems};
+
+#[derive(Args)]
+pub struct ChangesArgs {
+    /// The sandbox's name, its id or a prefix of the id, or the path of a trail file [default: the
+    /// newest sandbox]
+    sandbox: Option<String>,
+    /// Show only what the call with this id changed
+    call: Option<String>,
+    /// Print a diff that `git apply` takes. This needs the snapshot of `run --snapshot`. Secrets are
+    /// masked on a terminal, but not in a pipe or a file
+    #[arg(long, short)]
+    patch: bool,
+    /// List every file, also those of git, of dependencies and of the agent itself
+    #[arg(long)]
+    all: bool,
+}
+
+impl ChangesArgs {
+    pub fn execute(mut self, global: &GlobalArgs) -> Result<()> {
+        let mut reader = find_sandbox_or_call(global, self.sandbox.take(), &mut self.call)?;
+        let name = reader.header.sandbox.name.clone();
+        let mut selected = None;
+        if let Some(wanted) = &self.call {
+            let all = calls::read(&mut reader)?.into_vec();
+            selected = Some(calls::with_parts(&all, calls::find(&all, wanted, &name)?));
+        }
+        let facts = WorkspaceFacts::read(&mut reader)?;
+        if reader.mode() == Some(Mode::Logs) && (!facts.had_snapshot || selected.is_some()) {
+            let advice = if facts.had_snapshot {
+                "leave out the call to see what differs from the snapshot"
+            } else {
+                "`sandtrail run --snapshot` finds changes even so"
+            };
+            bail!(
+                "the files of {name} were not observed, since it was recorded without the probes; {advice}"
+            );
+        }
+        let problems = coverage_problems(&reader.landmarks(0)?, reader.is_live());
+        if !problems.is_empty() {
+            log::warn!("this may not be exact: {}", problems.join("; "));
+        }
+        let collector = match &selected {
+            Some(calls) => ChangeCollector::for_some_calls(facts, calls.clone()),
+            None => ChangeCollector::for_run(facts),
+        };
+        let collector = collector.read(&mut reader)?;
+        if collector.is_truncated() {
+            log::warn!(
+                "there were too many files to follow them all, so later changes are missing"
+            );
+        }
+        let (mut changes, facts) = (collector.of_selection(), &collector.facts);
+        if self.patch {
+            let history = global.required_snapshot_of(&mut reader, None)?;
+            return self.print_patch(&history, selected.as_ref(), (&changes, facts), global);
+        }
+        if let Some(calls) = &selected {
+            drop_unchanged(&mut changes, calls, &mut reader, global);
+        }
+
+        let mut printer = global.printer();
+        if global.json {
+            return Ok(change_rows(&changes, facts).try_for_each(|row| printer.object(&row))?);
+        }
+        let list = ChangeList::new(&changes, facts, self.all);
+        if list.is_empty() {
+            log::info!("{} changed no files", escape(&self.call.unwrap_or(name)));
+        }
+        Ok(printer.lines(list.lines(printer.width(), self.all))?)
+    }
+
+    fn print_patch(
+        &self,
+        history: &SnapshotHistory,
+        calls: Option<&HashSet<Arc<str>>>,
+        (changes, facts): (&[FileChange], &WorkspaceFacts),
+        global: &GlobalArgs,
+    ) -> Result<()> {
+        let root = &history.start.root;
+        let mut differences =
+            calls.map_or_else(|| history.of_run(), |calls| history.of_calls(calls));
+        differences.retain(|it| !patch::is_in_git(&it.path));
+        let is_for_people = io::stdout().is_terminal() && !global.json;
+        let mut folded = differences.len();
+        if is_for_people && !self.all {
+            let folds = FoldFinder::new(changes, facts);
+            let hidden: HashSet<_> = changes
+                .iter()
+                .filter(|it| folds.fold_of(it).is_some())
+                .map(|it| &it.path)
+                .collect();
+            differences.retain(|it| !hidden.contains(&path::join(root, &it.path)));
+        }
+        folded -= differences.len();
+
+        let mut printer = global.printer();
+        let mut not_kept = 0;
+        patch::for_each(history, &differences, |patch| {
+            if is_for_people {
+                return Ok(
+                    printer.lines(diff_lines(&patch, root).iter().map(|line| line.painted()))?
+                );
+            }
+            not_kept += usize::from(matches!(patch.body, PatchBody::NotKept));
+            if let Some(remark) = remark_on(&patch).filter(|_| not_kept <= REMARKS_MAX) {
+                log::warn!(
+                    "{}: {}",
+                    escape(&path::display(&patch.difference.path)),
+                    escape(&remark)
+                );
+            }
+            let (PatchBody::Text(body) | PatchBody::Binary(body)) = &patch.body else {
+                return Ok(());
+            };
+            let bytes = [&patch.header[..], body].concat();
+            if global.json {
+                let (text, escaped) = path::to_text(&bytes);
+                let file = path::display(&path::join(root, &patch.difference.path));
+                return Ok(printer.object(
+                    &serde_json::json!({"path": file, "patch": text, "escaped": escaped}),
+                )?);
+            }
+            Ok(io::stdout().write_all(&bytes)?)
+        })?;
+        if not_kept > REMARKS_MAX {
+            log::warn!("in all, {} left out", count(not_kept as u64, "file"));
+        }
+        if folded > 0 {
+            log::info!(
+                "{} of dependencies, builds or the agent left out; --all shows them",
+                count(folded as u64, "path")
+            );
+        }
+        let outside = ChangeList::new(changes, facts, true).outside.len();
+        if outside > 0 {
+            log::warn!(
+                "the patch lacks {} outside the snapshot's folder",
+                count(outside as u64, "change")
+            );
+        }
+        Ok(())
+    }
+}
+
+const REMARKS_MAX: usize = 10;
+
+/// With a snapshot, a file that the calls left as they found it is no change.
+fn drop_unchanged(
+    changes: &mut Vec<FileChange>,
+    calls: &HashSet<Arc<str>>,
+    reader: &mut TrailReader,
+    global: &GlobalArgs,
+) {
+    let snapshot = global
+        .snapshot_of(reader, None)
+        .inspect_err(|error| log::warn!("{error:#}"));
+    if let Ok(Some(history)) = snapshot {
+        let unchanged = history.unchanged_by(calls);
+        changes.retain(|it| it.from.is_some() || !unchanged.contains(&it.path));
+    }
+}
