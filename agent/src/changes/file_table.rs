@@ -61,7 +61,7 @@ struct FolderMove {
 
 /// A file between one edit and the next.
 #[derive(Clone, Debug)]
-pub struct FileVersion {
+pub struct TrackedVersion {
     pub file: Rc<TrackedFile>,
     pub edits: u32,
 }
@@ -71,8 +71,8 @@ pub struct FileVersion {
 pub struct Transition {
     pub stamp: ChangeStamp,
     pub path: FilePath,
-    pub before: Option<FileVersion>,
-    pub after: Option<FileVersion>,
+    pub before: Option<TrackedVersion>,
+    pub after: Option<TrackedVersion>,
     /// A rename put a file here, and nothing shows whether there was one before.
     pub is_uncertain: bool,
 }
@@ -125,7 +125,7 @@ impl FileTable {
         self.stamp = ChangeStamp {
             seq: *seq,
             time: event.time,
-            cause: event.cause.clone().filter(|_| !is_by_wrapper),
+            cause: (!is_by_wrapper).then(|| event.cause.clone().unwrap_or_default()),
         };
         match &event.file {
             Some(file) => self.add_file_event(event, file),
@@ -135,8 +135,8 @@ impl FileTable {
     }
 
     /// The file that an event has put or found at a path, as it is now.
-    pub fn version_at(&self, path: &[u8]) -> Option<FileVersion> {
-        self.by_path.get(path).map(FileVersion::of)
+    pub fn version_at(&self, path: &[u8]) -> Option<TrackedVersion> {
+        self.by_path.get(path).map(TrackedVersion::of)
     }
 
     fn add_file_event(&mut self, event: &Event, file: &File) {
@@ -339,15 +339,15 @@ impl FileTable {
         self.out.push(Transition {
             stamp: self.stamp.clone(),
             path,
-            before: previous.as_ref().map(FileVersion::of),
-            after: file.as_ref().map(FileVersion::of),
+            before: previous.as_ref().map(TrackedVersion::of),
+            after: file.as_ref().map(TrackedVersion::of),
             is_uncertain,
         });
     }
 
     /// An edit shows under each of a file's names.
     fn edit(&mut self, file: &Rc<TrackedFile>) {
-        let before = FileVersion::of(file);
+        let before = TrackedVersion::of(file);
         file.edits.set(before.edits.saturating_add(1));
         file.add_stamp(&self.stamp);
         for name in file.names.borrow().iter() {
@@ -355,7 +355,7 @@ impl FileTable {
                 stamp: self.stamp.clone(),
                 path: name.clone(),
                 before: Some(before.clone()),
-                after: Some(FileVersion::of(file)),
+                after: Some(TrackedVersion::of(file)),
                 is_uncertain: false,
             });
         }
@@ -438,7 +438,7 @@ impl FileTable {
         let file = self.new_file(vec![origin], kind);
         for FolderMove { stamp, from, to } in &moves {
             file.add_stamp(stamp);
-            let version = Some(FileVersion::of(&file));
+            let version = Some(TrackedVersion::of(&file));
             for (path, before, after) in [(from, version.clone(), None), (to, None, version)] {
                 self.out.push(Transition {
                     stamp: stamp.clone(),
@@ -526,9 +526,9 @@ impl ChangeStamp {
     }
 }
 
-impl FileVersion {
-    fn of(file: &Rc<TrackedFile>) -> FileVersion {
-        FileVersion {
+impl TrackedVersion {
+    fn of(file: &Rc<TrackedFile>) -> TrackedVersion {
+        TrackedVersion {
             file: file.clone(),
             edits: file.edits.get(),
         }

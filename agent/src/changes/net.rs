@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
 use super::facts::WorkspaceFacts;
-use super::file_table::{ChangeStamp, FileTable, FileVersion, Transition};
+use super::file_table::{ChangeStamp, FileTable, TrackedVersion, Transition};
 use super::path::{self, FilePath};
 use crate::event::{Cause, Certainty, Entry, FileEnd};
 use crate::trail::TrailReader;
@@ -92,15 +92,16 @@ fn distinct<'a>(calls: impl Iterator<Item = &'a Arc<str>>) -> Vec<&'a Arc<str>> 
 pub struct PathSpan {
     first_seq: u64,
     last_seq: u64,
-    pub before: Option<FileVersion>,
-    pub after: Option<FileVersion>,
+    pub before: Option<TrackedVersion>,
+    pub after: Option<TrackedVersion>,
     is_uncertain: bool,
     pub stamps: Vec<ChangeStamp>,
 }
 
 impl PathSpan {
     pub fn is_change(&self) -> bool {
-        self.before.as_ref().map(FileVersion::key) != self.after.as_ref().map(FileVersion::key)
+        self.before.as_ref().map(TrackedVersion::key)
+            != self.after.as_ref().map(TrackedVersion::key)
     }
 }
 
@@ -282,13 +283,13 @@ struct PathSides {
 struct ChangeSide {
     is_folder: bool,
     /// `None` if no event tells of the file.
-    version: Option<FileVersion>,
+    version: Option<TrackedVersion>,
 }
 
 impl PathSides {
     /// With `whole_history`, the events that moved its files elsewhere count too.
     fn of(path: &FilePath, span: &PathSpan, whole_history: bool) -> PathSides {
-        let side = |version: &Option<FileVersion>| {
+        let side = |version: &Option<TrackedVersion>| {
             let version = version
                 .as_ref()
                 .filter(|it| it.file.has_content() || it.file.is_folder())?;
@@ -349,7 +350,7 @@ fn into_changes(mut paths: Vec<PathSides>) -> Vec<FileChange> {
     paths.sort_unstable_by(|a, b| a.path.cmp(&b.path));
     let mut changes = Vec::new();
     let mut gone = Vec::new();
-    let mut arrived = HashMap::<u64, Vec<(usize, &FileVersion)>>::default();
+    let mut arrived = HashMap::<u64, Vec<(usize, &TrackedVersion)>>::default();
     for sides in &paths {
         if let (Some(before), Some(after)) = (&sides.before, &sides.after)
             && before.is_folder == after.is_folder
@@ -383,7 +384,7 @@ fn into_changes(mut paths: Vec<PathSides>) -> Vec<FileChange> {
         change.kind = ChangeKind::Renamed;
         change.from = Some(sides.path.clone());
         change.is_edited =
-            !before.is_folder && version.map(FileVersion::key) != Some(new_version.key());
+            !before.is_folder && version.map(TrackedVersion::key) != Some(new_version.key());
         change.stamps.extend(sides.stamps.iter().cloned());
     }
     for change in &mut changes {

@@ -16,7 +16,7 @@ use super::recorder::SnapshotRecorder;
 use super::store::{SnapshotFiles, SnapshotStore};
 use super::{SnapshotLimits, start};
 use crate::changes::conclusion::TouchedPaths;
-use crate::changes::file_table::{FileTable, FileVersion, Transition};
+use crate::changes::file_table::{FileTable, TrackedVersion, Transition};
 use crate::changes::listing::{Listing, ListingRules};
 use crate::changes::path::{self, FilePath};
 use crate::changes::state::{FileState, are_alike};
@@ -51,7 +51,7 @@ pub struct SnapshotHistory {
     /// By relative path, as the run left them.
     ends: BTreeMap<FilePath, Option<FileState>>,
     timelines: BTreeMap<FilePath, Vec<Transition>>,
-    /// By [`FileVersion::key`].
+    /// By [`TrackedVersion::key`].
     versions: HashMap<(u64, u32), FileState>,
 }
 
@@ -232,7 +232,7 @@ impl SnapshotHistory {
     }
 
     /// The outer `None` is a version that no look has shown.
-    fn state_of(&self, version: Option<&FileVersion>) -> Option<Option<FileState>> {
+    fn state_of(&self, version: Option<&TrackedVersion>) -> Option<Option<FileState>> {
         let Some(version) = version else {
             return Some(None);
         };
