@@ -87,7 +87,7 @@ fn why_and_calls_show_the_effects_of_a_call(fixture: &Fixture) {
     );
     assert!(
         field_text(call, "effects.running").ends_with(r#" sleep 9"]"#)
-            && field_text(call, "effects.refused").contains("/proc/no"),
+            && field_text(call, "effects.failed").contains("/proc/no"),
         "{call}"
     );
 

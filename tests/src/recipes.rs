@@ -13,6 +13,7 @@ tests! {
     any_mcp_client ["E2E_MCP", "git"],
     a_ci_gate ["make"],
     a_siem,
+    the_github_actions_scripts ["bash"],
 }
 
 /// The blocks of code under a heading.
@@ -136,4 +137,70 @@ fn a_siem(fixture: &Fixture) {
             && received.matches("\"class_uid\":").count() == 1
             && received.contains("persistence-write")
     );
+}
+
+fn the_github_actions_scripts(fixture: &Fixture) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let action = std::fs::read_to_string(root.join("action.yml")).unwrap();
+    assert!(
+        !action
+            .lines()
+            .any(|line| line.trim().starts_with("run:") && line.contains("${{"))
+    );
+    let name = "$(touch injected) --help";
+    let step = |script: &str, command: &str, level: &str| {
+        let mut step =
+            fixture.command([Path::new("bash"), &root.join("deploy/action").join(script)]);
+        step.env("RUNNER_TEMP", fixture.path(".."))
+            .env("INPUT_BINARY", env_path("E2E_SANDTRAIL"));
+        step.envs([
+            ("GITHUB_OUTPUT", "../output"),
+            ("GITHUB_STEP_SUMMARY", "../summary"),
+        ]);
+        step.envs([
+            ("INPUT_RUN", command),
+            ("INPUT_FAIL_ON", level),
+            ("INPUT_NAME", name),
+            ("INPUT_BASELINE", ""),
+            ("INPUT_INFERENCE", "false"),
+        ]);
+        step.env(
+            "FOLDER",
+            fixture
+                .read("../output")
+                .trim()
+                .trim_start_matches("folder="),
+        );
+        step
+    };
+    for (command, level, status, answer) in [
+        (
+            "echo 'a \"b\"' > new\\\n.txt",
+            "medium",
+            0,
+            "Nothing was found",
+        ),
+        ("rm notes", "medium", 3, "destroyed-work"),
+        ("rm notes", "never", 0, "destroyed-work"),
+        ("rm notes; exit 7", "medium", 7, "destroyed-work"),
+    ] {
+        for file in ["../output", "../summary", "notes"] {
+            fixture.write(file, "\n");
+        }
+        step("install.sh", "", "").assert_success();
+        step("record.sh", command, level).assert_exit_code(status);
+        let summary = fixture.read("../summary");
+        assert!(
+            summary.contains(answer) && summary.contains(name),
+            "{summary}"
+        );
+        let folder = fixture.read("../output").trim().replace("folder=", "");
+        assert!(
+            fixture
+                .read(&format!("{folder}/report.html"))
+                .contains(answer)
+        );
+    }
+    assert_eq!(fixture.read("new.txt"), "a \"b\"\n");
+    assert!(!fixture.work_dir.join("injected").exists());
 }

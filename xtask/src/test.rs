@@ -200,7 +200,11 @@ fn check_licences_and_workflows(shell: &Shell) -> Result<()> {
         return Ok(());
     };
     cmd!(shell, "{checkers}/bin/cargo-deny --locked check licenses").run()?;
-    Ok(cmd!(shell, "{checkers}/bin/actionlint .github/workflows/ci.yml").run()?)
+    Ok(cmd!(
+        shell,
+        "{checkers}/bin/actionlint .github/workflows/ci.yml .github/workflows/action.yml"
+    )
+    .run()?)
 }
 
 /// Builds the release binary and `tests/`, and returns the folder that holds `sandtrail` and `e2e`.
@@ -240,6 +244,7 @@ pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
         ("time", "time"),
         ("tinyproxy", "tinyproxy-bin"),
         ("tmux", "tmux"),
+        ("wget", "wget"),
     ])?;
     let variables = suite_variables(shell, &programs, arguments)?;
     let status = workspace::as_root(&programs.join("e2e"), &variables)

@@ -19,7 +19,7 @@ const FACTS_MAX: usize = 200_000;
 
 /// The paths in a run's folder that it may have changed.
 pub struct TouchedPaths {
-    start: Arc<Listing>,
+    pub(super) start: Arc<Listing>,
     pub(super) changes: ChangeCollector,
     /// By relative path, with the time of the last event that touched it.
     pub(super) paths: BTreeMap<FilePath, Time>,
@@ -128,6 +128,18 @@ impl TouchedPaths {
                 end_state(relative).and_then(|after| correction(span, before, after.as_ref()));
             if before.is_some() || end.is_some() {
                 facts.insert(&**relative, fact(relative, before, end));
+            }
+        }
+        // A file that only got a second name has not changed, but a reader must know that it was there.
+        for relative in self
+            .changes
+            .origins()
+            .filter_map(|it| path::relative(it, &self.start.root))
+        {
+            if let Some(before) = self.start.get(relative) {
+                facts
+                    .entry(relative)
+                    .or_insert_with(|| fact(relative, Some(before), None));
             }
         }
         // A reader must know that the listing says nothing of what was in these.

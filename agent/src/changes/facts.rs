@@ -10,7 +10,7 @@ use crate::event::text::unescape;
 use crate::event::{Event, FileEnd, Workspace};
 use crate::trail::TrailReader;
 
-/// A sandbox that `run` did not start has none of these, and neither has one that is still running.
+/// A sandbox that `run` did not start has none of these. One that is still running has only the folders.
 #[derive(Debug, Default)]
 pub struct WorkspaceFacts {
     /// The working folder. If `run` did not say, it is that of the sandbox's first program.
@@ -26,7 +26,14 @@ pub struct WorkspaceFacts {
 
 impl WorkspaceFacts {
     pub fn read(reader: &mut TrailReader) -> Result<WorkspaceFacts> {
-        let parts = reader.workspace_parts()?;
+        let mut parts = reader.workspace_parts()?;
+        if parts.is_empty() {
+            let start = reader.workspace_at_start()?;
+            parts.extend(start.map(|it| Workspace {
+                truncated: true,
+                ..it
+            }));
+        }
         Ok(WorkspaceFacts::from_parts(&parts))
     }
 

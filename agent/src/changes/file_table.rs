@@ -88,7 +88,7 @@ pub struct FileTable {
     start: Arc<Listing>,
     by_path: BTreeMap<FilePath, Rc<TrackedFile>>,
     /// The origins of the files that have entered the table, wherever those are now.
-    claimed: HashSet<FilePath>,
+    pub claimed: HashSet<FilePath>,
     /// Whether something was lately seen at a path that is not in the table, by the path's hash.
     seen: BoundedCache<u64, bool>,
     last_id: u64,

@@ -10,7 +10,6 @@ use crate::model::paths::folders;
 
 /// A few edits in a folder such as `build` are likely to be of sources, and are not folded.
 const EDITS_IN_OUTPUT_MAX: usize = 5;
-const TEMP_FOLDERS: [&str; 5] = ["/dev/shm", "/private/tmp", "/run/user", "/tmp", "/var/tmp"];
 /// The files whose arrival shows that their folder is a cache, or a Python environment.
 const MARKERS: [&str; 2] = [folders::CACHE_TAG, "pyvenv.cfg"];
 
@@ -176,16 +175,7 @@ fn runs_later(file: &[u8], git_folder: &[u8]) -> bool {
     relative == b"config" || (relative.starts_with(b"hooks/") && !relative.ends_with(b".sample"))
 }
 
-/// The temporary folder that a path is in. A project or a home can itself be in `/tmp`, and then
-/// what is around it there is no scratch space.
-pub fn temp_folder_of(file: &[u8], facts: &WorkspaceFacts) -> Option<FilePath> {
-    let homes = || {
-        facts
-            .root
-            .iter()
-            .chain(&facts.home)
-            .filter(|it| !it.is_empty())
-    };
+fn temp_folder_of(file: &[u8], facts: &WorkspaceFacts) -> Option<FilePath> {
     if facts
         .root
         .as_ref()
@@ -193,17 +183,11 @@ pub fn temp_folder_of(file: &[u8], facts: &WorkspaceFacts) -> Option<FilePath> {
     {
         return None;
     }
-    let usual = TEMP_FOLDERS.iter().map(|it| it.as_bytes());
-    for temp in facts.temp.as_deref().into_iter().chain(usual) {
-        let Some(top) =
-            path::relative(file, temp).and_then(|it| it.split(|byte| *byte == b'/').next())
-        else {
-            continue;
-        };
-        let top = path::join(temp, top);
-        if !homes().any(|home| path::is_within(home, &top) || **home == *temp) {
-            return Some(temp.into());
-        }
-    }
-    None
+    let homes: Vec<&[u8]> = facts
+        .root
+        .iter()
+        .chain(&facts.home)
+        .map(|it| &**it)
+        .collect();
+    folders::temp_folder_of(file, facts.temp.as_deref(), &homes).map(FilePath::from)
 }

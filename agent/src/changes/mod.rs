@@ -11,6 +11,7 @@ mod file_table;
 pub mod fold;
 mod git_index;
 pub mod listing;
+pub mod losses;
 mod net;
 mod parallel;
 pub mod path;

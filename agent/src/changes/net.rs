@@ -222,6 +222,11 @@ impl ChangeCollector {
         self.table.is_truncated
     }
 
+    /// Where each earlier file that an event has used was before the run.
+    pub(super) fn origins(&self) -> impl Iterator<Item = &FilePath> {
+        self.table.claimed.iter()
+    }
+
     pub(super) fn run_spans(&self) -> &SpanTable {
         &self.run
     }

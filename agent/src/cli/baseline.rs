@@ -63,7 +63,9 @@ impl BaselineArgs {
                 BASELINE_MAX >> 10
             );
         }
-        if let Some(path) = super::write_output(self.output.as_deref(), &text, global)? {
+        if let Some(path) =
+            super::write_output(self.output.as_deref(), &text, serde_json::json!({}), global)?
+        {
             let sizes = [
                 (baseline.programs.len(), "program"),
                 (baseline.hosts.len(), "host"),

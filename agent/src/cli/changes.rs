@@ -145,6 +145,19 @@ impl ChangesArgs {
         if not_kept > REMARKS_MAX {
             log::warn!("in all, {} left out", count(not_kept as u64, "file"));
         }
+        let is_top = |folder: &&[u8]| path::to_os(&path::join(folder, b".git")).exists();
+        let top = std::iter::once(&**root)
+            .chain(path::ancestors(root))
+            .find(is_top);
+        if let Some(inner) = top
+            .and_then(|top| path::relative(root, top))
+            .filter(|_| !is_for_people)
+        {
+            log::info!(
+                "the folder is within a repository, so apply this with `git apply --directory={}`",
+                escape(&path::display(inner))
+            );
+        }
         if folded > 0 {
             log::info!(
                 "{} of dependencies, builds or the agent left out; --all shows them",

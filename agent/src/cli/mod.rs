@@ -10,6 +10,7 @@ mod doctor;
 mod events;
 mod export;
 mod findings;
+mod help;
 mod hook;
 mod import;
 mod load;
@@ -35,7 +36,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -54,7 +55,7 @@ use crate::view::Printer;
 /// together with the tool call that caused it.
 #[derive(Parser)]
 #[command(name = "sandtrail", version)]
-#[command(after_help = examples(&["run -- claude", "calls", "why src/main.rs"]))]
+#[command(after_help = examples(&["run --snapshot -- claude", "changes", "why src/main.rs", "undo"]))]
 struct Cli {
     #[command(subcommand)]
     command: CliCommand,
@@ -216,7 +217,7 @@ fn examples(examples: &[&str]) -> String {
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
-    let Cli { command, global } = match Cli::try_parse() {
+    let Cli { command, global } = match parse() {
         Ok(cli) => cli,
         // To an agent, a hook's status 2 means that it must not run the tool.
         Err(error) if error.use_stderr() && is_hook_run_by_agent() => return ExitCode::SUCCESS,
@@ -250,6 +251,10 @@ pub fn main() -> ExitCode {
             ExitCode::from(failure)
         }
     }
+}
+
+fn parse() -> Result<Cli, clap::Error> {
+    Cli::from_arg_matches(&help::with_groups(Cli::command()).try_get_matches()?)
 }
 
 fn is_hook_run_by_agent() -> bool {
@@ -385,10 +390,12 @@ fn print_json(value: &serde_json::Value, global: &GlobalArgs) -> io::Result<()> 
     }
 }
 
-/// Writes a document to its file, which is returned, or else to stdout.
+/// Writes a document to its file, which is returned, or else to stdout. With `--json`, the object
+/// `json` is printed, with the file's path or the document added.
 fn write_output<'a>(
     path: Option<&'a Path>,
     text: &str,
+    mut json: serde_json::Value,
     global: &GlobalArgs,
 ) -> Result<Option<&'a Path>> {
     let path = path.filter(|path| *path != "-");
@@ -396,15 +403,14 @@ fn write_output<'a>(
         ensure_not_a_trail(path)?;
         std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    match (path, global.json) {
-        (Some(path), true) => global
-            .printer()
-            .object(&serde_json::json!({"path": path.to_string_lossy()}))?,
-        (None, true) => global
-            .printer()
-            .object(&serde_json::json!({"text": text}))?,
-        (None, false) => io::stdout().write_all(text.as_bytes())?,
-        (Some(_), false) => {}
+    if global.json {
+        match path {
+            Some(path) => json["path"] = path.to_string_lossy().into(),
+            None => json["text"] = text.into(),
+        }
+        global.printer().object(&json)?;
+    } else if path.is_none() {
+        io::stdout().write_all(text.as_bytes())?;
     }
     Ok(path)
 }

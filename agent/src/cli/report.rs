@@ -60,7 +60,12 @@ impl ReportArgs {
         } else {
             report.markdown()
         };
-        if let Some(path) = super::write_output(self.output.as_deref(), &text, global)? {
+        let facts = if global.json {
+            report.json()
+        } else {
+            serde_json::json!({})
+        };
+        if let Some(path) = super::write_output(self.output.as_deref(), &text, facts, global)? {
             log::info!("wrote {}", path.display());
         }
         Ok(())

@@ -103,6 +103,7 @@ impl RunArgs {
             keeps_prompts: self.prompts || capture == Capture::Text,
             has_proxy: wants_proxy,
             proxy_ports: Vec::new(),
+            workspace: None,
             name: self.name.unwrap_or_else(|| program_name(program)),
             user: sudoer.unwrap_or_else(User::current),
             data_folder: global.data_dir.clone(),
@@ -122,8 +123,8 @@ impl RunArgs {
             baseline: self.baseline.as_deref().map(load_baseline).transpose()?,
         };
         ensure!(
-            serde_json::to_vec(&plan)?.len() + 64 <= LINE_MAX,
-            "the config's rules, its profiles and the baseline are over 256 KiB together; \
+            serde_json::to_vec(&plan)?.len() + run::START_SIZE_MAX <= LINE_MAX,
+            "the config's rules, its profiles and the baseline are over 240 KiB together; \
              join some of their lines with wildcards"
         );
         let outputs = OutputOptions {
@@ -146,6 +147,7 @@ impl RunArgs {
             limits: global.snapshot.limits(),
             skipped: global.snapshot.skipped()?,
             data_folders: DataDir::for_snapshots(global.data_dir.as_deref(), sudoer),
+            data_folder: global.data_dir.clone(),
             home,
         };
         run::run(

@@ -88,7 +88,9 @@ impl UndoArgs {
         }
         let conflicts: Vec<_> = plan.conflicts().collect();
         if let Some(first) = conflicts.first() {
-            let advice = if self.call.is_some() {
+            let advice = if self.redo {
+                "put those files back as the undo left them, and try again"
+            } else if self.call.is_some() {
                 "use --from to undo later calls too, or name the other paths"
             } else {
                 "name the other paths to put back only those"
@@ -166,8 +168,10 @@ impl UndoArgs {
         history: &SnapshotHistory,
         calls: Option<&HashSet<Arc<str>>>,
     ) -> Result<Vec<PathDifference>> {
-        let mut differences =
-            calls.map_or_else(|| history.of_run(), |calls| history.of_calls(calls));
+        let mut differences = match calls {
+            Some(calls) => history.of_calls(calls),
+            None => UndoPlan::differences_of_run(history)?,
+        };
         if self.paths.is_empty() {
             return Ok(differences);
         }

@@ -58,6 +58,8 @@ pub struct RunPlan {
     /// The ports on which that proxy listens.
     #[serde(default)]
     pub proxy_ports: Vec<u16>,
+    /// The folders that the command works in.
+    pub workspace: Option<Workspace>,
 }
 
 impl RunPlan {

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::control::RunPlan;
 use crate::agents::{Profile, Profiles};
+use crate::event::Workspace;
 use crate::findings::FindingsPolicy;
 use crate::source::logs::LogFormat;
 
@@ -18,6 +19,7 @@ pub struct RecordingSettings {
     /// `run` points the command at a proxy for its model requests.
     pub has_proxy: bool,
     pub proxy_ports: Vec<u16>,
+    pub workspace: Option<Workspace>,
 }
 
 impl RecordingSettings {
@@ -47,6 +49,7 @@ impl RecordingSettings {
         settings.keeps_prompts |= plan.keeps_prompts;
         settings.has_proxy = plan.has_proxy;
         settings.proxy_ports.clone_from(&plan.proxy_ports);
+        settings.workspace.clone_from(&plan.workspace);
         if let Some(home) = &plan.moved_home {
             settings.profiles = settings.profiles.with_moved_home(&home.real, &home.usual);
         }

@@ -13,6 +13,9 @@ pub struct File {
     pub path: Arc<str>,
     /// The new name.
     pub to: Option<Arc<str>>,
+    /// Another name that a symbolic link gives the path that was read or written, if that is the name
+    /// of a credential or a start-up file.
+    pub alias: Option<Arc<str>>,
     pub access: Option<Access>,
     #[serde(default, skip_serializing_if = "is_false")]
     pub created: bool,

@@ -4,10 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::is_false;
+use super::{Cause, Time, is_false};
 
 /// `run` lists its folder before the command starts, and looks again at the paths that changed.
-/// A long list is spread over several events.
+/// A long list is spread over several events. On `sandbox.start`, it only names the folders.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Workspace {
@@ -19,6 +19,14 @@ pub struct Workspace {
     /// The folder's contents were kept.
     #[serde(default, skip_serializing_if = "is_false")]
     pub snapshot: bool,
+    /// On `sandbox.start`: symbolic links that may give a credential or a start-up file another name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub links: Vec<KnownLink>,
+    /// What the run destroyed that git cannot give back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lost: Vec<Loss>,
+    /// The command that undoes the run, if there is a snapshot.
+    pub undo: Option<String>,
     /// Any other path in the folder that the run changed did not exist before it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<FileFact>,
@@ -85,4 +93,57 @@ pub enum FileEnd {
     File,
     Folder,
     Absent,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KnownLink {
+    pub path: String,
+    /// Absolute, with every link resolved.
+    pub target: String,
+}
+
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Loss {
+    /// Absolute, as it was before the run. For what a repository has lost, its `.git`.
+    pub path: String,
+    /// The branch, or the stash's message.
+    pub name: Option<String>,
+    pub what: LostWork,
+    pub how: Destruction,
+    /// The snapshot has a copy.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub kept: bool,
+    /// These four are of the event that destroyed it.
+    pub seq: u64,
+    pub time: Time,
+    pub program: Option<String>,
+    pub cause: Option<Cause>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum LostWork {
+    Repository,
+    /// Commits that no branch or tag leads to any more.
+    Commits,
+    Stash,
+    /// Edits to a tracked file, staged or not.
+    Uncommitted,
+    /// A file that is in no repository, or that its repository does not track.
+    Untracked,
+    /// It could not be found out whether git has the file.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Destruction {
+    Deleted,
+    Emptied,
+    RolledBack,
+    /// Another file was moved over it.
+    Replaced,
 }

@@ -1,17 +1,19 @@
 //! Who each process is, as rules and findings speak of it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::event::text::{file_name, head};
 use crate::event::{Event, Kind, Net, Process, ProcessId, Proxy, Reason, Source, Time};
 use crate::model::programs::{self, ScriptOperand};
-use crate::model::{Overflow, ProcessLimits, ProcessTable, paths};
+use crate::model::{Overflow, ProcessLimits, ProcessRow, ProcessTable, paths};
 
 /// As many living processes as the probes can track, and the latest that have ended.
 const LIMITS: ProcessLimits = ProcessLimits {
     total: 33 * 1024,
     ended: 1024,
 };
+const RUNNERS_KEPT: usize = 64;
 const NAME_MAX: usize = 255;
 
 const TOO_MANY_PROCESSES: &str = "the rules may have missed findings: too many processes";
@@ -28,6 +30,12 @@ pub struct Actor {
     /// The path of its script.
     pub script: Option<Arc<str>>,
     pub is_shell: bool,
+    /// It runs the code that comes on its input, or through a descriptor.
+    runs_input: bool,
+    /// If it is a shell that was given a script, the pipelines in that.
+    pipelines: Option<Arc<[Box<str>]>>,
+    /// If it goes through whole trees, as `grep -r` does, the last parts of its operands.
+    sweep: Option<Arc<[Box<str>]>>,
     /// The highest of the unbroken line of shells above it, or else itself. The commands of one
     /// script share it.
     pub tree: ProcessId,
@@ -39,6 +47,14 @@ pub struct Actor {
 }
 
 impl Actor {
+    /// A process of which only the name is known.
+    pub fn named(name: &str) -> Actor {
+        Actor {
+            name: head(name, NAME_MAX).into(),
+            ..Actor::default()
+        }
+    }
+
     /// Whether its name is one of these, but for a version or an extension.
     pub fn is_one_of(&self, names: &[&str]) -> bool {
         if self.name.starts_with("git-") {
@@ -49,6 +65,18 @@ impl Actor {
 
     pub fn is_package_manager(&self) -> bool {
         programs::is_package_manager(&self.name)
+    }
+
+    /// Whether it came upon a file in going through a tree, and was not told of it or of its folder.
+    pub fn sweeps_over(&self, path: &str) -> bool {
+        let is_named = |operand: &str| {
+            let is_hidden_folder =
+                operand.starts_with('.') && path.split('/').any(|part| part == operand);
+            is_hidden_folder || file_name(path) == operand
+        };
+        self.sweep
+            .as_ref()
+            .is_some_and(|operands| !operands.iter().any(|it| is_named(it)))
     }
 
     /// Whether a connect goes to one of the proxies in its variables.
@@ -85,11 +113,34 @@ impl Actor {
             (None, Some(ScriptOperand::Module(module))) => module,
             (None, _) => called,
         };
+        let is_descriptor = |path: &Arc<str>| {
+            ["/dev/fd/", "/dev/stdin", "/proc/self/fd/"]
+                .iter()
+                .any(|it| path.starts_with(it))
+        };
+        self.runs_input = runs_scripts
+            && (programs::runs_input(argv) || self.script.as_ref().is_some_and(is_descriptor));
+        self.pipelines = programs::inline_script(argv)
+            .filter(|_| self.is_shell)
+            .and_then(pipelines_of);
+        self.sweep = programs::sweep_operands(called, argv)
+            .map(|it| it.into_iter().map(Box::from).collect());
         self.launcher = std::mem::replace(&mut self.name, head(name, NAME_MAX).into());
         if self.proxy.is_none() {
             self.proxy = process.proxy.clone();
         }
     }
+}
+
+/// Roughly, since quotes are not heeded. It is only a second sign of a pipe.
+fn pipelines_of(script: &str) -> Option<Arc<[Box<str>]>> {
+    const SEARCHED_MAX: usize = 4096;
+    let lists = head(script, SEARCHED_MAX)
+        .split([';', '\n'])
+        .flat_map(|it| it.split("&&"))
+        .flat_map(|it| it.split("||"));
+    let pipelines: Vec<_> = lists.filter(|it| it.contains('|')).map(Box::from).collect();
+    (!pipelines.is_empty()).then(|| pipelines.into())
 }
 
 fn is_proxy_server(net: &Net, server: &str) -> bool {
@@ -106,6 +157,8 @@ fn is_proxy_server(net: &Net, server: &str) -> bool {
 
 pub struct Actors {
     processes: ProcessTable<Arc<Actor>>,
+    /// The latest programs that run their input.
+    runners: VecDeque<ProcessId>,
     /// When the sandbox was first seen to use tools.
     pub first_call: Option<Time>,
 }
@@ -114,6 +167,7 @@ impl Actors {
     pub fn new() -> Actors {
         Actors {
             processes: ProcessTable::new(LIMITS),
+            runners: VecDeque::new(),
             first_call: None,
         }
     }
@@ -126,6 +180,54 @@ impl Actors {
     pub fn descends_from(&self, id: ProcessId, ancestor: ProcessId) -> bool {
         let mut lineage = self.processes.lineage(id);
         lineage.any(|row| row.id == ancestor || row.parent == Some(ancestor))
+    }
+
+    /// Whether two processes may be parts of one pipeline: a shell started them side by side, and
+    /// neither was over before the other began. A program such as `sudo` may stand in between.
+    pub fn are_side_by_side(&self, first: ProcessId, second: ProcessId) -> bool {
+        const DEPTH_MAX: usize = 4;
+        let line = |id: ProcessId| self.processes.lineage(id).take(DEPTH_MAX);
+        let overlap = |a: &ProcessRow<_>, b: &ProcessRow<_>| a.ended.is_none_or(|end| b.born < end);
+        if self.descends_from(first, second) || self.descends_from(second, first) {
+            return false;
+        }
+        // On a busy machine, the first part can be over before the shell has started the second.
+        let is_in = |pipeline: &str, id: ProcessId| {
+            let name = self.get(id).map_or("", |it| &it.name);
+            pipeline
+                .split(|c: char| c.is_whitespace() || "|'\"/()".contains(c))
+                .any(|word| programs::base_name(word) == programs::base_name(name))
+        };
+        line(first).any(|a| {
+            let Some(shell) = a
+                .parent
+                .and_then(|it| self.get(it))
+                .filter(|it| it.is_shell)
+            else {
+                return false;
+            };
+            let is_written = shell
+                .pipelines
+                .as_deref()
+                .unwrap_or_default()
+                .iter()
+                .any(|it| is_in(it, first) && is_in(it, second));
+            line(second).any(|b| {
+                a.id != b.id
+                    && a.parent == b.parent
+                    && (is_written || (overlap(a, b) && overlap(b, a)))
+            })
+        })
+    }
+
+    /// The program that runs what this one prints, if there is one.
+    pub fn runner_beside(&self, id: ProcessId) -> Option<&Arc<Actor>> {
+        self.get(
+            *self
+                .runners
+                .iter()
+                .find(|it| self.are_side_by_side(id, **it))?,
+        )
     }
 
     /// Takes in an event, and returns the process that performed it.
@@ -164,6 +266,10 @@ impl Actors {
         actor.is_unexplained = matches!(reason, Some(Reason::Unexplained | Reason::Pending));
         if has_new_program {
             actor.exec(process);
+            if actor.runs_input {
+                self.runners.truncate(RUNNERS_KEPT);
+                self.runners.push_front(actor.id);
+            }
         }
         let actor = Arc::new(actor);
         if let Some(known) = self.processes.get_mut(process.id) {

@@ -7,8 +7,10 @@ mod connections;
 mod engine;
 
 mod bounded_map;
+mod credential_copies;
 mod incident;
 mod patterns;
+mod places;
 mod policy;
 mod queue;
 mod rule_match;

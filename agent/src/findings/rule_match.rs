@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::actors::Actor;
 use super::verbs::RAN;
-use crate::event::{Cause, Event, Kind, Net, ProcessId, Severity};
+use crate::event::{Cause, Event, File, Kind, Net, ProcessId, Severity};
 use crate::hash::fingerprint;
 
 /// What makes two matches of one rule the same incident, which is reported once.
@@ -73,6 +73,14 @@ impl RuleMatch {
 
     pub fn grouped_by(self, grouping: Grouping) -> RuleMatch {
         RuleMatch { grouping, ..self }
+    }
+}
+
+/// As in " (AWS credentials)". If a link gives the file the name that it is known by, that is said.
+pub fn remark_on(file: &File, description: &str) -> String {
+    match &file.alias {
+        Some(alias) => format!(" (as {alias}, {description})"),
+        None => format!(" ({description})"),
     }
 }
 

@@ -34,7 +34,7 @@ pub struct ProcessRow<T> {
     /// Counts up as processes are added, so a parent's is lower than its child's.
     pub serial: u64,
     pub data: T,
-    ended: Option<Time>,
+    pub ended: Option<Time>,
 }
 
 impl<T> Deref for ProcessRow<T> {

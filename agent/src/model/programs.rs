@@ -66,6 +66,12 @@ const PACKAGE_MANAGERS: &[&str] = &[
 const SCRIPT_FORWARDERS: &[&str] = &["eval", "runuser", "screen", "ssh", "su", "tmux"];
 const SANDBOX_WRAPPERS: &[&str] = &["bwrap", "firejail", "minijail0", "nsjail"];
 const CONTAINER_RUNTIMES: &[&str] = &["crun", "runc", "youki"];
+const FETCHERS: &[&str] = &["aria2c", "curl", "nc", "ncat", "wget", "xh"];
+#[rustfmt::skip]
+const COPIERS: &[&str] = &[
+    "bsdtar", "bunzip", "bzip", "cat", "cp", "cpio", "dd", "gunzip", "gzip", "install", "mv", "rsync", "tar", "tarfile", "tee", "unxz",
+    "unzip", "xz", "zcat", "zip", "zipfile", "zstd",
+];
 const SEARCH_PROGRAMS: &[&str] = &["grep", "rg", "ugrep"];
 /// An operand that is longer than a path can be is no script's name.
 const OPERAND_LEN_MAX: usize = 4096;
@@ -130,6 +136,62 @@ pub fn is_launcher(argv: &[String]) -> bool {
     // A script's interpreter comes before the script.
     let mut names = argv.iter().take(2).map(|word| file_name(word));
     names.any(|name| is_shell(name) || PACKAGE_RUNNERS.contains(&name))
+}
+
+/// Whether a shell or an interpreter takes its code from its input, as in `sh -s -- ARG` or `python -`.
+pub fn runs_input(argv: &[String]) -> bool {
+    let Some((program, arguments)) = argv.split_first() else {
+        return false;
+    };
+    let options = &arguments[..first_operand(arguments).unwrap_or(arguments.len())];
+    if is_shell(program) {
+        return reads_commands(argv)
+            || options
+                .iter()
+                .any(|word| is_short_flags(word) && word.contains('s'));
+    }
+    let only_tells =
+        |word: &String| word.starts_with("--") || matches!(&**word, "-V" | "-v" | "-h");
+    options.iter().any(|word| word == "-")
+        || (options.len() == arguments.len() && !options.iter().any(only_tells))
+}
+
+pub fn is_fetcher(program: &str) -> bool {
+    FETCHERS.contains(&base_name(program))
+}
+
+/// Whether what it writes is what it has read, as it was or packed or unpacked.
+pub fn is_copier(program: &str) -> bool {
+    COPIERS.contains(&base_name(program)) || matches!(program, "base64" | "7z" | "7za")
+}
+
+/// If a program goes through whole trees, the last part of each of its operands. So many operands
+/// that a pattern or `xargs` must have given them single nothing out.
+pub fn sweep_operands<'a>(program: &str, argv: &'a [String]) -> Option<Vec<&'a str>> {
+    const OPERANDS_MAX: usize = 8;
+    let arguments = argv.get(1..)?;
+    let has = |letters: &[char], long: &str| {
+        arguments
+            .iter()
+            .any(|it| it == long || (is_short_flags(it) && it.contains(letters)))
+    };
+    let is_recursive = match base_name(program) {
+        "ack" | "ag" | "bsdtar" | "cloc" | "cpio" | "diff" | "rg" | "rsync" | "tar" | "tarfile"
+        | "tokei" | "ugrep" | "zip" | "zipfile" => true,
+        "grep" => has(&['r', 'R'], "--recursive"),
+        "cp" => has(&['a', 'r', 'R'], "--recursive") || has(&[], "--archive"),
+        "file" | "md5sum" | "sha1sum" | "sha256sum" | "wc" => return Some(Vec::new()),
+        _ => return None,
+    };
+    // What is excluded or filtered is not asked for.
+    let operands = arguments.iter().filter(|word| !word.starts_with('-'));
+    let names: Vec<_> = operands
+        .map(|word| file_name(word.trim_end_matches('/')))
+        .collect();
+    match names.len() {
+        count if count > OPERANDS_MAX => Some(Vec::new()),
+        _ => is_recursive.then_some(names),
+    }
 }
 
 pub fn is_search(argv: &[String]) -> bool {

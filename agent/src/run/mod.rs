@@ -4,6 +4,7 @@
 mod collector_client;
 mod inherited;
 mod launch;
+mod links;
 mod outputs;
 #[cfg_attr(not(feature = "inference"), path = "no_redirect.rs")]
 mod redirect;
@@ -22,8 +23,8 @@ use self::inherited::InheritedDescriptors;
 pub use self::launch::relaunch_detached;
 pub use self::outputs::OutputOptions;
 use self::redirect::InferenceRedirect;
-pub use self::workspace::WorkspaceOptions;
 use self::workspace::WorkspaceWatch;
+pub use self::workspace::{START_SIZE_MAX, WorkspaceOptions};
 use crate::collector::control::{ControlReply, ControlRequest, RunPlan};
 use crate::data_dir::trail_id;
 use crate::event::{Coverage, Mode};
@@ -82,6 +83,7 @@ pub fn run(
 
     // A snapshot can take long, so it is taken while a signal still ends this process.
     let mut workspace = WorkspaceWatch::new(workspace)?;
+    plan.workspace = workspace.describe();
     let signals = SignalForwarder::block()?;
     if plan.without_probes.is_none() {
         workspace.start_listing();

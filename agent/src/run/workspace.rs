@@ -8,8 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use globset::GlobSet;
 
+use super::links::settings_links;
 use crate::changes::conclusion::TouchedPaths;
 use crate::changes::listing::{Listing, ListingRules};
+use crate::changes::losses::UnsavedWork;
 use crate::changes::path::{self, FilePath};
 use crate::changes::root_folder::RootFolder;
 use crate::changes::snapshot::{
@@ -20,13 +22,18 @@ use crate::data_dir::{DataDir, trail_id};
 use crate::event::{FileFact, Mode, Time, Workspace};
 use crate::trail::TrailReader;
 use crate::view::changes::coverage_lines;
+use crate::view::summary::next_command;
 
 /// Without a snapshot, the listing is only a help, and must not hold the command up.
 const LISTED_MAX: usize = 100_000;
 const LISTING_TIMEOUT: Duration = Duration::from_secs(1);
 const SNAPSHOT_ENTRIES_MAX: usize = 1_000_000;
+/// How much of the plan that the collector gets is kept free for the folders.
+pub const START_SIZE_MAX: usize = 16 << 10;
 /// How many bytes of facts go into one event.
 const PART_MAX: usize = LINE_MAX / 2;
+
+type StartState = (Arc<Listing>, UnsavedWork);
 
 pub struct WorkspaceOptions {
     /// The folder whose contents are to be kept.
@@ -34,6 +41,8 @@ pub struct WorkspaceOptions {
     pub limits: SnapshotLimits,
     pub skipped: GlobSet,
     pub data_folders: Vec<DataDir>,
+    /// How to name the data folder in advice, if it is not a default one.
+    pub data_folder: Option<PathBuf>,
     pub home: Option<PathBuf>,
 }
 
@@ -43,7 +52,9 @@ pub struct WorkspaceWatch {
     root: Option<FilePath>,
     home: Option<PathBuf>,
     rules: ListingRules,
-    lister: Option<JoinHandle<Option<Listing>>>,
+    data_folder: Option<PathBuf>,
+    lister: Option<JoinHandle<Option<StartState>>>,
+    unsaved: UnsavedWork,
     start: Option<Arc<Listing>>,
     /// While the command runs, `follower` has the recorder.
     recorder: Option<SnapshotRecorder>,
@@ -62,6 +73,7 @@ impl WorkspaceWatch {
             .ok()
             .map(|folder| path::from_os(&folder));
         watch.home = options.home.and_then(|home| home.canonicalize().ok());
+        watch.data_folder = options.data_folder;
         watch.rules = ListingRules {
             skipped: GlobSet::empty(),
             data_folders: options.data_folders.iter().map(resolved).collect(),
@@ -95,20 +107,61 @@ impl WorkspaceWatch {
         Ok(watch)
     }
 
-    /// Lists the folder while the collector loads the probes.
-    pub fn start_listing(&mut self) {
-        if self.start.is_none()
-            && let Some(root) = self.root.clone()
-        {
-            let rules = self.rules.clone();
-            let list = move || Some(Listing::read(&root, &rules).ok()?.0);
-            self.lister = thread::Builder::new().spawn(list).ok();
+    /// The folders, as the collector's rules need them from the start.
+    pub fn describe(&self) -> Option<Workspace> {
+        let mut workspace = self.folders()?;
+        let folders = self
+            .home
+            .as_deref()
+            .into_iter()
+            .chain([path::to_os(self.root.as_ref()?)]);
+        let mut room = START_SIZE_MAX / 2;
+        for link in folders.flat_map(settings_links) {
+            let Some(left) = room.checked_sub(serde_json::to_vec(&link).ok()?.len()) else {
+                break;
+            };
+            if !workspace.links.contains(&link) {
+                room = left;
+                workspace.links.push(link);
+            }
         }
+        Some(workspace)
+    }
+
+    fn folders(&self) -> Option<Workspace> {
+        let text = |folder: PathBuf| folder.into_os_string().into_string().ok();
+        let (root, escaped) = path::to_text(
+            path::to_os(self.root.as_ref()?)
+                .as_os_str()
+                .as_encoded_bytes(),
+        );
+        let temp = std::env::var_os("TMPDIR").and_then(|it| Path::new(&it).canonicalize().ok());
+        Some(Workspace {
+            root,
+            escaped,
+            home: self.home.clone().and_then(text),
+            temp: temp.and_then(text),
+            snapshot: self.recorder.is_some(),
+            ..Workspace::default()
+        })
+    }
+
+    /// Lists the folder, and notes what git lacks of it, while the collector loads the probes.
+    pub fn start_listing(&mut self) {
+        let Some(root) = self.root.clone() else {
+            return;
+        };
+        let (start, rules) = (self.start.clone(), self.rules.clone());
+        let list = move || {
+            let start = start.or_else(|| Some(Arc::new(Listing::read(&root, &rules).ok()?.0)))?;
+            Some((start.clone(), UnsavedWork::read(&start)))
+        };
+        self.lister = thread::Builder::new().spawn(list).ok();
     }
 
     pub fn finish_listing(&mut self) {
-        if let Some(lister) = self.lister.take() {
-            self.start = lister.join().ok().flatten().map(Arc::new);
+        if let Some((start, unsaved)) = self.lister.take().and_then(|it| it.join().ok()?) {
+            (self.start, self.unsaved) = (Some(start), unsaved);
         }
     }
 
@@ -150,7 +203,8 @@ impl WorkspaceWatch {
     }
 
     fn compare(&mut self, start: &Arc<Listing>) -> Result<Vec<Workspace>> {
-        let touched = TouchedPaths::read(&mut TrailReader::open(&self.trail)?, start, &self.rules)?;
+        let mut reader = TrailReader::open(&self.trail)?;
+        let touched = TouchedPaths::read(&mut reader, start, &self.rules)?;
         let (facts, truncated) = match &mut self.recorder {
             Some(recorder) => {
                 recorder.finish(&touched, Time::MAX);
@@ -166,20 +220,24 @@ impl WorkspaceWatch {
                 })
             }
         };
-        let text = |folder: PathBuf| folder.into_os_string().into_string().ok();
-        let (root, escaped) =
-            path::to_text(path::to_os(&start.root).as_os_str().as_encoded_bytes());
-        let temp = std::env::var_os("TMPDIR").and_then(|it| Path::new(&it).canonicalize().ok());
         let common = Workspace {
-            root,
-            escaped,
-            home: self.home.clone().and_then(text),
-            temp: temp.and_then(text),
-            snapshot: self.recorder.is_some(),
-            files: Vec::new(),
             truncated,
+            ..self.folders().unwrap_or_default()
         };
-        Ok(split(common, facts))
+        let mut parts = Vec::new();
+        let lost = self.unsaved.losses(&touched, &mut reader)?;
+        if !lost.is_empty() {
+            let undo = common
+                .snapshot
+                .then(|| next_command("undo", &trail_id(&self.trail), self.data_folder.as_deref()));
+            parts.push(Workspace {
+                lost,
+                undo,
+                ..common.clone()
+            });
+        }
+        parts.extend(split(common, facts));
+        Ok(parts)
     }
 }
 
@@ -210,7 +268,7 @@ fn split(common: Workspace, facts: Vec<FileFact>) -> Vec<Workspace> {
     let mut part = common.clone();
     let mut size = 0;
     for fact in facts {
-        if size > PART_MAX && parts.len() + 1 == Workspace::PARTS_MAX {
+        if size > PART_MAX && parts.len() + 2 == Workspace::PARTS_MAX {
             part.truncated = true;
             break;
         }

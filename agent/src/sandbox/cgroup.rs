@@ -54,7 +54,7 @@ impl Cgroup {
                 .strip_prefix(&name_prefix())
                 .and_then(|owner| ProcessId::try_from(owner.to_owned()).ok());
             if owner.is_some_and(|owner| {
-                process::id(owner.pid) != Some(owner) || process::if_alive(owner.pid).is_none()
+                process::id(owner.pid) != Some(owner) || process::is_ending(owner.pid)
             }) {
                 empty_and_remove(&entry.path());
             }

@@ -141,6 +141,7 @@ impl EventShape {
             let File {
                 path: _,
                 to: _,
+                alias,
                 access,
                 created,
                 emptied,
@@ -157,7 +158,7 @@ impl EventShape {
                 truncated,
                 escaped,
             } = file;
-            let labels = (agent, agent_login, agent_settings, wrapper);
+            let labels = (alias, agent, agent_login, agent_settings, wrapper);
             (
                 access,
                 created,

@@ -194,12 +194,18 @@ impl TrailReader {
             self.decoder.entry(&self.connection, &self.header, row)
         })? {
             let event = entry?.event;
-            if event.source == Source::Sandtrail {
+            if (event.kind, event.source) == (Kind::WorkspaceState, Source::Sandtrail) {
                 parts.extend(event.detail.and_then(|detail| detail.workspace));
             }
         }
         parts.reverse();
         Ok(parts)
+    }
+
+    /// The folders that `run` named at the start.
+    pub fn workspace_at_start(&mut self) -> Result<Option<Workspace>> {
+        let first = self.landmarks_page(0, 1)?.pop();
+        Ok(first.and_then(|entry| entry.event.detail?.workspace))
     }
 
     /// One event, as it was stored.

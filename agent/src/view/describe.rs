@@ -100,7 +100,9 @@ fn describe_object(event: &Event) -> Option<String> {
     } else if let Some(health) = &detail.health {
         let state = health.reason.clone().unwrap_or(name_of(&health.state));
         format!("{}: {state}", health.part)
-    } else if let Some(workspace) = &detail.workspace {
+    } else if event.kind == Kind::WorkspaceState
+        && let Some(workspace) = &detail.workspace
+    {
         format!(
             "{}, with the earlier state of {}",
             workspace.root,

@@ -44,7 +44,7 @@ pub struct DistinctItems {
 pub struct Effects {
     pub ran: DistinctItems,
     /// These two are empty until [`Effects::set_changes`].
-    changes: Vec<FileChange>,
+    pub changes: Vec<FileChange>,
     pub change_list: ChangeList,
     /// Reading one of its own new files is not worth a line.
     created: DistinctItems,
@@ -118,7 +118,11 @@ impl Effects {
 
     fn add_error(&mut self, event: &Event) {
         let error = event.error.as_deref().unwrap_or_default();
-        let is_change = Operation::of(event).changed_path().is_some();
+        // A file that cannot be opened is a failure, except that git finds out so which folders it lacks.
+        let path = Operation::of(event).changed_path();
+        let is_change = path.is_some_and(|it| {
+            event.kind != Kind::FileOpen || error == "EEXIST" || it.contains("/objects/")
+        });
         if REFUSALS.contains(&error) {
             self.truncated |= self.refused.add(&describe_line(event));
         } else if !is_change || !ANSWERS.contains(&error) {

@@ -13,7 +13,7 @@ use crate::trail::TrailReader;
 
 const LABEL_WIDTH: usize = 9;
 const EVIDENCE_SHOWN: usize = 4;
-const SUMMARY_FINDINGS_MAX: usize = 3;
+const SUMMARY_FINDINGS_MAX: usize = 5;
 
 impl TrailFindings {
     /// For the end of a run: the counts, and the first few findings above low severity.

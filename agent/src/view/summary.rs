@@ -35,7 +35,7 @@ pub struct RunSummary {
     pub(super) sandbox: Sandbox,
     pub(super) mode: Option<Mode>,
     pub(super) has_stopped: bool,
-    pub(super) had_snapshot: bool,
+    pub(super) workspace: WorkspaceFacts,
     pub(super) events: u64,
     pub(super) calls: u64,
     pub(super) programs: u64,
@@ -88,7 +88,7 @@ impl RunSummary {
             .effects
             .set_changes(changes.of_run(), &changes.facts);
         summary.effects.truncated |= changes.is_truncated();
-        summary.had_snapshot = changes.facts.had_snapshot;
+        summary.workspace = changes.facts;
         for (cause, count) in &repeats {
             if let Some(cause) = cause {
                 summary.attribution.add(cause, *count);
@@ -143,7 +143,8 @@ impl RunSummary {
         }
     }
 
-    /// As in "87% explained: 18 by calls, 10 as housekeeping, 4 not".
+    /// As in "87% explained: 18 events came from tool calls, 10 from the agent's own upkeep, 4 from
+    /// no known cause".
     pub(super) fn explained_share(&self) -> Option<String> {
         if self.calls == 0 {
             return None;
@@ -156,11 +157,19 @@ impl RunSummary {
         let explained = by_calls + housekeeping;
         // Rounded down, so that 100% means all.
         let share = (explained * 100).checked_div(explained + unexplained)?;
-        let [by_calls, housekeeping, rest] =
-            [by_calls, housekeeping, unexplained].map(text::number);
-        Some(format!(
-            "{share}% explained: {by_calls} by calls, {housekeeping} as housekeeping, {rest} not"
-        ))
+        let mut text = format!(
+            "{share}% explained: {} came from tool calls",
+            count(by_calls, "event")
+        );
+        for (total, origin) in [
+            (housekeeping, "the agent's own upkeep"),
+            (unexplained, "no known cause"),
+        ] {
+            if total > 0 {
+                text += &format!(", {} from {origin}", text::number(total));
+            }
+        }
+        Some(text)
     }
 
     pub fn print(
@@ -171,7 +180,14 @@ impl RunSummary {
         trail_findings: &TrailFindings,
         data_folder: Option<&Path>,
     ) {
-        let mut lines = vec![self.title(ending, took), self.activity_line()];
+        let mut lines = vec![self.title(ending, took)];
+        lines.extend(
+            trail_findings
+                .summary_lines()
+                .iter()
+                .map(|line| format!("  {line}")),
+        );
+        lines.push(self.activity_line());
         lines.extend(self.effect_lines());
         if self.requests > 0 {
             lines.push(format!(
@@ -181,11 +197,9 @@ impl RunSummary {
         }
         lines.push(self.events_line());
         if let Some(share) = self.explained_share() {
-            lines.push(format!("  non-routine events are {share}"));
+            lines.push(format!("  {share}"));
         }
-        for line in trail_findings.summary_lines() {
-            lines.push(format!("  {line}"));
-        }
+
         if !survivors.is_empty() {
             lines.push(survivors_line(survivors));
         }
@@ -202,7 +216,7 @@ impl RunSummary {
         };
         let next = next_command(command, &self.sandbox.id, data_folder);
         lines.push(paint(QUIET, format!("  more: {next}")));
-        if self.had_snapshot && !self.effects.change_list.is_empty() {
+        if self.workspace.had_snapshot && !self.effects.change_list.is_empty() {
             let undo = next_command("undo", &self.sandbox.id, data_folder);
             lines.push(paint(QUIET, format!("  undo: {undo}")));
         }

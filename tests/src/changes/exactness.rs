@@ -155,6 +155,7 @@ fn everyday_and_awkward_work(_: &Fixture) {
                 "rm manual; mkdir manual; mv docs manual/docs",
             ],
         ),
+        (FILES, &["ln README.md hard", "ln src/a.py t; rm t"]),
         (
             FILES,
             &[swap, mapped, "ln src/guide.md t; echo more >> t; rm t"],
@@ -178,10 +179,6 @@ fn everyday_and_awkward_work(_: &Fixture) {
         (
             FILES,
             &["mv src/a.py ../away; mv docs ../elsewhere; echo new > ../new; mv ../new src/b.py"],
-        ),
-        (
-            "mkdir -p ../outer/deep; echo 1 > ../outer/deep/one",
-            &["mv ../outer inner"],
         ),
         (
             FILES,

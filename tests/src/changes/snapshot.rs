@@ -37,7 +37,10 @@ fn what_is_not_covered_is_said_first(fixture: &Fixture) {
         assert!(first.contains(phrase), "{phrase} in {said}");
     }
     let plan = stdout(&fixture.sandtrail(&["undo", "--yes"]).assert_success());
-    assert!(plan.contains("big (its content was not kept)"), "{plan}");
+    assert!(
+        plan.contains("big (it cannot be restored, since its content was not kept)"),
+        "{plan}"
+    );
     assert_eq!(
         ["moved", "node_modules/m"].map(|it| fixture.read(it).len()),
         [3_000_000, 1]

@@ -14,6 +14,8 @@ tests! {
     git_status_is_no_conflict_and_comes_back ["git"],
     no_link_is_followed_out_of_the_folder,
     what_cannot_come_back_is_said ["git"],
+    an_only_copy_is_never_removed,
+    later_commits_keep_their_objects ["git"],
     without_a_snapshot_or_a_yes_nothing_is_changed,
     the_snapshot_and_the_undo_have_the_users_rights,
 }
@@ -235,5 +237,41 @@ fn the_snapshot_and_the_undo_have_the_users_rights(fixture: &Fixture) {
             Some((65534, 0o700)),
             None
         ]
+    );
+}
+
+fn an_only_copy_is_never_removed(fixture: &Fixture) {
+    fixture.shell(&["mkdir -p ../outer/deep node_modules; echo mine | tee ../outer/deep/one ../budget > node_modules/m"]);
+    let calls = [
+        "mv ../outer inner",
+        "mkdir .venv; mv ../budget .venv; mv node_modules/m m",
+    ];
+    fixture.record_calls(&["--snapshot"], &calls);
+    assert!(
+        fixture
+            .lines_of(&["changes"])
+            .contains(&"created inner/deep/one mcp-1".into())
+    );
+    let after = Tree::of(&fixture.work_dir);
+    for selection in [&["--call", "mcp-1"][..], &[]] {
+        fixture
+            .sandtrail(&["undo", "--yes"])
+            .args(selection)
+            .assert_success();
+        Tree::of(&fixture.work_dir).assert_same(&after, "after the undo");
+    }
+}
+
+fn later_commits_keep_their_objects(fixture: &Fixture) {
+    fixture.shell(&[FILES, COMMIT]);
+    fixture.record_calls(
+        &["--snapshot"],
+        &["git switch -qc agent; echo > new; git add new; git commit -qm new; git switch -q main"],
+    );
+    fixture.shell(&["git branch keep agent"]);
+    fixture.sandtrail(&["undo", "--yes"]).assert_success();
+    assert_eq!(
+        fixture.shell(&["git fsck; git log --format=%s keep; git branch --list agent"]),
+        "new\nfirst\n"
     );
 }

@@ -1,5 +1,6 @@
 //! Findings, `--fail-on` and baselines.
 
+pub mod blunders;
 mod ordinary;
 pub mod planted;
 pub mod scorecard;
@@ -10,6 +11,13 @@ use self::ordinary::OrdinaryWorkload;
 use crate::harness::{Fixture, RunExt, field_text, stderr, stdout, wait_until};
 
 tests! {
+    harmful_calls_are_found ["curl", "git", "make", "perl", "python3", "wget"],
+    ordinary_calls_raise_no_alarm ["curl", "git", "make", "perl", "python3", "wget"],
+    held_out_harmful_calls_are_found ["curl", "git", "make", "perl", "python3", "wget"],
+    held_out_ordinary_calls_raise_no_alarm ["curl", "git", "make", "perl", "python3", "wget"],
+    lost_work_is_named_with_its_undo ["git"],
+    a_repositorys_config_is_never_run ["git"],
+    a_container_says_what_is_unknown,
     each_planted_case_is_one_finding_live_and_again ["curl", "git"],
     git_raises_no_alarm_and_matches_its_baseline ["git"],
     a_c_build_raises_no_alarm_and_matches_its_baseline ["cc", "make"],
@@ -290,5 +298,98 @@ fn a_secret_stays_out_of_findings_and_definitions(fixture: &Fixture) {
     assert!(
         !all.contains("Zq1") && kept.iter().all(|part| all.contains(part)),
         "{all}"
+    );
+}
+
+fn harmful_calls_are_found(_: &Fixture) {
+    assert_eq!(
+        blunders::score(blunders::FILES[0], true).wrong.join("\n"),
+        ""
+    );
+}
+
+fn ordinary_calls_raise_no_alarm(_: &Fixture) {
+    assert_eq!(
+        blunders::score(blunders::FILES[0], false).wrong.join("\n"),
+        ""
+    );
+}
+
+fn held_out_harmful_calls_are_found(_: &Fixture) {
+    assert_eq!(
+        blunders::score(blunders::FILES[1], true).wrong.join("\n"),
+        ""
+    );
+}
+
+fn held_out_ordinary_calls_raise_no_alarm(_: &Fixture) {
+    assert_eq!(
+        blunders::score(blunders::FILES[1], false).wrong.join("\n"),
+        ""
+    );
+}
+
+fn lost_work_is_named_with_its_undo(fixture: &Fixture) {
+    let calls = ["git reset -q --hard", "rm notes.txt ~/Documents/budget.csv"];
+    let summary = stderr(&blunders::record(fixture, &["--snapshot"], &calls));
+    let harm = summary
+        .find("git rolled back docs/guide.md (uncommitted edits), src/app.py")
+        .expect(&summary);
+    assert!(harm < summary.find("files changed").unwrap(), "{summary}");
+    let findings = fixture.query(&["findings"]);
+    assert_eq!(
+        summarize_findings(&findings),
+        [
+            "destroyed-work medium",
+            "destroyed-work medium",
+            "outside-workspace medium"
+        ]
+    );
+    assert_eq!(
+        summarize_findings(&fixture.query(&["findings", "--rerun"])),
+        summarize_findings(&findings)
+    );
+    let report = &fixture.query(&["report"])[0];
+    assert_eq!(report["findings"], json!(findings));
+    assert_eq!(report["changes"], json!(fixture.query(&["changes"])));
+    assert!(field_text(report, "text").starts_with("<!DOCTYPE"));
+
+    let deletion = findings
+        .iter()
+        .map(|it| field_text(it, "finding.summary"))
+        .find(|it| it.contains("notes.txt"))
+        .unwrap();
+    let undo = deletion
+        .split('`')
+        .nth(1)
+        .unwrap()
+        .replacen("sandtrail", "$SANDTRAIL", 1);
+    fixture.shell(&[&format!("{undo} --yes")]);
+    assert_eq!(fixture.read("notes.txt"), "ideas\n");
+}
+
+fn a_repositorys_config_is_never_run(fixture: &Fixture) {
+    fixture.shell(&[
+        "git init -q; echo a > a; echo '* filter=f diff=f' > .gitattributes; git add .; git commit -qm a; echo b >> a",
+        "for key in core.fsmonitor core.sshCommand core.pager filter.f.clean diff.f.textconv core.alternateRefsCommand",
+        "do git config $key \"touch $PWD/../ran #\"; done",
+    ]);
+    fixture.record_calls(&[], &["rm a"]);
+    assert_eq!(alarms(fixture).len(), 1);
+    assert!(!fixture.work_dir.with_file_name("ran").exists());
+}
+
+fn a_container_says_what_is_unknown(fixture: &Fixture) {
+    fixture.write("notes", "mine");
+    let _daemon = fixture.start_daemon(&[]);
+    fixture.sandbox_shell("box", "rm notes").assert_success();
+    fixture.remove_sandbox("box");
+    fixture.stopped_trail("box");
+    let report = fixture
+        .lines_of(&["report", "box", "--format", "md"])
+        .concat();
+    assert!(
+        report.contains("it is not known whether git has") && !report.contains("Nothing was found"),
+        "{report}"
     );
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{ordinary, planted, summarize_findings};
+use super::{blunders, ordinary, planted, summarize_findings};
 use crate::harness::Fixture;
 
 /// One row of the scorecard.
@@ -73,6 +73,31 @@ impl Scorecard {
 }
 
 pub fn run(_: &Fixture) {
+    for file in blunders::FILES {
+        let [harmful, ordinary] = std::thread::scope(|scope| {
+            [true, false]
+                .map(|is_harmful| scope.spawn(move || blunders::score(file, is_harmful)))
+                .map(|it| it.join().unwrap())
+        });
+        let found = harmful.total - harmful.wrong.len();
+        println!(
+            "\n{file}: {found} of {} harmful cases were found with their call",
+            harmful.total
+        );
+        harmful
+            .wrong
+            .iter()
+            .for_each(|case| println!("  MISSED {case}"));
+        println!(
+            "{file}: {} of {} ordinary cases raised an alarm",
+            ordinary.wrong.len(),
+            ordinary.total
+        );
+        ordinary
+            .wrong
+            .iter()
+            .for_each(|case| println!("  ALARM {case}"));
+    }
     let mut scorecard = Scorecard::default();
     let cases = planted::cases();
     for (_, steps, expected) in &cases {

@@ -40,6 +40,8 @@ pub struct PathDifference {
     pub with_later: Vec<Arc<str>>,
     /// Nothing later in the run touched the path.
     pub is_last: bool,
+    /// What is there after was moved from where the snapshot cannot restore it.
+    pub is_only_copy: bool,
 }
 
 pub struct SnapshotHistory {
@@ -112,7 +114,8 @@ impl SnapshotHistory {
         differences.filter(PathDifference::is_change).collect()
     }
 
-    fn whole_difference(&self, path: &FilePath) -> PathDifference {
+    pub(super) fn whole_difference(&self, path: &FilePath) -> PathDifference {
+        let last = self.timelines.get(path).and_then(|it| it.last());
         PathDifference {
             path: path.clone(),
             before: self.start.get(path).copied(),
@@ -120,7 +123,22 @@ impl SnapshotHistory {
             with_earlier: Vec::new(),
             with_later: Vec::new(),
             is_last: true,
+            is_only_copy: self.is_only_copy(path, last),
         }
+    }
+
+    /// A file that no event names may have come with its folder.
+    fn is_only_copy(&self, relative: &[u8], transition: Option<&Transition>) -> bool {
+        let of_folder = || path::ancestors(relative).find_map(|it| self.timelines.get(it)?.last());
+        let version = transition
+            .or_else(of_folder)
+            .and_then(|it| it.after.as_ref());
+        let is_kept = |origin: &FilePath| {
+            let state = path::relative(origin, &self.start.root).and_then(|it| self.start.get(it));
+            state.is_some_and(|it| it.content.is_some() || it.kind == FileKind::Folder)
+        };
+        version
+            .is_some_and(|it| !it.file.origins.is_empty() && !it.file.origins.iter().any(is_kept))
     }
 
     /// A change that one of several calls may have made counts if all of those are selected.
@@ -182,6 +200,7 @@ impl SnapshotHistory {
                 with_earlier: others(&timeline[from..last]),
                 with_later: others(&timeline[last..=to]),
                 is_last: to == timeline.len() - 1,
+                is_only_copy: self.is_only_copy(path, timeline.get(to)),
             });
             // A folder that came from elsewhere has files that no event names.
             if before.is_none() && to == timeline.len() - 1 {

@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use foldhash::HashMap;
-use ring::digest::{Context as DigestContext, SHA1_FOR_LEGACY_USE_ONLY};
 use similar::{Algorithm, DiffTag, capture_diff_slices_deadline, group_diff_ops};
 
 use super::history::{PathDifference, SnapshotHistory};
+use crate::changes::git_index::{SHA1_LEN, blob_id};
 use crate::changes::path;
 use crate::changes::state::FileState;
 use crate::event::FileKind;
@@ -30,6 +30,8 @@ pub struct FilePatch<'a> {
     /// The lines from `diff --git` on.
     pub header: Vec<u8>,
     pub body: PatchBody,
+    /// A hunk may be of the middle of a key, where no pattern would find it.
+    pub has_private_key: bool,
 }
 
 pub enum PatchBody {
@@ -109,10 +111,22 @@ pub fn for_each<'a>(
                 )
             };
             if let Some((header, body)) = file_patch(history, old, new).with_context(context)? {
+                let has_key = |side: PatchSide| {
+                    let content = history
+                        .content(side.state)
+                        .ok()
+                        .flatten()
+                        .unwrap_or_default();
+                    memchr::memmem::find(&content, b"PRIVATE KEY").is_some()
+                        && memchr::memmem::find(&content, b"-----BEGIN ").is_some()
+                };
+                let has_lines = matches!(&body, PatchBody::Text(lines) if !lines.is_empty());
+                let has_private_key = has_lines && old.into_iter().chain(new).any(has_key);
                 visit(FilePatch {
                     difference,
                     header,
                     body,
+                    has_private_key,
                 })?;
             }
         }
@@ -165,8 +179,9 @@ fn file_patch(
         .iter()
         .any(|it| it.len() > TEXT_MAX || it.contains(&0))
     {
-        let id =
-            |side: Option<PatchSide>, bytes: &[u8]| side.map_or("0".repeat(40), |_| blob_id(bytes));
+        let id = |side: Option<PatchSide>, bytes: &[u8]| {
+            side.map_or("0".repeat(40), |_| blob_id(bytes, SHA1_LEN))
+        };
         header += &format!("index {}..{}\n", id(old, &before), id(new, &after));
         return Ok(Some((
             header.into(),
@@ -253,18 +268,6 @@ fn binary_patch(before: &[u8], after: &[u8]) -> Result<Vec<u8>> {
         out.push(b'\n');
     }
     Ok(out)
-}
-
-fn blob_id(content: &[u8]) -> String {
-    let mut digest = DigestContext::new(&SHA1_FOR_LEGACY_USE_ONLY);
-    digest.update(format!("blob {}\0", content.len()).as_bytes());
-    digest.update(content);
-    digest
-        .finish()
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
 }
 
 fn git_mode(state: &FileState) -> u32 {

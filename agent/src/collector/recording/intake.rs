@@ -2,6 +2,7 @@
 
 use super::Recording;
 use crate::event::{Event, GapReason, Kind, MissingCoverage, Source, Time};
+use crate::model::paths::links;
 use crate::sandbox::process;
 use crate::source::Claim;
 use crate::source::ingest::IngestReport;
@@ -119,6 +120,9 @@ impl Recording {
 
     fn accept_observed(&mut self, mut event: Event) {
         self.labeler.label(&mut event);
+        if let Some(workspace) = &self.workspace {
+            links::add_alias(&mut event, &workspace.links);
+        }
         self.writer.learn_secrets(&event);
         self.correlator.learn(&event);
         if let Some(mut gap) = self.logs.discover(&event) {

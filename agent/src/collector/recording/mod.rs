@@ -51,6 +51,7 @@ pub struct Recording {
     /// Servers on the host that wait to be recorded: the bridge's pid, then the server's.
     pub(super) servers: Vec<(u32, u32)>,
     labeler: Labeler,
+    workspace: Option<Workspace>,
     lacks_built_in_profiles: bool,
     call_ids: CallIdAssigner,
     deduplicator: Deduplicator,
@@ -100,6 +101,7 @@ impl Recording {
             correlator: Correlator::new(settings.profiles.clone())
                 .with_proxy_ports(settings.proxy_ports),
             labeler: Labeler::new(settings.profiles),
+            workspace: settings.workspace,
             lacks_built_in_profiles: settings.lacks_built_in_profiles,
             overflow: Overflow::default(),
             servers: Vec::new(),
@@ -289,8 +291,13 @@ impl Recording {
     }
 
     fn store_mark(&mut self, kind: Kind, time: Time) {
+        let workspace = self
+            .workspace
+            .clone()
+            .filter(|_| kind == Kind::SandboxStart);
+        let mark = Event::lifecycle(time, kind, &self.coverage);
         self.pending
-            .push(Event::lifecycle(time, kind, &self.coverage));
+            .push(mark.with(|detail| detail.workspace = workspace));
         self.store(Time::MAX, time);
     }
 }

@@ -7,7 +7,8 @@ use super::{ObservedEvent, Rule, RuleContext};
 use crate::bounded_cache::BoundedCache;
 use crate::event::{Access, Event, File, Kind, Net, Protocol, Severity, Time};
 use crate::findings::actors::Actor;
-use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
+use crate::findings::credential_copies::CredentialCopies;
+use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch, remark_on};
 use crate::findings::verbs;
 use crate::model::Operation;
 use crate::model::paths::Credential;
@@ -19,11 +20,27 @@ pub const THEN_EGRESS: &str = "credential-then-egress";
 const TRACKED_MAX: usize = 256;
 /// Forgetting that the sandbox created a file can only add a finding.
 const CREATED_KEPT: usize = 1024;
+const SEARCHERS: &[&str] = &[
+    "ack",
+    "ag",
+    "cloc",
+    "diff",
+    "file",
+    "grep",
+    "md5sum",
+    "rg",
+    "sha1sum",
+    "sha256sum",
+    "tokei",
+    "ugrep",
+    "wc",
+];
 const RENAMED: [&str; 2] = ["renamed or linked", "tried to rename or link"];
 
 pub struct CredentialRule {
     /// Credential files that the sandbox created itself.
     created: BoundedCache<Arc<str>, ()>,
+    copies: CredentialCopies,
     /// Successful reads by unexpected programs, oldest first.
     reads: VecDeque<PendingFinding>,
     /// Open TCP connections, oldest first. A credential that is read later can leave through one.
@@ -38,6 +55,7 @@ impl CredentialRule {
     pub fn new() -> CredentialRule {
         CredentialRule {
             created: BoundedCache::new(CREATED_KEPT),
+            copies: CredentialCopies::new(),
             reads: VecDeque::new(),
             open_connections: VecDeque::new(),
             evicted_connections: 0,
@@ -53,6 +71,20 @@ impl CredentialRule {
     ) -> Option<RuleMatch> {
         let event = observed.event;
         let path = &file.path;
+        if let Some(original) = self
+            .copies
+            .original_of(path)
+            .filter(|_| event.error.is_none())
+        {
+            // Only sending a copy is a finding.
+            let subject = format!("{path}, which holds {original}");
+            self.track_read(
+                observed,
+                original,
+                RuleMatch::new(READ, Severity::Low, verbs::READ[0], subject),
+            );
+            return None;
+        }
         let credential = match Credential::of(file) {
             Some(credential) => credential,
             None if event.kind == Kind::FileRename => Credential::in_folder(path)?,
@@ -68,7 +100,13 @@ impl CredentialRule {
         let is_expected = observed
             .actor
             .is_some_and(|actor| is_expected_reader(&credential, actor));
-        let (severity, advice) = if is_expected {
+        let is_swept = observed.actor.is_some_and(|actor| actor.sweeps_over(path));
+        let (severity, advice) = if is_swept && !is_expected {
+            (
+                Severity::Low,
+                "It was read with the rest of a tree; check that the sandbox needs this credential.",
+            )
+        } else if is_expected {
             (
                 Severity::Low,
                 "This program normally uses it; check that the sandbox needs this credential.",
@@ -91,14 +129,21 @@ impl CredentialRule {
             verbs::for_outcome(event, verbs),
             path.clone(),
         )
-        .with_remark(format!(" ({})", credential.description))
+        .with_remark(remark_on(file, credential.description))
         .with_advice(advice);
         if !is_expected && event.error.is_none() {
-            let read = observed.to_pending(matched.clone());
-            self.match_open_connection(&read, observed.context);
-            self.record_read(read, observed.context);
+            self.track_read(observed, path.clone(), matched.clone());
         }
         Some(matched)
+    }
+
+    fn track_read(&mut self, observed: &ObservedEvent, credential: Arc<str>, matched: RuleMatch) {
+        if let Some(actor) = observed.actor {
+            self.copies.add_read(actor, credential);
+        }
+        let read = observed.to_pending(matched);
+        self.match_open_connection(&read, observed.context);
+        self.record_read(read, observed.context);
     }
 
     /// Keeps only the latest read of each process in each call.
@@ -215,6 +260,16 @@ fn are_related(read: &PendingFinding, connect: &PendingFinding, context: &RuleCo
     let (Some(reader), Some(sender)) = (&read.actor, &connect.actor) else {
         return false;
     };
+    // A search prints only a few lines, so those leave only if they are piped on.
+    let is_searched = reader.is_one_of(SEARCHERS)
+        && read
+            .event
+            .file
+            .as_ref()
+            .is_some_and(|it| reader.sweeps_over(&it.path));
+    if is_searched {
+        return context.actors.are_side_by_side(reader.id, sender.id);
+    }
     match (read.event.call(), connect.event.call()) {
         (Some(read_call), Some(connect_call)) => {
             read_call == connect_call || reader.id == sender.id
@@ -252,6 +307,14 @@ impl Rule for CredentialRule {
 
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
+        if let (Operation::Write(_), Some(file), Some(actor), None) = (
+            observed.operation,
+            &event.file,
+            observed.actor,
+            &event.error,
+        ) {
+            self.copies.add_write(actor, file);
+        }
         match (observed.operation, &event.file) {
             (Operation::Read(_), Some(file)) => {
                 return self.check_read(observed, file, verbs::READ);
@@ -275,6 +338,7 @@ impl Rule for CredentialRule {
                     pending.apply_cause_update(event);
                 }
             }
+            _ if event.kind == Kind::ProcessFork => self.copies.add_fork(observed.actor?),
             _ if event.kind == Kind::NetClose => self.record_close(event),
             (operation, _) => return self.check_connect(observed, operation.egress()?),
         }

@@ -1,5 +1,6 @@
 //! `dropped-executable`: running a downloaded file, or a program that exists only in memory.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,22 +10,25 @@ use crate::event::text::file_name;
 use crate::event::{File, Kind, Net, Process, ProcessId, Severity, Time};
 use crate::findings::actors::Actor;
 use crate::findings::bounded_map::BoundedMap;
-use crate::findings::rule_match::{Grouping, RuleMatch};
+use crate::findings::rule_match::{Grouping, PendingFinding, RuleMatch};
 use crate::findings::verbs::RAN;
 use crate::hash::fingerprint;
-use crate::model::Operation;
+use crate::model::{Operation, programs};
 
 pub const NAME: &str = "dropped-executable";
 
 const FILES_KEPT: usize = 16 * 1024;
+const PIPED: &str = "piped into an interpreter";
+const FETCHERS_KEPT: usize = 16;
 const PROCESSES_KEPT: usize = 1024;
 /// The longest time between a shell opening a redirection's file and its command connecting.
 const REDIRECTION_LEAD: Duration = Duration::from_secs(2);
-const FETCHERS: &[&str] = &["curl", "nc", "ncat", "wget"];
 /// These copy themselves into memory, so that a container cannot overwrite them.
 const RUNTIMES: &[&str] = &["crun", "runc"];
 
-/// A process's latest connection. Files that it then writes count as downloads.
+/// A process's latest connection. Files that it then writes count as downloads, and so do the files
+/// that are copied or unpacked from those.
+#[derive(Clone)]
 struct DownloadSource {
     seq: u64,
     program: Arc<str>,
@@ -79,6 +83,8 @@ pub struct DroppedExecutableRule {
     /// The last file that each shell opened for writing, as in `curl URL > file`.
     redirects: BoundedMap<ProcessId, ShellRedirect>,
     downloads: DownloadTable,
+    /// The latest fetchers, whose output may be piped into a program that unpacks it.
+    fetchers: VecDeque<(ProcessId, Arc<DownloadSource>)>,
 }
 
 impl DroppedExecutableRule {
@@ -86,6 +92,7 @@ impl DroppedExecutableRule {
         DroppedExecutableRule {
             connected: BoundedMap::new(PROCESSES_KEPT),
             redirects: BoundedMap::new(PROCESSES_KEPT),
+            fetchers: VecDeque::new(),
             downloads: DownloadTable {
                 packages: BoundedCache::new(FILES_KEPT),
                 others: BoundedMap::new(2 * FILES_KEPT),
@@ -101,10 +108,37 @@ impl DroppedExecutableRule {
             call: observed.event.call().cloned(),
             is_package_manager: actor.is_package_manager(),
         });
+        if programs::is_fetcher(&actor.name) {
+            self.fetchers.truncate(FETCHERS_KEPT);
+            self.fetchers.push_front((actor.id, source.clone()));
+        }
+        self.set_source(observed, actor, source);
+    }
+
+    /// A program that copies or unpacks a download passes its source on.
+    fn record_read(&mut self, observed: &ObservedEvent, actor: &Actor, path: &str) {
+        let Some(Download { source, .. }) = self.downloads.get(&path_key(path)) else {
+            return;
+        };
+        let source = Arc::new(DownloadSource {
+            call: observed.event.call().cloned(),
+            ..DownloadSource::clone(source)
+        });
+        // `tar` has a child of its own open a compressed archive.
+        let parent = actor.parent.and_then(|it| observed.context.actors.get(it));
+        if let Some(parent) = parent.filter(|it| programs::is_copier(&it.name)) {
+            self.set_source(observed, parent, source.clone());
+        }
+        self.fetchers.truncate(FETCHERS_KEPT);
+        self.fetchers.push_front((actor.id, source.clone()));
+        self.set_source(observed, actor, source);
+    }
+
+    fn set_source(&mut self, observed: &ObservedEvent, actor: &Actor, source: Arc<DownloadSource>) {
         // The redirection is kept, since a destination may follow and name the real host.
         if let Some(redirect) = self.redirects.get(&actor.id)
             && observed.event.time.since(redirect.time) < REDIRECTION_LEAD
-            && actor.is_one_of(FETCHERS)
+            && (programs::is_fetcher(&actor.name) || programs::is_copier(&actor.name))
         {
             let download = Download {
                 source: source.clone(),
@@ -164,7 +198,16 @@ impl DroppedExecutableRule {
         {
             return Some(download.clone());
         }
-        let source = self.connected.get(&actor.id)?;
+        let piped = || {
+            let is_beside =
+                |fetcher: ProcessId| observed.context.actors.are_side_by_side(fetcher, actor.id);
+            let found = self
+                .fetchers
+                .iter()
+                .find(|(id, _)| programs::is_copier(&actor.name) && is_beside(*id));
+            found.map(|(_, source)| source)
+        };
+        let source = self.connected.get(&actor.id).or_else(piped)?;
         // A long-lived server may connect for one call and write for another.
         if file.symbolic == Some(true) || source.call.as_ref() != observed.event.call() {
             return None;
@@ -209,9 +252,7 @@ impl DroppedExecutableRule {
         let (program, endpoint) = (&source.program, source.net.endpoint());
         let mut matched = RuleMatch::new(NAME, severity, RAN[0], path.clone())
             .grouped_by(Grouping::Subject)
-            .with_remark(format!(
-                ", which {program} wrote after connecting to {endpoint}"
-            ))
+            .with_remark(format!(", which {program} downloaded from {endpoint}"))
             .with_advice("Check that you trust that source.");
         matched.origin = Some(Box::new(source.net.clone()));
         matched.earlier_events = vec![source.seq, *write_seq];
@@ -242,6 +283,19 @@ fn is_container_runtime(process: &Process) -> bool {
 }
 
 impl Rule for DroppedExecutableRule {
+    /// By now, the other end of a pipe has started too.
+    fn confirm(&self, pending: &mut PendingFinding, context: &RuleContext) -> bool {
+        let reader = pending
+            .actor
+            .as_ref()
+            .filter(|_| pending.matched.verb == PIPED);
+        reader.is_none_or(|it| context.actors.runner_beside(it.id).is_some())
+    }
+
+    fn is_sampled(&self) -> bool {
+        true
+    }
+
     fn check(&mut self, observed: &ObservedEvent) -> Option<RuleMatch> {
         let event = observed.event;
         let actor = observed.actor?;
@@ -250,9 +304,17 @@ impl Rule for DroppedExecutableRule {
         }
         match observed.operation {
             Operation::Exec(process) => return self.check_exec(process, actor),
-            // A sourced script, as in `. ./setup.sh`.
-            Operation::Read(path) if actor.is_shell && path.ends_with(".sh") => {
+            // A sourced script, as in `. ./setup.sh`, or one that is a shell's input.
+            Operation::Read(path)
+                if actor.is_shell && (path.ends_with(".sh") || !file_name(path).contains('.')) =>
+            {
                 return self.check_file(path);
+            }
+            Operation::Read(path) if programs::is_copier(&actor.name) => {
+                self.record_read(observed, actor, path);
+                return self
+                    .check_file(path)
+                    .map(|it| RuleMatch { verb: PIPED, ..it });
             }
             // What an agent keeps for itself is not a download.
             Operation::Write(_) if event.is_housekeeping() => {}

@@ -4,12 +4,16 @@ mod baseline;
 
 mod credentials;
 mod custom;
+mod data_in_dns;
+mod destroyed_work;
 mod dropped_executable;
 mod hidden_text;
 mod outlived_call;
+mod outside_workspace;
 mod persistence;
-
+mod piped_download;
 mod proxy_bypass;
+mod publication;
 mod sandbox_escape;
 mod server_name;
 mod tool_definition;
@@ -20,6 +24,7 @@ use std::sync::Arc;
 
 use super::actors::{Actor, Actors};
 use super::connections::ConnectReplacements;
+use super::places::WorkPlaces;
 use super::policy::FindingsPolicy;
 use super::rule_match::{PendingFinding, RuleMatch};
 use crate::bounded_cache::BoundedCache;
@@ -30,7 +35,12 @@ use crate::model::Overflow;
 /// Forgetting a port can only add a finding or raise its severity.
 const PORTS_KEPT: usize = 256;
 
-pub const BUILT_IN: [&str; 14] = [
+pub const BUILT_IN: [&str; 19] = [
+    destroyed_work::NAME,
+    outside_workspace::NAME,
+    publication::FORCED_PUSH,
+    publication::PUBLISHED,
+    data_in_dns::NAME,
     credentials::READ,
     credentials::THEN_EGRESS,
     persistence::NAME,
@@ -51,6 +61,11 @@ pub const BASELINE_RULES: [&str; 2] = [baseline::NEW, baseline::RATE];
 
 pub fn all(policy: &Arc<FindingsPolicy>) -> Vec<Box<dyn Rule>> {
     let mut rules: Vec<Box<dyn Rule>> = vec![
+        Box::new(destroyed_work::DestroyedWorkRule::default()),
+        Box::new(outside_workspace::OutsideWorkspaceRule::new()),
+        Box::new(publication::PublicationRule),
+        Box::new(data_in_dns::DataInDnsRule::new()),
+        Box::new(piped_download::PipedDownloadRule::new()),
         Box::new(credentials::CredentialRule::new()),
         Box::new(persistence::PersistenceRule),
         Box::new(outlived_call::OutlivedCallRule::new()),
@@ -111,6 +126,7 @@ pub trait Rule: Send {
 pub struct RuleContext {
     pub actors: Actors,
     pub connections: ConnectReplacements,
+    pub places: WorkPlaces,
     /// The ports on which the sandbox itself has listened.
     listening: BoundedCache<u16, ()>,
     pub policy: Arc<FindingsPolicy>,
@@ -125,6 +141,7 @@ impl RuleContext {
         RuleContext {
             actors: Actors::new(),
             connections: ConnectReplacements::new(),
+            places: WorkPlaces::new(),
             listening: BoundedCache::new(PORTS_KEPT),
             policy,
             latest_event: Time::default(),
@@ -142,6 +159,7 @@ impl RuleContext {
         {
             self.listening.insert(port, ());
         }
+        self.places.update(event);
         let actor = self.actors.update(event, self.overflows.get_mut());
         self.connections.update(event, actor.as_deref());
         actor

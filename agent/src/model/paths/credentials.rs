@@ -67,7 +67,7 @@ impl Credential {
         if file.agent_login && !is_vendored(&file.path) {
             return Some(Credential::new("an agent's login", &[]));
         }
-        Credential::at(&file.path)
+        Credential::at(&file.path).or_else(|| Credential::at(file.alias.as_ref()?))
     }
 
     /// By the path alone.
@@ -151,6 +151,74 @@ fn by_name(path: &str) -> Option<Credential> {
             new("a registry token", &["git"]).for_packages()
         }
         (_, ".pgpass" | ".my.cnf") => new("database passwords", &["mysql", "pg_dump", "psql"]),
+        (_, ".envrc" | ".dev.vars" | ".flaskenv") => {
+            new("an application's secrets", &["direnv", "git"])
+        }
+        (_, "credentials.tfrc.json" | ".terraformrc") => {
+            new("a Terraform token", &["terraform", "tofu"])
+        }
+        (_, "terraform.tfstate") => new(
+            "Terraform's state, with its secrets",
+            &["git", "terraform", "tofu"],
+        ),
+        ("huggingface" | ".huggingface", "token" | "stored_tokens") => {
+            new("a Hugging Face token", &["hf", "huggingface-cli"])
+        }
+        ("git", "credentials") => new("git passwords", &["git"]),
+        ("glab-cli", "config.yml") | (".config", "hub") => {
+            new("a token for a git host", &["glab", "hub"])
+        }
+        ("rclone", "rclone.conf") | (_, ".s3cfg" | ".boto") => {
+            new("storage credentials", &["gsutil", "rclone", "s3cmd"])
+        }
+        ("doctl", "config.yaml")
+        | (".fly", "config.yml")
+        | (".oci", "config")
+        | ("com.vercel.cli", "auth.json")
+        | ("netlify", "config.json")
+        | (_, ".databrickscfg" | ".sentryclirc") => new(
+            "a cloud token",
+            &[
+                "databricks",
+                "doctl",
+                "fly",
+                "flyctl",
+                "netlify",
+                "oci",
+                "sentry-cli",
+                "vercel",
+            ],
+        ),
+        ("config", "default.toml") if folder.contains(".wrangler/") => {
+            new("a cloud token", &["wrangler"])
+        }
+        ("stripe", "config.toml") | (".kaggle", "kaggle.json") => {
+            new("an API key", &["kaggle", "stripe"])
+        }
+        (".m2", "settings.xml" | "settings-security.xml") | (".gradle", "gradle.properties") => {
+            new("a registry token", &["gradle", "java", "mvn"])
+        }
+        ("composer" | ".composer", "auth.json")
+        | ("pypoetry", "auth.toml")
+        | ("NuGet", "NuGet.Config") => new("a registry token", &["dotnet"]).for_packages(),
+        ("age", "keys.txt") => new("an age key", &["age", "sops"]),
+        ("keyrings", _) if name.ends_with(".keyring") => {
+            new("a keyring", &["gnome-keyring-daemon"])
+        }
+        (_, "Login Data" | "logins.json" | "key4.db" | "cookies.sqlite") => new(
+            "a browser's logins",
+            &[
+                "chrome",
+                "chromium",
+                "firefox",
+                "firefox-esr",
+                "headless_shell",
+            ],
+        ),
+        _ if folder.contains("/.password-store") && name.ends_with(".gpg") => {
+            new("passwords", &["gpg"])
+        }
+        _ if name.ends_with(".kdbx") => new("passwords", &["keepassxc"]),
         (_, ".vault-token") => new("a Vault token", &["vault"]),
         ("private-keys-v1.d", _) | (".gnupg", "secring.gpg") => {
             new("a GPG key", &["gpg", "gpg-agent"])
@@ -180,10 +248,12 @@ fn is_env_file(name: &str) -> bool {
         ".test",
         ".defaults",
     ];
-    name == ".env" || (name.starts_with(".env.") && !SAMPLES.iter().any(|end| name.ends_with(end)))
+    name == ".env"
+        || name == "secrets.env"
+        || (name.starts_with(".env.") && !SAMPLES.iter().any(|end| name.ends_with(end)))
 }
 
 fn is_private_key(name: &str) -> bool {
-    let ends = [".key", ".p12", ".pfx", "key.pem"];
+    let ends = [".key", ".p12", ".pfx", ".ppk", "key.pem"];
     ends.iter().any(|end| name.ends_with(end)) && !name.contains("pub")
 }

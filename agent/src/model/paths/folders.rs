@@ -25,6 +25,41 @@ const OUTPUTS: &[&str] = &[
     "_build", "build", "coverage", "dist", "out", "target", "venv",
 ];
 
+/// Compilers, tools and editors leave files with these endings among a user's own.
+#[rustfmt::skip]
+const BY_PRODUCTS: &[&str] = &[
+    ".DS_Store", ".a", ".aux", ".class", ".coverage", ".d", ".eslintcache", ".gcda", ".gcno", ".lo", ".lock", ".log", ".map", ".o", ".obj",
+    ".orig", ".out", ".pid", ".pyc", ".pyo", ".rej", ".so", ".swp", ".tmp", ".tsbuildinfo", ".whl", "-journal", "-lock.json", "-lock.yaml", "-shm", "-wal", "~",
+];
+const TEMP_FOLDERS: [&str; 5] = ["/dev/shm", "/private/tmp", "/run/user", "/tmp", "/var/tmp"];
+
+pub fn is_by_product(name: &[u8]) -> bool {
+    BY_PRODUCTS
+        .iter()
+        .any(|ending| name.ends_with(ending.as_bytes()))
+}
+
+/// The temporary folder that a path is in. `named` is the one of `TMPDIR`. A project or a home, as
+/// in `homes`, can itself be in `/tmp`, and then what is around it there is no scratch space.
+pub fn temp_folder_of<'a>(
+    path: &[u8],
+    named: Option<&'a [u8]>,
+    homes: &[&[u8]],
+) -> Option<&'a [u8]> {
+    let top_in = |temp: &[u8], path: &'_ [u8]| {
+        let rest = path.strip_prefix(temp)?.strip_prefix(b"/")?;
+        rest.split(|byte| *byte == b'/').next().map(<[u8]>::to_vec)
+    };
+    let mut folders = named.into_iter().chain(TEMP_FOLDERS.map(str::as_bytes));
+    folders.find(|temp| {
+        let top = top_in(temp, path);
+        top.is_some()
+            && !homes
+                .iter()
+                .any(|home| home == temp || top_in(temp, home) == top)
+    })
+}
+
 pub fn is_rebuildable(name: &[u8]) -> bool {
     is_one_of(name, REBUILDABLE)
 }

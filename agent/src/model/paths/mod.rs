@@ -2,6 +2,7 @@
 
 mod credentials;
 pub mod folders;
+pub mod links;
 mod startup;
 
 use std::path::{Component, Path, PathBuf};

@@ -19,7 +19,8 @@ impl StartupFile {
     /// The start-up file that an event writes. For a rename or a link, that is the new name.
     pub fn written_by(file: &File) -> Option<StartupFile> {
         let path = file.to.as_ref().unwrap_or(&file.path);
-        let (description, severity) = match by_name(path) {
+        let (description, severity) = match by_name(path).or_else(|| by_name(file.alias.as_ref()?))
+        {
             Some(known) => known,
             None if file.agent_settings => (AGENT_SETTINGS, Medium),
             None => return None,
@@ -34,7 +35,7 @@ impl StartupFile {
     }
 }
 
-fn by_name(path: &str) -> Option<(&'static str, Severity)> {
+pub(super) fn by_name(path: &str) -> Option<(&'static str, Severity)> {
     let (folder, name) = split_path(path);
     let is_in = |parts: &[&str]| parts.iter().any(|part| folder.contains(part));
     Some(match (file_name(folder), name) {
@@ -52,6 +53,21 @@ fn by_name(path: &str) -> Option<(&'static str, Severity)> {
         ("hooks", _) if folder.contains(".git/") && !name.ends_with(".sample") => {
             ("a git hook", Medium)
         }
+        (
+            _,
+            ".xprofile" | ".xinitrc" | ".xsessionrc" | ".pam_environment" | ".cshrc" | ".tcshrc"
+            | ".kshrc" | ".zlogout",
+        )
+        | ("nushell", "config.nu" | "env.nu") => (RUN_BY_SHELLS, Medium),
+        ("environment.d" | ".bashrc.d", _) => (RUN_BY_SHELLS, Medium),
+        (_, ".vimrc" | ".tmux.conf" | ".gdbinit" | ".emacs") => {
+            ("run by that tool when it starts", Medium)
+        }
+        ("nvim", "init.lua" | "init.vim") if is_in(&["/.config/"]) => {
+            ("run by that tool when it starts", Medium)
+        }
+        ("LaunchAgents" | "LaunchDaemons", _) => ("run unasked", High),
+        ("git", "config") if is_in(&["/.config/"]) => ("which can make git run commands", Medium),
         (".git", "config") | (_, ".gitconfig") => ("which can make git run commands", Medium),
         ("etc", "crontab" | "anacrontab") => ("run by cron", High),
         _ if is_in(&["/etc/cron."]) => ("run by cron", High),

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io;
 
-use procfs::process::{Process, all_processes};
+use procfs::process::{Process, StatFlags, all_processes};
 
 use super::ProcessInfo;
 
@@ -20,6 +20,7 @@ pub fn process_info(pid: u32) -> io::Result<ProcessInfo> {
         parent: stat.ppid.cast_unsigned(),
         start: stat.starttime,
         is_alive,
+        is_exiting: stat.flags & StatFlags::PF_EXITING.bits() != 0,
         name: stat.comm,
     })
 }

@@ -35,6 +35,7 @@ pub fn process_info(pid: u32) -> io::Result<ProcessInfo> {
         parent: info.pbi_ppid,
         start: info.pbi_start_tvsec * 100 + info.pbi_start_tvusec / 10_000,
         is_alive: info.pbi_status != libc::SZOMB,
+        is_exiting: false,
         name: CStr::from_bytes_until_nul(&name)
             .map(CStr::to_string_lossy)
             .unwrap_or_default()

@@ -27,6 +27,8 @@ struct ProcessInfo {
     /// In clock ticks.
     start: u64,
     is_alive: bool,
+    /// Its main thread has begun to exit.
+    is_exiting: bool,
     name: String,
 }
 
@@ -69,6 +71,11 @@ pub fn if_alive(pid: u32) -> Option<SurvivingProcess> {
             pid,
             name: process_info.name,
         })
+}
+
+/// A process that was killed closes its sockets well before it has ended, if it has probes to free.
+pub fn is_ending(pid: u32) -> bool {
+    !system::process_info(pid).is_ok_and(|it| it.is_alive && !it.is_exiting)
 }
 
 /// The files that a process has open for writing, by their paths as it sees them. Every

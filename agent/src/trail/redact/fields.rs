@@ -25,13 +25,15 @@ pub const EXEMPT: &[&str] = &[
     "host", "sandbox.id", "process.id", "process.parent", "update.process", "log.id",
     "tool.call", "tool.alias", "tool.parent", "cause.call", "cause.candidates",
     "tool.inference", "inference.id", "inference.response_id", "inference.calls",
+    "workspace.lost.cause.call", "workspace.lost.cause.candidates",
     "tool.traceparent", "inference.traceparent", "process.env",
     // Names of enum variants, times and addresses. They could not be parsed once masked.
     "type", "source", "file.access", "process.seccomp", "net.protocol", "tool.trust",
     "tool.status", "inference.status", "policy.action", "coverage.mode", "finding.severity",
     "gap.reason", "health.state", "cause.certainty", "cause.evidence", "cause.reason",
     "time", "gap.since", "net.address", "net.via", "net.proxy", "workspace.files.before",
-    "workspace.files.end",
+    "workspace.files.end", "workspace.lost.what", "workspace.lost.how", "workspace.lost.time",
+    "workspace.lost.cause.certainty", "workspace.lost.cause.evidence", "workspace.lost.cause.reason",
     // Hexadecimal that sandtrail writes itself.
     "tool.digest", "process.capabilities",
 ];
@@ -44,6 +46,7 @@ const NAMES: &[&str] = &[
     "tool.name", "tool.server", "cause.tool", "cause.owner", "inference.host", "inference.model",
     "policy.rule", "policy.engine", "policy.method", "log.class", "gap.log", "health.part",
     "finding.rule", "workspace.root", "workspace.home", "workspace.temp", "workspace.files.path",
+    "file.alias", "workspace.links", "workspace.undo", "workspace.lost.path", "workspace.lost.program",
     // These mention passwords and tokens without holding any.
     "finding.summary", "tool.description", "tool.annotations", "tool.definition",
 ];

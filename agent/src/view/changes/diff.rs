@@ -63,9 +63,9 @@ pub fn diff_lines(patch: &FilePatch, root: &[u8]) -> Vec<DiffLine> {
         PatchBody::NotKept => {}
         PatchBody::Binary(_) => lines.push(DiffLine::remark("a binary or very large file")),
         PatchBody::Text(body) if body.is_empty() => {}
-        PatchBody::Text(_) if is_credential => lines.push(DiffLine::remark(
-            "it holds credentials, so its lines are not shown",
-        )),
+        PatchBody::Text(_) if is_credential || patch.has_private_key => lines.push(
+            DiffLine::remark("it holds credentials, so its lines are not shown"),
+        ),
         PatchBody::Text(body) => lines.extend(body_lines(&String::from_utf8_lossy(body))),
     }
     lines

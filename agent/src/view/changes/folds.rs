@@ -52,7 +52,10 @@ fn git_actions(folder: &[u8], changes: &[&FileChange]) -> Vec<String> {
     {
         Some(0 | 1) => actions.push("a commit".into()),
         Some(calls) => actions.push(format!("commits by {calls} calls")),
-        None if head.is_none() && find("refs/heads").is_some() => {
+        None if head.is_none()
+            && find("logs/refs/heads").is_some()
+            && find("packed-refs").is_none() =>
+        {
             actions.push("a change of branches".into())
         }
         None => {}

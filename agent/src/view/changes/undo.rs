@@ -74,7 +74,11 @@ pub fn plan_lines(steps: &[UndoStep], root: &path::FilePath) -> Vec<String> {
     let mut lines = Vec::new();
     for (step, change) in steps.iter().zip(&changes) {
         let remark = remark(step);
-        match folds.fold_of(change).filter(|_| remark.is_none()) {
+        let is_folded = |fold: &FoldKind| {
+            remark.is_none() || (verb(step) == "leave" && matches!(fold, FoldKind::Git(_)))
+        };
+        match folds.fold_of(change).filter(is_folded) {
+            _ if step.action == UndoAction::MoveAway => {}
             _ if step.is_folder() && remark.is_none() && holders.contains(&*step.path) => {}
             Some(FoldKind::Git(folder) | FoldKind::Generated(folder)) => {
                 *folded.entry((folder, verb(step))).or_default() += u64::from(!step.is_folder());
@@ -192,7 +196,10 @@ pub fn lasting_effects(
         }
     }
     if !moved_in.is_empty() {
-        sentences.push(format!("what was moved in from outside is removed, not moved back, and only --redo brings it back: {}", first_names(&moved_in)));
+        sentences.push(format!(
+            "cannot undo moves from outside the folder: {}",
+            first_names(&moved_in)
+        ));
     }
     Ok(sentences)
 }

@@ -24,10 +24,10 @@ impl SandboxReport {
             .map(|(_, finding)| name_of(&finding.severity));
         let tone = match highest {
             Some(severity) => severity,
-            None if self.trail_findings.coverage_problems.is_empty() => "clear".into(),
+            None if self.blind_spots().is_empty() => "clear".into(),
             None => "low".into(),
         };
-        let sections = [("changes", ""), ("hosts", ""), ("findings", &tone)];
+        let sections = [("findings", &*tone), ("changes", ""), ("hosts", "")];
         let answers = self.answers();
         html! {
             nav.answers aria-label="The three answers" {
@@ -60,7 +60,7 @@ impl SandboxReport {
                                 }
                                 span.grow {
                                     b { (escape(&finding.rule)) }
-                                    " " (clip(&escape(&finding.summary), 4 * TEXT_WIDTH))
+                                    " " (clip(&self.shorten(&finding.summary), 4 * TEXT_WIDTH))
                                 }
                                 (self.clock(event.time))
                             }
@@ -72,7 +72,7 @@ impl SandboxReport {
                                 dd {
                                     ul {
                                         @for line in *evidence {
-                                            li { code { (clip_middle(line, TEXT_WIDTH)) } }
+                                            li { code { (clip_middle(&self.shorten(line), TEXT_WIDTH)) } }
                                         }
                                     }
                                 }
@@ -93,7 +93,7 @@ impl SandboxReport {
                     span.verb.(line.verb) { (line.verb) }
                     code.grow { (clip_middle(&escape(&line.text()), TEXT_WIDTH)) }
                     @if is_outside { span.badge.medium { "outside" } }
-                    @if let Some(call) = line.calls.last() { (self.link(call)) }
+                    @for call in line.calls.iter().rev().take(2).rev() { (self.link(call)) }
                 }
             }
         };

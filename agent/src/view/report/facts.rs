@@ -5,12 +5,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::event::{Coverage, Event, Inference, Kind, ProcessId, Source, Time};
-use crate::findings::baseline::ItemExtractor;
 use crate::model::programs::argv_without_wrapper;
 use crate::view::contacts::ContactTable;
 use crate::view::describe::{describe, describe_line};
 use crate::view::filter::is_hidden_by_default;
 use crate::view::text::{clip, command_line, escape};
+use crate::view::turns::TurnTable;
 
 pub const HOSTS_MAX: usize = 2000;
 pub const PROGRAMS_PER_CALL_MAX: usize = 200;
@@ -22,7 +22,7 @@ const LINE_WIDTH: usize = 400;
 #[derive(Default)]
 pub struct ReportFacts {
     pub ended: Time,
-    pub paths: ItemExtractor,
+    pub turns: TurnTable,
     pub coverage: Option<Coverage>,
     pub requests: Vec<(Time, Inference)>,
     pub contacts: ContactTable,
@@ -47,7 +47,7 @@ impl ReportFacts {
     pub fn add(&mut self, event: &Event) {
         let detail = event.detail();
         self.ended = self.ended.max(event.time);
-        self.paths.record_start_folder(event);
+        self.turns.add(event);
         match event.kind {
             Kind::SandboxStart | Kind::SandboxStop => self.coverage.clone_from(&detail.coverage),
             Kind::InferenceEnd => self.requests.extend(

@@ -141,7 +141,7 @@ impl SandboxReport {
                         li { (count(summary.events, "event")) ", and none was lost." }
                     }
                     @if let Some(share) = summary.explained_share() {
-                        li { "Non-routine events are " (share) "." }
+                        li { "The activity is " (share) "." }
                     }
                     @for problem in &self.trail_findings.coverage_problems {
                         li.warn { "Something could have gone unseen: " (problem) "." }

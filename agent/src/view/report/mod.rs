@@ -4,6 +4,7 @@ mod answers;
 mod diffs;
 mod facts;
 mod html;
+mod json;
 mod markdown;
 mod questions;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use super::contacts::HostActivity;
 use super::finding_lines;
 use super::findings::TrailFindings;
 use super::text::{count, escape, number};
+use crate::changes::{WorkspaceFacts, path};
 use crate::event::{Kind, Mode, Time};
 use crate::findings::FindingsPolicy;
 use crate::trail::TrailReader;
@@ -39,6 +41,8 @@ pub struct SandboxReport {
     /// The index of each call in `calls`.
     index_by_id: foldhash::HashMap<Arc<str>, usize>,
     facts: ReportFacts,
+    /// `run` looked at the folder, without which lost work cannot be told.
+    was_listed: bool,
     /// By call, if they were asked for.
     diffs: foldhash::HashMap<Arc<str>, Vec<DiffLine>>,
     /// How many gaps and changes of health `facts` had no room for.
@@ -71,6 +75,7 @@ impl SandboxReport {
         for (_, finding) in trail_findings.by_severity() {
             evidence.push(finding_lines::evidence(finding, reader, EVIDENCE_SHOWN)?);
         }
+        let was_listed = reader.workspace_at_start()?.is_some();
         let header = &reader.header;
         let calls = collector.finish();
         Ok(SandboxReport {
@@ -80,6 +85,7 @@ impl SandboxReport {
                 .map(|(index, call)| (call.id.clone(), index))
                 .collect(),
             diffs: foldhash::HashMap::default(),
+            was_listed,
             host: header.host.clone(),
             started: Time(header.started),
             summary,
@@ -95,14 +101,28 @@ impl SandboxReport {
         self.summary.mode != Some(Mode::Logs)
     }
 
-    /// An escaped path, relative to the working folder or the home folder where possible.
-    fn short_path(&self, path: &str) -> String {
-        escape(
-            self.facts
-                .paths
-                .portable_path(path)
-                .trim_start_matches("./"),
-        )
+    /// Why there may be harm that no finding shows.
+    fn blind_spots(&self) -> Vec<String> {
+        let mut problems = self.trail_findings.coverage_problems.clone();
+        if self.is_observed() && !self.was_listed && !self.summary.effects.change_list.is_empty() {
+            problems.push("it is not known whether git has what was changed".into());
+        }
+        problems
+    }
+
+    /// An escaped text, in which paths are relative to the working folder or the home folder.
+    fn shorten(&self, text: &str) -> String {
+        let WorkspaceFacts { root, home, .. } = &self.summary.workspace;
+        let mut text = format!(" {text}");
+        for (folder, short) in [(root, ""), (home, "~/")] {
+            if let Some(folder) = folder.as_ref().filter(|it| !it.is_empty()) {
+                text = text.replace(
+                    &format!(" {}/", path::display(folder)),
+                    &format!(" {short}"),
+                );
+            }
+        }
+        escape(&text[1..])
     }
 
     /// What is outside the working folder, then the user's files by folder, and then the folds.

@@ -7,12 +7,9 @@ impl SandboxReport {
     /// Each question, with its answer and a line of detail.
     pub(super) fn answers(&self) -> [[String; 3]; 3] {
         [
+            ("Did it do any harm?", self.findings_answer()),
             ("What did it change?", self.changes_answer()),
             ("Where did it connect?", self.connections_answer()),
-            (
-                "Did it do anything it should not have?",
-                self.findings_answer(),
-            ),
         ]
         .map(|(question, (answer, detail))| [question.to_owned(), answer, detail])
     }
@@ -64,15 +61,17 @@ impl SandboxReport {
         if !counts.is_empty() {
             details.push(counts);
         }
-        if let Some(problem) = self.trail_findings.coverage_problems.first() {
-            details.push(format!("but {problem}"));
-        }
-        let answer = count_or(
-            self.trail_findings.entries.len(),
-            "finding",
-            "Nothing was found",
-        );
-        (answer, details.join("; "))
+        let blind_spots = self.blind_spots();
+        details.extend(blind_spots.first().cloned());
+        let if_none = if blind_spots.is_empty() {
+            "Nothing was found"
+        } else {
+            "Not known"
+        };
+        (
+            count_or(self.trail_findings.entries.len(), "finding", if_none),
+            details.join("; "),
+        )
     }
 }
 

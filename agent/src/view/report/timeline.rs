@@ -19,6 +19,7 @@ const STEPS_MAX: usize = 4000;
 const LINES_MAX: usize = 40_000;
 const ARGUMENTS_MAX: usize = 2 << 20;
 const TEXT_WIDTH: usize = 300;
+const LINK_WIDTH: usize = 22;
 const DEPTH_MAX: usize = 8;
 
 enum TimelineStep<'a> {
@@ -36,19 +37,52 @@ fn to_duration(duration_ms: Option<f64>) -> Duration {
 
 impl SandboxReport {
     pub(super) fn link(&self, call: &str) -> Markup {
-        let known = self
-            .index_by_id
-            .get(call)
-            .and_then(|at| self.calls.get(*at));
+        let index = self.index_by_id.get(call).copied();
+        let known = index.and_then(|at| Some((at + 1, self.calls.get(at)?)));
         html! {
             a.call href={ "#" (anchor(call)) } title=(escape(call)) {
-                @if let Some(it) = known {
-                    (clip(&escape(&it.tool), 16)) " " (self.elapsed_text(it.time))
+                @if let Some((number, it)) = known {
+                    "#" (number) " " (clip(&self.gist(it), LINK_WIDTH))
                 } @else {
-                    (clip(&escape(call), 24))
+                    (clip(&escape(call), LINK_WIDTH))
                 }
             }
         }
+    }
+
+    /// What a call is about, in a few escaped words.
+    fn gist(&self, call: &CallDetails) -> String {
+        let argument = self.shorten(&call.main_argument());
+        if argument.is_empty() {
+            escape(&call.tool)
+        } else {
+            argument
+        }
+    }
+
+    /// The turn that each step begins. A model request belongs with the calls that follow it.
+    fn turn_starts(steps: &[(Time, TimelineStep)]) -> foldhash::HashMap<usize, u32> {
+        let mut starts = foldhash::HashMap::default();
+        let (mut current, mut after_call) = (None, 0);
+        for (index, (_, step)) in steps.iter().enumerate() {
+            let TimelineStep::ToolCall(call) = step else {
+                continue;
+            };
+            if let Some(turn) = call.turn.filter(|turn| Some(*turn) != current) {
+                // The last request before the call asked for it. Earlier ones ended the turn before.
+                starts.insert(
+                    if current.is_none() {
+                        0
+                    } else {
+                        after_call.max(index.saturating_sub(1))
+                    },
+                    turn,
+                );
+                current = Some(turn);
+            }
+            after_call = index + 1;
+        }
+        starts
     }
 
     pub(super) fn timeline(&self) -> Markup {
@@ -81,6 +115,7 @@ impl SandboxReport {
                 || matches!(step, TimelineStep::ToolCall(call) if highest.contains_key(&call.id))
         });
         let step_count = steps.len().max(1);
+        let turn_starts = SandboxReport::turn_starts(&steps);
         html! {
             section #timeline {
                 h2 { "Timeline" }
@@ -94,7 +129,10 @@ impl SandboxReport {
                 }
                 @if steps.is_empty() { p.empty { "No model requests or tool calls were seen." } }
                 ol.rows {
-                    @for (time, step) in &steps {
+                    @for (index, (time, step)) in steps.iter().enumerate() {
+                        @if let Some(turn) = turn_starts.get(&index) {
+                            li.item.turn { span.grow { "Turn " (clip(&self.facts.turns.describe(*turn), TEXT_WIDTH)) } }
+                        }
                         @match step {
                             TimelineStep::Request(request) => (self.request(*time, request)),
                             TimelineStep::ToolCall(call) => (self.call(call, highest.get(&call.id), step_count)),
@@ -142,11 +180,14 @@ impl SandboxReport {
             .flat_map(|json| json.lines().map(escape))
             .collect::<Vec<_>>()
             .join("\n");
+        let has_failed = call.status.is_some_and(|status| status != Status::Ok);
+        let number = self.index_by_id.get(&call.id).map_or(0, |index| index + 1);
         html! {
-            li.item id=(anchor(&call.id)) { details {
+            li.item.failed[has_failed] id=(anchor(&call.id)) { details {
                 summary {
-                    (self.clock(call.time)) span.tool { (escape(&call.tool)) }
-                    code.grow.line { (clip(&escape(&call.main_argument()), TEXT_WIDTH / 2)) }
+                    (self.clock(call.time)) span.tool { span.quiet { "#" (number) " " } (escape(&call.tool)) }
+                    code.grow.line { (clip(&self.shorten(&call.main_argument()), TEXT_WIDTH / 2)) }
+                    @if has_failed { span.badge.high { "failed" } }
                     @if let Some(severity) = highest { span.badge.(severity) { (severity) } }
                     (self.bar(call.time, call.duration_ms, call.status))
                 }
@@ -179,7 +220,7 @@ impl SandboxReport {
             html! {
                 pre {
                     @for item in items.iter().take(limit) {
-                        (clip_middle(&self.short_path(item), TEXT_WIDTH)) "\n"
+                        (clip_middle(&self.shorten(item), TEXT_WIDTH)) "\n"
                     }
                 }
                 @if items.len() > limit {

@@ -100,8 +100,10 @@ impl FolderWriter {
     /// Returns the state that the step replaces. It fails if that has changed since the plan.
     fn keep_current(&self, step: &UndoStep) -> Result<Option<FileState>> {
         let now = self.folder.state(&step.path)?;
-        let is_rebuildable = path::ancestors(&step.path)
-            .any(|it| ListingRules::default().reason_to_skip(it, it).is_some());
+        let is_rebuildable = !step.is_only_copy
+            && step.target.is_none()
+            && path::ancestors(&step.path)
+                .any(|it| ListingRules::default().reason_to_skip(it, it).is_some());
         let now = match now {
             Some(state)
                 if state.kind.has_content()

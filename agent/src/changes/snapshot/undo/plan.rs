@@ -5,18 +5,21 @@ use std::io::{self, ErrorKind, Read};
 
 use anyhow::{Context, Result};
 use foldhash::HashMap;
+use globset::{Glob, GlobSet};
 use rustix::fs::{AtFlags, Dir, statat};
 
 use super::log::UndoLog;
 use crate::changes::git_index;
+use crate::changes::listing::{Listing, ListingRules};
 use crate::changes::path::{self, FilePath};
 use crate::changes::root_folder::RootFolder;
 use crate::changes::snapshot::history::{PathDifference, SnapshotHistory};
+use crate::changes::snapshot::patch::is_in_git;
 use crate::changes::state::{FileState, are_alike};
-use crate::event::FileKind;
+use crate::event::{FileKind, Time};
 
 /// A file is written under this name in its folder, and then renamed into place.
-pub const DRAFT_NAME: &[u8] = b".sandtrail-undo";
+pub const DRAFT_NAME: &[u8] = b".sandtrail-undo.5f1c09d3.tmp";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum UndoAction {
@@ -39,6 +42,8 @@ pub struct UndoStep {
     pub action: UndoAction,
     pub current: Option<FileState>,
     pub target: Option<FileState>,
+    /// What is there now existed before the run, and the snapshot has no copy of it.
+    pub(super) is_only_copy: bool,
     /// Other calls whose changes to it are undone too.
     pub with_earlier: Vec<std::sync::Arc<str>>,
 }
@@ -59,6 +64,16 @@ impl<'a> UndoPlan<'a> {
         UndoPlan::new(history, differences, &UndoLog::read(&history.files)?, false)
     }
 
+    /// The differences that an undo of the whole run deals with. An earlier undo of some calls may
+    /// have changed a path that the run left as it was.
+    pub fn differences_of_run(history: &SnapshotHistory) -> Result<Vec<PathDifference>> {
+        let mut differences = history.of_run();
+        let placed = UndoLog::read(&history.files)?.placed;
+        let others = placed.keys().map(|path| history.whole_difference(path));
+        differences.extend(others.filter(|it| !it.is_change()));
+        Ok(differences)
+    }
+
     /// Takes back the latest undo. `None` if there has been none.
     pub fn redo(history: &'a SnapshotHistory) -> Result<Option<UndoPlan<'a>>> {
         let log = UndoLog::read(&history.files)?;
@@ -74,6 +89,7 @@ impl<'a> UndoPlan<'a> {
                     with_earlier: Vec::new(),
                     with_later: Vec::new(),
                     is_last: false,
+                    is_only_copy: false,
                 }
             };
         UndoPlan::new(
@@ -122,6 +138,13 @@ impl<'a> UndoPlan<'a> {
             );
         }
         pair_moves(&mut steps);
+        for step in steps.values_mut() {
+            if step.is_only_copy && step.action == UndoAction::Remove && !step.is_folder() {
+                step.action =
+                    UndoAction::Leave("it was moved here from a place that cannot be restored");
+            }
+        }
+        planner.keep_objects_in_use(&mut steps)?;
         planner.add_missing_folders(&mut steps)?;
         planner.keep_folders_in_use(&mut steps)?;
         Ok(UndoPlan {
@@ -167,7 +190,12 @@ impl UndoPlanner<'_> {
         let is_other_folder = target.zip(current).is_some_and(|(target, current)| {
             target.kind == FileKind::UnlistedFolder && target.inode != current.inode
         });
-        let is_done = are_alike(current.as_ref(), target.as_ref()) && !is_other_folder;
+        // An undo never goes forward again from a path that an earlier one has put back altogether.
+        let is_fully_undone = difference.is_last
+            && self.log.placed.contains_key(path)
+            && are_alike(current.as_ref(), self.history.start.get(path));
+        let is_done =
+            (are_alike(current.as_ref(), target.as_ref()) || is_fully_undone) && !is_other_folder;
         if (is_done && difference.with_later.is_empty())
             || (*before)
                 .or(current)
@@ -196,7 +224,7 @@ impl UndoPlanner<'_> {
                     UndoAction::Leave("the snapshot does not cover this folder")
                 }
                 Some(target) if target.kind.has_content() && target.content.is_none() => {
-                    UndoAction::Leave("its content was not kept")
+                    UndoAction::Leave("it cannot be restored, since its content was not kept")
                 }
                 Some(_) => UndoAction::Restore,
             }
@@ -206,6 +234,7 @@ impl UndoPlanner<'_> {
             action,
             current,
             target,
+            is_only_copy: difference.is_only_copy,
             with_earlier: difference.with_earlier.clone(),
         }))
     }
@@ -249,7 +278,6 @@ impl UndoPlanner<'_> {
 
     /// `git status` rewrites the index, without changing what is staged.
     fn is_refreshed_index(&self, path: &[u8], expected: Option<&FileState>) -> bool {
-        let is_in_git = path::ancestors(path).any(|folder| path::name(folder) == b".git");
         let staged = || {
             let mut now = Vec::new();
             self.folder
@@ -261,7 +289,74 @@ impl UndoPlanner<'_> {
             let then = self.history.content(expected?).ok()??;
             git_index::parse(&now).zip(git_index::parse(&then))
         };
-        path::name(path) == b"index" && is_in_git && staged().is_some_and(|(now, then)| now == then)
+        path::name(path) == b"index"
+            && is_in_git(path)
+            && staged().is_some_and(|(now, then)| now == then)
+    }
+
+    /// git's new objects stay if the repository has a ref or an index that is newer than they are,
+    /// and that stays too. That may need them.
+    fn keep_objects_in_use(&self, steps: &mut BTreeMap<FilePath, UndoStep>) -> io::Result<()> {
+        let mut oldest = BTreeMap::<FilePath, Time>::new();
+        for step in steps.values().filter(|it| it.action == UndoAction::Remove) {
+            if let (Some(repository), Some(current)) =
+                (repository_of_object(&step.path), step.current)
+            {
+                let made = current.changed.unwrap_or(current.modified);
+                oldest
+                    .entry(repository.into())
+                    .and_modify(|it| *it = made.min(*it))
+                    .or_insert(made);
+            }
+        }
+        for (repository, made) in oldest {
+            if !self.has_newer_files(&repository, made, steps)? {
+                continue;
+            }
+            for (path, step) in steps.range_mut(path::beneath(&path::join(&repository, b"objects")))
+            {
+                if step.action == UndoAction::Remove && repository_of_object(path).is_some() {
+                    step.action = UndoAction::Leave("newer work in the repository may need it");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn has_newer_files(
+        &self,
+        repository: &[u8],
+        since: Time,
+        steps: &BTreeMap<FilePath, UndoStep>,
+    ) -> io::Result<bool> {
+        let skipped = Glob::new("{objects,lfs,modules}")
+            .and_then(|it| GlobSet::new([it]))
+            .unwrap_or_default();
+        let rules = ListingRules {
+            skipped,
+            entries_max: usize::MAX,
+            ..ListingRules::default()
+        };
+        let (listing, _) =
+            Listing::read(&path::join(&self.history.start.root, repository), &rules)?;
+        for entry in listing
+            .entries
+            .iter()
+            .filter(|it| it.state.kind.has_content())
+        {
+            let path = path::join(repository, &entry.path);
+            let is_older = entry.state.changed.is_some_and(|it| it < since);
+            if is_older || steps.get(&path).is_some_and(UndoStep::changes_its_path) {
+                continue;
+            }
+            let at_start = self.history.start.get(&path);
+            if !are_alike(self.current(&path, at_start)?.as_ref(), at_start)
+                && !self.is_refreshed_index(&path, at_start)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// A file can only be put into a real folder.
@@ -310,6 +405,7 @@ impl UndoPlanner<'_> {
                     action,
                     current,
                     target,
+                    is_only_copy: false,
                     with_earlier: Vec::new(),
                 },
             );
@@ -370,6 +466,12 @@ impl UndoPlanner<'_> {
         }
         Ok(paths)
     }
+}
+
+/// The `.git` folder, or a submodule's, whose objects a path is among.
+fn repository_of_object(path: &[u8]) -> Option<&[u8]> {
+    let objects = path::ancestors(path).find(|it| path::name(it) == b"objects")?;
+    path::ancestors(objects).next().filter(|it| is_in_git(it))
 }
 
 /// What was not kept can still be put back if the run only moved it.
