@@ -93,3 +93,30 @@ pub enum Capture {
     /// Only what the user typed, and the model's words before each call.
     Prompts,
 }
+
+/// Writes one byte, even if the socket is full.
+///
+/// A sender calls this with the first byte of a message that it may be unable to finish. If it then
+/// exits, the collector finds half a message, and so knows that something was lost.
+pub fn begin_message(
+    mut stream: &std::os::unix::net::UnixStream,
+    first: u8,
+) -> std::io::Result<()> {
+    use std::io::Write;
+
+    use rustix::net::sockopt::{set_socket_send_buffer_size, socket_send_buffer_size};
+
+    let size = socket_send_buffer_size(stream)?;
+    let _ = set_socket_send_buffer_size(stream, size * 2);
+    let written = stream.write_all(&[first]);
+    // Linux doubles the size that it is given.
+    let _ = set_socket_send_buffer_size(
+        stream,
+        if cfg!(target_os = "linux") {
+            size / 2
+        } else {
+            size
+        },
+    );
+    written
+}

@@ -14,6 +14,7 @@ use crate::changes::snapshot::SnapshotLimits;
 use crate::findings::baseline::{Baseline, BaselineMatcher};
 use crate::findings::{FindingsPolicy, FindingsSettings};
 use crate::source::logs::{LogFormat, LogSpec};
+use crate::trail::FileBodies;
 
 const DEFAULT_PATH: &str = "/etc/sandtrail/config.toml";
 const VERSION: i64 = 1;
@@ -42,6 +43,7 @@ const KEYS: &[&str] = &[
     "findings.severity",
     "findings.silence",
     "findings.rule",
+    "privacy.file_bodies",
     "retention.max_age",
     "retention.max_sandbox_size",
     "retention.max_total_size",
@@ -70,6 +72,7 @@ pub struct Config {
     pub agents: AgentsConfig,
     pub daemon: DaemonConfig,
     pub findings: FindingsSettings,
+    pub privacy: PrivacyConfig,
     pub retention: RetentionConfig,
     pub snapshot: SnapshotConfig,
 }
@@ -113,6 +116,12 @@ pub enum ProbeMode {
     Auto,
     /// Do not use the probes, and record only logs and tool calls
     Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PrivacyConfig {
+    pub file_bodies: FileBodies,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

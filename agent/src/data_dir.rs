@@ -4,11 +4,12 @@
 //! user's trails decides who can read them, since SQLite makes files of its own beside each trail.
 
 use std::fs::{self, DirBuilder, Permissions};
+use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use nix::unistd::{getegid, geteuid};
 
 use crate::sandbox::User;
@@ -103,6 +104,26 @@ impl DataDir {
         let folder = self.prepare("trails")?.join(user.uid.to_string());
         create_private(&folder, user, readers).with_context(|| write_error(&folder))?;
         Ok(folder)
+    }
+
+    /// Tries to write where this user's trails would go, and leaves nothing behind.
+    pub fn check_writable(&self) -> Result<()> {
+        let trails = self.0.join(format!("trails/{}", geteuid()));
+        let folder = trails
+            .ancestors()
+            .find(|path| path.exists())
+            .unwrap_or(&trails);
+        // Another user's folder may be a daemon's or sudo's to write to.
+        let is_privileged =
+            !geteuid().is_root() && self.0.join("trails").exists() && self.is_controlled_by_root();
+        match tempfile::tempfile_in(folder).and_then(|mut file| file.write_all(&[0; 4096])) {
+            Err(error) if is_privileged && error.kind() == io::ErrorKind::PermissionDenied => {
+                Ok(())
+            }
+            // The error's own text names the temporary file.
+            written => written
+                .map_err(|error| anyhow!("cannot write to {}: {}", folder.display(), error.kind())),
+        }
     }
 
     /// The users that have trails here.

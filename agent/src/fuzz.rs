@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::agents::{Labeler, Profiles};
 use crate::correlate::{Correlator, Deduplicator};
-use crate::event::{Event, Time};
+use crate::event::{Event, Kind, Source, Time, Tool};
 use crate::findings::RuleEngine;
 use crate::source::{self, Claim};
 use crate::{trail, view};
@@ -44,6 +44,19 @@ const PARSERS: &[(&str, FuzzParser)] = &[
     }),
     ("sandtrail", |bytes| {
         source::logs::fuzz::log("sandtrail", bytes)
+    }),
+    ("masking", |bytes| {
+        let text = String::from_utf8_lossy(bytes);
+        let arguments =
+            serde_json::json!({"command": text, "argv": Vec::from_iter(text.split(' '))});
+        let tool = Tool {
+            call: "call".into(),
+            arguments: Some(arguments),
+            ..Tool::default()
+        };
+        let claim = Claim::tool(Time(0), Kind::ToolStart, Source::Hook, tool);
+        trail::omit_file_bodies(&mut claim.event.clone());
+        vec![claim]
     }),
     ("ingest", |bytes| {
         source::ingest::parse_claims(bytes)

@@ -8,6 +8,7 @@ use std::process::Stdio;
 use crate::harness::{
     Fixture, RunExt, action, field_text, send_signal, stderr, stdout, wait_until,
 };
+use std::os::unix::process::ExitStatusExt;
 
 tests! {
     passes_on_the_exit_status,
@@ -15,6 +16,7 @@ tests! {
     keeps_inherited_signal_dispositions,
     delivers_each_signal_once,
     an_interrupt_ends_the_script_that_called_it ["bash"],
+        a_command_that_never_starts_leaves_no_trail,
     holds_none_of_the_commands_pipes,
     nests_its_cgroup_and_removes_it,
     returns_survivors_to_the_callers_cgroup,
@@ -28,10 +30,16 @@ tests! {
 
 fn passes_on_the_exit_status(fixture: &Fixture) {
     fixture.run_script(&[], "exit 3").assert_exit_code(3);
-    fixture
-        .run_script(&[], "kill -KILL $$")
-        .assert_exit_code(137);
-    fixture.run_script(&[], "kill -40 $$").assert_exit_code(168);
+    for signal in [libc::SIGKILL, libc::SIGPIPE, libc::SIGSEGV, 40] {
+        let output = fixture
+            .run_script(&[], &format!("ulimit -c 0; kill -{signal} $$"))
+            .output()
+            .unwrap();
+        assert_eq!(
+            (output.status.signal(), output.status.core_dumped()),
+            (Some(signal), false)
+        );
+    }
     fixture.write("plain", "");
     assert!(
         stderr(
@@ -352,4 +360,17 @@ fn shows_the_probes_diagnostics_when_verbose(fixture: &Fixture) {
             .contains("sandtrail: probe: process ")
     };
     assert!(messages(&["--verbose"]) && !messages(&[]));
+}
+
+fn a_command_that_never_starts_leaves_no_trail(fixture: &Fixture) {
+    fixture
+        .run_script(&["--name", "earlier"], "true")
+        .assert_success();
+    for has_daemon in [false, true] {
+        let _daemon = has_daemon.then(|| fixture.start_daemon(&[]));
+        fixture
+            .sandtrail(&["run", "--", "absent"])
+            .assert_exit_code(127);
+        assert_eq!(fixture.sandbox_names(), ["earlier"]);
+    }
 }

@@ -3,6 +3,7 @@
 use crate::harness::{Fixture, RunExt, stdout, wait_until};
 
 tests! {
+    an_interrupt_ends_the_list_that_run_is_in ["tmux", "bash"],
     top_ends_with_its_terminal ["tmux", "bash"],
     a_job_stops_continues_and_is_interrupted ["tmux", "bash"],
     lines_are_coloured_and_fit_the_terminal ["tmux", "bash"],
@@ -70,11 +71,12 @@ pub fn check_job_control(terminal: &Terminal) {
     terminal.wait_for_text("FIRST");
     terminal.press("C-z");
     terminal.wait_for_text("Stopped");
-    terminal.enter("fg; echo status=$?");
+    terminal.enter("fg");
     terminal.enter("second");
     terminal.wait_for_text("SECOND");
     terminal.press("C-c");
     terminal.wait_for_text("killed by signal 2");
+    terminal.enter("echo status=$?");
     terminal.wait_for_text("status=130");
 }
 
@@ -164,4 +166,15 @@ fn top_ends_with_its_terminal(fixture: &Fixture) {
     wait_until("its end", || {
         std::fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z"))
     });
+}
+
+fn an_interrupt_ends_the_list_that_run_is_in(fixture: &Fixture) {
+    let terminal = Terminal::open(fixture);
+    terminal.enter(&format!("$SANDTRAIL run -- {JOB}; echo > next"));
+    terminal.wait_for_text("READY");
+    terminal.press("C-c");
+    terminal.wait_for_text("killed by signal 2");
+    terminal.enter("echo status=$?");
+    terminal.wait_for_text("status=130");
+    assert_eq!(fixture.read("next"), "");
 }

@@ -76,6 +76,9 @@ enum Task {
         /// How long to fuzz each parser
         #[arg(long, default_value_t = 60)]
         seconds: u32,
+        /// How many parsers to fuzz at once
+        #[arg(long, default_value_t = 1)]
+        jobs: usize,
     },
     /// Type-check everything for macOS
     Apple,
@@ -126,7 +129,11 @@ fn main() -> Result<ExitCode> {
                 test::end_to_end(&shell, &[test::INSTALL])?;
             }
         }
-        Task::Fuzz { parser, seconds } => fuzz::run(&shell, parser.as_deref(), seconds)?,
+        Task::Fuzz {
+            parser,
+            seconds,
+            jobs,
+        } => fuzz::run(&shell, parser.as_deref(), seconds, jobs)?,
         Task::Apple => apple::check(&shell)?,
         Task::Bench { name, words } => {
             let mut arguments = vec!["benchmark", name.as_deref().unwrap_or_default()];

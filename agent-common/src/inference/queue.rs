@@ -15,7 +15,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::Request;
 use super::wire::{Api, FrameHeader, FrameKind, PAYLOAD_MAX, RequestMetadata};
-use crate::ingest::{Capture, DAEMON_SOCKET, IngestMessage, PROTOCOL, SOCKET_VARIABLE};
+use crate::ingest::{
+    Capture, DAEMON_SOCKET, IngestMessage, PROTOCOL, SOCKET_VARIABLE, begin_message,
+};
 
 const QUEUED_MAX: usize = 96 << 20;
 /// The memory that a queued frame uses besides its payload.
@@ -264,6 +266,7 @@ impl Forwarder {
             )?;
         }
         for (header, payload) in frames {
+            let is_idle = self.open.is_empty();
             let is_known = match header.kind {
                 FrameKind::Request => self.open.insert(header.key),
                 FrameKind::RequestBody | FrameKind::Response | FrameKind::Chunk => {
@@ -275,7 +278,13 @@ impl Forwarder {
                 if header.kind == FrameKind::Lost {
                     self.counts.dropped.fetch_add(1, Relaxed);
                 }
-                stream.write_all(&header.to_bytes())?;
+                let mut bytes = &header.to_bytes()[..];
+                // While an exchange is open, the collector notices a loss by itself.
+                if is_idle && stream.buffer().is_empty() {
+                    begin_message(stream.get_ref(), bytes[0])?;
+                    bytes = &bytes[1..];
+                }
+                stream.write_all(bytes)?;
                 stream.write_all((**payload).as_ref())?;
             }
         }

@@ -55,6 +55,7 @@ pub enum Api {
     Messages,
     Gemini,
     Ollama,
+    Interactions,
 }
 
 impl Api {
@@ -65,6 +66,13 @@ impl Api {
         match (last, last.rsplit_once(':')) {
             ("completions", _) => Some((Api::Chat, None)),
             ("responses", _) => Some((Api::Responses, None)),
+            ("interactions", _) => Some((Api::Interactions, None)),
+            // Bedrock serves other makers' models, in other formats, at the same path.
+            ("invoke" | "invoke-with-response-stream", _) => {
+                let (_, model) = folder.rsplit_once("/model/")?;
+                let is_claude = model.contains("anthropic") || model.contains("inference-profile");
+                is_claude.then_some((Api::Messages, Some(model)))
+            }
             // OpenAI's threads have messages too.
             ("messages", _) if !folder.contains("/threads/") => Some((Api::Messages, None)),
             ("chat" | "generate", _) if folder.ends_with("/api") => Some((Api::Ollama, None)),

@@ -41,11 +41,11 @@ impl TouchedPaths {
             ..WorkspaceFacts::default()
         };
         let changes = ChangeCollector::for_run(facts).read(reader)?;
-        let landmarks = reader.landmarks(0)?;
+        let mut has_blind_spot = false;
+        reader.for_each_landmark(|it| has_blind_spot |= may_hide_changes(&it.event))?;
         let mut touched = TouchedPaths {
             start: start.clone(),
-            is_guessed: changes.is_truncated()
-                || landmarks.iter().any(|it| may_hide_changes(&it.event)),
+            is_guessed: changes.is_truncated() || has_blind_spot,
             changes,
             paths: BTreeMap::new(),
             arrivals: Vec::new(),
@@ -76,7 +76,7 @@ impl TouchedPaths {
 
     /// Whether the run changed anything at all, in its folder or elsewhere.
     pub fn is_empty(&self) -> bool {
-        self.paths.is_empty() && self.changes.run_spans().0.is_empty()
+        self.paths.is_empty() && !self.changes.has_seen_changes
     }
 
     /// Lists the folder again, for the paths of which only the start is known: those in a folder

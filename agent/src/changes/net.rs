@@ -161,6 +161,8 @@ pub struct ChangeCollector {
     pub facts: WorkspaceFacts,
     table: FileTable,
     scope: ChangeScope,
+    /// Whether any event changed a file, even if a later one undid that.
+    pub(super) has_seen_changes: bool,
     run: SpanTable,
     /// By the call, and by whether that is only one of several that may have made the change.
     calls: HashMap<(Arc<str>, bool), SpanTable>,
@@ -172,6 +174,7 @@ impl ChangeCollector {
             table: FileTable::new(facts.start.clone()),
             facts,
             scope: ChangeScope::Run,
+            has_seen_changes: false,
             run: SpanTable::default(),
             calls: HashMap::default(),
         }
@@ -199,6 +202,7 @@ impl ChangeCollector {
     pub fn add(&mut self, entry: &Entry) {
         self.facts.learn_root(&entry.event);
         for transition in self.table.add(entry) {
+            self.has_seen_changes = true;
             match (&self.scope, &transition.stamp.cause) {
                 (ChangeScope::Run, _) => self.run.add(&transition),
                 (ChangeScope::Calls, Some(cause)) => {

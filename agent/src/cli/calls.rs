@@ -23,6 +23,7 @@ impl CallsArgs {
     pub fn execute(mut self, global: &GlobalArgs) -> Result<()> {
         let mut printer = global.printer();
         let mut reader = find_sandbox_or_call(global, self.sandbox, &mut self.call)?;
+        super::warn_if_cut_short(&reader)?;
         let mut calls = with_effects(&mut reader)?;
         if reader.mode() == Some(Mode::Logs) && !calls.is_empty() {
             log::info!(
@@ -31,10 +32,10 @@ impl CallsArgs {
         }
         let mut turns = TurnTable::default();
         let mut sources = CallSources::default();
-        for entry in reader.landmarks(0)? {
+        reader.for_each_landmark(|entry| {
             turns.add(&entry.event);
             sources.add(&entry.event);
-        }
+        })?;
         let name = &reader.header.sandbox.name;
         if let Some(wanted) = &self.call {
             calls.retain(|call| call.has_id(wanted));

@@ -15,9 +15,10 @@ use crate::changes::snapshot::patch::{self, PatchBody};
 use crate::changes::{ChangeCollector, FileChange, WorkspaceFacts, path};
 use crate::event::Mode;
 use crate::trail::TrailReader;
+use crate::view::calls;
 use crate::view::changes::{ChangeList, change_rows, diff_lines, remark_on};
+use crate::view::findings::read_coverage_problems;
 use crate::view::text::{count, escape};
-use crate::view::{calls, coverage_problems};
 
 #[derive(Args)]
 pub struct ChangesArgs {
@@ -31,8 +32,8 @@ pub struct ChangesArgs {
     #[arg(long, short)]
     patch: bool,
     /// List every file, also those of git, of dependencies and of the agent itself
-    #[arg(long)]
-    all: bool,
+    #[arg(long, visible_alias = "all")]
+    unfold: bool,
 }
 
 impl ChangesArgs {
@@ -55,7 +56,7 @@ impl ChangesArgs {
                 "the files of {name} were not observed, since it was recorded without the probes; {advice}"
             );
         }
-        let problems = coverage_problems(&reader.landmarks(0)?, reader.is_live());
+        let problems = read_coverage_problems(&mut reader)?;
         if !problems.is_empty() {
             log::warn!("this may not be exact: {}", problems.join("; "));
         }
@@ -82,11 +83,11 @@ impl ChangesArgs {
         if global.json {
             return Ok(change_rows(&changes, facts).try_for_each(|row| printer.object(&row))?);
         }
-        let list = ChangeList::new(&changes, facts, self.all);
+        let list = ChangeList::new(&changes, facts, self.unfold);
         if list.is_empty() {
             log::info!("{} changed no files", escape(&self.call.unwrap_or(name)));
         }
-        Ok(printer.lines(list.lines(printer.width(), self.all))?)
+        Ok(printer.lines(list.lines(printer.width(), self.unfold))?)
     }
 
     fn print_patch(
@@ -102,7 +103,7 @@ impl ChangesArgs {
         differences.retain(|it| !patch::is_in_git(&it.path));
         let is_for_people = io::stdout().is_terminal() && !global.json;
         let mut folded = differences.len();
-        if is_for_people && !self.all {
+        if is_for_people && !self.unfold {
             let folds = FoldFinder::new(changes, facts);
             let hidden: HashSet<_> = changes
                 .iter()
@@ -160,7 +161,7 @@ impl ChangesArgs {
         }
         if folded > 0 {
             log::info!(
-                "{} of dependencies, builds or the agent left out; --all shows them",
+                "{} of dependencies, builds or the agent left out; --unfold shows them",
                 count(folded as u64, "path")
             );
         }

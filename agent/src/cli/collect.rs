@@ -1,4 +1,5 @@
-//! The hidden command that `run` starts as its collector. Its stdin is the control socket.
+//! The hidden command that `run` starts as its collector, and as its proxy. Its stdin is the
+//! control socket.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -16,6 +17,9 @@ use crate::{collector, run};
 pub struct CollectArgs {
     #[arg(long)]
     call_back: Option<String>,
+    /// Serve the proxies of a run instead
+    #[arg(long)]
+    proxy: bool,
 }
 
 impl CollectArgs {
@@ -32,6 +36,10 @@ impl CollectArgs {
             Signal::SIGXFSZ,
         ])
         .thread_block()?;
+        if self.proxy {
+            return run::serve_for_run();
+        }
+        std::env::set_current_dir("/")?;
         let control = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
         let Some(ControlRequest::Prepare(plan)) = control::receive(&control) else {
             bail!("this command is internal; use `sandtrail run`")

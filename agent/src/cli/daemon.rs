@@ -44,6 +44,8 @@ pub struct DaemonArgs {
     /// Also store what users ask, and the model's words before each call, with secrets masked
     #[arg(long)]
     prompts: bool,
+    #[command(flatten)]
+    file_bodies: super::FileBodiesArgs,
     /// Refuse to start if the probes cannot be loaded
     #[arg(long)]
     require_kernel: bool,
@@ -73,6 +75,7 @@ impl DaemonArgs {
         config.daemon.probes = self.probes.unwrap_or(config.daemon.probes);
         config.daemon.require_kernel |= self.require_kernel;
         config.daemon.prompts |= self.prompts;
+        config.privacy.file_bodies = self.file_bodies.or(config.privacy.file_bodies);
         Ok(config)
     }
 }

@@ -20,8 +20,8 @@ pub struct DiffArgs {
     #[arg(long, value_name = "FILE")]
     baseline: PathBuf,
     /// List every difference. By default, only the first ten of each kind are listed
-    #[arg(long)]
-    all: bool,
+    #[arg(long, alias = "all")]
+    no_limit: bool,
 }
 
 impl DiffArgs {
@@ -37,10 +37,16 @@ impl DiffArgs {
             );
             return Ok(fail_if_incomplete(&read_coverage_problems(&mut reader)?));
         }
+        super::warn_if_cut_short(&reader)?;
         let printed = if global.json {
             found.iter().try_for_each(|novelty| printer.object(novelty))
         } else {
-            printer.lines(diff::lines(&found, &mut reader, printer.width(), self.all)?)
+            printer.lines(diff::lines(
+                &found,
+                &mut reader,
+                printer.width(),
+                self.no_limit,
+            )?)
         };
         super::ignore_broken_pipe(printed)?;
         Ok(EXIT_FOUND)

@@ -5,8 +5,11 @@ use serde::Serialize;
 
 use super::GlobalArgs;
 use crate::collector::kernel::KernelSource;
+use crate::data_dir::DataDir;
 use crate::event::MissingCoverage;
 use crate::sandbox::host;
+
+const WRITABLE_FOLDER: &str = "the data folder can be written";
 
 #[derive(Serialize)]
 struct DoctorCheck {
@@ -44,6 +47,11 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
                 .map(|missing| ("every probe loads", Some(missing))),
         );
     }
+    // Under sudo, the collector writes the trail.
+    let unwritable =
+        data_folder_problem(global).filter(|_| !will_ask_sudo || global.data_dir.is_some());
+    let can_store = unwritable.is_none();
+    results.push((WRITABLE_FOLDER, unwritable));
     let checks: Vec<_> = results
         .into_iter()
         .map(|(check, missing)| DoctorCheck {
@@ -60,7 +68,9 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     for DoctorCheck { check, missing, .. } in &checks {
         match missing {
             None => printer.lines([format!("ok      {check}")])?,
-            Some(_) if will_ask_sudo => printer.lines([format!("by sudo {check}")])?,
+            Some(_) if will_ask_sudo && *check != WRITABLE_FOLDER => {
+                printer.lines([format!("by sudo {check}")])?
+            }
             Some(MissingCoverage { what, reason, fix }) => {
                 printer.lines([
                     format!("MISSING {check}"),
@@ -72,6 +82,7 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         }
     }
     let verdict = match (has_kernel, checks.iter().all(|check| check.ok)) {
+        _ if !can_store => "`sandtrail run` will fail, because it cannot store a trail.",
         (true, true) => "`sandtrail run` will record processes, files, connections and tool calls.",
         (true, false) => {
             "`sandtrail run` will record from the kernel, except for what is missing above."
@@ -86,4 +97,16 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     let never = "Never seen: the contents of files and connections, \
                  and whatever runs on a kernel of its own (gVisor, a VM).";
     Ok(printer.lines(["", verdict, never].map(str::to_owned))?)
+}
+
+fn data_folder_problem(global: &GlobalArgs) -> Option<MissingCoverage> {
+    let checked =
+        DataDir::chosen_or_default(global.data_dir.clone()).and_then(|it| it.check_writable());
+    Some(MissingCoverage {
+        what: "anything".into(),
+        reason: format!("{:#}", checked.err()?),
+        fix: Some(
+            "make room or grant access there, or choose another folder with --data-dir".into(),
+        ),
+    })
 }

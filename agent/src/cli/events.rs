@@ -21,7 +21,7 @@ pub struct EventsArgs {
 
 impl EventsArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
-        let mut reader = global.catalog().find(self.sandbox.as_deref())?;
+        let mut reader = global.open_trail(self.sandbox.as_deref())?;
         let mut printer = global.printer();
         let filter = self.filter.for_trail(&mut reader);
         if let Some(wanted) = &filter.call {

@@ -46,11 +46,13 @@ pub struct ExportArgs {
     /// Also send routine events, such as reads of system files
     #[arg(long)]
     all: bool,
+    #[command(flatten)]
+    file_bodies: super::FileBodiesArgs,
 }
 
 impl ExportArgs {
     pub fn execute(self, global: &GlobalArgs) -> Result<()> {
-        let trail = global.catalog().find(self.sandbox.as_deref())?;
+        let trail = global.open_trail(self.sandbox.as_deref())?;
         let (mut target, last) = (self.to, trail.last_seq()?);
         target
             .signals
@@ -61,6 +63,7 @@ impl ExportArgs {
         let (mut deliveries, mut first) = (Vec::new(), last + 1);
         for mut destination in ExportDestination::open(&target)? {
             destination.with_routine |= self.all;
+            destination.file_bodies = self.file_bodies.or(global.file_bodies);
             let cursors = ExportCursors::of_user(&destination.key, global.data_dir.as_deref());
             let mut reader = TrailReader::open(trail.path())?;
             if self.resume {

@@ -57,6 +57,9 @@ fn append_to_log(mut claim: Claim, global: &GlobalArgs) -> Result<()> {
     if let Some(turn) = claim.event.detail.as_mut().and_then(|it| it.turn.as_mut()) {
         turn.prompt = None;
     }
+    if global.file_bodies == trail::FileBodies::Omit {
+        trail::omit_file_bodies(&mut claim.event);
+    }
     let folder = DataDir::chosen_or_default(global.data_dir.clone())?;
     folder.prepare("")?;
     DirBuilder::new()

@@ -29,6 +29,8 @@ pub struct ImportArgs {
     /// Also store what the user asked, and the model's words before each call, with secrets masked
     #[arg(long)]
     prompts: bool,
+    #[command(flatten)]
+    file_bodies: super::FileBodiesArgs,
     /// The log files to import, or folders to search for them. If you give - or nothing, stdin is
     /// read
     #[arg(value_name = "FILE")]
@@ -69,6 +71,7 @@ impl ImportArgs {
             name: self.name,
             origins,
             keeps_prompts: self.prompts,
+            file_bodies: self.file_bodies.or(global.file_bodies),
         };
 
         let (bar, template) = match inputs.size {

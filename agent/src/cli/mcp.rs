@@ -72,7 +72,7 @@ impl McpArgs {
         let target = RecordingTarget {
             sandbox: self.sandbox,
             data_folder: global.data_dir.clone(),
-            rules: global.policy()?,
+            settings: global.recording_settings()?,
             port: listener.local_addr()?.port(),
         };
         let bridge = Bridge {
@@ -96,8 +96,8 @@ impl McpArgs {
             None => {
                 let name = self.name.clone().unwrap_or_else(|| program_name(program));
                 let started = global
-                    .policy()
-                    .and_then(|rules| collector::standalone(name, global.data_dir.clone(), rules));
+                    .recording_settings()
+                    .and_then(|it| collector::standalone(name, global.data_dir.clone(), it));
                 started
                     .inspect_err(|error| log::warn!("calls will not be recorded: {error:#}"))
                     .ok()

@@ -43,12 +43,13 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use crate::changes::WorkspaceFacts;
 use crate::changes::snapshot::SnapshotStore;
 use crate::changes::snapshot::history::SnapshotHistory;
-use crate::config::{AgentsConfig, Config, SnapshotConfig};
+use crate::collector::RecordingSettings;
+use crate::config::{AgentsConfig, Config, RetentionConfig, SnapshotConfig};
 use crate::data_dir::DataDir;
 use crate::findings::{FindingsPolicy, FindingsSettings};
 use crate::sandbox::User;
 use crate::supervise::INTERNAL_FAILURE;
-use crate::trail::{Catalog, TrailReader, ensure_not_a_trail};
+use crate::trail::{Catalog, FileBodies, TrailReader, ensure_not_a_trail};
 use crate::view::Printer;
 
 /// A flight recorder for AI-agent sandboxes. It records every process, file and connection,
@@ -88,6 +89,23 @@ struct GlobalArgs {
     agents: AgentsConfig,
     #[arg(skip)]
     snapshot: SnapshotConfig,
+    #[arg(skip)]
+    retention: RetentionConfig,
+    #[arg(skip)]
+    file_bodies: FileBodies,
+}
+
+#[derive(Args)]
+struct FileBodiesArgs {
+    /// Choose whether to keep the text that calls write to files, or only its size [default: keep]
+    #[arg(long, value_enum, value_name = "CHOICE")]
+    file_bodies: Option<FileBodies>,
+}
+
+impl FileBodiesArgs {
+    fn or(&self, configured: FileBodies) -> FileBodies {
+        self.file_bodies.unwrap_or(configured)
+    }
 }
 
 #[derive(Subcommand)]
@@ -272,6 +290,8 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
                 global.findings = config.findings;
                 global.agents = config.agents;
                 global.snapshot = config.snapshot;
+                global.retention = config.retention;
+                global.file_bodies = config.privacy.file_bodies;
             }
             // A bad config must not make a tap or a hook break the agent's session.
             Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_)) => {
@@ -321,6 +341,23 @@ impl GlobalArgs {
         Catalog::new(self.data_dir.clone())
     }
 
+    /// The trail that a SANDBOX argument names, with a warning if its end is missing.
+    fn open_trail(&self, sandbox: Option<&str>) -> Result<TrailReader> {
+        let reader = self.catalog().find(sandbox)?;
+        warn_if_cut_short(&reader)?;
+        Ok(reader)
+    }
+
+    /// For a command that keeps a trail of its own.
+    fn recording_settings(&self) -> Result<RecordingSettings> {
+        Ok(RecordingSettings {
+            policy: self.policy()?,
+            file_bodies: self.file_bodies,
+            size_limit: Some(self.retention.max_sandbox_size),
+            ..RecordingSettings::default()
+        })
+    }
+
     fn policy(&self) -> Result<Arc<FindingsPolicy>> {
         FindingsPolicy::new(&self.findings, None).map(Arc::new)
     }
@@ -366,6 +403,16 @@ impl GlobalArgs {
     fn printer(&self) -> Printer {
         Printer::to_stdout(self.json)
     }
+}
+
+fn warn_if_cut_short(reader: &TrailReader) -> Result<()> {
+    if reader.is_cut_short()? {
+        log::warn!(
+            "the trail of {} is cut short: its recorder ended before it did, so later events are missing",
+            reader.header.sandbox.name
+        );
+    }
+    Ok(())
 }
 
 /// Prints a listener's address: `message` on stderr for a person, and `url` on stdout for a script.

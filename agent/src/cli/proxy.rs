@@ -80,7 +80,7 @@ impl ProxyArgs {
             self.sandbox,
             capture,
             global.data_dir.clone(),
-            global.policy()?,
+            global.recording_settings()?,
         );
         proxy::serve(
             listener,

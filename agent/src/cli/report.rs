@@ -50,7 +50,7 @@ impl ReportArgs {
             "an HTML report needs a file, as in `sandtrail report -o report.html`; \
              or use --format markdown"
         );
-        let mut reader = global.catalog().find(self.sandbox.as_deref())?;
+        let mut reader = global.open_trail(self.sandbox.as_deref())?;
         let mut report = report::SandboxReport::read(&mut reader, global.policy()?)?;
         if self.diffs {
             report.add_diffs(&global.required_snapshot_of(&mut reader, None)?)?;

@@ -76,6 +76,8 @@ pub struct RunArgs {
     #[arg(long)]
     prompts: bool,
     #[command(flatten)]
+    file_bodies: super::FileBodiesArgs,
+    #[command(flatten)]
     capture: CaptureArgs,
     /// Choose whether to use the kernel probes. Loading them may ask for sudo
     #[arg(long, value_enum, default_value_t = ProbeMode::Auto)]
@@ -99,9 +101,13 @@ impl RunArgs {
             .profiles;
         let capture = self.capture.wanted();
         let wants_proxy = self.inference || self.upstream.is_some() || capture != Capture::Nothing;
+        let file_bodies = self.file_bodies.or(global.file_bodies);
         let plan = RunPlan {
             keeps_prompts: self.prompts || capture == Capture::Text,
+            file_bodies,
+            size_limit: global.retention.max_sandbox_size,
             has_proxy: wants_proxy,
+            proxy_pid: None,
             proxy_ports: Vec::new(),
             workspace: None,
             name: self.name.unwrap_or_else(|| program_name(program)),
@@ -130,6 +136,7 @@ impl RunArgs {
         let outputs = OutputOptions {
             follow: self.follow,
             include_routine: self.all,
+            file_bodies,
             json: global.json,
             json_lines_path: self.output,
             trail_copy_path: self.trail,

@@ -25,6 +25,9 @@ impl TopArgs {
             return top::show(board);
         }
         board.measure_once();
+        for message in &board.unreadable {
+            log::warn!("{message}");
+        }
         if global.json {
             for row in &board.rows {
                 printer.object(&row.json())?;

@@ -15,6 +15,7 @@ use crate::changes::snapshot::undo::UndoPlan;
 use crate::model::paths::resolve;
 use crate::sandbox::User;
 use crate::trail::TrailReader;
+use crate::trail::is_unreadable;
 use crate::view::calls;
 use crate::view::changes::undo::{lasting_effects, plan_lines, step_json};
 use crate::view::summary::next_command;
@@ -128,8 +129,8 @@ impl UndoArgs {
     /// The first argument may be a path of the newest sandbox.
     fn find_sandbox(&mut self, global: &GlobalArgs) -> Result<TrailReader> {
         let catalog = global.catalog();
-        let found = catalog.find(self.sandbox.as_deref());
-        if found.is_err()
+        let found = global.open_trail(self.sandbox.as_deref());
+        if found.as_ref().is_err_and(|error| !is_unreadable(error))
             && !self.redo
             && let Some(first) = &self.sandbox
             && let Ok(newest) = catalog.find(None)

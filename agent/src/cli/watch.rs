@@ -113,7 +113,12 @@ impl WatchArgs {
                     if !known.insert(path.clone()) {
                         continue;
                     }
-                    match TrailReader::open(&path) {
+                    let opened = if self.filter.since.is_some() {
+                        TrailReader::open_verified(&path)
+                    } else {
+                        TrailReader::open(&path)
+                    };
+                    match opened {
                         Ok(reader) if scanned.is_some() => readers.push(reader),
                         Ok(reader) => readers.extend(self.start_existing(reader, printer)?),
                         Err(error) => log::warn!("{error:#}"),
@@ -172,7 +177,7 @@ impl WatchArgs {
         if self.filter.since.is_none() {
             let before_last = reader.last_seq()?.saturating_sub(1);
             let has_stopped = reader
-                .landmarks(before_last)?
+                .landmarks_page(before_last, 1)?
                 .first()
                 .is_some_and(|entry| entry.event.kind == Kind::SandboxStop);
             reader.cursor = if has_stopped {

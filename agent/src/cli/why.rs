@@ -22,8 +22,8 @@ pub struct WhyArgs {
     #[arg(long, value_name = "S")]
     sandbox: Option<String>,
     /// Show every explanation. By default, only five are shown, the latest changes first
-    #[arg(long)]
-    all: bool,
+    #[arg(long, alias = "all")]
+    no_limit: bool,
 }
 
 impl WhyArgs {
@@ -31,33 +31,37 @@ impl WhyArgs {
         let catalog = global.catalog();
         let mut printer = global.printer();
         let wanted = WhyQuery::parse(&self.wanted);
-        let answers = match &self.sandbox {
-            Some(sandbox) => vec![WhyResult::find(&mut catalog.find(Some(sandbox))?, &wanted)?],
-            None => {
-                let trails = catalog.trails();
-                ensure!(!trails.is_empty(), "{}", catalog.no_trails_message());
-                let answers = trails
-                    .iter()
-                    .rev()
-                    .map(|path| WhyResult::find(&mut TrailReader::open(path)?, &wanted));
-                answers
-                    .filter_map(|answer| answer.inspect_err(|error| log::warn!("{error:#}")).ok())
-                    .collect()
+        let mut answers = Vec::new();
+        let mut unreadable = 0;
+        if let Some(sandbox) = &self.sandbox {
+            answers.push(WhyResult::find(
+                &mut global.open_trail(Some(sandbox))?,
+                &wanted,
+            )?);
+        } else {
+            let trails = catalog.trails();
+            ensure!(!trails.is_empty(), "{}", catalog.no_trails_message());
+            for path in trails.iter().rev() {
+                let search = || -> Result<WhyResult> {
+                    let mut reader = TrailReader::open_verified(path)?;
+                    super::warn_if_cut_short(&reader)?;
+                    WhyResult::find(&mut reader, &wanted)
+                };
+                match search() {
+                    Ok(answer) => answers.push(answer),
+                    Err(error) => {
+                        log::warn!("{error:#}");
+                        unreadable += 1;
+                    }
+                }
             }
-        };
+        }
         if answers.iter().all(|answer| answer.matches.is_empty()) {
-            let incomplete = answers
-                .iter()
-                .filter(|answer| answer.mode != Some(Mode::Kernel) || answer.gaps > 0)
-                .count();
-            let problem = (incomplete > 0).then(|| {
-                format!("; {incomplete} had gaps or no probes, so it may have gone unseen")
-            });
             bail!(
                 "no event in {} is about {:?}{}",
                 count(answers.len() as u64, "sandbox"),
                 self.wanted,
-                problem.unwrap_or_default()
+                doubts(&answers, unreadable)
             );
         }
         if answers.iter().any(|answer| answer.dropped > 0) {
@@ -86,7 +90,7 @@ impl WhyArgs {
             |group: &[&WhyMatch]| group.iter().any(|found| is_change(&found.entry.event));
         let last_time = |group: &[&WhyMatch]| group.last().map(|last| last.entry.event.time);
         groups.sort_by_key(|(_, group)| (has_change(group), last_time(group)));
-        let hidden = if self.all {
+        let hidden = if self.no_limit {
             0
         } else {
             groups.len().saturating_sub(EXPLANATIONS_SHOWN)
@@ -101,10 +105,33 @@ impl WhyArgs {
         }
         if hidden > 0 {
             log::info!(
-                "{} left out; --all shows them",
+                "{} left out; --no-limit shows them",
                 count(hidden as u64, "other explanation")
             );
         }
         Ok(())
     }
+}
+
+/// Why finding no event does not show that there was none.
+fn doubts(answers: &[WhyResult], unreadable: usize) -> String {
+    let how_many =
+        |has_problem: fn(&WhyResult) -> bool| answers.iter().filter(|it| has_problem(it)).count();
+    let problems = [
+        (
+            how_many(|it| it.mode != Some(Mode::Kernel) || it.gaps > 0),
+            "had gaps or no probes",
+        ),
+        (how_many(|it| it.is_cut_short), "ended early"),
+        (unreadable, "more could not be read"),
+    ];
+    let problems: Vec<String> = problems
+        .iter()
+        .filter(|(sandboxes, _)| *sandboxes > 0)
+        .map(|(sandboxes, problem)| format!("{sandboxes} {problem}"))
+        .collect();
+    if problems.is_empty() {
+        return String::new();
+    }
+    format!("; {}, so it may have gone unseen", problems.join(" and "))
 }

@@ -19,6 +19,7 @@ use crate::sandbox::process::SurvivingProcess;
 use crate::source::logs::tailer::TailTask;
 use crate::source::logs::{LogSpec, MovedAgentHome, TranscriptSearch};
 use crate::source::socket::{self, DaemonPaths};
+use crate::trail::FileBodies;
 
 /// Increase this when `run` and a daemon of another release would misunderstand each other.
 pub const PROTOCOL: u32 = 3;
@@ -52,12 +53,17 @@ pub struct RunPlan {
     pub moved_home: Option<MovedAgentHome>,
     #[serde(default)]
     pub keeps_prompts: bool,
+    pub file_bodies: FileBodies,
+    /// The most bytes that the trail may take. A daemon applies its own limit instead.
+    pub size_limit: u64,
     /// The command is pointed at a proxy for its model requests.
     #[serde(default)]
     pub has_proxy: bool,
     /// The ports on which that proxy listens.
     #[serde(default)]
     pub proxy_ports: Vec<u16>,
+    /// That proxy's process, which is a child of `run` but no part of the sandbox.
+    pub proxy_pid: Option<u32>,
     /// The folders that the command works in.
     pub workspace: Option<Workspace>,
 }
@@ -97,6 +103,8 @@ pub enum ControlRequest {
     Admit(u32),
     /// One of the run's exporters has changed its state.
     Health(Health),
+    /// The command could not be started, so its trail is to be deleted.
+    Discard,
     /// The command has ended. May come again, to stop waiting.
     Finish {
         wait: bool,

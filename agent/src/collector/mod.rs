@@ -255,11 +255,14 @@ impl Collector {
             let Some(recording) = self.recordings.get_mut(&key) else {
                 continue;
             };
+            let observed = events.remove(&key).unwrap_or_default();
+            for event in &observed {
+                recording.ingest.expected.observe(event);
+            }
             let mut reports = Vec::new();
             recording.ingest.read(&mut reports);
             let was_open = recording.writer.is_open();
             let has_reports = !reports.is_empty();
-            let observed = events.remove(&key).unwrap_or_default();
             notices.extend(
                 observed
                     .iter()

@@ -37,6 +37,10 @@ pub fn serve(control: &UnixStream, plan: &RunPlan) {
 struct RunResources {
     /// The `run` process.
     caller: u32,
+    /// The process of its proxy.
+    proxy: Option<u32>,
+    /// The command never started.
+    is_discarded: bool,
     cgroup: Option<Cgroup>,
     socket: Option<PathBuf>,
     /// The user whose file permissions root has taken on, because they control the data folder.
@@ -55,15 +59,22 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     };
     let mut run = RunResources {
         caller: peer.pid,
+        proxy: plan
+            .proxy_pid
+            .filter(|pid| process::parent(*pid) == Some(peer.pid)),
+        is_discarded: false,
         cgroup: None,
         socket: None,
         files_as: None,
     };
     let clock = Clock::new();
     let policy = Arc::new(FindingsPolicy::new(&plan.findings, plan.baseline.as_ref())?);
-    let settings = RecordingSettings::default()
-        .with_policy(policy)
-        .for_run(plan)?;
+    let settings = RecordingSettings {
+        policy,
+        size_limit: Some(plan.size_limit),
+        ..RecordingSettings::default()
+    };
+    let settings = settings.for_run(plan)?;
     let profiles = settings.profiles.clone();
     let patterns = std::thread::Builder::new().spawn(move || compile_patterns(profiles));
     let probes = run.start_probes(plan, clock);
@@ -139,6 +150,10 @@ fn record(control: &UnixStream, plan: &RunPlan) -> Result<()> {
     let _ = control::send(control, &ControlReply::Stopped { survivors });
     // `run` reads the trail until it closes the connection. Only then can the trail be sealed.
     while control::receive::<ControlRequest>(control).is_some() {}
+    if run.is_discarded {
+        writer.discard();
+        return Ok(());
+    }
     writer.seal()
 }
 
@@ -237,11 +252,12 @@ impl RunResources {
         let listener = socket::listen_at(&path)
             .with_context(|| format!("cannot listen at {}", path.display()))?;
         // Senders are told apart by who they are, not by the socket's mode.
-        fs::set_permissions(self.socket.insert(path), fs::Permissions::from_mode(0o666))?;
         let mut ingest = Ingest::new(clock, clock.now());
+        ingest.expected.listen_at(&path);
+        fs::set_permissions(self.socket.insert(path), fs::Permissions::from_mode(0o666))?;
         ingest.senders = AllowedSenders {
             uid: user.uid,
-            caller: Some(self.caller),
+            on_host: [self.caller].into_iter().chain(self.proxy).collect(),
             cgroup: self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned()),
         };
         ingest.listen(listener)?;
@@ -274,11 +290,13 @@ impl RunResources {
         let mut control = Some(control);
         let mut shutdown: Option<RunShutdown> = None;
         let cgroup = self.cgroup.as_ref().map(|cgroup| cgroup.path().to_owned());
-        let caller = self.caller;
+        let (caller, proxy) = (self.caller, self.proxy);
         let members = || {
-            cgroup
+            let mut members = cgroup
                 .as_deref()
-                .map_or_else(|| process::descendants(caller), cgroups::members)
+                .map_or_else(|| process::descendants(caller), cgroups::members);
+            members.retain(|pid| Some(*pid) != proxy);
+            members
         };
         loop {
             let has_request = collector.wait(
@@ -299,6 +317,7 @@ impl RunResources {
                     Some(ControlRequest::Health(health)) => {
                         collector.add_exporter_health(key, health)
                     }
+                    Some(ControlRequest::Discard) => self.is_discarded = true,
                     Some(ControlRequest::Finish { wait: false }) => {
                         shutdown.get_or_insert_default().stop_waiting()
                     }

@@ -9,6 +9,7 @@ use crate::agents::{Profile, Profiles};
 use crate::event::Workspace;
 use crate::findings::FindingsPolicy;
 use crate::source::logs::LogFormat;
+use crate::trail::FileBodies;
 
 #[derive(Clone, Default)]
 pub struct RecordingSettings {
@@ -16,6 +17,9 @@ pub struct RecordingSettings {
     pub profiles: Profiles,
     pub lacks_built_in_profiles: bool,
     pub keeps_prompts: bool,
+    pub file_bodies: FileBodies,
+    /// For a trail that no daemon keeps within its limits.
+    pub size_limit: Option<u64>,
     /// `run` points the command at a proxy for its model requests.
     pub has_proxy: bool,
     pub proxy_ports: Vec<u16>,
@@ -47,6 +51,7 @@ impl RecordingSettings {
     pub fn for_run(self, plan: &RunPlan) -> Result<RecordingSettings> {
         let mut settings = self.with_profiles(!plan.without_built_in_profiles, &plan.profiles)?;
         settings.keeps_prompts |= plan.keeps_prompts;
+        settings.file_bodies = settings.file_bodies.max(plan.file_bodies);
         settings.has_proxy = plan.has_proxy;
         settings.proxy_ports.clone_from(&plan.proxy_ports);
         settings.workspace.clone_from(&plan.workspace);

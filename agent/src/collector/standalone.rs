@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
+
 use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use super::{Collector, Recording};
 use crate::clock::Clock;
 use crate::data_dir::DataDir;
 use crate::event::{Coverage, Mode, Time, Trust};
-use crate::findings::FindingsPolicy;
+
 use crate::sandbox::{User, host};
 use crate::source::ingest::Ingest;
 use crate::trail::{TrailHeader, TrailWriter};
@@ -21,7 +21,7 @@ use crate::trail::{TrailHeader, TrailWriter};
 pub fn standalone(
     name: String,
     folder: Option<PathBuf>,
-    policy: Arc<FindingsPolicy>,
+    settings: RecordingSettings,
 ) -> Result<(UnixStream, JoinHandle<Result<()>>)> {
     let user = User::current();
     let clock = Clock::new();
@@ -44,7 +44,7 @@ pub fn standalone(
     let collect = move || {
         let mut collector = Collector::new(clock, None)?;
         let waker = collector.waker_handle();
-        let settings = RecordingSettings::default().with_policy(policy);
+
         let key = collector.open(Recording::start(writer, ingest, coverage, settings, waker));
         while collector.recordings.values().any(has_senders) {
             collector.wait(&[], None);

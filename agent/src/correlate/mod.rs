@@ -90,6 +90,15 @@ impl Correlator {
 
     /// Takes in the start or the end of a call.
     pub fn learn_call(&mut self, claim: &Claim) {
+        if claim
+            .event
+            .detail()
+            .tool
+            .as_ref()
+            .is_some_and(|tool| tool.hosted)
+        {
+            return;
+        }
         if claim.event.kind == Kind::ToolEnd {
             self.engine.end_call(claim);
         } else if let Some(call) = self.engine.start_call(claim, &mut self.overflow)

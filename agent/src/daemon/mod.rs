@@ -2,6 +2,7 @@
 
 mod clients;
 mod discovery;
+mod exited_senders;
 mod host_senders;
 mod inbox;
 mod kubernetes;
@@ -57,6 +58,7 @@ struct Daemon {
     runs: Runs,
     logs: HostLogs,
     host_senders: HostSenders,
+    exited_senders: exited_senders::ExitedSenders,
     retention: RetentionManager,
     sockets: DaemonSockets,
     backlogs: Vec<ExportBacklog>,
@@ -209,6 +211,7 @@ impl Daemon {
     /// Does the periodic work of every part.
     fn tick(&mut self) {
         self.discovery.tick(&mut self.registry, &mut self.collector);
+        self.exited_senders.tick(&mut self.collector);
         let knows_all_names = self.knows_all_names();
         let Daemon {
             collector,
@@ -270,7 +273,9 @@ impl Daemon {
                     self.host_senders
                         .await_greeting(stream, peer, inbox.sender())
                 }
-                None => {}
+                None => self
+                    .exited_senders
+                    .add(stream, pid, self.collector.clock.now()),
             }
         }
     }

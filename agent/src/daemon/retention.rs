@@ -4,7 +4,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use foldhash::{HashMap, HashSet};
 
 use super::registry::SandboxRegistry;
@@ -12,27 +11,9 @@ use crate::collector::{Collector, RecordingKey};
 use crate::config::RetentionConfig;
 use crate::data_dir::DataDir;
 use crate::event::Time;
-use crate::trail::{self, TrailWriter, lock};
+use crate::trail::{self, TrailGrowth, lock};
 
-/// A trail is measured after this many events, or after a second if it has had any.
-const EVENTS_BETWEEN_CHECKS: u64 = 2000;
-/// Removing a segment holds up the loop, so none is larger than this.
-const SEGMENT_MAX: u64 = 2 << 20;
-/// A trail within its limits has about this many segments.
-const SEGMENTS: u32 = 16;
 const IDLE_AFTER: Duration = Duration::from_secs(60);
-
-#[derive(Default)]
-struct TrailGrowth {
-    /// The trail's next `seq` when it was last measured. `time` and `size` are from then too.
-    seq: u64,
-    time: Time,
-    size: u64,
-    /// How much it has grown since its last segment ended.
-    in_segment: u64,
-    /// When its old segments were last removed, or at first when the trail started.
-    aged: Option<Time>,
-}
 
 pub struct RetentionManager {
     folder: DataDir,
@@ -61,7 +42,7 @@ impl RetentionManager {
         // Have the next tick measure and sweep every trail.
         self.swept = None;
         for growth in self.growth.values_mut() {
-            growth.seq = 0;
+            growth.forget_measurement();
         }
     }
 
@@ -105,19 +86,22 @@ impl RetentionManager {
             .filter(|(_, recording)| recording.writer.is_open())
         {
             let growth = self.growth.entry(*key).or_default();
-            let new = recording.writer.next_seq() - growth.seq;
-            if new >= EVENTS_BETWEEN_CHECKS
-                || (new > 0 && now > growth.time + Duration::from_secs(1))
-            {
-                self.grown_since_sweep += growth
-                    .measure(&mut recording.writer, &self.limits, now)
-                    .unwrap_or_else(log_trim_error);
-            }
+            let RetentionConfig {
+                max_sandbox_size,
+                max_total_size,
+                ..
+            } = self.limits;
+            self.grown_since_sweep += growth
+                .check(&mut recording.writer, max_sandbox_size, max_total_size, now)
+                .unwrap_or_else(log_trim_error);
         }
         let is_due = self
             .swept
             .is_none_or(|swept| swept.elapsed() >= self.interval());
-        if is_due || self.grown_since_sweep >= self.limits.max_total_size / u64::from(SEGMENTS) {
+        if is_due
+            || self.grown_since_sweep
+                >= self.limits.max_total_size / u64::from(TrailGrowth::SEGMENTS)
+        {
             self.swept = Some(Instant::now());
             self.grown_since_sweep = 0;
             self.sweep(collector, registry, now);
@@ -165,7 +149,7 @@ impl RetentionManager {
             let growth = self.growth.entry(*key).or_default();
             let was_open = recording.writer.is_open();
             let aged = *growth.aged.get_or_insert(recording.writer.started());
-            if now >= aged + self.limits.max_age / SEGMENTS {
+            if now >= aged + self.limits.max_age / TrailGrowth::SEGMENTS {
                 growth.aged = Some(now);
                 if let Err(error) = growth.age(&mut recording.writer, cutoff, now) {
                     log_trim_error(error);
@@ -248,52 +232,6 @@ fn delete(path: &Path, limit: &str) {
         "deleted the trail {}, to keep within {limit}",
         path.display()
     );
-}
-
-impl TrailGrowth {
-    /// Returns how much the trail has grown.
-    fn measure(
-        &mut self,
-        writer: &mut TrailWriter,
-        limits: &RetentionConfig,
-        now: Time,
-    ) -> Result<u64> {
-        let size = writer.size()?;
-        let grown = size.saturating_sub(std::mem::replace(&mut self.size, size));
-        self.time = now;
-        self.in_segment += grown;
-        if self.in_segment
-            >= (limits.max_sandbox_size.min(limits.max_total_size) / u64::from(SEGMENTS))
-                .min(SEGMENT_MAX)
-        {
-            self.end_segment(writer, now)?;
-        }
-        while self.size > limits.max_sandbox_size && self.cut(writer, now)? > 0 {}
-        self.seq = writer.next_seq();
-        Ok(grown)
-    }
-
-    /// Removes the segments that ended before `cutoff`.
-    fn age(&mut self, writer: &mut TrailWriter, cutoff: Time, now: Time) -> Result<()> {
-        self.end_segment(writer, now)?;
-        while writer.trim(cutoff, now)? {}
-        self.size = writer.size()?;
-        Ok(())
-    }
-
-    fn end_segment(&mut self, writer: &mut TrailWriter, now: Time) -> Result<()> {
-        self.in_segment = 0;
-        writer.end_segment(now)
-    }
-
-    /// Removes segments until that has freed something, and returns how many bytes.
-    fn cut(&mut self, writer: &mut TrailWriter, now: Time) -> Result<u64> {
-        let before = self.size;
-        while self.size >= before && writer.trim(Time::MAX, now)? {
-            self.size = writer.size()?;
-        }
-        Ok(before.saturating_sub(self.size))
-    }
 }
 
 /// Returns the number of bytes that were freed, which is none.

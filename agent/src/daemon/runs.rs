@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::clients::ControlClient;
 use super::registry::{FoundSandbox, SandboxRegistry};
@@ -39,6 +39,8 @@ pub struct Runs {
     running: HashMap<RecordingKey, DaemonRun>,
     /// Trails that `run` is still reading, by client number.
     unsealed: HashMap<u64, TrailWriter>,
+    /// The clients whose commands never started.
+    discarded: HashSet<u64>,
 }
 
 impl Runs {
@@ -112,6 +114,7 @@ impl Runs {
                 }
             }
             (Some(ControlRequest::Finish { .. }), None) => {}
+            (Some(ControlRequest::Discard), _) => _ = self.discarded.insert(client.number),
             (Some(ControlRequest::Health(health)), _) => {
                 if let Some(key) = key {
                     collector.add_exporter_health(*key, health);
@@ -132,12 +135,16 @@ impl Runs {
                     collector.conclude(*key, None);
                 }
                 run.client = None;
+                self.discarded.remove(&client.number);
                 run.shutdown.get_or_insert_default();
             }
             (None, None) => {
                 self.planned.remove(&client.number);
-                if let Some(writer) = self.unsealed.remove(&client.number) {
-                    registry.seal(writer, client.clone());
+                let is_discarded = self.discarded.remove(&client.number);
+                match self.unsealed.remove(&client.number) {
+                    Some(writer) if is_discarded => writer.discard(),
+                    Some(writer) => registry.seal(writer, client.clone()),
+                    None => {}
                 }
             }
             _ => bail!("the daemon did not expect that request at this point of a run"),

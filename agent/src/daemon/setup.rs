@@ -79,6 +79,7 @@ impl Daemon {
             runs,
             logs,
             host_senders: HostSenders::default(),
+            exited_senders: Default::default(),
             retention,
             sockets,
             backlogs,
@@ -128,6 +129,7 @@ fn needs_restart(old: &Config, new: &Config) -> bool {
         || old.daemon.probes != new.daemon.probes
         || old.daemon.ring_size != new.daemon.ring_size
         || old_exports.ne(new_exports)
+        || old.privacy.file_bodies != new.privacy.file_bodies
 }
 
 fn start_exports(config: &Config, folder: &DataDir, inbox: &Inbox) -> Result<Vec<ExportBacklog>> {
@@ -138,7 +140,11 @@ fn start_exports(config: &Config, folder: &DataDir, inbox: &Inbox) -> Result<Vec
         .daemon
         .exports
         .iter()
-        .map(ExportDestination::open)
+        .cloned()
+        .map(|mut target| {
+            target.rotates = true;
+            ExportDestination::open(&target)
+        })
         .collect::<Result<Vec<_>>>()?;
     let mut destinations: Vec<_> = named
         .into_iter()
@@ -155,7 +161,8 @@ fn start_exports(config: &Config, folder: &DataDir, inbox: &Inbox) -> Result<Vec
     );
     ExportDestination::link_all(&mut destinations);
     ExportBacklog::warn_about_abandoned(&destinations, folder);
-    let start = |destination: ExportDestination| {
+    let start = |mut destination: ExportDestination| {
+        destination.file_bodies = config.privacy.file_bodies;
         let sender = inbox.sender();
         destination
             .status
@@ -195,6 +202,7 @@ fn load_settings(config: &Config) -> Result<RecordingSettings> {
     let policy = FindingsPolicy::new(&config.findings, baseline.as_ref())?;
     let settings = RecordingSettings {
         keeps_prompts: config.daemon.prompts,
+        file_bodies: config.privacy.file_bodies,
         ..RecordingSettings::default()
     };
     settings

@@ -28,6 +28,9 @@ pub struct Tool {
     pub server: Option<String>,
     pub arguments: Option<serde_json::Value>,
     pub trust: Trust,
+    /// The model's provider ran it on its own servers, so it has no effects in the sandbox.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub hosted: bool,
     pub status: Option<Status>,
     pub duration_ms: Option<f64>,
     /// The W3C trace context that the client sent with it.

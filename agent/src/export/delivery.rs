@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, bail};
 use super::record::to_records;
 use super::trace::SpanBuilder;
 use super::{ExportCursors, ExportDestination, ExportRecord, SendOutcome, SinkStatus};
-use crate::trail::{TrailFollower, TrailReader};
+use crate::trail::{FileBodies, TrailFollower, TrailReader};
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(100);
 const BACKOFF_MAX: Duration = Duration::from_secs(30);
@@ -51,6 +51,9 @@ impl Delivery {
             while let Some(mut records) = feed()? {
                 let last = records.last().map(|record| record.seq);
                 records.retain(|record| destination.accepts(record));
+                if destination.file_bodies != FileBodies::Keep {
+                    records.iter_mut().for_each(ExportRecord::omit_file_bodies);
+                }
                 deliver(&mut destination, &records, &mut limit);
                 destination.status.get().offered += records.len() as u64;
                 if let Some(last) = last {

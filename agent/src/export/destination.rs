@@ -5,6 +5,7 @@ use anyhow::{Context, Result};
 use super::{ExportRecord, ExportTarget, OtlpSignal, Sink, SinkStatus, otlp, severity};
 use crate::event::Severity;
 use crate::hash::fingerprint;
+use crate::trail::FileBodies;
 
 pub struct ExportDestination {
     pub name: String,
@@ -13,6 +14,7 @@ pub struct ExportDestination {
     /// The name of the folder for its cursors. Changing a filter or a secret does not change it.
     pub key: String,
     pub with_routine: bool,
+    pub file_bodies: FileBodies,
     /// Whether it is the first of its target, so that messages name each target only once.
     pub is_first: bool,
     pub status: SinkStatus,
@@ -79,6 +81,7 @@ impl ExportDestination {
             ),
             status: SinkStatus::new(name.clone()),
             with_routine: sink.signal() == Some(OtlpSignal::Metrics),
+            file_bodies: FileBodies::default(),
             is_first: index == 0,
             types: Vec::new(),
             severity: None,

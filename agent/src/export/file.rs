@@ -1,4 +1,4 @@
-//! OCSF as lines of JSON, on stdout or in a file that is rotated.
+//! OCSF as lines of JSON, on stdout or in a file. Only the daemon, which never ends, rotates its file.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -16,17 +16,26 @@ const ROTATED_FILES_MAX: usize = 4;
 const LINE_MAX: usize = 256 * 1024;
 const WRITE_MAX: usize = 1 << 20;
 
-/// With no path, stdout.
-struct FileSink(Option<PathBuf>);
+struct FileSink {
+    /// With no path, stdout.
+    path: Option<PathBuf>,
+    rotates: bool,
+}
 
 pub fn open(target: &ExportTarget) -> Result<Sinks> {
     if target.is_stdout() {
-        return Ok(vec![Box::new(FileSink(None))]);
+        return Ok(vec![Box::new(FileSink {
+            path: None,
+            rotates: false,
+        })]);
     }
     let path = std::path::absolute(&target.address)?;
     ensure_not_a_trail(&path)?;
     append_to(&path).with_context(|| format!("cannot write {}", target.address))?;
-    Ok(vec![Box::new(FileSink(Some(path)))])
+    Ok(vec![Box::new(FileSink {
+        path: Some(path),
+        rotates: target.rotates,
+    })])
 }
 
 fn append_to(path: &Path) -> io::Result<File> {
@@ -38,8 +47,8 @@ fn append_to(path: &Path) -> io::Result<File> {
 }
 
 /// The file is opened each time, so that others can rotate it too.
-fn append(path: &Path, text: &str) -> io::Result<()> {
-    if fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() >= FILE_MAX) {
+fn append(path: &Path, text: &str, rotates: bool) -> io::Result<()> {
+    if rotates && fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() >= FILE_MAX) {
         let numbered = |number: usize| path.with_added_extension(number.to_string());
         for number in (1..ROTATED_FILES_MAX).rev() {
             let _ = fs::rename(numbered(number), numbered(number + 1));
@@ -62,8 +71,8 @@ impl Sink for FileSink {
             String::len,
             WRITE_MAX,
         );
-        let outcome = match &self.0 {
-            Some(path) => append(path, &lines.concat())
+        let outcome = match &self.path {
+            Some(path) => append(path, &lines.concat(), self.rotates)
                 .map_err(|error| SendOutcome::Retry(None, error.to_string())),
             None => {
                 let text = crate::view::escape_json(lines.concat());
@@ -86,7 +95,7 @@ mod tests {
         let path = folder.path().join("a.json");
         for round in 0..6 {
             append_to(&path).unwrap().set_len(FILE_MAX + round).unwrap();
-            append(&path, "line\n").unwrap();
+            append(&path, "line\n", true).unwrap();
         }
         let excess = |name: &str| {
             fs::metadata(folder.path().join(name))
@@ -98,5 +107,10 @@ mod tests {
             [Some(5), Some(2), None]
         );
         assert_eq!(fs::read_to_string(&path).unwrap(), "line\n");
+
+        append_to(&path).unwrap().set_len(FILE_MAX).unwrap();
+        append(&path, "kept\n", false).unwrap();
+        assert_eq!(["a.json", "a.json.1"].map(excess), [Some(5), Some(5)]);
+        assert_eq!(excess("a.json.4"), Some(2));
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::trace::{SpanBuilder, SpanContext, TraceSpan};
+use super::trace::{SpanBuilder, SpanContext, SpanSubject, TraceSpan};
 use crate::event::{self, Entry, Event, GapReason, Sandbox, Source, Time};
-use crate::trail::{TrailHeader, TrailReader};
+use crate::trail::{FileBodies, TrailHeader, TrailReader, omit_file_bodies};
 
 pub struct ExportRecord {
     entry: Entry,
@@ -36,6 +36,17 @@ impl From<Entry> for ExportRecord {
 }
 
 impl ExportRecord {
+    pub fn omit_file_bodies(&mut self) {
+        omit_file_bodies(&mut self.entry.event);
+        for span in &mut self.spans {
+            match &mut span.subject {
+                SpanSubject::Call(tool) => FileBodies::omit_from_call(tool),
+                SpanSubject::Command { process, .. } => FileBodies::omit_from_process(process),
+                SpanSubject::Request(_) => {}
+            }
+        }
+    }
+
     /// A gap for the events after `sent` and up to `last`, which were removed before they could
     /// be exported. It has the `seq` of the last of them.
     pub fn retention_gap(header: &TrailHeader, sent: u64, last: u64) -> ExportRecord {

@@ -36,6 +36,8 @@ pub struct ExportTarget {
     pub signals: Vec<OtlpSignal>,
     pub(super) protocol: Option<String>,
     pub(super) all: bool,
+    /// Whether a file is rotated, which in the end deletes its oldest events.
+    pub rotates: bool,
     pub(super) ca_file: Option<PathBuf>,
     secret_file: Option<PathBuf>,
     pub secret_variable: Option<String>,
@@ -71,6 +73,7 @@ impl FromStr for ExportTarget {
             signals: OtlpSignal::ALL.into(),
             protocol: None,
             all: false,
+            rotates: false,
             ca_file: None,
             secret_file: None,
             secret_variable: variable.map(str::to_owned),

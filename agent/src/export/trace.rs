@@ -192,6 +192,7 @@ impl SpanBuilder {
             server: call.server,
             arguments: report.and_then(|report| report.arguments),
             trust: call.trust,
+            hosted: call.hosted,
             status: call.status,
             traceparent: call.traceparent,
             ..Tool::default()

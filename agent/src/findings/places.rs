@@ -94,6 +94,7 @@ impl WorkPlaces {
         let is_above_root = |folder: &&str| self.roots.iter().any(|root| is_within(root, folder));
         let mut own_folders = with_folders(path).take_while(|it| !is_above_root(it));
         self.is_temporary(path)
+            || path.starts_with("/memfd:")
             || folders::is_by_product(file_name(path).as_bytes())
             || own_folders.any(|it| {
                 VOLATILE.contains(&it)

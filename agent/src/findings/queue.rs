@@ -48,10 +48,18 @@ impl RuleQueue {
     pub fn push(&mut self, mut pending: PendingFinding, context: &RuleContext) {
         let key = pending.process_key();
         let same_process = self.by_process.get(&key).map_or(&[][..], Vec::as_slice);
-        let mut subjects = same_process
-            .iter()
-            .map(|index| &self.entries[*index].pending.matched.subject);
-        if subjects.any(|subject| *subject == pending.matched.subject) {
+        let has_subject = |index: &&usize| {
+            self.entries[**index].pending.matched.subject == pending.matched.subject
+        };
+        if let Some(index) = same_process.iter().find(has_subject) {
+            // A connection can be harmless at first, and matter after a credential has been read.
+            let earlier = &mut self.entries[*index].pending;
+            if pending.event.detail().net.is_some()
+                && !self.rule.confirm(&mut earlier.clone(), context)
+                && self.rule.confirm(&mut pending.clone(), context)
+            {
+                *earlier = pending;
+            }
             return;
         }
         let last_allowed = same_process.get(PER_PROCESS_MAX - 1).copied();

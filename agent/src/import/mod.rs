@@ -31,6 +31,7 @@ pub struct ImportDestination {
     /// sandbox.
     pub origins: Vec<PathBuf>,
     pub keeps_prompts: bool,
+    pub file_bodies: crate::trail::FileBodies,
 }
 
 pub fn import(

@@ -89,7 +89,9 @@ impl ImportTrail {
         deduplicator.keeps_prompts = destination.keeps_prompts;
         let mut provisional = ProvisionalReplies::default();
         let (mut writer, header) = match find_earlier_import(folder, &trails, identity) {
-            Some((mut reader, trail)) => {
+            Some(trail) => {
+                // A new checksum must not vouch for old damage.
+                let mut reader = TrailReader::open_verified(&trail)?;
                 ensure!(
                     !reader.is_live(),
                     "another import is writing to {name}; wait for it, or give another --name"
@@ -114,6 +116,7 @@ impl ImportTrail {
             }
         };
         writer.enable_bulk_mode()?;
+        writer.file_bodies = destination.file_bodies;
         let missing = host::missing_kernel_events(
             "this trail was imported from logs".into(),
             Some("record with `sandtrail run`".into()),
@@ -256,17 +259,13 @@ impl ImportTrail {
     }
 }
 
-fn find_earlier_import(
-    folder: &DataDir,
-    trails: &Path,
-    identity: &str,
-) -> Option<(TrailReader, PathBuf)> {
+fn find_earlier_import(folder: &DataDir, trails: &Path, identity: &str) -> Option<PathBuf> {
     for path in folder.trails() {
         if path.starts_with(trails)
             && let Ok(reader) = TrailReader::open(&path)
             && reader.header.identity.as_deref() == Some(identity)
         {
-            return Some((reader, path));
+            return Some(path);
         }
     }
     None

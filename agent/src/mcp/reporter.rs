@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use sandtrail_common::ingest::{IngestMessage, PROTOCOL};
+use sandtrail_common::ingest::{IngestMessage, PROTOCOL, begin_message};
 
 use crate::clock;
 use crate::source::socket;
@@ -36,6 +36,8 @@ pub struct TapReporter {
     /// `None` while recording is failing.
     stream: Option<UnixStream>,
     backlog: Vec<u8>,
+    /// The socket has the start of a message, whose rest is in the backlog.
+    is_in_message: bool,
     dropped: u64,
 }
 
@@ -51,6 +53,7 @@ impl TapReporter {
             last_attempt: None,
             stream: None,
             backlog: Vec::new(),
+            is_in_message: false,
             dropped: 0,
         };
         reporter.connect(stream);
@@ -123,6 +126,7 @@ impl TapReporter {
         }
         self.dropped += self.backlog.iter().filter(|byte| **byte == b'\n').count() as u64;
         self.stream = None;
+        self.is_in_message = false;
         self.backlog = Vec::new();
     }
 
@@ -159,7 +163,7 @@ impl TapReporter {
             }
             match stream.write(&self.backlog) {
                 Ok(written) => {
-                    self.backlog.drain(..written);
+                    self.is_in_message = self.backlog.drain(..written).next_back() != Some(b'\n');
                 }
                 Err(error)
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
@@ -168,11 +172,35 @@ impl TapReporter {
                         PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
                     let mut writable = [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)];
                     if poll(&mut writable, left.unwrap_or(PollTimeout::ZERO)) != Ok(1) {
+                        if !self.is_in_message && begin_message(stream, self.backlog[0]).is_ok() {
+                            self.backlog.remove(0);
+                            self.is_in_message = true;
+                        }
                         return;
                     }
                 }
                 Err(_) => self.disconnect(),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[test]
+    fn a_tap_that_dies_with_a_backlog_leaves_half_a_message() {
+        let (stream, mut collector) = UnixStream::pair().unwrap();
+        let mut reporter = TapReporter::new(Some(stream), None, SenderIdentity::default());
+        while reporter.backlog.is_empty() {
+            reporter.send(vec![IngestMessage::Server { pid: 1 }]);
+        }
+        drop(reporter);
+        let mut sent = Vec::new();
+        collector.read_to_end(&mut sent).unwrap();
+        assert_ne!(sent.last(), Some(&b'\n'));
     }
 }

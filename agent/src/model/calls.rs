@@ -30,6 +30,9 @@ pub struct Call {
     pub server: Option<String>,
     /// `Host` if any report came from the host.
     pub trust: Trust,
+    /// The provider ran it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub hosted: bool,
     /// The time of its earliest report.
     pub time: Time,
     /// Only a [`CallTable`] fills these in, because they can be large.
@@ -72,6 +75,7 @@ impl Call {
     pub fn merge(&mut self, report: &Tool, source: Source, time: Time) -> bool {
         self.time = self.time.min(time);
         self.has_start |= report.status.is_none();
+        self.hosted |= report.hosted;
         if report.trust == Trust::Host {
             self.trust = Trust::Host;
         }

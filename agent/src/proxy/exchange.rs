@@ -20,11 +20,6 @@ impl SharedExchange {
         }
     }
 
-    /// Starts the next exchange, and drops any current one.
-    pub fn replace(&self, next: Exchange) {
-        *self.lock() = Some(next);
-    }
-
     pub fn end(&self) {
         if let Some(exchange) = self.lock().take() {
             exchange.end();

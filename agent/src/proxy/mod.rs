@@ -2,6 +2,7 @@
 
 mod body;
 mod exchange;
+mod lanes;
 pub mod registry;
 mod websocket;
 

@@ -17,7 +17,7 @@ use sandtrail_common::ingest::Capture;
 use super::{HookResolver, HookTarget};
 use crate::collector::running_sandbox::RunningSandbox;
 use crate::collector::{self, control};
-use crate::findings::FindingsPolicy;
+
 use crate::source::ClaimAddress;
 use crate::source::socket::{self, DaemonPaths};
 
@@ -31,8 +31,8 @@ pub struct HookRegistry {
     sandbox: Option<String>,
     capture: Capture,
     data_folder: Option<PathBuf>,
-    /// The rules to apply to trails that the proxy keeps itself.
-    rules: Arc<FindingsPolicy>,
+    /// For trails that the proxy keeps itself.
+    settings: collector::RecordingSettings,
     /// One for each name, since each may have a collector of its own.
     hooks: Mutex<HashMap<Option<String>, Hook>>,
     /// Each hook's latest connection to a collector in another process.
@@ -54,13 +54,13 @@ impl HookRegistry {
         sandbox: Option<String>,
         capture: Capture,
         data_folder: Option<PathBuf>,
-        rules: Arc<FindingsPolicy>,
+        settings: collector::RecordingSettings,
     ) -> Arc<HookRegistry> {
         Arc::new(HookRegistry {
             sandbox,
             capture,
             data_folder,
-            rules,
+            settings,
             hooks: Mutex::default(),
             streams: Mutex::default(),
             has_had_daemon: false.into(),
@@ -167,7 +167,7 @@ impl HookRegistry {
         let started = collector::standalone(
             name.unwrap_or("proxy").to_owned(),
             self.data_folder.clone(),
-            self.rules.clone(),
+            self.settings.clone(),
         );
         let (stream, collector) = started
             .inspect_err(|error| log::warn!("requests are not recorded: {error:#}"))

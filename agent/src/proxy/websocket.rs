@@ -1,29 +1,26 @@
-//! Relays a WebSocket unchanged. Each client message is reported as a request, and the server
-//! messages that follow as its response.
+//! Relays a WebSocket unchanged, and passes each whole message on to be reported.
 
 use std::io::{self, Cursor};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use sandtrail_common::inference::Exchange;
+use sandtrail_common::inference::wire::PAYLOAD_MAX;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tungstenite::protocol::frame::FrameHeader;
-use tungstenite::protocol::frame::coding::{Data, OpCode};
+use tungstenite::protocol::frame::coding::OpCode;
 
-use super::{RequestContext, SharedExchange};
+use super::RequestContext;
+use super::lanes::RequestLanes;
 
-/// No collector can decode this, so a response that is said to have it becomes a gap.
-const UNREADABLE_ENCODING: &str = "invalid-websocket-frame";
-
-/// Finds the payloads of data frames in a stream, without buffering them.
+/// Joins the data frames of a stream into messages.
 #[derive(Default)]
 struct FrameParser {
     /// The bytes of an incomplete header.
     header: Vec<u8>,
     current: Option<OpenFrame>,
-    /// A header was invalid, so no later frame can be found.
+    message: Vec<u8>,
+    /// A header was invalid or a message too long, so nothing more is read.
     has_failed: bool,
 }
 
@@ -41,61 +38,46 @@ pub async fn relay(client: OnUpgrade, server: reqwest::Response, context: Reques
     };
     let (from_client, to_client) = tokio::io::split(TokioIo::new(client));
     let (from_server, to_server) = tokio::io::split(server);
-    let context = Arc::new(context);
-    let exchange = SharedExchange::new(None);
-    let has_response = Arc::new(AtomicBool::new(true));
+    let lanes = RequestLanes::new(move || context.open(&hyper::HeaderMap::new()));
+    let lanes = Arc::new(Mutex::new(lanes));
 
     let client_relay = tokio::spawn({
-        let context = context.clone();
-        let exchange = exchange.clone();
-        let has_response = has_response.clone();
+        let lanes = lanes.clone();
         async move {
-            let on_payload = |starts_message: bool, payload: &[u8]| {
-                if starts_message {
-                    has_response.store(false, Ordering::Relaxed);
-                    exchange.replace(context.open(&hyper::HeaderMap::new()));
-                }
-                exchange.with(|exchange| exchange.request_body(payload));
-            };
-            let on_invalid = || report_gap(context.open(&hyper::HeaderMap::new()));
-            let _ = copy(from_client, to_server, on_payload, on_invalid).await;
-            exchange.cancel();
+            let on_message = |message: &[u8]| lock(&lanes).add_client_message(message);
+            let _ = copy(from_client, to_server, on_message, || {
+                lock(&lanes).report_gap()
+            })
+            .await;
+            lock(&lanes).cancel_all();
         }
     });
-    let on_payload = |_: bool, payload: &[u8]| {
-        exchange.with(|exchange| {
-            if !has_response.swap(true, Ordering::Relaxed) {
-                exchange.response(200, None);
-            }
-            exchange.chunk(payload);
-        })
-    };
-    let on_invalid = || report_gap(context.open(&hyper::HeaderMap::new()));
-    let _ = copy(from_server, to_client, on_payload, on_invalid).await;
-    exchange.end();
+    let on_message = |message: &[u8]| lock(&lanes).add_server_message(message);
+    let _ = copy(from_server, to_client, on_message, || {
+        lock(&lanes).report_gap()
+    })
+    .await;
+    lock(&lanes).end_all();
     client_relay.abort();
 }
 
-/// Reports traffic that cannot be read, as an exchange that is lost.
-fn report_gap(mut exchange: Exchange) {
-    exchange.response(200, Some(UNREADABLE_ENCODING));
-    exchange.end();
+fn lock(lanes: &Mutex<RequestLanes>) -> MutexGuard<'_, RequestLanes> {
+    lanes.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// `on_payload` gets each piece of a message before it is forwarded, and whether it is the
-/// first. After an invalid frame, which is for the client and the server to reject, `on_invalid` is
-/// called once and the rest is forwarded unread.
+/// `on_message` gets each message before its end is forwarded. After an invalid frame, which is for
+/// the client and the server to reject, `on_invalid` is called once and the rest is forwarded unread.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    mut on_payload: impl FnMut(bool, &[u8]),
+    mut on_message: impl FnMut(&[u8]),
     on_invalid: impl Fn(),
 ) -> io::Result<()> {
     let mut frames = FrameParser::default();
     let mut buffer = vec![0; 64 * 1024];
     while let len @ 1.. = from.read(&mut buffer).await? {
         if !frames.has_failed {
-            frames.feed(&buffer[..len], &mut on_payload);
+            frames.feed(&buffer[..len], &mut on_message);
             if frames.has_failed {
                 on_invalid();
             }
@@ -107,29 +89,35 @@ async fn copy(
 }
 
 impl FrameParser {
-    fn feed(&mut self, mut bytes: &[u8], on_payload: &mut impl FnMut(bool, &[u8])) {
+    fn feed(&mut self, mut bytes: &[u8], on_message: &mut impl FnMut(&[u8])) {
         while !self.has_failed
             && let Some((first, rest)) = bytes.split_first()
         {
-            let Some(frame) = &mut self.current else {
-                self.push_header_byte(*first);
-                bytes = rest;
-                continue;
-            };
-            let len = bytes
-                .len()
-                .min(frame.remaining.try_into().unwrap_or(usize::MAX));
-            let (piece, rest) = bytes.split_at(len);
-            if let OpCode::Data(data) = frame.header.opcode {
-                let starts_message = data != Data::Continue && frame.offset == 0;
-                on_payload(starts_message, &frame.unmask(piece));
+            match &mut self.current {
+                None => {
+                    self.push_header_byte(*first);
+                    bytes = rest;
+                }
+                Some(frame) => {
+                    let len = bytes
+                        .len()
+                        .min(frame.remaining.try_into().unwrap_or(usize::MAX));
+                    let (piece, rest) = bytes.split_at(len);
+                    if frame.is_data() {
+                        self.message.extend(frame.unmask(piece));
+                    }
+                    frame.offset += len;
+                    frame.remaining -= len as u64;
+                    bytes = rest;
+                }
             }
-            frame.offset += len;
-            frame.remaining -= len as u64;
-            if frame.remaining == 0 {
-                self.current = None;
+            self.has_failed |= self.message.len() > PAYLOAD_MAX;
+            let ended = self.current.take_if(|frame| frame.remaining == 0);
+            if ended.is_some_and(|frame| frame.is_data() && frame.header.is_final)
+                && !self.message.is_empty()
+            {
+                on_message(&std::mem::take(&mut self.message));
             }
-            bytes = rest;
         }
     }
 
@@ -138,13 +126,11 @@ impl FrameParser {
         match FrameHeader::parse(&mut Cursor::new(&self.header)) {
             Ok(Some((header, len))) => {
                 self.header.clear();
-                if len > 0 {
-                    self.current = Some(OpenFrame {
-                        header,
-                        offset: 0,
-                        remaining: len,
-                    });
-                }
+                self.current = Some(OpenFrame {
+                    header,
+                    offset: 0,
+                    remaining: len,
+                });
             }
             Ok(None) => {}
             Err(_) => self.has_failed = true,
@@ -153,6 +139,10 @@ impl FrameParser {
 }
 
 impl OpenFrame {
+    fn is_data(&self) -> bool {
+        matches!(self.header.opcode, OpCode::Data(_))
+    }
+
     fn unmask(&self, piece: &[u8]) -> Vec<u8> {
         let mask = self.header.mask.unwrap_or_default();
         let mask = mask.into_iter().cycle().skip(self.offset % 4);
@@ -180,15 +170,10 @@ mod tests {
         .concat();
         for size in 1..stream.len() {
             let (mut frames, mut seen) = (FrameParser::default(), String::new());
-            let mut on_payload = |starts: bool, piece: &[u8]| {
-                seen += &format!(
-                    "{}{}",
-                    if starts { "|" } else { "" },
-                    str::from_utf8(piece).unwrap()
-                )
-            };
+            let mut on_message =
+                |message: &[u8]| seen += &format!("|{}", str::from_utf8(message).unwrap());
             for chunk in stream.chunks(size) {
-                frames.feed(chunk, &mut on_payload);
+                frames.feed(chunk, &mut on_message);
             }
             assert_eq!(seen, "|abc|d");
         }
@@ -207,13 +192,15 @@ mod tests {
         let (hook_end, collector_end) = UnixStream::pair().unwrap();
         let mut hook_end = Some(hook_end);
         let hook = Hook::with_connector(move || hook_end.take(), Capture::Nothing);
-        let on_invalid = || report_gap(hook.request(Request::new("/v1/responses")));
+        let reporting = hook.clone();
+        let lanes = RequestLanes::new(move || reporting.request(Request::new("/v1/responses")));
+        let on_invalid = move || lanes.report_gap();
         // Opcode 3 is reserved.
         let (invalid, valid) = (&[0x83, 1, b'a'][..], &[0x81, 1, b'b'][..]);
         let mut forwarded = Vec::new();
         let from = AsyncReadExt::chain(invalid, valid);
         let runtime = tokio::runtime::Builder::new_current_thread().build();
-        let copying = copy(from, &mut forwarded, |_, _| {}, on_invalid);
+        let copying = copy(from, &mut forwarded, |_| {}, on_invalid);
         runtime.unwrap().block_on(copying).unwrap();
         assert_eq!(forwarded, [invalid, valid].concat());
 

@@ -41,7 +41,7 @@ pub fn connect_collector(plan: &mut RunPlan) -> Result<UnixStream> {
     }
     plan.data_folder = Some(DataDir::chosen_or_default(plan.data_folder.take())?.0);
     let (control, theirs) = UnixStream::pair()?;
-    spawn_detached(theirs).context("cannot start the collector")?;
+    spawn_detached(&["collect"], theirs).context("cannot start the collector")?;
     Ok(control)
 }
 
@@ -99,22 +99,28 @@ fn start_with_sudo() -> Result<UnixStream> {
 pub fn relaunch_detached(name: &str) -> Result<()> {
     let control = UnixStream::connect_addr(&socket::abstract_address(name.as_bytes())?)
         .context("cannot reach `sandtrail run`")?;
-    Ok(spawn_detached(control)?)
+    spawn_detached(&["collect"], control)?;
+    Ok(())
 }
 
-/// The collector gets its own session, so that it receives none of the terminal's signals. It
-/// holds none of the caller's pipes.
-fn spawn_detached(control: UnixStream) -> io::Result<()> {
-    let mut collector = Command::new(std::env::current_exe()?);
-    collector.arg("collect").current_dir("/");
-    collector
+/// Starts this program again as a helper, and returns its pid. A helper gets its own session, so
+/// that it receives none of the terminal's signals. It holds none of the caller's pipes.
+pub(super) fn spawn_detached(arguments: &[&str], control: UnixStream) -> io::Result<u32> {
+    let mut program = std::env::current_exe()?;
+    // After `sudo sandtrail run` has become the user again, the folder may be closed to it.
+    if cfg!(target_os = "linux") && !program.exists() {
+        program = "/proc/self/exe".into();
+    }
+    let mut helper = Command::new(program);
+    helper.args(arguments);
+    helper
         .stdin(OwnedFd::from(control))
         .stdout(Stdio::null())
         .stderr(Stdio::null());
     #[expect(unsafe_code)]
     // SAFETY: `setsid` is async-signal-safe.
     unsafe {
-        collector.pre_exec(|| Ok(setsid().map(drop)?));
+        helper.pre_exec(|| Ok(setsid().map(drop)?));
     }
-    collector.spawn().map(drop)
+    Ok(helper.spawn()?.id())
 }

@@ -23,6 +23,7 @@ use self::inherited::InheritedDescriptors;
 pub use self::launch::relaunch_detached;
 pub use self::outputs::OutputOptions;
 use self::redirect::InferenceRedirect;
+pub use self::redirect::serve_for_run;
 use self::workspace::WorkspaceWatch;
 pub use self::workspace::{START_SIZE_MAX, WorkspaceOptions};
 use crate::collector::control::{ControlReply, ControlRequest, RunPlan};
@@ -76,7 +77,7 @@ pub fn run(
     let outputs = outputs.open()?;
 
     let mut arguments = arguments.to_vec();
-    let mut redirect = inference
+    let redirect = inference
         .map(|options| InferenceRedirect::prepare(options, &mut command, &mut arguments))
         .transpose()?;
     command.args(arguments);
@@ -88,9 +89,9 @@ pub fn run(
     if plan.without_probes.is_none() {
         workspace.start_listing();
     }
-    if let Some(redirect) = &mut redirect {
+    if let Some(redirect) = &redirect {
         plan.proxy_ports = redirect.ports();
-        redirect.serve()?;
+        plan.proxy_pid = Some(redirect.pid());
     }
     let mut client = CollectorClient::new(control)?;
     let ControlReply::Prepared { socket } =
@@ -122,7 +123,7 @@ pub fn run(
         workspace.attach(&trail, coverage.mode)?;
         outputs.announce();
         if let Some(redirect) = &redirect {
-            redirect.report_to(socket.clone(), trail_id(&trail));
+            redirect.report_to(socket.clone(), trail_id(&trail), pid);
         }
         Ok(trail)
     })?;
@@ -136,30 +137,29 @@ pub fn run(
         Ok(child) => signals.wait_for(child.id(), detector),
         Err(error) => {
             drop(detector);
+            client.send(&ControlRequest::Discard);
             CommandExit::from_spawn_error(program, error)
         }
     };
 
-    if let Some(redirect) = &redirect {
-        redirect.flush();
-    }
+    let proxy_warning = redirect.as_ref().and_then(InferenceRedirect::flush);
     let survivors = finish(&client, &signals, wait, &mut workspace);
     signals.unblock();
-    let fail_on_code = readers.finish(
+    let own_code = readers.finish(
         child.is_ok().then_some((exit, started.elapsed())),
         &survivors,
     );
     if child.is_ok()
-        && let Some(redirect) = &redirect
-        && let Some(warning) = redirect.warning()
+        && let Some(warning) = proxy_warning
     {
         log::warn!("{warning}");
     }
     drop(client);
     drop(workspace);
-    signals.die_if_interrupted(exit);
+    drop(redirect);
+    exit.repeat_signal();
     Ok(if exit.code() == 0 {
-        fail_on_code
+        own_code
     } else {
         exit.code()
     })

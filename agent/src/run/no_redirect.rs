@@ -25,15 +25,17 @@ impl NoRedirect {
         match *self {}
     }
 
-    pub fn serve(&mut self) -> Result<()> {
+    pub fn pid(&self) -> u32 {
         match *self {}
     }
 
-    pub fn report_to(&self, _socket: PathBuf, _sandbox_id: String) {}
+    pub fn report_to(&self, _socket: PathBuf, _sandbox_id: String, _command: u32) {}
 
-    pub fn flush(&self) {}
-
-    pub fn warning(&self) -> Option<String> {
+    pub fn flush(&self) -> Option<String> {
         match *self {}
     }
+}
+
+pub fn serve_for_run() -> Result<()> {
+    bail!("this build has no proxy")
 }

@@ -15,8 +15,8 @@ use crate::export::{
     Delivery, ExportCursors, ExportDestination, ExportTarget, FinishTimeout, SETTLE_DELAY,
 };
 use crate::sandbox::process::SurvivingProcess;
-use crate::supervise::CommandExit;
-use crate::trail::{TrailFollower, TrailReader, ensure_not_a_trail};
+use crate::supervise::{CommandExit, INTERNAL_FAILURE};
+use crate::trail::{FileBodies, TrailFollower, TrailReader, ensure_not_a_trail};
 use crate::view::findings::TrailFindings;
 use crate::view::{Printer, RunSummary};
 
@@ -24,6 +24,7 @@ pub struct OutputOptions {
     pub follow: bool,
     /// Whether to print and export routine events too.
     pub include_routine: bool,
+    pub file_bodies: FileBodies,
     pub json: bool,
     pub json_lines_path: Option<PathBuf>,
     pub trail_copy_path: Option<PathBuf>,
@@ -44,7 +45,8 @@ pub struct RunningOutputs {
     options: OutputOptions,
     trail: PathBuf,
     is_complete: Arc<AtomicBool>,
-    printers: Vec<JoinHandle<Result<()>>>,
+    follow_printer: Option<JoinHandle<Result<()>>>,
+    file_printer: Option<JoinHandle<Result<()>>>,
     deliveries: Vec<Delivery>,
 }
 
@@ -64,6 +66,7 @@ impl OutputOptions {
         ExportDestination::link_all(&mut destinations);
         for destination in &mut destinations {
             destination.with_routine |= self.include_routine;
+            destination.file_bodies = self.file_bodies;
         }
         if let Some(path) = &self.json_lines_path {
             ensure_not_a_trail(path)?;
@@ -108,23 +111,22 @@ impl OpenedOutputs {
             Some(TrailFollower::new(reader, settle, is_complete.clone()))
         };
 
-        let mut printers = Vec::new();
+        let json = options.json;
+        let mut follow_printer = None;
         if options.follow
             && let Some(follower) = follower(Duration::ZERO)
         {
-            let json = options.json;
-            printers.push(thread::spawn(move || {
+            follow_printer = Some(thread::spawn(move || {
                 print(follower, Printer::to_stderr(json))
             }));
         }
-        if let Some(file) = lines
-            && let Some(follower) = follower(SETTLE_DELAY)
-        {
-            let to_file = || Printer::json_to(Box::new(file));
-            printers.push(thread::spawn(|| {
-                print(follower, to_file()).context("cannot write the --output file")
-            }));
-        }
+        let file_printer = lines.map(|file| {
+            let follower = follower(SETTLE_DELAY);
+            thread::spawn(move || {
+                let follower = follower.context("the trail cannot be read")?;
+                print(follower, Printer::json_to(Box::new(file)))
+            })
+        });
         let deliver = |destination: ExportDestination| {
             destination.status.on_health_change(report_health.clone());
             let cursors = ExportCursors::of_user(&destination.key, options.data_folder.as_deref());
@@ -140,7 +142,8 @@ impl OpenedOutputs {
             options,
             trail: trail.to_owned(),
             is_complete,
-            printers,
+            follow_printer,
+            file_printer,
             deliveries,
         }
     }
@@ -148,7 +151,7 @@ impl OpenedOutputs {
 
 impl RunningOutputs {
     /// Waits for each output to reach the end of the trail, and prints the summary. `outcome` is
-    /// `None` if the command never started. Returns the exit status that `--fail-on` asks for.
+    /// `None` if the command never started. Returns the exit status for a command that succeeded.
     pub fn finish(
         self,
         outcome: Option<(CommandExit, Duration)>,
@@ -156,16 +159,19 @@ impl RunningOutputs {
     ) -> u8 {
         let warn = |result: Result<()>| result.unwrap_or_else(|error| log::warn!("{error:#}"));
         self.is_complete.store(true, Ordering::Release);
-        for result in self.printers.into_iter().flat_map(JoinHandle::join) {
+        if let Some(Ok(result)) = self.follow_printer.map(JoinHandle::join) {
             warn(result);
+        }
+        let mut failures = Vec::new();
+        if let Some(Ok(Err(error))) = self.file_printer.map(JoinHandle::join) {
+            failures.push(error.context("cannot write the --output file"));
         }
         let id = trail_id(&self.trail);
         for result in Delivery::finish_all(self.deliveries, FinishTimeout::Short, &id) {
             warn(result);
         }
         if let Some(copy) = &self.options.trail_copy_path {
-            let copied = TrailReader::open(&self.trail).and_then(|reader| reader.copy_to(copy));
-            warn(copied.with_context(|| format!("cannot copy the trail to {}", copy.display())));
+            failures.extend(copy_trail(&self.trail, copy).err());
         }
         let Some((exit, elapsed)) = outcome else {
             return 0;
@@ -189,11 +195,23 @@ impl RunningOutputs {
                 coverage_problems: vec!["the trail cannot be read".into()],
             }
         });
+        for error in &failures {
+            log::error!("{error:#}; the trail itself is at {}", self.trail.display());
+        }
         match self.options.fail_on {
+            _ if !failures.is_empty() => INTERNAL_FAILURE,
             Some(level) if exit.code() == 0 => trail_findings.exit_status(level),
             _ => 0,
         }
     }
+}
+
+fn copy_trail(trail: &Path, copy: &Path) -> Result<()> {
+    let copied = TrailReader::open(trail).and_then(|reader| reader.copy_to(copy));
+    if copied.is_err() && copy.symlink_metadata().is_ok_and(|it| it.is_file()) {
+        let _ = std::fs::remove_file(copy);
+    }
+    copied.with_context(|| format!("cannot copy the trail to {}", copy.display()))
 }
 
 fn print(mut follower: TrailFollower, mut printer: Printer) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::limits::NAME_MAX;
 use crate::event::text::head;
-use crate::event::{Event, Inference, Kind, Source, Time, Tool, Turn};
+use crate::event::{Event, Inference, Kind, Source, Status, Time, Tool, Turn};
 
 /// Identifies one MCP server behind one tap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,6 +96,17 @@ impl Claim {
 
     pub fn tool(time: Time, kind: Kind, source: Source, tool: Tool) -> Claim {
         Claim::new(Event::new(time, kind, source).with(|detail| detail.tool = Some(tool)))
+    }
+
+    /// The end of a call that the model's provider ran.
+    pub fn hosted_end(time: Time, source: Source, call: Arc<str>, status: Status) -> Claim {
+        let tool = Tool {
+            call,
+            hosted: true,
+            status: Some(status),
+            ..Tool::default()
+        };
+        Claim::tool(time, Kind::ToolEnd, source, tool)
     }
 
     /// The user has spoken. The turn is numbered later, and its prompt is stored only on request.

@@ -62,6 +62,12 @@ impl<'a> LazyObject<'a> {
         self.get(key)
     }
 
+    /// A count of tokens. Some servers write `9.0` or `"9"`.
+    pub fn count(&self, key: &str) -> Option<u64> {
+        let number = self.raw(key)?.trim_matches('"');
+        number.strip_suffix(".0").unwrap_or(number).parse().ok()
+    }
+
     /// Whether a member is this plain string.
     pub fn has_string(&self, key: &str, value: &str) -> bool {
         self.get::<&str>(key) == Some(value)

@@ -1,5 +1,6 @@
 //! Where events come from. A source knows its own format, and nothing about later stages.
 
+mod anthropic;
 mod arguments;
 mod claim;
 pub mod feed;
@@ -15,6 +16,7 @@ pub mod logs;
 pub mod mcp;
 mod preamble;
 mod record_id;
+mod response_items;
 pub mod socket;
 mod tool_result;
 mod typed_text;

@@ -1,6 +1,5 @@
 //! Passing signals on to a command, and stopping when it does.
 
-use std::cell::Cell;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,8 +21,6 @@ pub struct SignalForwarder {
     blocked: SigSet,
     original_mask: SigSet,
     original_sigchld: SigHandler,
-    /// Ctrl-C reached the whole process group.
-    was_interrupted: Cell<bool>,
 }
 
 /// Rust's runtime ignores SIGPIPE before `main`, so the inherited disposition is recorded before
@@ -65,7 +62,6 @@ impl SignalForwarder {
             blocked,
             original_mask,
             original_sigchld,
-            was_interrupted: Cell::new(false),
         })
     }
 
@@ -94,18 +90,6 @@ impl SignalForwarder {
         let _ = self.original_mask.thread_set_mask();
     }
 
-    /// If Ctrl-C killed the command, and we run in a script, dies of SIGINT too: otherwise the
-    /// script would continue with its next command. Other callers get the exit status.
-    pub fn die_if_interrupted(&self, exit: CommandExit) {
-        let is_in_a_script = getpgid(Some(nix::unistd::getppid())) == Ok(getpgrp());
-        if matches!(exit, CommandExit::Killed(libc::SIGINT))
-            && self.was_interrupted.get()
-            && is_in_a_script
-        {
-            let _ = raise(SIGINT);
-        }
-    }
-
     /// The next signal. A child that ends gives `SIGCHLD`.
     pub fn next(&self) -> Signal {
         self.blocked.wait().unwrap_or(SIGCHLD)
@@ -121,10 +105,6 @@ impl SignalForwarder {
         };
         loop {
             if let Some(exit) = check_child(child) {
-                // The command can die before we have received our own copy of the signal.
-                if matches!(exit, CommandExit::Killed(_)) && !self.was_interrupted.get() {
-                    self.was_interrupted.set(was_sent_to_group(SIGINT));
-                }
                 return exit;
             }
             let signal = self.next();
@@ -132,9 +112,7 @@ impl SignalForwarder {
                 continue;
             }
             let went_to_group = was_sent_to_group(signal);
-            if went_to_group && signal == SIGINT {
-                self.was_interrupted.set(true);
-            }
+
             let has_reached_child = went_to_group && getpgid(Some(child)) == Ok(getpgrp());
             if !has_reached_child {
                 let _ = kill(child, signal);

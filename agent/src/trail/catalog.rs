@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
+use super::checksum;
 use super::{TrailHeader, TrailReader};
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, trail_id};
 use crate::event::{Kind, Mode, Time};
 
 pub struct Catalog {
@@ -67,22 +68,37 @@ impl Catalog {
         let trails = self.trails();
         let Some(wanted) = wanted else {
             return match trails.first() {
-                Some(newest) => TrailReader::open(newest),
+                Some(newest) => TrailReader::open_verified(newest),
                 None => bail!("{}", self.no_trails_message()),
             };
         };
         if wanted.contains('/') && Path::new(wanted).is_file() {
-            return TrailReader::open(Path::new(wanted));
+            return TrailReader::open_verified(Path::new(wanted));
         }
         let mut names: Vec<String> = Vec::new();
-        for reader in trails
-            .iter()
-            .filter_map(|path| TrailReader::open(path).ok())
-        {
-            if reader.header.sandbox.name == wanted {
-                return Ok(reader);
+        // The newest trail whose name cannot be read. No older one may stand in for it.
+        let mut nameless: Option<&PathBuf> = None;
+        for path in &trails {
+            let name = match TrailReader::open(path) {
+                Ok(reader) => Some(reader.header.sandbox.name),
+                Err(_) => TrailReader::name_in_damaged(path),
+            };
+            let was_named = checksum::is_named(path, wanted);
+            if name.as_deref() == Some(wanted) || was_named == Some(true) {
+                if let Some(newer) = nameless {
+                    TrailReader::open(newer).with_context(|| {
+                        format!(
+                            "a damaged trail may be the newest {wanted:?}; remove it, or name the older one as {}",
+                            trail_id(path)
+                        )
+                    })?;
+                }
+                return TrailReader::open_verified(path);
             }
-            names.push(reader.header.sandbox.name);
+            if name.is_none() && was_named.is_none() && path.exists() {
+                nameless = nameless.or(Some(path));
+            }
+            names.extend(name);
         }
         let prefix = wanted.to_ascii_uppercase();
         let has_id = |path: &&PathBuf| {
@@ -90,8 +106,11 @@ impl Catalog {
                 .is_some_and(|id| id.to_string_lossy().starts_with(&prefix))
         };
         match trails.iter().filter(has_id).collect::<Vec<_>>()[..] {
-            [only] => TrailReader::open(only),
-            _ if Path::new(wanted).is_file() => TrailReader::open(Path::new(wanted)),
+            [only] => TrailReader::open_verified(only),
+            _ if Path::new(wanted).is_file() => TrailReader::open_verified(Path::new(wanted)),
+            [] if let Some(Err(error)) = nameless.map(|path| TrailReader::open(path)) => {
+                Err(error.context(format!("no readable sandbox is called {wanted:?}")))
+            }
             [] if wanted.contains('/') || wanted.ends_with(".db") => {
                 bail!("there is no file or sandbox called {wanted:?}")
             }
@@ -136,20 +155,13 @@ impl TrailState {
 
 impl TrailListing {
     pub fn of(path: &Path) -> Result<TrailListing> {
-        let mut reader = TrailReader::open(path)?;
+        let mut reader = TrailReader::open_for_list(path)?;
         let is_live = reader.is_live();
-        let landmarks = reader.landmarks(0)?;
-        let of_kind = |kind: Kind| {
-            landmarks
-                .iter()
-                .map(|entry| &entry.event)
-                .filter(move |event| event.kind == kind)
-        };
+        let calls = reader.count_landmarks(Kind::ToolStart)?;
+        let gaps = reader.count_landmarks(Kind::Gap)?;
+        let landmarks = reader.landmarks_of(&[Kind::SandboxStart, Kind::SandboxStop])?;
         // A second import into a trail starts it again.
-        let last = landmarks
-            .iter()
-            .map(|entry| &entry.event)
-            .rfind(|event| event.kind.family() == "sandbox");
+        let last = landmarks.last().map(|entry| &entry.event);
         let stopped = last
             .filter(|last| last.kind == Kind::SandboxStop)
             .map(|stop| stop.time);
@@ -161,8 +173,8 @@ impl TrailListing {
             started: Time(reader.header.started),
             stopped,
             events: reader.last_seq()?,
-            calls: of_kind(Kind::ToolStart).count() as u64,
-            gaps: of_kind(Kind::Gap).count() as u64,
+            calls,
+            gaps,
             trail: path.display().to_string(),
             id: reader.header.sandbox.id,
             name: reader.header.sandbox.name,

@@ -1,5 +1,6 @@
 //! Classifies SQLite's errors, and explains them to the user.
 
+use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
@@ -7,6 +8,20 @@ use anyhow::anyhow;
 use rusqlite::ErrorCode;
 
 use super::format::is_trail;
+
+/// The message of an error that is about a trail's file, and not about how it was named.
+#[derive(Debug)]
+struct UnreadableTrail(String);
+
+impl fmt::Display for UnreadableTrail {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+pub fn is_unreadable(error: &anyhow::Error) -> bool {
+    error.is::<UnreadableTrail>()
+}
 
 fn code(error: &anyhow::Error) -> Option<ErrorCode> {
     error
@@ -51,5 +66,14 @@ pub fn explain_read_error(error: anyhow::Error, path: &Path) -> anyhow::Error {
     } else {
         ""
     };
-    explain_open_error(error).context(format!("cannot read the trail {}{advice}", path.display()))
+    let message = format!("cannot read the trail {}{advice}", path.display());
+    explain_open_error(error).context(UnreadableTrail(message))
+}
+
+pub fn damage_error(path: &Path, problem: &str) -> anyhow::Error {
+    anyhow::Error::msg(UnreadableTrail(format!(
+        "cannot read the trail {}, which is damaged: {problem}. `sqlite3 FILE '.backup COPY'` or \
+         `sqlite3 FILE .recover` may save some of it, but the result may be wrong",
+        path.display()
+    )))
 }

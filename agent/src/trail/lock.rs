@@ -1,15 +1,18 @@
 //! The lock file beside a trail. It tells readers whether the writer is still alive.
 
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+
+/// Enough for the gap and the stop that end a trail on a full disk.
+const RESERVE_LEN: usize = 64 << 10;
 
 /// Held for as long as this process lives. The lock files of many trails can be hard links to one
 /// lock, which then costs a single descriptor.
 pub struct TrailLock {
     path: PathBuf,
-    _file: File,
+    file: File,
 }
 
 impl TrailLock {
@@ -19,7 +22,16 @@ impl TrailLock {
         let file = File::create_new(&path)?;
         system::lock(&file)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
-        Ok(TrailLock { path, _file: file })
+        Ok(TrailLock { path, file })
+    }
+
+    /// Sets some disk space aside in the lock file, if there is any.
+    pub fn reserve_space(&self) {
+        let _ = (&self.file).write_all(&vec![0; RESERVE_LEN]);
+    }
+
+    pub fn release_reserve(&self) {
+        let _ = self.file.set_len(0);
     }
 
     pub fn link_to(&self, trail: &Path) -> io::Result<()> {

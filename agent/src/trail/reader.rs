@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, OpenFlags, OptionalExtension};
 
+use super::checksum::{self, ChecksumVerdict};
 use super::decoder::{COLUMNS, RowDecoder};
-use super::errors::explain_read_error;
+use super::errors::{damage_error, explain_read_error};
 use super::format::{self, TrailHeader};
 use super::lock;
 use super::revisions::CauseRevisions;
@@ -19,6 +20,7 @@ use crate::source::logs::Checkpoint;
 /// The most rows that one read scans. No transaction stays open between reads, so a slow reader
 /// never holds up the writer.
 const ROWS_PER_READ: i64 = 2048;
+const VERIFIED_IN_LISTS_MAX: u64 = 64 << 20;
 const LANDMARKS_PER_READ: u32 = 256;
 const LAST_LANDMARKS: usize = 4 * Workspace::PARTS_MAX;
 const PENDING_PAUSE: Duration = Duration::from_millis(50);
@@ -43,6 +45,59 @@ pub struct TrailReader {
 impl TrailReader {
     pub fn open(path: &Path) -> Result<TrailReader> {
         TrailReader::connect(path).map_err(|error| explain_read_error(error, path))
+    }
+
+    /// Opens a trail, and checks all of it for damage unless it is being written.
+    pub fn open_verified(path: &Path) -> Result<TrailReader> {
+        // Closing a file releases SQLite's locks on it, so this comes before the connection.
+        let verdict = checksum::verify(path);
+        let reader = TrailReader::open(path)?;
+        if reader.is_live() {
+            return Ok(reader);
+        }
+        let problem = match verdict.map_err(|error| explain_read_error(error.into(), path))? {
+            ChecksumVerdict::Matches => None,
+            ChecksumVerdict::Differs => Some("it was cut or changed after it was finished".into()),
+            ChecksumVerdict::Absent => reader
+                .structural_problem()
+                .map_err(|error| explain_read_error(error, path))?,
+        };
+        match problem {
+            Some(problem) => Err(damage_error(path, &problem)),
+            None => Ok(reader),
+        }
+    }
+
+    /// For a list of many trails, which must stay quick: only a small one is verified.
+    pub fn open_for_list(path: &Path) -> Result<TrailReader> {
+        if super::size_on_disk(path) <= VERIFIED_IN_LISTS_MAX {
+            TrailReader::open_verified(path)
+        } else {
+            TrailReader::open(path)
+        }
+    }
+
+    /// What can be found without a checksum.
+    fn structural_problem(&self) -> Result<Option<String>> {
+        let verdict: String = self
+            .connection
+            .query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        let in_pages = (verdict != "ok").then(|| "its pages are inconsistent".to_owned());
+        let query = "SELECT iif(count(*) < max(seq) - min(seq) + 1, 'some of its events are missing', NULL) FROM events";
+        let in_rows = self.connection.query_row(query, [], |row| row.get(0))?;
+        Ok(in_pages.or(in_rows))
+    }
+
+    /// The sandbox's name in a trail that cannot be opened, if its first pages are whole.
+    pub(super) fn name_in_damaged(path: &Path) -> Option<String> {
+        let connection =
+            Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).ok()?;
+        // This makes SQLite accept a file that is shorter than its header says.
+        connection
+            .execute_batch("PRAGMA writable_schema = ON")
+            .ok()?;
+        let query = "SELECT json_extract(json, '$.sandbox.name') FROM about";
+        connection.query_row(query, [], |row| row.get(0)).ok()
     }
 
     fn connect(path: &Path) -> Result<TrailReader> {
@@ -124,6 +179,21 @@ impl TrailReader {
         lock::exists(&self.path)
     }
 
+    /// Whether the trail ends before its sandbox did, and nothing is writing to it.
+    pub fn is_cut_short(&self) -> Result<bool> {
+        if self.is_live() {
+            return Ok(false);
+        }
+        let query = "SELECT json_extract(json, '$.type') AS type
+            FROM landmarks CROSS JOIN events USING (seq) CROSS JOIN shapes ON shapes.id = shape
+            WHERE type LIKE 'sandbox.%' ORDER BY landmarks.seq DESC LIMIT 1";
+        let last: Option<String> = self
+            .connection
+            .query_row(query, [], |row| row.get(0))
+            .optional()?;
+        Ok(last.as_deref() != Some(Kind::SandboxStop.name()))
+    }
+
     /// The next events after the cursor, as far as `last`; `None` if there are none for now.
     pub fn read_up_to(&mut self, last: u64) -> Result<Option<Vec<Entry>>> {
         let rows = self.read_rows(last);
@@ -167,9 +237,45 @@ impl TrailReader {
         entries.try_for_each(|entry| entry.map(&mut visit))
     }
 
-    /// The calls, replies, gaps, revisions, start and stop after `seq`, found without a scan.
-    pub fn landmarks(&mut self, after: u64) -> Result<Vec<Entry>> {
-        self.landmarks_page(after, u32::MAX)
+    /// Visits the calls, replies, gaps, revisions, starts and stops, which are found without a scan.
+    pub fn for_each_landmark(&mut self, mut visit: impl FnMut(Entry)) -> Result<()> {
+        let mut after = 0;
+        loop {
+            let page = self.landmarks_page(after, LANDMARKS_PER_READ);
+            let page = page.map_err(|error| explain_read_error(error, &self.path))?;
+            let Some(last) = page.last() else {
+                return Ok(());
+            };
+            after = last.seq;
+            page.into_iter().for_each(&mut visit);
+        }
+    }
+
+    /// The landmarks of some kinds. Only those are decoded.
+    pub fn landmarks_of(&mut self, kinds: &[Kind]) -> Result<Vec<Entry>> {
+        let query =
+            format!("SELECT {COLUMNS} FROM landmarks CROSS JOIN events USING (seq) ORDER BY seq");
+        let mut read = || -> Result<Vec<Entry>> {
+            let mut statement = self.connection.prepare_cached(&query)?;
+            let mut rows = statement.query([])?;
+            let mut entries = Vec::new();
+            while let Some(row) = rows.next()? {
+                if kinds.contains(&self.decoder.shape(&self.connection, row.get(2)?)?.kind) {
+                    entries.push(self.decoder.entry(&self.connection, &self.header, row)?);
+                }
+            }
+            Ok(entries)
+        };
+        read().map_err(|error| explain_read_error(error, &self.path))
+    }
+
+    pub fn count_landmarks(&self, kind: Kind) -> Result<u64> {
+        let query = "SELECT count(*) FROM landmarks CROSS JOIN events USING (seq)
+            WHERE shape IN (SELECT id FROM shapes WHERE json_extract(json, '$.type') = ?)";
+        let count: i64 = self
+            .connection
+            .query_row(query, [kind.name()], |row| row.get(0))?;
+        Ok(count as u64)
     }
 
     pub fn landmarks_page(&mut self, after: u64, most: u32) -> Result<Vec<Entry>> {
@@ -230,14 +336,15 @@ impl TrailReader {
 
     /// The trail's own id for a call that has a matching alias.
     pub fn call_with_alias(&mut self, is_wanted: impl Fn(&str) -> bool) -> Option<Arc<str>> {
-        let mut tools = self
-            .landmarks(0)
-            .ok()?
-            .into_iter()
-            .filter_map(|entry| entry.event.detail?.tool);
-        tools
-            .find(|tool| tool.alias.as_deref().is_some_and(&is_wanted))
-            .map(|tool| tool.call)
+        let mut found = None;
+        let visit = |entry: Entry| {
+            let tool = entry.event.detail.and_then(|detail| detail.tool);
+            if let Some(tool) = tool.filter(|it| it.alias.as_deref().is_some_and(&is_wanted)) {
+                found.get_or_insert(tool.call);
+            }
+        };
+        self.for_each_landmark(visit).ok()?;
+        found
     }
 
     /// The recording mode, from the `sandbox.start` event.
@@ -250,19 +357,17 @@ impl TrailReader {
     }
 
     pub fn has_call(&mut self, is_wanted: impl Fn(&str) -> bool) -> bool {
-        self.landmarks(0).is_ok_and(|landmarks| {
-            landmarks
-                .iter()
-                .flat_map(|entry| entry.event.calls())
-                .any(|call| is_wanted(call))
-        })
+        let mut has_call = false;
+        let visit = |entry: Entry| has_call |= entry.event.calls().any(|call| is_wanted(call));
+        self.for_each_landmark(visit).is_ok() && has_call
     }
 
     /// Writes a copy that is one file.
     pub fn copy_to(&self, path: &Path) -> Result<()> {
         self.connection
             .backup(rusqlite::MAIN_DB, path, None::<fn(_)>)?;
-        Ok(Connection::open(path)?.execute_batch("PRAGMA journal_mode = DELETE")?)
+        Connection::open(path)?.execute_batch("PRAGMA journal_mode = DELETE")?;
+        Ok(checksum::append(path, &self.header.sandbox.name)?)
     }
 
     /// Exchanges the reader's revisions with saved ones. Whoever closes and reopens a trail between
@@ -307,19 +412,13 @@ impl TrailReader {
             return Ok(());
         }
         let mut ends = foldhash::HashMap::default();
-        let mut after = 0;
-        loop {
-            let landmarks = self.landmarks_page(after, LANDMARKS_PER_READ)?;
-            let Some(last) = landmarks.last() else { break };
-            after = last.seq;
-            for Entry { event, .. } in &landmarks {
-                if let Some(tool) = event.tool_of(Kind::ToolEnd)
-                    && wanted.contains(&tool.call)
-                {
-                    ends.insert(tool.call.clone(), event.time);
-                }
+        self.for_each_landmark(|Entry { event, .. }| {
+            if let Some(tool) = event.tool_of(Kind::ToolEnd)
+                && wanted.contains(&tool.call)
+            {
+                ends.insert(tool.call.clone(), event.time);
             }
-        }
+        })?;
         for call in wanted {
             let end = ends.get(&call).copied();
             self.revisions.set_call_end(call, end, self.cursor);

@@ -1,5 +1,6 @@
 //! Writing a trail.
 
+use std::borrow::Cow;
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -9,11 +10,12 @@ use anyhow::{Context, Result};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, params};
 
+use super::checksum;
 use super::encoder::{RowEncoder, json};
 use super::errors::{explain_open_error, is_busy, is_corrupt};
 use super::format::{self, TrailHeader};
 use super::lock::{self, TrailLock};
-use super::redact::{self, Redactor};
+use super::redact::{self, FileBodies, Redactor, omit_file_bodies};
 use super::retention;
 use crate::data_dir::{DataDir, trail_owner};
 use crate::event::{Event, GapReason, Source, Time};
@@ -32,6 +34,7 @@ pub struct TrailWriter {
     header: TrailHeader,
     /// Nanoseconds to add to each event's time, to follow steps of the wall clock.
     pub clock_offset: i64,
+    pub file_bodies: FileBodies,
     next_seq: u64,
     redactor: Redactor,
     encoder: RowEncoder,
@@ -88,6 +91,7 @@ impl TrailWriter {
     ) -> Result<TrailWriter> {
         let resume = || {
             let lock = take_lock(path, shared)?;
+            checksum::remove(path)?;
             let mut connection = connect(path)?;
             // Sealing switched the write-ahead log off.
             connection.busy_timeout(SEAL_TIMEOUT)?;
@@ -110,6 +114,7 @@ impl TrailWriter {
             lock,
             header,
             clock_offset: 0,
+            file_bodies: FileBodies::default(),
             next_seq: next_seq as u64,
             redactor: Redactor::new(),
             encoder: RowEncoder::new(),
@@ -284,11 +289,27 @@ impl TrailWriter {
     /// Adds events to the open transaction, and commits it.
     fn store(&mut self, connection: &Connection, events: &[Event]) -> Result<()> {
         let origin = self.header.started.saturating_sub(self.clock_offset);
+        let mut events = Cow::Borrowed(events);
+        if self.file_bodies == FileBodies::Omit {
+            events.to_mut().iter_mut().for_each(omit_file_bodies);
+        }
         self.encoder
-            .insert(connection, events, self.next_seq, origin, &self.redactor)?;
+            .insert(connection, &events, self.next_seq, origin, &self.redactor)?;
         connection.prepare_cached("COMMIT")?.execute([])?;
         self.next_seq += events.len() as u64;
         Ok(())
+    }
+
+    /// Frees the disk space that was set aside for the trail's last events.
+    pub fn release_reserve(&self) {
+        if let Some(lock) = &self.lock {
+            lock.release_reserve();
+        }
+    }
+
+    /// Deletes the trail, in place of sealing it.
+    pub fn discard(self) {
+        retention::delete(&self.path);
     }
 
     /// Merges the write-ahead log into the trail. The trail is then a single file that can be
@@ -303,6 +324,14 @@ impl TrailWriter {
             }
         }
         outcome?;
+        if !self
+            .path
+            .with_extension("db-wal")
+            .metadata()
+            .is_ok_and(|log| log.len() > 0)
+        {
+            checksum::append(&self.path, &self.header.sandbox.name)?;
+        }
         lock::remove(&self.path);
         Ok(())
     }
@@ -332,7 +361,9 @@ fn take_lock(path: &Path, shared: Option<&TrailLock>) -> std::io::Result<Option<
     if shared.is_some_and(|shared| shared.link_to(path).is_ok()) {
         return Ok(None);
     }
-    TrailLock::acquire(lock::path_for(path)).map(Some)
+    let lock = TrailLock::acquire(lock::path_for(path))?;
+    lock.reserve_space();
+    Ok(Some(lock))
 }
 
 fn connect(path: &Path) -> Result<Connection> {

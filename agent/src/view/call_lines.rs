@@ -37,6 +37,13 @@ impl CallDetails {
         if in_full {
             out.add_sources(self);
         }
+        if self.hosted {
+            out.add(
+                "ran at",
+                PLAIN,
+                "the model's provider, outside the sandbox".into(),
+            );
+        }
         if let Some(parent) = &self.parent {
             out.add("part of", PLAIN, escape(parent));
         }

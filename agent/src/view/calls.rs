@@ -38,9 +38,7 @@ impl Deref for CallDetails {
 pub fn read(reader: &mut TrailReader) -> Result<CallTable> {
     let is_live = reader.is_live();
     let mut calls = CallTable::default();
-    for entry in reader.landmarks(0)? {
-        calls.add(entry.event);
-    }
+    reader.for_each_landmark(|entry| calls.add(entry.event))?;
     if !is_live {
         calls.mark_open_as_lost();
     }

@@ -3,7 +3,15 @@
 use std::collections::BTreeSet;
 
 use super::text::{count, escape};
-use crate::event::{Coverage, Entry, Kind, Mode, Source, name_of};
+use crate::event::{Coverage, Entry, GapReason, Kind, Mode, Source, name_of};
+
+/// The kinds of landmark that [`coverage_problems`] looks at.
+pub const COVERAGE_KINDS: [Kind; 4] = [
+    Kind::SandboxStart,
+    Kind::SandboxStop,
+    Kind::Gap,
+    Kind::ProcessLeave,
+];
 
 /// Returns one escaped phrase for each reason, or none if the trail is complete.
 pub fn coverage_problems(landmarks: &[Entry], is_live: bool) -> Vec<String> {
@@ -21,8 +29,15 @@ pub fn coverage_problems(landmarks: &[Entry], is_live: bool) -> Vec<String> {
     if !gaps.is_empty() {
         let reasons: BTreeSet<_> = gaps.iter().map(|gap| name_of(&gap.reason)).collect();
         let reasons = Vec::from_iter(reasons).join(", ");
+        let write_error = gaps
+            .iter()
+            .filter(|gap| gap.reason == GapReason::WriteFailed)
+            .find_map(|gap| gap.problem.as_ref());
+        let cause = write_error
+            .map(|it| format!(": {}", escape(it)))
+            .unwrap_or_default();
         problems.push(format!(
-            "the trail has {} ({reasons})",
+            "the trail has {} ({reasons}{cause})",
             count(gaps.len() as u64, "gap")
         ));
     }

@@ -128,7 +128,10 @@ pub fn lines(
                 lines.push(labelled_line(label, LABEL_WIDTH, text));
             }
             if same_kind.len() > limit {
-                let more = format!("{}; --all shows them", and_more(same_kind.len() - limit));
+                let more = format!(
+                    "{}; --no-limit shows them",
+                    and_more(same_kind.len() - limit)
+                );
                 lines.push(labelled_line("", LABEL_WIDTH, paint(QUIET, more)));
             }
         }

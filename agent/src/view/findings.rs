@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::completeness::coverage_problems;
+use super::completeness::{COVERAGE_KINDS, coverage_problems};
 use super::text::number;
 use crate::event::{self, Entry, Event, Finding, Kind, Severity, Time, name_of};
 use crate::findings::{BASELINE_RULES, FindingsPolicy, RuleEngine};
@@ -27,12 +27,9 @@ pub struct TrailFindings {
 impl TrailFindings {
     /// The findings that were raised while the trail was recorded.
     pub fn stored(reader: &mut TrailReader) -> Result<TrailFindings> {
-        let mut landmarks = reader.landmarks(0)?;
-        let problems = coverage_problems(&landmarks, reader.is_live());
-        landmarks.retain(|entry| entry.event.kind == Kind::Finding);
         Ok(TrailFindings {
-            entries: landmarks,
-            coverage_problems: problems,
+            coverage_problems: read_coverage_problems(reader)?,
+            entries: reader.landmarks_of(&[Kind::Finding])?,
         })
     }
 
@@ -82,7 +79,7 @@ impl TrailFindings {
         Ok(TrailFindings {
             entries,
             coverage_problems: coverage_problems(
-                &[reader.landmarks(0)?, gaps].concat(),
+                &[reader.landmarks_of(&COVERAGE_KINDS)?, gaps].concat(),
                 reader.is_live(),
             ),
         })
@@ -143,5 +140,9 @@ pub fn fail_if_incomplete(problems: &[String]) -> u8 {
 
 /// The reasons why a trail may be incomplete.
 pub fn read_coverage_problems(reader: &mut TrailReader) -> Result<Vec<String>> {
-    Ok(coverage_problems(&reader.landmarks(0)?, reader.is_live()))
+    let is_live = reader.is_live();
+    Ok(coverage_problems(
+        &reader.landmarks_of(&COVERAGE_KINDS)?,
+        is_live,
+    ))
 }

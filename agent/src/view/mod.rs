@@ -22,7 +22,6 @@ pub mod top;
 pub mod turns;
 pub mod why;
 
-pub use completeness::coverage_problems;
 pub use describe::describe_line;
 pub use filter::{EventFilter, is_hidden_by_default};
 pub use printer::{Printer, escape_json};

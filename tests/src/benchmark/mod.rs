@@ -2,6 +2,7 @@
 //! turns.
 
 mod build;
+mod calls;
 mod daemon;
 pub mod export;
 mod flood;
@@ -32,6 +33,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("daemon", daemon::run),
     ("import", logs::import),
     ("export", export::run),
+    ("calls", calls::run),
     ("hook", logs::hook),
     ("latency", latency::run),
     ("findings", crate::findings::scorecard::run),

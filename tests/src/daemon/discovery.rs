@@ -11,6 +11,7 @@ tests! {
     a_sandbox_that_predates_the_daemon_is_recorded,
     a_call_from_a_short_lived_tap_reaches_a_slow_daemon,
     a_tap_warns_if_the_daemon_never_reads_its_last_call,
+        a_hook_that_exits_before_the_daemon_wakes_is_recorded,
     nested_cgroups_belong_to_the_sandbox,
     only_selected_cgroups_are_recorded,
     the_daemon_can_be_in_a_cgroup_namespace_below_its_mount ["unshare"],
@@ -344,4 +345,18 @@ fn a_dns_query_is_recorded_once(fixture: &Fixture) {
             .summaries("dns.query", &["dns.name"]),
         ["a.test"]
     );
+}
+
+fn a_hook_that_exits_before_the_daemon_wakes_is_recorded(fixture: &Fixture) {
+    let daemon = fixture.start_daemon(&[]);
+    let hook = r#"{"hook_event_name":"PreToolUse","tool_use_id":"call-1","tool_name":"edit"}"#;
+    daemon.pause_during(|| {
+        fixture
+            .sandbox_shell("brief", &format!("echo '{hook}' | $SANDTRAIL hook"))
+            .assert_success();
+        fixture.remove_sandbox("brief");
+    });
+    let trail = fixture.stopped_trail("brief");
+    assert_eq!(trail.summaries("tool.start", &["tool.call"]), ["call-1"]);
+    assert!(trail.of_type("gap").is_empty());
 }

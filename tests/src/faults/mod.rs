@@ -1,5 +1,7 @@
 //! When something fails around the collector, the workload continues and every loss is recorded.
 
+mod damage;
+mod disk;
 mod host;
 mod hostile;
 mod storage;
@@ -9,10 +11,16 @@ use std::process::{Child, Stdio};
 use crate::harness::{Fixture, RunExt, stderr, stdout, wait_until};
 
 pub fn tests() -> Vec<libtest_mimic::Trial> {
-    [host::tests(), hostile::tests(), storage::tests()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        damage::tests(),
+        disk::tests(),
+        host::tests(),
+        hostile::tests(),
+        storage::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// Starts a run that pauses between two scripts until its stdin gives a line or closes.

@@ -193,17 +193,24 @@ fn a_websocket_is_relayed_and_read(fixture: &Fixture) {
         ]
         .concat()
     }
-    let request = frame(
-        &json!({"type": "response.create", "model": "m"}),
-        Some([1, 2, 3, 4]),
-    );
-    let answer = frame(
-        &json!({
-            "type": "response.completed",
-            "response": {"usage": {"input_tokens": 3, "output_tokens": 1}},
-        }),
-        None,
-    );
+    // Two requests overlap, and the second is answered first.
+    let request = ["a", "b"]
+        .map(|lane| {
+            frame(
+                &json!({"type": "response.create", "model": lane, "stream_id": lane}),
+                Some([1, 2, 3, 4]),
+            )
+        })
+        .concat();
+    let answer = [("b", 4), ("a", 3)]
+        .map(|(lane, tokens)| {
+            let response = json!({"usage": {"input_tokens": tokens, "output_tokens": 1}});
+            frame(
+                &json!({"type": "response.completed", "stream_id": lane, "response": response}),
+                None,
+            )
+        })
+        .concat();
     let expected = request.clone();
     let response = answer.clone();
     let upstream = http::serve(move |opening, client| {
@@ -246,6 +253,6 @@ fn a_websocket_is_relayed_and_read(fixture: &Fixture) {
     proxy.stop();
     assert_eq!(
         replies(fixture, &["model", "status", "input_tokens"]),
-        ["m ok 3"; 2]
+        ["b ok 4", "a ok 3", "b ok 4", "a ok 3"]
     );
 }

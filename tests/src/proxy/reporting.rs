@@ -11,6 +11,7 @@ use crate::harness::http::{self, HttpConnection, ServerProcess};
 use crate::harness::{Fixture, RunExt, action, env_path, field_text, stderr, stdout, wait_until};
 
 tests! {
+    the_agent_keeps_its_model_when_the_recorder_is_killed,
     any_agent_gets_its_calls_named,
     a_run_warns_if_no_request_came,
     the_last_request_reaches_a_slow_daemon,
@@ -219,5 +220,26 @@ fn attaches_to_a_sandbox_that_starts_after_the_first_request(fixture: &Fixture) 
             .query(&["sandboxes"])
             .iter()
             .all(|it| it["state"] == "stopped")
+    });
+}
+
+fn the_agent_keeps_its_model_when_the_recorder_is_killed(fixture: &Fixture) {
+    let script = format!(
+        "echo $ANTHROPIC_BASE_URL > url; until [ -e go ]; do sleep 0.05; done; {} && echo > answered",
+        action::script(agent)
+    );
+    let mut run = fixture
+        .run_script(&["--inference"], &script)
+        .env("ANTHROPIC_BASE_URL", model())
+        .spawn_piped();
+    let address = fixture.wait_for_file("url").replace("http://", "");
+    for pid in [fixture.collector_pid(), run.id().into()] {
+        crate::harness::send_signal(pid, libc::SIGKILL);
+    }
+    run.wait().unwrap();
+    fixture.write("go", "");
+    fixture.wait_for_file("answered");
+    wait_until("the proxy to end", || {
+        std::net::TcpStream::connect(&address).is_err()
     });
 }

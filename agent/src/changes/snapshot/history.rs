@@ -272,11 +272,11 @@ impl SnapshotHistory {
 
     fn replay(&mut self, reader: &mut TrailReader, looks: Vec<JournalRecord>) -> Result<()> {
         let mut returns = HashMap::default();
-        for Entry { event, .. } in reader.landmarks(0)? {
+        reader.for_each_landmark(|Entry { event, .. }| {
             if let Some(tool) = event.tool_of(Kind::ToolEnd) {
                 returns.insert(tool.call.clone(), event.time);
             }
-        }
+        })?;
         let mut table = FileTable::new(self.start.clone());
         let mut looks = looks.into_iter().peekable();
         reader.for_each_distinct(|entry| {

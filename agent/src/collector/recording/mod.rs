@@ -18,7 +18,7 @@ use crate::findings::RuleEngine;
 use crate::model::Overflow;
 use crate::source::ingest::Ingest;
 use crate::source::logs::Checkpoint;
-use crate::trail::{TrailReader, TrailWriter};
+use crate::trail::{TrailGrowth, TrailReader, TrailWriter};
 use crate::waker::WakerHandle;
 
 /// How long busy taps and unfinished logs can delay the end of a recording.
@@ -70,6 +70,10 @@ pub struct Recording {
     checkpoints: Vec<Checkpoint>,
     /// How many events could not be written, and are not yet covered by a gap.
     pub unwritten: u64,
+    /// Why they could not.
+    write_error: String,
+    size_limit: Option<u64>,
+    growth: TrailGrowth,
     /// When the trail was last checked for damage. `None` if a write has shown that it is damaged.
     last_checked: Option<Time>,
 }
@@ -83,6 +87,7 @@ impl Recording {
         settings: RecordingSettings,
     ) -> Recording {
         writer.clock_offset = ingest.clock.shift();
+        writer.file_bodies = settings.file_bodies;
         let mut deduplicator = Deduplicator::default();
         deduplicator.keeps_prompts = settings.keeps_prompts;
 
@@ -114,6 +119,9 @@ impl Recording {
             blocked: Vec::new(),
             checkpoints: Vec::new(),
             unwritten: 0,
+            write_error: String::new(),
+            size_limit: settings.size_limit,
+            growth: TrailGrowth::default(),
             last_checked: Some(ingest.clock.now()),
             ingest,
         }
@@ -159,10 +167,10 @@ impl Recording {
         );
         let mut recording = Recording::new(writer, ingest, logs, coverage, settings);
         past.cursor = past.last_seq()?.saturating_sub(REPLAYED_EVENTS);
-        for entry in past.landmarks(0)? {
+        past.for_each_landmark(|entry| {
             recording.ingest.reserve_call_id(&entry.event);
             recording.deduplicator.restore(entry.event);
-        }
+        })?;
         past.with_routine = false;
         past.for_each(|entry| {
             recording.deduplicator.restore(entry.event);
@@ -190,6 +198,8 @@ impl Recording {
         self.pending
             .extend(self.deduplicator.end_open_calls(None, now));
         self.store_all(now);
+        self.store(Time::MAX, now);
+        self.writer.release_reserve();
         self.store_mark(Kind::SandboxStop, now);
         self.into_writer(now)
     }
@@ -258,7 +268,10 @@ impl Recording {
         let Some(ended) = self.closing.filter(|ended| drained_up_to >= *ended) else {
             return false;
         };
-        let is_tap_busy = has_reports || self.ingest.is_throttled() || self.ingest.is_readable();
+        let is_tap_busy = has_reports
+            || self.ingest.expected.missing() > 0
+            || self.ingest.is_throttled()
+            || self.ingest.is_readable();
         (self.logs.finish()
             && self.blocked.is_empty()
             && !is_tap_busy

@@ -52,6 +52,14 @@ impl Recording {
         }
         let batch = self.build_batch(revisions, due, now);
         self.write_batch(batch, now);
+        // Trimming stores a gap, which would take the place of a blocked event or follow the stop.
+        if let Some(limit) = self
+            .size_limit
+            .filter(|_| self.blocked.is_empty() && until != Time::MAX)
+            && let Err(error) = self.growth.check(&mut self.writer, limit, limit, now)
+        {
+            log::debug!("cannot trim the trail: {error:#}");
+        }
     }
 
     /// Stores all that is waiting, and queues the last findings and gaps.
@@ -147,12 +155,13 @@ impl Recording {
         let mut batch = std::mem::take(&mut self.blocked);
         let already_explained = batch.len();
         if self.unwritten > 0 && batch.is_empty() {
-            batch.push(Event::gap(
+            let gap = Event::gap(
                 now,
                 Source::Sandtrail,
                 GapReason::WriteFailed,
                 Some(self.unwritten),
-            ));
+            );
+            batch.push(gap.with_problem(self.write_error.clone()));
         }
         batch.extend(revisions);
         // Nearly always there is nothing but `due`, which then need not be copied.
@@ -196,6 +205,7 @@ impl Recording {
                 if is_corrupt(&error) {
                     self.last_checked = None;
                 }
+                self.write_error = error.root_cause().to_string();
                 self.correlator.retract(first);
                 self.unwritten += lost;
                 self.lost = self.lost.saturating_add(lost);
@@ -238,6 +248,7 @@ impl Recording {
             .with_problem(problem.clone());
         let start = Event::lifecycle(now, Kind::SandboxStart, &self.coverage);
         // Blocked events were numbered for the old trail, so they cannot go into the new one.
+        self.write_error.clone_from(&problem);
         self.unwritten += std::mem::take(&mut self.blocked).len() as u64;
         self.correlator.retract(0);
         match self

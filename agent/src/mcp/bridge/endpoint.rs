@@ -104,9 +104,9 @@ async fn post(
         .iter()
         .any(|message| stateless::is_stateless(&head.headers, message));
     if is_stateless
-        && let Some(error) = parsed
-            .iter()
-            .find_map(|message| stateless::mismatch(&head.headers, message))
+        && let Some(error) = parsed.iter().find_map(|message| {
+            stateless::mismatch(&head.headers, message, router.lock().header_params())
+        })
     {
         return json_response(StatusCode::BAD_REQUEST, error);
     }

@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -47,8 +46,8 @@ pub struct RecordingTarget {
     pub port: u16,
     pub sandbox: Option<String>,
     pub data_folder: Option<PathBuf>,
-    /// The rules to apply if the bridge keeps its own trail.
-    pub rules: Arc<crate::findings::FindingsPolicy>,
+    /// For a trail that the bridge keeps itself.
+    pub settings: collector::RecordingSettings,
 }
 
 struct ServerSupervisor<'a> {
@@ -140,7 +139,7 @@ impl ServerSupervisor<'_> {
             return None;
         }
         let name = self.target.sandbox.clone().unwrap_or(name);
-        match collector::standalone(name, folder, self.target.rules.clone()) {
+        match collector::standalone(name, folder, self.target.settings.clone()) {
             Ok((stream, collector)) => {
                 self.router.lock().reporter =
                     Some(TapReporter::new(Some(stream), None, self.identity(None)));

@@ -15,6 +15,8 @@ struct BaseUrlSetting {
     includes_version: bool,
     /// If clients accept a bare host, the port that they assume.
     bare_host_port: Option<u16>,
+    /// Requests to Amazon are signed for one host, unless one of these variables is set.
+    unsigned_with: &'static [&'static str],
 }
 
 const PLAIN: BaseUrlSetting = BaseUrlSetting {
@@ -22,6 +24,7 @@ const PLAIN: BaseUrlSetting = BaseUrlSetting {
     default: None,
     includes_version: false,
     bare_host_port: None,
+    unsigned_with: &[],
 };
 
 const BASE_URL_SETTINGS: &[BaseUrlSetting] = &[
@@ -52,6 +55,24 @@ const BASE_URL_SETTINGS: &[BaseUrlSetting] = &[
         ..PLAIN
     },
     BaseUrlSetting {
+        variables: &["ANTHROPIC_BEDROCK_BASE_URL"],
+        unsigned_with: &["AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_SKIP_BEDROCK_AUTH"],
+        ..PLAIN
+    },
+    BaseUrlSetting {
+        variables: &["ANTHROPIC_BEDROCK_MANTLE_BASE_URL"],
+        unsigned_with: &["AWS_BEARER_TOKEN_BEDROCK", "CLAUDE_CODE_SKIP_MANTLE_AUTH"],
+        ..PLAIN
+    },
+    BaseUrlSetting {
+        variables: &["ANTHROPIC_AWS_BASE_URL"],
+        unsigned_with: &[
+            "ANTHROPIC_AWS_API_KEY",
+            "CLAUDE_CODE_SKIP_ANTHROPIC_AWS_AUTH",
+        ],
+        ..PLAIN
+    },
+    BaseUrlSetting {
         variables: &["AZURE_OPENAI_ENDPOINT"],
         ..PLAIN
     },
@@ -75,7 +96,6 @@ const CODE_ASSIST: BaseUrlSetting = BaseUrlSetting {
 };
 
 /// A model's base URL is named with one of these words, then any qualifiers, and then an ending.
-/// Amazon's services are left out, because their requests are signed for one host.
 #[rustfmt::skip]
 const MODEL_WORDS: &[&str] = &[
     "AI", "ANTHROPIC", "CEREBRAS", "CLAUDE", "COHERE", "COPILOT", "DASHSCOPE", "DEEPINFRA",
@@ -114,6 +134,10 @@ pub fn find(environment: &CommandEnvironment, has_one_upstream: bool) -> Vec<Bas
     let mut base_urls = Vec::new();
     let code_assist = (!has_one_upstream).then_some(&CODE_ASSIST);
     for setting in BASE_URL_SETTINGS.iter().chain(code_assist) {
+        let is_set = |name: &&str| environment.get(name).is_some();
+        if !setting.unsigned_with.is_empty() && !setting.unsigned_with.iter().any(is_set) {
+            continue;
+        }
         let first_set = setting
             .variables
             .iter()
@@ -233,6 +257,20 @@ mod tests {
         ] {
             assert!(!is_redirected(name, "https://a.test/v1"), "{name}");
         }
+        let bedrock = [
+            ("ANTHROPIC_BEDROCK_BASE_URL", "https://a.test"),
+            ("CLAUDE_CODE_SKIP_BEDROCK_AUTH", "1"),
+        ];
+        let environment = CommandEnvironment(
+            bedrock
+                .map(|(name, value)| (name.to_owned(), value.to_owned()))
+                .into(),
+        );
+        assert!(
+            find(&environment, false)
+                .iter()
+                .any(|it| it.variable == bedrock[0].0)
+        );
         for value in [
             "a.test:80",
             "grpc://a.test",

@@ -4,57 +4,50 @@ mod base_urls;
 mod command_line;
 mod environment;
 mod gemini_sign_in;
+mod proxy_process;
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use anyhow::{Context, Result};
-use sandtrail_common::inference::Hook;
+use anyhow::Result;
 use url::Url;
 
 use self::base_urls::BaseUrl;
 use self::environment::{CommandEnvironment, VariableChanges};
+use self::proxy_process::ProxyProcess;
+pub use self::proxy_process::serve_for_run;
 use super::InferenceOptions;
 use crate::http::{AccessArgs, AccessGuard};
-use crate::proxy::{self, HookTarget};
-use crate::source::socket;
 
 const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct InferenceRedirect {
-    guard: AccessGuard,
-    /// Each listener with its upstream. `serve` takes them.
-    listeners: Vec<(TcpListener, Url)>,
-    /// The run's collector, and its sandbox's id.
-    collector: Arc<OnceLock<(PathBuf, String)>>,
+    token: Option<String>,
+    /// Each listener's address, with its upstream.
+    listeners: Vec<(SocketAddr, Url)>,
     options: InferenceOptions,
-    hook: Option<Hook>,
+    proxy: ProxyProcess,
 }
 
 impl InferenceRedirect {
-    /// Binds the listeners, and sets the command's variables, also where its `arguments` set them.
+    /// Starts the proxies, and sets the command's variables, also where its `arguments` set them.
     /// It starts no thread.
     pub fn prepare(
         options: InferenceOptions,
         command: &mut Command,
         arguments: &mut Vec<OsString>,
     ) -> Result<InferenceRedirect> {
-        let guard = if options.listen.is_some() {
-            AccessGuard::new(&AccessArgs::default())?
-        } else {
-            AccessGuard::default()
+        let token = match options.listen {
+            Some(_) => AccessGuard::new(&AccessArgs::default())?.token,
+            None => None,
         };
         let mut redirect = InferenceRedirect {
-            guard,
+            proxy: ProxyProcess::start(options.capture, token.clone())?,
+            token,
             listeners: Vec::new(),
-            collector: Arc::default(),
             options,
-            hook: None,
         };
         let mut argv = vec![command.get_program().to_owned()];
         argv.append(arguments);
@@ -93,84 +86,51 @@ impl InferenceRedirect {
             }
         };
         let address = self.listen_for(&upstream)?;
-        Ok(match &self.guard.token {
+        Ok(match &self.token {
             Some(token) => format!("http://{address}/token/{token}{path}"),
             None => format!("http://{address}{path}"),
         })
     }
 
-    /// The ports that it has bound, until `serve` takes the listeners.
     pub fn ports(&self) -> Vec<u16> {
-        let addresses = self
-            .listeners
+        self.listeners
             .iter()
-            .filter_map(|(listener, _)| listener.local_addr().ok());
-        addresses.map(|address| address.port()).collect()
+            .map(|(address, _)| address.port())
+            .collect()
     }
 
-    /// Threads are started here, and inherit the signal mask.
-    pub fn serve(&mut self) -> Result<()> {
-        let collector = self.collector.clone();
-        let client = proxy::client()?;
-        let hook = Hook::with_connector(
-            move || socket::connect_to(&collector.get()?.0).ok(),
-            self.options.capture,
-        );
-        for (listener, upstream) in self.listeners.drain(..) {
-            let hook = hook.clone();
-            let collector = self.collector.clone();
-            let resolve = move |_: Option<&str>| HookTarget {
-                hook: hook.clone(),
-                sandbox: collector.get().map(|(_, id)| id.clone()),
-                may_match_connection: false,
-            };
-            proxy::serve(
-                listener,
-                self.guard.clone(),
-                upstream,
-                client.clone(),
-                Arc::new(resolve),
-            )?;
-        }
-        self.hook = Some(hook);
-        Ok(())
+    pub fn pid(&self) -> u32 {
+        self.proxy.pid
     }
 
-    pub fn report_to(&self, socket: PathBuf, sandbox_id: String) {
-        let _ = self.collector.set((socket, sandbox_id));
+    pub fn report_to(&self, socket: PathBuf, sandbox_id: String, command: u32) {
+        self.proxy.report_to(socket, sandbox_id, command);
     }
 
-    pub fn flush(&self) {
-        if let Some(hook) = &self.hook {
-            hook.flush(FLUSH_TIMEOUT);
-        }
-    }
-
-    /// What the user should know when the run ends.
-    pub fn warning(&self) -> Option<String> {
-        match self.hook.as_ref().map_or(0, Hook::dropped) {
-            0 => None,
-            dropped => Some(format!(
+    /// Waits for the last requests to be reported. Returns what the user should know of them.
+    pub fn flush(&self) -> Option<String> {
+        match self.proxy.flush() {
+            Ok(0) => None,
+            Ok(dropped) => Some(format!(
                 "model requests that were forwarded, but not fully recorded: {dropped}"
             )),
+            Err(error) => Some(format!("{error:#} before the command did")),
         }
     }
 
     fn listen_for(&mut self, upstream: &Url) -> Result<SocketAddr> {
-        if !self.listeners.iter().any(|(_, known)| known == upstream) {
-            let address = self
-                .options
-                .listen
-                .unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
-            self.listeners
-                .push((self.guard.bind(address)?, upstream.clone()));
-        }
-        let (listener, _) = self
-            .listeners
-            .iter()
-            .find(|(_, known)| known == upstream)
-            .context("there is no listener")?;
-        let address = listener.local_addr()?;
+        let address = match self.listeners.iter().find(|(_, known)| known == upstream) {
+            Some((address, _)) => *address,
+            None => {
+                let wanted = self
+                    .options
+                    .listen
+                    .unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+                let address = self.proxy.listen(upstream, wanted)?;
+                self.listeners.push((address, upstream.clone()));
+                address
+            }
+        };
         Ok(if address.ip().is_unspecified() {
             (Ipv4Addr::LOCALHOST, address.port()).into()
         } else {

@@ -1,6 +1,7 @@
 //! Turns one model request and its response into claims.
 
 use std::io;
+use std::sync::Arc;
 
 use sandtrail_common::inference::wire::{FrameKind as Frame, PAYLOAD_MAX, RequestMetadata};
 use sandtrail_common::ingest::Capture;
@@ -18,6 +19,9 @@ use crate::source::json::LazyObject;
 use crate::source::logs::mcp_server_of;
 use crate::source::{Claim, ClaimAddress, TurnRequest};
 
+/// What an event that cannot be parsed may contain if it is about a call.
+const CALL_SIGNS: [&str; 4] = ["_call", "functionCall", "partial_json", "tool_use"];
+
 pub struct Exchange {
     parser: ApiParser,
     address: ClaimAddress,
@@ -32,6 +36,8 @@ pub struct Exchange {
     reply: ModelReply,
     /// The turn in a request that offered no tools. It counts only if the reply has a call.
     doubtful_turn: Option<Claim>,
+    /// The calls that the provider runs. They end with the reply.
+    hosted_calls: Vec<Arc<str>>,
     has_ended: bool,
     /// The calls that had no result when the request began.
     pub unanswered: UnansweredCalls,
@@ -74,6 +80,7 @@ impl Exchange {
             response: None,
             framer: JsonFramer::default(),
             doubtful_turn: None,
+            hosted_calls: Vec::new(),
             has_ended: false,
             unanswered: UnansweredCalls::default(),
             claims: Vec::new(),
@@ -235,7 +242,11 @@ impl Exchange {
                 );
                 Status::Lost
             }
-            _ if self.reply.has_finished || self.is_http_error() => Status::Ok,
+            _ if self.reply.has_finished || self.is_http_error() => {
+                self.reply.finish();
+                self.emit_calls(time);
+                Status::Ok
+            }
             Frame::Cancelled => Status::Cancelled,
             // Some servers end a stream with its usage alone.
             Frame::End
@@ -278,6 +289,9 @@ impl Exchange {
                 reply.finish();
                 reply.is_complete = true;
             }
+            None if CALL_SIGNS.iter().any(|sign| text.contains(sign)) => {
+                reply.unreadable_calls += 1
+            }
             _ => {}
         };
         match bytes {
@@ -306,8 +320,22 @@ impl Exchange {
                 .as_deref()
                 .and_then(mcp_server_of)
                 .or_else(|| mcp_server_of(&call.name));
+            let id: Arc<str> = match call.id {
+                Some(id) => id.into(),
+                None if call.is_hosted => format!(
+                    "{}-hosted-{}",
+                    self.reply.inference.id,
+                    self.hosted_calls.len()
+                )
+                .into(),
+                None => "".into(),
+            };
+            if call.is_hosted {
+                self.hosted_calls.push(id.clone());
+            }
             let tool = Tool {
-                call: call.id.unwrap_or_default().into(),
+                call: id,
+                hosted: call.is_hosted,
                 name: call.name.into(),
                 server,
                 arguments: call.arguments,
@@ -337,6 +365,16 @@ impl Exchange {
         } else {
             status
         };
+        self.emit_unreadable_calls(status, time);
+        for id in std::mem::take(&mut self.hosted_calls) {
+            let has_failed = self.reply.failed_hosted_calls.iter().any(|it| *it == *id);
+            let status = match status {
+                _ if has_failed => Status::Error,
+                Status::Ok => Status::Ok,
+                _ => Status::Lost,
+            };
+            self.emit(Claim::hosted_end(time, Source::Proxy, id, status));
+        }
         let mut inference = self.reply.take_inference();
         inference.status.get_or_insert(status);
         inference.duration_ms = Some(milliseconds(time.since(self.started)));
@@ -346,6 +384,19 @@ impl Exchange {
             Source::Proxy,
             inference,
         ));
+    }
+
+    /// A reply that broke off or hit its limit ends in half a call, which no agent runs.
+    fn emit_unreadable_calls(&mut self, status: Status, time: Time) {
+        let mut count = self.reply.unreadable_calls;
+        if status == Status::Ok && !self.reply.has_hit_limit {
+            count += self.reply.cut_off_calls;
+        }
+        if count > 0 {
+            let gap = Event::gap(time, Source::Proxy, GapReason::BadLine, Some(count));
+            let problem = "a tool call in a model's reply could not be read";
+            self.emit(Claim::new(gap.with_problem(problem.into())));
+        }
     }
 
     fn abandon_response(&mut self, time: Time, error: &io::Error) {

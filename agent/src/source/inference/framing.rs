@@ -1,5 +1,10 @@
 //! Splits a streamed body into JSON objects. The body may be server-sent events, JSON lines, an
-//! array or a single object.
+//! array, a single object, or an AWS event stream.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use crate::source::json::LazyObject;
 
 /// Tracks the nesting depth of JSON text that arrives in pieces.
 #[derive(Default)]
@@ -35,6 +40,7 @@ impl JsonNesting {
 pub struct JsonFramer {
     /// Whether the body is server-sent events. Unknown until its first printable byte.
     is_sse: Option<bool>,
+    is_aws_stream: bool,
     nesting: JsonNesting,
     /// The line or the object so far.
     pending: Vec<u8>,
@@ -48,6 +54,11 @@ impl JsonFramer {
     }
 
     pub fn feed(&mut self, mut bytes: &[u8], on_object: &mut impl FnMut(&str)) {
+        // Such a stream starts with a length, whose first byte is 0.
+        self.is_aws_stream |= self.is_sse.is_none() && bytes.first() == Some(&0);
+        if self.is_aws_stream {
+            return self.feed_aws_stream(bytes, on_object);
+        }
         if self.is_sse.is_none() {
             // Skips whitespace and any byte-order mark.
             let start = bytes.iter().position(u8::is_ascii_graphic);
@@ -66,6 +77,29 @@ impl JsonFramer {
                 self.emit_pending(on_object);
             }
         }
+    }
+
+    /// A message is its length, its headers' length, a checksum, the headers, JSON and a checksum.
+    fn feed_aws_stream(&mut self, bytes: &[u8], on_object: &mut impl FnMut(&str)) {
+        const PRELUDE_LEN: usize = 12;
+        self.pending.extend(bytes);
+        let mut rest = &self.pending[..];
+        while let ([total, headers, ..], _) = rest.as_chunks() {
+            let [total, headers] = [total, headers].map(|it| u32::from_be_bytes(*it) as usize);
+            let Some((message, later)) = rest.split_at_checked(total.max(PRELUDE_LEN)) else {
+                break;
+            };
+            rest = later;
+            let payload = message.get(PRELUDE_LEN + headers..message.len() - 4);
+            let payload = String::from_utf8_lossy(payload.unwrap_or_default());
+            match LazyObject::parse(&payload).and_then(|it| it.text("bytes")) {
+                Some(event) => on_object(&String::from_utf8_lossy(
+                    &BASE64_STANDARD.decode(event).unwrap_or_default(),
+                )),
+                None => on_object(r#"{"type":"error"}"#),
+            }
+        }
+        self.pending.drain(..self.pending.len() - rest.len());
     }
 
     /// A last event may lack its blank line.

@@ -19,7 +19,8 @@ pub fn exchange(bytes: &[u8]) -> Vec<Claim> {
         Api::Messages,
         Api::Gemini,
         Api::Ollama,
-    ][usize::from(api % 5)];
+        Api::Interactions,
+    ][usize::from(if *api > 127 { 5 } else { api % 5 })];
     let (request, response) =
         rest.split_at(rest.iter().position(|byte| *byte == b'\n').unwrap_or(0));
     let opening = RequestMetadata {

@@ -69,7 +69,11 @@ impl HookListener {
         // Exchanges whose request has grown. To save work, they are parsed only once the buffer
         // is empty.
         let mut pending_requests = Vec::new();
-        while let Some(header) = self.read_exact(&mut stream, HEADER_LEN) {
+        while let Some(mut header) = self.read_exact(&mut stream, 1) {
+            let Some(rest) = self.read_exact(&mut stream, HEADER_LEN - 1) else {
+                return self.report_half_a_frame();
+            };
+            header.extend(rest);
             let Some(header) = header.first_chunk().and_then(FrameHeader::parse) else {
                 return self.feed_sender.send_event(Event::gap(
                     self.clock.now(),
@@ -79,7 +83,7 @@ impl HookListener {
                 ));
             };
             let Some(payload) = self.read_exact(&mut stream, header.len as usize) else {
-                break;
+                return self.report_half_a_frame();
             };
             self.handle_frame(header, &payload)?;
             if header.kind == Frame::RequestBody && pending_requests.last() != Some(&header.key) {
@@ -95,6 +99,15 @@ impl HookListener {
             }
         }
         Ok(())
+    }
+
+    /// The hook has gone before it had sent all. An open exchange leaves a gap of its own.
+    fn report_half_a_frame(&self) -> Result<(), FeedClosed> {
+        if !self.exchanges.is_empty() {
+            return Ok(());
+        }
+        let gap = Event::gap(self.clock.now(), Source::Proxy, GapReason::TapDropped, None);
+        self.feed_sender.send_event(gap)
     }
 
     /// Returns `None` at the end of the stream, or when it is idle and its sandbox has ended.

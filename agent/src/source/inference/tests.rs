@@ -10,8 +10,9 @@ use super::api::CALLS_MAX;
 use super::exchange::Exchange;
 use crate::event::{Time, Trust};
 
-const FIELDS: [&str; 11] = [
+const FIELDS: [&str; 12] = [
     "/tool/call",
+    "/tool/hosted",
     "/tool/name",
     "/tool/arguments",
     "/tool/status",
@@ -107,7 +108,7 @@ fn cases() -> Vec<(Api, &'static str, String, &'static str)> {
                 {"type":"response.function_call_arguments.delta","output_index":1,"delta":"{}"}
                 {"type":"response.output_item.done","output_index":1,"item":{"type":"function_call","call_id":"b","name":"sh","arguments":"{}"}}
                 {"type":"response.output_item.done","output_index":2,"item":{"type":"custom_tool_call","call_id":"c","name":"patch","input":"p"}}
-                {"type":"response.completed","response":{"error":null,"output":[{"type":"custom_tool_call","call_id":"c"},{"type":"web_search_call"}],"usage":{"input_tokens":5,"output_tokens":1}}}"#,
+                {"type":"response.completed","response":{"error":null,"output":[{"type":"custom_tool_call","call_id":"c"}],"usage":{"input_tokens":5,"output_tokens":1}}}"#,
             ),
             r#"tool.end a ok; inference.start; tool.start b sh {}; tool.start c patch {"input":"p"}; inference.end ok 5 1"#,
         ),
@@ -122,7 +123,7 @@ fn cases() -> Vec<(Api, &'static str, String, &'static str)> {
                 {"type":"message_delta","delta":{"stop_reason":"tool_use"},"usage":{"input_tokens":null,"output_tokens":15}}
                 {"type":"message_stop"}"#,
             ),
-            "tool.end a error; inference.start; tool.start b now {}; inference.end ok 432 15 30",
+            "tool.end a error; inference.start; tool.start b now {}; tool.start s true search; tool.end s true ok; inference.end ok 432 15 30",
         ),
         (
             Api::Messages,
@@ -147,7 +148,73 @@ fn cases() -> Vec<(Api, &'static str, String, &'static str)> {
             "{\"message\":{\"tool_calls\":[{\"function\":{\"name\":\"ls\",\"arguments\":{}}}]}}\n{\"done\":true,\"eval_count\":3}\n".into(),
             "inference.start; tool.start ls {}; inference.end ok 3",
         ),
+        (
+            Api::Messages,
+            "{}",
+            events(
+                r#"{"type":"message_start","message":{"content":[{"type":"tool_use","id":"a","name":"sh","input":{"c":1}}],"usage":{"input_tokens":7,"output_tokens":1}}}
+                {"type":"content_block_start","index":1,"content_block":{"type":"tool_use","id":"b"}}
+                {"type":"message_delta","delta":{"stop_reason":"tool_use"},"usage":{"input_tokens":0,"output_tokens":3,"iterations":[{"type":"message","input_tokens":7,"output_tokens":3},{"type":"advisor_message","input_tokens":5000,"output_tokens":20}]}}
+                {"type":"message_stop"}"#,
+            ),
+            r#"inference.start; tool.start a sh {"c":1}; gap bad_line; inference.end ok 5007 23"#,
+        ),
+        (
+            Api::Responses,
+            r#"{"input":[{"type":"local_shell_call_output","id":"a"},{"type":"tool_search_output","call_id":"b"}]}"#,
+            r#"{"output":[{"type":"tool_search_call","call_id":"c","execution":"client","arguments":{"q":1}},{"type":"web_search_call","id":"w","status":"failed","action":{"query":"x"}}]}"#.into(),
+            r#"tool.end a ok; tool.end b ok; inference.start; tool.start c tool_search {"q":1}; tool.start w true web_search {"query":"x"}; tool.end w true error; inference.end ok"#,
+        ),
+        (
+            Api::Chat,
+            r#"{"messages":[{"role":"assistant"},{"role":"function","name":"ls"}]}"#,
+            events(
+                r#"{"choices":[{"delta":{"function_call":{"name":"sh","arguments":"{}"}}}]}
+                {"choices":[{"delta":{"tool_calls":[{"id":
+                {"choices":[{"finish_reason":"stop","usage":{"prompt_tokens":"9","completion_tokens":2,"total_tokens":15,"prompt_cache_hit_tokens":4}}]}
+                {"usage":{"prompt_tokens":0}}"#,
+            ),
+            "tool.end ls ok; inference.start; tool.start sh {}; gap bad_line; inference.end ok 9 6 4",
+        ),
+        (
+            Api::Interactions,
+            r#"{"input":[{"type":"function_result","call_id":"a","is_error":true}]}"#,
+            events(
+                r#"{"event_type":"interaction.created","interaction":{"id":"i","model":"g"}}
+                {"event_type":"step.start","index":0,"step":{"type":"function_call","id":"b","name":"sh","arguments":{}}}
+                {"event_type":"step.delta","index":0,"delta":{"type":"arguments_delta","arguments":"{\"c\":1}"}}
+                {"event_type":"step.stop","index":0}
+                {"event_type":"interaction.completed","interaction":{"status":"requires_action","usage":{"total_input_tokens":5,"total_output_tokens":1,"total_thought_tokens":2}}}"#,
+            ),
+            r#"tool.end a error; inference.start; tool.start b sh {"c":1}; inference.end g ok 5 3"#,
+        ),
     ]
+}
+
+#[test]
+fn an_aws_event_stream_is_read_wherever_it_is_split() {
+    use base64::Engine;
+
+    let message = |event: &str| {
+        let payload = format!(
+            r#"{{"bytes":"{}"}}"#,
+            base64::prelude::BASE64_STANDARD.encode(event)
+        );
+        let lengths = [payload.len() as u32 + 19, 3, 0].map(u32::to_be_bytes);
+        [lengths.as_flattened(), b"{{\"", payload.as_bytes(), b"}{{{"].concat()
+    };
+    let body = [
+        message(r#"{"type":"message_start","message":{"usage":{"input_tokens":2}}}"#),
+        message(r#"{"type":"message_stop"}"#),
+    ]
+    .concat();
+    for size in 1..body.len() {
+        let mut exchange = open(Api::Messages, "{}", 200, "");
+        for chunk in body.chunks(size) {
+            exchange.chunk(chunk, Time(1));
+        }
+        assert_eq!(summary(&exchange), "inference.start; inference.end ok 2");
+    }
 }
 
 /// Brotli's simplest form: one block that is not compressed, and an empty last one.

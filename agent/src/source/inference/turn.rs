@@ -25,7 +25,9 @@ pub fn find_turn(request: &LazyObject) -> Option<RequestedTurn> {
         Some(text) => typed_text(&[text])?,
         None => typed_in(&messages[last_reply.map_or(0, |index| index + 1)..])?,
     };
-    let continues = request.text("previous_response_id").is_some();
+    let continues = ["previous_response_id", "previous_interaction_id"]
+        .iter()
+        .any(|key| request.text(key).is_some());
     Some(RequestedTurn {
         prompt,
         opens_conversation: last_reply.is_none() && !continues,
@@ -60,21 +62,23 @@ fn is_from_model(message: &LazyObject) -> bool {
         || message.has_string("role", "model")
         || message
             .text("type")
-            .is_some_and(|kind| kind.ends_with("_call"))
+            .is_some_and(|kind| kind.ends_with("_call") || kind == "model_output")
 }
 
 fn has_result(message: &LazyObject) -> bool {
     let is_result = |part: &LazyObject| {
         part.has_string("type", "tool_result")
+            || part.has_string("type", "function_result")
             || part
                 .raw("functionResponse")
                 .or(part.raw("function_response"))
                 .is_some()
     };
     message.has_string("role", "tool")
+        || message.has_string("role", "function")
         || message
             .text("type")
-            .is_some_and(|kind| kind.ends_with("_output"))
+            .is_some_and(|kind| kind.ends_with("_output") || kind == "function_result")
         || parts(message).iter().any(is_result)
 }
 

@@ -3,6 +3,7 @@
 
 mod call_ids;
 mod connection;
+mod expected;
 
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,6 +16,7 @@ use sandtrail_common::ingest::{Capture, IngestMessage, LINE_MAX, PROTOCOL};
 
 use self::call_ids::CallIdAllocator;
 use self::connection::TapConnection;
+use self::expected::ExpectedSenders;
 use super::{Claim, ServerId, socket};
 use crate::clock::Clock;
 use crate::event::{Event, GapReason, ProcessId, Source, Time, Trust};
@@ -63,12 +65,13 @@ pub struct AllowedSenders {
     pub uid: u32,
     /// Any process in here, whatever user it has become.
     pub cgroup: Option<PathBuf>,
-    /// The `run` process, which is outside the sandbox even where that has no cgroup.
-    pub caller: Option<u32>,
+    /// `run` and its proxy, which are outside the sandbox even where that has no cgroup.
+    pub on_host: Vec<u32>,
 }
 
 pub struct Ingest {
     pub senders: AllowedSenders,
+    pub expected: ExpectedSenders,
     listeners: Vec<UnixListener>,
     connections: Vec<TapConnection>,
     last_connection_number: u64,
@@ -83,6 +86,7 @@ impl Ingest {
     pub fn new(clock: Clock, started: Time) -> Ingest {
         Ingest {
             senders: AllowedSenders::default(),
+            expected: ExpectedSenders::default(),
             listeners: Vec::new(),
             connections: Vec::new(),
             last_connection_number: 0,
@@ -126,6 +130,7 @@ impl Ingest {
         bridge_port: Option<u16>,
         out: &mut Vec<IngestReport>,
     ) {
+        self.expected.mark_arrived(pid);
         if self.connections.len() >= CONNECTIONS_MAX {
             out.push(Event::gap(self.clock.now(), Source::Mcp, GapReason::TableFull, None).into());
         } else if let Some(connection) = self.add_connection(stream, process::id(pid), trust) {
@@ -204,8 +209,20 @@ impl Ingest {
         self.connections = connections;
     }
 
-    /// Ends the calls that are still open.
+    /// Ends the calls that are still open, and leaves a gap for senders that were never read.
     pub fn close(&mut self, out: &mut Vec<IngestReport>) {
+        if let missing @ 1.. = self.expected.missing() {
+            let gap = Event::gap(
+                self.clock.now(),
+                Source::Mcp,
+                GapReason::TapDropped,
+                Some(missing),
+            );
+            out.push(
+                gap.with_problem("a tap or a hook connected, and was never read".into())
+                    .into(),
+            );
+        }
         for mut connection in self.connections.drain(..) {
             connection.close(self.clock.now(), out);
         }
@@ -221,11 +238,12 @@ impl Ingest {
             .cgroup
             .as_ref()
             .and_then(|cgroup| Some(cgroups::folder_of(pid).ok()?.starts_with(cgroup)));
+        let is_inside = self.expected.has(pid).then_some(true).or(is_inside);
         if ![0, self.senders.uid].contains(&peer.uid) && is_inside != Some(true) {
             log::debug!("refused a report from process {pid}, which is not the sandbox's");
             return;
         }
-        let is_on_host = is_inside == Some(false) || self.senders.caller == Some(pid);
+        let is_on_host = is_inside == Some(false) || self.senders.on_host.contains(&pid);
         let trust = if is_on_host {
             Trust::Host
         } else {

@@ -178,7 +178,7 @@ fn check(globs: &[&'static str], rotate: fn(&mut Fixture)) {
             .extract_if(.., |seen| seen.starts_with("gap"))
             .count()
             > 0;
-        assert_eq!(has_gap, fixture.leaves_no_copy && !is_running);
+        assert_eq!(has_gap, fixture.leaves_no_copy);
         fixture.seen.sort();
         let expected: Vec<_> = (1..=fixture.written)
             .map(|number| number.to_string())

@@ -7,7 +7,9 @@ use sandtrail_common::ingest::{IngestMessage, ToolCallOutcome};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::deferred::{self, DeferredCalls};
 use super::definitions::ToolDefinitions;
+use super::header_params::HeaderParams;
 use super::lines::McpLine;
 use super::policy::Denial;
 use crate::agents;
@@ -30,12 +32,22 @@ static OVERSIZED_ID_PATTERNS: LazyLock<[Option<Regex>; 2]> = LazyLock::new(|| {
         .map(|pattern| Regex::new(&pattern).ok())
 });
 
+#[derive(Clone, Copy)]
+enum AwaitedResponse {
+    /// To a call: its key in reports, and [`deferred::identity_of`] it.
+    Call { key: u64, identity: u64 },
+    /// To `tasks/result` or `tasks/cancel`, either of which ends the task.
+    Task { task: u64, is_cancel: bool },
+}
+
 pub struct McpSession {
     server: String,
     /// The user gave the name, so the server's own does not replace it.
     has_user_name: bool,
-    /// Unanswered calls, oldest first: the JSON-RPC id, where 1 is not "1", and the key in reports.
-    open: Vec<(Value, u64)>,
+    /// Unanswered requests by their JSON-RPC ids, where 1 is not "1". The oldest is first.
+    open: Vec<(Value, AwaitedResponse)>,
+    deferred: DeferredCalls,
+    pub header_params: HeaderParams,
     last_key: u64,
     definitions: ToolDefinitions,
 }
@@ -46,6 +58,8 @@ impl McpSession {
             has_user_name: name.is_some(),
             server: name.unwrap_or(program),
             open: Vec::new(),
+            deferred: DeferredCalls::default(),
+            header_params: HeaderParams::new(),
             last_key: 0,
             definitions: ToolDefinitions::new(),
         }
@@ -65,6 +79,12 @@ impl McpSession {
         for message in messages {
             match message.get::<String>("method").as_deref() {
                 Some("tools/call") => self.start(&message, time, &mut reports),
+                Some(method @ ("tasks/result" | "tasks/cancel")) if self.open.len() < OPEN_MAX => {
+                    let is_cancel = method == "tasks/cancel";
+                    let task = deferred::task_of(&message.object("params"));
+                    let awaited = task.map(|task| AwaitedResponse::Task { task, is_cancel });
+                    self.open.extend(message.get("id").zip(awaited));
+                }
                 Some("notifications/cancelled") => {
                     reports.extend(self.end(
                         message.object("params").get("requestId"),
@@ -95,6 +115,8 @@ impl McpSession {
             // The server numbers its own requests, and may use an id that the client has open.
             if message.raw("method").is_none() {
                 self.handle_response(&message, time, &mut reports);
+            } else {
+                reports.extend(self.end_finished_task(&message.object("params"), time));
             }
         }
         reports
@@ -118,11 +140,37 @@ impl McpSession {
         } else {
             ToolCallOutcome::Ok
         };
-        if let Some(end) = self.end(response.get("id"), time, outcome) {
-            reports.push(end);
-            return;
+        match self.take_awaited(response.get("id")) {
+            Some(AwaitedResponse::Call { key, identity }) => {
+                if !self.deferred.defer(key, identity, &result) {
+                    reports.push(IngestMessage::CallEnd { time, key, outcome });
+                }
+            }
+            Some(AwaitedResponse::Task {
+                is_cancel: true, ..
+            }) if has_error => {}
+            Some(AwaitedResponse::Task { task, is_cancel }) => {
+                let outcome = if is_cancel {
+                    ToolCallOutcome::Cancelled
+                } else {
+                    outcome
+                };
+                let key = self.deferred.end_task(task);
+                reports.extend(key.map(|key| IngestMessage::CallEnd { time, key, outcome }));
+            }
+            None => self.learn_tools(&result, time, reports),
         }
-        for definition in self.definitions.changed(&result, &self.server) {
+        reports.extend(self.end_finished_task(&result, time));
+    }
+
+    fn end_finished_task(&mut self, state: &LazyObject, time: u64) -> Option<IngestMessage> {
+        let (key, outcome) = self.deferred.update(state)?;
+        Some(IngestMessage::CallEnd { time, key, outcome })
+    }
+
+    fn learn_tools(&mut self, result: &LazyObject, time: u64, reports: &mut Vec<IngestMessage>) {
+        self.header_params.learn(result);
+        for definition in self.definitions.changed(result, &self.server) {
             if let Ok(event) = serde_json::to_value(definition) {
                 reports.push(IngestMessage::Event { time, event });
             }
@@ -160,13 +208,25 @@ impl McpSession {
 
     /// The server has gone, and will answer nothing more.
     pub fn close(&mut self, time: u64) -> Vec<IngestMessage> {
-        self.open
-            .drain(..)
-            .map(|(_, key)| IngestMessage::CallEnd {
-                time,
-                key,
-                outcome: ToolCallOutcome::Lost,
-            })
+        let mut reports = self.abandon_awaiting(time);
+        let mut keys = self.deferred.take_tasks();
+        for (_, awaited) in self.open.drain(..) {
+            if let AwaitedResponse::Call { key, .. } = awaited {
+                keys.push(key);
+            }
+        }
+        let outcome = ToolCallOutcome::Lost;
+        reports.extend(
+            keys.into_iter()
+                .map(|key| IngestMessage::CallEnd { time, key, outcome }),
+        );
+        reports
+    }
+
+    fn abandon_awaiting(&mut self, time: u64) -> Vec<IngestMessage> {
+        let outcome = ToolCallOutcome::Cancelled;
+        let keys = self.deferred.abandon_awaiting().into_iter();
+        keys.map(|key| IngestMessage::CallEnd { time, key, outcome })
             .collect()
     }
 
@@ -180,13 +240,21 @@ impl McpSession {
             reports.push(IngestMessage::Dropped { time, count: 1 });
         }
 
-        reports.push(self.call_start(request, time));
+        let params = request.object("params");
+        let key = self.deferred.resume(&params).unwrap_or_else(|| {
+            reports.extend(self.abandon_awaiting(time));
+            reports.push(self.call_start(request, time));
+            self.last_key
+        });
+        let identity = deferred::identity_of(&params);
         match id {
-            Some(id) => self.open.push((id, self.last_key)),
+            Some(id) => self
+                .open
+                .push((id, AwaitedResponse::Call { key, identity })),
             // A notification gets no answer.
             None => reports.push(IngestMessage::CallEnd {
                 time,
-                key: self.last_key,
+                key,
                 outcome: ToolCallOutcome::Lost,
             }),
         }
@@ -219,15 +287,20 @@ impl McpSession {
         time: u64,
         outcome: ToolCallOutcome,
     ) -> Option<IngestMessage> {
+        match self.take_awaited(id)? {
+            AwaitedResponse::Call { key, .. } => {
+                Some(IngestMessage::CallEnd { time, key, outcome })
+            }
+            AwaitedResponse::Task { .. } => None,
+        }
+    }
+
+    fn take_awaited(&mut self, id: Option<Value>) -> Option<AwaitedResponse> {
         let index = self
             .open
             .iter()
             .position(|(open, _)| Some(open) == id.as_ref())?;
-        Some(IngestMessage::CallEnd {
-            time,
-            key: self.open.remove(index).1,
-            outcome,
-        })
+        Some(self.open.remove(index).1)
     }
 }
 

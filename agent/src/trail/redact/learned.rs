@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
-use super::patterns::is_opaque;
+use super::detect::is_opaque;
 
 #[derive(Default)]
 pub struct SecretMatcher {

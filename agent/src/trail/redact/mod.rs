@@ -1,11 +1,12 @@
 //! Masks secrets on their way into the trail.
 //!
-//! A secret is found by a pattern, or because it was learned from an earlier call or argv. Every
+//! A secret is found by [`detect`], or because it was learned from an earlier call or argv. Every
 //! string of an event is masked unless [`fields`] exempts it.
 
+mod bodies;
+mod detect;
 mod fields;
 mod learned;
-mod patterns;
 #[cfg(test)]
 mod schema_tests;
 mod scope;
@@ -17,8 +18,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde_json::Value;
-
+pub use self::bodies::{FileBodies, omit_file_bodies};
 use self::learned::SecretMatcher;
 pub use self::scope::MaskScope;
 use crate::bounded_cache::BoundedCache;
@@ -128,18 +128,18 @@ fn find_secrets(event: &Event) -> Vec<String> {
         .as_ref()
         .and_then(|turn| turn.prompt.as_ref())
     {
-        keep(prompt, patterns::in_text(prompt));
+        keep(prompt, detect::in_text(prompt));
     } else if let Some(tool) = &event.detail().tool
         && let Some(arguments) = &tool.arguments
     {
-        scan_json(&mut arguments.clone(), false, &mut |text, ranges| {
+        detect::scan_json(&mut arguments.clone(), &mut |text, ranges| {
             keep(text, ranges)
         });
     } else if let Some(process) = &event.process
         && let Some(argv) = &process.argv
     {
-        for (index, argument) in argv.iter().enumerate() {
-            keep(argument, patterns::in_argument(argv, index));
+        for (argument, ranges) in argv.iter().zip(detect::in_argv(argv)) {
+            keep(argument, ranges);
         }
     }
     found
@@ -154,8 +154,8 @@ fn should_learn(text: &str, range: &Range<usize>) -> bool {
     // If paths were followed, a call could hide one from the trail by calling it a password.
     (LEARNED_LEN_MIN..=LEARNED_LEN_MAX).contains(&value.len())
         && !value.starts_with(['/', '~', '.'])
-        && !patterns::is_keyword(value)
-        && (patterns::is_opaque(value) || !is_loosely_labelled)
+        && !detect::is_placeholder(value)
+        && (detect::is_opaque(value) || !is_loosely_labelled)
 }
 
 /// An event with its secrets masked, for storing outside a trail.
@@ -169,7 +169,7 @@ pub fn redacted(event: Event) -> Event {
 
 /// Masks the secrets in the lines of a file. One secret may span several lines.
 pub fn mask_lines(lines: &[&str]) -> Vec<String> {
-    let mut ranges = patterns::in_text(&lines.join("\n"));
+    let mut ranges = detect::in_text(&lines.join("\n"));
     ranges.sort_by_key(|range| range.start);
     let mut ranges = ranges.into_iter().peekable();
     let mut open = Vec::new();
@@ -197,55 +197,6 @@ pub fn sandbox(sandbox: &Sandbox) -> serde_json::Result<Sandbox> {
         call_matchers: Vec::new(),
     };
     serde_json::from_value(scope.to_json("sandbox", sandbox)?)
-}
-
-/// Visits each string, keys included, with the secrets that the patterns or its key show it to
-/// hold.
-fn scan_json(
-    value: &mut Value,
-    is_secret: bool,
-    visit: &mut impl FnMut(&mut String, Vec<Range<usize>>),
-) {
-    match value {
-        Value::Number(number) if is_secret => {
-            *value = Value::String(number.to_string());
-            scan_json(value, true, visit);
-        }
-        Value::String(text) if is_secret => visit(text, patterns::in_secret_value(text)),
-        Value::String(text) => visit(text, patterns::in_text(text)),
-        Value::Array(items) => {
-            // A list of strings may be an argv, where a flag marks the next item.
-            let argv: Option<Vec<String>> = items
-                .iter()
-                .map(|item| item.as_str().map(str::to_owned))
-                .collect();
-            for (index, item) in items.iter_mut().enumerate() {
-                match (item, &argv) {
-                    (Value::String(text), Some(argv)) if !is_secret => {
-                        visit(text, patterns::in_argument(argv, index))
-                    }
-                    (item, _) => scan_json(item, is_secret, visit),
-                }
-            }
-        }
-        Value::Object(members) => {
-            // Headers and variables are often listed as `{"name": …, "value": …}`.
-            let label = ["name", "key"]
-                .iter()
-                .find_map(|key| members.get(*key)?.as_str());
-            let is_labelled_secret = label.is_some_and(patterns::is_secret_name);
-            for (mut key, mut member) in std::mem::take(members) {
-                let is_secret = patterns::is_secret_name(&key)
-                    || (is_secret && !patterns::is_secret_metadata(&key))
-                    || (key == "value" && is_labelled_secret);
-                scan_json(&mut member, is_secret, visit);
-                let tokens = patterns::tokens(&key);
-                visit(&mut key, tokens);
-                members.insert(key, member);
-            }
-        }
-        _ => {}
-    }
 }
 
 fn mask(text: &str, mut ranges: Vec<Range<usize>>) -> Cow<'_, str> {

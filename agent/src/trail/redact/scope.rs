@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::fields::{self, MaskRule};
 use super::learned::SecretMatcher;
-use super::{mask, patterns, scan_json};
+use super::{detect, mask};
 use crate::event::{Process, Proxy};
 
 /// The learned secrets that apply to one event: the sandbox's, and those of the event's calls.
@@ -46,7 +46,7 @@ impl MaskScope<'_> {
     pub fn name<'a>(&self, name: &'a str) -> Cow<'a, str> {
         mask(
             name,
-            [patterns::tokens(name), self.sandbox_wide.in_name(name)].concat(),
+            [detect::in_name(name), self.sandbox_wide.in_name(name)].concat(),
         )
     }
 
@@ -88,12 +88,12 @@ impl MaskScope<'_> {
             self.mask_name(path);
         }
         if let (Some(original), Some(argv)) = (&process.argv, argv) {
-            for (index, argument) in argv.iter_mut().enumerate() {
-                self.mask_text(argument, patterns::in_argument(original, index));
+            for (argument, ranges) in argv.iter_mut().zip(detect::in_argv(original)) {
+                self.mask_text(argument, ranges);
             }
         }
         if let Some(command) = command {
-            let ranges = patterns::in_text(command);
+            let ranges = detect::in_text(command);
             self.mask_text(command, ranges);
         }
         if let Some(proxy) = proxy {
@@ -124,9 +124,9 @@ impl MaskScope<'_> {
         match fields::rule_for(path) {
             Some(MaskRule::Exempt) => {}
             Some(MaskRule::Name) => self.mask_names(value),
-            Some(MaskRule::Arguments) => scan_json(value, false, &mut |text, ranges| {
-                self.mask_text(text, ranges)
-            }),
+            Some(MaskRule::Arguments) => {
+                detect::scan_json(value, &mut |text, ranges| self.mask_text(text, ranges))
+            }
             None => self.mask_unlisted(path, value),
         }
     }
@@ -134,11 +134,7 @@ impl MaskScope<'_> {
     fn mask_unlisted(&self, path: &mut String, value: &mut Value) {
         match value {
             Value::String(text) => {
-                let ranges = if patterns::is_secret_name(key_of(path)) {
-                    patterns::in_secret_value(text)
-                } else {
-                    patterns::in_text(text)
-                };
+                let ranges = detect::in_field(key_of(path), text);
                 self.mask_text(text, ranges);
             }
             Value::Array(items) => {
@@ -207,7 +203,7 @@ impl MaskScope<'_> {
 
     /// `None` if the name holds no secret.
     fn masked_name(&self, name: &str) -> Option<String> {
-        let mut ranges = patterns::tokens(name);
+        let mut ranges = detect::in_name(name);
         ranges.extend(self.matchers().flat_map(|matcher| matcher.in_name(name)));
         match mask(name, ranges) {
             Cow::Borrowed(_) => None,

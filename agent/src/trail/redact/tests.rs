@@ -1,7 +1,7 @@
 //! Tests of what is recognised as a secret.
 
 use proptest::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::event::{Cause, Kind, Process, Source, Time, Tool};
@@ -31,32 +31,59 @@ fn masked_argv(redactor: &Redactor, call: &str, argv: &[&str]) -> Vec<String> {
     redactor.scope(&event).process(&process).argv.unwrap()
 }
 
-/// `<` and `>` mark what must be masked.
 #[test]
 fn secrets_in_text_are_masked_and_the_rest_stays() {
     let token = ["gh", "p_", &"a1B2".repeat(9)].concat();
-    let cases = [
-        &format!("echo <{token}> é<{token}>é"),
-        "git clone https://bot:<p@ss:w0rd>@example.org/x.git",
-        "curl -H 'Authorization: Basic <dXNlcjpwYXNz>' https://example.org",
-        "curl -H \"X-Api-Key: <abc123>\" -u bot:<hunter2> 'https://example.org/?page=2&access_token=<abc>&x=1'",
-        "DB_PASSWORD='<it'\\''s a secret>' OPENAI_API_KEY=<abc> make --token <xyz> --jobs 4",
-        r#"{"user": "a", "clientSecret": "<a \"b\" c>", "max_tokens": 100}"#,
-        r#"curl -d "{\"password\":\"<abc>\"}""#,
-        "-----BEGIN OPENSSH PRIVATE KEY-----<\nb3BlbnNzaC1rZXk\n>-----END OPENSSH PRIVATE KEY-----",
-        "-----BEGIN RSA PRIVATE KEY-----<\ncut short>",
-        "DB_PASSWORD_PROD=<a> TOKEN_GITHUB=<b> mysql -u root -p<c> db; docker login -u me -p <d> host; redis-cli -a <e>",
-        "aws configure set aws_secret_access_key <f>\nmachine h login me password <g>\npassword: <yaml>\n",
-        "git commit -m 'fix auth: handle expired sessions'; AUTH=true docker run -p 80:80 x; TOKEN_FILE=t",
-        "def f(password: str, auth: Optional[str]):\n  token = get_access_token()\n  PRIMARY_KEY = \"orders\"",
-        "git show 3f2a9c1d5e7b8a6f4c0d2e1b9a8c7d6e5f4a3b2c 123e4567-e89b-12d3-a456-426614174000",
-        "PWD=/work login --password-stdin --token-file /run/t --token \"$TOKEN\" --no-auth next task-force-of-twenty-letters",
-        "ssh://git@example.org:22/x http://example.org:8080/a@b Token::new() if token == other",
+    let with_token = format!("echo «{token}» é«{token}»é");
+    let mut wrong = Vec::new();
+    let cases = include_str!("cases.txt").trim_end().split("\n\n").skip(1);
+    for case in cases.chain([&*with_token]) {
+        let case = case.replace("@@", "q7Vd2LxZp9Rt4Kw8Hn3B");
+        let text = case.replace(['«', '»'], "");
+        let pieces: Vec<&str> = case.split(['«', '»']).step_by(2).collect();
+        let masked = mask(&text, detect::in_text(&text));
+        if masked != pieces.join(MASK) {
+            wrong.push(masked.into_owned());
+        }
+    }
+    assert!(wrong.is_empty(), "\n{}", wrong.join("\n\n"));
+}
+
+#[test]
+fn an_identifier_beside_a_secret_word_stays_in_paths() {
+    let mut redactor = Redactor::new();
+    let event =
+        call(json!({"path": "a.ts", "content": "auth: oauth2Client\ntoken: accessToken2\n"}));
+    redactor.learn(&event);
+    let scope = redactor.scope(&event);
+    for path in ["src/oauth2Client.ts", "src/accessToken2.ts"] {
+        assert_eq!(scope.name(&scope.mask_call_secrets(&path.into())), path);
+    }
+}
+
+/// Quadratic work on any of these would take hours.
+#[test]
+fn repetitive_text_is_masked_to_its_end() {
+    let pieces = [
+        "token=",
+        "token=/",
+        "key='",
+        "password: ",
+        " -p ",
+        "<<A\n",
+        "\"'",
+        "://a:",
+        "echo a | chpasswd;",
+        "key q7Vd2LxZp9Rt4K ",
+        "password=\\\"",
+        "://hook/",
     ];
-    for case in cases {
-        let text = case.replace(['<', '>'], "");
-        let pieces: Vec<&str> = case.split(['<', '>']).step_by(2).collect();
-        assert_eq!(mask(&text, patterns::in_text(&text)), pieces.join(MASK));
+    for piece in pieces {
+        let text = piece.repeat(10_000) + "\nDB_PASSWORD=letmein";
+        assert!(
+            !mask(&text, detect::in_text(&text)).contains("letmein"),
+            "{piece}"
+        );
     }
 }
 
@@ -138,11 +165,6 @@ fn ordinary_words_never_vanish_from_paths() {
     );
 }
 
-#[test]
-fn labels_inside_a_value_are_not_looked_at_again() {
-    assert_eq!(patterns::in_text(&"token=".repeat(20_000)).len(), 1);
-}
-
 proptest! {
     #![proptest_config(crate::seeded(500))]
 
@@ -164,6 +186,16 @@ proptest! {
         });
         let masked = &masked_argv(&redactor, "c1", &["sh", "-c", &format!("login {quoted} now")])[2];
         prop_assert!(!masked.contains("Zq7") && !masked.contains("Xk9") && masked.ends_with(" now"), "{masked}");
+    }
+
+        #[test]
+    fn any_text_can_be_masked(pieces in prop::collection::vec(prop::sample::select(&[
+        "password", "key", "é", "鍵", "=", ": ", " ", "\n", "'", "\"", "\\", "-p", "<<", "A", "|", "echo ", "chpasswd", "mysql ",
+        "q7Vd2LxZp9Rt4K", ";", "$(", "Bearer ", "cat ", "*** Begin Patch", "printf ", "%s", "<", ">", "b",
+    ][..]), 0..24)) {
+        let mut event = call(json!({"command": pieces.concat(), "argv": pieces}));
+        prop_assert_eq!(redacted(event.clone()).detail().tool.is_some(), true);
+        omit_file_bodies(&mut event);
     }
 
     #[test]

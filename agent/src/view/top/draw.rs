@@ -29,7 +29,14 @@ pub fn screen(frame: &mut Frame, board: &SandboxList, selection: &Selection) {
         Constraint::Length(1),
     ])
     .areas(frame.area());
-    frame.render_widget(totals(board), title);
+    let mut heading = vec![totals(board)];
+    heading.extend(
+        board
+            .unreadable
+            .last()
+            .map(|message| Line::raw(escape(message)).red()),
+    );
+    frame.render_widget(Paragraph::new(heading), title);
     let keys = match (
         board.rows.get(selection.index(board)),
         selection.tab,

@@ -30,6 +30,8 @@ pub struct SandboxList {
     known: HashSet<PathBuf>,
     /// Running sandboxes first, and then the newest first.
     pub rows: Vec<SandboxRow>,
+    /// A message for each trail that cannot be read.
+    pub unreadable: Vec<String>,
 }
 
 pub struct SandboxRow {
@@ -53,6 +55,7 @@ impl SandboxList {
             catalog,
             known: HashSet::default(),
             rows: Vec::new(),
+            unreadable: Vec::new(),
         }
     }
 
@@ -68,8 +71,9 @@ impl SandboxList {
                     continue;
                 }
             }
-            if let Ok(row) = SandboxRow::open(&path) {
-                self.rows.push(row);
+            match SandboxRow::open(&path) {
+                Ok(row) => self.rows.push(row),
+                Err(error) => self.unreadable.push(format!("{error:#}")),
             }
         }
         self.rows
@@ -104,7 +108,7 @@ impl SandboxList {
 impl SandboxRow {
     fn open(path: &Path) -> Result<SandboxRow> {
         Ok(SandboxRow {
-            reader: TrailReader::open(path)?,
+            reader: TrailReader::open_for_list(path)?,
             state: TrailState::Running,
             calls: CallTable::default(),
             findings: Vec::new(),

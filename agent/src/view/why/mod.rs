@@ -50,6 +50,7 @@ pub struct WhyResult {
     pub dropped: u64,
     pub mode: Option<Mode>,
     pub gaps: u64,
+    pub is_cut_short: bool,
     calls: CallTable,
     replies: Vec<Inference>,
     turns: TurnTable,
@@ -195,11 +196,17 @@ impl WhyResult {
         } else {
             notable
         };
-        let calls = calls::read(reader)?;
+        // The calls are most of what a long trail would hold in memory.
+        let calls = if matches.is_empty() {
+            CallTable::default()
+        } else {
+            calls::read(reader)?
+        };
         Ok(WhyResult {
             matches,
             dropped,
             mode: reader.mode(),
+            is_cut_short: reader.is_cut_short()?,
             gaps,
             calls,
             replies,

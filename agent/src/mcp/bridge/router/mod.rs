@@ -17,6 +17,7 @@ use super::queue::ServerQueue;
 use crate::clock;
 use crate::mcp::TapReporter;
 use crate::source::json::LazyObject;
+use crate::source::mcp::header_params::HeaderParams;
 use crate::source::mcp::lines::McpLine;
 use crate::source::mcp::policy::Denial;
 use crate::source::mcp::session::McpSession;
@@ -115,6 +116,10 @@ impl BridgeRouter {
             handshake: None,
             replaying: None,
         }
+    }
+
+    pub fn header_params(&self) -> &HeaderParams {
+        &self.session.header_params
     }
 
     pub fn is_up(&self) -> bool {

@@ -1,5 +1,7 @@
 //! Gemini's generateContent.
 
+use serde_json::{Value, json};
+
 use super::{ModelReply, ModelToolCall, ModelToolResult, since_last_reply};
 use crate::source::json::LazyObject;
 
@@ -40,14 +42,15 @@ pub fn parse_response(chunk: &LazyObject, reply: &mut ModelReply) {
             if part.get("thought") != Some(true) {
                 reply.push_text(part.text("text"));
             }
-            if let Some(call) = part.get::<LazyObject>("functionCall") {
-                reply.push_call(ModelToolCall {
-                    id: call.text("id"),
-                    name: call.text("name").unwrap_or_default(),
-                    namespace: None,
-                    arguments: call.value("args"),
-                });
-            }
+            parse_call(&part, reply);
+        }
+        let searches = candidate
+            .object("groundingMetadata")
+            .value("webSearchQueries");
+        if let Some(queries) = searches.filter(|it| it.get(0).is_some())
+            && !std::mem::replace(&mut reply.has_grounding, true)
+        {
+            reply.push_call(hosted_call("google_search", json!({"queries": queries})));
         }
         reply.has_finished |= candidate.text("finishReason").is_some();
     }
@@ -56,11 +59,45 @@ pub fn parse_response(chunk: &LazyObject, reply: &mut ModelReply) {
         .get::<LazyObject>("usageMetadata")
         .filter(|usage| usage.raw("promptTokenCount").is_some())
     {
-        let output = ["candidatesTokenCount", "thoughtsTokenCount"]
-            .into_iter()
-            .filter_map(|key| usage.get::<u64>(key));
-        reply.inference.input_tokens = usage.get("promptTokenCount");
-        reply.inference.output_tokens = output.reduce(u64::saturating_add);
-        reply.inference.cache_read_tokens = usage.get("cachedContentTokenCount");
+        let sum = |keys: [&str; 2]| {
+            keys.into_iter()
+                .filter_map(|key| usage.count(key))
+                .reduce(u64::saturating_add)
+        };
+        reply.inference.input_tokens = sum(["promptTokenCount", "toolUsePromptTokenCount"]);
+        reply.inference.output_tokens = sum(["candidatesTokenCount", "thoughtsTokenCount"]);
+        reply.inference.cache_read_tokens = usage.count("cachedContentTokenCount");
+    }
+}
+
+fn parse_call(part: &LazyObject, reply: &mut ModelReply) {
+    if let Some(code) = part.value("executableCode") {
+        reply.push_call(hosted_call("code_execution", code));
+    }
+    let call = part.get::<LazyObject>("functionCall");
+    let Some(call) = call.or_else(|| part.get("function_call")) else {
+        return;
+    };
+    // Vertex can stream arguments in pieces. The call is kept, and its arguments are a gap.
+    let is_in_pieces = call.get("willContinue") == Some(true);
+    let Some(name) = call.text("name") else {
+        reply.unreadable_calls += u64::from(call.raw("args").is_some());
+        return;
+    };
+    reply.unreadable_calls += u64::from(is_in_pieces);
+    reply.push_call(ModelToolCall {
+        id: call.text("id"),
+        name,
+        arguments: call.value("args"),
+        ..ModelToolCall::default()
+    });
+}
+
+fn hosted_call(name: &str, arguments: Value) -> ModelToolCall {
+    ModelToolCall {
+        name: name.to_owned(),
+        arguments: Some(arguments),
+        is_hosted: true,
+        ..ModelToolCall::default()
     }
 }

@@ -1,6 +1,7 @@
 //! Anthropic's Messages.
 
 use super::{ModelReply, ModelToolCall, ModelToolResult, since_last_reply};
+use crate::source::anthropic;
 use crate::source::json::LazyObject;
 
 pub fn parse_results(request: &LazyObject) -> Vec<ModelToolResult> {
@@ -25,19 +26,15 @@ pub fn parse_response(event: &LazyObject, reply: &mut ModelReply) {
     match &*event.text("type").unwrap_or_default() {
         // Not streamed.
         "message" => {
-            reply.set_identity(event.text("id"), event.text("model"));
-            for (index, block) in (0..).zip(event.objects("content")) {
-                parse_block(&block, index, reply);
-            }
-            parse_usage(&event.object("usage"), reply);
+            parse_message(event, reply);
             reply.finish();
         }
         "message_start" => {
-            let message = event.object("message");
-            reply.set_identity(message.text("id"), message.text("model"));
-            parse_usage(&message.object("usage"), reply);
-            // The count in the first event is only a placeholder.
-            reply.inference.output_tokens = None;
+            parse_message(&event.object("message"), reply);
+            if !reply.has_finished {
+                reply.anthropic_usage.forget_output();
+                reply.inference.output_tokens = None;
+            }
         }
         "content_block_start" => parse_block(&event.object("content_block"), index, reply),
         "content_block_delta" => {
@@ -48,53 +45,56 @@ pub fn parse_response(event: &LazyObject, reply: &mut ModelReply) {
         "content_block_stop" => reply.close_call(index),
         "message_delta" => {
             parse_usage(&event.object("usage"), reply);
-            reply.has_finished |= delta.text("stop_reason").is_some();
+            parse_stop_reason(&delta, reply);
         }
         "message_stop" => {
-            reply.has_finished = true;
+            // Some gateways leave out the end of a block.
+            reply.finish();
             reply.is_complete = true;
         }
         _ => {}
     }
 }
 
-/// Ignores `server_tool_use` blocks, because those tools do not run in the sandbox.
+/// A stream's first event usually has no content yet, but it can have whole blocks.
+fn parse_message(message: &LazyObject, reply: &mut ModelReply) {
+    reply.set_identity(message.text("id"), message.text("model"));
+    for (index, block) in (0..).zip(message.objects("content")) {
+        parse_block(&block, index, reply);
+        if block.object("input").keys().next().is_some() {
+            reply.close_call(index);
+        }
+    }
+    parse_usage(&message.object("usage"), reply);
+    parse_stop_reason(message, reply);
+}
+
 fn parse_block(block: &LazyObject, index: u64, reply: &mut ModelReply) {
     reply.push_text(block.text("text"));
-    if block.has_string("type", "tool_use") {
-        let name = block.text("name").unwrap_or_default();
-        reply.begin_call(
-            index,
-            ModelToolCall {
-                id: block.text("id"),
-                name,
-                namespace: None,
-                arguments: block.value("input"),
-            },
-        );
+    if let Some(is_hosted) = anthropic::is_hosted_call(block) {
+        let call = ModelToolCall {
+            id: block.text("id"),
+            name: block.text("name").unwrap_or_default(),
+            namespace: block
+                .text("server_name")
+                .map(|name| format!("mcp__{name}__")),
+            arguments: block.value("input"),
+            is_hosted,
+        };
+        reply.begin_call(index, call);
+    } else if let Some((id, true)) = anthropic::hosted_result(block) {
+        reply.fail_hosted_call(id);
     }
 }
 
-/// Each count is a running total. The API's `input_tokens` excludes cached tokens, whereas ours
-/// includes them.
+fn parse_stop_reason(object: &LazyObject, reply: &mut ModelReply) {
+    if let Some(reason) = object.text("stop_reason") {
+        reply.has_finished = true;
+        reply.has_hit_limit = matches!(&*reason, "max_tokens" | "model_context_window_exceeded");
+    }
+}
+
 fn parse_usage(usage: &LazyObject, reply: &mut ModelReply) {
-    let counts = &mut reply.inference;
-    let cached = |read: Option<u64>, written: Option<u64>| {
-        read.unwrap_or(0).saturating_add(written.unwrap_or(0))
-    };
-    let uncached = counts
-        .input_tokens
-        .map(|all| all.saturating_sub(cached(counts.cache_read_tokens, counts.cache_write_tokens)));
-    counts.cache_read_tokens = usage
-        .get("cache_read_input_tokens")
-        .or(counts.cache_read_tokens);
-    counts.cache_write_tokens = usage
-        .get("cache_creation_input_tokens")
-        .or(counts.cache_write_tokens);
-    let cached = cached(counts.cache_read_tokens, counts.cache_write_tokens);
-    counts.input_tokens = usage
-        .get("input_tokens")
-        .or(uncached)
-        .map(|uncached: u64| uncached.saturating_add(cached));
-    counts.output_tokens = usage.get("output_tokens").or(counts.output_tokens);
+    reply.anthropic_usage.update(usage);
+    reply.anthropic_usage.write_to(&mut reply.inference);
 }

@@ -3,6 +3,7 @@
 
 mod chat;
 mod gemini;
+mod interactions;
 mod messages;
 mod ollama;
 mod reply;
@@ -42,6 +43,11 @@ pub fn parser_for(api: Api) -> ApiParser {
             provider: "gemini",
             parse_results: gemini::parse_results,
             parse_response: gemini::parse_response,
+        },
+        Api::Interactions => ApiParser {
+            provider: "gemini",
+            parse_results: interactions::parse_results,
+            parse_response: interactions::parse_response,
         },
         Api::Ollama => ApiParser {
             provider: "ollama",

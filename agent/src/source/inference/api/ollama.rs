@@ -17,8 +17,8 @@ pub fn parse_response(line: &LazyObject, reply: &mut ModelReply) {
         reply.push_call(ModelToolCall {
             id: call.text("id"),
             name,
-            namespace: None,
             arguments: function.value("arguments"),
+            ..ModelToolCall::default()
         });
     }
     if line.get("done") == Some(true) {

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::event::text::head;
 use crate::event::{Inference, Status};
+use crate::source::anthropic::AnthropicUsage;
 use crate::source::inference::framing::JsonNesting;
 use crate::source::json::{LazyObject, value_or_text};
 use crate::source::preamble::Preamble;
@@ -23,6 +24,8 @@ pub struct ModelToolCall {
     pub name: String,
     pub namespace: Option<String>,
     pub arguments: Option<Value>,
+    /// The provider runs it.
+    pub is_hosted: bool,
 }
 
 /// A call whose arguments come in pieces.
@@ -48,6 +51,16 @@ pub struct ModelReply {
     pub ready: Vec<(ModelToolCall, Option<String>)>,
     /// Some calls were left out, because there were more than `CALLS_MAX`.
     pub has_dropped_calls: bool,
+    /// How many calls could not be read.
+    pub unreadable_calls: u64,
+    /// How many calls ended in the middle of their arguments.
+    pub cut_off_calls: u64,
+    /// The reply stopped at its limit of tokens.
+    pub has_hit_limit: bool,
+    /// The ids of the provider's own calls that failed.
+    pub failed_hosted_calls: Vec<String>,
+    pub(super) anthropic_usage: AnthropicUsage,
+    pub(super) has_grounding: bool,
     partial: BTreeMap<u64, PartialToolCall>,
     preamble: Preamble,
     capture: Capture,
@@ -63,6 +76,12 @@ impl ModelReply {
             is_complete: false,
             ready: Vec::new(),
             has_dropped_calls: false,
+            unreadable_calls: 0,
+            cut_off_calls: 0,
+            has_hit_limit: false,
+            failed_hosted_calls: Vec::new(),
+            anthropic_usage: AnthropicUsage::default(),
+            has_grounding: false,
             partial: BTreeMap::new(),
             preamble: Preamble::default(),
             capture,
@@ -127,10 +146,18 @@ impl ModelReply {
 
     pub(super) fn push_call(&mut self, call: ModelToolCall) {
         self.has_output = true;
-        if self.inference.calls.len() + self.ready.len() < CALLS_MAX {
+        if call.name.is_empty() {
+            self.unreadable_calls += 1;
+        } else if self.inference.calls.len() + self.ready.len() < CALLS_MAX {
             self.ready.push((call, self.preamble.for_call()));
         } else {
             self.has_dropped_calls = true;
+        }
+    }
+
+    pub(super) fn fail_hosted_call(&mut self, id: String) {
+        if self.failed_hosted_calls.len() < CALLS_MAX {
+            self.failed_hosted_calls.push(id);
         }
     }
 
@@ -154,9 +181,11 @@ impl ModelReply {
             self.partial.insert(index, partial);
         } else if let Some(partial) = self.partial.get_mut(&index)
             && let Some(known) = &mut partial.call
-            && known.name.is_empty()
         {
-            known.name = call.name;
+            if known.name.is_empty() {
+                known.name = call.name;
+            }
+            known.arguments = call.arguments.or(known.arguments.take());
         }
     }
 
@@ -183,11 +212,12 @@ impl ModelReply {
             return;
         };
         let text = std::mem::take(&mut partial.text);
-        // A reply that hit its token limit ends in half a call, which no agent can run.
+
         let is_cut_off = text.trim_start().starts_with("{\"")
             && serde_json::from_str::<serde::de::IgnoredAny>(&text)
                 .is_err_and(|error| error.is_eof());
         if is_cut_off {
+            self.cut_off_calls += 1;
             return;
         }
         if !text.trim().is_empty() {
@@ -207,6 +237,7 @@ impl ModelReply {
             partial.text.clear();
             if let Some(known) = &mut partial.call {
                 known.arguments = call.arguments.clone();
+                known.is_hosted = call.is_hosted;
             }
         }
         self.begin_call(index, call);

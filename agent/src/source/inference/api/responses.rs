@@ -1,24 +1,22 @@
 //! OpenAI's Responses, over HTTP or a WebSocket.
 
-use serde_json::json;
-
 use super::{CALLS_MAX, ModelReply, ModelToolCall, ModelToolResult};
 use crate::event::Status;
-use crate::source::json::{LazyObject, value_or_text};
+use crate::source::json::LazyObject;
+use crate::source::response_items;
 
 /// Returns as many of a request's last results as one reply may have calls. Calls and outputs can
 /// alternate, so the last reply's results cannot always be separated from older ones. They are
 /// matched by id later.
 pub fn parse_results(request: &LazyObject) -> Vec<ModelToolResult> {
-    let is_output = |item: &LazyObject| {
-        item.text("type")
-            .is_some_and(|kind| kind.ends_with("_call_output"))
-    };
     let input = request.objects("input");
-    let mut outputs: Vec<_> = input.into_iter().filter(is_output).collect();
+    let mut outputs: Vec<_> = input
+        .into_iter()
+        .filter(response_items::is_result)
+        .collect();
     let latest = outputs.split_off(outputs.len().saturating_sub(CALLS_MAX));
     let to_result = |item: &LazyObject| ModelToolResult {
-        id: item.text("call_id"),
+        id: response_items::call_id_of_result(item),
         terminal: item
             .raw("output")
             .and_then(crate::source::tool_result::terminal_id),
@@ -70,42 +68,39 @@ fn parse_complete_response(response: &LazyObject, reply: &mut ModelReply) {
     }
     let usage = response.object("usage");
     let details = usage.object("input_tokens_details");
-    reply.inference.input_tokens = usage.get("input_tokens");
-    reply.inference.output_tokens = usage.get("output_tokens");
-    reply.inference.cache_read_tokens = details.get("cached_tokens");
-    reply.inference.cache_write_tokens = details.get("cache_write_tokens");
+    reply.inference.input_tokens = usage.count("input_tokens");
+    reply.inference.output_tokens = usage.count("output_tokens");
+    reply.inference.cache_read_tokens = details.count("cached_tokens");
+    reply.inference.cache_write_tokens = details.count("cache_write_tokens");
     if !reply.read_error(response) && response.has_string("status", "failed") {
         reply.inference.status = Some(Status::Error);
     }
-    reply.has_finished = true;
+    reply.has_hit_limit = response.has_string("status", "incomplete");
+    reply.finish();
     reply.is_complete = true;
 }
 
 /// An item is sent in full when it is done, and again in the last event.
 fn parse_item(item: &LazyObject, index: u64, reply: &mut ModelReply) {
-    if let Some(call) = parse_call(item) {
-        reply.complete_call(index, call);
+    let Some(call) = parse_call(item) else {
+        return;
+    };
+    if call.is_hosted && item.has_string("status", "failed") {
+        reply.fail_hosted_call(call.id.clone().unwrap_or_default());
     }
+    reply.complete_call(index, call);
 }
 
-/// Tools that the server runs itself have no `call_id`.
 fn parse_call(item: &LazyObject) -> Option<ModelToolCall> {
-    let kind = item.text("type").filter(|kind| kind.ends_with("_call"))?;
-    let arguments = item
-        .text("arguments")
-        .filter(|text| !text.is_empty())
-        .map(|text| value_or_text(&text));
-    let arguments = arguments
-        .or(item.text("input").map(|input| json!({"input": input})))
-        .or(item.value("action"))
-        .or(item.value("operation"));
-    let name = item
-        .text("name")
-        .unwrap_or_else(|| kind.trim_end_matches("_call").to_owned());
+    let call = response_items::call_in(item)?;
+    let server = item
+        .text("server_label")
+        .map(|name| format!("mcp__{name}__"));
     Some(ModelToolCall {
-        id: Some(item.text("call_id")?),
-        name,
-        namespace: item.text("namespace"),
-        arguments,
+        id: call.id,
+        name: call.name,
+        namespace: item.text("namespace").or(server),
+        arguments: call.arguments,
+        is_hosted: call.is_hosted,
     })
 }

@@ -207,17 +207,20 @@ impl ParseOutput {
 
     /// Records a gap for what a parser's limit left out of the record that `about` identifies.
     pub fn report_overflow(&mut self, count: usize, problem: &str, about: &str) {
+        self.report_gap(GapReason::TableFull, count, problem, about);
+    }
+
+    pub fn report_unreadable_call(&mut self, problem: &str, about: &str) {
+        self.report_gap(GapReason::BadLine, 1, problem, about);
+    }
+
+    fn report_gap(&mut self, reason: GapReason, count: usize, problem: &str, about: &str) {
         // With an id, importing the log again does not repeat the gap.
         let log = Log {
             id: self.id(None, &[problem, about]),
             ..Log::default()
         };
-        let gap = Event::gap(
-            self.time,
-            Source::Sandtrail,
-            GapReason::TableFull,
-            Some(count as u64),
-        );
+        let gap = Event::gap(self.time, Source::Sandtrail, reason, Some(count as u64));
         let gap = gap
             .with_problem(problem.to_owned())
             .with(|detail| detail.log = Some(log));

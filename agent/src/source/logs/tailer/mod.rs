@@ -220,7 +220,7 @@ impl Tailer {
     /// Reads a batch from one log. Returns whether there is more to read.
     fn read(&mut self, index: usize) -> Result<bool, FeedClosed> {
         let log = &mut self.logs[index];
-        let was_open = log.version.is_some();
+
         match log.read(&self.feed_sender, false)? {
             ReadOutcome::CaughtUp => {
                 if let Some(warning) = log.take_warning() {
@@ -236,7 +236,7 @@ impl Tailer {
                     format: log.format,
                     is_named: self.has_named_logs(),
                 };
-                self.find_rotated_file(index, was_open)?;
+                self.find_rotated_file(index)?;
                 let Some(file) = file else {
                     return Ok(false);
                 };

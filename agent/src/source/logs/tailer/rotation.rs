@@ -27,7 +27,7 @@ impl Tailer {
             if log.file.is_some() {
                 self.read_later_rotations(index)?;
             } else {
-                self.find_rotated_file(index, false)?;
+                self.find_rotated_file(index)?;
             }
         }
         Ok(())
@@ -35,11 +35,7 @@ impl Tailer {
 
     /// A log is no longer in its file. Reads its last lines from a neighbouring file, if any has
     /// them.
-    pub(super) fn find_rotated_file(
-        &mut self,
-        index: usize,
-        was_open: bool,
-    ) -> Result<(), FeedClosed> {
+    pub(super) fn find_rotated_file(&mut self, index: usize) -> Result<(), FeedClosed> {
         let neighbours = self.neighbours(index);
         let log = &mut self.logs[index];
         log.checkpoint.inode = None;
@@ -56,13 +52,11 @@ impl Tailer {
                 return self.read_later_rotations(index);
             }
         }
-        if was_open {
-            return Ok(());
-        }
+
         self.report_if_lost(index)
     }
 
-    /// Records a gap for a log that was rotated away while its file was not open.
+    /// Records a gap for a log that was truncated or rotated, and whose copy cannot be found.
     fn report_if_lost(&mut self, index: usize) -> Result<(), FeedClosed> {
         let log = &self.logs[index];
         // A glob may have matched its copy first.
@@ -75,7 +69,7 @@ impl Tailer {
             return Ok(());
         }
         let error = io::Error::other(
-            "it was rotated away, so any lines after the last that were read are lost",
+            "it was truncated or rotated away, so any lines after the last that were read are lost",
         );
         self.report_unreadable(path, None, &error)
     }

@@ -96,7 +96,7 @@ fn a_rotated_log_is_found_behind_many_newer_files() {
         for number in 0..100 {
             File::create(folder.join(format!("agent.log.{number}"))).unwrap();
         }
-        assert!(tailer.find_rotated_file(0, false).is_ok());
+        assert!(tailer.find_rotated_file(0).is_ok());
         assert!(tailer.logs[0].file.is_some());
     });
     assert_eq!(gaps, []);

@@ -37,6 +37,50 @@ fn reports(lines: &[&str]) -> Vec<String> {
 }
 
 #[test]
+fn a_call_that_returns_a_task_ends_with_the_task() {
+    let call =
+        |id: u8| format!(r#">{{"id":{id},"method":"tools/call","params":{{"name":"t{id}"}}}}"#);
+    let lines = [
+        &call(1),
+        r#"<{"id":1,"result":{"resultType":"task","taskId":"a","status":"working"}}"#,
+        &call(2),
+        r#"<{"id":2,"result":{"task":{"taskId":"b","status":"working"}}}"#,
+        &call(3),
+        r#"<{"id":3,"result":{"resultType":"task","taskId":"c","status":"working"}}"#,
+        r#">{"id":4,"method":"tasks/result","params":{"taskId":"b"}}"#,
+        r#"<{"id":4,"result":{"content":[]}}"#,
+        r#"<{"id":5,"result":{"taskId":"a","status":"completed","result":{"isError":true}}}"#,
+    ];
+    assert_eq!(
+        reports(&lines),
+        [
+            "1 program t1",
+            "2 program t2",
+            "3 program t3",
+            "2 Ok",
+            "1 Error",
+            "3 Lost"
+        ]
+    );
+}
+
+#[test]
+fn a_call_that_needs_input_is_one_call_with_its_repetition() {
+    let lines = [
+        r#">{"id":1,"method":"tools/call","params":{"name":"a"}}"#,
+        r#"<{"id":1,"result":{"resultType":"input_required","requestState":"s"}}"#,
+        r#">{"id":2,"method":"tools/call","params":{"name":"a","requestState":"s"}}"#,
+        r#"<{"id":2,"result":{}}"#,
+        r#">{"id":3,"method":"tools/call","params":{"name":"b"}}"#,
+        r#"<{"id":3,"result":{"resultType":"input_required","requestState":"s"}}"#,
+    ];
+    assert_eq!(
+        reports(&lines),
+        ["1 program a", "1 Ok", "2 program b", "2 Cancelled"]
+    );
+}
+
+#[test]
 fn answers_are_paired_by_typed_id_and_direction() {
     let found = reports(&[
         r#"<{"id":0,"result":{"serverInfo":{"name":"notes"}}}"#,

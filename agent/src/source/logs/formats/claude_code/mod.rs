@@ -9,6 +9,7 @@ use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
 use crate::source::Claim;
+use crate::source::anthropic::{self, AnthropicUsage};
 use crate::source::json::LazyObject;
 use crate::source::preamble::Preamble;
 use crate::source::typed_text::typed_text;
@@ -157,27 +158,18 @@ impl ClaudeCodeParser {
         }
         truncated |= calls.len() > CALLS_MAX;
         calls.truncate(CALLS_MAX);
-        let read = usage.get("cache_read_input_tokens");
-        let written = usage.get("cache_creation_input_tokens");
-        let with_cache = |fresh: u64| {
-            [read, written]
-                .into_iter()
-                .flatten()
-                .fold(fresh, u64::saturating_add)
-        };
-        let inference = Inference {
+        let mut inference = Inference {
             id,
             provider: Some("anthropic".into()),
             model,
             status: Some(Status::Ok),
-            input_tokens: usage.get("input_tokens").map(with_cache),
-            output_tokens: usage.get("output_tokens"),
-            cache_read_tokens: read,
-            cache_write_tokens: written,
             calls,
             truncated,
             ..Inference::default()
         };
+        let mut counts = AnthropicUsage::default();
+        counts.update(&usage);
+        counts.write_to(&mut inference);
         self.replies.push(PendingReply {
             time,
             inference,
@@ -203,10 +195,25 @@ impl ClaudeCodeParser {
             if let Some(text) = block.text("text") {
                 self.preamble.1.push_block(&text);
             }
-            if !block.has_string("type", "tool_use") {
-                continue;
+            if let Some((id, has_failed)) = anthropic::hosted_result(block) {
+                let status = if has_failed {
+                    Status::Error
+                } else {
+                    Status::Ok
+                };
+                out.claims.push(Claim::hosted_end(
+                    time,
+                    Source::ClaudeCode,
+                    id.into(),
+                    status,
+                ));
             }
+            let Some(hosted) = anthropic::is_hosted_call(block) else {
+                continue;
+            };
             let Some(mut start) = self.start(record, block, "id", time) else {
+                let problem = "a tool call has no id or no name";
+                out.report_unreadable_call(problem, record.raw("uuid").unwrap_or_default());
                 continue;
             };
             if let Some(tool) = start
@@ -216,6 +223,7 @@ impl ClaudeCodeParser {
                 .and_then(|detail| detail.tool.as_mut())
             {
                 tool.preamble = self.preamble.1.for_call();
+                tool.hosted = hosted;
                 tool.inference = reply_id.map(str::to_owned);
                 calls.push(head(&tool.call, NAME_MAX).into());
             }

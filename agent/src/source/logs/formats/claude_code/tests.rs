@@ -93,3 +93,24 @@ fn a_turn_is_only_what_the_user_typed() {
         ["turn.start one", "turn.start two"]
     );
 }
+
+#[test]
+fn an_advisors_tokens_and_the_providers_calls_count() {
+    let log = r#"{"type":"assistant","message":{"id":"m","content":[{"type":"server_tool_use","id":"s","name":"advisor"},{"type":"advisor_tool_result","tool_use_id":"s"},{"type":"tool_use"}],"usage":{"input_tokens":4,"output_tokens":1,"iterations":[{"type":"advisor_message","input_tokens":5000,"output_tokens":9}]}}}"#;
+    let fields = [
+        "tool.call",
+        "tool.hosted",
+        "inference.input_tokens",
+        "inference.output_tokens",
+        "gap.reason",
+    ];
+    assert_eq!(
+        read("claude-code", log, &fields),
+        [
+            "tool.start s true",
+            "tool.end s true",
+            "gap bad_line",
+            "inference.end 5004 10"
+        ]
+    );
+}

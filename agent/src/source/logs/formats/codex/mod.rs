@@ -7,7 +7,6 @@ mod turn;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use self::script::command_fingerprints;
 use self::status::output_status;
@@ -15,8 +14,9 @@ use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, mcp_server_of};
 use crate::event::text::head;
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
 use crate::hash::fingerprint;
-use crate::source::json::{LazyObject, value_or_text};
+use crate::source::json::LazyObject;
 use crate::source::preamble::Preamble;
+use crate::source::response_items::{self, CallItem};
 use crate::source::{Claim, tool_result};
 
 const ENVELOPES: &[&str] = &[
@@ -28,13 +28,8 @@ const ENVELOPES: &[&str] = &[
     "turn_context",
     "world_state",
 ];
-/// Items that describe no locally executed call.
-const IGNORED_TYPES: &[&str] = &[
-    "compaction",
-    "ghost_snapshot",
-    "reasoning",
-    "web_search_call",
-];
+/// Items that describe no call.
+const IGNORED_TYPES: &[&str] = &["compaction", "ghost_snapshot", "reasoning"];
 const CALLS_MAX: usize = 256;
 const SCRIPTS_MAX: usize = 32;
 const NAME_MAX: usize = 256;
@@ -91,12 +86,12 @@ impl LogParser for CodexParser {
         };
         let mut outcome = ParsedLine::Record;
         match &*kind {
-            // A fork's transcript repeats its parent's header and history after its own header.
+            // A fork's transcript repeats its parent's history, with or without the parent's header.
             "session_meta" => {
                 self.is_subagent |= turn::is_subagent(&payload);
-                self.origin = name("id");
+                self.origin = name("forked_from_id").or(name("id"));
                 self.provider = name("model_provider");
-                self.session = self.session.take().or(self.origin.clone());
+                self.session = self.session.take().or(name("id"));
             }
             "turn_context" => self.model = name("model"),
             "token_usage_record" => self.reply = name("response_id"),
@@ -127,41 +122,79 @@ impl LogParser for CodexParser {
 
 impl CodexParser {
     fn item(&mut self, item: &LazyObject, time: Time, out: &mut ParseOutput) -> ParsedLine {
+        if let Some(call) = response_items::call_in(item) {
+            return self.call(call, item, time, out);
+        }
         let kind = item.text("type").unwrap_or_default();
-        let arguments = match &*kind {
-            "function_call" => item.text("arguments").map(|json| value_or_text(&json)),
-            "custom_tool_call" => Some(json!({"input": item.value("input")})),
-            "local_shell_call" => item.value("action"),
-            "function_call_output" | "custom_tool_call_output" => None,
-            "message" => {
-                self.message(item);
-                return ParsedLine::Record;
+        if response_items::is_result(item) {
+            match response_items::call_id_of_result(item) {
+                _ if item.has_string("execution", "server") => {}
+                Some(call) => {
+                    let tool = self.end_call(call.into(), item);
+                    out.claims
+                        .push(Claim::tool(time, Kind::ToolEnd, Source::Codex, tool));
+                }
+                None => return ParsedLine::Broken("it has no call_id"),
             }
-            known if IGNORED_TYPES.contains(&known) => return ParsedLine::Record,
-            _ => return ParsedLine::Unknown(kind),
-        };
-        let Some(call) = item.text("call_id").map(Arc::<str>::from) else {
-            return ParsedLine::Broken("it has no call_id");
-        };
-        let claim = if kind.ends_with("_output") {
-            Claim::tool(
-                time,
-                Kind::ToolEnd,
-                Source::Codex,
-                self.end_call(call, item),
-            )
-        } else {
-            let tool = Tool {
-                arguments,
-                ..self.start_call(call, item, out)
-            };
-            Claim::tool(time, Kind::ToolStart, Source::Codex, tool)
-        };
-        out.claims.push(claim);
+        } else if kind == "message" {
+            self.message(item);
+        } else if !IGNORED_TYPES.contains(&&*kind) {
+            return ParsedLine::Unknown(kind);
+        }
         ParsedLine::Record
     }
 
-    fn start_call(&mut self, call: Arc<str>, item: &LazyObject, out: &mut ParseOutput) -> Tool {
+    fn call(
+        &mut self,
+        call: CallItem,
+        item: &LazyObject,
+        time: Time,
+        out: &mut ParseOutput,
+    ) -> ParsedLine {
+        let id: Arc<str> = match call.id {
+            Some(id) => id.into(),
+            // Codex does not write down the id of a search.
+            None if call.is_hosted => {
+                let action = item.raw("action").unwrap_or_default().as_bytes();
+                format!(
+                    "codex-{:016x}",
+                    fingerprint(&[&time.0.to_le_bytes(), action])
+                )
+                .into()
+            }
+            None => return ParsedLine::Broken("it has no call_id"),
+        };
+        let name = if call.name == "local_shell" {
+            "shell".into()
+        } else {
+            call.name
+        };
+        let tool = Tool {
+            arguments: call.arguments,
+            hosted: call.is_hosted,
+            ..self.start_call(id.clone(), name, item, out)
+        };
+        out.claims
+            .push(Claim::tool(time, Kind::ToolStart, Source::Codex, tool));
+        if call.is_hosted {
+            let status = if item.has_string("status", "failed") {
+                Status::Error
+            } else {
+                Status::Ok
+            };
+            out.claims
+                .push(Claim::hosted_end(time, Source::Codex, id, status));
+        }
+        ParsedLine::Record
+    }
+
+    fn start_call(
+        &mut self,
+        call: Arc<str>,
+        name: String,
+        item: &LazyObject,
+        out: &mut ParseOutput,
+    ) -> Tool {
         if self.calls.len() < CALLS_MAX {
             self.calls.push(head(&call, NAME_MAX).into());
         } else if self.origin.is_some() {
@@ -169,7 +202,7 @@ impl CodexParser {
             let problem = "a reply made too many calls, so one is not linked to its request";
             out.report_overflow(1, problem, &call);
         }
-        let name = item.text("name").unwrap_or("shell".into());
+
         if name == "exec"
             && let Some(script) = item.text("input")
         {

@@ -105,3 +105,37 @@ fn a_turn_is_the_users_message_but_not_a_subagents_task() {
         ["turn.start one", "turn.start two"]
     );
 }
+
+#[test]
+fn a_fork_gives_its_parents_requests_their_ids() {
+    let count = r#"{"type":"event_msg","payload":{"type":"token_count","info":{"total_token_usage":{"input_tokens":5}}}}"#;
+    let ids = |header: &str| {
+        let log = format!("{{\"type\":\"session_meta\",\"payload\":{{{header}}}}}\n{count}");
+        read("codex", &log, &["inference.id"])
+    };
+    assert_eq!(ids(r#""id":"a""#), ids(r#""id":"b","forked_from_id":"a""#));
+    assert_ne!(ids(r#""id":"a""#), ids(r#""id":"b""#));
+}
+
+#[test]
+fn searches_and_local_shells_start_and_end() {
+    let log = r#"{"type":"local_shell_call","call_id":"a","action":{}}
+        {"type":"local_shell_call_output","id":"a"}
+        {"type":"tool_search_call","call_id":"b","execution":"client"}
+        {"type":"tool_search_output","call_id":"b"}
+        {"type":"web_search_call","action":{"query":"x"}}"#;
+    assert_eq!(
+        read("codex", log, &["tool.name", "tool.hosted"])
+            .iter()
+            .map(|it| it.split_whitespace().collect::<Vec<_>>().join(" "))
+            .collect::<Vec<_>>(),
+        [
+            "tool.start shell",
+            "tool.end",
+            "tool.start tool_search",
+            "tool.end",
+            "tool.start web_search true",
+            "tool.end true"
+        ]
+    );
+}

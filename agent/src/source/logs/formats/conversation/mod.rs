@@ -77,15 +77,9 @@ pub fn name_in(object: &LazyObject, key: &str) -> Option<String> {
     Some(head(&name, NAME_MAX).to_owned())
 }
 
-/// A count of tokens. An agent may pass on a server's `9.0` or `"9"` as it came.
-pub fn count_in(usage: &LazyObject, key: &str) -> Option<u64> {
-    let number = usage.raw(key)?.trim_matches('"');
-    number.strip_suffix(".0").unwrap_or(number).parse().ok()
-}
-
 /// The sum of those of these counts that are given.
 pub fn sum_of(usage: &LazyObject, keys: &[&str]) -> Option<u64> {
-    let counts = keys.iter().filter_map(|key| count_in(usage, key));
+    let counts = keys.iter().filter_map(|key| usage.count(key));
     counts.reduce(u64::saturating_add)
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::conversation::{
-    INCOMPLETE_CALL, LoggedReply, NO_MESSAGE, RecentKeys, call_in, count_in, end_claim, items,
-    name_in, set_session, start_claim, visible_text,
+    INCOMPLETE_CALL, LoggedReply, NO_MESSAGE, RecentKeys, call_in, end_claim, items, name_in,
+    set_session, start_claim, visible_text,
 };
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Inference, Source, Status, Time, Tool};
@@ -206,10 +206,10 @@ fn reply_in(usage: &LazyObject, id: String, time: Time) -> LoggedReply {
         provider: name_in(usage, "providerType"),
         model: name_in(usage, "model"),
         status: Some(Status::Ok),
-        input_tokens: count_in(usage, "inputTokens"),
-        output_tokens: count_in(usage, "outputTokens"),
-        cache_read_tokens: count_in(usage, "cacheReadTokens"),
-        cache_write_tokens: count_in(usage, "cacheWriteTokens"),
+        input_tokens: usage.count("inputTokens"),
+        output_tokens: usage.count("outputTokens"),
+        cache_read_tokens: usage.count("cacheReadTokens"),
+        cache_write_tokens: usage.count("cacheWriteTokens"),
         first_token_ms: usage.get("timeToFirstTokenMs"),
         duration_ms: usage.get("duration"),
         ..Inference::default()

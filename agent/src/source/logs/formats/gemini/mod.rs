@@ -6,8 +6,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::conversation::{
-    INCOMPLETE_CALL, LoggedReply, RecentKeys, call_in, count_in, items, key_of, name_in,
-    set_session, start_claim, sum_of, task_of, texts, visible_text,
+    INCOMPLETE_CALL, LoggedReply, RecentKeys, call_in, items, key_of, name_in, set_session,
+    start_claim, sum_of, task_of, texts, visible_text,
 };
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Inference, Kind, Source, Status, Time, Tool};
@@ -230,9 +230,9 @@ fn usage_of(message: &LazyObject, id: &str) -> Inference {
         provider: Some("gemini".into()),
         model: name_in(message, "model"),
         status: Some(Status::Ok),
-        input_tokens: count_in(&tokens, "input"),
+        input_tokens: sum_of(&tokens, &["input", "tool"]),
         output_tokens: sum_of(&tokens, &["output", "thoughts"]),
-        cache_read_tokens: count_in(&tokens, "cached"),
+        cache_read_tokens: tokens.count("cached"),
         ..Inference::default()
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::conversation::{
-    INCOMPLETE_CALL, LoggedReply, NO_MESSAGE, call_in, count_in, end_claim, items, name_in,
-    set_session, start_claim, sum_of, visible_text,
+    INCOMPLETE_CALL, LoggedReply, NO_MESSAGE, call_in, end_claim, items, name_in, set_session,
+    start_claim, sum_of, visible_text,
 };
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, mcp_server_of};
 use crate::event::{Inference, Source, Status, Time, Tool};
@@ -175,9 +175,9 @@ impl PiParser {
             model: name_in(message, "responseModel").or(name_in(message, "model")),
             status: Some(status),
             input_tokens: sum_of(&usage, &["input", "cacheRead", "cacheWrite"]),
-            output_tokens: count_in(&usage, "output"),
-            cache_read_tokens: count_in(&usage, "cacheRead"),
-            cache_write_tokens: count_in(&usage, "cacheWrite"),
+            output_tokens: usage.count("output"),
+            cache_read_tokens: usage.count("cacheRead"),
+            cache_write_tokens: usage.count("cacheWrite"),
             duration_ms: message.get("durationMs"),
             ..Inference::default()
         };

@@ -6,8 +6,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::conversation::{
-    INCOMPLETE_CALL, LoggedReply, NO_MESSAGE, RecentKeys, call_in, count_in, end_claim, items,
-    key_of, name_in, set_session, start_claim, task_of, visible_text,
+    INCOMPLETE_CALL, LoggedReply, NO_MESSAGE, RecentKeys, call_in, end_claim, items, key_of,
+    name_in, set_session, start_claim, task_of, visible_text,
 };
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine, mcp_server_of};
 use crate::event::{Inference, Source, Status, Time};
@@ -228,9 +228,9 @@ fn telemetry_usage(event: &LazyObject) -> Option<Inference> {
         id: name_in(event, "response_id")?,
         model: name_in(event, "model"),
         status: Some(Status::Ok),
-        input_tokens: count_in(event, "input_token_count"),
-        output_tokens: output_tokens(event, keys).or(count_in(event, "output_token_count")),
-        cache_read_tokens: count_in(event, "cached_content_token_count"),
+        input_tokens: event.count("input_token_count"),
+        output_tokens: output_tokens(event, keys).or(event.count("output_token_count")),
+        cache_read_tokens: event.count("cached_content_token_count"),
         first_token_ms: event.get("ttft_ms"),
         duration_ms: event.get("duration_ms"),
         ..Inference::default()
@@ -244,16 +244,16 @@ fn message_usage(record: &LazyObject) -> Option<Inference> {
         id: name_in(record, "uuid")?,
         model: name_in(record, "model"),
         status: Some(Status::Ok),
-        input_tokens: count_in(&usage, "promptTokenCount"),
-        output_tokens: output_tokens(&usage, keys).or(count_in(&usage, "candidatesTokenCount")),
-        cache_read_tokens: count_in(&usage, "cachedContentTokenCount"),
+        input_tokens: usage.count("promptTokenCount"),
+        output_tokens: output_tokens(&usage, keys).or(usage.count("candidatesTokenCount")),
+        cache_read_tokens: usage.count("cachedContentTokenCount"),
         ..Inference::default()
     })
 }
 
 /// Only some providers count thoughts as output, but all count them in the total.
 fn output_tokens(usage: &LazyObject, [input, total]: [&str; 2]) -> Option<u64> {
-    count_in(usage, total)?.checked_sub(count_in(usage, input)?)
+    usage.count(total)?.checked_sub(usage.count(input)?)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! A scorecard of what is masked, and of what must not be.
+//! Tokens of known shapes in a recorded argv, and strings that only look like them.
 
 use crate::harness::{Fixture, RunExt, stdout};
 

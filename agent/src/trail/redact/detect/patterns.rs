@@ -1,0 +1,83 @@
+//! Secrets that have a fixed place in some format: a PEM block, a URL, a cookie, SQL or `.netrc`.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::{Regex, RegexSet};
+
+use super::compile;
+use super::look::{Look, is_opaque, is_placeholder};
+
+/// A pattern whose capture group is the value, and the test that the value must pass.
+type PlacePattern = (&'static str, fn(&str) -> bool);
+
+const PLACES: &[PlacePattern] = &[
+    (
+        r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(.+?)(?:-----END|$)",
+        |_| true,
+    ),
+    // In a URL's authority. The third is one that was cut short.
+    (r#"://[^/ \t\n:@'"]*:([^/ \t\n'"]+)@"#, is_given),
+    (r"://([A-Za-z0-9_-]{12,})@", is_generated),
+    (
+        r"^[^ ]*https?://[A-Za-z0-9._-]+:([A-Za-z][A-Za-z0-9._~%+-]{5,})$",
+        is_given,
+    ),
+    // The same without a scheme, as database drivers write it.
+    (r#"[A-Za-z0-9]:([^/ \t\n:@'"]+)@(?:tcp|unix)\("#, is_given),
+    (
+        r#"(?:^|[ ="'])[A-Za-z0-9_]+[:/]([A-Za-z0-9_!#%*+-]{8,})@[A-Za-z0-9/]"#,
+        |value| Look::of(value) == Look::Random,
+    ),
+    // In a URL's path: a webhook's, a bot's, or that of sandtrail's own proxy.
+    (
+        r"://[A-Za-z0-9./:_-]*?(?i-u:hook|/bot)[A-Za-z0-9./:@_-]*[/:]([A-Za-z0-9_-]{12,})",
+        is_generated,
+    ),
+    (
+        r"://[A-Za-z0-9./:_\[\]-]*/(?:token|key)/([A-Za-z0-9._~%-]+)",
+        is_opaque,
+    ),
+    (r#"(?:Cookie|-cookie): *([A-Za-z0-9_.-]+=[^\n'"]+)"#, |it| {
+        !it.contains("=$")
+    }),
+    (
+        r"(?i-u:identified(?: with [a-z0-9_]+)? by|(?:with|encrypted|login) password) +\\*'([^'\n]+)'",
+        is_given,
+    ),
+    (
+        r#"login[ \t]+[^ \t\n]+[ \t\r\n]+password[ \t]+([^ \t\r\n'"\\]+)[ \t]*(?:[\r\n'"\\]|$)"#,
+        is_given,
+    ),
+];
+
+static ANY_PLACE: LazyLock<RegexSet> =
+    LazyLock::new(|| RegexSet::new(PLACES.iter().map(|(pattern, _)| pattern)).unwrap_or_default());
+
+pub fn find(text: &str) -> Vec<Range<usize>> {
+    static PATTERNS: LazyLock<Vec<Regex>> =
+        LazyLock::new(|| PLACES.iter().map(|(pattern, _)| compile(pattern)).collect());
+    let mut found = Vec::new();
+    if !ANY_PLACE.is_match(text) {
+        return found;
+    }
+    for (pattern, (_, is_secret)) in PATTERNS.iter().zip(PLACES) {
+        let values = pattern
+            .captures_iter(text)
+            .filter_map(|groups| groups.get(1));
+        found.extend(
+            values
+                .filter(|it| is_secret(it.as_str()))
+                .map(|it| it.range()),
+        );
+    }
+    found
+}
+
+fn is_given(value: &str) -> bool {
+    !is_placeholder(value)
+}
+
+fn is_generated(value: &str) -> bool {
+    matches!(Look::of(value), Look::Random | Look::Hexadecimal)
+}
