@@ -113,7 +113,11 @@ fn claude_codes_linked_settings_and_start_hook_are_housekeeping(fixture: &Fixtur
         .collect();
     assert_eq!(unexplained, [""; 0]);
     assert_eq!(trail.summaries("finding", &["finding.summary"]), [""; 0]);
-    assert!(!summary.contains("dotfiles"), "{summary}");
+    // What the hook changes is shown, and the agent's own files are folded.
+    assert!(
+        summary.matches("dotfiles").count() == 1 && summary.contains("starts.log"),
+        "{summary}"
+    );
 }
 
 fn a_codex_patch_with_a_relative_path_names_its_call(fixture: &Fixture) {
