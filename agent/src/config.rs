@@ -32,6 +32,9 @@ const KEYS: &[&str] = &[
     "daemon.runtime_sockets",
     "daemon.labels",
     "daemon.kubernetes_logs",
+    "daemon.cri_socket",
+    "daemon.namespaces",
+    "daemon.pod_labels",
     "daemon.logs",
     "daemon.exports",
     "daemon.baseline",
@@ -96,6 +99,9 @@ pub struct DaemonConfig {
     pub runtime_sockets: Vec<PathBuf>,
     pub labels: Vec<String>,
     pub kubernetes_logs: Option<PathBuf>,
+    pub cri_socket: Option<PathBuf>,
+    pub namespaces: Vec<String>,
+    pub pod_labels: Vec<String>,
     pub logs: Vec<LogSpec>,
     pub exports: Vec<crate::export::ExportTarget>,
     pub baseline: Option<PathBuf>,
@@ -198,6 +204,9 @@ impl Default for DaemonConfig {
             runtime_sockets: Vec::new(),
             labels: Vec::new(),
             kubernetes_logs: None,
+            cri_socket: None,
+            namespaces: Vec::new(),
+            pod_labels: Vec::new(),
             logs: Vec::new(),
             exports: Vec::new(),
             baseline: None,
@@ -221,21 +230,26 @@ impl Default for RetentionConfig {
 }
 
 impl Config {
-    /// Reads the file that was named, or else the default one if it is there.
+    /// The file that was named, or else the default one if it is there.
+    pub fn path(named: Option<&Path>) -> Option<&Path> {
+        named.or(Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists()))
+    }
+
     pub fn load(named: Option<&Path>) -> Result<Config> {
-        let Some(path) = named.or(Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists()))
-        else {
+        let Some(path) = Config::path(named) else {
             return Ok(Config::default());
         };
-        let read = || -> Result<Config> {
-            let (mut config, warnings) = Config::parse(&read_text(path, FILE_MAX)?)?;
-            config.agents.load_profiles(path.parent().unwrap_or(path))?;
-            for warning in &warnings {
-                log::warn!("{}: {warning}", path.display());
-            }
-            Ok(config)
-        };
-        read().with_context(|| format!("cannot use the config {}", path.display()))
+        Config::read(path, path).with_context(|| format!("cannot use the config {}", path.display()))
+    }
+
+    /// Reads `file` as if it were at `path`, from which its relative paths start.
+    pub fn read(file: &Path, path: &Path) -> Result<Config> {
+        let (mut config, warnings) = Config::parse(&read_text(file, FILE_MAX)?)?;
+        config.agents.load_profiles(path.parent().unwrap_or(path))?;
+        for warning in &warnings {
+            log::warn!("{}: {warning}", path.display());
+        }
+        Ok(config)
     }
 
     fn parse(text: &str) -> Result<(Config, Vec<String>)> {

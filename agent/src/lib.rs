@@ -12,6 +12,7 @@ mod cli;
 mod clock;
 mod collector;
 mod config;
+mod config_in_force;
 mod correlate;
 mod daemon;
 mod data_dir;

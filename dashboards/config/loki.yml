@@ -18,4 +18,7 @@ schema_config:
 compactor: {retention_enabled: true, delete_request_store: filesystem}
 limits_config:
   retention_period: 336h # 14 days, as in Tempo
+  # `sandtrail export` sends old trails, and sends again what was held back.
+  reject_old_samples: false
+  shard_streams: {time_sharding_enabled: true}
   max_query_series: 10000 # the tables by sandbox need a series for each

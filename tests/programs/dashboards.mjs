@@ -3,6 +3,7 @@
 //   node dashboards.mjs NPM_ROOT DASHBOARDS_DIR EMITTED.json PROMETHEUS_URL
 //
 // EMITTED.json is {"logs": [attribute names], "spans": [attribute names]}, resource attributes included.
+// Its "totals" maps "FILE: PANEL" to the number that the panel must show.
 
 import { readFileSync, readdirSync } from "node:fs";
 import { createRequire } from "node:module";
@@ -32,6 +33,7 @@ const LOKI_INDEXED = ["service_name", "service_instance_id"];
 const emitted = JSON.parse(read(emittedFile));
 const logNames = new Set([...emitted.logs.map((name) => name.replace(/\W/g, "_")), ...LOKI_OWN]);
 const spanNames = new Set(emitted.spans);
+const uncheckedTotals = new Set(Object.keys(emitted.totals));
 
 function* queries() {
   for (const file of readdirSync(join(folder, "grafana")).sort()) {
@@ -106,7 +108,7 @@ function* checkTraceql(nodes) {
   }
 }
 
-async function* checkPromql(nodes, { text, captions = [], isAlert }) {
+async function* checkPromql(nodes, { where, text, captions = [], isAlert }) {
   if (isAlert) {
     const [value, comparison] = [nodes[1].node.firstChild, nodes[1].node.firstChild?.nextSibling];
     if (!/^(Gtr|Gte|Lss|Lte|Eql|Neq)$/.test(comparison?.name)) throw new Error("it does not end in a comparison");
@@ -134,7 +136,16 @@ async function* checkPromql(nodes, { text, captions = [], isAlert }) {
     }
   }
 
-  const rows = (await ask("query", { query: text })).result.filter((row) => row.value[1] !== "NaN");
+  // An alert on silence has no value now, and must have one in an hour.
+  const isOnSilence = /\b(absent|unless)\b/.test(text);
+  if (isOnSilence && (await ask("query", { query: text })).result.length) yield "it fires while metrics arrive";
+  const time = Date.now() / 1000 + (isOnSilence ? 3600 : 0);
+  const rows = (await ask("query", { query: text, time })).result.filter((row) => row.value[1] !== "NaN");
+  if (where in emitted.totals) {
+    const shown = Number(rows[0]?.value[1]);
+    if (shown !== emitted.totals[where]) yield `it shows ${shown}, and the trail has ${emitted.totals[where]}`;
+    uncheckedTotals.delete(where);
+  }
   if (rows.length === 0) yield `no data for ${text}`;
   else for (const name of captions) if (!rows.some((row) => name in row.metric)) yield `its result has no ${name}`;
 }
@@ -164,5 +175,6 @@ for (const query of queries()) {
     fail(error.cause ? `${error.message}: ${error.cause.message}` : error.message);
   }
 }
+for (const where of uncheckedTotals) failures.add(`${where}: there is no such panel`);
 console.log(failures.size ? [...failures].join("\n") : `${count} queries checked`);
 process.exitCode = failures.size ? 1 : 0;

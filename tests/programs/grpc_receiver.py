@@ -1,6 +1,6 @@
 """An OTLP receiver of logs on the reference gRPC library, which wants `own.pem` from its clients.
 
-It first asks for a pause, takes nothing over 64 KB, and writes the ids of the records that it accepts to `received`.
+It first asks for a pause, with a delay and then without. It takes nothing over 64 KB, and writes the ids of the records that it accepts to `received`.
 """
 
 import re
@@ -23,6 +23,8 @@ def export(request: bytes, context: grpc.ServicerContext) -> bytes:
         one_second = field(1, b"\x08\x01")
         context.set_trailing_metadata([("grpc-status-details-bin", field(3, field(1, RETRY_TYPE) + field(2, one_second)))])
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "slow down")
+    if len(calls) < 5:
+        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the back end answered 429")
     with open("received", "ab") as kept:
         for found in re.finditer(rb"log\.record\.uid\x12.\n(.)", request, re.DOTALL):
             kept.write(request[found.end() : found.end() + found[1][0]] + b"\n")

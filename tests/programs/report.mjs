@@ -54,7 +54,7 @@ if (word) {
   await page.locator("#theme").focus();
   await press("k");
   seen.previous = await focused();
-  await press("/", ..."old", "Enter", "/", ..."fail");
+  await press("/", ...word, "Enter", "/", ..."fail");
   seen.failed = await rows.count();
   await press("Escape");
 

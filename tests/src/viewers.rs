@@ -45,9 +45,17 @@ fn every_query_of_the_dashboards_parses_and_finds_data(fixture: &Fixture) {
         "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT",
         format!("{url}/opentelemetry/v1/metrics"),
     );
-    run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url)
-        .env("OTEL_METRIC_EXPORT_INTERVAL", "200")
-        .assert_success();
+    // A run this short sends each metric once, which is the hardest case for a total.
+    run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url).assert_success();
+    let trail = fixture.latest_trail();
+    let replies = trail.of_type("inference.end");
+    let tokens = |field: &str| -> u64 { replies.iter().filter_map(|it| it["inference"][field].as_u64()).sum() };
+    let totals = json!({
+        "calls.json: Calls": trail.of_type("tool.end").len(),
+        "inference.json: Requests": replies.len(),
+        "inference.json: Input tokens": tokens("input_tokens"),
+        "inference.json: Output tokens": tokens("output_tokens"),
+    });
 
     let (mut run, _origin) = crate::destinations::chain_session(fixture);
     run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url)
@@ -66,6 +74,7 @@ fn every_query_of_the_dashboards_parses_and_finds_data(fixture: &Fixture) {
     };
     let emitted = json!({
         "logs": names(["ResourceLog", "LogRecord"]),
+        "totals": totals,
         "spans": names(["ResourceSpans", "Span"]),
     });
     fixture.write("emitted.json", &emitted.to_string());

@@ -1,6 +1,7 @@
 //! The real agents that the tests and the benchmarks run, at pinned versions.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use xshell::Shell;
@@ -55,7 +56,11 @@ pub fn install_common(shell: &Shell) -> Result<Vec<(&'static str, OsString)>> {
     Ok(variables)
 }
 
-/// The same for the other agents.
+pub fn claude_code(shell: &Shell) -> Result<PathBuf> {
+    Ok(tools::npm(shell, COMMON)?.join("node_modules/.bin/claude"))
+}
+
+/// Installs the other agents, and returns the variables that point to them.
 pub fn install_rare(shell: &Shell) -> Result<Vec<(&'static str, OsString)>> {
     let mut variables = Vec::new();
     for (variable, packages) in RARE_FROM_NPM {

@@ -51,9 +51,31 @@ pub fn make(shell: &Shell) -> Result<()> {
     };
     cmd!(shell, "tar -czf {tarball} {as_root...} -C {tree} bin share").run()?;
     if OS == "linux" {
-        package(shell, &tree, &folder)?;
+        package(shell, &tree, &folder, "xz")?;
     }
     Ok(())
+}
+
+/// The package that [`make`] leaves.
+pub fn package_path() -> PathBuf {
+    package_in(&folder())
+}
+
+/// The same package around any binary, with the unit and the config of the shell's folder.
+pub fn package_of(shell: &Shell, binary: &Path, folder: &Path) -> Result<PathBuf> {
+    let tree = folder.join("tree");
+    shell.remove_path(&tree)?;
+    install_tree(shell, binary, &tree)?;
+    package(shell, &tree, folder, "none")?;
+    Ok(package_in(folder))
+}
+
+fn package_in(folder: &Path) -> PathBuf {
+    folder.join(format!("sandtrail_{VERSION}_{}.deb", debian_architecture()))
+}
+
+fn debian_architecture() -> &'static str {
+    if ARCH == "aarch64" { "arm64" } else { "amd64" }
 }
 
 /// Links against musl, since a static glibc still loads libraries to look up users and hosts.
@@ -97,8 +119,7 @@ fn install_tree(shell: &Shell, binary: &Path, tree: &Path) -> Result<()> {
     Ok(())
 }
 
-fn package(shell: &Shell, tree: &Path, folder: &Path) -> Result<()> {
-    tools::require(&[("dpkg-deb", "dpkg")])?;
+fn package(shell: &Shell, tree: &Path, folder: &Path, compression: &str) -> Result<()> { tools::require(&[("dpkg-deb", "dpkg")])?;
     let root = shell.create_dir(folder.join("deb"))?;
     cmd!(shell, "cp -R {tree} {root}/usr").run()?;
     let unit = shell
@@ -115,7 +136,7 @@ fn package(shell: &Shell, tree: &Path, folder: &Path) -> Result<()> {
     )?;
 
     let control = root.join("DEBIAN");
-    let architecture = if ARCH == "aarch64" { "arm64" } else { "amd64" };
+    let architecture = debian_architecture();
     let control_file = format!(
         "Package: sandtrail\nVersion: {VERSION}\nArchitecture: {architecture}\nSection: admin\nPriority: optional\n\
          Maintainer: The sandtrail project\nRecommends: ca-certificates, sudo\n\
@@ -134,7 +155,7 @@ fn package(shell: &Shell, tree: &Path, folder: &Path) -> Result<()> {
     }
     cmd!(
         shell,
-        "dpkg-deb --root-owner-group -Zxz --build {root} {folder}"
+        "dpkg-deb --root-owner-group -Z{compression} --build {root} {folder}"
     )
     .run()?;
     Ok(shell.remove_path(root)?)

@@ -63,6 +63,14 @@ enum Task {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
+    /// Run the daemon under real systemd, Docker or Kubernetes, in QEMU
+    Guest {
+        #[arg(required = true)]
+        scenarios: Vec<vm::host::Scenario>,
+        /// Install the package that `cargo xtask dist` has made
+        #[arg(long)]
+        dist: bool,
+    },
     /// Make the release files, in target/dist
     Dist {
         /// Then install each of them outside the checkout, and record with it
@@ -123,6 +131,7 @@ fn main() -> Result<ExitCode> {
             run(&shell, filter.as_deref())?
         }
         Task::Vm { kernels, filter } => vm::run(&shell, &kernels, filter.as_deref())?,
+        Task::Guest { scenarios, dist } => test::on_real_host(&shell, &scenarios, dist)?,
         Task::Dist { test } => {
             dist::make(&shell)?;
             if test {

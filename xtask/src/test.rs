@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 use std::{env, thread};
 
 use anyhow::{Result, anyhow, ensure};
+use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
 use crate::vm::Kernel;
+use crate::vm::host::Scenario;
 use crate::{agents, apple, dist, probes, tools, vm, workspace};
 
 /// The end-to-end tests that install real agents, and those that install a back end or a browser.
@@ -139,6 +141,7 @@ pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
         None => {
             end_to_end(shell, &[AGENTS])?;
             end_to_end(shell, &[VIEWERS])?;
+            on_real_host(shell, &[Scenario::Host], false)?;
             // Each guest takes up to eight minutes, and arm64 a build besides. The host stands for
             // the newest kernel.
             println!(
@@ -163,9 +166,24 @@ pub fn all(shell: &Shell, filter: Option<&str>) -> Result<()> {
         None => {
             ordinary(shell, None)?;
             heavy(shell, None)?;
-            end_to_end(shell, &[EXTENDED])
+            end_to_end(shell, &[EXTENDED])?;
+            dist::make(shell)?;
+            end_to_end(shell, &[INSTALL])?;
+            on_real_host(shell, Scenario::value_variants(), true)
         }
     }
+}
+
+/// The static binary takes as long to build as all the rest, so unless `uses_dist`, the package is
+/// made around the ordinary release binary.
+pub fn on_real_host(shell: &Shell, scenarios: &[Scenario], uses_dist: bool) -> Result<()> {
+    let package = if uses_dist {
+        dist::package_path()
+    } else {
+        dist::package_of(shell, &workspace::build(shell)?, &workspace::target().join("vm/package"))?
+    };
+    ensure!(package.exists(), "there is no package; run `cargo xtask dist` first");
+    vm::host::run(shell, scenarios, &package)
 }
 
 /// pip and npm use one core and often wait, so they run beside a compiler.
@@ -184,6 +202,7 @@ fn while_installing(
 
 fn install_for_heavy(shell: &Shell) -> Result<()> {
     agents::install_common(shell)?;
+    vm::host::machine(shell)?;
     for packages in [tools::GRAMMARS, tools::BROWSER_DRIVER] {
         tools::npm(shell, packages)?;
     }

@@ -82,7 +82,7 @@ impl WorkspaceFacts {
 
     pub fn learn_root(&mut self, event: &Event) {
         if self.root.is_none()
-            && let Some(cwd) = event.process.as_ref().and_then(|it| it.cwd.as_ref())
+            && let Some(cwd) = event.start_folder()
         {
             self.root = Some(cwd.trim_end_matches('/').as_bytes().into());
         }

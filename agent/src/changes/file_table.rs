@@ -118,7 +118,7 @@ impl FileTable {
     /// Returns what the event changed. That includes earlier moves, if it shows that a file was in a
     /// folder that has moved.
     pub fn add(&mut self, Entry { seq, event, .. }: &Entry) -> Vec<Transition> {
-        if event.source != Source::Kernel {
+        if event.source != Source::Kernel || event.is_by_runtime() {
             return Vec::new();
         }
         let is_by_wrapper = event.file.as_ref().is_some_and(|file| file.wrapper);

@@ -47,7 +47,7 @@ impl CollectArgs {
 
         // `run` may be stopped and not reading. Then messages are dropped, and recording goes on.
         let (sender, lines) = mpsc::sync_channel(256);
-        logging::to_sink(move |line| drop(sender.try_send(line)), plan.verbose);
+        logging::to_sink(move |_, line| drop(sender.try_send(line)), plan.verbose);
         let to_run = control.try_clone()?;
         std::thread::spawn(move || {
             lines

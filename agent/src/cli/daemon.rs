@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
+use crate::{config_in_force, daemon};
 use super::GlobalArgs;
 use crate::config::{Config, ProbeMode};
 use crate::source::logs::LogSpec;
@@ -28,6 +29,16 @@ pub struct DaemonArgs {
     #[arg(long, value_name = "DIR", num_args = 0..=1, default_missing_value = "/var/log/containers")]
     #[arg(value_parser = super::absolute)]
     kubernetes_logs: Option<PathBuf>,
+    /// Record Kubernetes pods, and ask this socket of containerd or CRI-O for their images and
+    /// labels
+    #[arg(long, value_name = "PATH", value_parser = super::absolute)]
+    cri_socket: Option<PathBuf>,
+    /// Record only the pods in this namespace. You can repeat this option
+    #[arg(long = "namespace", value_name = "NAME")]
+    namespaces: Vec<String>,
+    /// Record only the pods that have this label. You can repeat this option
+    #[arg(long = "pod-label", value_name = "KEY[=VALUE]")]
+    pod_labels: Vec<String>,
     /// Follow these logs, and add each record to the trail of the sandbox that it names
     #[arg(long = "log", value_name = "FORMAT:GLOB")]
     logs: Vec<LogSpec>,
@@ -49,11 +60,38 @@ pub struct DaemonArgs {
     /// Refuse to start if the probes cannot be loaded
     #[arg(long)]
     require_kernel: bool,
+    /// Only test the config and these options, and exit with 1 if the daemon could not use them
+    #[arg(long)]
+    check: bool,
 }
 
+/// `EX_CONFIG`, after which the unit tells systemd not to try again.
+const BAD_CONFIG: u8 = 78;
+
 impl DaemonArgs {
-    pub fn execute(self, global: &GlobalArgs) -> Result<()> {
-        crate::daemon::serve(|| self.configure(global))
+    pub fn execute(self, global: &GlobalArgs) -> Result<u8> {
+        let checked = self.configure(global).and_then(|config| {
+            daemon::check(&config)?;
+            Ok(config)
+        });
+        let config = match checked {
+            Ok(config) => config,
+            Err(error) if !self.check && daemon::is_systemd_service() => {
+                log::error!("{error:#}");
+                return Ok(BAD_CONFIG);
+            }
+            Err(error) => return Err(error),
+        };
+        if self.check {
+            log::info!("the daemon can use this config");
+            return Ok(0);
+        }
+        let (named, data_folder) = (global.config.as_deref(), global.data_dir.as_deref());
+        let served = daemon::serve(config, || self.configure(global), || config_in_force::save(named, data_folder));
+        if served.is_ok() {
+            config_in_force::remove(named, data_folder);
+        }
+        served.map(|()| 0)
     }
 
     fn configure(&self, global: &GlobalArgs) -> Result<Config> {
@@ -69,6 +107,9 @@ impl DaemonArgs {
             .kubernetes_logs
             .clone()
             .or(config.daemon.kubernetes_logs);
+        config.daemon.cri_socket = self.cri_socket.clone().or(config.daemon.cri_socket);
+        config.daemon.namespaces.extend(self.namespaces.clone());
+        config.daemon.pod_labels.extend(self.pod_labels.clone());
         config.daemon.logs.extend(self.logs.clone());
         config.daemon.exports.extend(self.exports.clone());
         config.daemon.baseline = self.baseline.clone().or(config.daemon.baseline);

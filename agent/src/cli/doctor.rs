@@ -3,6 +3,8 @@
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::collector::control::{self, ControlReply, ControlRequest};
+use crate::source::socket::DaemonPaths;
 use super::GlobalArgs;
 use crate::collector::kernel::KernelSource;
 use crate::data_dir::DataDir;
@@ -29,7 +31,8 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         .map(|need| (need.name, need.missing))
         .collect();
     let mut has_kernel = results.iter().all(|(_, missing)| missing.is_none());
-    let will_ask_sudo = !has_kernel && is_possible && !nix::unistd::geteuid().is_root();
+    let has_daemon = !has_kernel && will_daemon_record(global);
+    let will_ask_sudo = !has_kernel && !has_daemon && is_possible && !nix::unistd::geteuid().is_root();
     if has_kernel {
         let missing_parts = KernelSource::dry_run().unwrap_or_else(|error| {
             has_kernel = false;
@@ -47,9 +50,12 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
                 .map(|missing| ("every probe loads", Some(missing))),
         );
     }
-    // Under sudo, the collector writes the trail.
+    // The daemon, or a collector under sudo, writes the trail itself.
     let unwritable =
-        data_folder_problem(global).filter(|_| !will_ask_sudo || global.data_dir.is_some());
+        data_folder_problem(global).filter(|_| !has_daemon && (!will_ask_sudo || global.data_dir.is_some()));
+    if has_daemon {
+        results = vec![("the daemon records this user's runs", None)];
+    }
     let can_store = unwritable.is_none();
     results.push((WRITABLE_FOLDER, unwritable));
     let checks: Vec<_> = results
@@ -83,6 +89,7 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     }
     let verdict = match (has_kernel, checks.iter().all(|check| check.ok)) {
         _ if !can_store => "`sandtrail run` will fail, because it cannot store a trail.",
+        _ if has_daemon => "`sandtrail run` will record through the daemon, so no sudo is needed. `sandtrail status` says what that sees.",
         (true, true) => "`sandtrail run` will record processes, files, connections and tool calls.",
         (true, false) => {
             "`sandtrail run` will record from the kernel, except for what is missing above."
@@ -97,6 +104,12 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     let never = "Never seen: the contents of files and connections, \
                  and whatever runs on a kernel of its own (gVisor, a VM).";
     Ok(printer.lines(["", verdict, never].map(str::to_owned))?)
+}
+
+fn will_daemon_record(global: &GlobalArgs) -> bool {
+    let socket = DaemonPaths::for_client(global.data_dir.as_deref()).control;
+    let offer = ControlRequest::Offer { protocol: control::PROTOCOL };
+    matches!(control::call_daemon(&socket, &offer), Ok((_, ControlReply::Answer(true))))
 }
 
 fn data_folder_problem(global: &GlobalArgs) -> Option<MissingCoverage> {

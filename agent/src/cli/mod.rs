@@ -265,7 +265,7 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            logging::print(&format!("{error:#}"));
+            logging::print(log::Level::Error, &format!("{error:#}"));
             ExitCode::from(failure)
         }
     }
@@ -284,7 +284,7 @@ fn is_hook_run_by_agent() -> bool {
 fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
     // The daemon reads its own config, and again on SIGHUP.
     if !matches!(command, CliCommand::Daemon(_) | CliCommand::Collect(_)) {
-        match Config::load(global.config.as_deref()) {
+        match load_config(&global) {
             Ok(config) => {
                 global.data_dir = global.data_dir.or(config.data_dir);
                 global.findings = config.findings;
@@ -293,8 +293,8 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
                 global.retention = config.retention;
                 global.file_bodies = config.privacy.file_bodies;
             }
-            // A bad config must not make a tap or a hook break the agent's session.
-            Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_)) => {
+            // A bad config must not break an agent's session, nor the search for the fault.
+            Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_) | CliCommand::Status | CliCommand::Doctor) => {
                 log::warn!("{error:#}")
             }
             Err(error) => return Err(error),
@@ -303,7 +303,7 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
     let global = &global;
     match command {
         CliCommand::Status => return status::execute(global),
-        CliCommand::Daemon(daemon) => daemon.execute(global)?,
+        CliCommand::Daemon(daemon) => return daemon.execute(global),
         CliCommand::Run(run) => return run.execute(global),
         CliCommand::Mcp(mcp) => return mcp.execute(global),
         CliCommand::Proxy(proxy) => proxy.execute(global)?,
@@ -334,6 +334,17 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
         CliCommand::Collect(collect) => collect.execute()?,
     }
     Ok(0)
+}
+
+fn load_config(global: &GlobalArgs) -> Result<Config> {
+    let named = global.config.as_deref();
+    Config::load(named).or_else(|error| {
+        let Some(config) = crate::config_in_force::load(named, global.data_dir.as_deref()) else {
+            return Err(error);
+        };
+        log::warn!("{error:#}; going on with the config that the daemon has");
+        Ok(config)
+    })
 }
 
 impl GlobalArgs {

@@ -86,7 +86,7 @@ impl ProxyArgs {
             listener,
             guard,
             self.upstream.clone(),
-            proxy::client()?,
+            proxy::client(&self.upstream)?,
             reporters.resolver(),
         )?;
         super::announce(

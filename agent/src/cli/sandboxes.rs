@@ -31,7 +31,10 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     let row = |listing: TrailListing| {
         [
             listing.id,
-            listing.name,
+            match listing.namespace {
+                Some(namespace) => format!("{namespace}/{}", listing.name),
+                None => listing.name,
+            },
             name_of(&listing.state).replace('_', " "),
             listing.mode.as_ref().map(name_of).unwrap_or_default(),
             zone.to_datetime(listing.started.timestamp())

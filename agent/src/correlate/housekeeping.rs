@@ -4,6 +4,8 @@ use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
 
+use super::origin::Origin;
+use super::tree::ProcessState;
 use super::agent_role::{AgentRole, RunningAgent};
 use super::facts::{EventFacts, Subject};
 use super::own_state::is_own_state;
@@ -31,16 +33,29 @@ static PENDING: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::none(Rea
 static UNEXPLAINED: LazyLock<Arc<Cause>> =
     LazyLock::new(|| Arc::new(Cause::none(Reason::Unexplained)));
 
+static RUNTIME: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::harness_of(Cause::RUNTIME)));
+/// It has no owner, so it is shown, and the rules judge it.
+static OUTSIDE: LazyLock<Arc<Cause>> = LazyLock::new(|| {
+    Arc::new(Cause {
+        outside: true,
+        ..Cause::none(Reason::Harness)
+    })
+});
+
+pub fn of_runtime() -> Arc<Cause> {
+    RUNTIME.clone()
+}
+
 pub fn unexplained() -> Arc<Cause> {
     UNEXPLAINED.clone()
 }
 
 pub fn cause_without_call(
-    role: Role,
-    agent_role: &AgentRole,
+    process: &ProcessState,
     event: &EventFacts,
     profiles: &Profiles,
 ) -> Arc<Cause> {
+    let (role, agent_role) = (process.role, &process.agent_role);
     match role {
         Role::Tap(_) if event.is_incidental() || !event.subject.is_file_or_host() => {
             return SANDTRAIL.clone();
@@ -49,8 +64,12 @@ pub fn cause_without_call(
         Role::Server(_) | Role::UnderServer(_) => return HARNESS.clone(),
         Role::Root | Role::Other => {}
     }
-    if let Some(agent) = agent_role.agent()
-        && is_housekeeping(agent_role, agent, event, profiles)
+    // A known agent is judged as ever, however it was started.
+    let is_known_agent = agent_role.agent().is_some_and(|it| it.profile.is_some());
+    if process.origin == Origin::Outside && !is_known_agent && !matches!(agent_role, AgentRole::OwnHook) {
+        return OUTSIDE.clone();
+    }
+    if let Some(agent) = agent_role.agent() && is_housekeeping(agent_role, agent, event, profiles)
     {
         return agent.housekeeping.clone();
     }

@@ -21,6 +21,7 @@ mod housekeeping;
 mod keys;
 mod literals;
 mod matchers;
+mod origin;
 mod own_state;
 mod parse_budget;
 mod reports;
@@ -115,8 +116,10 @@ impl Correlator {
         };
         match event.kind {
             Kind::ProcessFork | Kind::ProcessJoin => {
-                self.engine
-                    .add_process(process, event.time, &mut self.overflow);
+                self.engine.add_process(process, event.time, &mut self.overflow);
+                if event.kind == Kind::ProcessJoin {
+                    self.engine.mark_joined(process);
+                }
             }
             Kind::ProcessExec if event.error.is_none() => {
                 self.engine
@@ -126,8 +129,10 @@ impl Correlator {
                 self.engine.tree.processes.end(process.id, event.time);
             }
             _ => {
-                if let Some(file) = &event.file
-                    && let Some(agent) = &file.agent
+                if event.kind == Kind::FileMkdir {
+                    self.engine.add_made_folder(process.id);
+                }
+                if let Some(file) = &event.file && let Some(agent) = &file.agent
                 {
                     self.engine.add_agent_file(process.id, agent, &file.path);
                 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::origin::Origin;
 use super::agent_role::AgentRole;
 use super::bindings::{Basis, BindingSet};
 use super::keys::{Digest, KeyIndex, MatchKey};
@@ -26,6 +27,9 @@ pub type TrackedProcess = ProcessRow<ProcessState>;
 pub struct ProcessState {
     pub role: Role,
     pub agent_role: AgentRole,
+    pub origin: Origin,
+    /// When it stopped being a container's runtime, and ran the program that it was asked for.
+    pub handed_over: Option<Time>,
     /// As its agent numbers it.
     pub pid: u32,
     /// The working folder that it had at its fork.
@@ -115,6 +119,10 @@ impl ProcessState {
     /// Whether the program that it was running at `time` is one that only starts a server.
     pub fn was_launcher_at(&self, time: Time) -> bool {
         self.exec_at(time).is_some_and(|exec| exec.is_launcher)
+    }
+
+    pub fn was_runtime_at(&self, time: Time) -> bool {
+        self.origin.is_runtime() || self.handed_over.is_some_and(|until| time < until)
     }
 
     /// Whether it was then a shell that the agent keeps, and writes one command after another to.

@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use nix::sys::signal::Signal;
 
+use super::kubernetes::PodContainer;
 use super::clients::ControlClient;
 use super::runtime::RuntimeUpdate;
 use crate::collector::control::ControlRequest;
@@ -21,6 +22,8 @@ pub enum InboxMessage {
     Signal(Signal),
     /// An update from the container runtime at this socket.
     Runtime(PathBuf, RuntimeUpdate),
+    /// The containers of all pods, or why the CRI socket did not list them.
+    Pods(Result<Vec<PodContainer>, String>),
     Exporter(crate::event::Health),
     /// A client's request, or `None` when it has disconnected.
     Client(ControlClient, Option<ControlRequest>),

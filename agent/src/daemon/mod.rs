@@ -3,6 +3,7 @@
 mod clients;
 mod discovery;
 mod exited_senders;
+mod exports;
 mod host_senders;
 mod inbox;
 mod kubernetes;
@@ -25,7 +26,10 @@ use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 
 use self::discovery::Discovery;
+use self::exports::Exports;
 use self::host_senders::HostSenders;
+pub use self::setup::check;
+pub use self::systemd::is_systemd_service;
 use self::inbox::{Inbox, InboxMessage};
 use self::logs::HostLogs;
 use self::registry::SandboxRegistry;
@@ -61,7 +65,7 @@ struct Daemon {
     exited_senders: exited_senders::ExitedSenders,
     retention: RetentionManager,
     sockets: DaemonSockets,
-    backlogs: Vec<ExportBacklog>,
+    exports: Exports,
     config: Config,
     /// Why the config on disk is not the one in force.
     config_error: Option<String>,
@@ -69,9 +73,9 @@ struct Daemon {
     started: Instant,
 }
 
-/// Runs until it is told to stop. `configure` reads the config, with the command line's options
-/// added.
-pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
+/// Runs until it is told to stop. `configure` reads the config again, and `on_applied` is
+/// called whenever one has come into force.
+pub fn serve(config: Config, configure: impl Fn() -> Result<Config>, on_applied: impl Fn()) -> Result<()> {
     let signals = SigSet::from_iter([
         Signal::SIGHUP,
         Signal::SIGINT,
@@ -80,7 +84,8 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
     ]);
     signals.thread_block()?;
     let inbox = Inbox::new()?;
-    let mut daemon = Daemon::start(configure()?, &inbox)?;
+    let mut daemon = Daemon::start(config, &inbox)?;
+    on_applied();
     let sender = inbox.sender();
     std::thread::spawn(move || {
         while signals
@@ -97,7 +102,12 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
             daemon.accept_taps(&inbox);
             for message in inbox.take() {
                 match message {
-                    InboxMessage::Signal(Signal::SIGHUP) => daemon.reload(configure(), &inbox),
+                    InboxMessage::Signal(Signal::SIGHUP) => {
+                        daemon.reload(configure(), &inbox);
+                        if daemon.config_error.is_none() {
+                            on_applied();
+                        }
+                    }
                     // A write past the limit on file size fails, and is counted in a gap.
                     InboxMessage::Signal(Signal::SIGXFSZ) => {}
                     InboxMessage::Signal(_) => return daemon.stop(),
@@ -108,6 +118,9 @@ pub fn serve(configure: impl Fn() -> Result<Config>) -> Result<()> {
                             &mut daemon.registry,
                             &mut daemon.collector,
                         )
+                    }
+                    InboxMessage::Pods(listing) => {
+                        daemon.discovery.handle_pod_listing(listing, &mut daemon.registry, &mut daemon.collector)
                     }
                     InboxMessage::Exporter(Health { part, reason, .. }) => {
                         daemon.broadcast_health(&part, reason)
@@ -136,7 +149,7 @@ impl Daemon {
         let is_busy = self.discovery.is_busy()
             || !self.knows_all_names()
             || self.sockets.is_rate_limited()
-            || self.backlogs.iter().any(ExportBacklog::is_settling);
+            || self.exports.backlogs.iter().any(ExportBacklog::is_settling);
         let mut pause = if is_busy {
             BUSY_PAUSE
         } else {
@@ -199,7 +212,7 @@ impl Daemon {
                     }
                     self.logs.trail_closed(key, registry.forget(key), collector);
                     self.retention.forget(key);
-                    for backlog in &self.backlogs {
+                    for backlog in &self.exports.backlogs {
                         backlog.finish(writer.path(), writer.next_seq() - 1);
                     }
                     runs.trail_closed(key, *writer, registry);
@@ -220,9 +233,7 @@ impl Daemon {
             runs,
             logs,
             host_senders,
-            retention,
-            backlogs,
-            ..
+            retention, exports, ..
         } = self;
         if knows_all_names {
             logs.tick(registry, collector);
@@ -231,13 +242,14 @@ impl Daemon {
         runs.tick(collector);
         if discovery.is_initial_scan_done() {
             for (trail, last) in registry.close_orphans(collector) {
-                for backlog in &*backlogs {
+                for backlog in &exports.backlogs {
                     backlog.finish(&trail, last);
                 }
             }
         }
         retention.tick(collector, registry);
-        for backlog in backlogs {
+        exports.tick();
+        for backlog in &mut exports.backlogs {
             backlog.update_live_trails(
                 collector
                     .recordings
@@ -280,6 +292,13 @@ impl Daemon {
         }
     }
 
+    /// A run needs the probes, and a cgroup made for it. In a pod, the cgroups are read-only.
+    fn can_record_runs(&self) -> bool {
+        let is_read_only = rustix::fs::statvfs(&self.registry.root)
+            .is_ok_and(|status| status.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY));
+        self.collector.kernel.is_some() && !is_read_only
+    }
+
     /// The token of the recorded cgroup that a process is in.
     fn sandbox_of(&mut self, pid: u32) -> Option<u32> {
         let cgroup = cgroups::id(&cgroups::folder_of(pid).ok()?)?;
@@ -293,9 +312,8 @@ impl Daemon {
             Some(ControlRequest::AmIRecorded) => Ok(Some(ControlReply::Answer(
                 self.sandbox_of(client.pid).is_some(),
             ))),
-            // With no probes to offer, the daemon can do nothing for a run that its own collector
-            // cannot.
-            Some(ControlRequest::Offer { .. }) if self.collector.kernel.is_none() => {
+            // The run then starts a collector of its own.
+            Some(ControlRequest::Offer { .. }) if !self.can_record_runs() => {
                 Ok(Some(ControlReply::Answer(false)))
             }
             // Moving its command would take it out of the trail of the sandbox that it is in.
@@ -354,7 +372,7 @@ impl Daemon {
         }
         self.logs.save_all(&self.collector);
         self.registry.wait_for_sealing(SEAL_MAX);
-        ExportBacklog::flush_all(self.backlogs, FLUSH_MAX);
+        ExportBacklog::flush_all(self.exports.backlogs, FLUSH_MAX);
         log::info!("stopped");
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::source::logs::LogFormat;
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 const DEFAULT_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/podman/podman.sock"];
 
-/// Each label's name in current OpenShell and DarkShell releases, then in early ones.
+/// Each label's name in current OpenShell releases, then in early ones.
 const OPENSHELL_ID: [&str; 2] = ["openshell.ai/sandbox-id", "openshell.sandbox-id"];
 const OPENSHELL_NAME: [&str; 2] = ["openshell.ai/sandbox-name", "openshell.sandbox-name"];
 const OPENSHELL_ROLE: &str = "openshell.ai/isolation-role";
@@ -27,7 +27,68 @@ pub struct Selectors {
     pub sockets: Vec<PathBuf>,
     /// The user named no socket, so it is not an error if one of the default ones is missing.
     pub are_sockets_default: bool,
-    pub kubernetes_logs: Option<PathBuf>,
+    pub pods: PodSelectors,
+}
+
+/// Where pods are found, and which of them are wanted. An empty list leaves none out.
+#[derive(Clone, Default)]
+pub struct PodSelectors {
+    pub logs: Option<PathBuf>,
+    pub cri_socket: Option<PathBuf>,
+    namespaces: Vec<String>,
+    pub labels: Vec<String>,
+}
+
+impl PodSelectors {
+    fn new(config: &config::DaemonConfig) -> Result<PodSelectors> {
+        let selectors = PodSelectors {
+            logs: config.kubernetes_logs.clone(),
+            cri_socket: config.cri_socket.clone(),
+            namespaces: config.namespaces.clone(),
+            labels: config.pod_labels.clone(),
+        };
+        ensure!(
+            selectors.labels.is_empty() || selectors.cri_socket.is_some(),
+            "only the container runtime knows a pod's labels; give --cri-socket, or set cri_socket"
+        );
+        ensure!(
+            selectors.namespaces.is_empty() || selectors.wants_pods(),
+            "a namespace selects among pods; give --cri-socket or --kubernetes-logs too"
+        );
+        Ok(selectors)
+    }
+
+    pub fn wants_pods(&self) -> bool {
+        self.logs.is_some() || self.cri_socket.is_some()
+    }
+
+    pub fn matches(&self, namespace: &str, labels: &BTreeMap<String, String>) -> bool {
+        let is_in_namespace = self.namespaces.is_empty() || self.namespaces.iter().any(|it| it == namespace);
+        is_in_namespace && (self.labels.is_empty() || self.labels.iter().any(|it| has_label(labels, it)))
+    }
+
+    fn describe(&self) -> Option<String> {
+        let mut text = match (&self.cri_socket, &self.logs) {
+            (Some(socket), _) => format!("Kubernetes pods of the runtime at {}", socket.display()),
+            (None, Some(logs)) => format!("Kubernetes pods that have logs in {}", logs.display()),
+            (None, None) => return None,
+        };
+        if !self.namespaces.is_empty() {
+            text += &format!(", in the namespace {}", self.namespaces.join(" or "));
+        }
+        if !self.labels.is_empty() {
+            text += &format!(", labelled {}", self.labels.join(" or "));
+        }
+        Some(text)
+    }
+}
+
+/// `selector` is `KEY` or `KEY=VALUE`.
+fn has_label(labels: &BTreeMap<String, String>, selector: &str) -> bool {
+    match selector.split_once('=') {
+        Some((key, value)) => labels.get(key).is_some_and(|found| found == value),
+        None => labels.contains_key(selector),
+    }
 }
 
 impl Selectors {
@@ -37,15 +98,13 @@ impl Selectors {
             "at most {GLOBS_MAX} cgroup globs can be given; join some with {{a,b}}"
         );
         ensure!(
-            config
-                .labels
-                .iter()
-                .all(|label| !label.is_empty() && !label.starts_with('=')),
+            config.labels.iter().chain(&config.pod_labels).all(|label| !label.is_empty() && !label.starts_with('=')),
             "a label is KEY or KEY=VALUE"
         );
+        let pods = PodSelectors::new(config)?;
         let wants_containers = !config.labels.is_empty()
             || (config.cgroups.is_empty()
-                && config.kubernetes_logs.is_none()
+                && !pods.wants_pods()
                 && config.logs.is_empty());
         let are_sockets_default = config.runtime_sockets.is_empty() && wants_containers;
         let docker_host = std::env::var("DOCKER_HOST")
@@ -72,7 +131,7 @@ impl Selectors {
             labels: config.labels.clone(),
             sockets,
             are_sockets_default,
-            kubernetes_logs: config.kubernetes_logs.clone(),
+            pods,
         })
     }
 
@@ -104,18 +163,18 @@ impl Selectors {
     }
 
     pub fn wants_containers(&self) -> bool {
-        !self.sockets.is_empty() || self.kubernetes_logs.is_some()
+        !self.sockets.is_empty() || self.pods.wants_pods()
+    }
+
+    /// Whether the sandboxes that are recorded with no set-up are wanted.
+    pub fn wants_defaults(&self) -> bool {
+        self.labels.is_empty()
     }
 
     pub fn matches_labels(&self, labels: &BTreeMap<String, String>) -> bool {
-        let matches = |selector: &str| match selector.split_once('=') {
-            Some((key, value)) => labels.get(key).is_some_and(|found| found == value),
-            None => labels.contains_key(selector),
-        };
-        if self.labels.is_empty() {
-            matches(RECORD_LABEL) || openshell(labels).is_some()
+        if self.wants_defaults() { has_label(labels, RECORD_LABEL) || openshell(labels).is_some()
         } else {
-            self.labels.iter().any(|label| matches(label))
+            self.labels.iter().any(|label| has_label(labels, label))
         }
     }
 
@@ -125,15 +184,11 @@ impl Selectors {
             .globs()
             .map(|glob| format!("cgroups that match {glob}"))
             .collect();
-        lines.extend(
-            self.kubernetes_logs
-                .iter()
-                .map(|logs| format!("Kubernetes pods that have logs in {}", logs.display())),
-        );
+        lines.extend(self.pods.describe());
         if !self.sockets.is_empty() {
             lines.push(if self.labels.is_empty() {
                 format!(
-                    "containers labelled as OpenShell sandboxes or {RECORD_LABEL}, \
+                    "the sandboxes of OpenShell and DarkShell, and containers labelled {RECORD_LABEL}, \
                      since no label was given"
                 )
             } else {

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::Daemon;
+use super::{Daemon, systemd};
+use super::exports::Exports;
 use super::discovery::Discovery;
 use super::host_senders::HostSenders;
-use super::inbox::{Inbox, InboxMessage};
+use super::inbox::Inbox;
 use super::logs::HostLogs;
 use super::registry::SandboxRegistry;
 use super::retention::RetentionManager;
@@ -23,7 +24,7 @@ use crate::collector::kernel::KernelSource;
 use crate::config::{self, Config, ProbeMode};
 use crate::data_dir::DataDir;
 use crate::event::MissingCoverage;
-use crate::export::{ExportBacklog, ExportDestination};
+
 use crate::findings::FindingsPolicy;
 use crate::sandbox::{cgroups, host};
 
@@ -62,7 +63,7 @@ impl Daemon {
         // An open trail takes three descriptors, and the rest are for taps, runs and cgroups.
         let descriptors = host::raise_descriptor_limit().min(1 << 16) as usize;
         collector.open_trails_max = (descriptors / 7).clamp(8, 160);
-        let backlogs = start_exports(&config, &folder, inbox)?;
+        let exports = Exports::start(&config, &folder, inbox.sender());
         let mut registry = SandboxRegistry::new(folder.clone(), root, readers, no_probes)?;
         registry.settings = settings;
         let mut logs = HostLogs::resume(folder.clone(), &mut registry, &mut collector);
@@ -81,8 +82,7 @@ impl Daemon {
             host_senders: HostSenders::default(),
             exited_senders: Default::default(),
             retention,
-            sockets,
-            backlogs,
+            sockets, exports,
             config,
             config_error: None,
             taps_max: descriptors / 3,
@@ -95,7 +95,10 @@ impl Daemon {
         let error = applied
             .err()
             .map(|error| format!("{error:#}; the old config stays in force"));
-        log::info!("{}", error.as_deref().unwrap_or("reloaded the config"));
+        match &error {
+            Some(error) => log::warn!("{error}"),
+            None => log::info!("reloaded the config"),
+        }
         if error.is_some() || self.config_error.is_some() {
             self.broadcast_health("config", error.clone());
         }
@@ -132,44 +135,21 @@ fn needs_restart(old: &Config, new: &Config) -> bool {
         || old.privacy.file_bodies != new.privacy.file_bodies
 }
 
-fn start_exports(config: &Config, folder: &DataDir, inbox: &Inbox) -> Result<Vec<ExportBacklog>> {
-    let from_environment = ExportDestination::from_environment()?
-        .into_iter()
-        .map(ExportDestination::keyed_by_kind);
-    let named = config
-        .daemon
-        .exports
-        .iter()
-        .cloned()
-        .map(|mut target| {
-            target.rotates = true;
-            ExportDestination::open(&target)
-        })
-        .collect::<Result<Vec<_>>>()?;
-    let mut destinations: Vec<_> = named
-        .into_iter()
-        .flatten()
-        .chain(from_environment)
-        .collect();
-    let keys: foldhash::HashSet<_> = destinations
-        .iter()
-        .map(|destination| &destination.key)
-        .collect();
-    ensure!(
-        keys.len() == destinations.len(),
-        "two exports have one target; join their filters with +"
-    );
-    ExportDestination::link_all(&mut destinations);
-    ExportBacklog::warn_about_abandoned(&destinations, folder);
-    let start = |mut destination: ExportDestination| {
-        destination.file_bodies = config.privacy.file_bodies;
-        let sender = inbox.sender();
-        destination
-            .status
-            .on_health_change(move |health| _ = sender.send(InboxMessage::Exporter(health)));
-        ExportBacklog::start(destination, folder)
-    };
-    destinations.into_iter().map(start).collect()
+/// Finds the mistakes in a config that can be found without starting anything.
+pub fn check(config: &Config) -> Result<()> {
+    Selectors::new(&config.daemon)?;
+    readers_group(config)?;
+    load_settings(config)?;
+    Exports::check(config)?;
+    let folder = DataDir::chosen_or_default(config.data_dir.clone())?;
+    folder.check_writable().map_err(|error| {
+        if systemd::is_confined() {
+            let folder = folder.0.display();
+            anyhow!("{error:#}; make that folder, then run `systemctl edit sandtrail` and add ReadWritePaths={folder} under [Service]")
+        } else {
+            anyhow!("{error:#}; choose another folder with --data-dir")
+        }
+    })
 }
 
 fn start_probes(config: &Config, clock: Clock) -> Result<KernelSource, MissingCoverage> {

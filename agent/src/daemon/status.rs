@@ -21,18 +21,18 @@ impl Daemon {
         };
         let mut parts = self.discovery.health();
         // Without probes, the hooks' log is a source by itself.
-        if parts.is_empty() && self.config.daemon.logs.is_empty() && self.collector.kernel.is_some()
-        {
-            let error = "there is no Docker or Podman socket; \
-                         start one, or give --runtime-socket or --cgroup";
-            parts.push(Health::new("runtime".into(), Some(error.into())));
-        }
+        let has_no_runtime = parts.is_empty() && self.config.daemon.logs.is_empty() && self.collector.kernel.is_some();
         parts.push(Health::new("disk".into(), disk));
         // The remaining parts can fail while every event is stored, so they do not affect `ready`.
         let ready = parts.iter().all(|part| part.reason.is_none());
+        if has_no_runtime {
+            let note = "neither Docker nor Podman is running, so only runs are recorded for now";
+            parts.push(Health::new("runtime".into(), Some(note.into())));
+        }
+        parts.extend(self.discovery.optional_health());
         parts.extend(self.logs.health());
         parts.push(Health::new("config".into(), self.config_error.clone()));
-        parts.extend(self.backlogs.iter().map(|backlog| backlog.status.health()));
+        parts.extend(self.exports.health());
         DaemonStatus {
             ready,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -52,8 +52,7 @@ impl Daemon {
                 .flat_map(|kernel| kernel.missing_coverage())
                 .chain(self.registry.no_probes.clone())
                 .collect(),
-            exporter_lag: self
-                .backlogs
+            exporter_lag: self.exports.backlogs
                 .iter()
                 .map(|backlog| backlog.status.lag())
                 .max(),

@@ -3,6 +3,15 @@
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
+pub fn is_systemd_service() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+/// Whether this process runs under the unit, which makes most of the file system read-only.
+pub fn is_confined() -> bool {
+    std::env::var_os("STATE_DIRECTORY").is_some()
+}
+
 pub fn notify(state: &str) {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else {
         return;

@@ -139,6 +139,11 @@ pub struct Policy {
     /// Of an HTTP request.
     pub method: Option<String>,
     pub url: Option<String>,
+    /// The MCP tool that the request was for.
+    pub tool: Option<String>,
+    /// The request breaks the policy, and was allowed only because the policy is not enforced.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub audited: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -158,6 +163,8 @@ pub struct Log {
     /// What sort of record it is, in the log's own words.
     pub class: Option<String>,
     pub message: Option<String>,
+    /// How serious the log says that it is. Mere information has none.
+    pub severity: Option<super::Severity>,
     /// A string of the record was cut at a limit.
     #[serde(default, skip_serializing_if = "is_false")]
     pub truncated: bool,

@@ -24,11 +24,17 @@ pub struct Cause {
     pub candidates: Vec<Arc<str>>,
     /// With `none`: why no call is named.
     pub reason: Option<Reason>,
-    /// With `harness`, where it is known: whose housekeeping it is. An agent's name, or `sandtrail`.
+    /// With `harness`, where it is known: whose housekeeping it is. An agent's name, `runtime` or `sandtrail`.
     pub owner: Option<Arc<str>>,
+    /// With `harness`: it was started from outside its container, by `docker exec` or a health check.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub outside: bool,
 }
 
 impl Cause {
+    /// The owner of what a container's runtime does to set the container up.
+    pub const RUNTIME: &str = "runtime";
+
     pub fn none(reason: Reason) -> Cause {
         Cause {
             reason: Some(reason),

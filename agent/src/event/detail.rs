@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Coverage, Dns, Exit, Finding, Gap, Health, Inference, Log, Net, Policy, Tool, Turn, Update,
+    Container, Coverage, Dns, Exit, Finding, Gap, Health, Inference, Log, Net, Policy, Tool, Turn, Update,
     Workspace,
 };
 
@@ -36,4 +36,5 @@ detail! {
     health: Health,
     update: Update,
     workspace: Workspace,
+    container: Container,
 }

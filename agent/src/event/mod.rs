@@ -2,6 +2,7 @@
 
 mod agent;
 mod cause;
+mod container;
 mod detail;
 mod file;
 mod finding;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 pub use agent::*;
 pub use cause::*;
+pub use container::*;
 pub use detail::*;
 pub use file::*;
 pub use finding::*;
@@ -71,6 +73,21 @@ pub struct Sandbox {
     pub image: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
+}
+
+impl Sandbox {
+    /// The label that holds a pod's namespace.
+    pub const NAMESPACE: &str = "k8s.namespace.name";
+
+    pub fn namespace(&self) -> Option<&str> {
+        self.labels.get(Sandbox::NAMESPACE).map(String::as_str)
+    }
+
+    /// A pod also answers to `NAMESPACE/NAME`.
+    pub fn is_called(&self, wanted: &str) -> bool {
+        let qualified = self.namespace().map(|namespace| (namespace, &*self.name));
+        self.name == wanted || (qualified.is_some() && qualified == wanted.split_once('/'))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -180,6 +197,18 @@ impl Event {
         self.cause
             .as_ref()
             .is_some_and(|cause| cause.owner.is_some())
+    }
+
+    /// Whether a container's runtime did it, so that it says nothing about the workload.
+    pub fn is_by_runtime(&self) -> bool {
+        let owner = self.cause.as_ref().and_then(|cause| cause.owner.as_deref());
+        owner == Some(Cause::RUNTIME)
+    }
+
+    /// The folder that a program of the workload was started in. The first is the working folder.
+    pub fn start_folder(&self) -> Option<&String> {
+        let cwd = self.process.as_ref()?.cwd.as_ref()?;
+        (!self.is_by_runtime()).then_some(cwd)
     }
 
     /// Whether it is a refusal by a policy or by a proxy.

@@ -189,6 +189,9 @@ fn deliver(
     while !records.is_empty() {
         let (count, outcome) = sink.send(&records[..records.len().min(*limit)]);
         status.get().is_unreachable = matches!(outcome, SendOutcome::Retry(None, _));
+        if matches!(outcome, SendOutcome::Throttled(_)) {
+            *limit = count.div_ceil(2);
+        }
         let rejection = match outcome {
             SendOutcome::Accepted => None,
             SendOutcome::PartlyRejected(rejected, error) => Some((rejected, error)),
@@ -208,7 +211,7 @@ fn deliver(
                 thread::sleep(asked.clamp(BACKOFF_FIRST, RETRY_AFTER_MAX));
                 continue;
             }
-            SendOutcome::Retry(None, error) | SendOutcome::Failed(error) => {
+            SendOutcome::Retry(None, error) | SendOutcome::Throttled(error) | SendOutcome::Failed(error) => {
                 status.record_retry(error);
                 back_off(backoff, status);
                 backoff = (backoff * 2).min(BACKOFF_MAX);

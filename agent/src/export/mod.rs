@@ -83,6 +83,8 @@ enum SendOutcome {
     /// Send the same events again, after the delay that the receiver asked for, if any. A wrong
     /// token counts as this too: treating it as a rejection would discard the whole trail.
     Retry(Option<Duration>, String),
+    /// The receiver asks us to hold back. Smaller batches may pass, but nothing is given up.
+    Throttled(String),
     TooLarge,
     /// The receiver failed, perhaps because of these events.
     Failed(String),

@@ -278,9 +278,7 @@ fn classify(event: &Event) -> (u32, u32) {
         (Kind::ProcessJoin | Kind::ProcessLeave, ..) if has_process => (PROCESS, OTHER),
         (Kind::DnsQuery, ..) if detail.dns.is_some() => (DNS, DNS_TRAFFIC),
         (_, _, Some(_)) if event.error.is_some() => (NETWORK, NETWORK_FAIL),
-        (_, _, Some(_)) if severity::of(event) == Some(Severity::Medium) => {
-            (NETWORK, NETWORK_REFUSE)
-        }
+        (_, _, Some(_)) if event.is_denial() => (NETWORK, NETWORK_REFUSE),
         // The connect has reported the opening already.
         (Kind::NetDestination, _, Some(_)) => (NETWORK, NETWORK_TRAFFIC),
         (Kind::NetClose, _, Some(_)) => (NETWORK, NETWORK_CLOSE),

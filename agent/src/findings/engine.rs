@@ -57,6 +57,9 @@ impl RuleEngine {
             return;
         }
         let actor = self.context.update(event);
+        if event.is_by_runtime() {
+            return;
+        }
         let observed = ObservedEvent {
             seq,
             event,

@@ -64,7 +64,7 @@ impl WorkPlaces {
             (self.home, self.temp) = (workspace.home.clone(), workspace.temp.clone());
             self.is_listed = true;
         } else if !self.has_first_program
-            && let Some(cwd) = event.process.as_ref().and_then(|it| it.cwd.as_ref())
+            && let Some(cwd) = event.start_folder()
         {
             self.roots.push(cwd.trim_end_matches('/').to_owned());
             self.has_first_program = true;

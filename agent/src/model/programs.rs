@@ -120,6 +120,18 @@ pub fn sets_up_sandboxes(program: &str) -> bool {
     SANDBOX_WRAPPERS.contains(&name) || CONTAINER_RUNTIMES.contains(&name)
 }
 
+/// Whether a process that has come into a sandbox from outside is a container's runtime. runc runs
+/// from a sealed copy of itself, which is in memory or is the root of a mount of its own.
+pub fn is_container_runtime(process: &Process) -> bool {
+    let exe = process.exe.as_deref().unwrap_or_default();
+    process.in_memory || exe == "/" || CONTAINER_RUNTIMES.contains(&file_name(exe))
+}
+
+/// Whether it is the program that only holds a pod's namespaces open.
+pub fn is_pause(process: &Process) -> bool {
+    process.exe.as_deref() == Some("/pause") && process.inner_pid == Some(1)
+}
+
 /// Whether it is a shell that is given no script, and so reads commands from its input.
 pub fn reads_commands(argv: &[String]) -> bool {
     let Some((program, arguments)) = argv.split_first() else {

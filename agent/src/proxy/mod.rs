@@ -62,8 +62,12 @@ struct RequestContext {
     addresses: ConnectionAddresses,
 }
 
-pub fn client() -> Result<Client> {
-    let builder = http::client::forwarding_builder().redirect(reqwest::redirect::Policy::none());
+pub fn client(upstream: &Url) -> Result<Client> {
+    let mut builder = http::client::forwarding_builder().redirect(reqwest::redirect::Policy::none());
+    // Plain HTTP must work on a host that has no certificates at all.
+    if upstream.scheme() == "http" {
+        builder = builder.tls_certs_only([]);
+    }
     builder
         .connect_timeout(CONNECT_TIMEOUT)
         .build()

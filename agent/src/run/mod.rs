@@ -156,6 +156,7 @@ pub fn run(
     }
     drop(client);
     drop(workspace);
+    #[cfg(feature = "inference")]
     drop(redirect);
     exit.repeat_signal();
     Ok(if exit.code() == 0 {

@@ -106,6 +106,12 @@ pub fn requirements(cgroup_of: u32) -> Vec<HostRequirement> {
 }
 
 pub fn name() -> String {
+    // In a pod, the host's name is the pod's.
+    if let Ok(name) = std::env::var("SANDTRAIL_HOST")
+        && !name.is_empty()
+    {
+        return name;
+    }
     nix::unistd::gethostname()
         .unwrap_or_default()
         .to_string_lossy()

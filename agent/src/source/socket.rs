@@ -82,6 +82,8 @@ impl DaemonPaths {
     }
 
     fn in_folder(data_folder: Option<&Path>) -> DaemonPaths {
+        // To name the default folder must not move the sockets that containers have mounted.
+        let data_folder = data_folder.filter(|folder| *folder != DataDir::system().0);
         let top = data_folder.unwrap_or(Path::new(SYSTEM_FOLDER)).to_owned();
         let folder = if data_folder.is_some() {
             top.join("sockets")

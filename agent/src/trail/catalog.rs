@@ -32,6 +32,9 @@ pub enum TrailState {
 pub struct TrailListing {
     pub id: String,
     pub name: String,
+    /// Of a pod.
+    pub namespace: Option<String>,
+    pub image: Option<String>,
     pub state: TrailState,
     pub mode: Option<Mode>,
     pub started: Time,
@@ -79,12 +82,11 @@ impl Catalog {
         // The newest trail whose name cannot be read. No older one may stand in for it.
         let mut nameless: Option<&PathBuf> = None;
         for path in &trails {
-            let name = match TrailReader::open(path) {
-                Ok(reader) => Some(reader.header.sandbox.name),
-                Err(_) => TrailReader::name_in_damaged(path),
-            };
+            let sandbox = TrailReader::open(path).ok().map(|it| it.header.sandbox);
+            let is_called = sandbox.as_ref().is_some_and(|it| it.is_called(wanted));
+            let name = sandbox.map_or_else(|| TrailReader::name_in_damaged(path), |it| Some(it.name));
             let was_named = checksum::is_named(path, wanted);
-            if name.as_deref() == Some(wanted) || was_named == Some(true) {
+            if is_called || name.as_deref() == Some(wanted) || was_named == Some(true) {
                 if let Some(newer) = nameless {
                     TrailReader::open(newer).with_context(|| {
                         format!(
@@ -112,15 +114,14 @@ impl Catalog {
                 Err(error.context(format!("no readable sandbox is called {wanted:?}")))
             }
             [] if wanted.contains('/') || wanted.ends_with(".db") => {
-                bail!("there is no file or sandbox called {wanted:?}")
+                bail!("there is no file or sandbox called {wanted:?}{}", self.access_hint())
             }
             [] if names.is_empty() => bail!(
                 "no sandbox is called {wanted:?}: {}",
                 self.no_trails_message()
             ),
             [] => bail!(
-                "no sandbox is called {wanted:?}; the nearest names are: {}",
-                nearest(wanted, names)
+                "no sandbox is called {wanted:?}; the nearest names are: {}{}", nearest(wanted, names), self.access_hint()
             ),
             ref several => bail!(
                 "{} ids start with {wanted:?}; give more of the id",
@@ -136,9 +137,16 @@ impl Catalog {
             .map(|folder| folder.0.display().to_string())
             .collect();
         format!(
-            "there are no trails in {}; make one with `sandtrail run -- COMMAND`",
-            folders.join(" or ")
-        )
+            "there are no trails in {}; make one with `sandtrail run -- COMMAND`{}", folders.join(" or "), self.access_hint())
+    }
+
+    /// The end of a message about a missing sandbox, which may only be hidden from this user.
+    fn access_hint(&self) -> &'static str {
+        if self.folders.iter().any(DataDir::has_unreadable_trails) {
+            ". You may not read other users' trails; use sudo, or join the group that `readers` names in the config"
+        } else {
+            ""
+        }
     }
 }
 
@@ -176,6 +184,8 @@ impl TrailListing {
             calls,
             gaps,
             trail: path.display().to_string(),
+            namespace: reader.header.sandbox.namespace().map(str::to_owned),
+            image: reader.header.sandbox.image,
             id: reader.header.sandbox.id,
             name: reader.header.sandbox.name,
         })

@@ -62,6 +62,7 @@ pub fn is_landmark(kind: Kind) -> bool {
             | Kind::ProcessLeave
             | Kind::Gap
             | Kind::SandboxStart
+            | Kind::ContainerStart
             | Kind::WorkspaceState
             | Kind::SandboxStop
     )

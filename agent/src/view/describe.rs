@@ -70,6 +70,7 @@ fn verb_and_style(event: &Event) -> (&'static str, Style) {
                 .as_ref()
                 .map_or(ERROR, |it| severity_style(it.severity)),
         ),
+        Kind::ContainerStart => ("runs", STRONG),
         Kind::WorkspaceState => ("folder", QUIET),
         Kind::CauseUpdate => ("revised", QUIET),
         // The verb of any other type is the part of its name after the dot.
@@ -108,6 +109,11 @@ fn describe_object(event: &Event) -> Option<String> {
             workspace.root,
             count(workspace.files.len() as u64, "path")
         )
+    } else if let Some(container) = &detail.container {
+        match &container.image {
+            Some(image) => format!("the container {}, of {image}", container.name),
+            None => format!("the container {}", container.name),
+        }
     } else if let Some(update) = &detail.update {
         describe_update(update)
     } else if let Some(policy) = &detail.policy {
@@ -282,8 +288,10 @@ fn describe_policy(policy: &Policy, detail: &Detail) -> String {
             .unwrap_or_default()
     };
     format!(
-        "{subject}{}{}{}",
+        "{subject}{}{}{}{}{}",
+        part(", the tool ", &policy.tool),
         part(" for ", &policy.program),
+        if policy.audited { ", though it breaks the policy" } else { "" },
         part(", by ", &policy.rule),
         part(": ", &policy.reason)
     )
@@ -310,8 +318,7 @@ fn describe_inference(inference: &Inference) -> String {
 }
 
 fn describe_log(log: &Log) -> String {
-    [&log.class, &log.message]
-        .into_iter()
+    [&log.severity.as_ref().map(name_of), &log.class, &log.message].into_iter()
         .flatten()
         .cloned()
         .collect::<Vec<_>>()

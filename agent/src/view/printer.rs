@@ -204,8 +204,8 @@ fn call_column(event: &Event, width: usize) -> String {
                 Certainty::Exact => (CALL, format!("= {call}")),
                 Certainty::Inferred => (CALL, format!("~ {call}")),
                 Certainty::Ambiguous => (CHANGE, format!("? {}", cause.candidates.join(" "))),
-                Certainty::None => (
-                    QUIET,
+                Certainty::None if cause.outside => (CHANGE, "  from outside".into()),
+                Certainty::None => (QUIET,
                     format!(
                         "  {}",
                         cause.reason.as_ref().map(name_of).unwrap_or_default()

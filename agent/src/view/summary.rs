@@ -57,6 +57,7 @@ pub struct RunSummary {
 struct AttributionCounts {
     by_calls: u64,
     housekeeping: u64,
+    outside: u64,
     unexplained: u64,
 }
 
@@ -64,6 +65,7 @@ impl AttributionCounts {
     fn add(&mut self, cause: &Cause, count: u64) {
         match cause.reason {
             None => self.by_calls += count,
+            Some(Reason::Harness) if cause.outside => self.outside += count,
             Some(Reason::Harness) => self.housekeeping += count,
             Some(_) => self.unexplained += count,
         }
@@ -124,7 +126,7 @@ impl RunSummary {
             return;
         }
         let is_from_kernel = event.source == Source::Kernel;
-        if is_from_kernel && let Some(cause) = &event.cause {
+        if is_from_kernel && !event.is_by_runtime() && let Some(cause) = &event.cause {
             self.attribution.add(cause, 1);
         }
         if is_hidden_by_default(event) {
@@ -151,10 +153,8 @@ impl RunSummary {
         }
         let AttributionCounts {
             by_calls,
-            housekeeping,
-            unexplained,
-        } = self.attribution;
-        let explained = by_calls + housekeeping;
+            housekeeping, outside, unexplained, } = self.attribution;
+        let explained = by_calls + housekeeping + outside;
         // Rounded down, so that 100% means all.
         let share = (explained * 100).checked_div(explained + unexplained)?;
         let mut text = format!(
@@ -163,6 +163,7 @@ impl RunSummary {
         );
         for (total, origin) in [
             (housekeeping, "the agent's own upkeep"),
+            (outside, "outside the container"),
             (unexplained, "no known cause"),
         ] {
             if total > 0 {

@@ -2,6 +2,7 @@
 
 mod cross;
 mod debian;
+pub mod host;
 mod image;
 mod kernel;
 mod qemu;

@@ -30,31 +30,14 @@ impl Qemu {
 
     /// Runs a guest until it powers off or panics, and writes its console to `log`.
     pub fn boot(&self, image: &Image, log: &Path) -> Result<()> {
-        let log = File::create(log)?;
-        let mut command = self.command(image)?;
-        let mut guest = command
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .spawn()
-            .context("cannot start QEMU")?;
-        let deadline = Instant::now() + TIME_LIMIT;
-        while Instant::now() < deadline {
-            if let Some(status) = guest.try_wait()? {
-                ensure!(status.success(), "QEMU ended with {status}");
-                return Ok(());
-            }
-            std::thread::sleep(Duration::from_millis(200));
-        }
-        guest.kill()?;
-        guest.wait()?;
-        bail!("the guest gave no verdict in time")
+        run_to_end(self.command(image)?, File::create(log)?)
     }
 
-    fn command(&self, image: &Image) -> Result<Command> {
-        let (program, machine, processor, console) = match image.architecture {
-            Architecture::Amd64 => ("qemu-system-x86_64", "q35", "qemu64", "ttyS0"),
-            Architecture::Arm64 => ("qemu-system-aarch64", "virt", "cortex-a72", "ttyAMA0"),
+    /// QEMU with no network device, and with its console on standard output.
+    pub fn emulator(&self, architecture: Architecture) -> Result<Command> {
+        let (program, machine) = match architecture {
+            Architecture::Amd64 => ("qemu-system-x86_64", "q35"),
+            Architecture::Arm64 => ("qemu-system-aarch64", "virt"),
         };
         let libraries = ["lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu"]
             .map(|folder| self.root.join(folder));
@@ -78,19 +61,17 @@ impl Qemu {
             "-serial",
             "stdio",
         ]);
-        command.args([
-            "-accel",
-            "tcg",
-            "-machine",
-            machine,
-            "-cpu",
-            processor,
-            "-smp",
-            "2",
-            "-m",
-            "2G",
-            "-no-reboot",
-        ]);
+        command.args(["-accel", "tcg", "-machine", machine]);
+        Ok(command)
+    }
+
+    fn command(&self, image: &Image) -> Result<Command> {
+        let (processor, console) = match image.architecture {
+            Architecture::Amd64 => ("qemu64", "ttyS0"),
+            Architecture::Arm64 => ("cortex-a72", "ttyAMA0"),
+        };
+        let mut command = self.emulator(image.architecture)?;
+        command.args(["-cpu", processor, "-smp", "2", "-m", "2G", "-no-reboot"]);
         command
             .arg("-kernel")
             .arg(&image.kernel)
@@ -102,3 +83,24 @@ impl Qemu {
         Ok(command)
     }
 }
+
+pub fn run_to_end(mut command: Command, log: File) -> Result<()> {
+        let mut guest = command
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn()
+            .context("cannot start QEMU")?;
+        let deadline = Instant::now() + TIME_LIMIT;
+        while Instant::now() < deadline {
+            if let Some(status) = guest.try_wait()? {
+                ensure!(status.success(), "QEMU ended with {status}");
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        guest.kill()?;
+        guest.wait()?;
+        bail!("the guest gave no verdict in time")
+    }
+

@@ -20,6 +20,9 @@ impl Engine {
         let Some(process) = self.tree.processes.get(event.process) else {
             return housekeeping::unexplained();
         };
+        if process.was_runtime_at(event.time) {
+            return housekeeping::of_runtime();
+        }
         // An agent ends its shells when it likes, so the calls that are open then are no evidence.
         let ends_a_kept_shell =
             event.operation == OperationKind::Exit && process.is_kept_shell_at(event.time);
@@ -50,12 +53,7 @@ impl Engine {
         match bindings {
             Some(bindings) => bindings.cause.clone(),
 
-            None => housekeeping::cause_without_call(
-                process.role,
-                &process.agent_role,
-                event,
-                &self.profiles,
-            ),
+            None => housekeeping::cause_without_call(process, event, &self.profiles),
         }
     }
 

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::origin::Origin;
 use super::agent_role::AgentRole;
 use super::arguments::CallReport;
 use super::bindings::{Basis, BindingSet};
@@ -128,6 +129,7 @@ impl Engine {
         };
         if let Some(parent) = process.parent.and_then(|id| self.tree.processes.get(id)) {
             state.agent_role = parent.agent_role.clone();
+            state.origin = parent.origin;
             state.first_cwd = parent.cwd_at(born).map(Arc::from);
             state.ids = parent.ids.clone();
         }
@@ -148,6 +150,22 @@ impl Engine {
         self.bind(process.id);
     }
 
+    /// A process that has just been added was not forked in the sandbox.
+    pub fn mark_joined(&mut self, process: &Process) {
+        let has_parent = process.parent.is_some_and(|id| self.tree.processes.get(id).is_some());
+        if !has_parent && let Some(known) = self.tree.processes.get_mut(process.id) {
+            known.origin = Origin::of_joined(process);
+        }
+    }
+
+    pub fn add_made_folder(&mut self, id: ProcessId) {
+        if let Some(process) = self.tree.processes.get_mut(id)
+            && let Origin::Runtime { is_creating } = &mut process.origin
+        {
+            *is_creating = true;
+        }
+    }
+
     pub fn add_exec(&mut self, process: &Process, time: Time, overflow: &mut Overflow) {
         if self.tree.processes.get(process.id).is_none() {
             self.add_process(process, time, overflow);
@@ -155,6 +173,14 @@ impl Engine {
         let Some(known) = self.tree.processes.get_mut(process.id) else {
             return;
         };
+        let origin = known.origin.after_exec(process);
+        if known.origin.is_runtime() && !origin.is_runtime() {
+            known.handed_over = Some(time);
+            if origin == Origin::Workload {
+                self.declared_roles.insert(process.id, Role::Root);
+            }
+        }
+        known.origin = origin;
         let agent_role = known.agent_role.after_exec(process, &self.profiles);
         let has_new_role =
             std::mem::discriminant(&agent_role) != std::mem::discriminant(&known.agent_role);

@@ -7,7 +7,7 @@ use super::decide::sandbox_of_container;
 use super::{Discovery, runtime_part};
 use crate::collector::Collector;
 use crate::daemon::registry::SandboxRegistry;
-use crate::daemon::runtime::{ContainerInfo, RuntimeUpdate};
+use crate::daemon::runtime::{self, ContainerInfo, RuntimeUpdate};
 use crate::daemon::selectors;
 use crate::event::Event;
 use crate::sandbox::cgroups;
@@ -31,7 +31,8 @@ impl Discovery {
             RuntimeUpdate::Disconnected(reason) => Err(reason),
         };
         let earlier = runtime.state.replace(state.clone());
-        let is_absent = earlier.is_none() && self.selectors.are_sockets_default && !socket.exists();
+        let is_stopped = state.as_ref().is_err_and(|reason| reason == runtime::STOPPED);
+        let is_absent = earlier.is_none() && self.selectors.are_sockets_default && (is_stopped || !socket.exists());
         if earlier
             .as_ref()
             .is_none_or(|earlier| earlier.is_ok() != state.is_ok())
@@ -40,7 +41,7 @@ impl Discovery {
             let part = runtime_part(socket);
             let error = state.err();
             match &error {
-                Some(error) => log::info!("{part}: {error}; trying again until it answers"),
+                Some(error) => log::warn!("{part}: {error}; trying again until it answers"),
                 None => log::info!("{part}: connected"),
             }
             if earlier.is_some() || error.is_some() {
@@ -73,6 +74,10 @@ impl Discovery {
                 registry.end_container(&container.id, collector);
             }
             return;
+        }
+        if self.selectors.wants_defaults() && self.pods.update_cluster(&container) {
+            log::info!("recording the sandboxes in {}", container.name);
+            self.wants_scan = true;
         }
         let is_its_cgroup = |folder: &Path| selectors::container_id(folder) == Some(&container.id);
         let candidates: Vec<u32> = self

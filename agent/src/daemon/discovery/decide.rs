@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::Discovery;
+use super::{Discovery, pods};
 use crate::daemon::registry::{FoundSandbox, SandboxRegistry};
 use crate::daemon::runtime::{self, ContainerInfo};
 use crate::daemon::selectors;
@@ -56,47 +56,17 @@ impl Discovery {
             return CgroupDecision::Keep(Box::new(sandbox_of_container(container, identity, true)));
         }
         if creator == 0
-            && self.selectors.kubernetes_logs.is_some()
+            && self.pods.has_sources()
             && let Some(uid) = selectors::pod_uid(path)
         {
-            return self.decide_pod(id, uid, name, registry);
+            let is_recording = registry.is_recording(&pods::identity_of(&uid));
+            return self.pods.decide(id, uid, is_recording);
         }
         if container.is_none() && !self.runtimes.is_empty() {
             CgroupDecision::Wait
         } else {
             CgroupDecision::Discard
         }
-    }
-
-    /// All the containers of a pod are one sandbox, which is named from the kubelet's logs.
-    fn decide_pod(
-        &self,
-        container_id: &str,
-        uid: String,
-        cgroup_name: String,
-        registry: &SandboxRegistry,
-    ) -> CgroupDecision {
-        let identity = format!("pod:{uid}");
-        let Some(log) = self
-            .pod_logs
-            .iter()
-            .flatten()
-            .find(|log| log.is_of(container_id))
-        else {
-            // The pause container has no log. It lasts as long as the pod, so it keeps the trail
-            // open while the other containers restart.
-            if registry.is_recording(&identity) {
-                return CgroupDecision::Keep(Box::new(FoundSandbox::new(identity, cgroup_name)));
-            }
-            return CgroupDecision::Wait;
-        };
-        let mut found = FoundSandbox::new(identity, log.pod.clone());
-        found.labels.extend([
-            ("k8s.namespace.name".into(), log.namespace.clone()),
-            ("k8s.pod.name".into(), log.pod.clone()),
-            ("k8s.pod.uid".into(), uid),
-        ]);
-        CgroupDecision::Keep(Box::new(found))
     }
 }
 
@@ -116,6 +86,7 @@ pub fn sandbox_of_container(
     };
     FoundSandbox {
         settings: None,
+        is_pause: false,
         name: openshell
             .and_then(|(_, name)| name)
             .unwrap_or(&container.name)

@@ -5,6 +5,7 @@
 mod containers;
 mod decide;
 mod held_taps;
+mod pods;
 mod scan;
 
 use std::collections::BTreeMap;
@@ -18,7 +19,8 @@ use foldhash::{HashMap, HashSet};
 use self::decide::CgroupDecision;
 use self::held_taps::HeldTaps;
 use super::inbox::Inbox;
-use super::kubernetes::{self, PodLog};
+use self::pods::PodDirectory;
+use super::kubernetes::PodContainer;
 use super::registry::{FoundSandbox, SandboxRegistry};
 use super::runtime::{self, ContainerInfo, RuntimeWatcher};
 use super::selectors::Selectors;
@@ -31,10 +33,12 @@ use crate::sandbox::cgroups;
 const NAME_TIMEOUT: Duration = Duration::from_secs(30);
 /// The same while a runtime is disconnected. It is longer than the longest wait to reconnect.
 const NAME_TIMEOUT_WHEN_DISCONNECTED: Duration = Duration::from_secs(120);
+/// How long a container that is being recorded waits for its description. A pause container has none.
+const DESCRIPTION_TIMEOUT: Duration = Duration::from_secs(10);
 const SCAN_INTERVAL_MIN: Duration = Duration::from_millis(500);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const SCAN_INTERVAL_MAX: Duration = Duration::from_secs(60);
-const POD_LOGS_INTERVAL: Duration = Duration::from_millis(200);
+const PODS_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A cgroup whose records are buffered until it is known whether it is wanted.
 struct PendingCgroup {
@@ -54,7 +58,9 @@ pub struct Discovery {
     selectors: Selectors,
     runtimes: BTreeMap<PathBuf, WatchedRuntime>,
     containers: BoundedCache<String, ContainerInfo>,
-    pod_logs: Result<Vec<PodLog>, String>,
+    pods: PodDirectory,
+    /// A recorded container has yet to be described in its trail.
+    awaits_description: bool,
     candidates: HashMap<u32, PendingCgroup>,
     /// Taps from cgroups that the probes have enrolled, but whose creation is still in the ring.
     early_taps: HashMap<u32, HeldTaps>,
@@ -66,7 +72,7 @@ pub struct Discovery {
     missed: BoundedCache<u32, ()>,
     started: Time,
     scanned: Instant,
-    logs_read: Instant,
+    pods_read: Instant,
     swept: Instant,
     /// The cgroups of stopped containers that were empty at the last sweep.
     empty_cgroups: Vec<u32>,
@@ -83,14 +89,15 @@ impl Discovery {
             selectors: Selectors::default(),
             runtimes: BTreeMap::new(),
             containers: BoundedCache::new(2048),
-            pod_logs: Ok(Vec::new()),
+            pods: PodDirectory::default(),
+            awaits_description: false,
             candidates: HashMap::default(),
             early_taps: HashMap::default(),
             unannounced: HashSet::default(),
             missed: BoundedCache::new(1024),
             started,
             scanned: now,
-            logs_read: now,
+            pods_read: now,
             swept: now,
             empty_cgroups: Vec::new(),
             wants_scan: false,
@@ -138,6 +145,7 @@ impl Discovery {
         for what in &selectors.describe() {
             log::info!("recording {what}");
         }
+        self.pods.configure(selectors.pods.clone(), inbox)?;
         self.selectors = selectors;
         self.scan(registry, collector);
         Ok(())
@@ -204,8 +212,7 @@ impl Discovery {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.wants_scan || self.has_unrecorded || !self.candidates.is_empty()
-    }
+        self.wants_scan || self.has_unrecorded || self.awaits_description || !self.candidates.is_empty() }
 
     /// Whether every sandbox that was running at the start has been found, or the wait has timed
     /// out.
@@ -213,7 +220,7 @@ impl Discovery {
         let is_listed = |(socket, runtime): (&PathBuf, &WatchedRuntime)| {
             matches!(runtime.state, Some(Ok(()))) || self.is_absent(socket, runtime)
         };
-        (!self.wants_scan && self.runtimes.iter().all(is_listed))
+        (!self.wants_scan && !self.pods.awaits_first_listing() && self.runtimes.iter().all(is_listed))
             || Time::now() > self.started + NAME_TIMEOUT_WHEN_DISCONNECTED
     }
 
@@ -226,9 +233,11 @@ impl Discovery {
         if self.scanned.elapsed() >= scan_interval {
             self.scan(registry, collector);
         }
-        if !self.candidates.is_empty() && self.logs_read.elapsed() >= POD_LOGS_INTERVAL {
-            self.read_pod_logs();
+        let awaits_names = self.awaits_description || !self.candidates.is_empty();
+        if awaits_names && self.pods_read.elapsed() >= PODS_INTERVAL {
+            self.read_pods();
             self.review_all(registry, collector);
+            self.describe_containers(registry, collector);
         }
         if self.swept.elapsed() >= SWEEP_INTERVAL {
             self.sweep(registry, collector);
@@ -244,13 +253,9 @@ impl Discovery {
             .globs()
             .map(|glob| Health::new(format!("cgroups {glob}"), no_probes()))
             .collect();
-        let logs = self.selectors.kubernetes_logs.iter();
-        parts.extend(logs.map(|logs| {
-            Health::new(
-                format!("pods {}", logs.display()),
-                no_probes().or(self.pod_logs.as_ref().err().cloned()),
-            )
-        }));
+        for Health { part, reason, .. } in self.pods.health() {
+            parts.push(Health::new(part, no_probes().or(reason)));
+        }
         for (socket, runtime) in self
             .runtimes
             .iter()
@@ -268,11 +273,38 @@ impl Discovery {
         parts
     }
 
+    /// The sources that sandboxes can be found without.
+    pub fn optional_health(&self) -> Option<Health> {
+        self.pods.optional_health()
+    }
+
+    pub fn handle_pod_listing(
+        &mut self,
+        listing: Result<Vec<PodContainer>, String>,
+        registry: &mut SandboxRegistry,
+        collector: &mut Collector,
+    ) {
+        if self.pods.set_listing(listing) {
+            self.review_all(registry, collector);
+            self.wants_scan = true;
+        }
+    }
+
+    fn describe_containers(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
+        let describe = |id: &str| {
+            let container = self.containers.get(id).map(ContainerInfo::description);
+            container.or_else(|| self.pods.description(id))
+        };
+        let oldest = collector.clock.now() - DESCRIPTION_TIMEOUT;
+        self.awaits_description = registry.describe_containers(describe, oldest, collector);
+    }
+
     /// Whether this is a default socket of a runtime that is not installed or not started.
     fn is_absent(&self, socket: &Path, runtime: &WatchedRuntime) -> bool {
-        self.selectors.are_sockets_default
-            && matches!(runtime.state, Some(Err(_)))
-            && !socket.exists()
+        let Some(Err(reason)) = &runtime.state else {
+            return false;
+        };
+        self.selectors.are_sockets_default && (reason == runtime::STOPPED || !socket.exists())
     }
 
     fn review_all(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
@@ -331,6 +363,7 @@ impl Discovery {
             Some(key) => candidate.taps.hand_over(key, collector),
             None => self.retry_later(token),
         }
+        self.describe_containers(registry, collector);
         // The pod's pause container has been waiting for the pod to get a name.
         if is_new_pod {
             self.review_all(registry, collector);
@@ -347,14 +380,9 @@ impl Discovery {
         self.has_unrecorded = true;
     }
 
-    fn read_pod_logs(&mut self) {
-        let logs = self
-            .selectors
-            .kubernetes_logs
-            .as_deref()
-            .map_or(Ok(Vec::new()), kubernetes::logs);
-        self.pod_logs = logs.map_err(|error| error.to_string());
-        self.logs_read = Instant::now();
+    fn read_pods(&mut self) {
+        self.pods.refresh();
+        self.pods_read = Instant::now();
     }
 }
 

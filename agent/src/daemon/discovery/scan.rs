@@ -17,7 +17,7 @@ use crate::sandbox::cgroups;
 impl Discovery {
     pub(super) fn scan(&mut self, registry: &mut SandboxRegistry, collector: &mut Collector) {
         self.has_unrecorded = false;
-        self.read_pod_logs();
+        self.read_pods();
         registry.packets.prune();
         let is_current = collector.drained_up_to >= collector.clock.now() - SCAN_INTERVAL_MIN;
         let Some(kernel) = &mut collector.kernel else {
@@ -67,9 +67,12 @@ impl Discovery {
                 kernel.discard(*stray);
             }
         }
+        // A pause container is wanted only once its pod is being recorded.
+        let has_new_pod = wanted.iter().any(|(_, found)| found.identity.starts_with("pod:") && !registry.is_recording(&found.identity));
         for (folder, found) in wanted {
             self.record_existing(&folder, found, registry, collector);
         }
+        self.describe_containers(registry, collector);
         // While the ring has a backlog, the last records of a removed cgroup may still be in it.
         if is_current {
             let vanished: Vec<_> = registry
@@ -83,7 +86,7 @@ impl Discovery {
         }
         self.early_taps
             .retain(|token, _| unknown_tokens.contains(token));
-        self.wants_scan = !unknown_tokens.is_empty();
+        self.wants_scan = has_new_pod || !unknown_tokens.is_empty();
         self.unannounced = unknown_tokens;
         self.scanned = Instant::now();
     }
@@ -104,6 +107,7 @@ impl Discovery {
             Ok(token) => {
                 let is_late =
                     self.missed.remove(&token).is_some() || self.unannounced.contains(&token);
+                let is_late = is_late && !found.is_pause;
                 let Some(key) = registry.record_cgroup(token, folder, found, now, collector) else {
                     self.retry_later(token);
                     return;

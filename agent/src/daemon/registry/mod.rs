@@ -14,11 +14,12 @@ use std::sync::mpsc::{self, Sender};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
+use super::selectors;
 use super::packets::PacketProbes;
 use crate::collector::RecordingSettings;
 use crate::collector::{Collector, Recording, RecordingKey};
 use crate::data_dir::{DataDir, trail_id, trail_owner};
-use crate::event::{Event, GapReason, MissingCoverage, Source, Time, Trust};
+use crate::event::{Container, Event, GapReason, Kind, MissingCoverage, Source, Time, Trust};
 use crate::sandbox::User;
 use crate::source::logs::container::ContainerLogStream;
 use crate::trail::lock::TrailLock;
@@ -41,6 +42,8 @@ pub struct FoundSandbox {
     pub output: Option<ContainerLogStream>,
     /// Its own rules, in place of the daemon's.
     pub settings: Option<RecordingSettings>,
+    /// The cgroup is that of a pod's pause container, in which nothing happens.
+    pub is_pause: bool,
 }
 
 impl FoundSandbox {
@@ -54,6 +57,7 @@ impl FoundSandbox {
             missing: None,
             output: None,
             settings: None,
+            is_pause: false,
         }
     }
 }
@@ -62,6 +66,8 @@ struct RecordedCgroup {
     key: RecordingKey,
     folder: PathBuf,
     has_ended: bool,
+    /// If it is a container's: since when its `container.start` has been owed.
+    undescribed_since: Option<Time>,
 }
 
 struct SandboxName {
@@ -205,9 +211,36 @@ impl SandboxRegistry {
                 key,
                 folder: folder.to_owned(),
                 has_ended: false,
+                undescribed_since: selectors::container_id(folder).map(|_| since),
             },
         );
         Some(key)
+    }
+
+    /// Adds a `container.start` for each recorded container that `describe` has come to know by its
+    /// id. Returns whether any that was found after `oldest` is still unknown.
+    pub fn describe_containers(
+        &mut self,
+        describe: impl Fn(&str) -> Option<Container>,
+        oldest: Time,
+        collector: &mut Collector,
+    ) -> bool {
+        let mut is_waiting = false;
+        for cgroup in self.cgroups.values_mut() {
+            let Some(since) = cgroup.undescribed_since else {
+                continue;
+            };
+            match selectors::container_id(&cgroup.folder).and_then(&describe) {
+                Some(container) => {
+                    let event = Event::new(since, Kind::ContainerStart, Source::Sandtrail);
+                    collector.add_event(cgroup.key, event.with(|detail| detail.container = Some(container)));
+                    cgroup.undescribed_since = None;
+                }
+                None if since > oldest => is_waiting = true,
+                None => cgroup.undescribed_since = None,
+            }
+        }
+        is_waiting
     }
 
     /// Returns a sandbox's recording, and starts it if there is none.

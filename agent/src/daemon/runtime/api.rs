@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Deserializer};
 
 use super::ContainerInfo;
-use crate::event::Time;
+use crate::event::{Mount, Time};
 
 /// A runtime reports a start only once the container has run for a moment.
 const START_EVENT_DELAY: Duration = Duration::from_secs(2);
@@ -57,6 +57,21 @@ pub struct ContainerDetails {
     config: Option<ContainerConfig>,
     host_config: Option<ContainerHostConfig>,
     state: Option<ContainerState>,
+    mounts: Option<Vec<ContainerMount>>,
+}
+
+/// The reply to Podman's own `GET /libpod/containers/ID/json`.
+#[derive(Deserialize)]
+pub struct PodmanDetails {
+    #[serde(rename = "OCIRuntime")]
+    pub runtime: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct ContainerMount {
+    source: Option<String>,
+    destination: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -77,6 +92,7 @@ struct ContainerHostConfig {
 #[serde(rename_all = "PascalCase")]
 struct ContainerState {
     running: Option<bool>,
+    pid: Option<u32>,
 }
 
 impl ContainerDetails {
@@ -88,8 +104,16 @@ impl ContainerDetails {
             .host_config
             .and_then(|host| host.runtime)
             .unwrap_or_default();
-        if let Some(is_running) = self.state.and_then(|state| state.running) {
-            container.is_running = is_running;
+        for mount in self.mounts.into_iter().flatten() {
+            if let (Some(source), Some(target)) = (mount.source, mount.destination)
+                && source.starts_with('/')
+            {
+                container.mounts.push(Mount { source, target });
+            }
+        }
+        if let Some(state) = self.state {
+            container.is_running = state.running.unwrap_or(container.is_running);
+            container.pid = state.pid.filter(|pid| *pid != 0);
         }
     }
 }
@@ -113,6 +137,10 @@ struct EventActor {
 }
 
 impl ContainerEvent {
+    pub fn is_death(&self) -> bool {
+        matches!(self.action.as_deref(), Some("die" | "died"))
+    }
+
     /// The container, if this is its creation, start or death. An event says enough to name a
     /// container that has already been removed.
     pub fn into_container(self) -> Option<ContainerInfo> {

@@ -1,5 +1,6 @@
 //! Watching a container runtime through Docker's API, which Podman serves too.
 
+mod activation;
 mod api;
 
 use std::collections::BTreeMap;
@@ -11,13 +12,18 @@ use anyhow::{Result, bail, ensure};
 use reqwest::{Client, Response};
 use serde::de::DeserializeOwned;
 
-use self::api::{ContainerDetails, ContainerEvent, ContainerSummary};
+use self::activation::SocketActivation;
+use self::api::{ContainerDetails, ContainerEvent, ContainerSummary, PodmanDetails};
 use super::inbox::{InboxMessage, InboxSender};
-use crate::event::Time;
+use crate::event::{Container, Mount, Time};
 use crate::http::client;
 
 const BACKOFF_FIRST: Duration = Duration::from_millis(250);
 const BACKOFF_MAX: Duration = Duration::from_secs(60);
+/// How often a runtime that is not running is looked for.
+const ABSENT_INTERVAL: Duration = Duration::from_millis(500);
+/// The reason that is given for a Docker that systemd has stopped.
+pub const STOPPED: &str = "it is stopped";
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 const INSPECT_TIMEOUT: Duration = Duration::from_secs(2);
 const REPLY_MAX: usize = 32 << 20;
@@ -42,9 +48,23 @@ pub struct ContainerInfo {
     /// when it was listed.
     pub started: Option<Time>,
     pub has_terminal: bool,
+    pub mounts: Vec<Mount>,
+    /// That of its first process, while it runs.
+    pub pid: Option<u32>,
     pub socket: PathBuf,
     /// The user who owns the runtime: root, or the user of a rootless one.
     pub owner: u32,
+}
+
+impl ContainerInfo {
+    pub fn description(&self) -> Container {
+        Container {
+            id: self.id.clone(),
+            name: self.name.clone(),
+            image: Some(self.image.clone()),
+            mounts: self.mounts.clone(),
+        }
+    }
 }
 
 /// The handle of the thread that watches a runtime. Dropping it lets the thread end.
@@ -58,6 +78,8 @@ struct RuntimeConnection {
     wanted: Weak<()>,
     /// Events from this time on may not have been seen.
     since: Time,
+    activation: SocketActivation,
+    has_connected: bool,
 }
 
 /// Starts a thread that reports a runtime's containers, and reconnects whenever it must.
@@ -72,14 +94,26 @@ pub fn follow(socket: &Path, since: Time, sender: InboxSender) -> Result<Runtime
         sender,
         wanted: Arc::downgrade(&wanted),
         since,
-    };
-    std::thread::spawn(move || {
+ activation: SocketActivation::new(socket), has_connected: false, }; std::thread::spawn(move || {
         let mut backoff = BACKOFF_FIRST;
         while connection.wanted.strong_count() > 0 {
+            if connection.activation.would_start_docker() {
+                let _ = connection.send(RuntimeUpdate::Disconnected(STOPPED.into()));
+                connection.wait_while(|it| it.activation.would_start_docker());
+                continue;
+            }
             let began = Instant::now();
+            let run = connection.activation.current_run();
             let Err(error) = executor.block_on(connection.listen(&client));
+            if std::mem::take(&mut connection.has_connected) {
+                connection.activation.note_closed_by(run);
+            }
             let _ = connection.send(RuntimeUpdate::Disconnected(error.root_cause().to_string()));
             if began.elapsed() > Duration::from_secs(1) {
+                backoff = BACKOFF_FIRST;
+            }
+            if !connection.socket.exists() {
+                connection.wait_while(|it| !it.socket.exists());
                 backoff = BACKOFF_FIRST;
             }
             std::thread::sleep(backoff);
@@ -90,6 +124,12 @@ pub fn follow(socket: &Path, since: Time, sender: InboxSender) -> Result<Runtime
 }
 
 impl RuntimeConnection {
+    fn wait_while(&self, condition: impl Fn(&RuntimeConnection) -> bool) {
+        while self.wanted.strong_count() > 0 && condition(self) {
+            std::thread::sleep(ABSENT_INTERVAL);
+        }
+    }
+
     /// Lists first, then asks for the events since before that, so that nothing falls between the
     /// two.
     async fn listen(&mut self, client: &Client) -> Result<std::convert::Infallible> {
@@ -103,6 +143,7 @@ impl RuntimeConnection {
             "http://runtime/events?since={since}&filters=%7B%22type%22%3A%5B%22container%22%5D%7D"
         );
         let mut events = client.get(url).send().await?.error_for_status()?;
+        self.has_connected = true;
         self.send(RuntimeUpdate::Connected)?;
 
         let mut pending = Vec::new();
@@ -122,8 +163,12 @@ impl RuntimeConnection {
                 .filter_map(|line| serde_json::from_slice::<ContainerEvent>(line).ok())
             {
                 self.since = event.time_nano.map_or(self.since, Time);
-                if let Some(container) = event.into_container() {
-                    self.send_container(inspect(client, container).await)?;
+                // Containers die while Docker stops, when a question would start it again.
+                let may_ask = !(event.is_death() && self.activation.applies());
+                match event.into_container() {
+                    Some(container) if may_ask => self.send_container(inspect(client, container).await)?,
+                    Some(container) => self.send_container(container)?,
+                    None => {}
                 }
             }
         }
@@ -162,6 +207,12 @@ async fn inspect(client: &Client, mut container: ContainerInfo) -> ContainerInfo
         && let Ok(details) = get::<ContainerDetails>(client, &path, INSPECT_TIMEOUT).await
     {
         details.update(&mut container);
+    }
+    // That is Podman's answer for every runtime, and only its own API has the real one.
+    if container.runtime == "oci"
+        && let Ok(PodmanDetails { runtime: Some(runtime) }) = get(client, &format!("v4.0.0/libpod/{path}"), INSPECT_TIMEOUT).await
+    {
+        container.runtime = runtime;
     }
     container
 }

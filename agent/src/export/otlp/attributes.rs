@@ -70,6 +70,19 @@ pub fn resource(
         .collect()
 }
 
+/// A provider's name in the GenAI conventions.
+pub fn provider_name(provider: &str) -> &str {
+    match provider {
+        "gemini" | "google" => "gcp.gemini",
+        "google-vertex" | "vertex" => "gcp.vertex_ai",
+        "amazon-bedrock" | "bedrock" => "aws.bedrock",
+        "azure" => "azure.ai.openai",
+        "mistral" => "mistral_ai",
+        "xai" => "x_ai",
+        other => other,
+    }
+}
+
 pub struct AttributeList {
     pub list: Vec<KeyValue>,
     pub is_truncated: bool,
@@ -111,6 +124,7 @@ impl AttributeList {
     fn flatten(&mut self, field: &mut String, value: Value) {
         let value = match value {
             arguments if field == "tool.arguments" => arguments.to_string().into(),
+            Value::String(provider) if field == "inference.provider" => provider_name(&provider).into(),
             Value::Object(members) => {
                 let len = field.len();
                 for (name, member) in members {

@@ -136,12 +136,12 @@ impl OtlpChannel {
         let (outcome, reply) = if is_grpc {
             grpc::outcome(&answer)
         } else {
-            (answer.outcome(), &answer.body[..])
+            (http_outcome(&answer), answer.body)
         };
         // The three signals' replies have the same shape too.
         match (
             outcome,
-            ExportLogsServiceResponse::decode(reply)
+            ExportLogsServiceResponse::decode(&reply[..])
                 .ok()
                 .and_then(|reply| reply.partial_success),
         ) {
@@ -195,6 +195,18 @@ fn read_identity([certificate, key]: &[PathBuf; 2]) -> Result<reqwest::Identity>
     let pem = [http::read(certificate)?, http::read(key)?].join(&b'\n');
     reqwest::Identity::from_pem(&pem)
         .context("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and _CLIENT_KEY must name PEM files")
+}
+
+/// A failure's body is a `google.rpc.Status`, which says why.
+fn http_outcome(answer: &HttpReply) -> SendOutcome {
+    let mut outcome = answer.outcome();
+    if let SendOutcome::Retry(_, error) | SendOutcome::Failed(error) | SendOutcome::Rejected(error) = &mut outcome
+        && let Ok(status) = tonic_types::Status::decode(&answer.body[..])
+        && !status.message.is_empty()
+    {
+        *error += &format!(": {}", reason(&status.message));
+    }
+    outcome
 }
 
 fn is_unsupported(answer: &HttpReply) -> bool {

@@ -1,6 +1,8 @@
-//! The standard `OTEL_*` variables.
+//! The standard `OTEL_*` variables. As their specification says, a bad value only causes a warning.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -9,6 +11,11 @@ use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
 use super::OtlpSignal;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const TEMPORALITY: &str = "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE";
+/// The exporters of the specification that sandtrail does not have.
+const OTHER_EXPORTERS: [&str; 5] = ["console", "logging", "otlp/stdout", "prometheus", "zipkin"];
 
 pub struct OtlpSettings {
     pub signal: OtlpSignal,
@@ -19,6 +26,8 @@ pub struct OtlpSettings {
     pub headers: HeaderMap,
     pub timeout: Duration,
     pub is_gzipped: bool,
+    /// Metrics are to hold only what is new since the last request.
+    pub is_delta: bool,
     pub ca_file: Option<PathBuf>,
     /// The client's certificate and key.
     pub identity: Option<[PathBuf; 2]>,
@@ -44,21 +53,18 @@ impl OtlpSettings {
         let is = |name: &str, value: &str| {
             get(name).is_some_and(|found| found.eq_ignore_ascii_case(value))
         };
-        let is_off =
-            is("OTEL_SDK_DISABLED", "true") || is(&format!("OTEL_{upper_name}_EXPORTER"), "none");
-        if is_off {
+        let exporters = format!("OTEL_{upper_name}_EXPORTER");
+        if is("OTEL_SDK_DISABLED", "true") {
             return Ok(None);
         }
         let Some(endpoint) = option("ENDPOINT") else {
             return Ok(None);
         };
-        let is_grpc = match option("PROTOCOL").as_deref() {
-            None | Some("http/protobuf") => false,
-            Some("grpc") => true,
-            Some(_) => bail!(
-                "OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf (usually on port 4318) or grpc (4317)"
-            ),
-        };
+        if !wants_otlp(&exporters, get(&exporters)) {
+            return Ok(None);
+        }
+        let choice = |name: &str, values: &[&'static str]| one_of(&format!("OTEL_EXPORTER_OTLP_{name}"), option(name), values);
+        let is_grpc = choice("PROTOCOL", &["http/protobuf", "grpc"]) == "grpc";
         let is_insecure = option("INSECURE").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
         let endpoint = match (is_grpc, own("ENDPOINT")) {
             (true, _) if !endpoint.contains("://") => {
@@ -76,17 +82,16 @@ impl OtlpSettings {
             && own("ENDPOINT").is_none()
             && !is("OTEL_LOGS_EXPORTER", "none");
 
-        let headers = parse_headers(option("HEADERS"))?;
-        let timeout = parse_timeout(option("TIMEOUT"))?;
+        let headers = or_default(parse_headers(option("HEADERS")), HeaderMap::new());
+        let timeout = or_default(parse_timeout(option("TIMEOUT")), DEFAULT_TIMEOUT);
+        let is_metrics = signal == OtlpSignal::Metrics;
+        let temporalities = ["cumulative", "delta", "lowmemory"];
+        let is_delta = is_metrics && one_of(TEMPORALITY, get(TEMPORALITY), &temporalities) != "cumulative";
 
-        let mut resource = pairs(get("OTEL_RESOURCE_ATTRIBUTES"))
-            .context("OTEL_RESOURCE_ATTRIBUTES must be key=value,key=value")?;
+        let resource = pairs(get("OTEL_RESOURCE_ATTRIBUTES")).context("OTEL_RESOURCE_ATTRIBUTES must be key=value,key=value");
+        let mut resource = or_default(resource, Vec::new());
         resource.extend(get("OTEL_SERVICE_NAME").map(|name| ("service.name".to_owned(), name)));
-        let compression = option("COMPRESSION").unwrap_or("none".into());
-        ensure!(
-            ["gzip", "none"].contains(&&*compression),
-            "OTEL_EXPORTER_OTLP_COMPRESSION must be gzip or none"
-        );
+        let compression = choice("COMPRESSION", &["none", "gzip"]);
         let [ca_file, certificate, key] = ["CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"]
             .map(|name| option(name).map(PathBuf::from));
         ensure!(
@@ -102,6 +107,7 @@ impl OtlpSettings {
             headers,
             timeout,
             is_gzipped: compression == "gzip",
+            is_delta,
             ca_file,
             identity,
             resource,
@@ -112,6 +118,50 @@ impl OtlpSettings {
     pub fn shown(&self) -> String {
         crate::http::client::display_url(&self.url)
     }
+}
+
+/// The variables are read for each signal, and one warning is enough.
+fn warn_once(warning: String) {
+    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if GIVEN.lock().is_ok_and(|mut given| given.insert(warning.clone())) {
+        log::warn!("{warning}");
+    }
+}
+
+fn or_default<T>(parsed: Result<T>, default: T) -> T {
+    parsed.unwrap_or_else(|error| {
+        warn_once(format!("{error}; it is ignored"));
+        default
+    })
+}
+
+/// The one of `values` that a variable holds, in any case. The first is the default.
+fn one_of(name: &str, value: Option<String>, values: &[&'static str]) -> &'static str {
+    let Some(value) = value else {
+        return values[0];
+    };
+    let found = values.iter().find(|known| known.eq_ignore_ascii_case(&value));
+    found.copied().unwrap_or_else(|| {
+        warn_once(format!("{name} must be {}; using {}", values.join(" or "), values[0]));
+        values[0]
+    })
+}
+
+/// `list` is the value of a variable such as `OTEL_LOGS_EXPORTER`.
+fn wants_otlp(name: &str, list: Option<String>) -> bool {
+    let list = list.unwrap_or("otlp".into()).to_ascii_lowercase();
+    let (mut is_named, mut has_other) = (false, false);
+    for exporter in list.split(',').map(str::trim) {
+        match exporter {
+            "otlp" => is_named = true,
+            "none" => has_other = true,
+            other => {
+                has_other |= OTHER_EXPORTERS.contains(&other);
+                warn_once(format!("{name} names {other:?}, but sandtrail has only otlp and none"));
+            }
+        }
+    }
+    is_named || !has_other
 }
 
 fn parse_headers(list: Option<String>) -> Result<HeaderMap> {
@@ -131,7 +181,7 @@ fn parse_headers(list: Option<String>) -> Result<HeaderMap> {
 /// Zero means no timeout.
 fn parse_timeout(text: Option<String>) -> Result<Duration> {
     let Some(text) = text else {
-        return Ok(Duration::from_secs(10));
+        return Ok(DEFAULT_TIMEOUT);
     };
     let milliseconds: u32 = text
         .parse()
@@ -203,6 +253,20 @@ mod tests {
             url(&[bare, grpc, ("EXPORTER_OTLP_INSECURE", "true")]).unwrap(),
             "http://host:4317/"
         );
+    }
+
+    #[test]
+    fn a_value_may_be_in_any_case_and_a_bad_one_falls_back() {
+        let with = |name, value| read(&[("EXPORTER_OTLP_ENDPOINT", "http://host"), (name, value)]).unwrap();
+        assert!(with("EXPORTER_OTLP_PROTOCOL", "GRPC").unwrap().is_grpc);
+        assert!(!with("EXPORTER_OTLP_PROTOCOL", "http/json").unwrap().is_grpc);
+        assert!(with("EXPORTER_OTLP_COMPRESSION", "GZip").unwrap().is_gzipped);
+        assert!(!with("EXPORTER_OTLP_COMPRESSION", "zstd").unwrap().is_gzipped);
+        assert_eq!(with("EXPORTER_OTLP_TIMEOUT", "5s").unwrap().timeout, DEFAULT_TIMEOUT);
+        assert!(with("EXPORTER_OTLP_HEADERS", "odd").unwrap().headers.is_empty());
+        assert!(with("RESOURCE_ATTRIBUTES", "odd").unwrap().resource.is_empty());
+        let is_sent = ["console", "NONE", "console, OTLP", "odd"].map(|it| with("LOGS_EXPORTER", it).is_some());
+        assert_eq!(is_sent, [false, false, true, true]);
     }
 
     #[test]

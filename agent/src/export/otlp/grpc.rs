@@ -1,9 +1,11 @@
 //! One gRPC call as an HTTP/2 request, so that both transports share a client and its TLS.
 
+use std::io::Read;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
+use flate2::read::GzDecoder;
 use percent_encoding::percent_decode_str;
 use prost::Message;
 use reqwest::RequestBuilder;
@@ -16,6 +18,7 @@ use crate::export::http::HttpReply;
 
 /// Whether the message is compressed, and its length.
 const PREFIX_LEN: usize = 5;
+const REPLY_MAX: u64 = 1 << 20;
 const INVALID_ARGUMENT: u8 = 3;
 const RESOURCE_EXHAUSTED: u8 = 8;
 const UNIMPLEMENTED: u8 = 12;
@@ -62,7 +65,7 @@ pub fn is_unimplemented(answer: &HttpReply) -> bool {
 }
 
 /// Returns the outcome, and the reply's protobuf message.
-pub fn outcome(answer: &HttpReply) -> (SendOutcome, &[u8]) {
+pub fn outcome(answer: &HttpReply) -> (SendOutcome, Vec<u8>) {
     let message =
         percent_decode_str(answer.header("grpc-message").unwrap_or_default()).decode_utf8_lossy();
     let error = |code: u8| {
@@ -76,12 +79,30 @@ pub fn outcome(answer: &HttpReply) -> (SendOutcome, &[u8]) {
             format!("it answered {}, and not in gRPC", answer.status),
         ),
         (Some(0), _) => SendOutcome::Accepted,
-        (Some(RESOURCE_EXHAUSTED), None) => SendOutcome::TooLarge,
+        (Some(RESOURCE_EXHAUSTED), None) if is_about_size(&message) => SendOutcome::TooLarge,
+        // A collector passes a back end's 429 on like this, with no delay.
+        (Some(RESOURCE_EXHAUSTED), None) => SendOutcome::Throttled(error(RESOURCE_EXHAUSTED)),
         (Some(INVALID_ARGUMENT), _) => SendOutcome::Rejected(error(INVALID_ARGUMENT)),
         (Some(code), None) if SERVER_FAILURES.contains(&code) => SendOutcome::Failed(error(code)),
         (Some(code), delay) => SendOutcome::Retry(delay, error(code)),
     };
-    (outcome, answer.body.get(PREFIX_LEN..).unwrap_or_default())
+    (outcome, reply_message(&answer.body))
+}
+
+fn is_about_size(message: &str) -> bool {
+    let message = message.to_ascii_lowercase();
+    ["larger than max", "too large"].iter().any(|words| message.contains(words))
+}
+
+/// A receiver may compress its reply to a request that was compressed.
+fn reply_message(body: &[u8]) -> Vec<u8> {
+    let message = body.get(PREFIX_LEN..).unwrap_or_default();
+    if body.first() != Some(&1) {
+        return message.to_vec();
+    }
+    let mut plain = Vec::new();
+    let _ = GzDecoder::new(message).take(REPLY_MAX).read_to_end(&mut plain);
+    plain
 }
 
 fn retry_delay(answer: &HttpReply) -> Option<Duration> {
@@ -135,6 +156,21 @@ mod tests {
         };
         assert_eq!(delay(&retry_after(7)), Some(Duration::from_secs(7)));
         assert_eq!(delay(&retry_after(-1)), Some(Duration::ZERO));
-        assert!(matches!(exhausted(b"\xff\xff"), SendOutcome::TooLarge));
+        assert!(matches!(exhausted(b"\xff\xff"), SendOutcome::Throttled(_)));
+    }
+
+    #[test]
+    fn only_a_message_about_size_means_too_large() {
+        assert!(is_about_size("grpc: received message larger than max (5000000 vs. 4194304)"));
+        assert!(is_about_size("Error, decoded message length too large"));
+        assert!(!is_about_size("responded with HTTP Status Code 429, Message=Ingestion rate limit exceeded"));
+    }
+
+    #[test]
+    fn a_compressed_reply_is_read() {
+        let mut encoder = flate2::write::GzEncoder::new(vec![1, 0, 0, 0, 0], Default::default());
+        std::io::Write::write_all(&mut encoder, b"reply").unwrap();
+        assert_eq!(reply_message(&encoder.finish().unwrap()), b"reply");
+        assert_eq!(reply_message(b"\0\0\0\0\x05reply"), b"reply");
     }
 }

@@ -8,14 +8,14 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Gauge, Histogram, Meter, MeterProvider};
 use opentelemetry_otlp::{MetricExporter, Protocol, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
-use opentelemetry_sdk::metrics::SdkMeterProvider;
+use opentelemetry_sdk::metrics::{SdkMeterProvider, Temporality};
 use strum::VariantArray;
 
 use super::channel::OtlpChannel;
 use super::metric_transport::MetricTransport;
 use super::{OtlpSignal, attributes};
 use crate::bounded_cache::BoundedCache;
-use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, name_of};
+use crate::event::{Certainty, Event, GapReason, Inference, Kind, Reason, Source, Time, name_of};
 use crate::export::{ExportRecord, Flusher, SendOutcome, Sink, SinkStatus};
 use crate::findings::BUILT_IN;
 
@@ -72,8 +72,8 @@ type MetricLabels<'a> = &'a [(&'static str, &'a str)];
 impl MetricSink {
     pub fn new(channel: OtlpChannel) -> Result<MetricSink> {
         let host = crate::sandbox::host::name();
-        // Runs count side by side on one host, and their series must not be taken for one.
-        let instance = format!("{host}-{}", std::process::id());
+        // Each process has series of its own, which therefore never go back to zero.
+        let instance = format!("{host}-{}-{}", std::process::id(), Time::now().timestamp().as_second());
         let resource = attributes::resource(&host, &instance, &channel.settings.resource);
         let resource = resource
             .into_iter()
@@ -81,7 +81,8 @@ impl MetricSink {
         let builder = MetricExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary);
-        let builder = builder.with_endpoint(channel.settings.shown());
+        let temporality = if channel.settings.is_delta { Temporality::Delta } else { Temporality::Cumulative };
+        let builder = builder.with_endpoint(channel.settings.shown()).with_temporality(temporality);
         let exporter = builder
             .with_http_client(MetricTransport::new(channel))
             .build()?;
@@ -207,7 +208,8 @@ impl MetricSink {
     }
 
     fn record_request(&mut self, request: &Inference) {
-        let provider = self.bounded_label("gen_ai.provider.name", request.provider.as_deref());
+        let provider = request.provider.as_deref().map(attributes::provider_name);
+        let provider = self.bounded_label("gen_ai.provider.name", provider);
         let model = self.bounded_label("gen_ai.request.model", request.model.as_deref());
         let chat = ("gen_ai.operation.name", "chat");
         let status = name_of(&request.status.unwrap_or(crate::event::Status::Ok));

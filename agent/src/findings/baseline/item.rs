@@ -50,7 +50,8 @@ impl ItemExtractor {
     /// Keeps housekeeping too, for an event whose cause may still change.
     pub fn item_of_any_cause(&mut self, event: &Event) -> Option<BaselineItem> {
         self.record_start_folder(event);
-        if event.routine || event.file.as_ref().is_some_and(|file| file.wrapper) {
+        let is_by_wrapper = event.file.as_ref().is_some_and(|file| file.wrapper);
+        if event.routine || is_by_wrapper || event.is_by_runtime() {
             return None;
         }
         let (kind, text) = match Operation::observed(event) {
@@ -90,10 +91,7 @@ impl ItemExtractor {
 
     pub fn record_start_folder(&mut self, event: &Event) {
         if self.start.is_none() {
-            self.start = event
-                .process
-                .as_ref()
-                .and_then(|process| process.cwd.clone());
+            self.start = event.start_folder().cloned();
         }
     }
 

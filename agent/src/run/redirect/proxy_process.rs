@@ -117,7 +117,7 @@ pub fn serve_for_run() -> Result<()> {
         },
         capture,
     );
-    let client = proxy::client().map_err(|error| format!("{error:#}"));
+    
     let listen = |upstream: &str, address: SocketAddr| -> Result<SocketAddr> {
         let listener: TcpListener = guard.bind(address)?;
         let address = listener.local_addr()?;
@@ -127,11 +127,11 @@ pub fn serve_for_run() -> Result<()> {
             sandbox: collector.get().map(|(_, id)| id.clone()),
             may_match_connection: false,
         };
-        let client = client.clone().map_err(|error| anyhow!(error))?;
+        let upstream = upstream.parse()?;
+        let client = proxy::client(&upstream)?;
         proxy::serve(
             listener,
-            guard.clone(),
-            upstream.parse()?,
+            guard.clone(), upstream,
             client,
             Arc::new(resolve),
         )?;

@@ -1,6 +1,6 @@
 //! Translates records about sockets and packets into events.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use sandtrail_common::kernel::{Op, RecordKind, SocketInfo, StreamPosition, SyscallInfo, Tag};
@@ -16,6 +16,8 @@ use crate::bounded_cache::BoundedCache;
 use crate::event::{Event, Kind, Net, Process, Protocol, Time};
 
 const ESTABLISHED: u16 = 1;
+/// Docker redirects the packets for this address to a random port.
+const DOCKER_RESOLVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 11)), 53);
 
 pub struct NetworkTranslator {
     connections: TcpConnections,
@@ -79,6 +81,10 @@ impl NetworkTranslator {
                 }
             }
             RecordKind::Datagram => {
+                let mut peer = peer;
+                if peer.ip() == DOCKER_RESOLVER.ip() {
+                    peer = DOCKER_RESOLVER;
+                }
                 self.on_datagram(socket.inode, inet(protocol, Some(peer)), 0, template, out)
             }
             _ => {

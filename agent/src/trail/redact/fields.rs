@@ -30,7 +30,7 @@ pub const EXEMPT: &[&str] = &[
     // Names of enum variants, times and addresses. They could not be parsed once masked.
     "type", "source", "file.access", "process.seccomp", "net.protocol", "tool.trust",
     "tool.status", "inference.status", "policy.action", "coverage.mode", "finding.severity",
-    "gap.reason", "health.state", "cause.certainty", "cause.evidence", "cause.reason",
+    "log.severity", "gap.reason", "health.state", "cause.certainty", "cause.evidence", "cause.reason",
     "time", "gap.since", "net.address", "net.via", "net.proxy", "workspace.files.before",
     "workspace.files.end", "workspace.lost.what", "workspace.lost.how", "workspace.lost.time",
     "workspace.lost.cause.certainty", "workspace.lost.cause.evidence", "workspace.lost.cause.reason",
@@ -44,9 +44,9 @@ const NAMES: &[&str] = &[
     "file.path", "file.to", "file.mode", "net.host", "net.tunnel", "net.path", "dns",
     "process.exe", "process.cwd", "process.script", "process.proxy", "process.agent", "file.agent",
     "tool.name", "tool.server", "cause.tool", "cause.owner", "inference.host", "inference.model",
-    "policy.rule", "policy.engine", "policy.method", "log.class", "gap.log", "health.part",
+    "policy.rule", "policy.engine", "policy.method", "policy.tool", "log.class", "gap.log", "health.part",
     "finding.rule", "workspace.root", "workspace.home", "workspace.temp", "workspace.files.path",
-    "file.alias", "workspace.links", "workspace.undo", "workspace.lost.path", "workspace.lost.program",
+    "container", "file.alias", "workspace.links", "workspace.undo", "workspace.lost.path", "workspace.lost.program",
     // These mention passwords and tokens without holding any.
     "finding.summary", "tool.description", "tool.annotations", "tool.definition",
 ];

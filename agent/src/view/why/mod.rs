@@ -17,7 +17,7 @@ use super::calls;
 use super::text::clip;
 use super::turns::TurnTable;
 use crate::changes::events_of_files;
-use crate::event::{Entry, Event, Inference, Kind, Mode, ProcessId, Source};
+use crate::event::{Entry, Event, Inference, Kind, Mode, Mount, ProcessId, Source};
 use crate::model::programs::argv_without_wrapper;
 use crate::model::{Call, CallTable, Operation, ProcessLimits, ProcessTable};
 use crate::trail::TrailReader;
@@ -134,6 +134,16 @@ impl LatestMatches {
     }
 }
 
+fn mounts_of(reader: &mut TrailReader) -> Result<Vec<Mount>> {
+    // Only the daemon records containers.
+    if reader.header.identity.is_none() {
+        return Ok(Vec::new());
+    }
+    let starts = reader.landmarks_of(&[Kind::ContainerStart])?.into_iter();
+    let containers = starts.filter_map(|entry| entry.event.detail?.container);
+    Ok(containers.flat_map(|container| container.mounts).collect())
+}
+
 pub fn is_change(event: &Event) -> bool {
     event.error.is_none() && Operation::of(event).changed_path().is_some()
 }
@@ -141,6 +151,7 @@ pub fn is_change(event: &Event) -> bool {
 impl WhyResult {
     /// Routine events and relays' connections count only if there are no others.
     pub fn find(reader: &mut TrailReader, wanted: &WhyQuery) -> Result<WhyResult> {
+        let wanted = &wanted.seen_through(&mounts_of(reader)?);
         let mut chains = ProgramChains(ProcessTable::new(ProcessLimits::NONE));
         let mut replies = Vec::new();
         let mut gaps = 0;

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::event::{Detail, Event, Kind, Net};
+use crate::event::{Detail, Event, Kind, Mount, Net};
 
 /// A word such as `example.com` may be a file or a host, so both are searched for.
+#[derive(Clone)]
 pub struct WhyQuery {
     pid: Option<u32>,
     host: Option<Net>,
@@ -34,6 +35,19 @@ impl WhyQuery {
             suffix: (pid.is_none() && path.is_relative() && !word.starts_with("./"))
                 .then(|| path.into()),
         }
+    }
+
+    /// Adds the paths that the host's paths have in a container with these mounts.
+    pub fn seen_through(&self, mounts: &[Mount]) -> WhyQuery {
+        let mut query = self.clone();
+        for mount in mounts {
+            for path in &self.paths {
+                if let Ok(rest) = path.strip_prefix(&mount.source) {
+                    query.paths.push(Path::new(&mount.target).join(rest));
+                }
+            }
+        }
+        query
     }
 
     pub fn matches(&self, event: &Event) -> bool {

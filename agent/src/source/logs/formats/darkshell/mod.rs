@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::openshell::{self, OpenShellParser};
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
 use crate::event::{Event, Inference, Kind, Policy, Source, Status, Time, Tool};
 use crate::source::json::{LazyObject, value_or_text};
@@ -47,6 +48,9 @@ impl LogParser for DarkShellParser {
     }
 
     fn looks_complete(line: &str) -> bool {
+        if openshell::is_supervisors_line(line) {
+            return OpenShellParser::looks_complete(line);
+        }
         line.starts_with('{')
             || !line.contains("MCP tool call")
             || line.contains(" request_id=")
@@ -54,8 +58,10 @@ impl LogParser for DarkShellParser {
     }
 
     fn parse(&mut self, line: &str, out: &mut ParseOutput) -> ParsedLine {
-        if !line.starts_with('{') {
-            let Some(fields) = tracing::parse_line(line) else {
+        if openshell::is_supervisors_line(line) {
+            return OpenShellParser::default().parse(line, out);
+        }
+        if !line.starts_with('{') { let Some(fields) = tracing::parse_line(line) else {
                 return ParsedLine::Broken("it is neither a record nor a tracing line");
             };
             let json = Value::Object(fields).to_string();

@@ -1,6 +1,8 @@
-//! OpenShell's events: in shorthand, from its files, its CLI or its gateway, and as OCSF JSON.
+//! OpenShell's events: in shorthand, from its files, its CLI or its gateway, as OCSF JSON, and in
+//! the plain lines of its early releases, on which DarkShell is built.
 
 mod ocsf;
+mod plain;
 mod shorthand;
 
 use std::collections::VecDeque;
@@ -8,8 +10,9 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::plain::is_supervisors_line;
 use super::{LogParser, NOT_JSON, ParseOutput, ParsedLine};
-use crate::event::{Action, Event, Inference, Kind, Net, Policy, Source, Time};
+use crate::event::{Action, Event, Inference, Kind, Net, Policy, Severity, Source, Time};
 use crate::source::json::LazyObject;
 use crate::source::{Claim, ClaimAddress};
 
@@ -41,6 +44,7 @@ struct OpenShellRecord {
     class: String,
     activity: Option<String>,
     message: String,
+    severity: Option<Severity>,
     sandbox: Option<String>,
     policy: Option<Policy>,
     net: Option<Net>,
@@ -57,6 +61,9 @@ impl LogParser for OpenShellParser {
 
     /// A truncated decision could seem to be about another host.
     fn looks_complete(line: &str) -> bool {
+        if is_supervisors_line(line) {
+            return plain::looks_complete(line);
+        }
         line.ends_with([']', '}']) || !(line.contains("] ALLOWED") || line.contains("] DENIED"))
     }
 
@@ -66,9 +73,7 @@ impl LogParser for OpenShellParser {
             is_json,
             class,
             activity,
-            message,
-            sandbox,
-            policy,
+            message, severity, sandbox, policy,
             mut net,
             inference,
         } = match OpenShellRecord::parse(line) {
@@ -89,8 +94,9 @@ impl LogParser for OpenShellParser {
         };
         out.is_second_form = is_json;
         let mut log = out.record(logged_time, class, &[&about]);
-        if let Some(net) = &mut net {
-            self.resolve_synthetic_address(net);
+        let is_audited = policy.as_ref().is_some_and(|policy| policy.audited);
+        log.severity = severity.max(is_audited.then_some(Severity::Medium));
+        if let Some(net) = &mut net { self.resolve_synthetic_address(net);
         }
         let inference = inference.map(|inference| Inference {
             id: format!("openshell-{}", log.id),
@@ -180,15 +186,12 @@ impl OpenShellRecord {
         {
             // The CLI's form: `[seconds] [origin] [level] [target] text`.
             let parts: Vec<&str> = rest.splitn(4, "] ").collect();
-            let [_, "[OCSF" | "[OCSF ", _, text] = parts[..] else {
-                return Err(ParsedLine::Ignored);
+            let time = time.parse().ok().map(|seconds: f64| from_unix_millis(seconds * 1000.0));
+            return match parts[..] {
+                [_, "[OCSF" | "[OCSF ", _, text] => shorthand::parse(text, time),
+                [_, _, target, text] if plain::is_target(target.trim_start_matches('[')) => plain::parse_sorted(text, time),
+                _ => Err(ParsedLine::Ignored),
             };
-            return shorthand::parse(
-                text,
-                time.parse()
-                    .ok()
-                    .map(|seconds: f64| from_unix_millis(seconds * 1000.0)),
-            );
         }
         let (first, rest) = line.split_once(' ').unwrap_or_default();
         let time = first.parse::<jiff::Timestamp>().ok().map(Time::from);
@@ -200,6 +203,10 @@ impl OpenShellRecord {
         match tag_and_text {
             ("OCSF", text) => shorthand::parse(text.trim_start(), time),
             ("OCSF-JSON", json) => OpenShellRecord::from_json(json, time),
+            ("INFO" | "WARN", text) => match text.split_once(": ") {
+                Some((target, text)) if plain::is_target(target) => plain::parse(text, time),
+                _ => Err(ParsedLine::Ignored),
+            },
             _ => Err(ParsedLine::Ignored),
         }
     }
@@ -226,6 +233,25 @@ impl OpenShellRecord {
             _ => Err(ParsedLine::Unknown(String::new())),
         }
     }
+}
+
+/// Reads the note on an inspected request, which is `L7_REQUEST audit GET …` or
+/// `JSONRPC_L7_REQUEST decision=audit rule_methods=tools/call tools=NAME …`.
+fn read_request_note(note: &str, policy: &mut Policy) {
+    // What follows is free text.
+    let (fields, reason) = note.split_once(" reason=").unwrap_or((note, ""));
+    let mut words = fields.split(' ');
+    if !words.next().is_some_and(|kind| kind.contains("L7_REQUEST")) {
+        return;
+    }
+    if policy.action == Action::Allow && matches!(words.next(), Some("audit" | "decision=audit")) {
+        policy.audited = true;
+        if policy.reason.is_none() && !reason.is_empty() {
+            policy.reason = Some(reason.to_owned());
+        }
+    }
+    let tool = words.find_map(|word| word.strip_prefix("tools="));
+    policy.tool = tool.filter(|tool| *tool != "-").map(str::to_owned);
 }
 
 fn from_unix_millis(since_1970: f64) -> Time {

@@ -1,7 +1,7 @@
 //! OpenShell's events as OCSF JSON.
 
 use super::{CLASSES, OpenShellRecord, ParsedLine};
-use crate::event::{Action, Inference, Net, Policy, Status};
+use crate::event::{Action, Inference, Net, Policy, Severity, Status};
 use crate::source::json::LazyObject;
 
 pub fn parse(event: &LazyObject, class_uid: u32) -> Result<OpenShellRecord, ParsedLine> {
@@ -14,6 +14,12 @@ pub fn parse(event: &LazyObject, class_uid: u32) -> Result<OpenShellRecord, Pars
         class: class.to_owned(),
         message: event.text("message").unwrap_or_default(),
         sandbox: event.object("container").text("name"),
+        severity: match event.get::<u8>("severity_id") {
+            Some(2) => Some(Severity::Low),
+            Some(3) => Some(Severity::Medium),
+            Some(4..=6) => Some(Severity::High),
+            _ => None,
+        },
         ..OpenShellRecord::default()
     };
     match class {
@@ -21,7 +27,8 @@ pub fn parse(event: &LazyObject, class_uid: u32) -> Result<OpenShellRecord, Pars
         "API" => record.inference = inference(event),
         _ => {}
     }
-    if record.policy.is_some() {
+    if let Some(policy) = &mut record.policy {
+        super::read_request_note(&record.message, policy);
         record.net = destination(event, &request);
     }
     // Named as in the shorthand, so that both forms get the same id.
@@ -51,6 +58,7 @@ fn decision(event: &LazyObject, request: &LazyObject) -> Option<Policy> {
         pid: process.get("pid").filter(|pid| *pid != 0),
         method: request.text("http_method"),
         url: url_text(&request.object("url")),
+        ..Policy::default()
     })
 }
 

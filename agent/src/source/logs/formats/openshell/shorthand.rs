@@ -1,16 +1,17 @@
 //! OpenShell's events in its one-line shorthand.
 
 use super::{CLASSES, OpenShellRecord, ParsedLine};
-use crate::event::{Action, Inference, Net, Policy, Protocol, Status, Time};
+use crate::event::{Action, Inference, Net, Policy, Protocol, Severity, Status, Time};
 
 /// `CLASS[:ACTIVITY] [SEVERITY] detail`.
 pub fn parse(text: &str, time: Option<Time>) -> Result<OpenShellRecord, ParsedLine> {
     let parts = text
         .split_once(" [")
-        .and_then(|(kind, rest)| Some((kind, rest.split_once(']')?.1.trim())));
-    let (kind, detail) = parts
+        .and_then(|(kind, rest)| Some((kind, rest.split_once(']')?)));
+    let (kind, (severity, detail)) = parts
         .filter(|(kind, _)| !kind.contains(' '))
         .ok_or(ParsedLine::Broken("it is not a shorthand event"))?;
+    let detail = detail.trim();
     let (class, activity) = kind
         .split_once(':')
         .map_or((kind, None), |(class, activity)| (class, Some(activity)));
@@ -19,6 +20,12 @@ pub fn parse(text: &str, time: Option<Time>) -> Result<OpenShellRecord, ParsedLi
         class: class.into(),
         activity: activity.map(Into::into),
         message: detail.into(),
+        severity: match severity {
+            "LOW" => Some(Severity::Low),
+            "MED" => Some(Severity::Medium),
+            "HIGH" | "CRIT" | "FATAL" => Some(Severity::High),
+            _ => None,
+        },
         ..OpenShellRecord::default()
     };
     match class {
@@ -62,6 +69,9 @@ fn decision(detail: &str, is_http: bool) -> Option<(Policy, Option<Net>)> {
         rest.split_at(rest.find(" [").unwrap_or(rest.len()))
     };
     read_groups(groups, &mut policy);
+    if is_http && let Some((_, note)) = groups.split_once("reason:").or(groups.split_once("[msg:")) {
+        super::read_request_note(note.strip_suffix(']').unwrap_or(note), &mut policy);
+    }
 
     let mut net = None;
     if is_http {
