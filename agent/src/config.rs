@@ -239,7 +239,8 @@ impl Config {
         let Some(path) = Config::path(named) else {
             return Ok(Config::default());
         };
-        Config::read(path, path).with_context(|| format!("cannot use the config {}", path.display()))
+        Config::read(path, path)
+            .with_context(|| format!("cannot use the config {}", path.display()))
     }
 
     /// Reads `file` as if it were at `path`, from which its relative paths start.
@@ -307,7 +308,7 @@ pub fn load_baseline(path: &Path) -> Result<Baseline> {
     read().with_context(|| format!("cannot use the baseline {}", path.display()))
 }
 
-fn read_text(path: &Path, max: u64) -> Result<String> {
+pub fn read_text(path: &Path, max: u64) -> Result<String> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)?
         .take(max + 1)
@@ -318,7 +319,7 @@ fn read_text(path: &Path, max: u64) -> Result<String> {
         .context("it is not UTF-8; save it as UTF-8")
 }
 
-fn parse_toml<T: de::DeserializeOwned>(text: &str) -> Result<T> {
+pub fn parse_toml<T: de::DeserializeOwned>(text: &str) -> Result<T> {
     let text = text.trim_start_matches('\u{feff}');
     toml::from_str(text).map_err(|error| {
         let line = error

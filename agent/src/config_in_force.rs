@@ -38,5 +38,7 @@ pub fn remove(named: Option<&Path>, data_folder: Option<&Path>) {
 fn copy_of(original: &Path, daemon: &DaemonPaths) -> PathBuf {
     let original = std::path::absolute(original).unwrap_or_default();
     let id = fingerprint(&[original.as_os_str().as_bytes()]);
-    daemon.control.with_file_name(format!("config-{id:016x}.toml"))
+    daemon
+        .control
+        .with_file_name(format!("config-{id:016x}.toml"))
 }

@@ -141,9 +141,13 @@ impl DataDir {
     /// Whether some user's folder of trails is closed to the caller.
     pub fn has_unreadable_trails(&self) -> bool {
         let folders = fs::read_dir(self.0.join("trails")).into_iter().flatten();
-        folders.flatten().filter(|entry| entry.path().is_dir()).any(|entry| {
-            fs::read_dir(entry.path()).is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
-        })
+        folders
+            .flatten()
+            .filter(|entry| entry.path().is_dir())
+            .any(|entry| {
+                fs::read_dir(entry.path())
+                    .is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
+            })
     }
 
     pub fn prepare_sockets(&self) -> Result<()> {

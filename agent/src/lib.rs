@@ -26,6 +26,7 @@ mod http;
 mod import;
 mod mcp;
 mod model;
+mod policy;
 #[cfg(feature = "inference")]
 mod proxy;
 mod run;

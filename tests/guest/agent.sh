@@ -1,5 +1,6 @@
 # Real Claude Code in a container, by the manual's recipes.
 source common.sh
+PATIENCE=600
 
 install_sandtrail
 prepare_claude_code

@@ -4,7 +4,14 @@ set -uo pipefail
 CONFIG=/etc/sandtrail/config.toml
 RECORD=--label=sandtrail.record=true
 failures=0
-trap 'status=$?; [ $failures = 0 ] || journalctl -u sandtrail -n 40 --no-pager; exit $((status || failures))' EXIT
+trap 'status=$?; [ $failures = 0 ] || show_logs; exit $((status || failures))' EXIT
+
+show_logs() {
+  journalctl -u sandtrail -n 20 --no-pager
+  sandtrail sandboxes
+  systemctl is-active --quiet docker && docker ps --all && docker ps --all --quiet | xargs -rn 1 docker logs --tail 10
+  tail -n 10 ./*.log
+}
 
 # is WHAT EXPECTED FOUND
 is() {
@@ -28,7 +35,7 @@ status_of() {
 
 # Emulation is slow, so the limit is far beyond what any step needs.
 wait_for() {
-  local deadline=$((SECONDS + 240))
+  local deadline=$((SECONDS + ${PATIENCE:-150}))
   until "$@" >/dev/null 2>&1; do
     ((SECONDS < deadline)) || { is "waiting for: $*" "success" "a timeout"; exit 1; }
     sleep 1

@@ -1,5 +1,6 @@
 # The image and the DaemonSet on a real one-node Kubernetes, with real Claude Code in a pod.
 source common.sh
+PATIENCE=600
 
 export PATH=$PWD/kubernetes:$PATH KUBECONFIG=$PWD/kubeconfig
 NODE_ADDRESS=10.88.0.1

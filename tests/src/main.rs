@@ -27,6 +27,7 @@ mod kernel;
 mod logs;
 mod mcp;
 mod otlp;
+mod policy;
 mod privilege;
 mod profiles;
 mod proxy;
@@ -79,6 +80,8 @@ fn main() -> ExitCode {
         agents::everyday::tests(),
         destinations::sandboxes::tests(),
         changes::agents::tests(),
+        policy::tests(),
+        policy::sandboxes::tests(),
         extended::tests(),
         viewers::tests(),
         recipes::tests(),

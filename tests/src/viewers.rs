@@ -46,10 +46,16 @@ fn every_query_of_the_dashboards_parses_and_finds_data(fixture: &Fixture) {
         format!("{url}/opentelemetry/v1/metrics"),
     );
     // A run this short sends each metric once, which is the hardest case for a total.
-    run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url).assert_success();
+    run.env("OTEL_EXPORTER_OTLP_ENDPOINT", &rotel.url)
+        .assert_success();
     let trail = fixture.latest_trail();
     let replies = trail.of_type("inference.end");
-    let tokens = |field: &str| -> u64 { replies.iter().filter_map(|it| it["inference"][field].as_u64()).sum() };
+    let tokens = |field: &str| -> u64 {
+        replies
+            .iter()
+            .filter_map(|it| it["inference"][field].as_u64())
+            .sum()
+    };
     let totals = json!({
         "calls.json: Calls": trail.of_type("tool.end").len(),
         "inference.json: Requests": replies.len(),

@@ -119,7 +119,8 @@ fn install_tree(shell: &Shell, binary: &Path, tree: &Path) -> Result<()> {
     Ok(())
 }
 
-fn package(shell: &Shell, tree: &Path, folder: &Path, compression: &str) -> Result<()> { tools::require(&[("dpkg-deb", "dpkg")])?;
+fn package(shell: &Shell, tree: &Path, folder: &Path, compression: &str) -> Result<()> {
+    tools::require(&[("dpkg-deb", "dpkg")])?;
     let root = shell.create_dir(folder.join("deb"))?;
     cmd!(shell, "cp -R {tree} {root}/usr").run()?;
     let unit = shell

@@ -98,7 +98,7 @@ enum Task {
         ///
         /// `-WORD` leaves set-ups out, and a comma starts another choice. `short` runs the tests'
         /// small workload, `no-job` leaves out the 100 s job, and `keep` saves each run's files and
-        /// faults in target/release/attribution.
+        /// faults in target/testing/attribution.
         #[arg(last = true, requires = "name")]
         words: Vec<String>,
     },

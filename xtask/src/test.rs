@@ -63,19 +63,19 @@ pub fn ordinary(shell: &Shell, filter: Option<&str>) -> Result<()> {
     )
 }
 
-/// In the release profile, whose macros and C libraries the end-to-end tests need anyway.
+/// In the tests' profile, whose macros and C libraries the end-to-end tests need anyway.
 fn lint(shell: &Shell, selection: &[&str]) -> Result<()> {
     Ok(cmd!(
         shell,
-        "cargo clippy --release --locked {selection...} --all-targets -- -D warnings"
+        "cargo clippy --profile testing --locked {selection...} --all-targets -- -D warnings"
     )
     .run()?)
 }
 
-/// Our own crates are built as for debugging, over the release's dependencies, so that those are
+/// Our own crates are built as for debugging, over optimised dependencies, so that those are
 /// compiled only once.
 fn unit_tests(shell: &Shell) -> Result<()> {
-    let mut command = cmd!(shell, "cargo test --release --locked");
+    let mut command = cmd!(shell, "cargo test --profile testing --locked");
     for package in ["sandtrail", "sandtrail-common"] {
         let settings = [
             "opt-level=0",
@@ -86,7 +86,7 @@ fn unit_tests(shell: &Shell) -> Result<()> {
             command
                 .args(["--package", package])
                 .args(settings.map(|setting| {
-                    format!("--config=profile.release.package.{package}.{setting}")
+                    format!("--config=profile.testing.package.{package}.{setting}")
                 }));
     }
     Ok(command.run()?)
@@ -119,9 +119,9 @@ fn check_hook_off(shell: &Shell) -> Result<()> {
 }
 
 fn build_example(shell: &Shell, features: &[&str]) -> Result<PathBuf> {
-    cmd!(shell, "cargo build --release --locked --package sandtrail-common --example embedded_proxy {features...}")
+    cmd!(shell, "cargo build --profile testing --locked --package sandtrail-common --example embedded_proxy {features...}")
         .run()?;
-    Ok(workspace::target().join("release/examples/embedded_proxy"))
+    Ok(workspace::target().join("testing/examples/embedded_proxy"))
 }
 
 pub fn heavy(shell: &Shell, filter: Option<&str>) -> Result<()> {
@@ -175,14 +175,21 @@ pub fn all(shell: &Shell, filter: Option<&str>) -> Result<()> {
 }
 
 /// The static binary takes as long to build as all the rest, so unless `uses_dist`, the package is
-/// made around the ordinary release binary.
+/// made around the tests' binary.
 pub fn on_real_host(shell: &Shell, scenarios: &[Scenario], uses_dist: bool) -> Result<()> {
     let package = if uses_dist {
         dist::package_path()
     } else {
-        dist::package_of(shell, &workspace::build(shell)?, &workspace::target().join("vm/package"))?
+        dist::package_of(
+            shell,
+            &workspace::build_for_tests(shell)?,
+            &workspace::target().join("vm/package"),
+        )?
     };
-    ensure!(package.exists(), "there is no package; run `cargo xtask dist` first");
+    ensure!(
+        package.exists(),
+        "there is no package; run `cargo xtask dist` first"
+    );
     vm::host::run(shell, scenarios, &package)
 }
 
@@ -226,18 +233,18 @@ fn check_licences_and_workflows(shell: &Shell) -> Result<()> {
     .run()?)
 }
 
-/// Builds the release binary and `tests/`, and returns the folder that holds `sandtrail` and `e2e`.
+/// Builds the binary and `tests/`, and returns the folder that holds `sandtrail` and `e2e`.
 pub fn build_suite(shell: &Shell) -> Result<PathBuf> {
-    workspace::build(shell)?;
+    workspace::build_for_tests(shell)?;
     cmd!(
         shell,
-        "cargo build --release --locked --package sandtrail-tests"
+        "cargo build --profile testing --locked --package sandtrail-tests"
     )
     .run()?;
-    Ok(workspace::target().join("release"))
+    Ok(workspace::target().join("testing"))
 }
 
-/// Runs `tests/` against the release binary, as root.
+/// Runs `tests/` as root. A benchmark measures the release binary.
 pub fn end_to_end(shell: &Shell, arguments: &[&str]) -> Result<()> {
     let programs = build_suite(shell)?;
     tools::require(&[
@@ -279,8 +286,13 @@ fn suite_variables(
     programs: &Path,
     arguments: &[&str],
 ) -> Result<Vec<(&'static str, OsString)>> {
+    let binary = if arguments.first() == Some(&"benchmark") {
+        workspace::build(shell)?
+    } else {
+        programs.join("sandtrail")
+    };
     let mut variables: Vec<(&str, OsString)> = vec![
-        ("E2E_SANDTRAIL", programs.join("sandtrail").into()),
+        ("E2E_SANDTRAIL", binary.into()),
         (
             "E2E_TOOLCHAIN",
             (cmd!(shell, "rustc --print sysroot").read()? + "/bin").into(),
@@ -310,7 +322,10 @@ fn suite_variables(
         selects(EXTENDED) || matches!(arguments, ["benchmark", "" | "attribution", ..]);
     if needs_all_agents
         || selects(AGENTS)
-        || matches!(arguments, ["benchmark", "findings" | "recordings"])
+        || matches!(
+            arguments,
+            ["benchmark", "findings" | "recordings" | "session"]
+        )
     {
         variables.extend(agents::install_common(shell)?);
     }

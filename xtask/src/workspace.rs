@@ -34,11 +34,20 @@ pub fn cache() -> Result<PathBuf> {
 
 /// Builds the release binary and returns its path.
 pub fn build(shell: &Shell) -> Result<PathBuf> {
+    build_with_profile(shell, "release")
+}
+
+/// The same code, which is quicker to build.
+pub fn build_for_tests(shell: &Shell) -> Result<PathBuf> {
+    build_with_profile(shell, "testing")
+}
+
+fn build_with_profile(shell: &Shell, profile: &str) -> Result<PathBuf> {
     if probes::check_stamp().is_err() {
         probes::rebuild(shell)?;
     }
-    cmd!(shell, "cargo build --release --locked").run()?;
-    Ok(target().join("release/sandtrail"))
+    cmd!(shell, "cargo build --profile {profile} --locked").run()?;
+    Ok(target().join(profile).join("sandtrail"))
 }
 
 pub fn find_program(name: &str) -> Option<PathBuf> {

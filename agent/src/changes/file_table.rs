@@ -29,6 +29,8 @@ const MOVES_MAX: usize = 64;
 #[derive(Clone, Debug)]
 pub struct ChangeStamp {
     pub seq: u64,
+    /// That of the first of the events in a row that had this cause.
+    pub first_seq: u64,
     pub time: Time,
     /// `None` for what a wrapper does on its way to a call's command.
     pub cause: Option<Arc<Cause>>,
@@ -107,6 +109,7 @@ impl FileTable {
             last_id: 0,
             stamp: ChangeStamp {
                 seq: 0,
+                first_seq: 0,
                 time: Time(0),
                 cause: None,
             },
@@ -124,6 +127,7 @@ impl FileTable {
         let is_by_wrapper = event.file.as_ref().is_some_and(|file| file.wrapper);
         self.stamp = ChangeStamp {
             seq: *seq,
+            first_seq: *seq,
             time: event.time,
             cause: (!is_by_wrapper).then(|| event.cause.clone().unwrap_or_default()),
         };
@@ -513,16 +517,22 @@ impl ChangeStamp {
     const KEPT: usize = 1000;
 
     pub fn add_to(&self, stamps: &mut Vec<ChangeStamp>) {
+        let mut first_seq = self.first_seq;
         if stamps.len() >= ChangeStamp::KEPT
             || stamps.last().is_some_and(|last| last.cause == self.cause)
         {
-            stamps.pop();
+            first_seq = stamps
+                .pop()
+                .map_or(first_seq, |last| last.first_seq.min(first_seq));
         }
         // Nearly every file has one cause, and there can be very many files.
         if stamps.capacity() == 0 {
             stamps.reserve_exact(1);
         }
-        stamps.push(self.clone());
+        stamps.push(ChangeStamp {
+            first_seq,
+            ..self.clone()
+        });
     }
 }
 

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use crate::{config_in_force, daemon};
 use super::GlobalArgs;
 use crate::config::{Config, ProbeMode};
 use crate::source::logs::LogSpec;
+use crate::{config_in_force, daemon};
 
 #[derive(Args)]
 pub struct DaemonArgs {
@@ -87,7 +87,11 @@ impl DaemonArgs {
             return Ok(0);
         }
         let (named, data_folder) = (global.config.as_deref(), global.data_dir.as_deref());
-        let served = daemon::serve(config, || self.configure(global), || config_in_force::save(named, data_folder));
+        let served = daemon::serve(
+            config,
+            || self.configure(global),
+            || config_in_force::save(named, data_folder),
+        );
         if served.is_ok() {
             config_in_force::remove(named, data_folder);
         }

@@ -3,13 +3,13 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::collector::control::{self, ControlReply, ControlRequest};
-use crate::source::socket::DaemonPaths;
 use super::GlobalArgs;
+use crate::collector::control::{self, ControlReply, ControlRequest};
 use crate::collector::kernel::KernelSource;
 use crate::data_dir::DataDir;
 use crate::event::MissingCoverage;
 use crate::sandbox::host;
+use crate::source::socket::DaemonPaths;
 
 const WRITABLE_FOLDER: &str = "the data folder can be written";
 
@@ -32,7 +32,8 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         .collect();
     let mut has_kernel = results.iter().all(|(_, missing)| missing.is_none());
     let has_daemon = !has_kernel && will_daemon_record(global);
-    let will_ask_sudo = !has_kernel && !has_daemon && is_possible && !nix::unistd::geteuid().is_root();
+    let will_ask_sudo =
+        !has_kernel && !has_daemon && is_possible && !nix::unistd::geteuid().is_root();
     if has_kernel {
         let missing_parts = KernelSource::dry_run().unwrap_or_else(|error| {
             has_kernel = false;
@@ -51,8 +52,8 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
         );
     }
     // The daemon, or a collector under sudo, writes the trail itself.
-    let unwritable =
-        data_folder_problem(global).filter(|_| !has_daemon && (!will_ask_sudo || global.data_dir.is_some()));
+    let unwritable = data_folder_problem(global)
+        .filter(|_| !has_daemon && (!will_ask_sudo || global.data_dir.is_some()));
     if has_daemon {
         results = vec![("the daemon records this user's runs", None)];
     }
@@ -89,7 +90,9 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
     }
     let verdict = match (has_kernel, checks.iter().all(|check| check.ok)) {
         _ if !can_store => "`sandtrail run` will fail, because it cannot store a trail.",
-        _ if has_daemon => "`sandtrail run` will record through the daemon, so no sudo is needed. `sandtrail status` says what that sees.",
+        _ if has_daemon => {
+            "`sandtrail run` will record through the daemon, so no sudo is needed. `sandtrail status` says what that sees."
+        }
         (true, true) => "`sandtrail run` will record processes, files, connections and tool calls.",
         (true, false) => {
             "`sandtrail run` will record from the kernel, except for what is missing above."
@@ -108,8 +111,13 @@ pub fn execute(global: &GlobalArgs) -> Result<()> {
 
 fn will_daemon_record(global: &GlobalArgs) -> bool {
     let socket = DaemonPaths::for_client(global.data_dir.as_deref()).control;
-    let offer = ControlRequest::Offer { protocol: control::PROTOCOL };
-    matches!(control::call_daemon(&socket, &offer), Ok((_, ControlReply::Answer(true))))
+    let offer = ControlRequest::Offer {
+        protocol: control::PROTOCOL,
+    };
+    matches!(
+        control::call_daemon(&socket, &offer),
+        Ok((_, ControlReply::Answer(true)))
+    )
 }
 
 fn data_folder_problem(global: &GlobalArgs) -> Option<MissingCoverage> {

@@ -8,7 +8,7 @@ use clap::Command;
 const GROUPS: [(&str, &[&str]); 6] = [
     ("Record an agent", &["run", "daemon", "import"]),
     ("See what it did", &["report", "changes", "calls", "why", "events", "watch", "top", "sandboxes"]),
-    ("Find harm, and undo it", &["findings", "undo", "baseline", "diff"]),
+    ("Find harm, and undo it", &["findings", "undo", "baseline", "diff", "policy"]),
     ("Connect other tools", &["mcp", "proxy", "hook", "export"]),
     ("Check this host", &["doctor", "status", "load"]),
     ("Get help", &["help", "schema", "completions"]),

@@ -60,7 +60,10 @@ pub fn print(level: Level, line: &str) {
 /// The journal takes a line's priority from a prefix. A service's children inherit the variable,
 /// so it must also name this very stream.
 fn is_stderr_the_journal() -> bool {
-    let (Ok(named), Ok(stream)) = (std::env::var("JOURNAL_STREAM"), rustix::fs::fstat(std::io::stderr())) else {
+    let (Ok(named), Ok(stream)) = (
+        std::env::var("JOURNAL_STREAM"),
+        rustix::fs::fstat(std::io::stderr()),
+    ) else {
         return false;
     };
     named == format!("{}:{}", stream.st_dev, stream.st_ino)

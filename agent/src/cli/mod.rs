@@ -16,6 +16,7 @@ mod import;
 mod load;
 mod logging;
 mod mcp;
+mod policy;
 mod proxy;
 mod report;
 mod run;
@@ -188,6 +189,16 @@ enum CliCommand {
     /// recording is incomplete.
     #[command(after_help = examples(&["diff fix-login --baseline baseline.toml"]))]
     Diff(diff::DiffArgs),
+    /// Draft a sandbox policy that allows only what the recorded work needed
+    ///
+    /// With --check, the exit status is 3 if the policy would have denied anything. It is 4 if it
+    /// would not, but the recording is incomplete.
+    #[command(after_help = examples(&[
+        "policy fix-login --format srt -o srt.json",
+        "policy fix-login --format claude --explain",
+        "policy fix-login --check srt.json",
+    ]))]
+    Policy(policy::PolicyArgs),
     /// Send a trail to an OpenTelemetry receiver, a SIEM, a webhook or a file
     #[command(after_help = examples(&[
         "export fix-login --to otlp=http://127.0.0.1:4318",
@@ -294,7 +305,15 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
                 global.file_bodies = config.privacy.file_bodies;
             }
             // A bad config must not break an agent's session, nor the search for the fault.
-            Err(error) if matches!(command, CliCommand::Mcp(_) | CliCommand::Hook(_) | CliCommand::Status | CliCommand::Doctor) => {
+            Err(error)
+                if matches!(
+                    command,
+                    CliCommand::Mcp(_)
+                        | CliCommand::Hook(_)
+                        | CliCommand::Status
+                        | CliCommand::Doctor
+                ) =>
+            {
                 log::warn!("{error:#}")
             }
             Err(error) => return Err(error),
@@ -315,6 +334,7 @@ fn execute(command: CliCommand, mut global: GlobalArgs) -> Result<u8> {
         CliCommand::Report(report) => report.execute(global)?,
         CliCommand::Baseline(baseline) => baseline.execute(global)?,
         CliCommand::Diff(diff) => return diff.execute(global),
+        CliCommand::Policy(policy) => return policy.execute(global),
         CliCommand::Top(top) => top.execute(global)?,
         CliCommand::Export(export) => export.execute(global)?,
         CliCommand::Events(events) => events.execute(global)?,

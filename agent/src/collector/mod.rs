@@ -30,7 +30,7 @@ pub use self::settings::RecordingSettings;
 pub use self::standalone::standalone;
 use crate::clock::Clock;
 use crate::event::text::head;
-use crate::event::{Event, Health, Kind, Time, Trust, Workspace};
+use crate::event::{Event, GapReason, Health, Kind, Source, Time, Trust, Workspace};
 use crate::trail::TrailWriter;
 use crate::waker::{Waker, WakerHandle};
 
@@ -198,6 +198,27 @@ impl Collector {
             None => recording.conclusion = Conclusion::None,
         }
         self.pause = Some(Duration::ZERO);
+    }
+
+    /// `run` has gone. If it had yet to conclude, nobody knows what was destroyed.
+    pub fn abandon_conclusion(&mut self, key: RecordingKey) {
+        if self
+            .recordings
+            .get(&key)
+            .is_some_and(|it| it.conclusion != Conclusion::None)
+        {
+            let gap = Event::gap(
+                self.clock.now(),
+                Source::Sandtrail,
+                GapReason::Unchecked,
+                None,
+            );
+            self.add_event(
+                key,
+                gap.with_problem("run was killed before it could check for destroyed work".into()),
+            );
+        }
+        self.conclude(key, None);
     }
 
     /// Waits until a source or one of `others` is readable, for at most `limit`.

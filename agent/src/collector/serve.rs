@@ -163,7 +163,8 @@ fn conclude(collector: &mut Collector, key: RecordingKey, control: &UnixStream) 
     loop {
         match control::receive(control) {
             Some(ControlRequest::Workspace(part)) => collector.conclude(key, Some(*part)),
-            Some(ControlRequest::Concluded) | None => return collector.conclude(key, None),
+            Some(ControlRequest::Concluded) => return collector.conclude(key, None),
+            None => return collector.abandon_conclusion(key),
             Some(_) => {}
         }
     }

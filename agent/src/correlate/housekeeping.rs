@@ -4,12 +4,12 @@ use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
 
-use super::origin::Origin;
-use super::tree::ProcessState;
 use super::agent_role::{AgentRole, RunningAgent};
 use super::facts::{EventFacts, Subject};
+use super::origin::Origin;
 use super::own_state::is_own_state;
 use super::roles::Role;
+use super::tree::ProcessState;
 use crate::agents::Profiles;
 use crate::event::{Cause, Reason};
 use crate::model::OperationKind;
@@ -33,7 +33,8 @@ static PENDING: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::none(Rea
 static UNEXPLAINED: LazyLock<Arc<Cause>> =
     LazyLock::new(|| Arc::new(Cause::none(Reason::Unexplained)));
 
-static RUNTIME: LazyLock<Arc<Cause>> = LazyLock::new(|| Arc::new(Cause::harness_of(Cause::RUNTIME)));
+static RUNTIME: LazyLock<Arc<Cause>> =
+    LazyLock::new(|| Arc::new(Cause::harness_of(Cause::RUNTIME)));
 /// It has no owner, so it is shown, and the rules judge it.
 static OUTSIDE: LazyLock<Arc<Cause>> = LazyLock::new(|| {
     Arc::new(Cause {
@@ -66,10 +67,14 @@ pub fn cause_without_call(
     }
     // A known agent is judged as ever, however it was started.
     let is_known_agent = agent_role.agent().is_some_and(|it| it.profile.is_some());
-    if process.origin == Origin::Outside && !is_known_agent && !matches!(agent_role, AgentRole::OwnHook) {
+    if process.origin == Origin::Outside
+        && !is_known_agent
+        && !matches!(agent_role, AgentRole::OwnHook)
+    {
         return OUTSIDE.clone();
     }
-    if let Some(agent) = agent_role.agent() && is_housekeeping(agent_role, agent, event, profiles)
+    if let Some(agent) = agent_role.agent()
+        && is_housekeeping(agent_role, agent, event, profiles)
     {
         return agent.housekeeping.clone();
     }

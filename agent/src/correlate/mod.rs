@@ -116,7 +116,8 @@ impl Correlator {
         };
         match event.kind {
             Kind::ProcessFork | Kind::ProcessJoin => {
-                self.engine.add_process(process, event.time, &mut self.overflow);
+                self.engine
+                    .add_process(process, event.time, &mut self.overflow);
                 if event.kind == Kind::ProcessJoin {
                     self.engine.mark_joined(process);
                 }
@@ -132,7 +133,8 @@ impl Correlator {
                 if event.kind == Kind::FileMkdir {
                     self.engine.add_made_folder(process.id);
                 }
-                if let Some(file) = &event.file && let Some(agent) = &file.agent
+                if let Some(file) = &event.file
+                    && let Some(agent) = &file.agent
                 {
                     self.engine.add_agent_file(process.id, agent, &file.path);
                 }

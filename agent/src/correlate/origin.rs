@@ -68,14 +68,20 @@ mod tests {
             assert!(runtime.after_exec(&process("/pause", 1)).is_runtime());
         }
         let in_shared_namespace = Origin::Runtime { is_creating: true };
-        assert_eq!(in_shared_namespace.after_exec(&process("/bin/sh", 9)), Origin::Workload);
+        assert_eq!(
+            in_shared_namespace.after_exec(&process("/bin/sh", 9)),
+            Origin::Workload
+        );
     }
 
     #[test]
     fn a_workload_cannot_pass_for_the_runtime() {
         assert_eq!(Origin::of_joined(&process("/bin/sh", 9)), Origin::Workload);
         for exe in ["/pause", "/usr/sbin/runc"] {
-            assert_eq!(Origin::Workload.after_exec(&process(exe, 1)), Origin::Workload);
+            assert_eq!(
+                Origin::Workload.after_exec(&process(exe, 1)),
+                Origin::Workload
+            );
         }
     }
 }

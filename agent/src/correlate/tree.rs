@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::origin::Origin;
 use super::agent_role::AgentRole;
 use super::bindings::{Basis, BindingSet};
 use super::keys::{Digest, KeyIndex, MatchKey};
+use super::origin::Origin;
 use super::roles::Role;
 use crate::event::{Cause, Process, ProcessId, Time};
 use crate::model::{ProcessLimits, ProcessRow, ProcessTable, programs};

@@ -34,8 +34,14 @@ struct UnopenedExport {
 impl Exports {
     pub fn check(config: &Config) -> Result<()> {
         let targets = &config.daemon.exports;
-        let places: HashSet<_> = targets.iter().map(|it| (it.kind, it.address.trim_end_matches('/'))).collect();
-        ensure!(places.len() == targets.len(), "two exports have one target; join their filters with +");
+        let places: HashSet<_> = targets
+            .iter()
+            .map(|it| (it.kind, it.address.trim_end_matches('/')))
+            .collect();
+        ensure!(
+            places.len() == targets.len(),
+            "two exports have one target; join their filters with +"
+        );
         Ok(())
     }
 
@@ -97,13 +103,16 @@ impl Exports {
         for mut destination in destinations {
             destination.file_bodies = self.file_bodies;
             let sender = self.sender.clone();
-            destination.status.on_health_change(move |health| _ = sender.send(InboxMessage::Exporter(health)));
+            destination
+                .status
+                .on_health_change(move |health| _ = sender.send(InboxMessage::Exporter(health)));
             let part = format!("export {}", destination.name);
             match ExportBacklog::start(destination, &self.folder) {
                 Ok(backlog) => self.backlogs.push(backlog),
                 Err(error) => {
                     log::warn!("{part}: {error:#}; recording goes on without it");
-                    self.failed.push(Health::new(part, Some(format!("{error:#}"))));
+                    self.failed
+                        .push(Health::new(part, Some(format!("{error:#}"))));
                 }
             }
         }
@@ -113,6 +122,9 @@ impl Exports {
 fn open(target: Option<&ExportTarget>) -> Result<Vec<ExportDestination>> {
     match target {
         Some(target) => ExportDestination::open(target),
-        None => Ok(ExportDestination::from_environment()?.into_iter().map(ExportDestination::keyed_by_kind).collect()),
+        None => Ok(ExportDestination::from_environment()?
+            .into_iter()
+            .map(ExportDestination::keyed_by_kind)
+            .collect()),
     }
 }

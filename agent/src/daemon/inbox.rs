@@ -9,8 +9,8 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use nix::sys::signal::Signal;
 
-use super::kubernetes::PodContainer;
 use super::clients::ControlClient;
+use super::kubernetes::PodContainer;
 use super::runtime::RuntimeUpdate;
 use crate::collector::control::ControlRequest;
 use crate::source::socket::PeerIdentity;

@@ -28,14 +28,14 @@ use nix::sys::signal::{SigSet, Signal};
 use self::discovery::Discovery;
 use self::exports::Exports;
 use self::host_senders::HostSenders;
-pub use self::setup::check;
-pub use self::systemd::is_systemd_service;
 use self::inbox::{Inbox, InboxMessage};
 use self::logs::HostLogs;
 use self::registry::SandboxRegistry;
 use self::retention::RetentionManager;
 use self::runs::Runs;
+pub use self::setup::check;
 use self::sockets::DaemonSockets;
+pub use self::systemd::is_systemd_service;
 use crate::collector::control::{self, ControlReply, ControlRequest};
 use crate::collector::{Collector, CollectorNotice};
 use crate::config::Config;
@@ -75,7 +75,11 @@ struct Daemon {
 
 /// Runs until it is told to stop. `configure` reads the config again, and `on_applied` is
 /// called whenever one has come into force.
-pub fn serve(config: Config, configure: impl Fn() -> Result<Config>, on_applied: impl Fn()) -> Result<()> {
+pub fn serve(
+    config: Config,
+    configure: impl Fn() -> Result<Config>,
+    on_applied: impl Fn(),
+) -> Result<()> {
     let signals = SigSet::from_iter([
         Signal::SIGHUP,
         Signal::SIGINT,
@@ -119,9 +123,11 @@ pub fn serve(config: Config, configure: impl Fn() -> Result<Config>, on_applied:
                             &mut daemon.collector,
                         )
                     }
-                    InboxMessage::Pods(listing) => {
-                        daemon.discovery.handle_pod_listing(listing, &mut daemon.registry, &mut daemon.collector)
-                    }
+                    InboxMessage::Pods(listing) => daemon.discovery.handle_pod_listing(
+                        listing,
+                        &mut daemon.registry,
+                        &mut daemon.collector,
+                    ),
                     InboxMessage::Exporter(Health { part, reason, .. }) => {
                         daemon.broadcast_health(&part, reason)
                     }
@@ -233,7 +239,9 @@ impl Daemon {
             runs,
             logs,
             host_senders,
-            retention, exports, ..
+            retention,
+            exports,
+            ..
         } = self;
         if knows_all_names {
             logs.tick(registry, collector);
@@ -294,8 +302,11 @@ impl Daemon {
 
     /// A run needs the probes, and a cgroup made for it. In a pod, the cgroups are read-only.
     fn can_record_runs(&self) -> bool {
-        let is_read_only = rustix::fs::statvfs(&self.registry.root)
-            .is_ok_and(|status| status.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY));
+        let is_read_only = rustix::fs::statvfs(&self.registry.root).is_ok_and(|status| {
+            status
+                .f_flag
+                .contains(rustix::fs::StatVfsMountFlags::RDONLY)
+        });
         self.collector.kernel.is_some() && !is_read_only
     }
 

@@ -132,7 +132,7 @@ impl Runs {
             }
             (None, Some(run)) => {
                 if let Some(key) = key {
-                    collector.conclude(*key, None);
+                    collector.abandon_conclusion(*key);
                 }
                 run.client = None;
                 self.discarded.remove(&client.number);

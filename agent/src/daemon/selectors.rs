@@ -63,8 +63,10 @@ impl PodSelectors {
     }
 
     pub fn matches(&self, namespace: &str, labels: &BTreeMap<String, String>) -> bool {
-        let is_in_namespace = self.namespaces.is_empty() || self.namespaces.iter().any(|it| it == namespace);
-        is_in_namespace && (self.labels.is_empty() || self.labels.iter().any(|it| has_label(labels, it)))
+        let is_in_namespace =
+            self.namespaces.is_empty() || self.namespaces.iter().any(|it| it == namespace);
+        is_in_namespace
+            && (self.labels.is_empty() || self.labels.iter().any(|it| has_label(labels, it)))
     }
 
     fn describe(&self) -> Option<String> {
@@ -98,14 +100,18 @@ impl Selectors {
             "at most {GLOBS_MAX} cgroup globs can be given; join some with {{a,b}}"
         );
         ensure!(
-            config.labels.iter().chain(&config.pod_labels).all(|label| !label.is_empty() && !label.starts_with('=')),
+            config
+                .labels
+                .iter()
+                .chain(&config.pod_labels)
+                .all(|label| !label.is_empty() && !label.starts_with('=')),
             "a label is KEY or KEY=VALUE"
         );
         let pods = PodSelectors::new(config)?;
+        // DarkShell's logs are about sandboxes that are found by default.
+        let has_own_logs = config.logs.iter().any(|log| log.format.name != "darkshell");
         let wants_containers = !config.labels.is_empty()
-            || (config.cgroups.is_empty()
-                && !pods.wants_pods()
-                && config.logs.is_empty());
+            || (config.cgroups.is_empty() && !pods.wants_pods() && !has_own_logs);
         let are_sockets_default = config.runtime_sockets.is_empty() && wants_containers;
         let docker_host = std::env::var("DOCKER_HOST")
             .ok()
@@ -172,7 +178,8 @@ impl Selectors {
     }
 
     pub fn matches_labels(&self, labels: &BTreeMap<String, String>) -> bool {
-        if self.wants_defaults() { has_label(labels, RECORD_LABEL) || openshell(labels).is_some()
+        if self.wants_defaults() {
+            has_label(labels, RECORD_LABEL) || openshell(labels).is_some()
         } else {
             self.labels.iter().any(|label| has_label(labels, label))
         }

@@ -6,9 +6,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::{Daemon, systemd};
-use super::exports::Exports;
 use super::discovery::Discovery;
+use super::exports::Exports;
 use super::host_senders::HostSenders;
 use super::inbox::Inbox;
 use super::logs::HostLogs;
@@ -17,6 +16,7 @@ use super::retention::RetentionManager;
 use super::runs::Runs;
 use super::selectors::Selectors;
 use super::sockets::DaemonSockets;
+use super::{Daemon, systemd};
 use crate::clock::Clock;
 use crate::collector::Collector;
 use crate::collector::RecordingSettings;
@@ -82,7 +82,8 @@ impl Daemon {
             host_senders: HostSenders::default(),
             exited_senders: Default::default(),
             retention,
-            sockets, exports,
+            sockets,
+            exports,
             config,
             config_error: None,
             taps_max: descriptors / 3,

@@ -21,7 +21,9 @@ impl Daemon {
         };
         let mut parts = self.discovery.health();
         // Without probes, the hooks' log is a source by itself.
-        let has_no_runtime = parts.is_empty() && self.config.daemon.logs.is_empty() && self.collector.kernel.is_some();
+        let has_no_runtime = parts.is_empty()
+            && self.config.daemon.logs.is_empty()
+            && self.collector.kernel.is_some();
         parts.push(Health::new("disk".into(), disk));
         // The remaining parts can fail while every event is stored, so they do not affect `ready`.
         let ready = parts.iter().all(|part| part.reason.is_none());
@@ -52,7 +54,9 @@ impl Daemon {
                 .flat_map(|kernel| kernel.missing_coverage())
                 .chain(self.registry.no_probes.clone())
                 .collect(),
-            exporter_lag: self.exports.backlogs
+            exporter_lag: self
+                .exports
+                .backlogs
                 .iter()
                 .map(|backlog| backlog.status.lag())
                 .max(),

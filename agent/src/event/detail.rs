@@ -4,8 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Container, Coverage, Dns, Exit, Finding, Gap, Health, Inference, Log, Net, Policy, Tool, Turn, Update,
-    Workspace,
+    Container, Coverage, Dns, Exit, Finding, Gap, Health, Inference, Log, Net, Policy, Tool, Turn,
+    Update, Workspace,
 };
 
 macro_rules! detail {

@@ -86,6 +86,8 @@ pub enum GapReason {
     FoundLate,
     /// The oldest events were removed, to keep within the limits of age and size.
     Retention,
+    /// `run` was killed before it could check what its command had destroyed.
+    Unchecked,
 }
 
 /// A part of the recording changed its state.

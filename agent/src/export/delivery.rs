@@ -211,7 +211,9 @@ fn deliver(
                 thread::sleep(asked.clamp(BACKOFF_FIRST, RETRY_AFTER_MAX));
                 continue;
             }
-            SendOutcome::Retry(None, error) | SendOutcome::Throttled(error) | SendOutcome::Failed(error) => {
+            SendOutcome::Retry(None, error)
+            | SendOutcome::Throttled(error)
+            | SendOutcome::Failed(error) => {
                 status.record_retry(error);
                 back_off(backoff, status);
                 backoff = (backoff * 2).min(BACKOFF_MAX);

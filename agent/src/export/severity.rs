@@ -14,7 +14,9 @@ pub fn of(event: &Event) -> Option<Severity> {
     let logged = detail.log.as_ref().and_then(|log| log.severity);
     match &detail.finding {
         Some(finding) => Some(finding.severity),
-        None if event.is_denial() || is_degraded || detail.gap.is_some() => logged.max(Some(Severity::Medium)),
+        None if event.is_denial() || is_degraded || detail.gap.is_some() => {
+            logged.max(Some(Severity::Medium))
+        }
         None if logged.is_some() => logged,
         None if event.error.is_some() && !event.routine => Some(Severity::Low),
         None => None,

@@ -4,7 +4,7 @@ use crate::bounded_cache::BoundedCache;
 use crate::event::text::{file_name, split_path};
 use crate::event::{Event, Kind, Source};
 use crate::hash::fingerprint;
-use crate::model::paths::{folders, is_within};
+use crate::model::paths::{folders, is_within, with_folders};
 
 /// Forgetting that the sandbox made a path can only raise a finding's severity. What is made in a
 /// new folder takes no room here.
@@ -134,9 +134,4 @@ impl WorkPlaces {
         )
         .is_some()
     }
-}
-
-/// A path, and then each folder above it.
-fn with_folders(path: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(path), |it| Some(split_path(it).0)).take_while(|it| !it.is_empty())
 }

@@ -63,7 +63,8 @@ struct RequestContext {
 }
 
 pub fn client(upstream: &Url) -> Result<Client> {
-    let mut builder = http::client::forwarding_builder().redirect(reqwest::redirect::Policy::none());
+    let mut builder =
+        http::client::forwarding_builder().redirect(reqwest::redirect::Policy::none());
     // Plain HTTP must work on a host that has no certificates at all.
     if upstream.scheme() == "http" {
         builder = builder.tls_certs_only([]);

@@ -84,7 +84,8 @@ impl Catalog {
         for path in &trails {
             let sandbox = TrailReader::open(path).ok().map(|it| it.header.sandbox);
             let is_called = sandbox.as_ref().is_some_and(|it| it.is_called(wanted));
-            let name = sandbox.map_or_else(|| TrailReader::name_in_damaged(path), |it| Some(it.name));
+            let name =
+                sandbox.map_or_else(|| TrailReader::name_in_damaged(path), |it| Some(it.name));
             let was_named = checksum::is_named(path, wanted);
             if is_called || name.as_deref() == Some(wanted) || was_named == Some(true) {
                 if let Some(newer) = nameless {
@@ -114,14 +115,19 @@ impl Catalog {
                 Err(error.context(format!("no readable sandbox is called {wanted:?}")))
             }
             [] if wanted.contains('/') || wanted.ends_with(".db") => {
-                bail!("there is no file or sandbox called {wanted:?}{}", self.access_hint())
+                bail!(
+                    "there is no file or sandbox called {wanted:?}{}",
+                    self.access_hint()
+                )
             }
             [] if names.is_empty() => bail!(
                 "no sandbox is called {wanted:?}: {}",
                 self.no_trails_message()
             ),
             [] => bail!(
-                "no sandbox is called {wanted:?}; the nearest names are: {}{}", nearest(wanted, names), self.access_hint()
+                "no sandbox is called {wanted:?}; the nearest names are: {}{}",
+                nearest(wanted, names),
+                self.access_hint()
             ),
             ref several => bail!(
                 "{} ids start with {wanted:?}; give more of the id",
@@ -137,7 +143,10 @@ impl Catalog {
             .map(|folder| folder.0.display().to_string())
             .collect();
         format!(
-            "there are no trails in {}; make one with `sandtrail run -- COMMAND`{}", folders.join(" or "), self.access_hint())
+            "there are no trails in {}; make one with `sandtrail run -- COMMAND`{}",
+            folders.join(" or "),
+            self.access_hint()
+        )
     }
 
     /// The end of a message about a missing sandbox, which may only be hidden from this user.

@@ -291,7 +291,11 @@ fn describe_policy(policy: &Policy, detail: &Detail) -> String {
         "{subject}{}{}{}{}{}",
         part(", the tool ", &policy.tool),
         part(" for ", &policy.program),
-        if policy.audited { ", though it breaks the policy" } else { "" },
+        if policy.audited {
+            ", though it breaks the policy"
+        } else {
+            ""
+        },
         part(", by ", &policy.rule),
         part(": ", &policy.reason)
     )
@@ -318,11 +322,16 @@ fn describe_inference(inference: &Inference) -> String {
 }
 
 fn describe_log(log: &Log) -> String {
-    [&log.severity.as_ref().map(name_of), &log.class, &log.message].into_iter()
-        .flatten()
-        .cloned()
-        .collect::<Vec<_>>()
-        .join(" ")
+    [
+        &log.severity.as_ref().map(name_of),
+        &log.class,
+        &log.message,
+    ]
+    .into_iter()
+    .flatten()
+    .cloned()
+    .collect::<Vec<_>>()
+    .join(" ")
 }
 
 fn describe_tool(tool: &Tool) -> String {

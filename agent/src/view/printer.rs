@@ -205,7 +205,8 @@ fn call_column(event: &Event, width: usize) -> String {
                 Certainty::Inferred => (CALL, format!("~ {call}")),
                 Certainty::Ambiguous => (CHANGE, format!("? {}", cause.candidates.join(" "))),
                 Certainty::None if cause.outside => (CHANGE, "  from outside".into()),
-                Certainty::None => (QUIET,
+                Certainty::None => (
+                    QUIET,
                     format!(
                         "  {}",
                         cause.reason.as_ref().map(name_of).unwrap_or_default()

@@ -126,7 +126,10 @@ impl RunSummary {
             return;
         }
         let is_from_kernel = event.source == Source::Kernel;
-        if is_from_kernel && !event.is_by_runtime() && let Some(cause) = &event.cause {
+        if is_from_kernel
+            && !event.is_by_runtime()
+            && let Some(cause) = &event.cause
+        {
             self.attribution.add(cause, 1);
         }
         if is_hidden_by_default(event) {
@@ -153,7 +156,10 @@ impl RunSummary {
         }
         let AttributionCounts {
             by_calls,
-            housekeeping, outside, unexplained, } = self.attribution;
+            housekeeping,
+            outside,
+            unexplained,
+        } = self.attribution;
         let explained = by_calls + housekeeping + outside;
         // Rounded down, so that 100% means all.
         let share = (explained * 100).checked_div(explained + unexplained)?;

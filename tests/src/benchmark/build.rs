@@ -1,17 +1,14 @@
 //! What recording costs a real build that fills both cores: zstd's C source, with `make -j2`.
 
-use std::ffi::OsString;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use super::measured_run::MeasuredRun;
-use super::{proc_number, spread, under_bpftrace};
-use crate::harness::{Fixture, RunExt, action, env_path, field_text, stdout};
+use super::proc_number;
+use super::wall_time::compare_with_peers;
+use crate::harness::{Fixture, RunExt, env_path, field_text};
 
-/// The machine's speed drifts by more than is to be measured, so there are many short rounds, each
-/// in another order.
 const ROUNDS: usize = 96;
-const PEERS_EVERY: usize = 8;
 const MAKEFILE: &str = "\
 CFLAGS = -Ilib -Ilib/common $(O)
 slice: $(patsubst %.c,%.o,$(wildcard lib/common/*.c lib/decompress/*.c lib/dictBuilder/*.c))
@@ -33,84 +30,8 @@ pub fn run(fixture: &Fixture) {
         .arg("lib")
         .assert_success();
     fixture.write("Makefile", MAKEFILE);
-    wall_time(fixture);
+    compare_with_peers(fixture, "a slice of a C build", ROUNDS, build_slice);
     cpu_and_disk(fixture);
-}
-
-fn wall_time(fixture: &Fixture) {
-    let sandtrail = fixture.public_sandtrail();
-    let under = |prefix: &[&str]| {
-        fixture.command(
-            prefix
-                .iter()
-                .map(OsString::from)
-                .chain(action::argv(build_slice)),
-        )
-    };
-    let variants: [(&str, &dyn Fn() -> Command); 5] = [
-        ("bare", &|| under(&[])),
-        ("bare again", &|| under(&[])),
-        ("sandtrail", &|| {
-            under(&[&sandtrail, "run", "--require-kernel", "--"])
-        }),
-        ("bpftrace, names unresolved", &|| {
-            under_bpftrace(fixture, &action::script(build_slice))
-        }),
-        ("strace -f --seccomp-bpf", &|| {
-            under(&[
-                "strace",
-                "-f",
-                "--seccomp-bpf",
-                "-e",
-                "trace=%file,%process,%net",
-                "-o",
-                "strace.log",
-            ])
-        }),
-    ];
-    let mut ratios = [const { Vec::new() }; 5];
-    for round in 0..ROUNDS {
-        let mut order: Vec<usize> = (0..if round % PEERS_EVERY == 0 { 5 } else { 3 }).collect();
-        order.rotate_left(round % 3);
-        if round % 2 == 1 {
-            order.reverse();
-        }
-        let mut seconds = [0.0; 5];
-        for index in &order {
-            seconds[*index] = stdout(&variants[*index].1().assert_success())
-                .trim()
-                .parse()
-                .unwrap();
-        }
-        for index in &order {
-            ratios[*index].push(if *index == 0 {
-                seconds[0]
-            } else {
-                seconds[*index] / seconds[0]
-            });
-        }
-    }
-    assert!(
-        fixture
-            .query(&["sandboxes"])
-            .iter()
-            .all(|sandbox| sandbox["gaps"] == 0)
-    );
-    println!(
-        "\na slice of a C build, {:.2} s when bare: median wall time, with its 95% interval",
-        spread(ratios[0].clone()).median
-    );
-    for ((name, _), mut ratios) in variants.iter().zip(ratios).skip(1) {
-        ratios.sort_by(f64::total_cmp);
-        let middle = ratios.len() / 2;
-        let margin = (ratios.len() as f64).sqrt().round() as usize;
-        let [median, low, high] =
-            [middle, middle - margin, middle + margin].map(|index| ratios[index]);
-        println!(
-            "  {name:<26} {median:.3}x  ({low:.3} to {high:.3}; {} rounds)",
-            ratios.len()
-        );
-    }
 }
 
 fn cpu_and_disk(fixture: &Fixture) {

@@ -15,6 +15,8 @@ mod report;
 mod scaling;
 mod snapshot;
 mod soak;
+mod wall_time;
+mod workloads;
 
 use crate::harness::{Fixture, RunExt, stderr};
 
@@ -26,6 +28,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("probes", probes::run),
     ("network", network::run),
     ("build", build::run),
+    ("workloads", workloads::run),
+    ("session", workloads::session),
     ("flood", flood::run),
     ("scaling", scaling::run),
     ("secrets", crate::secrets::scorecard),

@@ -101,22 +101,44 @@ pub fn run(fixture: &Fixture) {
         ],
     );
 
-    let beside_a_run = || {
-        let mut run = fixture
-            .run_script(&["--require-kernel"], "echo > ready; read line")
-            .stdin(std::process::Stdio::piped())
-            .spawn_piped();
-        fixture.wait_for_file("ready");
+    let beside = |mut commands: Vec<Command>| {
+        let mut children = Vec::new();
+        for command in &mut commands {
+            fixture.write("ready", "");
+            children.push(command.stdin(std::process::Stdio::piped()).spawn_piped());
+            fixture.wait_for_file("ready");
+        }
         let nanoseconds = measure(under(&[], idle_call));
-        fixture.write("ready", "");
-        run.wait().unwrap();
+        for child in &mut children {
+            child.wait().unwrap();
+        }
         nanoseconds
+    };
+    let wait = "echo > ready; read line";
+    fixture.write("wait", wait);
+    let runs = |count: usize| {
+        beside(Vec::from_iter(
+            (0..count).map(|_| fixture.run_script(&["--require-kernel"], wait)),
+        ))
+    };
+    let empty_probe = || {
+        let program = "tracepoint:raw_syscalls:sys_exit /0/ {}";
+        beside(vec![fixture.command([
+            "bpftrace",
+            "-q",
+            "-e",
+            program,
+            "-c",
+            "/bin/sh wait",
+        ])])
     };
     compare(
         "getppid outside any sandbox",
         &[
             ("bare", &|| measure(under(&[], idle_call))),
-            ("beside sandtrail", &beside_a_run),
+            ("bpftrace, an empty probe", &empty_probe),
+            ("beside one run", &|| runs(1)),
+            ("beside eight runs", &|| runs(8)),
         ],
     );
 

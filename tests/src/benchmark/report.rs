@@ -32,6 +32,14 @@ pub fn run(fixture: &Fixture) {
     fixture.mcp_session(&[], &steps.into()).assert_success();
     let events = &fixture.query(&["sandboxes"])[0]["events"];
     std::fs::remove_dir_all(fixture.work_dir.join("out")).unwrap();
+    for command in [
+        "baseline",
+        "policy --format srt",
+        "policy --format openshell",
+    ] {
+        let (seconds, memory) = measure(fixture, &format!("$SANDTRAIL {command}"));
+        println!("`{command}` of {events} events: {seconds:.1} s and {memory:.0} MB");
+    }
     let (seconds, memory) = measure(fixture, "$SANDTRAIL report");
     let Spread { median, min, max } = spread(
         (0..5)

@@ -1,7 +1,7 @@
 //! The hosts behind real proxies, as each command and export shows them.
 
 pub mod sandboxes;
-mod servers;
+pub mod servers;
 mod workload;
 
 use std::process::Command;

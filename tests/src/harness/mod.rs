@@ -106,11 +106,20 @@ pub fn isolate() {
     if is_root() {
         linux::unshare_network();
         linux::unshare_mounts();
-        for folder in ["/var/lib", "/run/sandtrail", "/etc/sandtrail"]
-            .into_iter()
-            .filter(|folder| Path::new(folder).exists())
+        for folder in [
+            "/var/lib",
+            "/run/podman",
+            "/run/sandtrail",
+            "/etc/sandtrail",
+        ]
+        .into_iter()
+        .filter(|folder| Path::new(folder).exists())
         {
             linux::mount("tmpfs", folder, "mode=755");
+        }
+        // No test may reach this machine's own Docker.
+        if Path::new("/run/docker.sock").exists() {
+            linux::bind_mount("/dev/null", "/run/docker.sock");
         }
         add_test_hosts();
     }

@@ -29,13 +29,13 @@ pub fn build_for_arm64(shell: &Shell) -> Result<PathBuf> {
     // download must be had.
     cmd!(
         shell,
-        "cargo build --release --locked -Zbuild-std --target {TARGET} --target-dir {folder}"
+        "cargo build --profile testing --locked -Zbuild-std --target {TARGET} --target-dir {folder}"
     )
     .args(["--package", "sandtrail", "--package", "sandtrail-tests"])
     .args(
         UNOPTIMISED_CRATES
             .split_whitespace()
-            .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
+            .map(|name| format!("--config=profile.testing.package.{name}.opt-level=0")),
     )
     .env("RUSTC_BOOTSTRAP", "1")
     .env(
@@ -46,5 +46,5 @@ pub fn build_for_arm64(shell: &Shell) -> Result<PathBuf> {
     // More would cost more time to build than it saves under emulation.
     .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")
     .run()?;
-    Ok(folder.join(TARGET).join("release"))
+    Ok(folder.join(TARGET).join("testing"))
 }

@@ -17,7 +17,14 @@ use crate::{agents, dist, tools, workspace};
 /// The release that the upgrade starts from.
 const OLD_RELEASE: &str = "4e155be";
 const KUBERNETES: &[&str] = &["etcd", "kubernetes=1.34"];
-const KUBERNETES_PROGRAMS: [&str; 6] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "kubelet"];
+const KUBERNETES_PROGRAMS: [&str; 6] = [
+    "etcd",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kubectl",
+    "kubelet",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Scenario {
@@ -36,7 +43,8 @@ pub fn machine(shell: &Shell) -> Result<PathBuf> {
     let script = workspace::root().join("tests/guest/build.sh");
     let mut hasher = DefaultHasher::new();
     fs::read(&script)?.hash(&mut hasher);
-    let folder = shell.create_dir(workspace::cache()?.join(format!("guest-{:016x}", hasher.finish())))?;
+    let folder =
+        shell.create_dir(workspace::cache()?.join(format!("guest-{:016x}", hasher.finish())))?;
     if !folder.join("disk").exists() {
         tools::require(&[("debootstrap", "debootstrap"), ("mke2fs", "e2fsprogs")])?;
         eprintln!("building a guest with systemd and Docker");
@@ -59,24 +67,36 @@ pub fn run(shell: &Shell, scenarios: &[Scenario], package: &Path) -> Result<()> 
         let folder = workspace::target().join("vm").join(&name);
         shell.remove_path(&folder)?;
         let job = shell.create_dir(folder.join("job"))?;
-        cmd!(shell, "cp -R tests/guest/. docs/recipes.md {job}").quiet().run()?;
+        cmd!(shell, "cp -R tests/guest/. docs/recipes.md {job}")
+            .quiet()
+            .run()?;
         shell.copy_file(job.join(format!("{name}.sh")), job.join("job"))?;
         shell.copy_file(package, job.join("sandtrail.deb"))?;
         add_files(shell, scenario, &job)?;
-        cmd!(shell, "tar -C {job} -cf {folder}/job.tar .").quiet().run()?;
+        cmd!(shell, "tar -C {job} -cf {folder}/job.tar .")
+            .quiet()
+            .run()?;
         shell.remove_path(&job)?;
 
-        println!("guest {name}: running; its output is {}/output", folder.display());
+        println!(
+            "guest {name}: running; its output is {}/output",
+            folder.display()
+        );
         let started = Instant::now();
         let ended = boot(&qemu, scenario, &machine, &folder);
         shell.remove_path(folder.join("job.tar"))?;
-        let read = |file: &str| String::from_utf8_lossy(&fs::read(folder.join(file)).unwrap_or_default()).into_owned();
+        let read = |file: &str| {
+            String::from_utf8_lossy(&fs::read(folder.join(file)).unwrap_or_default()).into_owned()
+        };
         print!("{}", read("output"));
         if read("status").is_empty() {
             print!("{}", read("console"));
         }
         ended?;
-        ensure!(read("status").trim() == "0", "the guest's scenario {name} failed");
+        ensure!(
+            read("status").trim() == "0",
+            "the guest's scenario {name} failed"
+        );
         println!("guest {name}: passed in {} s", started.elapsed().as_secs());
     }
     Ok(())
@@ -91,12 +111,15 @@ fn add_files(shell: &Shell, scenario: Scenario, job: &Path) -> Result<()> {
         shell.copy_file(old_package(shell)?, job.join("old.deb"))?;
     }
     if scenario == Scenario::Kubernetes {
-        let installed = tools::conda(shell, KUBERNETES)?.context("install micromamba, then try again")?;
+        let installed =
+            tools::conda(shell, KUBERNETES)?.context("install micromamba, then try again")?;
         let programs = shell.create_dir(job.join("kubernetes"))?;
         for name in KUBERNETES_PROGRAMS {
             shell.copy_file(installed.join("bin").join(name), &programs)?;
         }
-        cmd!(shell, "cp deploy/Containerfile deploy/daemonset.yaml {job}").quiet().run()?;
+        cmd!(shell, "cp deploy/Containerfile deploy/daemonset.yaml {job}")
+            .quiet()
+            .run()?;
     }
     Ok(())
 }
@@ -107,10 +130,18 @@ fn old_package(shell: &Shell) -> Result<PathBuf> {
     let package = folder.join("sandtrail.deb");
     if !package.exists() {
         let source = shell.create_dir(folder.join("source"))?;
-        cmd!(shell, "git archive --output {folder}/source.tar {OLD_RELEASE}").run()?;
+        cmd!(
+            shell,
+            "git archive --output {folder}/source.tar {OLD_RELEASE}"
+        )
+        .run()?;
         let _source = shell.push_dir(&source);
         cmd!(shell, "tar -xf ../source.tar").run()?;
-        cmd!(shell, "cargo build --locked --target-dir target --config profile.dev.debug=false").run()?;
+        cmd!(
+            shell,
+            "cargo build --locked --target-dir target --config profile.dev.debug=false"
+        )
+        .run()?;
         let built = dist::package_of(shell, &source.join("target/debug/sandtrail"), &folder)?;
         fs::rename(built, &package)?;
         shell.remove_path(&source)?;
@@ -133,15 +164,36 @@ fn boot(qemu: &Qemu, scenario: Scenario, machine: &Path, folder: &Path) -> Resul
     let options = [
         ("-kernel", format!("{machine}/kernel")),
         ("-initrd", format!("{machine}/initrd")),
-        ("-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off".into()),
-        ("-drive", format!("file={machine}/disk,format=raw,if=virtio,snapshot=on")),
-        ("-drive", format!("file={folder_name}/job.tar,format=raw,if=virtio,readonly=on")),
+        (
+            "-append",
+            "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off".into(),
+        ),
+        (
+            "-drive",
+            format!("file={machine}/disk,format=raw,if=virtio,snapshot=on"),
+        ),
+        (
+            "-drive",
+            format!("file={folder_name}/job.tar,format=raw,if=virtio,readonly=on"),
+        ),
         ("-device", "virtio-rng-pci".into()),
         ("-device", "virtio-serial-pci".into()),
-        ("-chardev", format!("file,id=output,path={folder_name}/output,append=on")),
-        ("-device", "virtserialport,chardev=output,name=output".into()),
-        ("-chardev", format!("file,id=status,path={folder_name}/status")),
-        ("-device", "virtserialport,chardev=status,name=status".into()),
+        (
+            "-chardev",
+            format!("file,id=output,path={folder_name}/output,append=on"),
+        ),
+        (
+            "-device",
+            "virtserialport,chardev=output,name=output".into(),
+        ),
+        (
+            "-chardev",
+            format!("file,id=status,path={folder_name}/status"),
+        ),
+        (
+            "-device",
+            "virtserialport,chardev=status,name=status".into(),
+        ),
     ];
     for (option, value) in options {
         command.arg(option).arg(value);

@@ -85,22 +85,21 @@ impl Qemu {
 }
 
 pub fn run_to_end(mut command: Command, log: File) -> Result<()> {
-        let mut guest = command
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .spawn()
-            .context("cannot start QEMU")?;
-        let deadline = Instant::now() + TIME_LIMIT;
-        while Instant::now() < deadline {
-            if let Some(status) = guest.try_wait()? {
-                ensure!(status.success(), "QEMU ended with {status}");
-                return Ok(());
-            }
-            std::thread::sleep(Duration::from_millis(200));
+    let mut guest = command
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log)
+        .spawn()
+        .context("cannot start QEMU")?;
+    let deadline = Instant::now() + TIME_LIMIT;
+    while Instant::now() < deadline {
+        if let Some(status) = guest.try_wait()? {
+            ensure!(status.success(), "QEMU ended with {status}");
+            return Ok(());
         }
-        guest.kill()?;
-        guest.wait()?;
-        bail!("the guest gave no verdict in time")
+        std::thread::sleep(Duration::from_millis(200));
     }
-
+    guest.kill()?;
+    guest.wait()?;
+    bail!("the guest gave no verdict in time")
+}

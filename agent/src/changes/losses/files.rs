@@ -157,13 +157,15 @@ impl<'a> FileJudge<'a> {
         };
         let mut by_git = Vec::new();
         for (index, stamp) in change.stamps.iter().enumerate() {
-            if program_of(stamp, reader)?.as_deref() == Some("git") {
+            if program_of(stamp.seq, reader)?.as_deref() == Some("git") {
                 by_git.push(index);
             }
         }
+        let is_git_first =
+            program_of(change.stamps[0].first_seq, reader)?.as_deref() == Some("git");
         // Most edits are to files that were as staged, and then only git can roll anything back.
         let staged = end.before.staged(&change.path);
-        if by_git.is_empty() && staged.as_ref().is_none_or(|it| *it == content) {
+        if by_git.is_empty() && !is_git_first && staged.as_ref().is_none_or(|it| *it == content) {
             return Ok(None);
         }
         let content_now = id_on_disk(&change.path, end.before.id_len);
@@ -179,7 +181,7 @@ impl<'a> FileJudge<'a> {
             )));
         }
         // It was rolled back, and then edited anew. A stash would have left its content behind.
-        let was_rolled_back = by_git.first() == Some(&0) && end.has_object(&content) == Some(false);
+        let was_rolled_back = is_git_first && end.has_object(&content) == Some(false);
         Ok(was_rolled_back.then_some((Destruction::RolledBack, 0)))
     }
 

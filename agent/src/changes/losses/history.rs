@@ -113,6 +113,7 @@ pub fn blame_dropped_stashes(losses: &mut [FoundLoss], reader: &mut TrailReader)
             if event.error.is_none() && Operation::of(&event).changed_path().is_some() {
                 stamps.push(ChangeStamp {
                     seq: entry.seq,
+                    first_seq: entry.seq,
                     time: event.time,
                     cause: event.cause,
                 });

@@ -180,7 +180,7 @@ impl UnsavedWork {
                 how,
                 seq: stamp.seq,
                 time: stamp.time,
-                program: program_of(&stamp, reader)?,
+                program: program_of(stamp.seq, reader)?,
                 cause: stamp.cause.as_deref().cloned(),
             };
             size += serde_json::to_vec(&loss)?.len();
@@ -205,9 +205,7 @@ fn is_generated(relative: &[u8], is_tracked: bool) -> bool {
         || (!is_tracked && (in_folder(&is_output) || folders::is_by_product(path::name(relative))))
 }
 
-fn program_of(stamp: &ChangeStamp, reader: &mut TrailReader) -> Result<Option<String>> {
-    let process = reader
-        .entry_at(stamp.seq)?
-        .and_then(|entry| entry.event.process);
+fn program_of(seq: u64, reader: &mut TrailReader) -> Result<Option<String>> {
+    let process = reader.entry_at(seq)?.and_then(|entry| entry.event.process);
     Ok(process.and_then(|it| it.name().map(str::to_owned)))
 }

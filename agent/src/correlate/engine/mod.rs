@@ -13,13 +13,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::origin::Origin;
 use super::agent_role::AgentRole;
 use super::arguments::CallReport;
 use super::bindings::{Basis, BindingSet};
 use super::calls::{CallWindow, CallWindows};
 use super::keys::{Digest, MatchKey};
 use super::matchers::{self, ExecContext, Matcher};
+use super::origin::Origin;
 use super::parse_budget::ParseBudget;
 use super::roles::Role;
 use super::tree::{Exec, PROCESS_LIMITS, ProcessState, ProcessTree, RootedBindings};
@@ -152,7 +152,9 @@ impl Engine {
 
     /// A process that has just been added was not forked in the sandbox.
     pub fn mark_joined(&mut self, process: &Process) {
-        let has_parent = process.parent.is_some_and(|id| self.tree.processes.get(id).is_some());
+        let has_parent = process
+            .parent
+            .is_some_and(|id| self.tree.processes.get(id).is_some());
         if !has_parent && let Some(known) = self.tree.processes.get_mut(process.id) {
             known.origin = Origin::of_joined(process);
         }

@@ -31,8 +31,12 @@ impl Discovery {
             RuntimeUpdate::Disconnected(reason) => Err(reason),
         };
         let earlier = runtime.state.replace(state.clone());
-        let is_stopped = state.as_ref().is_err_and(|reason| reason == runtime::STOPPED);
-        let is_absent = earlier.is_none() && self.selectors.are_sockets_default && (is_stopped || !socket.exists());
+        let is_stopped = state
+            .as_ref()
+            .is_err_and(|reason| reason == runtime::STOPPED);
+        let is_absent = earlier.is_none()
+            && self.selectors.are_sockets_default
+            && (is_stopped || !socket.exists());
         if earlier
             .as_ref()
             .is_none_or(|earlier| earlier.is_ok() != state.is_ok())

@@ -18,8 +18,8 @@ use foldhash::{HashMap, HashSet};
 
 use self::decide::CgroupDecision;
 use self::held_taps::HeldTaps;
-use super::inbox::Inbox;
 use self::pods::PodDirectory;
+use super::inbox::Inbox;
 use super::kubernetes::PodContainer;
 use super::registry::{FoundSandbox, SandboxRegistry};
 use super::runtime::{self, ContainerInfo, RuntimeWatcher};
@@ -212,7 +212,11 @@ impl Discovery {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.wants_scan || self.has_unrecorded || self.awaits_description || !self.candidates.is_empty() }
+        self.wants_scan
+            || self.has_unrecorded
+            || self.awaits_description
+            || !self.candidates.is_empty()
+    }
 
     /// Whether every sandbox that was running at the start has been found, or the wait has timed
     /// out.
@@ -220,7 +224,9 @@ impl Discovery {
         let is_listed = |(socket, runtime): (&PathBuf, &WatchedRuntime)| {
             matches!(runtime.state, Some(Ok(()))) || self.is_absent(socket, runtime)
         };
-        (!self.wants_scan && !self.pods.awaits_first_listing() && self.runtimes.iter().all(is_listed))
+        (!self.wants_scan
+            && !self.pods.awaits_first_listing()
+            && self.runtimes.iter().all(is_listed))
             || Time::now() > self.started + NAME_TIMEOUT_WHEN_DISCONNECTED
     }
 

@@ -30,7 +30,9 @@ impl PodDirectory {
     pub fn configure(&mut self, selectors: PodSelectors, inbox: &Inbox) -> Result<()> {
         if selectors.cri_socket != self.selectors.cri_socket {
             let socket = selectors.cri_socket.as_deref();
-            self.cri = socket.map(|socket| CriLister::start(socket, inbox.sender())).transpose()?;
+            self.cri = socket
+                .map(|socket| CriLister::start(socket, inbox.sender()))
+                .transpose()?;
             self.from_cri = None;
         }
         self.selectors = selectors;
@@ -59,7 +61,10 @@ impl PodDirectory {
         let folder = self.selectors.logs.as_deref();
         self.from_logs = folder.map(|folder| logs::list(folder).map_err(|error| error.to_string()));
         // A cluster that is still starting has no such folder.
-        let listings = self.clusters.values().filter_map(|folder| logs::list(folder).ok());
+        let listings = self
+            .clusters
+            .values()
+            .filter_map(|folder| logs::list(folder).ok());
         self.from_clusters = listings.flatten().collect();
         if let Some(cri) = &self.cri {
             cri.request_listing();
@@ -69,11 +74,19 @@ impl PodDirectory {
     /// Returns whether it differs from the last one.
     pub fn set_listing(&mut self, listing: Result<Vec<PodContainer>, String>) -> bool {
         let ids = |listing: &Result<Vec<PodContainer>, String>| {
-            let mut ids: Vec<_> = listing.as_ref().ok()?.iter().map(|it| it.container.id.clone()).collect();
+            let mut ids: Vec<_> = listing
+                .as_ref()
+                .ok()?
+                .iter()
+                .map(|it| it.container.id.clone())
+                .collect();
             ids.sort();
             Some(ids)
         };
-        let has_changed = self.from_cri.as_ref().is_none_or(|old| ids(old) != ids(&listing));
+        let has_changed = self
+            .from_cri
+            .as_ref()
+            .is_none_or(|old| ids(old) != ids(&listing));
         if has_changed && let Err(error) = &listing {
             log::warn!("cannot list the pods through the CRI socket: {error}");
         }
@@ -87,7 +100,10 @@ impl PodDirectory {
         if is_recording {
             // The pause container lasts as long as the pod, so it keeps the trail open while the
             // others restart. It has no log.
-            let unknown = PodContainer { is_pause: true, ..PodContainer::default() };
+            let unknown = PodContainer {
+                is_pause: true,
+                ..PodContainer::default()
+            };
             return keep(self.find(container_id).unwrap_or(&unknown));
         }
         if let Some(found) = self.in_clusters(container_id) {
@@ -99,7 +115,9 @@ impl PodDirectory {
             }
         }
         match self.on_node(container_id) {
-            Some(found) if !self.selectors.matches(&found.namespace, &found.labels) => CgroupDecision::Discard,
+            Some(found) if !self.selectors.matches(&found.namespace, &found.labels) => {
+                CgroupDecision::Discard
+            }
             // The first real container gives the sandbox its image.
             Some(found) if !found.is_pause => keep(found),
             _ => CgroupDecision::Wait,
@@ -109,14 +127,20 @@ impl PodDirectory {
     /// `None` if it is not known yet, or is a pause container.
     pub fn description(&self, container_id: &str) -> Option<Container> {
         let found = self.find(container_id).filter(|found| !found.is_pause)?;
-        Some(Container { id: container_id.to_owned(), ..found.container.clone() })
+        Some(Container {
+            id: container_id.to_owned(),
+            ..found.container.clone()
+        })
     }
 
     /// The sources without which no pod can be found.
     pub fn health(&self) -> Vec<Health> {
         let mut parts = Vec::new();
         if let Some(folder) = &self.selectors.logs {
-            let error = self.from_logs.as_ref().and_then(|it| it.as_ref().err().cloned());
+            let error = self
+                .from_logs
+                .as_ref()
+                .and_then(|it| it.as_ref().err().cloned());
             parts.push(Health::new(format!("pods {}", folder.display()), error));
         }
         if !self.can_use_logs() {

@@ -68,7 +68,9 @@ impl Discovery {
             }
         }
         // A pause container is wanted only once its pod is being recorded.
-        let has_new_pod = wanted.iter().any(|(_, found)| found.identity.starts_with("pod:") && !registry.is_recording(&found.identity));
+        let has_new_pod = wanted.iter().any(|(_, found)| {
+            found.identity.starts_with("pod:") && !registry.is_recording(&found.identity)
+        });
         for (folder, found) in wanted {
             self.record_existing(&folder, found, registry, collector);
         }

@@ -15,7 +15,8 @@ const CONTAINER: &str = "agent";
 /// The folder of the kubelet's logs, if this is a running cluster.
 pub fn log_folder(container: &ContainerInfo) -> Option<PathBuf> {
     // Only root's runtime can give a container the host's cgroups.
-    if !container.name.starts_with(CLUSTER_PREFIX) || container.owner != 0 || !container.is_running {
+    if !container.name.starts_with(CLUSTER_PREFIX) || container.owner != 0 || !container.is_running
+    {
         return None;
     }
     Some(format!("/proc/{}/root/var/log/containers", container.pid?).into())

@@ -40,8 +40,14 @@ mod tests {
     #[test]
     fn a_log_names_its_pod_even_when_its_id_is_cut() {
         let log = parse("web-7d4b-x2_team-a_side-car-0123456789abcdef.log").unwrap();
-        assert_eq!([&log.pod, &log.namespace, &log.container.name], ["web-7d4b-x2", "team-a", "side-car"]);
+        assert_eq!(
+            [&log.pod, &log.namespace, &log.container.name],
+            ["web-7d4b-x2", "team-a", "side-car"]
+        );
         assert!(log.has_id(&"0123456789abcdef".repeat(4)) && !log.has_id(&"f".repeat(64)));
-        assert_eq!((parse("web_ns_c-0123.log"), parse("notes.txt")), (None, None));
+        assert_eq!(
+            (parse("web_ns_c-0123.log"), parse("notes.txt")),
+            (None, None)
+        );
     }
 }

@@ -14,8 +14,8 @@ use std::sync::mpsc::{self, Sender};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
-use super::selectors;
 use super::packets::PacketProbes;
+use super::selectors;
 use crate::collector::RecordingSettings;
 use crate::collector::{Collector, Recording, RecordingKey};
 use crate::data_dir::{DataDir, trail_id, trail_owner};
@@ -233,7 +233,10 @@ impl SandboxRegistry {
             match selectors::container_id(&cgroup.folder).and_then(&describe) {
                 Some(container) => {
                     let event = Event::new(since, Kind::ContainerStart, Source::Sandtrail);
-                    collector.add_event(cgroup.key, event.with(|detail| detail.container = Some(container)));
+                    collector.add_event(
+                        cgroup.key,
+                        event.with(|detail| detail.container = Some(container)),
+                    );
                     cgroup.undescribed_since = None;
                 }
                 None if since > oldest => is_waiting = true,

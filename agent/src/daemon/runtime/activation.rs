@@ -28,7 +28,10 @@ impl SocketActivation {
 
     pub fn applies(&self) -> bool {
         invocation("docker.socket").is_some()
-            && self.socket.canonicalize().is_ok_and(|socket| socket == Path::new(DOCKER_SOCKET))
+            && self
+                .socket
+                .canonicalize()
+                .is_ok_and(|socket| socket == Path::new(DOCKER_SOCKET))
     }
 
     pub fn current_run(&self) -> Option<PathBuf> {

@@ -25,7 +25,8 @@ const ABSENT_INTERVAL: Duration = Duration::from_millis(500);
 /// The reason that is given for a Docker that systemd has stopped.
 pub const STOPPED: &str = "it is stopped";
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
-const INSPECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A runtime holds a container's lock for seconds while it starts it on a busy host.
+const INSPECT_TIMEOUT: Duration = Duration::from_secs(20);
 const REPLY_MAX: usize = 32 << 20;
 
 pub enum RuntimeUpdate {
@@ -94,7 +95,10 @@ pub fn follow(socket: &Path, since: Time, sender: InboxSender) -> Result<Runtime
         sender,
         wanted: Arc::downgrade(&wanted),
         since,
- activation: SocketActivation::new(socket), has_connected: false, }; std::thread::spawn(move || {
+        activation: SocketActivation::new(socket),
+        has_connected: false,
+    };
+    std::thread::spawn(move || {
         let mut backoff = BACKOFF_FIRST;
         while connection.wanted.strong_count() > 0 {
             if connection.activation.would_start_docker() {
@@ -166,7 +170,9 @@ impl RuntimeConnection {
                 // Containers die while Docker stops, when a question would start it again.
                 let may_ask = !(event.is_death() && self.activation.applies());
                 match event.into_container() {
-                    Some(container) if may_ask => self.send_container(inspect(client, container).await)?,
+                    Some(container) if may_ask => {
+                        self.send_container(inspect(client, container).await)?
+                    }
                     Some(container) => self.send_container(container)?,
                     None => {}
                 }
@@ -210,7 +216,9 @@ async fn inspect(client: &Client, mut container: ContainerInfo) -> ContainerInfo
     }
     // That is Podman's answer for every runtime, and only its own API has the real one.
     if container.runtime == "oci"
-        && let Ok(PodmanDetails { runtime: Some(runtime) }) = get(client, &format!("v4.0.0/libpod/{path}"), INSPECT_TIMEOUT).await
+        && let Ok(PodmanDetails {
+            runtime: Some(runtime),
+        }) = get(client, &format!("v4.0.0/libpod/{path}"), INSPECT_TIMEOUT).await
     {
         container.runtime = runtime;
     }

@@ -124,7 +124,9 @@ impl AttributeList {
     fn flatten(&mut self, field: &mut String, value: Value) {
         let value = match value {
             arguments if field == "tool.arguments" => arguments.to_string().into(),
-            Value::String(provider) if field == "inference.provider" => provider_name(&provider).into(),
+            Value::String(provider) if field == "inference.provider" => {
+                provider_name(&provider).into()
+            }
             Value::Object(members) => {
                 let len = field.len();
                 for (name, member) in members {

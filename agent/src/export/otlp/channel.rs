@@ -200,7 +200,8 @@ fn read_identity([certificate, key]: &[PathBuf; 2]) -> Result<reqwest::Identity>
 /// A failure's body is a `google.rpc.Status`, which says why.
 fn http_outcome(answer: &HttpReply) -> SendOutcome {
     let mut outcome = answer.outcome();
-    if let SendOutcome::Retry(_, error) | SendOutcome::Failed(error) | SendOutcome::Rejected(error) = &mut outcome
+    if let SendOutcome::Retry(_, error) | SendOutcome::Failed(error) | SendOutcome::Rejected(error) =
+        &mut outcome
         && let Ok(status) = tonic_types::Status::decode(&answer.body[..])
         && !status.message.is_empty()
     {

@@ -63,7 +63,9 @@ impl OtlpSettings {
         if !wants_otlp(&exporters, get(&exporters)) {
             return Ok(None);
         }
-        let choice = |name: &str, values: &[&'static str]| one_of(&format!("OTEL_EXPORTER_OTLP_{name}"), option(name), values);
+        let choice = |name: &str, values: &[&'static str]| {
+            one_of(&format!("OTEL_EXPORTER_OTLP_{name}"), option(name), values)
+        };
         let is_grpc = choice("PROTOCOL", &["http/protobuf", "grpc"]) == "grpc";
         let is_insecure = option("INSECURE").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
         let endpoint = match (is_grpc, own("ENDPOINT")) {
@@ -86,9 +88,11 @@ impl OtlpSettings {
         let timeout = or_default(parse_timeout(option("TIMEOUT")), DEFAULT_TIMEOUT);
         let is_metrics = signal == OtlpSignal::Metrics;
         let temporalities = ["cumulative", "delta", "lowmemory"];
-        let is_delta = is_metrics && one_of(TEMPORALITY, get(TEMPORALITY), &temporalities) != "cumulative";
+        let is_delta =
+            is_metrics && one_of(TEMPORALITY, get(TEMPORALITY), &temporalities) != "cumulative";
 
-        let resource = pairs(get("OTEL_RESOURCE_ATTRIBUTES")).context("OTEL_RESOURCE_ATTRIBUTES must be key=value,key=value");
+        let resource = pairs(get("OTEL_RESOURCE_ATTRIBUTES"))
+            .context("OTEL_RESOURCE_ATTRIBUTES must be key=value,key=value");
         let mut resource = or_default(resource, Vec::new());
         resource.extend(get("OTEL_SERVICE_NAME").map(|name| ("service.name".to_owned(), name)));
         let compression = choice("COMPRESSION", &["none", "gzip"]);
@@ -123,7 +127,10 @@ impl OtlpSettings {
 /// The variables are read for each signal, and one warning is enough.
 fn warn_once(warning: String) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if GIVEN.lock().is_ok_and(|mut given| given.insert(warning.clone())) {
+    if GIVEN
+        .lock()
+        .is_ok_and(|mut given| given.insert(warning.clone()))
+    {
         log::warn!("{warning}");
     }
 }
@@ -140,9 +147,15 @@ fn one_of(name: &str, value: Option<String>, values: &[&'static str]) -> &'stati
     let Some(value) = value else {
         return values[0];
     };
-    let found = values.iter().find(|known| known.eq_ignore_ascii_case(&value));
+    let found = values
+        .iter()
+        .find(|known| known.eq_ignore_ascii_case(&value));
     found.copied().unwrap_or_else(|| {
-        warn_once(format!("{name} must be {}; using {}", values.join(" or "), values[0]));
+        warn_once(format!(
+            "{name} must be {}; using {}",
+            values.join(" or "),
+            values[0]
+        ));
         values[0]
     })
 }
@@ -157,7 +170,9 @@ fn wants_otlp(name: &str, list: Option<String>) -> bool {
             "none" => has_other = true,
             other => {
                 has_other |= OTHER_EXPORTERS.contains(&other);
-                warn_once(format!("{name} names {other:?}, but sandtrail has only otlp and none"));
+                warn_once(format!(
+                    "{name} names {other:?}, but sandtrail has only otlp and none"
+                ));
             }
         }
     }
@@ -257,15 +272,39 @@ mod tests {
 
     #[test]
     fn a_value_may_be_in_any_case_and_a_bad_one_falls_back() {
-        let with = |name, value| read(&[("EXPORTER_OTLP_ENDPOINT", "http://host"), (name, value)]).unwrap();
+        let with = |name, value| {
+            read(&[("EXPORTER_OTLP_ENDPOINT", "http://host"), (name, value)]).unwrap()
+        };
         assert!(with("EXPORTER_OTLP_PROTOCOL", "GRPC").unwrap().is_grpc);
         assert!(!with("EXPORTER_OTLP_PROTOCOL", "http/json").unwrap().is_grpc);
-        assert!(with("EXPORTER_OTLP_COMPRESSION", "GZip").unwrap().is_gzipped);
-        assert!(!with("EXPORTER_OTLP_COMPRESSION", "zstd").unwrap().is_gzipped);
-        assert_eq!(with("EXPORTER_OTLP_TIMEOUT", "5s").unwrap().timeout, DEFAULT_TIMEOUT);
-        assert!(with("EXPORTER_OTLP_HEADERS", "odd").unwrap().headers.is_empty());
-        assert!(with("RESOURCE_ATTRIBUTES", "odd").unwrap().resource.is_empty());
-        let is_sent = ["console", "NONE", "console, OTLP", "odd"].map(|it| with("LOGS_EXPORTER", it).is_some());
+        assert!(
+            with("EXPORTER_OTLP_COMPRESSION", "GZip")
+                .unwrap()
+                .is_gzipped
+        );
+        assert!(
+            !with("EXPORTER_OTLP_COMPRESSION", "zstd")
+                .unwrap()
+                .is_gzipped
+        );
+        assert_eq!(
+            with("EXPORTER_OTLP_TIMEOUT", "5s").unwrap().timeout,
+            DEFAULT_TIMEOUT
+        );
+        assert!(
+            with("EXPORTER_OTLP_HEADERS", "odd")
+                .unwrap()
+                .headers
+                .is_empty()
+        );
+        assert!(
+            with("RESOURCE_ATTRIBUTES", "odd")
+                .unwrap()
+                .resource
+                .is_empty()
+        );
+        let is_sent = ["console", "NONE", "console, OTLP", "odd"]
+            .map(|it| with("LOGS_EXPORTER", it).is_some());
         assert_eq!(is_sent, [false, false, true, true]);
     }
 

@@ -91,7 +91,9 @@ pub fn outcome(answer: &HttpReply) -> (SendOutcome, Vec<u8>) {
 
 fn is_about_size(message: &str) -> bool {
     let message = message.to_ascii_lowercase();
-    ["larger than max", "too large"].iter().any(|words| message.contains(words))
+    ["larger than max", "too large"]
+        .iter()
+        .any(|words| message.contains(words))
 }
 
 /// A receiver may compress its reply to a request that was compressed.
@@ -101,7 +103,9 @@ fn reply_message(body: &[u8]) -> Vec<u8> {
         return message.to_vec();
     }
     let mut plain = Vec::new();
-    let _ = GzDecoder::new(message).take(REPLY_MAX).read_to_end(&mut plain);
+    let _ = GzDecoder::new(message)
+        .take(REPLY_MAX)
+        .read_to_end(&mut plain);
     plain
 }
 
@@ -161,9 +165,13 @@ mod tests {
 
     #[test]
     fn only_a_message_about_size_means_too_large() {
-        assert!(is_about_size("grpc: received message larger than max (5000000 vs. 4194304)"));
+        assert!(is_about_size(
+            "grpc: received message larger than max (5000000 vs. 4194304)"
+        ));
         assert!(is_about_size("Error, decoded message length too large"));
-        assert!(!is_about_size("responded with HTTP Status Code 429, Message=Ingestion rate limit exceeded"));
+        assert!(!is_about_size(
+            "responded with HTTP Status Code 429, Message=Ingestion rate limit exceeded"
+        ));
     }
 
     #[test]

@@ -39,7 +39,8 @@ impl HttpClient for MetricTransport {
             SendOutcome::TooLarge => Some("they are too large".into()),
             SendOutcome::PartlyRejected(_, error)
             | SendOutcome::Retry(_, error)
-            | SendOutcome::Throttled(error) | SendOutcome::Failed(error)
+            | SendOutcome::Throttled(error)
+            | SendOutcome::Failed(error)
             | SendOutcome::Rejected(error) => Some(error),
         };
         let was_failing = self.is_failing.swap(error.is_some(), Ordering::Relaxed);

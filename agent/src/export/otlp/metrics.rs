@@ -73,7 +73,11 @@ impl MetricSink {
     pub fn new(channel: OtlpChannel) -> Result<MetricSink> {
         let host = crate::sandbox::host::name();
         // Each process has series of its own, which therefore never go back to zero.
-        let instance = format!("{host}-{}-{}", std::process::id(), Time::now().timestamp().as_second());
+        let instance = format!(
+            "{host}-{}-{}",
+            std::process::id(),
+            Time::now().timestamp().as_second()
+        );
         let resource = attributes::resource(&host, &instance, &channel.settings.resource);
         let resource = resource
             .into_iter()
@@ -81,8 +85,14 @@ impl MetricSink {
         let builder = MetricExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary);
-        let temporality = if channel.settings.is_delta { Temporality::Delta } else { Temporality::Cumulative };
-        let builder = builder.with_endpoint(channel.settings.shown()).with_temporality(temporality);
+        let temporality = if channel.settings.is_delta {
+            Temporality::Delta
+        } else {
+            Temporality::Cumulative
+        };
+        let builder = builder
+            .with_endpoint(channel.settings.shown())
+            .with_temporality(temporality);
         let exporter = builder
             .with_http_client(MetricTransport::new(channel))
             .build()?;

@@ -12,7 +12,7 @@ use crate::event::{Event, File, Kind};
 use crate::findings::patterns;
 
 /// A folder with more than this many entries is listed as a whole.
-const ENTRIES_LISTED_MAX: usize = 8;
+pub const ENTRIES_LISTED_MAX: usize = 8;
 const ITEMS_MAX: usize = 1_000_000;
 /// The kernel hands out ports from here up.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;

@@ -13,8 +13,9 @@ use globset::GlobSet;
 use serde::{Deserialize, Serialize};
 
 pub use self::item::{BaselineItem, ItemExtractor, ItemKind, is_ignored_housekeeping};
-pub use self::learn::BaselineLearner;
+pub use self::learn::{BaselineLearner, ENTRIES_LISTED_MAX};
 pub use self::meter::{Rate, RateMeter};
+pub use self::names::is_temporary_name;
 use super::patterns;
 
 const HEADING: &str = "\

@@ -41,6 +41,11 @@ pub fn generalise(path: &str) -> String {
     glob.replace("**", "*")
 }
 
+/// Whether a name in a scratch folder is likely to be another in the next run.
+pub fn is_temporary_name(name: &str) -> bool {
+    temporary_glob(name, true) != globset::escape(name)
+}
+
 fn is_hex(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -17,6 +17,13 @@ const CREDENTIAL_FOLDERS: &[&str] = &[
     "/.kube",
     "/.ssh",
 ];
+/// Where credentials usually are in a home, beside those folders.
+#[rustfmt::skip]
+const HOME_FILES: &[&str] = &[
+    "/.cache/huggingface/token", "/.cargo/credentials.toml", "/.config/gh/hosts.yml", "/.config/git/credentials", "/.docker/config.json",
+    "/.git-credentials", "/.gradle/gradle.properties", "/.m2/settings.xml", "/.netrc", "/.npmrc", "/.pgpass", "/.pypirc",
+    "/.terraform.d/credentials.tfrc.json",
+];
 /// More places that are worth showing, though not every file in them is a credential.
 const SENSITIVE_PARTS: &[&str] = &[
     "/.config/gh/",
@@ -77,6 +84,11 @@ impl Credential {
             return None;
         }
         Some(credential)
+    }
+
+    /// The usual files and folders of credentials in a home, each with a leading slash.
+    pub fn places_in_home() -> impl Iterator<Item = &'static str> {
+        CREDENTIAL_FOLDERS.iter().chain(HOME_FILES).copied()
     }
 
     /// For a folder that is renamed with all that is in it.

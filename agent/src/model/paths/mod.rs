@@ -12,7 +12,7 @@ use regex::Regex;
 
 pub use self::credentials::Credential;
 pub use self::startup::StartupFile;
-use crate::event::text::file_name;
+use crate::event::text::{file_name, split_path};
 
 /// Where systems keep their programs, libraries and settings.
 const SYSTEM_FOLDERS: &[&str] = &[
@@ -112,6 +112,26 @@ impl PathClass {
             PathClass::Sensitive => false,
         }
     }
+}
+
+/// The outermost folder of packages or of a toolchain that a path is in.
+pub fn toolchain_folder(path: &str) -> Option<&str> {
+    let found = TOOLCHAINS.find(path)?;
+    let rest = path[found.end() - 1..].find('/')?;
+    Some(&path[..found.end() - 1 + rest])
+}
+
+/// The folder of the system's own files that a path is in.
+pub fn system_folder(path: &str) -> Option<&'static str> {
+    SYSTEM_FOLDERS
+        .iter()
+        .copied()
+        .find(|folder| is_within(path, folder))
+}
+
+/// A path, and then each folder above it but the root.
+pub fn with_folders(path: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(path), |it| Some(split_path(it).0)).take_while(|it| !it.is_empty())
 }
 
 fn is_sensitive(path: &str) -> bool {

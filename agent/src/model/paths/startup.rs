@@ -15,7 +15,24 @@ pub struct StartupFile {
     pub severity: Severity,
 }
 
+/// The folders of start-up files in a home, and those whose programs come first on the `PATH`.
+#[rustfmt::skip]
+const HOME_FOLDERS: &[&str] = &[
+    "/.bashrc.d", "/.cargo/bin", "/.config/autostart", "/.config/environment.d", "/.config/fish", "/.config/git", "/.config/nushell",
+    "/.config/nvim", "/.config/systemd", "/.local/bin", "/.local/share/systemd", "/Library/LaunchAgents", "/bin",
+];
+
 impl StartupFile {
+    /// Each with a leading slash.
+    pub fn folders_in_home() -> impl Iterator<Item = &'static str> {
+        HOME_FOLDERS.iter().copied()
+    }
+
+    /// Whether any file that is put in this folder is run later.
+    pub fn is_folder(path: &str) -> bool {
+        by_name(&format!("{path}/new")).is_some()
+    }
+
     /// The start-up file that an event writes. For a rename or a link, that is the new name.
     pub fn written_by(file: &File) -> Option<StartupFile> {
         let path = file.to.as_ref().unwrap_or(&file.path);

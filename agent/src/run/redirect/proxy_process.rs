@@ -117,7 +117,7 @@ pub fn serve_for_run() -> Result<()> {
         },
         capture,
     );
-    
+
     let listen = |upstream: &str, address: SocketAddr| -> Result<SocketAddr> {
         let listener: TcpListener = guard.bind(address)?;
         let address = listener.local_addr()?;
@@ -129,12 +129,7 @@ pub fn serve_for_run() -> Result<()> {
         };
         let upstream = upstream.parse()?;
         let client = proxy::client(&upstream)?;
-        proxy::serve(
-            listener,
-            guard.clone(), upstream,
-            client,
-            Arc::new(resolve),
-        )?;
+        proxy::serve(listener, guard.clone(), upstream, client, Arc::new(resolve))?;
         Ok(address)
     };
     let mut agent = None;

@@ -3,16 +3,18 @@
 use std::error::Error;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{MapData, RingBuf};
 use aya::programs::cgroup_skb::CgroupSkbLink;
 use aya::programs::{
-    CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, ProgramError, RawTracePoint,
+    CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, Program, ProgramError, RawTracePoint,
 };
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
+use foldhash::HashMap;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 use zerocopy::IntoBytes;
@@ -90,34 +92,36 @@ impl Probes {
             })?;
 
         let has_io_uring = btf.offset("io_kiocb").is_some();
-        let mut verdicts = Vec::new();
-        for &(name, attach_point, coverage) in PROGRAMS {
-            let is_for_io_uring = name.starts_with("io_uring");
-            if is_for_io_uring && !has_io_uring {
-                continue;
-            }
-            let started = Instant::now();
-            let outcome = if std::env::var_os(SKIP_VARIABLE).is_some_and(|skipped| skipped == name)
-            {
-                Err(anyhow!("{SKIP_VARIABLE} names it"))
-            } else if is_for_io_uring && !follows_io_uring {
-                Err(anyhow!("it needs Linux 6.0"))
+        let obstacle = |name: &str, attach_point: AttachPoint| {
+            if std::env::var_os(SKIP_VARIABLE).is_some_and(|skipped| skipped == name) {
+                Some(anyhow!("{SKIP_VARIABLE} names it"))
+            } else if name.starts_with("io_uring") && !follows_io_uring {
+                Some(anyhow!("it needs Linux 6.0"))
             } else if matches!(attach_point, AttachPoint::Packets(_))
                 && !capabilities::may_watch_packets()
             {
                 // It would load, but then fail to attach to a cgroup.
-                Err(anyhow!("it needs CAP_NET_ADMIN"))
+                Some(anyhow!("it needs CAP_NET_ADMIN"))
             } else {
-                load_and_attach(&mut ebpf, name, attach_point)
+                None
+            }
+        };
+        let mut programs: HashMap<&str, &mut Program> = ebpf.programs_mut().collect();
+        let wanted = PROGRAMS
+            .iter()
+            .filter(|(name, ..)| has_io_uring || !name.starts_with("io_uring"));
+        let jobs: Vec<_> = wanted
+            .map(|entry| (entry, programs.remove(entry.0)))
+            .collect();
+        let verdicts = on_two_threads(jobs, |(&(name, attach_point, coverage), program)| {
+            let started = Instant::now();
+            let outcome = match (obstacle(name, attach_point), program) {
+                (Some(error), _) => Err(error),
+                (None, Some(program)) => load_and_attach(program, attach_point),
+                (None, None) => Err(anyhow!("the probe object lacks it")),
             };
-            verdicts.push(load_result(
-                name,
-                attach_point,
-                coverage,
-                outcome,
-                started.elapsed(),
-            ));
-        }
+            load_result(name, attach_point, coverage, outcome, started.elapsed())
+        });
         if let [
             ProbeLoadResult {
                 missing_coverage: Some(missing),
@@ -232,7 +236,7 @@ impl AsFd for Probes {
     }
 }
 
-fn recursion_misses(program: &aya::programs::Program) -> Option<u64> {
+fn recursion_misses(program: &Program) -> Option<u64> {
     let fd = program.fd().ok()?.as_fd().as_raw_fd();
     let fdinfo = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).ok()?;
     let count = fdinfo
@@ -241,11 +245,33 @@ fn recursion_misses(program: &aya::programs::Program) -> Option<u64> {
     count.trim().parse().ok()
 }
 
+/// Most of a run's start is spent in the kernel's verifier, which can check two programs at once.
+/// The results are in the order of the jobs.
+fn on_two_threads<Job: Send, Output: Send>(
+    jobs: Vec<Job>,
+    work: impl Fn(Job) -> Output + Sync,
+) -> Vec<Output> {
+    let waiting = Mutex::new(jobs.into_iter().enumerate());
+    let next = || waiting.lock().ok()?.next();
+    let worker = || Vec::from_iter(std::iter::from_fn(next).map(|(index, job)| (index, work(job))));
+    let mut results = std::thread::scope(|scope| {
+        let helper = std::thread::Builder::new().spawn_scoped(scope, worker);
+        let mut results = worker();
+        results.extend(
+            helper
+                .ok()
+                .and_then(|it| it.join().ok())
+                .into_iter()
+                .flatten(),
+        );
+        results
+    });
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, output)| output).collect()
+}
+
 /// Loads a program and, unless it waits for a cgroup, attaches it.
-fn load_and_attach(ebpf: &mut Ebpf, name: &str, attach_point: AttachPoint) -> Result<Option<u32>> {
-    let program = ebpf
-        .program_mut(name)
-        .context("the probe object lacks it")?;
+fn load_and_attach(program: &mut Program, attach_point: AttachPoint) -> Result<Option<u32>> {
     match attach_point {
         AttachPoint::Packets(_) => <&mut CgroupSkb>::try_from(&mut *program)?.load()?,
         AttachPoint::Tracepoint(names) => {

@@ -36,16 +36,16 @@ pub enum FileBodies {
 
 /// The names of arguments that hold a file's text. They are compared in lower case and without
 /// underscores, and may follow a word such as `new`.
-const BODY_ENDINGS: [&str; 11] = [
-    "body", "content", "contents", "data", "diff", "edit", "patch", "source", "str", "string",
-    "text",
+const BODY_ENDINGS: [&str; 12] = [
+    "body", "content", "contents", "data", "diff", "edit", "lines", "patch", "source", "str",
+    "string", "text",
 ];
 const PATH_ENDINGS: [&str; 3] = ["file", "filename", "path"];
 /// These hold what is run, even beside a path.
 const SCRIPT_NAMES: [&str; 4] = ["cmd", "code", "command", "script"];
-const PATCH_STARTS: [&str; 3] = ["*** Begin Patch", "diff --git ", "--- a/"];
+const PATCH_STARTS: [&str; 2] = ["*** Begin Patch", "diff --git "];
 /// The lines of a patch that name its files.
-const PATCH_HEADERS: [&str; 4] = ["*** ", "diff --git ", "--- a/", "+++ b/"];
+const PATCH_HEADERS: [&str; 4] = ["*** ", "diff --git ", "--- a/", "+++ "];
 
 /// A body is in a call's arguments, and again in the argv of the shell that the call starts.
 pub fn omit_file_bodies(event: &mut Event) {
@@ -82,7 +82,10 @@ fn omit_in_json(value: &mut Value, key: &str, is_about_file: bool) {
         Value::String(text) => {
             let is_body = ends_in(key, &BODY_ENDINGS)
                 || (text.contains('\n') && !SCRIPT_NAMES.contains(&key));
-            if is_about_file && is_body && !is_size(text) {
+            // Beside a destination, a source is where a file comes from.
+            let is_path =
+                key == "source" && text.contains('/') && !text.contains(char::is_whitespace);
+            if is_about_file && is_body && !is_path && !is_size(text) {
                 *text = size_of(text);
             } else {
                 omit_in_text(text);
@@ -104,7 +107,18 @@ fn omit_in_json(value: &mut Value, key: &str, is_about_file: bool) {
 }
 
 fn omit_in_text(text: &mut String) {
-    let mut bodies = file_bodies_in_script(text);
+    let mut bodies = Vec::new();
+    for body in file_bodies_in_script(text) {
+        // A patch keeps the names of its files.
+        let hunks = hunks_of_patch(&text[body.clone()]);
+        let is_patch = patch_start(&text[body.clone()]).is_some();
+        bodies.extend(
+            hunks
+                .into_iter()
+                .map(|hunk| body.start + hunk.start..body.start + hunk.end),
+        );
+        bodies.extend((!is_patch).then_some(body));
+    }
     if bodies.is_empty() {
         bodies = hunks_of_patch(text);
     }
@@ -122,14 +136,20 @@ fn omit_in_text(text: &mut String) {
     *text = kept + &text[copied..];
 }
 
+fn patch_start(text: &str) -> Option<usize> {
+    let is_whole_line =
+        |(at, marker): &(usize, &str)| text[at + marker.len()..].starts_with(['\n', '\r', '\\']);
+    let marked = text.match_indices(PATCH_STARTS[0]).find(is_whole_line);
+    let is_unified =
+        text.starts_with("--- ") && text.lines().nth(1).is_some_and(|it| it.starts_with("+++ "));
+    marked
+        .map(|(at, _)| at)
+        .or((is_unified || text.starts_with(PATCH_STARTS[1])).then_some(0))
+}
+
 /// The stretches between the headers of a patch, which may be inside a script's string.
 fn hunks_of_patch(text: &str) -> Vec<Range<usize>> {
-    let start = text.find(PATCH_STARTS[0]);
-    let Some(mut at) = start.or(PATCH_STARTS
-        .iter()
-        .any(|it| text.starts_with(it))
-        .then_some(0))
-    else {
+    let Some(mut at) = patch_start(text) else {
         return Vec::new();
     };
     let is_escaped = text[at..]
@@ -175,7 +195,28 @@ mod tests {
 
     #[test]
     fn bodies_become_sizes_and_the_rest_stays() {
+        let kept = |value: Value| (value.clone(), value);
         let cases = [
+            kept(json!("cat <<'END' | bash\nrm -r data\nEND")),
+            kept(json!("sh -c \"$(cat <<END\nrm -r data\nEND\n)\"")),
+            kept(json!("grep '*** Begin Patch' log\nrm -r data")),
+            kept(json!({"source": "/w/a", "destination_path": "/w/b"})),
+            (
+                json!("cat <<END | sudo tee a\none\nEND"),
+                json!("cat <<END | sudo tee a\n[4 bytes]\nEND"),
+            ),
+            (
+                json!(
+                    "apply_patch <<'END'\n*** Begin Patch\n*** Delete File: a\n*** Add File: b\n+x\n*** End Patch\nEND"
+                ),
+                json!(
+                    "apply_patch <<'END'\n*** Begin Patch\n*** Delete File: a\n*** Add File: b\n[3 bytes]\n*** End Patch\nEND"
+                ),
+            ),
+            (
+                json!({"patch": "--- /dev/null\n+++ b/a\n+x\n"}),
+                json!({"patch": "[14 bytes]\n+++ b/a\n[3 bytes]\n"}),
+            ),
             (
                 json!({"file_path": "a", "content": "one"}),
                 json!({"file_path": "a", "content": "[3 bytes]"}),

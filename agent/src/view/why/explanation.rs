@@ -105,11 +105,15 @@ impl WhyResult {
         const NO_REMEDY: &str = "no setting can make this exact, because one long-lived \
             process does this for every call";
         if cause.outside {
-            let explanation = "it was started from outside the container, as by `docker exec` or a health check";
+            let explanation =
+                "it was started from outside the container, as by `docker exec` or a health check";
             return (explanation.into(), "");
         }
         if cause.owner.as_deref() == Some(Cause::RUNTIME) {
-            return ("the container's runtime did it, to set the container up".into(), "");
+            return (
+                "the container's runtime did it, to set the container up".into(),
+                "",
+            );
         }
         let owner = escape(cause.owner.as_deref().unwrap_or("the agent or a server"));
         if let Some((statement, advice)) = self.call_sources.absence() {

@@ -15,7 +15,8 @@ use tonic::transport::{Channel, Endpoint};
 use tonic_prost::ProstCodec;
 
 use self::messages::{
-    ContainerStatusRequest, ContainerStatusResponse, ListContainersResponse, ListPodSandboxResponse, ListRequest, PodSandbox,
+    ContainerStatusRequest, ContainerStatusResponse, ListContainersResponse,
+    ListPodSandboxResponse, ListRequest, PodSandbox,
 };
 use super::PodContainer;
 use crate::daemon::inbox::{InboxMessage, InboxSender};
@@ -33,8 +34,11 @@ pub struct CriLister {
 
 impl CriLister {
     pub fn start(socket: &Path, sender: InboxSender) -> Result<CriLister> {
-        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))?.timeout(TIMEOUT);
-        let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let endpoint =
+            Endpoint::from_shared(format!("unix://{}", socket.display()))?.timeout(TIMEOUT);
+        let executor = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let (requests, waiting) = mpsc::sync_channel(1);
         std::thread::spawn(move || {
             let mut known = Vec::new();
@@ -43,7 +47,9 @@ impl CriLister {
                 if let Ok(containers) = &listing {
                     known.clone_from(containers);
                 }
-                sender.send(InboxMessage::Pods(listing.map_err(|error| error.root_cause().to_string())));
+                sender.send(InboxMessage::Pods(
+                    listing.map_err(|error| error.root_cause().to_string()),
+                ));
             }
         });
         Ok(CriLister { requests })
@@ -59,9 +65,14 @@ impl CriLister {
 async fn list(endpoint: &Endpoint, known: &[PodContainer]) -> Result<Vec<PodContainer>> {
     let mut client = Grpc::new(endpoint.connect().await?).max_decoding_message_size(REPLY_MAX);
     // In this order, every container's pod is listed.
-    let containers: ListContainersResponse = call(&mut client, "ListContainers", ListRequest {}).await?;
+    let containers: ListContainersResponse =
+        call(&mut client, "ListContainers", ListRequest {}).await?;
     let pods: ListPodSandboxResponse = call(&mut client, "ListPodSandbox", ListRequest {}).await?;
-    let pauses: HashMap<String, PodContainer> = pods.items.into_iter().map(|pod| (pod.id.clone(), pause_of(pod))).collect();
+    let pauses: HashMap<String, PodContainer> = pods
+        .items
+        .into_iter()
+        .map(|pod| (pod.id.clone(), pause_of(pod)))
+        .collect();
     let mut listing = Vec::new();
     for listed in containers.containers {
         if let Some(same) = known.iter().find(|known| known.container.id == listed.id) {
@@ -96,8 +107,12 @@ fn pause_of(mut pod: PodSandbox) -> PodContainer {
 
 /// A container that has just been removed still has its name.
 async fn describe(client: &mut Grpc<Channel>, listed: messages::Container) -> Container {
-    let request = ContainerStatusRequest { container_id: listed.id.clone() };
-    let reply: ContainerStatusResponse = call(client, "ContainerStatus", request).await.unwrap_or_default();
+    let request = ContainerStatusRequest {
+        container_id: listed.id.clone(),
+    };
+    let reply: ContainerStatusResponse = call(client, "ContainerStatus", request)
+        .await
+        .unwrap_or_default();
     let mounts = reply.status.mounts.into_iter().map(|mount| Mount {
         source: mount.host_path,
         target: mount.container_path,
@@ -106,7 +121,9 @@ async fn describe(client: &mut Grpc<Channel>, listed: messages::Container) -> Co
         id: listed.id,
         name: listed.metadata.name,
         image: Some(reply.status.image.image).filter(|image| !image.is_empty()),
-        mounts: mounts.filter(|mount| mount.source.starts_with('/')).collect(),
+        mounts: mounts
+            .filter(|mount| mount.source.starts_with('/'))
+            .collect(),
     }
 }
 
@@ -117,6 +134,10 @@ async fn call<Reply: Message + Default + 'static>(
 ) -> Result<Reply> {
     let path = PathAndQuery::try_from(format!("/runtime.v1.RuntimeService/{method}"))?;
     client.ready().await?;
-    let reply = client.unary(tonic::Request::new(request), path, ProstCodec::default()).await;
-    Ok(reply.map_err(|status| anyhow!("{method} failed: {}", status.message()))?.into_inner())
+    let reply = client
+        .unary(tonic::Request::new(request), path, ProstCodec::default())
+        .await;
+    Ok(reply
+        .map_err(|status| anyhow!("{method} failed: {}", status.message()))?
+        .into_inner())
 }

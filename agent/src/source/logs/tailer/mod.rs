@@ -350,6 +350,8 @@ fn unknown_records_event(checkpoint: &Checkpoint, message: Option<String>) -> Op
         id: format!("{}-unknown", checkpoint.key),
         class: Some("unknown".into()),
         message: Some(format!("{}: {message}", checkpoint.path)),
-        ..Log::default() }; let event = Event::new(Time::now(), Kind::LogEntry, Source::Sandtrail);
+        ..Log::default()
+    };
+    let event = Event::new(Time::now(), Kind::LogEntry, Source::Sandtrail);
     Some(event.with(|detail| detail.log = Some(entry)))
 }

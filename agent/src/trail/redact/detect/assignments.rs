@@ -67,6 +67,14 @@ fn value_of(text: &str, name: &SecretName, quotes: &mut OpenQuotes) -> Option<Ra
     }
     start += quote.map_or(0, str::len);
     let is_spaced = operator.ends_with([' ', '\t']);
+    if quote.is_none()
+        && is_spaced
+        && groups.get(1).is_some()
+        && name.secrecy >= Secrecy::Secret
+        && let Some(len) = punctuated_scalar_len(before, head(&text[start..], JUDGED_LEN_MAX))
+    {
+        return Some(start..start + len);
+    }
     let ending = match quote {
         Some(quote) => ValueEnd::Quote(quote),
         None if groups.get(2).is_some() => ValueEnd::Tag,
@@ -102,6 +110,29 @@ fn value_of(text: &str, name: &SecretName, quotes: &mut OpenQuotes) -> Option<Ra
         value.len()
     };
     Some(start + secret.start..start + len)
+}
+
+/// In YAML and INI, an unquoted value fills its line, and may hold signs that would end a word.
+fn punctuated_scalar_len(before: &str, rest: &str) -> Option<usize> {
+    let line_start = before.trim_end_matches([' ', '\t', '-']);
+    let value = rest.split(['\r', '\n']).next()?.trim_end();
+    let code = value.trim_end_matches([',', ';']);
+    let is_closed = |(open, close): (char, char)| code.ends_with(close) && code.contains(open);
+    let is_code = code.starts_with(['$', '{', '<', '%', '(', '[', '&', '*'])
+        || code.ends_with(['(', '[', '{'])
+        || [('(', ')'), ('[', ']'), ('<', '>'), ('{', '}')]
+            .into_iter()
+            .any(is_closed)
+        || code.contains(|c: char| c.is_whitespace() || "\"'`\\".contains(c));
+    let has = |test: fn(&char) -> bool| code.chars().any(|c| test(&c));
+    let is_mixed = has(char::is_ascii_digit)
+        || (has(char::is_ascii_uppercase) && code.contains(['!', '#', '@', '%', '^']));
+    (starts_line(line_start)
+        && !is_code
+        && is_mixed
+        && code.len() >= 8
+        && word_len(code) < code.len())
+    .then_some(value.len())
 }
 
 enum ValueEnd<'a> {

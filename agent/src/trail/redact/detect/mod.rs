@@ -112,8 +112,18 @@ fn here_documents(text: &str, depth: usize) -> Vec<Range<usize>> {
     if depth == 0 || !text.contains("<<") {
         return found;
     }
-    for command in words::split(text) {
-        let writes_input = command.argv().iter().any(|word| WRITERS.contains(word));
+    let commands = words::split(text);
+    for (index, command) in commands.iter().enumerate() {
+        let next = commands.get(index + 1);
+        // What `cat` prints into a pipe or a substitution may be a script, which must stay.
+        let argv = command.argv();
+        let only_prints = command.is_piped || argv.last() == Some(&"cat");
+        let writes_input = argv
+            .iter()
+            .any(|word| WRITERS.contains(word) && (*word != "cat" || !only_prints))
+            || argv.iter().any(|word| word.starts_with("cat >"))
+            || (command.is_piped
+                && next.is_some_and(|next| next.argv().iter().any(|it| WRITERS.contains(it))));
         let (body, script) = match &command.input {
             Some(input) if writes_input => (Some(input), None),
             other => (None, other.as_ref()),

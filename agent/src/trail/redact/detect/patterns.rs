@@ -12,12 +12,27 @@ use super::look::{Look, is_opaque, is_placeholder};
 type PlacePattern = (&'static str, fn(&str) -> bool);
 
 const PLACES: &[PlacePattern] = &[
+    // A whole key, and one that was cut short. A command may also hold the first line alone.
     (
-        r"(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(.+?)(?:-----END|$)",
+        r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----([^|&]+?)-----END",
+        has_base64,
+    ),
+    (
+        r#"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----((?:(?:[ \t\r\n"',+]|\\+[nr])*(?:[A-Za-z0-9+/=]{16,}|[A-Z][A-Za-z-]+: [^\n\\]+))+(?:\s+[A-Za-z0-9+/=]*$)?)"#,
         |_| true,
     ),
-    // In a URL's authority. The third is one that was cut short.
+    // In a URL's authority. The second has a slash that is not escaped, and the fourth was cut short.
     (r#"://[^/ \t\n:@'"]*:([^/ \t\n'"]+)@"#, is_given),
+    (
+        r"://[A-Za-z0-9._-]*:([A-Za-z0-9+=_-]*/[A-Za-z0-9+/=_-]*)@[A-Za-z0-9]",
+        |value| {
+            let is_port = value
+                .split('/')
+                .next()
+                .is_some_and(|it| it.parse::<u16>().is_ok());
+            !is_port && value.len() >= 8
+        },
+    ),
     (r"://([A-Za-z0-9_-]{12,})@", is_generated),
     (
         r"^[^ ]*https?://[A-Za-z0-9._-]+:([A-Za-z][A-Za-z0-9._~%+-]{5,})$",
@@ -72,6 +87,11 @@ pub fn find(text: &str) -> Vec<Range<usize>> {
         );
     }
     found
+}
+
+fn has_base64(body: &str) -> bool {
+    let mut runs = body.split(|c: char| !c.is_ascii_alphanumeric() && !"+/=".contains(c));
+    !body.contains("; ") || runs.any(|run| run.len() >= 32)
 }
 
 fn is_given(value: &str) -> bool {

@@ -61,7 +61,8 @@ impl LogParser for DarkShellParser {
         if openshell::is_supervisors_line(line) {
             return OpenShellParser::default().parse(line, out);
         }
-        if !line.starts_with('{') { let Some(fields) = tracing::parse_line(line) else {
+        if !line.starts_with('{') {
+            let Some(fields) = tracing::parse_line(line) else {
                 return ParsedLine::Broken("it is neither a record nor a tracing line");
             };
             let json = Value::Object(fields).to_string();

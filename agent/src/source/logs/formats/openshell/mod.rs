@@ -73,7 +73,10 @@ impl LogParser for OpenShellParser {
             is_json,
             class,
             activity,
-            message, severity, sandbox, policy,
+            message,
+            severity,
+            sandbox,
+            policy,
             mut net,
             inference,
         } = match OpenShellRecord::parse(line) {
@@ -96,7 +99,8 @@ impl LogParser for OpenShellParser {
         let mut log = out.record(logged_time, class, &[&about]);
         let is_audited = policy.as_ref().is_some_and(|policy| policy.audited);
         log.severity = severity.max(is_audited.then_some(Severity::Medium));
-        if let Some(net) = &mut net { self.resolve_synthetic_address(net);
+        if let Some(net) = &mut net {
+            self.resolve_synthetic_address(net);
         }
         let inference = inference.map(|inference| Inference {
             id: format!("openshell-{}", log.id),
@@ -186,10 +190,15 @@ impl OpenShellRecord {
         {
             // The CLI's form: `[seconds] [origin] [level] [target] text`.
             let parts: Vec<&str> = rest.splitn(4, "] ").collect();
-            let time = time.parse().ok().map(|seconds: f64| from_unix_millis(seconds * 1000.0));
+            let time = time
+                .parse()
+                .ok()
+                .map(|seconds: f64| from_unix_millis(seconds * 1000.0));
             return match parts[..] {
                 [_, "[OCSF" | "[OCSF ", _, text] => shorthand::parse(text, time),
-                [_, _, target, text] if plain::is_target(target.trim_start_matches('[')) => plain::parse_sorted(text, time),
+                [_, _, target, text] if plain::is_target(target.trim_start_matches('[')) => {
+                    plain::parse_sorted(text, time)
+                }
                 _ => Err(ParsedLine::Ignored),
             };
         }

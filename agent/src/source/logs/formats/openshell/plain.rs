@@ -26,11 +26,13 @@ const DENIALS: [&str; 5] = [
     "BYPASS_DETECT",
 ];
 const CUT: ParsedLine = ParsedLine::Broken("its verdict is cut short");
-const FORGED: ParsedLine = ParsedLine::Broken("a value imitates its verdict, so the real one is not known");
+const FORGED: ParsedLine =
+    ParsedLine::Broken("a value imitates its verdict, so the real one is not known");
 
 /// The end of an allowed connection's or request's line.
 static ALLOWED_END: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"^ action="allow" engine="\w+" policy=[^"]* reason=""( connect_msg="\w+")?$"#).expect("a constant pattern is valid")
+    Regex::new(r#"^ action="allow" engine="\w+" policy=[^"]* reason=""( connect_msg="\w+")?$"#)
+        .expect("a constant pattern is valid")
 });
 
 type Verdict = Result<(Policy, Option<Net>), ParsedLine>;
@@ -40,7 +42,10 @@ pub fn is_target(target: &str) -> bool {
 }
 
 pub fn is_supervisors_line(line: &str) -> bool {
-    line.split(' ').filter(|word| !word.is_empty()).take(5).any(|word| is_target(word.trim_matches(['[', ']', ':'])))
+    line.split(' ')
+        .filter(|word| !word.is_empty())
+        .take(5)
+        .any(|word| is_target(word.trim_matches(['[', ']', ':'])))
 }
 
 pub fn looks_complete(line: &str) -> bool {
@@ -59,7 +64,9 @@ pub fn parse(text: &str, time: Option<Time>) -> Result<OpenShellRecord, ParsedLi
         connection(text, at, Action::Deny)
     } else if text.starts_with("src_addr=") {
         // Only an allowed CONNECT has no message.
-        let at = allowed_at(text).filter(|_| text.contains(" connect_msg=")).ok_or(CUT)?;
+        let at = allowed_at(text)
+            .filter(|_| text.contains(" connect_msg="))
+            .ok_or(CUT)?;
         connection(text, at, Action::Allow)
     } else if text.starts_with("FORWARD src_addr=") {
         forwarded(text)
@@ -80,7 +87,9 @@ pub fn parse_sorted(text: &str, time: Option<Time>) -> Result<OpenShellRecord, P
         return to_record(inspected(text), text, time);
     }
     let is_denial = DENIALS.iter().any(|message| text.starts_with(message));
-    let has_verdict = ["CONNECT action=", "FORWARD action=", "event "].iter().any(|start| text.starts_with(start));
+    let has_verdict = ["CONNECT action=", "FORWARD action=", "event "]
+        .iter()
+        .any(|start| text.starts_with(start));
     let action = match first(text, "action") {
         _ if is_denial => Action::Deny,
         Some("allow") if has_verdict => Action::Allow,
@@ -89,9 +98,13 @@ pub fn parse_sorted(text: &str, time: Option<Time>) -> Result<OpenShellRecord, P
     };
     // Free text stands on both sides of the destination, but an allowed line has no reason.
     let pick = if action == Action::Allow { last } else { only };
-    let host = ["dst_host", "dst_addr", "host"].iter().find_map(|key| pick(text, key));
+    let host = ["dst_host", "dst_addr", "host"]
+        .iter()
+        .find_map(|key| pick(text, key));
     let net = host.map(|host| destination(host, pick(text, "dst_port"), only(text, "proto")));
-    let reason = text.split_once(" reason=").map(|(_, rest)| rest.rsplit_once(" src_addr=").map_or(rest, |it| it.0));
+    let reason = text
+        .split_once(" reason=")
+        .map(|(_, rest)| rest.rsplit_once(" src_addr=").map_or(rest, |it| it.0));
     let mut policy = Policy {
         action,
         rule: named(pick(text, "policy")),
@@ -99,11 +112,20 @@ pub fn parse_sorted(text: &str, time: Option<Time>) -> Result<OpenShellRecord, P
         reason: named(reason).filter(|_| action == Action::Deny),
         ..caller(text)
     };
-    set_request(&mut policy, net.as_ref(), pick(text, "method"), pick(text, "path"));
+    set_request(
+        &mut policy,
+        net.as_ref(),
+        pick(text, "method"),
+        pick(text, "path"),
+    );
     to_record(Ok((policy, net)), text, time)
 }
 
-fn to_record(verdict: Verdict, text: &str, time: Option<Time>) -> Result<OpenShellRecord, ParsedLine> {
+fn to_record(
+    verdict: Verdict,
+    text: &str,
+    time: Option<Time>,
+) -> Result<OpenShellRecord, ParsedLine> {
     let (policy, net) = verdict?;
     let (class, activity) = match &policy.method {
         Some(method) => ("HTTP", method.clone()),
@@ -113,7 +135,9 @@ fn to_record(verdict: Verdict, text: &str, time: Option<Time>) -> Result<OpenShe
         time,
         class: class.into(),
         activity: Some(activity),
-        severity: text.starts_with("BYPASS_DETECT").then_some(Severity::Medium),
+        severity: text
+            .starts_with("BYPASS_DETECT")
+            .then_some(Severity::Medium),
         policy: Some(policy),
         net,
         ..OpenShellRecord::default()
@@ -122,7 +146,8 @@ fn to_record(verdict: Verdict, text: &str, time: Option<Time>) -> Result<OpenShe
 
 /// Where the verdict starts, if the line ends as an allowed one does.
 fn allowed_at(text: &str) -> Option<usize> {
-    text.rfind(ALLOWED).filter(|at| ALLOWED_END.is_match(&text[*at..]))
+    text.rfind(ALLOWED)
+        .filter(|at| ALLOWED_END.is_match(&text[*at..]))
 }
 
 /// A plain HTTP request has the same message whatever its verdict.
@@ -133,7 +158,12 @@ fn forwarded(text: &str) -> Verdict {
     };
     match denied_at {
         // With no command line, no value stands where this denial does.
-        Some(at) if text[..at].ends_with(" cmdline=-") && !text[..at].contains(" cmdline=/") && caller(&text[..at]).pid.is_some() && !text[at..].contains(" cmdline=") => {
+        Some(at)
+            if text[..at].ends_with(" cmdline=-")
+                && !text[..at].contains(" cmdline=/")
+                && caller(&text[..at]).pid.is_some()
+                && !text[at..].contains(" cmdline=") =>
+        {
             connection(text, at, Action::Deny)
         }
         // A reason can only repeat the values before it. If those hold an imitation, the end may too.
@@ -145,7 +175,11 @@ fn forwarded(text: &str) -> Verdict {
 /// The destination comes before any value of the sandbox's, and the verdict's fields start `at`.
 fn connection(text: &str, at: usize, action: Action) -> Verdict {
     let (request, verdict) = text.split_at(at);
-    let net = destination(first(request, "dst_host").ok_or(CUT)?, first(request, "dst_port"), None);
+    let net = destination(
+        first(request, "dst_host").ok_or(CUT)?,
+        first(request, "dst_port"),
+        None,
+    );
     let (fields, reason) = verdict.split_once(" reason=").ok_or(CUT)?;
     let mut policy = Policy {
         action,
@@ -155,31 +189,57 @@ fn connection(text: &str, at: usize, action: Action) -> Verdict {
         ..caller(text)
     };
     if text.starts_with("FORWARD") {
-        set_request(&mut policy, Some(&net), first(request, "method"), first(request, "path"));
+        set_request(
+            &mut policy,
+            Some(&net),
+            first(request, "method"),
+            first(request, "path"),
+        );
     }
     Ok((policy, Some(net)))
 }
 
 fn denial(text: &str) -> Verdict {
-    let host = ["dst_host", "dst_addr", "host"].iter().filter_map(|key| Some((text.find(&format!(" {key}="))?, *key))).min();
+    let host = ["dst_host", "dst_addr", "host"]
+        .iter()
+        .filter_map(|key| Some((text.find(&format!(" {key}="))?, *key)))
+        .min();
     let host = host.and_then(|(_, key)| first(text, key));
     let net = host.map(|host| destination(host, first(text, "dst_port"), first(text, "proto")));
     let message = text.split(" dst_").next().unwrap_or_default();
-    let reason = text.split_once(" reason=").map_or(message, |(_, rest)| rest);
-    let reason = [" hint=", " host="].iter().fold(reason, |reason, next| reason.rsplit_once(next).map_or(reason, |it| it.0));
-    let mut policy = Policy { reason: named(Some(reason)), ..caller(text) };
+    let reason = text
+        .split_once(" reason=")
+        .map_or(message, |(_, rest)| rest);
+    let reason = [" hint=", " host="].iter().fold(reason, |reason, next| {
+        reason.rsplit_once(next).map_or(reason, |it| it.0)
+    });
+    let mut policy = Policy {
+        reason: named(Some(reason)),
+        ..caller(text)
+    };
     if text.starts_with("FORWARD dst_host=") {
-        set_request(&mut policy, net.as_ref(), first(text, "method"), first(text, "path"));
+        set_request(
+            &mut policy,
+            net.as_ref(),
+            first(text, "method"),
+            first(text, "path"),
+        );
     }
     Ok((policy, net))
 }
 
 /// A request's target holds no space, so the first `l7_decision` is the real one.
 fn inspected(text: &str) -> Verdict {
-    let net = destination(first(text, "dst_host").ok_or(CUT)?, first(text, "dst_port"), None);
+    let net = destination(
+        first(text, "dst_host").ok_or(CUT)?,
+        first(text, "dst_port"),
+        None,
+    );
     let (_, reason) = text.split_once(" l7_deny_reason=").ok_or(CUT)?;
     let (action, audited) = match first(text, "l7_decision") {
-        Some("allow") if reason.is_empty() || reason.starts_with(" l7_protocol=") => (Action::Allow, false),
+        Some("allow") if reason.is_empty() || reason.starts_with(" l7_protocol=") => {
+            (Action::Allow, false)
+        }
         Some("allow") => return Err(FORGED),
         Some("audit") => (Action::Allow, true),
         Some("deny") => (Action::Deny, false),
@@ -193,7 +253,12 @@ fn inspected(text: &str) -> Verdict {
         reason: named(reason.split(" l7_protocol=").next()),
         ..Policy::default()
     };
-    set_request(&mut policy, Some(&net), first(text, "l7_action"), first(text, "l7_target"));
+    set_request(
+        &mut policy,
+        Some(&net),
+        first(text, "l7_action"),
+        first(text, "l7_target"),
+    );
     Ok((policy, Some(net)))
 }
 
@@ -244,7 +309,9 @@ fn last<'a>(text: &'a str, key: &str) -> Option<&'a str> {
 /// `None` if the line has two different values for the field.
 fn only<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     let value = first(text, key)?;
-    values(text, key).all(|other| other == value).then_some(value)
+    values(text, key)
+        .all(|other| other == value)
+        .then_some(value)
 }
 
 /// A dash stands for a value that is not known.

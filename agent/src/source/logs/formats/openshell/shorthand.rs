@@ -69,7 +69,8 @@ fn decision(detail: &str, is_http: bool) -> Option<(Policy, Option<Net>)> {
         rest.split_at(rest.find(" [").unwrap_or(rest.len()))
     };
     read_groups(groups, &mut policy);
-    if is_http && let Some((_, note)) = groups.split_once("reason:").or(groups.split_once("[msg:")) {
+    if is_http && let Some((_, note)) = groups.split_once("reason:").or(groups.split_once("[msg:"))
+    {
         super::read_request_note(note.strip_suffix(']').unwrap_or(note), &mut policy);
     }
 

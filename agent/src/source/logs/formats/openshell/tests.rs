@@ -74,7 +74,19 @@ fn an_audited_request_keeps_its_tool_and_a_finding_its_severity() {
         "policy.decision allow",
         "log.entry high",
     ];
-    assert_eq!(read("openshell", log, &["policy.action", "policy.audited", "policy.tool", "log.severity"]), expected);
+    assert_eq!(
+        read(
+            "openshell",
+            log,
+            &[
+                "policy.action",
+                "policy.audited",
+                "policy.tool",
+                "log.severity"
+            ]
+        ),
+        expected
+    );
 }
 
 const PROXY: &str = "2026-05-04T08:00:00.000001Z  INFO openshell_sandbox::proxy:";
@@ -82,7 +94,11 @@ const ALLOW: &str = r#"action="allow" engine="opa" policy=web reason="""#;
 const DENY: &str = r#"action="deny" engine="opa" policy="-" reason="#;
 
 fn plain(message: &str, binary: &str, cmdline: &str, verdict: &str) -> String {
-    let request = if message == "FORWARD " { " method=GET path=/x?key=1" } else { "" };
+    let request = if message == "FORWARD " {
+        " method=GET path=/x?key=1"
+    } else {
+        ""
+    };
     format!(
         "{PROXY} {message}src_addr=10.200.0.2 src_port=5 proxy_addr=10.200.0.1:3128 dst_host=a.example dst_port=443{request} \
          binary={binary} binary_pid=7 ancestors=/bin/sh -> /bin/node cmdline={cmdline} {verdict}"
@@ -116,13 +132,23 @@ fn plain_lines_are_verdicts() {
     for format in ["openshell", "darkshell"] {
         assert_eq!(read(format, &log.join("\n"), FIELDS), expected);
     }
-    assert_eq!(read("openshell", &log[2], &["policy.url"]), ["policy.decision http://a.example:443/x"]);
+    assert_eq!(
+        read("openshell", &log[2], &["policy.url"]),
+        ["policy.decision http://a.example:443/x"]
+    );
 }
 
 #[test]
 fn a_cut_plain_line_is_not_complete() {
-    let whole = plain("", "/bin/curl", "-", &format!(r#"{ALLOW} connect_msg="CONNECT""#));
-    let looks_complete = crate::source::logs::LogFormat::named("openshell").unwrap().looks_complete;
+    let whole = plain(
+        "",
+        "/bin/curl",
+        "-",
+        &format!(r#"{ALLOW} connect_msg="CONNECT""#),
+    );
+    let looks_complete = crate::source::logs::LogFormat::named("openshell")
+        .unwrap()
+        .looks_complete;
     assert!(looks_complete(&whole));
     assert!((PROXY.len()..whole.len()).all(|len| !looks_complete(&whole[..len])));
 }

@@ -1,0 +1,167 @@
+//! The paths that a draft opens for one kind of access. Each covers all that is beneath it.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::needs::{SandboxPlaces, Use, WriteKind};
+use super::places::parent;
+use super::reasons::Reasons;
+use crate::event::text::file_name;
+use crate::findings::baseline::{ENTRIES_LISTED_MAX, is_temporary_name};
+use crate::model::paths::{self, PathClass, with_folders};
+use crate::view::text::is_unsafe_char;
+
+#[derive(Clone, Debug, Default)]
+pub struct PathGrant {
+    pub reasons: Reasons,
+    /// The run made it, and its folder may not be opened, so it must be made beforehand.
+    pub must_be_made: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PathGrants {
+    pub by_path: BTreeMap<String, PathGrant>,
+    /// How many grants each folder holds directly.
+    counts: HashMap<String, usize>,
+}
+
+impl PathGrants {
+    /// The grant that covers a path.
+    pub fn covering<'a>(&self, path: &'a str) -> Option<&'a str> {
+        with_folders(path).find(|it| self.by_path.contains_key(*it))
+    }
+
+    /// Adds a grant, which takes over those beneath it. A folder of many becomes one grant.
+    pub fn add(&mut self, path: &str, places: &SandboxPlaces) -> &mut PathGrant {
+        let folder = parent(path);
+        let siblings = self.counts.entry(folder.to_owned()).or_default();
+        *siblings += 1;
+        if *siblings > ENTRIES_LISTED_MAX && may_fold_into(folder, places) {
+            return self.add(folder, places);
+        }
+        self.take_over(path)
+    }
+
+    /// Replaces the grants in the fullest folder with that folder. Returns it, if there is one.
+    pub fn fold_fullest(&mut self, places: &SandboxPlaces) -> Option<String> {
+        let mut counts = BTreeMap::<&str, usize>::new();
+        for folder in self
+            .by_path
+            .keys()
+            .flat_map(|path| with_folders(path).skip(1))
+        {
+            *counts.entry(folder).or_default() += 1;
+        }
+        counts.retain(|folder, count| *count > 1 && may_fold_into(folder, places));
+        // Of the deepest folders, which widen least.
+        let (folder, _) = counts
+            .into_iter()
+            .max_by_key(|(folder, count)| (folder.matches('/').count(), *count))?;
+        let folder = folder.to_owned();
+        self.take_over(&folder);
+        Some(folder)
+    }
+
+    fn take_over(&mut self, path: &str) -> &mut PathGrant {
+        // `0` is the character after the slash.
+        let beneath = self
+            .by_path
+            .extract_if(format!("{path}/")..format!("{path}0"), |_, _| true);
+        let mut reasons = Reasons::default();
+        beneath.for_each(|(_, grant)| reasons.merge(grant.reasons));
+        let grant = self.by_path.entry(path.to_owned()).or_default();
+        grant.reasons.merge(reasons);
+        grant
+    }
+}
+
+fn may_fold_into(folder: &str, places: &SandboxPlaces) -> bool {
+    let is_top_level = parent(folder).is_empty();
+    (!is_top_level || folder == places.root) && !places.is_too_wide(folder)
+}
+
+/// Whether a policy can hold a path as it is.
+pub fn is_writable_text(path: &str) -> bool {
+    !path.contains(is_unsafe_char) && !path.contains(crate::event::text::MASK)
+}
+
+/// The narrowest path whose grant lets a write happen again, or else why there is none.
+pub fn path_to_write<'a>(
+    path: &'a str,
+    found: &Use,
+    places: &SandboxPlaces,
+) -> Result<&'a str, &'static str> {
+    let made = found
+        .new_folder
+        .as_ref()
+        .map(|folder| &path[..folder.len()]);
+    let widest = match (places.scratch_folder_of(path), made) {
+        (Some(scratch), _) => scratch,
+        (None, Some(made)) => parent(made),
+        (None, None) if found.write == WriteKind::InPlace => return Ok(path),
+        (None, None) => parent(path),
+    };
+    // From the folder that was there before the run, down to the path itself.
+    let mut candidates: Vec<&str> = with_folders(path)
+        .filter(|it| it.len() >= widest.len())
+        .collect();
+    candidates.reverse();
+    let is_top_of_system = |folder: &str| paths::system_folder(folder) == Some(folder);
+    let Some(chosen) = candidates
+        .into_iter()
+        .find(|it| !places.is_too_wide(it) && !is_top_of_system(it))
+    else {
+        return Err("it is among credentials or start-up files");
+    };
+    let is_replaced = chosen == path && found.write == WriteKind::Replace;
+    let is_temporary = places.scratch_folder_of(chosen).is_some()
+        || (file_name(chosen).contains("tmp") && is_temporary_name(file_name(chosen)));
+    if chosen != widest && (is_replaced || is_temporary) {
+        return Err("its whole folder would have to be opened");
+    }
+    Ok(chosen)
+}
+
+/// The path whose grant lets a read happen again, with the like reads of the next run.
+pub fn path_to_read<'a>(
+    path: &'a str,
+    found: &Use,
+    places: &'a SandboxPlaces,
+) -> Result<&'a str, &'static str> {
+    let root = Some(&*places.root).filter(|_| places.is_in_root(path));
+    let system = paths::system_folder(path).filter(|it| !matches!(*it, "/dev" | "/opt"));
+    let made_in = found
+        .new_folder
+        .as_ref()
+        .map(|folder| parent(&path[..folder.len()]));
+    let wider = [
+        root,
+        system,
+        paths::toolchain_folder(path),
+        places.scratch_folder_of(path),
+        made_in,
+    ];
+    if let Some(folder) = wider
+        .into_iter()
+        .flatten()
+        .find(|it| !places.is_too_wide(it))
+    {
+        return Ok(folder);
+    }
+    // A program opens a folder to list it, but a rule would open all that is in it.
+    let is_file =
+        PathClass::of(path) == PathClass::Sensitive && paths::Credential::at(path).is_some();
+    let is_above_root = !places.root.is_empty() && paths::is_within(&places.root, path);
+    if !is_file
+        && (is_above_root || (places.is_too_wide(path) && !is_in_guarded_folder(path, places)))
+    {
+        return Err("it is a folder that was only listed, and holds too much");
+    }
+    Ok(path)
+}
+
+/// Whether a path is something in a folder of credentials or start-up files, and not such a folder.
+fn is_in_guarded_folder(path: &str, places: &SandboxPlaces) -> bool {
+    places.is_too_wide(&format!("{}/other", parent(path)))
+}

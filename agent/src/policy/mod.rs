@@ -1,0 +1,14 @@
+//! Policies for the sandboxes that confine agents. sandtrail itself confines nothing.
+//!
+//! [`needs`] reads what a trail's work needed. [`draft`] generalises that into rules, and [`check`]
+//! tries it against an existing policy. Each of the [`formats`] writes the one and reads the other.
+
+pub mod check;
+pub mod draft;
+pub mod formats;
+mod grants;
+pub mod needs;
+mod places;
+pub mod reasons;
+#[cfg(test)]
+mod tests;
