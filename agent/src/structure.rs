@@ -20,7 +20,7 @@ const LAYERS: &[&[&str]] = &[
     &["collector", "import", "view"],
     &["export", "mcp", "proxy"],
     &["config", "run"],
-    &["daemon"],
+    &["config_in_force", "daemon", "policy"],
     &["cli", "fuzz"],
     &["structure", "lib", "main"],
 ];

@@ -9,16 +9,17 @@ use serde_json::json;
 use super::GlobalArgs;
 use crate::event::Severity;
 use crate::policy::check::CheckResult;
+use crate::policy::display;
 use crate::policy::draft::Draft;
 use crate::policy::formats::PolicyFormat;
 use crate::policy::needs::{Need, NeedReader, Scope};
 use crate::policy::reasons::CallNames;
 use crate::trail::TrailReader;
+use crate::view::calls;
 use crate::view::findings::{
     EXIT_FOUND, TrailFindings, fail_if_incomplete, read_coverage_problems,
 };
 use crate::view::text::clip;
-use crate::view::{calls, policy};
 
 const FILE_MAX: u64 = 1 << 20;
 const NAME_WIDTH: usize = 100;
@@ -86,13 +87,13 @@ impl PolicyArgs {
 
         if self.explain && global.json {
             let mut printer = global.printer();
-            policy::explanation_rows(&draft)
+            display::explanation_rows(&draft)
                 .iter()
                 .try_for_each(|row| printer.object(row))?;
         } else if self.explain {
             global
                 .printer()
-                .lines(policy::explanation(&draft, &names))?;
+                .lines(display::explanation(&draft, &names))?;
         }
         if (!self.explain || self.output.is_some())
             && let Some(path) =
@@ -100,7 +101,7 @@ impl PolicyArgs {
         {
             log::info!("wrote {}; review it before you rely on it", path.display());
         }
-        for line in policy::omissions(&draft, self.no_limit) {
+        for line in display::omissions(&draft, self.no_limit) {
             log::warn!("{line}");
         }
         for note in &draft.notes {
@@ -129,11 +130,11 @@ impl PolicyArgs {
         let unused = result.unused(&*enforcer);
         let mut printer = global.printer();
         let printed = if global.json {
-            policy::check_rows(&result, &unused)
+            display::check_rows(&result, &unused)
                 .iter()
                 .try_for_each(|row| printer.object(row))
         } else {
-            printer.lines(policy::check_lines(
+            printer.lines(display::check_lines(
                 &result,
                 &unused,
                 &call_names(readers)?,

@@ -83,7 +83,10 @@ fn may_fold_into(folder: &str, places: &SandboxPlaces) -> bool {
 
 /// Whether a policy can hold a path as it is.
 pub fn is_writable_text(path: &str) -> bool {
-    !path.contains(is_unsafe_char) && !path.contains(crate::event::text::MASK)
+    // Some formats drop this ending, and would open the folder above.
+    !path.ends_with("/**")
+        && !path.contains(is_unsafe_char)
+        && !path.contains(crate::event::text::MASK)
 }
 
 /// The narrowest path whose grant lets a write happen again, or else why there is none.

@@ -4,6 +4,7 @@
 //! tries it against an existing policy. Each of the [`formats`] writes the one and reads the other.
 
 pub mod check;
+pub mod display;
 pub mod draft;
 pub mod formats;
 mod grants;

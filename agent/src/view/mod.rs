@@ -12,7 +12,7 @@ mod effects;
 mod filter;
 mod finding_lines;
 pub mod findings;
-pub mod policy;
+
 mod printer;
 pub mod report;
 mod style;

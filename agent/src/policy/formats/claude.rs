@@ -9,27 +9,27 @@ use crate::policy::draft::Draft;
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
-struct Settings {
-    sandbox: Sandbox,
+struct ClaudeSettings {
+    sandbox: ClaudeSandbox,
     #[serde(skip_serializing)]
     permissions: Option<serde_json::Value>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Sandbox {
+struct ClaudeSandbox {
     enabled: bool,
     fail_if_unavailable: bool,
     allow_unsandboxed_commands: Option<bool>,
     #[serde(skip_serializing)]
     excluded_commands: Vec<String>,
-    network: Network,
-    filesystem: Filesystem,
+    network: ClaudeNetwork,
+    filesystem: ClaudeFilesystem,
 }
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Network {
+struct ClaudeNetwork {
     allowed_domains: Vec<String>,
     #[serde(skip_serializing)]
     denied_domains: Vec<String>,
@@ -40,7 +40,7 @@ struct Network {
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Filesystem {
+struct ClaudeFilesystem {
     deny_read: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     allow_read: Vec<String>,
@@ -68,31 +68,31 @@ pub fn write(draft: &mut Draft) -> Result<String> {
         }
         paths
     };
-    let sandbox = Sandbox {
+    let sandbox = ClaudeSandbox {
         enabled: true,
         fail_if_unavailable: true,
         allow_unsandboxed_commands: Some(false),
         excluded_commands: Vec::new(),
-        network: Network {
+        network: ClaudeNetwork {
             allowed_domains: network.allowed_domains,
             strict_allowlist: true,
-            ..Network::default()
+            ..ClaudeNetwork::default()
         },
-        filesystem: Filesystem {
+        filesystem: ClaudeFilesystem {
             deny_read: strings(filesystem.deny_read),
             allow_read: strings(filesystem.allow_read),
             allow_write: strings(filesystem.allow_write),
             deny_write: strings(filesystem.deny_write),
         },
     };
-    Ok(serde_json::to_string_pretty(&Settings {
+    Ok(serde_json::to_string_pretty(&ClaudeSettings {
         sandbox,
         permissions: None,
     })? + "\n")
 }
 
 pub fn read(text: &str) -> Result<SrtPolicy> {
-    let Settings {
+    let ClaudeSettings {
         sandbox,
         permissions,
     } = serde_json::from_str(text)?;
@@ -100,19 +100,19 @@ pub fn read(text: &str) -> Result<SrtPolicy> {
         sandbox.enabled,
         "it does not set sandbox.enabled, so it denies nothing"
     );
-    let Sandbox {
+    let ClaudeSandbox {
         network,
         filesystem,
         ..
     } = sandbox;
     let entries = |paths: Vec<String>| paths.into_iter().map(PathEntry::Pattern).collect();
     let mut policy = SrtPolicy::new(
-        srt::Network {
+        srt::SrtNetwork {
             allowed_domains: network.allowed_domains,
             denied_domains: network.denied_domains,
             allow_all_unix_sockets: network.allow_all_unix_sockets,
         },
-        srt::Filesystem {
+        srt::SrtFilesystem {
             deny_read: entries(filesystem.deny_read),
             allow_read: entries(filesystem.allow_read),
             allow_write: entries(filesystem.allow_write),

@@ -119,12 +119,12 @@ fn network(draft: &mut Draft, names: &CallNames) -> String {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Config {
+struct CodexConfig {
     sandbox_mode: Option<SandboxMode>,
     sandbox_workspace_write: WorkspaceWrite,
     default_permissions: Option<String>,
     features: BTreeMap<String, toml::Value>,
-    permissions: BTreeMap<String, Profile>,
+    permissions: BTreeMap<String, PermissionProfile>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -145,10 +145,10 @@ struct WorkspaceWrite {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Profile {
+struct PermissionProfile {
     extends: Option<String>,
     filesystem: BTreeMap<String, FilesystemEntry>,
-    network: Network,
+    network: CodexNetwork,
 }
 
 #[derive(Deserialize)]
@@ -165,7 +165,7 @@ enum FilesystemEntry {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Network {
+struct CodexNetwork {
     enabled: bool,
     domains: BTreeMap<String, DomainAccess>,
 }
@@ -187,14 +187,14 @@ struct PathRule {
 #[derive(Default)]
 pub struct CodexPolicy {
     paths: Vec<PathRule>,
-    network: Network,
+    network: CodexNetwork,
     has_proxy: bool,
     is_unconfined: bool,
     caveats: Vec<String>,
 }
 
 pub fn read(text: &str) -> Result<CodexPolicy> {
-    let mut config: Config = crate::config::parse_toml(text)?;
+    let mut config: CodexConfig = crate::config::parse_toml(text)?;
     let mut policy = CodexPolicy::default();
     if let Some(mode) = config.sandbox_mode {
         policy.add_mode(mode, &config.sandbox_workspace_write);

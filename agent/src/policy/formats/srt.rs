@@ -22,14 +22,14 @@ const PROTECTED: &[&str] = &[
 ];
 
 #[derive(Deserialize, Serialize)]
-struct Settings {
-    network: Network,
-    filesystem: Filesystem,
+struct SrtSettings {
+    network: SrtNetwork,
+    filesystem: SrtFilesystem,
 }
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Network {
+pub struct SrtNetwork {
     pub allowed_domains: Vec<String>,
     pub denied_domains: Vec<String>,
     #[serde(default, skip_serializing)]
@@ -38,7 +38,7 @@ pub struct Network {
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Filesystem {
+pub struct SrtFilesystem {
     pub deny_read: Vec<PathEntry>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allow_read: Vec<PathEntry>,
@@ -73,13 +73,13 @@ impl PathEntry {
 
 pub fn write(draft: &mut Draft) -> Result<String> {
     let (network, filesystem) = lists(draft);
-    Ok(serde_json::to_string_pretty(&Settings {
+    Ok(serde_json::to_string_pretty(&SrtSettings {
         network,
         filesystem,
     })? + "\n")
 }
 
-pub fn lists(draft: &mut Draft) -> (Network, Filesystem) {
+pub fn lists(draft: &mut Draft) -> (SrtNetwork, SrtFilesystem) {
     super::omit_sockets(
         draft,
         "only allowAllUnixSockets would allow it, with every other Unix socket",
@@ -122,7 +122,7 @@ pub fn lists(draft: &mut Draft) -> (Network, Filesystem) {
             .iter()
             .any(|place| is_within(path, place) && **path != **place)
     });
-    let filesystem = Filesystem {
+    let filesystem = SrtFilesystem {
         deny_read: denied_reads.iter().map(|it| PathEntry::of(it)).collect(),
         allow_read: draft
             .credentials
@@ -138,9 +138,9 @@ pub fn lists(draft: &mut Draft) -> (Network, Filesystem) {
         deny_write: denied_writes.iter().map(|it| PathEntry::of(it)).collect(),
         allow_git_config: false,
     };
-    let network = Network {
+    let network = SrtNetwork {
         allowed_domains: domains(draft),
-        ..Network::default()
+        ..SrtNetwork::default()
     };
     (network, filesystem)
 }
@@ -172,7 +172,7 @@ fn domains(draft: &mut Draft) -> Vec<String> {
 }
 
 pub struct SrtPolicy {
-    network: Network,
+    network: SrtNetwork,
     deny_read: Vec<PathPattern>,
     allow_read: Vec<PathPattern>,
     allow_write: Vec<PathPattern>,
@@ -184,12 +184,12 @@ pub struct SrtPolicy {
 }
 
 pub fn read(text: &str) -> Result<SrtPolicy> {
-    let settings: Settings = serde_json::from_str(text)?;
+    let settings: SrtSettings = serde_json::from_str(text)?;
     Ok(SrtPolicy::new(settings.network, settings.filesystem))
 }
 
 impl SrtPolicy {
-    pub fn new(network: Network, filesystem: Filesystem) -> SrtPolicy {
+    pub fn new(network: SrtNetwork, filesystem: SrtFilesystem) -> SrtPolicy {
         let patterns = |entries: &[PathEntry]| -> Vec<PathPattern> {
             let pattern = |entry: &PathEntry| match entry {
                 PathEntry::Pattern(text) => PathPattern::new(text),

@@ -39,11 +39,11 @@ pub struct PodSandboxMetadata {
 #[derive(Clone, Message)]
 pub struct ListContainersResponse {
     #[prost(message, repeated, tag = "1")]
-    pub containers: Vec<Container>,
+    pub containers: Vec<ListedContainer>,
 }
 
 #[derive(Clone, Message)]
-pub struct Container {
+pub struct ListedContainer {
     #[prost(string, tag = "1")]
     pub id: String,
     #[prost(string, tag = "2")]
@@ -75,7 +75,7 @@ pub struct ContainerStatus {
     #[prost(message, required, tag = "8")]
     pub image: ImageSpec,
     #[prost(message, repeated, tag = "14")]
-    pub mounts: Vec<Mount>,
+    pub mounts: Vec<ListedMount>,
 }
 
 #[derive(Clone, Message)]
@@ -85,7 +85,7 @@ pub struct ImageSpec {
 }
 
 #[derive(Clone, Message)]
-pub struct Mount {
+pub struct ListedMount {
     #[prost(string, tag = "1")]
     pub container_path: String,
     #[prost(string, tag = "2")]

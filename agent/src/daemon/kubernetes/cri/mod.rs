@@ -106,7 +106,7 @@ fn pause_of(mut pod: PodSandbox) -> PodContainer {
 }
 
 /// A container that has just been removed still has its name.
-async fn describe(client: &mut Grpc<Channel>, listed: messages::Container) -> Container {
+async fn describe(client: &mut Grpc<Channel>, listed: messages::ListedContainer) -> Container {
     let request = ContainerStatusRequest {
         container_id: listed.id.clone(),
     };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::{Map, Value};
 
 use super::names::{self, Secrecy, secrecy_of};
-use super::verdict::{ValueForm, judge};
+use super::verdict::{ValueForm, judge, scheme_len};
 use super::{in_argv, in_text, in_text_about, tokens};
 
 /// A string up to this long can be a label for its neighbours.
@@ -79,7 +79,7 @@ fn scan_members(
     for (mut key, mut member) in std::mem::take(members) {
         let is_one_word = member
             .as_str()
-            .is_some_and(|text| !text.contains(char::is_whitespace));
+            .is_some_and(|text| !text[scheme_len(text)..].contains(char::is_whitespace));
         let inherited = if names::is_public(&key) {
             None
         } else if VALUE_KEYS.contains(&&*key) && is_one_word {

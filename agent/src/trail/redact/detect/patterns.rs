@@ -21,6 +21,10 @@ const PLACES: &[PlacePattern] = &[
         r#"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----((?:(?:[ \t\r\n"',+]|\\+[nr])*(?:[A-Za-z0-9+/=]{16,}|[A-Z][A-Za-z-]+: [^\n\\]+))+(?:\s+[A-Za-z0-9+/=]*$)?)"#,
         |_| true,
     ),
+    (
+        r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(\r?\n[A-Za-z0-9+/= ]+)$",
+        |_| true,
+    ),
     // In a URL's authority. The second has a slash that is not escaped, and the fourth was cut short.
     (r#"://[^/ \t\n:@'"]*:([^/ \t\n'"]+)@"#, is_given),
     (

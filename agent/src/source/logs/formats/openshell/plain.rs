@@ -35,7 +35,7 @@ static ALLOWED_END: LazyLock<Regex> = LazyLock::new(|| {
         .expect("a constant pattern is valid")
 });
 
-type Verdict = Result<(Policy, Option<Net>), ParsedLine>;
+type ParsedVerdict = Result<(Policy, Option<Net>), ParsedLine>;
 
 pub fn is_target(target: &str) -> bool {
     TARGETS.contains(&target)
@@ -122,7 +122,7 @@ pub fn parse_sorted(text: &str, time: Option<Time>) -> Result<OpenShellRecord, P
 }
 
 fn to_record(
-    verdict: Verdict,
+    verdict: ParsedVerdict,
     text: &str,
     time: Option<Time>,
 ) -> Result<OpenShellRecord, ParsedLine> {
@@ -151,7 +151,7 @@ fn allowed_at(text: &str) -> Option<usize> {
 }
 
 /// A plain HTTP request has the same message whatever its verdict.
-fn forwarded(text: &str) -> Verdict {
+fn forwarded(text: &str) -> ParsedVerdict {
     let denied_at = text.find(DENIED);
     let Some(allowed_at) = allowed_at(text) else {
         return connection(text, denied_at.ok_or(CUT)?, Action::Deny);
@@ -173,7 +173,7 @@ fn forwarded(text: &str) -> Verdict {
 }
 
 /// The destination comes before any value of the sandbox's, and the verdict's fields start `at`.
-fn connection(text: &str, at: usize, action: Action) -> Verdict {
+fn connection(text: &str, at: usize, action: Action) -> ParsedVerdict {
     let (request, verdict) = text.split_at(at);
     let net = destination(
         first(request, "dst_host").ok_or(CUT)?,
@@ -199,7 +199,7 @@ fn connection(text: &str, at: usize, action: Action) -> Verdict {
     Ok((policy, Some(net)))
 }
 
-fn denial(text: &str) -> Verdict {
+fn denial(text: &str) -> ParsedVerdict {
     let host = ["dst_host", "dst_addr", "host"]
         .iter()
         .filter_map(|key| Some((text.find(&format!(" {key}="))?, *key)))
@@ -229,7 +229,7 @@ fn denial(text: &str) -> Verdict {
 }
 
 /// A request's target holds no space, so the first `l7_decision` is the real one.
-fn inspected(text: &str) -> Verdict {
+fn inspected(text: &str) -> ParsedVerdict {
     let net = destination(
         first(text, "dst_host").ok_or(CUT)?,
         first(text, "dst_port"),

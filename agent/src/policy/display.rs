@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::text::{and_more, escape};
-use crate::policy::check::{CheckResult, CheckedUse};
-use crate::policy::draft::Draft;
-use crate::policy::needs::Need;
-use crate::policy::reasons::{CallNames, Reasons};
+use super::check::{CheckResult, CheckedUse};
+use super::draft::Draft;
+use super::needs::Need;
+use super::reasons::{CallNames, Reasons};
+use crate::view::text::{and_more, escape};
 
 const SHOWN_MAX: usize = 10;
 
