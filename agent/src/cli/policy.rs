@@ -79,6 +79,11 @@ impl PolicyArgs {
             needs
                 .for_each(reader, |found, places| draft.add(trail, &found, places))
                 .with_context(|| format!("cannot draft from {name}"))?;
+            if needs.had_inspected_requests {
+                log::warn!(
+                    "the sandbox of {name} judged methods and paths, but the draft allows whole hosts"
+                );
+            }
             places = needs.places;
         }
         draft.finish(places);

@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 
 use super::grants::{self, PathGrants};
 use super::needs::{Destination, Need, SandboxPlaces, Use, WriteKind};
+use super::places::is_credential_file;
 use super::reasons::Reasons;
-use crate::model::paths::{Credential, is_within};
+use crate::model::paths::is_within;
 
 const RULES_MAX: usize = 100_000;
 const OMISSIONS_MAX: usize = 10_000;
@@ -46,6 +47,8 @@ pub struct Draft {
     pub omissions: BTreeMap<Need, Omission>,
     /// The paths in a repository's `.git` that were written. Some sandboxes protect that apart.
     pub git_writes: BTreeMap<String, Reasons>,
+    /// The written places that sandbox-runtime protects, whatever its rules say.
+    pub protected_writes: BTreeMap<String, Reasons>,
     /// What the format's reader should know, each as one sentence.
     pub notes: BTreeSet<String>,
 }
@@ -143,7 +146,7 @@ impl Draft {
     pub fn credentials_to_deny(&self) -> Vec<String> {
         let is_needed = |place: &String| {
             let place = self.places.resolve(place);
-            self.credentials.contains_key(&*place) || self.writes.by_path.contains_key(&place)
+            self.credentials.contains_key(&*place)
         };
         let places = SandboxPlaces::credentials_in_home().into_iter();
         places
@@ -181,12 +184,7 @@ impl Draft {
         found: &Use,
         places: &SandboxPlaces,
     ) -> Option<&mut Reasons> {
-        let is_in_guarded_folder =
-            path.contains("/.") && places.is_too_wide(super::places::parent(path));
-        if !found.is_inexact
-            && (is_in_guarded_folder || Credential::at(path).is_some())
-            && grants::is_writable_text(path)
-        {
+        if !found.is_inexact && is_credential_file(path) && grants::is_writable_text(path) {
             let reasons = self.credentials.entry(path.clone()).or_default();
             reasons.add(trail, found.cause.as_deref(), found.program.as_deref());
         }
@@ -230,6 +228,12 @@ impl Draft {
                 .git_writes
                 .entry(place.trim_end_matches('/').into())
                 .or_default();
+            reasons.add(trail, found.cause.as_deref(), found.program.as_deref());
+        }
+        if path.contains("/.")
+            && let Some(place) = places.protected_place(path, found.new_folder.as_deref())
+        {
+            let reasons = self.protected_writes.entry(place.into()).or_default();
             reasons.add(trail, found.cause.as_deref(), found.program.as_deref());
         }
         // To delete or to replace a path, its folder must be writable.

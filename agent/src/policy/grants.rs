@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 
 use super::needs::{SandboxPlaces, Use, WriteKind};
-use super::places::parent;
+use super::places::{is_among_credentials, is_credential_file, parent};
 use super::reasons::Reasons;
 use crate::event::text::file_name;
 use crate::findings::baseline::{ENTRIES_LISTED_MAX, is_temporary_name};
-use crate::model::paths::{self, PathClass, with_folders};
+use crate::model::paths::{self, with_folders};
 use crate::view::text::is_unsafe_char;
 
 #[derive(Clone, Debug, Default)]
@@ -102,7 +102,7 @@ pub fn path_to_write<'a>(
     let widest = match (places.scratch_folder_of(path), made) {
         (Some(scratch), _) => scratch,
         (None, Some(made)) => parent(made),
-        (None, None) if found.write == WriteKind::InPlace => return Ok(path),
+        (None, None) if found.write == WriteKind::InPlace => path,
         (None, None) => parent(path),
     };
     // From the folder that was there before the run, down to the path itself.
@@ -115,7 +115,7 @@ pub fn path_to_write<'a>(
         .into_iter()
         .find(|it| !places.is_too_wide(it) && !is_top_of_system(it))
     else {
-        return Err("it is among credentials or start-up files");
+        return Err("it is a home, or is among credentials or start-up files");
     };
     let is_replaced = chosen == path && found.write == WriteKind::Replace;
     let is_temporary = places.scratch_folder_of(chosen).is_some()
@@ -153,18 +153,16 @@ pub fn path_to_read<'a>(
         return Ok(folder);
     }
     // A program opens a folder to list it, but a rule would open all that is in it.
-    let is_file =
-        PathClass::of(path) == PathClass::Sensitive && paths::Credential::at(path).is_some();
     let is_above_root = !places.root.is_empty() && paths::is_within(&places.root, path);
-    if !is_file
-        && (is_above_root || (places.is_too_wide(path) && !is_in_guarded_folder(path, places)))
-    {
+    let may_be_wide_folder = is_among_credentials(path)
+        || (places.is_too_wide(path) && !is_in_guarded_folder(path, places));
+    if !is_credential_file(path) && (is_above_root || may_be_wide_folder) {
         return Err("it is a folder that was only listed, and holds too much");
     }
     Ok(path)
 }
 
-/// Whether a path is something in a folder of credentials or start-up files, and not such a folder.
+/// Whether a path is something in a folder of start-up files, and not such a folder.
 fn is_in_guarded_folder(path: &str, places: &SandboxPlaces) -> bool {
     places.is_too_wide(&format!("{}/other", parent(path)))
 }

@@ -188,6 +188,8 @@ pub struct NeedReader {
     pub places: SandboxPlaces,
     /// There were no calls, so the whole sandbox stands for one command.
     pub lacks_calls: bool,
+    /// Its sandbox judged single requests, by their methods and paths.
+    pub had_inspected_requests: bool,
     scope: Scope,
     new_folders: HashSet<Arc<str>>,
     /// The processes that are the agent itself, with its program.
@@ -210,6 +212,7 @@ impl NeedReader {
                 .map(SandboxPlaces::of_run)
                 .unwrap_or_default(),
             lacks_calls: !reader.has_call(|_| true),
+            had_inspected_requests: false,
             scope,
             new_folders: HashSet::default(),
             agents: HashMap::default(),
@@ -382,7 +385,7 @@ impl NeedReader {
             (Kind::FileLink, Some(to)) => write(to, WriteKind::Create),
             (Kind::FileDelete, _) => write(&file.path, WriteKind::Replace),
             (Kind::FileMkdir | Kind::FileMknod, _) => write(&file.path, WriteKind::Create),
-            _ if file.created => write(&file.path, WriteKind::Create),
+            _ if file.created || is_nameless(&file.path) => write(&file.path, WriteKind::Create),
             _ if file.access != Some(Access::Read) => write(&file.path, WriteKind::InPlace),
             _ => {
                 let is_inexact = file.truncated || file.escaped;
@@ -462,6 +465,15 @@ impl NeedReader {
             ..Use::by(event, Need::Connect(destination))
         };
         if let Some(policy) = &event.detail().policy {
+            // The connection itself was allowed, and has a verdict of its own.
+            if policy
+                .engine
+                .as_ref()
+                .is_some_and(|engine| engine.starts_with("l7"))
+            {
+                self.had_inspected_requests = true;
+                return;
+            }
             found.was_denied = policy.action == Action::Deny;
             found.program = found.program.or(policy.program.as_deref().map(Arc::from));
         }
@@ -488,4 +500,10 @@ pub fn is_provided(path: &str) -> bool {
         || is_within(path, "/dev/shm")
         || matches!(path, "/dev/random" | "/dev/urandom" | "/dev/full")
         || PathClass::of(path) == PathClass::Sink
+}
+
+/// The kernel names a file that was opened with `O_TMPFILE` by its inode.
+fn is_nameless(path: &str) -> bool {
+    path.rsplit_once("/#")
+        .is_some_and(|(_, inode)| inode.parse::<u64>().is_ok())
 }

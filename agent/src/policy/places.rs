@@ -12,6 +12,13 @@ const SYSTEM_PLACES: &[&str] = &[
     "/etc/kubernetes", "/etc/shadow", "/etc/ssh", "/etc/ssl/private", "/run/secrets", "/var/spool/cron",
 ];
 
+/// sandbox-runtime keeps these read-only in the working folder, whatever the rules say.
+#[rustfmt::skip]
+const PROTECTED: &[&str] = &[
+    "/.bash_profile", "/.bashrc", "/.claude/agents", "/.claude/commands", "/.git/config", "/.git/hooks", "/.gitconfig", "/.gitmodules",
+    "/.idea", "/.mcp.json", "/.profile", "/.ripgreprc", "/.vscode", "/.zprofile", "/.zshrc",
+];
+
 #[derive(Clone, Debug, Default)]
 pub struct SandboxPlaces {
     /// The working folder, or empty if that is `/` or is not known.
@@ -94,11 +101,21 @@ impl SandboxPlaces {
             || is_near_secrets
             || SYSTEM_PLACES.iter().any(|place| overlaps(folder, place))
             || StartupFile::is_folder(folder)
-            || with_folders(folder).any(|it| Credential::in_folder(it).is_some())
+            || is_among_credentials(folder)
     }
 
     pub fn is_in_root(&self, path: &str) -> bool {
         !self.root.is_empty() && is_within(path, &self.root)
+    }
+
+    /// The protected place that a path is in. `new_folder` is as in a `Use`.
+    pub fn protected_place<'a>(&self, path: &'a str, new_folder: Option<&str>) -> Option<&'a str> {
+        // The sandbox looks for them when it starts, so it misses those in a folder that is made later.
+        let is_there_at_start = |place: &str| new_folder.is_none_or(|new| new.len() >= place.len());
+        let in_root = with_folders(path).take_while(|place| self.is_in_root(place));
+        in_root
+            .filter(|place| PROTECTED.iter().any(|name| place.ends_with(name)))
+            .find(|place| is_there_at_start(place))
     }
 
     /// The scratch folder that a path is in, if the path will be another in the next run.
@@ -134,4 +151,17 @@ pub fn parent(path: &str) -> &str {
 
 fn usual_home_of(path: &str) -> Option<&str> {
     with_folders(path).find(|it| *it == "/root" || matches!(parent(it), "/home" | "/Users"))
+}
+
+pub fn is_among_credentials(path: &str) -> bool {
+    path.contains("/.") && with_folders(path).any(|it| Credential::in_folder(it).is_some())
+}
+
+/// Whether a path is a credential, or a file beside them. A trail does not say whether what was
+/// opened is a folder, so a name that may be a folder's does not count.
+pub fn is_credential_file(path: &str) -> bool {
+    let name = split_path(path).1;
+    let has_name_of_file =
+        name.trim_start_matches('.').contains('.') || matches!(name, "config" | "known_hosts");
+    Credential::at(path).is_some() || (has_name_of_file && is_among_credentials(parent(path)))
 }

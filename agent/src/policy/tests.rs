@@ -87,6 +87,9 @@ fn a_path_is_widened_only_as_far_as_the_next_run_needs() {
         ("read /home/u/.rustup/toolchains/x/rustc", "/home/u/.rustup"),
         ("read /home/u/.ssh/known_hosts", "/home/u/.ssh/known_hosts"),
         ("read /home/u/.ssh", ""),
+        ("read /home/u/.aws/sso", ""),
+        ("write /home/u", ""),
+        ("write /home/u/.ssh", ""),
         ("read /home/u", ""),
         ("read /", ""),
     ] {
@@ -118,8 +121,25 @@ fn many_files_become_their_folder_unless_it_is_a_home() {
     };
     assert_eq!(
         ["/srv/data", "/home/u", "/home/u/.aws", "/etc"].map(granted),
-        [1, 20, 20, 20]
+        [1, 20, 0, 20]
     );
+}
+
+#[test]
+fn listing_a_folder_of_credentials_does_not_open_it() {
+    let mut draft = draft_of(&[
+        "read /home/u/.ssh",
+        "write /home/u/.aws",
+        "write /home/u/app/.vscode/launch.json",
+    ]);
+    let text = PolicyFormat::Srt
+        .write(&mut draft, &CallNames::new())
+        .unwrap();
+    assert!(
+        text.contains("~/.ssh") && text.contains("~/.aws") && !text.contains("allowRead"),
+        "{text}"
+    );
+    assert_eq!(draft.omissions.len(), 3);
 }
 
 #[test]
@@ -185,6 +205,7 @@ fn openshells_draft_keeps_to_its_limit_of_paths() {
 fn a_policy_that_cannot_be_read_gets_its_line() {
     for (format, text) in [
         (PolicyFormat::Srt, "{\n\"network\": 3}"),
+        (PolicyFormat::Openshell, "version: 1\nnetwork_policy: {}"),
         (PolicyFormat::Claude, "{\"sandbox\":\n{\"enabled\": yes}}"),
         (
             PolicyFormat::Openshell,

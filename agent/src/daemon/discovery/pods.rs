@@ -99,9 +99,9 @@ impl PodDirectory {
         let keep = |found: &PodContainer| CgroupDecision::Keep(Box::new(sandbox_of(found, &uid)));
         if is_recording {
             // The pause container lasts as long as the pod, so it keeps the trail open while the
-            // others restart. It has no log.
+            // others restart. It has no log, but the runtime lists it.
             let unknown = PodContainer {
-                is_pause: true,
+                is_pause: !matches!(self.from_cri, Some(Ok(_))),
                 ..PodContainer::default()
             };
             return keep(self.find(container_id).unwrap_or(&unknown));

@@ -190,7 +190,8 @@ pub struct CodexPolicy {
     network: CodexNetwork,
     has_proxy: bool,
     is_unconfined: bool,
-    caveats: Vec<String>,
+    /// The profile that this one extends, unless that is built in.
+    unknown_base: Option<String>,
 }
 
 pub fn read(text: &str) -> Result<CodexPolicy> {
@@ -203,10 +204,23 @@ pub fn read(text: &str) -> Result<CodexPolicy> {
     let Some(name) = config.default_permissions else {
         bail!("it has neither sandbox_mode nor default_permissions");
     };
+    if let Some(mode) = built_in_profile(&name) {
+        policy.add_mode(mode, &WorkspaceWrite::default());
+        return Ok(policy);
+    }
     let profile = config
         .permissions
         .remove(&name)
         .with_context(|| format!("it has no table permissions.{name}"))?;
+    match profile
+        .extends
+        .as_deref()
+        .map(|base| (base, built_in_profile(base)))
+    {
+        Some((_, Some(mode))) => policy.add_mode(mode, &WorkspaceWrite::default()),
+        Some((base, None)) => policy.unknown_base = Some(base.to_owned()),
+        None => {}
+    }
     for (place, entry) in profile.filesystem {
         match entry {
             FilesystemEntry::Access(access) => policy.add_path(&place, "", access),
@@ -221,12 +235,16 @@ pub fn read(text: &str) -> Result<CodexPolicy> {
     policy.network = profile.network;
     let proxy = config.features.get("network_proxy");
     policy.has_proxy = proxy.and_then(|it| it.get("enabled").unwrap_or(it).as_bool()) == Some(true);
-    policy.caveats.extend(
-        profile
-            .extends
-            .map(|base| format!("the profile {base}, which this one extends")),
-    );
     Ok(policy)
+}
+
+fn built_in_profile(name: &str) -> Option<SandboxMode> {
+    match name {
+        ":read-only" => Some(SandboxMode::ReadOnly),
+        ":workspace" => Some(SandboxMode::WorkspaceWrite),
+        ":danger-full-access" => Some(SandboxMode::DangerFullAccess),
+        _ => None,
+    }
 }
 
 impl CodexPolicy {
@@ -335,13 +353,17 @@ impl CodexPolicy {
 
 impl Enforcer for CodexPolicy {
     fn judge(&self, found: &Use, places: &SandboxPlaces) -> Verdict {
-        match &found.need {
+        let verdict = match &found.need {
             _ if self.is_unconfined => Verdict::BY_DEFAULT,
             Need::Read(path) => self.judge_path(path, false, places),
             Need::Write(path) => self.judge_path(path, true, places),
             Need::Connect(destination) => self.judge_host(destination),
             Need::UnixSocket(_) => Verdict::Unknown("it is a Unix socket"),
+        };
+        if self.unknown_base.is_some() && verdict == Verdict::no_rule() {
+            return Verdict::Unknown("the profile that this one extends may allow it");
         }
+        verdict
     }
 
     fn grants(&self) -> Vec<String> {
@@ -366,7 +388,11 @@ impl Enforcer for CodexPolicy {
     }
 
     fn caveats(&self) -> Vec<String> {
-        let mut caveats = self.caveats.clone();
+        let mut caveats = Vec::from_iter(
+            self.unknown_base
+                .iter()
+                .map(|base| format!("the profile {base}, which this one extends")),
+        );
         if !self.has_proxy && !self.network.domains.is_empty() {
             caveats
                 .push("the domains, which restrict nothing without features.network_proxy".into());

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 use globset::GlobBuilder;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::patterns::{PathPattern, deepest, has_glob, is_local, subdomain_of};
 use super::{HEADING, comment, quoted};
@@ -178,8 +179,15 @@ fn is_private(address: &IpAddr) -> bool {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct PolicyFile {
     version: u32,
+    #[serde(default, rename = "landlock")]
+    _landlock: IgnoredAny,
+    #[serde(default, rename = "process")]
+    _process: IgnoredAny,
+    #[serde(default, rename = "network_middlewares")]
+    _middlewares: IgnoredAny,
     filesystem_policy: Option<FilesystemPolicy>,
     #[serde(default)]
     network_policies: Option<BTreeMap<String, NetworkRule>>,
@@ -235,6 +243,16 @@ pub fn read(text: &str) -> Result<OpenShellPolicy> {
         include_workdir: true,
         ..FilesystemPolicy::default()
     });
+    for path in files.read_only.iter().chain(&files.read_write) {
+        ensure!(
+            path.starts_with('/') && !path.contains("/../"),
+            "OpenShell refuses the path {path:?}; make it absolute, without .."
+        );
+    }
+    ensure!(
+        !files.read_write.iter().any(|path| path == "/"),
+        "OpenShell refuses / in read_write; name the folders"
+    );
     let patterns = |paths: &[String]| {
         paths
             .iter()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::patterns::{PathPattern, deepest, has_glob, is_local, subdomain_of};
@@ -11,15 +11,11 @@ use crate::model::paths::{is_within, with_folders};
 use crate::policy::check::{Enforcer, Verdict};
 use crate::policy::draft::Draft;
 use crate::policy::needs::{self, Destination, Need, SandboxPlaces, Use, WriteKind};
+use crate::policy::places::is_among_credentials;
 
+const PROTECTED: &str = "the sandbox protects it, whatever the rules say";
 /// These are writable without a rule.
 const OWN_FOLDERS: [&str; 3] = ["/tmp/claude", "~/.npm/_logs", "~/.claude/debug"];
-/// These stay read-only in the working folder, whatever the rules say.
-#[rustfmt::skip]
-const PROTECTED: &[&str] = &[
-    "/.bash_profile", "/.bashrc", "/.claude/agents", "/.claude/commands", "/.git/config", "/.git/hooks", "/.gitconfig", "/.gitmodules",
-    "/.idea", "/.mcp.json", "/.profile", "/.ripgreprc", "/.vscode", "/.zprofile", "/.zshrc",
-];
 
 #[derive(Deserialize, Serialize)]
 struct SrtSettings {
@@ -90,18 +86,12 @@ pub fn lists(draft: &mut Draft) -> (SrtNetwork, SrtFilesystem) {
         .retain(|path, _| !needs::is_provided(path));
     // All is readable unless it is denied, so no read needs a rule.
     draft.reads.by_path.clear();
-    draft
-        .omissions
-        .retain(|need, it| it.is_harmful || !matches!(need, Need::Read(_)));
+    draft.omissions.retain(|need, it| {
+        it.is_harmful || !matches!(need, Need::Read(path) if !is_among_credentials(path))
+    });
     draft.notes.insert("this format leaves every file readable but those in denyRead, and lets any program reach an allowed host".into());
-    for (path, reasons) in draft.git_writes.clone() {
-        if !path.ends_with("/.git") && draft.places.is_in_root(&path) {
-            draft.cannot_express(
-                Need::Write(path.into()),
-                &reasons,
-                "the sandbox protects it, whatever the rules say",
-            );
-        }
+    for (path, reasons) in std::mem::take(&mut draft.protected_writes) {
+        draft.cannot_express(Need::Write(path.into()), &reasons, PROTECTED);
     }
 
     let mut denied_reads = BTreeSet::from_iter(draft.credentials_to_deny());
@@ -185,6 +175,19 @@ pub struct SrtPolicy {
 
 pub fn read(text: &str) -> Result<SrtPolicy> {
     let settings: SrtSettings = serde_json::from_str(text)?;
+    for entry in &settings.network.allowed_domains {
+        let name = Net::from_endpoint(entry).host.unwrap_or("localhost".into());
+        let domain = name.strip_prefix("*.").unwrap_or(&name);
+        let line = text
+            .lines()
+            .position(|line| line.contains(&super::quoted(entry)))
+            .unwrap_or(0)
+            + 1;
+        ensure!(
+            name == "localhost" || (domain.contains('.') && !domain.contains('*')),
+            "line {line}: srt refuses the domain {entry:?}; give a name such as a.example or *.a.example"
+        );
+    }
     Ok(SrtPolicy::new(settings.network, settings.filesystem))
 }
 
@@ -240,8 +243,10 @@ impl SrtPolicy {
         if let Some((_, denial)) = deepest(&self.deny_write, path, places) {
             return Verdict::Denied(format!("denyWrite has {}", denial.text));
         }
-        if self.is_protected(path, found, places) {
-            return Verdict::Denied("the sandbox protects it, whatever the rules say".into());
+        if let Some(place) = places.protected_place(path, found.new_folder.as_deref())
+            && !(self.allows_git_config && place.ends_with("/.git/config"))
+        {
+            return Verdict::Denied(PROTECTED.into());
         }
         // A path that has a rule of its own is a mount point, which cannot be replaced.
         let needed = if found.write == WriteKind::Replace {
@@ -264,23 +269,6 @@ impl SrtPolicy {
             );
         }
         Verdict::no_rule()
-    }
-
-    fn is_protected(&self, path: &str, found: &Use, places: &SandboxPlaces) -> bool {
-        // The sandbox looks for them when it starts, so it misses a folder that is made later.
-        let is_there_at_start = |place: &str| {
-            found
-                .new_folder
-                .as_ref()
-                .is_none_or(|new| new.len() >= place.len())
-        };
-        let is_exempt = |place: &str| self.allows_git_config && place.ends_with("/.git/config");
-        with_folders(path).any(|place| {
-            places.is_in_root(place)
-                && PROTECTED.iter().any(|name| place.ends_with(name))
-                && is_there_at_start(place)
-                && !is_exempt(place)
-        })
     }
 
     fn judge_host(&self, destination: &Destination, found: &Use) -> Verdict {

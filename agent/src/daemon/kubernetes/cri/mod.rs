@@ -75,7 +75,10 @@ async fn list(endpoint: &Endpoint, known: &[PodContainer]) -> Result<Vec<PodCont
         .collect();
     let mut listing = Vec::new();
     for listed in containers.containers {
-        if let Some(same) = known.iter().find(|known| known.container.id == listed.id) {
+        if let Some(same) = known
+            .iter()
+            .find(|known| known.container.id == listed.id && known.container.image.is_some())
+        {
             listing.push(same.clone());
         } else if let Some(pause) = pauses.get(&listed.pod_sandbox_id) {
             listing.push(PodContainer {

@@ -98,9 +98,7 @@ pub fn parse_sorted(text: &str, time: Option<Time>) -> Result<OpenShellRecord, P
     };
     // Free text stands on both sides of the destination, but an allowed line has no reason.
     let pick = if action == Action::Allow { last } else { only };
-    let host = ["dst_host", "dst_addr", "host"]
-        .iter()
-        .find_map(|key| pick(text, key));
+    let host = pick(text, host_key(text));
     let net = host.map(|host| destination(host, pick(text, "dst_port"), only(text, "proto")));
     let reason = text
         .split_once(" reason=")
@@ -200,11 +198,7 @@ fn connection(text: &str, at: usize, action: Action) -> ParsedVerdict {
 }
 
 fn denial(text: &str) -> ParsedVerdict {
-    let host = ["dst_host", "dst_addr", "host"]
-        .iter()
-        .filter_map(|key| Some((text.find(&format!(" {key}="))?, *key)))
-        .min();
-    let host = host.and_then(|(_, key)| first(text, key));
+    let host = first(text, host_key(text));
     let net = host.map(|host| destination(host, first(text, "dst_port"), first(text, "proto")));
     let message = text.split(" dst_").next().unwrap_or_default();
     let reason = text
@@ -226,6 +220,17 @@ fn denial(text: &str) -> ParsedVerdict {
         );
     }
     Ok((policy, net))
+}
+
+/// The field that holds the destination, which the message decides.
+fn host_key(text: &str) -> &'static str {
+    if text.starts_with("BYPASS_DETECT") {
+        "dst_addr"
+    } else if text.starts_with("Inference") {
+        "host"
+    } else {
+        "dst_host"
+    }
 }
 
 /// A request's target holds no space, so the first `l7_decision` is the real one.
@@ -279,6 +284,10 @@ fn caller(text: &str) -> Policy {
 fn set_request(policy: &mut Policy, net: Option<&Net>, method: Option<&str>, target: Option<&str>) {
     if let (Some(net), Some(method), Some(target)) = (net, method, target) {
         let path = target.split('?').next().unwrap_or_default();
+        policy.reason = policy
+            .reason
+            .take()
+            .map(|reason| reason.replace(target, path));
         policy.method = Some(method.to_owned());
         policy.url = Some(format!("http://{}{path}", net.endpoint()));
     }
